@@ -1,0 +1,5 @@
+//! The `leveret` command.
+
+fn main() -> std::process::ExitCode {
+    leveret::cli::run()
+}
