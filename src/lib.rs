@@ -3,3 +3,4 @@
 pub mod amqp;
 pub mod cli;
 pub mod config;
+pub mod routing;

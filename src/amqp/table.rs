@@ -223,6 +223,10 @@ impl fmt::Debug for Table<'_> {
 pub struct Array<'a>(&'a [u8]);
 
 impl<'a> Array<'a> {
+    pub fn as_bytes(self) -> &'a [u8] {
+        self.0
+    }
+
     pub fn iter(self) -> impl Iterator<Item = Value<'a>> {
         let mut reader = Reader::new(self.0);
         std::iter::from_fn(move || Value::read_shallow(&mut reader).ok())

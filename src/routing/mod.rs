@@ -1,0 +1,162 @@
+//! The exchange types: bindings in, opaque ordered targets out.
+
+mod consistent_hash;
+mod direct;
+mod fanout;
+mod headers;
+mod operand;
+mod scratch;
+mod targets;
+mod topic;
+
+use serde::{Deserialize, Serialize};
+
+use self::consistent_hash::ConsistentHash;
+use self::direct::Direct;
+use self::fanout::Fanout;
+use self::headers::Headers;
+pub use self::scratch::Scratch;
+use self::topic::Topic;
+use crate::amqp::{Exception, Properties, Table};
+
+/// Bytes that need no allocation, and no pointer to follow, while they are short.
+type Text = smallvec::SmallVec<[u8; 16]>;
+
+/// Whether a table should give memory back. Waiting until three quarters are unused keeps the
+/// cost of an unbind constant on average.
+fn is_sparse(len: usize, capacity: usize) -> bool {
+    len * 4 < capacity
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Kind {
+    Direct,
+    Fanout,
+    Topic,
+    Headers,
+    ConsistentHash,
+}
+
+impl Kind {
+    pub const ALL: [Self; 5] =
+        [Self::Direct, Self::Fanout, Self::Topic, Self::Headers, Self::ConsistentHash];
+
+    pub fn from_name(name: &[u8]) -> Option<Self> {
+        Self::ALL.into_iter().find(|kind| kind.name().as_bytes() == name)
+    }
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Direct => "direct",
+            Self::Fanout => "fanout",
+            Self::Topic => "topic",
+            Self::Headers => "headers",
+            Self::ConsistentHash => "x-consistent-hash",
+        }
+    }
+
+    /// Whether an exchange of this kind can be declared with these arguments.
+    pub fn check_exchange(self, arguments: Table) -> Result<(), Exception> {
+        match self {
+            Self::ConsistentHash => consistent_hash::Source::parse(arguments).map(drop),
+            Self::Direct | Self::Fanout | Self::Topic | Self::Headers => Ok(()),
+        }
+    }
+
+    /// Whether an exchange of this kind can take such a binding.
+    pub fn check_binding(self, key: &[u8], arguments: Table) -> Result<(), Exception> {
+        match self {
+            Self::Headers => headers::Mode::parse(arguments).map(drop),
+            Self::ConsistentHash => consistent_hash::parse_weight(key).map(drop),
+            Self::Direct | Self::Fanout | Self::Topic => Ok(()),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Binding<'a, T> {
+    pub key: &'a [u8],
+    pub arguments: Table<'a>,
+    pub target: T,
+    /// What consistent hashing places by, so that a key keeps its queue across restarts, core
+    /// counts and orders of binding.
+    pub target_name: &'a [u8],
+}
+
+/// The bindings of one exchange.
+pub struct Router<T>(Matcher<T>);
+
+enum Matcher<T> {
+    Direct(Direct<T>),
+    Fanout(Fanout<T>),
+    Topic(Box<Topic<T>>),
+    Headers(Box<Headers<T>>),
+    ConsistentHash(Box<ConsistentHash<T>>),
+}
+
+impl<T: Copy + Ord> Router<T> {
+    /// The arguments must have passed [`Kind::check_exchange`].
+    pub fn new(kind: Kind, exchange_arguments: Table) -> Self {
+        Self(match kind {
+            Kind::Direct => Matcher::Direct(Direct::new()),
+            Kind::Fanout => Matcher::Fanout(Fanout::new()),
+            Kind::Topic => Matcher::Topic(Box::new(Topic::new())),
+            Kind::Headers => Matcher::Headers(Box::new(Headers::new())),
+            Kind::ConsistentHash => {
+                Matcher::ConsistentHash(Box::new(ConsistentHash::new(exchange_arguments)))
+            }
+        })
+    }
+
+    /// The binding must have passed [`Kind::check_binding`].
+    pub fn bind(&mut self, binding: Binding<T>) {
+        match &mut self.0 {
+            Matcher::Direct(direct) => direct.bind(binding.key, binding.target),
+            Matcher::Fanout(fanout) => fanout.bind(binding.target),
+            Matcher::Topic(topic) => topic.bind(binding.key, binding.target),
+            Matcher::Headers(headers) => headers.bind(binding.arguments, binding.target),
+            Matcher::ConsistentHash(hash) => hash.bind(binding),
+        }
+    }
+
+    /// Undoes one earlier [`Self::bind`].
+    pub fn unbind(&mut self, binding: Binding<T>) {
+        match &mut self.0 {
+            Matcher::Direct(direct) => direct.unbind(binding.key, binding.target),
+            Matcher::Fanout(fanout) => fanout.unbind(binding.target),
+            Matcher::Topic(topic) => topic.unbind(binding.key, binding.target),
+            Matcher::Headers(headers) => headers.unbind(binding.arguments, binding.target),
+            Matcher::ConsistentHash(hash) => hash.unbind(binding),
+        }
+    }
+
+    /// Whether the result of [`Self::route`] depends on more than the key. Bindings never
+    /// change the answer.
+    #[inline]
+    pub fn reads_properties(&self) -> bool {
+        match &self.0 {
+            Matcher::Direct(_) | Matcher::Fanout(_) | Matcher::Topic(_) => false,
+            Matcher::Headers(_) => true,
+            Matcher::ConsistentHash(hash) => hash.reads_properties(),
+        }
+    }
+
+    /// The matching targets, ascending, each once.
+    #[inline]
+    pub fn route<'r>(
+        &'r self,
+        key: &[u8],
+        properties: &Properties,
+        scratch: &'r mut Scratch<T>,
+    ) -> &'r [T] {
+        match &self.0 {
+            Matcher::Direct(direct) => direct.route(key),
+            Matcher::Fanout(fanout) => fanout.route(),
+            Matcher::Topic(topic) => topic.route(key, scratch),
+            Matcher::Headers(headers) => {
+                headers.route(properties.headers.unwrap_or_default(), scratch)
+            }
+            Matcher::ConsistentHash(hash) => hash.route(key, properties),
+        }
+    }
+}
