@@ -7,6 +7,8 @@ mod headers;
 mod operand;
 mod scratch;
 mod targets;
+#[cfg(test)]
+mod tests;
 mod topic;
 
 use serde::{Deserialize, Serialize};
