@@ -3,8 +3,6 @@
 //! Each distinct condition is a term, found by hashing. A route looks up the terms that the
 //! message meets, and considers only the bindings that hang on those.
 
-use std::hash::BuildHasher;
-
 use hashbrown::{DefaultHashBuilder, HashMap, HashTable};
 use slab::Slab;
 use smallvec::SmallVec;
@@ -12,7 +10,7 @@ use smallvec::SmallVec;
 use super::operand::{Class, with_operand};
 use super::scratch::{Scratch, Union};
 use super::targets::Targets;
-use super::{Text, is_sparse};
+use super::{Text, hash_below, is_sparse};
 use crate::amqp::{Exception, ReplyCode, Table, Value};
 
 /// What a binding's `x-match` asks for.
@@ -74,7 +72,7 @@ struct Term<T> {
 
 impl<T> Term<T> {
     fn hash(&self, hasher: &DefaultHashBuilder) -> u64 {
-        hasher.hash_one((self.header, &*self.bytes))
+        hash_below(hasher, self.header, &self.bytes)
     }
 }
 
@@ -217,7 +215,7 @@ impl<T: Copy + Ord> Headers<T> {
             let term = self.term(id);
             term.header == header && term.class == class && *term.bytes == *bytes
         };
-        self.index.find(self.hasher.hash_one((header, bytes)), is_it).copied()
+        self.index.find(hash_below(&self.hasher, header, bytes), is_it).copied()
     }
 
     fn intern(&mut self, header: TermId, class: Class, bytes: &[u8]) -> TermId {
@@ -256,7 +254,7 @@ impl<T: Copy + Ord> Headers<T> {
 
     #[inline(always)]
     fn term(&self, id: TermId) -> &Term<T> {
-        &self.terms[id as usize]
+        self.terms.get(id as usize).expect("the term exists")
     }
 
     fn term_mut(&mut self, id: TermId) -> &mut Term<T> {

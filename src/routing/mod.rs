@@ -11,6 +11,9 @@ mod targets;
 mod tests;
 mod topic;
 
+use std::hash::{BuildHasher, Hasher};
+
+use hashbrown::DefaultHashBuilder;
 use serde::{Deserialize, Serialize};
 
 use self::consistent_hash::ConsistentHash;
@@ -23,6 +26,15 @@ use crate::amqp::{Exception, Properties, Table};
 
 /// Bytes that need no allocation, and no pointer to follow, while they are short.
 type Text = smallvec::SmallVec<[u8; 16]>;
+
+/// Hashes bytes that are looked up below `parent`, such as a word below a node.
+#[inline(always)]
+fn hash_below(seed: &DefaultHashBuilder, parent: u32, bytes: &[u8]) -> u64 {
+    let mut hasher = seed.build_hasher();
+    hasher.write(bytes);
+    hasher.write_u32(parent);
+    hasher.finish()
+}
 
 /// Whether a table should give memory back. Waiting until three quarters are unused keeps the
 /// cost of an unbind constant on average.

@@ -3,7 +3,6 @@
 //! A route reads the key once, and keeps the set of nodes that match the words so far. So it
 //! meets each node at most once for each word, however many `#` a pattern has.
 
-use std::hash::BuildHasher;
 use std::mem;
 
 use hashbrown::{DefaultHashBuilder, HashTable};
@@ -11,7 +10,7 @@ use slab::Slab;
 
 use super::scratch::{Marks, Scratch, Union};
 use super::targets::Targets;
-use super::{Text, is_sparse};
+use super::{Text, hash_below, is_sparse};
 
 type NodeId = u32;
 
@@ -55,7 +54,7 @@ impl<T> Node<T> {
     }
 
     fn edge_hash(&self, hasher: &DefaultHashBuilder) -> u64 {
-        hasher.hash_one((self.parent, split_word(&self.label).0))
+        hash_below(hasher, self.parent, split_word(&self.label).0)
     }
 }
 
@@ -169,19 +168,31 @@ impl<T: Copy + Ord> Topic<T> {
     /// Follows the edges from a node that take `word`.
     #[inline(always)]
     fn step(&self, id: NodeId, word: &[u8], rest: Words, next: &mut Vec<u32>, lasting: &mut Marks) {
-        let mut follow = |child, word_len: usize| match self.node(child).label.get(word_len + 1..) {
-            None => self.arrive(child, next, lasting),
-            Some(tail) if tail_matches(tail, rest) => _ = lasting.insert(child),
-            Some(_) => {}
-        };
         let node = self.node(id);
         if node.star != NO_CHILD {
-            follow(node.star, 1);
+            self.enter(node.star, 1, rest, next, lasting);
         }
         if node.literal_children > 0
             && let Some(child) = self.literal_child(id, word)
         {
-            follow(child, word.len());
+            self.enter(child, word.len(), rest, next, lasting);
+        }
+    }
+
+    /// Takes a node whose first word, of `bytes` bytes, matched. A tail is decided at once.
+    #[inline(always)]
+    fn enter(
+        &self,
+        id: NodeId,
+        bytes: usize,
+        rest: Words,
+        next: &mut Vec<u32>,
+        lasting: &mut Marks,
+    ) {
+        match self.node(id).label.get(bytes + 1..) {
+            None => self.arrive(id, next, lasting),
+            Some(tail) if tail_matches(tail, rest) => _ = lasting.insert(id),
+            Some(_) => {}
         }
     }
 
@@ -201,7 +212,7 @@ impl<T: Copy + Ord> Topic<T> {
             let node = self.node(id);
             node.parent == parent && matches!(node.label.strip_prefix(word), Some([] | [b'.', ..]))
         };
-        self.literals.find(self.hasher.hash_one((parent, word)), is_edge).copied()
+        self.literals.find(hash_below(&self.hasher, parent, word), is_edge).copied()
     }
 
     /// The child for a word of a pattern.
@@ -261,7 +272,7 @@ impl<T: Copy + Ord> Topic<T> {
 
     #[inline(always)]
     fn node(&self, id: NodeId) -> &Node<T> {
-        &self.nodes[id as usize]
+        self.nodes.get(id as usize).expect("the node exists")
     }
 
     fn node_mut(&mut self, id: NodeId) -> &mut Node<T> {
