@@ -3,4 +3,5 @@
 pub mod amqp;
 pub mod cli;
 pub mod config;
+pub mod load;
 pub mod routing;

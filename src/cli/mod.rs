@@ -1,5 +1,7 @@
 //! The command line: one file for each subcommand.
 
+mod perf;
+
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
@@ -12,12 +14,18 @@ struct Arguments {
 }
 
 #[derive(Subcommand)]
-enum Command {}
+enum Command {
+    /// Load-test any AMQP 0-9-1 broker, and measure its latency
+    Perf(Box<perf::Arguments>),
+}
 
 /// Runs the subcommand that the process's arguments name.
 pub fn run() -> ExitCode {
-    match Arguments::try_parse() {
-        Ok(arguments) => match arguments.command {},
-        Err(error) => error.exit(),
-    }
+    let outcome = match Arguments::parse_from(perf::respell(std::env::args_os())).command {
+        Command::Perf(arguments) => perf::run(*arguments),
+    };
+    outcome.unwrap_or_else(|error| {
+        eprintln!("error: {error:#}");
+        ExitCode::FAILURE
+    })
 }

@@ -1,0 +1,176 @@
+//! What every kind of benchmark shares: brokers, CPUs, the runs so far, and where they are written.
+
+use std::fs::File;
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use anyhow::{Context, Result, ensure};
+use clap::Args;
+use rustix::process::{Resource, getrlimit, setrlimit};
+use signal_hook::consts::{SIGINT, SIGTERM};
+
+use super::flags::{Cpus, Overrides};
+use super::live::Live;
+use super::results::{Outputs, Results, Run, Step};
+use super::target::{Kind, Server, Target};
+use crate::load::{self, Address, Outcome, Setting, Workload};
+
+#[derive(Args)]
+pub struct BenchArguments {
+    /// The broker: an amqp:// URI; `leveret` or `relay` to start one for each run; or `disk` for a
+    /// bare loop of write and fdatasync. NAME= in front names it [default: amqp://localhost]
+    #[arg(short = 'h', long, env = "LEVERET_PERF_URI", hide_env_values = true)]
+    uri: Vec<String>,
+    /// The process of the broker at each URI in turn, to record its CPU and memory
+    #[arg(long, value_name = "PID")]
+    broker_pid: Vec<u32>,
+    /// CPUs for the generator, which runs a thread on each, such as 1 or 4-7
+    /// [default: the last one if a broker is started here, else one thread that is not pinned]
+    #[arg(long, value_name = "LIST")]
+    cpus: Option<Cpus>,
+    /// CPUs for a broker that is started here [default: the first one]
+    #[arg(long, value_name = "LIST")]
+    broker_cpus: Option<Cpus>,
+    /// More options for `leveret serve`, as in --serve-options="--memory-limit 1GiB"
+    #[arg(long, value_name = "OPTIONS", value_delimiter = ' ', allow_hyphen_values = true)]
+    serve_options: Vec<String>,
+    /// A folder on the disk to test, for a broker that is started here and for `disk`
+    #[arg(long, value_name = "FOLDER", default_value = "/var/tmp")]
+    scratch: PathBuf,
+    #[command(flatten)]
+    outputs: Outputs,
+    #[command(flatten)]
+    overrides: Overrides,
+}
+
+pub struct Bench {
+    arguments: BenchArguments,
+    targets: Vec<Target>,
+    cpus: Vec<usize>,
+    pub broker_cpus: Vec<usize>,
+    interrupt: Arc<AtomicBool>,
+    hdr_log: Option<File>,
+    /// Whether each interval is printed when there is no terminal to show a live line on.
+    pub prints_intervals: bool,
+    pub results: Results,
+}
+
+impl Bench {
+    pub fn new(arguments: BenchArguments) -> Result<Self> {
+        Self::with_default(arguments, "amqp://localhost")
+    }
+
+    pub fn with_default(mut arguments: BenchArguments, uri: &str) -> Result<Self> {
+        arguments.uri.extend(arguments.uri.is_empty().then(|| uri.into()));
+        let mut pids = arguments.broker_pid.iter().copied();
+        let targets = arguments.uri.iter().map(|uri| Target::parse(uri, &mut pids));
+        let targets = targets.collect::<Result<Vec<_>>>()?;
+        ensure!(pids.next().is_none(), "there are more of --broker-pid than of URIs");
+        arguments.outputs.check()?;
+
+        let allowed = load::allowed_cpus()?;
+        let results = Results::new();
+        let starts_one = targets.iter().any(|target| !matches!(target.kind, Kind::Remote { .. }));
+        let given = |cpus: &Option<Cpus>| cpus.clone().map(|Cpus(list)| list);
+        let last = allowed.last().copied().filter(|_| starts_one);
+        let cpus = given(&arguments.cpus).unwrap_or(last.into_iter().collect());
+        let broker_cpus = given(&arguments.broker_cpus).unwrap_or(allowed[..1].to_vec());
+        // Our own thread keeps off the broker's CPUs as well.
+        for cpu in cpus.iter().chain(&broker_cpus) {
+            load::pin(&[*cpu]).with_context(|| format!("cannot run on CPU {cpu}"))?;
+        }
+        load::pin(if cpus.is_empty() { &allowed } else { &cpus })?;
+
+        let mut files = getrlimit(Resource::Nofile);
+        files.current = files.maximum;
+        setrlimit(Resource::Nofile, files)?;
+        // The first signal ends the run in good order, and a second one ends the process.
+        let interrupt = Arc::<AtomicBool>::default();
+        for signal in [SIGINT, SIGTERM] {
+            signal_hook::flag::register_conditional_default(signal, interrupt.clone())?;
+            signal_hook::flag::register(signal, interrupt.clone())?;
+        }
+        let (hdr_log, prints_intervals) = (None, true);
+        Ok(Self {
+            arguments,
+            targets,
+            cpus,
+            broker_cpus,
+            interrupt,
+            hdr_log,
+            prints_intervals,
+            results,
+        })
+    }
+
+    pub fn targets(&self) -> Vec<Target> {
+        self.targets.clone()
+    }
+
+    pub fn workload(&self, file: Option<&Path>) -> Result<Workload> {
+        let workload = file.map_or_else(|| Ok(Workload::default()), Workload::read)?;
+        self.arguments.overrides.apply(&workload)
+    }
+
+    pub fn log_intervals(&mut self, path: Option<&Path>) -> Result<()> {
+        let create = |path| File::create(path).with_context(|| format!("cannot write {path:?}"));
+        self.hdr_log = path.map(create).transpose()?;
+        Ok(())
+    }
+
+    pub fn is_interrupted(&self) -> bool {
+        self.interrupt.load(Ordering::SeqCst)
+    }
+
+    pub fn run(
+        &mut self,
+        workload: &Workload,
+        target: &Target,
+        step: Option<Step>,
+    ) -> Result<&Run> {
+        let cores =
+            if let Some(Step::Cores(cores)) = step { cores } else { self.broker_cpus.len() };
+        let (cpus, scratch) = (self.broker_cpus[..cores].to_vec(), &self.arguments.scratch);
+        let (outcome, broker_cpus) = match &target.kind {
+            Kind::Remote { address, pid } => (self.generate(workload, address, *pid)?, Vec::new()),
+            Kind::Disk => (load::disk::run(workload, scratch)?, Vec::new()),
+            Kind::Relay | Kind::Leveret => {
+                let server = match target.kind {
+                    Kind::Relay => Server::relay(&cpus, workload.spin)?,
+                    _ => Server::leveret(&cpus, scratch, &self.arguments.serve_options)?,
+                };
+                (self.generate(workload, &server.address()?, Some(server.pid()))?, cpus)
+            }
+        };
+        let broker = target.name.clone().unwrap_or_else(|| self.results.name_for(&outcome));
+        self.results.runs.push(Run { broker, broker_cpus, step, outcome });
+        Ok(&self.results.runs[self.results.runs.len() - 1])
+    }
+
+    fn generate(
+        &mut self,
+        workload: &Workload,
+        address: &Address,
+        pid: Option<u32>,
+    ) -> Result<Outcome> {
+        let setting =
+            Setting { address, cpus: &self.cpus, broker_pid: pid, interrupt: &self.interrupt };
+        let mut live = Live::new(workload, self.prints_intervals);
+        let outcome = load::run(workload, &setting, &mut |interval, tally| {
+            live.show(interval, tally, self.hdr_log.is_some());
+        })?;
+        if let Some(file) = &mut self.hdr_log {
+            live.write_log(file).context("cannot write the HdrHistogram log")?;
+        }
+        Ok(outcome)
+    }
+
+    /// Writes the results.
+    pub fn finish(self) -> Result<ExitCode> {
+        self.arguments.outputs.write(&self.results)?;
+        let is_sound = self.results.runs.iter().all(|run| run.outcome.is_sound());
+        Ok(if is_sound { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+    }
+}

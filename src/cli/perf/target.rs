@@ -1,0 +1,121 @@
+//! What a workload runs against: a broker at a URI, or something started here for one run.
+
+use std::io::{BufRead, BufReader};
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::process::{Child, Command, Stdio};
+
+use anyhow::{Context, Result, bail};
+use rustix::process::{Signal, set_parent_process_death_signal};
+use tempfile::TempDir;
+
+use crate::load::{self, Address};
+
+#[derive(Clone)]
+pub enum Kind {
+    Remote { address: Address, pid: Option<u32> },
+    Leveret,
+    Relay,
+    Disk,
+}
+
+#[derive(Clone)]
+pub struct Target {
+    /// Without one, the broker's own name is used.
+    pub name: Option<String>,
+    pub kind: Kind,
+}
+
+impl Target {
+    /// A URI takes the next of `pids`.
+    pub fn parse(text: &str, pids: &mut impl Iterator<Item = u32>) -> Result<Self> {
+        let named = text.split_once('=').filter(|(name, _)| !name.contains([':', '/', '@']));
+        let (name, text) = named.map_or((None, text), |(name, text)| (Some(name), text));
+        let kind = match text {
+            "leveret" => Kind::Leveret,
+            "relay" => Kind::Relay,
+            "disk" => Kind::Disk,
+            uri => Kind::Remote { address: Address::parse(uri)?, pid: pids.next() },
+        };
+        let is_remote = matches!(kind, Kind::Remote { .. });
+        Ok(Self { name: name.or((!is_remote).then_some(text)).map(String::from), kind })
+    }
+}
+
+/// A server that is this same program. It is killed when dropped.
+pub struct Server {
+    child: Child,
+    endpoint: String,
+    scheme: &'static str,
+    /// Dropped after the child has gone.
+    _data: Option<TempDir>,
+}
+
+impl Server {
+    pub fn relay(cpus: &[usize], spin: bool) -> Result<Self> {
+        let mut command = Command::new(std::env::current_exe()?);
+        command.args(["perf", "relay"]).args(spin.then_some("--spin"));
+        Self::start(command, cpus, "relay", ["relaying on ", "relaying on "], None)
+    }
+
+    pub fn leveret(cpus: &[usize], folder: &Path, options: &[String]) -> Result<Self> {
+        let data = TempDir::with_prefix_in("leveret-perf-", folder)
+            .with_context(|| format!("cannot write in {}", folder.display()))?;
+        let list = cpus.iter().map(usize::to_string).collect::<Vec<_>>().join(",");
+        let mut command = Command::new(std::env::current_exe()?);
+        command.args(["serve", "--cores", &cpus.len().to_string(), "--cpus", &list]);
+        command.arg("--data-dir").arg(data.path()).args(options);
+        let signs = ["listening for AMQP on ", "Server startup complete"];
+        Self::start(command, cpus, "amqp", signs, Some(data))
+    }
+
+    /// The server logs its address after the first sign, and is ready at the second.
+    fn start(
+        mut command: Command,
+        cpus: &[usize],
+        scheme: &'static str,
+        [listening, ready]: [&str; 2],
+        data: Option<TempDir>,
+    ) -> Result<Self> {
+        // Its own group keeps Ctrl-C from it, so that an interrupted run can still drain.
+        command.args(["--listen", "127.0.0.1:0"]).stderr(Stdio::piped()).process_group(0);
+        let cpus = cpus.to_vec();
+        let prepare = move || {
+            set_parent_process_death_signal(Some(Signal::KILL))?;
+            load::pin(&cpus)
+        };
+        // SAFETY: the closure makes two system calls. It neither allocates nor takes a lock.
+        let mut child = unsafe { command.pre_exec(prepare) }.spawn().context("cannot start it")?;
+        let mut lines = BufReader::new(child.stderr.take().context("no log")?).lines();
+        let mut server = Self { child, endpoint: String::new(), scheme, _data: data };
+        let mut log = String::new();
+        while let Some(line) = lines.next().transpose()? {
+            if let Some((_, rest)) = line.split_once(listening) {
+                server.endpoint = rest.split_whitespace().next().unwrap_or_default().into();
+            }
+            if line.contains(ready) {
+                let is_grave = |line: &String| line.contains("ERROR") || line.contains("panicked");
+                let rest = lines.map_while(Result::ok).skip_while(move |line| !is_grave(line));
+                std::thread::spawn(|| rest.for_each(|line| eprintln!("server: {line}")));
+                return Ok(server);
+            }
+            log = log + "\n" + &line;
+        }
+        bail!("the server did not start:{log}")
+    }
+
+    pub fn address(&self) -> Result<Address> {
+        Address::parse(&format!("{}://{}", self.scheme, self.endpoint))
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.child.id()
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        // Both fail only if it has gone already.
+        let _ = self.child.kill().and_then(|()| self.child.wait());
+    }
+}

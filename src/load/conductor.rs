@@ -1,0 +1,148 @@
+//! Takes a run through its phases: decides when to stop publishing, and how long to wait then.
+
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::time::Duration;
+
+use crossbeam_channel::{Receiver, RecvTimeoutError};
+
+use super::board::{Board, Phase, Progress};
+use super::clock::{Nanos, nanos};
+use super::driver::{Report, Timeline};
+use super::plan::{Plan, Waiver};
+use super::recorder::Recorder;
+
+pub struct Conductor<'a> {
+    plan: &'a Plan,
+    board: &'a Board,
+    timeline: Timeline,
+    interrupt: &'a AtomicBool,
+    publishers_done: usize,
+    consumers_done: usize,
+    drivers_stopped: usize,
+    /// When publishing ended.
+    pub stopped_at: Nanos,
+    /// When something last happened that shows the broker at work.
+    last_progress: Nanos,
+    /// Why not every message was waited for.
+    pub cut_short: Waiver,
+    pub error: Option<anyhow::Error>,
+}
+
+impl<'a> Conductor<'a> {
+    pub fn new(
+        plan: &'a Plan,
+        board: &'a Board,
+        timeline: Timeline,
+        interrupt: &'a AtomicBool,
+    ) -> Self {
+        Self {
+            plan,
+            board,
+            timeline,
+            interrupt,
+            publishers_done: 0,
+            consumers_done: 0,
+            drivers_stopped: 0,
+            stopped_at: Nanos::MAX,
+            last_progress: timeline.clock.start,
+            cut_short: None,
+            error: None,
+        }
+    }
+
+    /// Returns when every driver has finished.
+    pub fn conduct(&mut self, reports: &Receiver<Report>, recorder: &mut Recorder) {
+        loop {
+            // It may share a core with a driver, so it wakes rarely while that is measuring.
+            let millis = if self.board.phase() == Phase::Running { 250 } else { 2 };
+            match reports.recv_timeout(Duration::from_millis(millis)) {
+                Ok(Report::Sample(sample)) => recorder.add(&sample),
+                Ok(Report::PublisherDone) => self.publishers_done += 1,
+                Ok(Report::ConsumerDone) => self.consumers_done += 1,
+                Ok(Report::Stopped) => self.drivers_stopped += 1,
+                Ok(Report::Failed(error)) => drop(self.error.get_or_insert(error)),
+                Err(RecvTimeoutError::Timeout) => {}
+                Err(RecvTimeoutError::Disconnected) => break,
+            }
+            let now = self.timeline.clock.now();
+            let phase = self.next_phase(now);
+            if phase != self.board.phase() {
+                self.stopped_at = self.stopped_at.min(now);
+                self.last_progress = now;
+                self.board.enter(phase);
+            }
+        }
+        if self.error.is_some() {
+            self.cut_short = Some("the run failed");
+        }
+    }
+
+    fn next_phase(&mut self, now: Nanos) -> Phase {
+        let (workload, board, phase) = (&self.plan.workload, self.board, self.board.phase());
+        let is_blocked = board.blocked.load(SeqCst) > 0;
+        let is_awaited = self.is_awaiting();
+        let may_rest = phase == Phase::Running && (is_blocked || !is_awaited);
+        let moved_at = if may_rest { now } else { board.moved_at.load(SeqCst) };
+        self.last_progress = self.last_progress.max(moved_at);
+        let is_overdue = now.saturating_sub(self.last_progress) > nanos(workload.patience);
+
+        let are_publishers_done =
+            workload.producers > 0 && self.publishers_done == workload.producers;
+        let are_consumers_done =
+            self.consumers_done > 0 && self.consumers_done == self.plan.consumers();
+        match phase {
+            Phase::Running | Phase::Draining if self.error.is_some() => Phase::Closing,
+            Phase::Running if is_overdue => {
+                self.cut_short = self.excuse();
+                Phase::Closing
+            }
+            Phase::Running => {
+                // Consumers with a count of their own may be waiting for other publishers.
+                let is_sent = are_publishers_done
+                    && (workload.cmessages.is_none() || self.plan.loss_waiver().is_none());
+                let is_over = is_sent || are_consumers_done || self.drivers_stopped > 0;
+                if is_over || self.interrupt.load(SeqCst) { Phase::Draining } else { phase }
+            }
+            Phase::Draining if self.drivers_stopped < board.inboxes.len() => phase,
+            Phase::Draining if is_overdue || !self.is_awaiting() => {
+                self.cut_short = self.excuse();
+                Phase::Closing
+            }
+            Phase::Closing if is_overdue => {
+                self.error.get_or_insert_with(|| anyhow::anyhow!("the broker stopped answering"));
+                Phase::Over
+            }
+            // A broker that has blocked a connection does not read its close.
+            Phase::Closing
+                if is_blocked || self.error.is_some() && now > self.last_progress + nanos(1.0) =>
+            {
+                Phase::Over
+            }
+            _ => phase,
+        }
+    }
+
+    /// Whether confirms or deliveries are due.
+    fn is_awaiting(&self) -> bool {
+        let progress = &self.board.progress;
+        let sum = |count: fn(&Progress) -> &AtomicU64| -> u64 {
+            progress.iter().map(|each| count(each).load(SeqCst)).sum()
+        };
+        let is_traced = self.plan.loss_waiver().is_none() || self.plan.workload.rpc;
+        let is_consuming = self.consumers_done == 0 || self.consumers_done < self.plan.consumers();
+        progress.iter().any(|each| each.has_unconfirmed.load(SeqCst))
+            || is_traced && is_consuming && sum(|p| &p.arrived) < sum(|p| &p.expected)
+    }
+
+    /// Why messages that have not arrived may not be the broker's fault.
+    fn excuse(&self) -> Waiver {
+        if self.board.progress.iter().all(Progress::is_settled) {
+            None
+        } else if self.consumers_done > 0 {
+            Some("consumers stopped at their count")
+        } else {
+            (self.board.blocked.load(SeqCst) > 0).then_some("the broker had blocked publishers")
+        }
+    }
+}

@@ -1,0 +1,343 @@
+//! Moves the bytes of one core's clients.
+//!
+//! It uses epoll directly. Whatever the generator spends on waking up is in every latency that it
+//! reports, and this costs one system call where an io_uring executor's parking costs ten. It also
+//! runs where io_uring is forbidden.
+
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
+use std::io::{ErrorKind, Read, Write};
+use std::net::TcpStream;
+use std::os::fd::OwnedFd;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use anyhow::{Context as _, Result, bail};
+use crossbeam_channel::Sender;
+use rustix::buffer::spare_capacity;
+use rustix::event::Timespec;
+use rustix::event::epoll::{self, Event, EventData, EventFlags};
+use rustix::time::{self, Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags};
+
+use super::board::{Board, Phase};
+use super::client::{Client, Context};
+use super::clock::{Clock, NEVER, Nanos, nanos};
+use super::plan::Plan;
+use super::tally::Tally;
+use crate::config::LOAD_IO_BYTES;
+
+const BELL: u64 = u64::MAX;
+const ALARM: u64 = u64::MAX - 1;
+/// Heartbeats are due every half second at the most.
+const KEEP_ALIVE_EVERY: Nanos = 250_000_000;
+
+/// The times at which tallies are cut: every interval, and where measuring starts and stops.
+#[derive(Clone, Copy)]
+pub struct Timeline {
+    pub clock: Clock,
+    pub measure_from: Nanos,
+    pub measure_until: Nanos,
+    interval: Nanos,
+}
+
+impl Timeline {
+    pub fn start(plan: &Plan) -> Self {
+        let (clock, workload) = (Clock::start(), &plan.workload);
+        let measure_from = clock.start + nanos(workload.warmup_seconds());
+        let measure_until = workload.time.map_or(NEVER, |time| measure_from + nanos(time));
+        Self { clock, measure_from, measure_until, interval: nanos(workload.interval) }
+    }
+
+    fn cut_after(&self, cut: Nanos) -> Nanos {
+        let edges = [self.measure_from, self.measure_until].into_iter().filter(|edge| *edge > cut);
+        edges.fold(cut + self.interval, Nanos::min)
+    }
+}
+
+/// One driver's share of an interval.
+#[derive(Default)]
+pub struct Sample {
+    pub start: Nanos,
+    pub end: Nanos,
+    /// Time spent on anything but waiting.
+    pub busy: Nanos,
+    pub tally: Tally,
+}
+
+pub enum Report {
+    Sample(Box<Sample>),
+    PublisherDone,
+    ConsumerDone,
+    /// This driver's publishers have sent their last message.
+    Stopped,
+    Failed(anyhow::Error),
+}
+
+struct Link {
+    /// `None` once it is closed or broken.
+    stream: Option<TcpStream>,
+    client: Client,
+    /// What the last read left: part of a frame, or more if the client is behind.
+    unread: Vec<u8>,
+    interest: EventFlags,
+    wake_at: Nanos,
+    is_done: bool,
+}
+
+pub struct Driver<'a> {
+    context: Context<'a>,
+    timeline: Timeline,
+    reports: Sender<Report>,
+    /// Publishers come first, so that publisher `p` is at `p / drivers`.
+    links: Vec<Link>,
+    open_links: usize,
+    poller: OwnedFd,
+    alarm: OwnedFd,
+    alarm_at: Nanos,
+    timers: BinaryHeap<Reverse<(Nanos, usize)>>,
+    /// Shared by all links, so that it stays in the cache.
+    buffer: Vec<u8>,
+    sample: Sample,
+}
+
+impl<'a> Driver<'a> {
+    pub fn new(
+        plan: &'a Plan,
+        board: &'a Board,
+        driver: usize,
+        clients: Vec<(TcpStream, Client)>,
+        timeline: Timeline,
+        reports: Sender<Report>,
+    ) -> Result<Self> {
+        let poller = epoll::create(epoll::CreateFlags::CLOEXEC)?;
+        let alarm = time::timerfd_create(TimerfdClockId::Monotonic, TimerfdFlags::CLOEXEC)?;
+        // Edge-triggered, so that neither has to be read.
+        let edge = EventFlags::IN | EventFlags::ET;
+        epoll::add(&poller, &alarm, EventData::new_u64(ALARM), edge)?;
+        epoll::add(&poller, &board.inboxes[driver].bell, EventData::new_u64(BELL), edge)?;
+        let mut links = Vec::new();
+        for (stream, client) in clients {
+            let interest = EventFlags::IN;
+            stream.set_nonblocking(true)?;
+            epoll::add(&poller, &stream, EventData::new_u64(links.len() as u64), interest)?;
+            let (stream, unread) = (Some(stream), Vec::new());
+            links.push(Link { stream, client, unread, interest, wake_at: NEVER, is_done: false });
+        }
+        let (now, tally) = (timeline.clock.start, Tally::default());
+        Ok(Self {
+            context: Context { plan, board, driver, now, phase: Phase::Running, tally },
+            timeline,
+            reports,
+            open_links: links.len(),
+            links,
+            poller,
+            alarm,
+            alarm_at: 0,
+            timers: BinaryHeap::new(),
+            buffer: Vec::new(),
+            sample: Sample { start: now, end: timeline.cut_after(now), ..Sample::default() },
+        })
+    }
+
+    /// Runs until every connection has closed, and gives the clients back.
+    pub fn run(mut self) -> Vec<Client> {
+        if let Err(error) = self.turn_until_closed() {
+            self.report(Report::Failed(error));
+        }
+        self.sample.end = self.context.now;
+        self.cut();
+        self.links.into_iter().map(|link| link.client).collect()
+    }
+
+    fn turn_until_closed(&mut self) -> Result<()> {
+        let (board, clock) = (self.context.board, self.timeline.clock);
+        let (mut events, mut woken) = (Vec::<Event>::with_capacity(1024), Vec::new());
+        let mut keep_alive_at = clock.start + KEEP_ALIVE_EVERY;
+        self.context.now = clock.now();
+        for index in 0..self.links.len() {
+            self.links[index].client.start(self.context.plan, self.context.now);
+            self.serve(index, false);
+        }
+        while self.open_links > 0 && self.context.phase != Phase::Over {
+            board.inboxes[self.context.driver].take(&mut woken);
+            let timer = self.timers.peek().map_or(NEVER, |Reverse((time, _))| *time);
+            let deadline = timer.min(self.sample.end).min(keep_alive_at);
+            self.wait(&mut events, if woken.is_empty() { deadline } else { 0 })?;
+
+            let now = clock.now();
+            self.context.now = now;
+            while now >= self.sample.end {
+                self.cut();
+            }
+            self.follow_phase();
+            let movements = self.context.tally.movements();
+            let is_busy = !events.is_empty() || !woken.is_empty() || timer <= now;
+            for publisher in woken.drain(..) {
+                self.serve(publisher / board.inboxes.len(), false);
+            }
+            for event in events.drain(..).filter(|event| event.data.u64() < ALARM) {
+                self.serve(event.data.u64() as usize, { event.flags } != EventFlags::OUT);
+            }
+            self.fire_timers(now);
+            if now >= keep_alive_at {
+                keep_alive_at = now + KEEP_ALIVE_EVERY;
+                self.keep_alive();
+            }
+            if is_busy {
+                self.context.now = clock.now();
+                self.sample.busy += self.context.now - now;
+            }
+            if self.context.tally.movements() != movements {
+                self.context.tally.last_activity = self.context.now;
+                // Rarely, so that the drivers do not fight over its cache line.
+                if now > board.moved_at.load(Relaxed) + 1_000_000 {
+                    board.moved_at.store(now, Relaxed);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn wait(&mut self, events: &mut Vec<Event>, deadline: Nanos) -> Result<()> {
+        let may_sleep = !self.context.plan.workload.spin && deadline > self.context.now;
+        // epoll's own timeout counts whole milliseconds, which is too coarse for a schedule.
+        if may_sleep && (deadline < self.alarm_at || self.alarm_at <= self.context.now) {
+            let it_value = Duration::from_nanos(deadline - self.context.now).try_into()?;
+            let once = Itimerspec { it_interval: Timespec::default(), it_value };
+            time::timerfd_settime(&self.alarm, TimerfdTimerFlags::empty(), &once)?;
+            self.alarm_at = deadline;
+        }
+        let timeout = (!may_sleep).then(Timespec::default);
+        rustix::io::retry_on_intr(|| {
+            epoll::wait(&self.poller, spare_capacity(events), timeout.as_ref())
+        })?;
+        Ok(())
+    }
+
+    fn follow_phase(&mut self) {
+        let is_time_up = self.context.now >= self.timeline.measure_until;
+        let least = if is_time_up { Phase::Draining } else { Phase::Running };
+        let phase = self.context.board.phase().max(least);
+        let before = std::mem::replace(&mut self.context.phase, phase);
+        if phase != before {
+            if before == Phase::Running {
+                self.report(Report::Stopped);
+            }
+            (0..self.links.len()).for_each(|index| self.serve(index, false));
+        }
+    }
+
+    fn fire_timers(&mut self, now: Nanos) {
+        // Those that are set meanwhile are later than `now`, so reading is never starved.
+        while let Some(&Reverse((time, index))) = self.timers.peek().filter(|t| t.0.0 <= now) {
+            self.timers.pop();
+            if self.links[index].wake_at == time {
+                self.links[index].wake_at = NEVER;
+                self.serve(index, false);
+            }
+        }
+    }
+
+    fn keep_alive(&mut self) {
+        for index in 0..self.links.len() {
+            let link = &mut self.links[index];
+            match link.client.keep_alive(self.context.now) {
+                Err(error) => self.drop_link(index, Some(error)),
+                Ok(()) if !link.client.output().is_empty() => self.serve(index, false),
+                Ok(()) => {}
+            }
+        }
+    }
+
+    fn serve(&mut self, index: usize, is_readable: bool) {
+        match self.exchange(index, is_readable) {
+            Err(error) => self.drop_link(index, Some(error)),
+            Ok(()) if self.links[index].client.is_closed() => self.drop_link(index, None),
+            Ok(()) => {}
+        }
+        let link = &mut self.links[index];
+        if !link.is_done && link.client.is_done() {
+            link.is_done = true;
+            let is_publisher = link.client.publisher.is_some();
+            self.report(if is_publisher { Report::PublisherDone } else { Report::ConsumerDone });
+        }
+    }
+
+    /// One read and one write at the most, so that no link keeps the others waiting.
+    fn exchange(&mut self, index: usize, is_readable: bool) -> Result<()> {
+        let (link, context, clock) =
+            (&mut self.links[index], &mut self.context, self.timeline.clock);
+        let Some(mut stream) = link.stream.as_ref() else { return Ok(()) };
+        if is_readable {
+            // Reading to the start of a cache line keeps the kernel's copy on its fast path.
+            let end = link.unread.len().next_multiple_of(64);
+            let start = end - link.unread.len();
+            if self.buffer.len() < end + LOAD_IO_BYTES {
+                self.buffer.resize(end + LOAD_IO_BYTES, 0);
+            }
+            match stream.read(&mut self.buffer[end..end + LOAD_IO_BYTES]) {
+                Ok(0) => bail!("the broker hung up"),
+                Ok(bytes) => {
+                    self.buffer[start..end].copy_from_slice(&link.unread);
+                    let input = &self.buffer[start..end + bytes];
+                    context.now = clock.now();
+                    let taken = link.client.receive(input, context)?;
+                    input[taken..].clone_into(&mut link.unread);
+                }
+                Err(error) if error.kind() == ErrorKind::WouldBlock => {}
+                Err(error) => return Err(error).context("the connection broke"),
+            }
+        } else if link.client.is_behind() {
+            let taken = link.client.receive(&link.unread, context)?;
+            link.unread.drain(..taken);
+        }
+
+        if link.client.publisher.is_some() {
+            context.now = clock.now();
+        }
+        let wake_at = link.client.advance(context);
+        if !link.client.output().is_empty() && !link.client.is_closed() {
+            match stream.write(link.client.output()) {
+                Ok(bytes) => link.client.wrote(bytes, context.now),
+                Err(error) if error.kind() == ErrorKind::WouldBlock => {}
+                // A broker that closes says why first, and the next read gets that.
+                Err(_) if !is_readable => return self.exchange(index, true),
+                Err(error) => return Err(error).context("the connection broke"),
+            }
+        }
+
+        let is_stuck = !link.client.output().is_empty();
+        if wake_at < link.wake_at && !(is_stuck && wake_at <= context.now) {
+            link.wake_at = wake_at.max(context.now + 1);
+            self.timers.push(Reverse((link.wake_at, index)));
+        }
+        let mut interest = EventFlags::empty();
+        interest.set(EventFlags::IN, !link.client.is_behind());
+        interest.set(EventFlags::OUT, is_stuck);
+        if std::mem::replace(&mut link.interest, interest) != interest {
+            epoll::modify(&self.poller, stream, EventData::new_u64(index as u64), interest)?;
+        }
+        Ok(())
+    }
+
+    fn drop_link(&mut self, index: usize, error: Option<anyhow::Error>) {
+        if self.links[index].stream.take().is_some() {
+            self.open_links -= 1;
+            if let Some(error) = error {
+                self.report(Report::Failed(error.context(self.links[index].client.name.clone())));
+            }
+        }
+    }
+
+    fn cut(&mut self) {
+        let (start, end) = (self.sample.end, self.timeline.cut_after(self.sample.end));
+        let mut sample =
+            std::mem::replace(&mut self.sample, Sample { start, end, ..Sample::default() });
+        std::mem::swap(&mut sample.tally, &mut self.context.tally);
+        self.report(Report::Sample(Box::new(sample)));
+    }
+
+    fn report(&self, report: Report) {
+        self.reports.send(report).expect("the run outlives its drivers");
+    }
+}

@@ -1,0 +1,39 @@
+//! The load generator: a client for any AMQP 0-9-1 broker. `docs/benchmarking.md` has the method.
+//!
+//! A [`Workload`] is worked out into a plan, whose clients are state machines without I/O. One
+//! driver for each core moves their bytes, and [`run`] gathers their tallies into an [`Outcome`].
+
+mod address;
+mod batch;
+mod board;
+mod checks;
+mod client;
+mod clock;
+mod conductor;
+mod confirms;
+mod consumer;
+pub mod disk;
+mod driver;
+mod fields;
+mod ledger;
+mod outcome;
+mod plan;
+mod process;
+mod publisher;
+mod recorder;
+pub mod relay;
+mod routes;
+mod run;
+mod session;
+mod setup;
+mod stamp;
+mod tally;
+mod workload;
+
+pub use address::Address;
+pub use checks::{Check, Verdict};
+pub use outcome::{Interval, Latency, Outcome};
+pub use process::{allowed_cpus, pin};
+pub use run::{Setting, run};
+pub use tally::Tally;
+pub use workload::Workload;

@@ -1,0 +1,160 @@
+//! Decides when to send how many messages: by schedule, by confirms and by what is in flight.
+
+use std::ops::Range;
+use std::sync::atomic::Ordering::SeqCst;
+
+use anyhow::{Context as _, Result};
+
+use super::batch::Batches;
+use super::board::Progress;
+use super::client::Context;
+use super::clock::{NEVER, Nanos, Schedule};
+use super::confirms::Confirms;
+use super::plan::Plan;
+use super::stamp::Sent;
+
+pub struct Publisher {
+    pub index: usize,
+    pub batches: Batches,
+    /// The part of the current batch that the socket has not taken.
+    unwritten: Range<usize>,
+    sent: u64,
+    limit: u64,
+    /// Set when the run starts.
+    schedule: Option<Schedule>,
+    confirms: Option<Confirms>,
+    unconfirmed_max: u64,
+    in_flight_max: u64,
+    copies: u64,
+}
+
+impl Publisher {
+    pub fn new(plan: &Plan, index: usize, frame_max: usize) -> Result<Self> {
+        let workload = &plan.workload;
+        let batches = Batches::new(plan, index, frame_max)?;
+        // Two, so that the broker has work while we read a large message.
+        let fitting = (workload.in_flight_bytes / batches.message_bytes() as u64).max(2);
+        let in_flight_max = match workload.in_flight.or(workload.rpc.then_some(1)) {
+            _ if plan.bound_waiver().is_some() => u64::MAX,
+            Some(0) => u64::MAX,
+            Some(count) => count.min(fitting),
+            None => fitting,
+        };
+        Ok(Self {
+            index,
+            batches,
+            unwritten: 0..0,
+            sent: 0,
+            limit: workload.pmessages.unwrap_or(u64::MAX),
+            schedule: None,
+            confirms: workload.confirm.map(|_| Confirms::new()),
+            unconfirmed_max: workload.confirm.unwrap_or(u64::MAX),
+            in_flight_max,
+            copies: plan.copies(),
+        })
+    }
+
+    pub fn start(&mut self, plan: &Plan, now: Nanos) {
+        let phase = self.index as f64 / plan.workload.producers as f64;
+        self.schedule = plan.workload.publish_rate().map(|rate| Schedule::new(now, rate, phase));
+    }
+
+    pub fn is_done(&self) -> bool {
+        self.sent == self.limit && self.unwritten.is_empty()
+    }
+
+    /// Messages that were due by `time` and have not been sent.
+    pub fn overdue(&self, time: Nanos) -> u64 {
+        let due = self.schedule.map_or(0, |schedule| schedule.count_due(time));
+        due.min(self.limit).saturating_sub(self.sent)
+    }
+
+    pub fn output(&self) -> &[u8] {
+        &self.batches.bytes()[self.unwritten.clone()]
+    }
+
+    pub fn wrote(&mut self, bytes: usize) {
+        self.unwritten.start += bytes;
+    }
+
+    /// Makes the next batch if it may, and gives the time at which to ask again. An arrival or a
+    /// confirm is also a reason to ask.
+    pub fn advance(&mut self, context: &mut Context) -> Nanos {
+        let (now, progress) = (context.now, &context.board.progress[self.index]);
+        if !self.unwritten.is_empty() || self.sent == self.limit {
+            return NEVER;
+        }
+        if let Some(due) = self.schedule.map(|s| s.due(self.sent)).filter(|due| *due > now) {
+            return due;
+        }
+        let wanted = if self.schedule.is_some() { self.overdue(now).max(1) } else { u64::MAX };
+        let unconfirmed = self.confirms.as_ref().map_or(0, |confirms| confirms.outstanding);
+        let count = (wanted.min(self.limit - self.sent))
+            .min(self.batches.capacity() as u64)
+            .min(self.unconfirmed_max - unconfirmed)
+            .min(self.room(progress));
+        if count == 0 {
+            return NEVER;
+        }
+
+        // On a schedule the clock starts when a message was due, so a stall shows in every
+        // message that it held up, not only in those that were under way.
+        let schedule = self.schedule;
+        let due = move |index| schedule.map_or(now, |schedule| schedule.due(index));
+        let mut index = self.sent;
+        self.unwritten = match schedule {
+            None => self.batches.stamp(count as usize, || Sent::at(now)),
+            Some(_) => self.batches.stamp(count as usize, || {
+                index += 1;
+                Sent::at(due(index - 1))
+            }),
+        };
+        if let Some(confirms) = &mut self.confirms {
+            confirms.expect((self.sent..self.sent + count).map(due));
+            progress.has_unconfirmed.store(true, SeqCst);
+        }
+        self.sent += count;
+        progress.expected.store(self.sent * self.copies, SeqCst);
+        context.tally.published += count;
+        self.schedule.map_or(now, |schedule| schedule.due(self.sent))
+    }
+
+    /// How many more messages may be in flight. With none, the next arrival wakes us.
+    fn room(&self, progress: &Progress) -> u64 {
+        let room = || {
+            let in_flight = self.sent.saturating_sub(progress.arrived.load(SeqCst) / self.copies);
+            self.in_flight_max - in_flight
+        };
+        if room() == 0 {
+            progress.is_waiting.store(true, SeqCst);
+        }
+        room()
+    }
+
+    pub fn on_confirm(
+        &mut self,
+        tag: u64,
+        multiple: bool,
+        is_ack: bool,
+        context: &mut Context,
+    ) -> Result<()> {
+        let confirms =
+            self.confirms.as_mut().context("the broker confirmed without being asked")?;
+        let settled = confirms.settle(tag, multiple, context.now, &mut context.tally.confirm)?;
+        if confirms.outstanding == 0 {
+            context.board.progress[self.index].has_unconfirmed.store(false, SeqCst);
+        }
+        if is_ack {
+            context.tally.confirmed += settled;
+        } else {
+            context.tally.nacked += settled;
+            self.write_off(settled, context);
+        }
+        Ok(())
+    }
+
+    /// Stops waiting for messages that the broker refused or returned.
+    pub fn write_off(&self, messages: u64, context: &Context) {
+        context.board.credit(self.index, messages * self.copies, context.driver);
+    }
+}

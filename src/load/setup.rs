@@ -1,0 +1,174 @@
+//! Declares a plan's topology, connects its clients, and afterwards removes what it created.
+
+use std::net::TcpStream;
+
+use anyhow::{Context, Result};
+
+use super::address::Address;
+use super::client::{Client, DIRECT_REPLY_TO};
+use super::consumer::Consumer;
+use super::fields::short;
+use super::plan::Plan;
+use super::publisher::Publisher;
+use super::session::Session;
+use crate::amqp::method::*;
+use crate::amqp::{Table, TableBuf};
+
+/// The tag that RabbitMQ would choose has 31 bytes, a third of a small delivery.
+const CONSUMER_TAG: &[u8] = b"c";
+
+/// What a run has found and made on the broker.
+#[derive(Default)]
+pub struct Declared {
+    pub product: String,
+    /// Messages that were in the queues before the run.
+    pub backlog: u64,
+    queues: Vec<String>,
+    exchange: Option<String>,
+}
+
+impl Declared {
+    /// Remembers each thing as it is made, so that a failure half-way leaves nothing behind.
+    pub fn declare(&mut self, address: &Address, plan: &Plan) -> Result<()> {
+        let (workload, routes) = (&plan.workload, &plan.routes);
+        let mut session = Session::open(address, workload, "perf setup")?;
+        self.product = session.product.clone();
+
+        let arguments = workload.exchange_args.clone().unwrap_or_default().to_table()?;
+        let exchange = routes.exchange.as_bytes();
+        let declare = ExchangeDeclare {
+            exchange,
+            kind: workload.exchange_type.as_bytes(),
+            durable: workload.is_persistent(),
+            arguments: arguments.as_table(),
+            ..Default::default()
+        };
+        if !exchange.is_empty() && !session.exists(ExchangeDeclare { passive: true, ..declare })? {
+            session.call(declare)?;
+            self.exchange = Some(routes.exchange.clone());
+        }
+
+        for queue in &routes.queues {
+            let mut arguments = workload.queue_args.clone().unwrap_or_default();
+            workload.queue_type().inspect(|kind| arguments.set("x-queue-type", kind));
+            if workload.dead_letters {
+                let dead = source(plan, queue);
+                self.declare_queue(&mut session, plan, &dead, Table::default())?;
+                arguments.set("x-dead-letter-exchange", "");
+                arguments.set("x-dead-letter-routing-key", &dead);
+            }
+            self.declare_queue(&mut session, plan, queue, arguments.to_table()?.as_table())?;
+        }
+
+        let is_bound = !exchange.is_empty() && !workload.skip_binding_queues;
+        for (index, queue) in (0..routes.bindings).zip(routes.queues.iter().cycle()) {
+            let route = routes.binding(index);
+            let (routing_key, arguments) = (route.key.as_bytes(), route.table.as_table());
+            if is_bound {
+                let queue = queue.as_bytes();
+                let no_wait = false;
+                session.request(QueueBind { queue, exchange, routing_key, no_wait, arguments })?;
+            }
+        }
+        session.close()
+    }
+
+    fn declare_queue(
+        &mut self,
+        session: &mut Session,
+        plan: &Plan,
+        name: &str,
+        arguments: Table,
+    ) -> Result<()> {
+        let durable = plan.workload.is_persistent();
+        let declare =
+            QueueDeclare { queue: short(name)?, durable, arguments, ..Default::default() };
+        let exists = session.exists(QueueDeclare { passive: true, ..declare })?;
+        let passive = exists && plan.workload.predeclared;
+        let answer = session.call(QueueDeclare { passive, ..declare }).with_context(|| {
+            let hint = if exists { " (--predeclared uses it as it is)" } else { "" };
+            format!("cannot declare the queue {name:?}{hint}")
+        })?;
+        if let Method::QueueDeclareOk(queue) = answer {
+            self.backlog += u64::from(queue.message_count);
+        }
+        self.queues.extend((!exists).then(|| name.to_owned()));
+        Ok(())
+    }
+
+    pub fn remove(&self, address: &Address, plan: &Plan) -> Result<()> {
+        if self.queues.is_empty() && self.exchange.is_none() {
+            return Ok(());
+        }
+        let mut session = Session::open(address, &plan.workload, "perf cleanup")?;
+        for queue in &self.queues {
+            session.request(QueueDelete { queue: queue.as_bytes(), ..Default::default() })?;
+        }
+        if let Some(exchange) = &self.exchange {
+            // Another run may have bound its own queues to it meanwhile, and then it stays.
+            let delete =
+                ExchangeDelete { exchange: exchange.as_bytes(), if_unused: true, no_wait: false };
+            session.settle(0)?;
+            if session.call(delete).is_err() {
+                return Ok(());
+            }
+        }
+        session.close()
+    }
+}
+
+/// The queue from which a queue's messages are consumed.
+fn source(plan: &Plan, queue: &str) -> String {
+    if plan.workload.dead_letters { format!("{queue}.dead") } else { queue.to_owned() }
+}
+
+pub fn connect_consumer(
+    address: &Address,
+    plan: &Plan,
+    index: usize,
+) -> Result<(TcpStream, Client)> {
+    let (workload, name) = (&plan.workload, format!("consumer {index}"));
+    let mut session = Session::open(address, workload, &format!("perf {name}"))?;
+    // A stream refuses a consumer without a prefetch.
+    let prefetch = workload.qos.or(plan.is_stream().then_some(200));
+    for (count, global) in [(prefetch, false), (workload.global_qos, true)] {
+        if let Some(prefetch_count) = count {
+            session.request(BasicQos { prefetch_size: 0, prefetch_count, global })?;
+        }
+    }
+    let queue = source(plan, &plan.routes.queues[index % plan.routes.queues.len()]);
+    if !workload.polling {
+        let mut arguments = workload.consumer_args.clone().unwrap_or_default();
+        if plan.is_stream() && !arguments.contains("x-stream-offset") {
+            arguments.set("x-stream-offset", "first");
+        }
+        consume(&mut session, queue.as_bytes(), workload.autoack, &arguments.to_table()?)?;
+    }
+    session.settle(0)?;
+    let consumer = Consumer::new(plan, index, &queue, session.tuning.frame_max);
+    Ok((session.stream, Client::new(name, session.tuning, None, Some(consumer))))
+}
+
+pub fn connect_publisher(
+    address: &Address,
+    plan: &Plan,
+    index: usize,
+) -> Result<(TcpStream, Client)> {
+    let (workload, name) = (&plan.workload, format!("publisher {index}"));
+    let mut session = Session::open(address, workload, &format!("perf {name}"))?;
+    if workload.confirm.is_some() {
+        session.call(ConfirmSelect { no_wait: false })?;
+    }
+    if workload.rpc {
+        consume(&mut session, DIRECT_REPLY_TO, true, &TableBuf::default())?;
+    }
+    let publisher = Publisher::new(plan, index, session.tuning.frame_max)?;
+    let replies = workload.rpc.then(|| Consumer::of_replies(plan, index));
+    Ok((session.stream, Client::new(name, session.tuning, Some(publisher), replies)))
+}
+
+fn consume(session: &mut Session, queue: &[u8], no_ack: bool, arguments: &TableBuf) -> Result<()> {
+    let (consumer_tag, arguments) = (CONSUMER_TAG, arguments.as_table());
+    let consume = BasicConsume { queue, consumer_tag, no_ack, arguments, ..Default::default() };
+    session.call(consume).map(drop)
+}
