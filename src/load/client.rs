@@ -10,10 +10,11 @@ use super::consumer::{Consumer, Cursor, Delivery};
 use super::plan::Plan;
 use super::publisher::Publisher;
 use super::session::{GOODBYE, Tuning, unexpected};
+use super::stream;
 use super::tally::Tally;
 use crate::amqp::frame::{self, ContentHeader, Frame};
-use crate::amqp::method::{BasicDeliver, BasicPublish, ChannelFlowOk};
-use crate::amqp::{Encode, Method, MethodId};
+use crate::amqp::method::ChannelFlowOk;
+use crate::amqp::{Encode, Method};
 
 pub const CHANNEL: u16 = 1;
 pub const DIRECT_REPLY_TO: &[u8] = b"amq.rabbitmq.reply-to";
@@ -132,7 +133,7 @@ impl Client {
             self.is_behind = false;
             if let Some(consumer) = consumer {
                 if !self.is_assembling {
-                    *rest = stream(rest, consumer, cursor, &mut self.out, context)?;
+                    *rest = stream::take(rest, consumer, cursor, &mut self.out, context)?;
                 }
                 if cursor.is_full() && !consumer.is_done() {
                     self.is_behind = !rest.is_empty();
@@ -293,44 +294,4 @@ impl Client {
 
 fn fills(body: Frame, body_bytes: u64) -> bool {
     body.payload.len() as u64 == body_bytes
-}
-
-/// The hot loop: takes deliveries while each is three whole frames, and gives the rest back.
-#[inline(never)]
-fn stream<'a>(
-    mut rest: &'a [u8],
-    consumer: &mut Consumer,
-    cursor: &mut Cursor,
-    out: &mut Vec<u8>,
-    context: &mut Context,
-) -> Result<&'a [u8]> {
-    let mut local = *cursor;
-    while !local.is_full() {
-        let Some((delivery, after)) = whole_delivery(rest) else { break };
-        consumer.accept(&mut local, delivery, out, context)?;
-        rest = after;
-    }
-    *cursor = local;
-    Ok(rest)
-}
-
-#[inline(always)]
-fn whole_delivery(bytes: &[u8]) -> Option<(Delivery<'_>, &[u8])> {
-    #[inline(always)]
-    fn payload(bytes: &[u8], kind: u8) -> Option<(&[u8], &[u8])> {
-        let frame = Frame::parse(bytes, usize::MAX).ok()??;
-        (frame.kind == kind).then(|| (frame.payload, &bytes[frame.wire_bytes()..]))
-    }
-    let (method, rest) = payload(bytes, frame::METHOD)?;
-    let tag = match MethodId::split(method).ok()? {
-        (BasicDeliver::ID, [tag_bytes, fields @ ..]) => {
-            Some(u64::from_be_bytes(*fields.get(usize::from(*tag_bytes)..)?.first_chunk()?))
-        }
-        (BasicPublish::ID, _) => None,
-        _ => return None,
-    };
-    let (header, rest) = payload(rest, frame::HEADER)?;
-    let ContentHeader { body_bytes, properties, .. } = ContentHeader::decode(header).ok()?;
-    let (body, rest) = payload(rest, frame::BODY)?;
-    (body.len() as u64 == body_bytes).then_some((Delivery { tag, properties, body }, rest))
 }

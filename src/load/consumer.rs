@@ -185,7 +185,7 @@ impl Consumer {
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn settle_all(&mut self, out: &mut Vec<u8>) {
         let (delivery_tag, multiple) = (self.last_tag, self.unsettled > 1);
         match self.settle {

@@ -27,6 +27,7 @@ mod run;
 mod session;
 mod setup;
 mod stamp;
+mod stream;
 mod tally;
 mod workload;
 

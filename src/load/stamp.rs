@@ -93,7 +93,7 @@ impl Noise {
         let (mark, sealed) = (Mark(u64::from_le_bytes(*mark)), u64::from_le_bytes(*sealed));
         let sent = Sent::at(sealed >> CHECK_BITS);
         let is_noise = rest.split_first().is_none_or(|(&salt, rest)| {
-            rest.chunks(Self::PERIOD_BYTES).all(|part| self.period(salt).starts_with(part))
+            rest.chunks(Self::PERIOD_BYTES).all(|part| self.period(salt)[..part.len()] == *part)
         });
         (sealed == seal(mark, sent, body.len()) && is_noise).then_some((mark, sent))
     }
