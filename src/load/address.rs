@@ -54,6 +54,11 @@ impl Address {
         Ok(Self { protocol, endpoint: format!("{host}:{port}"), user, password, vhost })
     }
 
+    /// URIs with commas between them. A password may hold a comma too.
+    pub fn parse_list(text: &str) -> Result<Vec<Self>> {
+        text.replace(",amqp", "\namqp").split('\n').map(Self::parse).collect()
+    }
+
     pub fn is_relay(&self) -> bool {
         self.protocol == Protocol::Relay
     }

@@ -42,6 +42,15 @@ impl Batches {
         let priorities = usize::from(workload.priorities.unwrap_or(1));
         let round = [plan.sizes.len(), priorities].into_iter().fold(keys.len(), common_multiple);
         let budget_bytes = LOAD_ENCODED_BYTES_MAX / workload.producers;
+        let fits = |bytes: usize| {
+            let (limit, is_within) = (LOAD_ENCODED_BYTES_MAX >> 20, bytes <= budget_bytes);
+            ensure!(
+                is_within,
+                "a round of keys and sizes for each publisher needs more than {limit} MiB"
+            );
+            Ok(())
+        };
+        fits((round / plan.sizes.len()).saturating_mul(plan.sizes.iter().sum()))?;
         // Many publishers make up in number what their batches lack in size.
         let batch_bytes = LOAD_IO_BYTES.min(budget_bytes / 64);
         let mut fields = workload.message_properties.clone().unwrap_or_default();
@@ -62,11 +71,7 @@ impl Batches {
                 slots.push(Slot { start, body_start: start, body_bytes: 0, flow: 0 });
                 break;
             }
-            ensure!(
-                bytes.len() + body_bytes <= budget_bytes,
-                "one round of keys and sizes for every publisher needs more than {} MiB",
-                LOAD_ENCODED_BYTES_MAX >> 20
-            );
+            fits(bytes.len() + body_bytes)?;
             let mut route = plan.routes.message(key);
             route.table.extend(own_headers.as_table().iter());
             BasicPublish {

@@ -4,6 +4,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::Duration;
 
+use anyhow::anyhow;
 use crossbeam_channel::{Receiver, RecvTimeoutError};
 
 use super::board::{Board, Phase, Progress};
@@ -11,6 +12,9 @@ use super::clock::{Nanos, nanos};
 use super::driver::{Report, Timeline};
 use super::plan::{Plan, Waiver};
 use super::recorder::Recorder;
+
+/// How long to wait for what may never come by right.
+const QUIET_SECONDS: f64 = 0.5;
 
 pub struct Conductor<'a> {
     plan: &'a Plan,
@@ -26,6 +30,8 @@ pub struct Conductor<'a> {
     last_progress: Nanos,
     /// Why not every message was waited for.
     pub cut_short: Waiver,
+    /// Whether patience ran out.
+    pub gave_up: bool,
     pub error: Option<anyhow::Error>,
 }
 
@@ -47,6 +53,7 @@ impl<'a> Conductor<'a> {
             stopped_at: Nanos::MAX,
             last_progress: timeline.clock.start,
             cut_short: None,
+            gave_up: false,
             error: None,
         }
     }
@@ -79,48 +86,58 @@ impl<'a> Conductor<'a> {
     }
 
     fn next_phase(&mut self, now: Nanos) -> Phase {
-        let (workload, board, phase) = (&self.plan.workload, self.board, self.board.phase());
-        let is_blocked = board.blocked.load(SeqCst) > 0;
-        let is_awaited = self.is_awaiting();
-        let may_rest = phase == Phase::Running && (is_blocked || !is_awaited);
+        let (board, phase) = (self.board, self.board.phase());
+        // Until then a publisher may still add to what is awaited.
+        let have_all_stopped = self.drivers_stopped == board.inboxes.len();
+        let (is_blocked, is_awaiting) = (board.blocked.load(SeqCst) > 0, self.is_awaiting());
+        let may_rest = phase == Phase::Running && (is_blocked || !is_awaiting);
         let moved_at = if may_rest { now } else { board.moved_at.load(SeqCst) };
         self.last_progress = self.last_progress.max(moved_at);
-        let is_overdue = now.saturating_sub(self.last_progress) > nanos(workload.patience);
-
-        let are_publishers_done =
-            workload.producers > 0 && self.publishers_done == workload.producers;
-        let are_consumers_done =
-            self.consumers_done > 0 && self.consumers_done == self.plan.consumers();
+        let waited = now.saturating_sub(self.last_progress);
+        let is_overdue = waited > nanos(self.plan.workload.patience);
         match phase {
             Phase::Running | Phase::Draining if self.error.is_some() => Phase::Closing,
-            Phase::Running if is_overdue => {
+            Phase::Running | Phase::Draining if is_overdue => {
+                (self.gave_up, self.cut_short) = (true, self.excuse());
+                Phase::Closing
+            }
+            Phase::Running if self.is_time_to_stop(now) => Phase::Draining,
+            Phase::Draining if have_all_stopped && !is_awaiting => {
                 self.cut_short = self.excuse();
                 Phase::Closing
             }
-            Phase::Running => {
-                // Consumers with a count of their own may be waiting for other publishers.
-                let is_sent = are_publishers_done
-                    && (workload.cmessages.is_none() || self.plan.loss_waiver().is_none());
-                let is_over = is_sent || are_consumers_done || self.drivers_stopped > 0;
-                if is_over || self.interrupt.load(SeqCst) { Phase::Draining } else { phase }
-            }
-            Phase::Draining if self.drivers_stopped < board.inboxes.len() => phase,
-            Phase::Draining if is_overdue || !self.is_awaiting() => {
-                self.cut_short = self.excuse();
-                Phase::Closing
-            }
+            Phase::Closing if self.error.is_some() && waited > nanos(QUIET_SECONDS) => Phase::Over,
+            // A broker does not read the close of a connection that it has blocked.
+            Phase::Closing if is_blocked && self.publishers_done == 0 => Phase::Over,
             Phase::Closing if is_overdue => {
-                self.error.get_or_insert_with(|| anyhow::anyhow!("the broker stopped answering"));
-                Phase::Over
-            }
-            // A broker that has blocked a connection does not read its close.
-            Phase::Closing
-                if is_blocked || self.error.is_some() && now > self.last_progress + nanos(1.0) =>
-            {
+                self.error.get_or_insert_with(|| anyhow!("the broker stopped answering"));
                 Phase::Over
             }
             _ => phase,
         }
+    }
+
+    fn is_time_to_stop(&self, now: Nanos) -> bool {
+        let workload = &self.plan.workload;
+        let is_sent = workload.producers > 0 && self.publishers_done == workload.producers;
+        // If it is not known how many messages will come, only silence tells that all have.
+        let is_quiet = now > self.board.moved_at.load(SeqCst) + nanos(QUIET_SECONDS);
+        let may_drain = self.is_traced()
+            || workload.consumers == 0
+            || workload.cmessages.is_none() && (is_quiet || self.plan.requeues());
+        is_sent && may_drain
+            || self.are_consumers_done()
+            || self.drivers_stopped > 0
+            || self.interrupt.load(SeqCst)
+    }
+
+    /// Whether every message is bound to arrive here, or its reply is.
+    fn is_traced(&self) -> bool {
+        self.plan.loss_waiver().is_none() || self.plan.workload.rpc
+    }
+
+    fn are_consumers_done(&self) -> bool {
+        self.consumers_done > 0 && self.consumers_done == self.plan.consumers()
     }
 
     /// Whether confirms or deliveries are due.
@@ -129,10 +146,9 @@ impl<'a> Conductor<'a> {
         let sum = |count: fn(&Progress) -> &AtomicU64| -> u64 {
             progress.iter().map(|each| count(each).load(SeqCst)).sum()
         };
-        let is_traced = self.plan.loss_waiver().is_none() || self.plan.workload.rpc;
-        let is_consuming = self.consumers_done == 0 || self.consumers_done < self.plan.consumers();
+        let is_consuming = self.is_traced() && !self.are_consumers_done();
         progress.iter().any(|each| each.has_unconfirmed.load(SeqCst))
-            || is_traced && is_consuming && sum(|p| &p.arrived) < sum(|p| &p.expected)
+            || is_consuming && sum(|p| &p.arrived) < sum(|p| &p.expected)
     }
 
     /// Why messages that have not arrived may not be the broker's fault.

@@ -158,6 +158,7 @@ impl<'a> Driver<'a> {
             self.links[index].client.start(self.context.plan, self.context.now);
             self.serve(index, false);
         }
+        self.account(clock.start, 0);
         while self.open_links > 0 && self.context.phase != Phase::Over {
             board.inboxes[self.context.driver].take(&mut woken);
             let timer = self.timers.peek().map_or(NEVER, |Reverse((time, _))| *time);
@@ -169,9 +170,9 @@ impl<'a> Driver<'a> {
             while now >= self.sample.end {
                 self.cut();
             }
-            self.follow_phase();
             let movements = self.context.tally.movements();
             let is_busy = !events.is_empty() || !woken.is_empty() || timer <= now;
+            self.follow_phase();
             for publisher in woken.drain(..) {
                 self.serve(publisher / board.inboxes.len(), false);
             }
@@ -184,18 +185,24 @@ impl<'a> Driver<'a> {
                 self.keep_alive();
             }
             if is_busy {
-                self.context.now = clock.now();
-                self.sample.busy += self.context.now - now;
-            }
-            if self.context.tally.movements() != movements {
-                self.context.tally.last_activity = self.context.now;
-                // Rarely, so that the drivers do not fight over its cache line.
-                if now > board.moved_at.load(Relaxed) + 1_000_000 {
-                    board.moved_at.store(now, Relaxed);
-                }
+                self.account(now, movements);
             }
         }
         Ok(())
+    }
+
+    /// Books a stretch of work that began at `since`, when the tally stood at `movements`.
+    fn account(&mut self, since: Nanos, movements: u64) {
+        let (now, board) = (self.timeline.clock.now(), self.context.board);
+        self.context.now = now;
+        self.sample.busy += now - since;
+        if self.context.tally.movements() != movements {
+            self.context.tally.last_activity = now;
+            // Rarely, so that the drivers do not fight over its cache line.
+            if now > board.moved_at.load(Relaxed) + 1_000_000 {
+                board.moved_at.store(now, Relaxed);
+            }
+        }
     }
 
     fn wait(&mut self, events: &mut Vec<Event>, deadline: Nanos) -> Result<()> {

@@ -11,6 +11,8 @@ use crate::config::{LOAD_BODY_BYTES_MAX, LOAD_OBJECTS_MAX};
 /// Why a check does not apply.
 pub type Waiver = Option<&'static str>;
 
+const SLOWED: &str = "slowed consumers leave a backlog";
+
 pub struct Plan {
     pub workload: Workload,
     pub routes: Routes,
@@ -91,16 +93,19 @@ impl Plan {
         !self.workload.no_verify && self.sizes.iter().all(|size| *size >= STAMP_BYTES)
     }
 
-    fn requeues(&self) -> bool {
+    pub fn requeues(&self) -> bool {
         self.workload.nack && self.workload.requeue != Some(false)
     }
 
     /// Why some messages may rightly never arrive, or arrive many times.
     pub fn loss_waiver(&self) -> Waiver {
         let (workload, queues) = (&self.workload, self.routes.queues.len());
-        let limits = ["x-message-ttl", "x-max-length", "x-max-length-bytes"];
+        let limits = ["x-max-length", "x-max-length-bytes"];
+        let longest = workload
+            .time
+            .map_or(f64::MAX, |time| workload.warmup_seconds() + time + workload.patience);
         let may_drop = limits.iter().any(|limit| has(&workload.queue_args, limit))
-            || has(&workload.message_properties, "expiration");
+            || self.ttl_seconds().is_some_and(|ttl| ttl <= longest);
         let is_bound = !workload.skip_binding_queues || self.routes.exchange.is_empty();
         first_reason([
             (workload.producers == 0, "the publishers are elsewhere"),
@@ -114,15 +119,21 @@ impl Plan {
                 "not every message need be dead-lettered",
             ),
             (self.requeues(), "messages are requeued"),
-            (workload.consume_rate().is_some(), "slowed consumers leave a backlog"),
+            (workload.consume_rate().is_some() && workload.pmessages.is_none(), SLOWED),
         ])
     }
 
     fn all_expire(&self) -> bool {
         let length = self.workload.queue_args.as_ref().and_then(|args| args.text("x-max-length"));
-        has(&self.workload.queue_args, "x-message-ttl")
-            || has(&self.workload.message_properties, "expiration")
-            || length.as_deref() == Some("0")
+        self.ttl_seconds().is_some() || length.as_deref() == Some("0")
+    }
+
+    fn ttl_seconds(&self) -> Option<f64> {
+        let Workload { queue_args, message_properties, .. } = &self.workload;
+        let ttls = [(queue_args, "x-message-ttl"), (message_properties, "expiration")];
+        let millis =
+            |(fields, name): (&Option<Fields>, _)| fields.as_ref()?.text(name)?.parse().ok();
+        ttls.into_iter().filter_map(millis).reduce(f64::min).map(|millis| millis / 1e3)
     }
 
     /// Why bodies cannot be checked.
@@ -157,7 +168,10 @@ impl Plan {
             return None;
         }
         let is_anonymous = !self.is_stamped() && workload.producers > 1;
-        self.loss_waiver().or(first_reason([(is_anonymous, "bodies do not name their publisher")]))
+        self.loss_waiver().or(first_reason([
+            (workload.consume_rate().is_some(), SLOWED),
+            (is_anonymous, "bodies do not name their publisher"),
+        ]))
     }
 }
 

@@ -20,7 +20,8 @@ use super::{checks, process, relay};
 
 /// Where a workload runs.
 pub struct Setting<'a> {
-    pub address: &'a Address,
+    /// The nodes of one broker, which connections take in turn. There is at least one.
+    pub nodes: &'a [Address],
     /// The generator has a thread pinned to each. With none, it has one that is not pinned.
     pub cpus: &'a [usize],
     pub broker_pid: Option<u32>,
@@ -30,7 +31,7 @@ pub struct Setting<'a> {
 
 /// Fails if the run cannot start. Later trouble is in the outcome, with the results so far.
 pub fn run(workload: &Workload, setting: &Setting, observer: Observer) -> Result<Outcome> {
-    let address = setting.address;
+    let address = &setting.nodes[0];
     let plan = Plan::new(workload, address.is_relay())?;
     if let Some(obstacle) = relay::obstacle(&plan).filter(|_| plan.is_relayed) {
         bail!(relay::Unfit(obstacle));
@@ -57,19 +58,20 @@ pub fn run(workload: &Workload, setting: &Setting, observer: Observer) -> Result
 /// Each driver's clients. Consumers connect first, so that they miss nothing.
 fn connect(
     plan: &Plan,
-    address: &Address,
+    nodes: &[Address],
     drivers: usize,
 ) -> Result<Vec<Vec<(TcpStream, Client)>>> {
     let [consumer, publisher] = match plan.is_relayed {
         true => [relay::connect_consumer, relay::connect_publisher],
         false => [setup::connect_consumer, setup::connect_publisher],
     };
-    let consumers = (0..plan.consumers()).map(|index| consumer(address, plan, index));
+    let node = |index: usize| &nodes[index % nodes.len()];
+    let consumers = (0..plan.consumers()).map(|index| consumer(node(index), plan, index));
     let consumers = consumers.collect::<Result<Vec<_>>>()?;
     let mut clients: Vec<_> = (0..drivers).map(|_| Vec::new()).collect();
     let publishers = plan.workload.producers;
     for index in 0..publishers {
-        clients[index % drivers].push(publisher(address, plan, index)?);
+        clients[index % drivers].push(publisher(node(index), plan, index)?);
     }
     // With as many publishers as drivers, consumer `c` shares a core with publisher `c`.
     let first = if publishers < drivers { publishers } else { 0 };
@@ -81,7 +83,7 @@ fn connect(
 
 fn drive(plan: &Plan, setting: &Setting, observer: Observer) -> Result<Outcome> {
     let drivers = setting.cpus.len().clamp(1, plan.workload.producers + plan.consumers());
-    let clients = connect(plan, setting.address, drivers)?;
+    let clients = connect(plan, setting.nodes, drivers)?;
     let board = Board::new(plan, drivers)?;
     let (sender, reports) = crossbeam_channel::unbounded();
     let timeline = Timeline::start(plan);
@@ -103,8 +105,11 @@ fn drive(plan: &Plan, setting: &Setting, observer: Observer) -> Result<Outcome> 
             }
             pinned.map(|()| driver.run())
         };
-        let threads: Vec<_> =
-            ready.into_iter().enumerate().map(|each| scope.spawn(move || start(each))).collect();
+        let spawn = |each| {
+            let thread = std::thread::Builder::new().name("generator".into());
+            thread.spawn_scoped(scope, move || start(each)).expect("a thread can be started")
+        };
+        let threads: Vec<_> = ready.into_iter().enumerate().map(spawn).collect();
         conductor.conduct(&reports, &mut recorder);
         let joined = threads.into_iter().map(|thread| thread.join().expect("a driver panicked"));
         joined.collect::<Result<Vec<_>>>()
@@ -120,9 +125,15 @@ fn drive(plan: &Plan, setting: &Setting, observer: Observer) -> Result<Outcome> 
     outcome.checks = checks::judge(plan, &board, &published, &total, conductor.cut_short);
     outcome.error = conductor.error.map(|error| format!("{error:#}"));
     outcome.workload = plan.workload.clone();
-    outcome.uri = setting.address.to_string();
+    outcome.uri = setting.nodes.iter().map(Address::to_string).collect::<Vec<_>>().join(",");
     outcome.generator_cpus = setting.cpus.iter().copied().take(drivers).collect();
     outcome.notes = notes(plan, &outcome, &total);
+    if conductor.gave_up {
+        let patience = plan.workload.patience;
+        outcome
+            .notes
+            .push(format!("The run ended when nothing had moved for {patience} s (--patience)."));
+    }
     Ok(outcome)
 }
 

@@ -114,7 +114,7 @@ impl Session {
         self.tuning = Tuning { frame_max: frame_max as usize, heartbeat_seconds: heartbeat };
         self.send(0, ConnectionTuneOk { channel_max: CHANNEL, frame_max, heartbeat })?;
         self.send(0, ConnectionOpen { vhost: address.vhost.as_bytes() })?;
-        self.receive()?;
+        self.receive().with_context(|| format!("opening the vhost, with frame_max {frame_max}"))?;
         self.call(ChannelOpen {}).map(drop)
     }
 

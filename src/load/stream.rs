@@ -54,7 +54,8 @@ impl Layout {
     fn delivery(self, message: &[u8]) -> Delivery<'_> {
         Delivery {
             tag: self.tag_at.map(|at| u64::from_be_bytes(word(message, at))),
-            properties: &message[self.header_at + HEAD_BYTES + CONTENT_HEAD_BYTES..self.body_at - 1],
+            properties: &message
+                [self.header_at + HEAD_BYTES + CONTENT_HEAD_BYTES..self.body_at - 1],
             body: &message[self.body_at + HEAD_BYTES..self.end - 1],
         }
     }

@@ -19,9 +19,17 @@ use crate::load::{self, Address, Outcome, Setting, Workload};
 
 #[derive(Args)]
 pub struct BenchArguments {
-    /// The broker: an amqp:// URI; `leveret` or `relay` to start one for each run; or `disk` for a
-    /// bare loop of write and fdatasync. NAME= in front names it [default: amqp://localhost]
-    #[arg(short = 'h', long, env = "LEVERET_PERF_URI", hide_env_values = true)]
+    /// The broker: an amqp:// URI, or those of a cluster with commas between; `leveret` or `relay`
+    /// to start one for each run; or `disk` for a bare loop of write and fdatasync. NAME= in front
+    /// names it [default: amqp://localhost]
+    #[arg(
+        short = 'h',
+        long,
+        short_alias = 'H',
+        alias = "uris",
+        env = "LEVERET_PERF_URI",
+        hide_env_values = true
+    )]
     uri: Vec<String>,
     /// The process of the broker at each URI in turn, to record its CPU and memory
     #[arg(long, value_name = "PID")]
@@ -134,14 +142,14 @@ impl Bench {
             if let Some(Step::Cores(cores)) = step { cores } else { self.broker_cpus.len() };
         let (cpus, scratch) = (self.broker_cpus[..cores].to_vec(), &self.arguments.scratch);
         let (outcome, broker_cpus) = match &target.kind {
-            Kind::Remote { address, pid } => (self.generate(workload, address, *pid)?, Vec::new()),
+            Kind::Remote { nodes, pid } => (self.generate(workload, nodes, *pid)?, Vec::new()),
             Kind::Disk => (load::disk::run(workload, scratch)?, Vec::new()),
             Kind::Relay | Kind::Leveret => {
                 let server = match target.kind {
                     Kind::Relay => Server::relay(&cpus, workload.spin)?,
                     _ => Server::leveret(&cpus, scratch, &self.arguments.serve_options)?,
                 };
-                (self.generate(workload, &server.address()?, Some(server.pid()))?, cpus)
+                (self.generate(workload, &[server.address()?], Some(server.pid()))?, cpus)
             }
         };
         let broker = target.name.clone().unwrap_or_else(|| self.results.name_for(&outcome));
@@ -152,11 +160,11 @@ impl Bench {
     fn generate(
         &mut self,
         workload: &Workload,
-        address: &Address,
+        nodes: &[Address],
         pid: Option<u32>,
     ) -> Result<Outcome> {
         let setting =
-            Setting { address, cpus: &self.cpus, broker_pid: pid, interrupt: &self.interrupt };
+            Setting { nodes, cpus: &self.cpus, broker_pid: pid, interrupt: &self.interrupt };
         let mut live = Live::new(workload, self.prints_intervals);
         let outcome = load::run(workload, &setting, &mut |interval, tally| {
             live.show(interval, tally, self.hdr_log.is_some());

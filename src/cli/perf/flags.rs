@@ -92,7 +92,7 @@ impl FromArgMatches for Overrides {
             None => Ok(Self(keys)),
             Some((key, _)) => Err(clap::Error::raw(
                 clap::error::ErrorKind::InvalidValue,
-                format!("--{key} must be a finite number"),
+                format!("--{key} must be a finite number\n"),
             )),
         }
     }

@@ -3,6 +3,7 @@
 mod bench;
 mod flags;
 mod live;
+mod report;
 mod results;
 mod series;
 mod summary;
@@ -18,6 +19,7 @@ use clap::{ArgAction, Args, Subcommand};
 
 use self::bench::{Bench, BenchArguments};
 pub use self::flags::respell;
+use self::results::Results;
 use crate::load::relay;
 
 #[derive(Args)]
@@ -47,6 +49,14 @@ enum Command {
     Sweep(series::Sweep),
     /// Run a workload against leveret on more and more cores
     Scale(series::Scale),
+    /// Make one report from the JSON files of earlier runs
+    Report {
+        #[arg(required = true)]
+        results: Vec<PathBuf>,
+        /// The file to write
+        #[arg(long, value_name = "FILE")]
+        html: PathBuf,
+    },
     /// Serve as the relay, which copies bytes and so marks the limit of any broker
     Relay {
         /// The address to listen on. The relay has no login
@@ -63,6 +73,11 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
         Some(Command::Compare(compare)) => compare.run(),
         Some(Command::Sweep(sweep)) => sweep.run(),
         Some(Command::Scale(scale)) => scale.run(),
+        Some(Command::Report { results, html }) => {
+            let files = results.iter().map(|path| Results::read(path));
+            results::write_report(&files.collect::<Result<Vec<_>>>()?, &html)?;
+            Ok(ExitCode::SUCCESS)
+        }
         Some(Command::Relay { listen, spin }) => {
             let listener =
                 TcpListener::bind(listen).with_context(|| format!("cannot listen on {listen}"))?;

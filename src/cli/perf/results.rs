@@ -7,6 +7,7 @@ use anyhow::{Context, Result};
 use clap::Args;
 use serde::{Deserialize, Serialize};
 
+use super::report;
 use crate::load::Outcome;
 
 #[derive(Args)]
@@ -14,12 +15,15 @@ pub struct Outputs {
     /// Write the results as JSON
     #[arg(long, value_name = "FILE")]
     json: Option<PathBuf>,
+    /// Write a report with plots, as one HTML file
+    #[arg(long, value_name = "FILE")]
+    html: Option<PathBuf>,
 }
 
 impl Outputs {
     /// Fails now, not after an hour of runs, if a file cannot be written.
     pub fn check(&self) -> Result<()> {
-        [&self.json].into_iter().flatten().try_for_each(|path| {
+        [&self.json, &self.html].into_iter().flatten().try_for_each(|path| {
             let mut options = std::fs::File::options();
             options.append(true).create(true).open(path).map(drop).with_context(|| failure(path))
         })
@@ -30,8 +34,12 @@ impl Outputs {
             let text = serde_json::to_string_pretty(results)? + "\n";
             std::fs::write(path, text).with_context(|| failure(path))?;
         }
-        Ok(())
+        self.html.iter().try_for_each(|path| write_report(std::slice::from_ref(results), path))
     }
+}
+
+pub fn write_report(files: &[Results], path: &Path) -> Result<()> {
+    std::fs::write(path, report::render(files)?).with_context(|| failure(path))
 }
 
 fn failure(path: &Path) -> String {
@@ -107,8 +115,7 @@ impl Run {
 #[derive(Serialize, Deserialize)]
 pub struct Results {
     pub generator: String,
-    /// Seconds since 1970.
-    pub started: u64,
+    pub started: String,
     pub host: Host,
     pub runs: Vec<Run>,
 }
@@ -117,10 +124,15 @@ impl Results {
     pub fn new() -> Self {
         Self {
             generator: concat!("leveret perf ", env!("CARGO_PKG_VERSION")).into(),
-            started: SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs(),
+            started: humantime::format_rfc3339_seconds(SystemTime::now()).to_string(),
             host: Host::read(),
             runs: Vec::new(),
         }
+    }
+
+    pub fn read(path: &Path) -> Result<Self> {
+        let read = || anyhow::Ok(serde_json::from_slice(&std::fs::read(path)?)?);
+        read().with_context(|| format!("cannot read the results in {}", path.display()))
     }
 
     /// A broker's own name, with its URI if another broker has that name already.
@@ -152,4 +164,11 @@ pub fn median(runs: &[&Run], figure: impl Fn(&Outcome) -> Option<f64>) -> Option
     values.sort_by(f64::total_cmp);
     let upper = values.get(values.len() / 2)?;
     Some(upper.midpoint(values[(values.len() - 1) / 2]))
+}
+
+/// The run with the median rate.
+pub fn typical<'a>(runs: &[&'a Run]) -> &'a Run {
+    let mut runs = runs.to_vec();
+    runs.sort_by(|a, b| a.outcome.rate().total_cmp(&b.outcome.rate()));
+    runs[runs.len() / 2]
 }

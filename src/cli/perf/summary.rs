@@ -73,9 +73,8 @@ pub fn of_run(run: &Run) -> String {
         row("round trip", round_trips, None, &outcome.round_trip_latency),
     ];
     let rows: Vec<_> = rows.into_iter().flatten().collect();
-    let (name, seconds) = (workload.name(), digits(outcome.seconds));
-    let mut lines =
-        vec![format!("{name} on {} ({}), {seconds} s measured", run.broker, outcome.uri)];
+    let (name, seconds) = (workload.name(), micros(outcome.seconds * 1e6));
+    let mut lines = vec![format!("{name} on {} ({}), {seconds} measured", run.broker, outcome.uri)];
     lines.push(if rows.is_empty() {
         "No message moved.".into()
     } else {
@@ -167,7 +166,7 @@ pub fn of_series<'a>(runs: impl IntoIterator<Item = &'a Run>) -> Table {
             }));
             row.extend([
                 ("broker CPU", median(runs, |outcome| outcome.broker_cpu).map(percent)),
-                ("a message", median(runs, Outcome::broker_nanos_each).map(|n| micros(n / 1e3))),
+                ("CPU each", median(runs, Outcome::broker_nanos_each).map(|n| micros(n / 1e3))),
                 ("generator", busy.map(percent)),
                 ("verdict", Some(verdict(runs).into())),
             ]);

@@ -13,7 +13,7 @@ use crate::load::{self, Address};
 
 #[derive(Clone)]
 pub enum Kind {
-    Remote { address: Address, pid: Option<u32> },
+    Remote { nodes: Vec<Address>, pid: Option<u32> },
     Leveret,
     Relay,
     Disk,
@@ -35,7 +35,7 @@ impl Target {
             "leveret" => Kind::Leveret,
             "relay" => Kind::Relay,
             "disk" => Kind::Disk,
-            uri => Kind::Remote { address: Address::parse(uri)?, pid: pids.next() },
+            uris => Kind::Remote { nodes: Address::parse_list(uris)?, pid: pids.next() },
         };
         let is_remote = matches!(kind, Kind::Remote { .. });
         Ok(Self { name: name.or((!is_remote).then_some(text)).map(String::from), kind })
