@@ -28,7 +28,7 @@ split() {
     shift
   done
   options=("$@")
-  ((${#workloads[@]})) || mapfile -t workloads < <(find "$perf" -maxdepth 1 -name "$default" | sort)
+  ((${#workloads[@]})) || mapfile -t workloads < <(cd "$perf" && compgen -G "$default" | sort | xargs realpath)
 }
 
 # Runs `leveret perf` with these arguments first, and keeps its results.

@@ -124,7 +124,7 @@ impl Batches {
         let (bytes, is_stamped) = (&mut self.bytes[..], self.is_stamped);
         let mut write = |slot: &Slot, mark: &mut Mark| {
             if is_stamped {
-                let body = &mut bytes[slot.body_start as usize..][..STAMP_BYTES];
+                let body = &mut bytes[slot.body_start as usize..];
                 stamp::write(body, *mark, sent(), slot.body_bytes as usize);
             }
             mark.0 += 1;

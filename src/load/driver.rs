@@ -313,6 +313,7 @@ impl<'a> Driver<'a> {
             }
         }
 
+        // While the socket is full, it is its draining that wakes us.
         let is_stuck = !link.client.output().is_empty();
         if wake_at < link.wake_at && !(is_stuck && wake_at <= context.now) {
             link.wake_at = wake_at.max(context.now + 1);

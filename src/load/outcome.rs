@@ -109,8 +109,16 @@ impl Outcome {
         self.broker_cpu.filter(|_| self.rate() > 0.0).map(|cores| cores * 1e9 / self.rate())
     }
 
+    /// Whether at most one message in a hundred was still overdue at the end of a paced run.
+    pub fn has_kept_pace(&self) -> bool {
+        let publishers = self.workload.producers as f64;
+        let allowance = |rate: f64| publishers * (rate * self.seconds / 100.0).max(1.0);
+        self.workload.publish_rate().is_some_and(|rate| self.unsent as f64 <= allowance(rate))
+    }
+
+    /// A paced generator can be busy with small batches long before it is at its limit.
     pub fn is_generator_bound(&self) -> bool {
-        self.generator_busy > 0.9
+        self.generator_busy > 0.9 && !self.has_kept_pace()
     }
 
     pub fn is_sound(&self) -> bool {

@@ -81,8 +81,11 @@ impl Publisher {
     /// confirm is also a reason to ask.
     pub fn advance(&mut self, context: &mut Context) -> Nanos {
         let (now, progress) = (context.now, &context.board.progress[self.index]);
-        if !self.unwritten.is_empty() || self.sent == self.limit {
+        if self.sent == self.limit {
             return NEVER;
+        }
+        if !self.unwritten.is_empty() {
+            return now;
         }
         if let Some(due) = self.schedule.map(|s| s.due(self.sent)).filter(|due| *due > now) {
             return due;

@@ -145,7 +145,7 @@ fn notes(plan: &Plan, outcome: &Outcome, total: &Tally) -> Vec<String> {
             outcome.generator_busy * 100.0
         ));
     }
-    if outcome.unsent > workload.producers as u64 + outcome.published / 1000 {
+    if outcome.unsent > 0 && !outcome.has_kept_pace() {
         notes.push(format!(
             "The rate was not held: {} messages were overdue at the end, and have no latency here.",
             outcome.unsent

@@ -3,6 +3,7 @@
 use std::net::TcpStream;
 
 use anyhow::{Context, Result};
+use hashbrown::HashSet;
 
 use super::address::Address;
 use super::client::{Client, DIRECT_REPLY_TO};
@@ -10,6 +11,7 @@ use super::consumer::Consumer;
 use super::fields::short;
 use super::plan::Plan;
 use super::publisher::Publisher;
+use super::routes::Route;
 use super::session::Session;
 use crate::amqp::method::*;
 use crate::amqp::{Table, TableBuf};
@@ -23,8 +25,8 @@ pub struct Declared {
     pub product: String,
     /// Messages that were in the queues before the run.
     pub backlog: u64,
-    queues: Vec<String>,
-    exchange: Option<String>,
+    queues: HashSet<Vec<u8>>,
+    has_made_exchange: bool,
 }
 
 impl Declared {
@@ -45,7 +47,7 @@ impl Declared {
         };
         if !exchange.is_empty() && !session.exists(ExchangeDeclare { passive: true, ..declare })? {
             session.call(declare)?;
-            self.exchange = Some(routes.exchange.clone());
+            self.has_made_exchange = true;
         }
 
         for queue in &routes.queues {
@@ -60,15 +62,9 @@ impl Declared {
             self.declare_queue(&mut session, plan, queue, arguments.to_table()?.as_table())?;
         }
 
-        let is_bound = !exchange.is_empty() && !workload.skip_binding_queues;
-        for (index, queue) in (0..routes.bindings).zip(routes.queues.iter().cycle()) {
-            let route = routes.binding(index);
-            let (routing_key, arguments) = (route.key.as_bytes(), route.table.as_table());
-            if is_bound {
-                let queue = queue.as_bytes();
-                let no_wait = false;
-                session.request(QueueBind { queue, exchange, routing_key, no_wait, arguments })?;
-            }
+        for (queue, Route { key, table }) in bindings(plan) {
+            let (routing_key, arguments, no_wait) = (key.as_bytes(), table.as_table(), false);
+            session.request(QueueBind { queue, exchange, routing_key, no_wait, arguments })?;
         }
         session.close()
     }
@@ -92,29 +88,40 @@ impl Declared {
         if let Method::QueueDeclareOk(queue) = answer {
             self.backlog += u64::from(queue.message_count);
         }
-        self.queues.extend((!exists).then(|| name.to_owned()));
+        self.queues.extend((!exists).then(|| name.as_bytes().to_vec()));
         Ok(())
     }
 
     pub fn remove(&self, address: &Address, plan: &Plan) -> Result<()> {
-        if self.queues.is_empty() && self.exchange.is_none() {
+        if self.queues.is_empty() && !self.has_made_exchange {
             return Ok(());
         }
         let mut session = Session::open(address, &plan.workload, "perf cleanup")?;
         for queue in &self.queues {
-            session.request(QueueDelete { queue: queue.as_bytes(), ..Default::default() })?;
+            session.request(QueueDelete { queue, ..Default::default() })?;
         }
-        if let Some(exchange) = &self.exchange {
-            // Another run may have bound its own queues to it meanwhile, and then it stays.
-            let delete =
-                ExchangeDelete { exchange: exchange.as_bytes(), if_unused: true, no_wait: false };
+        if self.has_made_exchange {
+            let exchange = plan.routes.exchange.as_bytes();
+            let to_old_queues = bindings(plan).filter(|(queue, _)| !self.queues.contains(*queue));
+            for (queue, Route { key, table }) in to_old_queues {
+                let (routing_key, arguments) = (key.as_bytes(), table.as_table());
+                session.request(QueueUnbind { queue, exchange, routing_key, arguments })?;
+            }
             session.settle(0)?;
-            if session.call(delete).is_err() {
+            // Another run may have bound its own queues to it meanwhile, and then it stays.
+            if session.call(ExchangeDelete { exchange, if_unused: true, no_wait: false }).is_err() {
                 return Ok(());
             }
         }
         session.close()
     }
+}
+
+/// Each binding to make, with its queue.
+fn bindings(Plan { routes, workload, .. }: &Plan) -> impl Iterator<Item = (&[u8], Route)> {
+    let is_bound = !routes.exchange.is_empty() && !workload.skip_binding_queues;
+    let queues = routes.queues.iter().cycle().take(if is_bound { routes.bindings } else { 0 });
+    queues.enumerate().map(|(index, queue)| (queue.as_bytes(), routes.binding(index)))
 }
 
 /// The queue from which a queue's messages are consumed.

@@ -53,9 +53,9 @@ fn seal(mark: Mark, sent: Sent, body_bytes: usize) -> u64 {
 }
 
 #[inline(always)]
-pub fn write(stamp: &mut [u8], mark: Mark, sent: Sent, body_bytes: usize) {
-    stamp[..8].copy_from_slice(&mark.0.to_le_bytes());
-    stamp[8..STAMP_BYTES].copy_from_slice(&seal(mark, sent, body_bytes).to_le_bytes());
+pub fn write(body: &mut [u8], mark: Mark, sent: Sent, body_bytes: usize) {
+    let stamp = u128::from(seal(mark, sent, body_bytes)) << 64 | u128::from(mark.0);
+    *body.first_chunk_mut().expect("the body has room for a stamp") = stamp.to_le_bytes();
 }
 
 /// The noise that fills bodies. It repeats, so that checking any size stays in the L1 cache.

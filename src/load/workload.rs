@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use clap::{Args, FromArgMatches, ValueEnum};
 use serde::{Deserialize, Serialize};
 
@@ -204,6 +204,7 @@ impl Workload {
     pub fn read(path: &Path) -> Result<Self> {
         let context = || format!("cannot read the workload {}", path.display());
         let text = std::fs::read_to_string(path).with_context(context)?;
+        ensure!(!text.trim().is_empty(), "the workload {} is empty", path.display());
         let mut workload: Self = toml::from_str(&text).with_context(context)?;
         workload.id = workload.id.or_else(|| Some(path.file_stem()?.to_string_lossy().into()));
         Ok(workload)

@@ -11,7 +11,7 @@ use crate::{Finished, Server, perf};
 fn through(fault: Fault, victim: usize, options: &str) -> Finished {
     let server = Server::start();
     let port = proxy::start(server.port, fault, victim);
-    perf(&format!("-h relay://127.0.0.1:{port} -a -C 1000 -s 64 {options}"))
+    perf(&format!("-h relay://127.0.0.1:{port} -a -C 1000 {options}"))
 }
 
 /// A message that never comes is waited for in vain, so those runs have little patience.
@@ -59,7 +59,7 @@ fn swap_is_no_breach_where_priorities_allow_it() {
 
 #[test]
 fn flipped_bit_is_caught_and_leaves_its_message_missing() {
-    let finished = through(Fault::Flip(63), 500, IMPATIENT);
+    let finished = through(Fault::Flip(63), 500, &format!("-s 64 {IMPATIENT}"));
     assert_eq!(finished.breaches(), [("lost", 1), ("corrupt", 1)]);
     assert!(!finished.is_success);
 }
@@ -93,4 +93,10 @@ fn closed_channel_is_reported_in_the_words_of_the_broker() {
     let expected = "the broker closed the channel: 406 PRECONDITION_FAILED -  [2Jtimed out";
     assert!(!finished.is_success && finished.text.contains(expected), "{}", finished.text);
     assert_eq!(finished.run()["delivered"], 300);
+}
+
+#[test]
+fn publisher_goes_on_after_its_socket_was_full() {
+    let finished = through(Fault::Stall(Duration::from_millis(300)), 0, "-s 60000 --in-flight 0");
+    assert_eq!(finished.run()["delivered"], 1000, "{}", finished.text);
 }

@@ -68,9 +68,23 @@ pub struct Overrides(Map<String, Value>);
 
 impl Overrides {
     pub fn apply(&self, workload: &Workload) -> Result<Workload> {
-        let mut keys = keys_of(workload);
-        keys.extend(self.0.clone());
-        Ok(serde_json::from_value(keys.into())?)
+        const NEUTRAL: [&str; 6] = ["id", "description", "time", "warmup", "interval", "patience"];
+        let (mut keys, mut changes) = (keys_of(workload), Vec::new());
+        for (key, value) in &self.0 {
+            let is_changed = keys.insert(key.clone(), value.clone()).as_ref() != Some(value);
+            if is_changed && !NEUTRAL.contains(&key.as_str()) {
+                changes.push(format!("{key} = {value}"));
+            }
+        }
+        let mut changed: Workload = serde_json::from_value(keys.into())?;
+        // The file's description may no longer be true.
+        if let Some(text) = &workload.description
+            && changed.description == workload.description
+            && !changes.is_empty()
+        {
+            changed.description = Some(format!("{text} Changed here: {}.", changes.join(", ")));
+        }
+        Ok(changed)
     }
 }
 

@@ -27,7 +27,7 @@ impl<'a> Live<'a> {
         let sent = workload.pmessages.map(|count| count.saturating_mul(workload.producers as u64));
         let got = workload.cmessages.map(|count| count.saturating_mul(workload.consumers as u64));
         let (bar, template) = match millis.or(sent.filter(|count| *count > 0)).or(got) {
-            Some(length) => (ProgressBar::new(length), "{prefix} {bar:16} {wide_msg}"),
+            Some(length) => (ProgressBar::new(length), "{prefix} {bar:10} {wide_msg}"),
             None => (ProgressBar::no_length(), "{prefix} {elapsed} {wide_msg}"),
         };
         let style = ProgressStyle::with_template(template).expect("the template is valid");
@@ -58,11 +58,12 @@ impl<'a> Live<'a> {
             .collect();
         let latency = |(p50, p99)| format!("p50 {}, p99 {}", micros(p50), micros(p99));
         parts.extend(interval.p50_and_p99.map(latency));
-        let line = parts.join(", ") + if is_warmup { " (warm-up)" } else { "" };
+        let remark = if is_warmup { " (warm-up)" } else { "" };
         if self.bar.is_hidden() && self.prints_intervals {
-            eprintln!("{end:7.1} s  {line}");
+            eprintln!("{end:7.1} s  {}{remark}", parts.join(", "));
         }
-        self.bar.set_message(line);
+        // The last two parts fit 80 columns.
+        self.bar.set_message(parts[parts.len().saturating_sub(2)..].join(", ") + remark);
         match (workload.time, workload.pmessages) {
             (Some(_), _) => self.bar.set_position((end * 1e3) as u64),
             (None, Some(_)) if workload.producers > 0 => self.bar.inc(interval.published),

@@ -24,8 +24,11 @@ impl Outputs {
     /// Fails now, not after an hour of runs, if a file cannot be written.
     pub fn check(&self) -> Result<()> {
         [&self.json, &self.html].into_iter().flatten().try_for_each(|path| {
-            let mut options = std::fs::File::options();
-            options.append(true).create(true).open(path).map(drop).with_context(|| failure(path))
+            let opened = match path.exists() {
+                true => std::fs::File::options().append(true).open(path),
+                false => tempfile::tempfile_in(Path::new(".").join(path).with_file_name("")),
+            };
+            opened.map(drop).with_context(|| failure(path))
         })
     }
 
@@ -106,9 +109,7 @@ impl Run {
     pub fn held_rate(&self) -> Option<f64> {
         let Some(Step::Rate { offered, p99_limit_micros }) = self.step else { return None };
         let is_prompt = self.outcome.latency().is_some_and(|l| l.p99 <= p99_limit_micros);
-        // Overdue messages have no latency, so they count as beyond the limit.
-        let has_kept_up = self.outcome.unsent as f64 <= offered * self.outcome.seconds / 100.0;
-        (is_prompt && has_kept_up && self.outcome.is_sound()).then_some(offered)
+        (is_prompt && self.outcome.has_kept_pace() && self.outcome.is_sound()).then_some(offered)
     }
 }
 

@@ -177,14 +177,16 @@ pub fn of_series<'a>(runs: impl IntoIterator<Item = &'a Run>) -> Table {
 }
 
 fn verdict(runs: &[&Run]) -> &'static str {
-    let is_missed =
-        |run: &&Run| matches!(run.step, Some(Step::Rate { .. })) && run.held_rate().is_none();
+    let is_missed = |run: &&Run| match run.step {
+        Some(Step::Rate { .. }) => run.held_rate().is_none(),
+        _ => run.outcome.unsent > 0 && !run.outcome.has_kept_pace(),
+    };
     if runs.iter().any(|run| !run.outcome.is_sound()) {
         "FAILED"
-    } else if runs.iter().any(is_missed) {
-        "not held"
     } else if runs.iter().filter(|run| run.outcome.is_generator_bound()).count() * 2 > runs.len() {
         "generator-bound"
+    } else if runs.iter().any(is_missed) {
+        "not held"
     } else {
         "ok"
     }

@@ -83,7 +83,7 @@ pub fn latency_by_rate(sides: &Sides) -> Result<Option<Figure>> {
     };
     let lines = sides.iter().flat_map(|side| [line(side, false), line(side, true)]).collect();
     let x = Axis { title: "messages a second offered", scale: Scale::Logarithmic, label: rate };
-    figure("Latency against rate: p99 solid, p50 dashed", x, LATENCY, lines)
+    figure("Latency against rate: p99 is solid, p50 dashed", x, LATENCY, lines)
 }
 
 pub fn scaling(sides: &Sides) -> Result<Option<Figure>> {

@@ -116,13 +116,13 @@ fn section(runs: &[&Run], names: &[&str]) -> Result<Section> {
     let place = |run: &Run| names.iter().position(|name| *name == run.broker).unwrap_or_default();
     let sides = group(runs.iter().copied(), place);
     let workload = &runs[0].outcome.workload;
-    let figures = match runs[0].step {
-        None => vec![throughput(&sides)?, percentiles(&sides)?],
-        Some(Step::Rate { .. }) => vec![latency_by_rate(&sides)?],
-        Some(Step::Cores(_)) => vec![scaling(&sides)?],
+    let (kind, figures) = match runs[0].step {
+        None => ("", vec![throughput(&sides)?, percentiles(&sides)?]),
+        Some(Step::Rate { .. }) => (", by rate", vec![latency_by_rate(&sides)?]),
+        Some(Step::Cores(_)) => (", by cores", vec![scaling(&sides)?]),
     };
     Ok(Section {
-        name: workload.name().to_owned(),
+        name: format!("{}{kind}", workload.name()),
         description: workload.description.clone(),
         brokers: sides.iter().map(|(broker, _)| *broker).collect(),
         bars: bars(&sides, workload),
@@ -140,12 +140,12 @@ fn bars(sides: &Sides, workload: &Workload) -> Vec<Bar> {
         || workload.producers == 1 && (workload.in_flight == Some(1) || workload.rpc);
     let figure = |runs: &[&Run]| match runs[0].step {
         Some(Step::Rate { .. }) => (runs.iter().filter_map(|run| run.held_rate()).reduce(f64::max))
-            .map(|held| (held, format!("{} a second held", rate(held)))),
+            .map(|held| (held, format!("holds {}/s", rate(held)))),
         Some(Step::Cores(_)) => None,
         None if is_timed => median(runs, |outcome| Some(outcome.latency()?.p50))
-            .map(|p50| (p50, format!("{} latency, p50", micros(p50)))),
+            .map(|p50| (p50, format!("p50 latency {}", micros(p50)))),
         None => median(runs, |outcome| Some(outcome.rate()))
-            .map(|each| (each, format!("{} a second", rate(each)))),
+            .map(|each| (each, format!("{}/s", rate(each)))),
     };
     let figures: Vec<_> =
         sides.iter().filter_map(|(b, runs)| Some((*b, runs, figure(runs)?))).collect();
