@@ -1,7 +1,60 @@
 //! Settings, and every limit with its reason.
 
+pub const KIB: usize = 1 << 10;
+pub const MIB: usize = 1 << 20;
+
 /// Tables and arrays are checked by recursion. Real headers nest three or four deep.
 pub const FIELD_DEPTH_MAX: usize = 64;
+/// The specification's floor. Older clients ask for exactly this.
+pub const FRAME_MIN_BYTES: usize = 4 * KIB;
+/// Until it has logged in, a client cannot make the broker hold more. A token fits.
+pub const HANDSHAKE_FRAME_MAX_BYTES: usize = 16 * KIB;
+/// As in RabbitMQ. The same goes for a client that does not answer `connection.close`.
+pub const HANDSHAKE_TIMEOUT_MS: u64 = 10_000;
+/// Ten years, as in RabbitMQ: the longest TTL, expiry or retry delay.
+pub const DURATION_MAX_MS: u64 = 315_360_000_000;
+/// Each consumer costs its queue and its channel memory. RabbitMQ has no limit.
+pub const CHANNEL_CONSUMERS_MAX: usize = 1 << 17;
+/// Each key is routed, so a message's `CC` and `BCC` headers multiply its cost.
+pub const ROUTING_KEYS_MAX: usize = 1024;
+/// A remembered id takes about 80 bytes, and is written again at each checkpoint.
+pub const DEDUPLICATION_CACHE_MAX: u64 = 1 << 20;
+/// What one `tx.commit` may publish. It waits in memory, so the memory limit can lower this.
+pub const TRANSACTION_MAX_BYTES: usize = 256 * MIB;
+/// When unfinished messages fill their budget, one that has not grown for this long makes room.
+pub const STAGING_STALL_MS: u64 = 5000;
+/// Reading stops while this much of a client's replies and returns is unsent.
+pub const UNSENT_REPLIES_MAX_BYTES: usize = 256 * KIB;
+/// A requester that is this far behind in reading its direct replies loses the next ones.
+pub const DIRECT_REPLIES_MAX_BYTES: usize = 32 * MIB;
+/// How many shards there can be. Each keeps a mailbox for every other.
+pub const SHARDS_MAX: usize = 1024;
+
+/// Smaller reads and writes cost up to twice as much for each message.
+pub const SOCKET_BATCH_BYTES: usize = 256 * KIB;
+/// From this size a body is cheaper to write from where it lies than to copy.
+pub const VECTORED_BODY_BYTES: usize = 8 * KIB;
+/// However many consumers share the budget, each may be sent this much at a time.
+pub const WINDOW_MIN_BYTES: usize = 4 * KIB;
+/// How many runs one queue may handle in a turn. The rest waits until sockets have been served.
+pub const QUEUE_TURN_STEPS: u32 = 4096;
+/// How many bytes of messages one queue may rewrite or discard in a turn.
+pub const QUEUE_TURN_BYTES: usize = 512 * KIB;
+/// How many letters and queues a shard attends to in a turn.
+pub const TURN_LETTERS: usize = 16 * 1024;
+/// How many topology changes a shard applies in a turn.
+pub const TURN_CHANGES: usize = 1024;
+/// How often heartbeats, timeouts and the store's upkeep are looked at.
+pub const TICK_MS: u64 = 200;
+/// How long a settlement may wait for a journal write that somebody else needs.
+pub const JOURNAL_LINGER_MS: u64 = 20;
+/// How often an `at-least-once` dead letter that nobody took is offered again.
+pub const DEAD_LETTER_RETRY_MS: u64 = 1000;
+
+/// At a stop, how long acknowledgements that are on their way are still read.
+pub const STOP_DRAIN_MS: u64 = 100;
+/// At a stop, how long clients have to answer `connection.close`.
+pub const STOP_GRACE_MS: u64 = 1000;
 
 /// What the load generator reads or writes at once. At 64 KiB, a message costs up to twice as much.
 pub const LOAD_IO_BYTES: usize = 256 << 10;
@@ -12,3 +65,94 @@ pub const LOAD_BODY_BYTES_MAX: usize = 512 << 20;
 /// Clients, queues, bindings, keys or flows in one run. A flow's id has 24 bits, and the ids of
 /// runs that share a queue should rarely meet.
 pub const LOAD_OBJECTS_MAX: usize = 1_000_000;
+
+/// What an operator can set. The defaults are RabbitMQ's where it has the setting.
+#[derive(Clone, Debug)]
+pub struct Settings {
+    pub shards: u16,
+    pub memory_limit_bytes: usize,
+    /// Publishers are blocked while less than this is free.
+    pub disk_floor_bytes: u64,
+    pub frame_max: u32,
+    pub channel_max: u16,
+    pub heartbeat_seconds: u16,
+    pub message_max_bytes: usize,
+    /// How long a delivery may stay unacknowledged. Zero is for ever.
+    pub consumer_timeout_ms: u64,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            shards: 1,
+            memory_limit_bytes: 1024 * MIB,
+            disk_floor_bytes: 50_000_000,
+            frame_max: 131_072,
+            channel_max: 2047,
+            heartbeat_seconds: 60,
+            message_max_bytes: 16 * MIB,
+            consumer_timeout_ms: 30 * 60 * 1000,
+        }
+    }
+}
+
+/// One shard's part of the memory limit, by use, and the sizes that follow from it. A quarter is
+/// left for the program itself, the topology, connections and the allocator's slack.
+#[derive(Clone, Debug)]
+pub struct Budget {
+    /// Queued messages beyond this are spilled, the largest queue's first.
+    pub cache_bytes: usize,
+    /// Beyond this, spilling has fallen behind, and publishers wait for it.
+    pub cache_max_bytes: usize,
+    /// Publishes that no queue has taken yet, of all connections.
+    pub publishing_bytes: usize,
+    /// The same, of one connection.
+    pub publish_window_bytes: usize,
+    /// The windows of all consumers.
+    pub delivering_bytes: usize,
+    /// The window of one consumer, at most.
+    pub consumer_window_bytes: usize,
+    /// Unfinished bodies and open transactions.
+    pub staging_bytes: usize,
+    /// The records of unacknowledged deliveries.
+    pub tracking_bytes: usize,
+    /// Dead letters and delayed messages on their way to other queues.
+    pub forwarding_bytes: usize,
+    /// Writes that wait for the disk, in the journal and again in segments.
+    pub writing_bytes: usize,
+    /// A queue with more than this in memory spills, whatever the shard has to spare.
+    pub queue_bytes: usize,
+    /// A journal file is retired at this size. Recovery reads about one for each shard.
+    pub journal_bytes: usize,
+    /// Disk space comes back in files of this size.
+    pub segment_bytes: usize,
+    /// A segment is written, indexed and read in extents of this size.
+    pub extent_bytes: usize,
+    /// Publishers are blocked while less than this is free.
+    pub disk_floor_bytes: u64,
+}
+
+impl Settings {
+    pub fn budget(&self) -> Budget {
+        let share = self.memory_limit_bytes / usize::from(self.shards);
+        // A checkpoint copies a journal's messages, and must find room for that above the floor.
+        let floor_share = (self.disk_floor_bytes / u64::from(self.shards)) as usize;
+        Budget {
+            cache_bytes: share / 4,
+            cache_max_bytes: share / 3,
+            publishing_bytes: (share / 16).min(32 * MIB),
+            publish_window_bytes: (share / 32).min(2 * MIB),
+            delivering_bytes: share / 8,
+            consumer_window_bytes: (share / 32).min(MIB),
+            staging_bytes: share / 8,
+            tracking_bytes: share / 32,
+            forwarding_bytes: (share / 64).min(4 * MIB),
+            writing_bytes: (share / 64).min(8 * MIB),
+            queue_bytes: (share / 8).min(32 * MIB),
+            journal_bytes: (share / 8).min(32 * MIB).min(floor_share.max(4 * MIB)),
+            segment_bytes: (share / 4).min(16 * MIB).min(self.disk_floor_bytes as usize / 2),
+            extent_bytes: (share / 64).min(256 * KIB),
+            disk_floor_bytes: self.disk_floor_bytes,
+        }
+    }
+}

@@ -3,5 +3,8 @@
 pub mod amqp;
 pub mod cli;
 pub mod config;
+pub mod ids;
 pub mod load;
+pub mod message;
+pub mod ranges;
 pub mod routing;

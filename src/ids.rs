@@ -1,0 +1,158 @@
+//! Ids, addresses and names.
+
+use std::borrow::Borrow;
+use std::fmt;
+use std::ops::Deref;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+/// A map for keys that the broker hands out. No client chooses them, so the hash needs no secret,
+/// and a simulation iterates over it in the same order every time.
+pub type IdMap<K, V> = hashbrown::HashMap<K, V, foldhash::fast::FixedState>;
+pub type IdSet<K> = hashbrown::HashSet<K, foldhash::fast::FixedState>;
+
+macro_rules! ids {
+    ($($(#[$doc:meta])* $name:ident($number:ty);)*) => {$(
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+        #[derive(Serialize, Deserialize)]
+        pub struct $name(pub $number);
+    )*};
+}
+
+ids! {
+    ShardId(u16);
+    /// Never reused, so nothing meant for a deleted queue reaches a new one of the same name.
+    QueueId(u64);
+    ExchangeId(u64);
+    /// One of a queue's sequences of messages.
+    LaneId(u16);
+    /// Unique within a channel.
+    ConsumerId(u32);
+    /// How many batches of topology changes have been applied.
+    Version(u64);
+}
+
+impl ShardId {
+    pub fn index(self) -> usize {
+        self.0.into()
+    }
+}
+
+/// A queue and its shard, in one word that sorts by shard.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct QueueAddr(u64);
+
+impl QueueAddr {
+    const ID_BITS: u32 = 48;
+
+    pub fn new(shard: ShardId, id: QueueId) -> Self {
+        assert!(id.0 >> Self::ID_BITS == 0 && shard.0 >> 15 == 0);
+        Self(u64::from(shard.0) << Self::ID_BITS | id.0)
+    }
+
+    pub fn shard(self) -> ShardId {
+        ShardId((self.0 >> Self::ID_BITS) as u16)
+    }
+
+    pub fn id(self) -> QueueId {
+        QueueId(self.0 & ((1 << Self::ID_BITS) - 1))
+    }
+}
+
+impl fmt::Debug for QueueAddr {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "queue {} on shard {}", self.id().0, self.shard().0)
+    }
+}
+
+/// Where a binding leads, in one word. Queues sort by shard, and before all exchanges.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Target(u64);
+
+impl Target {
+    const EXCHANGE: u64 = 1 << 63;
+
+    pub fn queue(addr: QueueAddr) -> Self {
+        Self(addr.0)
+    }
+
+    pub fn exchange(id: ExchangeId) -> Self {
+        Self(id.0 | Self::EXCHANGE)
+    }
+
+    /// The queue, or else the exchange.
+    #[inline]
+    pub fn as_queue(self) -> Result<QueueAddr, ExchangeId> {
+        match self.0 & Self::EXCHANGE {
+            0 => Ok(QueueAddr(self.0)),
+            _ => Err(ExchangeId(self.0 ^ Self::EXCHANGE)),
+        }
+    }
+}
+
+/// The generation keeps a late letter from a later connection in the same slot.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct ConnectionAddr {
+    pub shard: ShardId,
+    pub slot: u32,
+    pub generation: u32,
+}
+
+/// The generation keeps a late letter from a later channel of the same number.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct ChannelAddr {
+    pub connection: ConnectionAddr,
+    pub number: u16,
+    pub generation: u32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct ConsumerAddr {
+    pub channel: ChannelAddr,
+    pub id: ConsumerId,
+}
+
+/// A name or a key as a client sent it: any bytes, shared between the replicas.
+#[derive(Clone, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct Name(Arc<[u8]>);
+
+impl Deref for Name {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        &self.0
+    }
+}
+
+impl Borrow<[u8]> for Name {
+    fn borrow(&self) -> &[u8] {
+        &self.0
+    }
+}
+
+impl From<&[u8]> for Name {
+    fn from(bytes: &[u8]) -> Self {
+        Self(bytes.into())
+    }
+}
+
+impl From<&str> for Name {
+    fn from(text: &str) -> Self {
+        text.as_bytes().into()
+    }
+}
+
+impl fmt::Display for Name {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        String::from_utf8_lossy(self).fmt(f)
+    }
+}
+
+/// Quoted and escaped, which is how a name goes into a log.
+impl fmt::Debug for Name {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        fmt::Debug::fmt(&String::from_utf8_lossy(self), f)
+    }
+}
