@@ -8,3 +8,4 @@ pub mod load;
 pub mod message;
 pub mod ranges;
 pub mod routing;
+pub mod topology;

@@ -1,0 +1,270 @@
+//! The `x-` arguments that mean something, each declared once with its rule. Others are ignored.
+
+use super::Resource;
+use super::queue::QueueKind::{self, Classic, Quorum, Stream};
+use crate::amqp::{Exception, ReplyCode, Table, TableBuf, Value};
+use crate::config::{DEDUPLICATION_CACHE_MAX, DURATION_MAX_MS};
+use crate::ids::Name;
+
+#[derive(Clone, Copy)]
+enum Rule {
+    Bool,
+    /// A name or a routing key, which must fit a short string.
+    Name,
+    Integer {
+        min: i64,
+        max: i64,
+    },
+    /// One of these words, or else the error of that name.
+    Word(&'static [&'static str], &'static str),
+    /// Such as `7D`.
+    Age,
+}
+
+pub(super) struct Argument {
+    name: &'static str,
+    rule: Rule,
+    /// The queue types that have it.
+    kinds: &'static [QueueKind],
+    /// Whether a redeclaration must repeat it.
+    compared: bool,
+}
+
+const fn argument(name: &'static str, rule: Rule, kinds: &'static [QueueKind]) -> Argument {
+    Argument { name, rule, kinds, compared: true }
+}
+
+const fn uncompared(name: &'static str, rule: Rule) -> Argument {
+    Argument { name, rule, kinds: ALL, compared: false }
+}
+
+const ALL: &[QueueKind] = &[Classic, Quorum, Stream];
+const QUEUES: &[QueueKind] = &[Classic, Quorum];
+const ANY_INTEGER: Rule = Rule::Integer { min: i64::MIN, max: i64::MAX };
+const COUNT: Rule = Rule::Integer { min: 0, max: i64::MAX };
+const DURATION: Rule = Rule::Integer { min: 0, max: DURATION_MAX_MS as i64 };
+const PERIOD: Rule = Rule::Integer { min: 1, max: DURATION_MAX_MS as i64 };
+const CACHE_SIZE: Rule = Rule::Integer { min: 1, max: DEDUPLICATION_CACHE_MAX as i64 };
+const QUEUE_TYPE: Rule = Rule::Word(&["classic", "quorum", "stream"], "unsupported_queue_type");
+const OVERFLOW: Rule =
+    Rule::Word(&["drop-head", "reject-publish", "reject-publish-dlx"], "invalid_overflow");
+const STRATEGY: Rule = Rule::Word(&["at-most-once", "at-least-once"], "invalid_dlx_strategy");
+const RETRY_TYPE: Rule =
+    Rule::Word(&["all", "failed", "returned", "disabled"], "invalid_delayed_retry_type");
+
+pub(super) const QUEUE_ARGUMENTS: &[Argument] = &[
+    uncompared("x-queue-type", QUEUE_TYPE),
+    uncompared("x-consumer-timeout", COUNT),
+    argument("x-expires", PERIOD, QUEUES),
+    argument("x-message-ttl", DURATION, QUEUES),
+    argument("x-dead-letter-exchange", Rule::Name, QUEUES),
+    argument("x-dead-letter-routing-key", Rule::Name, QUEUES),
+    argument("x-dead-letter-strategy", STRATEGY, &[Quorum]),
+    argument("x-max-length", COUNT, QUEUES),
+    argument("x-max-length-bytes", COUNT, ALL),
+    argument("x-overflow", OVERFLOW, QUEUES),
+    argument("x-max-priority", Rule::Integer { min: 0, max: 255 }, &[Classic]),
+    argument("x-single-active-consumer", Rule::Bool, QUEUES),
+    argument("x-delivery-limit", ANY_INTEGER, &[Quorum]),
+    argument("x-max-age", Rule::Age, &[Stream]),
+    argument("x-stream-max-segment-size-bytes", COUNT, &[Stream]),
+    argument("x-delayed-retry-type", RETRY_TYPE, QUEUES),
+    argument("x-delayed-retry-min", PERIOD, QUEUES),
+    argument("x-delayed-retry-max", PERIOD, QUEUES),
+    argument("x-message-deduplication", Rule::Bool, ALL),
+    argument("x-deduplication-header", Rule::Name, ALL),
+    argument("x-cache-size", CACHE_SIZE, ALL),
+    argument("x-cache-ttl", DURATION, ALL),
+];
+
+pub(super) const EXCHANGE_ARGUMENTS: &[Argument] = &[
+    argument("alternate-exchange", Rule::Name, ALL),
+    argument("x-message-deduplication", Rule::Bool, ALL),
+    argument("x-deduplication-header", Rule::Name, ALL),
+    argument("x-cache-size", CACHE_SIZE, ALL),
+    argument("x-cache-ttl", DURATION, ALL),
+];
+
+const CONSUMER_ARGUMENTS: &[Argument] = &[
+    uncompared("x-priority", ANY_INTEGER),
+    uncompared("x-consumer-timeout", COUNT),
+    uncompared("x-stream-match-unfiltered", Rule::Bool),
+];
+
+/// Arguments that mean nothing without another, and the error that says so.
+const DEPENDENCIES: &[(&str, &str, &str)] = &[
+    ("x-dead-letter-routing-key", "x-dead-letter-exchange", "routing_key_but_no_dlx_defined"),
+    ("x-delayed-retry-max", "x-delayed-retry-min", "x-delayed-retry-min is required"),
+];
+
+impl Rule {
+    /// The fault, as RabbitMQ words it.
+    fn check(self, value: Value) -> Result<(), String> {
+        let fault = match (self, value, value.as_integer()) {
+            (Self::Bool, Value::Bool(_), _) => return Ok(()),
+            (Self::Name, Value::String(name), _) if name.len() <= 255 => return Ok(()),
+            (Self::Name, Value::String(_), _) => "name_too_long".into(),
+            (Self::Integer { min, max }, _, Some(n)) => match n {
+                _ if (min..=max).contains(&n) => return Ok(()),
+                ..0 => format!("{{value_negative,{n}}}"),
+                0 => "{value_zero,0}".into(),
+                _ => format!("{{value_too_large,{n}}}"),
+            },
+            (Self::Integer { .. }, ..) => {
+                format!("\"expected integer, got {}\"", value.type_name())
+            }
+            (Self::Word(words, fault), Value::String(word), _) => {
+                return words
+                    .iter()
+                    .any(|it| it.as_bytes() == word)
+                    .then_some(())
+                    .ok_or(fault.into());
+            }
+            (Self::Age, Value::String(age), _) => {
+                return age_ms(age).map(drop).ok_or("invalid_max_age".into());
+            }
+            _ => format!("{{unacceptable_type,{}}}", value.type_name()),
+        };
+        Err(fault)
+    }
+}
+
+fn invalid(name: &str, resource: Resource, fault: &str) -> Exception {
+    ReplyCode::PreconditionFailed
+        .because(format_args!("invalid arg '{name}' for {resource}: {fault}"))
+}
+
+pub(super) fn check(known: &[Argument], given: Table, resource: Resource) -> Result<(), Exception> {
+    if given.is_empty() {
+        return Ok(());
+    }
+    for Argument { name, rule, .. } in known {
+        let Some(value) = given.get(name) else { continue };
+        rule.check(value).map_err(|fault| invalid(name, resource, &fault))?;
+        let mut needs = DEPENDENCIES.iter().filter(|(dependent, ..)| dependent == name);
+        if let Some((.., fault)) = needs.find(|(_, needed, _)| given.get(needed).is_none()) {
+            return Err(invalid(name, resource, fault));
+        }
+        if *name == "x-delayed-retry-type" && value != "disabled".into() {
+            let bound = |name| given.get(name).and_then(Value::as_integer);
+            let fault = match (bound("x-delayed-retry-min"), bound("x-delayed-retry-max")) {
+                (None, _) => "x-delayed-retry-min is required",
+                (Some(min), Some(max)) if max < min => "x-delayed-retry-max is below the minimum",
+                _ => continue,
+            };
+            return Err(invalid(name, resource, fault));
+        }
+    }
+    Ok(())
+}
+
+/// An argument that only other queue types have.
+pub(super) fn foreign_to(kind: QueueKind, given: Table) -> Option<&'static str> {
+    let foreign = QUEUE_ARGUMENTS.iter().filter(|argument| !argument.kinds.contains(&kind));
+    foreign.map(|argument| argument.name).find(|name| given.get(name).is_some())
+}
+
+pub(super) fn check_same(
+    known: &[Argument],
+    received: &TableBuf,
+    current: &TableBuf,
+    resource: Resource,
+) -> Result<(), Exception> {
+    for Argument { name, .. } in known.iter().filter(|argument| argument.compared) {
+        let typed = |it: Value| format!("the value '{it}' of type '{}'", it.type_name());
+        let (received, current) =
+            match (received.as_table().get(name), current.as_table().get(name)) {
+                (None, None) => continue,
+                (Some(received), Some(current)) if received.is_equivalent(current) => continue,
+                (Some(received), Some(current)) => {
+                    (format!("'{received}'"), format!("'{current}'"))
+                }
+                (received, current) => {
+                    (received.map_or("none".into(), typed), current.map_or("none".into(), typed))
+                }
+            };
+        return Err(resource.inequivalent(name, received, current));
+    }
+    Ok(())
+}
+
+/// A positive number and one of the units `Y`, `M`, `D`, `h`, `m` and `s`.
+pub(super) fn age_ms(text: &[u8]) -> Option<u64> {
+    let (unit, digits) = text.split_last()?;
+    let unit_seconds = match unit {
+        b'Y' => 365 * 86_400,
+        b'M' => 30 * 86_400,
+        b'D' => 86_400,
+        b'h' => 3600,
+        b'm' => 60,
+        b's' => 1,
+        _ => return None,
+    };
+    let count: u64 = str::from_utf8(digits).ok()?.parse().ok()?;
+    count.checked_mul(unit_seconds * 1000).filter(|&ms| ms > 0)
+}
+
+/// Where a stream's consumer starts.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum StreamOffset {
+    First,
+    /// The last batch that was written.
+    Last,
+    #[default]
+    Next,
+    Number(u64),
+    SinceMs(u64),
+}
+
+/// Which of a stream's messages a consumer wants, by their `x-stream-filter-value`.
+#[derive(Clone, Debug)]
+pub struct StreamFilter {
+    pub values: hashbrown::HashSet<Name>,
+    /// Whether it also wants those that have none.
+    pub match_unfiltered: bool,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct ConsumerArguments {
+    pub priority: i64,
+    pub timeout_ms: Option<u64>,
+    pub offset: StreamOffset,
+    pub filter: Option<StreamFilter>,
+}
+
+impl ConsumerArguments {
+    pub fn parse(given: Table, queue: Resource, now_ms: u64) -> Result<Self, Exception> {
+        check(CONSUMER_ARGUMENTS, given, queue)?;
+        let offset = match given.get("x-stream-offset") {
+            None | Some(Value::String(b"next")) => Some(StreamOffset::Next),
+            Some(Value::String(b"first")) => Some(StreamOffset::First),
+            Some(Value::String(b"last")) => Some(StreamOffset::Last),
+            Some(Value::String(age)) => {
+                age_ms(age).map(|ms| StreamOffset::SinceMs(now_ms.saturating_sub(ms)))
+            }
+            Some(Value::Timestamp(seconds)) => {
+                Some(StreamOffset::SinceMs(seconds.saturating_mul(1000)))
+            }
+            Some(other) => other.as_integer().map(|n| StreamOffset::Number(n.max(0) as u64)),
+        };
+        let filter = given.get("x-stream-filter").map(|filter| {
+            let name = |value: Value| value.as_string().map(Name::from);
+            let values = match filter {
+                Value::Array(values) => values.iter().map(name).collect(),
+                value => name(value).map(|value| [value].into()),
+            };
+            let match_unfiltered =
+                given.get("x-stream-match-unfiltered") == Some(Value::Bool(true));
+            let filter = values.map(|values| StreamFilter { values, match_unfiltered });
+            filter.ok_or_else(|| invalid("x-stream-filter", queue, "expected strings"))
+        });
+        let integer = |name| given.get(name).and_then(Value::as_integer);
+        Ok(Self {
+            priority: integer("x-priority").unwrap_or(0),
+            timeout_ms: integer("x-consumer-timeout").map(|ms| ms as u64),
+            offset: offset
+                .ok_or_else(|| invalid("x-stream-offset", queue, "invalid_stream_offset_arg"))?,
+            filter: filter.transpose()?,
+        })
+    }
+}

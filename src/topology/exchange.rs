@@ -1,0 +1,128 @@
+//! Exchanges: what a declaration says, and when two agree.
+
+use serde::{Deserialize, Serialize};
+
+use super::Resource;
+use super::arguments::{self, EXCHANGE_ARGUMENTS};
+use super::settings::Deduplication;
+use crate::amqp::method::ExchangeDeclare;
+use crate::amqp::{Exception, ReplyCode, Table, TableBuf, Value};
+use crate::config::DURATION_MAX_MS;
+use crate::ids::{ExchangeId, Name, QueueId};
+use crate::routing::Kind;
+
+const DELAYED_TYPE: &str = "x-delayed-message";
+pub const DELAY_HEADER: &str = "x-delay";
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ExchangeDef {
+    /// The catalog gives it.
+    pub id: ExchangeId,
+    pub vhost: Name,
+    pub name: Name,
+    pub kind: Kind,
+    /// Whether it holds back messages that have an `x-delay`, and routes them as `kind` later.
+    pub delayed: bool,
+    pub durable: bool,
+    pub auto_delete: bool,
+    pub internal: bool,
+    pub arguments: TableBuf,
+    /// The hidden queue that delays or deduplicates its messages. The catalog gives it.
+    pub holding: Option<QueueId>,
+}
+
+impl ExchangeDef {
+    pub fn declared(vhost: Name, declare: &ExchangeDeclare) -> Result<Self, Exception> {
+        let resource = Resource::exchange(&vhost, declare.exchange);
+        arguments::check(EXCHANGE_ARGUMENTS, declare.arguments, resource)?;
+        let delayed = declare.kind == DELAYED_TYPE.as_bytes();
+        let kind = if delayed {
+            let name = declare.arguments.get("x-delayed-type").and_then(Value::as_string);
+            name.and_then(Kind::from_name).ok_or_else(|| {
+                let reason = "Invalid argument, 'x-delayed-type' must be an existing exchange type";
+                ReplyCode::PreconditionFailed.because(reason)
+            })?
+        } else {
+            Kind::from_name(declare.kind).ok_or_else(|| {
+                let reason = format!("unknown exchange type '{}'", Name::from(declare.kind));
+                ReplyCode::PreconditionFailed.because(reason)
+            })?
+        };
+        kind.check_exchange(declare.arguments)?;
+        Ok(Self {
+            id: ExchangeId::default(),
+            name: declare.exchange.into(),
+            vhost,
+            kind,
+            delayed,
+            durable: declare.durable,
+            auto_delete: declare.auto_delete,
+            internal: declare.internal,
+            arguments: declare.arguments.into(),
+            holding: None,
+        })
+    }
+
+    /// The exchanges that every vhost starts with.
+    pub fn predeclared(vhost: &Name) -> impl Iterator<Item = Self> {
+        let names = [
+            ("", "direct"),
+            ("amq.direct", "direct"),
+            ("amq.fanout", "fanout"),
+            ("amq.topic", "topic"),
+            ("amq.headers", "headers"),
+            ("amq.match", "headers"),
+        ];
+        names.into_iter().map(|(name, kind)| {
+            let (exchange, kind) = (name.as_bytes(), kind.as_bytes());
+            let declare = ExchangeDeclare { exchange, kind, durable: true, ..Default::default() };
+            Self::declared(vhost.clone(), &declare).expect("the types exist")
+        })
+    }
+
+    pub fn resource(&self) -> Resource<'_> {
+        Resource::exchange(&self.vhost, &self.name)
+    }
+
+    pub fn type_name(&self) -> &'static str {
+        if self.delayed { DELAYED_TYPE } else { self.kind.name() }
+    }
+
+    pub fn alternate(&self) -> Option<Name> {
+        self.arguments.as_table().get("alternate-exchange")?.as_string().map(Name::from)
+    }
+
+    pub fn deduplicates(&self) -> bool {
+        Deduplication::of(self.arguments.as_table()).is_some()
+    }
+
+    pub fn check_redeclared(&self, again: &Self) -> Result<(), Exception> {
+        let resource = self.resource();
+        resource.check_same("type", again.type_name(), self.type_name())?;
+        resource.check_same("x-delayed-type", again.kind.name(), self.kind.name())?;
+        resource.check_same("durable", again.durable, self.durable)?;
+        resource.check_same("auto_delete", again.auto_delete, self.auto_delete)?;
+        resource.check_same("internal", again.internal, self.internal)?;
+        arguments::check_same(EXCHANGE_ARGUMENTS, &again.arguments, &self.arguments, resource)
+    }
+
+    /// Refuses the default exchange, which can be neither declared, deleted nor bound.
+    pub fn check_not_default(name: &[u8]) -> Result<(), Exception> {
+        if name.is_empty() {
+            let reason = "operation not permitted on the default exchange";
+            return Err(ReplyCode::AccessRefused.because(reason));
+        }
+        Ok(())
+    }
+}
+
+/// How long a message with these headers asks a delayed exchange to hold it.
+pub fn delay_ms(headers: Option<Table>) -> Option<u64> {
+    let delay_ms = match headers?.get(DELAY_HEADER)? {
+        Value::String(text) => str::from_utf8(text).ok()?.parse().ok()?,
+        Value::F32(ms) => ms as i64,
+        Value::F64(ms) => ms as i64,
+        other => other.as_integer()?,
+    };
+    u64::try_from(delay_ms).ok().filter(|&ms| ms > 0).map(|ms| ms.min(DURATION_MAX_MS))
+}

@@ -1,0 +1,157 @@
+//! Queues: what a declaration says, and when two agree.
+
+use serde::{Deserialize, Serialize};
+
+use super::arguments::{self, QUEUE_ARGUMENTS};
+use super::settings::QueueSettings;
+use super::{ExchangeDef, Resource};
+use crate::amqp::method::QueueDeclare;
+use crate::amqp::{Exception, ReplyCode, TableBuf, Value};
+use crate::ids::{ConnectionAddr, ExchangeId, Name, QueueAddr, QueueId, ShardId};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum QueueKind {
+    #[default]
+    Classic,
+    Quorum,
+    Stream,
+}
+
+impl QueueKind {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Classic => "classic",
+            Self::Quorum => "quorum",
+            Self::Stream => "stream",
+        }
+    }
+
+    pub fn from_name(name: &[u8]) -> Option<Self> {
+        [Self::Classic, Self::Quorum, Self::Stream]
+            .into_iter()
+            .find(|it| it.name().as_bytes() == name)
+    }
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct QueueDef {
+    /// The catalog gives it.
+    pub id: QueueId,
+    pub vhost: Name,
+    pub name: Name,
+    pub kind: QueueKind,
+    pub durable: bool,
+    pub auto_delete: bool,
+    pub arguments: TableBuf,
+    /// The exchange whose hidden queue this is. No client can name such a queue.
+    pub holds_for: Option<ExchangeId>,
+    /// The connection to which it is exclusive.
+    #[serde(skip)]
+    pub owner: Option<ConnectionAddr>,
+    /// The catalog places it anew at each start.
+    #[serde(skip)]
+    pub shard: ShardId,
+    /// The catalog derives them from the arguments.
+    #[serde(skip)]
+    pub settings: QueueSettings,
+}
+
+impl QueueDef {
+    /// A declaration by `connection`. Its name is empty if the server is to choose one.
+    pub fn declared(
+        vhost: Name,
+        declare: &QueueDeclare,
+        connection: ConnectionAddr,
+    ) -> Result<Self, Exception> {
+        let resource = Resource::queue(&vhost, declare.queue);
+        arguments::check(QUEUE_ARGUMENTS, declare.arguments, resource)?;
+        let kind = declare.arguments.get("x-queue-type").and_then(Value::as_string);
+        Ok(Self {
+            name: declare.queue.into(),
+            kind: kind.and_then(QueueKind::from_name).unwrap_or_default(),
+            durable: declare.durable,
+            auto_delete: declare.auto_delete,
+            arguments: declare.arguments.into(),
+            owner: declare.exclusive.then_some(connection),
+            vhost,
+            ..Self::default()
+        })
+    }
+
+    pub fn holding_for(exchange: &ExchangeDef) -> Self {
+        Self {
+            vhost: exchange.vhost.clone(),
+            name: exchange.name.clone(),
+            durable: exchange.durable,
+            arguments: exchange.arguments.clone(),
+            holds_for: Some(exchange.id),
+            ..Self::default()
+        }
+    }
+
+    pub fn addr(&self) -> QueueAddr {
+        QueueAddr::new(self.shard, self.id)
+    }
+
+    pub fn resource(&self) -> Resource<'_> {
+        Resource::queue(&self.vhost, &self.name)
+    }
+
+    /// Whether it survives a restart. An exclusive queue cannot outlive its connection.
+    pub fn is_stored(&self) -> bool {
+        self.durable && self.owner.is_none()
+    }
+
+    /// Refuses what the queue's type does not have.
+    pub fn check_new(&self, server_named: bool) -> Result<(), Exception> {
+        let refuse = |reason| Err(ReplyCode::PreconditionFailed.because(reason));
+        let (resource, kind) = (self.resource(), self.kind.name());
+        if self.kind != QueueKind::Classic {
+            if server_named {
+                return refuse(format!("Cannot declare a server-named queue of type {kind}"));
+            }
+            let flags = [
+                (self.auto_delete, "auto-delete"),
+                (self.owner.is_some(), "exclusive-owner"),
+                (!self.durable, "non-durable"),
+            ];
+            if let Some((_, flag)) = flags.iter().find(|(is_set, _)| *is_set) {
+                return refuse(format!("invalid property '{flag}' for {resource}"));
+            }
+        }
+        match arguments::foreign_to(self.kind, self.arguments.as_table()) {
+            Some(name) => refuse(format!(
+                "invalid arg '{name}' for {resource} of queue type rabbit_{kind}_queue"
+            )),
+            None => Ok(()),
+        }
+    }
+
+    pub fn check_access(&self, connection: ConnectionAddr) -> Result<(), Exception> {
+        if self.owner.is_some_and(|owner| owner != connection) {
+            Err(self.locked())
+        } else {
+            Ok(())
+        }
+    }
+
+    pub fn check_redeclared(&self, again: &Self) -> Result<(), Exception> {
+        let resource = self.resource();
+        if again.owner != self.owner {
+            return Err(self.locked());
+        }
+        resource.check_same("durable", again.durable, self.durable)?;
+        resource.check_same("auto_delete", again.auto_delete, self.auto_delete)?;
+        resource.check_same("x-queue-type", again.kind.name(), self.kind.name())?;
+        arguments::check_same(QUEUE_ARGUMENTS, &again.arguments, &self.arguments, resource)
+    }
+
+    fn locked(&self) -> Exception {
+        ReplyCode::ResourceLocked.because(format_args!(
+            "cannot obtain exclusive access to locked {}. It could be originally declared on \
+             another connection or the exclusive property value does not match that of the \
+             original declaration.",
+            self.resource()
+        ))
+    }
+}

@@ -1,0 +1,149 @@
+//! A shard's copy of the topology, and the way of a message through its exchanges.
+
+use std::sync::Arc;
+
+use super::{BindingDef, Change, Destination, Entity, ExchangeDef, Topology, delay_ms};
+use crate::amqp::Properties;
+use crate::ids::{ExchangeId, IdMap, IdSet, Name, QueueAddr, Target};
+use crate::routing::{Binding, Router, Scratch};
+
+struct Node {
+    def: Arc<ExchangeDef>,
+    router: Router<Target>,
+    alternate: Option<Name>,
+    deduplicates: bool,
+}
+
+#[derive(Default)]
+pub struct Replica {
+    pub topology: Topology,
+    nodes: IdMap<ExchangeId, Node>,
+    edits: u64,
+}
+
+/// How a message comes to its first exchange.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Entry {
+    Published(ExchangeId),
+    /// From the exchange's own hidden queue, which must not take it again.
+    Released(ExchangeId),
+}
+
+/// The queues that a message reaches, and the scratch space for finding them.
+#[derive(Default)]
+pub struct Routes {
+    /// In the order of their shards, each once.
+    pub queues: Vec<QueueAddr>,
+    matching: Scratch<Target>,
+    unvisited: Vec<ExchangeId>,
+    visited: IdSet<ExchangeId>,
+}
+
+impl Replica {
+    /// How many changes it has had. What was looked up holds for as long as this stays the same.
+    pub fn edits(&self) -> u64 {
+        self.edits
+    }
+
+    pub fn apply(&mut self, change: &Change) {
+        self.edits += 1;
+        self.topology.apply(change);
+        match change {
+            Change::Add(Entity::Exchange(def)) => {
+                let router = Router::new(def.kind, def.arguments.as_table());
+                let (alternate, deduplicates) = (def.alternate(), def.deduplicates());
+                self.nodes
+                    .insert(def.id, Node { def: def.clone(), router, alternate, deduplicates });
+            }
+            Change::Remove(Entity::Exchange(def)) => drop(self.nodes.remove(&def.id)),
+            Change::Add(Entity::Binding(def)) => self.rebind(def, Router::bind),
+            Change::Remove(Entity::Binding(def)) => self.rebind(def, Router::unbind),
+            _ => {}
+        }
+    }
+
+    fn rebind(&mut self, def: &BindingDef, change: fn(&mut Router<Target>, Binding<Target>)) {
+        const BOUND: &str = "both ends outlive a binding";
+        // A queue and an exchange may share a name, and must not share a place in a hash ring.
+        let (target, target_name) = match def.destination {
+            Destination::Queue(id) => {
+                let queue = self.topology.queue(id).expect(BOUND);
+                (Target::queue(queue.addr()), [b"q", &queue.name[..]].concat())
+            }
+            Destination::Exchange(id) => {
+                let exchange = self.topology.exchange(id).expect(BOUND);
+                (Target::exchange(id), [b"e", &exchange.name[..]].concat())
+            }
+        };
+        let (key, arguments) = (&def.key, def.arguments.as_table());
+        let binding = Binding { key, arguments, target, target_name: &target_name };
+        change(&mut self.nodes.get_mut(&def.source).expect(BOUND).router, binding);
+    }
+
+    /// Fills `routes.queues` for a message with these routing keys.
+    pub fn route(
+        &self,
+        entry: Entry,
+        keys: &[&[u8]],
+        properties: &Properties,
+        routes: &mut Routes,
+    ) {
+        let (Entry::Published(first) | Entry::Released(first)) = entry;
+        routes.queues.clear();
+        self.visit(first, entry == Entry::Published(first), keys, properties, routes);
+        let has_more_hops = !routes.unvisited.is_empty();
+        if has_more_hops {
+            routes.visited.clear();
+            routes.visited.insert(first);
+            while let Some(id) = routes.unvisited.pop() {
+                if routes.visited.insert(id) {
+                    self.visit(id, true, keys, properties, routes);
+                }
+            }
+        }
+        if has_more_hops || keys.len() > 1 {
+            routes.queues.sort_unstable();
+            routes.queues.dedup();
+        }
+    }
+
+    #[inline]
+    fn visit(
+        &self,
+        id: ExchangeId,
+        may_hold: bool,
+        keys: &[&[u8]],
+        properties: &Properties,
+        routes: &mut Routes,
+    ) {
+        let Some(node) = self.nodes.get(&id) else { return };
+        let vhost = || self.topology.vhost(&node.def.vhost);
+        if node.def.name.is_empty() {
+            let queues = keys.iter().filter_map(|&key| vhost()?.queues.get(key));
+            return routes.queues.extend(queues);
+        }
+        let before = (routes.queues.len(), routes.unvisited.len());
+        for key in keys {
+            for target in node.router.route(key, properties, &mut routes.matching) {
+                match target.as_queue() {
+                    Ok(queue) => routes.queues.push(queue),
+                    Err(exchange) => routes.unvisited.push(exchange),
+                }
+            }
+        }
+        if let Some(name) = &node.alternate
+            && before == (routes.queues.len(), routes.unvisited.len())
+        {
+            routes.unvisited.extend(vhost().and_then(|vhost| vhost.exchanges.get(name)));
+        }
+        if let (Some(holding), true) = (node.def.holding, may_hold) {
+            let is_routable = before != (routes.queues.len(), routes.unvisited.len());
+            let is_delayed = node.def.delayed && delay_ms(properties.headers).is_some();
+            if is_delayed || node.deduplicates && is_routable {
+                routes.queues.truncate(before.0);
+                routes.unvisited.truncate(before.1);
+                routes.queues.extend(self.topology.queue(holding).map(|queue| queue.addr()));
+            }
+        }
+    }
+}

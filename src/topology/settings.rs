@@ -1,0 +1,155 @@
+//! A queue's arguments as types.
+
+use super::arguments::age_ms;
+use super::queue::{QueueDef, QueueKind};
+use crate::amqp::{Table, Value};
+use crate::ids::Name;
+
+/// RabbitMQ's default for a quorum queue.
+const DELIVERY_LIMIT: u32 = 20;
+/// LavinMQ's default.
+const CACHE_SIZE: u64 = 128;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Overflow {
+    #[default]
+    DropHead,
+    Reject,
+    RejectAndDeadLetter,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct DeadLettering {
+    pub exchange: Name,
+    /// Replaces the message's own keys.
+    pub routing_key: Option<Name>,
+    /// Whether a dead letter is kept until some queue takes it.
+    pub at_least_once: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum RetryWhen {
+    Always,
+    /// After `basic.reject`, or the loss of the consumer.
+    Failed,
+    /// After `basic.nack` or `basic.recover`.
+    Returned,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Retry {
+    pub when: RetryWhen,
+    pub min_ms: u64,
+    pub max_ms: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Deduplication {
+    pub header: Name,
+    pub cache_size: u64,
+    pub ttl_ms: Option<u64>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct QueueSettings {
+    pub expires_ms: Option<u64>,
+    pub message_ttl_ms: Option<u64>,
+    pub max_length: Option<u64>,
+    pub max_length_bytes: Option<u64>,
+    pub overflow: Overflow,
+    pub max_priority: u8,
+    pub single_active_consumer: bool,
+    pub consumer_timeout_ms: Option<u64>,
+    /// How often a message may come back before it is dead.
+    pub delivery_limit: Option<u32>,
+    pub max_age_ms: Option<u64>,
+    pub dead_lettering: Option<DeadLettering>,
+    pub retry: Option<Retry>,
+    pub deduplication: Option<Deduplication>,
+}
+
+/// Arguments that have passed their rules.
+#[derive(Clone, Copy)]
+struct Checked<'a>(Table<'a>);
+
+impl<'a> Checked<'a> {
+    fn number(self, name: &str) -> Option<u64> {
+        self.0.get(name)?.as_integer()?.try_into().ok()
+    }
+
+    fn text(self, name: &str) -> Option<&'a [u8]> {
+        self.0.get(name)?.as_string()
+    }
+
+    fn flag(self, name: &str) -> bool {
+        self.0.get(name) == Some(Value::Bool(true))
+    }
+}
+
+impl Deduplication {
+    pub(super) fn of(arguments: Table) -> Option<Self> {
+        let given = Checked(arguments);
+        given.flag("x-message-deduplication").then(|| Self {
+            header: given
+                .text("x-deduplication-header")
+                .unwrap_or(b"x-deduplication-header")
+                .into(),
+            cache_size: given.number("x-cache-size").unwrap_or(CACHE_SIZE),
+            ttl_ms: given.number("x-cache-ttl"),
+        })
+    }
+}
+
+impl Retry {
+    fn of(given: Checked) -> Option<Self> {
+        let when = match given.text("x-delayed-retry-type")? {
+            b"all" => RetryWhen::Always,
+            b"failed" => RetryWhen::Failed,
+            b"returned" => RetryWhen::Returned,
+            _ => return None,
+        };
+        let min_ms = given.number("x-delayed-retry-min")?;
+        Some(Self { when, min_ms, max_ms: given.number("x-delayed-retry-max").unwrap_or(min_ms) })
+    }
+}
+
+impl QueueSettings {
+    pub fn of(def: &QueueDef) -> Self {
+        let given = Checked(def.arguments.as_table());
+        let deduplication = Deduplication::of(given.0);
+        if def.holds_for.is_some() {
+            return Self { deduplication, ..Self::default() };
+        }
+        let is_quorum = def.kind == QueueKind::Quorum;
+        let overflow = match given.text("x-overflow") {
+            Some(b"reject-publish") => Overflow::Reject,
+            // As in RabbitMQ, a quorum queue does not have this mode, and drops its head instead.
+            Some(b"reject-publish-dlx") if !is_quorum => Overflow::RejectAndDeadLetter,
+            _ => Overflow::DropHead,
+        };
+        let delivery_limit = match given.0.get("x-delivery-limit").and_then(Value::as_integer) {
+            Some(limit) => u32::try_from(limit).ok(),
+            None => is_quorum.then_some(DELIVERY_LIMIT),
+        };
+        Self {
+            expires_ms: given.number("x-expires"),
+            message_ttl_ms: given.number("x-message-ttl"),
+            max_length: given.number("x-max-length"),
+            max_length_bytes: given.number("x-max-length-bytes"),
+            overflow,
+            max_priority: given.number("x-max-priority").unwrap_or(0) as u8,
+            single_active_consumer: given.flag("x-single-active-consumer"),
+            consumer_timeout_ms: given.number("x-consumer-timeout"),
+            delivery_limit,
+            max_age_ms: given.text("x-max-age").and_then(age_ms),
+            dead_lettering: given.text("x-dead-letter-exchange").map(|exchange| DeadLettering {
+                exchange: exchange.into(),
+                routing_key: given.text("x-dead-letter-routing-key").map(Name::from),
+                at_least_once: overflow == Overflow::Reject
+                    && given.text("x-dead-letter-strategy") == Some(b"at-least-once"),
+            }),
+            retry: Retry::of(given),
+            deduplication,
+        }
+    }
+}
