@@ -8,4 +8,5 @@ pub mod load;
 pub mod message;
 pub mod ranges;
 pub mod routing;
+pub mod store;
 pub mod topology;

@@ -1,0 +1,186 @@
+//! The messages of a log that are in memory, and the count of what they pin.
+
+use std::cell::Cell;
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::rc::Rc;
+
+use super::record::Stamp;
+use crate::message::Run;
+use crate::ranges::Ranges;
+
+/// About what a chunk takes beside its frames, with its part of the map.
+const CHUNK_OVERHEAD_BYTES: usize = 256;
+
+/// The bytes that one shard's chunks keep alive.
+#[derive(Clone, Default)]
+pub(super) struct Meter(Rc<Cell<usize>>);
+
+impl Meter {
+    pub(super) fn bytes(&self) -> usize {
+        self.0.get()
+    }
+
+    pub(super) fn lease(&self, bytes: usize) -> Lease {
+        self.0.update(|held| held + bytes + CHUNK_OVERHEAD_BYTES);
+        Lease(Rc::new(Charge { meter: self.clone(), bytes }))
+    }
+}
+
+struct Charge {
+    meter: Meter,
+    bytes: usize,
+}
+
+impl Drop for Charge {
+    fn drop(&mut self) {
+        self.meter.0.update(|held| held - self.bytes);
+    }
+}
+
+/// A share in one buffer, which counts once however many chunks lie in it.
+pub struct Lease(Rc<Charge>);
+
+impl Clone for Lease {
+    fn clone(&self) -> Self {
+        self.0.meter.0.update(|held| held + CHUNK_OVERHEAD_BYTES);
+        Self(self.0.clone())
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        self.0.meter.0.update(|held| held - CHUNK_OVERHEAD_BYTES);
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Backing {
+    /// In no segment, so it must stay.
+    Unsaved,
+    Writing,
+    /// Read from a segment, so it can go at any time.
+    Saved,
+}
+
+/// A run in its place in a log. Some of its messages may be settled.
+pub struct Chunk {
+    pub seq: u64,
+    pub run: Run,
+    pub stamp: Stamp,
+    pub(super) backing: Backing,
+    /// What the last `take` left, where the next one usually begins.
+    rest: Option<Run>,
+    _lease: Lease,
+}
+
+impl Chunk {
+    pub(super) fn new(seq: u64, run: Run, stamp: Stamp, backing: Backing, lease: Lease) -> Self {
+        Self { seq, run, stamp, backing, rest: None, _lease: lease }
+    }
+
+    pub fn seqs(&self) -> Range<u64> {
+        self.seq..self.seq + u64::from(self.run.count())
+    }
+
+    /// The messages from the start of `seqs`: as many as it has and this chunk holds, up to the
+    /// one that reaches `frame_bytes`.
+    #[inline]
+    pub fn take(&mut self, seqs: Range<u64>, frame_bytes: usize) -> Run {
+        let wanted = self.seqs().end - seqs.start;
+        let rest = self.rest.take().filter(|rest| u64::from(rest.count()) >= wanted);
+        let mut rest = rest.unwrap_or_else(|| self.run.clone());
+        rest.skip(u64::from(rest.count()) - wanted);
+        let taken = rest.split_to(seqs.end - seqs.start, frame_bytes);
+        self.rest = (rest.count() > 0).then_some(rest);
+        taken
+    }
+
+    /// The parts that are in `live`, each with its first sequence number.
+    pub(super) fn live_parts(&self, live: &Ranges) -> impl Iterator<Item = (u64, Run)> {
+        parts_within(self.seq, self.run.clone(), live)
+    }
+
+    fn weight(&self) -> usize {
+        self.run.frames().len() + CHUNK_OVERHEAD_BYTES
+    }
+}
+
+/// The parts of a run, numbered from `seq`, that are in `wanted`.
+pub(super) fn parts_within(
+    mut seq: u64,
+    mut run: Run,
+    wanted: &Ranges,
+) -> impl Iterator<Item = (u64, Run)> {
+    wanted.within(seq..seq + u64::from(run.count())).map(move |(part, ())| {
+        run.skip(part.start - seq);
+        seq = part.end;
+        (part.start, run.split_to(part.end - part.start, usize::MAX))
+    })
+}
+
+/// Chunks that do not overlap, by their ends.
+#[derive(Default)]
+pub(super) struct Cache {
+    chunks: BTreeMap<u64, Chunk>,
+    /// The weight of the chunks of each `Backing`. A shared buffer counts in every log.
+    weights: [usize; 3],
+}
+
+impl Cache {
+    pub(super) fn weight(&self, backing: Backing) -> usize {
+        self.weights[backing as usize]
+    }
+
+    pub(super) fn insert(&mut self, chunk: Chunk) {
+        self.weights[chunk.backing as usize] += chunk.weight();
+        let replaced = self.chunks.insert(chunk.seqs().end, chunk);
+        assert!(replaced.is_none(), "chunks do not overlap");
+    }
+
+    #[inline]
+    pub(super) fn holding(&mut self, seq: u64) -> Option<&mut Chunk> {
+        let (_, chunk) = self.chunks.range_mut(seq + 1..).next()?;
+        (chunk.seq <= seq).then_some(chunk)
+    }
+
+    pub(super) fn overlapping(&self, seqs: Range<u64>) -> impl Iterator<Item = &Chunk> {
+        let later = self.chunks.range(seqs.start + 1..).map(|(_, chunk)| chunk);
+        later.take_while(move |chunk| chunk.seq < seqs.end && !seqs.is_empty())
+    }
+
+    pub(super) fn last(&self) -> Option<&Chunk> {
+        self.chunks.values().next_back()
+    }
+
+    /// Removes the chunks that overlap `seqs` and are `unwanted`.
+    #[inline]
+    pub(super) fn remove_if(&mut self, mut seqs: Range<u64>, unwanted: impl Fn(&Chunk) -> bool) {
+        loop {
+            let found = self.overlapping(seqs.clone()).find(|chunk| unwanted(chunk));
+            let Some(end) = found.map(|chunk| chunk.seqs().end) else { return };
+            if let Some(chunk) = self.chunks.remove(&end) {
+                self.weights[chunk.backing as usize] -= chunk.weight();
+            }
+            if end >= seqs.end {
+                return;
+            }
+            seqs.start = end;
+        }
+    }
+
+    pub(super) fn evict_saved(&mut self) {
+        if self.weight(Backing::Saved) > 0 {
+            self.remove_if(0..u64::MAX, |chunk| chunk.backing == Backing::Saved);
+        }
+    }
+
+    pub(super) fn set_backing(&mut self, seqs: Range<u64>, backing: Backing) {
+        let later = self.chunks.range_mut(seqs.start + 1..).map(|(_, chunk)| chunk);
+        for chunk in later.take_while(|chunk| chunk.seq < seqs.end) {
+            self.weights[chunk.backing as usize] -= chunk.weight();
+            self.weights[backing as usize] += chunk.weight();
+            chunk.backing = backing;
+        }
+    }
+}

@@ -1,0 +1,226 @@
+//! Retiring journal files.
+//!
+//! The journal goes on in a new file. Each durable log then gets its older messages into synced
+//! segments, or copies them forward if they are few, and writes its state. Once that is synced,
+//! the old files say nothing that the new one does not.
+
+use std::collections::VecDeque;
+
+use super::Store;
+use super::cache::{Backing, Chunk};
+use super::disk::{FileName, Job, Step, Task};
+use super::journal::Ticket;
+use super::log::Log;
+use super::record::{LogKey, Place, Record};
+
+/// How many logs are visited in a turn.
+const TURN_LOGS: usize = 512;
+
+#[derive(Default)]
+enum Stage {
+    #[default]
+    Idle,
+    /// Going through `pending`.
+    Visiting,
+    /// The logs in `deferred` wait for their spills, and then for a barrier.
+    Spilling,
+    Syncing,
+    /// The disk refused the barrier. The next tick tries again.
+    Refused,
+    /// All is written, and waits to be synced.
+    Ending(Ticket),
+}
+
+#[derive(Default)]
+pub(super) struct Checkpoint {
+    stage: Stage,
+    /// Logs to visit. Once a log has been visited, the number is where its messages in the new
+    /// journal file begin.
+    pending: VecDeque<(LogKey, Option<u64>)>,
+    deferred: VecDeque<(LogKey, Option<u64>)>,
+    /// The sealed file that this checkpoint retires.
+    retiring: Option<FileName>,
+    /// What may still be copied forward of logs that are not tiny.
+    allowance_bytes: usize,
+    /// What the last checkpoint wrote: states, and copies of messages.
+    state_bytes: usize,
+    copied_bytes: usize,
+    barriers_begun: u32,
+    barriers_done: u32,
+    /// Whether one has been completed since the start.
+    pub has_completed: bool,
+}
+
+impl Checkpoint {
+    /// The barrier that will sync a write that has just completed.
+    pub(super) fn next_barrier(&self) -> u32 {
+        self.barriers_begun + 1
+    }
+
+    pub(super) fn has_work(&self) -> bool {
+        matches!(self.stage, Stage::Visiting)
+    }
+
+    pub(super) fn is_running(&self) -> bool {
+        !matches!(self.stage, Stage::Idle)
+    }
+
+    /// What the next checkpoint will probably write. The journal must outgrow twice this, so that
+    /// copying forward stays a fraction of all writing.
+    pub(super) fn cost_bytes(&self) -> usize {
+        self.state_bytes + self.copied_bytes
+    }
+
+    /// Takes note that logs hold no more than this in memory, and so no more can be copied.
+    pub(super) fn bound_copies(&mut self, unsaved_bytes: usize) {
+        self.copied_bytes = self.copied_bytes.min(unsaved_bytes);
+    }
+
+    pub(super) fn abandon(&mut self) {
+        self.stage = Stage::Idle;
+    }
+
+    pub(super) fn retry(&mut self) {
+        if matches!(self.stage, Stage::Refused) {
+            self.stage = Stage::Spilling;
+        }
+    }
+}
+
+impl Store {
+    /// `roll` is false only at the start, when the journal file is new anyway.
+    pub(super) fn begin_checkpoint(&mut self, roll: bool) {
+        let checkpoint = &mut self.checkpoint;
+        checkpoint.retiring = roll.then(|| self.journal.file());
+        if roll {
+            self.journal.roll(&mut self.jobs);
+        }
+        let logs = self.logs.iter().filter(|(_, log)| log.durable);
+        checkpoint.pending = logs.map(|(&key, _)| (key, None)).collect();
+        checkpoint.allowance_bytes = self.budget.journal_bytes / 8;
+        (checkpoint.state_bytes, checkpoint.copied_bytes) = (0, 0);
+        checkpoint.stage = Stage::Visiting;
+    }
+
+    pub(super) fn advance_checkpoint(&mut self) {
+        match self.checkpoint.stage {
+            Stage::Idle => {
+                let limit_bytes = self.budget.journal_bytes + 2 * self.checkpoint.cost_bytes();
+                if self.journal.file_bytes() > limit_bytes && !self.closed {
+                    self.begin_checkpoint(true);
+                }
+            }
+            Stage::Visiting => self.visit_some(),
+            Stage::Spilling => self.begin_barrier_once_spilled(),
+            Stage::Ending(ticket) if self.journal.is_stored(ticket) => {
+                self.dead.extend(self.checkpoint.retiring.take());
+                self.checkpoint.stage = Stage::Idle;
+                self.checkpoint.has_completed = true;
+            }
+            _ => {}
+        }
+    }
+
+    fn visit_some(&mut self) {
+        let limit_bytes = self.journal.file_bytes() + self.budget.writing_bytes / 4;
+        for _ in 0..TURN_LOGS {
+            let Some((key, fresh_from)) = self.checkpoint.pending.pop_front() else {
+                return self.end_round();
+            };
+            self.visit(key, fresh_from);
+            if self.journal.file_bytes() > limit_bytes {
+                self.journal.hurry();
+                return;
+            }
+        }
+    }
+
+    fn visit(&mut self, key: LogKey, fresh_from: Option<u64>) {
+        let Some(log) = self.logs.get_mut(&key) else { return };
+        let checkpoint = &mut self.checkpoint;
+        let fresh_from = fresh_from.unwrap_or(log.ledger.next_seq);
+        let tiny_bytes = self.budget.extent_bytes / 8;
+        let copy_bytes = live_bytes_up_to(log, fresh_from, tiny_bytes + checkpoint.allowance_bytes);
+        let Some(copy_bytes) = copy_bytes else {
+            self.spills.request(key, log);
+            return checkpoint.deferred.push_back((key, Some(fresh_from)));
+        };
+        let mut older = log.shelf.after(0).take_while(|extent| extent.seqs.start < fresh_from);
+        if older.any(|extent| extent.barrier > checkpoint.barriers_done) {
+            return checkpoint.deferred.push_back((key, Some(fresh_from)));
+        }
+        checkpoint.allowance_bytes -= copy_bytes.saturating_sub(tiny_bytes);
+        let before_copies = self.journal.file_bytes();
+        for chunk in not_in_segments(log, fresh_from) {
+            for (seq, run) in chunk.live_parts(log.live()) {
+                let place = Place { log: key, seq, stamp: chunk.stamp };
+                self.journal.append(&Record::Copied(place, run.traits), run.frames());
+            }
+        }
+        let before_state = self.journal.file_bytes();
+        let synced = log.shelf.after(0).filter(|it| it.barrier <= checkpoint.barriers_done);
+        let extents = synced.cloned().collect();
+        self.journal.append(&Record::State { log: key, ledger: log.ledger.clone(), extents }, &[]);
+        checkpoint.copied_bytes += before_state - before_copies;
+        checkpoint.state_bytes += self.journal.file_bytes() - before_state;
+    }
+
+    fn end_round(&mut self) {
+        if !self.checkpoint.deferred.is_empty() {
+            self.checkpoint.stage = Stage::Spilling;
+            return;
+        }
+        let before = self.journal.file_bytes();
+        for (&queue, seen) in self.seen.iter().filter(|(_, seen)| seen.durable) {
+            let record =
+                Record::Seen { queue, capacity: seen.capacity, sightings: seen.sightings() };
+            self.journal.append(&record, &[]);
+        }
+        self.checkpoint.state_bytes += self.journal.file_bytes() - before;
+        self.journal.append(&Record::Checkpointed, &[]);
+        self.checkpoint.stage = Stage::Ending(self.journal.hurry());
+    }
+
+    fn begin_barrier_once_spilled(&mut self) {
+        while let Some(&(key, fresh_from)) = self.checkpoint.deferred.front() {
+            if let Some(log) = self.logs.get(&key)
+                && (log.spill_below.is_some() || log.cache.weight(Backing::Writing) > 0)
+                && not_in_segments(log, fresh_from.unwrap_or(0)).next().is_some()
+            {
+                return;
+            }
+            self.checkpoint.pending.extend(self.checkpoint.deferred.pop_front());
+        }
+        let files: Vec<_> = std::mem::take(&mut self.spills.unsynced).into_iter().collect();
+        let steps = files.iter().map(|&file| Step::Sync(file)).chain([Step::SyncFolder]).collect();
+        self.jobs.push(Job::new(Task::Barrier(files), steps));
+        self.checkpoint.barriers_begun += 1;
+        self.checkpoint.stage = Stage::Syncing;
+    }
+
+    pub(super) fn passed_barrier(&mut self, files: Vec<FileName>, succeeded: bool) {
+        if succeeded {
+            self.checkpoint.barriers_done = self.checkpoint.barriers_begun;
+        } else {
+            let in_use: Vec<_> = self.logs.values().flat_map(|log| log.shelf.files()).collect();
+            let again = in_use.into_iter().filter(|file| files.binary_search(file).is_ok());
+            self.spills.unsynced.extend(again);
+        }
+        if matches!(self.checkpoint.stage, Stage::Syncing) {
+            self.checkpoint.stage = if succeeded { Stage::Visiting } else { Stage::Refused };
+        }
+    }
+}
+
+fn not_in_segments(log: &Log, below: u64) -> impl Iterator<Item = &Chunk> {
+    log.cache.overlapping(0..below).filter(|chunk| chunk.backing != Backing::Saved)
+}
+
+/// About how much would have to be copied forward, unless it is more than `limit_bytes`.
+fn live_bytes_up_to(log: &Log, below: u64, limit_bytes: usize) -> Option<usize> {
+    not_in_segments(log, below).try_fold(0, |total, chunk| {
+        let live = log.live().count_within(chunk.seqs()) as usize;
+        let total = total + chunk.run.frames().len() * live / chunk.run.count() as usize;
+        (total <= limit_bytes).then_some(total)
+    })
+}

@@ -1,0 +1,136 @@
+//! What the store asks of a disk: jobs while it serves, and plain calls while it recovers.
+
+use std::{fmt, io};
+
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+
+use super::record::LogKey;
+use crate::ids::ShardId;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub enum FileKind {
+    Journal,
+    Segment,
+}
+
+/// A file of the message folder. Journals sort in the order in which they are replayed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct FileName {
+    pub kind: FileKind,
+    /// Which start of the broker made it.
+    pub epoch: u32,
+    pub shard: ShardId,
+    pub number: u32,
+}
+
+impl FileName {
+    pub fn first_journal(epoch: u32, shard: ShardId) -> Self {
+        Self { kind: FileKind::Journal, epoch, shard, number: 0 }
+    }
+
+    pub(super) fn next(self) -> Self {
+        Self { number: self.number + 1, ..self }
+    }
+
+    /// `None` for a file that is not the store's.
+    pub fn parse(text: &str) -> Option<Self> {
+        let (stem, kind) = match text.split_once('.')? {
+            (stem, "journal") => (stem, FileKind::Journal),
+            (stem, "segment") => (stem, FileKind::Segment),
+            _ => return None,
+        };
+        let (epoch, rest) = stem.split_once('-')?;
+        let (shard, number) = rest.split_once('-')?;
+        let shard = ShardId(shard.parse().ok()?);
+        let name = Self { kind, epoch: epoch.parse().ok()?, shard, number: number.parse().ok()? };
+        (name.to_string() == text).then_some(name)
+    }
+}
+
+impl fmt::Display for FileName {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let extension = match self.kind {
+            FileKind::Journal => "journal",
+            FileKind::Segment => "segment",
+        };
+        write!(f, "{:06}-{:03}-{:08}.{extension}", self.epoch, self.shard.0, self.number)
+    }
+}
+
+/// Stored bytes that are not what was written.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{file} is damaged at offset {offset}: {cause}")]
+pub struct Damage {
+    pub file: FileName,
+    pub offset: u64,
+    pub cause: &'static str,
+}
+
+#[derive(Debug)]
+pub enum Step {
+    /// Writes all of `bytes`, and creates the file if need be.
+    Write { file: FileName, offset: u64, bytes: Bytes },
+    /// `fdatasync`. If the call itself fails, the process must end: the kernel may have dropped
+    /// the pages, and a second try would report success.
+    Sync(FileName),
+    /// Makes the folder's entries durable, under the same rule.
+    SyncFolder,
+    /// Succeeds if the file is not there.
+    Remove(FileName),
+    /// Yields the job's bytes: fewer only if the file ends.
+    Read { file: FileName, offset: u64, bytes: usize },
+}
+
+/// Jobs of one track run one after another, in order. Tracks do not wait for each other.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Track {
+    Journal,
+    Segments,
+    Reads,
+}
+
+/// Steps to be taken in order, up to the first that fails.
+#[derive(Debug)]
+pub struct Job {
+    pub steps: Vec<Step>,
+    /// Goes back to the store with the outcome.
+    pub purpose: Purpose,
+}
+
+#[derive(Debug)]
+pub struct Purpose(pub(super) Task);
+
+#[derive(Debug)]
+pub(super) enum Task {
+    Commit,
+    Spill(LogKey, super::shelf::Extent),
+    Barrier(Vec<FileName>),
+    Load(LogKey, super::shelf::Extent),
+    Remove(FileName),
+}
+
+impl Job {
+    pub(super) fn new(task: Task, steps: Vec<Step>) -> Self {
+        Self { steps, purpose: Purpose(task) }
+    }
+
+    pub fn track(&self) -> Track {
+        match self.purpose.0 {
+            Task::Commit => Track::Journal,
+            Task::Spill(..) | Task::Barrier(_) | Task::Remove(_) => Track::Segments,
+            Task::Load(..) => Track::Reads,
+        }
+    }
+}
+
+/// The message folder, for the work that is done before the broker serves.
+pub trait Folder {
+    /// The store's files and their lengths.
+    fn list(&mut self) -> io::Result<Vec<(FileName, u64)>>;
+    fn read(&mut self, file: FileName) -> io::Result<Bytes>;
+    /// Creates the file if need be, gives it this length and syncs it.
+    fn set_length(&mut self, file: FileName, bytes: u64) -> io::Result<()>;
+    fn remove(&mut self, file: FileName) -> io::Result<()>;
+    fn sync(&mut self) -> io::Result<()>;
+}

@@ -1,0 +1,179 @@
+//! A shard's journal: one batch is being written and synced while the next one fills.
+
+use bytes::Bytes;
+
+use super::disk::{FileName, Job, Step, Task};
+use super::record::{Place, Record};
+use crate::config::JOURNAL_LINGER_MS;
+use crate::message::Run;
+
+/// Stands for everything that had been journalled when it was taken.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Ticket(u64);
+
+struct Batch {
+    file: FileName,
+    offset: u64,
+    bytes: Bytes,
+    /// The disk refused it, and it waits to be tried again.
+    refused: bool,
+}
+
+pub(super) struct Journal {
+    /// Where `filling` will go.
+    file: FileName,
+    offset: u64,
+    /// Empty, or a `Synced` record and what follows it.
+    filling: Vec<u8>,
+    /// When `filling` is written even if nobody waits for it.
+    due_ms: Option<u64>,
+    /// The frames of the last `Enqueued` in `filling`. Holding them keeps their address unique.
+    last_frames: Option<Bytes>,
+    /// Batches that are complete, oldest first. Only the first is at the disk.
+    closed: std::collections::VecDeque<Batch>,
+    stored: Ticket,
+    /// Whether the last batch holds records that no later `Synced` vouches for.
+    unvouched: bool,
+}
+
+impl Journal {
+    pub(super) fn new(file: FileName) -> Self {
+        Self {
+            file,
+            offset: 0,
+            filling: Vec::new(),
+            due_ms: None,
+            last_frames: None,
+            closed: Default::default(),
+            stored: Ticket(0),
+            unvouched: false,
+        }
+    }
+
+    pub(super) fn file(&self) -> FileName {
+        self.file
+    }
+
+    pub(super) fn file_bytes(&self) -> usize {
+        self.offset as usize + self.filling.len()
+    }
+
+    pub(super) fn unstored_bytes(&self) -> usize {
+        self.filling.len() + self.closed.iter().map(|batch| batch.bytes.len()).sum::<usize>()
+    }
+
+    pub(super) fn is_refused(&self) -> bool {
+        self.closed.front().is_some_and(|batch| batch.refused)
+    }
+
+    pub(super) fn due_ms(&self) -> Option<u64> {
+        self.due_ms.filter(|_| self.closed.is_empty())
+    }
+
+    pub(super) fn append(&mut self, record: &Record, frames: &[u8]) {
+        self.begin();
+        self.unvouched = true;
+        record.write(frames, &mut self.filling);
+    }
+
+    fn begin(&mut self) {
+        if self.filling.is_empty() {
+            Record::Synced { file: self.file, offset: self.offset }.write(&[], &mut self.filling);
+        }
+    }
+
+    /// Journals a run's frames once, however many queues take it in a row.
+    pub(super) fn enqueue(&mut self, place: Place, run: &Run) {
+        let frames = run.frames();
+        if self.last_frames.as_ref().is_some_and(|last| std::ptr::eq(&last[..], &frames[..])) {
+            self.append(&Record::EnqueuedAgain(place), &[]);
+        } else {
+            self.append(&Record::Enqueued(place, run.traits), frames);
+            self.last_frames = Some(frames.clone());
+        }
+    }
+
+    pub(super) fn ticket(&self) -> Ticket {
+        Ticket(self.stored.0 + self.closed.len() as u64 + u64::from(!self.filling.is_empty()))
+    }
+
+    /// A ticket, and no lingering for what it stands for.
+    pub(super) fn hurry(&mut self) -> Ticket {
+        if !self.filling.is_empty() {
+            self.due_ms = Some(0);
+        }
+        self.ticket()
+    }
+
+    pub(super) fn is_stored(&self, ticket: Ticket) -> bool {
+        ticket <= self.stored
+    }
+
+    /// Has a `Synced` record follow the last write, so that damage to that write cannot be taken
+    /// for a torn tail.
+    pub(super) fn vouch(&mut self) {
+        if self.filling.is_empty() && std::mem::take(&mut self.unvouched) {
+            self.begin();
+        }
+    }
+
+    /// Ends the present batch, so that what follows is synced after it.
+    pub(super) fn close_batch(&mut self, jobs: &mut Vec<Job>) {
+        if self.filling.is_empty() {
+            return;
+        }
+        let bytes = Bytes::from(std::mem::take(&mut self.filling));
+        let (file, offset) = (self.file, self.offset);
+        self.offset += bytes.len() as u64;
+        (self.due_ms, self.last_frames) = (None, None);
+        self.closed.push_back(Batch { file, offset, bytes, refused: false });
+        if self.closed.len() == 1 {
+            self.submit(jobs);
+        }
+    }
+
+    /// Seals the file and goes on in the next.
+    pub(super) fn roll(&mut self, jobs: &mut Vec<Job>) {
+        self.append(&Record::Sealed, &[]);
+        self.close_batch(jobs);
+        (self.file, self.offset) = (self.file.next(), 0);
+    }
+
+    pub(super) fn poll(&mut self, now_ms: u64, jobs: &mut Vec<Job>) {
+        self.last_frames = None;
+        if !self.filling.is_empty()
+            && *self.due_ms.get_or_insert(now_ms + JOURNAL_LINGER_MS) <= now_ms
+            && self.closed.is_empty()
+        {
+            self.close_batch(jobs);
+        }
+    }
+
+    pub(super) fn retry(&mut self, jobs: &mut Vec<Job>) {
+        if self.is_refused() {
+            self.submit(jobs);
+        }
+    }
+
+    fn submit(&mut self, jobs: &mut Vec<Job>) {
+        let Some(batch) = self.closed.front_mut() else { return };
+        batch.refused = false;
+        let Batch { file, offset, .. } = *batch;
+        let mut steps = vec![Step::Write { file, offset, bytes: batch.bytes.clone() }];
+        steps.push(Step::Sync(file));
+        if offset == 0 {
+            steps.push(Step::SyncFolder);
+        }
+        jobs.push(Job::new(Task::Commit, steps));
+    }
+
+    pub(super) fn committed(&mut self, succeeded: bool, jobs: &mut Vec<Job>) {
+        if succeeded {
+            self.closed.pop_front();
+            self.stored.0 += 1;
+            self.submit(jobs);
+        } else if let Some(batch) = self.closed.front_mut() {
+            batch.refused = true;
+        }
+    }
+}

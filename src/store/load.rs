@@ -1,0 +1,178 @@
+//! Reading messages back from segments: for a queue, or to empty a segment that is mostly dead.
+
+use std::collections::VecDeque;
+use std::io;
+
+use bytes::Bytes;
+
+use super::Store;
+use super::cache::{Backing, Chunk, parts_within};
+use super::disk::{Damage, FileName, Job, Step, Task};
+use super::record::{self, Entry, LogKey, Place, Record};
+use super::shelf::Extent;
+use crate::message::Run;
+
+/// How many extents a miss reads.
+const READ_AHEAD_EXTENTS: usize = 4;
+/// How many extents' worth of read messages a log keeps.
+const KEPT_EXTENTS: usize = 32;
+
+/// Segments whose few live messages are to move back to memory and the journal, one segment at a
+/// time, so that the files can go.
+#[derive(Default)]
+pub(super) struct Compaction {
+    pub waiting: VecDeque<(LogKey, FileName)>,
+    /// The segment being emptied, and the starts of the extents that it still has.
+    current: Option<(LogKey, FileName, Vec<u64>)>,
+}
+
+fn start_load(key: LogKey, extent: &mut Extent, jobs: &mut Vec<Job>) {
+    if !std::mem::replace(&mut extent.loading, true) {
+        let Extent { file, offset, bytes, .. } = *extent;
+        let read = Step::Read { file, offset, bytes: bytes as usize };
+        jobs.push(Job::new(Task::Load(key, extent.clone()), vec![read]));
+    }
+}
+
+impl Store {
+    /// The chunk that holds the live message `seq`. If it is on disk, this starts a read, and
+    /// [`Store::take_woken`] names the queue when that is done.
+    #[inline]
+    pub fn chunk(&mut self, key: LogKey, seq: u64) -> Option<&mut Chunk> {
+        let log = self.logs.get_mut(&key).expect("a lane's log is open");
+        log.active = true;
+        if log.damage.is_some() {
+            return None;
+        }
+        let chunk = log.cache.holding(seq);
+        if chunk.is_none() {
+            let is_short = self.meter.bytes() > self.budget.cache_bytes / 2;
+            let mut extents = log.shelf.after_mut(seq).peekable();
+            let first = extents.peek().filter(|extent| extent.seqs.start <= seq);
+            if !first.expect("a live message is in memory or in a segment").loading {
+                for extent in extents.take(if is_short { 1 } else { READ_AHEAD_EXTENTS }) {
+                    start_load(key, extent, &mut self.jobs);
+                }
+            }
+        }
+        chunk
+    }
+
+    pub(super) fn loaded(&mut self, key: LogKey, read: Extent, outcome: io::Result<Bytes>) {
+        let Some(log) = self.logs.get_mut(&key) else { return };
+        self.woken.push(key.queue);
+        // Meanwhile the extent may have been settled, moved or joined with a later one.
+        let extent = log.shelf.after_mut(read.seqs.start).next();
+        let Some(extent) = extent.filter(|it| (it.file, it.offset) == (read.file, read.offset))
+        else {
+            return;
+        };
+        let runs = match outcome {
+            Ok(bytes) => decode(key, &read, &bytes),
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {
+                Err(Damage { file: read.file, offset: read.offset, cause: "the file is missing" })
+            }
+            Err(error) => {
+                tracing::error!("cannot read {} at offset {}: {error}", read.file, read.offset);
+                self.failed_loads.push((key, read));
+                return;
+            }
+        };
+        extent.loading = false;
+        let is_whole = extent.bytes == read.bytes;
+        let runs = match runs {
+            Ok(runs) => runs,
+            Err(damage) => return (log.damage, self.found_damage) = (Some(damage.into()), true),
+        };
+        let live = &log.ledger.live;
+        if is_whole && self.compaction.current.as_ref().is_some_and(|it| it.1 == read.file) {
+            log.cache.remove_if(read.seqs.clone(), |_| true);
+            for (place, run) in runs {
+                for (seq, part) in parts_within(place.seq, run, live) {
+                    if log.durable {
+                        let record = Record::Copied(Place { seq, ..place }, part.traits);
+                        self.journal.append(&record, part.frames());
+                    }
+                    let (part, lease) = (part.detached(), self.meter.lease(part.frames().len()));
+                    log.cache.insert(Chunk::new(seq, part, place.stamp, Backing::Unsaved, lease));
+                }
+            }
+            log.unsaved_from = log.unsaved_from.min(read.seqs.start);
+            log.shelf.remove(read.seqs.end, &mut self.dead);
+            return;
+        }
+        if log.cache.weight(Backing::Saved) > KEPT_EXTENTS * self.budget.extent_bytes {
+            log.cache.evict_saved();
+        }
+        let lease = self.meter.lease(read.bytes as usize);
+        for (Place { seq, stamp, .. }, run) in runs {
+            let chunk = Chunk::new(seq, run, stamp, Backing::Saved, lease.clone());
+            if live.overlaps(chunk.seqs()) && log.cache.holding(seq).is_none() {
+                log.cache.insert(chunk);
+            }
+        }
+    }
+
+    /// Lets the reads that failed for a passing cause be asked for again.
+    pub(super) fn retry_loads(&mut self) {
+        for (key, read) in self.failed_loads.drain(..) {
+            let log = self.logs.get_mut(&key);
+            if let Some(extent) = log.and_then(|log| log.shelf.after_mut(read.seqs.start).next()) {
+                extent.loading = false;
+                self.woken.push(key.queue);
+            }
+        }
+    }
+
+    /// Reads the next extent of the segment that is being emptied, while memory allows.
+    pub(super) fn compact(&mut self) {
+        while self.meter.bytes() < self.budget.cache_bytes && self.space.allows_spills() {
+            let Some((key, file, starts)) = &mut self.compaction.current else {
+                let Some((key, file)) = self.compaction.waiting.pop_front() else { return };
+                if let Some(log) = self.logs.get_mut(&key) {
+                    log.shelf.seal(file);
+                    let extents = log.shelf.after(0).filter(|extent| extent.file == file);
+                    let starts = extents.map(|extent| extent.seqs.start).collect();
+                    self.compaction.current = Some((key, file, starts));
+                }
+                continue;
+            };
+            let log = self.logs.get_mut(key).filter(|log| log.damage.is_none());
+            let (Some(log), Some(&start)) = (log, starts.last()) else {
+                self.compaction.current = None;
+                continue;
+            };
+            match log.shelf.after_mut(start).next().filter(|extent| extent.file == *file) {
+                Some(extent) => return start_load(*key, extent, &mut self.jobs),
+                None => starts.pop(),
+            };
+        }
+    }
+}
+
+/// The runs of an extent, checked against the index.
+pub(super) fn decode(
+    key: LogKey,
+    extent: &Extent,
+    bytes: &Bytes,
+) -> Result<Vec<(Place, Run)>, Damage> {
+    let (mut runs, mut at, mut seq) = (Vec::new(), 0, extent.seqs.start);
+    let damage = |at, cause| Damage { file: extent.file, offset: extent.offset + at as u64, cause };
+    while at < extent.bytes as usize {
+        match record::read(bytes, at).map_err(|cause| damage(at, cause))? {
+            Entry { record: Record::Copied(place, _), run: Some(run), end }
+                if place.log == key
+                    && (seq..extent.seqs.end).contains(&place.seq)
+                    && u64::from(run.count()) <= extent.seqs.end - place.seq =>
+            {
+                (at, seq) = (end, place.seq + u64::from(run.count()));
+                runs.push((place, run));
+            }
+            _ => return Err(damage(at, "a record is not the one that the index names")),
+        }
+    }
+    if runs.iter().map(|(_, run)| u64::from(run.count())).sum::<u64>() != u64::from(extent.count) {
+        return Err(damage(0, "an extent has other messages than the index says"));
+    }
+    Ok(runs)
+}

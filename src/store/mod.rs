@@ -1,0 +1,324 @@
+//! Where a shard's messages are kept: memory, its journal and its queues' segments.
+//!
+//! A queue sees only logs. It appends runs, asks for the chunk that holds a message, and settles
+//! ranges. The store decides what is in memory, and says which jobs the disk is to do.
+
+mod cache;
+mod checkpoint;
+mod disk;
+mod journal;
+mod load;
+mod log;
+mod record;
+mod recovery;
+mod replay;
+mod seen;
+mod shelf;
+mod space;
+mod spill;
+mod upkeep;
+
+use std::collections::VecDeque;
+use std::io;
+use std::ops::Range;
+
+use bytes::Bytes;
+
+use self::cache::{Backing, Meter};
+pub use self::cache::{Chunk, Lease};
+use self::disk::Task;
+pub use self::disk::{Damage, FileKind, FileName, Folder, Job, Purpose, Step, Track};
+use self::journal::Journal;
+pub use self::journal::Ticket;
+pub use self::log::{Log, Span};
+pub use self::record::{Attempts, LogKey, Stamp};
+use self::record::{Place, Record};
+pub use self::recovery::{Fate, Recovered, RecoveryError, recover};
+use self::seen::Seen;
+pub use self::seen::Sighting;
+use crate::config::Budget;
+use crate::ids::{IdMap, QueueId};
+use crate::message::Run;
+
+/// How many extents' worth a log that already has a backlog on disk gathers before it spills.
+const GATHERED_EXTENTS: usize = 8;
+
+pub struct Store {
+    budget: Budget,
+    logs: IdMap<LogKey, Box<Log>>,
+    seen: IdMap<QueueId, Seen>,
+    meter: Meter,
+    journal: Journal,
+    space: space::Space,
+    spills: spill::Spills,
+    compaction: load::Compaction,
+    checkpoint: checkpoint::Checkpoint,
+    upkeep: upkeep::Upkeep,
+    failed_loads: Vec<(LogKey, shelf::Extent)>,
+    /// Files that have just lost their last use.
+    dead: Vec<FileName>,
+    /// Dead files, each kept until the records that say why have been synced.
+    doomed: VecDeque<(Ticket, FileName)>,
+    /// The journals of earlier epochs.
+    inherited: Vec<FileName>,
+    jobs: Vec<Job>,
+    woken: Vec<QueueId>,
+    /// After a clean stop has been recorded, nothing else may be.
+    closed: bool,
+    found_damage: bool,
+}
+
+impl Store {
+    pub fn new(budget: Budget, recovered: Recovered) -> Self {
+        let mut store = Self {
+            logs: IdMap::default(),
+            seen: recovered.seen.into_iter().collect(),
+            meter: Meter::default(),
+            journal: Journal::new(recovered.journal),
+            space: space::Space::new(budget.disk_floor_bytes),
+            spills: spill::Spills::new(recovered.journal),
+            compaction: Default::default(),
+            checkpoint: Default::default(),
+            upkeep: Default::default(),
+            failed_loads: Vec::new(),
+            dead: Vec::new(),
+            doomed: VecDeque::new(),
+            inherited: recovered.inherited,
+            jobs: Vec::new(),
+            woken: Vec::new(),
+            closed: false,
+            found_damage: false,
+            budget,
+        };
+        for (key, found) in recovered.logs {
+            let mut log = Log { ledger: found.ledger, durable: true, ..Log::default() };
+            found.extents.into_iter().for_each(|extent| log.shelf.insert(extent, &log.ledger.live));
+            for (seq, stamp, run) in found.runs {
+                let lease = store.meter.lease(run.pinned_bytes());
+                log.cache.insert(Chunk::new(seq, run, stamp, Backing::Unsaved, lease));
+            }
+            store.logs.insert(key, log.into());
+        }
+        if !store.inherited.is_empty() {
+            store.begin_checkpoint(false);
+        }
+        store
+    }
+
+    pub fn log_keys(&self) -> impl Iterator<Item = LogKey> {
+        self.logs.keys().copied()
+    }
+
+    /// Opens a log, which recovery may have filled.
+    pub fn open(&mut self, key: LogKey, durable: bool) -> &Log {
+        let log = self.logs.entry(key).or_default();
+        log.durable = durable;
+        log
+    }
+
+    #[inline]
+    pub fn log(&self, key: LogKey) -> &Log {
+        &self.logs[&key]
+    }
+
+    /// What was found when the log's messages were read. They cannot be had until it is repaired.
+    pub fn damage(&self, key: LogKey) -> Option<&Damage> {
+        self.logs[&key].damage.as_deref()
+    }
+
+    pub fn has_found_damage(&self) -> bool {
+        self.found_damage
+    }
+
+    /// Drops a log of a queue whose deletion the catalog has committed.
+    pub fn delete(&mut self, key: LogKey) {
+        if let Some(log) = self.logs.remove(&key) {
+            self.dead.extend(log.shelf.files());
+        }
+    }
+
+    /// Counts a run's buffer against the shard's memory, once for all the queues that take it.
+    pub fn lease(&self, run: &Run) -> Lease {
+        self.meter.lease(run.pinned_bytes())
+    }
+
+    /// Appends a run, and returns its messages' sequence numbers.
+    pub fn append(&mut self, key: LogKey, run: Run, stamp: Stamp, lease: Lease) -> Range<u64> {
+        let log = self.logs.get_mut(&key).expect("a lane's log is open");
+        let seq = log.ledger.next_seq;
+        if log.durable {
+            self.journal.enqueue(Place { log: key, seq, stamp }, &run);
+        }
+        log.ledger.add(seq, &run);
+        log.cache.insert(Chunk::new(seq, run, stamp, Backing::Unsaved, lease));
+        log.active = true;
+        let limit_bytes = match log.shelf.is_empty() {
+            true => self.budget.queue_bytes,
+            false => GATHERED_EXTENTS * self.budget.extent_bytes,
+        };
+        if log.spill_below.is_none() && log.cache.weight(Backing::Unsaved) > limit_bytes {
+            self.spills.request(key, log);
+        }
+        seq..log.ledger.next_seq
+    }
+
+    /// Removes messages for good.
+    pub fn settle(&mut self, key: LogKey, seqs: Range<u64>, body_bytes: u64) {
+        let log = self.logs.get_mut(&key).expect("a lane's log is open");
+        if log.durable {
+            self.journal.append(&Record::Settled { log: key, seqs: seqs.clone(), body_bytes }, &[]);
+        }
+        if !log.shelf.is_empty() {
+            log.shelf.settle(seqs.clone(), &log.ledger.live, &mut self.dead);
+        }
+        log.ledger.settle(seqs.clone(), body_bytes);
+        log.cache.remove_if(seqs, |chunk| !log.ledger.live.overlaps(chunk.seqs()));
+    }
+
+    /// Notes that messages were delivered and came back.
+    pub fn set_attempts(&mut self, key: LogKey, seqs: Range<u64>, attempts: Attempts) {
+        let log = self.logs.get_mut(&key).expect("a lane's log is open");
+        // A mere flag waits for the clean stop: after a crash, every message gets it.
+        if log.durable && attempts != Attempts::default() {
+            self.journal.append(&Record::Returned { log: key, seqs: seqs.clone(), attempts }, &[]);
+        }
+        log.ledger.attempts.set(seqs, attempts);
+    }
+
+    pub fn has_seen(&self, queue: QueueId, id: &[u8; 16], now_ms: u64) -> bool {
+        self.seen.get(&queue).is_some_and(|seen| seen.contains(id, now_ms))
+    }
+
+    /// Remembers ids. Their messages must have been appended, so that no crash keeps an id whose
+    /// message it loses.
+    pub fn remember(
+        &mut self,
+        queue: QueueId,
+        sightings: Vec<Sighting>,
+        capacity: u64,
+        durable: bool,
+    ) {
+        let seen = self.seen.entry(queue).or_default();
+        (seen.capacity, seen.durable) = (capacity, durable);
+        sightings.iter().for_each(|&sighting| seen.insert(sighting));
+        if durable && !sightings.is_empty() {
+            self.journal.append(&Record::Seen { queue, capacity, sightings }, &[]);
+        }
+    }
+
+    pub fn forget_seen(&mut self, queue: QueueId) {
+        self.seen.remove(&queue);
+    }
+
+    /// Has all that was journalled so far synced as soon as can be.
+    pub fn hurry(&mut self) -> Ticket {
+        self.journal.hurry()
+    }
+
+    pub fn is_stored(&self, ticket: Ticket) -> bool {
+        self.journal.is_stored(ticket)
+    }
+
+    /// The bytes that queued messages pin in memory.
+    pub fn held_bytes(&self) -> usize {
+        self.meter.bytes()
+    }
+
+    /// Whether publishers must wait for spills to free memory.
+    pub fn is_memory_full(&self) -> bool {
+        self.meter.bytes() > self.budget.cache_max_bytes
+    }
+
+    /// Whether publishers of persistent messages must wait for the journal or a checkpoint.
+    pub fn is_journal_behind(&self) -> bool {
+        self.journal.unstored_bytes() > self.budget.writing_bytes
+            || self.journal.file_bytes()
+                > 2 * (self.budget.journal_bytes + self.checkpoint.cost_bytes())
+    }
+
+    /// Whether all publishers must wait for room on the disk.
+    pub fn is_disk_full(&self) -> bool {
+        self.space.is_low() || self.space.is_failing()
+    }
+
+    pub fn set_free_disk(&mut self, free_bytes: u64) {
+        self.space.set_free(free_bytes);
+    }
+
+    /// Whether this shard no longer needs the journals of earlier epochs.
+    pub fn has_checkpointed(&self) -> bool {
+        self.checkpoint.has_completed
+    }
+
+    /// Removes the journals of earlier epochs, once no shard needs them.
+    pub fn retire_inherited(&mut self) {
+        if !self.closed {
+            self.journal.append(&Record::EpochsRetired, &[]);
+            self.dead.append(&mut self.inherited);
+        }
+    }
+
+    /// Records a clean stop. Every message that had been delivered must have been returned.
+    pub fn close(&mut self, shards: u16) -> Ticket {
+        for (&key, log) in self.logs.iter().filter(|(_, log)| log.durable) {
+            for (seqs, attempts) in log.attempts().iter() {
+                self.journal.append(&Record::Returned { log: key, seqs, attempts }, &[]);
+            }
+        }
+        self.checkpoint.abandon();
+        self.compaction = Default::default();
+        self.closed = true;
+        self.journal.close_batch(&mut self.jobs);
+        self.journal.append(&Record::Closed { shards }, &[]);
+        self.journal.hurry()
+    }
+
+    /// Moves the store's own work on, and hands over the jobs that are ready for the disk.
+    pub fn poll(&mut self, now_ms: u64, jobs: &mut Vec<Job>) {
+        self.relieve(now_ms);
+        self.advance_checkpoint();
+        self.start_spills();
+        self.compact();
+        let ticket = self.journal.ticket();
+        self.doomed.extend(self.dead.drain(..).map(|file| (ticket, file)));
+        while let Some((_, file)) = self.doomed.pop_front_if(|it| self.journal.is_stored(it.0)) {
+            self.spills.unsynced.remove(&file);
+            self.jobs.push(Job::new(Task::Remove(file), vec![Step::Remove(file)]));
+        }
+        self.journal.poll(now_ms, &mut self.jobs);
+        jobs.append(&mut self.jobs);
+    }
+
+    /// When [`Store::poll`] has something to do without any input.
+    pub fn deadline_ms(&self) -> Option<u64> {
+        let relief_ms =
+            (self.is_memory_full() && self.spills.is_idle()).then_some(self.spills.relief_ms);
+        let checkpoint_ms = self.checkpoint.has_work().then_some(0);
+        [self.journal.due_ms(), relief_ms, checkpoint_ms].into_iter().flatten().min()
+    }
+
+    pub fn complete(&mut self, purpose: Purpose, outcome: io::Result<Bytes>) {
+        match purpose.0 {
+            Task::Commit => {
+                self.space.note_write(self.journal.file(), outcome.as_ref().err());
+                self.journal.committed(outcome.is_ok(), &mut self.jobs);
+            }
+            Task::Spill(key, extent) => {
+                self.space.note_write(extent.file, outcome.as_ref().err());
+                self.spilled(key, extent, outcome.is_ok());
+            }
+            Task::Barrier(files) => self.passed_barrier(files, outcome.is_ok()),
+            Task::Load(key, extent) => self.loaded(key, extent, outcome),
+            Task::Remove(file) => {
+                if let Err(error) = outcome {
+                    tracing::warn!("cannot remove {file} before the next start: {error}");
+                }
+            }
+        }
+    }
+
+    /// A queue for which a read has ended.
+    pub fn take_woken(&mut self) -> Option<QueueId> {
+        self.woken.pop()
+    }
+}

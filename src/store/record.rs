@@ -1,0 +1,176 @@
+//! The records that journals and segments consist of. `docs/storage.md` has the format.
+//!
+//! Variants and fields are stored by position: add new ones at the end only.
+
+use std::ops::Range;
+
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+
+use super::disk::FileName;
+use super::seen::Sighting;
+use super::shelf::Extent;
+use crate::ids::{LaneId, QueueId};
+use crate::message::{Run, Traits};
+use crate::ranges::Ranges;
+
+/// The body's length, the body's checksum, and a checksum of those two.
+const HEAD_BYTES: usize = 12;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct LogKey {
+    pub queue: QueueId,
+    pub lane: LaneId,
+}
+
+/// What a queue notes about a run when it takes it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Stamp {
+    pub at_ms: u64,
+    /// Where the run stands among those of the queue's other lanes.
+    pub order: u64,
+}
+
+/// What has happened to a message that was delivered and came back.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Attempts {
+    /// Zero on a queue that does not count, and for a delivery that a crash may have hidden.
+    pub returns: u32,
+    /// The returns that were a `basic.reject` or the loss of a consumer.
+    pub failures: u32,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(super) struct Place {
+    pub log: LogKey,
+    pub seq: u64,
+    pub stamp: Stamp,
+}
+
+/// Which of a log's messages are unsettled, and what became of them.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(super) struct Ledger {
+    pub next_seq: u64,
+    pub live: Ranges,
+    /// The bodies of the live messages.
+    pub body_bytes: u64,
+    /// Has an entry for each live message that was delivered before.
+    pub attempts: Ranges<Attempts>,
+    /// Whether a live message may have a TTL of its own.
+    pub has_ttls: bool,
+}
+
+impl Ledger {
+    pub(super) fn add(&mut self, seq: u64, run: &Run) {
+        self.next_seq = seq + u64::from(run.count());
+        self.live.insert(seq..self.next_seq);
+        self.body_bytes += run.body_bytes();
+        self.has_ttls |= run.traits.ttl_ms.is_some();
+    }
+
+    pub(super) fn settle(&mut self, seqs: Range<u64>, body_bytes: u64) {
+        self.live.remove(seqs.clone());
+        self.attempts.remove(seqs);
+        self.body_bytes = self.body_bytes.saturating_sub(body_bytes);
+        if self.live.is_empty() {
+            (self.body_bytes, self.has_ttls) = (0, false);
+        }
+    }
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(super) enum Record {
+    /// Begins each journal write, at this offset of this file: all before it has been synced.
+    Synced {
+        file: FileName,
+        offset: u64,
+    },
+    /// New messages. Their frames follow.
+    Enqueued(Place, Traits),
+    /// The messages of the last `Enqueued`, in another log too.
+    EnqueuedAgain(Place),
+    /// A copy of messages that were enqueued earlier. Their frames follow.
+    Copied(Place, Traits),
+    Settled {
+        log: LogKey,
+        seqs: Range<u64>,
+        body_bytes: u64,
+    },
+    Returned {
+        log: LogKey,
+        seqs: Range<u64>,
+        attempts: Attempts,
+    },
+    /// Replaces all that earlier records said of a log, except the copies of its messages.
+    State {
+        log: LogKey,
+        ledger: Ledger,
+        extents: Vec<Extent>,
+    },
+    /// Ids that a deduplicating queue has seen, oldest first, and how many it keeps.
+    Seen {
+        queue: QueueId,
+        capacity: u64,
+        sightings: Vec<Sighting>,
+    },
+    /// This shard's earlier files of this epoch are no longer needed.
+    Checkpointed,
+    /// No journal of an earlier epoch is needed.
+    EpochsRetired,
+    /// Ends a journal file that another follows.
+    Sealed,
+    /// Ends the journal of one of this many shards after a clean stop.
+    Closed {
+        shards: u16,
+    },
+}
+
+impl Record {
+    pub(super) fn write(&self, frames: &[u8], out: &mut Vec<u8>) {
+        let start = out.len();
+        out.extend_from_slice(&[0; HEAD_BYTES]);
+        postcard::to_io(self, &mut *out).expect("a vector takes every write");
+        out.extend_from_slice(frames);
+        let (head, body) = out[start..].split_at_mut(HEAD_BYTES);
+        let length = u32::try_from(body.len()).expect("a record is smaller than 4 GiB");
+        head[..4].copy_from_slice(&length.to_le_bytes());
+        head[4..8].copy_from_slice(&crc32fast::hash(body).to_le_bytes());
+        let check = crc32fast::hash(&head[..8]);
+        head[8..].copy_from_slice(&check.to_le_bytes());
+    }
+}
+
+/// A record as read, with its messages if it has any.
+pub(super) struct Entry {
+    pub record: Record,
+    pub run: Option<Run>,
+    /// The offset after it.
+    pub end: usize,
+}
+
+/// The record at `offset`, or what is wrong with it.
+pub(super) fn read(bytes: &Bytes, offset: usize) -> Result<Entry, &'static str> {
+    let (head, rest) =
+        bytes[offset..].split_first_chunk::<HEAD_BYTES>().ok_or("a record is cut short")?;
+    let [length, sum, check] = [0, 1, 2].map(|n| u32::from_le_bytes(head.as_chunks().0[n]));
+    if crc32fast::hash(&head[..8]) != check {
+        return Err("a record's head fails its checksum");
+    }
+    let body = rest.get(..length as usize).ok_or("a record is cut short")?;
+    if crc32fast::hash(body) != sum {
+        return Err("a record fails its checksum");
+    }
+    let (record, frames) = postcard::take_from_bytes(body).map_err(|_| "an unknown record")?;
+    let run = match record {
+        Record::Enqueued(_, traits) | Record::Copied(_, traits) => {
+            Some(Run::parse(bytes.slice_ref(frames), traits).ok_or("a record's messages are cut")?)
+        }
+        _ => None,
+    };
+    Ok(Entry { record, run, end: offset + HEAD_BYTES + body.len() })
+}
+
+/// The first sound record that begins after `offset`, and where.
+pub(super) fn find_after(bytes: &Bytes, offset: usize) -> Option<(usize, Entry)> {
+    (offset + 1..bytes.len()).find_map(|at| Some((at, read(bytes, at).ok()?)))
+}

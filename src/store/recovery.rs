@@ -1,0 +1,220 @@
+//! Rebuilding the logs from the journals, before the broker serves.
+//!
+//! Recovery writes no message and no record. It cuts torn tails, removes what nothing refers to
+//! and creates the next epoch's empty journals, so it is quick and works on a full disk. The old
+//! journals stay until every shard has made a checkpoint.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io;
+
+use super::disk::{Damage, FileKind, FileName, Folder};
+use super::record::{self, Entry, LogKey, Record};
+use super::replay::{RecoveredLog, Replay};
+use super::seen::Seen;
+use crate::ids::{QueueId, ShardId};
+
+#[derive(Debug, thiserror::Error)]
+pub enum RecoveryError {
+    #[error(transparent)]
+    Io(#[from] io::Error),
+    #[error(transparent)]
+    Damage(#[from] Damage),
+    #[error("no file holds message {seq} of queue {}: a journal file is missing", log.queue.0)]
+    Missing { log: LogKey, seq: u64 },
+    #[error("the journals know queue {}, which the catalog never had: the catalog is missing or older than the messages", .0.0)]
+    StaleCatalog(QueueId),
+}
+
+/// What one shard's store starts from.
+pub struct Recovered {
+    pub(super) journal: FileName,
+    pub(super) logs: Vec<(LogKey, RecoveredLog)>,
+    pub(super) seen: Vec<(QueueId, Seen)>,
+    /// The journals of earlier epochs.
+    pub(super) inherited: Vec<FileName>,
+}
+
+/// What the catalog knows of a queue that the journals name.
+#[derive(Clone, Copy)]
+pub enum Fate {
+    On(ShardId),
+    Deleted,
+    NeverDeclared,
+}
+
+/// A journal file's sound records.
+pub(super) struct JournalFile {
+    pub name: FileName,
+    pub entries: Vec<Entry>,
+    /// The first record that is not sound, and whether a later write shows that it had been synced.
+    pub flaw: Option<(Damage, bool)>,
+}
+
+impl JournalFile {
+    pub(super) fn read(folder: &mut impl Folder, name: FileName) -> io::Result<Self> {
+        let bytes = folder.read(name)?;
+        let (mut entries, mut at) = (Vec::new(), 0);
+        while at < bytes.len() {
+            match record::read(&bytes, at) {
+                Ok(entry) => {
+                    at = entry.end;
+                    entries.push(entry);
+                }
+                Err(cause) => {
+                    let damage = Damage { file: name, offset: at as u64, cause };
+                    let flaw = Some((damage, is_vouched_for(&bytes, name, at)));
+                    return Ok(Self { name, entries, flaw });
+                }
+            }
+        }
+        Ok(Self { name, entries, flaw: None })
+    }
+
+    fn sound_bytes(&self) -> u64 {
+        self.entries.last().map_or(0, |entry| entry.end as u64)
+    }
+
+    fn has(&self, is_wanted: impl Fn(&Record) -> bool) -> bool {
+        self.entries.iter().any(|entry| is_wanted(&entry.record))
+    }
+}
+
+/// Whether a `Synced` record follows the flaw at `offset`.
+fn is_vouched_for(bytes: &bytes::Bytes, name: FileName, mut offset: usize) -> bool {
+    while let Some((at, entry)) = record::find_after(bytes, offset) {
+        if matches!(entry.record, Record::Synced { file, offset } if (file, offset) == (name, at as u64))
+        {
+            return true;
+        }
+        offset = entry.end - 1;
+    }
+    false
+}
+
+/// Reads the journals that no checkpoint has retired, in the order of their replay.
+pub(super) fn read_journals(
+    folder: &mut impl Folder,
+    files: &BTreeMap<FileName, u64>,
+) -> io::Result<Vec<JournalFile>> {
+    let mut journals: Vec<JournalFile> = Vec::new();
+    let (mut oldest_epoch, mut complete) = (0, BTreeSet::new());
+    for &name in files.keys().rev().filter(|name| name.kind == FileKind::Journal) {
+        if name.epoch < oldest_epoch || complete.contains(&(name.epoch, name.shard)) {
+            continue;
+        }
+        let journal = JournalFile::read(folder, name)?;
+        if journal.has(|record| matches!(record, Record::Checkpointed)) {
+            complete.insert((name.epoch, name.shard));
+        }
+        if journal.has(|record| matches!(record, Record::EpochsRetired)) {
+            oldest_epoch = name.epoch;
+        }
+        journals.push(journal);
+    }
+    journals.reverse();
+    Ok(journals)
+}
+
+/// Fails unless the only flaws are at the ends of the last epoch's journals, where a crash leaves
+/// them.
+fn check_journals(journals: &[JournalFile]) -> Result<(), Damage> {
+    let last_epoch = journals.last().map(|journal| journal.name.epoch);
+    for (index, journal) in journals.iter().enumerate() {
+        let name = journal.name;
+        let is_sibling =
+            |it: &&JournalFile| (it.name.epoch, it.name.shard) == (name.epoch, name.shard);
+        let next = journals.get(index + 1).filter(is_sibling);
+        let before = journals[..index].last().filter(is_sibling);
+        let damage = |file, offset, cause| Err(Damage { file, offset, cause });
+        if let Some((damage, vouched)) = &journal.flaw
+            && (*vouched || next.is_some() || Some(name.epoch) != last_epoch)
+        {
+            return Err(damage.clone());
+        }
+        if next.is_some() && !journal.has(|record| matches!(record, Record::Sealed)) {
+            return damage(name, journal.sound_bytes(), "the file ends before its seal");
+        }
+        if name.number > 0
+            && before.is_none_or(|before| before.name.next() != name)
+            && !journal.has(|record| matches!(record, Record::Checkpointed))
+        {
+            return damage(FileName { number: name.number - 1, ..name }, 0, "the file is missing");
+        }
+    }
+    Ok(())
+}
+
+/// Whether every shard of the last epoch closed its journal.
+fn stopped_cleanly(journals: &[JournalFile]) -> bool {
+    let last_epoch = journals.last().map(|journal| journal.name.epoch);
+    let entries = journals.iter().filter(|it| Some(it.name.epoch) == last_epoch);
+    let closes = entries.flat_map(|it| &it.entries).filter_map(|entry| match entry.record {
+        Record::Closed { shards } => Some(usize::from(shards)),
+        _ => None,
+    });
+    let closes: Vec<_> = closes.collect();
+    closes.first() == Some(&closes.len())
+}
+
+/// Recovers the folder for `shards` shards, however many wrote it.
+pub fn recover(
+    folder: &mut impl Folder,
+    shards: u16,
+    fate: impl Fn(QueueId) -> Fate,
+) -> Result<Vec<Recovered>, RecoveryError> {
+    let files: BTreeMap<_, _> = folder.list()?.into_iter().collect();
+    let journals = read_journals(folder, &files)?;
+    check_journals(&journals)?;
+    let is_clean = stopped_cleanly(&journals);
+    let lengths: Vec<_> = journals.iter().map(|it| (it.name, it.sound_bytes())).collect();
+    let mut replay = Replay::default();
+    for journal in journals {
+        replay.apply_file(journal)?;
+    }
+
+    let epoch = files.keys().map(|name| name.epoch + 1).max().unwrap_or(1);
+    let mut recovered: Vec<_> = (0..shards)
+        .map(|shard| Recovered {
+            journal: FileName::first_journal(epoch, ShardId(shard)),
+            logs: Vec::new(),
+            seen: Vec::new(),
+            inherited: lengths.iter().map(|&(name, _)| name).collect(),
+        })
+        .collect();
+    let shard_of = |queue| match fate(queue) {
+        Fate::On(shard) => Ok(Some(shard.index())),
+        Fate::Deleted => Ok(None),
+        Fate::NeverDeclared => Err(RecoveryError::StaleCatalog(queue)),
+    };
+    let mut needed: BTreeSet<_> = lengths.iter().map(|&(name, _)| name).collect();
+    for (key, history) in replay.logs {
+        if let Some(shard) = shard_of(key.queue)? {
+            let log = history.resolve(is_clean);
+            let log = log.map_err(|seq| RecoveryError::Missing { log: key, seq })?;
+            needed.extend(log.extents.iter().map(|extent| extent.file));
+            recovered[shard].logs.push((key, log));
+        }
+    }
+    for (queue, seen) in replay.seen {
+        if let Some(shard) = shard_of(queue)? {
+            recovered[shard].seen.push((queue, seen));
+        }
+    }
+    if let (true, Some(&segment)) = (lengths.is_empty(), files.keys().next()) {
+        return Err(Damage { file: segment, offset: 0, cause: "there is no journal for it" }.into());
+    }
+
+    // What was replayed may be only in the page cache. It must last before anything builds on it.
+    for &(name, bytes) in lengths.iter().filter(|(name, _)| name.epoch + 1 == epoch) {
+        folder.set_length(name, bytes)?;
+    }
+    folder.sync()?;
+    for &name in files.keys().filter(|name| !needed.contains(name)) {
+        folder.remove(name)?;
+    }
+    for shard in &recovered {
+        folder.set_length(shard.journal, 0)?;
+    }
+    folder.sync()?;
+    Ok(recovered)
+}

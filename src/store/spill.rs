@@ -1,0 +1,167 @@
+//! Moving messages from memory to segments, and choosing whose.
+
+use std::collections::{BTreeSet, VecDeque};
+
+use super::Store;
+use super::cache::Backing;
+use super::disk::{FileKind, FileName, Job, Step, Task};
+use super::log::Log;
+use super::record::{LogKey, Place, Record};
+use super::shelf::Extent;
+use crate::config::Budget;
+
+pub(super) struct Spills {
+    /// The logs whose `spill_below` is set.
+    waiting: VecDeque<LogKey>,
+    writing_bytes: usize,
+    last_file: FileName,
+    /// Segments of durable logs that have been written since the last barrier began.
+    pub unsynced: BTreeSet<FileName>,
+    /// Set from a refused write until the next tick.
+    pub refused: bool,
+    /// When the logs may next be searched for memory to free.
+    pub relief_ms: u64,
+}
+
+impl Spills {
+    pub(super) fn new(journal: FileName) -> Self {
+        Self {
+            waiting: VecDeque::new(),
+            writing_bytes: 0,
+            last_file: FileName { kind: FileKind::Segment, ..journal },
+            unsynced: BTreeSet::new(),
+            refused: false,
+            relief_ms: 0,
+        }
+    }
+
+    pub(super) fn is_idle(&self) -> bool {
+        self.waiting.is_empty() && self.writing_bytes == 0
+    }
+
+    /// Has all that the log now holds in memory written out.
+    pub(super) fn request(&mut self, key: LogKey, log: &mut Log) {
+        if log.cache.weight(Backing::Unsaved) > 0
+            && log.spill_below.replace(log.ledger.next_seq).is_none()
+        {
+            self.waiting.push_back(key);
+        }
+    }
+}
+
+impl Store {
+    /// Frees memory, from the largest logs first, until a quarter of the budget is spare.
+    pub(super) fn relieve(&mut self, now_ms: u64) {
+        let held_bytes = self.meter.bytes();
+        if held_bytes <= self.budget.cache_bytes || now_ms < self.spills.relief_ms {
+            return;
+        }
+        // The search takes time in proportion to the logs, so many logs make it rarer.
+        self.spills.relief_ms = now_ms + 1 + self.logs.len() as u64 / 2000;
+        let mut logs: Vec<_> = self.logs.iter_mut().filter(|it| it.1.cached_bytes() > 0).collect();
+        logs.sort_unstable_by_key(|(key, log)| std::cmp::Reverse((log.cached_bytes(), **key)));
+        let mut excess_bytes = held_bytes - self.budget.cache_bytes * 3 / 4;
+        for (&key, log) in logs {
+            excess_bytes = excess_bytes.saturating_sub(log.cached_bytes());
+            log.cache.evict_saved();
+            self.spills.request(key, log);
+            if excess_bytes == 0 {
+                break;
+            }
+        }
+    }
+
+    /// Starts as many writes as the budget allows, an extent for each waiting log in turn.
+    pub(super) fn start_spills(&mut self) {
+        while !self.spills.refused
+            && self.space.allows_spills()
+            && self.spills.writing_bytes < self.budget.writing_bytes
+            && let Some(key) = self.spills.waiting.pop_front()
+        {
+            let Some(log) = self.logs.get_mut(&key) else { continue };
+            let spills = &mut self.spills;
+            let Some((extent, bytes)) = next_extent(key, log, &self.budget, &mut spills.last_file)
+            else {
+                log.spill_below = None;
+                continue;
+            };
+            spills.writing_bytes += bytes.len();
+            spills.waiting.push_back(key);
+            let write =
+                Step::Write { file: extent.file, offset: extent.offset, bytes: bytes.into() };
+            self.jobs.push(Job::new(Task::Spill(key, extent), vec![write]));
+        }
+    }
+
+    pub(super) fn spilled(&mut self, key: LogKey, mut extent: Extent, succeeded: bool) {
+        self.spills.writing_bytes -= extent.bytes as usize;
+        let Some(log) = self.logs.get_mut(&key) else { return };
+        let (file, seqs) = (extent.file, extent.seqs.clone());
+        if !succeeded {
+            self.spills.refused = true;
+            log.cache.set_backing(seqs.clone(), Backing::Unsaved);
+            log.unsaved_from = log.unsaved_from.min(seqs.start);
+            log.shelf.seal(file);
+            self.spills.request(key, log);
+        } else {
+            log.cache.remove_if(seqs.clone(), |_| true);
+            extent.barrier = self.checkpoint.next_barrier();
+            if log.durable {
+                self.spills.unsynced.insert(file);
+            }
+            let before = log.shelf.joinable(&extent, self.budget.extent_bytes);
+            match before.map(|before| before.seqs.end) {
+                Some(end) if log.cache.overlapping(end..seqs.start).next().is_none() => {
+                    log.shelf.join(end, extent, &log.ledger.live);
+                }
+                _ => log.shelf.insert(extent, &log.ledger.live),
+            }
+        }
+        log.shelf.release(file, &mut self.dead);
+    }
+}
+
+/// Encodes the live messages of the next unsaved chunks, and marks those as being written.
+fn next_extent(
+    key: LogKey,
+    log: &mut Log,
+    budget: &Budget,
+    last_file: &mut FileName,
+) -> Option<(Extent, Vec<u8>)> {
+    let candidates = log.cache.overlapping(log.unsaved_from..log.spill_below?);
+    let mut chunks = candidates.skip_while(|chunk| chunk.backing != Backing::Unsaved).peekable();
+    let start = chunks.peek()?.seq;
+    let next_extent = log.shelf.after(start).next().map_or(u64::MAX, |extent| extent.seqs.start);
+    let (mut bytes, mut end, mut count, mut body_bytes, mut last_ms) = (Vec::new(), start, 0, 0, 0);
+    for chunk in chunks.take_while(|it| it.backing == Backing::Unsaved && it.seq < next_extent) {
+        if end > start && bytes.len() + chunk.run.frames().len() > budget.extent_bytes {
+            break;
+        }
+        for (seq, run) in chunk.live_parts(&log.ledger.live) {
+            let place = Place { log: key, seq, stamp: chunk.stamp };
+            Record::Copied(place, run.traits).write(run.frames(), &mut bytes);
+            count += run.count();
+            body_bytes += run.body_bytes() as u32;
+        }
+        (end, last_ms) = (chunk.seqs().end, last_ms.max(chunk.stamp.at_ms));
+    }
+    log.cache.set_backing(start..end, Backing::Writing);
+    log.unsaved_from = end;
+    let (file, offset) = log.shelf.reserve(bytes.len(), budget.segment_bytes, || {
+        *last_file = last_file.next();
+        *last_file
+    });
+    let extent = Extent {
+        seqs: start..end,
+        file,
+        offset,
+        bytes: bytes.len() as u32,
+        count,
+        body_bytes,
+        last_ms,
+        live: 0,
+        barrier: 0,
+        loading: false,
+    };
+    Some((extent, bytes))
+}

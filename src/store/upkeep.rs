@@ -1,0 +1,66 @@
+//! What the store does by the clock: retries, and giving back memory and disk that idle logs hold.
+
+use super::Store;
+use super::cache::Backing;
+
+const SURVEY_INTERVAL_MS: u64 = 1000;
+/// How many extents' worth an idle log keeps in memory.
+const IDLE_EXTENTS: usize = 4;
+
+#[derive(Default)]
+pub(super) struct Upkeep {
+    next_survey_ms: u64,
+    /// The journal's size at the last survey.
+    journal_bytes: usize,
+}
+
+impl Store {
+    pub fn tick(&mut self, now_ms: u64) {
+        self.spills.refused = false;
+        if self.spills.is_idle() {
+            self.space.note_spills_done();
+        }
+        self.journal.retry(&mut self.jobs);
+        self.checkpoint.retry();
+        self.retry_loads();
+        if self.closed {
+            return;
+        }
+        self.journal.vouch();
+        if now_ms >= self.upkeep.next_survey_ms {
+            self.upkeep.next_survey_ms = now_ms + SURVEY_INTERVAL_MS;
+            self.survey();
+        }
+    }
+
+    fn survey(&mut self) {
+        let extent_bytes = self.budget.extent_bytes;
+        let may_compact = self.compaction.waiting.is_empty();
+        let mut unsaved_bytes = 0;
+        for (&key, log) in &mut self.logs {
+            if !std::mem::take(&mut log.active) && log.cached_bytes() > IDLE_EXTENTS * extent_bytes
+            {
+                log.cache.evict_saved();
+                self.spills.request(key, log);
+            }
+            if may_compact && !log.shelf.is_empty() {
+                let sparse = log.shelf.survey(extent_bytes as u64);
+                self.compaction.waiting.extend(sparse.into_iter().map(|file| (key, file)));
+            }
+            if log.durable {
+                unsaved_bytes += log.cache.weight(Backing::Unsaved);
+            }
+        }
+
+        // A journal that has gone quiet, or whose room is needed, is retired before it is full.
+        let journal_bytes = self.journal.file_bytes();
+        let before = std::mem::replace(&mut self.upkeep.journal_bytes, journal_bytes);
+        if !self.checkpoint.is_running() {
+            self.checkpoint.bound_copies(unsaved_bytes);
+            let is_quiet = journal_bytes.abs_diff(before) < extent_bytes || self.space.is_low();
+            if is_quiet && journal_bytes > 2 * (extent_bytes + self.checkpoint.cost_bytes()) {
+                self.begin_checkpoint(true);
+            }
+        }
+    }
+}
