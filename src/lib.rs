@@ -1,12 +1,16 @@
 //! A thread-per-core AMQP 0-9-1 message broker. `docs/architecture.md` explains the parts.
 
 pub mod amqp;
+pub mod catalog;
 pub mod cli;
 pub mod config;
 pub mod ids;
+pub mod letter;
 pub mod load;
 pub mod message;
+pub mod post;
 pub mod ranges;
 pub mod routing;
+pub mod sorter;
 pub mod store;
 pub mod topology;

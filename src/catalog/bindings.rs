@@ -1,0 +1,51 @@
+//! Bindings by their ends, so that deleting either end takes time in proportion to its own.
+
+use std::collections::BTreeSet;
+use std::hash::Hash;
+use std::sync::Arc;
+
+use crate::ids::{ExchangeId, IdMap};
+use crate::topology::{BindingDef, Destination};
+
+/// No set is empty.
+type Index<K> = IdMap<K, BTreeSet<Arc<BindingDef>>>;
+
+#[derive(Default)]
+pub(super) struct Bindings {
+    by_source: Index<ExchangeId>,
+    by_destination: Index<Destination>,
+}
+
+impl Bindings {
+    pub(super) fn contains(&self, binding: &BindingDef) -> bool {
+        self.by_source.get(&binding.source).is_some_and(|set| set.contains(binding))
+    }
+
+    pub(super) fn is_source(&self, exchange: ExchangeId) -> bool {
+        self.by_source.contains_key(&exchange)
+    }
+
+    pub(super) fn from(&self, source: ExchangeId) -> Vec<Arc<BindingDef>> {
+        self.by_source.get(&source).into_iter().flatten().cloned().collect()
+    }
+
+    pub(super) fn to(&self, destination: Destination) -> Vec<Arc<BindingDef>> {
+        self.by_destination.get(&destination).into_iter().flatten().cloned().collect()
+    }
+
+    pub(super) fn insert(&mut self, binding: &Arc<BindingDef>) {
+        self.by_source.entry(binding.source).or_default().insert(binding.clone());
+        self.by_destination.entry(binding.destination).or_default().insert(binding.clone());
+    }
+
+    pub(super) fn remove(&mut self, binding: &BindingDef) {
+        remove_from(&mut self.by_source, binding.source, binding);
+        remove_from(&mut self.by_destination, binding.destination, binding);
+    }
+}
+
+fn remove_from<K: Eq + Hash>(index: &mut Index<K>, key: K, binding: &BindingDef) {
+    if index.get_mut(&key).is_some_and(|set| set.remove(binding) && set.is_empty()) {
+        index.remove(&key);
+    }
+}

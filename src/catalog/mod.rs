@@ -1,0 +1,179 @@
+//! The one authority on the topology. It checks each request, stores what is durable, sends the
+//! changes to every shard in one order, and answers once all have applied them.
+
+mod bindings;
+mod plan;
+mod stored;
+
+use std::collections::{BTreeSet, VecDeque};
+use std::io;
+
+use self::bindings::Bindings;
+pub use self::stored::{Storage, Write};
+use crate::amqp::ReplyCode;
+use crate::ids::{ChannelAddr, ConnectionAddr, IdMap, QueueId, ShardId, Version};
+use crate::letter::{Answer, Letter, Mail, Request, ToCatalog, ToChannel, ToShard};
+use crate::store::Fate;
+use crate::topology::{Change, Topology};
+
+/// An answer that waits for the shards to reach a version.
+struct Reply {
+    version: Version,
+    shard: ShardId,
+    letter: Letter,
+}
+
+pub struct Catalog {
+    topology: Topology,
+    bindings: Bindings,
+    exclusive: IdMap<ConnectionAddr, BTreeSet<QueueId>>,
+    /// Queues and exchanges draw their ids from this.
+    next_id: u64,
+    /// Where the next shared queue goes.
+    next_shard: u16,
+    version: Version,
+    /// The version that each shard has applied.
+    applied: Vec<Version>,
+    replies: VecDeque<Reply>,
+    /// Made since the last version, and what they write.
+    changes: Vec<Change>,
+    writes: Vec<Write>,
+    /// Removals that the disk refused. Their queues are stopped, so they are not given up.
+    postponed: Vec<ToCatalog>,
+}
+
+impl Catalog {
+    /// Builds the catalog from what `storage` holds, or gives a new one its vhost and its user.
+    /// Returns the changes that bring a shard to the same state.
+    pub fn open(
+        storage: &mut impl Storage,
+        shards: u16,
+        salt: [u8; 4],
+    ) -> io::Result<(Self, Vec<Change>)> {
+        let mut catalog = Self {
+            topology: Topology::default(),
+            bindings: Bindings::default(),
+            exclusive: IdMap::default(),
+            next_id: 1,
+            next_shard: 0,
+            version: Version(0),
+            applied: vec![Version(0); shards.into()],
+            replies: VecDeque::new(),
+            changes: Vec::new(),
+            writes: Vec::new(),
+            postponed: Vec::new(),
+        };
+        if !catalog.load(storage)? {
+            catalog.seed(salt);
+            catalog.commit(storage)?;
+        }
+        let changes = std::mem::take(&mut catalog.changes);
+        Ok((catalog, changes))
+    }
+
+    pub fn fate(&self, queue: QueueId) -> Fate {
+        match self.topology.queue(queue) {
+            Some(def) => Fate::On(def.shard),
+            None if queue.0 < self.next_id => Fate::Deleted,
+            None => Fate::NeverDeclared,
+        }
+    }
+
+    /// Handles letters with at most one commit, and hands `send` the mail that follows from them.
+    /// It is to be called every second or so even with none, to retry what the disk has refused.
+    pub fn handle(
+        &mut self,
+        letters: Vec<ToCatalog>,
+        storage: &mut impl Storage,
+        mut send: impl FnMut(ShardId, Mail),
+    ) {
+        let mut all = std::mem::take(&mut self.postponed);
+        all.extend(letters);
+        let mut replies: Vec<_> = all.iter().filter_map(|letter| self.carry_out(letter)).collect();
+        if let Err(error) = self.commit(storage) {
+            tracing::error!("cannot write the catalog: {error}");
+            self.undo(0);
+            let transient = all.into_iter().filter_map(|it| self.carry_out_transient(it, &error));
+            replies = transient.collect();
+        }
+
+        if !self.changes.is_empty() {
+            self.version.0 += 1;
+            let changes: std::sync::Arc<[Change]> = std::mem::take(&mut self.changes).into();
+            for shard in 0..self.applied.len() as u16 {
+                send(ShardId(shard), Mail::Changes(changes.clone()));
+            }
+        }
+        let version = self.version;
+        self.replies.extend(replies.into_iter().map(|(shard, letter)| Reply {
+            version,
+            shard,
+            letter,
+        }));
+        // The asker's own shard need not have said so: mail waits there for its version.
+        while let Some(reply) = self.replies.pop_front_if(|reply| {
+            let mut shards = self.applied.iter().enumerate();
+            shards.all(|(index, &applied)| applied >= reply.version || index == reply.shard.index())
+        }) {
+            send(
+                reply.shard,
+                Mail::Letters { version: reply.version, letters: vec![reply.letter] },
+            );
+        }
+    }
+
+    fn carry_out(&mut self, letter: &ToCatalog) -> Option<(ShardId, Letter)> {
+        match letter {
+            ToCatalog::Applied(shard, version) => {
+                self.applied[shard.index()] = *version;
+                None
+            }
+            ToCatalog::Disown(connection) => {
+                for queue in self.exclusive.get(connection).cloned().unwrap_or_default() {
+                    self.remove_queue(queue);
+                }
+                Some((connection.shard, Letter::Shard(ToShard::Disowned(*connection))))
+            }
+            ToCatalog::Request(asker, request) => {
+                let answer = self.plan(request).unwrap_or_else(Answer::Refused);
+                asker.map(|asker| reply(asker, answer))
+            }
+        }
+    }
+
+    /// Carries out a letter unless it needs the disk, which has just failed with `error`.
+    fn carry_out_transient(
+        &mut self,
+        letter: ToCatalog,
+        error: &io::Error,
+    ) -> Option<(ShardId, Letter)> {
+        let before = self.changes.len();
+        let outcome = self.carry_out(&letter);
+        if self.writes.is_empty() {
+            return outcome;
+        }
+        self.undo(before);
+        match letter {
+            ToCatalog::Request(asker, request) if !matches!(request, Request::RemoveQueue(_)) => {
+                let reason = format!("cannot store the change: {error}");
+                asker.map(|it| reply(it, Answer::Refused(ReplyCode::ResourceError.because(reason))))
+            }
+            removal => {
+                self.postponed.push(removal);
+                None
+            }
+        }
+    }
+
+    /// Takes back all changes but the first `kept`, none of which is durable.
+    fn undo(&mut self, kept: usize) {
+        for change in self.changes.split_off(kept).iter().rev() {
+            self.apply(&change.inverse());
+        }
+        self.writes.clear();
+    }
+}
+
+fn reply(asker: ChannelAddr, answer: Answer) -> (ShardId, Letter) {
+    (asker.connection.shard, Letter::Channel(asker, ToChannel::Answer(answer)))
+}

@@ -1,0 +1,280 @@
+//! Everything that one owner can say to another. Letters between two owners keep their order.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use smallvec::SmallVec;
+
+use crate::amqp::{Exception, TableBuf};
+use crate::ids::{
+    ChannelAddr, ConnectionAddr, ConsumerAddr, ConsumerId, LaneId, Name, QueueAddr, QueueId,
+    ShardId, Version,
+};
+use crate::message::Run;
+use crate::ranges::Ranges;
+use crate::topology::{Change, ConsumerArguments, ExchangeDef, QueueDef};
+
+/// What a shard's mailbox carries.
+#[derive(Debug)]
+pub enum Mail {
+    /// They wait until the receiver has the sender's version of the topology. Otherwise a publish
+    /// could overtake the creation of its queue.
+    Letters { version: Version, letters: Vec<Letter> },
+    /// The changes that lead to the next version.
+    Changes(Arc<[Change]>),
+}
+
+#[derive(Debug)]
+pub enum Letter {
+    Queue(QueueId, ToQueue),
+    Channel(ChannelAddr, ToChannel),
+    Shard(ToShard),
+}
+
+/// Which of its runs a publisher is being told about.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ReceiptId(pub usize);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Publisher {
+    Channel(ChannelAddr),
+    /// A shard that passes on dead letters and delayed messages.
+    Forwarder(ShardId),
+}
+
+/// A run for some of one shard's queues.
+#[derive(Debug)]
+pub struct Enqueue {
+    pub run: Run,
+    pub queues: SmallVec<[QueueId; 2]>,
+    pub publisher: Publisher,
+    /// Asks for a [`Receipt`].
+    pub receipt: Option<ReceiptId>,
+}
+
+/// One shard's queues have a run as safely as they promise to.
+#[derive(Debug)]
+pub struct Receipt {
+    pub id: ReceiptId,
+    /// The indexes of the messages that some queue refused.
+    pub refused: Ranges,
+}
+
+#[derive(Debug)]
+pub enum ToShard {
+    Enqueue(Enqueue),
+    /// A direct reply, which passes no queue.
+    Reply {
+        to: ReplyAddr,
+        run: Run,
+        publisher: Publisher,
+    },
+    /// Gives back a publisher's window.
+    Credit {
+        publisher: Publisher,
+        bytes: usize,
+    },
+    Forwarded(Receipt),
+    /// Whether a shard has no room on the disk. While any has none, all publishers are blocked.
+    DiskFull(bool),
+    /// The catalog has deleted the exclusive queues of a connection that is closing.
+    Disowned(ConnectionAddr),
+    /// To the first shard: the sender no longer needs the journals of earlier epochs.
+    Checkpointed,
+    /// The broker is to stop.
+    Stop,
+    /// The sender is stopping, and has sent all that could change a queue.
+    Quiet,
+}
+
+/// A channel that takes direct replies, and the secret that a replier must know.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ReplyAddr {
+    pub channel: ChannelAddr,
+    pub secret: [u8; 16],
+}
+
+/// Consecutive messages of one of a queue's lanes.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Stretch {
+    pub lane: LaneId,
+    pub seqs: Range<u64>,
+    pub body_bytes: u64,
+}
+
+impl Stretch {
+    pub fn count(&self) -> u64 {
+        self.seqs.end - self.seqs.start
+    }
+
+    /// Takes in `next` if it follows on directly.
+    #[inline]
+    pub fn absorb(&mut self, next: &Self) -> bool {
+        let follows = self.lane == next.lane && self.seqs.end == next.seqs.start;
+        if follows {
+            self.seqs.end = next.seqs.end;
+            self.body_bytes += next.body_bytes;
+        }
+        follows
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Outcome {
+    Ack,
+    /// Rejected without requeueing.
+    Discard,
+    /// `failed` tells `basic.reject` and the loss of a consumer from `basic.nack` and `recover`.
+    Requeue {
+        failed: bool,
+    },
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Settlement {
+    /// `None` for what `basic.get` fetched.
+    pub consumer: Option<ConsumerId>,
+    pub stretch: Stretch,
+    pub outcome: Outcome,
+}
+
+#[derive(Debug)]
+pub struct Subscription {
+    pub id: ConsumerId,
+    pub no_ack: bool,
+    pub exclusive: bool,
+    /// Zero is no limit.
+    pub prefetch: u16,
+    /// Whether it must ask its channel before each delivery.
+    pub shares_prefetch: bool,
+    pub window_bytes: usize,
+    pub arguments: ConsumerArguments,
+}
+
+#[derive(Debug)]
+pub enum ToQueue {
+    /// Always gets one [`Answer`].
+    Ask(ChannelAddr, Question),
+    Settle(ChannelAddr, Settlement),
+    /// Changes a consumer's window.
+    Refill {
+        consumer: ConsumerAddr,
+        bytes: i64,
+    },
+    /// The consumer's channel has set or lifted a prefetch of its own.
+    SharePrefetch(ConsumerAddr, bool),
+    /// Leave for this many deliveries, now or never. Always gets a [`ToChannel::Spent`].
+    Grant(ConsumerAddr, u32),
+}
+
+#[derive(Debug)]
+pub enum Question {
+    /// The counts for `queue.declare-ok`. Asking keeps a queue from expiring.
+    Inspect,
+    Consume(Box<Subscription>),
+    Cancel(ConsumerId),
+    Get {
+        no_ack: bool,
+    },
+    Purge,
+    Delete {
+        if_unused: bool,
+        if_empty: bool,
+    },
+    /// The channel has ended: cancel these consumers, and requeue all that it holds.
+    Release(Vec<ConsumerId>),
+    /// Answer once the settlements so far are on disk.
+    Sync,
+}
+
+/// What a queue or the catalog says to a request.
+#[derive(Debug)]
+pub enum Answer {
+    Done,
+    Refused(Exception),
+    Counts {
+        messages: u64,
+        consumers: usize,
+    },
+    Got {
+        delivery: Option<Delivery>,
+        remaining: u64,
+    },
+    /// The queue takes nothing more. It had this many messages, if this request ended it.
+    Gone {
+        queue: QueueId,
+        messages: u64,
+    },
+    Declared {
+        queue: QueueAddr,
+        name: Name,
+        is_new: bool,
+    },
+}
+
+#[derive(Debug)]
+pub struct Delivery {
+    pub queue: QueueAddr,
+    pub lane: LaneId,
+    pub seq: u64,
+    pub redelivered: bool,
+    pub run: Run,
+}
+
+#[derive(Debug)]
+pub enum ToChannel {
+    Answer(Answer),
+    Deliver(ConsumerId, Delivery),
+    Receipt(Receipt),
+    /// The consumer's queue is gone, or cannot be read.
+    Cancelled(ConsumerId),
+    /// A queue has messages for a consumer that shares the channel's prefetch.
+    Want(ConsumerId, u32),
+    /// A grant of this size has been used or has lapsed.
+    Spent(u32),
+    /// Whether the channel still takes direct replies under this secret. Gets one [`Answer`].
+    Probe {
+        secret: [u8; 16],
+        asker: ChannelAddr,
+    },
+}
+
+#[derive(Debug)]
+pub enum ToCatalog {
+    /// Gets one [`Answer`], once every shard has applied what it changed.
+    Request(Option<ChannelAddr>, Request),
+    /// Deletes the connection's exclusive queues, and answers with [`ToShard::Disowned`].
+    Disown(ConnectionAddr),
+    Applied(ShardId, Version),
+}
+
+#[derive(Debug)]
+pub enum Request {
+    DeclareExchange(Box<ExchangeDef>),
+    DeleteExchange {
+        vhost: Name,
+        name: Name,
+        if_unused: bool,
+    },
+    /// A queue that the server has named is placed on the shard that the definition gives.
+    DeclareQueue {
+        def: Box<QueueDef>,
+        server_named: bool,
+    },
+    /// The queue's owner has stopped it.
+    RemoveQueue(QueueId),
+    Bind(Box<BindingRequest>),
+    Unbind(Box<BindingRequest>),
+}
+
+#[derive(Debug)]
+pub struct BindingRequest {
+    pub connection: ConnectionAddr,
+    pub vhost: Name,
+    pub source: Name,
+    pub destination: Name,
+    pub to_exchange: bool,
+    pub key: Name,
+    pub arguments: TableBuf,
+}

@@ -1,0 +1,96 @@
+//! A shard's outgoing letters, gathered into one batch for each receiver.
+
+use std::collections::VecDeque;
+
+use crate::ids::{ChannelAddr, QueueAddr, ShardId};
+use crate::letter::{Answer, Letter, Publisher, Receipt, ToCatalog, ToChannel, ToQueue, ToShard};
+use crate::message::Run;
+
+/// What a letter takes beside its run, so that many tiny runs fill a window too.
+const LETTER_BYTES: usize = 256;
+
+/// How much of its publisher's window a run takes on its way to one shard.
+pub fn window_bytes(run: &Run) -> usize {
+    run.frames().len() + LETTER_BYTES
+}
+
+impl Publisher {
+    pub fn shard(self) -> ShardId {
+        match self {
+            Self::Channel(channel) => channel.connection.shard,
+            Self::Forwarder(shard) => shard,
+        }
+    }
+
+    /// The letter that brings it a receipt.
+    pub fn letter(self, receipt: Receipt) -> Letter {
+        match self {
+            Self::Channel(channel) => Letter::Channel(channel, ToChannel::Receipt(receipt)),
+            Self::Forwarder(_) => Letter::Shard(ToShard::Forwarded(receipt)),
+        }
+    }
+}
+
+pub struct Post {
+    own: ShardId,
+    /// Letters for this shard's own queues and channels. They take the same path as any other.
+    pub local: VecDeque<Letter>,
+    batches: Vec<Vec<Letter>>,
+    /// The shards whose batch is not empty.
+    addressed: Vec<ShardId>,
+    pub catalog: Vec<ToCatalog>,
+}
+
+impl Post {
+    pub fn new(own: ShardId, shards: u16) -> Self {
+        let batches = (0..shards).map(|_| Vec::new()).collect();
+        Self { own, local: VecDeque::new(), batches, addressed: Vec::new(), catalog: Vec::new() }
+    }
+
+    pub fn shard(&self) -> ShardId {
+        self.own
+    }
+
+    #[inline]
+    pub fn send(&mut self, shard: ShardId, letter: Letter) {
+        if shard == self.own {
+            return self.local.push_back(letter);
+        }
+        let batch = &mut self.batches[shard.index()];
+        if batch.is_empty() {
+            self.addressed.push(shard);
+        }
+        batch.push(letter);
+    }
+
+    #[inline]
+    pub fn to_queue(&mut self, queue: QueueAddr, letter: ToQueue) {
+        self.send(queue.shard(), Letter::Queue(queue.id(), letter));
+    }
+
+    #[inline]
+    pub fn to_channel(&mut self, channel: ChannelAddr, letter: ToChannel) {
+        self.send(channel.connection.shard, Letter::Channel(channel, letter));
+    }
+
+    pub fn answer(&mut self, channel: ChannelAddr, answer: Answer) {
+        self.to_channel(channel, ToChannel::Answer(answer));
+    }
+
+    /// Gives back some of a publisher's window.
+    pub fn credit(&mut self, publisher: Publisher, bytes: usize) {
+        self.send(publisher.shard(), Letter::Shard(ToShard::Credit { publisher, bytes }));
+    }
+
+    /// To every shard, this one too.
+    pub fn broadcast(&mut self, letter: impl Fn() -> ToShard) {
+        for shard in 0..self.batches.len() as u16 {
+            self.send(ShardId(shard), Letter::Shard(letter()));
+        }
+    }
+
+    pub fn take_batches(&mut self) -> impl Iterator<Item = (ShardId, Vec<Letter>)> {
+        let batches = &mut self.batches;
+        self.addressed.drain(..).map(|shard| (shard, std::mem::take(&mut batches[shard.index()])))
+    }
+}

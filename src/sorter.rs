@@ -1,0 +1,202 @@
+//! Sorting routed messages into runs, and sending each run once to each shard that it is for.
+//!
+//! A message joins the latest run for the same queues, even if other runs began since, unless one
+//! of those shares a queue with it. So each queue sees its messages in order, and traffic that
+//! changes its key with every message still travels in runs.
+
+use std::ops::Range;
+
+use bytes::Bytes;
+use smallvec::SmallVec;
+
+use crate::config::SOCKET_BATCH_BYTES;
+use crate::ids::{IdMap, QueueAddr};
+use crate::letter::{Enqueue, Letter, Publisher, ReceiptId, ToShard};
+use crate::message::{Run, Traits};
+use crate::post::{self, Post};
+
+/// The numbers that a publisher gave the messages of a run, in the run's order.
+pub type Numbers = SmallVec<[Range<u64>; 1]>;
+
+/// The numbers of the messages at `indexes` of their run.
+pub fn numbers_at(
+    numbers: &Numbers,
+    indexes: &crate::ranges::Ranges,
+) -> impl Iterator<Item = Range<u64>> {
+    let mut index = 0;
+    numbers.iter().flat_map(move |range| {
+        let (first, start) = (index, range.start);
+        index += range.end - range.start;
+        let parts = indexes.within(first..index);
+        parts.map(move |(part, ())| start + part.start - first..start + part.end - first)
+    })
+}
+
+/// Bytes that came from a socket.
+#[derive(Clone, Default)]
+pub struct Input {
+    pub bytes: Bytes,
+    /// The size of the buffer that they lie in.
+    pub pinned_bytes: usize,
+}
+
+/// Where a message's frames are.
+pub enum Frames<'a> {
+    /// In the input that [`Sorter::send`] will be given.
+    Read(Range<usize>),
+    Borrowed(&'a [u8]),
+    Owned(Vec<u8>),
+}
+
+enum Piece {
+    Read(Range<usize>),
+    /// In the sorter's `copies`.
+    Copied(Range<usize>),
+    Whole(Vec<u8>),
+}
+
+#[derive(Default)]
+struct Group {
+    queues: Vec<QueueAddr>,
+    traits: Traits,
+    pieces: Vec<Piece>,
+    numbers: Numbers,
+    count: u32,
+    frame_bytes: usize,
+    body_bytes: usize,
+}
+
+/// A run that is being gathered.
+#[derive(Clone, Copy)]
+pub struct GroupId(usize);
+
+#[derive(Default)]
+pub struct Sorter {
+    /// Those from `used` on are empty, and kept for their capacity.
+    groups: Vec<Group>,
+    used: usize,
+    /// The latest group that each queue is in.
+    latest: IdMap<QueueAddr, usize>,
+    copies: Vec<u8>,
+}
+
+impl Sorter {
+    /// The run that the next message for `queues` belongs to. It stays right for later messages
+    /// until this is called again or the runs are sent.
+    pub fn group(&mut self, queues: &[QueueAddr], traits: Traits, frame_bytes: usize) -> GroupId {
+        let fits = |index: usize| {
+            let group = &self.groups[index];
+            group.queues == queues
+                && group.traits == traits
+                && group.frame_bytes + frame_bytes <= 2 * SOCKET_BATCH_BYTES
+        };
+        if let Some(&index) = self.latest.get(&queues[0])
+            && fits(index)
+            && (index + 1 == self.used || queues[1..].iter().all(|it| self.latest[it] == index))
+        {
+            return GroupId(index);
+        }
+        if self.used == self.groups.len() {
+            self.groups.push(Group::default());
+        }
+        let group = &mut self.groups[self.used];
+        group.queues.extend_from_slice(queues);
+        group.traits = traits;
+        self.latest.extend(queues.iter().map(|&queue| (queue, self.used)));
+        self.used += 1;
+        GroupId(self.used - 1)
+    }
+
+    #[inline(always)]
+    pub fn add(&mut self, id: GroupId, frames: Frames, body_bytes: usize, number: u64) {
+        let group = &mut self.groups[id.0];
+        group.count += 1;
+        group.body_bytes += body_bytes;
+        match group.numbers.last_mut() {
+            Some(last) if last.end == number => last.end += 1,
+            _ => group.numbers.push(number..number + 1),
+        }
+        let piece = match frames {
+            Frames::Read(range) => Piece::Read(range),
+            Frames::Owned(frames) => Piece::Whole(frames),
+            Frames::Borrowed(frames) => {
+                self.copies.extend_from_slice(frames);
+                Piece::Copied(self.copies.len() - frames.len()..self.copies.len())
+            }
+        };
+        group.frame_bytes += match &piece {
+            Piece::Read(range) | Piece::Copied(range) => range.len(),
+            Piece::Whole(frames) => frames.len(),
+        };
+        match (group.pieces.last_mut(), piece) {
+            (Some(Piece::Read(last)), Piece::Read(next))
+            | (Some(Piece::Copied(last)), Piece::Copied(next))
+                if last.end == next.start =>
+            {
+                last.end = next.end;
+            }
+            (_, piece) => group.pieces.push(piece),
+        }
+    }
+
+    /// Sends the runs, and returns how much of the publisher's window they take. `receipt` is
+    /// given each run's numbers and how many shards it goes to.
+    pub fn send(
+        &mut self,
+        input: &Input,
+        publisher: Publisher,
+        post: &mut Post,
+        mut receipt: impl FnMut(Numbers, usize) -> Option<ReceiptId>,
+    ) -> usize {
+        if self.used == 0 {
+            return 0;
+        }
+        let mut window_bytes = 0;
+        for group in &mut self.groups[..std::mem::take(&mut self.used)] {
+            let run = group.take_run(input, &self.copies);
+            let by_shard = || group.queues.chunk_by(|a, b| a.shard() == b.shard());
+            let receipt = receipt(std::mem::take(&mut group.numbers), by_shard().count());
+            for queues in by_shard() {
+                window_bytes += post::window_bytes(&run);
+                let (shard, queues) =
+                    (queues[0].shard(), queues.iter().map(|it| it.id()).collect());
+                let enqueue = Enqueue { run: run.clone(), queues, publisher, receipt };
+                post.send(shard, Letter::Shard(ToShard::Enqueue(enqueue)));
+            }
+            group.queues.clear();
+        }
+        self.latest.clear();
+        self.copies.clear();
+        self.copies.shrink_to(4 * SOCKET_BATCH_BYTES);
+        window_bytes
+    }
+}
+
+impl Group {
+    /// A run that fills a good part of its read buffer keeps that buffer. Any other is copied out,
+    /// so that a lingering message pins little.
+    fn take_run(&mut self, input: &Input, copies: &[u8]) -> Run {
+        let owned = |frames: Vec<u8>| (frames.capacity(), Bytes::from(frames));
+        let (pinned_bytes, frames) = match &mut self.pieces[..] {
+            [Piece::Read(range)] if range.len() >= input.pinned_bytes / 8 => {
+                (input.pinned_bytes, input.bytes.slice(range.clone()))
+            }
+            [Piece::Whole(frames)] => owned(std::mem::take(frames)),
+            pieces => {
+                let mut frames = Vec::with_capacity(self.frame_bytes);
+                for piece in pieces {
+                    frames.extend_from_slice(match piece {
+                        Piece::Read(range) => &input.bytes[range.clone()],
+                        Piece::Copied(range) => &copies[range.clone()],
+                        Piece::Whole(whole) => whole,
+                    });
+                }
+                owned(frames)
+            }
+        };
+        let run = Run::counted(frames, pinned_bytes, self.count, self.body_bytes, self.traits);
+        self.pieces.clear();
+        (self.count, self.frame_bytes, self.body_bytes) = (0, 0, 0);
+        run
+    }
+}
