@@ -9,6 +9,7 @@ pub mod letter;
 pub mod load;
 pub mod message;
 pub mod post;
+pub mod queue;
 pub mod ranges;
 pub mod routing;
 pub mod sorter;

@@ -1,0 +1,68 @@
+//! `x-message-deduplication`: a message whose id the queue has lately seen is confirmed and dropped.
+
+use hashbrown::HashSet;
+use xxhash_rust::xxh3::{xxh3_128, xxh3_128_with_seed};
+
+use super::{Context, Queue};
+use crate::amqp::{TableBuf, Value};
+use crate::message::{Message, Run};
+use crate::ranges::Ranges;
+use crate::store::{Lease, Sighting};
+use crate::topology::Deduplication;
+
+impl Deduplication {
+    fn sighting(&self, message: Message, now_ms: u64) -> Option<Sighting> {
+        let headers = message.properties().headers?;
+        let id = match headers.get(&*self.header)? {
+            Value::String(text) => xxh3_128(text),
+            other => {
+                let value = other.as_integer().map_or(other, Value::I64);
+                xxh3_128_with_seed(TableBuf::default().with("", value).as_table().as_bytes(), 1)
+            }
+        };
+        let own_ttl = headers.get("x-cache-ttl").and_then(Value::as_integer);
+        let ttl_ms = own_ttl.and_then(|ms| u64::try_from(ms).ok()).or(self.ttl_ms);
+        Some(Sighting {
+            id: id.to_le_bytes(),
+            until_ms: ttl_ms.map(|ms| now_ms.saturating_add(ms)),
+        })
+    }
+}
+
+impl Queue {
+    /// Admits the messages of a run that are no duplicates, and remembers those that got in. One
+    /// that the length limit refused may be sent again.
+    pub(super) fn admit_unseen(
+        &mut self,
+        mut run: Run,
+        lease: &Lease,
+        refused: &mut Ranges,
+        cx: &mut Context,
+    ) {
+        let def = self.def.clone();
+        let rule = def.settings.deduplication.as_ref().expect("the queue deduplicates");
+        let (mut index, mut ids) = (0, HashSet::new());
+        while run.count() > 0 {
+            // Up to the first message that is, or may turn out to be, a duplicate.
+            let unseen = run.messages().map(|it| rule.sighting(it, cx.now_ms)).take_while(|it| {
+                it.is_none_or(|it| {
+                    !cx.store.has_seen(def.id, &it.id, cx.now_ms) && ids.insert(it.id)
+                })
+            });
+            let sightings: Vec<_> = unseen.collect();
+            let count = sightings.len().max(1) as u64;
+            let part = run.split_to(count, usize::MAX);
+            if !sightings.is_empty() {
+                let mut own = Ranges::default();
+                self.admit(part, index, lease, &mut own, cx);
+                own.iter().for_each(|(indexes, ())| refused.insert(indexes));
+                let admitted =
+                    (index..).zip(sightings).filter(|&(at, _)| !own.overlaps(at..at + 1));
+                let admitted = admitted.filter_map(|(_, sighting)| sighting).collect();
+                cx.store.remember(def.id, admitted, rule.cache_size, def.is_stored());
+                ids = HashSet::new();
+            }
+            index += count;
+        }
+    }
+}

@@ -1,0 +1,108 @@
+//! Handing ready messages to consumers and to `basic.get`.
+
+use super::consumers::{Consumer, Leave};
+use super::expiry::expires_ms;
+use super::lane::Loading;
+use super::order::Head;
+use super::{Context, Queue};
+use crate::amqp::Value;
+use crate::ids::{ChannelAddr, ConsumerAddr};
+use crate::letter::{Answer, Delivery, ToChannel};
+use crate::topology::QueueKind;
+
+impl Consumer {
+    /// Whether it must wait for its channel's leave. If so, this asks for it.
+    pub(super) fn asks_leave(&mut self, addr: ConsumerAddr, ready: u64, cx: &mut Context) -> bool {
+        let must_ask = self.leave == Leave::Needed;
+        if must_ask {
+            let wanted = ready.min(self.capacity()).min(u16::MAX.into()) as u32;
+            self.leave = Leave::Asked;
+            cx.post.to_channel(addr.channel, ToChannel::Want(addr.id, wanted));
+        }
+        must_ask
+    }
+}
+
+impl Queue {
+    /// `fresh` says that messages have just come. That is the one chance of those with a TTL of 0.
+    pub(super) fn dispatch(&mut self, fresh: bool, cx: &mut Context) {
+        while let Some((addr, share)) = self.consumers.next()
+            && let Ok(Some(head)) = self.live_head(fresh, cx)
+        {
+            let consumer = self.consumers.get(addr);
+            if !consumer.asks_leave(addr, self.lanes.ready_count(), cx) {
+                let (no_ack, window_bytes) = (consumer.no_ack, consumer.window_bytes as usize);
+                let holder = (!no_ack).then_some(addr.channel);
+                let delivery = self.take(head, share, window_bytes, holder, cx);
+                self.consumers.get(addr).charge(delivery.run.count(), delivery.run.frames().len());
+                cx.post.to_channel(addr.channel, ToChannel::Deliver(addr.id, delivery));
+            }
+            self.consumers.end_turn(addr);
+        }
+    }
+
+    pub(super) fn serve_gets(&mut self, cx: &mut Context) {
+        while let Some(&(channel, no_ack)) = self.gets.front()
+            && self.excess().is_none()
+            && let Ok(head) = self.live_head(false, cx)
+        {
+            let holder = (!no_ack).then_some(channel);
+            let delivery = head.map(|head| self.take(head, 1, usize::MAX, holder, cx));
+            self.gets.pop_front();
+            cx.post.answer(channel, Answer::Got { delivery, remaining: self.lanes.ready_count() });
+        }
+    }
+
+    /// The head, in memory and not expired. Fails if that takes a read or another turn.
+    fn live_head(&mut self, fresh: bool, cx: &mut Context) -> Result<Option<Head>, Loading> {
+        while let Some(head) = self.head(cx.store)? {
+            if !cx.turn.step() {
+                return Err(Loading);
+            }
+            let chunk =
+                cx.store.chunk(self.lanes[head.lane].key, head.seqs.start).ok_or(Loading)?;
+            let expires_ms =
+                expires_ms(self.def.settings.message_ttl_ms, chunk.stamp, chunk.run.traits);
+            let has_just_come = fresh && chunk.stamp.at_ms == cx.now_ms;
+            if has_just_come || expires_ms.is_none_or(|at_ms| at_ms > cx.now_ms) {
+                return Ok(Some(head));
+            }
+            self.expire_head(head.lane, cx);
+        }
+        Ok(None)
+    }
+
+    /// Takes messages from the head for `holder`, or for good if nobody is to acknowledge them.
+    fn take(
+        &mut self,
+        head: Head,
+        count: u64,
+        frame_bytes: usize,
+        holder: Option<ChannelAddr>,
+        cx: &mut Context,
+    ) -> Delivery {
+        let lane = &mut self.lanes[head.lane];
+        let seq = head.seqs.start;
+        let wanted = seq..head.seqs.end.min(seq.saturating_add(count));
+        let (attempts, end) = cx.store.log(lane.key).attempts().stretch(wanted);
+        let chunk = cx.store.chunk(lane.key, seq).expect("the head is in memory");
+        let mut run = chunk.take(seq..end, frame_bytes);
+        let stretch = lane.unready(seq, &run);
+        if let Some(channel) = holder {
+            let held = lane.held.entry(channel).or_default();
+            held.seqs.insert(stretch.seqs);
+            held.body_bytes += stretch.body_bytes;
+        } else {
+            lane.settle(stretch, cx.store);
+        }
+        let lane = lane.id();
+        if self.def.kind == QueueKind::Quorum {
+            self.count_overtakes(head.lane, run.count().into());
+            if let Some(returns @ 1..) = attempts.map(|attempts| attempts.returns) {
+                cx.turn.spend(run.frames().len());
+                run = run.with_header("x-delivery-count", |_| Value::I64(returns.into()));
+            }
+        }
+        Delivery { queue: self.def.addr(), lane, seq, redelivered: attempts.is_some(), run }
+    }
+}

@@ -1,0 +1,238 @@
+//! One queue: its ready and unacknowledged messages, its consumers, and the rules that move
+//! messages between them. It knows messages only by their place in its lanes' logs.
+
+mod consumers;
+mod dead_letters;
+mod deduplication;
+mod delay;
+mod dispatch;
+mod expiry;
+mod intake;
+mod lane;
+mod length;
+mod order;
+mod questions;
+mod retry;
+mod returns;
+mod single_active;
+mod stream;
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use self::consumers::Consumers;
+use self::dead_letters::DeadLetters;
+pub use self::dead_letters::{Cause, Forward, Reason};
+use self::lane::Lanes;
+use self::retry::Retries;
+use crate::config::{QUEUE_TURN_BYTES, QUEUE_TURN_STEPS};
+use crate::ids::{ChannelAddr, LaneId, QueueId, ShardId};
+use crate::letter::{Answer, Letter, Request, ToCatalog, ToChannel, ToQueue};
+use crate::post::Post;
+use crate::store::{Store, Ticket};
+use crate::topology::{QueueDef, QueueKind, QueueSettings};
+
+/// What a queue works with, and where it leaves what it wants done.
+pub struct Context<'a> {
+    pub now_ms: u64,
+    pub post: &'a mut Post,
+    pub store: &'a mut Store,
+    /// Messages for the shard to route, and how many more bytes of them it has room for.
+    pub forwards: &'a mut Vec<Forward>,
+    pub forward_room_bytes: usize,
+    /// Letters that are sent once the journal has been synced this far.
+    pub after_sync: &'a mut VecDeque<(Ticket, ShardId, Letter)>,
+    /// While the broker stops, messages stay where they are.
+    pub halted: bool,
+    pub turn: Turn,
+}
+
+/// How much a queue may still do before others get the core.
+pub struct Turn {
+    steps: u32,
+    bytes: usize,
+    /// Set when the queue had more to do, but not the allowance.
+    pub ran_out: bool,
+    /// Set when it had messages to forward, but the shard no room for them.
+    pub awaits_room: bool,
+}
+
+impl Default for Turn {
+    fn default() -> Self {
+        Self {
+            steps: QUEUE_TURN_STEPS,
+            bytes: QUEUE_TURN_BYTES,
+            ran_out: false,
+            awaits_room: false,
+        }
+    }
+}
+
+impl Turn {
+    /// For a queue that has had its turn.
+    pub fn spent() -> Self {
+        Self { steps: 0, ..Self::default() }
+    }
+
+    /// Whether there is allowance for one more step.
+    fn step(&mut self) -> bool {
+        self.ran_out |= self.steps == 0 || self.bytes == 0;
+        self.steps = self.steps.saturating_sub(1);
+        !self.ran_out
+    }
+
+    fn spend(&mut self, bytes: usize) {
+        self.bytes = self.bytes.saturating_sub(bytes);
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum State {
+    Open,
+    /// A segment is damaged. It takes and gives nothing, but can be deleted.
+    Damaged(LaneId),
+    /// It has asked the catalog to remove it.
+    Closing,
+}
+
+pub struct Queue {
+    def: Arc<QueueDef>,
+    state: State,
+    lanes: Lanes,
+    consumers: Consumers,
+    /// Each `basic.get` that waits for a read, and whether it is no-ack.
+    gets: VecDeque<(ChannelAddr, bool)>,
+    dead_letters: DeadLetters,
+    retries: Retries,
+    /// When it was last declared, polled or left by a consumer.
+    used_ms: u64,
+    /// When something next happens by the clock alone.
+    deadline_ms: Option<u64>,
+}
+
+impl Queue {
+    pub fn new(def: Arc<QueueDef>, now_ms: u64) -> Self {
+        Self {
+            state: State::Open,
+            lanes: Lanes::new(&def),
+            consumers: Consumers::new(&def),
+            gets: VecDeque::new(),
+            dead_letters: DeadLetters::default(),
+            retries: Retries::default(),
+            used_ms: now_ms,
+            deadline_ms: None,
+            def,
+        }
+    }
+
+    /// Takes over a lane that recovery found.
+    pub fn adopt(&mut self, lane: LaneId, cx: &mut Context) {
+        let lane = self.lanes.open(lane, cx.store);
+        if let Some(retry) = self.def.settings.retry {
+            self.retries.resume(retry, lane, cx);
+        }
+    }
+
+    pub fn def(&self) -> &Arc<QueueDef> {
+        &self.def
+    }
+
+    fn id(&self) -> QueueId {
+        self.def.id
+    }
+
+    fn settings(&self) -> &QueueSettings {
+        &self.def.settings
+    }
+
+    pub fn deadline_ms(&self) -> Option<u64> {
+        self.deadline_ms
+    }
+
+    pub fn is_damaged(&self) -> bool {
+        matches!(self.state, State::Damaged(_))
+    }
+
+    /// Handles a letter. What follows from it may wait for the next [`Queue::advance`], so that a
+    /// batch of acknowledgements is answered by one run of deliveries.
+    pub fn handle(&mut self, letter: ToQueue, cx: &mut Context) {
+        match letter {
+            ToQueue::Ask(channel, question) => self.answer(channel, question, cx),
+            ToQueue::Settle(channel, settlement) => self.settle(channel, settlement, cx),
+            ToQueue::Refill { consumer, bytes } => {
+                self.consumers.update(consumer, |it| it.window_bytes += bytes);
+            }
+            ToQueue::SharePrefetch(consumer, shares) => {
+                self.consumers.update(consumer, |it| it.share_prefetch(shares));
+            }
+            ToQueue::Grant(consumer, count) => {
+                self.consumers.update(consumer, |it| it.grant(count));
+                self.advance(cx);
+                self.consumers.update(consumer, |it| it.grant(0));
+                cx.post.to_channel(consumer.channel, ToChannel::Spent(count));
+            }
+        }
+    }
+
+    /// Does whatever is due and possible.
+    pub fn advance(&mut self, cx: &mut Context) {
+        self.deadline_ms = None;
+        if self.state != State::Open || cx.halted {
+            return;
+        }
+        if self.def.holds_for.is_some() {
+            self.release_due(cx);
+        } else if self.def.kind == QueueKind::Stream {
+            self.retain(cx);
+            self.feed_readers(cx);
+        } else {
+            self.retry_due(cx);
+            self.dispatch(false, cx);
+            self.expire_messages(cx);
+            self.drop_overflow(cx);
+            self.serve_gets(cx);
+            self.expire_if_unused(cx);
+        }
+        self.forward_dead_letters(cx);
+        if let Some(lane) = self.lanes.damaged(cx.store) {
+            self.fail(lane, cx);
+        }
+    }
+
+    fn wake_at(&mut self, at_ms: u64) {
+        self.deadline_ms = Some(self.deadline_ms.map_or(at_ms, |earlier| earlier.min(at_ms)));
+    }
+
+    /// Takes nothing more, and asks the catalog for its removal.
+    fn close(&mut self, cx: &mut Context) {
+        self.state = State::Closing;
+        self.dismiss(cx);
+        cx.post.catalog.push(ToCatalog::Request(None, Request::RemoveQueue(self.id())));
+    }
+
+    fn fail(&mut self, lane: LaneId, cx: &mut Context) {
+        self.state = State::Damaged(lane);
+        if let Some(Answer::Refused(refusal)) = self.unavailable(cx) {
+            tracing::error!("{:?}", refusal.reason);
+        }
+        self.dismiss(cx);
+    }
+
+    /// Sends away its consumers, and those who wait for a message.
+    fn dismiss(&mut self, cx: &mut Context) {
+        for consumer in self.consumers.take_all() {
+            cx.post.to_channel(consumer.channel, ToChannel::Cancelled(consumer.id));
+        }
+        for (channel, _) in std::mem::take(&mut self.gets) {
+            cx.post.answer(channel, self.unavailable(cx).expect("it is not open"));
+        }
+    }
+
+    /// The catalog has removed the queue.
+    pub fn remove(&mut self, cx: &mut Context) {
+        self.state = State::Closing;
+        self.dismiss(cx);
+        self.lanes.iter().for_each(|lane| cx.store.delete(lane.key));
+        cx.store.forget_seen(self.id());
+    }
+}

@@ -1,0 +1,143 @@
+//! A channel's synchronous requests to a queue.
+
+use super::lane::{Shares, is_durable};
+use super::{Context, Queue, State};
+use crate::amqp::{Exception, ReplyCode};
+use crate::ids::{ChannelAddr, ConsumerAddr, ConsumerId};
+use crate::letter::{Answer, Letter, Question, Subscription, ToChannel};
+use crate::store::LogKey;
+use crate::topology::QueueKind;
+
+impl Queue {
+    pub(super) fn answer(&mut self, channel: ChannelAddr, question: Question, cx: &mut Context) {
+        // Earlier letters take effect first.
+        self.advance(cx);
+        let answer = match (question, self.unavailable(cx)) {
+            (Question::Release(consumers), _) => {
+                self.gets.retain(|&(waiting, _)| waiting != channel);
+                self.requeue_held(channel, cx);
+                self.cancel(channel, &consumers, cx)
+            }
+            (Question::Cancel(id), _) => self.cancel(channel, &[id], cx),
+            (Question::Sync, _) => return self.answer_after_sync(channel, Answer::Done, cx),
+            (Question::Delete { if_unused, if_empty }, _) if self.state != State::Closing => {
+                self.delete(if_unused, if_empty, cx).unwrap_or_else(Answer::Refused)
+            }
+            (Question::Inspect, None) => {
+                self.used_ms = cx.now_ms;
+                self.counts(cx)
+            }
+            (Question::Consume(terms), None) => {
+                self.consume(channel, *terms, cx).unwrap_or_else(Answer::Refused)
+            }
+            (Question::Get { no_ack }, None) => {
+                self.used_ms = cx.now_ms;
+                return self.gets.push_back((channel, no_ack));
+            }
+            (Question::Purge, None) => {
+                let answer = self.purge(cx);
+                return self.answer_after_sync(channel, answer, cx);
+            }
+            (_, refusal) => refusal.expect("the queue is not open"),
+        };
+        cx.post.answer(channel, answer);
+    }
+
+    /// What a queue that is not open says to most things.
+    pub(super) fn unavailable(&self, cx: &Context) -> Option<Answer> {
+        match self.state {
+            State::Open => None,
+            State::Closing => Some(Answer::Gone { queue: self.id(), messages: 0 }),
+            State::Damaged(lane) => {
+                let damage = cx.store.damage(LogKey { queue: self.id(), lane })?;
+                let resource = self.def.resource();
+                Some(Answer::Refused(ReplyCode::PreconditionFailed.because(format_args!(
+                    "{resource} is stopped until `leveret check --repair` is run: {damage}"
+                ))))
+            }
+        }
+    }
+
+    fn answer_after_sync(&self, channel: ChannelAddr, answer: Answer, cx: &mut Context) {
+        match self.lanes.iter().any(|lane| is_durable(lane.id())) {
+            true => {
+                let letter = Letter::Channel(channel, ToChannel::Answer(answer));
+                cx.after_sync.push_back((cx.store.hurry(), channel.connection.shard, letter));
+            }
+            false => cx.post.answer(channel, answer),
+        }
+    }
+
+    fn length(&self, cx: &Context) -> u64 {
+        match self.def.kind {
+            QueueKind::Stream => self.stream_length(cx.store),
+            _ => self.lanes.ready_count(),
+        }
+    }
+
+    fn counts(&self, cx: &Context) -> Answer {
+        Answer::Counts { messages: self.length(cx), consumers: self.consumers.len() }
+    }
+
+    fn consume(
+        &mut self,
+        channel: ChannelAddr,
+        terms: Subscription,
+        cx: &mut Context,
+    ) -> Result<Answer, Exception> {
+        let is_shared = !self.consumers.is_empty() || self.settings().single_active_consumer;
+        if self.consumers.exclusive || terms.exclusive && is_shared {
+            let reason = format!("{} in exclusive use", self.def.resource());
+            return Err(ReplyCode::AccessRefused.because(reason));
+        }
+        let is_stream = self.def.kind == QueueKind::Stream;
+        let reader = is_stream.then(|| self.reader(terms.arguments.clone(), cx.store));
+        self.consumers.add(ConsumerAddr { channel, id: terms.id }, &terms, reader);
+        Ok(Answer::Done)
+    }
+
+    fn cancel(&mut self, channel: ChannelAddr, ids: &[ConsumerId], cx: &mut Context) -> Answer {
+        let removed = ids.iter().filter(|&&id| self.consumers.remove(ConsumerAddr { channel, id }));
+        if removed.count() > 0 && self.consumers.is_empty() {
+            self.used_ms = cx.now_ms;
+            // Consumers that a stop of the broker sends away have not finished with the queue.
+            if self.def.auto_delete && !cx.halted {
+                self.close(cx);
+            }
+        }
+        self.unavailable(cx).filter(|_| self.state == State::Closing).unwrap_or(Answer::Done)
+    }
+
+    fn purge(&mut self, cx: &mut Context) -> Answer {
+        for stretch in self.retries.take_all() {
+            self.lanes.get(stretch.lane).make_ready(stretch);
+        }
+        let counts = self.counts(cx);
+        for lane in self.lanes.iter_mut() {
+            let ready = std::mem::take(&mut lane.ready);
+            let body_bytes = std::mem::take(&mut lane.ready_bytes);
+            let mut shares = Shares { lane: lane.id(), count: ready.count(), body_bytes };
+            ready.iter().for_each(|(seqs, ())| lane.settle(shares.take(seqs), cx.store));
+        }
+        counts
+    }
+
+    fn delete(
+        &mut self,
+        if_unused: bool,
+        if_empty: bool,
+        cx: &mut Context,
+    ) -> Result<Answer, Exception> {
+        let messages = self.length(cx);
+        let objection = match () {
+            () if if_empty && messages > 0 => "not empty",
+            () if if_unused && !self.consumers.is_empty() => "in use",
+            () => {
+                self.close(cx);
+                return Ok(Answer::Gone { queue: self.id(), messages });
+            }
+        };
+        Err(ReplyCode::PreconditionFailed
+            .because(format_args!("{} {objection}", self.def.resource())))
+    }
+}

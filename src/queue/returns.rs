@@ -1,0 +1,104 @@
+//! What becomes of a delivered message: it is acknowledged, rejected or comes back.
+
+use super::lane::Shares;
+use super::{Context, Queue, Reason};
+use crate::ids::{ChannelAddr, ConsumerAddr};
+use crate::letter::{Outcome, Settlement, Stretch};
+use crate::store::Attempts;
+use crate::topology::QueueKind;
+
+impl Queue {
+    pub(super) fn settle(
+        &mut self,
+        channel: ChannelAddr,
+        settlement: Settlement,
+        cx: &mut Context,
+    ) {
+        let Settlement { consumer, stretch, outcome } = settlement;
+        if let Some(id) = consumer {
+            self.consumers.update(ConsumerAddr { channel, id }, |it| it.unacked -= stretch.count());
+        }
+        // To a stream, any settlement is only credit.
+        if self.def.kind == QueueKind::Stream {
+            return;
+        }
+        let lane = self.lanes.get(stretch.lane);
+        let held = lane.held.get_mut(&channel).expect("a channel settles only what it holds");
+        held.seqs.remove(stretch.seqs.clone());
+        held.body_bytes -= stretch.body_bytes;
+        if held.seqs.is_empty() {
+            lane.held.remove(&channel);
+        }
+        match outcome {
+            Outcome::Ack => lane.settle(stretch, cx.store),
+            Outcome::Discard => self.kill(stretch, Reason::Rejected, cx),
+            Outcome::Requeue { failed } => self.requeue(stretch, failed, cx),
+        }
+    }
+
+    /// Requeues all that a channel holds, from the queue's own record. That includes deliveries
+    /// which the channel never saw.
+    pub(super) fn requeue_held(&mut self, channel: ChannelAddr, cx: &mut Context) {
+        for index in 0..self.lanes.len() {
+            let Some(held) = self.lanes[index].held.remove(&channel) else { continue };
+            let lane = self.lanes[index].id();
+            let mut shares = Shares { lane, count: held.seqs.count(), body_bytes: held.body_bytes };
+            for (seqs, ()) in held.seqs.iter() {
+                // A stop of the broker is no fault of the messages.
+                match cx.halted {
+                    true => self.restore(shares.take(seqs), cx),
+                    false => self.requeue(shares.take(seqs), true, cx),
+                }
+            }
+        }
+    }
+
+    /// Flags messages as redelivered and makes them ready, without counting against them.
+    fn restore(&mut self, stretch: Stretch, cx: &mut Context) {
+        self.update_attempts(stretch.clone(), cx, |_, _, attempts, _| attempts);
+        self.lanes.get(stretch.lane).make_ready(stretch);
+    }
+
+    /// Puts messages back in their places, at once or after a delay, unless they are past the
+    /// delivery limit.
+    fn requeue(&mut self, stretch: Stretch, failed: bool, cx: &mut Context) {
+        let (retry, limit) = (self.settings().retry, self.settings().delivery_limit);
+        if retry.is_none() && self.def.kind != QueueKind::Quorum {
+            return self.restore(stretch, cx);
+        }
+        self.update_attempts(stretch, cx, |queue, part, before, cx| {
+            let attempts = Attempts {
+                returns: before.returns.saturating_add(1),
+                failures: before.failures.saturating_add(failed.into()),
+            };
+            if limit.is_some_and(|limit| attempts.returns > limit) {
+                queue.kill(part, Reason::DeliveryLimit, cx);
+            } else if let Some(retry) = retry.filter(|retry| retry.applies(failed)) {
+                queue.retries.add(cx.now_ms + retry.delay_ms(attempts) + 1, part);
+            } else {
+                queue.lanes.get(part.lane).make_ready(part);
+            }
+            attempts
+        });
+    }
+
+    /// Calls `update` for each part of `stretch` whose messages have one history, and records
+    /// what it returns for those that it leaves live.
+    fn update_attempts(
+        &mut self,
+        stretch: Stretch,
+        cx: &mut Context,
+        mut update: impl FnMut(&mut Self, Stretch, Attempts, &mut Context) -> Attempts,
+    ) {
+        let key = self.lanes.get(stretch.lane).key;
+        let (mut shares, mut rest) = (Shares::of(&stretch), stretch.seqs);
+        while !rest.is_empty() {
+            let (before, end) = cx.store.log(key).attempts().stretch(rest.clone());
+            let seqs = std::mem::replace(&mut rest.start, end)..end;
+            let after = update(self, shares.take(seqs.clone()), before.unwrap_or_default(), cx);
+            if before != Some(after) && cx.store.log(key).live().overlaps(seqs.clone()) {
+                cx.store.set_attempts(key, seqs, after);
+            }
+        }
+    }
+}
