@@ -1,0 +1,190 @@
+//! Publisher confirms. Every publish ends in exactly one ack or nack, unless its channel closes.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+
+use slab::Slab;
+
+use super::Link;
+use super::channel::Channel;
+use crate::amqp::method::{BasicAck, BasicNack, ConfirmSelect, ConfirmSelectOk};
+use crate::amqp::{Exception, ReplyCode};
+use crate::letter::{Receipt, ReceiptId};
+use crate::sorter::{Numbers, numbers_at};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Fate {
+    Pending,
+    /// Some queue has refused it. Others have yet to answer.
+    Doomed,
+    Ack,
+    Nack,
+    /// The client has been told.
+    Told,
+}
+
+/// A run, and how many shards have yet to answer for it.
+struct Flight {
+    numbers: Numbers,
+    shards: usize,
+}
+
+#[derive(Default)]
+pub(super) struct Confirms {
+    /// The client has been told of all publishes up to this number.
+    told: u64,
+    /// Of the publishes after that.
+    fates: VecDeque<Fate>,
+    flights: Slab<Flight>,
+    /// Resolved since confirms were last sent.
+    resolved: Vec<Range<u64>>,
+}
+
+impl Confirms {
+    #[inline]
+    pub(super) fn next_number(&mut self) -> u64 {
+        self.fates.push_back(Fate::Pending);
+        self.told + self.fates.len() as u64
+    }
+
+    pub(super) fn launch(&mut self, numbers: Numbers, shards: usize) -> ReceiptId {
+        ReceiptId(self.flights.insert(Flight { numbers, shards }))
+    }
+
+    fn fates(&mut self, numbers: Range<u64>) -> impl Iterator<Item = &mut Fate> {
+        let index = |number: u64| (number.max(self.told + 1) - self.told - 1) as usize;
+        self.fates.range_mut(index(numbers.start)..index(numbers.end))
+    }
+
+    fn resolve(&mut self, numbers: Range<u64>) {
+        for fate in self.fates(numbers.clone()) {
+            *fate = if *fate == Fate::Doomed { Fate::Nack } else { Fate::Ack };
+        }
+        self.resolved.push(numbers);
+    }
+
+    fn receive(&mut self, receipt: &Receipt) {
+        let flight = &mut self.flights[receipt.id.0];
+        flight.shards -= 1;
+        let is_last = flight.shards == 0;
+        if !receipt.refused.is_empty() {
+            for numbers in numbers_at(&flight.numbers.clone(), &receipt.refused) {
+                self.fates(numbers).for_each(|fate| *fate = Fate::Doomed);
+            }
+        }
+        if is_last {
+            self.flights.remove(receipt.id.0).numbers.into_iter().for_each(|it| self.resolve(it));
+        }
+    }
+
+    /// Hands `tell` a number, whether it is an ack, and whether it covers all before it. Only the
+    /// resolved prefix is covered so. A publish behind a slower one is told of by itself, so that
+    /// a transient message never waits for another's sync.
+    fn tell(&mut self, mut tell: impl FnMut(u64, bool, bool)) {
+        while let Some(&fate) =
+            self.fates.front().filter(|it| !matches!(it, Fate::Pending | Fate::Doomed))
+        {
+            let count = self.fates.iter().take_while(|&&next| next == fate).count();
+            self.fates.drain(..count);
+            self.told += count as u64;
+            if fate != Fate::Told {
+                tell(self.told, fate == Fate::Ack, count > 1);
+            }
+        }
+        while let Some(numbers) = self.resolved.pop() {
+            let first = numbers.start.max(self.told + 1);
+            for (number, fate) in (first..).zip(self.fates(numbers)) {
+                tell(number, std::mem::replace(fate, Fate::Told) == Fate::Ack, false);
+            }
+        }
+    }
+}
+
+impl Channel {
+    pub(super) fn select_confirms(
+        &mut self,
+        select: ConfirmSelect,
+        link: &mut Link,
+    ) -> Result<(), Exception> {
+        if self.transaction.is_some() {
+            return Err(
+                ReplyCode::PreconditionFailed.because("cannot switch from tx to confirm mode")
+            );
+        }
+        self.confirms.get_or_insert_default();
+        if !select.no_wait {
+            link.output.method(self.addr.number, &ConfirmSelectOk {});
+        }
+        Ok(())
+    }
+
+    /// Confirms a publish that no queue has to take.
+    pub(super) fn confirm_at_once(&mut self, link: &mut Link) {
+        self.update_confirms(link, |confirms| {
+            let number = confirms.next_number();
+            confirms.resolve(number..number + 1);
+        });
+    }
+
+    pub(super) fn confirmed(&mut self, receipt: Receipt, link: &mut Link) {
+        self.update_confirms(link, |confirms| confirms.receive(&receipt));
+    }
+
+    fn update_confirms(&mut self, link: &mut Link, update: impl FnOnce(&mut Confirms)) {
+        let Some(confirms) = &mut self.confirms else { return };
+        let had_news = !confirms.resolved.is_empty();
+        update(confirms);
+        if !had_news && !confirms.resolved.is_empty() {
+            link.output.unconfirmed.push(self.addr.number);
+        }
+    }
+
+    pub(super) fn send_confirms(&mut self, link: &mut Link) {
+        let Some(confirms) = &mut self.confirms else { return };
+        confirms.tell(|delivery_tag, is_ack, multiple| match is_ack {
+            true => link.output.method(self.addr.number, &BasicAck { delivery_tag, multiple }),
+            false => link
+                .output
+                .method(self.addr.number, &BasicNack { delivery_tag, multiple, requeue: false }),
+        });
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::ranges::Ranges;
+
+    fn launch(confirms: &mut Confirms, count: u64, shards: usize) -> ReceiptId {
+        let last = (0..count).map(|_| confirms.next_number()).last().unwrap();
+        confirms.launch(Numbers::from_elem(last + 1 - count..last + 1, 1), shards)
+    }
+
+    fn answer(
+        confirms: &mut Confirms,
+        id: ReceiptId,
+        indexes: Range<u64>,
+    ) -> Vec<(u64, bool, bool)> {
+        let (mut refused, mut told) = (Ranges::default(), Vec::new());
+        refused.insert(indexes);
+        confirms.receive(&Receipt { id, refused });
+        confirms.tell(|number, is_ack, multiple| told.push((number, is_ack, multiple)));
+        told
+    }
+
+    #[test]
+    fn multiple_never_covers_a_pending_publish() {
+        let confirms = &mut Confirms::default();
+        let (slow, quick) = (launch(confirms, 2, 1), launch(confirms, 2, 1));
+        assert_eq!(answer(confirms, quick, 0..0), [(3, true, false), (4, true, false)]);
+        assert_eq!(answer(confirms, slow, 0..0), [(2, true, true)]);
+    }
+
+    #[test]
+    fn one_refusal_nacks_once_every_shard_has_answered() {
+        let confirms = &mut Confirms::default();
+        let id = launch(confirms, 3, 2);
+        assert_eq!(answer(confirms, id, 2..3), []);
+        assert_eq!(answer(confirms, id, 0..0), [(2, true, true), (3, false, false)]);
+    }
+}

@@ -1,0 +1,46 @@
+//! What all connections of a shard work with.
+
+use base64::Engine;
+use base64::prelude::BASE64_URL_SAFE_NO_PAD;
+use sha2::{Digest, Sha256};
+
+use super::flow::Gauges;
+use crate::config::{Budget, Settings};
+use crate::ids::Name;
+use crate::post::Post;
+use crate::sorter::Sorter;
+use crate::topology::{Replica, Routes};
+
+pub struct Context {
+    pub now_ms: u64,
+    pub settings: Settings,
+    pub budget: Budget,
+    pub replica: Replica,
+    pub routes: Routes,
+    pub sorter: Sorter,
+    pub post: Post,
+    pub entropy: Entropy,
+    pub gauges: Gauges,
+}
+
+/// Values that no client can predict, and that a simulation can replay.
+pub struct Entropy {
+    seed: [u8; 32],
+    draws: u64,
+}
+
+impl Entropy {
+    pub fn new(seed: [u8; 32]) -> Self {
+        Self { seed, draws: 0 }
+    }
+
+    pub(super) fn secret(&mut self) -> [u8; 16] {
+        self.draws += 1;
+        let digest = Sha256::new().chain_update(self.seed).chain_update(self.draws.to_le_bytes());
+        *digest.finalize().first_chunk().expect("a digest has 32 bytes")
+    }
+
+    pub(super) fn name(&mut self, prefix: &str) -> Name {
+        format!("{prefix}{}", BASE64_URL_SAFE_NO_PAD.encode(self.secret())).as_str().into()
+    }
+}

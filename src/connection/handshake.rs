@@ -1,0 +1,180 @@
+//! From the protocol header to `connection.open-ok`.
+
+use super::heartbeat::Heartbeat;
+use super::{Connection, Context, State};
+use crate::amqp::method::*;
+use crate::amqp::{Exception, LongStr, Method, PROTOCOL_HEADER, ReplyCode, Table, TableBuf, Value};
+use crate::config::{FRAME_MIN_BYTES, HANDSHAKE_FRAME_MAX_BYTES};
+use crate::ids::Name;
+use crate::topology::UserDef;
+
+/// Tools read this as the level of RabbitMQ whose behaviour they may expect.
+const RABBITMQ_LEVEL: &str = "4.2.0";
+
+const CAPABILITIES: [&str; 9] = [
+    "publisher_confirms",
+    "exchange_exchange_bindings",
+    "basic.nack",
+    "consumer_cancel_notify",
+    "connection.blocked",
+    "consumer_priorities",
+    "authentication_failure_close",
+    "per_consumer_qos",
+    "direct_reply_to",
+];
+
+/// What the handshake has agreed.
+pub(super) struct Session {
+    pub user: Name,
+    pub vhost: Name,
+    pub frame_max: usize,
+    pub channel_max: u16,
+    /// Whether the client understands `basic.cancel` from the broker.
+    pub hears_cancel: bool,
+    pub hears_blocked: bool,
+}
+
+impl Default for Session {
+    fn default() -> Self {
+        Self {
+            user: Name::default(),
+            vhost: Name::default(),
+            frame_max: HANDSHAKE_FRAME_MAX_BYTES,
+            channel_max: 0,
+            hears_cancel: false,
+            hears_blocked: false,
+        }
+    }
+}
+
+/// The user and the password in a SASL response.
+fn credentials<'a>(
+    mechanism: &[u8],
+    response: &'a [u8],
+) -> Result<(&'a [u8], &'a [u8]), Exception> {
+    let found = match mechanism {
+        b"PLAIN" => {
+            let mut parts = response.splitn(3, |&byte| byte == 0).skip(1);
+            parts.next().zip(parts.next())
+        }
+        b"AMQPLAIN" => Table::parse(response).ok().and_then(|fields| {
+            fields.get("LOGIN")?.as_string().zip(fields.get("PASSWORD")?.as_string())
+        }),
+        other => {
+            let reason = format!("unknown authentication mechanism '{}'", Name::from(other));
+            return Err(ReplyCode::CommandInvalid.because(reason));
+        }
+    };
+    found.ok_or_else(|| ReplyCode::SyntaxError.because("the login response is invalid"))
+}
+
+/// Checks a limit that the client has chosen. Zero asks for none.
+fn tuned(name: &str, asked: u32, min: u32, max: u32) -> Result<u32, Exception> {
+    let objection = match asked {
+        0 => return Ok(max),
+        _ if asked < min => format!("lower than the minimum allowed value ({min})"),
+        _ if asked > max => format!("higher than the maximum allowed value ({max})"),
+        _ => return Ok(asked),
+    };
+    Err(ReplyCode::NotAllowed.because(format_args!("negotiated {name} = {asked} is {objection}")))
+}
+
+impl Connection {
+    pub(super) fn greet(&mut self, header: &[u8; 8]) {
+        // Clients of 0-9 and 0-8 use no method that differs, and RabbitMQ lets them in as well.
+        if ![PROTOCOL_HEADER, b"AMQP\x01\x01\x00\x09"].contains(&header) {
+            self.link.output.bytes(PROTOCOL_HEADER);
+            return self.enter(State::Finished);
+        }
+        let mut capabilities = TableBuf::default();
+        CAPABILITIES.iter().for_each(|name| capabilities.push(name, Value::Bool(true)));
+        let properties = TableBuf::default()
+            .with("capabilities", Value::Table(capabilities.as_table()))
+            .with("platform", "Rust")
+            .with("product", env!("CARGO_PKG_NAME"))
+            .with("product_version", env!("CARGO_PKG_VERSION"))
+            .with("version", RABBITMQ_LEVEL);
+        let start = ConnectionStart {
+            version_major: 0,
+            version_minor: 9,
+            server_properties: properties.as_table(),
+            mechanisms: LongStr(b"PLAIN AMQPLAIN"),
+            locales: LongStr(b"en_US"),
+        };
+        self.link.output.method(0, &start);
+        self.state = State::AwaitingStartOk;
+    }
+
+    /// The state changes without its clock, as the time limit is for the whole handshake.
+    pub(super) fn handshake(
+        &mut self,
+        method: Method,
+        channel: u16,
+        cx: &mut Context,
+    ) -> Result<(), Exception> {
+        match (self.state, method, channel) {
+            (State::AwaitingStartOk, Method::ConnectionStartOk(start), 0) => self.log_in(start, cx),
+            (State::AwaitingTuneOk, Method::ConnectionTuneOk(tune), 0) => {
+                let (limits, session) = (&cx.settings, &mut self.link.session);
+                let frame_max =
+                    tuned("frame_max", tune.frame_max, FRAME_MIN_BYTES as u32, limits.frame_max)?;
+                let channel_max =
+                    tuned("channel_max", tune.channel_max.into(), 1, limits.channel_max.into())?;
+                (session.frame_max, session.channel_max) = (frame_max as usize, channel_max as u16);
+                self.heartbeat = Heartbeat::every(tune.heartbeat);
+                self.state = State::AwaitingOpen;
+                Ok(())
+            }
+            (State::AwaitingOpen, Method::ConnectionOpen(open), 0) => {
+                let vhost = cx.replica.topology.vhost(open.vhost).ok_or_else(|| {
+                    ReplyCode::NotAllowed
+                        .because(format_args!("vhost {} not found", Name::from(open.vhost)))
+                })?;
+                self.link.session.vhost = vhost.def.name.clone();
+                self.link.output.method(0, &ConnectionOpenOk {});
+                self.enter(State::Open);
+                Ok(())
+            }
+            _ => Err(ReplyCode::ChannelError.because(format_args!(
+                "unexpected method {} on channel {channel} during the handshake",
+                method.name()
+            ))),
+        }
+    }
+
+    fn log_in(&mut self, start: ConnectionStartOk, cx: &mut Context) -> Result<(), Exception> {
+        let can = |name: &str| match start.client_properties.get("capabilities") {
+            Some(Value::Table(capabilities)) => capabilities.get(name) == Some(Value::Bool(true)),
+            _ => false,
+        };
+        let (name, password) = credentials(start.mechanism, start.response.0)?;
+        let remote = self.link.peer.remote;
+        let may_come =
+            name != UserDef::GUEST.as_bytes() || remote.ip().to_canonical().is_loopback();
+        let user = cx.replica.topology.user(name).filter(|user| user.has_password(password));
+        let Some(user) = user.filter(|_| may_come) else {
+            let cause =
+                if may_come { "invalid credentials" } else { "it can only connect from loopback" };
+            let name = Name::from(&name[..name.len().min(255)]);
+            tracing::warn!("refused the user {name:?} from {remote}: {cause}");
+            if !can("authentication_failure_close") {
+                self.enter(State::Finished);
+                return Ok(());
+            }
+            return Err(ReplyCode::AccessRefused.because(format_args!(
+                "Login was refused using authentication mechanism {}. For details see the broker logfile.",
+                Name::from(start.mechanism)
+            )));
+        };
+        let session = &mut self.link.session;
+        session.user = user.name.clone();
+        session.hears_cancel = can("consumer_cancel_notify");
+        session.hears_blocked = can("connection.blocked");
+        let (channel_max, frame_max) = (cx.settings.channel_max, cx.settings.frame_max);
+        let tune =
+            ConnectionTune { channel_max, frame_max, heartbeat: cx.settings.heartbeat_seconds };
+        self.link.output.method(0, &tune);
+        self.state = State::AwaitingTuneOk;
+        Ok(())
+    }
+}

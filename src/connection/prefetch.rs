@@ -1,0 +1,87 @@
+//! `basic.qos`. A prefetch for each consumer is kept by its queue. One for the whole channel is
+//! kept here, granted to the queues that ask, and given back as soon as it is not used.
+
+use std::collections::VecDeque;
+
+use super::channel::Channel;
+use super::{Context, Link};
+use crate::amqp::method::{BasicQos, BasicQosOk};
+use crate::amqp::{Exception, ReplyCode};
+use crate::ids::{ConsumerAddr, ConsumerId};
+use crate::letter::ToQueue;
+
+#[derive(Default)]
+pub(super) struct SharedPrefetch {
+    /// Zero is no limit.
+    limit: u16,
+    /// Deliveries to the channel's consumers.
+    pub unacked: u64,
+    /// In grants that queues have not yet reported on.
+    granted: u64,
+    wanting: VecDeque<(ConsumerId, u32)>,
+}
+
+impl SharedPrefetch {
+    pub(super) fn is_set(&self) -> bool {
+        self.limit > 0
+    }
+}
+
+impl Channel {
+    pub(super) fn qos(
+        &mut self,
+        qos: BasicQos,
+        link: &mut Link,
+        cx: &mut Context,
+    ) -> Result<(), Exception> {
+        if qos.prefetch_size != 0 {
+            return Err(ReplyCode::NotImplemented
+                .because(format_args!("prefetch_size!=0 ({})", qos.prefetch_size)));
+        }
+        if !qos.global {
+            self.consumers.prefetch = qos.prefetch_count;
+        } else {
+            let shares = qos.prefetch_count > 0;
+            if shares != self.shared_prefetch.is_set() {
+                self.shared_prefetch.wanting.clear();
+                for (&id, consumer) in self.consumers.by_id.iter().filter(|(_, it)| !it.no_ack) {
+                    let addr = ConsumerAddr { channel: self.addr, id };
+                    cx.post.to_queue(consumer.queue, ToQueue::SharePrefetch(addr, shares));
+                }
+            }
+            self.shared_prefetch.limit = qos.prefetch_count;
+            self.grant(cx);
+        }
+        link.output.method(self.addr.number, &BasicQosOk {});
+        Ok(())
+    }
+
+    pub(super) fn wanted(&mut self, id: ConsumerId, count: u32, cx: &mut Context) {
+        if self.shared_prefetch.is_set() {
+            self.shared_prefetch.wanting.push_back((id, count));
+            self.grant(cx);
+        }
+    }
+
+    pub(super) fn spent(&mut self, count: u32, cx: &mut Context) {
+        self.shared_prefetch.granted -= u64::from(count);
+        self.grant(cx);
+    }
+
+    /// Shares out what is free among those who want it, in the order in which they asked.
+    pub(super) fn grant(&mut self, cx: &mut Context) {
+        let shared = &mut self.shared_prefetch;
+        while let free @ 1.. =
+            u64::from(shared.limit).saturating_sub(shared.unacked + shared.granted)
+            && let Some((id, wanted)) = shared.wanting.pop_front()
+        {
+            let Some(consumer) = self.consumers.by_id.get(&id) else { continue };
+            let count = free.div_ceil(shared.wanting.len() as u64 + 1).min(wanted.into());
+            shared.granted += count;
+            cx.post.to_queue(
+                consumer.queue,
+                ToQueue::Grant(ConsumerAddr { channel: self.addr, id }, count as u32),
+            );
+        }
+    }
+}

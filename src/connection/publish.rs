@@ -1,0 +1,353 @@
+//! `basic.publish`: checking a message, routing it, and handing it to the sorter.
+
+use std::borrow::Cow;
+
+use smallvec::{SmallVec, smallvec};
+
+use super::channel::Channel;
+use super::staging::Assembly;
+use super::{Context, Link, reply_to};
+use crate::amqp::frame::{self, CONTENT_HEAD_BYTES, ContentHeader, Frame, HEAD_BYTES};
+use crate::amqp::method::{BasicPublish, BasicReturn};
+use crate::amqp::{Exception, MethodId, Properties, ReplyCode, TableBuf, Value};
+use crate::config::{DURATION_MAX_MS, ROUTING_KEYS_MAX};
+use crate::ids::{ExchangeId, Name};
+use crate::letter::{Publisher, ReceiptId};
+use crate::message::{self, Message, Run, Traits};
+use crate::sorter::{Frames, GroupId, Input};
+use crate::topology::Entry;
+
+/// A message up to this size is waited for until it is whole, and then kept as it was read.
+const WHOLE_MAX_BYTES: usize = 129 * crate::config::KIB;
+
+#[derive(Default)]
+pub(super) struct Publishing {
+    /// The exchange of the last publish, and the count of edits at which it was looked up.
+    exchange: Option<(Name, u64, ExchangeId)>,
+    pub assembly: Option<Box<Assembly>>,
+}
+
+impl Publishing {
+    pub(super) fn is_assembling(&self) -> bool {
+        self.assembly.is_some()
+    }
+}
+
+/// How a publish lies in the input.
+enum Arrival {
+    /// In just the frames that it is kept in.
+    Whole { frame_bytes: usize, head_bytes: usize, body_bytes: usize },
+    /// So far it looks as if it will.
+    Partly,
+    /// In any other way, or wrong.
+    Scattered,
+}
+
+/// Looks at the frames that follow a publish's method frame.
+#[inline(always)]
+fn arrival(input: &[u8], method: Frame, frame_max: usize, message_max_bytes: usize) -> Arrival {
+    let next = |at: usize, kind: u8| match Frame::parse(&input[at..], frame_max) {
+        Ok(Some(frame)) if (frame.kind, frame.channel) == (kind, method.channel) => Ok(frame),
+        Ok(None) => Err(Arrival::Partly),
+        _ => Err(Arrival::Scattered),
+    };
+    let whole = || {
+        let header = next(method.wire_bytes(), frame::HEADER)?;
+        let head_bytes = method.wire_bytes() + header.wire_bytes();
+        let content = ContentHeader::decode(header.payload).map_err(|_| Arrival::Scattered)?;
+        let body_max_bytes =
+            WHOLE_MAX_BYTES.saturating_sub(head_bytes).min(frame_max).min(message_max_bytes);
+        if content.class != frame::BASIC_CLASS || content.body_bytes > body_max_bytes as u64 {
+            return Err(Arrival::Scattered);
+        }
+        let body_bytes = content.body_bytes as usize;
+        let frame_bytes = match body_bytes {
+            0 => head_bytes,
+            _ => match next(head_bytes, frame::BODY)? {
+                body if body.payload.len() == body_bytes => head_bytes + body.wire_bytes(),
+                _ => return Err(Arrival::Scattered),
+            },
+        };
+        Ok(Arrival::Whole { frame_bytes, head_bytes, body_bytes })
+    };
+    whole().unwrap_or_else(|arrival| arrival)
+}
+
+/// Whether two messages differ only in their bodies. Each is given up to its body.
+#[inline(always)]
+fn are_alike(one: &[u8], other: &[u8], method_bytes: usize) -> bool {
+    let properties_at = method_bytes + HEAD_BYTES + CONTENT_HEAD_BYTES;
+    one == other
+        || one.len() == other.len()
+            && one[..method_bytes] == other[..method_bytes]
+            && one[properties_at..] == other[properties_at..]
+}
+
+/// The routing key, and those of the `CC` and `BCC` headers.
+pub fn routing_keys<'a>(
+    key: &'a [u8],
+    properties: &Properties<'a>,
+) -> Result<SmallVec<[&'a [u8]; 2]>, Exception> {
+    let mut keys = smallvec![key];
+    let headers = properties.headers.unwrap_or_default().iter();
+    for (name, value) in headers.filter(|(name, _)| matches!(*name, b"CC" | b"BCC")) {
+        let refuse = |fault: String| {
+            ReplyCode::PreconditionFailed.because(format_args!("invalid message: {fault}"))
+        };
+        let Value::Array(more) = value else {
+            let name = Name::from(name);
+            return Err(refuse(format!(
+                "{{unacceptable_type_in_header,\"{name}\",{}}}",
+                value.type_name()
+            )));
+        };
+        keys.extend(more.iter().filter_map(Value::as_string).filter(|key| key.len() <= 255));
+        if keys.len() > ROUTING_KEYS_MAX {
+            return Err(refuse(format!("more than {ROUTING_KEYS_MAX} routing keys")));
+        }
+    }
+    Ok(keys)
+}
+
+fn traits(properties: &Properties) -> Result<Traits, Exception> {
+    let ttl_ms = properties.expiration.map(|text| {
+        let ttl_ms = str::from_utf8(text).ok().and_then(|text| text.parse::<i64>().ok());
+        let fault = match ttl_ms {
+            Some(ms @ ..0) => format!("{{value_negative,{ms}}}"),
+            Some(ms) if ms as u64 <= DURATION_MAX_MS => return Ok(ms as u64),
+            Some(ms) => format!("{{value_too_large,{ms}}}"),
+            None => "no_integer".into(),
+        };
+        Err(ReplyCode::PreconditionFailed
+            .because(format_args!("invalid expiration '{}': {fault}", Name::from(text))))
+    });
+    Ok(Traits {
+        persistent: properties.delivery_mode == Some(Properties::PERSISTENT),
+        priority: properties.priority.unwrap_or(0),
+        ttl_ms: ttl_ms.transpose()?,
+    })
+}
+
+impl Channel {
+    /// Takes the publishes that lie in a row from `at`.
+    pub(super) fn publishes(
+        &mut self,
+        input: &Input,
+        at: &mut usize,
+        link: &mut Link,
+        cx: &mut Context,
+    ) -> Result<(), Exception> {
+        if !link.may_publish(cx) || self.transaction.is_some() && !link.may_stage(cx) {
+            return Ok(());
+        }
+        let (frame_max, message_max_bytes) =
+            (link.session.frame_max, cx.settings.message_max_bytes);
+        // A message that is like the last one passes the same checks and goes the same way.
+        let mut last: Option<(&[u8], GroupId)> = None;
+        loop {
+            let rest = &input.bytes[*at..];
+            let Ok(Some(method)) = Frame::parse(rest, frame_max) else { return Ok(()) };
+            let Ok((BasicPublish::ID, fields)) = MethodId::split(method.payload) else {
+                return Ok(());
+            };
+            if (method.kind, method.channel) != (frame::METHOD, self.addr.number) {
+                return Ok(());
+            }
+            let (frame_bytes, head_bytes, body_bytes) =
+                match arrival(rest, method, frame_max, message_max_bytes) {
+                    Arrival::Whole { frame_bytes, head_bytes, body_bytes } => {
+                        (frame_bytes, head_bytes, body_bytes)
+                    }
+                    Arrival::Partly => return Ok(()),
+                    Arrival::Scattered => {
+                        *at += method.wire_bytes();
+                        return self.begin_assembly(&rest[..method.wire_bytes()], link, cx);
+                    }
+                };
+            let (head, place) = (&rest[..head_bytes], *at..*at + frame_bytes);
+            *at = place.end;
+            let group = match last {
+                Some((other, group)) if are_alike(head, other, method.wire_bytes()) => group,
+                _ => {
+                    let (publish, frames) = (BasicPublish::decode(fields)?, &rest[..frame_bytes]);
+                    last = self.route(publish, frames, link, cx)?.map(|group| (head, group));
+                    match last {
+                        Some((_, group)) => group,
+                        None => return Ok(()),
+                    }
+                }
+            };
+            cx.sorter.add(group, Frames::Read(place), body_bytes, self.next_number());
+        }
+    }
+
+    #[inline]
+    pub(super) fn next_number(&mut self) -> u64 {
+        self.confirms.as_mut().map_or(0, |confirms| confirms.next_number())
+    }
+
+    /// Checks and routes a whole message. Returns the run to add it to as it is, or `None` if it
+    /// has been dealt with in another way.
+    pub(super) fn route(
+        &mut self,
+        publish: BasicPublish,
+        frames: &[u8],
+        link: &mut Link,
+        cx: &mut Context,
+    ) -> Result<Option<GroupId>, Exception> {
+        if publish.immediate {
+            return Err(ReplyCode::NotImplemented.because("immediate=true"));
+        }
+        let message = Message::first_of(frames).expect("the frames are a whole message");
+        let properties = Properties::decode(message.property_bytes())?;
+        let exchange = self.exchange(publish.exchange, link, cx)?;
+        if let Some(claimed) = properties.user_id.filter(|&claimed| *claimed != *link.session.user)
+        {
+            return Err(ReplyCode::PreconditionFailed.because(format_args!(
+                "user_id property set to '{}' but authenticated user was '{}'",
+                Name::from(claimed),
+                link.session.user
+            )));
+        }
+        let (traits, keys) =
+            (traits(&properties)?, routing_keys(publish.routing_key, &properties)?);
+        cx.replica.route(Entry::Published(exchange), &keys, &properties, &mut cx.routes);
+        let frames = self.rewritten(message, properties)?.map_or(Cow::Borrowed(frames), Cow::Owned);
+        let is_reply = publish.exchange.is_empty() && reply_to::is_address(publish.routing_key);
+        let fate = match () {
+            () if is_reply => Fate::Reply,
+            () if !cx.routes.queues.is_empty() => Fate::Queued,
+            () if publish.mandatory => Fate::Returned,
+            () => Fate::Dropped,
+        };
+        if self.transaction.is_some() {
+            self.defer(fate, traits, &frames, link, cx)?;
+        } else if let (Fate::Queued, Cow::Borrowed(frames)) = (fate, &frames) {
+            return Ok(Some(cx.sorter.group(&cx.routes.queues, traits, frames.len())));
+        } else {
+            self.dispose(fate, traits, &frames, link, cx);
+        }
+        Ok(None)
+    }
+
+    /// Carries out the fate of a message that is not in the input as it is to be kept. The queues
+    /// are those in `cx.routes`.
+    pub(super) fn dispose(
+        &mut self,
+        fate: Fate,
+        traits: Traits,
+        frames: &[u8],
+        link: &mut Link,
+        cx: &mut Context,
+    ) {
+        let message = Message::first_of(frames).expect("the frames are a whole message");
+        let run =
+            || Run::counted(frames.to_vec().into(), frames.len(), 1, message.body_bytes, traits);
+        match fate {
+            Fate::Queued => {
+                let group = cx.sorter.group(&cx.routes.queues, traits, frames.len());
+                return cx.sorter.add(
+                    group,
+                    Frames::Borrowed(frames),
+                    message.body_bytes,
+                    self.next_number(),
+                );
+            }
+            Fate::Reply => self.send_reply(message.routing_key(), run(), link, cx),
+            Fate::Returned => {
+                let (exchange, routing_key, code) =
+                    (message.exchange(), message.routing_key(), ReplyCode::NoRoute);
+                let method = BasicReturn {
+                    reply_code: code as u16,
+                    reply_text: code.name().as_bytes(),
+                    exchange,
+                    routing_key,
+                };
+                link.output.content(self.addr.number, &method, &run());
+            }
+            Fate::Dropped => {}
+        }
+        self.confirm_at_once(link);
+    }
+
+    fn exchange(
+        &mut self,
+        name: &[u8],
+        link: &Link,
+        cx: &Context,
+    ) -> Result<ExchangeId, Exception> {
+        if let Some((known, edits, id)) = &self.publishing.exchange
+            && (&**known, *edits) == (name, cx.replica.edits())
+        {
+            return Ok(*id);
+        }
+        let def = cx.replica.topology.exchange_named(&link.session.vhost, name)?;
+        if def.internal {
+            return Err(ReplyCode::AccessRefused
+                .because(format_args!("cannot publish to internal {}", def.resource())));
+        }
+        self.publishing.exchange = Some((def.name.clone(), cx.replica.edits(), def.id));
+        Ok(def.id)
+    }
+
+    /// The message as queues are to get it, if that differs: without `BCC`, and with the address
+    /// for direct replies.
+    fn rewritten(
+        &self,
+        message: Message,
+        properties: Properties,
+    ) -> Result<Option<Vec<u8>>, Exception> {
+        let headers = properties.headers.unwrap_or_default();
+        let (has_bcc, asks_reply) =
+            (headers.get("BCC").is_some(), properties.reply_to == Some(reply_to::PSEUDO_QUEUE));
+        if !has_bcc && !asks_reply {
+            return Ok(None);
+        }
+        let (mut visible, mut properties) = (TableBuf::default(), properties);
+        if has_bcc {
+            visible.extend(headers.iter().filter(|(name, _)| *name != b"BCC"));
+            properties.headers = Some(visible.as_table());
+        }
+        if asks_reply {
+            properties.reply_to = Some(self.reply_address()?);
+        }
+        let mut frames = Vec::with_capacity(message.frame_bytes + 128);
+        message::write(
+            &mut frames,
+            message.exchange(),
+            message.routing_key(),
+            &properties,
+            message.body(),
+        );
+        Ok(Some(frames))
+    }
+
+    /// Sends the runs that the sorter has gathered.
+    pub(super) fn send_runs(&mut self, input: &Input, link: &mut Link, cx: &mut Context) {
+        let mut commit_receipts = 0;
+        let bytes = cx.sorter.send(
+            input,
+            Publisher::Channel(self.addr),
+            &mut cx.post,
+            |numbers, shards| {
+                if self.transaction.is_some() {
+                    commit_receipts += shards;
+                    return Some(ReceiptId(0));
+                }
+                self.confirms.as_mut().map(|confirms| confirms.launch(numbers, shards))
+            },
+        );
+        (0..commit_receipts).for_each(|_| self.expect_answer());
+        link.charge_publishing(bytes, cx);
+    }
+}
+
+/// What routing has decided for a message.
+#[derive(Clone, Copy)]
+pub(super) enum Fate {
+    Queued,
+    /// It goes straight to the channel that asked for it.
+    Reply,
+    Returned,
+    Dropped,
+}

@@ -1,0 +1,88 @@
+//! `basic.ack`, `nack`, `reject` and `recover`, and the time limit on all four.
+
+use super::channel::Channel;
+use super::unacked::{Action, Tags};
+use super::{Context, Link};
+use crate::amqp::{Exception, MethodId, ReplyCode};
+use crate::ids::QueueAddr;
+use crate::letter::{Outcome, Settlement, ToQueue};
+
+impl Channel {
+    #[inline]
+    pub(super) fn settle(
+        &mut self,
+        tag: u64,
+        multiple: bool,
+        outcome: Outcome,
+        cx: &mut Context,
+    ) -> Result<(), Exception> {
+        let tags = Tags { last: tag, multiple };
+        let is_known = match self.transaction {
+            Some(_) => self.reserve(tags, outcome, cx),
+            None => self.apply(tags, Action::Settle, outcome, cx, |_| {}),
+        };
+        if !is_known {
+            return Err(
+                ReplyCode::PreconditionFailed.because(format_args!("unknown delivery tag {tag}"))
+            );
+        }
+        Ok(())
+    }
+
+    /// Settles tags, and shows `touched` each queue that is told. Returns false if they are unknown.
+    #[inline]
+    pub(super) fn apply(
+        &mut self,
+        tags: Tags,
+        action: Action,
+        outcome: Outcome,
+        cx: &mut Context,
+        mut touched: impl FnMut(QueueAddr),
+    ) -> bool {
+        self.unacked.apply(tags, action, &mut cx.gauges, |origin, stretch| {
+            let (queue, consumer) = (origin.queue, origin.consumer);
+            if consumer.is_some() {
+                self.shared_prefetch.unacked -= stretch.count();
+            }
+            touched(queue);
+            if let Some((same_queue, last)) = &mut self.settling
+                && (*same_queue, last.consumer, last.outcome) == (queue, consumer, outcome)
+                && last.stretch.absorb(&stretch)
+            {
+                return;
+            }
+            if let Some((queue, last)) =
+                self.settling.replace((queue, Settlement { consumer, stretch, outcome }))
+            {
+                cx.post.to_queue(queue, ToQueue::Settle(self.addr, last));
+            }
+        })
+    }
+
+    pub(super) fn send_settlements(&mut self, cx: &mut Context) {
+        if let Some((queue, last)) = self.settling.take() {
+            cx.post.to_queue(queue, ToQueue::Settle(self.addr, last));
+            self.grant(cx);
+        }
+    }
+
+    pub(super) fn recover(&mut self, requeue: bool, cx: &mut Context) -> Result<(), Exception> {
+        if !requeue {
+            return Err(ReplyCode::NotImplemented.because("requeue=false"));
+        }
+        let all = Tags { last: 0, multiple: true };
+        self.apply(all, Action::Settle, Outcome::Requeue { failed: false }, cx, |_| {});
+        Ok(())
+    }
+
+    pub(super) fn check_timeouts(&mut self, link: &mut Link, cx: &mut Context) {
+        if let Some(tag) = self.unacked.overdue(cx.now_ms) {
+            let exception = ReplyCode::PreconditionFailed.because(format_args!(
+                "delivery acknowledgement on channel {} timed out for delivery tag {tag}. This \
+                 timeout value can be configured, see consumers doc guide to learn more",
+                self.addr.number
+            ));
+            self.refuse(&exception, MethodId::default(), link, cx);
+        }
+    }
+}

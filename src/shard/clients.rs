@@ -1,0 +1,241 @@
+//! A shard's connections: reading for them, resuming them and writing for them.
+
+use std::collections::VecDeque;
+use std::io::{self, IoSlice};
+
+use slab::Slab;
+
+use super::read_buffers::ReadBuffers;
+use super::{Driver, Shard};
+use crate::config::{KIB, SOCKET_BATCH_BYTES};
+use crate::connection::{Connection, Pause, Peer, Scratch, Socket};
+use crate::ids::ConnectionAddr;
+
+/// While publishes are not being taken, what is read may have to wait in its connection.
+const GATED_READ_BYTES: usize = 4 * KIB;
+
+struct Client {
+    connection: Connection,
+    /// Whether it is in `to_resume`, `to_flush` and `waiting`.
+    will_resume: bool,
+    will_flush: bool,
+    is_waiting: bool,
+    /// Whether the driver has seen it want no input.
+    is_deaf: bool,
+}
+
+#[derive(Default)]
+pub(super) struct Clients {
+    slots: Slab<Box<Client>>,
+    generation: u32,
+    to_resume: VecDeque<ConnectionAddr>,
+    to_flush: Vec<ConnectionAddr>,
+    /// Those that are paused for something that the whole shard lacks, in the order of arrival.
+    waiting: VecDeque<ConnectionAddr>,
+    buffers: ReadBuffers,
+    scratch: Scratch,
+    /// Direct replies whose requester was gone or too far behind.
+    pub dropped_replies: u64,
+}
+
+fn find(slots: &mut Slab<Box<Client>>, addr: ConnectionAddr) -> Option<&mut Client> {
+    slots.get_mut(addr.slot as usize).map(|it| &mut **it).filter(|it| it.connection.addr() == addr)
+}
+
+impl Clients {
+    pub(super) fn is_empty(&self) -> bool {
+        self.slots.is_empty()
+    }
+
+    pub(super) fn has_touched(&self) -> bool {
+        !self.to_flush.is_empty() || !self.to_resume.is_empty()
+    }
+
+    /// A connection that is about to change. It will be resumed and flushed in this turn.
+    #[inline]
+    pub(super) fn touch(&mut self, addr: ConnectionAddr) -> Option<&mut Connection> {
+        let client = find(&mut self.slots, addr)?;
+        if client.connection.pause().is_some() && !std::mem::replace(&mut client.will_resume, true)
+        {
+            self.to_resume.push_back(addr);
+        }
+        if !std::mem::replace(&mut client.will_flush, true) {
+            self.to_flush.push(addr);
+        }
+        Some(&mut client.connection)
+    }
+
+    pub(super) fn addrs(&self) -> Vec<ConnectionAddr> {
+        self.slots.iter().map(|(_, client)| client.connection.addr()).collect()
+    }
+
+    pub(super) fn touch_all(&mut self) {
+        self.addrs().into_iter().for_each(|addr| _ = self.touch(addr));
+    }
+}
+
+struct DriverSocket<'a, D>(&'a mut D, ConnectionAddr);
+
+impl<D: Driver> Socket for DriverSocket<'_, D> {
+    fn write(&mut self, slices: &[IoSlice]) -> usize {
+        self.0.write(self.1, slices)
+    }
+}
+
+impl Shard {
+    pub fn accept(&mut self, peer: Peer) -> ConnectionAddr {
+        let clients = &mut self.clients;
+        clients.generation = clients.generation.wrapping_add(1);
+        let entry = clients.slots.vacant_entry();
+        let addr = ConnectionAddr {
+            shard: self.cx.post.shard(),
+            slot: entry.key() as u32,
+            generation: clients.generation,
+        };
+        let connection = Connection::new(addr, peer);
+        entry.insert(
+            Client {
+                connection,
+                will_resume: false,
+                will_flush: false,
+                is_waiting: false,
+                is_deaf: false,
+            }
+            .into(),
+        );
+        if self.stop.has_begun() {
+            self.hang_up(addr, "the broker is stopping");
+        }
+        addr
+    }
+
+    /// If not, the driver leaves the socket unread until [`Driver::resume_reading`].
+    pub fn wants_input(&mut self, addr: ConnectionAddr) -> bool {
+        find(&mut self.clients.slots, addr).is_some_and(|client| {
+            client.is_deaf = !client.connection.wants_input();
+            !client.is_deaf
+        })
+    }
+
+    /// Has `read` fill a buffer for a connection that wants input, and acts on the bytes.
+    /// An error other than `WouldBlock` ends the connection.
+    pub fn read(
+        &mut self,
+        addr: ConnectionAddr,
+        read: impl FnOnce(&mut [u8]) -> io::Result<usize>,
+    ) {
+        let Some(client) = find(&mut self.clients.slots, addr) else { return };
+        let is_open =
+            self.cx.gauges.is_gate_open(&self.cx.budget) && self.clients.waiting.is_empty();
+        let limit_bytes = if is_open { SOCKET_BATCH_BYTES } else { GATED_READ_BYTES };
+        let kept_bytes = client.connection.unparsed().len();
+        let cause = match self.clients.buffers.fill(client.connection.unparsed(), limit_bytes, read)
+        {
+            Ok(input) if input.bytes.len() > kept_bytes => {
+                client.connection.receive(&input, &mut self.cx);
+                self.clients.touch(addr);
+                return;
+            }
+            Ok(_) => "the client closed the socket".into(),
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => return,
+            Err(error) => error.to_string(),
+        };
+        self.hang_up(addr, &cause);
+    }
+
+    /// The socket can take more.
+    pub fn writable(&mut self, addr: ConnectionAddr) {
+        self.clients.touch(addr);
+    }
+
+    /// The socket is dead.
+    pub fn hang_up(&mut self, addr: ConnectionAddr, cause: &str) {
+        if let Some(connection) = self.clients.touch(addr) {
+            connection.hang_up(cause, &mut self.cx);
+        }
+    }
+
+    /// The socket is dead, but is not being read. What the client had sent is still taken if the
+    /// pause is a short one.
+    pub fn lose_if_blocked(&mut self, addr: ConnectionAddr) {
+        if self.cx.gauges.full_disks > 0 {
+            self.hang_up(addr, "the socket died while its publishes were blocked");
+        }
+    }
+
+    pub(super) fn credit_client(&mut self, addr: ConnectionAddr, bytes: usize) {
+        self.cx.gauges.publishing_bytes -= bytes;
+        if let Some(client) = find(&mut self.clients.slots, addr) {
+            client.connection.credit(bytes);
+            if client.connection.pause() == Some(Pause::Window) {
+                self.clients.touch(addr);
+            }
+        }
+    }
+
+    /// Whether the first of those that wait for the shard could now go on.
+    pub(super) fn can_resume_waiting(&self) -> bool {
+        let (gauges, budget) = (&self.cx.gauges, &self.cx.budget);
+        !self.clients.waiting.is_empty()
+            && gauges.is_gate_open(budget)
+            && gauges.has_staging_room(budget)
+    }
+
+    /// Returns false if there was none to resume.
+    pub(super) fn resume_next_client(&mut self) -> bool {
+        if self.can_resume_waiting()
+            && let Some(addr) = self.clients.waiting.pop_front()
+        {
+            find(&mut self.clients.slots, addr)
+                .into_iter()
+                .for_each(|client| client.is_waiting = false);
+            self.clients.touch(addr);
+        } else if self.clients.to_resume.is_empty() {
+            return false;
+        }
+        if let Some(addr) = self.clients.to_resume.pop_front()
+            && let Some(client) = find(&mut self.clients.slots, addr)
+        {
+            client.will_resume = false;
+            client.connection.resume(&mut self.cx);
+            if !std::mem::replace(&mut client.will_flush, true) {
+                self.clients.to_flush.push(addr);
+            }
+        }
+        true
+    }
+
+    pub(super) fn flush_clients(&mut self, driver: &mut impl Driver) {
+        let clients = &mut self.clients;
+        for addr in clients.to_flush.drain(..) {
+            let Some(client) = find(&mut clients.slots, addr) else { continue };
+            let connection = &mut client.connection;
+            client.will_flush = false;
+            connection.flush(&mut DriverSocket(driver, addr), &mut clients.scratch, &mut self.cx);
+            if connection.is_done() {
+                clients.slots.remove(addr.slot as usize);
+                driver.close(addr);
+            } else if connection.can_answer_again()
+                && !std::mem::replace(&mut client.will_resume, true)
+            {
+                clients.to_resume.push_back(addr);
+            } else if matches!(connection.pause(), Some(Pause::Gate | Pause::Staging)) {
+                if !std::mem::replace(&mut client.is_waiting, true) {
+                    clients.waiting.push_back(addr);
+                }
+            } else if client.is_deaf && connection.wants_input() {
+                client.is_deaf = false;
+                driver.resume_reading(addr);
+            }
+        }
+    }
+
+    pub(super) fn tick_clients(&mut self) {
+        let slots = self.clients.slots.iter_mut().map(|(_, client)| &mut client.connection);
+        let changed: Vec<_> =
+            slots.filter_map(|it| it.tick(&mut self.cx).then(|| it.addr())).collect();
+        self.cx.gauges.staging_contended = false;
+        changed.into_iter().for_each(|addr| _ = self.clients.touch(addr));
+        self.clients.buffers.trim();
+    }
+}

@@ -1,0 +1,137 @@
+//! A dead letter's history in its headers, and the rule that ends automatic cycles.
+
+use crate::amqp::{ArrayBuf, Properties, Table, TableBuf, Value};
+use crate::connection::{Context, routing_keys};
+use crate::message::{self, Message};
+use crate::queue::Reason;
+use crate::topology::{Entry, QueueDef};
+
+const DEATHS: &str = "x-death";
+const FIRST: [&str; 3] = ["x-first-death-exchange", "x-first-death-queue", "x-first-death-reason"];
+const LAST: [&str; 3] = ["x-last-death-exchange", "x-last-death-queue", "x-last-death-reason"];
+
+/// Scratch space for rewriting a message that has died.
+#[derive(Default)]
+pub(super) struct Obituary {
+    keys: ArrayBuf,
+    death: TableBuf,
+    deaths: ArrayBuf,
+    headers: TableBuf,
+}
+
+/// The entries of an `x-death` header, the latest first.
+fn deaths(headers: Table<'_>) -> impl Iterator<Item = Table<'_>> {
+    let entries = match headers.get(DEATHS) {
+        Some(Value::Array(entries)) => entries,
+        _ => Default::default(),
+    };
+    entries
+        .iter()
+        .filter_map(|entry| if let Value::Table(death) = entry { Some(death) } else { None })
+}
+
+fn text<'a>(death: Table<'a>, name: &str) -> &'a [u8] {
+    death.get(name).and_then(Value::as_string).unwrap_or_default()
+}
+
+/// Whether the message has died in `queue` before, and no client has rejected it since.
+fn is_cycle(headers: Table, queue: &[u8]) -> bool {
+    let mut automatic = deaths(headers).take_while(|&death| text(death, "reason") != b"rejected");
+    automatic.any(|death| text(death, "queue") == queue)
+}
+
+impl Obituary {
+    /// Leaves the dead letter's queues in `cx.routes`, and the message for them in `out`.
+    pub(super) fn route(
+        &mut self,
+        message: Message,
+        source: &QueueDef,
+        reason: Reason,
+        cx: &mut Context,
+        out: &mut Vec<u8>,
+    ) {
+        let Some(target) = &source.settings.dead_lettering else { return };
+        let topology = &cx.replica.topology;
+        let Ok(exchange) = topology.exchange_named(&source.vhost, &target.exchange) else { return };
+        let old = message.properties();
+        let mut keys = routing_keys(message.routing_key(), &old).unwrap_or_default();
+        self.record(message, &old, &keys, source, reason, cx.now_ms);
+        if let Some(key) = &target.routing_key {
+            keys = smallvec::smallvec![&**key];
+        }
+        let headers = self.headers.as_table();
+        let properties = Properties { headers: Some(headers), expiration: None, ..old };
+        cx.replica.route(Entry::Published(exchange.id), &keys, &properties, &mut cx.routes);
+        if reason != Reason::Rejected {
+            let is_loop =
+                |queue: &QueueDef| queue.holds_for.is_none() && is_cycle(headers, &queue.name);
+            cx.routes
+                .queues
+                .retain(|addr| !topology.queue(addr.id()).is_some_and(|def| is_loop(def)));
+        }
+        message::write(
+            out,
+            &exchange.name,
+            keys.first().unwrap_or(&message.routing_key()),
+            &properties,
+            message.body(),
+        );
+    }
+
+    /// Fills `self.headers`.
+    fn record(
+        &mut self,
+        message: Message,
+        old: &Properties,
+        keys: &[&[u8]],
+        source: &QueueDef,
+        reason: Reason,
+        now_ms: u64,
+    ) {
+        let headers = old.headers.unwrap_or_default();
+        let is_same = |death: &Table| {
+            (text(*death, "queue"), text(*death, "reason"))
+                == (&source.name, reason.name().as_bytes())
+        };
+        let earlier = deaths(headers).find(is_same);
+        let count = earlier.and_then(|death| death.get("count")?.as_integer()).unwrap_or(0);
+
+        self.death.clear();
+        self.death.push("count", Value::I64(count.saturating_add(1)));
+        if let Some(earlier) = earlier {
+            self.death.extend(earlier.iter().filter(|(name, _)| *name != b"count"));
+        } else {
+            self.keys.clear();
+            keys.iter().for_each(|key| self.keys.push(Value::String(key)));
+            self.death.push("reason", reason.name());
+            self.death.push("queue", Value::String(&source.name));
+            self.death.push("time", Value::Timestamp(now_ms / 1000));
+            self.death.push("exchange", Value::String(message.exchange()));
+            self.death.push("routing-keys", Value::Array(self.keys.as_array()));
+            self.death.extend(
+                old.expiration.map(|ttl| (&b"original-expiration"[..], Value::String(ttl))),
+            );
+        }
+        self.deaths.clear();
+        self.deaths.push(Value::Table(self.death.as_table()));
+        deaths(headers)
+            .filter(|death| !is_same(death))
+            .for_each(|death| self.deaths.push(Value::Table(death)));
+
+        let has_new_key =
+            source.settings.dead_lettering.as_ref().is_some_and(|it| it.routing_key.is_some());
+        let is_replaced = |name: &[u8]| {
+            name == DEATHS.as_bytes()
+                || LAST.iter().any(|last| last.as_bytes() == name)
+                || has_new_key && name == b"CC"
+        };
+        self.headers.clear();
+        self.headers.extend(headers.iter().filter(|(name, _)| !is_replaced(name)));
+        self.headers.push(DEATHS, Value::Array(self.deaths.as_array()));
+        let facts = [message.exchange(), &source.name, reason.name().as_bytes()].map(Value::String);
+        let is_first = headers.get(FIRST[1]).is_none();
+        for names in is_first.then_some(FIRST).into_iter().chain([LAST]) {
+            names.iter().zip(facts).for_each(|(name, fact)| self.headers.push(name, fact));
+        }
+    }
+}

@@ -1,0 +1,71 @@
+//! Mail from other threads, and the topology changes that it may have to wait for.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use super::Shard;
+use crate::config::TURN_CHANGES;
+use crate::ids::Version;
+use crate::letter::{Letter, Mail, ToCatalog};
+use crate::topology::Change;
+
+#[derive(Default)]
+pub(super) struct Inbox {
+    applied: Version,
+    /// The changes of the versions after that, and how many of the first have been applied.
+    changes: VecDeque<Arc<[Change]>>,
+    progress: usize,
+    /// In the order of arrival. One that waits holds up those behind it, which keeps their order.
+    batches: VecDeque<(Version, Vec<Letter>)>,
+}
+
+impl Inbox {
+    pub(super) fn has_work(&self) -> bool {
+        !self.changes.is_empty()
+            || self.batches.front().is_some_and(|(version, _)| *version <= self.applied)
+    }
+
+    /// The latest version of which anything has been applied.
+    pub(super) fn version_in_use(&self) -> Version {
+        Version(self.applied.0 + u64::from(self.progress > 0))
+    }
+}
+
+impl Shard {
+    pub fn receive(&mut self, mail: Mail) {
+        match mail {
+            Mail::Letters { version, letters } => self.inbox.batches.push_back((version, letters)),
+            Mail::Changes(changes) => self.inbox.changes.push_back(changes),
+        }
+    }
+
+    pub(super) fn open_mail(&mut self) {
+        let (before, mut allowance) = (self.inbox.applied, TURN_CHANGES);
+        while let Some(changes) = self.inbox.changes.front().filter(|_| allowance > 0).cloned() {
+            let some =
+                &changes[self.inbox.progress..changes.len().min(self.inbox.progress + allowance)];
+            some.iter().for_each(|change| self.apply(change));
+            allowance -= some.len();
+            self.inbox.progress += some.len();
+            if self.inbox.progress == changes.len() {
+                self.inbox.changes.pop_front();
+                (self.inbox.applied, self.inbox.progress) = (Version(self.inbox.applied.0 + 1), 0);
+            }
+        }
+        let applied = self.inbox.applied;
+        // The catalog waits only for shards other than the asker's.
+        if applied > before && self.cx.settings.shards > 1 {
+            self.cx.post.catalog.push(ToCatalog::Applied(self.cx.post.shard(), applied));
+        }
+        while let Some((_, letters)) =
+            self.inbox.batches.pop_front_if(|(version, _)| *version <= applied)
+        {
+            self.cx.post.local.extend(letters);
+        }
+    }
+
+    pub(super) fn apply(&mut self, change: &Change) {
+        self.cx.replica.apply(change);
+        self.apply_to_queues(change);
+    }
+}

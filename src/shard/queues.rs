@@ -1,0 +1,175 @@
+//! A shard's queues: making and removing them, and giving each its turn.
+
+use std::collections::{BTreeSet, VecDeque};
+
+use super::Shard;
+use crate::ids::{IdMap, QueueId};
+use crate::letter::{Answer, Question, ToChannel, ToQueue};
+use crate::queue::{self, Queue, Turn};
+use crate::topology::{Change, Entity};
+
+struct Slot {
+    queue: Queue,
+    /// Its entry in `timers`.
+    timer_ms: Option<u64>,
+    is_touched: bool,
+    /// Whether it is in `unfinished`, or among those that wait for the forwarder.
+    is_parked: bool,
+}
+
+#[derive(Default)]
+pub(super) struct Queues {
+    slots: IdMap<QueueId, Box<Slot>>,
+    /// To be advanced in this turn.
+    touched: VecDeque<QueueId>,
+    /// They used up their allowance, and go on in the next turn.
+    unfinished: Vec<QueueId>,
+    awaiting_room: Vec<QueueId>,
+    timers: BTreeSet<(u64, QueueId)>,
+}
+
+impl Queues {
+    pub(super) fn has_work(&self) -> bool {
+        !self.touched.is_empty() || !self.unfinished.is_empty()
+    }
+
+    pub(super) fn deadline_ms(&self) -> Option<u64> {
+        self.timers.first().map(|&(at_ms, _)| at_ms)
+    }
+
+    pub(super) fn touch(&mut self, id: QueueId) {
+        if self
+            .slots
+            .get_mut(&id)
+            .is_some_and(|slot| !std::mem::replace(&mut slot.is_touched, true))
+        {
+            self.touched.push_back(id);
+        }
+    }
+
+    /// The forwarder has room again.
+    pub(super) fn note_room(&mut self) {
+        self.unfinished.append(&mut self.awaiting_room);
+    }
+}
+
+impl Shard {
+    /// Lets a queue act, if it is there, and then does what it has asked for.
+    #[inline]
+    pub(super) fn with_queue<T>(
+        &mut self,
+        id: QueueId,
+        act: impl FnOnce(&mut Queue, &mut queue::Context) -> T,
+    ) -> Option<T> {
+        let slot = self.queues.slots.get_mut(&id)?;
+        let mut cx = queue::Context {
+            now_ms: self.cx.now_ms,
+            post: &mut self.cx.post,
+            store: &mut self.store,
+            forward_room_bytes: self.forwarder.room_bytes(&self.cx.budget),
+            forwards: &mut self.forwarder.fresh,
+            after_sync: &mut self.admission.after_sync,
+            halted: self.stop.has_begun(),
+            turn: if slot.is_parked { Turn::spent() } else { Turn::default() },
+        };
+        let outcome = act(&mut slot.queue, &mut cx);
+        if (cx.turn.ran_out || cx.turn.awaits_room)
+            && !std::mem::replace(&mut slot.is_parked, cx.turn.ran_out)
+        {
+            if cx.turn.ran_out {
+                self.queues.unfinished.push(id);
+            } else if !self.queues.awaiting_room.contains(&id) {
+                self.queues.awaiting_room.push(id);
+            }
+        }
+        // A timer that is too early costs one idle visit, which is cheaper than moving it each time.
+        if let Some(at_ms) =
+            slot.queue.deadline_ms().filter(|&at_ms| slot.timer_ms.is_none_or(|set| at_ms < set))
+        {
+            if let Some(later_ms) = slot.timer_ms.replace(at_ms) {
+                self.queues.timers.remove(&(later_ms, id));
+            }
+            self.queues.timers.insert((at_ms, id));
+        }
+        if !self.forwarder.fresh.is_empty() {
+            self.forward();
+        }
+        Some(outcome)
+    }
+
+    pub(super) fn deliver_to_queue(&mut self, id: QueueId, letter: ToQueue) {
+        if self.queues.slots.contains_key(&id) {
+            self.with_queue(id, |queue, cx| queue.handle(letter, cx));
+            return self.queues.touch(id);
+        }
+        match letter {
+            ToQueue::Ask(channel, Question::Release(_) | Question::Sync) => {
+                self.cx.post.answer(channel, Answer::Done)
+            }
+            ToQueue::Ask(channel, _) => {
+                self.cx.post.answer(channel, Answer::Gone { queue: id, messages: 0 })
+            }
+            ToQueue::Grant(consumer, count) => {
+                self.cx.post.to_channel(consumer.channel, ToChannel::Spent(count))
+            }
+            _ => {}
+        }
+    }
+
+    /// Returns false if no queue was touched.
+    pub(super) fn advance_next_queue(&mut self) -> bool {
+        let Some(id) = self.queues.touched.pop_front() else { return false };
+        if let Some(slot) = self.queues.slots.get_mut(&id) {
+            slot.is_touched = false;
+        }
+        self.with_queue(id, Queue::advance);
+        true
+    }
+
+    /// Touches the queues whose timer is due, whose read has ended, or whose work is unfinished.
+    pub(super) fn wake_queues(&mut self) {
+        let queues = &mut self.queues;
+        while let Some(&(_, id)) =
+            queues.timers.first().filter(|(at_ms, _)| *at_ms <= self.cx.now_ms)
+        {
+            queues.timers.pop_first();
+            queues.slots.get_mut(&id).expect("a timer goes with its queue").timer_ms = None;
+            queues.touch(id);
+        }
+        while let Some(id) = self.store.take_woken() {
+            queues.touch(id);
+        }
+        for id in std::mem::take(&mut queues.unfinished) {
+            queues.slots.entry(id).and_modify(|slot| slot.is_parked = false);
+            queues.touch(id);
+        }
+    }
+
+    pub(super) fn apply_to_queues(&mut self, change: &Change) {
+        match change {
+            Change::Add(Entity::Queue(def)) if def.shard == self.cx.post.shard() => {
+                let queue = Queue::new(def.clone(), self.cx.now_ms);
+                self.queues.slots.insert(
+                    def.id,
+                    Slot { queue, timer_ms: None, is_touched: false, is_parked: false }.into(),
+                );
+                self.queues.touch(def.id);
+            }
+            Change::Remove(Entity::Queue(def)) => {
+                self.with_queue(def.id, Queue::remove);
+                if let Some(at_ms) =
+                    self.queues.slots.remove(&def.id).and_then(|slot| slot.timer_ms)
+                {
+                    self.queues.timers.remove(&(at_ms, def.id));
+                }
+            }
+            _ => {}
+        }
+    }
+
+    pub(super) fn adopt_recovered(&mut self) {
+        for key in self.store.log_keys().collect::<Vec<_>>() {
+            self.with_queue(key.queue, |queue, cx| queue.adopt(key.lane, cx));
+        }
+    }
+}

@@ -1,0 +1,104 @@
+//! A clean stop.
+//!
+//! Queues stop delivering while acknowledgements are still read. Then connections are closed, and
+//! what they held is requeued. When every shard has sent its last such letter, the journal is closed.
+
+use super::Shard;
+use crate::amqp::ReplyCode;
+use crate::config::{STOP_DRAIN_MS, STOP_GRACE_MS};
+use crate::letter::ToShard;
+use crate::store::Ticket;
+
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+enum Stage {
+    #[default]
+    Running,
+    Draining {
+        until_ms: u64,
+    },
+    Closing {
+        until_ms: u64,
+    },
+    /// Waiting for the other shards.
+    Quiet,
+    Syncing(Ticket),
+}
+
+#[derive(Default)]
+pub(super) struct Stop {
+    stage: Stage,
+    quiet_shards: u16,
+}
+
+impl Stop {
+    pub(super) fn has_begun(&self) -> bool {
+        self.stage != Stage::Running
+    }
+
+    pub(super) fn note_quiet_shard(&mut self) {
+        self.quiet_shards += 1;
+    }
+
+    pub(super) fn deadline_ms(&self) -> Option<u64> {
+        match self.stage {
+            Stage::Draining { until_ms } | Stage::Closing { until_ms } => Some(until_ms),
+            _ => None,
+        }
+    }
+}
+
+impl Shard {
+    pub(super) fn begin_stop(&mut self) {
+        if !self.stop.has_begun() {
+            let drain_ms = if self.clients.is_empty() { 0 } else { STOP_DRAIN_MS };
+            self.stop.stage = Stage::Draining { until_ms: self.cx.now_ms + drain_ms };
+            // A queue elsewhere must know of the stop before this shard's consumers leave it.
+            self.cx.post.broadcast(|| ToShard::Stop);
+        }
+    }
+
+    /// Whether [`Shard::advance_stop`] would go on to the next stage.
+    pub(super) fn can_advance_stop(&self) -> bool {
+        match self.stop.stage {
+            Stage::Running | Stage::Syncing(_) => false,
+            Stage::Draining { until_ms } => self.cx.now_ms >= until_ms,
+            Stage::Closing { until_ms } => {
+                self.cx.now_ms >= until_ms || self.clients.is_empty() && self.forwarder.is_idle()
+            }
+            Stage::Quiet => self.stop.quiet_shards == self.cx.settings.shards,
+        }
+    }
+
+    pub(super) fn advance_stop(&mut self) {
+        if !self.can_advance_stop() {
+            return;
+        }
+        self.stop.stage = match self.stop.stage {
+            Stage::Draining { .. } => {
+                let reason = ReplyCode::ConnectionForced
+                    .because("broker forced connection closure with reason 'shutdown'");
+                for addr in self.clients.addrs() {
+                    self.clients
+                        .touch(addr)
+                        .into_iter()
+                        .for_each(|it| it.close(reason.clone(), &mut self.cx));
+                }
+                Stage::Closing { until_ms: self.cx.now_ms + STOP_GRACE_MS }
+            }
+            Stage::Closing { .. } => {
+                self.clients
+                    .addrs()
+                    .into_iter()
+                    .for_each(|addr| self.hang_up(addr, "the broker is stopping"));
+                self.cx.post.broadcast(|| ToShard::Quiet);
+                Stage::Quiet
+            }
+            _ => Stage::Syncing(self.store.close(self.cx.settings.shards)),
+        };
+    }
+
+    /// Whether the stop is complete and on disk.
+    pub fn has_stopped(&self) -> bool {
+        matches!(self.stop.stage, Stage::Syncing(ticket) if self.store.is_stored(ticket))
+    }
+}
