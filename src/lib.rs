@@ -13,6 +13,7 @@ pub mod post;
 pub mod queue;
 pub mod ranges;
 pub mod routing;
+pub mod runtime;
 pub mod shard;
 pub mod sorter;
 pub mod store;

@@ -1,6 +1,7 @@
 //! The command line: one file for each subcommand.
 
 mod perf;
+mod serve;
 
 use std::process::ExitCode;
 
@@ -15,6 +16,8 @@ struct Arguments {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Run the broker
+    Serve(serve::Arguments),
     /// Load-test any AMQP 0-9-1 broker, and measure its latency
     Perf(Box<perf::Arguments>),
 }
@@ -22,6 +25,7 @@ enum Command {
 /// Runs the subcommand that the process's arguments name.
 pub fn run() -> ExitCode {
     let outcome = match Arguments::parse_from(perf::respell(std::env::args_os())).command {
+        Command::Serve(arguments) => serve::run(arguments),
         Command::Perf(arguments) => perf::run(*arguments),
     };
     outcome.unwrap_or_else(|error| {

@@ -1,0 +1,125 @@
+//! The thread that runs the catalog, and the redb database that it is stored in.
+
+use std::io;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use crossbeam_channel::{Receiver, RecvTimeoutError};
+use redb::{ReadableDatabase, ReadableTable, TableDefinition};
+
+use super::event_loop::Envelope;
+use super::{DataFolder, Postbox};
+use crate::catalog::{Catalog, Storage, Write};
+use crate::config::MIB;
+use crate::letter::ToCatalog;
+
+const ENTITIES: TableDefinition<&[u8], &[u8]> = TableDefinition::new("entities");
+const UPKEEP_INTERVAL: Duration = Duration::from_secs(1);
+
+pub(super) enum Order {
+    Handle(Vec<ToCatalog>),
+    Stop,
+}
+
+pub(super) fn run(
+    mut catalog: Catalog,
+    mut storage: Database,
+    orders: &Receiver<Order>,
+    shards: &[Postbox<Envelope>],
+    upkeep: impl Fn(),
+) {
+    let (mut next_upkeep, mut is_stopping) = (Instant::now() + UPKEEP_INTERVAL, false);
+    while !is_stopping {
+        let first = match orders.recv_deadline(next_upkeep) {
+            Err(RecvTimeoutError::Disconnected) => return,
+            received => received.ok(),
+        };
+        // All that came during the last commit shares the next.
+        let mut letters = Vec::new();
+        for order in first.into_iter().chain(orders.try_iter()) {
+            match order {
+                Order::Handle(more) => letters.extend(more),
+                Order::Stop => is_stopping = true,
+            }
+        }
+        catalog.handle(letters, &mut storage, |shard, mail| {
+            shards[shard.index()].send(Envelope::Mail(mail))
+        });
+        if Instant::now() >= next_upkeep {
+            next_upkeep = Instant::now() + UPKEEP_INTERVAL;
+            upkeep();
+        }
+    }
+}
+
+pub struct Database {
+    path: PathBuf,
+    folder: Arc<DataFolder>,
+    /// After an I/O error redb refuses all until it is opened again.
+    open: Option<redb::Database>,
+}
+
+impl Database {
+    pub(super) fn new(path: PathBuf, folder: Arc<DataFolder>) -> Self {
+        Self { path, folder, open: None }
+    }
+
+    fn with<T>(
+        &mut self,
+        mut act: impl FnMut(&redb::Database) -> Result<T, redb::Error>,
+    ) -> io::Result<T> {
+        loop {
+            let opened = match self.open.take() {
+                Some(database) => Ok(database),
+                // The catalog is in memory anyway, so redb needs little cache.
+                None => redb::Builder::new()
+                    .set_cache_size(MIB)
+                    .set_check_integrity_on_open(true)
+                    .create(&self.path),
+            };
+            let outcome =
+                opened.map_err(Into::into).and_then(|database| Ok((act(&database)?, database)));
+            match outcome {
+                Ok((value, database)) => {
+                    self.open = Some(database);
+                    return Ok(value);
+                }
+                Err(redb::Error::Io(error)) if self.folder.spend_reserve_on(&error) => {}
+                Err(redb::Error::Io(error)) => return Err(error),
+                Err(error) => return Err(io::Error::other(error)),
+            }
+        }
+    }
+}
+
+impl Storage for Database {
+    fn scan(&mut self, mut visit: impl FnMut(&[u8], &[u8]) -> io::Result<()>) -> io::Result<()> {
+        self.with(|database| {
+            let table = match database.begin_read()?.open_table(ENTITIES) {
+                Err(redb::TableError::TableDoesNotExist(_)) => return Ok(()),
+                table => table?,
+            };
+            for entry in table.iter()? {
+                let (key, value) = entry?;
+                visit(key.value(), value.value())?;
+            }
+            Ok(())
+        })
+    }
+
+    fn commit(&mut self, writes: &[Write]) -> io::Result<()> {
+        self.with(|database| {
+            let transaction = database.begin_write()?;
+            let mut table = transaction.open_table(ENTITIES)?;
+            for Write { key, value } in writes {
+                match value {
+                    Some(value) => table.insert(&key[..], &value[..])?,
+                    None => table.remove(&key[..])?,
+                };
+            }
+            drop(table);
+            Ok(transaction.commit()?)
+        })
+    }
+}

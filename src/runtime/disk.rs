@@ -1,0 +1,172 @@
+//! Doing a shard's disk jobs on its own ring: one task for each track.
+
+use std::cell::RefCell;
+use std::collections::VecDeque;
+use std::io;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use glommio::channels::local_channel::{self, LocalReceiver, LocalSender};
+use glommio::io::{BufferedFile, OpenOptions};
+
+use super::DataFolder;
+use super::ready::Source;
+use crate::config::MIB;
+use crate::shard::Shard;
+use crate::store::{FileName, Job, Purpose, Step};
+
+/// How many files a shard keeps open.
+const OPEN_FILES: usize = 32;
+
+struct Shared {
+    folder: Arc<DataFolder>,
+    /// The one used last is at the back.
+    open: RefCell<VecDeque<(FileName, Rc<BufferedFile>)>>,
+    done: RefCell<Vec<(Purpose, io::Result<Bytes>)>>,
+}
+
+pub(super) struct Disk {
+    shared: Rc<Shared>,
+    /// By [`crate::store::Track`].
+    tracks: [LocalSender<Job>; 3],
+    has_news: bool,
+}
+
+impl Disk {
+    pub(super) fn new(folder: Arc<DataFolder>) -> Self {
+        let shared = Rc::new(Shared { folder, open: RefCell::default(), done: RefCell::default() });
+        let tracks = std::array::from_fn(|_| {
+            let (sender, jobs) = local_channel::new_unbounded();
+            glommio::spawn_local(shared.clone().work(jobs)).detach();
+            sender
+        });
+        Self { shared, tracks, has_news: false }
+    }
+
+    pub(super) fn start(&mut self, job: Job) {
+        self.has_news = true;
+        assert!(self.tracks[job.track() as usize].try_send(job).is_ok(), "a track runs for ever");
+    }
+
+    /// Whether a job has been started since the last call. It needs the reactor to get going.
+    pub(super) fn take_news(&mut self) -> bool {
+        std::mem::take(&mut self.has_news)
+    }
+
+    /// Tells the shard of the jobs that have ended.
+    pub(super) fn report(&self, shard: &mut Shard) {
+        for (purpose, outcome) in self.shared.done.take() {
+            shard.complete(purpose, outcome);
+        }
+        shard.set_free_disk(self.shared.folder.free_bytes());
+    }
+}
+
+impl Shared {
+    async fn work(self: Rc<Self>, jobs: LocalReceiver<Job>) {
+        while let Some(Job { steps, purpose }) = jobs.recv().await {
+            let mut outcome = Ok(Bytes::new());
+            for step in &steps {
+                outcome = self.take(step).await;
+                let is_journal = matches!(step, Step::Write { file, .. } if file.kind == crate::store::FileKind::Journal);
+                if is_journal
+                    && outcome.as_ref().is_err_and(|error| self.folder.spend_reserve_on(error))
+                {
+                    outcome = self.take(step).await;
+                }
+                if outcome.is_err() {
+                    break;
+                }
+            }
+            self.done.borrow_mut().push((purpose, outcome));
+            Source::Disk.wake();
+        }
+    }
+
+    async fn take(&self, step: &Step) -> io::Result<Bytes> {
+        match *step {
+            Step::Write { file, offset, ref bytes } => {
+                let (file, mut written) = (self.file(file, true).await?, 0);
+                // On a disk that is filling up, a write first succeeds short.
+                while written < bytes.len() {
+                    let part = bytes[written..bytes.len().min(written + 2 * MIB)].to_vec();
+                    match file.write_at(part, offset + written as u64).await? {
+                        0 => return Err(io::ErrorKind::WriteZero.into()),
+                        count => written += count,
+                    }
+                }
+            }
+            Step::Sync(name) => {
+                or_die(self.file(name, false).await?.fdatasync().await.map_err(Into::into), name)
+            }
+            Step::SyncFolder => {
+                let folder = self.folder.clone();
+                or_die(
+                    glommio::executor().spawn_blocking(move || folder.sync_messages()).await,
+                    "the message folder",
+                );
+            }
+            Step::Remove(name) => {
+                // Its room comes back only once it is closed.
+                let open = self.forget(name).and_then(Rc::into_inner);
+                if let Some(file) = open {
+                    file.close().await?;
+                }
+                match glommio::io::remove(self.folder.path_of(name)).await.map_err(io::Error::from)
+                {
+                    Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(error),
+                    _ => {}
+                }
+            }
+            Step::Read { file, offset, bytes } => {
+                let (file, mut read) = (self.file(file, false).await?, Vec::with_capacity(bytes));
+                while read.len() < bytes {
+                    match &*file.read_at(offset + read.len() as u64, bytes - read.len()).await? {
+                        [] => break,
+                        part => read.extend_from_slice(part),
+                    }
+                }
+                return Ok(read.into());
+            }
+        }
+        Ok(Bytes::new())
+    }
+
+    fn forget(&self, name: FileName) -> Option<Rc<BufferedFile>> {
+        let mut open = self.open.borrow_mut();
+        let index = open.iter().rposition(|(other, _)| *other == name)?;
+        open.remove(index).map(|(_, file)| file)
+    }
+
+    async fn file(&self, name: FileName, create: bool) -> io::Result<Rc<BufferedFile>> {
+        let file = match self.forget(name) {
+            Some(file) => file,
+            None => {
+                let mut options = OpenOptions::new();
+                options.read(true).write(true).create(create).mode(0o600);
+                let file = options.buffered_open(self.folder.path_of(name)).await?;
+                // Another track may have opened it meanwhile.
+                self.forget(name);
+                file.into()
+            }
+        };
+        let mut open = self.open.borrow_mut();
+        if open.len() == OPEN_FILES {
+            open.pop_front();
+        }
+        open.push_back((name, file.clone()));
+        Ok(file)
+    }
+}
+
+/// After a failed sync the kernel may have dropped the data and still let the next sync succeed.
+/// Only recovery from what is really on disk is safe.
+fn or_die(synced: io::Result<()>, what: impl std::fmt::Display) {
+    if let Err(error) = synced {
+        tracing::error!(
+            "cannot sync {what}: {error}; stopping, so that nothing unstored is confirmed"
+        );
+        std::process::exit(1);
+    }
+}

@@ -1,0 +1,68 @@
+//! A lock-free channel into an executor, with a doorbell that is rung only if the executor sleeps.
+
+use std::io::{self, Write};
+use std::os::unix::net::UnixStream;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering, fence};
+
+use crossbeam_channel::{Receiver, Sender};
+
+/// The sending end.
+pub struct Postbox<T> {
+    sender: Sender<T>,
+    is_asleep: Arc<AtomicBool>,
+    bell: UnixStream,
+}
+
+/// The receiving end.
+pub struct Mailbox<T> {
+    receiver: Receiver<T>,
+    is_asleep: Arc<AtomicBool>,
+    /// Becomes readable when the bell is rung.
+    pub bell: UnixStream,
+}
+
+pub fn mailbox<T>() -> io::Result<(Postbox<T>, Mailbox<T>)> {
+    let ((sender, receiver), (button, bell)) =
+        (crossbeam_channel::unbounded(), UnixStream::pair()?);
+    button.set_nonblocking(true)?;
+    let is_asleep = Arc::new(AtomicBool::new(false));
+    Ok((
+        Postbox { sender, is_asleep: is_asleep.clone(), bell: button },
+        Mailbox { receiver, is_asleep, bell },
+    ))
+}
+
+impl<T> Postbox<T> {
+    /// Never blocks. What is sent to a receiver that has stopped is dropped.
+    pub fn send(&self, item: T) {
+        _ = self.sender.send(item);
+        // With the fence in `may_sleep`: either this sees the flag, or the receiver sees the item.
+        fence(Ordering::SeqCst);
+        if self.is_asleep.load(Ordering::Relaxed) && self.is_asleep.swap(false, Ordering::Relaxed) {
+            // It fails only if the bell is full of earlier rings, or nobody listens any more.
+            _ = (&self.bell).write(&[0]);
+        }
+    }
+}
+
+impl<T> Mailbox<T> {
+    pub fn try_receive(&self) -> Option<T> {
+        self.receiver.try_recv().ok()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.receiver.is_empty()
+    }
+
+    /// Asks for the bell to be rung. Returns false if something has come meanwhile.
+    pub fn may_sleep(&self) -> bool {
+        self.is_asleep.store(true, Ordering::Relaxed);
+        fence(Ordering::SeqCst);
+        self.is_empty()
+    }
+
+    pub fn note_awake(&self) {
+        self.is_asleep.store(false, Ordering::Relaxed);
+    }
+}

@@ -1,0 +1,141 @@
+//! Threads, executors, sockets and files: all that drives the shards and the catalog for real.
+
+mod catalog_thread;
+mod data_folder;
+mod disk;
+mod event_loop;
+mod executor;
+pub mod host;
+mod listener;
+mod mailbox;
+mod ready;
+mod sockets;
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::thread;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use signal_hook::consts::{SIGINT, SIGTERM};
+use signal_hook::iterator::Signals;
+
+pub use self::data_folder::DataFolder;
+use self::event_loop::{Clock, Envelope, EventLoop, Wiring};
+pub use self::mailbox::{Mailbox, Postbox, mailbox};
+use crate::catalog::Catalog;
+use crate::config::Settings;
+use crate::ids::{ShardId, Version};
+use crate::letter::{Letter, Mail, ToShard};
+use crate::shard::{Shard, Start};
+use crate::store;
+
+/// How long a stop may take. Only a disk that takes no writes makes it last this long.
+const STOP_TIMEOUT: Duration = Duration::from_secs(20);
+
+pub struct Options {
+    pub listen: SocketAddr,
+    pub data_dir: PathBuf,
+    /// Shards are pinned to these in turn.
+    pub cpus: Vec<usize>,
+    pub settings: Settings,
+}
+
+/// Runs the broker until SIGTERM or SIGINT.
+pub fn serve(options: Options) -> Result<()> {
+    let Options { listen, data_dir, cpus, mut settings } = options;
+    host::abort_on_panic();
+    host::raise_open_file_limit();
+    let mut signals = Signals::new([SIGTERM, SIGINT])?;
+    let listener = listener::bind(listen)?;
+
+    let folder = Arc::new(DataFolder::open(&data_dir)?);
+    settings.disk_floor_bytes = settings.disk_floor_bytes.min(folder.capacity_bytes()? / 4);
+    let shards = settings.shards;
+    let mut storage = folder.catalog()?;
+    let (catalog, topology) = Catalog::open(&mut storage, shards, host::random()?)
+        .with_context(|| format!("cannot load the catalog in {}", data_dir.display()))?;
+    let recovered = store::recover(&mut &*folder, shards, |queue| catalog.fate(queue))
+        .with_context(|| {
+            format!(
+                "cannot recover {0}; `leveret check --data-dir {0}` says more",
+                data_dir.display()
+            )
+        })?;
+    folder.keep_reserve(settings.disk_floor_bytes);
+
+    let (to_catalog, catalog_letters) = crossbeam_channel::unbounded();
+    let (postboxes, mailboxes): (Vec<_>, Vec<_>) =
+        (0..shards).map(|_| mailbox()).collect::<Result<_, _>>()?;
+    let postboxes: Arc<[_]> = postboxes.into();
+    let (topology, clock) = (Arc::new(topology), Clock::start());
+    let (report, reports) = crossbeam_channel::unbounded();
+    for ((index, mailbox), recovered) in mailboxes.into_iter().enumerate().zip(recovered) {
+        let (id, cpu, seed) = (ShardId(index as u16), cpus[index % cpus.len()], host::random()?);
+        let wiring = Wiring {
+            mailbox,
+            peers: postboxes.clone(),
+            catalog: to_catalog.clone(),
+            folder: folder.clone(),
+            clock,
+        };
+        let (settings, topology, report) = (settings.clone(), topology.clone(), report.clone());
+        thread::Builder::new().name(format!("shard-{index}")).spawn(move || {
+            // The main thread hears once when the shard is up, and once when it has stopped.
+            let report = |outcome| _ = report.send(outcome);
+            let executor = match executor::pinned(cpu) {
+                Ok(executor) => executor,
+                Err(error) => return report(Err(error)),
+            };
+            let shard = Shard::new(Start {
+                id,
+                settings,
+                topology: &topology,
+                recovered,
+                seed,
+                now_ms: clock.now_ms(),
+            });
+            drop(topology);
+            report(Ok(()));
+            executor.run(async { report(EventLoop::run(shard, wiring).await) });
+        })?;
+    }
+    drop(topology);
+    (0..shards).try_for_each(|_| reports.recv()?)?;
+
+    let (peers, catalog_folder, floor_bytes) =
+        (postboxes.clone(), folder.clone(), settings.disk_floor_bytes);
+    let catalog_thread = thread::Builder::new().name("catalog".into()).spawn(move || {
+        catalog_thread::run(catalog, storage, &catalog_letters, &peers, || {
+            catalog_folder.keep_reserve(floor_bytes)
+        });
+    })?;
+    tracing::info!("leveret {} keeps its data in {:?}", env!("CARGO_PKG_VERSION"), data_dir);
+    tracing::info!(
+        "using {shards} cores on CPUs {cpus:?} and at most {} MiB",
+        settings.memory_limit_bytes >> 20
+    );
+    tracing::info!("listening for AMQP on {}", listener.local_addr()?);
+    let peers = postboxes.clone();
+    thread::Builder::new()
+        .name("listener".into())
+        .spawn(move || listener::accept(&listener, &peers))?;
+    tracing::info!("Server startup complete");
+
+    signals.forever().next();
+    tracing::info!("stopping");
+    let stop = Mail::Letters { version: Version(0), letters: vec![Letter::Shard(ToShard::Stop)] };
+    postboxes[0].send(Envelope::Mail(stop));
+    for _ in 0..shards {
+        let Ok(outcome) = reports.recv_timeout(STOP_TIMEOUT) else {
+            bail!(
+                "the journals could not be closed; the next start recovers them as after a crash"
+            );
+        };
+        outcome?;
+    }
+    _ = to_catalog.send(catalog_thread::Order::Stop);
+    catalog_thread.join().expect("a panic aborts");
+    Ok(())
+}

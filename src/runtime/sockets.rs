@@ -1,0 +1,119 @@
+//! A shard's sockets. glommio's streams call `recv` and `send` at once, and use the ring only to
+//! wait for readiness, so no buffer is tied up by an idle connection.
+
+use std::io::{self, IoSlice};
+use std::os::fd::{AsRawFd, BorrowedFd};
+use std::pin::Pin;
+use std::task::{Context, Poll, Waker};
+
+use futures_lite::{AsyncRead, AsyncWrite};
+use glommio::net::TcpStream;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+
+use super::ready::Source;
+use crate::ids::ConnectionAddr;
+
+pub(super) struct Socket {
+    pub addr: ConnectionAddr,
+    stream: TcpStream,
+    readable: Waker,
+    writable: Waker,
+    /// Set while a write waits for the reactor.
+    pub is_full: bool,
+    /// Set while the connection does not read.
+    pub is_paused: bool,
+    /// A write has failed. What the client had sent before that is still read.
+    is_broken: bool,
+}
+
+impl Socket {
+    pub(super) fn new(addr: ConnectionAddr, stream: std::net::TcpStream) -> Self {
+        let (readable, writable) =
+            (Source::Readable(addr.slot).waker(), Source::Writable(addr.slot).waker());
+        let stream = socket2::Socket::from(stream).into();
+        Self {
+            addr,
+            stream,
+            readable,
+            writable,
+            is_full: false,
+            is_paused: false,
+            is_broken: false,
+        }
+    }
+
+    /// After `WouldBlock`, the socket's [`Source::Readable`] will be woken.
+    pub(super) fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        match Pin::new(&mut self.stream).poll_read(&mut Context::from_waker(&self.readable), buffer)
+        {
+            Poll::Ready(outcome) => outcome,
+            Poll::Pending => Err(io::ErrorKind::WouldBlock.into()),
+        }
+    }
+
+    /// If it takes less than all, the socket's [`Source::Writable`] will be woken.
+    pub(super) fn write(&mut self, slices: &[IoSlice]) -> usize {
+        let total = slices.iter().map(|slice| slice.len()).sum();
+        if self.is_full {
+            return 0;
+        }
+        let (stream, cx) = (Pin::new(&mut self.stream), &mut Context::from_waker(&self.writable));
+        let outcome = match slices {
+            _ if self.is_broken => return total,
+            [only] => stream.poll_write(cx, only),
+            _ => stream.poll_write_vectored(cx, slices),
+        };
+        match outcome {
+            Poll::Ready(Ok(taken)) => {
+                // The next try finds it full, and only then does the reactor watch it.
+                if taken < total {
+                    self.is_full = true;
+                    self.writable.wake_by_ref();
+                }
+                taken
+            }
+            Poll::Ready(Err(_)) => {
+                self.is_broken = true;
+                total
+            }
+            Poll::Pending => {
+                self.is_full = true;
+                0
+            }
+        }
+    }
+
+    /// Whether the peer has reset it. This is how a socket that is not being read is found dead.
+    pub(super) fn is_dead(&self) -> bool {
+        // SAFETY: the stream owns the descriptor, and outlives the borrow.
+        let fd = unsafe { BorrowedFd::borrow_raw(self.stream.as_raw_fd()) };
+        let mut watched = [PollFd::from_borrowed_fd(fd, PollFlags::empty())];
+        poll(&mut watched, Some(&Timespec::default())).is_ok_and(|ready| ready > 0)
+    }
+}
+
+/// By the slot of their connection.
+#[derive(Default)]
+pub(super) struct Sockets(Vec<Option<Box<Socket>>>);
+
+impl Sockets {
+    pub(super) fn insert(&mut self, socket: Socket) {
+        let slot = socket.addr.slot as usize;
+        if self.0.len() <= slot {
+            self.0.resize_with(slot + 1, || None);
+        }
+        self.0[slot] = Some(socket.into());
+    }
+
+    pub(super) fn get(&mut self, slot: u32) -> Option<&mut Socket> {
+        self.0.get_mut(slot as usize)?.as_deref_mut()
+    }
+
+    pub(super) fn remove(&mut self, slot: u32) {
+        self.0[slot as usize] = None;
+    }
+
+    pub(super) fn iter(&self) -> impl Iterator<Item = &Socket> {
+        self.0.iter().flatten().map(|socket| &**socket)
+    }
+}
