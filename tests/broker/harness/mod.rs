@@ -1,0 +1,47 @@
+//! What every topic shares: the broker as a process, and two clients for it.
+
+// Each topic uses its own part.
+#![allow(dead_code, unused_imports)]
+
+mod client;
+mod process;
+mod raw;
+
+use std::time::{Duration, Instant};
+
+use futures_lite::FutureExt;
+
+pub use self::client::{Client, arguments, persistent, text, transient};
+pub use self::process::{Broker, Exit, leveret, run};
+pub use self::raw::{Delivered, Raw};
+
+/// Only a test that fails waits this long.
+pub const PATIENCE: Duration = Duration::from_secs(120);
+
+/// Polls until `probe` gives something. `what` completes "waiting for".
+#[track_caller]
+pub fn poll<T>(what: &str, mut probe: impl FnMut() -> Option<T>) -> T {
+    let deadline = Instant::now() + PATIENCE;
+    loop {
+        if let Some(found) = probe() {
+            return found;
+        }
+        assert!(Instant::now() < deadline, "gave up waiting for {what}");
+        std::thread::sleep(Duration::from_millis(5));
+    }
+}
+
+#[track_caller]
+pub fn until(what: &str, mut holds: impl FnMut() -> bool) {
+    poll(what, || holds().then_some(()));
+}
+
+/// Blocks on one of lapin's futures, and fails the test rather than hang.
+#[track_caller]
+pub fn wait<T>(future: impl Future<Output = T>) -> T {
+    let timeout = async {
+        async_io::Timer::after(PATIENCE).await;
+        None
+    };
+    futures_lite::future::block_on(async { Some(future.await) }.or(timeout)).expect("no answer")
+}
