@@ -41,13 +41,15 @@ impl Declared {
         let declare = ExchangeDeclare {
             exchange,
             kind: workload.exchange_type.as_bytes(),
-            durable: workload.is_persistent(),
             arguments: arguments.as_table(),
             ..Default::default()
         };
-        if !exchange.is_empty() && !session.exists(ExchangeDeclare { passive: true, ..declare })? {
-            session.call(declare)?;
-            self.has_made_exchange = true;
+        if !exchange.is_empty() && !exchange.starts_with(b"amq.") {
+            let exists = session.exists(ExchangeDeclare { passive: true, ..declare })?;
+            let passive = exists && workload.predeclared;
+            let answer = session.call(ExchangeDeclare { passive, ..declare });
+            answer.with_context(|| refusal("exchange", &routes.exchange, exists))?;
+            self.has_made_exchange = !exists;
         }
 
         for queue in &routes.queues {
@@ -81,11 +83,10 @@ impl Declared {
             QueueDeclare { queue: short(name)?, durable, arguments, ..Default::default() };
         let exists = session.exists(QueueDeclare { passive: true, ..declare })?;
         let passive = exists && plan.workload.predeclared;
-        let answer = session.call(QueueDeclare { passive, ..declare }).with_context(|| {
-            let hint = if exists { " (--predeclared uses it as it is)" } else { "" };
-            format!("cannot declare the queue {name:?}{hint}")
-        })?;
-        if let Method::QueueDeclareOk(queue) = answer {
+        let answer = session.call(QueueDeclare { passive, ..declare });
+        if let Method::QueueDeclareOk(queue) =
+            answer.with_context(|| refusal("queue", name, exists))?
+        {
             self.backlog += u64::from(queue.message_count);
         }
         self.queues.extend((!exists).then(|| name.as_bytes().to_vec()));
@@ -115,6 +116,11 @@ impl Declared {
         }
         session.close()
     }
+}
+
+fn refusal(what: &str, name: &str, exists: bool) -> String {
+    let hint = if exists { " (--predeclared uses it as it is)" } else { "" };
+    format!("cannot declare the {what} {name:?}{hint}")
 }
 
 /// Each binding to make, with its queue.

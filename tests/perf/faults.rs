@@ -11,7 +11,7 @@ use crate::{Finished, Server, perf};
 fn through(fault: Fault, victim: usize, options: &str) -> Finished {
     let server = Server::start();
     let port = proxy::start(server.port, fault, victim);
-    perf(&format!("-h relay://127.0.0.1:{port} -a -C 1000 {options}"))
+    perf(&format!("-h amqp://127.0.0.1:{port} -a -C 1000 {options}"))
 }
 
 /// A message that never comes is waited for in vain, so those runs have little patience.
@@ -99,4 +99,24 @@ fn closed_channel_is_reported_in_the_words_of_the_broker() {
 fn publisher_goes_on_after_its_socket_was_full() {
     let finished = through(Fault::Stall(Duration::from_millis(300)), 0, "-s 60000 --in-flight 0");
     assert_eq!(finished.run()["delivered"], 1000, "{}", finished.text);
+}
+
+/// The broker's answers wait during the pause as well, so it is the deliveries that tell: they
+/// would not be late if the publisher went on.
+#[test]
+fn blocked_publisher_waits_until_it_is_unblocked() {
+    let finished = through(Fault::Block(Duration::from_millis(500)), 0, "-r 1000 -c 1000");
+    assert!(
+        finished.is_success && finished.text.contains("connection.blocked"),
+        "{}",
+        finished.text
+    );
+    let slowest = finished.run()["delivery_latency"]["max"].as_f64().unwrap();
+    assert!(slowest >= 400_000.0, "{}", finished.text);
+}
+
+#[test]
+fn silent_broker_is_noticed_by_its_missing_heartbeats() {
+    let finished = through(Fault::Stall(Duration::from_secs(3600)), 10, "-b 2");
+    assert!(!finished.is_success && finished.text.contains("heartbeats"), "{}", finished.text);
 }

@@ -1,5 +1,6 @@
 //! `leveret perf`, run as a user runs it.
 
+mod brokers;
 mod faults;
 mod files;
 mod host_check;
@@ -56,7 +57,7 @@ fn perf(arguments: &str) -> Finished {
     }
 }
 
-/// A server that outlives one run.
+/// A broker that outlives one run.
 struct Server {
     child: Child,
     port: u16,
@@ -67,12 +68,19 @@ impl Server {
     fn start() -> Self {
         let data = TempDir::new().unwrap();
         let mut command = leveret();
-        command.args(["perf", "relay", "--listen", "127.0.0.1:0"]);
+        command
+            .args(["serve", "--cores", "1", "--listen", "127.0.0.1:0", "--data-dir"])
+            .arg(data.path());
         let mut child = command.stderr(Stdio::piped()).spawn().unwrap();
         let mut log = BufReader::new(child.stderr.take().unwrap()).lines().map(Result::unwrap);
-        let line = log.find(|line| line.contains("relaying on")).unwrap();
+        let line = log.find(|line| line.contains("listening for AMQP on")).unwrap();
+        log.find(|line| line.contains("Server startup complete")).unwrap();
         std::thread::spawn(|| log.for_each(drop));
         Self { child, port: line.rsplit_once(':').unwrap().1.parse().unwrap(), _data: data }
+    }
+
+    fn perf(&self, options: &str) -> Finished {
+        perf(&format!("-h amqp://127.0.0.1:{} {options}", self.port))
     }
 }
 

@@ -5,7 +5,8 @@ use std::net::{Shutdown, TcpListener, TcpStream};
 use std::thread;
 use std::time::Duration;
 
-use leveret::amqp::frame;
+use leveret::amqp::method::{BasicAck, BasicDeliver, ConnectionBlocked, ConnectionUnblocked};
+use leveret::amqp::{Encode, MethodId, frame};
 
 #[derive(Clone, Copy)]
 pub enum Fault {
@@ -19,6 +20,8 @@ pub enum Fault {
     /// It and all behind it wait.
     Stall(Duration),
     HangUp,
+    /// The publisher is told that it is blocked, with its first confirm.
+    Block(Duration),
     /// These frames go before it.
     Insert(fn(&mut Vec<u8>)),
 }
@@ -43,13 +46,20 @@ pub fn start(server_port: u16, fault: Fault, victim: usize) -> u16 {
 
 fn tamper(from: &TcpStream, mut to: &TcpStream, fault: Fault, victim: usize) -> io::Result<()> {
     let mut from = BufReader::new(from);
-    let mut greeting = [0; 8];
-    from.read_exact(&mut greeting)?;
-    to.write_all(&greeting)?;
+
     let (mut count, mut held) = (0, Vec::new());
     loop {
         let mut message = read_frame(&mut from)?;
-        if message[0] != frame::METHOD || message[7..11] != [0, 60, 0, 40] {
+        let id = MethodId::split(&message[frame::HEAD_BYTES..]).ok().map(|(id, _)| id);
+        let id = id.filter(|_| message[0] == frame::METHOD);
+        if id != Some(BasicDeliver::ID) {
+            if let (Fault::Block(pause), Some(BasicAck::ID), 0) = (fault, id, count) {
+                ConnectionBlocked { reason: b"low on memory" }.encode(0, &mut held);
+                to.write_all(&[std::mem::take(&mut held), std::mem::take(&mut message)].concat())?;
+                thread::sleep(pause);
+                ConnectionUnblocked {}.encode(0, &mut message);
+                count += 1;
+            }
             to.write_all(&message)?;
             continue;
         }
@@ -57,7 +67,7 @@ fn tamper(from: &TcpStream, mut to: &TcpStream, fault: Fault, victim: usize) -> 
         let body_at = message.len() + frame::HEAD_BYTES;
         message.extend(read_frame(&mut from)?);
         match if count == victim { fault } else { Fault::None } {
-            Fault::None => message.append(&mut held),
+            Fault::None | Fault::Block(_) => message.append(&mut held),
             Fault::Drop => message.clear(),
             Fault::Repeat => message.extend_from_within(..),
             Fault::Swap => held.append(&mut message),

@@ -1,0 +1,92 @@
+//! Whole runs against a real broker.
+
+use crate::{Server, perf};
+
+/// The path of each workload in a folder of the repository.
+fn workloads(folder: &str) -> Vec<String> {
+    let entries = std::fs::read_dir(format!("{}/{folder}", env!("CARGO_MANIFEST_DIR"))).unwrap();
+    let names = entries.map(|entry| entry.unwrap().file_name().into_string().unwrap());
+    names.filter(|name| name.ends_with(".toml")).map(|name| format!("{folder}/{name}")).collect()
+}
+
+#[test]
+fn every_standard_workload_runs_on_leveret_and_the_relay_and_loses_nothing() {
+    let files = workloads("perf");
+    let options = "-h leveret -h relay --repeat 1 -C 40 -z 600";
+    let finished = perf(&format!("compare {} {options}", files.join(" ")));
+    let runs = finished.results["runs"].as_array().expect(&finished.text);
+    assert!(finished.is_success && runs.len() == 2 * files.len(), "{}", finished.text);
+    for run in runs {
+        assert_eq!(run["checks"][0]["verdict"], "passed", "{}", run["workload"]["id"]);
+        assert!(run["delivered"].as_u64() >= Some(40) && run["broker_cpu"].is_number());
+    }
+}
+
+#[test]
+fn every_feature_workload_runs_on_leveret_and_loses_nothing() {
+    let server = Server::start();
+    for file in workloads("perf/features") {
+        let finished = server.perf(&format!("{file} -C 1000 -z 100"));
+        assert!(finished.is_success, "{file}: {}", finished.text);
+        assert_eq!(finished.checks("passed")[0]["name"], "lost", "{file}");
+    }
+}
+
+#[test]
+fn publishers_and_consumers_on_different_threads_keep_each_other_going() {
+    let cpu = leveret::load::allowed_cpus().unwrap()[0];
+    let options = format!("-x 3 -y 4 --queues 2 -C 500 --in-flight 1 --cpus {cpu},{cpu}");
+    let finished = Server::start().perf(&options);
+    assert_eq!(finished.run()["delivered"], 1500, "{}", finished.text);
+    assert!(finished.is_success);
+}
+
+#[test]
+fn backlog_is_filled_by_one_run_and_drained_by_another() {
+    let server = Server::start();
+    let filled = server.perf("-y 0 -u backlog -C 5000");
+    assert!(filled.is_success && filled.run()["publish_rate"].as_f64() > Some(0.0));
+    let drained = server.perf("-x 0 -u backlog -D 5000 -q 100");
+    assert!(drained.is_success && drained.run()["delivery_rate"].as_f64() > Some(0.0));
+    assert!(drained.text.contains("lost, since the publishers are elsewhere (0 missing"));
+    assert!(drained.run()["delivery_latency"].is_null());
+}
+
+/// Declaring a queue with other arguments fails exactly if it is still there.
+#[test]
+fn run_removes_the_queue_that_it_made_and_no_other() {
+    let server = Server::start();
+    assert!(server.perf("-u q -C 1 -qa x-max-priority=1").is_success);
+    assert!(server.perf("-u q -C 1 -qa x-max-priority=2 -ad false").is_success);
+    assert!(server.perf("-u q -C 1 --predeclared").is_success);
+    let refused = server.perf("-u q -C 1 -qa x-max-priority=3");
+    assert!(refused.text.contains("406 PRECONDITION_FAILED"), "{}", refused.text);
+}
+
+#[test]
+fn message_in_a_queue_that_it_does_not_match_is_misrouted() {
+    let (server, topology) = (Server::start(), "-e e -qp q%d -qpf 1 -qpt 2 -y 2");
+    assert!(server.perf(&format!("{topology} -t fanout -C 1 -ad false")).is_success);
+    // The exchange is taken for a direct one, and the run is long enough for a copy to arrive.
+    let finished = server.perf(&format!("{topology} -p -x 2 -C 500 --in-flight 1"));
+    assert!(finished.breaches().iter().any(|(name, _)| *name == "misrouted"), "{}", finished.text);
+}
+
+#[test]
+fn refused_login_is_explained_without_the_password() {
+    let server = Server::start();
+    let refused = perf(&format!("-h amqp://guest:sesame@127.0.0.1:{}", server.port));
+    assert!(!refused.is_success && refused.text.contains("403 ACCESS_REFUSED"), "{}", refused.text);
+    assert!(!refused.text.contains("sesame"));
+
+    let finished = perf(&format!("-h amqp://guest:guest@127.0.0.1:{} -C 1", server.port));
+    assert!(
+        finished.is_success && !(finished.text + &finished.results.to_string()).contains("guest")
+    );
+}
+
+#[test]
+fn idle_connections_are_kept_alive_by_heartbeats() {
+    let finished = Server::start().perf("-b 2 -P 7 -C 2");
+    assert!(finished.is_success && finished.run()["delivered"] == 2, "{}", finished.text);
+}
