@@ -70,6 +70,8 @@ pub const LOAD_OBJECTS_MAX: usize = 1_000_000;
 #[derive(Clone, Debug)]
 pub struct Settings {
     pub shards: u16,
+    /// Whether shards poll instead of ever parking. It lowers latency, and takes their cores whole.
+    pub busy_poll: bool,
     pub memory_limit_bytes: usize,
     /// Publishers are blocked while less than this is free.
     pub disk_floor_bytes: u64,
@@ -85,6 +87,7 @@ impl Default for Settings {
     fn default() -> Self {
         Self {
             shards: 1,
+            busy_poll: false,
             memory_limit_bytes: 1024 * MIB,
             disk_floor_bytes: 50_000_000,
             frame_max: 131_072,

@@ -3,6 +3,8 @@
 //! A message is a `basic.publish` frame, a header frame and, unless it is empty, one body frame of
 //! any size. Most arrive in just that form, so they are kept as read and delivered by one copy.
 
+use std::ops::Range;
+
 use bytes::{Buf, Bytes};
 use serde::{Deserialize, Serialize};
 
@@ -12,51 +14,79 @@ use crate::amqp::{Encode, Properties, TableBuf, Value};
 
 /// The frame's head, the class and method ids and a reserved field come before the exchange.
 const ADDRESS_AT: usize = HEAD_BYTES + 6;
+/// Where a frame has the size of its payload.
+const SIZE_AT: usize = 3;
+/// Where a header frame has the lower half of the body's size. No body needs the upper.
+const BODY_SIZE_AT: usize = HEAD_BYTES + CONTENT_HEAD_BYTES - 4;
 
 /// A view of one message.
 #[derive(Clone, Copy)]
 pub struct Message<'a> {
-    /// The exchange and the routing key, each with its length, as a delivery carries them too.
-    pub address: &'a [u8],
-    /// The header frame and the body frame.
-    pub content: &'a [u8],
-    /// The size of the header frame.
+    /// Its frames, and whatever follows them in their run.
+    pub onward: &'a [u8],
+    /// Where the header frame begins, and its size.
+    pub header_at: usize,
     pub header_bytes: usize,
     pub body_bytes: usize,
     /// The size of all its frames.
     pub frame_bytes: usize,
 }
 
+#[inline(always)]
+fn number_at(frames: &[u8], at: usize) -> Option<usize> {
+    Some(u32::from_be_bytes(*frames.get(at..)?.first_chunk()?) as usize)
+}
+
 impl<'a> Message<'a> {
     /// The message that `frames` begin with.
     #[inline(always)]
     pub fn first_of(frames: &'a [u8]) -> Option<Self> {
-        let number =
-            |at: usize| Some(u32::from_be_bytes(*frames.get(at..)?.first_chunk()?) as usize);
-        let header_at = number(3)? + OVERHEAD_BYTES;
-        let header_bytes = number(header_at + 3)? + OVERHEAD_BYTES;
-        let body_bytes = number(header_at + HEAD_BYTES + CONTENT_HEAD_BYTES - 4)?;
+        let header_at = number_at(frames, SIZE_AT)? + OVERHEAD_BYTES;
+        let header_bytes = number_at(frames, header_at + SIZE_AT)? + OVERHEAD_BYTES;
+        let body_bytes = number_at(frames, header_at + BODY_SIZE_AT)?;
         let body_frame_bytes = if body_bytes == 0 { 0 } else { body_bytes + OVERHEAD_BYTES };
         let frame_bytes = header_at + header_bytes + body_frame_bytes;
-        Some(Self {
-            address: frames.get(ADDRESS_AT..header_at - 2)?,
-            content: frames.get(header_at..frame_bytes)?,
-            header_bytes,
-            body_bytes,
-            frame_bytes,
-        })
+        let message = Self { onward: frames, header_at, header_bytes, body_bytes, frame_bytes };
+        (frame_bytes <= frames.len()).then_some(message)
+    }
+
+    /// The message after this one.
+    ///
+    /// Finding a message's end takes three loads, each of which waits for the one before. Guessing
+    /// that its sizes are the same as this one's lets the processor run ahead while it checks.
+    #[inline(always)]
+    fn next(self) -> Option<Self> {
+        let onward = &self.onward[self.frame_bytes..];
+        let is_same_shape = onward.get(..self.frame_bytes).is_some_and(|frames| {
+            let differences = [
+                (SIZE_AT, self.header_at - OVERHEAD_BYTES),
+                (self.header_at + SIZE_AT, self.header_bytes - OVERHEAD_BYTES),
+                (self.header_at + BODY_SIZE_AT, self.body_bytes),
+            ]
+            .map(|(at, size)| number_at(frames, at).map_or(1, |found| found ^ size));
+            differences[0] | differences[1] | differences[2] == 0
+        });
+        if is_same_shape { Some(Self { onward, ..self }) } else { Self::first_of(onward) }
+    }
+
+    /// Where the exchange and the routing key are, each with its length, as a delivery carries
+    /// them too.
+    #[inline(always)]
+    pub fn address(&self) -> Range<usize> {
+        ADDRESS_AT..self.header_at - 2
     }
 
     pub fn exchange(&self) -> &'a [u8] {
-        &self.address[1..=usize::from(self.address[0])]
+        &self.onward[ADDRESS_AT + 1..][..self.onward[ADDRESS_AT].into()]
     }
 
     pub fn routing_key(&self) -> &'a [u8] {
-        &self.address[usize::from(self.address[0]) + 2..]
+        &self.onward[self.address()][self.exchange().len() + 2..]
     }
 
+    #[inline]
     pub fn property_bytes(&self) -> &'a [u8] {
-        &self.content[HEAD_BYTES + CONTENT_HEAD_BYTES..self.header_bytes - 1]
+        &self.onward[self.header_at..][HEAD_BYTES + CONTENT_HEAD_BYTES..self.header_bytes - 1]
     }
 
     pub fn properties(&self) -> Properties<'a> {
@@ -70,7 +100,7 @@ impl<'a> Message<'a> {
 
     #[inline]
     pub fn body(&self) -> &'a [u8] {
-        &self.content[self.content.len() - 1 - self.body_bytes..self.content.len() - 1]
+        &self.onward[self.frame_bytes - 1 - self.body_bytes..self.frame_bytes - 1]
     }
 
     /// Appends a copy with one header set. `headers` is scratch space.
@@ -160,12 +190,7 @@ impl Run {
 
     #[inline]
     pub fn messages(&self) -> impl Iterator<Item = Message<'_>> {
-        let mut rest = &self.frames[..];
-        std::iter::from_fn(move || {
-            let message = Message::first_of(rest)?;
-            rest = &rest[message.frame_bytes..];
-            Some(message)
-        })
+        std::iter::successors(Message::first_of(&self.frames), |message| message.next())
     }
 
     /// Takes up to `count` messages off the front, and stops after the one that reaches

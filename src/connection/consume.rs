@@ -4,8 +4,8 @@ use hashbrown::HashMap;
 
 use super::channel::{Channel, Then, wire_count};
 use super::declare::refuse_stream;
-use super::output::Deliver;
 use super::unacked::Origin;
+use super::writer::Deliver;
 use super::{Context, Gauges, Link, reply_to};
 use crate::amqp::method::*;
 use crate::amqp::{Exception, ReplyCode};

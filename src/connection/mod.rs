@@ -16,6 +16,7 @@ mod settle;
 mod staging;
 mod transaction;
 mod unacked;
+mod writer;
 
 use std::net::SocketAddr;
 
@@ -28,8 +29,8 @@ pub use self::flow::{Gauges, Pause};
 use self::handshake::Session;
 use self::heartbeat::{Heartbeat, Pulse};
 use self::output::Output;
-pub use self::output::{Scratch, Socket};
 pub use self::publish::routing_keys;
+pub use self::writer::{Scratch, Socket};
 use crate::amqp::frame::{self, Frame};
 use crate::amqp::method::*;
 use crate::amqp::{Exception, Method, MethodId, PROTOCOL_HEADER, ReplyCode};

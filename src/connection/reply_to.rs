@@ -5,7 +5,7 @@ use base64::prelude::BASE64_URL_SAFE_NO_PAD;
 
 use super::channel::{Channel, Then};
 use super::declare::Declaring;
-use super::output::Deliver;
+use super::writer::Deliver;
 use super::{Context, Link};
 use crate::amqp::method::{BasicConsume, BasicConsumeOk};
 use crate::amqp::{Exception, ReplyCode};

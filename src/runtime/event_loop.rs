@@ -1,5 +1,6 @@
 //! The one task that drives a shard.
 
+use std::collections::VecDeque;
 use std::io::IoSlice;
 use std::os::fd::FromRawFd;
 use std::os::fd::IntoRawFd;
@@ -14,8 +15,9 @@ use glommio::timer::Timer;
 
 use super::catalog_thread::Order;
 use super::disk::Disk;
+use super::patience::Patience;
 use super::ready::{self, Source};
-use super::sockets::{Socket, Sockets};
+use super::sockets::{Reading, Socket, Sockets};
 use super::{DataFolder, Mailbox, Postbox, executor};
 use crate::config::{SOCKET_BATCH_BYTES, TICK_MS};
 use crate::connection::Peer;
@@ -24,8 +26,13 @@ use crate::letter::{Mail, ToCatalog};
 use crate::shard::{Driver, Shard};
 use crate::store::Job;
 
-/// How long a busy shard goes on before it asks the reactor what else is ready.
-const REACTOR_INTERVAL: Duration = Duration::from_micros(200);
+/// How long a shard goes on before it asks the reactor what else is ready: while it has work,
+/// and while it only polls. Asking takes a few microseconds.
+const BUSY_REACTOR_INTERVAL: Duration = Duration::from_micros(200);
+const IDLE_REACTOR_INTERVAL: Duration = Duration::from_micros(30);
+/// So few hot sockets stay hot through many misses. Of more, each gets only two.
+const FEW_HOT_SOCKETS: usize = 8;
+const FEW_HOT_MISSES: u32 = 4096;
 
 pub(super) enum Envelope {
     Mail(Mail),
@@ -67,6 +74,8 @@ pub(super) struct Wiring {
     pub catalog: crossbeam_channel::Sender<Order>,
     pub folder: Arc<DataFolder>,
     pub clock: Clock,
+    /// Whether the shard polls instead of ever parking.
+    pub busy_poll: bool,
 }
 
 struct Io {
@@ -105,6 +114,8 @@ impl Driver for Io {
 pub(super) struct EventLoop {
     shard: Shard,
     io: Io,
+    /// The connections whose sockets are hot, in the order of their next tries.
+    hot: VecDeque<ConnectionAddr>,
     bell: glommio::net::UnixStream,
     /// The shard's one timer and when it is due. glommio scans all pending timers in every turn.
     timer: Option<(u64, Pin<Box<Timer>>)>,
@@ -119,34 +130,65 @@ impl EventLoop {
             glommio::net::UnixStream::from_raw_fd(wiring.mailbox.bell.try_clone()?.into_raw_fd())
         };
         let io = Io { sockets: Sockets::default(), disk: Disk::new(wiring.folder.clone()), wiring };
-        let mut this = Self { shard, io, bell, timer: None, next_inspection_ms: 0 };
+        let mut patience = Patience::new(io.wiring.busy_poll);
+        let mut this =
+            Self { shard, io, hot: VecDeque::new(), bell, timer: None, next_inspection_ms: 0 };
         Source::Doorbell.wake();
-        let mut polled = Instant::now();
+        let mut asked_reactor = Instant::now();
         while !this.shard.has_stopped() {
             let now = Instant::now();
             let now_ms = this.io.wiring.clock.ms_at(now);
-            this.step(now_ms);
-            let deadline_ms = this.shard.deadline_ms();
-            if deadline_ms > now_ms && ready::count() == 0 && this.io.wiring.mailbox.is_empty() {
-                this.sleep(deadline_ms).await;
-            } else if now - polled > REACTOR_INTERVAL || this.io.disk.take_news() {
+            let had_work = this.step(now_ms, false);
+            if had_work {
+                patience.note_work();
+            }
+            let interval = if had_work { BUSY_REACTOR_INTERVAL } else { IDLE_REACTOR_INTERVAL };
+            if !had_work && !patience.keeps_polling(now) {
+                if this.step(now_ms, true) || this.shard.has_stopped() {
+                    continue;
+                }
+                this.sleep().await;
+            } else if now - asked_reactor > interval || this.io.disk.take_news() {
                 executor::poll_reactor().await;
             } else {
                 continue;
             }
-            polled = Instant::now();
+            asked_reactor = Instant::now();
         }
         Ok(())
     }
 
-    /// Feeds the shard all that is ready, and gives it a turn.
-    fn step(&mut self, now_ms: u64) {
+    /// Feeds the shard all that is ready, and gives it a turn if it needs one. Returns whether it
+    /// did. Before a sleep, every socket that has nothing is left to the reactor.
+    fn step(&mut self, now_ms: u64, before_sleep: bool) -> bool {
         self.shard.set_time(now_ms);
+        let mut has_input = self.open_mailbox() | self.take_ready();
         if now_ms >= self.next_inspection_ms {
             self.next_inspection_ms = now_ms + TICK_MS;
             self.inspect();
         }
+        let mut read_bytes = 0;
+        for _ in 0..self.hot.len() {
+            let Some(addr) = self.hot.pop_front() else { break };
+            read_bytes += self.read(addr, before_sleep);
+            // What has been read is delivered while it is still in the processor's cache.
+            if read_bytes >= SOCKET_BATCH_BYTES / 2 {
+                break;
+            }
+        }
+        has_input |= read_bytes > 0;
+        let needs_turn = has_input || self.shard.deadline_ms() <= now_ms;
+        if needs_turn {
+            self.shard.turn(&mut self.io);
+        }
+        needs_turn
+    }
+
+    /// Returns whether it had anything.
+    fn open_mailbox(&mut self) -> bool {
+        let mut had_any = false;
         while let Some(envelope) = self.io.wiring.mailbox.try_receive() {
+            had_any = true;
             match envelope {
                 Envelope::Mail(mail) => self.shard.receive(mail),
                 Envelope::Client(stream, peer) => {
@@ -156,10 +198,23 @@ impl EventLoop {
                 }
             }
         }
-        let mut read_bytes = 0;
-        for source in (0..ready::count()).map_while(|_| ready::next()) {
+        had_any
+    }
+
+    /// Returns whether the shard was told anything.
+    fn take_ready(&mut self) -> bool {
+        let mut told_shard = false;
+        while let Some(source) = ready::next() {
             match source {
-                Source::Readable(slot) => read_bytes += self.read(slot),
+                Source::Readable(slot) => {
+                    let socket = self.io.sockets.get(slot);
+                    if let Some(socket) =
+                        socket.filter(|it| !matches!(it.reading, Reading::Hot { .. }))
+                    {
+                        socket.reading = Reading::Hot { misses: 0 };
+                        self.hot.push_front(socket.addr);
+                    }
+                }
                 Source::Writable(slot) => {
                     if let Some(socket) = self.io.sockets.get(slot) {
                         socket.is_full = false;
@@ -174,28 +229,37 @@ impl EventLoop {
                     {}
                 }
                 Source::Timer => self.timer = None,
-                Source::Disk => self.io.disk.report(&mut self.shard),
-            }
-            // What has been read is delivered while it is still in the processor's cache.
-            if read_bytes >= SOCKET_BATCH_BYTES / 2 {
-                break;
+                Source::Disk => {
+                    self.io.disk.report(&mut self.shard);
+                    told_shard = true;
+                }
             }
         }
-        self.shard.turn(&mut self.io);
+        told_shard
     }
 
-    /// Returns how many bytes it read.
-    fn read(&mut self, slot: u32) -> usize {
-        let Some(socket) = self.io.sockets.get(slot) else { return 0 };
-        socket.is_paused = !self.shard.wants_input(socket.addr);
-        let mut count = 0;
-        if !socket.is_paused {
-            self.shard
-                .read(socket.addr, |buffer| socket.read(buffer).inspect(|&read| count = read));
+    /// Tries a hot socket, which stays hot if it is worth it. Returns how many bytes it read.
+    fn read(&mut self, addr: ConnectionAddr, before_sleep: bool) -> usize {
+        let Some(socket) = self.io.sockets.get(addr.slot).filter(|it| it.addr == addr) else {
+            return 0;
+        };
+        let Reading::Hot { misses } = socket.reading else { return 0 };
+        if !self.shard.wants_input(addr) {
+            socket.reading = Reading::Paused;
+            return 0;
         }
-        // Only a read that finds nothing leaves a waker with the reactor.
-        if count > 0 {
-            Source::Readable(slot).wake();
+        let misses_max = if self.hot.len() < FEW_HOT_SOCKETS { FEW_HOT_MISSES } else { 2 };
+        let (is_last_try, mut count) = (before_sleep || misses >= misses_max, 0);
+        self.shard.read(addr, |buffer| {
+            let outcome =
+                if is_last_try { socket.read_or_watch(buffer) } else { socket.try_read(buffer) };
+            outcome.inspect(|&read| count = read)
+        });
+        if count == 0 && is_last_try {
+            socket.reading = Reading::Watched;
+        } else {
+            socket.reading = Reading::Hot { misses: if count == 0 { misses + 1 } else { 0 } };
+            self.hot.push_back(addr);
         }
         count
     }
@@ -203,12 +267,18 @@ impl EventLoop {
     /// Looks at what no event reports: the room on the disk, and sockets that are not being read.
     fn inspect(&mut self) {
         self.shard.set_free_disk(self.io.wiring.folder.free_bytes());
-        for socket in self.io.sockets.iter().filter(|socket| socket.is_paused && socket.is_dead()) {
+        for socket in self
+            .io
+            .sockets
+            .iter()
+            .filter(|socket| socket.reading == Reading::Paused && socket.is_dead())
+        {
             self.shard.lose_if_blocked(socket.addr);
         }
     }
 
-    async fn sleep(&mut self, deadline_ms: u64) {
+    async fn sleep(&mut self) {
+        let deadline_ms = self.shard.deadline_ms();
         if self.timer.as_ref().is_none_or(|&(at_ms, _)| deadline_ms < at_ms) {
             let mut timer = Box::pin(Timer::new(self.io.wiring.clock.until(deadline_ms)));
             if timer.as_mut().poll(&mut Context::from_waker(&Source::Timer.waker())).is_ready() {
@@ -216,7 +286,7 @@ impl EventLoop {
             }
             self.timer = Some((deadline_ms, timer));
         }
-        if self.io.wiring.mailbox.may_sleep() && !self.shard.has_stopped() {
+        if self.io.wiring.mailbox.may_sleep() {
             ready::any().await;
         }
         self.io.wiring.mailbox.note_awake();

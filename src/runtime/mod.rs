@@ -8,6 +8,7 @@ mod executor;
 pub mod host;
 mod listener;
 mod mailbox;
+mod patience;
 mod ready;
 mod sockets;
 
@@ -79,6 +80,7 @@ pub fn serve(options: Options) -> Result<()> {
             catalog: to_catalog.clone(),
             folder: folder.clone(),
             clock,
+            busy_poll: settings.busy_poll,
         };
         let (settings, topology, report) = (settings.clone(), topology.clone(), report.clone());
         thread::Builder::new().name(format!("shard-{index}")).spawn(move || {

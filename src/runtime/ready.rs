@@ -51,10 +51,6 @@ pub(super) fn next() -> Option<Source> {
     READY.with_borrow_mut(|ready| ready.sources.pop_front())
 }
 
-pub(super) fn count() -> usize {
-    READY.with_borrow(|ready| ready.sources.len())
-}
-
 /// Waits until some source is ready.
 pub(super) async fn any() {
     std::future::poll_fn(|cx| {

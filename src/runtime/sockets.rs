@@ -9,9 +9,21 @@ use std::task::{Context, Poll, Waker};
 use futures_lite::{AsyncRead, AsyncWrite};
 use glommio::net::TcpStream;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::net::{RecvFlags, recv};
 
 use super::ready::Source;
 use crate::ids::ConnectionAddr;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Reading {
+    /// It has lately had input, so the loop tries it in every step. That is cheaper than asking
+    /// the reactor. The count is of the tries in a row that found nothing.
+    Hot { misses: u32 },
+    /// The reactor will say when it has input.
+    Watched,
+    /// Its connection wants none.
+    Paused,
+}
 
 pub(super) struct Socket {
     pub addr: ConnectionAddr,
@@ -20,8 +32,7 @@ pub(super) struct Socket {
     writable: Waker,
     /// Set while a write waits for the reactor.
     pub is_full: bool,
-    /// Set while the connection does not read.
-    pub is_paused: bool,
+    pub reading: Reading,
     /// A write has failed. What the client had sent before that is still read.
     is_broken: bool,
 }
@@ -37,13 +48,23 @@ impl Socket {
             readable,
             writable,
             is_full: false,
-            is_paused: false,
+            reading: Reading::Watched,
             is_broken: false,
         }
     }
 
+    fn fd(&self) -> BorrowedFd<'_> {
+        // SAFETY: the stream owns the descriptor, and outlives the borrow.
+        unsafe { BorrowedFd::borrow_raw(self.stream.as_raw_fd()) }
+    }
+
+    /// Reads without involving the reactor.
+    pub(super) fn try_read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        Ok(recv(self.fd(), buffer, RecvFlags::DONTWAIT)?.0)
+    }
+
     /// After `WouldBlock`, the socket's [`Source::Readable`] will be woken.
-    pub(super) fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+    pub(super) fn read_or_watch(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         match Pin::new(&mut self.stream).poll_read(&mut Context::from_waker(&self.readable), buffer)
         {
             Poll::Ready(outcome) => outcome,
@@ -85,9 +106,7 @@ impl Socket {
 
     /// Whether the peer has reset it. This is how a socket that is not being read is found dead.
     pub(super) fn is_dead(&self) -> bool {
-        // SAFETY: the stream owns the descriptor, and outlives the borrow.
-        let fd = unsafe { BorrowedFd::borrow_raw(self.stream.as_raw_fd()) };
-        let mut watched = [PollFd::from_borrowed_fd(fd, PollFlags::empty())];
+        let mut watched = [PollFd::from_borrowed_fd(self.fd(), PollFlags::empty())];
         poll(&mut watched, Some(&Timespec::default())).is_ok_and(|ready| ready > 0)
     }
 }
