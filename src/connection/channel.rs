@@ -55,6 +55,8 @@ pub(super) enum Then {
     },
     Delete {
         no_wait: bool,
+        /// The channel's own consumers that have ended meanwhile.
+        cancelled: Vec<ConsumerId>,
     },
     Commit,
 }
@@ -118,6 +120,16 @@ impl Channel {
 
     pub(super) fn is_cancelling(&self, consumer: ConsumerId) -> bool {
         matches!(self.waiting, Some(Waiting { then: Then::Cancel { id, .. }, .. }) if id == consumer)
+    }
+
+    /// Keeps the news of a consumer's end until after the `queue.delete-ok` that is awaited, if one
+    /// is. Blocking clients fail on a `basic.cancel` that comes in place of their answer.
+    pub(super) fn defers_cancel(&mut self, consumer: ConsumerId) -> bool {
+        let Some(Waiting { then: Then::Delete { cancelled, .. }, .. }) = &mut self.waiting else {
+            return false;
+        };
+        cancelled.push(consumer);
+        true
     }
 
     pub(super) fn is_closed(&self) -> bool {
@@ -382,15 +394,18 @@ impl Channel {
             (Then::Get { no_ack, timeout_ms, .. }, Answer::Got { delivery, remaining }) => {
                 self.got(delivery, remaining, (!no_ack).then_some(timeout_ms), link, cx);
             }
-            (Then::Purge { no_wait: true, .. }, Answer::Counts { .. })
-            | (Then::Delete { no_wait: true }, _) => {}
+            (Then::Purge { no_wait: true, .. }, Answer::Counts { .. }) => {}
             (Then::Purge { .. }, Answer::Counts { messages, .. }) => {
                 link.output.method(number, &QueuePurgeOk { message_count: wire_count(messages) });
             }
-            (Then::Delete { .. }, answer) => {
+            (Then::Delete { no_wait, cancelled }, answer) => {
                 let messages =
                     if let Answer::Gone { messages, .. } = answer { messages } else { 0 };
-                link.output.method(number, &QueueDeleteOk { message_count: wire_count(messages) });
+                if !no_wait {
+                    link.output
+                        .method(number, &QueueDeleteOk { message_count: wire_count(messages) });
+                }
+                cancelled.into_iter().for_each(|id| self.cancelled(id, link, cx));
             }
             (Then::Get { name, .. } | Then::Purge { name, .. }, _) => {
                 return Err(link.no_queue(&name));

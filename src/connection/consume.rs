@@ -170,6 +170,7 @@ impl Channel {
     /// The queue has ended a consumer.
     pub(super) fn cancelled(&mut self, id: ConsumerId, link: &mut Link, cx: &mut Context) {
         if !self.is_cancelling(id)
+            && !self.defers_cancel(id)
             && let Some(consumer) = self.consumers.remove(id, &mut cx.gauges)
             && link.session.hears_cancel
         {

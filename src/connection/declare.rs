@@ -242,7 +242,7 @@ impl Channel {
             Err(refusal) if refusal.code == ReplyCode::NotFound => {}
             Err(refusal) => return Err(refusal),
         }
-        self.wait(Then::Delete { no_wait });
+        self.wait(Then::Delete { no_wait, cancelled: Vec::new() });
         self.finish_waiting(link, cx)
     }
 }

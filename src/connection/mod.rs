@@ -56,6 +56,9 @@ enum State {
     Open,
     /// The client has asked to close. Queues and the catalog are letting go of what it had.
     Releasing,
+    /// The client has its `close-ok`, and is the one to close the socket. If the broker did, a
+    /// late frame would draw a reset, which can destroy the answer before it is read.
+    Parting,
     /// The broker has asked to close, and awaits the answer.
     Closing,
     /// The socket closes once the output is written.
@@ -194,6 +197,10 @@ impl Connection {
         let rest = &input.bytes[*at..];
         match self.state {
             State::Finished | State::Dead => return Ok(()),
+            State::Parting => {
+                *at = input.bytes.len();
+                return Ok(());
+            }
             State::AwaitingHeader => {
                 if let Some(header) = rest.first_chunk() {
                     *at += PROTOCOL_HEADER.len();
@@ -357,7 +364,7 @@ impl Connection {
     fn finish_release(&mut self) {
         if self.state == State::Releasing && self.channels.is_empty() && !self.link.may_own_queues {
             self.link.output.method(0, &ConnectionCloseOk {});
-            self.enter(State::Finished);
+            self.enter(State::Parting);
         }
     }
 
@@ -376,6 +383,7 @@ impl Connection {
             self.state,
             State::AwaitingHeader
                 | State::Releasing
+                | State::Parting
                 | State::Closing
                 | State::Finished
                 | State::Dead
