@@ -48,6 +48,9 @@ pub const TURN_CHANGES: usize = 1024;
 pub const TICK_MS: u64 = 200;
 /// How long a settlement may wait for a journal write that somebody else needs.
 pub const JOURNAL_LINGER_MS: u64 = 20;
+/// How long a new message is kept from its TTL and the length limit while a channel's answer to a
+/// request for prefetch is on its way. That takes microseconds unless the shards are overloaded.
+pub const LEAVE_WAIT_MS: u64 = 500;
 /// How often an `at-least-once` dead letter that nobody took is offered again.
 pub const DEAD_LETTER_RETRY_MS: u64 = 1000;
 

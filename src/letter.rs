@@ -166,6 +166,8 @@ pub enum ToQueue {
     SharePrefetch(ConsumerAddr, bool),
     /// Leave for this many deliveries, now or never. Always gets a [`ToChannel::Spent`].
     Grant(ConsumerAddr, u32),
+    /// The channel's prefetch is used up, so the grant that was asked for will take a while.
+    Wait(ConsumerAddr),
 }
 
 #[derive(Debug)]

@@ -40,18 +40,19 @@ impl Channel {
         }
         if !qos.global {
             self.consumers.prefetch = qos.prefetch_count;
-        } else {
-            let shares = qos.prefetch_count > 0;
-            if shares != self.shared_prefetch.is_set() {
-                self.shared_prefetch.wanting.clear();
-                for (&id, consumer) in self.consumers.by_id.iter().filter(|(_, it)| !it.no_ack) {
-                    let addr = ConsumerAddr { channel: self.addr, id };
-                    cx.post.to_queue(consumer.queue, ToQueue::SharePrefetch(addr, shares));
-                }
-            }
-            self.shared_prefetch.limit = qos.prefetch_count;
-            self.grant(cx);
         }
+        // As in RabbitMQ, a prefetch for each consumer lifts an earlier one for the channel.
+        let limit = if qos.global { qos.prefetch_count } else { 0 };
+        let shares = limit > 0;
+        if shares != self.shared_prefetch.is_set() {
+            self.shared_prefetch.wanting.clear();
+            for (&id, consumer) in self.consumers.by_id.iter().filter(|(_, it)| !it.no_ack) {
+                let addr = ConsumerAddr { channel: self.addr, id };
+                cx.post.to_queue(consumer.queue, ToQueue::SharePrefetch(addr, shares));
+            }
+        }
+        self.shared_prefetch.limit = limit;
+        self.grant(cx);
         link.output.method(self.addr.number, &BasicQosOk {});
         Ok(())
     }
@@ -60,6 +61,14 @@ impl Channel {
         if self.shared_prefetch.is_set() {
             self.shared_prefetch.wanting.push_back((id, count));
             self.grant(cx);
+            if !self.shared_prefetch.wanting.is_empty()
+                && let Some(consumer) = self.consumers.by_id.get(&id)
+            {
+                cx.post.to_queue(
+                    consumer.queue,
+                    ToQueue::Wait(ConsumerAddr { channel: self.addr, id }),
+                );
+            }
         }
     }
 

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use super::single_active::SingleActive;
 use super::stream::Reader;
-use crate::ids::{ConsumerAddr, IdMap};
+use crate::ids::{ConsumerAddr, IdMap, IdSet};
 use crate::letter::Subscription;
 use crate::topology::{QueueDef, QueueKind};
 
@@ -73,6 +73,8 @@ pub(super) struct Consumers {
     /// One that has left or run out is dropped when it comes to the front.
     lines: Vec<(i64, VecDeque<ConsumerAddr>)>,
     single_active: Option<Box<SingleActive>>,
+    /// Those who have asked their channel's leave, and whose answer is on its way.
+    pub asking: IdSet<ConsumerAddr>,
     pub exclusive: bool,
     next_serial: u64,
     /// How many have left since the lines were last cleared of them.
@@ -87,6 +89,7 @@ impl Consumers {
             all: IdMap::default(),
             lines: Vec::new(),
             single_active: single_active.then(|| SingleActive::new(by_priority).into()),
+            asking: IdSet::default(),
             exclusive: false,
             next_serial: 0,
             departures: 0,
@@ -131,6 +134,7 @@ impl Consumers {
     pub(super) fn remove(&mut self, addr: ConsumerAddr) -> bool {
         let Some(consumer) = self.all.remove(&addr) else { return false };
         self.exclusive = false;
+        self.asking.remove(&addr);
         if let Some(single_active) = &mut self.single_active {
             single_active.remove(addr, &consumer);
         }

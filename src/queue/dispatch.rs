@@ -1,27 +1,13 @@
 //! Handing ready messages to consumers and to `basic.get`.
 
-use super::consumers::{Consumer, Leave};
 use super::expiry::expires_ms;
 use super::lane::Loading;
 use super::order::Head;
 use super::{Context, Queue};
 use crate::amqp::Value;
-use crate::ids::{ChannelAddr, ConsumerAddr};
+use crate::ids::ChannelAddr;
 use crate::letter::{Answer, Delivery, ToChannel};
 use crate::topology::QueueKind;
-
-impl Consumer {
-    /// Whether it must wait for its channel's leave. If so, this asks for it.
-    pub(super) fn asks_leave(&mut self, addr: ConsumerAddr, ready: u64, cx: &mut Context) -> bool {
-        let must_ask = self.leave == Leave::Needed;
-        if must_ask {
-            let wanted = ready.min(self.capacity()).min(u16::MAX.into()) as u32;
-            self.leave = Leave::Asked;
-            cx.post.to_channel(addr.channel, ToChannel::Want(addr.id, wanted));
-        }
-        must_ask
-    }
-}
 
 impl Queue {
     /// `fresh` says that messages have just come. That is the one chance of those with a TTL of 0.
@@ -30,7 +16,9 @@ impl Queue {
             && let Ok(Some(head)) = self.live_head(fresh, cx)
         {
             let consumer = self.consumers.get(addr);
-            if !consumer.asks_leave(addr, self.lanes.ready_count(), cx) {
+            if consumer.asks_leave(addr, self.lanes.ready_count(), cx) {
+                self.consumers.asking.insert(addr);
+            } else {
                 let (no_ack, window_bytes) = (consumer.no_ack, consumer.window_bytes as usize);
                 let holder = (!no_ack).then_some(addr.channel);
                 let delivery = self.take(head, share, window_bytes, holder, cx);
@@ -64,7 +52,10 @@ impl Queue {
             let expires_ms =
                 expires_ms(self.def.settings.message_ttl_ms, chunk.stamp, chunk.run.traits);
             let has_just_come = fresh && chunk.stamp.at_ms == cx.now_ms;
-            if has_just_come || expires_ms.is_none_or(|at_ms| at_ms > cx.now_ms) {
+            if has_just_come
+                || expires_ms.is_none_or(|at_ms| at_ms > cx.now_ms)
+                || self.spares(chunk.stamp, cx.now_ms)
+            {
                 return Ok(Some(head));
             }
             self.expire_head(head.lane, cx);

@@ -9,6 +9,7 @@ mod dispatch;
 mod expiry;
 mod intake;
 mod lane;
+mod leave;
 mod length;
 mod order;
 mod questions;
@@ -164,13 +165,10 @@ impl Queue {
             }
             ToQueue::SharePrefetch(consumer, shares) => {
                 self.consumers.update(consumer, |it| it.share_prefetch(shares));
+                self.consumers.asking.remove(&consumer);
             }
-            ToQueue::Grant(consumer, count) => {
-                self.consumers.update(consumer, |it| it.grant(count));
-                self.advance(cx);
-                self.consumers.update(consumer, |it| it.grant(0));
-                cx.post.to_channel(consumer.channel, ToChannel::Spent(count));
-            }
+            ToQueue::Grant(consumer, count) => self.spend_grant(consumer, count, cx),
+            ToQueue::Wait(consumer) => _ = self.consumers.asking.remove(&consumer),
         }
     }
 
@@ -188,8 +186,10 @@ impl Queue {
         } else {
             self.retry_due(cx);
             self.dispatch(false, cx);
-            self.expire_messages(cx);
-            self.drop_overflow(cx);
+            if !self.spares_head(cx) {
+                self.expire_messages(cx);
+                self.drop_overflow(cx);
+            }
             self.serve_gets(cx);
             self.expire_if_unused(cx);
         }
