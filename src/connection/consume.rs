@@ -84,14 +84,15 @@ impl Channel {
             return Err(ReplyCode::NotAllowed.because(reason));
         }
         let def = self.find_queue(consume.queue, link, cx)?;
-        let arguments = ConsumerArguments::parse(consume.arguments, def.resource(), cx.now_ms)?;
+        let arguments = ConsumerArguments::parse(consume.arguments, &def, cx.now_ms)?;
         let prefetch = self.consumers.prefetch;
-        if no_ack {
-            refuse_stream(&def, "automatic acknowledgement")?;
-        } else if def.kind == QueueKind::Stream && prefetch == 0 {
+        if def.kind == QueueKind::Stream && prefetch == 0 {
             let reason =
                 format!("consumer prefetch count is not set for stream {}", def.resource());
             return Err(ReplyCode::PreconditionFailed.because(reason));
+        }
+        if no_ack {
+            refuse_stream(&def, "automatic acknowledgement")?;
         }
 
         let id = ConsumerId(self.consumers.next_id);
@@ -113,7 +114,8 @@ impl Channel {
         let terms = Subscription {
             id,
             no_ack,
-            exclusive,
+            // RabbitMQ ignores the flag on the other types.
+            exclusive: exclusive && def.kind == QueueKind::Classic,
             prefetch,
             shares_prefetch,
             window_bytes,
@@ -239,6 +241,13 @@ impl Channel {
     ) -> Result<(), Exception> {
         let def = self.find_queue(get.queue, link, cx)?;
         refuse_stream(&def, "basic.get")?;
+        if def.kind == QueueKind::Quorum && def.settings.single_active_consumer {
+            return Err(ReplyCode::ResourceLocked.because(format_args!(
+                "cannot obtain access to locked {}. basic.get operations are not supported by \
+                 quorum queues with single active consumer",
+                def.resource()
+            )));
+        }
         let (queue, no_ack) = (def.addr(), get.no_ack);
         self.ask(queue, Question::Get { no_ack }, cx);
         self.wait(Then::Get {

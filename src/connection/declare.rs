@@ -24,6 +24,13 @@ fn cleaned(name: &[u8]) -> Name {
     name.iter().copied().filter(|byte| !b"\r\n".contains(byte)).collect::<Vec<_>>()[..].into()
 }
 
+/// What is stored must be text, or no URL or JSON could name it.
+fn check_text(name: &[u8]) -> Result<(), Exception> {
+    str::from_utf8(name)
+        .map(drop)
+        .map_err(|_| ReplyCode::FrameError.because("Malformed UTF-8 in shortstr"))
+}
+
 impl Link {
     pub(super) fn no_queue(&self, name: &[u8]) -> Exception {
         Resource::queue(&self.session.vhost, name).not_found()
@@ -58,6 +65,7 @@ impl Channel {
         link: &mut Link,
         cx: &mut Context,
     ) -> Result<(), Exception> {
+        check_text(declare.exchange)?;
         let (vhost, name) = (&link.session.vhost, cleaned(declare.exchange));
         if declare.passive {
             ExchangeDef::check_not_default(&name)?;
@@ -123,6 +131,7 @@ impl Channel {
             ),
             _ => unreachable!("{} binds nothing", method.name()),
         };
+        check_text(key)?;
         let to_exchange = matches!(method, Method::ExchangeBind(_) | Method::ExchangeUnbind(_));
         let key_is_name = !to_exchange && destination.is_empty() && key.is_empty();
         let destination =
@@ -148,6 +157,7 @@ impl Channel {
         link: &mut Link,
         cx: &mut Context,
     ) -> Result<(), Exception> {
+        check_text(declare.queue)?;
         let (name, no_wait) = (cleaned(declare.queue), declare.no_wait);
         if name.starts_with(reply_to::PSEUDO_QUEUE) {
             return self.declare_reply_address(Declaring { name, def: None, no_wait }, link, cx);

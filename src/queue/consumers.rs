@@ -84,11 +84,11 @@ pub(super) struct Consumers {
 impl Consumers {
     pub(super) fn new(def: &QueueDef) -> Self {
         let single_active = def.settings.single_active_consumer;
-        let by_priority = def.kind == QueueKind::Quorum;
+        let preempts = def.kind == QueueKind::Quorum;
         Self {
             all: IdMap::default(),
             lines: Vec::new(),
-            single_active: single_active.then(|| SingleActive::new(by_priority).into()),
+            single_active: single_active.then(|| SingleActive::new(preempts).into()),
             asking: IdSet::default(),
             exclusive: false,
             next_serial: 0,

@@ -94,6 +94,16 @@ impl Queue {
         if self.is_at_least_once() { (count, body_bytes) } else { (0, 0) }
     }
 
+    /// Takes back the dead letters that an `at-least-once` queue is stuck with.
+    pub(super) fn recall_untaken(&mut self) -> impl Iterator<Item = Stretch> + use<> {
+        let letters = &mut self.dead_letters;
+        for (stretch, _) in &letters.untaken {
+            letters.count -= stretch.count();
+            letters.body_bytes = letters.body_bytes.saturating_sub(stretch.body_bytes);
+        }
+        std::mem::take(&mut letters.untaken).into_iter().map(|(stretch, _)| stretch)
+    }
+
     pub(super) fn forward_dead_letters(&mut self, cx: &mut Context) {
         if !self.dead_letters.untaken.is_empty() {
             let DeadLetters { waiting, untaken, retry_ms, .. } = &mut self.dead_letters;

@@ -28,7 +28,7 @@ fn hop_ms(lane: LaneId) -> u64 {
 
 impl Queue {
     pub(super) fn hold(&mut self, mut run: Run, lease: &Lease, cx: &mut Context) {
-        let delays = self.def.arguments.as_table().get("x-delayed-type").is_some();
+        let delays = self.def.delays();
         while run.count() > 0 {
             let mut asked =
                 run.messages().map(|it| delay_ms(it.properties().headers).filter(|_| delays));

@@ -134,7 +134,8 @@ pub(super) struct Lanes {
 
 impl Lanes {
     pub(super) fn new(def: &QueueDef) -> Self {
-        let stores = [def.kind != QueueKind::Classic, def.is_stored()];
+        let stores_all = def.kind != QueueKind::Classic || def.is_stored() && def.delays();
+        let stores = [stores_all, def.is_stored()];
         Self { queue: def.id, stores, lanes: Vec::new(), overtakes: 0 }
     }
 

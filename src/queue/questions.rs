@@ -109,7 +109,7 @@ impl Queue {
     }
 
     fn purge(&mut self, cx: &mut Context) -> Answer {
-        for stretch in self.retries.take_all() {
+        for stretch in self.retries.take_all().chain(self.recall_untaken()) {
             self.lanes.get(stretch.lane).make_ready(stretch);
         }
         let counts = self.counts(cx);

@@ -7,32 +7,35 @@ use super::consumers::Consumer;
 use crate::ids::{ConsumerAddr, IdMap};
 
 pub(super) struct SingleActive {
-    /// Whether a higher priority takes over, as on a quorum queue. Otherwise only arrival counts.
-    by_priority: bool,
+    /// Whether a higher priority takes over at once, as on a quorum queue, or only at a vacancy.
+    preempts: bool,
     candidates: BTreeMap<(Reverse<i64>, u64), ConsumerAddr>,
     active: Option<ConsumerAddr>,
 }
 
 impl SingleActive {
-    pub(super) fn new(by_priority: bool) -> Self {
-        Self { by_priority, candidates: BTreeMap::new(), active: None }
+    pub(super) fn new(preempts: bool) -> Self {
+        Self { preempts, candidates: BTreeMap::new(), active: None }
     }
 
-    fn standing(&self, consumer: &Consumer) -> (Reverse<i64>, u64) {
-        (Reverse(if self.by_priority { consumer.priority } else { 0 }), consumer.serial)
+    fn standing(consumer: &Consumer) -> (Reverse<i64>, u64) {
+        (Reverse(consumer.priority), consumer.serial)
     }
 
     pub(super) fn add(&mut self, addr: ConsumerAddr, consumer: &Consumer) {
-        self.candidates.insert(self.standing(consumer), addr);
+        self.candidates.insert(Self::standing(consumer), addr);
     }
 
     pub(super) fn remove(&mut self, addr: ConsumerAddr, consumer: &Consumer) {
-        self.candidates.remove(&self.standing(consumer));
+        self.candidates.remove(&Self::standing(consumer));
         self.active.take_if(|active| *active == addr);
     }
 
     /// Who may be sent messages. Nobody may while an outranked consumer still holds some.
     pub(super) fn elect(&mut self, all: &IdMap<ConsumerAddr, Consumer>) -> Option<ConsumerAddr> {
+        if self.active.is_some() && !self.preempts {
+            return self.active;
+        }
         let best = *self.candidates.first_key_value()?.1;
         if self.active.is_some_and(|active| active != best && all[&active].unacked > 0) {
             return None;

@@ -58,7 +58,7 @@ impl Queue {
             StreamOffset::First => (0, 0),
             StreamOffset::Last => (log.last_span_seq().unwrap_or(0), 0),
             StreamOffset::Next => (log.next_seq(), 0),
-            StreamOffset::Number(seq) => (seq.min(log.next_seq()), 0),
+            StreamOffset::Number(seq) => (seq, 0),
             StreamOffset::SinceMs(since_ms) => {
                 let mut spans =
                     std::iter::successors(log.span_from(0), |it| log.span_from(it.seqs.end));

@@ -1,7 +1,7 @@
 //! The `x-` arguments that mean something, each declared once with its rule. Others are ignored.
 
-use super::Resource;
 use super::queue::QueueKind::{self, Classic, Quorum, Stream};
+use super::{QueueDef, Resource};
 use crate::amqp::{Exception, ReplyCode, Table, TableBuf, Value};
 use crate::config::{DEDUPLICATION_CACHE_MAX, DURATION_MAX_MS};
 use crate::ids::Name;
@@ -19,6 +19,8 @@ enum Rule {
     Word(&'static [&'static str], &'static str),
     /// Such as `7D`.
     Age,
+    /// It has several forms, and is checked where it is read.
+    Varied,
 }
 
 pub(super) struct Argument {
@@ -86,9 +88,11 @@ pub(super) const EXCHANGE_ARGUMENTS: &[Argument] = &[
 ];
 
 const CONSUMER_ARGUMENTS: &[Argument] = &[
-    uncompared("x-priority", ANY_INTEGER),
-    uncompared("x-consumer-timeout", COUNT),
-    uncompared("x-stream-match-unfiltered", Rule::Bool),
+    argument("x-priority", ANY_INTEGER, QUEUES),
+    argument("x-consumer-timeout", COUNT, ALL),
+    argument("x-stream-offset", Rule::Varied, &[Stream]),
+    argument("x-stream-filter", Rule::Varied, &[Stream]),
+    argument("x-stream-match-unfiltered", Rule::Bool, &[Stream]),
 ];
 
 /// Arguments that mean nothing without another, and the error that says so.
@@ -101,7 +105,7 @@ impl Rule {
     /// The fault, as RabbitMQ words it.
     fn check(self, value: Value) -> Result<(), String> {
         let fault = match (self, value, value.as_integer()) {
-            (Self::Bool, Value::Bool(_), _) => return Ok(()),
+            (Self::Bool, Value::Bool(_), _) | (Self::Varied, ..) => return Ok(()),
             (Self::Name, Value::String(name), _) if name.len() <= 255 => return Ok(()),
             (Self::Name, Value::String(_), _) => "name_too_long".into(),
             (Self::Integer { min, max }, _, Some(n)) => match n {
@@ -134,7 +138,11 @@ fn invalid(name: &str, resource: Resource, fault: &str) -> Exception {
         .because(format_args!("invalid arg '{name}' for {resource}: {fault}"))
 }
 
-pub(super) fn check(known: &[Argument], given: Table, resource: Resource) -> Result<(), Exception> {
+pub(super) fn check<'a>(
+    known: impl IntoIterator<Item = &'a Argument>,
+    given: Table,
+    resource: Resource,
+) -> Result<(), Exception> {
     if given.is_empty() {
         return Ok(());
     }
@@ -158,19 +166,34 @@ pub(super) fn check(known: &[Argument], given: Table, resource: Resource) -> Res
     Ok(())
 }
 
-/// An argument that only other queue types have.
-pub(super) fn foreign_to(kind: QueueKind, given: Table) -> Option<&'static str> {
-    let foreign = QUEUE_ARGUMENTS.iter().filter(|argument| !argument.kinds.contains(&kind));
-    foreign.map(|argument| argument.name).find(|name| given.get(name).is_some())
+/// The arguments that a queue type has.
+pub(super) fn of_kind(known: &[Argument], kind: QueueKind) -> impl Iterator<Item = &Argument> {
+    known.iter().filter(move |argument| argument.kinds.contains(&kind))
 }
 
-pub(super) fn check_same(
+/// Refuses an argument that only other queue types have.
+pub(super) fn refuse_foreign(
     known: &[Argument],
+    given: Table,
+    queue: &QueueDef,
+) -> Result<(), Exception> {
+    let mut foreign = known.iter().filter(|argument| !argument.kinds.contains(&queue.kind));
+    let Some(Argument { name, .. }) = foreign.find(|it| given.get(it.name).is_some()) else {
+        return Ok(());
+    };
+    let (resource, kind) = (queue.resource(), queue.kind.name());
+    Err(ReplyCode::PreconditionFailed.because(format_args!(
+        "invalid arg '{name}' for {resource} of queue type rabbit_{kind}_queue"
+    )))
+}
+
+pub(super) fn check_same<'a>(
+    known: impl IntoIterator<Item = &'a Argument>,
     received: &TableBuf,
     current: &TableBuf,
     resource: Resource,
 ) -> Result<(), Exception> {
-    for Argument { name, .. } in known.iter().filter(|argument| argument.compared) {
+    for Argument { name, .. } in known.into_iter().filter(|argument| argument.compared) {
         let typed = |it: Value| format!("the value '{it}' of type '{}'", it.type_name());
         let (received, current) =
             match (received.as_table().get(name), current.as_table().get(name)) {
@@ -233,7 +256,9 @@ pub struct ConsumerArguments {
 }
 
 impl ConsumerArguments {
-    pub fn parse(given: Table, queue: Resource, now_ms: u64) -> Result<Self, Exception> {
+    pub fn parse(given: Table, def: &QueueDef, now_ms: u64) -> Result<Self, Exception> {
+        let queue = def.resource();
+        refuse_foreign(CONSUMER_ARGUMENTS, given, def)?;
         check(CONSUMER_ARGUMENTS, given, queue)?;
         let offset = match given.get("x-stream-offset") {
             None | Some(Value::String(b"next")) => Some(StreamOffset::Next),

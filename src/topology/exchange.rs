@@ -12,6 +12,7 @@ use crate::ids::{ExchangeId, Name, QueueId};
 use crate::routing::Kind;
 
 const DELAYED_TYPE: &str = "x-delayed-message";
+pub(super) const DELAYED_TYPE_ARGUMENT: &str = "x-delayed-type";
 pub const DELAY_HEADER: &str = "x-delay";
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -37,7 +38,7 @@ impl ExchangeDef {
         arguments::check(EXCHANGE_ARGUMENTS, declare.arguments, resource)?;
         let delayed = declare.kind == DELAYED_TYPE.as_bytes();
         let kind = if delayed {
-            let name = declare.arguments.get("x-delayed-type").and_then(Value::as_string);
+            let name = declare.arguments.get(DELAYED_TYPE_ARGUMENT).and_then(Value::as_string);
             name.and_then(Kind::from_name).ok_or_else(|| {
                 let reason = "Invalid argument, 'x-delayed-type' must be an existing exchange type";
                 ReplyCode::PreconditionFailed.because(reason)
@@ -89,7 +90,9 @@ impl ExchangeDef {
     }
 
     pub fn alternate(&self) -> Option<Name> {
-        self.arguments.as_table().get("alternate-exchange")?.as_string().map(Name::from)
+        let name = self.arguments.as_table().get("alternate-exchange")?.as_string()?;
+        // An empty name is none, not the default exchange.
+        (!name.is_empty()).then(|| name.into())
     }
 
     pub fn deduplicates(&self) -> bool {
@@ -99,7 +102,7 @@ impl ExchangeDef {
     pub fn check_redeclared(&self, again: &Self) -> Result<(), Exception> {
         let resource = self.resource();
         resource.check_same("type", again.type_name(), self.type_name())?;
-        resource.check_same("x-delayed-type", again.kind.name(), self.kind.name())?;
+        resource.check_same(DELAYED_TYPE_ARGUMENT, again.kind.name(), self.kind.name())?;
         resource.check_same("durable", again.durable, self.durable)?;
         resource.check_same("auto_delete", again.auto_delete, self.auto_delete)?;
         resource.check_same("internal", again.internal, self.internal)?;

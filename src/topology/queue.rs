@@ -2,7 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::arguments::{self, QUEUE_ARGUMENTS};
+use super::arguments::{self, QUEUE_ARGUMENTS, of_kind};
+use super::exchange::DELAYED_TYPE_ARGUMENT;
 use super::settings::QueueSettings;
 use super::{ExchangeDef, Resource};
 use crate::amqp::method::QueueDeclare;
@@ -64,11 +65,12 @@ impl QueueDef {
         connection: ConnectionAddr,
     ) -> Result<Self, Exception> {
         let resource = Resource::queue(&vhost, declare.queue);
-        arguments::check(QUEUE_ARGUMENTS, declare.arguments, resource)?;
         let kind = declare.arguments.get("x-queue-type").and_then(Value::as_string);
+        let kind = kind.and_then(QueueKind::from_name).unwrap_or_default();
+        arguments::check(of_kind(QUEUE_ARGUMENTS, kind), declare.arguments, resource)?;
         Ok(Self {
             name: declare.queue.into(),
-            kind: kind.and_then(QueueKind::from_name).unwrap_or_default(),
+            kind,
             durable: declare.durable,
             auto_delete: declare.auto_delete,
             arguments: declare.arguments.into(),
@@ -79,14 +81,27 @@ impl QueueDef {
     }
 
     pub fn holding_for(exchange: &ExchangeDef) -> Self {
+        let mut arguments = TableBuf::default();
+        arguments.extend(
+            exchange
+                .arguments
+                .as_table()
+                .iter()
+                .filter(|(name, _)| exchange.delayed || *name != DELAYED_TYPE_ARGUMENT.as_bytes()),
+        );
         Self {
             vhost: exchange.vhost.clone(),
             name: exchange.name.clone(),
             durable: exchange.durable,
-            arguments: exchange.arguments.clone(),
+            arguments,
             holds_for: Some(exchange.id),
             ..Self::default()
         }
+    }
+
+    /// Whether it is the hidden queue of a delayed exchange.
+    pub fn delays(&self) -> bool {
+        self.holds_for.is_some() && self.arguments.as_table().get(DELAYED_TYPE_ARGUMENT).is_some()
     }
 
     pub fn addr(&self) -> QueueAddr {
@@ -108,7 +123,9 @@ impl QueueDef {
         let (resource, kind) = (self.resource(), self.kind.name());
         if self.kind != QueueKind::Classic {
             if server_named {
-                return refuse(format!("Cannot declare a server-named queue of type {kind}"));
+                return refuse(format!(
+                    "Cannot declare a server-named queue for type rabbit_{kind}_queue"
+                ));
             }
             let flags = [
                 (self.auto_delete, "auto-delete"),
@@ -119,12 +136,7 @@ impl QueueDef {
                 return refuse(format!("invalid property '{flag}' for {resource}"));
             }
         }
-        match arguments::foreign_to(self.kind, self.arguments.as_table()) {
-            Some(name) => refuse(format!(
-                "invalid arg '{name}' for {resource} of queue type rabbit_{kind}_queue"
-            )),
-            None => Ok(()),
-        }
+        arguments::refuse_foreign(QUEUE_ARGUMENTS, self.arguments.as_table(), self)
     }
 
     pub fn check_access(&self, connection: ConnectionAddr) -> Result<(), Exception> {
@@ -140,10 +152,15 @@ impl QueueDef {
         if again.owner != self.owner {
             return Err(self.locked());
         }
-        resource.check_same("durable", again.durable, self.durable)?;
+        resource.check_same("durable", again.is_stored(), self.is_stored())?;
         resource.check_same("auto_delete", again.auto_delete, self.auto_delete)?;
         resource.check_same("x-queue-type", again.kind.name(), self.kind.name())?;
-        arguments::check_same(QUEUE_ARGUMENTS, &again.arguments, &self.arguments, resource)
+        arguments::check_same(
+            of_kind(QUEUE_ARGUMENTS, self.kind),
+            &again.arguments,
+            &self.arguments,
+            resource,
+        )
     }
 
     fn locked(&self) -> Exception {

@@ -29,6 +29,21 @@ pub enum Entry {
     Released(ExchangeId),
 }
 
+/// Which messages an exchange may divert to its hidden queue.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Holds {
+    All,
+    Delayed,
+}
+
+/// Which exchanges a message has passed: its first alone, others too, or its first again.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Reach {
+    First,
+    Further,
+    Back,
+}
+
 /// The queues that a message reaches, and the scratch space for finding them.
 #[derive(Default)]
 pub struct Routes {
@@ -88,30 +103,54 @@ impl Replica {
         properties: &Properties,
         routes: &mut Routes,
     ) {
+        // A held message forgets where it has been, so exchanges that deduplicate would hand it
+        // round a cycle for ever. On a way that leads back, only the first of them does.
+        let is_released = matches!(entry, Entry::Released(_));
+        if self.walk(entry, !is_released, keys, properties, routes) == Reach::Further && is_released
+        {
+            self.walk(entry, true, keys, properties, routes);
+        }
+    }
+
+    #[inline]
+    fn walk(
+        &self,
+        entry: Entry,
+        deduplicates: bool,
+        keys: &[&[u8]],
+        properties: &Properties,
+        routes: &mut Routes,
+    ) -> Reach {
         let (Entry::Published(first) | Entry::Released(first)) = entry;
         routes.queues.clear();
-        self.visit(first, entry == Entry::Published(first), keys, properties, routes);
-        let has_more_hops = !routes.unvisited.is_empty();
-        if has_more_hops {
+        let holds = (entry == Entry::Published(first)).then_some(Holds::All);
+        self.visit(first, holds, keys, properties, routes);
+        let mut reach = Reach::First;
+        if !routes.unvisited.is_empty() {
+            reach = Reach::Further;
+            let holds = Some(if deduplicates { Holds::All } else { Holds::Delayed });
             routes.visited.clear();
             routes.visited.insert(first);
             while let Some(id) = routes.unvisited.pop() {
                 if routes.visited.insert(id) {
-                    self.visit(id, true, keys, properties, routes);
+                    self.visit(id, holds, keys, properties, routes);
+                } else if id == first {
+                    reach = Reach::Back;
                 }
             }
         }
-        if has_more_hops || keys.len() > 1 {
+        if reach != Reach::First || keys.len() > 1 {
             routes.queues.sort_unstable();
             routes.queues.dedup();
         }
+        reach
     }
 
     #[inline]
     fn visit(
         &self,
         id: ExchangeId,
-        may_hold: bool,
+        holds: Option<Holds>,
         keys: &[&[u8]],
         properties: &Properties,
         routes: &mut Routes,
@@ -136,10 +175,10 @@ impl Replica {
         {
             routes.unvisited.extend(vhost().and_then(|vhost| vhost.exchanges.get(name)));
         }
-        if let (Some(holding), true) = (node.def.holding, may_hold) {
+        if let (Some(holding), Some(holds)) = (node.def.holding, holds) {
             let is_routable = before != (routes.queues.len(), routes.unvisited.len());
             let is_delayed = node.def.delayed && delay_ms(properties.headers).is_some();
-            if is_delayed || node.deduplicates && is_routable {
+            if is_delayed || node.deduplicates && holds == Holds::All && is_routable {
                 routes.queues.truncate(before.0);
                 routes.unvisited.truncate(before.1);
                 routes.queues.extend(self.topology.queue(holding).map(|queue| queue.addr()));
