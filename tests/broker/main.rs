@@ -2,4 +2,8 @@
 
 mod harness;
 
+mod crashes;
+mod full_disk;
+mod memory;
 mod messaging;
+mod pauses;

@@ -4,6 +4,8 @@
 #![allow(dead_code, unused_imports)]
 
 mod client;
+mod load;
+mod numbered;
 mod process;
 mod raw;
 
@@ -12,6 +14,7 @@ use std::time::{Duration, Instant};
 use futures_lite::FutureExt;
 
 pub use self::client::{Client, arguments, persistent, text, transient};
+pub use self::numbered::{Feed, number_of};
 pub use self::process::{Broker, Exit, leveret, run};
 pub use self::raw::{Delivered, Raw};
 

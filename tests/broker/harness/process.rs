@@ -11,8 +11,9 @@ use tempfile::TempDir;
 
 use super::{Client, Raw, poll};
 
+/// This build's binary, unless `LEVERET_BIN` names another.
 pub fn leveret() -> Command {
-    Command::new(env!("CARGO_BIN_EXE_leveret"))
+    Command::new(std::env::var_os("LEVERET_BIN").unwrap_or(env!("CARGO_BIN_EXE_leveret").into()))
 }
 
 /// How a process ended, and all that it wrote to either stream.
@@ -121,6 +122,20 @@ impl Broker {
 
     pub fn data_dir(&self) -> PathBuf {
         self.path("data")
+    }
+
+    /// The journals and segments whose names end in `suffix`, in the order of their names.
+    pub fn files(&self, suffix: &str) -> Vec<PathBuf> {
+        let entries = fs::read_dir(self.data_dir().join("messages")).unwrap();
+        let mut files: Vec<_> = entries.map(|entry| entry.unwrap().path()).collect();
+        files.retain(|path| path.to_string_lossy().ends_with(suffix));
+        files.sort();
+        files
+    }
+
+    /// The size of all journals and segments.
+    pub fn stored_bytes(&self) -> u64 {
+        self.files("").iter().filter_map(|path| path.metadata().ok()).map(|it| it.len()).sum()
     }
 
     /// All that the latest start has written.

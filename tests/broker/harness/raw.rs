@@ -147,17 +147,21 @@ impl Raw {
 
     /// The next method, which must be a delivery, with its body.
     pub fn delivery(&mut self) -> Delivered {
-        let (tag, redelivered) = match self.method() {
+        self.try_delivery().expect("the broker hung up")
+    }
+
+    pub fn try_delivery(&mut self) -> Option<Delivered> {
+        let (tag, redelivered) = match self.try_method()? {
             Method::BasicDeliver(it) => (it.delivery_tag, it.redelivered),
             Method::BasicGetOk(it) => (it.delivery_tag, it.redelivered),
             other => panic!("expected a delivery, got {other:?}"),
         };
-        let body_bytes = ContentHeader::decode(self.frame().unwrap().2).unwrap().body_bytes;
+        let body_bytes = ContentHeader::decode(self.frame()?.2).unwrap().body_bytes;
         let mut body = Vec::new();
         while body.len() < body_bytes as usize {
-            body.extend_from_slice(self.frame().unwrap().2);
+            body.extend_from_slice(self.frame()?.2);
         }
-        Delivered { tag, redelivered, body }
+        Some(Delivered { tag, redelivered, body })
     }
 
     /// Reads up to the close of a channel or of the connection, and returns its code and text.
