@@ -20,6 +20,7 @@ struct Batch {
 }
 
 pub(super) struct Journal {
+    shards: u16,
     /// Where `filling` will go.
     file: FileName,
     offset: u64,
@@ -37,8 +38,9 @@ pub(super) struct Journal {
 }
 
 impl Journal {
-    pub(super) fn new(file: FileName) -> Self {
-        Self {
+    pub(super) fn new(file: FileName, shards: u16) -> Self {
+        let mut journal = Self {
+            shards,
             file,
             offset: 0,
             filling: Vec::new(),
@@ -47,7 +49,9 @@ impl Journal {
             closed: Default::default(),
             stored: Ticket(0),
             unvouched: false,
-        }
+        };
+        journal.append(&Record::Opened { shards }, &[]);
+        journal
     }
 
     pub(super) fn file(&self) -> FileName {
@@ -137,6 +141,7 @@ impl Journal {
         self.append(&Record::Sealed, &[]);
         self.close_batch(jobs);
         (self.file, self.offset) = (self.file.next(), 0);
+        self.append(&Record::Opened { shards: self.shards }, &[]);
     }
 
     pub(super) fn poll(&mut self, now_ms: u64, jobs: &mut Vec<Job>) {

@@ -74,7 +74,7 @@ impl Store {
             logs: IdMap::default(),
             seen: recovered.seen.into_iter().collect(),
             meter: Meter::default(),
-            journal: Journal::new(recovered.journal),
+            journal: Journal::new(recovered.journal, recovered.shards),
             space: space::Space::new(budget.disk_floor_bytes),
             spills: spill::Spills::new(recovered.journal),
             compaction: Default::default(),

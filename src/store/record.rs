@@ -123,6 +123,10 @@ pub(super) enum Record {
     Closed {
         shards: u16,
     },
+    /// Is in the first write of each journal file: this many shards have journals in this epoch.
+    Opened {
+        shards: u16,
+    },
 }
 
 impl Record {

@@ -28,6 +28,7 @@ pub enum RecoveryError {
 /// What one shard's store starts from.
 pub struct Recovered {
     pub(super) journal: FileName,
+    pub(super) shards: u16,
     pub(super) logs: Vec<(LogKey, RecoveredLog)>,
     pub(super) seen: Vec<(QueueId, Seen)>,
     /// The journals of earlier epochs.
@@ -115,33 +116,57 @@ pub(super) fn read_journals(
     Ok(journals)
 }
 
-/// Fails unless the only flaws are at the ends of the last epoch's journals, where a crash leaves
-/// them.
+/// Whether a crash can have torn this file's end: it is its shard's last, in the last epoch.
+pub(super) fn may_be_torn(journals: &[JournalFile], index: usize) -> bool {
+    let name = journals[index].name;
+    journals.last().is_some_and(|last| last.name.epoch == name.epoch)
+        && journals.get(index + 1).is_none_or(|next| next.name.shard != name.shard)
+}
+
+/// Fails unless all journals are there, and their only flaws are where a crash leaves them.
 fn check_journals(journals: &[JournalFile]) -> Result<(), Damage> {
-    let last_epoch = journals.last().map(|journal| journal.name.epoch);
     for (index, journal) in journals.iter().enumerate() {
-        let name = journal.name;
-        let is_sibling =
-            |it: &&JournalFile| (it.name.epoch, it.name.shard) == (name.epoch, name.shard);
-        let next = journals.get(index + 1).filter(is_sibling);
-        let before = journals[..index].last().filter(is_sibling);
-        let damage = |file, offset, cause| Err(Damage { file, offset, cause });
         if let Some((damage, vouched)) = &journal.flaw
-            && (*vouched || next.is_some() || Some(name.epoch) != last_epoch)
+            && (*vouched || !may_be_torn(journals, index))
         {
             return Err(damage.clone());
         }
-        if next.is_some() && !journal.has(|record| matches!(record, Record::Sealed)) {
-            return damage(name, journal.sound_bytes(), "the file ends before its seal");
+    }
+    absences(journals).into_iter().next().map_or(Ok(()), Err)
+}
+
+/// The files, and ends of files, that the other journals show to be missing.
+pub(super) fn absences(journals: &[JournalFile]) -> Vec<Damage> {
+    let mut found = Vec::new();
+    let mut note = |file, offset, cause| found.push(Damage { file, offset, cause });
+    for epoch in journals.chunk_by(|a, b| a.name.epoch == b.name.epoch) {
+        let mut records = epoch.iter().flat_map(|it| &it.entries).map(|entry| &entry.record);
+        let shards = records.find_map(|record| match *record {
+            Record::Opened { shards } => Some(shards),
+            _ => None,
+        });
+        for shard in (0..shards.unwrap_or(0)).map(ShardId) {
+            if epoch.iter().all(|journal| journal.name.shard != shard) {
+                let file = FileName::first_journal(epoch[0].name.epoch, shard);
+                note(file, 0, "the file, or the one that followed it, is missing");
+            }
         }
-        if name.number > 0
-            && before.is_none_or(|before| before.name.next() != name)
-            && !journal.has(|record| matches!(record, Record::Checkpointed))
-        {
-            return damage(FileName { number: name.number - 1, ..name }, 0, "the file is missing");
+        for files in epoch.chunk_by(|a, b| a.name.shard == b.name.shard) {
+            for (index, journal) in files.iter().enumerate() {
+                let name = journal.name;
+                if index + 1 < files.len() && !journal.has(|it| matches!(it, Record::Sealed)) {
+                    note(name, journal.sound_bytes(), "the file ends before its seal");
+                }
+                if name.number > 0
+                    && files[..index].last().is_none_or(|before| before.name.next() != name)
+                    && !journal.has(|record| matches!(record, Record::Checkpointed))
+                {
+                    note(FileName { number: name.number - 1, ..name }, 0, "the file is missing");
+                }
+            }
         }
     }
-    Ok(())
+    found
 }
 
 /// Whether every shard of the last epoch closed its journal.
@@ -176,6 +201,7 @@ pub fn recover(
     let mut recovered: Vec<_> = (0..shards)
         .map(|shard| Recovered {
             journal: FileName::first_journal(epoch, ShardId(shard)),
+            shards,
             logs: Vec::new(),
             seen: Vec::new(),
             inherited: lengths.iter().map(|&(name, _)| name).collect(),

@@ -89,7 +89,8 @@ impl Replay {
             | Record::Checkpointed
             | Record::EpochsRetired
             | Record::Sealed
-            | Record::Closed { .. } => {}
+            | Record::Closed { .. }
+            | Record::Opened { .. } => {}
         }
         Ok(())
     }

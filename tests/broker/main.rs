@@ -3,6 +3,7 @@
 mod harness;
 
 mod crashes;
+mod data_folder;
 mod full_disk;
 mod memory;
 mod messaging;

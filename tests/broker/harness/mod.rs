@@ -15,7 +15,7 @@ use futures_lite::FutureExt;
 
 pub use self::client::{Client, arguments, persistent, text, transient};
 pub use self::numbered::{Feed, number_of};
-pub use self::process::{Broker, Exit, leveret, run};
+pub use self::process::{Broker, Exit, leveret, run, snapshot};
 pub use self::raw::{Delivered, Raw};
 
 /// Only a test that fails waits this long.

@@ -1,9 +1,10 @@
 //! The real binary, on a free port and a data folder of its own.
 
+use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::net::SocketAddr;
 use std::os::unix::process::CommandExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus, Stdio};
 
 use rustix::process::{Pid, Signal, kill_process, set_parent_process_death_signal};
@@ -213,4 +214,16 @@ impl Drop for Broker {
             eprintln!("the broker's log:\n{}", self.log());
         }
     }
+}
+
+/// Every file under a folder, with its content.
+pub fn snapshot(folder: &Path) -> BTreeMap<PathBuf, Vec<u8>> {
+    let mut files = BTreeMap::new();
+    for path in fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path()) {
+        match path.is_dir() {
+            true => files.append(&mut snapshot(&path)),
+            false => files.extend([(path.clone(), fs::read(path).unwrap())]),
+        }
+    }
+    files
 }

@@ -1,0 +1,93 @@
+//! What the broker makes of its data folder, and which folders it refuses.
+
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
+
+use crate::harness::{Broker, run, snapshot};
+
+/// Stopped, with a message in a queue on each of its shards.
+fn used_broker(cores: u16) -> Broker {
+    let mut broker = Broker::stopped().cores(cores).started();
+    let client = broker.client();
+    for queue in (0..cores).map(|shard| shard.to_string()) {
+        client.queue(&queue);
+        client.send(&queue, "kept");
+    }
+    broker.kill();
+    broker
+}
+
+#[test]
+fn folder_and_all_in_it_are_private() {
+    let broker = used_broker(2);
+    let files = snapshot(&broker.data_dir()).into_keys();
+    for path in files.chain([broker.data_dir(), broker.data_dir().join("messages")]) {
+        assert_eq!(path.metadata().unwrap().permissions().mode() & 0o077, 0, "{path:?}");
+    }
+}
+
+#[test]
+fn default_folder_is_in_the_xdg_data_home_and_is_logged() {
+    let mut broker = Broker::stopped();
+    let mut command = crate::harness::leveret();
+    let given = broker.command();
+    command.arg("serve").args(given.get_args().skip(3)).env("XDG_DATA_HOME", broker.path("home"));
+    broker.launch(command).unwrap();
+    assert!(broker.logged("keeps its data in").contains("home/leveret"));
+    assert!(broker.path("home/leveret/format").exists());
+}
+
+#[test]
+fn second_broker_is_locked_out() {
+    let broker = Broker::start();
+    let second = run(&mut broker.command());
+    assert_eq!(second.status.code(), Some(1));
+    assert!(second.output.contains("another leveret is using it"), "{second:?}");
+    broker.client().queue("still served");
+}
+
+#[test]
+fn newer_format_is_refused_untouched() {
+    let mut broker = used_broker(1);
+    fs::write(broker.data_dir().join("format"), "2\n").unwrap();
+    let before = snapshot(&broker.data_dir());
+    assert!(broker.refusal().contains("it has format 2"));
+    assert!(snapshot(&broker.data_dir()) == before);
+}
+
+#[test]
+fn missing_catalog_is_refused_and_costs_no_message() {
+    let mut broker = used_broker(1);
+    let catalog = broker.data_dir().join("catalog.redb");
+    fs::rename(&catalog, broker.path("aside")).unwrap();
+    assert!(broker.refusal().contains("catalog.redb is missing"));
+    fs::rename(broker.path("aside"), &catalog).unwrap();
+    broker.restart(1);
+    assert_eq!(broker.client().count("0"), Some(1));
+}
+
+#[test]
+fn catalog_older_than_the_messages_is_refused() {
+    let mut broker = used_broker(1);
+    let catalog = broker.data_dir().join("catalog.redb");
+    let old = fs::read(&catalog).unwrap();
+    broker.restart(1);
+    let client = broker.client();
+    client.queue("newer");
+    client.send("newer", "kept");
+    broker.stop();
+    fs::write(catalog, old).unwrap();
+    assert!(broker.refusal().contains("older than the messages"));
+}
+
+#[test]
+fn loss_of_any_shards_journal_stops_the_start() {
+    for shard in 0..3 {
+        let mut broker = used_broker(3);
+        let journal = broker.files(".journal").remove(shard);
+        fs::remove_file(&journal).unwrap();
+        let refusal = broker.refusal();
+        assert!(refusal.contains(journal.file_name().unwrap().to_str().unwrap()), "{refusal}");
+        assert!(refusal.contains("is missing"), "{refusal}");
+    }
+}
