@@ -59,6 +59,21 @@ pub const STOP_DRAIN_MS: u64 = 100;
 /// At a stop, how long clients have to answer `connection.close`.
 pub const STOP_GRACE_MS: u64 = 1000;
 
+/// Patterns are compiled once, and run by shards. Real ones are a line long.
+pub const PATTERN_MAX_BYTES: usize = 8 * KIB;
+/// Only look-around and back-references backtrack. This many steps take about a millisecond.
+pub const PATTERN_BACKTRACKS_MAX: usize = 20_000;
+/// The `frame_max` of the connections that the management API works through.
+pub const INSIDE_FRAME_BYTES: usize = 128 * KIB;
+/// For each HTTP listener. Each takes a descriptor that a client of the broker could have had.
+pub const HTTP_CONNECTIONS_MAX: usize = 256;
+/// A request's line and headers.
+pub const HTTP_HEAD_MAX_BYTES: usize = 64 * KIB;
+/// How long those may take to come, which is also how long a connection may idle.
+pub const HTTP_HEAD_MS: u64 = 10_000;
+/// After this an HTTP connection takes no further request, and after twice this it is cut.
+pub const HTTP_CONNECTION_MS: u64 = 120_000;
+
 /// What the load generator reads or writes at once. At 64 KiB, a message costs up to twice as much.
 pub const LOAD_IO_BYTES: usize = 256 << 10;
 /// The load generator encodes its messages beforehand, and holds them all in memory.

@@ -100,6 +100,11 @@ pub struct ConnectionAddr {
     pub generation: u32,
 }
 
+impl ConnectionAddr {
+    /// Stands for the operator, who owns no exclusive queue.
+    pub const NOBODY: Self = Self { shard: ShardId(u16::MAX), slot: 0, generation: 0 };
+}
+
 /// The generation keeps a late letter from a later channel of the same number.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct ChannelAddr {

@@ -13,7 +13,7 @@ use crate::ids::{
 };
 use crate::message::Run;
 use crate::ranges::Ranges;
-use crate::topology::{Change, ConsumerArguments, ExchangeDef, QueueDef};
+use crate::topology::{Change, ConsumerArguments, Entity, ExchangeDef, QueueDef};
 
 /// What a shard's mailbox carries.
 #[derive(Debug)]
@@ -30,6 +30,27 @@ pub enum Letter {
     Queue(QueueId, ToQueue),
     Channel(ChannelAddr, ToChannel),
     Shard(ToShard),
+}
+
+/// Takes an answer to the admin thread, which is no shard. Sending never blocks.
+pub struct Slip<T>(pub Arc<dyn Fn(T) + Send + Sync>);
+
+impl<T> Slip<T> {
+    pub fn send(&self, answer: T) {
+        self.0(answer);
+    }
+}
+
+impl<T> Clone for Slip<T> {
+    fn clone(&self) -> Self {
+        Self(self.0.clone())
+    }
+}
+
+impl<T> std::fmt::Debug for Slip<T> {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        f.write_str("Slip")
+    }
 }
 
 /// Which of its runs a publisher is being told about.
@@ -80,6 +101,10 @@ pub enum ToShard {
     DiskFull(bool),
     /// The catalog has deleted the exclusive queues of a connection that is closing.
     Disowned(ConnectionAddr),
+    /// The answer to [`ToCatalog::AskSeat`].
+    Seated(ConnectionAddr, Result<(), Exception>),
+    /// The answer to [`ToCatalog::Edit`]. It passes through a shard, to wait for that one's version.
+    Edited(Slip<Result<(), EditRefusal>>, Result<(), EditRefusal>),
     /// To the first shard: the sender no longer needs the journals of earlier epochs.
     Checkpointed,
     /// The broker is to stop.
@@ -249,6 +274,37 @@ pub enum ToCatalog {
     /// Deletes the connection's exclusive queues, and answers with [`ToShard::Disowned`].
     Disown(ConnectionAddr),
     Applied(ShardId, Version),
+    /// Asks for a seat, or for more channels on one.
+    AskSeat(ConnectionAddr, Seat),
+    /// Reports a seat that needs no leave, or that one is free.
+    SetSeat(ConnectionAddr, Option<Seat>),
+    /// All are made, or none. The answer comes once every shard has applied them.
+    Edit(Vec<Edit>, Slip<Result<(), EditRefusal>>),
+}
+
+/// What a connection takes of the limits of its user and its vhost.
+#[derive(Clone, Debug)]
+pub struct Seat {
+    pub user: Name,
+    pub vhost: Name,
+    pub channels: u64,
+}
+
+#[derive(Debug)]
+pub enum Edit {
+    /// Declares a queue or an exchange, and adds or replaces anything else but a binding.
+    Put(Entity),
+    /// Deletes what has this one's name, and all that depends on it. Queues, exchanges and
+    /// bindings go by their [`Request`]s.
+    Delete(Entity),
+    Bind(Box<BindingRequest>),
+}
+
+#[derive(Debug)]
+pub struct EditRefusal {
+    /// Which edit, unless the disk is at fault.
+    pub index: Option<usize>,
+    pub cause: Exception,
 }
 
 #[derive(Debug)]

@@ -1,5 +1,6 @@
 //! A thread-per-core AMQP 0-9-1 message broker. `docs/architecture.md` explains the parts.
 
+pub mod admin;
 pub mod amqp;
 pub mod catalog;
 pub mod cli;

@@ -5,13 +5,13 @@ use std::hash::Hash;
 use std::sync::Arc;
 
 use crate::ids::{ExchangeId, IdMap};
-use crate::topology::{BindingDef, Destination};
+use crate::topology::{BindingDef, Change, Destination, Entity};
 
 /// No set is empty.
 type Index<K> = IdMap<K, BTreeSet<Arc<BindingDef>>>;
 
 #[derive(Default)]
-pub(super) struct Bindings {
+pub struct Bindings {
     by_source: Index<ExchangeId>,
     by_destination: Index<Destination>,
 }
@@ -25,20 +25,32 @@ impl Bindings {
         self.by_source.contains_key(&exchange)
     }
 
-    pub(super) fn from(&self, source: ExchangeId) -> Vec<Arc<BindingDef>> {
+    pub fn iter(&self) -> impl Iterator<Item = &Arc<BindingDef>> {
+        self.by_source.values().flatten()
+    }
+
+    pub fn apply(&mut self, change: &Change) {
+        match change {
+            Change::Add(Entity::Binding(def)) => self.insert(def),
+            Change::Remove(Entity::Binding(def)) => self.remove(def),
+            _ => {}
+        }
+    }
+
+    pub fn from(&self, source: ExchangeId) -> Vec<Arc<BindingDef>> {
         self.by_source.get(&source).into_iter().flatten().cloned().collect()
     }
 
-    pub(super) fn to(&self, destination: Destination) -> Vec<Arc<BindingDef>> {
+    pub fn to(&self, destination: Destination) -> Vec<Arc<BindingDef>> {
         self.by_destination.get(&destination).into_iter().flatten().cloned().collect()
     }
 
-    pub(super) fn insert(&mut self, binding: &Arc<BindingDef>) {
+    fn insert(&mut self, binding: &Arc<BindingDef>) {
         self.by_source.entry(binding.source).or_default().insert(binding.clone());
         self.by_destination.entry(binding.destination).or_default().insert(binding.clone());
     }
 
-    pub(super) fn remove(&mut self, binding: &BindingDef) {
+    fn remove(&mut self, binding: &BindingDef) {
         remove_from(&mut self.by_source, binding.source, binding);
         remove_from(&mut self.by_destination, binding.destination, binding);
     }

@@ -2,19 +2,23 @@
 //! changes to every shard in one order, and answers once all have applied them.
 
 mod bindings;
+mod edit;
 mod plan;
+mod seats;
 mod stored;
 
 use std::collections::{BTreeSet, VecDeque};
 use std::io;
 
-use self::bindings::Bindings;
+pub use self::bindings::Bindings;
+pub use self::edit::Defaults;
+use self::seats::Seats;
 pub use self::stored::{Storage, Write};
 use crate::amqp::ReplyCode;
 use crate::ids::{ChannelAddr, ConnectionAddr, IdMap, QueueId, ShardId, Version};
-use crate::letter::{Answer, Letter, Mail, Request, ToCatalog, ToChannel, ToShard};
+use crate::letter::{Answer, EditRefusal, Letter, Mail, Request, ToCatalog, ToChannel, ToShard};
 use crate::store::Fate;
-use crate::topology::{Change, Topology};
+use crate::topology::{Change, QueueKind, Topology};
 
 /// An answer that waits for the shards to reach a version.
 struct Reply {
@@ -26,6 +30,8 @@ struct Reply {
 pub struct Catalog {
     topology: Topology,
     bindings: Bindings,
+    seats: Seats,
+    default_queue_type: QueueKind,
     exclusive: IdMap<ConnectionAddr, BTreeSet<QueueId>>,
     /// Queues and exchanges draw their ids from this.
     next_id: u64,
@@ -48,11 +54,13 @@ impl Catalog {
     pub fn open(
         storage: &mut impl Storage,
         shards: u16,
-        salt: [u8; 4],
+        defaults: &Defaults,
     ) -> io::Result<(Self, Vec<Change>)> {
         let mut catalog = Self {
             topology: Topology::default(),
             bindings: Bindings::default(),
+            seats: Seats::default(),
+            default_queue_type: defaults.queue_type,
             exclusive: IdMap::default(),
             next_id: 1,
             next_shard: 0,
@@ -64,7 +72,7 @@ impl Catalog {
             postponed: Vec::new(),
         };
         if !catalog.load(storage)? {
-            catalog.seed(salt);
+            catalog.seed(defaults);
             catalog.commit(storage)?;
         }
         let changes = std::mem::take(&mut catalog.changes);
@@ -89,10 +97,12 @@ impl Catalog {
     ) {
         let mut all = std::mem::take(&mut self.postponed);
         all.extend(letters);
+        // Seats do not depend on the disk, so they are never carried out twice.
+        let seated: Vec<_> = all.iter().filter_map(|letter| self.seat(letter)).collect();
         let mut replies: Vec<_> = all.iter().filter_map(|letter| self.carry_out(letter)).collect();
         if let Err(error) = self.commit(storage) {
             tracing::error!("cannot write the catalog: {error}");
-            self.undo(0);
+            self.undo(0, 0);
             let transient = all.into_iter().filter_map(|it| self.carry_out_transient(it, &error));
             replies = transient.collect();
         }
@@ -105,7 +115,7 @@ impl Catalog {
             }
         }
         let version = self.version;
-        self.replies.extend(replies.into_iter().map(|(shard, letter)| Reply {
+        self.replies.extend(seated.into_iter().chain(replies).map(|(shard, letter)| Reply {
             version,
             shard,
             letter,
@@ -122,8 +132,27 @@ impl Catalog {
         }
     }
 
+    fn seat(&mut self, letter: &ToCatalog) -> Option<(ShardId, Letter)> {
+        match letter {
+            ToCatalog::AskSeat(connection, seat) => {
+                let outcome = self.seats.ask(*connection, seat, &self.topology);
+                return Some((
+                    connection.shard,
+                    Letter::Shard(ToShard::Seated(*connection, outcome)),
+                ));
+            }
+            ToCatalog::SetSeat(connection, seat) => self.seats.set(*connection, seat.as_ref()),
+            _ => {}
+        }
+        None
+    }
+
     fn carry_out(&mut self, letter: &ToCatalog) -> Option<(ShardId, Letter)> {
         match letter {
+            ToCatalog::AskSeat(..) | ToCatalog::SetSeat(..) => None,
+            ToCatalog::Edit(edits, slip) => {
+                Some((ShardId(0), Letter::Shard(ToShard::Edited(slip.clone(), self.edit(edits)))))
+            }
             ToCatalog::Applied(shard, version) => {
                 self.applied[shard.index()] = *version;
                 None
@@ -152,11 +181,16 @@ impl Catalog {
         if self.writes.is_empty() {
             return outcome;
         }
-        self.undo(before);
+        self.undo(before, 0);
+        let cause =
+            ReplyCode::ResourceError.because(format_args!("cannot store the change: {error}"));
         match letter {
+            ToCatalog::Edit(_, slip) => Some((
+                ShardId(0),
+                Letter::Shard(ToShard::Edited(slip, Err(EditRefusal { index: None, cause }))),
+            )),
             ToCatalog::Request(asker, request) if !matches!(request, Request::RemoveQueue(_)) => {
-                let reason = format!("cannot store the change: {error}");
-                asker.map(|it| reply(it, Answer::Refused(ReplyCode::ResourceError.because(reason))))
+                asker.map(|it| reply(it, Answer::Refused(cause)))
             }
             removal => {
                 self.postponed.push(removal);
@@ -165,12 +199,12 @@ impl Catalog {
         }
     }
 
-    /// Takes back all changes but the first `kept`, none of which is durable.
-    fn undo(&mut self, kept: usize) {
-        for change in self.changes.split_off(kept).iter().rev() {
+    /// Takes back all changes and writes but the first ones. None has been committed.
+    fn undo(&mut self, kept_changes: usize, kept_writes: usize) {
+        for change in self.changes.split_off(kept_changes).iter().rev() {
             self.apply(&change.inverse());
         }
-        self.writes.clear();
+        self.writes.truncate(kept_writes);
     }
 }
 

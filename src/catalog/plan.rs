@@ -3,12 +3,12 @@
 use std::sync::Arc;
 
 use super::Catalog;
+use super::edit::no_vhost;
 use crate::amqp::{Exception, ReplyCode};
-use crate::ids::{ExchangeId, Name, QueueId, ShardId};
+use crate::ids::{ExchangeId, QueueId, ShardId};
 use crate::letter::{Answer, BindingRequest, Request};
 use crate::topology::{
     BindingDef, Change, Destination, Entity, ExchangeDef, QueueDef, QueueSettings, Resource,
-    UserDef, VhostDef,
 };
 
 impl Catalog {
@@ -29,15 +29,7 @@ impl Catalog {
         Ok(Answer::Done)
     }
 
-    pub(super) fn seed(&mut self, salt: [u8; 4]) {
-        let (vhost, guest) = (Name::from("/"), UserDef::GUEST);
-        self.make(Change::Add(Entity::Vhost(VhostDef { name: vhost.clone() }.into())));
-        ExchangeDef::predeclared(&vhost).for_each(|def| self.add_exchange(def));
-        let user = UserDef::new(guest.into(), guest.as_bytes(), salt);
-        self.make(Change::Add(Entity::User(user.into())));
-    }
-
-    fn make(&mut self, change: Change) {
+    pub(super) fn make(&mut self, change: Change) {
         self.note_write(&change);
         self.apply(&change);
         self.changes.push(change);
@@ -45,9 +37,8 @@ impl Catalog {
 
     pub(super) fn apply(&mut self, change: &Change) {
         self.topology.apply(change);
+        self.bindings.apply(change);
         match change {
-            Change::Add(Entity::Binding(def)) => self.bindings.insert(def),
-            Change::Remove(Entity::Binding(def)) => self.bindings.remove(def),
             Change::Add(Entity::Queue(def)) => {
                 if let Some(owner) = def.owner {
                     self.exclusive.entry(owner).or_default().insert(def.id);
@@ -78,25 +69,58 @@ impl Catalog {
             self.next_shard = (self.next_shard + 1) % self.applied.len() as u16;
             ShardId(self.next_shard)
         });
+        def.policies = self
+            .topology
+            .vhost(&def.vhost)
+            .map(|it| it.policies_for_queue(&def))
+            .unwrap_or_default();
         def.settings = QueueSettings::of(&def);
         def.into()
     }
 
-    fn declare_queue(&mut self, def: &QueueDef, server_named: bool) -> Result<Answer, Exception> {
+    /// The same for an exchange.
+    pub(super) fn with_policy(&self, mut def: ExchangeDef) -> Arc<ExchangeDef> {
+        def.policies = self
+            .topology
+            .vhost(&def.vhost)
+            .map(|it| it.policies_for_exchange(&def))
+            .unwrap_or_default();
+        def.into()
+    }
+
+    pub(super) fn declare_queue(
+        &mut self,
+        def: &QueueDef,
+        server_named: bool,
+    ) -> Result<Answer, Exception> {
         let declared = |def: &QueueDef, is_new| Answer::Declared {
             queue: def.addr(),
             name: def.name.clone(),
             is_new,
         };
-        if let Ok(current) = self.topology.queue_named(&def.vhost, &def.name) {
-            return current.check_redeclared(def).map(|()| declared(current, false));
+        let vhost = self.topology.vhost(&def.vhost).ok_or_else(|| no_vhost(&def.vhost))?;
+        let current = self.topology.queue_named(&def.vhost, &def.name).ok();
+        let mut def = def.clone();
+        if def.takes_default_kind() && !server_named {
+            let default = vhost.def.default_queue_type.unwrap_or(self.default_queue_type);
+            // A declaration that made a queue goes on matching it, whatever the default is by now.
+            def.kind = current.filter(|it| it.takes_default_kind()).map_or(default, |it| it.kind);
+        }
+        if let Some(current) = current {
+            return current.check_redeclared(&def).map(|()| declared(current, false));
+        }
+        if let Some(limit) = vhost.def.max_queues.filter(|&it| vhost.queue_count() as u64 >= it) {
+            return Err(ReplyCode::PreconditionFailed.because(format_args!(
+                "cannot declare queue '{}': queue limit in vhost '{}' ({limit}) is reached",
+                def.name, def.vhost
+            )));
         }
         if !server_named {
             def.resource().check_unreserved()?;
         }
         def.check_new(server_named)?;
         let is_private = server_named || def.owner.is_some();
-        let def = QueueDef { id: QueueId(self.new_id()), ..def.clone() };
+        let def = QueueDef { id: QueueId(self.new_id()), ..def };
         let shard = is_private.then_some(def.shard);
         let def = self.place(def, shard);
         self.make(Change::Add(Entity::Queue(def.clone())));
@@ -110,7 +134,8 @@ impl Catalog {
         }
     }
 
-    fn declare_exchange(&mut self, def: &ExchangeDef) -> Result<(), Exception> {
+    pub(super) fn declare_exchange(&mut self, def: &ExchangeDef) -> Result<(), Exception> {
+        self.topology.vhost(&def.vhost).ok_or_else(|| no_vhost(&def.vhost))?;
         ExchangeDef::check_not_default(&def.name)?;
         if let Ok(current) = self.topology.exchange_named(&def.vhost, &def.name) {
             return current.check_redeclared(def);
@@ -120,7 +145,7 @@ impl Catalog {
         Ok(())
     }
 
-    fn add_exchange(&mut self, mut def: ExchangeDef) {
+    pub(super) fn add_exchange(&mut self, mut def: ExchangeDef) {
         def.id = ExchangeId(self.new_id());
         if def.delayed || def.deduplicates() {
             let queue = QueueDef { id: QueueId(self.new_id()), ..QueueDef::holding_for(&def) };
@@ -128,7 +153,7 @@ impl Catalog {
             let queue = self.place(queue, None);
             self.make(Change::Add(Entity::Queue(queue)));
         }
-        self.make(Change::Add(Entity::Exchange(def.into())));
+        self.make(Change::Add(Entity::Exchange(self.with_policy(def))));
     }
 
     fn delete_exchange(
@@ -154,7 +179,7 @@ impl Catalog {
     }
 
     /// Removes exchanges, and the auto-delete exchanges that this leaves without a binding.
-    fn remove_exchanges(&mut self, mut doomed: Vec<ExchangeId>) {
+    pub(super) fn remove_exchanges(&mut self, mut doomed: Vec<ExchangeId>) {
         while let Some(id) = doomed.pop() {
             let Some(def) = self.topology.exchange(id).cloned() else { continue };
             self.unbind_all(self.bindings.from(id));
@@ -198,7 +223,7 @@ impl Catalog {
         Ok((BindingDef::new(source.id, destination, key.clone(), arguments.as_table()), source))
     }
 
-    fn bind(&mut self, request: &BindingRequest) -> Result<(), Exception> {
+    pub(super) fn bind(&mut self, request: &BindingRequest) -> Result<(), Exception> {
         let (binding, source) = self.binding(request)?;
         source.kind.check_binding(&binding.key, binding.arguments.as_table())?;
         if !self.bindings.contains(&binding) {

@@ -28,6 +28,10 @@ enum Key<'a> {
     NextId,
     Vhost(&'a Name),
     User(&'a Name),
+    Permission(&'a Name, &'a Name),
+    TopicPermission(&'a Name, &'a Name, &'a Name),
+    Policy(&'a Name, bool, &'a Name),
+    Parameter(&'a Name),
     Exchange(ExchangeId),
     Queue(QueueId),
     Binding(&'a BindingDef),
@@ -51,6 +55,7 @@ impl Catalog {
             let change =
                 Change::Add(match postcard::from_bytes(value).map_err(io::Error::other)? {
                     Entity::Queue(def) => Entity::Queue(self.place((*def).clone(), None)),
+                    Entity::Exchange(def) => Entity::Exchange(self.with_policy((*def).clone())),
                     other => other,
                 });
             self.apply(&change);
@@ -61,11 +66,23 @@ impl Catalog {
     }
 
     pub(super) fn note_write(&mut self, change: &Change) {
-        let (Change::Add(entity) | Change::Remove(entity)) = change;
+        let entity = match change {
+            // What comes from policies is found anew at each start.
+            Change::Replace { new: Entity::Queue(_) | Entity::Exchange(_), .. } => return,
+            Change::Add(entity) | Change::Remove(entity) | Change::Replace { new: entity, .. } => {
+                entity
+            }
+        };
         let has_exchange = |id| self.topology.exchange(id).is_some_and(|def| def.durable);
         let (key, is_stored) = match entity {
             Entity::Vhost(def) => (Key::Vhost(&def.name), true),
             Entity::User(def) => (Key::User(&def.name), true),
+            Entity::Permission(def) => (Key::Permission(&def.vhost, &def.user), true),
+            Entity::TopicPermission(def) => {
+                (Key::TopicPermission(&def.vhost, &def.user, &def.exchange), true)
+            }
+            Entity::Policy(def) => (Key::Policy(&def.vhost, def.is_operator, &def.name), true),
+            Entity::Parameter(def) => (Key::Parameter(&def.name), true),
             Entity::Exchange(def) => (Key::Exchange(def.id), def.durable),
             Entity::Queue(def) => (Key::Queue(def.id), def.is_stored()),
             Entity::Binding(def) => {
@@ -79,7 +96,7 @@ impl Catalog {
             }
         };
         if is_stored {
-            let value = matches!(change, Change::Add(_)).then(|| encode(entity));
+            let value = (!matches!(change, Change::Remove(_))).then(|| encode(entity));
             self.writes.push(Write { key: encode(&key), value });
         }
     }

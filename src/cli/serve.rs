@@ -1,6 +1,6 @@
 //! `leveret serve`.
 
-use std::net::SocketAddr;
+use std::net::{SocketAddr, TcpListener};
 use std::path::PathBuf;
 use std::process::ExitCode;
 
@@ -8,6 +8,7 @@ use anyhow::{Context, Result, ensure};
 use bytesize::ByteSize;
 
 use super::perf::Cpus;
+use crate::admin;
 use crate::config::{MIB, SHARDS_MAX, Settings};
 use crate::runtime::{self, host};
 
@@ -21,6 +22,9 @@ pub(super) struct Arguments {
     /// Where to listen for AMQP
     #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:5672")]
     listen: SocketAddr,
+    /// Where to serve the management API; metrics are 20 ports above [default: 127.0.0.1:15672]
+    #[arg(long, value_name = "ADDR")]
+    http: Option<SocketAddr>,
     #[command(flatten)]
     data: DataDir,
     /// How many shards to run [default: one for each CPU that the process may use]
@@ -48,6 +52,19 @@ impl DataDir {
     }
 }
 
+/// An address that the operator did not choose may well be another broker's.
+fn bind_http(what: &str, address: SocketAddr, is_chosen: bool) -> Result<Vec<TcpListener>> {
+    match TcpListener::bind(address)
+        .with_context(|| format!("cannot listen for {what} on {address}"))
+    {
+        Err(error) if !is_chosen => {
+            tracing::warn!("{error:#}; choose another address with --http");
+            Ok(Vec::new())
+        }
+        bound => Ok(vec![bound?]),
+    }
+}
+
 pub(super) fn run(arguments: Arguments) -> Result<ExitCode> {
     tracing_subscriber::fmt()
         .with_writer(std::io::stderr)
@@ -70,11 +87,23 @@ pub(super) fn run(arguments: Arguments) -> Result<ExitCode> {
         needed_bytes / MIB
     );
     let settings = Settings { shards, memory_limit_bytes, ..Settings::default() };
-    runtime::serve(runtime::Options {
+    let http = arguments.http.unwrap_or(([127, 0, 0, 1], 15672).into());
+    let metrics_port = match http.port() {
+        0 => 0,
+        port => port.checked_add(20).context("--http leaves no port for the metrics")?,
+    };
+    let admin = admin::Options {
+        http: bind_http("HTTP", http, arguments.http.is_some())?,
+        metrics: bind_http("metrics", (http.ip(), metrics_port).into(), false)?,
+        ..Default::default()
+    };
+    let options = runtime::Options {
+        defaults: Default::default(),
         listen: arguments.listen,
         data_dir: arguments.data.path()?,
         cpus,
         settings,
-    })?;
+    };
+    runtime::serve(options, |broker| admin::start(admin, broker))?;
     Ok(ExitCode::SUCCESS)
 }

@@ -243,7 +243,7 @@ impl Channel {
         }
         match method {
             Method::ExchangeDeclare(it) => self.declare_exchange(it, link, cx)?,
-            Method::ExchangeDelete(it) => self.delete_exchange(it, link, cx),
+            Method::ExchangeDelete(it) => self.delete_exchange(it, link, cx)?,
             Method::ExchangeBind(_)
             | Method::ExchangeUnbind(_)
             | Method::QueueBind(_)

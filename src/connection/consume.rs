@@ -17,7 +17,7 @@ use crate::topology::{ConsumerArguments, QueueDef, QueueKind};
 pub(super) struct Consumer {
     tag: Name,
     pub queue: QueueAddr,
-    queue_name: Name,
+    pub queue_name: Name,
     pub no_ack: bool,
     timeout_ms: u64,
     /// The size of its window, as the queue knows it.
@@ -83,7 +83,7 @@ impl Channel {
                 format!("reached maximum ({CHANNEL_CONSUMERS_MAX}) of consumers per channel");
             return Err(ReplyCode::NotAllowed.because(reason));
         }
-        let def = self.find_queue(consume.queue, link, cx)?;
+        let def = self.readable_queue(consume.queue, link, cx)?;
         let arguments = ConsumerArguments::parse(consume.arguments, &def, cx.now_ms)?;
         let prefetch = self.consumers.prefetch;
         if def.kind == QueueKind::Stream && prefetch == 0 {
@@ -239,7 +239,7 @@ impl Channel {
         link: &Link,
         cx: &mut Context,
     ) -> Result<(), Exception> {
-        let def = self.find_queue(get.queue, link, cx)?;
+        let def = self.readable_queue(get.queue, link, cx)?;
         refuse_stream(&def, "basic.get")?;
         if def.kind == QueueKind::Quorum && def.settings.single_active_consumer {
             return Err(ReplyCode::ResourceLocked.because(format_args!(

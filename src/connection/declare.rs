@@ -5,10 +5,10 @@ use std::sync::Arc;
 use super::channel::{Channel, Then, wire_count};
 use super::{Context, Link, reply_to};
 use crate::amqp::method::*;
-use crate::amqp::{Exception, Method, ReplyCode};
+use crate::amqp::{Exception, Method, ReplyCode, Value};
 use crate::ids::Name;
 use crate::letter::{Answer, BindingRequest, Question, Request};
-use crate::topology::{ExchangeDef, QueueDef, QueueKind, Resource};
+use crate::topology::{ExchangeDef, QueueDef, QueueKind, Resource, Right};
 
 /// A `queue.declare` on its way: to the catalog unless it is passive, then to the queue's owner
 /// unless the queue is new.
@@ -37,6 +37,12 @@ impl Link {
     }
 }
 
+/// A queue that is not another connection's own.
+fn find_queue(name: &[u8], link: &Link, cx: &Context) -> Result<Arc<QueueDef>, Exception> {
+    let def = cx.replica.topology.queue_named(&link.session.vhost, name)?;
+    def.check_access(link.addr).map(|()| def.clone())
+}
+
 impl Channel {
     fn queue_name(&self, name: &[u8]) -> Result<Name, Exception> {
         match name {
@@ -48,15 +54,16 @@ impl Channel {
         }
     }
 
-    /// A queue that this connection may use.
-    pub(super) fn find_queue(
+    /// A queue that this connection may take messages from.
+    pub(super) fn readable_queue(
         &self,
         name: &[u8],
         link: &Link,
         cx: &Context,
     ) -> Result<Arc<QueueDef>, Exception> {
-        let def = cx.replica.topology.queue_named(&link.session.vhost, &self.queue_name(name)?)?;
-        def.check_access(link.addr).map(|()| def.clone())
+        let name = self.queue_name(name)?;
+        link.check_queue(Right::Read, &name, cx)?;
+        find_queue(&name, link, cx)
     }
 
     pub(super) fn declare_exchange(
@@ -75,6 +82,11 @@ impl Channel {
                 vhost.clone(),
                 &ExchangeDeclare { exchange: &name, ..declare },
             )?;
+            link.check_exchange(Right::Configure, &name, cx)?;
+            if let Some(alternate) = def.alternate() {
+                link.check_exchange(Right::Read, &name, cx)?;
+                link.check_exchange(Right::Write, &alternate, cx)?;
+            }
             self.request(Request::DeclareExchange(def.into()), cx);
         }
         self.wait(Then::reply(self.addr, &ExchangeDeclareOk {}, declare.no_wait));
@@ -86,10 +98,12 @@ impl Channel {
         delete: ExchangeDelete,
         link: &Link,
         cx: &mut Context,
-    ) {
+    ) -> Result<(), Exception> {
         let (vhost, name) = (link.session.vhost.clone(), cleaned(delete.exchange));
+        link.check_exchange(Right::Configure, &name, cx)?;
         self.request(Request::DeleteExchange { vhost, name, if_unused: delete.if_unused }, cx);
         self.wait(Then::reply(self.addr, &ExchangeDeleteOk {}, delete.no_wait));
+        Ok(())
     }
 
     /// Any of the four methods that bind and unbind.
@@ -145,6 +159,7 @@ impl Channel {
             to_exchange,
             arguments: arguments.into(),
         });
+        link.check_binding(&binding, cx)?;
         let binds = matches!(method, Method::QueueBind(_) | Method::ExchangeBind(_));
         self.request(if binds { Request::Bind(binding) } else { Request::Unbind(binding) }, cx);
         self.wait(then);
@@ -163,7 +178,7 @@ impl Channel {
             return self.declare_reply_address(Declaring { name, def: None, no_wait }, link, cx);
         }
         if declare.passive {
-            let def = self.find_queue(&name, link, cx)?;
+            let def = find_queue(&self.queue_name(&name)?, link, cx)?;
             self.ask(def.addr(), Question::Inspect, cx);
             self.wait(Then::Declare(
                 Declaring { name: def.name.clone(), def: None, no_wait }.into(),
@@ -176,19 +191,31 @@ impl Channel {
             link.addr,
         )?;
         link.may_own_queues |= declare.exclusive;
-        self.request_queue(Declaring { name, def: Some(def), no_wait }.into(), cx);
-        Ok(())
+        self.request_queue(Declaring { name, def: Some(def), no_wait }.into(), link, cx)
     }
 
-    fn request_queue(&mut self, declaring: Box<Declaring>, cx: &mut Context) {
+    fn request_queue(
+        &mut self,
+        declaring: Box<Declaring>,
+        link: &Link,
+        cx: &mut Context,
+    ) -> Result<(), Exception> {
         let mut def = Box::new(declaring.def.clone().expect("the declare is not passive"));
         let server_named = def.name.is_empty();
         if server_named {
             def.name = cx.entropy.name("amq.gen-");
         }
+        link.check_queue(Right::Configure, &def.name, cx)?;
+        if let Some(Value::String(exchange)) =
+            def.arguments.as_table().get("x-dead-letter-exchange")
+        {
+            link.check_queue(Right::Read, &def.name, cx)?;
+            link.check_exchange(Right::Write, exchange, cx)?;
+        }
         def.shard = self.addr.connection.shard;
         self.request(Request::DeclareQueue { def, server_named }, cx);
         self.wait(Then::Declare(declaring));
+        Ok(())
     }
 
     pub(super) fn queue_declared(
@@ -209,10 +236,7 @@ impl Channel {
                 self.wait(Then::Declare(declaring));
                 return Ok(());
             }
-            _ if declaring.def.is_some() => {
-                self.request_queue(declaring, cx);
-                return Ok(());
-            }
+            _ if declaring.def.is_some() => return self.request_queue(declaring, link, cx),
             _ => return Err(link.no_queue(&declaring.name)),
         };
         if !declaring.no_wait {
@@ -233,7 +257,7 @@ impl Channel {
         link: &Link,
         cx: &mut Context,
     ) -> Result<(), Exception> {
-        let def = self.find_queue(purge.queue, link, cx)?;
+        let def = self.readable_queue(purge.queue, link, cx)?;
         refuse_stream(&def, "queue.purge")?;
         self.ask(def.addr(), Question::Purge, cx);
         self.wait(Then::Purge { name: def.name.clone(), no_wait: purge.no_wait });
@@ -247,7 +271,9 @@ impl Channel {
         cx: &mut Context,
     ) -> Result<(), Exception> {
         let QueueDelete { queue, if_unused, if_empty, no_wait } = delete;
-        match self.find_queue(&self.queue_name(queue)?, link, cx) {
+        let name = self.queue_name(queue)?;
+        link.check_queue(Right::Configure, &name, cx)?;
+        match find_queue(&name, link, cx) {
             Ok(def) => self.ask(def.addr(), Question::Delete { if_unused, if_empty }, cx),
             Err(refusal) if refusal.code == ReplyCode::NotFound => {}
             Err(refusal) => return Err(refusal),

@@ -1,15 +1,15 @@
 //! From the protocol header to `connection.open-ok`.
 
 use super::heartbeat::Heartbeat;
+use super::seat::Wish;
 use super::{Connection, Context, State};
 use crate::amqp::method::*;
 use crate::amqp::{Exception, LongStr, Method, PROTOCOL_HEADER, ReplyCode, Table, TableBuf, Value};
 use crate::config::{FRAME_MIN_BYTES, HANDSHAKE_FRAME_MAX_BYTES};
 use crate::ids::Name;
-use crate::topology::UserDef;
 
 /// Tools read this as the level of RabbitMQ whose behaviour they may expect.
-const RABBITMQ_LEVEL: &str = "4.2.0";
+pub const RABBITMQ_LEVEL: &str = "4.2.0";
 
 const CAPABILITIES: [&str; 9] = [
     "publisher_confirms",
@@ -32,6 +32,11 @@ pub(super) struct Session {
     /// Whether the client understands `basic.cancel` from the broker.
     pub hears_cancel: bool,
     pub hears_blocked: bool,
+    /// Whether it is the management API's, which is neither listed nor limited.
+    pub is_inside: bool,
+    pub mechanism: Name,
+    pub client_properties: TableBuf,
+    pub since_ms: u64,
 }
 
 impl Default for Session {
@@ -43,6 +48,10 @@ impl Default for Session {
             channel_max: 0,
             hears_cancel: false,
             hears_blocked: false,
+            is_inside: false,
+            mechanism: Name::default(),
+            client_properties: TableBuf::default(),
+            since_ms: 0,
         }
     }
 }
@@ -126,13 +135,9 @@ impl Connection {
                 Ok(())
             }
             (State::AwaitingOpen, Method::ConnectionOpen(open), 0) => {
-                let vhost = cx.replica.topology.vhost(open.vhost).ok_or_else(|| {
-                    ReplyCode::NotAllowed
-                        .because(format_args!("vhost {} not found", Name::from(open.vhost)))
-                })?;
+                let vhost = cx.replica.topology.open_vhost(&self.link.session.user, open.vhost)?;
                 self.link.session.vhost = vhost.def.name.clone();
-                self.link.output.method(0, &ConnectionOpenOk {});
-                self.enter(State::Open);
+                self.wish(Wish::Connection, cx);
                 Ok(())
             }
             _ => Err(ReplyCode::ChannelError.because(format_args!(
@@ -149,14 +154,12 @@ impl Connection {
         };
         let (name, password) = credentials(start.mechanism, start.response.0)?;
         let remote = self.link.peer.remote;
-        let may_come =
-            name != UserDef::GUEST.as_bytes() || remote.ip().to_canonical().is_loopback();
-        let user = cx.replica.topology.user(name).filter(|user| user.has_password(password));
-        let Some(user) = user.filter(|_| may_come) else {
-            let cause =
-                if may_come { "invalid credentials" } else { "it can only connect from loopback" };
+        let user =
+            cx.replica.topology.log_in(name, password, remote.ip().to_canonical().is_loopback());
+        let Ok(user) = user.inspect_err(|cause| {
             let name = Name::from(&name[..name.len().min(255)]);
             tracing::warn!("refused the user {name:?} from {remote}: {cause}");
+        }) else {
             if !can("authentication_failure_close") {
                 self.enter(State::Finished);
                 return Ok(());
@@ -168,6 +171,9 @@ impl Connection {
         };
         let session = &mut self.link.session;
         session.user = user.name.clone();
+        session.mechanism = start.mechanism.into();
+        session.client_properties = start.client_properties.into();
+        session.since_ms = cx.now_ms;
         session.hears_cancel = can("consumer_cancel_notify");
         session.hears_blocked = can("connection.blocked");
         let (channel_max, frame_max) = (cx.settings.channel_max, cx.settings.frame_max);

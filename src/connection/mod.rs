@@ -1,5 +1,6 @@
 //! One client: bytes in, letters and bytes out.
 
+mod access;
 mod channel;
 mod confirms;
 mod consume;
@@ -12,6 +13,7 @@ mod output;
 mod prefetch;
 mod publish;
 mod reply_to;
+mod seat;
 mod settle;
 mod staging;
 mod transaction;
@@ -26,16 +28,18 @@ use self::channel::Channel;
 pub use self::context::{Context, Entropy};
 use self::flow::Flow;
 pub use self::flow::{Gauges, Pause};
+pub use self::handshake::RABBITMQ_LEVEL;
 use self::handshake::Session;
 use self::heartbeat::{Heartbeat, Pulse};
 use self::output::Output;
 pub use self::publish::routing_keys;
+use self::seat::{Seating, Wish};
 pub use self::writer::{Scratch, Socket};
 use crate::amqp::frame::{self, Frame};
 use crate::amqp::method::*;
 use crate::amqp::{Exception, Method, MethodId, PROTOCOL_HEADER, ReplyCode};
-use crate::config::{HANDSHAKE_TIMEOUT_MS, TICK_MS, UNSENT_REPLIES_MAX_BYTES};
-use crate::ids::{ChannelAddr, ConnectionAddr, ConsumerId, IdMap};
+use crate::config::{HANDSHAKE_TIMEOUT_MS, INSIDE_FRAME_BYTES, TICK_MS, UNSENT_REPLIES_MAX_BYTES};
+use crate::ids::{ChannelAddr, ConnectionAddr, ConsumerId, IdMap, Name};
 use crate::letter::{ReplyAddr, ToCatalog, ToChannel};
 use crate::message::Run;
 use crate::sorter::Input;
@@ -97,6 +101,7 @@ pub struct Connection {
     channels: IdMap<u16, Box<Channel>>,
     channel_generation: u32,
     heartbeat: Heartbeat,
+    seating: Seating,
     /// Read, but not yet acted on.
     unparsed: Input,
 }
@@ -119,8 +124,18 @@ impl Connection {
             channels: IdMap::default(),
             channel_generation: 0,
             heartbeat: Heartbeat::default(),
+            seating: Seating::default(),
             unparsed: Input::default(),
         }
+    }
+
+    /// Opens it without a handshake, with one channel, for a user of the management API.
+    pub fn open_inside(&mut self, user: Name, vhost: Name) {
+        let session = &mut self.link.session;
+        (session.user, session.vhost, session.is_inside) = (user, vhost, true);
+        session.frame_max = INSIDE_FRAME_BYTES;
+        self.enter(State::Open);
+        self.add_channel(1);
     }
 
     pub fn addr(&self) -> ConnectionAddr {
@@ -201,6 +216,10 @@ impl Connection {
                 *at = input.bytes.len();
                 return Ok(());
             }
+            _ if self.seating.asked.is_some() => {
+                self.link.flow.pause = Some(Pause::Answer);
+                return Ok(());
+            }
             State::AwaitingHeader => {
                 if let Some(header) = rest.first_chunk() {
                     *at += PROTOCOL_HEADER.len();
@@ -260,7 +279,7 @@ impl Connection {
                 Ok(())
             }
             (method, 0, State::Open) => self.connection_method(method),
-            (method, number, State::Open) => self.open_channel(method, number),
+            (method, number, State::Open) => self.open_channel(method, number, cx),
             (method, number, _) => self.handshake(method, number, cx),
         };
         outcome.map_err(|exception| Fault(exception, id))
@@ -282,7 +301,12 @@ impl Connection {
         Ok(())
     }
 
-    fn open_channel(&mut self, method: Method, number: u16) -> Result<(), Exception> {
+    fn open_channel(
+        &mut self,
+        method: Method,
+        number: u16,
+        cx: &mut Context,
+    ) -> Result<(), Exception> {
         let limit = self.link.session.channel_max;
         match method {
             Method::ChannelOpen(_) if self.channels.len() >= limit.into() => {
@@ -290,21 +314,20 @@ impl Connection {
                     "number of channels opened ({limit}) has reached the negotiated channel_max ({limit})"
                 )));
             }
-            Method::ChannelOpen(_) => {
-                self.channel_generation = self.channel_generation.wrapping_add(1);
-                let addr = ChannelAddr {
-                    connection: self.addr(),
-                    number,
-                    generation: self.channel_generation,
-                };
-                self.channels.insert(number, Channel::new(addr).into());
-                self.link.output.method(number, &ChannelOpenOk {});
-            }
+            Method::ChannelOpen(_) => self.wish(Wish::Channel(number), cx),
             // The end of two closes that crossed.
             Method::ChannelCloseOk(_) => {}
             _ => return Err(expected_open()),
         }
         Ok(())
+    }
+
+    fn add_channel(&mut self, number: u16) {
+        self.channel_generation = self.channel_generation.wrapping_add(1);
+        let addr =
+            ChannelAddr { connection: self.addr(), number, generation: self.channel_generation };
+        self.channels.insert(number, Channel::new(addr).into());
+        self.link.output.method(number, &ChannelOpenOk {});
     }
 
     /// Gives the letter back if its channel is gone.
@@ -354,6 +377,7 @@ impl Connection {
 
     /// Has queues and the catalog let go of all that it has.
     fn release(&mut self, cx: &mut Context) {
+        self.leave_seat(cx);
         self.channels.values_mut().for_each(|channel| channel.end(&mut self.link, cx));
         self.channels.retain(|_, channel| !channel.is_closed());
         if self.link.may_own_queues {
@@ -373,6 +397,7 @@ impl Connection {
         if self.state == State::Open {
             self.release(cx);
         }
+        self.leave_seat(cx);
         self.channels.clear();
         self.link.flow.pause = self.link.flow.pause.map(|_| Pause::Answer);
         self.enter(state);
@@ -452,6 +477,7 @@ impl Connection {
     /// Writes what it can.
     pub fn flush(&mut self, socket: &mut impl Socket, scratch: &mut Scratch, cx: &mut Context) {
         self.link.notify_blocked(cx);
+        self.update_seat(cx);
         while let Some(number) = self.link.output.unconfirmed.pop() {
             if let Some(channel) = self.channels.get_mut(&number) {
                 channel.send_confirms(&mut self.link);

@@ -1,6 +1,7 @@
 //! `basic.publish`: checking a message, routing it, and handing it to the sorter.
 
 use std::borrow::Cow;
+use std::sync::Arc;
 
 use smallvec::{SmallVec, smallvec};
 
@@ -15,7 +16,7 @@ use crate::ids::{ExchangeId, Name};
 use crate::letter::{Publisher, ReceiptId};
 use crate::message::{self, Message, Run, Traits};
 use crate::sorter::{Frames, GroupId, Input};
-use crate::topology::Entry;
+use crate::topology::{Entry, Right, TopicPermissionDef, UserDef};
 
 /// A message up to this size is waited for until it is whole, and then kept as it was read.
 const WHOLE_MAX_BYTES: usize = 129 * crate::config::KIB;
@@ -24,6 +25,8 @@ const WHOLE_MAX_BYTES: usize = 129 * crate::config::KIB;
 pub(super) struct Publishing {
     /// The exchange of the last publish, and the count of edits at which it was looked up.
     exchange: Option<(Name, u64, ExchangeId)>,
+    /// What limits the user's keys on that exchange.
+    topics: Option<Arc<TopicPermissionDef>>,
     pub assembly: Option<Box<Assembly>>,
 }
 
@@ -202,6 +205,11 @@ impl Channel {
         let properties = Properties::decode(message.property_bytes())?;
         let exchange = self.exchange(publish.exchange, link, cx)?;
         if let Some(claimed) = properties.user_id.filter(|&claimed| *claimed != *link.session.user)
+            && !cx
+                .replica
+                .topology
+                .user(&link.session.user)
+                .is_some_and(|it| it.has_tag(UserDef::IMPERSONATOR))
         {
             return Err(ReplyCode::PreconditionFailed.because(format_args!(
                 "user_id property set to '{}' but authenticated user was '{}'",
@@ -211,6 +219,9 @@ impl Channel {
         }
         let (traits, keys) =
             (traits(&properties)?, routing_keys(publish.routing_key, &properties)?);
+        if let Some(topics) = &self.publishing.topics {
+            keys.iter().try_for_each(|key| topics.check(Right::Write, key))?;
+        }
         cx.replica.route(Entry::Published(exchange), &keys, &properties, &mut cx.routes);
         let frames = self.rewritten(message, properties)?.map_or(Cow::Borrowed(frames), Cow::Owned);
         let is_reply = publish.exchange.is_empty() && reply_to::is_address(publish.routing_key);
@@ -281,11 +292,14 @@ impl Channel {
         {
             return Ok(*id);
         }
+        link.check_exchange(Right::Write, name, cx)?;
         let def = cx.replica.topology.exchange_named(&link.session.vhost, name)?;
         if def.internal {
             return Err(ReplyCode::AccessRefused
                 .because(format_args!("cannot publish to internal {}", def.resource())));
         }
+        self.publishing.topics =
+            cx.replica.topology.topic_permission(&link.session.user, def).cloned();
         self.publishing.exchange = Some((def.name.clone(), cx.replica.edits(), def.id));
         Ok(def.id)
     }

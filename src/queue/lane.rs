@@ -28,7 +28,7 @@ pub(super) struct Lane {
     /// No entry is empty.
     pub held: IdMap<ChannelAddr, Held>,
     /// A message and when it is due, so that waiting for the head needs no chunk in memory.
-    known_deadline: Option<(u64, Option<u64>)>,
+    pub known_deadline: Option<(u64, Option<u64>)>,
 }
 
 /// The chunk that is needed is being read.

@@ -134,6 +134,15 @@ impl Queue {
         }
     }
 
+    /// Other policies apply from now on, to the messages that it has as well.
+    pub fn redefine(&mut self, def: Arc<QueueDef>, now_ms: u64) {
+        if def.settings.expires_ms != self.settings().expires_ms {
+            self.used_ms = now_ms;
+        }
+        self.lanes.iter_mut().for_each(|lane| lane.known_deadline = None);
+        self.def = def;
+    }
+
     pub fn def(&self) -> &Arc<QueueDef> {
         &self.def
     }

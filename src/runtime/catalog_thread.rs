@@ -9,16 +9,17 @@ use crossbeam_channel::{Receiver, RecvTimeoutError};
 use redb::{ReadableDatabase, ReadableTable, TableDefinition};
 
 use super::event_loop::Envelope;
-use super::{DataFolder, Postbox};
+use super::{DataFolder, Feed, Postbox};
 use crate::catalog::{Catalog, Storage, Write};
 use crate::config::MIB;
-use crate::letter::ToCatalog;
+use crate::letter::{Mail, Slip, ToCatalog};
 
 const ENTITIES: TableDefinition<&[u8], &[u8]> = TableDefinition::new("entities");
 const UPKEEP_INTERVAL: Duration = Duration::from_secs(1);
 
 pub(super) enum Order {
     Handle(Vec<ToCatalog>),
+    Watch(Slip<Feed>),
     Stop,
 }
 
@@ -30,6 +31,7 @@ pub(super) fn run(
     upkeep: impl Fn(),
 ) {
     let (mut next_upkeep, mut is_stopping) = (Instant::now() + UPKEEP_INTERVAL, false);
+    let mut watcher = None;
     while !is_stopping {
         let first = match orders.recv_deadline(next_upkeep) {
             Err(RecvTimeoutError::Disconnected) => return,
@@ -40,10 +42,19 @@ pub(super) fn run(
         for order in first.into_iter().chain(orders.try_iter()) {
             match order {
                 Order::Handle(more) => letters.extend(more),
+                Order::Watch(slip) => {
+                    let (changes, feed) = crossbeam_channel::unbounded();
+                    _ = changes.send(catalog.snapshot().into());
+                    watcher = Some(changes);
+                    slip.send(feed);
+                }
                 Order::Stop => is_stopping = true,
             }
         }
         catalog.handle(letters, &mut storage, |shard, mail| {
+            if let (Some(watcher), Mail::Changes(changes), 0) = (&watcher, &mail, shard.0) {
+                _ = watcher.send(changes.clone());
+            }
             shards[shard.index()].send(Envelope::Mail(mail))
         });
         if Instant::now() >= next_upkeep {

@@ -21,7 +21,7 @@ use super::sockets::{Reading, Socket, Sockets};
 use super::{DataFolder, Mailbox, Postbox, executor};
 use crate::config::{SOCKET_BATCH_BYTES, TICK_MS};
 use crate::connection::Peer;
-use crate::ids::{ConnectionAddr, ShardId};
+use crate::ids::{ConnectionAddr, Name, ShardId};
 use crate::letter::{Mail, ToCatalog};
 use crate::shard::{Driver, Shard};
 use crate::store::Job;
@@ -37,6 +37,12 @@ const FEW_HOT_MISSES: u32 = 4096;
 pub(super) enum Envelope {
     Mail(Mail),
     Client(std::net::TcpStream, Peer),
+    /// One end of a socket pair, from the management API.
+    Inside {
+        socket: std::os::fd::OwnedFd,
+        user: Name,
+        vhost: Name,
+    },
 }
 
 /// The time of day at the start, moved on by the monotonic clock. Setting the system's clock so
@@ -191,6 +197,11 @@ impl EventLoop {
             had_any = true;
             match envelope {
                 Envelope::Mail(mail) => self.shard.receive(mail),
+                Envelope::Inside { socket, user, vhost } => {
+                    let addr = self.shard.accept_inside(user, vhost);
+                    self.io.sockets.insert(Socket::new(addr, socket.into()));
+                    Source::Readable(addr.slot).wake();
+                }
                 Envelope::Client(stream, peer) => {
                     let addr = self.shard.accept(peer);
                     self.io.sockets.insert(Socket::new(addr, stream));

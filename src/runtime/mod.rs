@@ -5,6 +5,7 @@ mod data_folder;
 mod disk;
 mod event_loop;
 mod executor;
+mod handle;
 pub mod host;
 mod listener;
 mod mailbox;
@@ -24,8 +25,9 @@ use signal_hook::iterator::Signals;
 
 pub use self::data_folder::DataFolder;
 use self::event_loop::{Clock, Envelope, EventLoop, Wiring};
+pub use self::handle::{Feed, Handle};
 pub use self::mailbox::{Mailbox, Postbox, mailbox};
-use crate::catalog::Catalog;
+use crate::catalog::{Catalog, Defaults};
 use crate::config::Settings;
 use crate::ids::{ShardId, Version};
 use crate::letter::{Letter, Mail, ToShard};
@@ -41,11 +43,12 @@ pub struct Options {
     /// Shards are pinned to these in turn.
     pub cpus: Vec<usize>,
     pub settings: Settings,
+    pub defaults: Defaults,
 }
 
-/// Runs the broker until SIGTERM or SIGINT.
-pub fn serve(options: Options) -> Result<()> {
-    let Options { listen, data_dir, cpus, mut settings } = options;
+/// Runs the broker until SIGTERM or SIGINT. `prepare` runs before the first client is accepted.
+pub fn serve(options: Options, prepare: impl FnOnce(Handle) -> Result<()>) -> Result<()> {
+    let Options { listen, data_dir, cpus, mut settings, defaults } = options;
     host::abort_on_panic();
     host::raise_open_file_limit();
     let mut signals = Signals::new([SIGTERM, SIGINT])?;
@@ -55,8 +58,9 @@ pub fn serve(options: Options) -> Result<()> {
     settings.disk_floor_bytes = settings.disk_floor_bytes.min(folder.capacity_bytes()? / 4);
     let shards = settings.shards;
     let mut storage = folder.catalog()?;
-    let (catalog, topology) = Catalog::open(&mut storage, shards, host::random()?)
-        .with_context(|| format!("cannot load the catalog in {}", data_dir.display()))?;
+    let (catalog, topology) =
+        Catalog::open(&mut storage, shards, &Defaults { salt: host::random()?, ..defaults })
+            .with_context(|| format!("cannot load the catalog in {}", data_dir.display()))?;
     let recovered = store::recover(&mut &*folder, shards, |queue| catalog.fate(queue))
         .with_context(|| {
             format!(
@@ -118,6 +122,13 @@ pub fn serve(options: Options) -> Result<()> {
         "using {shards} cores on CPUs {cpus:?} and at most {} MiB",
         settings.memory_limit_bytes >> 20
     );
+    prepare(Handle {
+        settings,
+        listeners: vec![("amqp", listener.local_addr()?)],
+        shards: postboxes.clone(),
+        catalog: to_catalog.clone(),
+        folder,
+    })?;
     tracing::info!("listening for AMQP on {}", listener.local_addr()?);
     let peers = postboxes.clone();
     thread::Builder::new()

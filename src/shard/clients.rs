@@ -8,8 +8,8 @@ use slab::Slab;
 use super::read_buffers::ReadBuffers;
 use super::{Driver, Shard};
 use crate::config::{KIB, SOCKET_BATCH_BYTES};
-use crate::connection::{Connection, Pause, Peer, Scratch, Socket};
-use crate::ids::ConnectionAddr;
+use crate::connection::{Connection, Context, Pause, Peer, Scratch, Socket};
+use crate::ids::{ConnectionAddr, Name};
 
 /// While publishes are not being taken, what is read may have to wait in its connection.
 const GATED_READ_BYTES: usize = 4 * KIB;
@@ -105,6 +105,16 @@ impl Shard {
         );
         if self.stop.has_begun() {
             self.hang_up(addr, "the broker is stopping");
+        }
+        addr
+    }
+
+    /// A connection of the management API's, which has logged the user in.
+    pub fn accept_inside(&mut self, user: Name, vhost: Name) -> ConnectionAddr {
+        let nowhere = std::net::SocketAddr::from(([0; 4], 0));
+        let addr = self.accept(Peer { remote: nowhere, local: nowhere });
+        if let Some(connection) = self.clients.touch(addr).filter(|it| !it.is_done()) {
+            connection.open_inside(user, vhost);
         }
         addr
     }
@@ -230,12 +240,17 @@ impl Shard {
         }
     }
 
-    pub(super) fn tick_clients(&mut self) {
+    /// `act` returns whether the connection has changed.
+    pub(super) fn visit_clients(&mut self, act: fn(&mut Connection, &mut Context) -> bool) {
         let slots = self.clients.slots.iter_mut().map(|(_, client)| &mut client.connection);
         let changed: Vec<_> =
-            slots.filter_map(|it| it.tick(&mut self.cx).then(|| it.addr())).collect();
-        self.cx.gauges.staging_contended = false;
+            slots.filter_map(|it| act(it, &mut self.cx).then(|| it.addr())).collect();
         changed.into_iter().for_each(|addr| _ = self.clients.touch(addr));
+    }
+
+    pub(super) fn tick_clients(&mut self) {
+        self.visit_clients(Connection::tick);
+        self.cx.gauges.staging_contended = false;
         self.clients.buffers.trim();
     }
 }

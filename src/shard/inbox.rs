@@ -5,9 +5,10 @@ use std::sync::Arc;
 
 use super::Shard;
 use crate::config::TURN_CHANGES;
+use crate::connection::Connection;
 use crate::ids::Version;
 use crate::letter::{Letter, Mail, ToCatalog};
-use crate::topology::Change;
+use crate::topology::{Change, Entity};
 
 #[derive(Default)]
 pub(super) struct Inbox {
@@ -15,6 +16,8 @@ pub(super) struct Inbox {
     /// The changes of the versions after that, and how many of the first have been applied.
     changes: VecDeque<Arc<[Change]>>,
     progress: usize,
+    /// Whether those have changed a permission or a limit.
+    has_changed_rights: bool,
     /// In the order of arrival. One that waits holds up those behind it, which keeps their order.
     batches: VecDeque<(Version, Vec<Letter>)>,
 }
@@ -50,6 +53,9 @@ impl Shard {
             if self.inbox.progress == changes.len() {
                 self.inbox.changes.pop_front();
                 (self.inbox.applied, self.inbox.progress) = (Version(self.inbox.applied.0 + 1), 0);
+                if std::mem::take(&mut self.inbox.has_changed_rights) {
+                    self.visit_clients(Connection::review);
+                }
             }
         }
         let applied = self.inbox.applied;
@@ -67,5 +73,16 @@ impl Shard {
     pub(super) fn apply(&mut self, change: &Change) {
         self.cx.replica.apply(change);
         self.apply_to_queues(change);
+        match change {
+            Change::Remove(Entity::User(_) | Entity::Vhost(_)) => {
+                self.visit_clients(Connection::close_if_orphaned)
+            }
+            Change::Remove(Entity::Permission(_))
+            | Change::Replace {
+                new: Entity::User(_) | Entity::Vhost(_) | Entity::Permission(_),
+                ..
+            } => self.inbox.has_changed_rights = true,
+            _ => {}
+        }
     }
 }

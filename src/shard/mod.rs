@@ -208,6 +208,12 @@ impl Shard {
             ToShard::Disowned(connection) => {
                 self.clients.touch(connection).into_iter().for_each(|it| it.disowned())
             }
+            ToShard::Seated(connection, outcome) => {
+                if let Some(connection) = self.clients.touch(connection) {
+                    connection.seated(outcome, &mut self.cx);
+                }
+            }
+            ToShard::Edited(slip, outcome) => slip.send(outcome),
             ToShard::Checkpointed => {
                 self.checkpointed_shards += 1;
                 if self.checkpointed_shards == self.cx.settings.shards {

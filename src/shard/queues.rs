@@ -155,6 +155,10 @@ impl Shard {
                 );
                 self.queues.touch(def.id);
             }
+            Change::Replace { new: Entity::Queue(def), .. } => {
+                self.with_queue(def.id, |queue, cx| queue.redefine(def.clone(), cx.now_ms));
+                self.queues.touch(def.id);
+            }
             Change::Remove(Entity::Queue(def)) => {
                 self.with_queue(def.id, Queue::remove);
                 if let Some(at_ms) =

@@ -24,7 +24,7 @@ enum Rule {
 }
 
 pub(super) struct Argument {
-    name: &'static str,
+    pub name: &'static str,
     rule: Rule,
     /// The queue types that have it.
     kinds: &'static [QueueKind],
@@ -101,6 +101,21 @@ const DEPENDENCIES: &[(&str, &str, &str)] = &[
     ("x-delayed-retry-max", "x-delayed-retry-min", "x-delayed-retry-min is required"),
 ];
 
+impl Argument {
+    pub(super) fn check(&self, value: Value) -> Result<(), String> {
+        self.rule.check(value)
+    }
+
+    pub(super) fn suits(&self, kind: QueueKind) -> bool {
+        self.kinds.contains(&kind)
+    }
+}
+
+/// The argument that a policy's key stands for.
+pub(super) fn for_key(known: &'static [Argument], key: &[u8]) -> Option<&'static Argument> {
+    known.iter().find(|it| it.name.trim_start_matches("x-").as_bytes() == key)
+}
+
 impl Rule {
     /// The fault, as RabbitMQ words it.
     fn check(self, value: Value) -> Result<(), String> {
@@ -168,7 +183,7 @@ pub(super) fn check<'a>(
 
 /// The arguments that a queue type has.
 pub(super) fn of_kind(known: &[Argument], kind: QueueKind) -> impl Iterator<Item = &Argument> {
-    known.iter().filter(move |argument| argument.kinds.contains(&kind))
+    known.iter().filter(move |argument| argument.suits(kind))
 }
 
 /// Refuses an argument that only other queue types have.

@@ -2,9 +2,9 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::Resource;
 use super::arguments::{self, EXCHANGE_ARGUMENTS};
 use super::settings::Deduplication;
+use super::{Policies, Resource};
 use crate::amqp::method::ExchangeDeclare;
 use crate::amqp::{Exception, ReplyCode, Table, TableBuf, Value};
 use crate::config::DURATION_MAX_MS;
@@ -30,6 +30,9 @@ pub struct ExchangeDef {
     pub arguments: TableBuf,
     /// The hidden queue that delays or deduplicates its messages. The catalog gives it.
     pub holding: Option<QueueId>,
+    /// The catalog finds them.
+    #[serde(skip)]
+    pub policies: Policies,
 }
 
 impl ExchangeDef {
@@ -61,6 +64,7 @@ impl ExchangeDef {
             internal: declare.internal,
             arguments: declare.arguments.into(),
             holding: None,
+            policies: Policies::default(),
         })
     }
 
@@ -90,7 +94,9 @@ impl ExchangeDef {
     }
 
     pub fn alternate(&self) -> Option<Name> {
-        let name = self.arguments.as_table().get("alternate-exchange")?.as_string()?;
+        let policy = self.policies.policy.as_ref().map(|it| &it.definition);
+        let mut tables = [&self.arguments].into_iter().chain(policy);
+        let name = tables.find_map(|it| it.as_table().get("alternate-exchange"))?.as_string()?;
         // An empty name is none, not the default exchange.
         (!name.is_empty()).then(|| name.into())
     }

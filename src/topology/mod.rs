@@ -1,32 +1,53 @@
 //! Vhosts, users, exchanges, queues and bindings, and the changes made to them.
 
+mod access;
 mod arguments;
 mod binding;
 mod exchange;
+mod pattern;
+mod policy;
 mod queue;
 mod replica;
 mod settings;
 mod user;
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
 
 use hashbrown::HashMap;
 use serde::{Deserialize, Serialize};
 
+pub use self::access::{DEFAULT_EXCHANGE, PermissionDef, Right, TopicPermissionDef};
 pub use self::arguments::{ConsumerArguments, StreamFilter, StreamOffset};
 pub use self::binding::{BindingDef, Destination};
 pub use self::exchange::{DELAY_HEADER, ExchangeDef, delay_ms};
+pub use self::pattern::Pattern;
+pub use self::policy::{ApplyTo, Policies, PolicyDef};
 pub use self::queue::{QueueDef, QueueKind};
 pub use self::replica::{Entry, Replica, Routes};
 pub use self::settings::{DeadLettering, Deduplication, Overflow, QueueSettings, Retry, RetryWhen};
-pub use self::user::UserDef;
+pub use self::user::{HashAlgorithm, Password, UserDef};
 use crate::amqp::{Exception, ReplyCode};
 use crate::ids::{ExchangeId, IdMap, Name, QueueAddr, QueueId};
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct VhostDef {
     pub name: Name,
+    pub description: String,
+    pub tags: Vec<String>,
+    pub default_queue_type: Option<QueueKind>,
+    /// From deletion.
+    pub is_protected: bool,
+    pub max_connections: Option<u64>,
+    pub max_queues: Option<u64>,
+}
+
+/// A value that tools keep in the broker, such as the cluster's name.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ParameterDef {
+    pub name: Name,
+    pub json: String,
 }
 
 /// One thing that the catalog defines. Each kind refers only to kinds before it, and is stored
@@ -35,6 +56,10 @@ pub struct VhostDef {
 pub enum Entity {
     Vhost(Arc<VhostDef>),
     User(Arc<UserDef>),
+    Permission(Arc<PermissionDef>),
+    TopicPermission(Arc<TopicPermissionDef>),
+    Policy(Arc<PolicyDef>),
+    Parameter(Arc<ParameterDef>),
     Exchange(Arc<ExchangeDef>),
     Queue(Arc<QueueDef>),
     Binding(Arc<BindingDef>),
@@ -45,13 +70,19 @@ pub enum Entity {
 pub enum Change {
     Add(Entity),
     Remove(Entity),
+    /// Both have one name. Of a queue or an exchange, only what comes from policies can differ.
+    Replace {
+        old: Entity,
+        new: Entity,
+    },
 }
 
 impl Change {
     pub fn inverse(&self) -> Self {
-        match self {
-            Self::Add(entity) => Self::Remove(entity.clone()),
-            Self::Remove(entity) => Self::Add(entity.clone()),
+        match self.clone() {
+            Self::Add(entity) => Self::Remove(entity),
+            Self::Remove(entity) => Self::Add(entity),
+            Self::Replace { old, new } => Self::Replace { old: new, new: old },
         }
     }
 }
@@ -113,10 +144,46 @@ impl fmt::Display for Resource<'_> {
     }
 }
 
+#[derive(Default)]
 pub struct Vhost {
     pub def: Arc<VhostDef>,
     exchanges: HashMap<Name, ExchangeId>,
     queues: HashMap<Name, QueueAddr>,
+    /// By user.
+    pub permissions: BTreeMap<Name, Arc<PermissionDef>>,
+    /// By user and exchange.
+    pub topic_permissions: BTreeMap<(Name, Name), Arc<TopicPermissionDef>>,
+    /// By whether it is an operator's, and name.
+    pub policies: BTreeMap<(bool, Name), Arc<PolicyDef>>,
+}
+
+impl Vhost {
+    pub fn queue_count(&self) -> usize {
+        self.queues.len()
+    }
+
+    /// Oldest first.
+    pub fn queue_ids(&self) -> Vec<QueueId> {
+        sorted(self.queues.values().map(|addr| addr.id()))
+    }
+
+    /// Oldest first.
+    pub fn exchange_ids(&self) -> Vec<ExchangeId> {
+        sorted(self.exchanges.values().copied())
+    }
+
+    /// Its permissions and policies.
+    pub fn rules(&self) -> impl Iterator<Item = Entity> {
+        let permissions = self.permissions.values().cloned().map(Entity::Permission);
+        let topics = self.topic_permissions.values().cloned().map(Entity::TopicPermission);
+        permissions.chain(topics).chain(self.policies.values().cloned().map(Entity::Policy))
+    }
+}
+
+fn sorted<T: Ord>(items: impl Iterator<Item = T>) -> Vec<T> {
+    let mut items: Vec<_> = items.collect();
+    items.sort_unstable();
+    items
 }
 
 /// The definitions, by name and by id. Bindings are kept by those who need them, in the form that
@@ -124,7 +191,8 @@ pub struct Vhost {
 #[derive(Default)]
 pub struct Topology {
     vhosts: HashMap<Name, Vhost>,
-    users: HashMap<Name, Arc<UserDef>>,
+    users: BTreeMap<Name, Arc<UserDef>>,
+    pub parameters: BTreeMap<Name, Arc<ParameterDef>>,
     exchanges: IdMap<ExchangeId, Arc<ExchangeDef>>,
     queues: IdMap<QueueId, Arc<QueueDef>>,
 }
@@ -136,6 +204,16 @@ impl Topology {
 
     pub fn user(&self, name: &[u8]) -> Option<&Arc<UserDef>> {
         self.users.get(name)
+    }
+
+    /// By name.
+    pub fn vhosts(&self) -> impl Iterator<Item = &Vhost> {
+        sorted(self.vhosts.keys()).into_iter().map(|name| &self.vhosts[name])
+    }
+
+    /// By name.
+    pub fn users(&self) -> impl Iterator<Item = &Arc<UserDef>> {
+        self.users.values()
     }
 
     pub fn exchange(&self, id: ExchangeId) -> Option<&Arc<ExchangeDef>> {
@@ -161,38 +239,101 @@ impl Topology {
         def.ok_or_else(|| Resource::queue(vhost, name).not_found())
     }
 
+    /// All but the bindings, each after those that it refers to.
+    pub fn entities(&self) -> impl Iterator<Item = Entity> {
+        (self.vhosts().map(|vhost| Entity::Vhost(vhost.def.clone())))
+            .chain(self.users().cloned().map(Entity::User))
+            .chain(self.vhosts().flat_map(Vhost::rules))
+            .chain(self.parameters.values().cloned().map(Entity::Parameter))
+            .chain(self.exchanges.values().cloned().map(Entity::Exchange))
+            .chain(self.queues.values().cloned().map(Entity::Queue))
+    }
+
+    /// What now has the same name, of the kinds that an operator can replace.
+    pub fn current(&self, entity: &Entity) -> Option<Entity> {
+        Some(match entity {
+            Entity::Vhost(it) => Entity::Vhost(self.vhost(&it.name)?.def.clone()),
+            Entity::User(it) => Entity::User(self.user(&it.name)?.clone()),
+            Entity::Permission(it) => {
+                Entity::Permission(self.permission(&it.user, &it.vhost)?.clone())
+            }
+            Entity::TopicPermission(it) => {
+                let key = (it.user.clone(), it.exchange.clone());
+                Entity::TopicPermission(self.vhost(&it.vhost)?.topic_permissions.get(&key)?.clone())
+            }
+            Entity::Policy(it) => {
+                let key = (it.is_operator, it.name.clone());
+                Entity::Policy(self.vhost(&it.vhost)?.policies.get(&key)?.clone())
+            }
+            Entity::Parameter(it) => Entity::Parameter(self.parameters.get(&it.name)?.clone()),
+            Entity::Exchange(_) | Entity::Queue(_) | Entity::Binding(_) => return None,
+        })
+    }
+
     pub fn apply(&mut self, change: &Change) {
         match change {
-            Change::Add(Entity::Vhost(def)) => {
-                let (exchanges, queues) = Default::default();
-                self.vhosts.insert(def.name.clone(), Vhost { def: def.clone(), exchanges, queues });
+            Change::Add(entity) | Change::Replace { new: entity, .. } => self.put(entity.clone()),
+            Change::Remove(entity) => self.remove(entity),
+        }
+    }
+
+    fn put(&mut self, entity: Entity) {
+        match entity {
+            Entity::Vhost(def) => {
+                self.vhosts.entry(def.name.clone()).or_default().def = def.clone()
             }
-            Change::Remove(Entity::Vhost(def)) => drop(self.vhosts.remove(&def.name)),
-            Change::Add(Entity::User(def)) => {
-                drop(self.users.insert(def.name.clone(), def.clone()))
+            Entity::User(def) => _ = self.users.insert(def.name.clone(), def),
+            Entity::Permission(def) => {
+                self.vhost_mut(&def.vhost).permissions.insert(def.user.clone(), def);
             }
-            Change::Remove(Entity::User(def)) => drop(self.users.remove(&def.name)),
-            Change::Add(Entity::Exchange(def)) => {
+            Entity::TopicPermission(def) => {
+                let key = (def.user.clone(), def.exchange.clone());
+                self.vhost_mut(&def.vhost).topic_permissions.insert(key, def);
+            }
+            Entity::Policy(def) => {
+                self.vhost_mut(&def.vhost)
+                    .policies
+                    .insert((def.is_operator, def.name.clone()), def);
+            }
+            Entity::Parameter(def) => _ = self.parameters.insert(def.name.clone(), def),
+            Entity::Exchange(def) => {
                 self.vhost_mut(&def.vhost).exchanges.insert(def.name.clone(), def.id);
-                self.exchanges.insert(def.id, def.clone());
+                self.exchanges.insert(def.id, def);
             }
-            Change::Remove(Entity::Exchange(def)) => {
-                self.vhost_mut(&def.vhost).exchanges.remove(&def.name);
-                self.exchanges.remove(&def.id);
-            }
-            Change::Add(Entity::Queue(def)) => {
+            Entity::Queue(def) => {
                 if def.holds_for.is_none() {
                     self.vhost_mut(&def.vhost).queues.insert(def.name.clone(), def.addr());
                 }
-                self.queues.insert(def.id, def.clone());
+                self.queues.insert(def.id, def);
             }
-            Change::Remove(Entity::Queue(def)) => {
+            Entity::Binding(_) => {}
+        }
+    }
+
+    fn remove(&mut self, entity: &Entity) {
+        match entity {
+            Entity::Vhost(def) => _ = self.vhosts.remove(&def.name),
+            Entity::User(def) => _ = self.users.remove(&def.name),
+            Entity::Permission(def) => _ = self.vhost_mut(&def.vhost).permissions.remove(&def.user),
+            Entity::TopicPermission(def) => {
+                let key = (def.user.clone(), def.exchange.clone());
+                self.vhost_mut(&def.vhost).topic_permissions.remove(&key);
+            }
+            Entity::Policy(def) => {
+                self.vhost_mut(&def.vhost).policies.remove(&(def.is_operator, def.name.clone()));
+            }
+            Entity::Parameter(def) => _ = self.parameters.remove(&def.name),
+            Entity::Exchange(def) => {
+                self.vhost_mut(&def.vhost).exchanges.remove(&def.name);
+                self.exchanges.remove(&def.id);
+            }
+            Entity::Queue(def) => {
                 if def.holds_for.is_none() {
                     self.vhost_mut(&def.vhost).queues.remove(&def.name);
                 }
                 self.queues.remove(&def.id);
             }
-            Change::Add(Entity::Binding(_)) | Change::Remove(Entity::Binding(_)) => {}
+            Entity::Binding(_) => {}
         }
     }
 

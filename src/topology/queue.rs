@@ -5,12 +5,13 @@ use serde::{Deserialize, Serialize};
 use super::arguments::{self, QUEUE_ARGUMENTS, of_kind};
 use super::exchange::DELAYED_TYPE_ARGUMENT;
 use super::settings::QueueSettings;
-use super::{ExchangeDef, Resource};
+use super::{ExchangeDef, Policies, Resource};
 use crate::amqp::method::QueueDeclare;
 use crate::amqp::{Exception, ReplyCode, TableBuf, Value};
 use crate::ids::{ConnectionAddr, ExchangeId, Name, QueueAddr, QueueId, ShardId};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
 pub enum QueueKind {
     #[default]
     Classic,
@@ -52,7 +53,10 @@ pub struct QueueDef {
     /// The catalog places it anew at each start.
     #[serde(skip)]
     pub shard: ShardId,
-    /// The catalog derives them from the arguments.
+    /// The catalog finds them.
+    #[serde(skip)]
+    pub policies: Policies,
+    /// The catalog derives them from the arguments and the policies.
     #[serde(skip)]
     pub settings: QueueSettings,
 }
@@ -102,6 +106,13 @@ impl QueueDef {
     /// Whether it is the hidden queue of a delayed exchange.
     pub fn delays(&self) -> bool {
         self.holds_for.is_some() && self.arguments.as_table().get(DELAYED_TYPE_ARGUMENT).is_some()
+    }
+
+    /// Whether its vhost's default decides its type. Only a classic queue can be temporary.
+    pub fn takes_default_kind(&self) -> bool {
+        self.is_stored()
+            && !self.auto_delete
+            && self.arguments.as_table().get("x-queue-type").is_none()
     }
 
     pub fn addr(&self) -> QueueAddr {

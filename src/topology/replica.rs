@@ -70,6 +70,10 @@ impl Replica {
                 self.nodes
                     .insert(def.id, Node { def: def.clone(), router, alternate, deduplicates });
             }
+            Change::Replace { new: Entity::Exchange(def), .. } => {
+                let node = self.nodes.get_mut(&def.id).expect("what is replaced exists");
+                (node.def, node.alternate) = (def.clone(), def.alternate());
+            }
             Change::Remove(Entity::Exchange(def)) => drop(self.nodes.remove(&def.id)),
             Change::Add(Entity::Binding(def)) => self.rebind(def, Router::bind),
             Change::Remove(Entity::Binding(def)) => self.rebind(def, Router::unbind),

@@ -115,7 +115,8 @@ impl Retry {
 
 impl QueueSettings {
     pub fn of(def: &QueueDef) -> Self {
-        let given = Checked(def.arguments.as_table());
+        let arguments = def.policies.arguments(def.kind, def.arguments.as_table());
+        let given = Checked(arguments.as_table());
         let deduplication = Deduplication::of(given.0);
         if def.holds_for.is_some() {
             return Self { deduplication, ..Self::default() };

@@ -69,7 +69,8 @@ impl Server {
         let data = TempDir::new().unwrap();
         let mut command = leveret();
         command
-            .args(["serve", "--cores", "1", "--listen", "127.0.0.1:0", "--data-dir"])
+            .args(["serve", "--http", "127.0.0.1:0"])
+            .args(["--cores", "1", "--listen", "127.0.0.1:0", "--data-dir"])
             .arg(data.path());
         let mut child = command.stderr(Stdio::piped()).spawn().unwrap();
         let mut log = BufReader::new(child.stderr.take().unwrap()).lines().map(Result::unwrap);

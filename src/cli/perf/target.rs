@@ -64,6 +64,7 @@ impl Server {
         let list = cpus.iter().map(usize::to_string).collect::<Vec<_>>().join(",");
         let mut command = Command::new(std::env::current_exe()?);
         command.args(["serve", "--cores", &cpus.len().to_string(), "--cpus", &list]);
+        command.args(["--http", "127.0.0.1:0"]);
         command.arg("--data-dir").arg(data.path()).args(options);
         let signs = ["listening for AMQP on ", "Server startup complete"];
         Self::start(command, cpus, "amqp", signs, Some(data))

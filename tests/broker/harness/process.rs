@@ -202,7 +202,7 @@ impl Broker {
 }
 
 /// Every flag whose default is a fixed port, which brokers side by side cannot share.
-const LISTENERS: &[&str] = &["--listen"];
+const LISTENERS: &[&str] = &["--listen", "--http"];
 
 impl Drop for Broker {
     fn drop(&mut self) {

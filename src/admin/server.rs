@@ -1,0 +1,61 @@
+//! Accepting HTTP connections, within limits on their number and their patience.
+
+use std::net::SocketAddr;
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::{Extension, Router};
+use hyper::server::conn::http1;
+use hyper_util::rt::{TokioIo, TokioTimer};
+use hyper_util::service::TowerToHyperService;
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::TcpListener;
+use tokio::sync::Semaphore;
+use tokio::time::{sleep, timeout};
+
+use crate::config::{HTTP_CONNECTION_MS, HTTP_CONNECTIONS_MAX, HTTP_HEAD_MAX_BYTES, HTTP_HEAD_MS};
+
+/// Where a request comes from.
+#[derive(Clone, Copy)]
+pub struct Remote(pub SocketAddr);
+
+/// Clients beyond the limit wait in the kernel's backlog.
+pub(super) async fn accept(listener: TcpListener, router: Router) {
+    let places = Arc::new(Semaphore::new(HTTP_CONNECTIONS_MAX));
+    while let Ok(place) = places.clone().acquire_owned().await {
+        match listener.accept().await {
+            Ok((stream, remote)) => {
+                let router = router.clone();
+                // It fails only for a socket that is dead already.
+                _ = stream.set_nodelay(true);
+                tokio::spawn(async move {
+                    serve(stream, Remote(remote), router).await;
+                    drop(place);
+                });
+            }
+            Err(error) => {
+                tracing::error!("cannot accept an HTTP connection: {error}");
+                sleep(Duration::from_secs(1)).await;
+            }
+        }
+    }
+}
+
+async fn serve(stream: impl AsyncRead + AsyncWrite + Unpin, remote: Remote, router: Router) {
+    let routes = router.into_service::<hyper::body::Incoming>();
+    let service = TowerToHyperService::new(tower_layer::Layer::layer(&Extension(remote), routes));
+    let mut connection = pin!(
+        http1::Builder::new()
+            .timer(TokioTimer::new())
+            .header_read_timeout(Duration::from_millis(HTTP_HEAD_MS))
+            .max_buf_size(HTTP_HEAD_MAX_BYTES)
+            .serve_connection(TokioIo::new(stream), service)
+    );
+    // An old connection may finish its request, but a client that reads no answer loses its place.
+    let lifetime = Duration::from_millis(HTTP_CONNECTION_MS);
+    if timeout(lifetime, connection.as_mut()).await.is_err() {
+        connection.as_mut().graceful_shutdown();
+        _ = timeout(lifetime, connection).await;
+    }
+}

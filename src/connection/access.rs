@@ -1,0 +1,81 @@
+//! A connection's rights, and what becomes of it when they change.
+
+use super::{Connection, Context, Link, State};
+use crate::amqp::method::BasicConsume;
+use crate::amqp::{Exception, ReplyCode};
+use crate::letter::BindingRequest;
+use crate::topology::{Resource, Right};
+
+impl Link {
+    pub(super) fn check_queue(
+        &self,
+        right: Right,
+        name: &[u8],
+        cx: &Context,
+    ) -> Result<(), Exception> {
+        let resource = Resource::queue(&self.session.vhost, name);
+        cx.replica.topology.check_right(&self.session.user, right, resource)
+    }
+
+    pub(super) fn check_exchange(
+        &self,
+        right: Right,
+        name: &[u8],
+        cx: &Context,
+    ) -> Result<(), Exception> {
+        let resource = Resource::exchange(&self.session.vhost, name);
+        cx.replica.topology.check_right(&self.session.user, right, resource)
+    }
+
+    pub(super) fn check_binding(
+        &self,
+        binding: &BindingRequest,
+        cx: &Context,
+    ) -> Result<(), Exception> {
+        let check = if binding.to_exchange { Self::check_exchange } else { Self::check_queue };
+        check(self, Right::Write, &binding.destination, cx)?;
+        self.check_exchange(Right::Read, &binding.source, cx)?;
+        let topology = &cx.replica.topology;
+        let source = topology.exchange_named(&binding.vhost, &binding.source).ok();
+        let topics = source.and_then(|it| topology.topic_permission(&self.session.user, it));
+        topics.map_or(Ok(()), |it| it.check(Right::Read, &binding.key))
+    }
+}
+
+impl Connection {
+    /// Closes it if its user or its vhost has been deleted. Returns whether it did.
+    pub fn close_if_orphaned(&mut self, cx: &mut Context) -> bool {
+        let (topology, session) = (&cx.replica.topology, &self.link.session);
+        let reason = if self.state != State::Open && self.seating.asked.is_none() {
+            return false;
+        } else if topology.user(&session.user).is_none() {
+            format!("user '{}' is deleted", session.user)
+        } else if topology.vhost(&session.vhost).is_none() {
+            format!("vhost '{}' is deleted", session.vhost)
+        } else {
+            return false;
+        };
+        tracing::info!("closing the connection from {}: {reason:?}", self.link.peer.remote);
+        self.close(ReplyCode::ConnectionForced.because(reason), cx);
+        true
+    }
+
+    /// Follows a change of limits or permissions. Every method checks its rights anew, but a
+    /// consumer would go on reading, so its channel is closed. Returns whether one was.
+    pub fn review(&mut self, cx: &mut Context) -> bool {
+        if self.state != State::Open {
+            return false;
+        }
+        self.take_seat_if_limited(cx);
+        let mut has_refused = false;
+        for channel in self.channels.values_mut() {
+            let mut consumers = channel.consumers.by_id.values();
+            let check = |name| self.link.check_queue(Right::Read, name, cx).err();
+            if let Some(refusal) = consumers.find_map(|it| check(&it.queue_name)) {
+                channel.refuse(&refusal, BasicConsume::ID, &mut self.link, cx);
+                has_refused = true;
+            }
+        }
+        has_refused
+    }
+}

@@ -1,0 +1,196 @@
+//! Policies: settings that an operator gives to queues and exchanges by their names.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use super::arguments::{self, EXCHANGE_ARGUMENTS, QUEUE_ARGUMENTS};
+use super::{ExchangeDef, Pattern, QueueDef, QueueKind, Vhost};
+use crate::amqp::{Table, TableBuf, Value};
+use crate::ids::Name;
+
+/// Limits. The lowest of argument, policy and operator policy holds.
+const LIMITS: &[&str] =
+    &["expires", "message-ttl", "max-length", "max-length-bytes", "delivery-limit"];
+/// For these an operator policy beats a policy, and an argument beats both.
+const CHOICES: &[&str] = &[
+    "alternate-exchange",
+    "dead-letter-exchange",
+    "dead-letter-routing-key",
+    "dead-letter-strategy",
+    "overflow",
+    "max-age",
+    "stream-max-segment-size-bytes",
+    "consumer-timeout",
+    "delayed-retry-type",
+    "delayed-retry-min",
+    "delayed-retry-max",
+];
+/// They tune RabbitMQ's storage or placement, and change nothing that a client sees.
+const TUNING: &[&str] = &[
+    "queue-mode",
+    "queue-version",
+    "queue-leader-locator",
+    "queue-master-locator",
+    "max-in-memory-length",
+    "max-in-memory-bytes",
+    "target-group-size",
+    "initial-cluster-size",
+    "stream-filter-size-bytes",
+];
+/// How the keys begin that ask for mirroring, federation or sharding.
+const UNSUPPORTED: &[&str] = &["ha-", "federation-upstream", "shards-per-node", "routing-key"];
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum ApplyTo {
+    #[default]
+    All,
+    Exchanges,
+    Queues,
+    ClassicQueues,
+    QuorumQueues,
+    Streams,
+}
+
+impl ApplyTo {
+    /// `None` is an exchange.
+    fn covers(self, kind: Option<QueueKind>) -> bool {
+        match self {
+            Self::All => true,
+            Self::Exchanges => kind.is_none(),
+            Self::Queues => kind.is_some(),
+            Self::ClassicQueues => kind == Some(QueueKind::Classic),
+            Self::QuorumQueues => kind == Some(QueueKind::Quorum),
+            Self::Streams => kind == Some(QueueKind::Stream),
+        }
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct PolicyDef {
+    pub vhost: Name,
+    pub name: Name,
+    pub is_operator: bool,
+    pub pattern: Pattern,
+    pub apply_to: ApplyTo,
+    pub priority: i64,
+    pub definition: TableBuf,
+}
+
+impl PolicyDef {
+    /// Returns the keys that RabbitMQ has and leveret cannot honour.
+    pub fn check(&self) -> Result<Vec<String>, String> {
+        let mut unsupported = Vec::new();
+        if self.definition.as_table().is_empty() {
+            return Err("the definition is empty".into());
+        }
+        for (key, value) in self.definition.as_table().iter() {
+            let key = &*String::from_utf8_lossy(key);
+            if UNSUPPORTED.iter().any(|start| key.starts_with(start)) {
+                unsupported.push(key.into());
+            } else if LIMITS.contains(&key) || CHOICES.contains(&key) {
+                if self.is_operator && !LIMITS.contains(&key) && key != "overflow" {
+                    return Err(format!("'{key}' cannot be set by an operator policy"));
+                }
+                let known = [QUEUE_ARGUMENTS, EXCHANGE_ARGUMENTS].into_iter();
+                let argument = known.filter_map(|it| arguments::for_key(it, key.as_bytes())).next();
+                let outcome = argument.expect("each key has its argument").check(value);
+                outcome.map_err(|fault| format!("{value} is not a valid '{key}': {fault}"))?;
+            } else if !TUNING.contains(&key) {
+                return Err(format!("'{key}' is not a recognised policy setting"));
+            }
+        }
+        Ok(unsupported)
+    }
+}
+
+/// Those that apply to one queue or exchange.
+#[derive(Clone, Debug, Default)]
+pub struct Policies {
+    pub policy: Option<Arc<PolicyDef>>,
+    pub operator: Option<Arc<PolicyDef>>,
+}
+
+impl PartialEq for Policies {
+    fn eq(&self, other: &Self) -> bool {
+        let places = |it: &Self| [&it.policy, &it.operator].map(|it| it.as_ref().map(Arc::as_ptr));
+        places(self) == places(other)
+    }
+}
+
+/// Sets `name` in a table, unless it is a limit and the table has a lower one. A negative limit
+/// is none.
+fn overlay(table: &mut TableBuf, name: &[u8], value: Value) {
+    let key = name.strip_prefix(b"x-").unwrap_or(name);
+    let size = |value: Value| value.as_integer().map(i64::cast_unsigned);
+    let is_limit = LIMITS.iter().any(|it| it.as_bytes() == key);
+    if !(is_limit && table.as_table().get(name).is_some_and(|old| size(old) < size(value))) {
+        let mut others = TableBuf::default();
+        others.extend(table.as_table().iter().filter(|(other, _)| *other != name));
+        *table = others.with(name, value);
+    }
+}
+
+impl Policies {
+    /// What the two say together.
+    pub fn definition(&self) -> TableBuf {
+        let mut merged = TableBuf::default();
+        for policy in self.policy.iter().chain(&self.operator) {
+            policy
+                .definition
+                .as_table()
+                .iter()
+                .for_each(|(key, value)| overlay(&mut merged, key, value));
+        }
+        merged
+    }
+
+    /// The arguments with which a queue would behave as it does under these policies.
+    pub(super) fn arguments(&self, kind: QueueKind, declared: Table) -> TableBuf {
+        let mut merged = TableBuf::default();
+        for (key, value) in self.definition().as_table().iter() {
+            if let Some(argument) =
+                arguments::for_key(QUEUE_ARGUMENTS, key).filter(|it| it.suits(kind))
+            {
+                merged.push(argument.name, value);
+            }
+        }
+        if merged.as_table().is_empty() {
+            return declared.into();
+        }
+        for (name, value) in
+            QUEUE_ARGUMENTS.iter().filter_map(|it| Some((it.name, declared.get(it.name)?)))
+        {
+            overlay(&mut merged, name.as_bytes(), value);
+        }
+        merged
+    }
+}
+
+impl Vhost {
+    pub fn policies_for_queue(&self, def: &QueueDef) -> Policies {
+        if def.holds_for.is_some() {
+            return Policies::default();
+        }
+        let best = |is_operator| self.best_policy(is_operator, &def.name, Some(def.kind));
+        Policies { policy: best(false), operator: best(true) }
+    }
+
+    pub fn policies_for_exchange(&self, def: &ExchangeDef) -> Policies {
+        let policy = self.best_policy(false, &def.name, None).filter(|_| !def.name.is_empty());
+        Policies { policy, operator: None }
+    }
+
+    /// Of equal priorities, the first name wins.
+    fn best_policy(
+        &self,
+        is_operator: bool,
+        name: &[u8],
+        kind: Option<QueueKind>,
+    ) -> Option<Arc<PolicyDef>> {
+        let all = self.policies.values().rev().filter(|it| it.is_operator == is_operator);
+        let matching = all.filter(|it| it.apply_to.covers(kind) && it.pattern.matches(name));
+        matching.max_by_key(|it| it.priority).cloned()
+    }
+}
