@@ -22,8 +22,7 @@ const BODY_SIZE_AT: usize = HEAD_BYTES + CONTENT_HEAD_BYTES - 4;
 /// A view of one message.
 #[derive(Clone, Copy)]
 pub struct Message<'a> {
-    /// Its frames, and whatever follows them in their run.
-    pub onward: &'a [u8],
+    pub frames: &'a [u8],
     /// Where the header frame begins, and its size.
     pub header_at: usize,
     pub header_bytes: usize,
@@ -46,27 +45,22 @@ impl<'a> Message<'a> {
         let body_bytes = number_at(frames, header_at + BODY_SIZE_AT)?;
         let body_frame_bytes = if body_bytes == 0 { 0 } else { body_bytes + OVERHEAD_BYTES };
         let frame_bytes = header_at + header_bytes + body_frame_bytes;
-        let message = Self { onward: frames, header_at, header_bytes, body_bytes, frame_bytes };
-        (frame_bytes <= frames.len()).then_some(message)
+        Some(Self {
+            frames: frames.get(..frame_bytes)?,
+            header_at,
+            header_bytes,
+            body_bytes,
+            frame_bytes,
+        })
     }
 
-    /// The message after this one.
-    ///
-    /// Finding a message's end takes three loads, each of which waits for the one before. Guessing
-    /// that its sizes are the same as this one's lets the processor run ahead while it checks.
+    /// Whether `frames` have their parts where this message has them.
     #[inline(always)]
-    fn next(self) -> Option<Self> {
-        let onward = &self.onward[self.frame_bytes..];
-        let is_same_shape = onward.get(..self.frame_bytes).is_some_and(|frames| {
-            let differences = [
-                (SIZE_AT, self.header_at - OVERHEAD_BYTES),
-                (self.header_at + SIZE_AT, self.header_bytes - OVERHEAD_BYTES),
-                (self.header_at + BODY_SIZE_AT, self.body_bytes),
-            ]
-            .map(|(at, size)| number_at(frames, at).map_or(1, |found| found ^ size));
-            differences[0] | differences[1] | differences[2] == 0
-        });
-        if is_same_shape { Some(Self { onward, ..self }) } else { Self::first_of(onward) }
+    fn has_shape_of(&self, frames: &[u8]) -> bool {
+        number_at(frames, SIZE_AT) == Some(self.header_at - OVERHEAD_BYTES)
+            && number_at(frames, self.header_at + SIZE_AT)
+                == Some(self.header_bytes - OVERHEAD_BYTES)
+            && number_at(frames, self.header_at + BODY_SIZE_AT) == Some(self.body_bytes)
     }
 
     /// Where the exchange and the routing key are, each with its length, as a delivery carries
@@ -77,16 +71,16 @@ impl<'a> Message<'a> {
     }
 
     pub fn exchange(&self) -> &'a [u8] {
-        &self.onward[ADDRESS_AT + 1..][..self.onward[ADDRESS_AT].into()]
+        &self.frames[ADDRESS_AT + 1..][..self.frames[ADDRESS_AT].into()]
     }
 
     pub fn routing_key(&self) -> &'a [u8] {
-        &self.onward[self.address()][self.exchange().len() + 2..]
+        &self.frames[self.address()][self.exchange().len() + 2..]
     }
 
     #[inline]
     pub fn property_bytes(&self) -> &'a [u8] {
-        &self.onward[self.header_at..][HEAD_BYTES + CONTENT_HEAD_BYTES..self.header_bytes - 1]
+        &self.frames[self.header_at..][HEAD_BYTES + CONTENT_HEAD_BYTES..self.header_bytes - 1]
     }
 
     pub fn properties(&self) -> Properties<'a> {
@@ -100,7 +94,7 @@ impl<'a> Message<'a> {
 
     #[inline]
     pub fn body(&self) -> &'a [u8] {
-        &self.onward[self.frame_bytes - 1 - self.body_bytes..self.frame_bytes - 1]
+        &self.frames[self.frame_bytes - 1 - self.body_bytes..self.frame_bytes - 1]
     }
 
     /// Appends a copy with one header set. `headers` is scratch space.
@@ -119,6 +113,14 @@ impl<'a> Message<'a> {
         properties.headers = Some(headers.as_table());
         write(out, self.exchange(), self.routing_key(), &properties, self.body());
     }
+}
+
+/// Messages in a row whose parts all have the same sizes. Finding a message's end takes three
+/// loads, each of which waits for the one before; a loop over a row has fixed offsets instead.
+pub struct Row<'a> {
+    pub first: Message<'a>,
+    pub count: usize,
+    pub frames: &'a [u8],
 }
 
 /// Appends a message.
@@ -190,7 +192,28 @@ impl Run {
 
     #[inline]
     pub fn messages(&self) -> impl Iterator<Item = Message<'_>> {
-        std::iter::successors(Message::first_of(&self.frames), |message| message.next())
+        let mut rest = &self.frames[..];
+        std::iter::from_fn(move || {
+            let message = Message::first_of(rest)?;
+            rest = &rest[message.frame_bytes..];
+            Some(message)
+        })
+    }
+
+    /// Its messages in rows, none of which has more than `count_max`.
+    #[inline]
+    pub fn rows(&self, count_max: usize) -> impl Iterator<Item = Row<'_>> {
+        let mut rest = &self.frames[..];
+        std::iter::from_fn(move || {
+            let first = Message::first_of(rest)?;
+            let (mut count, mut end) = (1, first.frame_bytes);
+            while count < count_max
+                && rest.get(end..end + first.frame_bytes).is_some_and(|it| first.has_shape_of(it))
+            {
+                (count, end) = (count + 1, end + first.frame_bytes);
+            }
+            Some(Row { first, count, frames: rest.split_off(..end)? })
+        })
     }
 
     /// Takes up to `count` messages off the front, and stops after the one that reaches

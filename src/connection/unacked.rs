@@ -86,13 +86,9 @@ impl Unacked {
         gauges: &mut Gauges,
     ) -> u64 {
         let (first_tag, before) = (self.skip(delivery.run.count()), self.spans.len());
-        let mut sizes = delivery.run.messages().map(|message| message.body_bytes as u32).peekable();
         let mut index = 0;
-        while let Some(body_bytes) = sizes.next() {
-            let mut count = 1;
-            while count < 64 && sizes.next_if_eq(&body_bytes).is_some() {
-                count += 1;
-            }
+        for row in delivery.run.rows(64) {
+            let (count, body_bytes) = (row.count as u64, row.first.body_bytes as u32);
             let (first_tag, first_seq, pending) =
                 (first_tag + index, delivery.seq + index, low_bits(count));
             self.spans.push_back(Span {

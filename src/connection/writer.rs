@@ -4,6 +4,7 @@
 
 use std::collections::VecDeque;
 use std::io::IoSlice;
+use std::slice::ChunksExactMut;
 
 use bytes::Bytes;
 use smallvec::SmallVec;
@@ -13,12 +14,12 @@ use crate::amqp::frame::{self, HEAD_BYTES, OVERHEAD_BYTES};
 use crate::amqp::method::BasicDeliver;
 use crate::config::{SOCKET_BATCH_BYTES, VECTORED_BODY_BYTES};
 use crate::ids::Name;
-use crate::message::{Message, Run};
+use crate::message::{Message, Row, Run};
 
 /// How many buffers one write is given.
 pub(super) const SLICES_MAX: usize = 128;
-/// A copy of up to this size is made as one block, which may run past its end.
-const BLOCK_BYTES: usize = 64;
+/// How many messages are encoded between two looks at how full the buffer is.
+const ROW_MESSAGES: usize = 64;
 
 /// A socket that never blocks.
 pub trait Socket {
@@ -55,30 +56,102 @@ pub struct Scratch {
     method: Vec<u8>,
 }
 
-/// Copies the first `count` bytes, and may overwrite more. For the few bytes of a small message,
-/// a block of fixed size is several times quicker than a call to `memcpy`.
+/// Copies `count` bytes from the start of each source to `at` in its target. For the few bytes of
+/// a small message, two blocks that overlap are several times quicker than a call to `memcpy`.
 #[inline(always)]
-fn copy(to: &mut [u8], from: &[u8], count: usize) {
-    match (to.first_chunk_mut::<BLOCK_BYTES>(), from.first_chunk()) {
-        (Some(to), Some(from)) if count <= BLOCK_BYTES => *to = *from,
-        _ => to[..count].copy_from_slice(&from[..count]),
+fn copy_column<'a>(
+    targets: ChunksExactMut<u8>,
+    at: usize,
+    sources: impl Iterator<Item = &'a [u8]>,
+    count: usize,
+) {
+    #[inline(always)]
+    fn ends<const N: usize>((to, from): (&mut [u8], &[u8])) {
+        let last = from.len() - N;
+        to[..N].copy_from_slice(&from[..N]);
+        to[last..].copy_from_slice(&from[last..]);
+    }
+    let pairs = targets.zip(sources).map(|(to, from)| (&mut to[at..at + count], &from[..count]));
+    match count {
+        16..=32 => {
+            for pair in pairs {
+                ends::<16>(pair);
+            }
+        }
+        33..=64 => {
+            for pair in pairs {
+                ends::<32>(pair);
+            }
+        }
+        _ => {
+            for (to, from) in pairs {
+                to.copy_from_slice(from);
+            }
+        }
     }
 }
 
 impl Scratch {
-    /// Takes `count` bytes into use, and returns them with at least a block's room after them.
-    #[inline(always)]
+    /// Takes the next `count` bytes into use.
+    #[inline]
     fn claim(&mut self, count: usize) -> &mut [u8] {
         let start = self.used;
         self.used += count;
-        if self.bytes.len() < self.used + BLOCK_BYTES {
-            self.bytes.resize(self.used + 64 * BLOCK_BYTES, 0);
+        if self.bytes.len() < self.used {
+            self.bytes.resize(self.used, 0);
         }
-        &mut self.bytes[start..]
+        &mut self.bytes[start..self.used]
+    }
+
+    /// Appends the deliveries of a row, up to byte `end` of each message. `method` is the start of
+    /// a `basic.deliver`, up to its exchange.
+    #[inline(never)]
+    fn put_deliveries(&mut self, row: &Row, end: usize, method: &mut [u8], first_tag: u64) {
+        let Message { header_at, header_bytes, frame_bytes, .. } = row.first;
+        let address = row.first.address();
+        let (tag_at, end_at) = (method.len() - 9, method.len() + address.len());
+        let channel = [method[1], method[2]];
+        method[3..HEAD_BYTES].copy_from_slice(&((end_at - HEAD_BYTES) as u32).to_be_bytes());
+        let delivery_bytes = end_at + 1 + end - header_at;
+        let (out, messages) =
+            (self.claim(row.count * delivery_bytes), row.frames.chunks_exact(frame_bytes));
+        // One part of all messages at a time, so that each loop is a few instructions. The publish
+        // is copied for its address alone: with what is around that, it is never too short for a
+        // block. The rest of it is written over.
+        copy_column(
+            out.chunks_exact_mut(delivery_bytes),
+            method.len() - address.start,
+            messages.clone(),
+            address.end + 1,
+        );
+        copy_column(
+            out.chunks_exact_mut(delivery_bytes),
+            0,
+            std::iter::repeat(&*method),
+            method.len(),
+        );
+        copy_column(
+            out.chunks_exact_mut(delivery_bytes),
+            end_at + 1,
+            messages.map(|it| &it[header_at..]),
+            end - header_at,
+        );
+        let last_frame_at =
+            if end > header_at + header_bytes { end_at + 1 + header_bytes } else { end_at + 1 };
+        for (delivery, tag) in out.chunks_exact_mut(delivery_bytes).zip(first_tag..) {
+            delivery[tag_at..tag_at + 8].copy_from_slice(&tag.to_be_bytes());
+            delivery[end_at..end_at + 4].copy_from_slice(&[
+                frame::END,
+                frame::HEADER,
+                channel[0],
+                channel[1],
+            ]);
+            delivery[last_frame_at + 1..last_frame_at + 3].copy_from_slice(&channel);
+        }
     }
 
     pub(super) fn put(&mut self, bytes: &[u8]) {
-        self.claim(bytes.len())[..bytes.len()].copy_from_slice(bytes);
+        self.claim(bytes.len()).copy_from_slice(bytes);
     }
 
     /// The parts of the next write in order, each with its body if it is a borrowed one.
@@ -103,55 +176,51 @@ pub(super) struct Writer<'a, S> {
 impl<S: Socket> Writer<'_, S> {
     /// Writes a run's messages, each after a `basic.deliver` if there is one.
     pub(super) fn run(&mut self, channel: u16, deliver: Option<&Deliver>, run: &Run) {
-        let Some(&Deliver { ref consumer_tag, first_tag, redelivered }) = deliver else {
-            return run.messages().for_each(|message| self.content(message, channel, run));
-        };
         let mut method = std::mem::take(&mut self.scratch.method);
         method.clear();
-        BasicDeliver { consumer_tag, redelivered, ..Default::default() }
-            .encode(channel, &mut method);
-        // It ends with the tag, the flag, two empty names and the frame's end.
-        let (tag_at, address_at) = (method.len() - 12, method.len() - 3);
-        method.resize(method.len().max(BLOCK_BYTES), 0);
-        let mut tag = first_tag;
-        for message in run.messages() {
-            let address = message.address();
-            let end_at = address_at + address.len();
-            let out = self.scratch.claim(end_at + 1);
-            copy(out, &method, address_at);
-            out[3..HEAD_BYTES].copy_from_slice(&((end_at - HEAD_BYTES) as u32).to_be_bytes());
-            out[tag_at..][..8].copy_from_slice(&tag.to_be_bytes());
-            copy(&mut out[address_at..], &message.onward[address.start..], address.len());
-            out[end_at] = frame::END;
-            self.content(message, channel, run);
-            tag += 1;
+        if let Some(&Deliver { ref consumer_tag, redelivered, .. }) = deliver {
+            BasicDeliver { consumer_tag, redelivered, ..Default::default() }
+                .encode(channel, &mut method);
+            // Two empty names and the frame's end go.
+            method.truncate(method.len() - 3);
+        }
+        let mut tag = deliver.map_or(0, |deliver| deliver.first_tag);
+        let copied_max_bytes = VECTORED_BODY_BYTES.min(self.frame_max - OVERHEAD_BYTES);
+        for row in run.rows(ROW_MESSAGES) {
+            let Message { header_at, header_bytes, body_bytes, frame_bytes, .. } = row.first;
+            if body_bytes <= copied_max_bytes && deliver.is_some() {
+                self.scratch.put_deliveries(&row, frame_bytes, &mut method, tag);
+            } else {
+                let head_bytes = header_at + header_bytes;
+                for (tag, frames) in (tag..).zip(row.frames.chunks_exact(frame_bytes)) {
+                    if deliver.is_some() {
+                        self.scratch.put_deliveries(
+                            &Row { count: 1, frames, ..row },
+                            head_bytes,
+                            &mut method,
+                            tag,
+                        );
+                    } else {
+                        self.scratch.put(&frame::head(
+                            frame::HEADER,
+                            channel,
+                            header_bytes - OVERHEAD_BYTES,
+                        ));
+                        self.scratch.put(&frames[header_at + HEAD_BYTES..head_bytes]);
+                    }
+                    self.borrow_body(Message { frames, ..row.first }.body(), channel, run);
+                }
+            }
+            tag += row.count as u64;
+            if self.scratch.used >= SOCKET_BATCH_BYTES {
+                self.write();
+            }
         }
         self.scratch.method = method;
     }
 
-    /// A message's header and body.
-    #[inline(always)]
-    fn content(&mut self, message: Message, channel: u16, run: &Run) {
-        let is_small =
-            message.body_bytes <= VECTORED_BODY_BYTES.min(self.frame_max - OVERHEAD_BYTES);
-        let count =
-            if is_small { message.frame_bytes - message.header_at } else { message.header_bytes };
-        let out = self.scratch.claim(count);
-        copy(out, &message.onward[message.header_at..], count);
-        // If no body frame has been copied, the second lands in the room after the claim.
-        for frame_at in [0, message.header_bytes] {
-            out[frame_at + 1..][..2].copy_from_slice(&channel.to_be_bytes());
-        }
-        if !is_small {
-            self.large_body(message.body(), channel, run);
-        }
-        if self.scratch.used >= SOCKET_BATCH_BYTES {
-            self.write();
-        }
-    }
-
-    #[inline(never)]
-    fn large_body(&mut self, body: &[u8], channel: u16, run: &Run) {
+    /// Cuts a body into frames that are written from where it lies.
+    fn borrow_body(&mut self, body: &[u8], channel: u16, run: &Run) {
         for part in body.chunks(self.frame_max - OVERHEAD_BYTES) {
             let scratch = &mut *self.scratch;
             scratch.put(&frame::head(frame::BODY, channel, part.len()));
