@@ -1,4 +1,4 @@
-//! What routers allocate. This is a binary of its own because it replaces the allocator.
+//! What routers allocate.
 
 use allocation_counter::measure;
 use leveret::amqp::{Properties, Table, TableBuf, Value};

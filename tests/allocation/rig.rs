@@ -1,0 +1,175 @@
+//! The real shards on one thread with no sockets and no disk, for transient traffic.
+
+use std::collections::VecDeque;
+use std::io::{self, IoSlice};
+use std::net::SocketAddr;
+
+use bytes::Bytes;
+use leveret::amqp::method::*;
+use leveret::amqp::{Encode, LongStr, PROTOCOL_HEADER, Properties, frame};
+use leveret::catalog::{Catalog, Defaults, Storage, Write};
+use leveret::config::Settings;
+use leveret::connection::Peer;
+use leveret::ids::{ConnectionAddr, ShardId};
+use leveret::letter::{Mail, ToCatalog};
+use leveret::shard::{Driver, Shard, Start};
+use leveret::store::{self, FileName, Folder, Job};
+
+/// A catalog and a message folder that are empty, and keep nothing.
+struct Void;
+
+impl Storage for Void {
+    fn scan(&mut self, _: impl FnMut(&[u8], &[u8]) -> io::Result<()>) -> io::Result<()> {
+        Ok(())
+    }
+
+    fn commit(&mut self, _: &[Write]) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+impl Folder for Void {
+    fn list(&mut self) -> io::Result<Vec<(FileName, u64)>> {
+        Ok(Vec::new())
+    }
+
+    fn read(&mut self, _: FileName) -> io::Result<Bytes> {
+        Err(io::ErrorKind::NotFound.into())
+    }
+
+    fn set_length(&mut self, _: FileName, _: u64) -> io::Result<()> {
+        Ok(())
+    }
+
+    fn remove(&mut self, _: FileName) -> io::Result<()> {
+        Ok(())
+    }
+
+    fn sync(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+#[derive(Default)]
+struct Wires {
+    mail: VecDeque<(ShardId, Mail)>,
+    for_catalog: Vec<ToCatalog>,
+    written_bytes: usize,
+}
+
+impl Driver for Wires {
+    fn write(&mut self, _: ConnectionAddr, slices: &[IoSlice]) -> usize {
+        let bytes = slices.iter().map(|slice| slice.len()).sum();
+        self.written_bytes += bytes;
+        bytes
+    }
+
+    fn resume_reading(&mut self, _: ConnectionAddr) {}
+
+    fn close(&mut self, _: ConnectionAddr) {
+        panic!("the broker has closed a connection");
+    }
+
+    fn send(&mut self, shard: ShardId, mail: Mail) {
+        self.mail.push_back((shard, mail));
+    }
+
+    fn tell_catalog(&mut self, letters: Vec<ToCatalog>) {
+        self.for_catalog.extend(letters);
+    }
+
+    fn start(&mut self, job: Job) {
+        panic!("transient traffic has needed the disk: {job:?}");
+    }
+}
+
+pub struct Rig {
+    shards: Vec<Shard>,
+    catalog: Catalog,
+    wires: Wires,
+}
+
+impl Rig {
+    pub fn new(shards: u16) -> Self {
+        let (catalog, topology) = Catalog::open(&mut Void, shards, &Defaults::default()).unwrap();
+        let recovered = store::recover(&mut Void, shards, |queue| catalog.fate(queue)).unwrap();
+        let settings = Settings { shards, ..Settings::default() };
+        let start = |(id, recovered)| {
+            let (id, settings, topology) = (ShardId(id), settings.clone(), &topology);
+            Shard::new(Start {
+                id,
+                settings,
+                topology,
+                recovered,
+                seed: [id.0 as u8; 32],
+                now_ms: 1,
+            })
+        };
+        Self { shards: (0..).zip(recovered).map(start).collect(), catalog, wires: Wires::default() }
+    }
+
+    /// A connection on that shard, with channel 1 open.
+    pub fn connect(&mut self, shard: usize) -> ConnectionAddr {
+        let loopback = SocketAddr::from(([127, 0, 0, 1], 5672));
+        let client = self.shards[shard].accept(Peer { remote: loopback, local: loopback });
+        let (mut bytes, response) = (PROTOCOL_HEADER.to_vec(), LongStr(b"\0guest\0guest"));
+        ConnectionStartOk { mechanism: b"PLAIN", response, ..Default::default() }
+            .encode(0, &mut bytes);
+        ConnectionTuneOk::default().encode(0, &mut bytes);
+        ConnectionOpen { vhost: b"/" }.encode(0, &mut bytes);
+        ChannelOpen {}.encode(1, &mut bytes);
+        self.send(client, &bytes);
+        client
+    }
+
+    pub fn call(&mut self, client: ConnectionAddr, method: impl Encode) {
+        let mut bytes = Vec::new();
+        method.encode(1, &mut bytes);
+        self.send(client, &bytes);
+    }
+
+    /// A new connection with a queue on its own shard, which is bound to `amq.fanout`.
+    pub fn subscriber(&mut self, shard: usize, consume: Option<BasicConsume>) -> ConnectionAddr {
+        let client = self.connect(shard);
+        self.call(client, QueueDeclare { exclusive: true, ..Default::default() });
+        self.call(client, QueueBind { exchange: b"amq.fanout", ..Default::default() });
+        consume.into_iter().for_each(|consume| self.call(client, consume));
+        client
+    }
+
+    /// Works until nothing is left to do. Returns how many bytes the broker wrote, to anybody.
+    pub fn send(&mut self, client: ConnectionAddr, mut bytes: &[u8]) -> usize {
+        while !bytes.is_empty() {
+            let shard = &mut self.shards[client.shard.index()];
+            assert!(shard.wants_input(client));
+            shard.read(client, |buffer| io::Read::read(&mut bytes, buffer));
+            self.settle();
+        }
+        std::mem::take(&mut self.wires.written_bytes)
+    }
+
+    fn settle(&mut self) {
+        loop {
+            let Wires { mail, for_catalog, .. } = &mut self.wires;
+            if !for_catalog.is_empty() {
+                self.catalog.handle(std::mem::take(for_catalog), &mut Void, |to, it| {
+                    mail.push_back((to, it))
+                });
+            }
+            mail.drain(..).for_each(|(to, mail)| self.shards[to.index()].receive(mail));
+            let Some(shard) = self.shards.iter_mut().find(|shard| shard.deadline_ms() <= 1) else {
+                return;
+            };
+            shard.turn(&mut self.wires);
+        }
+    }
+}
+
+/// The frames that publish `count` messages to `amq.fanout`.
+pub fn publishes(count: usize, body_bytes: usize) -> Vec<u8> {
+    let mut bytes = Vec::new();
+    BasicPublish { exchange: b"amq.fanout", ..Default::default() }.encode(1, &mut bytes);
+    frame::write_header(&mut bytes, 1, body_bytes, |out| Properties::default().encode(out));
+    frame::write_body(&mut bytes, 1, &vec![7; body_bytes], 131_072);
+    bytes.repeat(count)
+}
