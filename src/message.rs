@@ -19,6 +19,9 @@ const SIZE_AT: usize = 3;
 /// Where a header frame has the lower half of the body's size. No body needs the upper.
 const BODY_SIZE_AT: usize = HEAD_BYTES + CONTENT_HEAD_BYTES - 4;
 
+/// The header with routing keys that no client gets to see.
+pub const BCC: &str = "BCC";
+
 /// A view of one message.
 #[derive(Clone, Copy)]
 pub struct Message<'a> {
@@ -105,11 +108,21 @@ impl<'a> Message<'a> {
         name: &str,
         value: Value,
     ) {
+        self.write_edited(out, headers, name, Some(value));
+    }
+
+    fn write_edited(
+        &self,
+        out: &mut Vec<u8>,
+        headers: &mut TableBuf,
+        name: &str,
+        value: Option<Value>,
+    ) {
         let mut properties = self.properties();
         let others = properties.headers.unwrap_or_default().iter();
         headers.clear();
         headers.extend(others.filter(|(other, _)| *other != name.as_bytes()));
-        headers.push(name, value);
+        headers.extend(value.map(|value| (name.as_bytes(), value)));
         properties.headers = Some(headers.as_table());
         write(out, self.exchange(), self.routing_key(), &properties, self.body());
     }
@@ -137,6 +150,10 @@ pub struct Traits {
     pub persistent: bool,
     pub priority: u8,
     pub ttl_ms: Option<u64>,
+    /// The header stays until delivery, as a delayed or dead message is routed again.
+    pub has_bcc: bool,
+    /// Whether the broker wrote its `x-death`. A publisher's own is no history.
+    pub has_died: bool,
 }
 
 /// Messages that lie back to back in one buffer: the unit that is routed, queued and delivered.
@@ -260,11 +277,21 @@ impl Run {
 
     /// A copy in which the message at each index has the header `name` set to `value(index)`.
     pub fn with_header(&self, name: &str, value: impl Fn(u64) -> Value<'static>) -> Self {
+        self.edited(name, |index| Some(value(index)))
+    }
+
+    /// The messages as a client may see them.
+    #[inline]
+    pub fn without_bcc(self) -> Self {
+        if self.traits.has_bcc { self.edited(BCC, |_| None) } else { self }
+    }
+
+    fn edited(&self, name: &str, value: impl Fn(u64) -> Option<Value<'static>>) -> Self {
         let growth = self.count as usize * (name.len() + 14);
         let mut frames = Vec::with_capacity(self.frames.len() + growth);
         let mut headers = TableBuf::default();
         for (index, message) in (0..).zip(self.messages()) {
-            message.write_with_header(&mut frames, &mut headers, name, value(index));
+            message.write_edited(&mut frames, &mut headers, name, value(index));
         }
         Self { pinned_bytes: frames.capacity() as u32, frames: frames.into(), ..*self }
     }

@@ -10,7 +10,7 @@ use super::staging::Assembly;
 use super::{Context, Link, reply_to};
 use crate::amqp::frame::{self, CONTENT_HEAD_BYTES, ContentHeader, Frame, HEAD_BYTES};
 use crate::amqp::method::{BasicPublish, BasicReturn};
-use crate::amqp::{Exception, MethodId, Properties, ReplyCode, TableBuf, Value};
+use crate::amqp::{Exception, MethodId, Properties, ReplyCode, Value};
 use crate::config::{DURATION_MAX_MS, ROUTING_KEYS_MAX};
 use crate::ids::{ExchangeId, Name};
 use crate::letter::{Publisher, ReceiptId};
@@ -128,6 +128,8 @@ fn traits(properties: &Properties) -> Result<Traits, Exception> {
         persistent: properties.delivery_mode == Some(Properties::PERSISTENT),
         priority: properties.priority.unwrap_or(0),
         ttl_ms: ttl_ms.transpose()?,
+        has_bcc: properties.headers.is_some_and(|headers| headers.get(message::BCC).is_some()),
+        has_died: false,
     })
 }
 
@@ -252,10 +254,15 @@ impl Channel {
         cx: &mut Context,
     ) {
         let message = Message::first_of(frames).expect("the frames are a whole message");
-        let run =
-            || Run::counted(frames.to_vec().into(), frames.len(), 1, message.body_bytes, traits);
+        let run = || {
+            Run::counted(frames.to_vec().into(), frames.len(), 1, message.body_bytes, traits)
+                .without_bcc()
+        };
+        if let Fate::Reply = fate {
+            self.send_reply(message.routing_key(), run(), link, cx);
+        }
         match fate {
-            Fate::Queued => {
+            Fate::Queued | Fate::Reply if !cx.routes.queues.is_empty() => {
                 let group = cx.sorter.group(&cx.routes.queues, traits, frames.len());
                 return cx.sorter.add(
                     group,
@@ -264,7 +271,6 @@ impl Channel {
                     self.next_number(),
                 );
             }
-            Fate::Reply => self.send_reply(message.routing_key(), run(), link, cx),
             Fate::Returned => {
                 let (exchange, routing_key, code) =
                     (message.exchange(), message.routing_key(), ReplyCode::NoRoute);
@@ -276,7 +282,7 @@ impl Channel {
                 };
                 link.output.content(self.addr.number, &method, &run());
             }
-            Fate::Dropped => {}
+            _ => {}
         }
         self.confirm_at_once(link);
     }
@@ -304,27 +310,16 @@ impl Channel {
         Ok(def.id)
     }
 
-    /// The message as queues are to get it, if that differs: without `BCC`, and with the address
-    /// for direct replies.
+    /// The message as queues are to get it, if it asks for direct replies: with their address.
     fn rewritten(
         &self,
         message: Message,
         properties: Properties,
     ) -> Result<Option<Vec<u8>>, Exception> {
-        let headers = properties.headers.unwrap_or_default();
-        let (has_bcc, asks_reply) =
-            (headers.get("BCC").is_some(), properties.reply_to == Some(reply_to::PSEUDO_QUEUE));
-        if !has_bcc && !asks_reply {
+        if properties.reply_to != Some(reply_to::PSEUDO_QUEUE) {
             return Ok(None);
         }
-        let (mut visible, mut properties) = (TableBuf::default(), properties);
-        if has_bcc {
-            visible.extend(headers.iter().filter(|(name, _)| *name != b"BCC"));
-            properties.headers = Some(visible.as_table());
-        }
-        if asks_reply {
-            properties.reply_to = Some(self.reply_address()?);
-        }
+        let properties = Properties { reply_to: Some(self.reply_address()?), ..properties };
         let mut frames = Vec::with_capacity(message.frame_bytes + 128);
         message::write(
             &mut frames,
@@ -360,7 +355,7 @@ impl Channel {
 #[derive(Clone, Copy)]
 pub(super) enum Fate {
     Queued,
-    /// It goes straight to the channel that asked for it.
+    /// It goes straight to the channel that asked for it, and to any queues that it is copied to.
     Reply,
     Returned,
     Dropped,

@@ -94,6 +94,7 @@ impl Queue {
                 run = run.with_header("x-delivery-count", |_| Value::I64(returns.into()));
             }
         }
+        let run = run.without_bcc();
         Delivery { queue: self.def.addr(), lane, seq, redelivered: attempts.is_some(), run }
     }
 }

@@ -38,7 +38,7 @@ impl Reader {
             );
         }
         self.seq += u64::from(run.count());
-        Run::parse(frames.into(), run.traits)
+        Run::parse(frames.into(), run.traits).map(Run::without_bcc)
     }
 }
 

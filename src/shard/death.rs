@@ -10,6 +10,14 @@ const DEATHS: &str = "x-death";
 const FIRST: [&str; 3] = ["x-first-death-exchange", "x-first-death-queue", "x-first-death-reason"];
 const LAST: [&str; 3] = ["x-last-death-exchange", "x-last-death-queue", "x-last-death-reason"];
 
+#[derive(Clone, Copy)]
+pub(super) struct Death<'a> {
+    pub source: &'a QueueDef,
+    pub reason: Reason,
+    /// Since it was published. Any history that it came with is then replaced.
+    pub is_first: bool,
+}
+
 /// Scratch space for rewriting a message that has died.
 #[derive(Default)]
 pub(super) struct Obituary {
@@ -45,8 +53,7 @@ impl Obituary {
     pub(super) fn route(
         &mut self,
         message: Message,
-        source: &QueueDef,
-        reason: Reason,
+        death @ Death { source, reason, .. }: Death,
         cx: &mut Context,
         out: &mut Vec<u8>,
     ) {
@@ -55,7 +62,7 @@ impl Obituary {
         let Ok(exchange) = topology.exchange_named(&source.vhost, &target.exchange) else { return };
         let old = message.properties();
         let mut keys = routing_keys(message.routing_key(), &old).unwrap_or_default();
-        self.record(message, &old, &keys, source, reason, cx.now_ms);
+        self.record(message, &old, death, cx.now_ms);
         if let Some(key) = &target.routing_key {
             keys = smallvec::smallvec![&**key];
         }
@@ -83,17 +90,16 @@ impl Obituary {
         &mut self,
         message: Message,
         old: &Properties,
-        keys: &[&[u8]],
-        source: &QueueDef,
-        reason: Reason,
+        Death { source, reason, is_first }: Death,
         now_ms: u64,
     ) {
         let headers = old.headers.unwrap_or_default();
+        let history = if is_first { Table::default() } else { headers };
         let is_same = |death: &Table| {
             (text(*death, "queue"), text(*death, "reason"))
                 == (&source.name, reason.name().as_bytes())
         };
-        let earlier = deaths(headers).find(is_same);
+        let earlier = deaths(history).find(is_same);
         let count = earlier.and_then(|death| death.get("count")?.as_integer()).unwrap_or(0);
 
         self.death.clear();
@@ -102,7 +108,13 @@ impl Obituary {
             self.death.extend(earlier.iter().filter(|(name, _)| *name != b"count"));
         } else {
             self.keys.clear();
-            keys.iter().for_each(|key| self.keys.push(Value::String(key)));
+            self.keys.push(Value::String(message.routing_key()));
+            if let Some(Value::Array(copies)) = headers.get("CC") {
+                copies
+                    .iter()
+                    .filter(|key| key.as_string().is_some())
+                    .for_each(|key| self.keys.push(key));
+            }
             self.death.push("reason", reason.name());
             self.death.push("queue", Value::String(&source.name));
             self.death.push("time", Value::Timestamp(now_ms / 1000));
@@ -114,23 +126,23 @@ impl Obituary {
         }
         self.deaths.clear();
         self.deaths.push(Value::Table(self.death.as_table()));
-        deaths(headers)
+        deaths(history)
             .filter(|death| !is_same(death))
             .for_each(|death| self.deaths.push(Value::Table(death)));
 
         let has_new_key =
             source.settings.dead_lettering.as_ref().is_some_and(|it| it.routing_key.is_some());
+        let summaries = if is_first { &[FIRST, LAST][..] } else { &[LAST] };
         let is_replaced = |name: &[u8]| {
             name == DEATHS.as_bytes()
-                || LAST.iter().any(|last| last.as_bytes() == name)
-                || has_new_key && name == b"CC"
+                || summaries.iter().flatten().any(|it| it.as_bytes() == name)
+                || has_new_key && matches!(name, b"CC" | b"BCC")
         };
         self.headers.clear();
         self.headers.extend(headers.iter().filter(|(name, _)| !is_replaced(name)));
         self.headers.push(DEATHS, Value::Array(self.deaths.as_array()));
         let facts = [message.exchange(), &source.name, reason.name().as_bytes()].map(Value::String);
-        let is_first = headers.get(FIRST[1]).is_none();
-        for names in is_first.then_some(FIRST).into_iter().chain([LAST]) {
+        for names in summaries {
             names.iter().zip(facts).for_each(|(name, fact)| self.headers.push(name, fact));
         }
     }

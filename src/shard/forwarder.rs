@@ -3,7 +3,7 @@
 use slab::Slab;
 
 use super::Shard;
-use super::death::Obituary;
+use super::death::{Death, Obituary};
 use crate::amqp::{TableBuf, Value};
 use crate::config::Budget;
 use crate::connection::routing_keys;
@@ -68,12 +68,11 @@ impl Shard {
                         let (cx, forwarder) = (&mut self.cx, &mut self.forwarder);
                         forwarder.obituary.route(
                             message,
-                            &source,
-                            reason,
+                            Death { source: &source, reason, is_first: !run.traits.has_died },
                             cx,
                             &mut forwarder.frames,
                         );
-                        Traits { ttl_ms: None, ..run.traits }
+                        Traits { ttl_ms: None, has_died: true, ..run.traits }
                     }
                     Cause::Released => {
                         self.route_released(message, &source);
