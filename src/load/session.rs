@@ -1,10 +1,12 @@
 //! A blocking connection, for what comes before and after a run: logging in and declaring.
 
-use std::io::{ErrorKind, Read, Write};
-use std::net::{TcpStream, ToSocketAddrs};
+use std::io::{self, ErrorKind, Read, Write};
+use std::net::{SocketAddr, TcpStream, ToSocketAddrs};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use rustix::io::Errno;
+use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
 
 use super::address::Address;
 use super::client::CHANNEL;
@@ -48,17 +50,29 @@ fn printable(text: &[u8]) -> String {
 }
 
 pub fn connect(address: &Address, patience_seconds: f64) -> Result<TcpStream> {
-    let patience = Duration::from_secs_f64(patience_seconds);
+    let patience = Some(Duration::from_secs_f64(patience_seconds));
+    let attempt = |peer: SocketAddr| {
+        let family = if peer.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
+        let socket = net::socket_with(family, SocketType::STREAM, SocketFlags::CLOEXEC, None)?;
+        // Loopback has no congestion, and where BBR is the default its pacing timers would cost
+        // the generator much of its speed. Every user may choose Reno.
+        if peer.ip().is_loopback() {
+            net::sockopt::set_tcp_congestion(&socket, "reno")?;
+        }
+        let stream = TcpStream::from(socket);
+        stream.set_nodelay(true)?;
+        stream.set_read_timeout(patience)?;
+        // It bounds `connect` as well.
+        stream.set_write_timeout(patience)?;
+        match net::connect(&stream, &peer) {
+            Err(Errno::INPROGRESS) => Err(io::Error::from(ErrorKind::TimedOut)),
+            other => Ok(other.map(|()| stream)?),
+        }
+    };
     let context = || format!("cannot connect to {address}");
-    let mut outcome = Err(ErrorKind::AddrNotAvailable.into());
-    for candidate in address.endpoint.to_socket_addrs().with_context(context)? {
-        outcome = outcome.or_else(|_| TcpStream::connect_timeout(&candidate, patience));
-    }
-    let stream = outcome.with_context(context)?;
-    stream.set_nodelay(true)?;
-    stream.set_read_timeout(Some(patience))?;
-    stream.set_write_timeout(Some(patience))?;
-    Ok(stream)
+    let peers = address.endpoint.to_socket_addrs().with_context(context)?;
+    let none = Err(ErrorKind::AddrNotAvailable.into());
+    peers.fold(none, |outcome, peer| outcome.or_else(|_| attempt(peer))).with_context(context)
 }
 
 /// A connection with one open channel. It reads no further than the answer that it waits for.

@@ -58,6 +58,7 @@ pub struct Host {
     pub kernel: String,
     pub governor: Option<String>,
     pub isolated_cpus: Option<String>,
+    pub congestion_control: Option<String>,
     pub is_virtual: bool,
 }
 
@@ -81,6 +82,7 @@ impl Host {
                 .join(" "),
             governor: of_cpus("cpu0/cpufreq/scaling_governor"),
             isolated_cpus: of_cpus("isolated"),
+            congestion_control: read("/proc/sys/net/ipv4/tcp_congestion_control"),
             is_virtual: cpuinfo.contains(" hypervisor"),
         }
     }

@@ -106,6 +106,7 @@ fn machine(Results { host, generator, started, .. }: &Results) -> Vec<(&'static 
         ("Governor", host.governor.clone()),
         ("Memory", Some(bytes(host.memory_bytes))),
         ("Kernel", Some(host.kernel.clone())),
+        ("Default TCP", host.congestion_control.clone()),
         ("Generator", Some(generator.clone())),
         ("Started", Some(started.clone())),
     ];
