@@ -1,4 +1,4 @@
-//! The physical limit of a broker that syncs: a bare loop of write and `fdatasync`.
+//! The yardstick for a broker that syncs: a bare loop of write and `fdatasync`.
 
 use std::os::unix::fs::FileExt;
 use std::path::Path;
@@ -53,7 +53,7 @@ pub fn run(workload: &Workload, folder: &Path) -> Result<Outcome> {
     Ok(Outcome {
         workload: workload.clone(),
         uri: "disk".into(),
-        product: "write and fdatasync".into(),
+        product: "loop of write and fdatasync".into(),
         seconds: seconds(spent),
         publish_rate: rate,
         confirm_rate: rate,

@@ -51,7 +51,7 @@ pub fn run(workload: &Workload, setting: &Setting, observer: Observer) -> Result
         let backlog = declared.backlog;
         outcome.notes.push(format!("The figures include {backlog} messages that were waiting."));
     }
-    outcome.product = if plan.is_relayed { "relay".into() } else { declared.product };
+    outcome.product = if plan.is_relayed { "byte-copying loop".into() } else { declared.product };
     Ok(outcome)
 }
 

@@ -141,7 +141,7 @@ impl Bench {
         let cores =
             if let Some(Step::Cores(cores)) = step { cores } else { self.broker_cpus.len() };
         let (cpus, scratch) = (self.broker_cpus[..cores].to_vec(), &self.arguments.scratch);
-        let (outcome, broker_cpus) = match &target.kind {
+        let (mut outcome, broker_cpus) = match &target.kind {
             Kind::Remote { nodes, pid } => (self.generate(workload, nodes, *pid)?, Vec::new()),
             Kind::Disk => (load::disk::run(workload, scratch)?, Vec::new()),
             Kind::Relay | Kind::Leveret => {
@@ -152,6 +152,9 @@ impl Bench {
                 (self.generate(workload, &[server.address()?], Some(server.pid()))?, cpus)
             }
         };
+        if outcome.generator_cpus.iter().any(|cpu| broker_cpus.contains(cpu)) {
+            outcome.notes.push("The broker shared a CPU with the generator.".into());
+        }
         let broker = target.name.clone().unwrap_or_else(|| self.results.name_for(&outcome));
         self.results.runs.push(Run { broker, broker_cpus, step, outcome });
         Ok(&self.results.runs[self.results.runs.len() - 1])

@@ -153,7 +153,12 @@ fn bars(sides: &Sides, workload: &Workload) -> Vec<Bar> {
     let most = figures.iter().fold(f64::EPSILON, |most, (.., (value, _))| most.max(*value));
     let bar = |(broker, runs, (value, label)): (usize, &Vec<&Run>, (f64, String))| {
         let is_sound = runs.iter().all(|run| run.outcome.is_sound());
-        let label = if is_sound { label } else { label + ", FAILED" };
+        let is_floor = runs[0].step.is_none() && typical(runs).outcome.is_generator_bound();
+        let label = match (is_sound, is_floor && !is_timed) {
+            (false, _) => label + ", FAILED",
+            (true, true) => format!("at least {label}"),
+            (true, false) => label,
+        };
         Bar { broker, percent: (value / most * 1000.0).round() / 10.0, label }
     };
     figures.into_iter().map(bar).collect()
@@ -164,8 +169,11 @@ fn findings(sides: &Sides) -> Vec<Finding> {
     let mut checked = 0;
     for (_, runs) in sides {
         checked += usize::from(!runs[0].outcome.checks.is_empty());
+        let Run { outcome, step, .. } = typical(runs);
+        // One step's notes would say nothing of the others.
+        let is_general = |text: &String| step.is_none() || !outcome.notes.contains(text);
         let typical =
-            summary::findings(&typical(runs).outcome).into_iter().map(|text| (text, false));
+            summary::findings(outcome).into_iter().filter(is_general).map(|text| (text, false));
         let faults = runs.iter().flat_map(|run| summary::faults(&run.outcome));
         for (text, is_fault) in faults.map(|text| (text, true)).chain(typical) {
             match found.iter_mut().find(|(known, ..)| *known == text) {
