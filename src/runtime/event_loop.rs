@@ -15,6 +15,7 @@ use glommio::timer::Timer;
 
 use super::catalog_thread::Order;
 use super::disk::Disk;
+use super::heap::Heap;
 use super::patience::Patience;
 use super::ready::{self, Source};
 use super::sockets::{Reading, Socket, Sockets};
@@ -126,6 +127,7 @@ pub(super) struct EventLoop {
     /// The shard's one timer and when it is due. glommio scans all pending timers in every turn.
     timer: Option<(u64, Pin<Box<Timer>>)>,
     next_inspection_ms: u64,
+    heap: Heap,
 }
 
 impl EventLoop {
@@ -137,8 +139,15 @@ impl EventLoop {
         };
         let io = Io { sockets: Sockets::default(), disk: Disk::new(wiring.folder.clone()), wiring };
         let mut patience = Patience::new(io.wiring.busy_poll);
-        let mut this =
-            Self { shard, io, hot: VecDeque::new(), bell, timer: None, next_inspection_ms: 0 };
+        let mut this = Self {
+            shard,
+            io,
+            hot: VecDeque::new(),
+            bell,
+            timer: None,
+            next_inspection_ms: 0,
+            heap: Heap::default(),
+        };
         Source::Doorbell.wake();
         let mut asked_reactor = Instant::now();
         while !this.shard.has_stopped() {
@@ -172,6 +181,7 @@ impl EventLoop {
         if now_ms >= self.next_inspection_ms {
             self.next_inspection_ms = now_ms + TICK_MS;
             self.inspect();
+            self.heap.tick();
         }
         let mut read_bytes = 0;
         for _ in 0..self.hot.len() {
@@ -186,6 +196,7 @@ impl EventLoop {
         let needs_turn = has_input || self.shard.deadline_ms() <= now_ms;
         if needs_turn {
             self.shard.turn(&mut self.io);
+            self.heap.note_turn();
         }
         needs_turn
     }

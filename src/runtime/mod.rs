@@ -6,6 +6,7 @@ mod disk;
 mod event_loop;
 mod executor;
 mod handle;
+mod heap;
 pub mod host;
 mod listener;
 mod mailbox;

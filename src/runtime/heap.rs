@@ -1,0 +1,30 @@
+//! Giving freed memory back to the system.
+
+use crate::config::TICK_MS;
+
+/// A thread counts as quiet if it worked no more often than this in a tick.
+const QUIET_TURNS: u32 = 8;
+const QUIET_TICKS: u32 = 1000 / TICK_MS as u32;
+
+/// The allocator returns free pages only while it is being used, so a thread that has gone quiet
+/// after a burst would keep them.
+#[derive(Default)]
+pub(super) struct Heap {
+    turns: u32,
+    quiet_ticks: u32,
+}
+
+impl Heap {
+    pub(super) fn note_turn(&mut self) {
+        self.turns = self.turns.saturating_add(1);
+    }
+
+    pub(super) fn tick(&mut self) {
+        let is_quiet = std::mem::take(&mut self.turns) <= QUIET_TURNS;
+        self.quiet_ticks = if is_quiet { self.quiet_ticks + 1 } else { 0 };
+        if self.quiet_ticks == QUIET_TICKS {
+            self.quiet_ticks = 0;
+            mimalloc::collect(true);
+        }
+    }
+}
