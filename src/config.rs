@@ -71,6 +71,20 @@ pub const HTTP_CONNECTIONS_MAX: usize = 256;
 pub const HTTP_HEAD_MAX_BYTES: usize = 64 * KIB;
 /// How long those may take to come, which is also how long a connection may idle.
 pub const HTTP_HEAD_MS: u64 = 10_000;
+/// How long a request's body may take to come, and again how long its answer may take.
+pub const HTTP_REQUEST_MS: u64 = 30_000;
+/// The body of a request, other than a publish or an import.
+pub const HTTP_BODY_MAX_BYTES: usize = 256 * KIB;
+/// A million queues fit. Only an administrator can send this much.
+pub const DEFINITIONS_MAX_BYTES: usize = 128 * MIB;
+/// Getting messages over HTTP stops after this many bytes, as the answer is built in memory.
+pub const HTTP_GET_MAX_BYTES: usize = 32 * MIB;
+/// As in RabbitMQ.
+pub const PAGE_SIZE_MAX: usize = 500;
+/// How many queues, or connections, channels and consumers, a shard reports at a time.
+pub const REPORT_ROWS: usize = 256;
+/// Rates are taken over this long, as in RabbitMQ.
+pub const RATE_INTERVAL_MS: u64 = 5000;
 /// After this an HTTP connection takes no further request, and after twice this it is cut.
 pub const HTTP_CONNECTION_MS: u64 = 120_000;
 

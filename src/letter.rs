@@ -13,6 +13,7 @@ use crate::ids::{
 };
 use crate::message::Run;
 use crate::ranges::Ranges;
+use crate::stats::{Changes, ConnectionReport, Counts, Event, ShardReport};
 use crate::topology::{Change, ConsumerArguments, Entity, ExchangeDef, QueueDef};
 
 /// What a shard's mailbox carries.
@@ -101,6 +102,7 @@ pub enum ToShard {
     DiskFull(bool),
     /// The catalog has deleted the exclusive queues of a connection that is closing.
     Disowned(ConnectionAddr),
+    Inquiry(Inquiry),
     /// The answer to [`ToCatalog::AskSeat`].
     Seated(ConnectionAddr, Result<(), Exception>),
     /// The answer to [`ToCatalog::Edit`]. It passes through a shard, to wait for that one's version.
@@ -111,6 +113,21 @@ pub enum ToShard {
     Stop,
     /// The sender is stopping, and has sent all that could change a queue.
     Quiet,
+}
+
+/// What the admin thread asks of a shard.
+#[derive(Debug)]
+pub enum Inquiry {
+    Totals(Slip<ShardReport>),
+    /// The first queues from this id on that have changed since they were last reported.
+    Changes(QueueId, Slip<Changes>),
+    /// The first connections from this slot on. None is the end.
+    Connections(u32, Slip<Vec<ConnectionReport>>),
+    Close {
+        connection: ConnectionAddr,
+        reason: Box<str>,
+        done: Slip<()>,
+    },
 }
 
 /// A channel that takes direct replies, and the secret that a replier must know.
@@ -162,6 +179,14 @@ pub struct Settlement {
     pub consumer: Option<ConsumerId>,
     pub stretch: Stretch,
     pub outcome: Outcome,
+}
+
+impl Settlement {
+    #[inline]
+    pub fn count(&self, counts: &mut Counts) {
+        let event = if self.outcome == Outcome::Ack { Event::Ack } else { Event::Reject };
+        counts[event] += self.stretch.count();
+    }
 }
 
 #[derive(Debug)]
@@ -247,6 +272,15 @@ pub struct Delivery {
     pub seq: u64,
     pub redelivered: bool,
     pub run: Run,
+}
+
+/// Counts the answer to a `basic.get`.
+pub fn count_get(counts: &mut Counts, delivery: Option<&Delivery>, no_ack: bool) {
+    match delivery {
+        Some(it) if no_ack => counts.delivered(Event::GetNoAck, 1, it.redelivered),
+        Some(it) => counts.delivered(Event::Get, 1, it.redelivered),
+        None => counts[Event::GetEmpty] += 1,
+    }
 }
 
 #[derive(Debug)]

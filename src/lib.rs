@@ -17,5 +17,6 @@ pub mod routing;
 pub mod runtime;
 pub mod shard;
 pub mod sorter;
+pub mod stats;
 pub mod store;
 pub mod topology;

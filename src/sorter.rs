@@ -81,6 +81,10 @@ pub struct Sorter {
 }
 
 impl Sorter {
+    pub fn is_empty(&self) -> bool {
+        self.used == 0
+    }
+
     /// The run that the next message for `queues` belongs to. It stays right for later messages
     /// until this is called again or the runs are sent.
     pub fn group(&mut self, queues: &[QueueAddr], traits: Traits, frame_bytes: usize) -> GroupId {
@@ -140,13 +144,13 @@ impl Sorter {
     }
 
     /// Sends the runs, and returns how much of the publisher's window they take. `receipt` is
-    /// given each run's numbers and how many shards it goes to.
+    /// given each run's numbers, how many shards it goes to, and the run with its number of queues.
     pub fn send(
         &mut self,
         input: &Input,
         publisher: Publisher,
         post: &mut Post,
-        mut receipt: impl FnMut(Numbers, usize) -> Option<ReceiptId>,
+        mut receipt: impl FnMut(Numbers, usize, (&Run, usize)) -> Option<ReceiptId>,
     ) -> usize {
         if self.used == 0 {
             return 0;
@@ -155,7 +159,11 @@ impl Sorter {
         for group in &mut self.groups[..std::mem::take(&mut self.used)] {
             let run = group.take_run(input, &self.copies);
             let by_shard = || group.queues.chunk_by(|a, b| a.shard() == b.shard());
-            let receipt = receipt(std::mem::take(&mut group.numbers), by_shard().count());
+            let receipt = receipt(
+                std::mem::take(&mut group.numbers),
+                by_shard().count(),
+                (&run, group.queues.len()),
+            );
             for queues in by_shard() {
                 window_bytes += post::window_bytes(&run);
                 let (shard, queues) =

@@ -19,6 +19,7 @@ use crate::letter::{
     Answer, Outcome, Question, Request, Settlement, ToCatalog, ToChannel, ToQueue,
 };
 use crate::sorter::Input;
+use crate::stats::Counts;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum State {
@@ -94,6 +95,7 @@ pub(super) struct Channel {
     pub shared_prefetch: SharedPrefetch,
     pub reply_consumer: Option<Box<ReplyConsumer>>,
     pub unacked: Unacked,
+    pub counts: Counts,
     /// The settlement that the next may extend, so that a row of acks travels as one letter.
     pub settling: Option<(QueueAddr, Settlement)>,
 }
@@ -114,6 +116,7 @@ impl Channel {
             shared_prefetch: SharedPrefetch::default(),
             reply_consumer: None,
             unacked: Unacked::default(),
+            counts: Counts::default(),
             settling: None,
         }
     }
@@ -130,6 +133,10 @@ impl Channel {
         };
         cancelled.push(consumer);
         true
+    }
+
+    pub(super) fn is_open(&self) -> bool {
+        self.state == State::Open
     }
 
     pub(super) fn is_closed(&self) -> bool {
@@ -465,6 +472,7 @@ impl Channel {
     /// Tells each queue that may know the channel that it has ended.
     fn release(&mut self, link: &mut Link, cx: &mut Context) {
         self.send_confirms(link);
+        cx.counters.messages += self.all_counts();
         self.drop_staged(link, cx);
         self.reply_consumer = None;
         let mut queues: IdSet<QueueAddr> = self.unacked.clear(&mut cx.gauges).collect();

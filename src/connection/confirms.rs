@@ -47,6 +47,11 @@ impl Confirms {
         self.told + self.fates.len() as u64
     }
 
+    /// How many publishes it has numbered, and up to which all have been answered.
+    pub(super) fn counts(&self) -> (u64, u64) {
+        (self.told + self.fates.len() as u64, self.told)
+    }
+
     pub(super) fn launch(&mut self, numbers: Numbers, shards: usize) -> ReceiptId {
         ReceiptId(self.flights.insert(Flight { numbers, shards }))
     }

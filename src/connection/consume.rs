@@ -8,18 +8,22 @@ use super::unacked::Origin;
 use super::writer::Deliver;
 use super::{Context, Gauges, Link, reply_to};
 use crate::amqp::method::*;
-use crate::amqp::{Exception, ReplyCode};
+use crate::amqp::{Exception, ReplyCode, TableBuf};
 use crate::config::CHANNEL_CONSUMERS_MAX;
 use crate::ids::{ConsumerAddr, ConsumerId, IdMap, Name, QueueAddr};
-use crate::letter::{Answer, Delivery, Question, Subscription, ToQueue};
+use crate::letter::{Answer, Delivery, Question, Subscription, ToQueue, count_get};
+use crate::stats::Event;
 use crate::topology::{ConsumerArguments, QueueDef, QueueKind};
 
 pub(super) struct Consumer {
-    tag: Name,
+    pub tag: Name,
     pub queue: QueueAddr,
     pub queue_name: Name,
     pub no_ack: bool,
-    timeout_ms: u64,
+    pub exclusive: bool,
+    pub prefetch: u16,
+    pub arguments: TableBuf,
+    pub timeout_ms: u64,
     /// The size of its window, as the queue knows it.
     window_bytes: usize,
     /// What it has been sent since the window was last refilled.
@@ -107,6 +111,9 @@ impl Channel {
             timeout_ms: arguments.timeout_ms.unwrap_or(timeout_ms(&def, cx)),
             window_bytes,
             used_bytes: 0,
+            exclusive,
+            prefetch,
+            arguments: consume.arguments.into(),
         };
         self.consumers.by_id.insert(id, consumer);
         self.consumers.by_tag.insert(tag, id);
@@ -197,6 +204,8 @@ impl Channel {
         if !was_due && consumer.used_bytes >= consumer.window_bytes / 4 {
             link.refills.push((self.addr.number, id));
         }
+        let event = if consumer.no_ack { Event::DeliverNoAck } else { Event::Deliver };
+        self.counts.delivered(event, delivery.run.count(), delivery.redelivered);
         let first_tag = if consumer.no_ack {
             self.unacked.skip(delivery.run.count())
         } else {
@@ -269,6 +278,7 @@ impl Channel {
         cx: &mut Context,
     ) {
         let number = self.addr.number;
+        count_get(&mut self.counts, delivery.as_ref(), timeout_ms.is_none());
         let Some(delivery) = delivery else { return link.output.method(number, &BasicGetEmpty {}) };
         let delivery_tag = match timeout_ms {
             Some(ms) => self.unacked.record(

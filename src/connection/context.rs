@@ -9,6 +9,7 @@ use crate::config::{Budget, Settings};
 use crate::ids::Name;
 use crate::post::Post;
 use crate::sorter::Sorter;
+use crate::stats::{Counters, ExchangeCounts};
 use crate::topology::{Replica, Routes};
 
 pub struct Context {
@@ -21,6 +22,8 @@ pub struct Context {
     pub post: Post,
     pub entropy: Entropy,
     pub gauges: Gauges,
+    pub counters: Counters,
+    pub exchange_counts: ExchangeCounts,
 }
 
 /// Values that no client can predict, and that a simulation can replay.

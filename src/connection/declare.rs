@@ -191,6 +191,7 @@ impl Channel {
             link.addr,
         )?;
         link.may_own_queues |= declare.exclusive;
+        cx.counters.queues_declared += 1;
         self.request_queue(Declaring { name, def: Some(def), no_wait }.into(), link, cx)
     }
 

@@ -13,7 +13,7 @@ pub(super) enum Pulse {
 #[derive(Default)]
 pub(super) struct Heartbeat {
     /// Zero is off.
-    period_ms: u64,
+    pub period_ms: u64,
     unheard_ms: u64,
     silent_ms: u64,
 }

@@ -13,6 +13,7 @@ mod output;
 mod prefetch;
 mod publish;
 mod reply_to;
+mod report;
 mod seat;
 mod settle;
 mod staging;
@@ -440,7 +441,7 @@ impl Connection {
 
     /// The socket is gone, or is to be given up.
     pub fn hang_up(&mut self, cause: &str, cx: &mut Context) {
-        if self.state == State::Open {
+        if self.state == State::Open && !self.link.session.is_inside {
             tracing::warn!("lost the connection from {}: {cause}", self.link.peer.remote);
         }
         self.abandon(State::Dead, cx);

@@ -13,7 +13,7 @@ use crate::letter::ToQueue;
 #[derive(Default)]
 pub(super) struct SharedPrefetch {
     /// Zero is no limit.
-    limit: u16,
+    pub limit: u16,
     /// Deliveries to the channel's consumers.
     pub unacked: u64,
     /// In grants that queues have not yet reported on.

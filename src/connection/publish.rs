@@ -6,6 +6,7 @@ use std::sync::Arc;
 use smallvec::{SmallVec, smallvec};
 
 use super::channel::Channel;
+use super::report::count_by_exchange;
 use super::staging::Assembly;
 use super::{Context, Link, reply_to};
 use crate::amqp::frame::{self, CONTENT_HEAD_BYTES, ContentHeader, Frame, HEAD_BYTES};
@@ -16,6 +17,7 @@ use crate::ids::{ExchangeId, Name};
 use crate::letter::{Publisher, ReceiptId};
 use crate::message::{self, Message, Run, Traits};
 use crate::sorter::{Frames, GroupId, Input};
+use crate::stats::{Event, SIZE_BOUNDS_BYTES};
 use crate::topology::{Entry, Right, TopicPermissionDef, UserDef};
 
 /// A message up to this size is waited for until it is whole, and then kept as it was read.
@@ -27,6 +29,8 @@ pub(super) struct Publishing {
     exchange: Option<(Name, u64, ExchangeId)>,
     /// What limits the user's keys on that exchange.
     topics: Option<Arc<TopicPermissionDef>>,
+    /// Whether the sorter has messages for other exchanges too.
+    is_mixed: bool,
     pub assembly: Option<Box<Assembly>>,
 }
 
@@ -284,6 +288,12 @@ impl Channel {
             }
             _ => {}
         }
+        let event = match fate {
+            Fate::Returned => Some(Event::ReturnUnroutable),
+            Fate::Dropped => Some(Event::DropUnroutable),
+            Fate::Queued | Fate::Reply => None,
+        };
+        self.count_unqueued(event, message.exchange(), message.body_bytes, link, cx);
         self.confirm_at_once(link);
     }
 
@@ -306,6 +316,7 @@ impl Channel {
         }
         self.publishing.topics =
             cx.replica.topology.topic_permission(&link.session.user, def).cloned();
+        self.publishing.is_mixed |= !cx.sorter.is_empty();
         self.publishing.exchange = Some((def.name.clone(), cx.replica.edits(), def.id));
         Ok(def.id)
     }
@@ -334,11 +345,24 @@ impl Channel {
     /// Sends the runs that the sorter has gathered.
     pub(super) fn send_runs(&mut self, input: &Input, link: &mut Link, cx: &mut Context) {
         let mut commit_receipts = 0;
+        let is_mixed = std::mem::take(&mut self.publishing.is_mixed) || self.transaction.is_some();
+        let exchange = self.publishing.exchange.as_ref().map(|it| it.2).filter(|_| !is_mixed);
         let bytes = cx.sorter.send(
             input,
             Publisher::Channel(self.addr),
             &mut cx.post,
-            |numbers, shards| {
+            |numbers, shards, (run, queues)| {
+                let count = u64::from(run.count());
+                self.counts[Event::Publish] += count;
+                self.counts[Event::Route] += count * queues as u64;
+                cx.counters.sizes.add(&SIZE_BOUNDS_BYTES, count, run.body_bytes());
+                count_by_exchange(
+                    &mut cx.exchange_counts,
+                    exchange,
+                    (run, queues),
+                    link,
+                    &cx.replica.topology,
+                );
                 if self.transaction.is_some() {
                     commit_receipts += shards;
                     return Some(ReceiptId(0));

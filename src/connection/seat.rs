@@ -58,9 +58,13 @@ impl Connection {
             Wish::Connection => {
                 self.link.output.method(0, &ConnectionOpenOk {});
                 self.enter(State::Open);
+                cx.counters.connections_opened += 1;
                 self.take_seat_if_limited(cx);
             }
-            Wish::Channel(number) => self.add_channel(number),
+            Wish::Channel(number) => {
+                cx.counters.channels_opened += 1;
+                self.add_channel(number);
+            }
         }
     }
 

@@ -54,6 +54,7 @@ impl Channel {
             if let Some((queue, last)) =
                 self.settling.replace((queue, Settlement { consumer, stretch, outcome }))
             {
+                last.count(&mut self.counts);
                 cx.post.to_queue(queue, ToQueue::Settle(self.addr, last));
             }
         })
@@ -61,6 +62,7 @@ impl Channel {
 
     pub(super) fn send_settlements(&mut self, cx: &mut Context) {
         if let Some((queue, last)) = self.settling.take() {
+            last.count(&mut self.counts);
             cx.post.to_queue(queue, ToQueue::Settle(self.addr, last));
             self.grant(cx);
         }

@@ -104,6 +104,14 @@ impl Consumers {
         self.all.is_empty()
     }
 
+    pub(super) fn has_had_any(&self) -> bool {
+        self.next_serial > 0
+    }
+
+    pub(super) fn single_active(&self) -> Option<ConsumerAddr> {
+        self.single_active.as_ref()?.active
+    }
+
     pub(super) fn iter_mut(&mut self) -> impl Iterator<Item = (&ConsumerAddr, &mut Consumer)> {
         self.all.iter_mut()
     }

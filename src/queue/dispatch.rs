@@ -6,7 +6,8 @@ use super::order::Head;
 use super::{Context, Queue};
 use crate::amqp::Value;
 use crate::ids::ChannelAddr;
-use crate::letter::{Answer, Delivery, ToChannel};
+use crate::letter::{Answer, Delivery, ToChannel, count_get};
+use crate::stats::Event;
 use crate::topology::QueueKind;
 
 impl Queue {
@@ -23,6 +24,8 @@ impl Queue {
                 let holder = (!no_ack).then_some(addr.channel);
                 let delivery = self.take(head, share, window_bytes, holder, cx);
                 self.consumers.get(addr).charge(delivery.run.count(), delivery.run.frames().len());
+                let event = if no_ack { Event::DeliverNoAck } else { Event::Deliver };
+                self.counts.delivered(event, delivery.run.count(), delivery.redelivered);
                 cx.post.to_channel(addr.channel, ToChannel::Deliver(addr.id, delivery));
             }
             self.consumers.end_turn(addr);
@@ -37,6 +40,7 @@ impl Queue {
             let holder = (!no_ack).then_some(channel);
             let delivery = head.map(|head| self.take(head, 1, usize::MAX, holder, cx));
             self.gets.pop_front();
+            count_get(&mut self.counts, delivery.as_ref(), no_ack);
             cx.post.answer(channel, Answer::Got { delivery, remaining: self.lanes.ready_count() });
         }
     }

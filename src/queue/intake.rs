@@ -5,6 +5,7 @@ use super::{Context, Queue, Reason, State};
 use crate::letter::Stretch;
 use crate::message::Run;
 use crate::ranges::Ranges;
+use crate::stats::Event;
 use crate::store::Lease;
 use crate::topology::{Overflow, QueueKind};
 
@@ -18,6 +19,7 @@ impl Queue {
         refused: &mut Ranges,
         cx: &mut Context,
     ) -> bool {
+        self.counts[Event::Publish] += u64::from(run.count());
         match self.state {
             State::Open if self.settings().deduplication.is_some() => {
                 self.admit_unseen(run.clone(), lease, refused, cx);

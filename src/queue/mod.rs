@@ -13,6 +13,7 @@ mod leave;
 mod length;
 mod order;
 mod questions;
+mod report;
 mod retry;
 mod returns;
 mod single_active;
@@ -30,6 +31,7 @@ use crate::config::{QUEUE_TURN_BYTES, QUEUE_TURN_STEPS};
 use crate::ids::{ChannelAddr, LaneId, QueueId, ShardId};
 use crate::letter::{Answer, Letter, Request, ToCatalog, ToChannel, ToQueue};
 use crate::post::Post;
+use crate::stats::Counts;
 use crate::store::{Store, Ticket};
 use crate::topology::{QueueDef, QueueKind, QueueSettings};
 
@@ -105,6 +107,7 @@ pub struct Queue {
     gets: VecDeque<(ChannelAddr, bool)>,
     dead_letters: DeadLetters,
     retries: Retries,
+    counts: Counts,
     /// When it was last declared, polled or left by a consumer.
     used_ms: u64,
     /// When something next happens by the clock alone.
@@ -120,6 +123,7 @@ impl Queue {
             gets: VecDeque::new(),
             dead_letters: DeadLetters::default(),
             retries: Retries::default(),
+            counts: Counts::default(),
             used_ms: now_ms,
             deadline_ms: None,
             def,

@@ -14,6 +14,7 @@ impl Queue {
         settlement: Settlement,
         cx: &mut Context,
     ) {
+        settlement.count(&mut self.counts);
         let Settlement { consumer, stretch, outcome } = settlement;
         if let Some(id) = consumer {
             self.consumers.update(ConsumerAddr { channel, id }, |it| it.unacked -= stretch.count());

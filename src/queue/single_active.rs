@@ -10,7 +10,7 @@ pub(super) struct SingleActive {
     /// Whether a higher priority takes over at once, as on a quorum queue, or only at a vacancy.
     preempts: bool,
     candidates: BTreeMap<(Reverse<i64>, u64), ConsumerAddr>,
-    active: Option<ConsumerAddr>,
+    pub active: Option<ConsumerAddr>,
 }
 
 impl SingleActive {

@@ -4,6 +4,7 @@ use super::{Context, Queue};
 use crate::amqp::{TableBuf, Value};
 use crate::letter::{Delivery, ToChannel};
 use crate::message::{Message, Run, Traits};
+use crate::stats::Event;
 use crate::store::{LogKey, Store};
 use crate::topology::{ConsumerArguments, StreamFilter, StreamOffset};
 
@@ -98,6 +99,8 @@ impl Queue {
                 cx.turn.spend(run.frames().len());
                 if let Some(run) = reader.read(&run) {
                     consumer.charge(run.count(), run.frames().len());
+                    let event = if consumer.no_ack { Event::DeliverNoAck } else { Event::Deliver };
+                    self.counts.delivered(event, run.count(), false);
                     let delivery = Delivery {
                         queue: self.def.addr(),
                         lane: key.lane,

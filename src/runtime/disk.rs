@@ -5,6 +5,7 @@ use std::collections::VecDeque;
 use std::io;
 use std::rc::Rc;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use glommio::channels::local_channel::{self, LocalReceiver, LocalSender};
@@ -24,6 +25,8 @@ struct Shared {
     /// The one used last is at the back.
     open: RefCell<VecDeque<(FileName, Rc<BufferedFile>)>>,
     done: RefCell<Vec<(Purpose, io::Result<Bytes>)>>,
+    /// How long each sync of the journal has taken, since the last report.
+    syncs: RefCell<Vec<Duration>>,
 }
 
 pub(super) struct Disk {
@@ -35,7 +38,12 @@ pub(super) struct Disk {
 
 impl Disk {
     pub(super) fn new(folder: Arc<DataFolder>) -> Self {
-        let shared = Rc::new(Shared { folder, open: RefCell::default(), done: RefCell::default() });
+        let shared = Rc::new(Shared {
+            folder,
+            open: RefCell::default(),
+            done: RefCell::default(),
+            syncs: RefCell::default(),
+        });
         let tracks = std::array::from_fn(|_| {
             let (sender, jobs) = local_channel::new_unbounded();
             glommio::spawn_local(shared.clone().work(jobs)).detach();
@@ -59,6 +67,7 @@ impl Disk {
         for (purpose, outcome) in self.shared.done.take() {
             shard.complete(purpose, outcome);
         }
+        self.shared.syncs.borrow_mut().drain(..).for_each(|took| shard.note_sync(took));
         shard.set_free_disk(self.shared.folder.free_bytes());
     }
 }
@@ -68,7 +77,12 @@ impl Shared {
         while let Some(Job { steps, purpose }) = jobs.recv().await {
             let mut outcome = Ok(Bytes::new());
             for step in &steps {
+                let start = Instant::now();
                 outcome = self.take(step).await;
+                if matches!(step, Step::Sync(file) if file.kind == crate::store::FileKind::Journal)
+                {
+                    self.syncs.borrow_mut().push(start.elapsed());
+                }
                 let is_journal = matches!(step, Step::Write { file, .. } if file.kind == crate::store::FileKind::Journal);
                 if is_journal
                     && outcome.as_ref().is_err_and(|error| self.folder.spend_reserve_on(error))

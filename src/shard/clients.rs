@@ -7,9 +7,10 @@ use slab::Slab;
 
 use super::read_buffers::ReadBuffers;
 use super::{Driver, Shard};
-use crate::config::{KIB, SOCKET_BATCH_BYTES};
+use crate::config::{KIB, REPORT_ROWS, SOCKET_BATCH_BYTES};
 use crate::connection::{Connection, Context, Pause, Peer, Scratch, Socket};
 use crate::ids::{ConnectionAddr, Name};
+use crate::stats::ConnectionReport;
 
 /// While publishes are not being taken, what is read may have to wait in its connection.
 const GATED_READ_BYTES: usize = 4 * KIB;
@@ -22,6 +23,8 @@ struct Client {
     is_waiting: bool,
     /// Whether the driver has seen it want no input.
     is_deaf: bool,
+    read_bytes: u64,
+    written_bytes: u64,
 }
 
 #[derive(Default)]
@@ -69,16 +72,39 @@ impl Clients {
         self.slots.iter().map(|(_, client)| client.connection.addr()).collect()
     }
 
+    pub(super) fn connections(&self) -> impl Iterator<Item = &Connection> {
+        self.slots.iter().map(|(_, client)| &client.connection)
+    }
+
+    pub(super) fn reports(&self, from_slot: u32, cx: &Context) -> Vec<ConnectionReport> {
+        let (mut reports, mut rows) = (Vec::new(), 0);
+        let clients =
+            (from_slot as usize..self.slots.capacity()).filter_map(|it| self.slots.get(it));
+        for report in
+            clients.filter_map(|it| it.connection.report([it.read_bytes, it.written_bytes], cx))
+        {
+            rows += 1 + report.channels.iter().map(|it| 1 + it.consumers.len()).sum::<usize>();
+            reports.push(report);
+            if rows >= REPORT_ROWS {
+                break;
+            }
+        }
+        reports
+    }
+
     pub(super) fn touch_all(&mut self) {
         self.addrs().into_iter().for_each(|addr| _ = self.touch(addr));
     }
 }
 
-struct DriverSocket<'a, D>(&'a mut D, ConnectionAddr);
+/// It counts the bytes that it takes.
+struct DriverSocket<'a, D>(&'a mut D, ConnectionAddr, &'a mut u64);
 
 impl<D: Driver> Socket for DriverSocket<'_, D> {
     fn write(&mut self, slices: &[IoSlice]) -> usize {
-        self.0.write(self.1, slices)
+        let taken = self.0.write(self.1, slices);
+        *self.2 += taken as u64;
+        taken
     }
 }
 
@@ -100,6 +126,8 @@ impl Shard {
                 will_flush: false,
                 is_waiting: false,
                 is_deaf: false,
+                read_bytes: 0,
+                written_bytes: 0,
             }
             .into(),
         );
@@ -142,6 +170,7 @@ impl Shard {
         let cause = match self.clients.buffers.fill(client.connection.unparsed(), limit_bytes, read)
         {
             Ok(input) if input.bytes.len() > kept_bytes => {
+                client.read_bytes += (input.bytes.len() - kept_bytes) as u64;
                 client.connection.receive(&input, &mut self.cx);
                 self.clients.touch(addr);
                 return;
@@ -221,7 +250,11 @@ impl Shard {
             let Some(client) = find(&mut clients.slots, addr) else { continue };
             let connection = &mut client.connection;
             client.will_flush = false;
-            connection.flush(&mut DriverSocket(driver, addr), &mut clients.scratch, &mut self.cx);
+            connection.flush(
+                &mut DriverSocket(driver, addr, &mut client.written_bytes),
+                &mut clients.scratch,
+                &mut self.cx,
+            );
             if connection.is_done() {
                 clients.slots.remove(addr.slot as usize);
                 driver.close(addr);

@@ -9,7 +9,7 @@ use crate::config::Budget;
 use crate::connection::routing_keys;
 use crate::ids::QueueId;
 use crate::letter::{Publisher, Receipt, ReceiptId, Stretch};
-use crate::message::{Message, Traits};
+use crate::message::{Message, Run, Traits};
 use crate::queue::{Cause, Forward};
 use crate::ranges::Ranges;
 use crate::sorter::{Frames, Input, Numbers, numbers_at};
@@ -98,7 +98,7 @@ impl Shard {
                 receipts: 0,
             });
             let publisher = Publisher::Forwarder(self.cx.post.shard());
-            let mut launch = |numbers, shards| {
+            let mut launch = |numbers, shards, _: (&Run, usize)| {
                 transfers[transfer].receipts += shards;
                 Some(ReceiptId(flights.insert(Flight { transfer, numbers, shards })))
             };

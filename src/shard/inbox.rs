@@ -74,6 +74,7 @@ impl Shard {
         self.cx.replica.apply(change);
         self.apply_to_queues(change);
         match change {
+            Change::Remove(Entity::Exchange(def)) => _ = self.cx.exchange_counts.remove(&def.id),
             Change::Remove(Entity::User(_) | Entity::Vhost(_)) => {
                 self.visit_clients(Connection::close_if_orphaned)
             }

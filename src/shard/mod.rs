@@ -9,6 +9,7 @@ mod clients;
 mod death;
 mod forwarder;
 mod inbox;
+mod inquiry;
 mod queues;
 mod read_buffers;
 mod stop;
@@ -100,6 +101,8 @@ impl Shard {
                 sorter: Default::default(),
                 entropy: Entropy::new(seed),
                 gauges: Gauges::default(),
+                counters: Default::default(),
+                exchange_counts: Default::default(),
             },
         };
         topology.iter().for_each(|change| shard.apply(change));
@@ -213,6 +216,7 @@ impl Shard {
                     connection.seated(outcome, &mut self.cx);
                 }
             }
+            ToShard::Inquiry(inquiry) => self.answer_inquiry(inquiry),
             ToShard::Edited(slip, outcome) => slip.send(outcome),
             ToShard::Checkpointed => {
                 self.checkpointed_shards += 1;
@@ -235,6 +239,8 @@ impl Shard {
         }
         let version = self.inbox.version_in_use();
         for (shard, letters) in self.cx.post.take_batches() {
+            self.cx.counters.batches_sent += 1;
+            self.cx.counters.letters_sent += letters.len() as u64;
             driver.send(shard, Mail::Letters { version, letters });
         }
         if !self.cx.post.catalog.is_empty() {

@@ -3,9 +3,12 @@
 use std::collections::{BTreeSet, VecDeque};
 
 use super::Shard;
+use crate::config::REPORT_ROWS;
 use crate::ids::{IdMap, QueueId};
 use crate::letter::{Answer, Question, ToChannel, ToQueue};
 use crate::queue::{self, Queue, Turn};
+use crate::stats::QueueReport;
+use crate::store::Store;
 use crate::topology::{Change, Entity};
 
 struct Slot {
@@ -15,6 +18,7 @@ struct Slot {
     is_touched: bool,
     /// Whether it is in `unfinished`, or among those that wait for the forwarder.
     is_parked: bool,
+    is_unreported: bool,
 }
 
 #[derive(Default)]
@@ -26,6 +30,8 @@ pub(super) struct Queues {
     unfinished: Vec<QueueId>,
     awaiting_room: Vec<QueueId>,
     timers: BTreeSet<(u64, QueueId)>,
+    /// They have acted since their last report, so an idle queue costs a scrape nothing.
+    unreported: BTreeSet<QueueId>,
 }
 
 impl Queues {
@@ -45,6 +51,20 @@ impl Queues {
         {
             self.touched.push_back(id);
         }
+    }
+
+    pub(super) fn take_reports(
+        &mut self,
+        from: QueueId,
+        store: &Store,
+    ) -> Vec<(QueueId, QueueReport)> {
+        let ids = self.unreported.extract_if(from.., |_| true).take(REPORT_ROWS);
+        let reports = ids.map(|id| {
+            let slot = self.slots.get_mut(&id).expect("a queue leaves the set when it goes");
+            slot.is_unreported = false;
+            (id, slot.queue.report(store))
+        });
+        reports.collect()
     }
 
     /// The forwarder has room again.
@@ -73,6 +93,10 @@ impl Shard {
             turn: if slot.is_parked { Turn::spent() } else { Turn::default() },
         };
         let outcome = act(&mut slot.queue, &mut cx);
+        if !slot.is_unreported && slot.queue.has_been_used() {
+            slot.is_unreported = true;
+            self.queues.unreported.insert(id);
+        }
         if (cx.turn.ran_out || cx.turn.awaits_room)
             && !std::mem::replace(&mut slot.is_parked, cx.turn.ran_out)
         {
@@ -148,10 +172,18 @@ impl Shard {
     pub(super) fn apply_to_queues(&mut self, change: &Change) {
         match change {
             Change::Add(Entity::Queue(def)) if def.shard == self.cx.post.shard() => {
+                self.cx.counters.queues_created += u64::from(def.holds_for.is_none());
                 let queue = Queue::new(def.clone(), self.cx.now_ms);
                 self.queues.slots.insert(
                     def.id,
-                    Slot { queue, timer_ms: None, is_touched: false, is_parked: false }.into(),
+                    Slot {
+                        queue,
+                        timer_ms: None,
+                        is_touched: false,
+                        is_parked: false,
+                        is_unreported: false,
+                    }
+                    .into(),
                 );
                 self.queues.touch(def.id);
             }
@@ -160,7 +192,9 @@ impl Shard {
                 self.queues.touch(def.id);
             }
             Change::Remove(Entity::Queue(def)) => {
-                self.with_queue(def.id, Queue::remove);
+                let is_ours = self.with_queue(def.id, Queue::remove).is_some();
+                self.cx.counters.queues_deleted += u64::from(is_ours && def.holds_for.is_none());
+                self.queues.unreported.remove(&def.id);
                 if let Some(at_ms) =
                     self.queues.slots.remove(&def.id).and_then(|slot| slot.timer_ms)
                 {

@@ -132,6 +132,8 @@ impl QueueDef {
     pub fn check_new(&self, server_named: bool) -> Result<(), Exception> {
         let refuse = |reason| Err(ReplyCode::PreconditionFailed.because(reason));
         let (resource, kind) = (self.resource(), self.kind.name());
+        // The vhost may have given it another type than it was declared with.
+        arguments::check(of_kind(QUEUE_ARGUMENTS, self.kind), self.arguments.as_table(), resource)?;
         if self.kind != QueueKind::Classic {
             if server_named {
                 return refuse(format!(

@@ -1,0 +1,56 @@
+//! Answering the admin thread. A list comes a slice at a time, and the next is asked for only
+//! when the last has arrived, so clients are served in between.
+
+use std::time::Duration;
+
+use super::Shard;
+use crate::amqp::ReplyCode;
+use crate::letter::Inquiry;
+use crate::stats::{Changes, SYNC_BOUNDS_MICROS, ShardReport};
+
+impl Shard {
+    /// The driver gives this for each sync of the journal.
+    pub fn note_sync(&mut self, took: Duration) {
+        self.cx.counters.syncs.add(&SYNC_BOUNDS_MICROS, 1, took.as_micros() as u64);
+    }
+
+    pub(super) fn answer_inquiry(&mut self, inquiry: Inquiry) {
+        match inquiry {
+            Inquiry::Totals(slip) => slip.send(self.totals()),
+            Inquiry::Changes(from, slip) => slip.send(Changes {
+                queues: self.queues.take_reports(from, &self.store),
+                exchanges: std::mem::take(&mut self.cx.exchange_counts),
+            }),
+            Inquiry::Connections(from_slot, slip) => {
+                slip.send(self.clients.reports(from_slot, &self.cx))
+            }
+            Inquiry::Close { connection, reason, done } => {
+                if let Some(connection) = self.clients.touch(connection) {
+                    connection.close(ReplyCode::ConnectionForced.because(reason), &mut self.cx);
+                }
+                done.send(());
+            }
+        }
+    }
+
+    /// It visits each channel, as every tick does, and no queue.
+    fn totals(&self) -> ShardReport {
+        let gauges = &self.cx.gauges;
+        let mut totals = ShardReport {
+            counters: self.cx.counters.clone(),
+            consumers: gauges.consumers as u64,
+            dropped_replies: self.clients.dropped_replies,
+            dropped_dead_letters: self.forwarder.dropped,
+            memory: [
+                ("messages", self.store.held_bytes()),
+                ("publishing", gauges.publishing_bytes),
+                ("staging", gauges.staged_bytes),
+                ("tracking", gauges.tracking_bytes),
+            ],
+            is_disk_full: gauges.full_disks > 0,
+            ..ShardReport::default()
+        };
+        self.clients.connections().for_each(|connection| connection.add_to(&mut totals));
+        totals
+    }
+}

@@ -1,0 +1,191 @@
+//! What a shard counts, and the reports in which it tells the admin thread. Every counter is a
+//! plain integer of its owner's, raised once for a run.
+
+use std::ops::{AddAssign, Index, IndexMut};
+use std::time::Duration;
+
+use crate::amqp::TableBuf;
+use crate::ids::{ChannelAddr, ConnectionAddr, ConsumerAddr, ExchangeId, IdMap, Name, QueueId};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Event {
+    Publish,
+    /// Published on a channel in confirm mode.
+    PublishToConfirm,
+    /// Answered with an ack or a nack.
+    Confirm,
+    /// A copy sent to a queue.
+    Route,
+    ReturnUnroutable,
+    DropUnroutable,
+    Deliver,
+    DeliverNoAck,
+    Get,
+    GetNoAck,
+    GetEmpty,
+    Redeliver,
+    Ack,
+    /// Rejected or requeued.
+    Reject,
+}
+
+pub const EVENTS: usize = Event::Reject as usize + 1;
+
+/// Messages, by what happened to them.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Counts(pub [u64; EVENTS]);
+
+impl Counts {
+    /// `event` is one of the four ways in which a message leaves.
+    #[inline]
+    pub fn delivered(&mut self, event: Event, count: u32, redelivered: bool) {
+        self[event] += u64::from(count);
+        if redelivered {
+            self[Event::Redeliver] += u64::from(count);
+        }
+    }
+}
+
+impl Index<Event> for Counts {
+    type Output = u64;
+
+    fn index(&self, event: Event) -> &u64 {
+        &self.0[event as usize]
+    }
+}
+
+impl IndexMut<Event> for Counts {
+    #[inline]
+    fn index_mut(&mut self, event: Event) -> &mut u64 {
+        &mut self.0[event as usize]
+    }
+}
+
+impl AddAssign for Counts {
+    fn add_assign(&mut self, other: Self) {
+        self.0.iter_mut().zip(other.0).for_each(|(sum, more)| *sum += more);
+    }
+}
+
+/// RabbitMQ's bounds for the size of a body.
+pub const SIZE_BOUNDS_BYTES: [u64; 8] =
+    [100, 1000, 10_000, 100_000, 1_000_000, 10_000_000, 50_000_000, 100_000_000];
+pub const SYNC_BOUNDS_MICROS: [u64; 8] = [100, 300, 1000, 3000, 10_000, 30_000, 100_000, 1_000_000];
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Histogram {
+    /// One for each bound, and one for all above.
+    pub buckets: [u64; 9],
+    pub sum: u64,
+}
+
+impl Histogram {
+    /// Counts `count` values that add up to `sum`, each as their mean.
+    #[inline]
+    pub fn add(&mut self, bounds: &[u64; 8], count: u64, sum: u64) {
+        self.buckets[bounds.iter().take_while(|&&bound| bound * count < sum).count()] += count;
+        self.sum += sum;
+    }
+}
+
+/// Since the shard started.
+#[derive(Clone, Debug, Default)]
+pub struct Counters {
+    /// In a shard, of the channels that have ended. In its report, of all.
+    pub messages: Counts,
+    pub sizes: Histogram,
+    pub syncs: Histogram,
+    pub connections_opened: u64,
+    pub channels_opened: u64,
+    pub queues_declared: u64,
+    pub queues_created: u64,
+    pub queues_deleted: u64,
+    /// To other shards.
+    pub letters_sent: u64,
+    pub batches_sent: u64,
+}
+
+/// The messages published to each exchange, and the copies that went to queues, since the last report.
+pub type ExchangeCounts = IdMap<ExchangeId, [u64; 2]>;
+
+#[derive(Clone, Debug, Default)]
+pub struct ShardReport {
+    pub counters: Counters,
+    pub connections: u64,
+    pub channels: u64,
+    pub publishers: u64,
+    pub consumers: u64,
+    pub dropped_replies: u64,
+    pub dropped_dead_letters: u64,
+    /// Bytes, by what holds them.
+    pub memory: [(&'static str, usize); 4],
+    pub is_disk_full: bool,
+    /// Only the shard's driver can know this.
+    pub busy: Duration,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct QueueReport {
+    pub ready: u64,
+    pub ready_bytes: u64,
+    pub unacked: u64,
+    pub unacked_bytes: u64,
+    /// Waiting for a retry, or on their way to a dead-letter exchange.
+    pub delayed: u64,
+    pub persistent: u64,
+    pub consumers: u64,
+    /// Of a queue with a single active consumer.
+    pub active_consumer: Option<ConsumerAddr>,
+    pub is_damaged: bool,
+    pub counts: Counts,
+}
+
+/// Some of what has changed since it was last reported.
+#[derive(Debug, Default)]
+pub struct Changes {
+    pub queues: Vec<(QueueId, QueueReport)>,
+    pub exchanges: ExchangeCounts,
+}
+
+#[derive(Debug)]
+pub struct ConnectionReport {
+    pub addr: ConnectionAddr,
+    pub peer: crate::connection::Peer,
+    pub user: Name,
+    pub vhost: Name,
+    pub mechanism: Name,
+    pub client_properties: TableBuf,
+    pub since_ms: u64,
+    pub frame_max: usize,
+    pub channel_max: u16,
+    pub heartbeat_seconds: u64,
+    /// RabbitMQ's word: `running`, `flow`, `blocking` or `blocked`.
+    pub state: &'static str,
+    /// Read and written.
+    pub bytes: [u64; 2],
+    pub channels: Vec<ChannelReport>,
+}
+
+#[derive(Debug)]
+pub struct ChannelReport {
+    pub addr: ChannelAddr,
+    pub confirms: bool,
+    pub is_transactional: bool,
+    pub prefetch: u16,
+    pub shared_prefetch: u16,
+    pub counts: Counts,
+    pub consumers: Vec<ConsumerReport>,
+}
+
+#[derive(Debug)]
+pub struct ConsumerReport {
+    pub addr: ConsumerAddr,
+    pub tag: Name,
+    pub queue: QueueId,
+    pub queue_name: Name,
+    pub no_ack: bool,
+    pub exclusive: bool,
+    pub prefetch: u16,
+    pub timeout_ms: u64,
+    pub arguments: TableBuf,
+}
