@@ -156,6 +156,5 @@ impl Shard {
 
     pub(super) fn credit_forwarder(&mut self, bytes: usize) {
         self.forwarder.sent_bytes -= bytes;
-        self.queues.note_room();
     }
 }

@@ -148,7 +148,7 @@ impl Shard {
     pub fn deadline_ms(&self) -> u64 {
         let is_busy = !self.cx.post.local.is_empty()
             || self.inbox.has_work()
-            || self.queues.has_work()
+            || self.has_queue_work()
             || self.clients.has_touched()
             || self.can_resume_waiting()
             || self.can_admit()

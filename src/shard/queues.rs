@@ -16,8 +16,9 @@ struct Slot {
     /// Its entry in `timers`.
     timer_ms: Option<u64>,
     is_touched: bool,
-    /// Whether it is in `unfinished`, or among those that wait for the forwarder.
+    /// Whether it is in `unfinished`, and in `awaiting_room`.
     is_parked: bool,
+    awaits_room: bool,
     is_unreported: bool,
 }
 
@@ -28,17 +29,14 @@ pub(super) struct Queues {
     touched: VecDeque<QueueId>,
     /// They used up their allowance, and go on in the next turn.
     unfinished: Vec<QueueId>,
-    awaiting_room: Vec<QueueId>,
+    /// They have messages for the forwarder, which had no room for them.
+    awaiting_room: VecDeque<QueueId>,
     timers: BTreeSet<(u64, QueueId)>,
     /// They have acted since their last report, so an idle queue costs a scrape nothing.
     unreported: BTreeSet<QueueId>,
 }
 
 impl Queues {
-    pub(super) fn has_work(&self) -> bool {
-        !self.touched.is_empty() || !self.unfinished.is_empty()
-    }
-
     pub(super) fn deadline_ms(&self) -> Option<u64> {
         self.timers.first().map(|&(at_ms, _)| at_ms)
     }
@@ -66,11 +64,6 @@ impl Queues {
         });
         reports.collect()
     }
-
-    /// The forwarder has room again.
-    pub(super) fn note_room(&mut self) {
-        self.unfinished.append(&mut self.awaiting_room);
-    }
 }
 
 impl Shard {
@@ -97,14 +90,11 @@ impl Shard {
             slot.is_unreported = true;
             self.queues.unreported.insert(id);
         }
-        if (cx.turn.ran_out || cx.turn.awaits_room)
-            && !std::mem::replace(&mut slot.is_parked, cx.turn.ran_out)
-        {
-            if cx.turn.ran_out {
-                self.queues.unfinished.push(id);
-            } else if !self.queues.awaiting_room.contains(&id) {
-                self.queues.awaiting_room.push(id);
-            }
+        if cx.turn.ran_out && !std::mem::replace(&mut slot.is_parked, true) {
+            self.queues.unfinished.push(id);
+        }
+        if cx.turn.awaits_room && !std::mem::replace(&mut slot.awaits_room, true) {
+            self.queues.awaiting_room.push_back(id);
         }
         // A timer that is too early costs one idle visit, which is cheaper than moving it each time.
         if let Some(at_ms) =
@@ -140,8 +130,25 @@ impl Shard {
         }
     }
 
-    /// Returns false if no queue was touched.
+    fn can_forward_more(&self) -> bool {
+        !self.queues.awaiting_room.is_empty() && self.forwarder.room_bytes(&self.cx.budget) > 0
+    }
+
+    pub(super) fn has_queue_work(&self) -> bool {
+        !self.queues.touched.is_empty()
+            || !self.queues.unfinished.is_empty()
+            || self.can_forward_more()
+    }
+
+    /// Returns false if no queue had anything to do.
     pub(super) fn advance_next_queue(&mut self) -> bool {
+        if self.can_forward_more()
+            && let Some(id) = self.queues.awaiting_room.pop_front()
+        {
+            self.queues.slots.entry(id).and_modify(|slot| slot.awaits_room = false);
+            self.with_queue(id, Queue::advance);
+            return true;
+        }
         let Some(id) = self.queues.touched.pop_front() else { return false };
         if let Some(slot) = self.queues.slots.get_mut(&id) {
             slot.is_touched = false;
@@ -181,6 +188,7 @@ impl Shard {
                         timer_ms: None,
                         is_touched: false,
                         is_parked: false,
+                        awaits_room: false,
                         is_unreported: false,
                     }
                     .into(),
