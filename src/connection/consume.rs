@@ -2,9 +2,10 @@
 
 use hashbrown::HashMap;
 
-use super::channel::{Channel, Then, wire_count};
+use super::channel::Channel;
 use super::declare::refuse_stream;
 use super::unacked::Origin;
+use super::waiting::{Then, wire_count};
 use super::writer::Deliver;
 use super::{Context, Gauges, Link, reply_to};
 use crate::amqp::method::*;

@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use super::channel::{Channel, Then, wire_count};
+use super::channel::Channel;
+use super::waiting::{Then, wire_count};
 use super::{Context, Link, reply_to};
 use crate::amqp::method::*;
 use crate::amqp::{Exception, Method, ReplyCode, Value};

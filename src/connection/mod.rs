@@ -9,6 +9,7 @@ mod declare;
 mod flow;
 mod handshake;
 mod heartbeat;
+mod methods;
 mod output;
 mod prefetch;
 mod publish;
@@ -19,6 +20,7 @@ mod settle;
 mod staging;
 mod transaction;
 mod unacked;
+mod waiting;
 mod writer;
 
 use std::net::SocketAddr;

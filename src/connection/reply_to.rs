@@ -3,8 +3,9 @@
 use base64::Engine;
 use base64::prelude::BASE64_URL_SAFE_NO_PAD;
 
-use super::channel::{Channel, Then};
+use super::channel::Channel;
 use super::declare::Declaring;
+use super::waiting::Then;
 use super::writer::Deliver;
 use super::{Context, Link};
 use crate::amqp::method::{BasicConsume, BasicConsumeOk};

@@ -4,9 +4,10 @@
 
 use std::ops::Range;
 
-use super::channel::{Channel, Then};
+use super::channel::Channel;
 use super::publish::Fate;
 use super::unacked::{Action, Tags};
+use super::waiting::Then;
 use super::{Context, Link};
 use crate::amqp::method::{TxRollbackOk, TxSelectOk};
 use crate::amqp::{Exception, ReplyCode};

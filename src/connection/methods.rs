@@ -1,0 +1,179 @@
+//! The frames of an open channel, and which part of it each method goes to.
+
+use super::channel::{Channel, State};
+use super::waiting::Then;
+use super::{Context, Fault, Link, unexpected_frame};
+use crate::amqp::frame::{self, Frame};
+use crate::amqp::method::*;
+use crate::amqp::{Exception, Method, MethodId, ReplyCode};
+use crate::config::UNSENT_REPLIES_MAX_BYTES;
+use crate::connection::Pause;
+use crate::letter::Outcome;
+use crate::sorter::Input;
+
+impl Channel {
+    /// Acts on the frames from `at` that are this channel's, as far as it can.
+    pub(super) fn receive(
+        &mut self,
+        input: &Input,
+        at: &mut usize,
+        link: &mut Link,
+        cx: &mut Context,
+    ) -> Result<(), Fault> {
+        let outcome = self.frames(input, at, link, cx);
+        self.send_gathered(input, link, cx);
+        outcome.or_else(|exception| self.fail(exception, link, cx))
+    }
+
+    fn frames(
+        &mut self,
+        input: &Input,
+        at: &mut usize,
+        link: &mut Link,
+        cx: &mut Context,
+    ) -> Result<(), Exception> {
+        // A frame that cannot be delimited is left for the connection to refuse.
+        while let Ok(Some(frame)) = Frame::parse(&input.bytes[*at..], link.session.frame_max)
+            && frame.channel == self.addr.number
+            && self.state != State::Closed
+            && link.output.unsent_reply_bytes() <= UNSENT_REPLIES_MAX_BYTES
+        {
+            if self.waiting.is_some() {
+                link.flow.pause = Some(Pause::Answer);
+                break;
+            }
+            let before = *at;
+            if self.state == State::Closing {
+                *at += frame.wire_bytes();
+                self.closing_frame(frame, link);
+            } else if self.publishing.is_assembling() {
+                self.method = BasicPublish::ID;
+                self.assemble(frame, at, link, cx)?;
+            } else {
+                self.frame(frame, input, at, link, cx)?;
+            }
+            if *at == before || link.flow.pause.is_some() {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn frame(
+        &mut self,
+        frame: Frame,
+        input: &Input,
+        at: &mut usize,
+        link: &mut Link,
+        cx: &mut Context,
+    ) -> Result<(), Exception> {
+        let start = std::mem::replace(at, *at + frame.wire_bytes());
+        self.method = MethodId::default();
+        let fields;
+        (self.method, fields) = match frame.kind {
+            frame::METHOD => MethodId::split(frame.payload)?,
+            frame::HEADER | frame::BODY => {
+                let reason = "expected method frame, got non method frame instead";
+                return Err(ReplyCode::UnexpectedFrame.because(reason));
+            }
+            _ => return Err(unexpected_frame(frame)),
+        };
+        // The two methods that come by the million go round the table of all methods.
+        match self.method {
+            BasicPublish::ID => {
+                *at = start;
+                self.publishes(input, at, link, cx)
+            }
+            BasicAck::ID => {
+                let BasicAck { delivery_tag, multiple } = BasicAck::decode(fields)?;
+                self.settle(delivery_tag, multiple, Outcome::Ack, cx)
+            }
+            _ => self.method(Method::decode(frame.payload)?, input, link, cx),
+        }
+    }
+
+    fn method(
+        &mut self,
+        method: Method,
+        input: &Input,
+        link: &mut Link,
+        cx: &mut Context,
+    ) -> Result<(), Exception> {
+        let number = self.addr.number;
+        let rejected =
+            |requeue, failed| if requeue { Outcome::Requeue { failed } } else { Outcome::Discard };
+        match method {
+            Method::BasicNack(it) => {
+                return self.settle(it.delivery_tag, it.multiple, rejected(it.requeue, false), cx);
+            }
+            Method::BasicReject(it) => {
+                return self.settle(it.delivery_tag, false, rejected(it.requeue, true), cx);
+            }
+            // Any other request must travel behind the publishes and settlements before it.
+            _ => self.send_gathered(input, link, cx),
+        }
+        match method {
+            Method::ExchangeDeclare(it) => self.declare_exchange(it, link, cx)?,
+            Method::ExchangeDelete(it) => self.delete_exchange(it, link, cx)?,
+            Method::ExchangeBind(_)
+            | Method::ExchangeUnbind(_)
+            | Method::QueueBind(_)
+            | Method::QueueUnbind(_) => {
+                self.rebind(method, link, cx)?;
+            }
+            Method::QueueDeclare(it) => self.declare_queue(it, link, cx)?,
+            Method::QueuePurge(it) => self.purge(it, link, cx)?,
+            Method::QueueDelete(it) => self.delete_queue(it, link, cx)?,
+            Method::BasicQos(it) => self.qos(it, link, cx)?,
+            Method::BasicConsume(it) => self.consume(it, link, cx)?,
+            Method::BasicCancel(it) => self.cancel(it, link, cx),
+            Method::BasicGet(it) => self.get(it, link, cx)?,
+            Method::BasicRecoverAsync(it) => self.recover(it.requeue, cx)?,
+            Method::BasicRecover(it) => {
+                self.recover(it.requeue, cx)?;
+                link.output.method(number, &BasicRecoverOk {});
+            }
+            Method::ConfirmSelect(it) => self.select_confirms(it, link)?,
+            Method::TxSelect(_) => self.select_transactions(link)?,
+            Method::TxCommit(_) => self.commit(link, cx)?,
+            Method::TxRollback(_) => self.roll_back(link, cx)?,
+            Method::ChannelFlow(ChannelFlow { active: true }) => {
+                link.output.method(number, &ChannelFlowOk { active: true });
+            }
+            Method::ChannelFlow(_) => return Err(ReplyCode::NotImplemented.because("active=false")),
+            Method::AccessRequest(_) => link.output.method(number, &AccessRequestOk { ticket: 1 }),
+            // Some clients answer the broker's own cancel, though it asks for no answer.
+            Method::BasicCancelOk(_) => {}
+            Method::ChannelClose(_) => {
+                self.close(Then::reply(self.addr, &ChannelCloseOk {}, false), link, cx)
+            }
+            Method::ChannelOpen(_) => {
+                return Err(ReplyCode::ChannelError.because("second 'channel.open' seen"));
+            }
+            _ => {
+                let reason = format!("unexpected method {} on channel {number}", method.name());
+                return Err(ReplyCode::CommandInvalid.because(reason));
+            }
+        }
+        Ok(())
+    }
+
+    fn closing_frame(&mut self, frame: Frame, link: &mut Link) {
+        match MethodId::split(frame.payload)
+            .map(|(id, _)| id)
+            .ok()
+            .filter(|_| frame.kind == frame::METHOD)
+        {
+            Some(ChannelClose::ID) => link.output.method(self.addr.number, &ChannelCloseOk {}),
+            Some(ChannelCloseOk::ID) => {}
+            _ => return,
+        }
+        self.state = State::Closed;
+    }
+
+    fn send_gathered(&mut self, input: &Input, link: &mut Link, cx: &mut Context) {
+        self.send_runs(input, link, cx);
+        self.send_settlements(cx);
+    }
+}
