@@ -29,6 +29,14 @@ pub const UNSENT_REPLIES_MAX_BYTES: usize = 256 * KIB;
 pub const DIRECT_REPLIES_MAX_BYTES: usize = 32 * MIB;
 /// How many shards there can be. Each keeps a mailbox for every other.
 pub const SHARDS_MAX: usize = 1024;
+/// How many clients of one listener may be in a PROXY header or a TLS handshake at once.
+pub const LOBBY_CLIENTS_MAX: usize = 2048;
+/// Version 1 has at most 107. Version 2's extensions, as load balancers fill them, take hundreds.
+pub const PROXY_HEADER_MAX_BYTES: usize = 4 * KIB;
+/// A TLS record has at most 18 KiB. The rest is for a client's chain of certificates.
+pub const TLS_UNFINISHED_MAX_BYTES: usize = 32 * KIB;
+/// Lines of the log that stderr has not taken. Beyond this they are dropped and counted.
+pub const LOG_BACKLOG_MAX_BYTES: usize = 2 * MIB;
 
 /// Smaller reads and writes cost up to twice as much for each message.
 pub const SOCKET_BATCH_BYTES: usize = 256 * KIB;
@@ -113,6 +121,8 @@ pub struct Settings {
     pub message_max_bytes: usize,
     /// How long a delivery may stay unacknowledged. Zero is for ever.
     pub consumer_timeout_ms: u64,
+    /// Whether guest may log in from other machines.
+    pub admits_remote_guest: bool,
 }
 
 impl Default for Settings {
@@ -127,6 +137,7 @@ impl Default for Settings {
             heartbeat_seconds: 60,
             message_max_bytes: 16 * MIB,
             consumer_timeout_ms: 30 * 60 * 1000,
+            admits_remote_guest: false,
         }
     }
 }

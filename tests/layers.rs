@@ -3,10 +3,13 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-const PARTS: [&str; 19] = [
+const PARTS: [&str; 22] = [
     "config",
     "ids",
     "ranges",
+    "text",
+    "peer",
+    "tls",
     "amqp",
     "message",
     "routing",

@@ -1,11 +1,20 @@
 //! Where a broker is and how to log in. Nothing here prints a password, errors included.
 
+use std::collections::BTreeMap;
 use std::fmt;
+use std::path::Path;
+use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use fluent_uri::Uri;
+use rustls::ClientConfig;
 
 use super::fields::short;
+use crate::tls;
+
+/// What an `amqps://` URI may have after its `?`, by RabbitMQ's names.
+const TLS_OPTIONS: [&str; 5] =
+    ["cacertfile", "certfile", "keyfile", "server_name_indication", "auth_mechanism"];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Protocol {
@@ -21,6 +30,10 @@ pub struct Address {
     pub(super) user: String,
     pub(super) password: String,
     pub(super) vhost: String,
+    /// With the name that the broker's certificate must have.
+    pub(super) tls: Option<(Arc<ClientConfig>, String)>,
+    /// Whether the client's certificate logs it in.
+    pub(super) is_external: bool,
 }
 
 impl Address {
@@ -28,18 +41,31 @@ impl Address {
         const ESCAPES: &str = "percent-encode any of @ / ? # % and space in a name or password";
         let uri =
             Uri::parse(text.trim()).map_err(|error| anyhow!("bad URI: {error}; {ESCAPES}"))?;
-        let protocol = match uri.scheme().as_str().to_ascii_lowercase().as_str() {
-            "amqp" => Protocol::Amqp,
-            "relay" => Protocol::Relay,
-            "amqps" => bail!("the load generator does not speak TLS (amqps://)"),
-            _ => bail!("a URI begins with amqp:// or relay://"),
+        const SCHEMES: &str = "a URI begins with amqp://, amqps:// or relay://";
+        let (protocol, is_tls) = match uri.scheme().as_str().to_ascii_lowercase().as_str() {
+            "amqp" => (Protocol::Amqp, false),
+            "amqps" => (Protocol::Amqp, true),
+            "relay" => (Protocol::Relay, false),
+            _ => bail!(SCHEMES),
         };
-        let authority = uri.authority().context("a URI begins with amqp:// or relay://")?;
+        let authority = uri.authority().context(SCHEMES)?;
+        let query = uri.query().unwrap_or_default();
         // An unescaped password can end up in any of these parts.
-        ensure!(!uri.path().as_str().contains('@'), "bad URI: {ESCAPES}");
-        ensure!(!uri.has_query() && !uri.has_fragment(), "a URI takes no options; {ESCAPES}");
+        let has_at = uri.path().as_str().contains('@') || query.as_str().contains('@');
+        ensure!(!has_at && !uri.has_fragment(), "bad URI: {ESCAPES}");
+        let mut options = BTreeMap::new();
+        for option in query.split('&').filter(|option| !option.is_empty()) {
+            let known = option
+                .split_once('=')
+                .filter(|(name, _)| is_tls && TLS_OPTIONS.contains(&name.as_str()));
+            let (name, value) = known.with_context(|| {
+                format!("only amqps:// takes options, which are {}", TLS_OPTIONS.join(", "))
+            })?;
+            options.insert(name.as_str(), value.decode().to_string_lossy());
+        }
 
-        let port = authority.port_to_u16().context("bad port in the URI")?.unwrap_or(5672);
+        let port = authority.port_to_u16().context("bad port in the URI")?;
+        let port = port.unwrap_or(if is_tls { 5671 } else { 5672 });
         let host = Some(authority.host()).filter(|host| !host.is_empty()).unwrap_or("localhost");
         let [user, password] = match authority.userinfo() {
             None => ["guest".into(), "guest".into()],
@@ -51,7 +77,26 @@ impl Address {
         let path = uri.path().decode().to_string_lossy();
         let vhost = path.get(1..).filter(|name| !name.is_empty()).unwrap_or("/").to_owned();
         short(&vhost)?;
-        Ok(Self { protocol, endpoint: format!("{host}:{port}"), user, password, vhost })
+
+        let option = |name| options.get(name).map(|value| &**value);
+        let is_external = match option("auth_mechanism").map(str::to_ascii_lowercase).as_deref() {
+            None | Some("plain") => false,
+            Some("external") => true,
+            Some(_) => bail!("auth_mechanism is plain or external"),
+        };
+        let mut tls = None;
+        if is_tls {
+            let file = |name| option(name).map(Path::new);
+            ensure!(
+                file("certfile").is_some() || file("keyfile").is_none(),
+                "keyfile needs certfile"
+            );
+            let own = file("certfile").map(|chain| (chain, file("keyfile").unwrap_or(chain)));
+            let name = option("server_name_indication").unwrap_or(host.trim_matches(['[', ']']));
+            tls = Some((tls::client_config(file("cacertfile"), own)?.into(), name.into()));
+        }
+        let endpoint = format!("{host}:{port}");
+        Ok(Self { protocol, endpoint, user, password, vhost, tls, is_external })
     }
 
     /// URIs with commas between them. A password may hold a comma too.
@@ -66,10 +111,11 @@ impl Address {
 
 impl fmt::Display for Address {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let scheme = if self.tls.is_some() { "amqps" } else { "amqp" };
         match (self.protocol, self.vhost.as_str()) {
             (Protocol::Relay, _) => write!(f, "relay://{}", self.endpoint),
-            (Protocol::Amqp, "/") => write!(f, "amqp://{}", self.endpoint),
-            (Protocol::Amqp, vhost) => write!(f, "amqp://{}/{vhost}", self.endpoint),
+            (Protocol::Amqp, "/") => write!(f, "{scheme}://{}", self.endpoint),
+            (Protocol::Amqp, vhost) => write!(f, "{scheme}://{}/{vhost}", self.endpoint),
         }
     }
 }

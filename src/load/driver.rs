@@ -7,7 +7,6 @@
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 use std::io::{ErrorKind, Read, Write};
-use std::net::TcpStream;
 use std::os::fd::OwnedFd;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
@@ -24,6 +23,7 @@ use super::client::{Client, Context};
 use super::clock::{Clock, NEVER, Nanos, nanos};
 use super::plan::Plan;
 use super::tally::Tally;
+use super::transport::Transport;
 use crate::config::LOAD_IO_BYTES;
 
 const BELL: u64 = u64::MAX;
@@ -75,7 +75,7 @@ pub enum Report {
 
 struct Link {
     /// `None` once it is closed or broken.
-    stream: Option<TcpStream>,
+    stream: Option<Transport>,
     client: Client,
     /// What the last read left: part of a frame, or more if the client is behind.
     unread: Vec<u8>,
@@ -105,7 +105,7 @@ impl<'a> Driver<'a> {
         plan: &'a Plan,
         board: &'a Board,
         driver: usize,
-        clients: Vec<(TcpStream, Client)>,
+        clients: Vec<(Transport, Client)>,
         timeline: Timeline,
         reports: Sender<Report>,
     ) -> Result<Self> {
@@ -118,7 +118,7 @@ impl<'a> Driver<'a> {
         let mut links = Vec::new();
         for (stream, client) in clients {
             let interest = EventFlags::IN;
-            stream.set_nonblocking(true)?;
+            stream.socket.set_nonblocking(true)?;
             epoll::add(&poller, &stream, EventData::new_u64(links.len() as u64), interest)?;
             let (stream, unread) = (Some(stream), Vec::new());
             links.push(Link { stream, client, unread, interest, wake_at: NEVER, is_done: false });
@@ -274,8 +274,8 @@ impl<'a> Driver<'a> {
     fn exchange(&mut self, index: usize, is_readable: bool) -> Result<()> {
         let (link, context, clock) =
             (&mut self.links[index], &mut self.context, self.timeline.clock);
-        let Some(mut stream) = link.stream.as_ref() else { return Ok(()) };
-        if is_readable {
+        let Some(stream) = &mut link.stream else { return Ok(()) };
+        if is_readable || stream.has_unread() && !link.client.is_behind() {
             // Reading to the start of a cache line keeps the kernel's copy on its fast path.
             let end = link.unread.len().next_multiple_of(64);
             let start = end - link.unread.len();
@@ -302,7 +302,10 @@ impl<'a> Driver<'a> {
         if link.client.publisher.is_some() {
             context.now = clock.now();
         }
-        let wake_at = link.client.advance(context);
+        let mut wake_at = link.client.advance(context);
+        if stream.has_unread() && !link.client.is_behind() {
+            wake_at = context.now;
+        }
         if !link.client.output().is_empty() && !link.client.is_closed() {
             match stream.write(link.client.output()) {
                 Ok(bytes) => link.client.wrote(bytes, context.now),

@@ -29,6 +29,7 @@ mod setup;
 mod stamp;
 mod stream;
 mod tally;
+mod transport;
 mod workload;
 
 pub use address::Address;

@@ -20,6 +20,7 @@ use super::consumer::Consumer;
 use super::plan::Plan;
 use super::publisher::Publisher;
 use super::session::{self, Tuning};
+use super::transport::Transport;
 use crate::amqp::Encode;
 use crate::amqp::method::BasicAck;
 use crate::config::LOAD_IO_BYTES;
@@ -120,7 +121,7 @@ pub(super) fn obstacle(plan: &Plan) -> Option<&'static str> {
     }
 }
 
-fn join(address: &Address, plan: &Plan, publisher: usize, role: [u64; 2]) -> Result<TcpStream> {
+fn join(address: &Address, plan: &Plan, publisher: usize, role: [u64; 2]) -> Result<Transport> {
     let mut stream = session::connect(address, plan.workload.patience)?;
     let words = [MAGIC, plan.flow_id(publisher, 0).into(), role[0], role[1]];
     stream.write_all(words.map(u64::to_le_bytes).as_flattened())?;
@@ -133,7 +134,7 @@ pub(super) fn connect_consumer(
     address: &Address,
     plan: &Plan,
     index: usize,
-) -> Result<(TcpStream, Client)> {
+) -> Result<(Transport, Client)> {
     let stream = join(address, plan, index % plan.workload.producers, [0, 0])?;
     let consumer = Consumer::new(plan, index, "", TUNING.frame_max);
     Ok((stream, Client::new(format!("consumer {index}"), TUNING, None, Some(consumer))))
@@ -143,7 +144,7 @@ pub(super) fn connect_publisher(
     address: &Address,
     plan: &Plan,
     index: usize,
-) -> Result<(TcpStream, Client)> {
+) -> Result<(Transport, Client)> {
     let publisher = Publisher::new(plan, index, TUNING.frame_max)?;
     let is_confirmed = plan.workload.confirm.is_some();
     ensure!(

@@ -1,6 +1,5 @@
 //! One run from end to end: sets up, starts a driver on each core, and judges what came of it.
 
-use std::net::TcpStream;
 use std::sync::atomic::AtomicBool;
 
 use anyhow::{Context, Result, bail};
@@ -15,6 +14,7 @@ use super::plan::Plan;
 use super::recorder::{Observer, Recorder};
 use super::setup::{self, Declared};
 use super::tally::Tally;
+use super::transport::Transport;
 use super::workload::Workload;
 use super::{checks, process, relay};
 
@@ -60,7 +60,7 @@ fn connect(
     plan: &Plan,
     nodes: &[Address],
     drivers: usize,
-) -> Result<Vec<Vec<(TcpStream, Client)>>> {
+) -> Result<Vec<Vec<(Transport, Client)>>> {
     let [consumer, publisher] = match plan.is_relayed {
         true => [relay::connect_consumer, relay::connect_publisher],
         false => [setup::connect_consumer, setup::connect_publisher],

@@ -10,6 +10,7 @@ use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
 
 use super::address::Address;
 use super::client::CHANNEL;
+use super::transport::Transport;
 use super::workload::Workload;
 use crate::amqp::frame::{self, Frame};
 use crate::amqp::method::*;
@@ -49,7 +50,7 @@ fn printable(text: &[u8]) -> String {
     String::from_utf8_lossy(text).replace(char::is_control, " ")
 }
 
-pub fn connect(address: &Address, patience_seconds: f64) -> Result<TcpStream> {
+pub fn connect(address: &Address, patience_seconds: f64) -> Result<Transport> {
     let patience = Some(Duration::from_secs_f64(patience_seconds));
     let attempt = |peer: SocketAddr| {
         let family = if peer.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
@@ -72,12 +73,16 @@ pub fn connect(address: &Address, patience_seconds: f64) -> Result<TcpStream> {
     let context = || format!("cannot connect to {address}");
     let peers = address.endpoint.to_socket_addrs().with_context(context)?;
     let none = Err(ErrorKind::AddrNotAvailable.into());
-    peers.fold(none, |outcome, peer| outcome.or_else(|_| attempt(peer))).with_context(context)
+    let stream = peers
+        .fold(none, |outcome, peer| outcome.or_else(|_| attempt(peer)))
+        .with_context(context)?;
+    let Some((config, host)) = &address.tls else { return Ok(Transport::plain(stream)) };
+    Transport::encrypted(stream, config.clone(), host).with_context(context)
 }
 
 /// A connection with one open channel. It reads no further than the answer that it waits for.
 pub struct Session {
-    pub stream: TcpStream,
+    pub stream: Transport,
     pub tuning: Tuning,
     /// The broker's name and version.
     pub product: String,
@@ -92,7 +97,10 @@ impl Session {
         let tuning = Tuning { frame_max: 128 << 10, heartbeat_seconds: 0 };
         let mut session =
             Self { stream, tuning, product: String::new(), input: Vec::new(), pending: 0 };
-        let context = || format!("cannot log in to {address} as {:?}", address.user);
+        let context = || match address.is_external {
+            true => format!("cannot log in to {address} by certificate"),
+            false => format!("cannot log in to {address} as {:?}", address.user),
+        };
         session.log_in(address, workload, name).with_context(context)?;
         Ok(session)
     }
@@ -111,10 +119,14 @@ impl Session {
             .with("version", env!("CARGO_PKG_VERSION"))
             .with("connection_name", name)
             .with("capabilities", Value::Table(capabilities.as_table()));
-        let response = format!("\0{}\0{}", address.user, address.password);
+        let response = if address.is_external {
+            String::new()
+        } else {
+            format!("\0{}\0{}", address.user, address.password)
+        };
         let start_ok = ConnectionStartOk {
             client_properties: properties.as_table(),
-            mechanism: b"PLAIN",
+            mechanism: if address.is_external { b"EXTERNAL" } else { b"PLAIN" },
             response: LongStr(response.as_bytes()),
             locale: b"en_US",
         };

@@ -1,7 +1,5 @@
 //! Declares a plan's topology, connects its clients, and afterwards removes what it created.
 
-use std::net::TcpStream;
-
 use anyhow::{Context, Result};
 use hashbrown::HashSet;
 
@@ -13,6 +11,7 @@ use super::plan::Plan;
 use super::publisher::Publisher;
 use super::routes::Route;
 use super::session::Session;
+use super::transport::Transport;
 use crate::amqp::method::*;
 use crate::amqp::{Table, TableBuf};
 
@@ -139,7 +138,7 @@ pub fn connect_consumer(
     address: &Address,
     plan: &Plan,
     index: usize,
-) -> Result<(TcpStream, Client)> {
+) -> Result<(Transport, Client)> {
     let (workload, name) = (&plan.workload, format!("consumer {index}"));
     let mut session = Session::open(address, workload, &format!("perf {name}"))?;
     // A stream refuses a consumer without a prefetch.
@@ -166,7 +165,7 @@ pub fn connect_publisher(
     address: &Address,
     plan: &Plan,
     index: usize,
-) -> Result<(TcpStream, Client)> {
+) -> Result<(Transport, Client)> {
     let (workload, name) = (&plan.workload, format!("publisher {index}"));
     let mut session = Session::open(address, workload, &format!("perf {name}"))?;
     if workload.confirm.is_some() {

@@ -72,5 +72,5 @@ fn what_cannot_be_done_is_refused_by_name() {
         let Finished { is_success, text, .. } = perf(&format!("-h relay -C 1 {options}"));
         assert!(!is_success && text.contains(cause), "{options}: {text}");
     }
-    assert!(perf("-h amqps://127.0.0.1:1").text.contains("does not speak TLS"));
+    assert!(perf("-h amqps://127.0.0.1:1?verify=verify_none").text.contains("cacertfile"));
 }

@@ -1,0 +1,44 @@
+//! Who is at the other end of a client's socket, and how it came.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use crate::ids::Name;
+
+#[derive(Clone, Debug)]
+pub struct Peer {
+    pub remote: SocketAddr,
+    pub local: SocketAddr,
+    /// Whether the addresses are only what a PROXY header claimed.
+    pub is_proxied: bool,
+    pub encryption: Option<Arc<Encryption>>,
+}
+
+/// What a TLS handshake has settled.
+#[derive(Debug)]
+pub struct Encryption {
+    pub protocol: &'static str,
+    pub cipher: &'static str,
+    /// Of the client's verified certificate.
+    pub subject: Option<String>,
+    /// Who that certificate may log in as, without a password.
+    pub user: Option<Name>,
+}
+
+impl Peer {
+    pub fn plain(remote: SocketAddr, local: SocketAddr) -> Self {
+        // A listener on `[::]` sees IPv4 clients as `::ffff:a.b.c.d`.
+        let [remote, local] =
+            [remote, local].map(|end| SocketAddr::new(end.ip().to_canonical(), end.port()));
+        Self { remote, local, is_proxied: false, encryption: None }
+    }
+
+    /// Whether it is known to be on this machine.
+    pub fn is_loopback(&self) -> bool {
+        !self.is_proxied && self.remote.ip().is_loopback()
+    }
+
+    pub fn certified_user(&self) -> Option<&Name> {
+        self.encryption.as_ref()?.user.as_ref()
+    }
+}

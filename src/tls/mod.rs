@@ -1,0 +1,21 @@
+//! TLS with rustls: keys and certificates from files, and sessions that do no I/O.
+
+mod acceptor;
+mod identity;
+mod pem;
+mod session;
+
+use std::sync::Arc;
+
+use rustls::crypto::CryptoProvider;
+
+pub use self::acceptor::{Acceptor, ClientCheck, Options};
+pub use self::identity::{LoginName, describe};
+pub use self::pem::{client_config, trusted};
+pub use self::session::{ClientSession, ServerSession};
+
+/// ring, because it builds with nothing but a C compiler.
+#[expect(deprecated, reason = "it has no post-quantum key exchange, as docs/tls.md says")]
+pub fn provider() -> Arc<CryptoProvider> {
+    Arc::new(rustls::crypto::ring::default_provider())
+}
