@@ -50,6 +50,27 @@ impl Catalog {
         self.edit(&entities.map(Edit::Put)).expect("each refers only to those before it");
     }
 
+    /// Gives an operator who is locked out a user that may do everything. No shard may be running.
+    pub fn restore_administrator(
+        &mut self,
+        name: Name,
+        password: Password,
+        storage: &mut impl super::Storage,
+    ) -> std::io::Result<()> {
+        let mut user = self.topology.user(&name).map(|it| (**it).clone()).unwrap_or_default();
+        if !user.has_tag(UserDef::ADMINISTRATOR) {
+            user.tags.push(UserDef::ADMINISTRATOR.into());
+        }
+        let user = Entity::User(UserDef { name: name.clone(), password, ..user }.into());
+        let permit = |vhost: &Name| {
+            Entity::Permission(PermissionDef::full(vhost.clone(), name.clone()).into())
+        };
+        let permissions = self.topology.vhosts().map(|vhost| permit(&vhost.def.name));
+        let edits: Vec<_> = [user].into_iter().chain(permissions).map(Edit::Put).collect();
+        self.edit(&edits).expect("each refers only to what exists");
+        self.commit(storage)
+    }
+
     pub(super) fn edit(&mut self, edits: &[Edit]) -> Result<(), EditRefusal> {
         let kept = (self.changes.len(), self.writes.len());
         let mut with_new_policies = BTreeSet::new();

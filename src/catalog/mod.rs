@@ -79,6 +79,10 @@ impl Catalog {
         Ok((catalog, changes))
     }
 
+    pub fn has_user(&self, name: &[u8]) -> bool {
+        self.topology.user(name).is_some()
+    }
+
     pub fn fate(&self, queue: QueueId) -> Fate {
         match self.topology.queue(queue) {
             Some(def) => Fate::On(def.shard),

@@ -1,11 +1,18 @@
 //! The command line: one file for each subcommand.
 
+mod config;
+mod input;
+mod manage;
 mod perf;
+mod reset_password;
 mod serve;
 
+use std::io::{self, Write};
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
+
+use crate::text::harmless;
 
 #[derive(Parser)]
 #[command(version, about)]
@@ -17,7 +24,16 @@ struct Arguments {
 #[derive(Subcommand)]
 enum Command {
     /// Run the broker
-    Serve(serve::Arguments),
+    Serve(config::Layers),
+    /// Check a configuration, or convert RabbitMQ's
+    #[command(subcommand)]
+    Config(config::Command),
+    #[command(flatten)]
+    Manage(manage::Command),
+    /// Make a user an administrator with a new password, while the broker is stopped
+    ResetPassword(reset_password::Arguments),
+    /// Print a script that lets a shell complete these commands
+    Completions { shell: clap_complete::Shell },
     /// Load-test any AMQP 0-9-1 broker, and measure its latency
     Perf(Box<perf::Arguments>),
 }
@@ -25,11 +41,50 @@ enum Command {
 /// Runs the subcommand that the process's arguments name.
 pub fn run() -> ExitCode {
     let outcome = match Arguments::parse_from(perf::respell(std::env::args_os())).command {
-        Command::Serve(arguments) => serve::run(arguments),
+        Command::Serve(layers) => serve::run(layers),
+        Command::Config(command) => config::run(command),
+        Command::Manage(command) => manage::run(command),
+        Command::ResetPassword(arguments) => reset_password::run(arguments),
+        Command::Completions { shell } => completions(shell),
         Command::Perf(arguments) => perf::run(*arguments),
     };
     outcome.unwrap_or_else(|error| {
-        eprintln!("error: {error:#}");
+        // Whoever reads stdout, such as `head`, has seen enough.
+        if error.is::<OutputClosed>() {
+            return ExitCode::SUCCESS;
+        }
+        let text = format!("error: {error:#}");
+        text.lines().for_each(|line| eprintln!("{}", harmless(line)));
         ExitCode::FAILURE
     })
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("stdout is closed")]
+struct OutputClosed;
+
+/// Writes to stdout. Unlike `println!`, it does not panic if that fails.
+fn print(write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> anyhow::Result<()> {
+    let mut out = io::BufWriter::new(io::stdout().lock());
+    write(&mut out).and_then(|()| out.flush()).map_err(|error| match error.kind() {
+        io::ErrorKind::BrokenPipe => OutputClosed.into(),
+        _ => anyhow::anyhow!("cannot write to stdout: {error}"),
+    })
+}
+
+fn completions(shell: clap_complete::Shell) -> anyhow::Result<ExitCode> {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Arguments::command(), "leveret", &mut script);
+    print(|out| out.write_all(&script))?;
+    Ok(ExitCode::SUCCESS)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_two_flags_clash() {
+        Arguments::command().debug_assert();
+    }
 }

@@ -55,7 +55,6 @@ impl Connection {
         } else {
             return false;
         };
-        tracing::info!("closing the connection from {}: {reason:?}", self.link.peer.remote);
         self.close(ReplyCode::ConnectionForced.because(reason), cx);
         true
     }

@@ -69,6 +69,11 @@ fn credentials<'a>(
         b"AMQPLAIN" => Table::parse(response).ok().and_then(|fields| {
             fields.get("LOGIN")?.as_string().zip(fields.get("PASSWORD")?.as_string())
         }),
+        b"EXTERNAL" => {
+            let reason =
+                "EXTERNAL needs a client certificate with the name that tls-login asks for";
+            return Err(ReplyCode::AccessRefused.because(reason));
+        }
         other => {
             let reason = format!("unknown authentication mechanism '{}'", Name::from(other));
             return Err(ReplyCode::CommandInvalid.because(reason));
@@ -92,6 +97,7 @@ impl Connection {
     pub(super) fn greet(&mut self, header: &[u8; 8]) {
         // Clients of 0-9 and 0-8 use no method that differs, and RabbitMQ lets them in as well.
         if ![PROTOCOL_HEADER, b"AMQP\x01\x01\x00\x09"].contains(&header) {
+            self.log_foreign_header(header);
             self.link.output.bytes(PROTOCOL_HEADER);
             return self.enter(State::Finished);
         }
@@ -107,7 +113,10 @@ impl Connection {
             version_major: 0,
             version_minor: 9,
             server_properties: properties.as_table(),
-            mechanisms: LongStr(b"PLAIN AMQPLAIN"),
+            mechanisms: LongStr(match self.link.peer.certified_user() {
+                Some(_) => b"PLAIN AMQPLAIN EXTERNAL",
+                None => b"PLAIN AMQPLAIN",
+            }),
             locales: LongStr(b"en_US"),
         };
         self.link.output.method(0, &start);
@@ -152,10 +161,16 @@ impl Connection {
             Some(Value::Table(capabilities)) => capabilities.get(name) == Some(Value::Bool(true)),
             _ => false,
         };
-        let (name, password) = credentials(start.mechanism, start.response.0)?;
-        let remote = self.link.peer.remote;
-        let user =
-            cx.replica.topology.log_in(name, password, remote.ip().to_canonical().is_loopback());
+        let (peer, topology) = (&self.link.peer, &cx.replica.topology);
+        let (remote, admits_guest) =
+            (peer.remote, peer.is_loopback() || cx.settings.admits_remote_guest);
+        let (name, user) = match peer.certified_user().filter(|_| start.mechanism == b"EXTERNAL") {
+            Some(name) => (&name[..], topology.log_in_certified(name, admits_guest)),
+            None => {
+                let (name, password) = credentials(start.mechanism, start.response.0)?;
+                (name, topology.log_in(name, password, admits_guest))
+            }
+        };
         let Ok(user) = user.inspect_err(|cause| {
             let name = Name::from(&name[..name.len().min(255)]);
             tracing::warn!("refused the user {name:?} from {remote}: {cause}");

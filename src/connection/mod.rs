@@ -9,6 +9,7 @@ mod declare;
 mod flow;
 mod handshake;
 mod heartbeat;
+mod log;
 mod methods;
 mod output;
 mod prefetch;
@@ -22,8 +23,6 @@ mod transaction;
 mod unacked;
 mod waiting;
 mod writer;
-
-use std::net::SocketAddr;
 
 use bytes::Buf;
 
@@ -45,14 +44,8 @@ use crate::config::{HANDSHAKE_TIMEOUT_MS, INSIDE_FRAME_BYTES, TICK_MS, UNSENT_RE
 use crate::ids::{ChannelAddr, ConnectionAddr, ConsumerId, IdMap, Name};
 use crate::letter::{ReplyAddr, ToCatalog, ToChannel};
 use crate::message::Run;
+pub use crate::peer::Peer;
 use crate::sorter::Input;
-
-/// The two ends of a client's socket.
-#[derive(Clone, Copy, Debug)]
-pub struct Peer {
-    pub remote: SocketAddr,
-    pub local: SocketAddr,
-}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum State {
@@ -275,7 +268,8 @@ impl Connection {
                 Ok(())
             }
             _ if is_ending => Ok(()),
-            (Method::ConnectionClose(_), 0, _) => {
+            (Method::ConnectionClose(close), 0, _) => {
+                self.log_goodbye(&close);
                 self.enter(State::Releasing);
                 self.release(cx);
                 self.finish_release();
@@ -418,13 +412,7 @@ impl Connection {
         ) {
             return self.abandon(State::Finished, cx);
         }
-        if exception.code != ReplyCode::ConnectionForced {
-            tracing::warn!(
-                "closing the connection from {}: {:?}",
-                self.link.peer.remote,
-                exception.to_string()
-            );
-        }
+        self.log_failure(&exception);
         self.channels.values_mut().for_each(|channel| channel.send_confirms(&mut self.link));
         let (text, reply_code) = (exception.reply_text(), exception.code as u16);
         let MethodId { class: class_id, method: method_id } = cause;
@@ -443,9 +431,7 @@ impl Connection {
 
     /// The socket is gone, or is to be given up.
     pub fn hang_up(&mut self, cause: &str, cx: &mut Context) {
-        if self.state == State::Open && !self.link.session.is_inside {
-            tracing::warn!("lost the connection from {}: {cause}", self.link.peer.remote);
-        }
+        self.log_loss(cause);
         self.abandon(State::Dead, cx);
     }
 
@@ -456,7 +442,7 @@ impl Connection {
         if self.state != State::Open {
             let is_overdue = self.state != State::Releasing && self.state_ms > HANDSHAKE_TIMEOUT_MS;
             if is_overdue {
-                self.hang_up("timeout", cx);
+                self.hang_up("its handshake took too long", cx);
             }
             return is_overdue;
         }

@@ -59,6 +59,7 @@ impl Connection {
                 self.link.output.method(0, &ConnectionOpenOk {});
                 self.enter(State::Open);
                 cx.counters.connections_opened += 1;
+                self.log_opening();
                 self.take_seat_if_limited(cx);
             }
             Wish::Channel(number) => {

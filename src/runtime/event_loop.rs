@@ -16,12 +16,12 @@ use glommio::timer::Timer;
 use super::catalog_thread::Order;
 use super::disk::Disk;
 use super::heap::Heap;
+use super::listener::Client;
 use super::patience::Patience;
 use super::ready::{self, Source};
 use super::sockets::{Reading, Socket, Sockets};
 use super::{DataFolder, Mailbox, Postbox, executor};
 use crate::config::{SOCKET_BATCH_BYTES, TICK_MS};
-use crate::connection::Peer;
 use crate::ids::{ConnectionAddr, Name, ShardId};
 use crate::letter::{Mail, ToCatalog};
 use crate::shard::{Driver, Shard};
@@ -37,7 +37,7 @@ const FEW_HOT_MISSES: u32 = 4096;
 
 pub(super) enum Envelope {
     Mail(Mail),
-    Client(std::net::TcpStream, Peer),
+    Client(Client),
     /// One end of a socket pair, from the management API.
     Inside {
         socket: std::os::fd::OwnedFd,
@@ -210,12 +210,12 @@ impl EventLoop {
                 Envelope::Mail(mail) => self.shard.receive(mail),
                 Envelope::Inside { socket, user, vhost } => {
                     let addr = self.shard.accept_inside(user, vhost);
-                    self.io.sockets.insert(Socket::new(addr, socket.into()));
+                    self.io.sockets.insert(Socket::new(addr, socket.into(), None));
                     Source::Readable(addr.slot).wake();
                 }
-                Envelope::Client(stream, peer) => {
+                Envelope::Client(Client { stream, peer, tls }) => {
                     let addr = self.shard.accept(peer);
-                    self.io.sockets.insert(Socket::new(addr, stream));
+                    self.io.sockets.insert(Socket::new(addr, stream, tls));
                     Source::Readable(addr.slot).wake();
                 }
             }

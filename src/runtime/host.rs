@@ -1,5 +1,6 @@
 //! What the machine and the process's limits allow.
 
+use std::backtrace::{Backtrace, BacktraceStatus};
 use std::io;
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
@@ -37,9 +38,15 @@ pub(super) fn raise_open_file_limit() {
 
 /// A panic would end one thread and leave the others waiting for it.
 pub(super) fn abort_on_panic() {
-    let report = std::panic::take_hook();
-    std::panic::set_hook(Box::new(move |panic| {
-        report(panic);
+    std::panic::set_hook(Box::new(|panic| {
+        // Through the log, as a stderr that is full would keep the process from ending.
+        let thread = std::thread::current();
+        tracing::error!("thread {} {panic}", thread.name().unwrap_or_default());
+        let trace = Backtrace::capture();
+        if trace.status() == BacktraceStatus::Captured {
+            trace.to_string().lines().for_each(|line| tracing::error!("{line}"));
+        }
+        super::log::flush();
         std::process::abort();
     }));
 }

@@ -1,64 +1,144 @@
 //! Accepting clients, and dealing them to the shards in turn.
 
 use std::io;
-use std::net::{SocketAddr, TcpListener};
+use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::os::fd::AsRawFd;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
-use anyhow::{Result, anyhow};
+use anyhow::{Result, bail};
 use rustix::process::{Resource, getrlimit};
+use socket2::{Domain, Socket, Type};
 
 use super::Postbox;
 use super::event_loop::Envelope;
-use crate::connection::Peer;
+use super::lobby::{Formalities, Lobby};
+use crate::peer::Peer;
+use crate::tls::ServerSession;
 
 /// The kernel lowers it to `net.core.somaxconn`.
 const BACKLOG: i32 = 65_535;
 /// Descriptors that clients leave for each shard's files.
 const SHARD_DESCRIPTORS: u64 = 40;
 
-/// glommio's own bind sets `SO_REUSEPORT`, with which a second broker would silently take half
-/// the connections.
-pub(super) fn bind(address: SocketAddr) -> Result<TcpListener> {
-    let listener = TcpListener::bind(address).map_err(|error| {
-        let cure = match error.kind() {
-            io::ErrorKind::AddrInUse => {
-                "; stop the program that has it, or choose another with --listen"
-            }
-            io::ErrorKind::PermissionDenied => "; choose a port above 1023 with --listen",
-            _ => "",
-        };
-        anyhow!("cannot listen on {address}: {error}{cure}")
-    })?;
-    rustix::net::listen(&listener, BACKLOG)?;
-    Ok(listener)
+/// Somewhere to listen.
+#[derive(Clone, Copy)]
+pub struct Address {
+    pub socket: SocketAddr,
+    /// The flag that moves it.
+    pub flag: &'static str,
+    /// If not, the broker starts without it when it cannot be had.
+    pub is_required: bool,
 }
 
-pub(super) fn accept(listener: &TcpListener, shards: &[Postbox<Envelope>]) {
+pub(super) struct Client {
+    pub stream: TcpStream,
+    pub peer: Peer,
+    pub tls: Option<Box<ServerSession>>,
+}
+
+/// glommio's own bind sets `SO_REUSEPORT`, with which a second broker would silently take half
+/// the connections.
+fn open(address: SocketAddr, is_only_v6: bool) -> io::Result<TcpListener> {
+    let socket = Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)?;
+    if address.is_ipv6() {
+        socket.set_only_v6(is_only_v6)?;
+    }
+    socket.set_reuse_address(true)?;
+    socket.bind(&address.into())?;
+    socket.listen(BACKLOG)?;
+    Ok(socket.into())
+}
+
+/// `[::]` takes IPv4 clients too, unless they have a listener of their own on that port.
+pub fn bind(what: &str, addresses: &[Address]) -> Result<Vec<TcpListener>> {
+    let mut listeners = Vec::new();
+    for &Address { socket, flag, is_required } in addresses {
+        let has_twin =
+            addresses.iter().any(|it| it.socket.is_ipv4() && it.socket.port() == socket.port());
+        let error = match open(socket, has_twin) {
+            Ok(listener) => {
+                listeners.push(listener);
+                continue;
+            }
+            Err(error) => error,
+        };
+        let cure = match error.kind() {
+            io::ErrorKind::AddrInUse => "stop the program that has it, or choose another",
+            io::ErrorKind::PermissionDenied => "choose a port above 1023",
+            // A machine without IPv6 is nothing to warn of.
+            _ if !is_required && socket.is_ipv6() => continue,
+            _ => "choose an address of this machine",
+        };
+        let message = format!("cannot listen on {socket} for {what}: {error}; {cure} with {flag}");
+        if is_required {
+            bail!(message);
+        }
+        tracing::warn!("{message}");
+    }
+    Ok(listeners)
+}
+
+/// Shared by all listeners.
+pub(super) struct Dealer {
+    shards: Arc<[Postbox<Envelope>]>,
+    dealt: AtomicUsize,
+}
+
+impl Dealer {
+    pub(super) fn new(shards: Arc<[Postbox<Envelope>]>) -> Arc<Self> {
+        Self { shards, dealt: AtomicUsize::new(0) }.into()
+    }
+
+    fn deal(&self, client: Client) {
+        let turn = self.dealt.fetch_add(1, Ordering::Relaxed);
+        self.shards[turn % self.shards.len()].send(Envelope::Client(client));
+    }
+}
+
+/// Starts the listener's thread, which runs until the process ends.
+pub(super) fn start(
+    listener: TcpListener,
+    formalities: Formalities,
+    dealer: Arc<Dealer>,
+) -> Result<()> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let listener = runtime.block_on(async { listener.try_into() })?;
+    let serve = move || runtime.block_on(accept(listener, formalities, dealer));
+    std::thread::Builder::new().name("listener".into()).spawn(serve)?;
+    Ok(())
+}
+
+async fn accept(listener: tokio::net::TcpListener, formalities: Formalities, dealer: Arc<Dealer>) {
     let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
-    let client_limit = limit - (SHARD_DESCRIPTORS * shards.len() as u64).min(limit / 2);
-    let mut is_failing = false;
-    for shard in shards.iter().cycle() {
-        let accepted = listener.accept().and_then(|(stream, remote)| {
+    let client_limit = limit - (SHARD_DESCRIPTORS * dealer.shards.len() as u64).min(limit / 2);
+    let (mut lobby, mut is_failing) = (Lobby::default(), false);
+    loop {
+        let accepted = listener.accept().await;
+        let accepted = accepted.and_then(|(stream, remote)| {
             // The lowest free number is given out, so all below this one are in use.
             if stream.as_raw_fd() as u64 >= client_limit {
                 return Err(io::Error::other(format!(
                     "the limit of {limit} open files is nearly reached"
                 )));
             }
-            stream.set_nonblocking(true)?;
+            let stream = stream.into_std()?;
             stream.set_nodelay(true)?;
-            let local = stream.local_addr()?;
-            Ok(Envelope::Client(stream, Peer { remote, local }))
+            Ok(Client { peer: Peer::plain(remote, stream.local_addr()?), stream, tls: None })
         });
-        if let (Err(error), false) =
-            (&accepted, std::mem::replace(&mut is_failing, accepted.is_err()))
-        {
-            tracing::error!("cannot accept a connection: {error}");
-        }
+        let was_failing = std::mem::replace(&mut is_failing, accepted.is_err());
         match accepted {
-            Ok(client) => shard.send(client),
-            Err(_) => std::thread::sleep(Duration::from_millis(1)),
+            Ok(client) => {
+                let dealer = dealer.clone();
+                lobby.enter(client, &formalities, move |client| dealer.deal(client)).await;
+            }
+            Err(error) => {
+                if !was_failing {
+                    tracing::error!("cannot accept a connection: {error}");
+                }
+                tokio::time::sleep(Duration::from_millis(1)).await;
+            }
         }
     }
 }

@@ -9,24 +9,28 @@ mod handle;
 mod heap;
 pub mod host;
 mod listener;
+mod lobby;
+pub mod log;
 mod mailbox;
 mod patience;
+mod proxy_header;
 mod ready;
 mod sockets;
 
-use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-use signal_hook::consts::{SIGINT, SIGTERM};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 
 pub use self::data_folder::DataFolder;
 use self::event_loop::{Clock, Envelope, EventLoop, Wiring};
 pub use self::handle::{Feed, Handle};
+pub use self::listener::{Address, bind};
+use self::lobby::Formalities;
 pub use self::mailbox::{Mailbox, Postbox, mailbox};
 use crate::catalog::{Catalog, Defaults};
 use crate::config::Settings;
@@ -34,12 +38,18 @@ use crate::ids::{ShardId, Version};
 use crate::letter::{Letter, Mail, ToShard};
 use crate::shard::{Shard, Start};
 use crate::store;
+use crate::tls::Acceptor;
+use crate::topology::UserDef;
 
 /// How long a stop may take. Only a disk that takes no writes makes it last this long.
 const STOP_TIMEOUT: Duration = Duration::from_secs(20);
 
 pub struct Options {
-    pub listen: SocketAddr,
+    pub listen: Vec<Address>,
+    /// Empty unless there is `tls`.
+    pub tls_listen: Vec<Address>,
+    pub tls: Option<Arc<Acceptor>>,
+    pub proxy_protocol: bool,
     pub data_dir: PathBuf,
     /// Shards are pinned to these in turn.
     pub cpus: Vec<usize>,
@@ -49,11 +59,25 @@ pub struct Options {
 
 /// Runs the broker until SIGTERM or SIGINT. `prepare` runs before the first client is accepted.
 pub fn serve(options: Options, prepare: impl FnOnce(Handle) -> Result<()>) -> Result<()> {
-    let Options { listen, data_dir, cpus, mut settings, defaults } = options;
+    let Options { listen, tls_listen, tls, proxy_protocol, data_dir, cpus, mut settings, defaults } =
+        options;
     host::abort_on_panic();
     host::raise_open_file_limit();
-    let mut signals = Signals::new([SIGTERM, SIGINT])?;
-    let listener = listener::bind(listen)?;
+    let mut signals = Signals::new([SIGTERM, SIGINT, SIGHUP])?;
+    let mut listeners = Vec::new();
+    for (what, protocol, addresses, tls) in
+        [("AMQP", "amqp", listen, None), ("AMQPS", "amqp/ssl", tls_listen, tls.clone())]
+    {
+        let formalities = Formalities { has_proxy_header: proxy_protocol, tls };
+        for listener in bind(what, &addresses)? {
+            listeners.push((
+                what,
+                (protocol, listener.local_addr()?),
+                listener,
+                formalities.clone(),
+            ));
+        }
+    }
 
     let folder = Arc::new(DataFolder::open(&data_dir)?);
     settings.disk_floor_bytes = settings.disk_floor_bytes.min(folder.capacity_bytes()? / 4);
@@ -62,6 +86,11 @@ pub fn serve(options: Options, prepare: impl FnOnce(Handle) -> Result<()>) -> Re
     let (catalog, topology) =
         Catalog::open(&mut storage, shards, &Defaults { salt: host::random()?, ..defaults })
             .with_context(|| format!("cannot load the catalog in {}", data_dir.display()))?;
+    if settings.admits_remote_guest && catalog.has_user(UserDef::GUEST.as_bytes()) {
+        tracing::warn!(
+            "guest may log in from other machines, and is the first name that anybody tries"
+        );
+    }
     let recovered = store::recover(&mut &*folder, shards, |queue| catalog.fate(queue))
         .with_context(|| {
             format!(
@@ -125,19 +154,25 @@ pub fn serve(options: Options, prepare: impl FnOnce(Handle) -> Result<()>) -> Re
     );
     prepare(Handle {
         settings,
-        listeners: vec![("amqp", listener.local_addr()?)],
+        listeners: listeners.iter().map(|(_, named, ..)| *named).collect(),
         shards: postboxes.clone(),
         catalog: to_catalog.clone(),
         folder,
     })?;
-    tracing::info!("listening for AMQP on {}", listener.local_addr()?);
-    let peers = postboxes.clone();
-    thread::Builder::new()
-        .name("listener".into())
-        .spawn(move || listener::accept(&listener, &peers))?;
+    let dealer = listener::Dealer::new(postboxes.clone());
+    for (what, (_, address), listener, formalities) in listeners {
+        listener::start(listener, formalities, dealer.clone())?;
+        tracing::info!("listening for {what} on {address}");
+    }
     tracing::info!("Server startup complete");
 
-    signals.forever().next();
+    for _ in signals.forever().take_while(|&signal| signal == SIGHUP) {
+        match tls.as_ref().map(|tls| tls.reload()) {
+            Some(Ok(())) => tracing::info!("reloaded the TLS files"),
+            Some(Err(error)) => tracing::error!("keeping the old TLS files: {error:#}"),
+            None => tracing::info!("SIGHUP reloads only TLS files, and there are none"),
+        }
+    }
     tracing::info!("stopping");
     let stop = Mail::Letters { version: Version(0), letters: vec![Letter::Shard(ToShard::Stop)] };
     postboxes[0].send(Envelope::Mail(stop));

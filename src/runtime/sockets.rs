@@ -9,10 +9,11 @@ use std::task::{Context, Poll, Waker};
 use futures_lite::{AsyncRead, AsyncWrite};
 use glommio::net::TcpStream;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use rustix::net::{RecvFlags, recv};
+use rustix::net::{RecvFlags, SendFlags, recv, send};
 
 use super::ready::Source;
 use crate::ids::ConnectionAddr;
+use crate::tls::ServerSession;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Reading {
@@ -28,6 +29,7 @@ pub(super) enum Reading {
 pub(super) struct Socket {
     pub addr: ConnectionAddr,
     stream: TcpStream,
+    tls: Option<Box<ServerSession>>,
     readable: Waker,
     writable: Waker,
     /// Set while a write waits for the reactor.
@@ -38,13 +40,18 @@ pub(super) struct Socket {
 }
 
 impl Socket {
-    pub(super) fn new(addr: ConnectionAddr, stream: std::net::TcpStream) -> Self {
+    pub(super) fn new(
+        addr: ConnectionAddr,
+        stream: std::net::TcpStream,
+        tls: Option<Box<ServerSession>>,
+    ) -> Self {
         let (readable, writable) =
             (Source::Readable(addr.slot).waker(), Source::Writable(addr.slot).waker());
         let stream = socket2::Socket::from(stream).into();
         Self {
             addr,
             stream,
+            tls,
             readable,
             writable,
             is_full: false,
@@ -53,23 +60,17 @@ impl Socket {
         }
     }
 
-    fn fd(&self) -> BorrowedFd<'_> {
-        // SAFETY: the stream owns the descriptor, and outlives the borrow.
-        unsafe { BorrowedFd::borrow_raw(self.stream.as_raw_fd()) }
-    }
-
     /// Reads without involving the reactor.
     pub(super) fn try_read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        Ok(recv(self.fd(), buffer, RecvFlags::DONTWAIT)?.0)
+        read(&mut self.tls, buffer, |bytes| {
+            Ok(recv(fd(&self.stream), bytes, RecvFlags::DONTWAIT)?.0)
+        })
     }
 
     /// After `WouldBlock`, the socket's [`Source::Readable`] will be woken.
     pub(super) fn read_or_watch(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        match Pin::new(&mut self.stream).poll_read(&mut Context::from_waker(&self.readable), buffer)
-        {
-            Poll::Ready(outcome) => outcome,
-            Poll::Pending => Err(io::ErrorKind::WouldBlock.into()),
-        }
+        let cx = &mut Context::from_waker(&self.readable);
+        read(&mut self.tls, buffer, |bytes| now(Pin::new(&mut self.stream).poll_read(cx, bytes)))
     }
 
     /// If it takes less than all, the socket's [`Source::Writable`] will be woken.
@@ -78,14 +79,16 @@ impl Socket {
         if self.is_full {
             return 0;
         }
-        let (stream, cx) = (Pin::new(&mut self.stream), &mut Context::from_waker(&self.writable));
-        let outcome = match slices {
+        let (mut stream, cx) =
+            (Pin::new(&mut self.stream), &mut Context::from_waker(&self.writable));
+        let outcome = match (&mut self.tls, slices) {
             _ if self.is_broken => return total,
-            [only] => stream.poll_write(cx, only),
-            _ => stream.poll_write_vectored(cx, slices),
+            (None, [only]) => now(stream.poll_write(cx, only)),
+            (None, _) => now(stream.poll_write_vectored(cx, slices)),
+            (Some(tls), _) => tls.write(slices, |wire| now(stream.as_mut().poll_write(cx, wire))),
         };
         match outcome {
-            Poll::Ready(Ok(taken)) => {
+            Ok(taken) => {
                 // The next try finds it full, and only then does the reactor watch it.
                 if taken < total {
                     self.is_full = true;
@@ -93,21 +96,54 @@ impl Socket {
                 }
                 taken
             }
-            Poll::Ready(Err(_)) => {
-                self.is_broken = true;
-                total
-            }
-            Poll::Pending => {
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
                 self.is_full = true;
                 0
+            }
+            Err(_) => {
+                self.is_broken = true;
+                total
             }
         }
     }
 
     /// Whether the peer has reset it. This is how a socket that is not being read is found dead.
     pub(super) fn is_dead(&self) -> bool {
-        let mut watched = [PollFd::from_borrowed_fd(self.fd(), PollFlags::empty())];
+        let mut watched = [PollFd::from_borrowed_fd(fd(&self.stream), PollFlags::empty())];
         poll(&mut watched, Some(&Timespec::default())).is_ok_and(|ready| ready > 0)
+    }
+}
+
+impl Drop for Socket {
+    fn drop(&mut self) {
+        if let Some(tls) = self.tls.as_mut().filter(|_| !self.is_broken) {
+            let flags = SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
+            tls.close(|wire| Ok(send(fd(&self.stream), wire, flags)?));
+        }
+    }
+}
+
+fn fd(stream: &TcpStream) -> BorrowedFd<'_> {
+    // SAFETY: the stream owns the descriptor, and outlives the borrow.
+    unsafe { BorrowedFd::borrow_raw(stream.as_raw_fd()) }
+}
+
+fn now(poll: Poll<io::Result<usize>>) -> io::Result<usize> {
+    match poll {
+        Poll::Ready(outcome) => outcome,
+        Poll::Pending => Err(io::ErrorKind::WouldBlock.into()),
+    }
+}
+
+/// With TLS too, `WouldBlock` comes only from `receive`, when nothing is left to give.
+fn read(
+    tls: &mut Option<Box<ServerSession>>,
+    buffer: &mut [u8],
+    mut receive: impl FnMut(&mut [u8]) -> io::Result<usize>,
+) -> io::Result<usize> {
+    match tls {
+        Some(tls) => tls.read(buffer, receive),
+        None => receive(buffer),
     }
 }
 

@@ -8,8 +8,9 @@ use slab::Slab;
 use super::read_buffers::ReadBuffers;
 use super::{Driver, Shard};
 use crate::config::{KIB, REPORT_ROWS, SOCKET_BATCH_BYTES};
-use crate::connection::{Connection, Context, Pause, Peer, Scratch, Socket};
+use crate::connection::{Connection, Context, Pause, Scratch, Socket};
 use crate::ids::{ConnectionAddr, Name};
+use crate::peer::Peer;
 use crate::stats::ConnectionReport;
 
 /// While publishes are not being taken, what is read may have to wait in its connection.
@@ -140,7 +141,7 @@ impl Shard {
     /// A connection of the management API's, which has logged the user in.
     pub fn accept_inside(&mut self, user: Name, vhost: Name) -> ConnectionAddr {
         let nowhere = std::net::SocketAddr::from(([0; 4], 0));
-        let addr = self.accept(Peer { remote: nowhere, local: nowhere });
+        let addr = self.accept(Peer::plain(nowhere, nowhere));
         if let Some(connection) = self.clients.touch(addr).filter(|it| !it.is_done()) {
             connection.open_inside(user, vhost);
         }

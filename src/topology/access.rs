@@ -72,6 +72,13 @@ impl TopicPermissionDef {
     }
 }
 
+fn may_come(name: &[u8], admits_guest: bool) -> Result<(), &'static str> {
+    if name == UserDef::GUEST.as_bytes() && !admits_guest {
+        return Err("it can only connect from loopback");
+    }
+    Ok(())
+}
+
 impl Topology {
     /// The user with this password, or the cause for the log. `admits_guest` is normally whether
     /// the client is on loopback.
@@ -81,13 +88,21 @@ impl Topology {
         password: &[u8],
         admits_guest: bool,
     ) -> Result<&Arc<UserDef>, &'static str> {
-        if name == UserDef::GUEST.as_bytes() && !admits_guest {
-            return Err("it can only connect from loopback");
-        }
+        may_come(name, admits_guest)?;
         // An unknown name costs a hash too, so the time taken does not tell which names exist.
         let (user, none) = (self.user(name), Password::default());
         let is_right = user.map_or(&none, |user| &user.password).matches(password);
         user.filter(|_| is_right).ok_or("invalid credentials")
+    }
+
+    /// The same for a name that a verified certificate gives.
+    pub fn log_in_certified(
+        &self,
+        name: &[u8],
+        admits_guest: bool,
+    ) -> Result<&Arc<UserDef>, &'static str> {
+        may_come(name, admits_guest)?;
+        self.user(name).ok_or("its certificate names no user")
     }
 
     pub fn permission(&self, user: &[u8], vhost: &[u8]) -> Option<&Arc<PermissionDef>> {

@@ -9,6 +9,7 @@ use anyhow::{Context, Result, bail};
 use rustix::process::{Signal, set_parent_process_death_signal};
 use tempfile::TempDir;
 
+use crate::cli::config;
 use crate::load::{self, Address};
 
 #[derive(Clone)]
@@ -64,7 +65,9 @@ impl Server {
         let list = cpus.iter().map(usize::to_string).collect::<Vec<_>>().join(",");
         let mut command = Command::new(std::env::current_exe()?);
         command.args(["serve", "--cores", &cpus.len().to_string(), "--cpus", &list]);
-        command.args(["--http", "127.0.0.1:0"]);
+        // Only `options` configure it, and they may move the API, which is why that is no flag.
+        config::variables().iter().for_each(|(name, _)| _ = command.env_remove(name));
+        command.env("LEVERET_HTTP", "127.0.0.1:0");
         command.arg("--data-dir").arg(data.path()).args(options);
         let signs = ["listening for AMQP on ", "Server startup complete"];
         Self::start(command, cpus, "amqp", signs, Some(data))

@@ -1,0 +1,152 @@
+//! The one definition of what can be configured. Each field is a flag, a key of the file and an
+//! environment variable; `layers.rs` derives the last two from the first.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::{ArgAction, Args, ValueEnum, value_parser};
+use tracing::Level;
+
+use super::values::{self, Endpoint, Size};
+use crate::cli::perf::Cpus;
+use crate::config::{FRAME_MIN_BYTES, MIB, SHARDS_MAX};
+use crate::runtime::log;
+use crate::tls::LoginName;
+
+#[derive(Args)]
+pub struct Config {
+    /// Where to listen for AMQP, or off. May be repeated [default: 127.0.0.1:5672,[::1]:5672]
+    #[arg(long, value_name = "ADDR", value_delimiter = ',', help_heading = "Network")]
+    pub listen: Vec<Endpoint>,
+    /// Expect a PROXY header, version 1 or 2, on every AMQP connection
+    #[arg(long, value_name = "BOOL", help_heading = "Network", default_value = "false")]
+    #[arg(action = ArgAction::Set, num_args = 0..=1, default_missing_value = "true")]
+    #[arg(value_parser = values::switch)]
+    pub proxy_protocol: bool,
+    /// Where to serve the management API, or off [default: 127.0.0.1:15672]
+    #[arg(long, value_name = "ADDR", help_heading = "Network")]
+    pub http: Option<Endpoint>,
+    /// Where to serve Prometheus metrics, without login, or off [default: --http's port plus 20]
+    #[arg(long, value_name = "ADDR", help_heading = "Network")]
+    pub metrics: Option<Endpoint>,
+
+    /// Where to listen for AMQP over TLS. May be repeated
+    #[arg(long, value_name = "ADDR", value_delimiter = ',', help_heading = "TLS")]
+    pub tls_listen: Vec<Endpoint>,
+    /// Where to serve the management API over TLS
+    #[arg(long, value_name = "ADDR", help_heading = "TLS")]
+    pub https: Option<Endpoint>,
+    /// The broker's certificate and any intermediate ones, as PEM
+    #[arg(long, value_name = "FILE", help_heading = "TLS")]
+    pub tls_cert: Option<PathBuf>,
+    /// Its private key, as PEM [default: in --tls-cert]
+    #[arg(long, value_name = "FILE", help_heading = "TLS")]
+    pub tls_key: Option<PathBuf>,
+    /// The oldest version of TLS to accept
+    #[arg(long, value_name = "VERSION", default_value = "1.2", help_heading = "TLS")]
+    pub tls_min_version: TlsVersion,
+    /// Require of AMQP clients a certificate from one of the authorities in this file
+    #[arg(long, value_name = "FILE", help_heading = "TLS")]
+    pub tls_client_ca: Option<PathBuf>,
+    /// Whether a client may then come without one [default: required]
+    #[arg(long, value_name = "NEED", help_heading = "TLS")]
+    pub tls_client_cert: Option<Need>,
+    /// Those authorities' revocation lists, as PEM
+    #[arg(long, value_name = "FILE", help_heading = "TLS")]
+    pub tls_client_crl: Option<PathBuf>,
+    /// Offer EXTERNAL, which logs a client in as the user that this part of its certificate names
+    #[arg(long, value_name = "PART", help_heading = "TLS")]
+    pub tls_login: Option<LoginName>,
+
+    /// Where messages and definitions are kept [default: $XDG_DATA_HOME/leveret]
+    #[arg(long, value_name = "DIR", help_heading = "Resources")]
+    pub data_dir: Option<PathBuf>,
+    /// How many shards to run [default: one for each CPU that the process may use]
+    #[arg(long, value_name = "N", help_heading = "Resources")]
+    #[arg(value_parser = value_parser!(u16).range(1..=SHARDS_MAX as i64))]
+    pub cores: Option<u16>,
+    /// The CPUs to pin the shards to, such as 0,2-5
+    #[arg(long, value_name = "LIST", value_delimiter = ',', help_heading = "Resources")]
+    pub cpus: Vec<Cpus>,
+    /// Poll instead of ever sleeping. It lowers latency, and takes the shards' cores whole
+    #[arg(long, value_name = "BOOL", help_heading = "Resources", default_value = "false")]
+    #[arg(action = ArgAction::Set, num_args = 0..=1, default_missing_value = "true")]
+    #[arg(value_parser = values::switch)]
+    pub busy_poll: bool,
+    /// The most memory to use, such as 256MiB, or a share of the machine's or the cgroup's [default: 40%]
+    #[arg(long, value_name = "SIZE", help_heading = "Resources")]
+    pub memory_limit: Option<Size>,
+    /// Block publishers while less disk than this is free [default: 50MB]
+    #[arg(long, value_name = "SIZE", help_heading = "Resources")]
+    #[arg(value_parser = values::bytes(MIB..=usize::MAX))]
+    pub disk_free_limit: Option<usize>,
+
+    /// The heartbeat timeout to propose, or 0 for none [default: 60]
+    #[arg(long, value_name = "SECONDS", value_parser = values::seconds, help_heading = "Protocol")]
+    pub heartbeat: Option<u16>,
+    /// The largest frame [default: 128KiB]
+    #[arg(long, value_name = "SIZE", help_heading = "Protocol")]
+    #[arg(value_parser = values::bytes(FRAME_MIN_BYTES..=MIB))]
+    pub frame_max: Option<usize>,
+    /// The most channels on one connection [default: 2047]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(1..), help_heading = "Protocol")]
+    pub channel_max: Option<u16>,
+    /// The largest message body, up to 512MiB [default: 16MiB]
+    #[arg(long, value_name = "SIZE", value_parser = values::bytes(1..=512 * MIB), help_heading = "Protocol")]
+    pub max_message_size: Option<usize>,
+    /// How long a delivery may stay unacknowledged, or off [default: 30m]
+    #[arg(long, value_name = "TIME", value_parser = values::timeout, help_heading = "Protocol")]
+    pub consumer_timeout: Option<Duration>,
+    /// The type of a queue that is declared without one, in a vhost that names none
+    #[arg(long, value_name = "TYPE", default_value = "classic", help_heading = "Protocol")]
+    pub default_queue_type: QueueType,
+
+    /// The administrator that the first start makes in place of guest. It may log in from anywhere
+    #[arg(long, value_name = "NAME", value_parser = values::name, help_heading = "Access")]
+    pub default_user: Option<String>,
+    /// Its password. Other users of this machine can read a flag, so prefer the other ways
+    #[arg(long, value_name = "PASSWORD", help_heading = "Access")]
+    #[arg(value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    pub default_pass: Option<String>,
+    /// A file that holds that password
+    #[arg(long, value_name = "FILE", help_heading = "Access")]
+    pub default_pass_file: Option<PathBuf>,
+    /// The vhost that the first start makes [default: /]
+    #[arg(long, value_name = "NAME", value_parser = values::name, help_heading = "Access")]
+    pub default_vhost: Option<String>,
+    /// Let guest log in from other machines [default: only if it is --default-user]
+    #[arg(long, value_name = "BOOL", value_parser = values::switch, help_heading = "Access")]
+    #[arg(num_args = 0..=1, default_missing_value = "true")]
+    pub remote_guest: Option<bool>,
+    /// Definitions to import at each start, as leveret and RabbitMQ export them
+    #[arg(long, value_name = "FILE", help_heading = "Access")]
+    pub load_definitions: Option<PathBuf>,
+
+    /// error, warn, info or debug
+    #[arg(long, value_name = "LEVEL", default_value = "info", help_heading = "Log")]
+    pub log_level: Level,
+    /// How lines are written to stderr
+    #[arg(long, value_name = "FORMAT", default_value = "text", help_heading = "Log")]
+    pub log_format: log::Format,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum TlsVersion {
+    #[value(name = "1.2")]
+    Two,
+    #[value(name = "1.3")]
+    Three,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum QueueType {
+    Classic,
+    Quorum,
+    Stream,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum Need {
+    Required,
+    Optional,
+}

@@ -1,0 +1,269 @@
+//! Where each setting's text comes from: a flag, else the environment, else the file.
+
+use std::any::TypeId;
+use std::collections::btree_map::{BTreeMap, Entry};
+use std::error::Error as _;
+use std::ffi::OsString;
+use std::fmt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use clap::error::ContextKind;
+use clap::parser::ValueSource;
+use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches, value_parser};
+use toml::de::{DeTable, DeValue};
+
+use super::keys::Config;
+use crate::cli::input;
+
+const FILE_FLAG: &str = "config";
+const PREFIX: &str = "LEVERET_";
+/// RabbitMQ's container image has these keys, under its own prefix.
+const RABBITMQ_KEYS: [&str; 4] =
+    ["default-user", "default-pass", "default-pass-file", "default-vhost"];
+
+pub enum Source {
+    Flag,
+    Variable(String),
+    Line(usize),
+}
+
+impl fmt::Display for Source {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Flag => write!(f, "a flag"),
+            Self::Variable(name) => write!(f, "{name}"),
+            Self::Line(line) => write!(f, "line {line}"),
+        }
+    }
+}
+
+/// Texts that have each been checked, by key.
+#[derive(Default)]
+pub struct Layers {
+    file: Option<PathBuf>,
+    pub given: BTreeMap<String, (Vec<OsString>, Source)>,
+}
+
+/// The keys, as clap sees them.
+pub struct Keys(Command);
+
+impl Keys {
+    pub fn new() -> Self {
+        Self(Config::augment_args(Command::new("").no_binary_name(true).disable_help_flag(true)))
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (&str, &Arg)> {
+        self.0.get_arguments().filter_map(|arg| Some((arg.get_long()?, arg)))
+    }
+
+    fn get(&self, key: &str) -> Result<&Arg> {
+        self.iter().find(|(name, _)| *name == key).map(|(_, arg)| arg).with_context(|| {
+            let error = self.0.clone().try_get_matches_from([format!("--{key}")]).err();
+            match error.as_ref().and_then(|error| error.get(ContextKind::SuggestedArg)) {
+                Some(near) => {
+                    format!("unknown key `{key}`; did you mean `{}`?", &near.to_string()[2..])
+                }
+                None => format!("unknown key `{key}`; `leveret serve --help` lists them all"),
+            }
+        })
+    }
+
+    pub fn is_list(&self, key: &str) -> bool {
+        self.get(key).is_ok_and(|arg| matches!(arg.get_action(), ArgAction::Append))
+    }
+
+    /// Checks a value as its flag would.
+    pub fn check(&self, key: &str, value: &OsString) -> Result<()> {
+        ensure!(!value.is_empty(), "{key} cannot be empty");
+        let Err(error) = self.0.clone().try_get_matches_from([flag(key, value)]) else {
+            return Ok(());
+        };
+        let choices = self.get(key)?.get_possible_values();
+        let choices: Vec<_> = choices.iter().map(|choice| choice.get_name()).collect();
+        let cause = match error.source() {
+            Some(cause) => cause.to_string(),
+            None if choices.is_empty() => error.kind().to_string(),
+            None => format!("write one of {}", choices.join(", ")),
+        };
+        bail!("{key} cannot be {value:?}: {cause}")
+    }
+}
+
+fn flag(key: &str, value: &OsString) -> OsString {
+    let mut flag = OsString::from(format!("--{key}="));
+    flag.push(value);
+    flag
+}
+
+fn variable(prefix: &str, key: &str) -> String {
+    prefix.to_owned() + &key.to_ascii_uppercase().replace('-', "_")
+}
+
+/// The variables that would change a broker started from this process.
+pub fn variables() -> Vec<(String, String)> {
+    let keys = Keys::new();
+    let own = keys.iter().map(|(key, _)| key).chain([FILE_FLAG]).map(|key| (PREFIX, key));
+    let all = own.chain(RABBITMQ_KEYS.map(|key| ("RABBITMQ_", key)));
+    all.map(|(prefix, key)| (variable(prefix, key), key.into())).collect()
+}
+
+/// Variables that look like a slip of the pen. Others may be anybody's: Kubernetes, for one, makes
+/// several for a service named leveret.
+pub fn misspelt_variables() -> Vec<String> {
+    let known = variables();
+    let names = std::env::vars_os().filter_map(|(name, _)| name.into_string().ok());
+    let unknown = names.filter(|name| known.iter().all(|(known, _)| known != name));
+    let warning = |name: String| {
+        let own = name.strip_prefix(PREFIX)?;
+        let is_near = |it: &str| strsim::damerau_levenshtein(own, it) <= 1 + own.len() / 8;
+        let (near, _) =
+            known.iter().find(|(it, _)| it.strip_prefix(PREFIX).is_some_and(is_near))?;
+        Some(format!("the variable {name} is unknown and ignored; did you mean {near}?"))
+    };
+    unknown.filter_map(warning).collect()
+}
+
+impl Layers {
+    pub fn of_file(file: Option<PathBuf>) -> Self {
+        Self { file, ..Self::default() }
+    }
+
+    /// Adds the environment and the file below the flags.
+    pub fn gather(mut self) -> Result<Self> {
+        let keys = Keys::new();
+        for (name, key) in variables() {
+            // Compose and its like pass on a variable that is not set as an empty one.
+            let Some(value) = std::env::var_os(&name).filter(|it| !it.is_empty()) else { continue };
+            if key == FILE_FLAG {
+                self.file.get_or_insert(value.into());
+            } else if let Entry::Vacant(entry) = self.given.entry(key) {
+                keys.check(entry.key(), &value).context(name.clone())?;
+                entry.insert((vec![value], Source::Variable(name)));
+            }
+        }
+        if let Some(path) = &self.file {
+            let text = input::text(path)?;
+            let folder = path.parent().unwrap_or(Path::new(""));
+            let mut file = File { keys: &keys, text: &text, folder, layer: Self::default() };
+            file.read().map_err(|error| anyhow!("{}, {error:#}", path.display()))?;
+            file.layer.given.append(&mut self.given);
+            self.given = file.layer.given;
+        }
+        Ok(self)
+    }
+
+    pub fn parse(&self) -> Result<Config> {
+        let given = self.given.iter();
+        let flags = given.flat_map(|(key, (values, _))| values.iter().map(|it| flag(key, it)));
+        Ok(Config::from_arg_matches(&Keys::new().0.try_get_matches_from(flags)?)?)
+    }
+}
+
+struct File<'a> {
+    keys: &'a Keys,
+    text: &'a str,
+    folder: &'a Path,
+    layer: Layers,
+}
+
+impl File<'_> {
+    fn line_at(&self, offset: usize) -> usize {
+        1 + self.text.bytes().take(offset).filter(|&byte| byte == b'\n').count()
+    }
+
+    fn read(&mut self) -> Result<()> {
+        // The parser's own report quotes the line, which may hold a password.
+        let table = DeTable::parse(self.text).map_err(|error| {
+            let line = self.line_at(error.span().map_or(0, |span| span.start));
+            let has_nbsp = self.text.lines().nth(line - 1).is_some_and(|it| it.contains('\u{a0}'));
+            let hint = if has_nbsp { "; the line has a no-break space" } else { "" };
+            anyhow!("line {line}: this is not TOML: {}{hint}", error.message())
+        })?;
+        self.read_table("", table.get_ref())
+    }
+
+    /// `cert` in the table `tls` is `tls-cert`, and so is `tls_cert`.
+    fn read_table(&mut self, prefix: &str, table: &DeTable) -> Result<()> {
+        let mut entries: Vec<_> = table.iter().collect();
+        entries.sort_by_key(|(name, _)| name.span().start);
+        for (name, value) in entries {
+            let key = prefix.to_owned() + &name.get_ref().to_lowercase().replace(['_', '.'], "-");
+            match value.get_ref() {
+                DeValue::Table(table) => self.read_table(&(key + "-"), table)?,
+                value => {
+                    let line = self.line_at(name.span().start);
+                    self.read_key(key, value, line).with_context(|| format!("line {line}"))?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn read_key(&mut self, key: String, value: &DeValue, line: usize) -> Result<()> {
+        let is_path = self.keys.get(&key)?.get_value_parser().type_id() == TypeId::of::<PathBuf>();
+        let items = match value {
+            DeValue::Array(items) if self.keys.is_list(&key) => {
+                items.iter().map(|item| item.get_ref()).collect()
+            }
+            one => vec![one],
+        };
+        let mut values = Vec::new();
+        for item in items {
+            let text: OsString = match item {
+                DeValue::String(text) => text.as_ref().into(),
+                // TOML reads 1_000 and +5 as other digits than were typed.
+                _ if key == "default-pass" => bail!("put the password in quotes"),
+                DeValue::Integer(number) if number.radix() == 10 => number.as_str().into(),
+                DeValue::Float(number) => number.as_str().into(),
+                DeValue::Boolean(switch) => switch.to_string().into(),
+                other => bail!("{key} cannot be this {}", other.type_str()),
+            };
+            self.keys.check(&key, &text)?;
+            values.push(if is_path { self.folder.join(text).into() } else { text });
+        }
+        if values.is_empty() {
+            // No value would mean the default.
+            ensure!(key.ends_with("listen"), "{key} cannot be empty");
+            values.push("off".into());
+        }
+        if let Some((_, first)) = self.layer.given.insert(key.clone(), (values, Source::Line(line)))
+        {
+            bail!("{key} is also set on {first}");
+        }
+        Ok(())
+    }
+}
+
+impl FromArgMatches for Layers {
+    fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
+        let mut layers = Self::default();
+        layers.update_from_arg_matches(matches)?;
+        Ok(layers)
+    }
+
+    fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
+        self.file = matches.get_one(FILE_FLAG).cloned();
+        for (key, arg) in Keys::new().iter() {
+            let id = arg.get_id().as_str();
+            if matches.value_source(id) == Some(ValueSource::CommandLine) {
+                let values = matches.get_raw(id).into_iter().flatten().map(Into::into).collect();
+                self.given.insert(key.into(), (values, Source::Flag));
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Args for Layers {
+    fn augment_args(command: Command) -> Command {
+        let file = Arg::new(FILE_FLAG).long(FILE_FLAG).short('c').value_name("FILE");
+        let help = "A TOML file whose keys are these flags' names. Each is also a variable, such as \
+                    LEVERET_DATA_DIR. A flag overrides a variable, which overrides the file";
+        Config::augment_args(command.arg(file.value_parser(value_parser!(PathBuf)).help(help)))
+    }
+
+    fn augment_args_for_update(command: Command) -> Command {
+        Self::augment_args(command)
+    }
+}

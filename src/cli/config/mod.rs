@@ -1,0 +1,72 @@
+//! The broker's configuration, and `leveret config`.
+
+mod keys;
+mod layers;
+mod options;
+mod rabbitmq;
+mod values;
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::Result;
+
+pub use self::keys::Config;
+use self::layers::Keys;
+pub use self::layers::{Layers, misspelt_variables, variables};
+pub use self::options::Options;
+use super::{input, print};
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Check a configuration as `serve` would, and print what is set and where
+    Check(Layers),
+    /// Print a rabbitmq.conf as leveret's configuration, and list what was left out
+    Convert {
+        /// The file and those of its conf.d. A later one overrides an earlier
+        #[arg(required = true, value_name = "FILE")]
+        files: Vec<PathBuf>,
+    },
+}
+
+pub fn run(command: Command) -> Result<ExitCode> {
+    match command {
+        Command::Check(layers) => {
+            let (layers, keys) = (layers.gather()?, Keys::new());
+            layers.parse()?.options()?;
+            misspelt_variables().iter().for_each(|warning| eprintln!("warning: {warning}"));
+            for (key, (values, source)) in &layers.given {
+                let values = values.iter().map(|value| value.to_string_lossy().into_owned());
+                print(|out| match key.as_str() {
+                    "default-pass" => writeln!(out, "# {key} is set by {source}"),
+                    _ => writeln!(out, "{} # {source}", assignment(&keys, key, values.collect())),
+                })?;
+            }
+        }
+        Command::Convert { files } => {
+            let mut conf = rabbitmq::Conf::default();
+            for file in &files {
+                conf.read(&file.display().to_string(), &input::text(file)?)?;
+            }
+            let converted = conf.convert()?;
+            print(|out| out.write_all(converted.toml.as_bytes()))?;
+            converted.remarks.iter().for_each(|remark| eprintln!("{remark}"));
+        }
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+/// A line of the file.
+fn assignment(keys: &Keys, key: &str, values: Vec<String>) -> String {
+    let typed = |text: String| match text.parse() {
+        Ok(plain @ (toml::Value::Integer(_) | toml::Value::Boolean(_)))
+            if !key.starts_with("default-") && plain.to_string() == text =>
+        {
+            plain
+        }
+        _ => text.into(),
+    };
+    let mut values: Vec<_> = values.into_iter().map(typed).collect();
+    let value = if keys.is_list(key) { values.into() } else { values.swap_remove(0) };
+    format!("{key} = {value}")
+}

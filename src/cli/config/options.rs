@@ -1,0 +1,203 @@
+//! From the settings as they were given to what the broker runs with.
+
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, bail, ensure};
+
+use super::keys::{Config, Need, QueueType, TlsVersion};
+use super::values::{Endpoint, Size};
+use crate::catalog::Defaults;
+use crate::cli::input;
+use crate::config::{MIB, SHARDS_MAX, Settings};
+use crate::runtime::{self, Address, host};
+use crate::tls;
+use crate::topology::{QueueKind, UserDef};
+
+/// The program itself takes about half of this.
+const MEMORY_MIN_BYTES: usize = 32 * MIB;
+/// A shard's read buffers and scratch space take about half of this.
+const SHARD_MEMORY_MIN_BYTES: usize = 4 * MIB;
+const AMQP_PORT: u16 = 5672;
+const HTTP_PORT: u16 = 15672;
+/// How far above the API's port RabbitMQ has that of its metrics.
+const METRICS_PORT_OFFSET: u16 = 20;
+
+static ONLY_TLS13: &[&rustls::SupportedProtocolVersion] = &[&rustls::version::TLS13];
+
+pub struct Options {
+    pub runtime: runtime::Options,
+    pub http: Option<Address>,
+    pub https: Option<Address>,
+    pub metrics: Option<Address>,
+}
+
+fn given(flag: &'static str, endpoint: &Endpoint) -> Option<Address> {
+    endpoint.0.map(|socket| Address { socket, flag, is_required: true })
+}
+
+/// An address that the operator did not choose may well be another broker's.
+fn if_free(flag: &'static str, socket: impl Into<SocketAddr>) -> Address {
+    Address { socket: socket.into(), flag, is_required: false }
+}
+
+fn all_given(flag: &'static str, endpoints: &[Endpoint]) -> Result<Vec<Address>> {
+    let addresses: Vec<_> = endpoints.iter().filter_map(|it| given(flag, it)).collect();
+    ensure!([0, endpoints.len()].contains(&addresses.len()), "{flag} is both off and an address");
+    Ok(addresses)
+}
+
+impl Config {
+    pub fn data_dir(&self) -> Result<PathBuf> {
+        let default = || dirs::data_dir().map(|home| home.join("leveret"));
+        self.data_dir
+            .clone()
+            .or_else(default)
+            .context("this user has no home folder; give --data-dir")
+    }
+
+    /// Checks all that can be checked without a port or the data folder.
+    pub fn options(&self) -> Result<Options> {
+        let listen = match &self.listen[..] {
+            // For many clients `localhost` is the second.
+            [] => vec![
+                Address {
+                    is_required: true,
+                    ..if_free("--listen", (Ipv4Addr::LOCALHOST, AMQP_PORT))
+                },
+                if_free("--listen", (Ipv6Addr::LOCALHOST, AMQP_PORT)),
+            ],
+            endpoints => all_given("--listen", endpoints)?,
+        };
+        let tls_listen = all_given("--tls-listen", &self.tls_listen)?;
+        ensure!(listen.len() + tls_listen.len() > 0, "listen is off, and there is no tls-listen");
+        let http = match &self.http {
+            Some(endpoint) => given("--http", endpoint),
+            None => Some(if_free("--http", (Ipv4Addr::LOCALHOST, HTTP_PORT))),
+        };
+        let https = self.https.and_then(|endpoint| given("--https", &endpoint));
+        let metrics = match &self.metrics {
+            Some(endpoint) => given("--metrics", endpoint),
+            None => http.and_then(|Address { socket, .. }| {
+                let offset = if socket.port() == 0 { 0 } else { METRICS_PORT_OFFSET };
+                Some(if_free("--metrics", (socket.ip(), socket.port().checked_add(offset)?)))
+            }),
+        };
+        if let Some(file) = &self.load_definitions {
+            std::fs::metadata(file).with_context(|| format!("cannot read {}", file.display()))?;
+        }
+        let cpus: Vec<_> = self.cpus.iter().flat_map(|list| &list.0).copied().collect();
+        let runtime = runtime::Options {
+            tls: self.tls(!tls_listen.is_empty() || https.is_some())?,
+            listen,
+            tls_listen,
+            proxy_protocol: self.proxy_protocol,
+            data_dir: self.data_dir()?,
+            settings: self.settings(if cpus.is_empty() {
+                host::parallelism()
+            } else {
+                cpus.len()
+            })?,
+            cpus: if cpus.is_empty() { host::cpus() } else { cpus },
+            defaults: self.defaults()?,
+        };
+        Ok(Options { runtime, http, https, metrics })
+    }
+
+    fn settings(&self, usable_cpus: usize) -> Result<Settings> {
+        let shards = self.cores.unwrap_or(usable_cpus.min(SHARDS_MAX) as u16);
+        let needed_bytes = MEMORY_MIN_BYTES.max(usize::from(shards) * SHARD_MEMORY_MIN_BYTES);
+        let share =
+            |percent: f64| host::memory_bytes().map(|all| (all as f64 * percent / 100.0) as usize);
+        let memory_limit_bytes = match self.memory_limit {
+            Some(Size::Bytes(bytes)) => bytes,
+            Some(Size::Percent(percent)) => share(percent)?,
+            None => needed_bytes.max(share(40.0)?),
+        };
+        ensure!(
+            memory_limit_bytes >= needed_bytes,
+            "{shards} cores need a --memory-limit of at least {}MiB",
+            needed_bytes / MIB
+        );
+        let usual = Settings::default();
+        Ok(Settings {
+            shards,
+            busy_poll: self.busy_poll,
+            memory_limit_bytes,
+            disk_floor_bytes: self.disk_free_limit.map_or(usual.disk_floor_bytes, |it| it as u64),
+            frame_max: self.frame_max.map_or(usual.frame_max, |bytes| bytes as u32),
+            channel_max: self.channel_max.unwrap_or(usual.channel_max),
+            heartbeat_seconds: self.heartbeat.unwrap_or(usual.heartbeat_seconds),
+            message_max_bytes: self.max_message_size.unwrap_or(usual.message_max_bytes),
+            consumer_timeout_ms: (self.consumer_timeout)
+                .map_or(usual.consumer_timeout_ms, |time| time.as_millis() as u64),
+            admits_remote_guest: (self.remote_guest)
+                .unwrap_or(self.default_user.as_deref() == Some(UserDef::GUEST)),
+        })
+    }
+
+    fn defaults(&self) -> Result<Defaults> {
+        let usual = Defaults::default();
+        let user = self.default_user.as_deref().unwrap_or(UserDef::GUEST);
+        let password = match (&self.default_pass, &self.default_pass_file) {
+            (Some(_), Some(_)) => bail!("default-pass and default-pass-file are both set"),
+            (Some(password), None) => password.clone().into(),
+            (None, Some(file)) => {
+                let text = input::text(file)?;
+                let line = text.lines().next().filter(|line| !line.is_empty());
+                line.with_context(|| format!("{} begins with no password", file.display()))?.into()
+            }
+            (None, None) if user == UserDef::GUEST => usual.password,
+            (None, None) => bail!("default-user needs default-pass or default-pass-file"),
+        };
+        Ok(Defaults {
+            user: user.into(),
+            password,
+            vhost: self.default_vhost.as_deref().map_or(usual.vhost, Into::into),
+            queue_type: match self.default_queue_type {
+                QueueType::Classic => QueueKind::Classic,
+                QueueType::Quorum => QueueKind::Quorum,
+                QueueType::Stream => QueueKind::Stream,
+            },
+            ..usual
+        })
+    }
+
+    /// A setting that would have no effect is refused, lest the operator count on it.
+    fn tls(&self, has_listener: bool) -> Result<Option<Arc<tls::Acceptor>>> {
+        let about_clients = [
+            ("tls-client-cert", self.tls_client_cert.is_some()),
+            ("tls-client-crl", self.tls_client_crl.is_some()),
+            ("tls-login", self.tls_login.is_some()),
+        ];
+        for (key, is_set) in about_clients {
+            ensure!(!is_set || self.tls_client_ca.is_some(), "{key} needs tls-client-ca");
+        }
+        ensure!(
+            self.tls_client_ca.is_none() || self.tls_listen.iter().any(|it| it.0.is_some()),
+            "tls-client-ca needs tls-listen, as only AMQP clients are asked for a certificate"
+        );
+        let chain = match (self.tls_cert.clone(), has_listener) {
+            (Some(chain), true) => chain,
+            (None, true) => bail!("tls-listen and https need tls-cert"),
+            (None, false) if self.tls_key.is_none() => return Ok(None),
+            (_, false) => bail!("tls-cert and tls-key need tls-listen or https"),
+        };
+        let options = tls::Options {
+            key: self.tls_key.clone().unwrap_or(chain.clone()),
+            chain,
+            versions: match self.tls_min_version {
+                TlsVersion::Two => rustls::ALL_VERSIONS,
+                TlsVersion::Three => ONLY_TLS13,
+            },
+            clients: self.tls_client_ca.clone().map(|authorities| tls::ClientCheck {
+                authorities,
+                revocations: self.tls_client_crl.clone(),
+                is_optional: self.tls_client_cert == Some(Need::Optional),
+                login: self.tls_login,
+            }),
+        };
+        Ok(Some(tls::Acceptor::load(options)?.into()))
+    }
+}

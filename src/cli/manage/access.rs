@@ -1,0 +1,186 @@
+//! Users, permissions and vhosts.
+
+use anyhow::{Result, ensure};
+use clap::{Args, Subcommand};
+use serde_json::{Value, json};
+
+use super::api::Path;
+use super::{Client, Named, name};
+use crate::cli::input;
+
+#[derive(Args)]
+pub struct One {
+    #[arg(value_parser = name)]
+    name: String,
+}
+
+impl One {
+    fn path(&self, kind: &str) -> Path {
+        Path::new(kind).name(&self.name)
+    }
+}
+
+#[derive(Args)]
+pub struct Account {
+    #[command(flatten)]
+    one: One,
+    /// Give it none, so that only a certificate logs it in
+    #[arg(long)]
+    no_password: bool,
+}
+
+impl Account {
+    fn put(&self, client: &Client, tags: Value) -> Result<()> {
+        let body = match self.no_password {
+            true => json!({"tags": tags, "password_hash": ""}),
+            false => json!({"tags": tags, "password": input::new_password(&self.one.name)?}),
+        };
+        client.api.put(self.one.path("users"), body)
+    }
+}
+
+#[derive(Subcommand)]
+pub enum Users {
+    /// List users with their tags
+    List,
+    /// Make one. Its password is LEVERET_NEW_PASSWORD, a line of stdin, or asked for
+    Add {
+        #[command(flatten)]
+        account: Account,
+        /// Such as administrator, monitoring, policymaker or management
+        #[arg(long, value_delimiter = ',')]
+        tags: Vec<String>,
+    },
+    /// Change its password, which is read in the same way
+    SetPassword(Account),
+    /// Replace its tags
+    SetTags {
+        #[command(flatten)]
+        one: One,
+        #[arg(value_delimiter = ',')]
+        tags: Vec<String>,
+    },
+    /// Delete it, and close its connections
+    Delete(One),
+}
+
+impl Users {
+    pub(super) fn run(self, client: &Client) -> Result<()> {
+        let api = &client.api;
+        match self {
+            Self::List => client.list(Path::new("users"), &[("NAME", "name"), ("TAGS", "tags")]),
+            Self::Add { account, tags } => {
+                // The API would replace it without a word.
+                let is_new = api.find(account.one.path("users"))?.is_none();
+                ensure!(is_new, "{:?} exists; see set-password and set-tags", account.one.name);
+                account.put(client, tags.into())
+            }
+            Self::SetPassword(account) => {
+                account.put(client, api.get::<Value>(account.one.path("users"))?["tags"].take())
+            }
+            Self::SetTags { one, tags } => {
+                let user: Value = api.get(one.path("users"))?;
+                let (hash, algorithm) = (&user["password_hash"], &user["hashing_algorithm"]);
+                let body =
+                    json!({"tags": tags, "password_hash": hash, "hashing_algorithm": algorithm});
+                api.put(one.path("users"), body)
+            }
+            Self::Delete(one) => api.delete(one.path("users")),
+        }
+    }
+}
+
+#[derive(Subcommand)]
+pub enum Permissions {
+    /// List permissions
+    List {
+        /// Only in this vhost [default: all]
+        #[arg(long, short = 'p', value_parser = name)]
+        vhost: Option<String>,
+    },
+    /// Say what the user NAME may do. Each pattern is a regular expression: .* is all, and ^$ nothing
+    Set {
+        #[command(flatten)]
+        grantee: Named,
+        /// What it may declare and delete
+        configure: String,
+        /// What it may publish to
+        write: String,
+        /// What it may consume from
+        read: String,
+    },
+    /// Shut the user NAME out of a vhost
+    Delete(Named),
+}
+
+impl Permissions {
+    pub(super) fn run(self, client: &Client) -> Result<()> {
+        match self {
+            Self::List { vhost } => client.list(
+                match vhost {
+                    Some(vhost) => Path::new("vhosts").name(&vhost).name("permissions"),
+                    None => Path::new("permissions"),
+                },
+                &[
+                    ("VHOST", "vhost"),
+                    ("USER", "user"),
+                    ("CONFIGURE", "configure"),
+                    ("WRITE", "write"),
+                    ("READ", "read"),
+                ],
+            ),
+            Self::Set { grantee, configure, write, read } => {
+                let body = json!({"configure": configure, "write": write, "read": read});
+                client.api.put(grantee.path("permissions"), body)
+            }
+            Self::Delete(grantee) => client.api.delete(grantee.path("permissions")),
+        }
+    }
+}
+
+#[derive(Subcommand)]
+pub enum Vhosts {
+    /// List vhosts
+    List,
+    /// Make one, or change what is given of it
+    Add {
+        #[command(flatten)]
+        one: One,
+        #[arg(long, value_name = "TEXT")]
+        description: Option<String>,
+        /// The type of the queues that are declared without one
+        #[arg(long, value_name = "TYPE", value_parser = ["classic", "quorum", "stream"])]
+        default_queue_type: Option<String>,
+    },
+    /// Delete it with all its queues and messages
+    Delete(One),
+}
+
+impl Vhosts {
+    pub(super) fn run(self, client: &Client) -> Result<()> {
+        match self {
+            Self::List => client.list(
+                Path::new("vhosts"),
+                &[
+                    ("NAME", "name"),
+                    ("MESSAGES", "messages"),
+                    ("QUEUE TYPE", "default_queue_type"),
+                    ("DESCRIPTION", "description"),
+                ],
+            ),
+            Self::Add { one, description, default_queue_type } => {
+                let old = client.api.find(one.path("vhosts"))?.unwrap_or_default();
+                let fields = [
+                    ("description", description),
+                    ("default_queue_type", default_queue_type),
+                    ("tags", None),
+                ];
+                let fields =
+                    fields.map(|(key, new)| (key, new.map_or(old[key].clone(), Value::from)));
+                let body = fields.into_iter().filter(|(_, value)| !value.is_null()).collect();
+                client.api.put(one.path("vhosts"), body)
+            }
+            Self::Delete(one) => client.api.delete(one.path("vhosts")),
+        }
+    }
+}

@@ -1,0 +1,181 @@
+//! A client of the management API.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use base64::prelude::{BASE64_STANDARD, Engine};
+use fluent_uri::Uri;
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use serde_json::Value;
+use ureq::http::{Method, Request, StatusCode};
+use ureq::tls::{Certificate, RootCerts, TlsConfig};
+
+use crate::cli::input;
+use crate::text::harmless;
+use crate::tls;
+
+const DEFAULT_URL: &str = "http://127.0.0.1:15672";
+const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.');
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Reaching the broker")]
+pub struct Access {
+    /// The management API [default: http://127.0.0.1:15672]
+    #[arg(long, env = "LEVERET_URL", hide_env_values = true, global = true)]
+    url: Option<String>,
+    /// Who to log in as. The password is LEVERET_PASSWORD, a line of stdin, or asked for [default: guest]
+    #[arg(long, short, env = "LEVERET_USER", value_name = "NAME", global = true)]
+    user: Option<String>,
+    /// The authorities to trust for https://, as PEM [default: the system's]
+    #[arg(long, env = "LEVERET_CA", value_name = "FILE", global = true)]
+    ca: Option<PathBuf>,
+    /// How long to wait for an answer
+    #[arg(long, default_value = "60s", value_name = "TIME", global = true)]
+    timeout: humantime::Duration,
+}
+
+impl Access {
+    fn login(&self) -> Result<(String, String)> {
+        let password = input::variable("LEVERET_PASSWORD");
+        if let Some(user) = &self.user {
+            let ask = || input::password(&format!("Password of {user:?}"));
+            return Ok((user.clone(), password.map_or_else(ask, Ok)?));
+        }
+        // Beside the broker, as in its container, its first user needs no repeating. That
+        // password is never sent to an address that somebody gave.
+        let first = |key: &str| {
+            let mut names = ["LEVERET_", "RABBITMQ_"].iter().filter(|_| self.url.is_none());
+            names.find_map(|prefix| input::variable(&format!("{prefix}DEFAULT_{key}")))
+        };
+        let guest = || "guest".to_owned();
+        Ok((first("USER").unwrap_or_else(guest), password.or(first("PASS")).unwrap_or_else(guest)))
+    }
+}
+
+/// A path below `/api`, whose names are escaped.
+pub struct Path(String);
+
+impl Path {
+    pub fn new(fixed: &str) -> Self {
+        Self(format!("/api/{fixed}"))
+    }
+
+    pub fn name(self, name: &str) -> Self {
+        Self(format!("{}/{}", self.0, utf8_percent_encode(name, ESCAPED)))
+    }
+
+    pub fn within(self, vhost: Option<&str>) -> Self {
+        vhost.into_iter().fold(self, Self::name)
+    }
+
+    pub fn query(self, key: &str, value: &str) -> Self {
+        let mark = if self.0.contains('?') { '&' } else { '?' };
+        Self(format!("{}{mark}{key}={}", self.0, utf8_percent_encode(value, ESCAPED)))
+    }
+}
+
+/// The broker's answer to a request that it did not carry out.
+#[derive(Debug, thiserror::Error)]
+#[error("{reason} (HTTP {})", status.as_u16())]
+pub struct Refusal {
+    pub status: StatusCode,
+    pub reason: String,
+}
+
+pub struct Api {
+    agent: ureq::Agent,
+    base: String,
+    user: String,
+    authorization: String,
+}
+
+impl Api {
+    pub fn new(access: &Access) -> Result<Self> {
+        let base = access.url.as_deref().unwrap_or(DEFAULT_URL).trim().trim_end_matches('/');
+        ensure!(!base.contains('@'), "--url takes no login; give --user and LEVERET_PASSWORD");
+        let scheme = Uri::parse(base).ok().map(|uri| uri.scheme().as_str().to_ascii_lowercase());
+        let mut config = ureq::Agent::config_builder()
+            .http_status_as_error(false)
+            .timeout_global(Some(Duration::from(access.timeout)))
+            // The password goes to the address that was named, and nowhere else.
+            .proxy(None)
+            .max_redirects(0);
+        match scheme.as_deref() {
+            Some("http") => {}
+            Some("https") => {
+                let roots = tls::trusted(access.ca.as_deref())?;
+                let roots = roots.iter().map(|der| Certificate::from_der(der).to_owned());
+                let tls = TlsConfig::builder()
+                    .unversioned_rustls_crypto_provider(tls::provider())
+                    .root_certs(RootCerts::from(roots));
+                config = config.tls_config(tls.build());
+            }
+            _ => bail!("--url looks like {DEFAULT_URL}"),
+        }
+        let (user, password) = access.login()?;
+        Ok(Self {
+            agent: config.build().into(),
+            base: base.trim_end_matches("/api").into(),
+            authorization: format!(
+                "Basic {}",
+                BASE64_STANDARD.encode(format!("{user}:{password}"))
+            ),
+            user,
+        })
+    }
+
+    pub fn send(&self, method: Method, Path(path): Path, body: &[u8]) -> Result<Vec<u8>> {
+        let Self { base, user, .. } = self;
+        let request = Request::builder()
+            .method(method)
+            .uri(format!("{base}{path}"))
+            .header("authorization", &self.authorization)
+            .header("content-type", "application/json");
+        let lost =
+            |error| anyhow!("no answer from {base}: {error}; is --url right, and the broker up?");
+        let mut response = self.agent.run(request.body(body)?).map_err(lost)?;
+        let answer = response.body_mut().with_config().read_to_vec().map_err(lost)?;
+        let status = response.status();
+        if status.is_success() {
+            return Ok(answer);
+        }
+        let said: Value = serde_json::from_slice(&answer).unwrap_or_default();
+        let said =
+            harmless(said["reason"].as_str().or(status.canonical_reason()).unwrap_or_default());
+        let reason = match status {
+            StatusCode::UNAUTHORIZED => format!("{user:?} was refused: {said}"),
+            StatusCode::NOT_FOUND => {
+                format!(
+                    "{said}: {}",
+                    percent_encoding::percent_decode_str(&path).decode_utf8_lossy()
+                )
+            }
+            _ => said.into(),
+        };
+        Err(Refusal { status, reason }.into())
+    }
+
+    pub fn get<T: serde::de::DeserializeOwned>(&self, path: Path) -> Result<T> {
+        let answer = self.send(Method::GET, path, &[])?;
+        serde_json::from_slice(&answer)
+            .with_context(|| format!("{} is not a management API", self.base))
+    }
+
+    /// `None` if there is no such thing.
+    pub fn find(&self, path: Path) -> Result<Option<Value>> {
+        let is_absent = |it: &Refusal| it.status == StatusCode::NOT_FOUND;
+        match self.get(path) {
+            Err(error) if error.downcast_ref().is_some_and(is_absent) => Ok(None),
+            found => found.map(Some),
+        }
+    }
+
+    pub fn put(&self, path: Path, body: Value) -> Result<()> {
+        self.send(Method::PUT, path, body.to_string().as_bytes()).map(drop)
+    }
+
+    pub fn delete(&self, path: Path) -> Result<()> {
+        self.send(Method::DELETE, path, &[]).map(drop)
+    }
+}

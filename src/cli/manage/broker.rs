@@ -1,0 +1,120 @@
+//! The broker as a whole: its state, its connections and its definitions.
+
+use std::io::Write;
+use std::os::unix::fs::OpenOptionsExt;
+
+use anyhow::{Context, Result};
+use bytesize::ByteSize;
+use clap::Subcommand;
+use serde_json::{Value, json};
+use ureq::http::Method;
+
+use super::api::Path;
+use super::output::{cell, print_json, print_pairs};
+use super::{Client, Export, Import, name};
+use crate::cli::{input, print};
+
+pub(super) fn status(client: &Client) -> Result<()> {
+    let overview: Value = client.api.get(Path::new("overview"))?;
+    let nodes: Value = client.api.get(Path::new("nodes"))?;
+    let node = &nodes[0];
+    if client.json {
+        return print_json(&json!({"overview": overview, "node": node}));
+    }
+    let of = |path| overview.pointer(path).map_or("0".into(), cell);
+    let size = |field: &str| ByteSize(node[field].as_u64().unwrap_or(0));
+    let rate = |what: &str| overview["message_stats"][what]["rate"].as_f64().unwrap_or(0.0);
+    let alarm =
+        |field: &str| if node[field] == true { ", ALARM: publishers are blocked" } else { "" };
+    let uptime = std::time::Duration::from_secs(node["uptime"].as_u64().unwrap_or(0) / 1000);
+    let listeners = overview["listeners"].as_array().into_iter().flatten().map(|it| {
+        format!("{} on {} port {}", cell(&it["protocol"]), cell(&it["ip_address"]), it["port"])
+    });
+    let lines = [
+        (
+            "broker",
+            format!("{} {} on {}", of("/product_name"), of("/product_version"), of("/node")),
+        ),
+        ("up for", humantime::format_duration(uptime).to_string()),
+        ("memory", format!("{} of {}{}", size("mem_used"), size("mem_limit"), alarm("mem_alarm"))),
+        ("disk", format!("{} free{}", size("disk_free"), alarm("disk_free_alarm"))),
+        ("connections", of("/object_totals/connections")),
+        ("channels", of("/object_totals/channels")),
+        ("consumers", of("/object_totals/consumers")),
+        ("queues", of("/object_totals/queues")),
+        ("ready", of("/queue_totals/messages_ready")),
+        ("unacked", of("/queue_totals/messages_unacknowledged")),
+        ("published", format!("{:.0} a second", rate("publish_details"))),
+        ("delivered", format!("{:.0} a second", rate("deliver_get_details"))),
+    ];
+    print_pairs(lines.into_iter().chain(listeners.map(|listener| ("listening", listener))))
+}
+
+pub(super) fn health(client: &Client) -> Result<()> {
+    let check = |name| client.api.get::<Value>(Path::new("health/checks").name(name)).map(drop);
+    let outcome = ["alarms", "virtual-hosts"].into_iter().try_for_each(check);
+    match (&outcome, client.json) {
+        (Ok(()), false) => print(|out| writeln!(out, "ok"))?,
+        (Ok(()), true) => print_json(&json!({"status": "ok"}))?,
+        // The exit code must tell of the failure even if stdout is closed.
+        (Err(error), true) => {
+            _ = print_json(&json!({"status": "failed", "reason": error.to_string()}))
+        }
+        (Err(_), false) => {}
+    }
+    outcome
+}
+
+#[derive(Subcommand)]
+pub enum Connections {
+    /// List connections
+    List,
+    /// Close one, by the name that the list gives
+    Close {
+        #[arg(value_parser = name)]
+        name: String,
+    },
+}
+
+impl Connections {
+    pub(super) fn run(self, client: &Client) -> Result<()> {
+        match self {
+            Self::List => client.list(
+                Path::new("connections"),
+                &[
+                    ("NAME", "name"),
+                    ("VHOST", "vhost"),
+                    ("USER", "user"),
+                    ("STATE", "state"),
+                    ("TLS", "ssl"),
+                    ("CHANNELS", "channels"),
+                    ("CLIENT", "client_properties.connection_name"),
+                ],
+            ),
+            Self::Close { name } => client.api.delete(Path::new("connections").name(&name)),
+        }
+    }
+}
+
+pub(super) fn export(Export { file, scope }: Export, client: &Client) -> Result<()> {
+    let definitions: Value = client.api.get(scope.path("definitions"))?;
+    let Some(path) = file.filter(|path| path != "-") else { return print_json(&definitions) };
+    let mut options = std::fs::OpenOptions::new();
+    let file = options.write(true).create(true).truncate(true).mode(0o600).open(&path);
+    let text = format!("{definitions:#}\n");
+    let written = file.and_then(|mut file| file.write_all(text.as_bytes()));
+    written.with_context(|| format!("cannot write {}", path.display()))
+}
+
+pub(super) fn import(Import { file, vhost }: Import, client: &Client) -> Result<()> {
+    let path = Path::new("definitions").within(vhost.as_deref());
+    let answer = client.api.send(Method::POST, path, input::text(&file)?.as_bytes())?;
+    let report: Value = serde_json::from_slice(&answer).unwrap_or(json!({}));
+    if client.json {
+        return print_json(&report);
+    }
+    for skipped in report["skipped"].as_array().into_iter().flatten() {
+        eprintln!("left out: {}", cell(skipped));
+    }
+    Ok(())
+}

@@ -1,0 +1,278 @@
+//! Queues, exchanges, bindings and policies.
+
+use anyhow::{Context, Result};
+use clap::{Args, Subcommand};
+use serde_json::{Value, json};
+use ureq::http::Method;
+
+use super::api::Path;
+use super::{Client, Named, Pair, Scope, name, object, pair};
+
+#[derive(Args)]
+pub struct Declaration {
+    #[command(flatten)]
+    named: Named,
+    /// Do not keep it across restarts
+    #[arg(long)]
+    transient: bool,
+    /// Delete it once it has been used and no longer is
+    #[arg(long)]
+    auto_delete: bool,
+    /// An argument, such as x-message-ttl=60000. May be repeated
+    #[arg(long = "arg", value_name = "KEY=VALUE", value_parser = pair)]
+    arguments: Vec<Pair>,
+}
+
+impl Declaration {
+    fn body(&self) -> Value {
+        let arguments = object(self.arguments.clone());
+        json!({"durable": !self.transient, "auto_delete": self.auto_delete, "arguments": arguments})
+    }
+}
+
+#[derive(Subcommand)]
+pub enum Queues {
+    /// List queues with their messages and consumers
+    List(Scope),
+    /// Show all about one
+    Show(Named),
+    /// Make one, unless the same is there
+    Declare {
+        #[command(flatten)]
+        declaration: Declaration,
+        #[arg(long = "type", value_parser = ["classic", "quorum", "stream"])]
+        kind: Option<String>,
+    },
+    /// Discard its ready messages
+    Purge(Named),
+    /// Delete it with its messages
+    Delete {
+        #[command(flatten)]
+        named: Named,
+        /// Only if it has no messages
+        #[arg(long)]
+        if_empty: bool,
+        /// Only if it has no consumers
+        #[arg(long)]
+        if_unused: bool,
+    },
+}
+
+impl Queues {
+    pub(super) fn run(self, client: &Client) -> Result<()> {
+        match self {
+            Self::List(scope) => client.list(
+                scope.path("queues"),
+                &[
+                    ("VHOST", "vhost"),
+                    ("NAME", "name"),
+                    ("TYPE", "type"),
+                    ("READY", "messages_ready"),
+                    ("UNACKED", "messages_unacknowledged"),
+                    ("CONSUMERS", "consumers"),
+                    ("DURABLE", "durable"),
+                    ("POLICY", "policy"),
+                ],
+            ),
+            Self::Show(named) => client.show(named.path("queues")),
+            Self::Declare { mut declaration, kind } => {
+                declaration.arguments.extend(kind.map(|kind| ("x-queue-type".into(), kind.into())));
+                client.api.put(declaration.named.path("queues"), declaration.body())
+            }
+            Self::Purge(named) => client.api.delete(named.path("queues").name("contents")),
+            Self::Delete { named, if_empty, if_unused } => {
+                let path = named.path("queues").query("if-empty", &if_empty.to_string());
+                client.api.delete(path.query("if-unused", &if_unused.to_string()))
+            }
+        }
+    }
+}
+
+#[derive(Subcommand)]
+pub enum Exchanges {
+    /// List exchanges
+    List(Scope),
+    /// Make one, unless the same is there
+    Declare {
+        #[command(flatten)]
+        declaration: Declaration,
+        /// direct, fanout, topic, headers, x-consistent-hash or x-delayed-message
+        #[arg(long = "type", default_value = "direct", value_name = "TYPE")]
+        kind: String,
+        /// Let only other exchanges publish to it
+        #[arg(long)]
+        internal: bool,
+    },
+    /// Delete it with its bindings
+    Delete(Named),
+}
+
+impl Exchanges {
+    pub(super) fn run(self, client: &Client) -> Result<()> {
+        match self {
+            Self::List(scope) => client.list(
+                scope.path("exchanges"),
+                &[
+                    ("VHOST", "vhost"),
+                    ("NAME", "name"),
+                    ("TYPE", "type"),
+                    ("DURABLE", "durable"),
+                    ("ARGUMENTS", "arguments"),
+                ],
+            ),
+            Self::Declare { declaration, kind, internal } => {
+                let mut body = declaration.body();
+                (body["type"], body["internal"]) = (kind.into(), internal.into());
+                client.api.put(declaration.named.path("exchanges"), body)
+            }
+            Self::Delete(named) => client.api.delete(named.path("exchanges")),
+        }
+    }
+}
+
+#[derive(Args)]
+pub struct Binding {
+    #[arg(value_parser = name)]
+    exchange: String,
+    /// A queue
+    #[arg(value_parser = name)]
+    destination: String,
+    #[arg(default_value = "")]
+    routing_key: String,
+    /// The destination is an exchange
+    #[arg(long)]
+    to_exchange: bool,
+    /// An argument, such as x-match=all. May be repeated
+    #[arg(long = "arg", value_name = "KEY=VALUE", value_parser = pair)]
+    arguments: Vec<Pair>,
+    #[arg(long, short = 'p', default_value = "/", value_parser = name)]
+    vhost: String,
+}
+
+impl Binding {
+    fn path(&self) -> Path {
+        let source = Path::new("bindings").name(&self.vhost).name("e").name(&self.exchange);
+        source.name(if self.to_exchange { "e" } else { "q" }).name(&self.destination)
+    }
+
+    fn body(&self) -> Value {
+        json!({"routing_key": self.routing_key, "arguments": object(self.arguments.clone())})
+    }
+}
+
+#[derive(Subcommand)]
+pub enum Bindings {
+    /// List bindings
+    List(Scope),
+    /// Bind a queue or an exchange to an exchange
+    Add(Binding),
+    /// Delete the binding with this key and these arguments
+    Delete(Binding),
+}
+
+impl Bindings {
+    pub(super) fn run(self, client: &Client) -> Result<()> {
+        match self {
+            Self::List(scope) => client.list(
+                scope.path("bindings"),
+                &[
+                    ("VHOST", "vhost"),
+                    ("EXCHANGE", "source"),
+                    ("TO", "destination_type"),
+                    ("DESTINATION", "destination"),
+                    ("KEY", "routing_key"),
+                    ("ARGUMENTS", "arguments"),
+                ],
+            ),
+            Self::Add(binding) => {
+                let body = binding.body().to_string();
+                client.api.send(Method::POST, binding.path(), body.as_bytes()).map(drop)
+            }
+            Self::Delete(binding) => {
+                let (all, wanted): (Vec<Value>, _) =
+                    (client.api.get(binding.path())?, binding.body());
+                let is_it =
+                    |it: &&Value| ["routing_key", "arguments"].iter().all(|k| it[k] == wanted[k]);
+                let key = all.iter().find(is_it).and_then(|it| it["properties_key"].as_str());
+                client.api.delete(binding.path().name(key.context("there is no such binding")?))
+            }
+        }
+    }
+}
+
+#[derive(Args)]
+pub struct Rank {
+    /// Operator policies, which cap what ordinary ones and arguments ask for
+    #[arg(long)]
+    operator: bool,
+}
+
+impl Rank {
+    fn kind(&self) -> &str {
+        if self.operator { "operator-policies" } else { "policies" }
+    }
+}
+
+#[derive(Subcommand)]
+pub enum Policies {
+    /// List policies
+    List {
+        #[command(flatten)]
+        scope: Scope,
+        #[command(flatten)]
+        rank: Rank,
+    },
+    /// Make or replace one
+    Set {
+        #[command(flatten)]
+        named: Named,
+        /// A regular expression for the names that it applies to
+        pattern: String,
+        /// Its settings, such as max-length=1000
+        #[arg(required = true, value_name = "KEY=VALUE", value_parser = pair)]
+        definition: Vec<Pair>,
+        /// all, exchanges, queues, classic_queues, quorum_queues or streams [default: all that it can]
+        #[arg(long, value_name = "KIND")]
+        apply_to: Option<String>,
+        /// Of the policies that match, only the highest applies
+        #[arg(long, default_value_t = 0, allow_negative_numbers = true, value_name = "N")]
+        priority: i64,
+        #[command(flatten)]
+        rank: Rank,
+    },
+    /// Delete one
+    Delete {
+        #[command(flatten)]
+        named: Named,
+        #[command(flatten)]
+        rank: Rank,
+    },
+}
+
+impl Policies {
+    pub(super) fn run(self, client: &Client) -> Result<()> {
+        match self {
+            Self::List { scope, rank } => client.list(
+                scope.path(rank.kind()),
+                &[
+                    ("VHOST", "vhost"),
+                    ("NAME", "name"),
+                    ("PATTERN", "pattern"),
+                    ("APPLIES TO", "apply-to"),
+                    ("PRIORITY", "priority"),
+                    ("DEFINITION", "definition"),
+                ],
+            ),
+            Self::Set { named, pattern, definition, apply_to, priority, rank } => {
+                let body = json!({
+                    "pattern": pattern,
+                    "definition": object(definition),
+                    "apply-to": apply_to.as_deref().unwrap_or(if rank.operator { "queues" } else { "all" }),
+                    "priority": priority,
+                });
+                client.api.put(named.path(rank.kind()), body)
+            }
+            Self::Delete { named, rank } => client.api.delete(named.path(rank.kind())),
+        }
+    }
+}

@@ -1,0 +1,34 @@
+//! `leveret reset-password`: the way back in, for whoever can open the data folder.
+
+use std::process::ExitCode;
+use std::sync::Arc;
+
+use anyhow::{Result, ensure};
+
+use super::input;
+use super::serve::DataDir;
+use crate::catalog::{Catalog, Defaults};
+use crate::runtime::{DataFolder, host};
+use crate::topology::{HashAlgorithm, Password};
+
+#[derive(clap::Args)]
+pub(super) struct Arguments {
+    /// Made if need be. The password is LEVERET_NEW_PASSWORD, a line of stdin, or asked for
+    user: String,
+    #[command(flatten)]
+    data: DataDir,
+}
+
+pub(super) fn run(Arguments { user, data }: Arguments) -> Result<ExitCode> {
+    ensure!((1..=255).contains(&user.len()), "a name has 1 to 255 bytes");
+    let path = data.path()?;
+    // Opening would make one, and the operator would think the broker's was changed.
+    ensure!(path.join("catalog.redb").exists(), "{} is not a broker's data folder", path.display());
+    let mut storage = Arc::new(DataFolder::open(&path)?).catalog()?;
+    let (mut catalog, _) = Catalog::open(&mut storage, 1, &Defaults::default())?;
+    let password = input::new_password(&user)?;
+    let password = Password::new(HashAlgorithm::default(), password.as_bytes(), host::random()?);
+    catalog.restore_administrator(user.as_str().into(), password, &mut storage)?;
+    eprintln!("{user:?} is an administrator with the new password; start the broker again");
+    Ok(ExitCode::SUCCESS)
+}

@@ -1,0 +1,151 @@
+//! What comes before AMQP: the PROXY header and the TLS handshake.
+//!
+//! They run on the listener's thread, as a signature takes longer than a shard may be kept from
+//! its sockets. Each client is a task, so a slow one delays nobody.
+
+use std::collections::VecDeque;
+use std::io::{self, ErrorKind};
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Result, anyhow, ensure};
+use tokio::io::{AsyncReadExt, Interest};
+use tokio::net::TcpStream;
+use tokio::task::JoinHandle;
+
+use super::listener::Client;
+use super::proxy_header;
+use crate::config::{HANDSHAKE_TIMEOUT_MS, LOBBY_CLIENTS_MAX, PROXY_HEADER_MAX_BYTES};
+use crate::peer::Peer;
+use crate::tls::{self, Acceptor, ServerSession};
+
+/// What a listener's clients must go through.
+#[derive(Clone)]
+pub(super) struct Formalities {
+    pub has_proxy_header: bool,
+    pub tls: Option<Arc<Acceptor>>,
+}
+
+/// The clients that may still be going through them, oldest first.
+#[derive(Default)]
+pub(super) struct Lobby(VecDeque<(SocketAddr, JoinHandle<()>)>);
+
+impl Lobby {
+    /// Calls `admit` once the client is through, which is at once if nothing is asked of it.
+    pub(super) async fn enter(
+        &mut self,
+        client: Client,
+        formalities: &Formalities,
+        admit: impl FnOnce(Client) + Send + 'static,
+    ) {
+        if !formalities.has_proxy_header && formalities.tls.is_none() {
+            return admit(client);
+        }
+        self.make_room();
+        let (Client { stream, mut peer, .. }, formalities) = (client, formalities.clone());
+        let remote = peer.remote;
+        let task = tokio::spawn(async move {
+            let limit = Duration::from_millis(HANDSHAKE_TIMEOUT_MS);
+            let outcome = tokio::time::timeout(limit, formalities.complete(stream, &mut peer));
+            match outcome
+                .await
+                .unwrap_or_else(|_| Err(anyhow!("its handshake took over {limit:?}")))
+            {
+                Ok(Some(client)) => admit(client),
+                Ok(None) => tracing::debug!("{} left without a word", peer.remote),
+                Err(error) => {
+                    tracing::warn!("refused the connection from {}: {error}", peer.remote)
+                }
+            }
+        });
+        self.0.push_back((remote, task));
+        // Those who are in go on before another comes, so that a crowd waits in the kernel.
+        tokio::task::yield_now().await;
+    }
+
+    /// Turning newcomers away instead would let a few silent sockets lock everybody out.
+    fn make_room(&mut self) {
+        while self.0.pop_front_if(|(_, task)| task.is_finished()).is_some() {}
+        if self.0.len() >= LOBBY_CLIENTS_MAX {
+            self.0.retain(|(_, task)| !task.is_finished());
+        }
+        if self.0.len() >= LOBBY_CLIENTS_MAX
+            && let Some((remote, task)) = self.0.pop_front()
+        {
+            task.abort();
+            tracing::warn!(
+                "refused the connection from {remote}: its handshake is the slowest of {LOBBY_CLIENTS_MAX}"
+            );
+        }
+    }
+}
+
+impl Formalities {
+    /// Gives `None` for a health check, which connects and leaves.
+    async fn complete(
+        &self,
+        stream: std::net::TcpStream,
+        peer: &mut Peer,
+    ) -> Result<Option<Client>> {
+        let mut stream = TcpStream::from_std(stream)?;
+        if self.has_proxy_header {
+            if has_left(&stream).await {
+                return Ok(None);
+            }
+            if let Some((remote, local)) = read_proxy_header(&mut stream).await?.ends {
+                *peer = Peer::plain(remote, local);
+            }
+            peer.is_proxied = true;
+        }
+        let mut session = None;
+        if let Some(acceptor) = &self.tls {
+            if has_left(&stream).await {
+                return Ok(None);
+            }
+            let session = session.insert(Box::new(ServerSession::accept(acceptor.amqp())?));
+            if let Err(error) = shake_hands(&stream, session).await {
+                session.close(|bytes| stream.try_write(bytes));
+                return Err(error);
+            }
+            peer.encryption = Some(tls::describe(session.state(), acceptor.login()).into());
+        }
+        Ok(Some(Client { stream: stream.into_std()?, peer: peer.clone(), tls: session }))
+    }
+}
+
+async fn has_left(stream: &TcpStream) -> bool {
+    !matches!(stream.peek(&mut [0]).await, Ok(1))
+}
+
+/// Takes no byte of what follows the header.
+async fn read_proxy_header(stream: &mut TcpStream) -> Result<proxy_header::Header> {
+    let (mut input, mut taken) = (vec![0; PROXY_HEADER_MAX_BYTES], 0);
+    loop {
+        let seen = taken + stream.peek(&mut input[taken..]).await?;
+        ensure!(seen > taken, "it hung up inside its PROXY header");
+        let header = proxy_header::parse(&input[..seen])?;
+        let end = header.as_ref().map_or(seen, |header| header.bytes);
+        taken += stream.read_exact(&mut input[taken..end]).await?;
+        if let Some(header) = header {
+            return Ok(header);
+        }
+    }
+}
+
+async fn shake_hands(stream: &TcpStream, session: &mut ServerSession) -> Result<()> {
+    let mut first = [0];
+    stream.peek(&mut first).await?;
+    ensure!(first != *b"A", "it speaks plain AMQP, and this port is for TLS (amqps://)");
+    loop {
+        let outcome: io::Result<()> =
+            session.handshake(|buffer| stream.try_read(buffer), |bytes| stream.try_write(bytes));
+        match outcome {
+            Err(error) if error.kind() == ErrorKind::WouldBlock => {}
+            outcome => return Ok(outcome?),
+        }
+        stream
+            .ready(if session.has_unsent() { Interest::WRITABLE } else { Interest::READABLE })
+            .await?;
+    }
+}
