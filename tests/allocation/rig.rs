@@ -111,7 +111,7 @@ impl Rig {
     /// A connection on that shard, with channel 1 open.
     pub fn connect(&mut self, shard: usize) -> ConnectionAddr {
         let loopback = SocketAddr::from(([127, 0, 0, 1], 5672));
-        let client = self.shards[shard].accept(Peer { remote: loopback, local: loopback });
+        let client = self.shards[shard].accept(Peer::plain(loopback, loopback));
         let (mut bytes, response) = (PROTOCOL_HEADER.to_vec(), LongStr(b"\0guest\0guest"));
         ConnectionStartOk { mechanism: b"PLAIN", response, ..Default::default() }
             .encode(0, &mut bytes);
