@@ -171,6 +171,8 @@ pub struct ChannelReport {
     pub addr: ChannelAddr,
     pub confirms: bool,
     pub is_transactional: bool,
+    /// Publishes and settlements.
+    pub uncommitted: [usize; 2],
     pub prefetch: u16,
     pub shared_prefetch: u16,
     pub counts: Counts,

@@ -1,12 +1,26 @@
 //! The management API and the metrics, served by a thread of their own.
 
+mod api;
+mod broker;
+mod call;
+mod failure;
+mod guard;
+mod inside;
+mod json;
+mod listing;
+mod meter;
+mod metrics;
 mod server;
+mod view;
 
 use std::net::TcpListener;
+use std::path::Path;
+use std::sync::Arc;
 
-use anyhow::Result;
-use axum::Router;
+use anyhow::{Context, Result, anyhow};
 
+pub use self::api::endpoints;
+use self::broker::Broker;
 pub use self::server::Remote;
 use crate::runtime::Handle;
 
@@ -20,12 +34,24 @@ pub struct Options {
 }
 
 /// Starts the admin thread, which runs until the process ends.
-pub fn start(options: Options, _broker: Handle) -> Result<()> {
+pub fn start(options: Options, handle: Handle) -> Result<()> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let _entered = runtime.enter();
-    for (what, listeners, router) in
-        [("HTTP", options.http, Router::new()), ("metrics", options.metrics, Router::new())]
-    {
+    let own = [("http", &options.http), ("http/prometheus", &options.metrics)];
+    let own = own.into_iter().flat_map(|(protocol, all)| {
+        all.iter().flat_map(move |it| Ok::<_, std::io::Error>((protocol, it.local_addr()?)))
+    });
+    let broker = Arc::new(Broker::new(handle, own));
+    if let Some(path) = &options.definitions {
+        runtime
+            .block_on(load(&broker, path))
+            .with_context(|| format!("cannot import {}", path.display()))?;
+    }
+    let api = api::router(&broker);
+    for (what, listeners, router) in [
+        ("HTTP", options.http, api.clone()),
+        ("metrics", options.metrics, metrics::router(&broker)),
+    ] {
         for listener in listeners {
             tracing::info!("listening for {what} on {}", listener.local_addr()?);
             listener.set_nonblocking(true)?;
@@ -35,4 +61,13 @@ pub fn start(options: Options, _broker: Handle) -> Result<()> {
     let serve = move || runtime.block_on(std::future::pending::<()>());
     std::thread::Builder::new().name("admin".into()).spawn(serve)?;
     Ok(())
+}
+
+async fn load(broker: &Arc<Broker>, path: &Path) -> Result<()> {
+    let bytes = std::fs::read(path)?;
+    let import = async {
+        broker.watch().await?;
+        api::import::import(broker, &bytes, None).await
+    };
+    import.await.map(drop).map_err(|failure| anyhow!(failure.reason))
 }

@@ -78,6 +78,7 @@ impl Channel {
             addr: self.addr,
             confirms: self.confirms.is_some(),
             is_transactional: self.transaction.is_some(),
+            uncommitted: self.transaction.as_ref().map_or([0; 2], |it| it.uncommitted()),
             prefetch: self.consumers.prefetch,
             shared_prefetch: self.shared_prefetch.limit,
             counts: self.all_counts(),

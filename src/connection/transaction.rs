@@ -34,6 +34,10 @@ pub(super) struct Transaction {
 }
 
 impl Transaction {
+    pub(super) fn uncommitted(&self) -> [usize; 2] {
+        [self.publishes.len(), self.settlements.len()]
+    }
+
     fn staged_bytes(&self) -> usize {
         self.frames.len() + size_of_val(&self.publishes[..]) + size_of_val(&self.queues[..])
     }

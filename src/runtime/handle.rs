@@ -6,13 +6,15 @@ use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 
 use crossbeam_channel::{Receiver, Sender};
+use rustix::time::{ClockId, clock_gettime};
 
 use super::catalog_thread::Order;
 use super::event_loop::Envelope;
 use super::{DataFolder, Postbox};
 use crate::config::Settings;
 use crate::ids::{Name, ShardId, Version};
-use crate::letter::{Letter, Mail, Slip, ToCatalog, ToShard};
+use crate::letter::{Inquiry, Letter, Mail, Slip, ToCatalog, ToShard};
+use crate::stats::ShardReport;
 use crate::topology::Change;
 
 /// The topology's changes, from nothing on. Each batch is here before any shard has it.
@@ -31,6 +33,15 @@ impl Handle {
     pub fn tell_shard(&self, shard: ShardId, letter: ToShard) {
         let mail = Mail::Letters { version: Version(0), letters: vec![Letter::Shard(letter)] };
         self.shards[shard.index()].send(Envelope::Mail(mail));
+    }
+
+    pub fn ask_totals(&self, shard: ShardId, slip: Slip<ShardReport>) {
+        // This runs on the shard's thread, so the clock is that thread's.
+        let timed = move |report| {
+            let busy = clock_gettime(ClockId::ThreadCPUTime).try_into().unwrap_or_default();
+            slip.send(ShardReport { busy, ..report });
+        };
+        self.tell_shard(shard, ToShard::Inquiry(Inquiry::Totals(Slip(Arc::new(timed)))));
     }
 
     /// Once the catalog has stopped, letters are dropped, and their slips with them.

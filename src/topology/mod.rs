@@ -158,6 +158,10 @@ pub struct Vhost {
 }
 
 impl Vhost {
+    pub fn exchange_count(&self) -> usize {
+        self.exchanges.len()
+    }
+
     pub fn queue_count(&self) -> usize {
         self.queues.len()
     }

@@ -1,0 +1,239 @@
+//! Bindings, with the one that each queue has from the default exchange.
+
+use std::sync::Arc;
+
+use axum::http::{StatusCode, header};
+use axum::response::IntoResponse;
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_encode};
+use serde::Deserialize;
+
+use super::exchanges::{self, amqp_name};
+use super::queues;
+use crate::admin::call::{Call, Outcome, done};
+use crate::admin::failure::Failure;
+use crate::admin::json::{Fields, Short, table, text};
+use crate::admin::listing::{Record, fields};
+use crate::admin::view::View;
+use crate::amqp::Method;
+use crate::amqp::method::{ExchangeBind, ExchangeUnbind, QueueBind, QueueUnbind};
+use crate::ids::{ConnectionAddr, Name};
+use crate::letter::BindingRequest;
+use crate::topology::{BindingDef, Destination, ExchangeDef, QueueDef, Topology};
+
+const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'.').remove(b'-').remove(b'_');
+
+#[derive(Clone, Copy, PartialEq, Eq, Deserialize)]
+enum DestinationType {
+    #[serde(rename = "queue", alias = "q")]
+    Queue,
+    #[serde(rename = "exchange", alias = "e")]
+    Exchange,
+}
+
+#[derive(Deserialize)]
+pub(super) struct BindingEntry {
+    vhost: Short,
+    source: Short,
+    destination: Short,
+    destination_type: DestinationType,
+    #[serde(default)]
+    routing_key: Short,
+    #[serde(default)]
+    arguments: Fields,
+}
+
+impl From<BindingEntry> for BindingRequest {
+    fn from(entry: BindingEntry) -> Self {
+        Self {
+            connection: ConnectionAddr::NOBODY,
+            vhost: entry.vhost.0,
+            source: amqp_name(&entry.source.0).into(),
+            destination: entry.destination.0,
+            to_exchange: entry.destination_type == DestinationType::Exchange,
+            key: entry.routing_key.0,
+            arguments: entry.arguments.0,
+        }
+    }
+}
+
+pub(super) struct Row<'a> {
+    pub def: Arc<BindingDef>,
+    pub topology: &'a Topology,
+}
+
+/// What tells a binding from others between the same ends. Tools build it themselves for a
+/// binding without arguments, so that case is spelt as in RabbitMQ.
+fn properties_key(def: &BindingDef) -> String {
+    let key = percent_encode(&def.key, ESCAPED).to_string().replace("%20", "+");
+    match def.arguments.as_table().as_bytes() {
+        [] if key.is_empty() => "~".into(),
+        [] => key,
+        arguments => format!("{key}~{:x}", xxhash_rust::xxh3::xxh3_64(arguments)),
+    }
+}
+
+impl Row<'_> {
+    fn source(&self) -> &ExchangeDef {
+        self.topology.exchange(self.def.source).expect("both ends outlive a binding")
+    }
+
+    fn destination(&self) -> Option<&Name> {
+        match self.def.destination {
+            Destination::Queue(id) => self.topology.queue(id).map(|it| &it.name),
+            Destination::Exchange(id) => self.topology.exchange(id).map(|it| &it.name),
+        }
+    }
+}
+
+impl Record for Row<'_> {
+    fields! { |it|
+        "vhost" => text(&it.source().vhost),
+        "source" => text(&it.source().name),
+        "destination" => it.destination().map(|name| text(name)),
+        "destination_type" => if let Destination::Queue(_) = it.def.destination { "queue" } else { "exchange" },
+        "routing_key" => text(&it.def.key),
+        "arguments" => table(it.def.arguments.as_table()),
+        "properties_key" => properties_key(&it.def),
+    }
+}
+
+fn implicit(source: &ExchangeDef, queue: &QueueDef) -> Arc<BindingDef> {
+    BindingDef::new(source.id, Destination::Queue(queue.id), queue.name.clone(), Default::default())
+        .into()
+}
+
+fn from(source: &ExchangeDef, view: &View) -> Vec<Arc<BindingDef>> {
+    match view.queues.get(&source.vhost).filter(|_| source.name.is_empty()) {
+        Some(queues) => queues.values().map(|queue| implicit(source, queue)).collect(),
+        None => view.bindings.from(source.id),
+    }
+}
+
+fn to(destination: Destination, view: &View) -> Vec<Arc<BindingDef>> {
+    let queue =
+        if let Destination::Queue(id) = destination { view.topology.queue(id) } else { None };
+    let first =
+        queue.and_then(|it| Some(implicit(view.topology.exchange_named(&it.vhost, b"").ok()?, it)));
+    first.into_iter().chain(view.bindings.to(destination)).collect()
+}
+
+fn show(call: &Call, find: impl FnOnce(&View) -> Vec<Arc<BindingDef>>) -> Outcome {
+    let view = call.view();
+    call.list(find(&view).into_iter().map(|def| Row { def, topology: &view.topology }))
+}
+
+pub(super) async fn list(call: Call) -> Outcome {
+    show(&call, |view| {
+        exchanges::all(&call, view).into_iter().flat_map(|it| from(it, view)).collect()
+    })
+}
+
+pub(super) async fn from_exchange(call: Call) -> Outcome {
+    let source = exchanges::find(&call, "name")?;
+    show(&call, |view| from(&source, view))
+}
+
+pub(super) async fn to_exchange(call: Call) -> Outcome {
+    let id = exchanges::find(&call, "name")?.id;
+    show(&call, |view| to(Destination::Exchange(id), view))
+}
+
+pub(super) async fn to_queue(call: Call) -> Outcome {
+    let id = queues::find(&call)?.id;
+    show(&call, |view| to(Destination::Queue(id), view))
+}
+
+/// Those between the ends in the path, and with its key if it has one.
+fn named(call: &Call, view: &View) -> Result<Vec<Arc<BindingDef>>, Failure> {
+    let (ends, topology) = (BindingRequest::from(call.entry::<BindingEntry>()?), &view.topology);
+    let destination = match ends.to_exchange {
+        true => topology
+            .exchange_named(&ends.vhost, &ends.destination)
+            .map(|it| Destination::Exchange(it.id)),
+        false => {
+            topology.queue_named(&ends.vhost, &ends.destination).map(|it| Destination::Queue(it.id))
+        }
+    };
+    let source = topology.exchange_named(&ends.vhost, &ends.source);
+    let (source, destination) = source.ok().zip(destination.ok()).ok_or_else(Failure::not_found)?;
+    let mut defs = to(destination, view);
+    defs.retain(|def| {
+        // Some tools escape the key once where they should do it twice.
+        let is_key = |key: &Name| {
+            **key == *properties_key(def).as_bytes()
+                || *key == def.key && def.arguments.as_table().is_empty()
+        };
+        def.source == source.id && call.parameter("key").is_none_or(is_key)
+    });
+    defs.sort_by_key(|def| {
+        call.parameter("key").is_some_and(|key| **key != *properties_key(def).as_bytes())
+    });
+    Ok(defs)
+}
+
+pub(super) async fn between(call: Call) -> Outcome {
+    let view = call.view();
+    call.list(named(&call, &view)?.into_iter().map(|def| Row { def, topology: &view.topology }))
+}
+
+pub(super) async fn get(call: Call) -> Outcome {
+    let view = call.view();
+    call.one(
+        named(&call, &view)?.into_iter().next().map(|def| Row { def, topology: &view.topology }),
+    )
+}
+
+fn method(binding: &BindingRequest, binds: bool) -> Method<'_> {
+    let (source, destination, routing_key) =
+        (&*binding.source, &*binding.destination, &*binding.key);
+    let (exchange, queue, no_wait, arguments) =
+        (source, destination, false, binding.arguments.as_table());
+    match (binding.to_exchange, binds) {
+        (true, true) => Method::ExchangeBind(ExchangeBind {
+            destination,
+            source,
+            routing_key,
+            no_wait,
+            arguments,
+        }),
+        (true, false) => Method::ExchangeUnbind(ExchangeUnbind {
+            destination,
+            source,
+            routing_key,
+            no_wait,
+            arguments,
+        }),
+        (false, true) => {
+            Method::QueueBind(QueueBind { queue, exchange, routing_key, no_wait, arguments })
+        }
+        (false, false) => {
+            Method::QueueUnbind(QueueUnbind { queue, exchange, routing_key, arguments })
+        }
+    }
+}
+
+pub(super) async fn post(call: Call) -> Outcome {
+    let mut inside = call.connect().await?;
+    let binding = BindingRequest::from(call.entry::<BindingEntry>()?);
+    inside.call(method(&binding, true)).await?;
+    // The key depends on neither end.
+    let anywhere = Destination::Exchange(Default::default());
+    let key = properties_key(&BindingDef::new(
+        Default::default(),
+        anywhere,
+        binding.key,
+        binding.arguments.as_table(),
+    ));
+    let [destination, key] =
+        [&*binding.destination, key.as_bytes()].map(|it| percent_encode(it, ESCAPED));
+    Ok((StatusCode::CREATED, [(header::LOCATION, format!("{destination}/{key}"))]).into_response())
+}
+
+pub(super) async fn delete(call: Call) -> Outcome {
+    let mut inside = call.connect().await?;
+    let def = named(&call, &call.view())?.into_iter().next().ok_or_else(Failure::not_found)?;
+    let (key, arguments) = (def.key.clone(), def.arguments.clone());
+    let binding = BindingRequest { key, arguments, ..call.entry::<BindingEntry>()?.into() };
+    inside.call(method(&binding, false)).await?;
+    Ok(done(false))
+}

@@ -1,0 +1,79 @@
+//! Health checks. One that fails answers 503, and says why.
+
+use axum::http::StatusCode;
+use serde_json::json;
+
+use crate::admin::call::{Call, Outcome};
+use crate::admin::failure::Failure;
+use crate::admin::json::reply;
+use crate::amqp::Method;
+use crate::amqp::Properties;
+use crate::amqp::method::{BasicGet, QueueDeclare};
+
+fn verdict(fault: Option<String>) -> Outcome {
+    let Some(reason) = fault else { return Ok(reply(&json!({"status": "ok"}))) };
+    let mut response = reply(&json!({"status": "failed", "reason": reason}));
+    *response.status_mut() = StatusCode::SERVICE_UNAVAILABLE;
+    Ok(response)
+}
+
+/// It names only the queues that the user may see.
+async fn damage(call: &Call) -> Result<Option<String>, Failure> {
+    call.broker.sweep().await?;
+    let view = call.view();
+    let damaged: Vec<_> = view.queue_figures.values().filter(|it| it.report.is_damaged).collect();
+    let visible = damaged.iter().filter(|it| call.may_enter(&it.def.vhost, &view.topology));
+    let names: String = visible.take(10).map(|it| format!("; {}", it.def.resource())).collect();
+    Ok((!damaged.is_empty())
+        .then(|| format!("queues stopped by damaged files: {}{names}", damaged.len())))
+}
+
+pub(super) async fn whole(call: Call) -> Outcome {
+    let is_full = call.broker.totals().await?.is_disk_full();
+    let full = is_full.then(|| "the disk is nearly full, and publishers are blocked".into());
+    verdict(full.or(damage(&call).await?))
+}
+
+pub(super) async fn queues(call: Call) -> Outcome {
+    verdict(damage(&call).await?)
+}
+
+/// Every shard answers.
+pub(super) async fn serving(call: Call) -> Outcome {
+    verdict(call.broker.totals().await.err().map(|failure| failure.reason))
+}
+
+pub(super) async fn port(call: Call) -> Outcome {
+    let port: u16 =
+        call.part("port").to_string().parse().map_err(|_| Failure::bad("Invalid port"))?;
+    let is_open = call.broker.listeners.iter().any(|(_, address)| address.port() == port);
+    verdict((!is_open).then(|| format!("No active listener on port {port}")))
+}
+
+pub(super) async fn protocols(call: Call) -> Outcome {
+    let wanted = call.part("protocols").to_string().to_lowercase();
+    let missing = wanted.split(',').find(|&name| {
+        let name = match name {
+            "amqp091" | "amqp0-9-1" | "amqp0.9.1" => "amqp",
+            "amqps" => "amqp/ssl",
+            "prometheus" => "http/prometheus",
+            other => other,
+        };
+        call.broker.listeners.iter().all(|&(protocol, _)| protocol != name)
+    });
+    verdict(missing.map(|name| format!("No active listener for {name}")))
+}
+
+/// Sends a message through a queue that goes with its connection.
+pub(super) async fn aliveness(call: Call) -> Outcome {
+    let mut inside = call.connect().await?;
+    if call.broker.totals().await?.is_disk_full() {
+        return whole(call).await;
+    }
+    let name = format!("aliveness-test-{:016x}", fastrand::u64(..));
+    let queue = name.as_bytes();
+    inside.call(QueueDeclare { queue, exclusive: true, ..Default::default() }).await?;
+    inside.publish(b"", queue, &Properties::default(), b"alive").await?;
+    let got = inside.call(BasicGet { queue, no_ack: true }).await?;
+    verdict((!matches!(got.method(), Method::BasicGetOk(_))).then(|| "the message was lost".into()))
+}

@@ -1,0 +1,238 @@
+//! Definitions in. A file is taken whole or not at all, and adds to what there is.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use hashbrown::HashSet;
+use serde::de::DeserializeOwned;
+use serde_json::json;
+use serde_json::value::RawValue;
+
+use super::bindings::BindingEntry;
+use super::exchanges::ExchangeEntry;
+use super::parameters::{GlobalEntry, LIMITS, OPERATOR_POLICY, ParameterEntry};
+use super::permissions::{PermissionEntry, TopicEntry};
+use super::policies::PolicyEntry;
+use super::queues::QueueEntry;
+use super::users::UserEntry;
+use super::vhosts::VhostEntry;
+use crate::admin::broker::Broker;
+use crate::admin::call::{Call, Outcome, done};
+use crate::admin::failure::Failure;
+use crate::admin::json::{Object, parse, reply, text, typed};
+use crate::ids::{ConnectionAddr, Name};
+use crate::letter::{BindingRequest, Edit};
+use crate::topology::{Entity, ExchangeDef, QueueDef, Topology, VhostDef};
+
+/// The exchange types of RabbitMQ and its plugins that leveret lacks. Any other is a mistake.
+const FOREIGN_TYPES: &[&str] = &[
+    "x-random",
+    "x-local-random",
+    "x-recent-history",
+    "x-modulus-hash",
+    "x-jms-topic",
+    "x-federation-upstream",
+    "x-message-deduplication",
+    "x-lvc",
+    "x-rtopic",
+];
+/// What RabbitMQ writes beside the sections. It only describes the export.
+const HEADING: &[&str] = &[
+    "rabbit_version",
+    "rabbitmq_version",
+    "lavinmq_version",
+    "product_name",
+    "product_version",
+    "rabbitmq_definition_format",
+    "original_cluster_name",
+    "original_vhost_name",
+    "explanation",
+    "description",
+    "metadata",
+    "limits",
+];
+
+/// What an entry comes to.
+#[derive(Default)]
+struct Step {
+    edit: Option<Edit>,
+    /// Why all or part of it cannot be honoured.
+    lack: Option<String>,
+}
+
+impl From<Entity> for Step {
+    fn from(entity: Entity) -> Self {
+        (entity, None).into()
+    }
+}
+
+impl From<(Entity, Option<String>)> for Step {
+    fn from((entity, lack): (Entity, Option<String>)) -> Self {
+        Self { edit: Some(Edit::Put(entity)), lack }
+    }
+}
+
+fn lacking(lack: String) -> Result<Step, Failure> {
+    Ok(Step { edit: None, lack: Some(lack) })
+}
+
+struct Plan<'a> {
+    /// The sections that are yet to be read.
+    file: BTreeMap<String, Box<RawValue>>,
+    /// Where every entry goes, if the file is one vhost's.
+    vhost: Option<&'a Name>,
+    edits: Vec<Edit>,
+    /// How an error names the entry of each edit.
+    labels: Vec<String>,
+    skipped: Vec<String>,
+}
+
+fn label(section: &str, index: usize, entry: &Object) -> String {
+    let keys = ["component", "name", "user", "source", "destination", "vhost"].into_iter();
+    let names: Vec<_> = keys.filter_map(|key| Some(format!("{key} {}", entry.get(key)?))).collect();
+    format!("{section}[{index}] ({})", names.join(", "))
+}
+
+impl Plan<'_> {
+    fn section<T: DeserializeOwned>(
+        &mut self,
+        section: &str,
+        mut step: impl FnMut(T) -> Result<Step, Failure>,
+    ) -> Result<(), Failure> {
+        let Some(entries) = self.file.remove(section) else { return Ok(()) };
+        let entries: Option<Vec<&RawValue>> = serde_json::from_str(entries.get())
+            .map_err(|_| Failure::bad(format_args!("{section}: expected a list")))?;
+        for (index, entry) in entries.into_iter().flatten().enumerate() {
+            let mut entry: Object = serde_json::from_str(entry.get()).map_err(|_| {
+                Failure::bad(format_args!("{section}[{index}]: expected an object"))
+            })?;
+            entry.extend(self.vhost.map(|vhost| ("vhost".into(), text(vhost))));
+            let label = label(section, index, &entry);
+            let Step { edit, lack } =
+                typed(entry).and_then(&mut step).map_err(|it| named(&label, it))?;
+            self.skipped.extend(lack.map(|lack| format!("{label}: {lack}")));
+            if let Some(edit) = edit {
+                self.edits.push(edit);
+                self.labels.push(label);
+            }
+        }
+        Ok(())
+    }
+
+    /// Each section refers only to those before it.
+    fn read(&mut self, topology: &Topology) -> Result<(), Failure> {
+        let mut vhosts: BTreeMap<Name, Arc<VhostDef>> =
+            topology.vhosts().map(|it| (it.def.name.clone(), it.def.clone())).collect();
+        if self.vhost.is_none() {
+            self.section("users", |it: UserEntry| {
+                Ok(Entity::User(it.definition(topology)?.into()).into())
+            })?;
+            self.section("vhosts", |it: VhostEntry| {
+                let def = Arc::new(it.definition(topology)?);
+                vhosts.insert(def.name.clone(), def.clone());
+                Ok(Entity::Vhost(def).into())
+            })?;
+            self.section("permissions", |it: PermissionEntry| Ok(it.entity()?.into()))?;
+            self.section("topic_permissions", |it: TopicEntry| Ok(it.entity()?.into()))?;
+            self.section("global_parameters", |it: GlobalEntry| {
+                // It identifies the exporter, and RabbitMQ does not import it either.
+                let is_identity = *it.name.0 == *b"internal_cluster_id";
+                Ok(if is_identity { Step::default() } else { it.entity().into() })
+            })?;
+        }
+        self.section("policies", |it: PolicyEntry| Ok(it.entity(false)?.into()))?;
+
+        // Exchanges that are left out, and whose bindings must be too.
+        let mut missing = HashSet::new();
+        self.section("exchanges", |it: ExchangeEntry| {
+            let (vhost, name, kind) = (&it.vhost.0, &it.name.0, it.kind.0.to_string());
+            if name.is_empty() || ExchangeDef::predeclared(vhost).any(|def| def.name == *name) {
+                return Ok(Step::default());
+            } else if is_rabbitmqs(name) {
+                return lacking("leveret does not have this exchange".into());
+            } else if FOREIGN_TYPES.contains(&&*kind) {
+                missing.insert((vhost.clone(), name.clone()));
+                return lacking(format!("leveret does not have the type {kind}"));
+            }
+            Ok(Entity::Exchange(ExchangeDef::declared(vhost.clone(), &it.declaration())?.into())
+                .into())
+        })?;
+        self.section("queues", |mut it: QueueEntry| {
+            let def =
+                QueueDef::declared(it.vhost.0.clone(), &it.declaration()?, ConnectionAddr::NOBODY)?;
+            Ok(Entity::Queue(def.into()).into())
+        })?;
+        self.section("bindings", |it: BindingEntry| {
+            let binding = Box::new(BindingRequest::from(it));
+            let absent = [&binding.source]
+                .into_iter()
+                .chain(binding.to_exchange.then_some(&binding.destination))
+                .find(|&end| {
+                    is_rabbitmqs(end) || missing.contains(&(binding.vhost.clone(), end.clone()))
+                });
+            match absent {
+                Some(end) => lacking(format!("the exchange {end:?} is left out")),
+                None => Ok(Step { edit: Some(Edit::Bind(binding)), lack: None }),
+            }
+        })?;
+        // Last, as a vhost may have more queues than a limit that was set later allows.
+        self.section("parameters", |it: ParameterEntry| match &*it.component {
+            OPERATOR_POLICY => Ok(it.policy()?.entity(true)?.into()),
+            LIMITS => {
+                let vhost = vhosts
+                    .get(&it.vhost.0)
+                    .ok_or_else(|| Failure::bad("there is no such vhost"))?;
+                Ok(Entity::Vhost(it.limit(vhost)?.into()).into())
+            }
+            _ => lacking(it.lack()),
+        })?;
+
+        let is_unread = |(name, value): &(&String, &Box<RawValue>)| {
+            !HEADING.contains(&name.as_str()) && value.get() != "[]"
+        };
+        let place = if self.vhost.is_some() { "one vhost's definitions" } else { "definitions" };
+        let unread = self.file.iter().filter(is_unread);
+        self.skipped
+            .extend(unread.map(|(name, _)| format!("{name:?}: this is no section of {place}")));
+        Ok(())
+    }
+}
+
+/// Such as the exchanges for tracing and events.
+fn is_rabbitmqs(exchange: &[u8]) -> bool {
+    exchange.starts_with(b"amq.rabbitmq.")
+}
+
+fn named(label: &str, failure: Failure) -> Failure {
+    Failure { reason: format!("{label}: {}", failure.reason), ..failure }
+}
+
+/// Returns what could not be honoured, which it has also logged.
+pub(in crate::admin) async fn import(
+    broker: &Broker,
+    bytes: &[u8],
+    vhost: Option<&Name>,
+) -> Result<Vec<String>, Failure> {
+    let mut plan = Plan {
+        file: parse(bytes)?,
+        vhost,
+        edits: Vec::new(),
+        labels: Vec::new(),
+        skipped: Vec::new(),
+    };
+    plan.read(&broker.view().topology)?;
+    let Plan { edits, labels, skipped, .. } = plan;
+    broker.edit(edits).await?.map_err(|refusal| match refusal.index {
+        Some(index) => named(&labels[index], refusal.cause.into()),
+        None => refusal.cause.into(),
+    })?;
+    skipped.iter().for_each(|it| tracing::warn!("not imported: {it:?}"));
+    tracing::info!("imported {} definitions", labels.len());
+    Ok(skipped)
+}
+
+pub(super) async fn post(call: Call) -> Outcome {
+    tracing::info!("the user {:?} imports definitions", call.user.name);
+    let skipped = import(&call.broker, &call.body, call.parameter("vhost")).await?;
+    Ok(if skipped.is_empty() { done(false) } else { reply(&json!({"skipped": skipped})) })
+}

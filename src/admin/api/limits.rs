@@ -1,0 +1,95 @@
+//! The limits of vhosts and users.
+
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::vhosts;
+use crate::admin::call::{Call, Outcome};
+use crate::admin::failure::Failure;
+use crate::admin::json::{Fields, lenient, text};
+use crate::topology::{Entity, UserDef, VhostDef};
+
+pub(super) trait Limited: Sized {
+    fn limits(&mut self) -> [(&'static str, &mut Option<u64>); 2];
+
+    /// A negative value is no limit.
+    fn set_limit(&mut self, name: &[u8], value: i64) -> Result<(), Failure> {
+        let [(first, one), (second, other)] = self.limits();
+        *match name {
+            _ if name == first.as_bytes() => one,
+            _ if name == second.as_bytes() => other,
+            _ => return Err(Failure::bad(format_args!("the limits are {first} and {second}"))),
+        } = value.try_into().ok();
+        Ok(())
+    }
+
+    fn limits_json(mut self) -> Value {
+        self.limits().into_iter().filter_map(|(name, value)| Some((name, (*value)?))).collect()
+    }
+}
+
+impl Limited for VhostDef {
+    fn limits(&mut self) -> [(&'static str, &mut Option<u64>); 2] {
+        [("max-connections", &mut self.max_connections), ("max-queues", &mut self.max_queues)]
+    }
+}
+
+impl Limited for UserDef {
+    fn limits(&mut self) -> [(&'static str, &mut Option<u64>); 2] {
+        [("max-connections", &mut self.max_connections), ("max-channels", &mut self.max_channels)]
+    }
+}
+
+pub(super) fn set_all(def: &mut impl Limited, given: &Fields) -> Result<(), Failure> {
+    given.0.as_table().iter().try_for_each(|(name, value)| {
+        let number = value
+            .as_integer()
+            .ok_or_else(|| Failure::bad(format_args!("the limit {value} is not an integer")))?;
+        def.set_limit(name, number)
+    })
+}
+
+fn record(kind: &str, name: &[u8], def: &(impl Limited + Clone)) -> Option<Value> {
+    let limits = def.clone().limits_json();
+    (limits != json!({})).then(|| json!({kind: text(name), "value": limits}))
+}
+
+/// `None` if it has no limit.
+pub(super) fn of_vhost(def: &VhostDef) -> Option<Value> {
+    record("vhost", &def.name, def)
+}
+
+pub(super) async fn of_vhosts(call: Call) -> Outcome {
+    call.list(call.vhosts(&call.view().topology).filter_map(|it| of_vhost(&it.def)))
+}
+
+pub(super) async fn of_users(call: Call) -> Outcome {
+    let view = call.view();
+    let users = view.topology.users().filter(|it| call.covers("user", &it.name));
+    call.list(users.filter_map(|it| record("user", &it.name, &**it)))
+}
+
+async fn set(call: &Call, value: i64) -> Outcome {
+    let entity = if let Some(vhost) = call.parameter("vhost") {
+        let mut def = (*vhosts::find(&call.view().topology, vhost)?).clone();
+        def.set_limit(call.part("name"), value).map(|()| Entity::Vhost(def.into()))
+    } else {
+        let def = call.view().topology.user(call.part("user")).map(|it| (**it).clone());
+        let mut def = def.ok_or_else(Failure::not_found)?;
+        def.set_limit(call.part("name"), value).map(|()| Entity::User(def.into()))
+    };
+    call.put(entity?).await
+}
+
+pub(super) async fn put(call: Call) -> Outcome {
+    #[derive(Deserialize)]
+    struct Limit {
+        #[serde(deserialize_with = "lenient")]
+        value: i64,
+    }
+    set(&call, call.entry::<Limit>()?.value).await
+}
+
+pub(super) async fn delete(call: Call) -> Outcome {
+    set(&call, -1).await
+}

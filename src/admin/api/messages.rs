@@ -1,0 +1,156 @@
+//! Publishing and getting messages.
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::{exchanges, queues};
+use crate::admin::call::{Call, Outcome};
+use crate::admin::failure::Failure;
+use crate::admin::json::{Fields, Object, Short, lenient, reply, table, text, typed};
+use crate::amqp::method::{BasicAck, BasicGet, BasicNack, ChannelClose};
+use crate::amqp::{Method, Properties};
+use crate::config::HTTP_GET_MAX_BYTES;
+
+/// Declares the properties once, for both directions.
+macro_rules! properties {
+    (texts: $($text:ident $key:literal),*; numbers: $($number:ident $type:ty),*) => {
+        #[derive(Deserialize)]
+        struct GivenProperties {
+            headers: Option<Fields>,
+            $(#[serde(rename = $key)] $text: Option<Short>,)*
+            $(#[serde(default, deserialize_with = "lenient")] $number: Option<$type>,)*
+        }
+
+        impl GivenProperties {
+            fn borrowed(&self) -> Properties<'_> {
+                Properties {
+                    headers: self.headers.as_ref().map(|it| it.0.as_table()),
+                    $($text: self.$text.as_ref().map(|it| &*it.0),)*
+                    $($number: self.$number,)*
+                }
+            }
+        }
+
+        fn properties(of: Properties) -> Value {
+            let all = [
+                ("headers", of.headers.map(table)),
+                $(($key, of.$text.map(text)),)*
+                $((stringify!($number), of.$number.map(Value::from)),)*
+            ];
+            all.into_iter().filter_map(|(name, value)| Some((name, value?))).collect()
+        }
+    };
+}
+
+properties! {
+    texts: content_type "content_type", content_encoding "content_encoding",
+        correlation_id "correlation_id", reply_to "reply_to", expiration "expiration",
+        message_id "message_id", kind "type", user_id "user_id", app_id "app_id",
+        cluster_id "cluster_id";
+    numbers: delivery_mode u8, priority u8, timestamp u64
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum Encoding {
+    /// In an answer, this is text if it can be.
+    #[default]
+    #[serde(alias = "auto")]
+    String,
+    Base64,
+}
+
+#[derive(Deserialize)]
+struct Publication {
+    routing_key: Short,
+    payload: String,
+    #[serde(default)]
+    payload_encoding: Encoding,
+    #[serde(default)]
+    properties: Value,
+}
+
+pub(super) async fn publish(call: Call) -> Outcome {
+    let (mut inside, exchange) = (call.connect().await?, exchanges::find(&call, "name")?);
+    let message: Publication = call.entry()?;
+    let properties: GivenProperties = typed(match message.properties {
+        Value::Object(given) => given,
+        Value::Null => Object::new(),
+        Value::Array(items) if items.is_empty() => Object::new(),
+        _ => return Err(Failure::bad("properties: expected an object")),
+    })?;
+    let body = match message.payload_encoding {
+        Encoding::String => message.payload.into_bytes(),
+        Encoding::Base64 => BASE64_STANDARD
+            .decode(message.payload.replace(['\r', '\n'], ""))
+            .map_err(|error| Failure::bad(format_args!("payload: {error}")))?,
+    };
+    let routed = inside
+        .publish(&exchange.name, &message.routing_key.0, &properties.borrowed(), &body)
+        .await?;
+    Ok(reply(&json!({"routed": routed})))
+}
+
+#[derive(Clone, Copy, Deserialize)]
+enum AckMode {
+    #[serde(rename = "ack_requeue_false")]
+    Ack,
+    #[serde(rename = "reject_requeue_false")]
+    Reject,
+    #[serde(rename = "ack_requeue_true", alias = "reject_requeue_true")]
+    Requeue,
+}
+
+#[derive(Deserialize)]
+struct Fetch {
+    #[serde(deserialize_with = "lenient")]
+    count: usize,
+    ackmode: AckMode,
+    #[serde(default)]
+    encoding: Encoding,
+    #[serde(default, deserialize_with = "lenient")]
+    truncate: Option<usize>,
+}
+
+/// Messages are settled only when all are in hand, so a request that fails loses none.
+pub(super) async fn get(call: Call) -> Outcome {
+    let (mut inside, queue) = (call.connect().await?, queues::find(&call)?);
+    let fetch: Fetch = call.entry()?;
+    let (mut messages, mut answer_bytes) = (Vec::new(), 0);
+    while messages.len() < fetch.count && answer_bytes < HTTP_GET_MAX_BYTES {
+        let answer = inside.call(BasicGet { queue: &queue.name, no_ack: false }).await?;
+        let Method::BasicGetOk(got) = answer.method() else { break };
+        let content = inside.content().await?;
+        let shown = &content.body[..content.body.len().min(fetch.truncate.unwrap_or(usize::MAX))];
+        let (payload, encoding) = match str::from_utf8(shown) {
+            Ok(text) if fetch.encoding == Encoding::String => (text.into(), "string"),
+            _ => (BASE64_STANDARD.encode(shown), "base64"),
+        };
+        let message = json!({
+            "exchange": text(got.exchange),
+            "routing_key": text(got.routing_key),
+            "redelivered": got.redelivered,
+            "message_count": got.message_count,
+            "properties": properties(content.properties()),
+            "payload": payload,
+            "payload_bytes": content.body.len(),
+            "payload_encoding": encoding,
+        });
+        let message = serde_json::value::to_raw_value(&message).expect("keys are strings");
+        answer_bytes += message.get().len();
+        messages.push(message);
+    }
+    let (delivery_tag, multiple) = (0, true);
+    match fetch.ackmode {
+        AckMode::Ack => inside.send(BasicAck { delivery_tag, multiple }).await?,
+        AckMode::Reject => {
+            inside.send(BasicNack { delivery_tag, multiple, requeue: false }).await?
+        }
+        AckMode::Requeue => {
+            inside.send(BasicNack { delivery_tag, multiple, requeue: true }).await?
+        }
+    }
+    inside.call(ChannelClose::default()).await?;
+    Ok(reply(&messages))
+}

@@ -1,0 +1,203 @@
+//! The broker as a whole.
+
+use rustix::process::{Resource, getrlimit};
+use serde_json::{Value, json};
+
+use super::parameters::name_of_cluster;
+use crate::admin::broker::{Broker, Totals};
+use crate::admin::call::{Call, Outcome, done};
+use crate::admin::failure::Failure;
+use crate::admin::guard::Need;
+use crate::admin::json::merged;
+use crate::admin::meter::{Meter, figures};
+use crate::admin::view::View;
+use crate::connection::RABBITMQ_LEVEL;
+use crate::ids::Name;
+use crate::routing::Kind;
+use crate::stats::EVENTS;
+
+pub(in crate::admin) const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+const DEPTHS: [&str; 3] = ["messages", "messages_ready", "messages_unacknowledged"];
+const CHURN: [&str; 7] = [
+    "connection_created",
+    "connection_closed",
+    "channel_created",
+    "channel_closed",
+    "queue_declared",
+    "queue_created",
+    "queue_deleted",
+];
+
+/// RabbitMQ's flags for what leveret has. None can be switched off.
+const FEATURE_FLAGS: [(&str, &str); 7] = [
+    ("drop_unroutable_metric", "Count unroutable publishes that are dropped"),
+    ("empty_basic_get_metric", "Count gets from empty queues"),
+    ("implicit_default_bindings", "Default bindings are implicit"),
+    ("quorum_queue", "Queues of type quorum"),
+    ("stream_queue", "Queues of type stream"),
+    ("user_limits", "Limits on a user's connections and channels"),
+    ("virtual_host_metadata", "Descriptions and tags of vhosts"),
+];
+
+pub(super) fn product() -> Value {
+    json!({"rabbitmq_version": RABBITMQ_LEVEL, "product_name": "leveret", "product_version": VERSION})
+}
+
+/// What the process has, and may have, of the machine.
+pub(in crate::admin) struct Process {
+    pub resident_bytes: u64,
+    pub open_files: u64,
+    pub open_files_max: u64,
+}
+
+impl Process {
+    /// Without `/proc`, it has zero of each.
+    pub(in crate::admin) fn now() -> Self {
+        let pages = std::fs::read_to_string("/proc/self/statm").ok();
+        let pages = pages.and_then(|it| it.split(' ').nth(1)?.parse::<u64>().ok());
+        // Since Linux 6.2 the folder's size is the count, which spares a walk over every socket.
+        let size = std::fs::metadata("/proc/self/fd").map(|it| it.len()).ok().filter(|&it| it > 0);
+        let count = || std::fs::read_dir("/proc/self/fd").map_or(0, |it| it.count() as u64);
+        Self {
+            resident_bytes: pages.unwrap_or(0) * rustix::param::page_size() as u64,
+            open_files: size.unwrap_or_else(count),
+            open_files_max: getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX),
+        }
+    }
+}
+
+/// The backlog and the traffic of the queues in some vhosts.
+pub(super) fn sum_of_queues(view: &View, broker: &Broker, vhosts: &[&Name]) -> (Value, Value) {
+    let (mut depths, mut meter) =
+        (Meter::new(broker.started), Meter::<EVENTS>::new(broker.started));
+    let queues = vhosts.iter().filter_map(|&it| view.queues.get(it)).flat_map(|it| it.values());
+    for queue in queues.filter_map(|def| view.queue_figures.get(&def.id)) {
+        depths.add(&queue.depths);
+        meter.add(&queue.meter);
+    }
+    (depths.json(DEPTHS), meter.queue_stats())
+}
+
+pub(super) async fn overview(call: Call) -> Outcome {
+    call.broker.sweep().await?;
+    let totals = call.broker.totals().await?;
+    // Any other user is told only of its own vhosts and connections.
+    let sees_all = Need::Monitoring.is_met_by(&call.user);
+    let [connections, channels, consumers] = if sees_all {
+        [
+            totals.sum(|it| it.connections),
+            totals.sum(|it| it.channels),
+            totals.sum(|it| it.consumers),
+        ]
+    } else {
+        let own = super::clients::visible(&call).await?;
+        let channels = || own.iter().flat_map(|it| &it.channels);
+        [own.len(), channels().count(), channels().map(|it| it.consumers.len()).sum()]
+            .map(|it| it as u64)
+    };
+    let (view, broker) = (call.view(), &call.broker);
+    let vhosts: Vec<_> = call.vhosts(&view.topology).collect();
+    let (queue_totals, message_stats) = match sees_all {
+        true => (view.depths.json(DEPTHS), view.messages.channel_stats()),
+        false => {
+            sum_of_queues(&view, broker, &vhosts.iter().map(|it| &it.def.name).collect::<Vec<_>>())
+        }
+    };
+    let kinds = Kind::ALL.map(Kind::name).into_iter().chain(["x-delayed-message"]);
+    let listeners = broker.listeners.iter().filter(|_| sees_all).map(|(protocol, address)| {
+        let is_tls = protocol.ends_with("ssl") || protocol.starts_with("https");
+        json!({"node": broker.node, "protocol": protocol, "ip_address": address.ip(), "port": address.port(), "tls": is_tls, "socket_opts": {}})
+    });
+    let overview = json!({
+        "management_version": RABBITMQ_LEVEL,
+        "erlang_version": "none",
+        "erlang_full_version": "none",
+        "cluster_name": name_of_cluster(&view.topology, broker),
+        "cluster_tags": {},
+        "node_tags": {},
+        "node": broker.node,
+        "rates_mode": "basic",
+        "disable_stats": false,
+        "enable_queue_totals": false,
+        "is_op_policy_updating_enabled": true,
+        "statistics_db_event_queue": 0,
+        "exchange_types": kinds.map(|name| json!({"name": name, "description": name, "enabled": true})).collect::<Value>(),
+        "listeners": listeners.collect::<Value>(),
+        "contexts": [],
+        "churn_rates": if sees_all { view.churn.json(CHURN) } else { figures(CHURN.map(|it| (it, 0, 0.0))) },
+        "message_stats": message_stats,
+        "queue_totals": queue_totals,
+        "object_totals": {
+            "connections": connections,
+            "channels": channels,
+            "consumers": consumers,
+            "exchanges": vhosts.iter().map(|it| it.exchange_count()).sum::<usize>(),
+            "queues": vhosts.iter().map(|it| it.queue_count()).sum::<usize>(),
+        },
+    });
+    call.one(Some(merged(overview, product())))
+}
+
+fn record(broker: &Broker, totals: &Totals) -> Value {
+    let (settings, process) = (&broker.handle.settings, Process::now());
+    let cores = totals.0.iter().map(|shard| {
+        json!({
+            "busy_ms": shard.busy.as_millis() as u64,
+            "connections": shard.connections,
+            "memory_bytes": shard.memory.into_iter().collect::<Value>(),
+        })
+    });
+    let node = json!({
+        "name": broker.node,
+        "type": "disc",
+        "running": true,
+        "being_drained": false,
+        "partitions": [],
+        "enabled_plugins": [],
+        "applications": [],
+        "os_pid": std::process::id().to_string(),
+        "uptime": broker.started.elapsed().as_millis() as u64,
+        "processors": settings.shards,
+        "run_queue": 0,
+        "proc_used": 0,
+        "proc_total": 0,
+        "rates_mode": "basic",
+        "mem_used": process.resident_bytes,
+        "mem_limit": settings.memory_limit_bytes,
+        // Queues spill to the disk instead.
+        "mem_alarm": false,
+        "disk_free": broker.handle.free_disk_bytes(),
+        "disk_free_limit": settings.disk_floor_bytes,
+        "disk_free_alarm": totals.is_disk_full(),
+        "fd_used": process.open_files,
+        "fd_total": process.open_files_max,
+        "cores": cores.collect::<Value>(),
+    });
+    merged(node, broker.view().churn.json(CHURN))
+}
+
+pub(super) async fn list(call: Call) -> Outcome {
+    call.list([record(&call.broker, &call.broker.totals().await?)])
+}
+
+pub(super) async fn get(call: Call) -> Outcome {
+    let node = record(&call.broker, &call.broker.totals().await?);
+    call.one((**call.part("name") == *call.broker.node.as_bytes()).then_some(node))
+}
+
+pub(super) async fn feature_flags(call: Call) -> Outcome {
+    call.list(FEATURE_FLAGS.map(|(name, description)| {
+        json!({"name": name, "desc": description, "doc_url": "", "state": "enabled", "stability": "required", "provided_by": "leveret"})
+    }))
+}
+
+pub(super) async fn enable_feature_flag(call: Call) -> Outcome {
+    let is_known = FEATURE_FLAGS.iter().any(|(name, _)| *name.as_bytes() == **call.part("name"));
+    is_known.then(|| done(false)).ok_or_else(|| Failure::bad("unsupported"))
+}
+
+/// For lists of what leveret has none of.
+pub(super) async fn nothing(call: Call) -> Outcome {
+    call.list::<Value>([])
+}

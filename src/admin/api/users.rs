@@ -1,0 +1,118 @@
+//! Users.
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::limits::{self, Limited};
+use crate::admin::call::{Call, Outcome, done};
+use crate::admin::failure::Failure;
+use crate::admin::json::{Fields, Short, Tags, text};
+use crate::letter::Edit;
+use crate::runtime::host;
+use crate::topology::{Entity, HashAlgorithm, Password, Topology, UserDef};
+
+/// What is left out stays as it is.
+#[derive(Deserialize)]
+pub(super) struct UserEntry {
+    name: Short,
+    /// Any JSON, as the error for another type would quote it.
+    password: Option<Value>,
+    password_hash: Option<String>,
+    #[serde(default)]
+    hashing_algorithm: HashAlgorithm,
+    tags: Option<Tags>,
+    #[serde(default)]
+    limits: Fields,
+}
+
+impl UserEntry {
+    pub(super) fn definition(self, topology: &Topology) -> Result<UserDef, Failure> {
+        let (Short(name), algorithm) = (self.name, self.hashing_algorithm);
+        if name.is_empty() {
+            return Err(Failure::bad("a user needs a name"));
+        }
+        let mut def = topology
+            .user(&name)
+            .map_or(UserDef { name, ..UserDef::default() }, |it| (**it).clone());
+        def.password = match (self.password, self.password_hash.as_deref()) {
+            (None, None) => def.password,
+            (Some(Value::String(password)), None | Some("")) if !password.is_empty() => {
+                Password::new(
+                    algorithm,
+                    password.as_bytes(),
+                    host::random().map_err(Failure::unavailable)?,
+                )
+            }
+            (Some(password), _) if password != "" => {
+                return Err(Failure::bad("give either password or password_hash, as a string"));
+            }
+            (_, hash) => {
+                let hash = BASE64_STANDARD.decode(hash.unwrap_or_default().trim()).ok();
+                hash.and_then(|hash| Password::hashed(algorithm, hash)).ok_or_else(|| {
+                    Failure::bad(format_args!(
+                        "password_hash: this is not the base64 of a salt and a {algorithm:?} hash"
+                    ))
+                })?
+            }
+        };
+        def.tags = self.tags.map_or(def.tags, Into::into);
+        limits::set_all(&mut def, &self.limits)?;
+        Ok(def)
+    }
+}
+
+pub(super) fn record(def: &UserDef) -> Value {
+    json!({
+        "name": text(&def.name),
+        "password_hash": BASE64_STANDARD.encode(def.password.salted_hash()),
+        "hashing_algorithm": def.password.algorithm,
+        "tags": def.tags,
+        "limits": def.clone().limits_json(),
+    })
+}
+
+pub(super) async fn whoami(call: Call) -> Outcome {
+    call.one(Some(
+        json!({"name": text(&call.user.name), "tags": call.user.tags, "is_internal_user": true}),
+    ))
+}
+
+pub(super) async fn list(call: Call) -> Outcome {
+    call.list(call.view().topology.users().map(|it| record(it)))
+}
+
+pub(super) async fn without_permissions(call: Call) -> Outcome {
+    let topology = &call.view().topology;
+    let permitted: hashbrown::HashSet<_> =
+        topology.vhosts().flat_map(|it| it.permissions.keys()).collect();
+    call.list(topology.users().filter(|it| !permitted.contains(&it.name)).map(|it| record(it)))
+}
+
+pub(super) async fn get(call: Call) -> Outcome {
+    call.one(call.view().topology.user(call.part("name")).map(|it| record(it)))
+}
+
+pub(super) async fn put(call: Call) -> Outcome {
+    let def = call.entry::<UserEntry>()?.definition(&call.view().topology)?;
+    call.put(Entity::User(def.into())).await
+}
+
+pub(super) async fn delete(call: Call) -> Outcome {
+    let def = call.view().topology.user(call.part("name")).cloned();
+    call.delete(def.map(Entity::User).into_iter().collect()).await
+}
+
+pub(super) async fn delete_many(call: Call) -> Outcome {
+    #[derive(Deserialize)]
+    struct Many {
+        users: Vec<Short>,
+    }
+    let users = call
+        .entry::<Many>()?
+        .users
+        .into_iter()
+        .map(|Short(name)| UserDef { name, ..UserDef::default() });
+    call.edit(users.map(|it| Edit::Delete(Entity::User(it.into()))).collect()).await?;
+    Ok(done(false))
+}

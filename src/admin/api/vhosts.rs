@@ -1,0 +1,140 @@
+//! Vhosts.
+
+use std::sync::Arc;
+
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::node::sum_of_queues;
+use crate::admin::call::{Call, Outcome, done};
+use crate::admin::failure::Failure;
+use crate::admin::json::{Short, Tags, lenient, merged, text};
+use crate::admin::view::View;
+use crate::ids::Name;
+use crate::letter::Edit;
+use crate::topology::{Entity, PermissionDef, QueueKind, Topology, VhostDef};
+
+/// What is left out stays as it is.
+#[derive(Default, Deserialize)]
+pub(super) struct Metadata {
+    description: Option<String>,
+    tags: Option<Tags>,
+    #[serde(alias = "defaultqueuetype")]
+    default_queue_type: Option<String>,
+    #[serde(default, deserialize_with = "lenient")]
+    protected_from_deletion: Option<bool>,
+}
+
+#[derive(Deserialize)]
+pub(super) struct VhostEntry {
+    #[serde(default)]
+    pub name: Short,
+    #[serde(default)]
+    metadata: Metadata,
+    #[serde(flatten)]
+    beside: Metadata,
+    #[serde(default, deserialize_with = "lenient")]
+    tracing: bool,
+}
+
+impl VhostEntry {
+    pub(super) fn definition(self, topology: &Topology) -> Result<VhostDef, Failure> {
+        let Short(name) = self.name;
+        if name.is_empty() {
+            return Err(Failure::bad("a vhost needs a name"));
+        } else if self.tracing {
+            return Err(Failure::bad("tracing is not supported"));
+        }
+        let mut def = topology
+            .vhost(&name)
+            .map_or(VhostDef { name, ..VhostDef::default() }, |it| (*it.def).clone());
+        for given in [self.metadata, self.beside] {
+            def.description = given.description.unwrap_or(def.description);
+            def.tags = given.tags.map_or(def.tags, Into::into);
+            def.is_protected = given.protected_from_deletion.unwrap_or(def.is_protected);
+            def.default_queue_type = match given.default_queue_type.as_deref() {
+                None => def.default_queue_type,
+                // RabbitMQ 3 exports the first of these.
+                Some("undefined" | "") => None,
+                Some(kind) => Some(QueueKind::from_name(kind.as_bytes()).ok_or_else(|| {
+                    Failure::bad(format_args!("default_queue_type: there is no type '{kind}'"))
+                })?),
+            };
+        }
+        Ok(def)
+    }
+}
+
+pub(super) fn metadata(def: &VhostDef) -> Value {
+    let mut metadata = json!({"description": def.description, "tags": def.tags});
+    if let Some(kind) = def.default_queue_type {
+        metadata["default_queue_type"] = kind.name().into();
+    }
+    if def.is_protected {
+        metadata["protected_from_deletion"] = true.into();
+    }
+    metadata
+}
+
+pub(super) fn exported(def: &VhostDef) -> Value {
+    merged(metadata(def), json!({"name": text(&def.name), "metadata": metadata(def)}))
+}
+
+fn record(call: &Call, view: &View, def: &VhostDef) -> Value {
+    let (depths, message_stats) = sum_of_queues(view, &call.broker, &[&def.name]);
+    let state = json!({
+        "tracing": false,
+        "protected_from_deletion": def.is_protected,
+        "cluster_state": {&call.broker.node: "running"},
+        "message_stats": message_stats,
+    });
+    merged(merged(exported(def), depths), state)
+}
+
+pub(super) fn find(topology: &Topology, name: &Name) -> Result<Arc<VhostDef>, Failure> {
+    topology.vhost(name).map(|it| it.def.clone()).ok_or_else(Failure::not_found)
+}
+
+pub(super) async fn list(call: Call) -> Outcome {
+    call.broker.sweep().await?;
+    let view = call.view();
+    call.list(call.vhosts(&view.topology).map(|it| record(&call, &view, &it.def)))
+}
+
+pub(super) async fn get(call: Call) -> Outcome {
+    call.broker.sweep().await?;
+    let view = call.view();
+    call.one(view.topology.vhost(call.part("vhost")).map(|it| record(&call, &view, &it.def)))
+}
+
+/// As in RabbitMQ, whoever makes a vhost gets all permissions in it.
+pub(super) async fn put(call: Call) -> Outcome {
+    let name = call.part("vhost");
+    let def = VhostEntry { name: Short(name.clone()), ..call.entry()? }
+        .definition(&call.view().topology)?;
+    let is_new = call.view().topology.vhost(name).is_none();
+    let grant = is_new.then(|| {
+        Entity::Permission(PermissionDef::full(name.clone(), call.user.name.clone()).into())
+    });
+    call.edit([Entity::Vhost(def.into())].into_iter().chain(grant).map(Edit::Put).collect())
+        .await?;
+    Ok(done(is_new))
+}
+
+pub(super) async fn delete(call: Call) -> Outcome {
+    let def = find(&call.view().topology, call.part("vhost"))?;
+    call.delete(vec![Entity::Vhost(def)]).await
+}
+
+async fn set_protection(call: Call, is_protected: bool) -> Outcome {
+    let def = find(&call.view().topology, call.part("vhost"))?;
+    call.put(Entity::Vhost(VhostDef { is_protected, ..(*def).clone() }.into())).await
+}
+
+pub(super) async fn protect(call: Call) -> Outcome {
+    set_protection(call, true).await
+}
+
+pub(super) async fn unprotect(call: Call) -> Outcome {
+    set_protection(call, false).await
+}

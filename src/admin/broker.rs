@@ -1,0 +1,214 @@
+//! Asking the catalog and the shards, and keeping the view up with their answers.
+
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::{Duration, Instant, SystemTime};
+
+use tokio::sync::{OnceCell, mpsc};
+
+use super::failure::Failure;
+use super::meter::Meter;
+use super::view::View;
+use crate::config::{RATE_INTERVAL_MS, REPORT_ROWS};
+use crate::ids::{ConnectionAddr, IdMap, QueueId, ShardId};
+use crate::letter::{Edit, EditRefusal, Inquiry, Slip, ToCatalog, ToShard};
+use crate::runtime::Handle;
+use crate::stats::{ConnectionReport, Counts, ShardReport};
+
+/// A sweep of more slices than this serves all requests of the next second too.
+const LONG_SWEEP_SLICES: usize = 16;
+
+pub(super) struct Broker {
+    pub handle: Handle,
+    /// Such as `leveret@host`.
+    pub node: String,
+    /// Each protocol and address, of AMQP and of HTTP.
+    pub listeners: Vec<(&'static str, std::net::SocketAddr)>,
+    pub started: Instant,
+    /// Held from reading a definition until its replacement is made.
+    pub editing: tokio::sync::Mutex<()>,
+    /// Made for the first request, so a broker that nobody watches pays nothing for it.
+    view: OnceCell<Mutex<View>>,
+    /// Held during a sweep. No other is due before this time.
+    next_sweep: tokio::sync::Mutex<Instant>,
+}
+
+/// Fails if the slip is dropped unanswered, as it is when the broker stops.
+async fn ask<T: Send + 'static>(send: impl FnOnce(Slip<T>)) -> Result<T, Failure> {
+    let (sender, mut answers) = mpsc::channel(1);
+    send(Slip(Arc::new(move |answer| _ = sender.try_send(answer))));
+    answers.recv().await.ok_or_else(|| Failure::unavailable("the broker is stopping"))
+}
+
+impl Broker {
+    pub(super) fn new(
+        handle: Handle,
+        http: impl Iterator<Item = (&'static str, std::net::SocketAddr)>,
+    ) -> Self {
+        let started = Instant::now();
+        Self {
+            node: format!("leveret@{}", rustix::system::uname().nodename().to_string_lossy()),
+            listeners: handle.listeners.iter().copied().chain(http).collect(),
+            handle,
+            started,
+            editing: Default::default(),
+            view: OnceCell::new(),
+            next_sweep: started.into(),
+        }
+    }
+
+    /// Must have succeeded once before the view is used.
+    pub(super) async fn watch(self: &Arc<Self>) -> Result<(), Failure> {
+        let subscribe = async || {
+            let feed = ask(|slip| self.handle.watch(slip)).await?;
+            tokio::spawn(self.clone().keep_rates());
+            Ok(Mutex::new(View::new(feed, self.started)))
+        };
+        self.view.get_or_try_init(subscribe).await.map(drop)
+    }
+
+    pub(super) fn view(&self) -> MutexGuard<'_, View> {
+        let mut view = self.view.get().expect("it is watched").lock().expect("a panic aborts");
+        view.catch_up();
+        view
+    }
+
+    /// The outer error is that the broker is stopping.
+    pub(super) async fn edit(&self, edits: Vec<Edit>) -> Result<Result<(), EditRefusal>, Failure> {
+        ask(|slip| self.handle.tell_catalog(ToCatalog::Edit(edits, slip))).await
+    }
+
+    fn shards(&self) -> impl Iterator<Item = ShardId> + use<> {
+        (0..self.handle.settings.shards).map(ShardId)
+    }
+
+    async fn inquire<T: Send + 'static>(
+        &self,
+        shard: ShardId,
+        inquiry: impl FnOnce(Slip<T>) -> Inquiry,
+    ) -> Result<T, Failure> {
+        ask(|slip| self.handle.tell_shard(shard, ToShard::Inquiry(inquiry(slip)))).await
+    }
+
+    async fn keep_rates(self: Arc<Self>) {
+        while self.sweep().await.is_ok() && self.totals().await.is_ok() {
+            self.view().roll_meters(Instant::now());
+            tokio::time::sleep(Duration::from_millis(RATE_INTERVAL_MS)).await;
+        }
+    }
+
+    /// Brings the figures of queues and exchanges up to date.
+    pub(super) async fn sweep(self: &Arc<Self>) -> Result<(), Failure> {
+        // A shard reports a change once, so a request that is given up must not drop a slice.
+        let this = self.clone();
+        tokio::spawn(async move { this.sweep_shards().await }).await.expect("a panic aborts")
+    }
+
+    async fn sweep_shards(&self) -> Result<(), Failure> {
+        let mut next_sweep = self.next_sweep.lock().await;
+        if Instant::now() < *next_sweep {
+            return Ok(());
+        }
+        let mut full_slices = 0;
+        for shard in self.shards() {
+            let mut next = Some(QueueId(0));
+            while let Some(from) = next {
+                let changes = self.inquire(shard, |slip| Inquiry::Changes(from, slip)).await?;
+                next = changes.queues.get(REPORT_ROWS - 1).map(|(last, _)| QueueId(last.0 + 1));
+                full_slices += usize::from(next.is_some());
+                self.view().record(changes);
+            }
+        }
+        if full_slices > LONG_SWEEP_SLICES {
+            *next_sweep = Instant::now() + Duration::from_secs(1);
+        }
+        Ok(())
+    }
+
+    pub(super) async fn totals(&self) -> Result<Totals, Failure> {
+        let mut shards = Vec::new();
+        for shard in self.shards() {
+            shards.push(ask(|slip| self.handle.ask_totals(shard, slip)).await?);
+        }
+        let (totals, mut view) = (Totals(shards), self.view());
+        (view.messages.totals, view.churn.totals) = (totals.messages().0, totals.churn());
+        Ok(totals)
+    }
+
+    /// All that are open. Their meters are in the view afterwards.
+    pub(super) async fn connections(&self) -> Result<Vec<ConnectionReport>, Failure> {
+        let mut all = Vec::new();
+        for shard in self.shards() {
+            let mut next = Some(0);
+            while let Some(from) = next {
+                let some = self.inquire(shard, |slip| Inquiry::Connections(from, slip)).await?;
+                next = some.last().map(|last| last.addr.slot + 1);
+                all.extend(some);
+            }
+        }
+        let (mut view, now) = (self.view(), Instant::now());
+        let (mut connections, mut channels) = (IdMap::default(), IdMap::default());
+        for connection in &all {
+            let since = SystemTime::UNIX_EPOCH + Duration::from_millis(connection.since_ms);
+            let since = now.checked_sub(since.elapsed().unwrap_or_default()).unwrap_or(now);
+            let known = view.connection_meters.get(&connection.addr);
+            connections.insert(connection.addr, observed(known, since, connection.bytes, now));
+            for channel in &connection.channels {
+                let known = view.channel_meters.get(&channel.addr);
+                channels.insert(channel.addr, observed(known, since, channel.counts.0, now));
+            }
+        }
+        (view.connection_meters, view.channel_meters) = (connections, channels);
+        Ok(all)
+    }
+
+    pub(super) async fn close(
+        &self,
+        connection: ConnectionAddr,
+        reason: &str,
+    ) -> Result<(), Failure> {
+        let reason = reason.into();
+        self.inquire(connection.shard, |done| Inquiry::Close { connection, reason, done }).await
+    }
+}
+
+fn observed<const N: usize>(
+    known: Option<&Meter<N>>,
+    since: Instant,
+    totals: [u64; N],
+    now: Instant,
+) -> Meter<N> {
+    let mut meter = known.copied().unwrap_or(Meter::new(since));
+    meter.totals = totals;
+    meter.roll(now);
+    meter
+}
+
+/// Each shard's.
+pub(super) struct Totals(pub Vec<ShardReport>);
+
+impl Totals {
+    pub(super) fn sum(&self, figure: impl Fn(&ShardReport) -> u64) -> u64 {
+        self.0.iter().map(figure).sum()
+    }
+
+    pub(super) fn messages(&self) -> Counts {
+        Counts(std::array::from_fn(|at| self.sum(|it| it.counters.messages.0[at])))
+    }
+
+    /// Connections opened and closed, the same of channels, and queues declared, created and deleted.
+    pub(super) fn churn(&self) -> [u64; 7] {
+        [
+            self.sum(|it| it.counters.connections_opened),
+            self.sum(|it| it.counters.connections_opened - it.connections),
+            self.sum(|it| it.counters.channels_opened),
+            self.sum(|it| it.counters.channels_opened - it.channels),
+            self.sum(|it| it.counters.queues_declared),
+            self.sum(|it| it.counters.queues_created),
+            self.sum(|it| it.counters.queues_deleted),
+        ]
+    }
+
+    pub(super) fn is_disk_full(&self) -> bool {
+        self.0.iter().any(|it| it.is_disk_full)
+    }
+}

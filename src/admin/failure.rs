@@ -1,0 +1,76 @@
+//! Why a request is refused, in the form that RabbitMQ's tools read.
+
+use std::fmt::Display;
+
+use axum::http::{HeaderValue, StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use serde_json::json;
+
+use super::json::reply;
+use crate::amqp::{Exception, ReplyCode};
+
+#[derive(Debug)]
+pub(super) struct Failure {
+    pub status: StatusCode,
+    pub reason: String,
+}
+
+impl Failure {
+    pub(super) fn new(status: StatusCode, reason: impl Display) -> Self {
+        Self { status, reason: reason.to_string() }
+    }
+
+    pub(super) fn bad(reason: impl Display) -> Self {
+        Self::new(StatusCode::BAD_REQUEST, reason)
+    }
+
+    pub(super) fn unauthorised(reason: impl Display) -> Self {
+        Self::new(StatusCode::UNAUTHORIZED, reason)
+    }
+
+    pub(super) fn not_found() -> Self {
+        Self::new(StatusCode::NOT_FOUND, "Not Found")
+    }
+
+    pub(super) fn unavailable(reason: impl Display) -> Self {
+        Self::new(StatusCode::SERVICE_UNAVAILABLE, reason)
+    }
+
+    /// For an AMQP reply code.
+    pub(super) fn of_code(code: u16, reason: impl Display) -> Self {
+        match code {
+            _ if code == ReplyCode::AccessRefused as u16 => Self::unauthorised(reason),
+            _ if code == ReplyCode::NotFound as u16 => Self::new(StatusCode::NOT_FOUND, reason),
+            _ if code == ReplyCode::ResourceError as u16 => Self::unavailable(reason),
+            _ if code == ReplyCode::ConnectionForced as u16 => Self::unavailable(reason),
+            _ => Self::bad(reason),
+        }
+    }
+}
+
+/// Whatever the catalog refuses an operator is a bad request, unless the disk is at fault.
+impl From<Exception> for Failure {
+    fn from(refusal: Exception) -> Self {
+        match refusal.code {
+            ReplyCode::ResourceError => Self::unavailable(refusal.reason),
+            _ => Self::bad(refusal.reason),
+        }
+    }
+}
+
+impl IntoResponse for Failure {
+    fn into_response(self) -> Response {
+        let error = match self.status {
+            StatusCode::UNAUTHORIZED => "not_authorised".into(),
+            StatusCode::NOT_FOUND => "Object Not Found".into(),
+            other => other.canonical_reason().unwrap_or_default().to_lowercase().replace(' ', "_"),
+        };
+        let mut response = reply(&json!({"error": error, "reason": self.reason}));
+        *response.status_mut() = self.status;
+        if self.status == StatusCode::UNAUTHORIZED {
+            let challenge = HeaderValue::from_static("Basic realm=\"leveret\", charset=\"UTF-8\"");
+            response.headers_mut().insert(header::WWW_AUTHENTICATE, challenge);
+        }
+        response
+    }
+}

@@ -1,0 +1,167 @@
+//! JSON in and out: answers, bodies as people write them, and field tables.
+
+use axum::http::header;
+use axum::response::{IntoResponse, Response};
+use base64::prelude::{BASE64_STANDARD, Engine};
+use serde::de::{DeserializeOwned, Error};
+use serde::{Deserialize, Deserializer, Serialize};
+use serde_json::{Map, Value as Json};
+
+use super::failure::Failure;
+use crate::amqp::{ArrayBuf, Table, TableBuf, Value};
+use crate::ids::Name;
+
+pub(super) type Object = Map<String, Json>;
+
+/// Answers hold hashes and clients' text, so a browser may neither keep nor interpret them.
+pub(super) fn reply(value: &impl Serialize) -> Response {
+    let headers = [
+        (header::CONTENT_TYPE, "application/json"),
+        (header::CACHE_CONTROL, "no-store"),
+        (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
+        (header::CONTENT_SECURITY_POLICY, "default-src 'none'; frame-ancestors 'none'"),
+    ];
+    (headers, serde_json::to_vec(value).expect("keys are strings")).into_response()
+}
+
+/// The entries of both.
+pub(super) fn merged(mut one: Json, other: Json) -> Json {
+    if let (Json::Object(one), Json::Object(other)) = (&mut one, other) {
+        one.extend(other);
+    }
+    one
+}
+
+pub(super) fn text(bytes: &[u8]) -> Json {
+    String::from_utf8_lossy(bytes).into()
+}
+
+pub(super) fn parse<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, Failure> {
+    let text = str::from_utf8(bytes).ok().filter(|text| !text.contains('\0'));
+    let text = text.ok_or_else(|| Failure::bad("this is not UTF-8 text; save it as UTF-8"))?;
+    serde_json::from_str(text.trim_start_matches('\u{feff}'))
+        .map_err(|error| Failure::bad(format_args!("this is not a JSON object: {error}")))
+}
+
+/// The error names the field. A null is taken as a field that is left out.
+pub(super) fn typed<T: DeserializeOwned>(mut object: Object) -> Result<T, Failure> {
+    object.retain(|_, value| !value.is_null());
+    serde_path_to_error::deserialize(Json::Object(object)).map_err(Failure::bad)
+}
+
+/// A number or a flag, which `rabbitmqadmin` and templates put in quotes.
+pub(super) fn lenient<'de, D: Deserializer<'de>, T: DeserializeOwned>(
+    given: D,
+) -> Result<T, D::Error> {
+    match Json::deserialize(given)? {
+        Json::String(text) => serde_json::from_str(&text.to_lowercase())
+            .map_err(|_| D::Error::custom(format_args!("\"{text}\" is not a valid value"))),
+        other => T::deserialize(other).map_err(D::Error::custom),
+    }
+}
+
+/// Text that fits one of AMQP's short strings.
+#[derive(Clone, Default, Deserialize)]
+#[serde(try_from = "String")]
+pub(super) struct Short(pub Name);
+
+impl TryFrom<String> for Short {
+    type Error = &'static str;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        (text.len() <= 255).then(|| Self(text.as_str().into())).ok_or("it has more than 255 bytes")
+    }
+}
+
+/// A list, or one string with commas.
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "expected a list of tags")]
+pub(super) enum Tags {
+    List(Vec<String>),
+    Text(String),
+}
+
+impl From<Tags> for Vec<String> {
+    fn from(tags: Tags) -> Self {
+        let list = match tags {
+            Tags::List(list) => list,
+            Tags::Text(text) => text.split(',').map(String::from).collect(),
+        };
+        list.iter().map(|tag| tag.trim()).filter(|tag| !tag.is_empty()).map(String::from).collect()
+    }
+}
+
+/// A field table.
+#[derive(Default, Deserialize)]
+#[serde(try_from = "Json")]
+pub(super) struct Fields(pub TableBuf);
+
+impl TryFrom<Json> for Fields {
+    type Error = String;
+
+    fn try_from(given: Json) -> Result<Self, String> {
+        let table = match &given {
+            Json::Object(object) => to_table(object)?,
+            // Erlang and PHP write an empty object so.
+            Json::Array(items) if items.is_empty() => TableBuf::default(),
+            _ => return Err("expected an object".into()),
+        };
+        Table::parse(table.as_table().as_bytes()).map_err(|fault| fault.to_string())?;
+        Ok(Self(table))
+    }
+}
+
+fn to_table(object: &Object) -> Result<TableBuf, String> {
+    let mut table = TableBuf::default();
+    for (name, value) in object {
+        let Short(name) =
+            name.clone().try_into().map_err(|fault| format!("a key is too long: {fault}"))?;
+        to_field(value, &mut |value| table.push(&*name, value))?;
+    }
+    Ok(table)
+}
+
+fn to_field(given: &Json, take: &mut dyn FnMut(Value)) -> Result<(), String> {
+    match given {
+        Json::Null => take(Value::Void),
+        Json::Bool(flag) => take(Value::Bool(*flag)),
+        Json::Number(number) => {
+            take(
+                number
+                    .as_i64()
+                    .map(Value::I64)
+                    .or(number.as_f64().map(Value::F64))
+                    .unwrap_or(Value::Void),
+            );
+        }
+        Json::String(text) => take(text.as_str().into()),
+        Json::Object(object) => take(Value::Table(to_table(object)?.as_table())),
+        Json::Array(items) => {
+            let mut array = ArrayBuf::default();
+            items.iter().try_for_each(|item| to_field(item, &mut |value| array.push(value)))?;
+            take(Value::Array(array.as_array()));
+        }
+    }
+    Ok(())
+}
+
+pub(super) fn table(table: Table) -> Json {
+    table.iter().map(|(name, value)| (String::from_utf8_lossy(name), field(value))).collect()
+}
+
+fn field(value: Value) -> Json {
+    match value {
+        Value::Bool(flag) => flag.into(),
+        Value::F32(number) => number.into(),
+        Value::F64(number) => number.into(),
+        Value::Decimal { scale, digits } => (f64::from(digits) / 10f64.powi(scale.into())).into(),
+        Value::Timestamp(seconds) => seconds.into(),
+        Value::String(bytes) | Value::Bytes(bytes) => match str::from_utf8(bytes) {
+            Ok(text) => text.into(),
+            Err(_) => format!("Not UTF-8, base64 is: {}", BASE64_STANDARD.encode(bytes)).into(),
+        },
+        Value::Array(items) => items.iter().map(field).collect(),
+        Value::Table(inner) => table(inner),
+        integer_or_void => integer_or_void.as_integer().into(),
+    }
+}

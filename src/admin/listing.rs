@@ -1,0 +1,152 @@
+//! Lists and single records, with RabbitMQ's paging, filtering, sorting and columns.
+
+use std::cmp::Ordering;
+
+use serde::Serialize;
+use serde_json::{Value, json};
+
+use super::call::{Call, Outcome};
+use super::failure::Failure;
+use super::json::{Object, reply};
+use crate::config::PAGE_SIZE_MAX;
+use crate::topology::Pattern;
+
+/// Something whose fields are worked out only when they are wanted, so that a page of a long
+/// list costs little more than its own rows.
+pub(super) trait Record {
+    /// A null is left out.
+    fn field(&self, name: &str) -> Value;
+    fn whole(&self) -> Value;
+
+    /// Such as `message_stats.publish_details.rate`.
+    fn at(&self, path: &str) -> Value {
+        descend(self, path)
+    }
+}
+
+pub(super) fn descend(record: &(impl Record + ?Sized), path: &str) -> Value {
+    let mut steps = path.split('.');
+    let top = record.field(steps.next().unwrap_or_default());
+    steps.fold(top, |mut value, step| value.get_mut(step).map(Value::take).unwrap_or_default())
+}
+
+impl Record for Value {
+    fn field(&self, name: &str) -> Value {
+        self[name].clone()
+    }
+
+    fn whole(&self) -> Value {
+        self.clone()
+    }
+}
+
+/// Writes the two methods that a [`Record`] must have, from a list of its fields.
+macro_rules! fields {
+    (|$it:ident| $($name:literal => $value:expr,)*) => {
+        fn field(&self, name: &str) -> serde_json::Value {
+            let $it = self;
+            match name {
+                $($name => serde_json::Value::from($value),)*
+                _ => serde_json::Value::Null,
+            }
+        }
+
+        fn whole(&self) -> serde_json::Value {
+            let fields = [$($name),*].into_iter().map(|name| (name, self.field(name)));
+            fields.filter(|(_, value)| !value.is_null()).collect()
+        }
+    };
+}
+pub(super) use fields;
+
+fn order(one: &Value, other: &Value) -> Ordering {
+    match (one, other) {
+        (Value::String(one), Value::String(other)) => one.cmp(other),
+        _ => {
+            let rank = |it: &Value| (!it.is_null(), it.is_string(), it.as_bool(), it.as_f64());
+            rank(one).partial_cmp(&rank(other)).unwrap_or(Ordering::Equal)
+        }
+    }
+}
+
+/// Rows are written one by one, so a long list is never in memory as a tree.
+struct Shown<'a, R>(&'a Call, &'a [R]);
+
+impl<R: Record> Serialize for Shown<'_, R> {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_seq(self.1.iter().map(|record| self.0.columns(record)))
+    }
+}
+
+impl Call {
+    fn option(&self, name: &str) -> Option<&str> {
+        self.query.get(name).map(String::as_str).filter(|it| !it.is_empty())
+    }
+
+    fn number(&self, name: &str, max: usize) -> Result<Option<usize>, Failure> {
+        let parse = |text: &str| {
+            let number = text.parse().ok().filter(|number| (1..=max).contains(number));
+            number.ok_or_else(|| {
+                Failure::bad(format_args!("{name} must be a number from 1 to {max}"))
+            })
+        };
+        self.option(name).map(parse).transpose()
+    }
+
+    fn columns(&self, record: &impl Record) -> Value {
+        let Some(columns) = self.option("columns") else { return record.whole() };
+        let mut shown = Value::Object(Object::new());
+        for (path, value) in columns.split(',').map(|path| (path, record.at(path))) {
+            // A value was found there, so each step but the last is an object or is missing.
+            if !value.is_null() {
+                *path.split('.').fold(&mut shown, |place, step| &mut place[step]) = value;
+            }
+        }
+        shown
+    }
+
+    pub(super) fn one(&self, record: Option<impl Record>) -> Outcome {
+        Ok(reply(&self.columns(&record.ok_or_else(Failure::not_found)?)))
+    }
+
+    pub(super) fn list<R: Record>(&self, records: impl IntoIterator<Item = R>) -> Outcome {
+        let page = self.number("page", u32::MAX as usize)?;
+        let page_size = self.number("page_size", PAGE_SIZE_MAX)?.unwrap_or(100);
+        let mut records: Vec<R> = records.into_iter().collect();
+        let total_count = records.len();
+        if let Some(name) = self.option("name") {
+            let pattern =
+                if self.flag("use_regex") { name.into() } else { fancy_regex::escape(name) };
+            let pattern = Pattern::new(&format!("(?i){pattern}")).map_err(Failure::bad)?;
+            records.retain(|it| {
+                it.field("name").as_str().is_some_and(|it| pattern.matches(it.as_bytes()))
+            });
+        }
+        if let Some(path) = self.option("sort") {
+            let mut keyed: Vec<_> = records.into_iter().map(|it| (it.at(path), it)).collect();
+            keyed.sort_by(|one, other| order(&one.0, &other.0));
+            records = keyed.into_iter().map(|(_, record)| record).collect();
+        }
+        if self.flag("sort_reverse") {
+            records.reverse();
+        }
+        let Some(page) = page else { return Ok(reply(&Shown(self, &records))) };
+        let page_count = records.len().div_ceil(page_size);
+        let items = records.chunks(page_size).nth(page - 1).or((page == 1).then_some(&[]));
+        let items = items.ok_or_else(|| {
+            Failure::bad(format_args!(
+                "Page out of range, page: {page} page size: {page_size}, len: {}",
+                records.len()
+            ))
+        })?;
+        Ok(reply(&json!({
+            "items": Shown(self, items),
+            "item_count": items.len(),
+            "filtered_count": records.len(),
+            "total_count": total_count,
+            "page": page,
+            "page_size": page_size,
+            "page_count": page_count,
+        })))
+    }
+}

@@ -1,0 +1,161 @@
+//! The admin thread's picture of the broker: the topology, and the latest figures of its parts.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Instant;
+
+use super::meter::Meter;
+use crate::catalog::Bindings;
+use crate::ids::{ChannelAddr, ConnectionAddr, ExchangeId, IdMap, Name, QueueId};
+use crate::runtime::Feed;
+use crate::stats::{Changes, EVENTS, QueueReport};
+use crate::topology::{Change, Entity, QueueDef, Topology};
+
+/// Of a queue that has been used.
+pub(super) struct QueueFigures {
+    pub def: Arc<QueueDef>,
+    pub report: QueueReport,
+    pub meter: Meter<EVENTS>,
+    /// All its messages, the ready ones and the unacknowledged ones.
+    pub depths: Meter<3>,
+}
+
+#[derive(Clone, Copy, Default)]
+pub(super) struct Backlog {
+    pub ready: u64,
+    pub unacked: u64,
+    pub bytes: u64,
+    pub damaged: u64,
+}
+
+impl Backlog {
+    /// `change` adds or subtracts. What an exchange holds back is in no queue yet.
+    fn adjust(&mut self, queue: &QueueFigures, change: fn(u64, u64) -> u64) {
+        self.damaged = change(self.damaged, queue.report.is_damaged.into());
+        if queue.def.holds_for.is_none() {
+            let QueueReport { ready, unacked, ready_bytes, unacked_bytes, .. } = queue.report;
+            self.ready = change(self.ready, ready);
+            self.unacked = change(self.unacked, unacked);
+            self.bytes = change(self.bytes, ready_bytes + unacked_bytes);
+        }
+    }
+}
+
+fn depths(ready: u64, unacked: u64) -> [u64; 3] {
+    [ready + unacked, ready, unacked]
+}
+
+pub(super) struct View {
+    feed: Feed,
+    pub topology: Topology,
+    pub bindings: Bindings,
+    /// Those that clients can name, by vhost and name.
+    pub queues: BTreeMap<Name, BTreeMap<Name, Arc<QueueDef>>>,
+    pub queue_figures: IdMap<QueueId, QueueFigures>,
+    /// Of all queues.
+    pub backlog: Backlog,
+    pub depths: Meter<3>,
+    /// Published, and sent on to queues.
+    pub exchange_meters: IdMap<ExchangeId, Meter<2>>,
+    /// Read and written. These two are kept up only when connections are listed.
+    pub connection_meters: IdMap<ConnectionAddr, Meter<2>>,
+    pub channel_meters: IdMap<ChannelAddr, Meter<EVENTS>>,
+    pub messages: Meter<EVENTS>,
+    /// In the order of [`super::broker::Totals::churn`].
+    pub churn: Meter<7>,
+    /// Whatever has no meter yet had done nothing by then.
+    rolled: Instant,
+}
+
+impl View {
+    pub(super) fn new(feed: Feed, started: Instant) -> Self {
+        Self {
+            feed,
+            topology: Topology::default(),
+            bindings: Bindings::default(),
+            queues: BTreeMap::new(),
+            queue_figures: IdMap::default(),
+            backlog: Backlog::default(),
+            depths: Meter::new(started),
+            exchange_meters: IdMap::default(),
+            connection_meters: IdMap::default(),
+            channel_meters: IdMap::default(),
+            messages: Meter::new(started),
+            churn: Meter::new(started),
+            rolled: started,
+        }
+    }
+
+    /// After this it has every change that any client has been told of.
+    pub(super) fn catch_up(&mut self) {
+        while let Ok(changes) = self.feed.try_recv() {
+            changes.iter().for_each(|change| self.apply(change));
+        }
+    }
+
+    fn apply(&mut self, change: &Change) {
+        self.topology.apply(change);
+        self.bindings.apply(change);
+        match change {
+            Change::Add(Entity::Queue(def)) | Change::Replace { new: Entity::Queue(def), .. }
+                if def.holds_for.is_none() =>
+            {
+                self.queues
+                    .entry(def.vhost.clone())
+                    .or_default()
+                    .insert(def.name.clone(), def.clone());
+            }
+            Change::Remove(Entity::Queue(def)) => {
+                if let (Some(queues), None) = (self.queues.get_mut(&def.vhost), def.holds_for) {
+                    queues.remove(&def.name);
+                }
+                if let Some(figures) = self.queue_figures.remove(&def.id) {
+                    self.backlog.adjust(&figures, u64::strict_sub);
+                }
+            }
+            Change::Remove(Entity::Exchange(def)) => _ = self.exchange_meters.remove(&def.id),
+            Change::Remove(Entity::Vhost(def)) => _ = self.queues.remove(&def.name),
+            _ => {}
+        }
+    }
+
+    /// The view is never behind a shard, so what it does not know has been deleted.
+    pub(super) fn record(&mut self, changes: Changes) {
+        for (id, report) in changes.queues {
+            let Some(def) = self.topology.queue(id) else { continue };
+            let figures = self.queue_figures.entry(id).or_insert_with(|| QueueFigures {
+                def: def.clone(),
+                report: QueueReport::default(),
+                meter: Meter::new(self.rolled),
+                depths: Meter::new(self.rolled),
+            });
+            self.backlog.adjust(figures, u64::strict_sub);
+            (figures.report, figures.meter.totals) = (report, report.counts.0);
+            figures.depths.totals = depths(report.ready, report.unacked);
+            self.backlog.adjust(figures, u64::strict_add);
+        }
+        self.depths.totals = depths(self.backlog.ready, self.backlog.unacked);
+        for (id, [published, routed]) in changes.exchanges {
+            if self.topology.exchange(id).is_some() {
+                let meter = self.exchange_meters.entry(id).or_insert(Meter::new(self.rolled));
+                meter.totals = [meter.totals[0] + published, meter.totals[1] + routed];
+            }
+        }
+    }
+
+    pub(super) fn roll_meters(&mut self, now: Instant) {
+        for queue in self.queue_figures.values_mut() {
+            queue.meter.roll(now);
+            queue.depths.roll(now);
+        }
+        self.depths.roll(now);
+        self.exchange_meters.values_mut().for_each(|it| it.roll(now));
+        self.messages.roll(now);
+        self.churn.roll(now);
+        self.rolled = now;
+    }
+
+    pub(super) fn queue_count(&self) -> usize {
+        self.queues.values().map(BTreeMap::len).sum()
+    }
+}
