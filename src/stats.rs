@@ -150,7 +150,7 @@ pub struct Changes {
 #[derive(Debug)]
 pub struct ConnectionReport {
     pub addr: ConnectionAddr,
-    pub peer: crate::connection::Peer,
+    pub peer: crate::peer::Peer,
     pub user: Name,
     pub vhost: Name,
     pub mechanism: Name,

@@ -53,7 +53,8 @@ impl Endpoint {
         guard::check_origin(&head.headers)?;
         broker.watch().await?;
         let remote = *head.extensions.get::<Remote>().expect("the server adds it");
-        let user = guard::log_in(&broker.view().topology, remote, &head.headers, false)?;
+        let admits_guest = broker.handle.settings.admits_remote_guest;
+        let user = guard::log_in(&broker.view().topology, remote, &head.headers, admits_guest)?;
         if !self.need.is_met_by(&user) {
             let tag = format!("{:?}", self.need).to_lowercase();
             return Err(Failure::unauthorised(format_args!("Not {tag} user")));

@@ -23,11 +23,15 @@ pub use self::api::endpoints;
 use self::broker::Broker;
 pub use self::server::Remote;
 use crate::runtime::Handle;
+use crate::tls::Acceptor;
 
 /// The listeners are bound already.
 #[derive(Default)]
 pub struct Options {
     pub http: Vec<TcpListener>,
+    /// Empty unless there is `tls`.
+    pub https: Vec<TcpListener>,
+    pub tls: Option<Arc<Acceptor>>,
     pub metrics: Vec<TcpListener>,
     /// A definitions file to import before any client is served.
     pub definitions: Option<std::path::PathBuf>,
@@ -37,7 +41,8 @@ pub struct Options {
 pub fn start(options: Options, handle: Handle) -> Result<()> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let _entered = runtime.enter();
-    let own = [("http", &options.http), ("http/prometheus", &options.metrics)];
+    let own =
+        [("http", &options.http), ("https", &options.https), ("http/prometheus", &options.metrics)];
     let own = own.into_iter().flat_map(|(protocol, all)| {
         all.iter().flat_map(move |it| Ok::<_, std::io::Error>((protocol, it.local_addr()?)))
     });
@@ -48,14 +53,15 @@ pub fn start(options: Options, handle: Handle) -> Result<()> {
             .with_context(|| format!("cannot import {}", path.display()))?;
     }
     let api = api::router(&broker);
-    for (what, listeners, router) in [
-        ("HTTP", options.http, api.clone()),
-        ("metrics", options.metrics, metrics::router(&broker)),
+    for (what, listeners, tls, router) in [
+        ("HTTP", options.http, None, api.clone()),
+        ("HTTPS", options.https, options.tls, api),
+        ("metrics", options.metrics, None, metrics::router(&broker)),
     ] {
         for listener in listeners {
             tracing::info!("listening for {what} on {}", listener.local_addr()?);
             listener.set_nonblocking(true)?;
-            runtime.spawn(server::accept(listener.try_into()?, router.clone()));
+            runtime.spawn(server::accept(listener.try_into()?, tls.clone(), router.clone()));
         }
     }
     let serve = move || runtime.block_on(std::future::pending::<()>());

@@ -10,27 +10,32 @@ use hyper::server::conn::http1;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
 use tokio::io::{AsyncRead, AsyncWrite};
-use tokio::net::TcpListener;
+use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::Semaphore;
 use tokio::time::{sleep, timeout};
+use tokio_rustls::TlsAcceptor;
 
 use crate::config::{HTTP_CONNECTION_MS, HTTP_CONNECTIONS_MAX, HTTP_HEAD_MAX_BYTES, HTTP_HEAD_MS};
+use crate::tls::Acceptor;
 
 /// Where a request comes from.
 #[derive(Clone, Copy)]
 pub struct Remote(pub SocketAddr);
 
 /// Clients beyond the limit wait in the kernel's backlog.
-pub(super) async fn accept(listener: TcpListener, router: Router) {
+pub(super) async fn accept(listener: TcpListener, tls: Option<Arc<Acceptor>>, router: Router) {
     let places = Arc::new(Semaphore::new(HTTP_CONNECTIONS_MAX));
     while let Ok(place) = places.clone().acquire_owned().await {
         match listener.accept().await {
             Ok((stream, remote)) => {
-                let router = router.clone();
+                let (router, tls) = (router.clone(), tls.clone());
                 // It fails only for a socket that is dead already.
                 _ = stream.set_nodelay(true);
                 tokio::spawn(async move {
-                    serve(stream, Remote(remote), router).await;
+                    match tls {
+                        Some(tls) => serve_encrypted(stream, &tls, Remote(remote), router).await,
+                        None => serve(stream, Remote(remote), router).await,
+                    }
                     drop(place);
                 });
             }
@@ -39,6 +44,20 @@ pub(super) async fn accept(listener: TcpListener, router: Router) {
                 sleep(Duration::from_secs(1)).await;
             }
         }
+    }
+}
+
+async fn serve_encrypted(stream: TcpStream, tls: &Acceptor, remote: Remote, router: Router) {
+    let handshake = TlsAcceptor::from(tls.http()).accept(stream);
+    match timeout(Duration::from_millis(HTTP_HEAD_MS), handshake)
+        .await
+        .map_err(Into::into)
+        .flatten()
+    {
+        Ok(stream) => serve(stream, remote, router).await,
+        // A health check that connects and leaves.
+        Err(error) if error.kind() == std::io::ErrorKind::UnexpectedEof => {}
+        Err(error) => tracing::warn!("refused the HTTPS connection from {}: {error}", remote.0),
     }
 }
 

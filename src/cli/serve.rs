@@ -40,9 +40,10 @@ pub(super) fn run(layers: Layers) -> Result<ExitCode> {
 
 fn serve(config: &Config) -> Result<()> {
     let Options { runtime, http, https, metrics } = config.options()?;
-    anyhow::ensure!(https.is_none(), "the management API cannot be served over TLS yet");
     let admin = admin::Options {
         http: runtime::bind("HTTP", http.as_slice())?,
+        https: runtime::bind("HTTPS", https.as_slice())?,
+        tls: runtime.tls.clone(),
         metrics: runtime::bind("metrics", metrics.as_slice())?,
         definitions: config.load_definitions.clone(),
     };
