@@ -87,6 +87,12 @@ pub const HTTP_BODY_MAX_BYTES: usize = 256 * KIB;
 pub const DEFINITIONS_MAX_BYTES: usize = 128 * MIB;
 /// Getting messages over HTTP stops after this many bytes, as the answer is built in memory.
 pub const HTTP_GET_MAX_BYTES: usize = 32 * MIB;
+/// How many messages one page of a browse has at most. It is bounded in bytes as a get is.
+pub const BROWSE_COUNT_MAX: usize = 1000;
+/// How many messages of a redrive are on their way at once.
+pub const REDRIVE_WINDOW_MESSAGES: u64 = 16 * 1024;
+/// A filtered redrive stops when what it leaves behind lies in this many pieces, of 80 bytes each.
+pub const REDRIVE_FRAGMENTS_MAX: usize = 1 << 18;
 /// As in RabbitMQ.
 pub const PAGE_SIZE_MAX: usize = 500;
 /// How many queues, or connections, channels and consumers, a shard reports at a time.

@@ -11,6 +11,7 @@ use crate::ids::{
     ChannelAddr, ConnectionAddr, ConsumerAddr, ConsumerId, LaneId, Name, QueueAddr, QueueId,
     ShardId, Version,
 };
+use crate::inspection::{Page, PageRequest, RedriveOrder, RedriveProgress};
 use crate::message::Run;
 use crate::ranges::Ranges;
 use crate::stats::{Changes, ConnectionReport, Counts, Event, ShardReport};
@@ -128,6 +129,9 @@ pub enum Inquiry {
         reason: Box<str>,
         done: Slip<()>,
     },
+    /// The slips of these two are dropped if the queue is gone or stopped.
+    Browse(QueueId, PageRequest, Slip<Page>),
+    Redrive(QueueId, RedriveOrder, Slip<Option<RedriveProgress>>),
 }
 
 /// A channel that takes direct replies, and the secret that a replier must know.

@@ -7,6 +7,7 @@ pub mod cli;
 pub mod config;
 pub mod connection;
 pub mod ids;
+pub mod inspection;
 pub mod letter;
 pub mod load;
 pub mod message;

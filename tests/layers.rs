@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-const PARTS: [&str; 22] = [
+const PARTS: &[&str] = &[
     "config",
     "ids",
     "ranges",
@@ -15,6 +15,8 @@ const PARTS: [&str; 22] = [
     "routing",
     "topology",
     "store",
+    "stats",
+    "inspection",
     "letter",
     "post",
     "sorter",

@@ -89,6 +89,15 @@ impl Broker {
         ask(|slip| self.handle.tell_shard(shard, ToShard::Inquiry(inquiry(slip)))).await
     }
 
+    pub(super) async fn inspect<T: Send + 'static>(
+        &self,
+        queue: crate::ids::QueueAddr,
+        inquiry: impl FnOnce(Slip<T>) -> Inquiry,
+    ) -> Result<T, Failure> {
+        let answer = self.inquire(queue.shard(), inquiry).await;
+        answer.map_err(|_| Failure::unavailable("the queue has just been deleted, or is stopped"))
+    }
+
     async fn keep_rates(self: Arc<Self>) {
         while self.sweep().await.is_ok() && self.totals().await.is_ok() {
             self.view().roll_meters(Instant::now());

@@ -22,7 +22,7 @@ use super::view::View;
 use crate::config::{DEFINITIONS_MAX_BYTES, HTTP_BODY_MAX_BYTES, HTTP_REQUEST_MS};
 use crate::ids::Name;
 use crate::letter::Edit;
-use crate::topology::{Entity, Topology, UserDef, Vhost};
+use crate::topology::{Entity, Resource, Right, Topology, UserDef, Vhost};
 
 pub(super) type Outcome = Result<Response, Failure>;
 
@@ -166,6 +166,10 @@ impl Call {
         object
             .extend(self.parameters.iter().map(|(name, value)| (name.clone(), json::text(value))));
         json::typed(object)
+    }
+
+    pub(super) fn check_right(&self, right: Right, resource: Resource) -> Result<(), Failure> {
+        Ok(self.view().topology.check_right(&self.user.name, right, resource)?)
     }
 
     /// An AMQP connection of the user's to the vhost of the path.

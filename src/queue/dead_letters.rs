@@ -23,6 +23,9 @@ pub enum Reason {
 }
 
 impl Reason {
+    pub const ALL: [Self; 4] =
+        [Self::Rejected, Self::Expired, Self::MaxLength, Self::DeliveryLimit];
+
     pub fn name(self) -> &'static str {
         match self {
             Self::Rejected => "rejected",
@@ -38,6 +41,8 @@ pub enum Cause {
     Died(Reason),
     /// An exchange's hidden queue has held it long enough.
     Released,
+    /// An operator sends it back to the queue in which it died.
+    Redriven,
 }
 
 /// Messages for the shard to route. It reports back through [`Queue::forwarded`].
@@ -142,12 +147,13 @@ impl Queue {
         untaken: &Ranges,
         cx: &mut Context,
     ) -> u64 {
-        let keeps_untaken = self.is_at_least_once();
-        let letters = &mut self.dead_letters;
+        let is_redriven = cause == Cause::Redriven;
+        let keeps_untaken = self.is_at_least_once() && !is_redriven;
         let (mut shares, mut rest) = (Shares::of(&stretch), stretch.seqs);
         while !rest.is_empty() {
             let (is_untaken, end) = untaken.stretch(rest.clone());
             let part = shares.take(std::mem::replace(&mut rest.start, end)..end);
+            let letters = &mut self.dead_letters;
             if keeps_untaken && is_untaken.is_some() {
                 if letters.untaken.is_empty() {
                     letters.retry_ms = cx.now_ms + DEAD_LETTER_RETRY_MS;
@@ -158,9 +164,12 @@ impl Queue {
                 letters.count -= part.count();
                 let left_bytes = letters.body_bytes.saturating_sub(part.body_bytes);
                 letters.body_bytes = if letters.count == 0 { 0 } else { left_bytes };
-                self.lanes.get(part.lane).settle(part, cx.store);
+                match is_redriven {
+                    true => self.redriven(part, is_untaken.is_none(), cx),
+                    false => self.lanes.get(part.lane).settle(part, cx.store),
+                }
             }
         }
-        if keeps_untaken { 0 } else { untaken.count() }
+        if keeps_untaken || is_redriven { 0 } else { untaken.count() }
     }
 }

@@ -3,7 +3,7 @@
 use hashbrown::HashSet;
 use xxhash_rust::xxh3::{xxh3_128, xxh3_128_with_seed};
 
-use super::{Context, Queue};
+use super::{Context, Queue, history};
 use crate::amqp::{TableBuf, Value};
 use crate::message::{Message, Run};
 use crate::ranges::Ranges;
@@ -41,14 +41,23 @@ impl Queue {
     ) {
         let def = self.def.clone();
         let rule = def.settings.deduplication.as_ref().expect("the queue deduplicates");
+        // A message that has died here and comes back, by a retry or a redrive, is no duplicate.
+        let has_died = run.traits.has_died;
+        let is_back = |message: Message| {
+            let deaths = || history::deaths(message.properties().headers.unwrap_or_default());
+            has_died && deaths().any(|death| *history::text(death, "queue") == *def.name)
+        };
         let (mut index, mut ids) = (0, HashSet::new());
         while run.count() > 0 {
             // Up to the first message that is, or may turn out to be, a duplicate.
-            let unseen = run.messages().map(|it| rule.sighting(it, cx.now_ms)).take_while(|it| {
-                it.is_none_or(|it| {
-                    !cx.store.has_seen(def.id, &it.id, cx.now_ms) && ids.insert(it.id)
-                })
-            });
+            let unseen = run
+                .messages()
+                .map(|it| rule.sighting(it, cx.now_ms).filter(|_| !is_back(it)))
+                .take_while(|it| {
+                    it.is_none_or(|it| {
+                        !cx.store.has_seen(def.id, &it.id, cx.now_ms) && ids.insert(it.id)
+                    })
+                });
             let sightings: Vec<_> = unseen.collect();
             let count = sightings.len().max(1) as u64;
             let part = run.split_to(count, usize::MAX);

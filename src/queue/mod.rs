@@ -1,18 +1,21 @@
 //! One queue: its ready and unacknowledged messages, its consumers, and the rules that move
 //! messages between them. It knows messages only by their place in its lanes' logs.
 
+mod browse;
 mod consumers;
 mod dead_letters;
 mod deduplication;
 mod delay;
 mod dispatch;
 mod expiry;
+pub mod history;
 mod intake;
 mod lane;
 mod leave;
 mod length;
 mod order;
 mod questions;
+mod redrive;
 mod report;
 mod retry;
 mod returns;
@@ -107,6 +110,9 @@ pub struct Queue {
     gets: VecDeque<(ChannelAddr, bool)>,
     dead_letters: DeadLetters,
     retries: Retries,
+    browses: Vec<browse::Browse>,
+    /// The latest, which may have ended.
+    redrive: Option<Box<redrive::Redrive>>,
     counts: Counts,
     /// When it was last declared, polled or left by a consumer.
     used_ms: u64,
@@ -123,6 +129,8 @@ impl Queue {
             gets: VecDeque::new(),
             dead_letters: DeadLetters::default(),
             retries: Retries::default(),
+            browses: Vec::new(),
+            redrive: None,
             counts: Counts::default(),
             used_ms: now_ms,
             deadline_ms: None,
@@ -191,6 +199,8 @@ impl Queue {
         if self.state != State::Open || cx.halted {
             return;
         }
+        // Pages go first, or a queue that is always busy would never finish one.
+        self.serve_browses(cx);
         if self.def.holds_for.is_some() {
             self.release_due(cx);
         } else if self.def.kind == QueueKind::Stream {
@@ -207,6 +217,10 @@ impl Queue {
             self.expire_if_unused(cx);
         }
         self.forward_dead_letters(cx);
+        if self.redrive.is_some() {
+            self.advance_redrive(cx);
+            self.forward_dead_letters(cx);
+        }
         if let Some(lane) = self.lanes.damaged(cx.store) {
             self.fail(lane, cx);
         }
@@ -233,6 +247,7 @@ impl Queue {
 
     /// Sends away its consumers, and those who wait for a message.
     fn dismiss(&mut self, cx: &mut Context) {
+        self.browses.clear();
         for consumer in self.consumers.take_all() {
             cx.post.to_channel(consumer.channel, ToChannel::Cancelled(consumer.id));
         }

@@ -4,9 +4,9 @@ use crate::amqp::{ArrayBuf, Properties, Table, TableBuf, Value};
 use crate::connection::{Context, routing_keys};
 use crate::message::{self, Message};
 use crate::queue::Reason;
+use crate::queue::history::{DEATHS, deaths, text};
 use crate::topology::{Entry, QueueDef};
 
-const DEATHS: &str = "x-death";
 const FIRST: [&str; 3] = ["x-first-death-exchange", "x-first-death-queue", "x-first-death-reason"];
 const LAST: [&str; 3] = ["x-last-death-exchange", "x-last-death-queue", "x-last-death-reason"];
 
@@ -25,21 +25,6 @@ pub(super) struct Obituary {
     death: TableBuf,
     deaths: ArrayBuf,
     headers: TableBuf,
-}
-
-/// The entries of an `x-death` header, the latest first.
-fn deaths(headers: Table<'_>) -> impl Iterator<Item = Table<'_>> {
-    let entries = match headers.get(DEATHS) {
-        Some(Value::Array(entries)) => entries,
-        _ => Default::default(),
-    };
-    entries
-        .iter()
-        .filter_map(|entry| if let Value::Table(death) = entry { Some(death) } else { None })
-}
-
-fn text<'a>(death: Table<'a>, name: &str) -> &'a [u8] {
-    death.get(name).and_then(Value::as_string).unwrap_or_default()
 }
 
 /// Whether the message has died in `queue` before, and no client has rejected it since.

@@ -10,7 +10,7 @@ use crate::connection::routing_keys;
 use crate::ids::QueueId;
 use crate::letter::{Publisher, Receipt, ReceiptId, Stretch};
 use crate::message::{Message, Run, Traits};
-use crate::queue::{Cause, Forward};
+use crate::queue::{Cause, Forward, history};
 use crate::ranges::Ranges;
 use crate::sorter::{Frames, Input, Numbers, numbers_at};
 use crate::topology::{DELAY_HEADER, Entry, QueueDef, delay_ms};
@@ -78,6 +78,10 @@ impl Shard {
                         self.route_released(message, &source);
                         run.traits
                     }
+                    Cause::Redriven => {
+                        self.route_redriven(message, &source);
+                        Traits { has_died: true, ..run.traits }
+                    }
                 };
                 let (queues, frames) = (&self.cx.routes.queues, &self.forwarder.frames);
                 if queues.is_empty() {
@@ -129,6 +133,20 @@ impl Shard {
                 message.body(),
             ),
         }
+    }
+
+    /// Finds the queue in which a message died, and writes it with the address that it had there.
+    fn route_redriven(&mut self, message: Message, source: &QueueDef) {
+        let properties = message.properties();
+        let Some(death) = history::deaths(properties.headers.unwrap_or_default()).next() else {
+            return;
+        };
+        let target =
+            self.cx.replica.topology.queue_named(&source.vhost, history::text(death, "queue"));
+        self.cx.routes.queues.extend(target.map(|def| def.addr()));
+        let key = history::routing_key(death).unwrap_or(message.routing_key());
+        let (frames, exchange) = (&mut self.forwarder.frames, history::text(death, "exchange"));
+        crate::message::write(frames, exchange, key, &properties, message.body());
     }
 
     pub(super) fn forwarded(&mut self, receipt: Receipt) {

@@ -24,6 +24,18 @@ impl Shard {
             Inquiry::Connections(from_slot, slip) => {
                 slip.send(self.clients.reports(from_slot, &self.cx))
             }
+            Inquiry::Browse(id, request, slip) => {
+                self.with_queue(id, |queue, cx| queue.browse(request, slip, cx));
+                self.queues.touch(id);
+            }
+            Inquiry::Redrive(id, order, slip) => {
+                self.with_queue(id, |queue, cx| {
+                    if !queue.is_damaged() {
+                        slip.send(queue.order_redrive(order, cx));
+                    }
+                });
+                self.queues.touch(id);
+            }
             Inquiry::Close { connection, reason, done } => {
                 if let Some(connection) = self.clients.touch(connection) {
                     connection.close(ReplyCode::ConnectionForced.because(reason), &mut self.cx);

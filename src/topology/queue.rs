@@ -176,7 +176,7 @@ impl QueueDef {
         )
     }
 
-    fn locked(&self) -> Exception {
+    pub fn locked(&self) -> Exception {
         ReplyCode::ResourceLocked.because(format_args!(
             "cannot obtain exclusive access to locked {}. It could be originally declared on \
              another connection or the exclusive property value does not match that of the \

@@ -53,7 +53,7 @@ properties! {
 
 #[derive(Clone, Copy, Default, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "lowercase")]
-enum Encoding {
+pub(super) enum Encoding {
     /// In an answer, this is text if it can be.
     #[default]
     #[serde(alias = "auto")]
@@ -113,6 +113,37 @@ struct Fetch {
     truncate: Option<usize>,
 }
 
+/// A message in an answer.
+pub(super) struct Shown<'a> {
+    pub exchange: &'a [u8],
+    pub routing_key: &'a [u8],
+    pub redelivered: bool,
+    /// How many come after it.
+    pub message_count: u64,
+    pub properties: Properties<'a>,
+    pub body: &'a [u8],
+}
+
+impl Shown<'_> {
+    pub(super) fn json(&self, encoding: Encoding, truncate: Option<usize>) -> Value {
+        let shown = &self.body[..self.body.len().min(truncate.unwrap_or(usize::MAX))];
+        let (payload, encoding) = match str::from_utf8(shown) {
+            Ok(text) if encoding == Encoding::String => (text.into(), "string"),
+            _ => (BASE64_STANDARD.encode(shown), "base64"),
+        };
+        json!({
+            "exchange": text(self.exchange),
+            "routing_key": text(self.routing_key),
+            "redelivered": self.redelivered,
+            "message_count": self.message_count,
+            "properties": properties(self.properties),
+            "payload": payload,
+            "payload_bytes": self.body.len(),
+            "payload_encoding": encoding,
+        })
+    }
+}
+
 /// Messages are settled only when all are in hand, so a request that fails loses none.
 pub(super) async fn get(call: Call) -> Outcome {
     let (mut inside, queue) = (call.connect().await?, queues::find(&call)?);
@@ -122,21 +153,15 @@ pub(super) async fn get(call: Call) -> Outcome {
         let answer = inside.call(BasicGet { queue: &queue.name, no_ack: false }).await?;
         let Method::BasicGetOk(got) = answer.method() else { break };
         let content = inside.content().await?;
-        let shown = &content.body[..content.body.len().min(fetch.truncate.unwrap_or(usize::MAX))];
-        let (payload, encoding) = match str::from_utf8(shown) {
-            Ok(text) if fetch.encoding == Encoding::String => (text.into(), "string"),
-            _ => (BASE64_STANDARD.encode(shown), "base64"),
+        let shown = Shown {
+            exchange: got.exchange,
+            routing_key: got.routing_key,
+            redelivered: got.redelivered,
+            message_count: got.message_count.into(),
+            properties: content.properties(),
+            body: &content.body,
         };
-        let message = json!({
-            "exchange": text(got.exchange),
-            "routing_key": text(got.routing_key),
-            "redelivered": got.redelivered,
-            "message_count": got.message_count,
-            "properties": properties(content.properties()),
-            "payload": payload,
-            "payload_bytes": content.body.len(),
-            "payload_encoding": encoding,
-        });
+        let message = shown.json(fetch.encoding, fetch.truncate);
         let message = serde_json::value::to_raw_value(&message).expect("keys are strings");
         answer_bytes += message.get().len();
         messages.push(message);

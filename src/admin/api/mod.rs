@@ -1,6 +1,7 @@
 //! RabbitMQ's management API: every endpoint, with the tag that it needs.
 
 mod bindings;
+mod browse;
 mod clients;
 mod exchanges;
 mod export;
@@ -13,6 +14,7 @@ pub(super) mod parameters;
 mod permissions;
 mod policies;
 mod queues;
+mod redrive;
 mod users;
 mod vhosts;
 
@@ -83,6 +85,7 @@ const ENDPOINTS: &[Endpoint] = endpoints! {
     Management    GET    "exchanges/{vhost}/{name}/bindings/source" bindings::from_exchange;
     Management    GET    "exchanges/{vhost}/{name}/bindings/destination" bindings::to_exchange;
     Management    POST   "exchanges/{vhost}/{name}/publish" messages::publish;
+    Management    GET    "exchanges/{vhost}/{name}/browse" browse::exchange;
 
     Management    GET    "queues" queues::list;
     Management    GET    "queues/detailed" queues::list;
@@ -93,6 +96,10 @@ const ENDPOINTS: &[Endpoint] = endpoints! {
     Management    DELETE "queues/{vhost}/{name}/contents" queues::purge;
     Management    GET    "queues/{vhost}/{name}/bindings" bindings::to_queue;
     Management    POST   "queues/{vhost}/{name}/get" messages::get;
+    Management    GET    "queues/{vhost}/{name}/browse" browse::queue;
+    Management    POST   "queues/{vhost}/{name}/redrive" redrive::start;
+    Management    GET    "queues/{vhost}/{name}/redrive" redrive::progress;
+    Management    DELETE "queues/{vhost}/{name}/redrive" redrive::cancel;
 
     Management    GET    "bindings" bindings::list;
     Management    GET    "bindings/{vhost}" bindings::list;

@@ -14,7 +14,7 @@ use crate::admin::meter::{Meter, rate, rounded};
 use crate::admin::view::{QueueFigures, View};
 use crate::amqp::method::{QueueDeclare, QueueDelete, QueuePurge};
 use crate::stats::{EVENTS, QueueReport};
-use crate::topology::{PolicyDef, QueueDef, QueueKind};
+use crate::topology::{PolicyDef, QueueDef, QueueKind, Resource, Right};
 
 pub(super) const TYPE_ARGUMENT: &str = "x-queue-type";
 
@@ -137,6 +137,13 @@ pub(super) async fn list(call: Call) -> Outcome {
 pub(super) fn find(call: &Call) -> Result<Arc<QueueDef>, Failure> {
     let found = call.view().topology.queue_named(call.part("vhost"), call.part("name")).cloned();
     found.map_err(|_| Failure::not_found())
+}
+
+/// The same, if the user could use it so over a new AMQP connection.
+pub(super) fn find_usable(call: &Call, right: Right) -> Result<Arc<QueueDef>, Failure> {
+    call.check_right(right, Resource::queue(call.part("vhost"), call.part("name")))?;
+    let def = find(call)?;
+    def.owner.map_or(Ok(def.clone()), |_| Err(def.locked().into()))
 }
 
 pub(super) async fn get(call: Call) -> Outcome {

@@ -3,6 +3,7 @@
 mod access;
 mod api;
 mod broker;
+mod messages;
 mod output;
 mod topology;
 
@@ -23,6 +24,10 @@ pub enum Command {
     Health(Remote<Nothing>),
     /// List, declare, purge and delete queues
     Queues(Remote<Verb<topology::Queues>>),
+    /// Show a queue's messages without consuming them
+    Browse(Remote<messages::Browse>),
+    /// Send a queue's dead letters back to the queues in which they died
+    Redrive(Remote<messages::Redrive>),
     /// List, declare and delete exchanges
     Exchanges(Remote<Verb<topology::Exchanges>>),
     /// List, add and delete bindings
@@ -144,6 +149,8 @@ pub fn run(command: Command) -> Result<ExitCode> {
         Command::Status(it) => it.run(|_, client| broker::status(client)),
         Command::Health(it) => it.run(|_, client| broker::health(client)),
         Command::Queues(it) => it.run(|it, client| it.verb.run(client)),
+        Command::Browse(it) => it.run(messages::Browse::run),
+        Command::Redrive(it) => it.run(messages::Redrive::run),
         Command::Exchanges(it) => it.run(|it, client| it.verb.run(client)),
         Command::Bindings(it) => it.run(|it, client| it.verb.run(client)),
         Command::Policies(it) => it.run(|it, client| it.verb.run(client)),

@@ -45,6 +45,20 @@ pub fn print_pairs<'a>(pairs: impl IntoIterator<Item = (&'a str, String)>) -> Re
     print_table(Table::new().add_rows(rows))
 }
 
+pub fn print_rows(items: Vec<Value>, columns: &[Column]) -> Result<()> {
+    let fields: Vec<_> = columns.iter().map(|(_, field)| *field).collect();
+    let is_numeric = |name| items.iter().any(|item| field(item, name).is_number());
+    let numeric: Vec<_> = fields.iter().copied().map(is_numeric).collect();
+    let row = |item| fields.iter().map(|name| cell(field(&item, name))).collect::<Vec<_>>();
+    let mut table = Table::new();
+    table.set_header(columns.iter().map(|(heading, _)| heading));
+    table.add_rows(items.into_iter().map(row));
+    for (column, _) in table.column_iter_mut().zip(numeric).filter(|(_, is)| *is) {
+        column.set_cell_alignment(CellAlignment::Right);
+    }
+    print_table(&mut table)
+}
+
 impl Client {
     pub fn list(&self, path: Path, columns: &[Column]) -> Result<()> {
         if self.json {
@@ -54,16 +68,7 @@ impl Client {
         }
         let fields: Vec<_> = columns.iter().map(|(_, field)| *field).collect();
         let items: Vec<Value> = self.api.get(path.query("columns", &fields.join(",")))?;
-        let is_numeric = |name| items.iter().any(|item| field(item, name).is_number());
-        let numeric: Vec<_> = fields.iter().copied().map(is_numeric).collect();
-        let row = |item| fields.iter().map(|name| cell(field(&item, name))).collect::<Vec<_>>();
-        let mut table = Table::new();
-        table.set_header(columns.iter().map(|(heading, _)| heading));
-        table.add_rows(items.into_iter().map(row));
-        for (column, _) in table.column_iter_mut().zip(numeric).filter(|(_, is)| *is) {
-            column.set_cell_alignment(CellAlignment::Right);
-        }
-        print_table(&mut table)
+        print_rows(items, columns)
     }
 
     pub fn show(&self, path: Path) -> Result<()> {

@@ -1,0 +1,73 @@
+//! Looking at the messages of a queue, or at those that a delayed exchange holds.
+
+use serde::Deserialize;
+use serde_json::json;
+
+use super::messages::{Encoding, Shown};
+use super::{exchanges, queues};
+use crate::admin::call::{Call, Outcome};
+use crate::admin::failure::Failure;
+use crate::admin::json::{lenient, merged, reply, typed};
+use crate::config::BROWSE_COUNT_MAX;
+use crate::ids::QueueAddr;
+use crate::inspection::{PageRequest, Standing};
+use crate::letter::Inquiry;
+use crate::topology::Right;
+
+const DEFAULT_COUNT: usize = 50;
+
+#[derive(Deserialize)]
+struct Query {
+    #[serde(default, deserialize_with = "lenient")]
+    offset: u64,
+    #[serde(default, deserialize_with = "lenient")]
+    count: Option<usize>,
+    state: Option<Standing>,
+    #[serde(default)]
+    encoding: Encoding,
+    #[serde(default, deserialize_with = "lenient")]
+    truncate: Option<usize>,
+}
+
+pub(super) async fn queue(call: Call) -> Outcome {
+    let def = queues::find_usable(&call, Right::Read)?;
+    page(&call, def.addr()).await
+}
+
+pub(super) async fn exchange(call: Call) -> Outcome {
+    let def = exchanges::find(&call, "name")?;
+    call.check_right(Right::Read, def.resource())?;
+    let holding = def.holding.and_then(|id| Some(call.view().topology.queue(id)?.addr()));
+    page(&call, holding.ok_or_else(|| Failure::bad("this exchange holds no messages"))?).await
+}
+
+async fn page(call: &Call, queue: QueueAddr) -> Outcome {
+    let given = call.query.iter().filter(|&(name, value)| (&**name, &**value) != ("state", "all"));
+    let query: Query =
+        typed(given.map(|(name, value)| (name.clone(), value.clone().into())).collect())?;
+    let (offset, count) = (query.offset, query.count.unwrap_or(DEFAULT_COUNT));
+    if count > BROWSE_COUNT_MAX {
+        return Err(Failure::bad(format_args!("count: at most {BROWSE_COUNT_MAX}")));
+    }
+    let request = PageRequest { standing: query.state, offset, count };
+    let page =
+        call.broker.inspect(queue, |slip| Inquiry::Browse(queue.id(), request, slip)).await?;
+    let items = (offset.saturating_add(1)..)
+        .zip(&page.items)
+        .flat_map(|(passed, item)| item.run.messages().map(move |message| (passed, item, message)));
+    let items = items.map(|(passed, item, message)| {
+        let shown = Shown {
+            exchange: message.exchange(),
+            routing_key: message.routing_key(),
+            redelivered: item.redelivered,
+            message_count: page.total.saturating_sub(passed),
+            properties: message.properties(),
+            body: message.body(),
+        };
+        merged(
+            shown.json(query.encoding, query.truncate),
+            json!({"state": item.standing, "age_ms": item.age_ms}),
+        )
+    });
+    Ok(reply(&json!({"offset": offset, "total": page.total, "items": items.collect::<Vec<_>>()})))
+}

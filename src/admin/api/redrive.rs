@@ -1,0 +1,113 @@
+//! Sending a queue's dead letters back to where they died.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use axum::http::StatusCode;
+use serde::Deserialize;
+use serde_json::json;
+
+use super::queues;
+use crate::admin::call::{Call, Outcome};
+use crate::admin::failure::Failure;
+use crate::admin::json::{self, Fields, Object, Short, lenient, merged, reply, text};
+use crate::config::HTTP_REQUEST_MS;
+use crate::inspection::{RedriveOrder, RedriveProgress, RedriveRequest, RedriveState};
+use crate::letter::Inquiry;
+use crate::queue::Reason;
+use crate::topology::{QueueDef, QueueKind, Resource, Right};
+
+const DEFAULT_WAIT_MS: u64 = 5000;
+const POLL_INTERVAL: Duration = Duration::from_millis(5);
+
+/// A misspelt filter must not send everything back.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Order {
+    #[serde(default, deserialize_with = "lenient")]
+    dry_run: bool,
+    #[serde(default, deserialize_with = "lenient")]
+    count: Option<u64>,
+    queue: Option<Short>,
+    reason: Option<String>,
+    routing_key: Option<Short>,
+    #[serde(default)]
+    headers: Fields,
+    #[serde(default, deserialize_with = "lenient")]
+    wait_ms: Option<u64>,
+}
+
+/// It takes the rights to get from the queue and to publish by the default exchange.
+fn find(call: &Call) -> Result<Arc<QueueDef>, Failure> {
+    let def = queues::find_usable(call, Right::Read)?;
+    call.check_right(Right::Write, Resource::exchange(&def.vhost, b"")).map(|()| def)
+}
+
+async fn tell(
+    call: &Call,
+    def: &QueueDef,
+    order: RedriveOrder,
+) -> Result<Option<RedriveProgress>, Failure> {
+    call.broker.inspect(def.addr(), |slip| Inquiry::Redrive(def.id, order, slip)).await
+}
+
+fn report(call: &Call, def: &QueueDef, progress: Option<RedriveProgress>) -> Outcome {
+    let (progress, view) = (progress.ok_or_else(Failure::not_found)?, call.view());
+    let targets = progress.targets.iter().map(|(name, count)| {
+        let exists = view.topology.queue_named(&def.vhost, name).is_ok();
+        json!({"queue": text(name), "count": count, "exists": exists})
+    });
+    Ok(reply(&merged(json!(progress), json!({"targets": targets.collect::<Vec<_>>()}))))
+}
+
+pub(super) async fn start(call: Call) -> Outcome {
+    let def = find(&call)?;
+    if def.kind == QueueKind::Stream {
+        return Err(Failure::bad("a stream gives up no messages"));
+    }
+    let order: Order =
+        json::typed(if call.body.is_empty() { Object::new() } else { json::parse(&call.body)? })?;
+    let reasons = Reason::ALL.map(Reason::name);
+    if order.reason.as_deref().is_some_and(|reason| !reasons.contains(&reason)) {
+        return Err(Failure::bad(format_args!("reason: expected one of {}", reasons.join(", "))));
+    }
+    let request = RedriveRequest {
+        queue: order.queue.map(|it| it.0),
+        reason: order.reason.as_deref().map(Into::into),
+        routing_key: order.routing_key.map(|it| it.0),
+        headers: order.headers.0,
+        count: order.count,
+        dry_run: order.dry_run,
+    };
+    let mut progress = tell(&call, &def, RedriveOrder::Start(request.into())).await?;
+    if progress.is_none() {
+        return Err(Failure::new(StatusCode::CONFLICT, "a redrive of this queue is running"));
+    }
+    if !order.dry_run {
+        tracing::info!(
+            "the user {:?} redrives the queue {:?} in {:?}",
+            call.user.name,
+            def.name,
+            def.vhost
+        );
+    }
+    let wait_ms = order.wait_ms.unwrap_or(DEFAULT_WAIT_MS).min(HTTP_REQUEST_MS / 2);
+    let deadline = Instant::now() + Duration::from_millis(wait_ms);
+    while progress.as_ref().is_some_and(|it| it.state == RedriveState::Running)
+        && Instant::now() < deadline
+    {
+        tokio::time::sleep(POLL_INTERVAL).await;
+        progress = tell(&call, &def, RedriveOrder::Report).await?;
+    }
+    report(&call, &def, progress)
+}
+
+pub(super) async fn progress(call: Call) -> Outcome {
+    let def = find(&call)?;
+    report(&call, &def, tell(&call, &def, RedriveOrder::Report).await?)
+}
+
+pub(super) async fn cancel(call: Call) -> Outcome {
+    let def = find(&call)?;
+    report(&call, &def, tell(&call, &def, RedriveOrder::Cancel).await?)
+}

@@ -1,0 +1,88 @@
+//! What the admin thread can ask of one queue, and what it is told.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use crate::amqp::TableBuf;
+use crate::ids::Name;
+use crate::message::Run;
+
+/// Where a message that a queue still has stands.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Standing {
+    Ready,
+    Unacked,
+    /// Waiting for its time or for a retry, or on its way to another queue.
+    Delayed,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct PageRequest {
+    /// `None` is all.
+    pub standing: Option<Standing>,
+    pub offset: u64,
+    pub count: usize,
+}
+
+#[derive(Debug, Default)]
+pub struct Page {
+    /// How many messages have the standing that was asked for.
+    pub total: u64,
+    pub items: Vec<Item>,
+}
+
+#[derive(Debug)]
+pub struct Item {
+    /// One message.
+    pub run: Run,
+    pub standing: Standing,
+    pub redelivered: bool,
+    pub age_ms: u64,
+}
+
+/// Which dead letters go back. The first three are compared with a message's latest death.
+#[derive(Clone, Debug, Default)]
+pub struct RedriveRequest {
+    pub queue: Option<Name>,
+    pub reason: Option<Name>,
+    pub routing_key: Option<Name>,
+    pub headers: TableBuf,
+    pub count: Option<u64>,
+    pub dry_run: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum RedriveState {
+    #[default]
+    Running,
+    Done,
+    Cancelled,
+    /// What it left behind lies in more pieces than a queue keeps track of.
+    TooScattered,
+}
+
+#[derive(Clone, Debug, Default, Serialize)]
+pub struct RedriveProgress {
+    pub state: RedriveState,
+    pub dry_run: bool,
+    /// How many messages were ready at the start. No later one is looked at.
+    pub total: u64,
+    pub examined: u64,
+    pub matched: u64,
+    pub moved: u64,
+    /// Their queue is gone, or has refused them. They stay where they were.
+    pub failed: u64,
+    /// How many have matched, by the queue in which they died.
+    #[serde(skip)]
+    pub targets: BTreeMap<Name, u64>,
+}
+
+#[derive(Debug)]
+pub enum RedriveOrder {
+    Start(Box<RedriveRequest>),
+    Report,
+    Cancel,
+}
