@@ -1,8 +1,9 @@
 //! The frames of an open channel, and which part of it each method goes to.
 
 use super::channel::{Channel, State};
+use super::input::unexpected_frame;
 use super::waiting::Then;
-use super::{Context, Fault, Link, unexpected_frame};
+use super::{Context, Fault, Link};
 use crate::amqp::frame::{self, Frame};
 use crate::amqp::method::*;
 use crate::amqp::{Exception, Method, MethodId, ReplyCode};

@@ -2,6 +2,7 @@
 
 mod access;
 mod channel;
+mod closing;
 mod confirms;
 mod consume;
 mod context;
@@ -9,6 +10,7 @@ mod declare;
 mod flow;
 mod handshake;
 mod heartbeat;
+mod input;
 mod log;
 mod methods;
 mod output;
@@ -24,8 +26,6 @@ mod unacked;
 mod waiting;
 mod writer;
 
-use bytes::Buf;
-
 use self::channel::Channel;
 pub use self::context::{Context, Entropy};
 use self::flow::Flow;
@@ -35,14 +35,13 @@ use self::handshake::Session;
 use self::heartbeat::{Heartbeat, Pulse};
 use self::output::Output;
 pub use self::publish::routing_keys;
-use self::seat::{Seating, Wish};
+use self::seat::Seating;
 pub use self::writer::{Scratch, Socket};
-use crate::amqp::frame::{self, Frame};
 use crate::amqp::method::*;
-use crate::amqp::{Exception, Method, MethodId, PROTOCOL_HEADER, ReplyCode};
-use crate::config::{HANDSHAKE_TIMEOUT_MS, INSIDE_FRAME_BYTES, TICK_MS, UNSENT_REPLIES_MAX_BYTES};
+use crate::amqp::{Exception, MethodId};
+use crate::config::{HANDSHAKE_TIMEOUT_MS, INSIDE_FRAME_BYTES, TICK_MS};
 use crate::ids::{ChannelAddr, ConnectionAddr, ConsumerId, IdMap, Name};
-use crate::letter::{ReplyAddr, ToCatalog, ToChannel};
+use crate::letter::{ReplyAddr, ToChannel};
 use crate::message::Run;
 pub use crate::peer::Peer;
 use crate::sorter::Input;
@@ -157,168 +156,6 @@ impl Connection {
         self.state == State::Dead || self.state == State::Finished && self.link.output.is_empty()
     }
 
-    /// What the next input must begin with.
-    pub fn unparsed(&self) -> &[u8] {
-        &self.unparsed.bytes
-    }
-
-    /// Acts on [`Connection::unparsed`] and the bytes that followed it, given as one.
-    pub fn receive(&mut self, input: &Input, cx: &mut Context) {
-        self.heartbeat.note_received();
-        let used = self.parse(input, cx);
-        // The rest is copied, so that an idle connection pins no read buffer.
-        let bytes = bytes::Bytes::copy_from_slice(&input.bytes[used..]);
-        self.unparsed = Input { pinned_bytes: bytes.len(), bytes };
-    }
-
-    /// Goes on parsing, if what it was waiting for has happened.
-    pub fn resume(&mut self, cx: &mut Context) {
-        if self.pause().is_some() {
-            let mut input = std::mem::take(&mut self.unparsed);
-            input.bytes.advance(self.parse(&input, cx));
-            if !input.bytes.is_empty() {
-                self.unparsed = input;
-            }
-        }
-    }
-
-    /// Returns how many bytes it has used.
-    fn parse(&mut self, input: &Input, cx: &mut Context) -> usize {
-        self.link.flow.pause = None;
-        let mut at = 0;
-        while self.link.flow.pause.is_none() && at < input.bytes.len() {
-            let before = at;
-            match self.step(input, &mut at, cx) {
-                Ok(()) if at == before => break,
-                Ok(()) => {}
-                Err(fault) => {
-                    self.fail(fault, cx);
-                    // A frame that could not even be delimited leaves nothing after it readable.
-                    if at == before {
-                        self.enter(State::Finished);
-                    }
-                }
-            }
-        }
-        if matches!(self.state, State::Finished | State::Dead) { input.bytes.len() } else { at }
-    }
-
-    /// Acts on the frame at `at`, and on those of the same channel that follow it.
-    fn step(&mut self, input: &Input, at: &mut usize, cx: &mut Context) -> Result<(), Fault> {
-        let rest = &input.bytes[*at..];
-        match self.state {
-            State::Finished | State::Dead => return Ok(()),
-            State::Parting => {
-                *at = input.bytes.len();
-                return Ok(());
-            }
-            _ if self.seating.asked.is_some() => {
-                self.link.flow.pause = Some(Pause::Answer);
-                return Ok(());
-            }
-            State::AwaitingHeader => {
-                if let Some(header) = rest.first_chunk() {
-                    *at += PROTOCOL_HEADER.len();
-                    self.greet(header);
-                }
-                return Ok(());
-            }
-            _ => {}
-        }
-        let Some(frame) = Frame::parse(rest, self.link.session.frame_max)? else { return Ok(()) };
-        if self.state == State::Open {
-            if self.link.output.unsent_reply_bytes() > UNSENT_REPLIES_MAX_BYTES {
-                self.link.flow.pause = Some(Pause::Output);
-                return Ok(());
-            }
-            if let Some(channel) = self.channels.get_mut(&frame.channel) {
-                let outcome = channel.receive(input, at, &mut self.link, cx);
-                self.reap(frame.channel);
-                return outcome;
-            }
-            if frame.channel == 0
-                && frame.kind == frame::METHOD
-                && self.channels.values().any(|it| it.is_waiting())
-            {
-                self.link.flow.pause = Some(Pause::Answer);
-                return Ok(());
-            }
-        }
-        *at += frame.wire_bytes();
-        self.handle_frame(frame, cx)
-    }
-
-    /// A frame that is for no open channel.
-    fn handle_frame(&mut self, frame: Frame, cx: &mut Context) -> Result<(), Fault> {
-        let is_ending = matches!(self.state, State::Releasing | State::Closing);
-        match frame.kind {
-            frame::METHOD if frame.channel == 0 || !is_ending => {}
-            _ if is_ending => return Ok(()),
-            frame::HEARTBEAT if frame.channel == 0 => return Ok(()),
-            frame::HEADER | frame::BODY if frame.channel != 0 => return Err(expected_open().into()),
-            _ => return Err(unexpected_frame(frame).into()),
-        }
-        let (id, _) = MethodId::split(frame.payload)?;
-        let outcome = match (Method::decode(frame.payload)?, frame.channel, self.state) {
-            (Method::ConnectionClose(_) | Method::ConnectionCloseOk(_), 0, State::Closing) => {
-                if id == ConnectionClose::ID {
-                    self.link.output.method(0, &ConnectionCloseOk {});
-                }
-                self.enter(State::Finished);
-                Ok(())
-            }
-            _ if is_ending => Ok(()),
-            (Method::ConnectionClose(close), 0, _) => {
-                self.log_goodbye(&close);
-                self.enter(State::Releasing);
-                self.release(cx);
-                self.finish_release();
-                Ok(())
-            }
-            (method, 0, State::Open) => self.connection_method(method),
-            (method, number, State::Open) => self.open_channel(method, number, cx),
-            (method, number, _) => self.handshake(method, number, cx),
-        };
-        outcome.map_err(|exception| Fault(exception, id))
-    }
-
-    fn connection_method(&mut self, method: Method) -> Result<(), Exception> {
-        match method {
-            // A password is checked once, at login. RabbitMQ's own user store ignores this too.
-            Method::ConnectionUpdateSecret(_) => {
-                self.link.output.method(0, &ConnectionUpdateSecretOk {})
-            }
-            Method::ConnectionBlocked(_) | Method::ConnectionUnblocked(_) => {}
-            other => {
-                let reason =
-                    format!("unexpected method {} in connection state running", other.name());
-                return Err(ReplyCode::ChannelError.because(reason));
-            }
-        }
-        Ok(())
-    }
-
-    fn open_channel(
-        &mut self,
-        method: Method,
-        number: u16,
-        cx: &mut Context,
-    ) -> Result<(), Exception> {
-        let limit = self.link.session.channel_max;
-        match method {
-            Method::ChannelOpen(_) if self.channels.len() >= limit.into() => {
-                return Err(ReplyCode::NotAllowed.because(format_args!(
-                    "number of channels opened ({limit}) has reached the negotiated channel_max ({limit})"
-                )));
-            }
-            Method::ChannelOpen(_) => self.wish(Wish::Channel(number), cx),
-            // The end of two closes that crossed.
-            Method::ChannelCloseOk(_) => {}
-            _ => return Err(expected_open()),
-        }
-        Ok(())
-    }
-
     fn add_channel(&mut self, number: u16) {
         self.channel_generation = self.channel_generation.wrapping_add(1);
         let addr =
@@ -372,69 +209,6 @@ impl Connection {
         (self.state, self.state_ms) = (state, 0);
     }
 
-    /// Has queues and the catalog let go of all that it has.
-    fn release(&mut self, cx: &mut Context) {
-        self.leave_seat(cx);
-        self.channels.values_mut().for_each(|channel| channel.end(&mut self.link, cx));
-        self.channels.retain(|_, channel| !channel.is_closed());
-        if self.link.may_own_queues {
-            cx.post.catalog.push(ToCatalog::Disown(self.addr()));
-        }
-    }
-
-    fn finish_release(&mut self) {
-        if self.state == State::Releasing && self.channels.is_empty() && !self.link.may_own_queues {
-            self.link.output.method(0, &ConnectionCloseOk {});
-            self.enter(State::Parting);
-        }
-    }
-
-    /// Lets go of everything without waiting for answers.
-    fn abandon(&mut self, state: State, cx: &mut Context) {
-        if self.state == State::Open {
-            self.release(cx);
-        }
-        self.leave_seat(cx);
-        self.channels.clear();
-        self.link.flow.pause = self.link.flow.pause.map(|_| Pause::Answer);
-        self.enter(state);
-    }
-
-    fn fail(&mut self, Fault(exception, cause): Fault, cx: &mut Context) {
-        if matches!(
-            self.state,
-            State::AwaitingHeader
-                | State::Releasing
-                | State::Parting
-                | State::Closing
-                | State::Finished
-                | State::Dead
-        ) {
-            return self.abandon(State::Finished, cx);
-        }
-        self.log_failure(&exception);
-        self.channels.values_mut().for_each(|channel| channel.send_confirms(&mut self.link));
-        let (text, reply_code) = (exception.reply_text(), exception.code as u16);
-        let MethodId { class: class_id, method: method_id } = cause;
-        let close =
-            ConnectionClose { reply_code, reply_text: text.as_bytes(), class_id, method_id };
-        self.link.output.method(0, &close);
-        self.abandon(State::Closing, cx);
-    }
-
-    /// Closes it from the broker's side.
-    pub fn close(&mut self, reason: Exception, cx: &mut Context) {
-        if self.state != State::Releasing {
-            self.fail(reason.into(), cx);
-        }
-    }
-
-    /// The socket is gone, or is to be given up.
-    pub fn hang_up(&mut self, cause: &str, cx: &mut Context) {
-        self.log_loss(cause);
-        self.abandon(State::Dead, cx);
-    }
-
     /// Returns whether it has something to write, or has changed.
     pub fn tick(&mut self, cx: &mut Context) -> bool {
         // Time is counted in ticks, so that a broker that was frozen blames no client for it.
@@ -482,18 +256,4 @@ impl Connection {
             });
         }
     }
-}
-
-fn expected_open() -> Exception {
-    ReplyCode::ChannelError.because("expected 'channel.open'")
-}
-
-fn unexpected_frame(frame: Frame) -> Exception {
-    let code = match frame.kind {
-        frame::METHOD | frame::HEADER | frame::BODY | frame::HEARTBEAT => {
-            ReplyCode::UnexpectedFrame
-        }
-        _ => ReplyCode::FrameError,
-    };
-    code.because(format_args!("frame of type {} on channel {}", frame.kind, frame.channel))
 }
