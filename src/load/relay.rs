@@ -93,6 +93,10 @@ impl Peer {
 
 fn greet(mut stream: TcpStream) -> Result<Peer> {
     stream.set_nodelay(true)?;
+    // As leveret does, so that the limit is not understated.
+    if stream.peer_addr()?.ip().is_loopback() {
+        rustix::net::sockopt::set_tcp_congestion(&stream, "reno")?;
+    }
     stream.set_read_timeout(Some(Duration::from_secs(1)))?;
     stream.set_write_timeout(Some(Duration::from_secs(30)))?;
     let mut words = [[0; 8]; 4];

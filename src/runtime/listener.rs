@@ -125,6 +125,11 @@ async fn accept(listener: tokio::net::TcpListener, formalities: Formalities, dea
             }
             let stream = stream.into_std()?;
             stream.set_nodelay(true)?;
+            // Loopback has no congestion. Where BBR is the default, its pacing timers would cost a
+            // quarter of the speed. If the choice is refused, only that is lost.
+            if remote.ip().to_canonical().is_loopback() {
+                _ = rustix::net::sockopt::set_tcp_congestion(&stream, "reno");
+            }
             Ok(Client { peer: Peer::plain(remote, stream.local_addr()?), stream, tls: None })
         });
         let was_failing = std::mem::replace(&mut is_failing, accepted.is_err());
