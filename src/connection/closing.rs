@@ -3,6 +3,7 @@
 use super::{Connection, Context, Fault, Pause, State};
 use crate::amqp::method::*;
 use crate::amqp::{Exception, MethodId};
+use crate::config::{HANDSHAKE_TIMEOUT_MS, STOP_GRACE_MS};
 use crate::letter::ToCatalog;
 
 impl Connection {
@@ -54,6 +55,11 @@ impl Connection {
             ConnectionClose { reply_code, reply_text: text.as_bytes(), class_id, method_id };
         self.link.output.method(0, &close);
         self.abandon(State::Closing, cx);
+    }
+
+    /// Discards input until the client hangs up, or has had a moment to read why it should.
+    pub(super) fn part_soon(&mut self) {
+        (self.state, self.state_ms) = (State::Parting, HANDSHAKE_TIMEOUT_MS - STOP_GRACE_MS);
     }
 
     /// Closes it from the broker's side.

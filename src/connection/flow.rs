@@ -7,7 +7,7 @@ use crate::config::{Budget, KIB, STAGING_STALL_MS, TICK_MS, WINDOW_MIN_BYTES};
 use crate::ids::ConnectionAddr;
 
 /// So much a connection may stage whatever others hold, so that small messages always move.
-const STAGING_FREE_BYTES: usize = 64 * KIB;
+const STAGING_FREE_BYTES: usize = 16 * KIB;
 
 /// What parsing waits for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

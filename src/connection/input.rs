@@ -36,6 +36,21 @@ impl Connection {
         }
     }
 
+    /// Counts a frame that is still arriving as staged, and pauses if there is no room for more.
+    /// What waits for the broker is not the client's doing, and goes by itself.
+    pub(super) fn stage_unparsed(&mut self, cx: &mut Context) {
+        let is_arriving =
+            self.state == State::Open && matches!(self.pause(), None | Some(Pause::Staging));
+        let bytes = if is_arriving { self.unparsed.bytes.len() } else { 0 };
+        match std::mem::replace(&mut self.staged_input_bytes, bytes) {
+            before if before > bytes => self.link.unstage(before - bytes, cx),
+            before => self.link.stage(bytes - before, cx),
+        }
+        if bytes > 0 && self.pause().is_none() {
+            self.link.may_stage(cx);
+        }
+    }
+
     /// Returns how many bytes it has used.
     fn parse(&mut self, input: &Input, cx: &mut Context) -> usize {
         self.link.flow.pause = None;
@@ -48,8 +63,8 @@ impl Connection {
                 Err(fault) => {
                     self.fail(fault, cx);
                     // A frame that could not even be delimited leaves nothing after it readable.
-                    if at == before {
-                        self.enter(State::Finished);
+                    if at == before && self.state != State::Finished {
+                        self.part_soon();
                     }
                 }
             }

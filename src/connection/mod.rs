@@ -55,7 +55,7 @@ enum State {
     Open,
     /// The client has asked to close. Queues and the catalog are letting go of what it had.
     Releasing,
-    /// The client has its `close-ok`, and is the one to close the socket. If the broker did, a
+    /// The client has been sent the last word, and is the one to close the socket. If the broker did, a
     /// late frame would draw a reset, which can destroy the answer before it is read.
     Parting,
     /// The broker has asked to close, and awaits the answer.
@@ -99,6 +99,8 @@ pub struct Connection {
     seating: Seating,
     /// Read, but not yet acted on.
     unparsed: Input,
+    /// How much of that counts as staged.
+    staged_input_bytes: usize,
 }
 
 impl Connection {
@@ -121,6 +123,7 @@ impl Connection {
             heartbeat: Heartbeat::default(),
             seating: Seating::default(),
             unparsed: Input::default(),
+            staged_input_bytes: 0,
         }
     }
 
@@ -239,6 +242,7 @@ impl Connection {
 
     /// Writes what it can.
     pub fn flush(&mut self, socket: &mut impl Socket, scratch: &mut Scratch, cx: &mut Context) {
+        self.stage_unparsed(cx);
         self.link.notify_blocked(cx);
         self.update_seat(cx);
         while let Some(number) = self.link.output.unconfirmed.pop() {
