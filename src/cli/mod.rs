@@ -1,5 +1,6 @@
 //! The command line: one file for each subcommand.
 
+mod check;
 mod config;
 mod input;
 mod manage;
@@ -25,6 +26,8 @@ struct Arguments {
 enum Command {
     /// Run the broker
     Serve(config::Layers),
+    /// Verify a stopped broker's data folder, or repair it
+    Check(check::Arguments),
     /// Check a configuration, or convert RabbitMQ's
     #[command(subcommand)]
     Config(config::Command),
@@ -42,6 +45,7 @@ enum Command {
 pub fn run() -> ExitCode {
     let outcome = match Arguments::parse_from(perf::respell(std::env::args_os())).command {
         Command::Serve(layers) => serve::run(layers),
+        Command::Check(arguments) => check::run(arguments),
         Command::Config(command) => config::run(command),
         Command::Manage(command) => manage::run(command),
         Command::ResetPassword(arguments) => reset_password::run(arguments),

@@ -83,11 +83,7 @@ impl Database {
         loop {
             let opened = match self.open.take() {
                 Some(database) => Ok(database),
-                // The catalog is in memory anyway, so redb needs little cache.
-                None => redb::Builder::new()
-                    .set_cache_size(MIB)
-                    .set_check_integrity_on_open(true)
-                    .create(&self.path),
+                None => builder().create(&self.path),
             };
             let outcome =
                 opened.map_err(Into::into).and_then(|database| Ok((act(&database)?, database)));
@@ -104,19 +100,31 @@ impl Database {
     }
 }
 
+/// The catalog is in memory anyway, so redb needs little cache.
+fn builder() -> redb::Builder {
+    let mut builder = redb::Builder::new();
+    builder.set_cache_size(MIB).set_check_integrity_on_open(true);
+    builder
+}
+
+fn scan(
+    database: &redb::Database,
+    mut visit: impl FnMut(&[u8], &[u8]) -> io::Result<()>,
+) -> Result<(), redb::Error> {
+    let table = match database.begin_read()?.open_table(ENTITIES) {
+        Err(redb::TableError::TableDoesNotExist(_)) => return Ok(()),
+        table => table?,
+    };
+    for entry in table.iter()? {
+        let (key, value) = entry?;
+        visit(key.value(), value.value())?;
+    }
+    Ok(())
+}
+
 impl Storage for Database {
     fn scan(&mut self, mut visit: impl FnMut(&[u8], &[u8]) -> io::Result<()>) -> io::Result<()> {
-        self.with(|database| {
-            let table = match database.begin_read()?.open_table(ENTITIES) {
-                Err(redb::TableError::TableDoesNotExist(_)) => return Ok(()),
-                table => table?,
-            };
-            for entry in table.iter()? {
-                let (key, value) = entry?;
-                visit(key.value(), value.value())?;
-            }
-            Ok(())
-        })
+        self.with(|database| scan(database, &mut visit))
     }
 
     fn commit(&mut self, writes: &[Write]) -> io::Result<()> {
@@ -132,5 +140,29 @@ impl Storage for Database {
             drop(table);
             Ok(transaction.commit()?)
         })
+    }
+}
+
+/// The catalog's file, read into memory. After a crash redb cannot open one without writing to it.
+pub struct DatabaseCopy(redb::Database);
+
+impl DatabaseCopy {
+    pub(super) fn new(bytes: &[u8]) -> Result<Self, redb::Error> {
+        use redb::StorageBackend;
+        let backend = redb::backends::InMemoryBackend::new();
+        backend.set_len(bytes.len() as u64)?;
+        backend.write(0, bytes)?;
+        Ok(Self(builder().create_with_backend(backend)?))
+    }
+}
+
+impl Storage for DatabaseCopy {
+    fn scan(&mut self, visit: impl FnMut(&[u8], &[u8]) -> io::Result<()>) -> io::Result<()> {
+        scan(&self.0, visit).map_err(io::Error::other)
+    }
+
+    /// Only a catalog that has nothing to load writes when it is opened.
+    fn commit(&mut self, _: &[Write]) -> io::Result<()> {
+        Err(io::Error::other("it is empty"))
     }
 }

@@ -2,21 +2,26 @@
 
 use std::fs::{self, DirBuilder, File, OpenOptions, TryLockError};
 use std::io::{self, Write};
-use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
+use std::sync::Mutex;
 
 use anyhow::{Context, Result, bail, ensure};
 use bytes::Bytes;
 use rustix::fs::{FallocateFlags, fallocate, fstatvfs};
+use rustix::io::Errno;
 
-use super::catalog_thread::Database;
-use crate::store::{FileName, Folder};
+use super::catalog_thread::{Database, DatabaseCopy};
+use crate::store::{FileName, Folder, Repairable};
 
 /// Raised by any change that an older release could misread.
 const FORMAT_VERSION: u32 = 1;
 const FORMAT_FILE: &str = "format";
 const CATALOG_FILE: &str = "catalog.redb";
+const MESSAGES_FOLDER: &str = "messages";
 const RESERVE_FILE: &str = "reserve";
+/// Whatever filled the disk takes all that is given up and not used, so the reserve goes in pieces.
+const RESERVE_PIECE_BYTES: u64 = 256 << 10;
 
 pub struct DataFolder {
     root: PathBuf,
@@ -24,6 +29,8 @@ pub struct DataFolder {
     /// Holds the lock.
     root_handle: File,
     messages_handle: File,
+    /// Held while the reserve changes its size.
+    reserve: Mutex<()>,
 }
 
 fn private_file() -> OpenOptions {
@@ -32,43 +39,57 @@ fn private_file() -> OpenOptions {
     options
 }
 
+fn make_private_folder(path: &Path) -> io::Result<()> {
+    DirBuilder::new().recursive(true).mode(0o700).create(path)
+}
+
+/// Writes a file that is there whole or not at all, even after a loss of power.
+fn write_whole(folder: &Path, name: &str, bytes: &[u8]) -> io::Result<()> {
+    let draft = folder.join("draft");
+    let mut file = private_file().truncate(true).open(&draft)?;
+    file.write_all(bytes)?;
+    file.sync_all()?;
+    fs::rename(draft, folder.join(name))?;
+    File::open(folder)?.sync_all()
+}
+
+fn lock(root: &Path) -> Result<File> {
+    let handle = File::open(root)?;
+    match handle.try_lock() {
+        Err(TryLockError::WouldBlock) => {
+            bail!("another leveret is using it; stop that one, or give this one its own --data-dir")
+        }
+        locked => locked?,
+    }
+    Ok(handle)
+}
+
+/// Whether the folder has been set up. Fails if its format is not this release's.
+fn has_format(root: &Path) -> Result<bool> {
+    let text = match fs::read_to_string(root.join(FORMAT_FILE)) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(false),
+        text => text?,
+    };
+    let version: u32 = text.trim().parse().context("its `format` file holds no number")?;
+    ensure!(
+        version == FORMAT_VERSION,
+        "it has format {version}, and this leveret reads only {FORMAT_VERSION}; use a newer one"
+    );
+    Ok(true)
+}
+
 impl DataFolder {
     /// Makes the folder if need be, and locks it. One of a newer format is refused untouched.
     pub fn open(root: &Path) -> Result<Self> {
-        Self::try_open(root)
-            .with_context(|| format!("cannot use the data folder {}", root.display()))
-    }
-
-    fn try_open(root: &Path) -> Result<Self> {
-        let make = |path: &Path| DirBuilder::new().recursive(true).mode(0o700).create(path);
-        make(root)?;
-        let root_handle = File::open(root)?;
-        match root_handle.try_lock() {
-            Err(TryLockError::WouldBlock) => bail!(
-                "another leveret is using it; stop that one, or give this one its own --data-dir"
-            ),
-            locked => locked?,
-        }
-        match fs::read_to_string(root.join(FORMAT_FILE)) {
-            Ok(text) => {
-                let version: u32 =
-                    text.trim().parse().context("its `format` file holds no number")?;
-                ensure!(
-                    version == FORMAT_VERSION,
-                    "it has format {version}, and this leveret reads only {FORMAT_VERSION}; use a newer one"
-                );
-            }
-            Err(error) if error.kind() == io::ErrorKind::NotFound => {
-                let draft = root.join("format.new");
-                let mut file = private_file().open(&draft)?;
-                writeln!(file, "{FORMAT_VERSION}")?;
-                file.sync_all()?;
-                fs::rename(draft, root.join(FORMAT_FILE))?;
+        Self::with(root, || {
+            make_private_folder(root)?;
+            let handle = lock(root)?;
+            if !has_format(root)? {
+                write_whole(root, FORMAT_FILE, format!("{FORMAT_VERSION}\n").as_bytes())?;
                 // A folder that holds other things, or is not the user's, keeps its mode. What
                 // is put in it is private either way.
                 if fs::read_dir(root)?.count() == 1 {
-                    _ = root_handle
-                        .set_permissions(std::os::unix::fs::PermissionsExt::from_mode(0o700));
+                    _ = handle.set_permissions(PermissionsExt::from_mode(0o700));
                 }
                 if let Some(parent) =
                     root.canonicalize()?.parent().and_then(|it| File::open(it).ok())
@@ -76,16 +97,38 @@ impl DataFolder {
                     parent.sync_all()?;
                 }
             }
-            Err(error) => return Err(error.into()),
-        }
-        let messages = root.join("messages");
-        make(&messages)?;
-        Ok(Self {
-            root: root.into(),
-            messages_handle: File::open(&messages)?,
-            messages,
-            root_handle,
+            make_private_folder(&root.join(MESSAGES_FOLDER))?;
+            Ok(handle)
         })
+    }
+
+    /// Locks a folder that a broker has used, and changes nothing.
+    pub fn open_existing(root: &Path) -> Result<Self> {
+        Self::with(root, || {
+            let handle = lock(root)?;
+            ensure!(has_format(root)?, "it has no `format` file, so no leveret has used it");
+            Ok(handle)
+        })
+    }
+
+    fn with(root: &Path, locked: impl FnOnce() -> Result<File>) -> Result<Self> {
+        let opened = locked().and_then(|root_handle| {
+            let messages = root.join(MESSAGES_FOLDER);
+            let messages_handle = File::open(&messages).context("its `messages` folder")?;
+            Ok(Self {
+                root: root.into(),
+                messages,
+                root_handle,
+                messages_handle,
+                reserve: Mutex::new(()),
+            })
+        });
+        opened.with_context(|| format!("cannot use the data folder {}", root.display()))
+    }
+
+    /// Where a repair puts what it takes out.
+    pub fn aside(&self) -> PathBuf {
+        self.root.join("damaged")
     }
 
     pub fn root(&self) -> &Path {
@@ -104,7 +147,22 @@ impl DataFolder {
             private_file().open(&path)?;
             self.root_handle.sync_all()?;
         }
+        // The reserve is first made after the first journals.
+        ensure!(
+            !self.root.join(RESERVE_FILE).exists() || !(&**self).list()?.is_empty(),
+            "the journals in {} are missing; restore them from a backup, or go on without their messages by `leveret check --repair`",
+            self.messages.display()
+        );
         Ok(Database::new(path, self.clone()))
+    }
+
+    /// The catalog, for reading only.
+    pub fn catalog_copy(&self) -> Result<DatabaseCopy> {
+        let path = self.root.join(CATALOG_FILE);
+        let copy = fs::read(&path).map_err(Into::into).and_then(|bytes| DatabaseCopy::new(&bytes));
+        copy.with_context(|| {
+            format!("cannot read {}, which only a backup can replace", path.display())
+        })
     }
 
     pub(super) fn path_of(&self, file: FileName) -> PathBuf {
@@ -126,25 +184,51 @@ impl DataFolder {
         stats.map_or(u64::MAX, |stats| stats.f_bavail * stats.f_frsize)
     }
 
-    /// Sets room aside, if there is some to spare. It is less than spills need to go on, so only
-    /// the journals and the catalog ever use it.
+    /// Sets room aside, or tops it up, if there is some to spare. It is less than spills need to
+    /// go on, so only the journals and the catalog ever use it.
     pub(super) fn keep_reserve(&self, floor_bytes: u64) {
-        let path = self.root.join(RESERVE_FILE);
-        if !path.exists() && self.free_bytes() > 2 * floor_bytes {
+        let _turn = self.reserve.lock();
+        let (path, bytes) = (self.root.join(RESERVE_FILE), floor_bytes / 6);
+        if !path.metadata().is_ok_and(|it| it.len() >= bytes) && self.free_bytes() > floor_bytes / 2
+        {
             let file = private_file().open(&path);
-            if let Err(error) = file
-                .and_then(|file| Ok(fallocate(file, FallocateFlags::empty(), 0, floor_bytes / 6)?))
-            {
+            // Where the file system cannot set room aside, this succeeds only in not trying again.
+            let kept =
+                file.and_then(|file| match fallocate(&file, FallocateFlags::empty(), 0, bytes) {
+                    Err(Errno::OPNOTSUPP) => file.set_len(bytes),
+                    kept => Ok(kept?),
+                });
+            if let Err(error) = kept {
                 tracing::warn!("cannot set room aside in {path:?}: {error}");
             }
         }
     }
 
-    /// Gives up the reserve if `error` says that the disk is full. Returns whether that is worth
-    /// another try.
+    /// Gives up a piece of the reserve if `error` says that the disk is full. Returns whether
+    /// that is worth another try.
     pub(super) fn spend_reserve_on(&self, error: &io::Error) -> bool {
+        let spend = || {
+            let _turn = self.reserve.lock();
+            let path = self.root.join(RESERVE_FILE);
+            match path.metadata()?.len().checked_sub(RESERVE_PIECE_BYTES) {
+                Some(left_bytes) => File::options().write(true).open(path)?.set_len(left_bytes),
+                None => fs::remove_file(path),
+            }
+        };
         matches!(error.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded)
-            && fs::remove_file(self.root.join(RESERVE_FILE)).is_ok()
+            && spend().is_ok()
+    }
+}
+
+impl Repairable for &DataFolder {
+    fn set_aside(&mut self, name: &str, bytes: &[u8]) -> io::Result<()> {
+        make_private_folder(&self.aside())?;
+        self.root_handle.sync_all()?;
+        write_whole(&self.aside(), name, bytes)
+    }
+
+    fn add(&mut self, file: FileName, bytes: &[u8]) -> io::Result<()> {
+        write_whole(&self.messages, &file.to_string(), bytes)
     }
 }
 
@@ -165,9 +249,12 @@ impl Folder for &DataFolder {
     }
 
     fn set_length(&mut self, file: FileName, bytes: u64) -> io::Result<()> {
-        let open = || private_file().open(self.path_of(file));
-        let file = open()
-            .or_else(|error| if self.spend_reserve_on(&error) { open() } else { Err(error) })?;
+        let file = loop {
+            match private_file().open(self.path_of(file)) {
+                Err(error) if self.spend_reserve_on(&error) => {}
+                opened => break opened?,
+            }
+        };
         if file.metadata()?.len() != bytes {
             file.set_len(bytes)?;
         }

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
+use glommio::GlommioError;
 use glommio::channels::local_channel::{self, LocalReceiver, LocalSender};
 use glommio::io::{BufferedFile, OpenOptions};
 
@@ -15,7 +16,7 @@ use super::DataFolder;
 use super::ready::Source;
 use crate::config::MIB;
 use crate::shard::Shard;
-use crate::store::{FileName, Job, Purpose, Step};
+use crate::store::{FileKind, FileName, Job, Purpose, Step};
 
 /// How many files a shard keeps open.
 const OPEN_FILES: usize = 32;
@@ -79,12 +80,12 @@ impl Shared {
             for step in &steps {
                 let start = Instant::now();
                 outcome = self.take(step).await;
-                if matches!(step, Step::Sync(file) if file.kind == crate::store::FileKind::Journal)
+                if matches!(step, Step::Sync(file) if file.kind == FileKind::Journal)
                 {
                     self.syncs.borrow_mut().push(start.elapsed());
                 }
-                let is_journal = matches!(step, Step::Write { file, .. } if file.kind == crate::store::FileKind::Journal);
-                if is_journal
+                let is_journal = matches!(step, Step::Write { file, .. } if file.kind == FileKind::Journal);
+                while is_journal
                     && outcome.as_ref().is_err_and(|error| self.folder.spend_reserve_on(error))
                 {
                     outcome = self.take(step).await;
@@ -105,14 +106,14 @@ impl Shared {
                 // On a disk that is filling up, a write first succeeds short.
                 while written < bytes.len() {
                     let part = bytes[written..bytes.len().min(written + 2 * MIB)].to_vec();
-                    match file.write_at(part, offset + written as u64).await? {
+                    match file.write_at(part, offset + written as u64).await.map_err(bare)? {
                         0 => return Err(io::ErrorKind::WriteZero.into()),
                         count => written += count,
                     }
                 }
             }
             Step::Sync(name) => {
-                or_die(self.file(name, false).await?.fdatasync().await.map_err(Into::into), name)
+                or_die(self.file(name, false).await?.fdatasync().await.map_err(bare), name)
             }
             Step::SyncFolder => {
                 let folder = self.folder.clone();
@@ -127,8 +128,7 @@ impl Shared {
                 if let Some(file) = open {
                     file.close().await?;
                 }
-                match glommio::io::remove(self.folder.path_of(name)).await.map_err(io::Error::from)
-                {
+                match glommio::io::remove(self.folder.path_of(name)).await.map_err(bare) {
                     Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(error),
                     _ => {}
                 }
@@ -136,7 +136,11 @@ impl Shared {
             Step::Read { file, offset, bytes } => {
                 let (file, mut read) = (self.file(file, false).await?, Vec::with_capacity(bytes));
                 while read.len() < bytes {
-                    match &*file.read_at(offset + read.len() as u64, bytes - read.len()).await? {
+                    match &*file
+                        .read_at(offset + read.len() as u64, bytes - read.len())
+                        .await
+                        .map_err(bare)?
+                    {
                         [] => break,
                         part => read.extend_from_slice(part),
                     }
@@ -159,7 +163,7 @@ impl Shared {
             None => {
                 let mut options = OpenOptions::new();
                 options.read(true).write(true).create(create).mode(0o600);
-                let file = options.buffered_open(self.folder.path_of(name)).await?;
+                let file = options.buffered_open(self.folder.path_of(name)).await.map_err(bare)?;
                 // Another track may have opened it meanwhile.
                 self.forget(name);
                 file.into()
@@ -171,6 +175,14 @@ impl Shared {
         }
         open.push_back((name, file.clone()));
         Ok(file)
+    }
+}
+
+/// The system's error alone. Whoever logs it names the file.
+fn bare(error: GlommioError<()>) -> io::Error {
+    match error {
+        GlommioError::EnhancedIoError { source, .. } => source,
+        other => other.into(),
     }
 }
 

@@ -4,6 +4,11 @@
 //! ranges. The store decides what is in memory, and says which jobs the disk is to do.
 
 mod cache;
+mod check;
+mod check_account;
+mod check_journals;
+mod check_records;
+mod check_segments;
 mod checkpoint;
 mod disk;
 mod journal;
@@ -11,6 +16,7 @@ mod load;
 mod log;
 mod record;
 mod recovery;
+mod repair;
 mod replay;
 mod seen;
 mod shelf;
@@ -26,6 +32,7 @@ use bytes::Bytes;
 
 use self::cache::{Backing, Meter};
 pub use self::cache::{Chunk, Lease};
+pub use self::check::{Fault, Findings, Tally, check};
 use self::disk::Task;
 pub use self::disk::{Damage, FileKind, FileName, Folder, Job, Purpose, Step, Track};
 use self::journal::Journal;
@@ -34,6 +41,7 @@ pub use self::log::{Log, Span};
 pub use self::record::{Attempts, LogKey, Stamp};
 use self::record::{Place, Record};
 pub use self::recovery::{Fate, Recovered, RecoveryError, recover};
+pub use self::repair::{Repairable, repair};
 use self::seen::Seen;
 pub use self::seen::Sighting;
 use crate::config::Budget;

@@ -15,12 +15,19 @@ use crate::message::{Run, Traits};
 use crate::ranges::Ranges;
 
 /// The body's length, the body's checksum, and a checksum of those two.
-const HEAD_BYTES: usize = 12;
+pub(super) const HEAD_BYTES: usize = 12;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct LogKey {
     pub queue: QueueId,
     pub lane: LaneId,
+}
+
+impl LogKey {
+    /// Whether the log survives a restart. Queues give the others odd lanes.
+    pub fn is_durable(self) -> bool {
+        self.lane.0 & 1 == 0
+    }
 }
 
 /// What a queue notes about a run when it takes it.
@@ -152,15 +159,25 @@ pub(super) struct Entry {
     pub end: usize,
 }
 
-/// The record at `offset`, or what is wrong with it.
-pub(super) fn read(bytes: &Bytes, offset: usize) -> Result<Entry, &'static str> {
-    let (head, rest) =
-        bytes[offset..].split_first_chunk::<HEAD_BYTES>().ok_or("a record is cut short")?;
+/// The length and the checksum of the body of the record at `offset`.
+fn read_head(bytes: &[u8], offset: usize) -> Result<(usize, u32), &'static str> {
+    let head = bytes[offset..].first_chunk::<HEAD_BYTES>().ok_or("a record is cut short")?;
     let [length, sum, check] = [0, 1, 2].map(|n| u32::from_le_bytes(head.as_chunks().0[n]));
     if crc32fast::hash(&head[..8]) != check {
         return Err("a record's head fails its checksum");
     }
-    let body = rest.get(..length as usize).ok_or("a record is cut short")?;
+    Ok((length as usize, sum))
+}
+
+/// Where the record at `offset` ends, if its head is sound.
+pub(super) fn declared_end(bytes: &[u8], offset: usize) -> Option<usize> {
+    read_head(bytes, offset).ok().map(|(length, _)| offset + HEAD_BYTES + length)
+}
+
+/// The record at `offset`, or what is wrong with it.
+pub(super) fn read(bytes: &Bytes, offset: usize) -> Result<Entry, &'static str> {
+    let (length, sum) = read_head(bytes, offset)?;
+    let body = bytes[offset + HEAD_BYTES..].get(..length).ok_or("a record is cut short")?;
     if crc32fast::hash(body) != sum {
         return Err("a record fails its checksum");
     }

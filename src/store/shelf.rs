@@ -35,6 +35,20 @@ impl Extent {
         self.offset + u64::from(self.bytes)
     }
 
+    /// This extent and the one that continues it in its file, as one.
+    pub(super) fn joined(self, next: Self) -> Self {
+        Self {
+            seqs: self.seqs.start..next.seqs.end,
+            offset: self.offset,
+            bytes: self.bytes + next.bytes,
+            count: self.count + next.count,
+            body_bytes: self.body_bytes + next.body_bytes,
+            last_ms: self.last_ms.max(next.last_ms),
+            loading: self.loading,
+            ..next
+        }
+    }
+
     /// An estimate that takes the messages to be of one size.
     fn live_bytes(&self) -> u64 {
         (u64::from(self.bytes) * u64::from(self.live)).div_ceil(self.count.max(1).into())
@@ -114,17 +128,7 @@ impl Shelf {
     /// Adds `extent` as part of the one that ends at `end`.
     pub(super) fn join(&mut self, end: u64, extent: Extent, live: &Ranges) {
         let before = self.take(end).expect("it was found joinable");
-        let joined = Extent {
-            seqs: before.seqs.start..extent.seqs.end,
-            offset: before.offset,
-            bytes: before.bytes + extent.bytes,
-            count: before.count + extent.count,
-            body_bytes: before.body_bytes + extent.body_bytes,
-            last_ms: before.last_ms.max(extent.last_ms),
-            loading: before.loading,
-            ..extent
-        };
-        self.insert(joined, live);
+        self.insert(before.joined(extent), live);
     }
 
     pub(super) fn insert(&mut self, mut extent: Extent, live: &Ranges) {

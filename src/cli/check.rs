@@ -1,0 +1,107 @@
+//! `leveret check`.
+
+use std::collections::BTreeMap;
+use std::fmt::{self, Write as _};
+use std::io::Write as _;
+use std::process::ExitCode;
+
+use anyhow::{Context, Result};
+
+use super::serve::DataDir;
+use crate::catalog::Catalog;
+use crate::ids::QueueId;
+use crate::runtime::DataFolder;
+use crate::store::{self, Fault, Findings, Tally};
+use crate::topology::{Change, Entity, QueueDef};
+
+#[derive(clap::Args)]
+pub(super) struct Arguments {
+    #[command(flatten)]
+    data: DataDir,
+    /// Set damaged records aside, keep all else, and say what was lost
+    #[arg(long)]
+    repair: bool,
+}
+
+pub(super) fn run(arguments: Arguments) -> Result<ExitCode> {
+    let path = arguments.data.path()?;
+    let folder = DataFolder::open_existing(&path)?;
+    let (catalog, topology) = Catalog::open(&mut folder.catalog_copy()?, 1, [0; 4])
+        .with_context(|| format!("cannot load the catalog in {}", path.display()))?;
+    let findings = store::check(&mut &folder, |queue| catalog.fate(queue))
+        .with_context(|| format!("cannot check {}", path.display()))?;
+    let queues = topology.iter().filter_map(|change| match change {
+        Change::Add(Entity::Queue(def)) => Some(&**def),
+        _ => None,
+    });
+    let mut report = String::new();
+    describe(&findings, queues.collect(), &mut report)?;
+
+    let mut out = std::io::stdout().lock();
+    write!(out, "{report}")?;
+    if findings.faults.is_empty() {
+        writeln!(out, "No damage found.")?;
+    } else if arguments.repair {
+        store::repair(&mut &folder, findings, &report).context("cannot repair the folder")?;
+        let aside = folder.aside();
+        writeln!(out, "Repaired. The damaged bytes and this report are in {}.", aside.display())?;
+    } else {
+        writeln!(out, "Nothing was changed. `leveret check --repair` keeps all that is sound.")?;
+        return Ok(ExitCode::FAILURE);
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+fn describe(findings: &Findings, mut queues: Vec<&QueueDef>, out: &mut String) -> fmt::Result {
+    let mut tallies: BTreeMap<QueueId, Vec<Tally>> = BTreeMap::new();
+    findings.tallies().for_each(|tally| tallies.entry(tally.log.queue).or_default().push(tally));
+    queues.sort_by_key(|def| (&def.vhost[..], &def.name[..]));
+    for def in queues {
+        describe_queue(def, &tallies.remove(&def.id).unwrap_or_default(), out)?;
+    }
+    for Fault { damage, bytes } in &findings.faults {
+        match bytes {
+            0 => writeln!(out, "{damage}")?,
+            _ => writeln!(out, "{damage} ({bytes} bytes)")?,
+        }
+    }
+    if findings.has_journal_damage {
+        out.push_str(
+            "A journal is damaged. If acknowledgements went with it, their messages count as \
+             sound again, or as lost where their segment had been removed.\n",
+        );
+    }
+    if findings.has_unknown_loss {
+        out.push_str(
+            "Nothing tells all that the damaged part held, so more messages may be lost than \
+             are listed.\n",
+        );
+    }
+    Ok(())
+}
+
+fn describe_queue(def: &QueueDef, lanes: &[Tally], out: &mut String) -> fmt::Result {
+    let kind = if def.holds_for.is_some() { "delayed exchange" } else { "queue" };
+    let sound: u64 = lanes.iter().map(|lane| lane.sound).sum();
+    let [name, vhost] = [&def.name, &def.vhost].map(|name| String::from_utf8_lossy(name));
+    writeln!(out, "{kind} {name:?} in vhost {vhost:?}: {}", messages(sound))?;
+    for lane in lanes {
+        let of_lane = match lanes.len() {
+            1 => String::new(),
+            _ => format!(" of lane {}", lane.log.lane.0),
+        };
+        for places in &lane.lost {
+            let (count, first, last) = (places.end - places.start, places.start, places.end - 1);
+            let count = messages(count);
+            writeln!(out, "  lost {count}: places {first} to {last} from the head{of_lane}")?;
+        }
+        if lane.is_rebuilt {
+            writeln!(out, "  the index{of_lane} is lost: every message that was found is counted")?;
+        }
+    }
+    Ok(())
+}
+
+fn messages(count: u64) -> String {
+    format!("{count} message{}", if count == 1 { "" } else { "s" })
+}

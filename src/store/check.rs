@@ -1,0 +1,125 @@
+//! Finding out what a folder holds, what is damaged, and what a repair would keep. It writes nothing.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::ops::Range;
+
+use bytes::Bytes;
+
+use super::check_account::Account;
+use super::check_journals::Salvage;
+use super::check_segments::survey_segments;
+use super::disk::{Damage, FileName, Folder};
+use super::record::LogKey;
+use super::recovery::{Fate, RecoveryError, recover};
+use super::seen::Seen;
+use crate::ids::{QueueId, ShardId};
+
+/// Damage, and how many bytes from its offset cannot be read.
+pub struct Fault {
+    pub damage: Damage,
+    pub bytes: u64,
+}
+
+/// What one log holds.
+pub struct Tally {
+    pub log: LogKey,
+    pub sound: u64,
+    /// Where the lost messages stood among the log's, counted from 1 at its head.
+    pub lost: Vec<Range<u64>>,
+    /// Whether the record of which messages it had is gone, so that all that could be found count.
+    pub is_rebuilt: bool,
+}
+
+#[derive(Default)]
+pub struct Findings {
+    pub faults: Vec<Fault>,
+    /// Whether a journal is damaged, and not only segments.
+    pub has_journal_damage: bool,
+    /// Whether a lost part of a journal may have held messages that no tally knows of.
+    pub has_unknown_loss: bool,
+    pub(super) files: BTreeMap<FileName, u64>,
+    pub(super) accounts: BTreeMap<LogKey, Account>,
+    pub(super) seen: Vec<(QueueId, Seen)>,
+}
+
+impl Findings {
+    pub fn tallies(&self) -> impl Iterator<Item = Tally> {
+        self.accounts.iter().map(|(&log, account)| account.tally(log))
+    }
+
+    /// Notes that journals are gone of which no other tells the name.
+    fn note_lost_journals(&mut self, error: Option<RecoveryError>) {
+        let file = FileName::first_journal(1, ShardId(0));
+        let damage = match error {
+            Some(RecoveryError::Damage(damage)) => damage,
+            _ => Damage { file, offset: 0, cause: "the file, or one that followed it, is missing" },
+        };
+        (self.has_journal_damage, self.has_unknown_loss) = (true, true);
+        self.note(damage, 0);
+    }
+
+    pub(super) fn note(&mut self, damage: Damage, bytes: u64) {
+        let place = |it: &Damage| (it.file, it.offset);
+        if self.faults.last().is_none_or(|last| place(&last.damage) != place(&damage)) {
+            self.faults.push(Fault { damage, bytes });
+        }
+    }
+}
+
+/// A folder in which nothing changes.
+struct Untouched<'a, F>(&'a mut F);
+
+impl<F: Folder> Folder for Untouched<'_, F> {
+    fn list(&mut self) -> io::Result<Vec<(FileName, u64)>> {
+        self.0.list()
+    }
+
+    fn read(&mut self, file: FileName) -> io::Result<Bytes> {
+        self.0.read(file)
+    }
+
+    fn set_length(&mut self, _: FileName, _: u64) -> io::Result<()> {
+        Ok(())
+    }
+
+    fn remove(&mut self, _: FileName) -> io::Result<()> {
+        Ok(())
+    }
+
+    fn sync(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+/// Reads the journals as a start would, and every message that they place in a segment.
+/// `fate` is the catalog's for one shard. Damage is a finding, not an error.
+pub fn check(
+    folder: &mut impl Folder,
+    fate: impl Fn(QueueId) -> Fate,
+) -> Result<Findings, RecoveryError> {
+    let mut findings =
+        Findings { files: folder.list()?.into_iter().collect(), ..Default::default() };
+    match recover(&mut Untouched(folder), 1, &fate) {
+        Ok(mut shards) => {
+            let recovered = shards.swap_remove(0);
+            let logs = recovered.logs.into_iter();
+            findings.accounts = logs.map(|(key, log)| (key, Account::recovered(log))).collect();
+            findings.seen = recovered.seen;
+        }
+        Err(error @ (RecoveryError::Io(_) | RecoveryError::StaleCatalog(_))) => return Err(error),
+        Err(error) => {
+            findings.has_journal_damage = true;
+            Salvage::run(folder, &fate, &mut findings)?;
+            if findings.faults.is_empty() {
+                findings.note_lost_journals(Some(error));
+            }
+        }
+    }
+    if findings.files.is_empty() {
+        findings.note_lost_journals(None);
+    }
+    survey_segments(folder, &fate, &mut findings)?;
+    findings.faults.sort_by_key(|fault| (fault.damage.file, fault.damage.offset));
+    Ok(findings)
+}

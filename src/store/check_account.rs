@@ -1,0 +1,112 @@
+//! Which of a log's messages should be there, and where a sound copy of each was found.
+
+use std::ops::Range;
+
+use super::cache::parts_within;
+use super::check::Tally;
+use super::record::{Ledger, LogKey, Stamp};
+use super::replay::RecoveredLog;
+use super::shelf::Extent;
+use crate::message::Run;
+use crate::ranges::Ranges;
+
+/// More sequence numbers than any log will use.
+pub(super) const ALL_SEQS: Range<u64> = 0..1 << 63;
+/// Neighbouring records are indexed as one extent up to this size.
+const EXTENT_BYTES: u32 = 256 << 10;
+
+#[derive(Default)]
+pub(super) struct Account {
+    /// Messages that are not known to be settled, and of which no copy has been found yet.
+    pub sought: Ranges,
+    /// Messages that are known to have been enqueued.
+    pub expected: Ranges,
+    /// Where the journals say that messages are.
+    pub indexed: Vec<Extent>,
+    pub is_rebuilt: bool,
+    /// Of the messages that have been found. Each is in exactly one of `extents` and `runs`.
+    pub ledger: Ledger,
+    pub extents: Vec<Extent>,
+    pub runs: Vec<(u64, Stamp, Run)>,
+    /// What `extents` and `runs` span, settled messages included. None may overlap another.
+    spanned: Ranges,
+}
+
+impl Account {
+    /// Seeks the messages that `sought` names, first among the journals' `copies`.
+    pub(super) fn new(
+        Ledger { next_seq, attempts, .. }: Ledger,
+        sought: Ranges,
+        mut indexed: Vec<Extent>,
+        copies: impl Iterator<Item = (u64, Stamp, Run)>,
+    ) -> Self {
+        let ledger = Ledger { next_seq, attempts, ..Ledger::default() };
+        let mut account = Self { sought, ledger, ..Self::default() };
+        copies.for_each(|(seq, stamp, run)| account.keep_copy(seq, stamp, run));
+        indexed.retain(|extent| account.sought.overlaps(extent.seqs.clone()));
+        Self { indexed, ..account }
+    }
+
+    pub(super) fn recovered(log: RecoveredLog) -> Self {
+        let live = log.ledger.live.clone();
+        let account = Self::new(log.ledger, live.clone(), log.extents, log.runs.into_iter());
+        Self { expected: live, ..account }
+    }
+
+    /// Counts the sought messages of a run as found, and returns them.
+    fn find(&mut self, seq: u64, run: Run) -> Vec<(u64, Run)> {
+        let parts: Vec<_> = parts_within(seq, run, &self.sought).collect();
+        for (seq, part) in &parts {
+            let next_seq = self.ledger.next_seq;
+            self.ledger.add(*seq, part);
+            self.sought.remove(*seq..self.ledger.next_seq);
+            self.ledger.next_seq = self.ledger.next_seq.max(next_seq);
+        }
+        parts
+    }
+
+    fn keep_copy(&mut self, seq: u64, stamp: Stamp, run: Run) {
+        for (seq, part) in self.find(seq, run) {
+            self.spanned.insert(seq..seq + u64::from(part.count()));
+            self.runs.push((seq, stamp, part.detached()));
+        }
+    }
+
+    /// Takes what is sought of a segment's record: where it lies, if that can be indexed.
+    pub(super) fn keep_record(&mut self, record: Extent, stamp: Stamp, run: Run) {
+        let seq = record.seqs.start;
+        if self.spanned.overlaps(record.seqs.clone()) {
+            return self.keep_copy(seq, stamp, run);
+        }
+        if self.find(seq, run).is_empty() {
+            return;
+        }
+        let before = self.extents.pop_if(|before| {
+            let between = before.seqs.end..seq;
+            (before.file, before.end_offset()) == (record.file, record.offset)
+                && before.bytes.saturating_add(record.bytes) <= EXTENT_BYTES
+                && between.start <= between.end
+                && !self.sought.overlaps(between.clone())
+                && !self.spanned.overlaps(between)
+        });
+        let extent = match before {
+            Some(before) => before.joined(record),
+            None => record,
+        };
+        self.spanned.insert(extent.seqs.clone());
+        self.extents.push(extent);
+    }
+
+    pub(super) fn tally(&self, log: LogKey) -> Tally {
+        let (mut lost, mut place, mut counted_to) = (Vec::new(), 1, 0);
+        for (seqs, ()) in self.expected.iter().flat_map(|(seqs, ())| self.sought.within(seqs)) {
+            let start = place + self.ledger.live.count_within(counted_to..seqs.start);
+            (place, counted_to) = (start + seqs.end - seqs.start, seqs.end);
+            match lost.last_mut() {
+                Some(Range { end, .. }) if *end == start => *end = place,
+                _ => lost.push(start..place),
+            }
+        }
+        Tally { log, sound: self.ledger.live.count(), lost, is_rebuilt: self.is_rebuilt }
+    }
+}

@@ -1,0 +1,189 @@
+//! Replaying damaged journals. A message is dropped only if a sound record says that it was
+//! settled, so what is lost of the bookkeeping brings repeats, not losses.
+
+use std::collections::BTreeMap;
+
+use super::check::Findings;
+use super::check_account::{ALL_SEQS, Account};
+use super::check_records::{Gap, Piece, is_mark, pieces};
+use super::disk::Folder;
+use super::record::{Entry, LogKey, Place, Record};
+use super::recovery::{Fate, JournalFile, RecoveryError, absences, may_be_torn, read_journals};
+use super::replay::Replay;
+use crate::ids::QueueId;
+use crate::message::Run;
+use crate::ranges::Ranges;
+
+/// No record with a message in it is smaller.
+const ENQUEUED_MIN_BYTES: usize = 56;
+
+/// What the sound records prove about a log, beside what [`Replay`] makes of them.
+#[derive(Default)]
+struct Proof {
+    settled: Ranges,
+    /// From this message on, all that became of the log is on record.
+    known_from: Option<u64>,
+}
+
+/// The messages that an `EnqueuedAgain` would repeat.
+enum Last {
+    Sound(Run),
+    /// This many, at least.
+    Lost(u64),
+}
+
+#[derive(Default)]
+pub(super) struct Salvage {
+    replay: Replay,
+    proofs: BTreeMap<LogKey, Proof>,
+}
+
+impl Salvage {
+    pub(super) fn run(
+        folder: &mut impl Folder,
+        fate: impl Fn(QueueId) -> Fate,
+        findings: &mut Findings,
+    ) -> Result<(), RecoveryError> {
+        let mut journals = read_journals(folder, &findings.files)?;
+        let mut gaps = Vec::new();
+        for index in 0..journals.len() {
+            let is_last = may_be_torn(&journals, index);
+            gaps.push(reread(folder, &mut journals[index], is_last)?);
+        }
+        // A gap may have been the seal, or the record that made the file before needless.
+        let is_explained = |name: super::FileName| {
+            let mut damaged = gaps.iter().flatten().map(|gap| gap.damage.file);
+            damaged.any(|file| {
+                file == name || file == name.next() && !findings.files.contains_key(&name)
+            })
+        };
+        let missing: Vec<_> =
+            absences(&journals).into_iter().filter(|it| !is_explained(it.file)).collect();
+        findings.has_unknown_loss = !missing.is_empty();
+        missing.into_iter().for_each(|damage| findings.note(damage, 0));
+
+        let mut this = Self::default();
+        for (journal, gaps) in journals.into_iter().zip(gaps) {
+            let (mut entries, mut last) = (journal.entries.into_iter().peekable(), Last::Lost(1));
+            for gap in gaps {
+                while let Some(entry) = entries.next_if(|it| it.end as u64 <= gap.damage.offset) {
+                    this.apply(entry, &mut last);
+                }
+                findings.has_unknown_loss |= !this.bridge(&gap, &mut last, &fate);
+                findings.note(gap.damage, gap.bytes.len() as u64);
+            }
+            entries.for_each(|entry| this.apply(entry, &mut last));
+        }
+        this.close(fate, findings)
+    }
+
+    fn apply(&mut self, entry: Entry, last: &mut Last) {
+        if let (Record::Enqueued(..), Some(run)) = (&entry.record, &entry.run) {
+            *last = Last::Sound(run.clone());
+        }
+        match entry.record {
+            Record::Enqueued(place, _) | Record::EnqueuedAgain(place) => {
+                self.proofs.entry(place.log).or_default().known_from.get_or_insert(place.seq);
+                if let Last::Lost(count) = *last {
+                    return self.note_lost(place, count);
+                }
+            }
+            Record::Settled { log, ref seqs, .. } => {
+                self.proofs.entry(log).or_default().settled.insert(seqs.clone());
+            }
+            Record::State { log, ref ledger, .. } => {
+                let mut settled = Ranges::default();
+                settled.insert(0..ledger.next_seq);
+                ledger.live.iter().for_each(|(seqs, ())| settled.remove(seqs));
+                self.proofs.insert(log, Proof { settled, known_from: Some(0) });
+            }
+            _ => {}
+        }
+        let mut run = if let Last::Sound(run) = last { Some(run.clone()) } else { None };
+        self.replay.apply(entry, &mut run).expect("a repeat of lost messages does not come here");
+    }
+
+    fn note_lost(&mut self, place: Place, count: u64) {
+        self.proofs.entry(place.log).or_default().known_from.get_or_insert(place.seq);
+        self.replay.logs.entry(place.log).or_default().ledger.next_seq = place.seq + count;
+    }
+
+    /// Takes note of what a gap seems to have held. Returns whether that could be told.
+    fn bridge(&mut self, gap: &Gap, last: &mut Last, fate: impl Fn(QueueId) -> Fate) -> bool {
+        let (place, count) = match (gap.guess(), &*last) {
+            (Some((Record::Enqueued(place, _), count)), _) => {
+                *last = Last::Lost(count);
+                (place, count)
+            }
+            (Some((Record::EnqueuedAgain(place), _)), Last::Sound(run)) => {
+                (place, run.count().into())
+            }
+            (Some((Record::EnqueuedAgain(place), _)), &Last::Lost(count)) => (place, count),
+            (Some(_), _) => return true,
+            (None, _) => {
+                if gap.bytes.len() >= ENQUEUED_MIN_BYTES {
+                    *last = Last::Lost(1);
+                }
+                return false;
+            }
+        };
+        // The place itself may be what is damaged, unless it continues its log.
+        let next_seq = self.replay.logs.get(&place.log).map_or(0, |it| it.ledger.next_seq);
+        let fits = place.seq == next_seq
+            && place.log.is_durable()
+            && matches!(fate(place.log.queue), Fate::On(_));
+        if fits {
+            self.note_lost(place, count);
+        }
+        fits
+    }
+
+    fn close(
+        mut self,
+        fate: impl Fn(QueueId) -> Fate,
+        findings: &mut Findings,
+    ) -> Result<(), RecoveryError> {
+        for (key, history) in self.replay.logs {
+            match fate(key.queue) {
+                Fate::On(_) => {}
+                Fate::Deleted => continue,
+                Fate::NeverDeclared => return Err(RecoveryError::StaleCatalog(key.queue)),
+            }
+            let Proof { settled, known_from } = self.proofs.remove(&key).unwrap_or_default();
+            let mut sought = Ranges::default();
+            sought.insert(ALL_SEQS);
+            settled.iter().for_each(|(seqs, ())| sought.remove(seqs));
+            let next_seq = history.ledger.next_seq;
+            let copies = history.copies.into_iter().rev().map(|(at, run)| (at.seq, at.stamp, run));
+            let mut account = Account::new(history.ledger, sought, history.extents, copies);
+            account.expected.insert(known_from.unwrap_or(next_seq)..next_seq);
+            account.is_rebuilt = known_from != Some(0);
+            findings.accounts.insert(key, account);
+        }
+        findings.seen = self.replay.seen.into_iter().collect();
+        findings.seen.retain(|&(queue, _)| matches!(fate(queue), Fate::On(_)));
+        Ok(())
+    }
+}
+
+/// Gives `journal` all its sound records, short of a torn tail, and returns the gaps among them.
+fn reread(
+    folder: &mut impl Folder,
+    journal: &mut JournalFile,
+    may_be_torn: bool,
+) -> std::io::Result<Vec<Gap>> {
+    let name = journal.name;
+    let pieces = pieces(name, &folder.read(name)?);
+    let is_mark = |it: &Piece| matches!(it, Piece::Sound(at, entry) if is_mark(name, *at, entry));
+    let last_write = pieces.iter().rposition(is_mark).unwrap_or(0);
+    let mut gaps = Vec::new();
+    journal.entries.clear();
+    for (index, piece) in pieces.into_iter().enumerate() {
+        match piece {
+            Piece::Sound(_, entry) => journal.entries.push(entry),
+            Piece::Gap(_) if may_be_torn && index >= last_write => break,
+            Piece::Gap(gap) => gaps.push(gap),
+        }
+    }
+    Ok(gaps)
+}

@@ -1,0 +1,89 @@
+//! Reading a file's records past any damage.
+
+use std::ops::Range;
+
+use bytes::Bytes;
+
+use super::disk::{Damage, FileName};
+use super::record::{self, Entry, HEAD_BYTES, Record};
+use crate::amqp::frame;
+use crate::message::Run;
+
+pub(super) enum Piece {
+    /// A record and its offset.
+    Sound(usize, Entry),
+    Gap(Gap),
+}
+
+/// Bytes that are no sound record.
+pub(super) struct Gap {
+    pub damage: Damage,
+    pub bytes: Bytes,
+}
+
+impl Gap {
+    pub(super) fn offsets(&self) -> Range<u64> {
+        self.damage.offset..self.damage.offset + self.bytes.len() as u64
+    }
+
+    /// The one record that it seems to have been, and how many messages that had. No checksum
+    /// vouches for this, so it serves to name what was lost and never to keep anything.
+    pub(super) fn guess(&self) -> Option<(Record, u64)> {
+        let (record, frames) = postcard::take_from_bytes(self.bytes.get(HEAD_BYTES..)?).ok()?;
+        let count = match record {
+            Record::Enqueued(_, traits) | Record::Copied(_, traits) => {
+                Run::parse(self.bytes.slice_ref(frames), traits)?.count().into()
+            }
+            _ if frames.is_empty() => 0,
+            _ => return None,
+        };
+        Some((record, count))
+    }
+}
+
+/// Whether `entry`, at `at` of `name`, is the mark with which the journal began a write there.
+pub(super) fn is_mark(name: FileName, at: usize, entry: &Entry) -> bool {
+    matches!(entry.record, Record::Synced { file, offset } if (file, offset) == (name, at as u64))
+}
+
+pub(super) fn pieces(file: FileName, bytes: &Bytes) -> Vec<Piece> {
+    let (mut pieces, mut at) = (Vec::new(), 0);
+    while at < bytes.len() {
+        let start = at;
+        pieces.push(match record::read(bytes, start) {
+            Ok(entry) => {
+                at = entry.end;
+                Piece::Sound(start, entry)
+            }
+            Err(cause) => {
+                at = record::declared_end(bytes, start)
+                    .map_or_else(|| resume_after(file, bytes, start), |end| end.min(bytes.len()));
+                let damage = Damage { file, offset: start as u64, cause };
+                Piece::Gap(Gap { damage, bytes: bytes.slice(start..at) })
+            }
+        });
+    }
+    pieces
+}
+
+/// Where records go on after a broken head. The body of a message may be a copy of a journal or
+/// a segment, whose records show themselves by a foreign mark or by the frame's end behind them.
+fn resume_after(file: FileName, bytes: &Bytes, mut offset: usize) -> usize {
+    while let Some((start, _)) = record::find_after(bytes, offset) {
+        let (mut at, mut is_foreign) = (start, false);
+        while let Ok(entry) = record::read(bytes, at) {
+            if is_mark(file, at, &entry) {
+                return if is_foreign { at } else { start };
+            }
+            is_foreign |= matches!(entry.record, Record::Synced { .. });
+            at = entry.end;
+        }
+        let ends_a_body =
+            bytes.get(at) == Some(&frame::END) && record::declared_end(bytes, at).is_none();
+        if !is_foreign && !ends_a_body {
+            return start;
+        }
+        offset = at - 1;
+    }
+    bytes.len()
+}

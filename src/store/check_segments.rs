@@ -1,0 +1,134 @@
+//! Verifying segments against the index, and finding messages in them where that is lost.
+
+use std::collections::BTreeMap;
+use std::io;
+
+use bytes::Bytes;
+
+use super::check::Findings;
+use super::check_account::{ALL_SEQS, Account};
+use super::check_records::{Gap, Piece, pieces};
+use super::disk::{Damage, FileKind, FileName, Folder};
+use super::load::decode;
+use super::record::{Entry, LogKey, Record};
+use super::recovery::Fate;
+use super::shelf::Extent;
+use crate::ids::QueueId;
+
+pub(super) fn survey_segments(
+    folder: &mut impl Folder,
+    fate: impl Fn(QueueId) -> Fate,
+    findings: &mut Findings,
+) -> io::Result<()> {
+    let mut index: BTreeMap<FileName, Vec<(LogKey, Extent)>> = BTreeMap::new();
+    for (&key, account) in &mut findings.accounts {
+        for extent in account.indexed.drain(..) {
+            index.entry(extent.file).or_default().push((key, extent));
+        }
+    }
+    if findings.has_journal_damage {
+        for &file in findings.files.keys().filter(|file| file.kind == FileKind::Segment) {
+            index.entry(file).or_default();
+        }
+    }
+    // A crash can leave unconfirmed messages whose numbers are used again, so the newest go first.
+    for (file, mut extents) in index.into_iter().rev() {
+        if !findings.files.contains_key(&file) {
+            findings.note(Damage { file, offset: 0, cause: "the file is missing" }, 0);
+            continue;
+        }
+        extents.sort_by_key(|(_, extent)| extent.offset);
+        let bytes = folder.read(file)?;
+        let (mut gaps, mut owner) = (Vec::new(), None);
+        for piece in pieces(file, &bytes) {
+            match piece {
+                Piece::Gap(gap) => gaps.push(gap),
+                Piece::Sound(at, entry) => {
+                    if findings.has_journal_damage || covers(&extents, at as u64) {
+                        owner = keep(file, at, entry, &fate, findings).or(owner);
+                    }
+                }
+            }
+        }
+        verify(&bytes, &extents, &gaps, findings);
+        if let Some(key) =
+            owner.filter(|key| extents.is_empty() && findings.accounts[key].is_rebuilt)
+        {
+            gaps.into_iter().for_each(|gap| note_unindexed(key, gap, findings));
+        }
+    }
+    Ok(())
+}
+
+fn covers(extents: &[(LogKey, Extent)], offset: u64) -> bool {
+    let after = extents.partition_point(|(_, extent)| extent.offset <= offset);
+    extents[..after].last().is_some_and(|(_, extent)| offset < extent.end_offset())
+}
+
+/// Offers a record to its log, and returns that unless a start would drop it.
+fn keep(
+    file: FileName,
+    at: usize,
+    entry: Entry,
+    fate: impl Fn(QueueId) -> Fate,
+    findings: &mut Findings,
+) -> Option<LogKey> {
+    let Entry { record: Record::Copied(place, _), run: Some(run), end } = entry else {
+        return None;
+    };
+    let key = place.log;
+    if findings.has_journal_damage && key.is_durable() && matches!(fate(key.queue), Fate::On(_)) {
+        findings.accounts.entry(key).or_insert_with(|| {
+            let mut account = Account::default();
+            account.sought.insert(ALL_SEQS);
+            account.is_rebuilt = true;
+            account
+        });
+    }
+    let record = Extent {
+        seqs: place.seq..place.seq + u64::from(run.count()),
+        file,
+        offset: at as u64,
+        bytes: (end - at) as u32,
+        count: run.count(),
+        body_bytes: run.body_bytes() as u32,
+        last_ms: place.stamp.at_ms,
+        live: 0,
+        barrier: 0,
+        loading: false,
+    };
+    findings.accounts.get_mut(&key)?.keep_record(record, place.stamp, run);
+    Some(key)
+}
+
+/// Reads each extent as the broker would, and notes every gap in those that fail.
+fn verify(bytes: &Bytes, extents: &[(LogKey, Extent)], gaps: &[Gap], findings: &mut Findings) {
+    for (key, extent) in extents {
+        let within = |offset: u64| (offset as usize).min(bytes.len());
+        let stored = bytes.slice(within(extent.offset)..within(extent.end_offset()));
+        let Err(mut damage) = decode(*key, extent, &stored) else { continue };
+        let overlaps = |gap: &&Gap| {
+            gap.offsets().start < extent.end_offset() && extent.offset < gap.offsets().end
+        };
+        let mut overlapping = gaps.iter().filter(overlaps).peekable();
+        if overlapping.peek().is_none() {
+            damage.offset = within(damage.offset) as u64;
+            let rest_bytes = within(extent.end_offset()) as u64 - damage.offset;
+            findings.note(damage, rest_bytes);
+        }
+        overlapping.for_each(|gap| findings.note(gap.damage.clone(), gap.bytes.len() as u64));
+    }
+}
+
+/// With no index to say whether a gap held live messages, it is taken to have.
+fn note_unindexed(key: LogKey, gap: Gap, findings: &mut Findings) {
+    match (gap.guess(), findings.accounts.get_mut(&key)) {
+        (Some((Record::Copied(place, _), count)), Some(account))
+            if place.log == key && place.seq < ALL_SEQS.end - count =>
+        {
+            account.expected.insert(place.seq..place.seq + count);
+        }
+        _ => findings.has_unknown_loss = true,
+    }
+    findings.note(gap.damage, gap.bytes.len() as u64);
+}

@@ -1,0 +1,73 @@
+//! Replacing the journals with one that names every sound message, and no damaged byte.
+//!
+//! No existing file changes. The new journal appears whole or not at all, and once it is there
+//! it retires all earlier ones, so an interrupted repair has either happened or not.
+
+use std::io;
+
+use super::check::Findings;
+use super::disk::{FileName, Folder};
+use super::record::{Place, Record};
+use crate::ids::ShardId;
+use crate::ranges::Ranges;
+
+/// What a repair needs of the folder. Each call is durable and all or nothing.
+pub trait Repairable: Folder {
+    /// Keeps bytes for the operator, where the broker never looks.
+    fn set_aside(&mut self, name: &str, bytes: &[u8]) -> io::Result<()>;
+    fn add(&mut self, file: FileName, bytes: &[u8]) -> io::Result<()>;
+}
+
+/// `report` is set aside first, as nothing can tell afterwards what was lost.
+pub fn repair(folder: &mut impl Repairable, findings: Findings, report: &str) -> io::Result<()> {
+    let epoch = findings.files.keys().map(|name| name.epoch + 1).max().unwrap_or(1);
+    folder.set_aside(&format!("{epoch:06}-report.txt"), report.as_bytes())?;
+    for faults in findings.faults.chunk_by(|a, b| a.damage.file == b.damage.file) {
+        let file = faults[0].damage.file;
+        for fault in faults.iter().filter(|fault| fault.bytes > 0) {
+            let (offset, bytes) = (fault.damage.offset as usize, folder.read(file)?);
+            folder
+                .set_aside(&format!("{file}.{offset}"), &bytes[offset..][..fault.bytes as usize])?;
+        }
+    }
+
+    // A segment that no checkpoint had named may be only in the page cache.
+    let extents = findings.accounts.values().flat_map(|account| &account.extents);
+    for file in extents.map(|extent| extent.file).collect::<std::collections::BTreeSet<_>>() {
+        folder.set_length(file, findings.files[&file])?;
+    }
+    folder.sync()?;
+    let file = FileName::first_journal(epoch, ShardId(0));
+    folder.add(file, &encode_journal(file, findings))
+}
+
+fn encode_journal(file: FileName, findings: Findings) -> Vec<u8> {
+    let mut out = Vec::new();
+    Record::Synced { file, offset: 0 }.write(&[], &mut out);
+    Record::Opened { shards: 1 }.write(&[], &mut out);
+    for (log, account) in findings.accounts {
+        for (seq, stamp, run) in account.runs {
+            Record::Copied(Place { log, seq, stamp }, run.traits).write(run.frames(), &mut out);
+        }
+        let (mut ledger, mut attempts) = (account.ledger, Ranges::default());
+        for (seqs, value) in ledger.live.iter().flat_map(|(seqs, ())| ledger.attempts.within(seqs))
+        {
+            attempts.set(seqs, value);
+        }
+        ledger.attempts = attempts;
+        Record::State { log, ledger, extents: account.extents }.write(&[], &mut out);
+    }
+    for (queue, seen) in findings.seen {
+        Record::Seen { queue, capacity: seen.capacity, sightings: seen.sightings() }
+            .write(&[], &mut out);
+    }
+    Record::Checkpointed.write(&[], &mut out);
+    Record::EpochsRetired.write(&[], &mut out);
+    // This vouches for all the above, so that damage to it is never taken for a torn tail.
+    Record::Synced { file, offset: out.len() as u64 }.write(&[], &mut out);
+    // Without it the next start flags every message, as after a crash.
+    if !findings.has_journal_damage {
+        Record::Closed { shards: 1 }.write(&[], &mut out);
+    }
+    out
+}
