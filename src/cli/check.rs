@@ -26,7 +26,7 @@ pub(super) struct Arguments {
 pub(super) fn run(arguments: Arguments) -> Result<ExitCode> {
     let path = arguments.data.path()?;
     let folder = DataFolder::open_existing(&path)?;
-    let (catalog, topology) = Catalog::open(&mut folder.catalog_copy()?, 1, [0; 4])
+    let (catalog, topology) = Catalog::open(&mut folder.catalog_copy()?, 1, &Default::default())
         .with_context(|| format!("cannot load the catalog in {}", path.display()))?;
     let findings = store::check(&mut &folder, |queue| catalog.fate(queue))
         .with_context(|| format!("cannot check {}", path.display()))?;

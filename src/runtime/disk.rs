@@ -20,6 +20,8 @@ use crate::store::{FileKind, FileName, Job, Purpose, Step};
 
 /// How many files a shard keeps open.
 const OPEN_FILES: usize = 32;
+/// glommio reads into and writes from buffers of its own, so large jobs go in pieces.
+const PIECE_BYTES: usize = 2 * MIB;
 
 struct Shared {
     folder: Arc<DataFolder>,
@@ -80,11 +82,11 @@ impl Shared {
             for step in &steps {
                 let start = Instant::now();
                 outcome = self.take(step).await;
-                if matches!(step, Step::Sync(file) if file.kind == FileKind::Journal)
-                {
+                if matches!(step, Step::Sync(file) if file.kind == FileKind::Journal) {
                     self.syncs.borrow_mut().push(start.elapsed());
                 }
-                let is_journal = matches!(step, Step::Write { file, .. } if file.kind == FileKind::Journal);
+                let is_journal =
+                    matches!(step, Step::Write { file, .. } if file.kind == FileKind::Journal);
                 while is_journal
                     && outcome.as_ref().is_err_and(|error| self.folder.spend_reserve_on(error))
                 {
@@ -105,7 +107,7 @@ impl Shared {
                 let (file, mut written) = (self.file(file, true).await?, 0);
                 // On a disk that is filling up, a write first succeeds short.
                 while written < bytes.len() {
-                    let part = bytes[written..bytes.len().min(written + 2 * MIB)].to_vec();
+                    let part = bytes[written..bytes.len().min(written + PIECE_BYTES)].to_vec();
                     match file.write_at(part, offset + written as u64).await.map_err(bare)? {
                         0 => return Err(io::ErrorKind::WriteZero.into()),
                         count => written += count,
@@ -136,8 +138,9 @@ impl Shared {
             Step::Read { file, offset, bytes } => {
                 let (file, mut read) = (self.file(file, false).await?, Vec::with_capacity(bytes));
                 while read.len() < bytes {
+                    let piece_bytes = PIECE_BYTES.min(bytes - read.len());
                     match &*file
-                        .read_at(offset + read.len() as u64, bytes - read.len())
+                        .read_at(offset + read.len() as u64, piece_bytes)
                         .await
                         .map_err(bare)?
                     {

@@ -36,6 +36,8 @@ enum Last {
 pub(super) struct Salvage {
     replay: Replay,
     proofs: BTreeMap<LogKey, Proof>,
+    /// If not, a log without a `State` is younger than the last checkpoint, and wholly on record.
+    may_lack_states: bool,
 }
 
 impl Salvage {
@@ -60,10 +62,12 @@ impl Salvage {
         let missing: Vec<_> =
             absences(&journals).into_iter().filter(|it| !is_explained(it.file)).collect();
         findings.has_unknown_loss = !missing.is_empty();
+        let mut this = Self { may_lack_states: !missing.is_empty(), ..Self::default() };
         missing.into_iter().for_each(|damage| findings.note(damage, 0));
 
-        let mut this = Self::default();
         for (journal, gaps) in journals.into_iter().zip(gaps) {
+            let states_end = states_end(&journal);
+            this.may_lack_states |= gaps.iter().any(|gap| gap.damage.offset < states_end);
             let (mut entries, mut last) = (journal.entries.into_iter().peekable(), Last::Lost(1));
             for gap in gaps {
                 while let Some(entry) = entries.next_if(|it| it.end as u64 <= gap.damage.offset) {
@@ -150,6 +154,7 @@ impl Salvage {
                 Fate::NeverDeclared => return Err(RecoveryError::StaleCatalog(key.queue)),
             }
             let Proof { settled, known_from } = self.proofs.remove(&key).unwrap_or_default();
+            let known_from = if self.may_lack_states { known_from } else { Some(0) };
             let mut sought = Ranges::default();
             sought.insert(ALL_SEQS);
             settled.iter().for_each(|(seqs, ())| sought.remove(seqs));
@@ -164,6 +169,15 @@ impl Salvage {
         findings.seen.retain(|&(queue, _)| matches!(fate(queue), Fate::On(_)));
         Ok(())
     }
+}
+
+/// The offset after which a journal has no `State` record. A folder's first files have none.
+fn states_end(journal: &JournalFile) -> u64 {
+    if (journal.name.epoch, journal.name.number) == (1, 0) {
+        return 0;
+    }
+    let end = journal.entries.iter().find(|entry| matches!(entry.record, Record::Checkpointed));
+    end.map_or(u64::MAX, |entry| entry.end as u64)
 }
 
 /// Gives `journal` all its sound records, short of a torn tail, and returns the gaps among them.

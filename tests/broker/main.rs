@@ -2,9 +2,13 @@
 
 mod harness;
 
+mod backlogs;
 mod crashes;
+mod damage;
 mod data_folder;
+mod durability;
 mod full_disk;
+mod lifecycle;
 mod memory;
 mod messaging;
 mod pauses;

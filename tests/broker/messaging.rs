@@ -1,6 +1,8 @@
 //! Publishing, routing and consuming, with clients and queues on different shards.
 
-use crate::harness::{Broker, text};
+use lapin::options::BasicPublishOptions;
+
+use crate::harness::*;
 
 #[test]
 fn confirmed_message_reaches_a_consumer_on_every_shard() {
@@ -31,4 +33,61 @@ fn body_of_many_frames_arrives_whole_after_a_restart() {
     let mut consumer = broker.raw();
     consumer.consume("large", true);
     assert!(consumer.delivery().body == body);
+}
+
+#[test]
+fn each_exchange_type_routes_to_queues_on_every_shard() {
+    let broker = Broker::start();
+    let (binder, publisher) = (broker.client(), broker.client());
+    let queues = ["a", "b", "c"];
+    for (queue, pattern) in queues.into_iter().zip(["x.*", "#.y", "z"]) {
+        binder.queue(queue);
+        binder.bind(queue, "amq.direct", queue);
+        binder.bind(queue, "amq.fanout", "");
+        binder.bind(queue, "amq.topic", pattern);
+        let (options, wanted) = (Default::default(), arguments([(queue, true.into())]));
+        let (queue, exchange) = (queue.into(), "amq.headers".into());
+        wait(binder.channel.queue_bind(queue, exchange, "".into(), options, wanted)).unwrap();
+    }
+    publisher.publish("amq.direct", "b", transient(), ["direct"]);
+    publisher.publish("amq.fanout", "", persistent(), ["fanout"]);
+    publisher.publish("amq.topic", "x.y", transient(), ["topic"]);
+    let headers = transient().with_headers(arguments([("c", true.into())]));
+    publisher.publish("amq.headers", "", headers, ["headers"]);
+    let bodies = queues.map(|queue| binder.drain(queue).iter().map(text).collect::<Vec<_>>());
+    assert_eq!(
+        bodies.map(|it| it.join(" ")),
+        ["fanout topic", "direct fanout topic", "fanout headers"]
+    );
+}
+
+#[test]
+fn unroutable_mandatory_message_is_returned_and_confirmed() {
+    let broker = Broker::start();
+    let client = broker.client();
+    let options = BasicPublishOptions { mandatory: true, ..Default::default() };
+    let sent =
+        client.channel.basic_publish("".into(), "nowhere".into(), options, b"back", persistent());
+    let confirm = wait(wait(sent).unwrap()).unwrap();
+    assert!(confirm.is_ack());
+    let returned = confirm.take_message().unwrap();
+    assert_eq!((returned.reply_code, text(&returned)), (312, "back".into()));
+}
+
+#[test]
+fn messages_of_a_lost_consumer_return_to_their_places() {
+    let broker = Broker::start();
+    broker.client().queue("jobs");
+    Feed::to(&broker, "jobs", 16).publish(0..100);
+    let client = broker.client();
+    client.ack(&client.take(&mut client.consume("jobs", 10), 10)[4]);
+    client.close();
+    let taken = broker.drain_numbered("jobs");
+    assert!(taken.iter().map(|it| it.0).eq((0..100).filter(|&number| number != 4)));
+    assert!(taken[..9].iter().all(|it| it.1) && !taken[10..].iter().any(|it| it.1));
+}
+
+#[test]
+fn publishers_and_consumers_on_all_shards_lose_and_reorder_nothing() {
+    Broker::start().perf("-x 3 -y 3 -t fanout -C 5000 -c 200 -q 100 -f persistent");
 }

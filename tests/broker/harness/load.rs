@@ -20,7 +20,7 @@ impl Broker {
 
     /// Starts a load that runs beside the test.
     pub fn load(&self, flags: &str) -> Load {
-        Load(self.perf_command(flags).stdout(Stdio::null()).spawn().unwrap())
+        Load(self.perf_command(flags).stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap())
     }
 
     /// The most memory that it has had resident.

@@ -1,0 +1,73 @@
+//! Starting and stopping: signals, and each thing that can keep the broker from starting.
+
+use std::net::TcpListener;
+use std::os::unix::process::CommandExt;
+
+use leveret::amqp::method::ConnectionCloseOk;
+use rustix::process::{Resource, Rlimit, Signal, setrlimit};
+use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
+
+use crate::harness::{Broker, Exit};
+
+#[track_caller]
+fn assert_one_message(exit: Exit, words: [&str; 2]) {
+    assert_eq!((exit.status.code(), exit.output.lines().count()), (Some(1), 1), "{exit:?}");
+    assert!(words.iter().all(|word| exit.output.contains(word)), "{exit:?}");
+}
+
+#[test]
+fn sigterm_and_sigint_close_every_connection_with_320_and_exit_0() {
+    for signal in [Signal::TERM, Signal::INT] {
+        let mut broker = Broker::start();
+        let mut clients: Vec<_> = (0..broker.cores).map(|_| broker.raw()).collect();
+        let _never_answers = broker.raw();
+        broker.signal(signal);
+        for client in &mut clients {
+            assert_eq!(client.close_reason().0, 320);
+            client.send(0, ConnectionCloseOk {});
+        }
+        assert_eq!(broker.wait().status.code(), Some(0));
+    }
+}
+
+#[test]
+fn log_says_how_many_cores_are_used() {
+    assert!(Broker::start().log().contains("using 3 cores"));
+}
+
+#[test]
+fn port_in_use_gives_one_message_with_the_cure() {
+    let taken = TcpListener::bind("127.0.0.1:0").unwrap();
+    let address = taken.local_addr().unwrap().to_string();
+    let mut broker = Broker::stopped().flags(&["--listen", &address]);
+    assert_one_message(broker.launch(broker.command()).unwrap_err(), [&address, "--listen"]);
+}
+
+#[test]
+fn low_memlock_limit_gives_one_message_with_the_cure() {
+    let mut broker = Broker::stopped();
+    let (mut command, low) = (broker.command(), Some(64 << 10));
+    let limit = move || Ok(setrlimit(Resource::Memlock, Rlimit { current: low, maximum: low })?);
+    // SAFETY: the closure makes one system call, and allocates nothing.
+    unsafe { command.pre_exec(limit) };
+    assert_one_message(broker.launch(command).unwrap_err(), ["locked memory", "ulimit -l"]);
+}
+
+#[test]
+fn forbidden_io_uring_gives_one_message_with_the_cure() {
+    /// The same on every architecture.
+    const IO_URING_SETUP: i64 = 425;
+    let refusal = SeccompAction::Errno(rustix::io::Errno::PERM.raw_os_error() as u32);
+    let architecture = std::env::consts::ARCH.try_into().unwrap();
+    let rules = [(IO_URING_SETUP, Vec::new())].into();
+    let filter = SeccompFilter::new(rules, SeccompAction::Allow, refusal, architecture).unwrap();
+    let program = BpfProgram::try_from(filter).unwrap();
+
+    let mut broker = Broker::stopped();
+    let mut command = broker.command();
+    let forbid =
+        move || seccompiler::apply_filter(&program).map_err(|_| std::io::Error::last_os_error());
+    // SAFETY: the closure makes two system calls, and allocates nothing.
+    unsafe { command.pre_exec(forbid) };
+    assert_one_message(broker.launch(command).unwrap_err(), ["io_uring", "seccomp"]);
+}
