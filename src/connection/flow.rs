@@ -105,9 +105,16 @@ impl Link {
 
     /// Whether it may stage more. If not, parsing pauses.
     pub(super) fn may_stage(&mut self, cx: &mut Context) -> bool {
+        if self.flow.staged_bytes < STAGING_FREE_BYTES {
+            return true;
+        }
+        // Any number of large messages can begin while the gate is open. They must not all end.
+        if !cx.gauges.is_gate_open(&cx.budget) {
+            self.flow.pause = Some(Pause::Gate);
+            return false;
+        }
         let gauges = &mut cx.gauges;
         let may = gauges.staged_bytes <= cx.budget.staging_bytes
-            || self.flow.staged_bytes < STAGING_FREE_BYTES
             || *gauges.staging_turn.get_or_insert(self.addr) == self.addr;
         if !may {
             (self.flow.pause, gauges.staging_contended) = (Some(Pause::Staging), true);

@@ -176,6 +176,12 @@ fn five_hundred_flooding_publishers() {
 
 #[test]
 #[ignore = "scripts/endurance memory"]
+fn hundred_publishers_of_2_mib_messages() {
+    flood(100, 2 << 20, GIB);
+}
+
+#[test]
+#[ignore = "scripts/endurance memory"]
 fn sixteen_publishers_of_16_mib_messages() {
     flood(16, 16 << 20, GIB);
 }
