@@ -2,13 +2,17 @@
 
 mod harness;
 
+mod access;
+mod api_guard;
 mod backlogs;
 mod crashes;
 mod damage;
 mod data_folder;
+mod definitions;
 mod durability;
 mod full_disk;
 mod lifecycle;
 mod memory;
 mod messaging;
+mod metrics;
 mod pauses;

@@ -3,6 +3,7 @@
 // Each topic uses its own part.
 #![allow(dead_code, unused_imports)]
 
+mod api;
 mod client;
 mod load;
 mod numbered;

@@ -1,0 +1,98 @@
+//! Permissions, limits and policies, on live connections and across restarts.
+
+use lapin::options::BasicPublishOptions;
+use serde_json::json;
+
+use crate::harness::{Broker, Client, persistent, poll, until, wait};
+
+/// Whether the broker confirms the publish rather than close the channel.
+fn may_publish(
+    client: &Client,
+    exchange: &str,
+    key: &str,
+    properties: lapin::BasicProperties,
+) -> bool {
+    let channel = wait(client.connection.create_channel()).unwrap();
+    wait(channel.confirm_select(Default::default())).unwrap();
+    let options = BasicPublishOptions::default();
+    let sent = wait(channel.basic_publish(exchange.into(), key.into(), options, b"x", properties));
+    sent.is_ok_and(|confirm| wait(confirm).is_ok_and(|it| it.is_ack()))
+}
+
+#[test]
+fn losing_the_right_to_read_ends_a_consumer() {
+    let broker = Broker::start();
+    let api = broker.api();
+    api.add_user("u", "", "%2F");
+    let client = broker.client_as("u", "secret", "%2f").unwrap();
+    client.queue("q");
+    client.send("q", "held");
+    let mut consumer = client.consume("q", 1);
+    client.take(&mut consumer, 1);
+    api.put("permissions/%2F/u", json!({"configure": "", "write": "", "read": "^other$"}));
+    until("the channel to close", || !client.channel.status().connected());
+    broker.client().await_count("q", 1);
+    assert!(!may_publish(&client, "", "q", persistent()));
+}
+
+#[test]
+fn topic_permissions_limit_keys_and_only_an_impersonator_claims_another_name() {
+    let broker = Broker::start();
+    let api = broker.api();
+    api.add_user("u", "", "%2F");
+    let client = broker.client_as("u", "secret", "%2f").unwrap();
+    api.put(
+        "topic-permissions/%2F/u",
+        json!({"exchange": "amq.topic", "write": "^{username}\\.", "read": ""}),
+    );
+    assert!(may_publish(&client, "amq.topic", "u.1", persistent()));
+    assert!(!may_publish(&client, "amq.topic", "v.1", persistent()));
+    let forged = || may_publish(&client, "amq.direct", "k", persistent().with_user_id("v".into()));
+    assert!(!forged());
+    api.put("users/u", json!({"tags": "impersonator"}));
+    assert!(forged());
+}
+
+#[test]
+fn limits_count_over_all_cores_and_count_what_is_open_already() {
+    let broker = Broker::start();
+    let api = broker.api();
+    api.add_user("u", "", "%2F");
+    let connect = || broker.client_as("u", "secret", "%2f");
+    let first = connect().unwrap();
+    api.put("vhost-limits/%2F/max-connections", json!({"value": 2}));
+    api.put("user-limits/u/max-channels", json!({"value": 2}));
+    let second = connect().unwrap();
+    assert!(connect().is_err());
+    first.close();
+    let _third = poll("the seat to be free", || connect().ok());
+    assert!(wait(second.connection.create_channel()).is_err());
+
+    api.put("vhost-limits/%2F/max-queues", json!({"value": 1}));
+    assert_eq!(
+        ["a", "b", "a"].map(|it| api.status("PUT", &format!("queues/%2F/{it}"))),
+        [201, 400, 204]
+    );
+}
+
+#[test]
+fn users_and_policies_survive_a_kill() {
+    let mut broker = Broker::start();
+    let api = broker.api();
+    api.put("vhosts/v", json!({"default_queue_type": "quorum"}));
+    api.add_user("u", "", "v");
+    api.put("queues/v/q", json!({"arguments": {"x-delivery-limit": 9}}));
+    api.put(
+        "policies/v/p",
+        json!({"pattern": "^(?!amq\\.)", "definition": {"max-length": 5, "delivery-limit": -1}}),
+    );
+    api.put("operator-policies/v/p", json!({"pattern": "q", "definition": {"max-length": 2}}));
+    let before = api.get("definitions");
+    broker.kill();
+    broker.restart(2);
+    assert_eq!(broker.api().get("definitions"), before);
+    let client = broker.client_as("u", "secret", "v").unwrap();
+    client.publish("", "q", persistent(), ["1", "2", "3", "4"]);
+    client.await_count("q", 2);
+    assert_eq!(broker.api().get("queues/v/q")["delivery_limit"], 9);
+}

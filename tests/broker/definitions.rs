@@ -1,0 +1,67 @@
+//! Importing definitions.
+
+use serde_json::{Value, json};
+
+use crate::harness::Broker;
+
+fn sample() -> Value {
+    json!({
+        "vhosts": [{"name": "café"}],
+        // The password is "md5".
+        "users": [{"name": "old", "password_hash": "c2FsdPZ74g4rxkiIODsozJoil3c=",
+            "hashing_algorithm": "rabbit_password_hashing_md5", "tags": "management"}],
+        "permissions": [{"user": "old", "vhost": "café", "configure": "", "write": "", "read": ".*"}],
+        "queues": [{"name": "thé", "vhost": "café", "durable": true, "arguments": {}}],
+        "bindings": [{"source": "amq.topic", "vhost": "café", "destination": "thé",
+            "destination_type": "queue", "routing_key": "#"}],
+    })
+}
+
+#[test]
+fn a_file_reads_the_same_however_it_is_saved() {
+    let broker = Broker::start();
+    let api = broker.api();
+    api.ok("POST", "definitions", sample());
+    assert_eq!(api.user("old", "md5").get("queues")[0]["name"], "thé");
+    let (expected, pretty) = (api.get("definitions"), format!("{:#}", sample()));
+    for text in [
+        pretty.replace('\n', "\r\n"),
+        format!("\u{feff}{pretty}\n\n"),
+        pretty.replace("  ", "\t").replace("\": ", "\" :  "),
+        pretty.replace('é', "\\u00e9"),
+    ] {
+        assert_eq!(api.status("DELETE", "vhosts/caf%C3%A9"), 204);
+        assert_eq!(api.send("POST", "definitions", text.as_bytes()).0, 204, "{text}");
+        assert_eq!(api.get("definitions"), expected);
+    }
+    let utf16: Vec<_> = pretty.encode_utf16().flat_map(u16::to_le_bytes).collect();
+    assert!(api.send("POST", "definitions", &utf16).1.contains("save it as UTF-8"));
+}
+
+#[test]
+fn an_invalid_entry_is_named_and_nothing_changes() {
+    let mut broker = Broker::start();
+    let (before, mut file) = (broker.api().get("definitions"), sample());
+    file["bindings"][0]["source"] = "missing".into();
+    let (status, answer) = broker.api().send("POST", "definitions", file.to_string().as_bytes());
+    assert!(
+        status == 400 && answer.contains("bindings[0]") && answer.contains("no exchange 'missing'"),
+        "{answer}"
+    );
+    broker.api().put("vhosts/%2F", json!({}));
+    assert_eq!(broker.api().get("definitions"), before);
+    broker.kill();
+    broker.restart(1);
+    assert_eq!(broker.api().get("definitions"), before);
+}
+
+#[test]
+fn what_cannot_be_honoured_is_reported_by_name() {
+    let (broker, mut file) = (Broker::start(), sample());
+    file["parameters"] =
+        json!([{"component": "shovel", "vhost": "café", "name": "mover", "value": {}}]);
+    file["policies"] = json!([{"vhost": "café", "name": "mirror", "pattern": "", "definition": {"ha-mode": "all"}}]);
+    let skipped = broker.api().ok("POST", "definitions", file)["skipped"].to_string();
+    assert!(["mover", "mirror", "ha-mode"].iter().all(|it| skipped.contains(it)), "{skipped}");
+    assert_eq!(broker.api().get("queues")[0]["name"], "thé");
+}

@@ -1,0 +1,56 @@
+//! Prometheus metrics and statistics.
+
+use serde_json::json;
+
+use crate::harness::{Broker, persistent, until};
+
+#[test]
+fn metrics_count_what_clients_did_and_outlive_them() {
+    let broker = Broker::start();
+    let (client, metrics, name) = (broker.client(), broker.anonymous("metrics"), "a\"b\\c");
+    client.queue(name);
+    client.publish("", name, persistent(), ["1", "2", "3"]);
+    client.publish("amq.direct", "nowhere", persistent(), ["4"]);
+    client.ack(&client.get(name).unwrap());
+    client.close();
+    let shown =
+        metrics.send("GET", "/metrics", b"").1 + &metrics.send("GET", "/metrics/per-object", b"").1;
+    for (series, value) in [
+        (r#"rabbitmq_global_messages_received_total{protocol="amqp091"}"#, 4.0),
+        (r#"rabbitmq_global_messages_confirmed_total{protocol="amqp091"}"#, 4.0),
+        (r#"rabbitmq_global_messages_unroutable_dropped_total{protocol="amqp091"}"#, 1.0),
+        (r#"rabbitmq_global_messages_acknowledged_total{protocol="amqp091"}"#, 1.0),
+        ("rabbitmq_connections_closed_total", 1.0),
+        ("rabbitmq_queue_messages_ready", 2.0),
+        (r#"rabbitmq_queue_messages_ready{vhost="/",queue="a\"b\\c"}"#, 2.0),
+    ] {
+        let found = shown
+            .lines()
+            .find_map(|line| line.strip_prefix(series)?.strip_prefix(' ')?.parse().ok());
+        assert_eq!(found, Some(value), "{series} in {shown}");
+    }
+}
+
+#[test]
+fn totals_cover_more_queues_than_a_slice_and_forget_deleted_ones() {
+    let broker = Broker::stopped().cores(1).started();
+    let (api, client) = (broker.api(), broker.client());
+    let queues = (0..600).map(|it| json!({"name": format!("q{it}"), "durable": false}));
+    let bindings = (0..600).map(|it| json!({"source": "amq.fanout", "destination": format!("q{it}"), "destination_type": "queue"}));
+    api.ok(
+        "POST",
+        "definitions/%2F",
+        json!({"queues": queues.collect::<Vec<_>>(), "bindings": bindings.collect::<Vec<_>>()}),
+    );
+    client.publish("amq.fanout", "", persistent(), ["x"]);
+    assert_eq!(api.get("overview")["queue_totals"]["messages"], 600);
+    client.delete("q0");
+    assert_eq!(api.get("overview")["queue_totals"]["messages"], 599);
+    until("a rate", || {
+        client.send("q7", "x");
+        let busiest = api.get(
+            "queues?page=1&page_size=1&sort=message_stats.publish_details.rate&sort_reverse=true",
+        );
+        busiest["items"][0]["name"] == "q7"
+    });
+}
