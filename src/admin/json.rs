@@ -40,7 +40,7 @@ pub(super) fn parse<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, Failure> {
     let text = str::from_utf8(bytes).ok().filter(|text| !text.contains('\0'));
     let text = text.ok_or_else(|| Failure::bad("this is not UTF-8 text; save it as UTF-8"))?;
     serde_json::from_str(text.trim_start_matches('\u{feff}'))
-        .map_err(|error| Failure::bad(format_args!("this is not a JSON object: {error}")))
+        .map_err(|error| Failure::bad(format_args!("cannot read the JSON: {error}")))
 }
 
 /// The error names the field. A null is taken as a field that is left out.

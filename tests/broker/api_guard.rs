@@ -108,7 +108,7 @@ fn lists_show_a_user_only_its_own_vhosts_and_connections() {
     let _consumer = client.consume("hidden", 1);
     for list in ["queues", "bindings", "policies", "connections", "channels", "consumers"] {
         assert_eq!(guest.get(list).as_array().unwrap().len(), 1, "{list}");
-        assert_eq!(user.get(list), json!([]), "{list}");
+        assert_eq!(user.get(&format!("{list}/")), json!([]), "{list}");
     }
     assert_eq!(user.get("overview")["object_totals"]["queues"], 0);
     assert_eq!(user.status("DELETE", "connections/username/guest"), 204);

@@ -2,15 +2,16 @@
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::Deserialize;
+use serde_json::value::{RawValue, to_raw_value};
 use serde_json::{Value, json};
 
 use super::{exchanges, queues};
 use crate::admin::call::{Call, Outcome};
 use crate::admin::failure::Failure;
-use crate::admin::json::{Fields, Object, Short, lenient, reply, table, text, typed};
+use crate::admin::json::{Fields, Object, Short, lenient, parse, reply, table, text, typed};
 use crate::amqp::method::{BasicAck, BasicGet, BasicNack, ChannelClose};
 use crate::amqp::{Method, Properties};
-use crate::config::HTTP_GET_MAX_BYTES;
+use crate::config::{HTTP_BODY_MAX_BYTES, HTTP_GET_MAX_BYTES};
 
 /// Declares the properties once, for both directions.
 macro_rules! properties {
@@ -67,16 +68,22 @@ struct Publication {
     payload: String,
     #[serde(default)]
     payload_encoding: Encoding,
-    #[serde(default)]
-    properties: Value,
+    /// As a tree, JSON can take many times its size, so it is measured first.
+    properties: Option<Box<RawValue>>,
 }
 
 pub(super) async fn publish(call: Call) -> Outcome {
     let (mut inside, exchange) = (call.connect().await?, exchanges::find(&call, "name")?);
-    let message: Publication = call.entry()?;
-    let properties: GivenProperties = typed(match message.properties {
+    let message: Publication = parse(&call.body)?;
+    let properties = message.properties.as_deref().map_or("{}", RawValue::get);
+    if properties.len() > HTTP_BODY_MAX_BYTES {
+        return Err(Failure::bad(format_args!(
+            "properties: more than {HTTP_BODY_MAX_BYTES} bytes"
+        )));
+    }
+    let properties: GivenProperties = typed(match parse(properties.as_bytes())? {
         Value::Object(given) => given,
-        Value::Null => Object::new(),
+
         Value::Array(items) if items.is_empty() => Object::new(),
         _ => return Err(Failure::bad("properties: expected an object")),
     })?;
@@ -162,7 +169,7 @@ pub(super) async fn get(call: Call) -> Outcome {
             body: &content.body,
         };
         let message = shown.json(fetch.encoding, fetch.truncate);
-        let message = serde_json::value::to_raw_value(&message).expect("keys are strings");
+        let message = to_raw_value(&message).expect("keys are strings");
         answer_bytes += message.get().len();
         messages.push(message);
     }

@@ -182,10 +182,10 @@ pub(super) fn router(broker: &Arc<Broker>) -> Router {
         let method = Method::from_bytes(endpoint.method.as_bytes()).expect("it is a method");
         let method = MethodFilter::try_from(method).expect("it is a common one");
         let broker = broker.clone();
-        router = router.route(
-            &format!("/api/{}", endpoint.path),
-            on(method, move |request| endpoint.serve(broker, request)),
-        );
+        let handler = on(method, move |request| endpoint.serve(broker, request));
+        // Scripts often end a path with a slash, which RabbitMQ allows.
+        let path = format!("/api/{}", endpoint.path);
+        router = router.route(&format!("{path}/"), handler.clone()).route(&path, handler);
     }
     router.fallback(async || Failure::not_found())
 }
