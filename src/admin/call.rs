@@ -169,7 +169,8 @@ impl Call {
     }
 
     pub(super) fn check_right(&self, right: Right, resource: Resource) -> Result<(), Failure> {
-        Ok(self.view().topology.check_right(&self.user.name, right, resource)?)
+        let outcome = self.view().topology.check_right(&self.user.name, right, resource);
+        outcome.map_err(|refusal| Failure::unauthorised(refusal.reason))
     }
 
     /// An AMQP connection of the user's to the vhost of the path.

@@ -69,6 +69,8 @@ fn every_endpoint_checks_login_tag_and_vhost() {
         assert_eq!(foreign_page.status(method, &filled(path, "own")), 403, "{method} {path}");
 
         let acts_as_client = path.starts_with("aliveness")
+            || path.ends_with("/browse")
+            || path.ends_with("/redrive")
             || method != "GET"
                 && ["queues", "exchanges", "bindings"].iter().any(|it| path.starts_with(it));
         let anywhere = match () {

@@ -12,7 +12,7 @@ use crate::config::BROWSE_COUNT_MAX;
 use crate::ids::QueueAddr;
 use crate::inspection::{PageRequest, Standing};
 use crate::letter::Inquiry;
-use crate::topology::Right;
+use crate::topology::{Resource, Right};
 
 const DEFAULT_COUNT: usize = 50;
 
@@ -35,8 +35,8 @@ pub(super) async fn queue(call: Call) -> Outcome {
 }
 
 pub(super) async fn exchange(call: Call) -> Outcome {
+    call.check_right(Right::Read, Resource::exchange(call.part("vhost"), call.part("name")))?;
     let def = exchanges::find(&call, "name")?;
-    call.check_right(Right::Read, def.resource())?;
     let holding = def.holding.and_then(|id| Some(call.view().topology.queue(id)?.addr()));
     page(&call, holding.ok_or_else(|| Failure::bad("this exchange holds no messages"))?).await
 }
