@@ -171,6 +171,10 @@ impl Lanes {
         &mut self.lanes[index]
     }
 
+    pub(super) fn is_empty(&self) -> bool {
+        self.lanes.is_empty()
+    }
+
     pub(super) fn ready_count(&self) -> u64 {
         self.iter().map(|lane| lane.ready.count()).sum()
     }

@@ -9,7 +9,7 @@ use crate::topology::QueueKind;
 impl Queue {
     /// Whether its report may be anything but zeros.
     pub fn has_been_used(&self) -> bool {
-        self.lanes.len() > 0 || self.consumers.has_had_any() || self.counts != Counts::default()
+        !self.lanes.is_empty() || self.consumers.has_had_any() || self.counts != Counts::default()
     }
 
     pub fn report(&self, store: &Store) -> QueueReport {

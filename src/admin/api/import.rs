@@ -187,11 +187,11 @@ impl Plan<'_> {
             _ => lacking(it.lack()),
         })?;
 
-        let is_unread = |(name, value): &(&String, &Box<RawValue>)| {
-            !HEADING.contains(&name.as_str()) && value.get() != "[]"
-        };
         let place = if self.vhost.is_some() { "one vhost's definitions" } else { "definitions" };
-        let unread = self.file.iter().filter(is_unread);
+        let unread = self
+            .file
+            .iter()
+            .filter(|(name, value)| !HEADING.contains(&name.as_str()) && value.get() != "[]");
         self.skipped
             .extend(unread.map(|(name, _)| format!("{name:?}: this is no section of {place}")));
         Ok(())
