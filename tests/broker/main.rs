@@ -10,6 +10,7 @@ mod damage;
 mod data_folder;
 mod definitions;
 mod durability;
+mod features;
 mod full_disk;
 mod lifecycle;
 mod memory;

@@ -1,0 +1,136 @@
+//! `x-message-deduplication` on queues and exchanges, after LavinMQ's documentation.
+
+use super::*;
+use crate::harness::until;
+
+const ON: (&str, AMQPValue) = ("x-message-deduplication", AMQPValue::Boolean(true));
+const ID: &str = "x-deduplication-header";
+
+/// Runs `scenario` with the queue "once" deduplicating, and then with the exchange before it.
+fn on_both<const N: usize>(entries: [(&str, AMQPValue); N], scenario: impl Fn(&mut Broker)) {
+    let (given, none) = (arguments(entries), arguments([]));
+    for (on_queue, on_exchange) in [(&given, &none), (&none, &given)] {
+        let mut broker = Broker::start();
+        let client = broker.client();
+        client.try_exchange("once", "fanout", on_exchange.clone()).unwrap();
+        client.queue_with("once", QueueDeclareOptions::durable(), on_queue.clone());
+        client.bind("once", "once", "");
+        scenario(&mut broker);
+    }
+}
+
+/// Each id is its message's body too.
+fn send(client: &Client, ids: &[&str]) {
+    ids.iter().for_each(|id| client.publish("once", "", headed([(ID, word(id))]), [id]));
+}
+
+/// The bodies of all that has got through.
+fn passed(client: &Client) -> Vec<String> {
+    client.publish("once", "", persistent(), ["end"]);
+    let mut bodies = Vec::new();
+    until("the last message", || {
+        bodies.extend(texts(&client.drain("once")));
+        bodies.pop_if(|last| last == "end").is_some()
+    });
+    bodies
+}
+
+#[test]
+fn duplicate_is_confirmed_and_dropped_even_after_the_first_was_consumed() {
+    on_both([ON], |broker| {
+        let client = broker.client();
+        send(&client, &["a", "b", "a"]);
+        client.publish("once", "", headed([(ID, word("c"))]), ["c", "c again", "c once more"]);
+        client.publish("once", "", persistent(), ["no id", "no id"]);
+        assert_eq!(passed(&client), ["a", "b", "c", "no id", "no id"]);
+        send(&broker.client(), &["b", "d"]);
+        assert_eq!(passed(&client), ["d"]);
+    });
+}
+
+#[test]
+fn id_can_be_in_another_header() {
+    on_both([ON, (ID, word("order"))], |broker| {
+        let client = broker.client();
+        send(&client, &["a", "a"]);
+        client.publish("once", "", headed([("order", number(7))]), ["long"]);
+        client.publish("once", "", headed([("order", AMQPValue::ShortInt(7))]), ["short"]);
+        assert_eq!(passed(&client), ["a", "a", "long"]);
+    });
+}
+
+#[test]
+fn full_cache_forgets_its_oldest_id() {
+    on_both([ON, ("x-cache-size", number(2))], |broker| {
+        let client = broker.client();
+        send(&client, &["a", "b", "a", "c", "b", "a"]);
+        assert_eq!(passed(&client), ["a", "b", "c", "a"]);
+    });
+}
+
+#[test]
+fn id_is_forgotten_after_its_own_ttl_or_the_default() {
+    on_both([ON, ("x-cache-ttl", number(20))], |broker| {
+        let client = broker.client();
+        let lasting = headed([(ID, word("lasting")), ("x-cache-ttl", number(HOUR_MS))]);
+        for _ in 0..2 {
+            client.publish("once", "", lasting.clone(), ["lasting"]);
+            send(&client, &["brief"]);
+            let sent = Instant::now();
+            until("the TTL to pass", || has_passed(sent, 25));
+        }
+        assert_eq!(passed(&client), ["lasting", "brief", "brief"]);
+    });
+}
+
+#[test]
+fn ids_are_remembered_through_a_stop_and_a_crash() {
+    on_both([ON], |broker| {
+        let client = broker.client();
+        send(&client, &["a"]);
+        client.await_count("once", 1);
+        broker.stop();
+        broker.restart(2);
+        send(&broker.client(), &["a", "b"]);
+        broker.crash();
+        // The crash may repeat a message between an exchange and its queue, so that is let out first.
+        let mut bodies = passed(&broker.client());
+        bodies.dedup();
+        assert_eq!(bodies, ["a", "b"]);
+        let client = broker.client();
+        send(&client, &["a", "b", "c"]);
+        assert_eq!(passed(&client), ["c"]);
+    });
+}
+
+#[test]
+fn refused_message_may_be_sent_again() {
+    let broker = Broker::start();
+    let client = broker.client();
+    client
+        .declare("once", [ON, ("x-max-length", number(1)), ("x-overflow", word("reject-publish"))]);
+    client.send("once", "filler");
+    let (options, properties) = (Default::default(), headed([(ID, word("a"))]));
+    let publish =
+        client.channel.basic_publish("".into(), "once".into(), options, b"a", properties.clone());
+    assert!(wait(wait(publish).unwrap()).unwrap().is_nack());
+    client.purge("once");
+    client.publish("", "once", properties, ["a"]);
+    assert_eq!(texts(&client.drain("once")), ["a"]);
+}
+
+#[test]
+fn cycle_of_deduplicating_exchanges_gives_one_copy() {
+    let broker = Broker::start();
+    let client = broker.client();
+    client.exchange_into_queue("once", "fanout", arguments([ON]));
+    client.try_exchange("other", "fanout", arguments([ON])).unwrap();
+    for (to, from) in [("once", "other"), ("other", "once")] {
+        let (options, none) = (Default::default(), arguments([]));
+        wait(client.channel.exchange_bind(to.into(), from.into(), "".into(), options, none))
+            .unwrap();
+    }
+    client.publish("once", "", persistent(), ["no id"]);
+    assert_eq!(passed(&client), ["no id"]);
+    assert_eq!(passed(&client), [""; 0]);
+}

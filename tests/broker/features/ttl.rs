@@ -1,0 +1,44 @@
+//! Message TTL.
+
+use super::*;
+use crate::harness::until;
+
+#[test]
+fn ttl_runs_on_while_the_broker_is_down() {
+    let mut broker = Broker::start();
+    let client = broker.client();
+    client.declare_mortal("by queue", [("x-message-ttl", number(1000))]);
+    client.declare_mortal("by message", [("x-message-ttl", number(HOUR_MS))]);
+    client.send("by queue", "stale");
+    client.publish("", "by message", persistent().with_expiration("1000".into()), ["brief"]);
+    client.send("by message", "lasting");
+    let sent = Instant::now();
+    broker.kill();
+    until("the TTL to pass", || has_passed(sent, 1100));
+    broker.restart(2);
+
+    let client = broker.client();
+    assert!(client.get("by queue").is_none());
+    assert_eq!(texts(&client.drain("by message")), ["lasting"]);
+    let mut dead = std::collections::BTreeSet::new();
+    until("both dead letters", || {
+        dead.extend(texts(&client.drain("dead")));
+        dead.len() == 2
+    });
+    assert!(dead.iter().eq(["brief", "stale"]));
+}
+
+#[test]
+fn backlog_larger_than_memory_expires_from_disk() {
+    with_little_memory(|client| {
+        // The lasting head keeps the rest from expiring until all of it has been spilled.
+        client.queue("mixed");
+        client.send("mixed", "head");
+        client.publish("", "mixed", persistent().with_expiration("1".into()), large(0..BACKLOG));
+        let sent = Instant::now();
+        client.send("mixed", "tail");
+        assert_eq!(client.count("mixed"), Some(BACKLOG + 2));
+        until("the TTL to pass", || has_passed(sent, 3));
+        assert_eq!(texts(&client.drain("mixed")), ["head", "tail"]);
+    });
+}
