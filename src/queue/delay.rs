@@ -5,7 +5,10 @@
 //! they came. So delayed messages spill and recover like any others and need no index in memory,
 //! at the price of being written once for each hop.
 
-use super::lane::{lane_id, rank};
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
+
+use super::lane::{Lane, Loading, lane_id, rank};
 use super::order::PRIORITY_RANKS;
 use super::{Cause, Context, Queue};
 use crate::ids::LaneId;
@@ -53,53 +56,65 @@ impl Queue {
         is_first: bool,
         lease: Lease,
         cx: &mut Context,
-    ) {
+    ) -> &mut Lane {
         let id =
             lane_id(hop_rank(stamp.order - stamp.at_ms, is_first), self.lanes.stores(run.traits));
         let lane = self.lanes.open(id, cx.store);
         let stretch = lane.append(run, stamp, lease, cx.store);
         lane.make_ready(stretch);
+        lane
     }
 
     /// Ends the hops that are due, the earliest first.
     pub(super) fn release_due(&mut self, cx: &mut Context) {
-        while let Some((due_ms, index)) = self.earliest_hop(cx) {
+        let mut heads = BinaryHeap::new();
+        // Every missing head is asked for at once, as none may go until all are known.
+        let mut is_loading = false;
+        for lane in self.lanes.iter_mut() {
+            is_loading |= note_head(lane, &mut heads, cx).is_err();
+        }
+        while !is_loading && let Some(Reverse((due_ms, id))) = heads.pop() {
             if due_ms >= cx.now_ms {
                 return self.wake_at(due_ms + 1);
             }
-            let lane = &mut self.lanes[index];
+            let lane = self.lanes.get(id);
             let Some(seqs) = lane.ready.first().filter(|_| cx.turn.step()) else { return };
             let Some(chunk) = cx.store.chunk(lane.key, seqs.start) else { return };
             let (end_ms, run) = (chunk.stamp.order, chunk.take(seqs.clone(), usize::MAX));
-            let stretch = lane.unready(seqs.start, &run);
             if due_ms == 0 || due_ms >= end_ms {
-                self.dead_letters.add(stretch, Cause::Released);
+                self.dead_letters.add(lane.unready(seqs.start, &run), Cause::Released);
+            } else if cx.store.is_memory_full() || cx.store.is_journal_behind() {
+                // A hop is a publish, and like any other waits for the disk to catch up.
+                return self.wake_at(cx.now_ms + 1);
             } else {
                 // The journal gets the new copy first, so no crash finds the message in neither lane.
-                let run = run.detached();
+                let (stretch, run) = (lane.unready(seqs.start, &run), run.detached());
                 cx.turn.spend(run.frames().len());
                 let (stamp, lease) = (Stamp { at_ms: due_ms, order: end_ms }, cx.store.lease(&run));
-                self.start_hop(run, stamp, false, lease, cx);
-                self.lanes.get(stretch.lane).settle(stretch, cx.store);
+                let next = self.start_hop(run, stamp, false, lease, cx);
+                if next.ready.count() == stretch.count() {
+                    is_loading |= note_head(next, &mut heads, cx).is_err();
+                }
+                self.lanes.get(id).settle(stretch, cx.store);
             }
+            is_loading |= note_head(self.lanes.get(id), &mut heads, cx).is_err();
         }
     }
+}
 
-    /// When and in which lane the next hop ends. Undelayed messages that a restart has made ready
-    /// are due at 0. `None` also while a head is being read.
-    fn earliest_hop(&mut self, cx: &mut Context) -> Option<(u64, usize)> {
-        let mut earliest: Option<(u64, usize)> = None;
-        for (index, lane) in self.lanes.iter_mut().enumerate().filter(|it| !it.1.ready.is_empty()) {
-            let id = lane.id();
-            let rule = |stamp: Stamp, _| {
-                Some(if rank(id) < PRIORITY_RANKS { 0 } else { stamp.at_ms + hop_ms(id) })
-            };
-            let due_ms = lane.head_deadline(cx.store, rule).ok()??;
-            earliest =
-                earliest.filter(|&(other_ms, _)| other_ms <= due_ms).or(Some((due_ms, index)));
-        }
-        earliest
-    }
+/// Notes when the lane's first hop ends. Undelayed messages that a restart has made ready are due
+/// at 0.
+fn note_head(
+    lane: &mut Lane,
+    heads: &mut BinaryHeap<Reverse<(u64, LaneId)>>,
+    cx: &mut Context,
+) -> Result<(), Loading> {
+    let id = lane.id();
+    let rule = |stamp: Stamp, _| {
+        Some(if rank(id) < PRIORITY_RANKS { 0 } else { stamp.at_ms + hop_ms(id) })
+    };
+    heads.extend(lane.head_deadline(cx.store, rule)?.map(|due_ms| Reverse((due_ms, id))));
+    Ok(())
 }
 
 #[cfg(test)]
