@@ -108,24 +108,16 @@ fn delayed_messages_survive_a_crash_even_if_transient() {
 }
 
 #[test]
-fn backlog_larger_than_memory_waits_on_disk() {
+fn backlog_larger_than_memory_waits_and_hops_on_disk() {
     with_little_memory(|client| {
         declare(client, "direct");
-        client.publish("later", "later", headed([("x-delay", number(HOUR_MS))]), large(0..BACKLOG));
+        send(client, "never", number(HOUR_MS));
         let sent = Instant::now();
-        client.publish(
-            "later",
-            "later",
-            headed([("x-delay", number(0x510))]),
-            large(BACKLOG..2 * BACKLOG),
-        );
+        client.publish("later", "later", headed([("x-delay", number(0x810))]), large(0..BACKLOG));
         let mut consumer = client.consume("later", 64);
-        let first = client.next(&mut consumer);
-        assert!(has_passed(sent, 0x50f));
-        assert_eq!(filling(&first), BACKLOG);
-        assert!(
-            client.read(consumer, BACKLOG - 1, filling).into_iter().eq(BACKLOG + 1..2 * BACKLOG)
-        );
+        assert_eq!(filling(&client.next(&mut consumer)), 0);
+        assert!(has_passed(sent, 0x80f));
+        assert!(client.read(consumer, BACKLOG - 1, filling).into_iter().eq(1..BACKLOG));
         assert_eq!(client.count("later"), Some(0));
     });
 }
