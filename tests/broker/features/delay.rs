@@ -32,6 +32,26 @@ fn message_waits_its_delay_and_comes_with_it_negated() {
 }
 
 #[test]
+fn messages_come_in_the_order_in_which_they_are_due() {
+    const COUNT: usize = 100;
+    let broker = Broker::start();
+    let client = broker.client();
+    declare(&client, "direct");
+    let mut random = fastrand::Rng::with_seed(7);
+    // A delay starts at some moment between the publish and its confirm.
+    let due: [Range<Instant>; COUNT] = std::array::from_fn(|index| {
+        let (delay_ms, sent) = (random.u64(1..1500), Instant::now());
+        send(&client, &index.to_string(), number(delay_ms as i64));
+        sent + Duration::from_millis(delay_ms)..Instant::now() + Duration::from_millis(delay_ms + 1)
+    });
+    let order: Vec<usize> =
+        client.read(client.consume("later", 0), COUNT as u32, |it| text(it).parse().unwrap());
+    for (place, &index) in order.iter().enumerate() {
+        assert!(order[..place].iter().all(|&earlier| due[earlier].start <= due[index].end));
+    }
+}
+
+#[test]
 fn message_without_a_positive_delay_is_routed_at_once() {
     let broker = Broker::start();
     let client = broker.client();
