@@ -60,7 +60,7 @@ async fn page(call: &Call, queue: QueueAddr) -> Outcome {
             exchange: message.exchange(),
             routing_key: message.routing_key(),
             redelivered: item.redelivered,
-            message_count: page.total.saturating_sub(passed),
+            message_count: page.total.saturating_sub(offset).saturating_sub(passed),
             properties: message.properties(),
             body: message.body(),
         };

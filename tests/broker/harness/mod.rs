@@ -14,6 +14,7 @@ use std::time::{Duration, Instant};
 
 use futures_lite::FutureExt;
 
+pub use self::api::Api;
 pub use self::client::{Client, arguments, persistent, text, transient};
 pub use self::numbered::{Feed, number_of};
 pub use self::process::{Broker, Exit, leveret, run, snapshot};
