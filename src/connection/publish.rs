@@ -151,6 +151,10 @@ impl Channel {
         }
         let (frame_max, message_max_bytes) =
             (link.session.frame_max, cx.settings.message_max_bytes);
+        // Settlements that came first go first. Those between publishes may wait for the runs.
+        if cx.sorter.is_empty() {
+            self.send_settlements(cx);
+        }
         // A message that is like the last one passes the same checks and goes the same way.
         let mut last: Option<(&[u8], GroupId)> = None;
         loop {
