@@ -169,12 +169,6 @@ impl Cache {
         }
     }
 
-    pub(super) fn evict_saved(&mut self) {
-        if self.weight(Backing::Saved) > 0 {
-            self.remove_if(0..u64::MAX, |chunk| chunk.backing == Backing::Saved);
-        }
-    }
-
     pub(super) fn set_backing(&mut self, seqs: Range<u64>, backing: Backing) {
         let later = self.chunks.range_mut(seqs.start + 1..).map(|(_, chunk)| chunk);
         for chunk in later.take_while(|chunk| chunk.seq < seqs.end) {

@@ -49,16 +49,15 @@ pub(super) struct Checkpoint {
     barriers_done: u32,
     /// Whether one has been completed since the start.
     pub has_completed: bool,
+    /// Whether this journal has said that earlier epochs are retired. Each checkpoint says it
+    /// again, as a power loss can bring some of their files back.
+    pub has_retired_epochs: bool,
 }
 
 impl Checkpoint {
     /// The barrier that will sync a write that has just completed.
     pub(super) fn next_barrier(&self) -> u32 {
         self.barriers_begun + 1
-    }
-
-    pub(super) fn has_work(&self) -> bool {
-        matches!(self.stage, Stage::Visiting)
     }
 
     pub(super) fn is_running(&self) -> bool {
@@ -102,22 +101,32 @@ impl Store {
         checkpoint.stage = Stage::Visiting;
     }
 
-    pub(super) fn advance_checkpoint(&mut self) {
+    /// Whether [`Store::advance_checkpoint`] has something to do.
+    pub(super) fn can_advance_checkpoint(&self) -> bool {
         match self.checkpoint.stage {
             Stage::Idle => {
                 let limit_bytes = self.budget.journal_bytes + 2 * self.checkpoint.cost_bytes();
-                if self.journal.file_bytes() > limit_bytes && !self.closed {
-                    self.begin_checkpoint(true);
-                }
+                self.journal.file_bytes() > limit_bytes && !self.closed
             }
+            Stage::Visiting => true,
+            Stage::Spilling => !self.awaits_spill(),
+            Stage::Syncing | Stage::Refused => false,
+            Stage::Ending(ticket) => self.journal.is_stored(ticket),
+        }
+    }
+
+    pub(super) fn advance_checkpoint(&mut self) {
+        match self.checkpoint.stage {
+            _ if !self.can_advance_checkpoint() => {}
+            Stage::Idle => self.begin_checkpoint(true),
             Stage::Visiting => self.visit_some(),
             Stage::Spilling => self.begin_barrier_once_spilled(),
-            Stage::Ending(ticket) if self.journal.is_stored(ticket) => {
+            Stage::Syncing | Stage::Refused => {}
+            Stage::Ending(_) => {
                 self.dead.extend(self.checkpoint.retiring.take());
                 self.checkpoint.stage = Stage::Idle;
                 self.checkpoint.has_completed = true;
             }
-            _ => {}
         }
     }
 
@@ -177,16 +186,26 @@ impl Store {
             self.journal.append(&record, &[]);
         }
         self.checkpoint.state_bytes += self.journal.file_bytes() - before;
+        if self.checkpoint.has_retired_epochs {
+            self.journal.append(&Record::EpochsRetired, &[]);
+        }
         self.journal.append(&Record::Checkpointed, &[]);
         self.checkpoint.stage = Stage::Ending(self.journal.hurry());
     }
 
+    /// Whether the first deferred log still has older messages on their way to a segment.
+    fn awaits_spill(&self) -> bool {
+        self.checkpoint.deferred.front().is_some_and(|&(key, fresh_from)| {
+            self.logs.get(&key).is_some_and(|log| {
+                (log.spill_below.is_some() || log.cache.weight(Backing::Writing) > 0)
+                    && not_in_segments(log, fresh_from.unwrap_or(0)).next().is_some()
+            })
+        })
+    }
+
     fn begin_barrier_once_spilled(&mut self) {
-        while let Some(&(key, fresh_from)) = self.checkpoint.deferred.front() {
-            if let Some(log) = self.logs.get(&key)
-                && (log.spill_below.is_some() || log.cache.weight(Backing::Writing) > 0)
-                && not_in_segments(log, fresh_from.unwrap_or(0)).next().is_some()
-            {
+        while !self.checkpoint.deferred.is_empty() {
+            if self.awaits_spill() {
                 return;
             }
             self.checkpoint.pending.extend(self.checkpoint.deferred.pop_front());

@@ -50,6 +50,9 @@ impl Store {
             let mut extents = log.shelf.after_mut(seq).peekable();
             let first = extents.peek().filter(|extent| extent.seqs.start <= seq);
             if !first.expect("a live message is in memory or in a segment").loading {
+                if log.missed.replace(seq) == Some(seq) {
+                    log.spared = Some(seq);
+                }
                 for extent in extents.take(if is_short { 1 } else { READ_AHEAD_EXTENTS }) {
                     start_load(key, extent, &mut self.jobs);
                 }
@@ -102,12 +105,12 @@ impl Store {
             return;
         }
         if log.cache.weight(Backing::Saved) > KEPT_EXTENTS * self.budget.extent_bytes {
-            log.cache.evict_saved();
+            log.evict_saved();
         }
         let lease = self.meter.lease(read.bytes as usize);
         for (Place { seq, stamp, .. }, run) in runs {
             let chunk = Chunk::new(seq, run, stamp, Backing::Saved, lease.clone());
-            if live.overlaps(chunk.seqs()) && log.cache.holding(seq).is_none() {
+            if log.live().overlaps(chunk.seqs()) && log.cache.holding(seq).is_none() {
                 log.cache.insert(chunk);
             }
         }

@@ -21,6 +21,11 @@ pub struct Log {
     pub(super) spill_below: Option<u64>,
     /// Whether it has been appended to or read since the last survey.
     pub(super) active: bool,
+    /// The message for which a read was last begun.
+    pub(super) missed: Option<u64>,
+    /// A message that had to be read twice running, and stays until the next survey. Its queue may
+    /// need more to go on, such as the head of another lane, and would otherwise read for ever.
+    pub(super) spared: Option<u64>,
     pub(super) damage: Option<Box<Damage>>,
 }
 
@@ -57,6 +62,15 @@ impl Log {
 
     pub(super) fn cached_bytes(&self) -> usize {
         self.cache.weight(Backing::Unsaved) + self.cache.weight(Backing::Saved)
+    }
+
+    pub(super) fn evict_saved(&mut self) {
+        if self.cache.weight(Backing::Saved) > 0 {
+            self.cache.remove_if(0..u64::MAX, |chunk| {
+                chunk.backing == Backing::Saved
+                    && self.spared.is_none_or(|seq| !chunk.seqs().contains(&seq))
+            });
+        }
     }
 
     /// The first span that ends after `seq`. It takes no read.

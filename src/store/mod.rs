@@ -263,6 +263,7 @@ impl Store {
         if !self.closed {
             self.journal.append(&Record::EpochsRetired, &[]);
             self.dead.append(&mut self.inherited);
+            self.checkpoint.has_retired_epochs = true;
         }
     }
 
@@ -301,7 +302,7 @@ impl Store {
     pub fn deadline_ms(&self) -> Option<u64> {
         let relief_ms =
             (self.is_memory_full() && self.spills.is_idle()).then_some(self.spills.relief_ms);
-        let checkpoint_ms = self.checkpoint.has_work().then_some(0);
+        let checkpoint_ms = self.can_advance_checkpoint().then_some(0);
         [self.journal.due_ms(), relief_ms, checkpoint_ms].into_iter().flatten().min()
     }
 

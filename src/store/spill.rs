@@ -63,7 +63,7 @@ impl Store {
         let mut excess_bytes = held_bytes - self.budget.cache_bytes * 3 / 4;
         for (&key, log) in logs {
             excess_bytes = excess_bytes.saturating_sub(log.cached_bytes());
-            log.cache.evict_saved();
+            log.evict_saved();
             self.spills.request(key, log);
             if excess_bytes == 0 {
                 break;

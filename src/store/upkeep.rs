@@ -38,9 +38,10 @@ impl Store {
         let may_compact = self.compaction.waiting.is_empty();
         let mut unsaved_bytes = 0;
         for (&key, log) in &mut self.logs {
+            log.spared = None;
             if !std::mem::take(&mut log.active) && log.cached_bytes() > IDLE_EXTENTS * extent_bytes
             {
-                log.cache.evict_saved();
+                log.evict_saved();
                 self.spills.request(key, log);
             }
             if may_compact && !log.shelf.is_empty() {
