@@ -75,6 +75,8 @@ pub(super) struct Consumers {
     single_active: Option<Box<SingleActive>>,
     /// Those who have asked their channel's leave, and whose answer is on its way.
     pub asking: IdSet<ConsumerAddr>,
+    /// When the first of those asked.
+    pub asking_since_ms: u64,
     pub exclusive: bool,
     next_serial: u64,
     /// How many have left since the lines were last cleared of them.
@@ -90,6 +92,7 @@ impl Consumers {
             lines: Vec::new(),
             single_active: single_active.then(|| SingleActive::new(preempts).into()),
             asking: IdSet::default(),
+            asking_since_ms: 0,
             exclusive: false,
             next_serial: 0,
             departures: 0,

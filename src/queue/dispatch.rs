@@ -18,7 +18,7 @@ impl Queue {
         {
             let consumer = self.consumers.get(addr);
             if consumer.asks_leave(addr, self.lanes.ready_count(), cx) {
-                self.consumers.asking.insert(addr);
+                self.note_asking(addr, cx.now_ms);
             } else {
                 let (no_ack, window_bytes) = (consumer.no_ack, consumer.window_bytes as usize);
                 let holder = (!no_ack).then_some(addr.channel);
@@ -59,6 +59,7 @@ impl Queue {
             if has_just_come
                 || expires_ms.is_none_or(|at_ms| at_ms > cx.now_ms)
                 || self.spares(chunk.stamp, cx.now_ms)
+                    && expires_ms >= Some(self.consumers.asking_since_ms)
             {
                 return Ok(Some(head));
             }

@@ -24,6 +24,14 @@ impl Consumer {
 }
 
 impl Queue {
+    /// What had expired before anybody asked is not spared.
+    pub(super) fn note_asking(&mut self, addr: ConsumerAddr, now_ms: u64) {
+        if self.consumers.asking.is_empty() {
+            self.consumers.asking_since_ms = now_ms;
+        }
+        self.consumers.asking.insert(addr);
+    }
+
     pub(super) fn spend_grant(&mut self, addr: ConsumerAddr, count: u32, cx: &mut Context) {
         self.consumers.update(addr, |it| it.grant(count));
         self.advance(cx);

@@ -71,7 +71,11 @@ impl Queue {
     fn length(&self, cx: &Context) -> u64 {
         match self.def.kind {
             QueueKind::Stream => self.stream_length(cx.store),
-            _ => self.lanes.ready_count(),
+            // What is over the limit is as good as dropped, though that may wait for a read.
+            _ => {
+                let excess = self.excess().map_or(0, |(count, _)| count.max(0) as u64);
+                self.lanes.ready_count().saturating_sub(excess)
+            }
         }
     }
 

@@ -32,7 +32,13 @@ impl Queue {
         }
         match outcome {
             Outcome::Ack => lane.settle(stretch, cx.store),
-            Outcome::Discard => self.kill(stretch, Reason::Rejected, cx),
+            Outcome::Discard => {
+                // A dead letter that has not left by a stop is ready again after it.
+                if self.settings().dead_lettering.is_some() {
+                    self.flag(stretch.clone(), cx);
+                }
+                self.kill(stretch, Reason::Rejected, cx);
+            }
             Outcome::Requeue { failed } => self.requeue(stretch, failed, cx),
         }
     }
@@ -54,9 +60,13 @@ impl Queue {
         }
     }
 
-    /// Flags messages as redelivered and makes them ready, without counting against them.
+    /// Flags messages as redelivered, without counting against them.
+    fn flag(&mut self, stretch: Stretch, cx: &mut Context) {
+        self.update_attempts(stretch, cx, |_, _, attempts, _| attempts);
+    }
+
     fn restore(&mut self, stretch: Stretch, cx: &mut Context) {
-        self.update_attempts(stretch.clone(), cx, |_, _, attempts, _| attempts);
+        self.flag(stretch.clone(), cx);
         self.lanes.get(stretch.lane).make_ready(stretch);
     }
 
