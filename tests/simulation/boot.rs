@@ -1,0 +1,71 @@
+//! How the broker's parts are made and introduced to each other, as `runtime::serve` does it.
+
+use std::net::{Ipv4Addr, SocketAddr};
+
+use leveret::catalog::{Catalog, Defaults};
+use leveret::config::Settings;
+use leveret::connection::{Gauges, Peer};
+use leveret::ids::{ConnectionAddr, ShardId, Version};
+use leveret::letter::{Letter, Mail, ToCatalog, ToShard};
+use leveret::shard::{Shard, Start};
+use leveret::store::{RecoveryError, recover};
+
+use crate::disk::Disk;
+use crate::sim::Sim;
+
+pub const LOGIN: &[u8] = b"\0guest\0guest";
+
+pub fn settings(sim: &Sim) -> Settings {
+    Settings {
+        shards: sim.shards.get() as u16,
+        memory_limit_bytes: sim.shards.get() * sim.plan.shard_memory_bytes,
+        disk_floor_bytes: sim.plan.disk_floor_bytes,
+        ..Settings::default()
+    }
+}
+
+pub fn start(sim: &Sim, disk: &mut Disk) -> Result<(Catalog, Vec<Shard>), RecoveryError> {
+    let settings = settings(sim);
+    let (catalog, topology) = Catalog::open(disk, settings.shards, &Defaults::default())?;
+    let recovered = recover(disk, settings.shards, |queue| catalog.fate(queue))?;
+    let shards = (0..).zip(recovered).map(|(id, recovered)| {
+        Shard::new(Start {
+            id: ShardId(id),
+            settings: settings.clone(),
+            topology: &topology,
+            recovered,
+            seed: std::array::from_fn(|_| sim.number(0..=255) as u8),
+            now_ms: sim.clock_ms(),
+        })
+    });
+    Ok((catalog, shards.collect()))
+}
+
+pub fn accept(shard: &mut Shard) -> ConnectionAddr {
+    let address = SocketAddr::from((Ipv4Addr::LOCALHOST, 5672));
+    shard.accept(Peer::plain(address, address))
+}
+
+pub fn run_catalog(
+    catalog: &mut Catalog,
+    letters: Vec<ToCatalog>,
+    disk: &mut Disk,
+    send: impl FnMut(ShardId, Mail),
+) {
+    catalog.handle(letters, disk, send);
+}
+
+pub fn stop_mail() -> Mail {
+    Mail::Letters { version: Version(0), letters: vec![Letter::Shard(ToShard::Stop)] }
+}
+
+pub fn count_letters(mail: &Mail) -> usize {
+    if let Mail::Letters { letters, .. } = mail { letters.len() } else { 0 }
+}
+
+/// What a shard still holds, unless that is nothing.
+pub fn residue(shard: &Shard) -> Option<String> {
+    let (gauges, cached_bytes) = (shard.gauges(), shard.cached_bytes());
+    (*gauges != Gauges::default() || cached_bytes > 0)
+        .then(|| format!("{gauges:?} and {cached_bytes} cached bytes"))
+}

@@ -1,0 +1,240 @@
+//! The races between the topology and the traffic, each on queues outside the plan.
+
+use std::rc::Rc;
+
+use leveret::amqp::Table;
+use leveret::amqp::method::*;
+
+use super::{Done, excuse, queue_exists, unless};
+use crate::channel::{Channel, Envelope, Mode};
+use crate::history::{Message, Subscription};
+use crate::link::{Ended, Link};
+use crate::sim::{MS, Sim};
+
+/// Names that all racers fight over, each bound to `amq.direct` under itself.
+const CONTESTED: [&str; 2] = ["contested-0", "contested-1"];
+const REPLY_TO: &str = "amq.rabbitmq.reply-to";
+
+pub async fn race(sim: Rc<Sim>) -> Done {
+    for _ in 0..sim.scale(8) {
+        let name = format!("race-{}", sim.serial());
+        sim.history.borrow_mut().leftovers.push(name.clone());
+        let outcome = match sim.number(0..=7) {
+            _ if !sim.is_busy.get() => break,
+            0 => publish_during_creation(&sim, &name).await,
+            1 => cancel_last_consumer(&sim, &name).await,
+            2 => end_with_exclusive_queue(&sim, &name).await,
+            3 => reply_directly(&sim, &name).await,
+            _ => contest(&sim).await,
+        };
+        excuse(&sim, outcome);
+    }
+    Ok(())
+}
+
+fn publish(sim: &Sim, channel: &mut Channel, envelope: Envelope) -> usize {
+    let persistent = sim.percent(50);
+    channel.publish(
+        envelope,
+        Message { is_stray: true, mandatory: true, persistent, ..Default::default() },
+    )
+}
+
+/// Whether `amq.direct` has a binding for the key.
+async fn is_routed(sim: &Sim, channel: &mut Channel, key: &str) -> Result<bool, Ended> {
+    let id = publish(
+        sim,
+        channel,
+        Envelope { exchange: "amq.direct", key: key.as_bytes(), ..Default::default() },
+    );
+    channel.await_confirms().await?;
+    Ok(!sim.history.borrow().messages[id].was_returned)
+}
+
+fn bind(name: &str) -> QueueBind<'_> {
+    let name = name.as_bytes();
+    QueueBind { queue: name, exchange: b"amq.direct", routing_key: name, ..Default::default() }
+}
+
+fn delete(name: &str) -> QueueDelete<'_> {
+    QueueDelete { queue: name.as_bytes(), ..Default::default() }
+}
+
+/// A publish that is not returned is in the queue, however new that is.
+async fn publish_during_creation(sim: &Rc<Sim>, name: &str) -> Done {
+    let (mut maker, mut publisher) = (Channel::alone(sim).await?, Channel::alone(sim).await?);
+    maker.send(&QueueDeclare { queue: name.as_bytes(), no_wait: true, ..Default::default() });
+    maker.send(&bind(name));
+    let mut ids = Vec::new();
+    for _ in 0..12 {
+        ids.push(publish(
+            sim,
+            &mut publisher,
+            Envelope { key: name.as_bytes(), ..Default::default() },
+        ));
+        sim.sleep(sim.latency()).await;
+    }
+    maker.reply().await?;
+    assert!(is_routed(sim, &mut publisher, name).await?, "a binding is missing after bind-ok");
+    ids.retain(|&id| !sim.history.borrow().messages[id].was_returned);
+    for id in ids {
+        let received = maker.get(name, Subscription::default()).await?;
+        assert_eq!(received.map(|it| it.message), Some(id), "a publish overtook its queue");
+    }
+    maker.call(&delete(name)).await?;
+    assert!(!is_routed(sim, &mut publisher, name).await?, "a binding has outlived its queue");
+    Ok(())
+}
+
+async fn cancel_last_consumer(sim: &Rc<Sim>, name: &str) -> Done {
+    let (mut consumer, mut other) = (Channel::alone(sim).await?, Channel::alone(sim).await?);
+    let (queue, durable) = (name.as_bytes(), sim.percent(50));
+    consumer
+        .call(&QueueDeclare { queue, durable, auto_delete: true, ..Default::default() })
+        .await?;
+    consumer.call(&bind(name)).await?;
+    let subscription = consumer.consume(name, Subscription::default(), Table::default()).await?;
+    for _ in 0..8 {
+        let envelope = Envelope { key: queue, ..Default::default() };
+        other.publish(envelope, Message { is_stray: true, ..Default::default() });
+    }
+    consumer.cancel(subscription).await?;
+    let (exists, is_routed) =
+        (queue_exists(&other.link, name).await?, is_routed(sim, &mut other, name).await?);
+    assert!(
+        !exists && !is_routed || !sim.is_busy.get(),
+        "{name} is there after its last cancel-ok"
+    );
+    Ok(())
+}
+
+async fn end_with_exclusive_queue(sim: &Rc<Sim>, name: &str) -> Done {
+    let (mut owner, mut other) = (Channel::alone(sim).await?, Channel::alone(sim).await?);
+    let (queue, durable) = (name.as_bytes(), sim.percent(50));
+    sim.history.borrow_mut().orphans.push(name.into());
+    owner.send(&QueueDeclare {
+        queue,
+        durable,
+        exclusive: true,
+        no_wait: true,
+        ..Default::default()
+    });
+    owner.send(&bind(name));
+    if sim.percent(50) {
+        sim.sleep(sim.latency()).await;
+        return Ok(());
+    }
+    owner.reply().await?;
+    assert_eq!(unless(405, queue_exists(&other.link, name).await)?, None, "{name} is not locked");
+    assert!(is_routed(sim, &mut other, name).await?, "a binding is missing after bind-ok");
+    owner.link.close().await?;
+    assert!(!queue_exists(&other.link, name).await?, "{name} is there after close-ok");
+    assert!(!is_routed(sim, &mut other, name).await?, "a binding has outlived its queue");
+    Ok(())
+}
+
+async fn reply_directly(sim: &Rc<Sim>, name: &str) -> Done {
+    let (mut asker, mut server) = (Channel::alone(sim).await?, Channel::alone(sim).await?);
+    server
+        .call(&QueueDeclare { queue: name.as_bytes(), exclusive: true, ..Default::default() })
+        .await?;
+    let no_ack = || Subscription { no_ack: true, ..Default::default() };
+    server.consume(name, no_ack(), Table::default()).await?;
+    asker.consume(REPLY_TO, no_ack(), Table::default()).await?;
+    let request = Envelope {
+        key: name.as_bytes(),
+        reply_to: Some(REPLY_TO.as_bytes()),
+        ..Default::default()
+    };
+    publish(sim, &mut asker, request);
+    let mut replies = Vec::new();
+    while server.taken.is_empty() {
+        server.listen(Some(100 * MS), |it| !it.taken.is_empty()).await?;
+        asker.call(&ChannelFlow { active: true }).await?;
+    }
+    let address = server.taken[0].reply_to.clone().expect("a request has an address");
+    let reply = Envelope { key: &address, ..Default::default() };
+    (0..3).for_each(|_| replies.push(publish(sim, &mut server, reply)));
+    while asker.taken.len() < replies.len() {
+        asker.listen(Some(100 * MS), |it| it.taken.len() == replies.len()).await?;
+        server.call(&ChannelFlow { active: true }).await?;
+    }
+    assert_eq!(asker.taken.iter().map(|it| it.message).collect::<Vec<_>>(), replies);
+
+    // The next channel of that number must not get the last one's replies.
+    let link = asker.link.clone();
+    asker.close().await?;
+    let mut heir = Channel::open(&link, Mode::Plain).await?;
+    heir.consume(REPLY_TO, no_ack(), Table::default()).await?;
+    publish(sim, &mut server, reply);
+    server.await_confirms().await?;
+    heir.listen(Some(10 * MS), |_| false).await?;
+    assert!(heir.taken.is_empty(), "a reply reached a later channel");
+    Ok(())
+}
+
+/// A declare succeeds whatever is happening to its queue. All else may find it gone.
+async fn contest(sim: &Rc<Sim>) -> Done {
+    let link = Link::shared(sim).await?;
+    for _ in 0..sim.scale(10) {
+        let (mut channel, index) = (Channel::open(&link, Mode::Confirms).await?, sim.index(0..2));
+        let name = CONTESTED[index];
+        let (queue, durable) = (name.as_bytes(), index == 0);
+        channel
+            .call(&QueueDeclare { queue, durable, auto_delete: true, ..Default::default() })
+            .await?;
+        let used = async {
+            for _ in 0..sim.scale(4) {
+                match sim.number(0..=5) {
+                    0 => _ = channel.call(&bind(name)).await?,
+                    1 => _ = channel.call(&delete(name)).await?,
+                    2 => _ = channel.get(name, Subscription::default()).await?,
+                    3 => {
+                        _ = publish(
+                            sim,
+                            &mut channel,
+                            Envelope { key: queue, ..Default::default() },
+                        )
+                    }
+                    _ => {
+                        _ = channel.consume(name, Subscription::default(), Table::default()).await?
+                    }
+                }
+            }
+            channel.await_confirms().await?;
+            channel.close().await
+        };
+        unless(404, used.await)?;
+    }
+    Ok(())
+}
+
+/// Once all is quiet: shards agree, and no queue or binding has outlived what it depended on.
+pub async fn inspect(sim: Rc<Sim>) -> Done {
+    let mut views = Vec::new();
+    for shard in [0, sim.index(0..sim.shards.get()), sim.shards.get() - 1] {
+        let link = Link::open(&sim, shard).await?;
+        let (mut channel, mut view) = (Channel::open(&link, Mode::Confirms).await?, Vec::new());
+        let orphans = sim.history.borrow().orphans.clone();
+        for name in orphans.iter().map(String::as_str).chain(CONTESTED) {
+            let (exists, is_routed) =
+                (queue_exists(&link, name).await?, is_routed(&sim, &mut channel, name).await?);
+            assert!(!exists || CONTESTED.contains(&name), "{name} has outlived its connection");
+            assert!(exists || !is_routed, "a binding has outlived {name}");
+            view.push((exists, is_routed));
+        }
+        views.push(view);
+    }
+    assert!(views.iter().all(|view| *view == views[0]), "the shards disagree: {views:?}");
+    Ok(())
+}
+
+/// Deletes what races have left.
+pub async fn clear_up(sim: Rc<Sim>) -> Done {
+    let (mut channel, names) =
+        (Channel::alone(&sim).await?, sim.history.borrow().leftovers.clone());
+    for name in names.iter().map(String::as_str).chain(CONTESTED) {
+        channel.call(&delete(name)).await?;
+    }
+    channel.close().await
+}

@@ -1,0 +1,222 @@
+//! A disk with a page cache, which keeps through a power loss only what it has promised to.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::ops::Range;
+use std::rc::Rc;
+
+use bytes::Bytes;
+use leveret::catalog::{Storage, Write};
+use leveret::store::{FileKind, FileName, Folder, Step};
+
+use crate::sim::{Sim, trace};
+
+const ROOMY_BYTES: u64 = 1 << 40;
+
+#[derive(Default)]
+struct File {
+    /// As a read finds it.
+    bytes: Vec<u8>,
+    synced_bytes: usize,
+    /// The writes since the last sync.
+    dirty: Vec<Range<usize>>,
+    /// Where the last synced write begins. Damage to that write looks like a torn tail.
+    tail: usize,
+    /// Whether its entry in the folder has been synced.
+    is_listed: bool,
+}
+
+impl File {
+    /// Each unsynced sector, and the length, reach the disk or not, in no order.
+    fn lose_unsynced(&mut self, sim: &Sim) {
+        let (sector_bytes, lost_percent) = (sim.pick(&[16, 512, 4096]), sim.pick(&[0, 5, 50, 100]));
+        for written in self.dirty.drain(..) {
+            for sector in self.bytes[written].chunks_mut(sector_bytes) {
+                if sim.percent(lost_percent) {
+                    sector.fill(0);
+                }
+            }
+        }
+        let any = sim.index(self.synced_bytes..self.bytes.len() + 1);
+        self.bytes.truncate(sim.pick(&[self.synced_bytes, any, self.bytes.len()]));
+        self.synced_bytes = self.bytes.len();
+    }
+
+    fn sync(&mut self) {
+        self.tail = self.dirty.last().map_or(self.tail, |last| last.start);
+        self.dirty.clear();
+        self.synced_bytes = self.bytes.len();
+    }
+}
+
+pub struct Disk {
+    sim: Rc<Sim>,
+    files: BTreeMap<FileName, File>,
+    /// Removed since the folder was last synced.
+    removed: BTreeMap<FileName, File>,
+    catalog: BTreeMap<Vec<u8>, Vec<u8>>,
+    capacity_bytes: u64,
+    /// How many more changes recovery makes before it crashes.
+    pub recovery_steps: Option<u64>,
+}
+
+impl Disk {
+    pub fn new(sim: Rc<Sim>) -> Self {
+        let (files, removed, catalog) = Default::default();
+        Self { sim, files, removed, catalog, capacity_bytes: ROOMY_BYTES, recovery_steps: None }
+    }
+
+    pub fn bytes_of(&self, kind: FileKind) -> u64 {
+        let files = self.files.iter().filter(|(name, _)| name.kind == kind);
+        files.map(|(_, file)| file.bytes.len() as u64).sum()
+    }
+
+    fn used_bytes(&self) -> u64 {
+        self.files.values().map(|file| file.bytes.len() as u64).sum()
+    }
+
+    pub fn free_bytes(&self) -> u64 {
+        match self.capacity_bytes {
+            ROOMY_BYTES => ROOMY_BYTES,
+            capacity_bytes => capacity_bytes.saturating_sub(self.used_bytes()),
+        }
+    }
+
+    /// Another program takes all but this much, or with `None` gives it back.
+    pub fn leave_free(&mut self, bytes: Option<u64>) {
+        self.capacity_bytes = bytes.map_or(ROOMY_BYTES, |bytes| self.used_bytes() + bytes);
+    }
+
+    pub fn take(&mut self, step: &Step) -> io::Result<Bytes> {
+        match *step {
+            Step::Write { file, offset, ref bytes } => self.write(file, offset as usize, bytes)?,
+            Step::Sync(file) => self.file(file)?.sync(),
+            Step::SyncFolder => {
+                self.removed.clear();
+                self.files.values_mut().for_each(|file| file.is_listed = true);
+            }
+            Step::Remove(name) => {
+                self.removed.extend(self.files.remove(&name).map(|file| (name, file)));
+            }
+            Step::Read { file, offset, bytes } => {
+                let rest = self.file(file)?.bytes.get(offset as usize..).unwrap_or_default();
+                return Ok(Bytes::copy_from_slice(&rest[..bytes.min(rest.len())]));
+            }
+        }
+        Ok(Bytes::new())
+    }
+
+    fn file(&mut self, name: FileName) -> io::Result<&mut File> {
+        self.files.get_mut(&name).ok_or(io::ErrorKind::NotFound.into())
+    }
+
+    /// On a disk that fills, a write succeeds in part before it fails.
+    fn write(&mut self, name: FileName, offset: usize, bytes: &[u8]) -> io::Result<()> {
+        let free_bytes = self.free_bytes() as usize;
+        let file = self.files.entry(name).or_default();
+        let end = (offset + bytes.len()).min(file.bytes.len() + free_bytes);
+        if end > offset {
+            file.bytes.resize(end.max(file.bytes.len()), 0);
+            file.bytes[offset..end].copy_from_slice(&bytes[..end - offset]);
+            file.dirty.push(offset..end);
+        }
+        if end < offset + bytes.len() { Err(io::ErrorKind::StorageFull.into()) } else { Ok(()) }
+    }
+
+    /// The process dies during a step. Of a write, some may have been done.
+    pub fn interrupt(&mut self, step: &Step) {
+        if let Step::Write { file, offset, bytes } = step {
+            _ = self.write(*file, *offset as usize, &bytes[..self.sim.index(0..bytes.len() + 1)]);
+        }
+    }
+
+    /// The kernel gives up the pages that it could not write.
+    pub fn fail_sync(&mut self, name: FileName) {
+        self.files.entry(name).and_modify(|file| file.lose_unsynced(&self.sim));
+    }
+
+    pub fn lose_power(&mut self) {
+        let sim = &self.sim;
+        trace!(sim, "the power fails");
+        self.files
+            .extend(std::mem::take(&mut self.removed).into_iter().filter(|_| sim.percent(50)));
+        self.files
+            .retain(|_, file| std::mem::replace(&mut file.is_listed, true) || sim.percent(50));
+        self.files.values_mut().for_each(|file| file.lose_unsynced(sim));
+    }
+
+    /// Flips a bit of what is synced, and says where.
+    pub fn flip_bit(&mut self) -> Option<(FileName, u64)> {
+        let kind = self.sim.pick(&[FileKind::Journal, FileKind::Segment, FileKind::Segment]);
+        let extent = |file: &File| match kind {
+            FileKind::Journal => file.tail.min(file.synced_bytes),
+            FileKind::Segment => file.synced_bytes,
+        };
+        let files = self.files.iter_mut().filter(|it| it.0.kind == kind && extent(it.1) > 0);
+        let mut files: Vec<_> = files.collect();
+        let index = self.sim.index(0..files.len().max(1));
+        let (name, file) = files.get_mut(index)?;
+        let offset = self.sim.index(0..extent(file));
+        file.bytes[offset] ^= 1 << self.sim.number(0..=7);
+        Some((**name, offset as u64))
+    }
+
+    fn recovery_step(&mut self) -> io::Result<()> {
+        match &mut self.recovery_steps {
+            Some(0) => return Err(io::ErrorKind::Interrupted.into()),
+            Some(left) => *left -= 1,
+            None => {}
+        }
+        Ok(())
+    }
+}
+
+impl Folder for Disk {
+    fn list(&mut self) -> io::Result<Vec<(FileName, u64)>> {
+        let files: Vec<_> = self.files.iter().map(|it| (*it.0, it.1.bytes.len() as u64)).collect();
+        files.iter().for_each(|(name, bytes)| trace!(self.sim, "found {name} of {bytes} bytes"));
+        Ok(files)
+    }
+
+    fn read(&mut self, file: FileName) -> io::Result<Bytes> {
+        self.take(&Step::Read { file, offset: 0, bytes: usize::MAX })
+    }
+
+    fn set_length(&mut self, name: FileName, bytes: u64) -> io::Result<()> {
+        self.recovery_step()?;
+        let file = self.files.entry(name).or_default();
+        file.bytes.resize(bytes as usize, 0);
+        file.dirty.retain(|written| written.start < bytes as usize);
+        file.sync();
+        Ok(())
+    }
+
+    fn remove(&mut self, file: FileName) -> io::Result<()> {
+        self.recovery_step()?;
+        self.take(&Step::Remove(file)).map(drop)
+    }
+
+    fn sync(&mut self) -> io::Result<()> {
+        self.recovery_step()?;
+        self.take(&Step::SyncFolder).map(drop)
+    }
+}
+
+impl Storage for Disk {
+    fn scan(&mut self, mut visit: impl FnMut(&[u8], &[u8]) -> io::Result<()>) -> io::Result<()> {
+        self.catalog.iter().try_for_each(|(key, value)| visit(key, value))
+    }
+
+    fn commit(&mut self, writes: &[Write]) -> io::Result<()> {
+        if self.free_bytes() < 4096 && !self.catalog.is_empty() {
+            return Err(io::ErrorKind::StorageFull.into());
+        }
+        for Write { key, value } in writes {
+            match value {
+                Some(value) => self.catalog.insert(key.clone(), value.clone()),
+                None => self.catalog.remove(key),
+            };
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,234 @@
+//! A client's connection: the handshake, and sorting frames by channel.
+
+use std::cell::RefCell;
+use std::collections::{BTreeMap, VecDeque};
+use std::future::poll_fn;
+use std::rc::Rc;
+use std::task::Poll;
+
+use leveret::amqp::frame::{self, ContentHeader, Frame};
+use leveret::amqp::method::*;
+use leveret::amqp::{LongStr, PROTOCOL_HEADER, TableBuf, Value};
+use xxhash_rust::xxh3::xxh3_64_with_seed;
+
+use crate::boot;
+use crate::pipe::Pipe;
+use crate::sim::{Event, Sim, trace};
+
+/// Why a channel is of no more use.
+#[derive(Debug)]
+pub enum Ended {
+    /// Its connection is over, for a cause that the run has given.
+    Lost,
+    Refused(u16, String),
+}
+
+/// A method, with its content if it has any.
+#[derive(Default)]
+pub struct Incoming {
+    payload: Vec<u8>,
+    pub properties: Vec<u8>,
+    pub body: Vec<u8>,
+    missing_bytes: usize,
+}
+
+impl Incoming {
+    pub fn method(&self) -> Method<'_> {
+        Method::decode(&self.payload).expect("the broker sends sound methods")
+    }
+}
+
+#[derive(Default)]
+struct Inbox {
+    whole: VecDeque<Incoming>,
+    partial: Option<Incoming>,
+}
+
+impl Inbox {
+    fn add(&mut self, frame: Frame) {
+        use Method::{BasicDeliver, BasicGetOk, BasicReturn};
+        let (incoming, is_whole) = match (frame.kind, self.partial.take()) {
+            (frame::METHOD, None) => {
+                let it = Incoming { payload: frame.payload.into(), ..Incoming::default() };
+                let has_content =
+                    matches!(it.method(), BasicDeliver(_) | BasicGetOk(_) | BasicReturn(_));
+                (it, !has_content)
+            }
+            (frame::HEADER, Some(mut it)) if it.properties.is_empty() => {
+                let header = ContentHeader::decode(frame.payload).expect("a sound header");
+                (it.properties, it.missing_bytes) =
+                    (header.properties.into(), header.body_bytes as usize);
+                (it, header.body_bytes == 0)
+            }
+            (frame::BODY, Some(mut it)) if frame.payload.len() <= it.missing_bytes => {
+                it.body.extend_from_slice(frame.payload);
+                it.missing_bytes -= frame.payload.len();
+                let is_whole = it.missing_bytes == 0;
+                (it, is_whole)
+            }
+            _ => panic!("a frame is out of place: {frame:?}"),
+        };
+        if is_whole { self.whole.push_back(incoming) } else { self.partial = Some(incoming) }
+    }
+}
+
+pub struct Link {
+    pub sim: Rc<Sim>,
+    pub frame_max: usize,
+    id: u64,
+    pipe: Rc<Pipe>,
+    unparsed: RefCell<Vec<u8>>,
+    /// By the numbers that are in use.
+    inboxes: RefCell<BTreeMap<u16, Inbox>>,
+}
+
+impl Link {
+    pub async fn to_any_shard(sim: &Rc<Sim>) -> Result<Rc<Self>, Ended> {
+        Self::open(sim, sim.index(0..sim.shards.get())).await
+    }
+
+    /// A connection that other clients may be using too.
+    pub async fn shared(sim: &Rc<Sim>) -> Result<Rc<Self>, Ended> {
+        let last = sim.links.borrow().last().and_then(|link| link.upgrade());
+        if let Some(link) = last.filter(|link| !link.is_over() && sim.percent(40)) {
+            return Ok(link);
+        }
+        let link = Self::to_any_shard(sim).await?;
+        sim.links.borrow_mut().push(Rc::downgrade(&link));
+        Ok(link)
+    }
+
+    pub async fn open(sim: &Rc<Sim>, shard: usize) -> Result<Rc<Self>, Ended> {
+        let link = Rc::new(Self {
+            sim: sim.clone(),
+            frame_max: sim.pick(&[4096, 131_072]),
+            id: sim.serial(),
+            pipe: Pipe::connect(sim, shard),
+            unparsed: RefCell::default(),
+            inboxes: BTreeMap::from([(0, Inbox::default())]).into(),
+        });
+        trace!(sim, "link {} goes to shard {shard}", link.id);
+        link.send_bytes(PROTOCOL_HEADER);
+        link.next(0, None).await?;
+        let capabilities = TableBuf::default().with("consumer_cancel_notify", Value::Bool(true));
+        let properties =
+            TableBuf::default().with("capabilities", Value::Table(capabilities.as_table()));
+        let start = ConnectionStartOk {
+            client_properties: properties.as_table(),
+            mechanism: b"PLAIN",
+            response: LongStr(boot::LOGIN),
+            locale: b"en_US",
+        };
+        link.send(0, &start);
+        link.next(0, None).await?;
+        link.send(
+            0,
+            &ConnectionTuneOk { channel_max: 0, frame_max: link.frame_max as u32, heartbeat: 0 },
+        );
+        link.send(0, &ConnectionOpen { vhost: b"/" });
+        link.next(0, None).await?;
+        Ok(link)
+    }
+
+    /// The lowest free channel number, so that numbers are used again at once.
+    pub fn claim_number(&self) -> u16 {
+        let mut inboxes = self.inboxes.borrow_mut();
+        let number = (1..).find(|it| !inboxes.contains_key(it)).expect("some number is free");
+        inboxes.insert(number, Inbox::default());
+        number
+    }
+
+    pub fn free_number(&self, number: u16) {
+        let late =
+            self.inboxes.borrow_mut().remove(&number).and_then(|mut it| it.whole.pop_front());
+        assert_eq!(late.as_ref().map(Incoming::method), None, "it came after its channel's end");
+    }
+
+    pub fn send(&self, number: u16, method: &(impl Encode + std::fmt::Debug)) {
+        trace!(self.sim, "link {}/{number} > {method:?}", self.id);
+        let mut bytes = Vec::new();
+        method.encode(number, &mut bytes);
+        self.send_bytes(&bytes);
+    }
+
+    pub fn send_bytes(&self, bytes: &[u8]) {
+        self.pipe.send(&self.sim, bytes);
+    }
+
+    /// A channel's next method, or `None` if there is none by `deadline`.
+    pub async fn next(
+        &self,
+        number: u16,
+        deadline: Option<u64>,
+    ) -> Result<Option<Incoming>, Ended> {
+        let mut alarm = deadline;
+        poll_fn(|_| {
+            self.read();
+            let next =
+                self.inboxes.borrow_mut().get_mut(&number).and_then(|it| it.whole.pop_front());
+            if next.is_none() && self.is_over() {
+                return Poll::Ready(Err(Ended::Lost));
+            }
+            if next.is_some() || deadline.is_some_and(|at| at <= self.sim.now()) {
+                return Poll::Ready(Ok(next));
+            }
+            if let Some(at) = alarm.take() {
+                self.sim.schedule(at, Event::Task(self.sim.task.get()));
+            }
+            Poll::Pending
+        })
+        .await
+    }
+
+    fn is_over(&self) -> bool {
+        self.pipe.client_has_left.get() || self.pipe.broker_has_left.get()
+    }
+
+    fn read(&self) {
+        let (sim, mut unparsed, mut at) = (&self.sim, self.unparsed.borrow_mut(), 0);
+        self.pipe.receive(sim, &mut unparsed);
+        while let Some(frame) =
+            Frame::parse(&unparsed[at..], self.frame_max).expect("a sound frame")
+        {
+            at += frame.wire_bytes();
+            let method = (frame.kind == frame::METHOD).then(|| Method::decode(frame.payload));
+            if let Some(Ok(method)) = method {
+                trace!(sim, "link {}/{} < {method:?}", self.id, frame.channel);
+            }
+            if let Some(Ok(Method::ConnectionClose(close))) = method {
+                let is_expected = close.reply_code == 320
+                    || close.reply_code == 506 && sim.history.borrow().disk_was_full;
+                assert!(is_expected, "{}", String::from_utf8_lossy(close.reply_text));
+                self.send(0, &ConnectionCloseOk {});
+                self.pipe.leave(sim, false);
+                continue;
+            }
+            let mut inboxes = self.inboxes.borrow_mut();
+            let inbox = inboxes.get_mut(&frame.channel);
+            inbox.unwrap_or_else(|| panic!("a closed channel got {method:?}")).add(frame);
+        }
+        if at > 0 {
+            let digest = &mut sim.history.borrow_mut().digest;
+            *digest = xxh3_64_with_seed(&unparsed[..at], *digest ^ sim.now());
+            unparsed.drain(..at);
+        }
+    }
+
+    pub async fn close(&self) -> Result<(), Ended> {
+        self.send(0, &ConnectionClose { reply_code: 200, ..Default::default() });
+        self.next(0, None).await.map(drop)
+    }
+
+    pub fn reset(&self) {
+        trace!(self.sim, "link {} is reset", self.id);
+        self.pipe.leave(&self.sim, true);
+    }
+}
+
+impl Drop for Link {
+    fn drop(&mut self) {
+        if !std::thread::panicking() {
+            self.pipe.leave(&self.sim, false);
+        }
+    }
+}

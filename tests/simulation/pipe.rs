@@ -1,0 +1,131 @@
+//! A socket: it cuts bytes anywhere, fills up while its client does not read, and can be reset.
+
+use std::cell::{Cell, RefCell};
+use std::collections::VecDeque;
+use std::io::{self, IoSlice, Read};
+use std::rc::Rc;
+
+use leveret::ids::ConnectionAddr;
+
+use crate::sim::{BrokerEvent, Event, Sim};
+
+#[derive(Default)]
+pub struct Pipe {
+    pub shard: usize,
+    /// Set once the shard has accepted it.
+    pub addr: Cell<Option<ConnectionAddr>>,
+    capacity_bytes: usize,
+    to_broker: RefCell<VecDeque<u8>>,
+    to_client: RefCell<Vec<u8>>,
+    /// The tasks that wait for bytes.
+    readers: RefCell<Vec<usize>>,
+    /// Set from a short write until the shard is told that there is room.
+    pub is_full: Cell<bool>,
+    /// Set while the shard does not read.
+    pub is_paused: Cell<bool>,
+    /// Set from a read that finds nothing until the next bytes come.
+    is_watched: Cell<bool>,
+    pub client_has_left: Cell<bool>,
+    is_reset: Cell<bool>,
+    pub broker_has_left: Cell<bool>,
+}
+
+/// The client's end.
+impl Pipe {
+    pub fn connect(sim: &Sim, shard: usize) -> Rc<Self> {
+        let capacity_bytes = sim.pick(&[300, 4096, 1 << 16, 1 << 20]);
+        let pipe = Rc::new(Self { shard, capacity_bytes, ..Self::default() });
+        sim.soon(Event::Broker(BrokerEvent::Accept(pipe.clone())));
+        pipe
+    }
+
+    pub fn send(self: &Rc<Self>, sim: &Sim, bytes: &[u8]) {
+        if !self.client_has_left.get() {
+            self.to_broker.borrow_mut().extend(bytes);
+            self.wake_broker(sim);
+        }
+    }
+
+    /// Appends what has come, and has the present task woken when more does.
+    pub fn receive(self: &Rc<Self>, sim: &Sim, bytes: &mut Vec<u8>) {
+        let came = self.to_client.take();
+        bytes.extend_from_slice(&came);
+        if !came.is_empty() && self.is_full.get() {
+            sim.soon(Event::Broker(BrokerEvent::Writable(self.clone())));
+        }
+        let mut readers = self.readers.borrow_mut();
+        if !readers.contains(&sim.task.get()) {
+            readers.push(sim.task.get());
+        }
+    }
+
+    /// A reset loses the end of what was sent.
+    pub fn leave(self: &Rc<Self>, sim: &Sim, is_reset: bool) {
+        if self.client_has_left.replace(true) {
+            return;
+        }
+        if is_reset {
+            let mut unread = self.to_broker.borrow_mut();
+            let kept = sim.index(0..unread.len() + 1);
+            unread.truncate(kept);
+        }
+        self.is_reset.set(is_reset);
+        self.wake_broker(sim);
+        self.wake_clients(sim);
+        sim.soon(Event::Broker(BrokerEvent::Writable(self.clone())));
+    }
+
+    fn wake_broker(self: &Rc<Self>, sim: &Sim) {
+        if self.is_watched.take() {
+            sim.soon(Event::Broker(BrokerEvent::Readable(self.clone())));
+        }
+    }
+}
+
+/// The broker's end.
+impl Pipe {
+    pub fn read(&self, sim: &Sim, buffer: &mut [u8]) -> io::Result<usize> {
+        let mut unread = self.to_broker.borrow_mut();
+        match sim.fragment(unread.len().min(buffer.len())) {
+            0 if self.is_reset.get() => Err(io::ErrorKind::ConnectionReset.into()),
+            0 if self.client_has_left.get() => Ok(0),
+            0 => {
+                self.is_watched.set(true);
+                Err(io::ErrorKind::WouldBlock.into())
+            }
+            count => unread.read_exact(&mut buffer[..count]).map(|()| count),
+        }
+    }
+
+    pub fn write(self: &Rc<Self>, sim: &Sim, slices: &[IoSlice]) -> usize {
+        let total = slices.iter().map(|slice| slice.len()).sum();
+        if self.client_has_left.get() {
+            return total;
+        }
+        if self.is_full.get() {
+            return 0;
+        }
+        let mut unread = self.to_client.borrow_mut();
+        let taken = sim.fragment(total.min(self.capacity_bytes - unread.len()));
+        let end = unread.len() + taken;
+        for slice in slices {
+            let count = slice.len().min(end - unread.len());
+            unread.extend_from_slice(&slice[..count]);
+        }
+        self.is_full.set(taken < total);
+        if taken < total && end < self.capacity_bytes {
+            sim.soon(Event::Broker(BrokerEvent::Writable(self.clone())));
+        }
+        self.wake_clients(sim);
+        taken
+    }
+
+    pub fn close(&self, sim: &Sim) {
+        self.broker_has_left.set(true);
+        self.wake_clients(sim);
+    }
+
+    fn wake_clients(&self, sim: &Sim) {
+        self.readers.take().into_iter().for_each(|task| sim.soon(Event::Task(task)));
+    }
+}

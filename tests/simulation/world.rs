@@ -1,0 +1,214 @@
+//! The machine: a disk, at most one broker, the clients' tasks, and the faults that befall them.
+
+use std::pin::Pin;
+use std::rc::Rc;
+use std::task::{Context, Poll, Waker};
+
+use leveret::config::STOP_GRACE_MS;
+use leveret::store::RecoveryError;
+
+use crate::clients::{Done, excuse};
+use crate::disk::Disk;
+use crate::history::Ending;
+use crate::process::Process;
+use crate::sim::{BrokerEvent, Event, MS, SECOND, Sim, trace};
+
+/// How long anything may take once faults have stopped.
+const PATIENCE: u64 = 60 * SECOND;
+/// Far more than any run needs. Beyond it, something spins.
+const EVENTS_MAX: u64 = 5_000_000;
+
+struct Task {
+    name: &'static str,
+    future: Pin<Box<dyn Future<Output = Done>>>,
+}
+
+pub struct World {
+    pub sim: Rc<Sim>,
+    pub disk: Disk,
+    pub process: Option<Process>,
+    tasks: Vec<Option<Task>>,
+    running_tasks: usize,
+    events: u64,
+}
+
+impl World {
+    pub fn new(sim: Rc<Sim>) -> Self {
+        let disk = Disk::new(sim.clone());
+        Self { sim, disk, process: None, tasks: Vec::new(), running_tasks: 0, events: 0 }
+    }
+
+    pub fn process(&mut self) -> &mut Process {
+        self.process.as_mut().expect("the broker runs")
+    }
+
+    pub fn has_crashed(&self) -> bool {
+        self.process.as_ref().is_some_and(|process| process.has_crashed)
+    }
+
+    /// Starts the broker. Unless it is calm, recovery may first be cut short several times.
+    pub fn start(&mut self, shards: impl Fn() -> usize) -> Result<(), RecoveryError> {
+        let sim = &self.sim;
+        loop {
+            sim.shards.set(shards());
+            trace!(sim, "starting with {} shards", sim.shards.get());
+            self.disk.recovery_steps =
+                (!sim.is_calm.get() && sim.percent(30)).then(|| sim.scale(16) - 1);
+            match Process::start(sim, &mut self.disk) {
+                Err(RecoveryError::Io(_)) if self.disk.recovery_steps == Some(0) => {}
+                started => return started.map(|process| self.process = Some(process)),
+            }
+            // A start that got as far as its journals counts as a life that crashed.
+            sim.history.borrow_mut().endings.push(Ending::Crash);
+            if sim.percent(60) {
+                self.disk.lose_power();
+            }
+        }
+    }
+
+    pub fn spawn(&mut self, name: &'static str, future: impl Future<Output = Done> + 'static) {
+        self.sim.soon(Event::Task(self.tasks.len()));
+        self.tasks.push(Some(Task { name, future: Box::pin(future) }));
+        self.running_tasks += 1;
+    }
+
+    /// Returns whether `is_done` came true within `duration`, and before any crash.
+    pub fn run_until(&mut self, duration: u64, is_done: impl Fn(&Self) -> bool) -> bool {
+        let limit = self.sim.now() + duration;
+        while !self.has_crashed() {
+            if is_done(self) {
+                return true;
+            }
+            self.events += 1;
+            assert!(self.events < EVENTS_MAX, "something spins");
+            match (self.sim.next_event(limit), &mut self.process) {
+                (None, _) => break,
+                (Some(Event::Task(index)), _) => self.poll(index),
+                (Some(Event::Fault), Some(_)) => self.cause_fault(),
+                (Some(Event::Broker(event)), Some(process)) => {
+                    process.handle(event, &mut self.disk)
+                }
+                (Some(Event::Broker(BrokerEvent::Accept(pipe))), None) => pipe.close(&self.sim),
+                (Some(_), None) => {}
+            }
+        }
+        false
+    }
+
+    pub fn run_for(&mut self, duration: u64) {
+        self.run_until(duration, |_| false);
+    }
+
+    pub fn has_no_tasks(&self) -> bool {
+        self.running_tasks == 0
+    }
+
+    pub fn finish_tasks(&mut self) {
+        let has_finished = self.run_until(PATIENCE, Self::has_no_tasks);
+        let stuck: Vec<_> = self.tasks.iter().flatten().map(|task| task.name).collect();
+        assert!(has_finished, "faults have stopped, but these clients are stuck: {stuck:?}");
+    }
+
+    /// Runs one client to its end.
+    pub fn have(&mut self, name: &'static str, future: impl Future<Output = Done> + 'static) {
+        self.spawn(name, future);
+        self.finish_tasks();
+    }
+
+    /// Waits for `complaint` to have none.
+    pub fn settle(&mut self, complaint: impl Fn(&mut Self) -> Option<String>) {
+        let limit = self.sim.now() + PATIENCE;
+        while let Some(complaint) = complaint(self) {
+            assert!(self.sim.now() < limit, "{complaint}");
+            self.run_for(100 * MS);
+        }
+    }
+
+    fn poll(&mut self, index: usize) {
+        let Some(task) = &mut self.tasks[index] else { return };
+        self.sim.task.set(index);
+        if let Poll::Ready(outcome) =
+            task.future.as_mut().poll(&mut Context::from_waker(Waker::noop()))
+        {
+            let is_lost = matches!(outcome, Err(crate::link::Ended::Lost));
+            assert!(
+                !(is_lost && self.sim.is_orderly.get()),
+                "the {} lost its connection",
+                task.name
+            );
+            self.tasks[index] = None;
+            self.running_tasks -= 1;
+            excuse(&self.sim, outcome);
+        }
+    }
+
+    fn cause_fault(&mut self) {
+        let sim = self.sim.clone();
+        if sim.is_calm.get() {
+            return;
+        }
+        sim.schedule(sim.now() + sim.scale(400 * MS), Event::Fault);
+        match sim.number(0..=19) {
+            0..8 => self.process().stall_something(sim.now() + sim.scale(1500 * MS)),
+            8..11 => {
+                let is_leap = sim.percent(5);
+                sim.history.borrow_mut().clock_has_leapt |= is_leap;
+                sim.set_clock(
+                    sim.clock_ms() + if is_leap { 3_600_000 } else { sim.number(1..=1500) },
+                );
+                trace!(sim, "the clock jumps");
+                self.process().wake_all();
+            }
+            11..14 if sim.plan.fills_disk => {
+                let free_bytes = sim.scale(2 * sim.plan.disk_floor_bytes) - 1;
+                trace!(sim, "the disk fills up to {free_bytes} bytes");
+                sim.history.borrow_mut().disk_was_full = true;
+                self.disk.leave_free(Some(free_bytes));
+            }
+            14.. => self.disk.leave_free(None),
+            _ => {}
+        }
+    }
+
+    /// Asks the broker to stop. Like the real one, it gives up if that takes too long.
+    pub fn stop(&mut self) {
+        trace!(self.sim, "stopping");
+        self.sim.is_busy.set(false);
+        self.process().begin_stop();
+        let begun_ms = self.sim.clock_ms();
+        let has_stopped = self.run_until(20 * SECOND, |world| {
+            world.process.as_ref().is_some_and(Process::has_stopped)
+        });
+        assert!(has_stopped || !self.sim.is_calm.get(), "the broker does not stop");
+        self.end(match self.sim.clock_ms() - begun_ms {
+            _ if !has_stopped => Ending::Crash,
+            STOP_GRACE_MS.. => Ending::Slow,
+            _ => Ending::Clean,
+        });
+    }
+
+    /// Ends the process. Clients still read what it had sent.
+    pub fn end(&mut self, ending: Ending) {
+        let sim = self.sim.clone();
+        trace!(sim, "the broker ends: {ending:?}");
+        sim.is_busy.set(false);
+        self.process.take().expect("the broker runs").end(&mut self.disk);
+        self.finish_tasks();
+        sim.clear_agenda();
+        sim.history.borrow_mut().endings.push(ending);
+        if sim.percent(60) {
+            self.disk.lose_power();
+        }
+        if sim.percent(20) {
+            sim.set_clock(sim.latest_ms() - sim.number(0..=300));
+        }
+    }
+}
+
+/// The agenda holds sockets, and tasks hold the agenda.
+impl Drop for World {
+    fn drop(&mut self) {
+        self.tasks.clear();
+        self.sim.clear_agenda();
+    }
+}
