@@ -85,10 +85,6 @@ impl Sorter {
         self.used == 0
     }
 
-    pub fn is_empty(&self) -> bool {
-        self.used == 0
-    }
-
     /// The run that the next message for `queues` belongs to. It stays right for later messages
     /// until this is called again or the runs are sent.
     pub fn group(&mut self, queues: &[QueueAddr], traits: Traits, frame_bytes: usize) -> GroupId {
