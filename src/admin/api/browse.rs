@@ -52,7 +52,7 @@ async fn page(call: &Call, queue: QueueAddr) -> Outcome {
     let request = PageRequest { standing: query.state, offset, count };
     let page =
         call.broker.inspect(queue, |slip| Inquiry::Browse(queue.id(), request, slip)).await?;
-    let items = (offset.saturating_add(1)..)
+    let items = (1..)
         .zip(&page.items)
         .flat_map(|(passed, item)| item.run.messages().map(move |message| (passed, item, message)));
     let items = items.map(|(passed, item, message)| {
