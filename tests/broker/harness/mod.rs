@@ -9,6 +9,7 @@ mod load;
 mod numbered;
 mod process;
 mod raw;
+mod tunnel;
 
 use std::time::{Duration, Instant};
 
@@ -19,6 +20,7 @@ pub use self::client::{Client, arguments, persistent, text, transient};
 pub use self::numbered::{Feed, number_of};
 pub use self::process::{Broker, Exit, leveret, run, snapshot};
 pub use self::raw::{Delivered, Raw};
+pub use self::tunnel::{Authority, tunnel};
 
 /// Only a test that fails waits this long.
 pub const PATIENCE: Duration = Duration::from_secs(120);

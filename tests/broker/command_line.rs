@@ -1,0 +1,157 @@
+//! The commands that manage a broker.
+
+use std::fs::{self, File};
+use std::os::unix::fs::PermissionsExt;
+use std::process::Command;
+
+use serde_json::Value;
+
+use crate::harness::*;
+
+/// `words` are split at spaces.
+fn command(broker: &Broker, words: &str) -> Command {
+    let mut command = leveret();
+    command.env("LEVERET_URL", format!("http://{}", broker.logged("listening for HTTP on ")));
+    command.current_dir(broker.path("")).args(words.split(' '));
+    command
+}
+
+#[track_caller]
+fn done(command: &mut Command) -> String {
+    let exit = run(command);
+    assert!(exit.status.success(), "{exit:?}");
+    exit.output
+}
+
+#[track_caller]
+fn failed(command: &mut Command) -> String {
+    let exit = run(command);
+    assert!(!exit.status.success(), "{exit:?}");
+    exit.output
+}
+
+#[track_caller]
+fn ok(broker: &Broker, words: &str) -> String {
+    done(&mut command(broker, words))
+}
+
+/// A table's rows, with one space between cells.
+fn rows(broker: &Broker, words: &str) -> Vec<String> {
+    let table = ok(broker, words);
+    table.lines().skip(1).map(|row| row.split_whitespace().collect::<Vec<_>>().join(" ")).collect()
+}
+
+fn stdin(broker: &Broker, text: &str) -> File {
+    fs::write(broker.path("stdin"), text).unwrap();
+    File::open(broker.path("stdin")).unwrap()
+}
+
+fn connect(broker: &Broker, login: &str, vhost: &str) -> lapin::Result<Client> {
+    Client::connect(&format!("amqp://{login}@{}/{vhost}", broker.address()))
+}
+
+#[test]
+fn health_and_status_follow_the_broker() {
+    let mut broker = Broker::start();
+    assert_eq!(ok(&broker, "health"), "ok\n");
+    let _client = broker.client();
+    until("the connection", || rows(&broker, "status").contains(&"connections 1".into()));
+    broker.stop();
+    assert!(failed(&mut command(&broker, "health")).contains("no answer from http://127.0.0.1:"));
+}
+
+#[test]
+fn queue_is_declared_bound_listed_purged_and_deleted() {
+    let broker = Broker::start();
+    ok(&broker, "queues declare a/b?é --type quorum --arg x-max-length=5");
+    ok(&broker, "exchanges declare x --type topic");
+    ok(&broker, "bindings add x a/b?é k.#");
+    ok(&broker, "policies set cap ^a message-ttl=600000 --apply-to queues");
+    let client = broker.client();
+    client.publish("x", "k.1", persistent(), ["1", "2"]);
+    until("the count", || rows(&broker, "queues list") == ["/ a/b?é quorum 2 0 0 true cap"]);
+    let listed: Value = serde_json::from_str(&ok(&broker, "queues list --json")).unwrap();
+    assert_eq!(listed[0]["arguments"]["x-max-length"], 5);
+    assert!(failed(&mut command(&broker, "queues delete a/b?é --if-empty")).contains("not empty"));
+    ok(&broker, "bindings delete x a/b?é k.#");
+    ok(&broker, "queues purge a/b?é");
+    client.publish("x", "k.1", persistent(), ["3"]);
+    assert_eq!(client.count("a/b?é"), Some(0));
+    ok(&broker, "queues delete a/b?é");
+    assert_eq!(client.count("a/b?é"), None);
+    assert!(failed(&mut command(&broker, "queues show a/b?é")).contains("404"));
+}
+
+#[test]
+fn name_cannot_command_the_terminal() {
+    let broker = Broker::start();
+    broker.client().queue("a\x1b[2J\u{9b}b");
+    assert!(rows(&broker, "queues list")[0].starts_with(r"/ a\u{1b}[2J\u{9b}b classic"));
+}
+
+#[test]
+fn user_keeps_its_password_when_its_tags_change_and_its_tags_when_its_password_does() {
+    let broker = Broker::start();
+    ok(&broker, "vhosts add shop --description sells");
+    done(command(&broker, "users add ann").stdin(stdin(&broker, "first\r\n")));
+    assert!(
+        failed(command(&broker, "users add ann").stdin(stdin(&broker, "x"))).contains("exists")
+    );
+    assert!(failed(&mut command(&broker, "users add bob")).contains("none was given"));
+    ok(&broker, "permissions set ann -p shop .* .* ^$");
+    ok(&broker, "users set-tags ann management,monitoring");
+    connect(&broker, "ann:first", "shop").unwrap().close();
+
+    let mut change = command(&broker, "users set-password ann --user guest");
+    done(change.stdin(stdin(&broker, "guest\nsecond\n")));
+    assert!(rows(&broker, "users list").contains(&"ann management,monitoring".into()));
+    assert!(rows(&broker, "permissions list -p shop").contains(&"shop ann .* .* ^$".into()));
+    done(command(&broker, "queues list -u ann").env("LEVERET_PASSWORD", "second"));
+    assert!(
+        failed(command(&broker, "queues list -u ann").env("LEVERET_PASSWORD", "first"))
+            .contains("401")
+    );
+    ok(&broker, "permissions delete ann -p shop");
+    assert!(connect(&broker, "ann:second", "shop").is_err());
+}
+
+#[test]
+fn export_is_private_and_imports_elsewhere_with_what_is_left_out_named() {
+    let (from, to) = (Broker::start(), Broker::start());
+    from.client().queue("q");
+    ok(&from, "export all.json");
+    assert_eq!(fs::metadata(from.path("all.json")).unwrap().permissions().mode() & 0o777, 0o600);
+    done(command(&to, "import -").stdin(File::open(from.path("all.json")).unwrap()));
+    assert_eq!(to.client().count("q"), Some(0));
+    let shovel =
+        r#"{"parameters": [{"vhost": "/", "component": "shovel", "name": "mover", "value": {}}]}"#;
+    assert!(done(command(&to, "import -").stdin(stdin(&to, shovel))).contains("mover"));
+}
+
+#[test]
+fn lost_password_is_reset_on_the_stopped_broker_and_nothing_else_changes() {
+    let mut broker =
+        Broker::stopped().flags(&["--default-user", "ann", "--default-pass", "lost"]).started();
+    let client = connect(&broker, "ann:lost", "%2f").unwrap();
+    client.queue("q");
+    client.send("q", "kept");
+    let reset = |broker: &Broker, user: &str, folder: &str| {
+        let mut command = command(broker, &format!("reset-password {user} --data-dir {folder}"));
+        run(command.env("LEVERET_NEW_PASSWORD", "found"))
+    };
+    assert!(reset(&broker, "ann", "data").output.contains("another leveret is using it"));
+    broker.stop();
+    assert!(!reset(&broker, "ann", "typo").status.success() && !broker.path("typo").exists());
+    assert!(["ann", "bob"].iter().all(|user| reset(&broker, user, "data").status.success()));
+    broker.restart(2);
+    assert!(connect(&broker, "ann:lost", "%2f").is_err());
+    assert_eq!(text(&connect(&broker, "ann:found", "%2f").unwrap().get("q").unwrap()), "kept");
+    done(command(&broker, "users list -u bob").env("LEVERET_PASSWORD", "found"));
+}
+
+#[test]
+fn completions_know_the_commands() {
+    for shell in ["bash", "zsh", "fish"] {
+        assert!(done(leveret().args(["completions", shell])).contains("set-password"));
+    }
+}
