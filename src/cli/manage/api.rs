@@ -145,12 +145,7 @@ impl Api {
             harmless(said["reason"].as_str().or(status.canonical_reason()).unwrap_or_default());
         let reason = match status {
             StatusCode::UNAUTHORIZED => format!("{user:?} was refused: {said}"),
-            StatusCode::NOT_FOUND => {
-                format!(
-                    "{said}: {}",
-                    percent_encoding::percent_decode_str(&path).decode_utf8_lossy()
-                )
-            }
+            StatusCode::NOT_FOUND => format!("{said}: {}", path.split('?').next().unwrap_or(&path)),
             _ => said.into(),
         };
         Err(Refusal { status, reason }.into())

@@ -22,7 +22,7 @@ pub(super) fn status(client: &Client) -> Result<()> {
         return print_json(&json!({"overview": overview, "node": node}));
     }
     let of = |path| overview.pointer(path).map_or("0".into(), cell);
-    let size = |field: &str| ByteSize(node[field].as_u64().unwrap_or(0));
+    let size = |field: &str| node[field].as_u64().map_or("?".into(), |it| ByteSize(it).to_string());
     let rate = |what: &str| overview["message_stats"][what]["rate"].as_f64().unwrap_or(0.0);
     let alarm =
         |field: &str| if node[field] == true { ", ALARM: publishers are blocked" } else { "" };
