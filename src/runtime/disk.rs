@@ -196,6 +196,7 @@ fn or_die(synced: io::Result<()>, what: impl std::fmt::Display) {
         tracing::error!(
             "cannot sync {what}: {error}; stopping, so that nothing unstored is confirmed"
         );
+        super::log::flush();
         std::process::exit(1);
     }
 }
