@@ -97,6 +97,15 @@ pub const REDRIVE_FRAGMENTS_MAX: usize = 1 << 18;
 pub const PAGE_SIZE_MAX: usize = 500;
 /// How many queues, or connections, channels and consumers, a shard reports at a time.
 pub const REPORT_ROWS: usize = 256;
+/// For the age of their oldest message, so many of a shard's queues may read in one sweep.
+pub const DATING_READS_MAX: usize = 16;
+/// How many keys that reached no queue an exchange remembers.
+pub const UNROUTABLE_KEYS_MAX: usize = 16;
+/// How many matching bindings, and how many near misses, an explanation lists for one exchange.
+pub const EXPLAIN_MATCHES_MAX: usize = 1000;
+pub const EXPLAIN_MISSES_MAX: usize = 10;
+/// Wording a near miss takes time, so only this many exchanges on a way get any.
+pub const EXPLAIN_MISSING_HOPS_MAX: usize = 32;
 /// Rates are taken over this long, as in RabbitMQ.
 pub const RATE_INTERVAL_MS: u64 = 5000;
 /// After this an HTTP connection takes no further request, and after twice this it is cut.

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use crate::amqp::TableBuf;
 use crate::ids::{ChannelAddr, ConnectionAddr, ConsumerAddr, ExchangeId, IdMap, Name, QueueId};
+use crate::unroutable::Unroutable;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Event {
@@ -71,20 +72,40 @@ impl AddAssign for Counts {
 pub const SIZE_BOUNDS_BYTES: [u64; 8] =
     [100, 1000, 10_000, 100_000, 1_000_000, 10_000_000, 50_000_000, 100_000_000];
 pub const SYNC_BOUNDS_MICROS: [u64; 8] = [100, 300, 1000, 3000, 10_000, 30_000, 100_000, 1_000_000];
+/// From a millisecond to a day.
+pub const WAIT_BOUNDS_MS: [u64; 19] = [
+    1, 5, 10, 25, 50, 100, 250, 500, 1000, 2500, 5000, 10_000, 30_000, 60_000, 300_000, 900_000,
+    3_600_000, 21_600_000, 86_400_000,
+];
 
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Histogram {
+/// How long messages had been in a queue when it delivered them.
+pub type Waits = Histogram<{ WAIT_BOUNDS_MS.len() + 1 }>;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Histogram<const BUCKETS: usize = 9> {
     /// One for each bound, and one for all above.
-    pub buckets: [u64; 9],
+    pub buckets: [u64; BUCKETS],
     pub sum: u64,
 }
 
-impl Histogram {
+impl<const BUCKETS: usize> Default for Histogram<BUCKETS> {
+    fn default() -> Self {
+        Self { buckets: [0; BUCKETS], sum: 0 }
+    }
+}
+
+impl<const BUCKETS: usize> Histogram<BUCKETS> {
+    /// Adds what another has counted between two looks at it.
+    pub fn add_growth(&mut self, before: &Self, after: &Self) {
+        (0..BUCKETS).for_each(|at| self.buckets[at] += after.buckets[at] - before.buckets[at]);
+        self.sum = self.sum.saturating_add(after.sum - before.sum);
+    }
+
     /// Counts `count` values that add up to `sum`, each as their mean.
     #[inline]
-    pub fn add(&mut self, bounds: &[u64; 8], count: u64, sum: u64) {
+    pub fn add(&mut self, bounds: &[u64], count: u64, sum: u64) {
         self.buckets[bounds.iter().take_while(|&&bound| bound * count < sum).count()] += count;
-        self.sum += sum;
+        self.sum = self.sum.saturating_add(sum);
     }
 }
 
@@ -137,6 +158,8 @@ pub struct QueueReport {
     /// Of a queue with a single active consumer.
     pub active_consumer: Option<ConsumerAddr>,
     pub is_damaged: bool,
+    /// When its oldest message came.
+    pub oldest_ms: Option<u64>,
     pub counts: Counts,
 }
 
@@ -144,7 +167,13 @@ pub struct QueueReport {
 #[derive(Debug, Default)]
 pub struct Changes {
     pub queues: Vec<(QueueId, QueueReport)>,
+    /// Of those among them that have delivered.
+    pub waits: Vec<(QueueId, Waits)>,
+    /// Whether some must read before they know when their oldest message came.
+    pub has_undated: bool,
     pub exchanges: ExchangeCounts,
+    pub unroutable: Unroutable,
+    pub now_ms: u64,
 }
 
 #[derive(Debug)]

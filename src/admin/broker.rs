@@ -16,6 +16,8 @@ use crate::stats::{ConnectionReport, Counts, ShardReport};
 
 /// A sweep of more slices than this serves all requests of the next second too.
 const LONG_SWEEP_SLICES: usize = 16;
+/// A sweep is made again after each of these, while queues read to date their oldest message.
+const DATING_PAUSES_MS: [u64; 5] = [5, 10, 20, 60, 150];
 
 pub(super) struct Broker {
     pub handle: Handle,
@@ -117,20 +119,32 @@ impl Broker {
         if Instant::now() < *next_sweep {
             return Ok(());
         }
-        let mut full_slices = 0;
+        let mut pauses_ms = DATING_PAUSES_MS.into_iter();
+        loop {
+            let (full_slices, has_undated) = self.sweep_once().await?;
+            if full_slices > LONG_SWEEP_SLICES {
+                *next_sweep = Instant::now() + Duration::from_secs(1);
+                return Ok(());
+            }
+            let Some(pause_ms) = pauses_ms.next().filter(|_| has_undated) else { return Ok(()) };
+            tokio::time::sleep(Duration::from_millis(pause_ms)).await;
+        }
+    }
+
+    /// Returns how many slices were full, and whether any had an undated queue.
+    async fn sweep_once(&self) -> Result<(usize, bool), Failure> {
+        let (mut full_slices, mut has_undated) = (0, false);
         for shard in self.shards() {
             let mut next = Some(QueueId(0));
             while let Some(from) = next {
                 let changes = self.inquire(shard, |slip| Inquiry::Changes(from, slip)).await?;
                 next = changes.queues.get(REPORT_ROWS - 1).map(|(last, _)| QueueId(last.0 + 1));
                 full_slices += usize::from(next.is_some());
+                has_undated |= changes.has_undated;
                 self.view().record(changes);
             }
         }
-        if full_slices > LONG_SWEEP_SLICES {
-            *next_sweep = Instant::now() + Duration::from_secs(1);
-        }
-        Ok(())
+        Ok((full_slices, has_undated))
     }
 
     pub(super) async fn totals(&self) -> Result<Totals, Failure> {
@@ -140,6 +154,10 @@ impl Broker {
         }
         let (totals, mut view) = (Totals(shards), self.view());
         (view.messages.totals, view.churn.totals) = (totals.messages().0, totals.churn());
+        view.busy.resize(totals.0.len(), Meter::new(self.started));
+        for (meter, shard) in view.busy.iter_mut().zip(&totals.0) {
+            meter.totals = [shard.busy.as_millis() as u64];
+        }
         Ok(totals)
     }
 

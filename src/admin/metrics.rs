@@ -19,11 +19,13 @@ use super::api::parameters::name_of_cluster;
 use super::broker::{Broker, Totals};
 use super::call::Outcome;
 use super::meter::{DELIVERIES, sum};
-use super::view::View;
+use super::view::{QueueFigures, View};
 use crate::connection::RABBITMQ_LEVEL;
 use crate::stats::{
     Event, Histogram, QueueReport, SIZE_BOUNDS_BYTES, SYNC_BOUNDS_MICROS, ShardReport,
+    WAIT_BOUNDS_MS,
 };
+use crate::topology::{QueueDef, QueueKind};
 
 type Labels = Vec<(&'static str, String)>;
 
@@ -141,12 +143,12 @@ impl Out<'_> {
     }
 
     /// `per_unit` of the bounds' own units make the one in the name.
-    fn histograms<'l>(
+    fn histograms<'l, const BUCKETS: usize>(
         &mut self,
         name: &str,
         help: &str,
-        (bounds, per_unit): (&[u64; 8], f64),
-        samples: impl IntoIterator<Item = (&'l Labels, Histogram)>,
+        (bounds, per_unit): (&[u64], f64),
+        samples: impl IntoIterator<Item = (&'l Labels, Histogram<BUCKETS>)>,
     ) -> fmt::Result {
         let mut family = self.0.encode_descriptor(name, help, None, MetricType::Histogram)?;
         samples.into_iter().try_for_each(|(labels, Histogram { buckets, sum })| {
@@ -161,6 +163,10 @@ impl Out<'_> {
             )
         })
     }
+}
+
+fn queue_labels(def: &QueueDef) -> Labels {
+    vec![("vhost", def.vhost.to_string()), ("queue", def.name.to_string())]
 }
 
 impl Scrape {
@@ -250,7 +256,7 @@ impl Scrape {
             one(publishers),
         )?;
         out.family(MetricType::Gauge, "rabbitmq_global_consumers", "Consumers", one(consumers))?;
-        let sizes = Histogram {
+        let sizes: Histogram = Histogram {
             buckets: std::array::from_fn(|at| totals.sum(|it| it.counters.sizes.buckets[at])),
             sum: totals.sum(|it| it.counters.sizes.sum),
         };
@@ -276,9 +282,10 @@ impl Scrape {
             (view.queues.values().flat_map(|it| it.values()), QueueReport::default());
         let queues: Vec<(Labels, _)> = defs
             .map(|def| {
-                let labels =
-                    vec![("vhost", def.vhost.to_string()), ("queue", def.name.to_string())];
-                (labels, view.queue_figures.get(&def.id).map_or(&unused, |it| &it.report))
+                (
+                    queue_labels(def),
+                    view.queue_figures.get(&def.id).map_or(&unused, |it| &it.report),
+                )
             })
             .collect();
         for (kind, figures) in
@@ -294,6 +301,35 @@ impl Scrape {
             }
         }
         Ok(())
+    }
+
+    fn time_in_queue(&self, view: &View, out: &mut Out) -> fmt::Result {
+        let queues = view.queues.values().flat_map(|it| it.values());
+        let queues = queues.map(|def| (def, view.queue_figures.get(&def.id)));
+        let age_ms = |it: Option<&QueueFigures>| it.map_or(0, |it| view.age_ms(&it.report));
+        let rows: Vec<_> = if self.is_per_object {
+            queues
+                .map(|(def, it)| {
+                    (queue_labels(def), age_ms(it), it.and_then(|it| it.waits.as_deref()))
+                })
+                .collect()
+        } else {
+            // A stream keeps what has been read, so its oldest message is waiting for nobody.
+            let ages = queues.filter(|it| it.0.kind != QueueKind::Stream).map(|it| age_ms(it.1));
+            vec![(Labels::new(), ages.max().unwrap_or(0), Some(&view.waits))]
+        };
+        out.family(
+            MetricType::Gauge,
+            "leveret_queue_oldest_message_age_seconds",
+            "How long the oldest message has been in its queue",
+            rows.iter().map(|(labels, age_ms, _)| (labels, *age_ms as f64 / 1e3)),
+        )?;
+        out.histograms(
+            "leveret_queue_time_in_queue_seconds",
+            "How long messages had been in their queue when they were delivered",
+            (&WAIT_BOUNDS_MS, 1e3),
+            rows.iter().filter_map(|(labels, _, waits)| Some((labels, *(*waits)?))),
+        )
     }
 
     fn cores(&self, out: &mut Out) -> fmt::Result {
@@ -357,6 +393,7 @@ impl Collector for Scrape {
         self.node(&view, out)?;
         self.messages(out)?;
         self.queues(&view, out)?;
+        self.time_in_queue(&view, out)?;
         self.cores(out)
     }
 }

@@ -12,6 +12,7 @@ mod meter;
 mod metrics;
 mod server;
 mod view;
+mod waits;
 
 use std::net::TcpListener;
 use std::path::Path;

@@ -8,8 +8,9 @@ use super::meter::Meter;
 use crate::catalog::Bindings;
 use crate::ids::{ChannelAddr, ConnectionAddr, ExchangeId, IdMap, Name, QueueId};
 use crate::runtime::Feed;
-use crate::stats::{Changes, EVENTS, QueueReport};
-use crate::topology::{Change, Entity, QueueDef, Topology};
+use crate::stats::{Changes, EVENTS, QueueReport, Waits};
+use crate::topology::{Change, Destination, Entity, QueueDef, Replica, Topology};
+use crate::unroutable::Unroutable;
 
 /// Of a queue that has been used.
 pub(super) struct QueueFigures {
@@ -18,6 +19,7 @@ pub(super) struct QueueFigures {
     pub meter: Meter<EVENTS>,
     /// All its messages, the ready ones and the unacknowledged ones.
     pub depths: Meter<3>,
+    pub waits: Option<Box<Waits>>,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -63,6 +65,15 @@ pub(super) struct View {
     pub messages: Meter<EVENTS>,
     /// In the order of [`super::broker::Totals::churn`].
     pub churn: Meter<7>,
+    /// Each shard's milliseconds on its core.
+    pub busy: Vec<Meter<1>>,
+    /// Of all queues, deleted ones too.
+    pub waits: Waits,
+    pub unroutable: Unroutable,
+    /// Made for the first route that is explained.
+    replica: Option<Replica>,
+    /// The shards' clock at their latest report.
+    now_ms: u64,
     /// Whatever has no meter yet had done nothing by then.
     rolled: Instant,
 }
@@ -82,6 +93,11 @@ impl View {
             channel_meters: IdMap::default(),
             messages: Meter::new(started),
             churn: Meter::new(started),
+            busy: Vec::new(),
+            waits: Waits::default(),
+            unroutable: Unroutable::default(),
+            replica: None,
+            now_ms: 0,
             rolled: started,
         }
     }
@@ -96,6 +112,7 @@ impl View {
     fn apply(&mut self, change: &Change) {
         self.topology.apply(change);
         self.bindings.apply(change);
+        self.replica.iter_mut().for_each(|replica| replica.apply(change));
         match change {
             Change::Add(Entity::Queue(def)) | Change::Replace { new: Entity::Queue(def), .. }
                 if def.holds_for.is_none() =>
@@ -113,7 +130,10 @@ impl View {
                     self.backlog.adjust(&figures, u64::strict_sub);
                 }
             }
-            Change::Remove(Entity::Exchange(def)) => _ = self.exchange_meters.remove(&def.id),
+            Change::Remove(Entity::Exchange(def)) => {
+                self.exchange_meters.remove(&def.id);
+                self.unroutable.forget(def.id);
+            }
             Change::Remove(Entity::Vhost(def)) => _ = self.queues.remove(&def.name),
             _ => {}
         }
@@ -128,12 +148,21 @@ impl View {
                 report: QueueReport::default(),
                 meter: Meter::new(self.rolled),
                 depths: Meter::new(self.rolled),
+                waits: None,
             });
             self.backlog.adjust(figures, u64::strict_sub);
             (figures.report, figures.meter.totals) = (report, report.counts.0);
             figures.depths.totals = depths(report.ready, report.unacked);
             self.backlog.adjust(figures, u64::strict_add);
         }
+        for (id, waits) in changes.waits {
+            let Some(figures) = self.queue_figures.get_mut(&id) else { continue };
+            let known = figures.waits.get_or_insert_default();
+            self.waits.add_growth(known, &waits);
+            **known = waits;
+        }
+        self.unroutable.absorb(changes.unroutable, |id| self.topology.exchange(id).is_some());
+        self.now_ms = changes.now_ms;
         self.depths.totals = depths(self.backlog.ready, self.backlog.unacked);
         for (id, [published, routed]) in changes.exchanges {
             if self.topology.exchange(id).is_some() {
@@ -152,7 +181,29 @@ impl View {
         self.exchange_meters.values_mut().for_each(|it| it.roll(now));
         self.messages.roll(now);
         self.churn.roll(now);
+        self.busy.iter_mut().for_each(|it| it.roll(now));
         self.rolled = now;
+    }
+
+    /// Of a queue's oldest message, or 0 if it has none.
+    pub(super) fn age_ms(&self, report: &QueueReport) -> u64 {
+        report.oldest_ms.map_or(0, |at_ms| self.now_ms.saturating_sub(at_ms))
+    }
+
+    /// The routing tables that a shard has.
+    pub(super) fn replica(&mut self) -> &Replica {
+        self.replica.get_or_insert_with(|| {
+            // In the order of their targets, so that a router only ever appends.
+            let mut bindings: Vec<_> = self.bindings.iter().cloned().collect();
+            bindings.sort_by_cached_key(|def| match def.destination {
+                Destination::Queue(id) => Ok(self.topology.queue(id).map(|it| it.addr())),
+                Destination::Exchange(id) => Err(id),
+            });
+            let all = self.topology.entities().chain(bindings.into_iter().map(Entity::Binding));
+            let mut replica = Replica::default();
+            all.for_each(|entity| replica.apply(&Change::Add(entity)));
+            replica
+        })
     }
 
     pub(super) fn queue_count(&self) -> usize {

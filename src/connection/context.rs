@@ -11,6 +11,7 @@ use crate::post::Post;
 use crate::sorter::Sorter;
 use crate::stats::{Counters, ExchangeCounts};
 use crate::topology::{Replica, Routes};
+use crate::unroutable::Unroutable;
 
 pub struct Context {
     pub now_ms: u64,
@@ -24,6 +25,8 @@ pub struct Context {
     pub gauges: Gauges,
     pub counters: Counters,
     pub exchange_counts: ExchangeCounts,
+    /// Since the last report.
+    pub unroutable: Unroutable,
 }
 
 /// Values that no client can predict, and that a simulation can replay.

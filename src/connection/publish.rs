@@ -297,7 +297,7 @@ impl Channel {
             Fate::Dropped => Some(Event::DropUnroutable),
             Fate::Queued | Fate::Reply => None,
         };
-        self.count_unqueued(event, message.exchange(), message.body_bytes, link, cx);
+        self.count_unqueued(event, message, link, cx);
         self.confirm_at_once(link);
     }
 
@@ -314,10 +314,7 @@ impl Channel {
         }
         link.check_exchange(Right::Write, name, cx)?;
         let def = cx.replica.topology.exchange_named(&link.session.vhost, name)?;
-        if def.internal {
-            return Err(ReplyCode::AccessRefused
-                .because(format_args!("cannot publish to internal {}", def.resource())));
-        }
+        def.check_not_internal()?;
         self.publishing.topics =
             cx.replica.topology.topic_permission(&link.session.user, def).cloned();
         self.publishing.is_mixed |= !cx.sorter.is_empty();

@@ -3,7 +3,7 @@
 use super::channel::Channel;
 use super::{Connection, Context, Link, Pause, State};
 use crate::ids::{ConsumerAddr, ExchangeId};
-use crate::message::Run;
+use crate::message::{Message, Run};
 use crate::stats::{
     ChannelReport, ConnectionReport, ConsumerReport, Counts, Event, ExchangeCounts,
     SIZE_BOUNDS_BYTES, ShardReport,
@@ -37,16 +37,19 @@ impl Channel {
     pub(super) fn count_unqueued(
         &mut self,
         event: Option<Event>,
-        exchange: &[u8],
-        body_bytes: usize,
+        message: Message,
         link: &Link,
         cx: &mut Context,
     ) {
         self.counts[Event::Publish] += 1;
         event.into_iter().for_each(|event| self.counts[event] += 1);
-        cx.counters.sizes.add(&SIZE_BOUNDS_BYTES, 1, body_bytes as u64);
-        if let Ok(def) = cx.replica.topology.exchange_named(&link.session.vhost, exchange) {
+        cx.counters.sizes.add(&SIZE_BOUNDS_BYTES, 1, message.body_bytes as u64);
+        if let Ok(def) = cx.replica.topology.exchange_named(&link.session.vhost, message.exchange())
+        {
             cx.exchange_counts.entry(def.id).or_default()[0] += 1;
+            if event.is_some() {
+                cx.unroutable.note(def.id, message.routing_key(), 1, cx.now_ms);
+            }
         }
     }
 

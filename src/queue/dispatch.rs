@@ -83,6 +83,7 @@ impl Queue {
         let (attempts, end) = cx.store.log(lane.key).attempts().stretch(wanted);
         let chunk = cx.store.chunk(lane.key, seq).expect("the head is in memory");
         let mut run = chunk.take(seq..end, frame_bytes);
+        self.ages.delivered(chunk.stamp, run.count(), cx.now_ms);
         let stretch = lane.unready(seq, &run);
         if let Some(channel) = holder {
             let held = lane.held.entry(channel).or_default();

@@ -5,6 +5,7 @@
 
 use std::ops::Range;
 
+use super::age::Arrival;
 use crate::ids::{ChannelAddr, IdMap, LaneId, QueueId};
 use crate::letter::Stretch;
 use crate::message::{Run, Traits};
@@ -29,6 +30,7 @@ pub(super) struct Lane {
     pub held: IdMap<ChannelAddr, Held>,
     /// A message and when it is due, so that waiting for the head needs no chunk in memory.
     pub known_deadline: Option<(u64, Option<u64>)>,
+    pub arrival: Arrival,
 }
 
 /// The chunk that is needed is being read.
@@ -149,8 +151,14 @@ impl Lanes {
             let key = LogKey { queue: self.queue, lane: id };
             let log = store.open(key, is_durable(id));
             let (ready, ready_bytes) = (log.live().clone(), log.body_bytes());
-            let lane =
-                Lane { key, ready, ready_bytes, held: IdMap::default(), known_deadline: None };
+            let lane = Lane {
+                key,
+                ready,
+                ready_bytes,
+                held: IdMap::default(),
+                known_deadline: None,
+                arrival: Arrival::default(),
+            };
             self.lanes.reserve_exact(1);
             self.lanes.insert(index, lane);
             index

@@ -1,6 +1,7 @@
 //! One queue: its ready and unacknowledged messages, its consumers, and the rules that move
 //! messages between them. It knows messages only by their place in its lanes' logs.
 
+mod age;
 mod browse;
 mod consumers;
 mod dead_letters;
@@ -25,6 +26,7 @@ mod stream;
 use std::collections::VecDeque;
 use std::sync::Arc;
 
+use self::age::Ages;
 use self::consumers::Consumers;
 use self::dead_letters::DeadLetters;
 pub use self::dead_letters::{Cause, Forward, Reason};
@@ -114,6 +116,7 @@ pub struct Queue {
     /// The latest, which may have ended.
     redrive: Option<Box<redrive::Redrive>>,
     counts: Counts,
+    ages: Ages,
     /// When it was last declared, polled or left by a consumer.
     used_ms: u64,
     /// When something next happens by the clock alone.
@@ -132,6 +135,7 @@ impl Queue {
             browses: Vec::new(),
             redrive: None,
             counts: Counts::default(),
+            ages: Ages::default(),
             used_ms: now_ms,
             deadline_ms: None,
             def,
@@ -220,6 +224,9 @@ impl Queue {
         if self.redrive.is_some() {
             self.advance_redrive(cx);
             self.forward_dead_letters(cx);
+        }
+        if self.ages.is_reading {
+            self.date(cx.store);
         }
         if let Some(lane) = self.lanes.damaged(cx.store) {
             self.fail(lane, cx);

@@ -17,6 +17,7 @@ impl Queue {
             consumers: self.consumers.len() as u64,
             active_consumer: self.consumers.single_active(),
             is_damaged: self.is_damaged(),
+            oldest_ms: self.oldest_ms(store),
             counts: self.counts,
             ..QueueReport::default()
         };

@@ -101,6 +101,7 @@ impl Queue {
                     consumer.charge(run.count(), run.frames().len());
                     let event = if consumer.no_ack { Event::DeliverNoAck } else { Event::Deliver };
                     self.counts.delivered(event, run.count(), false);
+                    self.ages.delivered(chunk.stamp, run.count(), cx.now_ms);
                     let delivery = Delivery {
                         queue: self.def.addr(),
                         lane: key.lane,

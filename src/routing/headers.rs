@@ -16,7 +16,7 @@ use crate::amqp::{Exception, ReplyCode, Table, Value};
 /// What a binding's `x-match` asks for.
 #[derive(Clone, Copy)]
 pub(super) struct Mode {
-    needs_all: bool,
+    pub needs_all: bool,
     reads_x_headers: bool,
 }
 
@@ -43,7 +43,7 @@ impl Mode {
         Ok(Self { needs_all, reads_x_headers })
     }
 
-    fn reads(self, name: &[u8]) -> bool {
+    pub(super) fn reads(self, name: &[u8]) -> bool {
         name != b"x-match" && (self.reads_x_headers || !name.starts_with(b"x-"))
     }
 }

@@ -54,6 +54,10 @@ impl Obituary {
         let headers = self.headers.as_table();
         let properties = Properties { headers: Some(headers), expiration: None, ..old };
         cx.replica.route(Entry::Published(exchange.id), &keys, &properties, &mut cx.routes);
+        let key = keys.first().copied().unwrap_or(message.routing_key());
+        if cx.routes.queues.is_empty() {
+            cx.unroutable.note(exchange.id, key, 1, cx.now_ms);
+        }
         if reason != Reason::Rejected {
             let is_loop =
                 |queue: &QueueDef| queue.holds_for.is_none() && is_cycle(headers, &queue.name);
@@ -61,13 +65,7 @@ impl Obituary {
                 .queues
                 .retain(|addr| !topology.queue(addr.id()).is_some_and(|def| is_loop(def)));
         }
-        message::write(
-            out,
-            &exchange.name,
-            keys.first().unwrap_or(&message.routing_key()),
-            &properties,
-            message.body(),
-        );
+        message::write(out, &exchange.name, key, &properties, message.body());
     }
 
     /// Fills `self.headers`.

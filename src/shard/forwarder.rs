@@ -119,6 +119,9 @@ impl Shard {
         let properties = message.properties();
         let keys = routing_keys(message.routing_key(), &properties).unwrap_or_default();
         self.cx.replica.route(Entry::Released(exchange), &keys, &properties, &mut self.cx.routes);
+        if self.cx.routes.queues.is_empty() {
+            self.cx.unroutable.note(exchange, message.routing_key(), 1, self.cx.now_ms);
+        }
         let is_delayed = self.cx.replica.topology.exchange(exchange).is_some_and(|def| def.delayed);
         match delay_ms(properties.headers).filter(|_| is_delayed) {
             // As RabbitMQ's plugin does, so that no other delayed exchange holds it again.

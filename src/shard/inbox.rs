@@ -74,7 +74,10 @@ impl Shard {
         self.cx.replica.apply(change);
         self.apply_to_queues(change);
         match change {
-            Change::Remove(Entity::Exchange(def)) => _ = self.cx.exchange_counts.remove(&def.id),
+            Change::Remove(Entity::Exchange(def)) => {
+                self.cx.exchange_counts.remove(&def.id);
+                self.cx.unroutable.forget(def.id);
+            }
             Change::Remove(Entity::User(_) | Entity::Vhost(_)) => {
                 self.visit_clients(Connection::close_if_orphaned)
             }

@@ -18,8 +18,10 @@ impl Shard {
         match inquiry {
             Inquiry::Totals(slip) => slip.send(self.totals()),
             Inquiry::Changes(from, slip) => slip.send(Changes {
-                queues: self.queues.take_reports(from, &self.store),
                 exchanges: std::mem::take(&mut self.cx.exchange_counts),
+                unroutable: std::mem::take(&mut self.cx.unroutable),
+                now_ms: self.cx.now_ms,
+                ..self.queues.take_reports(from, &mut self.store)
             }),
             Inquiry::Connections(from_slot, slip) => {
                 slip.send(self.clients.reports(from_slot, &self.cx))

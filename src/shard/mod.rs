@@ -103,6 +103,7 @@ impl Shard {
                 gauges: Gauges::default(),
                 counters: Default::default(),
                 exchange_counts: Default::default(),
+                unroutable: Default::default(),
             },
         };
         topology.iter().for_each(|change| shard.apply(change));

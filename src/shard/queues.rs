@@ -3,11 +3,11 @@
 use std::collections::{BTreeSet, VecDeque};
 
 use super::Shard;
-use crate::config::REPORT_ROWS;
+use crate::config::{DATING_READS_MAX, REPORT_ROWS};
 use crate::ids::{IdMap, QueueId};
 use crate::letter::{Answer, Question, ToChannel, ToQueue};
 use crate::queue::{self, Queue, Turn};
-use crate::stats::QueueReport;
+use crate::stats::Changes;
 use crate::store::Store;
 use crate::topology::{Change, Entity};
 
@@ -34,6 +34,8 @@ pub(super) struct Queues {
     timers: BTreeSet<(u64, QueueId)>,
     /// They have acted since their last report, so an idle queue costs a scrape nothing.
     unreported: BTreeSet<QueueId>,
+    /// How many have had to read in this sweep.
+    dating_reads: usize,
 }
 
 impl Queues {
@@ -51,18 +53,26 @@ impl Queues {
         }
     }
 
-    pub(super) fn take_reports(
-        &mut self,
-        from: QueueId,
-        store: &Store,
-    ) -> Vec<(QueueId, QueueReport)> {
-        let ids = self.unreported.extract_if(from.., |_| true).take(REPORT_ROWS);
-        let reports = ids.map(|id| {
+    /// A sweep begins at 0. A queue that is undated stays unreported, for the next one.
+    pub(super) fn take_reports(&mut self, from: QueueId, store: &mut Store) -> Changes {
+        if from == QueueId(0) {
+            self.dating_reads = 0;
+        }
+        let (mut changes, mut undated) = (Changes::default(), Vec::new());
+        for id in self.unreported.extract_if(from.., |_| true).take(REPORT_ROWS) {
             let slot = self.slots.get_mut(&id).expect("a queue leaves the set when it goes");
-            slot.is_unreported = false;
-            (id, slot.queue.report(store))
-        });
-        reports.collect()
+            slot.is_unreported = slot.queue.is_undated(store);
+            if slot.is_unreported && self.dating_reads < DATING_READS_MAX {
+                slot.is_unreported = !slot.queue.date(store);
+                self.dating_reads += usize::from(slot.is_unreported);
+            }
+            undated.extend(slot.is_unreported.then_some(id));
+            changes.queues.push((id, slot.queue.report(store)));
+            changes.waits.extend(slot.queue.waits().map(|waits| (id, *waits)));
+        }
+        changes.has_undated = !undated.is_empty();
+        self.unreported.extend(undated);
+        changes
     }
 }
 

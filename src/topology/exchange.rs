@@ -115,6 +115,14 @@ impl ExchangeDef {
         arguments::check_same(EXCHANGE_ARGUMENTS, &again.arguments, &self.arguments, resource)
     }
 
+    pub fn check_not_internal(&self) -> Result<(), Exception> {
+        if self.internal {
+            let reason = format!("cannot publish to internal {}", self.resource());
+            return Err(ReplyCode::AccessRefused.because(reason));
+        }
+        Ok(())
+    }
+
     /// Refuses the default exchange, which can be neither declared, deleted nor bound.
     pub fn check_not_default(name: &[u8]) -> Result<(), Exception> {
         if name.is_empty() {

@@ -4,6 +4,7 @@ mod access;
 mod arguments;
 mod binding;
 mod exchange;
+mod journey;
 mod pattern;
 mod policy;
 mod queue;
@@ -22,6 +23,7 @@ pub use self::access::{DEFAULT_EXCHANGE, PermissionDef, Right, TopicPermissionDe
 pub use self::arguments::{ConsumerArguments, StreamFilter, StreamOffset};
 pub use self::binding::{BindingDef, Destination};
 pub use self::exchange::{DELAY_HEADER, ExchangeDef, delay_ms};
+pub use self::journey::{Hop, Journey, Via};
 pub use self::pattern::Pattern;
 pub use self::policy::{ApplyTo, Policies, PolicyDef};
 pub use self::queue::{QueueDef, QueueKind};

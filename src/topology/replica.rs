@@ -44,6 +44,21 @@ enum Reach {
     Back,
 }
 
+/// What a route does, for those who would follow it.
+#[derive(Clone, Copy)]
+pub(super) enum Step {
+    /// All earlier steps are void.
+    Began,
+    Entered(ExchangeId),
+    Matched(Target),
+    /// The exchange gives the message to its hidden queue instead of what it has matched.
+    Held,
+    /// It sends the message on: to what it has matched, or else to its alternate.
+    Passed {
+        alternate: Option<ExchangeId>,
+    },
+}
+
 /// The queues that a message reaches, and the scratch space for finding them.
 #[derive(Default)]
 pub struct Routes {
@@ -107,12 +122,26 @@ impl Replica {
         properties: &Properties,
         routes: &mut Routes,
     ) {
+        self.trace(entry, keys, properties, routes, &mut |_| {});
+    }
+
+    /// The same, telling `note` of each step.
+    #[inline(always)]
+    pub(super) fn trace(
+        &self,
+        entry: Entry,
+        keys: &[&[u8]],
+        properties: &Properties,
+        routes: &mut Routes,
+        note: &mut impl FnMut(Step),
+    ) {
         // A held message forgets where it has been, so exchanges that deduplicate would hand it
         // round a cycle for ever. On a way that leads back, only the first of them does.
         let is_released = matches!(entry, Entry::Released(_));
-        if self.walk(entry, !is_released, keys, properties, routes) == Reach::Further && is_released
+        if self.walk(entry, !is_released, keys, properties, routes, note) == Reach::Further
+            && is_released
         {
-            self.walk(entry, true, keys, properties, routes);
+            self.walk(entry, true, keys, properties, routes, note);
         }
     }
 
@@ -124,11 +153,13 @@ impl Replica {
         keys: &[&[u8]],
         properties: &Properties,
         routes: &mut Routes,
+        note: &mut impl FnMut(Step),
     ) -> Reach {
+        note(Step::Began);
         let (Entry::Published(first) | Entry::Released(first)) = entry;
         routes.queues.clear();
         let holds = (entry == Entry::Published(first)).then_some(Holds::All);
-        self.visit(first, holds, keys, properties, routes);
+        self.visit(first, holds, keys, properties, routes, note);
         let mut reach = Reach::First;
         if !routes.unvisited.is_empty() {
             reach = Reach::Further;
@@ -137,7 +168,7 @@ impl Replica {
             routes.visited.insert(first);
             while let Some(id) = routes.unvisited.pop() {
                 if routes.visited.insert(id) {
-                    self.visit(id, holds, keys, properties, routes);
+                    self.visit(id, holds, keys, properties, routes, note);
                 } else if id == first {
                     reach = Reach::Back;
                 }
@@ -158,26 +189,32 @@ impl Replica {
         keys: &[&[u8]],
         properties: &Properties,
         routes: &mut Routes,
+        note: &mut impl FnMut(Step),
     ) {
         let Some(node) = self.nodes.get(&id) else { return };
+        note(Step::Entered(id));
         let vhost = || self.topology.vhost(&node.def.vhost);
         if node.def.name.is_empty() {
             let queues = keys.iter().filter_map(|&key| vhost()?.queues.get(key));
-            return routes.queues.extend(queues);
+            routes.queues.extend(queues.inspect(|&&it| note(Step::Matched(Target::queue(it)))));
+            return note(Step::Passed { alternate: None });
         }
         let before = (routes.queues.len(), routes.unvisited.len());
         for key in keys {
             for target in node.router.route(key, properties, &mut routes.matching) {
+                note(Step::Matched(*target));
                 match target.as_queue() {
                     Ok(queue) => routes.queues.push(queue),
                     Err(exchange) => routes.unvisited.push(exchange),
                 }
             }
         }
+        let mut alternate = None;
         if let Some(name) = &node.alternate
             && before == (routes.queues.len(), routes.unvisited.len())
         {
-            routes.unvisited.extend(vhost().and_then(|vhost| vhost.exchanges.get(name)));
+            alternate = vhost().and_then(|vhost| vhost.exchanges.get(name)).copied();
+            routes.unvisited.extend(alternate);
         }
         if let (Some(holding), Some(holds)) = (node.def.holding, holds) {
             let is_routable = before != (routes.queues.len(), routes.unvisited.len());
@@ -186,7 +223,9 @@ impl Replica {
                 routes.queues.truncate(before.0);
                 routes.unvisited.truncate(before.1);
                 routes.queues.extend(self.topology.queue(holding).map(|queue| queue.addr()));
+                return note(Step::Held);
             }
         }
+        note(Step::Passed { alternate });
     }
 }

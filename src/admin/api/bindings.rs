@@ -102,7 +102,7 @@ fn implicit(source: &ExchangeDef, queue: &QueueDef) -> Arc<BindingDef> {
         .into()
 }
 
-fn from(source: &ExchangeDef, view: &View) -> Vec<Arc<BindingDef>> {
+pub(super) fn from(source: &ExchangeDef, view: &View) -> Vec<Arc<BindingDef>> {
     match view.queues.get(&source.vhost).filter(|_| source.name.is_empty()) {
         Some(queues) => queues.values().map(|queue| implicit(source, queue)).collect(),
         None => view.bindings.from(source.id),

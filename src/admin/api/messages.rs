@@ -17,14 +17,14 @@ use crate::config::{HTTP_BODY_MAX_BYTES, HTTP_GET_MAX_BYTES};
 macro_rules! properties {
     (texts: $($text:ident $key:literal),*; numbers: $($number:ident $type:ty),*) => {
         #[derive(Deserialize)]
-        struct GivenProperties {
+        pub(super) struct GivenProperties {
             headers: Option<Fields>,
             $(#[serde(rename = $key)] $text: Option<Short>,)*
             $(#[serde(default, deserialize_with = "lenient")] $number: Option<$type>,)*
         }
 
         impl GivenProperties {
-            fn borrowed(&self) -> Properties<'_> {
+            pub(super) fn borrowed(&self) -> Properties<'_> {
                 Properties {
                     headers: self.headers.as_ref().map(|it| it.0.as_table()),
                     $($text: self.$text.as_ref().map(|it| &*it.0),)*

@@ -4,6 +4,7 @@ mod bindings;
 mod browse;
 mod clients;
 mod exchanges;
+mod explain;
 mod export;
 mod health;
 pub(super) mod import;
@@ -85,6 +86,8 @@ const ENDPOINTS: &[Endpoint] = endpoints! {
     Management    GET    "exchanges/{vhost}/{name}/bindings/source" bindings::from_exchange;
     Management    GET    "exchanges/{vhost}/{name}/bindings/destination" bindings::to_exchange;
     Management    POST   "exchanges/{vhost}/{name}/publish" messages::publish;
+    Management    POST   "exchanges/{vhost}/{name}/explain" explain::explain;
+    Management    GET    "exchanges/{vhost}/{name}/unroutable" explain::unroutable;
     Management    GET    "exchanges/{vhost}/{name}/browse" browse::exchange;
 
     Management    GET    "queues" queues::list;

@@ -141,11 +141,15 @@ pub(super) async fn overview(call: Call) -> Outcome {
 
 fn record(broker: &Broker, totals: &Totals) -> Value {
     let (settings, process) = (&broker.handle.settings, Process::now());
-    let cores = totals.0.iter().map(|shard| {
+    let view = broker.view();
+    let cores = totals.0.iter().zip(&view.busy).enumerate().map(|(core, (shard, busy))| {
         json!({
+            "core": core,
+            "busy": f64::from(busy.rates[0].round().min(1000.0)) / 1000.0,
             "busy_ms": shard.busy.as_millis() as u64,
             "connections": shard.connections,
-            "memory_bytes": shard.memory.into_iter().collect::<Value>(),
+            "memory_bytes": shard.memory.iter().map(|(_, bytes)| bytes).sum::<usize>(),
+            "memory": shard.memory.into_iter().collect::<Value>(),
         })
     });
     let node = json!({
@@ -174,7 +178,7 @@ fn record(broker: &Broker, totals: &Totals) -> Value {
         "fd_total": process.open_files_max,
         "cores": cores.collect::<Value>(),
     });
-    merged(node, broker.view().churn.json(CHURN))
+    merged(node, view.churn.json(CHURN))
 }
 
 pub(super) async fn list(call: Call) -> Outcome {

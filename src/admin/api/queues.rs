@@ -12,6 +12,7 @@ use crate::admin::json::{Fields, Short, lenient, merged, table, text};
 use crate::admin::listing::{Record, descend, fields};
 use crate::admin::meter::{Meter, rate, rounded};
 use crate::admin::view::{QueueFigures, View};
+use crate::admin::waits;
 use crate::amqp::method::{QueueDeclare, QueueDelete, QueuePurge};
 use crate::stats::{EVENTS, QueueReport};
 use crate::topology::{PolicyDef, QueueDef, QueueKind, Resource, Right};
@@ -110,6 +111,7 @@ impl Record for Row<'_> {
         "message_bytes" => it.report().ready_bytes + it.report().unacked_bytes,
         "message_bytes_ready" => it.report().ready_bytes,
         "message_bytes_unacknowledged" => it.report().unacked_bytes,
+        "oldest_message_age_ms" => it.view.age_ms(&it.report()),
         "message_stats" => it.meter().queue_stats(),
     }
 
@@ -154,9 +156,11 @@ pub(super) async fn get(call: Call) -> Outcome {
     let connections = if has_consumers { call.broker.connections().await? } else { Vec::new() };
     let (call, view) = (&call, &*call.view());
     let consumers = consumer_records(call, view, &connections, |it| it.queue == def.id);
+    let waits = view.queue_figures.get(&def.id).and_then(|it| it.waits.as_deref());
+    let waits = waits::json(&waits.copied().unwrap_or_default());
     call.one(Some(merged(
         Row { def: &def, view, call }.whole(),
-        json!({"consumer_details": consumers}),
+        json!({"consumer_details": consumers, "time_in_queue": waits}),
     )))
 }
 

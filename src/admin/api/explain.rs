@@ -1,0 +1,171 @@
+//! Where a message would go and why, and the keys that lately went nowhere.
+
+use std::sync::Arc;
+
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::bindings::{self, Row};
+use super::exchanges;
+use super::messages::GivenProperties;
+use crate::admin::call::{Call, Outcome};
+use crate::admin::failure::Failure;
+use crate::admin::json::{Fields, Short, merged, reply, text};
+use crate::admin::listing::Record;
+use crate::admin::view::View;
+use crate::amqp::{Exception, Properties};
+use crate::config::{EXPLAIN_MATCHES_MAX, EXPLAIN_MISSES_MAX, EXPLAIN_MISSING_HOPS_MAX};
+use crate::connection::routing_keys;
+use crate::ids::Target;
+use crate::routing::{Binding, Kind, Router, Scratch, near_misses};
+use crate::topology::{BindingDef, Destination, ExchangeDef, Hop, Right, Via};
+
+#[derive(Deserialize)]
+struct Question {
+    #[serde(default)]
+    routing_key: Short,
+    headers: Option<Fields>,
+    properties: Option<GivenProperties>,
+}
+
+fn refused(refusal: Exception) -> Failure {
+    Failure::of_code(refusal.code as u16, refusal.reason)
+}
+
+/// The exchange of the path, if the user may write to it.
+fn writable(call: &Call) -> Result<Arc<ExchangeDef>, Failure> {
+    let exchange = exchanges::find(call, "name")?;
+    let topology = &call.view().topology;
+    topology.check_right(&call.user.name, Right::Write, exchange.resource()).map_err(refused)?;
+    Ok(exchange)
+}
+
+pub(super) async fn explain(call: Call) -> Outcome {
+    let opened = call.view().topology.open_vhost(&call.user.name, call.part("vhost")).map(drop);
+    opened.map_err(|refusal| Failure::unauthorised(refusal.reason))?;
+    let (exchange, question) = (writable(&call)?, call.entry::<Question>()?);
+    exchange.check_not_internal().map_err(refused)?;
+    let mut properties = question.properties.as_ref().map(|it| it.borrowed()).unwrap_or_default();
+    if let Some(Fields(headers)) = &question.headers {
+        if properties.headers.is_some_and(|it| !it.is_empty()) {
+            return Err(Failure::bad("give headers or properties.headers, not both"));
+        }
+        properties.headers = Some(headers.as_table());
+    }
+    let keys = routing_keys(&question.routing_key.0, &properties)?;
+    let mut view = call.view();
+    if let Some(topics) = view.topology.topic_permission(&call.user.name, &exchange) {
+        keys.iter().try_for_each(|key| topics.check(Right::Write, key)).map_err(refused)?;
+    }
+
+    let journey = view.replica().journey(exchange.id, &keys, &properties);
+    let delayed = Properties { headers: Some(journey.delayed_headers.as_table()), ..properties };
+    let hops = journey.hops.iter().enumerate().map(|(index, hop)| {
+        let properties = if hop.is_after_delay { &delayed } else { &properties };
+        let misses_max = if index < EXPLAIN_MISSING_HOPS_MAX { EXPLAIN_MISSES_MAX } else { 0 };
+        Visit { view: &view, hop, keys: &keys, properties }.json(misses_max)
+    });
+    let queues = journey.queues.iter().filter_map(|&id| Some(&view.topology.queue(id)?.name));
+    let mut queues: Vec<_> = queues.collect();
+    queues.sort_unstable();
+    Ok(reply(&json!({
+        "queues": queues.into_iter().map(|name| text(name)).collect::<Value>(),
+        "delay_ms": journey.delay_ms,
+        "hops": hops.collect::<Value>(),
+    })))
+}
+
+/// A message at one exchange.
+struct Visit<'a> {
+    view: &'a View,
+    hop: &'a Hop,
+    keys: &'a [&'a [u8]],
+    properties: &'a Properties<'a>,
+}
+
+impl Visit<'_> {
+    fn reaches(&self, destination: Destination) -> bool {
+        let target = match destination {
+            Destination::Queue(id) => {
+                self.view.topology.queue(id).map(|it| Target::queue(it.addr()))
+            }
+            Destination::Exchange(id) => Some(Target::exchange(id)),
+        };
+        target.is_some_and(|target| self.hop.targets.binary_search(&target).is_ok())
+    }
+
+    /// Whether each binding matches. A route names only destinations, so where one has several
+    /// bindings, those go into a router of their own, in which each is its own target.
+    fn matches(&self, exchange: &ExchangeDef, all: &[Arc<BindingDef>]) -> Vec<bool> {
+        let mut router = Router::new(exchange.kind, exchange.arguments.as_table());
+        let mut matches = Vec::with_capacity(all.len());
+        for siblings in all.chunk_by(|one, other| one.destination == other.destination) {
+            let is_reached = self.reaches(siblings[0].destination);
+            let is_in_doubt =
+                is_reached && siblings.len() > 1 && exchange.kind != Kind::ConsistentHash;
+            for def in siblings {
+                if is_in_doubt {
+                    let (key, arguments) = (&def.key, def.arguments.as_table());
+                    router.bind(Binding {
+                        key,
+                        arguments,
+                        target: matches.len(),
+                        target_name: b"",
+                    });
+                }
+                matches.push(is_reached && !is_in_doubt);
+            }
+        }
+        let mut scratch = Scratch::default();
+        for key in self.keys {
+            let found = router.route(key, self.properties, &mut scratch);
+            found.iter().for_each(|&index| matches[index] = true);
+        }
+        matches
+    }
+
+    fn json(&self, misses_max: usize) -> Value {
+        let topology = &self.view.topology;
+        let exchange = topology.exchange(self.hop.exchange).expect("the replica is the view's");
+        let all = bindings::from(exchange, self.view);
+        let matches = self.matches(exchange, &all);
+        let those = |wanted| all.iter().zip(&matches).filter(move |it| *it.1 == wanted);
+        let record = |def: &Arc<BindingDef>| Row { def: def.clone(), topology }.whole();
+
+        let missed: Vec<_> = those(false).filter(|_| misses_max > 0).map(|it| it.0).collect();
+        let terms: Vec<_> = missed.iter().map(|it| (&*it.key, it.arguments.as_table())).collect();
+        let kind = (exchange.kind, exchange.arguments.as_table());
+        let misses = near_misses(kind, &terms, self.keys, self.properties, misses_max).into_iter();
+        let misses =
+            misses.map(|it| merged(record(missed[it.index]), json!({"reason": it.reason})));
+        let (via, from) = match self.hop.via {
+            Via::Publish => ("publish", None),
+            Via::Binding(from) => ("binding", topology.exchange(from)),
+            Via::Alternate(from) => ("alternate", topology.exchange(from)),
+        };
+        json!({
+            "exchange": text(&exchange.name),
+            "type": exchange.type_name(),
+            "via": via,
+            "from": from.map(|it| text(&it.name)),
+            "deduplicates": exchange.deduplicates(),
+            "bindings": all.len(),
+            "matched_count": those(true).count(),
+            "matched": those(true).take(EXPLAIN_MATCHES_MAX).map(|it| record(it.0)).collect::<Value>(),
+            "near_misses": misses.collect::<Value>(),
+        })
+    }
+}
+
+/// A user sees only the keys with which it could publish itself.
+pub(super) async fn unroutable(call: Call) -> Outcome {
+    let exchange = writable(&call)?;
+    call.broker.sweep().await?;
+    let view = call.view();
+    let topics = view.topology.topic_permission(&call.user.name, &exchange);
+    let sample = view.unroutable.of(exchange.id).iter();
+    let sample = sample.filter(|it| topics.is_none_or(|topics| topics.write.matches(&it.key)));
+    call.list(sample.map(|it| {
+        json!({"routing_key": text(&it.key), "count": it.count, "last_seen_ms": it.last_seen_ms})
+    }))
+}

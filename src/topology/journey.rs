@@ -1,0 +1,106 @@
+//! The whole way that a message would take, through the exchanges that hold it first too.
+
+use std::collections::VecDeque;
+
+use super::replica::Step;
+use super::{DELAY_HEADER, Entry, Replica, Routes, delay_ms};
+use crate::amqp::{Properties, TableBuf, Value};
+use crate::ids::{ExchangeId, IdMap, IdSet, QueueId, Target};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Via {
+    Publish,
+    Binding(ExchangeId),
+    Alternate(ExchangeId),
+}
+
+/// What one exchange does with the message.
+pub struct Hop {
+    pub exchange: ExchangeId,
+    pub via: Via,
+    /// Ascending, each once. The exchange's alternate is not among them.
+    pub targets: Vec<Target>,
+    /// Whether the message has served its delay, and so has [`Journey::delayed_headers`].
+    pub is_after_delay: bool,
+}
+
+#[derive(Default)]
+pub struct Journey {
+    /// Each after the one that leads to it.
+    pub hops: Vec<Hop>,
+    pub queues: IdSet<QueueId>,
+    /// If an exchange on the way holds it for so long.
+    pub delay_ms: Option<u64>,
+    pub delayed_headers: TableBuf,
+}
+
+/// The steps of one call of [`Replica::trace`].
+#[derive(Default)]
+struct Leg {
+    hops: Vec<Hop>,
+    /// The exchanges that hold the message. What they match counts only when they release it.
+    holders: Vec<(ExchangeId, Via)>,
+    /// The latest way to each exchange, as the walk takes the latest first.
+    ways: IdMap<ExchangeId, Via>,
+}
+
+impl Leg {
+    fn note(&mut self, step: Step, first: Via, is_after_delay: bool) {
+        match (step, self.hops.last_mut()) {
+            (Step::Began, _) => *self = Self::default(),
+            (Step::Entered(exchange), _) => {
+                let via = self.ways.get(&exchange).copied().unwrap_or(first);
+                self.hops.push(Hop { exchange, via, targets: Vec::new(), is_after_delay });
+            }
+            (Step::Matched(target), Some(hop)) => hop.targets.push(target),
+            (Step::Held, Some(hop)) => {
+                self.holders.push((hop.exchange, hop.via));
+                self.hops.pop();
+            }
+            (Step::Passed { alternate }, Some(hop)) => {
+                hop.targets.sort_unstable();
+                hop.targets.dedup();
+                let bound = hop.targets.iter().filter_map(|it| it.as_queue().err());
+                self.ways.extend(bound.map(|id| (id, Via::Binding(hop.exchange))));
+                self.ways.extend(alternate.map(|id| (id, Via::Alternate(hop.exchange))));
+            }
+            (_, None) => unreachable!("an exchange is entered first"),
+        }
+    }
+}
+
+impl Replica {
+    /// An exchange that deduplicates is taken not to have seen the message.
+    pub fn journey(&self, first: ExchangeId, keys: &[&[u8]], properties: &Properties) -> Journey {
+        let (mut journey, mut routes) = (Journey::default(), Routes::default());
+        let asked_ms = delay_ms(properties.headers);
+        if let (Some(headers), Some(ms)) = (properties.headers, asked_ms) {
+            let others = headers.iter().filter(|(name, _)| *name != DELAY_HEADER.as_bytes());
+            journey.delayed_headers.extend(others);
+            journey.delayed_headers.push(DELAY_HEADER, Value::I64(-ms.cast_signed()));
+        }
+        let delayed =
+            Properties { headers: Some(journey.delayed_headers.as_table()), ..*properties };
+        let mut legs = VecDeque::from([(Entry::Published(first), Via::Publish, false)]);
+        let (mut released, mut listed) = (IdSet::default(), IdSet::default());
+        while let Some((entry, via, is_after_delay)) = legs.pop_front() {
+            let mut leg = Leg::default();
+            let properties = if is_after_delay { &delayed } else { properties };
+            let mut note = |step| leg.note(step, via, is_after_delay);
+            self.trace(entry, keys, properties, &mut routes, &mut note);
+            let queues = routes.queues.iter().filter_map(|it| self.topology.queue(it.id()));
+            journey.queues.extend(queues.filter(|it| it.holds_for.is_none()).map(|it| it.id));
+            let is_new = |hop: &Hop| listed.insert((hop.exchange, hop.targets.clone()));
+            journey.hops.extend(leg.hops.into_iter().filter(is_new));
+            for (holder, via) in leg.holders {
+                let delays = self.topology.exchange(holder).is_some_and(|it| it.delayed);
+                let is_after_delay = is_after_delay || delays && asked_ms.is_some();
+                journey.delay_ms = journey.delay_ms.or(asked_ms.filter(|_| is_after_delay));
+                if released.insert((holder, is_after_delay)) {
+                    legs.push_back((Entry::Released(holder), via, is_after_delay));
+                }
+            }
+        }
+        journey
+    }
+}
