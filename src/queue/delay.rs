@@ -83,7 +83,7 @@ impl Queue {
             let (end_ms, run) = (chunk.stamp.order, chunk.take(seqs.clone(), usize::MAX));
             if due_ms == 0 || due_ms >= end_ms {
                 self.dead_letters.add(lane.unready(seqs.start, &run), Cause::Released);
-            } else if cx.store.is_memory_full() || cx.store.is_journal_behind() {
+            } else if cx.store.is_spilling_behind() || cx.store.is_journal_behind() {
                 // A hop is a publish, and like any other waits for the disk to catch up.
                 return self.wake_at(cx.now_ms + 1);
             } else {

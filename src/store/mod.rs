@@ -237,6 +237,12 @@ impl Store {
         self.meter.bytes() > self.budget.cache_max_bytes
     }
 
+    /// The same for work that reads before it appends. What it has read may itself fill the
+    /// memory, so it waits only while a spill is under way.
+    pub fn is_spilling_behind(&self) -> bool {
+        self.is_memory_full() && !self.spills.is_idle()
+    }
+
     /// Whether publishers of persistent messages must wait for the journal or a checkpoint.
     pub fn is_journal_behind(&self) -> bool {
         self.journal.unstored_bytes() > self.budget.writing_bytes
