@@ -110,6 +110,10 @@ pub const EXPLAIN_MISSING_HOPS_MAX: usize = 32;
 pub const RATE_INTERVAL_MS: u64 = 5000;
 /// After this an HTTP connection takes no further request, and after twice this it is cut.
 pub const HTTP_CONNECTION_MS: u64 = 120_000;
+/// A login to the console lasts a long working day.
+pub const SESSION_MS: u64 = 12 * 60 * 60 * 1000;
+/// Enough for a team that shares a user. It bounds the memory that logins can take.
+pub const SESSIONS_PER_USER_MAX: usize = 64;
 
 /// What the load generator reads or writes at once. At 64 KiB, a message costs up to twice as much.
 pub const LOAD_IO_BYTES: usize = 256 << 10;

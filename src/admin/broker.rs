@@ -5,6 +5,7 @@ use std::time::{Duration, Instant, SystemTime};
 
 use tokio::sync::{OnceCell, mpsc};
 
+use super::console::sessions::Sessions;
 use super::failure::Failure;
 use super::meter::Meter;
 use super::view::View;
@@ -26,6 +27,7 @@ pub(super) struct Broker {
     /// Each protocol and address, of AMQP and of HTTP.
     pub listeners: Vec<(&'static str, std::net::SocketAddr)>,
     pub started: Instant,
+    pub sessions: Sessions,
     /// Held from reading a definition until its replacement is made.
     pub editing: tokio::sync::Mutex<()>,
     /// Made for the first request, so a broker that nobody watches pays nothing for it.
@@ -52,6 +54,7 @@ impl Broker {
             listeners: handle.listeners.iter().copied().chain(http).collect(),
             handle,
             started,
+            sessions: Sessions::default(),
             editing: Default::default(),
             view: OnceCell::new(),
             next_sweep: started.into(),

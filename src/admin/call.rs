@@ -54,7 +54,8 @@ impl Endpoint {
         broker.watch().await?;
         let remote = *head.extensions.get::<Remote>().expect("the server adds it");
         let admits_guest = broker.handle.settings.admits_remote_guest;
-        let user = guard::log_in(&broker.view().topology, remote, &head.headers, admits_guest)?;
+        let user =
+            broker.sessions.log_in(&broker.view().topology, remote, &head.headers, admits_guest)?;
         if !self.need.is_met_by(&user) {
             let tag = format!("{:?}", self.need).to_lowercase();
             return Err(Failure::unauthorised(format_args!("Not {tag} user")));

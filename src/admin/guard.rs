@@ -62,7 +62,7 @@ pub(super) fn check_origin(headers: &HeaderMap) -> Result<(), Failure> {
 
 /// A page can point its own name at 127.0.0.1, and a local proxy can speak for anybody, so the
 /// socket's address alone does not make a request local.
-fn is_local(remote: Remote, headers: &HeaderMap) -> bool {
+pub(super) fn is_local(remote: Remote, headers: &HeaderMap) -> bool {
     let host = header(headers, "host").and_then(|host| host.parse::<Authority>().ok());
     let names_this_machine = host.is_some_and(|host| {
         let name = host.host().trim_matches(['[', ']']);

@@ -118,9 +118,10 @@ impl Call {
             let pattern =
                 if self.flag("use_regex") { name.into() } else { fancy_regex::escape(name) };
             let pattern = Pattern::new(&format!("(?i){pattern}")).map_err(Failure::bad)?;
-            records.retain(|it| {
-                it.field("name").as_str().is_some_and(|it| pattern.matches(it.as_bytes()))
-            });
+            // Consumers and bindings have no name, so a caller may say where to look instead.
+            let paths: Vec<_> = self.option("search_in").unwrap_or("name").split(',').collect();
+            let matches = |it: Value| it.as_str().is_some_and(|it| pattern.matches(it.as_bytes()));
+            records.retain(|it| paths.iter().any(|path| matches(it.at(path))));
         }
         if let Some(path) = self.option("sort") {
             let mut keyed: Vec<_> = records.into_iter().map(|it| (it.at(path), it)).collect();

@@ -3,6 +3,7 @@
 mod api;
 mod broker;
 mod call;
+mod console;
 mod failure;
 mod guard;
 mod inside;
@@ -53,7 +54,7 @@ pub fn start(options: Options, handle: Handle) -> Result<()> {
             .block_on(load(&broker, path))
             .with_context(|| format!("cannot import {}", path.display()))?;
     }
-    let api = api::router(&broker);
+    let api = api::router(&broker).merge(console::router());
     for (what, listeners, tls, router) in [
         ("HTTP", options.http, None, api.clone()),
         ("HTTPS", options.https, options.tls, api),

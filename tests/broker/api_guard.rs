@@ -15,6 +15,7 @@ const ADMINISTRATOR: &[&str] = &["administrator"];
 const RULES: &[(&str, &str, &[&str])] = &[
     ("GET", "overview", ANY),
     ("GET", "whoami", ANY),
+    ("*", "session", ANY),
     ("GET", "cluster-name", ANY),
     ("GET", "feature-flags", ANY),
     ("GET", "extensions", ANY),

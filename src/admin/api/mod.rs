@@ -27,6 +27,7 @@ use axum::routing::{MethodFilter, on};
 
 use super::broker::Broker;
 use super::call::Endpoint;
+use super::console::sessions;
 use super::failure::Failure;
 use super::guard::Need;
 
@@ -44,6 +45,8 @@ macro_rules! endpoints {
 const ENDPOINTS: &[Endpoint] = endpoints! {
     Management    GET    "overview" node::overview;
     Management    GET    "whoami" users::whoami;
+    Management    POST   "session" sessions::post;
+    Management    DELETE "session" sessions::delete;
     Management    GET    "cluster-name" parameters::cluster_name;
     Administrator PUT    "cluster-name" parameters::put_cluster_name;
     Monitoring    GET    "nodes" node::list;

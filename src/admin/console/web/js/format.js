@@ -1,0 +1,49 @@
+// Figures and names as people read them.
+
+const whole = new Intl.NumberFormat("en", { maximumFractionDigits: 0 });
+const rough = new Intl.NumberFormat("en", { maximumSignificantDigits: 3 });
+const brief = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 3 });
+
+export const count = (value = 0) => whole.format(value);
+export const compact = (value = 0) => brief.format(value);
+
+/** @type {(value: number, noun: string) => string} */
+export const plural = (value, noun) => `${count(value)} ${noun}${value === 1 ? "" : "s"}`;
+
+export const perSecond = (value = 0) => `${value < 100 ? rough.format(value) : count(value)}/s`;
+
+/** @type {(stats: import("./records.js").Stats | undefined, name: string) => number} */
+export const rateOf = (stats, name) => stats?.[`${name}_details`]?.rate ?? 0;
+
+/**
+ * In the largest unit of which there is at least one.
+ * @param {number} value
+ * @param {Record<string, number>} units
+ */
+function scaled(value, units) {
+  const all = Object.entries(units);
+  const [unit, size] = all.findLast(([, size]) => value >= size) ?? all[0];
+  return `${rough.format(value / size)} ${unit}`;
+}
+
+export const bytes = (value = 0) =>
+  scaled(value, { B: 1, KiB: 2 ** 10, MiB: 2 ** 20, GiB: 2 ** 30, TiB: 2 ** 40 });
+
+export const duration = (ms = 0) => scaled(ms, { ms: 1, s: 1e3, min: 6e4, h: 36e5, d: 864e5 });
+
+/** @param {number} unixMs */
+export const ago = (unixMs) => `${duration(Math.max(0, Date.now() - unixMs))} ago`;
+
+/**
+ * Spells out control characters, and those that would reorder the text around them.
+ * @param {string} text
+ */
+export const visible = (text) =>
+  text.replace(
+    /[^\P{Cc}\n\r\t]|\p{Bidi_Control}/gu,
+    (it) => `\\u${it.charCodeAt(0).toString(16).padStart(4, "0")}`,
+  );
+
+/** @param {string} name */
+export const exchangeName = (name) =>
+  name && name !== "amq.default" ? visible(name) : "(default exchange)";

@@ -1,0 +1,22 @@
+// The login. The address stays as it is, so a shared link opens once it succeeds.
+
+import { hasExpired, logIn } from "../api.js";
+import { Button, Notice } from "../parts/basics.js";
+import { Field, Form } from "../parts/form.js";
+import { Brand } from "../parts/shell.js";
+import { html } from "../view.js";
+
+/** @param {import("../parts/form.js").Values} values */
+const submit = ({ username, password }) => logIn(username, password);
+
+export const Login = () => html`
+  <main class="login">
+    <h1><${Brand} /></h1>
+    <div class="card">
+      <${Form} submit=${submit} buttons=${html`<${Button} type="submit" look="primary">Log in<//>`}>
+        ${hasExpired.value && html`<${Notice} tone="warn">Your session has ended. Log in again.<//>`}
+        <${Field} label="Username" name="username" autocomplete="username" required autofocus />
+        <${Field} label="Password" name="password" type="password" autocomplete="current-password" required />
+      <//>
+    </div>
+  </main>`;

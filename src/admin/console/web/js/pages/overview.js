@@ -1,0 +1,102 @@
+// The broker at a glance: rates, backlog, memory, disk and cores.
+
+import { get, may } from "../api.js";
+import { bytes, count, duration, perSecond, plural, rateOf, visible } from "../format.js";
+import { useLive } from "../live.js";
+import {
+  Card,
+  Empty,
+  entity,
+  faint,
+  figure,
+  Heading,
+  loaded,
+  Notice,
+  Stats,
+} from "../parts/basics.js";
+import { Trends } from "../parts/chart.js";
+import { table } from "../parts/listing.js";
+import { pulse } from "../parts/shell.js";
+import { oldest } from "../parts/waits.js";
+import { link } from "../route.js";
+import { useStore } from "../store.js";
+import { html } from "../view.js";
+
+/** @import { Node, Page, Queue } from "../records.js" */
+/** @import { Live } from "../live.js" */
+
+const LONGEST = "queues?page=1&page_size=6&sort=messages&sort_reverse=true";
+
+/** @param {{ label: string, share: number, value: string, note: string }} props */
+const Gauge = ({ label, share, value, note }) => html`
+  <div class="gauge" role="group" aria-label=${label}>
+    <span>${label} ${faint(`· ${note}`)}</span><b>${value}</b>
+    <progress class=${share > 0.9 && "high"} aria-label=${label} value=${share || 0} />
+  </div>`;
+
+/** @param {Node} node */
+const resources = (node) => html`
+  <div class="gauges padded">
+    <${Gauge} label="Memory" share=${node.mem_used / node.mem_limit}
+      value=${bytes(node.mem_used)} note="limit ${bytes(node.mem_limit)}" />
+    <${Gauge} label="Disk" share=${Math.min(1, node.disk_free_limit / node.disk_free)}
+      value="${bytes(node.disk_free)} free" note="floor ${bytes(node.disk_free_limit)}" />
+    ${node.cores.map(
+      (core, at) => html`
+        <${Gauge} label="Core ${at}" share=${core.busy} value="${count(core.busy * 100)}% busy"
+          note=${plural(core.connections, "connection")} />`,
+    )}
+  </div>`;
+
+/** @param {Page<Queue>} page */
+function longest({ items }) {
+  const waiting = items.filter((it) => it.messages);
+  if (!waiting.length)
+    return html`<${Empty} icon="check" title="No backlog">No queue holds a message.<//>`;
+  return table(
+    [
+      { label: "Queue", cell: (it) => entity("queue", it.vhost, it.name) },
+      { label: "Messages", isNumber: true, cell: (it) => count(it.messages) },
+      { label: "Oldest", isNumber: true, cell: oldest },
+      { label: "Consumers", isNumber: true, cell: (it) => figure(it.consumers) },
+    ],
+    waiting,
+  );
+}
+
+export function Overview() {
+  const live = useStore(pulse);
+  /** @type {Live<Node>} */
+  const node = useLive("node", async () =>
+    may("monitoring") ? (await get("nodes"))[0] : undefined,
+  );
+  /** @type {Live<Page<Queue>>} */
+  const queues = useLive(LONGEST, () => get(LONGEST));
+  const about = [
+    live.data && `${visible(live.data.cluster_name)} · version ${live.data.product_version}`,
+    node.data && `up ${duration(node.data.uptime)}`,
+  ];
+  const all = html`<a href=${link("queues", { sort: "messages", reverse: true })}>All queues</a>`;
+  return html`
+    <${Heading} title="Overview" about=${about.filter(Boolean).join(" · ")} />
+    ${node.data?.disk_free_alarm && html`<${Notice}>The disk is nearly full, so publishers are blocked.<//>`}
+    ${loaded(
+      live,
+      ({ message_stats: stats, queue_totals: totals, samples }) => html`
+      <${Stats} all=${[
+        ["Published", perSecond(rateOf(stats, "publish"))],
+        ["Delivered", perSecond(rateOf(stats, "deliver_get"))],
+        [
+          "Unroutable",
+          perSecond(rateOf(stats, "drop_unroutable") + rateOf(stats, "return_unroutable")),
+        ],
+        ["Ready", count(totals.messages_ready)],
+        ["Unacked", count(totals.messages_unacknowledged)],
+      ]} />
+      <${Trends} samples=${samples} />`,
+    )}
+    <div class="columns">
+      ${may("monitoring") && html`<${Card} title="Resources">${loaded(node, resources)}<//>`}
+      <${Card} title="Longest queues" aside=${all}>${loaded(queues, longest)}<//>
+    </div>`;
+}

@@ -1,0 +1,93 @@
+// The list of queues.
+
+import { create, queuePath } from "../api.js";
+import { rateOf } from "../format.js";
+import { parseTable } from "../json.js";
+import { Button, badge, entity, features, figure, Heading, rate } from "../parts/basics.js";
+import { ask } from "../parts/dialog.js";
+import { Check, Field, TableField } from "../parts/form.js";
+import { Listing } from "../parts/listing.js";
+import { VhostField, vhostColumn } from "../parts/vhosts.js";
+import { oldest } from "../parts/waits.js";
+import { go, linkTo } from "../route.js";
+import { html } from "../view.js";
+
+const USUAL_ARGUMENTS = {
+  "x-message-ttl": 60000,
+  "x-max-length": 100000,
+  "x-dead-letter-exchange": "",
+  "x-dead-letter-routing-key": "",
+  "x-max-priority": 5,
+  "x-single-active-consumer": true,
+};
+
+const askToCreate = () =>
+  ask({
+    title: "New queue",
+    verb: "Create queue",
+    body: html`
+      <${Field} label="Name" name="name" required />
+      <div class="fields">
+        <${VhostField} />
+        <${Field} label="Type" name="type" options=${["classic", "quorum", "stream"]} />
+        <${Check} label="Durable" name="durable" checked />
+        <${Check} label="Delete when unused" name="auto_delete" />
+      </div>
+      <${TableField} label="Arguments" name="arguments" usual=${USUAL_ARGUMENTS} />`,
+    async act({ vhost, name, type, durable, auto_delete, arguments: typed }) {
+      const terms = { type, durable: !!durable, auto_delete: !!auto_delete };
+      await create(queuePath({ vhost, name }), {
+        ...terms,
+        arguments: parseTable("Arguments", typed),
+      });
+      go(linkTo("queue", { vhost, name }));
+      return "The queue was created.";
+    },
+  });
+
+/**
+ * A column for one of the rates in `message_stats`.
+ * @param {string} label
+ * @param {string} name
+ * @returns {import("../parts/listing.js").Column<{ message_stats?: import("../records.js").Stats }>}
+ */
+export const rateColumn = (label, name) => ({
+  label,
+  sort: `message_stats.${name}_details.rate`,
+  isNumber: true,
+  cell: (it) => rate(rateOf(it.message_stats, name)),
+});
+
+export function Queues() {
+  /** @type {import("../parts/listing.js").Column<import("../records.js").Queue>[]} */
+  const columns = [
+    { label: "Name", sort: "name", cell: (it) => entity("queue", it.vhost, it.name) },
+    ...vhostColumn(),
+    {
+      label: "Type",
+      sort: "type",
+      cell: (it) => (it.state === "running" ? features(it) : badge(it.state, "bad")),
+    },
+    {
+      label: "Ready",
+      sort: "messages_ready",
+      isNumber: true,
+      cell: (it) => figure(it.messages_ready),
+    },
+    {
+      label: "Unacked",
+      sort: "messages_unacknowledged",
+      isNumber: true,
+      cell: (it) => figure(it.messages_unacknowledged),
+    },
+    { label: "Oldest", sort: "oldest_message_age_ms", isNumber: true, cell: oldest },
+    { label: "Consumers", sort: "consumers", isNumber: true, cell: (it) => figure(it.consumers) },
+    rateColumn("In", "publish"),
+    rateColumn("Out", "deliver_get"),
+  ];
+  return html`
+    <${Heading} title="Queues"><${Button} look="primary" icon="plus" onClick=${askToCreate}>New queue<//><//>
+    <${Listing} noun="queues" icon="layers" source="queues" inVhost="queues/*" columns=${columns}>
+      A queue appears here as soon as a client declares it, or you create it.
+    <//>`;
+}

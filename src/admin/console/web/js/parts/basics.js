@@ -1,0 +1,153 @@
+// The small pieces that every page is made of.
+
+import { useEffect } from "preact/hooks";
+import { count, exchangeName, perSecond, visible } from "../format.js";
+import { refresh } from "../live.js";
+import { link, linkTo, route } from "../route.js";
+import { html } from "../view.js";
+
+/** @import { Content } from "../view.js" */
+/** @import { Declared, Table } from "../records.js" */
+
+/** @param {{ name: string }} props */
+export const Icon = ({ name }) => html`
+  <span class="icon" aria-hidden="true" style=${{ maskImage: `url(vendor/lucide-static/${name}.svg)` }} />`;
+
+/** @param {{ icon?: string, look?: string, label?: string, children?: Content }} props */
+export const Button = ({ icon, look = "", label, children, ...rest }) => html`
+  <button type="button" class="button ${look}" aria-label=${label} title=${label} ...${rest}>
+    ${icon && html`<${Icon} name=${icon} />`}${children}
+  </button>`;
+
+/** @type {(text: Content, tone?: string) => Content} */
+export const badge = (text, tone = "") => html`<span class="badge ${tone}">${text}</span>`;
+
+/** @type {(text: Content) => Content} */
+export const faint = (text) => html`<span class="faint">${text}</span>`;
+
+/** Zeros recede, so that a table shows at a glance where something is going on. */
+export const figure = (value = 0) => (value ? count(value) : faint("0"));
+export const rate = (value = 0) => (value ? perSecond(value) : faint("0/s"));
+
+/** @type {(key: string) => Content} */
+export const routingKey = (key) => (key ? html`<code>${visible(key)}</code>` : faint("(empty)"));
+
+/** @type {(href: string, name: string) => Content} */
+export const nameLink = (href, name) =>
+  html`<a class="name" href=${href} title=${visible(name)}>${visible(name)}</a>`;
+
+/** @type {(kind: string, vhost: string, name: string) => Content} */
+export const entity = (kind, vhost, name) =>
+  nameLink(linkTo(kind, { vhost, name }), kind === "queue" ? name : exchangeName(name));
+
+/**
+ * Values are written as JSON, so that `5` and `"5"` differ.
+ * @param {Table} table
+ */
+export const pairs = (table) => html`
+  <span class="pairs">
+    ${Object.entries(table).map(
+      ([name, value]) =>
+        html`<code>${faint(`${visible(name)}: `)}${visible(JSON.stringify(value))}</code>`,
+    )}
+  </span>`;
+
+/** @param {Declared} it */
+export const features = (it) => html`
+  <span class="pairs">
+    ${badge(it.type)}
+    ${!it.durable && badge("transient")}
+    ${it.auto_delete && badge("auto-delete")}
+    ${it.exclusive && badge("exclusive")}
+    ${it.internal && badge("internal")}
+    ${it.policy && badge(`policy ${visible(it.policy)}`, "info")}
+  </span>`;
+
+/** @param {{ title: string, parent?: string, about?: Content, children?: Content }} props */
+export function Heading({ title, parent, about, children }) {
+  useEffect(() => {
+    document.title = `${title} · leveret`;
+  }, [title]);
+  return html`
+    <header class="heading">
+      <div>
+        ${parent && html`<a class="parent" href=${link(parent.toLowerCase())}><${Icon} name="chevron-left" />${parent}</a>`}
+        <h1>${visible(title)}</h1>
+        ${about && html`<div class="about">${about}</div>`}
+      </div>
+      <div class="actions">${children}</div>
+    </header>`;
+}
+
+/** @param {{ title: string, aside?: Content, children: Content }} props */
+export const Card = ({ title, aside, children }) => html`
+  <section class="card" aria-label=${title}>
+    <header><h2>${title}</h2>${aside}</header>
+    ${children}
+  </section>`;
+
+/** @param {{ all: [label: string, value: Content, note?: Content][] }} props */
+export const Stats = ({ all }) => html`
+  <div class="stats">
+    ${all.map(
+      ([label, value, note]) => html`
+        <div role="group" aria-label=${label}>
+          <span>${label}</span><strong>${value}</strong>${note && html`<small>${note}</small>`}
+        </div>`,
+    )}
+  </div>`;
+
+/** @param {{ all: [label: string, value: Content][] }} props */
+export const Facts = ({ all }) => html`
+  <dl class="facts">${all.map(([label, value]) => html`<dt>${label}</dt><dd>${value}</dd>`)}</dl>`;
+
+/** @param {{ icon: string, title: string, children?: Content }} props */
+export const Empty = ({ icon, title, children }) => html`
+  <div class="empty"><${Icon} name=${icon} /><h3>${title}</h3><p>${children}</p></div>`;
+
+/** @param {{ tone?: string, children: Content }} props */
+export const Notice = ({ tone = "bad", children }) => html`
+  <div class="notice ${tone}" role=${tone === "bad" ? "alert" : "status"}>
+    <${Icon} name=${tone === "good" ? "check" : "triangle-alert"} /><div>${children}</div>
+  </div>`;
+
+/**
+ * Shows what has been loaded, or else why there is nothing to show.
+ * @template T
+ * @param {import("../live.js").Live<T>} live
+ * @param {(data: T) => Content} show
+ */
+export function loaded({ data, error }, show) {
+  if (error?.status === 404) {
+    return html`<${Empty} icon="search" title="Not found">It does not exist, or has been deleted.<//>`;
+  }
+  if (data !== undefined) {
+    // The shell says so once for the whole page if the broker is out of reach.
+    const stale =
+      error && error.status !== 0 && html`<${Notice}>Not up to date: ${error.message}<//>`;
+    return html`${stale}${show(data)}`;
+  }
+  if (!error) return html`<div class="empty loading" role="status">Loading…</div>`;
+  return html`
+    <div role="alert">
+      <${Empty} icon="triangle-alert" title=${error.status === 401 ? "Not allowed" : "This could not be loaded"}>
+        ${error.message}<br /><${Button} onClick=${refresh}>Try again<//>
+      <//>
+    </div>`;
+}
+
+/** @param {{ all: Record<string, () => Content> }} props */
+export function Tabs({ all }) {
+  const tabs = Object.entries(all).map(([label, show]) => {
+    return { id: label.toLowerCase().replaceAll(" ", "-"), label, show };
+  });
+  const current = tabs.find((it) => it.id === route.value.query.tab) ?? tabs[0];
+  return html`
+    <nav class="tabs" aria-label="Views">
+      ${tabs.map(
+        (it) => html`
+          <a href=${link(route.value.base, { tab: it.id })} aria-current=${it === current && "page"}>${it.label}</a>`,
+      )}
+    </nav>
+    <div class="stack" key=${current.id}>${current.show()}</div>`;
+}

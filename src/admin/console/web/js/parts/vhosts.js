@@ -1,0 +1,36 @@
+// The virtual hosts that the user may enter, and the ways to pick one.
+
+import { visible } from "../format.js";
+import { route } from "../route.js";
+import { Store } from "../store.js";
+import { html } from "../view.js";
+import { Field } from "./form.js";
+
+export const vhosts = new Store(/** @type {string[]} */ ([]));
+
+/** The one in the address, or else the first. */
+export const currentVhost = () => route.value.query.vhost ?? vhosts.value[0] ?? "/";
+
+export const VhostField = ({ value = currentVhost() }) => html`
+  <${Field} label="Virtual host" name="vhost" options=${vhosts.value} value=${value} required />`;
+
+/**
+ * Left out if there is nothing to choose from.
+ * @param {{ value: string, offersAll?: boolean, choose: (vhost: string) => void }} props
+ */
+export function VhostPicker({ value, offersAll, choose }) {
+  /** @param {{ currentTarget: HTMLSelectElement }} event */
+  const onChange = (event) => choose(event.currentTarget.value);
+  if (vhosts.value.length < 2) return null;
+  return html`
+    <select aria-label="Virtual host" value=${value} onChange=${onChange}>
+      ${offersAll && html`<option value="">All virtual hosts</option>`}
+      ${vhosts.value.map((it) => html`<option value=${it}>${visible(it)}</option>`)}
+    </select>`;
+}
+
+/** @type {(sort?: string) => import("./listing.js").Column<any>[]} */
+export const vhostColumn = (sort = "vhost") =>
+  vhosts.value.length > 1
+    ? [{ label: "Virtual host", sort, cell: (it) => visible(it.vhost ?? it.queue.vhost) }]
+    : [];

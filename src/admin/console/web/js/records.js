@@ -1,0 +1,167 @@
+// The shapes of the API's answers, as far as the console reads them.
+
+/**
+ * @typedef {Record<string, unknown>} Table
+ * @typedef {{ rate: number }} Rate
+ * @typedef {Partial<Record<`${string}_details`, Rate>>} Stats
+ * @typedef {{ vhost: string, name: string }} Named
+ * @typedef {{ name: string, tags: string[] }} User
+ * @typedef {{ vhost: string, configure: string, write: string, read: string }} Permission
+ * @typedef {{ messages_ready: number, messages_unacknowledged: number }} Backlog
+ */
+
+/**
+ * @template T
+ * @typedef {{ items: T[], filtered_count: number, total_count: number, page: number }} Page
+ */
+
+/**
+ * @typedef {object} Overview
+ * @property {string} cluster_name
+ * @property {string} product_version
+ * @property {{ name: string }[]} exchange_types
+ * @property {Stats} message_stats
+ * @property {Backlog} queue_totals
+ * @property {Record<string, number>} object_totals
+ */
+
+/**
+ * @typedef {object} Node
+ * @property {number} uptime
+ * @property {number} mem_used
+ * @property {number} mem_limit
+ * @property {number} disk_free
+ * @property {number} disk_free_limit
+ * @property {boolean} disk_free_alarm
+ * @property {{ busy: number, connections: number }[]} cores
+ */
+
+/**
+ * @typedef {object} Declared
+ * @property {string} type
+ * @property {boolean} durable
+ * @property {boolean} auto_delete
+ * @property {boolean} [internal]
+ * @property {boolean} [exclusive]
+ * @property {Table} arguments
+ * @property {string} [policy]
+ * @property {Table} [effective_policy_definition]
+ * @property {Stats} [message_stats]
+ * @property {number} [messages_delayed]
+ */
+
+/**
+ * @typedef {object} Waits
+ * @property {number} count
+ * @property {number} sum_ms
+ * @property {number} p50_ms
+ * @property {number} p99_ms
+ * @property {{ le_ms: number | null, count: number }[]} buckets
+ */
+
+/**
+ * @typedef {object} QueueFigures
+ * @property {string} state
+ * @property {number} core
+ * @property {number} consumers
+ * @property {number} messages
+ * @property {number} message_bytes
+ * @property {number} [oldest_message_age_ms]
+ * @property {Waits} [time_in_queue]
+ * @property {Consumer[]} [consumer_details]
+ *
+ * @typedef {Named & Declared & Backlog & QueueFigures} Queue
+ * @typedef {Named & Declared} Exchange
+ */
+
+/**
+ * @typedef {object} Binding
+ * @property {string} source
+ * @property {string} destination
+ * @property {"queue" | "exchange"} destination_type
+ * @property {string} routing_key
+ * @property {Table} arguments
+ * @property {string} [properties_key]
+ * @property {string} [reason] Why a near miss does not match.
+ */
+
+/**
+ * @typedef {object} Hop
+ * @property {string} exchange
+ * @property {string} type
+ * @property {"publish" | "binding" | "alternate"} via
+ * @property {string | null} from
+ * @property {number} bindings
+ * @property {number} matched_count
+ * @property {boolean} deduplicates
+ * @property {Binding[]} matched The first ones.
+ * @property {Binding[]} near_misses
+ *
+ * @typedef {{ queues: string[], delay_ms: number | null, hops: Hop[] }} Explanation
+ */
+
+/**
+ * @typedef {object} Message
+ * @property {string} exchange
+ * @property {string} routing_key
+ * @property {boolean} redelivered
+ * @property {Table & { headers?: Table }} properties
+ * @property {string} payload
+ * @property {number} payload_bytes
+ * @property {string} state
+ * @property {number} age_ms
+ */
+
+/**
+ * @typedef {object} Redrive
+ * @property {"running" | "done" | "cancelled" | "too_scattered"} state
+ * @property {boolean} dry_run
+ * @property {number} total
+ * @property {number} examined
+ * @property {number} matched
+ * @property {number} moved
+ * @property {number} failed
+ * @property {{ queue: string, count: number, exists: boolean }[]} targets
+ */
+
+/**
+ * @typedef {object} Connection
+ * @property {string} name
+ * @property {string} vhost
+ * @property {string} user
+ * @property {string} state
+ * @property {string} [user_provided_name]
+ * @property {boolean} ssl
+ * @property {number} channels
+ * @property {number} core
+ * @property {number} timeout
+ * @property {number} connected_at
+ * @property {Table} client_properties
+ * @property {Rate} [recv_oct_details]
+ * @property {Rate} [send_oct_details]
+ */
+
+/**
+ * @typedef {object} Channel
+ * @property {number} number
+ * @property {boolean} confirm
+ * @property {boolean} transactional
+ * @property {number} prefetch_count
+ * @property {number} consumer_count
+ * @property {number} messages_unacknowledged
+ * @property {Stats} [message_stats]
+ */
+
+/**
+ * @typedef {object} Consumer
+ * @property {string} consumer_tag
+ * @property {Named} queue
+ * @property {{ name: string, connection_name: string, user: string }} channel_details
+ * @property {boolean} ack_required
+ * @property {number} prefetch_count
+ * @property {boolean} active
+ */
+
+/** @typedef {Named & { pattern: string, "apply-to": string, priority: number, definition: Table }} Policy */
+
+export {};

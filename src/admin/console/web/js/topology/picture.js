@@ -1,0 +1,149 @@
+// Laying a graph out and drawing it. Each node is a link, so the keyboard reaches it.
+
+import { Graph as Layout, layout } from "@dagrejs/dagre";
+import { useMemo, useState } from "preact/hooks";
+import { exchangeName, visible } from "../format.js";
+import { Button } from "../parts/basics.js";
+import { link, linkTo } from "../route.js";
+import { html } from "../view.js";
+
+/** @import { Edge, Graph, Node } from "./graph.js" */
+/** @typedef {{ x: number, y: number }} Point */
+
+const NODE = { width: 188, height: 46 };
+const NAME_CHARACTERS = 22;
+const LABEL_CHARACTERS = 22;
+const LABEL_CHARACTER_WIDTH = 6.7;
+const ZOOM_STEP = 1.25;
+const LOOKS = ["binding", "fallback", "miss", "lit"];
+
+/** @type {(text: string, most: number) => string} */
+const cut = (text, most) =>
+  [...text].length > most ? `${[...text].slice(0, most - 1).join("")}…` : text;
+
+/** @param {Edge} edge */
+function caption({ labels }) {
+  const [first = ""] = labels;
+  return cut(first, LABEL_CHARACTERS) + (labels.size > 1 ? ` +${labels.size - 1}` : "");
+}
+
+/** @param {Graph} graph */
+function arrange(graph) {
+  const placed = new Layout();
+  placed.setGraph({
+    rankdir: "LR",
+    nodesep: 14,
+    edgesep: 14,
+    ranksep: 76,
+    marginx: 24,
+    marginy: 24,
+  });
+  for (const id of graph.nodes.keys()) placed.setNode(id, { ...NODE });
+  for (const edge of graph.edges.values()) {
+    const width = caption(edge).length * LABEL_CHARACTER_WIDTH;
+    placed.setEdge(edge.from.id, edge.to.id, { width, height: 16, labelpos: "c" });
+  }
+  layout(placed);
+  return placed;
+}
+
+/**
+ * Leaves and enters each point level.
+ * @param {Point[]} points
+ */
+const curve = (points) =>
+  points
+    .map(({ x, y }, at) => {
+      const last = points[at - 1];
+      return last
+        ? `C${(last.x + x) / 2},${last.y} ${(last.x + x) / 2},${y} ${x},${y}`
+        : `M${x},${y}`;
+    })
+    .join(" ");
+
+/** @param {{ edge: Edge, placed: ReturnType<typeof arrange> }} props */
+function Line({ edge, placed }) {
+  const { points, x, y } = placed.edge(edge.from.id, edge.to.id);
+  // The line runs level through the whole column of labels, so that it crosses none of them.
+  const half =
+    Math.max(
+      ...placed
+        .edges()
+        .map((it) => placed.edge(it))
+        .map((it) => (it.x === x ? it.width : 0)),
+    ) / 2;
+  const reach = Math.sign(points.at(-1).x - points[0].x) * half;
+  const between = points.slice(1, -1).flatMap((/** @type {Point} */ it) =>
+    it.x === x
+      ? [
+          { x: x - reach, y: it.y },
+          { x: x + reach, y: it.y },
+        ]
+      : it,
+  );
+  /** @type {(node: Node, towards: Point) => Point} */
+  const side = (node, towards) => {
+    const centre = placed.node(node.id);
+    return { x: centre.x + (Math.sign(towards.x - centre.x) * NODE.width) / 2, y: centre.y };
+  };
+  const route = [side(edge.from, between[0]), ...between, side(edge.to, between.at(-1))];
+  return html`
+    <g class="edge ${edge.look}">
+      <title>${[...edge.labels].join("\n")}</title>
+      <path d=${curve(route)} marker-end="url(#arrow-${edge.look})" />
+      <text x=${x} y=${y}>${caption(edge)}</text>
+    </g>`;
+}
+
+/** @param {{ node: Node, at: Point, vhost: string }} props */
+function Box({ node: { kind, name, note, isLit }, at, vhost }) {
+  const isMore = kind === "more";
+  const title = isMore ? note : kind === "queue" ? visible(name) : exchangeName(name);
+  const href = isMore
+    ? linkTo("exchange", { vhost, name })
+    : link("topology", { vhost, [kind]: name || "amq.default" });
+  return html`
+    <a class="node ${kind} ${isLit ? "lit" : ""}" href=${href}
+      aria-label="${isMore ? "" : kind} ${title}${isLit ? ", on the route" : ""}">
+      <g transform="translate(${at.x - NODE.width / 2} ${at.y - NODE.height / 2})">
+        <title>${title}</title>
+        <rect ...${NODE} rx=${kind === "exchange" ? NODE.height / 2 : 7} />
+        <text x="16" y=${isMore ? 27 : 20}>${cut(title, NAME_CHARACTERS)}</text>
+        ${!isMore && html`<text class="detail" x="16" y="35">${cut(note, 32)}</text>`}
+      </g>
+    </a>`;
+}
+
+/** @param {{ graph: Graph, vhost: string }} props */
+export function Picture({ graph, vhost }) {
+  const placed = useMemo(() => arrange(graph), [graph]);
+  const [zoom, setZoom] = useState(1);
+  const { width, height } = placed.graph();
+  // It shrinks to fit, but only while it can still be read. Beyond that it scrolls.
+  const style = { width: `calc(clamp(${width * 0.7}px, 100%, ${width}px) * ${zoom})` };
+  return html`
+    <div class="picture ${graph.hasRoute ? "explained" : ""}">
+      <div class="scrolls">
+        <svg viewBox="0 0 ${width} ${height}" style=${style} role="group" aria-label="Picture of the topology">
+          ${LOOKS.map(
+            (look) => html`
+              <marker id="arrow-${look}" class=${look} viewBox="0 0 8 8" refX="8" refY="4"
+                markerUnits="userSpaceOnUse" markerWidth="8" markerHeight="8" orient="auto">
+                <path d="M0,0 L8,4 L0,8 Z" />
+              </marker>`,
+          )}
+          ${[...graph.edges.values()].reverse().map((it) => html`<${Line} edge=${it} placed=${placed} />`)}
+          ${[...graph.nodes.values()].map((it) => html`<${Box} node=${it} at=${placed.node(it.id)} vhost=${vhost} />`)}
+        </svg>
+      </div>
+      <footer>
+        <span class="key exchange">Exchange</span>
+        <span class="key queue">Queue</span>
+        ${graph.hasRoute && html`<span class="key lit">Route</span><span class="key miss">Near miss</span>`}
+        <span class="actions">
+          <${Button} look="plain" icon="zoom-out" label="Zoom out" onClick=${() => setZoom(zoom / ZOOM_STEP)} />
+          <${Button} look="plain" icon="zoom-in" label="Zoom in" onClick=${() => setZoom(zoom * ZOOM_STEP)} />
+        </span>
+      </footer>
+    </div>`;
+}
