@@ -102,8 +102,13 @@ impl Chunk {
     }
 
     fn weight(&self) -> usize {
-        self.run.frames().len() + CHUNK_OVERHEAD_BYTES
+        weight(&self.run)
     }
+}
+
+/// The memory that a run takes as a chunk.
+pub(super) fn weight(run: &Run) -> usize {
+    run.frames().len() + CHUNK_OVERHEAD_BYTES
 }
 
 /// The parts of a run, numbered from `seq`, that are in `wanted`.

@@ -6,7 +6,7 @@ use std::io;
 use bytes::Bytes;
 
 use super::Store;
-use super::cache::{Backing, Chunk, parts_within};
+use super::cache::{Backing, Chunk, parts_within, weight};
 use super::disk::{Damage, FileName, Job, Step, Task};
 use super::record::{self, Entry, LogKey, Place, Record};
 use super::shelf::Extent;
@@ -46,7 +46,8 @@ impl Store {
         }
         let chunk = log.cache.holding(seq);
         if chunk.is_none() {
-            let is_short = self.meter.bytes() > self.budget.cache_bytes / 2;
+            let is_short = self.meter.bytes() > self.budget.cache_bytes / 2
+                || self.read_share_bytes < 4 * READ_AHEAD_EXTENTS * self.budget.extent_bytes;
             let mut extents = log.shelf.after_mut(seq).peekable();
             let first = extents.peek().filter(|extent| extent.seqs.start <= seq);
             if !first.expect("a live message is in memory or in a segment").loading {
@@ -107,11 +108,27 @@ impl Store {
         if log.cache.weight(Backing::Saved) > KEPT_EXTENTS * self.budget.extent_bytes {
             log.evict_saved();
         }
-        let lease = self.meter.lease(read.bytes as usize);
+        // When many logs are read in turn, each keeps only its share of what it asked for next.
+        // Otherwise they would evict each other, and read a whole extent for every few messages.
+        let is_cut = runs.iter().map(|(_, run)| weight(run)).sum::<usize>() > self.read_share_bytes;
+        let first = log.missed.filter(|seq| is_cut && read.seqs.contains(seq)).unwrap_or(0);
+        let shared = (!is_cut).then(|| self.meter.lease(read.bytes as usize));
+        let mut kept_bytes = 0;
         for (Place { seq, stamp, .. }, run) in runs {
-            let chunk = Chunk::new(seq, run, stamp, Backing::Saved, lease.clone());
-            if log.live().overlaps(chunk.seqs()) && log.cache.holding(seq).is_none() {
-                log.cache.insert(chunk);
+            let seqs = seq..seq + u64::from(run.count());
+            if seqs.end <= first || !log.live().overlaps(seqs) {
+                continue;
+            }
+            kept_bytes += weight(&run);
+            if log.cache.holding(seq).is_none() {
+                let (run, lease) = match &shared {
+                    Some(lease) => (run, lease.clone()),
+                    None => (run.detached(), self.meter.lease(run.frames().len())),
+                };
+                log.cache.insert(Chunk::new(seq, run, stamp, Backing::Saved, lease));
+            }
+            if kept_bytes > self.read_share_bytes {
+                break;
             }
         }
     }

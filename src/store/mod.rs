@@ -62,6 +62,8 @@ pub struct Store {
     compaction: load::Compaction,
     checkpoint: checkpoint::Checkpoint,
     upkeep: upkeep::Upkeep,
+    /// How much of what it reads one log may keep.
+    read_share_bytes: usize,
     failed_loads: Vec<(LogKey, shelf::Extent)>,
     /// Files that have just lost their last use.
     dead: Vec<FileName>,
@@ -88,6 +90,7 @@ impl Store {
             compaction: Default::default(),
             checkpoint: Default::default(),
             upkeep: Default::default(),
+            read_share_bytes: budget.cache_bytes / 4,
             failed_loads: Vec::new(),
             dead: Vec::new(),
             doomed: VecDeque::new(),

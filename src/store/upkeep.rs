@@ -36,9 +36,10 @@ impl Store {
     fn survey(&mut self) {
         let extent_bytes = self.budget.extent_bytes;
         let may_compact = self.compaction.waiting.is_empty();
-        let mut unsaved_bytes = 0;
+        let (mut unsaved_bytes, mut readers) = (0, 0);
         for (&key, log) in &mut self.logs {
             log.spared = None;
+            readers += usize::from(log.active && !log.shelf.is_empty());
             if !std::mem::take(&mut log.active) && log.cached_bytes() > IDLE_EXTENTS * extent_bytes
             {
                 log.evict_saved();
@@ -52,6 +53,8 @@ impl Store {
                 unsaved_bytes += log.cache.weight(Backing::Unsaved);
             }
         }
+        self.read_share_bytes =
+            (self.budget.cache_bytes / 4 / readers.max(1)).max(extent_bytes / 16);
 
         // A journal that has gone quiet, or whose room is needed, is retired before it is full.
         let journal_bytes = self.journal.file_bytes();
