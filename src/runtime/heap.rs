@@ -6,6 +6,13 @@ use crate::config::TICK_MS;
 const QUIET_TURNS: u32 = 8;
 const QUIET_TICKS: u32 = 1000 / TICK_MS as u32;
 
+/// By default the allocator keeps free pages for a second, which at full speed is over 100 MiB.
+const PURGE_DELAY_MS: std::ffi::c_long = 20;
+
+pub(super) fn return_free_pages_promptly() {
+    mimalloc::option_set(mimalloc::sys::mi_option_purge_delay, PURGE_DELAY_MS);
+}
+
 /// The allocator returns free pages only while it is being used, so a thread that has gone quiet
 /// after a burst would keep them.
 #[derive(Default)]

@@ -63,6 +63,7 @@ pub fn serve(options: Options, prepare: impl FnOnce(Handle) -> Result<()>) -> Re
         options;
     host::abort_on_panic();
     host::raise_open_file_limit();
+    heap::return_free_pages_promptly();
     let mut signals = Signals::new([SIGTERM, SIGINT, SIGHUP])?;
     let mut listeners = Vec::new();
     for (what, protocol, addresses, tls) in

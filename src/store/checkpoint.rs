@@ -163,13 +163,13 @@ impl Store {
         for chunk in not_in_segments(log, fresh_from) {
             for (seq, run) in chunk.live_parts(log.live()) {
                 let place = Place { log: key, seq, stamp: chunk.stamp };
-                self.journal.append(&Record::Copied(place, run.traits), run.frames());
+                self.journal.append(&Record::Copied(place, run.traits), Some(&run));
             }
         }
         let before_state = self.journal.file_bytes();
         let synced = log.shelf.after(0).filter(|it| it.barrier <= checkpoint.barriers_done);
         let extents = synced.cloned().collect();
-        self.journal.append(&Record::State { log: key, ledger: log.ledger.clone(), extents }, &[]);
+        self.journal.append(&Record::State { log: key, ledger: log.ledger.clone(), extents }, None);
         checkpoint.copied_bytes += before_state - before_copies;
         checkpoint.state_bytes += self.journal.file_bytes() - before_state;
     }
@@ -183,13 +183,13 @@ impl Store {
         for (&queue, seen) in self.seen.iter().filter(|(_, seen)| seen.durable) {
             let record =
                 Record::Seen { queue, capacity: seen.capacity, sightings: seen.sightings() };
-            self.journal.append(&record, &[]);
+            self.journal.append(&record, None);
         }
         self.checkpoint.state_bytes += self.journal.file_bytes() - before;
         if self.checkpoint.has_retired_epochs {
-            self.journal.append(&Record::EpochsRetired, &[]);
+            self.journal.append(&Record::EpochsRetired, None);
         }
-        self.journal.append(&Record::Checkpointed, &[]);
+        self.journal.append(&Record::Checkpointed, None);
         self.checkpoint.stage = Stage::Ending(self.journal.hurry());
     }
 

@@ -3,6 +3,7 @@
 use bytes::Bytes;
 
 use super::disk::{FileName, Job, Step, Task};
+use super::draft::Draft;
 use super::record::{Place, Record};
 use crate::config::JOURNAL_LINGER_MS;
 use crate::message::Run;
@@ -14,7 +15,7 @@ pub struct Ticket(u64);
 struct Batch {
     file: FileName,
     offset: u64,
-    bytes: Bytes,
+    draft: Draft,
     /// The disk refused it, and it waits to be tried again.
     refused: bool,
 }
@@ -25,7 +26,7 @@ pub(super) struct Journal {
     file: FileName,
     offset: u64,
     /// Empty, or a `Synced` record and what follows it.
-    filling: Vec<u8>,
+    filling: Draft,
     /// When `filling` is written even if nobody waits for it.
     due_ms: Option<u64>,
     /// The frames of the last `Enqueued` in `filling`. Holding them keeps their address unique.
@@ -43,14 +44,14 @@ impl Journal {
             shards,
             file,
             offset: 0,
-            filling: Vec::new(),
+            filling: Draft::default(),
             due_ms: None,
             last_frames: None,
             closed: Default::default(),
             stored: Ticket(0),
             unvouched: false,
         };
-        journal.append(&Record::Opened { shards }, &[]);
+        journal.append(&Record::Opened { shards }, None);
         journal
     }
 
@@ -63,7 +64,7 @@ impl Journal {
     }
 
     pub(super) fn unstored_bytes(&self) -> usize {
-        self.filling.len() + self.closed.iter().map(|batch| batch.bytes.len()).sum::<usize>()
+        self.filling.len() + self.closed.iter().map(|batch| batch.draft.len()).sum::<usize>()
     }
 
     pub(super) fn is_refused(&self) -> bool {
@@ -74,15 +75,15 @@ impl Journal {
         self.due_ms.filter(|_| self.closed.is_empty())
     }
 
-    pub(super) fn append(&mut self, record: &Record, frames: &[u8]) {
+    pub(super) fn append(&mut self, record: &Record, run: Option<&Run>) {
         self.begin();
         self.unvouched = true;
-        record.write(frames, &mut self.filling);
+        self.filling.push(record, run);
     }
 
     fn begin(&mut self) {
         if self.filling.is_empty() {
-            Record::Synced { file: self.file, offset: self.offset }.write(&[], &mut self.filling);
+            self.filling.push(&Record::Synced { file: self.file, offset: self.offset }, None);
         }
     }
 
@@ -90,9 +91,9 @@ impl Journal {
     pub(super) fn enqueue(&mut self, place: Place, run: &Run) {
         let frames = run.frames();
         if self.last_frames.as_ref().is_some_and(|last| std::ptr::eq(&last[..], &frames[..])) {
-            self.append(&Record::EnqueuedAgain(place), &[]);
+            self.append(&Record::EnqueuedAgain(place), None);
         } else {
-            self.append(&Record::Enqueued(place, run.traits), frames);
+            self.append(&Record::Enqueued(place, run.traits), Some(run));
             self.last_frames = Some(frames.clone());
         }
     }
@@ -126,11 +127,11 @@ impl Journal {
         if self.filling.is_empty() {
             return;
         }
-        let bytes = Bytes::from(std::mem::take(&mut self.filling));
+        let draft = std::mem::take(&mut self.filling);
         let (file, offset) = (self.file, self.offset);
-        self.offset += bytes.len() as u64;
+        self.offset += draft.len() as u64;
         (self.due_ms, self.last_frames) = (None, None);
-        self.closed.push_back(Batch { file, offset, bytes, refused: false });
+        self.closed.push_back(Batch { file, offset, draft, refused: false });
         if self.closed.len() == 1 {
             self.submit(jobs);
         }
@@ -138,10 +139,10 @@ impl Journal {
 
     /// Seals the file and goes on in the next.
     pub(super) fn roll(&mut self, jobs: &mut Vec<Job>) {
-        self.append(&Record::Sealed, &[]);
+        self.append(&Record::Sealed, None);
         self.close_batch(jobs);
         (self.file, self.offset) = (self.file.next(), 0);
-        self.append(&Record::Opened { shards: self.shards }, &[]);
+        self.append(&Record::Opened { shards: self.shards }, None);
     }
 
     pub(super) fn poll(&mut self, now_ms: u64, jobs: &mut Vec<Job>) {
@@ -164,7 +165,7 @@ impl Journal {
         let Some(batch) = self.closed.front_mut() else { return };
         batch.refused = false;
         let Batch { file, offset, .. } = *batch;
-        let mut steps = vec![Step::Write { file, offset, bytes: batch.bytes.clone() }];
+        let mut steps = batch.draft.writes(file, offset);
         steps.push(Step::Sync(file));
         if offset == 0 {
             steps.push(Step::SyncFolder);

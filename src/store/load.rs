@@ -54,7 +54,12 @@ impl Store {
                 if log.missed.replace(seq) == Some(seq) {
                     log.spared = Some(seq);
                 }
-                for extent in extents.take(if is_short { 1 } else { READ_AHEAD_EXTENTS }) {
+                let count = if is_short { 1 } else { READ_AHEAD_EXTENTS };
+                // An extent with a large message is read only when that is wanted.
+                let is_wanted = |it: &&mut Extent| {
+                    it.seqs.start <= seq || it.bytes as usize <= 2 * self.budget.extent_bytes
+                };
+                for extent in extents.take(count).take_while(is_wanted) {
                     start_load(key, extent, &mut self.jobs);
                 }
             }
@@ -95,7 +100,7 @@ impl Store {
                 for (seq, part) in parts_within(place.seq, run, live) {
                     if log.durable {
                         let record = Record::Copied(Place { seq, ..place }, part.traits);
-                        self.journal.append(&record, part.frames());
+                        self.journal.append(&record, Some(&part));
                     }
                     let (part, lease) = (part.detached(), self.meter.lease(part.frames().len()));
                     log.cache.insert(Chunk::new(seq, part, place.stamp, Backing::Unsaved, lease));
@@ -110,7 +115,8 @@ impl Store {
         }
         // When many logs are read in turn, each keeps only its share of what it asked for next.
         // Otherwise they would evict each other, and read a whole extent for every few messages.
-        let is_cut = runs.iter().map(|(_, run)| weight(run)).sum::<usize>() > self.read_share_bytes;
+        let is_cut = runs.len() > 1
+            && runs.iter().map(|(_, run)| weight(run)).sum::<usize>() > self.read_share_bytes;
         let first = log.missed.filter(|seq| is_cut && read.seqs.contains(seq)).unwrap_or(0);
         let shared = (!is_cut).then(|| self.meter.lease(read.bytes as usize));
         let mut kept_bytes = 0;

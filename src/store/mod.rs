@@ -11,6 +11,7 @@ mod check_records;
 mod check_segments;
 mod checkpoint;
 mod disk;
+mod draft;
 mod journal;
 mod load;
 mod log;
@@ -177,7 +178,8 @@ impl Store {
     pub fn settle(&mut self, key: LogKey, seqs: Range<u64>, body_bytes: u64) {
         let log = self.logs.get_mut(&key).expect("a lane's log is open");
         if log.durable {
-            self.journal.append(&Record::Settled { log: key, seqs: seqs.clone(), body_bytes }, &[]);
+            self.journal
+                .append(&Record::Settled { log: key, seqs: seqs.clone(), body_bytes }, None);
         }
         if !log.shelf.is_empty() {
             log.shelf.settle(seqs.clone(), &log.ledger.live, &mut self.dead);
@@ -191,7 +193,7 @@ impl Store {
         let log = self.logs.get_mut(&key).expect("a lane's log is open");
         // A mere flag waits for the clean stop: after a crash, every message gets it.
         if log.durable && attempts != Attempts::default() {
-            self.journal.append(&Record::Returned { log: key, seqs: seqs.clone(), attempts }, &[]);
+            self.journal.append(&Record::Returned { log: key, seqs: seqs.clone(), attempts }, None);
         }
         log.ledger.attempts.set(seqs, attempts);
     }
@@ -213,7 +215,7 @@ impl Store {
         (seen.capacity, seen.durable) = (capacity, durable);
         sightings.iter().for_each(|&sighting| seen.insert(sighting));
         if durable && !sightings.is_empty() {
-            self.journal.append(&Record::Seen { queue, capacity, sightings }, &[]);
+            self.journal.append(&Record::Seen { queue, capacity, sightings }, None);
         }
     }
 
@@ -270,7 +272,7 @@ impl Store {
     /// Removes the journals of earlier epochs, once no shard needs them.
     pub fn retire_inherited(&mut self) {
         if !self.closed {
-            self.journal.append(&Record::EpochsRetired, &[]);
+            self.journal.append(&Record::EpochsRetired, None);
             self.dead.append(&mut self.inherited);
             self.checkpoint.has_retired_epochs = true;
         }
@@ -280,14 +282,14 @@ impl Store {
     pub fn close(&mut self, shards: u16) -> Ticket {
         for (&key, log) in self.logs.iter().filter(|(_, log)| log.durable) {
             for (seqs, attempts) in log.attempts().iter() {
-                self.journal.append(&Record::Returned { log: key, seqs, attempts }, &[]);
+                self.journal.append(&Record::Returned { log: key, seqs, attempts }, None);
             }
         }
         self.checkpoint.abandon();
         self.compaction = Default::default();
         self.closed = true;
         self.journal.close_batch(&mut self.jobs);
-        self.journal.append(&Record::Closed { shards }, &[]);
+        self.journal.append(&Record::Closed { shards }, None);
         self.journal.hurry()
     }
 

@@ -138,14 +138,23 @@ pub(super) enum Record {
 
 impl Record {
     pub(super) fn write(&self, frames: &[u8], out: &mut Vec<u8>) {
+        self.write_before(frames, out);
+        out.extend_from_slice(frames);
+    }
+
+    /// Writes all of the record but the frames, which must follow.
+    pub(super) fn write_before(&self, frames: &[u8], out: &mut Vec<u8>) {
         let start = out.len();
         out.extend_from_slice(&[0; HEAD_BYTES]);
         postcard::to_io(self, &mut *out).expect("a vector takes every write");
-        out.extend_from_slice(frames);
-        let (head, body) = out[start..].split_at_mut(HEAD_BYTES);
-        let length = u32::try_from(body.len()).expect("a record is smaller than 4 GiB");
+        let (head, fields) = out[start..].split_at_mut(HEAD_BYTES);
+        let length =
+            u32::try_from(fields.len() + frames.len()).expect("a record is smaller than 4 GiB");
+        let mut sum = crc32fast::Hasher::new();
+        sum.update(fields);
+        sum.update(frames);
         head[..4].copy_from_slice(&length.to_le_bytes());
-        head[4..8].copy_from_slice(&crc32fast::hash(body).to_le_bytes());
+        head[4..8].copy_from_slice(&sum.finalize().to_le_bytes());
         let check = crc32fast::hash(&head[..8]);
         head[8..].copy_from_slice(&check.to_le_bytes());
     }

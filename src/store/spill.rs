@@ -4,7 +4,8 @@ use std::collections::{BTreeSet, VecDeque};
 
 use super::Store;
 use super::cache::Backing;
-use super::disk::{FileKind, FileName, Job, Step, Task};
+use super::disk::{FileKind, FileName, Job, Task};
+use super::draft::Draft;
 use super::log::Log;
 use super::record::{LogKey, Place, Record};
 use super::shelf::Extent;
@@ -80,16 +81,16 @@ impl Store {
         {
             let Some(log) = self.logs.get_mut(&key) else { continue };
             let spills = &mut self.spills;
-            let Some((extent, bytes)) = next_extent(key, log, &self.budget, &mut spills.last_file)
+            let Some((extent, mut draft)) =
+                next_extent(key, log, &self.budget, &mut spills.last_file)
             else {
                 log.spill_below = None;
                 continue;
             };
-            spills.writing_bytes += bytes.len();
+            spills.writing_bytes += draft.len();
             spills.waiting.push_back(key);
-            let write =
-                Step::Write { file: extent.file, offset: extent.offset, bytes: bytes.into() };
-            self.jobs.push(Job::new(Task::Spill(key, extent), vec![write]));
+            let writes = draft.writes(extent.file, extent.offset);
+            self.jobs.push(Job::new(Task::Spill(key, extent), writes));
         }
     }
 
@@ -127,19 +128,20 @@ fn next_extent(
     log: &mut Log,
     budget: &Budget,
     last_file: &mut FileName,
-) -> Option<(Extent, Vec<u8>)> {
+) -> Option<(Extent, Draft)> {
     let candidates = log.cache.overlapping(log.unsaved_from..log.spill_below?);
     let mut chunks = candidates.skip_while(|chunk| chunk.backing != Backing::Unsaved).peekable();
     let start = chunks.peek()?.seq;
     let next_extent = log.shelf.after(start).next().map_or(u64::MAX, |extent| extent.seqs.start);
-    let (mut bytes, mut end, mut count, mut body_bytes, mut last_ms) = (Vec::new(), start, 0, 0, 0);
+    let (mut draft, mut end, mut count, mut body_bytes, mut last_ms) =
+        (Draft::default(), start, 0, 0, 0);
     for chunk in chunks.take_while(|it| it.backing == Backing::Unsaved && it.seq < next_extent) {
-        if end > start && bytes.len() + chunk.run.frames().len() > budget.extent_bytes {
+        if end > start && draft.len() + chunk.run.frames().len() > budget.extent_bytes {
             break;
         }
         for (seq, run) in chunk.live_parts(&log.ledger.live) {
             let place = Place { log: key, seq, stamp: chunk.stamp };
-            Record::Copied(place, run.traits).write(run.frames(), &mut bytes);
+            draft.push(&Record::Copied(place, run.traits), Some(&run));
             count += run.count();
             body_bytes += run.body_bytes() as u32;
         }
@@ -147,7 +149,7 @@ fn next_extent(
     }
     log.cache.set_backing(start..end, Backing::Writing);
     log.unsaved_from = end;
-    let (file, offset) = log.shelf.reserve(bytes.len(), budget.segment_bytes, || {
+    let (file, offset) = log.shelf.reserve(draft.len(), budget.segment_bytes, || {
         *last_file = last_file.next();
         *last_file
     });
@@ -155,7 +157,7 @@ fn next_extent(
         seqs: start..end,
         file,
         offset,
-        bytes: bytes.len() as u32,
+        bytes: draft.len() as u32,
         count,
         body_bytes,
         last_ms,
@@ -163,5 +165,5 @@ fn next_extent(
         barrier: 0,
         loading: false,
     };
-    Some((extent, bytes))
+    Some((extent, draft))
 }

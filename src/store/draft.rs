@@ -1,0 +1,64 @@
+//! Records that are being gathered for one write.
+
+use bytes::Bytes;
+
+use super::disk::{FileName, Step};
+use super::record::Record;
+use crate::config::KIB;
+use crate::message::Run;
+
+/// Frames of this size are written from where they lie, and copies are gathered in parts of it.
+/// So neither a large message nor a large batch is ever held twice.
+const PART_BYTES: usize = 512 * KIB;
+
+#[derive(Default)]
+pub(super) struct Draft {
+    parts: Vec<Bytes>,
+    parts_bytes: usize,
+    /// What follows the parts.
+    tail: Vec<u8>,
+}
+
+impl Draft {
+    pub(super) fn len(&self) -> usize {
+        self.parts_bytes + self.tail.len()
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    pub(super) fn push(&mut self, record: &Record, run: Option<&Run>) {
+        let frames = run.map(Run::frames);
+        record.write_before(frames.map_or(&[], |it| it), &mut self.tail);
+        match frames {
+            Some(frames) if frames.len() >= PART_BYTES => {
+                self.end_part();
+                self.parts_bytes += frames.len();
+                self.parts.push(frames.clone());
+            }
+            Some(frames) => self.tail.extend_from_slice(frames),
+            None => {}
+        }
+        if self.tail.len() >= PART_BYTES {
+            self.end_part();
+        }
+    }
+
+    fn end_part(&mut self) {
+        if !self.tail.is_empty() {
+            self.parts_bytes += self.tail.len();
+            self.parts.push(std::mem::take(&mut self.tail).into());
+        }
+    }
+
+    /// The steps that write it at `offset`.
+    pub(super) fn writes(&mut self, file: FileName, mut offset: u64) -> Vec<Step> {
+        self.end_part();
+        let write = |bytes: &Bytes| {
+            offset += bytes.len() as u64;
+            Step::Write { file, offset: offset - bytes.len() as u64, bytes: bytes.clone() }
+        };
+        self.parts.iter().map(write).collect()
+    }
+}
