@@ -15,6 +15,7 @@ const PARTS: &[&str] = &[
     "routing",
     "topology",
     "store",
+    "unroutable",
     "stats",
     "inspection",
     "letter",
