@@ -134,6 +134,19 @@ test("a consumer is found by its queue, and its connection closed", async ({
   await expect(page.getByRole("heading", { name: "No consumers", exact: true })).toBeVisible();
 });
 
+test("a list can be narrowed to one virtual host", async ({ page, broker, open }) => {
+  await broker.api("PUT", "vhosts/a%2Fb", {});
+  await broker.api("PUT", "permissions/a%2Fb/guest", { configure: ".*", write: ".*", read: ".*" });
+  await broker.api("PUT", "queues/a%2Fb/there", {});
+  await broker.define({ queues: [{ name: "here" }] });
+  await open("queues?sort=name");
+  await expect(page.locator("td a")).toHaveText(["here", "there"]);
+  await page.getByRole("combobox", { name: "Virtual host" }).selectOption("a/b");
+  await expect(page.locator("td a")).toHaveText(["there"]);
+  await follow(page, "Topology");
+  await expect(page.locator(".node title")).toHaveText(["there"]);
+});
+
 test("the theme follows the system until it is switched", async ({ page, open }) => {
   await page.emulateMedia({ colorScheme: "dark" });
   await open("");

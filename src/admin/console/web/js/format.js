@@ -10,7 +10,10 @@ export const compact = (value = 0) => brief.format(value);
 /** @type {(value: number, noun: string) => string} */
 export const plural = (value, noun) => `${count(value)} ${noun}${value === 1 ? "" : "s"}`;
 
-export const perSecond = (value = 0) => `${value < 100 ? rough.format(value) : count(value)}/s`;
+/** @param {number} value */
+const rounded = (value) => (value < 100 ? rough : whole).format(value);
+
+export const perSecond = (value = 0) => `${rounded(value)}/s`;
 
 /** @type {(stats: import("./records.js").Stats | undefined, name: string) => number} */
 export const rateOf = (stats, name) => stats?.[`${name}_details`]?.rate ?? 0;
@@ -23,7 +26,7 @@ export const rateOf = (stats, name) => stats?.[`${name}_details`]?.rate ?? 0;
 function scaled(value, units) {
   const all = Object.entries(units);
   const [unit, size] = all.findLast(([, size]) => value >= size) ?? all[0];
-  return `${rough.format(value / size)} ${unit}`;
+  return `${rounded(value / size)} ${unit}`;
 }
 
 export const bytes = (value = 0) =>

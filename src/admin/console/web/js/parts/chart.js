@@ -129,7 +129,7 @@ export function Histogram({ label, bars }) {
     cursor: { show: false },
     scales: { x: { time: false, range: [-0.5, bars.length - 0.5] }, y: FROM_ZERO },
     axes: axes(colour, {
-      space: 48,
+      space: 54,
       incrs: [1, 2, 4, 8],
       values: (_, all) => all.map((at) => labels[at]),
     }),

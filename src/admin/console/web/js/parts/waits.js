@@ -20,7 +20,7 @@ export function Waits({ queue: { time_in_queue: waits } }) {
       </div>`;
   }
   const bars = waits.buckets.map((it, at, all) => ({
-    label: it.le_ms === null ? `> ${duration(all[at - 1]?.le_ms ?? 0)}` : `≤ ${duration(it.le_ms)}`,
+    label: it.le_ms === null ? `>${duration(all[at - 1]?.le_ms ?? 0)}` : `≤${duration(it.le_ms)}`,
     count: it.count,
   }));
   const spoken = bars.filter((it) => it.count).map((it) => `${count(it.count)} waited ${it.label}`);

@@ -12,6 +12,7 @@ const EDGES_MAX = 120;
  * @property {string} name
  * @property {string} note
  * @property {boolean} isLit
+ * @property {import("../records.js").Exchange} [record] If a list has given it already.
  *
  * @typedef {object} Edge
  * @property {Node} from
@@ -28,6 +29,8 @@ export class Graph {
   /** Something was left out for want of room. */
   isPartial = false;
   hasRoute = false;
+  /** @type {Node | undefined} */
+  focus;
 
   /**
    * Finds or adds it, if there is room.

@@ -40,7 +40,7 @@ function arrange(graph) {
   });
   for (const id of graph.nodes.keys()) placed.setNode(id, { ...NODE });
   for (const edge of graph.edges.values()) {
-    const width = caption(edge).length * LABEL_CHARACTER_WIDTH;
+    const width = (caption(edge).length + 1) * LABEL_CHARACTER_WIDTH;
     placed.setEdge(edge.from.id, edge.to.id, { width, height: 16, labelpos: "c" });
   }
   layout(placed);
@@ -95,15 +95,15 @@ function Line({ edge, placed }) {
     </g>`;
 }
 
-/** @param {{ node: Node, at: Point, vhost: string }} props */
-function Box({ node: { kind, name, note, isLit }, at, vhost }) {
+/** @param {{ node: Node, at: Point, vhost: string, isFocus: boolean }} props */
+function Box({ node: { kind, name, note, isLit }, at, vhost, isFocus }) {
   const isMore = kind === "more";
   const title = isMore ? note : kind === "queue" ? visible(name) : exchangeName(name);
   const href = isMore
     ? linkTo("exchange", { vhost, name })
     : link("topology", { vhost, [kind]: name || "amq.default" });
   return html`
-    <a class="node ${kind} ${isLit ? "lit" : ""}" href=${href}
+    <a class="node ${kind} ${isLit ? "lit" : ""}" href=${href} aria-current=${isFocus}
       aria-label="${isMore ? "" : kind} ${title}${isLit ? ", on the route" : ""}">
       <g transform="translate(${at.x - NODE.width / 2} ${at.y - NODE.height / 2})">
         <title>${title}</title>
@@ -133,7 +133,7 @@ export function Picture({ graph, vhost }) {
               </marker>`,
           )}
           ${[...graph.edges.values()].reverse().map((it) => html`<${Line} edge=${it} placed=${placed} />`)}
-          ${[...graph.nodes.values()].map((it) => html`<${Box} node=${it} at=${placed.node(it.id)} vhost=${vhost} />`)}
+          ${[...graph.nodes.values()].map((it) => html`<${Box} node=${it} at=${placed.node(it.id)} vhost=${vhost} isFocus=${it === graph.focus} />`)}
         </svg>
       </div>
       <footer>

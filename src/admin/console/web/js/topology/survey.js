@@ -50,13 +50,14 @@ async function addSources(graph, target) {
  */
 async function readExchange(vhost, node, size) {
   const target = exchangePath({ vhost, name: node.name });
-  /** @type {Exchange | null} */
-  const exchange = await find(target);
+  /** @type {[Exchange | null, Page<Binding> | null]} */
+  const [exchange, page] = await Promise.all([
+    node.record ?? find(target),
+    // The default exchange is bound to every queue, which would tell nothing.
+    node.name ? find(withQuery(`${target}/bindings/source`, { page: 1, page_size: size })) : null,
+  ]);
   node.note = exchange?.type ?? "missing";
-  // The default exchange is bound to every queue, which would tell nothing.
-  if (!exchange?.name) return () => {};
-  /** @type {Page<Binding>} */
-  const page = await firstPage(`${target}/bindings/source`, size);
+  if (!exchange || !page) return () => {};
   return (graph) => {
     for (const it of page.items) graph.bind(it);
     const alternate = exchange.arguments["alternate-exchange"];
@@ -101,12 +102,15 @@ async function addQueues(graph, vhost, nodes) {
 /** @type {(graph: Graph, vhost: string, search?: string) => Promise<void>} */
 async function addSeeds(graph, vhost, search) {
   const busiest = { sort: "message_stats.publish_in_details.rate", sort_reverse: true };
-  /** @type {Page<Exchange>[]} */
+  /** @type {[Page<Exchange>, Page<Queue>]} */
   const [exchanges, queues] = await Promise.all([
-    firstPage(path`exchanges/${vhost}`, SEEDS, { ...busiest, name: search, columns: "name" }),
+    firstPage(path`exchanges/${vhost}`, SEEDS, { ...busiest, name: search }),
     firstPage(path`queues/${vhost}`, SEEDS, { name: search, columns: "name" }),
   ]);
-  for (const { name } of exchanges.items.toReversed()) if (name) graph.node("exchange", name);
+  for (const record of exchanges.items.toReversed()) {
+    const node = record.name ? graph.node("exchange", record.name) : undefined;
+    if (node) node.record = record;
+  }
   const hasMoreQueues = queues.filtered_count > SEEDS;
   if (search || !hasMoreQueues || exchanges.items.every((it) => isBuiltIn(it.name))) {
     for (const { name } of queues.items) graph.node("queue", name);
@@ -124,14 +128,18 @@ const isBuiltIn = (name) => !name || name.startsWith("amq.");
  */
 export async function survey(vhost, { exchange, queue, search }, explanation) {
   const graph = new Graph();
+  const amqpName = exchange === "amq.default" ? "" : (exchange ?? "");
   const isFocused = !search && !!(explanation || exchange || queue);
   if (!isFocused) await addSeeds(graph, vhost, search);
   else if (explanation) addRoute(graph, explanation);
   else if (queue) await addSources(graph, `${queuePath({ vhost, name: queue })}/bindings`);
   else if (exchange) {
-    graph.node("exchange", exchange === "amq.default" ? "" : exchange);
+    graph.node("exchange", amqpName);
     await addSources(graph, `${exchangePath({ vhost, name: exchange })}/bindings/destination`);
   }
+
+  if (isFocused && !explanation)
+    graph.focus = graph.node(queue ? "queue" : "exchange", queue ?? amqpName);
 
   const seen = new Set();
   /** @param {Node["kind"]} kind */
@@ -139,11 +147,7 @@ export async function survey(vhost, { exchange, queue, search }, explanation) {
     [...graph.nodes.values()].filter((it) => it.kind === kind && !seen.has(it) && seen.add(it));
   for (let depth = 0; depth < DEPTH; depth += 1) {
     const reads = unseen("exchange").map((it) =>
-      readExchange(
-        vhost,
-        it,
-        it.name === exchange && !explanation ? BINDINGS_OF_FOCUS : BINDINGS_OF_OTHERS,
-      ),
+      readExchange(vhost, it, it === graph.focus ? BINDINGS_OF_FOCUS : BINDINGS_OF_OTHERS),
     );
     // They are added in a fixed order, so the same topology always gives the same picture.
     for (const add of await Promise.all(reads)) add(graph);
