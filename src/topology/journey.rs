@@ -20,7 +20,7 @@ pub struct Hop {
     pub via: Via,
     /// Ascending, each once. The exchange's alternate is not among them.
     pub targets: Vec<Target>,
-    /// Whether the message has served its delay, and so has [`Journey::delayed_headers`].
+    /// Whether the message has been held again since its delay, and so has [`Journey::delayed_headers`].
     pub is_after_delay: bool,
 }
 
@@ -92,10 +92,13 @@ impl Replica {
             journey.queues.extend(queues.filter(|it| it.holds_for.is_none()).map(|it| it.id));
             let is_new = |hop: &Hop| listed.insert((hop.exchange, hop.targets.clone()));
             journey.hops.extend(leg.hops.into_iter().filter(is_new));
+            // A released message is routed as it was held, and only then has its delay negated.
+            let delays = |id| self.topology.exchange(id).is_some_and(|it| it.delayed);
+            let ends_delay =
+                asked_ms.is_some() && matches!(entry, Entry::Released(id) if delays(id));
+            journey.delay_ms = journey.delay_ms.or(asked_ms.filter(|_| ends_delay));
+            let is_after_delay = is_after_delay || ends_delay;
             for (holder, via) in leg.holders {
-                let delays = self.topology.exchange(holder).is_some_and(|it| it.delayed);
-                let is_after_delay = is_after_delay || delays && asked_ms.is_some();
-                journey.delay_ms = journey.delay_ms.or(asked_ms.filter(|_| is_after_delay));
                 if released.insert((holder, is_after_delay)) {
                     legs.push_back((Entry::Released(holder), via, is_after_delay));
                 }
