@@ -69,7 +69,10 @@ fn queue_is_declared_bound_listed_purged_and_deleted() {
     ok(&broker, "policies set cap ^a message-ttl=600000 --apply-to queues");
     let client = broker.client();
     client.publish("x", "k.1", persistent(), ["1", "2"]);
-    until("the count", || rows(&broker, "queues list") == ["/ a/b?é quorum 2 0 0 true cap"]);
+    until("the count and an age", || {
+        let rows = rows(&broker, "queues list");
+        matches!(&rows[..], [row] if row.starts_with("/ a/b?é quorum 2 0 0 ") && row.ends_with("s true cap"))
+    });
     let listed: Value = serde_json::from_str(&ok(&broker, "queues list --json")).unwrap();
     assert_eq!(listed[0]["arguments"]["x-max-length"], 5);
     assert!(failed(&mut command(&broker, "queues delete a/b?é --if-empty")).contains("not empty"));

@@ -3,6 +3,7 @@
 mod access;
 mod api;
 mod broker;
+mod inspect;
 mod messages;
 mod output;
 mod topology;
@@ -32,6 +33,8 @@ pub enum Command {
     Exchanges(Remote<Verb<topology::Exchanges>>),
     /// List, add and delete bindings
     Bindings(Remote<Verb<topology::Bindings>>),
+    /// Show, without publishing, which queues a message would reach and why
+    Explain(Remote<inspect::Explain>),
     /// List, set and delete policies
     Policies(Remote<Verb<topology::Policies>>),
     /// List and close connections
@@ -153,6 +156,7 @@ pub fn run(command: Command) -> Result<ExitCode> {
         Command::Redrive(it) => it.run(messages::Redrive::run),
         Command::Exchanges(it) => it.run(|it, client| it.verb.run(client)),
         Command::Bindings(it) => it.run(|it, client| it.verb.run(client)),
+        Command::Explain(it) => it.run(inspect::explain),
         Command::Policies(it) => it.run(|it, client| it.verb.run(client)),
         Command::Connections(it) => it.run(|it, client| it.verb.run(client)),
         Command::Users(it) => it.run(|it, client| it.verb.run(client)),

@@ -6,6 +6,7 @@ use serde_json::Value;
 
 use super::Client;
 use super::api::Path;
+use super::inspect::{duration, histogram};
 use crate::cli::print;
 use crate::text::harmless;
 
@@ -22,6 +23,15 @@ pub fn cell(value: &Value) -> String {
             fields.iter().map(field).collect::<Vec<_>>().join(" ")
         }
         plain => plain.to_string(),
+    }
+}
+
+/// A field in a list, where an age is easier to take in with its unit.
+fn listed(name: &str, value: &Value) -> String {
+    match value.as_u64().filter(|_| name.ends_with("_age_ms")) {
+        Some(0) => String::new(),
+        Some(ms) => duration(ms),
+        None => cell(value),
     }
 }
 
@@ -49,7 +59,7 @@ pub fn print_rows(items: Vec<Value>, columns: &[Column]) -> Result<()> {
     let fields: Vec<_> = columns.iter().map(|(_, field)| *field).collect();
     let is_numeric = |name| items.iter().any(|item| field(item, name).is_number());
     let numeric: Vec<_> = fields.iter().copied().map(is_numeric).collect();
-    let row = |item| fields.iter().map(|name| cell(field(&item, name))).collect::<Vec<_>>();
+    let row = |item| fields.iter().map(|name| listed(name, field(&item, name))).collect::<Vec<_>>();
     let mut table = Table::new();
     table.set_header(columns.iter().map(|(heading, _)| heading));
     table.add_rows(items.into_iter().map(row));
@@ -79,6 +89,9 @@ impl Client {
         // Rates and lists of other objects are for `--json`.
         let is_brief = |name: &str| !name.ends_with("_details") && name != "message_stats";
         let fields = object.iter().filter(|(name, _)| is_brief(name));
-        print_pairs(fields.map(|(name, value)| (name.as_str(), cell(value))))
+        print_pairs(fields.map(|(name, value)| match name.as_str() {
+            name @ "time_in_queue" => (name, histogram(value)),
+            name => (name, cell(value)),
+        }))
     }
 }

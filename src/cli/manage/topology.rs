@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use ureq::http::Method;
 
 use super::api::Path;
-use super::{Client, Named, Pair, Scope, name, object, pair};
+use super::{Client, Named, Pair, Scope, inspect, name, object, pair};
 
 #[derive(Args)]
 pub struct Declaration {
@@ -70,6 +70,7 @@ impl Queues {
                     ("READY", "messages_ready"),
                     ("UNACKED", "messages_unacknowledged"),
                     ("CONSUMERS", "consumers"),
+                    ("OLDEST", "oldest_message_age_ms"),
                     ("DURABLE", "durable"),
                     ("POLICY", "policy"),
                 ],
@@ -103,6 +104,8 @@ pub enum Exchanges {
         #[arg(long)]
         internal: bool,
     },
+    /// List the keys of its latest messages that reached no queue
+    Unroutable(Named),
     /// Delete it with its bindings
     Delete(Named),
 }
@@ -125,6 +128,7 @@ impl Exchanges {
                 (body["type"], body["internal"]) = (kind.into(), internal.into());
                 client.api.put(declaration.named.path("exchanges"), body)
             }
+            Self::Unroutable(named) => inspect::unroutable(named, client),
             Self::Delete(named) => client.api.delete(named.path("exchanges")),
         }
     }
