@@ -105,10 +105,13 @@ impl Channel {
         let rejected =
             |requeue, failed| if requeue { Outcome::Requeue { failed } } else { Outcome::Discard };
         match method {
+            // What comes back counts against a length limit, so it keeps its place among publishes.
             Method::BasicNack(it) => {
+                self.send_runs(input, link, cx);
                 return self.settle(it.delivery_tag, it.multiple, rejected(it.requeue, false), cx);
             }
             Method::BasicReject(it) => {
+                self.send_runs(input, link, cx);
                 return self.settle(it.delivery_tag, false, rejected(it.requeue, true), cx);
             }
             // Any other request must travel behind the publishes and settlements before it.

@@ -8,7 +8,7 @@ use std::sync::Mutex;
 
 use anyhow::{Context, Result, bail, ensure};
 use bytes::Bytes;
-use rustix::fs::{FallocateFlags, fallocate, fstatvfs};
+use rustix::fs::{Advice, FallocateFlags, fadvise, fallocate, fstatvfs};
 use rustix::io::Errno;
 
 use super::catalog_thread::{Database, DatabaseCopy};
@@ -245,7 +245,11 @@ impl Folder for &DataFolder {
     }
 
     fn read(&mut self, file: FileName) -> io::Result<Bytes> {
-        fs::read(self.path_of(file)).map(Bytes::from)
+        let (mut file, mut bytes) = (File::open(self.path_of(file))?, Vec::new());
+        // After a failed sync, the page cache can hold as clean what never reached the disk.
+        fadvise(&file, 0, None, Advice::DontNeed)?;
+        io::Read::read_to_end(&mut file, &mut bytes)?;
+        Ok(bytes.into())
     }
 
     fn set_length(&mut self, file: FileName, bytes: u64) -> io::Result<()> {
