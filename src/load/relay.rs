@@ -5,7 +5,7 @@
 //! arithmetic alone: bytes copied, divided by the size of a message.
 
 use std::io::{self, Read, Write};
-use std::net::{TcpListener, TcpStream};
+use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
@@ -37,6 +37,15 @@ struct Peer {
     /// Zero without confirms.
     message_bytes: u64,
     copied_bytes: u64,
+}
+
+pub fn listen(address: SocketAddr) -> io::Result<TcpListener> {
+    let listener = TcpListener::bind(address)?;
+    // As leveret does, so that the limit is not understated.
+    if address.ip().is_loopback() {
+        rustix::net::sockopt::set_tcp_congestion(&listener, "reno")?;
+    }
+    Ok(listener)
 }
 
 /// Serves until the process ends. Writes block, which is what makes it simple and fast.
@@ -93,10 +102,6 @@ impl Peer {
 
 fn greet(mut stream: TcpStream) -> Result<Peer> {
     stream.set_nodelay(true)?;
-    // As leveret does, so that the limit is not understated.
-    if stream.peer_addr()?.ip().is_loopback() {
-        rustix::net::sockopt::set_tcp_congestion(&stream, "reno")?;
-    }
     stream.set_read_timeout(Some(Duration::from_secs(1)))?;
     stream.set_write_timeout(Some(Duration::from_secs(30)))?;
     let mut words = [[0; 8]; 4];

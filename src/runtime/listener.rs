@@ -46,6 +46,11 @@ fn open(address: SocketAddr, is_only_v6: bool) -> io::Result<TcpListener> {
         socket.set_only_v6(is_only_v6)?;
     }
     socket.set_reuse_address(true)?;
+    // Loopback has no congestion, and where BBR is the default its pacing timers cost much speed.
+    // An accepted socket is too late to change: once paced, it stays so.
+    if address.ip().is_loopback() {
+        _ = rustix::net::sockopt::set_tcp_congestion(&socket, "reno");
+    }
     socket.bind(&address.into())?;
     socket.listen(BACKLOG)?;
     Ok(socket.into())
@@ -125,11 +130,6 @@ async fn accept(listener: tokio::net::TcpListener, formalities: Formalities, dea
             }
             let stream = stream.into_std()?;
             stream.set_nodelay(true)?;
-            // Loopback has no congestion. Where BBR is the default, its pacing timers would cost a
-            // quarter of the speed. If the choice is refused, only that is lost.
-            if remote.ip().to_canonical().is_loopback() {
-                _ = rustix::net::sockopt::set_tcp_congestion(&stream, "reno");
-            }
             Ok(Client { peer: Peer::plain(remote, stream.local_addr()?), stream, tls: None })
         });
         let was_failing = std::mem::replace(&mut is_failing, accepted.is_err());

@@ -10,7 +10,7 @@ mod summary;
 mod target;
 mod units;
 
-use std::net::{SocketAddr, TcpListener};
+use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
@@ -80,7 +80,7 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
         }
         Some(Command::Relay { listen, spin }) => {
             let listener =
-                TcpListener::bind(listen).with_context(|| format!("cannot listen on {listen}"))?;
+                relay::listen(listen).with_context(|| format!("cannot listen on {listen}"))?;
             eprintln!("relaying on {}", listener.local_addr()?);
             relay::serve(&listener, spin)?;
             Ok(ExitCode::SUCCESS)
