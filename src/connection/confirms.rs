@@ -52,6 +52,10 @@ impl Confirms {
         (self.told + self.fates.len() as u64, self.told)
     }
 
+    pub(super) fn has_flights(&self) -> bool {
+        !self.flights.is_empty()
+    }
+
     pub(super) fn launch(&mut self, numbers: Numbers, shards: usize) -> ReceiptId {
         ReceiptId(self.flights.insert(Flight { numbers, shards }))
     }

@@ -137,10 +137,12 @@ impl Link {
         }
     }
 
-    /// Tells a publisher when the disk begins and ceases to hold it up.
-    pub(super) fn notify_blocked(&mut self, cx: &Context) {
+    /// Tells a publisher when the disk begins and ceases to hold it up. One that waits for
+    /// confirms may never publish again, so it is told without that.
+    pub(super) fn notify_blocked(&mut self, awaits_confirms: impl FnOnce() -> bool, cx: &Context) {
         let is_held_up = matches!(self.flow.pause, Some(Pause::Gate | Pause::Window));
-        let is_blocked = cx.gauges.full_disks > 0 && (self.flow.is_blocked || is_held_up);
+        let is_blocked =
+            cx.gauges.full_disks > 0 && (self.flow.is_blocked || is_held_up || awaits_confirms());
         if std::mem::replace(&mut self.flow.is_blocked, is_blocked) != is_blocked
             && self.session.hears_blocked
         {

@@ -243,7 +243,8 @@ impl Connection {
     /// Writes what it can.
     pub fn flush(&mut self, socket: &mut impl Socket, scratch: &mut Scratch, cx: &mut Context) {
         self.stage_unparsed(cx);
-        self.link.notify_blocked(cx);
+        let mut confirms = self.channels.values().filter_map(|channel| channel.confirms.as_ref());
+        self.link.notify_blocked(|| confirms.any(|it| it.has_flights()), cx);
         self.update_seat(cx);
         while let Some(number) = self.link.output.unconfirmed.pop() {
             if let Some(channel) = self.channels.get_mut(&number) {
