@@ -161,3 +161,10 @@ impl fmt::Debug for Name {
         fmt::Debug::fmt(&String::from_utf8_lossy(self), f)
     }
 }
+
+impl LaneId {
+    /// Whether the lane survives a restart. Queues give the others odd numbers.
+    pub fn is_durable(self) -> bool {
+        self.0 & 1 == 0
+    }
+}

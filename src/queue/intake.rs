@@ -1,6 +1,5 @@
 //! Taking a published run.
 
-use super::lane::is_durable;
 use super::{Context, Queue, Reason, State};
 use crate::letter::Stretch;
 use crate::message::Run;
@@ -29,7 +28,7 @@ impl Queue {
             State::Closing => return false,
         }
         self.advance(cx);
-        is_durable(self.lane_for(run.traits))
+        self.lane_for(run.traits).is_durable()
     }
 
     /// Takes as much of a run as the length limit lets in. `index` is that of its first message.

@@ -120,10 +120,6 @@ pub(super) fn rank(lane: LaneId) -> u16 {
     lane.0 >> 1
 }
 
-pub(super) fn is_durable(lane: LaneId) -> bool {
-    lane.0 & 1 == 0
-}
-
 pub(super) struct Lanes {
     queue: QueueId,
     /// Whether the queue stores transient messages, and whether it stores persistent ones.
@@ -149,7 +145,7 @@ impl Lanes {
     pub(super) fn open(&mut self, id: LaneId, store: &mut Store) -> &mut Lane {
         let index = self.position(id).unwrap_or_else(|index| {
             let key = LogKey { queue: self.queue, lane: id };
-            let log = store.open(key, is_durable(id));
+            let log = store.open(key, id.is_durable());
             let (ready, ready_bytes) = (log.live().clone(), log.body_bytes());
             let lane = Lane {
                 key,

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::Queue;
-use super::lane::{Loading, is_durable, lane_id, rank};
+use super::lane::{Loading, lane_id, rank};
 use crate::ids::LaneId;
 use crate::message::Traits;
 use crate::store::{Stamp, Store};
@@ -33,7 +33,7 @@ impl Queue {
 
     /// A transient run notes how many persistent messages of its priority came before it.
     pub(super) fn stamp_for(&self, lane: LaneId, now_ms: u64, store: &Store) -> Stamp {
-        let twin = self.lanes.find(lane_id(rank(lane), true)).filter(|_| !is_durable(lane));
+        let twin = self.lanes.find(lane_id(rank(lane), true)).filter(|_| !lane.is_durable());
         Stamp { at_ms: now_ms, order: twin.map_or(0, |twin| store.log(twin.key).next_seq()) }
     }
 

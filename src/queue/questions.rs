@@ -1,6 +1,6 @@
 //! A channel's synchronous requests to a queue.
 
-use super::lane::{Shares, is_durable};
+use super::lane::Shares;
 use super::{Context, Queue, State};
 use crate::amqp::{Exception, ReplyCode};
 use crate::ids::{ChannelAddr, ConsumerAddr, ConsumerId};
@@ -59,7 +59,7 @@ impl Queue {
     }
 
     fn answer_after_sync(&self, channel: ChannelAddr, answer: Answer, cx: &mut Context) {
-        match self.lanes.iter().any(|lane| is_durable(lane.id())) {
+        match self.lanes.iter().any(|lane| lane.id().is_durable()) {
             true => {
                 let letter = Letter::Channel(channel, ToChannel::Answer(answer));
                 cx.after_sync.push_back((cx.store.hurry(), channel.connection.shard, letter));

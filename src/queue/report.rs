@@ -1,7 +1,6 @@
 //! A queue's figures, for the admin thread.
 
 use super::Queue;
-use super::lane::is_durable;
 use crate::stats::{Counts, QueueReport};
 use crate::store::Store;
 use crate::topology::QueueKind;
@@ -29,7 +28,7 @@ impl Queue {
                 _ => (lane.ready.count(), lane.ready_bytes),
             };
             live += log.live().count();
-            report.persistent += if is_durable(lane.id()) { log.live().count() } else { 0 };
+            report.persistent += if lane.id().is_durable() { log.live().count() } else { 0 };
             report.ready += ready;
             report.ready_bytes += ready_bytes;
             for held in lane.held.values() {

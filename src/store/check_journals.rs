@@ -134,7 +134,7 @@ impl Salvage {
         // The place itself may be what is damaged, unless it continues its log.
         let next_seq = self.replay.logs.get(&place.log).map_or(0, |it| it.ledger.next_seq);
         let fits = place.seq == next_seq
-            && place.log.is_durable()
+            && place.log.lane.is_durable()
             && matches!(fate(place.log.queue), Fate::On(_));
         if fits {
             self.note_lost(place, count);

@@ -77,7 +77,10 @@ fn keep(
         return None;
     };
     let key = place.log;
-    if findings.has_journal_damage && key.is_durable() && matches!(fate(key.queue), Fate::On(_)) {
+    if findings.has_journal_damage
+        && key.lane.is_durable()
+        && matches!(fate(key.queue), Fate::On(_))
+    {
         findings.accounts.entry(key).or_insert_with(|| {
             let mut account = Account::default();
             account.sought.insert(ALL_SEQS);

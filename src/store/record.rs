@@ -23,13 +23,6 @@ pub struct LogKey {
     pub lane: LaneId,
 }
 
-impl LogKey {
-    /// Whether the log survives a restart. Queues give the others odd lanes.
-    pub fn is_durable(self) -> bool {
-        self.lane.0 & 1 == 0
-    }
-}
-
 /// What a queue notes about a run when it takes it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Stamp {
