@@ -37,6 +37,8 @@ pub(super) struct Disk {
     /// By [`crate::store::Track`].
     tracks: [LocalSender<Job>; 3],
     has_news: bool,
+    /// How many jobs have been started and not yet reported.
+    jobs: usize,
 }
 
 impl Disk {
@@ -52,11 +54,12 @@ impl Disk {
             glommio::spawn_local(shared.clone().work(jobs)).detach();
             sender
         });
-        Self { shared, tracks, has_news: false }
+        Self { shared, tracks, has_news: false, jobs: 0 }
     }
 
     pub(super) fn start(&mut self, job: Job) {
         self.has_news = true;
+        self.jobs += 1;
         assert!(self.tracks[job.track() as usize].try_send(job).is_ok(), "a track runs for ever");
     }
 
@@ -65,9 +68,14 @@ impl Disk {
         std::mem::take(&mut self.has_news)
     }
 
+    pub(super) fn is_busy(&self) -> bool {
+        self.jobs > 0
+    }
+
     /// Tells the shard of the jobs that have ended.
-    pub(super) fn report(&self, shard: &mut Shard) {
+    pub(super) fn report(&mut self, shard: &mut Shard) {
         for (purpose, outcome) in self.shared.done.take() {
+            self.jobs -= 1;
             shard.complete(purpose, outcome);
         }
         self.shared.syncs.borrow_mut().drain(..).for_each(|took| shard.note_sync(took));

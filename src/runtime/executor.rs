@@ -21,8 +21,6 @@ pub(super) fn pinned(cpu: usize) -> Result<LocalExecutor> {
         .preempt_timer(Duration::from_secs(3600))
         // That memory is for direct I/O, which is not used.
         .io_memory(0)
-        // At the default depth, many idle connections slow every request.
-        .ring_depth(1024)
         .make()
         .map_err(|error| match error {
             GlommioError::ReactorError(ReactorErrorKind::MemLockLimit(limit, needed)) => anyhow!(

@@ -1,6 +1,7 @@
 //! Threads, executors, sockets and files: all that drives the shards and the catalog for real.
 
 mod catalog_thread;
+mod clock;
 mod data_folder;
 mod disk;
 mod event_loop;
@@ -8,6 +9,7 @@ mod executor;
 mod handle;
 mod heap;
 pub mod host;
+mod inputs;
 mod listener;
 mod lobby;
 pub mod log;
@@ -15,6 +17,7 @@ mod mailbox;
 mod patience;
 mod proxy_header;
 mod ready;
+mod socket;
 mod sockets;
 
 use std::path::PathBuf;
@@ -26,8 +29,9 @@ use anyhow::{Context, Result, bail};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 
+use self::clock::Clock;
 pub use self::data_folder::DataFolder;
-use self::event_loop::{Clock, Envelope, EventLoop, Wiring};
+use self::event_loop::{Envelope, EventLoop, Wiring};
 pub use self::handle::{Feed, Handle};
 pub use self::listener::{Address, bind};
 use self::lobby::Formalities;

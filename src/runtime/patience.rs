@@ -26,7 +26,8 @@ impl Patience {
 
     pub(super) fn note_work(&mut self) {
         if self.polling_since.take().is_some() {
-            self.backoff /= 4;
+            // A miss costs more than a hit saves, so it takes more than two hits to make up for one.
+            self.backoff = self.backoff * 3 / 4;
         }
     }
 
@@ -65,6 +66,19 @@ mod tests {
             polled
         };
         (0..spells).filter(polls).count()
+    }
+
+    #[test]
+    fn polling_backs_off_if_only_every_other_try_finds_something() {
+        let (patience, start, mut tries) = (&mut Patience::new(false), Instant::now(), 0);
+        for _ in 0..10_000 {
+            if patience.keeps_polling(start) {
+                tries += 1;
+                patience.keeps_polling(start + tries % 2 * POLL_TIME);
+            }
+            patience.note_work();
+        }
+        assert!(tries < 150, "{tries}");
     }
 
     #[test]

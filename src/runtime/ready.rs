@@ -7,9 +7,9 @@ use std::task::{Wake, Waker};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Source {
-    Readable(u32),
+    /// Some socket has input, or the doorbell has rung.
+    Inputs,
     Writable(u32),
-    Doorbell,
     Timer,
     Disk,
 }

@@ -1,174 +1,181 @@
-//! A shard's sockets. glommio's streams call `recv` and `send` at once, and use the ring only to
-//! wait for readiness, so no buffer is tied up by an idle connection.
+//! A shard's sockets, and whose turn it is to be read.
 
+use std::collections::VecDeque;
 use std::io::{self, IoSlice};
-use std::os::fd::{AsRawFd, BorrowedFd};
-use std::pin::Pin;
-use std::task::{Context, Poll, Waker};
+use std::os::fd::AsFd;
+use std::time::Duration;
 
-use futures_lite::{AsyncRead, AsyncWrite};
-use glommio::net::TcpStream;
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use rustix::net::{RecvFlags, SendFlags, recv, send};
-
-use super::ready::Source;
+use super::inputs::{Input, Inputs};
+use super::socket::Socket;
 use crate::ids::ConnectionAddr;
-use crate::tls::ServerSession;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Reading {
-    /// It has lately had input, so the loop tries it in every step. That is cheaper than asking
-    /// the reactor. The count is of the tries in a row that found nothing.
-    Hot { misses: u32 },
-    /// The reactor will say when it has input.
+enum Reading {
+    /// [`Inputs`] will say when it has input.
     Watched,
-    /// Its connection wants none.
+    /// It is watched, and in line to be read.
+    Due,
+    /// Its connection wants no input.
     Paused,
 }
 
-pub(super) struct Socket {
-    pub addr: ConnectionAddr,
-    stream: TcpStream,
-    tls: Option<Box<ServerSession>>,
-    readable: Waker,
-    writable: Waker,
-    /// Set while a write waits for the reactor.
-    pub is_full: bool,
-    pub reading: Reading,
-    /// A write has failed. What the client had sent before that is still read.
-    is_broken: bool,
+struct Entry {
+    addr: ConnectionAddr,
+    socket: Socket,
+    reading: Reading,
 }
 
-impl Socket {
-    pub(super) fn new(
-        addr: ConnectionAddr,
-        stream: std::net::TcpStream,
-        tls: Option<Box<ServerSession>>,
-    ) -> Self {
-        let (readable, writable) =
-            (Source::Readable(addr.slot).waker(), Source::Writable(addr.slot).waker());
-        let stream = socket2::Socket::from(stream).into();
-        Self {
-            addr,
-            stream,
-            tls,
-            readable,
-            writable,
-            is_full: false,
-            reading: Reading::Watched,
-            is_broken: false,
-        }
-    }
+pub(super) struct Sockets {
+    /// By the slot of their connection.
+    entries: Vec<Option<Box<Entry>>>,
+    inputs: Inputs,
+    due: VecDeque<ConnectionAddr>,
+    /// Those that could not be watched, and so are lost.
+    failed: Vec<(ConnectionAddr, io::Error)>,
+    /// How many wait for room to write.
+    full: usize,
+    /// Whether one has gone while the ring held it. It stays open until the reactor has a turn.
+    has_dropped_full: bool,
+}
 
-    /// Reads without involving the reactor.
-    pub(super) fn try_read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        read(&mut self.tls, buffer, |bytes| {
-            Ok(recv(fd(&self.stream), bytes, RecvFlags::DONTWAIT)?.0)
+fn find(entries: &mut [Option<Box<Entry>>], slot: u32) -> Option<&mut Entry> {
+    entries.get_mut(slot as usize)?.as_deref_mut()
+}
+
+impl Sockets {
+    pub(super) fn new(doorbell: impl AsFd) -> io::Result<Self> {
+        let inputs = Inputs::new()?;
+        inputs.watch(doorbell, Input::Doorbell)?;
+        Ok(Self {
+            entries: Vec::new(),
+            inputs,
+            due: VecDeque::new(),
+            failed: Vec::new(),
+            full: 0,
+            has_dropped_full: false,
         })
     }
 
-    /// After `WouldBlock`, the socket's [`Source::Readable`] will be woken.
-    pub(super) fn read_or_watch(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let cx = &mut Context::from_waker(&self.readable);
-        read(&mut self.tls, buffer, |bytes| now(Pin::new(&mut self.stream).poll_read(cx, bytes)))
+    pub(super) fn insert(&mut self, addr: ConnectionAddr, socket: Socket) {
+        let slot = addr.slot as usize;
+        if self.entries.len() <= slot {
+            self.entries.resize_with(slot + 1, || None);
+        }
+        self.entries[slot] = Some(Entry { addr, socket, reading: Reading::Paused }.into());
+        self.resume(addr);
     }
 
-    /// If it takes less than all, the socket's [`Source::Writable`] will be woken.
-    pub(super) fn write(&mut self, slices: &[IoSlice]) -> usize {
-        let total = slices.iter().map(|slice| slice.len()).sum();
-        if self.is_full {
+    pub(super) fn remove(&mut self, addr: ConnectionAddr) {
+        self.pause(addr);
+        let entry = self.entries[addr.slot as usize].take().expect("a connection has a socket");
+        self.full -= usize::from(entry.socket.is_full());
+        self.has_dropped_full |= entry.socket.is_full();
+    }
+
+    pub(super) fn pause(&mut self, addr: ConnectionAddr) {
+        let entry = find(&mut self.entries, addr.slot).expect("a connection has a socket");
+        if std::mem::replace(&mut entry.reading, Reading::Paused) != Reading::Paused {
+            self.inputs.ignore(&entry.socket);
+        }
+    }
+
+    /// It is read once in any case, as TLS may hold input that the socket no longer has.
+    pub(super) fn resume(&mut self, addr: ConnectionAddr) {
+        let entry = find(&mut self.entries, addr.slot).expect("a connection has a socket");
+        if entry.reading == Reading::Paused {
+            match self.inputs.watch(&entry.socket, Input::Socket(addr.slot)) {
+                Ok(()) => {
+                    entry.reading = Reading::Due;
+                    self.due.push_back(addr);
+                }
+                Err(error) => self.failed.push((addr, error)),
+            }
+        }
+    }
+
+    pub(super) fn take_failed(&mut self) -> Option<(ConnectionAddr, io::Error)> {
+        self.failed.pop()
+    }
+
+    /// Lines up those that have input. Returns whether the doorbell has rung.
+    pub(super) fn line_up(&mut self) -> bool {
+        self.inputs.look(Duration::ZERO);
+        let mut has_rung = false;
+        while let Some(input) = self.inputs.next() {
+            let Input::Socket(slot) = input else {
+                has_rung = true;
+                continue;
+            };
+            if let Some(entry) = find(&mut self.entries, slot)
+                && entry.reading == Reading::Watched
+            {
+                entry.reading = Reading::Due;
+                self.due.push_back(entry.addr);
+            }
+        }
+        has_rung
+    }
+
+    /// How many are in line. Some of them may have been paused or removed since.
+    pub(super) fn line_length(&self) -> usize {
+        self.due.len()
+    }
+
+    /// Takes the first out of the line, and returns it if it is still to be read.
+    pub(super) fn next_due(&mut self) -> Option<ConnectionAddr> {
+        let addr = self.due.pop_front()?;
+        let entry = find(&mut self.entries, addr.slot)?;
+        if (entry.addr, entry.reading) != (addr, Reading::Due) {
+            return None;
+        }
+        entry.reading = Reading::Watched;
+        Some(addr)
+    }
+
+    pub(super) fn read(&mut self, addr: ConnectionAddr, buffer: &mut [u8]) -> io::Result<usize> {
+        let entry = find(&mut self.entries, addr.slot).expect("a connection has a socket");
+        let count = entry.socket.read(buffer)?;
+        if count > 0 && entry.socket.holds_input() {
+            entry.reading = Reading::Due;
+            self.due.push_back(addr);
+        }
+        Ok(count)
+    }
+
+    pub(super) fn write(&mut self, addr: ConnectionAddr, slices: &[IoSlice]) -> usize {
+        let entry = find(&mut self.entries, addr.slot).expect("a connection has a socket");
+        if entry.socket.is_full() {
             return 0;
         }
-        let (mut stream, cx) =
-            (Pin::new(&mut self.stream), &mut Context::from_waker(&self.writable));
-        let outcome = match (&mut self.tls, slices) {
-            _ if self.is_broken => return total,
-            (None, [only]) => now(stream.poll_write(cx, only)),
-            (None, _) => now(stream.poll_write_vectored(cx, slices)),
-            (Some(tls), _) => tls.write(slices, |wire| now(stream.as_mut().poll_write(cx, wire))),
-        };
-        match outcome {
-            Ok(taken) => {
-                // The next try finds it full, and only then does the reactor watch it.
-                if taken < total {
-                    self.is_full = true;
-                    self.writable.wake_by_ref();
-                }
-                taken
-            }
-            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
-                self.is_full = true;
-                0
-            }
-            Err(_) => {
-                self.is_broken = true;
-                total
-            }
-        }
+        let taken = entry.socket.write(slices);
+        self.full += usize::from(entry.socket.is_full());
+        taken
     }
 
-    /// Whether the peer has reset it. This is how a socket that is not being read is found dead.
-    pub(super) fn is_dead(&self) -> bool {
-        let mut watched = [PollFd::from_borrowed_fd(fd(&self.stream), PollFlags::empty())];
-        poll(&mut watched, Some(&Timespec::default())).is_ok_and(|ready| ready > 0)
-    }
-}
-
-impl Drop for Socket {
-    fn drop(&mut self) {
-        if let Some(tls) = self.tls.as_mut().filter(|_| !self.is_broken) {
-            let flags = SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
-            tls.close(|wire| Ok(send(fd(&self.stream), wire, flags)?));
-        }
-    }
-}
-
-fn fd(stream: &TcpStream) -> BorrowedFd<'_> {
-    // SAFETY: the stream owns the descriptor, and outlives the borrow.
-    unsafe { BorrowedFd::borrow_raw(stream.as_raw_fd()) }
-}
-
-fn now(poll: Poll<io::Result<usize>>) -> io::Result<usize> {
-    match poll {
-        Poll::Ready(outcome) => outcome,
-        Poll::Pending => Err(io::ErrorKind::WouldBlock.into()),
-    }
-}
-
-/// With TLS too, `WouldBlock` comes only from `receive`, when nothing is left to give.
-fn read(
-    tls: &mut Option<Box<ServerSession>>,
-    buffer: &mut [u8],
-    mut receive: impl FnMut(&mut [u8]) -> io::Result<usize>,
-) -> io::Result<usize> {
-    match tls {
-        Some(tls) => tls.read(buffer, receive),
-        None => receive(buffer),
-    }
-}
-
-/// By the slot of their connection.
-#[derive(Default)]
-pub(super) struct Sockets(Vec<Option<Box<Socket>>>);
-
-impl Sockets {
-    pub(super) fn insert(&mut self, socket: Socket) {
-        let slot = socket.addr.slot as usize;
-        if self.0.len() <= slot {
-            self.0.resize_with(slot + 1, || None);
-        }
-        self.0[slot] = Some(socket.into());
+    /// Returns the connection in that slot, if it was waiting for room.
+    pub(super) fn note_room(&mut self, slot: u32) -> Option<ConnectionAddr> {
+        let entry = find(&mut self.entries, slot).filter(|it| it.socket.is_full())?;
+        entry.socket.note_room();
+        self.full -= 1;
+        Some(entry.addr)
     }
 
-    pub(super) fn get(&mut self, slot: u32) -> Option<&mut Socket> {
-        self.0.get_mut(slot as usize)?.as_deref_mut()
+    pub(super) fn any_is_full(&self) -> bool {
+        self.full > 0
     }
 
-    pub(super) fn remove(&mut self, slot: u32) {
-        self.0[slot as usize] = None;
+    /// Whether the reactor has a socket to let go of, since the last call.
+    pub(super) fn take_news(&mut self) -> bool {
+        std::mem::take(&mut self.has_dropped_full)
     }
 
-    pub(super) fn iter(&self) -> impl Iterator<Item = &Socket> {
-        self.0.iter().flatten().map(|socket| &**socket)
+    /// Those that are not being read, and whose peer has reset them.
+    pub(super) fn dead(&self) -> impl Iterator<Item = ConnectionAddr> {
+        let paused = self.entries.iter().flatten().filter(|it| it.reading == Reading::Paused);
+        paused.filter(|it| it.socket.is_dead()).map(|it| it.addr)
+    }
+
+    pub(super) fn inputs(&mut self) -> &mut Inputs {
+        &mut self.inputs
     }
 }
