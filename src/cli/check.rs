@@ -26,6 +26,9 @@ pub(super) struct Arguments {
 pub(super) fn run(arguments: Arguments) -> Result<ExitCode> {
     let path = arguments.data.path()?;
     let folder = DataFolder::open_existing(&path)?;
+    if arguments.repair {
+        folder.check_writable().with_context(|| format!("cannot repair {}", path.display()))?;
+    }
     let (catalog, topology) = Catalog::open(&mut folder.catalog_copy()?, 1, &Default::default())
         .with_context(|| format!("cannot load the catalog in {}", path.display()))?;
     let findings = store::check(&mut &folder, |queue| catalog.fate(queue))

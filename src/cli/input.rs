@@ -27,6 +27,13 @@ pub fn text(path: &Path) -> Result<String> {
     Ok(str::from_utf8(&bytes)?.trim_start_matches('\u{feff}').into())
 }
 
+/// The first line of a file.
+pub fn password_in(path: &Path) -> Result<String> {
+    let text = text(path)?;
+    let line = text.lines().next().filter(|line| !line.is_empty());
+    Ok(line.with_context(|| format!("{} begins with no password", path.display()))?.into())
+}
+
 /// The next line of stdin, or what is typed unseen if that is a terminal.
 pub fn password(prompt: &str) -> Result<String> {
     let password = if io::stdin().is_terminal() {

@@ -9,8 +9,10 @@ mod reset_password;
 mod serve;
 
 use std::io::{self, Write};
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
+use anyhow::Context;
 use clap::{CommandFactory, Parser, Subcommand};
 
 use crate::text::harmless;
@@ -37,6 +39,8 @@ enum Command {
     ResetPassword(reset_password::Arguments),
     /// Print a script that lets a shell complete these commands
     Completions { shell: clap_complete::Shell },
+    /// Write a manual page for each of these commands into a folder
+    ManPages { folder: PathBuf },
     /// Load-test any AMQP 0-9-1 broker, and measure its latency
     Perf(Box<perf::Arguments>),
 }
@@ -50,6 +54,7 @@ pub fn run() -> ExitCode {
         Command::Manage(command) => manage::run(command),
         Command::ResetPassword(arguments) => reset_password::run(arguments),
         Command::Completions { shell } => completions(shell),
+        Command::ManPages { folder } => man_pages(&folder),
         Command::Perf(arguments) => perf::run(*arguments),
     };
     outcome.unwrap_or_else(|error| {
@@ -80,6 +85,13 @@ fn completions(shell: clap_complete::Shell) -> anyhow::Result<ExitCode> {
     let mut script = Vec::new();
     clap_complete::generate(shell, &mut Arguments::command(), "leveret", &mut script);
     print(|out| out.write_all(&script))?;
+    Ok(ExitCode::SUCCESS)
+}
+
+fn man_pages(folder: &Path) -> anyhow::Result<ExitCode> {
+    std::fs::create_dir_all(folder)
+        .and_then(|()| clap_mangen::generate_to(Arguments::command(), folder))
+        .with_context(|| format!("cannot write to {}", folder.display()))?;
     Ok(ExitCode::SUCCESS)
 }
 

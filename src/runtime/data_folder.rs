@@ -2,7 +2,7 @@
 
 use std::fs::{self, DirBuilder, File, OpenOptions, TryLockError};
 use std::io::{self, Write};
-use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 
@@ -78,12 +78,23 @@ fn has_format(root: &Path) -> Result<bool> {
     Ok(true)
 }
 
+/// Root can write in any user's folder, and would leave files there that its broker cannot open.
+fn check_owner(root: &Path) -> Result<()> {
+    let owner = fs::metadata(root.join(FORMAT_FILE)).map_or(0, |found| found.uid());
+    ensure!(
+        owner == 0 || !rustix::process::geteuid().is_root(),
+        "it belongs to user {owner}, who could not open what root writes; run this with `sudo -u '#{owner}'`"
+    );
+    Ok(())
+}
+
 impl DataFolder {
     /// Makes the folder if need be, and locks it. One of a newer format is refused untouched.
     pub fn open(root: &Path) -> Result<Self> {
         Self::with(root, || {
             make_private_folder(root)?;
             let handle = lock(root)?;
+            check_owner(root)?;
             if !has_format(root)? {
                 write_whole(root, FORMAT_FILE, format!("{FORMAT_VERSION}\n").as_bytes())?;
                 // A folder that holds other things, or is not the user's, keeps its mode. What
@@ -109,6 +120,11 @@ impl DataFolder {
             ensure!(has_format(root)?, "it has no `format` file, so no leveret has used it");
             Ok(handle)
         })
+    }
+
+    /// Fails if this user must not write in it.
+    pub fn check_writable(&self) -> Result<()> {
+        check_owner(&self.root)
     }
 
     fn with(root: &Path, locked: impl FnOnce() -> Result<File>) -> Result<Self> {

@@ -7,13 +7,26 @@ use std::time::Duration;
 
 use anyhow::{Result, anyhow, ensure};
 use glommio::timer::Timer;
-use glommio::{GlommioError, LocalExecutor, LocalExecutorBuilder, Placement, ReactorErrorKind};
+use glommio::{LocalExecutor, LocalExecutorBuilder, Placement};
+use rustix::process::{Resource, getrlimit};
 
-/// An executor for this thread, which is pinned to `cpu`.
-pub(super) fn pinned(cpu: usize) -> Result<LocalExecutor> {
+/// glommio refuses to start below this, with an error that cannot be told from others.
+const MEMLOCK_MIN_BYTES: u64 = 512 << 10;
+
+/// An executor for this thread, which is pinned to `cpu` if there is one.
+pub(super) fn new(cpu: Option<usize>) -> Result<LocalExecutor> {
+    if let Some(id) = cpu {
+        let is_pinned = core_affinity::set_for_current(core_affinity::CoreId { id });
+        ensure!(is_pinned, "cannot run on CPU {id}");
+    }
+    let memlock_bytes = getrlimit(Resource::Memlock).current.unwrap_or(u64::MAX);
     ensure!(
-        core_affinity::set_for_current(core_affinity::CoreId { id: cpu }),
-        "cannot run on CPU {cpu}"
+        memlock_bytes >= MEMLOCK_MIN_BYTES,
+        "the limit on locked memory (`ulimit -l`) is {} KiB, and at least {} are needed: raise it \
+         to 8 MiB in /etc/security/limits.conf, with systemd's LimitMEMLOCK=8M or with Docker's \
+         --ulimit memlock=8388608",
+        memlock_bytes >> 10,
+        MEMLOCK_MIN_BYTES >> 10
     );
     LocalExecutorBuilder::new(Placement::Unbound)
         // It can park with runnable tasks if this timer expires just after being armed. The shard
@@ -22,16 +35,12 @@ pub(super) fn pinned(cpu: usize) -> Result<LocalExecutor> {
         // That memory is for direct I/O, which is not used.
         .io_memory(0)
         .make()
-        .map_err(|error| match error {
-            GlommioError::ReactorError(ReactorErrorKind::MemLockLimit(limit, needed)) => anyhow!(
-                "the limit on locked memory is {limit} bytes, and io_uring needs {needed}: raise it \
-                 with `ulimit -l 8192`, systemd's LimitMEMLOCK=8M or Docker's --ulimit memlock=8388608"
-            ),
-            error => anyhow!(
+        .map_err(|error| {
+            anyhow!(
                 "cannot set up io_uring ({error}): it needs Linux 5.8 or later, the sysctl \
                  kernel.io_uring_disabled=0, enough locked memory (`ulimit -l`), and in a container \
                  a seccomp profile that allows it, which Docker's default does not"
-            ),
+            )
         })
 }
 

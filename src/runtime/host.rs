@@ -4,6 +4,7 @@ use std::backtrace::{Backtrace, BacktraceStatus};
 use std::io;
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use sd_notify::NotifyState;
 use sysinfo::{Pid, Process, ProcessRefreshKind, ProcessesToUpdate, System};
 
 /// The CPUs of the process's affinity mask.
@@ -29,10 +30,21 @@ pub fn memory_bytes() -> anyhow::Result<u64> {
     Ok(cgroup.map_or(system.total_memory(), |cgroup| cgroup.total_memory))
 }
 
-pub(super) fn raise_open_file_limit() {
-    let Rlimit { maximum, .. } = getrlimit(Resource::Nofile);
-    if let Err(error) = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }) {
-        tracing::warn!("cannot raise the limit on open files: {error}");
+/// Takes all that the hard limits allow, as soft ones are often far lower.
+pub(super) fn raise_limits() {
+    for (resource, what) in [(Resource::Nofile, "open files"), (Resource::Memlock, "locked memory")]
+    {
+        let Rlimit { maximum, .. } = getrlimit(resource);
+        if let Err(error) = setrlimit(resource, Rlimit { current: maximum, maximum }) {
+            tracing::warn!("cannot raise the limit on {what}: {error}");
+        }
+    }
+}
+
+/// Tells systemd of a change of state, if it has asked to be told.
+pub(super) fn notify(state: NotifyState) {
+    if let Err(error) = sd_notify::notify(&[state]) {
+        tracing::warn!("cannot reach the service manager at NOTIFY_SOCKET: {error}");
     }
 }
 

@@ -26,6 +26,7 @@ use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
+use sd_notify::NotifyState;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 
@@ -55,7 +56,7 @@ pub struct Options {
     pub tls: Option<Arc<Acceptor>>,
     pub proxy_protocol: bool,
     pub data_dir: PathBuf,
-    /// Shards are pinned to these in turn.
+    /// Shards are pinned to these in turn. With none, the kernel places them.
     pub cpus: Vec<usize>,
     pub settings: Settings,
     pub defaults: Defaults,
@@ -66,7 +67,7 @@ pub fn serve(options: Options, prepare: impl FnOnce(Handle) -> Result<()>) -> Re
     let Options { listen, tls_listen, tls, proxy_protocol, data_dir, cpus, mut settings, defaults } =
         options;
     host::abort_on_panic();
-    host::raise_open_file_limit();
+    host::raise_limits();
     heap::return_free_pages_promptly();
     let mut signals = Signals::new([SIGTERM, SIGINT, SIGHUP])?;
     let mut listeners = Vec::new();
@@ -112,7 +113,8 @@ pub fn serve(options: Options, prepare: impl FnOnce(Handle) -> Result<()>) -> Re
     let (topology, clock) = (Arc::new(topology), Clock::start());
     let (report, reports) = crossbeam_channel::unbounded();
     for ((index, mailbox), recovered) in mailboxes.into_iter().enumerate().zip(recovered) {
-        let (id, cpu, seed) = (ShardId(index as u16), cpus[index % cpus.len()], host::random()?);
+        let (id, seed) = (ShardId(index as u16), host::random()?);
+        let cpu = cpus.iter().copied().cycle().nth(index);
         let wiring = Wiring {
             mailbox,
             peers: postboxes.clone(),
@@ -125,7 +127,7 @@ pub fn serve(options: Options, prepare: impl FnOnce(Handle) -> Result<()>) -> Re
         thread::Builder::new().name(format!("shard-{index}")).spawn(move || {
             // The main thread hears once when the shard is up, and once when it has stopped.
             let report = |outcome| _ = report.send(outcome);
-            let executor = match executor::pinned(cpu) {
+            let executor = match executor::new(cpu) {
                 Ok(executor) => executor,
                 Err(error) => return report(Err(error)),
             };
@@ -153,8 +155,9 @@ pub fn serve(options: Options, prepare: impl FnOnce(Handle) -> Result<()>) -> Re
         });
     })?;
     tracing::info!("leveret {} keeps its data in {:?}", env!("CARGO_PKG_VERSION"), data_dir);
+    let place = if cpus.is_empty() { "any CPU".into() } else { format!("CPUs {cpus:?}") };
     tracing::info!(
-        "using {shards} cores on CPUs {cpus:?} and at most {} MiB",
+        "using {shards} cores on {place} and at most {} MiB",
         settings.memory_limit_bytes >> 20
     );
     prepare(Handle {
@@ -170,6 +173,7 @@ pub fn serve(options: Options, prepare: impl FnOnce(Handle) -> Result<()>) -> Re
         tracing::info!("listening for {what} on {address}");
     }
     tracing::info!("Server startup complete");
+    host::notify(NotifyState::Ready);
 
     for _ in signals.forever().take_while(|&signal| signal == SIGHUP) {
         match tls.as_ref().map(|tls| tls.reload()) {
@@ -179,6 +183,7 @@ pub fn serve(options: Options, prepare: impl FnOnce(Handle) -> Result<()>) -> Re
         }
     }
     tracing::info!("stopping");
+    host::notify(NotifyState::Stopping);
     let stop = Mail::Letters { version: Version(0), letters: vec![Letter::Shard(ToShard::Stop)] };
     postboxes[0].send(Envelope::Mail(stop));
     for _ in 0..shards {

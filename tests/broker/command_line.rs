@@ -158,3 +158,21 @@ fn completions_know_the_commands() {
         assert!(done(leveret().args(["completions", shell])).contains("set-password"));
     }
 }
+
+#[test]
+fn every_command_has_a_manual_page() {
+    let broker = Broker::stopped();
+    done(leveret().arg("man-pages").arg(broker.path("man1")));
+    let page = |name: &str| fs::read_to_string(broker.path("man1").join(name)).unwrap();
+    assert!(page("leveret.1").contains(r"leveret\-serve(1)"));
+    assert!(page("leveret-serve.1").contains(r"\-\-memory\-limit"));
+    assert!(page("leveret-queues-declare.1").contains(r"\-\-vhost"));
+}
+
+#[test]
+fn password_file_of_the_first_user_is_read_only_for_the_default_address() {
+    let broker = Broker::start();
+    let variable = ("RABBITMQ_DEFAULT_PASS_FILE", broker.path("missing"));
+    assert_eq!(done(command(&broker, "health").envs([variable.clone()])), "ok\n");
+    assert!(failed(leveret().arg("health").envs([variable])).contains("cannot read"));
+}

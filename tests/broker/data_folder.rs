@@ -3,7 +3,7 @@
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
 
-use crate::harness::{Broker, run, snapshot};
+use crate::harness::{Broker, leveret, run, snapshot};
 
 /// Stopped, with a message in a queue on each of its shards.
 fn used_broker(cores: u16) -> Broker {
@@ -90,4 +90,26 @@ fn loss_of_any_shards_journal_stops_the_start() {
         assert!(refusal.contains(journal.file_name().unwrap().to_str().unwrap()), "{refusal}");
         assert!(refusal.contains("is missing"), "{refusal}");
     }
+}
+
+#[test]
+fn root_may_check_another_users_folder_but_not_write_in_it() {
+    // Nobody else can give a file away, or write in another's private folder.
+    if !rustix::process::geteuid().is_root() {
+        return;
+    }
+    let mut broker = used_broker(1);
+    std::os::unix::fs::chown(broker.data_dir().join("format"), Some(4321), None).unwrap();
+    let before = snapshot(&broker.data_dir());
+    assert!(broker.refusal().contains("sudo -u '#4321'"));
+    let on_folder = |words: &[&str]| {
+        let mut command = leveret();
+        command.args(words).arg("--data-dir").arg(broker.data_dir());
+        run(command.env("LEVERET_NEW_PASSWORD", "new"))
+    };
+    assert!(on_folder(&["check"]).status.success());
+    for words in [["check", "--repair"], ["reset-password", "guest"]] {
+        assert!(on_folder(&words).output.contains("sudo -u '#4321'"));
+    }
+    assert!(snapshot(&broker.data_dir()) == before);
 }

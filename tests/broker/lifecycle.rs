@@ -1,6 +1,7 @@
 //! Starting and stopping: signals, and each thing that can keep the broker from starting.
 
 use std::net::TcpListener;
+use std::os::unix::net::UnixDatagram;
 use std::os::unix::process::CommandExt;
 
 use leveret::amqp::method::ConnectionCloseOk;
@@ -43,14 +44,37 @@ fn port_in_use_gives_one_message_with_the_cure() {
     assert_one_message(broker.launch(broker.command()).unwrap_err(), [&address, "--listen"]);
 }
 
+fn launch_with_memlock(soft_kib: u64, hard_kib: u64) -> Result<(), Exit> {
+    let mut broker = Broker::stopped();
+    let mut command = broker.command();
+    let limit = Rlimit { current: Some(soft_kib << 10), maximum: Some(hard_kib << 10) };
+    // SAFETY: the closure makes one system call, and allocates nothing.
+    unsafe { command.pre_exec(move || Ok(setrlimit(Resource::Memlock, limit)?)) };
+    broker.launch(command)
+}
+
 #[test]
 fn low_memlock_limit_gives_one_message_with_the_cure() {
-    let mut broker = Broker::stopped();
-    let (mut command, low) = (broker.command(), Some(64 << 10));
-    let limit = move || Ok(setrlimit(Resource::Memlock, Rlimit { current: low, maximum: low })?);
-    // SAFETY: the closure makes one system call, and allocates nothing.
-    unsafe { command.pre_exec(limit) };
-    assert_one_message(broker.launch(command).unwrap_err(), ["locked memory", "ulimit -l"]);
+    assert_one_message(launch_with_memlock(64, 64).unwrap_err(), ["is 64 KiB", "LimitMEMLOCK"]);
+}
+
+#[test]
+fn low_soft_memlock_limit_is_raised() {
+    launch_with_memlock(64, 8192).unwrap();
+}
+
+#[test]
+fn systemd_hears_when_the_broker_is_ready_and_when_it_stops() {
+    let broker = Broker::stopped();
+    let path = broker.path("notify");
+    let systemd = UnixDatagram::bind(&path).unwrap();
+    systemd.set_nonblocking(true).unwrap();
+    broker.env("NOTIFY_SOCKET", path.to_str().unwrap()).started().stop();
+    for state in ["READY=1\n", "STOPPING=1\n"] {
+        let mut buffer = [0; 64];
+        let length = systemd.recv(&mut buffer).unwrap();
+        assert_eq!(&buffer[..length], state.as_bytes());
+    }
 }
 
 #[test]

@@ -48,9 +48,15 @@ fn all_given(flag: &'static str, endpoints: &[Endpoint]) -> Result<Vec<Address>>
     Ok(addresses)
 }
 
+/// Under a CPU quota the mask is shared with other containers, and every broker among them would
+/// pin itself to the same first few.
+fn own_cpus(mask: Vec<usize>, parallelism: usize) -> Vec<usize> {
+    if parallelism < mask.len() { Vec::new() } else { mask }
+}
+
 impl Config {
     pub fn data_dir(&self) -> Result<PathBuf> {
-        let default = || dirs::data_dir().map(|home| home.join("leveret"));
+        let default = || xdg::BaseDirectories::new().data_home.map(|home| home.join("leveret"));
         self.data_dir
             .clone()
             .or_else(default)
@@ -99,7 +105,7 @@ impl Config {
             } else {
                 cpus.len()
             })?,
-            cpus: if cpus.is_empty() { host::cpus() } else { cpus },
+            cpus: if cpus.is_empty() { own_cpus(host::cpus(), host::parallelism()) } else { cpus },
             defaults: self.defaults()?,
         };
         Ok(Options { runtime, http, https, metrics })
@@ -143,11 +149,7 @@ impl Config {
         let password = match (&self.default_pass, &self.default_pass_file) {
             (Some(_), Some(_)) => bail!("default-pass and default-pass-file are both set"),
             (Some(password), None) => password.clone().into(),
-            (None, Some(file)) => {
-                let text = input::text(file)?;
-                let line = text.lines().next().filter(|line| !line.is_empty());
-                line.with_context(|| format!("{} begins with no password", file.display()))?.into()
-            }
+            (None, Some(file)) => input::password_in(file)?.into(),
             (None, None) if user == UserDef::GUEST => usual.password,
             (None, None) => bail!("default-user needs default-pass or default-pass-file"),
         };
@@ -199,5 +201,16 @@ impl Config {
             }),
         };
         Ok(Some(tls::Acceptor::load(options)?.into()))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn shards_are_pinned_only_if_the_quota_covers_the_mask() {
+        assert_eq!(own_cpus(vec![2, 3], 2), [2, 3]);
+        assert!(own_cpus((0..64).collect(), 2).is_empty());
     }
 }

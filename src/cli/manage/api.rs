@@ -49,7 +49,12 @@ impl Access {
             names.find_map(|prefix| input::variable(&format!("{prefix}DEFAULT_{key}")))
         };
         let guest = || "guest".to_owned();
-        Ok((first("USER").unwrap_or_else(guest), password.or(first("PASS")).unwrap_or_else(guest)))
+        let password = match (password.or(first("PASS")), first("PASS_FILE")) {
+            (Some(password), _) => password,
+            (None, Some(file)) => input::password_in(file.as_ref())?,
+            (None, None) => guest(),
+        };
+        Ok((first("USER").unwrap_or_else(guest), password))
     }
 }
 
