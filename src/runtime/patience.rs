@@ -43,9 +43,9 @@ impl Patience {
         if now - *self.polling_since.get_or_insert(now) < POLL_TIME {
             return true;
         }
-        self.backoff = (2 * self.backoff + 1).min(BACKOFF_MAX);
+        self.backoff = (2 * self.backoff + 2).min(BACKOFF_MAX);
         // A single miss is no reason to let the next chance go by.
-        (self.polling_since, self.skips) = (None, self.backoff - 1);
+        (self.polling_since, self.skips) = (None, self.backoff - 2);
         false
     }
 }
