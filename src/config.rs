@@ -119,6 +119,8 @@ pub const SESSIONS_PER_USER_MAX: usize = 64;
 pub const LOAD_IO_BYTES: usize = 256 << 10;
 /// The load generator encodes its messages beforehand, and holds them all in memory.
 pub const LOAD_ENCODED_BYTES_MAX: usize = 2 << 30;
+/// What the relay holds for a consumer that has no credit. It is far above any usual `--in-flight`.
+pub const LOAD_RELAY_HELD_BYTES_MAX: usize = 256 << 20;
 /// The largest body that RabbitMQ can be set to accept.
 pub const LOAD_BODY_BYTES_MAX: usize = 512 << 20;
 /// Clients, queues, bindings, keys or flows in one run. A flow's id has 24 bits, and the ids of

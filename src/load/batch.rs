@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use anyhow::{Context, Result, ensure};
 
-use super::client::{CHANNEL, DIRECT_REPLY_TO};
+use super::client::DIRECT_REPLY_TO;
 use super::fields::{Fields, short};
 use super::plan::Plan;
 use super::stamp::{self, Mark, STAMP_BYTES, Sent};
@@ -37,7 +37,7 @@ pub struct Batches {
 
 impl Batches {
     pub fn new(plan: &Plan, publisher: usize, frame_max: usize) -> Result<Self> {
-        let workload = &plan.workload;
+        let (workload, channel) = (&plan.workload, plan.channel_of(publisher));
         let keys = plan.routes.keys_of(publisher);
         let priorities = usize::from(workload.priorities.unwrap_or(1));
         let round = [plan.sizes.len(), priorities].into_iter().fold(keys.len(), common_multiple);
@@ -80,14 +80,14 @@ impl Batches {
                 mandatory: workload.flag.contains(&Flag::Mandatory),
                 immediate: false,
             }
-            .encode(CHANNEL, &mut bytes);
+            .encode(channel, &mut bytes);
             let turn = workload.priorities.map(|_| (index % priorities) as u8);
             let properties = Properties {
                 headers: Some(route.table.as_table()).filter(|headers| !headers.is_empty()),
                 priority: turn.or(properties.priority),
                 ..properties
             };
-            frame::write_header(&mut bytes, CHANNEL, body_bytes, |out| properties.encode(out));
+            frame::write_header(&mut bytes, channel, body_bytes, |out| properties.encode(out));
             slots.push(Slot {
                 start,
                 body_start: (bytes.len() + frame::HEAD_BYTES) as u32,
@@ -95,7 +95,7 @@ impl Batches {
                 flow: plan.routes.flow_of(key) as u32,
             });
             let body = plan.noise.body(body_bytes, index as u8);
-            frame::write_body(&mut bytes, CHANNEL, &body, frame_max);
+            frame::write_body(&mut bytes, channel, &body, frame_max);
         }
         let flows = 0..plan.routes.flows_each();
         let marks = flows.map(|flow| Mark::first_of(plan.flow_id(publisher, flow))).collect();

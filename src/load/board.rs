@@ -39,15 +39,15 @@ impl Progress {
     }
 }
 
-/// How a driver is told which of its publishers may go on.
+/// How a driver is told which of its links may go on.
 pub struct Inbox {
     pub bell: OwnedFd,
-    publishers: Mutex<Vec<usize>>,
+    links: Mutex<Vec<usize>>,
 }
 
 impl Inbox {
     pub fn take(&self, into: &mut Vec<usize>) {
-        into.append(&mut lock(&self.publishers));
+        into.append(&mut lock(&self.links));
     }
 
     fn ring(&self) {
@@ -61,8 +61,9 @@ pub struct Board {
     pub progress: Vec<Progress>,
     /// One for each outlet, then one for each publisher's replies.
     ledgers: Vec<Mutex<Ledger>>,
-    /// Publisher `p` runs on driver `p % drivers`.
+    /// The publishers' connection `c` runs on driver `c % drivers`.
     pub inboxes: Vec<Inbox>,
+    publishers_each_connection: usize,
     /// Connections that the broker has blocked.
     pub blocked: AtomicUsize,
     /// About when a message last moved.
@@ -74,13 +75,14 @@ impl Board {
         let publishers = plan.workload.producers;
         let inbox = |_| {
             let bell = eventfd(0, EventfdFlags::NONBLOCK | EventfdFlags::CLOEXEC)?;
-            Ok(Inbox { bell, publishers: Mutex::default() })
+            Ok(Inbox { bell, links: Mutex::default() })
         };
         Ok(Self {
             phase: AtomicU8::new(Phase::Running as u8),
             progress: (0..publishers).map(|_| Progress::default()).collect(),
             ledgers: (0..plan.outlets() + publishers).map(|_| Mutex::default()).collect(),
             inboxes: (0..drivers).map(inbox).collect::<io::Result<_>>()?,
+            publishers_each_connection: plan.workload.channels.into(),
             blocked: AtomicUsize::new(0),
             moved_at: AtomicU64::new(0),
         })
@@ -109,8 +111,9 @@ impl Board {
         let progress = &self.progress[publisher];
         progress.arrived.fetch_add(arrivals, SeqCst);
         if progress.is_waiting.load(SeqCst) && progress.is_waiting.swap(false, SeqCst) {
-            let home = publisher % self.inboxes.len();
-            lock(&self.inboxes[home].publishers).push(publisher);
+            let connection = publisher / self.publishers_each_connection;
+            let home = connection % self.inboxes.len();
+            lock(&self.inboxes[home].links).push(connection / self.inboxes.len());
             if home != driver {
                 self.inboxes[home].ring();
             }

@@ -74,8 +74,8 @@ pub fn judge(
         .or((workload.producers == 0).then_some("the publishers are elsewhere"))
         .or((!plan.routes.is_predictable() || workload.skip_binding_queues)
             .then_some("the routing is not known"));
-    let confirm_waiver =
-        (workload.confirm.is_none() || workload.producers == 0).then_some("confirms are off");
+    let confirm_waiver = (workload.unconfirmed_max().is_none() || workload.producers == 0)
+        .then_some("confirms are off");
     let unconfirmed = total.published.saturating_sub(total.confirmed + total.nacked);
     vec![
         check("lost", loss_waiver, missing.saturating_sub(refused)),

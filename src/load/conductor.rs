@@ -9,9 +9,10 @@ use crossbeam_channel::{Receiver, RecvTimeoutError};
 
 use super::board::{Board, Phase, Progress};
 use super::clock::{Nanos, nanos};
-use super::driver::{Report, Timeline};
+use super::driver::Report;
 use super::plan::{Plan, Waiver};
 use super::recorder::Recorder;
+use super::timeline::Timeline;
 
 /// How long to wait for what may never come by right.
 const QUIET_SECONDS: f64 = 0.5;
@@ -65,8 +66,8 @@ impl<'a> Conductor<'a> {
             let millis = if self.board.phase() == Phase::Running { 250 } else { 2 };
             match reports.recv_timeout(Duration::from_millis(millis)) {
                 Ok(Report::Sample(sample)) => recorder.add(&sample),
-                Ok(Report::PublisherDone) => self.publishers_done += 1,
-                Ok(Report::ConsumerDone) => self.consumers_done += 1,
+                Ok(Report::PublishersDone(count)) => self.publishers_done += count,
+                Ok(Report::ConsumersDone(count)) => self.consumers_done += count,
                 Ok(Report::Stopped) => self.drivers_stopped += 1,
                 Ok(Report::Failed(error)) => drop(self.error.get_or_insert(error)),
                 Err(RecvTimeoutError::Timeout) => {}

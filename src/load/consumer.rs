@@ -3,12 +3,13 @@
 use anyhow::{Context as _, Result};
 use hashbrown::HashMap;
 
-use super::client::{CHANNEL, Context};
+use super::acks::Acks;
+use super::client::Context;
 use super::clock::{NEVER, Nanos, nanos};
 use super::ledger::Streak;
 use super::plan::Plan;
 use super::stamp::{Mark, Sent};
-use crate::amqp::method::{BasicAck, BasicGet, BasicNack, BasicPublish};
+use crate::amqp::method::{BasicGet, BasicPublish};
 use crate::amqp::{Encode, Properties, frame};
 
 pub struct Delivery<'a> {
@@ -23,17 +24,11 @@ enum Role {
     Consumer,
     /// A consumer that answers each message.
     Server {
+        channel: u16,
         frame_max: usize,
     },
     /// The receiving half of this publisher, which gets the answers.
     Caller(usize),
-}
-
-#[derive(Clone, Copy, PartialEq)]
-enum Settle {
-    Automatic,
-    Ack,
-    Nack { requeue: bool },
 }
 
 /// A consumer that uses `basic.get`.
@@ -67,10 +62,7 @@ pub struct Consumer {
     role: Role,
     ledger: usize,
     is_stamped: bool,
-    settle: Settle,
-    settle_every: u64,
-    unsettled: u64,
-    last_tag: u64,
+    acks: Option<Acks>,
     /// How many more messages it is to receive.
     remaining: u64,
     /// The time that it spends on each message, and when it is free for the next.
@@ -85,22 +77,17 @@ pub struct Consumer {
 
 impl Consumer {
     pub fn new(plan: &Plan, index: usize, queue: &str, frame_max: usize) -> Self {
-        let workload = &plan.workload;
+        let (workload, channel) = (&plan.workload, plan.channel_of(index));
         let poller = workload.polling.then(|| {
             let mut request = Vec::new();
             let get = BasicGet { queue: queue.as_bytes(), no_ack: workload.autoack };
-            get.encode(CHANNEL, &mut request);
+            get.encode(channel, &mut request);
             Poller { request, pause: u64::from(workload.polling_interval) * 1_000_000, next: 0 }
         });
         Self {
-            role: if workload.rpc { Role::Server { frame_max } } else { Role::Consumer },
+            role: if workload.rpc { Role::Server { channel, frame_max } } else { Role::Consumer },
             ledger: index % plan.outlets(),
-            settle: match (workload.autoack, workload.nack) {
-                (true, _) => Settle::Automatic,
-                (false, false) => Settle::Ack,
-                (false, true) => Settle::Nack { requeue: workload.requeue != Some(false) },
-            },
-            settle_every: workload.multi_ack_every,
+            acks: (!workload.autoack).then(|| Acks::new(workload, channel)),
             remaining: workload.cmessages.unwrap_or(u64::MAX),
             pace: workload.consume_rate().map_or(0, |rate| nanos(rate.recip())),
             poller,
@@ -113,10 +100,7 @@ impl Consumer {
             role: Role::Caller(publisher),
             ledger: plan.outlets() + publisher,
             is_stamped: plan.is_stamped(),
-            settle: Settle::Automatic,
-            settle_every: 1,
-            unsettled: 0,
-            last_tag: 0,
+            acks: None,
             remaining: u64::MAX,
             pace: 0,
             free_at: 0,
@@ -172,30 +156,25 @@ impl Consumer {
                 }
             }
         }
-        if let Role::Server { frame_max } = self.role {
-            reply(delivery.properties, delivery.body, frame_max, out)?;
+        if let Role::Server { channel, frame_max } = self.role {
+            reply(delivery.properties, delivery.body, channel, frame_max, out)?;
         }
-        if self.settle != Settle::Automatic {
-            self.last_tag = delivery.tag.unwrap_or(self.last_tag + 1);
-            self.unsettled += 1;
-            if self.unsettled == self.settle_every {
-                self.settle_all(out);
-            }
+        if let Some(acks) = &mut self.acks {
+            acks.add(delivery.tag, out);
         }
         Ok(())
     }
 
-    #[inline(always)]
-    pub fn settle_all(&mut self, out: &mut Vec<u8>) {
-        let (delivery_tag, multiple) = (self.last_tag, self.unsettled > 1);
-        match self.settle {
-            _ if self.unsettled == 0 => {}
-            Settle::Nack { requeue } => {
-                BasicNack { delivery_tag, multiple, requeue }.encode(CHANNEL, out);
-            }
-            _ => BasicAck { delivery_tag, multiple }.encode(CHANNEL, out),
-        }
-        self.unsettled = 0;
+    /// Settles what it has received, and takes no more.
+    pub fn stop(&mut self, out: &mut Vec<u8>) {
+        self.acks.iter_mut().for_each(|acks| acks.finish(out));
+        self.remaining = 0;
+    }
+
+    /// The size on the wire of the get or ack that makes room for more, and for how many.
+    pub fn request_bytes_and_deliveries(&self) -> Option<(usize, u64)> {
+        let get = self.poller.as_ref().map(|poller| (poller.request.len(), 1));
+        get.or(self.acks.as_ref().map(Acks::frame_bytes_and_deliveries))
     }
 
     #[inline(never)]
@@ -263,7 +242,7 @@ impl Consumer {
     }
 
     /// Sends a `basic.get` if one is due, and gives the time at which to ask again.
-    pub fn advance(&mut self, now: Nanos, out: &mut Vec<u8>) -> Nanos {
+    pub fn poll(&mut self, now: Nanos, out: &mut Vec<u8>) -> Nanos {
         let Some(poller) = self.poller.as_mut().filter(|_| self.remaining > 0) else {
             return NEVER;
         };
@@ -277,12 +256,18 @@ impl Consumer {
 
 /// Sends a request's body back to where it asks.
 #[inline(never)]
-fn reply(properties: &[u8], body: &[u8], frame_max: usize, out: &mut Vec<u8>) -> Result<()> {
+fn reply(
+    properties: &[u8],
+    body: &[u8],
+    channel: u16,
+    frame_max: usize,
+    out: &mut Vec<u8>,
+) -> Result<()> {
     let Properties { reply_to, correlation_id, .. } = Properties::decode(properties)?;
     let routing_key = reply_to.context("a message has no reply-to: publish with --rpc as well")?;
-    BasicPublish { routing_key, ..Default::default() }.encode(CHANNEL, out);
+    BasicPublish { routing_key, ..Default::default() }.encode(channel, out);
     let properties = Properties { correlation_id, ..Default::default() };
-    frame::write_header(out, CHANNEL, body.len(), |out| properties.encode(out));
-    frame::write_body(out, CHANNEL, body, frame_max);
+    frame::write_header(out, channel, body.len(), |out| properties.encode(out));
+    frame::write_body(out, channel, body, frame_max);
     Ok(())
 }

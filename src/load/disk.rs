@@ -17,7 +17,7 @@ const FILE_BYTES_MAX: u64 = 1 << 30;
 
 /// Whether a broker must sync before it confirms this workload's messages.
 pub fn applies_to(workload: &Workload) -> bool {
-    workload.is_persistent() && workload.confirm.is_some() && workload.producers > 0
+    workload.is_persistent() && workload.unconfirmed_max().is_some() && workload.producers > 0
 }
 
 /// Appends the bodies of as many messages as may be unconfirmed, syncs them, and repeats.
@@ -25,7 +25,7 @@ pub fn run(workload: &Workload, folder: &Path) -> Result<Outcome> {
     ensure!(applies_to(workload), "the disk loop needs persistent messages and --confirm");
     let time = workload.time.context("the disk loop needs --time")?;
     let plan = Plan::new(workload, false)?;
-    let messages = workload.confirm.unwrap_or(1) * workload.producers as u64;
+    let messages = workload.unconfirmed_max().unwrap_or(1) * workload.producers as u64;
     let batch_bytes =
         messages.saturating_mul((plan.sizes.iter().sum::<usize>() / plan.sizes.len()) as u64);
     ensure!(batch_bytes <= LOAD_ENCODED_BYTES_MAX as u64, "a batch is too large for the disk loop");

@@ -6,12 +6,11 @@
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
-use std::io::{ErrorKind, Read, Write};
 use std::os::fd::OwnedFd;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use anyhow::{Context as _, Result, bail};
+use anyhow::Result;
 use crossbeam_channel::Sender;
 use rustix::buffer::spare_capacity;
 use rustix::event::Timespec;
@@ -20,76 +19,43 @@ use rustix::time::{self, Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerF
 
 use super::board::{Board, Phase};
 use super::client::{Client, Context};
-use super::clock::{Clock, NEVER, Nanos, nanos};
+use super::clock::{NEVER, Nanos};
+use super::link::Link;
 use super::plan::Plan;
 use super::tally::Tally;
-use super::transport::Transport;
-use crate::config::LOAD_IO_BYTES;
+use super::timeline::{Sample, Timeline};
 
 const BELL: u64 = u64::MAX;
 const ALARM: u64 = u64::MAX - 1;
 /// Heartbeats are due every half second at the most.
 const KEEP_ALIVE_EVERY: Nanos = 250_000_000;
 
-/// The times at which tallies are cut: every interval, and where measuring starts and stops.
-#[derive(Clone, Copy)]
-pub struct Timeline {
-    pub clock: Clock,
-    pub measure_from: Nanos,
-    pub measure_until: Nanos,
-    interval: Nanos,
-}
-
-impl Timeline {
-    pub fn start(plan: &Plan) -> Self {
-        let (clock, workload) = (Clock::start(), &plan.workload);
-        let measure_from = clock.start + nanos(workload.warmup_seconds());
-        let measure_until = workload.time.map_or(NEVER, |time| measure_from + nanos(time));
-        Self { clock, measure_from, measure_until, interval: nanos(workload.interval) }
-    }
-
-    fn cut_after(&self, cut: Nanos) -> Nanos {
-        let edges = [self.measure_from, self.measure_until].into_iter().filter(|edge| *edge > cut);
-        edges.fold(cut + self.interval, Nanos::min)
-    }
-}
-
-/// One driver's share of an interval.
-#[derive(Default)]
-pub struct Sample {
-    pub start: Nanos,
-    pub end: Nanos,
-    /// Time spent on anything but waiting.
-    pub busy: Nanos,
-    pub tally: Tally,
-}
-
 pub enum Report {
     Sample(Box<Sample>),
-    PublisherDone,
-    ConsumerDone,
+    /// So many more have reached their count.
+    PublishersDone(usize),
+    ConsumersDone(usize),
     /// This driver's publishers have sent their last message.
     Stopped,
     Failed(anyhow::Error),
 }
 
-struct Link {
-    /// `None` once it is closed or broken.
-    stream: Option<Transport>,
-    client: Client,
-    /// What the last read left: part of a frame, or more if the client is behind.
-    unread: Vec<u8>,
+/// What a link is waiting for.
+#[derive(Clone)]
+struct Watch {
     interest: EventFlags,
     wake_at: Nanos,
-    is_done: bool,
+    /// How many of its channels have been reported as done.
+    done: usize,
 }
 
 pub struct Driver<'a> {
     context: Context<'a>,
     timeline: Timeline,
     reports: Sender<Report>,
-    /// Publishers come first, so that publisher `p` is at `p / drivers`.
+    /// Publishers come first, so that their connection `c` is at `c / drivers`.
     links: Vec<Link>,
+    watches: Vec<Watch>,
     open_links: usize,
     poller: OwnedFd,
     alarm: OwnedFd,
@@ -105,7 +71,7 @@ impl<'a> Driver<'a> {
         plan: &'a Plan,
         board: &'a Board,
         driver: usize,
-        clients: Vec<(Transport, Client)>,
+        links: Vec<Link>,
         timeline: Timeline,
         reports: Sender<Report>,
     ) -> Result<Self> {
@@ -115,13 +81,10 @@ impl<'a> Driver<'a> {
         let edge = EventFlags::IN | EventFlags::ET;
         epoll::add(&poller, &alarm, EventData::new_u64(ALARM), edge)?;
         epoll::add(&poller, &board.inboxes[driver].bell, EventData::new_u64(BELL), edge)?;
-        let mut links = Vec::new();
-        for (stream, client) in clients {
-            let interest = EventFlags::IN;
+        let watch = Watch { interest: EventFlags::IN, wake_at: NEVER, done: 0 };
+        for (index, stream) in links.iter().flat_map(|link| &link.stream).enumerate() {
             stream.socket.set_nonblocking(true)?;
-            epoll::add(&poller, &stream, EventData::new_u64(links.len() as u64), interest)?;
-            let (stream, unread) = (Some(stream), Vec::new());
-            links.push(Link { stream, client, unread, interest, wake_at: NEVER, is_done: false });
+            epoll::add(&poller, stream, EventData::new_u64(index as u64), watch.interest)?;
         }
         let (now, tally) = (timeline.clock.start, Tally::default());
         Ok(Self {
@@ -129,13 +92,14 @@ impl<'a> Driver<'a> {
             timeline,
             reports,
             open_links: links.len(),
+            watches: vec![watch; links.len()],
             links,
             poller,
             alarm,
             alarm_at: 0,
             timers: BinaryHeap::new(),
             buffer: Vec::new(),
-            sample: Sample { start: now, end: timeline.cut_after(now), ..Sample::default() },
+            sample: timeline.sample_from(now),
         })
     }
 
@@ -173,8 +137,11 @@ impl<'a> Driver<'a> {
             let movements = self.context.tally.movements();
             let is_busy = !events.is_empty() || !woken.is_empty() || timer <= now;
             self.follow_phase();
-            for publisher in woken.drain(..) {
-                self.serve(publisher / board.inboxes.len(), false);
+            // The channels of a connection are woken one by one, and served together.
+            woken.sort_unstable();
+            woken.dedup();
+            for index in woken.drain(..) {
+                self.serve(index, false);
             }
             for event in events.drain(..).filter(|event| event.data.u64() < ALARM) {
                 self.serve(event.data.u64() as usize, { event.flags } != EventFlags::OUT);
@@ -238,8 +205,8 @@ impl<'a> Driver<'a> {
         // Those that are set meanwhile are later than `now`, so reading is never starved.
         while let Some(&Reverse((time, index))) = self.timers.peek().filter(|t| t.0.0 <= now) {
             self.timers.pop();
-            if self.links[index].wake_at == time {
-                self.links[index].wake_at = NEVER;
+            if self.watches[index].wake_at == time {
+                self.watches[index].wake_at = NEVER;
                 self.serve(index, false);
             }
         }
@@ -262,70 +229,34 @@ impl<'a> Driver<'a> {
             Ok(()) if self.links[index].client.is_closed() => self.drop_link(index, None),
             Ok(()) => {}
         }
-        let link = &mut self.links[index];
-        if !link.is_done && link.client.is_done() {
-            link.is_done = true;
-            let is_publisher = link.client.publisher.is_some();
-            self.report(if is_publisher { Report::PublisherDone } else { Report::ConsumerDone });
+        // Closing stops every consumer, which says nothing of its count.
+        if self.context.plan.workload.is_counted() && self.context.phase < Phase::Closing {
+            let (client, watch) = (&self.links[index].client, &mut self.watches[index]);
+            let done = client.done();
+            match done - std::mem::replace(&mut watch.done, done) {
+                0 => {}
+                more if client.is_publishing() => self.report(Report::PublishersDone(more)),
+                more => self.report(Report::ConsumersDone(more)),
+            }
         }
     }
 
-    /// One read and one write at the most, so that no link keeps the others waiting.
     fn exchange(&mut self, index: usize, is_readable: bool) -> Result<()> {
-        let (link, context, clock) =
-            (&mut self.links[index], &mut self.context, self.timeline.clock);
-        let Some(stream) = &mut link.stream else { return Ok(()) };
-        if is_readable || stream.has_unread() && !link.client.is_behind() {
-            // Reading to the start of a cache line keeps the kernel's copy on its fast path.
-            let end = link.unread.len().next_multiple_of(64);
-            let start = end - link.unread.len();
-            if self.buffer.len() < end + LOAD_IO_BYTES {
-                self.buffer.resize(end + LOAD_IO_BYTES, 0);
-            }
-            match stream.read(&mut self.buffer[end..end + LOAD_IO_BYTES]) {
-                Ok(0) => bail!("the broker hung up"),
-                Ok(bytes) => {
-                    self.buffer[start..end].copy_from_slice(&link.unread);
-                    let input = &self.buffer[start..end + bytes];
-                    context.now = clock.now();
-                    let taken = link.client.receive(input, context)?;
-                    input[taken..].clone_into(&mut link.unread);
-                }
-                Err(error) if error.kind() == ErrorKind::WouldBlock => {}
-                Err(error) => return Err(error).context("the connection broke"),
-            }
-        } else if link.client.is_behind() {
-            let taken = link.client.receive(&link.unread, context)?;
-            link.unread.drain(..taken);
-        }
-
-        if link.client.publisher.is_some() {
-            context.now = clock.now();
-        }
-        let mut wake_at = link.client.advance(context);
-        if stream.has_unread() && !link.client.is_behind() {
-            wake_at = context.now;
-        }
-        if !link.client.output().is_empty() && !link.client.is_closed() {
-            match stream.write(link.client.output()) {
-                Ok(bytes) => link.client.wrote(bytes, context.now),
-                Err(error) if error.kind() == ErrorKind::WouldBlock => {}
-                // A broker that closes says why first, and the next read gets that.
-                Err(_) if !is_readable => return self.exchange(index, true),
-                Err(error) => return Err(error).context("the connection broke"),
-            }
-        }
+        let (link, watch) = (&mut self.links[index], &mut self.watches[index]);
+        let (clock, context) = (self.timeline.clock, &mut self.context);
+        let wake_at = link.exchange(is_readable, &mut self.buffer, clock, context)?;
+        let Some(stream) = &link.stream else { return Ok(()) };
 
         // While the socket is full, it is its draining that wakes us.
         let is_stuck = !link.client.output().is_empty();
-        if wake_at < link.wake_at && !(is_stuck && wake_at <= context.now) {
-            link.wake_at = wake_at.max(context.now + 1);
-            self.timers.push(Reverse((link.wake_at, index)));
+        if wake_at < watch.wake_at && !(is_stuck && wake_at <= context.now) {
+            watch.wake_at = wake_at.max(context.now + 1);
+            self.timers.push(Reverse((watch.wake_at, index)));
         }
         let mut interest = EventFlags::empty();
         interest.set(EventFlags::IN, !link.client.is_behind());
         interest.set(EventFlags::OUT, is_stuck);
-        if std::mem::replace(&mut link.interest, interest) != interest {
+        if std::mem::replace(&mut watch.interest, interest) != interest {
             epoll::modify(&self.poller, stream, EventData::new_u64(index as u64), interest)?;
         }
         Ok(())
@@ -341,9 +272,8 @@ impl<'a> Driver<'a> {
     }
 
     fn cut(&mut self) {
-        let (start, end) = (self.sample.end, self.timeline.cut_after(self.sample.end));
-        let mut sample =
-            std::mem::replace(&mut self.sample, Sample { start, end, ..Sample::default() });
+        let next = self.timeline.sample_from(self.sample.end);
+        let mut sample = std::mem::replace(&mut self.sample, next);
         std::mem::swap(&mut sample.tally, &mut self.context.tally);
         self.report(Report::Sample(Box::new(sample)));
     }

@@ -3,10 +3,13 @@
 //! A [`Workload`] is worked out into a plan, whose clients are state machines without I/O. One
 //! driver for each core moves their bytes, and [`run`] gathers their tallies into an [`Outcome`].
 
+mod acks;
 mod address;
 mod batch;
 mod board;
+mod channel;
 mod checks;
+mod churn;
 mod client;
 mod clock;
 mod conductor;
@@ -16,12 +19,14 @@ pub mod disk;
 mod driver;
 mod fields;
 mod ledger;
+mod link;
 mod outcome;
 mod plan;
 mod process;
 mod publisher;
 mod recorder;
 pub mod relay;
+mod relayed;
 mod routes;
 mod run;
 mod session;
@@ -29,6 +34,7 @@ mod setup;
 mod stamp;
 mod stream;
 mod tally;
+mod timeline;
 mod transport;
 mod workload;
 
@@ -36,6 +42,6 @@ pub use address::Address;
 pub use checks::{Check, Verdict};
 pub use outcome::{Interval, Latency, Outcome};
 pub use process::{allowed_cpus, pin};
-pub use run::{Setting, run};
+pub use run::{Setting, Unfit, run};
 pub use tally::Tally;
 pub use workload::Workload;

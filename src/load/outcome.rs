@@ -50,6 +50,8 @@ pub struct Interval {
     pub published: u64,
     pub confirmed: u64,
     pub delivered: u64,
+    #[serde(default)]
+    pub operations: u64,
     /// Of the latency that `Outcome::latency` gives, in microseconds.
     pub p50_and_p99: Option<(f64, f64)>,
 }
@@ -68,6 +70,11 @@ pub struct Outcome {
     pub publish_rate: f64,
     pub confirm_rate: f64,
     pub delivery_rate: f64,
+    /// The operations of `--churn`, each second while measuring and in the whole run.
+    #[serde(default)]
+    pub operation_rate: f64,
+    #[serde(default)]
+    pub operations: u64,
     /// Messages in the whole run.
     pub published: u64,
     pub confirmed: u64,
@@ -93,9 +100,8 @@ pub struct Outcome {
 }
 
 impl Outcome {
-    /// The headline rate: deliveries, or publishes if the consumers are elsewhere.
     pub fn rate(&self) -> f64 {
-        if self.workload.consumers > 0 { self.delivery_rate } else { self.publish_rate }
+        self.workload.headline(self.operation_rate, self.delivery_rate, self.publish_rate)
     }
 
     /// The headline latency: the longest path that was timed.

@@ -55,6 +55,11 @@ impl Plan {
         (publisher < self.workload.producers).then_some(publisher)
     }
 
+    /// The channel of the publisher or the consumer with this number.
+    pub fn channel_of(&self, index: usize) -> u16 {
+        (index % usize::from(self.workload.channels)) as u16 + 1
+    }
+
     pub fn is_stream(&self) -> bool {
         self.workload.queue_type().is_some_and(|kind| kind == "stream")
     }
@@ -161,6 +166,10 @@ impl Plan {
         ]))
     }
 
+    pub fn is_bounded(&self) -> bool {
+        self.bound_waiver().is_none() && self.workload.in_flight != Some(0)
+    }
+
     /// Why a publisher cannot know how many of its messages are under way.
     pub fn bound_waiver(&self) -> Waiver {
         let workload = &self.workload;
@@ -194,6 +203,10 @@ fn validate(workload: &Workload) -> Result<()> {
         ("consumer-rate", w.consumer_rate),
         ("consumer-latency", w.consumer_latency),
         ("confirm", w.confirm.map(|n| n as f64)),
+        ("ptxsize", w.ptxsize.map(|n| n as f64)),
+        ("ctxsize", w.ctxsize.map(|n| n as f64)),
+        ("channels", Some(w.channels.into())),
+        ("shuffle-acks", w.shuffle_acks.map(f64::from)),
         ("multi-ack-every", Some(w.multi_ack_every as f64)),
         ("in-flight-bytes", Some(w.in_flight_bytes as f64)),
         ("priorities", w.priorities.map(f64::from)),
@@ -203,12 +216,12 @@ fn validate(workload: &Workload) -> Result<()> {
     for (name, value) in positive {
         ensure!(value.is_none_or(|n| n > 0.0 && n <= 1e9), "--{name} must be above 0, up to 10^9");
     }
-    let counts = [Some(w.producers), Some(w.consumers), w.queues, w.bindings, w.keys];
+    let counts = [Some(w.producers), Some(w.consumers), Some(w.idle), w.queues, w.bindings, w.keys];
     ensure!(
         counts.into_iter().flatten().all(|count| count <= LOAD_OBJECTS_MAX),
-        "a run may have at most {LOAD_OBJECTS_MAX} publishers, consumers, queues, bindings or keys"
+        "a run may have at most {LOAD_OBJECTS_MAX} of each: clients, queues, bindings, keys"
     );
-    let prefetch = [w.qos, w.global_qos].into_iter().flatten().filter(|n| *n > 0).min();
+    let unsettled_max = w.ctxsize.unwrap_or(1).next_multiple_of(w.settled_together());
     let fault = first_reason([
         (w.producers == 0 && w.consumers == 0, "a run needs a publisher or a consumer"),
         (!(0.0..=1e9).contains(&w.warmup_seconds()), "--warmup must be from 0 to 10^9"),
@@ -219,9 +232,22 @@ fn validate(workload: &Workload) -> Result<()> {
         (w.quorum_queue && w.stream_queue, "--quorum-queue excludes --stream-queue"),
         (w.autoack && w.nack, "--autoack excludes --nack"),
         (w.polling && w.consumer_args.is_some(), "--polling excludes --consumer-args"),
+        (w.confirm.and(w.ptxsize).is_some(), "--confirm excludes --ptxsize"),
+        (w.rpc && w.ptxsize.or(w.ctxsize).is_some(), "--rpc excludes transactions"),
+        (w.autoack && w.ctxsize.is_some(), "--autoack excludes --ctxsize"),
+        (w.autoack && w.shuffle_acks.is_some(), "--autoack excludes --shuffle-acks"),
+        (w.multi_ack_every > 1 && w.shuffle_acks.is_some(), "-A excludes --shuffle-acks"),
         (
-            prefetch.is_some_and(|prefetch| w.multi_ack_every > prefetch.into()),
-            "--multi-ack-every is above the prefetch, so no ack would ever be sent",
+            w.channels > 1 && w.consume_rate().is_some(),
+            "--channels excludes slowed consumers, since one would hold up the others",
+        ),
+        (
+            w.in_flight.zip(w.ptxsize).is_some_and(|(most, size)| most > 0 && most < size),
+            "--in-flight is below --ptxsize, so no transaction would ever fill",
+        ),
+        (
+            w.prefetch().is_some_and(|prefetch| unsettled_max > prefetch),
+            "-A, --shuffle-acks or --ctxsize is above the prefetch, so no ack would ever be sent",
         ),
     ]);
     fault.map_or(Ok(()), |fault| Err(anyhow::anyhow!(fault)))

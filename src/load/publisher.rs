@@ -3,18 +3,28 @@
 use std::ops::Range;
 use std::sync::atomic::Ordering::SeqCst;
 
-use anyhow::{Context as _, Result};
+use anyhow::{Context as _, Result, ensure};
 
 use super::batch::Batches;
-use super::board::Progress;
+use super::board::{Phase, Progress};
 use super::client::Context;
 use super::clock::{NEVER, Nanos, Schedule};
 use super::confirms::Confirms;
 use super::plan::Plan;
 use super::stamp::Sent;
+use crate::amqp::Encode;
+use crate::amqp::method::TxCommit;
+
+/// A transaction is a window of messages that one answer confirms.
+#[derive(Clone, Copy, PartialEq)]
+enum Transaction {
+    Open,
+    Committing,
+}
 
 pub struct Publisher {
     pub index: usize,
+    channel: u16,
     pub batches: Batches,
     /// The part of the current batch that the socket has not taken.
     unwritten: Range<usize>,
@@ -23,6 +33,7 @@ pub struct Publisher {
     /// Set when the run starts.
     schedule: Option<Schedule>,
     confirms: Option<Confirms>,
+    transaction: Option<Transaction>,
     unconfirmed_max: u64,
     in_flight_max: u64,
     copies: u64,
@@ -34,21 +45,23 @@ impl Publisher {
         let batches = Batches::new(plan, index, frame_max)?;
         // Two, so that the broker has work while we read a large message.
         let fitting = (workload.in_flight_bytes / batches.message_bytes() as u64).max(2);
+        let fitting = fitting.max(workload.ptxsize.unwrap_or(0));
         let in_flight_max = match workload.in_flight.or(workload.rpc.then_some(1)) {
-            _ if plan.bound_waiver().is_some() => u64::MAX,
-            Some(0) => u64::MAX,
+            _ if !plan.is_bounded() => u64::MAX,
             Some(count) => count.min(fitting),
             None => fitting,
         };
         Ok(Self {
             index,
+            channel: plan.channel_of(index),
             batches,
             unwritten: 0..0,
             sent: 0,
             limit: workload.pmessages.unwrap_or(u64::MAX),
             schedule: None,
-            confirms: workload.confirm.map(|_| Confirms::new()),
-            unconfirmed_max: workload.confirm.unwrap_or(u64::MAX),
+            confirms: workload.unconfirmed_max().map(|_| Confirms::new()),
+            transaction: workload.ptxsize.map(|_| Transaction::Open),
+            unconfirmed_max: workload.unconfirmed_max().unwrap_or(u64::MAX),
             in_flight_max,
             copies: plan.copies(),
         })
@@ -78,24 +91,17 @@ impl Publisher {
     }
 
     /// Makes the next batch if it may, and gives the time at which to ask again. An arrival or a
-    /// confirm is also a reason to ask.
+    /// confirm is also a reason to ask. The last batch must have been written.
     pub fn advance(&mut self, context: &mut Context) -> Nanos {
         let (now, progress) = (context.now, &context.board.progress[self.index]);
         if self.sent == self.limit {
             return NEVER;
         }
-        if !self.unwritten.is_empty() {
-            return now;
-        }
         if let Some(due) = self.schedule.map(|s| s.due(self.sent)).filter(|due| *due > now) {
             return due;
         }
         let wanted = if self.schedule.is_some() { self.overdue(now).max(1) } else { u64::MAX };
-        let unconfirmed = self.confirms.as_ref().map_or(0, |confirms| confirms.outstanding);
-        let count = (wanted.min(self.limit - self.sent))
-            .min(self.batches.capacity() as u64)
-            .min(self.unconfirmed_max - unconfirmed)
-            .min(self.room(progress));
+        let count = wanted.min(self.batches.capacity() as u64).min(self.allowance(progress));
         if count == 0 {
             return NEVER;
         }
@@ -119,7 +125,40 @@ impl Publisher {
         self.sent += count;
         progress.expected.store(self.sent * self.copies, SeqCst);
         context.tally.published += count;
-        self.schedule.map_or(now, |schedule| schedule.due(self.sent))
+        if self.allowance(progress) == 0 { NEVER } else { due(self.sent) }
+    }
+
+    fn unconfirmed(&self) -> u64 {
+        self.confirms.as_ref().map_or(0, |confirms| confirms.outstanding)
+    }
+
+    /// How many messages may be sent now, whatever the schedule says.
+    fn allowance(&self, progress: &Progress) -> u64 {
+        let unconfirmed = self.unconfirmed_max - self.unconfirmed();
+        match unconfirmed.min(self.limit - self.sent) {
+            0 => 0,
+            _ if self.transaction == Some(Transaction::Committing) => 0,
+            most => most.min(self.room(progress)),
+        }
+    }
+
+    /// Commits the open transaction if it is full, or if nothing more will join it.
+    pub fn commit(&mut self, phase: Phase, out: &mut Vec<u8>) {
+        if self.transaction != Some(Transaction::Open) || self.unconfirmed() == 0 {
+            return;
+        }
+        let is_last = self.sent == self.limit || phase != Phase::Running;
+        if is_last || self.unconfirmed() == self.unconfirmed_max {
+            TxCommit {}.encode(self.channel, out);
+            self.transaction = Some(Transaction::Committing);
+        }
+    }
+
+    pub fn on_commit(&mut self, context: &mut Context) -> Result<()> {
+        let is_asked = self.transaction == Some(Transaction::Committing);
+        ensure!(is_asked, "the broker committed without being asked");
+        self.transaction = Some(Transaction::Open);
+        self.on_confirm(self.sent, true, true, context)
     }
 
     /// How many more messages may be in flight. With none, the next arrival wakes us.

@@ -3,10 +3,10 @@
 use std::collections::BTreeMap;
 
 use super::clock::{Nanos, seconds};
-use super::driver::{Sample, Timeline};
 use super::outcome::{Interval, Latency, Outcome};
 use super::process::Usage;
 use super::tally::Tally;
+use super::timeline::{Sample, Timeline};
 
 /// Is shown each interval as it ends.
 pub type Observer<'a> = &'a mut dyn FnMut(&Interval, &Tally);
@@ -92,6 +92,7 @@ impl<'a> Recorder<'a> {
             published: tally.published,
             confirmed: tally.confirmed,
             delivered: tally.delivered,
+            operations: tally.operations,
             p50_and_p99: latencies.map(|histogram| {
                 [0.5, 0.99]
                     .map(|quantile| histogram.value_at_quantile(quantile) as f64 / 1e3)
@@ -118,6 +119,8 @@ impl<'a> Recorder<'a> {
             publish_rate: rate(measured.published as f64),
             confirm_rate: rate(measured.confirmed as f64),
             delivery_rate: rate(measured.delivered as f64),
+            operation_rate: rate(measured.operations as f64),
+            operations: total.operations,
             published: total.published,
             confirmed: total.confirmed,
             nacked: total.nacked,

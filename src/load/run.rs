@@ -6,17 +6,17 @@ use anyhow::{Context, Result, bail};
 
 use super::address::Address;
 use super::board::{Board, Phase};
-use super::client::Client;
 use super::conductor::Conductor;
-use super::driver::{Driver, Timeline};
+use super::driver::Driver;
+use super::link::Link;
 use super::outcome::Outcome;
 use super::plan::Plan;
 use super::recorder::{Observer, Recorder};
 use super::setup::{self, Declared};
 use super::tally::Tally;
-use super::transport::Transport;
+use super::timeline::Timeline;
 use super::workload::Workload;
-use super::{checks, process, relay};
+use super::{checks, churn, process, relayed};
 
 /// Where a workload runs.
 pub struct Setting<'a> {
@@ -29,20 +29,43 @@ pub struct Setting<'a> {
     pub interrupt: &'a AtomicBool,
 }
 
+/// The workload means nothing for this target, so a series goes on without the run.
+#[derive(Debug, thiserror::Error)]
+#[error("{what} cannot run this workload: {reason}")]
+pub struct Unfit {
+    pub(super) what: &'static str,
+    pub(super) reason: &'static str,
+}
+
 /// Fails if the run cannot start. Later trouble is in the outcome, with the results so far.
 pub fn run(workload: &Workload, setting: &Setting, observer: Observer) -> Result<Outcome> {
-    let address = &setting.nodes[0];
-    let plan = Plan::new(workload, address.is_relay())?;
-    if let Some(obstacle) = relay::obstacle(&plan).filter(|_| plan.is_relayed) {
-        bail!(relay::Unfit(obstacle));
+    let plan = Plan::new(workload, setting.nodes[0].is_relay())?;
+    if plan.is_relayed {
+        relayed::check(&plan)?;
     }
+    if workload.tls && setting.nodes.iter().any(|node| node.tls.is_none()) {
+        bail!(Unfit { what: "a broker at amqp://", reason: "it asks for amqps://" });
+    }
+    if let Some(pid) = setting.broker_pid {
+        process::Usage::of(pid).with_context(|| format!("there is no process {pid}"))?;
+    }
+    let mut outcome = match workload.churn {
+        Some(kind) => churn::run(kind, workload, setting, observer)?,
+        None => move_messages(&plan, setting, observer)?,
+    };
+    outcome.uri = setting.nodes.iter().map(Address::to_string).collect::<Vec<_>>().join(",");
+    Ok(outcome)
+}
+
+fn move_messages(plan: &Plan, setting: &Setting, observer: Observer) -> Result<Outcome> {
+    let (workload, address) = (&plan.workload, &setting.nodes[0]);
     let mut declared = Declared::default();
-    let declaring = if plan.is_relayed { Ok(()) } else { declared.declare(address, &plan) };
-    let outcome = declaring.and_then(|()| drive(&plan, setting, observer));
+    let declaring = if plan.is_relayed { Ok(()) } else { declared.declare(address, plan) };
+    let outcome = declaring.and_then(|()| drive(plan, setting, observer));
 
     let is_fill = workload.consumers == 0 && workload.has_named_queues();
     let is_kept = outcome.is_ok() && !workload.auto_delete.unwrap_or(!is_fill);
-    let removal = if is_kept { Ok(()) } else { declared.remove(address, &plan) };
+    let removal = if is_kept { Ok(()) } else { declared.remove(address, plan) };
     let mut outcome = outcome?;
     if let Err(error) = removal {
         outcome.notes.push(format!("What the run declared is still there: {error:#}."));
@@ -55,40 +78,40 @@ pub fn run(workload: &Workload, setting: &Setting, observer: Observer) -> Result
     Ok(outcome)
 }
 
-/// Each driver's clients. Consumers connect first, so that they miss nothing.
-fn connect(
-    plan: &Plan,
-    nodes: &[Address],
-    drivers: usize,
-) -> Result<Vec<Vec<(Transport, Client)>>> {
-    let [consumer, publisher] = match plan.is_relayed {
-        true => [relay::connect_consumer, relay::connect_publisher],
-        false => [setup::connect_consumer, setup::connect_publisher],
+/// Each driver's links. Consumers connect before publishers, so that they miss nothing.
+fn connect(plan: &Plan, nodes: &[Address], cpus: usize) -> Result<Vec<Vec<Link>>> {
+    type Connect = fn(&Address, &Plan, usize) -> Result<Link>;
+    let [idle, consumers, publishers]: [Connect; 3] = match plan.is_relayed {
+        true => [relayed::connect_idle, relayed::connect_consumers, relayed::connect_publishers],
+        false => [setup::connect_idle, setup::connect_consumers, setup::connect_publishers],
     };
-    let node = |index: usize| &nodes[index % nodes.len()];
-    let consumers = (0..plan.consumers()).map(|index| consumer(node(index), plan, index));
-    let consumers = consumers.collect::<Result<Vec<_>>>()?;
-    let mut clients: Vec<_> = (0..drivers).map(|_| Vec::new()).collect();
-    let publishers = plan.workload.producers;
-    for index in 0..publishers {
-        clients[index % drivers].push(publisher(node(index), plan, index)?);
-    }
+    let all = |connect: Connect, clients: usize, each_connection: u16| {
+        let firsts = (0..clients).step_by(each_connection.into()).zip(nodes.iter().cycle());
+        firsts.map(|(first, node)| connect(node, plan, first)).collect::<Result<Vec<_>>>()
+    };
+    let workload = &plan.workload;
+    let idle = all(idle, workload.idle, 1)?;
+    let consumers = all(consumers, plan.consumers(), workload.channels)?;
+    let publishers = all(publishers, workload.producers, workload.channels)?;
+
+    let drivers = cpus.clamp(1, publishers.len() + consumers.len());
+    let mut links: Vec<_> = (0..drivers).map(|_| Vec::new()).collect();
     // With as many publishers as drivers, consumer `c` shares a core with publisher `c`.
-    let first = if publishers < drivers { publishers } else { 0 };
-    for (index, consumer) in consumers.into_iter().enumerate() {
-        clients[(first + index) % drivers].push(consumer);
+    let first_of_consumers = if publishers.len() < drivers { publishers.len() } else { 0 };
+    for (first, kind) in [(0, publishers), (first_of_consumers, consumers), (0, idle)] {
+        (first..).zip(kind).for_each(|(index, link)| links[index % drivers].push(link));
     }
-    Ok(clients)
+    Ok(links)
 }
 
 fn drive(plan: &Plan, setting: &Setting, observer: Observer) -> Result<Outcome> {
-    let drivers = setting.cpus.len().clamp(1, plan.workload.producers + plan.consumers());
-    let clients = connect(plan, setting.nodes, drivers)?;
+    let links = connect(plan, setting.nodes, setting.cpus.len())?;
+    let drivers = links.len();
     let board = Board::new(plan, drivers)?;
     let (sender, reports) = crossbeam_channel::unbounded();
-    let timeline = Timeline::start(plan);
-    let ready = (clients.into_iter().enumerate())
-        .map(|(index, clients)| Driver::new(plan, &board, index, clients, timeline, sender.clone()))
+    let timeline = Timeline::start(&plan.workload);
+    let ready = (links.into_iter().enumerate())
+        .map(|(index, links)| Driver::new(plan, &board, index, links, timeline, sender.clone()))
         .collect::<Result<Vec<_>>>()?;
     drop(sender);
 
@@ -118,14 +141,13 @@ fn drive(plan: &Plan, setting: &Setting, observer: Observer) -> Result<Outcome> 
     let stopped_at = conductor.stopped_at.min(timeline.measure_until);
     let (mut outcome, total) = recorder.finish(stopped_at == timeline.measure_until);
     let mut published = vec![Vec::new(); plan.workload.producers];
-    for publisher in clients.iter().flatten().filter_map(|client| client.publisher.as_ref()) {
+    for publisher in clients.iter().flatten().flat_map(|client| client.publishers()) {
         published[publisher.index] = publisher.batches.counts();
         outcome.unsent += publisher.overdue(stopped_at);
     }
     outcome.checks = checks::judge(plan, &board, &published, &total, conductor.cut_short);
     outcome.error = conductor.error.map(|error| format!("{error:#}"));
     outcome.workload = plan.workload.clone();
-    outcome.uri = setting.nodes.iter().map(Address::to_string).collect::<Vec<_>>().join(",");
     outcome.generator_cpus = setting.cpus.iter().copied().take(drivers).collect();
     outcome.notes = notes(plan, &outcome, &total);
     if conductor.gave_up {

@@ -2,14 +2,15 @@
 
 use std::io::{self, ErrorKind, Read, Write};
 use std::net::{SocketAddr, TcpStream, ToSocketAddrs};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
 
 use super::address::Address;
-use super::client::CHANNEL;
+use super::clock::Nanos;
 use super::transport::Transport;
 use super::workload::Workload;
 use crate::amqp::frame::{self, Frame};
@@ -18,6 +19,9 @@ use crate::amqp::{LongStr, PROTOCOL_HEADER, Table, TableBuf, Value};
 
 pub const GOODBYE: ConnectionClose =
     ConnectionClose { reply_code: 200, reply_text: b"", class_id: 0, method_id: 0 };
+
+/// An answer that takes longer than this is not much delayed by our waking up.
+const SPIN: Duration = Duration::from_millis(100);
 
 #[derive(Clone, Copy)]
 pub struct Tuning {
@@ -80,13 +84,23 @@ pub fn connect(address: &Address, patience_seconds: f64) -> Result<Transport> {
     Transport::encrypted(stream, config.clone(), host).with_context(context)
 }
 
-/// A connection with one open channel. It reads no further than the answer that it waits for.
+/// A connection whose first channel is open.
 pub struct Session {
-    pub stream: Transport,
+    stream: Transport,
     pub tuning: Tuning,
     /// The broker's name and version.
     pub product: String,
+    /// How long the broker has been waited for.
+    pub waited: Nanos,
+    /// How long to poll for an answer before sleeping.
+    spin: Duration,
+    /// Requests, which are written when an answer is awaited.
+    out: Vec<u8>,
     input: Vec<u8>,
+    /// How much of the input has been dealt with.
+    taken: usize,
+    /// Deliveries to one channel that came while another was still being set up.
+    early: Vec<u8>,
     /// How many answers are still to come.
     pending: usize,
 }
@@ -95,8 +109,18 @@ impl Session {
     pub fn open(address: &Address, workload: &Workload, name: &str) -> Result<Self> {
         let stream = connect(address, workload.patience)?;
         let tuning = Tuning { frame_max: 128 << 10, heartbeat_seconds: 0 };
-        let mut session =
-            Self { stream, tuning, product: String::new(), input: Vec::new(), pending: 0 };
+        let mut session = Self {
+            stream,
+            tuning,
+            product: String::new(),
+            waited: 0,
+            spin: if workload.spin && workload.churn.is_some() { SPIN } else { Duration::ZERO },
+            out: Vec::new(),
+            input: Vec::new(),
+            taken: 0,
+            early: Vec::new(),
+            pending: 0,
+        };
         let context = || match address.is_external {
             true => format!("cannot log in to {address} by certificate"),
             false => format!("cannot log in to {address} as {:?}", address.user),
@@ -106,7 +130,7 @@ impl Session {
     }
 
     fn log_in(&mut self, address: &Address, workload: &Workload, name: &str) -> Result<()> {
-        self.stream.write_all(PROTOCOL_HEADER)?;
+        self.out.extend_from_slice(PROTOCOL_HEADER);
         let Method::ConnectionStart(start) = self.receive()? else { bail!("it is not AMQP 0-9-1") };
         self.product = product(start.server_properties);
 
@@ -130,94 +154,123 @@ impl Session {
             response: LongStr(response.as_bytes()),
             locale: b"en_US",
         };
-        self.send(0, start_ok)?;
+        self.send(0, start_ok);
         let Method::ConnectionTune(tune) = self.receive()? else { bail!("it did not send tune") };
 
         let limits = [tune.frame_max, workload.framemax.unwrap_or(0)];
         let frame_max = limits.into_iter().filter(|limit| *limit > 0).min().unwrap_or(128 << 10);
         ensure!(frame_max >= 4096, "its frame_max, {frame_max}, is below the protocol's minimum");
+        let (channel_max, most) = (workload.channels.max(2), tune.channel_max);
+        ensure!(most == 0 || channel_max <= most, "it allows only {most} channels on a connection");
         let heartbeat = workload.heartbeat.unwrap_or(tune.heartbeat);
         self.tuning = Tuning { frame_max: frame_max as usize, heartbeat_seconds: heartbeat };
-        self.send(0, ConnectionTuneOk { channel_max: CHANNEL, frame_max, heartbeat })?;
-        self.send(0, ConnectionOpen { vhost: address.vhost.as_bytes() })?;
-        self.receive().with_context(|| format!("opening the vhost, with frame_max {frame_max}"))?;
-        self.call(ChannelOpen {}).map(drop)
+        self.send(0, ConnectionTuneOk { channel_max, frame_max, heartbeat });
+        self.call(0, ConnectionOpen { vhost: address.vhost.as_bytes() })
+            .with_context(|| format!("opening the vhost, with frame_max {frame_max}"))?;
+        self.call(1, ChannelOpen {}).map(drop)
     }
 
-    fn send(&mut self, channel: u16, method: impl Encode) -> Result<()> {
-        let mut out = Vec::new();
-        method.encode(channel, &mut out);
-        Ok(self.stream.write_all(&out)?)
+    fn send(&mut self, channel: u16, method: impl Encode) {
+        method.encode(channel, &mut self.out);
     }
 
     /// Sends a request whose answer a later call awaits, so that many share a round trip.
-    pub fn request(&mut self, method: impl Encode) -> Result<()> {
+    pub fn request(&mut self, channel: u16, method: impl Encode) -> Result<()> {
         const PENDING_MAX: usize = 256;
-        self.settle(PENDING_MAX)?;
-        self.pending += 1;
-        self.send(CHANNEL, method)
-    }
-
-    /// Awaits answers until at most `pending` are still to come.
-    pub fn settle(&mut self, pending: usize) -> Result<()> {
-        while self.pending > pending {
-            self.pending -= 1;
-            self.receive()?;
+        if self.pending == PENDING_MAX {
+            self.settle()?;
         }
+        self.pending += 1;
+        self.send(channel, method);
         Ok(())
     }
 
-    pub fn call(&mut self, method: impl Encode) -> Result<Method<'_>> {
-        self.settle(0)?;
-        self.send(CHANNEL, method)?;
+    /// Awaits the answer to every request.
+    pub fn settle(&mut self) -> Result<()> {
+        (0..std::mem::take(&mut self.pending)).try_for_each(|_| self.receive().map(drop))
+    }
+
+    pub fn call(&mut self, channel: u16, method: impl Encode) -> Result<Method<'_>> {
+        self.settle()?;
+        self.send(channel, method);
         self.receive()
     }
 
     /// Asks by a passive declare whether something exists.
     pub fn exists(&mut self, declare: impl Encode) -> Result<bool> {
-        match self.call(declare).map(drop) {
+        match self.call(1, declare).map(drop) {
             Err(error) if error.downcast_ref().is_some_and(|r: &Refusal| r.code == 404) => {
-                self.send(CHANNEL, ChannelCloseOk {})?;
-                self.call(ChannelOpen {}).map(|_| false)
+                self.send(1, ChannelCloseOk {});
+                self.call(1, ChannelOpen {}).map(|_| false)
             }
             other => other.map(|()| true),
         }
     }
 
-    pub fn close(mut self) -> Result<()> {
-        self.settle(0)?;
-        self.send(0, GOODBYE)?;
-        self.receive().map(drop)
+    pub fn close(&mut self) -> Result<()> {
+        self.call(0, GOODBYE).map(drop)
+    }
+
+    /// Gives up the socket, with what has been read from it and is no answer.
+    pub fn into_stream(mut self) -> Result<(Transport, Vec<u8>)> {
+        self.settle()?;
+        self.early.extend_from_slice(&self.input[self.taken..]);
+        Ok((self.stream, self.early))
     }
 
     fn receive(&mut self) -> Result<Method<'_>> {
-        loop {
-            self.input.clear();
-            self.read(frame::HEAD_BYTES)?;
-            ensure!(!self.input.starts_with(b"AMQP"), "it speaks another version of AMQP");
-            Frame::parse(&self.input, self.tuning.frame_max).context("it is not AMQP 0-9-1")?;
-            self.read(u32::from_be_bytes(self.input[3..].try_into()?) as usize + 1)?;
-            let frame = Frame::parse(&self.input, self.tuning.frame_max)?;
-            let method = frame.filter(|frame| frame.kind == frame::METHOD);
-            match method.map(|frame| Method::decode(frame.payload)).transpose()? {
-                None | Some(Method::ConnectionBlocked(_) | Method::ConnectionUnblocked(_)) => {}
+        let payload = loop {
+            let (start, rest) = (self.taken, &self.input[self.taken..]);
+            ensure!(!rest.starts_with(b"AMQP"), "it speaks another version of AMQP");
+            let frame =
+                Frame::parse(rest, self.tuning.frame_max).context("it is not AMQP 0-9-1")?;
+            let Some(frame) = frame else {
+                self.exchange()?;
+                continue;
+            };
+            self.taken += frame.wire_bytes();
+            let method = (frame.kind == frame::METHOD).then(|| Method::decode(frame.payload));
+            match method.transpose()? {
+                Some(Method::ConnectionBlocked(_) | Method::ConnectionUnblocked(_)) => {}
+                None | Some(Method::BasicDeliver(_)) => {
+                    self.early.extend_from_slice(&rest[..frame.wire_bytes()]);
+                }
                 Some(close @ (Method::ChannelClose(_) | Method::ConnectionClose(_))) => {
                     return Err(unexpected(close));
                 }
-                Some(_) => break,
+                Some(_) => break start + frame::HEAD_BYTES..self.taken - 1,
             }
-        }
-        Ok(Method::decode(&self.input[frame::HEAD_BYTES..self.input.len() - 1])?)
+        };
+        Ok(Method::decode(&self.input[payload])?)
     }
 
-    fn read(&mut self, bytes: usize) -> Result<()> {
-        let start = self.input.len();
-        self.input.resize(start + bytes, 0);
-        self.stream.read_exact(&mut self.input[start..]).map_err(|error| match error.kind() {
-            ErrorKind::UnexpectedEof => anyhow!("the broker hung up"),
-            ErrorKind::WouldBlock => anyhow!("the broker did not answer in time (see --patience)"),
-            _ => error.into(),
-        })
+    /// Writes the requests, and waits for more input.
+    fn exchange(&mut self) -> Result<()> {
+        self.stream.write_all(&self.out)?;
+        self.out.clear();
+        self.input.drain(..std::mem::take(&mut self.taken));
+
+        let (began, mut buffer) = (Instant::now(), [0; 4096]);
+        while began.elapsed() < self.spin && !self.stream.has_unread() {
+            let mut socket = [PollFd::new(&self.stream, PollFlags::IN)];
+            if poll(&mut socket, Some(&Timespec::default())) != Ok(0) {
+                break;
+            }
+        }
+        match self.stream.read(&mut buffer) {
+            Ok(0) => bail!("the broker hung up"),
+            Ok(bytes) => self.input.extend_from_slice(&buffer[..bytes]),
+            Err(error) => match error.kind() {
+                ErrorKind::Interrupted => {}
+                ErrorKind::UnexpectedEof => bail!("the broker hung up"),
+                ErrorKind::WouldBlock => {
+                    bail!("the broker did not answer in time (see --patience)")
+                }
+                _ => bail!(error),
+            },
+        }
+        self.waited += began.elapsed().as_nanos() as Nanos;
+        Ok(())
     }
 }
 

@@ -1,17 +1,20 @@
 //! Declares a plan's topology, connects its clients, and afterwards removes what it created.
 
+use std::ops::Range;
+
 use anyhow::{Context, Result};
 use hashbrown::HashSet;
 
 use super::address::Address;
+use super::channel::Channel;
 use super::client::{Client, DIRECT_REPLY_TO};
 use super::consumer::Consumer;
 use super::fields::short;
+use super::link::Link;
 use super::plan::Plan;
 use super::publisher::Publisher;
 use super::routes::Route;
 use super::session::Session;
-use super::transport::Transport;
 use crate::amqp::method::*;
 use crate::amqp::{Table, TableBuf};
 
@@ -46,7 +49,7 @@ impl Declared {
         if !exchange.is_empty() && !exchange.starts_with(b"amq.") {
             let exists = session.exists(ExchangeDeclare { passive: true, ..declare })?;
             let passive = exists && workload.predeclared;
-            let answer = session.call(ExchangeDeclare { passive, ..declare });
+            let answer = session.call(1, ExchangeDeclare { passive, ..declare });
             answer.with_context(|| refusal("exchange", &routes.exchange, exists))?;
             self.has_made_exchange = !exists;
         }
@@ -65,7 +68,7 @@ impl Declared {
 
         for (queue, Route { key, table }) in bindings(plan) {
             let (routing_key, arguments, no_wait) = (key.as_bytes(), table.as_table(), false);
-            session.request(QueueBind { queue, exchange, routing_key, no_wait, arguments })?;
+            session.request(1, QueueBind { queue, exchange, routing_key, no_wait, arguments })?;
         }
         session.close()
     }
@@ -80,9 +83,14 @@ impl Declared {
         let durable = plan.workload.is_persistent();
         let declare =
             QueueDeclare { queue: short(name)?, durable, arguments, ..Default::default() };
+        // Once a name with the run's random prefix has proved to be free, the others are too.
+        if !plan.workload.has_named_queues() && !self.queues.is_empty() {
+            self.queues.insert(name.into());
+            return session.request(1, declare);
+        }
         let exists = session.exists(QueueDeclare { passive: true, ..declare })?;
         let passive = exists && plan.workload.predeclared;
-        let answer = session.call(QueueDeclare { passive, ..declare });
+        let answer = session.call(1, QueueDeclare { passive, ..declare });
         if let Method::QueueDeclareOk(queue) =
             answer.with_context(|| refusal("queue", name, exists))?
         {
@@ -98,18 +106,21 @@ impl Declared {
         }
         let mut session = Session::open(address, &plan.workload, "perf cleanup")?;
         for queue in &self.queues {
-            session.request(QueueDelete { queue, ..Default::default() })?;
+            session.request(1, QueueDelete { queue, ..Default::default() })?;
         }
         if self.has_made_exchange {
             let exchange = plan.routes.exchange.as_bytes();
             let to_old_queues = bindings(plan).filter(|(queue, _)| !self.queues.contains(*queue));
             for (queue, Route { key, table }) in to_old_queues {
                 let (routing_key, arguments) = (key.as_bytes(), table.as_table());
-                session.request(QueueUnbind { queue, exchange, routing_key, arguments })?;
+                session.request(1, QueueUnbind { queue, exchange, routing_key, arguments })?;
             }
-            session.settle(0)?;
+            session.settle()?;
             // Another run may have bound its own queues to it meanwhile, and then it stays.
-            if session.call(ExchangeDelete { exchange, if_unused: true, no_wait: false }).is_err() {
+            if session
+                .call(1, ExchangeDelete { exchange, if_unused: true, no_wait: false })
+                .is_err()
+            {
                 return Ok(());
             }
         }
@@ -134,53 +145,89 @@ fn source(plan: &Plan, queue: &str) -> String {
     if plan.workload.dead_letters { format!("{queue}.dead") } else { queue.to_owned() }
 }
 
-pub fn connect_consumer(
-    address: &Address,
-    plan: &Plan,
-    index: usize,
-) -> Result<(Transport, Client)> {
-    let (workload, name) = (&plan.workload, format!("consumer {index}"));
-    let mut session = Session::open(address, workload, &format!("perf {name}"))?;
+pub fn connect_idle(address: &Address, plan: &Plan, index: usize) -> Result<Link> {
+    let name = format!("idle connection {index}");
+    let session = Session::open(address, &plan.workload, &format!("perf {name}"))?;
+    link(session, name, Vec::new())
+}
+
+/// Connects the consumers that share a connection, from the `first` on.
+pub fn connect_consumers(address: &Address, plan: &Plan, first: usize) -> Result<Link> {
+    let (workload, name) = (&plan.workload, format!("consumer {first}"));
+    let (mut session, indexes) = open(address, plan, &name, first..workload.consumers)?;
+    let mut arguments = workload.consumer_args.clone().unwrap_or_default();
+    if plan.is_stream() && !arguments.contains("x-stream-offset") {
+        arguments.set("x-stream-offset", "first");
+    }
+    let arguments = arguments.to_table()?;
     // A stream refuses a consumer without a prefetch.
     let prefetch = workload.qos.or(plan.is_stream().then_some(200));
-    for (count, global) in [(prefetch, false), (workload.global_qos, true)] {
-        if let Some(prefetch_count) = count {
-            session.request(BasicQos { prefetch_size: 0, prefetch_count, global })?;
+
+    let mut channels = Vec::new();
+    for index in indexes {
+        let id = plan.channel_of(index);
+        for (count, global) in [(prefetch, false), (workload.global_qos, true)] {
+            if let Some(prefetch_count) = count {
+                session.request(id, BasicQos { prefetch_size: 0, prefetch_count, global })?;
+            }
         }
-    }
-    let queue = source(plan, &plan.routes.queues[index % plan.routes.queues.len()]);
-    if !workload.polling {
-        let mut arguments = workload.consumer_args.clone().unwrap_or_default();
-        if plan.is_stream() && !arguments.contains("x-stream-offset") {
-            arguments.set("x-stream-offset", "first");
+        if workload.ctxsize.is_some() {
+            session.request(id, TxSelect {})?;
         }
-        consume(&mut session, queue.as_bytes(), workload.autoack, &arguments.to_table()?)?;
+        let queue = source(plan, &plan.routes.queues[index % plan.routes.queues.len()]);
+        if !workload.polling {
+            session.request(id, consume(queue.as_bytes(), workload.autoack, &arguments))?;
+        }
+        let consumer = Consumer::new(plan, index, &queue, session.tuning.frame_max);
+        channels.push(Channel::new(id, None, Some(consumer)));
     }
-    session.settle(0)?;
-    let consumer = Consumer::new(plan, index, &queue, session.tuning.frame_max);
-    Ok((session.stream, Client::new(name, session.tuning, None, Some(consumer))))
+    link(session, name, channels)
 }
 
-pub fn connect_publisher(
+/// Connects the publishers that share a connection, from the `first` on.
+pub fn connect_publishers(address: &Address, plan: &Plan, first: usize) -> Result<Link> {
+    let (workload, name) = (&plan.workload, format!("publisher {first}"));
+    let (mut session, indexes) = open(address, plan, &name, first..workload.producers)?;
+    let mut channels = Vec::new();
+    for index in indexes {
+        let id = plan.channel_of(index);
+        if workload.confirm.is_some() {
+            session.request(id, ConfirmSelect { no_wait: false })?;
+        }
+        if workload.ptxsize.is_some() {
+            session.request(id, TxSelect {})?;
+        }
+        if workload.rpc {
+            session.request(id, consume(DIRECT_REPLY_TO, true, &TableBuf::default()))?;
+        }
+        let publisher = Publisher::new(plan, index, session.tuning.frame_max)?;
+        let replies = workload.rpc.then(|| Consumer::of_replies(plan, index));
+        channels.push(Channel::new(id, Some(publisher), replies));
+    }
+    link(session, name, channels)
+}
+
+/// Opens a connection with a channel for as many of the clients as share one, and says which.
+fn open(
     address: &Address,
     plan: &Plan,
-    index: usize,
-) -> Result<(Transport, Client)> {
-    let (workload, name) = (&plan.workload, format!("publisher {index}"));
-    let mut session = Session::open(address, workload, &format!("perf {name}"))?;
-    if workload.confirm.is_some() {
-        session.call(ConfirmSelect { no_wait: false })?;
-    }
-    if workload.rpc {
-        consume(&mut session, DIRECT_REPLY_TO, true, &TableBuf::default())?;
-    }
-    let publisher = Publisher::new(plan, index, session.tuning.frame_max)?;
-    let replies = workload.rpc.then(|| Consumer::of_replies(plan, index));
-    Ok((session.stream, Client::new(name, session.tuning, Some(publisher), replies)))
+    name: &str,
+    clients: Range<usize>,
+) -> Result<(Session, Range<usize>)> {
+    let mut session = Session::open(address, &plan.workload, &format!("perf {name}"))?;
+    let count = clients.len().min(plan.workload.channels.into());
+    (2..=count).try_for_each(|id| session.request(id as u16, ChannelOpen {}))?;
+    session.settle()?;
+    Ok((session, clients.start..clients.start + count))
 }
 
-fn consume(session: &mut Session, queue: &[u8], no_ack: bool, arguments: &TableBuf) -> Result<()> {
+fn link(session: Session, name: String, channels: Vec<Channel>) -> Result<Link> {
+    let client = Client::new(name, session.tuning, channels);
+    let (stream, unread) = session.into_stream()?;
+    Ok(Link::new(stream, client, unread))
+}
+
+fn consume<'a>(queue: &'a [u8], no_ack: bool, arguments: &'a TableBuf) -> BasicConsume<'a> {
     let (consumer_tag, arguments) = (CONSUMER_TAG, arguments.as_table());
-    let consume = BasicConsume { queue, consumer_tag, no_ack, arguments, ..Default::default() };
-    session.call(consume).map(drop)
+    BasicConsume { queue, consumer_tag, no_ack, arguments, ..Default::default() }
 }

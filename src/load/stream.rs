@@ -21,10 +21,11 @@ struct Layout {
 
 impl Layout {
     #[inline(always)]
-    fn of(bytes: &[u8]) -> Option<Self> {
+    fn of(bytes: &[u8], channel: u16) -> Option<Self> {
         let frame_at = |at: usize, kind| {
             let frame = Frame::parse(bytes.get(at..)?, usize::MAX).ok()??;
-            (frame.kind == kind).then(|| (frame.payload, at + frame.wire_bytes()))
+            (frame.kind == kind && frame.channel == channel)
+                .then(|| (frame.payload, at + frame.wire_bytes()))
         };
         let (method, header_at) = frame_at(0, frame::METHOD)?;
         let tag_at = match MethodId::split(method).ok()? {
@@ -66,17 +67,18 @@ fn word(bytes: &[u8], at: usize) -> [u8; 8] {
     bytes[at..at + 8].try_into().expect("it is eight bytes long")
 }
 
-/// Gives whole deliveries from the front of `rest` to a consumer, and gives back what is left.
+/// Gives a channel's whole deliveries from the front of `rest` to its consumer, and returns the rest.
 #[inline(never)]
 pub fn take<'a>(
     mut rest: &'a [u8],
+    channel: u16,
     consumer: &mut Consumer,
     cursor: &mut Cursor,
     out: &mut Vec<u8>,
     context: &mut Context,
 ) -> Result<&'a [u8]> {
     let mut local = *cursor;
-    while let Some(layout) = Layout::of(rest).filter(|_| !local.is_full()) {
+    while let Some(layout) = Layout::of(rest, channel).filter(|_| !local.is_full()) {
         let signature = layout.signature(rest);
         while let Some((message, after)) = rest.split_at_checked(layout.end) {
             if layout.signature(message) != signature || local.is_full() {

@@ -35,6 +35,8 @@ pub struct Tally {
     pub returned: u64,
     pub delivered: u64,
     pub replies: u64,
+    /// What a run of churn does in place of moving messages.
+    pub operations: u64,
     pub corrupt: u64,
     /// How often the broker sent `connection.blocked`.
     pub blocks: u64,
@@ -58,6 +60,7 @@ impl Tally {
         self.returned += other.returned;
         self.delivered += other.delivered;
         self.replies += other.replies;
+        self.operations += other.operations;
         self.corrupt += other.corrupt;
         self.blocks += other.blocks;
         self.last_activity = self.last_activity.max(other.last_activity);

@@ -15,6 +15,20 @@ pub enum Flag {
     Mandatory,
 }
 
+/// What a run of churn does, one operation at a time.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, ValueEnum)]
+#[serde(rename_all = "kebab-case")]
+pub enum Churn {
+    /// Bind a queue with a new key
+    Binding,
+    /// Declare a queue and delete it
+    Queue,
+    /// Open a channel and close it
+    Channel,
+    /// Connect, log in, open a channel, and close
+    Connection,
+}
+
 #[derive(Args, Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
 pub struct Workload {
@@ -51,8 +65,20 @@ pub struct Workload {
     /// Largest frame [default: the broker's]
     #[arg(short = 'M', long, value_name = "BYTES", help_heading = "Run")]
     pub framemax: Option<u32>,
+    /// Publishers or consumers that share a connection, each with a channel of its own
+    #[arg(long, default_value_t = 1, value_name = "N", help_heading = "Run")]
+    pub channels: u16,
+    /// Further connections, which open a channel and then only send heartbeats
+    #[arg(long, default_value_t = 0, value_name = "N", help_heading = "Run")]
+    pub idle: usize,
+    /// Insist on TLS. A leveret that is started here gets a throw-away certificate
+    #[arg(long, help_heading = "Run")]
+    pub tls: bool,
+    /// Time this operation in place of messages; -C counts it, and -f persistent makes it durable
+    #[arg(long, value_name = "WHAT", help_heading = "Run")]
+    pub churn: Option<Churn>,
 
-    /// Publishers, each on a connection of its own
+    /// Publishers
     #[arg(short = 'x', long, default_value_t = 1, value_name = "N", help_heading = "Publishers")]
     pub producers: usize,
     /// Body size; below 16, messages can only be counted
@@ -73,6 +99,9 @@ pub struct Workload {
     /// Use confirms, with at most this many unconfirmed
     #[arg(short, long, value_name = "N", help_heading = "Publishers")]
     pub confirm: Option<u64>,
+    /// Publish in transactions of this many messages, and wait for each commit
+    #[arg(short = 'm', long, value_name = "N", help_heading = "Publishers")]
+    pub ptxsize: Option<u64>,
     /// Most messages of a publisher that are not yet delivered; 0 for no bound
     /// [default: as many as fit --in-flight-bytes, or 1 with --rpc]
     #[arg(long, value_name = "N", help_heading = "Publishers")]
@@ -93,7 +122,7 @@ pub struct Workload {
     #[arg(long, help_heading = "Publishers")]
     pub rpc: bool,
 
-    /// Consumers, each on a connection of its own
+    /// Consumers
     #[arg(short = 'y', long, default_value_t = 1, value_name = "N", help_heading = "Consumers")]
     pub consumers: usize,
     /// Consume without acks
@@ -108,6 +137,12 @@ pub struct Workload {
     /// Send one ack for this many deliveries
     #[arg(short = 'A', long, default_value_t = 1, value_name = "N", help_heading = "Consumers")]
     pub multi_ack_every: u64,
+    /// Hold this many deliveries, then ack them one by one in a shuffled order
+    #[arg(long, value_name = "N", help_heading = "Consumers")]
+    pub shuffle_acks: Option<u16>,
+    /// Ack in transactions of this many deliveries
+    #[arg(short = 'n', long, value_name = "N", help_heading = "Consumers")]
+    pub ctxsize: Option<u64>,
     /// Nack deliveries in place of acking them
     #[arg(long, help_heading = "Consumers")]
     pub nack: bool,
@@ -220,6 +255,39 @@ impl Workload {
 
     pub fn is_counted(&self) -> bool {
         self.pmessages.is_some() || self.cmessages.is_some()
+    }
+
+    /// The figure that stands for the run: its churn, else its deliveries, else its publishes.
+    pub fn headline<T>(&self, operations: T, deliveries: T, publishes: T) -> T {
+        match self.churn {
+            Some(_) => operations,
+            None if self.consumers > 0 => deliveries,
+            None => publishes,
+        }
+    }
+
+    /// This workload with only the settings that bear on churn.
+    pub(super) fn without_traffic(&self) -> Self {
+        let Self { id, description, flag, .. } = self.clone();
+        let Self { time, warmup, interval, patience, spin, heartbeat, framemax, .. } = *self;
+        let Self { tls, churn, pmessages, .. } = *self;
+        let run = Self { id, description, time, warmup, interval, patience, ..Self::default() };
+        Self { spin, heartbeat, framemax, tls, churn, pmessages, flag, ..run }
+    }
+
+    /// How many messages may await a confirm or a commit, if they get one.
+    pub fn unconfirmed_max(&self) -> Option<u64> {
+        self.confirm.or(self.ptxsize)
+    }
+
+    /// The lower of the two prefetches, since a channel has one consumer.
+    pub fn prefetch(&self) -> Option<u64> {
+        [self.qos, self.global_qos].into_iter().flatten().filter(|n| *n > 0).min().map(u64::from)
+    }
+
+    /// How many deliveries a consumer holds before it acks them.
+    pub fn settled_together(&self) -> u64 {
+        self.shuffle_acks.map_or(self.multi_ack_every, u64::from)
     }
 
     pub fn warmup_seconds(&self) -> f64 {

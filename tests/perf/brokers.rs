@@ -24,21 +24,67 @@ fn every_standard_workload_runs_on_leveret_and_the_relay_and_loses_nothing() {
 
 #[test]
 fn every_feature_workload_runs_on_leveret_and_loses_nothing() {
-    let server = Server::start();
     for file in workloads("perf/features") {
-        let finished = server.perf(&format!("{file} -C 1000 -z 100"));
+        // A thousand messages in all, and few enough connections for any limit on open files.
+        let scale = match &file["perf/features/".len()..] {
+            "channels-200.toml" => "-C 5",
+            "idle-10k.toml" => "-C 1000 --idle 100",
+            "trickle-10k.toml" => "-C 10 -x 100 -y 100 --queues 100 -r 1000",
+            _ => "-C 1000",
+        };
+        let finished = perf(&format!("{file} -h leveret -z 600 {scale}"));
         assert!(finished.is_success, "{file}: {}", finished.text);
         assert_eq!(finished.checks("passed")[0]["name"], "lost", "{file}");
+        assert_eq!(finished.run()["published"], 1000, "{file}");
     }
+}
+
+#[test]
+fn every_kind_of_churn_is_counted_and_timed_with_the_cpu_of_the_broker() {
+    for file in workloads("perf/churn") {
+        let finished = perf(&format!("{file} -h leveret -C 20 -z 600"));
+        let run = finished.run();
+        assert!(finished.is_success && run["broker_cpu"].is_number(), "{file}: {}", finished.text);
+        assert!(run["operations"] == 20 && run["round_trip_latency"]["count"] == 20, "{file}");
+    }
+    assert!(perf("-h leveret --churn queue -s 100").text.contains("--churn moves no messages"));
+}
+
+#[test]
+fn relay_stands_in_for_work_that_is_bound_by_round_trips() {
+    for name in ["get", "rpc", "prefetch-1", "prefetch-10", "shuffled-acks", "workers"] {
+        let finished = perf(&format!("perf/features/{name}.toml -h relay -C 2000 -z 600"));
+        assert!(finished.is_success && finished.run()["delivered"] == 2000, "{}", finished.text);
+    }
+}
+
+#[test]
+fn workload_that_asks_for_tls_never_runs_without() {
+    let finished = perf("-h leveret --tls -C 1");
+    assert!(finished.run()["uri"].as_str().expect(&finished.text).starts_with("amqps://"));
+    assert!(Server::start().perf("--tls -C 1").text.contains("it asks for amqps://"));
+}
+
+/// The first channel is delivered to while the others are still being set up.
+#[test]
+fn channels_drain_a_backlog_and_their_transactions_settle_all_of_it() {
+    let server = Server::start();
+    assert!(server.perf("-y 0 -x 3 --channels 2 -u q -C 1001 -m 10").is_success);
+    let drained = server.perf("-x 0 -y 3 --channels 3 -u q -q 100 -n 7 -D 900");
+    assert!(drained.is_success && drained.run()["delivered"] == 2700, "{}", drained.text);
+    let last = server.perf("-u q -C 1");
+    assert!(last.text.contains("include 303 messages that were waiting"), "{}", last.text);
 }
 
 #[test]
 fn publishers_and_consumers_on_different_threads_keep_each_other_going() {
     let cpu = leveret::load::allowed_cpus().unwrap()[0];
-    let options = format!("-x 3 -y 4 --queues 2 -C 500 --in-flight 1 --cpus {cpu},{cpu}");
-    let finished = Server::start().perf(&options);
-    assert_eq!(finished.run()["delivered"], 1500, "{}", finished.text);
-    assert!(finished.is_success);
+    for channels in [1, 2] {
+        let options = format!("-x 5 -y 4 --queues 2 -C 300 --in-flight 1 --cpus {cpu},{cpu}");
+        let finished = Server::start().perf(&format!("{options} --channels {channels}"));
+        assert_eq!(finished.run()["delivered"], 1500, "{}", finished.text);
+        assert!(finished.is_success);
+    }
 }
 
 #[test]

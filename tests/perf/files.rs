@@ -66,6 +66,13 @@ fn what_cannot_be_done_is_refused_by_name() {
         ("-mp priority=300", "priority is from 0 to 255"),
         ("-qp q -qpf 1 -qpt 2", "needs %d"),
         ("--rpc", "the relay cannot run this workload"),
+        ("--tls", "the relay cannot run this workload"),
+        ("-q 5 --shuffle-acks 6", "no ack would ever be sent"),
+        ("-q 5 -A 2 -n 5", "no ack would ever be sent"),
+        ("-m 5 --in-flight 4", "no transaction would ever fill"),
+        ("-m 5 -c 5", "--confirm excludes --ptxsize"),
+        ("--channels 0", "--channels must be above 0"),
+        ("--broker-pid 1", "more of --broker-pid than of URIs"),
         ("--cpus 1000", "cannot run on CPU 1000"),
         (&long_name, "longer than the 255 bytes"),
     ] {

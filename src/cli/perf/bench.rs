@@ -91,9 +91,7 @@ impl Bench {
         }
         load::pin(if cpus.is_empty() { &allowed } else { &cpus })?;
 
-        let mut files = getrlimit(Resource::Nofile);
-        files.current = files.maximum;
-        setrlimit(Resource::Nofile, files)?;
+        open_files_freely()?;
         // The first signal ends the run in good order, and a second one ends the process.
         let interrupt = Arc::<AtomicBool>::default();
         for signal in [SIGINT, SIGTERM] {
@@ -147,7 +145,10 @@ impl Bench {
             Kind::Relay | Kind::Leveret => {
                 let server = match target.kind {
                     Kind::Relay => Server::relay(&cpus, workload.spin)?,
-                    _ => Server::leveret(&cpus, scratch, &self.arguments.serve_options)?,
+                    _ => {
+                        let options = &self.arguments.serve_options;
+                        Server::leveret(&cpus, scratch, workload.tls, options)?
+                    }
                 };
                 (self.generate(workload, &[server.address()?], Some(server.pid()))?, cpus)
             }
@@ -184,4 +185,11 @@ impl Bench {
         let is_sound = self.results.runs.iter().all(|run| run.outcome.is_sound());
         Ok(if is_sound { ExitCode::SUCCESS } else { ExitCode::FAILURE })
     }
+}
+
+/// Raises the limit on open files as far as it goes. Servers that are started here inherit it.
+pub fn open_files_freely() -> Result<()> {
+    let mut files = getrlimit(Resource::Nofile);
+    files.current = files.maximum;
+    Ok(setrlimit(Resource::Nofile, files)?)
 }

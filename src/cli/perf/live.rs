@@ -48,10 +48,12 @@ impl<'a> Live<'a> {
         if !interval.is_measured && !is_warmup {
             return;
         }
+        let is_churn = workload.churn.is_some();
         let counts = [
-            ("published", interval.published, workload.producers > 0),
-            ("confirmed", interval.confirmed, workload.confirm.is_some()),
-            ("delivered", interval.delivered, workload.consumers > 0),
+            ("published", interval.published, workload.producers > 0 && !is_churn),
+            ("confirmed", interval.confirmed, workload.unconfirmed_max().is_some()),
+            ("delivered", interval.delivered, workload.consumers > 0 && !is_churn),
+            ("operations", interval.operations, is_churn),
         ];
         let mut parts: Vec<_> = (counts.iter().filter(|(.., applies)| *applies))
             .map(|(name, count, _)| format!("{name} {}/s", rate(*count as f64 / interval.seconds)))

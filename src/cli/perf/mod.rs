@@ -82,6 +82,7 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
             let listener =
                 relay::listen(listen).with_context(|| format!("cannot listen on {listen}"))?;
             eprintln!("relaying on {}", listener.local_addr()?);
+            bench::open_files_freely()?;
             relay::serve(&listener, spin)?;
             Ok(ExitCode::SUCCESS)
         }

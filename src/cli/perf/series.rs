@@ -11,7 +11,7 @@ use super::results::{Run, Step};
 use super::summary;
 use super::target::{Kind, Target};
 use super::units::{micros, rate};
-use crate::load::{Workload, disk, relay};
+use crate::load::{Unfit, Workload, disk};
 
 #[derive(Args)]
 pub struct Compare {
@@ -152,15 +152,17 @@ fn attempt<'a>(
         return Ok(None);
     }
     let run = match bench.run(workload, target, step) {
-        Err(error) if error.is::<relay::Unfit>() => {
+        Err(error) if error.is::<Unfit>() => {
             eprintln!("{}: {error}", workload.name());
             return Ok(None);
         }
         other => other.map_err(|error| error.context(workload.name().to_owned()))?,
     };
-    let latency = run.outcome.latency().map(|latency| format!(", p99 {}", micros(latency.p99)));
-    let (name, each_second) = (workload.name(), rate(run.outcome.rate()));
-    eprintln!("{name} on {}: {each_second} a second{}", run.broker, latency.unwrap_or_default());
+    let latency = run.outcome.latency().map(|latency| format!("p99 {}", micros(latency.p99)));
+    let each_second = format!("{} a second", rate(run.outcome.rate()));
+    let figures = [Some(each_second), latency, summary::broker_cpu(&run.outcome)];
+    let figures: Vec<_> = figures.into_iter().flatten().collect();
+    eprintln!("{} on {}: {}", workload.name(), run.broker, figures.join(", "));
     summary::faults(&run.outcome).for_each(|fault| eprintln!("  {fault}"));
     Ok(Some(run))
 }

@@ -57,7 +57,10 @@ pub fn of_run(run: &Run) -> String {
     let row = |name: &str, count: u64, each_second, latency: &Option<Latency>| {
         let mut row = vec![
             ("", Some(name.to_owned())),
-            ("messages", Some(count.to_string()).filter(|_| name != "round trip")),
+            (
+                workload.headline("count", "messages", "messages"),
+                Some(count.to_string()).filter(|_| name != "round trip"),
+            ),
             ("a second", Option::map(each_second, rate)),
         ];
         row.extend(PERCENTILES.map(|(name, of)| (name, latency.as_ref().map(of).map(micros))));
@@ -70,7 +73,13 @@ pub fn of_run(run: &Run) -> String {
         row("nacked", outcome.nacked, None, &None),
         row("returned", outcome.returned, None, &None),
         row("delivered", outcome.delivered, Some(outcome.delivery_rate), &outcome.delivery_latency),
-        row("round trip", round_trips, None, &outcome.round_trip_latency),
+        match workload.churn {
+            None => row("round trip", round_trips, None, &outcome.round_trip_latency),
+            Some(_) => {
+                let each_second = Some(outcome.operation_rate);
+                row("operations", outcome.operations, each_second, &outcome.round_trip_latency)
+            }
+        },
     ];
     let rows: Vec<_> = rows.into_iter().flatten().collect();
     let (name, seconds) = (workload.name(), micros(outcome.seconds * 1e6));
@@ -80,20 +89,21 @@ pub fn of_run(run: &Run) -> String {
     } else {
         Table::new(1, rows).to_string()
     });
-    if let (Some(cpu), Some(resident)) = (outcome.broker_cpu, outcome.broker_resident_bytes) {
-        let each = outcome.broker_nanos_each().map(|nanos| micros(nanos / 1e3));
-        let each = each.map(|each| format!(", {each} a message")).unwrap_or_default();
-        lines.push(format!(
-            "Broker: {} of a core{each}, {} resident",
-            percent(cpu),
-            bytes(resident)
-        ));
+    if let (Some(cpu), Some(resident)) = (broker_cpu(outcome), outcome.broker_resident_bytes) {
+        lines.push(format!("Broker: {cpu}, {} resident", bytes(resident)));
     }
-    if !outcome.checks.is_empty() {
+    if outcome.generator_busy > 0.0 {
         lines.push(format!("Generator: {} busy", percent(outcome.generator_busy)));
     }
     lines.extend(findings(outcome));
     lines.join("\n")
+}
+
+/// The broker's share of a core, and its time for each message or operation.
+pub fn broker_cpu(outcome: &Outcome) -> Option<String> {
+    let unit = outcome.workload.headline("an operation", "a delivery", "a message");
+    let each = outcome.broker_nanos_each().map(|nanos| format!(", {} {unit}", micros(nanos / 1e3)));
+    Some(format!("{} of a core{}", percent(outcome.broker_cpu?), each.unwrap_or_default()))
 }
 
 /// What was checked, what was not, and whatever went wrong.

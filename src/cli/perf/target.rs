@@ -6,6 +6,7 @@ use std::path::Path;
 use std::process::{Child, Command, Stdio};
 
 use anyhow::{Context, Result, bail};
+use percent_encoding::{NON_ALPHANUMERIC, percent_encode};
 use rustix::process::{Signal, set_parent_process_death_signal};
 use tempfile::TempDir;
 
@@ -48,6 +49,8 @@ pub struct Server {
     child: Child,
     endpoint: String,
     scheme: &'static str,
+    /// The URI's options, with their `?`.
+    query: String,
     /// Dropped after the child has gone.
     _data: Option<TempDir>,
 }
@@ -59,7 +62,12 @@ impl Server {
         Self::start(command, cpus, "relay", ["relaying on ", "relaying on "], None)
     }
 
-    pub fn leveret(cpus: &[usize], folder: &Path, options: &[String]) -> Result<Self> {
+    pub fn leveret(
+        cpus: &[usize],
+        folder: &Path,
+        is_tls: bool,
+        options: &[String],
+    ) -> Result<Self> {
         let data = TempDir::with_prefix_in("leveret-perf-", folder)
             .with_context(|| format!("cannot write in {}", folder.display()))?;
         let list = cpus.iter().map(usize::to_string).collect::<Vec<_>>().join(",");
@@ -68,9 +76,28 @@ impl Server {
         // Only `options` configure it, and they may move the API, which is why that is no flag.
         config::variables().iter().for_each(|(name, _)| _ = command.env_remove(name));
         command.env("LEVERET_HTTP", "127.0.0.1:0");
-        command.arg("--data-dir").arg(data.path()).args(options);
-        let signs = ["listening for AMQP on ", "Server startup complete"];
-        Self::start(command, cpus, "amqp", signs, Some(data))
+        command.arg("--data-dir").arg(data.path().join("data")).args(options);
+        let ready = "Server startup complete";
+        if !is_tls {
+            return Self::start(
+                command,
+                cpus,
+                "amqp",
+                ["listening for AMQP on ", ready],
+                Some(data),
+            );
+        }
+        let made = rcgen::generate_simple_self_signed(["127.0.0.1".into()])?;
+        let [cert, key] = ["cert.pem", "key.pem"].map(|name| data.path().join(name));
+        std::fs::write(&cert, made.cert.pem())?;
+        std::fs::write(&key, made.signing_key.serialize_pem())?;
+        command.args(["--tls-listen", "127.0.0.1:0", "--tls-cert"]).arg(&cert);
+        command.arg("--tls-key").arg(key);
+        let signs = ["listening for AMQPS on ", ready];
+        let mut server = Self::start(command, cpus, "amqps", signs, Some(data))?;
+        let path = percent_encode(cert.as_os_str().as_encoded_bytes(), NON_ALPHANUMERIC);
+        server.query = format!("?cacertfile={path}");
+        Ok(server)
     }
 
     /// The server logs its address after the first sign, and is ready at the second.
@@ -91,7 +118,8 @@ impl Server {
         // SAFETY: the closure makes two system calls. It neither allocates nor takes a lock.
         let mut child = unsafe { command.pre_exec(prepare) }.spawn().context("cannot start it")?;
         let mut lines = BufReader::new(child.stderr.take().context("no log")?).lines();
-        let mut server = Self { child, endpoint: String::new(), scheme, _data: data };
+        let mut server =
+            Self { child, endpoint: String::new(), scheme, query: String::new(), _data: data };
         let mut log = String::new();
         while let Some(line) = lines.next().transpose()? {
             if let Some((_, rest)) = line.split_once(listening) {
@@ -109,7 +137,7 @@ impl Server {
     }
 
     pub fn address(&self) -> Result<Address> {
-        Address::parse(&format!("{}://{}", self.scheme, self.endpoint))
+        Address::parse(&format!("{}://{}{}", self.scheme, self.endpoint, self.query))
     }
 
     pub fn pid(&self) -> u32 {

@@ -29,7 +29,7 @@ pub fn throughput(sides: &Sides) -> Result<Option<Figure>> {
         let whole = intervals.filter(|i| i.is_measured && i.seconds > workload.interval / 2.0);
         let points = whole.map(|interval| {
             let count =
-                if workload.consumers > 0 { interval.delivered } else { interval.published };
+                workload.headline(interval.operations, interval.delivered, interval.published);
             let end = interval.start + interval.seconds - workload.warmup_seconds();
             (end, count as f64 / interval.seconds)
         });

@@ -1,0 +1,140 @@
+//! How a consumer settles its deliveries: singly, many at once, shuffled, or in transactions.
+
+use super::workload::Workload;
+use crate::amqp::Encode;
+use crate::amqp::method::{BasicAck, BasicNack, TxCommit};
+
+pub struct Acks {
+    channel: u16,
+    /// `None` to ack.
+    requeue: Option<bool>,
+    /// How many deliveries are settled together.
+    group: u64,
+    /// The order in which a group is settled one by one, as distances back from its last tag. If
+    /// this is empty, one frame settles it.
+    shuffled: Vec<u64>,
+    transaction: Option<u64>,
+    last_tag: u64,
+    unsettled: u64,
+    uncommitted: u64,
+}
+
+impl Acks {
+    pub fn new(workload: &Workload, channel: u16) -> Self {
+        let mut shuffled: Vec<_> = (0..workload.shuffle_acks.map_or(0, u64::from)).collect();
+        fastrand::Rng::with_seed(0).shuffle(&mut shuffled);
+        Self {
+            channel,
+            requeue: workload.nack.then_some(workload.requeue != Some(false)),
+            group: workload.settled_together(),
+            shuffled,
+            transaction: workload.ctxsize,
+            last_tag: 0,
+            unsettled: 0,
+            uncommitted: 0,
+        }
+    }
+
+    /// The size of one ack or nack on the wire, and how many deliveries it settles.
+    pub fn frame_bytes_and_deliveries(&self) -> (usize, u64) {
+        let mut frame = Vec::new();
+        self.write(0, false, &mut frame);
+        (frame.len(), if self.shuffled.is_empty() { self.group } else { 1 })
+    }
+
+    /// The relay gives no tags, so there deliveries are counted.
+    #[inline(always)]
+    pub fn add(&mut self, tag: Option<u64>, out: &mut Vec<u8>) {
+        self.last_tag = tag.unwrap_or(self.last_tag + 1);
+        self.unsettled += 1;
+        if self.unsettled == self.group {
+            self.settle(out);
+            if self.transaction.is_some_and(|size| self.uncommitted >= size) {
+                self.commit(out);
+            }
+        }
+    }
+
+    /// Settles and commits whatever is left.
+    pub fn finish(&mut self, out: &mut Vec<u8>) {
+        if self.unsettled > 0 {
+            self.settle(out);
+        }
+        if self.transaction.is_some() && self.uncommitted > 0 {
+            self.commit(out);
+        }
+    }
+
+    #[inline(always)]
+    fn settle(&mut self, out: &mut Vec<u8>) {
+        if self.shuffled.is_empty() {
+            self.write(self.last_tag, self.unsettled > 1, out);
+        } else {
+            self.settle_shuffled(out);
+        }
+        self.uncommitted += std::mem::take(&mut self.unsettled);
+    }
+
+    /// A channel has one consumer, so the tags of a group are consecutive.
+    #[inline(never)]
+    fn settle_shuffled(&self, out: &mut Vec<u8>) {
+        for back in self.shuffled.iter().filter(|back| **back < self.unsettled) {
+            self.write(self.last_tag.wrapping_sub(*back), false, out);
+        }
+    }
+
+    #[inline(always)]
+    fn write(&self, delivery_tag: u64, multiple: bool, out: &mut Vec<u8>) {
+        match self.requeue {
+            None => BasicAck { delivery_tag, multiple }.encode(self.channel, out),
+            Some(requeue) => {
+                BasicNack { delivery_tag, multiple, requeue }.encode(self.channel, out)
+            }
+        }
+    }
+
+    #[inline(never)]
+    fn commit(&mut self, out: &mut Vec<u8>) {
+        TxCommit {}.encode(self.channel, out);
+        self.uncommitted = 0;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::amqp::Method;
+    use crate::amqp::frame::Frame;
+
+    /// The tag of each ack that so many deliveries bring, with 0 for a commit.
+    fn sent(workload: &Workload, deliveries: u64) -> Vec<u64> {
+        let (mut acks, mut out) = (Acks::new(workload, 1), Vec::new());
+        (1..=deliveries).for_each(|tag| acks.add(Some(tag), &mut out));
+        acks.finish(&mut out);
+        let mut rest = &out[..];
+        std::iter::from_fn(|| {
+            let frame = Frame::parse(rest, usize::MAX).unwrap()?;
+            rest = &rest[frame.wire_bytes()..];
+            Some(match Method::decode(frame.payload).unwrap() {
+                Method::BasicAck(ack) => ack.delivery_tag,
+                Method::TxCommit(_) => 0,
+                other => panic!("{}", other.name()),
+            })
+        })
+        .collect()
+    }
+
+    #[test]
+    fn shuffled_acks_cover_each_delivery_once_and_out_of_order() {
+        let mut tags = sent(&Workload { shuffle_acks: Some(10), ..Workload::default() }, 25);
+        assert!(!tags.is_sorted());
+        tags.sort();
+        assert_eq!(tags, (1..=25).collect::<Vec<_>>());
+    }
+
+    #[test]
+    fn commit_follows_each_full_transaction_and_the_last_part() {
+        let workload = Workload { ctxsize: Some(4), multi_ack_every: 2, ..Workload::default() };
+        assert_eq!(sent(&workload, 7), [2, 4, 0, 6, 7, 0]);
+    }
+}

@@ -1,0 +1,113 @@
+//! Times what is not a message: one client declares, binds or connects, again and again.
+
+use std::sync::atomic::Ordering::SeqCst;
+
+use anyhow::{Result, ensure};
+
+use super::address::Address;
+use super::clock::Nanos;
+use super::outcome::Outcome;
+use super::recorder::{Observer, Recorder};
+use super::run::Setting;
+use super::session::Session;
+use super::timeline::Timeline;
+use super::workload::{Churn, Workload};
+use crate::amqp::method::*;
+
+struct Churner<'a> {
+    kind: Churn,
+    address: &'a Address,
+    workload: &'a Workload,
+    session: Session,
+    queue: String,
+}
+
+impl Churner<'_> {
+    fn declare(&mut self) -> Result<()> {
+        let (queue, durable) = (self.queue.as_bytes(), self.workload.is_persistent());
+        self.session.call(1, QueueDeclare { queue, durable, ..Default::default() }).map(drop)
+    }
+
+    fn delete(&mut self) -> Result<()> {
+        let queue = self.queue.as_bytes();
+        self.session.call(1, QueueDelete { queue, ..Default::default() }).map(drop)
+    }
+
+    /// Does one operation, and gives the time that it spent waiting for the broker.
+    fn operate(&mut self, number: u64) -> Result<Nanos> {
+        match self.kind {
+            Churn::Binding => {
+                let key = format!("{}-{number}", self.queue);
+                let (queue, routing_key) = (self.queue.as_bytes(), key.as_bytes());
+                let exchange = b"amq.direct";
+                self.session
+                    .call(1, QueueBind { queue, exchange, routing_key, ..Default::default() })?;
+            }
+            Churn::Queue => self.declare().and_then(|()| self.delete())?,
+            Churn::Channel => {
+                self.session.call(2, ChannelOpen {})?;
+                self.session.call(2, ChannelClose { reply_code: 200, ..Default::default() })?;
+            }
+            Churn::Connection => {
+                let mut session = Session::open(self.address, self.workload, "perf churn")?;
+                session.close()?;
+                return Ok(session.waited);
+            }
+        }
+        Ok(std::mem::take(&mut self.session.waited))
+    }
+}
+
+pub fn run(
+    kind: Churn,
+    workload: &Workload,
+    setting: &Setting,
+    observer: Observer,
+) -> Result<Outcome> {
+    ensure!(
+        *workload == workload.without_traffic(),
+        "--churn moves no messages, so it takes only --pmessages, --flag and the flags of a run"
+    );
+    let address = &setting.nodes[0];
+    // While connections are churned, this one is silent, and sends no heartbeats.
+    let silent = Workload { heartbeat: Some(0), ..workload.clone() };
+    let mut session = Session::open(address, &silent, "perf churn")?;
+    session.waited = 0;
+    let queue = format!("perf-churn-{:016x}", fastrand::u64(..));
+    let mut churner = Churner { kind, address, workload, session, queue };
+    if kind == Churn::Binding {
+        churner.declare()?;
+    }
+
+    let timeline = Timeline::start(workload);
+    let mut recorder = Recorder::new(timeline, 1, setting.broker_pid, observer);
+    let (mut now, mut ending) = (timeline.clock.start, Ok(()));
+    let mut sample = timeline.sample_from(now);
+    for number in 0..workload.pmessages.unwrap_or(u64::MAX) {
+        if now >= timeline.measure_until || setting.interrupt.load(SeqCst) {
+            break;
+        }
+        let Ok(waited) = churner.operate(number).map_err(|error| ending = Err(error)) else {
+            break;
+        };
+        let began = std::mem::replace(&mut now, timeline.clock.now());
+        while now >= sample.end {
+            recorder.add(&sample);
+            sample = timeline.sample_from(sample.end);
+        }
+        sample.busy += (now - began).saturating_sub(waited);
+        sample.tally.operations += 1;
+        sample.tally.round_trip.record(now - began, 1);
+        sample.tally.last_activity = now;
+    }
+    sample.end = now;
+    recorder.add(&sample);
+
+    let (mut outcome, _) = recorder.finish(now >= timeline.measure_until);
+    let removal = churner.delete().and_then(|()| churner.session.close());
+    outcome.error = ending.and(removal).err().map(|error| format!("{error:#}"));
+    outcome.workload = workload.clone();
+    outcome.product = churner.session.product;
+    outcome.generator_cpus = setting.cpus.to_vec();
+    Ok(outcome)
+}

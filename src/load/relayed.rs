@@ -1,0 +1,99 @@
+//! Connects a plan's clients to the relay, and tells it how to stand in for a broker.
+
+use std::io::{Read, Write};
+
+use anyhow::{Context, Result, ensure};
+
+use super::address::Address;
+use super::channel::Channel;
+use super::client::Client;
+use super::consumer::Consumer;
+use super::link::Link;
+use super::plan::Plan;
+use super::publisher::Publisher;
+use super::relay::{Answer, GREETING_BYTES, MAGIC, Role};
+use super::run::Unfit;
+use super::session::{self, Tuning};
+
+const TUNING: Tuning = Tuning { frame_max: 128 << 10, heartbeat_seconds: 0 };
+
+fn unfit(reason: &'static str) -> Unfit {
+    Unfit { what: "the relay", reason }
+}
+
+/// Fails if copying bytes cannot stand in for a broker in this workload.
+pub fn check(plan: &Plan) -> Result<(), Unfit> {
+    let w = &plan.workload;
+    Err(unfit(if w.producers == 0 || w.consumers == 0 {
+        "it stores nothing, so it needs publishers and consumers"
+    } else if w.churn.is_some() || w.nack || w.ptxsize.or(w.ctxsize).is_some() {
+        "it only copies messages"
+    } else if w.tls {
+        "it has no TLS"
+    } else if w.channels > 1 {
+        "it knows no channels"
+    } else if plan.routes.is_broadcast() && w.producers > 1 {
+        "it cannot merge publishers"
+    } else if w.rpc && (w.confirm.is_some() || !w.autoack || w.polling || plan.copies() > 1) {
+        "it cannot tell replies from anything else that a client sends or awaits"
+    } else if w.polling && !(w.autoack && plan.is_bounded()) {
+        "it can answer basic.get only without acks, and with a bound on what is in flight"
+    } else {
+        return Ok(());
+    }))
+}
+
+/// The prefetch of each of the relay's consumers, which stands for all that share its messages.
+/// Without a bound on what is in flight it has none, since the relay would have to hold a backlog.
+fn prefetch(plan: &Plan) -> Option<u64> {
+    let workload = &plan.workload;
+    let each = workload.prefetch().filter(|_| !workload.autoack && plan.is_bounded())?;
+    Some(each * workload.consumers.div_ceil(plan.consumers()) as u64)
+}
+
+fn join(address: &Address, plan: &Plan, group: u32, role: Role, client: Client) -> Result<Link> {
+    let mut stream = session::connect(address, plan.workload.patience)?;
+    let mut greeting = [0; GREETING_BYTES];
+    postcard::to_slice(&(MAGIC, group, role), &mut greeting)?;
+    stream.write_all(&greeting)?;
+    let mut answer = [0; MAGIC.len()];
+    let is_relay = stream.read_exact(&mut answer).is_ok() && answer == MAGIC;
+    let stream = is_relay.then_some(stream).with_context(|| format!("{address} is not a relay"))?;
+    Ok(Link::new(stream, client, Vec::new()))
+}
+
+pub fn connect_idle(address: &Address, plan: &Plan, index: usize) -> Result<Link> {
+    let client = Client::new(format!("idle connection {index}"), TUNING, Vec::new());
+    // No flow is numbered 0.
+    join(address, plan, 0, Role::Consumer(Answer::Nothing), client)
+}
+
+pub fn connect_consumers(address: &Address, plan: &Plan, index: usize) -> Result<Link> {
+    let consumer = Consumer::new(plan, index, "", TUNING.frame_max);
+    let first = if plan.workload.polling { Some(0) } else { prefetch(plan) };
+    let answer = match first.zip(consumer.request_bytes_and_deliveries()) {
+        Some((first, (bytes, each))) => Answer::Credit { first, each, request_bytes: bytes as u64 },
+        None if plan.workload.rpc => Answer::Replies,
+        None => Answer::Nothing,
+    };
+    let channels = vec![Channel::new(1, None, Some(consumer))];
+    let client = Client::new(format!("consumer {index}"), TUNING, channels);
+    let group = plan.flow_id(index % plan.workload.producers, 0);
+    join(address, plan, group, Role::Consumer(answer), client)
+}
+
+pub fn connect_publishers(address: &Address, plan: &Plan, index: usize) -> Result<Link> {
+    let (workload, publisher) = (&plan.workload, Publisher::new(plan, index, TUNING.frame_max)?);
+    let is_confirmed = workload.confirm.is_some();
+    let must_count = is_confirmed || workload.polling || prefetch(plan).is_some();
+    ensure!(
+        !must_count || publisher.batches.is_uniform(),
+        unfit("it can count only messages that are all of one size")
+    );
+    let message_bytes = publisher.batches.message_bytes() as u64;
+    let replies = workload.rpc.then(|| Consumer::of_replies(plan, index));
+    let channels = vec![Channel::new(1, Some(publisher), replies)];
+    let client = Client::new(format!("publisher {index}"), TUNING, channels);
+    let role = Role::Publisher { message_bytes, is_confirmed };
+    join(address, plan, plan.flow_id(index, 0), role, client)
+}
