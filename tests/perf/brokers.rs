@@ -25,14 +25,16 @@ fn every_standard_workload_runs_on_leveret_and_the_relay_and_loses_nothing() {
 #[test]
 fn every_feature_workload_runs_on_leveret_and_loses_nothing() {
     for file in workloads("perf/features") {
-        // A thousand messages in all, and few enough connections for any limit on open files.
+        // A thousand messages in all, and few enough objects for a debug build and 1,024 files.
         let scale = match &file["perf/features/".len()..] {
             "channels-200.toml" => "-C 5",
+            "keys-10k.toml" => "-C 1000 -y 600 --queues 600 --keys 600",
+            "topic-100k.toml" => "-C 1000 --bindings 1000 --keys 1000",
             "idle-10k.toml" => "-C 1000 --idle 100",
             "trickle-10k.toml" => "-C 10 -x 100 -y 100 --queues 100 -r 1000",
             _ => "-C 1000",
         };
-        let finished = perf(&format!("{file} -h leveret -z 600 {scale}"));
+        let finished = perf(&format!("{file} -h leveret -z 100 {scale}"));
         assert!(finished.is_success, "{file}: {}", finished.text);
         assert_eq!(finished.checks("passed")[0]["name"], "lost", "{file}");
         assert_eq!(finished.run()["published"], 1000, "{file}");

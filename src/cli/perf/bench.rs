@@ -1,5 +1,6 @@
 //! What every kind of benchmark shares: brokers, CPUs, the runs so far, and where they are written.
 
+use std::env::current_exe;
 use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
@@ -41,6 +42,9 @@ pub struct BenchArguments {
     /// CPUs for a broker that is started here [default: the first one]
     #[arg(long, value_name = "LIST")]
     broker_cpus: Option<Cpus>,
+    /// The build of leveret to start [default: this one]
+    #[arg(long, value_name = "FILE")]
+    broker_binary: Option<PathBuf>,
     /// More options for `leveret serve`, as in --serve-options="--memory-limit 1GiB"
     #[arg(long, value_name = "OPTIONS", value_delimiter = ' ', allow_hyphen_values = true)]
     serve_options: Vec<String>,
@@ -146,8 +150,9 @@ impl Bench {
                 let server = match target.kind {
                     Kind::Relay => Server::relay(&cpus, workload.spin)?,
                     _ => {
-                        let options = &self.arguments.serve_options;
-                        Server::leveret(&cpus, scratch, workload.tls, options)?
+                        let BenchArguments { broker_binary, serve_options, .. } = &self.arguments;
+                        let binary = broker_binary.clone().map_or_else(current_exe, Ok)?;
+                        Server::leveret(&binary, serve_options, &cpus, scratch, workload.tls)?
                     }
                 };
                 (self.generate(workload, &[server.address()?], Some(server.pid()))?, cpus)

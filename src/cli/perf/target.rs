@@ -44,7 +44,7 @@ impl Target {
     }
 }
 
-/// A server that is this same program. It is killed when dropped.
+/// A server for one run. It is killed when dropped.
 pub struct Server {
     child: Child,
     endpoint: String,
@@ -63,15 +63,16 @@ impl Server {
     }
 
     pub fn leveret(
+        binary: &Path,
+        options: &[String],
         cpus: &[usize],
         folder: &Path,
         is_tls: bool,
-        options: &[String],
     ) -> Result<Self> {
         let data = TempDir::with_prefix_in("leveret-perf-", folder)
             .with_context(|| format!("cannot write in {}", folder.display()))?;
         let list = cpus.iter().map(usize::to_string).collect::<Vec<_>>().join(",");
-        let mut command = Command::new(std::env::current_exe()?);
+        let mut command = Command::new(binary);
         command.args(["serve", "--cores", &cpus.len().to_string(), "--cpus", &list]);
         // Only `options` configure it, and they may move the API, which is why that is no flag.
         config::variables().iter().for_each(|(name, _)| _ = command.env_remove(name));
@@ -116,7 +117,9 @@ impl Server {
             load::pin(&cpus)
         };
         // SAFETY: the closure makes two system calls. It neither allocates nor takes a lock.
-        let mut child = unsafe { command.pre_exec(prepare) }.spawn().context("cannot start it")?;
+        let mut child = unsafe { command.pre_exec(prepare) }
+            .spawn()
+            .with_context(|| format!("cannot start {:?}", command.get_program()))?;
         let mut lines = BufReader::new(child.stderr.take().context("no log")?).lines();
         let mut server =
             Self { child, endpoint: String::new(), scheme, query: String::new(), _data: data };
