@@ -1,12 +1,8 @@
-"""What the measuring scripts share: the binary, and a client that costs next to nothing."""
+"""An AMQP client for the measuring scripts that costs next to nothing."""
 
-import os
 import socket
 import struct
 import sys
-from pathlib import Path
-
-LEVERET = os.environ.get("LEVERET", str(Path(__file__).parent.parent / "target/release/leveret"))
 
 
 def sized(data: bytes) -> bytes:
