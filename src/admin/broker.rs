@@ -8,12 +8,13 @@ use tokio::sync::{OnceCell, mpsc};
 use super::console::sessions::Sessions;
 use super::failure::Failure;
 use super::meter::Meter;
+use super::totals::Totals;
 use super::view::View;
 use crate::config::{RATE_INTERVAL_MS, REPORT_ROWS};
-use crate::ids::{ConnectionAddr, IdMap, QueueId, ShardId};
+use crate::ids::{ConnectionAddr, IdMap, QueueAddr, QueueId, ShardId};
 use crate::letter::{Edit, EditRefusal, Inquiry, Slip, ToCatalog, ToShard};
 use crate::runtime::Handle;
-use crate::stats::{ConnectionReport, Counts, ShardReport};
+use crate::stats::ConnectionReport;
 
 /// A sweep of more slices than this serves all requests of the next second too.
 const LONG_SWEEP_SLICES: usize = 16;
@@ -96,7 +97,7 @@ impl Broker {
 
     pub(super) async fn inspect<T: Send + 'static>(
         &self,
-        queue: crate::ids::QueueAddr,
+        queue: QueueAddr,
         inquiry: impl FnOnce(Slip<T>) -> Inquiry,
     ) -> Result<T, Failure> {
         let answer = self.inquire(queue.shard(), inquiry).await;
@@ -211,34 +212,4 @@ fn observed<const N: usize>(
     meter.totals = totals;
     meter.roll(now);
     meter
-}
-
-/// Each shard's.
-pub(super) struct Totals(pub Vec<ShardReport>);
-
-impl Totals {
-    pub(super) fn sum(&self, figure: impl Fn(&ShardReport) -> u64) -> u64 {
-        self.0.iter().map(figure).sum()
-    }
-
-    pub(super) fn messages(&self) -> Counts {
-        Counts(std::array::from_fn(|at| self.sum(|it| it.counters.messages.0[at])))
-    }
-
-    /// Connections opened and closed, the same of channels, and queues declared, created and deleted.
-    pub(super) fn churn(&self) -> [u64; 7] {
-        [
-            self.sum(|it| it.counters.connections_opened),
-            self.sum(|it| it.counters.connections_opened - it.connections),
-            self.sum(|it| it.counters.channels_opened),
-            self.sum(|it| it.counters.channels_opened - it.channels),
-            self.sum(|it| it.counters.queues_declared),
-            self.sum(|it| it.counters.queues_created),
-            self.sum(|it| it.counters.queues_deleted),
-        ]
-    }
-
-    pub(super) fn is_disk_full(&self) -> bool {
-        self.0.iter().any(|it| it.is_disk_full)
-    }
 }

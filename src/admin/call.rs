@@ -160,10 +160,14 @@ impl Call {
         (creates || topology.vhost(vhost).is_some()).then_some(()).ok_or_else(Failure::not_found)
     }
 
+    /// The body, which may be left out.
+    pub(super) fn object(&self) -> Result<Object, Failure> {
+        if self.body.is_empty() { Ok(Object::new()) } else { json::parse(&self.body) }
+    }
+
     /// The body with the parts of the path, which makes it an entry as in a definitions file.
     pub(super) fn entry<T: DeserializeOwned>(&self) -> Result<T, Failure> {
-        let mut object =
-            if self.body.is_empty() { Object::new() } else { json::parse(&self.body)? };
+        let mut object = self.object()?;
         object
             .extend(self.parameters.iter().map(|(name, value)| (name.clone(), json::text(value))));
         json::typed(object)
@@ -174,12 +178,17 @@ impl Call {
         outcome.map_err(|refusal| Failure::unauthorised(refusal.reason))
     }
 
-    /// An AMQP connection of the user's to the vhost of the path.
+    /// Refuses a user whose AMQP client could not open the vhost of the path, whatever its tags.
+    pub(super) fn check_may_connect(&self) -> Result<(), Failure> {
+        let outcome =
+            self.view().topology.open_vhost(&self.user.name, self.part("vhost")).map(drop);
+        outcome.map_err(|refusal| Failure::unauthorised(refusal.reason))
+    }
+
+    /// An AMQP connection of the user's to that vhost.
     pub(super) async fn connect(&self) -> Result<Inside, Failure> {
-        let (user, vhost) = (&self.user.name, self.part("vhost"));
-        let refusal = self.view().topology.open_vhost(user, vhost).err();
-        refusal.map_or(Ok(()), |it| Err(Failure::unauthorised(it.reason)))?;
-        Inside::open(&self.broker.handle, user.clone(), vhost.clone()).await
+        self.check_may_connect()?;
+        Inside::open(&self.broker.handle, self.user.name.clone(), self.part("vhost").clone()).await
     }
 
     pub(super) async fn edit(&self, edits: Vec<Edit>) -> Result<(), Failure> {

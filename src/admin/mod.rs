@@ -12,6 +12,7 @@ mod listing;
 mod meter;
 mod metrics;
 mod server;
+mod totals;
 mod view;
 mod waits;
 

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use super::meter::Meter;
+use super::totals::CHURN;
 use crate::catalog::Bindings;
 use crate::ids::{ChannelAddr, ConnectionAddr, ExchangeId, IdMap, Name, QueueId};
 use crate::runtime::Feed;
@@ -63,8 +64,7 @@ pub(super) struct View {
     pub connection_meters: IdMap<ConnectionAddr, Meter<2>>,
     pub channel_meters: IdMap<ChannelAddr, Meter<EVENTS>>,
     pub messages: Meter<EVENTS>,
-    /// In the order of [`super::broker::Totals::churn`].
-    pub churn: Meter<7>,
+    pub churn: Meter<{ CHURN.len() }>,
     /// Each shard's milliseconds on its core.
     pub busy: Vec<Meter<1>>,
     /// Of all queues, deleted ones too.

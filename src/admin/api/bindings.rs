@@ -129,12 +129,12 @@ pub(super) async fn list(call: Call) -> Outcome {
 }
 
 pub(super) async fn from_exchange(call: Call) -> Outcome {
-    let source = exchanges::find(&call, "name")?;
+    let source = exchanges::find(&call)?;
     show(&call, |view| from(&source, view))
 }
 
 pub(super) async fn to_exchange(call: Call) -> Outcome {
-    let id = exchanges::find(&call, "name")?.id;
+    let id = exchanges::find(&call)?.id;
     show(&call, |view| to(Destination::Exchange(id), view))
 }
 

@@ -36,7 +36,7 @@ pub(super) async fn queue(call: Call) -> Outcome {
 
 pub(super) async fn exchange(call: Call) -> Outcome {
     call.check_right(Right::Read, Resource::exchange(call.part("vhost"), call.part("name")))?;
-    let def = exchanges::find(&call, "name")?;
+    let def = exchanges::find(&call)?;
     let holding = def.holding.and_then(|id| Some(call.view().topology.queue(id)?.addr()));
     page(&call, holding.ok_or_else(|| Failure::bad("this exchange holds no messages"))?).await
 }

@@ -81,14 +81,10 @@ pub(super) fn all<'a>(call: &'a Call, view: &'a View) -> Vec<&'a Arc<ExchangeDef
     defs
 }
 
-/// The exchange that this part of the path names.
-pub(super) fn find(call: &Call, part: &str) -> Result<Arc<ExchangeDef>, Failure> {
-    let found = call
-        .view()
-        .topology
-        .exchange_named(call.part("vhost"), amqp_name(call.part(part)))
-        .cloned();
-    found.map_err(|_| Failure::not_found())
+/// The exchange that the path names.
+pub(super) fn find(call: &Call) -> Result<Arc<ExchangeDef>, Failure> {
+    let (vhost, name) = (call.part("vhost"), amqp_name(call.part("name")));
+    call.view().topology.exchange_named(vhost, name).cloned().map_err(|_| Failure::not_found())
 }
 
 pub(super) async fn list(call: Call) -> Outcome {
@@ -99,18 +95,18 @@ pub(super) async fn list(call: Call) -> Outcome {
 
 pub(super) async fn get(call: Call) -> Outcome {
     call.broker.sweep().await?;
-    let def = find(&call, "name")?;
+    let def = find(&call)?;
     call.one(Some(Row { def: &def, view: &call.view() }))
 }
 
 pub(super) async fn put(call: Call) -> Outcome {
-    let (mut inside, is_new) = (call.connect().await?, find(&call, "name").is_err());
+    let (mut inside, is_new) = (call.connect().await?, find(&call).is_err());
     inside.call(call.entry::<ExchangeEntry>()?.declaration()).await?;
     Ok(done(is_new))
 }
 
 pub(super) async fn delete(call: Call) -> Outcome {
-    let (mut inside, def) = (call.connect().await?, find(&call, "name")?);
+    let (mut inside, def) = (call.connect().await?, find(&call)?);
     let if_unused = call.flag("if-unused");
     inside.call(ExchangeDelete { exchange: &def.name, if_unused, no_wait: false }).await?;
     Ok(done(false))

@@ -34,15 +34,12 @@ fn refused(refusal: Exception) -> Failure {
 
 /// The exchange of the path, if the user may write to it.
 fn writable(call: &Call) -> Result<Arc<ExchangeDef>, Failure> {
-    let exchange = exchanges::find(call, "name")?;
-    let topology = &call.view().topology;
-    topology.check_right(&call.user.name, Right::Write, exchange.resource()).map_err(refused)?;
-    Ok(exchange)
+    let exchange = exchanges::find(call)?;
+    call.check_right(Right::Write, exchange.resource()).map(|()| exchange)
 }
 
 pub(super) async fn explain(call: Call) -> Outcome {
-    let opened = call.view().topology.open_vhost(&call.user.name, call.part("vhost")).map(drop);
-    opened.map_err(|refusal| Failure::unauthorised(refusal.reason))?;
+    call.check_may_connect()?;
     let (exchange, question) = (writable(&call)?, call.entry::<Question>()?);
     exchange.check_not_internal().map_err(refused)?;
     let mut properties = question.properties.as_ref().map(|it| it.borrowed()).unwrap_or_default();

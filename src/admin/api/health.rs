@@ -6,9 +6,8 @@ use serde_json::json;
 use crate::admin::call::{Call, Outcome};
 use crate::admin::failure::Failure;
 use crate::admin::json::reply;
-use crate::amqp::Method;
-use crate::amqp::Properties;
 use crate::amqp::method::{BasicGet, QueueDeclare};
+use crate::amqp::{Method, Properties};
 
 fn verdict(fault: Option<String>) -> Outcome {
     let Some(reason) = fault else { return Ok(reply(&json!({"status": "ok"}))) };

@@ -73,7 +73,7 @@ struct Publication {
 }
 
 pub(super) async fn publish(call: Call) -> Outcome {
-    let (mut inside, exchange) = (call.connect().await?, exchanges::find(&call, "name")?);
+    let (mut inside, exchange) = (call.connect().await?, exchanges::find(&call)?);
     let message: Publication = parse(&call.body)?;
     let properties = message.properties.as_deref().map_or("{}", RawValue::get);
     if properties.len() > HTTP_BODY_MAX_BYTES {
@@ -83,7 +83,6 @@ pub(super) async fn publish(call: Call) -> Outcome {
     }
     let properties: GivenProperties = typed(match parse(properties.as_bytes())? {
         Value::Object(given) => given,
-
         Value::Array(items) if items.is_empty() => Object::new(),
         _ => return Err(Failure::bad("properties: expected an object")),
     })?;

@@ -4,12 +4,13 @@ use rustix::process::{Resource, getrlimit};
 use serde_json::{Value, json};
 
 use super::parameters::name_of_cluster;
-use crate::admin::broker::{Broker, Totals};
+use crate::admin::broker::Broker;
 use crate::admin::call::{Call, Outcome, done};
 use crate::admin::failure::Failure;
 use crate::admin::guard::Need;
 use crate::admin::json::merged;
 use crate::admin::meter::{Meter, figures};
+use crate::admin::totals::{CHURN, Totals};
 use crate::admin::view::View;
 use crate::connection::RABBITMQ_LEVEL;
 use crate::ids::Name;
@@ -19,15 +20,6 @@ use crate::stats::EVENTS;
 pub(in crate::admin) const VERSION: &str = env!("CARGO_PKG_VERSION");
 
 const DEPTHS: [&str; 3] = ["messages", "messages_ready", "messages_unacknowledged"];
-const CHURN: [&str; 7] = [
-    "connection_created",
-    "connection_closed",
-    "channel_created",
-    "channel_closed",
-    "queue_declared",
-    "queue_created",
-    "queue_deleted",
-];
 
 /// RabbitMQ's flags for what leveret has. None can be switched off.
 const FEATURE_FLAGS: [(&str, &str); 7] = [
@@ -79,6 +71,10 @@ pub(super) fn sum_of_queues(view: &View, broker: &Broker, vhosts: &[&Name]) -> (
     (depths.json(DEPTHS), meter.queue_stats())
 }
 
+fn churn(view: &View) -> Value {
+    view.churn.json(CHURN.map(|it| it.field))
+}
+
 pub(super) async fn overview(call: Call) -> Outcome {
     call.broker.sweep().await?;
     let totals = call.broker.totals().await?;
@@ -125,7 +121,7 @@ pub(super) async fn overview(call: Call) -> Outcome {
         "exchange_types": kinds.map(|name| json!({"name": name, "description": name, "enabled": true})).collect::<Value>(),
         "listeners": listeners.collect::<Value>(),
         "contexts": [],
-        "churn_rates": if sees_all { view.churn.json(CHURN) } else { figures(CHURN.map(|it| (it, 0, 0.0))) },
+        "churn_rates": if sees_all { churn(&view) } else { figures(CHURN.map(|it| (it.field, 0, 0.0))) },
         "message_stats": message_stats,
         "queue_totals": queue_totals,
         "object_totals": {
@@ -178,7 +174,7 @@ fn record(broker: &Broker, totals: &Totals) -> Value {
         "fd_total": process.open_files_max,
         "cores": cores.collect::<Value>(),
     });
-    merged(node, view.churn.json(CHURN))
+    merged(node, churn(&view))
 }
 
 pub(super) async fn list(call: Call) -> Outcome {

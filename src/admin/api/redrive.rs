@@ -10,7 +10,7 @@ use serde_json::json;
 use super::queues;
 use crate::admin::call::{Call, Outcome};
 use crate::admin::failure::Failure;
-use crate::admin::json::{self, Fields, Object, Short, lenient, merged, reply, text};
+use crate::admin::json::{Fields, Short, lenient, merged, reply, text, typed};
 use crate::config::HTTP_REQUEST_MS;
 use crate::inspection::{RedriveOrder, RedriveProgress, RedriveRequest, RedriveState};
 use crate::letter::Inquiry;
@@ -65,8 +65,7 @@ pub(super) async fn start(call: Call) -> Outcome {
     if def.kind == QueueKind::Stream {
         return Err(Failure::bad("a stream gives up no messages"));
     }
-    let order: Order =
-        json::typed(if call.body.is_empty() { Object::new() } else { json::parse(&call.body)? })?;
+    let order: Order = typed(call.object()?)?;
     let reasons = Reason::ALL.map(Reason::name);
     if order.reason.as_deref().is_some_and(|reason| !reasons.contains(&reason)) {
         return Err(Failure::bad(format_args!("reason: expected one of {}", reasons.join(", "))));
