@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::harness::Broker;
+use crate::harness::{Broker, persistent};
 
 fn sample() -> Value {
     json!({
@@ -64,4 +64,51 @@ fn what_cannot_be_honoured_is_reported_by_name() {
     let skipped = broker.api().ok("POST", "definitions", file)["skipped"].to_string();
     assert!(["mover", "mirror", "ha-mode"].iter().all(|it| skipped.contains(it)), "{skipped}");
     assert_eq!(broker.api().get("queues")[0]["name"], "thé");
+}
+
+#[test]
+fn a_name_that_no_client_could_give_is_refused() {
+    let broker = Broker::start();
+    for (section, kind) in [("queues", "classic"), ("exchanges", "direct")] {
+        let file = json!({section: [{"vhost": "/", "name": "or\nders", "type": kind}]});
+        let (status, answer) =
+            broker.api().send("POST", "definitions", file.to_string().as_bytes());
+        assert!(status == 400 && answer.contains("line end"), "{answer}");
+    }
+}
+
+fn loading(file: &Value) -> Broker {
+    let broker = Broker::stopped();
+    let path = broker.path("definitions.json");
+    std::fs::write(&path, file.to_string()).unwrap();
+    broker.flags(&["--load-definitions", path.to_str().unwrap()])
+}
+
+#[test]
+fn each_start_loads_the_file_before_any_client_and_keeps_what_is_there() {
+    let mut file = sample();
+    file["permissions"][0]["write"] = ".*".into();
+    let mut broker = loading(&file).started();
+    let log = broker.log();
+    assert!(log.find("imported 5 definitions").unwrap() < log.find("listening for AMQP").unwrap());
+    let client = |broker: &Broker| broker.client_as("old", "md5", "caf%C3%A9").unwrap();
+    client(&broker).publish("amq.topic", "any", persistent(), ["before"]);
+    broker.api().put("users/old", json!({"password": "changed"}));
+    broker.api().put("queues/%2F/other", json!({}));
+
+    broker.stop();
+    broker.restart(2);
+    assert_eq!(client(&broker).count("thé"), Some(1));
+    assert_eq!(broker.client().count("other"), Some(0));
+}
+
+#[test]
+fn a_file_that_cannot_be_loaded_stops_the_start_and_changes_nothing() {
+    let mut file = sample();
+    file["bindings"][0]["source"] = "missing".into();
+    let mut broker = loading(&file);
+    let said = broker.refusal();
+    assert!(["definitions.json", "bindings[0]"].iter().all(|it| said.contains(it)), "{said}");
+    std::fs::write(broker.path("definitions.json"), "{}").unwrap();
+    assert_eq!(broker.started().api().status("GET", "users/old"), 404);
 }

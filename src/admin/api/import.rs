@@ -154,12 +154,14 @@ impl Plan<'_> {
                 missing.insert((vhost.clone(), name.clone()));
                 return lacking(format!("leveret does not have the type {kind}"));
             }
+            check_one_line(name)?;
             Ok(Entity::Exchange(ExchangeDef::declared(vhost.clone(), &it.declaration())?.into())
                 .into())
         })?;
         self.section("queues", |mut it: QueueEntry| {
             let def =
                 QueueDef::declared(it.vhost.0.clone(), &it.declaration()?, ConnectionAddr::NOBODY)?;
+            check_one_line(&def.name)?;
             Ok(Entity::Queue(def.into()).into())
         })?;
         self.section("bindings", |it: BindingEntry| {
@@ -196,6 +198,15 @@ impl Plan<'_> {
             .extend(unread.map(|(name, _)| format!("{name:?}: this is no section of {place}")));
         Ok(())
     }
+}
+
+/// Line ends are dropped from the names that a client gives, so a request to purge or delete what
+/// had one in its name would reach something else.
+fn check_one_line(name: &[u8]) -> Result<(), Failure> {
+    if name.iter().any(|byte| b"\r\n".contains(byte)) {
+        return Err(Failure::bad("a name cannot have a line end in it"));
+    }
+    Ok(())
 }
 
 /// Such as the exchanges for tracing and events.
