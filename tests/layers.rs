@@ -1,76 +1,164 @@
-//! The rule of `docs/architecture.md`: a part of `src/` imports only from those above it.
+//! The rules of `docs/architecture.md` on what each part of `src/` may name.
 
 use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::Path;
+use std::sync::LazyLock;
 
-const PARTS: &[&str] = &[
-    "config",
-    "ids",
-    "ranges",
-    "text",
-    "peer",
-    "tls",
-    "amqp",
-    "message",
-    "routing",
-    "topology",
-    "store",
-    "unroutable",
-    "stats",
-    "inspection",
-    "letter",
-    "post",
-    "sorter",
-    "queue",
-    "connection",
-    "shard",
-    "catalog",
-    "runtime",
-    "admin",
-    "load",
-    "cli",
+use fancy_regex::Regex;
+
+/// A part imports only from those before it.
+const PARTS: &str = "config ids ranges text peer tls amqp message routing topology store \
+    unroutable stats inspection letter post sorter queue connection shard catalog runtime admin \
+    load cli";
+
+/// Of those before it, these are hidden from a part too. Owners speak only by letter.
+const STRANGERS: &[(&str, &str)] = &[
+    ("routing", "message"),
+    ("store", "routing topology"),
+    ("queue", "routing sorter"),
+    ("connection", "routing store queue"),
+    ("catalog", "message queue connection shard"),
+    ("runtime", "amqp message queue connection"),
+    ("admin", "store shard"),
+    ("load", "message routing topology store letter queue connection shard catalog runtime admin"),
 ];
 
-fn sources(path: &Path) -> Vec<PathBuf> {
-    match fs::read_dir(path) {
-        Ok(entries) => entries.flat_map(|entry| sources(&entry.unwrap().path())).collect(),
-        Err(_) => {
-            path.extension().filter(|it| *it == "rs").map(|_| path.into()).into_iter().collect()
-        }
+/// The parts that may do I/O. The simulator runs all the others.
+const DRIVERS: &str = "tls runtime admin load cli";
+
+/// What only some parts may name.
+const RESERVED: &[(&str, &str)] = &[
+    ("glommio redb", "runtime"),
+    ("tokio", "runtime admin"),
+    ("axum hyper", "admin"),
+    ("std::fs std::thread std::env std::process std::os rustix socket2 crossbeam_channel", DRIVERS),
+    ("std::net::TcpStream std::net::TcpListener std::time::Instant std::time::SystemTime", DRIVERS),
+    ("std::sync::Mutex std::sync::RwLock", DRIVERS),
+];
+
+/// A comment, a raw string, a string, a character, or else a piece of code.
+static TOKEN: LazyLock<Regex> = LazyLock::new(|| {
+    Regex::new(r##"(?s)//[^\n]*|r#".*?"#|"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])'|::|\w+|\S"##).unwrap()
+});
+
+fn has(list: &str, word: &str) -> bool {
+    list.split(' ').any(|it| it == word)
+}
+
+fn rank(part: &str) -> Option<usize> {
+    PARTS.split(' ').position(|it| it == part)
+}
+
+/// Spells out the `self` and `super` with which a path in `module` begins.
+fn resolve(path: &[String], module: &[String]) -> Vec<String> {
+    let ups = path.iter().take_while(|it| has("self super", it));
+    match (ups.clone().count(), ups.filter(|it| *it == "super").count()) {
+        (0, _) => path.to_vec(),
+        (steps, ups) => [&module[..module.len() - ups], &path[steps..]].concat(),
     }
 }
 
-/// Each source file with the rank of its part, and its code without comments.
-fn ranked_sources() -> Vec<(PathBuf, usize, String)> {
+/// Every path that the code names, in a `use` or elsewhere, and each of its beginnings. One that
+/// is renamed ends in `*`, like a glob.
+fn paths(code: &str, module: &[String]) -> Vec<Vec<String>> {
+    // For each open brace: its module, and the `stem` of `use stem::{a, b}`.
+    let mut scopes = vec![(module.to_vec(), Vec::new())];
+    let (mut found, mut path, mut before) = (Vec::new(), Vec::new(), ["", ""]);
+    for token in TOKEN.find_iter(code).map(|it| it.unwrap().as_str()) {
+        let (module, stem) = scopes.last().unwrap().clone();
+        match (before, token) {
+            (["mod", name], "{") => scopes.push(([module, vec![name.into()]].concat(), Vec::new())),
+            ([_, "::"], "{") => scopes.push((module, path.clone())),
+            (_, "{") => scopes.push((module, Vec::new())),
+            (_, "}") => _ = scopes.pop(),
+            (_, "::") => {}
+            _ => {
+                // A path that begins with `::` follows no word.
+                let is_joined = before[1] == "::" && !has("use { ; ( = < &", before[0]);
+                if !is_joined && token != "as" {
+                    path = stem;
+                }
+                path.push(if token == "as" { "*" } else { token }.into());
+                found.extend((path.len() > 1).then(|| resolve(&path, &module)));
+            }
+        }
+        before = [before[1], token];
+    }
+    found
+}
+
+/// What the code of a file, whose path is below `src/`, names against the rules.
+fn breaches(file: &str, code: &str) -> Vec<String> {
+    let steps = file.trim_end_matches(".rs").split('/').filter(|it| *it != "mod");
+    let module: Vec<_> = ["crate"].into_iter().chain(steps).map(String::from).collect();
+    let part = &*module[1];
+    let own_rank = rank(part).unwrap_or_else(|| panic!("{part} has no place among the layers"));
+
+    let is_breach = |path: &Vec<String>| match &path[..] {
+        [root, other, ..] if root == "crate" => {
+            other == "*"
+                || rank(other).is_some_and(|rank| rank > own_rank)
+                || STRANGERS.iter().any(|it| it.0 == part && has(it.1, other))
+        }
+        _ => RESERVED.iter().any(|(names, parts)| {
+            !has(parts, part) && (1..=path.len()).any(|end| has(names, &path[..end].join("::")))
+        }),
+    };
+    let wrong = paths(code, &module).into_iter().filter(is_breach);
+    wrong.map(|it| format!("{file}: {}", it.join("::"))).collect()
+}
+
+fn breaches_below(root: &Path, path: &Path) -> Vec<String> {
+    let file = path.strip_prefix(root).unwrap().to_str().unwrap();
+    if path.is_dir() {
+        let entries = fs::read_dir(path).unwrap();
+        entries.flat_map(|entry| breaches_below(root, &entry.unwrap().path())).collect()
+    } else if file.ends_with(".rs") && !has("lib.rs main.rs", file) {
+        breaches(file, &fs::read_to_string(path).unwrap())
+    } else {
+        Vec::new()
+    }
+}
+
+#[test]
+fn every_part_keeps_to_its_layer() {
     let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("src");
-    let ranked = sources(&root).into_iter().filter_map(|path| {
-        let part =
-            Path::new(path.strip_prefix(&root).unwrap().iter().next()?).file_stem()?.to_str()?;
-        if ["lib", "main"].contains(&part) {
-            return None;
-        }
-        let rank = PARTS.iter().position(|known| *known == part);
-        let rank = rank.unwrap_or_else(|| panic!("{part} has no place among the layers"));
-        let text = fs::read_to_string(&path).unwrap();
-        let code = text.lines().filter(|line| !line.trim_start().starts_with("//")).collect();
-        Some((path, rank, code))
-    });
-    ranked.collect()
+    assert_eq!(breaches_below(&root, &root), [""; 0]);
 }
 
 #[test]
-fn no_part_imports_from_one_below_it() {
-    for (path, rank, code) in ranked_sources() {
-        for lower in &PARTS[rank + 1..] {
-            let named = [":", ";"].iter().any(|end| code.contains(&format!("crate::{lower}{end}")));
-            assert!(!named, "{} imports from {lower}", path.display());
-        }
+fn a_wrong_import_is_found_however_it_is_written() {
+    for (file, code) in [
+        ("queue/lane.rs", "use crate::shard::Shard;"),
+        ("queue/lane.rs", "use crate::shard;"),
+        ("queue/lane.rs", "use crate::shard as core;"),
+        ("queue/lane.rs", "use crate::{ids::Name, shard::{self, Shard}};"),
+        ("queue/lane.rs", "use crate::*;"),
+        ("queue/lane.rs", "use crate as root;"),
+        ("queue/lane.rs", "use super::super::shard::Shard;"),
+        ("queue/lane.rs", "use super::{super::shard, Queue};"),
+        ("queue/mod.rs", "use super::shard::Shard;"),
+        ("message.rs", "mod tests { use super::super::queue; }"),
+        ("queue/lane.rs", "fn f(it: &crate::shard::Shard) {}"),
+        ("queue/lane.rs", "macro_rules! m { () => { vec![$crate::shard::f()] } }"),
+        ("connection/mod.rs", "use crate::queue::Queue;"),
+        ("load/mod.rs", "use crate::topology::QueueDef;"),
+        ("admin/mod.rs", "use glommio as ring;"),
+        ("shard/mod.rs", "use std::{io, time::{Duration, Instant}};"),
+        ("store/mod.rs", "fn f() { ::std::fs::read(path); }"),
+    ] {
+        assert!(!breaches(file, code).is_empty(), "{file}: {code}");
     }
 }
 
 #[test]
-fn only_the_runtime_names_glommio() {
-    for (path, rank, code) in ranked_sources() {
-        assert!(PARTS[rank] == "runtime" || !code.contains("glommio::"), "{}", path.display());
+fn a_name_that_only_looks_like_a_later_part_is_no_import() {
+    for (file, code) in [
+        ("store/mod.rs", "use self::load::Load; pub(crate) fn f(shard: u16) {}"),
+        ("store/spill.rs", "use super::load::Load;"),
+        ("topology/mod.rs", "mod tests { use super::*; use super::queue::QueueDef; }"),
+        ("queue/lane.rs", "/// See [`crate::shard::Shard`].\nconst A: &str = \"glommio::\";"),
+    ] {
+        assert_eq!(breaches(file, code), [""; 0]);
     }
 }
