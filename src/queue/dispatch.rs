@@ -40,6 +40,10 @@ impl Queue {
             let holder = (!no_ack).then_some(channel);
             let delivery = head.map(|head| self.take(head, 1, usize::MAX, holder, cx));
             self.gets.pop_front();
+            // The next message is at the head now, and no letter need come to wake the queue.
+            if !self.spares_head(cx) {
+                self.expire_messages(cx);
+            }
             count_get(&mut self.counts, delivery.as_ref(), no_ack);
             cx.post.answer(channel, Answer::Got { delivery, remaining: self.lanes.ready_count() });
         }
