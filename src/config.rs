@@ -11,6 +11,8 @@ pub const FRAME_MIN_BYTES: usize = 4 * KIB;
 pub const HANDSHAKE_FRAME_MAX_BYTES: usize = 16 * KIB;
 /// As in RabbitMQ. The same goes for a client that does not answer `connection.close`.
 pub const HANDSHAKE_TIMEOUT_MS: u64 = 10_000;
+/// For this long, what still comes for a closed channel is discarded. It covers a slow round trip.
+pub const STRAGGLER_GRACE_MS: u64 = 1000;
 /// Ten years, as in RabbitMQ: the longest TTL, expiry or retry delay.
 pub const DURATION_MAX_MS: u64 = 315_360_000_000;
 /// Each consumer costs its queue and its channel memory. RabbitMQ has no limit.

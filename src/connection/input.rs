@@ -124,6 +124,9 @@ impl Connection {
             frame::METHOD if frame.channel == 0 || !is_ending => {}
             _ if is_ending => return Ok(()),
             frame::HEARTBEAT if frame.channel == 0 => return Ok(()),
+            frame::HEADER | frame::BODY if self.stragglers.are_expected(frame.channel) => {
+                return Ok(());
+            }
             frame::HEADER | frame::BODY if frame.channel != 0 => return Err(expected_open().into()),
             _ => return Err(unexpected_frame(frame).into()),
         }
@@ -183,7 +186,9 @@ impl Connection {
             Method::ChannelOpen(_) => self.wish(Wish::Channel(number), cx),
             // The end of two closes that crossed.
             Method::ChannelCloseOk(_) => {}
-            _ => return Err(expected_open()),
+            _ if !self.stragglers.are_expected(number) => return Err(expected_open()),
+            Method::ChannelClose(_) => self.link.output.method(number, &ChannelCloseOk {}),
+            _ => {}
         }
         Ok(())
     }

@@ -21,6 +21,7 @@ mod report;
 mod seat;
 mod settle;
 mod staging;
+mod stragglers;
 mod transaction;
 mod unacked;
 mod waiting;
@@ -36,6 +37,7 @@ use self::heartbeat::{Heartbeat, Pulse};
 use self::output::Output;
 pub use self::publish::routing_keys;
 use self::seat::Seating;
+use self::stragglers::Stragglers;
 pub use self::writer::{Scratch, Socket};
 use crate::amqp::method::*;
 use crate::amqp::{Exception, MethodId};
@@ -95,6 +97,7 @@ pub struct Connection {
     state_ms: u64,
     channels: IdMap<u16, Box<Channel>>,
     channel_generation: u32,
+    stragglers: Stragglers,
     heartbeat: Heartbeat,
     seating: Seating,
     /// Read, but not yet acted on.
@@ -120,6 +123,7 @@ impl Connection {
             state_ms: 0,
             channels: IdMap::default(),
             channel_generation: 0,
+            stragglers: Stragglers::default(),
             heartbeat: Heartbeat::default(),
             seating: Seating::default(),
             unparsed: Input::default(),
@@ -205,6 +209,7 @@ impl Connection {
     fn reap(&mut self, number: u16) {
         if self.channels.get(&number).is_some_and(|channel| channel.is_closed()) {
             self.channels.remove(&number);
+            self.stragglers.expect(number);
         }
     }
 
@@ -223,6 +228,7 @@ impl Connection {
             }
             return is_overdue;
         }
+        self.stragglers.tick();
         match self.heartbeat.tick(self.pause().is_some()) {
             Pulse::Fine => {}
             Pulse::Due => self.link.output.heartbeat(),

@@ -1,6 +1,8 @@
 //! Publishing, routing and consuming, with clients and queues on different shards.
 
 use lapin::options::BasicPublishOptions;
+use leveret::amqp::method::*;
+use leveret::amqp::{Method, Properties};
 
 use crate::harness::*;
 
@@ -90,4 +92,22 @@ fn messages_of_a_lost_consumer_return_to_their_places() {
 #[test]
 fn publishers_and_consumers_on_all_shards_lose_and_reorder_nothing() {
     Broker::start().perf("-x 3 -y 3 -t fanout -C 5000 -c 200 -q 100 -f persistent");
+}
+
+#[test]
+fn what_follows_a_channel_close_is_discarded_and_spares_the_connection() {
+    let broker = Broker::start();
+    let (client, mut raw) = (broker.client(), broker.raw());
+    client.queue("q");
+    let mut frames = Vec::new();
+    ChannelClose::default().encode(1, &mut frames);
+    BasicAck { delivery_tag: 1, multiple: false }.encode(1, &mut frames);
+    frames.extend(Raw::publish_frames("", "q", Properties::default(), b"late"));
+    ChannelClose::default().encode(1, &mut frames);
+    raw.write(&frames);
+    for _ in 0..2 {
+        assert_eq!(raw.method(), Method::ChannelCloseOk(ChannelCloseOk {}));
+    }
+    assert_eq!(raw.call(1, ChannelOpen {}), Method::ChannelOpenOk(ChannelOpenOk {}));
+    assert_eq!(client.count("q"), Some(0));
 }
