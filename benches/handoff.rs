@@ -47,10 +47,10 @@ fn independent_cores(bencher: Bencher, cores: usize) {
     bencher.counter(ItemsCount::new(cores * ROUNDS * MESSAGES)).bench_local(|| {
         let start = Barrier::new(cores);
         thread::scope(|scope| {
-            for core in core_affinity::get_core_ids().unwrap().into_iter().cycle().take(cores) {
+            for core in leveret::cpus::allowed().unwrap().into_iter().cycle().take(cores) {
                 let start = &start;
                 scope.spawn(move || {
-                    core_affinity::set_for_current(core);
+                    leveret::cpus::pin(&[core]).unwrap();
                     let mut flow = flow(1, 3000);
                     start.wait();
                     (0..ROUNDS).for_each(|_| flow());

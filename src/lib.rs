@@ -6,6 +6,7 @@ pub mod catalog;
 pub mod cli;
 pub mod config;
 pub mod connection;
+pub mod cpus;
 pub mod ids;
 pub mod inspection;
 pub mod letter;

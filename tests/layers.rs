@@ -7,7 +7,7 @@ use std::sync::LazyLock;
 use fancy_regex::Regex;
 
 /// A part imports only from those before it.
-const PARTS: &str = "config ids ranges text peer tls amqp message routing topology store \
+const PARTS: &str = "config ids ranges text cpus peer tls amqp message routing topology store \
     unroutable stats inspection letter post sorter queue connection shard catalog runtime admin \
     load cli";
 
@@ -24,7 +24,7 @@ const STRANGERS: &[(&str, &str)] = &[
 ];
 
 /// The parts that may do I/O. The simulator runs all the others.
-const DRIVERS: &str = "tls runtime admin load cli";
+const DRIVERS: &str = "cpus tls runtime admin load cli";
 
 /// What only some parts may name.
 const RESERVED: &[(&str, &str)] = &[

@@ -41,7 +41,6 @@ mod workload;
 pub use address::Address;
 pub use checks::{Check, Verdict};
 pub use outcome::{Interval, Latency, Outcome};
-pub use process::{allowed_cpus, pin};
 pub use run::{Setting, Unfit, run};
 pub use tally::Tally;
 pub use workload::Workload;

@@ -17,6 +17,7 @@ use super::tally::Tally;
 use super::timeline::Timeline;
 use super::workload::Workload;
 use super::{checks, churn, process, relayed};
+use crate::cpus;
 
 /// Where a workload runs.
 pub struct Setting<'a> {
@@ -121,7 +122,7 @@ fn drive(plan: &Plan, setting: &Setting, observer: Observer) -> Result<Outcome> 
         let board = &board;
         let start = |(index, driver): (usize, Driver)| {
             let pinned = setting.cpus.get(index).map_or(Ok(()), |cpu| {
-                process::pin(&[*cpu]).with_context(|| format!("cannot run on CPU {cpu}"))
+                cpus::pin(&[*cpu]).with_context(|| format!("cannot run on CPU {cpu}"))
             });
             if pinned.is_err() {
                 board.enter(Phase::Over);

@@ -7,9 +7,9 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use sd_notify::NotifyState;
 use sysinfo::{Pid, Process, ProcessRefreshKind, ProcessesToUpdate, System};
 
-/// The CPUs of the process's affinity mask.
+/// The CPUs of the process's affinity mask, or none if the kernel does not tell.
 pub fn cpus() -> Vec<usize> {
-    core_affinity::get_core_ids().unwrap_or_default().iter().map(|core| core.id).collect()
+    crate::cpus::allowed().unwrap_or_default()
 }
 
 /// How many CPUs the affinity mask and the cgroup's quota let it keep busy.

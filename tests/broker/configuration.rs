@@ -193,3 +193,9 @@ fn converted_tls_checks_clients_exactly_when_rabbitmq_did() {
     assert_eq!(convert("verify_none"), open);
     assert_eq!(convert("verify_peer"), format!("{open}; {checked}"));
 }
+
+#[test]
+fn a_cpu_that_no_machine_has_is_named() {
+    let said = Broker::stopped().flags(&["--cpus", "5000"]).refusal();
+    assert!(said.contains("cannot run on CPU 5000"), "{said}");
+}

@@ -80,7 +80,7 @@ fn channels_drain_a_backlog_and_their_transactions_settle_all_of_it() {
 
 #[test]
 fn publishers_and_consumers_on_different_threads_keep_each_other_going() {
-    let cpu = leveret::load::allowed_cpus().unwrap()[0];
+    let cpu = leveret::cpus::allowed().unwrap()[0];
     for channels in [1, 2] {
         let options = format!("-x 5 -y 4 --queues 2 -C 300 --in-flight 1 --cpus {cpu},{cpu}");
         let finished = Server::start().perf(&format!("{options} --channels {channels}"));

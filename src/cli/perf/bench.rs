@@ -16,6 +16,7 @@ use super::flags::{Cpus, Overrides};
 use super::live::Live;
 use super::results::{Outputs, Results, Run, Step};
 use super::target::{Kind, Server, Target};
+use crate::cpus;
 use crate::load::{self, Address, Outcome, Setting, Workload};
 
 #[derive(Args)]
@@ -82,7 +83,7 @@ impl Bench {
         ensure!(pids.next().is_none(), "there are more of --broker-pid than of URIs");
         arguments.outputs.check()?;
 
-        let allowed = load::allowed_cpus()?;
+        let allowed = cpus::allowed()?;
         let results = Results::new();
         let starts_one = targets.iter().any(|target| !matches!(target.kind, Kind::Remote { .. }));
         let given = |cpus: &Option<Cpus>| cpus.clone().map(|Cpus(list)| list);
@@ -91,9 +92,9 @@ impl Bench {
         let broker_cpus = given(&arguments.broker_cpus).unwrap_or(allowed[..1].to_vec());
         // Our own thread keeps off the broker's CPUs as well.
         for cpu in cpus.iter().chain(&broker_cpus) {
-            load::pin(&[*cpu]).with_context(|| format!("cannot run on CPU {cpu}"))?;
+            cpus::pin(&[*cpu]).with_context(|| format!("cannot run on CPU {cpu}"))?;
         }
-        load::pin(if cpus.is_empty() { &allowed } else { &cpus })?;
+        cpus::pin(if cpus.is_empty() { &allowed } else { &cpus })?;
 
         open_files_freely()?;
         // The first signal ends the run in good order, and a second one ends the process.

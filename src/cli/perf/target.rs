@@ -11,7 +11,8 @@ use rustix::process::{Signal, set_parent_process_death_signal};
 use tempfile::TempDir;
 
 use crate::cli::config;
-use crate::load::{self, Address};
+use crate::cpus;
+use crate::load::Address;
 
 #[derive(Clone)]
 pub enum Kind {
@@ -114,7 +115,7 @@ impl Server {
         let cpus = cpus.to_vec();
         let prepare = move || {
             set_parent_process_death_signal(Some(Signal::KILL))?;
-            load::pin(&cpus)
+            cpus::pin(&cpus)
         };
         // SAFETY: the closure makes two system calls. It neither allocates nor takes a lock.
         let mut child = unsafe { command.pre_exec(prepare) }
