@@ -80,8 +80,8 @@ pub struct Enqueue {
 #[derive(Debug)]
 pub struct Receipt {
     pub id: ReceiptId,
-    /// The indexes of the messages that some queue refused.
-    pub refused: Ranges,
+    /// Each queue that refused any of its messages, and their indexes.
+    pub refusals: Vec<(QueueId, Ranges)>,
 }
 
 #[derive(Debug)]

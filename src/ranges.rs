@@ -46,6 +46,15 @@ impl<V: Copy + PartialEq> Ranges<V> {
         })
     }
 
+    /// The parts whose numbers `others` has too.
+    pub fn among(&self, others: &Ranges) -> Self {
+        let mut common = Self { by_end: BTreeMap::new(), count: 0 };
+        for (range, value) in self.iter() {
+            others.within(range).for_each(|(part, ())| common.set(part, value));
+        }
+        common
+    }
+
     pub fn count_within(&self, bounds: Range<u64>) -> u64 {
         self.within(bounds).map(|(part, _)| part.end - part.start).sum()
     }

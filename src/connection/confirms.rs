@@ -76,8 +76,8 @@ impl Confirms {
         let flight = &mut self.flights[receipt.id.0];
         flight.shards -= 1;
         let is_last = flight.shards == 0;
-        if !receipt.refused.is_empty() {
-            for numbers in numbers_at(&flight.numbers.clone(), &receipt.refused) {
+        for (_, refused) in &receipt.refusals {
+            for numbers in numbers_at(&self.flights[receipt.id.0].numbers.clone(), refused) {
                 self.fates(numbers).for_each(|fate| *fate = Fate::Doomed);
             }
         }
@@ -176,7 +176,7 @@ mod tests {
     ) -> Vec<(u64, bool, bool)> {
         let (mut refused, mut told) = (Ranges::default(), Vec::new());
         refused.insert(indexes);
-        confirms.receive(&Receipt { id, refused });
+        confirms.receive(&Receipt { id, refusals: vec![(Default::default(), refused)] });
         confirms.tell(|number, is_ack, multiple| told.push((number, is_ack, multiple)));
         told
     }

@@ -4,6 +4,7 @@ use hashbrown::HashMap;
 
 use super::channel::Channel;
 use super::declare::refuse_stream;
+use super::timeout::timeout_ms;
 use super::unacked::Origin;
 use super::waiting::{Then, wire_count};
 use super::writer::Deliver;
@@ -14,7 +15,7 @@ use crate::config::CHANNEL_CONSUMERS_MAX;
 use crate::ids::{ConsumerAddr, ConsumerId, IdMap, Name, QueueAddr};
 use crate::letter::{Answer, Delivery, Question, Subscription, ToQueue, count_get};
 use crate::stats::Event;
-use crate::topology::{ConsumerArguments, QueueDef, QueueKind};
+use crate::topology::{ConsumerArguments, QueueKind};
 
 pub(super) struct Consumer {
     pub tag: Name,
@@ -25,10 +26,11 @@ pub(super) struct Consumer {
     pub prefetch: u16,
     pub arguments: TableBuf,
     pub timeout_ms: u64,
+    pub has_own_timeout: bool,
     /// The size of its window, as the queue knows it.
-    window_bytes: usize,
+    pub window_bytes: usize,
     /// What it has been sent since the window was last refilled.
-    used_bytes: usize,
+    pub used_bytes: usize,
 }
 
 #[derive(Default)]
@@ -57,10 +59,6 @@ impl Consumers {
         }
         by_queue
     }
-}
-
-fn timeout_ms(queue: &QueueDef, cx: &Context) -> u64 {
-    queue.settings.consumer_timeout_ms.unwrap_or(cx.settings.consumer_timeout_ms)
 }
 
 impl Channel {
@@ -110,6 +108,7 @@ impl Channel {
             queue_name: def.name.clone(),
             no_ack,
             timeout_ms: arguments.timeout_ms.unwrap_or(timeout_ms(&def, cx)),
+            has_own_timeout: arguments.timeout_ms.is_some(),
             window_bytes,
             used_bytes: 0,
             exclusive,

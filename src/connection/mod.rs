@@ -1,6 +1,7 @@
 //! One client: bytes in, letters and bytes out.
 
 mod access;
+mod balances;
 mod channel;
 mod closing;
 mod confirms;
@@ -22,6 +23,7 @@ mod seat;
 mod settle;
 mod staging;
 mod stragglers;
+mod timeout;
 mod transaction;
 mod unacked;
 mod waiting;

@@ -17,7 +17,7 @@ pub(super) struct SharedPrefetch {
     /// Deliveries to the channel's consumers.
     pub unacked: u64,
     /// In grants that queues have not yet reported on.
-    granted: u64,
+    pub granted: u64,
     wanting: VecDeque<(ConsumerId, u32)>,
 }
 

@@ -50,7 +50,7 @@ impl Transaction {
 
 /// A receipt for a commit's run counts as an answer to the commit.
 pub(super) fn answer_for(receipt: &Receipt) -> Answer {
-    match receipt.refused.is_empty() {
+    match receipt.refusals.is_empty() {
         true => Answer::Done,
         false => Answer::Refused(ReplyCode::PreconditionFailed.because("partial tx completion")),
     }

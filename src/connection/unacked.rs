@@ -16,6 +16,7 @@ pub(super) struct Origin {
     pub queue: QueueAddr,
     pub consumer: Option<ConsumerId>,
     lane: LaneId,
+    delivered_ms: u64,
     /// When the client has held it for too long.
     deadline_ms: u64,
 }
@@ -27,10 +28,14 @@ impl Origin {
         now_ms: u64,
         timeout_ms: u64,
     ) -> Self {
-        let deadline_ms =
-            if timeout_ms == 0 { u64::MAX } else { now_ms.saturating_add(timeout_ms) };
-        Self { queue: delivery.queue, consumer, lane: delivery.lane, deadline_ms }
+        let (queue, lane, deadline_ms) =
+            (delivery.queue, delivery.lane, deadline_ms(now_ms, timeout_ms));
+        Self { queue, consumer, lane, delivered_ms: now_ms, deadline_ms }
     }
+}
+
+fn deadline_ms(delivered_ms: u64, timeout_ms: u64) -> u64 {
+    if timeout_ms == 0 { u64::MAX } else { delivered_ms.saturating_add(timeout_ms) }
 }
 
 /// Up to 64 deliveries with consecutive tags and sequence numbers, and bodies of one size. Any of
@@ -201,6 +206,16 @@ impl Unacked {
 
     pub(super) fn drop_reservations(&mut self) {
         self.spans.iter_mut().for_each(|span| span.reserved = 0);
+    }
+
+    /// Gives deliveries another time limit, where `timeout_ms` has one.
+    pub(super) fn retime(&mut self, timeout_ms: impl Fn(&Origin) -> Option<u64>) {
+        for Span { origin, .. } in &mut self.spans {
+            if let Some(ms) = timeout_ms(origin) {
+                origin.deadline_ms = deadline_ms(origin.delivered_ms, ms);
+            }
+        }
+        self.earliest_deadline_ms = 0;
     }
 
     /// A tag that the client has held for too long.

@@ -115,6 +115,10 @@ impl Consumers {
         self.single_active.as_ref()?.active
     }
 
+    pub(super) fn iter(&self) -> impl Iterator<Item = &Consumer> {
+        self.all.values()
+    }
+
     pub(super) fn iter_mut(&mut self) -> impl Iterator<Item = (&ConsumerAddr, &mut Consumer)> {
         self.all.iter_mut()
     }

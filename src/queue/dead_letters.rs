@@ -1,26 +1,21 @@
 //! Messages on their way out to an exchange.
 //!
 //! One leaves the ready count at once, but stays in its log until the queues that it goes to have
-//! it safely, so a crash can repeat it but not lose it.
+//! it safely, so a crash can repeat it but not lose it. After a restart it goes on from there.
 
 use std::collections::VecDeque;
+use std::ops::Range;
 use std::sync::Arc;
 
-use super::lane::Shares;
-use super::{Context, Queue};
+use super::lane::{Lane, Shares};
+use super::{Context, Queue, Reason};
 use crate::config::{DEAD_LETTER_RETRY_MS, SOCKET_BATCH_BYTES};
+use crate::ids::{IdMap, QueueId};
 use crate::letter::Stretch;
 use crate::message::Run;
 use crate::ranges::Ranges;
+use crate::store::Store;
 use crate::topology::QueueDef;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Reason {
-    Rejected,
-    Expired,
-    MaxLength,
-    DeliveryLimit,
-}
 
 impl Reason {
     pub const ALL: [Self; 4] =
@@ -45,37 +40,84 @@ pub enum Cause {
     Redriven,
 }
 
+/// Messages that leave for one cause.
+#[derive(Clone)]
+pub struct Departure {
+    pub stretch: Stretch,
+    pub cause: Cause,
+    /// Once some queue has taken them, they go only to these, which have refused them.
+    pub refusers: Option<Arc<[QueueId]>>,
+}
+
 /// Messages for the shard to route. It reports back through [`Queue::forwarded`].
 pub struct Forward {
     pub source: Arc<QueueDef>,
-    pub stretch: Stretch,
-    pub cause: Cause,
+    pub departure: Departure,
     pub run: Run,
+}
+
+/// What became of forwarded messages, by their sequence numbers.
+#[derive(Default)]
+pub struct Reception {
+    /// To how many queues each was sent, if to any.
+    pub targets: Ranges<usize>,
+    pub refusals: IdMap<QueueId, Ranges>,
+}
+
+impl Reception {
+    /// The first one's number of targets and those that refused it, and where within `seqs` that
+    /// stops being so.
+    fn stretch(&self, seqs: Range<u64>) -> (usize, Vec<QueueId>, u64) {
+        let ((targets, mut end), mut refusers) = (self.targets.stretch(seqs.clone()), Vec::new());
+        for (&queue, refused) in &self.refusals {
+            let (is_refused, until) = refused.stretch(seqs.start..end);
+            refusers.extend(is_refused.map(|()| queue));
+            end = until;
+        }
+        refusers.sort_unstable();
+        (targets.unwrap_or(0), refusers, end)
+    }
 }
 
 #[derive(Default)]
 pub(super) struct DeadLetters {
     /// In the order in which they died.
-    waiting: VecDeque<(Stretch, Cause)>,
+    waiting: VecDeque<Departure>,
     /// What an `at-least-once` queue could not hand over, and when it tries again.
-    untaken: VecDeque<(Stretch, Cause)>,
+    untaken: VecDeque<Departure>,
     retry_ms: u64,
     /// How many messages and body bytes are on their way out, at whatever stage.
-    count: u64,
-    body_bytes: u64,
+    pub count: u64,
+    pub body_bytes: u64,
 }
 
 impl DeadLetters {
     pub(super) fn add(&mut self, stretch: Stretch, cause: Cause) {
         self.count += stretch.count();
         self.body_bytes += stretch.body_bytes;
-        push(&mut self.waiting, stretch, cause);
+        push(&mut self.waiting, Departure { stretch, cause, refusers: None });
+    }
+
+    /// Takes over those that had not arrived by a restart.
+    pub(super) fn resume(&mut self, lane: &mut Lane, store: &Store) {
+        let mut shares = lane.ready_shares();
+        for (seqs, reason) in store.log(lane.key).dead().among(&lane.ready).iter() {
+            self.add(lane.unready_stretch(shares.take(seqs)), Cause::Died(reason));
+        }
+    }
+
+    /// The bytes of a part of a stretch are an estimate, so the last message takes what is left.
+    fn count_out(&mut self, stretch: &Stretch) {
+        self.count -= stretch.count();
+        let left_bytes = self.body_bytes.saturating_sub(stretch.body_bytes);
+        self.body_bytes = if self.count == 0 { 0 } else { left_bytes };
     }
 }
 
-fn push(line: &mut VecDeque<(Stretch, Cause)>, stretch: Stretch, cause: Cause) {
-    if !line.back_mut().is_some_and(|(last, same)| *same == cause && last.absorb(&stretch)) {
-        line.push_back((stretch, cause));
+fn push(line: &mut VecDeque<Departure>, next: Departure) {
+    let is_alike = |last: &Departure| last.cause == next.cause && last.refusers == next.refusers;
+    if !line.back_mut().is_some_and(|last| is_alike(last) && last.stretch.absorb(&next.stretch)) {
+        line.push_back(next);
     }
 }
 
@@ -83,10 +125,12 @@ impl Queue {
     /// Dead-letters messages that are no longer ready or held, or drops them if there is nowhere
     /// for them to go.
     pub(super) fn kill(&mut self, stretch: Stretch, reason: Reason, cx: &mut Context) {
-        match self.settings().dead_lettering {
-            Some(_) => self.dead_letters.add(stretch, Cause::Died(reason)),
-            None => self.lanes.get(stretch.lane).settle(stretch, cx.store),
+        let lane = self.lanes.get(stretch.lane);
+        if self.def.settings.dead_lettering.is_none() {
+            return lane.settle(stretch, cx.store);
         }
+        cx.store.note_death(lane.key, stretch.seqs.clone(), reason);
+        self.dead_letters.add(stretch, Cause::Died(reason));
     }
 
     fn is_at_least_once(&self) -> bool {
@@ -101,12 +145,9 @@ impl Queue {
 
     /// Takes back the dead letters that an `at-least-once` queue is stuck with.
     pub(super) fn recall_untaken(&mut self) -> impl Iterator<Item = Stretch> + use<> {
-        let letters = &mut self.dead_letters;
-        for (stretch, _) in &letters.untaken {
-            letters.count -= stretch.count();
-            letters.body_bytes = letters.body_bytes.saturating_sub(stretch.body_bytes);
-        }
-        std::mem::take(&mut letters.untaken).into_iter().map(|(stretch, _)| stretch)
+        let untaken = std::mem::take(&mut self.dead_letters.untaken);
+        untaken.iter().for_each(|it| self.dead_letters.count_out(&it.stretch));
+        untaken.into_iter().map(|it| it.stretch)
     }
 
     pub(super) fn forward_dead_letters(&mut self, cx: &mut Context) {
@@ -120,11 +161,12 @@ impl Queue {
                 }
             }
         }
-        while let Some((rest, cause)) = self.dead_letters.waiting.front_mut() {
+        while let Some(first) = self.dead_letters.waiting.front_mut() {
             cx.turn.awaits_room = cx.forward_room_bytes == 0;
             if cx.turn.awaits_room || !cx.turn.step() {
                 return;
             }
+            let rest = &mut first.stretch;
             let (lane, start) = (rest.lane, rest.seqs.start);
             let Some(chunk) = cx.store.chunk(self.lanes.get(lane).key, start) else { return };
             let run = chunk.take(rest.seqs.clone(), SOCKET_BATCH_BYTES.min(cx.forward_room_bytes));
@@ -133,43 +175,45 @@ impl Queue {
                 Stretch { lane, seqs: start..rest.seqs.start, body_bytes: run.body_bytes() };
             cx.turn.spend(run.frames().len());
             cx.forward_room_bytes = cx.forward_room_bytes.saturating_sub(run.frames().len());
-            cx.forwards.push(Forward { source: self.def.clone(), stretch, cause: *cause, run });
-            self.dead_letters.waiting.pop_front_if(|(rest, _)| rest.seqs.is_empty());
+            let departure = Departure { stretch, ..first.clone() };
+            cx.forwards.push(Forward { source: self.def.clone(), departure, run });
+            self.dead_letters.waiting.pop_front_if(|it| it.stretch.seqs.is_empty());
         }
     }
 
-    /// `untaken` are the sequence numbers of those that were unroutable or refused. Returns how
-    /// many it has dropped.
-    pub fn forwarded(
-        &mut self,
-        stretch: Stretch,
-        cause: Cause,
-        untaken: &Ranges,
-        cx: &mut Context,
-    ) -> u64 {
-        let is_redriven = cause == Cause::Redriven;
-        let keeps_untaken = self.is_at_least_once() && !is_redriven;
-        let (mut shares, mut rest) = (Shares::of(&stretch), stretch.seqs);
+    /// Returns how many it has dropped, as they were unroutable or refused.
+    pub fn forwarded(&mut self, sent: Departure, reception: &Reception, cx: &mut Context) -> u64 {
+        let (mut shares, mut rest, mut dropped) = (Shares::of(&sent.stretch), sent.stretch.seqs, 0);
         while !rest.is_empty() {
-            let (is_untaken, end) = untaken.stretch(rest.clone());
+            let (targets, refusers, end) = reception.stretch(rest.clone());
             let part = shares.take(std::mem::replace(&mut rest.start, end)..end);
-            let letters = &mut self.dead_letters;
-            if keeps_untaken && is_untaken.is_some() {
-                if letters.untaken.is_empty() {
-                    letters.retry_ms = cx.now_ms + DEAD_LETTER_RETRY_MS;
-                }
-                push(&mut letters.untaken, part, cause);
-                self.deadline_ms = Some(letters.retry_ms);
+            // Refusers that have since been deleted or unbound are owed nothing.
+            let has_arrived = refusers.is_empty() && (targets > 0 || sent.refusers.is_some());
+            if sent.cause == Cause::Redriven {
+                self.dead_letters.count_out(&part);
+                self.redriven(part, has_arrived, cx);
+            } else if has_arrived || !self.is_at_least_once() {
+                dropped += if has_arrived { 0 } else { part.count() };
+                self.dead_letters.count_out(&part);
+                self.lanes.get(part.lane).settle(part, cx.store);
             } else {
-                letters.count -= part.count();
-                let left_bytes = letters.body_bytes.saturating_sub(part.body_bytes);
-                letters.body_bytes = if letters.count == 0 { 0 } else { left_bytes };
-                match is_redriven {
-                    true => self.redriven(part, is_untaken.is_none(), cx),
-                    false => self.lanes.get(part.lane).settle(part, cx.store),
-                }
+                let has_taker = refusers.len() < targets;
+                let refusers =
+                    if has_taker { Some(refusers.into()) } else { sent.refusers.clone() };
+                self.offer_later(
+                    Departure { stretch: part, cause: sent.cause, refusers },
+                    cx.now_ms,
+                );
             }
         }
-        if keeps_untaken || is_redriven { 0 } else { untaken.count() }
+        dropped
+    }
+
+    fn offer_later(&mut self, departure: Departure, now_ms: u64) {
+        if self.dead_letters.untaken.is_empty() {
+            self.dead_letters.retry_ms = now_ms + DEAD_LETTER_RETRY_MS;
+        }
+        push(&mut self.dead_letters.untaken, departure);
+        self.wake_at(self.dead_letters.retry_ms);
     }
 }

@@ -42,7 +42,7 @@ impl Queue {
         let def = self.def.clone();
         let rule = def.settings.deduplication.as_ref().expect("the queue deduplicates");
         // A message that has died here and comes back, by a retry or a redrive, is no duplicate.
-        let has_died = run.traits.has_died;
+        let (has_died, is_durable) = (run.traits.has_died, self.lanes.stores(run.traits));
         let is_back = |message: Message| {
             let deaths = || history::deaths(message.properties().headers.unwrap_or_default());
             has_died && deaths().any(|death| *history::text(death, "queue") == *def.name)
@@ -68,7 +68,7 @@ impl Queue {
                 let admitted =
                     (index..).zip(sightings).filter(|&(at, _)| !own.overlaps(at..at + 1));
                 let admitted = admitted.filter_map(|(_, sighting)| sighting).collect();
-                cx.store.remember(def.id, admitted, rule.cache_size, def.is_stored());
+                cx.store.remember(def.id, admitted, rule.cache_size, is_durable);
                 ids = HashSet::new();
             }
             index += count;

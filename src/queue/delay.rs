@@ -16,6 +16,10 @@ use crate::message::Run;
 use crate::store::{Lease, Stamp};
 use crate::topology::delay_ms;
 
+/// Stands for the end of a hop that began later than now, as the clock has been set back since the
+/// last start. It begins again at once, or all that came after it would wait for it.
+const UNBEGUN: u64 = 1;
+
 /// The rank of the lane for the next hop. First hops have lanes of their own: they start by the
 /// clock, while later ones start when the last was due, which is earlier if the queue lags.
 fn hop_rank(remaining_ms: u64, is_first: bool) -> u16 {
@@ -80,8 +84,8 @@ impl Queue {
             let lane = self.lanes.get(id);
             let Some(seqs) = lane.ready.first().filter(|_| cx.turn.step()) else { return };
             let Some(chunk) = cx.store.chunk(lane.key, seqs.start) else { return };
-            let (end_ms, run) = (chunk.stamp.order, chunk.take(seqs.clone(), usize::MAX));
-            if due_ms == 0 || due_ms >= end_ms {
+            let (last, run) = (chunk.stamp, chunk.take(seqs.clone(), usize::MAX));
+            if due_ms == 0 || due_ms >= last.order {
                 self.dead_letters.add(lane.unready(seqs.start, &run), Cause::Released);
             } else if cx.store.is_spilling_behind() || cx.store.is_journal_behind() {
                 // A hop is a publish, and like any other waits for the disk to catch up.
@@ -90,9 +94,15 @@ impl Queue {
                 // The journal gets the new copy first, so no crash finds the message in neither lane.
                 let (stretch, run) = (lane.unready(seqs.start, &run), run.detached());
                 cx.turn.spend(run.frames().len());
-                let (stamp, lease) = (Stamp { at_ms: due_ms, order: end_ms }, cx.store.lease(&run));
-                let next = self.start_hop(run, stamp, false, lease, cx);
-                if next.ready.count() == stretch.count() {
+                let stamp = match due_ms {
+                    UNBEGUN => {
+                        Stamp { at_ms: cx.now_ms, order: cx.now_ms + last.order - last.at_ms }
+                    }
+                    _ => Stamp { at_ms: due_ms, ..last },
+                };
+                let lease = cx.store.lease(&run);
+                let next = self.start_hop(run, stamp, due_ms == UNBEGUN, lease, cx);
+                if next.id() != id && next.ready.count() == stretch.count() {
                     is_loading |= note_head(next, &mut heads, cx).is_err();
                 }
                 self.lanes.get(id).settle(stretch, cx.store);
@@ -109,9 +119,11 @@ fn note_head(
     heads: &mut BinaryHeap<Reverse<(u64, LaneId)>>,
     cx: &mut Context,
 ) -> Result<(), Loading> {
-    let id = lane.id();
-    let rule = |stamp: Stamp, _| {
-        Some(if rank(id) < PRIORITY_RANKS { 0 } else { stamp.at_ms + hop_ms(id) })
+    let (id, now_ms) = (lane.id(), cx.now_ms);
+    let rule = |stamp: Stamp, _| match () {
+        () if rank(id) < PRIORITY_RANKS => Some(0),
+        () if stamp.at_ms > now_ms => Some(UNBEGUN),
+        () => Some(stamp.at_ms + hop_ms(id)),
     };
     heads.extend(lane.head_deadline(cx.store, rule)?.map(|due_ms| Reverse((due_ms, id))));
     Ok(())

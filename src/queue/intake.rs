@@ -55,6 +55,7 @@ impl Queue {
                 refused.insert(index..index + count);
                 if self.settings().overflow == Overflow::RejectAndDeadLetter
                     && self.settings().dead_lettering.is_some()
+                    && !self.is_redrive(&part)
                 {
                     let stretch = self.append(part, lease, cx);
                     self.kill(stretch, Reason::MaxLength, cx);

@@ -70,6 +70,11 @@ impl Lane {
         stretch
     }
 
+    /// The ready messages' bytes, for those who take some out without reading them.
+    pub(super) fn ready_shares(&self) -> Shares {
+        Shares { lane: self.id(), count: self.ready.count(), body_bytes: self.ready_bytes }
+    }
+
     pub(super) fn settle(&self, stretch: Stretch, store: &mut Store) {
         store.settle(self.key, stretch.seqs, stretch.body_bytes);
     }

@@ -2,6 +2,7 @@
 //! messages between them. It knows messages only by their place in its lanes' logs.
 
 mod age;
+mod balances;
 mod browse;
 mod consumers;
 mod dead_letters;
@@ -29,7 +30,7 @@ use std::sync::Arc;
 use self::age::Ages;
 use self::consumers::Consumers;
 use self::dead_letters::DeadLetters;
-pub use self::dead_letters::{Cause, Forward, Reason};
+pub use self::dead_letters::{Cause, Departure, Forward, Reception};
 use self::lane::Lanes;
 use self::retry::Retries;
 use crate::config::{QUEUE_TURN_BYTES, QUEUE_TURN_STEPS};
@@ -37,6 +38,7 @@ use crate::ids::{ChannelAddr, LaneId, QueueId, ShardId};
 use crate::letter::{Answer, Letter, Request, ToCatalog, ToChannel, ToQueue};
 use crate::post::Post;
 use crate::stats::Counts;
+pub use crate::store::Reason;
 use crate::store::{Store, Ticket};
 use crate::topology::{QueueDef, QueueKind, QueueSettings};
 
@@ -145,6 +147,7 @@ impl Queue {
     /// Takes over a lane that recovery found.
     pub fn adopt(&mut self, lane: LaneId, cx: &mut Context) {
         let lane = self.lanes.open(lane, cx.store);
+        self.dead_letters.resume(lane, cx.store);
         if let Some(retry) = self.def.settings.retry {
             self.retries.resume(retry, lane, cx);
         }

@@ -1,6 +1,5 @@
 //! A channel's synchronous requests to a queue.
 
-use super::lane::Shares;
 use super::{Context, Queue, State};
 use crate::amqp::{Exception, ReplyCode};
 use crate::ids::{ChannelAddr, ConsumerAddr, ConsumerId};
@@ -118,9 +117,8 @@ impl Queue {
         }
         let counts = self.counts(cx);
         for lane in self.lanes.iter_mut() {
-            let ready = std::mem::take(&mut lane.ready);
-            let body_bytes = std::mem::take(&mut lane.ready_bytes);
-            let mut shares = Shares { lane: lane.id(), count: ready.count(), body_bytes };
+            let (mut shares, ready) = (lane.ready_shares(), std::mem::take(&mut lane.ready));
+            lane.ready_bytes = 0;
             ready.iter().for_each(|(seqs, ())| lane.settle(shares.take(seqs), cx.store));
         }
         counts

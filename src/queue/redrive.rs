@@ -10,7 +10,7 @@ use crate::config::{REDRIVE_FRAGMENTS_MAX, REDRIVE_WINDOW_MESSAGES, SOCKET_BATCH
 use crate::ids::LaneId;
 use crate::inspection::{RedriveOrder, RedriveProgress, RedriveRequest, RedriveState};
 use crate::letter::Stretch;
-use crate::message::Message;
+use crate::message::{Message, Run};
 
 pub(super) struct Redrive {
     request: RedriveRequest,
@@ -136,6 +136,14 @@ impl Queue {
                 }
             }
         }
+    }
+
+    /// Whether a run comes straight back from having died here. If it is refused it stays where
+    /// it was, so it must not be dead-lettered as well.
+    pub(super) fn is_redrive(&self, run: &Run) -> bool {
+        let first = run.messages().next().filter(|_| run.traits.has_died);
+        let death = first.and_then(|it| history::deaths(it.properties().headers?).next());
+        death.is_some_and(|death| *history::text(death, "queue") == *self.def.name)
     }
 
     /// The targets of these messages have taken them, or will not.

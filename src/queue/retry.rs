@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::lane::{Lane, Shares};
+use super::lane::Lane;
 use super::{Context, Queue};
 use crate::letter::Stretch;
 use crate::store::Attempts;
@@ -34,9 +34,8 @@ impl Retries {
     /// Due times are not stored. After a restart a message that had come back waits its whole
     /// delay again, so none is retried early.
     pub(super) fn resume(&mut self, retry: Retry, lane: &mut Lane, cx: &mut Context) {
-        let mut shares =
-            Shares { lane: lane.id(), count: lane.ready.count(), body_bytes: lane.ready_bytes };
-        for (seqs, attempts) in cx.store.log(lane.key).attempts().iter() {
+        let mut shares = lane.ready_shares();
+        for (seqs, attempts) in cx.store.log(lane.key).attempts().among(&lane.ready).iter() {
             let Attempts { returns, failures } = attempts;
             if failures > 0 && retry.applies(true) || returns > failures && retry.applies(false) {
                 self.add(

@@ -32,13 +32,7 @@ impl Queue {
         }
         match outcome {
             Outcome::Ack => lane.settle(stretch, cx.store),
-            Outcome::Discard => {
-                // A dead letter that has not left by a stop is ready again after it.
-                if self.settings().dead_lettering.is_some() {
-                    self.flag(stretch.clone(), cx);
-                }
-                self.kill(stretch, Reason::Rejected, cx);
-            }
+            Outcome::Discard => self.kill(stretch, Reason::Rejected, cx),
             Outcome::Requeue { failed } => self.requeue(stretch, failed, cx),
         }
     }
@@ -60,13 +54,9 @@ impl Queue {
         }
     }
 
-    /// Flags messages as redelivered, without counting against them.
-    fn flag(&mut self, stretch: Stretch, cx: &mut Context) {
-        self.update_attempts(stretch, cx, |_, _, attempts, _| attempts);
-    }
-
+    /// Makes messages ready and flags them as redelivered, without counting against them.
     fn restore(&mut self, stretch: Stretch, cx: &mut Context) {
-        self.flag(stretch.clone(), cx);
+        self.update_attempts(stretch.clone(), cx, |_, _, attempts, _| attempts);
         self.lanes.get(stretch.lane).make_ready(stretch);
     }
 

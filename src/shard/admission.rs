@@ -22,19 +22,29 @@ pub(super) struct Admission {
     is_disk_full: bool,
 }
 
+impl Admission {
+    /// How many receipts and windows wait for the disk.
+    pub(super) fn waiting(&self) -> usize {
+        self.after_sync.len() + self.withheld.iter().map(Vec::len).sum::<usize>()
+    }
+}
+
 impl Shard {
     pub(super) fn enqueue(&mut self, Enqueue { run, queues, publisher, receipt }: Enqueue) {
-        let (lease, mut refused, mut is_stored) =
-            (self.store.lease(&run), Ranges::default(), false);
+        let (lease, mut refusals, mut is_stored) = (self.store.lease(&run), Vec::new(), false);
         for id in queues {
+            let mut refused = Ranges::default();
             // A queue that is gone counts as having taken it.
             is_stored |= self
                 .with_queue(id, |queue, cx| queue.enqueue(&run, &lease, &mut refused, cx))
                 == Some(true);
+            if !refused.is_empty() {
+                refusals.push((id, refused));
+            }
         }
         drop(lease);
         if let Some(id) = receipt {
-            let (shard, letter) = (publisher.shard(), publisher.letter(Receipt { id, refused }));
+            let (shard, letter) = (publisher.shard(), publisher.letter(Receipt { id, refusals }));
             match is_stored {
                 true => self.admission.after_sync.push_back((self.store.hurry(), shard, letter)),
                 false => self.cx.post.send(shard, letter),

@@ -18,6 +18,8 @@ pub(super) struct Inbox {
     progress: usize,
     /// Whether those have changed a permission or a limit.
     has_changed_rights: bool,
+    /// The same for a queue's consumer timeout.
+    has_changed_timeouts: bool,
     /// In the order of arrival. One that waits holds up those behind it, which keeps their order.
     batches: VecDeque<(Version, Vec<Letter>)>,
 }
@@ -56,6 +58,9 @@ impl Shard {
                 if std::mem::take(&mut self.inbox.has_changed_rights) {
                     self.visit_clients(Connection::review);
                 }
+                if std::mem::take(&mut self.inbox.has_changed_timeouts) {
+                    self.visit_clients(Connection::retime);
+                }
             }
         }
         let applied = self.inbox.applied;
@@ -86,6 +91,10 @@ impl Shard {
                 new: Entity::User(_) | Entity::Vhost(_) | Entity::Permission(_),
                 ..
             } => self.inbox.has_changed_rights = true,
+            Change::Replace { old: Entity::Queue(old), new: Entity::Queue(new) } => {
+                self.inbox.has_changed_timeouts |=
+                    old.settings.consumer_timeout_ms != new.settings.consumer_timeout_ms;
+            }
             _ => {}
         }
     }

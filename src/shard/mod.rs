@@ -5,6 +5,7 @@
 //! to a [`Driver`]: one write for each socket and one batch for each peer.
 
 mod admission;
+mod audit;
 mod clients;
 mod death;
 mod forwarder;
@@ -12,6 +13,7 @@ mod inbox;
 mod inquiry;
 mod queues;
 mod read_buffers;
+mod reroute;
 mod stop;
 
 use std::io::{self, IoSlice};
@@ -247,15 +249,5 @@ impl Shard {
         if !self.cx.post.catalog.is_empty() {
             driver.tell_catalog(std::mem::take(&mut self.cx.post.catalog));
         }
-    }
-
-    /// What its connections hold between them. All is zero when there are none.
-    pub fn gauges(&self) -> &Gauges {
-        &self.cx.gauges
-    }
-
-    /// The bytes that its queues' messages pin in memory.
-    pub fn cached_bytes(&self) -> usize {
-        self.store.held_bytes()
     }
 }

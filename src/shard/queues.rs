@@ -43,6 +43,10 @@ impl Queues {
         self.timers.first().map(|&(at_ms, _)| at_ms)
     }
 
+    pub(super) fn iter(&self) -> impl Iterator<Item = &Queue> {
+        self.slots.values().map(|slot| &slot.queue)
+    }
+
     pub(super) fn touch(&mut self, id: QueueId) {
         if self
             .slots

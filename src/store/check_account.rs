@@ -35,12 +35,12 @@ pub(super) struct Account {
 impl Account {
     /// Seeks the messages that `sought` names, first among the journals' `copies`.
     pub(super) fn new(
-        Ledger { next_seq, attempts, .. }: Ledger,
+        Ledger { next_seq, attempts, dead, .. }: Ledger,
         sought: Ranges,
         mut indexed: Vec<Extent>,
         copies: impl Iterator<Item = (u64, Stamp, Run)>,
     ) -> Self {
-        let ledger = Ledger { next_seq, attempts, ..Ledger::default() };
+        let ledger = Ledger { next_seq, attempts, dead, ..Ledger::default() };
         let mut account = Self { sought, ledger, ..Self::default() };
         copies.for_each(|(seq, stamp, run)| account.keep_copy(seq, stamp, run));
         indexed.retain(|extent| account.sought.overlaps(extent.seqs.clone()));

@@ -169,7 +169,7 @@ impl Store {
         let before_state = self.journal.file_bytes();
         let synced = log.shelf.after(0).filter(|it| it.barrier <= checkpoint.barriers_done);
         let extents = synced.cloned().collect();
-        self.journal.append(&Record::State { log: key, ledger: log.ledger.clone(), extents }, None);
+        log.ledger.records(key, extents).for_each(|record| self.journal.append(&record, None));
         checkpoint.copied_bytes += before_state - before_copies;
         checkpoint.state_bytes += self.journal.file_bytes() - before_state;
     }
@@ -180,9 +180,7 @@ impl Store {
             return;
         }
         let before = self.journal.file_bytes();
-        for (&queue, seen) in self.seen.iter().filter(|(_, seen)| seen.durable) {
-            let record =
-                Record::Seen { queue, capacity: seen.capacity, sightings: seen.sightings() };
+        for record in self.seen.iter().filter_map(|(&queue, seen)| seen.record(queue)) {
             self.journal.append(&record, None);
         }
         self.checkpoint.state_bytes += self.journal.file_bytes() - before;

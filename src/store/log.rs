@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::cache::{Backing, Cache};
 use super::disk::Damage;
-use super::record::{Attempts, Ledger};
+use super::record::{Attempts, Ledger, Reason};
 use super::shelf::Shelf;
 use crate::ranges::Ranges;
 
@@ -54,6 +54,11 @@ impl Log {
     /// The live messages that were delivered before.
     pub fn attempts(&self) -> &Ranges<Attempts> {
         &self.ledger.attempts
+    }
+
+    /// The live messages of a durable log that are dead letters.
+    pub fn dead(&self) -> &Ranges<Reason> {
+        &self.ledger.dead
     }
 
     pub fn has_ttls(&self) -> bool {

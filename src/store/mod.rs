@@ -39,7 +39,7 @@ pub use self::disk::{Damage, FileKind, FileName, Folder, Job, Purpose, Step, Tra
 use self::journal::Journal;
 pub use self::journal::Ticket;
 pub use self::log::{Log, Span};
-pub use self::record::{Attempts, LogKey, Stamp};
+pub use self::record::{Attempts, LogKey, Reason, Stamp};
 use self::record::{Place, Record};
 pub use self::recovery::{Fate, Recovered, RecoveryError, recover};
 pub use self::repair::{Repairable, repair};
@@ -198,6 +198,15 @@ impl Store {
         log.ledger.attempts.set(seqs, attempts);
     }
 
+    /// Notes that messages are dead letters, if a restart would need to know.
+    pub fn note_death(&mut self, key: LogKey, seqs: Range<u64>, reason: Reason) {
+        let log = self.logs.get_mut(&key).expect("a lane's log is open");
+        if log.durable {
+            self.journal.append(&Record::Died { log: key, seqs: seqs.clone(), reason }, None);
+            log.ledger.dead.set(seqs, reason);
+        }
+    }
+
     pub fn has_seen(&self, queue: QueueId, id: &[u8; 16], now_ms: u64) -> bool {
         self.seen.get(&queue).is_some_and(|seen| seen.contains(id, now_ms))
     }
@@ -212,8 +221,8 @@ impl Store {
         durable: bool,
     ) {
         let seen = self.seen.entry(queue).or_default();
-        (seen.capacity, seen.durable) = (capacity, durable);
-        sightings.iter().for_each(|&sighting| seen.insert(sighting));
+        seen.capacity = capacity;
+        sightings.iter().for_each(|&sighting| seen.insert(sighting, durable));
         if durable && !sightings.is_empty() {
             self.journal.append(&Record::Seen { queue, capacity, sightings }, None);
         }

@@ -40,6 +40,16 @@ pub struct Attempts {
     pub failures: u32,
 }
 
+/// Why a message is a dead letter.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Reason {
+    #[default]
+    Rejected,
+    Expired,
+    MaxLength,
+    DeliveryLimit,
+}
+
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub(super) struct Place {
     pub log: LogKey,
@@ -58,6 +68,9 @@ pub(super) struct Ledger {
     pub attempts: Ranges<Attempts>,
     /// Whether a live message may have a TTL of its own.
     pub has_ttls: bool,
+    /// The live messages that are dead letters. It is stored as [`Record::Died`].
+    #[serde(skip)]
+    pub dead: Ranges<Reason>,
 }
 
 impl Ledger {
@@ -70,11 +83,22 @@ impl Ledger {
 
     pub(super) fn settle(&mut self, seqs: Range<u64>, body_bytes: u64) {
         self.live.remove(seqs.clone());
+        self.dead.remove(seqs.clone());
         self.attempts.remove(seqs);
         self.body_bytes = self.body_bytes.saturating_sub(body_bytes);
         if self.live.is_empty() {
             (self.body_bytes, self.has_ttls) = (0, false);
         }
+    }
+
+    /// The records that say all there is to say of a log.
+    pub(super) fn records(
+        &self,
+        log: LogKey,
+        extents: Vec<Extent>,
+    ) -> impl Iterator<Item = Record> {
+        let deaths = self.dead.iter().map(move |(seqs, reason)| Record::Died { log, seqs, reason });
+        [Record::State { log, ledger: self.clone(), extents }].into_iter().chain(deaths)
     }
 }
 
@@ -101,7 +125,8 @@ pub(super) enum Record {
         seqs: Range<u64>,
         attempts: Attempts,
     },
-    /// Replaces all that earlier records said of a log, except the copies of its messages.
+    /// Replaces all that earlier records said of a log, except the copies and the deaths of its
+    /// messages.
     State {
         log: LogKey,
         ledger: Ledger,
@@ -126,6 +151,12 @@ pub(super) enum Record {
     /// Is in the first write of each journal file: this many shards have journals in this epoch.
     Opened {
         shards: u16,
+    },
+    /// The messages are on their way to a dead-letter exchange, and will never be ready again.
+    Died {
+        log: LogKey,
+        seqs: Range<u64>,
+        reason: Reason,
     },
 }
 

@@ -9,7 +9,6 @@ use super::check::Findings;
 use super::disk::{FileName, Folder};
 use super::record::{Place, Record};
 use crate::ids::ShardId;
-use crate::ranges::Ranges;
 
 /// What a repair needs of the folder. Each call is durable and all or nothing.
 pub trait Repairable: Folder {
@@ -49,17 +48,13 @@ fn encode_journal(file: FileName, findings: Findings) -> Vec<u8> {
         for (seq, stamp, run) in account.runs {
             Record::Copied(Place { log, seq, stamp }, run.traits).write(run.frames(), &mut out);
         }
-        let (mut ledger, mut attempts) = (account.ledger, Ranges::default());
-        for (seqs, value) in ledger.live.iter().flat_map(|(seqs, ())| ledger.attempts.within(seqs))
-        {
-            attempts.set(seqs, value);
-        }
-        ledger.attempts = attempts;
-        Record::State { log, ledger, extents: account.extents }.write(&[], &mut out);
+        let mut ledger = account.ledger;
+        ledger.attempts = ledger.attempts.among(&ledger.live);
+        ledger.dead = ledger.dead.among(&ledger.live);
+        ledger.records(log, account.extents).for_each(|record| record.write(&[], &mut out));
     }
-    for (queue, seen) in findings.seen {
-        Record::Seen { queue, capacity: seen.capacity, sightings: seen.sightings() }
-            .write(&[], &mut out);
+    for record in findings.seen.iter().filter_map(|(queue, seen)| seen.record(*queue)) {
+        record.write(&[], &mut out);
     }
     Record::Checkpointed.write(&[], &mut out);
     Record::EpochsRetired.write(&[], &mut out);

@@ -76,14 +76,19 @@ impl Replay {
             Record::Returned { log, seqs, attempts } => {
                 self.logs.entry(log).or_default().ledger.attempts.set(seqs, attempts);
             }
+            Record::Died { log, seqs, reason } => {
+                self.logs.entry(log).or_default().ledger.dead.set(seqs, reason);
+            }
             Record::State { log, ledger, extents } => {
                 let history = self.logs.entry(log).or_default();
-                (history.ledger, history.extents) = (ledger, extents);
+                // They are said again next, but a crash may have cut that off.
+                let dead = history.ledger.dead.among(&ledger.live);
+                (history.ledger, history.extents) = (Ledger { dead, ..ledger }, extents);
             }
             Record::Seen { queue, capacity, sightings } => {
                 let seen = self.seen.entry(queue).or_default();
-                (seen.capacity, seen.durable) = (capacity, true);
-                sightings.into_iter().for_each(|sighting| seen.insert(sighting));
+                seen.capacity = capacity;
+                sightings.into_iter().for_each(|sighting| seen.insert(sighting, true));
             }
             Record::Synced { .. }
             | Record::Checkpointed

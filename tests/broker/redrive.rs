@@ -79,6 +79,18 @@ fn what_is_filtered_out_or_not_taken_keeps_its_place() {
 }
 
 #[test]
+fn queue_that_dead_letters_what_it_refuses_makes_no_second_copy() {
+    let broker = Broker::start();
+    let (client, api) = (broker.client(), broker.api());
+    mortal(&client, "work", ("x-overflow", AMQPValue::LongString("reject-publish-dlx".into())));
+    die(&client, "work", "once");
+    api.put("policies/%2F/full", json!({"pattern": "work", "definition": {"max-length": 0}}));
+    assert_eq!(redrive(&api, json!({}))["failed"], 1);
+    client.send("dead", "end");
+    assert_eq!(bodies(&client, "dead"), ["once", "end"]);
+}
+
+#[test]
 fn it_takes_the_right_to_publish() {
     let broker = Broker::start();
     broker.client().queue("dead");

@@ -4,7 +4,7 @@ use std::net::{Ipv4Addr, SocketAddr};
 
 use leveret::catalog::{Catalog, Defaults};
 use leveret::config::Settings;
-use leveret::connection::{Gauges, Peer};
+use leveret::connection::Peer;
 use leveret::ids::{ConnectionAddr, ShardId, Version};
 use leveret::letter::{Letter, Mail, ToCatalog, ToShard};
 use leveret::shard::{Shard, Start};
@@ -65,7 +65,11 @@ pub fn count_letters(mail: &Mail) -> usize {
 
 /// What a shard still holds, unless that is nothing.
 pub fn residue(shard: &Shard) -> Option<String> {
-    let (gauges, cached_bytes) = (shard.gauges(), shard.cached_bytes());
-    (*gauges != Gauges::default() || cached_bytes > 0)
-        .then(|| format!("{gauges:?} and {cached_bytes} cached bytes"))
+    let mut residue = (shard.cached_bytes() > 0).then(|| "cached bytes".into());
+    shard.balances(&mut |name, amount| {
+        if amount != 0 {
+            residue = Some(format!("{amount} {name}"));
+        }
+    });
+    residue
 }

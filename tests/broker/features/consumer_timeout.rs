@@ -36,3 +36,18 @@ fn overdue_delivery_closes_its_channel_and_is_requeued() {
         assert_eq!(client.purge(queue), 1);
     }
 }
+
+#[test]
+fn policy_reaches_a_delivery_that_is_already_held() {
+    let broker = Broker::start();
+    let client = broker.client();
+    client.queue("jobs");
+    client.send("jobs", "x");
+    let mut slow = broker.raw();
+    slow.consume("jobs", false);
+    client.await_count("jobs", 0);
+    let policy = serde_json::json!({"pattern": "jobs", "definition": {"consumer-timeout": 1}});
+    broker.api().put("policies/%2F/strict", policy);
+    assert_eq!(slow.close_reason().0, 406);
+    client.await_count("jobs", 1);
+}

@@ -75,6 +75,42 @@ fn at_least_once_waits_through_a_crash_for_its_target() {
 }
 
 #[test]
+fn rejected_message_is_not_ready_again_after_a_restart() {
+    let mut broker = Broker::start();
+    let client = broker.client();
+    let [kind, overflow, strategy, exchange, _] = at_least_once("later");
+    client.declare("jobs", [kind, overflow, strategy, exchange]);
+    client.send("jobs", "dead");
+    client.reject(&client.get("jobs").unwrap(), false);
+    client.sync("jobs");
+
+    broker.crash();
+    broker.stop();
+    broker.restart(2);
+    let client = broker.client();
+    assert_eq!(texts(&client.drain("jobs")), ["sync"]);
+    client.exchange_into_queue("later", "fanout", arguments([]));
+    let dead = poll("the dead letter", || client.get("later"));
+    assert_eq!(text(&dead), "dead");
+    assert_eq!(header(&dead, "x-last-death-reason"), Some(word("rejected")));
+}
+
+#[test]
+fn at_least_once_offers_again_only_to_the_queue_that_refused() {
+    let broker = Broker::start();
+    let client = broker.client();
+    client.exchange_into_queue("roomy", "fanout", arguments([]));
+    client.declare("full", [("x-max-length", number(1)), ("x-overflow", word("reject-publish"))]);
+    client.bind("full", "roomy", "");
+    client.declare("jobs", at_least_once("roomy"));
+    client.publish("", "jobs", persistent(), ["a", "b"]);
+    client.await_count("full", 1);
+    assert_eq!(client.read(client.consume("full", 0), 2, text), ["a", "b"]);
+    client.publish("", "jobs", persistent(), ["c"]);
+    assert_eq!(client.read(client.consume("roomy", 0), 3, text), ["a", "b", "c"]);
+}
+
+#[test]
 fn backlog_larger_than_memory_is_dead_lettered_in_order() {
     with_little_memory(|client| {
         client.declare_mortal("jobs", []);

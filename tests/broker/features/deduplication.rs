@@ -104,6 +104,20 @@ fn ids_are_remembered_through_a_stop_and_a_crash() {
 }
 
 #[test]
+fn id_of_a_transient_message_is_forgotten_with_it() {
+    on_both([ON], |broker| {
+        let client = broker.client();
+        client.publish("once", "", headed([(ID, word("a"))]).with_delivery_mode(1), ["lost"]);
+        send(&client, &["b"]);
+        client.await_count("once", 2);
+        broker.stop();
+        broker.restart(2);
+        send(&broker.client(), &["a", "b"]);
+        assert_eq!(passed(&broker.client()), ["b", "a"]);
+    });
+}
+
+#[test]
 fn refused_message_may_be_sent_again() {
     let broker = Broker::start();
     let client = broker.client();

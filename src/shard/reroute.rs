@@ -1,0 +1,85 @@
+//! Where a message that a queue gives up goes, and in what form.
+
+use super::Shard;
+use super::death::{Death, Obituary};
+use crate::amqp::{TableBuf, Value};
+use crate::connection::routing_keys;
+use crate::message::{self, Message, Traits};
+use crate::queue::{Cause, Forward, history};
+use crate::topology::{DELAY_HEADER, Entry, QueueDef, delay_ms};
+
+#[derive(Default)]
+pub(super) struct Scratch {
+    obituary: Obituary,
+    headers: TableBuf,
+    pub frames: Vec<u8>,
+}
+
+impl Shard {
+    /// Leaves its queues in `cx.routes`, and its frames in the forwarder's scratch space.
+    pub(super) fn reroute(&mut self, message: Message, forward: &Forward) -> Traits {
+        let (source, traits) = (&*forward.source, forward.run.traits);
+        self.forwarder.scratch.frames.clear();
+        self.cx.routes.queues.clear();
+        match forward.departure.cause {
+            Cause::Died(reason) => {
+                let Scratch { obituary, frames, .. } = &mut self.forwarder.scratch;
+                let death = Death { source, reason, is_first: !traits.has_died };
+                obituary.route(message, death, &mut self.cx, frames);
+                if let Some(refusers) = &forward.departure.refusers {
+                    self.cx.routes.queues.retain(|it| refusers.binary_search(&it.id()).is_ok());
+                }
+                Traits { ttl_ms: None, has_died: true, ..traits }
+            }
+            Cause::Released => {
+                self.route_released(message, source);
+                traits
+            }
+            Cause::Redriven => {
+                self.route_redriven(message, source);
+                Traits { has_died: true, ..traits }
+            }
+        }
+    }
+
+    /// Finds the queues of a message that an exchange has held, and writes it as they are to get it.
+    fn route_released(&mut self, message: Message, source: &QueueDef) {
+        let Some(exchange) = source.holds_for else { return };
+        let Scratch { frames, headers, .. } = &mut self.forwarder.scratch;
+        let properties = message.properties();
+        let keys = routing_keys(message.routing_key(), &properties).unwrap_or_default();
+        self.cx.replica.route(Entry::Released(exchange), &keys, &properties, &mut self.cx.routes);
+        if self.cx.routes.queues.is_empty() {
+            self.cx.unroutable.note(exchange, message.routing_key(), 1, self.cx.now_ms);
+        }
+        let is_delayed = self.cx.replica.topology.exchange(exchange).is_some_and(|def| def.delayed);
+        match delay_ms(properties.headers).filter(|_| is_delayed) {
+            // As RabbitMQ's plugin does, so that no other delayed exchange holds it again.
+            Some(ms) => {
+                message.write_with_header(frames, headers, DELAY_HEADER, Value::I64(-(ms as i64)))
+            }
+            None => message::write(
+                frames,
+                message.exchange(),
+                message.routing_key(),
+                &properties,
+                message.body(),
+            ),
+        }
+    }
+
+    /// Finds the queue in which a message died, and writes it with the address that it had there.
+    fn route_redriven(&mut self, message: Message, source: &QueueDef) {
+        let properties = message.properties();
+        let Some(death) = history::deaths(properties.headers.unwrap_or_default()).next() else {
+            return;
+        };
+        let target =
+            self.cx.replica.topology.queue_named(&source.vhost, history::text(death, "queue"));
+        self.cx.routes.queues.extend(target.map(|def| def.addr()));
+        let key = history::routing_key(death).unwrap_or(message.routing_key());
+        let (frames, exchange) =
+            (&mut self.forwarder.scratch.frames, history::text(death, "exchange"));
+        message::write(frames, exchange, key, &properties, message.body());
+    }
+}
