@@ -6,7 +6,7 @@ use leveret::catalog::{Catalog, Defaults};
 use leveret::config::Settings;
 use leveret::connection::Peer;
 use leveret::ids::{ConnectionAddr, ShardId, Version};
-use leveret::letter::{Letter, Mail, ToCatalog, ToShard};
+use leveret::letter::{Letter, Mail, ToShard};
 use leveret::shard::{Shard, Start};
 use leveret::store::{RecoveryError, recover};
 
@@ -46,30 +46,10 @@ pub fn accept(shard: &mut Shard) -> ConnectionAddr {
     shard.accept(Peer::plain(address, address))
 }
 
-pub fn run_catalog(
-    catalog: &mut Catalog,
-    letters: Vec<ToCatalog>,
-    disk: &mut Disk,
-    send: impl FnMut(ShardId, Mail),
-) {
-    catalog.handle(letters, disk, send);
-}
-
-pub fn stop_mail() -> Mail {
-    Mail::Letters { version: Version(0), letters: vec![Letter::Shard(ToShard::Stop)] }
+pub fn admin_mail(letter: ToShard) -> Mail {
+    Mail::Letters { version: Version(0), letters: vec![Letter::Shard(letter)] }
 }
 
 pub fn count_letters(mail: &Mail) -> usize {
     if let Mail::Letters { letters, .. } = mail { letters.len() } else { 0 }
-}
-
-/// What a shard still holds, unless that is nothing.
-pub fn residue(shard: &Shard) -> Option<String> {
-    let mut residue = (shard.cached_bytes() > 0).then(|| "cached bytes".into());
-    shard.balances(&mut |name, amount| {
-        if amount != 0 {
-            residue = Some(format!("{amount} {name}"));
-        }
-    });
-    residue
 }

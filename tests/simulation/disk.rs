@@ -56,14 +56,27 @@ pub struct Disk {
     removed: BTreeMap<FileName, File>,
     catalog: BTreeMap<Vec<u8>, Vec<u8>>,
     capacity_bytes: u64,
+    /// The room that is set aside for the journals and the catalog, as the data folder does it.
+    reserve_bytes: u64,
+    /// How many reads and writes fail.
+    pub flaky_percent: u64,
     /// How many more changes recovery makes before it crashes.
     pub recovery_steps: Option<u64>,
 }
 
 impl Disk {
     pub fn new(sim: Rc<Sim>) -> Self {
-        let (files, removed, catalog) = Default::default();
-        Self { sim, files, removed, catalog, capacity_bytes: ROOMY_BYTES, recovery_steps: None }
+        let (files, removed, catalog, reserve_bytes, flaky_percent) = Default::default();
+        Self {
+            sim,
+            files,
+            removed,
+            catalog,
+            capacity_bytes: ROOMY_BYTES,
+            reserve_bytes,
+            flaky_percent,
+            recovery_steps: None,
+        }
     }
 
     pub fn bytes_of(&self, kind: FileKind) -> u64 {
@@ -72,7 +85,7 @@ impl Disk {
     }
 
     fn used_bytes(&self) -> u64 {
-        self.files.values().map(|file| file.bytes.len() as u64).sum()
+        self.reserve_bytes + self.files.values().map(|file| file.bytes.len() as u64).sum::<u64>()
     }
 
     pub fn free_bytes(&self) -> u64 {
@@ -87,9 +100,43 @@ impl Disk {
         self.capacity_bytes = bytes.map_or(ROOMY_BYTES, |bytes| self.used_bytes() + bytes);
     }
 
+    /// It has room, and fails no more.
+    pub fn mend(&mut self) {
+        self.leave_free(None);
+        self.flaky_percent = 0;
+    }
+
+    pub fn keep_reserve(&mut self) {
+        let floor_bytes = self.sim.plan.disk_floor_bytes;
+        if self.free_bytes() > floor_bytes / 2 {
+            self.reserve_bytes = floor_bytes / 6;
+        }
+    }
+
+    /// Returns whether there was any left.
+    fn spend_reserve(&mut self) -> bool {
+        let piece_bytes = self.reserve_bytes.min(self.sim.plan.disk_floor_bytes / 24);
+        self.reserve_bytes -= piece_bytes;
+        piece_bytes > 0
+    }
+
+    fn flakes(&self) -> bool {
+        self.flaky_percent > 0 && self.sim.percent(self.flaky_percent)
+    }
+
     pub fn take(&mut self, step: &Step) -> io::Result<Bytes> {
         match *step {
-            Step::Write { file, offset, ref bytes } => self.write(file, offset as usize, bytes)?,
+            Step::Write { .. } | Step::Read { .. } if self.flakes() => {
+                self.interrupt(step);
+                return Err(io::ErrorKind::Other.into());
+            }
+            Step::Write { file, offset, ref bytes } => {
+                while let Err(error) = self.write(file, offset as usize, bytes) {
+                    if !(file.kind == FileKind::Journal && self.spend_reserve()) {
+                        return Err(error);
+                    }
+                }
+            }
             Step::Sync(file) => self.file(file)?.sync(),
             Step::SyncFolder => {
                 self.removed.clear();
@@ -123,7 +170,7 @@ impl Disk {
         if end < offset + bytes.len() { Err(io::ErrorKind::StorageFull.into()) } else { Ok(()) }
     }
 
-    /// The process dies during a step. Of a write, some may have been done.
+    /// A step fails, or the process dies during it. Of a write, some may have been done.
     pub fn interrupt(&mut self, step: &Step) {
         if let Step::Write { file, offset, bytes } = step {
             _ = self.write(*file, *offset as usize, &bytes[..self.sim.index(0..bytes.len() + 1)]);
@@ -208,8 +255,13 @@ impl Storage for Disk {
     }
 
     fn commit(&mut self, writes: &[Write]) -> io::Result<()> {
-        if self.free_bytes() < 4096 && !self.catalog.is_empty() {
-            return Err(io::ErrorKind::StorageFull.into());
+        if self.flakes() {
+            return Err(io::ErrorKind::Other.into());
+        }
+        while self.free_bytes() < 4096 && !self.catalog.is_empty() {
+            if !self.spend_reserve() {
+                return Err(io::ErrorKind::StorageFull.into());
+            }
         }
         for Write { key, value } in writes {
             match value {

@@ -10,9 +10,17 @@ pub struct Moment {
     pub tick: u64,
     /// How often the broker had ended before.
     pub life: usize,
-    /// The clock, and the latest time that it had shown. A restart can set it back.
+    /// The clock. A restart can set it back.
     pub ms: u64,
-    pub latest_ms: u64,
+    /// A clock that follows it forward, and never back.
+    pub elapsed_ms: u64,
+}
+
+impl Moment {
+    /// The most time that the broker can have seen pass.
+    pub fn ms_since(self, earlier: Self) -> u64 {
+        self.elapsed_ms - earlier.elapsed_ms
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -46,6 +54,7 @@ pub struct Message {
     pub delay_ms: Option<u64>,
     /// Its id for deduplication.
     pub identity: Option<u64>,
+    pub filter_value: Option<&'static str>,
     pub padding_bytes: usize,
     pub mandatory: bool,
     /// Whether it goes to queues outside the plan, of which its publisher keeps track.
@@ -65,6 +74,10 @@ impl Message {
     }
 }
 
+pub fn id_of(body: &[u8]) -> usize {
+    u32::from_be_bytes(*body.first_chunk().expect("a body has an id")) as usize
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Outcome {
     Ack,
@@ -81,6 +94,8 @@ pub struct Delivery {
     pub settled: Option<(Moment, Outcome)>,
     /// Whether `tx.commit-ok` has covered the settlement.
     pub is_committed: bool,
+    /// Whether it was settled by `basic.reject`, which counts as a failure.
+    pub is_failure: bool,
     pub offset: Option<i64>,
     pub death: Option<String>,
 }
@@ -92,7 +107,14 @@ pub struct Subscription {
     pub queue: Option<usize>,
     pub channel: usize,
     pub no_ack: bool,
+    pub is_exclusive: bool,
     pub prefetch: u16,
+    /// The shortest time limit that its deliveries may have, other than the broker's own.
+    pub timeout_ms: Option<u64>,
+    /// Of a stream: the offset that it asked for, the value that it wants, and whether it also
+    /// wants messages that have none.
+    pub offset: Option<i64>,
+    pub filter: Option<(&'static str, bool)>,
     /// Whether it is sent all that the queue has, while nobody else holds any of it.
     pub is_sole: bool,
     pub is_get: bool,
@@ -101,6 +123,14 @@ pub struct Subscription {
     pub cancelled_tick: Option<u64>,
     /// Whether the client has seen all that it was sent.
     pub is_complete: bool,
+}
+
+impl Subscription {
+    pub fn wants(&self, message: &Message) -> bool {
+        self.filter.is_none_or(|(wanted, unfiltered)| {
+            message.filter_value.map_or(unfiltered, |value| value == wanted)
+        })
+    }
 }
 
 /// A request that removes a queue's messages.
@@ -131,12 +161,13 @@ pub struct History {
     /// The names that races may have given to queues, and those of exclusive ones.
     pub leftovers: Vec<String>,
     pub orphans: Vec<String>,
+    pub vhosts: Vec<String>,
     pub flipped: Option<(FileName, u64)>,
     /// The queues that the broker has reported as stopped by that bit.
     pub damaged: BTreeSet<usize>,
-    pub disk_was_full: bool,
-    pub clock_has_leapt: bool,
+    /// Whether the disk has been full, or has refused writes.
+    pub disk_has_failed: bool,
     pub last_delivery_at: u64,
     /// Of every byte that clients have read, and when.
-    pub digest: u64,
+    pub digest: u32,
 }

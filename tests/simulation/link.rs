@@ -1,6 +1,6 @@
 //! A client's connection: the handshake, and sorting frames by channel.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, VecDeque};
 use std::future::poll_fn;
 use std::rc::Rc;
@@ -9,7 +9,6 @@ use std::task::Poll;
 use leveret::amqp::frame::{self, ContentHeader, Frame};
 use leveret::amqp::method::*;
 use leveret::amqp::{LongStr, PROTOCOL_HEADER, TableBuf, Value};
-use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use crate::boot;
 use crate::pipe::Pipe;
@@ -72,11 +71,26 @@ impl Inbox {
     }
 }
 
+/// What a client asks for in its handshake.
+#[derive(Clone, Copy)]
+pub struct Terms<'a> {
+    pub vhost: &'a str,
+    pub has_heartbeats: bool,
+}
+
+impl Default for Terms<'_> {
+    fn default() -> Self {
+        Self { vhost: "/", has_heartbeats: false }
+    }
+}
+
 pub struct Link {
     pub sim: Rc<Sim>,
     pub frame_max: usize,
     id: u64,
-    pipe: Rc<Pipe>,
+    pub pipe: Rc<Pipe>,
+    pub heartbeats_heard: Cell<u64>,
+    is_blocked: Cell<bool>,
     unparsed: RefCell<Vec<u8>>,
     /// By the numbers that are in use.
     inboxes: RefCell<BTreeMap<u16, Inbox>>,
@@ -84,7 +98,15 @@ pub struct Link {
 
 impl Link {
     pub async fn to_any_shard(sim: &Rc<Sim>) -> Result<Rc<Self>, Ended> {
-        Self::open(sim, sim.index(0..sim.shards.get())).await
+        Self::with(sim, Terms::default()).await
+    }
+
+    pub async fn to_shard(sim: &Rc<Sim>, shard: usize) -> Result<Rc<Self>, Ended> {
+        Self::open(sim, shard, Terms::default()).await
+    }
+
+    pub async fn with(sim: &Rc<Sim>, terms: Terms<'_>) -> Result<Rc<Self>, Ended> {
+        Self::open(sim, sim.index(0..sim.shards.get()), terms).await
     }
 
     /// A connection that other clients may be using too.
@@ -93,24 +115,30 @@ impl Link {
         if let Some(link) = last.filter(|link| !link.is_over() && sim.percent(40)) {
             return Ok(link);
         }
-        let link = Self::to_any_shard(sim).await?;
+        let terms = Terms { has_heartbeats: sim.percent(40), ..Terms::default() };
+        let link = Self::with(sim, terms).await?;
+        link.pipe.is_blameless.set(true);
         sim.links.borrow_mut().push(Rc::downgrade(&link));
         Ok(link)
     }
 
-    pub async fn open(sim: &Rc<Sim>, shard: usize) -> Result<Rc<Self>, Ended> {
+    async fn open(sim: &Rc<Sim>, shard: usize, terms: Terms<'_>) -> Result<Rc<Self>, Ended> {
         let link = Rc::new(Self {
             sim: sim.clone(),
             frame_max: sim.pick(&[4096, 131_072]),
             id: sim.serial(),
             pipe: Pipe::connect(sim, shard),
+            heartbeats_heard: 0.into(),
+            is_blocked: false.into(),
             unparsed: RefCell::default(),
             inboxes: BTreeMap::from([(0, Inbox::default())]).into(),
         });
         trace!(sim, "link {} goes to shard {shard}", link.id);
         link.send_bytes(PROTOCOL_HEADER);
         link.next(0, None).await?;
-        let capabilities = TableBuf::default().with("consumer_cancel_notify", Value::Bool(true));
+        let capabilities = TableBuf::default()
+            .with("consumer_cancel_notify", Value::Bool(true))
+            .with("connection.blocked", Value::Bool(true));
         let properties =
             TableBuf::default().with("capabilities", Value::Table(capabilities.as_table()));
         let start = ConnectionStartOk {
@@ -123,9 +151,15 @@ impl Link {
         link.next(0, None).await?;
         link.send(
             0,
-            &ConnectionTuneOk { channel_max: 0, frame_max: link.frame_max as u32, heartbeat: 0 },
+            &ConnectionTuneOk {
+                channel_max: 0,
+                frame_max: link.frame_max as u32,
+                heartbeat: terms.has_heartbeats.into(),
+            },
         );
-        link.send(0, &ConnectionOpen { vhost: b"/" });
+        link.send(0, &ConnectionOpen { vhost: terms.vhost.as_bytes() });
+        link.pipe.beats.set(terms.has_heartbeats);
+        link.pipe.clone().pulse(sim);
         link.next(0, None).await?;
         Ok(link)
     }
@@ -194,13 +228,11 @@ impl Link {
             let method = (frame.kind == frame::METHOD).then(|| Method::decode(frame.payload));
             if let Some(Ok(method)) = method {
                 trace!(sim, "link {}/{} < {method:?}", self.id, frame.channel);
-            }
-            if let Some(Ok(Method::ConnectionClose(close))) = method {
-                let is_expected = close.reply_code == 320
-                    || close.reply_code == 506 && sim.history.borrow().disk_was_full;
-                assert!(is_expected, "{}", String::from_utf8_lossy(close.reply_text));
-                self.send(0, &ConnectionCloseOk {});
-                self.pipe.leave(sim, false);
+                if self.absorb(method) {
+                    continue;
+                }
+            } else if frame.kind == frame::HEARTBEAT {
+                self.heartbeats_heard.update(|it| it + 1);
                 continue;
             }
             let mut inboxes = self.inboxes.borrow_mut();
@@ -209,9 +241,34 @@ impl Link {
         }
         if at > 0 {
             let digest = &mut sim.history.borrow_mut().digest;
-            *digest = xxh3_64_with_seed(&unparsed[..at], *digest ^ sim.now());
+            let mut sum = crc32fast::Hasher::new_with_initial(*digest ^ sim.now() as u32);
+            sum.update(&unparsed[..at]);
+            *digest = sum.finalize();
             unparsed.drain(..at);
         }
+    }
+
+    /// Returns whether it is something that the broker says of the connection by itself.
+    fn absorb(&self, method: Method) -> bool {
+        let disk_has_failed = || self.sim.history.borrow().disk_has_failed;
+        match method {
+            Method::ConnectionClose(close) => {
+                let is_expected = close.reply_code == 320
+                    || close.reply_code == 506 && (disk_has_failed() || self.pipe.has_stalled());
+                assert!(is_expected, "{}", String::from_utf8_lossy(close.reply_text));
+                self.send(0, &ConnectionCloseOk {});
+                self.pipe.leave(&self.sim, false);
+            }
+            Method::ConnectionBlocked(_) => {
+                assert!(
+                    disk_has_failed() && !self.is_blocked.replace(true),
+                    "blocked for no cause"
+                );
+            }
+            Method::ConnectionUnblocked(_) => assert!(self.is_blocked.take(), "it was not blocked"),
+            _ => return false,
+        }
+        true
     }
 
     pub async fn close(&self) -> Result<(), Ended> {

@@ -1,10 +1,13 @@
 //! The real shards, catalog and recovery under a seeded schedule of mail, sockets, disk steps,
 //! stalls and crashes, with clients that speak AMQP. `scripts/simulate` runs many seeds.
 
+mod audit;
 mod boot;
 mod channel;
 mod clients;
+mod core;
 mod disk;
+mod faults;
 mod history;
 mod link;
 mod pipe;
@@ -17,24 +20,35 @@ mod verdict;
 mod world;
 
 use std::ops::Range;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::thread;
 use std::time::Instant;
 
 /// How many failures are enough to go on with.
-const FAILURES_MAX: usize = 10;
+const FAILURES_MAX: u64 = 10;
 
+/// On every core that the process may use.
 fn run_seeds(seeds: Range<u64>) {
-    let (began, mut failures) = (Instant::now(), 0);
-    for (count, seed) in (1_u64..).zip(seeds.clone()) {
-        if std::panic::catch_unwind(|| story::run(seed)).is_err() {
-            eprintln!("seed {seed} failed; to replay it: scripts/simulate --trace {seed}\n");
-            failures += 1;
-            assert!(failures < FAILURES_MAX, "{failures} of {count} seeds failed");
+    let (began, next, failures) = (Instant::now(), AtomicU64::new(seeds.start), AtomicU64::new(0));
+    let work = || {
+        while let seed = next.fetch_add(1, Relaxed)
+            && seed < seeds.end
+            && failures.load(Relaxed) < FAILURES_MAX
+        {
+            if std::panic::catch_unwind(|| story::run(seed)).is_err() {
+                eprintln!("seed {seed} failed; to replay it: scripts/simulate --trace {seed}\n");
+                failures.fetch_add(1, Relaxed);
+            }
+            let count = seed + 1 - seeds.start;
+            if count.is_multiple_of(1000) {
+                eprintln!("{count} seeds in {:.0?}, {failures:?} failed", began.elapsed());
+            }
         }
-        if count.is_multiple_of(1000) {
-            eprintln!("{count} seeds in {:.0?}, {failures} failed", began.elapsed());
-        }
-    }
-    assert!(failures == 0, "{failures} of the seeds {seeds:?} failed");
+    };
+    let cores = thread::available_parallelism().map_or(1, usize::from);
+    thread::scope(|scope| (0..cores).for_each(|_| _ = scope.spawn(work)));
+    assert!(failures.load(Relaxed) == 0, "{failures:?} of the seeds {seeds:?} failed");
 }
 
 #[test]

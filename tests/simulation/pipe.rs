@@ -1,4 +1,5 @@
-//! A socket: it cuts bytes anywhere, fills up while its client does not read, and can be reset.
+//! A socket: it cuts bytes anywhere, stalls, fills up while its client does not read, and can be
+//! reset.
 
 use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
@@ -7,7 +8,11 @@ use std::rc::Rc;
 
 use leveret::ids::ConnectionAddr;
 
-use crate::sim::{BrokerEvent, Event, Sim};
+use crate::sim::{BrokerEvent, Event, MS, Sim};
+
+const HEARTBEAT: [u8; 8] = [8, 0, 0, 0, 0, 0, 0, 0xCE];
+/// How often a client sends one. It has agreed on a second.
+const PULSE: u64 = 400 * MS;
 
 #[derive(Default)]
 pub struct Pipe {
@@ -28,6 +33,12 @@ pub struct Pipe {
     pub client_has_left: Cell<bool>,
     is_reset: Cell<bool>,
     pub broker_has_left: Cell<bool>,
+    /// Until when nothing passes either way. Zero if it has never stalled.
+    stalled_until: Cell<u64>,
+    /// Whether the client sends heartbeats.
+    pub beats: Cell<bool>,
+    /// Whether its clients do nothing for which a running broker may hang up.
+    pub is_blameless: Cell<bool>,
 }
 
 /// The client's end.
@@ -43,6 +54,20 @@ impl Pipe {
         if !self.client_has_left.get() {
             self.to_broker.borrow_mut().extend(bytes);
             self.wake_broker(sim);
+        }
+    }
+
+    pub fn beat(self: &Rc<Self>, sim: &Sim) {
+        if self.beats.get() {
+            self.send(sim, &HEARTBEAT);
+        }
+    }
+
+    /// Sends heartbeats from now on, as a thread of the client's would.
+    pub fn pulse(self: Rc<Self>, sim: &Sim) {
+        if self.beats.get() && !self.client_has_left.get() && !self.broker_has_left.get() {
+            self.beat(sim);
+            sim.schedule(sim.now() + PULSE, Event::Pulse(self));
         }
     }
 
@@ -82,9 +107,30 @@ impl Pipe {
     }
 }
 
+/// The network between the two.
+impl Pipe {
+    pub fn stall(self: &Rc<Self>, sim: &Sim, until: u64) {
+        self.stalled_until.update(|it| it.max(until));
+        for event in [BrokerEvent::Readable, BrokerEvent::Writable] {
+            sim.schedule(until, Event::Broker(event(self.clone())));
+        }
+    }
+
+    pub fn has_stalled(&self) -> bool {
+        self.stalled_until.get() > 0
+    }
+
+    fn is_stalled(&self, sim: &Sim) -> bool {
+        sim.now() < self.stalled_until.get()
+    }
+}
+
 /// The broker's end.
 impl Pipe {
     pub fn read(&self, sim: &Sim, buffer: &mut [u8]) -> io::Result<usize> {
+        if self.is_stalled(sim) {
+            return Err(io::ErrorKind::WouldBlock.into());
+        }
         let mut unread = self.to_broker.borrow_mut();
         match sim.fragment(unread.len().min(buffer.len())) {
             0 if self.is_reset.get() => Err(io::ErrorKind::ConnectionReset.into()),
@@ -102,7 +148,8 @@ impl Pipe {
         if self.client_has_left.get() {
             return total;
         }
-        if self.is_full.get() {
+        if self.is_full.get() || self.is_stalled(sim) {
+            self.is_full.set(true);
             return 0;
         }
         let mut unread = self.to_client.borrow_mut();
@@ -121,6 +168,8 @@ impl Pipe {
     }
 
     pub fn close(&self, sim: &Sim) {
+        let has_cause = self.client_has_left.get() || self.has_stalled() || sim.is_ending.get();
+        assert!(has_cause || !self.is_blameless.get(), "the broker hung up on a sound client");
         self.broker_has_left.set(true);
         self.wake_clients(sim);
     }

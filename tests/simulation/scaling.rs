@@ -31,7 +31,7 @@ fn letters(shards: usize) -> usize {
     let before = world.process().letters();
     world.have("client", async move {
         let name = &sim.plan.queues[queue].name;
-        let mut channel = Channel::open(&Link::open(&sim, 0).await?, Mode::Confirms).await?;
+        let mut channel = Channel::open(&Link::to_shard(&sim, 0).await?, Mode::Confirms).await?;
         channel.consume(name, Subscription::default(), Table::default()).await?;
         for _ in 0..MESSAGES {
             let message =

@@ -7,7 +7,8 @@ use std::ops::{Range, RangeInclusive};
 use std::rc::{Rc, Weak};
 use std::task::Poll;
 
-use leveret::letter::{Mail, ToCatalog};
+use leveret::ids::QueueId;
+use leveret::letter::{Inquiry, Mail, ToCatalog};
 
 use crate::history::{History, Moment};
 use crate::link::Link;
@@ -32,12 +33,16 @@ pub enum Event {
     /// Polls a client's task.
     Task(usize),
     Fault,
+    /// A client sends a heartbeat.
+    Pulse(Rc<Pipe>),
     Broker(BrokerEvent),
 }
 
 pub enum BrokerEvent {
     Mail(usize, Mail),
     ToCatalog(Vec<ToCatalog>),
+    /// The admin thread asks about the queue of this name.
+    Inquire(String, Box<dyn FnOnce(QueueId) -> Inquiry>),
     CatalogTurn,
     CatalogUpkeep,
     Turn(usize),
@@ -59,6 +64,8 @@ pub struct Sim {
     pub is_calm: Cell<bool>,
     /// Whether clients have stopped resetting each other's connections too.
     pub is_orderly: Cell<bool>,
+    /// Whether the broker is stopping or has ended.
+    pub is_ending: Cell<bool>,
     pub shards: Cell<usize>,
     /// The task that is being polled.
     pub task: Cell<usize>,
@@ -68,7 +75,8 @@ pub struct Sim {
     now: Cell<u64>,
     /// The brokers' clock when `now` was zero. Jumps change it.
     clock_base_ms: Cell<u64>,
-    latest_ms: Cell<u64>,
+    /// How far the clock has jumped forward in all.
+    skipped_ms: Cell<u64>,
     serial: Cell<u64>,
     agenda: RefCell<BTreeMap<(u64, u64), Event>>,
 }
@@ -143,13 +151,8 @@ impl Sim {
     }
 
     pub fn set_clock(&self, at_ms: u64) {
-        self.latest_ms.set(self.latest_ms());
+        self.skipped_ms.update(|it| it + at_ms.saturating_sub(self.clock_ms()));
         self.clock_base_ms.set(at_ms - self.now() / MS);
-    }
-
-    /// The latest time that the clock has shown.
-    pub fn latest_ms(&self) -> u64 {
-        self.latest_ms.get().max(self.clock_ms())
     }
 
     pub fn serial(&self) -> u64 {
@@ -158,7 +161,8 @@ impl Sim {
 
     pub fn moment(&self) -> Moment {
         let life = self.history.borrow().endings.len();
-        Moment { tick: self.serial(), life, ms: self.clock_ms(), latest_ms: self.latest_ms() }
+        let elapsed_ms = self.now() / MS + self.skipped_ms.get();
+        Moment { tick: self.serial(), life, ms: self.clock_ms(), elapsed_ms }
     }
 
     pub fn schedule(&self, at: u64, event: Event) {

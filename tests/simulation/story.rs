@@ -2,19 +2,20 @@
 
 use std::rc::Rc;
 
+use leveret::shard::Shard;
 use leveret::store::{FileKind, RecoveryError, Step};
 
-use crate::boot;
-use crate::clients::{clerk, crowd, operator, races};
+use crate::clients::{admin, clerk, crowd, operator, races};
 use crate::history::Ending;
 use crate::plan::{Plan, Role};
 use crate::process::Fuse;
 use crate::sim::{Event, MS, SECOND, Sim, trace};
 use crate::verdict::Verdict;
 use crate::world::World;
+use crate::{audit, boot, faults};
 
 /// Panics if the broker breaks a promise. Returns a digest of all that clients have read.
-pub fn run(seed: u64) -> u64 {
+pub fn run(seed: u64) -> u32 {
     let mut rng = fastrand::Rng::with_seed(seed);
     let sim = Sim::new(Plan::draw(&mut rng), rng);
     trace!(sim, "{:#?}", sim.plan);
@@ -25,9 +26,14 @@ pub fn run(seed: u64) -> u64 {
     let has_started =
         if sim.plan.flips_bit { start_with_flipped_bit(world) } else { last_life(world) };
     if has_started {
+        world.have("racer", races::clear_up(sim.clone()));
+        if sim.plan.fills_disk && sim.percent(30) {
+            drain_on_a_full_disk(world);
+        }
         drain(world);
         Verdict::new(&sim.plan, &sim.history.borrow()).check_nothing_is_lost();
-        clear_up(world);
+        world.have("operator", operator::clear_up(sim.clone()));
+        expect_no_residue(world);
         world.stop();
         start(world);
         world.have("roll call", operator::take_roll(sim.clone()));
@@ -41,7 +47,7 @@ pub fn run(seed: u64) -> u64 {
 
 fn shard_count(sim: &Sim) -> usize {
     match sim.number(0..=49) {
-        0 => sim.pick(&[17, 33, 64]),
+        0 => sim.pick(&[sim.index(9..33), sim.index(9..64), 64]),
         1..5 => sim.index(5..9),
         _ => sim.index(1..5),
     }
@@ -65,6 +71,12 @@ fn spawn_clients(world: &mut World) {
     }
     for _ in 0..sim.pick(&[0, 0, 1, 3]) {
         world.spawn("racer", races::race(sim.clone()));
+    }
+    for queue in sim.plan.queues_where(|it| it.is_governed) {
+        world.spawn("governor", admin::govern(sim.clone(), queue));
+    }
+    for queue in sim.plan.queues_where(|it| it.is_redriven) {
+        world.spawn("redriver", admin::redrive(sim.clone(), queue));
     }
     for queue in sim.plan.queues_where(|it| it.role == Role::Private) {
         if sim.percent(70) {
@@ -109,7 +121,7 @@ fn troubled_life(world: &mut World) {
 fn calm_down(world: &mut World) {
     world.sim.is_calm.set(true);
     world.sim.is_busy.set(false);
-    world.disk.leave_free(None);
+    world.disk.mend();
     world.finish_tasks();
     await_desertion(world);
 }
@@ -123,19 +135,20 @@ fn await_desertion(world: &mut World) {
 
 fn last_life(world: &mut World) -> bool {
     let sim = world.sim.clone();
-    world.disk.leave_free(None);
+    world.disk.mend();
     start(world);
     world.have("operator", operator::set_up(sim.clone()));
     sim.soon(Event::Fault);
     spawn_clients(world);
     world.run_for(sim.number(MS..=2 * SECOND));
     calm_down(world);
-    // The catalog tries once a second what a full disk has refused.
-    if sim.history.borrow().disk_was_full {
+    // The catalog tries once a second what the disk has refused.
+    if sim.history.borrow().disk_has_failed {
         world.run_for(SECOND + MS);
     }
     sim.is_orderly.set(true);
     world.have("inspector", races::inspect(sim.clone()));
+    expect_agreement(world);
     true
 }
 
@@ -147,7 +160,7 @@ fn start_with_flipped_bit(world: &mut World) -> bool {
     sim.history.borrow_mut().flipped = flipped;
     sim.is_calm.set(true);
     sim.is_orderly.set(true);
-    world.disk.leave_free(None);
+    world.disk.mend();
     match (world.start(|| shard_count(&sim)), flipped) {
         (Ok(()), _) => true,
         (Err(RecoveryError::Damage(it)), Some((file, offset)))
@@ -159,17 +172,40 @@ fn start_with_flipped_bit(world: &mut World) -> bool {
     }
 }
 
-fn drain(world: &mut World) {
+fn spawn_drains(world: &mut World) {
+    world.sim.history.borrow_mut().last_delivery_at = world.sim.now();
     for queue in 0..world.sim.plan.queues.len() {
         world.spawn("drain", operator::drain(world.sim.clone(), queue));
+    }
+}
+
+/// The counters are looked at just before the consumers leave, which would hide what they leaked.
+fn drain(world: &mut World) {
+    spawn_drains(world);
+    let sim = world.sim.clone();
+    let quiet_at = || sim.history.borrow().last_delivery_at + operator::QUIET - MS;
+    while let Some(rest @ 1..) = quiet_at().checked_sub(sim.now()) {
+        world.run_for(rest);
+    }
+    // A damaged queue keeps its messages.
+    if sim.history.borrow().flipped.is_none() {
+        assert_eq!(audit::balances(world.process()), None, "with every queue drained");
     }
     world.finish_tasks();
 }
 
-fn clear_up(world: &mut World) {
-    world.have("operator", operator::clear_up(world.sim.clone()));
-    world.have("racer", races::clear_up(world.sim.clone()));
-    expect_no_residue(world);
+/// Consumers are the way out of a full disk, so they must not need any of it.
+fn drain_on_a_full_disk(world: &mut World) {
+    faults::fill_disk(world, 0);
+    spawn_drains(world);
+    world.finish_tasks();
+    world.disk.mend();
+}
+
+fn expect_agreement(world: &mut World) {
+    let leftovers = world.sim.history.borrow().leftovers.clone();
+    let names: Vec<_> = leftovers.iter().map(String::as_str).chain(races::CONTESTED).collect();
+    world.settle(|world| audit::replicas(world.process(), &names));
 }
 
 /// With no client and no message, the broker holds no memory and next to no disk.
@@ -185,10 +221,10 @@ fn expect_no_residue(world: &mut World) {
             [FileKind::Journal, FileKind::Segment].map(|it| world.disk.bytes_of(it));
         let on_disk = (segments > 0 || journals > allowed_bytes as u64)
             .then(|| format!("{journals} bytes of journals and {segments} of segments"));
-        world
-            .process()
-            .residue()
-            .or(on_disk)
-            .map(|residue| format!("an empty broker keeps {residue}"))
+        let cached_bytes: usize = world.process().shards().map(Shard::cached_bytes).sum();
+        let in_memory = (cached_bytes > 0).then(|| format!("{cached_bytes} bytes in memory"));
+        let residue = on_disk.or(in_memory).map(|it| format!("an empty broker keeps {it}"));
+        residue.or_else(|| audit::balances(world.process()))
     });
+    expect_agreement(world);
 }

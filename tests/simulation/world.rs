@@ -1,4 +1,4 @@
-//! The machine: a disk, at most one broker, the clients' tasks, and the faults that befall them.
+//! The machine: a disk, at most one broker, and the clients' tasks.
 
 use std::pin::Pin;
 use std::rc::Rc;
@@ -9,12 +9,14 @@ use leveret::store::RecoveryError;
 
 use crate::clients::{Done, excuse};
 use crate::disk::Disk;
+use crate::faults;
 use crate::history::Ending;
 use crate::process::Process;
 use crate::sim::{BrokerEvent, Event, MS, SECOND, Sim, trace};
 
-/// How long anything may take once faults have stopped.
-const PATIENCE: u64 = 60 * SECOND;
+/// How long anything may take once faults have stopped. A shard that has less memory than one
+/// message needs can be down to forwarding one a second.
+const PATIENCE: u64 = 600 * SECOND;
 /// Far more than any run needs. Beyond it, something spins.
 const EVENTS_MAX: u64 = 5_000_000;
 
@@ -49,6 +51,8 @@ impl World {
     /// Starts the broker. Unless it is calm, recovery may first be cut short several times.
     pub fn start(&mut self, shards: impl Fn() -> usize) -> Result<(), RecoveryError> {
         let sim = &self.sim;
+        sim.is_ending.set(false);
+        self.disk.flaky_percent = 0;
         loop {
             sim.shards.set(shards());
             trace!(sim, "starting with {} shards", sim.shards.get());
@@ -84,7 +88,8 @@ impl World {
             match (self.sim.next_event(limit), &mut self.process) {
                 (None, _) => break,
                 (Some(Event::Task(index)), _) => self.poll(index),
-                (Some(Event::Fault), Some(_)) => self.cause_fault(),
+                (Some(Event::Fault), Some(_)) => faults::strike(self),
+                (Some(Event::Pulse(pipe)), _) => pipe.pulse(&self.sim),
                 (Some(Event::Broker(event)), Some(process)) => {
                     process.handle(event, &mut self.disk)
                 }
@@ -138,35 +143,7 @@ impl World {
             );
             self.tasks[index] = None;
             self.running_tasks -= 1;
-            excuse(&self.sim, outcome);
-        }
-    }
-
-    fn cause_fault(&mut self) {
-        let sim = self.sim.clone();
-        if sim.is_calm.get() {
-            return;
-        }
-        sim.schedule(sim.now() + sim.scale(400 * MS), Event::Fault);
-        match sim.number(0..=19) {
-            0..8 => self.process().stall_something(sim.now() + sim.scale(1500 * MS)),
-            8..11 => {
-                let is_leap = sim.percent(5);
-                sim.history.borrow_mut().clock_has_leapt |= is_leap;
-                sim.set_clock(
-                    sim.clock_ms() + if is_leap { 3_600_000 } else { sim.number(1..=1500) },
-                );
-                trace!(sim, "the clock jumps");
-                self.process().wake_all();
-            }
-            11..14 if sim.plan.fills_disk => {
-                let free_bytes = sim.scale(2 * sim.plan.disk_floor_bytes) - 1;
-                trace!(sim, "the disk fills up to {free_bytes} bytes");
-                sim.history.borrow_mut().disk_was_full = true;
-                self.disk.leave_free(Some(free_bytes));
-            }
-            14.. => self.disk.leave_free(None),
-            _ => {}
+            excuse(outcome);
         }
     }
 
@@ -174,6 +151,7 @@ impl World {
     pub fn stop(&mut self) {
         trace!(self.sim, "stopping");
         self.sim.is_busy.set(false);
+        self.sim.is_ending.set(true);
         self.process().begin_stop();
         let begun_ms = self.sim.clock_ms();
         let has_stopped = self.run_until(20 * SECOND, |world| {
@@ -192,6 +170,7 @@ impl World {
         let sim = self.sim.clone();
         trace!(sim, "the broker ends: {ending:?}");
         sim.is_busy.set(false);
+        sim.is_ending.set(true);
         self.process.take().expect("the broker runs").end(&mut self.disk);
         self.finish_tasks();
         sim.clear_agenda();
@@ -199,8 +178,8 @@ impl World {
         if sim.percent(60) {
             self.disk.lose_power();
         }
-        if sim.percent(20) {
-            sim.set_clock(sim.latest_ms() - sim.number(0..=300));
+        if sim.percent(30) {
+            faults::set_clock(&sim);
         }
     }
 }

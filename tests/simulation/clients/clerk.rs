@@ -7,7 +7,7 @@ use std::rc::Rc;
 use leveret::amqp::Table;
 use leveret::amqp::method::*;
 
-use super::{Done, crowd, operator};
+use super::{Done, admin, crowd, operator};
 use crate::channel::{Channel, Envelope, Received};
 use crate::history::{Answer, Message, Outcome, Subscription};
 use crate::plan::{Kind, Overflow, Queue};
@@ -29,7 +29,7 @@ pub async fn work(sim: Rc<Sim>, queue: usize) -> Done {
     let mut clerk = Clerk { sim: &sim, channel, queue, spec, ready: Ready::new() };
     clerk.take_stock().await?;
     for _ in 0..sim.scale(80) {
-        match sim.number(0..=39) {
+        match sim.number(0..=42) {
             _ if !sim.is_busy.get() => break,
             0..14 => clerk.publish().await?,
             14..20 => clerk.get().await?,
@@ -38,6 +38,8 @@ pub async fn work(sim: Rc<Sim>, queue: usize) -> Done {
             33..36 => assert_eq!(clerk.channel.count(&spec.name).await?, clerk.ready.len()),
             36 => clerk.purge().await?,
             37 if sim.percent(50) => clerk.replace_queue().await?,
+            38 | 39 => clerk.browse().await?,
+            40 if !clerk.drops_head() => clerk.recover().await?,
             _ => sim.sleep(sim.scale(1000 * MS)).await,
         }
     }
@@ -57,9 +59,13 @@ impl Clerk<'_> {
         self.spec.max_length.is_some_and(|max| self.ready.len() as u64 >= max + spare)
     }
 
+    fn drops_head(&self) -> bool {
+        self.spec.is_limited() && self.spec.overflow == Overflow::DropHead
+    }
+
     fn make_ready(&mut self, id: usize, redelivered: bool) {
         self.ready.insert(self.place(id), redelivered);
-        if self.spec.overflow == Overflow::DropHead && self.is_full(1) {
+        if self.drops_head() && self.is_full(1) {
             self.ready.pop_first();
         }
     }
@@ -141,6 +147,24 @@ impl Clerk<'_> {
         let delivered = self.channel.held[before..].to_vec();
         delivered.iter().for_each(|received| self.expect(Some(received)));
         Ok(())
+    }
+
+    async fn browse(&mut self) -> Done {
+        // The page is to show all that this channel has done.
+        self.get().await?;
+        let (offset, count) = (self.sim.index(0..self.ready.len() + 2), self.sim.index(1..20));
+        let ready = self.ready.iter().map(|(&(_, id), &redelivered)| (id, redelivered));
+        let expected: Vec<_> = ready.skip(offset).take(count).collect();
+        let page = admin::browse(self.sim, &self.spec.name, offset, count).await?;
+        // A channel that the broker has closed meanwhile has given back what it held.
+        self.channel.count(&self.spec.name).await?;
+        assert_eq!(page, expected, "at {offset} of {:?}", self.spec);
+        Ok(())
+    }
+
+    async fn recover(&mut self) -> Done {
+        self.channel.held.clone().iter().for_each(|it| self.make_ready(it.message, true));
+        self.channel.recover().await
     }
 
     fn settle(&mut self) {

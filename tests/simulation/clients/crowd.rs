@@ -9,8 +9,10 @@ use super::{Done, excuse, unless};
 use crate::channel::{Channel, Envelope, Mode};
 use crate::history::{Message, Outcome, Purge, Subscription};
 use crate::link::Link;
-use crate::plan::{DELAYED_EXCHANGE, KEYS, Kind, Role};
+use crate::plan::{DELAYED_EXCHANGE, KEYS, Kind, Role, headers_of};
 use crate::sim::{MS, SECOND, Sim};
+
+const FILTER_VALUES: [&str; 2] = ["red", "blue"];
 
 /// Has sessions, one after another and often under one channel number.
 pub async fn attend(sim: Rc<Sim>, session: impl AsyncFn(&Rc<Sim>, &Rc<Link>) -> Done) -> Done {
@@ -18,7 +20,7 @@ pub async fn attend(sim: Rc<Sim>, session: impl AsyncFn(&Rc<Sim>, &Rc<Link>) -> 
     for _ in 0..sim.scale(6) {
         let outcome = session(&sim, &link).await;
         let is_lost = outcome.is_err();
-        excuse(&sim, outcome);
+        excuse(outcome);
         if !sim.is_busy.get() {
             break;
         }
@@ -83,8 +85,11 @@ fn publish_alike(sim: &Sim, channel: &mut Channel, persistent: bool) {
         let queue = sim.pick(&plan.queues_where(|it| it.role == Role::Shared));
         (envelope.key, message.queues) = (plan.queues[queue].name.as_bytes(), [queue].into());
     } else {
-        let (exchange, keys) =
-            (sim.index(0..plan.exchanges.len()), [sim.pick(&KEYS), sim.pick(&KEYS)]);
+        let public = plan.exchanges.iter().take_while(|it| !it.is_internal).count();
+        let (exchange, keys) = (sim.index(0..public), [sim.pick(&KEYS), sim.pick(&KEYS)]);
+        if plan.exchanges.iter().any(|it| it.kind == "headers") {
+            headers = headers_of(keys[0]);
+        }
         let has_copy = sim.percent(20);
         if has_copy {
             let mut copies = ArrayBuf::default();
@@ -98,7 +103,9 @@ fn publish_alike(sim: &Sim, channel: &mut Channel, persistent: bool) {
     }
     let has_identity =
         message.queues.iter().any(|&it| plan.queues[it].deduplicates) && sim.percent(60);
+    let is_streamed = message.queues.iter().any(|&it| plan.queues[it].kind == Kind::Stream);
     for _ in 0..sim.scale(24) {
+        message.filter_value = (is_streamed && sim.percent(60)).then(|| sim.pick(&FILTER_VALUES));
         // Twins are alike in what they survive, so that it does not matter which one is kept.
         let identity = has_identity.then(|| 2 * sim.number(0..=40) + u64::from(persistent));
         let padding_bytes = sim.scale(plan.body_bytes_max) as usize;
@@ -113,25 +120,15 @@ pub async fn consume(sim: &Rc<Sim>, link: &Rc<Link>) -> Done {
     let mut channel = Channel::open(link, mode).await?;
     let draw_prefetch = || sim.scale(50) as u16;
     let common_prefetch = sim.percent(25).then(draw_prefetch);
-    if let Some(prefetch_count) = common_prefetch {
-        channel.call(&BasicQos { prefetch_count, ..Default::default() }).await?;
-        channel.shared_prefetch = sim.scale(30) as u16;
-        let prefetch_count = channel.shared_prefetch;
-        channel.call(&BasicQos { prefetch_count, global: true, prefetch_size: 0 }).await?;
+    if let Some(each) = common_prefetch {
+        channel.share_prefetch(each, sim.scale(30) as u16).await?;
     }
     let mut subscriptions = Vec::new();
     for _ in 0..sim.scale(3) {
         let queue = sim.pick(&plan.queues_where(|it| it.role != Role::Private));
         let (spec, mut arguments) = (&plan.queues[queue], TableBuf::default());
         let is_stream = spec.kind == Kind::Stream;
-        if is_stream {
-            let offsets =
-                ["first".into(), "last".into(), "next".into(), Value::I64(sim.scale(200) as i64)];
-            arguments.push("x-stream-offset", sim.pick(&offsets));
-        } else if !spec.single_active {
-            arguments.push("x-priority", Value::I64(sim.pick(&[0, 0, 1])));
-        }
-        let terms = Subscription {
+        let mut terms = Subscription {
             queue: Some(queue),
             no_ack: spec.is_leaky && sim.percent(40),
             prefetch: common_prefetch
@@ -139,6 +136,11 @@ pub async fn consume(sim: &Rc<Sim>, link: &Rc<Link>) -> Done {
                 .unwrap_or(0),
             ..Subscription::default()
         };
+        if is_stream {
+            arguments = draw_reading(sim, &mut terms);
+        } else if !spec.single_active {
+            arguments.push("x-priority", Value::I64(sim.pick(&[0, 0, 1])));
+        }
         subscriptions.push((channel.consume(&spec.name, terms, arguments.as_table()).await?, spec));
     }
 
@@ -180,6 +182,20 @@ pub async fn consume(sim: &Rc<Sim>, link: &Rc<Link>) -> Done {
         }
     }
     leave(sim, channel).await
+}
+
+/// Where a stream's reader begins, and what it wants.
+fn draw_reading(sim: &Sim, terms: &mut Subscription) -> TableBuf {
+    let number = Value::I64(sim.scale(200) as i64);
+    let offset = sim.pick(&["first".into(), "last".into(), "next".into(), "1s".into(), number]);
+    terms.offset = if offset == "first".into() { Some(0) } else { offset.as_integer() };
+    terms.filter = sim.percent(50).then(|| (sim.pick(&FILTER_VALUES), sim.percent(50)));
+    let mut arguments = TableBuf::default().with("x-stream-offset", offset);
+    if let Some((value, unfiltered)) = terms.filter {
+        arguments.push("x-stream-filter", value);
+        arguments.push("x-stream-match-unfiltered", Value::Bool(unfiltered));
+    }
+    arguments
 }
 
 fn settle_some(sim: &Sim, channel: &mut Channel, kept_one_in: u64) {

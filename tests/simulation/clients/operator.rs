@@ -12,12 +12,12 @@ use crate::link::{Ended, Link};
 use crate::plan::{DELAYED_EXCHANGE, Kind};
 use crate::sim::{SECOND, Sim};
 
-/// Longer than any delay or retry, with the most that the clock is set back.
-const QUIET: u64 = 2 * SECOND;
+/// Longer than any delay or retry.
+pub const QUIET: u64 = 2 * SECOND;
 
 pub async fn declare_queue(sim: &Sim, channel: &mut Channel, queue: usize) -> Done {
     let spec = &sim.plan.queues[queue];
-    let (name, arguments) = (spec.name.as_bytes(), spec.arguments(&sim.plan));
+    let (name, arguments) = (spec.name.as_bytes(), spec.arguments(&sim.plan).0);
     let (durable, arguments) = (spec.durable, arguments.as_table());
     sim.history.borrow_mut().exists.remove(&queue);
     channel.call(&QueueDeclare { queue: name, durable, arguments, ..Default::default() }).await?;
@@ -64,6 +64,7 @@ pub async fn set_up(sim: Rc<Sim>) -> Done {
                 exchange,
                 kind,
                 durable: true,
+                internal: spec.is_internal,
                 arguments,
                 ..Default::default()
             })
@@ -71,18 +72,33 @@ pub async fn set_up(sim: Rc<Sim>) -> Done {
     }
     for spec in &plan.exchanges {
         let source = spec.name.as_bytes();
-        for &(key, queue) in spec.queues.iter().filter(|it| is_first || !plan.queues[it.1].durable)
+        for &(pattern, queue) in
+            spec.queues.iter().filter(|it| is_first || !plan.queues[it.1].durable)
         {
+            let (key, arguments) = spec.binding(pattern);
             let (queue, routing_key) = (plan.queues[queue].name.as_bytes(), key.as_bytes());
             channel
-                .call(&QueueBind { queue, exchange: source, routing_key, ..Default::default() })
+                .call(&QueueBind {
+                    queue,
+                    exchange: source,
+                    routing_key,
+                    arguments: arguments.as_table(),
+                    no_wait: false,
+                })
                 .await?;
         }
-        for &(key, other) in spec.exchanges.iter().filter(|_| is_first) {
+        for &(pattern, other) in spec.exchanges.iter().filter(|_| is_first) {
+            let (key, arguments) = spec.binding(pattern);
             let (destination, routing_key) =
                 (plan.exchanges[other].name.as_bytes(), key.as_bytes());
             channel
-                .call(&ExchangeBind { destination, source, routing_key, ..Default::default() })
+                .call(&ExchangeBind {
+                    destination,
+                    source,
+                    routing_key,
+                    arguments: arguments.as_table(),
+                    no_wait: false,
+                })
                 .await?;
         }
     }
@@ -99,6 +115,9 @@ pub async fn drain(sim: Rc<Sim>, queue: usize) -> Done {
             return Ok(());
         }
         let mut channel = Channel::open(&link, Mode::Plain).await?;
+        if sim.percent(20) {
+            channel.share_prefetch(64, sim.scale(100) as u16).await?;
+        }
         let terms =
             Subscription { queue: Some(queue), prefetch: 64, is_sole: true, ..Default::default() };
         let mut arguments = TableBuf::default();

@@ -4,30 +4,35 @@ use std::rc::Rc;
 
 use leveret::amqp::Table;
 use leveret::amqp::method::*;
+use leveret::letter::Edit;
 
-use super::{Done, excuse, queue_exists, unless};
+use super::{Done, admin, excuse, lifetimes, queue_exists, tenant, unless};
 use crate::channel::{Channel, Envelope, Mode};
 use crate::history::{Message, Subscription};
 use crate::link::{Ended, Link};
 use crate::sim::{MS, Sim};
 
 /// Names that all racers fight over, each bound to `amq.direct` under itself.
-const CONTESTED: [&str; 2] = ["contested-0", "contested-1"];
+pub const CONTESTED: [&str; 2] = ["contested-0", "contested-1"];
 const REPLY_TO: &str = "amq.rabbitmq.reply-to";
 
 pub async fn race(sim: Rc<Sim>) -> Done {
     for _ in 0..sim.scale(8) {
         let name = format!("race-{}", sim.serial());
         sim.history.borrow_mut().leftovers.push(name.clone());
-        let outcome = match sim.number(0..=7) {
+        let outcome = match sim.number(0..=11) {
             _ if !sim.is_busy.get() => break,
             0 => publish_during_creation(&sim, &name).await,
             1 => cancel_last_consumer(&sim, &name).await,
             2 => end_with_exclusive_queue(&sim, &name).await,
             3 => reply_directly(&sim, &name).await,
+            4 => lifetimes::leave_unused(&sim, &name).await,
+            5 => lifetimes::unbind_exchange(&sim, &name).await,
+            6 => lifetimes::fall_silent(&sim, &name).await,
+            7 => tenant::stay(&sim, &name).await,
             _ => contest(&sim).await,
         };
-        excuse(&sim, outcome);
+        excuse(outcome);
     }
     Ok(())
 }
@@ -41,7 +46,7 @@ fn publish(sim: &Sim, channel: &mut Channel, envelope: Envelope) -> usize {
 }
 
 /// Whether `amq.direct` has a binding for the key.
-async fn is_routed(sim: &Sim, channel: &mut Channel, key: &str) -> Result<bool, Ended> {
+pub(super) async fn is_routed(sim: &Sim, channel: &mut Channel, key: &str) -> Result<bool, Ended> {
     let id = publish(
         sim,
         channel,
@@ -51,12 +56,12 @@ async fn is_routed(sim: &Sim, channel: &mut Channel, key: &str) -> Result<bool, 
     Ok(!sim.history.borrow().messages[id].was_returned)
 }
 
-fn bind(name: &str) -> QueueBind<'_> {
+pub(super) fn bind(name: &str) -> QueueBind<'_> {
     let name = name.as_bytes();
     QueueBind { queue: name, exchange: b"amq.direct", routing_key: name, ..Default::default() }
 }
 
-fn delete(name: &str) -> QueueDelete<'_> {
+pub(super) fn delete(name: &str) -> QueueDelete<'_> {
     QueueDelete { queue: name.as_bytes(), ..Default::default() }
 }
 
@@ -93,7 +98,14 @@ async fn cancel_last_consumer(sim: &Rc<Sim>, name: &str) -> Done {
         .call(&QueueDeclare { queue, durable, auto_delete: true, ..Default::default() })
         .await?;
     consumer.call(&bind(name)).await?;
-    let subscription = consumer.consume(name, Subscription::default(), Table::default()).await?;
+    let terms = Subscription { is_exclusive: sim.percent(50), ..Default::default() };
+    let is_exclusive = terms.is_exclusive;
+    let subscription = consumer.consume(name, terms, Table::default()).await?;
+    if is_exclusive {
+        let mut rival = Channel::open(&consumer.link, Mode::Plain).await?;
+        let granted = rival.consume(name, Subscription::default(), Table::default()).await;
+        assert_eq!(unless(403, granted)?, None, "{name} has two exclusive consumers");
+    }
     for _ in 0..8 {
         let envelope = Envelope { key: queue, ..Default::default() };
         other.publish(envelope, Message { is_stray: true, ..Default::default() });
@@ -176,6 +188,8 @@ async fn reply_directly(sim: &Rc<Sim>, name: &str) -> Done {
 /// A declare succeeds whatever is happening to its queue. All else may find it gone.
 async fn contest(sim: &Rc<Sim>) -> Done {
     let link = Link::shared(sim).await?;
+    // A change that the disk refuses ends the connection.
+    link.pipe.is_blameless.update(|it| it && !sim.plan.fills_disk);
     for _ in 0..sim.scale(10) {
         let (mut channel, index) = (Channel::open(&link, Mode::Confirms).await?, sim.index(0..2));
         let name = CONTESTED[index];
@@ -213,7 +227,7 @@ async fn contest(sim: &Rc<Sim>) -> Done {
 pub async fn inspect(sim: Rc<Sim>) -> Done {
     let mut views = Vec::new();
     for shard in [0, sim.index(0..sim.shards.get()), sim.shards.get() - 1] {
-        let link = Link::open(&sim, shard).await?;
+        let link = Link::to_shard(&sim, shard).await?;
         let (mut channel, mut view) = (Channel::open(&link, Mode::Confirms).await?, Vec::new());
         let orphans = sim.history.borrow().orphans.clone();
         for name in orphans.iter().map(String::as_str).chain(CONTESTED) {
@@ -231,6 +245,8 @@ pub async fn inspect(sim: Rc<Sim>) -> Done {
 
 /// Deletes what races have left.
 pub async fn clear_up(sim: Rc<Sim>) -> Done {
+    let vhosts = sim.history.borrow().vhosts.clone();
+    admin::edit(&sim, vhosts.iter().map(|name| Edit::Delete(tenant::vhost(name)))).await?;
     let (mut channel, names) =
         (Channel::alone(&sim).await?, sim.history.borrow().leftovers.clone());
     for name in names.iter().map(String::as_str).chain(CONTESTED) {

@@ -1,0 +1,89 @@
+//! What is checked inside a broker that has gone quiet. Each check returns its complaint.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use leveret::amqp::Properties;
+use leveret::topology::{Change, Destination, Entity, Entry, Replica, Routes};
+
+use crate::plan::{KEYS, headers_of};
+use crate::process::Process;
+
+/// Once every message has been settled, each credit has come back and each counter is zero.
+pub fn balances(process: &Process) -> Option<String> {
+    let mut sums = BTreeMap::<_, i64>::new();
+    for shard in process.shards() {
+        shard.balances(&mut |name, amount| {
+            if amount != 0 {
+                *sums.entry(name).or_default() += amount;
+            }
+        });
+    }
+    sums.retain(|_, sum| *sum != 0);
+    (!sums.is_empty()).then(|| format!("counters do not return to zero: {sums:?}"))
+}
+
+/// Replicas share their definitions with the catalog, so equal ones lie at one address.
+fn definitions(replica: &Replica) -> Vec<*const ()> {
+    let address = |entity| match entity {
+        Entity::Vhost(it) => Arc::as_ptr(&it).cast(),
+        Entity::User(it) => Arc::as_ptr(&it).cast(),
+        Entity::Permission(it) => Arc::as_ptr(&it).cast(),
+        Entity::TopicPermission(it) => Arc::as_ptr(&it).cast(),
+        Entity::Policy(it) => Arc::as_ptr(&it).cast(),
+        Entity::Parameter(it) => Arc::as_ptr(&it).cast(),
+        Entity::Exchange(it) => Arc::as_ptr(&it).cast(),
+        Entity::Queue(it) => Arc::as_ptr(&it).cast(),
+        Entity::Binding(it) => Arc::as_ptr(&it).cast(),
+    };
+    let mut addresses: Vec<_> = replica.topology.entities().map(address).collect();
+    addresses.sort_unstable();
+    addresses
+}
+
+/// No binding outlives its ends, and each shard has the definitions and the routes of a replica
+/// that is built afresh from the catalog. `names` are the keys that races have bound.
+pub fn replicas(process: &Process, names: &[&str]) -> Option<String> {
+    let mut fresh = Replica::default();
+    for change in process.catalog.snapshot() {
+        if let Change::Add(Entity::Binding(binding)) = &change {
+            let has_destination = match binding.destination {
+                Destination::Queue(id) => fresh.topology.queue(id).is_some(),
+                Destination::Exchange(id) => fresh.topology.exchange(id).is_some(),
+            };
+            if !has_destination || fresh.topology.exchange(binding.source).is_none() {
+                return Some(format!("a binding has outlived one of its ends: {binding:?}"));
+            }
+        }
+        fresh.apply(&change);
+    }
+    let expected = definitions(&fresh);
+    if let Some(shard) = process.shards().position(|it| definitions(it.replica()) != expected) {
+        return Some(format!("shard {shard} disagrees with the catalog on the definitions"));
+    }
+
+    let (mut wanted, mut found) = (Routes::default(), Routes::default());
+    for entity in fresh.topology.entities() {
+        let Entity::Exchange(exchange) = entity else { continue };
+        let keys = match &*exchange.name {
+            b"" | b"amq.direct" => names,
+            name if name.starts_with(b"amq.") => &[],
+            _ => &KEYS,
+        };
+        for key in keys {
+            let (entry, headers) = (Entry::Released(exchange.id), headers_of(key));
+            let properties = Properties { headers: Some(headers.as_table()), ..Default::default() };
+            fresh.route(entry, &[key.as_bytes()], &properties, &mut wanted);
+            for (index, shard) in process.shards().enumerate() {
+                shard.replica().route(entry, &[key.as_bytes()], &properties, &mut found);
+                if found.queues != wanted.queues {
+                    let (name, found, wanted) = (&exchange.name, &found.queues, &wanted.queues);
+                    return Some(format!(
+                        "shard {index} routes {key} in {name:?} to {found:?}, not {wanted:?}"
+                    ));
+                }
+            }
+        }
+    }
+    None
+}

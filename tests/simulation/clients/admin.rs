@@ -1,0 +1,119 @@
+//! What the admin thread does, by the letters that it sends: policies, browsing and redriving.
+
+use std::rc::Rc;
+use std::sync::{Arc, mpsc};
+
+use leveret::amqp::TableBuf;
+use leveret::inspection::{
+    PageRequest, RedriveOrder, RedriveProgress, RedriveRequest, RedriveState, Standing,
+};
+use leveret::letter::{Edit, Inquiry, Slip, ToCatalog};
+use leveret::topology::{ApplyTo, Entity, Pattern, PolicyDef};
+
+use super::Done;
+use crate::history::id_of;
+use crate::link::Ended;
+use crate::sim::{BrokerEvent, Event, MS, Sim};
+
+/// A broker that ends drops the slip.
+async fn ask<T: Send + 'static>(
+    sim: &Sim,
+    event: impl FnOnce(Slip<T>) -> BrokerEvent,
+) -> Result<T, Ended> {
+    let (sender, receiver) = mpsc::channel();
+    sim.soon(Event::Broker(event(Slip(Arc::new(move |answer| _ = sender.send(answer))))));
+    let mut pause = 100;
+    loop {
+        sim.sleep(pause).await;
+        match receiver.try_recv() {
+            Err(mpsc::TryRecvError::Empty) => pause = (2 * pause).min(100 * MS),
+            answer => return answer.map_err(|_| Ended::Lost),
+        }
+    }
+}
+
+pub async fn edit(sim: &Sim, edits: impl IntoIterator<Item = Edit>) -> Done {
+    let edits = edits.into_iter().collect();
+    let outcome =
+        ask(sim, |slip| BrokerEvent::ToCatalog(vec![ToCatalog::Edit(edits, slip)])).await?;
+    outcome.map_err(|refusal| {
+        assert!(refusal.index.is_none() && sim.history.borrow().disk_has_failed, "{refusal:?}");
+        Ended::Lost
+    })
+}
+
+pub fn policy(vhost: &str, pattern: &str, definition: TableBuf) -> Entity {
+    let def = PolicyDef {
+        vhost: vhost.into(),
+        name: "policy".into(),
+        is_operator: false,
+        pattern: Pattern::new(pattern).expect("a sound pattern"),
+        apply_to: ApplyTo::Queues,
+        priority: 0,
+        definition,
+    };
+    Entity::Policy(def.into())
+}
+
+/// Gives a queue its limits and lifts them again, under load.
+pub async fn govern(sim: Rc<Sim>, queue: usize) -> Done {
+    let spec = &sim.plan.queues[queue];
+    let policy = policy("/", &format!("{}$", spec.name), spec.arguments(&sim.plan).1);
+    for round in 0..sim.scale(12) {
+        if !sim.is_busy.get() {
+            break;
+        }
+        let change = if round % 2 == 0 { Edit::Put } else { Edit::Delete };
+        edit(&sim, [change(policy.clone())]).await?;
+        sim.sleep(sim.scale(400 * MS)).await;
+    }
+    Ok(())
+}
+
+/// The ids of a page of a queue's ready messages, and whether each has been delivered before.
+pub async fn browse(
+    sim: &Sim,
+    queue: &str,
+    offset: usize,
+    count: usize,
+) -> Result<Vec<(usize, bool)>, Ended> {
+    let request = PageRequest { standing: Some(Standing::Ready), offset: offset as u64, count };
+    let page = ask(sim, |slip| {
+        BrokerEvent::Inquire(queue.into(), Box::new(move |id| Inquiry::Browse(id, request, slip)))
+    });
+    let items = page.await?.items;
+    let messages =
+        items.iter().flat_map(|item| item.run.messages().map(|it| (it, item.redelivered)));
+    Ok(messages.map(|(it, redelivered)| (id_of(it.body()), redelivered)).collect())
+}
+
+async fn order(sim: &Sim, queue: &str, order: RedriveOrder) -> Result<RedriveProgress, Ended> {
+    let progress = ask(sim, |slip| {
+        BrokerEvent::Inquire(queue.into(), Box::new(|id| Inquiry::Redrive(id, order, slip)))
+    });
+    Ok(progress.await?.expect("each redrive begins after the last has ended"))
+}
+
+/// Sends a queue's dead letters back to it, while consumers take them from both.
+pub async fn redrive(sim: Rc<Sim>, queue: usize) -> Done {
+    let grave = &sim.plan.queues[sim.plan.queues[queue].graves[0]].name;
+    for _ in 0..sim.scale(8) {
+        sim.sleep(sim.scale(500 * MS)).await;
+        if !sim.is_busy.get() {
+            break;
+        }
+        let (count, dry_run) = (sim.percent(30).then(|| sim.scale(30)), sim.percent(10));
+        let reason = sim.percent(30).then(|| sim.pick(&["rejected", "expired", "maxlen"]).into());
+        let request = RedriveRequest { count, dry_run, reason, ..Default::default() };
+        let mut progress = order(&sim, grave, RedriveOrder::Start(request.into())).await?;
+        while progress.state == RedriveState::Running {
+            sim.sleep(sim.scale(100 * MS)).await;
+            let next = if sim.percent(10) { RedriveOrder::Cancel } else { RedriveOrder::Report };
+            progress = order(&sim, grave, next).await?;
+        }
+        let RedriveProgress { matched, moved, failed, .. } = progress;
+        let sent = if dry_run { 0 } else { matched };
+        assert!(moved + failed == sent && count.is_none_or(|it| matched <= it), "{progress:?}");
+    }
+    Ok(())
+}

@@ -1,0 +1,98 @@
+//! What ends by itself: an unused queue, an unbound exchange, a silent connection. Each must end,
+//! and not too soon.
+
+use std::rc::Rc;
+
+use leveret::amqp::method::*;
+use leveret::amqp::{Table, TableBuf, Value};
+
+use super::races::{bind, delete, is_routed};
+use super::{Done, queue_exists, unless};
+use crate::channel::{Channel, Envelope, Mode};
+use crate::history::{Message, Subscription};
+use crate::link::{Link, Terms};
+use crate::sim::{MS, Sim};
+
+pub(super) async fn leave_unused(sim: &Rc<Sim>, name: &str) -> Done {
+    let (mut user, mut watcher) = (Channel::alone(sim).await?, Channel::alone(sim).await?);
+    let (expires_ms, mut used) = (sim.scale(600), sim.moment());
+    let arguments = TableBuf::default().with("x-expires", Value::I64(expires_ms as i64));
+    let (queue, durable, arguments) = (name.as_bytes(), sim.percent(50), arguments.as_table());
+    user.call(&QueueDeclare { queue, durable, arguments, ..Default::default() }).await?;
+    let consuming = async {
+        user.call(&bind(name)).await?;
+        user.consume(name, Subscription::default(), Table::default()).await
+    };
+    if let Some(subscription) = unless(404, consuming.await)? {
+        sim.sleep(sim.scale(2 * expires_ms * MS)).await;
+        assert!(queue_exists(&user.link, name).await?, "{name} has expired under its consumer");
+        used = sim.moment();
+        user.cancel(subscription).await?;
+    }
+    // A publish is no use of a queue.
+    while is_routed(sim, &mut watcher, name).await? {
+        sim.sleep((expires_ms / 4 + 30) * MS).await;
+    }
+    assert!(sim.moment().ms_since(used) >= expires_ms, "{name} has expired too soon");
+    assert!(!queue_exists(&watcher.link, name).await?, "{name} has only lost its binding");
+    Ok(())
+}
+
+/// An auto-delete exchange that may deduplicate, and goes with its last binding.
+pub(super) async fn unbind_exchange(sim: &Rc<Sim>, name: &str) -> Done {
+    let (mut owner, mut other) = (Channel::alone(sim).await?, Channel::alone(sim).await?);
+    let (queue, exchange, deduplicates) = (name.as_bytes(), name.as_bytes(), sim.percent(60));
+    let arguments = TableBuf::default().with("x-message-deduplication", Value::Bool(deduplicates));
+    let (kind, arguments) = (&b"fanout"[..], arguments.as_table());
+    owner
+        .call(&ExchangeDeclare {
+            exchange,
+            kind,
+            auto_delete: true,
+            arguments,
+            ..Default::default()
+        })
+        .await?;
+    owner.call(&QueueDeclare { queue, exclusive: true, ..Default::default() }).await?;
+    owner.call(&QueueBind { queue, exchange, ..Default::default() }).await?;
+    owner
+        .consume(name, Subscription { no_ack: true, ..Default::default() }, Table::default())
+        .await?;
+
+    let (mut expected, mut seen) = (Vec::new(), Vec::new());
+    for identity in (0..sim.scale(12)).map(|_| Some(sim.number(0..=4))).chain([None]) {
+        let message = Message { is_stray: true, identity, ..Default::default() };
+        let id = other.publish(Envelope { exchange: name, ..Default::default() }, message);
+        expected.extend((!deduplicates || !seen.contains(&identity)).then_some(id));
+        seen.push(identity);
+    }
+    other.await_confirms().await?;
+    owner.listen(None, |it| it.taken.last().map(|it| &it.message) == expected.last()).await?;
+    assert_eq!(owner.taken.iter().map(|it| it.message).collect::<Vec<_>>(), expected);
+
+    match sim.number(0..=2) {
+        0 => _ = owner.call(&QueueUnbind { queue, exchange, ..Default::default() }).await?,
+        1 => _ = owner.call(&delete(name)).await?,
+        _ => owner.link.close().await?,
+    }
+    let found =
+        other.call(&ExchangeDeclare { exchange, passive: true, ..Default::default() }).await;
+    assert!(unless(404, found)?.is_none(), "{name} has outlived its last binding");
+    Ok(())
+}
+
+pub(super) async fn fall_silent(sim: &Rc<Sim>, name: &str) -> Done {
+    let link = Link::with(sim, Terms { has_heartbeats: true, ..Terms::default() }).await?;
+    let (mut channel, heard) = (Channel::open(&link, Mode::Plain).await?, sim.moment());
+    sim.history.borrow_mut().orphans.push(name.into());
+    channel
+        .call(&QueueDeclare { queue: name.as_bytes(), exclusive: true, ..Default::default() })
+        .await?;
+    link.pipe.beats.set(false);
+    let outcome = channel.listen(None, |_| false).await;
+    if !sim.is_ending.get() && !link.pipe.has_stalled() {
+        assert!(sim.moment().ms_since(heard) >= 2000, "two heartbeats were not yet missed");
+        assert!(link.heartbeats_heard.get() > 0, "the broker sent no heartbeat");
+    }
+    outcome
+}

@@ -1,0 +1,205 @@
+//! One shard, driven as the event loop drives it.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::io::{self, IoSlice};
+use std::rc::Rc;
+
+use bytes::Bytes;
+use leveret::config::TICK_MS;
+use leveret::ids::{ConnectionAddr, ShardId};
+use leveret::letter::{Mail, ToCatalog};
+use leveret::shard::{Driver, Shard};
+use leveret::store::{Job, Purpose, Step};
+
+use crate::boot;
+use crate::disk::Disk;
+use crate::pipe::Pipe;
+use crate::sim::{BrokerEvent, Event, Sim, trace};
+
+/// What one thread has sent. Mail keeps its order only between two threads.
+pub struct Outbox {
+    /// When the last mail arrives at each shard, and then at the catalog.
+    pub arrivals: Vec<u64>,
+    pub letters: usize,
+}
+
+impl Outbox {
+    pub fn new(sim: &Sim) -> Self {
+        Self { arrivals: vec![0; sim.shards.get() + 1], letters: 0 }
+    }
+
+    fn post(&mut self, sim: &Sim, receiver: usize, event: BrokerEvent) {
+        let arrival = &mut self.arrivals[receiver];
+        *arrival = (sim.now() + sim.latency()).max(*arrival);
+        sim.schedule(*arrival, Event::Broker(event));
+    }
+
+    pub fn send(&mut self, sim: &Sim, shard: ShardId, mail: Mail) {
+        self.letters += boot::count_letters(&mail);
+        self.post(sim, shard.index(), BrokerEvent::Mail(shard.index(), mail));
+    }
+}
+
+/// A shard's surroundings.
+pub struct Io {
+    sim: Rc<Sim>,
+    index: usize,
+    pub outbox: Outbox,
+    pub pipes: BTreeMap<ConnectionAddr, Rc<Pipe>>,
+    pub readable: Vec<ConnectionAddr>,
+    /// Each track's jobs, and how many steps of the first have been taken.
+    tracks: [(VecDeque<Job>, usize); 3],
+    done: Vec<(Purpose, io::Result<Bytes>)>,
+    /// The last thing that the shard did.
+    output: Option<&'static str>,
+}
+
+impl Driver for Io {
+    fn write(&mut self, connection: ConnectionAddr, slices: &[IoSlice]) -> usize {
+        self.output = Some("wrote to a socket");
+        self.pipes[&connection].write(&self.sim, slices)
+    }
+
+    fn resume_reading(&mut self, connection: ConnectionAddr) {
+        self.output = Some("resumed reading");
+        self.readable.push(connection);
+    }
+
+    fn close(&mut self, connection: ConnectionAddr) {
+        self.output = Some("closed a socket");
+        self.pipes.remove(&connection).expect("a socket is closed once").close(&self.sim);
+    }
+
+    fn send(&mut self, shard: ShardId, mail: Mail) {
+        self.output = Some("sent mail");
+        self.outbox.send(&self.sim, shard, mail);
+    }
+
+    fn tell_catalog(&mut self, letters: Vec<ToCatalog>) {
+        self.output = Some("wrote to the catalog");
+        self.outbox.post(&self.sim, self.sim.shards.get(), BrokerEvent::ToCatalog(letters));
+    }
+
+    fn start(&mut self, job: Job) {
+        self.output = Some("started a disk job");
+        let track = job.track() as usize;
+        if self.tracks[track].0.is_empty() {
+            self.sim.soon(Event::Broker(BrokerEvent::Disk(self.index, track)));
+        }
+        self.tracks[track].0.push_back(job);
+    }
+}
+
+pub struct Core {
+    pub shard: Shard,
+    pub io: Io,
+    /// When its next turn is. Any other `Turn` on the agenda is void.
+    turn_at: u64,
+    pub stalled_until: u64,
+    /// By track.
+    pub disk_stalled_until: [u64; 3],
+    next_inspection_ms: u64,
+}
+
+impl Core {
+    pub fn new(sim: &Rc<Sim>, index: usize, shard: Shard) -> Self {
+        let (pipes, readable, tracks, done, output) = Default::default();
+        let (sim, outbox) = (sim.clone(), Outbox::new(sim));
+        Self {
+            shard,
+            io: Io { sim, index, outbox, pipes, readable, tracks, done, output },
+            turn_at: u64::MAX,
+            stalled_until: 0,
+            disk_stalled_until: [0; 3],
+            next_inspection_ms: 0,
+        }
+    }
+
+    fn wake(&mut self, at: u64) {
+        let at = at.max(self.stalled_until);
+        if at < self.turn_at {
+            self.turn_at = at;
+            self.io.sim.schedule(at, Event::Broker(BrokerEvent::Turn(self.io.index)));
+        }
+    }
+
+    pub fn wake_soon(&mut self) {
+        self.wake(self.io.sim.now() + self.io.sim.latency());
+    }
+
+    pub fn turn_if_due(&mut self, sim: &Sim, disk: &Disk) {
+        if self.turn_at == sim.now() && !self.shard.has_stopped() {
+            self.turn_at = u64::MAX;
+            if self.stalled_until > sim.now() { self.wake_soon() } else { self.turn(sim, disk) }
+        }
+    }
+
+    fn turn(&mut self, sim: &Sim, disk: &Disk) {
+        let (shard, io, now_ms) = (&mut self.shard, &mut self.io, sim.clock_ms());
+        shard.set_time(now_ms);
+        if now_ms >= self.next_inspection_ms {
+            self.next_inspection_ms = now_ms + TICK_MS;
+            shard.set_free_disk(disk.free_bytes());
+            let dead =
+                io.pipes.iter().filter(|it| it.1.is_paused.get() && it.1.client_has_left.get());
+            dead.for_each(|(&addr, _)| shard.lose_if_blocked(addr));
+        }
+        for (purpose, outcome) in io.done.drain(..) {
+            shard.complete(purpose, outcome);
+            shard.set_free_disk(disk.free_bytes());
+        }
+        for addr in std::mem::take(&mut io.readable) {
+            let Some(pipe) = io.pipes.get(&addr) else { continue };
+            pipe.is_paused.set(!shard.wants_input(addr));
+            let mut count = 0;
+            if !pipe.is_paused.get() {
+                shard.read(addr, |buffer| pipe.read(sim, buffer).inspect(|&read| count = read));
+            }
+            io.readable.extend((count > 0).then_some(addr));
+        }
+        shard.turn(io);
+
+        // The next tick would hide a lost wake-up, so a turn that is not due must find no work.
+        if sim.plan.checks_deadlines && shard.deadline_ms() > now_ms && !shard.has_stopped() {
+            io.output = None;
+            shard.turn(io);
+            assert_eq!(io.output, None, "shard {} would have slept with work to do", io.index);
+        }
+        match sim.time_of(shard.deadline_ms()) {
+            at if at > sim.now() && io.readable.is_empty() => self.wake(at),
+            _ => self.wake_soon(),
+        }
+    }
+
+    pub fn next_step(&self, track: usize) -> Option<&Step> {
+        let (jobs, taken) = &self.io.tracks[track];
+        jobs.front().map(|job| &job.steps[*taken])
+    }
+
+    pub fn take_step(&mut self, sim: &Sim, track: usize, disk: &mut Disk) {
+        let step = self.next_step(track).expect("a track with an event has a job");
+        let outcome = disk.take(step);
+        trace!(sim, "{} {:?}", describe(step), outcome.as_ref().err().map(io::Error::kind));
+        let (jobs, taken) = &mut self.io.tracks[track];
+        *taken += 1;
+        let ended = jobs.pop_front_if(|job| outcome.is_err() || *taken == job.steps.len());
+        if !jobs.is_empty() {
+            sim.soon(Event::Broker(BrokerEvent::Disk(self.io.index, track)));
+        }
+        if let Some(job) = ended {
+            *taken = 0;
+            self.io.done.push((job.purpose, outcome));
+            self.wake_soon();
+        }
+    }
+}
+
+fn describe(step: &Step) -> String {
+    match step {
+        Step::Write { file, offset, bytes } => format!("write {file} {offset}+{}", bytes.len()),
+        Step::Read { file, offset, bytes } => format!("read {file} {offset}+{bytes}"),
+        Step::Sync(file) => format!("sync {file}"),
+        Step::SyncFolder => "sync the folder".into(),
+        Step::Remove(file) => format!("remove {file}"),
+    }
+}

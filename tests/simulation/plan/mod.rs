@@ -1,0 +1,183 @@
+//! What a seed decides before its run: the limits, the queues with their features, and the
+//! exchanges.
+
+mod exchange;
+mod queue;
+
+use fastrand::Rng;
+use leveret::config::KIB;
+
+pub use self::exchange::{DELAYED_EXCHANGE, Exchange, KEYS, headers_of};
+pub use self::queue::{Kind, Overflow, Queue, Role};
+use crate::sim::MS;
+
+#[derive(Debug, Default)]
+pub struct Plan {
+    pub shard_memory_bytes: usize,
+    pub disk_floor_bytes: u64,
+    /// The longest that one thing takes, short of a stall.
+    pub jitter: u64,
+    /// How many reads and writes of sockets are cut short.
+    pub cut_percent: u64,
+    pub checks_deadlines: bool,
+    pub fills_disk: bool,
+    pub flips_bit: bool,
+    pub body_bytes_max: u64,
+    pub queues: Vec<Queue>,
+    pub exchanges: Vec<Exchange>,
+}
+
+fn pick<T: Copy>(rng: &mut Rng, choices: &[T]) -> T {
+    choices[rng.usize(..choices.len())]
+}
+
+impl Plan {
+    pub fn draw(rng: &mut Rng) -> Self {
+        let mut plan = Self {
+            shard_memory_bytes: pick(rng, &[16, 32, 64, 64, 256, 2048]) * KIB,
+            disk_floor_bytes: pick(rng, &[8, 32, 256]) * KIB as u64,
+            jitter: pick(rng, &[MS / 10, MS, 10 * MS]),
+            cut_percent: pick(rng, &[0, 10, 60]),
+            checks_deadlines: rng.u8(..4) == 0,
+            fills_disk: rng.u8(..3) == 0,
+            flips_bit: rng.u8(..10) == 0,
+            body_bytes_max: pick(rng, &[16, 300, 300, 2000, 20_000]),
+            ..Self::default()
+        };
+        let feature_percent = pick(rng, &[0, 15, 40]);
+        for _ in 0..rng.usize(1..=4) {
+            plan.add_shared_queue(rng, feature_percent);
+        }
+        for _ in 0..rng.usize(..=2) {
+            plan.add_private_queue(rng);
+        }
+        // One is enough, as a policy's pattern is slow to compile.
+        if let Some(queue) =
+            plan.queues.iter_mut().find(|it| it.role == Role::Shared && it.is_limited())
+        {
+            queue.is_governed = rng.u8(..3) == 0;
+        }
+        plan.add_exchanges(rng);
+        plan
+    }
+
+    pub fn add(&mut self, queue: Queue) -> usize {
+        self.queues.push(Queue { name: format!("q{}", self.queues.len()), ..queue });
+        self.queues.len() - 1
+    }
+
+    fn add_shared_queue(&mut self, rng: &mut Rng, feature_percent: u8) {
+        let has = |rng: &mut Rng| rng.u8(..100) < feature_percent;
+        let kind = if has(rng) {
+            pick(rng, &[Kind::Quorum, Kind::Quorum, Kind::Stream])
+        } else {
+            Kind::Classic
+        };
+        let mut queue = Queue {
+            kind,
+            durable: kind != Kind::Classic || rng.u8(..5) > 0,
+            deduplicates: has(rng) && rng.bool(),
+            max_bytes: (has(rng) && rng.bool()).then(|| rng.u64(..20_000)),
+            ..Queue::default()
+        };
+        if kind == Kind::Stream {
+            self.add(Queue { has_max_age: rng.u8(..5) == 0, ..queue });
+            return;
+        }
+        queue.ttl_ms = has(rng).then(|| pick(rng, &[0, 1, 20, 700]));
+        queue.max_length = has(rng).then(|| pick(rng, &[0, 1, 10, 100]));
+        queue.single_active = has(rng);
+        queue.retry_ms = has(rng).then(|| pick(rng, &[1, 30, 300]));
+        queue.retry_type = pick(rng, &["all", "all", "failed", "returned"]);
+        queue.consumer_timeout_ms = (has(rng) && rng.bool()).then(|| pick(rng, &[50, 600]));
+        queue.is_leaky = rng.u8(..6) == 0;
+        if kind == Kind::Quorum {
+            queue.delivery_limit = rng.bool().then(|| rng.u64(..3));
+            queue.overflow = pick(rng, &[Overflow::DropHead, Overflow::Reject]);
+        } else {
+            queue.max_priority = if has(rng) { rng.u8(1..6) } else { 0 };
+            let modes = [Overflow::DropHead, Overflow::Reject, Overflow::RejectAndDeadLetter];
+            queue.overflow = pick(rng, &modes);
+        }
+        if has(rng) || has(rng) {
+            queue.at_least_once = kind == Kind::Quorum && queue.overflow == Overflow::Reject;
+            let count = if rng.u8(..3) < 1 + u8::from(queue.at_least_once) { 2 } else { 1 };
+            let role = Role::Grave { of: self.queues.len() + count };
+            // Graves come before their queue, so that they are declared first.
+            for _ in 0..count {
+                queue.graves.push(self.add(Queue {
+                    role,
+                    kind: pick(rng, &[Kind::Classic, Kind::Quorum]),
+                    durable: true,
+                    max_length: queue.at_least_once.then(|| rng.u64(5..50)),
+                    overflow: Overflow::Reject,
+                    ..Queue::default()
+                }));
+            }
+            queue.is_redriven = count == 1 && rng.u8(..3) == 0;
+        }
+        self.add(queue);
+    }
+
+    fn add_private_queue(&mut self, rng: &mut Rng) {
+        let kind = pick(rng, &[Kind::Classic, Kind::Classic, Kind::Quorum]);
+        let max_length = (rng.u8(..3) == 0).then(|| rng.u64(1..60));
+        let overflow = pick(rng, &[Overflow::DropHead, Overflow::Reject]);
+        // Which message is the head when another must go would depend on the disk's timing.
+        let drops_head = max_length.is_some() && overflow == Overflow::DropHead;
+        let has_priorities = kind == Kind::Classic && !drops_head && rng.bool();
+        self.add(Queue {
+            role: Role::Private,
+            kind,
+            durable: kind != Kind::Classic || rng.u8(..8) > 0,
+            max_priority: if has_priorities { rng.u8(1..4) } else { 0 },
+            max_length,
+            overflow,
+            ..Queue::default()
+        });
+    }
+
+    fn add_exchanges(&mut self, rng: &mut Rng) {
+        let (count, shared) = (rng.usize(1..=3), self.queues_where(|it| it.role == Role::Shared));
+        let binding =
+            |rng: &mut Rng, ends: &[usize]| (pick(rng, &exchange::PATTERNS), pick(rng, ends));
+        let all: Vec<_> = (0..count).collect();
+        for index in 0..count {
+            self.exchanges.push(Exchange {
+                name: format!("x{index}"),
+                kind: pick(rng, &["direct", "fanout", "topic", "headers", "x-consistent-hash"]),
+                is_internal: false,
+                alternate: (rng.u8(..3) == 0).then(|| rng.usize(..count)),
+                queues: (0..rng.usize(..5)).map(|_| binding(rng, &shared)).collect(),
+                exchanges: (0..rng.usize(..3)).map(|_| binding(rng, &all)).collect(),
+            });
+        }
+        // It routes when it releases, which may be before a transient queue is declared again.
+        // And damage to its hidden queue shows only in the log.
+        let durable = self.queues_where(|it| it.role == Role::Shared && it.durable);
+        if !durable.is_empty() && !self.flips_bit && rng.u8(..3) == 0 {
+            self.exchanges.push(Exchange {
+                name: DELAYED_EXCHANGE.into(),
+                kind: "fanout",
+                is_internal: false,
+                alternate: None,
+                queues: (0..rng.usize(1..3)).map(|_| binding(rng, &durable)).collect(),
+                exchanges: Vec::new(),
+            });
+        }
+        for queue in self.queues.iter().filter(|it| it.graves.len() > 1) {
+            self.exchanges.push(Exchange {
+                name: queue.name.clone(),
+                kind: "fanout",
+                is_internal: true,
+                alternate: None,
+                queues: queue.graves.iter().map(|&grave| ("#", grave)).collect(),
+                exchanges: Vec::new(),
+            });
+        }
+    }
+
+    pub fn queues_where(&self, is_wanted: impl Fn(&Queue) -> bool) -> Vec<usize> {
+        (0..self.queues.len()).filter(|&index| is_wanted(&self.queues[index])).collect()
+    }
+}
