@@ -54,6 +54,13 @@ pub const QUEUE_TURN_BYTES: usize = 512 * KIB;
 pub const TURN_LETTERS: usize = 16 * 1024;
 /// How many topology changes a shard applies in a turn.
 pub const TURN_CHANGES: usize = 1024;
+/// A publisher moves to its queue's shard after this many messages or batches, so that one which
+/// connects for each message never does.
+pub const MOVE_AFTER_ROUTES: u32 = 16;
+/// How many connections may move to one queue. The others go on sharing its socket work.
+pub const QUEUE_GUESTS_MAX: u32 = 4;
+/// How many more connections may move to a shard than have moved away from it.
+pub const SHARD_SURPLUS_MAX: i64 = 4;
 /// How often heartbeats, timeouts and the store's upkeep are looked at.
 pub const TICK_MS: u64 = 200;
 /// How long a settlement may wait for a journal write that somebody else needs.
@@ -135,6 +142,8 @@ pub struct Settings {
     pub shards: u16,
     /// Whether shards poll instead of ever parking. It lowers latency, and takes their cores whole.
     pub busy_poll: bool,
+    /// Whether a connection stays on its shard, even if the queue that it uses is on another.
+    pub fixed_connections: bool,
     pub memory_limit_bytes: usize,
     /// Publishers are blocked while less than this is free.
     pub disk_floor_bytes: u64,
@@ -153,6 +162,7 @@ impl Default for Settings {
         Self {
             shards: 1,
             busy_poll: false,
+            fixed_connections: false,
             memory_limit_bytes: 1024 * MIB,
             disk_floor_bytes: 50_000_000,
             frame_max: 131_072,

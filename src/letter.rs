@@ -106,6 +106,8 @@ pub enum ToShard {
     Inquiry(Inquiry),
     /// The answer to [`ToCatalog::AskSeat`].
     Seated(ConnectionAddr, Result<(), Exception>),
+    /// The answer to [`ToCatalog::AskMove`].
+    MayMove(ConnectionAddr, bool),
     /// The answer to [`ToCatalog::Edit`]. It passes through a shard, to wait for that one's version.
     Edited(Slip<Result<(), EditRefusal>>, Result<(), EditRefusal>),
     /// To the first shard: the sender no longer needs the journals of earlier epochs.
@@ -314,8 +316,16 @@ pub enum ToCatalog {
     Applied(ShardId, Version),
     /// Asks for a seat, or for more channels on one.
     AskSeat(ConnectionAddr, Seat),
-    /// Reports a seat that needs no leave, or that one is free.
-    SetSeat(ConnectionAddr, Option<Seat>),
+    /// Reports a seat that needs no leave.
+    SetSeat(ConnectionAddr, Seat),
+    /// Asks to move to the queue's shard.
+    AskMove(ConnectionAddr, QueueAddr),
+    Moved {
+        from: ConnectionAddr,
+        to: ConnectionAddr,
+    },
+    /// A connection has ended that has a seat, or has asked to move.
+    Left(ConnectionAddr),
     /// All are made, or none. The answer comes once every shard has applied them.
     Edit(Vec<Edit>, Slip<Result<(), EditRefusal>>),
 }

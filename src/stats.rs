@@ -1,7 +1,7 @@
 //! What a shard counts, and the reports in which it tells the admin thread. Every counter is a
 //! plain integer of its owner's, raised once for a run.
 
-use std::ops::{AddAssign, Index, IndexMut};
+use std::ops::{AddAssign, Index, IndexMut, SubAssign};
 use std::time::Duration;
 
 use crate::amqp::TableBuf;
@@ -65,6 +65,12 @@ impl IndexMut<Event> for Counts {
 impl AddAssign for Counts {
     fn add_assign(&mut self, other: Self) {
         self.0.iter_mut().zip(other.0).for_each(|(sum, more)| *sum += more);
+    }
+}
+
+impl SubAssign for Counts {
+    fn sub_assign(&mut self, other: Self) {
+        self.0.iter_mut().zip(other.0).for_each(|(sum, less)| *sum -= less);
     }
 }
 
@@ -134,6 +140,8 @@ pub struct ShardReport {
     pub counters: Counters,
     pub connections: u64,
     pub channels: u64,
+    pub connections_closed: u64,
+    pub channels_closed: u64,
     pub publishers: u64,
     pub consumers: u64,
     pub dropped_replies: u64,

@@ -21,7 +21,7 @@ pub(super) const CHURN: [Churn; 7] = [
         field: "connection_closed",
         metric: "rabbitmq_connections_closed",
         help: "Connections closed",
-        figure: |it| it.counters.connections_opened - it.connections,
+        figure: |it| it.connections_closed,
     },
     Churn {
         field: "channel_created",
@@ -33,7 +33,7 @@ pub(super) const CHURN: [Churn; 7] = [
         field: "channel_closed",
         metric: "rabbitmq_channels_closed",
         help: "Channels closed",
-        figure: |it| it.counters.channels_opened - it.channels,
+        figure: |it| it.channels_closed,
     },
     Churn {
         field: "queue_declared",

@@ -3,6 +3,7 @@
 
 mod bindings;
 mod edit;
+mod guests;
 mod plan;
 mod seats;
 mod stored;
@@ -12,6 +13,7 @@ use std::io;
 
 pub use self::bindings::Bindings;
 pub use self::edit::Defaults;
+use self::guests::Guests;
 use self::seats::Seats;
 pub use self::stored::{Storage, Write};
 use crate::amqp::ReplyCode;
@@ -31,6 +33,7 @@ pub struct Catalog {
     topology: Topology,
     bindings: Bindings,
     seats: Seats,
+    guests: Guests,
     default_queue_type: QueueKind,
     exclusive: IdMap<ConnectionAddr, BTreeSet<QueueId>>,
     /// Queues and exchanges draw their ids from this.
@@ -60,6 +63,7 @@ impl Catalog {
             topology: Topology::default(),
             bindings: Bindings::default(),
             seats: Seats::default(),
+            guests: Guests::default(),
             default_queue_type: defaults.queue_type,
             exclusive: IdMap::default(),
             next_id: 1,
@@ -145,7 +149,19 @@ impl Catalog {
                     Letter::Shard(ToShard::Seated(*connection, outcome)),
                 ));
             }
-            ToCatalog::SetSeat(connection, seat) => self.seats.set(*connection, seat.as_ref()),
+            ToCatalog::SetSeat(connection, seat) => self.seats.set(*connection, Some(seat)),
+            &ToCatalog::AskMove(connection, queue) => {
+                let answer = ToShard::MayMove(connection, self.guests.admit(connection, queue));
+                return Some((connection.shard, Letter::Shard(answer)));
+            }
+            &ToCatalog::Moved { from, to } => {
+                self.seats.readdress(from, to);
+                self.guests.readdress(from, to);
+            }
+            &ToCatalog::Left(connection) => {
+                self.seats.set(connection, None);
+                self.guests.forget(connection);
+            }
             _ => {}
         }
         None
@@ -153,7 +169,11 @@ impl Catalog {
 
     fn carry_out(&mut self, letter: &ToCatalog) -> Option<(ShardId, Letter)> {
         match letter {
-            ToCatalog::AskSeat(..) | ToCatalog::SetSeat(..) => None,
+            ToCatalog::AskSeat(..)
+            | ToCatalog::SetSeat(..)
+            | ToCatalog::AskMove(..)
+            | ToCatalog::Moved { .. }
+            | ToCatalog::Left(_) => None,
             ToCatalog::Edit(edits, slip) => {
                 Some((ShardId(0), Letter::Shard(ToShard::Edited(slip.clone(), self.edit(edits)))))
             }

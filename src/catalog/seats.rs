@@ -44,6 +44,12 @@ impl Seats {
         }
     }
 
+    pub(super) fn readdress(&mut self, from: ConnectionAddr, to: ConnectionAddr) {
+        if let Some(seat) = self.taken.remove(&from) {
+            self.taken.insert(to, seat);
+        }
+    }
+
     /// Grants a seat, or more channels on one, if the limits allow it.
     pub(super) fn ask(
         &mut self,

@@ -81,7 +81,7 @@ impl Connection {
                 *at = input.bytes.len();
                 return Ok(());
             }
-            _ if self.seating.asked.is_some() => {
+            _ if self.seating.asked.is_some() || self.is_moving() => {
                 self.link.flow.pause = Some(Pause::Answer);
                 return Ok(());
             }

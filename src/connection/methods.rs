@@ -39,7 +39,7 @@ impl Channel {
             && self.state != State::Closed
             && link.output.unsent_reply_bytes() <= UNSENT_REPLIES_MAX_BYTES
         {
-            if self.waiting.is_some() {
+            if self.waiting.is_some() || link.moving.is_under_way() {
                 link.flow.pause = Some(Pause::Answer);
                 break;
             }
@@ -90,7 +90,13 @@ impl Channel {
                 let BasicAck { delivery_tag, multiple } = BasicAck::decode(fields)?;
                 self.settle(delivery_tag, multiple, Outcome::Ack, cx)
             }
-            _ => self.method(Method::decode(frame.payload)?, input, link, cx),
+            _ => match Method::decode(frame.payload)? {
+                method if self.moves_first(&method, link, cx) => {
+                    *at = start;
+                    Ok(())
+                }
+                method => self.method(method, input, link, cx),
+            },
         }
     }
 

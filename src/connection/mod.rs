@@ -14,6 +14,7 @@ mod heartbeat;
 mod input;
 mod log;
 mod methods;
+mod moving;
 mod output;
 mod prefetch;
 mod publish;
@@ -36,6 +37,7 @@ pub use self::flow::{Gauges, Pause};
 pub use self::handshake::RABBITMQ_LEVEL;
 use self::handshake::Session;
 use self::heartbeat::{Heartbeat, Pulse};
+use self::moving::Moving;
 use self::output::Output;
 pub use self::publish::routing_keys;
 use self::seat::Seating;
@@ -90,6 +92,7 @@ struct Link {
     refills: Vec<(u16, ConsumerId)>,
     /// Whether the catalog may have exclusive queues of this connection.
     may_own_queues: bool,
+    moving: Moving,
 }
 
 pub struct Connection {
@@ -118,6 +121,7 @@ impl Connection {
             flow: Flow::default(),
             refills: Vec::new(),
             may_own_queues: false,
+            moving: Moving::Undecided,
         };
         Self {
             link,

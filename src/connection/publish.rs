@@ -233,6 +233,7 @@ impl Channel {
             keys.iter().try_for_each(|key| topics.check(Right::Write, key))?;
         }
         cx.replica.route(Entry::Published(exchange), &keys, &properties, &mut cx.routes);
+        link.note_route(cx);
         let frames = self.rewritten(message, properties)?.map_or(Cow::Borrowed(frames), Cow::Owned);
         let is_reply = publish.exchange.is_empty() && reply_to::is_address(publish.routing_key);
         let fate = match () {

@@ -1,6 +1,7 @@
 //! Limits on connections and channels. They span shards, so the catalog keeps the count, and only
 //! a connection that some limit covers tells it anything.
 
+use super::moving::Moving;
 use super::{Connection, Context, Fault, State};
 use crate::amqp::Exception;
 use crate::amqp::method::{ChannelOpen, ConnectionOpen, ConnectionOpenOk};
@@ -91,14 +92,19 @@ impl Connection {
     }
 
     pub(super) fn leave_seat(&mut self, cx: &mut Context) {
-        if std::mem::take(&mut self.seating).counted.is_some() {
-            cx.post.catalog.push(ToCatalog::SetSeat(self.addr(), None));
+        let moving = std::mem::replace(&mut self.link.moving, Moving::Staying);
+        if std::mem::take(&mut self.seating).counted.is_some() || moving.is_known_to_catalog() {
+            cx.post.catalog.push(ToCatalog::Left(self.addr()));
         }
     }
 
     fn report_seat(&mut self, cx: &mut Context) {
+        // A report from here could be overtaken by the news of its new address.
+        if self.is_moving() {
+            return;
+        }
         self.seating.counted = Some(self.channels.len());
-        cx.post.catalog.push(ToCatalog::SetSeat(self.addr(), Some(self.seat(self.channels.len()))));
+        cx.post.catalog.push(ToCatalog::SetSeat(self.addr(), self.seat(self.channels.len())));
     }
 
     fn seat(&self, channels: usize) -> Seat {

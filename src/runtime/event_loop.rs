@@ -16,13 +16,13 @@ use super::heap::Heap;
 use super::listener::Client;
 use super::patience::Patience;
 use super::ready::{self, Source};
-use super::socket::Socket;
+use super::socket::{Loose, Socket};
 use super::sockets::Sockets;
 use super::{DataFolder, Mailbox, Postbox, executor};
 use crate::config::{SOCKET_BATCH_BYTES, TICK_MS};
 use crate::ids::{ConnectionAddr, Name, ShardId};
 use crate::letter::{Mail, ToCatalog};
-use crate::shard::{Driver, Shard};
+use crate::shard::{Driver, Shard, Traveller};
 use crate::store::Job;
 
 /// How long a shard that waits for the ring goes on before it asks the reactor: while it has work,
@@ -35,6 +35,7 @@ const SPARE_REACTOR_INTERVAL: Duration = Duration::from_millis(TICK_MS);
 pub(super) enum Envelope {
     Mail(Mail),
     Client(Client),
+    Moved(Traveller, Loose),
     /// One end of a socket pair, from the management API.
     Inside {
         socket: std::os::fd::OwnedFd,
@@ -76,7 +77,12 @@ impl Driver for Io {
     }
 
     fn close(&mut self, connection: ConnectionAddr) {
-        self.sockets.remove(connection);
+        self.sockets.remove(connection).close();
+    }
+
+    fn hand_over(&mut self, connection: ConnectionAddr, shard: ShardId, traveller: Traveller) {
+        let socket = self.sockets.remove(connection).loosen();
+        self.wiring.peers[shard.index()].send(Envelope::Moved(traveller, socket));
     }
 
     fn send(&mut self, shard: ShardId, mail: Mail) {
@@ -177,19 +183,22 @@ impl EventLoop {
         let mut had_any = false;
         while let Some(envelope) = self.io.wiring.mailbox.try_receive() {
             had_any = true;
-            let (addr, stream, tls) = match envelope {
-                Envelope::Mail(mail) => {
-                    self.shard.receive(mail);
-                    continue;
+            let (shard, sockets) = (&mut self.shard, &mut self.io.sockets);
+            match envelope {
+                Envelope::Mail(mail) => shard.receive(mail),
+                Envelope::Client(Client { stream, peer, tls }) => {
+                    let addr = shard.accept(peer);
+                    sockets.insert(addr, Socket::new(addr.slot, stream, tls));
+                }
+                Envelope::Moved(traveller, socket) => {
+                    let addr = shard.adopt(traveller);
+                    sockets.insert(addr, Socket::adopt(addr.slot, socket));
                 }
                 Envelope::Inside { socket, user, vhost } => {
-                    (self.shard.accept_inside(user, vhost), socket.into(), None)
+                    let addr = shard.accept_inside(user, vhost);
+                    sockets.insert(addr, Socket::new(addr.slot, socket.into(), None));
                 }
-                Envelope::Client(Client { stream, peer, tls }) => {
-                    (self.shard.accept(peer), stream, tls)
-                }
-            };
-            self.io.sockets.insert(addr, Socket::new(addr.slot, stream, tls));
+            }
         }
         had_any
     }

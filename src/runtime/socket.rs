@@ -7,7 +7,7 @@ use std::pin::Pin;
 use std::task::{Context, Poll, Waker};
 
 use futures_lite::AsyncWrite;
-use glommio::net::TcpStream;
+use glommio::net::{AcceptedTcpStream, TcpStream};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::net::{RecvFlags, SendFlags, recv, send};
 
@@ -30,14 +30,35 @@ pub(super) struct Socket {
     writing: Writing,
 }
 
+/// A socket that belongs to no executor.
+pub(super) struct Loose(AcceptedTcpStream, Option<Box<ServerSession>>);
+
 impl Socket {
     pub(super) fn new(
         slot: u32,
         stream: std::net::TcpStream,
         tls: Option<Box<ServerSession>>,
     ) -> Self {
-        let stream = socket2::Socket::from(stream).into();
+        Self::bound(slot, socket2::Socket::from(stream).into(), tls)
+    }
+
+    pub(super) fn adopt(slot: u32, Loose(stream, tls): Loose) -> Self {
+        Self::bound(slot, stream.bind_to_executor(), tls)
+    }
+
+    fn bound(slot: u32, stream: TcpStream, tls: Option<Box<ServerSession>>) -> Self {
         Self { stream, tls, writable: Source::Writable(slot).waker(), writing: Writing::Open }
+    }
+
+    pub(super) fn loosen(self) -> Loose {
+        Loose(self.stream.into_accepted(), self.tls)
+    }
+
+    pub(super) fn close(mut self) {
+        if let Some(tls) = self.tls.as_mut().filter(|_| self.writing != Writing::Broken) {
+            let flags = SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
+            tls.close(|wire| Ok(send(fd(&self.stream), wire, flags)?));
+        }
     }
 
     pub(super) fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
@@ -102,15 +123,6 @@ impl Socket {
 impl AsFd for Socket {
     fn as_fd(&self) -> BorrowedFd<'_> {
         fd(&self.stream)
-    }
-}
-
-impl Drop for Socket {
-    fn drop(&mut self) {
-        if let Some(tls) = self.tls.as_mut().filter(|_| self.writing != Writing::Broken) {
-            let flags = SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
-            tls.close(|wire| Ok(send(fd(&self.stream), wire, flags)?));
-        }
     }
 }
 

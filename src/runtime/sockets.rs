@@ -65,11 +65,12 @@ impl Sockets {
         self.resume(addr);
     }
 
-    pub(super) fn remove(&mut self, addr: ConnectionAddr) {
+    pub(super) fn remove(&mut self, addr: ConnectionAddr) -> Socket {
         self.pause(addr);
         let entry = self.entries[addr.slot as usize].take().expect("a connection has a socket");
         self.full -= usize::from(entry.socket.is_full());
         self.has_dropped_full |= entry.socket.is_full();
+        entry.socket
     }
 
     pub(super) fn pause(&mut self, addr: ConnectionAddr) {

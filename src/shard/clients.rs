@@ -6,6 +6,7 @@ use std::io::{self, IoSlice};
 use slab::Slab;
 
 use super::read_buffers::ReadBuffers;
+use super::travel::Moves;
 use super::{Driver, Shard};
 use crate::config::{KIB, REPORT_ROWS, SOCKET_BATCH_BYTES};
 use crate::connection::{Connection, Context, Pause, Scratch, Socket};
@@ -16,16 +17,16 @@ use crate::stats::ConnectionReport;
 /// While publishes are not being taken, what is read may have to wait in its connection.
 const GATED_READ_BYTES: usize = 4 * KIB;
 
-struct Client {
-    connection: Connection,
+pub(super) struct Client {
+    pub connection: Connection,
     /// Whether it is in `to_resume`, `to_flush` and `waiting`.
     will_resume: bool,
     will_flush: bool,
     is_waiting: bool,
     /// Whether the driver has seen it want no input.
     is_deaf: bool,
-    read_bytes: u64,
-    written_bytes: u64,
+    /// How many it has read, and written.
+    pub bytes: [u64; 2],
 }
 
 #[derive(Default)]
@@ -40,6 +41,7 @@ pub(super) struct Clients {
     scratch: Scratch,
     /// Direct replies whose requester was gone or too far behind.
     pub dropped_replies: u64,
+    pub moves: Moves,
 }
 
 fn find(slots: &mut Slab<Box<Client>>, addr: ConnectionAddr) -> Option<&mut Client> {
@@ -81,9 +83,7 @@ impl Clients {
         let (mut reports, mut rows) = (Vec::new(), 0);
         let clients =
             (from_slot as usize..self.slots.capacity()).filter_map(|it| self.slots.get(it));
-        for report in
-            clients.filter_map(|it| it.connection.report([it.read_bytes, it.written_bytes], cx))
-        {
+        for report in clients.filter_map(|it| it.connection.report(it.bytes, cx)) {
             rows += 1 + report.channels.iter().map(|it| 1 + it.consumers.len()).sum::<usize>();
             reports.push(report);
             if rows >= REPORT_ROWS {
@@ -111,6 +111,14 @@ impl<D: Driver> Socket for DriverSocket<'_, D> {
 
 impl Shard {
     pub fn accept(&mut self, peer: Peer) -> ConnectionAddr {
+        self.admit(|addr, _| (Connection::new(addr, peer), [0; 2]))
+    }
+
+    /// Gives an address to the connection that `make` returns, with its counts of bytes.
+    pub(super) fn admit(
+        &mut self,
+        make: impl FnOnce(ConnectionAddr, &mut Context) -> (Connection, [u64; 2]),
+    ) -> ConnectionAddr {
         let clients = &mut self.clients;
         clients.generation = clients.generation.wrapping_add(1);
         let entry = clients.slots.vacant_entry();
@@ -119,7 +127,7 @@ impl Shard {
             slot: entry.key() as u32,
             generation: clients.generation,
         };
-        let connection = Connection::new(addr, peer);
+        let (connection, bytes) = make(addr, &mut self.cx);
         entry.insert(
             Client {
                 connection,
@@ -127,11 +135,11 @@ impl Shard {
                 will_flush: false,
                 is_waiting: false,
                 is_deaf: false,
-                read_bytes: 0,
-                written_bytes: 0,
+                bytes,
             }
             .into(),
         );
+        clients.touch(addr);
         if self.stop.has_begun() {
             self.hang_up(addr, "the broker is stopping");
         }
@@ -171,7 +179,7 @@ impl Shard {
         let cause = match self.clients.buffers.fill(client.connection.unparsed(), limit_bytes, read)
         {
             Ok(input) if input.bytes.len() > kept_bytes => {
-                client.read_bytes += (input.bytes.len() - kept_bytes) as u64;
+                client.bytes[0] += (input.bytes.len() - kept_bytes) as u64;
                 client.connection.receive(&input, &mut self.cx);
                 self.clients.touch(addr);
                 return;
@@ -207,7 +215,7 @@ impl Shard {
         self.cx.gauges.publishing_bytes -= bytes;
         if let Some(client) = find(&mut self.clients.slots, addr) {
             client.connection.credit(bytes);
-            if client.connection.pause() == Some(Pause::Window) {
+            if client.connection.pause() == Some(Pause::Window) || client.connection.is_moving() {
                 self.clients.touch(addr);
             }
         }
@@ -252,13 +260,17 @@ impl Shard {
             let connection = &mut client.connection;
             client.will_flush = false;
             connection.flush(
-                &mut DriverSocket(driver, addr, &mut client.written_bytes),
+                &mut DriverSocket(driver, addr, &mut client.bytes[1]),
                 &mut clients.scratch,
                 &mut self.cx,
             );
             if connection.is_done() {
                 clients.slots.remove(addr.slot as usize);
                 driver.close(addr);
+            } else if let Some(shard) = connection.destination().filter(|_| !self.stop.has_begun())
+            {
+                let client = clients.slots.remove(addr.slot as usize);
+                driver.hand_over(addr, shard, clients.moves.see_off(client, &mut self.cx));
             } else if connection.can_answer_again()
                 && !std::mem::replace(&mut client.will_resume, true)
             {

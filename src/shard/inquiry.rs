@@ -65,6 +65,7 @@ impl Shard {
             ..ShardReport::default()
         };
         self.clients.connections().for_each(|connection| connection.add_to(&mut totals));
+        self.clients.moves.complete(&mut totals);
         totals
     }
 }

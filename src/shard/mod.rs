@@ -15,6 +15,7 @@ mod queues;
 mod read_buffers;
 mod reroute;
 mod stop;
+mod travel;
 
 use std::io::{self, IoSlice};
 
@@ -26,6 +27,7 @@ use self::forwarder::Forwarder;
 use self::inbox::Inbox;
 use self::queues::Queues;
 use self::stop::Stop;
+pub use self::travel::Traveller;
 use crate::config::{Settings, TICK_MS, TURN_LETTERS};
 use crate::connection::{Context, Entropy, Gauges};
 use crate::ids::{ConnectionAddr, ShardId};
@@ -43,6 +45,8 @@ pub trait Driver {
     fn resume_reading(&mut self, connection: ConnectionAddr);
     /// The connection is over, and its address means nothing from now on.
     fn close(&mut self, connection: ConnectionAddr);
+    /// The connection goes on with [`Shard::adopt`] there. Its address here means nothing more.
+    fn hand_over(&mut self, connection: ConnectionAddr, shard: ShardId, traveller: Traveller);
     fn send(&mut self, shard: ShardId, mail: Mail);
     fn tell_catalog(&mut self, letters: Vec<ToCatalog>);
     /// The driver answers with [`Shard::complete`].
@@ -217,6 +221,11 @@ impl Shard {
             ToShard::Seated(connection, outcome) => {
                 if let Some(connection) = self.clients.touch(connection) {
                     connection.seated(outcome, &mut self.cx);
+                }
+            }
+            ToShard::MayMove(connection, is_allowed) => {
+                if let Some(connection) = self.clients.touch(connection) {
+                    connection.allow_move(is_allowed, &mut self.cx);
                 }
             }
             ToShard::Inquiry(inquiry) => self.answer_inquiry(inquiry),

@@ -12,7 +12,7 @@ use leveret::config::Settings;
 use leveret::connection::Peer;
 use leveret::ids::{ConnectionAddr, ShardId};
 use leveret::letter::{Mail, ToCatalog};
-use leveret::shard::{Driver, Shard, Start};
+use leveret::shard::{Driver, Shard, Start, Traveller};
 use leveret::store::{self, FileName, Folder, Job};
 
 /// A catalog and a message folder that are empty, and keep nothing.
@@ -70,6 +70,10 @@ impl Driver for Wires {
         panic!("the broker has closed a connection");
     }
 
+    fn hand_over(&mut self, _: ConnectionAddr, _: ShardId, _: Traveller) {
+        panic!("a fixed connection has moved");
+    }
+
     fn send(&mut self, shard: ShardId, mail: Mail) {
         self.mail.push_back((shard, mail));
     }
@@ -93,7 +97,7 @@ impl Rig {
     pub fn new(shards: u16) -> Self {
         let (catalog, topology) = Catalog::open(&mut Void, shards, &Defaults::default()).unwrap();
         let recovered = store::recover(&mut Void, shards, |queue| catalog.fate(queue)).unwrap();
-        let settings = Settings { shards, ..Settings::default() };
+        let settings = Settings { shards, fixed_connections: true, ..Settings::default() };
         let start = |(id, recovered)| {
             let (id, settings, topology) = (ShardId(id), settings.clone(), &topology);
             Shard::new(Start {

@@ -23,6 +23,7 @@ mod memory;
 mod messaging;
 mod metrics;
 mod pauses;
+mod placement;
 mod redrive;
 mod time_in_queue;
 mod tls;

@@ -73,6 +73,11 @@ pub struct Config {
     #[arg(action = ArgAction::Set, num_args = 0..=1, default_missing_value = "true")]
     #[arg(value_parser = values::switch)]
     pub busy_poll: bool,
+    /// Never move a connection to the core of the queue that it uses
+    #[arg(long, value_name = "BOOL", help_heading = "Resources", default_value = "false")]
+    #[arg(action = ArgAction::Set, num_args = 0..=1, default_missing_value = "true")]
+    #[arg(value_parser = values::switch)]
+    pub fixed_connections: bool,
     /// The most memory to use, such as 256MiB, or a share of the machine's or the cgroup's [default: 40%]
     #[arg(long, value_name = "SIZE", help_heading = "Resources")]
     pub memory_limit: Option<Size>,

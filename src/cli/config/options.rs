@@ -130,6 +130,7 @@ impl Config {
         Ok(Settings {
             shards,
             busy_poll: self.busy_poll,
+            fixed_connections: self.fixed_connections,
             memory_limit_bytes,
             disk_floor_bytes: self.disk_free_limit.map_or(usual.disk_floor_bytes, |it| it as u64),
             frame_max: self.frame_max.map_or(usual.frame_max, |bytes| bytes as u32),
