@@ -17,11 +17,14 @@ import lab
 Runs = dict[str, dict[str, list[lab.Run]]]
 Values = dict[str, list[float]]
 
+# On one CPU, so that the generator keeps the other to itself.
+TWO_SHARDS = ["--uri", "leveret", "--broker-cpus", f"{lab.BROKER_CPU},{lab.BROKER_CPU}"]
 STARTED = {
     "leveret": ["--uri", "leveret"],
     "busy-poll": ["--uri", "leveret", "--serve-options=--busy-poll"],
-    # On one CPU, so that the generator keeps the other to itself.
-    "two-shards": ["--uri", "leveret", "--broker-cpus", f"{lab.BROKER_CPU},{lab.BROKER_CPU}"],
+    "two-shards": TWO_SHARDS,
+    # The clients would otherwise join their queue, and nothing would cross.
+    "crossing": [*TWO_SHARDS, "--serve-options=--fixed-connections"],
     "relay": ["--uri", "relay"],
     "disk": ["--uri", "disk"],
 }

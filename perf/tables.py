@@ -104,9 +104,16 @@ def judged_rate(name: str, sides: Sides, goal: dict[str, float]) -> Row:
 def crossing(runs: Runs) -> Iterator[Row]:
     for name, sides in runs.items():
         if "two-shards" in sides:
-            one, two, most = nanos_each(sides["leveret"]), nanos_each(sides["two-shards"]), GOALS["crossing"][name]
-            figures = {"One shard": lab.duration(one), "Two shards": lab.duration(two), "Ratio": f"{two / one:.2f}"}
-            yield {"Workload": name, **figures, "Goal": most, "Holds": verdict(two / one <= float(most))}
+            one, moved, two = (nanos_each(sides[side]) for side in ("leveret", "two-shards", "crossing"))
+            figures = {"One shard": one, "Two shards": moved, "Two, with fixed connections": two}
+            most = GOALS["crossing"][name]
+            yield {
+                "Workload": name,
+                **{column: lab.duration(nanos) for column, nanos in figures.items()},
+                "Ratio": f"{two / one:.2f}",
+                "Goal": most,
+                "Holds": verdict(two / one <= float(most)),
+            }
 
 
 def latency(runs: Runs) -> Iterator[Row]:
