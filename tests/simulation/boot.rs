@@ -20,6 +20,7 @@ pub fn settings(sim: &Sim) -> Settings {
         shards: sim.shards.get() as u16,
         memory_limit_bytes: sim.shards.get() * sim.plan.shard_memory_bytes,
         disk_floor_bytes: sim.plan.disk_floor_bytes,
+        fixed_connections: !sim.plan.moves_connections,
         ..Settings::default()
     }
 }

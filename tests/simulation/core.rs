@@ -8,7 +8,7 @@ use bytes::Bytes;
 use leveret::config::TICK_MS;
 use leveret::ids::{ConnectionAddr, ShardId};
 use leveret::letter::{Mail, ToCatalog};
-use leveret::shard::{Driver, Shard};
+use leveret::shard::{Driver, Shard, Traveller};
 use leveret::store::{Job, Purpose, Step};
 
 use crate::boot;
@@ -46,6 +46,8 @@ pub struct Io {
     index: usize,
     pub outbox: Outbox,
     pub pipes: BTreeMap<ConnectionAddr, Rc<Pipe>>,
+    /// Those on their way from here, each with the shard that it goes to.
+    pub leaving: Vec<(usize, Rc<Pipe>)>,
     pub readable: Vec<ConnectionAddr>,
     /// Each track's jobs, and how many steps of the first have been taken.
     tracks: [(VecDeque<Job>, usize); 3],
@@ -68,6 +70,15 @@ impl Driver for Io {
     fn close(&mut self, connection: ConnectionAddr) {
         self.output = Some("closed a socket");
         self.pipes.remove(&connection).expect("a socket is closed once").close(&self.sim);
+    }
+
+    fn hand_over(&mut self, connection: ConnectionAddr, shard: ShardId, traveller: Traveller) {
+        self.output = Some("handed a connection over");
+        let pipe = self.pipes.remove(&connection).expect("a connection has a socket");
+        pipe.addr.set(None);
+        self.leaving.push((shard.index(), pipe));
+        let arrival = BrokerEvent::Arrive([self.index, shard.index()], traveller);
+        self.outbox.post(&self.sim, shard.index(), arrival);
     }
 
     fn send(&mut self, shard: ShardId, mail: Mail) {
@@ -103,11 +114,11 @@ pub struct Core {
 
 impl Core {
     pub fn new(sim: &Rc<Sim>, index: usize, shard: Shard) -> Self {
-        let (pipes, readable, tracks, done, output) = Default::default();
+        let (pipes, leaving, readable, tracks, done, output) = Default::default();
         let (sim, outbox) = (sim.clone(), Outbox::new(sim));
         Self {
             shard,
-            io: Io { sim, index, outbox, pipes, readable, tracks, done, output },
+            io: Io { sim, index, outbox, pipes, leaving, readable, tracks, done, output },
             turn_at: u64::MAX,
             stalled_until: 0,
             disk_stalled_until: [0; 3],

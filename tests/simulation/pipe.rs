@@ -16,8 +16,9 @@ const PULSE: u64 = 400 * MS;
 
 #[derive(Default)]
 pub struct Pipe {
+    /// The shard that accepts it.
     pub shard: usize,
-    /// Set once the shard has accepted it.
+    /// Set while some shard has it.
     pub addr: Cell<Option<ConnectionAddr>>,
     capacity_bytes: usize,
     to_broker: RefCell<VecDeque<u8>>,

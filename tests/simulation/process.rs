@@ -3,6 +3,7 @@
 use std::rc::Rc;
 
 use leveret::catalog::Catalog;
+use leveret::ids::ConnectionAddr;
 use leveret::letter::{ToCatalog, ToShard};
 use leveret::shard::Shard;
 use leveret::store::{RecoveryError, Step};
@@ -80,23 +81,36 @@ impl Process {
             BrokerEvent::Turn(index) => self.cores[index].turn_if_due(sim, disk),
             BrokerEvent::Disk(index, track) => self.step_disk(index, track, disk),
             BrokerEvent::Accept(pipe) => {
-                let core = &mut self.cores[pipe.shard];
-                let addr = boot::accept(&mut core.shard);
-                pipe.addr.set(Some(addr));
-                core.io.pipes.insert(addr, pipe.clone());
-                self.handle(BrokerEvent::Readable(pipe), disk);
+                let addr = boot::accept(&mut self.cores[pipe.shard].shard);
+                self.plug_in(addr, pipe, disk);
+            }
+            BrokerEvent::Arrive([from, to], traveller) => {
+                let leaving = &mut self.cores[from].io.leaving;
+                let (_, pipe) = leaving.remove(leaving.iter().position(|it| it.0 == to).unwrap());
+                let addr = self.cores[to].shard.adopt(traveller);
+                trace!(sim, "a connection moves from shard {from} to {addr:?}");
+                self.plug_in(addr, pipe, disk);
             }
             BrokerEvent::Readable(pipe) => {
-                self.cores[pipe.shard].io.readable.extend(pipe.addr.get());
-                self.cores[pipe.shard].wake_soon();
+                if let Some(addr) = pipe.addr.get() {
+                    self.cores[addr.shard.index()].io.readable.push(addr);
+                    self.cores[addr.shard.index()].wake_soon();
+                }
             }
             BrokerEvent::Writable(pipe) => {
                 if let (Some(addr), true) = (pipe.addr.get(), pipe.is_full.take()) {
-                    self.cores[pipe.shard].shard.writable(addr);
-                    self.cores[pipe.shard].wake_soon();
+                    self.cores[addr.shard.index()].shard.writable(addr);
+                    self.cores[addr.shard.index()].wake_soon();
                 }
             }
         }
+    }
+
+    fn plug_in(&mut self, addr: ConnectionAddr, pipe: Rc<Pipe>, disk: &mut Disk) {
+        pipe.addr.set(Some(addr));
+        pipe.is_full.set(false);
+        self.cores[addr.shard.index()].io.pipes.insert(addr, pipe.clone());
+        self.handle(BrokerEvent::Readable(pipe), disk);
     }
 
     fn run_catalog(&mut self, disk: &mut Disk) {
@@ -159,9 +173,12 @@ impl Process {
 
     /// Whether it has no client, and nothing is stalled or on its way.
     pub fn is_deserted(&self) -> bool {
-        use BrokerEvent::{Accept, CatalogTurn, Mail, ToCatalog};
+        use BrokerEvent::{Accept, Arrive, CatalogTurn, Mail, ToCatalog};
         let is_travelling = |event: &Event| {
-            matches!(event, Event::Broker(Accept(_) | CatalogTurn | Mail(..) | ToCatalog(_)))
+            matches!(
+                event,
+                Event::Broker(Accept(_) | Arrive(..) | CatalogTurn | Mail(..) | ToCatalog(_))
+            )
         };
         let is_free = |core: &Core| {
             let stalls = core.disk_stalled_until.iter().chain([&core.stalled_until]);
@@ -182,7 +199,8 @@ impl Process {
     pub fn end(self, disk: &mut Disk) {
         for core in &self.cores {
             (0..3).filter_map(|track| core.next_step(track)).for_each(|step| disk.interrupt(step));
-            core.io.pipes.values().for_each(|pipe| pipe.close(&self.sim));
+            let leaving = core.io.leaving.iter().map(|(_, pipe)| pipe);
+            core.io.pipes.values().chain(leaving).for_each(|pipe| pipe.close(&self.sim));
         }
     }
 }

@@ -9,6 +9,7 @@ use std::task::Poll;
 
 use leveret::ids::QueueId;
 use leveret::letter::{Inquiry, Mail, ToCatalog};
+use leveret::shard::Traveller;
 
 use crate::history::{History, Moment};
 use crate::link::Link;
@@ -49,6 +50,8 @@ pub enum BrokerEvent {
     /// The next step on one of a shard's tracks.
     Disk(usize, usize),
     Accept(Rc<Pipe>),
+    /// A connection has come from the first shard to the second.
+    Arrive([usize; 2], Traveller),
     Readable(Rc<Pipe>),
     Writable(Rc<Pipe>),
 }

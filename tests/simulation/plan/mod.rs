@@ -20,6 +20,7 @@ pub struct Plan {
     /// How many reads and writes of sockets are cut short.
     pub cut_percent: u64,
     pub checks_deadlines: bool,
+    pub moves_connections: bool,
     pub fills_disk: bool,
     pub flips_bit: bool,
     pub body_bytes_max: u64,
@@ -39,6 +40,7 @@ impl Plan {
             jitter: pick(rng, &[MS / 10, MS, 10 * MS]),
             cut_percent: pick(rng, &[0, 10, 60]),
             checks_deadlines: rng.u8(..4) == 0,
+            moves_connections: rng.bool(),
             fills_disk: rng.u8(..3) == 0,
             flips_bit: rng.u8(..10) == 0,
             body_bytes_max: pick(rng, &[16, 300, 300, 2000, 20_000]),
