@@ -60,14 +60,18 @@ class Run:
         return dict(self.fields["round_trip_latency"] or self.fields["delivery_latency"])
 
 
+class RunFailed(SystemExit):
+    """A run failed or breached a check. Unless it is caught, it ends the script with the cause."""
+
+
 def generate(*arguments: object, generator: str = LEVERET) -> Run:
-    """Runs `leveret perf`, and ends the script if that fails or a check is breached."""
+    """Runs `leveret perf`."""
     with tempfile.NamedTemporaryFile() as results:
         place = ["--cpus", str(CLIENT_CPU), "--scratch", SCRATCH]
         command = [generator, "perf", *map(str, arguments), *place, "--json", results.name]
         ended = subprocess.run(command, capture_output=True, text=True, check=False)
         if ended.returncode:
-            sys.exit(f"{' '.join(command)}\n{ended.stdout}{ended.stderr}")
+            raise RunFailed(f"{' '.join(command)}\n{ended.stdout}{ended.stderr}")
         return Run(json.load(results)["runs"][0])
 
 

@@ -42,6 +42,7 @@ BACKLOG_MESSAGES = 200_000
 class Survey:
     def __init__(self, rabbitmq: lab.Broker, tls_uri: str, seconds: float | None) -> None:
         self.rabbitmq, self.tls_uri, self.seconds = rabbitmq, tls_uri, seconds
+        self.failures: list[str] = []
 
     def run(self, file: Path, side: str, seconds: float) -> lab.Run:
         flags = STARTED.get(side)
@@ -58,8 +59,13 @@ class Survey:
         runs: Runs = {}
         for file, sides in sides_of.items():
             usable = [side for side in dict.fromkeys(sides) if side in STARTED or file.stem not in NEEDS_PLUGIN]
-            for side in usable * repeat:
-                runs.setdefault(file.stem, {}).setdefault(side, []).append(self.run(file, side, seconds))
+            measured: dict[str, list[lab.Run]] = {side: [] for side in usable}
+            try:
+                for side in usable * repeat:
+                    measured[side].append(self.run(file, side, seconds))
+                runs[file.stem] = measured
+            except lab.RunFailed as failure:
+                self.failures.append(str(failure))
         return runs
 
     def backlogs(self, repeat: int) -> Runs:

@@ -54,6 +54,10 @@ def nanos_each(runs: list[lab.Run]) -> float:
     return median(run.nanos_each for run in runs)
 
 
+def load(runs: list[lab.Run]) -> str:
+    return f"{cpu(runs):.0%}, {lab.duration(nanos_each(runs))}"
+
+
 def is_paced(sides: Sides) -> bool:
     return bool(sides["leveret"][0].fields["workload"]["rate"])
 
@@ -78,15 +82,16 @@ def rate_row(name: str, sides: Sides) -> Row:
         "Workload": name,
         "leveret": shown("leveret"),
         "Spread": f"±{(max(rates) - min(rates)) / 2 / rate(ours):.0%}" if len(ours) > 1 else "",
-        "Its CPU": f"{cpu(ours):.0%}, {lab.duration(nanos_each(ours))}",
-        **dict.fromkeys(["RabbitMQ", "RabbitMQ's CPU", "× RabbitMQ", "Relay or disk", "Share of that"], ""),
+        "Its CPU": load(ours),
+        **dict.fromkeys(["RabbitMQ", "RabbitMQ's CPU", "× RabbitMQ", "Relay or disk", "Relay's CPU", "Share of that"], ""),
     }
     if peer := sides.get("rabbitmq"):
         row["RabbitMQ"] = shown("rabbitmq")
-        row["RabbitMQ's CPU"] = f"{cpu(peer):.0%}, {lab.duration(nanos_each(peer))}"
+        row["RabbitMQ's CPU"] = load(peer)
         row["× RabbitMQ"] = lab.digits(speed["leveret"] / speed["rabbitmq"]) + " §" * is_paced(sides)
     for limit in {"relay", "disk"} & set(sides):
         row["Relay or disk"] = shown(limit)
+        row["Relay's CPU"] = load(sides[limit]) if limit == "relay" else ""
         row["Share of that"] = f"{speed['leveret'] / speed[limit]:.0%}"
     return row
 

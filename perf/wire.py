@@ -58,6 +58,10 @@ class Client:
         fields = bytes(2) + short(queue) + short(exchange) + short(key) + bytes(5)
         self.call(method(1, 50, 20, fields), 50, 21)
 
+    def consume(self, queue: str) -> None:
+        """For a queue that stays empty."""
+        self.call(method(1, 60, 20, bytes(2) + short(queue) + short("") + bytes(5)), 60, 21)
+
     def chain(self, source: str, destination: str) -> None:
         """Binds a new fanout exchange to another."""
         for name in source, destination:
