@@ -9,14 +9,20 @@ pub struct Usage {
 impl Usage {
     /// `None` if there is no such process.
     pub fn of(pid: u32) -> Option<Self> {
-        let stat = std::fs::read_to_string(format!("/proc/{pid}/stat")).ok()?;
-        // Fields are numbered as in proc(5). The second, a name in brackets, may hold spaces.
-        let fields: Vec<_> = stat.rsplit_once(") ")?.1.split(' ').collect();
-        let field = |number: usize| fields.get(number - 3)?.parse::<u64>().ok();
-        let ticks = field(14)? + field(15)?;
-        Some(Self {
-            cpu_seconds: ticks as f64 / rustix::param::clock_ticks_per_second() as f64,
-            resident_bytes: field(24)? * rustix::param::page_size() as u64,
-        })
+        let statm = std::fs::read_to_string(format!("/proc/{pid}/statm")).ok()?;
+        let pages: u64 = statm.split(' ').nth(1)?.parse().ok()?;
+        let resident_bytes = pages * rustix::param::page_size() as u64;
+        Some(Self { cpu_seconds: cpu_seconds(pid.try_into().ok()?)?, resident_bytes })
     }
+}
+
+/// From the process's CPU clock. `/proc` counts hundredths of a second, too few for a short run.
+fn cpu_seconds(pid: libc::pid_t) -> Option<f64> {
+    let (mut clock, mut time) = (0, libc::timespec { tv_sec: 0, tv_nsec: 0 });
+    // SAFETY: each call only writes to the one local variable that it is lent.
+    let is_read = unsafe {
+        libc::clock_getcpuclockid(pid, &mut clock) == 0
+            && libc::clock_gettime(clock, &mut time) == 0
+    };
+    is_read.then_some(time.tv_sec as f64 + time.tv_nsec as f64 / 1e9)
 }
