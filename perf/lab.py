@@ -72,7 +72,10 @@ def generate(*arguments: object, generator: str = LEVERET) -> Run:
         ended = subprocess.run(command, capture_output=True, text=True, check=False)
         if ended.returncode:
             raise RunFailed(f"{' '.join(command)}\n{ended.stdout}{ended.stderr}")
-        return Run(json.load(results)["runs"][0])
+        run = Run(json.load(results)["runs"][0])
+        if not run.rate:
+            raise RunFailed(f"{' '.join(command)}\nNothing moved in the measured time.")
+        return run
 
 
 @dataclass

@@ -31,6 +31,7 @@ STARTED = {
 # RabbitMQ takes minutes to set these up and to remove them, so it gets an easier size.
 SMALLER = {
     "keys-10k": "--queues 500 --consumers 500 --keys 500",
+    "keys-50": "--bindings 500 --keys 500",
     "topic-100k": "--bindings 1000 --keys 1000",
     "idle-10k": "--idle 1000",
     "trickle-10k": "--queues 500 --consumers 500 --producers 500 --rate 10",
@@ -101,12 +102,12 @@ def beside_rabbitmq(port: int, seconds: float | None) -> Iterator[Survey]:
 def footprints(repeat: int) -> Values:
     measured = [footprint.launches() for _ in range(repeat)]
     # Memory does not depend on speed, so these share their waiting. Each process has its own limit on files.
-    with ProcessPoolExecutor(4 * repeat + 1) as pool:
+    with ProcessPoolExecutor(4 * repeat) as pool:
         jobs = [pool.submit(footprint.idle) for _ in range(repeat)]
         jobs += [pool.submit(footprint.objects, kind) for kind in list(footprint.MAKERS) * repeat]
-        # Once, since it writes 8 GB.
-        jobs += [pool.submit(footprint.backlog)]
         measured += [job.result() for job in jobs]
+    # Once, since it writes 8 GB.
+    measured.append(footprint.backlog())
     values: Values = {}
     for name, value in (figure for figures in measured for figure in figures.items()):
         values.setdefault(name, []).append(value)

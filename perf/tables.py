@@ -83,7 +83,9 @@ def rate_row(name: str, sides: Sides) -> Row:
         "leveret": shown("leveret"),
         "Spread": f"±{(max(rates) - min(rates)) / 2 / rate(ours):.0%}" if len(ours) > 1 else "",
         "Its CPU": load(ours),
-        **dict.fromkeys(["RabbitMQ", "RabbitMQ's CPU", "× RabbitMQ", "Relay or disk", "Relay's CPU", "Share of that"], ""),
+        **dict.fromkeys(
+            ["RabbitMQ", "RabbitMQ's CPU", "× RabbitMQ", "Relay or disk", "Relay's CPU", "Share of that"], ""
+        ),
     }
     if peer := sides.get("rabbitmq"):
         row["RabbitMQ"] = shown("rabbitmq")
