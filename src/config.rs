@@ -19,6 +19,13 @@ pub const DURATION_MAX_MS: u64 = 315_360_000_000;
 pub const CHANNEL_CONSUMERS_MAX: usize = 1 << 17;
 /// Each key is routed, so a message's `CC` and `BCC` headers multiply its cost.
 pub const ROUTING_KEYS_MAX: usize = 1024;
+/// The work of routing one message, in steps of a few nanoseconds. A queue that it reaches takes
+/// 2, and an exchange that it passes 16 for each key, so this also bounds the exchanges' graph.
+pub const ROUTE_STEPS_MAX: usize = 1 << 21;
+/// A connection is accepted for each so much of the memory limit. An idle one takes 3 KiB.
+pub const CONNECTION_SHARE_BYTES: usize = 32 * KIB;
+/// So much a connection may keep in channels and consumers, whatever other connections keep.
+pub const CLIENT_FREE_BYTES: usize = 16 * KIB;
 /// A remembered id takes about 80 bytes, and is written again at each checkpoint.
 pub const DEDUPLICATION_CACHE_MAX: u64 = 1 << 20;
 /// What one `tx.commit` may publish. It waits in memory, so the memory limit can lower this.
@@ -52,8 +59,12 @@ pub const QUEUE_TURN_STEPS: u32 = 4096;
 pub const QUEUE_TURN_BYTES: usize = 512 * KIB;
 /// How many letters and queues a shard attends to in a turn.
 pub const TURN_LETTERS: usize = 16 * 1024;
-/// How many topology changes a shard applies in a turn.
-pub const TURN_CHANGES: usize = 1024;
+/// The weight of the topology changes that a shard applies in a turn: a few hundred bindings.
+pub const TURN_CHANGE_BYTES: usize = 128 * KIB;
+/// How many steps of routing one connection's publishes may take in a turn.
+pub const TURN_ROUTE_STEPS: usize = 1 << 20;
+/// How many of a channel's records of deliveries are settled in a turn.
+pub const TURN_SPANS: usize = 4096;
 /// A publisher moves to its queue's shard after this many messages or batches, so that one which
 /// connects for each message never does.
 pub const MOVE_AFTER_ROUTES: u32 = 16;
@@ -195,6 +206,10 @@ pub struct Budget {
     pub staging_bytes: usize,
     /// The records of unacknowledged deliveries.
     pub tracking_bytes: usize,
+    /// Channels and consumers.
+    pub clients_bytes: usize,
+    /// The replies and requests of clients that do not read.
+    pub unread_bytes: usize,
     /// Dead letters and delayed messages on their way to other queues.
     pub forwarding_bytes: usize,
     /// Writes that wait for the disk, in the journal and again in segments.
@@ -212,6 +227,15 @@ pub struct Budget {
 }
 
 impl Settings {
+    /// What queues, exchanges and bindings may take before more are refused.
+    pub fn definitions_bytes(&self) -> usize {
+        (self.memory_limit_bytes / 4).max(8 * MIB)
+    }
+
+    pub fn connections_max(&self) -> usize {
+        (self.memory_limit_bytes / CONNECTION_SHARE_BYTES).max(1024)
+    }
+
     pub fn budget(&self) -> Budget {
         let share = self.memory_limit_bytes / usize::from(self.shards);
         // A checkpoint copies a journal's messages, and must find room for that above the floor.
@@ -225,6 +249,8 @@ impl Settings {
             consumer_window_bytes: (share / 32).min(MIB),
             staging_bytes: share / 8,
             tracking_bytes: share / 32,
+            clients_bytes: (share / 16).max(4 * MIB),
+            unread_bytes: share / 32,
             forwarding_bytes: (share / 64).min(4 * MIB),
             writing_bytes: (share / 64).min(8 * MIB),
             queue_bytes: (share / 8).min(32 * MIB),

@@ -244,6 +244,8 @@ pub enum Question {
     Release(Vec<ConsumerId>),
     /// Answer once the settlements so far are on disk.
     Sync,
+    /// Answer at once, which shows that the letters before have been handled.
+    Echo,
 }
 
 /// What a queue or the catalog says to a request.
@@ -300,6 +302,8 @@ pub enum ToChannel {
     Want(ConsumerId, u32),
     /// A grant of this size has been used or has lapsed.
     Spent(u32),
+    /// From the channel itself: do the next slice of a long request.
+    GoOn,
     /// Whether the channel still takes direct replies under this secret. Gets one [`Answer`].
     Probe {
         secret: [u8; 16],

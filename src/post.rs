@@ -35,6 +35,8 @@ pub struct Post {
     own: ShardId,
     /// Letters for this shard's own queues and channels. They take the same path as any other.
     pub local: VecDeque<Letter>,
+    /// The same, to be held back until the sockets have been served.
+    pub next_turn: Vec<Letter>,
     batches: Vec<Vec<Letter>>,
     /// The shards whose batch is not empty.
     addressed: Vec<ShardId>,
@@ -44,7 +46,14 @@ pub struct Post {
 impl Post {
     pub fn new(own: ShardId, shards: u16) -> Self {
         let batches = (0..shards).map(|_| Vec::new()).collect();
-        Self { own, local: VecDeque::new(), batches, addressed: Vec::new(), catalog: Vec::new() }
+        Self {
+            own,
+            local: VecDeque::new(),
+            next_turn: Vec::new(),
+            batches,
+            addressed: Vec::new(),
+            catalog: Vec::new(),
+        }
     }
 
     pub fn shard(&self) -> ShardId {

@@ -85,6 +85,11 @@ impl Sorter {
         self.used == 0
     }
 
+    /// How many runs are being gathered.
+    pub fn len(&self) -> usize {
+        self.used
+    }
+
     /// The run that the next message for `queues` belongs to. It stays right for later messages
     /// until this is called again or the runs are sent.
     pub fn group(&mut self, queues: &[QueueAddr], traits: Traits, frame_bytes: usize) -> GroupId {

@@ -134,7 +134,7 @@ impl Catalog {
                 let vhost = self.topology.vhost(&def.name).expect("it is current");
                 let (queues, exchanges) = (vhost.queue_ids(), vhost.exchange_ids());
                 let rules = vhost.rules().collect();
-                queues.into_iter().for_each(|id| self.remove_queue(id));
+                self.remove_queues(queues);
                 self.remove_exchanges(exchanges);
                 rules
             }

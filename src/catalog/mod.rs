@@ -10,6 +10,7 @@ mod stored;
 
 use std::collections::{BTreeSet, VecDeque};
 use std::io;
+use std::sync::Arc;
 
 pub use self::bindings::Bindings;
 pub use self::edit::Defaults;
@@ -17,6 +18,7 @@ use self::guests::Guests;
 use self::seats::Seats;
 pub use self::stored::{Storage, Write};
 use crate::amqp::ReplyCode;
+use crate::config::TURN_CHANGE_BYTES;
 use crate::ids::{ChannelAddr, ConnectionAddr, IdMap, QueueId, ShardId, Version};
 use crate::letter::{Answer, EditRefusal, Letter, Mail, Request, ToCatalog, ToChannel, ToShard};
 use crate::store::Fate;
@@ -36,6 +38,9 @@ pub struct Catalog {
     guests: Guests,
     default_queue_type: QueueKind,
     exclusive: IdMap<ConnectionAddr, BTreeSet<QueueId>>,
+    /// What queues, exchanges and bindings take on all shards, and how much they may.
+    weight_bytes: usize,
+    weight_max_bytes: usize,
     /// Queues and exchanges draw their ids from this.
     next_id: u64,
     /// Where the next shared queue goes.
@@ -66,6 +71,8 @@ impl Catalog {
             guests: Guests::default(),
             default_queue_type: defaults.queue_type,
             exclusive: IdMap::default(),
+            weight_bytes: 0,
+            weight_max_bytes: usize::MAX,
             next_id: 1,
             next_shard: 0,
             version: Version(0),
@@ -81,6 +88,11 @@ impl Catalog {
         }
         let changes = std::mem::take(&mut catalog.changes);
         Ok((catalog, changes))
+    }
+
+    /// Refuses new definitions past this weight. Those that were stored are there whatever it is.
+    pub fn set_weight_max(&mut self, bytes: usize) {
+        self.weight_max_bytes = bytes;
     }
 
     pub fn has_user(&self, name: &[u8]) -> bool {
@@ -115,9 +127,8 @@ impl Catalog {
             replies = transient.collect();
         }
 
-        if !self.changes.is_empty() {
+        for changes in in_versions(std::mem::take(&mut self.changes)) {
             self.version.0 += 1;
-            let changes: std::sync::Arc<[Change]> = std::mem::take(&mut self.changes).into();
             for shard in 0..self.applied.len() as u16 {
                 send(ShardId(shard), Mail::Changes(changes.clone()));
             }
@@ -182,9 +193,8 @@ impl Catalog {
                 None
             }
             ToCatalog::Disown(connection) => {
-                for queue in self.exclusive.get(connection).cloned().unwrap_or_default() {
-                    self.remove_queue(queue);
-                }
+                let queues = self.exclusive.get(connection).into_iter().flatten();
+                self.remove_queues(queues.copied().collect());
                 Some((connection.shard, Letter::Shard(ToShard::Disowned(*connection))))
             }
             ToCatalog::Request(asker, request) => {
@@ -230,6 +240,22 @@ impl Catalog {
         }
         self.writes.truncate(kept_writes);
     }
+}
+
+/// Cuts changes into versions that each fit in a turn. Letters between shards wait for whole
+/// versions, so a large one would hold them all up.
+fn in_versions(changes: Vec<Change>) -> impl Iterator<Item = Arc<[Change]>> {
+    let mut changes = changes.into_iter();
+    std::iter::from_fn(move || {
+        let mut bytes = 0;
+        let fitting = changes.as_slice().iter().take_while(|change| {
+            let has_room = bytes < TURN_CHANGE_BYTES;
+            bytes += change.weight_bytes();
+            has_room
+        });
+        let count = fitting.count();
+        (count > 0).then(|| changes.by_ref().take(count).collect())
+    })
 }
 
 fn reply(asker: ChannelAddr, answer: Answer) -> (ShardId, Letter) {

@@ -1,5 +1,6 @@
 //! The rules: which changes a request makes, and why it may be refused.
 
+use std::fmt;
 use std::sync::Arc;
 
 use super::Catalog;
@@ -39,6 +40,11 @@ impl Catalog {
         self.topology.apply(change);
         self.bindings.apply(change);
         match change {
+            Change::Add(entity) => self.weight_bytes += entity.weight_bytes(self.applied.len()),
+            Change::Remove(entity) => self.weight_bytes -= entity.weight_bytes(self.applied.len()),
+            Change::Replace { .. } => {}
+        }
+        match change {
             Change::Add(Entity::Queue(def)) => {
                 if let Some(owner) = def.owner {
                     self.exclusive.entry(owner).or_default().insert(def.id);
@@ -56,6 +62,18 @@ impl Catalog {
             }
             _ => {}
         }
+    }
+
+    /// The last definition that it lets in may overshoot.
+    fn check_room(&self, what: impl fmt::Display) -> Result<(), Exception> {
+        if self.weight_bytes >= self.weight_max_bytes {
+            return Err(ReplyCode::PreconditionFailed.because(format_args!(
+                "queues, exchanges and bindings take the {} bytes that memory-limit gives them: \
+                 no room for {what}",
+                self.weight_max_bytes
+            )));
+        }
+        Ok(())
     }
 
     fn new_id(&mut self) -> u64 {
@@ -119,6 +137,7 @@ impl Catalog {
             def.resource().check_unreserved()?;
         }
         def.check_new(server_named)?;
+        self.check_room(def.resource())?;
         let is_private = server_named || def.owner.is_some();
         let def = QueueDef { id: QueueId(self.new_id()), ..def };
         let shard = is_private.then_some(def.shard);
@@ -134,6 +153,12 @@ impl Catalog {
         }
     }
 
+    /// They are given oldest first. Routers keep their targets in that order, and so have least
+    /// to move if the newest go first.
+    pub(super) fn remove_queues(&mut self, ids: Vec<QueueId>) {
+        ids.into_iter().rev().for_each(|id| self.remove_queue(id));
+    }
+
     pub(super) fn declare_exchange(&mut self, def: &ExchangeDef) -> Result<(), Exception> {
         self.topology.vhost(&def.vhost).ok_or_else(|| no_vhost(&def.vhost))?;
         ExchangeDef::check_not_default(&def.name)?;
@@ -141,6 +166,7 @@ impl Catalog {
             return current.check_redeclared(def);
         }
         def.resource().check_unreserved()?;
+        self.check_room(def.resource())?;
         self.add_exchange(def.clone());
         Ok(())
     }
@@ -197,7 +223,8 @@ impl Catalog {
     /// Returns the auto-delete exchanges that have lost their last binding.
     fn unbind_all(&mut self, bindings: Vec<Arc<BindingDef>>) -> Vec<ExchangeId> {
         let mut doomed = Vec::new();
-        for binding in bindings {
+        // Newest first, as queues are removed.
+        for binding in bindings.into_iter().rev() {
             let source = binding.source;
             self.make(Change::Remove(Entity::Binding(binding)));
             let auto_delete = self.topology.exchange(source).is_some_and(|def| def.auto_delete);
@@ -227,6 +254,7 @@ impl Catalog {
         let (binding, source) = self.binding(request)?;
         source.kind.check_binding(&binding.key, binding.arguments.as_table())?;
         if !self.bindings.contains(&binding) {
+            self.check_room(format_args!("a binding of {}", source.resource()))?;
             self.make(Change::Add(Entity::Binding(binding.into())));
         }
         Ok(())

@@ -1,5 +1,6 @@
 //! A channel: its parts, the letters that it gets, and how it ends.
 
+use super::chore::Chore;
 use super::confirms::Confirms;
 use super::consume::Consumers;
 use super::prefetch::SharedPrefetch;
@@ -33,6 +34,8 @@ pub(super) struct Channel {
     pub waiting: Option<Waiting>,
     /// How many answers are to come.
     pub unanswered: usize,
+    /// What is left to do of that method, if it takes several turns.
+    pub chore: Option<Box<Chore>>,
     /// What an empty queue name stands for.
     pub last_queue: Option<Name>,
     pub publishing: Publishing,
@@ -55,6 +58,7 @@ impl Channel {
             method: MethodId::default(),
             waiting: None,
             unanswered: 0,
+            chore: None,
             last_queue: None,
             publishing: Publishing::default(),
             confirms: None,
@@ -94,6 +98,9 @@ impl Channel {
             ToChannel::Cancelled(id) => self.cancelled(id, link, cx),
             ToChannel::Want(id, count) => self.wanted(id, count, cx),
             ToChannel::Spent(count) => self.spent(count, cx),
+            ToChannel::GoOn => {
+                return self.go_on(link, cx).or_else(|refusal| self.fail(refusal, link, cx));
+            }
             ToChannel::Receipt(receipt) if self.transaction.is_some() => {
                 let outcome = self.answered(super::transaction::answer_for(&receipt), link, cx);
                 return outcome.or_else(|refusal| self.fail(refusal, link, cx));
@@ -153,6 +160,7 @@ impl Channel {
 
     /// Tells each queue that may know the channel that it has ended.
     fn release(&mut self, link: &mut Link, cx: &mut Context) {
+        self.finish_chore(link, cx);
         self.send_confirms(link);
         cx.counters.messages += self.all_counts();
         self.drop_staged(link, cx);
@@ -161,7 +169,7 @@ impl Channel {
         if let Some(Waiting { then: Then::Get { queue, .. }, .. }) = &self.waiting {
             queues.insert(*queue);
         }
-        let mut consumers = self.consumers.clear(&mut cx.gauges);
+        let mut consumers = self.consumers.clear(link, &mut cx.gauges);
         for queue in queues {
             consumers.entry(queue).or_default();
         }

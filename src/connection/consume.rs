@@ -33,6 +33,13 @@ pub(super) struct Consumer {
     pub used_bytes: usize,
 }
 
+impl Consumer {
+    /// What it takes here and in its queue, with the slack of their tables.
+    fn bytes(&self) -> usize {
+        512 + self.tag.len() + 2 * self.arguments.as_table().as_bytes().len()
+    }
+}
+
 #[derive(Default)]
 pub(super) struct Consumers {
     pub by_id: IdMap<ConsumerId, Consumer>,
@@ -43,18 +50,24 @@ pub(super) struct Consumers {
 }
 
 impl Consumers {
-    fn remove(&mut self, id: ConsumerId, gauges: &mut Gauges) -> Option<Consumer> {
+    fn remove(&mut self, id: ConsumerId, link: &mut Link, gauges: &mut Gauges) -> Option<Consumer> {
         let consumer = self.by_id.remove(&id)?;
         self.by_tag.remove(&consumer.tag);
         gauges.consumers -= 1;
+        link.footprint.consumer_bytes -= consumer.bytes();
         Some(consumer)
     }
 
     /// Removes all, and returns them by queue.
-    pub(super) fn clear(&mut self, gauges: &mut Gauges) -> IdMap<QueueAddr, Vec<ConsumerId>> {
+    pub(super) fn clear(
+        &mut self,
+        link: &mut Link,
+        gauges: &mut Gauges,
+    ) -> IdMap<QueueAddr, Vec<ConsumerId>> {
         gauges.consumers -= self.by_id.len();
         let mut by_queue = IdMap::<_, Vec<_>>::default();
         for (id, consumer) in std::mem::take(self).by_id {
+            link.footprint.consumer_bytes -= consumer.bytes();
             by_queue.entry(consumer.queue).or_default().push(id);
         }
         by_queue
@@ -86,6 +99,7 @@ impl Channel {
                 format!("reached maximum ({CHANNEL_CONSUMERS_MAX}) of consumers per channel");
             return Err(ReplyCode::NotAllowed.because(reason));
         }
+        link.check_room("consumer", cx)?;
         let def = self.readable_queue(consume.queue, link, cx)?;
         let arguments = ConsumerArguments::parse(consume.arguments, &def, cx.now_ms)?;
         let prefetch = self.consumers.prefetch;
@@ -115,6 +129,7 @@ impl Channel {
             prefetch,
             arguments: consume.arguments.into(),
         };
+        link.footprint.consumer_bytes += consumer.bytes();
         self.consumers.by_id.insert(id, consumer);
         self.consumers.by_tag.insert(tag, id);
         let shares_prefetch = !no_ack && self.shared_prefetch.is_set();
@@ -171,7 +186,8 @@ impl Channel {
         link: &mut Link,
         cx: &mut Context,
     ) {
-        if let (Some(consumer), false) = (self.consumers.remove(id, &mut cx.gauges), no_wait) {
+        if let (Some(consumer), false) = (self.consumers.remove(id, link, &mut cx.gauges), no_wait)
+        {
             link.output.method(self.addr.number, &BasicCancelOk { consumer_tag: &consumer.tag });
         }
     }
@@ -180,7 +196,7 @@ impl Channel {
     pub(super) fn cancelled(&mut self, id: ConsumerId, link: &mut Link, cx: &mut Context) {
         if !self.is_cancelling(id)
             && !self.defers_cancel(id)
-            && let Some(consumer) = self.consumers.remove(id, &mut cx.gauges)
+            && let Some(consumer) = self.consumers.remove(id, link, &mut cx.gauges)
             && link.session.hears_cancel
         {
             link.output.method(

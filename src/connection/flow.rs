@@ -3,7 +3,7 @@
 use super::{Context, Link};
 use crate::amqp::method::{ConnectionBlocked, ConnectionUnblocked};
 use crate::amqp::{Exception, ReplyCode};
-use crate::config::{Budget, KIB, STAGING_STALL_MS, TICK_MS, WINDOW_MIN_BYTES};
+use crate::config::{Budget, KIB, STAGING_STALL_MS, TICK_MS, TURN_ROUTE_STEPS, WINDOW_MIN_BYTES};
 use crate::ids::ConnectionAddr;
 
 /// So much a connection may stage whatever others hold, so that small messages always move.
@@ -22,6 +22,8 @@ pub enum Pause {
     Gate,
     /// Room for unfinished messages.
     Staging,
+    /// The next turn, as its publishes have had their part of this one.
+    Turn,
 }
 
 /// What the connections of one shard hold between them.
@@ -34,6 +36,10 @@ pub struct Gauges {
     /// In the records of unacknowledged deliveries.
     pub tracking_bytes: usize,
     pub consumers: usize,
+    /// In channels and consumers.
+    pub client_bytes: usize,
+    /// In the replies and requests of clients that are waited for to read.
+    pub unread_bytes: usize,
     /// How many shards have no room on the disk.
     pub full_disks: usize,
     /// The one connection that may stage beyond the budget, so that somebody always finishes.
@@ -64,6 +70,8 @@ pub(super) struct Flow {
     pub pause: Option<Pause>,
     pub publishing_bytes: usize,
     pub staged_bytes: usize,
+    /// The work that its publishes have taken in this turn.
+    pub steps: usize,
     /// For how long what it has staged has not grown, though it might have.
     stalled_ms: u64,
     /// Whether the client has been told `connection.blocked`.
@@ -95,11 +103,22 @@ impl Link {
         } else if self.flow.publishing_bytes > cx.budget.publish_window_bytes {
             self.flow.pause = Some(Pause::Window);
         }
-        self.flow.pause.is_none()
+        self.flow.pause.is_none() && self.may_route()
+    }
+
+    /// Whether another message may be routed in this turn. If not, parsing pauses.
+    #[inline]
+    pub(super) fn may_route(&mut self) -> bool {
+        let may = self.flow.steps <= TURN_ROUTE_STEPS;
+        if !may {
+            self.flow.pause = Some(Pause::Turn);
+        }
+        may
     }
 
     pub(super) fn charge_publishing(&mut self, bytes: usize, cx: &mut Context) {
         self.flow.publishing_bytes += bytes;
+        self.footprint.is_publishing |= bytes > 0;
         cx.gauges.publishing_bytes += bytes;
     }
 

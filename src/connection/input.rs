@@ -7,7 +7,6 @@ use super::{Connection, Context, Fault, Pause, State};
 use crate::amqp::frame::{self, Frame};
 use crate::amqp::method::*;
 use crate::amqp::{Exception, Method, MethodId, PROTOCOL_HEADER, ReplyCode};
-use crate::config::UNSENT_REPLIES_MAX_BYTES;
 use crate::sorter::Input;
 
 impl Connection {
@@ -96,7 +95,7 @@ impl Connection {
         }
         let Some(frame) = Frame::parse(rest, self.link.session.frame_max)? else { return Ok(()) };
         if self.state == State::Open {
-            if self.link.output.unsent_reply_bytes() > UNSENT_REPLIES_MAX_BYTES {
+            if self.link.output.unsent_reply_bytes() > self.link.footprint.unsent_max_bytes() {
                 self.link.flow.pause = Some(Pause::Output);
                 return Ok(());
             }
@@ -183,7 +182,10 @@ impl Connection {
                     "number of channels opened ({limit}) has reached the negotiated channel_max ({limit})"
                 )));
             }
-            Method::ChannelOpen(_) => self.wish(Wish::Channel(number), cx),
+            Method::ChannelOpen(_) => {
+                self.link.check_room("channel", cx)?;
+                self.wish(Wish::Channel(number), cx);
+            }
             // The end of two closes that crossed.
             Method::ChannelCloseOk(_) => {}
             _ if !self.stragglers.are_expected(number) => return Err(expected_open()),

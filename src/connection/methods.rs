@@ -7,7 +7,6 @@ use super::{Context, Fault, Link};
 use crate::amqp::frame::{self, Frame};
 use crate::amqp::method::*;
 use crate::amqp::{Exception, Method, MethodId, ReplyCode};
-use crate::config::UNSENT_REPLIES_MAX_BYTES;
 use crate::connection::Pause;
 use crate::letter::Outcome;
 use crate::sorter::Input;
@@ -37,7 +36,7 @@ impl Channel {
         while let Ok(Some(frame)) = Frame::parse(&input.bytes[*at..], link.session.frame_max)
             && frame.channel == self.addr.number
             && self.state != State::Closed
-            && link.output.unsent_reply_bytes() <= UNSENT_REPLIES_MAX_BYTES
+            && link.output.unsent_reply_bytes() <= link.footprint.unsent_max_bytes()
         {
             if self.waiting.is_some() || link.moving.is_under_way() {
                 link.flow.pause = Some(Pause::Answer);
@@ -139,11 +138,8 @@ impl Channel {
             Method::BasicConsume(it) => self.consume(it, link, cx)?,
             Method::BasicCancel(it) => self.cancel(it, link, cx),
             Method::BasicGet(it) => self.get(it, link, cx)?,
-            Method::BasicRecoverAsync(it) => self.recover(it.requeue, cx)?,
-            Method::BasicRecover(it) => {
-                self.recover(it.requeue, cx)?;
-                link.output.method(number, &BasicRecoverOk {});
-            }
+            Method::BasicRecoverAsync(it) => self.recover(it.requeue, true, link, cx)?,
+            Method::BasicRecover(it) => self.recover(it.requeue, false, link, cx)?,
             Method::ConfirmSelect(it) => self.select_confirms(it, link)?,
             Method::TxSelect(_) => self.select_transactions(link)?,
             Method::TxCommit(_) => self.commit(link, cx)?,

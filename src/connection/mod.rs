@@ -3,12 +3,14 @@
 mod access;
 mod balances;
 mod channel;
+mod chore;
 mod closing;
 mod confirms;
 mod consume;
 mod context;
 mod declare;
 mod flow;
+mod footprint;
 mod handshake;
 mod heartbeat;
 mod input;
@@ -34,6 +36,7 @@ use self::channel::Channel;
 pub use self::context::{Context, Entropy};
 use self::flow::Flow;
 pub use self::flow::{Gauges, Pause};
+use self::footprint::Footprint;
 pub use self::handshake::RABBITMQ_LEVEL;
 use self::handshake::Session;
 use self::heartbeat::{Heartbeat, Pulse};
@@ -88,6 +91,7 @@ struct Link {
     session: Session,
     output: Output,
     flow: Flow,
+    footprint: Footprint,
     /// Consumers whose windows are refilled once the output is written.
     refills: Vec<(u16, ConsumerId)>,
     /// Whether the catalog may have exclusive queues of this connection.
@@ -119,6 +123,7 @@ impl Connection {
             session: Session::default(),
             output: Output::default(),
             flow: Flow::default(),
+            footprint: Footprint::default(),
             refills: Vec::new(),
             may_own_queues: false,
             moving: Moving::Undecided,
@@ -159,9 +164,12 @@ impl Connection {
         self.pause().is_none() && !matches!(self.state, State::Finished | State::Dead)
     }
 
-    /// Whether it paused for the client to read its replies, and the client has.
-    pub fn can_answer_again(&self) -> bool {
-        self.pause() == Some(Pause::Output) && self.link.output.is_empty()
+    /// After a flush, whether what it paused for has come: the turn's end, or the client's reading.
+    pub fn can_go_on(&self) -> bool {
+        match self.pause() {
+            Some(Pause::Output) => self.link.output.is_empty(),
+            pause => pause == Some(Pause::Turn),
+        }
     }
 
     /// Whether its socket is to be closed.
@@ -272,5 +280,7 @@ impl Connection {
                 self.channels.get_mut(&number).is_some_and(|channel| !channel.refill(id, cx))
             });
         }
+        self.link.flow.steps = 0;
+        self.weigh(cx);
     }
 }

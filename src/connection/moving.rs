@@ -118,6 +118,7 @@ impl Connection {
         let staged_bytes = self.link.flow.staged_bytes;
         self.link.unstage(staged_bytes, cx);
         self.link.flow.staged_bytes = staged_bytes;
+        self.link.footprint.report(0, 0, &mut cx.gauges);
     }
 
     pub fn arrive(&mut self, addr: ConnectionAddr, cx: &mut Context) {

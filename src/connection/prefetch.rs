@@ -4,11 +4,12 @@
 use std::collections::VecDeque;
 
 use super::channel::Channel;
+use super::waiting::Then;
 use super::{Context, Link};
 use crate::amqp::method::{BasicQos, BasicQosOk};
 use crate::amqp::{Exception, ReplyCode};
-use crate::ids::{ConsumerAddr, ConsumerId};
-use crate::letter::ToQueue;
+use crate::ids::{ConsumerAddr, ConsumerId, IdSet};
+use crate::letter::{Question, ToQueue};
 
 #[derive(Default)]
 pub(super) struct SharedPrefetch {
@@ -44,17 +45,21 @@ impl Channel {
         // As in RabbitMQ, a prefetch for each consumer lifts an earlier one for the channel.
         let limit = if qos.global { qos.prefetch_count } else { 0 };
         let shares = limit > 0;
+        let mut told = IdSet::default();
         if shares != self.shared_prefetch.is_set() {
             self.shared_prefetch.wanting.clear();
             for (&id, consumer) in self.consumers.by_id.iter().filter(|(_, it)| !it.no_ack) {
                 let addr = ConsumerAddr { channel: self.addr, id };
                 cx.post.to_queue(consumer.queue, ToQueue::SharePrefetch(addr, shares));
+                told.insert(consumer.queue);
             }
         }
         self.shared_prefetch.limit = limit;
         self.grant(cx);
-        link.output.method(self.addr.number, &BasicQosOk {});
-        Ok(())
+        // One frame has made a letter for each consumer, so the next waits until those are handled.
+        told.into_iter().for_each(|queue| self.ask(queue, Question::Echo, cx));
+        self.wait(Then::reply(self.addr, &BasicQosOk {}, false));
+        self.finish_waiting(link, cx)
     }
 
     pub(super) fn wanted(&mut self, id: ConsumerId, count: u32, cx: &mut Context) {

@@ -12,7 +12,7 @@ use super::{Context, Link, reply_to};
 use crate::amqp::frame::{self, CONTENT_HEAD_BYTES, ContentHeader, Frame, HEAD_BYTES};
 use crate::amqp::method::{BasicPublish, BasicReturn};
 use crate::amqp::{Exception, MethodId, Properties, ReplyCode, Value};
-use crate::config::{DURATION_MAX_MS, ROUTING_KEYS_MAX};
+use crate::config::{DURATION_MAX_MS, ROUTE_STEPS_MAX, ROUTING_KEYS_MAX};
 use crate::ids::{ExchangeId, Name};
 use crate::letter::{Publisher, ReceiptId};
 use crate::message::{self, Message, Run, Traits};
@@ -22,6 +22,9 @@ use crate::topology::{Entry, Right, TopicPermissionDef, UserDef};
 
 /// A message up to this size is waited for until it is whole, and then kept as it was read.
 const WHOLE_MAX_BYTES: usize = 129 * crate::config::KIB;
+
+/// What it costs a queue to take a run, in steps of routing.
+pub(super) const ENQUEUE_STEPS: usize = 128;
 
 #[derive(Default)]
 pub(super) struct Publishing {
@@ -137,6 +140,19 @@ fn traits(properties: &Properties) -> Result<Traits, Exception> {
     })
 }
 
+impl Link {
+    /// The run for a message to the queues in `cx.routes`. A new one is work for each of them.
+    #[inline]
+    fn run_for(&mut self, traits: Traits, frame_bytes: usize, cx: &mut Context) -> GroupId {
+        let runs = cx.sorter.len();
+        let group = cx.sorter.group(&cx.routes.queues, traits, frame_bytes);
+        if cx.sorter.len() > runs {
+            self.flow.steps += ENQUEUE_STEPS * cx.routes.queues.len();
+        }
+        group
+    }
+}
+
 impl Channel {
     /// Takes the publishes that lie in a row from `at`.
     pub(super) fn publishes(
@@ -181,6 +197,10 @@ impl Channel {
             *at = place.end;
             let group = match last {
                 Some((other, group)) if are_alike(head, other, method.wire_bytes()) => group,
+                _ if !link.may_route() => {
+                    *at = place.start;
+                    return Ok(());
+                }
                 _ => {
                     let (publish, frames) = (BasicPublish::decode(fields)?, &rest[..frame_bytes]);
                     last = self.route(publish, frames, link, cx)?.map(|group| (head, group));
@@ -234,18 +254,25 @@ impl Channel {
         }
         cx.replica.route(Entry::Published(exchange), &keys, &properties, &mut cx.routes);
         link.note_route(cx);
+        link.flow.steps += cx.routes.steps();
         let frames = self.rewritten(message, properties)?.map_or(Cow::Borrowed(frames), Cow::Owned);
         let is_reply = publish.exchange.is_empty() && reply_to::is_address(publish.routing_key);
         let fate = match () {
             () if is_reply => Fate::Reply,
             () if !cx.routes.queues.is_empty() => Fate::Queued,
+            () if cx.routes.is_abandoned() => {
+                return Err(ReplyCode::PreconditionFailed.because(format_args!(
+                    "routing the message takes more than {ROUTE_STEPS_MAX} steps: it meets too \
+                     many exchanges and bindings"
+                )));
+            }
             () if publish.mandatory => Fate::Returned,
             () => Fate::Dropped,
         };
         if self.transaction.is_some() {
             self.defer(fate, traits, &frames, link, cx)?;
         } else if let (Fate::Queued, Cow::Borrowed(frames)) = (fate, &frames) {
-            return Ok(Some(cx.sorter.group(&cx.routes.queues, traits, frames.len())));
+            return Ok(Some(link.run_for(traits, frames.len(), cx)));
         } else {
             self.dispose(fate, traits, &frames, link, cx);
         }
@@ -272,7 +299,7 @@ impl Channel {
         }
         match fate {
             Fate::Queued | Fate::Reply if !cx.routes.queues.is_empty() => {
-                let group = cx.sorter.group(&cx.routes.queues, traits, frames.len());
+                let group = link.run_for(traits, frames.len(), cx);
                 return cx.sorter.add(
                     group,
                     Frames::Borrowed(frames),

@@ -1,8 +1,11 @@
 //! `basic.ack`, `nack`, `reject` and `recover`, and the time limit on all four.
 
 use super::channel::Channel;
+use super::chore::Chore;
 use super::unacked::{Action, Tags};
+use super::waiting::Then;
 use super::{Context, Link};
+use crate::amqp::method::BasicRecoverOk;
 use crate::amqp::{Exception, MethodId, ReplyCode};
 use crate::ids::QueueAddr;
 use crate::letter::{Outcome, Settlement, ToQueue};
@@ -19,6 +22,10 @@ impl Channel {
         let tags = Tags { last: tag, multiple };
         let is_known = match self.transaction {
             Some(_) => self.reserve(tags, outcome, cx),
+            None if multiple && self.unacked.is_large() => {
+                self.settle_many(tags, outcome, Then::Reply(Vec::new()), cx)
+                    || self.apply(tags, Action::Settle, outcome, cx, |_| {})
+            }
             None => self.apply(tags, Action::Settle, outcome, cx, |_| {}),
         };
         if !is_known {
@@ -27,6 +34,16 @@ impl Channel {
             );
         }
         Ok(())
+    }
+
+    /// Leaves tags to a chore, if they are too many for one turn.
+    #[cold]
+    fn settle_many(&mut self, tags: Tags, outcome: Outcome, then: Then, cx: &mut Context) -> bool {
+        let is_long = |&tags: &Tags| self.unacked.slice_end(tags, Action::Settle).is_some();
+        let Some(tags) = self.unacked.pin(tags).filter(is_long) else { return false };
+        self.begin_chore(Chore { settlements: [(tags, outcome)].into(), ..Chore::default() }, then);
+        self.go_on_next_turn(cx);
+        true
     }
 
     /// Settles tags, and shows `touched` each queue that is told. Returns false if they are unknown.
@@ -68,13 +85,25 @@ impl Channel {
         }
     }
 
-    pub(super) fn recover(&mut self, requeue: bool, cx: &mut Context) -> Result<(), Exception> {
+    pub(super) fn recover(
+        &mut self,
+        requeue: bool,
+        no_wait: bool,
+        link: &mut Link,
+        cx: &mut Context,
+    ) -> Result<(), Exception> {
         if !requeue {
             return Err(ReplyCode::NotImplemented.because("requeue=false"));
         }
-        let all = Tags { last: 0, multiple: true };
-        self.apply(all, Action::Settle, Outcome::Requeue { failed: false }, cx, |_| {});
-        Ok(())
+        let (all, outcome) = (Tags { last: 0, multiple: true }, Outcome::Requeue { failed: false });
+        let addr = self.addr;
+        let then = || Then::reply(addr, &BasicRecoverOk {}, no_wait);
+        if self.settle_many(all, outcome, then(), cx) {
+            return Ok(());
+        }
+        self.apply(all, Action::Settle, outcome, cx, |_| {});
+        self.wait(then());
+        self.finish_waiting(link, cx)
     }
 
     pub(super) fn check_timeouts(&mut self, link: &mut Link, cx: &mut Context) {

@@ -92,7 +92,8 @@ impl Channel {
         link: &mut Link,
         cx: &mut Context,
     ) -> Result<(), Exception> {
-        let Some(assembly) = self.publishing.assembly.as_mut().filter(|_| link.may_stage(cx))
+        let Some(assembly) =
+            self.publishing.assembly.as_mut().filter(|_| link.may_route() && link.may_stage(cx))
         else {
             return Ok(());
         };

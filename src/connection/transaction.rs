@@ -2,18 +2,20 @@
 //!
 //! As in RabbitMQ, a message is routed when it is published, and a commit is not atomic.
 
+use std::collections::VecDeque;
 use std::ops::Range;
 
 use super::channel::Channel;
-use super::publish::Fate;
+use super::chore::Chore;
+use super::publish::{ENQUEUE_STEPS, Fate};
 use super::unacked::{Action, Tags};
 use super::waiting::Then;
 use super::{Context, Link};
 use crate::amqp::method::{TxRollbackOk, TxSelectOk};
 use crate::amqp::{Exception, ReplyCode};
-use crate::config::SOCKET_BATCH_BYTES;
+use crate::config::{SOCKET_BATCH_BYTES, TURN_ROUTE_STEPS};
 use crate::ids::{IdSet, QueueAddr};
-use crate::letter::{Answer, Outcome, Question, Receipt};
+use crate::letter::{Answer, Outcome, Receipt};
 use crate::message::Traits;
 use crate::sorter::Input;
 
@@ -24,27 +26,41 @@ struct Deferred {
     queues: Range<usize>,
 }
 
+/// As many publishes as a commit sends in one turn.
 #[derive(Default)]
-pub(super) struct Transaction {
+pub(super) struct Batch {
     publishes: Vec<Deferred>,
     frames: Vec<u8>,
     queues: Vec<QueueAddr>,
+}
+
+impl Batch {
+    fn bytes(&self) -> usize {
+        self.frames.len() + size_of_val(&self.publishes[..]) + size_of_val(&self.queues[..])
+    }
+
+    fn is_full(&self) -> bool {
+        self.frames.len() >= SOCKET_BATCH_BYTES
+            || ENQUEUE_STEPS * self.queues.len() >= TURN_ROUTE_STEPS
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Transaction {
+    batches: VecDeque<Batch>,
+    staged_bytes: usize,
     /// Their tags are reserved, so there are no more of these than unacknowledged deliveries.
-    settlements: Vec<(Tags, Outcome)>,
+    settlements: VecDeque<(Tags, Outcome)>,
 }
 
 impl Transaction {
     pub(super) fn uncommitted(&self) -> [usize; 2] {
-        [self.publishes.len(), self.settlements.len()]
-    }
-
-    fn staged_bytes(&self) -> usize {
-        self.frames.len() + size_of_val(&self.publishes[..]) + size_of_val(&self.queues[..])
+        [self.batches.iter().map(|batch| batch.publishes.len()).sum(), self.settlements.len()]
     }
 
     /// Returns how many bytes it had staged.
     pub(super) fn clear(&mut self) -> usize {
-        std::mem::take(self).staged_bytes()
+        std::mem::take(self).staged_bytes
     }
 }
 
@@ -83,57 +99,48 @@ impl Channel {
         cx: &mut Context,
     ) -> Result<(), Exception> {
         let open = self.open_transaction()?;
+        let mut batch = open.batches.pop_back_if(|last| !last.is_full()).unwrap_or_default();
         let (before, frames_at, queues_at) =
-            (open.staged_bytes(), open.frames.len(), open.queues.len());
-        open.frames.extend_from_slice(frames);
-        open.queues.extend_from_slice(&cx.routes.queues);
-        let (frames, queues) = (frames_at..open.frames.len(), queues_at..open.queues.len());
-        open.publishes.push(Deferred { fate, traits, frames, queues });
-        link.stage(open.staged_bytes() - before, cx);
+            (batch.bytes(), batch.frames.len(), batch.queues.len());
+        batch.frames.extend_from_slice(frames);
+        batch.queues.extend_from_slice(&cx.routes.queues);
+        let (frames, queues) = (frames_at..batch.frames.len(), queues_at..batch.queues.len());
+        batch.publishes.push(Deferred { fate, traits, frames, queues });
+        if batch.is_full() {
+            batch.frames.shrink_to_fit();
+        }
+        open.staged_bytes += batch.bytes() - before;
+        link.stage(batch.bytes() - before, cx);
+        open.batches.push_back(batch);
         link.check_staged(cx)
     }
 
     /// Keeps a settlement. Returns false if its tags are unknown.
     pub(super) fn reserve(&mut self, tags: Tags, outcome: Outcome, cx: &mut Context) -> bool {
-        // "All" must not grow to take in later deliveries.
-        let tags = match tags {
-            Tags { last: 0, multiple: true } => match self.unacked.last_unreserved() {
-                Some(last) => Tags { last, multiple: true },
-                None => return true,
-            },
-            tags => tags,
-        };
+        let Some(tags) = self.unacked.pin(tags) else { return true };
         let is_known = self.unacked.apply(tags, Action::Reserve, &mut cx.gauges, |_, _| {});
         if let (Some(open), true) = (&mut self.transaction, is_known) {
-            open.settlements.push((tags, outcome));
+            open.settlements.push_back((tags, outcome));
         }
         is_known
     }
 
     pub(super) fn commit(&mut self, link: &mut Link, cx: &mut Context) -> Result<(), Exception> {
-        let open = std::mem::take(self.open_transaction()?);
-        link.unstage(open.staged_bytes(), cx);
-        let mut sent_bytes = 0;
-        for Deferred { fate, traits, frames, queues } in open.publishes {
+        let Transaction { batches, staged_bytes, settlements } =
+            std::mem::take(self.open_transaction()?);
+        link.unstage(staged_bytes, cx);
+        let chore = Chore { batches, settlements, to_sync: Some(IdSet::default()) };
+        self.begin_chore(chore, Then::Commit);
+        self.go_on(link, cx)
+    }
+
+    pub(super) fn publish_batch(&mut self, batch: Batch, link: &mut Link, cx: &mut Context) {
+        for Deferred { fate, traits, frames, queues } in batch.publishes {
             cx.routes.queues.clear();
-            cx.routes.queues.extend_from_slice(&open.queues[queues]);
-            self.dispose(fate, traits, &open.frames[frames.clone()], link, cx);
-            if frames.end - sent_bytes > SOCKET_BATCH_BYTES {
-                self.send_runs(&Input::default(), link, cx);
-                sent_bytes = frames.end;
-            }
+            cx.routes.queues.extend_from_slice(&batch.queues[queues]);
+            self.dispose(fate, traits, &batch.frames[frames], link, cx);
         }
         self.send_runs(&Input::default(), link, cx);
-        let mut touched = IdSet::default();
-        for (tags, outcome) in open.settlements {
-            self.apply(tags, Action::SettleReserved, outcome, cx, |queue| {
-                _ = touched.insert(queue)
-            });
-        }
-        self.send_settlements(cx);
-        touched.into_iter().for_each(|queue| self.ask(queue, Question::Sync, cx));
-        self.wait(Then::Commit);
-        self.finish_waiting(link, cx)
     }
 
     pub(super) fn roll_back(&mut self, link: &mut Link, cx: &mut Context) -> Result<(), Exception> {

@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 
 use super::Gauges;
+use crate::config::TURN_SPANS;
 use crate::ids::{ConsumerId, LaneId, QueueAddr};
 use crate::letter::{Delivery, Stretch};
 
@@ -66,6 +67,17 @@ pub(super) enum Action {
     SettleReserved,
 }
 
+impl Action {
+    /// The deliveries of a span that it can act on.
+    #[inline]
+    fn open(self, span: &Span) -> u64 {
+        match self {
+            Self::SettleReserved => span.reserved,
+            Self::Settle | Self::Reserve => span.pending & !span.reserved,
+        }
+    }
+}
+
 #[derive(Default)]
 pub(super) struct Unacked {
     last_tag: u64,
@@ -125,10 +137,7 @@ impl Unacked {
         gauges: &mut Gauges,
         mut settled: impl FnMut(Origin, Stretch),
     ) -> bool {
-        let open = |span: &Span| match action {
-            Action::SettleReserved => span.reserved,
-            Action::Settle | Action::Reserve => span.pending & !span.reserved,
-        };
+        let open = |span: &Span| action.open(span);
         let (last, last_mask) = if tags.multiple && tags.last == 0 {
             let Some(last) = self.spans.len().checked_sub(1) else { return true };
             (last, u64::MAX)
@@ -197,11 +206,25 @@ impl Unacked {
         gauges.tracking_bytes -= (before - self.spans.len()) * SPAN_BYTES;
     }
 
-    pub(super) fn last_unreserved(&self) -> Option<u64> {
+    /// If the tags are known and too many for one turn, the last of those that are not.
+    pub(super) fn slice_end(&self, tags: Tags, action: Action) -> Option<u64> {
+        let (last, bit) = self.locate(tags.last).filter(|_| tags.multiple)?;
+        if last <= TURN_SPANS || action.open(&self.spans[last]) >> bit & 1 == 0 {
+            return None;
+        }
+        let span = self.spans.range(TURN_SPANS..last).find(|span| action.open(span) != 0)?;
+        Some(span.first_tag + u64::from(action.open(span).trailing_zeros()))
+    }
+
+    /// Spells "all" out, so that it cannot grow to take in later deliveries. `None` is no tag.
+    pub(super) fn pin(&self, tags: Tags) -> Option<Tags> {
+        if !(tags.multiple && tags.last == 0) {
+            return Some(tags);
+        }
         let last = |span: &Span| {
             Some(span.first_tag + u64::from((span.pending & !span.reserved).checked_ilog2()?))
         };
-        self.spans.iter().rev().find_map(last)
+        Some(Tags { last: self.spans.iter().rev().find_map(last)?, multiple: true })
     }
 
     pub(super) fn drop_reservations(&mut self) {

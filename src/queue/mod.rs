@@ -112,6 +112,8 @@ pub struct Queue {
     consumers: Consumers,
     /// Each `basic.get` that waits for a read, and whether it is no-ack.
     gets: VecDeque<(ChannelAddr, bool)>,
+    /// Channels that have ended, and what each is told once all that it held is back.
+    ended: VecDeque<(ChannelAddr, Answer)>,
     dead_letters: DeadLetters,
     retries: Retries,
     browses: Vec<browse::Browse>,
@@ -132,6 +134,7 @@ impl Queue {
             lanes: Lanes::new(&def),
             consumers: Consumers::new(&def),
             gets: VecDeque::new(),
+            ended: VecDeque::new(),
             dead_letters: DeadLetters::default(),
             retries: Retries::default(),
             browses: Vec::new(),
@@ -203,6 +206,9 @@ impl Queue {
     /// Does whatever is due and possible.
     pub fn advance(&mut self, cx: &mut Context) {
         self.deadline_ms = None;
+        if !self.ended.is_empty() {
+            self.requeue_ended(cx);
+        }
         if self.state != State::Open || cx.halted {
             return;
         }
@@ -270,6 +276,7 @@ impl Queue {
     pub fn remove(&mut self, cx: &mut Context) {
         self.state = State::Closing;
         self.dismiss(cx);
+        self.ended.drain(..).for_each(|(channel, answer)| cx.post.answer(channel, answer));
         self.lanes.iter().for_each(|lane| cx.store.delete(lane.key));
         cx.store.forget_seen(self.id());
     }

@@ -14,9 +14,10 @@ impl Queue {
         let answer = match (question, self.unavailable(cx)) {
             (Question::Release(consumers), _) => {
                 self.gets.retain(|&(waiting, _)| waiting != channel);
-                self.requeue_held(channel, cx);
-                self.cancel(channel, &consumers, cx)
+                let answer = self.cancel(channel, &consumers, cx);
+                return self.release(channel, answer, cx);
             }
+            (Question::Echo, _) => Answer::Done,
             (Question::Cancel(id), _) => self.cancel(channel, &[id], cx),
             (Question::Sync, _) => return self.answer_after_sync(channel, Answer::Done, cx),
             (Question::Delete { if_unused, if_empty }, _) if self.state != State::Closing => {

@@ -3,7 +3,7 @@
 use super::lane::Shares;
 use super::{Context, Queue, Reason};
 use crate::ids::{ChannelAddr, ConsumerAddr};
-use crate::letter::{Outcome, Settlement, Stretch};
+use crate::letter::{Answer, Outcome, Settlement, Stretch};
 use crate::store::Attempts;
 use crate::topology::QueueKind;
 
@@ -37,14 +37,38 @@ impl Queue {
         }
     }
 
-    /// Requeues all that a channel holds, from the queue's own record. That includes deliveries
-    /// which the channel never saw.
-    pub(super) fn requeue_held(&mut self, channel: ChannelAddr, cx: &mut Context) {
+    /// Requeues all that a channel holds, and then gives it `answer`.
+    pub(super) fn release(&mut self, channel: ChannelAddr, answer: Answer, cx: &mut Context) {
+        match self.requeue_held(channel, cx) {
+            true => cx.post.answer(channel, answer),
+            false => self.ended.push_back((channel, answer)),
+        }
+    }
+
+    /// Goes on with the releases that one turn was too short for.
+    pub(super) fn requeue_ended(&mut self, cx: &mut Context) {
+        while let Some(&(channel, _)) = self.ended.front()
+            && self.requeue_held(channel, cx)
+            && let Some((_, answer)) = self.ended.pop_front()
+        {
+            cx.post.answer(channel, answer);
+        }
+    }
+
+    /// Works from the queue's own record, which includes deliveries that the channel never saw.
+    /// Returns false if the turn ends first. In a stop it does not, as there may be no next one.
+    fn requeue_held(&mut self, channel: ChannelAddr, cx: &mut Context) -> bool {
         for index in 0..self.lanes.len() {
-            let Some(held) = self.lanes[index].held.remove(&channel) else { continue };
+            let Some(mut held) = self.lanes[index].held.remove(&channel) else { continue };
             let lane = self.lanes[index].id();
             let mut shares = Shares { lane, count: held.seqs.count(), body_bytes: held.body_bytes };
-            for (seqs, ()) in held.seqs.iter() {
+            while let Some(seqs) = held.seqs.first() {
+                if !(cx.halted || cx.turn.step()) {
+                    held.body_bytes = shares.body_bytes;
+                    self.lanes[index].held.insert(channel, held);
+                    return false;
+                }
+                held.seqs.remove(seqs.clone());
                 // A stop of the broker is no fault of the messages.
                 match cx.halted {
                     true => self.restore(shares.take(seqs), cx),
@@ -52,6 +76,7 @@ impl Queue {
                 }
             }
         }
+        true
     }
 
     /// Makes messages ready and flags them as redelivered, without counting against them.

@@ -118,7 +118,8 @@ impl<T: Copy + Ord> ConsistentHash<T> {
         }
     }
 
-    pub(super) fn route(&self, key: &[u8], properties: &Properties) -> &[T] {
+    pub(super) fn route(&self, key: &[u8], properties: &Properties, steps: &mut usize) -> &[T] {
+        *steps += self.members.len();
         let hash = self.source.hash(key, properties).to_le_bytes();
         let (mut winner, mut shortest): (&[T], _) = (&[], f64::INFINITY);
         for member in &self.members {

@@ -125,9 +125,10 @@ impl<T: Copy + Ord> Headers<T> {
     }
 
     pub(super) fn route<'r>(&'r self, headers: Table, scratch: &'r mut Scratch<T>) -> &'r [T] {
-        let Scratch { marks: met, lists: [names, values], merged } = scratch;
+        let Scratch { steps, marks: met, lists: [names, values], merged } = scratch;
         names.clear();
         values.clear();
+        *steps += headers.as_bytes().len();
         for (name, value) in headers.iter() {
             if let Some(header) = self.find(NO_TERM, Class::Text, name) {
                 let value = with_operand(value, |class, bytes| self.find(header, class, bytes));
@@ -148,13 +149,14 @@ impl<T: Copy + Ord> Headers<T> {
         for &id in met.members() {
             let term = self.term(id);
             union.add(&term.targets);
+            *steps += term.rules.len();
             for rule in &term.rules {
                 if rule.terms.iter().all(|&id| met.contains(id)) {
                     union.add(&rule.targets);
                 }
             }
         }
-        union.finish()
+        union.finish(steps)
     }
 
     /// The terms of a binding. Those that are new are made, and the caller must use them.

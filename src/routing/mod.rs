@@ -159,6 +159,11 @@ impl<T: Copy + Ord> Router<T> {
         }
     }
 
+    /// Whether it depends on the key.
+    pub fn reads_key(&self) -> bool {
+        !matches!(self.0, Matcher::Fanout(_)) && !self.reads_properties()
+    }
+
     /// The matching targets, ascending, each once.
     #[inline]
     pub fn route<'r>(
@@ -174,7 +179,7 @@ impl<T: Copy + Ord> Router<T> {
             Matcher::Headers(headers) => {
                 headers.route(properties.headers.unwrap_or_default(), scratch)
             }
-            Matcher::ConsistentHash(hash) => hash.route(key, properties),
+            Matcher::ConsistentHash(hash) => hash.route(key, properties, &mut scratch.steps),
         }
     }
 }

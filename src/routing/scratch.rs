@@ -1,9 +1,15 @@
 //! The working memory of a route, kept from one to the next so that none allocates.
 
 use super::targets::Targets;
+use crate::config::ROUTE_STEPS_MAX;
 
-/// One for each shard, shared by all of its routers. It carries nothing between two routes.
+/// What it costs to sort one target among others.
+const MERGE_STEPS: usize = 4;
+
+/// One for each shard, shared by all of its routers. Only `steps` lasts from one route to the next.
 pub struct Scratch<T> {
+    /// Routes add the work that grows with an exchange's bindings. Whoever routes resets it.
+    pub steps: usize,
     pub(super) marks: Marks,
     pub(super) lists: [Vec<u32>; 2],
     pub(super) merged: Vec<T>,
@@ -11,7 +17,15 @@ pub struct Scratch<T> {
 
 impl<T> Default for Scratch<T> {
     fn default() -> Self {
-        Self { marks: Marks::default(), lists: Default::default(), merged: Vec::new() }
+        Self { steps: 0, marks: Marks::default(), lists: Default::default(), merged: Vec::new() }
+    }
+}
+
+impl<T> Scratch<T> {
+    /// Whether routes have been given up, so that what they found means nothing.
+    #[inline]
+    pub fn is_exhausted(&self) -> bool {
+        self.steps > ROUTE_STEPS_MAX
     }
 }
 
@@ -82,11 +96,12 @@ impl<'r, T: Copy + Ord> Union<'r, T> {
     }
 
     #[inline]
-    pub(super) fn finish(self) -> &'r [T] {
+    pub(super) fn finish(self, steps: &mut usize) -> &'r [T] {
         if self.others.is_empty() {
             return self.first;
         }
         self.others.extend_from_slice(self.first);
+        *steps += MERGE_STEPS * self.others.len();
         self.others.sort_unstable();
         self.others.dedup();
         self.others

@@ -11,8 +11,12 @@ use slab::Slab;
 use super::scratch::{Marks, Scratch, Union};
 use super::targets::Targets;
 use super::{Text, hash_below, is_sparse};
+use crate::config::ROUTE_STEPS_MAX;
 
 type NodeId = u32;
+
+/// What it costs to try a word on a node.
+const NODE_STEPS: usize = 4;
 
 const ROOT: NodeId = 0;
 /// The root is nobody's child, so its id is free to mean that there is none.
@@ -138,16 +142,21 @@ impl<T: Copy + Ord> Topic<T> {
     pub(super) fn route<'r>(&'r self, key: &[u8], scratch: &'r mut Scratch<T>) -> &'r [T] {
         // `current` holds the nodes that match exactly the words read. `lasting` holds those
         // that match to the end: each `#` reached, and each leaf whose tail fits the rest.
-        let Scratch { marks: lasting, lists: [current, next], merged } = scratch;
+        let Scratch { steps, marks: lasting, lists: [current, next], merged } = scratch;
         let (mut current, mut next) = (current, next);
         lasting.reset(self.nodes.capacity());
         current.clear();
         self.arrive(ROOT, current, lasting);
 
-        let mut left = words(key);
+        // Each key has the whole allowance here, so a count that was not reset changes no result.
+        let (mut left, mut tries) = (words(key), 0);
         while let Some((word, rest)) = left.map(split_word) {
             next.clear();
             let lasting_before = lasting.members().len();
+            tries += current.len() + lasting_before;
+            if tries > ROUTE_STEPS_MAX / NODE_STEPS {
+                break;
+            }
             for &id in current.iter() {
                 self.step(id, word, rest, next, lasting);
             }
@@ -158,11 +167,12 @@ impl<T: Copy + Ord> Topic<T> {
             left = rest;
         }
 
+        *steps += NODE_STEPS * tries;
         let mut union = Union::new(merged);
         for &id in current.iter().chain(lasting.members()) {
             union.add(&self.node(id).targets);
         }
-        union.finish()
+        union.finish(steps)
     }
 
     /// Follows the edges from a node that take `word`.

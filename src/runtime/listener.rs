@@ -89,11 +89,13 @@ pub fn bind(what: &str, addresses: &[Address]) -> Result<Vec<TcpListener>> {
 pub(super) struct Dealer {
     shards: Arc<[Postbox<Envelope>]>,
     dealt: AtomicUsize,
+    /// What the memory limit allows.
+    connections_max: usize,
 }
 
 impl Dealer {
-    pub(super) fn new(shards: Arc<[Postbox<Envelope>]>) -> Arc<Self> {
-        Self { shards, dealt: AtomicUsize::new(0) }.into()
+    pub(super) fn new(shards: Arc<[Postbox<Envelope>]>, connections_max: usize) -> Arc<Self> {
+        Self { shards, dealt: AtomicUsize::new(0), connections_max }.into()
     }
 
     fn deal(&self, client: Client) {
@@ -117,16 +119,21 @@ pub(super) fn start(
 
 async fn accept(listener: tokio::net::TcpListener, formalities: Formalities, dealer: Arc<Dealer>) {
     let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
-    let client_limit = limit - (SHARD_DESCRIPTORS * dealer.shards.len() as u64).min(limit / 2);
+    let own = SHARD_DESCRIPTORS * dealer.shards.len() as u64;
+    let by_files =
+        (limit - own.min(limit / 2), format!("the limit of {limit} open files is nearly reached"));
+    let by_memory = (
+        own + dealer.connections_max as u64,
+        format!("memory-limit has room for only {} connections", dealer.connections_max),
+    );
+    let (client_limit, refusal) = by_files.min(by_memory);
     let (mut lobby, mut is_failing) = (Lobby::default(), false);
     loop {
         let accepted = listener.accept().await;
         let accepted = accepted.and_then(|(stream, remote)| {
             // The lowest free number is given out, so all below this one are in use.
             if stream.as_raw_fd() as u64 >= client_limit {
-                return Err(io::Error::other(format!(
-                    "the limit of {limit} open files is nearly reached"
-                )));
+                return Err(io::Error::other(refusal.clone()));
             }
             let stream = stream.into_std()?;
             stream.set_nodelay(true)?;

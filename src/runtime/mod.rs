@@ -89,9 +89,10 @@ pub fn serve(options: Options, prepare: impl FnOnce(Handle) -> Result<()>) -> Re
     settings.disk_floor_bytes = settings.disk_floor_bytes.min(folder.capacity_bytes()? / 4);
     let shards = settings.shards;
     let mut storage = folder.catalog()?;
-    let (catalog, topology) =
+    let (mut catalog, topology) =
         Catalog::open(&mut storage, shards, &Defaults { salt: host::random()?, ..defaults })
             .with_context(|| format!("cannot load the catalog in {}", data_dir.display()))?;
+    catalog.set_weight_max(settings.definitions_bytes());
     if settings.admits_remote_guest && catalog.has_user(UserDef::GUEST.as_bytes()) {
         tracing::warn!(
             "guest may log in from other machines, and is the first name that anybody tries"
@@ -160,6 +161,7 @@ pub fn serve(options: Options, prepare: impl FnOnce(Handle) -> Result<()>) -> Re
         "using {shards} cores on {place} and at most {} MiB",
         settings.memory_limit_bytes >> 20
     );
+    let dealer = listener::Dealer::new(postboxes.clone(), settings.connections_max());
     prepare(Handle {
         settings,
         listeners: listeners.iter().map(|(_, named, ..)| *named).collect(),
@@ -167,7 +169,6 @@ pub fn serve(options: Options, prepare: impl FnOnce(Handle) -> Result<()>) -> Re
         catalog: to_catalog.clone(),
         folder,
     })?;
-    let dealer = listener::Dealer::new(postboxes.clone());
     for (what, (_, address), listener, formalities) in listeners {
         listener::start(listener, formalities, dealer.clone())?;
         tracing::info!("listening for {what} on {address}");

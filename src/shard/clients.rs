@@ -172,8 +172,9 @@ impl Shard {
         read: impl FnOnce(&mut [u8]) -> io::Result<usize>,
     ) {
         let Some(client) = find(&mut self.clients.slots, addr) else { return };
-        let is_open =
-            self.cx.gauges.is_gate_open(&self.cx.budget) && self.clients.waiting.is_empty();
+        let is_open = self.cx.gauges.is_gate_open(&self.cx.budget)
+            && self.clients.waiting.is_empty()
+            && !client.connection.is_rationed(&self.cx);
         let limit_bytes = if is_open { SOCKET_BATCH_BYTES } else { GATED_READ_BYTES };
         let kept_bytes = client.connection.unparsed().len();
         let cause = match self.clients.buffers.fill(client.connection.unparsed(), limit_bytes, read)
@@ -271,9 +272,7 @@ impl Shard {
             {
                 let client = clients.slots.remove(addr.slot as usize);
                 driver.hand_over(addr, shard, clients.moves.see_off(client, &mut self.cx));
-            } else if connection.can_answer_again()
-                && !std::mem::replace(&mut client.will_resume, true)
-            {
+            } else if connection.can_go_on() && !std::mem::replace(&mut client.will_resume, true) {
                 clients.to_resume.push_back(addr);
             } else if matches!(connection.pause(), Some(Pause::Gate | Pause::Staging)) {
                 if !std::mem::replace(&mut client.is_waiting, true) {

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use super::Shard;
-use crate::config::TURN_CHANGES;
+use crate::config::TURN_CHANGE_BYTES;
 use crate::connection::Connection;
 use crate::ids::Version;
 use crate::letter::{Letter, Mail, ToCatalog};
@@ -13,10 +13,9 @@ use crate::topology::{Change, Entity};
 #[derive(Default)]
 pub(super) struct Inbox {
     applied: Version,
-    /// The changes of the versions after that, and how many of the first have been applied.
+    /// The changes of the versions after that.
     changes: VecDeque<Arc<[Change]>>,
-    progress: usize,
-    /// Whether those have changed a permission or a limit.
+    /// Whether those that it has applied have changed a permission or a limit.
     has_changed_rights: bool,
     /// The same for a queue's consumer timeout.
     has_changed_timeouts: bool,
@@ -30,9 +29,8 @@ impl Inbox {
             || self.batches.front().is_some_and(|(version, _)| *version <= self.applied)
     }
 
-    /// The latest version of which anything has been applied.
     pub(super) fn version_in_use(&self) -> Version {
-        Version(self.applied.0 + u64::from(self.progress > 0))
+        self.applied
     }
 }
 
@@ -45,23 +43,22 @@ impl Shard {
     }
 
     pub(super) fn open_mail(&mut self) {
-        let (before, mut allowance) = (self.inbox.applied, TURN_CHANGES);
-        while let Some(changes) = self.inbox.changes.front().filter(|_| allowance > 0).cloned() {
-            let some =
-                &changes[self.inbox.progress..changes.len().min(self.inbox.progress + allowance)];
-            some.iter().for_each(|change| self.apply(change));
-            allowance -= some.len();
-            self.inbox.progress += some.len();
-            if self.inbox.progress == changes.len() {
-                self.inbox.changes.pop_front();
-                (self.inbox.applied, self.inbox.progress) = (Version(self.inbox.applied.0 + 1), 0);
-                if std::mem::take(&mut self.inbox.has_changed_rights) {
-                    self.visit_clients(Connection::review);
-                }
-                if std::mem::take(&mut self.inbox.has_changed_timeouts) {
-                    self.visit_clients(Connection::retime);
-                }
+        let (before, mut spent_bytes) = (self.inbox.applied, 0);
+        while let Some(changes) =
+            self.inbox.changes.pop_front_if(|_| spent_bytes < TURN_CHANGE_BYTES)
+        {
+            for change in changes.iter() {
+                self.apply(change);
+                spent_bytes += change.weight_bytes();
             }
+            self.inbox.applied.0 += 1;
+        }
+        if std::mem::take(&mut self.inbox.has_changed_rights) {
+            self.visit_clients(Connection::review);
+        }
+        // A policy over many queues comes in many versions, and one visit does for all.
+        if self.inbox.changes.is_empty() && std::mem::take(&mut self.inbox.has_changed_timeouts) {
+            self.visit_clients(Connection::retime);
         }
         let applied = self.inbox.applied;
         // The catalog waits only for shards other than the asker's.

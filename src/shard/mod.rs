@@ -143,6 +143,9 @@ impl Shard {
         self.admit_waiting();
         self.advance_stop();
         self.work();
+        if !self.cx.post.next_turn.is_empty() {
+            self.cx.post.local.extend(self.cx.post.next_turn.drain(..));
+        }
         // Peers and the disk get theirs first, as they can work while sockets are written.
         self.send_output(driver);
         // Writing gives windows back. What follows from that on this shard waits for the next

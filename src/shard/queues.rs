@@ -131,7 +131,7 @@ impl Shard {
             return self.queues.touch(id);
         }
         match letter {
-            ToQueue::Ask(channel, Question::Release(_) | Question::Sync) => {
+            ToQueue::Ask(channel, Question::Release(_) | Question::Sync | Question::Echo) => {
                 self.cx.post.answer(channel, Answer::Done)
             }
             ToQueue::Ask(channel, _) => {

@@ -11,6 +11,7 @@ mod queue;
 mod replica;
 mod settings;
 mod user;
+mod weight;
 
 use std::collections::BTreeMap;
 use std::fmt;

@@ -7,6 +7,10 @@ use crate::amqp::Properties;
 use crate::ids::{ExchangeId, IdMap, IdSet, Name, QueueAddr, Target};
 use crate::routing::{Binding, Router, Scratch};
 
+/// The work of trying one key on an exchange, and of noting one target that it matches.
+const KEY_STEPS: usize = 16;
+const TARGET_STEPS: usize = 2;
+
 struct Node {
     def: Arc<ExchangeDef>,
     router: Router<Target>,
@@ -67,6 +71,19 @@ pub struct Routes {
     matching: Scratch<Target>,
     unvisited: Vec<ExchangeId>,
     visited: IdSet<ExchangeId>,
+}
+
+impl Routes {
+    /// How much work the latest route took.
+    #[inline]
+    pub fn steps(&self) -> usize {
+        self.matching.steps
+    }
+
+    /// Whether it took too much, and was given up. It then has no queues.
+    pub fn is_abandoned(&self) -> bool {
+        self.matching.is_exhausted()
+    }
 }
 
 impl Replica {
@@ -158,6 +175,7 @@ impl Replica {
         note(Step::Began);
         let (Entry::Published(first) | Entry::Released(first)) = entry;
         routes.queues.clear();
+        routes.matching.steps = 0;
         let holds = (entry == Entry::Published(first)).then_some(Holds::All);
         self.visit(first, holds, keys, properties, routes, note);
         let mut reach = Reach::First;
@@ -166,7 +184,9 @@ impl Replica {
             let holds = Some(if deduplicates { Holds::All } else { Holds::Delayed });
             routes.visited.clear();
             routes.visited.insert(first);
-            while let Some(id) = routes.unvisited.pop() {
+            while !routes.is_abandoned()
+                && let Some(id) = routes.unvisited.pop()
+            {
                 if routes.visited.insert(id) {
                     self.visit(id, holds, keys, properties, routes, note);
                 } else if id == first {
@@ -174,7 +194,10 @@ impl Replica {
                 }
             }
         }
-        if reach != Reach::First || keys.len() > 1 {
+        if routes.is_abandoned() {
+            routes.queues.clear();
+            routes.unvisited.clear();
+        } else if reach != Reach::First || keys.len() > 1 {
             routes.queues.sort_unstable();
             routes.queues.dedup();
         }
@@ -200,13 +223,20 @@ impl Replica {
             return note(Step::Passed { alternate: None });
         }
         let before = (routes.queues.len(), routes.unvisited.len());
+        let keys = if keys.len() > 1 && !node.router.reads_key() { &keys[..1] } else { keys };
         for key in keys {
-            for target in node.router.route(key, properties, &mut routes.matching) {
+            let targets = node.router.route(key, properties, &mut routes.matching);
+            let steps = KEY_STEPS + TARGET_STEPS * targets.len();
+            for target in targets {
                 note(Step::Matched(*target));
                 match target.as_queue() {
                     Ok(queue) => routes.queues.push(queue),
                     Err(exchange) => routes.unvisited.push(exchange),
                 }
+            }
+            routes.matching.steps += steps;
+            if routes.is_abandoned() {
+                return;
             }
         }
         let mut alternate = None;
