@@ -21,6 +21,7 @@ pub mod runtime;
 pub mod shard;
 pub mod sorter;
 pub mod stats;
+pub mod steady;
 pub mod store;
 pub mod text;
 pub mod tls;

@@ -1,22 +1,24 @@
 //! The direct exchange: the routing key equals the binding key.
 
-use hashbrown::HashMap;
-
+use super::Text;
 use super::targets::Targets;
-use super::{Text, is_sparse};
+use crate::steady::SteadyMap;
 
 pub(super) struct Direct<T> {
     /// No set is empty.
-    keys: HashMap<Text, Targets<T>>,
+    keys: SteadyMap<Text, Targets<T>>,
 }
 
 impl<T: Copy + Ord> Direct<T> {
     pub(super) fn new() -> Self {
-        Self { keys: HashMap::new() }
+        Self { keys: SteadyMap::default() }
     }
 
     pub(super) fn bind(&mut self, key: &[u8], target: T) {
-        self.keys.entry(Text::from_slice(key)).or_default().add(target);
+        match self.keys.get_mut(key) {
+            Some(targets) => targets.add(target),
+            None => self.keys.insert(Text::from_slice(key), Targets::One(target)),
+        }
     }
 
     pub(super) fn unbind(&mut self, key: &[u8], target: T) {
@@ -24,9 +26,6 @@ impl<T: Copy + Ord> Direct<T> {
         targets.remove(target);
         if targets.is_empty() {
             self.keys.remove(key);
-            if is_sparse(self.keys.len(), self.keys.capacity()) {
-                self.keys.shrink_to_fit();
-            }
         }
     }
 

@@ -3,7 +3,7 @@
 //! Each distinct condition is a term, found by hashing. A route looks up the terms that the
 //! message meets, and considers only the bindings that hang on those.
 
-use hashbrown::{DefaultHashBuilder, HashMap, HashTable};
+use hashbrown::DefaultHashBuilder;
 use slab::Slab;
 use smallvec::SmallVec;
 
@@ -12,6 +12,7 @@ use super::scratch::{Scratch, Union};
 use super::targets::Targets;
 use super::{Text, hash_below, is_sparse};
 use crate::amqp::{Exception, ReplyCode, Table, Value};
+use crate::steady::{SteadyMap, SteadyTable};
 
 /// What a binding's `x-match` asks for.
 #[derive(Clone, Copy)]
@@ -85,10 +86,10 @@ struct Rule<T> {
 pub(super) struct Headers<T> {
     terms: Slab<Term<T>>,
     /// Every term, by header and bytes.
-    index: HashTable<TermId>,
+    index: SteadyTable<TermId>,
     hasher: DefaultHashBuilder,
     /// The term that holds each rule, and the rule's position there.
-    places: HashMap<TermIds, (TermId, usize)>,
+    places: SteadyMap<TermIds, (TermId, usize)>,
     /// The bindings that need all of no terms.
     unconditional: Targets<T>,
 }
@@ -97,9 +98,9 @@ impl<T: Copy + Ord> Headers<T> {
     pub(super) fn new() -> Self {
         Self {
             terms: Slab::new(),
-            index: HashTable::new(),
+            index: SteadyTable::default(),
             hasher: DefaultHashBuilder::default(),
-            places: HashMap::new(),
+            places: SteadyMap::default(),
             unconditional: Targets::None,
         }
     }
@@ -177,7 +178,7 @@ impl<T: Copy + Ord> Headers<T> {
 
     fn add_to_rule(&mut self, ids: TermIds, target: T) {
         let terms = &mut self.terms;
-        let &mut (anchor, position) = self.places.entry(ids).or_insert_with_key(|ids| {
+        let (anchor, position) = self.places.get(&ids).copied().unwrap_or_else(|| {
             let rarest = ids.iter().min_by_key(|&&id| terms[id as usize].uses);
             let anchor = *rarest.expect("a rule has terms");
             let rules = &mut terms[anchor as usize].rules;
@@ -188,11 +189,12 @@ impl<T: Copy + Ord> Headers<T> {
             rules.push(Rule { terms: ids.clone(), targets: Targets::None });
             (anchor, rules.len() - 1)
         });
+        self.places.insert(ids, (anchor, position));
         self.term_mut(anchor).rules[position].targets.add(target);
     }
 
     fn remove_from_rule(&mut self, ids: &TermIds, target: T) {
-        let (anchor, position) = self.places[ids];
+        let (anchor, position) = *self.places.get(ids).expect("the rule is bound");
         let rules = &mut self.terms[anchor as usize].rules;
         rules[position].targets.remove(target);
         if !rules[position].targets.is_empty() {
@@ -205,9 +207,6 @@ impl<T: Copy + Ord> Headers<T> {
         self.places.remove(ids);
         if is_sparse(rules.len(), rules.capacity()) {
             rules.shrink_to_fit();
-        }
-        if is_sparse(self.places.len(), self.places.capacity()) {
-            self.places.shrink_to_fit();
         }
     }
 
@@ -231,7 +230,7 @@ impl<T: Copy + Ord> Headers<T> {
         let term = Term { header, class, bytes, uses: 0, targets: Targets::None, rules: vec![] };
         let id = TermId::try_from(self.terms.insert(term)).expect("memory ends before ids do");
         let hash = |&id: &TermId| self.terms[id as usize].hash(&self.hasher);
-        self.index.insert_unique(hash(&id), id, hash);
+        self.index.insert(id, hash);
         id
     }
 
@@ -242,12 +241,10 @@ impl<T: Copy + Ord> Headers<T> {
                 break;
             }
             let term = self.terms.remove(id as usize);
-            let entry = self.index.find_entry(term.hash(&self.hasher), |&it| it == id);
-            entry.expect("every term is indexed").remove();
+            let hash = |&id: &TermId| self.terms[id as usize].hash(&self.hasher);
+            let entry = self.index.remove(term.hash(&self.hasher), |&it| it == id, hash);
+            entry.expect("every term is indexed");
             id = term.header;
-        }
-        if is_sparse(self.index.len(), self.index.capacity()) {
-            self.index.shrink_to_fit(|&id| self.terms[id as usize].hash(&self.hasher));
         }
         if self.terms.is_empty() {
             self.terms = Slab::new();

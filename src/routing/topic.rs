@@ -5,14 +5,14 @@
 
 use std::mem;
 
-use hashbrown::{DefaultHashBuilder, HashTable};
+use hashbrown::DefaultHashBuilder;
 use slab::Slab;
 
 use super::scratch::{Marks, Scratch, Union};
 use super::targets::Targets;
-use super::{Text, hash_below, is_sparse};
+use super::{Text, hash_below};
 use crate::config::ROUTE_STEPS_MAX;
-
+use crate::steady::SteadyTable;
 type NodeId = u32;
 
 /// What it costs to try a word on a node.
@@ -26,7 +26,7 @@ pub(super) struct Topic<T> {
     /// Every node but the root has targets or children.
     nodes: Slab<Node<T>>,
     /// The nodes that are not wildcards, by parent and first word.
-    literals: HashTable<NodeId>,
+    literals: SteadyTable<NodeId>,
     hasher: DefaultHashBuilder,
 }
 
@@ -102,7 +102,7 @@ impl<T: Copy + Ord> Topic<T> {
     pub(super) fn new() -> Self {
         let mut nodes = Slab::with_capacity(1);
         nodes.insert(Node::new(ROOT, b""));
-        Self { nodes, literals: HashTable::new(), hasher: DefaultHashBuilder::default() }
+        Self { nodes, literals: SteadyTable::default(), hasher: DefaultHashBuilder::default() }
     }
 
     pub(super) fn bind(&mut self, pattern: &[u8], target: T) {
@@ -244,7 +244,7 @@ impl<T: Copy + Ord> Topic<T> {
             _ => {
                 self.node_mut(parent).literal_children += 1;
                 let hash = |&id: &NodeId| self.nodes[id as usize].edge_hash(&self.hasher);
-                self.literals.insert_unique(hash(&id), id, hash);
+                self.literals.insert(id, hash);
             }
         }
         id
@@ -269,12 +269,9 @@ impl<T: Copy + Ord> Topic<T> {
             b"#" => parent.hash = NO_CHILD,
             _ => {
                 parent.literal_children -= 1;
-                let edge = self.literals.find_entry(leaf.edge_hash(&self.hasher), |&it| it == id);
-                edge.expect("a literal node has an edge").remove();
-                if is_sparse(self.literals.len(), self.literals.capacity()) {
-                    let hash = |&id: &NodeId| self.nodes[id as usize].edge_hash(&self.hasher);
-                    self.literals.shrink_to_fit(hash);
-                }
+                let hash = |&id: &NodeId| self.nodes[id as usize].edge_hash(&self.hasher);
+                let edge = self.literals.remove(leaf.edge_hash(&self.hasher), |&it| it == id, hash);
+                edge.expect("a literal node has an edge");
             }
         }
         leaf.parent

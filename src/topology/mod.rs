@@ -32,7 +32,8 @@ pub use self::replica::{Entry, Replica, Routes};
 pub use self::settings::{DeadLettering, Deduplication, Overflow, QueueSettings, Retry, RetryWhen};
 pub use self::user::{HashAlgorithm, Password, UserDef};
 use crate::amqp::{Exception, ReplyCode};
-use crate::ids::{ExchangeId, IdMap, Name, QueueAddr, QueueId};
+use crate::ids::{ExchangeId, Name, QueueAddr, QueueId};
+use crate::steady::{SteadyIdMap, SteadyMap};
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct VhostDef {
@@ -150,8 +151,8 @@ impl fmt::Display for Resource<'_> {
 #[derive(Default)]
 pub struct Vhost {
     pub def: Arc<VhostDef>,
-    exchanges: HashMap<Name, ExchangeId>,
-    queues: HashMap<Name, QueueAddr>,
+    exchanges: SteadyMap<Name, ExchangeId>,
+    queues: SteadyMap<Name, QueueAddr>,
     /// By user.
     pub permissions: BTreeMap<Name, Arc<PermissionDef>>,
     /// By user and exchange.
@@ -162,11 +163,11 @@ pub struct Vhost {
 
 impl Vhost {
     pub fn exchange_count(&self) -> usize {
-        self.exchanges.len()
+        self.exchanges.count()
     }
 
     pub fn queue_count(&self) -> usize {
-        self.queues.len()
+        self.queues.count()
     }
 
     /// Oldest first.
@@ -200,8 +201,8 @@ pub struct Topology {
     vhosts: HashMap<Name, Vhost>,
     users: BTreeMap<Name, Arc<UserDef>>,
     pub parameters: BTreeMap<Name, Arc<ParameterDef>>,
-    exchanges: IdMap<ExchangeId, Arc<ExchangeDef>>,
-    queues: IdMap<QueueId, Arc<QueueDef>>,
+    exchanges: SteadyIdMap<ExchangeId, Arc<ExchangeDef>>,
+    queues: SteadyIdMap<QueueId, Arc<QueueDef>>,
 }
 
 impl Topology {
@@ -237,12 +238,13 @@ impl Topology {
         name: &[u8],
     ) -> Result<&Arc<ExchangeDef>, Exception> {
         let id = self.vhost(vhost).and_then(|vhost| vhost.exchanges.get(name));
-        id.map(|id| &self.exchanges[id]).ok_or_else(|| Resource::exchange(vhost, name).not_found())
+        id.and_then(|id| self.exchanges.get(id))
+            .ok_or_else(|| Resource::exchange(vhost, name).not_found())
     }
 
     pub fn queue_named(&self, vhost: &[u8], name: &[u8]) -> Result<&Arc<QueueDef>, Exception> {
         let addr = self.vhost(vhost).and_then(|vhost| vhost.queues.get(name));
-        let def = addr.map(|addr| &self.queues[&addr.id()]);
+        let def = addr.and_then(|addr| self.queue(addr.id()));
         def.ok_or_else(|| Resource::queue(vhost, name).not_found())
     }
 

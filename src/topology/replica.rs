@@ -4,8 +4,9 @@ use std::sync::Arc;
 
 use super::{BindingDef, Change, Destination, Entity, ExchangeDef, Topology, delay_ms};
 use crate::amqp::Properties;
-use crate::ids::{ExchangeId, IdMap, IdSet, Name, QueueAddr, Target};
+use crate::ids::{ExchangeId, IdSet, Name, QueueAddr, Target};
 use crate::routing::{Binding, Router, Scratch};
+use crate::steady::SteadyIdMap;
 
 /// The work of trying one key on an exchange, and of noting one target that it matches.
 const KEY_STEPS: usize = 16;
@@ -21,7 +22,7 @@ struct Node {
 #[derive(Default)]
 pub struct Replica {
     pub topology: Topology,
-    nodes: IdMap<ExchangeId, Node>,
+    nodes: SteadyIdMap<ExchangeId, Node>,
     edits: u64,
 }
 
