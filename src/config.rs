@@ -72,6 +72,10 @@ pub const MOVE_AFTER_ROUTES: u32 = 16;
 pub const QUEUE_GUESTS_MAX: u32 = 4;
 /// How many more connections may move to a shard than have moved away from it.
 pub const SHARD_SURPLUS_MAX: i64 = 4;
+/// When one event makes more letters than this, such as the end of a channel with many consumers,
+/// they are sent so many each millisecond. Any shard handles them faster than that.
+pub const CROWD_LETTERS: usize = 8;
+pub const CROWD_LETTERS_EACH_MS: usize = 256;
 /// How often heartbeats, timeouts and the store's upkeep are looked at.
 pub const TICK_MS: u64 = 200;
 /// How long a settlement may wait for a journal write that somebody else needs.

@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 
+use crate::config::{CROWD_LETTERS, CROWD_LETTERS_EACH_MS};
 use crate::ids::{ChannelAddr, QueueAddr, ShardId};
 use crate::letter::{Answer, Letter, Publisher, Receipt, ToCatalog, ToChannel, ToQueue, ToShard};
 use crate::message::Run;
@@ -37,6 +38,9 @@ pub struct Post {
     pub local: VecDeque<Letter>,
     /// The same, to be held back until the sockets have been served.
     pub next_turn: Vec<Letter>,
+    /// Letters that any other may overtake, and when the next of them are due.
+    crowd: VecDeque<(ShardId, Letter)>,
+    crowd_due_ms: u64,
     batches: Vec<Vec<Letter>>,
     /// The shards whose batch is not empty.
     addressed: Vec<ShardId>,
@@ -50,6 +54,8 @@ impl Post {
             own,
             local: VecDeque::new(),
             next_turn: Vec::new(),
+            crowd: VecDeque::new(),
+            crowd_due_ms: 0,
             batches,
             addressed: Vec::new(),
             catalog: Vec::new(),
@@ -89,6 +95,36 @@ impl Post {
     /// Gives back some of a publisher's window.
     pub fn credit(&mut self, publisher: Publisher, bytes: usize) {
         self.send(publisher.shard(), Letter::Shard(ToShard::Credit { publisher, bytes }));
+    }
+
+    /// Sends letters that nothing has to follow. Each receiver takes its letters in order, so a
+    /// great many at once would hold up everybody's.
+    pub fn send_crowd(&mut self, letters: impl ExactSizeIterator<Item = (ShardId, Letter)>) {
+        match letters.len() {
+            ..=CROWD_LETTERS => letters.for_each(|(shard, letter)| self.send(shard, letter)),
+            _ => self.crowd.extend(letters),
+        }
+    }
+
+    pub fn crowd_due_ms(&self) -> Option<u64> {
+        (!self.crowd.is_empty()).then_some(self.crowd_due_ms)
+    }
+
+    pub fn send_due_crowd(&mut self, now_ms: u64) {
+        if self.crowd_due_ms().is_some_and(|due_ms| due_ms <= now_ms) {
+            self.crowd_due_ms = now_ms + 1;
+            self.send_from_crowd(CROWD_LETTERS_EACH_MS);
+        }
+    }
+
+    /// Sends up to `count` of the letters that [`Post::send_crowd`] has held back.
+    pub fn send_from_crowd(&mut self, count: usize) {
+        for _ in 0..count {
+            let Some((shard, letter)) = self.crowd.pop_front() else {
+                return self.crowd.shrink_to(CROWD_LETTERS_EACH_MS);
+            };
+            self.send(shard, letter);
+        }
     }
 
     /// To every shard, this one too.

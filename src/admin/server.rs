@@ -69,6 +69,7 @@ async fn serve(stream: impl AsyncRead + AsyncWrite + Unpin, remote: Remote, rout
             .timer(TokioTimer::new())
             .header_read_timeout(Duration::from_millis(HTTP_HEAD_MS))
             .max_buf_size(HTTP_HEAD_MAX_BYTES)
+            .max_header_size(HTTP_HEAD_MAX_BYTES)
             .serve_connection(TokioIo::new(stream), service)
     );
     // An old connection may finish its request, but a client that reads no answer loses its place.

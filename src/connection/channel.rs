@@ -13,7 +13,7 @@ use super::{Context, Fault, Link};
 use crate::amqp::method::*;
 use crate::amqp::{Exception, MethodId, ReplyCode};
 use crate::ids::{ChannelAddr, IdSet, Name, QueueAddr};
-use crate::letter::{Question, Settlement, ToChannel};
+use crate::letter::{Letter, Question, Settlement, ToChannel, ToQueue};
 use crate::stats::Counts;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -173,8 +173,10 @@ impl Channel {
         for queue in queues {
             consumers.entry(queue).or_default();
         }
-        for (queue, ids) in consumers {
-            self.ask(queue, Question::Release(ids), cx);
-        }
+        self.unanswered += consumers.len();
+        cx.post.send_crowd(consumers.into_iter().map(|(queue, ids)| {
+            let release = ToQueue::Ask(self.addr, Question::Release(ids));
+            (queue.shard(), Letter::Queue(queue.id(), release))
+        }));
     }
 }

@@ -264,9 +264,9 @@ impl Queue {
     /// Sends away its consumers, and those who wait for a message.
     fn dismiss(&mut self, cx: &mut Context) {
         self.browses.clear();
-        for consumer in self.consumers.take_all() {
-            cx.post.to_channel(consumer.channel, ToChannel::Cancelled(consumer.id));
-        }
+        cx.post.send_crowd(self.consumers.take_all().into_iter().map(|it| {
+            (it.channel.connection.shard, Letter::Channel(it.channel, ToChannel::Cancelled(it.id)))
+        }));
         for (channel, _) in std::mem::take(&mut self.gets) {
             cx.post.answer(channel, self.unavailable(cx).expect("it is not open"));
         }

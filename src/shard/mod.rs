@@ -142,6 +142,7 @@ impl Shard {
         self.wake_queues();
         self.admit_waiting();
         self.advance_stop();
+        self.cx.post.send_due_crowd(self.cx.now_ms);
         self.work();
         if !self.cx.post.next_turn.is_empty() {
             self.cx.post.local.extend(self.cx.post.next_turn.drain(..));
@@ -168,6 +169,7 @@ impl Shard {
             self.store.deadline_ms(),
             self.queues.deadline_ms(),
             self.stop.deadline_ms(),
+            self.cx.post.crowd_due_ms(),
         ];
         deadlines.into_iter().flatten().fold(self.next_tick_ms, u64::min)
     }

@@ -90,6 +90,7 @@ impl Shard {
                     .addrs()
                     .into_iter()
                     .for_each(|addr| self.hang_up(addr, "the broker is stopping"));
+                self.cx.post.send_from_crowd(usize::MAX);
                 self.cx.post.broadcast(|| ToShard::Quiet);
                 Stage::Quiet
             }
