@@ -25,9 +25,18 @@ impl Broker {
 
     /// The most memory that it has had resident.
     pub fn peak_bytes(&self) -> u64 {
+        self.status_bytes("VmHWM:")
+    }
+
+    /// What it has resident now, without the pages of its program.
+    pub fn resident_bytes(&self) -> u64 {
+        self.status_bytes("RssAnon:")
+    }
+
+    fn status_bytes(&self, field: &str) -> u64 {
         let status = format!("/proc/{}/status", self.pid().as_raw_nonzero());
         let status = std::fs::read_to_string(status).unwrap();
-        let kibibytes = status.split_once("VmHWM:").unwrap().1.split_whitespace().next();
+        let kibibytes = status.split_once(field).unwrap().1.split_whitespace().next();
         kibibytes.unwrap().parse::<u64>().unwrap() << 10
     }
 }

@@ -4,23 +4,29 @@
 #![allow(dead_code, unused_imports)]
 
 mod api;
+mod bulk;
 mod client;
 mod load;
 mod numbered;
 mod process;
 mod raw;
+mod scene;
 mod tunnel;
+mod visitor;
 
 use std::time::{Duration, Instant};
 
 use futures_lite::FutureExt;
 
 pub use self::api::Api;
+pub use self::bulk::{Refusal, encoded};
 pub use self::client::{Client, arguments, persistent, text, transient};
 pub use self::numbered::{Feed, number_of};
 pub use self::process::{Broker, Exit, leveret, run, snapshot};
 pub use self::raw::{Delivered, Raw};
+pub use self::scene::{capped, with_memory};
 pub use self::tunnel::{Authority, tunnel};
+pub use self::visitor::Visitors;
 
 /// Only a test that fails waits this long.
 pub const PATIENCE: Duration = Duration::from_secs(120);

@@ -156,12 +156,17 @@ impl Raw {
             Method::BasicGetOk(it) => (it.delivery_tag, it.redelivered),
             other => panic!("expected a delivery, got {other:?}"),
         };
+        Some(Delivered { tag, redelivered, body: self.body()? })
+    }
+
+    /// The body that follows a delivery's method.
+    pub fn body(&mut self) -> Option<Vec<u8>> {
         let body_bytes = ContentHeader::decode(self.frame()?.2).unwrap().body_bytes;
         let mut body = Vec::new();
         while body.len() < body_bytes as usize {
             body.extend_from_slice(self.frame()?.2);
         }
-        Some(Delivered { tag, redelivered, body })
+        Some(body)
     }
 
     /// Reads up to the close of a channel or of the connection, and returns its code and text.
