@@ -15,12 +15,13 @@ pub const HANDSHAKE_TIMEOUT_MS: u64 = 10_000;
 pub const STRAGGLER_GRACE_MS: u64 = 1000;
 /// Ten years, as in RabbitMQ: the longest TTL, expiry or retry delay.
 pub const DURATION_MAX_MS: u64 = 315_360_000_000;
-/// Each consumer costs its queue and its channel memory. RabbitMQ has no limit.
-pub const CHANNEL_CONSUMERS_MAX: usize = 1 << 17;
+/// A channel's end and a change of its prefetch visit all its consumers in one step, which for so
+/// many takes about 15 ms. Real channels have thousands at most. RabbitMQ has no limit.
+pub const CHANNEL_CONSUMERS_MAX: usize = 1 << 15;
 /// Each key is routed, so a message's `CC` and `BCC` headers multiply its cost.
 pub const ROUTING_KEYS_MAX: usize = 1024;
 /// The work of routing one message, in steps of a few nanoseconds. A queue that it reaches takes
-/// 2, and an exchange that it passes 16 for each key, so this also bounds the exchanges' graph.
+/// 2, and an exchange that it passes 48 and 16 for each key, so this also bounds the exchanges' graph.
 pub const ROUTE_STEPS_MAX: usize = 1 << 21;
 /// A connection is accepted for each so much of the memory limit. An idle one takes 3 KiB.
 pub const CONNECTION_SHARE_BYTES: usize = 32 * KIB;

@@ -8,7 +8,9 @@ use crate::ids::{ExchangeId, IdSet, Name, QueueAddr, Target};
 use crate::routing::{Binding, Router, Scratch};
 use crate::steady::SteadyIdMap;
 
-/// The work of trying one key on an exchange, and of noting one target that it matches.
+/// The work of going on to another exchange, of trying one key on an exchange, and of noting one
+/// target that it matches.
+const HOP_STEPS: usize = 48;
 const KEY_STEPS: usize = 16;
 const TARGET_STEPS: usize = 2;
 
@@ -189,6 +191,7 @@ impl Replica {
                 && let Some(id) = routes.unvisited.pop()
             {
                 if routes.visited.insert(id) {
+                    routes.matching.steps += HOP_STEPS;
                     self.visit(id, holds, keys, properties, routes, note);
                 } else if id == first {
                     reach = Reach::Back;

@@ -193,7 +193,7 @@ fn consumers_are_bounded_by_their_memory() {
 #[test]
 #[ignore = "scripts/endurance limits"]
 fn channel_has_only_so_many_consumers() {
-    with_memory(2048).withstands(|broker| {
+    with_memory(512).withstands(|broker| {
         let mut raw = broker.raw();
         raw.queue("q", &TableBuf::default());
         let consume = BasicConsume { queue: b"q", ..Default::default() };

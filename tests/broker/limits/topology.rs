@@ -112,8 +112,8 @@ fn exchanges_passed_times_keys_is_bounded() {
             raw.attempt(BasicQos::default())
         };
         let keys_max = ROUTE_STEPS_MAX / 16 / 256;
-        publish(keys_max - 1).unwrap();
-        refused(publish(keys_max), 406, "too many exchanges and bindings");
+        publish(keys_max - 4).unwrap();
+        refused(publish(keys_max - 3), 406, "too many exchanges and bindings");
         assert_eq!(broker.raw().ready("q"), 1);
     });
 }
@@ -130,13 +130,13 @@ fn publish_unlike(raw: &mut Raw, exchange: &str, key: &str, count: usize) {
 #[test]
 #[ignore = "scripts/endurance limits"]
 fn way_through_exchanges_is_only_so_long() {
-    let depth_max = ROUTE_STEPS_MAX / 18;
-    with_memory(1024).withstands(|broker| {
+    let depth_max = ROUTE_STEPS_MAX / 66;
+    capped().withstands(|broker| {
         let mut raw = ring(broker, depth_max - 1);
         broker.lap("defining");
         publish_unlike(&mut raw, "x0", "", 100);
         assert_eq!(raw.ready("q"), 100);
-        for name in ["more", "and more"] {
+        for name in ["more", "and more", "and yet more"] {
             raw.exchange(name, "direct");
             raw.must(ExchangeBind {
                 source: b"x0",
