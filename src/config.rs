@@ -109,7 +109,7 @@ pub const HTTP_REQUEST_MS: u64 = 30_000;
 /// The body of a request, other than a publish or an import.
 pub const HTTP_BODY_MAX_BYTES: usize = 256 * KIB;
 /// A million queues fit. Only an administrator can send this much.
-pub const DEFINITIONS_MAX_BYTES: usize = 128 * MIB;
+const DEFINITIONS_MAX_BYTES: usize = 128 * MIB;
 /// Getting messages over HTTP stops after this many bytes, as the answer is built in memory.
 pub const HTTP_GET_MAX_BYTES: usize = 32 * MIB;
 /// How many messages one page of a browse has at most. It is bounded in bytes as a get is.
@@ -235,6 +235,11 @@ impl Settings {
     /// What queues, exchanges and bindings may take before more are refused.
     pub fn definitions_bytes(&self) -> usize {
         (self.memory_limit_bytes / 4).max(8 * MIB)
+    }
+
+    /// A larger import could not fit into that, and reading it takes several times its size.
+    pub fn import_max_bytes(&self) -> usize {
+        (self.definitions_bytes() / 4).min(DEFINITIONS_MAX_BYTES)
     }
 
     pub fn connections_max(&self) -> usize {

@@ -19,7 +19,7 @@ use super::guard::{self, Need};
 use super::inside::Inside;
 use super::json::{self, Object, Short};
 use super::view::View;
-use crate::config::{DEFINITIONS_MAX_BYTES, HTTP_BODY_MAX_BYTES, HTTP_REQUEST_MS};
+use crate::config::{HTTP_BODY_MAX_BYTES, HTTP_REQUEST_MS};
 use crate::ids::Name;
 use crate::letter::Edit;
 use crate::topology::{Entity, Resource, Right, Topology, UserDef, Vhost};
@@ -106,7 +106,7 @@ impl Endpoint {
 
     fn body_max_bytes(&self, broker: &Broker) -> usize {
         match self.path {
-            path if path.starts_with("definitions") => DEFINITIONS_MAX_BYTES,
+            path if path.starts_with("definitions") => broker.handle.settings.import_max_bytes(),
             // Base64 takes a third more.
             path if path.ends_with("/publish") => {
                 broker.handle.settings.message_max_bytes / 3 * 4 + HTTP_BODY_MAX_BYTES
