@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 
-use super::input;
 use super::serve::DataDir;
+use super::{config, input};
 use crate::catalog::{Catalog, Defaults};
 use crate::runtime::{DataFolder, host};
 use crate::topology::{HashAlgorithm, Password};
@@ -14,13 +14,13 @@ use crate::topology::{HashAlgorithm, Password};
 #[derive(clap::Args)]
 pub(super) struct Arguments {
     /// Made if need be. The password is LEVERET_NEW_PASSWORD, a line of stdin, or asked for
+    #[arg(value_parser = config::name)]
     user: String,
     #[command(flatten)]
     data: DataDir,
 }
 
 pub(super) fn run(Arguments { user, data }: Arguments) -> Result<ExitCode> {
-    ensure!((1..=255).contains(&user.len()), "a name has 1 to 255 bytes");
     let path = data.path()?;
     // Opening would make one, and the operator would think the broker's was changed.
     ensure!(path.join("catalog.redb").exists(), "{} is not a broker's data folder", path.display());

@@ -15,6 +15,7 @@ pub use self::keys::Config;
 use self::layers::Keys;
 pub use self::layers::{Layers, misspelt_variables, variables};
 pub use self::options::Options;
+pub use self::values::name;
 use super::{input, print};
 
 #[derive(clap::Subcommand)]

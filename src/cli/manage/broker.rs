@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use ureq::http::Method;
 
 use super::api::Path;
-use super::output::{cell, print_json, print_pairs};
+use super::output::{cell, items, print_json, print_pairs};
 use super::{Client, Export, Import, name};
 use crate::cli::{input, print};
 
@@ -27,7 +27,7 @@ pub(super) fn status(client: &Client) -> Result<()> {
     let alarm =
         |field: &str| if node[field] == true { ", ALARM: publishers are blocked" } else { "" };
     let uptime = std::time::Duration::from_secs(node["uptime"].as_u64().unwrap_or(0) / 1000);
-    let listeners = overview["listeners"].as_array().into_iter().flatten().map(|it| {
+    let listeners = items(&overview["listeners"]).iter().map(|it| {
         format!("{} on {} port {}", cell(&it["protocol"]), cell(&it["ip_address"]), it["port"])
     });
     let lines = [
@@ -113,7 +113,7 @@ pub(super) fn import(Import { file, vhost }: Import, client: &Client) -> Result<
     if client.json {
         return print_json(&report);
     }
-    for skipped in report["skipped"].as_array().into_iter().flatten() {
+    for skipped in items(&report["skipped"]) {
         eprintln!("left out: {}", cell(skipped));
     }
     Ok(())

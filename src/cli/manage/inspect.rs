@@ -8,8 +8,8 @@ use clap::Args;
 use serde_json::{Value, json};
 use ureq::http::Method;
 
-use super::output::{cell, print_json, print_pairs};
-use super::{Client, Named, Pair, name, object, pair};
+use super::output::{cell, items, print_json, print_pairs};
+use super::{Client, Named, Pair, name, object, pair, text_pair};
 use crate::cli::print;
 
 const BAR_CHARS: u64 = 30;
@@ -29,16 +29,6 @@ pub struct Explain {
     properties: Vec<Pair>,
     #[arg(long, short = 'p', default_value = "/", value_parser = name)]
     vhost: String,
-}
-
-/// An id of digits stays text, and the broker reads a numeric property from text too.
-fn text_pair(text: &str) -> Result<Pair> {
-    let (key, value) = text.split_once('=').context("write KEY=VALUE")?;
-    Ok((key.into(), value.into()))
-}
-
-fn items(list: &Value) -> &[Value] {
-    list.as_array().map_or(&[], Vec::as_slice)
 }
 
 fn number(value: &Value) -> u64 {

@@ -8,7 +8,7 @@ use indicatif::ProgressBar;
 use serde_json::{Value, json};
 use ureq::http::Method;
 
-use super::output::{cell, print_json, print_pairs, print_rows};
+use super::output::{cell, items, print_json, print_pairs, print_rows};
 use super::{Client, Named, Pair, object, pair};
 
 /// How much of a body a table shows.
@@ -41,7 +41,7 @@ impl Browse {
         if client.json {
             return print_json(&client.api.get::<Value>(path)?);
         }
-        let mut page: Value = client.api.get(path.query("truncate", &SHOWN_BYTES.to_string()))?;
+        let page: Value = client.api.get(path.query("truncate", &SHOWN_BYTES.to_string()))?;
         let columns = [
             ("STATE", "state"),
             ("AGE MS", "age_ms"),
@@ -52,7 +52,7 @@ impl Browse {
             ("ENCODING", "payload_encoding"),
             ("BODY", "payload"),
         ];
-        print_rows(serde_json::from_value(page["items"].take())?, &columns)?;
+        print_rows(items(&page["items"]), &columns)?;
         print_pairs([("total", cell(&page["total"]))])
     }
 }
@@ -114,7 +114,7 @@ impl Redrive {
             let fields = ["state", "dry_run", "examined", "matched", "moved", "failed"];
             print_pairs(fields.map(|name| (name, cell(&progress[name]))))?;
             let columns = [("DIED IN", "queue"), ("MATCHED", "count"), ("EXISTS", "exists")];
-            print_rows(serde_json::from_value(progress["targets"].take())?, &columns)?;
+            print_rows(items(&progress["targets"]), &columns)?;
         }
         ensure!(progress["state"] == "done" || self.cancel, "it stopped before the end");
         ensure!(

@@ -126,10 +126,19 @@ fn name(text: &str) -> Result<String> {
 
 type Pair = (String, Value);
 
-/// `key=value`, where the value is JSON if it can be, and else a string.
+fn split_pair(text: &str) -> Result<(&str, &str)> {
+    text.split_once('=').context("write KEY=VALUE")
+}
+
+/// The value is JSON if it can be, and else a string.
 fn pair(text: &str) -> Result<Pair> {
-    let (key, value) = text.split_once('=').context("write KEY=VALUE")?;
+    let (key, value) = split_pair(text)?;
     Ok((key.into(), serde_json::from_str(value).unwrap_or_else(|_| value.into())))
+}
+
+/// An id of digits stays text, and the broker reads a numeric property from text too.
+fn text_pair(text: &str) -> Result<Pair> {
+    split_pair(text).map(|(key, value)| (key.into(), value.into()))
 }
 
 fn object(pairs: Vec<Pair>) -> Map<String, Value> {

@@ -26,6 +26,11 @@ pub fn cell(value: &Value) -> String {
     }
 }
 
+/// Of anything but a list, none.
+pub fn items(list: &Value) -> &[Value] {
+    list.as_array().map_or(&[], Vec::as_slice)
+}
+
 /// A field in a list, where an age is easier to take in with its unit.
 fn listed(name: &str, value: &Value) -> String {
     match value.as_u64().filter(|_| name.ends_with("_age_ms")) {
@@ -55,14 +60,14 @@ pub fn print_pairs<'a>(pairs: impl IntoIterator<Item = (&'a str, String)>) -> Re
     print_table(Table::new().add_rows(rows))
 }
 
-pub fn print_rows(items: Vec<Value>, columns: &[Column]) -> Result<()> {
+pub fn print_rows(items: &[Value], columns: &[Column]) -> Result<()> {
     let fields: Vec<_> = columns.iter().map(|(_, field)| *field).collect();
     let is_numeric = |name| items.iter().any(|item| field(item, name).is_number());
     let numeric: Vec<_> = fields.iter().copied().map(is_numeric).collect();
-    let row = |item| fields.iter().map(|name| listed(name, field(&item, name))).collect::<Vec<_>>();
+    let row = |item| fields.iter().map(|name| listed(name, field(item, name))).collect::<Vec<_>>();
     let mut table = Table::new();
     table.set_header(columns.iter().map(|(heading, _)| heading));
-    table.add_rows(items.into_iter().map(row));
+    table.add_rows(items.iter().map(row));
     for (column, _) in table.column_iter_mut().zip(numeric).filter(|(_, is)| *is) {
         column.set_cell_alignment(CellAlignment::Right);
     }
@@ -78,7 +83,7 @@ impl Client {
         }
         let fields: Vec<_> = columns.iter().map(|(_, field)| *field).collect();
         let items: Vec<Value> = self.api.get(path.query("columns", &fields.join(",")))?;
-        print_rows(items, columns)
+        print_rows(&items, columns)
     }
 
     pub fn show(&self, path: Path) -> Result<()> {
