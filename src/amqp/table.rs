@@ -166,6 +166,21 @@ fn check(entries: &[u8], named: bool, depth: usize) -> Result<(), Malformed> {
     Ok(())
 }
 
+/// Shows `found` the letter of each value's type, in well-formed entries and all that nests in them.
+fn letters<'a>(entries: &'a [u8], named: bool, found: &mut impl FnMut(&'a u8)) {
+    let mut reader = Reader::new(entries);
+    while (!named || reader.read::<&[u8]>().is_ok())
+        && let Some(letter) = reader.rest().first()
+    {
+        found(letter);
+        match Value::read_shallow(&mut reader) {
+            Ok(Value::Table(table)) => letters(table.0, true, found),
+            Ok(Value::Array(array)) => letters(array.0, false, found),
+            _ => {}
+        }
+    }
+}
+
 /// The entries of a well-formed table, without its length.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub struct Table<'a>(&'a [u8]);
@@ -196,6 +211,21 @@ impl<'a> Table<'a> {
     #[inline]
     pub fn get(self, name: impl AsRef<[u8]>) -> Option<Value<'a>> {
         self.iter().find(|(key, _)| *key == name.as_ref()).map(|(_, value)| value)
+    }
+
+    /// A copy with RabbitMQ's letter for each 64-bit integer, if any has the specification's.
+    /// py-amqp writes that one, and the clients for Go and Node.js cannot read it.
+    #[inline]
+    pub fn respelt(self) -> Option<TableBuf> {
+        let mut copy = None;
+        if self.0.contains(&b'L') {
+            letters(self.0, true, &mut |letter| {
+                if let (b'L', Some(at)) = (letter, self.0.element_offset(letter)) {
+                    copy.get_or_insert_with(|| TableBuf::from(self)).0[at] = b'l';
+                }
+            });
+        }
+        copy
     }
 }
 

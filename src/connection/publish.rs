@@ -11,7 +11,7 @@ use super::staging::Assembly;
 use super::{Context, Link, reply_to};
 use crate::amqp::frame::{self, CONTENT_HEAD_BYTES, ContentHeader, Frame, HEAD_BYTES};
 use crate::amqp::method::{BasicPublish, BasicReturn};
-use crate::amqp::{Exception, MethodId, Properties, ReplyCode, Value};
+use crate::amqp::{Exception, MethodId, Properties, ReplyCode, Table, TableBuf, Value};
 use crate::config::{DURATION_MAX_MS, ROUTE_STEPS_MAX, ROUTING_KEYS_MAX};
 use crate::ids::{ExchangeId, Name};
 use crate::letter::{Publisher, ReceiptId};
@@ -350,16 +350,22 @@ impl Channel {
         Ok(def.id)
     }
 
-    /// The message as queues are to get it, if it asks for direct replies: with their address.
+    /// The message as queues are to get it, if that is not as it came: with the address for direct
+    /// replies, or with headers that every client can read.
     fn rewritten(
         &self,
         message: Message,
         properties: Properties,
     ) -> Result<Option<Vec<u8>>, Exception> {
-        if properties.reply_to != Some(reply_to::PSEUDO_QUEUE) {
+        let wants_replies = properties.reply_to == Some(reply_to::PSEUDO_QUEUE);
+        let respelt = properties.headers.and_then(Table::respelt);
+        if !wants_replies && respelt.is_none() {
             return Ok(None);
         }
-        let properties = Properties { reply_to: Some(self.reply_address()?), ..properties };
+        let reply_to =
+            if wants_replies { Some(self.reply_address()?) } else { properties.reply_to };
+        let headers = respelt.as_ref().map(TableBuf::as_table).or(properties.headers);
+        let properties = Properties { reply_to, headers, ..properties };
         let mut frames = Vec::with_capacity(message.frame_bytes + 128);
         message::write(
             &mut frames,
