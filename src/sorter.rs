@@ -90,6 +90,10 @@ impl Sorter {
         self.used
     }
 
+    pub fn has_run_for(&self, queue: QueueAddr) -> bool {
+        self.latest.contains_key(&queue)
+    }
+
     /// The run that the next message for `queues` belongs to. It stays right for later messages
     /// until this is called again or the runs are sent.
     pub fn group(&mut self, queues: &[QueueAddr], traits: Traits, frame_bytes: usize) -> GroupId {

@@ -2,6 +2,7 @@
 
 use super::channel::{Channel, State};
 use super::input::unexpected_frame;
+use super::unacked::Tags;
 use super::waiting::Then;
 use super::{Context, Fault, Link};
 use crate::amqp::frame::{self, Frame};
@@ -87,6 +88,9 @@ impl Channel {
             }
             BasicAck::ID => {
                 let BasicAck { delivery_tag, multiple } = BasicAck::decode(fields)?;
+                if !cx.sorter.is_empty() {
+                    self.send_runs_before(Tags { last: delivery_tag, multiple }, input, link, cx);
+                }
                 self.settle(delivery_tag, multiple, Outcome::Ack, cx)
             }
             _ => match Method::decode(frame.payload)? {
@@ -176,6 +180,15 @@ impl Channel {
             _ => return,
         }
         self.state = State::Closed;
+    }
+
+    /// An ack lets its queue deliver, and so makes room in it. It keeps its place among the
+    /// publishes to that queue. Those to others stay in their runs.
+    #[inline(never)]
+    fn send_runs_before(&mut self, ack: Tags, input: &Input, link: &mut Link, cx: &mut Context) {
+        if self.unacked.queues(ack).any(|queue| cx.sorter.has_run_for(queue)) {
+            self.send_runs(input, link, cx);
+        }
     }
 
     fn send_gathered(&mut self, input: &Input, link: &mut Link, cx: &mut Context) {

@@ -167,7 +167,7 @@ impl Channel {
         }
         let (frame_max, message_max_bytes) =
             (link.session.frame_max, cx.settings.message_max_bytes);
-        // Settlements that came first go first. Those between publishes may wait for the runs.
+        // Settlements that came first go first. `send_runs` places those between publishes.
         if cx.sorter.is_empty() {
             self.send_settlements(cx);
         }
@@ -379,6 +379,10 @@ impl Channel {
 
     /// Sends the runs that the sorter has gathered.
     pub(super) fn send_runs(&mut self, input: &Input, link: &mut Link, cx: &mut Context) {
+        // A settlement is made only once its queue has been sent all runs, so these came after it.
+        if self.settling.as_ref().is_some_and(|(queue, _)| cx.sorter.has_run_for(*queue)) {
+            self.send_settlements(cx);
+        }
         let mut commit_receipts = 0;
         let is_mixed = std::mem::take(&mut self.publishing.is_mixed) || self.transaction.is_some();
         let exchange = self.publishing.exchange.as_ref().map(|it| it.2).filter(|_| !is_mixed);

@@ -178,6 +178,16 @@ impl Unacked {
         true
     }
 
+    /// The queues that the tags' messages may have come from, some of them many times.
+    pub(super) fn queues(&self, tags: Tags) -> impl Iterator<Item = QueueAddr> {
+        let end = match tags {
+            Tags { last: 0, multiple: true } => self.spans.len(),
+            _ => self.locate(tags.last).map_or(0, |(index, _)| index + 1),
+        };
+        let start = if tags.multiple { 0 } else { end.saturating_sub(1) };
+        self.spans.range(start..end).map(|span| span.origin.queue)
+    }
+
     /// The span that would hold a tag, and the tag's bit in it.
     #[inline]
     fn locate(&self, tag: u64) -> Option<(usize, u64)> {

@@ -46,6 +46,10 @@ impl Queue {
         if self.settings().overflow == Overflow::DropHead {
             return self.accept(run, lease, cx);
         }
+        // Acknowledgements that came just before may have made room.
+        if !cx.halted {
+            self.dispatch(false, cx);
+        }
         while run.count() > 0 {
             let (fits, count) = self.room_for(&run);
             let part = run.split_to(count, usize::MAX);
