@@ -361,7 +361,11 @@ pub struct EditRefusal {
 
 #[derive(Debug)]
 pub enum Request {
-    DeclareExchange(Box<ExchangeDef>),
+    DeclareExchange {
+        def: Box<ExchangeDef>,
+        /// The refusal of an asker who may declare it again, but not make it.
+        may_make: Result<(), Exception>,
+    },
     DeleteExchange {
         vhost: Name,
         name: Name,
@@ -371,6 +375,7 @@ pub enum Request {
     DeclareQueue {
         def: Box<QueueDef>,
         server_named: bool,
+        may_make: Result<(), Exception>,
     },
     /// The queue's owner has stopped it.
     RemoveQueue(QueueId),

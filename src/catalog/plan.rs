@@ -16,11 +16,19 @@ impl Catalog {
     /// A request that is refused has changed nothing.
     pub(super) fn plan(&mut self, request: &Request) -> Result<Answer, Exception> {
         match request {
-            Request::DeclareQueue { def, server_named } => {
+            Request::DeclareQueue { def, server_named, may_make } => {
+                if self.topology.queue_named(&def.vhost, &def.name).is_err() {
+                    may_make.clone()?;
+                }
                 return self.declare_queue(def, *server_named);
             }
             Request::RemoveQueue(id) => self.remove_queue(*id),
-            Request::DeclareExchange(def) => self.declare_exchange(def)?,
+            Request::DeclareExchange { def, may_make } => {
+                if self.topology.exchange_named(&def.vhost, &def.name).is_err() {
+                    may_make.clone()?;
+                }
+                self.declare_exchange(def)?;
+            }
             Request::DeleteExchange { vhost, name, if_unused } => {
                 self.delete_exchange(vhost, name, *if_unused)?;
             }

@@ -84,11 +84,11 @@ impl Channel {
                 &ExchangeDeclare { exchange: &name, ..declare },
             )?;
             link.check_exchange(Right::Configure, &name, cx)?;
-            if let Some(alternate) = def.alternate() {
+            let may_make = def.alternate().map_or(Ok(()), |alternate| {
                 link.check_exchange(Right::Read, &name, cx)?;
-                link.check_exchange(Right::Write, &alternate, cx)?;
-            }
-            self.request(Request::DeclareExchange(def.into()), cx);
+                link.check_exchange(Right::Write, &alternate, cx)
+            });
+            self.request(Request::DeclareExchange { def: def.into(), may_make }, cx);
         }
         self.wait(Then::reply(self.addr, &ExchangeDeclareOk {}, declare.no_wait));
         self.finish_waiting(link, cx)
@@ -208,14 +208,13 @@ impl Channel {
             def.name = cx.entropy.name("amq.gen-");
         }
         link.check_queue(Right::Configure, &def.name, cx)?;
-        if let Some(Value::String(exchange)) =
-            def.arguments.as_table().get("x-dead-letter-exchange")
-        {
+        let dead_letter_exchange = def.arguments.as_table().get("x-dead-letter-exchange");
+        let may_make = dead_letter_exchange.and_then(Value::as_string).map_or(Ok(()), |exchange| {
             link.check_queue(Right::Read, &def.name, cx)?;
-            link.check_exchange(Right::Write, exchange, cx)?;
-        }
+            link.check_exchange(Right::Write, exchange, cx)
+        });
         def.shard = self.addr.connection.shard;
-        self.request(Request::DeclareQueue { def, server_named }, cx);
+        self.request(Request::DeclareQueue { def, server_named, may_make }, cx);
         self.wait(Then::Declare(declaring));
         Ok(())
     }
