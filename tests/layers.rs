@@ -8,7 +8,7 @@ use fancy_regex::Regex;
 
 /// A part imports only from those before it.
 const PARTS: &str = "config ids ranges steady text cpus peer tls amqp message routing topology \
-    store unroutable stats inspection letter post sorter queue connection shard catalog runtime \
+    store stats letter post sorter queue connection shard catalog runtime \
     admin load cli";
 
 /// Of those before it, these are hidden from a part too. Owners speak only by letter.

@@ -9,9 +9,8 @@ use super::totals::CHURN;
 use crate::catalog::Bindings;
 use crate::ids::{ChannelAddr, ConnectionAddr, ExchangeId, IdMap, Name, QueueId};
 use crate::runtime::Feed;
-use crate::stats::{Changes, EVENTS, QueueReport, Waits};
+use crate::stats::{Changes, EVENTS, QueueReport, Unroutable, Waits};
 use crate::topology::{Change, Destination, Entity, QueueDef, Replica, Topology};
-use crate::unroutable::Unroutable;
 
 /// Of a queue that has been used.
 pub(super) struct QueueFigures {

@@ -9,9 +9,8 @@ use crate::config::{Budget, Settings};
 use crate::ids::Name;
 use crate::post::Post;
 use crate::sorter::Sorter;
-use crate::stats::{Counters, ExchangeCounts};
+use crate::stats::{Counters, ExchangeCounts, Unroutable};
 use crate::topology::{Replica, Routes};
-use crate::unroutable::Unroutable;
 
 pub struct Context {
     pub now_ms: u64,

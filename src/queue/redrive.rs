@@ -8,8 +8,7 @@ use std::ops::Range;
 use super::{Cause, Context, Queue, history};
 use crate::config::{REDRIVE_FRAGMENTS_MAX, REDRIVE_WINDOW_MESSAGES, SOCKET_BATCH_BYTES};
 use crate::ids::LaneId;
-use crate::inspection::{RedriveOrder, RedriveProgress, RedriveRequest, RedriveState};
-use crate::letter::Stretch;
+use crate::letter::{RedriveOrder, RedriveProgress, RedriveRequest, RedriveState, Stretch};
 use crate::message::{Message, Run};
 
 pub(super) struct Redrive {

@@ -10,8 +10,7 @@ use crate::admin::failure::Failure;
 use crate::admin::json::{lenient, merged, reply, typed};
 use crate::config::BROWSE_COUNT_MAX;
 use crate::ids::QueueAddr;
-use crate::inspection::{PageRequest, Standing};
-use crate::letter::Inquiry;
+use crate::letter::{Inquiry, PageRequest, Standing};
 use crate::topology::{Resource, Right};
 
 const DEFAULT_COUNT: usize = 50;

@@ -12,8 +12,7 @@ use crate::admin::call::{Call, Outcome};
 use crate::admin::failure::Failure;
 use crate::admin::json::{Fields, Short, lenient, merged, reply, text, typed};
 use crate::config::HTTP_REQUEST_MS;
-use crate::inspection::{RedriveOrder, RedriveProgress, RedriveRequest, RedriveState};
-use crate::letter::Inquiry;
+use crate::letter::{Inquiry, RedriveOrder, RedriveProgress, RedriveRequest, RedriveState};
 use crate::queue::Reason;
 use crate::topology::{QueueDef, QueueKind, Resource, Right};
 

@@ -4,10 +4,10 @@ use std::rc::Rc;
 use std::sync::{Arc, mpsc};
 
 use leveret::amqp::TableBuf;
-use leveret::inspection::{
-    PageRequest, RedriveOrder, RedriveProgress, RedriveRequest, RedriveState, Standing,
+use leveret::letter::{
+    Edit, Inquiry, PageRequest, RedriveOrder, RedriveProgress, RedriveRequest, RedriveState, Slip,
+    Standing, ToCatalog,
 };
-use leveret::letter::{Edit, Inquiry, Slip, ToCatalog};
 use leveret::topology::{ApplyTo, Entity, Pattern, PolicyDef};
 
 use super::Done;

@@ -1,21 +1,25 @@
 //! Everything that one owner can say to another. Letters between two owners keep their order.
 
+mod catalog;
+mod inquiry;
+
 use std::ops::Range;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
-use crate::amqp::{Exception, TableBuf};
+pub use self::catalog::*;
+pub use self::inquiry::*;
+use crate::amqp::Exception;
 use crate::ids::{
     ChannelAddr, ConnectionAddr, ConsumerAddr, ConsumerId, LaneId, Name, QueueAddr, QueueId,
     ShardId, Version,
 };
-use crate::inspection::{Page, PageRequest, RedriveOrder, RedriveProgress};
 use crate::message::Run;
 use crate::ranges::Ranges;
-use crate::stats::{Changes, ConnectionReport, Counts, Event, ShardReport};
-use crate::topology::{Change, ConsumerArguments, Entity, ExchangeDef, QueueDef};
+use crate::stats::{Counts, Event};
+use crate::topology::{Change, ConsumerArguments};
 
 /// What a shard's mailbox carries.
 #[derive(Debug)]
@@ -32,27 +36,6 @@ pub enum Letter {
     Queue(QueueId, ToQueue),
     Channel(ChannelAddr, ToChannel),
     Shard(ToShard),
-}
-
-/// Takes an answer to the admin thread, which is no shard. Sending never blocks.
-pub struct Slip<T>(pub Arc<dyn Fn(T) + Send + Sync>);
-
-impl<T> Slip<T> {
-    pub fn send(&self, answer: T) {
-        self.0(answer);
-    }
-}
-
-impl<T> Clone for Slip<T> {
-    fn clone(&self) -> Self {
-        Self(self.0.clone())
-    }
-}
-
-impl<T> std::fmt::Debug for Slip<T> {
-    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
-        f.write_str("Slip")
-    }
 }
 
 /// Which of its runs a publisher is being told about.
@@ -116,24 +99,6 @@ pub enum ToShard {
     Stop,
     /// The sender is stopping, and has sent all that could change a queue.
     Quiet,
-}
-
-/// What the admin thread asks of a shard.
-#[derive(Debug)]
-pub enum Inquiry {
-    Totals(Slip<ShardReport>),
-    /// The first queues from this id on that have changed since they were last reported.
-    Changes(QueueId, Slip<Changes>),
-    /// The first connections from this slot on. None is the end.
-    Connections(u32, Slip<Vec<ConnectionReport>>),
-    Close {
-        connection: ConnectionAddr,
-        reason: Box<str>,
-        done: Slip<()>,
-    },
-    /// The slips of these two are dropped if the queue is gone or stopped.
-    Browse(QueueId, PageRequest, Slip<Page>),
-    Redrive(QueueId, RedriveOrder, Slip<Option<RedriveProgress>>),
 }
 
 /// A channel that takes direct replies, and the secret that a replier must know.
@@ -309,87 +274,4 @@ pub enum ToChannel {
         secret: [u8; 16],
         asker: ChannelAddr,
     },
-}
-
-#[derive(Debug)]
-pub enum ToCatalog {
-    /// Gets one [`Answer`], once every shard has applied what it changed.
-    Request(Option<ChannelAddr>, Request),
-    /// Deletes the connection's exclusive queues, and answers with [`ToShard::Disowned`].
-    Disown(ConnectionAddr),
-    Applied(ShardId, Version),
-    /// Asks for a seat, or for more channels on one.
-    AskSeat(ConnectionAddr, Seat),
-    /// Reports a seat that needs no leave.
-    SetSeat(ConnectionAddr, Seat),
-    /// Asks to move to the queue's shard.
-    AskMove(ConnectionAddr, QueueAddr),
-    Moved {
-        from: ConnectionAddr,
-        to: ConnectionAddr,
-    },
-    /// A connection has ended that has a seat, or has asked to move.
-    Left(ConnectionAddr),
-    /// All are made, or none. The answer comes once every shard has applied them.
-    Edit(Vec<Edit>, Slip<Result<(), EditRefusal>>),
-}
-
-/// What a connection takes of the limits of its user and its vhost.
-#[derive(Clone, Debug)]
-pub struct Seat {
-    pub user: Name,
-    pub vhost: Name,
-    pub channels: u64,
-}
-
-#[derive(Debug)]
-pub enum Edit {
-    /// Declares a queue or an exchange, and adds or replaces anything else but a binding.
-    Put(Entity),
-    /// Deletes what has this one's name, and all that depends on it. Queues, exchanges and
-    /// bindings go by their [`Request`]s.
-    Delete(Entity),
-    Bind(Box<BindingRequest>),
-}
-
-#[derive(Debug)]
-pub struct EditRefusal {
-    /// Which edit, unless the disk is at fault.
-    pub index: Option<usize>,
-    pub cause: Exception,
-}
-
-#[derive(Debug)]
-pub enum Request {
-    DeclareExchange {
-        def: Box<ExchangeDef>,
-        /// The refusal of an asker who may declare it again, but not make it.
-        may_make: Result<(), Exception>,
-    },
-    DeleteExchange {
-        vhost: Name,
-        name: Name,
-        if_unused: bool,
-    },
-    /// A queue that the server has named is placed on the shard that the definition gives.
-    DeclareQueue {
-        def: Box<QueueDef>,
-        server_named: bool,
-        may_make: Result<(), Exception>,
-    },
-    /// The queue's owner has stopped it.
-    RemoveQueue(QueueId),
-    Bind(Box<BindingRequest>),
-    Unbind(Box<BindingRequest>),
-}
-
-#[derive(Debug)]
-pub struct BindingRequest {
-    pub connection: ConnectionAddr,
-    pub vhost: Name,
-    pub source: Name,
-    pub destination: Name,
-    pub to_exchange: bool,
-    pub key: Name,
-    pub arguments: TableBuf,
 }

@@ -1,12 +1,52 @@
-//! What the admin thread can ask of one queue, and what it is told.
+//! What the admin thread can ask of a shard or of one queue, and what it is told.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
 use crate::amqp::TableBuf;
-use crate::ids::Name;
+use crate::ids::{ConnectionAddr, Name, QueueId};
 use crate::message::Run;
+use crate::stats::{Changes, ConnectionReport, ShardReport};
+
+/// Takes an answer to the admin thread, which is no shard. Sending never blocks.
+pub struct Slip<T>(pub Arc<dyn Fn(T) + Send + Sync>);
+
+impl<T> Slip<T> {
+    pub fn send(&self, answer: T) {
+        self.0(answer);
+    }
+}
+
+impl<T> Clone for Slip<T> {
+    fn clone(&self) -> Self {
+        Self(self.0.clone())
+    }
+}
+
+impl<T> std::fmt::Debug for Slip<T> {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        f.write_str("Slip")
+    }
+}
+
+#[derive(Debug)]
+pub enum Inquiry {
+    Totals(Slip<ShardReport>),
+    /// The first queues from this id on that have changed since they were last reported.
+    Changes(QueueId, Slip<Changes>),
+    /// The first connections from this slot on. None is the end.
+    Connections(u32, Slip<Vec<ConnectionReport>>),
+    Close {
+        connection: ConnectionAddr,
+        reason: Box<str>,
+        done: Slip<()>,
+    },
+    /// The slips of these two are dropped if the queue is gone or stopped.
+    Browse(QueueId, PageRequest, Slip<Page>),
+    Redrive(QueueId, RedriveOrder, Slip<Option<RedriveProgress>>),
+}
 
 /// Where a message that a queue still has stands.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -1,12 +1,14 @@
 //! What a shard counts, and the reports in which it tells the admin thread. Every counter is a
 //! plain integer of its owner's, raised once for a run.
 
+mod unroutable;
+
 use std::ops::{AddAssign, Index, IndexMut, SubAssign};
 use std::time::Duration;
 
+pub use self::unroutable::Unroutable;
 use crate::amqp::TableBuf;
 use crate::ids::{ChannelAddr, ConnectionAddr, ConsumerAddr, ExchangeId, IdMap, Name, QueueId};
-use crate::unroutable::Unroutable;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Event {
