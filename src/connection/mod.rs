@@ -1,6 +1,7 @@
 //! One client: bytes in, letters and bytes out.
 
 mod access;
+mod arrival;
 mod balances;
 mod channel;
 mod chore;
@@ -19,6 +20,7 @@ mod methods;
 mod moving;
 mod output;
 mod prefetch;
+mod properties;
 mod publish;
 mod reply_to;
 mod report;
@@ -42,7 +44,7 @@ use self::handshake::Session;
 use self::heartbeat::{Heartbeat, Pulse};
 use self::moving::Moving;
 use self::output::Output;
-pub use self::publish::routing_keys;
+pub use self::properties::routing_keys;
 use self::seat::Seating;
 use self::stragglers::Stragglers;
 pub use self::writer::{Scratch, Socket};

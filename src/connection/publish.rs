@@ -3,25 +3,22 @@
 use std::borrow::Cow;
 use std::sync::Arc;
 
-use smallvec::{SmallVec, smallvec};
-
+use super::arrival::{Arrival, are_alike, arrival};
 use super::channel::Channel;
+use super::properties::{routing_keys, traits};
 use super::report::count_by_exchange;
 use super::staging::Assembly;
 use super::{Context, Link, reply_to};
-use crate::amqp::frame::{self, CONTENT_HEAD_BYTES, ContentHeader, Frame, HEAD_BYTES};
+use crate::amqp::frame::{self, Frame};
 use crate::amqp::method::{BasicPublish, BasicReturn};
-use crate::amqp::{Exception, MethodId, Properties, ReplyCode, Table, TableBuf, Value};
-use crate::config::{DURATION_MAX_MS, ROUTE_STEPS_MAX, ROUTING_KEYS_MAX};
+use crate::amqp::{Exception, MethodId, Properties, ReplyCode, Table, TableBuf};
+use crate::config::ROUTE_STEPS_MAX;
 use crate::ids::{ExchangeId, Name};
 use crate::letter::{Publisher, ReceiptId};
 use crate::message::{self, Message, Run, Traits};
 use crate::sorter::{Frames, GroupId, Input};
 use crate::stats::{Event, SIZE_BOUNDS_BYTES};
 use crate::topology::{Entry, Right, TopicPermissionDef, UserDef};
-
-/// A message up to this size is waited for until it is whole, and then kept as it was read.
-const WHOLE_MAX_BYTES: usize = 129 * crate::config::KIB;
 
 /// What it costs a queue to take a run, in steps of routing.
 pub(super) const ENQUEUE_STEPS: usize = 128;
@@ -41,103 +38,6 @@ impl Publishing {
     pub(super) fn is_assembling(&self) -> bool {
         self.assembly.is_some()
     }
-}
-
-/// How a publish lies in the input.
-enum Arrival {
-    /// In just the frames that it is kept in.
-    Whole { frame_bytes: usize, head_bytes: usize, body_bytes: usize },
-    /// So far it looks as if it will.
-    Partly,
-    /// In any other way, or wrong.
-    Scattered,
-}
-
-/// Looks at the frames that follow a publish's method frame.
-#[inline(always)]
-fn arrival(input: &[u8], method: Frame, frame_max: usize, message_max_bytes: usize) -> Arrival {
-    let next = |at: usize, kind: u8| match Frame::parse(&input[at..], frame_max) {
-        Ok(Some(frame)) if (frame.kind, frame.channel) == (kind, method.channel) => Ok(frame),
-        Ok(None) => Err(Arrival::Partly),
-        _ => Err(Arrival::Scattered),
-    };
-    let whole = || {
-        let header = next(method.wire_bytes(), frame::HEADER)?;
-        let head_bytes = method.wire_bytes() + header.wire_bytes();
-        let content = ContentHeader::decode(header.payload).map_err(|_| Arrival::Scattered)?;
-        let body_max_bytes =
-            WHOLE_MAX_BYTES.saturating_sub(head_bytes).min(frame_max).min(message_max_bytes);
-        if content.class != frame::BASIC_CLASS || content.body_bytes > body_max_bytes as u64 {
-            return Err(Arrival::Scattered);
-        }
-        let body_bytes = content.body_bytes as usize;
-        let frame_bytes = match body_bytes {
-            0 => head_bytes,
-            _ => match next(head_bytes, frame::BODY)? {
-                body if body.payload.len() == body_bytes => head_bytes + body.wire_bytes(),
-                _ => return Err(Arrival::Scattered),
-            },
-        };
-        Ok(Arrival::Whole { frame_bytes, head_bytes, body_bytes })
-    };
-    whole().unwrap_or_else(|arrival| arrival)
-}
-
-/// Whether two messages differ only in their bodies. Each is given up to its body.
-#[inline(always)]
-fn are_alike(one: &[u8], other: &[u8], method_bytes: usize) -> bool {
-    let properties_at = method_bytes + HEAD_BYTES + CONTENT_HEAD_BYTES;
-    one == other
-        || one.len() == other.len()
-            && one[..method_bytes] == other[..method_bytes]
-            && one[properties_at..] == other[properties_at..]
-}
-
-/// The routing key, and those of the `CC` and `BCC` headers.
-pub fn routing_keys<'a>(
-    key: &'a [u8],
-    properties: &Properties<'a>,
-) -> Result<SmallVec<[&'a [u8]; 2]>, Exception> {
-    let mut keys = smallvec![key];
-    let headers = properties.headers.unwrap_or_default().iter();
-    for (name, value) in headers.filter(|(name, _)| matches!(*name, b"CC" | b"BCC")) {
-        let refuse = |fault: String| {
-            ReplyCode::PreconditionFailed.because(format_args!("invalid message: {fault}"))
-        };
-        let Value::Array(more) = value else {
-            let name = Name::from(name);
-            return Err(refuse(format!(
-                "{{unacceptable_type_in_header,\"{name}\",{}}}",
-                value.type_name()
-            )));
-        };
-        keys.extend(more.iter().filter_map(Value::as_string).filter(|key| key.len() <= 255));
-        if keys.len() > ROUTING_KEYS_MAX {
-            return Err(refuse(format!("more than {ROUTING_KEYS_MAX} routing keys")));
-        }
-    }
-    Ok(keys)
-}
-
-fn traits(properties: &Properties) -> Result<Traits, Exception> {
-    let ttl_ms = properties.expiration.map(|text| {
-        let ttl_ms = str::from_utf8(text).ok().and_then(|text| text.parse::<i64>().ok());
-        let fault = match ttl_ms {
-            Some(ms @ ..0) => format!("{{value_negative,{ms}}}"),
-            Some(ms) if ms as u64 <= DURATION_MAX_MS => return Ok(ms as u64),
-            Some(ms) => format!("{{value_too_large,{ms}}}"),
-            None => "no_integer".into(),
-        };
-        Err(ReplyCode::PreconditionFailed
-            .because(format_args!("invalid expiration '{}': {fault}", Name::from(text))))
-    });
-    Ok(Traits {
-        persistent: properties.delivery_mode == Some(Properties::PERSISTENT),
-        priority: properties.priority.unwrap_or(0),
-        ttl_ms: ttl_ms.transpose()?,
-        has_bcc: properties.headers.is_some_and(|headers| headers.get(message::BCC).is_some()),
-        has_died: false,
-    })
 }
 
 impl Link {

@@ -1,0 +1,56 @@
+//! The properties of a published message that the broker acts on.
+
+use smallvec::{SmallVec, smallvec};
+
+use crate::amqp::{Exception, Properties, ReplyCode, Value};
+use crate::config::{DURATION_MAX_MS, ROUTING_KEYS_MAX};
+use crate::ids::Name;
+use crate::message::{self, Traits};
+
+/// The routing key, and those of the `CC` and `BCC` headers.
+pub fn routing_keys<'a>(
+    key: &'a [u8],
+    properties: &Properties<'a>,
+) -> Result<SmallVec<[&'a [u8]; 2]>, Exception> {
+    let mut keys = smallvec![key];
+    let headers = properties.headers.unwrap_or_default().iter();
+    for (name, value) in headers.filter(|(name, _)| matches!(*name, b"CC" | b"BCC")) {
+        let refuse = |fault: String| {
+            ReplyCode::PreconditionFailed.because(format_args!("invalid message: {fault}"))
+        };
+        let Value::Array(more) = value else {
+            let name = Name::from(name);
+            return Err(refuse(format!(
+                "{{unacceptable_type_in_header,\"{name}\",{}}}",
+                value.type_name()
+            )));
+        };
+        keys.extend(more.iter().filter_map(Value::as_string).filter(|key| key.len() <= 255));
+        if keys.len() > ROUTING_KEYS_MAX {
+            return Err(refuse(format!("more than {ROUTING_KEYS_MAX} routing keys")));
+        }
+    }
+    Ok(keys)
+}
+
+#[inline]
+pub(super) fn traits(properties: &Properties) -> Result<Traits, Exception> {
+    let ttl_ms = properties.expiration.map(|text| {
+        let ttl_ms = str::from_utf8(text).ok().and_then(|text| text.parse::<i64>().ok());
+        let fault = match ttl_ms {
+            Some(ms @ ..0) => format!("{{value_negative,{ms}}}"),
+            Some(ms) if ms as u64 <= DURATION_MAX_MS => return Ok(ms as u64),
+            Some(ms) => format!("{{value_too_large,{ms}}}"),
+            None => "no_integer".into(),
+        };
+        Err(ReplyCode::PreconditionFailed
+            .because(format_args!("invalid expiration '{}': {fault}", Name::from(text))))
+    });
+    Ok(Traits {
+        persistent: properties.delivery_mode == Some(Properties::PERSISTENT),
+        priority: properties.priority.unwrap_or(0),
+        ttl_ms: ttl_ms.transpose()?,
+        has_bcc: properties.headers.is_some_and(|headers| headers.get(message::BCC).is_some()),
+        has_died: false,
+    })
+}
