@@ -1,7 +1,7 @@
 //! Asking the catalog and the shards, and keeping the view up with their answers.
 
 use std::sync::{Arc, Mutex, MutexGuard};
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, Instant};
 
 use tokio::sync::{OnceCell, mpsc};
 
@@ -11,10 +11,9 @@ use super::meter::Meter;
 use super::totals::Totals;
 use super::view::View;
 use crate::config::{RATE_INTERVAL_MS, REPORT_ROWS};
-use crate::ids::{ConnectionAddr, IdMap, QueueAddr, QueueId, ShardId};
+use crate::ids::{ConnectionAddr, QueueAddr, QueueId, ShardId};
 use crate::letter::{Edit, EditRefusal, Inquiry, Slip, ToCatalog, ToShard};
 use crate::runtime::Handle;
-use crate::stats::ConnectionReport;
 
 /// A sweep of more slices than this serves all requests of the next second too.
 const LONG_SWEEP_SLICES: usize = 16;
@@ -83,11 +82,11 @@ impl Broker {
         ask(|slip| self.handle.tell_catalog(ToCatalog::Edit(edits, slip))).await
     }
 
-    fn shards(&self) -> impl Iterator<Item = ShardId> + use<> {
+    pub(super) fn shards(&self) -> impl Iterator<Item = ShardId> + use<> {
         (0..self.handle.settings.shards).map(ShardId)
     }
 
-    async fn inquire<T: Send + 'static>(
+    pub(super) async fn inquire<T: Send + 'static>(
         &self,
         shard: ShardId,
         inquiry: impl FnOnce(Slip<T>) -> Inquiry,
@@ -165,33 +164,6 @@ impl Broker {
         Ok(totals)
     }
 
-    /// All that are open. Their meters are in the view afterwards.
-    pub(super) async fn connections(&self) -> Result<Vec<ConnectionReport>, Failure> {
-        let mut all = Vec::new();
-        for shard in self.shards() {
-            let mut next = Some(0);
-            while let Some(from) = next {
-                let some = self.inquire(shard, |slip| Inquiry::Connections(from, slip)).await?;
-                next = some.last().map(|last| last.addr.slot + 1);
-                all.extend(some);
-            }
-        }
-        let (mut view, now) = (self.view(), Instant::now());
-        let (mut connections, mut channels) = (IdMap::default(), IdMap::default());
-        for connection in &all {
-            let since = SystemTime::UNIX_EPOCH + Duration::from_millis(connection.since_ms);
-            let since = now.checked_sub(since.elapsed().unwrap_or_default()).unwrap_or(now);
-            let known = view.connection_meters.get(&connection.addr);
-            connections.insert(connection.addr, observed(known, since, connection.bytes, now));
-            for channel in &connection.channels {
-                let known = view.channel_meters.get(&channel.addr);
-                channels.insert(channel.addr, observed(known, since, channel.counts.0, now));
-            }
-        }
-        (view.connection_meters, view.channel_meters) = (connections, channels);
-        Ok(all)
-    }
-
     pub(super) async fn close(
         &self,
         connection: ConnectionAddr,
@@ -200,16 +172,4 @@ impl Broker {
         let reason = reason.into();
         self.inquire(connection.shard, |done| Inquiry::Close { connection, reason, done }).await
     }
-}
-
-fn observed<const N: usize>(
-    known: Option<&Meter<N>>,
-    since: Instant,
-    totals: [u64; N],
-    now: Instant,
-) -> Meter<N> {
-    let mut meter = known.copied().unwrap_or(Meter::new(since));
-    meter.totals = totals;
-    meter.roll(now);
-    meter
 }

@@ -2,12 +2,13 @@
 
 use std::cmp::Ordering;
 
-use serde::Serialize;
+use serde::{Serialize, Serializer};
 use serde_json::{Value, json};
 
 use super::call::{Call, Outcome};
 use super::failure::Failure;
 use super::json::{Object, reply};
+use super::meter::{MessageStats, Rate};
 use crate::config::PAGE_SIZE_MAX;
 use crate::topology::Pattern;
 
@@ -16,7 +17,13 @@ use crate::topology::Pattern;
 pub(super) trait Record {
     /// A null is left out.
     fn field(&self, name: &str) -> Value;
-    fn whole(&self) -> Value;
+
+    /// Writes every field without building a tree, which would take most of a long list's time.
+    fn write<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error>;
+
+    fn whole(&self) -> Value {
+        self.write(serde_json::value::Serializer).expect("keys are strings")
+    }
 
     /// Such as `message_stats.publish_details.rate`.
     fn at(&self, path: &str) -> Value {
@@ -35,10 +42,34 @@ impl Record for Value {
         self[name].clone()
     }
 
-    fn whole(&self) -> Value {
-        self.clone()
+    fn write<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        self.serialize(serializer)
     }
 }
+
+/// The value of a record's field.
+pub(super) trait Field: Serialize {
+    fn is_null(&self) -> bool {
+        false
+    }
+}
+
+impl Field for Value {
+    fn is_null(&self) -> bool {
+        *self == Value::Null
+    }
+}
+
+impl<T: Field> Field for Option<T> {
+    fn is_null(&self) -> bool {
+        self.as_ref().is_none_or(T::is_null)
+    }
+}
+
+macro_rules! never_null {
+    ($($plain:ty),*) => { $(impl Field for $plain {})* };
+}
+never_null!(bool, u8, u16, u32, u64, usize, &str, String, Rate, MessageStats);
 
 /// Writes the two methods that a [`Record`] must have, from a list of its fields.
 macro_rules! fields {
@@ -46,14 +77,21 @@ macro_rules! fields {
         fn field(&self, name: &str) -> serde_json::Value {
             let $it = self;
             match name {
-                $($name => serde_json::Value::from($value),)*
+                $($name => serde_json::json!($value),)*
                 _ => serde_json::Value::Null,
             }
         }
 
-        fn whole(&self) -> serde_json::Value {
-            let fields = [$($name),*].into_iter().map(|name| (name, self.field(name)));
-            fields.filter(|(_, value)| !value.is_null()).collect()
+        fn write<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+            use serde::ser::SerializeMap;
+            let ($it, mut map) = (self, serializer.serialize_map(None)?);
+            $(
+                let value = $value;
+                if !$crate::admin::listing::Field::is_null(&value) {
+                    map.serialize_entry($name, &value)?;
+                }
+            )*
+            map.end()
         }
     };
 }
@@ -69,12 +107,21 @@ fn order(one: &Value, other: &Value) -> Ordering {
     }
 }
 
-/// Rows are written one by one, so a long list is never in memory as a tree.
-struct Shown<'a, R>(&'a Call, &'a [R]);
+/// A record with the columns that a call asks for.
+struct Shown<'a, R>(&'a Call, R);
 
 impl<R: Record> Serialize for Shown<'_, R> {
-    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.collect_seq(self.1.iter().map(|record| self.0.columns(record)))
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let Self(call, record) = self;
+        let Some(columns) = call.option("columns") else { return record.write(serializer) };
+        let mut shown = Value::Object(Object::new());
+        for (path, value) in columns.split(',').map(|path| (path, record.at(path))) {
+            // A value was found there, so each step but the last is an object or is missing.
+            if !value.is_null() {
+                *path.split('.').fold(&mut shown, |place, step| &mut place[step]) = value;
+            }
+        }
+        shown.serialize(serializer)
     }
 }
 
@@ -93,20 +140,8 @@ impl Call {
         self.option(name).map(parse).transpose()
     }
 
-    fn columns(&self, record: &impl Record) -> Value {
-        let Some(columns) = self.option("columns") else { return record.whole() };
-        let mut shown = Value::Object(Object::new());
-        for (path, value) in columns.split(',').map(|path| (path, record.at(path))) {
-            // A value was found there, so each step but the last is an object or is missing.
-            if !value.is_null() {
-                *path.split('.').fold(&mut shown, |place, step| &mut place[step]) = value;
-            }
-        }
-        shown
-    }
-
     pub(super) fn one(&self, record: Option<impl Record>) -> Outcome {
-        Ok(reply(&self.columns(&record.ok_or_else(Failure::not_found)?)))
+        Ok(reply(&Shown(self, record.ok_or_else(Failure::not_found)?)))
     }
 
     pub(super) fn list<R: Record>(&self, records: impl IntoIterator<Item = R>) -> Outcome {
@@ -131,7 +166,8 @@ impl Call {
         if self.flag("sort_reverse") {
             records.reverse();
         }
-        let Some(page) = page else { return Ok(reply(&Shown(self, &records))) };
+        let records: Vec<_> = records.into_iter().map(|record| Shown(self, record)).collect();
+        let Some(page) = page else { return Ok(reply(&records)) };
         let page_count = records.len().div_ceil(page_size);
         let items = records.chunks(page_size).nth(page - 1).or((page == 1).then_some(&[]));
         let items = items.ok_or_else(|| {
@@ -141,7 +177,7 @@ impl Call {
             ))
         })?;
         Ok(reply(&json!({
-            "items": Shown(self, items),
+            "items": items,
             "item_count": items.len(),
             "filtered_count": records.len(),
             "total_count": total_count,

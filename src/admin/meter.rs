@@ -2,7 +2,8 @@
 
 use std::time::{Duration, Instant};
 
-use serde_json::{Map, Value, json};
+use serde::ser::{Serialize, SerializeMap, Serializer};
+use serde_json::Value;
 
 use crate::config::RATE_INTERVAL_MS;
 use crate::stats::{Counts, EVENTS, Event};
@@ -53,17 +54,29 @@ pub(super) fn rounded(rate: f32) -> f64 {
     (f64::from(rate) * 10.0).round() / 10.0
 }
 
-pub(super) fn rate(rate: f32) -> Value {
-    json!({"rate": rounded(rate)})
+#[derive(serde::Serialize)]
+pub(super) struct Rate {
+    rate: f64,
+}
+
+pub(super) fn rate(rate: f32) -> Rate {
+    Rate { rate: rounded(rate) }
 }
 
 pub(super) fn figures<'a>(all: impl IntoIterator<Item = (&'a str, u64, f32)>) -> Value {
-    let mut object = Map::new();
+    write_figures(all, serde_json::value::Serializer).expect("keys are strings")
+}
+
+fn write_figures<'a, S: Serializer>(
+    all: impl IntoIterator<Item = (&'a str, u64, f32)>,
+    serializer: S,
+) -> Result<S::Ok, S::Error> {
+    let mut map = serializer.serialize_map(None)?;
     for (name, total, per_second) in all {
-        object.insert(name.into(), total.into());
-        object.insert(format!("{name}_details"), rate(per_second));
+        map.serialize_entry(name, &total)?;
+        map.serialize_entry(&format_args!("{name}_details"), &rate(per_second))?;
     }
-    object.into()
+    map.end()
 }
 
 pub(super) const DELIVERIES: &[Event] =
@@ -90,13 +103,25 @@ pub(super) fn sum(counts: Counts, events: &[Event]) -> u64 {
     events.iter().map(|&event| counts[event]).sum()
 }
 
+/// RabbitMQ's `message_stats`.
+pub(super) struct MessageStats {
+    meter: Meter<EVENTS>,
+    left_out: usize,
+}
+
+impl Serialize for MessageStats {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        write_figures(self.meter.stats().skip(self.left_out), serializer)
+    }
+}
+
 impl Meter<EVENTS> {
-    pub(super) fn channel_stats(&self) -> Value {
-        figures(self.stats())
+    pub(super) fn channel_stats(&self) -> MessageStats {
+        MessageStats { meter: *self, left_out: 0 }
     }
 
-    pub(super) fn queue_stats(&self) -> Value {
-        figures(self.stats().skip(CHANNEL_ONLY))
+    pub(super) fn queue_stats(&self) -> MessageStats {
+        MessageStats { meter: *self, left_out: CHANNEL_ONLY }
     }
 
     /// One figure of those, without the cost of the others.

@@ -3,6 +3,7 @@
 mod api;
 mod broker;
 mod call;
+mod census;
 mod console;
 mod failure;
 mod guard;

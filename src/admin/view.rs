@@ -4,10 +4,11 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Instant;
 
+use super::census::Census;
 use super::meter::Meter;
 use super::totals::CHURN;
 use crate::catalog::Bindings;
-use crate::ids::{ChannelAddr, ConnectionAddr, ExchangeId, IdMap, Name, QueueId};
+use crate::ids::{ExchangeId, IdMap, Name, QueueId};
 use crate::runtime::Feed;
 use crate::stats::{Changes, EVENTS, QueueReport, Unroutable, Waits};
 use crate::topology::{Change, Destination, Entity, QueueDef, Replica, Topology};
@@ -59,9 +60,7 @@ pub(super) struct View {
     pub depths: Meter<3>,
     /// Published, and sent on to queues.
     pub exchange_meters: IdMap<ExchangeId, Meter<2>>,
-    /// Read and written. These two are kept up only when connections are listed.
-    pub connection_meters: IdMap<ConnectionAddr, Meter<2>>,
-    pub channel_meters: IdMap<ChannelAddr, Meter<EVENTS>>,
+    pub census: Census,
     pub messages: Meter<EVENTS>,
     pub churn: Meter<{ CHURN.len() }>,
     /// Each shard's milliseconds on its core.
@@ -88,8 +87,7 @@ impl View {
             backlog: Backlog::default(),
             depths: Meter::new(started),
             exchange_meters: IdMap::default(),
-            connection_meters: IdMap::default(),
-            channel_meters: IdMap::default(),
+            census: Census::default(),
             messages: Meter::new(started),
             churn: Meter::new(started),
             busy: Vec::new(),

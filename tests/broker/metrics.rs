@@ -54,3 +54,35 @@ fn totals_cover_more_queues_than_a_slice_and_forget_deleted_ones() {
         busiest["items"][0]["name"] == "q7"
     });
 }
+
+#[test]
+fn one_connection_channel_or_queue_is_current_whatever_was_listed_before() {
+    let broker = Broker::start();
+    let (api, first) = (broker.api(), broker.client());
+    first.queue("q");
+    let _consumer = first.consume("q", 1);
+    let name = api.get("connections")[0]["name"].as_str().unwrap().to_owned();
+    let name = name.replace(' ', "%20").replace('>', "%3E");
+    let prefetches = || {
+        let consumers = api.get("queues/%2F/q")["consumer_details"].take();
+        let consumers = consumers.as_array().unwrap().iter();
+        let mut all: Vec<_> = consumers.map(|it| it["prefetch_count"].as_u64().unwrap()).collect();
+        all.sort();
+        all
+    };
+    assert_eq!(prefetches(), [1]);
+
+    first.publish("amq.direct", "nowhere", persistent(), ["1"]);
+    assert_eq!(api.get(&format!("channels/{name}%20(1)"))["message_stats"]["publish"], 1);
+    let second = broker.client();
+    let _consumer = second.consume("q", 2);
+    assert_eq!(prefetches(), [1, 2]);
+
+    // As many consumers as before, but one is elsewhere.
+    first.close();
+    let third = broker.client();
+    let _consumer = third.consume("q", 3);
+    assert_eq!(prefetches(), [2, 3]);
+    assert_eq!(api.status("GET", &format!("/api/connections/{name}")), 404);
+    assert_eq!(api.status("GET", "/api/connections/nonsense"), 404);
+}

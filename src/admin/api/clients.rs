@@ -3,11 +3,12 @@
 use serde_json::{Value, json};
 
 use crate::admin::call::{Call, Outcome, done};
+use crate::admin::census::Subject;
 use crate::admin::failure::Failure;
 use crate::admin::guard::{Need, header};
 use crate::admin::json::{merged, table, text};
 use crate::admin::listing::{Record, fields};
-use crate::admin::meter::{rate, sum};
+use crate::admin::meter::{Rate, rate, sum};
 use crate::admin::view::View;
 use crate::stats::{ChannelReport, ConnectionReport, ConsumerReport, Event};
 
@@ -26,8 +27,8 @@ fn channel_name(connection: &ConnectionReport, channel: &ChannelReport) -> Strin
 }
 
 impl ConnectionRow<'_> {
-    fn rate(&self, index: usize) -> Option<Value> {
-        self.view.connection_meters.get(&self.of.addr).map(|it| rate(it.rates[index]))
+    fn rate(&self, index: usize) -> Option<Rate> {
+        self.view.census.connection_meters.get(&self.of.addr).map(|it| rate(it.rates[index]))
     }
 
     fn details(&self) -> Value {
@@ -92,7 +93,7 @@ impl Record for ChannelRow<'_> {
         "messages_unconfirmed" => it.of.counts[Event::PublishToConfirm] - it.of.counts[Event::Confirm],
         "messages_uncommitted" => it.of.uncommitted[0],
         "acks_uncommitted" => it.of.uncommitted[1],
-        "message_stats" => it.connection.view.channel_meters.get(&it.of.addr).map(|it| it.channel_stats()),
+        "message_stats" => it.connection.view.census.channel_meters.get(&it.of.addr).map(|it| it.channel_stats()),
     }
 }
 
@@ -162,10 +163,19 @@ pub(super) fn consumer_records(
     records
 }
 
+/// The connection that the name of a connection or a channel stands for.
+fn ends(name: &[u8]) -> Option<Subject> {
+    let (remote, rest) = str::from_utf8(name).ok()?.split_once(" -> ")?;
+    Some(Subject::Ends(remote.parse().ok()?, rest.split(' ').next()?.parse().ok()?))
+}
+
 /// The connections that the path names, of the user's own unless it has the tag for all.
 async fn named(call: &Call, for_all: Need) -> Result<Vec<ConnectionReport>, Failure> {
-    let mut connections = call.broker.connections().await?;
     let wanted = call.parameter("connection");
+    let mut connections = match wanted.or(call.parameter("channel")).map(|name| ends(name)) {
+        Some(ends) => call.broker.connections_with(ends.ok_or_else(Failure::not_found)?, 1).await?,
+        None => call.broker.connections().await?,
+    };
     connections.retain(|it| {
         (it.user == call.user.name || for_all.is_met_by(&call.user))
             && call.covers("vhost", &it.vhost)
@@ -212,8 +222,9 @@ pub(super) async fn channels(call: Call) -> Outcome {
 pub(super) async fn channel(call: Call) -> Outcome {
     call.broker.sweep().await?;
     let (connections, view) = (visible(&call).await?, call.view());
-    let is_named =
-        |it: &ChannelRow| *channel_name(it.connection.of, it.of).as_bytes() == **call.part("name");
+    let is_named = |it: &ChannelRow| {
+        *channel_name(it.connection.of, it.of).as_bytes() == **call.part("channel")
+    };
     call.one(channel_rows(&call, &view, &connections).find(is_named).map(|row| {
         let consumers: Value = row.of.consumers.iter().map(|it| row.consumer(it)).collect();
         merged(row.whole(), json!({"consumer_details": consumers}))

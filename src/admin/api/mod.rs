@@ -77,7 +77,7 @@ const ENDPOINTS: &[Endpoint] = endpoints! {
     Management    GET    "connections/{connection}/channels" clients::channels;
     Management    GET    "channels" clients::channels;
     Management    GET    "vhosts/{vhost}/channels" clients::channels;
-    Management    GET    "channels/{name}" clients::channel;
+    Management    GET    "channels/{channel}" clients::channel;
     Management    GET    "consumers" clients::consumers;
     Management    GET    "consumers/{vhost}" clients::consumers;
 

@@ -9,7 +9,7 @@ use crate::admin::call::{Call, Outcome, done};
 use crate::admin::failure::Failure;
 use crate::admin::guard::Need;
 use crate::admin::json::merged;
-use crate::admin::meter::{Meter, figures};
+use crate::admin::meter::{MessageStats, Meter, figures};
 use crate::admin::totals::{CHURN, Totals};
 use crate::admin::view::View;
 use crate::connection::RABBITMQ_LEVEL;
@@ -60,7 +60,11 @@ impl Process {
 }
 
 /// The backlog and the traffic of the queues in some vhosts.
-pub(super) fn sum_of_queues(view: &View, broker: &Broker, vhosts: &[&Name]) -> (Value, Value) {
+pub(super) fn sum_of_queues(
+    view: &View,
+    broker: &Broker,
+    vhosts: &[&Name],
+) -> (Value, MessageStats) {
     let (mut depths, mut meter) =
         (Meter::new(broker.started), Meter::<EVENTS>::new(broker.started));
     let queues = vhosts.iter().filter_map(|&it| view.queues.get(it)).flat_map(|it| it.values());

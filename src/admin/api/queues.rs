@@ -7,10 +7,11 @@ use serde_json::{Value, json};
 
 use super::clients::consumer_records;
 use crate::admin::call::{Call, Outcome, done};
+use crate::admin::census::Subject;
 use crate::admin::failure::Failure;
 use crate::admin::json::{Fields, Short, lenient, merged, table, text};
 use crate::admin::listing::{Record, descend, fields};
-use crate::admin::meter::{Meter, rate, rounded};
+use crate::admin::meter::{Meter, Rate, rate, rounded};
 use crate::admin::view::{QueueFigures, View};
 use crate::admin::waits;
 use crate::amqp::method::{QueueDeclare, QueueDelete, QueuePurge};
@@ -68,7 +69,7 @@ impl Row<'_> {
         self.figures().map(|it| it.report).unwrap_or_default()
     }
 
-    fn growth(&self, index: usize) -> Value {
+    fn growth(&self, index: usize) -> Rate {
         rate(self.figures().map_or(0.0, |it| it.depths.rates[index]))
     }
 
@@ -151,9 +152,9 @@ pub(super) fn find_usable(call: &Call, right: Right) -> Result<Arc<QueueDef>, Fa
 pub(super) async fn get(call: Call) -> Outcome {
     call.broker.sweep().await?;
     let def = find(&call)?;
-    let has_consumers =
-        call.view().queue_figures.get(&def.id).is_some_and(|it| it.report.consumers > 0);
-    let connections = if has_consumers { call.broker.connections().await? } else { Vec::new() };
+    let count = call.view().queue_figures.get(&def.id).map_or(0, |it| it.report.consumers);
+    let connections =
+        call.broker.connections_with(Subject::Consumers(def.id), count as usize).await?;
     let (call, view) = (&call, &*call.view());
     let consumers = consumer_records(call, view, &connections, |it| it.queue == def.id);
     let waits = view.queue_figures.get(&def.id).and_then(|it| it.waits.as_deref());
