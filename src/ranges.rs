@@ -74,6 +74,15 @@ impl<V: Copy + PartialEq> Ranges<V> {
         }
     }
 
+    /// Whether ranges that were deserialised agree with themselves, and end at or before `end`.
+    pub fn is_sound_below(&self, end: u64) -> bool {
+        let walked = self.iter().try_fold((0, 0), |(from, count), (range, _)| {
+            (from <= range.start && !range.is_empty())
+                .then(|| (range.end, count + (range.end - range.start)))
+        });
+        walked.is_some_and(|(last, count)| last <= end && count == self.count)
+    }
+
     pub fn set(&mut self, range: Range<u64>, value: V) {
         if range.is_empty() {
             return;

@@ -95,9 +95,10 @@ impl Queue {
                 let (stretch, run) = (lane.unready(seqs.start, &run), run.detached());
                 cx.turn.spend(run.frames().len());
                 let stamp = match due_ms {
-                    UNBEGUN => {
-                        Stamp { at_ms: cx.now_ms, order: cx.now_ms + last.order - last.at_ms }
-                    }
+                    UNBEGUN => Stamp {
+                        at_ms: cx.now_ms,
+                        order: cx.now_ms + last.order.saturating_sub(last.at_ms).max(1),
+                    },
                     _ => Stamp { at_ms: due_ms, ..last },
                 };
                 let lease = cx.store.lease(&run);

@@ -4,14 +4,14 @@ use std::ops::Range;
 
 use super::cache::parts_within;
 use super::check::Tally;
+use super::coherence::NUMBER_MAX;
 use super::record::{Ledger, LogKey, Stamp};
 use super::replay::RecoveredLog;
 use super::shelf::Extent;
 use crate::message::Run;
 use crate::ranges::Ranges;
 
-/// More sequence numbers than any log will use.
-pub(super) const ALL_SEQS: Range<u64> = 0..1 << 63;
+pub(super) const ALL_SEQS: Range<u64> = 0..NUMBER_MAX;
 /// Neighbouring records are indexed as one extent up to this size.
 const EXTENT_BYTES: u32 = 256 << 10;
 
@@ -57,15 +57,13 @@ impl Account {
     fn find(&mut self, seq: u64, run: Run) -> Vec<(u64, Run)> {
         let parts: Vec<_> = parts_within(seq, run, &self.sought).collect();
         for (seq, part) in &parts {
-            let next_seq = self.ledger.next_seq;
             self.ledger.add(*seq, part);
-            self.sought.remove(*seq..self.ledger.next_seq);
-            self.ledger.next_seq = self.ledger.next_seq.max(next_seq);
+            self.sought.remove(*seq..*seq + u64::from(part.count()));
         }
         parts
     }
 
-    fn keep_copy(&mut self, seq: u64, stamp: Stamp, run: Run) {
+    pub(super) fn keep_copy(&mut self, seq: u64, stamp: Stamp, run: Run) {
         for (seq, part) in self.find(seq, run) {
             self.spanned.insert(seq..seq + u64::from(part.count()));
             self.runs.push((seq, stamp, part.detached()));
@@ -93,6 +91,7 @@ impl Account {
             Some(before) => before.joined(record),
             None => record,
         };
+        self.ledger.next_seq = self.ledger.next_seq.max(extent.seqs.end);
         self.spanned.insert(extent.seqs.clone());
         self.extents.push(extent);
     }

@@ -5,9 +5,9 @@ use std::collections::BTreeMap;
 
 use super::check::Findings;
 use super::check_account::{ALL_SEQS, Account};
-use super::check_records::{Gap, Piece, is_mark, pieces};
+use super::check_records::{Gap, Piece, pieces};
 use super::disk::Folder;
-use super::record::{Entry, LogKey, Place, Record};
+use super::record::{Entry, LogKey, Place, Record, is_whole};
 use super::recovery::{Fate, JournalFile, RecoveryError, absences, may_be_torn, read_journals};
 use super::replay::Replay;
 use crate::ids::QueueId;
@@ -109,7 +109,8 @@ impl Salvage {
 
     fn note_lost(&mut self, place: Place, count: u64) {
         self.proofs.entry(place.log).or_default().known_from.get_or_insert(place.seq);
-        self.replay.logs.entry(place.log).or_default().ledger.next_seq = place.seq + count;
+        let ledger = &mut self.replay.logs.entry(place.log).or_default().ledger;
+        ledger.next_seq = ledger.next_seq.max(place.seq + count);
     }
 
     /// Takes note of what a gap seems to have held. Returns whether that could be told.
@@ -149,8 +150,8 @@ impl Salvage {
     ) -> Result<(), RecoveryError> {
         for (key, history) in self.replay.logs {
             match fate(key.queue) {
-                Fate::On(_) => {}
-                Fate::Deleted => continue,
+                Fate::On(_) if key.lane.is_durable() => {}
+                Fate::On(_) | Fate::Deleted => continue,
                 Fate::NeverDeclared => return Err(RecoveryError::StaleCatalog(key.queue)),
             }
             let Proof { settled, known_from } = self.proofs.remove(&key).unwrap_or_default();
@@ -188,14 +189,16 @@ fn reread(
 ) -> std::io::Result<Vec<Gap>> {
     let name = journal.name;
     let pieces = pieces(name, &folder.read(name)?);
-    let is_mark = |it: &Piece| matches!(it, Piece::Sound(at, entry) if is_mark(name, *at, entry));
+    let is_mark = |it: &Piece| matches!(it, Piece::Sound(at, entry) if entry.is_mark(name, *at));
     let last_write = pieces.iter().rposition(is_mark).unwrap_or(0);
     let mut gaps = Vec::new();
     journal.entries.clear();
     for (index, piece) in pieces.into_iter().enumerate() {
         match piece {
             Piece::Sound(_, entry) => journal.entries.push(entry),
-            Piece::Gap(_) if may_be_torn && index >= last_write => break,
+            Piece::Gap(gap) if may_be_torn && index >= last_write && !is_whole(&gap.bytes, 0) => {
+                break;
+            }
             Piece::Gap(gap) => gaps.push(gap),
         }
     }

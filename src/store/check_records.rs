@@ -29,8 +29,10 @@ impl Gap {
     /// The one record that it seems to have been, and how many messages that had. No checksum
     /// vouches for this, so it serves to name what was lost and never to keep anything.
     pub(super) fn guess(&self) -> Option<(Record, u64)> {
-        let (record, frames) = postcard::take_from_bytes(self.bytes.get(HEAD_BYTES..)?).ok()?;
+        let (record, frames): (Record, _) =
+            postcard::take_from_bytes(self.bytes.get(HEAD_BYTES..)?).ok()?;
         let count = match record {
+            _ if !record.is_coherent() => return None,
             Record::Enqueued(_, traits) | Record::Copied(_, traits) => {
                 Run::parse(self.bytes.slice_ref(frames), traits)?.count().into()
             }
@@ -39,11 +41,6 @@ impl Gap {
         };
         Some((record, count))
     }
-}
-
-/// Whether `entry`, at `at` of `name`, is the mark with which the journal began a write there.
-pub(super) fn is_mark(name: FileName, at: usize, entry: &Entry) -> bool {
-    matches!(entry.record, Record::Synced { file, offset } if (file, offset) == (name, at as u64))
 }
 
 pub(super) fn pieces(file: FileName, bytes: &Bytes) -> Vec<Piece> {
@@ -72,7 +69,7 @@ fn resume_after(file: FileName, bytes: &Bytes, mut offset: usize) -> usize {
     while let Some((start, _)) = record::find_after(bytes, offset) {
         let (mut at, mut is_foreign) = (start, false);
         while let Ok(entry) = record::read(bytes, at) {
-            if is_mark(file, at, &entry) {
+            if entry.is_mark(file, at) {
                 return if is_foreign { at } else { start };
             }
             is_foreign |= matches!(entry.record, Record::Synced { .. });

@@ -14,6 +14,7 @@ use super::record::{Entry, LogKey, Record};
 use super::recovery::Fate;
 use super::shelf::Extent;
 use crate::ids::QueueId;
+use crate::ranges::Ranges;
 
 pub(super) fn survey_segments(
     folder: &mut impl Folder,
@@ -45,7 +46,7 @@ pub(super) fn survey_segments(
                 Piece::Gap(gap) => gaps.push(gap),
                 Piece::Sound(at, entry) => {
                     if findings.has_journal_damage || covers(&extents, at as u64) {
-                        owner = keep(file, at, entry, &fate, findings).or(owner);
+                        owner = owner.or(keep(file, owner, at, entry, &fate, findings));
                     }
                 }
             }
@@ -65,9 +66,11 @@ fn covers(extents: &[(LogKey, Extent)], offset: u64) -> bool {
     extents[..after].last().is_some_and(|(_, extent)| offset < extent.end_offset())
 }
 
-/// Offers a record to its log, and returns that unless a start would drop it.
+/// Offers a record to its log, and returns that unless a start would drop it. Only the file's
+/// `owner` may leave messages in it.
 fn keep(
     file: FileName,
+    owner: Option<LogKey>,
     at: usize,
     entry: Entry,
     fate: impl Fn(QueueId) -> Fate,
@@ -100,21 +103,31 @@ fn keep(
         barrier: 0,
         loading: false,
     };
-    findings.accounts.get_mut(&key)?.keep_record(record, place.stamp, run);
+    let account = findings.accounts.get_mut(&key)?;
+    match owner.is_none_or(|owner| owner == key) {
+        true => account.keep_record(record, place.stamp, run),
+        false => account.keep_copy(place.seq, place.stamp, run),
+    }
     Some(key)
 }
 
-/// Reads each extent as the broker would, and notes every gap in those that fail.
+/// Notes every gap in an extent, and reads those that have none as the broker would.
 fn verify(bytes: &Bytes, extents: &[(LogKey, Extent)], gaps: &[Gap], findings: &mut Findings) {
+    let unknown = Ranges::default();
     for (key, extent) in extents {
-        let within = |offset: u64| (offset as usize).min(bytes.len());
-        let stored = bytes.slice(within(extent.offset)..within(extent.end_offset()));
-        let Err(mut damage) = decode(*key, extent, &stored) else { continue };
         let overlaps = |gap: &&Gap| {
             gap.offsets().start < extent.end_offset() && extent.offset < gap.offsets().end
         };
         let mut overlapping = gaps.iter().filter(overlaps).peekable();
-        if overlapping.peek().is_none() {
+        let within = |offset: u64| (offset as usize).min(bytes.len());
+        let stored = bytes.slice(within(extent.offset)..within(extent.end_offset()));
+        let live = match findings.has_journal_damage {
+            true => &unknown,
+            false => &findings.accounts[key].expected,
+        };
+        if overlapping.peek().is_none()
+            && let Err(mut damage) = decode(*key, extent, &stored, live)
+        {
             damage.offset = within(damage.offset) as u64;
             let rest_bytes = within(extent.end_offset()) as u64 - damage.offset;
             findings.note(damage, rest_bytes);
@@ -126,9 +139,7 @@ fn verify(bytes: &Bytes, extents: &[(LogKey, Extent)], gaps: &[Gap], findings: &
 /// With no index to say whether a gap held live messages, it is taken to have.
 fn note_unindexed(key: LogKey, gap: Gap, findings: &mut Findings) {
     match (gap.guess(), findings.accounts.get_mut(&key)) {
-        (Some((Record::Copied(place, _), count)), Some(account))
-            if place.log == key && place.seq < ALL_SEQS.end - count =>
-        {
+        (Some((Record::Copied(place, _), count)), Some(account)) if place.log == key => {
             account.expected.insert(place.seq..place.seq + count);
         }
         _ => findings.has_unknown_loss = true,

@@ -21,7 +21,7 @@ pub struct FileName {
     /// Which start of the broker made it.
     pub epoch: u32,
     pub shard: ShardId,
-    pub number: u32,
+    pub number: u64,
 }
 
 impl FileName {
@@ -30,7 +30,14 @@ impl FileName {
     }
 
     pub(super) fn next(self) -> Self {
-        Self { number: self.number + 1, ..self }
+        Self { number: self.number.wrapping_add(1), ..self }
+    }
+
+    /// The epoch after that of the newest of `files`.
+    pub(super) fn next_epoch<'a>(files: impl Iterator<Item = &'a Self>) -> io::Result<u32> {
+        let Some(newest) = files.max_by_key(|file| file.epoch) else { return Ok(1) };
+        let next = newest.epoch.checked_add(1);
+        next.ok_or_else(|| io::Error::other(format!("no file can follow {newest}")))
     }
 
     /// `None` for a file that is not the store's.

@@ -11,6 +11,7 @@ use super::disk::{Damage, FileName, Job, Step, Task};
 use super::record::{self, Entry, LogKey, Place, Record};
 use super::shelf::Extent;
 use crate::message::Run;
+use crate::ranges::Ranges;
 
 /// How many extents a miss reads.
 const READ_AHEAD_EXTENTS: usize = 4;
@@ -77,7 +78,7 @@ impl Store {
             return;
         };
         let runs = match outcome {
-            Ok(bytes) => decode(key, &read, &bytes),
+            Ok(bytes) => decode(key, &read, &bytes, &log.ledger.live),
             Err(error) if error.kind() == io::ErrorKind::NotFound => {
                 Err(Damage { file: read.file, offset: read.offset, cause: "the file is missing" })
             }
@@ -176,19 +177,21 @@ impl Store {
     }
 }
 
-/// The runs of an extent, checked against the index.
+/// The runs of an extent, checked against the index. They must have all its messages of `live`.
 pub(super) fn decode(
     key: LogKey,
     extent: &Extent,
     bytes: &Bytes,
+    live: &Ranges,
 ) -> Result<Vec<(Place, Run)>, Damage> {
     let (mut runs, mut at, mut seq) = (Vec::new(), 0, extent.seqs.start);
     let damage = |at, cause| Damage { file: extent.file, offset: extent.offset + at as u64, cause };
     while at < extent.bytes as usize {
-        match record::read(bytes, at).map_err(|cause| damage(at, cause))? {
+        match record::read_trusting(bytes, at).map_err(|cause| damage(at, cause))? {
             Entry { record: Record::Copied(place, _), run: Some(run), end }
                 if place.log == key
                     && (seq..extent.seqs.end).contains(&place.seq)
+                    && !live.overlaps(seq..place.seq)
                     && u64::from(run.count()) <= extent.seqs.end - place.seq =>
             {
                 (at, seq) = (end, place.seq + u64::from(run.count()));
@@ -197,7 +200,8 @@ pub(super) fn decode(
             _ => return Err(damage(at, "a record is not the one that the index names")),
         }
     }
-    if runs.iter().map(|(_, run)| u64::from(run.count())).sum::<u64>() != u64::from(extent.count) {
+    let count: u64 = runs.iter().map(|(_, run)| u64::from(run.count())).sum();
+    if count != u64::from(extent.count) || live.overlaps(seq..extent.seqs.end) {
         return Err(damage(0, "an extent has other messages than the index says"));
     }
     Ok(runs)

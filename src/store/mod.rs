@@ -10,6 +10,7 @@ mod check_journals;
 mod check_records;
 mod check_segments;
 mod checkpoint;
+mod coherence;
 mod disk;
 mod draft;
 mod journal;

@@ -7,6 +7,7 @@ use std::ops::Range;
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
+use super::coherence::is_well_formed;
 use super::disk::FileName;
 use super::seen::Sighting;
 use super::shelf::Extent;
@@ -16,6 +17,8 @@ use crate::ranges::Ranges;
 
 /// The body's length, the body's checksum, and a checksum of those two.
 pub(super) const HEAD_BYTES: usize = 12;
+/// No `Synced` record has a longer body.
+const MARK_MAX_BYTES: u32 = 32;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct LogKey {
@@ -75,8 +78,9 @@ pub(super) struct Ledger {
 
 impl Ledger {
     pub(super) fn add(&mut self, seq: u64, run: &Run) {
-        self.next_seq = seq + u64::from(run.count());
-        self.live.insert(seq..self.next_seq);
+        let end = seq + u64::from(run.count());
+        self.next_seq = self.next_seq.max(end);
+        self.live.insert(seq..end);
         self.body_bytes += run.body_bytes();
         self.has_ttls |= run.traits.ttl_ms.is_some();
     }
@@ -192,6 +196,13 @@ pub(super) struct Entry {
     pub end: usize,
 }
 
+impl Entry {
+    /// Whether it is the mark of a write that began at `at` of `name`.
+    pub(super) fn is_mark(&self, name: FileName, at: usize) -> bool {
+        matches!(self.record, Record::Synced { file, offset } if (file, offset) == (name, at as u64))
+    }
+}
+
 /// The length and the checksum of the body of the record at `offset`.
 fn read_head(bytes: &[u8], offset: usize) -> Result<(usize, u32), &'static str> {
     let head = bytes[offset..].first_chunk::<HEAD_BYTES>().ok_or("a record is cut short")?;
@@ -207,14 +218,34 @@ pub(super) fn declared_end(bytes: &[u8], offset: usize) -> Option<usize> {
     read_head(bytes, offset).ok().map(|(length, _)| offset + HEAD_BYTES + length)
 }
 
-/// The record at `offset`, or what is wrong with it.
-pub(super) fn read(bytes: &Bytes, offset: usize) -> Result<Entry, &'static str> {
+fn read_body(bytes: &[u8], offset: usize) -> Result<&[u8], &'static str> {
     let (length, sum) = read_head(bytes, offset)?;
     let body = bytes[offset + HEAD_BYTES..].get(..length).ok_or("a record is cut short")?;
-    if crc32fast::hash(body) != sum {
-        return Err("a record fails its checksum");
+    if crc32fast::hash(body) == sum { Ok(body) } else { Err("a record fails its checksum") }
+}
+
+/// Whether the record at `offset` was written whole, so that no crash explains a flaw in it.
+pub(super) fn is_whole(bytes: &[u8], offset: usize) -> bool {
+    read_body(bytes, offset).is_ok()
+}
+
+/// The record at `offset`, or what is wrong with it.
+pub(super) fn read(bytes: &Bytes, offset: usize) -> Result<Entry, &'static str> {
+    let entry = read_trusting(bytes, offset)?;
+    match &entry.run {
+        Some(run) if !is_well_formed(run) => Err("a record's messages are malformed"),
+        _ => Ok(entry),
     }
-    let (record, frames) = postcard::take_from_bytes(body).map_err(|_| "an unknown record")?;
+}
+
+/// The same for a backlog that is being delivered, whose messages the checksum alone answers for.
+pub(super) fn read_trusting(bytes: &Bytes, offset: usize) -> Result<Entry, &'static str> {
+    let body = read_body(bytes, offset)?;
+    let (record, frames): (Record, _) =
+        postcard::take_from_bytes(body).map_err(|_| "an unknown record")?;
+    if !record.is_coherent() {
+        return Err("a record holds impossible numbers");
+    }
     let run = match record {
         Record::Enqueued(_, traits) | Record::Copied(_, traits) => {
             Some(Run::parse(bytes.slice_ref(frames), traits).ok_or("a record's messages are cut")?)
@@ -222,6 +253,14 @@ pub(super) fn read(bytes: &Bytes, offset: usize) -> Result<Entry, &'static str> 
         _ => None,
     };
     Ok(Entry { record, run, end: offset + HEAD_BYTES + body.len() })
+}
+
+/// Whether the mark with which the journal begins a write stands at `offset` of `file`. It takes
+/// constant time, whatever a message that lies there pretends to be.
+pub(super) fn is_mark(file: FileName, bytes: &Bytes, offset: usize) -> bool {
+    let length = bytes[offset..].first_chunk().map(|it| u32::from_le_bytes(*it));
+    length.is_some_and(|length| (1..=MARK_MAX_BYTES).contains(&length))
+        && read(bytes, offset).is_ok_and(|entry| entry.is_mark(file, offset))
 }
 
 /// The first sound record that begins after `offset`, and where.

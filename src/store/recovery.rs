@@ -47,7 +47,7 @@ pub enum Fate {
 pub(super) struct JournalFile {
     pub name: FileName,
     pub entries: Vec<Entry>,
-    /// The first record that is not sound, and whether a later write shows that it had been synced.
+    /// The first record that is not sound, and whether no crash can have torn it.
     pub flaw: Option<(Damage, bool)>,
 }
 
@@ -80,16 +80,19 @@ impl JournalFile {
     }
 }
 
-/// Whether a `Synced` record follows the flaw at `offset`.
+/// Whether the flawed record at `offset` is known not to be torn: it is whole, or a write follows.
 fn is_vouched_for(bytes: &bytes::Bytes, name: FileName, mut offset: usize) -> bool {
-    while let Some((at, entry)) = record::find_after(bytes, offset) {
-        if matches!(entry.record, Record::Synced { file, offset } if (file, offset) == (name, at as u64))
-        {
+    if record::is_whole(bytes, offset) {
+        return true;
+    }
+    // As far as the heads lead, bodies are passed over: a publisher may have put anything in them.
+    while let Some(end) = record::declared_end(bytes, offset) {
+        if record::is_mark(name, bytes, offset) {
             return true;
         }
-        offset = entry.end - 1;
+        offset = end.min(bytes.len());
     }
-    false
+    (offset..bytes.len()).any(|at| record::is_mark(name, bytes, at))
 }
 
 /// Reads the journals that no checkpoint has retired, in the order of their replay.
@@ -197,7 +200,7 @@ pub fn recover(
         replay.apply_file(journal)?;
     }
 
-    let epoch = files.keys().map(|name| name.epoch + 1).max().unwrap_or(1);
+    let epoch = FileName::next_epoch(files.keys())?;
     let mut recovered: Vec<_> = (0..shards)
         .map(|shard| Recovered {
             journal: FileName::first_journal(epoch, ShardId(shard)),
@@ -214,10 +217,14 @@ pub fn recover(
     };
     let mut needed: BTreeSet<_> = lengths.iter().map(|&(name, _)| name).collect();
     for (key, history) in replay.logs {
-        if let Some(shard) = shard_of(key.queue)? {
+        if let Some(shard) = shard_of(key.queue)?.filter(|_| key.lane.is_durable()) {
             let log = history.resolve(is_clean);
             let log = log.map_err(|seq| RecoveryError::Missing { log: key, seq })?;
-            needed.extend(log.extents.iter().map(|extent| extent.file));
+            // A segment goes when its log is done with it.
+            let segments: BTreeSet<_> = log.extents.iter().map(|extent| extent.file).collect();
+            if let Some(file) = segments.into_iter().find(|&file| !needed.insert(file)) {
+                return Err(Damage { file, offset: 0, cause: "two queues lay claim to it" }.into());
+            }
             recovered[shard].logs.push((key, log));
         }
     }
@@ -226,7 +233,9 @@ pub fn recover(
             recovered[shard].seen.push((queue, seen));
         }
     }
-    if let (true, Some(&segment)) = (lengths.is_empty(), files.keys().next()) {
+    // An epoch's journals are made before its segments, and go only when a later one has its own.
+    let last_journal = lengths.last().map(|(name, _)| name.epoch);
+    if let Some(&segment) = files.keys().find(|name| Some(name.epoch) > last_journal) {
         return Err(Damage { file: segment, offset: 0, cause: "there is no journal for it" }.into());
     }
 

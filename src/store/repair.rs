@@ -19,12 +19,14 @@ pub trait Repairable: Folder {
 
 /// `report` is set aside first, as nothing can tell afterwards what was lost.
 pub fn repair(folder: &mut impl Repairable, findings: Findings, report: &str) -> io::Result<()> {
-    let epoch = findings.files.keys().map(|name| name.epoch + 1).max().unwrap_or(1);
+    let epoch = FileName::next_epoch(findings.files.keys())?;
     folder.set_aside(&format!("{epoch:06}-report.txt"), report.as_bytes())?;
-    for faults in findings.faults.chunk_by(|a, b| a.damage.file == b.damage.file) {
+    let unreadable: Vec<_> = findings.faults.iter().filter(|fault| fault.bytes > 0).collect();
+    for faults in unreadable.chunk_by(|a, b| a.damage.file == b.damage.file) {
         let file = faults[0].damage.file;
-        for fault in faults.iter().filter(|fault| fault.bytes > 0) {
-            let (offset, bytes) = (fault.damage.offset as usize, folder.read(file)?);
+        let bytes = folder.read(file)?;
+        for fault in faults {
+            let offset = fault.damage.offset as usize;
             folder
                 .set_aside(&format!("{file}.{offset}"), &bytes[offset..][..fault.bytes as usize])?;
         }
@@ -44,10 +46,11 @@ fn encode_journal(file: FileName, findings: Findings) -> Vec<u8> {
     let mut out = Vec::new();
     Record::Synced { file, offset: 0 }.write(&[], &mut out);
     Record::Opened { shards: 1 }.write(&[], &mut out);
-    for (log, account) in findings.accounts {
+    for (log, mut account) in findings.accounts {
         for (seq, stamp, run) in account.runs {
             Record::Copied(Place { log, seq, stamp }, run.traits).write(run.frames(), &mut out);
         }
+        account.extents.sort_by_key(|extent| extent.seqs.start);
         let mut ledger = account.ledger;
         ledger.attempts = ledger.attempts.among(&ledger.live);
         ledger.dead = ledger.dead.among(&ledger.live);
