@@ -1,13 +1,15 @@
 //! The thread that runs the catalog, and the redb database that it is stored in.
 
+use std::fs::File;
 use std::io;
-use std::path::PathBuf;
+use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use crossbeam_channel::{Receiver, RecvTimeoutError};
-use redb::{ReadableDatabase, ReadableTable, TableDefinition};
+use redb::{BackendError, ReadableDatabase, ReadableTable, StorageBackend, TableDefinition};
 
+use super::disk::or_die;
 use super::event_loop::Envelope;
 use super::{DataFolder, Feed, Postbox};
 use crate::catalog::{Catalog, Storage, Write};
@@ -65,15 +67,15 @@ pub(super) fn run(
 }
 
 pub struct Database {
-    path: PathBuf,
+    file: Arc<File>,
     folder: Arc<DataFolder>,
     /// After an I/O error redb refuses all until it is opened again.
     open: Option<redb::Database>,
 }
 
 impl Database {
-    pub(super) fn new(path: PathBuf, folder: Arc<DataFolder>) -> Self {
-        Self { path, folder, open: None }
+    pub(super) fn new(file: File, folder: Arc<DataFolder>) -> Self {
+        Self { file: file.into(), folder, open: None }
     }
 
     fn with<T>(
@@ -83,7 +85,7 @@ impl Database {
         loop {
             let opened = match self.open.take() {
                 Some(database) => Ok(database),
-                None => builder().create(&self.path),
+                None => builder().create_with_backend(CatalogFile(self.file.clone())),
             };
             let outcome =
                 opened.map_err(Into::into).and_then(|database| Ok((act(&database)?, database)));
@@ -97,6 +99,34 @@ impl Database {
                 Err(error) => return Err(io::Error::other(error)),
             }
         }
+    }
+}
+
+/// The catalog's file, under the journals' rule for a failed sync. redb would report that as any
+/// other error, and then find the commit that the broker has taken back when it opens the file again.
+#[derive(Debug)]
+struct CatalogFile(Arc<File>);
+
+impl StorageBackend for CatalogFile {
+    fn len(&self) -> Result<u64, BackendError> {
+        Ok(self.0.metadata()?.len())
+    }
+
+    fn read(&self, offset: u64, out: &mut [u8]) -> Result<(), BackendError> {
+        Ok(self.0.read_exact_at(out, offset)?)
+    }
+
+    fn write(&self, offset: u64, bytes: &[u8]) -> Result<(), BackendError> {
+        Ok(self.0.write_all_at(bytes, offset)?)
+    }
+
+    fn set_len(&self, bytes: u64) -> Result<(), BackendError> {
+        Ok(self.0.set_len(bytes)?)
+    }
+
+    fn sync_data(&self) -> Result<(), BackendError> {
+        or_die(self.0.sync_data(), "the catalog");
+        Ok(())
     }
 }
 
@@ -148,7 +178,6 @@ pub struct DatabaseCopy(redb::Database);
 
 impl DatabaseCopy {
     pub(super) fn new(bytes: &[u8]) -> Result<Self, redb::Error> {
-        use redb::StorageBackend;
         let backend = redb::backends::InMemoryBackend::new();
         backend.set_len(bytes.len() as u64)?;
         backend.write(0, bytes)?;

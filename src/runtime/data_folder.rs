@@ -1,7 +1,7 @@
 //! The data folder: its lock, its format version, its reserve of room, and the files in it.
 
 use std::fs::{self, DirBuilder, File, OpenOptions, TryLockError};
-use std::io::{self, Write};
+use std::io::{self, Read, Write};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
@@ -88,10 +88,21 @@ fn check_owner(root: &Path) -> Result<()> {
     Ok(())
 }
 
+/// redb writes its file's first bytes last, and refuses a file whose making was cut short.
+fn has_catalog(path: &Path) -> io::Result<bool> {
+    let mut magic = Vec::new();
+    match File::open(path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(false),
+        file => file?.take(4).read_to_end(&mut magic)?,
+    };
+    Ok(magic.iter().any(|&byte| byte != 0))
+}
+
 impl DataFolder {
     /// Makes the folder if need be, and locks it. One of a newer format is refused untouched.
     pub fn open(root: &Path) -> Result<Self> {
         Self::with(root, || {
+            let missing = root.ancestors().take_while(|it| !it.exists()).count();
             make_private_folder(root)?;
             let handle = lock(root)?;
             check_owner(root)?;
@@ -102,9 +113,9 @@ impl DataFolder {
                 if fs::read_dir(root)?.count() == 1 {
                     _ = handle.set_permissions(PermissionsExt::from_mode(0o700));
                 }
-                if let Some(parent) =
-                    root.canonicalize()?.parent().and_then(|it| File::open(it).ok())
-                {
+                // Each new folder's name is in the one above it, which the user may not get to read.
+                let root = root.canonicalize()?;
+                for parent in root.ancestors().skip(1).take(missing.max(1)).flat_map(File::open) {
                     parent.sync_all()?;
                 }
             }
@@ -154,13 +165,13 @@ impl DataFolder {
     /// Opens the catalog. A new one is made only where there are no messages that it would disown.
     pub fn catalog(self: &std::sync::Arc<Self>) -> Result<Database> {
         let path = self.root.join(CATALOG_FILE);
-        if !fs::metadata(&path).is_ok_and(|found| found.len() > 0) {
+        if !has_catalog(&path).with_context(|| format!("cannot read {}", path.display()))? {
             ensure!(
                 (&**self).list()?.is_empty(),
                 "{} is missing, and without it the messages beside it belong to no queue; restore it from a backup, or move the folder away to start afresh",
                 path.display()
             );
-            private_file().open(&path)?;
+            private_file().truncate(true).open(&path)?;
             self.root_handle.sync_all()?;
         }
         // The reserve is first made after the first journals.
@@ -169,7 +180,9 @@ impl DataFolder {
             "the journals in {} are missing; restore them from a backup, or go on without their messages by `leveret check --repair`",
             self.messages.display()
         );
-        Ok(Database::new(path, self.clone()))
+        let file = private_file().open(&path);
+        let file = file.with_context(|| format!("cannot write {}", path.display()))?;
+        Ok(Database::new(file, self.clone()))
     }
 
     /// The catalog, for reading only.
@@ -264,7 +277,7 @@ impl Folder for &DataFolder {
         let (mut file, mut bytes) = (File::open(self.path_of(file))?, Vec::new());
         // After a failed sync, the page cache can hold as clean what never reached the disk.
         fadvise(&file, 0, None, Advice::DontNeed)?;
-        io::Read::read_to_end(&mut file, &mut bytes)?;
+        file.read_to_end(&mut bytes)?;
         Ok(bytes.into())
     }
 

@@ -199,7 +199,7 @@ fn bare(error: GlommioError<()>) -> io::Error {
 
 /// After a failed sync the kernel may have dropped the data and still let the next sync succeed.
 /// Only recovery from what is really on disk is safe.
-fn or_die(synced: io::Result<()>, what: impl std::fmt::Display) {
+pub(super) fn or_die(synced: io::Result<()>, what: impl std::fmt::Display) {
     if let Err(error) = synced {
         tracing::error!(
             "cannot sync {what}: {error}; stopping, so that nothing unstored is confirmed"

@@ -3,8 +3,10 @@
 use std::net::TcpListener;
 use std::os::unix::net::UnixDatagram;
 use std::os::unix::process::CommandExt;
+use std::process::Command;
 
 use leveret::amqp::method::ConnectionCloseOk;
+use rustix::io::Errno;
 use rustix::process::{Resource, Rlimit, Signal, setrlimit};
 use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
 
@@ -77,21 +79,41 @@ fn systemd_hears_when_the_broker_is_ready_and_when_it_stops() {
     }
 }
 
-#[test]
-fn forbidden_io_uring_gives_one_message_with_the_cure() {
-    /// The same on every architecture.
-    const IO_URING_SETUP: i64 = 425;
-    let refusal = SeccompAction::Errno(rustix::io::Errno::PERM.raw_os_error() as u32);
+/// The broker's command, under which the system call of that number fails.
+fn failing(broker: &Broker, call: i64, error: Errno) -> Command {
+    let refusal = SeccompAction::Errno(error.raw_os_error() as u32);
     let architecture = std::env::consts::ARCH.try_into().unwrap();
-    let rules = [(IO_URING_SETUP, Vec::new())].into();
+    let rules = [(call, Vec::new())].into();
     let filter = SeccompFilter::new(rules, SeccompAction::Allow, refusal, architecture).unwrap();
     let program = BpfProgram::try_from(filter).unwrap();
 
-    let mut broker = Broker::stopped();
     let mut command = broker.command();
     let forbid =
         move || seccompiler::apply_filter(&program).map_err(|_| std::io::Error::last_os_error());
     // SAFETY: the closure makes two system calls, and allocates nothing.
     unsafe { command.pre_exec(forbid) };
+    command
+}
+
+#[test]
+fn forbidden_io_uring_gives_one_message_with_the_cure() {
+    /// The same on every architecture.
+    const IO_URING_SETUP: i64 = 425;
+    let mut broker = Broker::stopped();
+    let command = failing(&broker, IO_URING_SETUP, Errno::PERM);
     assert_one_message(broker.launch(command).unwrap_err(), ["io_uring", "seccomp"]);
+}
+
+/// The sync that fails is the first of a new catalog, so this leaves that half made.
+#[test]
+fn failed_sync_of_the_catalog_ends_the_process_and_the_next_start_goes_on() {
+    const FDATASYNC: i64 = if cfg!(target_arch = "x86_64") { 75 } else { 83 };
+    let mut broker = Broker::stopped();
+    let command = failing(&broker, FDATASYNC, Errno::IO);
+    assert_one_message(
+        broker.launch(command).unwrap_err(),
+        ["cannot sync the catalog", "stopping"],
+    );
+    broker.restart(1);
+    broker.client().queue("served");
 }
