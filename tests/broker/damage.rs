@@ -12,7 +12,7 @@ use leveret::amqp::method::{BasicAck, BasicConsume, BasicGet};
 use crate::harness::*;
 
 /// By the first byte of a record's body.
-const KINDS: [&str; 13] = [
+pub const KINDS: [&str; 14] = [
     "Synced",
     "Enqueued",
     "EnqueuedAgain",
@@ -26,12 +26,13 @@ const KINDS: [&str; 13] = [
     "Sealed",
     "Closed",
     "Opened",
+    "Died",
 ];
 const HEAD_BYTES: usize = 12;
 const QUEUES: [(&str, Range<u64>); 4] =
     [("backlog", 100..2500), ("small", 1..10), ("left", 0..5), ("right", 0..5)];
 
-fn records(path: &Path) -> Vec<(&'static str, Range<usize>)> {
+pub fn records(path: &Path) -> Vec<(&'static str, Range<usize>)> {
     let (bytes, mut found, mut at) = (fs::read(path).unwrap(), Vec::new(), 0);
     while at < bytes.len() {
         let end =

@@ -29,5 +29,6 @@ mod pauses;
 mod placement;
 mod redrive;
 mod soak;
+mod stored_data;
 mod time_in_queue;
 mod tls;

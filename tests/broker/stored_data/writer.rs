@@ -1,0 +1,112 @@
+//! Writing a small data folder that has every kind of definition and of record.
+
+use std::fs;
+use std::ops::Range;
+
+use lapin::BasicProperties;
+use lapin::options::BasicRejectOptions;
+use lapin::types::AMQPValue;
+use serde_json::Value;
+
+use crate::harness::*;
+
+/// With 32 MiB, each gets the least memory that a shard can have, so that little makes a segment.
+const CORES: u16 = 8;
+/// More queues than shards, so that two of them share a journal's copy of a message.
+pub const COPIES: Range<u16> = 0..CORES + 1;
+
+pub fn definitions() -> Value {
+    serde_json::from_str(include_str!("definitions.json")).unwrap()
+}
+
+pub fn numbered(numbers: impl Iterator<Item = u32>) -> Vec<String> {
+    numbers.map(|number| format!("{number:.<1000}")).collect()
+}
+
+fn with_header(name: &str, value: AMQPValue) -> BasicProperties {
+    persistent().with_headers(arguments([(name, value)]))
+}
+
+pub fn with_id(id: &str) -> BasicProperties {
+    with_header("x-deduplication-header", AMQPValue::LongString(id.into()))
+}
+
+/// All but the expiration.
+pub fn every_property() -> BasicProperties {
+    with_header("table", AMQPValue::FieldTable(arguments([("flag", true.into())])))
+        .with_content_type("text/plain".into())
+        .with_content_encoding("utf-8".into())
+        .with_priority(4)
+        .with_correlation_id("correlation".into())
+        .with_reply_to("replies".into())
+        .with_message_id("id".into())
+        .with_timestamp(1)
+        .with_type("type".into())
+        .with_user_id("guest".into())
+        .with_app_id("app".into())
+        .with_cluster_id("cluster".into())
+}
+
+/// A stopped broker.
+pub fn write() -> Broker {
+    let mut broker = Broker::stopped().cores(CORES).flags(&["--memory-limit", "32MiB"]).started();
+    broker.api().ok("POST", "definitions", definitions());
+    fill(&broker.client());
+    broker.stop();
+
+    // This start's checkpoint moves the backlog to a segment, and copies the rest forward.
+    broker.restart(CORES);
+    until("the old journals to go", || broker.files(".journal").len() == usize::from(CORES));
+    let journals = broker.files(".journal");
+    let link = |index: usize| broker.path(&index.to_string());
+    let links: Vec<_> = (0..journals.len()).map(link).collect();
+    journals.iter().zip(&links).for_each(|(journal, link)| fs::hard_link(journal, link).unwrap());
+    let client = broker.client();
+    work(&client);
+    // One journal grows until it is sealed. A power loss can bring a retired one back like this.
+    client.publish("", "churn", persistent(), numbered(0..140));
+    client.purge("churn");
+    let retired = poll("a checkpoint", || journals.iter().position(|it| !it.exists()));
+    broker.stop();
+    fs::rename(&links[retired], &journals[retired]).unwrap();
+    fs::remove_file(broker.data_dir().join("reserve")).unwrap();
+    broker
+}
+
+fn fill(client: &Client) {
+    client.publish("", "backlog", persistent(), numbered(0..100));
+    client.publish("", "backlog", transient(), ["dropped at the next start"]);
+    client.send("priority", "low");
+    client.publish("", "priority", every_property(), ["high"]);
+    client.publish("", "quorum", transient(), ["rejected", "fresh"]);
+    client.publish("", "stream", transient(), ["a", "b", "c"]);
+    client.publish("", "once", with_id("seen"), ["first"]);
+    client.publish("", "timed", persistent().with_expiration("3600000".into()), ["timed"]);
+    client.publish("later", "", with_header("x-delay", 3_600_000.into()), ["delayed"]);
+    for queue in COPIES.map(|index| format!("copy-{index}")) {
+        client.queue(&queue);
+        client.bind(&queue, "fanout", "");
+    }
+}
+
+fn work(client: &Client) {
+    let reject = |queue, requeue| {
+        let tag = client.get(queue).unwrap().delivery_tag;
+        wait(client.channel.basic_reject(tag, BasicRejectOptions { requeue })).unwrap();
+    };
+    let taken = [(); 3].map(|()| client.get("backlog").unwrap());
+    client.ack(&taken[0]);
+    client.ack(&taken[2]);
+    reject("quorum", true);
+    client.send("mortal", "mortal");
+    reject("mortal", false);
+    client.await_count("dead", 1);
+    client.send("waiting", "waiting");
+    reject("waiting", false);
+    client.drain("once");
+    let hidden = AMQPValue::FieldArray(vec![AMQPValue::LongString("hidden".into())].into());
+    client.publish("fanout", "", with_header("BCC", hidden), ["copied"]);
+    client.queue("deleted");
+    client.send("deleted", "gone");
+    client.delete("deleted");
+}
