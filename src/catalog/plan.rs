@@ -154,7 +154,7 @@ impl Catalog {
         Ok(declared(&def, true))
     }
 
-    pub(super) fn remove_queue(&mut self, id: QueueId) {
+    fn remove_queue(&mut self, id: QueueId) {
         if let Some(def) = self.topology.queue(id).cloned() {
             self.remove_bindings(self.bindings.to(Destination::Queue(id)));
             self.make(Change::Remove(Entity::Queue(def)));

@@ -4,9 +4,7 @@ mod consistent_hash;
 mod direct;
 mod fanout;
 mod headers;
-mod near_headers;
 mod near_miss;
-mod near_topic;
 mod operand;
 mod scratch;
 mod targets;
@@ -151,7 +149,7 @@ impl<T: Copy + Ord> Router<T> {
     /// Whether the result of [`Self::route`] depends on more than the key. Bindings never
     /// change the answer.
     #[inline]
-    pub fn reads_properties(&self) -> bool {
+    fn reads_properties(&self) -> bool {
         match &self.0 {
             Matcher::Direct(_) | Matcher::Fanout(_) | Matcher::Topic(_) => false,
             Matcher::Headers(_) => true,

@@ -2,10 +2,10 @@
 
 use hashbrown::HashMap;
 
-use super::headers::Mode;
-use super::near_miss::{Distance, SLIP, UNRELATED, distance, quoted, slip};
-use super::operand::{Class, with_operand};
+use super::{Distance, SLIP, UNRELATED, distance, quoted, slip};
 use crate::amqp::{Table, Value};
+use crate::routing::headers::Mode;
+use crate::routing::operand::{Class, with_operand};
 
 const FAULTS_SHOWN: usize = 3;
 

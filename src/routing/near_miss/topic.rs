@@ -1,6 +1,6 @@
 //! The smallest change to a routing key that would make a topic pattern match it.
 
-use super::near_miss::{Distance, distance, quoted, slip};
+use super::{Distance, distance, quoted, slip};
 
 /// A word too many or too few. Two of these cost more than one wrong word.
 const GAP: Distance = 60;

@@ -2,20 +2,22 @@
 //!
 //! Nothing here decides whether a binding matches. It is asked only about those that did not.
 
+mod headers;
+mod topic;
+
 use std::fmt::Write;
 
+use self::headers::GivenHeaders;
 use super::Kind;
 use super::consistent_hash::Source;
-use super::near_headers::GivenHeaders;
-use super::near_topic;
 use crate::amqp::{Properties, Table};
 
 /// Zero is no difference, and [`UNRELATED`] that of two words with nothing in common.
-pub(super) type Distance = u32;
+type Distance = u32;
 
 /// Such as the wrong case: surely what was meant.
-pub(super) const SLIP: Distance = 10;
-pub(super) const UNRELATED: Distance = 100;
+const SLIP: Distance = 10;
+const UNRELATED: Distance = 100;
 
 /// Of a message's routing keys, so many are compared with bindings.
 const KEYS_MAX: usize = 4;
@@ -38,18 +40,18 @@ pub fn near_misses(
     count: usize,
 ) -> Vec<NearMiss> {
     let keys = &keys[..keys.len().min(KEYS_MAX)];
-    let words: Vec<_> = keys.iter().map(|key| near_topic::words(key)).collect();
+    let words: Vec<_> = keys.iter().map(|key| topic::words(key)).collect();
     let headers = GivenHeaders::new(properties.headers.unwrap_or_default());
     let rough = |&(bound, arguments): &(&[u8], Table)| match kind {
         Kind::Direct => keys.iter().map(|key| distance(key, bound)).min(),
-        Kind::Topic => words.iter().map(|key| near_topic::rough_distance(key, bound)).min(),
+        Kind::Topic => words.iter().map(|key| topic::rough_distance(key, bound)).min(),
         Kind::Headers => Some(headers.distance(arguments)),
         Kind::ConsistentHash => Some(0),
         Kind::Fanout => None,
     };
     let exact = |(bound, arguments)| match kind {
         Kind::Direct => keys.iter().map(|key| direct_miss(key, bound)).min(),
-        Kind::Topic => words.iter().map(|key| near_topic::miss(key, bound)).min(),
+        Kind::Topic => words.iter().map(|key| topic::miss(key, bound)).min(),
         Kind::Headers => Some((headers.distance(arguments), headers.reason(arguments))),
         Kind::ConsistentHash => Some((0, hash_miss(exchange_arguments, properties))),
         Kind::Fanout => None,
@@ -69,7 +71,7 @@ pub fn near_misses(
 }
 
 /// Grows with the share of the longer text that lies between their common beginning and end.
-pub(super) fn distance(one: &[u8], other: &[u8]) -> Distance {
+fn distance(one: &[u8], other: &[u8]) -> Distance {
     if one == other {
         return 0;
     }
@@ -85,7 +87,7 @@ fn scaled(differing: usize, length: usize) -> Distance {
 }
 
 /// A remark on two different texts that are easily taken for the same, or else nothing.
-pub(super) fn slip(given: &[u8], wanted: &[u8]) -> &'static str {
+fn slip(given: &[u8], wanted: &[u8]) -> &'static str {
     let [given, wanted] = [given, wanted].map(String::from_utf8_lossy);
     match () {
         () if given == wanted => " (they differ in bytes that are not UTF-8)",
@@ -95,7 +97,7 @@ pub(super) fn slip(given: &[u8], wanted: &[u8]) -> &'static str {
     }
 }
 
-pub(super) fn quoted(text: &[u8]) -> String {
+fn quoted(text: &[u8]) -> String {
     let text = String::from_utf8_lossy(text);
     match text.char_indices().nth(QUOTE_MAX_CHARS) {
         Some((end, _)) => format!("{:?}…", &text[..end]),
@@ -107,9 +109,9 @@ fn direct_miss(key: &[u8], bound: &[u8]) -> (Distance, String) {
     let mut reason = format!("the key is {}, the binding wants {}", quoted(key), quoted(bound));
     let slip = slip(key, bound);
     reason += slip;
-    if near_topic::words(bound).iter().any(|word| matches!(*word, b"*" | b"#")) {
+    if topic::words(bound).iter().any(|word| matches!(*word, b"*" | b"#")) {
         reason += "; `*` and `#` are wildcards only in a topic exchange";
-        let (as_topic, _) = near_topic::miss(&near_topic::words(key), bound);
+        let (as_topic, _) = topic::miss(&topic::words(key), bound);
         return (SLIP + as_topic, reason);
     }
     let [key, bound] = [key, bound].map(|it| String::from_utf8_lossy(it).to_lowercase());
