@@ -6,10 +6,14 @@ use std::sync::LazyLock;
 
 use fancy_regex::Regex;
 
-/// A part imports only from those before it.
-const PARTS: &str = "config ids ranges steady text cpus peer tls amqp message routing topology \
-    store stats letter post sorter queue connection shard catalog runtime \
-    admin load cli";
+/// In the order of the page's table. A part imports only from those before it.
+static PARTS: LazyLock<Vec<&str>> = LazyLock::new(|| {
+    let (_, layout) = include_str!("../docs/architecture.md").split_once("## Layout").unwrap();
+    let lines = layout.lines().take_while(|line| !line.starts_with("## "));
+    let cells = lines.filter_map(|line| line.split('|').nth(1));
+    let names = cells.flat_map(|cell| cell.split('`').skip(1).step_by(2));
+    names.map(|name| name.trim_end_matches(".rs").trim_end_matches('/')).collect()
+});
 
 /// Of those before it, these are hidden from a part too. Owners speak only by letter.
 const STRANGERS: &[(&str, &str)] = &[
@@ -46,7 +50,7 @@ fn has(list: &str, word: &str) -> bool {
 }
 
 fn rank(part: &str) -> Option<usize> {
-    PARTS.split(' ').position(|it| it == part)
+    PARTS.iter().position(|it| *it == part)
 }
 
 /// Spells out the `self` and `super` with which a path in `module` begins.
@@ -92,7 +96,8 @@ fn breaches(file: &str, code: &str) -> Vec<String> {
     let steps = file.trim_end_matches(".rs").split('/').filter(|it| *it != "mod");
     let module: Vec<_> = ["crate"].into_iter().chain(steps).map(String::from).collect();
     let part = &*module[1];
-    let own_rank = rank(part).unwrap_or_else(|| panic!("{part} has no place among the layers"));
+    let own_rank =
+        rank(part).unwrap_or_else(|| panic!("{part} has no place in docs/architecture.md"));
 
     let is_breach = |path: &Vec<String>| match &path[..] {
         [root, other, ..] if root == "crate" => {
@@ -124,6 +129,17 @@ fn breaches_below(root: &Path, path: &Path) -> Vec<String> {
 fn every_part_keeps_to_its_layer() {
     let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("src");
     assert_eq!(breaches_below(&root, &root), [""; 0]);
+}
+
+#[test]
+fn the_page_lists_each_part_once_and_no_other() {
+    let entries = fs::read_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join("src")).unwrap();
+    let names = entries.map(|entry| entry.unwrap().file_name().into_string().unwrap());
+    let mut found: Vec<_> = names.map(|name| name.replace(".rs", "")).collect();
+    let mut listed = [&PARTS[..], &["lib", "main"]].concat();
+    found.sort();
+    listed.sort();
+    assert_eq!(found, listed);
 }
 
 #[test]
