@@ -7,6 +7,7 @@ mod manage;
 mod perf;
 mod reset_password;
 mod serve;
+mod transfer;
 
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
@@ -35,6 +36,8 @@ enum Command {
     Config(config::Command),
     #[command(flatten)]
     Manage(manage::Command),
+    /// Move queued messages from one broker to another, such as from RabbitMQ
+    Move(transfer::Arguments),
     /// Make a user an administrator with a new password, while the broker is stopped
     ResetPassword(reset_password::Arguments),
     /// Print a script that lets a shell complete these commands
@@ -52,6 +55,7 @@ pub fn run() -> ExitCode {
         Command::Check(arguments) => check::run(arguments),
         Command::Config(command) => config::run(command),
         Command::Manage(command) => manage::run(command),
+        Command::Move(arguments) => transfer::run(arguments),
         Command::ResetPassword(arguments) => reset_password::run(arguments),
         Command::Completions { shell } => completions(shell),
         Command::ManPages { folder } => man_pages(&folder),

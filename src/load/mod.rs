@@ -2,6 +2,7 @@
 //!
 //! A [`Workload`] is worked out into a plan, whose clients are state machines without I/O. One
 //! driver for each core moves their bytes, and [`run`] gathers their tallies into an [`Outcome`].
+//! A [`Transfer`] uses the same client to move a queue between two brokers.
 
 mod acks;
 mod address;
@@ -35,6 +36,7 @@ mod stamp;
 mod stream;
 mod tally;
 mod timeline;
+mod transfer;
 mod transport;
 mod workload;
 
@@ -43,4 +45,5 @@ pub use checks::{Check, Verdict};
 pub use outcome::{Interval, Latency, Outcome};
 pub use run::{Setting, Unfit, run};
 pub use tally::Tally;
+pub use transfer::{QueueNature, Transfer};
 pub use workload::Workload;

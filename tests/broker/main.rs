@@ -24,6 +24,7 @@ mod logging;
 mod memory;
 mod messaging;
 mod metrics;
+mod moving;
 mod neighbours;
 mod pauses;
 mod placement;

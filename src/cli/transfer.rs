@@ -1,0 +1,95 @@
+//! `leveret move`.
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::{Context, Result, ensure};
+use serde::Deserialize;
+use serde_json::Value;
+
+use super::{input, print};
+use crate::load::{Address, QueueNature, Transfer};
+use crate::text::harmless;
+
+#[derive(clap::Args)]
+pub(super) struct Arguments {
+    /// The source's exported definitions, which name the queues, or - for stdin
+    definitions: PathBuf,
+    /// The broker to empty, as an amqp:// or amqps:// URI. Other users can read a flag
+    #[arg(long, env = "LEVERET_MOVE_FROM", hide_env_values = true, value_name = "URI")]
+    from: String,
+    /// The broker to fill, which must have the queues
+    #[arg(long, env = "LEVERET_MOVE_TO", hide_env_values = true, value_name = "URI")]
+    to: String,
+    /// Only the queues of this vhost
+    #[arg(long, short = 'p')]
+    vhost: Option<String>,
+    /// Only queues of this name. May be repeated
+    #[arg(long, value_name = "NAME")]
+    queue: Vec<String>,
+}
+
+#[derive(Deserialize)]
+struct Definitions {
+    queues: Vec<Queue>,
+}
+
+#[derive(Deserialize)]
+struct Queue {
+    name: String,
+    /// One vhost's export has none, and then the URIs name it.
+    vhost: Option<String>,
+    #[serde(default)]
+    auto_delete: bool,
+    #[serde(default, rename = "type")]
+    kind: Value,
+    #[serde(default)]
+    arguments: Value,
+}
+
+impl Queue {
+    fn nature(&self) -> QueueNature {
+        match self.kind == "stream" || self.arguments["x-queue-type"] == "stream" {
+            true => QueueNature::Stream,
+            false if self.auto_delete => QueueNature::AutoDelete,
+            false => QueueNature::Plain,
+        }
+    }
+
+    fn title(&self) -> String {
+        let place = self.vhost.as_ref().map(|vhost| format!(" in vhost {vhost:?}"));
+        format!("queue {:?}{}", self.name, place.unwrap_or_default())
+    }
+}
+
+pub(super) fn run(arguments: Arguments) -> Result<ExitCode> {
+    let Arguments { definitions, from, to, vhost, queue: names } = arguments;
+    let from = Address::parse(&from).context("--from")?;
+    let to = Address::parse(&to).context("--to")?;
+    let Definitions { mut queues } = serde_json::from_str(&input::text(&definitions)?)
+        .with_context(|| format!("{} holds no definitions", definitions.display()))?;
+    queues.retain(|it| vhost.is_none() || it.vhost == vhost);
+    for name in &names {
+        ensure!(queues.iter().any(|it| it.name == *name), "the definitions have no queue {name:?}");
+    }
+    queues.retain(|it| names.is_empty() || names.contains(&it.name));
+    ensure!(!queues.is_empty(), "the definitions have no queue to move");
+    for Queue { name, vhost, .. } in &queues {
+        let mut names = vhost.iter().chain([name]);
+        ensure!(names.all(|it| (1..=255).contains(&it.len())), "a name has 1 to 255 bytes");
+    }
+
+    let mut failures = 0;
+    for queue in &queues {
+        let mut transfer = Transfer::open(&from, &to, queue.vhost.as_deref())?;
+        let outcome = transfer.run(queue.name.as_bytes(), queue.nature());
+        // The work goes on, and its outcome counts, even if nobody reads this.
+        _ = print(|out| writeln!(out, "{}: {} moved", queue.title(), transfer.moved));
+        if let Err(error) = outcome {
+            eprintln!("error: {}: {}", queue.title(), harmless(&format!("{error:#}")));
+            failures += 1;
+        }
+    }
+    ensure!(failures == 0, "{failures} of {} queues were not moved whole", queues.len());
+    Ok(ExitCode::SUCCESS)
+}
