@@ -30,6 +30,29 @@ pub fn memory_bytes() -> anyhow::Result<u64> {
     Ok(cgroup.map_or(system.total_memory(), |cgroup| cgroup.total_memory))
 }
 
+/// What the process has, and may have, of the machine.
+pub struct Usage {
+    pub resident_bytes: u64,
+    pub open_files: u64,
+    pub open_files_max: u64,
+}
+
+impl Usage {
+    /// Without `/proc`, it has zero of each.
+    pub fn now() -> Self {
+        let pages = std::fs::read_to_string("/proc/self/statm").ok();
+        let pages = pages.and_then(|it| it.split(' ').nth(1)?.parse::<u64>().ok());
+        // Since Linux 6.2 the folder's size is the count, which spares a walk over every socket.
+        let size = std::fs::metadata("/proc/self/fd").map(|it| it.len()).ok().filter(|&it| it > 0);
+        let count = || std::fs::read_dir("/proc/self/fd").map_or(0, |it| it.count() as u64);
+        Self {
+            resident_bytes: pages.unwrap_or(0) * rustix::param::page_size() as u64,
+            open_files: size.unwrap_or_else(count),
+            open_files_max: getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX),
+        }
+    }
+}
+
 /// Takes all that the hard limits allow, as soft ones are often far lower.
 pub(super) fn raise_limits() {
     for (resource, what) in [(Resource::Nofile, "open files"), (Resource::Memlock, "locked memory")]

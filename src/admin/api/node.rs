@@ -1,6 +1,5 @@
 //! The broker as a whole.
 
-use rustix::process::{Resource, getrlimit};
 use serde_json::{Value, json};
 
 use super::parameters::name_of_cluster;
@@ -15,6 +14,7 @@ use crate::admin::view::View;
 use crate::connection::RABBITMQ_LEVEL;
 use crate::ids::Name;
 use crate::routing::Kind;
+use crate::runtime::host::Usage;
 use crate::stats::EVENTS;
 
 pub(in crate::admin) const VERSION: &str = env!("CARGO_PKG_VERSION");
@@ -34,29 +34,6 @@ const FEATURE_FLAGS: [(&str, &str); 7] = [
 
 pub(super) fn product() -> Value {
     json!({"rabbitmq_version": RABBITMQ_LEVEL, "product_name": "leveret", "product_version": VERSION})
-}
-
-/// What the process has, and may have, of the machine.
-pub(in crate::admin) struct Process {
-    pub resident_bytes: u64,
-    pub open_files: u64,
-    pub open_files_max: u64,
-}
-
-impl Process {
-    /// Without `/proc`, it has zero of each.
-    pub(in crate::admin) fn now() -> Self {
-        let pages = std::fs::read_to_string("/proc/self/statm").ok();
-        let pages = pages.and_then(|it| it.split(' ').nth(1)?.parse::<u64>().ok());
-        // Since Linux 6.2 the folder's size is the count, which spares a walk over every socket.
-        let size = std::fs::metadata("/proc/self/fd").map(|it| it.len()).ok().filter(|&it| it > 0);
-        let count = || std::fs::read_dir("/proc/self/fd").map_or(0, |it| it.count() as u64);
-        Self {
-            resident_bytes: pages.unwrap_or(0) * rustix::param::page_size() as u64,
-            open_files: size.unwrap_or_else(count),
-            open_files_max: getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX),
-        }
-    }
 }
 
 /// The backlog and the traffic of the queues in some vhosts.
@@ -140,7 +117,7 @@ pub(super) async fn overview(call: Call) -> Outcome {
 }
 
 fn record(broker: &Broker, totals: &Totals) -> Value {
-    let (settings, process) = (&broker.handle.settings, Process::now());
+    let (settings, process) = (&broker.handle.settings, Usage::now());
     let view = broker.view();
     let cores = totals.0.iter().zip(&view.busy).enumerate().map(|(core, (shard, busy))| {
         json!({

@@ -16,7 +16,7 @@ use prometheus_client::encoding::{DescriptorEncoder, prometheus_text};
 use prometheus_client::registry::Registry;
 
 use self::exposition::Out;
-use super::api::node::{Process, VERSION};
+use super::api::node::VERSION;
 use super::api::parameters::name_of_cluster;
 use super::broker::Broker;
 use super::call::Outcome;
@@ -24,6 +24,7 @@ use super::meter::{DELIVERIES, sum};
 use super::totals::{CHURN, Totals};
 use super::view::View;
 use crate::connection::RABBITMQ_LEVEL;
+use crate::runtime::host::Usage;
 use crate::stats::{Event, Histogram, SIZE_BOUNDS_BYTES};
 
 /// The middle of each name, its help, and the events that it sums.
@@ -63,7 +64,7 @@ impl fmt::Debug for Scrape {
 
 impl Scrape {
     fn node(&self, view: &View, out: &mut Out) -> fmt::Result {
-        let (broker, totals, process) = (&self.broker, &self.totals, Process::now());
+        let (broker, totals, process) = (&self.broker, &self.totals, Usage::now());
         let identity = vec![
             ("rabbitmq_node", broker.node.clone()),
             ("rabbitmq_cluster", name_of_cluster(&view.topology, broker)),
