@@ -5,10 +5,6 @@
 
 mod cache;
 mod check;
-mod check_account;
-mod check_journals;
-mod check_records;
-mod check_segments;
 mod checkpoint;
 mod coherence;
 mod disk;
@@ -18,7 +14,6 @@ mod load;
 mod log;
 mod record;
 mod recovery;
-mod repair;
 mod replay;
 mod seen;
 mod shelf;
@@ -34,7 +29,7 @@ use bytes::Bytes;
 
 use self::cache::{Backing, Meter};
 pub use self::cache::{Chunk, Lease};
-pub use self::check::{Fault, Findings, Tally, check};
+pub use self::check::{Fault, Findings, Repairable, Tally, check, repair};
 use self::disk::Task;
 pub use self::disk::{Damage, FileKind, FileName, Folder, Job, Purpose, Step, Track};
 use self::journal::Journal;
@@ -43,7 +38,6 @@ pub use self::log::{Log, Span};
 pub use self::record::{Attempts, LogKey, Reason, Stamp};
 use self::record::{Place, Record};
 pub use self::recovery::{Fate, Recovered, RecoveryError, recover};
-pub use self::repair::{Repairable, repair};
 use self::seen::Seen;
 pub use self::seen::Sighting;
 use crate::config::Budget;

@@ -5,16 +5,16 @@ use std::io;
 
 use bytes::Bytes;
 
-use super::check::Findings;
-use super::check_account::{ALL_SEQS, Account};
-use super::check_records::{Gap, Piece, pieces};
-use super::disk::{Damage, FileKind, FileName, Folder};
-use super::load::decode;
-use super::record::{Entry, LogKey, Record};
-use super::recovery::Fate;
-use super::shelf::Extent;
+use super::Findings;
+use super::account::{ALL_SEQS, Account};
+use super::records::{Gap, Piece, pieces};
 use crate::ids::QueueId;
 use crate::ranges::Ranges;
+use crate::store::disk::{Damage, FileKind, FileName, Folder};
+use crate::store::load::decode;
+use crate::store::record::{Entry, LogKey, Record};
+use crate::store::recovery::Fate;
+use crate::store::shelf::Extent;
 
 pub(super) fn survey_segments(
     folder: &mut impl Folder,

@@ -1,19 +1,26 @@
 //! Finding out what a folder holds, what is damaged, and what a repair would keep. It writes nothing.
 
+mod account;
+mod journals;
+mod records;
+mod repair;
+mod segments;
+
 use std::collections::BTreeMap;
 use std::io;
 use std::ops::Range;
 
 use bytes::Bytes;
 
-use super::check_account::Account;
-use super::check_journals::Salvage;
-use super::check_segments::survey_segments;
-use super::disk::{Damage, FileName, Folder};
-use super::record::LogKey;
-use super::recovery::{Fate, RecoveryError, recover};
-use super::seen::Seen;
+use self::account::Account;
+use self::journals::Salvage;
+pub use self::repair::{Repairable, repair};
+use self::segments::survey_segments;
 use crate::ids::{QueueId, ShardId};
+use crate::store::disk::{Damage, FileName, Folder};
+use crate::store::record::LogKey;
+use crate::store::recovery::{Fate, RecoveryError, recover};
+use crate::store::seen::Seen;
 
 /// Damage, and how many bytes from its offset cannot be read.
 pub struct Fault {
@@ -38,9 +45,9 @@ pub struct Findings {
     pub has_journal_damage: bool,
     /// Whether a lost part of a journal may have held messages that no tally knows of.
     pub has_unknown_loss: bool,
-    pub(super) files: BTreeMap<FileName, u64>,
-    pub(super) accounts: BTreeMap<LogKey, Account>,
-    pub(super) seen: Vec<(QueueId, Seen)>,
+    files: BTreeMap<FileName, u64>,
+    accounts: BTreeMap<LogKey, Account>,
+    seen: Vec<(QueueId, Seen)>,
 }
 
 impl Findings {
@@ -59,7 +66,7 @@ impl Findings {
         self.note(damage, 0);
     }
 
-    pub(super) fn note(&mut self, damage: Damage, bytes: u64) {
+    fn note(&mut self, damage: Damage, bytes: u64) {
         let place = |it: &Damage| (it.file, it.offset);
         if self.faults.last().is_none_or(|last| place(&last.damage) != place(&damage)) {
             self.faults.push(Fault { damage, bytes });

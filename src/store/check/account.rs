@@ -2,14 +2,14 @@
 
 use std::ops::Range;
 
-use super::cache::parts_within;
-use super::check::Tally;
-use super::coherence::NUMBER_MAX;
-use super::record::{Ledger, LogKey, Stamp};
-use super::replay::RecoveredLog;
-use super::shelf::Extent;
+use super::Tally;
 use crate::message::Run;
 use crate::ranges::Ranges;
+use crate::store::cache::parts_within;
+use crate::store::coherence::NUMBER_MAX;
+use crate::store::record::{Ledger, LogKey, Stamp};
+use crate::store::replay::RecoveredLog;
+use crate::store::shelf::Extent;
 
 pub(super) const ALL_SEQS: Range<u64> = 0..NUMBER_MAX;
 /// Neighbouring records are indexed as one extent up to this size.

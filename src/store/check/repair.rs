@@ -5,10 +5,10 @@
 
 use std::io;
 
-use super::check::Findings;
-use super::disk::{FileName, Folder};
-use super::record::{Place, Record};
+use super::Findings;
 use crate::ids::ShardId;
+use crate::store::disk::{FileName, Folder};
+use crate::store::record::{Place, Record};
 
 /// What a repair needs of the folder. Each call is durable and all or nothing.
 pub trait Repairable: Folder {

@@ -3,16 +3,18 @@
 
 use std::collections::BTreeMap;
 
-use super::check::Findings;
-use super::check_account::{ALL_SEQS, Account};
-use super::check_records::{Gap, Piece, pieces};
-use super::disk::Folder;
-use super::record::{Entry, LogKey, Place, Record, is_whole};
-use super::recovery::{Fate, JournalFile, RecoveryError, absences, may_be_torn, read_journals};
-use super::replay::Replay;
+use super::Findings;
+use super::account::{ALL_SEQS, Account};
+use super::records::{Gap, Piece, pieces};
 use crate::ids::QueueId;
 use crate::message::Run;
 use crate::ranges::Ranges;
+use crate::store::disk::Folder;
+use crate::store::record::{Entry, LogKey, Place, Record, is_whole};
+use crate::store::recovery::{
+    Fate, JournalFile, RecoveryError, absences, may_be_torn, read_journals,
+};
+use crate::store::replay::Replay;
 
 /// No record with a message in it is smaller.
 const ENQUEUED_MIN_BYTES: usize = 56;
@@ -53,7 +55,7 @@ impl Salvage {
             gaps.push(reread(folder, &mut journals[index], is_last)?);
         }
         // A gap may have been the seal, or the record that made the file before needless.
-        let is_explained = |name: super::FileName| {
+        let is_explained = |name: crate::store::FileName| {
             let mut damaged = gaps.iter().flatten().map(|gap| gap.damage.file);
             damaged.any(|file| {
                 file == name || file == name.next() && !findings.files.contains_key(&name)

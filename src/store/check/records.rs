@@ -4,10 +4,10 @@ use std::ops::Range;
 
 use bytes::Bytes;
 
-use super::disk::{Damage, FileName};
-use super::record::{self, Entry, HEAD_BYTES, Record};
 use crate::amqp::frame;
 use crate::message::Run;
+use crate::store::disk::{Damage, FileName};
+use crate::store::record::{self, Entry, HEAD_BYTES, Record};
 
 pub(super) enum Piece {
     /// A record and its offset.
