@@ -53,6 +53,11 @@ impl Usage {
     }
 }
 
+/// How many files it may have open once it has raised its limits.
+pub fn open_files_hard_limit() -> u64 {
+    getrlimit(Resource::Nofile).maximum.unwrap_or(u64::MAX)
+}
+
 /// Takes all that the hard limits allow, as soft ones are often far lower.
 pub(super) fn raise_limits() {
     for (resource, what) in [(Resource::Nofile, "open files"), (Resource::Memlock, "locked memory")]

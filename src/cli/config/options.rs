@@ -19,6 +19,9 @@ use crate::topology::{QueueKind, UserDef};
 const MEMORY_MIN_BYTES: usize = 32 * MIB;
 /// A shard's read buffers and scratch space take about half of this.
 const SHARD_MEMORY_MIN_BYTES: usize = 4 * MIB;
+/// Open files. A shard holds about ten at rest, and half of the limit may be kept from clients.
+const FILES_MIN: u64 = 64;
+const SHARD_FILES_MIN: u64 = 32;
 const AMQP_PORT: u16 = 5672;
 const HTTP_PORT: u16 = 15672;
 /// How far above the API's port RabbitMQ has that of its metrics.
@@ -52,6 +55,18 @@ fn all_given(flag: &'static str, endpoints: &[Endpoint]) -> Result<Vec<Address>>
 /// pin itself to the same first few.
 fn own_cpus(mask: Vec<usize>, parallelism: usize) -> Vec<usize> {
     if parallelism < mask.len() { Vec::new() } else { mask }
+}
+
+fn shards(cores: Option<u16>, usable_cpus: usize, files_max: u64) -> Result<u16> {
+    let affordable = files_max.saturating_sub(FILES_MIN) / SHARD_FILES_MIN;
+    let shards = cores.unwrap_or(affordable.clamp(1, usable_cpus.min(SHARDS_MAX) as u64) as u16);
+    ensure!(
+        u64::from(shards) <= affordable,
+        "{shards} cores need {} open files, and the limit (`ulimit -Hn`) is {files_max}; raise it, \
+         or lower --cores",
+        FILES_MIN + u64::from(shards) * SHARD_FILES_MIN
+    );
+    Ok(shards)
 }
 
 impl Config {
@@ -112,7 +127,7 @@ impl Config {
     }
 
     fn settings(&self, usable_cpus: usize) -> Result<Settings> {
-        let shards = self.cores.unwrap_or(usable_cpus.min(SHARDS_MAX) as u16);
+        let shards = shards(self.cores, usable_cpus, host::open_files_hard_limit())?;
         let needed_bytes = MEMORY_MIN_BYTES.max(usize::from(shards) * SHARD_MEMORY_MIN_BYTES);
         let share =
             |percent: f64| host::memory_bytes().map(|all| (all as f64 * percent / 100.0) as usize);
@@ -208,6 +223,14 @@ impl Config {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn open_files_bound_the_default_number_of_shards_and_refuse_a_larger_one() {
+        assert_eq!(shards(None, 8, 1024).unwrap(), 8);
+        assert_eq!(shards(None, 128, 1024).unwrap(), 30);
+        assert!(shards(Some(31), 128, 1024).unwrap_err().to_string().contains("need 1056"));
+        assert!(shards(None, 1, 64).is_err());
+    }
 
     #[test]
     fn shards_are_pinned_only_if_the_quota_covers_the_mask() {
