@@ -9,12 +9,12 @@ use std::sync::Arc;
 
 use super::lane::{Lane, Shares};
 use super::{Context, Queue, Reason};
-use crate::config::{DEAD_LETTER_RETRY_MS, SOCKET_BATCH_BYTES};
+use crate::config::{DEAD_LETTER_RETRY_MS, SOCKET_BATCH_BYTES, TICK_MS};
 use crate::ids::{IdMap, QueueId};
 use crate::letter::Stretch;
 use crate::message::Run;
 use crate::ranges::Ranges;
-use crate::store::Store;
+use crate::store::{Store, Ticket};
 use crate::topology::QueueDef;
 
 impl Reason {
@@ -81,6 +81,9 @@ impl Reception {
 
 #[derive(Default)]
 pub(super) struct DeadLetters {
+    /// An `at-least-once` one waits here until its death is on disk, so that no crash can make it
+    /// ready again once another queue has it.
+    unstored: VecDeque<(Ticket, Departure)>,
     /// In the order in which they died.
     waiting: VecDeque<Departure>,
     /// What an `at-least-once` queue could not hand over, and when it tries again.
@@ -93,9 +96,14 @@ pub(super) struct DeadLetters {
 
 impl DeadLetters {
     pub(super) fn add(&mut self, stretch: Stretch, cause: Cause) {
+        let departure = self.count_in(stretch, cause);
+        push(&mut self.waiting, departure);
+    }
+
+    fn count_in(&mut self, stretch: Stretch, cause: Cause) -> Departure {
         self.count += stretch.count();
         self.body_bytes += stretch.body_bytes;
-        push(&mut self.waiting, Departure { stretch, cause, refusers: None });
+        Departure { stretch, cause, refusers: None }
     }
 
     /// Takes over those that had not arrived by a restart.
@@ -130,7 +138,12 @@ impl Queue {
             return lane.settle(stretch, cx.store);
         }
         cx.store.note_death(lane.key, stretch.seqs.clone(), reason);
-        self.dead_letters.add(stretch, Cause::Died(reason));
+        if self.is_at_least_once() {
+            let departure = self.dead_letters.count_in(stretch, Cause::Died(reason));
+            self.dead_letters.unstored.push_back((cx.store.hurry(), departure));
+        } else {
+            self.dead_letters.add(stretch, Cause::Died(reason));
+        }
     }
 
     fn is_at_least_once(&self) -> bool {
@@ -150,7 +163,25 @@ impl Queue {
         untaken.into_iter().map(|it| it.stretch)
     }
 
+    /// Has the queue look again soon, as it waits for the disk. A full one may take long.
+    pub(super) fn await_disk(&mut self, cx: &Context) {
+        self.wake_at(cx.now_ms + if cx.store.is_disk_full() { TICK_MS } else { 1 });
+    }
+
+    fn line_up_stored(&mut self, cx: &Context) {
+        let DeadLetters { unstored, waiting, .. } = &mut self.dead_letters;
+        while let Some((_, departure)) = unstored.pop_front_if(|it| cx.store.is_stored(it.0)) {
+            push(waiting, departure);
+        }
+        if !unstored.is_empty() {
+            self.await_disk(cx);
+        }
+    }
+
     pub(super) fn forward_dead_letters(&mut self, cx: &mut Context) {
+        if !self.dead_letters.unstored.is_empty() {
+            self.line_up_stored(cx);
+        }
         if !self.dead_letters.untaken.is_empty() {
             let DeadLetters { waiting, untaken, retry_ms, .. } = &mut self.dead_letters;
             match *retry_ms {

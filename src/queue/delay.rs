@@ -89,7 +89,7 @@ impl Queue {
                 self.dead_letters.add(lane.unready(seqs.start, &run), Cause::Released);
             } else if cx.store.is_spilling_behind() || cx.store.is_journal_behind() {
                 // A hop is a publish, and like any other waits for the disk to catch up.
-                return self.wake_at(cx.now_ms + 1);
+                return self.await_disk(cx);
             } else {
                 // The journal gets the new copy first, so no crash finds the message in neither lane.
                 let (stretch, run) = (lane.unready(seqs.start, &run), run.detached());

@@ -120,6 +120,11 @@ fn troubled_life(world: &mut World) {
 
 fn calm_down(world: &mut World) {
     world.sim.is_calm.set(true);
+    // Publishers are blocked for longer than their heartbeats allow them to be silent.
+    if world.sim.plan.fills_disk && world.sim.percent(20) {
+        faults::fill_disk(world, 0);
+        world.run_for(3 * SECOND);
+    }
     world.sim.is_busy.set(false);
     world.disk.mend();
     world.finish_tasks();

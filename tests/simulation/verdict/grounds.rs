@@ -24,6 +24,12 @@ impl Verdict<'_> {
             let is_earlier = purge.answered_tick.is_some_and(|tick| tick < delivery.at.tick);
             purge.queue == queue && is_earlier && purge.removed.contains(&id)
         });
+        let was_buried =
+            |&grave: &usize| self.of(grave, id).iter().any(|it| it.at.life < delivery.at.life);
+        let is_risen = from.at_least_once
+            && delivery.death.is_none()
+            && message.delay_ms.is_none()
+            && from.graves.iter().any(was_buried);
         let was_rejected = |it: &&Delivery| it.settled.is_some_and(|it| it.1 == Outcome::Discard);
         let has_cause = match delivery.death.as_deref() {
             None => queue == source,
@@ -41,6 +47,7 @@ impl Verdict<'_> {
             () if message.answer == Answer::Uncommitted => "was never committed",
             () if !self.subscription(delivery).wants(message) => "did not pass the filter",
             () if was_refused => "had been refused",
+            () if is_risen => "was ready again after it had been dead-lettered",
             () if was_purged => "came back after a purge or a deletion",
             () if !has_cause => "died for no cause",
             () if delivery.at.life > message.sent.life && !may_survive => {
