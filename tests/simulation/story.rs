@@ -11,7 +11,7 @@ use crate::plan::{Plan, Role};
 use crate::process::Fuse;
 use crate::sim::{Event, MS, SECOND, Sim, trace};
 use crate::verdict::Verdict;
-use crate::world::World;
+use crate::world::{PATIENCE, World};
 use crate::{audit, boot, faults};
 
 /// Panics if the broker breaks a promise. Returns a digest of all that clients have read.
@@ -188,13 +188,21 @@ fn spawn_drains(world: &mut World) {
 fn drain(world: &mut World) {
     spawn_drains(world);
     let sim = world.sim.clone();
-    let quiet_at = || sim.history.borrow().last_delivery_at + operator::QUIET - MS;
-    while let Some(rest @ 1..) = quiet_at().checked_sub(sim.now()) {
-        world.run_for(rest);
-    }
-    // A damaged queue keeps its messages.
-    if sim.history.borrow().flipped.is_none() {
-        assert_eq!(audit::balances(world.process()), None, "with every queue drained");
+    let (quiet_at, limit) =
+        (|| sim.history.borrow().last_delivery_at + operator::QUIET - MS, sim.now() + PATIENCE);
+    // A damaged queue keeps its messages, so then only what is on its way is waited for.
+    let is_sound = sim.history.borrow().flipped.is_none();
+    loop {
+        while let Some(rest @ 1..) = quiet_at().checked_sub(sim.now()) {
+            assert!(sim.now() < limit, "deliveries never end");
+            world.run_for(rest);
+        }
+        let complaint = audit::balances(world.process());
+        let Some(complaint) = complaint.filter(|it| is_sound || it.contains("forwarder")) else {
+            break;
+        };
+        assert!(sim.now() + operator::QUIET < limit, "with every queue drained, {complaint}");
+        sim.history.borrow_mut().last_delivery_at = sim.now();
     }
     world.finish_tasks();
 }

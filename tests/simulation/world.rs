@@ -16,7 +16,7 @@ use crate::sim::{BrokerEvent, Event, MS, SECOND, Sim, trace};
 
 /// How long anything may take once faults have stopped. A shard that has less memory than one
 /// message needs can be down to forwarding one a second.
-const PATIENCE: u64 = 600 * SECOND;
+pub const PATIENCE: u64 = 600 * SECOND;
 /// Far more than any run needs. Beyond it, something spins.
 const EVENTS_MAX: u64 = 5_000_000;
 

@@ -1,6 +1,9 @@
 //! The races between the topology and the traffic, each on queues outside the plan.
 
+use std::future::poll_fn;
+use std::pin::pin;
 use std::rc::Rc;
+use std::task::Poll;
 
 use leveret::amqp::Table;
 use leveret::amqp::method::*;
@@ -24,10 +27,10 @@ pub async fn race(sim: Rc<Sim>) -> Done {
             _ if !sim.is_busy.get() => break,
             0 => publish_during_creation(&sim, &name).await,
             1 => cancel_last_consumer(&sim, &name).await,
-            2 => end_with_exclusive_queue(&sim, &name).await,
+            2 => until_stop(&sim, end_with_exclusive_queue(&sim, &name)).await,
             3 => reply_directly(&sim, &name).await,
             4 => lifetimes::leave_unused(&sim, &name).await,
-            5 => lifetimes::unbind_exchange(&sim, &name).await,
+            5 => until_stop(&sim, lifetimes::unbind_exchange(&sim, &name)).await,
             6 => lifetimes::fall_silent(&sim, &name).await,
             7 => tenant::stay(&sim, &name).await,
             _ => contest(&sim).await,
@@ -35,6 +38,15 @@ pub async fn race(sim: Rc<Sim>) -> Done {
         excuse(outcome);
     }
     Ok(())
+}
+
+/// For a race that counts on an exclusive queue, whose owner a stop may be the first to send away.
+async fn until_stop(sim: &Sim, race: impl Future<Output = Done>) -> Done {
+    let mut race = pin!(race);
+    poll_fn(|cx| {
+        if sim.is_ending.get() { Poll::Ready(Err(Ended::Lost)) } else { race.as_mut().poll(cx) }
+    })
+    .await
 }
 
 fn publish(sim: &Sim, channel: &mut Channel, envelope: Envelope) -> usize {
