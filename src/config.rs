@@ -50,6 +50,8 @@ pub const LOG_BACKLOG_MAX_BYTES: usize = 2 * MIB;
 
 /// Smaller reads and writes cost up to twice as much for each message.
 pub const SOCKET_BATCH_BYTES: usize = 256 * KIB;
+/// A socket whose last read was smaller than this does not wait behind those that stream.
+pub const LIGHT_READ_BYTES: usize = 4 * KIB;
 /// From this size a body is cheaper to write from where it lies than to copy.
 pub const VECTORED_BODY_BYTES: usize = 8 * KIB;
 /// However many consumers share the budget, each may be sent this much at a time.

@@ -17,9 +17,9 @@ use super::listener::Client;
 use super::patience::Patience;
 use super::ready::{self, Source};
 use super::socket::{Loose, Socket};
-use super::sockets::Sockets;
+use super::sockets::{Line, Sockets};
 use super::{DataFolder, Mailbox, Postbox, executor};
-use crate::config::{SOCKET_BATCH_BYTES, TICK_MS};
+use crate::config::{LIGHT_READ_BYTES, SOCKET_BATCH_BYTES, TICK_MS};
 use crate::ids::{ConnectionAddr, Name, ShardId};
 use crate::letter::{Mail, ToCatalog};
 use crate::shard::{Driver, Shard, Traveller};
@@ -31,6 +31,8 @@ const BUSY_REACTOR_INTERVAL: Duration = Duration::from_micros(200);
 const IDLE_REACTOR_INTERVAL: Duration = Duration::from_micros(30);
 /// The same when it waits for nothing. glommio closes dropped files in its reactor's turns.
 const SPARE_REACTOR_INTERVAL: Duration = Duration::from_millis(TICK_MS);
+/// Of more light sockets than this, each is read only lightly. They may all have begun to stream.
+const FEW_SOCKETS: usize = 16;
 
 pub(super) enum Envelope {
     Mail(Mail),
@@ -205,22 +207,32 @@ impl EventLoop {
 
     /// Reads those that are in line, once each. Returns whether there were any.
     fn read_sockets(&mut self) -> bool {
+        let had_any = self.read_line(Line::Light) | self.read_line(Line::Heavy);
+        while let Some((addr, error)) = self.io.sockets.take_failed() {
+            self.shard.hang_up(addr, &format!("its socket cannot be watched: {error}"));
+        }
+        had_any
+    }
+
+    fn read_line(&mut self, line: Line) -> bool {
         let sockets = &mut self.io.sockets;
-        let (count, mut read_bytes) = (sockets.line_length(), 0);
+        let (count, mut read_bytes) = (sockets.line_length(line), 0);
+        let is_crowded = line == Line::Light && count > FEW_SOCKETS;
         for _ in 0..count {
-            let Some(addr) = sockets.next_due() else { continue };
+            let Some(addr) = sockets.next_due(line) else { continue };
             if !self.shard.wants_input(addr) {
                 sockets.pause(addr);
                 continue;
             }
-            self.shard.read(addr, |buffer| sockets.read(addr, buffer).inspect(|n| read_bytes += n));
+            self.shard.read(addr, |buffer| {
+                let end =
+                    if is_crowded { buffer.len().min(LIGHT_READ_BYTES) } else { buffer.len() };
+                sockets.read(addr, &mut buffer[..end]).inspect(|n| read_bytes += n)
+            });
             // What has been read is delivered while it is still in the processor's cache.
             if read_bytes >= SOCKET_BATCH_BYTES / 2 {
                 break;
             }
-        }
-        while let Some((addr, error)) = sockets.take_failed() {
-            self.shard.hang_up(addr, &format!("its socket cannot be watched: {error}"));
         }
         count > 0
     }

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use super::inputs::{Input, Inputs};
 use super::socket::Socket;
+use crate::config::LIGHT_READ_BYTES;
 use crate::ids::ConnectionAddr;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -19,17 +20,34 @@ enum Reading {
     Paused,
 }
 
+/// Sockets wait in two lines, by the size of their last read. In one, a client with a single small
+/// message would wait for a full read of each that streams.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Line {
+    Light,
+    Heavy,
+}
+
 struct Entry {
     addr: ConnectionAddr,
     socket: Socket,
     reading: Reading,
+    line: Line,
+}
+
+impl Entry {
+    fn join(&mut self, lines: &mut [VecDeque<ConnectionAddr>; 2]) {
+        self.reading = Reading::Due;
+        lines[self.line as usize].push_back(self.addr);
+    }
 }
 
 pub(super) struct Sockets {
     /// By the slot of their connection.
     entries: Vec<Option<Box<Entry>>>,
     inputs: Inputs,
-    due: VecDeque<ConnectionAddr>,
+    /// By [`Line`].
+    due: [VecDeque<ConnectionAddr>; 2],
     /// Those that could not be watched, and so are lost.
     failed: Vec<(ConnectionAddr, io::Error)>,
     /// How many wait for room to write.
@@ -49,7 +67,7 @@ impl Sockets {
         Ok(Self {
             entries: Vec::new(),
             inputs,
-            due: VecDeque::new(),
+            due: Default::default(),
             failed: Vec::new(),
             full: 0,
             has_dropped_full: false,
@@ -61,7 +79,8 @@ impl Sockets {
         if self.entries.len() <= slot {
             self.entries.resize_with(slot + 1, || None);
         }
-        self.entries[slot] = Some(Entry { addr, socket, reading: Reading::Paused }.into());
+        self.entries[slot] =
+            Some(Entry { addr, socket, reading: Reading::Paused, line: Line::Light }.into());
         self.resume(addr);
     }
 
@@ -85,10 +104,7 @@ impl Sockets {
         let entry = find(&mut self.entries, addr.slot).expect("a connection has a socket");
         if entry.reading == Reading::Paused {
             match self.inputs.watch(&entry.socket, Input::Socket(addr.slot)) {
-                Ok(()) => {
-                    entry.reading = Reading::Due;
-                    self.due.push_back(addr);
-                }
+                Ok(()) => entry.join(&mut self.due),
                 Err(error) => self.failed.push((addr, error)),
             }
         }
@@ -110,21 +126,20 @@ impl Sockets {
             if let Some(entry) = find(&mut self.entries, slot)
                 && entry.reading == Reading::Watched
             {
-                entry.reading = Reading::Due;
-                self.due.push_back(entry.addr);
+                entry.join(&mut self.due);
             }
         }
         has_rung
     }
 
     /// How many are in line. Some of them may have been paused or removed since.
-    pub(super) fn line_length(&self) -> usize {
-        self.due.len()
+    pub(super) fn line_length(&self, line: Line) -> usize {
+        self.due[line as usize].len()
     }
 
     /// Takes the first out of the line, and returns it if it is still to be read.
-    pub(super) fn next_due(&mut self) -> Option<ConnectionAddr> {
-        let addr = self.due.pop_front()?;
+    pub(super) fn next_due(&mut self, line: Line) -> Option<ConnectionAddr> {
+        let addr = self.due[line as usize].pop_front()?;
         let entry = find(&mut self.entries, addr.slot)?;
         if (entry.addr, entry.reading) != (addr, Reading::Due) {
             return None;
@@ -136,9 +151,9 @@ impl Sockets {
     pub(super) fn read(&mut self, addr: ConnectionAddr, buffer: &mut [u8]) -> io::Result<usize> {
         let entry = find(&mut self.entries, addr.slot).expect("a connection has a socket");
         let count = entry.socket.read(buffer)?;
+        entry.line = if count < LIGHT_READ_BYTES { Line::Light } else { Line::Heavy };
         if count > 0 && entry.socket.holds_input() {
-            entry.reading = Reading::Due;
-            self.due.push_back(addr);
+            entry.join(&mut self.due);
         }
         Ok(count)
     }

@@ -158,17 +158,14 @@ fn channels_are_bounded_on_a_connection_and_on_a_core() {
         let mut raw = broker.raw();
         raw.open_channels(2..=2047).unwrap();
         refused(raw.open_channels(2048..=2048), 530, "channel_max");
-        let mut hogs: Vec<_> = (0..10).map(|_| broker.raw()).collect();
-        let outcomes: Vec<_> = hogs.iter_mut().map(|raw| raw.open_channels(2..=2047)).collect();
+        // Sixteen mebibytes hold eight such connections. Each flush counts what has been opened.
+        let mut hogs: Vec<_> = (0..9).map(|_| broker.raw()).collect();
+        let fill = |raw: &mut Raw| {
+            raw.open_channels(2..=1023).and_then(|()| raw.open_channels(1024..=2047))
+        };
+        let outcomes: Vec<_> = hogs.iter_mut().map(fill).collect();
         assert!(outcomes[..8].iter().all(Result::is_ok));
-        refused(
-            outcomes.into_iter().collect::<Result<(), _>>().and_then(|()| {
-                let mut late = broker.raw();
-                (2..=2047).try_for_each(|number| late.open_channels(number..=number))
-            }),
-            530,
-            "no room for another channel",
-        );
+        refused(outcomes.into_iter().collect(), 530, "no room for another channel");
         broker.raw().open_channels(2..=10).unwrap();
     });
 }

@@ -191,6 +191,7 @@ fn unlike_messages_to_a_wide_fanout_wait_for_their_turns() {
         raw.queues(10_000, QueueDeclare { arguments: short.as_table(), ..Default::default() })
             .unwrap();
         raw.bindings(10_000, "amq.fanout", |index| (format!("q{index}"), String::new())).unwrap();
+        broker.lap("defining");
         publish_unlike(&mut raw, "amq.fanout", "", 2000);
         assert_eq!(raw.ready("q9999"), 1);
     });
