@@ -244,6 +244,11 @@ impl Settings {
         (self.definitions_bytes() / 4).min(DEFINITIONS_MAX_BYTES)
     }
 
+    /// What large HTTP requests and their answers may take between them.
+    pub fn http_bytes(&self) -> usize {
+        self.memory_limit_bytes / 4
+    }
+
     pub fn connections_max(&self) -> usize {
         (self.memory_limit_bytes / CONNECTION_SHARE_BYTES).max(1024)
     }

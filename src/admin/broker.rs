@@ -8,6 +8,7 @@ use tokio::sync::{OnceCell, mpsc};
 use super::console::sessions::Sessions;
 use super::failure::Failure;
 use super::meter::Meter;
+use super::room::Room;
 use super::totals::Totals;
 use super::view::View;
 use crate::config::{RATE_INTERVAL_MS, REPORT_ROWS};
@@ -28,6 +29,7 @@ pub(super) struct Broker {
     pub listeners: Vec<(&'static str, std::net::SocketAddr)>,
     pub started: Instant,
     pub sessions: Sessions,
+    pub room: Room,
     /// Held from reading a definition until its replacement is made.
     pub editing: tokio::sync::Mutex<()>,
     /// Made for the first request, so a broker that nobody watches pays nothing for it.
@@ -52,6 +54,7 @@ impl Broker {
         Self {
             node: format!("leveret@{}", rustix::system::uname().nodename().to_string_lossy()),
             listeners: handle.listeners.iter().copied().chain(http).collect(),
+            room: Room::new(handle.settings.http_bytes()),
             handle,
             started,
             sessions: Sessions::default(),

@@ -19,7 +19,7 @@ use super::guard::{self, Need};
 use super::inside::Inside;
 use super::json::{self, Object, Short};
 use super::view::View;
-use crate::config::{HTTP_BODY_MAX_BYTES, HTTP_REQUEST_MS};
+use crate::config::{HTTP_BODY_MAX_BYTES, HTTP_GET_MAX_BYTES, HTTP_REQUEST_MS};
 use crate::ids::Name;
 use crate::letter::Edit;
 use crate::topology::{Entity, Resource, Right, Topology, UserDef, Vhost};
@@ -91,6 +91,15 @@ impl Endpoint {
         if body.size_hint().lower() > limit_bytes as u64 {
             return Err(too_large());
         }
+        let body_bytes = body.size_hint().exact().map_or(limit_bytes, |bytes| bytes as usize);
+        let claim = match self.working_bytes(body_bytes) {
+            Some(bytes) => {
+                Some(timeout(patience, broker.room.claim(bytes)).await.map_err(|_| {
+                    Failure::unavailable("other large requests take all the memory that they may")
+                })?)
+            }
+            None => None,
+        };
         call.body = timeout(patience, axum::body::to_bytes(body, limit_bytes))
             .await
             .map_err(|_| Failure::new(StatusCode::REQUEST_TIMEOUT, "the body took too long"))?
@@ -101,7 +110,21 @@ impl Endpoint {
             (self.handler)(call).await
         };
         let late = "the broker did not answer in time; the request may still take effect";
-        timeout(patience, answer).await.map_err(|_| Failure::unavailable(late))?
+        let response =
+            timeout(patience, answer).await.map_err(|_| Failure::unavailable(late))??;
+        match claim {
+            Some(claim) => claim.keep_for(response).await,
+            None => Ok(response),
+        }
+    }
+
+    /// What a large request takes while it is carried out, with the copies that it goes through.
+    fn working_bytes(&self, body_bytes: usize) -> Option<usize> {
+        let shows_messages = self.path.ends_with("/get") || self.path.ends_with("/browse");
+        match shows_messages {
+            true => Some(2 * HTTP_GET_MAX_BYTES),
+            false => (body_bytes > HTTP_BODY_MAX_BYTES).then_some(4 * body_bytes),
+        }
     }
 
     fn body_max_bytes(&self, broker: &Broker) -> usize {

@@ -12,6 +12,7 @@ mod json;
 mod listing;
 mod meter;
 mod metrics;
+mod room;
 mod server;
 mod totals;
 mod view;
