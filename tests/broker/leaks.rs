@@ -15,16 +15,10 @@ fn census(api: &Api) -> Value {
     json!({"objects": overview["object_totals"], "bindings": bindings, "unacknowledged": held})
 }
 
-fn sockets(broker: &Broker) -> usize {
-    let open = std::fs::read_dir(format!("/proc/{}/fd", broker.pid().as_raw_nonzero())).unwrap();
-    let targets = open.filter_map(|entry| entry.ok()?.path().read_link().ok());
-    targets.filter(|target| !target.starts_with(broker.data_dir())).count()
-}
-
 /// Sends each wave of visitors, and calls `after` once all that they had is gone.
 fn visit_in_waves(waves: &[u64], mut after: impl FnMut(&Broker)) {
     let broker = capped().cores(2).with_tls().started();
-    let (api, descriptors) = (broker.api(), sockets(&broker));
+    let (api, descriptors) = (broker.api(), broker.descriptors());
     // With a limit, the catalog counts each connection too.
     api.put("user-limits/guest/max-connections", json!({"value": 10_000}));
     let visitors = Visitors::of(&broker);
@@ -39,7 +33,7 @@ fn visit_in_waves(waves: &[u64], mut after: impl FnMut(&Broker)) {
                 scope.spawn(move || (0..count / 4).for_each(|_| visitors.send_one(&mut rng)));
             }
         });
-        until("the sockets to be closed", || sockets(&broker) <= descriptors);
+        until("the sockets to be closed", || broker.descriptors() <= descriptors);
         until("all to be as before", || census(&api) == before);
         after(&broker);
     }

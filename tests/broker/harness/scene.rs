@@ -107,7 +107,10 @@ impl Broker {
         self.flags(&["--tls-listen", "127.0.0.1:0", "--tls-cert", file.to_str().unwrap()])
     }
 
+    /// Without the store's files, which it opens and closes as it needs.
     pub fn descriptors(&self) -> usize {
-        std::fs::read_dir(format!("/proc/{}/fd", self.pid().as_raw_nonzero())).unwrap().count()
+        let open = std::fs::read_dir(format!("/proc/{}/fd", self.pid().as_raw_nonzero())).unwrap();
+        let targets = open.filter_map(|entry| entry.ok()?.path().read_link().ok());
+        targets.filter(|target| !target.starts_with(self.data_dir())).count()
     }
 }
