@@ -3,13 +3,14 @@
 #[path = "../tests/allocation/rig.rs"]
 mod rig;
 
+use std::io::Read;
 use std::sync::Barrier;
 use std::thread;
 
 use divan::Bencher;
 use divan::counter::ItemsCount;
 use leveret::amqp::method::BasicConsume;
-use leveret::runtime::mailbox;
+use leveret::runtime::{Mailbox, mailbox};
 use rig::{Rig, publishes};
 
 const MESSAGES: usize = 300_000;
@@ -50,7 +51,7 @@ fn independent_cores(bencher: Bencher, cores: usize) {
             for core in leveret::cpus::allowed().unwrap().into_iter().cycle().take(cores) {
                 let start = &start;
                 scope.spawn(move || {
-                    leveret::cpus::pin(&[core]).unwrap();
+                    leveret::cpus::pin(core).unwrap();
                     let mut flow = flow(1, 3000);
                     start.wait();
                     (0..ROUNDS).for_each(|_| flow());
@@ -69,5 +70,39 @@ fn mailbox_between_threads(bencher: Bencher) {
             scope.spawn(|| (0..MESSAGES).for_each(|batch| postbox.send(batch)));
             std::iter::repeat_with(|| mailbox.try_receive()).flatten().take(MESSAGES).count()
         })
+    });
+}
+
+/// Takes the next item, polling for it or asleep until the bell rings.
+fn receive(mailbox: &Mailbox<bool>, sleeps: bool) -> bool {
+    loop {
+        if let Some(item) = mailbox.try_receive() {
+            return item;
+        }
+        if sleeps {
+            if mailbox.may_sleep() {
+                assert!((&mailbox.bell).read(&mut [0; 64]).unwrap() > 0);
+            }
+            mailbox.note_awake();
+        }
+    }
+}
+
+/// To another core and back, which is two handoffs. The argument is whether the threads sleep.
+#[divan::bench(args = [false, true], sample_count = 100, sample_size = 100)]
+fn round_trip_between_cores(bencher: Bencher, sleeps: bool) {
+    let ((there, far), (back, near)) = (mailbox().unwrap(), mailbox().unwrap());
+    thread::scope(|scope| {
+        scope.spawn(|| {
+            leveret::cpus::pin(leveret::cpus::allowed().unwrap()[1]).unwrap();
+            while receive(&far, sleeps) {
+                back.send(true);
+            }
+        });
+        bencher.bench_local(|| {
+            there.send(true);
+            receive(&near, sleeps)
+        });
+        there.send(false);
     });
 }

@@ -2,17 +2,28 @@
 
 use std::io;
 
-use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
+use anyhow::{Context, Result, ensure};
+use core_affinity::CoreId;
+use rustix::thread::{CpuSet, sched_setaffinity};
 
 /// Those of the affinity mask.
-pub fn allowed() -> io::Result<Vec<usize>> {
-    let allowed = sched_getaffinity(None)?;
-    Ok((0..CpuSet::MAX_CPU).filter(|cpu| allowed.is_set(*cpu)).collect())
+pub fn allowed() -> Result<Vec<usize>> {
+    let cores = core_affinity::get_core_ids().context("cannot read the CPU affinity")?;
+    Ok(cores.into_iter().map(|core| core.id).collect())
 }
 
-/// Keeps this thread, and whatever it starts from now on, to these CPUs.
-pub fn pin(cpus: &[usize]) -> io::Result<()> {
+/// Keeps this thread on one CPU.
+pub fn pin(cpu: usize) -> Result<()> {
+    // core_affinity panics on a number that no mask has room for.
+    let is_pinned = cpu < CpuSet::MAX_CPU && core_affinity::set_for_current(CoreId { id: cpu });
+    ensure!(is_pinned, "cannot run on CPU {cpu}");
+    Ok(())
+}
+
+/// Keeps this thread, and whatever it starts from now on, to CPUs that [`pin`] takes. It does not
+/// allocate, so a child may call it before `exec`.
+pub fn confine(cpus: &[usize]) -> io::Result<()> {
     let mut set = CpuSet::new();
-    cpus.iter().filter(|cpu| **cpu < CpuSet::MAX_CPU).for_each(|cpu| set.set(*cpu));
+    cpus.iter().for_each(|&cpu| set.set(cpu));
     Ok(sched_setaffinity(None, &set)?)
 }

@@ -121,9 +121,7 @@ fn drive(plan: &Plan, setting: &Setting, observer: Observer) -> Result<Outcome> 
     let clients = std::thread::scope(|scope| {
         let board = &board;
         let start = |(index, driver): (usize, Driver)| {
-            let pinned = setting.cpus.get(index).map_or(Ok(()), |cpu| {
-                cpus::pin(&[*cpu]).with_context(|| format!("cannot run on CPU {cpu}"))
-            });
+            let pinned = setting.cpus.get(index).map_or(Ok(()), |&cpu| cpus::pin(cpu));
             if pinned.is_err() {
                 board.enter(Phase::Over);
             }

@@ -5,7 +5,7 @@ use std::pin::pin;
 use std::task::Poll;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Result, anyhow, ensure};
 use glommio::timer::Timer;
 use glommio::{LocalExecutor, LocalExecutorBuilder, Placement};
 use rustix::process::{Resource, getrlimit};
@@ -18,7 +18,7 @@ const MEMLOCK_MIN_BYTES: u64 = 512 << 10;
 /// An executor for this thread, which is pinned to `cpu` if there is one.
 pub(super) fn new(cpu: Option<usize>) -> Result<LocalExecutor> {
     if let Some(id) = cpu {
-        cpus::pin(&[id]).with_context(|| format!("cannot run on CPU {id}"))?;
+        cpus::pin(id)?;
     }
     let memlock_bytes = getrlimit(Resource::Memlock).current.unwrap_or(u64::MAX);
     ensure!(

@@ -91,10 +91,8 @@ impl Bench {
         let cpus = given(&arguments.cpus).unwrap_or(last.into_iter().collect());
         let broker_cpus = given(&arguments.broker_cpus).unwrap_or(allowed[..1].to_vec());
         // Our own thread keeps off the broker's CPUs as well.
-        for cpu in cpus.iter().chain(&broker_cpus) {
-            cpus::pin(&[*cpu]).with_context(|| format!("cannot run on CPU {cpu}"))?;
-        }
-        cpus::pin(if cpus.is_empty() { &allowed } else { &cpus })?;
+        cpus.iter().chain(&broker_cpus).try_for_each(|&cpu| cpus::pin(cpu))?;
+        cpus::confine(if cpus.is_empty() { &allowed } else { &cpus })?;
 
         open_files_freely()?;
         // The first signal ends the run in good order, and a second one ends the process.

@@ -115,7 +115,7 @@ impl Server {
         let cpus = cpus.to_vec();
         let prepare = move || {
             set_parent_process_death_signal(Some(Signal::KILL))?;
-            cpus::pin(&cpus)
+            cpus::confine(&cpus)
         };
         // SAFETY: the closure makes two system calls. It neither allocates nor takes a lock.
         let mut child = unsafe { command.pre_exec(prepare) }
