@@ -194,6 +194,10 @@ impl DataFolder {
         })
     }
 
+    pub(super) fn path(&self) -> &Path {
+        &self.root
+    }
+
     pub(super) fn path_of(&self, file: FileName) -> PathBuf {
         self.messages.join(file.to_string())
     }

@@ -1,12 +1,11 @@
 //! The one task that drives a shard.
 
-use std::io::{IoSlice, Read};
+use std::io::{self, IoSlice, Read};
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::Context;
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
 use glommio::timer::Timer;
 
 use super::catalog_thread::Order;
@@ -114,13 +113,12 @@ pub(super) struct EventLoop {
 }
 
 impl EventLoop {
-    /// Returns once the shard has stopped.
-    pub(super) async fn run(shard: Shard, wiring: Wiring) -> Result<()> {
+    /// It must be made inside its executor.
+    pub(super) fn new(shard: Shard, wiring: Wiring) -> io::Result<Self> {
         wiring.mailbox.bell.set_nonblocking(true)?;
         let (sockets, disk) =
             (Sockets::new(&wiring.mailbox.bell)?, Disk::new(wiring.folder.clone()));
-        let mut patience = Patience::new(wiring.busy_poll);
-        let mut this = Self {
+        Ok(Self {
             shard,
             io: Io { wiring, sockets, disk },
             timer: None,
@@ -128,22 +126,26 @@ impl EventLoop {
             next_inspection_ms: 0,
             asked_reactor: Instant::now(),
             heap: Heap::default(),
-        };
-        while !this.shard.has_stopped() {
+        })
+    }
+
+    /// Returns once the shard has stopped.
+    pub(super) async fn run(mut self) {
+        let mut patience = Patience::new(self.io.wiring.busy_poll);
+        while !self.shard.has_stopped() {
             let now = Instant::now();
-            let now_ms = this.io.wiring.clock.ms_at(now);
-            let had_work = this.step(now_ms);
+            let now_ms = self.io.wiring.clock.ms_at(now);
+            let had_work = self.step(now_ms);
             if had_work {
                 patience.note_work();
             }
-            if this.needs_reactor(now, had_work) {
+            if self.needs_reactor(now, had_work) {
                 executor::poll_reactor().await;
-                this.asked_reactor = Instant::now();
+                self.asked_reactor = Instant::now();
             } else if !had_work && !patience.keeps_polling(now) {
-                this.sleep(now_ms).await;
+                self.sleep(now_ms).await;
             }
         }
-        Ok(())
     }
 
     fn needs_reactor(&mut self, now: Instant, had_work: bool) -> bool {

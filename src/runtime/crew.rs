@@ -1,0 +1,131 @@
+//! The threads of the shards and the catalog, from recovery to a clean stop.
+
+use std::sync::Arc;
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use crossbeam_channel::{Receiver, Sender};
+
+use super::catalog_thread::{self, Order};
+use super::clock::Clock;
+use super::event_loop::{Envelope, EventLoop, Wiring};
+use super::{DataFolder, Postbox, executor, host, mailbox};
+use crate::catalog::{Catalog, Defaults};
+use crate::config::Settings;
+use crate::ids::{ShardId, Version};
+use crate::letter::{Letter, Mail, ToShard};
+use crate::shard::{Shard, Start};
+use crate::store;
+use crate::topology::UserDef;
+
+/// How long a stop may take. Only a disk that takes no writes makes it last this long.
+const STOP_TIMEOUT: Duration = Duration::from_secs(20);
+
+pub(super) struct Crew {
+    pub shards: Arc<[Postbox<Envelope>]>,
+    pub catalog: Sender<Order>,
+    /// Each shard reports once when it is up, and once when it has stopped.
+    reports: Receiver<Result<()>>,
+    catalog_thread: JoinHandle<()>,
+}
+
+impl Crew {
+    /// Returns once all are up. Shards are pinned to `cpus` in turn, if there are any.
+    pub(super) fn start(
+        folder: &Arc<DataFolder>,
+        settings: &Settings,
+        defaults: Defaults,
+        cpus: &[usize],
+    ) -> Result<Self> {
+        let (path, floor_bytes) = (folder.path().display(), settings.disk_floor_bytes);
+        let (mut storage, defaults) =
+            (folder.catalog()?, Defaults { salt: host::random()?, ..defaults });
+        let (mut catalog, topology) = Catalog::open(&mut storage, settings.shards, &defaults)
+            .with_context(|| format!("cannot load the catalog in {path}"))?;
+        catalog.set_weight_max(settings.definitions_bytes());
+        if settings.admits_remote_guest && catalog.has_user(UserDef::GUEST.as_bytes()) {
+            tracing::warn!(
+                "guest may log in from other machines, and is the first name that anybody tries"
+            );
+        }
+        let recovered =
+            store::recover(&mut &**folder, settings.shards, |queue| catalog.fate(queue))
+                .with_context(|| {
+                    format!("cannot recover {path}; `leveret check --data-dir {path}` says more")
+                })?;
+        folder.keep_reserve(floor_bytes);
+
+        let (to_catalog, orders) = crossbeam_channel::unbounded();
+        let (postboxes, mailboxes): (Vec<_>, Vec<_>) =
+            (0..settings.shards).map(|_| mailbox()).collect::<Result<_, _>>()?;
+        let (shards, topology, clock) =
+            (Arc::<[_]>::from(postboxes), Arc::new(topology), Clock::start());
+        let (report, reports) = crossbeam_channel::unbounded();
+        for ((id, mailbox), recovered) in (0..).map(ShardId).zip(mailboxes).zip(recovered) {
+            let wiring = Wiring {
+                mailbox,
+                peers: shards.clone(),
+                catalog: to_catalog.clone(),
+                folder: folder.clone(),
+                clock,
+                busy_poll: settings.busy_poll,
+            };
+            let (settings, topology, seed) = (settings.clone(), topology.clone(), host::random()?);
+            let make = move || {
+                let (topology, now_ms) = (&topology, clock.now_ms());
+                Shard::new(Start { id, settings, topology, recovered, seed, now_ms })
+            };
+            let (cpu, report) = (cpus.iter().copied().cycle().nth(id.index()), report.clone());
+            let run = move || run_shard(cpu, make, wiring, |outcome| _ = report.send(outcome));
+            thread::Builder::new().name(format!("shard-{}", id.0)).spawn(run)?;
+        }
+        drop(topology);
+        (0..settings.shards).try_for_each(|_| reports.recv()?)?;
+
+        let (peers, folder) = (shards.clone(), folder.clone());
+        let upkeep = move || folder.keep_reserve(floor_bytes);
+        let run = move || catalog_thread::run(catalog, storage, &orders, &peers, upkeep);
+        let catalog_thread = thread::Builder::new().name("catalog".into()).spawn(run)?;
+        Ok(Self { shards, catalog: to_catalog, reports, catalog_thread })
+    }
+
+    /// The first shard passes the word on. The catalog serves them until all have stopped.
+    pub(super) fn stop(self) -> Result<()> {
+        let letters = vec![Letter::Shard(ToShard::Stop)];
+        self.shards[0].send(Envelope::Mail(Mail::Letters { version: Version(0), letters }));
+        for _ in 0..self.shards.len() {
+            let Ok(outcome) = self.reports.recv_timeout(STOP_TIMEOUT) else {
+                bail!(
+                    "the journals could not be closed; the next start recovers them as after a crash"
+                );
+            };
+            outcome?;
+        }
+        _ = self.catalog.send(Order::Stop);
+        self.catalog_thread.join().expect("a panic aborts");
+        Ok(())
+    }
+}
+
+/// The shard is made on its own thread, so that its memory is near its core.
+fn run_shard(
+    cpu: Option<usize>,
+    make: impl FnOnce() -> Shard,
+    wiring: Wiring,
+    report: impl Fn(Result<()>),
+) {
+    match executor::new(cpu) {
+        Ok(executor) => executor.run(async {
+            match EventLoop::new(make(), wiring) {
+                Ok(event_loop) => {
+                    report(Ok(()));
+                    event_loop.run().await;
+                    report(Ok(()));
+                }
+                Err(error) => report(Err(error).context("cannot watch sockets")),
+            }
+        }),
+        Err(error) => report(Err(error)),
+    }
+}
