@@ -144,8 +144,12 @@ impl Channel {
     }
 
     pub(super) fn roll_back(&mut self, link: &mut Link, cx: &mut Context) -> Result<(), Exception> {
-        link.unstage(self.open_transaction()?.clear(), cx);
-        self.unacked.drop_reservations();
+        let Transaction { staged_bytes, settlements, .. } =
+            std::mem::take(self.open_transaction()?);
+        link.unstage(staged_bytes, cx);
+        if !settlements.is_empty() {
+            self.unacked.drop_reservations();
+        }
         link.output.method(self.addr.number, &TxRollbackOk {});
         Ok(())
     }

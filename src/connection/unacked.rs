@@ -84,6 +84,8 @@ pub(super) struct Unacked {
     /// By tag. The first is not empty, and at most about half are.
     spans: VecDeque<Span>,
     empty_spans: usize,
+    /// Every tag up to this is settled or reserved, so a long transaction looks at each span once.
+    reserved_through: u64,
     /// No span's deadline is before this.
     earliest_deadline_ms: u64,
 }
@@ -148,7 +150,16 @@ impl Unacked {
             }
             (last, if tags.multiple { low_bits(bit + 1) } else { 1 << bit })
         };
-        for index in if tags.multiple { 0 } else { last }..=last {
+        let first = match action {
+            _ if !tags.multiple => last,
+            Action::Reserve => {
+                let first = self.first_unreserved();
+                self.reserved_through = self.reserved_through.max(tags.last);
+                first
+            }
+            Action::Settle | Action::SettleReserved => 0,
+        };
+        for index in first..=last {
             let span = &mut self.spans[index];
             let mut bits = open(span) & if index == last { last_mask } else { u64::MAX };
             if action == Action::Reserve {
@@ -234,10 +245,19 @@ impl Unacked {
         let last = |span: &Span| {
             Some(span.first_tag + u64::from((span.pending & !span.reserved).checked_ilog2()?))
         };
-        Some(Tags { last: self.spans.iter().rev().find_map(last)?, multiple: true })
+        Some(Tags {
+            last: self.spans.range(self.first_unreserved()..).rev().find_map(last)?,
+            multiple: true,
+        })
+    }
+
+    /// No span before this one has a tag that can be reserved.
+    fn first_unreserved(&self) -> usize {
+        self.spans.partition_point(|span| span.first_tag <= self.reserved_through).saturating_sub(1)
     }
 
     pub(super) fn drop_reservations(&mut self) {
+        self.reserved_through = 0;
         self.spans.iter_mut().for_each(|span| span.reserved = 0);
     }
 
@@ -317,6 +337,23 @@ mod tests {
             Some(vec![(10, 11, 1), (12, 13, 1), (13, 14, 4)])
         );
         assert_eq!(gauges.tracking_bytes, 0);
+    }
+
+    #[test]
+    fn a_transaction_reserves_on_from_its_last_multiple_ack_until_it_is_rolled_back() {
+        let (unacked, gauges) = (&mut Unacked::default(), &mut Gauges::default());
+        (0..100).for_each(|seq| deliver(unacked, gauges, 2 * seq, &["a", "b"]));
+        let mut act = |unacked: &mut Unacked, last, action| {
+            let mut count = 0;
+            let tags = Tags { last, multiple: true };
+            assert!(unacked.apply(tags, action, gauges, |_, it| count += it.count()));
+            count
+        };
+        (1..=151).for_each(|tag| _ = act(unacked, tag, Action::Reserve));
+        assert_eq!(unacked.first_unreserved(), 75);
+        unacked.drop_reservations();
+        [51, 101].into_iter().for_each(|tag| _ = act(unacked, tag, Action::Reserve));
+        assert_eq!(act(unacked, 101, Action::SettleReserved), 101);
     }
 
     #[test]
