@@ -143,11 +143,11 @@ impl Broker {
         for shard in self.shards() {
             let mut next = Some(QueueId(0));
             while let Some(from) = next {
-                let changes = self.inquire(shard, |slip| Inquiry::Changes(from, slip)).await?;
-                next = changes.queues.get(REPORT_ROWS - 1).map(|(last, _)| QueueId(last.0 + 1));
+                let activity = self.inquire(shard, |slip| Inquiry::Activity(from, slip)).await?;
+                next = activity.queues.get(REPORT_ROWS - 1).map(|(last, _)| QueueId(last.0 + 1));
                 full_slices += usize::from(next.is_some());
-                has_undated |= changes.has_undated;
-                self.view().record(changes);
+                has_undated |= activity.has_undated;
+                self.view().record(activity);
             }
         }
         Ok((full_slices, has_undated))

@@ -10,7 +10,7 @@ use super::totals::CHURN;
 use crate::catalog::Bindings;
 use crate::ids::{ExchangeId, IdMap, Name, QueueId};
 use crate::runtime::Feed;
-use crate::stats::{Changes, EVENTS, QueueReport, Unroutable, Waits};
+use crate::stats::{Activity, EVENTS, QueueReport, Unroutable, Waits};
 use crate::topology::{Change, Destination, Entity, QueueDef, Replica, Topology};
 
 /// Of a queue that has been used.
@@ -137,8 +137,8 @@ impl View {
     }
 
     /// The view is never behind a shard, so what it does not know has been deleted.
-    pub(super) fn record(&mut self, changes: Changes) {
-        for (id, report) in changes.queues {
+    pub(super) fn record(&mut self, activity: Activity) {
+        for (id, report) in activity.queues {
             let Some(def) = self.topology.queue(id) else { continue };
             let figures = self.queue_figures.entry(id).or_insert_with(|| QueueFigures {
                 def: def.clone(),
@@ -152,16 +152,16 @@ impl View {
             figures.depths.totals = depths(report.ready, report.unacked);
             self.backlog.adjust(figures, u64::strict_add);
         }
-        for (id, waits) in changes.waits {
+        for (id, waits) in activity.waits {
             let Some(figures) = self.queue_figures.get_mut(&id) else { continue };
             let known = figures.waits.get_or_insert_default();
             self.waits.add_growth(known, &waits);
             **known = waits;
         }
-        self.unroutable.absorb(changes.unroutable, |id| self.topology.exchange(id).is_some());
-        self.now_ms = changes.now_ms;
+        self.unroutable.absorb(activity.unroutable, |id| self.topology.exchange(id).is_some());
+        self.now_ms = activity.now_ms;
         self.depths.totals = depths(self.backlog.ready, self.backlog.unacked);
-        for (id, [published, routed]) in changes.exchanges {
+        for (id, [published, routed]) in activity.exchanges {
             if self.topology.exchange(id).is_some() {
                 let meter = self.exchange_meters.entry(id).or_insert(Meter::new(self.rolled));
                 meter.totals = [meter.totals[0] + published, meter.totals[1] + routed];

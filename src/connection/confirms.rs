@@ -13,7 +13,7 @@ use crate::letter::{Receipt, ReceiptId};
 use crate::sorter::{Numbers, numbers_at};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Fate {
+enum Standing {
     Pending,
     /// Some queue has refused it. Others have yet to answer.
     Doomed,
@@ -34,7 +34,7 @@ pub(super) struct Confirms {
     /// The client has been told of all publishes up to this number.
     told: u64,
     /// Of the publishes after that.
-    fates: VecDeque<Fate>,
+    standings: VecDeque<Standing>,
     flights: Slab<Flight>,
     /// Resolved since confirms were last sent.
     resolved: Vec<Range<u64>>,
@@ -43,13 +43,13 @@ pub(super) struct Confirms {
 impl Confirms {
     #[inline]
     pub(super) fn next_number(&mut self) -> u64 {
-        self.fates.push_back(Fate::Pending);
-        self.told + self.fates.len() as u64
+        self.standings.push_back(Standing::Pending);
+        self.told + self.standings.len() as u64
     }
 
     /// How many publishes it has numbered, and up to which all have been answered.
     pub(super) fn counts(&self) -> (u64, u64) {
-        (self.told + self.fates.len() as u64, self.told)
+        (self.told + self.standings.len() as u64, self.told)
     }
 
     pub(super) fn has_flights(&self) -> bool {
@@ -60,14 +60,14 @@ impl Confirms {
         ReceiptId(self.flights.insert(Flight { numbers, shards }))
     }
 
-    fn fates(&mut self, numbers: Range<u64>) -> impl Iterator<Item = &mut Fate> {
+    fn standings(&mut self, numbers: Range<u64>) -> impl Iterator<Item = &mut Standing> {
         let index = |number: u64| (number.max(self.told + 1) - self.told - 1) as usize;
-        self.fates.range_mut(index(numbers.start)..index(numbers.end))
+        self.standings.range_mut(index(numbers.start)..index(numbers.end))
     }
 
     fn resolve(&mut self, numbers: Range<u64>) {
-        for fate in self.fates(numbers.clone()) {
-            *fate = if *fate == Fate::Doomed { Fate::Nack } else { Fate::Ack };
+        for standing in self.standings(numbers.clone()) {
+            *standing = if *standing == Standing::Doomed { Standing::Nack } else { Standing::Ack };
         }
         self.resolved.push(numbers);
     }
@@ -78,7 +78,7 @@ impl Confirms {
         let is_last = flight.shards == 0;
         for (_, refused) in &receipt.refusals {
             for numbers in numbers_at(&self.flights[receipt.id.0].numbers.clone(), refused) {
-                self.fates(numbers).for_each(|fate| *fate = Fate::Doomed);
+                self.standings(numbers).for_each(|standing| *standing = Standing::Doomed);
             }
         }
         if is_last {
@@ -90,20 +90,20 @@ impl Confirms {
     /// resolved prefix is covered so. A publish behind a slower one is told of by itself, so that
     /// a transient message never waits for another's sync.
     fn tell(&mut self, mut tell: impl FnMut(u64, bool, bool)) {
-        while let Some(&fate) =
-            self.fates.front().filter(|it| !matches!(it, Fate::Pending | Fate::Doomed))
+        while let Some(&standing) =
+            self.standings.front().filter(|it| !matches!(it, Standing::Pending | Standing::Doomed))
         {
-            let count = self.fates.iter().take_while(|&&next| next == fate).count();
-            self.fates.drain(..count);
+            let count = self.standings.iter().take_while(|&&next| next == standing).count();
+            self.standings.drain(..count);
             self.told += count as u64;
-            if fate != Fate::Told {
-                tell(self.told, fate == Fate::Ack, count > 1);
+            if standing != Standing::Told {
+                tell(self.told, standing == Standing::Ack, count > 1);
             }
         }
         while let Some(numbers) = self.resolved.pop() {
             let first = numbers.start.max(self.told + 1);
-            for (number, fate) in (first..).zip(self.fates(numbers)) {
-                tell(number, std::mem::replace(fate, Fate::Told) == Fate::Ack, false);
+            for (number, standing) in (first..).zip(self.standings(numbers)) {
+                tell(number, std::mem::replace(standing, Standing::Told) == Standing::Ack, false);
             }
         }
     }

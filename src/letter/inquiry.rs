@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use crate::amqp::TableBuf;
 use crate::ids::{ConnectionAddr, Name, QueueId};
 use crate::message::Run;
-use crate::stats::{Changes, ConnectionReport, ShardReport};
+use crate::stats::{Activity, ConnectionReport, ShardReport};
 
 /// Takes an answer to the admin thread, which is no shard. Sending never blocks.
 pub struct Slip<T>(pub Arc<dyn Fn(T) + Send + Sync>);
@@ -35,7 +35,7 @@ impl<T> std::fmt::Debug for Slip<T> {
 pub enum Inquiry {
     Totals(Slip<ShardReport>),
     /// The first queues from this id on that have changed since they were last reported.
-    Changes(QueueId, Slip<Changes>),
+    Activity(QueueId, Slip<Activity>),
     /// The first connections from this slot on. None is the end.
     Connections(u32, Slip<Vec<ConnectionReport>>),
     Close {

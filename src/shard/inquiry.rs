@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::Shard;
 use crate::amqp::ReplyCode;
 use crate::letter::Inquiry;
-use crate::stats::{Changes, SYNC_BOUNDS_MICROS, ShardReport};
+use crate::stats::{Activity, SYNC_BOUNDS_MICROS, ShardReport};
 
 impl Shard {
     /// The driver gives this for each sync of the journal.
@@ -17,7 +17,7 @@ impl Shard {
     pub(super) fn answer_inquiry(&mut self, inquiry: Inquiry) {
         match inquiry {
             Inquiry::Totals(slip) => slip.send(self.totals()),
-            Inquiry::Changes(from, slip) => slip.send(Changes {
+            Inquiry::Activity(from, slip) => slip.send(Activity {
                 exchanges: std::mem::take(&mut self.cx.exchange_counts),
                 unroutable: std::mem::take(&mut self.cx.unroutable),
                 now_ms: self.cx.now_ms,

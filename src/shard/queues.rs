@@ -7,7 +7,7 @@ use crate::config::{DATING_READS_MAX, REPORT_ROWS};
 use crate::ids::{IdMap, QueueId};
 use crate::letter::{Answer, Question, ToChannel, ToQueue};
 use crate::queue::{self, Queue, Turn};
-use crate::stats::Changes;
+use crate::stats::Activity;
 use crate::store::Store;
 use crate::topology::{Change, Entity};
 
@@ -58,11 +58,11 @@ impl Queues {
     }
 
     /// A sweep begins at 0. A queue that is undated stays unreported, for the next one.
-    pub(super) fn take_reports(&mut self, from: QueueId, store: &mut Store) -> Changes {
+    pub(super) fn take_reports(&mut self, from: QueueId, store: &mut Store) -> Activity {
         if from == QueueId(0) {
             self.dating_reads = 0;
         }
-        let (mut changes, mut undated) = (Changes::default(), Vec::new());
+        let (mut activity, mut undated) = (Activity::default(), Vec::new());
         for id in self.unreported.extract_if(from.., |_| true).take(REPORT_ROWS) {
             let slot = self.slots.get_mut(&id).expect("a queue leaves the set when it goes");
             slot.is_unreported = slot.queue.is_undated(store);
@@ -71,12 +71,12 @@ impl Queues {
                 self.dating_reads += usize::from(slot.is_unreported);
             }
             undated.extend(slot.is_unreported.then_some(id));
-            changes.queues.push((id, slot.queue.report(store)));
-            changes.waits.extend(slot.queue.waits().map(|waits| (id, *waits)));
+            activity.queues.push((id, slot.queue.report(store)));
+            activity.waits.extend(slot.queue.waits().map(|waits| (id, *waits)));
         }
-        changes.has_undated = !undated.is_empty();
+        activity.has_undated = !undated.is_empty();
         self.unreported.extend(undated);
-        changes
+        activity
     }
 }
 

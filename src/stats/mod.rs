@@ -175,7 +175,7 @@ pub struct QueueReport {
 
 /// Some of what has changed since it was last reported.
 #[derive(Debug, Default)]
-pub struct Changes {
+pub struct Activity {
     pub queues: Vec<(QueueId, QueueReport)>,
     /// Of those among them that have delivered.
     pub waits: Vec<(QueueId, Waits)>,
