@@ -16,7 +16,7 @@ mod lobby;
 pub mod log;
 mod mailbox;
 mod patience;
-mod proxy_header;
+pub mod proxy_header;
 mod ready;
 mod socket;
 mod sockets;

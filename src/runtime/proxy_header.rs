@@ -8,14 +8,14 @@ use ppp::{PartialResult, v1, v2};
 use crate::config::PROXY_HEADER_MAX_BYTES;
 
 #[derive(Debug, PartialEq)]
-pub(super) struct Header {
+pub struct Header {
     pub bytes: usize,
     /// The client's address and the one that it called. A proxy's own health check has neither.
     pub ends: Option<(SocketAddr, SocketAddr)>,
 }
 
 /// The header that `input` begins with, or `None` if all of `input` is only a part of one.
-pub(super) fn parse(input: &[u8]) -> Result<Option<Header>> {
+pub fn parse(input: &[u8]) -> Result<Option<Header>> {
     let begins = |prefix: &[u8]| prefix.iter().zip(input).all(|(a, b)| a == b);
     let header = if begins(v2::PROTOCOL_PREFIX) {
         binary(input)?

@@ -1,11 +1,11 @@
-//! A lock-free channel into an executor, with a doorbell that is rung only if the executor sleeps.
+//! The two ends of a mailbox, and when the bell is rung. Its parts are the parent module's, so that
+//! the model checker can run this very code on parts of its own.
 
 use std::io::{self, Write};
-use std::os::unix::net::UnixStream;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering, fence};
+use std::sync::atomic::Ordering;
 
-use crossbeam_channel::{Receiver, Sender};
+use super::{AtomicBool, Receiver, Sender, UnixStream, fence, unbounded};
 
 /// The sending end.
 pub struct Postbox<T> {
@@ -23,8 +23,7 @@ pub struct Mailbox<T> {
 }
 
 pub fn mailbox<T>() -> io::Result<(Postbox<T>, Mailbox<T>)> {
-    let ((sender, receiver), (button, bell)) =
-        (crossbeam_channel::unbounded(), UnixStream::pair()?);
+    let ((sender, receiver), (button, bell)) = (unbounded(), UnixStream::pair()?);
     button.set_nonblocking(true)?;
     let is_asleep = Arc::new(AtomicBool::new(false));
     Ok((
@@ -57,12 +56,13 @@ impl<T> Mailbox<T> {
 
     /// Asks for the bell to be rung. Returns false if something has come meanwhile.
     pub fn may_sleep(&self) -> bool {
-        self.is_asleep.store(true, Ordering::Relaxed);
+        // Here and below a store would do, but loom cannot order one against a sender's swap.
+        self.is_asleep.swap(true, Ordering::Relaxed);
         fence(Ordering::SeqCst);
         self.is_empty()
     }
 
     pub fn note_awake(&self) {
-        self.is_asleep.store(false, Ordering::Relaxed);
+        self.is_asleep.swap(false, Ordering::Relaxed);
     }
 }

@@ -1,0 +1,93 @@
+//! A data folder in memory.
+
+use std::collections::BTreeMap;
+use std::io;
+
+use bytes::Bytes;
+use leveret::catalog::{Storage, Write};
+use leveret::store::{FileName, Folder, Repairable, Step};
+
+#[derive(Clone, Default)]
+pub struct Disk {
+    pub catalog: BTreeMap<Vec<u8>, Vec<u8>>,
+    pub files: BTreeMap<FileName, Vec<u8>>,
+    pub is_full: bool,
+}
+
+impl Disk {
+    pub fn take(&mut self, step: &Step) -> io::Result<Bytes> {
+        match *step {
+            Step::Write { file, offset, ref bytes } => {
+                self.ensure_room()?;
+                let (file, offset) = (self.files.entry(file).or_default(), offset as usize);
+                file.resize(file.len().max(offset + bytes.len()), 0);
+                file[offset..][..bytes.len()].copy_from_slice(bytes);
+            }
+            Step::Sync(file) => _ = self.file(file)?,
+            Step::SyncFolder => {}
+            Step::Remove(file) => _ = self.files.remove(&file),
+            Step::Read { file, offset, bytes } => {
+                let rest = self.file(file)?.get(offset as usize..).unwrap_or_default();
+                return Ok(Bytes::copy_from_slice(&rest[..bytes.min(rest.len())]));
+            }
+        }
+        Ok(Bytes::new())
+    }
+
+    fn file(&self, name: FileName) -> io::Result<&Vec<u8>> {
+        self.files.get(&name).ok_or(io::ErrorKind::NotFound.into())
+    }
+
+    fn ensure_room(&self) -> io::Result<()> {
+        if self.is_full { Err(io::ErrorKind::StorageFull.into()) } else { Ok(()) }
+    }
+}
+
+impl Folder for Disk {
+    fn list(&mut self) -> io::Result<Vec<(FileName, u64)>> {
+        Ok(self.files.iter().map(|(&name, bytes)| (name, bytes.len() as u64)).collect())
+    }
+
+    fn read(&mut self, file: FileName) -> io::Result<Bytes> {
+        Ok(self.file(file)?.clone().into())
+    }
+
+    fn set_length(&mut self, file: FileName, bytes: u64) -> io::Result<()> {
+        self.files.entry(file).or_default().resize(bytes as usize, 0);
+        Ok(())
+    }
+
+    fn remove(&mut self, file: FileName) -> io::Result<()> {
+        self.take(&Step::Remove(file)).map(drop)
+    }
+
+    fn sync(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+impl Repairable for Disk {
+    fn set_aside(&mut self, _: &str, _: &[u8]) -> io::Result<()> {
+        Ok(())
+    }
+
+    fn add(&mut self, file: FileName, bytes: &[u8]) -> io::Result<()> {
+        assert!(self.files.insert(file, bytes.into()).is_none(), "a repair changes no file");
+        Ok(())
+    }
+}
+
+impl Storage for Disk {
+    fn scan(&mut self, mut visit: impl FnMut(&[u8], &[u8]) -> io::Result<()>) -> io::Result<()> {
+        self.catalog.iter().try_for_each(|(key, value)| visit(key, value))
+    }
+
+    fn commit(&mut self, writes: &[Write]) -> io::Result<()> {
+        self.ensure_room()?;
+        for Write { key, value } in writes {
+            self.catalog.remove(key);
+            self.catalog.extend(value.clone().map(|value| (key.clone(), value)));
+        }
+        Ok(())
+    }
+}
