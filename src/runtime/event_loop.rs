@@ -265,6 +265,7 @@ impl EventLoop {
     fn inspect(&mut self) {
         self.shard.set_free_disk(self.io.wiring.folder.free_bytes());
         self.io.sockets.dead().for_each(|addr| self.shard.lose_if_blocked(addr));
+        self.io.sockets.wake_lingering();
         self.heap.tick();
     }
 

@@ -19,6 +19,9 @@ enum Writing {
     Open,
     /// Until its [`Source::Writable`] is woken.
     Full,
+    /// Full, and the client has shut down its own side. Most kernels then end the ring's wait for
+    /// room at once, every time, so it is looked at in each tick instead.
+    Lingering,
     /// A write has failed. What the client had sent before that is still read.
     Broken,
 }
@@ -106,17 +109,30 @@ impl Socket {
     }
 
     pub(super) fn is_full(&self) -> bool {
-        self.writing == Writing::Full
+        matches!(self.writing, Writing::Full | Writing::Lingering)
     }
 
-    pub(super) fn note_room(&mut self) {
-        self.writing = Writing::Open;
+    pub(super) fn is_lingering(&self) -> bool {
+        self.writing == Writing::Lingering
+    }
+
+    /// After a wake, or in a tick while it lingers. Returns whether a write is worth trying.
+    pub(super) fn seek_room(&mut self) -> bool {
+        let lingers = self.events(PollFlags::OUT | PollFlags::RDHUP) == PollFlags::RDHUP;
+        self.writing = if lingers { Writing::Lingering } else { Writing::Open };
+        !lingers
     }
 
     /// Whether the peer has reset it. This is how a socket that is not being read is found dead.
     pub(super) fn is_dead(&self) -> bool {
-        let mut watched = [PollFd::new(self, PollFlags::empty())];
-        poll(&mut watched, Some(&Timespec::default())).is_ok_and(|ready| ready > 0)
+        !self.events(PollFlags::empty()).is_empty()
+    }
+
+    /// Those of `wanted` that hold now, and any error or hang-up.
+    fn events(&self, wanted: PollFlags) -> PollFlags {
+        let mut watched = [PollFd::new(self, wanted)];
+        let outcome = poll(&mut watched, Some(&Timespec::default()));
+        outcome.map_or(PollFlags::empty(), |_| watched[0].revents())
     }
 }
 

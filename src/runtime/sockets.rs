@@ -6,6 +6,7 @@ use std::os::fd::AsFd;
 use std::time::Duration;
 
 use super::inputs::{Input, Inputs};
+use super::ready::Source;
 use super::socket::Socket;
 use crate::config::LIGHT_READ_BYTES;
 use crate::ids::ConnectionAddr;
@@ -171,9 +172,16 @@ impl Sockets {
     /// Returns the connection in that slot, if it was waiting for room.
     pub(super) fn note_room(&mut self, slot: u32) -> Option<ConnectionAddr> {
         let entry = find(&mut self.entries, slot).filter(|it| it.socket.is_full())?;
-        entry.socket.note_room();
-        self.full -= 1;
-        Some(entry.addr)
+        let has_room = entry.socket.seek_room();
+        self.full -= usize::from(has_room);
+        has_room.then_some(entry.addr)
+    }
+
+    pub(super) fn wake_lingering(&self) {
+        if self.any_is_full() {
+            let lingering = self.entries.iter().flatten().filter(|it| it.socket.is_lingering());
+            lingering.for_each(|it| Source::Writable(it.addr.slot).wake());
+        }
     }
 
     pub(super) fn any_is_full(&self) -> bool {
