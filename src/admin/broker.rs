@@ -167,11 +167,12 @@ impl Broker {
         Ok(totals)
     }
 
+    /// Returns whether it was at that address.
     pub(super) async fn close(
         &self,
         connection: ConnectionAddr,
         reason: &str,
-    ) -> Result<(), Failure> {
+    ) -> Result<bool, Failure> {
         let reason = reason.into();
         self.inquire(connection.shard, |done| Inquiry::Close { connection, reason, done }).await
     }

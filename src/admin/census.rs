@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 use std::time::{Duration, Instant, SystemTime};
 
-use hashbrown::HashMap;
+use hashbrown::{HashMap, HashSet};
 use smallvec::SmallVec;
 
 use super::broker::Broker;
@@ -99,6 +99,9 @@ impl Broker {
                 all.extend(some);
             }
         }
+        // One that has moved to a later shard meanwhile has been seen twice.
+        let mut seen = HashSet::with_capacity(all.len());
+        all.retain(|it| seen.insert((it.peer.remote, it.peer.local, it.since_ms)));
         self.view().census.renew(&all);
         Ok(all)
     }
@@ -116,9 +119,15 @@ impl Broker {
             let slice = self.slice(addr.shard, addr.slot).await?;
             found.extend(slice.into_iter().next().filter(|it| it.addr == addr));
         }
-        let is_whole = found.iter().flat_map(subjects).filter(|it| *it == subject).count() == count;
-        if !is_whole || !found.iter().all(|it| self.view().census.has_metered(it)) {
-            return self.connections().await;
+        let count_in = |all: &[ConnectionReport]| {
+            all.iter().flat_map(subjects).filter(|it| *it == subject).count()
+        };
+        if count_in(&found) != count || !found.iter().all(|it| self.view().census.has_metered(it)) {
+            let all = self.connections().await?;
+            // A connection that was between two shards has arrived by the next census. None that
+            // has a consumer moves.
+            let may_have_moved = matches!(subject, Subject::Ends(..)) && count_in(&all) < count;
+            return if may_have_moved { self.connections().await } else { Ok(all) };
         }
         found.iter().for_each(|it| self.view().census.observe(it, Instant::now()));
         Ok(found)

@@ -41,7 +41,8 @@ pub enum Inquiry {
     Close {
         connection: ConnectionAddr,
         reason: Box<str>,
-        done: Slip<()>,
+        /// Whether it was there.
+        done: Slip<bool>,
     },
     /// The slips of these two are dropped if the queue is gone or stopped.
     Browse(QueueId, PageRequest, Slip<Page>),

@@ -39,10 +39,9 @@ impl Shard {
                 self.queues.touch(id);
             }
             Inquiry::Close { connection, reason, done } => {
-                if let Some(connection) = self.clients.touch(connection) {
-                    connection.close(ReplyCode::ConnectionForced.because(reason), &mut self.cx);
-                }
-                done.send(());
+                let (found, reason) =
+                    (self.clients.touch(connection), ReplyCode::ConnectionForced.because(reason));
+                done.send(found.map(|it| it.close(reason, &mut self.cx)).is_some());
             }
         }
     }

@@ -205,13 +205,24 @@ pub(super) async fn connection(call: Call) -> Outcome {
 }
 
 pub(super) async fn close(call: Call) -> Outcome {
-    let reason = header(&call.headers, "x-reason").unwrap_or("Closed via management plugin");
-    for connection in named(&call, Need::Administrator).await? {
-        let (user, remote) = (&call.user.name, connection.peer.remote);
-        tracing::info!("the user {user:?} closes the connection from {remote}: {reason:?}");
-        call.broker.close(connection.addr, reason).await?;
+    let were_there = close_each(named(&call, Need::Administrator).await?, &call).await?;
+    // One that moves to another shard meanwhile can be missed, but it moves only once.
+    if !were_there || call.parameter("connection").is_none() {
+        close_each(named(&call, Need::Administrator).await.unwrap_or_default(), &call).await?;
     }
     Ok(done(false))
+}
+
+/// Returns whether all were still where they had been seen.
+async fn close_each(connections: Vec<ConnectionReport>, call: &Call) -> Result<bool, Failure> {
+    let reason = header(&call.headers, "x-reason").unwrap_or("Closed via management plugin");
+    let mut were_there = true;
+    for connection in connections {
+        let (user, remote) = (&call.user.name, connection.peer.remote);
+        tracing::info!("the user {user:?} closes the connection from {remote}: {reason:?}");
+        were_there &= call.broker.close(connection.addr, reason).await?;
+    }
+    Ok(were_there)
 }
 
 pub(super) async fn channels(call: Call) -> Outcome {
