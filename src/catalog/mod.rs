@@ -169,6 +169,7 @@ impl Catalog {
                 self.seats.readdress(from, to);
                 self.guests.readdress(from, to);
             }
+            &ToCatalog::Stayed(connection) => self.guests.forget(connection),
             &ToCatalog::Left(connection) => {
                 self.seats.set(connection, None);
                 self.guests.forget(connection);
@@ -184,6 +185,7 @@ impl Catalog {
             | ToCatalog::SetSeat(..)
             | ToCatalog::AskMove(..)
             | ToCatalog::Moved { .. }
+            | ToCatalog::Stayed(_)
             | ToCatalog::Left(_) => None,
             ToCatalog::Edit(edits, slip) => {
                 Some((ShardId(0), Letter::Shard(ToShard::Edited(slip.clone(), self.edit(edits)))))

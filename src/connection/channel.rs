@@ -12,7 +12,7 @@ use super::waiting::{Then, Waiting};
 use super::{Context, Fault, Link};
 use crate::amqp::method::*;
 use crate::amqp::{Exception, MethodId, ReplyCode};
-use crate::ids::{ChannelAddr, IdSet, Name, QueueAddr};
+use crate::ids::{ChannelAddr, IdSet, Name, QueueAddr, ShardId};
 use crate::letter::{Letter, Question, Settlement, ToChannel, ToQueue};
 use crate::stats::Counts;
 
@@ -136,7 +136,8 @@ impl Channel {
         if exception.code != ReplyCode::NotFound {
             tracing::warn!("closing channel {number} of {}: {text:?}", link.peer.remote);
         }
-        self.release(link, cx);
+        // The client hears at once, and its next requests must not overtake these.
+        self.release(link, cx).for_each(|(shard, letter)| cx.post.send(shard, letter));
         (self.state, self.waiting) = (State::Closing, None);
         let (reply_code, reply_text) = (exception.code as u16, text.as_bytes());
         let MethodId { class: class_id, method: method_id } = cause;
@@ -152,14 +153,19 @@ impl Channel {
     }
 
     pub(super) fn close(&mut self, then: Then, link: &mut Link, cx: &mut Context) {
-        self.release(link, cx);
+        let releases = self.release(link, cx);
+        cx.post.send_crowd(releases);
         self.state = State::Releasing;
         self.wait(then);
         self.finish_waiting(link, cx).expect("nothing refuses a release");
     }
 
-    /// Tells each queue that may know the channel that it has ended.
-    fn release(&mut self, link: &mut Link, cx: &mut Context) {
+    /// Returns a letter for each queue that may know the channel, to say that it has ended.
+    fn release(
+        &mut self,
+        link: &mut Link,
+        cx: &mut Context,
+    ) -> impl ExactSizeIterator<Item = (ShardId, Letter)> + use<> {
         self.finish_chore(link, cx);
         self.send_confirms(link);
         cx.counters.messages += self.all_counts();
@@ -174,9 +180,10 @@ impl Channel {
             consumers.entry(queue).or_default();
         }
         self.unanswered += consumers.len();
-        cx.post.send_crowd(consumers.into_iter().map(|(queue, ids)| {
-            let release = ToQueue::Ask(self.addr, Question::Release(ids));
+        let addr = self.addr;
+        consumers.into_iter().map(move |(queue, ids)| {
+            let release = ToQueue::Ask(addr, Question::Release(ids));
             (queue.shard(), Letter::Queue(queue.id(), release))
-        }));
+        })
     }
 }

@@ -245,6 +245,7 @@ impl Connection {
             return is_overdue;
         }
         self.stragglers.tick();
+        self.stay_if_blocked(cx);
         match self.heartbeat.tick(self.pause().is_some()) {
             Pulse::Fine => {}
             Pulse::Due => self.link.output.heartbeat(),

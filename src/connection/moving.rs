@@ -100,6 +100,15 @@ impl Connection {
         }
     }
 
+    /// On a full disk its publishes may never be taken, unless the consume that waits is served.
+    pub(super) fn stay_if_blocked(&mut self, cx: &mut Context) {
+        if matches!(self.link.moving, Moving::Allowed(_)) && cx.gauges.full_disks > 0 {
+            cx.post.catalog.push(ToCatalog::Stayed(self.addr()));
+            self.link.moving = Moving::Staying;
+            self.take_seat_if_limited(cx);
+        }
+    }
+
     pub fn is_moving(&self) -> bool {
         self.link.moving.is_under_way()
     }

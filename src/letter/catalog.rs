@@ -22,6 +22,8 @@ pub enum ToCatalog {
         from: ConnectionAddr,
         to: ConnectionAddr,
     },
+    /// It has leave to move, and does not use it.
+    Stayed(ConnectionAddr),
     /// A connection has ended that has a seat, or has asked to move.
     Left(ConnectionAddr),
     /// All are made, or none. The answer comes once every shard has applied them.

@@ -164,8 +164,8 @@ impl Consumers {
         true
     }
 
-    pub(super) fn take_all(&mut self) -> Vec<ConsumerAddr> {
-        let all: Vec<_> = self.all.keys().copied().collect();
+    pub(super) fn take(&mut self, is_meant: impl Fn(&ConsumerAddr) -> bool) -> Vec<ConsumerAddr> {
+        let all: Vec<_> = self.all.keys().copied().filter(is_meant).collect();
         all.iter().for_each(|&addr| _ = self.remove(addr));
         all
     }

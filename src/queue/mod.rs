@@ -261,10 +261,18 @@ impl Queue {
         self.dismiss(cx);
     }
 
+    /// Sends away one channel's consumers ahead of a crowd of others, so that their tags are free
+    /// by the time that the channel has its `delete-ok`.
+    fn dismiss_first(&mut self, channel: ChannelAddr, cx: &mut Context) {
+        for consumer in self.consumers.take(|it| it.channel == channel) {
+            cx.post.to_channel(channel, ToChannel::Cancelled(consumer.id));
+        }
+    }
+
     /// Sends away its consumers, and those who wait for a message.
     fn dismiss(&mut self, cx: &mut Context) {
         self.browses.clear();
-        cx.post.send_crowd(self.consumers.take_all().into_iter().map(|it| {
+        cx.post.send_crowd(self.consumers.take(|_| true).into_iter().map(|it| {
             (it.channel.connection.shard, Letter::Channel(it.channel, ToChannel::Cancelled(it.id)))
         }));
         for (channel, _) in std::mem::take(&mut self.gets) {

@@ -21,7 +21,7 @@ impl Queue {
             (Question::Cancel(id), _) => self.cancel(channel, &[id], cx),
             (Question::Sync, _) => return self.answer_after_sync(channel, Answer::Done, cx),
             (Question::Delete { if_unused, if_empty }, _) if self.state != State::Closing => {
-                self.delete(if_unused, if_empty, cx).unwrap_or_else(Answer::Refused)
+                self.delete(channel, if_unused, if_empty, cx).unwrap_or_else(Answer::Refused)
             }
             (Question::Inspect, None) => {
                 self.used_ms = cx.now_ms;
@@ -127,6 +127,7 @@ impl Queue {
 
     fn delete(
         &mut self,
+        asker: ChannelAddr,
         if_unused: bool,
         if_empty: bool,
         cx: &mut Context,
@@ -136,6 +137,7 @@ impl Queue {
             () if if_empty && messages > 0 => "not empty",
             () if if_unused && !self.consumers.is_empty() => "in use",
             () => {
+                self.dismiss_first(asker, cx);
                 self.close(cx);
                 return Ok(Answer::Gone { queue: self.id(), messages });
             }

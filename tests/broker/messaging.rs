@@ -111,3 +111,42 @@ fn what_follows_a_channel_close_is_discarded_and_spares_the_connection() {
     assert_eq!(raw.call(1, ChannelOpen {}), Method::ChannelOpenOk(ChannelOpenOk {}));
     assert_eq!(client.count("q"), Some(0));
 }
+
+#[test]
+fn client_that_shuts_its_side_with_a_full_socket_still_gets_all_its_answers() {
+    let broker = Broker::start();
+    let publisher = broker.client();
+    publisher.queue("q");
+    publisher.publish("", "q", transient(), vec![vec![7; 1 << 20]; 12]);
+    let mut slow = broker.raw();
+    (0..12).for_each(|_| slow.send(1, BasicGet { queue: b"q", no_ack: true }));
+    slow.socket().shutdown(std::net::Shutdown::Write).unwrap();
+    let mut answers = 0;
+    while let Some((kind, ..)) = slow.frame() {
+        answers += usize::from(kind == leveret::amqp::frame::METHOD);
+    }
+    assert_eq!(answers, 12);
+}
+
+#[test]
+fn tags_are_free_after_a_delete_that_ends_thousands_of_the_channels_consumers() {
+    let broker = Broker::start();
+    let (operator, mut client) = (broker.client(), broker.raw());
+    for _ in 0..2 {
+        operator.queue("q");
+        for tag in 0..5000 {
+            let tag = tag.to_string();
+            let consumer_tag = tag.as_bytes();
+            client.send(
+                1,
+                BasicConsume { queue: b"q", consumer_tag, no_wait: true, ..Default::default() },
+            );
+        }
+        let answer = client.call(1, QueueDelete { queue: b"q", ..Default::default() });
+        assert!(matches!(answer, Method::QueueDeleteOk(_)), "{answer:?}");
+        // All were sent with that answer, so none comes after the next.
+        client.send(1, BasicQos::default());
+        let is_cancel = |_: &u32| matches!(client.method(), Method::BasicCancel(_));
+        assert_eq!((0..).take_while(is_cancel).count(), 5000);
+    }
+}
