@@ -33,8 +33,9 @@ fn examine(header: &Header, bytes: &[u8]) {
             assert!(ends.is_none_or(|ends| *command == 0x21 && rest.starts_with(&packed(ends))));
         }
         (_, Some((client, called))) => {
-            let line = std::str::from_utf8(bytes).unwrap().strip_suffix("\r\n").unwrap();
-            let words: Vec<_> = line.split(' ').collect();
+            // The parser lets a space stand for the carriage return.
+            let words: Vec<_> = str::from_utf8(bytes).unwrap().split([' ', '\r']).collect();
+            assert_eq!(words[6..], ["\n"]);
             let end = |at: usize| (words[at].parse().unwrap(), words[at + 2].parse().unwrap());
             assert_eq!([end(2), end(3)], [client, called].map(|it| (it.ip(), it.port())));
         }
@@ -62,6 +63,7 @@ pub fn seeds() -> Vec<Vec<u8>> {
     vec![
         b"PROXY TCP4 192.0.2.7 192.0.2.1 4000 5672\r\nAMQP".into(),
         b"PROXY TCP6 2001:db8::7 ::ffff:192.0.2.1 1 65535\r\n".into(),
+        b"PROXY TCP4 192.0.2.7 192.0.2.1 4000 0 \n".into(),
         b"PROXY UNKNOWN anything at all\r\n".into(),
         binary(0x21, 0x11, &[&v4[..], b"\x04\0\x01\0"].concat()),
         binary(0x21, 0x21, &v6),
