@@ -62,6 +62,7 @@ pub fn start(level: Level, format: Format) -> io::Result<()> {
     std::thread::Builder::new().name("log".into()).spawn(move || write_out(&backlog))?;
     ENTRIES.get_or_init(|| entries);
     let builder = tracing_subscriber::fmt()
+        .with_ansi(false)
         .with_writer(move || Intake(format))
         .with_max_level(level)
         .with_target(false)
