@@ -116,7 +116,7 @@ fn many_large_publishes_and_gets_at_once_take_turns() {
         assert_eq!(raw.ready("q"), 64);
         let get = json!({"count": 64, "ackmode": "ack_requeue_true", "encoding": "auto"});
         together("queues/%2F/q/get", get, |answer| assert!(answer.len() < HTTP_GET_MAX_BYTES + 2 * MIB));
-        let payload = "x".repeat(8 * MIB);
+        let payload = "x".repeat(16 * MIB);
         let publish =
             json!({"properties": {}, "routing_key": "q", "payload": payload, "payload_encoding": "string"});
         together("exchanges/%2F/amq.default/publish", publish, drop);
