@@ -1,6 +1,7 @@
 //! A queue of the plan, and the arguments that declare it.
 
 use leveret::amqp::{TableBuf, Value};
+pub use leveret::topology::Overflow;
 
 use super::Plan;
 
@@ -32,14 +33,6 @@ pub enum Role {
     Grave { of: usize },
     /// One clerk does everything with it.
     Private,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Overflow {
-    #[default]
-    DropHead,
-    Reject,
-    RejectAndDeadLetter,
 }
 
 #[derive(Clone, Debug, Default)]
