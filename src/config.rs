@@ -35,7 +35,7 @@ pub const TRANSACTION_MAX_BYTES: usize = 256 * MIB;
 pub const STAGING_STALL_MS: u64 = 5000;
 /// Reading stops while this much of a client's replies and returns is unsent.
 pub const UNSENT_REPLIES_MAX_BYTES: usize = 256 * KIB;
-/// A requester that is this far behind in reading its direct replies loses the next ones.
+/// A requester that falls this far behind in reading its direct replies has its channel closed.
 pub const DIRECT_REPLIES_MAX_BYTES: usize = 32 * MIB;
 /// How many shards there can be. Each keeps a mailbox for every other.
 pub const SHARDS_MAX: usize = 1024;
@@ -60,12 +60,14 @@ pub const WINDOW_MIN_BYTES: usize = 4 * KIB;
 pub const QUEUE_TURN_STEPS: u32 = 4096;
 /// How many bytes of messages one queue may rewrite or discard in a turn.
 pub const QUEUE_TURN_BYTES: usize = 512 * KIB;
-/// How many letters and queues a shard attends to in a turn.
+/// How many letters and queues a shard attends to in a turn. A run counts once for each queue.
 pub const TURN_LETTERS: usize = 16 * 1024;
 /// The weight of the topology changes that a shard applies in a turn: a few hundred bindings.
 pub const TURN_CHANGE_BYTES: usize = 128 * KIB;
-/// How many steps of routing one connection's publishes may take in a turn.
+/// How many steps of routing one connection's publishes, or a shard's dead letters, may take in a turn.
 pub const TURN_ROUTE_STEPS: usize = 1 << 20;
+/// What it costs a queue to take a run, in steps of routing.
+pub const ENQUEUE_STEPS: usize = 128;
 /// How many of a channel's records of deliveries are settled in a turn.
 pub const TURN_SPANS: usize = 4096;
 /// A publisher moves to its queue's shard after this many messages or batches, so that one which
@@ -86,8 +88,10 @@ pub const JOURNAL_LINGER_MS: u64 = 20;
 /// How long a new message is kept from its TTL and the length limit while a channel's answer to a
 /// request for prefetch is on its way. That takes microseconds unless the shards are overloaded.
 pub const LEAVE_WAIT_MS: u64 = 500;
-/// How often an `at-least-once` dead letter that nobody took is offered again.
-pub const DEAD_LETTER_RETRY_MS: u64 = 1000;
+/// How long a queue waits before it offers a refused dead letter or delayed message again. The
+/// pause doubles while nothing is taken.
+pub const REOFFER_PAUSE_MIN_MS: u64 = 10;
+pub const REOFFER_PAUSE_MAX_MS: u64 = 1000;
 
 /// At a stop, how long acknowledgements that are on their way are still read.
 pub const STOP_DRAIN_MS: u64 = 100;
@@ -219,6 +223,8 @@ pub struct Budget {
     pub unread_bytes: usize,
     /// Dead letters and delayed messages on their way to other queues.
     pub forwarding_bytes: usize,
+    /// A run for more of the shard's queues than this enters so many in each turn.
+    pub fanout_queues: usize,
     /// Writes that wait for the disk, in the journal and again in segments.
     pub writing_bytes: usize,
     /// A queue with more than this in memory spills, whatever the shard has to spare.
@@ -269,6 +275,7 @@ impl Settings {
             clients_bytes: (share / 16).max(4 * MIB),
             unread_bytes: share / 32,
             forwarding_bytes: (share / 64).min(4 * MIB),
+            fanout_queues: (share / (8 * KIB)).clamp(1, TURN_LETTERS),
             writing_bytes: (share / 64).min(8 * MIB),
             queue_bytes: (share / 8).min(32 * MIB),
             journal_bytes: (share / 8).min(32 * MIB).min(floor_share.max(4 * MIB)),

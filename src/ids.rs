@@ -103,6 +103,12 @@ pub struct ConnectionAddr {
 impl ConnectionAddr {
     /// Stands for the operator, who owns no exclusive queue.
     pub const NOBODY: Self = Self { shard: ShardId(u16::MAX), slot: 0, generation: 0 };
+
+    /// Holds the deliveries that need no acknowledgement until the socket has taken them. No
+    /// client has a channel 0.
+    pub fn socket(self) -> ChannelAddr {
+        ChannelAddr { connection: self, number: 0, generation: 0 }
+    }
 }
 
 /// The generation keeps a late letter from a later channel of the same number.

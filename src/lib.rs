@@ -23,5 +23,6 @@ pub mod stats;
 pub mod steady;
 pub mod store;
 pub mod text;
+pub mod timeline;
 pub mod tls;
 pub mod topology;

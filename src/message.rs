@@ -179,6 +179,12 @@ impl Run {
         Self { frames, count, body_bytes: bodies as u32, pinned_bytes: pinned as u32, traits }
     }
 
+    /// One message, in an allocation of its own.
+    pub fn copy_of(message: Message, traits: Traits) -> Self {
+        let frames = Bytes::copy_from_slice(message.frames);
+        Self::counted(frames, message.frame_bytes, 1, message.body_bytes, traits)
+    }
+
     /// `None` unless `frames` are whole messages, at least one.
     pub fn parse(frames: Bytes, traits: Traits) -> Option<Self> {
         let (mut rest, mut count, mut bodies) = (&frames[..], 0, 0);

@@ -3,16 +3,22 @@
 use std::collections::VecDeque;
 
 use crate::config::{CROWD_LETTERS, CROWD_LETTERS_EACH_MS};
-use crate::ids::{ChannelAddr, QueueAddr, ShardId};
-use crate::letter::{Answer, Letter, Publisher, Receipt, ToCatalog, ToChannel, ToQueue, ToShard};
+use crate::ids::{ChannelAddr, ConnectionAddr, QueueAddr, ShardId};
+use crate::letter::{
+    Answer, Letter, Outcome, Publisher, Receipt, Settlement, Stretch, ToCatalog, ToChannel,
+    ToQueue, ToShard,
+};
 use crate::message::Run;
 
 /// What a letter takes beside its run, so that many tiny runs fill a window too.
 const LETTER_BYTES: usize = 256;
 
-/// How much of its publisher's window a run takes on its way to one shard.
-pub fn window_bytes(run: &Run) -> usize {
-    run.frames().len() + LETTER_BYTES
+/// What a run takes for each queue that it is to enter, so that a window bounds that work too.
+const QUEUE_BYTES: usize = 256;
+
+/// How much of its publisher's window a run takes on its way to so many queues of one shard.
+pub fn window_bytes(run: &Run, queues: usize) -> usize {
+    run.frames().len() + LETTER_BYTES + QUEUE_BYTES * queues.saturating_sub(1)
 }
 
 impl Publisher {
@@ -90,6 +96,34 @@ impl Post {
 
     pub fn answer(&mut self, channel: ChannelAddr, answer: Answer) {
         self.to_channel(channel, ToChannel::Answer(answer));
+    }
+
+    /// Tells a queue whether a connection's socket has taken deliveries that need no acknowledgement.
+    #[inline]
+    pub fn settle_no_ack(
+        &mut self,
+        connection: ConnectionAddr,
+        queue: QueueAddr,
+        stretch: Stretch,
+        outcome: Outcome,
+    ) {
+        let settlement = Settlement { consumer: None, stretch, outcome };
+        self.to_queue(queue, ToQueue::Settle(connection.socket(), settlement));
+    }
+
+    /// Disposes of a letter for a channel that has ended. Its release undoes all else.
+    pub fn bounce(&mut self, channel: ChannelAddr, letter: &ToChannel) {
+        match letter {
+            ToChannel::Deliver(_, delivery)
+            | ToChannel::Answer(Answer::Got { delivery: Some(delivery), .. })
+                if delivery.no_ack =>
+            {
+                let (queue, stretch) = (delivery.queue, delivery.stretch());
+                self.settle_no_ack(channel.connection, queue, stretch, Outcome::Unwritten);
+            }
+            &ToChannel::Probe { asker, .. } => self.answer(asker, Answer::Done),
+            _ => {}
+        }
     }
 
     /// Gives back some of a publisher's window.

@@ -37,6 +37,10 @@ impl<V: Copy + PartialEq> Ranges<V> {
         self.by_end.iter().map(|(&end, &(start, value))| (start..end, value))
     }
 
+    pub fn into_ranges(self) -> impl Iterator<Item = Range<u64>> {
+        self.by_end.into_iter().map(|(end, (start, _))| start..end)
+    }
+
     /// The parts that lie within `bounds`.
     #[inline]
     pub fn within(&self, bounds: Range<u64>) -> impl Iterator<Item = (Range<u64>, V)> {

@@ -11,7 +11,7 @@ use smallvec::SmallVec;
 
 use crate::config::SOCKET_BATCH_BYTES;
 use crate::ids::{IdMap, QueueAddr};
-use crate::letter::{Enqueue, Letter, Publisher, ReceiptId, ToShard};
+use crate::letter::{Enqueue, Letter, Offer, Publisher, ReceiptId, ToShard};
 use crate::message::{Run, Traits};
 use crate::post::{self, Post};
 
@@ -158,6 +158,7 @@ impl Sorter {
         &mut self,
         input: &Input,
         publisher: Publisher,
+        offer: Offer,
         post: &mut Post,
         mut receipt: impl FnMut(Numbers, usize, (&Run, usize)) -> Option<ReceiptId>,
     ) -> usize {
@@ -174,10 +175,10 @@ impl Sorter {
                 (&run, group.queues.len()),
             );
             for queues in by_shard() {
-                window_bytes += post::window_bytes(&run);
+                window_bytes += post::window_bytes(&run, queues.len());
                 let (shard, queues) =
                     (queues[0].shard(), queues.iter().map(|it| it.id()).collect());
-                let enqueue = Enqueue { run: run.clone(), queues, publisher, receipt };
+                let enqueue = Enqueue { run: run.clone(), queues, publisher, offer, receipt };
                 post.send(shard, Letter::Shard(ToShard::Enqueue(enqueue)));
             }
             group.queues.clear();

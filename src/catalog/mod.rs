@@ -195,9 +195,16 @@ impl Catalog {
                 None
             }
             ToCatalog::Disown(connection) => {
-                let queues = self.exclusive.get(connection).into_iter().flatten();
-                self.remove_queues(queues.copied().collect());
-                Some((connection.shard, Letter::Shard(ToShard::Disowned(*connection))))
+                let queues = self.exclusive.get(connection).into_iter().flatten().copied();
+                let (dead_lettering, others): (Vec<_>, _) = queues.partition(|&id| {
+                    self.topology.queue(id).is_some_and(|it| it.settings.dead_lettering.is_some())
+                });
+                self.remove_queues(others);
+                let answer = match dead_lettering.is_empty() {
+                    true => ToShard::Disowned(*connection),
+                    false => ToShard::CloseExclusive(*connection, dead_lettering),
+                };
+                Some((connection.shard, Letter::Shard(answer)))
             }
             ToCatalog::Request(asker, request) => {
                 let answer = self.plan(request).unwrap_or_else(Answer::Refused);

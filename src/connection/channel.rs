@@ -86,14 +86,17 @@ impl Channel {
         link: &mut Link,
         cx: &mut Context,
     ) -> Result<(), Fault> {
+        if self.state != State::Open {
+            cx.post.bounce(self.addr, &letter);
+        }
         match letter {
             ToChannel::Answer(answer) => {
                 return self
                     .answered(answer, link, cx)
                     .or_else(|refusal| self.fail(refusal, link, cx));
             }
-            ToChannel::Probe { secret, asker } => self.probed(secret, asker, cx),
             _ if self.state != State::Open => {}
+            ToChannel::Probe { secret, asker } => self.probed(secret, asker, cx),
             ToChannel::Deliver(id, delivery) => self.deliver(id, delivery, link, cx),
             ToChannel::Cancelled(id) => self.cancelled(id, link, cx),
             ToChannel::Want(id, count) => self.wanted(id, count, cx),
@@ -102,7 +105,7 @@ impl Channel {
                 return self.go_on(link, cx).or_else(|refusal| self.fail(refusal, link, cx));
             }
             ToChannel::Receipt(receipt) if self.transaction.is_some() => {
-                let outcome = self.answered(super::transaction::answer_for(&receipt), link, cx);
+                let outcome = self.take_commit_receipt(&receipt, link, cx);
                 return outcome.or_else(|refusal| self.fail(refusal, link, cx));
             }
             ToChannel::Receipt(receipt) => self.confirmed(receipt, link),

@@ -1,7 +1,8 @@
 //! Requests that are too long for one turn: a large commit, and settling very many deliveries.
 //!
 //! The channel waits as for any answer, and does a slice in each turn. What the client has asked
-//! for is done in full even if the channel ends meanwhile.
+//! for is done in full even if the channel ends meanwhile, except that a commit settles nothing
+//! unless it has heard that all its publishes were taken.
 
 use std::collections::VecDeque;
 
@@ -10,14 +11,19 @@ use super::transaction::Batch;
 use super::unacked::{Action, Tags};
 use super::waiting::Then;
 use super::{Context, Link};
-use crate::amqp::Exception;
+use crate::amqp::{Exception, ReplyCode};
 use crate::config::TURN_SPANS;
 use crate::ids::{IdSet, QueueAddr};
-use crate::letter::{Answer, Letter, Outcome, Question, ToChannel};
+use crate::letter::{Answer, Letter, Outcome, Question, Receipt, ToChannel};
 
 #[derive(Default)]
 pub(super) struct Chore {
     pub batches: VecDeque<Batch>,
+    /// How many receipts for those are to come, and whether one has named a refusal.
+    pub receipts: usize,
+    pub is_refused: bool,
+    /// Whether all are sent, and no further turn is asked for.
+    pub awaits_receipts: bool,
     /// Their last tags are known to the channel, and none is zero.
     pub settlements: VecDeque<(Tags, Outcome)>,
     /// For a commit, the queues that must store what it has settled.
@@ -37,33 +43,57 @@ impl Channel {
     }
 
     pub(super) fn go_on(&mut self, link: &mut Link, cx: &mut Context) -> Result<(), Exception> {
-        self.do_slice(link, cx);
-        if self.chore.is_none() {
-            return self.answered(Answer::Done, link, cx);
+        if let Some(batch) = self.chore.as_mut().and_then(|chore| chore.batches.pop_front()) {
+            self.publish_batch(batch, link, cx);
         }
-        self.go_on_next_turn(cx);
+        let Some(mut chore) = self.chore.take() else { return Ok(()) };
+        let is_published = chore.batches.is_empty();
+        if is_published && chore.receipts == 0 {
+            if chore.is_refused {
+                return Err(ReplyCode::PreconditionFailed.because("partial tx completion"));
+            }
+            self.settle_slice(&mut chore, cx);
+            if chore.settlements.is_empty() {
+                chore.to_sync.into_iter().flatten().for_each(|it| self.ask(it, Question::Sync, cx));
+                return self.answered(Answer::Done, link, cx);
+            }
+        }
+        // Otherwise the last receipt goes on with it.
+        if !is_published || chore.receipts == 0 {
+            self.go_on_next_turn(cx);
+        }
+        chore.awaits_receipts = is_published && chore.receipts > 0;
+        self.chore = Some(chore);
         Ok(())
     }
 
-    pub(super) fn finish_chore(&mut self, link: &mut Link, cx: &mut Context) {
-        while self.chore.is_some() {
-            self.do_slice(link, cx);
-        }
+    /// The commit has sent runs that so many receipts will answer.
+    pub(super) fn await_receipts(&mut self, count: usize) {
+        self.chore.iter_mut().for_each(|chore| chore.receipts += count);
     }
 
-    fn do_slice(&mut self, link: &mut Link, cx: &mut Context) {
-        let Some(mut chore) = self.chore.take() else { return };
-        if let Some(batch) = chore.batches.pop_front() {
+    pub(super) fn take_commit_receipt(
+        &mut self,
+        receipt: &Receipt,
+        link: &mut Link,
+        cx: &mut Context,
+    ) -> Result<(), Exception> {
+        let chore = self.chore.as_mut().expect("a commit waits for its receipts");
+        chore.receipts -= 1;
+        chore.is_refused |= !receipt.refusals.is_empty();
+        if chore.receipts == 0 && chore.awaits_receipts { self.go_on(link, cx) } else { Ok(()) }
+    }
+
+    /// The channel is ending.
+    pub(super) fn finish_chore(&mut self, link: &mut Link, cx: &mut Context) {
+        while let Some(batch) = self.chore.as_mut().and_then(|chore| chore.batches.pop_front()) {
             self.publish_batch(batch, link, cx);
         }
-        if chore.batches.is_empty() {
+        let chore = self.chore.take().filter(|chore| chore.receipts == 0 && !chore.is_refused);
+        let Some(mut chore) = chore else { return };
+        while !chore.settlements.is_empty() {
             self.settle_slice(&mut chore, cx);
         }
-        if !chore.batches.is_empty() || !chore.settlements.is_empty() {
-            self.chore = Some(chore);
-            return;
-        }
-        chore.to_sync.into_iter().flatten().for_each(|queue| self.ask(queue, Question::Sync, cx));
     }
 
     fn settle_slice(&mut self, chore: &mut Chore, cx: &mut Context) {

@@ -6,6 +6,7 @@ use super::channel::Channel;
 use super::declare::refuse_stream;
 use super::timeout::timeout_ms;
 use super::unacked::Origin;
+use super::unwritten::Source;
 use super::waiting::{Then, wire_count};
 use super::writer::Deliver;
 use super::{Context, Gauges, Link, reply_to};
@@ -101,7 +102,8 @@ impl Channel {
         }
         link.check_room("consumer", cx)?;
         let def = self.readable_queue(consume.queue, link, cx)?;
-        let arguments = ConsumerArguments::parse(consume.arguments, &def, cx.now_ms)?;
+        let arguments =
+            ConsumerArguments::parse(consume.arguments, &def, cx.now_ms, cx.wall_lead_ms)?;
         let prefetch = self.consumers.prefetch;
         if def.kind == QueueKind::Stream && prefetch == 0 {
             let reason =
@@ -132,7 +134,7 @@ impl Channel {
         link.footprint.consumer_bytes += consumer.bytes();
         self.consumers.by_id.insert(id, consumer);
         self.consumers.by_tag.insert(tag, id);
-        let shares_prefetch = !no_ack && self.shared_prefetch.is_set();
+        let shares_prefetch = self.shared_prefetch.is_set();
         let terms = Subscription {
             id,
             no_ack,
@@ -234,7 +236,8 @@ impl Channel {
             first_tag,
             redelivered: delivery.redelivered,
         };
-        link.output.deliveries(self.addr.number, deliver, delivery.run);
+        let source = Source::of(&delivery);
+        link.output.deliveries(self.addr.number, deliver, delivery.run, source);
     }
 
     /// Refills a consumer's window, now that all it was sent is in the socket. Returns false if
@@ -312,6 +315,6 @@ impl Channel {
             routing_key: message.routing_key(),
             message_count: wire_count(remaining),
         };
-        link.output.content(number, &ok, &delivery.run);
+        link.output.content(number, &ok, &delivery.run, Source::of(&delivery));
     }
 }

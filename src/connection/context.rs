@@ -14,6 +14,8 @@ use crate::topology::{Replica, Routes};
 
 pub struct Context {
     pub now_ms: u64,
+    /// How far the time of day is ahead of that.
+    pub wall_lead_ms: i64,
     pub settings: Settings,
     pub budget: Budget,
     pub replica: Replica,
@@ -26,6 +28,13 @@ pub struct Context {
     pub exchange_counts: ExchangeCounts,
     /// Since the last report.
     pub unroutable: Unroutable,
+}
+
+impl Context {
+    /// The time of day, for whatever people and clients see.
+    pub fn wall_ms(&self) -> u64 {
+        self.now_ms.saturating_add_signed(self.wall_lead_ms)
+    }
 }
 
 /// Values that no client can predict, and that a simulation can replay.

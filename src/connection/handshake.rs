@@ -188,7 +188,7 @@ impl Connection {
         session.user = user.name.clone();
         session.mechanism = start.mechanism.into();
         session.client_properties = start.client_properties.into();
-        session.since_ms = cx.now_ms;
+        session.since_ms = cx.wall_ms();
         session.hears_cancel = can("consumer_cancel_notify");
         session.hears_blocked = can("connection.blocked");
         let (channel_max, frame_max) = (cx.settings.channel_max, cx.settings.frame_max);

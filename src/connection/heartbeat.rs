@@ -31,7 +31,7 @@ impl Heartbeat {
         self.silent_ms = 0;
     }
 
-    /// While the broker itself is not reading, silence is no fault of the client's.
+    /// While the broker holds the client up, silence is no fault of the client's.
     pub(super) fn tick(&mut self, is_paused: bool) -> Pulse {
         self.unheard_ms = if is_paused { 0 } else { self.unheard_ms + TICK_MS };
         self.silent_ms += TICK_MS;

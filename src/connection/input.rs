@@ -95,7 +95,9 @@ impl Connection {
         }
         let Some(frame) = Frame::parse(rest, self.link.session.frame_max)? else { return Ok(()) };
         if self.state == State::Open {
-            if self.link.output.unsent_reply_bytes() > self.link.footprint.unsent_max_bytes() {
+            if self.link.output.unsent_reply_bytes() > self.link.footprint.unsent_max_bytes()
+                && (frame.kind, frame.channel) != (frame::HEARTBEAT, 0)
+            {
                 self.link.flow.pause = Some(Pause::Output);
                 return Ok(());
             }

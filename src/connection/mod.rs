@@ -2,6 +2,7 @@
 
 mod access;
 mod arrival;
+mod backlog;
 mod balances;
 mod channel;
 mod chore;
@@ -31,9 +32,11 @@ mod stragglers;
 mod timeout;
 mod transaction;
 mod unacked;
+mod unwritten;
 mod waiting;
 mod writer;
 
+pub use self::backlog::Socket;
 use self::channel::Channel;
 pub use self::context::{Context, Entropy};
 use self::flow::Flow;
@@ -45,9 +48,10 @@ use self::heartbeat::{Heartbeat, Pulse};
 use self::moving::Moving;
 use self::output::Output;
 pub use self::properties::routing_keys;
+pub use self::reply_to::send_replies;
 use self::seat::Seating;
 use self::stragglers::Stragglers;
-pub use self::writer::{Scratch, Socket};
+pub use self::writer::Scratch;
 use crate::amqp::method::*;
 use crate::amqp::{Exception, MethodId};
 use crate::config::{HANDSHAKE_TIMEOUT_MS, INSIDE_FRAME_BYTES, TICK_MS};
@@ -206,9 +210,9 @@ impl Connection {
     }
 
     /// Whether the direct reply found its requester, with room to take it.
-    pub fn reply(&mut self, to: ReplyAddr, run: Run) -> bool {
+    pub fn reply(&mut self, to: ReplyAddr, run: Run, cx: &mut Context) -> bool {
         let channel = self.channels.get_mut(&to.channel.number);
-        channel.is_some_and(|channel| channel.take_reply(to, run, &mut self.link))
+        channel.is_some_and(|channel| channel.take_reply(to, run, &mut self.link, cx))
     }
 
     /// Gives back some of its window for publishes.
@@ -246,7 +250,8 @@ impl Connection {
         }
         self.stragglers.tick();
         self.stay_if_blocked(cx);
-        match self.heartbeat.tick(self.pause().is_some()) {
+        let is_held_up = self.pause().is_some_and(|pause| pause != Pause::Output);
+        match self.heartbeat.tick(is_held_up) {
             Pulse::Fine => {}
             Pulse::Due => self.link.output.heartbeat(),
             Pulse::Missed => self.hang_up("missed heartbeats from the client", cx),
@@ -277,8 +282,15 @@ impl Connection {
         if self.link.output.has_news() {
             self.heartbeat.note_sent();
         }
-        self.link.output.flush(self.link.session.frame_max, socket, scratch);
-        if self.link.output.is_empty() {
+        let Link { addr, session, output, flow, .. } = &mut self.link;
+        // Its heartbeats lie behind the request that waits, so its reading must stand for them.
+        if output.write_backlog(socket) && flow.pause == Some(Pause::Output) {
+            self.heartbeat.note_received();
+        }
+        output.flush(*addr, session.frame_max, socket, scratch, &mut cx.post);
+        if self.state == State::Dead {
+            output.give_back(*addr, &mut cx.post);
+        } else if output.has_caught_up() {
             self.link.refills.retain(|&(number, id)| {
                 self.channels.get_mut(&number).is_some_and(|channel| !channel.refill(id, cx))
             });

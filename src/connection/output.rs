@@ -1,14 +1,13 @@
 //! What a connection has to write. Messages wait as runs until the flush.
 
-use std::collections::VecDeque;
-use std::io::IoSlice;
-
-use bytes::{Buf, Bytes};
-
-use super::writer::{Deliver, SLICES_MAX, Scratch, Socket, Writer};
+use super::backlog::{Backlog, Socket};
+use super::unwritten::{Source, Unwritten};
+use super::writer::{Deliver, Scratch, Writer, wire_bytes};
 use crate::amqp::{Encode, frame};
 use crate::config::KIB;
+use crate::ids::ConnectionAddr;
 use crate::message::Run;
+use crate::post::Post;
 
 /// What is kept of the buffer for replies between writes.
 const KEPT_REPLY_BYTES: usize = KIB / 2;
@@ -20,15 +19,19 @@ struct Content {
     /// `None` for one message whose method is among the replies.
     deliver: Option<Deliver>,
     run: Run,
+    /// Set if its queue waits to hear that it is written.
+    source: Option<Source>,
+    /// Where it ends in the output, once it is encoded.
+    end: u64,
 }
 
 #[derive(Default)]
 pub(super) struct Output {
     replies: Vec<u8>,
     contents: Vec<Content>,
-    /// Encoded, and not yet taken by the socket.
-    backlog: VecDeque<Bytes>,
-    /// What has been added since all was last written, in answer to the client's own methods.
+    backlog: Backlog,
+    unwritten: Unwritten,
+    /// At most this much of what is unwritten answers the client's own methods.
     answered_bytes: usize,
     /// The same of direct replies, which have no window either.
     pub direct_reply_bytes: usize,
@@ -52,7 +55,13 @@ impl Output {
     }
 
     /// A method that carries the one message of `run`.
-    pub(super) fn content(&mut self, channel: u16, method: &impl Encode, run: &Run) {
+    pub(super) fn content(
+        &mut self,
+        channel: u16,
+        method: &impl Encode,
+        run: &Run,
+        source: Option<Source>,
+    ) {
         self.method(channel, method);
         self.answered_bytes += run.frames().len();
         self.contents.push(Content {
@@ -60,15 +69,25 @@ impl Output {
             channel,
             deliver: None,
             run: run.clone(),
+            source,
+            end: 0,
         });
     }
 
-    pub(super) fn deliveries(&mut self, channel: u16, deliver: Deliver, run: Run) {
+    pub(super) fn deliveries(
+        &mut self,
+        channel: u16,
+        deliver: Deliver,
+        run: Run,
+        source: Option<Source>,
+    ) {
         self.contents.push(Content {
             after: self.replies.len(),
             channel,
             deliver: Some(deliver),
             run,
+            source,
+            end: 0,
         });
     }
 
@@ -84,44 +103,66 @@ impl Output {
         !self.has_news() && self.backlog.is_empty()
     }
 
+    /// Whether the socket has taken all so far, and may take more.
+    pub(super) fn has_caught_up(&self) -> bool {
+        self.is_empty() && !self.backlog.is_broken()
+    }
+
+    /// Returns whether the socket took any of what it had left before.
+    pub(super) fn write_backlog(&mut self, socket: &mut impl Socket) -> bool {
+        let before = self.backlog.written_bytes();
+        self.backlog.write(socket);
+        self.backlog.written_bytes() > before
+    }
+
+    /// Encodes and writes what is new, and tells queues which no-ack deliveries are written.
     pub(super) fn flush(
         &mut self,
+        connection: ConnectionAddr,
         frame_max: usize,
         socket: &mut impl Socket,
         scratch: &mut Scratch,
+        post: &mut Post,
     ) {
-        self.write_backlog(socket);
         let mut writer = Writer { socket, scratch, backlog: &mut self.backlog, frame_max };
-        let mut written = 0;
-        for content in self.contents.drain(..) {
-            writer.scratch.put(&self.replies[written..content.after]);
-            written = content.after;
+        let mut copied = 0;
+        for content in &mut self.contents {
+            writer.scratch.put(&self.replies[copied..content.after]);
+            copied = content.after;
             writer.run(content.channel, content.deliver.as_ref(), &content.run);
+            content.end = writer.position();
         }
-        writer.scratch.put(&self.replies[written..]);
+        writer.scratch.put(&self.replies[copied..]);
         writer.write();
-        self.answered_bytes += self.replies.len();
+
+        let written = self.backlog.written_bytes();
+        for Content { deliver, run, source, end, .. } in self.contents.drain(..) {
+            match source {
+                None => {}
+                Some(source) if end <= written => source.settle(&run, connection, post),
+                Some(source) => {
+                    let sizes = run.rows(usize::MAX).map(|row| {
+                        let wire_bytes = wire_bytes(row.first, deliver.as_ref(), frame_max);
+                        [row.count, row.first.body_bytes, wire_bytes].map(|it| it as u64)
+                    });
+                    self.unwritten.add(source, end, sizes);
+                }
+            }
+        }
+        self.unwritten.advance(written, connection, post);
+        if self.backlog.is_broken() {
+            self.give_back(connection, post);
+        }
+        let unwritten_bytes = self.backlog.unwritten_bytes();
+        self.answered_bytes = (self.answered_bytes + self.replies.len()).min(unwritten_bytes);
+        self.direct_reply_bytes = self.direct_reply_bytes.min(unwritten_bytes);
         self.replies.clear();
         self.replies.shrink_to(KEPT_REPLY_BYTES);
         self.contents.shrink_to(16);
-        if self.backlog.is_empty() {
-            (self.answered_bytes, self.direct_reply_bytes) = (0, 0);
-            self.backlog.shrink_to(0);
-        }
     }
 
-    fn write_backlog(&mut self, socket: &mut impl Socket) {
-        while !self.backlog.is_empty() {
-            let slices: Vec<_> =
-                self.backlog.iter().take(SLICES_MAX).map(|it| IoSlice::new(it)).collect();
-            let mut taken = socket.write(&slices);
-            let is_full = taken < slices.iter().map(|slice| slice.len()).sum();
-            while let Some(whole) = self.backlog.pop_front_if(|first| first.len() <= taken) {
-                taken -= whole.len();
-            }
-            if let (Some(first), true) = (self.backlog.front_mut(), is_full) {
-                return first.advance(taken);
-            }
-        }
+    /// Nothing more will be written.
+    pub(super) fn give_back(&mut self, connection: ConnectionAddr, post: &mut Post) {
+        self.unwritten.give_back(connection, post);
     }
 }

@@ -48,7 +48,7 @@ impl Channel {
         let mut told = IdSet::default();
         if shares != self.shared_prefetch.is_set() {
             self.shared_prefetch.wanting.clear();
-            for (&id, consumer) in self.consumers.by_id.iter().filter(|(_, it)| !it.no_ack) {
+            for (&id, consumer) in &self.consumers.by_id {
                 let addr = ConsumerAddr { channel: self.addr, id };
                 cx.post.to_queue(consumer.queue, ToQueue::SharePrefetch(addr, shares));
                 told.insert(consumer.queue);
@@ -90,12 +90,12 @@ impl Channel {
             && let Some((id, wanted)) = shared.wanting.pop_front()
         {
             let Some(consumer) = self.consumers.by_id.get(&id) else { continue };
-            let count = free.div_ceil(shared.wanting.len() as u64 + 1).min(wanted.into());
-            shared.granted += count;
-            cx.post.to_queue(
-                consumer.queue,
-                ToQueue::Grant(ConsumerAddr { channel: self.addr, id }, count as u32),
-            );
+            // As in RabbitMQ, a no-ack consumer needs some prefetch to be free, and uses none.
+            let share = free.div_ceil(shared.wanting.len() as u64 + 1).min(wanted.into()) as u32;
+            let (count, reserved) = if consumer.no_ack { (wanted, 0) } else { (share, share) };
+            shared.granted += u64::from(reserved);
+            let (queue, consumer) = (consumer.queue, ConsumerAddr { channel: self.addr, id });
+            cx.post.to_queue(queue, ToQueue::Grant { consumer, count, reserved });
         }
     }
 }

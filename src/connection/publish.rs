@@ -12,16 +12,13 @@ use super::{Context, Link, reply_to};
 use crate::amqp::frame::{self, Frame};
 use crate::amqp::method::{BasicPublish, BasicReturn};
 use crate::amqp::{Exception, MethodId, Properties, ReplyCode, Table, TableBuf};
-use crate::config::ROUTE_STEPS_MAX;
+use crate::config::{ENQUEUE_STEPS, ROUTE_STEPS_MAX};
 use crate::ids::{ExchangeId, Name};
-use crate::letter::{Publisher, ReceiptId};
+use crate::letter::{Offer, Publisher, ReceiptId};
 use crate::message::{self, Message, Run, Traits};
 use crate::sorter::{Frames, GroupId, Input};
 use crate::stats::{Event, SIZE_BOUNDS_BYTES};
 use crate::topology::{Entry, Right, TopicPermissionDef, UserDef};
-
-/// What it costs a queue to take a run, in steps of routing.
-pub(super) const ENQUEUE_STEPS: usize = 128;
 
 #[derive(Default)]
 pub(super) struct Publishing {
@@ -156,7 +153,8 @@ impl Channel {
         link.note_route(cx);
         link.flow.steps += cx.routes.steps();
         let frames = self.rewritten(message, properties)?.map_or(Cow::Borrowed(frames), Cow::Owned);
-        let is_reply = publish.exchange.is_empty() && reply_to::is_address(publish.routing_key);
+        let is_reply = publish.exchange.is_empty()
+            && keys.iter().any(|key| reply_to::is_address(key, cx.settings.shards));
         let fate = match () {
             () if is_reply => Fate::Reply,
             () if !cx.routes.queues.is_empty() => Fate::Queued,
@@ -190,12 +188,9 @@ impl Channel {
         cx: &mut Context,
     ) {
         let message = Message::first_of(frames).expect("the frames are a whole message");
-        let run = || {
-            Run::counted(frames.to_vec().into(), frames.len(), 1, message.body_bytes, traits)
-                .without_bcc()
-        };
         if let Fate::Reply = fate {
-            self.send_reply(message.routing_key(), run(), link, cx);
+            let bytes = reply_to::send_replies(message, traits, Publisher::Channel(self.addr), cx);
+            link.charge_publishing(bytes, cx);
         }
         match fate {
             Fate::Queued | Fate::Reply if !cx.routes.queues.is_empty() => {
@@ -216,7 +211,10 @@ impl Channel {
                     exchange,
                     routing_key,
                 };
-                link.output.content(self.addr.number, &method, &run());
+                // Clients take the next confirm after a return for that message's own.
+                self.send_confirms(link);
+                let run = Run::copy_of(message, traits).without_bcc();
+                link.output.content(self.addr.number, &method, &run, None);
             }
             _ => {}
         }
@@ -289,6 +287,7 @@ impl Channel {
         let bytes = cx.sorter.send(
             input,
             Publisher::Channel(self.addr),
+            Offer::Publish,
             &mut cx.post,
             |numbers, shards, (run, queues)| {
                 let count = u64::from(run.count());
@@ -309,7 +308,7 @@ impl Channel {
                 self.confirms.as_mut().map(|confirms| confirms.launch(numbers, shards))
             },
         );
-        (0..commit_receipts).for_each(|_| self.expect_answer());
+        self.await_receipts(commit_receipts);
         link.charge_publishing(bytes, cx);
     }
 }

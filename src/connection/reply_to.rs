@@ -1,10 +1,11 @@
 //! Direct reply-to: replies go straight to the channel that asked, by way of no queue.
 
 use base64::Engine;
-use base64::prelude::BASE64_URL_SAFE_NO_PAD;
+use base64::prelude::BASE64_STANDARD;
 
 use super::channel::Channel;
 use super::declare::Declaring;
+use super::properties::routing_keys;
 use super::waiting::Then;
 use super::writer::Deliver;
 use super::{Context, Link};
@@ -13,7 +14,7 @@ use crate::amqp::{Exception, ReplyCode};
 use crate::config::DIRECT_REPLIES_MAX_BYTES;
 use crate::ids::{ChannelAddr, Name};
 use crate::letter::{Answer, Letter, Publisher, ReplyAddr, ToChannel, ToShard};
-use crate::message::Run;
+use crate::message::{Message, Run, Traits};
 use crate::post;
 
 /// What a requester consumes from, and puts in `reply-to`.
@@ -27,21 +28,54 @@ pub(super) struct ReplyConsumer {
     address: Name,
 }
 
-pub(super) fn is_address(name: &[u8]) -> bool {
-    name.starts_with(ADDRESS_PREFIX.as_bytes())
-}
-
+/// As RabbitMQ's, it has two parts: where the requester is, and its secret.
 fn encode(addr: ReplyAddr) -> Name {
-    let bytes = postcard::to_stdvec(&addr).expect("an address is plain data");
-    format!("{ADDRESS_PREFIX}{}", BASE64_URL_SAFE_NO_PAD.encode(bytes)).as_str().into()
+    let channel = postcard::to_stdvec(&addr.channel).expect("an address is plain data");
+    let [channel, secret] = [&channel[..], &addr.secret].map(|it| BASE64_STANDARD.encode(it));
+    format!("{ADDRESS_PREFIX}{channel}.{secret}").as_str().into()
 }
 
 fn decode(address: &[u8], shards: u16) -> Option<ReplyAddr> {
-    let bytes =
-        BASE64_URL_SAFE_NO_PAD.decode(address.strip_prefix(ADDRESS_PREFIX.as_bytes())?).ok()?;
-    postcard::from_bytes(&bytes)
-        .ok()
-        .filter(|addr: &ReplyAddr| addr.channel.connection.shard.0 < shards)
+    let parts = str::from_utf8(address.strip_prefix(ADDRESS_PREFIX.as_bytes())?).ok()?;
+    let (channel, secret) = parts.split_once('.')?;
+    let channel: ChannelAddr = postcard::from_bytes(&BASE64_STANDARD.decode(channel).ok()?).ok()?;
+    // A wrong secret is no malformed address: it finds no requester.
+    let secret = BASE64_STANDARD.decode(secret).ok().and_then(|it| it.try_into().ok());
+    (channel.connection.shard.0 < shards)
+        .then(|| ReplyAddr { channel, secret: secret.unwrap_or_default() })
+}
+
+/// The requesters that a message's routing keys name, on the default exchange.
+#[inline]
+pub(super) fn is_address(key: &[u8], shards: u16) -> bool {
+    decode(key, shards).is_some()
+}
+
+/// Sends a message to the requesters that it names. Returns how much of `publisher`'s window that
+/// takes.
+pub fn send_replies(
+    message: Message,
+    traits: Traits,
+    publisher: Publisher,
+    cx: &mut Context,
+) -> usize {
+    if !message.exchange().is_empty() {
+        return 0;
+    }
+    let mut keys = routing_keys(message.routing_key(), &message.properties()).unwrap_or_default();
+    keys.sort_unstable();
+    keys.dedup();
+    let requesters: Vec<_> =
+        keys.iter().filter_map(|key| decode(key, cx.settings.shards)).collect();
+    if requesters.is_empty() {
+        return 0;
+    }
+    let run = Run::copy_of(message, traits).without_bcc();
+    for &to in &requesters {
+        let reply = ToShard::Reply { to, run: run.clone(), publisher };
+        cx.post.send(to.channel.connection.shard, Letter::Shard(reply));
+    }
+    requesters.len() * post::window_bytes(&run, 1)
 }
 
 impl Channel {
@@ -73,19 +107,22 @@ impl Channel {
         })
     }
 
-    pub(super) fn send_reply(&self, address: &[u8], run: Run, link: &mut Link, cx: &mut Context) {
-        if let Some(to) = decode(address, cx.settings.shards) {
-            link.charge_publishing(post::window_bytes(&run), cx);
-            let reply = ToShard::Reply { to, run, publisher: Publisher::Channel(self.addr) };
-            cx.post.send(to.channel.connection.shard, Letter::Shard(reply));
-        }
-    }
-
-    pub(super) fn take_reply(&mut self, to: ReplyAddr, run: Run, link: &mut Link) -> bool {
+    /// Returns whether it is the requester, and keeps up.
+    pub(super) fn take_reply(
+        &mut self,
+        to: ReplyAddr,
+        run: Run,
+        link: &mut Link,
+        cx: &mut Context,
+    ) -> bool {
         let Some(consumer) = self.reply_consumer.as_ref().filter(|it| it.addr == to) else {
             return false;
         };
         if link.output.direct_reply_bytes > DIRECT_REPLIES_MAX_BYTES {
+            let refusal = ReplyCode::PreconditionFailed.because(format_args!(
+                "more than {DIRECT_REPLIES_MAX_BYTES} bytes of direct replies are unread"
+            ));
+            self.refuse(&refusal, BasicConsume::ID, link, cx);
             return false;
         }
         link.output.direct_reply_bytes += run.frames().len();
@@ -94,7 +131,7 @@ impl Channel {
             first_tag: self.unacked.skip(1),
             redelivered: false,
         };
-        link.output.deliveries(self.addr.number, deliver, run);
+        link.output.deliveries(self.addr.number, deliver, run, None);
         true
     }
 

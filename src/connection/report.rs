@@ -48,7 +48,7 @@ impl Channel {
         {
             cx.exchange_counts.entry(def.id).or_default()[0] += 1;
             if event.is_some() {
-                cx.unroutable.note(def.id, message.routing_key(), 1, cx.now_ms);
+                cx.unroutable.note(def.id, message.routing_key(), 1, cx.wall_ms());
             }
         }
     }

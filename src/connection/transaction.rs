@@ -1,23 +1,25 @@
 //! `tx.*`: publishes and settlements wait in the channel until the commit.
 //!
-//! As in RabbitMQ, a message is routed when it is published, and a commit is not atomic.
+//! As in RabbitMQ, a message is routed when it is published, and a commit is not atomic. Its
+//! settlements wait until its publishes are safe, so a crash can repeat a message but not lose it.
 
 use std::collections::VecDeque;
 use std::ops::Range;
 
 use super::channel::Channel;
 use super::chore::Chore;
-use super::publish::{ENQUEUE_STEPS, Fate};
+use super::publish::Fate;
 use super::unacked::{Action, Tags};
 use super::waiting::Then;
 use super::{Context, Link};
 use crate::amqp::method::{TxRollbackOk, TxSelectOk};
 use crate::amqp::{Exception, ReplyCode};
-use crate::config::{SOCKET_BATCH_BYTES, TURN_ROUTE_STEPS};
+use crate::config::{ENQUEUE_STEPS, SOCKET_BATCH_BYTES, TURN_ROUTE_STEPS};
 use crate::ids::{IdSet, QueueAddr};
-use crate::letter::{Answer, Outcome, Receipt};
+use crate::letter::Outcome;
 use crate::message::Traits;
 use crate::sorter::Input;
+use crate::topology::Topology;
 
 struct Deferred {
     fate: Fate,
@@ -37,6 +39,13 @@ pub(super) struct Batch {
 impl Batch {
     fn bytes(&self) -> usize {
         self.frames.len() + size_of_val(&self.publishes[..]) + size_of_val(&self.queues[..])
+    }
+
+    /// Whether one of its messages has lost all the queues that it was routed to.
+    fn has_homeless(&self, topology: &Topology) -> bool {
+        let is_gone = |queue: &QueueAddr| topology.queue(queue.id()).is_none();
+        let mut queued = self.publishes.iter().filter(|it| matches!(it.fate, Fate::Queued));
+        queued.any(|it| self.queues[it.queues.clone()].iter().all(is_gone))
     }
 
     fn is_full(&self) -> bool {
@@ -61,14 +70,6 @@ impl Transaction {
     /// Returns how many bytes it had staged.
     pub(super) fn clear(&mut self) -> usize {
         std::mem::take(self).staged_bytes
-    }
-}
-
-/// A receipt for a commit's run counts as an answer to the commit.
-pub(super) fn answer_for(receipt: &Receipt) -> Answer {
-    match receipt.refusals.is_empty() {
-        true => Answer::Done,
-        false => Answer::Refused(ReplyCode::PreconditionFailed.because("partial tx completion")),
     }
 }
 
@@ -129,7 +130,12 @@ impl Channel {
         let Transaction { batches, staged_bytes, settlements } =
             std::mem::take(self.open_transaction()?);
         link.unstage(staged_bytes, cx);
-        let chore = Chore { batches, settlements, to_sync: Some(IdSet::default()) };
+        if batches.iter().any(|batch| batch.has_homeless(&cx.replica.topology)) {
+            let reason = "failed to deliver message: its queue was deleted after it was published";
+            return Err(ReplyCode::ResourceError.because(reason));
+        }
+        let chore =
+            Chore { batches, settlements, to_sync: Some(IdSet::default()), ..Chore::default() };
         self.begin_chore(chore, Then::Commit);
         self.go_on(link, cx)
     }

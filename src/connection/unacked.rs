@@ -310,8 +310,14 @@ mod tests {
 
     fn deliver(unacked: &mut Unacked, gauges: &mut Gauges, seq: u64, bodies: &[&str]) {
         let queue = QueueAddr::new(ShardId(0), QueueId(1));
-        let delivery =
-            Delivery { queue, lane: LaneId(0), seq, redelivered: false, run: run_of(bodies) };
+        let delivery = Delivery {
+            queue,
+            lane: LaneId(0),
+            seq,
+            redelivered: false,
+            no_ack: false,
+            run: run_of(bodies),
+        };
         unacked.record(Origin::of(&delivery, None, 0, 0), &delivery, gauges);
     }
 

@@ -2,13 +2,13 @@
 //!
 //! Only what the socket does not take is copied to memory of the connection's own.
 
-use std::collections::VecDeque;
 use std::io::IoSlice;
 use std::slice::ChunksExactMut;
 
 use bytes::Bytes;
 use smallvec::SmallVec;
 
+use super::backlog::{Backlog, SLICES_MAX, Socket};
 use crate::amqp::Encode;
 use crate::amqp::frame::{self, HEAD_BYTES, OVERHEAD_BYTES};
 use crate::amqp::method::BasicDeliver;
@@ -16,23 +16,25 @@ use crate::config::{SOCKET_BATCH_BYTES, VECTORED_BODY_BYTES};
 use crate::ids::Name;
 use crate::message::{Message, Row, Run};
 
-/// How many buffers one write is given.
-pub(super) const SLICES_MAX: usize = 128;
 /// How many messages are encoded between two looks at how full the buffer is.
 const ROW_MESSAGES: usize = 64;
-
-/// A socket that never blocks.
-pub trait Socket {
-    /// Returns how many bytes it took. If that is not all, the connection must be flushed again
-    /// once the socket can take more.
-    fn write(&mut self, slices: &[IoSlice]) -> usize;
-}
 
 /// The `basic.deliver` that goes before each message of a run.
 pub(super) struct Deliver {
     pub consumer_tag: Name,
     pub first_tag: u64,
     pub redelivered: bool,
+}
+
+/// How many bytes a message takes on the wire, with its `basic.deliver` if it has one.
+pub(super) fn wire_bytes(message: Message, deliver: Option<&Deliver>, frame_max: usize) -> usize {
+    /// The class and method ids, the length of the consumer tag, the delivery tag and a flag.
+    const FIELD_BYTES: usize = 4 + 1 + 8 + 1;
+    let method_bytes = deliver.map_or(0, |deliver| {
+        OVERHEAD_BYTES + FIELD_BYTES + deliver.consumer_tag.len() + message.address().len()
+    });
+    let body_frames = message.body_bytes.div_ceil(frame_max - OVERHEAD_BYTES);
+    method_bytes + message.header_bytes + message.body_bytes + body_frames * OVERHEAD_BYTES
 }
 
 /// A large body that is written from where it lies.
@@ -169,11 +171,16 @@ impl Scratch {
 pub(super) struct Writer<'a, S> {
     pub socket: &'a mut S,
     pub scratch: &'a mut Scratch,
-    pub backlog: &'a mut VecDeque<Bytes>,
+    pub backlog: &'a mut Backlog,
     pub frame_max: usize,
 }
 
 impl<S: Socket> Writer<'_, S> {
+    /// How many bytes the connection has had to write so far.
+    pub(super) fn position(&self) -> u64 {
+        self.backlog.encoded_bytes() + (self.scratch.used + self.scratch.borrowed_bytes) as u64
+    }
+
     /// Writes a run's messages, each after a `basic.deliver` if there is one.
     pub(super) fn run(&mut self, channel: u16, deliver: Option<&Deliver>, run: &Run) {
         let mut method = std::mem::take(&mut self.scratch.method);
@@ -246,18 +253,18 @@ impl<S: Socket> Writer<'_, S> {
         if scratch.used == 0 {
             return;
         }
-        let mut taken = 0;
-        if self.backlog.is_empty() {
-            let slices = scratch.parts().map(|(part, _)| IoSlice::new(part));
-            taken = self.socket.write(&slices.collect::<SmallVec<[_; 16]>>());
-        }
+        let slices: SmallVec<[_; 16]> =
+            scratch.parts().map(|(part, _)| IoSlice::new(part)).collect();
+        let mut taken =
+            self.backlog.offer(&slices, scratch.used + scratch.borrowed_bytes, self.socket);
+        drop(slices);
         for (part, borrowed) in scratch.parts() {
             let rest = &part[taken.min(part.len())..];
             taken -= part.len() - rest.len();
             match borrowed {
                 _ if rest.is_empty() => {}
-                Some(body) if body.may_linger => self.backlog.push_back(body.bytes.slice_ref(rest)),
-                _ => self.backlog.push_back(Bytes::copy_from_slice(rest)),
+                Some(body) if body.may_linger => self.backlog.keep(body.bytes.slice_ref(rest)),
+                _ => self.backlog.keep(Bytes::copy_from_slice(rest)),
             }
         }
         scratch.borrowed.clear();

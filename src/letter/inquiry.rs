@@ -92,6 +92,15 @@ pub struct RedriveRequest {
     pub headers: TableBuf,
     pub count: Option<u64>,
     pub dry_run: bool,
+    /// For a dry run, what each queue that has a length limit can still take.
+    pub rooms: BTreeMap<Name, Room>,
+}
+
+/// How many more messages, and bytes of bodies, a queue's length limits let in.
+#[derive(Clone, Copy, Debug)]
+pub struct Room {
+    pub count: u64,
+    pub body_bytes: u64,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
@@ -114,7 +123,8 @@ pub struct RedriveProgress {
     pub examined: u64,
     pub matched: u64,
     pub moved: u64,
-    /// Their queue is gone, or has refused them. They stay where they were.
+    /// Their queue is gone or has no room for them. They stay where they were. A dry run counts
+    /// those that would find no room.
     pub failed: u64,
     /// How many have matched, by the queue in which they died.
     #[serde(skip)]

@@ -42,11 +42,23 @@ pub enum Letter {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct ReceiptId(pub usize);
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Publisher {
     Channel(ChannelAddr),
     /// A shard that passes on dead letters and delayed messages.
     Forwarder(ShardId),
+}
+
+/// What a queue does with messages that it has no room for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Offer {
+    /// What its overflow mode says. A queue that is being deleted counts as having taken them.
+    Publish,
+    /// The same, but the sender keeps what is refused and offers it again. So a message that the
+    /// queue dead-letters counts as taken, and a queue that is being deleted refuses.
+    Kept,
+    /// It refuses them whatever its mode, so that they displace no other message.
+    Redrive,
 }
 
 /// A run for some of one shard's queues.
@@ -55,6 +67,7 @@ pub struct Enqueue {
     pub run: Run,
     pub queues: SmallVec<[QueueId; 2]>,
     pub publisher: Publisher,
+    pub offer: Offer,
     /// Asks for a [`Receipt`].
     pub receipt: Option<ReceiptId>,
 }
@@ -84,6 +97,9 @@ pub enum ToShard {
     Forwarded(Receipt),
     /// Whether a shard has no room on the disk. While any has none, all publishers are blocked.
     DiskFull(bool),
+    /// These exclusive queues of a connection that is closing may have dead letters to send first.
+    /// The shard closes them, and repeats [`ToCatalog::Disown`] once they are gone.
+    CloseExclusive(ConnectionAddr, Vec<QueueId>),
     /// The catalog has deleted the exclusive queues of a connection that is closing.
     Disowned(ConnectionAddr),
     Inquiry(Inquiry),
@@ -142,6 +158,10 @@ pub enum Outcome {
     Requeue {
         failed: bool,
     },
+    /// The socket has taken a delivery that needs no acknowledgement.
+    Written,
+    /// Its channel or connection ended before the socket took it.
+    Unwritten,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -155,7 +175,11 @@ pub struct Settlement {
 impl Settlement {
     #[inline]
     pub fn count(&self, counts: &mut Counts) {
-        let event = if self.outcome == Outcome::Ack { Event::Ack } else { Event::Reject };
+        let event = match self.outcome {
+            Outcome::Ack => Event::Ack,
+            Outcome::Discard | Outcome::Requeue { .. } => Event::Reject,
+            Outcome::Written | Outcome::Unwritten => return,
+        };
         counts[event] += self.stretch.count();
     }
 }
@@ -185,10 +209,18 @@ pub enum ToQueue {
     },
     /// The consumer's channel has set or lifted a prefetch of its own.
     SharePrefetch(ConsumerAddr, bool),
-    /// Leave for this many deliveries, now or never. Always gets a [`ToChannel::Spent`].
-    Grant(ConsumerAddr, u32),
+    /// Credit for this many deliveries. What the queue cannot use at once lapses. It always
+    /// answers with a [`ToChannel::Spent`] of `reserved`.
+    Grant {
+        consumer: ConsumerAddr,
+        count: u32,
+        /// How much of the channel's prefetch is set aside for them.
+        reserved: u32,
+    },
     /// The channel's prefetch is used up, so the grant that was asked for will take a while.
     Wait(ConsumerAddr),
+    /// The connection to which the queue is exclusive has ended.
+    Close,
 }
 
 #[derive(Debug)]
@@ -244,7 +276,17 @@ pub struct Delivery {
     pub lane: LaneId,
     pub seq: u64,
     pub redelivered: bool,
+    /// If so, the queue holds it for the connection's socket, and awaits [`Outcome::Written`] or
+    /// [`Outcome::Unwritten`] whatever becomes of the channel.
+    pub no_ack: bool,
     pub run: Run,
+}
+
+impl Delivery {
+    pub fn stretch(&self) -> Stretch {
+        let seqs = self.seq..self.seq + u64::from(self.run.count());
+        Stretch { lane: self.lane, seqs, body_bytes: self.run.body_bytes() }
+    }
 }
 
 /// Counts the answer to a `basic.get`.
@@ -265,7 +307,7 @@ pub enum ToChannel {
     Cancelled(ConsumerId),
     /// A queue has messages for a consumer that shares the channel's prefetch.
     Want(ConsumerId, u32),
-    /// A grant of this size has been used or has lapsed.
+    /// A grant that reserved this much has been used or has lapsed.
     Spent(u32),
     /// From the channel itself: do the next slice of a long request.
     GoOn,

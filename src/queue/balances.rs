@@ -11,8 +11,9 @@ impl Queue {
         }
         note("requests for leave", self.consumers.asking.len() as i64);
         note("waiting gets", self.gets.len() as i64);
-        note("dead letters", self.dead_letters.count as i64);
-        note("bytes of dead letters", self.dead_letters.body_bytes as i64);
+        note("waiting purges and deletes", (self.deferred.len() + self.purges.len()) as i64);
+        note("dead letters", self.dead_letters.total().count as i64);
+        note("bytes of dead letters", self.dead_letters.total().body_bytes as i64);
         note("holders", self.lanes.iter().map(|lane| lane.held.len() as i64).sum());
         // Reading does not empty a stream.
         if self.def.kind != QueueKind::Stream {

@@ -8,10 +8,11 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::lane::{Lane, Shares};
+use super::refused::Refused;
 use super::{Context, Queue, Reason};
-use crate::config::{DEAD_LETTER_RETRY_MS, SOCKET_BATCH_BYTES, TICK_MS};
+use crate::config::{SOCKET_BATCH_BYTES, TICK_MS};
 use crate::ids::{IdMap, QueueId};
-use crate::letter::Stretch;
+use crate::letter::{Offer, Stretch};
 use crate::message::Run;
 use crate::ranges::Ranges;
 use crate::store::{Store, Ticket};
@@ -34,8 +35,10 @@ impl Reason {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Cause {
     Died(Reason),
-    /// An exchange's hidden queue has held it long enough.
+    /// An exchange's hidden queue has held it long enough, or has found it after a restart.
     Released,
+    /// It is no duplicate, and its publisher waits to hear whether the exchange's queues take it.
+    Passed,
     /// An operator sends it back to the queue in which it died.
     Redriven,
 }
@@ -47,12 +50,37 @@ pub struct Departure {
     pub cause: Cause,
     /// Once some queue has taken them, they go only to these, which have refused them.
     pub refusers: Option<Arc<[QueueId]>>,
+    /// How many messages had left the queue before the first of these.
+    pub place: u64,
+    /// Whether they are being offered again.
+    pub is_repeat: bool,
+}
+
+impl Departure {
+    /// Takes the first `count` messages off. Their bytes are an estimate.
+    pub fn split_to(&mut self, count: u64) -> Self {
+        let start = self.stretch.seqs.start;
+        let stretch = Shares::of(&self.stretch).take(start..start + count);
+        let front = Self { stretch, ..self.clone() };
+        self.stretch.seqs.start += count;
+        self.stretch.body_bytes -= front.stretch.body_bytes;
+        self.place += count;
+        front
+    }
+
+    /// Takes in `next` if it follows directly, and is alike.
+    pub(super) fn absorb(&mut self, next: &Self) -> bool {
+        (self.cause, &self.refusers, self.is_repeat) == (next.cause, &next.refusers, next.is_repeat)
+            && self.place + self.stretch.count() == next.place
+            && self.stretch.absorb(&next.stretch)
+    }
 }
 
 /// Messages for the shard to route. It reports back through [`Queue::forwarded`].
 pub struct Forward {
     pub source: Arc<QueueDef>,
     pub departure: Departure,
+    pub offer: Offer,
     pub run: Run,
 }
 
@@ -79,6 +107,13 @@ impl Reception {
     }
 }
 
+/// A number of messages, and the bytes of their bodies.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Amount {
+    pub count: u64,
+    pub body_bytes: u64,
+}
+
 #[derive(Default)]
 pub(super) struct DeadLetters {
     /// An `at-least-once` one waits here until its death is on disk, so that no crash can make it
@@ -86,24 +121,60 @@ pub(super) struct DeadLetters {
     unstored: VecDeque<(Ticket, Departure)>,
     /// In the order in which they died.
     waiting: VecDeque<Departure>,
-    /// What an `at-least-once` queue could not hand over, and when it tries again.
-    untaken: VecDeque<Departure>,
-    retry_ms: u64,
-    /// How many messages and body bytes are on their way out, at whatever stage.
-    pub count: u64,
-    pub body_bytes: u64,
+    /// How many of those a restart would drop.
+    transient_count: u64,
+    refused: Option<Box<Refused>>,
+    /// All that are on their way out, at whatever stage.
+    total: Amount,
+    next_place: u64,
+    /// The queue as it was when it last had a dead-letter exchange, if it has lost that since.
+    former_def: Option<Arc<QueueDef>>,
 }
 
 impl DeadLetters {
+    pub(super) fn total(&self) -> Amount {
+        self.total
+    }
+
+    /// How many a target has refused at least once.
+    pub(super) fn refused_count(&self) -> u64 {
+        self.refused.as_ref().map_or(0, |refused| refused.count())
+    }
+
+    /// Whether some that a restart would drop have yet to be offered.
+    pub(super) fn has_transient(&self) -> bool {
+        self.transient_count > 0
+    }
+
     pub(super) fn add(&mut self, stretch: Stretch, cause: Cause) {
         let departure = self.count_in(stretch, cause);
-        push(&mut self.waiting, departure);
+        self.line_up(departure);
+    }
+
+    fn line_up(&mut self, departure: Departure) {
+        if !departure.stretch.lane.is_durable() {
+            self.transient_count += departure.stretch.count();
+        }
+        if !self.waiting.back_mut().is_some_and(|last| last.absorb(&departure)) {
+            self.waiting.push_back(departure);
+        }
     }
 
     fn count_in(&mut self, stretch: Stretch, cause: Cause) -> Departure {
-        self.count += stretch.count();
-        self.body_bytes += stretch.body_bytes;
-        Departure { stretch, cause, refusers: None }
+        let place = self.next_place;
+        self.next_place += stretch.count();
+        self.total.count += stretch.count();
+        self.total.body_bytes += stretch.body_bytes;
+        Departure { stretch, cause, refusers: None, place, is_repeat: false }
+    }
+
+    /// The bytes of a part of a stretch are an estimate, so the last message takes what is left.
+    fn count_out(&mut self, stretch: &Stretch) {
+        self.total.count -= stretch.count();
+        self.total.body_bytes = self.total.body_bytes.saturating_sub(stretch.body_bytes);
+        if self.total.count == 0 {
+            (self.total.body_bytes, self.refused, self.former_def) = (0, None, None);
+        }
     }
 
     /// Takes over those that had not arrived by a restart.
@@ -114,18 +185,38 @@ impl DeadLetters {
         }
     }
 
-    /// The bytes of a part of a stretch are an estimate, so the last message takes what is left.
-    fn count_out(&mut self, stretch: &Stretch) {
-        self.count -= stretch.count();
-        let left_bytes = self.body_bytes.saturating_sub(stretch.body_bytes);
-        self.body_bytes = if self.count == 0 { 0 } else { left_bytes };
+    /// Those that have already died still go where `old` says, unless the queue has a new exchange.
+    pub(super) fn outlive(&mut self, old: &Arc<QueueDef>) {
+        if self.total.count > 0 && old.settings.dead_lettering.is_some() {
+            self.former_def = Some(old.clone());
+        }
     }
-}
 
-fn push(line: &mut VecDeque<Departure>, next: Departure) {
-    let is_alike = |last: &Departure| last.cause == next.cause && last.refusers == next.refusers;
-    if !line.back_mut().is_some_and(|last| is_alike(last) && last.stretch.absorb(&next.stretch)) {
-        line.push_back(next);
+    fn take_refused(&mut self) -> Vec<Departure> {
+        self.refused.iter_mut().flat_map(|refused| refused.take_waiting()).collect()
+    }
+
+    /// Takes back those that their targets have refused.
+    pub(super) fn recall_refused(&mut self) -> impl Iterator<Item = Stretch> + use<> {
+        let refused = self.take_refused();
+        refused.iter().for_each(|it| self.count_out(&it.stretch));
+        refused.into_iter().map(|it| it.stretch)
+    }
+
+    /// Lines up all that have been refused, whether they are due or not.
+    pub(super) fn offer_refused(&mut self) {
+        for departure in self.take_refused() {
+            self.line_up(Departure { is_repeat: false, ..departure });
+        }
+    }
+
+    /// Lines up a round of refused ones if it is due. Returns when one will be, if it is not.
+    fn offer_due(&mut self, now_ms: u64) -> Option<u64> {
+        let refused = self.refused.as_mut()?;
+        if refused.due_ms()? <= now_ms {
+            refused.begin_round(now_ms).into_iter().for_each(|departure| self.line_up(departure));
+        }
+        self.refused.as_ref()?.due_ms()
     }
 }
 
@@ -146,21 +237,24 @@ impl Queue {
         }
     }
 
-    fn is_at_least_once(&self) -> bool {
+    pub(super) fn is_at_least_once(&self) -> bool {
         self.settings().dead_lettering.as_ref().is_some_and(|it| it.at_least_once)
     }
 
-    /// The dead letters that count against the length limits, so that they cannot pile up unseen.
-    pub(super) fn undelivered_dead_letters(&self) -> (u64, u64) {
-        let DeadLetters { count, body_bytes, .. } = self.dead_letters;
-        if self.is_at_least_once() { (count, body_bytes) } else { (0, 0) }
+    /// The dead letters that it keeps until a queue takes them. They count against the length
+    /// limits, so that they cannot pile up unseen.
+    pub(super) fn kept_dead_letters(&self) -> Amount {
+        if self.is_at_least_once() { self.dead_letters.total } else { Amount::default() }
     }
 
-    /// Takes back the dead letters that an `at-least-once` queue is stuck with.
-    pub(super) fn recall_untaken(&mut self) -> impl Iterator<Item = Stretch> + use<> {
-        let untaken = std::mem::take(&mut self.dead_letters.untaken);
-        untaken.iter().for_each(|it| self.dead_letters.count_out(&it.stretch));
-        untaken.into_iter().map(|it| it.stretch)
+    /// A delayed message has been confirmed long before its queues can refuse it, so it is kept too.
+    fn offer_for(&self, cause: Cause) -> Offer {
+        match cause {
+            Cause::Redriven => Offer::Redrive,
+            Cause::Released => Offer::Kept,
+            Cause::Died(_) if self.is_at_least_once() => Offer::Kept,
+            Cause::Died(_) | Cause::Passed => Offer::Publish,
+        }
     }
 
     /// Has the queue look again soon, as it waits for the disk. A full one may take long.
@@ -168,83 +262,86 @@ impl Queue {
         self.wake_at(cx.now_ms + if cx.store.is_disk_full() { TICK_MS } else { 1 });
     }
 
-    fn line_up_stored(&mut self, cx: &Context) {
-        let DeadLetters { unstored, waiting, .. } = &mut self.dead_letters;
-        while let Some((_, departure)) = unstored.pop_front_if(|it| cx.store.is_stored(it.0)) {
-            push(waiting, departure);
+    pub(super) fn forward_dead_letters(&mut self, cx: &mut Context) {
+        if self.dead_letters.total.count == 0 {
+            return;
         }
-        if !unstored.is_empty() {
+        let dead = &mut self.dead_letters;
+        while let Some((_, departure)) = dead.unstored.pop_front_if(|it| cx.store.is_stored(it.0)) {
+            dead.line_up(departure);
+        }
+        if !dead.unstored.is_empty() {
             self.await_disk(cx);
         }
-    }
-
-    pub(super) fn forward_dead_letters(&mut self, cx: &mut Context) {
-        if !self.dead_letters.unstored.is_empty() {
-            self.line_up_stored(cx);
-        }
-        if !self.dead_letters.untaken.is_empty() {
-            let DeadLetters { waiting, untaken, retry_ms, .. } = &mut self.dead_letters;
-            match *retry_ms {
-                at_ms if at_ms > cx.now_ms => self.wake_at(at_ms),
-                _ => {
-                    untaken.append(waiting);
-                    std::mem::swap(waiting, untaken);
-                }
-            }
+        if !cx.halted
+            && let Some(due_ms) = self.dead_letters.offer_due(cx.now_ms)
+        {
+            self.wake_at(due_ms);
         }
         while let Some(first) = self.dead_letters.waiting.front_mut() {
             cx.turn.awaits_room = cx.forward_room_bytes == 0;
             if cx.turn.awaits_room || !cx.turn.step() {
                 return;
             }
-            let rest = &mut first.stretch;
-            let (lane, start) = (rest.lane, rest.seqs.start);
-            let Some(chunk) = cx.store.chunk(self.lanes.get(lane).key, start) else { return };
-            let run = chunk.take(rest.seqs.clone(), SOCKET_BATCH_BYTES.min(cx.forward_room_bytes));
-            rest.seqs.start += u64::from(run.count());
-            let stretch =
-                Stretch { lane, seqs: start..rest.seqs.start, body_bytes: run.body_bytes() };
+            let Stretch { lane, seqs, .. } = first.stretch.clone();
+            let Some(chunk) = cx.store.chunk(self.lanes.get(lane).key, seqs.start) else { return };
+            let run = chunk.take(seqs, SOCKET_BATCH_BYTES.min(cx.forward_room_bytes));
+            let mut departure = first.split_to(run.count().into());
+            departure.stretch.body_bytes = run.body_bytes();
+            self.dead_letters.waiting.pop_front_if(|it| it.stretch.seqs.is_empty());
+            if !lane.is_durable() {
+                self.dead_letters.transient_count -= departure.stretch.count();
+            }
             cx.turn.spend(run.frames().len());
             cx.forward_room_bytes = cx.forward_room_bytes.saturating_sub(run.frames().len());
-            let departure = Departure { stretch, ..first.clone() };
-            cx.forwards.push(Forward { source: self.def.clone(), departure, run });
-            self.dead_letters.waiting.pop_front_if(|it| it.stretch.seqs.is_empty());
+            let former = self.dead_letters.former_def.as_ref();
+            let source = former.filter(|_| self.settings().dead_lettering.is_none());
+            let (source, offer) =
+                (source.unwrap_or(&self.def).clone(), self.offer_for(departure.cause));
+            cx.forwards.push(Forward { source, departure, offer, run });
         }
     }
 
     /// Returns how many it has dropped, as they were unroutable or refused.
-    pub fn forwarded(&mut self, sent: Departure, reception: &Reception, cx: &mut Context) -> u64 {
-        let (mut shares, mut rest, mut dropped) = (Shares::of(&sent.stretch), sent.stretch.seqs, 0);
-        while !rest.is_empty() {
-            let (targets, refusers, end) = reception.stretch(rest.clone());
-            let part = shares.take(std::mem::replace(&mut rest.start, end)..end);
+    pub fn forwarded(
+        &mut self,
+        mut sent: Departure,
+        reception: &Reception,
+        cx: &mut Context,
+    ) -> u64 {
+        let mut dropped = 0;
+        while !sent.stretch.seqs.is_empty() {
+            let (targets, refusers, end) = reception.stretch(sent.stretch.seqs.clone());
+            let part = sent.split_to(end - sent.stretch.seqs.start);
             // Refusers that have since been deleted or unbound are owed nothing.
-            let has_arrived = refusers.is_empty() && (targets > 0 || sent.refusers.is_some());
-            if sent.cause == Cause::Redriven {
-                self.dead_letters.count_out(&part);
-                self.redriven(part, has_arrived, cx);
-            } else if has_arrived || !self.is_at_least_once() {
-                dropped += if has_arrived { 0 } else { part.count() };
-                self.dead_letters.count_out(&part);
-                self.lanes.get(part.lane).settle(part, cx.store);
-            } else {
+            let has_arrived = refusers.is_empty() && (targets > 0 || part.refusers.is_some());
+            let is_kept = match part.cause {
+                _ if has_arrived || self.is_ending() => false,
+                Cause::Died(_) => self.is_at_least_once(),
+                Cause::Released => !refusers.is_empty(),
+                Cause::Passed | Cause::Redriven => false,
+            };
+            if let (true, Some(refused)) = (part.is_repeat, &mut self.dead_letters.refused) {
+                refused.answered(part.stretch.count(), !is_kept, cx.now_ms);
+            }
+            if is_kept {
                 let has_taker = refusers.len() < targets;
-                let refusers =
-                    if has_taker { Some(refusers.into()) } else { sent.refusers.clone() };
-                self.offer_later(
-                    Departure { stretch: part, cause: sent.cause, refusers },
-                    cx.now_ms,
-                );
+                let refusers = if has_taker { Some(refusers.into()) } else { part.refusers };
+                let refused = &mut self.dead_letters.refused;
+                let refused = refused.get_or_insert_with(|| Refused::new(cx.now_ms).into());
+                refused.add(Departure { refusers, ..part });
+                continue;
+            }
+            self.dead_letters.count_out(&part.stretch);
+            match part.cause {
+                Cause::Redriven => self.redriven(part.stretch, has_arrived, cx),
+                Cause::Passed => self.passed(part.stretch, !refusers.is_empty(), cx),
+                Cause::Died(_) | Cause::Released => {
+                    dropped += if has_arrived { 0 } else { part.stretch.count() };
+                    self.lanes.get(part.stretch.lane).settle(part.stretch, cx.store);
+                }
             }
         }
         dropped
-    }
-
-    fn offer_later(&mut self, departure: Departure, now_ms: u64) {
-        if self.dead_letters.untaken.is_empty() {
-            self.dead_letters.retry_ms = now_ms + DEAD_LETTER_RETRY_MS;
-        }
-        push(&mut self.dead_letters.untaken, departure);
-        self.wake_at(self.dead_letters.retry_ms);
     }
 }

@@ -3,11 +3,11 @@
 use hashbrown::HashSet;
 use xxhash_rust::xxh3::{xxh3_128, xxh3_128_with_seed};
 
-use super::{Context, Queue, history};
+use super::{Cause, Claim, Context, Intake, Queue, Ruling, history};
 use crate::amqp::{TableBuf, Value};
+use crate::letter::Stretch;
 use crate::message::{Message, Run};
-use crate::ranges::Ranges;
-use crate::store::{Lease, Sighting};
+use crate::store::Sighting;
 use crate::topology::Deduplication;
 
 impl Deduplication {
@@ -32,13 +32,7 @@ impl Deduplication {
 impl Queue {
     /// Admits the messages of a run that are no duplicates, and remembers those that got in. One
     /// that the length limit refused may be sent again.
-    pub(super) fn admit_unseen(
-        &mut self,
-        mut run: Run,
-        lease: &Lease,
-        refused: &mut Ranges,
-        cx: &mut Context,
-    ) {
+    pub(super) fn admit_unseen(&mut self, mut run: Run, intake: &mut Intake, cx: &mut Context) {
         let def = self.def.clone();
         let rule = def.settings.deduplication.as_ref().expect("the queue deduplicates");
         // A message that has died here and comes back, by a retry or a redrive, is no duplicate.
@@ -61,17 +55,54 @@ impl Queue {
             let sightings: Vec<_> = unseen.collect();
             let count = sightings.len().max(1) as u64;
             let part = run.split_to(count, usize::MAX);
-            if !sightings.is_empty() {
-                let mut own = Ranges::default();
-                self.admit(part, index, lease, &mut own, cx);
-                own.iter().for_each(|(indexes, ())| refused.insert(indexes));
-                let admitted =
-                    (index..).zip(sightings).filter(|&(at, _)| !own.overlaps(at..at + 1));
+            if sightings.is_empty() {
+                let message = part.messages().next().expect("a run is never empty");
+                let claim = Claim { admission: intake.admission, index };
+                if let (Some(transit), Some(sighting)) =
+                    (&mut self.transit, rule.sighting(message, cx.now_ms))
+                {
+                    intake.claims += u64::from(transit.join(&sighting.id, claim));
+                }
+            } else {
+                self.admit(part, index, intake, cx);
+                let admitted = (index..)
+                    .zip(sightings)
+                    .filter(|&(at, _)| !intake.refused.overlaps(at..at + 1));
                 let admitted = admitted.filter_map(|(_, sighting)| sighting).collect();
                 cx.store.remember(def.id, admitted, rule.cache_size, is_durable);
                 ids = HashSet::new();
             }
             index += count;
         }
+    }
+
+    /// Sends messages of an exchange's hidden queue on at once. `index` is that of the first.
+    pub(super) fn pass(&mut self, run: Run, index: u64, intake: &mut Intake, cx: &mut Context) {
+        let stretch = self.append(run.clone(), intake.lease, cx);
+        let (rule, transit) =
+            (self.def.settings.deduplication.as_ref(), self.transit.get_or_insert_default());
+        for ((seq, index), message) in stretch.seqs.clone().zip(index..).zip(run.messages()) {
+            let id = rule.and_then(|rule| rule.sighting(message, cx.now_ms)).map(|it| it.id);
+            transit.begin(stretch.lane, seq, id, Claim { admission: intake.admission, index });
+        }
+        intake.claims += stretch.count();
+        self.dead_letters.add(stretch, Cause::Passed);
+    }
+
+    /// The exchange's queues have answered. A refused message's id is forgotten, so that its
+    /// publisher can send it again.
+    pub(super) fn passed(&mut self, stretch: Stretch, is_refused: bool, cx: &mut Context) {
+        let (transit, mut lapsed) =
+            (self.transit.as_mut().expect("it has passed some"), Vec::new());
+        for seq in stretch.seqs.clone() {
+            let passage = transit.end(stretch.lane, seq);
+            cx.rulings.extend(passage.claims.into_iter().map(|claim| Ruling { claim, is_refused }));
+            let id = passage.id.filter(|_| is_refused);
+            lapsed.extend(id.map(|id| Sighting { id, until_ms: Some(0) }));
+        }
+        if let Some(rule) = &self.def.settings.deduplication {
+            cx.store.remember(self.def.id, lapsed, rule.cache_size, stretch.lane.is_durable());
+        }
+        self.lanes.get(stretch.lane).settle(stretch, cx.store);
     }
 }

@@ -10,7 +10,7 @@ use std::collections::BinaryHeap;
 
 use super::lane::{Lane, Loading, lane_id, rank};
 use super::order::PRIORITY_RANKS;
-use super::{Cause, Context, Queue};
+use super::{Cause, Context, Intake, Queue};
 use crate::ids::LaneId;
 use crate::message::Run;
 use crate::store::{Lease, Stamp};
@@ -34,7 +34,14 @@ fn hop_ms(lane: LaneId) -> u64 {
 }
 
 impl Queue {
-    pub(super) fn hold(&mut self, mut run: Run, lease: &Lease, cx: &mut Context) {
+    /// `index` is that of the first message.
+    pub(super) fn hold(
+        &mut self,
+        mut run: Run,
+        mut index: u64,
+        intake: &mut Intake,
+        cx: &mut Context,
+    ) {
         let delays = self.def.delays();
         while run.count() > 0 {
             let mut asked =
@@ -44,11 +51,11 @@ impl Queue {
             let part = run.split_to(count as u64, usize::MAX);
             if let Some(delay_ms) = delay_ms {
                 let stamp = Stamp { at_ms: cx.now_ms, order: cx.now_ms + delay_ms };
-                self.start_hop(part, stamp, true, lease.clone(), cx);
+                self.start_hop(part, stamp, true, intake.lease.clone(), cx);
             } else {
-                let stretch = self.append(part, lease, cx);
-                self.dead_letters.add(stretch, Cause::Released);
+                self.pass(part, index, intake, cx);
             }
+            index += count as u64;
         }
     }
 
@@ -121,7 +128,7 @@ fn note_head(
     cx: &mut Context,
 ) -> Result<(), Loading> {
     let (id, now_ms) = (lane.id(), cx.now_ms);
-    let rule = |stamp: Stamp, _| match () {
+    let rule = |_, stamp: Stamp, _| match () {
         () if rank(id) < PRIORITY_RANKS => Some(0),
         () if stamp.at_ms > now_ms => Some(UNBEGUN),
         () => Some(stamp.at_ms + hop_ms(id)),

@@ -21,8 +21,7 @@ impl Queue {
                 self.note_asking(addr, cx.now_ms);
             } else {
                 let (no_ack, window_bytes) = (consumer.no_ack, consumer.window_bytes as usize);
-                let holder = (!no_ack).then_some(addr.channel);
-                let delivery = self.take(head, share, window_bytes, holder, cx);
+                let delivery = self.take(head, share, window_bytes, addr.channel, no_ack, cx);
                 self.consumers.get(addr).charge(delivery.run.count(), delivery.run.frames().len());
                 let event = if no_ack { Event::DeliverNoAck } else { Event::Deliver };
                 self.counts.delivered(event, delivery.run.count(), delivery.redelivered);
@@ -37,12 +36,11 @@ impl Queue {
             && self.excess().is_none()
             && let Ok(head) = self.live_head(false, cx)
         {
-            let holder = (!no_ack).then_some(channel);
-            let delivery = head.map(|head| self.take(head, 1, usize::MAX, holder, cx));
+            let delivery = head.map(|head| self.take(head, 1, usize::MAX, channel, no_ack, cx));
             self.gets.pop_front();
             // The next message is at the head now, and no letter need come to wake the queue.
             if !self.spares_head(cx) {
-                self.expire_messages(cx);
+                self.expire_messages(cx.now_ms, cx);
             }
             count_get(&mut self.counts, delivery.as_ref(), no_ack);
             cx.post.answer(channel, Answer::Got { delivery, remaining: self.lanes.ready_count() });
@@ -55,10 +53,9 @@ impl Queue {
             if !cx.turn.step() {
                 return Err(Loading);
             }
-            let chunk =
-                cx.store.chunk(self.lanes[head.lane].key, head.seqs.start).ok_or(Loading)?;
-            let expires_ms =
-                expires_ms(self.def.settings.message_ttl_ms, chunk.stamp, chunk.run.traits);
+            let (lane, seq) = (&self.lanes[head.lane], head.seqs.start);
+            let chunk = cx.store.chunk(lane.key, seq).ok_or(Loading)?;
+            let expires_ms = expires_ms(lane.ttls.ttl_ms(seq), chunk.stamp, chunk.run.traits);
             let has_just_come = fresh && chunk.stamp.at_ms == cx.now_ms;
             if has_just_come
                 || expires_ms.is_none_or(|at_ms| at_ms > cx.now_ms)
@@ -72,13 +69,14 @@ impl Queue {
         Ok(None)
     }
 
-    /// Takes messages from the head for `holder`, or for good if nobody is to acknowledge them.
+    /// Takes messages from the head for a channel.
     fn take(
         &mut self,
         head: Head,
         count: u64,
         frame_bytes: usize,
-        holder: Option<ChannelAddr>,
+        channel: ChannelAddr,
+        no_ack: bool,
         cx: &mut Context,
     ) -> Delivery {
         let lane = &mut self.lanes[head.lane];
@@ -89,13 +87,10 @@ impl Queue {
         let mut run = chunk.take(seq..end, frame_bytes);
         self.ages.delivered(chunk.stamp, run.count(), cx.now_ms);
         let stretch = lane.unready(seq, &run);
-        if let Some(channel) = holder {
-            let held = lane.held.entry(channel).or_default();
-            held.seqs.insert(stretch.seqs);
-            held.body_bytes += stretch.body_bytes;
-        } else {
-            lane.settle(stretch, cx.store);
-        }
+        let holder = if no_ack { channel.connection.socket() } else { channel };
+        let held = lane.held.entry(holder).or_default();
+        held.seqs.insert(stretch.seqs);
+        held.body_bytes += stretch.body_bytes;
         let lane = lane.id();
         if self.def.kind == QueueKind::Quorum {
             self.count_overtakes(head.lane, run.count().into());
@@ -105,6 +100,6 @@ impl Queue {
             }
         }
         let run = run.without_bcc();
-        Delivery { queue: self.def.addr(), lane, seq, redelivered: attempts.is_some(), run }
+        Delivery { queue: self.def.addr(), lane, seq, redelivered: attempts.is_some(), no_ack, run }
     }
 }

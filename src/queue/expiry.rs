@@ -1,6 +1,7 @@
 //! Messages that outlive their TTL, and queues that go unused for `x-expires`.
 //!
-//! As in RabbitMQ, a message expires when it is at the head. It is never delivered late.
+//! As in RabbitMQ, a message expires when it is at the head. It is never delivered late, and its
+//! TTL is the one that the queue had when it arrived.
 
 use super::{Context, Queue, Reason};
 use crate::message::Traits;
@@ -14,25 +15,30 @@ pub(super) fn expires_ms(queue_ttl_ms: Option<u64>, stamp: Stamp, traits: Traits
 }
 
 impl Queue {
-    pub(super) fn expire_messages(&mut self, cx: &mut Context) {
-        let ttl_ms = self.settings().message_ttl_ms;
+    /// Expires the messages that were due by `until_ms`. Returns false if some are left, as that
+    /// takes a read or another turn.
+    pub(super) fn expire_messages(&mut self, until_ms: u64, cx: &mut Context) -> bool {
+        let mut is_done = true;
         for index in 0..self.lanes.len() {
-            if self.lanes[index].ready.is_empty()
-                || ttl_ms.is_none() && !cx.store.log(self.lanes[index].key).has_ttls()
+            let lane = &self.lanes[index];
+            if lane.ready.is_empty()
+                || !lane.ttls.has_any_ttl() && !cx.store.log(lane.key).has_ttls()
             {
                 continue;
             }
-            let rule = |stamp, traits| expires_ms(ttl_ms, stamp, traits);
-            while let Ok(Some(at_ms)) = self.lanes[index].head_deadline(cx.store, rule) {
-                if at_ms > cx.now_ms {
-                    self.wake_at(at_ms);
-                    break;
+            is_done &= loop {
+                match self.lanes[index].head_deadline(cx.store, expires_ms) {
+                    Ok(None) => break true,
+                    Ok(Some(at_ms)) if at_ms > until_ms => {
+                        self.wake_at(at_ms.max(cx.now_ms + 1));
+                        break true;
+                    }
+                    Ok(Some(_)) if cx.turn.step() && self.expire_head(index, cx) => {}
+                    _ => break false,
                 }
-                if !(cx.turn.step() && self.expire_head(index, cx)) {
-                    break;
-                }
-            }
+            };
         }
+        is_done
     }
 
     /// Expires what is ready of a lane's first chunk. Returns false if that is being read.
@@ -45,11 +51,16 @@ impl Queue {
         true
     }
 
+    /// A queue stays for as long as it keeps dead letters that their target has not taken.
     pub(super) fn expire_if_unused(&mut self, cx: &mut Context) {
-        if let (Some(expires_ms), true) = (self.settings().expires_ms, self.consumers.is_empty()) {
+        let Some(expires_ms) = self.settings().expires_ms else { return };
+        if self.consumers.is_empty() {
             match self.used_ms + expires_ms + 1 {
                 at_ms if at_ms > cx.now_ms => self.wake_at(at_ms),
-                _ => self.close(cx),
+                at_ms if self.catch_up(at_ms, cx) && self.kept_dead_letters().count == 0 => {
+                    self.close(at_ms, cx)
+                }
+                _ => {}
             }
         }
     }

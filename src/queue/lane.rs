@@ -10,7 +10,7 @@ use crate::ids::{ChannelAddr, IdMap, LaneId, QueueId};
 use crate::letter::Stretch;
 use crate::message::{Run, Traits};
 use crate::ranges::Ranges;
-use crate::store::{Lease, LogKey, Stamp, Store};
+use crate::store::{Lease, LogKey, Stamp, Store, TtlHistory};
 use crate::topology::{QueueDef, QueueKind};
 
 /// What one channel has not yet acknowledged.
@@ -31,6 +31,7 @@ pub(super) struct Lane {
     /// A message and when it is due, so that waiting for the head needs no chunk in memory.
     pub known_deadline: Option<(u64, Option<u64>)>,
     pub arrival: Arrival,
+    pub ttls: TtlHistory,
 }
 
 /// The chunk that is needed is being read.
@@ -50,6 +51,21 @@ impl Lane {
     ) -> Stretch {
         let body_bytes = run.body_bytes();
         Stretch { lane: self.id(), seqs: store.append(self.key, run, stamp, lease), body_bytes }
+    }
+
+    /// Gives the messages that come from now on the queue's present TTL.
+    #[inline]
+    pub(super) fn set_ttl(&mut self, ttl_ms: Option<u64>, store: &mut Store) {
+        if self.ttls.is_only(ttl_ms) {
+            return;
+        }
+        let log = store.log(self.key);
+        let oldest_seq = log.live().first().map_or(log.next_seq(), |seqs| seqs.start);
+        // Messages that were stored without a history count as having come under this TTL.
+        let first_seq = if self.ttls.is_empty() { oldest_seq } else { log.next_seq() };
+        if self.ttls.set(first_seq, ttl_ms, oldest_seq) {
+            store.set_ttls(self.key, &self.ttls);
+        }
     }
 
     pub(super) fn make_ready(&mut self, stretch: Stretch) {
@@ -79,18 +95,20 @@ impl Lane {
         store.settle(self.key, stretch.seqs, stretch.body_bytes);
     }
 
-    /// When the first ready message is due, by a rule that looks at its chunk.
+    /// When the first ready message is due, by a rule that looks at its chunk and its queue's TTL.
     pub(super) fn head_deadline(
         &mut self,
         store: &mut Store,
-        rule: impl FnOnce(Stamp, Traits) -> Option<u64>,
+        rule: impl FnOnce(Option<u64>, Stamp, Traits) -> Option<u64>,
     ) -> Result<Option<u64>, Loading> {
         let Some(Range { start, .. }) = self.ready.first() else { return Ok(None) };
         if let Some((_, deadline_ms)) = self.known_deadline.filter(|&(seq, _)| seq == start) {
             return Ok(deadline_ms);
         }
         let chunk = store.chunk(self.key, start).ok_or(Loading)?;
-        Ok(self.known_deadline.insert((start, rule(chunk.stamp, chunk.run.traits))).1)
+        let deadline_ms = rule(self.ttls.ttl_ms(start), chunk.stamp, chunk.run.traits);
+        self.known_deadline = Some((start, deadline_ms));
+        Ok(deadline_ms)
     }
 }
 
@@ -159,6 +177,7 @@ impl Lanes {
                 held: IdMap::default(),
                 known_deadline: None,
                 arrival: Arrival::default(),
+                ttls: log.queue_ttls().clone(),
             };
             self.lanes.reserve_exact(1);
             self.lanes.insert(index, lane);

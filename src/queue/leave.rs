@@ -32,11 +32,17 @@ impl Queue {
         self.consumers.asking.insert(addr);
     }
 
-    pub(super) fn spend_grant(&mut self, addr: ConsumerAddr, count: u32, cx: &mut Context) {
+    pub(super) fn spend_grant(
+        &mut self,
+        addr: ConsumerAddr,
+        count: u32,
+        reserved: u32,
+        cx: &mut Context,
+    ) {
         self.consumers.update(addr, |it| it.grant(count));
         self.advance(cx);
         self.consumers.update(addr, |it| it.grant(0));
-        cx.post.to_channel(addr.channel, ToChannel::Spent(count));
+        cx.post.to_channel(addr.channel, ToChannel::Spent(reserved));
         // It asks again for what has come meanwhile, before that loses its cover.
         self.advance(cx);
         if self.consumers.asking.contains(&addr) && self.consumers.get(addr).leave != Leave::Asked {

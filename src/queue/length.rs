@@ -7,12 +7,12 @@ use crate::topology::Overflow;
 impl Queue {
     /// How many messages and body bytes the queue is below its limits, or above if negative.
     fn slack(&self) -> (i64, i64) {
-        let (dead_count, dead_bytes) = self.undelivered_dead_letters();
+        let dead = self.kept_dead_letters();
         let below =
             |limit: Option<u64>, used: u64| limit.map_or(i64::MAX, |it| it as i64 - used as i64);
         (
-            below(self.settings().max_length, self.lanes.ready_count() + dead_count),
-            below(self.settings().max_length_bytes, self.lanes.ready_bytes() + dead_bytes),
+            below(self.settings().max_length, self.lanes.ready_count() + dead.count),
+            below(self.settings().max_length_bytes, self.lanes.ready_bytes() + dead.body_bytes),
         )
     }
 

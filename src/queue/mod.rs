@@ -9,6 +9,7 @@ mod dead_letters;
 mod deduplication;
 mod delay;
 mod dispatch;
+mod ending;
 mod expiry;
 pub mod history;
 mod intake;
@@ -16,13 +17,16 @@ mod lane;
 mod leave;
 mod length;
 mod order;
+mod purge;
 mod questions;
 mod redrive;
+mod refused;
 mod report;
 mod retry;
 mod returns;
 mod single_active;
 mod stream;
+mod transit;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -31,11 +35,13 @@ use self::age::Ages;
 use self::consumers::Consumers;
 use self::dead_letters::DeadLetters;
 pub use self::dead_letters::{Cause, Departure, Forward, Reception};
+pub use self::intake::Intake;
 use self::lane::Lanes;
 use self::retry::Retries;
+pub use self::transit::{Claim, Ruling};
 use crate::config::{QUEUE_TURN_BYTES, QUEUE_TURN_STEPS};
 use crate::ids::{ChannelAddr, LaneId, QueueId, ShardId};
-use crate::letter::{Answer, Letter, Request, ToCatalog, ToChannel, ToQueue};
+use crate::letter::{Answer, Letter, ToQueue};
 use crate::post::Post;
 use crate::stats::Counts;
 pub use crate::store::Reason;
@@ -50,9 +56,11 @@ pub struct Context<'a> {
     /// Messages for the shard to route, and how many more bytes of them it has room for.
     pub forwards: &'a mut Vec<Forward>,
     pub forward_room_bytes: usize,
+    /// Late answers for messages that it has taken.
+    pub rulings: &'a mut Vec<Ruling>,
     /// Letters that are sent once the journal has been synced this far.
     pub after_sync: &'a mut VecDeque<(Ticket, ShardId, Letter)>,
-    /// While the broker stops, messages stay where they are.
+    /// While the broker stops, messages stay where they are, unless a restart would drop them.
     pub halted: bool,
     pub turn: Turn,
 }
@@ -101,6 +109,12 @@ enum State {
     Open,
     /// A segment is damaged. It takes and gives nothing, but can be deleted.
     Damaged(LaneId),
+    /// It is ending, and dead-letters what had expired or overflowed by then.
+    Expiring {
+        until_ms: u64,
+    },
+    /// It is ending, and waits for its dead letters to arrive.
+    Draining,
     /// It has asked the catalog to remove it.
     Closing,
 }
@@ -114,7 +128,13 @@ pub struct Queue {
     gets: VecDeque<(ChannelAddr, bool)>,
     /// Channels that have ended, and what each is told once all that it held is back.
     ended: VecDeque<(ChannelAddr, Answer)>,
+    /// Purges and deletes that wait for the messages that are due to die.
+    deferred: Vec<questions::Deferred>,
+    purges: VecDeque<purge::Purge>,
+    /// The answers that say that it is gone, while it is not quite.
+    farewells: Vec<(ChannelAddr, Answer)>,
     dead_letters: DeadLetters,
+    transit: Option<Box<transit::Transit>>,
     retries: Retries,
     browses: Vec<browse::Browse>,
     /// The latest, which may have ended.
@@ -135,7 +155,11 @@ impl Queue {
             consumers: Consumers::new(&def),
             gets: VecDeque::new(),
             ended: VecDeque::new(),
+            deferred: Vec::new(),
+            purges: VecDeque::new(),
+            farewells: Vec::new(),
             dead_letters: DeadLetters::default(),
+            transit: None,
             retries: Retries::default(),
             browses: Vec::new(),
             redrive: None,
@@ -150,18 +174,21 @@ impl Queue {
     /// Takes over a lane that recovery found.
     pub fn adopt(&mut self, lane: LaneId, cx: &mut Context) {
         let lane = self.lanes.open(lane, cx.store);
+        if lane.ttls.is_empty() {
+            lane.set_ttl(self.def.settings.message_ttl_ms, cx.store);
+        }
         self.dead_letters.resume(lane, cx.store);
         if let Some(retry) = self.def.settings.retry {
             self.retries.resume(retry, lane, cx);
         }
     }
 
-    /// Other policies apply from now on, to the messages that it has as well.
+    /// Other policies apply from now on. The messages that it has keep their TTLs.
     pub fn redefine(&mut self, def: Arc<QueueDef>, now_ms: u64) {
         if def.settings.expires_ms != self.settings().expires_ms {
             self.used_ms = now_ms;
         }
-        self.lanes.iter_mut().for_each(|lane| lane.known_deadline = None);
+        self.dead_letters.outlive(&self.def);
         self.def = def;
     }
 
@@ -185,6 +212,16 @@ impl Queue {
         matches!(self.state, State::Damaged(_))
     }
 
+    fn is_ending(&self) -> bool {
+        !matches!(self.state, State::Open | State::Damaged(_))
+    }
+
+    /// Whether a stop should wait for it, as it has dead letters that a restart would drop.
+    pub fn delays_stop(&self) -> bool {
+        self.dead_letters.has_transient()
+            && !matches!(self.state, State::Damaged(_) | State::Closing)
+    }
+
     /// Handles a letter. What follows from it may wait for the next [`Queue::advance`], so that a
     /// batch of acknowledgements is answered by one run of deliveries.
     pub fn handle(&mut self, letter: ToQueue, cx: &mut Context) {
@@ -198,7 +235,11 @@ impl Queue {
                 self.consumers.update(consumer, |it| it.share_prefetch(shares));
                 self.consumers.asking.remove(&consumer);
             }
-            ToQueue::Grant(consumer, count) => self.spend_grant(consumer, count, cx),
+            ToQueue::Grant { consumer, count, reserved } => {
+                self.spend_grant(consumer, count, reserved, cx)
+            }
+            ToQueue::Close if self.is_ending() => {}
+            ToQueue::Close => self.close(cx.now_ms, cx),
             ToQueue::Wait(consumer) => _ = self.consumers.asking.remove(&consumer),
         }
     }
@@ -209,8 +250,14 @@ impl Queue {
         if !self.ended.is_empty() {
             self.requeue_ended(cx);
         }
-        if self.state != State::Open || cx.halted {
-            return;
+        if !self.purges.is_empty() {
+            self.advance_purges(cx);
+        }
+        match self.state {
+            State::Open if !cx.halted => {}
+            State::Open if self.delays_stop() => return self.forward_dead_letters(cx),
+            State::Expiring { .. } | State::Draining => return self.advance_ending(cx),
+            State::Open | State::Damaged(_) | State::Closing => return,
         }
         // Pages go first, or a queue that is always busy would never finish one.
         self.serve_browses(cx);
@@ -223,11 +270,19 @@ impl Queue {
             self.retry_due(cx);
             self.dispatch(false, cx);
             if !self.spares_head(cx) {
-                self.expire_messages(cx);
+                self.expire_messages(cx.now_ms, cx);
                 self.drop_overflow(cx);
             }
             self.serve_gets(cx);
-            self.expire_if_unused(cx);
+            if !self.deferred.is_empty() {
+                self.answer_deferred(cx);
+            }
+            if self.state == State::Open {
+                self.expire_if_unused(cx);
+            }
+            if self.state != State::Open {
+                return;
+            }
         }
         self.forward_dead_letters(cx);
         if self.redrive.is_some() {
@@ -244,48 +299,5 @@ impl Queue {
 
     fn wake_at(&mut self, at_ms: u64) {
         self.deadline_ms = Some(self.deadline_ms.map_or(at_ms, |earlier| earlier.min(at_ms)));
-    }
-
-    /// Takes nothing more, and asks the catalog for its removal.
-    fn close(&mut self, cx: &mut Context) {
-        self.state = State::Closing;
-        self.dismiss(cx);
-        cx.post.catalog.push(ToCatalog::Request(None, Request::RemoveQueue(self.id())));
-    }
-
-    fn fail(&mut self, lane: LaneId, cx: &mut Context) {
-        self.state = State::Damaged(lane);
-        if let Some(Answer::Refused(refusal)) = self.unavailable(cx) {
-            tracing::error!("{:?}", refusal.reason);
-        }
-        self.dismiss(cx);
-    }
-
-    /// Sends away one channel's consumers ahead of a crowd of others, so that their tags are free
-    /// by the time that the channel has its `delete-ok`.
-    fn dismiss_first(&mut self, channel: ChannelAddr, cx: &mut Context) {
-        for consumer in self.consumers.take(|it| it.channel == channel) {
-            cx.post.to_channel(channel, ToChannel::Cancelled(consumer.id));
-        }
-    }
-
-    /// Sends away its consumers, and those who wait for a message.
-    fn dismiss(&mut self, cx: &mut Context) {
-        self.browses.clear();
-        cx.post.send_crowd(self.consumers.take(|_| true).into_iter().map(|it| {
-            (it.channel.connection.shard, Letter::Channel(it.channel, ToChannel::Cancelled(it.id)))
-        }));
-        for (channel, _) in std::mem::take(&mut self.gets) {
-            cx.post.answer(channel, self.unavailable(cx).expect("it is not open"));
-        }
-    }
-
-    /// The catalog has removed the queue.
-    pub fn remove(&mut self, cx: &mut Context) {
-        self.state = State::Closing;
-        self.dismiss(cx);
-        self.ended.drain(..).for_each(|(channel, answer)| cx.post.answer(channel, answer));
-        self.lanes.iter().for_each(|lane| cx.store.delete(lane.key));
-        cx.store.forget_seen(self.id());
     }
 }

@@ -7,6 +7,19 @@ use crate::letter::{Answer, Letter, Question, Subscription, ToChannel};
 use crate::store::LogKey;
 use crate::topology::QueueKind;
 
+/// A request whose outcome depends on which messages are dead letters.
+pub(super) struct Deferred {
+    pub channel: ChannelAddr,
+    removal: Removal,
+    asked_ms: u64,
+}
+
+#[derive(Clone, Copy)]
+enum Removal {
+    Purge,
+    Delete { if_unused: bool, if_empty: bool },
+}
+
 impl Queue {
     pub(super) fn answer(&mut self, channel: ChannelAddr, question: Question, cx: &mut Context) {
         // Earlier letters take effect first.
@@ -20,8 +33,8 @@ impl Queue {
             (Question::Echo, _) => Answer::Done,
             (Question::Cancel(id), _) => self.cancel(channel, &[id], cx),
             (Question::Sync, _) => return self.answer_after_sync(channel, Answer::Done, cx),
-            (Question::Delete { if_unused, if_empty }, _) if self.state != State::Closing => {
-                self.delete(channel, if_unused, if_empty, cx).unwrap_or_else(Answer::Refused)
+            (Question::Delete { if_unused, if_empty }, _) if !self.is_ending() => {
+                return self.remove_messages(channel, Removal::Delete { if_unused, if_empty }, cx);
             }
             (Question::Inspect, None) => {
                 self.used_ms = cx.now_ms;
@@ -34,20 +47,54 @@ impl Queue {
                 self.used_ms = cx.now_ms;
                 return self.gets.push_back((channel, no_ack));
             }
-            (Question::Purge, None) => {
-                let answer = self.purge(cx);
-                return self.answer_after_sync(channel, answer, cx);
-            }
+            (Question::Purge, None) => return self.remove_messages(channel, Removal::Purge, cx),
             (_, refusal) => refusal.expect("the queue is not open"),
         };
-        cx.post.answer(channel, answer);
+        self.reply(channel, answer, cx);
+    }
+
+    fn remove_messages(&mut self, channel: ChannelAddr, removal: Removal, cx: &mut Context) {
+        self.try_removal(Deferred { channel, removal, asked_ms: cx.now_ms }, cx);
+    }
+
+    pub(super) fn answer_deferred(&mut self, cx: &mut Context) {
+        for deferred in std::mem::take(&mut self.deferred) {
+            match self.unavailable(cx) {
+                Some(answer) => self.reply(deferred.channel, answer, cx),
+                None => self.try_removal(deferred, cx),
+            }
+        }
+    }
+
+    /// A purge must not take what was due to be dead-lettered. `if-empty` must not take dead
+    /// letters that their target refuses, so it waits until each has been offered.
+    fn try_removal(&mut self, request: Deferred, cx: &mut Context) {
+        let Deferred { channel, removal, asked_ms } = request;
+        match removal {
+            Removal::Purge if self.catch_up(asked_ms, cx) => self.purge(Some(channel), cx),
+            Removal::Purge => self.deferred.push(request),
+            Removal::Delete { if_empty: true, .. }
+                if self.state == State::Open
+                    && self.length(cx) == 0
+                    && self.dead_letters.refused_count() == 0
+                    && self.kept_dead_letters().count > 0 =>
+            {
+                self.deferred.push(request);
+            }
+            Removal::Delete { if_unused, if_empty } => {
+                let answer = self.delete(channel, if_unused, if_empty, cx);
+                self.reply(channel, answer.unwrap_or_else(Answer::Refused), cx);
+            }
+        }
     }
 
     /// What a queue that is not open says to most things.
     pub(super) fn unavailable(&self, cx: &Context) -> Option<Answer> {
         match self.state {
             State::Open => None,
-            State::Closing => Some(Answer::Gone { queue: self.id(), messages: 0 }),
+            State::Expiring { .. } | State::Draining | State::Closing => {
+                Some(Answer::Gone { queue: self.id(), messages: 0 })
+            }
             State::Damaged(lane) => {
                 let damage = cx.store.damage(LogKey { queue: self.id(), lane })?;
                 let resource = self.def.resource();
@@ -58,7 +105,7 @@ impl Queue {
         }
     }
 
-    fn answer_after_sync(&self, channel: ChannelAddr, answer: Answer, cx: &mut Context) {
+    pub(super) fn answer_after_sync(&self, channel: ChannelAddr, answer: Answer, cx: &mut Context) {
         match self.lanes.iter().any(|lane| lane.id().is_durable()) {
             true => {
                 let letter = Letter::Channel(channel, ToChannel::Answer(answer));
@@ -68,7 +115,7 @@ impl Queue {
         }
     }
 
-    fn length(&self, cx: &Context) -> u64 {
+    pub(super) fn length(&self, cx: &Context) -> u64 {
         match self.def.kind {
             QueueKind::Stream => self.stream_length(cx.store),
             // What is over the limit is as good as dropped, though that may wait for a read.
@@ -106,23 +153,10 @@ impl Queue {
             self.used_ms = cx.now_ms;
             // Consumers that a stop of the broker sends away have not finished with the queue.
             if self.def.auto_delete && !cx.halted {
-                self.close(cx);
+                self.close(cx.now_ms, cx);
             }
         }
-        self.unavailable(cx).filter(|_| self.state == State::Closing).unwrap_or(Answer::Done)
-    }
-
-    fn purge(&mut self, cx: &mut Context) -> Answer {
-        for stretch in self.retries.take_all().chain(self.recall_untaken()) {
-            self.lanes.get(stretch.lane).make_ready(stretch);
-        }
-        let counts = self.counts(cx);
-        for lane in self.lanes.iter_mut() {
-            let (mut shares, ready) = (lane.ready_shares(), std::mem::take(&mut lane.ready));
-            lane.ready_bytes = 0;
-            ready.iter().for_each(|(seqs, ())| lane.settle(shares.take(seqs), cx.store));
-        }
-        counts
+        self.unavailable(cx).filter(|_| self.is_ending()).unwrap_or(Answer::Done)
     }
 
     fn delete(
@@ -134,11 +168,11 @@ impl Queue {
     ) -> Result<Answer, Exception> {
         let messages = self.length(cx);
         let objection = match () {
-            () if if_empty && messages > 0 => "not empty",
+            () if if_empty && messages + self.dead_letters.refused_count() > 0 => "not empty",
             () if if_unused && !self.consumers.is_empty() => "in use",
             () => {
                 self.dismiss_first(asker, cx);
-                self.close(cx);
+                self.close(cx.now_ms, cx);
                 return Ok(Answer::Gone { queue: self.id(), messages });
             }
         };

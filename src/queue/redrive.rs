@@ -8,8 +8,8 @@ use std::ops::Range;
 use super::{Cause, Context, Queue, history};
 use crate::config::{REDRIVE_FRAGMENTS_MAX, REDRIVE_WINDOW_MESSAGES, SOCKET_BATCH_BYTES};
 use crate::ids::LaneId;
-use crate::letter::{RedriveOrder, RedriveProgress, RedriveRequest, RedriveState, Stretch};
-use crate::message::{Message, Run};
+use crate::letter::{RedriveOrder, RedriveProgress, RedriveRequest, RedriveState, Room, Stretch};
+use crate::message::Message;
 
 pub(super) struct Redrive {
     request: RedriveRequest,
@@ -59,6 +59,13 @@ impl Redrive {
         match self.progress.targets.get_mut(target) {
             Some(count) => *count += 1,
             None => _ = self.progress.targets.insert(target.into(), 1),
+        }
+        if let Some(room) = self.request.rooms.get_mut(target) {
+            let body_bytes = message.body_bytes as u64;
+            match (room.count.checked_sub(1), room.body_bytes.checked_sub(body_bytes)) {
+                (Some(count), Some(body_bytes)) => *room = Room { count, body_bytes },
+                _ => self.progress.failed += 1,
+            }
         }
         !self.request.dry_run
     }
@@ -137,14 +144,6 @@ impl Queue {
         }
     }
 
-    /// Whether a run comes straight back from having died here. If it is refused it stays where
-    /// it was, so it must not be dead-lettered as well.
-    pub(super) fn is_redrive(&self, run: &Run) -> bool {
-        let first = run.messages().next().filter(|_| run.traits.has_died);
-        let death = first.and_then(|it| history::deaths(it.properties().headers?).next());
-        death.is_some_and(|death| *history::text(death, "queue") == *self.def.name)
-    }
-
     /// The targets of these messages have taken them, or will not.
     pub(super) fn redriven(&mut self, stretch: Stretch, is_taken: bool, cx: &mut Context) {
         let progress = &mut self.redrive.as_mut().expect("it runs until all have arrived").progress;
@@ -156,6 +155,5 @@ impl Queue {
             progress.failed += stretch.count();
             lane.make_ready(stretch);
         }
-        self.wake_at(cx.now_ms);
     }
 }

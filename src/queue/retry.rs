@@ -21,11 +21,15 @@ impl Retry {
 
 /// Waiting messages by when they are due. Only their numbers are here, so they can spill.
 #[derive(Default)]
-pub(super) struct Retries(BTreeMap<u64, Vec<Stretch>>);
+pub(super) struct Retries {
+    by_due_ms: BTreeMap<u64, Vec<Stretch>>,
+    count: u64,
+}
 
 impl Retries {
     pub(super) fn add(&mut self, due_ms: u64, stretch: Stretch) {
-        let due = self.0.entry(due_ms).or_default();
+        self.count += stretch.count();
+        let due = self.by_due_ms.entry(due_ms).or_default();
         if !due.last_mut().is_some_and(|last| last.absorb(&stretch)) {
             due.push(stretch);
         }
@@ -46,14 +50,18 @@ impl Retries {
         }
     }
 
-    pub(super) fn take_all(&mut self) -> impl Iterator<Item = Stretch> + use<> {
-        std::mem::take(&mut self.0).into_values().flatten()
+    pub(super) fn count(&self) -> u64 {
+        self.count
+    }
+
+    pub(super) fn into_stretches(self) -> impl Iterator<Item = Stretch> {
+        self.by_due_ms.into_values().flatten()
     }
 }
 
 impl Queue {
     pub(super) fn retry_due(&mut self, cx: &mut Context) {
-        while let Some(first) = self.retries.0.first_entry() {
+        while let Some(first) = self.retries.by_due_ms.first_entry() {
             let due_ms = *first.key();
             if due_ms > cx.now_ms {
                 return self.wake_at(due_ms);
@@ -62,6 +70,7 @@ impl Queue {
                 return;
             }
             for stretch in first.remove() {
+                self.retries.count -= stretch.count();
                 self.lanes.get(stretch.lane).make_ready(stretch);
             }
         }

@@ -31,7 +31,8 @@ impl Queue {
             lane.held.remove(&channel);
         }
         match outcome {
-            Outcome::Ack => lane.settle(stretch, cx.store),
+            Outcome::Ack | Outcome::Written => lane.settle(stretch, cx.store),
+            Outcome::Unwritten => self.restore(stretch, cx),
             Outcome::Discard => self.kill(stretch, Reason::Rejected, cx),
             Outcome::Requeue { failed } => self.requeue(stretch, failed, cx),
         }
@@ -40,7 +41,7 @@ impl Queue {
     /// Requeues all that a channel holds, and then gives it `answer`.
     pub(super) fn release(&mut self, channel: ChannelAddr, answer: Answer, cx: &mut Context) {
         match self.requeue_held(channel, cx) {
-            true => cx.post.answer(channel, answer),
+            true => self.reply(channel, answer, cx),
             false => self.ended.push_back((channel, answer)),
         }
     }
@@ -51,7 +52,7 @@ impl Queue {
             && self.requeue_held(channel, cx)
             && let Some((_, answer)) = self.ended.pop_front()
         {
-            cx.post.answer(channel, answer);
+            self.reply(channel, answer, cx);
         }
     }
 

@@ -107,6 +107,7 @@ impl Queue {
                         lane: key.lane,
                         seq,
                         redelivered: false,
+                        no_ack: false,
                         run,
                     };
                     cx.post.to_channel(addr.channel, ToChannel::Deliver(addr.id, delivery));

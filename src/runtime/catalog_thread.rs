@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use crossbeam_channel::{Receiver, RecvTimeoutError};
 use redb::{BackendError, ReadableDatabase, ReadableTable, StorageBackend, TableDefinition};
 
+use super::clock::ClockKeeper;
 use super::disk::or_die;
 use super::event_loop::Envelope;
 use super::{DataFolder, Feed, Postbox};
@@ -17,6 +18,8 @@ use crate::config::MIB;
 use crate::letter::{Mail, Slip, ToCatalog};
 
 const ENTITIES: TableDefinition<&[u8], &[u8]> = TableDefinition::new("entities");
+/// Its one entry is the latest reading of the broker's time.
+const CLOCK: TableDefinition<(), &[u8]> = TableDefinition::new("clock");
 const UPKEEP_INTERVAL: Duration = Duration::from_secs(1);
 
 pub(super) enum Order {
@@ -28,6 +31,7 @@ pub(super) enum Order {
 pub(super) fn run(
     mut catalog: Catalog,
     mut storage: Database,
+    mut keeper: ClockKeeper,
     orders: &Receiver<Order>,
     shards: &[Postbox<Envelope>],
     upkeep: impl Fn(),
@@ -61,9 +65,11 @@ pub(super) fn run(
         });
         if Instant::now() >= next_upkeep {
             next_upkeep = Instant::now() + UPKEEP_INTERVAL;
+            keeper.store_if_due(&mut storage);
             upkeep();
         }
     }
+    keeper.store(&mut storage);
 }
 
 pub struct Database {
@@ -76,6 +82,21 @@ pub struct Database {
 impl Database {
     pub(super) fn new(file: File, folder: Arc<DataFolder>) -> Self {
         Self { file: file.into(), folder, open: None }
+    }
+
+    pub(super) fn clock_reading(&mut self) -> io::Result<Option<Vec<u8>>> {
+        self.with(|database| match database.begin_read()?.open_table(CLOCK) {
+            Err(redb::TableError::TableDoesNotExist(_)) => Ok(None),
+            table => Ok(table?.get(())?.map(|it| it.value().to_vec())),
+        })
+    }
+
+    pub(super) fn set_clock_reading(&mut self, reading: &[u8]) -> io::Result<()> {
+        self.with(|database| {
+            let transaction = database.begin_write()?;
+            transaction.open_table(CLOCK)?.insert((), reading)?;
+            Ok(transaction.commit()?)
+        })
     }
 
     fn with<T>(

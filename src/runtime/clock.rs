@@ -1,31 +1,94 @@
-//! The broker's time.
+//! Reading the machine's clocks, and keeping the broker's [`crate::timeline`] by them.
 
+use std::fs;
 use std::time::{Duration, Instant, SystemTime};
 
-/// The time of day at the start, moved on by the monotonic clock. Setting the system's clock so
-/// expires no message and no heartbeat.
+use anyhow::{Context, Result};
+use rustix::time::{ClockId, clock_gettime};
+
+use super::catalog_thread::Database;
+use crate::timeline::{Clocks, Reading};
+
+/// After a power loss on a machine without a time server, so much of the last run goes uncounted.
+const STORE_INTERVAL: Duration = Duration::from_secs(60);
+/// The kernel's bound on the error of a clock that nobody keeps right.
+const UNSYNCHRONISED_ERROR_MICROS: libc::c_long = 16_000_000;
+
 #[derive(Clone, Copy)]
-pub(super) struct Clock {
-    start: Instant,
-    start_ms: u64,
-}
+pub(super) struct Clock(Reading);
 
 impl Clock {
-    pub(super) fn start() -> Self {
-        let since_epoch = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
-        Self { start: Instant::now(), start_ms: since_epoch.as_millis() as u64 }
+    #[inline]
+    pub(super) fn now_ms(&self) -> u64 {
+        self.0.ms_at(uptime().as_millis() as u64)
     }
 
-    pub(super) fn now_ms(self) -> u64 {
-        self.ms_at(Instant::now())
+    pub(super) fn until(&self, at_ms: u64) -> Duration {
+        let uptime_ms = self.0.clocks.uptime_ms + at_ms.saturating_sub(self.0.now_ms);
+        Duration::from_millis(uptime_ms).saturating_sub(uptime())
+    }
+}
+
+/// Stores the broker's time at the start, every minute and at the stop.
+pub(super) struct ClockKeeper {
+    clock: Clock,
+    due: Instant,
+}
+
+impl ClockKeeper {
+    pub(super) fn start(database: &mut Database) -> Result<Self> {
+        let stored = database.clock_reading().context("cannot read the catalog")?;
+        let last = stored.map(|bytes| postcard::from_bytes(&bytes)).transpose();
+        let last = last.context("the catalog's record of the time is damaged")?;
+        let mut keeper =
+            Self { clock: Clock(Reading::at_start(last, clocks())), due: Instant::now() };
+        keeper.store(database);
+        Ok(keeper)
     }
 
-    pub(super) fn ms_at(self, instant: Instant) -> u64 {
-        self.start_ms + (instant - self.start).as_millis() as u64
+    pub(super) fn clock(&self) -> Clock {
+        self.clock
     }
 
-    pub(super) fn until(self, at_ms: u64) -> Duration {
-        Duration::from_millis(at_ms.saturating_sub(self.start_ms))
-            .saturating_sub(self.start.elapsed())
+    pub(super) fn store_if_due(&mut self, database: &mut Database) {
+        if Instant::now() >= self.due {
+            self.store(database);
+        }
+    }
+
+    /// If the disk refuses it, it stays due.
+    pub(super) fn store(&mut self, database: &mut Database) {
+        let reading = postcard::to_stdvec(&self.clock.0.at(clocks())).expect("it is plain data");
+        match database.set_clock_reading(&reading) {
+            Ok(()) => self.due = Instant::now() + STORE_INTERVAL,
+            Err(error) => tracing::debug!("cannot store the time: {error}"),
+        }
+    }
+}
+
+/// Unlike `Instant`, it counts a suspend.
+#[inline]
+fn uptime() -> Duration {
+    clock_gettime(ClockId::Boottime).try_into().expect("an uptime is not negative")
+}
+
+pub(super) fn wall_ms() -> u64 {
+    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64
+}
+
+fn clocks() -> Clocks {
+    let boot_id = fs::read_to_string("/proc/sys/kernel/random/boot_id").ok();
+    let boot_id = boot_id.and_then(|id| u128::from_str_radix(&id.trim().replace('-', ""), 16).ok());
+    // Asked first, so that a clock which is set meanwhile is not vouched for by mistake.
+    let is_synchronised = is_synchronised();
+    Clocks { boot_id, uptime_ms: uptime().as_millis() as u64, wall_ms: wall_ms(), is_synchronised }
+}
+
+/// The test that `timedatectl` makes. A sandbox that forbids the call counts as a no.
+fn is_synchronised() -> bool {
+    // SAFETY: the struct is plain numbers, and with `modes` at zero the call only fills it in.
+    unsafe {
+        let mut state: libc::timex = std::mem::zeroed();
+        libc::adjtimex(&mut state) >= 0 && state.maxerror < UNSYNCHRONISED_ERROR_MICROS
     }
 }

@@ -8,7 +8,7 @@ use anyhow::{Context, Result, bail};
 use crossbeam_channel::{Receiver, Sender};
 
 use super::catalog_thread::{self, Order};
-use super::clock::Clock;
+use super::clock::ClockKeeper;
 use super::event_loop::{Envelope, EventLoop, Wiring};
 use super::{DataFolder, Postbox, executor, host, mailbox};
 use crate::catalog::{Catalog, Defaults};
@@ -54,13 +54,14 @@ impl Crew {
                 .with_context(|| {
                     format!("cannot recover {path}; `leveret check --data-dir {path}` says more")
                 })?;
+        let keeper = ClockKeeper::start(&mut storage)?;
         folder.keep_reserve(floor_bytes);
 
         let (to_catalog, orders) = crossbeam_channel::unbounded();
         let (postboxes, mailboxes): (Vec<_>, Vec<_>) =
             (0..settings.shards).map(|_| mailbox()).collect::<Result<_, _>>()?;
         let (shards, topology, clock) =
-            (Arc::<[_]>::from(postboxes), Arc::new(topology), Clock::start());
+            (Arc::<[_]>::from(postboxes), Arc::new(topology), keeper.clock());
         let (report, reports) = crossbeam_channel::unbounded();
         for ((id, mailbox), recovered) in (0..).map(ShardId).zip(mailboxes).zip(recovered) {
             let wiring = Wiring {
@@ -85,7 +86,7 @@ impl Crew {
 
         let (peers, folder) = (shards.clone(), folder.clone());
         let upkeep = move || folder.keep_reserve(floor_bytes);
-        let run = move || catalog_thread::run(catalog, storage, &orders, &peers, upkeep);
+        let run = move || catalog_thread::run(catalog, storage, keeper, &orders, &peers, upkeep);
         let catalog_thread = thread::Builder::new().name("catalog".into()).spawn(run)?;
         Ok(Self { shards, catalog: to_catalog, reports, catalog_thread })
     }

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use glommio::timer::Timer;
 
 use super::catalog_thread::Order;
-use super::clock::Clock;
+use super::clock::{self, Clock};
 use super::disk::Disk;
 use super::heap::Heap;
 use super::listener::Client;
@@ -69,7 +69,7 @@ impl Io {
 }
 
 impl Driver for Io {
-    fn write(&mut self, connection: ConnectionAddr, slices: &[IoSlice]) -> usize {
+    fn write(&mut self, connection: ConnectionAddr, slices: &[IoSlice]) -> Option<usize> {
         self.sockets.write(connection, slices)
     }
 
@@ -134,7 +134,7 @@ impl EventLoop {
         let mut patience = Patience::new(self.io.wiring.busy_poll);
         while !self.shard.has_stopped() {
             let now = Instant::now();
-            let now_ms = self.io.wiring.clock.ms_at(now);
+            let now_ms = self.io.wiring.clock.now_ms();
             let had_work = self.step(now_ms);
             if had_work {
                 patience.note_work();
@@ -166,13 +166,13 @@ impl EventLoop {
             // Rings that this leaves are found by the next look.
             _ = (&self.io.wiring.mailbox.bell).read(&mut [0; 64]);
         }
-        let has_input = self.open_mailbox() | self.read_sockets();
-        if has_input {
-            self.input_ms = now_ms;
-        }
         if now_ms >= self.next_inspection_ms {
             self.next_inspection_ms = now_ms + TICK_MS;
             self.inspect();
+        }
+        let has_input = self.open_mailbox() | self.read_sockets();
+        if has_input {
+            self.input_ms = now_ms;
         }
         let needs_turn = self.take_ready() | has_input || self.shard.deadline_ms() <= now_ms;
         if needs_turn {
@@ -261,8 +261,10 @@ impl EventLoop {
         told_shard
     }
 
-    /// Looks at what no event reports: the room on the disk, and sockets that are not being read.
+    /// Looks at what no event reports: the time of day, the room on the disk, and sockets that are
+    /// not being read.
     fn inspect(&mut self) {
+        self.shard.set_wall_clock(clock::wall_ms());
         self.shard.set_free_disk(self.io.wiring.folder.free_bytes());
         self.io.sockets.dead().for_each(|addr| self.shard.lose_if_blocked(addr));
         self.io.sockets.wake_lingering();

@@ -77,13 +77,13 @@ impl Socket {
         self.tls.as_ref().is_some_and(|tls| tls.has_unread())
     }
 
-    /// If it takes less than all, it is full.
-    pub(super) fn write(&mut self, slices: &[IoSlice]) -> usize {
+    /// If it takes less than all, it is full. `None` says that it is broken.
+    pub(super) fn write(&mut self, slices: &[IoSlice]) -> Option<usize> {
         let total = slices.iter().map(|slice| slice.len()).sum();
         let (mut stream, cx) =
             (Pin::new(&mut self.stream), &mut Context::from_waker(&self.writable));
         let outcome = match (&mut self.tls, slices) {
-            _ if self.writing == Writing::Broken => return total,
+            _ if self.writing == Writing::Broken => return None,
             (None, [only]) => now(stream.poll_write(cx, only)),
             (None, _) => now(stream.poll_write_vectored(cx, slices)),
             (Some(tls), _) => tls.write(slices, |wire| now(stream.as_mut().poll_write(cx, wire))),
@@ -95,15 +95,15 @@ impl Socket {
                     self.writing = Writing::Full;
                     self.writable.wake_by_ref();
                 }
-                taken
+                Some(taken)
             }
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
                 self.writing = Writing::Full;
-                0
+                Some(0)
             }
             Err(_) => {
                 self.writing = Writing::Broken;
-                total
+                None
             }
         }
     }

@@ -159,10 +159,10 @@ impl Sockets {
         Ok(count)
     }
 
-    pub(super) fn write(&mut self, addr: ConnectionAddr, slices: &[IoSlice]) -> usize {
+    pub(super) fn write(&mut self, addr: ConnectionAddr, slices: &[IoSlice]) -> Option<usize> {
         let entry = find(&mut self.entries, addr.slot).expect("a connection has a socket");
         if entry.socket.is_full() {
-            return 0;
+            return Some(0);
         }
         let taken = entry.socket.write(slices);
         self.full += usize::from(entry.socket.is_full());

@@ -5,15 +5,42 @@
 
 use std::collections::VecDeque;
 
+use slab::Slab;
+
 use super::Shard;
-use crate::ids::ShardId;
-use crate::letter::{Enqueue, Letter, Publisher, Receipt, ToShard};
+use crate::ids::{QueueId, ShardId};
+use crate::letter::{Enqueue, Letter, Offer, Publisher, Receipt, ReceiptId, ToShard};
+use crate::message::Run;
 use crate::post;
+use crate::queue::{Intake, Ruling};
 use crate::ranges::Ranges;
-use crate::store::Ticket;
+use crate::store::{Lease, Ticket};
+
+/// A run that has not yet been answered by all of its queues.
+pub(super) struct Pending {
+    publisher: Publisher,
+    receipt: Option<ReceiptId>,
+    window_bytes: usize,
+    refusals: Vec<(QueueId, Ranges)>,
+    /// What its receipt waits for, if any queue has stored it.
+    ticket: Option<Ticket>,
+    /// The queues that it has yet to enter, and the messages that a queue has yet to rule on.
+    unanswered: u64,
+}
+
+/// A run that is entering its queues.
+pub(super) struct Entering {
+    key: usize,
+    run: Run,
+    offer: Offer,
+    lease: Lease,
+}
 
 #[derive(Default)]
 pub(super) struct Admission {
+    pending: Slab<Pending>,
+    /// Left by the queue that has just acted.
+    pub rulings: Vec<Ruling>,
     /// Letters that are sent once the journal has been synced this far.
     pub after_sync: VecDeque<(Ticket, ShardId, Letter)>,
     /// Windows that are held back: for memory alone, and for the journal too.
@@ -23,39 +50,96 @@ pub(super) struct Admission {
 }
 
 impl Admission {
-    /// How many receipts and windows wait for the disk.
+    /// How many receipts and windows wait for queues or for the disk.
     pub(super) fn waiting(&self) -> usize {
-        self.after_sync.len() + self.withheld.iter().map(Vec::len).sum::<usize>()
+        let withheld: usize = self.withheld.iter().map(Vec::len).sum();
+        self.pending.len() + self.after_sync.len() + withheld
     }
 }
 
 impl Shard {
-    pub(super) fn enqueue(&mut self, Enqueue { run, queues, publisher, receipt }: Enqueue) {
-        let (lease, mut refusals, mut is_stored) = (self.store.lease(&run), Vec::new(), false);
-        for id in queues {
-            let mut refused = Ranges::default();
-            // A queue that is gone counts as having taken it.
-            is_stored |= self
-                .with_queue(id, |queue, cx| queue.enqueue(&run, &lease, &mut refused, cx))
-                == Some(true);
-            if !refused.is_empty() {
+    pub(super) fn enqueue(&mut self, enqueue: Enqueue) {
+        let entering = self.begin_entering(&enqueue);
+        self.enter(&entering, &enqueue.queues);
+    }
+
+    pub(super) fn begin_entering(&mut self, enqueue: &Enqueue) -> Entering {
+        let &Enqueue { ref run, ref queues, publisher, offer, receipt } = enqueue;
+        let key = self.admission.pending.insert(Pending {
+            publisher,
+            receipt,
+            window_bytes: post::window_bytes(run, queues.len()),
+            refusals: Vec::new(),
+            ticket: None,
+            unanswered: queues.len() as u64,
+        });
+        Entering { key, run: run.clone(), offer, lease: self.store.lease(run) }
+    }
+
+    /// Offers a run to some or all of its queues.
+    pub(super) fn enter(&mut self, entering: &Entering, queues: &[QueueId]) {
+        let &Entering { key, ref run, offer, ref lease } = entering;
+        let (mut is_stored, mut claims) = (false, 0);
+        for &id in queues {
+            let refused = Ranges::default();
+            let mut intake =
+                Intake { lease, offer, admission: key, refused, claims: 0, is_stored: false };
+            if self.with_queue(id, |queue, cx| queue.enqueue(run, &mut intake, cx)).is_none() {
+                intake.find_no_queue(run);
+            }
+            if !intake.refused.is_empty() {
+                self.admission.pending[key].refusals.push((id, intake.refused));
+            }
+            (is_stored, claims) = (is_stored | intake.is_stored, claims + intake.claims);
+        }
+        let pending = &mut self.admission.pending[key];
+        pending.unanswered += claims;
+        if is_stored {
+            let is_awaited = pending.receipt.is_some();
+            pending.ticket =
+                Some(if is_awaited { self.store.hurry() } else { self.store.ticket() });
+        }
+        // The claims need the forwarder's window, so it must not wait for them.
+        if let (Publisher::Forwarder(_), 1..) = (pending.publisher, claims) {
+            self.cx.post.credit(pending.publisher, std::mem::take(&mut pending.window_bytes));
+        }
+        self.count_answers(key, queues.len() as u64);
+    }
+
+    /// Acts on what the queue `id` has just ruled.
+    pub(super) fn apply_rulings(&mut self, id: QueueId) {
+        for Ruling { claim, is_refused } in std::mem::take(&mut self.admission.rulings) {
+            let refusals = &mut self.admission.pending[claim.admission].refusals;
+            if is_refused {
+                let (_, mut refused) = refusals.pop_if(|it| it.0 == id).unwrap_or_default();
+                refused.insert(claim.index..claim.index + 1);
                 refusals.push((id, refused));
             }
+            self.count_answers(claim.admission, 1);
         }
-        drop(lease);
+    }
+
+    fn count_answers(&mut self, key: usize, count: u64) {
+        let unanswered = &mut self.admission.pending[key].unanswered;
+        *unanswered -= count;
+        if *unanswered > 0 {
+            return;
+        }
+        let Pending { publisher, receipt, window_bytes, refusals, ticket, .. } =
+            self.admission.pending.remove(key);
         if let Some(id) = receipt {
             let (shard, letter) = (publisher.shard(), publisher.letter(Receipt { id, refusals }));
-            match is_stored {
-                true => self.admission.after_sync.push_back((self.store.hurry(), shard, letter)),
-                false => self.cx.post.send(shard, letter),
+            match ticket.filter(|&ticket| !self.store.is_stored(ticket)) {
+                Some(ticket) => self.admission.after_sync.push_back((ticket, shard, letter)),
+                None => self.cx.post.send(shard, letter),
             }
         }
-        let bytes = post::window_bytes(&run);
+        let is_stored = ticket.is_some();
         if self.must_withhold(is_stored) {
             self.store.hurry();
-            self.admission.withheld[usize::from(is_stored)].push((publisher, bytes));
+            self.admission.withheld[usize::from(is_stored)].push((publisher, window_bytes));
         } else {
-            self.cx.post.credit(publisher, bytes);
+            self.cx.post.credit(publisher, window_bytes);
         }
     }
 

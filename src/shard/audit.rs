@@ -1,6 +1,7 @@
 //! What a simulation checks from within, as no client can see it until it is too late.
 
 use super::Shard;
+use crate::connection::Pause;
 use crate::topology::Replica;
 
 impl Shard {
@@ -17,6 +18,12 @@ impl Shard {
         self.forwarder.balances(note);
         self.queues.iter().for_each(|queue| queue.balances(note));
         self.clients.connections().for_each(|connection| connection.balances(note));
+    }
+
+    /// Whether a connection waits for the shard to take publishes, although it does.
+    pub fn holds_up_needlessly(&self) -> bool {
+        self.cx.gauges.is_gate_open(&self.cx.budget)
+            && self.clients.connections().any(|it| it.pause() == Some(Pause::Gate))
     }
 
     /// The bytes that its queues' messages pin in memory.

@@ -19,10 +19,11 @@ const GATED_READ_BYTES: usize = 4 * KIB;
 
 pub(super) struct Client {
     pub connection: Connection,
-    /// Whether it is in `to_resume`, `to_flush` and `waiting`.
+    /// Whether it is in `to_resume` and `to_flush`, and in each of the two lines.
     will_resume: bool,
     will_flush: bool,
-    is_waiting: bool,
+    awaits_gate: bool,
+    awaits_staging: bool,
     /// Whether the driver has seen it want no input.
     is_deaf: bool,
     /// How many it has read, and written.
@@ -36,7 +37,9 @@ pub(super) struct Clients {
     to_resume: VecDeque<ConnectionAddr>,
     to_flush: Vec<ConnectionAddr>,
     /// Those that are paused for something that the whole shard lacks, in the order of arrival.
-    waiting: VecDeque<ConnectionAddr>,
+    /// The one that must finish to make room for staging may be at the gate, so there are two lines.
+    at_gate: VecDeque<ConnectionAddr>,
+    awaiting_staging: VecDeque<ConnectionAddr>,
     buffers: ReadBuffers,
     scratch: Scratch,
     /// Direct replies whose requester was gone or too far behind.
@@ -102,10 +105,8 @@ impl Clients {
 struct DriverSocket<'a, D>(&'a mut D, ConnectionAddr, &'a mut u64);
 
 impl<D: Driver> Socket for DriverSocket<'_, D> {
-    fn write(&mut self, slices: &[IoSlice]) -> usize {
-        let taken = self.0.write(self.1, slices);
-        *self.2 += taken as u64;
-        taken
+    fn write(&mut self, slices: &[IoSlice]) -> Option<usize> {
+        self.0.write(self.1, slices).inspect(|&taken| *self.2 += taken as u64)
     }
 }
 
@@ -133,7 +134,8 @@ impl Shard {
                 connection,
                 will_resume: false,
                 will_flush: false,
-                is_waiting: false,
+                awaits_gate: false,
+                awaits_staging: false,
                 is_deaf: false,
                 bytes,
             }
@@ -173,7 +175,8 @@ impl Shard {
     ) {
         let Some(client) = find(&mut self.clients.slots, addr) else { return };
         let is_open = self.cx.gauges.is_gate_open(&self.cx.budget)
-            && self.clients.waiting.is_empty()
+            && self.clients.at_gate.is_empty()
+            && self.clients.awaiting_staging.is_empty()
             && !client.connection.is_rationed(&self.cx);
         let limit_bytes = if is_open { SOCKET_BATCH_BYTES } else { GATED_READ_BYTES };
         let kept_bytes = client.connection.unparsed().len();
@@ -222,23 +225,31 @@ impl Shard {
         }
     }
 
-    /// Whether the first of those that wait for the shard could now go on.
+    /// Whether one of those that wait for the shard could now go on.
     pub(super) fn can_resume_waiting(&self) -> bool {
         let (gauges, budget) = (&self.cx.gauges, &self.cx.budget);
-        !self.clients.waiting.is_empty()
-            && gauges.is_gate_open(budget)
-            && gauges.has_staging_room(budget)
+        let may_stage =
+            !self.clients.awaiting_staging.is_empty() && gauges.has_staging_room(budget);
+        (may_stage || !self.clients.at_gate.is_empty()) && gauges.is_gate_open(budget)
+    }
+
+    fn wake_first_waiting(&mut self) {
+        let clients = &mut self.clients;
+        let may_stage = self.cx.gauges.has_staging_room(&self.cx.budget);
+        let staging = clients.awaiting_staging.pop_front_if(|_| may_stage);
+        let Some(addr) = staging.or_else(|| clients.at_gate.pop_front()) else { return };
+        match find(&mut clients.slots, addr) {
+            Some(client) if staging.is_some() => client.awaits_staging = false,
+            Some(client) => client.awaits_gate = false,
+            None => {}
+        }
+        clients.touch(addr);
     }
 
     /// Returns false if there was none to resume.
     pub(super) fn resume_next_client(&mut self) -> bool {
-        if self.can_resume_waiting()
-            && let Some(addr) = self.clients.waiting.pop_front()
-        {
-            find(&mut self.clients.slots, addr)
-                .into_iter()
-                .for_each(|client| client.is_waiting = false);
-            self.clients.touch(addr);
+        if self.can_resume_waiting() {
+            self.wake_first_waiting();
         } else if self.clients.to_resume.is_empty() {
             return false;
         }
@@ -274,9 +285,13 @@ impl Shard {
                 driver.hand_over(addr, shard, clients.moves.see_off(client, &mut self.cx));
             } else if connection.can_go_on() && !std::mem::replace(&mut client.will_resume, true) {
                 clients.to_resume.push_back(addr);
-            } else if matches!(connection.pause(), Some(Pause::Gate | Pause::Staging)) {
-                if !std::mem::replace(&mut client.is_waiting, true) {
-                    clients.waiting.push_back(addr);
+            } else if connection.pause() == Some(Pause::Gate) {
+                if !std::mem::replace(&mut client.awaits_gate, true) {
+                    clients.at_gate.push_back(addr);
+                }
+            } else if connection.pause() == Some(Pause::Staging) {
+                if !std::mem::replace(&mut client.awaits_staging, true) {
+                    clients.awaiting_staging.push_back(addr);
                 }
             } else if client.is_deaf && connection.wants_input() {
                 client.is_deaf = false;

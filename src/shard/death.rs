@@ -47,7 +47,7 @@ impl Obituary {
         let Ok(exchange) = topology.exchange_named(&source.vhost, &target.exchange) else { return };
         let old = message.properties();
         let mut keys = routing_keys(message.routing_key(), &old).unwrap_or_default();
-        self.record(message, &old, death, cx.now_ms);
+        self.record(message, &old, death, cx.wall_ms());
         if let Some(key) = &target.routing_key {
             keys = smallvec::smallvec![&**key];
         }
@@ -56,7 +56,7 @@ impl Obituary {
         cx.replica.route(Entry::Published(exchange.id), &keys, &properties, &mut cx.routes);
         let key = keys.first().copied().unwrap_or(message.routing_key());
         if cx.routes.queues.is_empty() {
-            cx.unroutable.note(exchange.id, key, 1, cx.now_ms);
+            cx.unroutable.note(exchange.id, key, 1, cx.wall_ms());
         }
         if reason != Reason::Rejected {
             let is_loop =
@@ -74,7 +74,7 @@ impl Obituary {
         message: Message,
         old: &Properties,
         Death { source, reason, is_first }: Death,
-        now_ms: u64,
+        wall_ms: u64,
     ) {
         let headers = old.headers.unwrap_or_default();
         let history = if is_first { Table::default() } else { headers };
@@ -100,7 +100,7 @@ impl Obituary {
             }
             self.death.push("reason", reason.name());
             self.death.push("queue", Value::String(&source.name));
-            self.death.push("time", Value::Timestamp(now_ms / 1000));
+            self.death.push("time", Value::Timestamp(wall_ms / 1000));
             self.death.push("exchange", Value::String(message.exchange()));
             self.death.push("routing-keys", Value::Array(self.keys.as_array()));
             self.death.extend(

@@ -1,17 +1,22 @@
 //! Sending on what queues give up: dead letters, and what an exchange's hidden queue releases.
 
+use std::collections::VecDeque;
+
 use slab::Slab;
 
 use super::Shard;
 use super::reroute::Scratch;
-use crate::config::{Budget, SOCKET_BATCH_BYTES};
+use crate::config::{Budget, ENQUEUE_STEPS, SOCKET_BATCH_BYTES, TURN_ROUTE_STEPS};
 use crate::ids::QueueId;
-use crate::letter::{Publisher, Receipt, ReceiptId};
+use crate::letter::{Offer, Publisher, Receipt, ReceiptId};
 use crate::message::Run;
 use crate::queue::{Departure, Forward, Reception};
 use crate::sorter::{Frames, Input, Numbers, numbers_at};
 
-/// One [`Forward`], until every queue that it went to has answered.
+/// What rewriting a message takes, in steps of routing.
+const REWRITE_STEPS: usize = 128;
+
+/// A part of a [`Forward`], until every queue that it went to has answered.
 struct Transfer {
     source: QueueId,
     departure: Departure,
@@ -30,8 +35,14 @@ struct Flight {
 pub(super) struct Forwarder {
     /// Left by the queue that has just acted.
     pub fresh: Vec<Forward>,
+    unrouted: VecDeque<Forward>,
+    unrouted_bytes: usize,
     /// Its window: sent, and not yet taken by queues.
     sent_bytes: usize,
+    /// The work that routing has taken in this turn.
+    steps: usize,
+    /// Set once the shard has told the others that it will send nothing more.
+    is_halted: bool,
     transfers: Slab<Transfer>,
     flights: Slab<Flight>,
     pub scratch: Scratch,
@@ -40,43 +51,86 @@ pub(super) struct Forwarder {
 }
 
 impl Forwarder {
+    /// How many more bytes of messages it takes from queues.
     pub(super) fn room_bytes(&self, budget: &Budget) -> usize {
-        budget.forwarding_bytes.saturating_sub(self.sent_bytes)
+        let room_bytes =
+            budget.forwarding_bytes.saturating_sub(self.unrouted_bytes + self.sent_bytes);
+        if self.is_halted { 0 } else { room_bytes }
+    }
+
+    pub(super) fn take_fresh(&mut self) {
+        self.unrouted_bytes += self.fresh.iter().map(|it| it.run.frames().len()).sum::<usize>();
+        self.unrouted.extend(self.fresh.drain(..));
+    }
+
+    /// Whether it has messages to route, and the window to send them.
+    pub(super) fn has_work(&self, budget: &Budget) -> bool {
+        !self.unrouted.is_empty() && self.sent_bytes < budget.forwarding_bytes && !self.is_halted
+    }
+
+    pub(super) fn begin_turn(&mut self) {
+        self.steps = 0;
+    }
+
+    pub(super) fn halt(&mut self) {
+        self.is_halted = true;
     }
 
     pub(super) fn is_idle(&self) -> bool {
-        self.transfers.is_empty()
+        self.transfers.is_empty() && self.unrouted.is_empty()
     }
 
     pub(super) fn balances(&self, note: &mut impl FnMut(&'static str, i64)) {
-        note("bytes of the forwarder's window", self.sent_bytes as i64);
+        note("bytes of the forwarder's window", (self.sent_bytes + self.unrouted_bytes) as i64);
         note("transfers", (self.transfers.len() + self.flights.len()) as i64);
     }
 }
 
 impl Shard {
-    pub(super) fn forward(&mut self) {
-        for forward in std::mem::take(&mut self.forwarder.fresh) {
-            let seqs = forward.departure.stretch.seqs.clone();
-            for (seq, message) in seqs.zip(forward.run.messages()) {
-                let traits = self.reroute(message, &forward);
-                let (queues, frames) = (&self.cx.routes.queues, &self.forwarder.scratch.frames);
-                if !queues.is_empty() {
-                    let group = self.cx.sorter.group(queues, traits, frames.len());
-                    self.cx.sorter.add(group, Frames::Borrowed(frames), message.body_bytes, seq);
-                }
-            }
-            self.forwarder.scratch.frames.shrink_to(SOCKET_BATCH_BYTES);
-            self.begin_transfer(forward);
+    /// Routes and sends the next run, or as much of it as the turn has time for. Returns false if
+    /// there was nothing that it could do.
+    pub(super) fn forward_next(&mut self) -> bool {
+        if !self.forwarder.has_work(&self.cx.budget) || self.forwarder.steps > TURN_ROUTE_STEPS {
+            return false;
         }
+        let mut forward = self.forwarder.unrouted.pop_front().expect("it has work");
+        let (seqs, mut reception) = (forward.departure.stretch.seqs.clone(), Reception::default());
+        let mut count = 0;
+        for (seq, message) in seqs.zip(forward.run.messages()) {
+            let traits = self.reroute(message, &forward);
+            let (queues, frames) = (&self.cx.routes.queues, &self.forwarder.scratch.frames);
+            self.forwarder.steps += REWRITE_STEPS + self.cx.routes.steps();
+            if !queues.is_empty() {
+                let runs = self.cx.sorter.len();
+                let group = self.cx.sorter.group(queues, traits, frames.len());
+                self.forwarder.steps +=
+                    (self.cx.sorter.len() - runs) * ENQUEUE_STEPS * queues.len();
+                self.cx.sorter.add(group, Frames::Borrowed(frames), message.body_bytes, seq);
+            }
+            if let Some(bytes) = self.send_direct_replies(&forward, traits) {
+                self.forwarder.sent_bytes += bytes;
+                reception.targets.set(seq..seq + 1, 1);
+            }
+            count += 1;
+            if self.forwarder.steps > TURN_ROUTE_STEPS {
+                break;
+            }
+        }
+        self.forwarder.scratch.frames.shrink_to(SOCKET_BATCH_BYTES);
+        self.forwarder.unrouted_bytes -= forward.run.split_to(count, usize::MAX).frames().len();
+        let (source, offer) = (forward.source.id, forward.offer);
+        let departure = forward.departure.split_to(count);
+        if forward.run.count() > 0 {
+            self.forwarder.unrouted.push_front(forward);
+        }
+        self.begin_transfer(Transfer { source, departure, reception, receipts: 0 }, offer);
+        true
     }
 
     /// Sends what the sorter has gathered.
-    fn begin_transfer(&mut self, Forward { source, departure, .. }: Forward) {
+    fn begin_transfer(&mut self, transfer: Transfer, offer: Offer) {
         let Forwarder { transfers, flights, sent_bytes, .. } = &mut self.forwarder;
-        let reception = Reception::default();
-        let index =
-            transfers.insert(Transfer { source: source.id, departure, reception, receipts: 0 });
+        let index = transfers.insert(transfer);
         let (transfer, publisher) =
             (&mut transfers[index], Publisher::Forwarder(self.cx.post.shard()));
         let launch = |numbers: Numbers, shards, (_, queues): (&Run, usize)| {
@@ -84,7 +138,8 @@ impl Shard {
             transfer.receipts += shards;
             Some(ReceiptId(flights.insert(Flight { transfer: index, numbers, shards })))
         };
-        *sent_bytes += self.cx.sorter.send(&Input::default(), publisher, &mut self.cx.post, launch);
+        *sent_bytes +=
+            self.cx.sorter.send(&Input::default(), publisher, offer, &mut self.cx.post, launch);
         self.end_transfer_if_answered(index);
     }
 
@@ -110,6 +165,7 @@ impl Shard {
             self.forwarder.dropped += self
                 .with_queue(source, |queue, cx| queue.forwarded(departure, &reception, cx))
                 .unwrap_or(0);
+            self.queues.touch(source);
         }
     }
 

@@ -8,6 +8,7 @@ mod admission;
 mod audit;
 mod clients;
 mod death;
+mod fanout;
 mod forwarder;
 mod inbox;
 mod inquiry;
@@ -23,6 +24,7 @@ use bytes::Bytes;
 
 use self::admission::Admission;
 use self::clients::Clients;
+use self::fanout::Fanouts;
 use self::forwarder::Forwarder;
 use self::inbox::Inbox;
 use self::queues::Queues;
@@ -31,16 +33,16 @@ pub use self::travel::Traveller;
 use crate::config::{Settings, TICK_MS, TURN_LETTERS};
 use crate::connection::{Context, Entropy, Gauges};
 use crate::ids::{ConnectionAddr, ShardId};
-use crate::letter::{Answer, Letter, Mail, Publisher, ToCatalog, ToChannel, ToShard};
+use crate::letter::{Letter, Mail, Publisher, ToCatalog, ToShard};
 use crate::post::{self, Post};
 use crate::store::{Job, Purpose, Recovered, Store};
 use crate::topology::Change;
 
 /// Where a shard's output goes. No call blocks.
 pub trait Driver {
-    /// Returns how many bytes the socket took. If that is not all, the driver calls
-    /// [`Shard::writable`] once it can take more. A broken socket takes everything.
-    fn write(&mut self, connection: ConnectionAddr, slices: &[IoSlice]) -> usize;
+    /// Returns how many bytes the socket took, or `None` if it is broken. If it took only some,
+    /// the driver calls [`Shard::writable`] once it can take more.
+    fn write(&mut self, connection: ConnectionAddr, slices: &[IoSlice]) -> Option<usize>;
     /// The connection reads again, after [`Shard::wants_input`] had said that it does not.
     fn resume_reading(&mut self, connection: ConnectionAddr);
     /// The connection is over, and its address means nothing from now on.
@@ -73,6 +75,7 @@ pub struct Shard {
     store: Store,
     forwarder: Forwarder,
     admission: Admission,
+    fanouts: Fanouts,
     stop: Stop,
     /// How many shards no longer need the journals of earlier epochs. Only the first one counts.
     checkpointed_shards: u16,
@@ -92,6 +95,7 @@ impl Shard {
             store: Store::new(budget.clone(), recovered),
             forwarder: Forwarder::default(),
             admission: Admission::default(),
+            fanouts: Fanouts::default(),
             stop: Stop::default(),
             checkpointed_shards: 0,
             has_reported_checkpoint: false,
@@ -99,6 +103,7 @@ impl Shard {
             jobs: Vec::new(),
             cx: Context {
                 now_ms,
+                wall_lead_ms: 0,
                 post: Post::new(id, settings.shards),
                 settings,
                 budget,
@@ -117,9 +122,15 @@ impl Shard {
         shard
     }
 
-    /// Milliseconds since the Unix epoch. A time before the last one given is ignored.
+    /// Milliseconds on the broker's [`crate::timeline`]. A time before the last one given is ignored.
     pub fn set_time(&mut self, now_ms: u64) {
         self.cx.now_ms = self.cx.now_ms.max(now_ms);
+    }
+
+    /// The time of day, in milliseconds since the Unix epoch. It is only ever shown, or compared
+    /// with a client's own. The driver gives it after the time, at the start and every [`TICK_MS`].
+    pub fn set_wall_clock(&mut self, wall_ms: u64) {
+        self.cx.wall_lead_ms = wall_ms as i64 - self.cx.now_ms as i64;
     }
 
     /// The driver gives this after each write, and every [`TICK_MS`].
@@ -160,6 +171,8 @@ impl Shard {
         let is_busy = !self.cx.post.local.is_empty()
             || self.inbox.has_work()
             || self.has_queue_work()
+            || self.forwarder.has_work(&self.cx.budget)
+            || !self.fanouts.is_empty()
             || self.clients.has_touched()
             || self.can_resume_waiting()
             || self.can_admit()
@@ -174,12 +187,25 @@ impl Shard {
         deadlines.into_iter().flatten().fold(self.next_tick_ms, u64::min)
     }
 
-    /// Letters go first, then the queues that they touched, then the connections that wait.
+    /// Letters go first, then the queues that they touched, then what those give up, then the
+    /// connections that wait.
     fn work(&mut self) {
-        for _ in 0..TURN_LETTERS {
+        self.forwarder.begin_turn();
+        if !self.fanouts.is_empty() {
+            self.advance_fanouts();
+        }
+        let mut spent = 0;
+        while spent < TURN_LETTERS {
+            spent += 1;
             if let Some(letter) = self.cx.post.local.pop_front() {
-                self.dispatch(letter);
-            } else if !self.advance_next_queue() && !self.resume_next_client() {
+                if let Some(letter) = self.fanouts.intercept(letter, self.cx.budget.fanout_queues) {
+                    spent += fanout::weight(&letter) - 1;
+                    self.dispatch(letter);
+                }
+            } else if !(self.advance_next_queue()
+                || self.forward_next()
+                || self.resume_next_client())
+            {
                 return;
             }
         }
@@ -193,10 +219,7 @@ impl Shard {
                     Some(connection) => connection.handle(channel, letter, &mut self.cx).err(),
                     None => Some(letter),
                 };
-                // Nothing else is owed: the channel's release, which is behind it, undoes the rest.
-                if let Some(ToChannel::Probe { asker, .. }) = refused {
-                    self.cx.post.answer(asker, Answer::Done);
-                }
+                refused.iter().for_each(|letter| self.cx.post.bounce(channel, letter));
             }
             Letter::Shard(letter) => self.handle(letter),
         }
@@ -206,10 +229,12 @@ impl Shard {
         match letter {
             ToShard::Enqueue(enqueue) => self.enqueue(enqueue),
             ToShard::Reply { to, run, publisher } => {
-                let bytes = post::window_bytes(&run);
+                let bytes = post::window_bytes(&run, 1);
                 self.cx.post.credit(publisher, bytes);
-                let is_taken =
-                    self.clients.touch(to.channel.connection).is_some_and(|it| it.reply(to, run));
+                let is_taken = self
+                    .clients
+                    .touch(to.channel.connection)
+                    .is_some_and(|it| it.reply(to, run, &mut self.cx));
                 self.clients.dropped_replies += u64::from(!is_taken);
             }
             ToShard::Credit { publisher: Publisher::Channel(channel), bytes } => {
@@ -220,6 +245,7 @@ impl Shard {
             }
             ToShard::Forwarded(receipt) => self.forwarded(receipt),
             ToShard::DiskFull(is_full) => self.note_full_disk(is_full),
+            ToShard::CloseExclusive(owner, queues) => self.close_exclusive(owner, queues),
             ToShard::Disowned(connection) => {
                 self.clients.touch(connection).into_iter().for_each(|it| it.disowned())
             }

@@ -4,8 +4,8 @@ use std::collections::{BTreeSet, VecDeque};
 
 use super::Shard;
 use crate::config::{DATING_READS_MAX, REPORT_ROWS};
-use crate::ids::{IdMap, QueueId};
-use crate::letter::{Answer, Question, ToChannel, ToQueue};
+use crate::ids::{ConnectionAddr, IdMap, IdSet, QueueId};
+use crate::letter::{Answer, Letter, Question, ToCatalog, ToChannel, ToQueue};
 use crate::queue::{self, Queue, Turn};
 use crate::stats::Activity;
 use crate::store::Store;
@@ -36,6 +36,8 @@ pub(super) struct Queues {
     unreported: BTreeSet<QueueId>,
     /// How many have had to read in this sweep.
     dating_reads: usize,
+    /// The exclusive queues that each closing connection still waits for.
+    closing_exclusive: IdMap<ConnectionAddr, IdSet<QueueId>>,
 }
 
 impl Queues {
@@ -95,6 +97,7 @@ impl Shard {
             store: &mut self.store,
             forward_room_bytes: self.forwarder.room_bytes(&self.cx.budget),
             forwards: &mut self.forwarder.fresh,
+            rulings: &mut self.admission.rulings,
             after_sync: &mut self.admission.after_sync,
             halted: self.stop.has_begun(),
             turn: if slot.is_parked { Turn::spent() } else { Turn::default() },
@@ -120,7 +123,10 @@ impl Shard {
             self.queues.timers.insert((at_ms, id));
         }
         if !self.forwarder.fresh.is_empty() {
-            self.forward();
+            self.forwarder.take_fresh();
+        }
+        if !self.admission.rulings.is_empty() {
+            self.apply_rulings(id);
         }
         Some(outcome)
     }
@@ -137,8 +143,8 @@ impl Shard {
             ToQueue::Ask(channel, _) => {
                 self.cx.post.answer(channel, Answer::Gone { queue: id, messages: 0 })
             }
-            ToQueue::Grant(consumer, count) => {
-                self.cx.post.to_channel(consumer.channel, ToChannel::Spent(count))
+            ToQueue::Grant { consumer, reserved, .. } => {
+                self.cx.post.to_channel(consumer.channel, ToChannel::Spent(reserved))
             }
             _ => {}
         }
@@ -217,6 +223,7 @@ impl Shard {
                 let is_ours = self.with_queue(def.id, Queue::remove).is_some();
                 self.cx.counters.queues_deleted += u64::from(is_ours && def.holds_for.is_none());
                 self.queues.unreported.remove(&def.id);
+                def.owner.into_iter().for_each(|owner| self.note_exclusive_gone(owner, def.id));
                 if let Some(at_ms) =
                     self.queues.slots.remove(&def.id).and_then(|slot| slot.timer_ms)
                 {
@@ -224,6 +231,25 @@ impl Shard {
                 }
             }
             _ => {}
+        }
+    }
+
+    /// Has them send their dead letters and ask for their own removal, newest first.
+    pub(super) fn close_exclusive(&mut self, owner: ConnectionAddr, mut ids: Vec<QueueId>) {
+        ids.retain(|id| self.queues.slots.contains_key(id));
+        if ids.is_empty() {
+            return self.cx.post.catalog.push(ToCatalog::Disown(owner));
+        }
+        self.queues.closing_exclusive.insert(owner, ids.iter().copied().collect());
+        let close = |id| (owner.shard, Letter::Queue(id, ToQueue::Close));
+        self.cx.post.send_crowd(ids.into_iter().rev().map(close));
+    }
+
+    fn note_exclusive_gone(&mut self, owner: ConnectionAddr, id: QueueId) {
+        let closing = &mut self.queues.closing_exclusive;
+        if closing.get_mut(&owner).is_some_and(|ids| ids.remove(&id) && ids.is_empty()) {
+            closing.remove(&owner);
+            self.cx.post.catalog.push(ToCatalog::Disown(owner));
         }
     }
 

@@ -3,9 +3,10 @@
 use super::Shard;
 use super::death::{Death, Obituary};
 use crate::amqp::{TableBuf, Value};
-use crate::connection::routing_keys;
+use crate::connection::{routing_keys, send_replies};
+use crate::letter::Publisher;
 use crate::message::{self, Message, Traits};
-use crate::queue::{Cause, Forward, history};
+use crate::queue::{Cause, Departure, Forward, history};
 use crate::topology::{DELAY_HEADER, Entry, QueueDef, delay_ms};
 
 #[derive(Default)]
@@ -21,17 +22,15 @@ impl Shard {
         let (source, traits) = (&*forward.source, forward.run.traits);
         self.forwarder.scratch.frames.clear();
         self.cx.routes.queues.clear();
-        match forward.departure.cause {
+        let traits = match forward.departure.cause {
             Cause::Died(reason) => {
                 let Scratch { obituary, frames, .. } = &mut self.forwarder.scratch;
                 let death = Death { source, reason, is_first: !traits.has_died };
                 obituary.route(message, death, &mut self.cx, frames);
-                if let Some(refusers) = &forward.departure.refusers {
-                    self.cx.routes.queues.retain(|it| refusers.binary_search(&it.id()).is_ok());
-                }
+
                 Traits { ttl_ms: None, has_died: true, ..traits }
             }
-            Cause::Released => {
+            Cause::Released | Cause::Passed => {
                 self.route_released(message, source);
                 traits
             }
@@ -39,7 +38,26 @@ impl Shard {
                 self.route_redriven(message, source);
                 Traits { has_died: true, ..traits }
             }
+        };
+        if let Some(refusers) = &forward.departure.refusers {
+            self.cx.routes.queues.retain(|it| refusers.binary_search(&it.id()).is_ok());
         }
+        traits
+    }
+
+    /// Sends a dead letter that has just been rerouted to the direct reply addresses among its
+    /// keys, if it has any. Returns how much of the forwarder's window that takes.
+    pub(super) fn send_direct_replies(
+        &mut self,
+        forward: &Forward,
+        traits: Traits,
+    ) -> Option<usize> {
+        let Departure { cause: Cause::Died(_), refusers: None, .. } = forward.departure else {
+            return None;
+        };
+        let message = Message::first_of(&self.forwarder.scratch.frames)?;
+        let publisher = Publisher::Forwarder(self.cx.post.shard());
+        Some(send_replies(message, traits, publisher, &mut self.cx)).filter(|&bytes| bytes > 0)
     }
 
     /// Finds the queues of a message that an exchange has held, and writes it as they are to get it.
@@ -50,7 +68,7 @@ impl Shard {
         let keys = routing_keys(message.routing_key(), &properties).unwrap_or_default();
         self.cx.replica.route(Entry::Released(exchange), &keys, &properties, &mut self.cx.routes);
         if self.cx.routes.queues.is_empty() {
-            self.cx.unroutable.note(exchange, message.routing_key(), 1, self.cx.now_ms);
+            self.cx.unroutable.note(exchange, message.routing_key(), 1, self.cx.wall_ms());
         }
         let is_delayed = self.cx.replica.topology.exchange(exchange).is_some_and(|def| def.delayed);
         match delay_ms(properties.headers).filter(|_| is_delayed) {

@@ -1,12 +1,14 @@
 //! A clean stop.
 //!
 //! Queues stop delivering while acknowledgements are still read. Then connections are closed, and
-//! what they held is requeued. When every shard has sent its last such letter, the journal is closed.
+//! what they held is requeued, and dead letters that a restart would drop are sent on.
+//! When every shard has sent its last such letter, the journal is closed.
 
 use super::Shard;
 use crate::amqp::ReplyCode;
 use crate::config::{STOP_DRAIN_MS, STOP_GRACE_MS};
 use crate::letter::ToShard;
+use crate::queue::Queue;
 use crate::store::Ticket;
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -19,6 +21,8 @@ enum Stage {
     Closing {
         until_ms: u64,
     },
+    /// The last connections give back what their sockets have not taken.
+    HangingUp,
     /// Waiting for the other shards.
     Quiet,
     Syncing(Ticket),
@@ -63,9 +67,16 @@ impl Shard {
             Stage::Running | Stage::Syncing(_) => false,
             Stage::Draining { until_ms } => self.cx.now_ms >= until_ms,
             Stage::Closing { until_ms } => {
-                self.cx.now_ms >= until_ms || self.clients.is_empty() && self.forwarder.is_idle()
+                self.cx.now_ms >= until_ms
+                    || self.clients.is_empty()
+                        && self.cx.post.local.is_empty()
+                        && self.forwarder.is_idle()
+                        && !self.queues.iter().any(Queue::delays_stop)
             }
-            Stage::Quiet => self.stop.quiet_shards == self.cx.settings.shards,
+            Stage::HangingUp => true,
+            Stage::Quiet => {
+                self.stop.quiet_shards == self.cx.settings.shards && self.fanouts.is_empty()
+            }
         }
     }
 
@@ -90,6 +101,10 @@ impl Shard {
                     .addrs()
                     .into_iter()
                     .for_each(|addr| self.hang_up(addr, "the broker is stopping"));
+                Stage::HangingUp
+            }
+            Stage::HangingUp => {
+                self.forwarder.halt();
                 self.cx.post.send_from_crowd(usize::MAX);
                 self.cx.post.broadcast(|| ToShard::Quiet);
                 Stage::Quiet

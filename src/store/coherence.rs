@@ -34,6 +34,7 @@ impl Record {
                     && extents.iter().all(|extent| extent.is_coherent(ledger))
                     && extents.array_windows().all(|[a, b]| a.seqs.end <= b.seqs.start)
             }
+            Self::Ttls { log, ttls } => log.is_coherent() && ttls.is_coherent(),
             Self::Opened { shards } => usize::from(*shards) <= SHARDS_MAX,
             Self::Synced { .. }
             | Self::Seen { .. }

@@ -6,6 +6,7 @@ use super::cache::{Backing, Cache};
 use super::disk::Damage;
 use super::record::{Attempts, Ledger, Reason};
 use super::shelf::Shelf;
+use super::ttl_history::TtlHistory;
 use crate::ranges::Ranges;
 
 /// Each live message is in a chunk, in an extent, or in both.
@@ -59,6 +60,11 @@ impl Log {
     /// The live messages of a durable log that are dead letters.
     pub fn dead(&self) -> &Ranges<Reason> {
         &self.ledger.dead
+    }
+
+    /// What [`super::Store::set_ttls`] was last given, in this start or an earlier one.
+    pub fn queue_ttls(&self) -> &TtlHistory {
+        &self.ledger.ttls
     }
 
     pub fn has_ttls(&self) -> bool {

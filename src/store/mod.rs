@@ -19,6 +19,7 @@ mod seen;
 mod shelf;
 mod space;
 mod spill;
+mod ttl_history;
 mod upkeep;
 
 use std::collections::VecDeque;
@@ -40,6 +41,7 @@ use self::record::{Place, Record};
 pub use self::recovery::{Fate, Recovered, RecoveryError, recover};
 use self::seen::Seen;
 pub use self::seen::Sighting;
+pub use self::ttl_history::TtlHistory;
 use crate::config::Budget;
 use crate::ids::{IdMap, QueueId};
 use crate::message::Run;
@@ -202,6 +204,15 @@ impl Store {
         }
     }
 
+    /// Notes the queue's TTLs, if a restart would need to know them.
+    pub fn set_ttls(&mut self, key: LogKey, ttls: &TtlHistory) {
+        let log = self.logs.get_mut(&key).expect("a lane's log is open");
+        if log.durable {
+            self.journal.append(&Record::Ttls { log: key, ttls: ttls.clone() }, None);
+            log.ledger.ttls.clone_from(ttls);
+        }
+    }
+
     pub fn has_seen(&self, queue: QueueId, id: &[u8; 16], now_ms: u64) -> bool {
         self.seen.get(&queue).is_some_and(|seen| seen.contains(id, now_ms))
     }
@@ -230,6 +241,11 @@ impl Store {
     /// Has all that was journalled so far synced as soon as can be.
     pub fn hurry(&mut self) -> Ticket {
         self.journal.hurry()
+    }
+
+    /// Stands for all that was journalled so far.
+    pub fn ticket(&self) -> Ticket {
+        self.journal.ticket()
     }
 
     pub fn is_stored(&self, ticket: Ticket) -> bool {

@@ -11,6 +11,7 @@ use super::coherence::is_well_formed;
 use super::disk::FileName;
 use super::seen::Sighting;
 use super::shelf::Extent;
+use super::ttl_history::TtlHistory;
 use crate::ids::{LaneId, QueueId};
 use crate::message::{Run, Traits};
 use crate::ranges::Ranges;
@@ -74,6 +75,9 @@ pub(super) struct Ledger {
     /// The live messages that are dead letters. It is stored as [`Record::Died`].
     #[serde(skip)]
     pub dead: Ranges<Reason>,
+    /// It is stored as [`Record::Ttls`].
+    #[serde(skip)]
+    pub ttls: TtlHistory,
 }
 
 impl Ledger {
@@ -102,7 +106,8 @@ impl Ledger {
         extents: Vec<Extent>,
     ) -> impl Iterator<Item = Record> {
         let deaths = self.dead.iter().map(move |(seqs, reason)| Record::Died { log, seqs, reason });
-        [Record::State { log, ledger: self.clone(), extents }].into_iter().chain(deaths)
+        let ttls = (!self.ttls.is_empty()).then(|| Record::Ttls { log, ttls: self.ttls.clone() });
+        [Record::State { log, ledger: self.clone(), extents }].into_iter().chain(deaths).chain(ttls)
     }
 }
 
@@ -129,8 +134,8 @@ pub(super) enum Record {
         seqs: Range<u64>,
         attempts: Attempts,
     },
-    /// Replaces all that earlier records said of a log, except the copies and the deaths of its
-    /// messages.
+    /// Replaces all that earlier records said of a log, except the copies, the deaths and
+    /// the TTLs of its messages.
     State {
         log: LogKey,
         ledger: Ledger,
@@ -161,6 +166,11 @@ pub(super) enum Record {
         log: LogKey,
         seqs: Range<u64>,
         reason: Reason,
+    },
+    /// The TTLs that the queue has had. It replaces any earlier such record of the log.
+    Ttls {
+        log: LogKey,
+        ttls: TtlHistory,
     },
 }
 

@@ -79,11 +79,13 @@ impl Replay {
             Record::Died { log, seqs, reason } => {
                 self.logs.entry(log).or_default().ledger.dead.set(seqs, reason);
             }
+            Record::Ttls { log, ttls } => self.logs.entry(log).or_default().ledger.ttls = ttls,
             Record::State { log, ledger, extents } => {
                 let history = self.logs.entry(log).or_default();
                 // They are said again next, but a crash may have cut that off.
                 let dead = history.ledger.dead.among(&ledger.live);
-                (history.ledger, history.extents) = (Ledger { dead, ..ledger }, extents);
+                let ttls = std::mem::take(&mut history.ledger.ttls);
+                (history.ledger, history.extents) = (Ledger { dead, ttls, ..ledger }, extents);
             }
             Record::Seen { queue, capacity, sightings } => {
                 let seen = self.seen.entry(queue).or_default();

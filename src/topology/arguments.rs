@@ -271,7 +271,13 @@ pub struct ConsumerArguments {
 }
 
 impl ConsumerArguments {
-    pub fn parse(given: Table, def: &QueueDef, now_ms: u64) -> Result<Self, Exception> {
+    /// The time of day is `wall_lead_ms` ahead of the broker's own, which is `now_ms`.
+    pub fn parse(
+        given: Table,
+        def: &QueueDef,
+        now_ms: u64,
+        wall_lead_ms: i64,
+    ) -> Result<Self, Exception> {
         let queue = def.resource();
         refuse_foreign(CONSUMER_ARGUMENTS, given, def)?;
         check(CONSUMER_ARGUMENTS, given, queue)?;
@@ -282,9 +288,9 @@ impl ConsumerArguments {
             Some(Value::String(age)) => {
                 age_ms(age).map(|ms| StreamOffset::SinceMs(now_ms.saturating_sub(ms)))
             }
-            Some(Value::Timestamp(seconds)) => {
-                Some(StreamOffset::SinceMs(seconds.saturating_mul(1000)))
-            }
+            Some(Value::Timestamp(seconds)) => Some(StreamOffset::SinceMs(
+                seconds.saturating_mul(1000).saturating_sub_signed(wall_lead_ms),
+            )),
             Some(other) => other.as_integer().map(|n| StreamOffset::Number(n.max(0) as u64)),
         };
         let filter = given.get("x-stream-filter").map(|filter| {

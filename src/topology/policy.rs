@@ -26,6 +26,12 @@ const CHOICES: &[&str] = &[
     "delayed-retry-min",
     "delayed-retry-max",
 ];
+/// As in RabbitMQ, a policy beats the argument for these keys on these types of queue.
+const OVERRIDES: &[(QueueKind, &str)] = &[
+    (QueueKind::Quorum, "x-overflow"),
+    (QueueKind::Stream, "x-max-age"),
+    (QueueKind::Stream, "x-max-length-bytes"),
+];
 /// They tune RabbitMQ's storage or placement, and change nothing that a client sees.
 const TUNING: &[&str] = &[
     "queue-mode",
@@ -162,7 +168,9 @@ impl Policies {
         for (name, value) in
             QUEUE_ARGUMENTS.iter().filter_map(|it| Some((it.name, declared.get(it.name)?)))
         {
-            overlay(&mut merged, name.as_bytes(), value);
+            if !(OVERRIDES.contains(&(kind, name)) && merged.as_table().get(name).is_some()) {
+                overlay(&mut merged, name.as_bytes(), value);
+            }
         }
         merged
     }

@@ -124,8 +124,7 @@ impl QueueSettings {
         let is_quorum = def.kind == QueueKind::Quorum;
         let overflow = match given.text("x-overflow") {
             Some(b"reject-publish") => Overflow::Reject,
-            // As in RabbitMQ, a quorum queue does not have this mode, and drops its head instead.
-            Some(b"reject-publish-dlx") if !is_quorum => Overflow::RejectAndDeadLetter,
+            Some(b"reject-publish-dlx") => Overflow::RejectAndDeadLetter,
             _ => Overflow::DropHead,
         };
         let delivery_limit = match given.0.get("x-delivery-limit").and_then(Value::as_integer) {

@@ -58,10 +58,10 @@ struct Wires {
 }
 
 impl Driver for Wires {
-    fn write(&mut self, _: ConnectionAddr, slices: &[IoSlice]) -> usize {
+    fn write(&mut self, _: ConnectionAddr, slices: &[IoSlice]) -> Option<usize> {
         let bytes = slices.iter().map(|slice| slice.len()).sum();
         self.written_bytes += bytes;
-        bytes
+        Some(bytes)
     }
 
     fn resume_reading(&mut self, _: ConnectionAddr) {}

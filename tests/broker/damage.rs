@@ -12,7 +12,7 @@ use leveret::amqp::method::{BasicAck, BasicConsume, BasicGet};
 use crate::harness::*;
 
 /// By the first byte of a record's body.
-pub const KINDS: [&str; 14] = [
+pub const KINDS: [&str; 15] = [
     "Synced",
     "Enqueued",
     "EnqueuedAgain",
@@ -27,6 +27,7 @@ pub const KINDS: [&str; 14] = [
     "Closed",
     "Opened",
     "Died",
+    "Ttls",
 ];
 const HEAD_BYTES: usize = 12;
 const QUEUES: [(&str, Range<u64>); 4] =
@@ -208,7 +209,7 @@ fn damage_to_any_kind_of_record_costs_only_what_the_report_says() {
     cases.insert(0, copy);
     let mut seen = BTreeSet::new();
     cases.retain(|it| !["Settled", "State"].contains(&it.0) && seen.insert(it.0));
-    assert_eq!(cases.len(), 9, "{cases:?}");
+    assert_eq!(cases.len(), 10, "{cases:?}");
     for (kind, offsets) in cases {
         let Range { start, end } = offsets;
         for spoilt in [start..start + 1, end - 1..end, offsets] {
@@ -294,6 +295,7 @@ fn damaged_segment_stops_its_queue_alone_until_it_is_repaired() {
     broker.restart(1);
     let mut raw = broker.raw();
     raw.send(1, BasicConsume { queue: b"backlog", no_ack: true, ..Default::default() });
+    while !matches!(raw.method(), Method::BasicCancel(_)) {}
     broker.logged(&place(&segment, spoilt[0].start));
     let mut raw = broker.raw();
     raw.send(1, BasicGet { queue: b"backlog", no_ack: false });

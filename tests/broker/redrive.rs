@@ -124,3 +124,18 @@ fn kill_9_during_a_redrive_loses_nothing() {
     let found = ["work", "dead"].into_iter().flat_map(|queue| broker.drain_numbered(queue));
     assert_eq!(found.map(|(number, _)| number).collect::<BTreeSet<_>>(), (0..COUNT).collect());
 }
+
+#[test]
+fn what_does_not_fit_stays_and_the_dry_run_says_so() {
+    let broker = Broker::start();
+    let (client, api) = (broker.client(), broker.api());
+    mortal(&client, "work", ("x-max-length", 3.into()));
+    ["1", "2", "3"].iter().for_each(|body| die(&client, "work", body));
+    client.publish("", "work", persistent(), ["live", "too"]);
+
+    assert_eq!(redrive(&api, json!({"dry_run": true}))["failed"], 2);
+    let done = redrive(&api, json!({}));
+    assert_eq!((&done["moved"], &done["failed"]), (&json!(1), &json!(2)));
+    assert_eq!(bodies(&client, "work"), ["live", "too", "1"]);
+    assert_eq!(bodies(&client, "dead"), ["2", "3"]);
+}

@@ -64,7 +64,7 @@ impl Wires {
 }
 
 impl Driver for Wires {
-    fn write(&mut self, addr: ConnectionAddr, slices: &[IoSlice]) -> usize {
+    fn write(&mut self, addr: ConnectionAddr, slices: &[IoSlice]) -> Option<usize> {
         let (socket, mut taken) = (self.socket(addr), 0);
         for slice in slices {
             let part = &slice[..slice.len().min(socket.room_bytes.unwrap_or(usize::MAX))];
@@ -73,7 +73,7 @@ impl Driver for Wires {
             socket.is_full |= part.len() < slice.len();
             taken += part.len();
         }
-        taken
+        Some(taken)
     }
 
     fn resume_reading(&mut self, addr: ConnectionAddr) {

@@ -57,7 +57,7 @@ pub struct Io {
 }
 
 impl Driver for Io {
-    fn write(&mut self, connection: ConnectionAddr, slices: &[IoSlice]) -> usize {
+    fn write(&mut self, connection: ConnectionAddr, slices: &[IoSlice]) -> Option<usize> {
         self.output = Some("wrote to a socket");
         self.pipes[&connection].write(&self.sim, slices)
     }
@@ -150,6 +150,7 @@ impl Core {
         shard.set_time(now_ms);
         if now_ms >= self.next_inspection_ms {
             self.next_inspection_ms = now_ms + TICK_MS;
+            shard.set_wall_clock(sim.clocks().wall_ms);
             shard.set_free_disk(disk.free_bytes());
             let dead =
                 io.pipes.iter().filter(|it| it.1.is_paused.get() && it.1.client_has_left.get());
@@ -172,6 +173,11 @@ impl Core {
 
         // The next tick would hide a lost wake-up, so a turn that is not due must find no work.
         if sim.plan.checks_deadlines && shard.deadline_ms() > now_ms && !shard.has_stopped() {
+            assert!(
+                !shard.holds_up_needlessly(),
+                "shard {} would have left a publisher to the next tick",
+                io.index
+            );
             io.output = None;
             shard.turn(io);
             assert_eq!(io.output, None, "shard {} would have slept with work to do", io.index);

@@ -1,10 +1,7 @@
 //! What befalls a running broker and its machine.
 
-use crate::sim::{Event, MS, Sim, trace};
+use crate::sim::{Event, MS, trace};
 use crate::world::World;
-
-const HOUR_MS: u64 = 3_600_000;
-const YEAR_MS: u64 = 365 * 24 * HOUR_MS;
 
 /// Causes one, and has the next follow.
 pub fn strike(world: &mut World) {
@@ -14,7 +11,7 @@ pub fn strike(world: &mut World) {
     }
     sim.schedule(sim.now() + sim.scale(400 * MS), Event::Fault);
     let until = sim.now() + sim.scale(1500 * MS);
-    match sim.number(0..=21) {
+    match sim.number(0..=23) {
         0..8 => world.process().stall_something(until),
         8 => {
             let process = world.process();
@@ -22,9 +19,7 @@ pub fn strike(world: &mut World) {
             process.pipes().nth(index).into_iter().for_each(|pipe| pipe.stall(&sim, until));
         }
         9..12 => {
-            let ms = if sim.percent(5) { HOUR_MS } else { sim.number(1..=1500) };
-            trace!(sim, "the clock jumps by {ms} ms");
-            sim.set_clock(sim.clock_ms() + ms);
+            sim.suspend();
             world.process().wake_all();
             // It is the clients' time too.
             world.process().pipes().for_each(|pipe| pipe.beat(&sim));
@@ -37,7 +32,8 @@ pub fn strike(world: &mut World) {
             sim.history.borrow_mut().disk_has_failed = true;
             world.disk.flaky_percent = sim.pick(&[5, 50, 100]);
         }
-        16.. => world.disk.mend(),
+        16..22 => world.disk.mend(),
+        22.. => sim.step_clock(),
         _ => {}
     }
 }
@@ -46,13 +42,4 @@ pub fn fill_disk(world: &mut World, free_bytes: u64) {
     trace!(world.sim, "the disk fills up to {free_bytes} bytes");
     world.sim.history.borrow_mut().disk_has_failed = true;
     world.disk.leave_free(Some(free_bytes));
-}
-
-/// A broker reads the time of day when it starts, and follows the monotonic clock from there. So
-/// it is between two lives that it meets a clock which has been set.
-pub fn set_clock(sim: &Sim) {
-    let ms = sim.pick(&[sim.number(0..=300), sim.number(0..=3000), HOUR_MS, YEAR_MS]);
-    let at_ms = if sim.percent(70) { sim.clock_ms() - ms } else { sim.clock_ms() + ms };
-    trace!(sim, "the clock is set from {} to {at_ms}", sim.clock_ms());
-    sim.set_clock(at_ms);
 }

@@ -1,6 +1,7 @@
 //! All that clients have done and seen, in one order, for `verdict` to judge at the end.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
 
 use leveret::store::FileName;
 
@@ -10,14 +11,13 @@ pub struct Moment {
     pub tick: u64,
     /// How often the broker had ended before.
     pub life: usize,
-    /// The clock. A restart can set it back.
+    /// The broker's time. A restart can set it back.
     pub ms: u64,
-    /// A clock that follows it forward, and never back.
+    /// True time.
     pub elapsed_ms: u64,
 }
 
 impl Moment {
-    /// The most time that the broker can have seen pass.
     pub fn ms_since(self, earlier: Self) -> u64 {
         self.elapsed_ms - earlier.elapsed_ms
     }
@@ -59,6 +59,8 @@ pub struct Message {
     pub mandatory: bool,
     /// Whether it goes to queues outside the plan, of which its publisher keeps track.
     pub is_stray: bool,
+    /// Whether one of those has a length limit.
+    pub may_be_refused: bool,
     pub channel: usize,
     pub sent: Moment,
     pub answer: Answer,
@@ -94,6 +96,8 @@ pub struct Delivery {
     pub settled: Option<(Moment, Outcome)>,
     /// Whether `tx.commit-ok` has covered the settlement.
     pub is_committed: bool,
+    /// The messages that were published in the transaction that settled it.
+    pub relayed: Vec<usize>,
     /// Whether it was settled by `basic.reject`, which counts as a failure.
     pub is_failure: bool,
     pub offset: Option<i64>,
@@ -121,8 +125,6 @@ pub struct Subscription {
     pub asked: Moment,
     pub granted_tick: Option<u64>,
     pub cancelled_tick: Option<u64>,
-    /// Whether the client has seen all that it was sent.
-    pub is_complete: bool,
 }
 
 impl Subscription {
@@ -141,6 +143,8 @@ pub struct Purge {
     pub answered_tick: Option<u64>,
     /// What it is known to have removed, once it is answered.
     pub removed: BTreeSet<usize>,
+    /// What its channel held, which goes with a queue that is deleted.
+    pub held: BTreeSet<usize>,
 }
 
 #[derive(Default)]
@@ -149,6 +153,10 @@ pub struct History {
     pub deliveries: Vec<Delivery>,
     pub subscriptions: Vec<Subscription>,
     pub purges: Vec<Purge>,
+    /// The messages whose last byte a socket has taken, each with its consumer, or `None` for a get.
+    pub written: BTreeSet<(usize, Option<usize>)>,
+    /// The ticks between which the governed queue may have had its policy.
+    pub governed: Vec<Range<u64>>,
     /// For each channel, the tick of the last request that it answered. It was open until then,
     /// and has acted on all that it was sent before.
     pub open_until: Vec<u64>,

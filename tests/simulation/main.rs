@@ -5,6 +5,7 @@ mod audit;
 mod boot;
 mod channel;
 mod clients;
+mod clock;
 mod core;
 mod disk;
 mod faults;
@@ -16,6 +17,7 @@ mod process;
 mod scaling;
 mod sim;
 mod story;
+mod tap;
 mod verdict;
 mod world;
 

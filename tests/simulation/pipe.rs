@@ -9,6 +9,7 @@ use std::rc::Rc;
 use leveret::ids::ConnectionAddr;
 
 use crate::sim::{BrokerEvent, Event, MS, Sim};
+use crate::tap::Tap;
 
 const HEARTBEAT: [u8; 8] = [8, 0, 0, 0, 0, 0, 0, 0xCE];
 /// How often a client sends one. It has agreed on a second.
@@ -23,6 +24,7 @@ pub struct Pipe {
     capacity_bytes: usize,
     to_broker: RefCell<VecDeque<u8>>,
     to_client: RefCell<Vec<u8>>,
+    tap: RefCell<Tap>,
     /// The tasks that wait for bytes.
     readers: RefCell<Vec<usize>>,
     /// Set from a short write until the shard is told that there is room.
@@ -144,14 +146,14 @@ impl Pipe {
         }
     }
 
-    pub fn write(self: &Rc<Self>, sim: &Sim, slices: &[IoSlice]) -> usize {
-        let total = slices.iter().map(|slice| slice.len()).sum();
+    pub fn write(self: &Rc<Self>, sim: &Sim, slices: &[IoSlice]) -> Option<usize> {
+        let total: usize = slices.iter().map(|slice| slice.len()).sum();
         if self.client_has_left.get() {
-            return total;
+            return None;
         }
         if self.is_full.get() || self.is_stalled(sim) {
             self.is_full.set(true);
-            return 0;
+            return Some(0);
         }
         let mut unread = self.to_client.borrow_mut();
         let taken = sim.fragment(total.min(self.capacity_bytes - unread.len()));
@@ -160,12 +162,13 @@ impl Pipe {
             let count = slice.len().min(end - unread.len());
             unread.extend_from_slice(&slice[..count]);
         }
+        self.tap.borrow_mut().see(&unread[end - taken..], &mut sim.history.borrow_mut());
         self.is_full.set(taken < total);
         if taken < total && end < self.capacity_bytes {
             sim.soon(Event::Broker(BrokerEvent::Writable(self.clone())));
         }
         self.wake_clients(sim);
-        taken
+        Some(taken)
     }
 
     pub fn close(&self, sim: &Sim) {

@@ -141,7 +141,7 @@ impl Process {
         core.take_step(sim, track, disk);
     }
 
-    /// After a jump of the clock, timers are due at other times.
+    /// After a suspend, timers are due at other times.
     pub fn wake_all(&mut self) {
         self.cores.iter_mut().for_each(Core::wake_soon);
     }

@@ -11,6 +11,7 @@ use leveret::ids::QueueId;
 use leveret::letter::{Inquiry, Mail, ToCatalog};
 use leveret::shard::Traveller;
 
+use crate::clock::Clock;
 use crate::history::{History, Moment};
 use crate::link::Link;
 use crate::pipe::Pipe;
@@ -76,10 +77,7 @@ pub struct Sim {
     pub links: RefCell<Vec<Weak<Link>>>,
     rng: RefCell<Chance>,
     now: Cell<u64>,
-    /// The brokers' clock when `now` was zero. Jumps change it.
-    clock_base_ms: Cell<u64>,
-    /// How far the clock has jumped forward in all.
-    skipped_ms: Cell<u64>,
+    pub clock: Clock,
     serial: Cell<u64>,
     agenda: RefCell<BTreeMap<(u64, u64), Event>>,
 }
@@ -98,7 +96,7 @@ impl Sim {
             plan,
             rng: Chance(rng).into(),
             is_traced: std::env::var_os("SIMULATION_TRACE").is_some(),
-            clock_base_ms: 1_700_000_000_000.into(),
+
             ..Self::default()
         })
     }
@@ -144,28 +142,13 @@ impl Sim {
         self.now.get()
     }
 
-    pub fn clock_ms(&self) -> u64 {
-        self.clock_base_ms.get() + self.now() / MS
-    }
-
-    /// When the clock will show `at_ms`, unless it jumps.
-    pub fn time_of(&self, at_ms: u64) -> u64 {
-        at_ms.saturating_sub(self.clock_base_ms.get()) * MS
-    }
-
-    pub fn set_clock(&self, at_ms: u64) {
-        self.skipped_ms.update(|it| it + at_ms.saturating_sub(self.clock_ms()));
-        self.clock_base_ms.set(at_ms - self.now() / MS);
-    }
-
     pub fn serial(&self) -> u64 {
         self.serial.replace(self.serial.get() + 1)
     }
 
     pub fn moment(&self) -> Moment {
         let life = self.history.borrow().endings.len();
-        let elapsed_ms = self.now() / MS + self.skipped_ms.get();
-        Moment { tick: self.serial(), life, ms: self.clock_ms(), elapsed_ms }
+        Moment { tick: self.serial(), life, ms: self.clock_ms(), elapsed_ms: self.elapsed_ms() }
     }
 
     pub fn schedule(&self, at: u64, event: Event) {

@@ -31,7 +31,8 @@ pub fn run(seed: u64) -> u32 {
             drain_on_a_full_disk(world);
         }
         drain(world);
-        Verdict::new(&sim.plan, &sim.history.borrow()).check_nothing_is_lost();
+        let now = sim.moment();
+        Verdict::new(&sim.plan, &sim.history.borrow()).check_nothing_is_lost(now);
         world.have("operator", operator::clear_up(sim.clone()));
         expect_no_residue(world);
         world.stop();

@@ -54,6 +54,7 @@ impl World {
         sim.is_ending.set(false);
         self.disk.flaky_percent = 0;
         loop {
+            sim.start_clock();
             sim.shards.set(shards());
             trace!(sim, "starting with {} shards", sim.shards.get());
             self.disk.recovery_steps =
@@ -175,11 +176,18 @@ impl World {
         self.finish_tasks();
         sim.clear_agenda();
         sim.history.borrow_mut().endings.push(ending);
+        if ending != Ending::Crash || sim.percent(30) {
+            sim.store_clock();
+        }
         if sim.percent(60) {
             self.disk.lose_power();
+            sim.reboot();
         }
         if sim.percent(30) {
-            faults::set_clock(&sim);
+            sim.suspend();
+        }
+        if sim.percent(30) {
+            sim.step_clock();
         }
     }
 }

@@ -1,5 +1,6 @@
 //! Sending a queue's dead letters back to where they died.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -12,7 +13,8 @@ use crate::admin::call::{Call, Outcome};
 use crate::admin::failure::Failure;
 use crate::admin::json::{Fields, Short, lenient, merged, reply, text, typed};
 use crate::config::HTTP_REQUEST_MS;
-use crate::letter::{Inquiry, RedriveOrder, RedriveProgress, RedriveRequest, RedriveState};
+use crate::ids::Name;
+use crate::letter::{Inquiry, RedriveOrder, RedriveProgress, RedriveRequest, RedriveState, Room};
 use crate::queue::Reason;
 use crate::topology::{QueueDef, QueueKind, Resource, Right};
 
@@ -42,6 +44,24 @@ fn find(call: &Call) -> Result<Arc<QueueDef>, Failure> {
     call.check_right(Right::Write, Resource::exchange(&def.vhost, b"")).map(|()| def)
 }
 
+/// What each queue of the vhost that has a length limit can still take.
+async fn rooms(call: &Call, source: &QueueDef) -> Result<BTreeMap<Name, Room>, Failure> {
+    call.broker.sweep().await?;
+    let view = call.view();
+    let queues = view.queues.get(&source.vhost).into_iter().flat_map(BTreeMap::values);
+    let rooms = queues.filter(|def| def.kind != QueueKind::Stream).filter_map(|def| {
+        let (count, body_bytes) = (def.settings.max_length, def.settings.max_length_bytes);
+        let report = view.queue_figures.get(&def.id).map(|it| it.report).unwrap_or_default();
+        let left = |limit: Option<u64>, used| limit.map_or(u64::MAX, |it| it.saturating_sub(used));
+        let room = Room {
+            count: left(count, report.ready),
+            body_bytes: left(body_bytes, report.ready_bytes),
+        };
+        count.or(body_bytes).map(|_| (def.name.clone(), room))
+    });
+    Ok(rooms.collect())
+}
+
 async fn tell(
     call: &Call,
     def: &QueueDef,
@@ -51,11 +71,16 @@ async fn tell(
 }
 
 fn report(call: &Call, def: &QueueDef, progress: Option<RedriveProgress>) -> Outcome {
-    let (progress, view) = (progress.ok_or_else(Failure::not_found)?, call.view());
-    let targets = progress.targets.iter().map(|(name, count)| {
-        let exists = view.topology.queue_named(&def.vhost, name).is_ok();
-        json!({"queue": text(name), "count": count, "exists": exists})
-    });
+    let (mut progress, view) = (progress.ok_or_else(Failure::not_found)?, call.view());
+    let exists = |name: &Name| view.topology.queue_named(&def.vhost, name).is_ok();
+    if progress.dry_run {
+        let homeless = progress.targets.iter().filter(|(name, _)| !exists(name));
+        progress.failed += homeless.map(|(_, count)| count).sum::<u64>();
+    }
+    let targets = progress
+        .targets
+        .iter()
+        .map(|(name, count)| json!({"queue": text(name), "count": count, "exists": exists(name)}));
     Ok(reply(&merged(json!(progress), json!({"targets": targets.collect::<Vec<_>>()}))))
 }
 
@@ -76,6 +101,7 @@ pub(super) async fn start(call: Call) -> Outcome {
         headers: order.headers.0,
         count: order.count,
         dry_run: order.dry_run,
+        rooms: if order.dry_run { rooms(&call, &def).await? } else { BTreeMap::new() },
     };
     let mut progress = tell(&call, &def, RedriveOrder::Start(request.into())).await?;
     if progress.is_none() {

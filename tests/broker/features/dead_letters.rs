@@ -7,7 +7,7 @@ use lapin::options::BasicNackOptions;
 use super::*;
 use crate::harness::{poll, until};
 
-fn at_least_once(exchange: &str) -> [(&str, AMQPValue); 5] {
+pub(super) fn at_least_once(exchange: &str) -> [(&str, AMQPValue); 5] {
     [
         ("x-queue-type", word("quorum")),
         ("x-overflow", word("reject-publish")),
@@ -121,4 +121,63 @@ fn backlog_larger_than_memory_is_dead_lettered_in_order() {
         client.await_count("dead", BACKLOG);
         assert!(client.read_large("dead", BACKLOG).into_iter().eq(0..BACKLOG));
     });
+}
+
+#[test]
+fn dead_letters_that_wait_for_a_full_queue_are_not_all_offered_again() {
+    const COUNT: usize = 100_000;
+    let broker = Broker::start();
+    let (client, api) = (broker.client(), broker.api());
+    client.declare("full", [("x-max-length", number(1)), ("x-overflow", word("reject-publish"))]);
+    client.bind("full", "amq.fanout", "");
+    client.declare("jobs", at_least_once("amq.fanout"));
+    broker.raw().flood("", "jobs", COUNT);
+    let offers = || api.get("queues/%2F/full")["message_stats"]["publish"].as_u64().unwrap_or(0);
+    until("the first offer of each", || offers() >= COUNT as u64);
+    let (before, began) = (offers(), Instant::now());
+    until("more offers", || offers() > before && has_passed(began, 1500));
+    assert!(
+        offers() - before < 20_000 * (1 + began.elapsed().as_secs()),
+        "{} offers",
+        offers() - before
+    );
+
+    client.delete("full");
+    client.queue("roomy");
+    client.bind("roomy", "amq.fanout", "");
+    client.await_count("roomy", COUNT as u32 - 1);
+}
+
+#[test]
+fn dead_letters_reach_a_wide_fanout_whole_and_in_order() {
+    // More queues than so little memory lets a run enter in one turn.
+    const QUEUES: usize = 4200;
+    let broker = Broker::stopped().cores(1).flags(&["--memory-limit", "32MiB"]).started();
+    let (client, mut raw) = (broker.client(), broker.raw().for_bulk());
+    raw.queues(QUEUES, Default::default()).unwrap();
+    raw.bindings(QUEUES, "amq.fanout", |index| (format!("q{index}"), String::new())).unwrap();
+    client.declare(
+        "jobs",
+        [("x-message-ttl", number(0)), ("x-dead-letter-exchange", word("amq.fanout"))],
+    );
+    for body in ["a", "b", "c"] {
+        client.publish("", "jobs", BasicProperties::default(), [body]);
+    }
+    for queue in ["q0", "q4095", "q4199"] {
+        client.await_count(queue, 3);
+        assert_eq!(texts(&client.drain(queue)), ["a", "b", "c"]);
+    }
+}
+
+#[test]
+fn a_dead_letter_reaches_a_direct_reply_address() {
+    let broker = Broker::start();
+    let (client, mut requester) = (broker.client(), broker.raw());
+    let address = requester.reply_address();
+    let route =
+        [("x-dead-letter-exchange", word("")), ("x-dead-letter-routing-key", word(&address))];
+    client.declare("jobs", route);
+    client.send("jobs", "no");
+    client.reject(&client.get("jobs").unwrap(), false);
+    assert_eq!(requester.delivery().body, b"no");
 }

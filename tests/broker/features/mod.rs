@@ -7,6 +7,8 @@ mod consumer_timeout;
 mod dead_letters;
 mod deduplication;
 mod delay;
+mod endings;
+mod overflow;
 mod priority;
 mod retry;
 mod streams;
@@ -19,6 +21,7 @@ use lapin::message::Delivery;
 use lapin::options::{BasicRejectOptions, ExchangeDeclareOptions, QueueDeclareOptions};
 use lapin::types::{AMQPValue, FieldTable};
 use lapin::{BasicProperties, Consumer, ExchangeKind};
+use serde_json::json;
 
 use crate::harness::{Broker, Client, arguments, persistent, text, wait};
 

@@ -42,3 +42,27 @@ fn backlog_larger_than_memory_expires_from_disk() {
         assert_eq!(texts(&client.drain("mixed")), ["head", "tail"]);
     });
 }
+
+#[test]
+fn a_message_keeps_the_ttl_that_its_queue_had_when_it_came() {
+    let mut broker = Broker::start();
+    let (client, api) = (broker.client(), broker.api());
+    let set_ttl = |ms: i64| {
+        api.put("policies/%2F/ttl", json!({"pattern": "^jobs$", "definition": {"message-ttl": ms}}))
+    };
+    client.declare_mortal("jobs", []);
+    client.send("jobs", "no ttl");
+    set_ttl(HOUR_MS);
+    client.send("jobs", "an hour");
+    set_ttl(1);
+    client.send("jobs", "a moment");
+    let sent = Instant::now();
+    until("the TTL to pass", || has_passed(sent, 3));
+    assert_eq!(client.count("jobs"), Some(3));
+
+    // The second start reads the first one's checkpoint.
+    broker.crash().sync("dead");
+    let client = broker.crash();
+    assert_eq!(texts(&client.drain("jobs")), ["no ttl", "an hour"]);
+    client.await_count("dead", 2);
+}

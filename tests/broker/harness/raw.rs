@@ -36,13 +36,14 @@ impl Raw {
 
     /// Logged in as guest, without heartbeats, and with channel 1 open.
     pub fn open(address: SocketAddr) -> Self {
+        Self::with_heartbeat(address, 0)
+    }
+
+    pub fn with_heartbeat(address: SocketAddr, heartbeat: u16) -> Self {
         let mut raw = Self::connect(address);
         let answer = raw.log_in("guest", "guest");
         assert!(matches!(answer, Method::ConnectionTune(_)), "{answer:?}");
-        raw.send(
-            0,
-            ConnectionTuneOk { channel_max: 2047, frame_max: FRAME_MAX as u32, heartbeat: 0 },
-        );
+        raw.send(0, ConnectionTuneOk { channel_max: 2047, frame_max: FRAME_MAX as u32, heartbeat });
         let answer = raw.call(0, ConnectionOpen { vhost: b"/" });
         assert!(matches!(answer, Method::ConnectionOpenOk(_)), "{answer:?}");
         let answer = raw.call(1, ChannelOpen {});
@@ -116,6 +117,19 @@ impl Raw {
         let answer =
             self.call(1, BasicConsume { queue: queue.as_bytes(), no_ack, ..Default::default() });
         assert!(matches!(answer, Method::BasicConsumeOk(_)), "{answer:?}");
+    }
+
+    /// Takes direct replies on channel 1, and returns the address for them.
+    pub fn reply_address(&mut self) -> String {
+        const PSEUDO_QUEUE: &str = "amq.rabbitmq.reply-to";
+        self.consume(PSEUDO_QUEUE, true);
+        self.must(QueueDeclare { queue: b"mirror", exclusive: true, ..Default::default() });
+        let reply_to = Some(PSEUDO_QUEUE.as_bytes());
+        self.publish("", "mirror", Properties { reply_to, ..Default::default() }, b"");
+        self.must(BasicGet { queue: b"mirror", no_ack: true });
+        let header = ContentHeader::decode(self.frame().unwrap().2).unwrap();
+        let address = Properties::decode(header.properties).unwrap().reply_to.unwrap();
+        String::from_utf8(address.into()).unwrap()
     }
 
     /// The next frame's kind, channel and payload, or `None` once the broker has hung up.

@@ -69,7 +69,7 @@ impl Channel {
         self.sim.history.borrow_mut().subscriptions[subscription].cancelled_tick =
             Some(self.sim.serial());
         self.call(&BasicCancel { consumer_tag: &tag, no_wait: false }).await?;
-        self.sim.history.borrow_mut().subscriptions[subscription].is_complete = true;
+
         self.consumers.remove(&tag);
         Ok(())
     }
@@ -82,7 +82,7 @@ impl Channel {
         let no_ack = terms.no_ack;
         let subscription = self.subscribe(Subscription { is_get: true, ..terms });
         let reply = self.call(&BasicGet { queue: queue.as_bytes(), no_ack }).await?;
-        self.sim.history.borrow_mut().subscriptions[subscription].is_complete = true;
+
         let Method::BasicGetOk(ok) = reply.method() else { return Ok(None) };
         Ok(Some(self.delivered(subscription, ok.delivery_tag, ok.redelivered, &reply)))
     }
@@ -111,6 +111,7 @@ impl Channel {
             at,
             settled: no_ack.then_some((at, Outcome::Ack)),
             is_committed: false,
+            relayed: Vec::new(),
             is_failure: false,
             offset: header("x-stream-offset").and_then(Value::as_integer),
             death: header("x-last-death-reason")

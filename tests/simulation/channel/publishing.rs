@@ -79,8 +79,8 @@ impl Channel {
         for id in ids {
             let message = &mut history.messages[id];
             (message.answer, message.answered) = (answer, now);
-            let may_be_refused =
-                message.queues.iter().any(|&it| self.sim.plan.queues[it].may_refuse());
+            let may_be_refused = message.may_be_refused
+                || message.queues.iter().any(|&it| self.sim.plan.queues[it].may_refuse());
             assert!(answer != Answer::Nack || may_be_refused, "{message:?} was refused");
             let must_return = message.mandatory && message.queues.is_empty() && !message.is_stray;
             assert!(
@@ -98,9 +98,10 @@ impl Channel {
         let ids: Vec<_> = std::mem::take(&mut self.unanswered).into_values().collect();
         let settlements = std::mem::take(&mut self.uncommitted);
         self.record_answers(ids.clone(), Answer::Pending);
-        settlements
-            .iter()
-            .for_each(|(received, outcome)| self.record_settlement(received, *outcome));
+        for (received, outcome) in &settlements {
+            self.record_settlement(received, *outcome);
+            self.sim.history.borrow_mut().deliveries[received.index].relayed.clone_from(&ids);
+        }
         self.call(&TxCommit {}).await?;
         self.record_answers(ids, Answer::Ack);
         for (received, _) in settlements {

@@ -64,7 +64,14 @@ pub async fn govern(sim: Rc<Sim>, queue: usize) -> Done {
             break;
         }
         let change = if round % 2 == 0 { Edit::Put } else { Edit::Delete };
+        let is_governed = sim.history.borrow().governed.last().is_some_and(|it| it.end == u64::MAX);
+        if !is_governed {
+            sim.history.borrow_mut().governed.push(sim.serial()..u64::MAX);
+        }
         edit(&sim, [change(policy.clone())]).await?;
+        if round % 2 == 1 {
+            sim.history.borrow_mut().governed.last_mut().expect("it has begun").end = sim.serial();
+        }
         sim.sleep(sim.scale(400 * MS)).await;
     }
     Ok(())

@@ -37,7 +37,7 @@ pub async fn work(sim: Rc<Sim>, queue: usize) -> Done {
             24..33 => clerk.settle(),
             33..36 => assert_eq!(clerk.channel.count(&spec.name).await?, clerk.ready.len()),
             36 => clerk.purge().await?,
-            37 if sim.percent(50) => clerk.replace_queue().await?,
+            37 if sim.percent(50) || !spec.graves.is_empty() => clerk.replace_queue().await?,
             38 | 39 => clerk.browse().await?,
             40 if !clerk.drops_head() => clerk.recover().await?,
             _ => sim.sleep(sim.scale(1000 * MS)).await,
@@ -192,6 +192,9 @@ impl Clerk<'_> {
     }
 
     async fn replace_queue(&mut self) -> Done {
+        if self.sim.percent(50) {
+            self.channel.settle_all(Outcome::Discard);
+        }
         self.sim.history.borrow_mut().exists.remove(&self.queue);
         self.remove_ready(&QueueDelete { queue: self.spec.name.as_bytes(), ..Default::default() })
             .await?;

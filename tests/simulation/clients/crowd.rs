@@ -116,7 +116,7 @@ fn publish_alike(sim: &Sim, channel: &mut Channel, persistent: bool) {
 
 pub async fn consume(sim: &Rc<Sim>, link: &Rc<Link>) -> Done {
     let plan = &sim.plan;
-    let mode = if sim.percent(15) { Mode::Transactions } else { Mode::Plain };
+    let mode = if sim.percent(25) { Mode::Transactions } else { Mode::Plain };
     let mut channel = Channel::open(link, mode).await?;
     let draw_prefetch = || sim.scale(50) as u16;
     let common_prefetch = sim.percent(25).then(draw_prefetch);
@@ -146,6 +146,7 @@ pub async fn consume(sim: &Rc<Sim>, link: &Rc<Link>) -> Done {
 
     // Some deliveries are held for long, which leaves old messages scattered through the files.
     let kept_one_in = sim.pick(&[0, 0, 5, 12]);
+    let is_relay = mode == Mode::Transactions && sim.percent(70);
     for _ in 0..sim.scale(60) {
         if !sim.is_busy.get() {
             break;
@@ -153,6 +154,9 @@ pub async fn consume(sim: &Rc<Sim>, link: &Rc<Link>) -> Done {
         let before = channel.held.len();
         channel.listen(Some(sim.scale(300 * MS)), |it| it.held.len() > before + 20).await?;
         settle_some(sim, &mut channel, kept_one_in);
+        if is_relay && sim.percent(60) {
+            publish_alike(sim, &mut channel, true);
+        }
         match sim.number(0..=19) {
             0 => sim.sleep(sim.scale(2 * SECOND)).await,
             1 | 2 => poll_or_purge(sim, &mut channel).await?,
@@ -243,6 +247,7 @@ pub async fn purge(
         asked: sim.moment(),
         answered_tick: None,
         removed: removed.into_iter().collect(),
+        held: channel.held.iter().map(|it| it.message).collect(),
     };
     let index = sim.history.borrow().purges.len();
     sim.history.borrow_mut().purges.push(purge);

@@ -1,6 +1,7 @@
 //! What ends by itself: an unused queue, an unbound exchange, a silent connection. Each must end,
 //! and not too soon.
 
+use std::collections::BTreeSet;
 use std::rc::Rc;
 
 use leveret::amqp::method::*;
@@ -9,7 +10,7 @@ use leveret::amqp::{Table, TableBuf, Value};
 use super::races::{bind, delete, is_routed};
 use super::{Done, queue_exists, unless};
 use crate::channel::{Channel, Envelope, Mode};
-use crate::history::{Message, Subscription};
+use crate::history::{Answer, Message, Outcome, Subscription};
 use crate::link::{Link, Terms};
 use crate::sim::{MS, Sim};
 
@@ -78,6 +79,117 @@ pub(super) async fn unbind_exchange(sim: &Rc<Sim>, name: &str) -> Done {
     let found =
         other.call(&ExchangeDeclare { exchange, passive: true, ..Default::default() }).await;
     assert!(unless(404, found)?.is_none(), "{name} has outlived its last binding");
+    Ok(())
+}
+
+/// However a queue ends, its dead letters have arrived by the time that anybody hears of it.
+pub(super) async fn end_with_dead_letters(sim: &Rc<Sim>, name: &str) -> Done {
+    let (mut worker, mut watcher) = (Channel::alone(sim).await?, Channel::alone(sim).await?);
+    let grave = format!("{name}-dead");
+    watcher
+        .call(&QueueDeclare { queue: grave.as_bytes(), exclusive: true, ..Default::default() })
+        .await?;
+    let ending = sim.pick(&["delete", "auto-delete", "exclusive", "expires"]);
+    let mut arguments = TableBuf::default()
+        .with("x-dead-letter-exchange", "")
+        .with("x-dead-letter-routing-key", &grave[..]);
+    if ending == "expires" {
+        arguments.push("x-expires", Value::I64(sim.scale(600) as i64));
+    }
+    let declare = QueueDeclare {
+        queue: name.as_bytes(),
+        durable: sim.percent(50),
+        auto_delete: ending == "auto-delete",
+        exclusive: ending == "exclusive",
+        arguments: arguments.as_table(),
+        ..Default::default()
+    };
+    worker.call(&declare).await?;
+    let consuming = async {
+        worker.call(&bind(name)).await?;
+        worker.consume(name, Subscription::default(), Table::default()).await
+    };
+    let Some(subscription) = unless(404, consuming.await)? else { return Ok(()) };
+    let count = sim.scale(200) as usize;
+    for _ in 0..count {
+        let padding_bytes = sim.scale(sim.plan.body_bytes_max) as usize;
+        let message = Message {
+            is_stray: true,
+            persistent: sim.percent(80),
+            padding_bytes,
+            ..Default::default()
+        };
+        worker.publish(Envelope { key: name.as_bytes(), ..Default::default() }, message);
+    }
+    worker.listen(None, |it| it.held.len() == count).await?;
+    worker.settle_all(Outcome::Discard);
+    match ending {
+        "delete" => _ = worker.call(&delete(name)).await?,
+        // A channel that the broker has closed meanwhile has not rejected them.
+        "exclusive" => {
+            worker.call(&ChannelFlow { active: true }).await?;
+            worker.link.close().await?
+        }
+        _ => worker.cancel(subscription).await?,
+    }
+    while ending == "expires" && is_routed(sim, &mut watcher, name).await? {
+        sim.sleep(100 * MS).await;
+    }
+    assert_eq!(watcher.count(&grave).await?, count, "dead letters of {name} after {ending}");
+    Ok(())
+}
+
+/// An exchange that deduplicates confirms a message only if its queue has one with that id, and
+/// takes a refused one when it comes again.
+pub(super) async fn fill_through_exchange(sim: &Rc<Sim>, name: &str) -> Done {
+    let (mut owner, mut other) = (Channel::alone(sim).await?, Channel::alone(sim).await?);
+    let (queue, exchange, limit) = (name.as_bytes(), name.as_bytes(), sim.scale(6) as usize);
+    let arguments = TableBuf::default().with("x-message-deduplication", Value::Bool(true));
+    let (kind, arguments) = (&b"fanout"[..], arguments.as_table());
+    owner
+        .call(&ExchangeDeclare {
+            exchange,
+            kind,
+            auto_delete: true,
+            arguments,
+            ..Default::default()
+        })
+        .await?;
+    let arguments = TableBuf::default()
+        .with("x-max-length", Value::I64(limit as i64))
+        .with("x-overflow", "reject-publish");
+    owner
+        .call(&QueueDeclare {
+            queue,
+            exclusive: true,
+            arguments: arguments.as_table(),
+            ..Default::default()
+        })
+        .await?;
+    owner.call(&QueueBind { queue, exchange, ..Default::default() }).await?;
+    let mut confirmed = BTreeSet::new();
+    for _ in 0..3 {
+        let publish = |_| {
+            let identity = Some(sim.number(0..=12));
+            let message =
+                Message { is_stray: true, may_be_refused: true, identity, ..Default::default() };
+            other.publish(Envelope { exchange: name, ..Default::default() }, message)
+        };
+        let ids: Vec<_> = (0..sim.scale(20)).map(publish).collect();
+        other.await_confirms().await?;
+        let terms = || Subscription { no_ack: true, ..Default::default() };
+        while owner.get(name, terms()).await?.is_some() {}
+        let messages = &sim.history.borrow().messages;
+        let acked = ids.iter().filter(|&&id| messages[id].answer == Answer::Ack);
+        confirmed.extend(acked.map(|&id| messages[id].identity));
+        let mut taken: Vec<_> =
+            owner.taken.iter().map(|it| messages[it.message].identity).collect();
+        taken.sort_unstable();
+        assert!(
+            confirmed.iter().eq(&taken),
+            "{name} confirmed {confirmed:?}, and passed {taken:?}"
+        );
+    }
     Ok(())
 }
 

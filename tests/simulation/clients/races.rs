@@ -23,7 +23,7 @@ pub async fn race(sim: Rc<Sim>) -> Done {
     for _ in 0..sim.scale(8) {
         let name = format!("race-{}", sim.serial());
         sim.history.borrow_mut().leftovers.push(name.clone());
-        let outcome = match sim.number(0..=11) {
+        let outcome = match sim.number(0..=14) {
             _ if !sim.is_busy.get() => break,
             0 => publish_during_creation(&sim, &name).await,
             1 => cancel_last_consumer(&sim, &name).await,
@@ -33,6 +33,8 @@ pub async fn race(sim: Rc<Sim>) -> Done {
             5 => until_stop(&sim, lifetimes::unbind_exchange(&sim, &name)).await,
             6 => lifetimes::fall_silent(&sim, &name).await,
             7 => tenant::stay(&sim, &name).await,
+            8 | 9 => until_stop(&sim, lifetimes::end_with_dead_letters(&sim, &name)).await,
+            10 => until_stop(&sim, lifetimes::fill_through_exchange(&sim, &name)).await,
             _ => contest(&sim).await,
         };
         excuse(outcome);

@@ -54,8 +54,10 @@ impl Plan {
             plan.add_private_queue(rng);
         }
         // One is enough, as a policy's pattern is slow to compile.
-        if let Some(queue) =
-            plan.queues.iter_mut().find(|it| it.role == Role::Shared && it.is_limited())
+        if let Some(queue) = plan
+            .queues
+            .iter_mut()
+            .find(|it| it.role == Role::Shared && (it.is_limited() || it.ttl_ms.is_some()))
         {
             queue.is_governed = rng.u8(..3) == 0;
         }
@@ -86,7 +88,7 @@ impl Plan {
             self.add(Queue { has_max_age: rng.u8(..5) == 0, ..queue });
             return;
         }
-        queue.ttl_ms = has(rng).then(|| pick(rng, &[0, 1, 20, 700]));
+        queue.ttl_ms = has(rng).then(|| pick(rng, &[0, 1, 20, 700, 1_800_000]));
         queue.max_length = has(rng).then(|| pick(rng, &[0, 1, 10, 100]));
         queue.single_active = has(rng);
         queue.retry_ms = has(rng).then(|| pick(rng, &[1, 30, 300]));
@@ -128,8 +130,14 @@ impl Plan {
         // Which message is the head when another must go would depend on the disk's timing.
         let drops_head = max_length.is_some() && overflow == Overflow::DropHead;
         let has_priorities = kind == Kind::Classic && !drops_head && rng.bool();
+        let role = Role::Grave { of: self.queues.len() + 1 };
+        let grave = rng.bool().then(|| self.add(Queue { role, durable: true, ..Queue::default() }));
+        // Dead letters that are kept would count against the limit.
+        let may_keep = kind == Kind::Quorum && overflow == Overflow::Reject && max_length.is_none();
         self.add(Queue {
             role: Role::Private,
+            at_least_once: may_keep && grave.is_some(),
+            graves: Vec::from_iter(grave),
             kind,
             durable: kind != Kind::Classic || rng.u8(..8) > 0,
             max_priority: if has_priorities { rng.u8(1..4) } else { 0 },
@@ -156,7 +164,14 @@ impl Plan {
         }
         // It routes when it releases, which may be before a transient queue is declared again.
         // And damage to its hidden queue shows only in the log.
-        let durable = self.queues_where(|it| it.role == Role::Shared && it.durable);
+        // It also keeps what a queue refuses, so each message must fit its empty queue.
+        let is_too_small = |it: &Queue| {
+            it.max_length == Some(0)
+                || it.max_bytes.is_some_and(|max| max < self.body_bytes_max + 4)
+        };
+        let durable = self.queues_where(|it| {
+            it.role == Role::Shared && it.durable && !(it.may_refuse() && is_too_small(it))
+        });
         if !durable.is_empty() && !self.flips_bit && rng.u8(..3) == 0 {
             self.exchanges.push(Exchange {
                 name: DELAYED_EXCHANGE.into(),

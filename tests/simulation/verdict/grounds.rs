@@ -2,7 +2,7 @@
 
 use leveret::config::LEAVE_WAIT_MS;
 
-use super::{Verdict, ttl_ms};
+use super::Verdict;
 use crate::history::{Answer, Delivery, Outcome, Subscription};
 use crate::plan::{Kind, Overflow, Role};
 
@@ -35,9 +35,9 @@ impl Verdict<'_> {
             None => queue == source,
             Some(_) if queue == source && !from.is_redriven => false,
             Some("rejected") => self.of(source, id).iter().any(was_rejected),
-            Some("expired") => {
-                ttl_ms(from, message).is_some_and(|ms| delivery.at.ms_since(message.sent) >= ms)
-            }
+            Some("expired") => self
+                .ttl_ms(from, message)
+                .is_some_and(|ms| delivery.at.ms_since(message.sent) >= ms),
             Some("maxlen") => from.is_limited(),
             Some("delivery_limit") => from.delivery_limit.is_some(),
             Some(_) => false,
@@ -63,7 +63,8 @@ impl Verdict<'_> {
             return (delivery.at.ms_since(message.sent) < delay_ms)
                 .then_some("came before its delay");
         }
-        let ttl_ms = ttl_ms(spec, message)
+        let ttl_ms = self
+            .ttl_ms(spec, message)
             .filter(|_| spec.role == Role::Shared && spec.kind != Kind::Stream)
             .filter(|_| !spec.is_governed && delivery.death.is_none())?;
         let (asked, taken_ms) = (self.subscription(delivery).asked, message.answered.ms);

@@ -11,7 +11,7 @@ mod repeats;
 
 use std::collections::BTreeMap;
 
-use crate::history::{Delivery, History, Message, Subscription};
+use crate::history::{Answer, Delivery, History, Message, Subscription};
 use crate::plan::{Plan, Queue, Role};
 
 pub struct Verdict<'a> {
@@ -85,8 +85,14 @@ impl<'a> Verdict<'a> {
     fn source(&self, queue: usize) -> usize {
         if let Role::Grave { of } = self.plan.queues[queue].role { of } else { queue }
     }
-}
-
-fn ttl_ms(queue: &Queue, message: &Message) -> Option<u64> {
-    [queue.ttl_ms, message.ttl_ms].into_iter().flatten().min()
+    /// The shortest TTL that the queue can have given the message when it arrived.
+    fn ttl_ms(&self, queue: &Queue, message: &Message) -> Option<u64> {
+        let is_prompt =
+            message.answer == Answer::Ack && message.delay_ms.is_none() && !queue.is_redriven;
+        let arrived_tick = if is_prompt { message.answered.tick } else { u64::MAX };
+        let mut periods = self.history.governed.iter();
+        let has_ttl = !queue.is_governed
+            || periods.any(|it| it.start < arrived_tick && message.sent.tick < it.end);
+        [queue.ttl_ms.filter(|_| has_ttl), message.ttl_ms].into_iter().flatten().min()
+    }
 }

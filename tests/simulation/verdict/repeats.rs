@@ -20,8 +20,13 @@ impl Verdict<'_> {
             &self.plan.queues[self.source(queue)],
             first.death.is_some() || second.death.is_some(),
         );
-        // Which of several graves had taken it is forgotten at a restart.
-        let is_forgetful = has_died && source.at_least_once && source.graves.len() > 1;
+        // Which of several targets had taken it while another refused is forgotten at a restart.
+        let has_refuser = message
+            .queues
+            .iter()
+            .any(|&it| it != self.source(queue) && self.plan.queues[it].may_refuse());
+        let is_forgetful = has_died && source.at_least_once && source.graves.len() > 1
+            || message.delay_ms.is_some() && has_refuser;
         let may_repeat = |&ending: &Ending| ending != Ending::Clean || is_forgetful;
         let may_be_two = (has_died || message.delay_ms.is_some())
             && endings[message.sent.life..second.at.life].iter().any(may_repeat);

@@ -1,0 +1,129 @@
+//! Deliveries that need no acknowledgement, until the socket has taken them.
+//!
+//! Their queue still has them. A message counts as delivered once its last byte is written, and
+//! goes back if the connection ends before that.
+
+use std::collections::VecDeque;
+
+use crate::ids::{ConnectionAddr, LaneId, QueueAddr};
+use crate::letter::{Delivery, Outcome, Stretch};
+use crate::message::Run;
+use crate::post::Post;
+
+/// Where the first message of such a delivery lies.
+#[derive(Clone, Copy)]
+pub(super) struct Source {
+    queue: QueueAddr,
+    lane: LaneId,
+    seq: u64,
+}
+
+impl Source {
+    /// `None` for a delivery that the client is to acknowledge.
+    #[inline]
+    pub(super) fn of(delivery: &Delivery) -> Option<Self> {
+        let &Delivery { queue, lane, seq, no_ack, .. } = delivery;
+        no_ack.then_some(Self { queue, lane, seq })
+    }
+
+    fn stretch(self, count: u64, body_bytes: u64) -> Stretch {
+        Stretch { lane: self.lane, seqs: self.seq..self.seq + count, body_bytes }
+    }
+
+    #[inline]
+    pub(super) fn settle(self, run: &Run, connection: ConnectionAddr, post: &mut Post) {
+        let stretch = self.stretch(run.count().into(), run.body_bytes());
+        post.settle_no_ack(connection, self.queue, stretch, Outcome::Written);
+    }
+}
+
+/// Messages of one size.
+struct Row {
+    first: Source,
+    count: u64,
+    /// Of each: its body, and all that is written for it.
+    body_bytes: u64,
+    wire_bytes: u64,
+    /// Where the last ends, among all bytes that the connection has to write.
+    end: u64,
+}
+
+/// In the order of the output.
+#[derive(Default)]
+pub(super) struct Unwritten(VecDeque<Row>);
+
+impl Unwritten {
+    /// Adds a run whose last byte is before `end`. `sizes` has for each of its rows the number of
+    /// messages, and the bytes of one's body and of all that is written for it.
+    pub(super) fn add(
+        &mut self,
+        mut first: Source,
+        end: u64,
+        sizes: impl Iterator<Item = [u64; 3]>,
+    ) {
+        let (rows, mut end) = (self.0.len(), end);
+        for [count, body_bytes, wire_bytes] in sizes {
+            self.0.push_back(Row { first, count, body_bytes, wire_bytes, end });
+            first.seq += count;
+        }
+        for row in self.0.range_mut(rows..).rev() {
+            row.end = end;
+            end = end.saturating_sub(row.count * row.wire_bytes);
+        }
+    }
+
+    /// Settles the messages that lie within the first `written` bytes.
+    pub(super) fn advance(&mut self, written: u64, connection: ConnectionAddr, post: &mut Post) {
+        while let Some(row) = self.0.front_mut() {
+            let left = row.end.saturating_sub(written).div_ceil(row.wire_bytes).min(row.count);
+            let count = row.count - left;
+            if count > 0 {
+                let stretch = row.first.stretch(count, count * row.body_bytes);
+                post.settle_no_ack(connection, row.first.queue, stretch, Outcome::Written);
+                (row.first.seq, row.count) = (row.first.seq + count, left);
+            }
+            if left > 0 {
+                return;
+            }
+            self.0.pop_front();
+        }
+        self.0.shrink_to(0);
+    }
+
+    pub(super) fn give_back(&mut self, connection: ConnectionAddr, post: &mut Post) {
+        for Row { first, count, body_bytes, .. } in std::mem::take(&mut self.0) {
+            let stretch = first.stretch(count, count * body_bytes);
+            post.settle_no_ack(connection, first.queue, stretch, Outcome::Unwritten);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::ids::{QueueId, ShardId};
+    use crate::letter::{Letter, Settlement, ToQueue};
+
+    #[test]
+    fn a_message_goes_back_unless_its_last_byte_was_written() {
+        let (connection, post) = (ConnectionAddr::NOBODY, &mut Post::new(ShardId(0), 1));
+        let queue = QueueAddr::new(ShardId(0), QueueId(1));
+        let mut unwritten = Unwritten::default();
+        // Three messages end at 150, 200 and 250, and a fourth at 350.
+        let first = Source { queue, lane: LaneId(0), seq: 10 };
+        unwritten.add(first, 350, [[3, 5, 50], [1, 55, 100]].into_iter());
+        unwritten.advance(249, connection, post);
+        unwritten.give_back(connection, post);
+        let settled = post.local.drain(..).map(|letter| match letter {
+            Letter::Queue(_, ToQueue::Settle(_, Settlement { stretch, outcome, .. })) => {
+                (stretch.seqs, stretch.body_bytes, outcome)
+            }
+            other => panic!("{other:?}"),
+        });
+        let (written, back) = (Outcome::Written, Outcome::Unwritten);
+        assert_eq!(
+            Vec::from_iter(settled),
+            [(10..12, 10, written), (12..13, 5, back), (13..14, 55, back)]
+        );
+    }
+}

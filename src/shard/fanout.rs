@@ -1,0 +1,99 @@
+//! Runs for more queues than one turn has time for.
+//!
+//! Such a run enters its queues a slice in each turn. Its publisher's later letters wait behind it,
+//! which keeps their order, and everybody else's overtake it.
+
+use std::collections::VecDeque;
+
+use smallvec::SmallVec;
+
+use super::Shard;
+use super::admission::Entering;
+use crate::ids::{IdMap, QueueId};
+use crate::letter::{Letter, Publisher, ToQueue, ToShard};
+
+#[derive(Default)]
+pub(super) struct Fanouts {
+    /// The run that is under way, its queues, and how many of them it has entered.
+    current: Option<(Publisher, Entering, SmallVec<[QueueId; 2]>, usize)>,
+    waiting: VecDeque<(Publisher, Letter)>,
+    /// How many of all those each publisher has.
+    counts: IdMap<Publisher, usize>,
+}
+
+/// Whose order the letter is part of.
+fn sender(letter: &Letter) -> Option<Publisher> {
+    match letter {
+        Letter::Shard(ToShard::Enqueue(enqueue)) => Some(enqueue.publisher),
+        &Letter::Queue(_, ToQueue::Ask(channel, _) | ToQueue::Settle(channel, _)) => {
+            Some(Publisher::Channel(channel))
+        }
+        _ => None,
+    }
+}
+
+/// How many queues the letter is work for.
+pub(super) fn weight(letter: &Letter) -> usize {
+    if let Letter::Shard(ToShard::Enqueue(enqueue)) = letter { enqueue.queues.len() } else { 1 }
+}
+
+impl Fanouts {
+    pub(super) fn is_empty(&self) -> bool {
+        self.counts.is_empty()
+    }
+
+    /// Gives the letter back unless it is too wide, or must follow one that is.
+    #[inline]
+    pub(super) fn intercept(&mut self, letter: Letter, slice_queues: usize) -> Option<Letter> {
+        let is_wide = weight(&letter) > slice_queues;
+        if !is_wide && self.is_empty() {
+            return Some(letter);
+        }
+        let Some(sender) = sender(&letter).filter(|it| is_wide || self.counts.contains_key(it))
+        else {
+            return Some(letter);
+        };
+        *self.counts.entry(sender).or_default() += 1;
+        self.waiting.push_back((sender, letter));
+        None
+    }
+
+    fn finish(&mut self, sender: Publisher) {
+        let count = self.counts.get_mut(&sender).expect("its letters are counted");
+        *count -= 1;
+        if *count == 0 {
+            self.counts.remove(&sender);
+        }
+    }
+}
+
+impl Shard {
+    /// Does one turn's slice.
+    pub(super) fn advance_fanouts(&mut self) {
+        let mut room = self.cx.budget.fanout_queues;
+        while room > 0 {
+            if let Some((sender, entering, queues, start)) = self.fanouts.current.take() {
+                let end = queues.len().min(start + room);
+                self.enter(&entering, &queues[start..end]);
+                room -= end - start;
+                match end == queues.len() {
+                    true => self.fanouts.finish(sender),
+                    false => self.fanouts.current = Some((sender, entering, queues, end)),
+                }
+                continue;
+            }
+            match self.fanouts.waiting.pop_front() {
+                None => return,
+                Some((sender, Letter::Shard(ToShard::Enqueue(enqueue)))) => {
+                    let entering = self.begin_entering(&enqueue);
+                    self.fanouts.current = Some((sender, entering, enqueue.queues, 0));
+                }
+                Some((sender, letter)) => {
+                    self.fanouts.finish(sender);
+                    self.dispatch(letter);
+                    room -= 1;
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,91 @@
+//! The broker's own time, by which messages expire and delays end.
+//!
+//! The time of day can be wrong, and can be set by any amount either way. So the broker's time
+//! follows the machine's uptime, which counts a suspend and is never set. It begins as the time of
+//! day at the folder's first start, and each later start goes on from a stored [`Reading`].
+//!
+//! Suppose that a machine boots two hours behind, takes a message with an hour's TTL, is corrected,
+//! and restarts its broker. The time of day has moved by two hours, and the uptime by a minute. A
+//! minute is counted.
+
+use serde::{Deserialize, Serialize};
+
+/// What the machine's clocks show at one moment.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Clocks {
+    /// Tells whether two uptimes are of one boot, if the kernel says.
+    pub boot_id: Option<u128>,
+    pub uptime_ms: u64,
+    /// The time of day, since the Unix epoch.
+    pub wall_ms: u64,
+    /// Whether the kernel vouches for that, as a time server has set it.
+    pub is_synchronised: bool,
+}
+
+/// The broker's time at one moment, and the machine's clocks then.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Reading {
+    pub now_ms: u64,
+    pub clocks: Clocks,
+}
+
+impl Reading {
+    /// The reading at a start. It counts only such time since `last` as has surely passed.
+    pub fn at_start(last: Option<Self>, clocks: Clocks) -> Self {
+        let Some(Self { now_ms, clocks: then }) = last else {
+            return Self { now_ms: clocks.wall_ms, clocks };
+        };
+        let by_wall_ms = clocks.wall_ms.saturating_sub(then.wall_ms);
+        let passed_ms = if then.boot_id.is_some() && then.boot_id == clocks.boot_id {
+            // A container's time namespace can shift the uptime of one boot.
+            clocks.uptime_ms.saturating_sub(then.uptime_ms).min(by_wall_ms)
+        } else if then.is_synchronised && clocks.is_synchronised {
+            by_wall_ms
+        } else {
+            0
+        };
+        Self { now_ms: now_ms + passed_ms, clocks }
+    }
+
+    /// The broker's time at a later uptime of the same process.
+    #[inline]
+    pub fn ms_at(&self, uptime_ms: u64) -> u64 {
+        self.now_ms + (uptime_ms - self.clocks.uptime_ms)
+    }
+
+    /// A later reading in the same process.
+    pub fn at(&self, clocks: Clocks) -> Self {
+        Self { now_ms: self.ms_at(clocks.uptime_ms), clocks }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const HOUR_MS: u64 = 3_600_000;
+    const FIRST: Clocks =
+        Clocks { boot_id: Some(1), uptime_ms: 5000, wall_ms: 100 * HOUR_MS, is_synchronised: true };
+
+    fn passed_ms(first: Clocks, second: Clocks) -> u64 {
+        let last = Reading::at_start(None, first);
+        Reading::at_start(Some(last), second).now_ms - last.now_ms
+    }
+
+    #[test]
+    fn a_restart_counts_its_downtime_but_no_step_of_the_clock() {
+        let later = Clocks { uptime_ms: 6000, wall_ms: FIRST.wall_ms + 1000, ..FIRST };
+        assert_eq!(passed_ms(FIRST, later), 1000);
+        assert_eq!(passed_ms(FIRST, Clocks { wall_ms: 102 * HOUR_MS, ..later }), 1000);
+        assert_eq!(passed_ms(FIRST, Clocks { wall_ms: 98 * HOUR_MS, ..later }), 0);
+    }
+
+    #[test]
+    fn a_reboot_counts_its_downtime_only_between_two_synchronised_clocks() {
+        let later =
+            Clocks { boot_id: Some(2), uptime_ms: HOUR_MS, wall_ms: 102 * HOUR_MS, ..FIRST };
+        assert_eq!(passed_ms(FIRST, later), 2 * HOUR_MS);
+        assert_eq!(passed_ms(Clocks { is_synchronised: false, ..FIRST }, later), 0);
+        assert_eq!(passed_ms(FIRST, Clocks { is_synchronised: false, ..later }), 0);
+    }
+}

@@ -1,0 +1,101 @@
+//! Length limits, where messages come by way of a policy or an exchange that holds them.
+
+use super::*;
+
+fn with_limit(client: &Client, queue: &str, kind: &str, overflow: &str) {
+    let limit = ("x-max-length", number(2));
+    client.declare(queue, [("x-queue-type", word(kind)), limit, ("x-overflow", word(overflow))]);
+}
+
+impl Client {
+    /// Publishes at once, and returns whether each was confirmed.
+    fn offer(&self, exchange: &str, key: &str, bodies: &[&str]) -> Vec<bool> {
+        let publish = |body: &&str| {
+            let (properties, body) =
+                (headed([("x-deduplication-header", word(body))]), body.as_bytes());
+            wait(self.channel.basic_publish(
+                exchange.into(),
+                key.into(),
+                Default::default(),
+                body,
+                properties,
+            ))
+        };
+        let confirms: Vec<_> = bodies.iter().map(publish).collect();
+        confirms.into_iter().map(|it| wait(it.unwrap()).unwrap().is_ack()).collect()
+    }
+}
+
+#[test]
+fn a_policys_overflow_beats_the_argument_of_a_quorum_queue_only() {
+    let broker = Broker::start();
+    let client = broker.client();
+    broker.api().put(
+        "policies/%2F/safe",
+        json!({"pattern": "", "definition": {"overflow": "reject-publish"}}),
+    );
+    for (kind, kept) in [("quorum", ["a", "b"]), ("classic", ["b", "c"])] {
+        with_limit(&client, kind, kind, "drop-head");
+        assert_eq!(client.offer("", kind, &["a", "b", "c"]), [true, true, kind == "classic"]);
+        assert_eq!(texts(&client.drain(kind)), kept);
+    }
+}
+
+#[test]
+fn a_quorum_queue_that_is_to_dead_letter_what_it_refuses_keeps_its_head() {
+    let broker = Broker::start();
+    let client = broker.client();
+    with_limit(&client, "full", "quorum", "reject-publish-dlx");
+    assert_eq!(client.offer("", "full", &["a", "b", "c"]), [true, true, false]);
+    assert_eq!(texts(&client.drain("full")), ["a", "b"]);
+}
+
+#[test]
+fn a_policy_raises_what_a_stream_retains() {
+    let broker = Broker::start();
+    let client = broker.client();
+    broker
+        .api()
+        .put("policies/%2F/more", json!({"pattern": "", "definition": {"max-length-bytes": 1000}}));
+    client.declare("log", [("x-queue-type", word("stream")), ("x-max-length-bytes", number(1))]);
+    ["a", "b", "c"].iter().for_each(|body| client.send("log", body));
+    assert_eq!(client.count("log"), Some(3));
+}
+
+#[test]
+fn an_exchange_that_deduplicates_nacks_what_its_queue_refuses_and_takes_it_again() {
+    let mut broker = Broker::start();
+    let client = broker.client();
+    client
+        .try_exchange("once", "fanout", arguments([("x-message-deduplication", true.into())]))
+        .unwrap();
+    with_limit(&client, "full", "classic", "reject-publish");
+    client.bind("full", "once", "");
+    assert_eq!(
+        client.offer("once", "", &["a", "b", "a", "c", "c"]),
+        [true, true, true, false, false]
+    );
+    assert_eq!(texts(&client.drain("full")), ["a", "b"]);
+
+    broker.stop();
+    broker.restart(2);
+    let client = broker.client();
+    assert_eq!(client.offer("once", "", &["b", "c"]), [true, true]);
+    assert_eq!(texts(&client.drain("full")), ["c"]);
+}
+
+#[test]
+fn a_delayed_message_waits_for_room_in_its_queue() {
+    let broker = Broker::start();
+    let client = broker.client();
+    client
+        .try_exchange("late", "x-delayed-message", arguments([("x-delayed-type", word("fanout"))]))
+        .unwrap();
+    with_limit(&client, "full", "classic", "reject-publish");
+    client.bind("full", "late", "");
+    client.publish("late", "", headed([("x-delay", number(1))]), ["a", "b", "c", "d"]);
+    client.await_count("full", 2);
+    let mut bodies = client.read(client.consume("full", 1), 4, text);
+    bodies.sort();
+    assert_eq!(bodies, ["a", "b", "c", "d"]);
+}
