@@ -56,9 +56,11 @@ impl Password {
         &self.salted
     }
 
+    /// A blank password never does: RabbitMQ stores the hash of one for a user who is to log in
+    /// only by certificate.
     pub fn matches(&self, password: &[u8]) -> bool {
         let salt = self.salted.get(..SALT_BYTES).unwrap_or_default();
-        self.algorithm.salted(salt, password).ct_eq(&self.salted).into()
+        !password.is_empty() && self.algorithm.salted(salt, password).ct_eq(&self.salted).into()
     }
 }
 

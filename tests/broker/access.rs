@@ -1,6 +1,8 @@
 //! Permissions, limits and policies, on live connections and across restarts.
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use lapin::options::BasicPublishOptions;
+use leveret::topology::{HashAlgorithm, Password};
 use serde_json::json;
 
 use crate::harness::{Broker, Client, persistent, poll, until, wait};
@@ -17,6 +19,26 @@ fn may_publish(
     let options = BasicPublishOptions::default();
     let sent = wait(channel.basic_publish(exchange.into(), key.into(), options, b"x", properties));
     sent.is_ok_and(|confirm| wait(confirm).is_ok_and(|it| it.is_ack()))
+}
+
+#[test]
+fn a_blank_password_never_logs_in() {
+    let broker = Broker::start();
+    let (api, blank) = (broker.api(), Password::new(HashAlgorithm::Sha256, b"", [1, 2, 3, 4]));
+    for (user, change) in [
+        ("imported", json!({"password_hash": BASE64_STANDARD.encode(blank.salted_hash())})),
+        ("blank", json!({"password": ""})),
+        ("unhashed", json!({"password_hash": ""})),
+    ] {
+        api.add_user(user, "administrator", "%2F");
+        api.put(&format!("users/{user}"), change);
+        assert_eq!(api.user(user, "").status("POST", "session"), 401, "{user}");
+        for mechanism in ["plain", "amqplain"] {
+            let vhost = format!("%2f?auth_mechanism={mechanism}");
+            assert!(broker.client_as(user, "", &vhost).is_err(), "{user} by {mechanism}");
+        }
+        broker.logged(&format!("refused the user {user:?} from"));
+    }
 }
 
 #[test]
