@@ -14,8 +14,8 @@ use crate::topology::{
 
 /// What the operator's configuration says to the catalog.
 pub struct Defaults {
-    /// The administrator, its password and the vhost that a new catalog starts with.
-    pub user: Name,
+    /// The administrator, if any, its password and the vhost that a new catalog starts with.
+    pub user: Option<Name>,
     pub password: Vec<u8>,
     pub vhost: Name,
     /// Random, unless this is a simulation.
@@ -26,7 +26,7 @@ pub struct Defaults {
 
 impl Default for Defaults {
     fn default() -> Self {
-        let (user, password) = (UserDef::GUEST.into(), UserDef::GUEST.into());
+        let (user, password) = (Some(UserDef::GUEST.into()), UserDef::GUEST.into());
         Self { user, password, vhost: "/".into(), salt: [0; 4], queue_type: QueueKind::Classic }
     }
 }
@@ -36,18 +36,21 @@ pub(super) fn no_vhost(name: &Name) -> Exception {
 }
 
 impl Catalog {
+    /// The vhost is made even without a user. It marks the catalog as seeded, so no later start
+    /// adds a guest, whatever became of the definitions that were to follow.
     pub(super) fn seed(&mut self, defaults: &Defaults) {
         let Defaults { user, password, vhost, salt, .. } = defaults;
-        let password = Password::new(HashAlgorithm::default(), password, *salt);
-        let tags = vec![UserDef::ADMINISTRATOR.into()];
-        let entities = [
-            Entity::Vhost(VhostDef { name: vhost.clone(), ..VhostDef::default() }.into()),
-            Entity::User(
-                UserDef { name: user.clone(), password, tags, ..UserDef::default() }.into(),
-            ),
-            Entity::Permission(PermissionDef::full(vhost.clone(), user.clone()).into()),
-        ];
-        self.edit(&entities.map(Edit::Put)).expect("each refers only to those before it");
+        let mut entities =
+            vec![Entity::Vhost(VhostDef { name: vhost.clone(), ..VhostDef::default() }.into())];
+        if let Some(user) = user {
+            let password = Password::new(HashAlgorithm::default(), password, *salt);
+            let tags = vec![UserDef::ADMINISTRATOR.into()];
+            let def = UserDef { name: user.clone(), password, tags, ..UserDef::default() };
+            let permission = PermissionDef::full(vhost.clone(), user.clone());
+            entities.extend([Entity::User(def.into()), Entity::Permission(permission.into())]);
+        }
+        let edits: Vec<_> = entities.into_iter().map(Edit::Put).collect();
+        self.edit(&edits).expect("each refers only to those before it");
     }
 
     /// Gives an operator who is locked out a user that may do everything. No shard may be running.

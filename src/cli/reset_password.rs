@@ -25,7 +25,9 @@ pub(super) fn run(Arguments { user, data }: Arguments) -> Result<ExitCode> {
     // Opening would make one, and the operator would think the broker's was changed.
     ensure!(path.join("catalog.redb").exists(), "{} is not a broker's data folder", path.display());
     let mut storage = Arc::new(DataFolder::open(&path)?).catalog()?;
-    let (mut catalog, _) = Catalog::open(&mut storage, 1, &Defaults::default())?;
+    // A first start that was cut short leaves an empty catalog, which must not gain a guest here.
+    let defaults = Defaults { user: None, ..Defaults::default() };
+    let (mut catalog, _) = Catalog::open(&mut storage, 1, &defaults)?;
     let password = input::new_password(&user)?;
     let password = Password::new(HashAlgorithm::default(), password.as_bytes(), host::random()?);
     catalog.restore_administrator(user.as_str().into(), password, &mut storage)?;

@@ -123,7 +123,7 @@ fn definitions_beside_the_file_are_loaded_at_start() {
     let definitions = r#"{"queues": [{"vhost": "/", "name": "café", "durable": true}]}"#;
     fs::write(broker.path("definitions.json"), definitions).unwrap();
     let file = broker.path("leveret.toml");
-    fs::write(&file, "load-definitions = 'definitions.json'").unwrap();
+    fs::write(&file, "load-definitions = 'definitions.json'\ndefault-user = 'guest'").unwrap();
     let broker = broker.flags(&["-c", file.to_str().unwrap()]).started();
     assert_eq!(broker.client().count("café"), Some(0));
 }
@@ -177,6 +177,18 @@ log-level = "warn""#;
     assert!(
         config(&["convert"], "\nheartbeat 5").output.contains("f, line 2: expected `name = value`")
     );
+}
+
+/// The settings that a `rabbitmq.conf` becomes, on one line.
+fn converted(conf: &str) -> String {
+    let output = config(&["convert"], conf).output;
+    output.lines().take_while(|line| !line.is_empty()).collect::<Vec<_>>().join("; ")
+}
+
+#[test]
+fn converted_definitions_bring_no_user_that_rabbitmq_did_not_make() {
+    let conf = "default_user = ann\ndefault_pass = old\nload_definitions = /d.json";
+    assert_eq!(converted(conf), r#"load-definitions = "/d.json""#);
 }
 
 #[test]

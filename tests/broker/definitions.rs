@@ -1,8 +1,11 @@
 //! Importing definitions.
 
+use std::sync::Arc;
+
+use leveret::runtime::DataFolder;
 use serde_json::{Value, json};
 
-use crate::harness::{Broker, persistent};
+use crate::harness::{Broker, leveret, persistent, run};
 
 fn sample() -> Value {
     json!({
@@ -88,7 +91,7 @@ fn loading(file: &Value) -> Broker {
 fn each_start_loads_the_file_before_any_client_and_keeps_what_is_there() {
     let mut file = sample();
     file["permissions"][0]["write"] = ".*".into();
-    let mut broker = loading(&file).started();
+    let mut broker = loading(&file).flags(&["--default-user", "guest"]).started();
     let log = broker.log();
     assert!(log.find("imported 5 definitions").unwrap() < log.find("listening for AMQP").unwrap());
     let client = |broker: &Broker| broker.client_as("old", "md5", "caf%C3%A9").unwrap();
@@ -106,9 +109,36 @@ fn each_start_loads_the_file_before_any_client_and_keeps_what_is_there() {
 fn a_file_that_cannot_be_loaded_stops_the_start_and_changes_nothing() {
     let mut file = sample();
     file["bindings"][0]["source"] = "missing".into();
-    let mut broker = loading(&file);
+    let mut broker = loading(&file).flags(&["--default-user", "guest"]);
     let said = broker.refusal();
     assert!(["definitions.json", "bindings[0]"].iter().all(|it| said.contains(it)), "{said}");
     std::fs::write(broker.path("definitions.json"), "{}").unwrap();
     assert_eq!(broker.started().api().status("GET", "users/old"), 404);
+}
+
+#[test]
+fn with_a_file_to_load_no_guest_is_made() {
+    let broker = loading(&sample()).started();
+    assert_eq!(broker.api().user("old", "md5").status("GET", "whoami"), 200);
+    assert_eq!(broker.api().status("GET", "whoami"), 401);
+}
+
+#[test]
+fn no_guest_is_made_after_a_first_import_has_failed() {
+    let mut broker = loading(&json!({"users": "mistaken"}));
+    broker.refusal();
+    broker.flags.clear();
+    assert_eq!(broker.started().api().status("GET", "whoami"), 401);
+}
+
+#[test]
+fn resetting_a_password_in_a_catalog_that_was_never_seeded_makes_no_guest() {
+    let mut broker = Broker::stopped();
+    drop(Arc::new(DataFolder::open(&broker.data_dir()).unwrap()).catalog().unwrap());
+    let mut reset = leveret();
+    reset.args(["reset-password", "ann", "--data-dir"]).arg(broker.data_dir());
+    let exit = run(reset.env("LEVERET_NEW_PASSWORD", "secret"));
+    assert!(exit.status.success(), "{exit:?}");
+    broker.restart(1);
+    assert_eq!(broker.api().user("ann", "secret").get("users").as_array().unwrap().len(), 1);
 }

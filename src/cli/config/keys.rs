@@ -123,7 +123,7 @@ pub struct Config {
     #[arg(long, value_name = "BOOL", value_parser = values::switch, help_heading = "Access")]
     #[arg(num_args = 0..=1, default_missing_value = "true")]
     pub remote_guest: Option<bool>,
-    /// Definitions to import at each start, as leveret and RabbitMQ export them
+    /// Definitions to import at each start, as leveret and RabbitMQ export them. No guest is then made
     #[arg(long, value_name = "FILE", help_heading = "Access")]
     pub load_definitions: Option<PathBuf>,
 

@@ -169,8 +169,9 @@ impl Config {
             (None, None) if user == UserDef::GUEST => usual.password,
             (None, None) => bail!("default-user needs default-pass or default-pass-file"),
         };
+        let is_wanted = self.default_user.is_some() || self.load_definitions.is_none();
         Ok(Defaults {
-            user: user.into(),
+            user: is_wanted.then(|| user.into()),
             password,
             vhost: self.default_vhost.as_deref().map_or(usual.vhost, Into::into),
             queue_type: match self.default_queue_type {

@@ -148,6 +148,7 @@ impl Conf {
     pub fn convert(mut self) -> Result<Converted> {
         let keys = Keys::new();
         self.listeners(&keys);
+        self.leave_out_unused_default_user();
         for (name, key, translate) in SIMPLE {
             self.carry(&keys, name, key, translate);
         }
@@ -229,6 +230,22 @@ impl Conf {
         match outcome {
             Ok(value) => self.settings.entry(key).or_default().extend(value),
             Err(error) => line.reason = Some(error.to_string()),
+        }
+    }
+
+    /// RabbitMQ makes no user when it has definitions to load, so that login has never worked.
+    fn leave_out_unused_default_user(&mut self) {
+        let mut sources = SIMPLE.iter().filter(|(_, key, _)| *key == "load-definitions");
+        if sources.any(|(name, ..)| self.find(name).is_some()) {
+            for name in ["default_user", "default_pass"] {
+                self.leave_out(name, "RabbitMQ makes no such user when it loads definitions");
+            }
+        }
+    }
+
+    fn leave_out(&mut self, name: &str, reason: &str) {
+        if let Some(line) = self.find(name) {
+            line.reason = Some(reason.into());
         }
     }
 
