@@ -7,7 +7,7 @@ RUN apt-get update \
   && rm -rf /var/lib/apt/lists/*
 WORKDIR /src
 COPY . .
-RUN cargo build --locked --release && scripts/packaging/notices >THIRD-PARTY
+RUN PCRE2_SYS_STATIC=1 cargo build --locked --release && scripts/packaging/notices >THIRD-PARTY
 
 FROM docker.io/library/debian:bookworm-slim
 RUN groupadd --system --gid 999 leveret \

@@ -96,8 +96,12 @@ pub const STOP_GRACE_MS: u64 = 1000;
 
 /// Patterns are compiled once, and run by shards. Real ones are a line long.
 pub const PATTERN_MAX_BYTES: usize = 8 * KIB;
-/// Only look-around and back-references backtrack. This many steps take about a millisecond.
-pub const PATTERN_BACKTRACKS_MAX: usize = 20_000;
+/// PCRE's steps from one starting place in a name. A long list of alternatives takes one for each.
+pub const PATTERN_STEPS_MAX: usize = 20_000;
+/// What one match may hold to backtrack by. A group repeated over a whole name takes about 100.
+pub const PATTERN_HEAP_MAX_KIB: usize = 1024;
+/// Any user of the API can filter a list by a pattern, and all requests share one thread.
+pub const FILTER_MS: u64 = 2000;
 /// The `frame_max` of the connections that the management API works through.
 pub const INSIDE_FRAME_BYTES: usize = 128 * KIB;
 /// For each HTTP listener. Each takes a descriptor that a client of the broker could have had.

@@ -4,7 +4,7 @@ use std::fs;
 use std::path::Path;
 use std::sync::LazyLock;
 
-use fancy_regex::Regex;
+use pcre2::bytes::Regex;
 
 /// In the order of the page's table. A part imports only from those before it.
 static PARTS: LazyLock<Vec<&str>> = LazyLock::new(|| {
@@ -42,7 +42,10 @@ const RESERVED: &[(&str, &str)] = &[
 
 /// A comment, a raw string, a string, a character, or else a piece of code.
 static TOKEN: LazyLock<Regex> = LazyLock::new(|| {
-    Regex::new(r##"(?s)//[^\n]*|r#".*?"#|"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])'|::|\w+|\S"##).unwrap()
+    Regex::new(
+        r##"(?s)//[^\n]*|r#".*?"#|"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\][\x80-\xbf]*)'|::|\w+|\S"##,
+    )
+    .unwrap()
 });
 
 fn has(list: &str, word: &str) -> bool {
@@ -68,7 +71,9 @@ fn paths(code: &str, module: &[String]) -> Vec<Vec<String>> {
     // For each open brace: its module, and the `stem` of `use stem::{a, b}`.
     let mut scopes = vec![(module.to_vec(), Vec::new())];
     let (mut found, mut path, mut before) = (Vec::new(), Vec::new(), ["", ""]);
-    for token in TOKEN.find_iter(code).map(|it| it.unwrap().as_str()) {
+    for token in
+        TOKEN.find_iter(code.as_bytes()).map(Result::unwrap).map(|it| &code[it.start()..it.end()])
+    {
         let (module, stem) = scopes.last().unwrap().clone();
         match (before, token) {
             (["mod", name], "{") => scopes.push(([module, vec![name.into()]].concat(), Vec::new())),

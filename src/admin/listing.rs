@@ -1,6 +1,7 @@
 //! Lists and single records, with RabbitMQ's paging, filtering, sorting and columns.
 
 use std::cmp::Ordering;
+use std::time::{Duration, Instant};
 
 use serde::{Serialize, Serializer};
 use serde_json::{Value, json};
@@ -9,7 +10,7 @@ use super::call::{Call, Outcome};
 use super::failure::Failure;
 use super::json::{Object, reply};
 use super::meter::{MessageStats, Rate};
-use crate::config::PAGE_SIZE_MAX;
+use crate::config::{FILTER_MS, PAGE_SIZE_MAX};
 use crate::topology::Pattern;
 
 /// Something whose fields are worked out only when they are wanted, so that a page of a long
@@ -144,19 +145,35 @@ impl Call {
         Ok(reply(&Shown(self, record.ok_or_else(Failure::not_found)?)))
     }
 
+    /// Those whose name has `wanted` in it, in either case.
+    fn filter<R: Record>(&self, mut records: Vec<R>, wanted: &str) -> Result<Vec<R>, Failure> {
+        let pattern = self.flag("use_regex").then(|| Pattern::caseless(wanted));
+        let (pattern, text) = (pattern.transpose().map_err(Failure::bad)?, wanted.to_lowercase());
+        let matches = |name: &str| match &pattern {
+            Some(pattern) => pattern.matches(name.as_bytes()),
+            None => name.to_lowercase().contains(&text),
+        };
+        // Consumers and bindings have no name, so a caller may say where to look instead.
+        let paths: Vec<_> = self.option("search_in").unwrap_or("name").split(',').collect();
+        let deadline = Instant::now() + Duration::from_millis(FILTER_MS);
+        let is_late = || pattern.is_some() && Instant::now() > deadline;
+        records.retain(|record| {
+            let mut paths = paths.iter().take_while(|_| !is_late());
+            paths.any(|path| record.at(path).as_str().is_some_and(matches))
+        });
+        if is_late() {
+            return Err(Failure::bad(format_args!("the pattern took over {FILTER_MS} ms")));
+        }
+        Ok(records)
+    }
+
     pub(super) fn list<R: Record>(&self, records: impl IntoIterator<Item = R>) -> Outcome {
         let page = self.number("page", u32::MAX as usize)?;
         let page_size = self.number("page_size", PAGE_SIZE_MAX)?.unwrap_or(100);
         let mut records: Vec<R> = records.into_iter().collect();
         let total_count = records.len();
         if let Some(name) = self.option("name") {
-            let pattern =
-                if self.flag("use_regex") { name.into() } else { fancy_regex::escape(name) };
-            let pattern = Pattern::new(&format!("(?i){pattern}")).map_err(Failure::bad)?;
-            // Consumers and bindings have no name, so a caller may say where to look instead.
-            let paths: Vec<_> = self.option("search_in").unwrap_or("name").split(',').collect();
-            let matches = |it: Value| it.as_str().is_some_and(|it| pattern.matches(it.as_bytes()));
-            records.retain(|it| paths.iter().any(|path| matches(it.at(path))));
+            records = self.filter(records, name)?;
         }
         if let Some(path) = self.option("sort") {
             let mut keyed: Vec<_> = records.into_iter().map(|it| (it.at(path), it)).collect();

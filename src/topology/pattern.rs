@@ -1,17 +1,27 @@
-//! The regular expressions of permissions and policies.
+//! The regular expressions of permissions, policies and filters: PCRE on bytes, as in RabbitMQ.
 
-use fancy_regex::{Regex, RegexBuilder};
+use std::sync::LazyLock;
+
+use pcre2::bytes::{Regex, RegexBuilder};
 use serde::{Deserialize, Serialize};
 
-use crate::config::{PATTERN_BACKTRACKS_MAX, PATTERN_MAX_BYTES};
+use crate::config::{PATTERN_HEAP_MAX_KIB, PATTERN_MAX_BYTES, PATTERN_STEPS_MAX};
 
 /// Unanchored, as in RabbitMQ, whose users also rely on look-ahead: `^(?!amq\.)`.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-#[serde(try_from = "Texts", into = "Texts")]
+#[serde(from = "Texts", into = "Texts")]
 pub struct Pattern {
     texts: Texts,
-    /// `None` matches everything, which is what most permissions say.
-    regex: Option<Regex>,
+    matcher: Matcher,
+}
+
+#[derive(Clone, Debug)]
+enum Matcher {
+    /// What most permissions say.
+    Everything,
+    Regex(Box<Regex>),
+    /// A stored pattern that does not compile.
+    Nothing,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -20,44 +30,94 @@ struct Texts {
     meant: String,
 }
 
+/// Escapes the hyphen in a class such as `[\w-.]`. PCRE2 refuses it, but to the first PCRE, which
+/// RabbitMQ has up to Erlang 27, it is a hyphen. Outside a class the escape changes nothing.
+fn with_hyphens_escaped(text: &str) -> String {
+    /// It skips quoted text and other escapes, and matches a hyphen that follows a set.
+    static HYPHEN: LazyLock<Regex> = LazyLock::new(|| {
+        let set = r"\\[dDhHsSvVwW]|\\[pP](?:\{[^}]*\}|\w)|:\]";
+        let other = r"\\Q.*?(?:\\E|\z)|\\c?.";
+        Regex::new(&format!(r"(?s)(?:{set})\K-|(?:{other})(*SKIP)(*FAIL)")).expect("it is valid")
+    });
+    let (mut escaped, hyphens) = (String::from(text), HYPHEN.find_iter(text.as_bytes()));
+    for (earlier, hyphen) in hyphens.map_while(Result::ok).enumerate() {
+        escaped.insert(hyphen.start() + earlier, '\\');
+    }
+    escaped
+}
+
+impl Matcher {
+    /// Never with the JIT, as the Debian unit forbids memory that is both written and run.
+    fn compile(texts: &Texts, builder: &RegexBuilder) -> Result<Self, String> {
+        let Texts { written, meant } = texts;
+        if written.len() > PATTERN_MAX_BYTES {
+            return Err(format!("a pattern may have at most {PATTERN_MAX_BYTES} bytes"));
+        } else if meant.contains("(*LIMIT_") {
+            // They would replace those below.
+            return Err(format!("invalid pattern '{written}': it may not set limits of its own"));
+        } else if matches!(&**meant, "" | ".*") {
+            return Ok(Self::Everything);
+        }
+        let meant = &with_hyphens_escaped(meant);
+        let limits =
+            format!("(*LIMIT_MATCH={PATTERN_STEPS_MAX})(*LIMIT_HEAP={PATTERN_HEAP_MAX_KIB})");
+        builder.build(&(limits + meant)).map(|regex| Self::Regex(regex.into())).map_err(|error| {
+            // Without the limits, the error's offset is one in the user's text.
+            let error = builder.build(meant).err().unwrap_or(error);
+            format!("invalid pattern '{written}': {error}")
+        })
+    }
+}
+
 impl Pattern {
+    fn compile(written: &str, meant: String, builder: &RegexBuilder) -> Result<Self, String> {
+        let texts = Texts { written: written.into(), meant };
+        Ok(Self { matcher: Matcher::compile(&texts, builder)?, texts })
+    }
+
     pub fn new(text: &str) -> Result<Self, String> {
-        Texts { written: text.into(), meant: text.into() }.try_into()
+        Self::compile(text, text.into(), &RegexBuilder::new())
+    }
+
+    /// For filters, which are never stored.
+    pub fn caseless(text: &str) -> Result<Self, String> {
+        Self::compile(text, text.into(), RegexBuilder::new().caseless(true))
     }
 
     /// In a permission an empty pattern grants nothing, and each variable stands for its value.
     pub fn granting(text: &str, variables: &[(&str, &str)]) -> Result<Self, String> {
         let mut meant = String::from(if text.is_empty() { "^$" } else { text });
         for (name, value) in variables {
-            meant = meant.replace(name, &fancy_regex::escape(value));
+            meant = meant.replace(name, &pcre2::escape(value));
         }
-        Texts { written: text.into(), meant }.try_into()
+        Self::compile(text, meant, &RegexBuilder::new())
     }
 
     pub fn as_str(&self) -> &str {
         &self.texts.written
     }
 
-    /// A match that backtracks past the limit fails.
+    /// A match that passes a limit fails.
     pub fn matches(&self, name: &[u8]) -> bool {
-        let Some(regex) = &self.regex else { return true };
-        regex.is_match(&*String::from_utf8_lossy(name)).unwrap_or(false)
+        match &self.matcher {
+            Matcher::Everything => true,
+            // `is_match` would keep 20 KiB or more for each pattern and thread, in a pool with locks.
+            Matcher::Regex(regex) => {
+                matches!(regex.captures_read(&mut regex.capture_locations(), name), Ok(Some(_)))
+            }
+            Matcher::Nothing => false,
+        }
     }
 }
 
-impl TryFrom<Texts> for Pattern {
-    type Error = String;
-
-    fn try_from(texts: Texts) -> Result<Self, String> {
-        if texts.written.len() > PATTERN_MAX_BYTES {
-            return Err(format!("a pattern may have at most {PATTERN_MAX_BYTES} bytes"));
-        }
-        let build =
-            || RegexBuilder::new(&texts.meant).backtrack_limit(PATTERN_BACKTRACKS_MAX).build();
-        let regex = (!matches!(&*texts.meant, "" | ".*")).then(build).transpose();
-        let regex =
-            regex.map_err(|error| format!("invalid pattern '{}': {error}", texts.written))?;
-        Ok(Self { texts, regex })
+/// A stored pattern must not stop the start, or nobody could correct it.
+impl From<Texts> for Pattern {
+    fn from(texts: Texts) -> Self {
+        let matcher = Matcher::compile(&texts, &RegexBuilder::new()).unwrap_or_else(|fault| {
+            tracing::warn!("a stored permission or policy matches nothing: {fault:?}");
+            Matcher::Nothing
+        });
+        Self { texts, matcher }
     }
 }
 
@@ -75,6 +135,50 @@ mod tests {
     fn look_ahead_excludes_a_prefix() {
         let pattern = Pattern::new(r"^(?!amq\.).*").unwrap();
         assert!(pattern.matches(b"orders") && !pattern.matches(b"amq.gen-1"));
+    }
+
+    #[test]
+    fn the_syntax_is_pcre() {
+        for text in [r"^[\w-.]+$", r"^[\w.-]{1,255}$", r"^\Qa.b\E$", r"(*UTF)^a\.\p{Ll}$"] {
+            let pattern = Pattern::new(text).unwrap();
+            assert!(pattern.matches(b"a.b") && !pattern.matches(b"a b"), "{text}");
+        }
+        assert!(Pattern::new("ab)").unwrap_err().contains("offset 2"));
+    }
+
+    #[test]
+    fn only_a_hyphen_that_follows_a_set_is_escaped() {
+        let escaped = with_hyphens_escaped(r"é[\w-.\p{L}-_[:digit:]-a-z]\d-");
+        assert_eq!(escaped, r"é[\w\-.\p{L}\-_[:digit:]\-a-z]\d\-");
+        for text in [r"[\\w-z]", r"\Q\w-\E", r"\Q\w-", r"[\.-9]"] {
+            assert_eq!(with_hyphens_escaped(text), text);
+        }
+    }
+
+    #[test]
+    fn a_name_is_bytes() {
+        assert!(!Pattern::new(r"^\w+$").unwrap().matches("заказы".as_bytes()));
+        assert!(Pattern::new("^..$").unwrap().matches("é".as_bytes()));
+        assert!(Pattern::new(r"^\xff$").unwrap().matches(b"\xff"));
+    }
+
+    #[test]
+    fn a_match_fails_past_the_limits_which_a_pattern_cannot_lift() {
+        let slow = Pattern::new(r"^((a|aa)(?!x))+b|c$").unwrap();
+        assert!(slow.matches(b"aaac") && !slow.matches(("a".repeat(25) + "c").as_bytes()));
+        let large = Pattern::new(&format!("^(a)*$|^b{}", "()".repeat(1000))).unwrap();
+        assert!(large.matches(b"aa") && !large.matches(&[b'a'; 255]));
+        assert!(Pattern::new("(*LIMIT_MATCH=9999999)a").is_err());
+    }
+
+    #[test]
+    fn a_stored_pattern_that_does_not_compile_loads_and_matches_nothing() {
+        let text = r"^\u{e9}|";
+        assert!(Pattern::new(text).is_err());
+        let stored = postcard::to_stdvec(&(text, text)).unwrap();
+        let pattern: Pattern = postcard::from_bytes(&stored).unwrap();
+        assert!(!pattern.matches("é".as_bytes()) && !pattern.matches(b""));
+        assert_eq!(postcard::to_stdvec(&pattern).unwrap(), stored);
     }
 
     #[test]

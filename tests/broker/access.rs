@@ -118,3 +118,20 @@ fn users_and_policies_survive_a_kill() {
     client.await_count("q", 2);
     assert_eq!(broker.api().get("queues/v/q")["delivery_limit"], 9);
 }
+
+#[test]
+fn permissions_policies_and_filters_are_pcre_on_bytes() {
+    let broker = Broker::start();
+    let api = broker.api();
+    let user = api.add_user("u", "management", "%2F");
+    api.put("permissions/%2F/u", json!({"configure": r"^[\w-.]{1,255}$", "write": "", "read": ""}));
+    assert_eq!(user.status("PUT", "queues/%2F/a.b"), 201);
+    assert_eq!(user.status("PUT", "queues/%2F/%C3%89"), 401);
+    api.put("queues/%2F/%C3%89", json!({}));
+    api.put("policies/%2F/p", json!({"pattern": r"^\Qa.b\E$", "definition": {"max-length": 1}}));
+    assert_eq!(api.get("queues/%2F/a.b")["policy"], "p");
+    let found = |filter: &str| api.get(&format!("queues?columns=name&{filter}"));
+    assert_eq!(found("use_regex=true&name=%5E..$"), json!([{"name": "É"}]));
+    assert_eq!(found("use_regex=true&name=%5CQA.%5CE"), json!([{"name": "a.b"}]));
+    assert_eq!(found("name=%C3%A9"), json!([{"name": "É"}]));
+}

@@ -207,7 +207,7 @@ fn regular_expression_is_bounded_in_length_and_in_backtracking() {
         };
         assert_eq!(permit(&"a".repeat(PATTERN_MAX_BYTES)), 204);
         assert_eq!(permit(&"a".repeat(PATTERN_MAX_BYTES + 1)), 400);
-        assert_eq!(permit(r"(\w{1000}){1000}"), 400);
+        assert_eq!(permit(r"((\w{1000}){1000}){1000}"), 400);
         assert_eq!(permit(r"^((a|aa)(?!x))+b|c$"), 204);
         let declare = |length: usize| {
             let name = "a".repeat(length) + "c";
