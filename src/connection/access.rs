@@ -6,6 +6,13 @@ use crate::amqp::{Exception, ReplyCode};
 use crate::letter::BindingRequest;
 use crate::topology::{Resource, Right};
 
+/// What a passive declare needs. The refusal is that of an ordinary declare, as in RabbitMQ.
+pub(super) fn check_any_right(
+    check: impl Fn(Right) -> Result<(), Exception>,
+) -> Result<(), Exception> {
+    check(Right::Read).or_else(|_| check(Right::Write)).or_else(|_| check(Right::Configure))
+}
+
 impl Link {
     pub(super) fn check_queue(
         &self,

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::access::check_any_right;
 use super::channel::Channel;
 use super::waiting::{Then, wire_count};
 use super::{Context, Link, reply_to};
@@ -77,6 +78,7 @@ impl Channel {
         let (vhost, name) = (&link.session.vhost, cleaned(declare.exchange));
         if declare.passive {
             ExchangeDef::check_not_default(&name)?;
+            check_any_right(|right| link.check_exchange(right, &name, cx))?;
             cx.replica.topology.exchange_named(vhost, &name)?;
         } else {
             let def = ExchangeDef::declared(
@@ -179,7 +181,9 @@ impl Channel {
             return self.declare_reply_address(Declaring { name, def: None, no_wait }, link, cx);
         }
         if declare.passive {
-            let def = find_queue(&self.queue_name(&name)?, link, cx)?;
+            let name = self.queue_name(&name)?;
+            check_any_right(|right| link.check_queue(right, &name, cx))?;
+            let def = find_queue(&name, link, cx)?;
             self.ask(def.addr(), Question::Inspect, cx);
             self.wait(Then::Declare(
                 Declaring { name: def.name.clone(), def: None, no_wait }.into(),

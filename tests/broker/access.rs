@@ -1,7 +1,7 @@
 //! Permissions, limits and policies, on live connections and across restarts.
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use lapin::options::BasicPublishOptions;
+use lapin::options::{BasicPublishOptions, ExchangeDeclareOptions, QueueDeclareOptions};
 use leveret::topology::{HashAlgorithm, Password};
 use serde_json::json;
 
@@ -134,4 +134,38 @@ fn permissions_policies_and_filters_are_pcre_on_bytes() {
     assert_eq!(found("use_regex=true&name=%5E..$"), json!([{"name": "É"}]));
     assert_eq!(found("use_regex=true&name=%5CQA.%5CE"), json!([{"name": "a.b"}]));
     assert_eq!(found("name=%C3%A9"), json!([{"name": "É"}]));
+}
+
+#[test]
+fn a_passive_declare_needs_some_right_and_without_one_tells_nothing() {
+    let broker = Broker::start();
+    let api = broker.api();
+    api.add_user("u", "", "%2F");
+    api.put("permissions/%2F/u", json!({"configure": "^c", "write": "^w", "read": "^r"}));
+    for name in ["c", "w", "r", "hidden"] {
+        api.put(&format!("queues/%2F/{name}"), json!({}));
+        api.put(&format!("exchanges/%2F/{name}"), json!({"type": "direct"}));
+    }
+    let client = broker.client_as("u", "secret", "%2f").unwrap();
+    let channel = || wait(client.connection.create_channel()).unwrap();
+    let queue = QueueDeclareOptions { passive: true, ..Default::default() };
+    let exchange = ExchangeDeclareOptions { passive: true, ..Default::default() };
+    for (name, refusal) in [
+        ("c", None),
+        ("w", None),
+        ("r", None),
+        ("rare", Some("NOT_FOUND")),
+        ("hidden", Some("ACCESS_REFUSED")),
+        ("absent", Some("ACCESS_REFUSED")),
+    ] {
+        let (kind, none) = (Default::default(), Default::default);
+        for error in [
+            wait(channel().queue_declare(name.into(), queue, none())).err(),
+            wait(channel().exchange_declare(name.into(), kind, exchange, none())).err(),
+        ] {
+            let said = error.map(|error| error.to_string());
+            let found = said.as_ref().map(|said| refusal.is_some_and(|it| said.contains(it)));
+            assert_eq!(found, refusal.map(|_| true), "{name}: {said:?}");
+        }
+    }
 }
