@@ -22,7 +22,7 @@ COPY scripts/packaging/container/leveret.toml /etc/leveret/
 ENV LEVERET_CONFIG=/etc/leveret/leveret.toml XDG_DATA_HOME=/var/lib
 USER 999:999
 VOLUME /var/lib/leveret
-EXPOSE 5672 15672 15692
+EXPOSE 5672 15672
 HEALTHCHECK --interval=10s --timeout=5s --start-period=5m CMD ["healthcheck"]
 ENTRYPOINT ["leveret"]
 CMD ["serve"]

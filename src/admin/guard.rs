@@ -60,16 +60,19 @@ pub(super) fn check_origin(headers: &HeaderMap) -> Result<(), Failure> {
     is_own.then_some(()).ok_or_else(refusal)
 }
 
-/// A page can point its own name at 127.0.0.1, and a local proxy can speak for anybody, so the
-/// socket's address alone does not make a request local.
-pub(super) fn is_local(remote: Remote, headers: &HeaderMap) -> bool {
+/// A page can point its own name at 127.0.0.1, and its requests then carry that name.
+pub(super) fn names_this_machine(headers: &HeaderMap) -> bool {
     let host = header(headers, "host").and_then(|host| host.parse::<Authority>().ok());
-    let names_this_machine = host.is_some_and(|host| {
+    host.is_some_and(|host| {
         let name = host.host().trim_matches(['[', ']']);
         name.eq_ignore_ascii_case("localhost") || name.parse::<IpAddr>().is_ok()
-    });
+    })
+}
+
+/// A local proxy can speak for anybody, so the socket's address alone does not make a request local.
+pub(super) fn is_local(remote: Remote, headers: &HeaderMap) -> bool {
     remote.0.ip().to_canonical().is_loopback()
-        && names_this_machine
+        && names_this_machine(headers)
         && !["forwarded", "x-forwarded-for", "x-real-ip"].iter().any(|it| headers.contains_key(*it))
 }
 

@@ -38,6 +38,8 @@ pub struct Options {
     pub https: Vec<TcpListener>,
     pub tls: Option<Arc<Acceptor>>,
     pub metrics: Vec<TcpListener>,
+    /// Whether they are on loopback because the operator has not placed them.
+    pub are_metrics_local: bool,
     /// A definitions file to import before any client is served.
     pub definitions: Option<std::path::PathBuf>,
 }
@@ -61,7 +63,7 @@ pub fn start(options: Options, handle: Handle) -> Result<()> {
     for (what, listeners, tls, router) in [
         ("HTTP", options.http, None, api.clone()),
         ("HTTPS", options.https, options.tls, api),
-        ("metrics", options.metrics, None, metrics::router(&broker)),
+        ("metrics", options.metrics, None, metrics::router(&broker, options.are_metrics_local)),
     ] {
         for listener in listeners {
             tracing::info!("listening for {what} on {}", listener.local_addr()?);

@@ -45,6 +45,7 @@ fn serve(config: &Config) -> Result<()> {
         https: runtime::bind("HTTPS", https.as_slice())?,
         tls: runtime.tls.clone(),
         metrics: runtime::bind("metrics", metrics.as_slice())?,
+        are_metrics_local: config.metrics.is_none(),
         definitions: config.load_definitions.clone(),
     };
     runtime::serve(runtime, |broker| admin::start(admin, broker))

@@ -192,6 +192,12 @@ fn converted_definitions_bring_no_user_that_rabbitmq_did_not_make() {
 }
 
 #[test]
+fn converted_metrics_leave_loopback_only_for_an_address_that_is_named() {
+    assert_eq!(converted("prometheus.tcp.port = 9"), r#"metrics = "127.0.0.1:9""#);
+    assert_eq!(converted("prometheus.tcp.ip = 0.0.0.0"), r#"metrics = "0.0.0.0:15692""#);
+}
+
+#[test]
 fn converted_tls_checks_clients_exactly_when_rabbitmq_did() {
     let convert = |verify: &str| {
         let conf = "listeners.ssl.1 = 5671\nssl_options.cacertfile = /ca\nauth_mechanisms.1 = EXTERNAL\n\

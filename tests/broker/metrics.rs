@@ -86,3 +86,15 @@ fn one_connection_channel_or_queue_is_current_whatever_was_listed_before() {
     assert_eq!(api.status("GET", &format!("/api/connections/{name}")), 404);
     assert_eq!(api.status("GET", "/api/connections/nonsense"), 404);
 }
+
+#[test]
+fn metrics_stay_with_this_machine_unless_they_are_placed() {
+    let status = |broker: &Broker| {
+        let page = broker.anonymous("metrics").header("Host", "rebound.invalid");
+        page.status("GET", "/metrics/per-object")
+    };
+    let broker = Broker::stopped().flags(&["--http", "0.0.0.0:0"]).started();
+    assert!(broker.anonymous("metrics").address.ip().is_loopback());
+    assert_eq!(status(&broker), 403);
+    assert_eq!(status(&Broker::stopped().flags(&["--metrics", "127.0.0.1:0"]).started()), 200);
+}

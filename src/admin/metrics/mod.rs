@@ -8,7 +8,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use axum::Router;
-use axum::http::header;
+use axum::http::{HeaderMap, StatusCode, header};
 use axum::response::IntoResponse;
 use axum::routing::get;
 use prometheus_client::collector::Collector;
@@ -20,6 +20,8 @@ use super::api::node::VERSION;
 use super::api::parameters::name_of_cluster;
 use super::broker::Broker;
 use super::call::Outcome;
+use super::failure::Failure;
+use super::guard;
 use super::meter::{DELIVERIES, sum};
 use super::totals::{CHURN, Totals};
 use super::view::View;
@@ -170,10 +172,16 @@ async fn scrape(broker: Arc<Broker>, is_per_object: bool) -> Outcome {
     Ok(([(header::CONTENT_TYPE, prometheus_text::CONTENT_TYPE)], text).into_response())
 }
 
-pub(super) fn router(broker: &Arc<Broker>) -> Router {
+pub(super) fn router(broker: &Arc<Broker>, is_for_this_machine: bool) -> Router {
     let route = |is_per_object| {
         let broker = broker.clone();
-        get(move || scrape(broker, is_per_object))
+        get(async move |headers: HeaderMap| {
+            if is_per_object && is_for_this_machine && !guard::names_this_machine(&headers) {
+                let reason = "ask localhost or an IP address, or set the key metrics";
+                return Failure::new(StatusCode::FORBIDDEN, reason).into_response();
+            }
+            scrape(broker, is_per_object).await.into_response()
+        })
     };
     Router::new().route("/metrics", route(false)).route("/metrics/per-object", route(true))
 }

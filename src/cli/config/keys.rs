@@ -26,7 +26,7 @@ pub struct Config {
     /// Where to serve the management API, or off [default: 127.0.0.1:15672]
     #[arg(long, value_name = "ADDR", help_heading = "Network")]
     pub http: Option<Endpoint>,
-    /// Where to serve Prometheus metrics, without login, or off [default: --http's port plus 20]
+    /// Where to serve Prometheus metrics, without login, or off [default: loopback, --http's port plus 20]
     #[arg(long, value_name = "ADDR", help_heading = "Network")]
     pub metrics: Option<Endpoint>,
 

@@ -1,6 +1,6 @@
 //! From the settings as they were given to what the broker runs with.
 
-use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -102,7 +102,10 @@ impl Config {
             Some(endpoint) => given("--metrics", endpoint),
             None => http.and_then(|Address { socket, .. }| {
                 let offset = if socket.port() == 0 { 0 } else { METRICS_PORT_OFFSET };
-                Some(if_free("--metrics", (socket.ip(), socket.port().checked_add(offset)?)))
+                // They need no login, so they follow the API to no other machine's reach.
+                let ip = Some(socket.ip()).filter(IpAddr::is_loopback);
+                let ip = ip.unwrap_or(Ipv4Addr::LOCALHOST.into());
+                Some(if_free("--metrics", (ip, socket.port().checked_add(offset)?)))
             }),
         };
         if let Some(file) = &self.load_definitions {

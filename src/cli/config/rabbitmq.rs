@@ -259,16 +259,20 @@ impl Conf {
                 self.carry(keys, &name, key, address);
             }
         }
-        for (kind, key, port) in [
-            ("management.tcp", "http", "15672"),
-            ("management.ssl", "https", "15671"),
-            ("prometheus.tcp", "metrics", "15692"),
+        if self.find("prometheus.tcp.port").is_some() && self.find("prometheus.tcp.ip").is_none() {
+            self.notes
+                .push("the metrics need no login, so they stay on loopback unless you move them");
+        }
+        for (kind, key, usual_ip, port) in [
+            ("management.tcp", "http", "0.0.0.0", "15672"),
+            ("management.ssl", "https", "0.0.0.0", "15671"),
+            ("prometheus.tcp", "metrics", "127.0.0.1", "15692"),
         ] {
             let names = [format!("{kind}.ip"), format!("{kind}.port")];
             let [ip, given_port] =
                 names.each_ref().map(|it| self.find(it).map(|it| it.value.clone()));
             let (ip, port) =
-                (ip.as_deref().unwrap_or("0.0.0.0"), given_port.as_deref().unwrap_or(port));
+                (ip.as_deref().unwrap_or(usual_ip), given_port.as_deref().unwrap_or(port));
             for name in &names {
                 self.carry(keys, name, key, |_| address(&format!("{ip}:{port}")));
             }
