@@ -6,6 +6,7 @@ use x509_cert::der::Decode;
 use x509_cert::ext::pkix::SubjectAltName;
 use x509_cert::ext::pkix::name::GeneralName;
 
+use super::subject;
 use crate::peer::Encryption;
 
 /// The part of a client's certificate that is its user's name.
@@ -13,7 +14,7 @@ use crate::peer::Encryption;
 pub enum LoginName {
     /// The whole subject, such as CN=orders,O=Acme
     DistinguishedName,
-    /// The subject's CN
+    /// The subject's CN, or all of them with commas between
     CommonName,
     /// The first DNS name among the alternative names
     Dns,
@@ -27,8 +28,8 @@ impl LoginName {
     fn find(self, certificate: &Certificate) -> Option<String> {
         let signed = certificate.tbs_certificate();
         match self {
-            Self::DistinguishedName => Some(signed.subject().to_string()),
-            Self::CommonName => Some(signed.subject().common_name().ok()??.value().into()),
+            Self::DistinguishedName => subject::distinguished_name(signed.subject()),
+            Self::CommonName => subject::common_name(signed.subject()),
             Self::Dns | Self::Email | Self::Uri => {
                 let (_, SubjectAltName(names)) = signed.get_extension().ok()??;
                 names.iter().find_map(|name| match (self, name) {

@@ -4,6 +4,7 @@ mod acceptor;
 mod identity;
 mod pem;
 mod session;
+mod subject;
 
 use std::sync::Arc;
 
