@@ -1,7 +1,7 @@
 //! Who is at the other end of a client's socket, and how it came.
 
 use std::net::SocketAddr;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use crate::ids::Name;
 
@@ -23,6 +23,8 @@ pub struct Encryption {
     pub subject: Option<String>,
     /// Who that certificate may log in as, without a password.
     pub user: Option<Name>,
+    /// Why that certificate no longer passes, since the TLS files were read again.
+    pub distrust: OnceLock<String>,
 }
 
 impl Peer {
@@ -36,6 +38,10 @@ impl Peer {
     /// Whether it is known to be on this machine.
     pub fn is_loopback(&self) -> bool {
         !self.is_proxied && self.remote.ip().is_loopback()
+    }
+
+    pub fn distrust(&self) -> Option<&String> {
+        self.encryption.as_ref()?.distrust.get()
     }
 
     pub fn certified_user(&self) -> Option<&Name> {

@@ -66,6 +66,13 @@ impl Connection {
         true
     }
 
+    pub(super) fn close_if_distrusted(&mut self, cx: &mut Context) {
+        if let Some(cause) = self.link.peer.distrust().filter(|_| self.state == State::Open) {
+            let reason = format!("its certificate is no longer trusted: {cause}");
+            self.close(ReplyCode::ConnectionForced.because(reason), cx);
+        }
+    }
+
     /// Follows a change of limits or permissions. Every method checks its rights anew, but a
     /// consumer would go on reading, so its channel is closed. Returns whether one was.
     pub fn review(&mut self, cx: &mut Context) -> bool {

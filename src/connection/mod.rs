@@ -257,6 +257,7 @@ impl Connection {
         if let Err(exception) = self.link.flow.check_staging(&cx.gauges) {
             self.close(exception, cx);
         }
+        self.close_if_distrusted(cx);
         self.state != State::Open
             || self.link.output.has_news()
             || !self.link.refills.is_empty()

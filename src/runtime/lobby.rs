@@ -18,7 +18,7 @@ use super::listener::Client;
 use super::proxy_header;
 use crate::config::{HANDSHAKE_TIMEOUT_MS, LOBBY_CLIENTS_MAX, PROXY_HEADER_MAX_BYTES};
 use crate::peer::Peer;
-use crate::tls::{self, Acceptor, ServerSession};
+use crate::tls::{Acceptor, ServerSession};
 
 /// What a listener's clients must go through.
 #[derive(Clone)]
@@ -103,12 +103,13 @@ impl Formalities {
             if has_left(&stream).await {
                 return Ok(None);
             }
-            let session = session.insert(Box::new(ServerSession::accept(acceptor.amqp())?));
+            let config = acceptor.amqp();
+            let session = session.insert(Box::new(ServerSession::accept(config.clone())?));
             if let Err(error) = shake_hands(&stream, session).await {
                 session.close(|bytes| stream.try_write(bytes));
                 return Err(error);
             }
-            peer.encryption = Some(tls::describe(session.state(), acceptor.login()).into());
+            peer.encryption = Some(acceptor.admit(session.state(), &config));
         }
         Ok(Some(Client { stream: stream.into_std()?, peer: peer.clone(), tls: session }))
     }

@@ -1,15 +1,21 @@
 //! The broker's side of TLS, as its files stood when they were last read.
 
-use std::path::PathBuf;
-use std::sync::{Arc, RwLock};
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, MutexGuard};
 
-use anyhow::{Context, Result, anyhow};
-use rustls::server::WebPkiClientVerifier;
+use anyhow::{Context, Result, anyhow, bail};
+use rustls::pki_types::{CertificateRevocationListDer, UnixTime};
 use rustls::server::danger::ClientCertVerifier;
+use rustls::server::{NoServerSessionStorage, WebPkiClientVerifier};
 use rustls::sign::{CertifiedKey, SingleCertAndKey};
-use rustls::{ServerConfig, SupportedProtocolVersion};
+use rustls::{CommonState, ServerConfig, SupportedProtocolVersion};
+use x509_cert::certificate::Rfc5280;
+use x509_cert::crl::CertificateList;
+use x509_cert::der::Decode;
 
-use super::{LoginName, pem};
+use super::holders::{Holder, Holders};
+use super::{LoginName, identity, pem};
+use crate::peer::Encryption;
 
 #[derive(Clone)]
 pub struct Options {
@@ -34,35 +40,64 @@ struct Configs {
     amqp: Arc<ServerConfig>,
     /// Asks for no certificate, as a browser would put that question to its user.
     http: Arc<ServerConfig>,
+    /// That of `amqp`.
+    verifier: Arc<dyn ClientCertVerifier>,
+}
+
+/// Under one lock, so that a client is either among the holders at a reload, or sees its configs.
+struct Current {
+    configs: Configs,
+    holders: Holders,
 }
 
 pub struct Acceptor {
     options: Options,
-    current: RwLock<Configs>,
+    current: Mutex<Current>,
 }
 
 impl Acceptor {
     pub fn load(options: Options) -> Result<Self> {
-        Ok(Self { current: options.read()?.into(), options })
+        let current = Current { configs: options.read()?, holders: Holders::default() };
+        Ok(Self { current: current.into(), options })
     }
 
-    /// Reads the files again, for the handshakes to come. After an error nothing has changed.
+    fn current(&self) -> MutexGuard<'_, Current> {
+        self.current.lock().expect("a panic aborts")
+    }
+
+    /// Reads the files again, and marks the connections whose certificates they no longer admit.
+    /// After an error nothing has changed.
     pub fn reload(&self) -> Result<()> {
         let configs = self.options.read()?;
-        *self.current.write().expect("a panic aborts") = configs;
+        let (verifier, mut current) = (configs.verifier.clone(), self.current());
+        current.configs = configs;
+        let holders = current.holders.clone();
+        // Handshakes go on meanwhile.
+        drop(current);
+        holders.review(&*verifier);
         Ok(())
     }
 
     pub fn amqp(&self) -> Arc<ServerConfig> {
-        self.current.read().expect("a panic aborts").amqp.clone()
+        self.current().configs.amqp.clone()
     }
 
     pub fn http(&self) -> Arc<ServerConfig> {
-        self.current.read().expect("a panic aborts").http.clone()
+        self.current().configs.http.clone()
     }
 
-    pub fn login(&self) -> Option<LoginName> {
-        self.options.clients.as_ref()?.login
+    /// Takes in an AMQP client that has finished its handshake under `config`.
+    pub fn admit(&self, state: &CommonState, config: &Arc<ServerConfig>) -> Arc<Encryption> {
+        let login = self.options.clients.as_ref().and_then(|it| it.login);
+        let encryption = Arc::new(identity::describe(state, login));
+        if let Some(chain) = state.peer_certificates() {
+            let (holder, mut current) = (Holder::new(&encryption, chain), self.current());
+            if !Arc::ptr_eq(config, &current.configs.amqp) {
+                holder.review(&*current.configs.verifier);
+            }
+            current.holders.add(holder);
+        }
+        encryption
     }
 }
 
@@ -82,17 +117,35 @@ impl Options {
         let config = |verifier| -> Result<_> {
             let builder = ServerConfig::builder_with_provider(super::provider())
                 .with_protocol_versions(self.versions)?;
-            Ok(Arc::new(
-                builder.with_client_cert_verifier(verifier).with_cert_resolver(own.clone()),
-            ))
+            Ok(builder.with_client_cert_verifier(verifier).with_cert_resolver(own.clone()))
         };
-        let http = config(WebPkiClientVerifier::no_client_auth())?;
-        let amqp = match &self.clients {
-            Some(check) => config(check.verifier()?)?,
-            None => http.clone(),
+        let no_check = WebPkiClientVerifier::no_client_auth();
+        let http = Arc::new(config(no_check.clone())?);
+        let Some(check) = &self.clients else {
+            return Ok(Configs { amqp: http.clone(), http, verifier: no_check });
         };
-        Ok(Configs { amqp, http })
+        let verifier = check.verifier()?;
+        let mut amqp = config(verifier.clone())?;
+        // A resumed session is not verified, so it would outlive its certificate and the lists.
+        (amqp.session_storage, amqp.send_tls13_tickets) = (Arc::new(NoServerSessionStorage {}), 0);
+        Ok(Configs { amqp: amqp.into(), http, verifier })
     }
+}
+
+/// A list that has expired is refused, as every client of its authority would be.
+fn revocation_lists(file: &Path) -> Result<Vec<CertificateRevocationListDer<'static>>> {
+    let lists: Vec<CertificateRevocationListDer> = pem::all(file, "revocation list")?;
+    let (file, now) = (file.display(), UnixTime::now().as_secs());
+    for list in &lists {
+        let list = CertificateList::<Rfc5280>::from_der(list)
+            .map_err(|error| anyhow!("{file} holds a list that cannot be read: {error}"))?
+            .tbs_cert_list;
+        if let Some(end) = list.next_update.filter(|it| it.to_unix_duration().as_secs() <= now) {
+            let issuer = list.issuer.to_string();
+            bail!("the revocation list of {issuer:?} in {file} expired at {end}; get a new one");
+        }
+    }
+    Ok(lists)
 }
 
 impl ClientCheck {
@@ -101,11 +154,54 @@ impl ClientCheck {
         let mut builder =
             WebPkiClientVerifier::builder_with_provider(roots.into(), super::provider());
         if let Some(file) = &self.revocations {
-            builder = builder.with_crls(pem::all(file, "revocation list")?);
+            builder = builder.with_crls(revocation_lists(file)?).enforce_revocation_expiration();
         }
         if self.is_optional {
             builder = builder.allow_unauthenticated();
         }
         builder.build().context("cannot use the revocation lists")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use rcgen::*;
+    use rustls::CertificateError;
+
+    use super::*;
+
+    #[test]
+    fn a_client_is_refused_once_the_loaded_list_has_expired() {
+        let mut params = CertificateParams::default();
+        params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+        let issuer = CertifiedIssuer::self_signed(params, KeyPair::generate().unwrap()).unwrap();
+        let list = CertificateRevocationListParams {
+            this_update: date_time_ymd(2020, 1, 1),
+            next_update: date_time_ymd(3000, 1, 1),
+            crl_number: 1.into(),
+            issuing_distribution_point: None,
+            revoked_certs: Vec::new(),
+            key_identifier_method: KeyIdMethod::Sha256,
+        };
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let text = issuer.pem() + &list.signed_by(&issuer).unwrap().pem().unwrap();
+        std::fs::write(&file, text).unwrap();
+        let (authorities, revocations) = (file.path().into(), Some(file.path().into()));
+        let check = ClientCheck { authorities, revocations, is_optional: false, login: None };
+        let client = CertificateParams::default().signed_by(&KeyPair::generate().unwrap(), &issuer);
+        let verify = |year| {
+            let seconds = date_time_ymd(year, 1, 1).unix_timestamp() as u64;
+            let time = UnixTime::since_unix_epoch(Duration::from_secs(seconds));
+            check.verifier().unwrap().verify_client_cert(client.as_ref().unwrap().der(), &[], time)
+        };
+        assert!(verify(2999).is_ok());
+        assert!(matches!(
+            verify(3001),
+            Err(rustls::Error::InvalidCertificate(
+                CertificateError::ExpiredRevocationListContext { .. }
+            ))
+        ));
     }
 }

@@ -45,7 +45,7 @@ impl LoginName {
     }
 }
 
-pub fn describe(state: &CommonState, login: Option<LoginName>) -> Encryption {
+pub(super) fn describe(state: &CommonState, login: Option<LoginName>) -> Encryption {
     let verified = state.peer_certificates().and_then(<[_]>::first);
     let certificate = verified.and_then(|der| Certificate::from_der(der).ok());
     let name = |part: LoginName| part.find(certificate.as_ref()?).filter(|name| !name.is_empty());
@@ -58,5 +58,6 @@ pub fn describe(state: &CommonState, login: Option<LoginName>) -> Encryption {
         cipher: suite.unwrap_or_default(),
         subject: name(LoginName::DistinguishedName),
         user: login.and_then(name).map(|name| name.as_str().into()),
+        distrust: Default::default(),
     }
 }

@@ -1,6 +1,7 @@
 //! TLS with rustls: keys and certificates from files, and sessions that do no I/O.
 
 mod acceptor;
+mod holders;
 mod identity;
 mod pem;
 mod session;
@@ -11,7 +12,7 @@ use std::sync::Arc;
 use rustls::crypto::CryptoProvider;
 
 pub use self::acceptor::{Acceptor, ClientCheck, Options};
-pub use self::identity::{LoginName, describe};
+pub use self::identity::LoginName;
 pub use self::pem::{client_config, trusted};
 pub use self::session::{ClientSession, ServerSession};
 

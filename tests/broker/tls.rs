@@ -113,6 +113,37 @@ fn missing_foreign_and_revoked_certificates_are_refused_with_the_cause() {
 }
 
 #[test]
+fn an_expired_revocation_list_is_refused_at_the_start_and_at_a_reload() {
+    let (broker, authority) = prepared(&[]);
+    let broker = with_file(broker, "--tls-client-ca", "ca.pem");
+    let (mut broker, cause) =
+        (with_file(broker, "--tls-client-crl", "crl.pem"), "crl.pem expired at 2021-01-01");
+    authority.revoke_until("bad", 2021, &broker.path("crl.pem"));
+    assert!(broker.refusal().contains(cause));
+    authority.revoke("bad", &broker.path("crl.pem"));
+    broker.restart(1);
+    authority.revoke_until("bad", 2021, &broker.path("crl.pem"));
+    broker.signal(Signal::HUP);
+    assert!(broker.logged("keeping the old").contains(cause));
+}
+
+#[test]
+fn a_reload_closes_only_the_connections_whose_certificate_is_now_revoked() {
+    let (broker, authority) = prepared(&[]);
+    ["good", "bad"].iter().for_each(|name| authority.issue(name, &broker.path(name)));
+    authority.revoke("nobody", &broker.path("crl.pem"));
+    let broker = with_file(broker, "--tls-client-ca", "ca.pem");
+    let broker = with_file(broker, "--tls-client-crl", "crl.pem").started();
+    let good = connect(&broker, "ca.pem", Some("good"), "").unwrap();
+    let mut bad = Raw::open(way_in(&broker, b"", "ca.pem", Some("bad")));
+    authority.revoke("bad", &broker.path("crl.pem"));
+    broker.signal(Signal::HUP);
+    let (code, reason) = bad.close_reason();
+    assert!(code == 320 && reason.contains("Revoked"), "{code} {reason}");
+    good.queue("still served");
+}
+
+#[test]
 fn sighup_swaps_the_certificate_and_keeps_the_old_one_if_the_new_is_bad() {
     let broker = prepared(&[]).0.started();
     let early = connect(&broker, "ca.pem", None, "").unwrap();

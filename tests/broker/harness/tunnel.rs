@@ -43,6 +43,11 @@ impl Authority {
     }
 
     pub fn revoke(&self, name: &str, file: &Path) {
+        self.revoke_until(name, 4000, file);
+    }
+
+    /// The list expires as that year begins.
+    pub fn revoke_until(&self, name: &str, year: i32, file: &Path) {
         let revoked = RevokedCertParams {
             serial_number: serial(name),
             revocation_time: date_time_ymd(2020, 1, 1),
@@ -51,7 +56,7 @@ impl Authority {
         };
         let list = CertificateRevocationListParams {
             this_update: date_time_ymd(2020, 1, 1),
-            next_update: date_time_ymd(4000, 1, 1),
+            next_update: date_time_ymd(year, 1, 1),
             crl_number: 1.into(),
             issuing_distribution_point: None,
             revoked_certs: vec![revoked],
