@@ -177,6 +177,10 @@ pub struct Settings {
     pub consumer_timeout_ms: u64,
     /// Whether guest may log in from other machines.
     pub admits_remote_guest: bool,
+    /// Whether it may do so even with the password that everybody knows.
+    pub admits_known_password: bool,
+    /// Other users that may log in only from this machine.
+    pub loopback_users: Vec<String>,
 }
 
 impl Default for Settings {
@@ -193,6 +197,8 @@ impl Default for Settings {
             message_max_bytes: 16 * MIB,
             consumer_timeout_ms: 30 * 60 * 1000,
             admits_remote_guest: false,
+            admits_known_password: false,
+            loopback_users: Vec::new(),
         }
     }
 }

@@ -10,7 +10,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use super::Remote;
 use super::failure::Failure;
 use crate::ids::Name;
-use crate::topology::{Topology, UserDef};
+use crate::topology::{Origin, Topology, UserDef};
 
 /// The tag that an endpoint asks for. Each is implied by `administrator`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -80,7 +80,7 @@ pub(super) fn log_in(
     topology: &Topology,
     remote: Remote,
     headers: &HeaderMap,
-    admits_any_guest: bool,
+    origin: Origin,
 ) -> Result<Arc<UserDef>, Failure> {
     let credentials = header(headers, "authorization")
         .and_then(|value| {
@@ -90,7 +90,7 @@ pub(super) fn log_in(
         .ok_or_else(|| Failure::unauthorised("Login required"))?;
     let mut parts = credentials.splitn(2, |&byte| byte == b':');
     let (name, password) = (parts.next().unwrap_or_default(), parts.next().unwrap_or_default());
-    let outcome = topology.log_in(name, password, admits_any_guest || is_local(remote, headers));
+    let outcome = topology.log_in(name, password, origin);
     outcome.cloned().map_err(|cause| {
         let name = Name::from(&name[..name.len().min(255)]);
         tracing::warn!("refused the user {name:?} over HTTP from {}: {cause}", remote.0);

@@ -7,6 +7,7 @@ use crate::amqp::method::*;
 use crate::amqp::{Exception, LongStr, Method, PROTOCOL_HEADER, ReplyCode, Table, TableBuf, Value};
 use crate::config::{FRAME_MIN_BYTES, HANDSHAKE_FRAME_MAX_BYTES};
 use crate::ids::Name;
+use crate::topology::Origin;
 
 /// Tools read this as the level of RabbitMQ whose behaviour they may expect.
 pub const RABBITMQ_LEVEL: &str = "4.2.0";
@@ -162,13 +163,13 @@ impl Connection {
             _ => false,
         };
         let (peer, topology) = (&self.link.peer, &cx.replica.topology);
-        let (remote, admits_guest) =
-            (peer.remote, peer.is_loopback() || cx.settings.admits_remote_guest);
+        let origin = Origin { is_loopback: peer.is_loopback(), settings: &cx.settings };
+        let remote = peer.remote;
         let (name, user) = match peer.certified_user().filter(|_| start.mechanism == b"EXTERNAL") {
-            Some(name) => (&name[..], topology.log_in_certified(name, admits_guest)),
+            Some(name) => (&name[..], topology.log_in_certified(name, origin)),
             None => {
                 let (name, password) = credentials(start.mechanism, start.response.0)?;
-                (name, topology.log_in(name, password, admits_guest))
+                (name, topology.log_in(name, password, origin))
             }
         };
         let Ok(user) = user.inspect_err(|cause| {

@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{ExchangeDef, Password, Pattern, Resource, Topology, UserDef, Vhost};
 use crate::amqp::{Exception, ReplyCode};
+use crate::config::Settings;
 use crate::ids::Name;
 use crate::routing::Kind;
 
@@ -72,23 +73,39 @@ impl TopicPermissionDef {
     }
 }
 
-fn may_come(name: &[u8], admits_guest: bool) -> Result<(), &'static str> {
-    if name == UserDef::GUEST.as_bytes() && !admits_guest {
-        return Err("it can only connect from loopback");
+/// Where a login comes from, and the settings that say who may come from elsewhere.
+#[derive(Clone, Copy)]
+pub struct Origin<'a> {
+    pub is_loopback: bool,
+    pub settings: &'a Settings,
+}
+
+impl Origin<'_> {
+    fn check(self, name: &[u8], password: Option<&[u8]>) -> Result<(), &'static str> {
+        let (settings, guest) = (self.settings, UserDef::GUEST.as_bytes());
+        if self.is_loopback {
+            Ok(())
+        } else if name == guest && !settings.admits_remote_guest
+            || settings.loopback_users.iter().any(|it| it.as_bytes() == name)
+        {
+            Err("it can only connect from loopback")
+        } else if name == guest && password == Some(guest) && !settings.admits_known_password {
+            Err("that password works only from loopback")
+        } else {
+            Ok(())
+        }
     }
-    Ok(())
 }
 
 impl Topology {
-    /// The user with this password, or the cause for the log. `admits_guest` is normally whether
-    /// the client is on loopback.
+    /// The user with this password, or the cause for the log.
     pub fn log_in(
         &self,
         name: &[u8],
         password: &[u8],
-        admits_guest: bool,
+        origin: Origin,
     ) -> Result<&Arc<UserDef>, &'static str> {
-        may_come(name, admits_guest)?;
+        origin.check(name, Some(password))?;
         // An unknown name costs a hash too, so the time taken does not tell which names exist.
         let (user, none) = (self.user(name), Password::default());
         let is_right = user.map_or(&none, |user| &user.password).matches(password);
@@ -99,9 +116,9 @@ impl Topology {
     pub fn log_in_certified(
         &self,
         name: &[u8],
-        admits_guest: bool,
+        origin: Origin,
     ) -> Result<&Arc<UserDef>, &'static str> {
-        may_come(name, admits_guest)?;
+        origin.check(name, None)?;
         self.user(name).ok_or("its certificate names no user")
     }
 

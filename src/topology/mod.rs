@@ -20,7 +20,7 @@ use std::sync::Arc;
 use hashbrown::HashMap;
 use serde::{Deserialize, Serialize};
 
-pub use self::access::{DEFAULT_EXCHANGE, PermissionDef, Right, TopicPermissionDef};
+pub use self::access::{DEFAULT_EXCHANGE, Origin, PermissionDef, Right, TopicPermissionDef};
 pub use self::arguments::{ConsumerArguments, StreamFilter, StreamOffset};
 pub use self::binding::{BindingDef, Destination};
 pub use self::exchange::{DELAY_HEADER, ExchangeDef, delay_ms};

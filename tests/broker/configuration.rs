@@ -106,15 +106,41 @@ fn lets_in(broker: &Broker, login: &str, vhost: &str) -> bool {
 
 #[test]
 fn guest_comes_from_elsewhere_only_when_asked_for_and_with_a_warning() {
-    for (name, value, is_let_in) in [
-        ("RABBITMQ_DEFAULT_USER", "guest", true),
-        ("LEVERET_REMOTE_GUEST", "true", true),
-        ("RABBITMQ_DEFAULT_VHOST", "/", false),
+    for (flags, password, is_let_in) in [
+        (&["--remote-guest"][..], "guest", true),
+        (&["--default-user", "guest", "--default-pass", "guest"], "guest", true),
+        (&["--default-user", "guest", "--default-pass", "own"], "own", true),
+        (&["--default-pass", "own"], "own", false),
+        (&[], "guest", false),
     ] {
-        let broker = Broker::stopped().flags(&["--proxy-protocol"]).env(name, value).started();
+        let broker = Broker::stopped().flags(&["--proxy-protocol"]).flags(flags).started();
         assert_eq!(broker.log().contains("WARN guest may log in"), is_let_in);
-        assert_eq!(lets_in(&broker, "guest:guest", "%2f"), is_let_in);
+        assert_eq!(lets_in(&broker, &format!("guest:{password}"), "%2f"), is_let_in);
     }
+}
+
+#[test]
+fn the_known_password_stays_on_loopback_when_the_operator_did_not_choose_it() {
+    let mut broker = (Broker::stopped().flags(&["--proxy-protocol"]))
+        .env("RABBITMQ_DEFAULT_USER", "guest")
+        .env("RABBITMQ_DEFAULT_PASS", "")
+        .started();
+    assert!(!lets_in(&broker, "guest:guest", "%2f"));
+    broker.stop();
+    let broker = broker.env("RABBITMQ_DEFAULT_PASS", "too late to be stored").started();
+    assert!(!lets_in(&broker, "guest:guest", "%2f"));
+    assert_eq!(broker.api().status("GET", "whoami"), 200);
+    assert_eq!(broker.api().header("X-Real-IP", "192.0.2.7").status("GET", "whoami"), 401);
+}
+
+#[test]
+fn a_loopback_user_is_refused_from_elsewhere() {
+    let broker =
+        Broker::stopped().flags(&["--proxy-protocol", "--loopback-users", "ann"]).started();
+    let [ann, _] = ["ann", "bob"].map(|name| broker.api().add_user(name, "management", "%2F"));
+    assert!(!lets_in(&broker, "ann:secret", "%2f") && lets_in(&broker, "bob:secret", "%2f"));
+    assert_eq!(ann.status("GET", "whoami"), 200);
+    assert_eq!(ann.header("X-Real-IP", "192.0.2.7").status("GET", "whoami"), 401);
 }
 
 #[test]
@@ -195,6 +221,26 @@ fn converted_definitions_bring_no_user_that_rabbitmq_did_not_make() {
 fn converted_metrics_leave_loopback_only_for_an_address_that_is_named() {
     assert_eq!(converted("prometheus.tcp.port = 9"), r#"metrics = "127.0.0.1:9""#);
     assert_eq!(converted("prometheus.tcp.ip = 0.0.0.0"), r#"metrics = "0.0.0.0:15692""#);
+}
+
+#[test]
+fn conversion_lets_no_user_in_from_further_than_rabbitmq_did() {
+    let guest = "default_user = guest\ndefault_pass = guest\n";
+    let kept = r#"default-user = "guest"; default-pass = "guest"; remote-guest = false"#;
+    for (conf, settings) in [
+        ("loopback_users = none", ""),
+        ("loopback_users.guest = false", ""),
+        (guest, kept),
+        (&format!("{guest}loopback_users = none"), kept),
+        (
+            "loopback_users = none\ndefault_pass = own",
+            r#"default-pass = "own"; remote-guest = true"#,
+        ),
+        ("loopback_users.a\\.b = true\nloopback_users.c = false", r#"loopback-users = ["a.b"]"#),
+    ] {
+        assert_eq!(converted(conf), settings, "{conf}");
+    }
+    assert!(config(&["convert"], "loopback_users = none").output.contains("open guest/guest"));
 }
 
 #[test]

@@ -16,7 +16,7 @@ use crate::admin::guard;
 use crate::admin::json::reply;
 use crate::config::{SESSION_MS, SESSIONS_PER_USER_MAX};
 use crate::runtime::host;
-use crate::topology::{Topology, UserDef};
+use crate::topology::{Origin, Topology, UserDef};
 
 /// A token's hash, so that the time of a look-up tells nothing about any token.
 type Key = [u8; 32];
@@ -63,14 +63,13 @@ impl Sessions {
         topology: &Topology,
         remote: Remote,
         headers: &HeaderMap,
-        admits_any_guest: bool,
+        origin: Origin,
     ) -> Result<Arc<UserDef>, Failure> {
         let Some(key) = presented(headers) else {
-            return guard::log_in(topology, remote, headers, admits_any_guest);
+            return guard::log_in(topology, remote, headers, origin);
         };
         let user = self.find(&key, Instant::now()).and_then(|then| {
-            let admits_guest = admits_any_guest || guard::is_local(remote, headers);
-            let user = topology.log_in_certified(&then.name, admits_guest);
+            let user = topology.log_in_certified(&then.name, origin);
             user.ok().filter(|it| it.password.salted_hash() == then.password.salted_hash())
         });
         user.cloned().ok_or_else(|| Failure::unauthorised("Session ended"))

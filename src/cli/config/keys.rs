@@ -123,6 +123,10 @@ pub struct Config {
     #[arg(long, value_name = "BOOL", value_parser = values::switch, help_heading = "Access")]
     #[arg(num_args = 0..=1, default_missing_value = "true")]
     pub remote_guest: Option<bool>,
+    /// Other users that may log in only from this machine. May be repeated
+    #[arg(long, value_name = "NAME", value_parser = values::name, help_heading = "Access")]
+    #[arg(value_delimiter = ',')]
+    pub loopback_users: Vec<String>,
     /// Definitions to import at each start, as leveret and RabbitMQ export them. No guest is then made
     #[arg(long, value_name = "FILE", help_heading = "Access")]
     pub load_definitions: Option<PathBuf>,

@@ -224,7 +224,7 @@ impl File<'_> {
         }
         if values.is_empty() {
             // No value would mean the default.
-            ensure!(key.ends_with("listen"), "{key} cannot be empty");
+            ensure!(key.ends_with("listen") || key == "loopback-users", "{key} cannot be empty");
             values.push("off".into());
         }
         if let Some((_, first)) = self.layer.given.insert(key.clone(), (values, Source::Line(line)))

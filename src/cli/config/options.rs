@@ -159,6 +159,9 @@ impl Config {
                 .map_or(usual.consumer_timeout_ms, |time| time.as_millis() as u64),
             admits_remote_guest: (self.remote_guest)
                 .unwrap_or(self.default_user.as_deref() == Some(UserDef::GUEST)),
+            admits_known_password: self.remote_guest == Some(true)
+                || self.default_pass.as_deref() == Some(UserDef::GUEST),
+            loopback_users: self.loopback_users.clone(),
         })
     }
 

@@ -8,11 +8,12 @@ use anyhow::{Context, Result, bail, ensure};
 use super::layers::Keys;
 use super::{assignment, values};
 use crate::text::harmless;
+use crate::topology::UserDef;
 
 type Translation = fn(&str) -> Result<String>;
 
 /// Settings that stand alone. Of several for one key, the first that is present decides.
-const SIMPLE: [(&str, &str, Translation); 27] = [
+const SIMPLE: [(&str, &str, Translation); 25] = [
     ("proxy_protocol", "proxy-protocol", same),
     ("ssl_options.certfile", "tls-cert", same),
     ("ssl_options.keyfile", "tls-key", same),
@@ -30,10 +31,6 @@ const SIMPLE: [(&str, &str, Translation); 27] = [
     ("default_user", "default-user", same),
     ("default_pass", "default-pass", password),
     ("default_vhost", "default-vhost", same),
-    ("loopback_users", "remote-guest", |users| Ok((users == "none").to_string())),
-    ("loopback_users.guest", "remote-guest", |is_local| {
-        Ok((!values::switch(is_local)?).to_string())
-    }),
     ("load_definitions", "load-definitions", same),
     ("definitions.local.path", "load-definitions", same),
     ("management.load_definitions", "load-definitions", same),
@@ -45,7 +42,7 @@ const SIMPLE: [(&str, &str, Translation); 27] = [
 ];
 
 /// Why settings that begin so are left out. The first match counts.
-const REASONS: [(&str, &str); 14] = [
+const REASONS: [(&str, &str); 13] = [
     ("include", "name the included files on the command line as well"),
     ("log.", "leveret has one log, on stderr"),
     ("cluster_", "leveret runs as one node"),
@@ -61,10 +58,6 @@ const REASONS: [(&str, &str); 14] = [
         "without verify_peer no client is checked; intermediate certificates go in tls-cert",
     ),
     ("disk_free_limit.relative", "set disk-free-limit to a size"),
-    (
-        "loopback_users.",
-        "only guest can be kept to loopback, so this user may log in from anywhere",
-    ),
     ("prometheus.ssl", "metrics are served without TLS"),
 ];
 
@@ -152,6 +145,7 @@ impl Conf {
         for (name, key, translate) in SIMPLE {
             self.carry(&keys, name, key, translate);
         }
+        self.loopback_users(&keys)?;
         self.tls(&keys)?;
         // These say only what leveret does anyway.
         self.take_if("definitions.import_backend", "local_filesystem");
@@ -241,6 +235,45 @@ impl Conf {
                 self.leave_out(name, "RabbitMQ makes no such user when it loads definitions");
             }
         }
+    }
+
+    /// No user may come from further than it could before.
+    fn loopback_users(&mut self, keys: &Keys) -> Result<()> {
+        let first = |key: &str| self.settings.get(key).map(|values| &*values[0]);
+        let names_guest = first("default-user") == Some(UserDef::GUEST);
+        // RabbitMQ's guest may long have had another password, or been deleted.
+        let makes_known_guest = first("load-definitions").is_none()
+            && ["default-user", "default-pass"]
+                .iter()
+                .all(|key| first(key).is_none_or(|it| it == UserDef::GUEST));
+        let mut opening = Vec::from_iter(
+            self.find("loopback_users").filter(|it| it.value == "none").map(|it| it.name.clone()),
+        );
+        for name in self.names_under("loopback_users.") {
+            let user = name["loopback_users.".len()..].replace(r"\.", ".");
+            let line = self.find(&name).expect("it is listed");
+            let is_local = values::switch(&line.value).context(line.place.clone())?;
+            match (user == UserDef::GUEST, is_local) {
+                (true, true) => self.carry(keys, &name, "remote-guest", |_| same("false")),
+                (true, false) => opening.push(name),
+                (false, true) => self.carry(keys, &name, "loopback-users", |_| Ok(user)),
+                (false, false) => line.is_used = true,
+            }
+        }
+        for name in &opening {
+            self.carry(keys, name, "remote-guest", |_| {
+                ensure!(
+                    !makes_known_guest,
+                    "it would open guest/guest to the network; change that password, then set remote-guest"
+                );
+                same("true")
+            });
+        }
+        // Here, unlike in RabbitMQ, naming guest as the default user lets it in from elsewhere.
+        if names_guest {
+            self.settings.entry("remote-guest").or_insert(vec!["false".into()]);
+        }
+        Ok(())
     }
 
     fn leave_out(&mut self, name: &str, reason: &str) {
