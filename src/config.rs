@@ -94,6 +94,20 @@ pub const STOP_DRAIN_MS: u64 = 100;
 /// At a stop, how long clients have to answer `connection.close`.
 pub const STOP_GRACE_MS: u64 = 1000;
 
+/// How long a wrong password counts against its source, and the longest that a login waits for it.
+/// Java's client and py-amqp give up on a handshake after 5 seconds.
+pub const GUESS_WINDOW_MS: u64 = 4000;
+/// So many slips cost nothing.
+pub const GUESSES_FREE: u64 = 5;
+/// What each further one adds to the wait. It holds one client to about five guesses a second.
+pub const GUESS_DELAY_MS: u64 = 20;
+/// A wrong password that is given again waits this long, which calms a client that retries at once.
+pub const GUESS_REPEAT_MS: u64 = 200;
+/// How many wrong passwords a shard remembers, in at most 2 MiB. The oldest goes first.
+pub const GUESSES_MAX: usize = 8192;
+/// How many logins of one source may wait at once. It leaves HTTP connections for other sources.
+pub const DELAYED_LOGINS_MAX: usize = HTTP_CONNECTIONS_MAX / 8 * 7;
+
 /// Patterns are compiled once, and run by shards. Real ones are a line long.
 pub const PATTERN_MAX_BYTES: usize = 8 * KIB;
 /// PCRE's steps from one starting place in a name. A long list of alternatives takes one for each.

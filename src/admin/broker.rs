@@ -1,5 +1,6 @@
 //! Asking the catalog and the shards, and keeping the view up with their answers.
 
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
@@ -15,6 +16,7 @@ use crate::config::{RATE_INTERVAL_MS, REPORT_ROWS};
 use crate::ids::{ConnectionAddr, QueueAddr, QueueId, ShardId};
 use crate::letter::{Edit, EditRefusal, Inquiry, Slip, ToCatalog, ToShard};
 use crate::runtime::Handle;
+use crate::topology::Guesses;
 
 /// A sweep of more slices than this serves all requests of the next second too.
 const LONG_SWEEP_SLICES: usize = 16;
@@ -29,6 +31,9 @@ pub(super) struct Broker {
     pub listeners: Vec<(&'static str, std::net::SocketAddr)>,
     pub started: Instant,
     pub sessions: Sessions,
+    /// Those over HTTP, and how long after the start they were last advanced.
+    guesses: Mutex<Guesses>,
+    guesses_ms: AtomicU64,
     pub room: Room,
     /// Held from reading a definition until its replacement is made.
     pub editing: tokio::sync::Mutex<()>,
@@ -58,6 +63,8 @@ impl Broker {
             handle,
             started,
             sessions: Sessions::default(),
+            guesses: Guesses::new(1).into(),
+            guesses_ms: 0.into(),
             editing: Default::default(),
             view: OnceCell::new(),
             next_sweep: started.into(),
@@ -78,6 +85,13 @@ impl Broker {
         let mut view = self.view.get().expect("it is watched").lock().expect("a panic aborts");
         view.catch_up();
         view
+    }
+
+    pub(super) fn guesses(&self) -> MutexGuard<'_, Guesses> {
+        let mut guesses = self.guesses.lock().expect("a panic aborts");
+        let now_ms = self.started.elapsed().as_millis() as u64;
+        guesses.advance(now_ms - self.guesses_ms.swap(now_ms, Ordering::Relaxed));
+        guesses
     }
 
     /// The outer error is that the broker is stopping.

@@ -22,7 +22,7 @@ use super::view::View;
 use crate::config::{HTTP_BODY_MAX_BYTES, HTTP_GET_MAX_BYTES, HTTP_REQUEST_MS};
 use crate::ids::Name;
 use crate::letter::Edit;
-use crate::topology::{Entity, Origin, Resource, Right, Topology, UserDef, Vhost};
+use crate::topology::{Entity, Resource, Right, Topology, UserDef, Vhost};
 
 pub(super) type Outcome = Result<Response, Failure>;
 
@@ -53,10 +53,7 @@ impl Endpoint {
         guard::check_origin(&head.headers)?;
         broker.watch().await?;
         let remote = *head.extensions.get::<Remote>().expect("the server adds it");
-        let is_loopback = guard::is_local(remote, &head.headers);
-        let origin = Origin { is_loopback, settings: &broker.handle.settings };
-        let user =
-            broker.sessions.log_in(&broker.view().topology, remote, &head.headers, origin)?;
+        let user = guard::log_in(&broker, remote, &head.headers).await?;
         if !self.need.is_met_by(&user) {
             let tag = format!("{:?}", self.need).to_lowercase();
             return Err(Failure::unauthorised(format_args!("Not {tag} user")));

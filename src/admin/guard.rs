@@ -1,16 +1,19 @@
 //! Who is calling, and whether they may.
 
+use std::fmt::Display;
 use std::net::IpAddr;
 use std::sync::Arc;
+use std::time::Duration;
 
 use axum::http::uri::Authority;
 use axum::http::{HeaderMap, StatusCode};
 use base64::prelude::{BASE64_STANDARD, Engine};
 
 use super::Remote;
+use super::broker::Broker;
 use super::failure::Failure;
 use crate::ids::Name;
-use crate::topology::{Origin, Topology, UserDef};
+use crate::topology::{Origin, UserDef};
 
 /// The tag that an endpoint asks for. Each is implied by `administrator`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -70,18 +73,23 @@ pub(super) fn names_this_machine(headers: &HeaderMap) -> bool {
 }
 
 /// A local proxy can speak for anybody, so the socket's address alone does not make a request local.
-pub(super) fn is_local(remote: Remote, headers: &HeaderMap) -> bool {
+fn is_local(remote: Remote, headers: &HeaderMap) -> bool {
     remote.0.ip().to_canonical().is_loopback()
         && names_this_machine(headers)
         && !["forwarded", "x-forwarded-for", "x-real-ip"].iter().any(|it| headers.contains_key(*it))
 }
 
-pub(super) fn log_in(
-    topology: &Topology,
+/// By a session's token, or else by password.
+pub(super) async fn log_in(
+    broker: &Broker,
     remote: Remote,
     headers: &HeaderMap,
-    origin: Origin,
 ) -> Result<Arc<UserDef>, Failure> {
+    let origin =
+        Origin { is_loopback: is_local(remote, headers), settings: &broker.handle.settings };
+    if let Some(outcome) = broker.sessions.log_in(&broker.view().topology, headers, origin) {
+        return outcome;
+    }
     let credentials = header(headers, "authorization")
         .and_then(|value| {
             value.split_once(' ').filter(|(scheme, _)| scheme.eq_ignore_ascii_case("basic"))
@@ -90,10 +98,25 @@ pub(super) fn log_in(
         .ok_or_else(|| Failure::unauthorised("Login required"))?;
     let mut parts = credentials.splitn(2, |&byte| byte == b':');
     let (name, password) = (parts.next().unwrap_or_default(), parts.next().unwrap_or_default());
-    let outcome = topology.log_in(name, password, origin);
-    outcome.cloned().map_err(|cause| {
+    let warn = |cause: &dyn Display| {
         let name = Name::from(&name[..name.len().min(255)]);
         tracing::warn!("refused the user {name:?} over HTTP from {}: {cause}", remote.0);
-        Failure::unauthorised(format_args!("Login failed: {cause}"))
-    })
+    };
+    let check = || broker.view().topology.log_in(name, password, origin).cloned();
+    let mut outcome = check();
+    let verdict = broker.guesses().judge(remote.0.ip(), name, outcome.is_err().then_some(password));
+    let verdict = verdict.map_err(|cause| {
+        warn(&cause);
+        Failure::new(StatusCode::TOO_MANY_REQUESTS, cause)
+    })?;
+    // Before the wait, which ends unfinished if the client hangs up.
+    if let Err(cause) = &outcome {
+        warn(cause);
+    }
+    if let Some(delay) = &verdict.delay {
+        tokio::time::sleep(Duration::from_millis(delay.ms)).await;
+        // The user may have been changed meanwhile.
+        outcome = outcome.and_then(|_| check());
+    }
+    outcome.map_err(|cause| Failure::unauthorised(format_args!("Login failed: {cause}")))
 }

@@ -10,7 +10,7 @@ use crate::ids::Name;
 use crate::post::Post;
 use crate::sorter::Sorter;
 use crate::stats::{Counters, ExchangeCounts, Unroutable};
-use crate::topology::{Replica, Routes};
+use crate::topology::{Guesses, Replica, Routes};
 
 pub struct Context {
     pub now_ms: u64,
@@ -21,6 +21,7 @@ pub struct Context {
     pub sorter: Sorter,
     pub post: Post,
     pub entropy: Entropy,
+    pub guesses: Guesses,
     pub gauges: Gauges,
     pub counters: Counters,
     pub exchange_counts: ExchangeCounts,

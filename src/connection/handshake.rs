@@ -1,13 +1,13 @@
 //! From the protocol header to `connection.open-ok`.
 
 use super::heartbeat::Heartbeat;
+use super::login::DelayedLogin;
 use super::seat::Wish;
 use super::{Connection, Context, State};
 use crate::amqp::method::*;
-use crate::amqp::{Exception, LongStr, Method, PROTOCOL_HEADER, ReplyCode, Table, TableBuf, Value};
+use crate::amqp::{Exception, LongStr, Method, PROTOCOL_HEADER, ReplyCode, TableBuf, Value};
 use crate::config::{FRAME_MIN_BYTES, HANDSHAKE_FRAME_MAX_BYTES};
 use crate::ids::Name;
-use crate::topology::Origin;
 
 /// Tools read this as the level of RabbitMQ whose behaviour they may expect.
 pub const RABBITMQ_LEVEL: &str = "4.2.0";
@@ -38,6 +38,7 @@ pub(super) struct Session {
     pub mechanism: Name,
     pub client_properties: TableBuf,
     pub since_ms: u64,
+    pub delayed_login: Option<Box<DelayedLogin>>,
 }
 
 impl Default for Session {
@@ -53,34 +54,9 @@ impl Default for Session {
             mechanism: Name::default(),
             client_properties: TableBuf::default(),
             since_ms: 0,
+            delayed_login: None,
         }
     }
-}
-
-/// The user and the password in a SASL response.
-fn credentials<'a>(
-    mechanism: &[u8],
-    response: &'a [u8],
-) -> Result<(&'a [u8], &'a [u8]), Exception> {
-    let found = match mechanism {
-        b"PLAIN" => {
-            let mut parts = response.splitn(3, |&byte| byte == 0).skip(1);
-            parts.next().zip(parts.next())
-        }
-        b"AMQPLAIN" => Table::parse(response).ok().and_then(|fields| {
-            fields.get("LOGIN")?.as_string().zip(fields.get("PASSWORD")?.as_string())
-        }),
-        b"EXTERNAL" => {
-            let reason =
-                "EXTERNAL needs a client certificate with the name that tls-login asks for";
-            return Err(ReplyCode::AccessRefused.because(reason));
-        }
-        other => {
-            let reason = format!("unknown authentication mechanism '{}'", Name::from(other));
-            return Err(ReplyCode::CommandInvalid.because(reason));
-        }
-    };
-    found.ok_or_else(|| ReplyCode::SyntaxError.because("the login response is invalid"))
 }
 
 /// Checks a limit that the client has chosen. Zero asks for none.
@@ -155,48 +131,5 @@ impl Connection {
                 method.name()
             ))),
         }
-    }
-
-    fn log_in(&mut self, start: ConnectionStartOk, cx: &mut Context) -> Result<(), Exception> {
-        let can = |name: &str| match start.client_properties.get("capabilities") {
-            Some(Value::Table(capabilities)) => capabilities.get(name) == Some(Value::Bool(true)),
-            _ => false,
-        };
-        let (peer, topology) = (&self.link.peer, &cx.replica.topology);
-        let origin = Origin { is_loopback: peer.is_loopback(), settings: &cx.settings };
-        let remote = peer.remote;
-        let (name, user) = match peer.certified_user().filter(|_| start.mechanism == b"EXTERNAL") {
-            Some(name) => (&name[..], topology.log_in_certified(name, origin)),
-            None => {
-                let (name, password) = credentials(start.mechanism, start.response.0)?;
-                (name, topology.log_in(name, password, origin))
-            }
-        };
-        let Ok(user) = user.inspect_err(|cause| {
-            let name = Name::from(&name[..name.len().min(255)]);
-            tracing::warn!("refused the user {name:?} from {remote}: {cause}");
-        }) else {
-            if !can("authentication_failure_close") {
-                self.enter(State::Finished);
-                return Ok(());
-            }
-            return Err(ReplyCode::AccessRefused.because(format_args!(
-                "Login was refused using authentication mechanism {}. For details see the broker logfile.",
-                Name::from(start.mechanism)
-            )));
-        };
-        let session = &mut self.link.session;
-        session.user = user.name.clone();
-        session.mechanism = start.mechanism.into();
-        session.client_properties = start.client_properties.into();
-        session.since_ms = cx.now_ms;
-        session.hears_cancel = can("consumer_cancel_notify");
-        session.hears_blocked = can("connection.blocked");
-        let (channel_max, frame_max) = (cx.settings.channel_max, cx.settings.frame_max);
-        let tune =
-            ConnectionTune { channel_max, frame_max, heartbeat: cx.settings.heartbeat_seconds };
-        self.link.output.method(0, &tune);
-        self.state = State::AwaitingTuneOk;
-        Ok(())
     }
 }

@@ -80,7 +80,7 @@ impl Connection {
                 *at = input.bytes.len();
                 return Ok(());
             }
-            _ if self.seating.asked.is_some() || self.is_moving() => {
+            _ if self.seating.asked.is_some() || self.is_moving() || self.is_login_delayed() => {
                 self.link.flow.pause = Some(Pause::Answer);
                 return Ok(());
             }

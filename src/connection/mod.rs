@@ -16,6 +16,7 @@ mod handshake;
 mod heartbeat;
 mod input;
 mod log;
+mod login;
 mod methods;
 mod moving;
 mod output;
@@ -242,7 +243,7 @@ impl Connection {
             if is_overdue {
                 self.hang_up("its handshake took too long", cx);
             }
-            return is_overdue;
+            return is_overdue || self.tick_login(cx);
         }
         self.stragglers.tick();
         self.stay_if_blocked(cx);

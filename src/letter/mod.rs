@@ -19,7 +19,7 @@ use crate::ids::{
 use crate::message::Run;
 use crate::ranges::Ranges;
 use crate::stats::{Counts, Event};
-use crate::topology::{Change, ConsumerArguments};
+use crate::topology::{Change, ConsumerArguments, Guess};
 
 /// What a shard's mailbox carries.
 #[derive(Debug)]
@@ -87,6 +87,8 @@ pub enum ToShard {
     /// The catalog has deleted the exclusive queues of a connection that is closing.
     Disowned(ConnectionAddr),
     Inquiry(Inquiry),
+    /// A client has given a wrong password.
+    Guessed(Guess),
     /// The answer to [`ToCatalog::AskSeat`].
     Seated(ConnectionAddr, Result<(), Exception>),
     /// The answer to [`ToCatalog::AskMove`].

@@ -34,7 +34,7 @@ use crate::ids::{ConnectionAddr, ShardId};
 use crate::letter::{Answer, Letter, Mail, Publisher, ToCatalog, ToChannel, ToShard};
 use crate::post::{self, Post};
 use crate::store::{Job, Purpose, Recovered, Store};
-use crate::topology::Change;
+use crate::topology::{Change, Guesses};
 
 /// Where a shard's output goes. No call blocks.
 pub trait Driver {
@@ -100,6 +100,7 @@ impl Shard {
             cx: Context {
                 now_ms,
                 post: Post::new(id, settings.shards),
+                guesses: Guesses::new(settings.shards),
                 settings,
                 budget,
                 replica: Default::default(),
@@ -137,6 +138,7 @@ impl Shard {
             self.next_tick_ms = self.cx.now_ms + TICK_MS;
             self.store.tick(self.cx.now_ms);
             self.tick_clients();
+            self.cx.guesses.advance(TICK_MS);
         }
         self.open_mail();
         self.wake_queues();
@@ -233,6 +235,7 @@ impl Shard {
                     connection.allow_move(is_allowed, &mut self.cx);
                 }
             }
+            ToShard::Guessed(guess) => _ = self.cx.guesses.count(guess),
             ToShard::Inquiry(inquiry) => self.answer_inquiry(inquiry),
             ToShard::Edited(slip, outcome) => slip.send(outcome),
             ToShard::Checkpointed => {

@@ -4,6 +4,7 @@ mod access;
 mod arguments;
 mod binding;
 mod exchange;
+mod guesses;
 mod journey;
 mod pattern;
 mod policy;
@@ -24,6 +25,7 @@ pub use self::access::{DEFAULT_EXCHANGE, Origin, PermissionDef, Right, TopicPerm
 pub use self::arguments::{ConsumerArguments, StreamFilter, StreamOffset};
 pub use self::binding::{BindingDef, Destination};
 pub use self::exchange::{DELAY_HEADER, ExchangeDef, delay_ms};
+pub use self::guesses::{Delay, Guess, Guesses, Verdict};
 pub use self::journey::{Hop, Journey, Via};
 pub use self::pattern::Pattern;
 pub use self::policy::{ApplyTo, Policies, PolicyDef};

@@ -58,12 +58,12 @@ fn every_endpoint_checks_login_tag_and_vhost() {
         guest.put(&format!("vhosts/{vhost}"), json!({}));
     }
     let users = TAGS.map(|tag| (tag, guest.add_user(tag, tag, "own")));
-    for (method, path) in leveret::admin::endpoints() {
+    for (host, (method, path)) in (1..=u8::MAX).cycle().zip(leveret::admin::endpoints()) {
         let (.., allowed) = RULES
             .iter()
             .find(|it| ["*", method].contains(&it.0) && path.starts_with(it.1))
             .unwrap();
-        for stranger in [&nobody, &nobody.user("administrator", "wrong")] {
+        for stranger in [&nobody, &nobody.via(host).user("administrator", "wrong")] {
             assert_eq!(stranger.status(method, &filled(path, "own")), 401, "{method} {path}");
         }
         let foreign_page = guest.header("Origin", "http://elsewhere.invalid");

@@ -16,6 +16,7 @@ mod durability;
 mod explain;
 mod features;
 mod full_disk;
+mod guessing;
 mod leaks;
 mod lifecycle;
 mod limits;

@@ -9,7 +9,6 @@ use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
 use serde_json::json;
 use sha2::{Digest, Sha256};
 
-use crate::admin::Remote;
 use crate::admin::call::{Call, Outcome, done};
 use crate::admin::failure::Failure;
 use crate::admin::guard;
@@ -56,23 +55,19 @@ impl Sessions {
         self.all().get(key).filter(|it| now < it.ends).map(|it| it.user.clone())
     }
 
-    /// By token or else by password. A token gives the user's rights of today, and ends with the
+    /// `None` if the request has no token. One gives the user's rights of today, and ends with the
     /// password for which it was given.
     pub(in crate::admin) fn log_in(
         &self,
         topology: &Topology,
-        remote: Remote,
         headers: &HeaderMap,
         origin: Origin,
-    ) -> Result<Arc<UserDef>, Failure> {
-        let Some(key) = presented(headers) else {
-            return guard::log_in(topology, remote, headers, origin);
-        };
-        let user = self.find(&key, Instant::now()).and_then(|then| {
+    ) -> Option<Result<Arc<UserDef>, Failure>> {
+        let user = self.find(&presented(headers)?, Instant::now()).and_then(|then| {
             let user = topology.log_in_certified(&then.name, origin);
             user.ok().filter(|it| it.password.salted_hash() == then.password.salted_hash())
         });
-        user.cloned().ok_or_else(|| Failure::unauthorised("Session ended"))
+        Some(user.cloned().ok_or_else(|| Failure::unauthorised("Session ended")))
     }
 }
 

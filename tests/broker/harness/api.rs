@@ -1,16 +1,18 @@
 //! A client for the management API that can also send what a proper one would not.
 
 use std::io::{Read, Write};
-use std::net::{SocketAddr, TcpStream};
+use std::net::{Ipv4Addr, SocketAddr, TcpStream};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value, json};
+use socket2::{Domain, Socket, Type};
 
 use super::{Broker, Client, PATIENCE};
 
 #[derive(Clone)]
 pub struct Api {
     pub address: SocketAddr,
+    source: Ipv4Addr,
     headers: Vec<(&'static str, String)>,
 }
 
@@ -24,7 +26,7 @@ impl Broker {
     pub fn anonymous(&self, what: &str) -> Api {
         let address: SocketAddr =
             self.logged(&format!("listening for {what} on ")).parse().unwrap();
-        Api { address, headers: vec![("Host", address.to_string())] }
+        Api { address, source: Ipv4Addr::LOCALHOST, headers: vec![("Host", address.to_string())] }
     }
 
     pub fn client_as(&self, user: &str, password: &str, vhost: &str) -> lapin::Result<Client> {
@@ -38,6 +40,11 @@ impl Api {
         api.headers.retain(|(other, _)| *other != name);
         api.headers.push((name, value.into()));
         api
+    }
+
+    /// As from another machine, by a loopback address of its own.
+    pub fn via(&self, host: u8) -> Self {
+        Self { source: Ipv4Addr::new(127, 0, 1, host), ..self.clone() }
     }
 
     pub fn user(&self, name: &str, password: &str) -> Self {
@@ -55,7 +62,10 @@ impl Api {
         let lines: String =
             api.headers.iter().map(|(name, it)| format!("{name}: {it}\r\n")).collect();
         let head = format!("{method} {root}{path} HTTP/1.1\r\n{lines}\r\n");
-        let (mut socket, mut answer) = (TcpStream::connect(self.address).unwrap(), String::new());
+        let socket = Socket::new(Domain::IPV4, Type::STREAM, None).unwrap();
+        socket.bind(&SocketAddr::from((self.source, 0)).into()).unwrap();
+        socket.connect(&self.address.into()).unwrap();
+        let (mut socket, mut answer) = (TcpStream::from(socket), String::new());
         socket.set_read_timeout(Some(PATIENCE)).unwrap();
         socket.write_all(&[head.as_bytes(), body].concat()).unwrap();
         socket.read_to_string(&mut answer).unwrap();
