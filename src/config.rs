@@ -195,6 +195,8 @@ pub struct Settings {
     pub admits_known_password: bool,
     /// Other users that may log in only from this machine.
     pub loopback_users: Vec<String>,
+    /// If not, an AMQP client logs in only by its certificate.
+    pub admits_amqp_passwords: bool,
 }
 
 impl Default for Settings {
@@ -213,6 +215,7 @@ impl Default for Settings {
             admits_remote_guest: false,
             admits_known_password: false,
             loopback_users: Vec::new(),
+            admits_amqp_passwords: true,
         }
     }
 }

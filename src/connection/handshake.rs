@@ -71,7 +71,7 @@ fn tuned(name: &str, asked: u32, min: u32, max: u32) -> Result<u32, Exception> {
 }
 
 impl Connection {
-    pub(super) fn greet(&mut self, header: &[u8; 8]) {
+    pub(super) fn greet(&mut self, header: &[u8; 8], cx: &Context) {
         // Clients of 0-9 and 0-8 use no method that differs, and RabbitMQ lets them in as well.
         if ![PROTOCOL_HEADER, b"AMQP\x01\x01\x00\x09"].contains(&header) {
             self.log_foreign_header(header);
@@ -86,14 +86,14 @@ impl Connection {
             .with("product", env!("CARGO_PKG_NAME"))
             .with("product_version", env!("CARGO_PKG_VERSION"))
             .with("version", RABBITMQ_LEVEL);
+        let by_password = cx.settings.admits_amqp_passwords.then_some("PLAIN AMQPLAIN");
+        let by_certificate = self.link.peer.certified_user().map(|_| "EXTERNAL");
+        let mechanisms = Vec::from_iter(by_password.into_iter().chain(by_certificate)).join(" ");
         let start = ConnectionStart {
             version_major: 0,
             version_minor: 9,
             server_properties: properties.as_table(),
-            mechanisms: LongStr(match self.link.peer.certified_user() {
-                Some(_) => b"PLAIN AMQPLAIN EXTERNAL",
-                None => b"PLAIN AMQPLAIN",
-            }),
+            mechanisms: LongStr(mechanisms.as_bytes()),
             locales: LongStr(b"en_US"),
         };
         self.link.output.method(0, &start);

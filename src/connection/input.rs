@@ -87,7 +87,7 @@ impl Connection {
             State::AwaitingHeader => {
                 if let Some(header) = rest.first_chunk() {
                     *at += PROTOCOL_HEADER.len();
-                    self.greet(header);
+                    self.greet(header, cx);
                 }
                 return Ok(());
             }

@@ -52,6 +52,10 @@ impl Connection {
         let certified = peer.certified_user().filter(|_| start.mechanism == b"EXTERNAL");
         let (name, user, Verdict { delay, news }) = match certified {
             Some(name) => (&name[..], topology.log_in_certified(name, origin), Verdict::default()),
+            None if !cx.settings.admits_amqp_passwords => {
+                let reason = "only EXTERNAL, with a client certificate, is accepted";
+                return Err(ReplyCode::AccessRefused.because(reason));
+            }
             None => {
                 let (name, password) = credentials(start.mechanism, start.response.0)?;
                 let user = topology.log_in(name, password, origin);

@@ -254,8 +254,9 @@ fn converted_tls_checks_clients_exactly_when_rabbitmq_did() {
     let open = r#"tls-listen = ["0.0.0.0:5671"]; tls-min-version = "1.3""#;
     let checked =
         r#"tls-client-ca = "/ca"; tls-client-cert = "required"; tls-login = "common-name""#;
-    assert_eq!(convert("verify_none"), open);
-    assert_eq!(convert("verify_peer"), format!("{open}; {checked}"));
+    let only = "tls-login-only = true";
+    assert_eq!(convert("verify_none"), format!("{open}; {only}"));
+    assert_eq!(convert("verify_peer"), format!("{open}; {checked}; {only}"));
 }
 
 #[test]

@@ -3,7 +3,7 @@
 use std::fs;
 use std::net::{SocketAddr, TcpStream};
 
-use leveret::amqp::PROTOCOL_HEADER;
+use leveret::amqp::{Method, PROTOCOL_HEADER};
 use rustix::process::Signal;
 
 use crate::harness::*;
@@ -91,6 +91,22 @@ fn external_needs_both_a_certificate_and_the_setting() {
         broker.logged("EXTERNAL needs");
         connect(&broker, "ca.pem", own, "").unwrap().close();
     }
+}
+
+#[test]
+fn with_tls_login_only_a_right_password_is_refused() {
+    let (broker, authority) = prepared(&["--tls-login", "common-name", "--tls-login-only"]);
+    let broker = with_file(broker, "--tls-client-ca", "ca.pem").started();
+    authority.issue("guest", &broker.path("guest.pem"));
+    for address in [broker.address(), way_in(&broker, b"", "ca.pem", Some("guest.pem"))] {
+        let mut raw = Raw::connect(address);
+        let answer = raw.log_in("guest", "guest");
+        assert!(
+            matches!(answer, Method::ConnectionClose(it) if it.reply_code == 403),
+            "{answer:?}"
+        );
+    }
+    connect(&broker, "ca.pem", Some("guest.pem"), EXTERNAL).unwrap().close();
 }
 
 #[test]

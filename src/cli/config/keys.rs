@@ -57,6 +57,11 @@ pub struct Config {
     /// Offer EXTERNAL, which logs a client in as the user that this part of its certificate names
     #[arg(long, value_name = "PART", help_heading = "TLS")]
     pub tls_login: Option<LoginName>,
+    /// Accept no password over AMQP, only EXTERNAL
+    #[arg(long, value_name = "BOOL", help_heading = "TLS", default_value = "false")]
+    #[arg(action = ArgAction::Set, num_args = 0..=1, default_missing_value = "true")]
+    #[arg(value_parser = values::switch)]
+    pub tls_login_only: bool,
 
     /// Where messages and definitions are kept [default: $XDG_DATA_HOME/leveret]
     #[arg(long, value_name = "DIR", help_heading = "Resources")]

@@ -162,6 +162,7 @@ impl Config {
             admits_known_password: self.remote_guest == Some(true)
                 || self.default_pass.as_deref() == Some(UserDef::GUEST),
             loopback_users: self.loopback_users.clone(),
+            admits_amqp_passwords: !self.tls_login_only,
         })
     }
 
@@ -199,6 +200,7 @@ impl Config {
         for (key, is_set) in about_clients {
             ensure!(!is_set || self.tls_client_ca.is_some(), "{key} needs tls-client-ca");
         }
+        ensure!(!self.tls_login_only || self.tls_login.is_some(), "tls-login-only needs tls-login");
         ensure!(
             self.tls_client_ca.is_none() || self.tls_listen.iter().any(|it| it.0.is_some()),
             "tls-client-ca needs tls-listen, as only AMQP clients are asked for a certificate"

@@ -340,7 +340,7 @@ impl Conf {
         let [plain, amqplain, external] = ["PLAIN", "AMQPLAIN", "EXTERNAL"]
             .map(|known| mechanisms.iter().filter(|name| self.take_if(name, known)).count() > 0);
         if !mechanisms.is_empty() && !plain && !amqplain {
-            self.notes.push("passwords stay accepted; give a user none to keep it to EXTERNAL");
+            self.settings.insert("tls-login-only", vec!["true".into()]);
         }
 
         if !self.take_if("ssl_options.verify", "verify_peer") {
