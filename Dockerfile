@@ -7,7 +7,7 @@ RUN apt-get update \
   && rm -rf /var/lib/apt/lists/*
 WORKDIR /src
 COPY . .
-RUN cargo build --locked --release && scripts/packaging/notices >THIRD-PARTY
+RUN PCRE2_SYS_STATIC=1 cargo build --locked --release && scripts/packaging/notices >THIRD-PARTY
 
 FROM docker.io/library/debian:bookworm-slim
 RUN groupadd --system --gid 999 leveret \
@@ -22,7 +22,7 @@ COPY scripts/packaging/container/leveret.toml /etc/leveret/
 ENV LEVERET_CONFIG=/etc/leveret/leveret.toml XDG_DATA_HOME=/var/lib
 USER 999:999
 VOLUME /var/lib/leveret
-EXPOSE 5672 15672 15692
+EXPOSE 5672 15672
 HEALTHCHECK --interval=10s --timeout=5s --start-period=5m CMD ["healthcheck"]
 ENTRYPOINT ["leveret"]
 CMD ["serve"]

@@ -98,10 +98,28 @@ pub const STOP_DRAIN_MS: u64 = 100;
 /// At a stop, how long clients have to answer `connection.close`.
 pub const STOP_GRACE_MS: u64 = 1000;
 
+/// How long a wrong password counts against its source, and the longest that a login waits for it.
+/// Java's client and py-amqp give up on a handshake after 5 seconds.
+pub const GUESS_WINDOW_MS: u64 = 4000;
+/// So many slips cost nothing.
+pub const GUESSES_FREE: u64 = 5;
+/// What each further one adds to the wait. It holds one client to about five guesses a second.
+pub const GUESS_DELAY_MS: u64 = 20;
+/// A wrong password that is given again waits this long, which calms a client that retries at once.
+pub const GUESS_REPEAT_MS: u64 = 200;
+/// How many wrong passwords a shard remembers, in at most 2 MiB. The oldest goes first.
+pub const GUESSES_MAX: usize = 8192;
+/// How many logins of one source may wait at once. It leaves HTTP connections for other sources.
+pub const DELAYED_LOGINS_MAX: usize = HTTP_CONNECTIONS_MAX / 8 * 7;
+
 /// Patterns are compiled once, and run by shards. Real ones are a line long.
 pub const PATTERN_MAX_BYTES: usize = 8 * KIB;
-/// Only look-around and back-references backtrack. This many steps take about a millisecond.
-pub const PATTERN_BACKTRACKS_MAX: usize = 20_000;
+/// PCRE's steps from one starting place in a name. A long list of alternatives takes one for each.
+pub const PATTERN_STEPS_MAX: usize = 20_000;
+/// What one match may hold to backtrack by. A group repeated over a whole name takes about 100.
+pub const PATTERN_HEAP_MAX_KIB: usize = 1024;
+/// Any user of the API can filter a list by a pattern, and all requests share one thread.
+pub const FILTER_MS: u64 = 2000;
 /// The `frame_max` of the connections that the management API works through.
 pub const INSIDE_FRAME_BYTES: usize = 128 * KIB;
 /// For each HTTP listener. Each takes a descriptor that a client of the broker could have had.
@@ -177,6 +195,12 @@ pub struct Settings {
     pub consumer_timeout_ms: u64,
     /// Whether guest may log in from other machines.
     pub admits_remote_guest: bool,
+    /// Whether it may do so even with the password that everybody knows.
+    pub admits_known_password: bool,
+    /// Other users that may log in only from this machine.
+    pub loopback_users: Vec<String>,
+    /// If not, an AMQP client logs in only by its certificate.
+    pub admits_amqp_passwords: bool,
 }
 
 impl Default for Settings {
@@ -193,6 +217,9 @@ impl Default for Settings {
             message_max_bytes: 16 * MIB,
             consumer_timeout_ms: 30 * 60 * 1000,
             admits_remote_guest: false,
+            admits_known_password: false,
+            loopback_users: Vec::new(),
+            admits_amqp_passwords: true,
         }
     }
 }

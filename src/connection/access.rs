@@ -6,6 +6,13 @@ use crate::amqp::{Exception, ReplyCode};
 use crate::letter::BindingRequest;
 use crate::topology::{Resource, Right};
 
+/// What a passive declare needs. The refusal is that of an ordinary declare, as in RabbitMQ.
+pub(super) fn check_any_right(
+    check: impl Fn(Right) -> Result<(), Exception>,
+) -> Result<(), Exception> {
+    check(Right::Read).or_else(|_| check(Right::Write)).or_else(|_| check(Right::Configure))
+}
+
 impl Link {
     pub(super) fn check_queue(
         &self,
@@ -57,6 +64,13 @@ impl Connection {
         };
         self.close(ReplyCode::ConnectionForced.because(reason), cx);
         true
+    }
+
+    pub(super) fn close_if_distrusted(&mut self, cx: &mut Context) {
+        if let Some(cause) = self.link.peer.distrust().filter(|_| self.state == State::Open) {
+            let reason = format!("its certificate is no longer trusted: {cause}");
+            self.close(ReplyCode::ConnectionForced.because(reason), cx);
+        }
     }
 
     /// Follows a change of limits or permissions. Every method checks its rights anew, but a

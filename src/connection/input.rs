@@ -80,14 +80,14 @@ impl Connection {
                 *at = input.bytes.len();
                 return Ok(());
             }
-            _ if self.seating.asked.is_some() || self.is_moving() => {
+            _ if self.seating.asked.is_some() || self.is_moving() || self.is_login_delayed() => {
                 self.link.flow.pause = Some(Pause::Answer);
                 return Ok(());
             }
             State::AwaitingHeader => {
                 if let Some(header) = rest.first_chunk() {
                     *at += PROTOCOL_HEADER.len();
-                    self.greet(header);
+                    self.greet(header, cx);
                 }
                 return Ok(());
             }

@@ -17,6 +17,7 @@ mod handshake;
 mod heartbeat;
 mod input;
 mod log;
+mod login;
 mod methods;
 mod moving;
 mod output;
@@ -246,7 +247,7 @@ impl Connection {
             if is_overdue {
                 self.hang_up("its handshake took too long", cx);
             }
-            return is_overdue;
+            return is_overdue || self.tick_login(cx);
         }
         self.stragglers.tick();
         self.stay_if_blocked(cx);
@@ -262,6 +263,7 @@ impl Connection {
         if let Err(exception) = self.link.flow.check_staging(&cx.gauges) {
             self.close(exception, cx);
         }
+        self.close_if_distrusted(cx);
         self.state != State::Open
             || self.link.output.has_news()
             || !self.link.refills.is_empty()

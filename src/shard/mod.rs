@@ -36,7 +36,7 @@ use crate::ids::{ConnectionAddr, ShardId};
 use crate::letter::{Letter, Mail, Publisher, ToCatalog, ToShard};
 use crate::post::{self, Post};
 use crate::store::{Job, Purpose, Recovered, Store};
-use crate::topology::Change;
+use crate::topology::{Change, Guesses};
 
 /// Where a shard's output goes. No call blocks.
 pub trait Driver {
@@ -105,6 +105,7 @@ impl Shard {
                 now_ms,
                 wall_lead_ms: 0,
                 post: Post::new(id, settings.shards),
+                guesses: Guesses::new(settings.shards),
                 settings,
                 budget,
                 replica: Default::default(),
@@ -148,6 +149,7 @@ impl Shard {
             self.next_tick_ms = self.cx.now_ms + TICK_MS;
             self.store.tick(self.cx.now_ms);
             self.tick_clients();
+            self.cx.guesses.advance(TICK_MS);
         }
         self.open_mail();
         self.wake_queues();
@@ -259,6 +261,7 @@ impl Shard {
                     connection.allow_move(is_allowed, &mut self.cx);
                 }
             }
+            ToShard::Guessed(guess) => _ = self.cx.guesses.count(guess),
             ToShard::Inquiry(inquiry) => self.answer_inquiry(inquiry),
             ToShard::Edited(slip, outcome) => slip.send(outcome),
             ToShard::Checkpointed => {

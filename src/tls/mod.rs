@@ -1,16 +1,18 @@
 //! TLS with rustls: keys and certificates from files, and sessions that do no I/O.
 
 mod acceptor;
+mod holders;
 mod identity;
 mod pem;
 mod session;
+mod subject;
 
 use std::sync::Arc;
 
 use rustls::crypto::CryptoProvider;
 
 pub use self::acceptor::{Acceptor, ClientCheck, Options};
-pub use self::identity::{LoginName, describe};
+pub use self::identity::LoginName;
 pub use self::pem::{client_config, trusted};
 pub use self::session::{ClientSession, ServerSession};
 

@@ -1,6 +1,8 @@
 //! Permissions, limits and policies, on live connections and across restarts.
 
-use lapin::options::BasicPublishOptions;
+use base64::prelude::{BASE64_STANDARD, Engine};
+use lapin::options::{BasicPublishOptions, ExchangeDeclareOptions, QueueDeclareOptions};
+use leveret::topology::{HashAlgorithm, Password};
 use serde_json::json;
 
 use crate::harness::{Broker, Client, persistent, poll, until, wait};
@@ -17,6 +19,26 @@ fn may_publish(
     let options = BasicPublishOptions::default();
     let sent = wait(channel.basic_publish(exchange.into(), key.into(), options, b"x", properties));
     sent.is_ok_and(|confirm| wait(confirm).is_ok_and(|it| it.is_ack()))
+}
+
+#[test]
+fn a_blank_password_never_logs_in() {
+    let broker = Broker::start();
+    let (api, blank) = (broker.api(), Password::new(HashAlgorithm::Sha256, b"", [1, 2, 3, 4]));
+    for (user, change) in [
+        ("imported", json!({"password_hash": BASE64_STANDARD.encode(blank.salted_hash())})),
+        ("blank", json!({"password": ""})),
+        ("unhashed", json!({"password_hash": ""})),
+    ] {
+        api.add_user(user, "administrator", "%2F");
+        api.put(&format!("users/{user}"), change);
+        assert_eq!(api.user(user, "").status("POST", "session"), 401, "{user}");
+        for mechanism in ["plain", "amqplain"] {
+            let vhost = format!("%2f?auth_mechanism={mechanism}");
+            assert!(broker.client_as(user, "", &vhost).is_err(), "{user} by {mechanism}");
+        }
+        broker.logged(&format!("refused the user {user:?} from"));
+    }
 }
 
 #[test]
@@ -95,4 +117,55 @@ fn users_and_policies_survive_a_kill() {
     client.publish("", "q", persistent(), ["1", "2", "3", "4"]);
     client.await_count("q", 2);
     assert_eq!(broker.api().get("queues/v/q")["delivery_limit"], 9);
+}
+
+#[test]
+fn permissions_policies_and_filters_are_pcre_on_bytes() {
+    let broker = Broker::start();
+    let api = broker.api();
+    let user = api.add_user("u", "management", "%2F");
+    api.put("permissions/%2F/u", json!({"configure": r"^[\w-.]{1,255}$", "write": "", "read": ""}));
+    assert_eq!(user.status("PUT", "queues/%2F/a.b"), 201);
+    assert_eq!(user.status("PUT", "queues/%2F/%C3%89"), 401);
+    api.put("queues/%2F/%C3%89", json!({}));
+    api.put("policies/%2F/p", json!({"pattern": r"^\Qa.b\E$", "definition": {"max-length": 1}}));
+    assert_eq!(api.get("queues/%2F/a.b")["policy"], "p");
+    let found = |filter: &str| api.get(&format!("queues?columns=name&{filter}"));
+    assert_eq!(found("use_regex=true&name=%5E..$"), json!([{"name": "É"}]));
+    assert_eq!(found("use_regex=true&name=%5CQA.%5CE"), json!([{"name": "a.b"}]));
+    assert_eq!(found("name=%C3%A9"), json!([{"name": "É"}]));
+}
+
+#[test]
+fn a_passive_declare_needs_some_right_and_without_one_tells_nothing() {
+    let broker = Broker::start();
+    let api = broker.api();
+    api.add_user("u", "", "%2F");
+    api.put("permissions/%2F/u", json!({"configure": "^c", "write": "^w", "read": "^r"}));
+    for name in ["c", "w", "r", "hidden"] {
+        api.put(&format!("queues/%2F/{name}"), json!({}));
+        api.put(&format!("exchanges/%2F/{name}"), json!({"type": "direct"}));
+    }
+    let client = broker.client_as("u", "secret", "%2f").unwrap();
+    let channel = || wait(client.connection.create_channel()).unwrap();
+    let queue = QueueDeclareOptions { passive: true, ..Default::default() };
+    let exchange = ExchangeDeclareOptions { passive: true, ..Default::default() };
+    for (name, refusal) in [
+        ("c", None),
+        ("w", None),
+        ("r", None),
+        ("rare", Some("NOT_FOUND")),
+        ("hidden", Some("ACCESS_REFUSED")),
+        ("absent", Some("ACCESS_REFUSED")),
+    ] {
+        let (kind, none) = (Default::default(), Default::default);
+        for error in [
+            wait(channel().queue_declare(name.into(), queue, none())).err(),
+            wait(channel().exchange_declare(name.into(), kind, exchange, none())).err(),
+        ] {
+            let said = error.map(|error| error.to_string());
+            let found = said.as_ref().map(|said| refusal.is_some_and(|it| said.contains(it)));
+            assert_eq!(found, refusal.map(|_| true), "{name}: {said:?}");
+        }
+    }
 }

@@ -106,15 +106,41 @@ fn lets_in(broker: &Broker, login: &str, vhost: &str) -> bool {
 
 #[test]
 fn guest_comes_from_elsewhere_only_when_asked_for_and_with_a_warning() {
-    for (name, value, is_let_in) in [
-        ("RABBITMQ_DEFAULT_USER", "guest", true),
-        ("LEVERET_REMOTE_GUEST", "true", true),
-        ("RABBITMQ_DEFAULT_VHOST", "/", false),
+    for (flags, password, is_let_in) in [
+        (&["--remote-guest"][..], "guest", true),
+        (&["--default-user", "guest", "--default-pass", "guest"], "guest", true),
+        (&["--default-user", "guest", "--default-pass", "own"], "own", true),
+        (&["--default-pass", "own"], "own", false),
+        (&[], "guest", false),
     ] {
-        let broker = Broker::stopped().flags(&["--proxy-protocol"]).env(name, value).started();
+        let broker = Broker::stopped().flags(&["--proxy-protocol"]).flags(flags).started();
         assert_eq!(broker.log().contains("WARN guest may log in"), is_let_in);
-        assert_eq!(lets_in(&broker, "guest:guest", "%2f"), is_let_in);
+        assert_eq!(lets_in(&broker, &format!("guest:{password}"), "%2f"), is_let_in);
     }
+}
+
+#[test]
+fn the_known_password_stays_on_loopback_when_the_operator_did_not_choose_it() {
+    let mut broker = (Broker::stopped().flags(&["--proxy-protocol"]))
+        .env("RABBITMQ_DEFAULT_USER", "guest")
+        .env("RABBITMQ_DEFAULT_PASS", "")
+        .started();
+    assert!(!lets_in(&broker, "guest:guest", "%2f"));
+    broker.stop();
+    let broker = broker.env("RABBITMQ_DEFAULT_PASS", "too late to be stored").started();
+    assert!(!lets_in(&broker, "guest:guest", "%2f"));
+    assert_eq!(broker.api().status("GET", "whoami"), 200);
+    assert_eq!(broker.api().header("X-Real-IP", "192.0.2.7").status("GET", "whoami"), 401);
+}
+
+#[test]
+fn a_loopback_user_is_refused_from_elsewhere() {
+    let broker =
+        Broker::stopped().flags(&["--proxy-protocol", "--loopback-users", "ann"]).started();
+    let [ann, _] = ["ann", "bob"].map(|name| broker.api().add_user(name, "management", "%2F"));
+    assert!(!lets_in(&broker, "ann:secret", "%2f") && lets_in(&broker, "bob:secret", "%2f"));
+    assert_eq!(ann.status("GET", "whoami"), 200);
+    assert_eq!(ann.header("X-Real-IP", "192.0.2.7").status("GET", "whoami"), 401);
 }
 
 #[test]
@@ -123,7 +149,7 @@ fn definitions_beside_the_file_are_loaded_at_start() {
     let definitions = r#"{"queues": [{"vhost": "/", "name": "café", "durable": true}]}"#;
     fs::write(broker.path("definitions.json"), definitions).unwrap();
     let file = broker.path("leveret.toml");
-    fs::write(&file, "load-definitions = 'definitions.json'").unwrap();
+    fs::write(&file, "load-definitions = 'definitions.json'\ndefault-user = 'guest'").unwrap();
     let broker = broker.flags(&["-c", file.to_str().unwrap()]).started();
     assert_eq!(broker.client().count("café"), Some(0));
 }
@@ -179,6 +205,44 @@ log-level = "warn""#;
     );
 }
 
+/// The settings that a `rabbitmq.conf` becomes, on one line.
+fn converted(conf: &str) -> String {
+    let output = config(&["convert"], conf).output;
+    output.lines().take_while(|line| !line.is_empty()).collect::<Vec<_>>().join("; ")
+}
+
+#[test]
+fn converted_definitions_bring_no_user_that_rabbitmq_did_not_make() {
+    let conf = "default_user = ann\ndefault_pass = old\nload_definitions = /d.json";
+    assert_eq!(converted(conf), r#"load-definitions = "/d.json""#);
+}
+
+#[test]
+fn converted_metrics_leave_loopback_only_for_an_address_that_is_named() {
+    assert_eq!(converted("prometheus.tcp.port = 9"), r#"metrics = "127.0.0.1:9""#);
+    assert_eq!(converted("prometheus.tcp.ip = 0.0.0.0"), r#"metrics = "0.0.0.0:15692""#);
+}
+
+#[test]
+fn conversion_lets_no_user_in_from_further_than_rabbitmq_did() {
+    let guest = "default_user = guest\ndefault_pass = guest\n";
+    let kept = r#"default-user = "guest"; default-pass = "guest"; remote-guest = false"#;
+    for (conf, settings) in [
+        ("loopback_users = none", ""),
+        ("loopback_users.guest = false", ""),
+        (guest, kept),
+        (&format!("{guest}loopback_users = none"), kept),
+        (
+            "loopback_users = none\ndefault_pass = own",
+            r#"default-pass = "own"; remote-guest = true"#,
+        ),
+        ("loopback_users.a\\.b = true\nloopback_users.c = false", r#"loopback-users = ["a.b"]"#),
+    ] {
+        assert_eq!(converted(conf), settings, "{conf}");
+    }
+    assert!(config(&["convert"], "loopback_users = none").output.contains("open guest/guest"));
+}
+
 #[test]
 fn converted_tls_checks_clients_exactly_when_rabbitmq_did() {
     let convert = |verify: &str| {
@@ -190,8 +254,9 @@ fn converted_tls_checks_clients_exactly_when_rabbitmq_did() {
     let open = r#"tls-listen = ["0.0.0.0:5671"]; tls-min-version = "1.3""#;
     let checked =
         r#"tls-client-ca = "/ca"; tls-client-cert = "required"; tls-login = "common-name""#;
-    assert_eq!(convert("verify_none"), open);
-    assert_eq!(convert("verify_peer"), format!("{open}; {checked}"));
+    let only = "tls-login-only = true";
+    assert_eq!(convert("verify_none"), format!("{open}; {only}"));
+    assert_eq!(convert("verify_peer"), format!("{open}; {checked}; {only}"));
 }
 
 #[test]

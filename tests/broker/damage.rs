@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use lapin::options::QueueDeclareOptions;
 use lapin::types::AMQPValue;
-use leveret::amqp::method::{BasicAck, BasicConsume, BasicGet};
+use leveret::amqp::method::{BasicAck, BasicConsume, BasicGet, Method};
 
 use crate::harness::*;
 

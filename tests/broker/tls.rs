@@ -3,7 +3,7 @@
 use std::fs;
 use std::net::{SocketAddr, TcpStream};
 
-use leveret::amqp::PROTOCOL_HEADER;
+use leveret::amqp::{Method, PROTOCOL_HEADER};
 use rustix::process::Signal;
 
 use crate::harness::*;
@@ -94,6 +94,22 @@ fn external_needs_both_a_certificate_and_the_setting() {
 }
 
 #[test]
+fn with_tls_login_only_a_right_password_is_refused() {
+    let (broker, authority) = prepared(&["--tls-login", "common-name", "--tls-login-only"]);
+    let broker = with_file(broker, "--tls-client-ca", "ca.pem").started();
+    authority.issue("guest", &broker.path("guest.pem"));
+    for address in [broker.address(), way_in(&broker, b"", "ca.pem", Some("guest.pem"))] {
+        let mut raw = Raw::connect(address);
+        let answer = raw.log_in("guest", "guest");
+        assert!(
+            matches!(answer, Method::ConnectionClose(it) if it.reply_code == 403),
+            "{answer:?}"
+        );
+    }
+    connect(&broker, "ca.pem", Some("guest.pem"), EXTERNAL).unwrap().close();
+}
+
+#[test]
 fn missing_foreign_and_revoked_certificates_are_refused_with_the_cause() {
     let (broker, authority) = prepared(&[]);
     Authority::new(&broker.path("foreign-ca.pem")).issue("foreign", &broker.path("foreign.pem"));
@@ -110,6 +126,37 @@ fn missing_foreign_and_revoked_certificates_are_refused_with_the_cause() {
         broker.logged(cause);
     }
     connect(&broker, "ca.pem", Some("good"), "").unwrap().close();
+}
+
+#[test]
+fn an_expired_revocation_list_is_refused_at_the_start_and_at_a_reload() {
+    let (broker, authority) = prepared(&[]);
+    let broker = with_file(broker, "--tls-client-ca", "ca.pem");
+    let (mut broker, cause) =
+        (with_file(broker, "--tls-client-crl", "crl.pem"), "crl.pem expired at 2021-01-01");
+    authority.revoke_until("bad", 2021, &broker.path("crl.pem"));
+    assert!(broker.refusal().contains(cause));
+    authority.revoke("bad", &broker.path("crl.pem"));
+    broker.restart(1);
+    authority.revoke_until("bad", 2021, &broker.path("crl.pem"));
+    broker.signal(Signal::HUP);
+    assert!(broker.logged("keeping the old").contains(cause));
+}
+
+#[test]
+fn a_reload_closes_only_the_connections_whose_certificate_is_now_revoked() {
+    let (broker, authority) = prepared(&[]);
+    ["good", "bad"].iter().for_each(|name| authority.issue(name, &broker.path(name)));
+    authority.revoke("nobody", &broker.path("crl.pem"));
+    let broker = with_file(broker, "--tls-client-ca", "ca.pem");
+    let broker = with_file(broker, "--tls-client-crl", "crl.pem").started();
+    let good = connect(&broker, "ca.pem", Some("good"), "").unwrap();
+    let mut bad = Raw::open(way_in(&broker, b"", "ca.pem", Some("bad")));
+    authority.revoke("bad", &broker.path("crl.pem"));
+    broker.signal(Signal::HUP);
+    let (code, reason) = bad.close_reason();
+    assert!(code == 320 && reason.contains("Revoked"), "{code} {reason}");
+    good.queue("still served");
 }
 
 #[test]

@@ -9,14 +9,13 @@ use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
 use serde_json::json;
 use sha2::{Digest, Sha256};
 
-use crate::admin::Remote;
 use crate::admin::call::{Call, Outcome, done};
 use crate::admin::failure::Failure;
 use crate::admin::guard;
 use crate::admin::json::reply;
 use crate::config::{SESSION_MS, SESSIONS_PER_USER_MAX};
 use crate::runtime::host;
-use crate::topology::{Topology, UserDef};
+use crate::topology::{Origin, Topology, UserDef};
 
 /// A token's hash, so that the time of a look-up tells nothing about any token.
 type Key = [u8; 32];
@@ -56,24 +55,19 @@ impl Sessions {
         self.all().get(key).filter(|it| now < it.ends).map(|it| it.user.clone())
     }
 
-    /// By token or else by password. A token gives the user's rights of today, and ends with the
+    /// `None` if the request has no token. One gives the user's rights of today, and ends with the
     /// password for which it was given.
     pub(in crate::admin) fn log_in(
         &self,
         topology: &Topology,
-        remote: Remote,
         headers: &HeaderMap,
-        admits_any_guest: bool,
-    ) -> Result<Arc<UserDef>, Failure> {
-        let Some(key) = presented(headers) else {
-            return guard::log_in(topology, remote, headers, admits_any_guest);
-        };
-        let user = self.find(&key, Instant::now()).and_then(|then| {
-            let admits_guest = admits_any_guest || guard::is_local(remote, headers);
-            let user = topology.log_in_certified(&then.name, admits_guest);
+        origin: Origin,
+    ) -> Option<Result<Arc<UserDef>, Failure>> {
+        let user = self.find(&presented(headers)?, Instant::now()).and_then(|then| {
+            let user = topology.log_in_certified(&then.name, origin);
             user.ok().filter(|it| it.password.salted_hash() == then.password.salted_hash())
         });
-        user.cloned().ok_or_else(|| Failure::unauthorised("Session ended"))
+        Some(user.cloned().ok_or_else(|| Failure::unauthorised("Session ended")))
     }
 }
 

@@ -26,7 +26,7 @@ pub struct Config {
     /// Where to serve the management API, or off [default: 127.0.0.1:15672]
     #[arg(long, value_name = "ADDR", help_heading = "Network")]
     pub http: Option<Endpoint>,
-    /// Where to serve Prometheus metrics, without login, or off [default: --http's port plus 20]
+    /// Where to serve Prometheus metrics, without login, or off [default: loopback, --http's port plus 20]
     #[arg(long, value_name = "ADDR", help_heading = "Network")]
     pub metrics: Option<Endpoint>,
 
@@ -57,6 +57,11 @@ pub struct Config {
     /// Offer EXTERNAL, which logs a client in as the user that this part of its certificate names
     #[arg(long, value_name = "PART", help_heading = "TLS")]
     pub tls_login: Option<LoginName>,
+    /// Accept no password over AMQP, only EXTERNAL
+    #[arg(long, value_name = "BOOL", help_heading = "TLS", default_value = "false")]
+    #[arg(action = ArgAction::Set, num_args = 0..=1, default_missing_value = "true")]
+    #[arg(value_parser = values::switch)]
+    pub tls_login_only: bool,
 
     /// Where messages and definitions are kept [default: $XDG_DATA_HOME/leveret]
     #[arg(long, value_name = "DIR", help_heading = "Resources")]
@@ -123,7 +128,11 @@ pub struct Config {
     #[arg(long, value_name = "BOOL", value_parser = values::switch, help_heading = "Access")]
     #[arg(num_args = 0..=1, default_missing_value = "true")]
     pub remote_guest: Option<bool>,
-    /// Definitions to import at each start, as leveret and RabbitMQ export them
+    /// Other users that may log in only from this machine. May be repeated
+    #[arg(long, value_name = "NAME", value_parser = values::name, help_heading = "Access")]
+    #[arg(value_delimiter = ',')]
+    pub loopback_users: Vec<String>,
+    /// Definitions to import at each start, as leveret and RabbitMQ export them. No guest is then made
     #[arg(long, value_name = "FILE", help_heading = "Access")]
     pub load_definitions: Option<PathBuf>,
 

@@ -1,6 +1,6 @@
 //! From the settings as they were given to what the broker runs with.
 
-use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -102,7 +102,10 @@ impl Config {
             Some(endpoint) => given("--metrics", endpoint),
             None => http.and_then(|Address { socket, .. }| {
                 let offset = if socket.port() == 0 { 0 } else { METRICS_PORT_OFFSET };
-                Some(if_free("--metrics", (socket.ip(), socket.port().checked_add(offset)?)))
+                // They need no login, so they follow the API to no other machine's reach.
+                let ip = Some(socket.ip()).filter(IpAddr::is_loopback);
+                let ip = ip.unwrap_or(Ipv4Addr::LOCALHOST.into());
+                Some(if_free("--metrics", (ip, socket.port().checked_add(offset)?)))
             }),
         };
         if let Some(file) = &self.load_definitions {
@@ -156,6 +159,10 @@ impl Config {
                 .map_or(usual.consumer_timeout_ms, |time| time.as_millis() as u64),
             admits_remote_guest: (self.remote_guest)
                 .unwrap_or(self.default_user.as_deref() == Some(UserDef::GUEST)),
+            admits_known_password: self.remote_guest == Some(true)
+                || self.default_pass.as_deref() == Some(UserDef::GUEST),
+            loopback_users: self.loopback_users.clone(),
+            admits_amqp_passwords: !self.tls_login_only,
         })
     }
 
@@ -169,8 +176,9 @@ impl Config {
             (None, None) if user == UserDef::GUEST => usual.password,
             (None, None) => bail!("default-user needs default-pass or default-pass-file"),
         };
+        let is_wanted = self.default_user.is_some() || self.load_definitions.is_none();
         Ok(Defaults {
-            user: user.into(),
+            user: is_wanted.then(|| user.into()),
             password,
             vhost: self.default_vhost.as_deref().map_or(usual.vhost, Into::into),
             queue_type: match self.default_queue_type {
@@ -192,6 +200,7 @@ impl Config {
         for (key, is_set) in about_clients {
             ensure!(!is_set || self.tls_client_ca.is_some(), "{key} needs tls-client-ca");
         }
+        ensure!(!self.tls_login_only || self.tls_login.is_some(), "tls-login-only needs tls-login");
         ensure!(
             self.tls_client_ca.is_none() || self.tls_listen.iter().any(|it| it.0.is_some()),
             "tls-client-ca needs tls-listen, as only AMQP clients are asked for a certificate"

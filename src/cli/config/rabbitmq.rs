@@ -8,11 +8,12 @@ use anyhow::{Context, Result, bail, ensure};
 use super::layers::Keys;
 use super::{assignment, values};
 use crate::text::harmless;
+use crate::topology::UserDef;
 
 type Translation = fn(&str) -> Result<String>;
 
 /// Settings that stand alone. Of several for one key, the first that is present decides.
-const SIMPLE: [(&str, &str, Translation); 27] = [
+const SIMPLE: [(&str, &str, Translation); 25] = [
     ("proxy_protocol", "proxy-protocol", same),
     ("ssl_options.certfile", "tls-cert", same),
     ("ssl_options.keyfile", "tls-key", same),
@@ -30,10 +31,6 @@ const SIMPLE: [(&str, &str, Translation); 27] = [
     ("default_user", "default-user", same),
     ("default_pass", "default-pass", password),
     ("default_vhost", "default-vhost", same),
-    ("loopback_users", "remote-guest", |users| Ok((users == "none").to_string())),
-    ("loopback_users.guest", "remote-guest", |is_local| {
-        Ok((!values::switch(is_local)?).to_string())
-    }),
     ("load_definitions", "load-definitions", same),
     ("definitions.local.path", "load-definitions", same),
     ("management.load_definitions", "load-definitions", same),
@@ -45,7 +42,7 @@ const SIMPLE: [(&str, &str, Translation); 27] = [
 ];
 
 /// Why settings that begin so are left out. The first match counts.
-const REASONS: [(&str, &str); 14] = [
+const REASONS: [(&str, &str); 13] = [
     ("include", "name the included files on the command line as well"),
     ("log.", "leveret has one log, on stderr"),
     ("cluster_", "leveret runs as one node"),
@@ -61,10 +58,6 @@ const REASONS: [(&str, &str); 14] = [
         "without verify_peer no client is checked; intermediate certificates go in tls-cert",
     ),
     ("disk_free_limit.relative", "set disk-free-limit to a size"),
-    (
-        "loopback_users.",
-        "only guest can be kept to loopback, so this user may log in from anywhere",
-    ),
     ("prometheus.ssl", "metrics are served without TLS"),
 ];
 
@@ -148,9 +141,11 @@ impl Conf {
     pub fn convert(mut self) -> Result<Converted> {
         let keys = Keys::new();
         self.listeners(&keys);
+        self.leave_out_unused_default_user();
         for (name, key, translate) in SIMPLE {
             self.carry(&keys, name, key, translate);
         }
+        self.loopback_users(&keys)?;
         self.tls(&keys)?;
         // These say only what leveret does anyway.
         self.take_if("definitions.import_backend", "local_filesystem");
@@ -232,6 +227,61 @@ impl Conf {
         }
     }
 
+    /// RabbitMQ makes no user when it has definitions to load, so that login has never worked.
+    fn leave_out_unused_default_user(&mut self) {
+        let mut sources = SIMPLE.iter().filter(|(_, key, _)| *key == "load-definitions");
+        if sources.any(|(name, ..)| self.find(name).is_some()) {
+            for name in ["default_user", "default_pass"] {
+                self.leave_out(name, "RabbitMQ makes no such user when it loads definitions");
+            }
+        }
+    }
+
+    /// No user may come from further than it could before.
+    fn loopback_users(&mut self, keys: &Keys) -> Result<()> {
+        let first = |key: &str| self.settings.get(key).map(|values| &*values[0]);
+        let names_guest = first("default-user") == Some(UserDef::GUEST);
+        // RabbitMQ's guest may long have had another password, or been deleted.
+        let makes_known_guest = first("load-definitions").is_none()
+            && ["default-user", "default-pass"]
+                .iter()
+                .all(|key| first(key).is_none_or(|it| it == UserDef::GUEST));
+        let mut opening = Vec::from_iter(
+            self.find("loopback_users").filter(|it| it.value == "none").map(|it| it.name.clone()),
+        );
+        for name in self.names_under("loopback_users.") {
+            let user = name["loopback_users.".len()..].replace(r"\.", ".");
+            let line = self.find(&name).expect("it is listed");
+            let is_local = values::switch(&line.value).context(line.place.clone())?;
+            match (user == UserDef::GUEST, is_local) {
+                (true, true) => self.carry(keys, &name, "remote-guest", |_| same("false")),
+                (true, false) => opening.push(name),
+                (false, true) => self.carry(keys, &name, "loopback-users", |_| Ok(user)),
+                (false, false) => line.is_used = true,
+            }
+        }
+        for name in &opening {
+            self.carry(keys, name, "remote-guest", |_| {
+                ensure!(
+                    !makes_known_guest,
+                    "it would open guest/guest to the network; change that password, then set remote-guest"
+                );
+                same("true")
+            });
+        }
+        // Here, unlike in RabbitMQ, naming guest as the default user lets it in from elsewhere.
+        if names_guest {
+            self.settings.entry("remote-guest").or_insert(vec!["false".into()]);
+        }
+        Ok(())
+    }
+
+    fn leave_out(&mut self, name: &str, reason: &str) {
+        if let Some(line) = self.find(name) {
+            line.reason = Some(reason.into());
+        }
+    }
+
     fn listeners(&mut self, keys: &Keys) {
         for (kind, key) in [("listeners.tcp", "listen"), ("listeners.ssl", "tls-listen")] {
             if self.take_if(kind, "none") {
@@ -242,16 +292,20 @@ impl Conf {
                 self.carry(keys, &name, key, address);
             }
         }
-        for (kind, key, port) in [
-            ("management.tcp", "http", "15672"),
-            ("management.ssl", "https", "15671"),
-            ("prometheus.tcp", "metrics", "15692"),
+        if self.find("prometheus.tcp.port").is_some() && self.find("prometheus.tcp.ip").is_none() {
+            self.notes
+                .push("the metrics need no login, so they stay on loopback unless you move them");
+        }
+        for (kind, key, usual_ip, port) in [
+            ("management.tcp", "http", "0.0.0.0", "15672"),
+            ("management.ssl", "https", "0.0.0.0", "15671"),
+            ("prometheus.tcp", "metrics", "127.0.0.1", "15692"),
         ] {
             let names = [format!("{kind}.ip"), format!("{kind}.port")];
             let [ip, given_port] =
                 names.each_ref().map(|it| self.find(it).map(|it| it.value.clone()));
             let (ip, port) =
-                (ip.as_deref().unwrap_or("0.0.0.0"), given_port.as_deref().unwrap_or(port));
+                (ip.as_deref().unwrap_or(usual_ip), given_port.as_deref().unwrap_or(port));
             for name in &names {
                 self.carry(keys, name, key, |_| address(&format!("{ip}:{port}")));
             }
@@ -286,7 +340,7 @@ impl Conf {
         let [plain, amqplain, external] = ["PLAIN", "AMQPLAIN", "EXTERNAL"]
             .map(|known| mechanisms.iter().filter(|name| self.take_if(name, known)).count() > 0);
         if !mechanisms.is_empty() && !plain && !amqplain {
-            self.notes.push("passwords stay accepted; give a user none to keep it to EXTERNAL");
+            self.settings.insert("tls-login-only", vec!["true".into()]);
         }
 
         if !self.take_if("ssl_options.verify", "verify_peer") {
