@@ -1,9 +1,10 @@
 //! The time to read and write the frames that every message needs.
 
 use divan::{Bencher, black_box};
-use leveret::amqp::frame::{self, ContentHeader, Frame};
-use leveret::amqp::method::{BasicAck, BasicDeliver, BasicPublish};
-use leveret::amqp::{Encode, Method, MethodId, Properties, TableBuf};
+use leveret::message::frame::{self, ContentHeader, Frame};
+use leveret::message::{Properties, TableBuf};
+use leveret::protocol::amqp091::codec::method::{BasicAck, BasicDeliver, BasicPublish};
+use leveret::protocol::amqp091::codec::{Encode, Method, MethodId};
 
 const FRAME_MAX: usize = 131_072;
 

@@ -9,7 +9,7 @@ use std::thread;
 
 use divan::Bencher;
 use divan::counter::ItemsCount;
-use leveret::amqp::method::BasicConsume;
+use leveret::protocol::amqp091::codec::method::BasicConsume;
 use leveret::runtime::{Mailbox, mailbox};
 use rig::{Rig, publishes};
 
@@ -35,13 +35,13 @@ fn one_shard(bencher: Bencher, per_read: usize) {
     bencher.counter(ItemsCount::new(MESSAGES)).bench_local(flow(1, per_read));
 }
 
-/// Both shards run on this thread, so this is the work of a handoff without its cache misses.
+/// Both shards batch on this thread, so this is the work of a handoff without its cache misses.
 #[divan::bench(args = [1, 30, 3000], sample_count = 10)]
 fn across_two_shards(bencher: Bencher, per_read: usize) {
     bencher.counter(ItemsCount::new(MESSAGES)).bench_local(flow(2, per_read));
 }
 
-/// Each core runs a shard with a flow of its own. With perfect scaling the time stays the same.
+/// Each core batches a shard with a flow of its own. With perfect scaling the time stays the same.
 #[divan::bench(args = [1, 2], sample_count = 10)]
 fn independent_cores(bencher: Bencher, cores: usize) {
     const ROUNDS: usize = 20;
@@ -94,7 +94,7 @@ fn round_trip_between_cores(bencher: Bencher, sleeps: bool) {
     let ((there, far), (back, near)) = (mailbox().unwrap(), mailbox().unwrap());
     thread::scope(|scope| {
         scope.spawn(|| {
-            leveret::cpus::pin(leveret::cpus::allowed().unwrap()[1]).unwrap();
+            leveret::cpus::pin(leveret::base::cpus::allowed().unwrap()[1]).unwrap();
             while receive(&far, sleeps) {
                 back.send(true);
             }

@@ -1,7 +1,7 @@
 //! The time to route one message, and to bind and unbind, by the number of bindings.
 
 use divan::{Bencher, black_box};
-use leveret::amqp::{Properties, Table, TableBuf};
+use leveret::message::{Properties, Table, TableBuf};
 use leveret::routing::{Binding, Kind, Router, Scratch};
 
 const QUEUES: usize = 10;

@@ -4,10 +4,10 @@
 mod samples;
 
 use fastrand::Rng;
-use leveret::amqp::frame::{self, ContentHeader, Frame, FrameError};
-use leveret::amqp::method::*;
-use leveret::amqp::{ArrayBuf, Malformed, Properties, Table, TableBuf, Value};
-use leveret::config::FIELD_DEPTH_MAX;
+use leveret::base::limits::FIELD_DEPTH_MAX;
+use leveret::message::frame::{self, ContentHeader, Frame, FrameError};
+use leveret::message::{ArrayBuf, Malformed, Properties, Table, TableBuf, Value};
+use leveret::protocol::amqp091::codec::method::*;
 use samples::{METHODS, damage, random_bytes, random_field, random_method, random_properties};
 
 const FRAME_MAX: usize = 131_072;

@@ -17,14 +17,13 @@ static PARTS: LazyLock<Vec<&str>> = LazyLock::new(|| {
 
 /// Of those before it, these are hidden from a part too. Owners speak only by letter.
 const STRANGERS: &[(&str, &str)] = &[
-    ("routing", "message"),
     ("store", "routing topology"),
-    ("queue", "routing sorter"),
+    ("queue", "routing"),
     ("connection", "routing store queue"),
-    ("catalog", "message queue connection shard"),
-    ("runtime", "amqp message queue connection"),
+    ("catalog", "queue protocol connection shard"),
+    ("runtime", "protocol queue connection"),
     ("admin", "store shard"),
-    ("load", "message routing topology store letter queue connection shard catalog runtime admin"),
+    ("load", "routing topology store command queue connection shard catalog runtime admin"),
 ];
 
 /// The parts that may do I/O. The simulator runs all the others.
@@ -159,7 +158,7 @@ fn a_wrong_import_is_found_however_it_is_written() {
         ("queue/lane.rs", "use super::super::shard::Shard;"),
         ("queue/lane.rs", "use super::{super::shard, Queue};"),
         ("queue/mod.rs", "use super::shard::Shard;"),
-        ("message.rs", "mod tests { use super::super::queue; }"),
+        ("message/mod.rs", "mod tests { use super::super::queue; }"),
         ("queue/lane.rs", "fn f(it: &crate::shard::Shard) {}"),
         ("queue/lane.rs", "macro_rules! m { () => { vec![$crate::shard::f()] } }"),
         ("connection/mod.rs", "use crate::queue::Queue;"),

@@ -12,11 +12,11 @@ use super::meter::Meter;
 use super::room::Room;
 use super::totals::Totals;
 use super::view::View;
-use crate::config::{RATE_INTERVAL_MS, REPORT_ROWS};
-use crate::ids::{ConnectionAddr, QueueAddr, QueueId, ShardId};
-use crate::letter::{Edit, EditRefusal, Inquiry, Slip, ToCatalog, ToShard};
+use crate::base::ids::{ConnectionAddr, QueueAddr, QueueId, ShardId};
+use crate::base::limits::{RATE_INTERVAL_MS, REPORT_ROWS};
+use crate::command::{AdminRequest, Edit, EditRefusal, Responder, ToCatalog, ToShard};
 use crate::runtime::Handle;
-use crate::topology::Guesses;
+use crate::topology::LoginThrottle;
 
 /// A sweep of more slices than this serves all requests of the next second too.
 const LONG_SWEEP_SLICES: usize = 16;
@@ -32,7 +32,7 @@ pub(super) struct Broker {
     pub started: Instant,
     pub sessions: Sessions,
     /// Those over HTTP, and how long after the start they were last advanced.
-    guesses: Mutex<Guesses>,
+    guesses: Mutex<LoginThrottle>,
     guesses_ms: AtomicU64,
     pub room: Room,
     /// Held from reading a definition until its replacement is made.
@@ -43,10 +43,10 @@ pub(super) struct Broker {
     next_sweep: tokio::sync::Mutex<Instant>,
 }
 
-/// Fails if the slip is dropped unanswered, as it is when the broker stops.
-async fn ask<T: Send + 'static>(send: impl FnOnce(Slip<T>)) -> Result<T, Failure> {
+/// Fails if the responder is dropped unanswered, as it is when the broker stops.
+async fn ask<T: Send + 'static>(send: impl FnOnce(Responder<T>)) -> Result<T, Failure> {
     let (sender, mut answers) = mpsc::channel(1);
-    send(Slip(Arc::new(move |answer| _ = sender.try_send(answer))));
+    send(Responder(Arc::new(move |answer| _ = sender.try_send(answer))));
     answers.recv().await.ok_or_else(|| Failure::unavailable("the broker is stopping"))
 }
 
@@ -63,7 +63,7 @@ impl Broker {
             handle,
             started,
             sessions: Sessions::default(),
-            guesses: Guesses::new(1).into(),
+            guesses: LoginThrottle::new(1).into(),
             guesses_ms: 0.into(),
             editing: Default::default(),
             view: OnceCell::new(),
@@ -74,7 +74,7 @@ impl Broker {
     /// Must have succeeded once before the view is used.
     pub(super) async fn watch(self: &Arc<Self>) -> Result<(), Failure> {
         let subscribe = async || {
-            let feed = ask(|slip| self.handle.watch(slip)).await?;
+            let feed = ask(|responder| self.handle.watch(responder)).await?;
             tokio::spawn(self.clone().keep_rates());
             Ok(Mutex::new(View::new(feed, self.started)))
         };
@@ -87,7 +87,7 @@ impl Broker {
         view
     }
 
-    pub(super) fn guesses(&self) -> MutexGuard<'_, Guesses> {
+    pub(super) fn guesses(&self) -> MutexGuard<'_, LoginThrottle> {
         let mut guesses = self.guesses.lock().expect("a panic aborts");
         let now_ms = self.started.elapsed().as_millis() as u64;
         guesses.advance(now_ms - self.guesses_ms.swap(now_ms, Ordering::Relaxed));
@@ -96,7 +96,7 @@ impl Broker {
 
     /// The outer error is that the broker is stopping.
     pub(super) async fn edit(&self, edits: Vec<Edit>) -> Result<Result<(), EditRefusal>, Failure> {
-        ask(|slip| self.handle.tell_catalog(ToCatalog::Edit(edits, slip))).await
+        ask(|responder| self.handle.tell_catalog(ToCatalog::Edit(edits, responder))).await
     }
 
     pub(super) fn shards(&self) -> impl Iterator<Item = ShardId> + use<> {
@@ -106,15 +106,16 @@ impl Broker {
     pub(super) async fn inquire<T: Send + 'static>(
         &self,
         shard: ShardId,
-        inquiry: impl FnOnce(Slip<T>) -> Inquiry,
+        inquiry: impl FnOnce(Responder<T>) -> AdminRequest,
     ) -> Result<T, Failure> {
-        ask(|slip| self.handle.tell_shard(shard, ToShard::Inquiry(inquiry(slip)))).await
+        ask(|responder| self.handle.tell_shard(shard, ToShard::AdminRequest(inquiry(responder))))
+            .await
     }
 
     pub(super) async fn inspect<T: Send + 'static>(
         &self,
         queue: QueueAddr,
-        inquiry: impl FnOnce(Slip<T>) -> Inquiry,
+        inquiry: impl FnOnce(Responder<T>) -> AdminRequest,
     ) -> Result<T, Failure> {
         let answer = self.inquire(queue.shard(), inquiry).await;
         answer.map_err(|_| Failure::unavailable("the queue has just been deleted, or is stopped"))
@@ -157,7 +158,9 @@ impl Broker {
         for shard in self.shards() {
             let mut next = Some(QueueId(0));
             while let Some(from) = next {
-                let activity = self.inquire(shard, |slip| Inquiry::Activity(from, slip)).await?;
+                let activity = self
+                    .inquire(shard, |responder| AdminRequest::Activity(from, responder))
+                    .await?;
                 next = activity.queues.get(REPORT_ROWS - 1).map(|(last, _)| QueueId(last.0 + 1));
                 full_slices += usize::from(next.is_some());
                 has_undated |= activity.has_undated;
@@ -170,7 +173,7 @@ impl Broker {
     pub(super) async fn totals(&self) -> Result<Totals, Failure> {
         let mut shards = Vec::new();
         for shard in self.shards() {
-            shards.push(ask(|slip| self.handle.ask_totals(shard, slip)).await?);
+            shards.push(ask(|responder| self.handle.ask_totals(shard, responder)).await?);
         }
         let (totals, mut view) = (Totals(shards), self.view());
         (view.messages.totals, view.churn.totals) = (totals.messages().0, totals.churn());
@@ -188,6 +191,7 @@ impl Broker {
         reason: &str,
     ) -> Result<bool, Failure> {
         let reason = reason.into();
-        self.inquire(connection.shard, |done| Inquiry::Close { connection, reason, done }).await
+        self.inquire(connection.shard, |done| AdminRequest::Close { connection, reason, done })
+            .await
     }
 }

@@ -19,9 +19,9 @@ use super::guard::{self, Need};
 use super::inside::Inside;
 use super::json::{self, Object, Short};
 use super::view::View;
-use crate::config::{HTTP_BODY_MAX_BYTES, HTTP_GET_MAX_BYTES, HTTP_REQUEST_MS};
-use crate::ids::Name;
-use crate::letter::Edit;
+use crate::base::ids::Name;
+use crate::base::limits::{HTTP_BODY_MAX_BYTES, HTTP_GET_MAX_BYTES, HTTP_REQUEST_MS};
+use crate::command::Edit;
 use crate::topology::{Entity, Resource, Right, Topology, UserDef, Vhost};
 
 pub(super) type Outcome = Result<Response, Failure>;

@@ -9,8 +9,8 @@ use smallvec::SmallVec;
 use super::broker::Broker;
 use super::failure::Failure;
 use super::meter::Meter;
-use crate::ids::{ChannelAddr, ConnectionAddr, IdMap, QueueId, ShardId};
-use crate::letter::Inquiry;
+use crate::base::ids::{ConnectionAddr, IdMap, QueueId, SessionAddr, ShardId};
+use crate::command::AdminRequest;
 use crate::stats::{ConnectionReport, EVENTS};
 
 /// Each costs a slice of reports, so past this many a whole census is hardly dearer.
@@ -29,7 +29,7 @@ pub(super) enum Subject {
 pub(super) struct Census {
     /// Of bytes read and written.
     pub connection_meters: IdMap<ConnectionAddr, Meter<2>>,
-    pub channel_meters: IdMap<ChannelAddr, Meter<EVENTS>>,
+    pub channel_meters: IdMap<SessionAddr, Meter<EVENTS>>,
     whereabouts: HashMap<Subject, SmallVec<[ConnectionAddr; 1]>>,
 }
 
@@ -85,7 +85,7 @@ impl Census {
 
 impl Broker {
     async fn slice(&self, shard: ShardId, from: u32) -> Result<Vec<ConnectionReport>, Failure> {
-        self.inquire(shard, |slip| Inquiry::Connections(from, slip)).await
+        self.inquire(shard, |responder| AdminRequest::Connections(from, responder)).await
     }
 
     /// All that are open. Their meters are in the view afterwards.

@@ -7,7 +7,7 @@ use axum::response::{IntoResponse, Response};
 use serde_json::json;
 
 use super::json::reply;
-use crate::amqp::{Exception, ReplyCode};
+use crate::base::error::{Error, ErrorKind};
 
 #[derive(Debug)]
 pub(super) struct Failure {
@@ -39,20 +39,20 @@ impl Failure {
     /// For an AMQP reply code.
     pub(super) fn of_code(code: u16, reason: impl Display) -> Self {
         match code {
-            _ if code == ReplyCode::AccessRefused as u16 => Self::unauthorised(reason),
-            _ if code == ReplyCode::NotFound as u16 => Self::new(StatusCode::NOT_FOUND, reason),
-            _ if code == ReplyCode::ResourceError as u16 => Self::unavailable(reason),
-            _ if code == ReplyCode::ConnectionForced as u16 => Self::unavailable(reason),
+            _ if code == 403 => Self::unauthorised(reason),
+            _ if code == 404 => Self::new(StatusCode::NOT_FOUND, reason),
+            _ if code == 506 => Self::unavailable(reason),
+            _ if code == 320 => Self::unavailable(reason),
             _ => Self::bad(reason),
         }
     }
 }
 
 /// Whatever the catalog refuses an operator is a bad request, unless the disk is at fault.
-impl From<Exception> for Failure {
-    fn from(refusal: Exception) -> Self {
-        match refusal.code {
-            ReplyCode::ResourceError => Self::unavailable(refusal.reason),
+impl From<Error> for Failure {
+    fn from(refusal: Error) -> Self {
+        match refusal.kind {
+            ErrorKind::ResourceExhausted => Self::unavailable(refusal.reason),
             _ => Self::bad(refusal.reason),
         }
     }

@@ -12,7 +12,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use super::Remote;
 use super::broker::Broker;
 use super::failure::Failure;
-use crate::ids::Name;
+use crate::base::ids::Name;
 use crate::topology::{Origin, UserDef};
 
 /// The tag that an endpoint asks for. Each is implied by `administrator`.

@@ -6,11 +6,14 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
 
 use super::failure::Failure;
-use crate::amqp::frame::{self, ContentHeader, Frame};
-use crate::amqp::method::{BasicPublish, ChannelClose, ConfirmSelect, ConnectionClose};
-use crate::amqp::{Encode, Method, Properties};
-use crate::config::INSIDE_FRAME_BYTES;
-use crate::ids::{Name, ShardId};
+use crate::base::ids::{Name, ShardId};
+use crate::base::limits::INSIDE_FRAME_BYTES;
+use crate::message::Properties;
+use crate::message::frame::{self, ContentHeader, Frame};
+use crate::protocol::amqp091::codec::method::{
+    BasicPublish, ChannelClose, ConfirmSelect, ConnectionClose,
+};
+use crate::protocol::amqp091::codec::{Encode, Method};
 use crate::runtime::Handle;
 
 const CHANNEL: u16 = 1;

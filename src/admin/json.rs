@@ -8,8 +8,8 @@ use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::{Map, Value as Json};
 
 use super::failure::Failure;
-use crate::amqp::{ArrayBuf, Table, TableBuf, Value};
-use crate::ids::Name;
+use crate::base::ids::Name;
+use crate::message::{ArrayBuf, Table, TableBuf, Value};
 
 pub(super) type Object = Map<String, Json>;
 

@@ -10,7 +10,7 @@ use super::call::{Call, Outcome};
 use super::failure::Failure;
 use super::json::{Object, reply};
 use super::meter::{MessageStats, Rate};
-use crate::config::{FILTER_MS, PAGE_SIZE_MAX};
+use crate::base::limits::{FILTER_MS, PAGE_SIZE_MAX};
 use crate::topology::Pattern;
 
 /// Something whose fields are worked out only when they are wanted, so that a page of a long

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use serde::ser::{Serialize, SerializeMap, Serializer};
 use serde_json::Value;
 
-use crate::config::RATE_INTERVAL_MS;
+use crate::base::limits::RATE_INTERVAL_MS;
 use crate::stats::{Counts, EVENTS, Event};
 
 #[derive(Clone, Copy)]

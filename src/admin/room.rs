@@ -7,7 +7,7 @@ use axum::response::Response;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::failure::Failure;
-use crate::config::KIB;
+use crate::base::limits::KIB;
 
 /// A permit is a kibibyte.
 pub(super) struct Room {

@@ -15,7 +15,9 @@ use tokio::sync::Semaphore;
 use tokio::time::{sleep, timeout};
 use tokio_rustls::TlsAcceptor;
 
-use crate::config::{HTTP_CONNECTION_MS, HTTP_CONNECTIONS_MAX, HTTP_HEAD_MAX_BYTES, HTTP_HEAD_MS};
+use crate::base::limits::{
+    HTTP_CONNECTION_MS, HTTP_CONNECTIONS_MAX, HTTP_HEAD_MAX_BYTES, HTTP_HEAD_MS,
+};
 use crate::tls::Acceptor;
 
 /// Where a request comes from.

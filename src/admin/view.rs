@@ -7,11 +7,11 @@ use std::time::Instant;
 use super::census::Census;
 use super::meter::Meter;
 use super::totals::CHURN;
+use crate::base::ids::{ExchangeId, IdMap, Name, QueueId};
 use crate::catalog::Bindings;
-use crate::ids::{ExchangeId, IdMap, Name, QueueId};
 use crate::runtime::Feed;
 use crate::stats::{Activity, EVENTS, QueueReport, Unroutable, Waits};
-use crate::topology::{Change, Destination, Entity, QueueDef, Replica, Topology};
+use crate::topology::{Change, Destination, Entity, QueueDef, RoutingTable, Topology};
 
 /// Of a queue that has been used.
 pub(super) struct QueueFigures {
@@ -69,7 +69,7 @@ pub(super) struct View {
     pub waits: Waits,
     pub unroutable: Unroutable,
     /// Made for the first route that is explained.
-    replica: Option<Replica>,
+    routing: Option<RoutingTable>,
     /// The shards' clock at their latest report.
     now_ms: u64,
     /// Whatever has no meter yet had done nothing by then.
@@ -93,7 +93,7 @@ impl View {
             busy: Vec::new(),
             waits: Waits::default(),
             unroutable: Unroutable::default(),
-            replica: None,
+            routing: None,
             now_ms: 0,
             rolled: started,
         }
@@ -109,7 +109,7 @@ impl View {
     fn apply(&mut self, change: &Change) {
         self.topology.apply(change);
         self.bindings.apply(change);
-        self.replica.iter_mut().for_each(|replica| replica.apply(change));
+        self.routing.iter_mut().for_each(|routing| routing.apply(change));
         match change {
             Change::Add(Entity::Queue(def)) | Change::Replace { new: Entity::Queue(def), .. }
                 if def.holds_for.is_none() =>
@@ -188,8 +188,8 @@ impl View {
     }
 
     /// The routing tables that a shard has.
-    pub(super) fn replica(&mut self) -> &Replica {
-        self.replica.get_or_insert_with(|| {
+    pub(super) fn routing(&mut self) -> &RoutingTable {
+        self.routing.get_or_insert_with(|| {
             // In the order of their targets, so that a router only ever appends.
             let mut bindings: Vec<_> = self.bindings.iter().cloned().collect();
             bindings.sort_by_cached_key(|def| match def.destination {
@@ -197,9 +197,9 @@ impl View {
                 Destination::Exchange(id) => Err(id),
             });
             let all = self.topology.entities().chain(bindings.into_iter().map(Entity::Binding));
-            let mut replica = Replica::default();
-            all.for_each(|entity| replica.apply(&Change::Add(entity)));
-            replica
+            let mut routing = RoutingTable::default();
+            all.for_each(|entity| routing.apply(&Change::Add(entity)));
+            routing
         })
     }
 

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::hash::Hash;
 use std::sync::Arc;
 
-use crate::ids::{ExchangeId, IdMap};
+use crate::base::ids::{ExchangeId, IdMap};
 use crate::topology::{BindingDef, Change, Destination, Entity};
 
 /// No set is empty.

@@ -4,9 +4,9 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use super::Catalog;
-use crate::amqp::{Exception, ReplyCode};
-use crate::ids::Name;
-use crate::letter::{Edit, EditRefusal};
+use crate::base::error::{Error, ErrorKind};
+use crate::base::ids::Name;
+use crate::command::{Edit, EditRefusal};
 use crate::topology::{
     Change, Entity, ExchangeDef, HashAlgorithm, Password, PermissionDef, QueueDef, QueueKind,
     QueueSettings, UserDef, VhostDef,
@@ -31,8 +31,8 @@ impl Default for Defaults {
     }
 }
 
-pub(super) fn no_vhost(name: &Name) -> Exception {
-    ReplyCode::NotFound.because(format_args!("no vhost '{name}'"))
+pub(super) fn no_vhost(name: &Name) -> Error {
+    ErrorKind::NotFound.because(format_args!("no vhost '{name}'"))
 }
 
 impl Catalog {
@@ -95,7 +95,7 @@ impl Catalog {
         Ok(())
     }
 
-    fn put(&mut self, entity: &Entity) -> Result<(), Exception> {
+    fn put(&mut self, entity: &Entity) -> Result<(), Error> {
         let (vhost, user) = match entity {
             Entity::Exchange(def) => return self.declare_exchange(def),
             // A durable queue that a server once named keeps that name.
@@ -112,7 +112,7 @@ impl Catalog {
             return Err(no_vhost(vhost));
         }
         if let Some(user) = user.filter(|it| self.topology.user(it).is_none()) {
-            return Err(ReplyCode::NotFound.because(format_args!("no user '{user}'")));
+            return Err(ErrorKind::NotFound.because(format_args!("no user '{user}'")));
         }
         match self.topology.current(entity) {
             Some(old) => self.make(Change::Replace { old, new: entity.clone() }),
@@ -126,12 +126,12 @@ impl Catalog {
         Ok(())
     }
 
-    fn delete(&mut self, entity: &Entity) -> Result<(), Exception> {
+    fn delete(&mut self, entity: &Entity) -> Result<(), Error> {
         let Some(entity) = self.topology.current(entity) else { return Ok(()) };
         let dependents: Vec<_> = match &entity {
             Entity::Vhost(def) if def.is_protected => {
                 let reason = format!("vhost '{}' is protected from deletion", def.name);
-                return Err(ReplyCode::PreconditionFailed.because(reason));
+                return Err(ErrorKind::PreconditionFailed.because(reason));
             }
             Entity::Vhost(def) => {
                 let vhost = self.topology.vhost(&def.name).expect("it is current");

@@ -1,8 +1,8 @@
 //! The connections that have moved to a queue's shard. Connections are dealt out evenly, and these
 //! limits keep them nearly so.
 
-use crate::config::{QUEUE_GUESTS_MAX, SHARD_SURPLUS_MAX};
-use crate::ids::{ConnectionAddr, IdMap, QueueAddr, ShardId};
+use crate::base::ids::{ConnectionAddr, IdMap, QueueAddr, ShardId};
+use crate::base::limits::{QUEUE_MIGRATIONS_MAX, SHARD_SURPLUS_MAX};
 
 struct Guest {
     queue: QueueAddr,
@@ -22,7 +22,10 @@ pub(super) struct Guests {
 impl Guests {
     /// Whether the connection may move. If so, it is counted as having done so.
     pub(super) fn admit(&mut self, connection: ConnectionAddr, queue: QueueAddr) -> bool {
-        let has_room = self.by_queue.get(&queue).is_none_or(|&guests| guests < QUEUE_GUESTS_MAX)
+        let has_room = self
+            .by_queue
+            .get(&queue)
+            .is_none_or(|&guests| guests < QUEUE_MIGRATIONS_MAX)
             && self.surplus.get(&queue.shard()).is_none_or(|&gained| gained < SHARD_SURPLUS_MAX);
         if has_room {
             let guest = Guest { queue, origin: connection.shard };
@@ -57,7 +60,7 @@ impl Guests {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::ids::QueueId;
+    use crate::base::ids::QueueId;
 
     fn connection(shard: u16, slot: u32) -> ConnectionAddr {
         ConnectionAddr { shard: ShardId(shard), slot, generation: 0 }
@@ -87,6 +90,6 @@ mod tests {
             moved += u32::from(guests.admit(connection(n as u16 + 2, 0), queue(1, 0)));
             guests.admit(connection(1, n + 100), queue(n as u16 + 2, 0));
         }
-        assert_eq!(moved, QUEUE_GUESTS_MAX);
+        assert_eq!(moved, QUEUE_MIGRATIONS_MAX);
     }
 }

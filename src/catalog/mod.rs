@@ -17,18 +17,20 @@ pub use self::edit::Defaults;
 use self::guests::Guests;
 use self::seats::Seats;
 pub use self::stored::{Storage, Write};
-use crate::amqp::ReplyCode;
-use crate::config::TURN_CHANGE_BYTES;
-use crate::ids::{ChannelAddr, ConnectionAddr, IdMap, QueueId, ShardId, Version};
-use crate::letter::{Answer, EditRefusal, Letter, Mail, Request, ToCatalog, ToChannel, ToShard};
-use crate::store::Fate;
+use crate::base::error::ErrorKind;
+use crate::base::ids::{ConnectionAddr, IdMap, QueueId, SessionAddr, ShardId, Version};
+use crate::base::limits::TURN_CHANGE_BYTES;
+use crate::command::{
+    Answer, Command, EditRefusal, Envelope, Request, ToCatalog, ToSession, ToShard,
+};
+use crate::store::Placement;
 use crate::topology::{Change, QueueKind, Topology};
 
 /// An answer that waits for the shards to reach a version.
 struct Reply {
     version: Version,
     shard: ShardId,
-    letter: Letter,
+    command: Command,
 }
 
 pub struct Catalog {
@@ -99,27 +101,28 @@ impl Catalog {
         self.topology.user(name).is_some()
     }
 
-    pub fn fate(&self, queue: QueueId) -> Fate {
+    pub fn placement(&self, queue: QueueId) -> Placement {
         match self.topology.queue(queue) {
-            Some(def) => Fate::On(def.shard),
-            None if queue.0 < self.next_id => Fate::Deleted,
-            None => Fate::NeverDeclared,
+            Some(def) => Placement::On(def.shard),
+            None if queue.0 < self.next_id => Placement::Deleted,
+            None => Placement::NeverDeclared,
         }
     }
 
-    /// Handles letters with at most one commit, and hands `send` the mail that follows from them.
+    /// Handles commands with at most one commit, and hands `send` the mail that follows from them.
     /// It is to be called every second or so even with none, to retry what the disk has refused.
     pub fn handle(
         &mut self,
-        letters: Vec<ToCatalog>,
+        commands: Vec<ToCatalog>,
         storage: &mut impl Storage,
-        mut send: impl FnMut(ShardId, Mail),
+        mut send: impl FnMut(ShardId, Envelope),
     ) {
         let mut all = std::mem::take(&mut self.postponed);
-        all.extend(letters);
+        all.extend(commands);
         // Seats do not depend on the disk, so they are never carried out twice.
-        let seated: Vec<_> = all.iter().filter_map(|letter| self.seat(letter)).collect();
-        let mut replies: Vec<_> = all.iter().filter_map(|letter| self.carry_out(letter)).collect();
+        let seated: Vec<_> = all.iter().filter_map(|command| self.seat(command)).collect();
+        let mut replies: Vec<_> =
+            all.iter().filter_map(|command| self.carry_out(command)).collect();
         if let Err(error) = self.commit(storage) {
             tracing::error!("cannot write the catalog: {error}");
             self.undo(0, 0);
@@ -130,14 +133,14 @@ impl Catalog {
         for changes in in_versions(std::mem::take(&mut self.changes)) {
             self.version.0 += 1;
             for shard in 0..self.applied.len() as u16 {
-                send(ShardId(shard), Mail::Changes(changes.clone()));
+                send(ShardId(shard), Envelope::Changes(changes.clone()));
             }
         }
         let version = self.version;
-        self.replies.extend(seated.into_iter().chain(replies).map(|(shard, letter)| Reply {
+        self.replies.extend(seated.into_iter().chain(replies).map(|(shard, command)| Reply {
             version,
             shard,
-            letter,
+            command,
         }));
         // The asker's own shard need not have said so: mail waits there for its version.
         while let Some(reply) = self.replies.pop_front_if(|reply| {
@@ -146,31 +149,32 @@ impl Catalog {
         }) {
             send(
                 reply.shard,
-                Mail::Letters { version: reply.version, letters: vec![reply.letter] },
+                Envelope::Commands { version: reply.version, commands: vec![reply.command] },
             );
         }
     }
 
-    fn seat(&mut self, letter: &ToCatalog) -> Option<(ShardId, Letter)> {
-        match letter {
-            ToCatalog::AskSeat(connection, seat) => {
+    fn seat(&mut self, command: &ToCatalog) -> Option<(ShardId, Command)> {
+        match command {
+            ToCatalog::ReserveQuota(connection, seat) => {
                 let outcome = self.seats.ask(*connection, seat, &self.topology);
                 return Some((
                     connection.shard,
-                    Letter::Shard(ToShard::Seated(*connection, outcome)),
+                    Command::Shard(ToShard::QuotaReserved(*connection, outcome)),
                 ));
             }
-            ToCatalog::SetSeat(connection, seat) => self.seats.set(*connection, Some(seat)),
-            &ToCatalog::AskMove(connection, queue) => {
-                let answer = ToShard::MayMove(connection, self.guests.admit(connection, queue));
-                return Some((connection.shard, Letter::Shard(answer)));
+            ToCatalog::ReportQuota(connection, seat) => self.seats.set(*connection, Some(seat)),
+            &ToCatalog::RequestMigration(connection, queue) => {
+                let answer =
+                    ToShard::MigrationAllowed(connection, self.guests.admit(connection, queue));
+                return Some((connection.shard, Command::Shard(answer)));
             }
-            &ToCatalog::Moved { from, to } => {
+            &ToCatalog::Migrated { from, to } => {
                 self.seats.readdress(from, to);
                 self.guests.readdress(from, to);
             }
-            &ToCatalog::Stayed(connection) => self.guests.forget(connection),
-            &ToCatalog::Left(connection) => {
+            &ToCatalog::MigrationCancelled(connection) => self.guests.forget(connection),
+            &ToCatalog::ConnectionClosed(connection) => {
                 self.seats.set(connection, None);
                 self.guests.forget(connection);
             }
@@ -179,32 +183,33 @@ impl Catalog {
         None
     }
 
-    fn carry_out(&mut self, letter: &ToCatalog) -> Option<(ShardId, Letter)> {
-        match letter {
-            ToCatalog::AskSeat(..)
-            | ToCatalog::SetSeat(..)
-            | ToCatalog::AskMove(..)
-            | ToCatalog::Moved { .. }
-            | ToCatalog::Stayed(_)
-            | ToCatalog::Left(_) => None,
-            ToCatalog::Edit(edits, slip) => {
-                Some((ShardId(0), Letter::Shard(ToShard::Edited(slip.clone(), self.edit(edits)))))
-            }
+    fn carry_out(&mut self, command: &ToCatalog) -> Option<(ShardId, Command)> {
+        match command {
+            ToCatalog::ReserveQuota(..)
+            | ToCatalog::ReportQuota(..)
+            | ToCatalog::RequestMigration(..)
+            | ToCatalog::Migrated { .. }
+            | ToCatalog::MigrationCancelled(_)
+            | ToCatalog::ConnectionClosed(_) => None,
+            ToCatalog::Edit(edits, responder) => Some((
+                ShardId(0),
+                Command::Shard(ToShard::Edited(responder.clone(), self.edit(edits))),
+            )),
             ToCatalog::Applied(shard, version) => {
                 self.applied[shard.index()] = *version;
                 None
             }
-            ToCatalog::Disown(connection) => {
+            ToCatalog::DeleteExclusive(connection) => {
                 let queues = self.exclusive.get(connection).into_iter().flatten().copied();
                 let (dead_lettering, others): (Vec<_>, _) = queues.partition(|&id| {
                     self.topology.queue(id).is_some_and(|it| it.settings.dead_lettering.is_some())
                 });
                 self.remove_queues(others);
                 let answer = match dead_lettering.is_empty() {
-                    true => ToShard::Disowned(*connection),
+                    true => ToShard::ExclusiveDeleted(*connection),
                     false => ToShard::CloseExclusive(*connection, dead_lettering),
                 };
-                Some((connection.shard, Letter::Shard(answer)))
+                Some((connection.shard, Command::Shard(answer)))
             }
             ToCatalog::Request(asker, request) => {
                 let answer = self.plan(request).unwrap_or_else(Answer::Refused);
@@ -213,24 +218,24 @@ impl Catalog {
         }
     }
 
-    /// Carries out a letter unless it needs the disk, which has just failed with `error`.
+    /// Carries out a command unless it needs the disk, which has just failed with `error`.
     fn carry_out_transient(
         &mut self,
-        letter: ToCatalog,
+        command: ToCatalog,
         error: &io::Error,
-    ) -> Option<(ShardId, Letter)> {
+    ) -> Option<(ShardId, Command)> {
         let before = self.changes.len();
-        let outcome = self.carry_out(&letter);
+        let outcome = self.carry_out(&command);
         if self.writes.is_empty() {
             return outcome;
         }
         self.undo(before, 0);
         let cause =
-            ReplyCode::ResourceError.because(format_args!("cannot store the change: {error}"));
-        match letter {
-            ToCatalog::Edit(_, slip) => Some((
+            ErrorKind::ResourceExhausted.because(format_args!("cannot store the change: {error}"));
+        match command {
+            ToCatalog::Edit(_, responder) => Some((
                 ShardId(0),
-                Letter::Shard(ToShard::Edited(slip, Err(EditRefusal { index: None, cause }))),
+                Command::Shard(ToShard::Edited(responder, Err(EditRefusal { index: None, cause }))),
             )),
             ToCatalog::Request(asker, request) if !matches!(request, Request::RemoveQueue(_)) => {
                 asker.map(|it| reply(it, Answer::Refused(cause)))
@@ -251,7 +256,7 @@ impl Catalog {
     }
 }
 
-/// Cuts changes into versions that each fit in a turn. Letters between shards wait for whole
+/// Cuts changes into versions that each fit in a turn. Commands between shards wait for whole
 /// versions, so a large one would hold them all up.
 fn in_versions(changes: Vec<Change>) -> impl Iterator<Item = Arc<[Change]>> {
     let mut changes = changes.into_iter();
@@ -267,6 +272,6 @@ fn in_versions(changes: Vec<Change>) -> impl Iterator<Item = Arc<[Change]>> {
     })
 }
 
-fn reply(asker: ChannelAddr, answer: Answer) -> (ShardId, Letter) {
-    (asker.connection.shard, Letter::Channel(asker, ToChannel::Answer(answer)))
+fn reply(asker: SessionAddr, answer: Answer) -> (ShardId, Command) {
+    (asker.connection.shard, Command::Session(asker, ToSession::Answer(answer)))
 }

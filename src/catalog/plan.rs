@@ -5,16 +5,16 @@ use std::sync::Arc;
 
 use super::Catalog;
 use super::edit::no_vhost;
-use crate::amqp::{Exception, ReplyCode};
-use crate::ids::{ExchangeId, QueueId, ShardId};
-use crate::letter::{Answer, BindingRequest, Request};
+use crate::base::error::{Error, ErrorKind};
+use crate::base::ids::{ExchangeId, QueueId, ShardId};
+use crate::command::{Answer, BindingRequest, Request};
 use crate::topology::{
     BindingDef, Change, Destination, Entity, ExchangeDef, QueueDef, QueueSettings, Resource,
 };
 
 impl Catalog {
     /// A request that is refused has changed nothing.
-    pub(super) fn plan(&mut self, request: &Request) -> Result<Answer, Exception> {
+    pub(super) fn plan(&mut self, request: &Request) -> Result<Answer, Error> {
         match request {
             Request::DeclareQueue { def, server_named, may_make } => {
                 if self.topology.queue_named(&def.vhost, &def.name).is_err() {
@@ -73,9 +73,9 @@ impl Catalog {
     }
 
     /// The last definition that it lets in may overshoot.
-    fn check_room(&self, what: impl fmt::Display) -> Result<(), Exception> {
+    fn check_room(&self, what: impl fmt::Display) -> Result<(), Error> {
         if self.weight_bytes >= self.weight_max_bytes {
-            return Err(ReplyCode::PreconditionFailed.because(format_args!(
+            return Err(ErrorKind::PreconditionFailed.because(format_args!(
                 "queues, exchanges and bindings take the {} bytes that memory-limit gives them: \
                  no room for {what}",
                 self.weight_max_bytes
@@ -118,7 +118,7 @@ impl Catalog {
         &mut self,
         def: &QueueDef,
         server_named: bool,
-    ) -> Result<Answer, Exception> {
+    ) -> Result<Answer, Error> {
         let declared = |def: &QueueDef, is_new| Answer::Declared {
             queue: def.addr(),
             name: def.name.clone(),
@@ -136,7 +136,7 @@ impl Catalog {
             return current.check_redeclared(&def).map(|()| declared(current, false));
         }
         if let Some(limit) = vhost.def.max_queues.filter(|&it| vhost.queue_count() as u64 >= it) {
-            return Err(ReplyCode::PreconditionFailed.because(format_args!(
+            return Err(ErrorKind::PreconditionFailed.because(format_args!(
                 "cannot declare queue '{}': queue limit in vhost '{}' ({limit}) is reached",
                 def.name, def.vhost
             )));
@@ -167,7 +167,7 @@ impl Catalog {
         ids.into_iter().rev().for_each(|id| self.remove_queue(id));
     }
 
-    pub(super) fn declare_exchange(&mut self, def: &ExchangeDef) -> Result<(), Exception> {
+    pub(super) fn declare_exchange(&mut self, def: &ExchangeDef) -> Result<(), Error> {
         self.topology.vhost(&def.vhost).ok_or_else(|| no_vhost(&def.vhost))?;
         ExchangeDef::check_not_default(&def.name)?;
         if let Ok(current) = self.topology.exchange_named(&def.vhost, &def.name) {
@@ -190,23 +190,18 @@ impl Catalog {
         self.make(Change::Add(Entity::Exchange(self.with_policy(def))));
     }
 
-    fn delete_exchange(
-        &mut self,
-        vhost: &[u8],
-        name: &[u8],
-        if_unused: bool,
-    ) -> Result<(), Exception> {
+    fn delete_exchange(&mut self, vhost: &[u8], name: &[u8], if_unused: bool) -> Result<(), Error> {
         let resource = Resource::exchange(vhost, name);
         ExchangeDef::check_not_default(name)?;
         if resource.check_unreserved().is_err() {
             let reason = format!("deletion of system {resource} not allowed");
-            return Err(ReplyCode::AccessRefused.because(reason));
+            return Err(ErrorKind::AccessRefused.because(reason));
         }
         let Ok(id) = self.topology.exchange_named(vhost, name).map(|def| def.id) else {
             return Ok(());
         };
         if if_unused && self.bindings.is_source(id) {
-            return Err(ReplyCode::PreconditionFailed.because(format_args!("{resource} in use")));
+            return Err(ErrorKind::PreconditionFailed.because(format_args!("{resource} in use")));
         }
         self.remove_exchanges(vec![id]);
         Ok(())
@@ -241,7 +236,7 @@ impl Catalog {
         doomed
     }
 
-    fn binding(&self, request: &BindingRequest) -> Result<(BindingDef, &ExchangeDef), Exception> {
+    fn binding(&self, request: &BindingRequest) -> Result<(BindingDef, &ExchangeDef), Error> {
         let BindingRequest { vhost, source, destination, key, arguments, .. } = request;
         ExchangeDef::check_not_default(source)?;
         if request.to_exchange {
@@ -258,7 +253,7 @@ impl Catalog {
         Ok((BindingDef::new(source.id, destination, key.clone(), arguments.as_table()), source))
     }
 
-    pub(super) fn bind(&mut self, request: &BindingRequest) -> Result<(), Exception> {
+    pub(super) fn bind(&mut self, request: &BindingRequest) -> Result<(), Error> {
         let (binding, source) = self.binding(request)?;
         source.kind.check_binding(&binding.key, binding.arguments.as_table())?;
         if !self.bindings.contains(&binding) {
@@ -268,12 +263,12 @@ impl Catalog {
         Ok(())
     }
 
-    fn unbind(&mut self, request: &BindingRequest) -> Result<(), Exception> {
+    fn unbind(&mut self, request: &BindingRequest) -> Result<(), Error> {
         match self.binding(request).map(|(binding, _)| binding) {
             Ok(binding) if self.bindings.contains(&binding) => {
                 self.remove_bindings(vec![binding.into()])
             }
-            Err(refusal) if refusal.code != ReplyCode::NotFound => return Err(refusal),
+            Err(refusal) if refusal.kind != ErrorKind::NotFound => return Err(refusal),
             _ => {}
         }
         Ok(())

@@ -2,9 +2,9 @@
 
 use hashbrown::HashMap;
 
-use crate::amqp::{Exception, ReplyCode};
-use crate::ids::{ConnectionAddr, IdMap, Name};
-use crate::letter::Seat;
+use crate::base::error::{Error, ErrorKind};
+use crate::base::ids::{ConnectionAddr, IdMap, Name};
+use crate::command::Quota;
 use crate::topology::Topology;
 
 #[derive(Clone, Copy, Default)]
@@ -15,7 +15,7 @@ struct Usage {
 
 #[derive(Default)]
 pub(super) struct Seats {
-    taken: IdMap<ConnectionAddr, Seat>,
+    taken: IdMap<ConnectionAddr, Quota>,
     /// No entry is zero.
     by_user: HashMap<Name, Usage>,
     by_vhost: HashMap<Name, Usage>,
@@ -23,7 +23,7 @@ pub(super) struct Seats {
 
 impl Seats {
     /// Records what a connection has, or with `None` that it has gone.
-    pub(super) fn set(&mut self, connection: ConnectionAddr, seat: Option<&Seat>) {
+    pub(super) fn set(&mut self, connection: ConnectionAddr, seat: Option<&Quota>) {
         if let Some(old) = self.taken.remove(&connection) {
             for (all, name) in [(&mut self.by_user, &old.user), (&mut self.by_vhost, &old.vhost)] {
                 let usage = all.get_mut(name).expect("a seat is counted");
@@ -54,10 +54,10 @@ impl Seats {
     pub(super) fn ask(
         &mut self,
         connection: ConnectionAddr,
-        seat: &Seat,
+        seat: &Quota,
         topology: &Topology,
-    ) -> Result<(), Exception> {
-        let Seat { user, vhost, channels } = seat;
+    ) -> Result<(), Error> {
+        let Quota { user, vhost, channels } = seat;
         let (of_user, of_vhost) = (self.by_user.get(user), self.by_vhost.get(vhost));
         let [of_user, of_vhost] = [of_user, of_vhost].map(|it| it.copied().unwrap_or_default());
         let passed = |limit: Option<u64>, wanted: u64| limit.filter(|&limit| wanted > limit);
@@ -78,7 +78,7 @@ impl Seats {
             }))
         };
         match objection {
-            Some(reason) => return Err(ReplyCode::NotAllowed.because(reason)),
+            Some(reason) => return Err(ErrorKind::NotAllowed.because(reason)),
             None => self.set(connection, Some(seat)),
         }
         Ok(())

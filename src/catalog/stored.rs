@@ -5,7 +5,7 @@ use std::io;
 use serde::Serialize;
 
 use super::Catalog;
-use crate::ids::{ExchangeId, Name, QueueId};
+use crate::base::ids::{ExchangeId, Name, QueueId};
 use crate::topology::{BindingDef, Change, Destination, Entity};
 
 /// Sets a key, or removes it.

@@ -8,8 +8,8 @@ use std::process::ExitCode;
 use anyhow::{Context, Result};
 
 use super::serve::DataDir;
+use crate::base::ids::QueueId;
 use crate::catalog::Catalog;
-use crate::ids::QueueId;
 use crate::runtime::DataFolder;
 use crate::store::{self, Fault, Findings, Tally};
 use crate::topology::{Change, Entity, QueueDef};
@@ -31,7 +31,7 @@ pub(super) fn run(arguments: Arguments) -> Result<ExitCode> {
     }
     let (catalog, topology) = Catalog::open(&mut folder.catalog_copy()?, 1, &Default::default())
         .with_context(|| format!("cannot load the catalog in {}", path.display()))?;
-    let findings = store::check(&mut &folder, |queue| catalog.fate(queue))
+    let findings = store::check(&mut &folder, |queue| catalog.placement(queue))
         .with_context(|| format!("cannot check {}", path.display()))?;
     let queues = topology.iter().filter_map(|change| match change {
         Change::Add(Entity::Queue(def)) => Some(&**def),

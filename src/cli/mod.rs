@@ -16,7 +16,7 @@ use std::process::ExitCode;
 use anyhow::Context;
 use clap::{CommandFactory, Parser, Subcommand};
 
-use crate::text::harmless;
+use crate::base::text::harmless;
 
 #[derive(Parser)]
 #[command(version, about)]

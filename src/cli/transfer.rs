@@ -8,8 +8,8 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::{input, print};
+use crate::base::text::harmless;
 use crate::load::{Address, QueueNature, Transfer};
-use crate::text::harmless;
 
 #[derive(clap::Args)]
 pub(super) struct Arguments {

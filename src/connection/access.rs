@@ -1,9 +1,9 @@
 //! A connection's rights, and what becomes of it when they change.
 
 use super::{Connection, Context, Link, State};
-use crate::amqp::method::BasicConsume;
-use crate::amqp::{Exception, ReplyCode};
-use crate::letter::BindingRequest;
+use crate::command::BindingRequest;
+use crate::protocol::amqp091::codec::method::BasicConsume;
+use crate::protocol::amqp091::codec::{Exception, ReplyCode};
 use crate::topology::{Resource, Right};
 
 /// What a passive declare needs. The refusal is that of an ordinary declare, as in RabbitMQ.
@@ -21,7 +21,7 @@ impl Link {
         cx: &Context,
     ) -> Result<(), Exception> {
         let resource = Resource::queue(&self.session.vhost, name);
-        cx.replica.topology.check_right(&self.session.user, right, resource)
+        Ok(cx.routing.topology.check_right(&self.session.user, right, resource)?)
     }
 
     pub(super) fn check_exchange(
@@ -31,7 +31,7 @@ impl Link {
         cx: &Context,
     ) -> Result<(), Exception> {
         let resource = Resource::exchange(&self.session.vhost, name);
-        cx.replica.topology.check_right(&self.session.user, right, resource)
+        Ok(cx.routing.topology.check_right(&self.session.user, right, resource)?)
     }
 
     pub(super) fn check_binding(
@@ -42,17 +42,17 @@ impl Link {
         let check = if binding.to_exchange { Self::check_exchange } else { Self::check_queue };
         check(self, Right::Write, &binding.destination, cx)?;
         self.check_exchange(Right::Read, &binding.source, cx)?;
-        let topology = &cx.replica.topology;
+        let topology = &cx.routing.topology;
         let source = topology.exchange_named(&binding.vhost, &binding.source).ok();
         let topics = source.and_then(|it| topology.topic_permission(&self.session.user, it));
-        topics.map_or(Ok(()), |it| it.check(Right::Read, &binding.key))
+        Ok(topics.map_or(Ok(()), |it| it.check(Right::Read, &binding.key))?)
     }
 }
 
 impl Connection {
     /// Closes it if its user or its vhost has been deleted. Returns whether it did.
     pub fn close_if_orphaned(&mut self, cx: &mut Context) -> bool {
-        let (topology, session) = (&cx.replica.topology, &self.link.session);
+        let (topology, session) = (&cx.routing.topology, &self.link.session);
         let reason = if self.state != State::Open && self.seating.asked.is_none() {
             return false;
         } else if topology.user(&session.user).is_none() {

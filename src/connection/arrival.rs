@@ -1,7 +1,7 @@
 //! Finding whole messages in the input, so that they can be kept as they were read.
 
-use crate::amqp::frame::{self, CONTENT_HEAD_BYTES, ContentHeader, Frame, HEAD_BYTES};
-use crate::config::KIB;
+use crate::base::limits::KIB;
+use crate::message::frame::{self, CONTENT_HEAD_BYTES, ContentHeader, Frame, HEAD_BYTES};
 
 /// A message up to this size is waited for until it is whole, and then kept as it was read.
 const WHOLE_MAX_BYTES: usize = 129 * KIB;

@@ -1,4 +1,4 @@
-//! A channel: its parts, the letters that it gets, and how it ends.
+//! A channel: its parts, the commands that it gets, and how it ends.
 
 use super::chore::Chore;
 use super::confirms::Confirms;
@@ -10,10 +10,10 @@ use super::transaction::Transaction;
 use super::unacked::Unacked;
 use super::waiting::{Then, Waiting};
 use super::{Context, Fault, Link};
-use crate::amqp::method::*;
-use crate::amqp::{Exception, MethodId, ReplyCode};
-use crate::ids::{ChannelAddr, IdSet, Name, QueueAddr, ShardId};
-use crate::letter::{Letter, Question, Settlement, ToChannel, ToQueue};
+use crate::base::ids::{IdSet, Name, QueueAddr, SessionAddr, ShardId};
+use crate::command::{Command, Question, Settlement, ToQueue, ToSession};
+use crate::protocol::amqp091::codec::method::*;
+use crate::protocol::amqp091::codec::{Exception, MethodId, ReplyCode};
 use crate::stats::Counts;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -27,7 +27,7 @@ pub(super) enum State {
 }
 
 pub(super) struct Channel {
-    pub addr: ChannelAddr,
+    pub addr: SessionAddr,
     pub state: State,
     /// The method that is being carried out, for the `channel.close` that would refuse it.
     pub method: MethodId,
@@ -46,12 +46,12 @@ pub(super) struct Channel {
     pub reply_consumer: Option<Box<ReplyConsumer>>,
     pub unacked: Unacked,
     pub counts: Counts,
-    /// The settlement that the next may extend, so that a row of acks travels as one letter.
+    /// The settlement that the next may extend, so that a row of acks travels as one command.
     pub settling: Option<(QueueAddr, Settlement)>,
 }
 
 impl Channel {
-    pub(super) fn new(addr: ChannelAddr) -> Self {
+    pub(super) fn new(addr: SessionAddr) -> Self {
         Self {
             addr,
             state: State::Open,
@@ -82,33 +82,33 @@ impl Channel {
 
     pub(super) fn handle(
         &mut self,
-        letter: ToChannel,
+        command: ToSession,
         link: &mut Link,
         cx: &mut Context,
     ) -> Result<(), Fault> {
         if self.state != State::Open {
-            cx.post.bounce(self.addr, &letter);
+            cx.outbox.bounce(self.addr, &command);
         }
-        match letter {
-            ToChannel::Answer(answer) => {
+        match command {
+            ToSession::Answer(answer) => {
                 return self
                     .answered(answer, link, cx)
                     .or_else(|refusal| self.fail(refusal, link, cx));
             }
             _ if self.state != State::Open => {}
-            ToChannel::Probe { secret, asker } => self.probed(secret, asker, cx),
-            ToChannel::Deliver(id, delivery) => self.deliver(id, delivery, link, cx),
-            ToChannel::Cancelled(id) => self.cancelled(id, link, cx),
-            ToChannel::Want(id, count) => self.wanted(id, count, cx),
-            ToChannel::Spent(count) => self.spent(count, cx),
-            ToChannel::GoOn => {
+            ToSession::Probe { secret, asker } => self.probed(secret, asker, cx),
+            ToSession::Deliver(id, delivery) => self.deliver(id, delivery, link, cx),
+            ToSession::Cancelled(id) => self.cancelled(id, link, cx),
+            ToSession::CreditRequest(id, count) => self.wanted(id, count, cx),
+            ToSession::CreditUsed(count) => self.spent(count, cx),
+            ToSession::Continue => {
                 return self.go_on(link, cx).or_else(|refusal| self.fail(refusal, link, cx));
             }
-            ToChannel::Receipt(receipt) if self.transaction.is_some() => {
+            ToSession::Receipt(receipt) if self.transaction.is_some() => {
                 let outcome = self.take_commit_receipt(&receipt, link, cx);
                 return outcome.or_else(|refusal| self.fail(refusal, link, cx));
             }
-            ToChannel::Receipt(receipt) => self.confirmed(receipt, link),
+            ToSession::Receipt(receipt) => self.confirmed(receipt, link),
         }
         Ok(())
     }
@@ -140,7 +140,7 @@ impl Channel {
             tracing::warn!("closing channel {number} of {}: {text:?}", link.peer.remote);
         }
         // The client hears at once, and its next requests must not overtake these.
-        self.release(link, cx).for_each(|(shard, letter)| cx.post.send(shard, letter));
+        self.release(link, cx).for_each(|(shard, command)| cx.outbox.send(shard, command));
         (self.state, self.waiting) = (State::Closing, None);
         let (reply_code, reply_text) = (exception.code as u16, text.as_bytes());
         let MethodId { class: class_id, method: method_id } = cause;
@@ -157,18 +157,18 @@ impl Channel {
 
     pub(super) fn close(&mut self, then: Then, link: &mut Link, cx: &mut Context) {
         let releases = self.release(link, cx);
-        cx.post.send_crowd(releases);
+        cx.outbox.send_paced(releases);
         self.state = State::Releasing;
         self.wait(then);
         self.finish_waiting(link, cx).expect("nothing refuses a release");
     }
 
-    /// Returns a letter for each queue that may know the channel, to say that it has ended.
+    /// Returns a command for each queue that may know the channel, to say that it has ended.
     fn release(
         &mut self,
         link: &mut Link,
         cx: &mut Context,
-    ) -> impl ExactSizeIterator<Item = (ShardId, Letter)> + use<> {
+    ) -> impl ExactSizeIterator<Item = (ShardId, Command)> + use<> {
         self.finish_chore(link, cx);
         self.send_confirms(link);
         cx.counters.messages += self.all_counts();
@@ -186,7 +186,7 @@ impl Channel {
         let addr = self.addr;
         consumers.into_iter().map(move |(queue, ids)| {
             let release = ToQueue::Ask(addr, Question::Release(ids));
-            (queue.shard(), Letter::Queue(queue.id(), release))
+            (queue.shard(), Command::Queue(queue.id(), release))
         })
     }
 }

@@ -7,18 +7,18 @@
 use std::collections::VecDeque;
 
 use super::channel::Channel;
-use super::transaction::Batch;
+use super::transaction::Part;
 use super::unacked::{Action, Tags};
 use super::waiting::Then;
 use super::{Context, Link};
-use crate::amqp::{Exception, ReplyCode};
-use crate::config::TURN_SPANS;
-use crate::ids::{IdSet, QueueAddr};
-use crate::letter::{Answer, Letter, Outcome, Question, Receipt, ToChannel};
+use crate::base::ids::{IdSet, QueueAddr};
+use crate::base::limits::TURN_SPANS;
+use crate::command::{Answer, Command, Outcome, Question, Receipt, ToSession};
+use crate::protocol::amqp091::codec::{Exception, ReplyCode};
 
 #[derive(Default)]
 pub(super) struct Chore {
-    pub batches: VecDeque<Batch>,
+    pub parts: VecDeque<Part>,
     /// How many receipts for those are to come, and whether one has named a refusal.
     pub receipts: usize,
     pub is_refused: bool,
@@ -39,15 +39,15 @@ impl Channel {
     }
 
     pub(super) fn go_on_next_turn(&self, cx: &mut Context) {
-        cx.post.next_turn.push(Letter::Channel(self.addr, ToChannel::GoOn));
+        cx.outbox.next_turn.push(Command::Session(self.addr, ToSession::Continue));
     }
 
     pub(super) fn go_on(&mut self, link: &mut Link, cx: &mut Context) -> Result<(), Exception> {
-        if let Some(batch) = self.chore.as_mut().and_then(|chore| chore.batches.pop_front()) {
-            self.publish_batch(batch, link, cx);
+        if let Some(part) = self.chore.as_mut().and_then(|chore| chore.parts.pop_front()) {
+            self.publish_part(part, link, cx);
         }
         let Some(mut chore) = self.chore.take() else { return Ok(()) };
-        let is_published = chore.batches.is_empty();
+        let is_published = chore.parts.is_empty();
         if is_published && chore.receipts == 0 {
             if chore.is_refused {
                 return Err(ReplyCode::PreconditionFailed.because("partial tx completion"));
@@ -67,7 +67,7 @@ impl Channel {
         Ok(())
     }
 
-    /// The commit has sent runs that so many receipts will answer.
+    /// The commit has sent batches that so many receipts will answer.
     pub(super) fn await_receipts(&mut self, count: usize) {
         self.chore.iter_mut().for_each(|chore| chore.receipts += count);
     }
@@ -86,8 +86,8 @@ impl Channel {
 
     /// The channel is ending.
     pub(super) fn finish_chore(&mut self, link: &mut Link, cx: &mut Context) {
-        while let Some(batch) = self.chore.as_mut().and_then(|chore| chore.batches.pop_front()) {
-            self.publish_batch(batch, link, cx);
+        while let Some(part) = self.chore.as_mut().and_then(|chore| chore.parts.pop_front()) {
+            self.publish_part(part, link, cx);
         }
         let chore = self.chore.take().filter(|chore| chore.receipts == 0 && !chore.is_refused);
         let Some(mut chore) = chore else { return };
@@ -98,8 +98,8 @@ impl Channel {
 
     fn settle_slice(&mut self, chore: &mut Chore, cx: &mut Context) {
         let action = if chore.to_sync.is_some() { Action::SettleReserved } else { Action::Settle };
-        let mut stretches = 0;
-        while stretches < TURN_SPANS
+        let mut ranges = 0;
+        while ranges < TURN_SPANS
             && let Some(&(mut tags, outcome)) = chore.settlements.front()
         {
             match self.unacked.slice_end(tags, action) {
@@ -107,7 +107,7 @@ impl Channel {
                 None => _ = chore.settlements.pop_front(),
             }
             self.apply(tags, action, outcome, cx, |queue| {
-                stretches += 1;
+                ranges += 1;
                 chore.to_sync.iter_mut().for_each(|queues| _ = queues.insert(queue));
             });
         }

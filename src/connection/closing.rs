@@ -1,10 +1,10 @@
 //! The ways in which a connection ends.
 
 use super::{Connection, Context, Fault, Pause, State};
-use crate::amqp::method::*;
-use crate::amqp::{Exception, MethodId};
-use crate::config::{HANDSHAKE_TIMEOUT_MS, STOP_GRACE_MS};
-use crate::letter::ToCatalog;
+use crate::base::limits::{HANDSHAKE_TIMEOUT_MS, STOP_GRACE_MS};
+use crate::command::ToCatalog;
+use crate::protocol::amqp091::codec::method::*;
+use crate::protocol::amqp091::codec::{Exception, MethodId};
 
 impl Connection {
     /// Has queues and the catalog let go of all that it has.
@@ -13,7 +13,7 @@ impl Connection {
         self.channels.values_mut().for_each(|channel| channel.end(&mut self.link, cx));
         self.channels.retain(|_, channel| !channel.is_closed());
         if self.link.may_own_queues {
-            cx.post.catalog.push(ToCatalog::Disown(self.addr()));
+            cx.outbox.catalog.push(ToCatalog::DeleteExclusive(self.addr()));
         }
     }
 

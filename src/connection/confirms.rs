@@ -7,10 +7,12 @@ use slab::Slab;
 
 use super::Link;
 use super::channel::Channel;
-use crate::amqp::method::{BasicAck, BasicNack, ConfirmSelect, ConfirmSelectOk};
-use crate::amqp::{Exception, ReplyCode};
-use crate::letter::{Receipt, ReceiptId};
-use crate::sorter::{Numbers, numbers_at};
+use crate::command::batcher::{PublishNumbers, numbers_at};
+use crate::command::{Receipt, ReceiptId};
+use crate::protocol::amqp091::codec::method::{
+    BasicAck, BasicNack, ConfirmSelect, ConfirmSelectOk,
+};
+use crate::protocol::amqp091::codec::{Exception, ReplyCode};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Standing {
@@ -23,9 +25,9 @@ enum Standing {
     Told,
 }
 
-/// A run, and how many shards have yet to answer for it.
+/// A batch, and how many shards have yet to answer for it.
 struct Flight {
-    numbers: Numbers,
+    numbers: PublishNumbers,
     shards: usize,
 }
 
@@ -56,7 +58,7 @@ impl Confirms {
         !self.flights.is_empty()
     }
 
-    pub(super) fn launch(&mut self, numbers: Numbers, shards: usize) -> ReceiptId {
+    pub(super) fn launch(&mut self, numbers: PublishNumbers, shards: usize) -> ReceiptId {
         ReceiptId(self.flights.insert(Flight { numbers, shards }))
     }
 
@@ -162,11 +164,11 @@ impl Channel {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::ranges::Ranges;
+    use crate::base::ranges::Ranges;
 
     fn launch(confirms: &mut Confirms, count: u64, shards: usize) -> ReceiptId {
         let last = (0..count).map(|_| confirms.next_number()).last().unwrap();
-        confirms.launch(Numbers::from_elem(last + 1 - count..last + 1, 1), shards)
+        confirms.launch(PublishNumbers::from_elem(last + 1 - count..last + 1, 1), shards)
     }
 
     fn answer(

@@ -10,11 +10,12 @@ use super::unwritten::Source;
 use super::waiting::{Then, wire_count};
 use super::writer::Deliver;
 use super::{Context, Gauges, Link, reply_to};
-use crate::amqp::method::*;
-use crate::amqp::{Exception, ReplyCode, TableBuf};
-use crate::config::CHANNEL_CONSUMERS_MAX;
-use crate::ids::{ConsumerAddr, ConsumerId, IdMap, Name, QueueAddr};
-use crate::letter::{Answer, Delivery, Question, Subscription, ToQueue, count_get};
+use crate::base::ids::{ConsumerAddr, ConsumerId, IdMap, Name, QueueAddr};
+use crate::base::limits::CHANNEL_CONSUMERS_MAX;
+use crate::command::{Answer, Delivery, Question, Subscription, ToQueue, count_get};
+use crate::message::TableBuf;
+use crate::protocol::amqp091::codec::method::*;
+use crate::protocol::amqp091::codec::{Exception, ReplyCode};
 use crate::stats::Event;
 use crate::topology::{ConsumerArguments, QueueKind};
 
@@ -218,16 +219,16 @@ impl Channel {
         let consumer =
             self.consumers.by_id.get_mut(&id).expect("a consumer outlives its deliveries");
         let was_due = consumer.used_bytes >= consumer.window_bytes / 4;
-        consumer.used_bytes += delivery.run.frames().len();
+        consumer.used_bytes += delivery.batch.frames().len();
         if !was_due && consumer.used_bytes >= consumer.window_bytes / 4 {
             link.refills.push((self.addr.number, id));
         }
         let event = if consumer.no_ack { Event::DeliverNoAck } else { Event::Deliver };
-        self.counts.delivered(event, delivery.run.count(), delivery.redelivered);
+        self.counts.delivered(event, delivery.batch.count(), delivery.redelivered);
         let first_tag = if consumer.no_ack {
-            self.unacked.skip(delivery.run.count())
+            self.unacked.skip(delivery.batch.count())
         } else {
-            self.shared_prefetch.unacked += u64::from(delivery.run.count());
+            self.shared_prefetch.unacked += u64::from(delivery.batch.count());
             let origin = Origin::of(&delivery, Some(id), cx.now_ms, consumer.timeout_ms);
             self.unacked.record(origin, &delivery, &mut cx.gauges)
         };
@@ -237,7 +238,7 @@ impl Channel {
             redelivered: delivery.redelivered,
         };
         let source = Source::of(&delivery);
-        link.output.deliveries(self.addr.number, deliver, delivery.run, source);
+        link.output.deliveries(self.addr.number, deliver, delivery.batch, source);
     }
 
     /// Refills a consumer's window, now that all it was sent is in the socket. Returns false if
@@ -254,9 +255,9 @@ impl Channel {
         let bytes = (std::mem::take(&mut consumer.used_bytes) + window_bytes) as i64
             - consumer.window_bytes as i64;
         consumer.window_bytes = window_bytes;
-        cx.post.to_queue(
+        cx.outbox.to_queue(
             consumer.queue,
-            ToQueue::Refill { consumer: ConsumerAddr { channel: self.addr, id }, bytes },
+            ToQueue::DeliveryWindow { consumer: ConsumerAddr { channel: self.addr, id }, bytes },
         );
         true
     }
@@ -307,7 +308,7 @@ impl Channel {
             ),
             None => self.unacked.skip(1),
         };
-        let message = delivery.run.messages().next().expect("a run is never empty");
+        let message = delivery.batch.messages().next().expect("a batch is never empty");
         let ok = BasicGetOk {
             delivery_tag,
             redelivered: delivery.redelivered,
@@ -315,6 +316,6 @@ impl Channel {
             routing_key: message.routing_key(),
             message_count: wire_count(remaining),
         };
-        link.output.content(number, &ok, &delivery.run, Source::of(&delivery));
+        link.output.content(number, &ok, &delivery.batch, Source::of(&delivery));
     }
 }

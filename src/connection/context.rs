@@ -5,12 +5,12 @@ use base64::prelude::BASE64_URL_SAFE_NO_PAD;
 use sha2::{Digest, Sha256};
 
 use super::flow::Gauges;
-use crate::config::{Budget, Settings};
-use crate::ids::Name;
-use crate::post::Post;
-use crate::sorter::Sorter;
+use crate::base::ids::Name;
+use crate::base::settings::{Budget, Settings};
+use crate::command::batcher::Batcher;
+use crate::command::outbox::Outbox;
 use crate::stats::{Counters, ExchangeCounts, Unroutable};
-use crate::topology::{Guesses, Replica, Routes};
+use crate::topology::{LoginThrottle, Routes, RoutingTable};
 
 pub struct Context {
     pub now_ms: u64,
@@ -18,12 +18,12 @@ pub struct Context {
     pub wall_lead_ms: i64,
     pub settings: Settings,
     pub budget: Budget,
-    pub replica: Replica,
+    pub routing: RoutingTable,
     pub routes: Routes,
-    pub sorter: Sorter,
-    pub post: Post,
+    pub batcher: Batcher,
+    pub outbox: Outbox,
     pub entropy: Entropy,
-    pub guesses: Guesses,
+    pub guesses: LoginThrottle,
     pub gauges: Gauges,
     pub counters: Counters,
     pub exchange_counts: ExchangeCounts,

@@ -6,10 +6,11 @@ use super::access::check_any_right;
 use super::channel::Channel;
 use super::waiting::{Then, wire_count};
 use super::{Context, Link, reply_to};
-use crate::amqp::method::*;
-use crate::amqp::{Exception, Method, ReplyCode, Value};
-use crate::ids::Name;
-use crate::letter::{Answer, BindingRequest, Question, Request};
+use crate::base::ids::Name;
+use crate::command::{Answer, BindingRequest, Question, Request};
+use crate::message::Value;
+use crate::protocol::amqp091::codec::method::*;
+use crate::protocol::amqp091::codec::{Exception, Method, ReplyCode};
 use crate::topology::{ExchangeDef, QueueDef, QueueKind, Resource, Right};
 
 /// A `queue.declare` on its way: to the catalog unless it is passive, then to the queue's owner
@@ -35,14 +36,15 @@ fn check_text(name: &[u8]) -> Result<(), Exception> {
 
 impl Link {
     pub(super) fn no_queue(&self, name: &[u8]) -> Exception {
-        Resource::queue(&self.session.vhost, name).not_found()
+        Resource::queue(&self.session.vhost, name).not_found().into()
     }
 }
 
 /// A queue that is not another connection's own.
 fn find_queue(name: &[u8], link: &Link, cx: &Context) -> Result<Arc<QueueDef>, Exception> {
-    let def = cx.replica.topology.queue_named(&link.session.vhost, name)?;
-    def.check_access(link.addr).map(|()| def.clone())
+    let def = cx.routing.topology.queue_named(&link.session.vhost, name)?;
+    def.check_access(link.addr)?;
+    Ok(def.clone())
 }
 
 impl Channel {
@@ -79,18 +81,26 @@ impl Channel {
         if declare.passive {
             ExchangeDef::check_not_default(&name)?;
             check_any_right(|right| link.check_exchange(right, &name, cx))?;
-            cx.replica.topology.exchange_named(vhost, &name)?;
+            cx.routing.topology.exchange_named(vhost, &name)?;
         } else {
             let def = ExchangeDef::declared(
                 vhost.clone(),
-                &ExchangeDeclare { exchange: &name, ..declare },
+                &ExchangeDeclare { exchange: &name, ..declare }.into(),
             )?;
             link.check_exchange(Right::Configure, &name, cx)?;
             let may_make = def.alternate().map_or(Ok(()), |alternate| {
                 link.check_exchange(Right::Read, &name, cx)?;
                 link.check_exchange(Right::Write, &alternate, cx)
             });
-            self.request(Request::DeclareExchange { def: def.into(), may_make }, cx);
+            self.request(
+                Request::DeclareExchange {
+                    def: def.into(),
+                    may_make: may_make.map_err(|it: Exception| {
+                        crate::base::error::ErrorKind::AccessRefused.because(it.reason)
+                    }),
+                },
+                cx,
+            );
         }
         self.wait(Then::reply(self.addr, &ExchangeDeclareOk {}, declare.no_wait));
         self.finish_waiting(link, cx)
@@ -192,7 +202,7 @@ impl Channel {
         }
         let def = QueueDef::declared(
             link.session.vhost.clone(),
-            &QueueDeclare { queue: &name, ..declare },
+            &QueueDeclare { queue: &name, ..declare }.into(),
             link.addr,
         )?;
         link.may_own_queues |= declare.exclusive;
@@ -218,7 +228,16 @@ impl Channel {
             link.check_exchange(Right::Write, exchange, cx)
         });
         def.shard = self.addr.connection.shard;
-        self.request(Request::DeclareQueue { def, server_named, may_make }, cx);
+        self.request(
+            Request::DeclareQueue {
+                def,
+                server_named,
+                may_make: may_make.map_err(|it: Exception| {
+                    crate::base::error::ErrorKind::AccessRefused.because(it.reason)
+                }),
+            },
+            cx,
+        );
         self.wait(Then::Declare(declaring));
         Ok(())
     }
@@ -294,4 +313,22 @@ pub(super) fn refuse_stream(def: &QueueDef, what: &str) -> Result<(), Exception>
         return Err(ReplyCode::NotImplemented.because(reason));
     }
     Ok(())
+}
+
+impl<'a> From<QueueDeclare<'a>> for crate::topology::QueueSpec<'a> {
+    fn from(
+        QueueDeclare { queue: name, durable, exclusive, auto_delete, arguments, .. }: QueueDeclare<
+            'a,
+        >,
+    ) -> Self {
+        Self { name, durable, exclusive, auto_delete, arguments }
+    }
+}
+
+impl<'a> From<ExchangeDeclare<'a>> for crate::topology::ExchangeSpec<'a> {
+    fn from(
+        ExchangeDeclare { exchange: name, kind, durable, auto_delete, internal, arguments, .. }: ExchangeDeclare<'a>,
+    ) -> Self {
+        Self { name, kind, durable, auto_delete, internal, arguments }
+    }
 }

@@ -1,10 +1,11 @@
 //! Backpressure: when a connection stops reading, and the shard-wide counts that decide it.
 
 use super::{Context, Link};
-use crate::amqp::method::{ConnectionBlocked, ConnectionUnblocked};
-use crate::amqp::{Exception, ReplyCode};
-use crate::config::{Budget, KIB, STAGING_STALL_MS, TICK_MS, TURN_ROUTE_STEPS, WINDOW_MIN_BYTES};
-use crate::ids::ConnectionAddr;
+use crate::base::ids::ConnectionAddr;
+use crate::base::limits::{KIB, STAGING_STALL_MS, TICK_MS, TURN_ROUTE_STEPS, WINDOW_MIN_BYTES};
+use crate::base::settings::Budget;
+use crate::protocol::amqp091::codec::method::{ConnectionBlocked, ConnectionUnblocked};
+use crate::protocol::amqp091::codec::{Exception, ReplyCode};
 
 /// So much a connection may stage whatever others hold, so that small messages always move.
 const STAGING_FREE_BYTES: usize = 16 * KIB;

@@ -2,8 +2,9 @@
 //! that it does not read. Past the shard's budget for each, a connection gets only a little.
 
 use super::{Connection, Context, Gauges, Link, Pause};
-use crate::amqp::{Exception, ReplyCode};
-use crate::config::{Budget, CLIENT_FREE_BYTES, KIB, UNSENT_REPLIES_MAX_BYTES};
+use crate::base::limits::{CLIENT_FREE_BYTES, KIB, UNSENT_REPLIES_MAX_BYTES};
+use crate::base::settings::Budget;
+use crate::protocol::amqp091::codec::{Exception, ReplyCode};
 
 /// With the tables that it comes to have when it is used.
 const CHANNEL_BYTES: usize = KIB;

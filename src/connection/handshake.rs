@@ -4,10 +4,11 @@ use super::heartbeat::Heartbeat;
 use super::login::DelayedLogin;
 use super::seat::Wish;
 use super::{Connection, Context, State};
-use crate::amqp::method::*;
-use crate::amqp::{Exception, LongStr, Method, PROTOCOL_HEADER, ReplyCode, TableBuf, Value};
-use crate::config::{FRAME_MIN_BYTES, HANDSHAKE_FRAME_MAX_BYTES};
-use crate::ids::Name;
+use crate::base::ids::Name;
+use crate::base::limits::{FRAME_MIN_BYTES, HANDSHAKE_FRAME_MAX_BYTES};
+use crate::message::{LongStr, TableBuf, Value};
+use crate::protocol::amqp091::codec::method::*;
+use crate::protocol::amqp091::codec::{Exception, Method, PROTOCOL_HEADER, ReplyCode};
 
 /// Tools read this as the level of RabbitMQ whose behaviour they may expect.
 pub const RABBITMQ_LEVEL: &str = "4.2.0";
@@ -121,7 +122,7 @@ impl Connection {
                 Ok(())
             }
             (State::AwaitingOpen, Method::ConnectionOpen(open), 0) => {
-                let vhost = cx.replica.topology.open_vhost(&self.link.session.user, open.vhost)?;
+                let vhost = cx.routing.topology.open_vhost(&self.link.session.user, open.vhost)?;
                 self.link.session.vhost = vhost.def.name.clone();
                 self.wish(Wish::Connection, cx);
                 Ok(())

@@ -1,6 +1,6 @@
 //! Heartbeats: sent at half the agreed period, and missed after two periods of silence.
 
-use crate::config::TICK_MS;
+use crate::base::limits::TICK_MS;
 
 #[derive(Debug, PartialEq, Eq)]
 pub(super) enum Pulse {

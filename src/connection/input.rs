@@ -4,10 +4,10 @@ use bytes::Buf;
 
 use super::seat::Wish;
 use super::{Connection, Context, Fault, Pause, State};
-use crate::amqp::frame::{self, Frame};
-use crate::amqp::method::*;
-use crate::amqp::{Exception, Method, MethodId, PROTOCOL_HEADER, ReplyCode};
-use crate::sorter::Input;
+use crate::command::batcher::Input;
+use crate::message::frame::{self, Frame};
+use crate::protocol::amqp091::codec::method::*;
+use crate::protocol::amqp091::codec::{Exception, Method, MethodId, PROTOCOL_HEADER, ReplyCode};
 
 impl Connection {
     /// What the next input must begin with.

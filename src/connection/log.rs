@@ -3,10 +3,10 @@
 use std::fmt;
 
 use super::{Connection, Link, State};
-use crate::amqp::method::ConnectionClose;
-use crate::amqp::{Exception, ReplyCode};
-use crate::config::HANDSHAKE_TIMEOUT_MS;
-use crate::ids::Name;
+use crate::base::ids::Name;
+use crate::base::limits::HANDSHAKE_TIMEOUT_MS;
+use crate::protocol::amqp091::codec::method::ConnectionClose;
+use crate::protocol::amqp091::codec::{Exception, ReplyCode};
 
 /// The client's address, and as much of its login as is known.
 impl fmt::Display for Link {

@@ -1,11 +1,12 @@
 //! Answering `connection.start-ok`: at once, or later if its source has been guessing passwords.
 
 use super::{Connection, Context, Fault, State};
-use crate::amqp::method::*;
-use crate::amqp::{Exception, ReplyCode, Table, Value};
-use crate::config::TICK_MS;
-use crate::ids::Name;
-use crate::letter::ToShard;
+use crate::base::ids::Name;
+use crate::base::limits::TICK_MS;
+use crate::command::ToShard;
+use crate::message::{Table, Value};
+use crate::protocol::amqp091::codec::method::*;
+use crate::protocol::amqp091::codec::{Exception, ReplyCode};
 use crate::topology::{Delay, Origin, Verdict};
 
 /// A login that has been checked, and whose client must see no sign of the outcome yet.
@@ -47,7 +48,7 @@ impl Connection {
         start: ConnectionStartOk,
         cx: &mut Context,
     ) -> Result<(), Exception> {
-        let (peer, topology) = (&self.link.peer, &cx.replica.topology);
+        let (peer, topology) = (&self.link.peer, &cx.routing.topology);
         let origin = Origin { is_loopback: peer.is_loopback(), settings: &cx.settings };
         let certified = peer.certified_user().filter(|_| start.mechanism == b"EXTERNAL");
         let (name, user, Verdict { delay, news }) = match certified {
@@ -69,7 +70,7 @@ impl Connection {
             tracing::warn!("refused the user {name:?} from {}: {cause}", peer.remote);
         }
         if let Some(guess) = news {
-            cx.post.broadcast(|| ToShard::Guessed(guess));
+            cx.outbox.broadcast(|| ToShard::LoginFailed(guess));
         }
         let (user, session) = (user.ok().map(|it| it.name.clone()), &mut self.link.session);
         session.mechanism = start.mechanism.into();

@@ -5,12 +5,12 @@ use super::input::unexpected_frame;
 use super::unacked::Tags;
 use super::waiting::Then;
 use super::{Context, Fault, Link};
-use crate::amqp::frame::{self, Frame};
-use crate::amqp::method::*;
-use crate::amqp::{Exception, Method, MethodId, ReplyCode};
+use crate::command::Outcome;
+use crate::command::batcher::Input;
 use crate::connection::Pause;
-use crate::letter::Outcome;
-use crate::sorter::Input;
+use crate::message::frame::{self, Frame};
+use crate::protocol::amqp091::codec::method::*;
+use crate::protocol::amqp091::codec::{Exception, Method, MethodId, ReplyCode};
 
 impl Channel {
     /// Acts on the frames from `at` that are this channel's, as far as it can.
@@ -88,10 +88,15 @@ impl Channel {
             }
             BasicAck::ID => {
                 let BasicAck { delivery_tag, multiple } = BasicAck::decode(fields)?;
-                if !cx.sorter.is_empty() {
-                    self.send_runs_before(Tags { last: delivery_tag, multiple }, input, link, cx);
+                if !cx.batcher.is_empty() {
+                    self.send_batches_before(
+                        Tags { last: delivery_tag, multiple },
+                        input,
+                        link,
+                        cx,
+                    );
                 }
-                self.settle(delivery_tag, multiple, Outcome::Ack, cx)
+                self.settle(delivery_tag, multiple, Outcome::Accept, cx)
             }
             _ => match Method::decode(frame.payload)? {
                 method if self.moves_first(&method, link, cx) => {
@@ -112,15 +117,15 @@ impl Channel {
     ) -> Result<(), Exception> {
         let number = self.addr.number;
         let rejected =
-            |requeue, failed| if requeue { Outcome::Requeue { failed } } else { Outcome::Discard };
+            |requeue, failed| if requeue { Outcome::Release { failed } } else { Outcome::Reject };
         match method {
             // What comes back counts against a length limit, so it keeps its place among publishes.
             Method::BasicNack(it) => {
-                self.send_runs(input, link, cx);
+                self.send_batches(input, link, cx);
                 return self.settle(it.delivery_tag, it.multiple, rejected(it.requeue, false), cx);
             }
             Method::BasicReject(it) => {
-                self.send_runs(input, link, cx);
+                self.send_batches(input, link, cx);
                 return self.settle(it.delivery_tag, false, rejected(it.requeue, true), cx);
             }
             // Any other request must travel behind the publishes and settlements before it.
@@ -152,7 +157,9 @@ impl Channel {
                 link.output.method(number, &ChannelFlowOk { active: true });
             }
             Method::ChannelFlow(_) => return Err(ReplyCode::NotImplemented.because("active=false")),
-            Method::AccessRequest(_) => link.output.method(number, &AccessRequestOk { ticket: 1 }),
+            Method::AccessRequest(_) => {
+                link.output.method(number, &AccessRequestOk { sync_point: 1 })
+            }
             // Some clients answer the broker's own cancel, though it asks for no answer.
             Method::BasicCancelOk(_) => {}
             Method::ChannelClose(_) => {
@@ -183,16 +190,16 @@ impl Channel {
     }
 
     /// An ack lets its queue deliver, and so makes room in it. It keeps its place among the
-    /// publishes to that queue. Those to others stay in their runs.
+    /// publishes to that queue. Those to others stay in their batches.
     #[inline(never)]
-    fn send_runs_before(&mut self, ack: Tags, input: &Input, link: &mut Link, cx: &mut Context) {
-        if self.unacked.queues(ack).any(|queue| cx.sorter.has_run_for(queue)) {
-            self.send_runs(input, link, cx);
+    fn send_batches_before(&mut self, ack: Tags, input: &Input, link: &mut Link, cx: &mut Context) {
+        if self.unacked.queues(ack).any(|queue| cx.batcher.has_batch_for(queue)) {
+            self.send_batches(input, link, cx);
         }
     }
 
     fn send_gathered(&mut self, input: &Input, link: &mut Link, cx: &mut Context) {
-        self.send_runs(input, link, cx);
+        self.send_batches(input, link, cx);
         self.send_settlements(cx);
     }
 }

@@ -1,4 +1,4 @@
-//! One client: bytes in, letters and bytes out.
+//! One client: bytes in, commands and bytes out.
 
 mod access;
 mod arrival;
@@ -53,14 +53,14 @@ pub use self::reply_to::send_replies;
 use self::seat::Seating;
 use self::stragglers::Stragglers;
 pub use self::writer::Scratch;
-use crate::amqp::method::*;
-use crate::amqp::{Exception, MethodId};
-use crate::config::{HANDSHAKE_TIMEOUT_MS, INSIDE_FRAME_BYTES, TICK_MS};
-use crate::ids::{ChannelAddr, ConnectionAddr, ConsumerId, IdMap, Name};
-use crate::letter::{ReplyAddr, ToChannel};
-use crate::message::Run;
-pub use crate::peer::Peer;
-use crate::sorter::Input;
+use crate::base::ids::{ConnectionAddr, ConsumerId, IdMap, Name, SessionAddr};
+use crate::base::limits::{HANDSHAKE_TIMEOUT_MS, INSIDE_FRAME_BYTES, TICK_MS};
+pub use crate::base::peer::Peer;
+use crate::command::batcher::Input;
+use crate::command::{DirectReplyAddr, ToSession};
+use crate::message::Batch;
+use crate::protocol::amqp091::codec::method::*;
+use crate::protocol::amqp091::codec::{Exception, MethodId};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum State {
@@ -187,22 +187,22 @@ impl Connection {
     fn add_channel(&mut self, number: u16) {
         self.channel_generation = self.channel_generation.wrapping_add(1);
         let addr =
-            ChannelAddr { connection: self.addr(), number, generation: self.channel_generation };
+            SessionAddr { connection: self.addr(), number, generation: self.channel_generation };
         self.channels.insert(number, Channel::new(addr).into());
         self.link.output.method(number, &ChannelOpenOk {});
     }
 
-    /// Gives the letter back if its channel is gone.
+    /// Gives the command back if its channel is gone.
     pub fn handle(
         &mut self,
-        addr: ChannelAddr,
-        letter: ToChannel,
+        addr: SessionAddr,
+        command: ToSession,
         cx: &mut Context,
-    ) -> Result<(), ToChannel> {
+    ) -> Result<(), ToSession> {
         let Some(channel) = self.channels.get_mut(&addr.number).filter(|it| it.addr == addr) else {
-            return Err(letter);
+            return Err(command);
         };
-        if let Err(fault) = channel.handle(letter, &mut self.link, cx) {
+        if let Err(fault) = channel.handle(command, &mut self.link, cx) {
             self.fail(fault, cx);
         }
         self.reap(addr.number);
@@ -211,9 +211,9 @@ impl Connection {
     }
 
     /// Whether the direct reply found its requester, with room to take it.
-    pub fn reply(&mut self, to: ReplyAddr, run: Run, cx: &mut Context) -> bool {
+    pub fn reply(&mut self, to: DirectReplyAddr, batch: Batch, cx: &mut Context) -> bool {
         let channel = self.channels.get_mut(&to.channel.number);
-        channel.is_some_and(|channel| channel.take_reply(to, run, &mut self.link, cx))
+        channel.is_some_and(|channel| channel.take_reply(to, batch, &mut self.link, cx))
     }
 
     /// Gives back some of its window for publishes.
@@ -289,9 +289,9 @@ impl Connection {
         if output.write_backlog(socket) && flow.pause == Some(Pause::Output) {
             self.heartbeat.note_received();
         }
-        output.flush(*addr, session.frame_max, socket, scratch, &mut cx.post);
+        output.flush(*addr, session.frame_max, socket, scratch, &mut cx.outbox);
         if self.state == State::Dead {
-            output.give_back(*addr, &mut cx.post);
+            output.give_back(*addr, &mut cx.outbox);
         } else if output.has_caught_up() {
             self.link.refills.retain(|&(number, id)| {
                 self.channels.get_mut(&number).is_some_and(|channel| !channel.refill(id, cx))

@@ -6,10 +6,10 @@
 
 use super::channel::Channel;
 use super::{Connection, Context, Link, Pause, State};
-use crate::amqp::Method;
-use crate::config::MOVE_AFTER_ROUTES;
-use crate::ids::{ConnectionAddr, QueueAddr, ShardId};
-use crate::letter::ToCatalog;
+use crate::base::ids::{ConnectionAddr, QueueAddr, ShardId};
+use crate::base::limits::MOVE_AFTER_ROUTES;
+use crate::command::ToCatalog;
+use crate::protocol::amqp091::codec::Method;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Moving {
@@ -62,7 +62,7 @@ impl Link {
         if is_tied || queue.shard() == self.addr.shard || cx.settings.fixed_connections {
             return Moving::Staying;
         }
-        cx.post.catalog.push(ToCatalog::AskMove(self.addr, queue));
+        cx.outbox.catalog.push(ToCatalog::RequestMigration(self.addr, queue));
         Moving::Asked(queue.shard())
     }
 }
@@ -85,7 +85,7 @@ impl Channel {
         link.moving.is_under_way()
     }
 
-    fn awaits_letters(&self) -> bool {
+    fn awaits_commands(&self) -> bool {
         self.unanswered > 0
             || self.is_open() && self.confirms.as_ref().is_some_and(|it| it.has_flights())
     }
@@ -103,7 +103,7 @@ impl Connection {
     /// On a full disk its publishes may never be taken, unless the consume that waits is served.
     pub(super) fn stay_if_blocked(&mut self, cx: &mut Context) {
         if matches!(self.link.moving, Moving::Allowed(_)) && cx.gauges.full_disks > 0 {
-            cx.post.catalog.push(ToCatalog::Stayed(self.addr()));
+            cx.outbox.catalog.push(ToCatalog::MigrationCancelled(self.addr()));
             self.link.moving = Moving::Staying;
             self.take_seat_if_limited(cx);
         }
@@ -118,7 +118,7 @@ impl Connection {
     pub fn destination(&self) -> Option<ShardId> {
         let Moving::Allowed(shard) = self.link.moving else { return None };
         let is_still = self.link.flow.publishing_bytes == 0
-            && !self.channels.values().any(|channel| channel.awaits_letters());
+            && !self.channels.values().any(|channel| channel.awaits_commands());
         (is_still && self.state == State::Open).then_some(shard)
     }
 
@@ -131,7 +131,7 @@ impl Connection {
     }
 
     pub fn arrive(&mut self, addr: ConnectionAddr, cx: &mut Context) {
-        cx.post.catalog.push(ToCatalog::Moved { from: self.link.addr, to: addr });
+        cx.outbox.catalog.push(ToCatalog::Migrated { from: self.link.addr, to: addr });
         (self.link.addr, self.link.moving) = (addr, Moving::Arrived);
         self.channels.values_mut().for_each(|channel| channel.addr.connection = addr);
         cx.gauges.staged_bytes += self.link.flow.staged_bytes;

@@ -3,11 +3,11 @@
 use super::backlog::{Backlog, Socket};
 use super::unwritten::{Source, Unwritten};
 use super::writer::{Deliver, Scratch, Writer, wire_bytes};
-use crate::amqp::{Encode, frame};
-use crate::config::KIB;
-use crate::ids::ConnectionAddr;
-use crate::message::Run;
-use crate::post::Post;
+use crate::base::ids::ConnectionAddr;
+use crate::base::limits::KIB;
+use crate::command::outbox::Outbox;
+use crate::message::{Batch, frame};
+use crate::protocol::amqp091::codec::Encode;
 
 /// What is kept of the buffer for replies between writes.
 const KEPT_REPLY_BYTES: usize = KIB / 2;
@@ -18,7 +18,7 @@ struct Content {
     channel: u16,
     /// `None` for one message whose method is among the replies.
     deliver: Option<Deliver>,
-    run: Run,
+    batch: Batch,
     /// Set if its queue waits to hear that it is written.
     source: Option<Source>,
     /// Where it ends in the output, once it is encoded.
@@ -54,21 +54,21 @@ impl Output {
         }
     }
 
-    /// A method that carries the one message of `run`.
+    /// A method that carries the one message of `batch`.
     pub(super) fn content(
         &mut self,
         channel: u16,
         method: &impl Encode,
-        run: &Run,
+        batch: &Batch,
         source: Option<Source>,
     ) {
         self.method(channel, method);
-        self.answered_bytes += run.frames().len();
+        self.answered_bytes += batch.frames().len();
         self.contents.push(Content {
             after: self.replies.len(),
             channel,
             deliver: None,
-            run: run.clone(),
+            batch: batch.clone(),
             source,
             end: 0,
         });
@@ -78,14 +78,14 @@ impl Output {
         &mut self,
         channel: u16,
         deliver: Deliver,
-        run: Run,
+        batch: Batch,
         source: Option<Source>,
     ) {
         self.contents.push(Content {
             after: self.replies.len(),
             channel,
             deliver: Some(deliver),
-            run,
+            batch,
             source,
             end: 0,
         });
@@ -122,26 +122,26 @@ impl Output {
         frame_max: usize,
         socket: &mut impl Socket,
         scratch: &mut Scratch,
-        post: &mut Post,
+        outbox: &mut Outbox,
     ) {
         let mut writer = Writer { socket, scratch, backlog: &mut self.backlog, frame_max };
         let mut copied = 0;
         for content in &mut self.contents {
             writer.scratch.put(&self.replies[copied..content.after]);
             copied = content.after;
-            writer.run(content.channel, content.deliver.as_ref(), &content.run);
+            writer.batch(content.channel, content.deliver.as_ref(), &content.batch);
             content.end = writer.position();
         }
         writer.scratch.put(&self.replies[copied..]);
         writer.write();
 
         let written = self.backlog.written_bytes();
-        for Content { deliver, run, source, end, .. } in self.contents.drain(..) {
+        for Content { deliver, batch, source, end, .. } in self.contents.drain(..) {
             match source {
                 None => {}
-                Some(source) if end <= written => source.settle(&run, connection, post),
+                Some(source) if end <= written => source.settle(&batch, connection, outbox),
                 Some(source) => {
-                    let sizes = run.rows(usize::MAX).map(|row| {
+                    let sizes = batch.rows(usize::MAX).map(|row| {
                         let wire_bytes = wire_bytes(row.first, deliver.as_ref(), frame_max);
                         [row.count, row.first.body_bytes, wire_bytes].map(|it| it as u64)
                     });
@@ -149,9 +149,9 @@ impl Output {
                 }
             }
         }
-        self.unwritten.advance(written, connection, post);
+        self.unwritten.advance(written, connection, outbox);
         if self.backlog.is_broken() {
-            self.give_back(connection, post);
+            self.give_back(connection, outbox);
         }
         let unwritten_bytes = self.backlog.unwritten_bytes();
         self.answered_bytes = (self.answered_bytes + self.replies.len()).min(unwritten_bytes);
@@ -162,7 +162,7 @@ impl Output {
     }
 
     /// Nothing more will be written.
-    pub(super) fn give_back(&mut self, connection: ConnectionAddr, post: &mut Post) {
-        self.unwritten.give_back(connection, post);
+    pub(super) fn give_back(&mut self, connection: ConnectionAddr, outbox: &mut Outbox) {
+        self.unwritten.give_back(connection, outbox);
     }
 }

@@ -6,10 +6,10 @@ use std::collections::VecDeque;
 use super::channel::Channel;
 use super::waiting::Then;
 use super::{Context, Link};
-use crate::amqp::method::{BasicQos, BasicQosOk};
-use crate::amqp::{Exception, ReplyCode};
-use crate::ids::{ConsumerAddr, ConsumerId, IdSet};
-use crate::letter::{Question, ToQueue};
+use crate::base::ids::{ConsumerAddr, ConsumerId, IdSet};
+use crate::command::{Question, ToQueue};
+use crate::protocol::amqp091::codec::method::{BasicQos, BasicQosOk};
+use crate::protocol::amqp091::codec::{Exception, ReplyCode};
 
 #[derive(Default)]
 pub(super) struct SharedPrefetch {
@@ -50,13 +50,13 @@ impl Channel {
             self.shared_prefetch.wanting.clear();
             for (&id, consumer) in &self.consumers.by_id {
                 let addr = ConsumerAddr { channel: self.addr, id };
-                cx.post.to_queue(consumer.queue, ToQueue::SharePrefetch(addr, shares));
+                cx.outbox.to_queue(consumer.queue, ToQueue::SharePrefetch(addr, shares));
                 told.insert(consumer.queue);
             }
         }
         self.shared_prefetch.limit = limit;
         self.grant(cx);
-        // One frame has made a letter for each consumer, so the next waits until those are handled.
+        // One frame has made a command for each consumer, so the next waits until those are handled.
         told.into_iter().for_each(|queue| self.ask(queue, Question::Echo, cx));
         self.wait(Then::reply(self.addr, &BasicQosOk {}, false));
         self.finish_waiting(link, cx)
@@ -69,9 +69,9 @@ impl Channel {
             if !self.shared_prefetch.wanting.is_empty()
                 && let Some(consumer) = self.consumers.by_id.get(&id)
             {
-                cx.post.to_queue(
+                cx.outbox.to_queue(
                     consumer.queue,
-                    ToQueue::Wait(ConsumerAddr { channel: self.addr, id }),
+                    ToQueue::CreditExhausted(ConsumerAddr { channel: self.addr, id }),
                 );
             }
         }
@@ -95,7 +95,7 @@ impl Channel {
             let (count, reserved) = if consumer.no_ack { (wanted, 0) } else { (share, share) };
             shared.granted += u64::from(reserved);
             let (queue, consumer) = (consumer.queue, ConsumerAddr { channel: self.addr, id });
-            cx.post.to_queue(queue, ToQueue::Grant { consumer, count, reserved });
+            cx.outbox.to_queue(queue, ToQueue::Credit { consumer, count, reserved });
         }
     }
 }

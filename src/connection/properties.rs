@@ -2,10 +2,10 @@
 
 use smallvec::{SmallVec, smallvec};
 
-use crate::amqp::{Exception, Properties, ReplyCode, Value};
-use crate::config::{DURATION_MAX_MS, ROUTING_KEYS_MAX};
-use crate::ids::Name;
-use crate::message::{self, Traits};
+use crate::base::ids::Name;
+use crate::base::limits::{DURATION_MAX_MS, ROUTING_KEYS_MAX};
+use crate::message::{self, BatchMeta, Properties, Value};
+use crate::protocol::amqp091::codec::{Exception, ReplyCode};
 
 /// The routing key, and those of the `CC` and `BCC` headers.
 pub fn routing_keys<'a>(
@@ -34,7 +34,7 @@ pub fn routing_keys<'a>(
 }
 
 #[inline]
-pub(super) fn traits(properties: &Properties) -> Result<Traits, Exception> {
+pub(super) fn meta(properties: &Properties) -> Result<BatchMeta, Exception> {
     let ttl_ms = properties.expiration.map(|text| {
         let ttl_ms = str::from_utf8(text).ok().and_then(|text| text.parse::<i64>().ok());
         let fault = match ttl_ms {
@@ -46,7 +46,7 @@ pub(super) fn traits(properties: &Properties) -> Result<Traits, Exception> {
         Err(ReplyCode::PreconditionFailed
             .because(format_args!("invalid expiration '{}': {fault}", Name::from(text))))
     });
-    Ok(Traits {
+    Ok(BatchMeta {
         persistent: properties.delivery_mode == Some(Properties::PERSISTENT),
         priority: properties.priority.unwrap_or(0),
         ttl_ms: ttl_ms.transpose()?,

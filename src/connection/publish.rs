@@ -1,24 +1,24 @@
-//! `basic.publish`: checking a message, routing it, and handing it to the sorter.
+//! `basic.publish`: checking a message, routing it, and handing it to the batcher.
 
 use std::borrow::Cow;
 use std::sync::Arc;
 
 use super::arrival::{Arrival, are_alike, arrival};
 use super::channel::Channel;
-use super::properties::{routing_keys, traits};
+use super::properties::{meta, routing_keys};
 use super::report::count_by_exchange;
 use super::staging::Assembly;
 use super::{Context, Link, reply_to};
-use crate::amqp::frame::{self, Frame};
-use crate::amqp::method::{BasicPublish, BasicReturn};
-use crate::amqp::{Exception, MethodId, Properties, ReplyCode, Table, TableBuf};
-use crate::config::{ENQUEUE_STEPS, ROUTE_STEPS_MAX};
-use crate::ids::{ExchangeId, Name};
-use crate::letter::{Offer, Publisher, ReceiptId};
-use crate::message::{self, Message, Run, Traits};
-use crate::sorter::{Frames, GroupId, Input};
+use crate::base::ids::{ExchangeId, Name};
+use crate::base::limits::{ENQUEUE_STEPS, ROUTE_STEPS_MAX};
+use crate::command::batcher::{BatchId, Frames, Input};
+use crate::command::{Offer, Publisher, ReceiptId};
+use crate::message::frame::{self, Frame};
+use crate::message::{self, Batch, BatchMeta, Message, Properties, Table, TableBuf};
+use crate::protocol::amqp091::codec::method::{BasicPublish, BasicReturn};
+use crate::protocol::amqp091::codec::{Exception, MethodId, ReplyCode};
 use crate::stats::{Event, SIZE_BOUNDS_BYTES};
-use crate::topology::{Entry, Right, TopicPermissionDef, UserDef};
+use crate::topology::{Ingress, Right, TopicPermissionDef, UserDef};
 
 #[derive(Default)]
 pub(super) struct Publishing {
@@ -26,7 +26,7 @@ pub(super) struct Publishing {
     exchange: Option<(Name, u64, ExchangeId)>,
     /// What limits the user's keys on that exchange.
     topics: Option<Arc<TopicPermissionDef>>,
-    /// Whether the sorter has messages for other exchanges too.
+    /// Whether the batcher has messages for other exchanges too.
     is_mixed: bool,
     pub assembly: Option<Box<Assembly>>,
 }
@@ -38,12 +38,12 @@ impl Publishing {
 }
 
 impl Link {
-    /// The run for a message to the queues in `cx.routes`. A new one is work for each of them.
+    /// The batch for a message to the queues in `cx.routes`. A new one is work for each of them.
     #[inline]
-    fn run_for(&mut self, traits: Traits, frame_bytes: usize, cx: &mut Context) -> GroupId {
-        let runs = cx.sorter.len();
-        let group = cx.sorter.group(&cx.routes.queues, traits, frame_bytes);
-        if cx.sorter.len() > runs {
+    fn batch_for(&mut self, meta: BatchMeta, frame_bytes: usize, cx: &mut Context) -> BatchId {
+        let batches = cx.batcher.len();
+        let group = cx.batcher.group(&cx.routes.queues, meta, frame_bytes);
+        if cx.batcher.len() > batches {
             self.flow.steps += ENQUEUE_STEPS * cx.routes.queues.len();
         }
         group
@@ -64,12 +64,12 @@ impl Channel {
         }
         let (frame_max, message_max_bytes) =
             (link.session.frame_max, cx.settings.message_max_bytes);
-        // Settlements that came first go first. `send_runs` places those between publishes.
-        if cx.sorter.is_empty() {
+        // Settlements that came first go first. `send_batches` places those between publishes.
+        if cx.batcher.is_empty() {
             self.send_settlements(cx);
         }
         // A message that is like the last one passes the same checks and goes the same way.
-        let mut last: Option<(&[u8], GroupId)> = None;
+        let mut last: Option<(&[u8], BatchId)> = None;
         loop {
             let rest = &input.bytes[*at..];
             let Ok(Some(method)) = Frame::parse(rest, frame_max) else { return Ok(()) };
@@ -107,7 +107,7 @@ impl Channel {
                     }
                 }
             };
-            cx.sorter.add(group, Frames::Read(place), body_bytes, self.next_number());
+            cx.batcher.add(group, Frames::Read(place), body_bytes, self.next_number());
         }
     }
 
@@ -116,7 +116,7 @@ impl Channel {
         self.confirms.as_mut().map_or(0, |confirms| confirms.next_number())
     }
 
-    /// Checks and routes a whole message. Returns the run to add it to as it is, or `None` if it
+    /// Checks and routes a whole message. Returns the batch to add it to as it is, or `None` if it
     /// has been dealt with in another way.
     pub(super) fn route(
         &mut self,
@@ -124,7 +124,7 @@ impl Channel {
         frames: &[u8],
         link: &mut Link,
         cx: &mut Context,
-    ) -> Result<Option<GroupId>, Exception> {
+    ) -> Result<Option<BatchId>, Exception> {
         if publish.immediate {
             return Err(ReplyCode::NotImplemented.because("immediate=true"));
         }
@@ -133,7 +133,7 @@ impl Channel {
         let exchange = self.exchange(publish.exchange, link, cx)?;
         if let Some(claimed) = properties.user_id.filter(|&claimed| *claimed != *link.session.user)
             && !cx
-                .replica
+                .routing
                 .topology
                 .user(&link.session.user)
                 .is_some_and(|it| it.has_tag(UserDef::IMPERSONATOR))
@@ -144,12 +144,11 @@ impl Channel {
                 link.session.user
             )));
         }
-        let (traits, keys) =
-            (traits(&properties)?, routing_keys(publish.routing_key, &properties)?);
+        let (meta, keys) = (meta(&properties)?, routing_keys(publish.routing_key, &properties)?);
         if let Some(topics) = &self.publishing.topics {
             keys.iter().try_for_each(|key| topics.check(Right::Write, key))?;
         }
-        cx.replica.route(Entry::Published(exchange), &keys, &properties, &mut cx.routes);
+        cx.routing.route(Ingress::Published(exchange), &keys, &properties, &mut cx.routes);
         link.note_route(cx);
         link.flow.steps += cx.routes.steps();
         let frames = self.rewritten(message, properties)?.map_or(Cow::Borrowed(frames), Cow::Owned);
@@ -168,11 +167,11 @@ impl Channel {
             () => Fate::Dropped,
         };
         if self.transaction.is_some() {
-            self.defer(fate, traits, &frames, link, cx)?;
+            self.defer(fate, meta, &frames, link, cx)?;
         } else if let (Fate::Queued, Cow::Borrowed(frames)) = (fate, &frames) {
-            return Ok(Some(link.run_for(traits, frames.len(), cx)));
+            return Ok(Some(link.batch_for(meta, frames.len(), cx)));
         } else {
-            self.dispose(fate, traits, &frames, link, cx);
+            self.dispose(fate, meta, &frames, link, cx);
         }
         Ok(None)
     }
@@ -182,20 +181,20 @@ impl Channel {
     pub(super) fn dispose(
         &mut self,
         fate: Fate,
-        traits: Traits,
+        meta: BatchMeta,
         frames: &[u8],
         link: &mut Link,
         cx: &mut Context,
     ) {
         let message = Message::first_of(frames).expect("the frames are a whole message");
         if let Fate::Reply = fate {
-            let bytes = reply_to::send_replies(message, traits, Publisher::Channel(self.addr), cx);
+            let bytes = reply_to::send_replies(message, meta, Publisher::Session(self.addr), cx);
             link.charge_publishing(bytes, cx);
         }
         match fate {
             Fate::Queued | Fate::Reply if !cx.routes.queues.is_empty() => {
-                let group = link.run_for(traits, frames.len(), cx);
-                return cx.sorter.add(
+                let group = link.batch_for(meta, frames.len(), cx);
+                return cx.batcher.add(
                     group,
                     Frames::Borrowed(frames),
                     message.body_bytes,
@@ -213,8 +212,8 @@ impl Channel {
                 };
                 // Clients take the next confirm after a return for that message's own.
                 self.send_confirms(link);
-                let run = Run::copy_of(message, traits).without_bcc();
-                link.output.content(self.addr.number, &method, &run, None);
+                let batch = Batch::copy_of(message, meta).without_bcc();
+                link.output.content(self.addr.number, &method, &batch, None);
             }
             _ => {}
         }
@@ -234,17 +233,17 @@ impl Channel {
         cx: &Context,
     ) -> Result<ExchangeId, Exception> {
         if let Some((known, edits, id)) = &self.publishing.exchange
-            && (&**known, *edits) == (name, cx.replica.edits())
+            && (&**known, *edits) == (name, cx.routing.edits())
         {
             return Ok(*id);
         }
         link.check_exchange(Right::Write, name, cx)?;
-        let def = cx.replica.topology.exchange_named(&link.session.vhost, name)?;
+        let def = cx.routing.topology.exchange_named(&link.session.vhost, name)?;
         def.check_not_internal()?;
         self.publishing.topics =
-            cx.replica.topology.topic_permission(&link.session.user, def).cloned();
-        self.publishing.is_mixed |= !cx.sorter.is_empty();
-        self.publishing.exchange = Some((def.name.clone(), cx.replica.edits(), def.id));
+            cx.routing.topology.topic_permission(&link.session.user, def).cloned();
+        self.publishing.is_mixed |= !cx.batcher.is_empty();
+        self.publishing.exchange = Some((def.name.clone(), cx.routing.edits(), def.id));
         Ok(def.id)
     }
 
@@ -275,31 +274,31 @@ impl Channel {
         Ok(Some(frames))
     }
 
-    /// Sends the runs that the sorter has gathered.
-    pub(super) fn send_runs(&mut self, input: &Input, link: &mut Link, cx: &mut Context) {
-        // A settlement is made only once its queue has been sent all runs, so these came after it.
-        if self.settling.as_ref().is_some_and(|(queue, _)| cx.sorter.has_run_for(*queue)) {
+    /// Sends the batches that the batcher has gathered.
+    pub(super) fn send_batches(&mut self, input: &Input, link: &mut Link, cx: &mut Context) {
+        // A settlement is made only once its queue has been sent all batches, so these came after it.
+        if self.settling.as_ref().is_some_and(|(queue, _)| cx.batcher.has_batch_for(*queue)) {
             self.send_settlements(cx);
         }
         let mut commit_receipts = 0;
         let is_mixed = std::mem::take(&mut self.publishing.is_mixed) || self.transaction.is_some();
         let exchange = self.publishing.exchange.as_ref().map(|it| it.2).filter(|_| !is_mixed);
-        let bytes = cx.sorter.send(
+        let bytes = cx.batcher.send(
             input,
-            Publisher::Channel(self.addr),
+            Publisher::Session(self.addr),
             Offer::Publish,
-            &mut cx.post,
-            |numbers, shards, (run, queues)| {
-                let count = u64::from(run.count());
+            &mut cx.outbox,
+            |numbers, shards, (batch, queues)| {
+                let count = u64::from(batch.count());
                 self.counts[Event::Publish] += count;
                 self.counts[Event::Route] += count * queues as u64;
-                cx.counters.sizes.add(&SIZE_BOUNDS_BYTES, count, run.body_bytes());
+                cx.counters.sizes.add(&SIZE_BOUNDS_BYTES, count, batch.body_bytes());
                 count_by_exchange(
                     &mut cx.exchange_counts,
                     exchange,
-                    (run, queues),
+                    (batch, queues),
                     link,
-                    &cx.replica.topology,
+                    &cx.routing.topology,
                 );
                 if self.transaction.is_some() {
                     commit_receipts += shards;

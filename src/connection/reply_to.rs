@@ -9,13 +9,12 @@ use super::properties::routing_keys;
 use super::waiting::Then;
 use super::writer::Deliver;
 use super::{Context, Link};
-use crate::amqp::method::{BasicConsume, BasicConsumeOk};
-use crate::amqp::{Exception, ReplyCode};
-use crate::config::DIRECT_REPLIES_MAX_BYTES;
-use crate::ids::{ChannelAddr, Name};
-use crate::letter::{Answer, Letter, Publisher, ReplyAddr, ToChannel, ToShard};
-use crate::message::{Message, Run, Traits};
-use crate::post;
+use crate::base::ids::{Name, SessionAddr};
+use crate::base::limits::DIRECT_REPLIES_MAX_BYTES;
+use crate::command::{Answer, Command, DirectReplyAddr, Publisher, ToSession, ToShard, outbox};
+use crate::message::{Batch, BatchMeta, Message};
+use crate::protocol::amqp091::codec::method::{BasicConsume, BasicConsumeOk};
+use crate::protocol::amqp091::codec::{Exception, ReplyCode};
 
 /// What a requester consumes from, and puts in `reply-to`.
 pub(super) const PSEUDO_QUEUE: &[u8] = b"amq.rabbitmq.reply-to";
@@ -24,25 +23,25 @@ const ADDRESS_PREFIX: &str = "amq.rabbitmq.reply-to.";
 
 pub(super) struct ReplyConsumer {
     pub tag: Name,
-    addr: ReplyAddr,
+    addr: DirectReplyAddr,
     address: Name,
 }
 
 /// As RabbitMQ's, it has two parts: where the requester is, and its secret.
-fn encode(addr: ReplyAddr) -> Name {
+fn encode(addr: DirectReplyAddr) -> Name {
     let channel = postcard::to_stdvec(&addr.channel).expect("an address is plain data");
     let [channel, secret] = [&channel[..], &addr.secret].map(|it| BASE64_STANDARD.encode(it));
     format!("{ADDRESS_PREFIX}{channel}.{secret}").as_str().into()
 }
 
-fn decode(address: &[u8], shards: u16) -> Option<ReplyAddr> {
+fn decode(address: &[u8], shards: u16) -> Option<DirectReplyAddr> {
     let parts = str::from_utf8(address.strip_prefix(ADDRESS_PREFIX.as_bytes())?).ok()?;
     let (channel, secret) = parts.split_once('.')?;
-    let channel: ChannelAddr = postcard::from_bytes(&BASE64_STANDARD.decode(channel).ok()?).ok()?;
+    let channel: SessionAddr = postcard::from_bytes(&BASE64_STANDARD.decode(channel).ok()?).ok()?;
     // A wrong secret is no malformed address: it finds no requester.
     let secret = BASE64_STANDARD.decode(secret).ok().and_then(|it| it.try_into().ok());
     (channel.connection.shard.0 < shards)
-        .then(|| ReplyAddr { channel, secret: secret.unwrap_or_default() })
+        .then(|| DirectReplyAddr { channel, secret: secret.unwrap_or_default() })
 }
 
 /// The requesters that a message's routing keys name, on the default exchange.
@@ -55,7 +54,7 @@ pub(super) fn is_address(key: &[u8], shards: u16) -> bool {
 /// takes.
 pub fn send_replies(
     message: Message,
-    traits: Traits,
+    meta: BatchMeta,
     publisher: Publisher,
     cx: &mut Context,
 ) -> usize {
@@ -70,12 +69,12 @@ pub fn send_replies(
     if requesters.is_empty() {
         return 0;
     }
-    let run = Run::copy_of(message, traits).without_bcc();
+    let batch = Batch::copy_of(message, meta).without_bcc();
     for &to in &requesters {
-        let reply = ToShard::Reply { to, run: run.clone(), publisher };
-        cx.post.send(to.channel.connection.shard, Letter::Shard(reply));
+        let reply = ToShard::DirectReply { to, batch: batch.clone(), publisher };
+        cx.outbox.send(to.channel.connection.shard, Command::Shard(reply));
     }
-    requesters.len() * post::window_bytes(&run, 1)
+    requesters.len() * outbox::window_bytes(&batch, 1)
 }
 
 impl Channel {
@@ -95,7 +94,7 @@ impl Channel {
         if !consume.no_wait {
             link.output.method(self.addr.number, &BasicConsumeOk { consumer_tag: &tag });
         }
-        let addr = ReplyAddr { channel: self.addr, secret: cx.entropy.secret() };
+        let addr = DirectReplyAddr { channel: self.addr, secret: cx.entropy.secret() };
         self.reply_consumer = Some(ReplyConsumer { tag, addr, address: encode(addr) }.into());
         Ok(())
     }
@@ -110,8 +109,8 @@ impl Channel {
     /// Returns whether it is the requester, and keeps up.
     pub(super) fn take_reply(
         &mut self,
-        to: ReplyAddr,
-        run: Run,
+        to: DirectReplyAddr,
+        batch: Batch,
         link: &mut Link,
         cx: &mut Context,
     ) -> bool {
@@ -125,13 +124,13 @@ impl Channel {
             self.refuse(&refusal, BasicConsume::ID, link, cx);
             return false;
         }
-        link.output.direct_reply_bytes += run.frames().len();
+        link.output.direct_reply_bytes += batch.frames().len();
         let deliver = Deliver {
             consumer_tag: consumer.tag.clone(),
             first_tag: self.unacked.skip(1),
             redelivered: false,
         };
-        link.output.deliveries(self.addr.number, deliver, run, None);
+        link.output.deliveries(self.addr.number, deliver, batch, None);
         true
     }
 
@@ -152,15 +151,15 @@ impl Channel {
         }
         let to = decode(&declaring.name, cx.settings.shards)
             .ok_or_else(|| link.no_queue(&declaring.name))?;
-        cx.post.to_channel(to.channel, ToChannel::Probe { secret: to.secret, asker: self.addr });
+        cx.outbox.to_session(to.channel, ToSession::Probe { secret: to.secret, asker: self.addr });
         self.expect_answer();
         self.wait(Then::Declare(declaring.into()));
         Ok(())
     }
 
-    pub(super) fn probed(&self, secret: [u8; 16], asker: ChannelAddr, cx: &mut Context) {
+    pub(super) fn probed(&self, secret: [u8; 16], asker: SessionAddr, cx: &mut Context) {
         let is_there = self.reply_consumer.as_ref().is_some_and(|it| it.addr.secret == secret);
-        cx.post.answer(
+        cx.outbox.answer(
             asker,
             if is_there { Answer::Counts { messages: 0, consumers: 1 } } else { Answer::Done },
         );

@@ -2,19 +2,19 @@
 
 use super::channel::Channel;
 use super::{Connection, Context, Link, Pause, State};
-use crate::ids::{ConsumerAddr, ExchangeId};
-use crate::message::{Message, Run};
+use crate::base::ids::{ConsumerAddr, ExchangeId};
+use crate::message::{Batch, Message};
 use crate::stats::{
     ChannelReport, ConnectionReport, ConsumerReport, Counts, Event, ExchangeCounts,
     SIZE_BOUNDS_BYTES, ShardReport,
 };
 use crate::topology::Topology;
 
-/// Counts a run that goes to so many queues. `exchange` is that of all its messages, if known.
+/// Counts a batch that goes to so many queues. `exchange` is that of all its messages, if known.
 pub(super) fn count_by_exchange(
     counts: &mut ExchangeCounts,
     exchange: Option<ExchangeId>,
-    (run, queues): (&Run, usize),
+    (batch, queues): (&Batch, usize),
     link: &Link,
     topology: &Topology,
 ) {
@@ -24,8 +24,8 @@ pub(super) fn count_by_exchange(
         *routed += count * queues as u64;
     };
     match exchange {
-        Some(id) => add(id, run.count().into()),
-        None => run
+        Some(id) => add(id, batch.count().into()),
+        None => batch
             .messages()
             .filter_map(|it| topology.exchange_named(&link.session.vhost, it.exchange()).ok())
             .for_each(|def| add(def.id, 1)),
@@ -44,7 +44,7 @@ impl Channel {
         self.counts[Event::Publish] += 1;
         event.into_iter().for_each(|event| self.counts[event] += 1);
         cx.counters.sizes.add(&SIZE_BOUNDS_BYTES, 1, message.body_bytes as u64);
-        if let Ok(def) = cx.replica.topology.exchange_named(&link.session.vhost, message.exchange())
+        if let Ok(def) = cx.routing.topology.exchange_named(&link.session.vhost, message.exchange())
         {
             cx.exchange_counts.entry(def.id).or_default()[0] += 1;
             if event.is_some() {

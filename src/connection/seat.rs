@@ -3,9 +3,9 @@
 
 use super::moving::Moving;
 use super::{Connection, Context, Fault, State};
-use crate::amqp::Exception;
-use crate::amqp::method::{ChannelOpen, ConnectionOpen, ConnectionOpenOk};
-use crate::letter::{Seat, ToCatalog};
+use crate::command::{Quota, ToCatalog};
+use crate::protocol::amqp091::codec::Exception;
+use crate::protocol::amqp091::codec::method::{ChannelOpen, ConnectionOpen, ConnectionOpenOk};
 
 #[derive(Clone, Copy)]
 pub(super) enum Wish {
@@ -24,7 +24,7 @@ pub(super) struct Seating {
 impl Connection {
     /// Opens the connection or a channel, at once unless a limit covers it.
     pub(super) fn wish(&mut self, wish: Wish, cx: &mut Context) {
-        let (topology, session) = (&cx.replica.topology, &self.link.session);
+        let (topology, session) = (&cx.routing.topology, &self.link.session);
         let (is_limited, channels) = match wish {
             Wish::Connection => (topology.limits_connections(&session.user, &session.vhost), 0),
             Wish::Channel(_) => (
@@ -37,7 +37,7 @@ impl Connection {
             return self.grant(wish, cx);
         }
         self.seating = Seating { counted: Some(channels), asked: Some(wish) };
-        cx.post.catalog.push(ToCatalog::AskSeat(self.addr(), self.seat(channels)));
+        cx.outbox.catalog.push(ToCatalog::ReserveQuota(self.addr(), self.seat(channels)));
     }
 
     /// The catalog has answered.
@@ -75,7 +75,7 @@ impl Connection {
         let session = &self.link.session;
         if self.seating.counted.is_none()
             && !session.is_inside
-            && cx.replica.topology.limits_connections(&session.user, &session.vhost)
+            && cx.routing.topology.limits_connections(&session.user, &session.vhost)
         {
             self.report_seat(cx);
         }
@@ -94,7 +94,7 @@ impl Connection {
     pub(super) fn leave_seat(&mut self, cx: &mut Context) {
         let moving = std::mem::replace(&mut self.link.moving, Moving::Staying);
         if std::mem::take(&mut self.seating).counted.is_some() || moving.is_known_to_catalog() {
-            cx.post.catalog.push(ToCatalog::Left(self.addr()));
+            cx.outbox.catalog.push(ToCatalog::ConnectionClosed(self.addr()));
         }
     }
 
@@ -104,11 +104,15 @@ impl Connection {
             return;
         }
         self.seating.counted = Some(self.channels.len());
-        cx.post.catalog.push(ToCatalog::SetSeat(self.addr(), self.seat(self.channels.len())));
+        cx.outbox.catalog.push(ToCatalog::ReportQuota(self.addr(), self.seat(self.channels.len())));
     }
 
-    fn seat(&self, channels: usize) -> Seat {
+    fn seat(&self, channels: usize) -> Quota {
         let session = &self.link.session;
-        Seat { user: session.user.clone(), vhost: session.vhost.clone(), channels: channels as u64 }
+        Quota {
+            user: session.user.clone(),
+            vhost: session.vhost.clone(),
+            channels: channels as u64,
+        }
     }
 }

@@ -5,10 +5,10 @@ use super::chore::Chore;
 use super::unacked::{Action, Tags};
 use super::waiting::Then;
 use super::{Context, Link};
-use crate::amqp::method::BasicRecoverOk;
-use crate::amqp::{Exception, MethodId, ReplyCode};
-use crate::ids::QueueAddr;
-use crate::letter::{Outcome, Settlement, ToQueue};
+use crate::base::ids::QueueAddr;
+use crate::command::{Outcome, Settlement, ToQueue};
+use crate::protocol::amqp091::codec::method::BasicRecoverOk;
+use crate::protocol::amqp091::codec::{Exception, MethodId, ReplyCode};
 
 impl Channel {
     #[inline]
@@ -56,23 +56,23 @@ impl Channel {
         cx: &mut Context,
         mut touched: impl FnMut(QueueAddr),
     ) -> bool {
-        self.unacked.apply(tags, action, &mut cx.gauges, |origin, stretch| {
+        self.unacked.apply(tags, action, &mut cx.gauges, |origin, range| {
             let (queue, consumer) = (origin.queue, origin.consumer);
             if consumer.is_some() {
-                self.shared_prefetch.unacked -= stretch.count();
+                self.shared_prefetch.unacked -= range.count();
             }
             touched(queue);
             if let Some((same_queue, last)) = &mut self.settling
                 && (*same_queue, last.consumer, last.outcome) == (queue, consumer, outcome)
-                && last.stretch.absorb(&stretch)
+                && last.range.absorb(&range)
             {
                 return;
             }
             if let Some((queue, last)) =
-                self.settling.replace((queue, Settlement { consumer, stretch, outcome }))
+                self.settling.replace((queue, Settlement { consumer, range, outcome }))
             {
                 last.count(&mut self.counts);
-                cx.post.to_queue(queue, ToQueue::Settle(self.addr, last));
+                cx.outbox.to_queue(queue, ToQueue::Settle(self.addr, last));
             }
         })
     }
@@ -80,7 +80,7 @@ impl Channel {
     pub(super) fn send_settlements(&mut self, cx: &mut Context) {
         if let Some((queue, last)) = self.settling.take() {
             last.count(&mut self.counts);
-            cx.post.to_queue(queue, ToQueue::Settle(self.addr, last));
+            cx.outbox.to_queue(queue, ToQueue::Settle(self.addr, last));
             self.grant(cx);
         }
     }
@@ -95,7 +95,7 @@ impl Channel {
         if !requeue {
             return Err(ReplyCode::NotImplemented.because("requeue=false"));
         }
-        let (all, outcome) = (Tags { last: 0, multiple: true }, Outcome::Requeue { failed: false });
+        let (all, outcome) = (Tags { last: 0, multiple: true }, Outcome::Release { failed: false });
         let addr = self.addr;
         let then = || Then::reply(addr, &BasicRecoverOk {}, no_wait);
         if self.settle_many(all, outcome, then(), cx) {

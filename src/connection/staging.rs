@@ -4,11 +4,11 @@
 
 use super::channel::Channel;
 use super::{Context, Link};
-use crate::amqp::frame::{self, ContentHeader, Frame, HEAD_BYTES};
-use crate::amqp::method::BasicPublish;
-use crate::amqp::{Exception, ReplyCode};
-use crate::config::MIB;
-use crate::sorter::Frames;
+use crate::base::limits::MIB;
+use crate::command::batcher::Frames;
+use crate::message::frame::{self, ContentHeader, Frame, HEAD_BYTES};
+use crate::protocol::amqp091::codec::method::BasicPublish;
+use crate::protocol::amqp091::codec::{Exception, ReplyCode};
 
 /// The frames of a message so far, in the form in which it is kept.
 pub(super) struct Assembly {
@@ -108,7 +108,7 @@ impl Channel {
         link.unstage(assembly.frames.len(), cx);
         if let Some(group) = self.route(assembly.publish()?, &assembly.frames, link, cx)? {
             let body_bytes = assembly.body.map_or(0, |(body_bytes, _)| body_bytes);
-            cx.sorter.add(group, Frames::Owned(assembly.frames), body_bytes, self.next_number());
+            cx.batcher.add(group, Frames::Owned(assembly.frames), body_bytes, self.next_number());
         }
         Ok(())
     }
@@ -124,7 +124,7 @@ impl Channel {
 impl Link {
     /// Refuses a connection that holds more in unfinished messages and transactions than any one may.
     pub(super) fn check_staged(&self, cx: &Context) -> Result<(), Exception> {
-        let shared_bytes = cx.budget.staging_bytes.min(crate::config::TRANSACTION_MAX_BYTES);
+        let shared_bytes = cx.budget.staging_bytes.min(crate::base::limits::TRANSACTION_MAX_BYTES);
         let limit_bytes = shared_bytes.max(cx.settings.message_max_bytes + MIB);
         if self.flow.staged_bytes > limit_bytes {
             return Err(ReplyCode::ResourceError.because(format_args!(

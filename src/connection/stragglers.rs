@@ -4,8 +4,8 @@
 //! RabbitMQ discards what reaches it before it has finished closing. That takes far less time here,
 //! so the same frames would come too late and cost the whole connection.
 
-use crate::config::{STRAGGLER_GRACE_MS, TICK_MS};
-use crate::ids::IdMap;
+use crate::base::ids::IdMap;
+use crate::base::limits::{STRAGGLER_GRACE_MS, TICK_MS};
 
 /// The channels that have lately closed, and how much of its grace each has left.
 #[derive(Default)]

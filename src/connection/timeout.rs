@@ -1,7 +1,7 @@
 //! How long a delivery may stay unacknowledged. Zero is for ever.
 
 use super::{Connection, Context};
-use crate::ids::QueueAddr;
+use crate::base::ids::QueueAddr;
 use crate::topology::QueueDef;
 
 /// For a `basic.get`, and for a consumer that has no limit of its own.
@@ -13,7 +13,7 @@ impl Connection {
     /// Follows a change of policy, for the deliveries that are already held too. Nothing is
     /// written before the next tick, so this returns false.
     pub fn retime(&mut self, cx: &mut Context) -> bool {
-        let of = |queue: QueueAddr| Some(timeout_ms(cx.replica.topology.queue(queue.id())?, cx));
+        let of = |queue: QueueAddr| Some(timeout_ms(cx.routing.topology.queue(queue.id())?, cx));
         for channel in self.channels.values_mut() {
             let consumers = &mut channel.consumers.by_id;
             for consumer in consumers.values_mut().filter(|it| !it.has_own_timeout) {

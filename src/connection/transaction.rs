@@ -12,31 +12,31 @@ use super::publish::Fate;
 use super::unacked::{Action, Tags};
 use super::waiting::Then;
 use super::{Context, Link};
-use crate::amqp::method::{TxRollbackOk, TxSelectOk};
-use crate::amqp::{Exception, ReplyCode};
-use crate::config::{ENQUEUE_STEPS, SOCKET_BATCH_BYTES, TURN_ROUTE_STEPS};
-use crate::ids::{IdSet, QueueAddr};
-use crate::letter::Outcome;
-use crate::message::Traits;
-use crate::sorter::Input;
+use crate::base::ids::{IdSet, QueueAddr};
+use crate::base::limits::{ENQUEUE_STEPS, SOCKET_BATCH_BYTES, TURN_ROUTE_STEPS};
+use crate::command::Outcome;
+use crate::command::batcher::Input;
+use crate::message::BatchMeta;
+use crate::protocol::amqp091::codec::method::{TxRollbackOk, TxSelectOk};
+use crate::protocol::amqp091::codec::{Exception, ReplyCode};
 use crate::topology::Topology;
 
 struct Deferred {
     fate: Fate,
-    traits: Traits,
+    meta: BatchMeta,
     frames: Range<usize>,
     queues: Range<usize>,
 }
 
 /// As many publishes as a commit sends in one turn.
 #[derive(Default)]
-pub(super) struct Batch {
+pub(super) struct Part {
     publishes: Vec<Deferred>,
     frames: Vec<u8>,
     queues: Vec<QueueAddr>,
 }
 
-impl Batch {
+impl Part {
     fn bytes(&self) -> usize {
         self.frames.len() + size_of_val(&self.publishes[..]) + size_of_val(&self.queues[..])
     }
@@ -56,7 +56,7 @@ impl Batch {
 
 #[derive(Default)]
 pub(super) struct Transaction {
-    batches: VecDeque<Batch>,
+    parts: VecDeque<Part>,
     staged_bytes: usize,
     /// Their tags are reserved, so there are no more of these than unacknowledged deliveries.
     settlements: VecDeque<(Tags, Outcome)>,
@@ -64,7 +64,7 @@ pub(super) struct Transaction {
 
 impl Transaction {
     pub(super) fn uncommitted(&self) -> [usize; 2] {
-        [self.batches.iter().map(|batch| batch.publishes.len()).sum(), self.settlements.len()]
+        [self.parts.iter().map(|part| part.publishes.len()).sum(), self.settlements.len()]
     }
 
     /// Returns how many bytes it had staged.
@@ -94,25 +94,24 @@ impl Channel {
     pub(super) fn defer(
         &mut self,
         fate: Fate,
-        traits: Traits,
+        meta: BatchMeta,
         frames: &[u8],
         link: &mut Link,
         cx: &mut Context,
     ) -> Result<(), Exception> {
         let open = self.open_transaction()?;
-        let mut batch = open.batches.pop_back_if(|last| !last.is_full()).unwrap_or_default();
-        let (before, frames_at, queues_at) =
-            (batch.bytes(), batch.frames.len(), batch.queues.len());
-        batch.frames.extend_from_slice(frames);
-        batch.queues.extend_from_slice(&cx.routes.queues);
-        let (frames, queues) = (frames_at..batch.frames.len(), queues_at..batch.queues.len());
-        batch.publishes.push(Deferred { fate, traits, frames, queues });
-        if batch.is_full() {
-            batch.frames.shrink_to_fit();
+        let mut part = open.parts.pop_back_if(|last| !last.is_full()).unwrap_or_default();
+        let (before, frames_at, queues_at) = (part.bytes(), part.frames.len(), part.queues.len());
+        part.frames.extend_from_slice(frames);
+        part.queues.extend_from_slice(&cx.routes.queues);
+        let (frames, queues) = (frames_at..part.frames.len(), queues_at..part.queues.len());
+        part.publishes.push(Deferred { fate, meta, frames, queues });
+        if part.is_full() {
+            part.frames.shrink_to_fit();
         }
-        open.staged_bytes += batch.bytes() - before;
-        link.stage(batch.bytes() - before, cx);
-        open.batches.push_back(batch);
+        open.staged_bytes += part.bytes() - before;
+        link.stage(part.bytes() - before, cx);
+        open.parts.push_back(part);
         link.check_staged(cx)
     }
 
@@ -127,26 +126,26 @@ impl Channel {
     }
 
     pub(super) fn commit(&mut self, link: &mut Link, cx: &mut Context) -> Result<(), Exception> {
-        let Transaction { batches, staged_bytes, settlements } =
+        let Transaction { parts, staged_bytes, settlements } =
             std::mem::take(self.open_transaction()?);
         link.unstage(staged_bytes, cx);
-        if batches.iter().any(|batch| batch.has_homeless(&cx.replica.topology)) {
+        if parts.iter().any(|part| part.has_homeless(&cx.routing.topology)) {
             let reason = "failed to deliver message: its queue was deleted after it was published";
             return Err(ReplyCode::ResourceError.because(reason));
         }
         let chore =
-            Chore { batches, settlements, to_sync: Some(IdSet::default()), ..Chore::default() };
+            Chore { parts, settlements, to_sync: Some(IdSet::default()), ..Chore::default() };
         self.begin_chore(chore, Then::Commit);
         self.go_on(link, cx)
     }
 
-    pub(super) fn publish_batch(&mut self, batch: Batch, link: &mut Link, cx: &mut Context) {
-        for Deferred { fate, traits, frames, queues } in batch.publishes {
+    pub(super) fn publish_part(&mut self, part: Part, link: &mut Link, cx: &mut Context) {
+        for Deferred { fate, meta, frames, queues } in part.publishes {
             cx.routes.queues.clear();
-            cx.routes.queues.extend_from_slice(&batch.queues[queues]);
-            self.dispose(fate, traits, &batch.frames[frames], link, cx);
+            cx.routes.queues.extend_from_slice(&part.queues[queues]);
+            self.dispose(fate, meta, &part.frames[frames], link, cx);
         }
-        self.send_runs(&Input::default(), link, cx);
+        self.send_batches(&Input::default(), link, cx);
     }
 
     pub(super) fn roll_back(&mut self, link: &mut Link, cx: &mut Context) -> Result<(), Exception> {

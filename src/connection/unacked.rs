@@ -3,9 +3,9 @@
 use std::collections::VecDeque;
 
 use super::Gauges;
-use crate::config::TURN_SPANS;
-use crate::ids::{ConsumerId, LaneId, QueueAddr};
-use crate::letter::{Delivery, Stretch};
+use crate::base::ids::{ConsumerId, LaneId, QueueAddr};
+use crate::base::limits::TURN_SPANS;
+use crate::command::{Delivery, SeqRange};
 
 /// What a span takes here, with the slack of its deque, and as ranges in its queue.
 const SPAN_BYTES: usize = 3 * size_of::<Span>() + 64;
@@ -104,9 +104,9 @@ impl Unacked {
         delivery: &Delivery,
         gauges: &mut Gauges,
     ) -> u64 {
-        let (first_tag, before) = (self.skip(delivery.run.count()), self.spans.len());
+        let (first_tag, before) = (self.skip(delivery.batch.count()), self.spans.len());
         let mut index = 0;
-        for row in delivery.run.rows(64) {
+        for row in delivery.batch.rows(64) {
             let (count, body_bytes) = (row.count as u64, row.first.body_bytes as u32);
             let (first_tag, first_seq, pending) =
                 (first_tag + index, delivery.seq + index, low_bits(count));
@@ -137,7 +137,7 @@ impl Unacked {
         tags: Tags,
         action: Action,
         gauges: &mut Gauges,
-        mut settled: impl FnMut(Origin, Stretch),
+        mut settled: impl FnMut(Origin, SeqRange),
     ) -> bool {
         let open = |span: &Span| action.open(span);
         let (last, last_mask) = if tags.multiple && tags.last == 0 {
@@ -175,7 +175,7 @@ impl Unacked {
                 let (lane, seq) = (span.origin.lane, span.first_seq + start);
                 settled(
                     span.origin,
-                    Stretch {
+                    SeqRange {
                         lane,
                         seqs: seq..seq + count,
                         body_bytes: count * u64::from(span.body_bytes),
@@ -305,8 +305,8 @@ fn low_bits(count: u64) -> u64 {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::ids::{QueueId, ShardId};
-    use crate::message::tests::run_of;
+    use crate::base::ids::{QueueId, ShardId};
+    use crate::message::tests::batch_of;
 
     fn deliver(unacked: &mut Unacked, gauges: &mut Gauges, seq: u64, bodies: &[&str]) {
         let queue = QueueAddr::new(ShardId(0), QueueId(1));
@@ -316,7 +316,7 @@ mod tests {
             seq,
             redelivered: false,
             no_ack: false,
-            run: run_of(bodies),
+            batch: batch_of(bodies),
         };
         unacked.record(Origin::of(&delivery, None, 0, 0), &delivery, gauges);
     }
@@ -328,7 +328,7 @@ mod tests {
         multiple: bool,
     ) -> Option<Vec<(u64, u64, u64)>> {
         let mut settled = Vec::new();
-        let note = |_, it: Stretch| settled.push((it.seqs.start, it.seqs.end, it.body_bytes));
+        let note = |_, it: SeqRange| settled.push((it.seqs.start, it.seqs.end, it.body_bytes));
         unacked.apply(Tags { last, multiple }, Action::Settle, gauges, note).then_some(settled)
     }
 

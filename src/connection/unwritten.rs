@@ -5,10 +5,10 @@
 
 use std::collections::VecDeque;
 
-use crate::ids::{ConnectionAddr, LaneId, QueueAddr};
-use crate::letter::{Delivery, Outcome, Stretch};
-use crate::message::Run;
-use crate::post::Post;
+use crate::base::ids::{ConnectionAddr, LaneId, QueueAddr};
+use crate::command::outbox::Outbox;
+use crate::command::{Delivery, Outcome, SeqRange};
+use crate::message::Batch;
 
 /// Where the first message of such a delivery lies.
 #[derive(Clone, Copy)]
@@ -26,14 +26,14 @@ impl Source {
         no_ack.then_some(Self { queue, lane, seq })
     }
 
-    fn stretch(self, count: u64, body_bytes: u64) -> Stretch {
-        Stretch { lane: self.lane, seqs: self.seq..self.seq + count, body_bytes }
+    fn range(self, count: u64, body_bytes: u64) -> SeqRange {
+        SeqRange { lane: self.lane, seqs: self.seq..self.seq + count, body_bytes }
     }
 
     #[inline]
-    pub(super) fn settle(self, run: &Run, connection: ConnectionAddr, post: &mut Post) {
-        let stretch = self.stretch(run.count().into(), run.body_bytes());
-        post.settle_no_ack(connection, self.queue, stretch, Outcome::Written);
+    pub(super) fn settle(self, batch: &Batch, connection: ConnectionAddr, outbox: &mut Outbox) {
+        let range = self.range(batch.count().into(), batch.body_bytes());
+        outbox.settle_no_ack(connection, self.queue, range, Outcome::Written);
     }
 }
 
@@ -53,7 +53,7 @@ struct Row {
 pub(super) struct Unwritten(VecDeque<Row>);
 
 impl Unwritten {
-    /// Adds a run whose last byte is before `end`. `sizes` has for each of its rows the number of
+    /// Adds a batch whose last byte is before `end`. `sizes` has for each of its rows the number of
     /// messages, and the bytes of one's body and of all that is written for it.
     pub(super) fn add(
         &mut self,
@@ -73,13 +73,18 @@ impl Unwritten {
     }
 
     /// Settles the messages that lie within the first `written` bytes.
-    pub(super) fn advance(&mut self, written: u64, connection: ConnectionAddr, post: &mut Post) {
+    pub(super) fn advance(
+        &mut self,
+        written: u64,
+        connection: ConnectionAddr,
+        outbox: &mut Outbox,
+    ) {
         while let Some(row) = self.0.front_mut() {
             let left = row.end.saturating_sub(written).div_ceil(row.wire_bytes).min(row.count);
             let count = row.count - left;
             if count > 0 {
-                let stretch = row.first.stretch(count, count * row.body_bytes);
-                post.settle_no_ack(connection, row.first.queue, stretch, Outcome::Written);
+                let range = row.first.range(count, count * row.body_bytes);
+                outbox.settle_no_ack(connection, row.first.queue, range, Outcome::Written);
                 (row.first.seq, row.count) = (row.first.seq + count, left);
             }
             if left > 0 {
@@ -90,10 +95,10 @@ impl Unwritten {
         self.0.shrink_to(0);
     }
 
-    pub(super) fn give_back(&mut self, connection: ConnectionAddr, post: &mut Post) {
+    pub(super) fn give_back(&mut self, connection: ConnectionAddr, outbox: &mut Outbox) {
         for Row { first, count, body_bytes, .. } in std::mem::take(&mut self.0) {
-            let stretch = first.stretch(count, count * body_bytes);
-            post.settle_no_ack(connection, first.queue, stretch, Outcome::Unwritten);
+            let range = first.range(count, count * body_bytes);
+            outbox.settle_no_ack(connection, first.queue, range, Outcome::Unwritten);
         }
     }
 }
@@ -101,22 +106,22 @@ impl Unwritten {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::ids::{QueueId, ShardId};
-    use crate::letter::{Letter, Settlement, ToQueue};
+    use crate::base::ids::{QueueId, ShardId};
+    use crate::command::{Command, Settlement, ToQueue};
 
     #[test]
     fn a_message_goes_back_unless_its_last_byte_was_written() {
-        let (connection, post) = (ConnectionAddr::NOBODY, &mut Post::new(ShardId(0), 1));
+        let (connection, outbox) = (ConnectionAddr::NOBODY, &mut Outbox::new(ShardId(0), 1));
         let queue = QueueAddr::new(ShardId(0), QueueId(1));
         let mut unwritten = Unwritten::default();
         // Three messages end at 150, 200 and 250, and a fourth at 350.
         let first = Source { queue, lane: LaneId(0), seq: 10 };
         unwritten.add(first, 350, [[3, 5, 50], [1, 55, 100]].into_iter());
-        unwritten.advance(249, connection, post);
-        unwritten.give_back(connection, post);
-        let settled = post.local.drain(..).map(|letter| match letter {
-            Letter::Queue(_, ToQueue::Settle(_, Settlement { stretch, outcome, .. })) => {
-                (stretch.seqs, stretch.body_bytes, outcome)
+        unwritten.advance(249, connection, outbox);
+        unwritten.give_back(connection, outbox);
+        let settled = outbox.local.drain(..).map(|command| match command {
+            Command::Queue(_, ToQueue::Settle(_, Settlement { range, outcome, .. })) => {
+                (range.seqs, range.body_bytes, outcome)
             }
             other => panic!("{other:?}"),
         });

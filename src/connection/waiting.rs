@@ -3,10 +3,10 @@
 use super::channel::{Channel, State};
 use super::declare::Declaring;
 use super::{Context, Link};
-use crate::amqp::Exception;
-use crate::amqp::method::*;
-use crate::ids::{ChannelAddr, ConsumerId, Name, QueueAddr};
-use crate::letter::{Answer, Question, Request, ToCatalog, ToQueue};
+use crate::base::ids::{ConsumerId, Name, QueueAddr, SessionAddr};
+use crate::command::{Answer, Question, Request, ToCatalog, ToQueue};
+use crate::protocol::amqp091::codec::Exception;
+use crate::protocol::amqp091::codec::method::*;
 
 /// What to do when the answers are in.
 pub(super) enum Then {
@@ -40,7 +40,7 @@ pub(super) enum Then {
 }
 
 impl Then {
-    pub(super) fn reply(channel: ChannelAddr, method: &impl Encode, no_wait: bool) -> Self {
+    pub(super) fn reply(channel: SessionAddr, method: &impl Encode, no_wait: bool) -> Self {
         let mut frames = Vec::new();
         if !no_wait {
             method.encode(channel.number, &mut frames);
@@ -84,12 +84,12 @@ impl Channel {
 
     pub(super) fn ask(&mut self, queue: QueueAddr, question: Question, cx: &mut Context) {
         self.expect_answer();
-        cx.post.to_queue(queue, ToQueue::Ask(self.addr, question));
+        cx.outbox.to_queue(queue, ToQueue::Ask(self.addr, question));
     }
 
     pub(super) fn request(&mut self, request: Request, cx: &mut Context) {
         self.expect_answer();
-        cx.post.catalog.push(ToCatalog::Request(Some(self.addr), request));
+        cx.outbox.catalog.push(ToCatalog::Request(Some(self.addr), request));
     }
 
     pub(super) fn answered(
@@ -125,7 +125,7 @@ impl Channel {
                 link.output.bytes(&frames);
                 self.state = State::Closed;
             }
-            (_, Answer::Refused(refusal)) => return Err(refusal),
+            (_, Answer::Refused(refusal)) => return Err(refusal.into()),
             (Then::Reply(frames), _) => link.output.bytes(&frames),
             (Then::Commit, _) => link.output.method(number, &TxCommitOk {}),
             (Then::Declare(declaring), answer) => {

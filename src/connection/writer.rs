@@ -9,17 +9,17 @@ use bytes::Bytes;
 use smallvec::SmallVec;
 
 use super::backlog::{Backlog, SLICES_MAX, Socket};
-use crate::amqp::Encode;
-use crate::amqp::frame::{self, HEAD_BYTES, OVERHEAD_BYTES};
-use crate::amqp::method::BasicDeliver;
-use crate::config::{SOCKET_BATCH_BYTES, VECTORED_BODY_BYTES};
-use crate::ids::Name;
-use crate::message::{Message, Row, Run};
+use crate::base::ids::Name;
+use crate::base::limits::{SOCKET_BATCH_BYTES, VECTORED_BODY_BYTES};
+use crate::message::frame::{self, HEAD_BYTES, OVERHEAD_BYTES};
+use crate::message::{Batch, Message, Row};
+use crate::protocol::amqp091::codec::Encode;
+use crate::protocol::amqp091::codec::method::BasicDeliver;
 
 /// How many messages are encoded between two looks at how full the buffer is.
 const ROW_MESSAGES: usize = 64;
 
-/// The `basic.deliver` that goes before each message of a run.
+/// The `basic.deliver` that goes before each message of a batch.
 pub(super) struct Deliver {
     pub consumer_tag: Name,
     pub first_tag: u64,
@@ -54,7 +54,7 @@ pub struct Scratch {
     used: usize,
     borrowed: Vec<Borrowed>,
     borrowed_bytes: usize,
-    /// The `basic.deliver` of the present run.
+    /// The `basic.deliver` of the present batch.
     method: Vec<u8>,
 }
 
@@ -181,8 +181,8 @@ impl<S: Socket> Writer<'_, S> {
         self.backlog.encoded_bytes() + (self.scratch.used + self.scratch.borrowed_bytes) as u64
     }
 
-    /// Writes a run's messages, each after a `basic.deliver` if there is one.
-    pub(super) fn run(&mut self, channel: u16, deliver: Option<&Deliver>, run: &Run) {
+    /// Writes a batch's messages, each after a `basic.deliver` if there is one.
+    pub(super) fn batch(&mut self, channel: u16, deliver: Option<&Deliver>, batch: &Batch) {
         let mut method = std::mem::take(&mut self.scratch.method);
         method.clear();
         if let Some(&Deliver { ref consumer_tag, redelivered, .. }) = deliver {
@@ -193,7 +193,7 @@ impl<S: Socket> Writer<'_, S> {
         }
         let mut tag = deliver.map_or(0, |deliver| deliver.first_tag);
         let copied_max_bytes = VECTORED_BODY_BYTES.min(self.frame_max - OVERHEAD_BYTES);
-        for row in run.rows(ROW_MESSAGES) {
+        for row in batch.rows(ROW_MESSAGES) {
             let Message { header_at, header_bytes, body_bytes, frame_bytes, .. } = row.first;
             if body_bytes <= copied_max_bytes && deliver.is_some() {
                 self.scratch.put_deliveries(&row, frame_bytes, &mut method, tag);
@@ -215,7 +215,7 @@ impl<S: Socket> Writer<'_, S> {
                         ));
                         self.scratch.put(&frames[header_at + HEAD_BYTES..head_bytes]);
                     }
-                    self.borrow_body(Message { frames, ..row.first }.body(), channel, run);
+                    self.borrow_body(Message { frames, ..row.first }.body(), channel, batch);
                 }
             }
             tag += row.count as u64;
@@ -227,15 +227,15 @@ impl<S: Socket> Writer<'_, S> {
     }
 
     /// Cuts a body into frames that are written from where it lies.
-    fn borrow_body(&mut self, body: &[u8], channel: u16, run: &Run) {
+    fn borrow_body(&mut self, body: &[u8], channel: u16, batch: &Batch) {
         for part in body.chunks(self.frame_max - OVERHEAD_BYTES) {
             let scratch = &mut *self.scratch;
             scratch.put(&frame::head(frame::BODY, channel, part.len()));
             scratch.borrowed_bytes += part.len();
             scratch.borrowed.push(Borrowed {
                 after: scratch.used,
-                bytes: run.frames().slice_ref(part),
-                may_linger: body.len() >= run.pinned_bytes() / 2,
+                bytes: batch.frames().slice_ref(part),
+                may_linger: body.len() >= batch.pinned_bytes() / 2,
             });
             scratch.put(&[frame::END]);
             if scratch.borrowed.len() >= SLICES_MAX / 2

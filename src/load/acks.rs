@@ -1,8 +1,8 @@
 //! How a consumer settles its deliveries: singly, many at once, shuffled, or in transactions.
 
 use super::workload::Workload;
-use crate::amqp::Encode;
-use crate::amqp::method::{BasicAck, BasicNack, TxCommit};
+use crate::protocol::amqp091::codec::Encode;
+use crate::protocol::amqp091::codec::method::{BasicAck, BasicNack, TxCommit};
 
 pub struct Acks {
     channel: u16,
@@ -103,8 +103,8 @@ impl Acks {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::amqp::Method;
-    use crate::amqp::frame::Frame;
+    use crate::message::frame::Frame;
+    use crate::protocol::amqp091::codec::Method;
 
     /// The tag of each ack that so many deliveries bring, with 0 for a commit.
     fn sent(workload: &Workload, deliveries: u64) -> Vec<u64> {

@@ -9,9 +9,10 @@ use super::fields::{Fields, short};
 use super::plan::Plan;
 use super::stamp::{self, Mark, STAMP_BYTES, Sent};
 use super::workload::Flag;
-use crate::amqp::method::BasicPublish;
-use crate::amqp::{Encode, Properties, frame};
-use crate::config::{LOAD_ENCODED_BYTES_MAX, LOAD_IO_BYTES};
+use crate::base::limits::{LOAD_ENCODED_BYTES_MAX, LOAD_IO_BYTES};
+use crate::message::{Properties, frame};
+use crate::protocol::amqp091::codec::Encode;
+use crate::protocol::amqp091::codec::method::BasicPublish;
 
 #[derive(Clone, Copy)]
 struct Slot {

@@ -7,9 +7,9 @@ use super::consumer::{Consumer, Cursor, Delivery};
 use super::publisher::Publisher;
 use super::session::unexpected;
 use super::stream;
-use crate::amqp::frame::{self, ContentHeader, Frame};
-use crate::amqp::method::ChannelFlowOk;
-use crate::amqp::{Encode, Method};
+use crate::message::frame::{self, ContentHeader, Frame};
+use crate::protocol::amqp091::codec::method::ChannelFlowOk;
+use crate::protocol::amqp091::codec::{Encode, Method};
 
 /// A message whose frames did not come in one piece.
 #[derive(Default)]

@@ -12,7 +12,7 @@ use super::run::Setting;
 use super::session::Session;
 use super::timeline::Timeline;
 use super::workload::{Churn, Workload};
-use crate::amqp::method::*;
+use crate::protocol::amqp091::codec::method::*;
 
 struct Churner<'a> {
     kind: Churn,

@@ -11,9 +11,9 @@ use super::plan::Plan;
 use super::publisher::Publisher;
 use super::session::{GOODBYE, Tuning, unexpected};
 use super::tally::Tally;
-use crate::amqp::frame::{self, Frame};
-use crate::amqp::{Encode, Method};
-use crate::config::LOAD_IO_BYTES;
+use crate::base::limits::LOAD_IO_BYTES;
+use crate::message::frame::{self, Frame};
+use crate::protocol::amqp091::codec::{Encode, Method};
 
 pub const DIRECT_REPLY_TO: &[u8] = b"amq.rabbitmq.reply-to";
 

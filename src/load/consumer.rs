@@ -9,8 +9,9 @@ use super::clock::{NEVER, Nanos, nanos};
 use super::ledger::Streak;
 use super::plan::Plan;
 use super::stamp::{Mark, Sent};
-use crate::amqp::method::{BasicGet, BasicPublish};
-use crate::amqp::{Encode, Properties, frame};
+use crate::message::{Properties, frame};
+use crate::protocol::amqp091::codec::Encode;
+use crate::protocol::amqp091::codec::method::{BasicGet, BasicPublish};
 
 pub struct Delivery<'a> {
     /// `None` from the relay, which gives no tags.

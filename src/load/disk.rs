@@ -10,7 +10,7 @@ use super::outcome::{Latency, Outcome};
 use super::plan::Plan;
 use super::tally::Latencies;
 use super::workload::Workload;
-use crate::config::LOAD_ENCODED_BYTES_MAX;
+use crate::base::limits::LOAD_ENCODED_BYTES_MAX;
 
 /// The file starts again at this size, so that a long run cannot fill the disk.
 const FILE_BYTES_MAX: u64 = 1 << 30;

@@ -7,7 +7,7 @@ use anyhow::{Context as _, Result, bail};
 use super::client::{Client, Context};
 use super::clock::{Clock, NEVER, Nanos};
 use super::transport::Transport;
-use crate::config::LOAD_IO_BYTES;
+use crate::base::limits::LOAD_IO_BYTES;
 
 pub struct Link {
     /// `None` once it is closed or broken.

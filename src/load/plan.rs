@@ -6,7 +6,7 @@ use super::fields::{Fields, Share};
 use super::routes::Routes;
 use super::stamp::{FLOW_BITS, Noise, STAMP_BYTES};
 use super::workload::Workload;
-use crate::config::{LOAD_BODY_BYTES_MAX, LOAD_OBJECTS_MAX};
+use crate::base::limits::{LOAD_BODY_BYTES_MAX, LOAD_OBJECTS_MAX};
 
 /// Why a check does not apply.
 pub type Waiver = Option<&'static str>;

@@ -12,8 +12,8 @@ use super::clock::{NEVER, Nanos, Schedule};
 use super::confirms::Confirms;
 use super::plan::Plan;
 use super::stamp::Sent;
-use crate::amqp::Encode;
-use crate::amqp::method::TxCommit;
+use crate::protocol::amqp091::codec::Encode;
+use crate::protocol::amqp091::codec::method::TxCommit;
 
 /// A transaction is a window of messages that one answer confirms.
 #[derive(Clone, Copy, PartialEq)]

@@ -17,9 +17,9 @@ use rustix::event::epoll::{self, EventData, EventFlags};
 use serde::{Deserialize, Serialize};
 use slab::Slab;
 
-use crate::amqp::Encode;
-use crate::amqp::method::BasicAck;
-use crate::config::{LOAD_IO_BYTES, LOAD_RELAY_HELD_BYTES_MAX};
+use crate::base::limits::{LOAD_IO_BYTES, LOAD_RELAY_HELD_BYTES_MAX};
+use crate::protocol::amqp091::codec::Encode;
+use crate::protocol::amqp091::codec::method::BasicAck;
 
 /// A greeting begins with this, and the relay answers with it.
 pub(super) const MAGIC: [u8; 8] = *b"relay\0\0\x02";

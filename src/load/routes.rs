@@ -4,8 +4,8 @@ use anyhow::{Context, Result, bail, ensure};
 
 use super::fields::short;
 use super::workload::Workload;
-use crate::amqp::TableBuf;
-use crate::config::LOAD_OBJECTS_MAX;
+use crate::base::limits::LOAD_OBJECTS_MAX;
+use crate::message::TableBuf;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Matching {

@@ -13,9 +13,10 @@ use super::address::Address;
 use super::clock::Nanos;
 use super::transport::Transport;
 use super::workload::Workload;
-use crate::amqp::frame::{self, Frame};
-use crate::amqp::method::*;
-use crate::amqp::{LongStr, PROTOCOL_HEADER, Table, TableBuf, Value};
+use crate::message::frame::{self, Frame};
+use crate::message::{LongStr, Table, TableBuf, Value};
+use crate::protocol::amqp091::codec::PROTOCOL_HEADER;
+use crate::protocol::amqp091::codec::method::*;
 
 pub const GOODBYE: ConnectionClose =
     ConnectionClose { reply_code: 200, reply_text: b"", class_id: 0, method_id: 0 };

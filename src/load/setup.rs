@@ -15,8 +15,8 @@ use super::plan::Plan;
 use super::publisher::Publisher;
 use super::routes::Route;
 use super::session::Session;
-use crate::amqp::method::*;
-use crate::amqp::{Table, TableBuf};
+use crate::message::{Table, TableBuf};
+use crate::protocol::amqp091::codec::method::*;
 
 /// The tag that RabbitMQ would choose has 31 bytes, a third of a small delivery.
 const CONSUMER_TAG: &[u8] = b"c";

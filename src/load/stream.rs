@@ -4,9 +4,9 @@ use anyhow::Result;
 
 use super::client::Context;
 use super::consumer::{Consumer, Cursor, Delivery};
-use crate::amqp::MethodId;
-use crate::amqp::frame::{self, CONTENT_HEAD_BYTES, ContentHeader, Frame, HEAD_BYTES};
-use crate::amqp::method::{BasicDeliver, BasicPublish};
+use crate::message::frame::{self, CONTENT_HEAD_BYTES, ContentHeader, Frame, HEAD_BYTES};
+use crate::protocol::amqp091::codec::MethodId;
+use crate::protocol::amqp091::codec::method::{BasicDeliver, BasicPublish};
 
 /// Where the parts of a message are. Parsing is a chain of loads that each wait for the one
 /// before, whereas the next message nearly always has the same layout, which is quick to confirm.

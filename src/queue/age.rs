@@ -14,7 +14,7 @@ pub(super) struct Ages {
 }
 
 impl Ages {
-    /// A run came as one, so all its messages have waited equally long.
+    /// A batch came as one, so all its messages have waited equally long.
     #[inline]
     pub(super) fn delivered(&mut self, stamp: Stamp, count: u32, now_ms: u64) {
         let (count, wait_ms) = (u64::from(count), now_ms.saturating_sub(stamp.at_ms));

@@ -6,9 +6,9 @@ use std::ops::Range;
 use super::lane::{Lane, Loading, rank};
 use super::order::PRIORITY_RANKS;
 use super::{Context, Queue, State};
-use crate::config::HTTP_GET_MAX_BYTES;
-use crate::letter::{Item, Page, PageRequest, Slip, Standing};
-use crate::ranges::Ranges;
+use crate::base::limits::HTTP_GET_MAX_BYTES;
+use crate::base::ranges::Ranges;
+use crate::command::{BrowsedMessage, MessageState, Page, PageRequest, Responder};
 use crate::store::{LogKey, Store};
 use crate::topology::QueueKind;
 
@@ -52,7 +52,7 @@ pub(super) struct Browse {
     count: usize,
     page: Page,
     page_bytes: usize,
-    slip: Slip<Page>,
+    responder: Responder<Page>,
 }
 
 impl Browse {
@@ -114,34 +114,34 @@ impl Browse {
             }
             let (key, seq) = (strand.key, head(strand));
             let (log, one) = (cx.store.log(key), seq..seq + 1);
-            if log.live().stretch(one.clone()).0.is_none() {
-                let (_, next_live) = log.live().stretch(seq..u64::MAX);
+            if log.live().leading(one.clone()).0.is_none() {
+                let (_, next_live) = log.live().leading(seq..u64::MAX);
                 strand.seqs.remove(seq..next_live);
                 continue;
             }
             let redelivered = log.attempts().overlaps(one.clone());
             let chunk = cx.store.chunk(key, seq).ok_or(Loading)?;
-            let run = chunk.take(one.clone(), usize::MAX).detached();
+            let batch = chunk.take(one.clone(), usize::MAX).detached();
             let age_ms = cx.now_ms.saturating_sub(chunk.stamp.at_ms);
             strand.seqs.remove(one);
-            cx.turn.spend(run.frames().len());
-            self.page_bytes += run.frames().len();
-            let standing = queue.standing(queue.lanes.find(key.lane).expect("a lane stays"), seq);
-            self.page.items.push(Item { run, standing, redelivered, age_ms });
+            cx.turn.spend(batch.frames().len());
+            self.page_bytes += batch.frames().len();
+            let state = queue.state(queue.lanes.find(key.lane).expect("a lane stays"), seq);
+            self.page.items.push(BrowsedMessage { batch, state, redelivered, age_ms });
         }
         Ok(())
     }
 }
 
 impl Queue {
-    /// The slip is dropped unanswered if the queue is not open, or ceases to be.
-    pub fn browse(&mut self, request: PageRequest, slip: Slip<Page>, cx: &mut Context) {
+    /// The responder is dropped unanswered if the queue is not open, or ceases to be.
+    pub fn browse(&mut self, request: PageRequest, responder: Responder<Page>, cx: &mut Context) {
         if self.state != State::Open {
             return;
         }
         let strands = self.lanes.iter().map(|lane| Strand {
             key: lane.key,
-            seqs: self.selection(lane, request.standing, cx.store),
+            seqs: self.selection(lane, request.state, cx.store),
         });
         let strands: VecDeque<_> = strands.filter(|strand| !strand.seqs.is_empty()).collect();
         let page =
@@ -154,34 +154,36 @@ impl Queue {
             count,
             page,
             page_bytes: 0,
-            slip,
+            responder,
         });
     }
 
     pub(super) fn serve_browses(&mut self, cx: &mut Context) {
         for mut browse in std::mem::take(&mut self.browses) {
             match browse.fill(self, cx) {
-                Ok(()) => browse.slip.send(browse.page),
+                Ok(()) => browse.responder.send(browse.page),
                 Err(Loading) => self.browses.push(browse),
             }
         }
     }
 
-    /// The standing of all its messages, if its type decides that.
-    fn fixed_standing(&self) -> Option<Standing> {
-        let held = self.def.holds_for.map(|_| Standing::Delayed);
-        held.or((self.def.kind == QueueKind::Stream).then_some(Standing::Ready))
+    /// The state of all its messages, if its type decides that.
+    fn fixed_standing(&self) -> Option<MessageState> {
+        let held = self.def.holds_for.map(|_| MessageState::Delayed);
+        held.or((self.def.kind == QueueKind::Stream).then_some(MessageState::Ready))
     }
 
-    fn standing(&self, lane: &Lane, seq: u64) -> Standing {
+    fn state(&self, lane: &Lane, seq: u64) -> MessageState {
         self.fixed_standing().unwrap_or_else(|| match () {
-            () if lane.ready.overlaps(seq..seq + 1) => Standing::Ready,
-            () if lane.held.values().any(|it| it.seqs.overlaps(seq..seq + 1)) => Standing::Unacked,
-            () => Standing::Delayed,
+            () if lane.ready.overlaps(seq..seq + 1) => MessageState::Ready,
+            () if lane.held.values().any(|it| it.seqs.overlaps(seq..seq + 1)) => {
+                MessageState::Unacked
+            }
+            () => MessageState::Delayed,
         })
     }
 
-    fn selection(&self, lane: &Lane, wanted: Option<Standing>, store: &Store) -> Ranges {
+    fn selection(&self, lane: &Lane, wanted: Option<MessageState>, store: &Store) -> Ranges {
         let live = store.log(lane.key).live();
         let held = lane.held.values().flat_map(|held| held.seqs.iter());
         let mut seqs = Ranges::default();
@@ -189,9 +191,9 @@ impl Queue {
             (None, _) => seqs.clone_from(live),
             (_, Some(fixed)) if wanted == Some(fixed) => seqs.clone_from(live),
             (_, Some(_)) => {}
-            (Some(Standing::Ready), None) => seqs.clone_from(&lane.ready),
-            (Some(Standing::Unacked), None) => held.for_each(|(part, ())| seqs.insert(part)),
-            (Some(Standing::Delayed), None) => {
+            (Some(MessageState::Ready), None) => seqs.clone_from(&lane.ready),
+            (Some(MessageState::Unacked), None) => held.for_each(|(part, ())| seqs.insert(part)),
+            (Some(MessageState::Delayed), None) => {
                 seqs.clone_from(live);
                 lane.ready.iter().chain(held).for_each(|(part, ())| seqs.remove(part));
             }

@@ -4,11 +4,11 @@ use std::collections::VecDeque;
 
 use super::single_active::SingleActive;
 use super::stream::Reader;
-use crate::ids::{ConsumerAddr, IdMap, IdSet};
-use crate::letter::Subscription;
+use crate::base::ids::{ConsumerAddr, IdMap, IdSet};
+use crate::command::Subscription;
 use crate::topology::{QueueDef, QueueKind};
 
-/// A consumer's standing with the prefetch of its whole channel.
+/// A consumer's state with the prefetch of its whole channel.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Leave {
     NotNeeded,

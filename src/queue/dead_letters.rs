@@ -9,16 +9,16 @@ use std::sync::Arc;
 
 use super::lane::{Lane, Shares};
 use super::refused::Refused;
-use super::{Context, Queue, Reason};
-use crate::config::{SOCKET_BATCH_BYTES, TICK_MS};
-use crate::ids::{IdMap, QueueId};
-use crate::letter::{Offer, Stretch};
-use crate::message::Run;
-use crate::ranges::Ranges;
-use crate::store::{Store, Ticket};
+use super::{Context, DeathReason, Queue};
+use crate::base::ids::{IdMap, QueueId};
+use crate::base::limits::{SOCKET_BATCH_BYTES, TICK_MS};
+use crate::base::ranges::Ranges;
+use crate::command::{Offer, SeqRange};
+use crate::message::Batch;
+use crate::store::{Store, SyncPoint};
 use crate::topology::QueueDef;
 
-impl Reason {
+impl DeathReason {
     pub const ALL: [Self; 4] =
         [Self::Rejected, Self::Expired, Self::MaxLength, Self::DeliveryLimit];
 
@@ -34,7 +34,7 @@ impl Reason {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Cause {
-    Died(Reason),
+    Died(DeathReason),
     /// An exchange's hidden queue has held it long enough, or has found it after a restart.
     Released,
     /// It is no duplicate, and its publisher waits to hear whether the exchange's queues take it.
@@ -46,7 +46,7 @@ pub enum Cause {
 /// Messages that leave for one cause.
 #[derive(Clone)]
 pub struct Departure {
-    pub stretch: Stretch,
+    pub range: SeqRange,
     pub cause: Cause,
     /// Once some queue has taken them, they go only to these, which have refused them.
     pub refusers: Option<Arc<[QueueId]>>,
@@ -59,11 +59,11 @@ pub struct Departure {
 impl Departure {
     /// Takes the first `count` messages off. Their bytes are an estimate.
     pub fn split_to(&mut self, count: u64) -> Self {
-        let start = self.stretch.seqs.start;
-        let stretch = Shares::of(&self.stretch).take(start..start + count);
-        let front = Self { stretch, ..self.clone() };
-        self.stretch.seqs.start += count;
-        self.stretch.body_bytes -= front.stretch.body_bytes;
+        let start = self.range.seqs.start;
+        let range = Shares::of(&self.range).take(start..start + count);
+        let front = Self { range, ..self.clone() };
+        self.range.seqs.start += count;
+        self.range.body_bytes -= front.range.body_bytes;
         self.place += count;
         front
     }
@@ -71,8 +71,8 @@ impl Departure {
     /// Takes in `next` if it follows directly, and is alike.
     pub(super) fn absorb(&mut self, next: &Self) -> bool {
         (self.cause, &self.refusers, self.is_repeat) == (next.cause, &next.refusers, next.is_repeat)
-            && self.place + self.stretch.count() == next.place
-            && self.stretch.absorb(&next.stretch)
+            && self.place + self.range.count() == next.place
+            && self.range.absorb(&next.range)
     }
 }
 
@@ -81,7 +81,7 @@ pub struct Forward {
     pub source: Arc<QueueDef>,
     pub departure: Departure,
     pub offer: Offer,
-    pub run: Run,
+    pub batch: Batch,
 }
 
 /// What became of forwarded messages, by their sequence numbers.
@@ -95,10 +95,10 @@ pub struct Reception {
 impl Reception {
     /// The first one's number of targets and those that refused it, and where within `seqs` that
     /// stops being so.
-    fn stretch(&self, seqs: Range<u64>) -> (usize, Vec<QueueId>, u64) {
-        let ((targets, mut end), mut refusers) = (self.targets.stretch(seqs.clone()), Vec::new());
+    fn leading(&self, seqs: Range<u64>) -> (usize, Vec<QueueId>, u64) {
+        let ((targets, mut end), mut refusers) = (self.targets.leading(seqs.clone()), Vec::new());
         for (&queue, refused) in &self.refusals {
-            let (is_refused, until) = refused.stretch(seqs.start..end);
+            let (is_refused, until) = refused.leading(seqs.start..end);
             refusers.extend(is_refused.map(|()| queue));
             end = until;
         }
@@ -118,7 +118,7 @@ pub(super) struct Amount {
 pub(super) struct DeadLetters {
     /// An `at-least-once` one waits here until its death is on disk, so that no crash can make it
     /// ready again once another queue has it.
-    unstored: VecDeque<(Ticket, Departure)>,
+    unstored: VecDeque<(SyncPoint, Departure)>,
     /// In the order in which they died.
     waiting: VecDeque<Departure>,
     /// How many of those a restart would drop.
@@ -146,32 +146,32 @@ impl DeadLetters {
         self.transient_count > 0
     }
 
-    pub(super) fn add(&mut self, stretch: Stretch, cause: Cause) {
-        let departure = self.count_in(stretch, cause);
+    pub(super) fn add(&mut self, range: SeqRange, cause: Cause) {
+        let departure = self.count_in(range, cause);
         self.line_up(departure);
     }
 
     fn line_up(&mut self, departure: Departure) {
-        if !departure.stretch.lane.is_durable() {
-            self.transient_count += departure.stretch.count();
+        if !departure.range.lane.is_durable() {
+            self.transient_count += departure.range.count();
         }
         if !self.waiting.back_mut().is_some_and(|last| last.absorb(&departure)) {
             self.waiting.push_back(departure);
         }
     }
 
-    fn count_in(&mut self, stretch: Stretch, cause: Cause) -> Departure {
+    fn count_in(&mut self, range: SeqRange, cause: Cause) -> Departure {
         let place = self.next_place;
-        self.next_place += stretch.count();
-        self.total.count += stretch.count();
-        self.total.body_bytes += stretch.body_bytes;
-        Departure { stretch, cause, refusers: None, place, is_repeat: false }
+        self.next_place += range.count();
+        self.total.count += range.count();
+        self.total.body_bytes += range.body_bytes;
+        Departure { range, cause, refusers: None, place, is_repeat: false }
     }
 
-    /// The bytes of a part of a stretch are an estimate, so the last message takes what is left.
-    fn count_out(&mut self, stretch: &Stretch) {
-        self.total.count -= stretch.count();
-        self.total.body_bytes = self.total.body_bytes.saturating_sub(stretch.body_bytes);
+    /// The bytes of a part of a range are an estimate, so the last message takes what is left.
+    fn count_out(&mut self, range: &SeqRange) {
+        self.total.count -= range.count();
+        self.total.body_bytes = self.total.body_bytes.saturating_sub(range.body_bytes);
         if self.total.count == 0 {
             (self.total.body_bytes, self.refused, self.former_def) = (0, None, None);
         }
@@ -181,7 +181,7 @@ impl DeadLetters {
     pub(super) fn resume(&mut self, lane: &mut Lane, store: &Store) {
         let mut shares = lane.ready_shares();
         for (seqs, reason) in store.log(lane.key).dead().among(&lane.ready).iter() {
-            self.add(lane.unready_stretch(shares.take(seqs)), Cause::Died(reason));
+            self.add(lane.unready_range(shares.take(seqs)), Cause::Died(reason));
         }
     }
 
@@ -197,10 +197,10 @@ impl DeadLetters {
     }
 
     /// Takes back those that their targets have refused.
-    pub(super) fn recall_refused(&mut self) -> impl Iterator<Item = Stretch> + use<> {
+    pub(super) fn recall_refused(&mut self) -> impl Iterator<Item = SeqRange> + use<> {
         let refused = self.take_refused();
-        refused.iter().for_each(|it| self.count_out(&it.stretch));
-        refused.into_iter().map(|it| it.stretch)
+        refused.iter().for_each(|it| self.count_out(&it.range));
+        refused.into_iter().map(|it| it.range)
     }
 
     /// Lines up all that have been refused, whether they are due or not.
@@ -223,17 +223,17 @@ impl DeadLetters {
 impl Queue {
     /// Dead-letters messages that are no longer ready or held, or drops them if there is nowhere
     /// for them to go.
-    pub(super) fn kill(&mut self, stretch: Stretch, reason: Reason, cx: &mut Context) {
-        let lane = self.lanes.get(stretch.lane);
+    pub(super) fn kill(&mut self, range: SeqRange, reason: DeathReason, cx: &mut Context) {
+        let lane = self.lanes.get(range.lane);
         if self.def.settings.dead_lettering.is_none() {
-            return lane.settle(stretch, cx.store);
+            return lane.settle(range, cx.store);
         }
-        cx.store.note_death(lane.key, stretch.seqs.clone(), reason);
+        cx.store.note_death(lane.key, range.seqs.clone(), reason);
         if self.is_at_least_once() {
-            let departure = self.dead_letters.count_in(stretch, Cause::Died(reason));
-            self.dead_letters.unstored.push_back((cx.store.hurry(), departure));
+            let departure = self.dead_letters.count_in(range, Cause::Died(reason));
+            self.dead_letters.unstored.push_back((cx.store.request_sync(), departure));
         } else {
-            self.dead_letters.add(stretch, Cause::Died(reason));
+            self.dead_letters.add(range, Cause::Died(reason));
         }
     }
 
@@ -267,7 +267,7 @@ impl Queue {
             return;
         }
         let dead = &mut self.dead_letters;
-        while let Some((_, departure)) = dead.unstored.pop_front_if(|it| cx.store.is_stored(it.0)) {
+        while let Some((_, departure)) = dead.unstored.pop_front_if(|it| cx.store.is_synced(it.0)) {
             dead.line_up(departure);
         }
         if !dead.unstored.is_empty() {
@@ -283,22 +283,22 @@ impl Queue {
             if cx.turn.awaits_room || !cx.turn.step() {
                 return;
             }
-            let Stretch { lane, seqs, .. } = first.stretch.clone();
+            let SeqRange { lane, seqs, .. } = first.range.clone();
             let Some(chunk) = cx.store.chunk(self.lanes.get(lane).key, seqs.start) else { return };
-            let run = chunk.take(seqs, SOCKET_BATCH_BYTES.min(cx.forward_room_bytes));
-            let mut departure = first.split_to(run.count().into());
-            departure.stretch.body_bytes = run.body_bytes();
-            self.dead_letters.waiting.pop_front_if(|it| it.stretch.seqs.is_empty());
+            let batch = chunk.take(seqs, SOCKET_BATCH_BYTES.min(cx.forward_room_bytes));
+            let mut departure = first.split_to(batch.count().into());
+            departure.range.body_bytes = batch.body_bytes();
+            self.dead_letters.waiting.pop_front_if(|it| it.range.seqs.is_empty());
             if !lane.is_durable() {
-                self.dead_letters.transient_count -= departure.stretch.count();
+                self.dead_letters.transient_count -= departure.range.count();
             }
-            cx.turn.spend(run.frames().len());
-            cx.forward_room_bytes = cx.forward_room_bytes.saturating_sub(run.frames().len());
+            cx.turn.spend(batch.frames().len());
+            cx.forward_room_bytes = cx.forward_room_bytes.saturating_sub(batch.frames().len());
             let former = self.dead_letters.former_def.as_ref();
             let source = former.filter(|_| self.settings().dead_lettering.is_none());
             let (source, offer) =
                 (source.unwrap_or(&self.def).clone(), self.offer_for(departure.cause));
-            cx.forwards.push(Forward { source, departure, offer, run });
+            cx.forwards.push(Forward { source, departure, offer, batch });
         }
     }
 
@@ -310,9 +310,9 @@ impl Queue {
         cx: &mut Context,
     ) -> u64 {
         let mut dropped = 0;
-        while !sent.stretch.seqs.is_empty() {
-            let (targets, refusers, end) = reception.stretch(sent.stretch.seqs.clone());
-            let part = sent.split_to(end - sent.stretch.seqs.start);
+        while !sent.range.seqs.is_empty() {
+            let (targets, refusers, end) = reception.leading(sent.range.seqs.clone());
+            let part = sent.split_to(end - sent.range.seqs.start);
             // Refusers that have since been deleted or unbound are owed nothing.
             let has_arrived = refusers.is_empty() && (targets > 0 || part.refusers.is_some());
             let is_kept = match part.cause {
@@ -322,7 +322,7 @@ impl Queue {
                 Cause::Passed | Cause::Redriven => false,
             };
             if let (true, Some(refused)) = (part.is_repeat, &mut self.dead_letters.refused) {
-                refused.answered(part.stretch.count(), !is_kept, cx.now_ms);
+                refused.answered(part.range.count(), !is_kept, cx.now_ms);
             }
             if is_kept {
                 let has_taker = refusers.len() < targets;
@@ -332,13 +332,13 @@ impl Queue {
                 refused.add(Departure { refusers, ..part });
                 continue;
             }
-            self.dead_letters.count_out(&part.stretch);
+            self.dead_letters.count_out(&part.range);
             match part.cause {
-                Cause::Redriven => self.redriven(part.stretch, has_arrived, cx),
-                Cause::Passed => self.passed(part.stretch, !refusers.is_empty(), cx),
+                Cause::Redriven => self.redriven(part.range, has_arrived, cx),
+                Cause::Passed => self.passed(part.range, !refusers.is_empty(), cx),
                 Cause::Died(_) | Cause::Released => {
-                    dropped += if has_arrived { 0 } else { part.stretch.count() };
-                    self.lanes.get(part.stretch.lane).settle(part.stretch, cx.store);
+                    dropped += if has_arrived { 0 } else { part.range.count() };
+                    self.lanes.get(part.range.lane).settle(part.range, cx.store);
                 }
             }
         }

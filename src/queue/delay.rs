@@ -11,9 +11,9 @@ use std::collections::BinaryHeap;
 use super::lane::{Lane, Loading, lane_id, rank};
 use super::order::PRIORITY_RANKS;
 use super::{Cause, Context, Intake, Queue};
-use crate::ids::LaneId;
-use crate::message::Run;
-use crate::store::{Lease, Stamp};
+use crate::base::ids::LaneId;
+use crate::message::Batch;
+use crate::store::{MemoryCharge, Stamp};
 use crate::topology::delay_ms;
 
 /// Stands for the end of a hop that began later than now, as the clock has been set back since the
@@ -37,21 +37,21 @@ impl Queue {
     /// `index` is that of the first message.
     pub(super) fn hold(
         &mut self,
-        mut run: Run,
+        mut batch: Batch,
         mut index: u64,
         intake: &mut Intake,
         cx: &mut Context,
     ) {
         let delays = self.def.delays();
-        while run.count() > 0 {
+        while batch.count() > 0 {
             let mut asked =
-                run.messages().map(|it| delay_ms(it.properties().headers).filter(|_| delays));
+                batch.messages().map(|it| delay_ms(it.properties().headers).filter(|_| delays));
             let delay_ms = asked.next().flatten();
             let count = 1 + asked.take_while(|&next| next == delay_ms).count();
-            let part = run.split_to(count as u64, usize::MAX);
+            let part = batch.split_to(count as u64, usize::MAX);
             if let Some(delay_ms) = delay_ms {
                 let stamp = Stamp { at_ms: cx.now_ms, order: cx.now_ms + delay_ms };
-                self.start_hop(part, stamp, true, intake.lease.clone(), cx);
+                self.start_hop(part, stamp, true, intake.charge.clone(), cx);
             } else {
                 self.pass(part, index, intake, cx);
             }
@@ -62,17 +62,17 @@ impl Queue {
     /// The stamp has the start of the hop, and as its order the end of the whole delay.
     fn start_hop(
         &mut self,
-        run: Run,
+        batch: Batch,
         stamp: Stamp,
         is_first: bool,
-        lease: Lease,
+        charge: MemoryCharge,
         cx: &mut Context,
     ) -> &mut Lane {
         let id =
-            lane_id(hop_rank(stamp.order - stamp.at_ms, is_first), self.lanes.stores(run.traits));
+            lane_id(hop_rank(stamp.order - stamp.at_ms, is_first), self.lanes.stores(batch.meta));
         let lane = self.lanes.open(id, cx.store);
-        let stretch = lane.append(run, stamp, lease, cx.store);
-        lane.make_ready(stretch);
+        let range = lane.append(batch, stamp, charge, cx.store);
+        lane.make_ready(range);
         lane
     }
 
@@ -91,16 +91,16 @@ impl Queue {
             let lane = self.lanes.get(id);
             let Some(seqs) = lane.ready.first().filter(|_| cx.turn.step()) else { return };
             let Some(chunk) = cx.store.chunk(lane.key, seqs.start) else { return };
-            let (last, run) = (chunk.stamp, chunk.take(seqs.clone(), usize::MAX));
+            let (last, batch) = (chunk.stamp, chunk.take(seqs.clone(), usize::MAX));
             if due_ms == 0 || due_ms >= last.order {
-                self.dead_letters.add(lane.unready(seqs.start, &run), Cause::Released);
+                self.dead_letters.add(lane.unready(seqs.start, &batch), Cause::Released);
             } else if cx.store.is_spilling_behind() || cx.store.is_journal_behind() {
                 // A hop is a publish, and like any other waits for the disk to catch up.
                 return self.await_disk(cx);
             } else {
                 // The journal gets the new copy first, so no crash finds the message in neither lane.
-                let (stretch, run) = (lane.unready(seqs.start, &run), run.detached());
-                cx.turn.spend(run.frames().len());
+                let (range, batch) = (lane.unready(seqs.start, &batch), batch.detached());
+                cx.turn.spend(batch.frames().len());
                 let stamp = match due_ms {
                     UNBEGUN => Stamp {
                         at_ms: cx.now_ms,
@@ -108,12 +108,12 @@ impl Queue {
                     },
                     _ => Stamp { at_ms: due_ms, ..last },
                 };
-                let lease = cx.store.lease(&run);
-                let next = self.start_hop(run, stamp, due_ms == UNBEGUN, lease, cx);
-                if next.id() != id && next.ready.count() == stretch.count() {
+                let charge = cx.store.charge(&batch);
+                let next = self.start_hop(batch, stamp, due_ms == UNBEGUN, charge, cx);
+                if next.id() != id && next.ready.count() == range.count() {
                     is_loading |= note_head(next, &mut heads, cx).is_err();
                 }
-                self.lanes.get(id).settle(stretch, cx.store);
+                self.lanes.get(id).settle(range, cx.store);
             }
             is_loading |= note_head(self.lanes.get(id), &mut heads, cx).is_err();
         }
@@ -140,7 +140,7 @@ fn note_head(
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::config::DURATION_MAX_MS;
+    use crate::base::limits::DURATION_MAX_MS;
 
     #[test]
     fn hops_add_up_to_the_delay() {

@@ -4,9 +4,9 @@ use super::expiry::expires_ms;
 use super::lane::Loading;
 use super::order::Head;
 use super::{Context, Queue};
-use crate::amqp::Value;
-use crate::ids::ChannelAddr;
-use crate::letter::{Answer, Delivery, ToChannel, count_get};
+use crate::base::ids::SessionAddr;
+use crate::command::{Answer, Delivery, ToSession, count_get};
+use crate::message::Value;
 use crate::stats::Event;
 use crate::topology::QueueKind;
 
@@ -22,10 +22,12 @@ impl Queue {
             } else {
                 let (no_ack, window_bytes) = (consumer.no_ack, consumer.window_bytes as usize);
                 let delivery = self.take(head, share, window_bytes, addr.channel, no_ack, cx);
-                self.consumers.get(addr).charge(delivery.run.count(), delivery.run.frames().len());
+                self.consumers
+                    .get(addr)
+                    .charge(delivery.batch.count(), delivery.batch.frames().len());
                 let event = if no_ack { Event::DeliverNoAck } else { Event::Deliver };
-                self.counts.delivered(event, delivery.run.count(), delivery.redelivered);
-                cx.post.to_channel(addr.channel, ToChannel::Deliver(addr.id, delivery));
+                self.counts.delivered(event, delivery.batch.count(), delivery.redelivered);
+                cx.outbox.to_session(addr.channel, ToSession::Deliver(addr.id, delivery));
             }
             self.consumers.end_turn(addr);
         }
@@ -38,12 +40,13 @@ impl Queue {
         {
             let delivery = head.map(|head| self.take(head, 1, usize::MAX, channel, no_ack, cx));
             self.gets.pop_front();
-            // The next message is at the head now, and no letter need come to wake the queue.
+            // The next message is at the head now, and no command need come to wake the queue.
             if !self.spares_head(cx) {
                 self.expire_messages(cx.now_ms, cx);
             }
             count_get(&mut self.counts, delivery.as_ref(), no_ack);
-            cx.post.answer(channel, Answer::Got { delivery, remaining: self.lanes.ready_count() });
+            cx.outbox
+                .answer(channel, Answer::Got { delivery, remaining: self.lanes.ready_count() });
         }
     }
 
@@ -55,7 +58,7 @@ impl Queue {
             }
             let (lane, seq) = (&self.lanes[head.lane], head.seqs.start);
             let chunk = cx.store.chunk(lane.key, seq).ok_or(Loading)?;
-            let expires_ms = expires_ms(lane.ttls.ttl_ms(seq), chunk.stamp, chunk.run.traits);
+            let expires_ms = expires_ms(lane.ttls.ttl_ms(seq), chunk.stamp, chunk.batch.meta);
             let has_just_come = fresh && chunk.stamp.at_ms == cx.now_ms;
             if has_just_come
                 || expires_ms.is_none_or(|at_ms| at_ms > cx.now_ms)
@@ -75,31 +78,38 @@ impl Queue {
         head: Head,
         count: u64,
         frame_bytes: usize,
-        channel: ChannelAddr,
+        channel: SessionAddr,
         no_ack: bool,
         cx: &mut Context,
     ) -> Delivery {
         let lane = &mut self.lanes[head.lane];
         let seq = head.seqs.start;
         let wanted = seq..head.seqs.end.min(seq.saturating_add(count));
-        let (attempts, end) = cx.store.log(lane.key).attempts().stretch(wanted);
+        let (attempts, end) = cx.store.log(lane.key).attempts().leading(wanted);
         let chunk = cx.store.chunk(lane.key, seq).expect("the head is in memory");
-        let mut run = chunk.take(seq..end, frame_bytes);
-        self.ages.delivered(chunk.stamp, run.count(), cx.now_ms);
-        let stretch = lane.unready(seq, &run);
+        let mut batch = chunk.take(seq..end, frame_bytes);
+        self.ages.delivered(chunk.stamp, batch.count(), cx.now_ms);
+        let range = lane.unready(seq, &batch);
         let holder = if no_ack { channel.connection.socket() } else { channel };
         let held = lane.held.entry(holder).or_default();
-        held.seqs.insert(stretch.seqs);
-        held.body_bytes += stretch.body_bytes;
+        held.seqs.insert(range.seqs);
+        held.body_bytes += range.body_bytes;
         let lane = lane.id();
         if self.def.kind == QueueKind::Quorum {
-            self.count_overtakes(head.lane, run.count().into());
+            self.count_overtakes(head.lane, batch.count().into());
             if let Some(returns @ 1..) = attempts.map(|attempts| attempts.returns) {
-                cx.turn.spend(run.frames().len());
-                run = run.with_header("x-delivery-count", |_| Value::I64(returns.into()));
+                cx.turn.spend(batch.frames().len());
+                batch = batch.with_header("x-delivery-count", |_| Value::I64(returns.into()));
             }
         }
-        let run = run.without_bcc();
-        Delivery { queue: self.def.addr(), lane, seq, redelivered: attempts.is_some(), no_ack, run }
+        let batch = batch.without_bcc();
+        Delivery {
+            queue: self.def.addr(),
+            lane,
+            seq,
+            redelivered: attempts.is_some(),
+            no_ack,
+            batch,
+        }
     }
 }

@@ -5,8 +5,8 @@
 //! nobody is told that it is gone.
 
 use super::{Context, Queue, Ruling, State};
-use crate::ids::{ChannelAddr, LaneId};
-use crate::letter::{Answer, Letter, Request, ToCatalog, ToChannel};
+use crate::base::ids::{LaneId, SessionAddr};
+use crate::command::{Answer, Command, Request, ToCatalog, ToSession};
 
 impl Queue {
     /// Messages that expire after `at_ms` go with the queue.
@@ -48,17 +48,17 @@ impl Queue {
             return self.forward_dead_letters(cx);
         }
         self.state = State::Closing;
-        cx.post.catalog.push(ToCatalog::Request(None, Request::RemoveQueue(self.id())));
-        self.farewells.drain(..).for_each(|(channel, answer)| cx.post.answer(channel, answer));
+        cx.outbox.catalog.push(ToCatalog::Request(None, Request::RemoveQueue(self.id())));
+        self.farewells.drain(..).for_each(|(channel, answer)| cx.outbox.answer(channel, answer));
     }
 
     /// A channel that hears [`Answer::Gone`] has the catalog remove the queue, so that one waits.
-    pub(super) fn reply(&mut self, channel: ChannelAddr, answer: Answer, cx: &mut Context) {
+    pub(super) fn reply(&mut self, channel: SessionAddr, answer: Answer, cx: &mut Context) {
         match (self.state, &answer) {
             (State::Expiring { .. } | State::Draining, Answer::Gone { .. }) => {
                 self.farewells.push((channel, answer));
             }
-            _ => cx.post.answer(channel, answer),
+            _ => cx.outbox.answer(channel, answer),
         }
     }
 
@@ -72,17 +72,17 @@ impl Queue {
 
     /// Sends away one channel's consumers ahead of a crowd of others, so that their tags are free
     /// by the time that the channel has its `delete-ok`.
-    pub(super) fn dismiss_first(&mut self, channel: ChannelAddr, cx: &mut Context) {
+    pub(super) fn dismiss_first(&mut self, channel: SessionAddr, cx: &mut Context) {
         for consumer in self.consumers.take(|it| it.channel == channel) {
-            cx.post.to_channel(channel, ToChannel::Cancelled(consumer.id));
+            cx.outbox.to_session(channel, ToSession::Cancelled(consumer.id));
         }
     }
 
     /// Sends away its consumers, and all who wait for a message or an answer.
     fn dismiss(&mut self, cx: &mut Context) {
         self.browses.clear();
-        cx.post.send_crowd(self.consumers.take(|_| true).into_iter().map(|it| {
-            (it.channel.connection.shard, Letter::Channel(it.channel, ToChannel::Cancelled(it.id)))
+        cx.outbox.send_paced(self.consumers.take(|_| true).into_iter().map(|it| {
+            (it.channel.connection.shard, Command::Session(it.channel, ToSession::Cancelled(it.id)))
         }));
         let deferred = std::mem::take(&mut self.deferred).into_iter().map(|it| it.channel);
         for channel in std::mem::take(&mut self.gets).into_iter().map(|it| it.0).chain(deferred) {
@@ -100,7 +100,7 @@ impl Queue {
         self.dismiss(cx);
         self.abandon_purges(cx);
         for (channel, answer) in self.ended.drain(..).chain(self.farewells.drain(..)) {
-            cx.post.answer(channel, answer);
+            cx.outbox.answer(channel, answer);
         }
         self.lanes.iter().for_each(|lane| cx.store.delete(lane.key));
         cx.store.forget_seen(self.id());

@@ -3,14 +3,14 @@
 //! As in RabbitMQ, a message expires when it is at the head. It is never delivered late, and its
 //! TTL is the one that the queue had when it arrived.
 
-use super::{Context, Queue, Reason};
-use crate::message::Traits;
+use super::{Context, DeathReason, Queue};
+use crate::message::BatchMeta;
 use crate::store::Stamp;
 
 /// The first moment at which a message counts as expired. The clock shows whole milliseconds, so
 /// one is added to be never early.
-pub(super) fn expires_ms(queue_ttl_ms: Option<u64>, stamp: Stamp, traits: Traits) -> Option<u64> {
-    let ttl_ms = [queue_ttl_ms, traits.ttl_ms].into_iter().flatten().min()?;
+pub(super) fn expires_ms(queue_ttl_ms: Option<u64>, stamp: Stamp, meta: BatchMeta) -> Option<u64> {
+    let ttl_ms = [queue_ttl_ms, meta.ttl_ms].into_iter().flatten().min()?;
     Some(stamp.at_ms + ttl_ms + u64::from(ttl_ms > 0))
 }
 
@@ -46,8 +46,8 @@ impl Queue {
         let lane = &mut self.lanes[lane];
         let Some(seqs) = lane.ready.first() else { return false };
         let Some(chunk) = cx.store.chunk(lane.key, seqs.start) else { return false };
-        let stretch = lane.unready(seqs.start, &chunk.take(seqs, usize::MAX));
-        self.kill(stretch, Reason::Expired, cx);
+        let range = lane.unready(seqs.start, &chunk.take(seqs, usize::MAX));
+        self.kill(range, DeathReason::Expired, cx);
         true
     }
 

@@ -1,6 +1,6 @@
 //! Reading a message's `x-death` header.
 
-use crate::amqp::{Table, Value};
+use crate::message::{Table, Value};
 
 pub const DEATHS: &str = "x-death";
 

@@ -6,11 +6,11 @@
 use std::ops::Range;
 
 use super::age::Arrival;
-use crate::ids::{ChannelAddr, IdMap, LaneId, QueueId};
-use crate::letter::Stretch;
-use crate::message::{Run, Traits};
-use crate::ranges::Ranges;
-use crate::store::{Lease, LogKey, Stamp, Store, TtlHistory};
+use crate::base::ids::{IdMap, LaneId, QueueId, SessionAddr};
+use crate::base::ranges::Ranges;
+use crate::command::SeqRange;
+use crate::message::{Batch, BatchMeta};
+use crate::store::{LogKey, MemoryCharge, Stamp, Store, TtlHistory};
 use crate::topology::{QueueDef, QueueKind};
 
 /// What one channel has not yet acknowledged.
@@ -27,7 +27,7 @@ pub(super) struct Lane {
     pub ready: Ranges,
     pub ready_bytes: u64,
     /// No entry is empty.
-    pub held: IdMap<ChannelAddr, Held>,
+    pub held: IdMap<SessionAddr, Held>,
     /// A message and when it is due, so that waiting for the head needs no chunk in memory.
     pub known_deadline: Option<(u64, Option<u64>)>,
     pub arrival: Arrival,
@@ -44,13 +44,13 @@ impl Lane {
 
     pub(super) fn append(
         &mut self,
-        run: Run,
+        batch: Batch,
         stamp: Stamp,
-        lease: Lease,
+        charge: MemoryCharge,
         store: &mut Store,
-    ) -> Stretch {
-        let body_bytes = run.body_bytes();
-        Stretch { lane: self.id(), seqs: store.append(self.key, run, stamp, lease), body_bytes }
+    ) -> SeqRange {
+        let body_bytes = batch.body_bytes();
+        SeqRange { lane: self.id(), seqs: store.append(self.key, batch, stamp, charge), body_bytes }
     }
 
     /// Gives the messages that come from now on the queue's present TTL.
@@ -68,22 +68,22 @@ impl Lane {
         }
     }
 
-    pub(super) fn make_ready(&mut self, stretch: Stretch) {
-        self.ready.insert(stretch.seqs);
-        self.ready_bytes += stretch.body_bytes;
+    pub(super) fn make_ready(&mut self, range: SeqRange) {
+        self.ready.insert(range.seqs);
+        self.ready_bytes += range.body_bytes;
     }
 
-    /// Takes the messages of `run`, which begin at `seq`, out of the ready ones.
-    pub(super) fn unready(&mut self, seq: u64, run: &Run) -> Stretch {
-        let seqs = seq..seq + u64::from(run.count());
-        self.unready_stretch(Stretch { lane: self.id(), seqs, body_bytes: run.body_bytes() })
+    /// Takes the messages of `batch`, which begin at `seq`, out of the ready ones.
+    pub(super) fn unready(&mut self, seq: u64, batch: &Batch) -> SeqRange {
+        let seqs = seq..seq + u64::from(batch.count());
+        self.unready_range(SeqRange { lane: self.id(), seqs, body_bytes: batch.body_bytes() })
     }
 
-    pub(super) fn unready_stretch(&mut self, stretch: Stretch) -> Stretch {
-        self.ready.remove(stretch.seqs.clone());
-        let left_bytes = self.ready_bytes.saturating_sub(stretch.body_bytes);
+    pub(super) fn unready_range(&mut self, range: SeqRange) -> SeqRange {
+        self.ready.remove(range.seqs.clone());
+        let left_bytes = self.ready_bytes.saturating_sub(range.body_bytes);
         self.ready_bytes = if self.ready.is_empty() { 0 } else { left_bytes };
-        stretch
+        range
     }
 
     /// The ready messages' bytes, for those who take some out without reading them.
@@ -91,22 +91,22 @@ impl Lane {
         Shares { lane: self.id(), count: self.ready.count(), body_bytes: self.ready_bytes }
     }
 
-    pub(super) fn settle(&self, stretch: Stretch, store: &mut Store) {
-        store.settle(self.key, stretch.seqs, stretch.body_bytes);
+    pub(super) fn settle(&self, range: SeqRange, store: &mut Store) {
+        store.settle(self.key, range.seqs, range.body_bytes);
     }
 
     /// When the first ready message is due, by a rule that looks at its chunk and its queue's TTL.
     pub(super) fn head_deadline(
         &mut self,
         store: &mut Store,
-        rule: impl FnOnce(Option<u64>, Stamp, Traits) -> Option<u64>,
+        rule: impl FnOnce(Option<u64>, Stamp, BatchMeta) -> Option<u64>,
     ) -> Result<Option<u64>, Loading> {
         let Some(Range { start, .. }) = self.ready.first() else { return Ok(None) };
         if let Some((_, deadline_ms)) = self.known_deadline.filter(|&(seq, _)| seq == start) {
             return Ok(deadline_ms);
         }
         let chunk = store.chunk(self.key, start).ok_or(Loading)?;
-        let deadline_ms = rule(self.ttls.ttl_ms(start), chunk.stamp, chunk.run.traits);
+        let deadline_ms = rule(self.ttls.ttl_ms(start), chunk.stamp, chunk.batch.meta);
         self.known_deadline = Some((start, deadline_ms));
         Ok(deadline_ms)
     }
@@ -120,17 +120,17 @@ pub(super) struct Shares {
 }
 
 impl Shares {
-    pub(super) fn of(stretch: &Stretch) -> Self {
-        Self { lane: stretch.lane, count: stretch.count(), body_bytes: stretch.body_bytes }
+    pub(super) fn of(range: &SeqRange) -> Self {
+        Self { lane: range.lane, count: range.count(), body_bytes: range.body_bytes }
     }
 
-    pub(super) fn take(&mut self, seqs: Range<u64>) -> Stretch {
+    pub(super) fn take(&mut self, seqs: Range<u64>) -> SeqRange {
         let count = seqs.end - seqs.start;
         let body_bytes =
             (u128::from(self.body_bytes) * u128::from(count) / u128::from(self.count)) as u64;
         self.count -= count;
         self.body_bytes -= body_bytes;
-        Stretch { lane: self.lane, seqs, body_bytes }
+        SeqRange { lane: self.lane, seqs, body_bytes }
     }
 }
 
@@ -161,8 +161,8 @@ impl Lanes {
     }
 
     /// Whether such a message survives a restart here.
-    pub(super) fn stores(&self, traits: Traits) -> bool {
-        self.stores[usize::from(traits.persistent)]
+    pub(super) fn stores(&self, meta: BatchMeta) -> bool {
+        self.stores[usize::from(meta.persistent)]
     }
 
     pub(super) fn open(&mut self, id: LaneId, store: &mut Store) -> &mut Lane {

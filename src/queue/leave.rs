@@ -1,13 +1,13 @@
 //! Asking a channel's leave to deliver, when its consumers share one prefetch.
 //!
-//! The answer comes by letter. Until it has, a message that the consumer may well have room for
+//! The answer comes by command. Until it has, a message that the consumer may well have room for
 //! must neither expire nor overflow.
 
 use super::consumers::{Consumer, Leave};
 use super::{Context, Queue};
-use crate::config::LEAVE_WAIT_MS;
-use crate::ids::ConsumerAddr;
-use crate::letter::ToChannel;
+use crate::base::ids::ConsumerAddr;
+use crate::base::limits::CREDIT_WAIT_MS;
+use crate::command::ToSession;
 use crate::store::Stamp;
 
 impl Consumer {
@@ -17,7 +17,7 @@ impl Consumer {
         if must_ask {
             let wanted = ready.min(self.capacity()).min(u16::MAX.into()) as u32;
             self.leave = Leave::Asked;
-            cx.post.to_channel(addr.channel, ToChannel::Want(addr.id, wanted));
+            cx.outbox.to_session(addr.channel, ToSession::CreditRequest(addr.id, wanted));
         }
         must_ask
     }
@@ -42,7 +42,7 @@ impl Queue {
         self.consumers.update(addr, |it| it.grant(count));
         self.advance(cx);
         self.consumers.update(addr, |it| it.grant(0));
-        cx.post.to_channel(addr.channel, ToChannel::Spent(reserved));
+        cx.outbox.to_session(addr.channel, ToSession::CreditUsed(reserved));
         // It asks again for what has come meanwhile, before that loses its cover.
         self.advance(cx);
         if self.consumers.asking.contains(&addr) && self.consumers.get(addr).leave != Leave::Asked {
@@ -51,7 +51,7 @@ impl Queue {
     }
 
     pub(super) fn spares(&self, stamp: Stamp, now_ms: u64) -> bool {
-        !self.consumers.asking.is_empty() && now_ms < stamp.at_ms + LEAVE_WAIT_MS
+        !self.consumers.asking.is_empty() && now_ms < stamp.at_ms + CREDIT_WAIT_MS
     }
 
     pub(super) fn spares_head(&self, cx: &mut Context) -> bool {

@@ -1,7 +1,7 @@
 //! `x-max-length` and `x-max-length-bytes`, which count ready messages and their bodies.
 
-use super::{Context, Queue, Reason};
-use crate::message::Run;
+use super::{Context, DeathReason, Queue};
+use crate::message::Batch;
 use crate::topology::Overflow;
 
 impl Queue {
@@ -16,17 +16,17 @@ impl Queue {
         )
     }
 
-    /// Whether the run's first message fits, and for how many in a row the same is so.
-    pub(super) fn room_for(&self, run: &Run) -> (bool, u64) {
+    /// Whether the batch's first message fits, and for how many in a row the same is so.
+    pub(super) fn room_for(&self, batch: &Batch) -> (bool, u64) {
         let (room, mut room_bytes) = self.slack();
-        let count = u64::from(run.count());
+        let count = u64::from(batch.count());
         if room <= 0 {
             return (false, count);
         }
-        if run.body_bytes() as i64 <= room_bytes {
+        if batch.body_bytes() as i64 <= room_bytes {
             return (true, count.min(room as u64));
         }
-        let sizes = || run.messages().map(|message| message.body_bytes as i64);
+        let sizes = || batch.messages().map(|message| message.body_bytes as i64);
         match sizes().take_while(|&size| size > room_bytes).count() {
             0 => {
                 let fitting = sizes().take(room as usize).take_while(|size| {
@@ -49,17 +49,17 @@ impl Queue {
             let Some(chunk) = cx.store.chunk(lane.key, head.seqs.start) else { return };
             let start = head.seqs.start;
             let end = head.seqs.end.min(start + excess.max(1) as u64);
-            let run = chunk.take(start..end, usize::MAX);
-            excess_bytes = excess_bytes.saturating_sub(run.body_bytes() as i64);
-            let mut stretch = lane.unready(start, &run);
+            let batch = chunk.take(start..end, usize::MAX);
+            excess_bytes = excess_bytes.saturating_sub(batch.body_bytes() as i64);
+            let mut range = lane.unready(start, &batch);
             // Only the bytes are still too many, so what else must go is found one by one.
-            while excess_bytes > 0 && stretch.seqs.end < head.seqs.end.min(chunk.seqs().end) {
-                let next = stretch.seqs.end;
-                let run = chunk.take(next..next + 1, usize::MAX);
-                excess_bytes = excess_bytes.saturating_sub(run.body_bytes() as i64);
-                stretch.absorb(&lane.unready(next, &run));
+            while excess_bytes > 0 && range.seqs.end < head.seqs.end.min(chunk.seqs().end) {
+                let next = range.seqs.end;
+                let batch = chunk.take(next..next + 1, usize::MAX);
+                excess_bytes = excess_bytes.saturating_sub(batch.body_bytes() as i64);
+                range.absorb(&lane.unready(next, &batch));
             }
-            self.kill(stretch, Reason::MaxLength, cx);
+            self.kill(range, DeathReason::MaxLength, cx);
         }
     }
 

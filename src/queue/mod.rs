@@ -39,27 +39,27 @@ pub use self::intake::Intake;
 use self::lane::Lanes;
 use self::retry::Retries;
 pub use self::transit::{Claim, Ruling};
-use crate::config::{QUEUE_TURN_BYTES, QUEUE_TURN_STEPS};
-use crate::ids::{ChannelAddr, LaneId, QueueId, ShardId};
-use crate::letter::{Answer, Letter, ToQueue};
-use crate::post::Post;
+use crate::base::ids::{LaneId, QueueId, SessionAddr, ShardId};
+use crate::base::limits::{QUEUE_TURN_BYTES, QUEUE_TURN_STEPS};
+use crate::command::outbox::Outbox;
+use crate::command::{Answer, Command, ToQueue};
 use crate::stats::Counts;
-pub use crate::store::Reason;
-use crate::store::{Store, Ticket};
+pub use crate::store::DeathReason;
+use crate::store::{Store, SyncPoint};
 use crate::topology::{QueueDef, QueueKind, QueueSettings};
 
 /// What a queue works with, and where it leaves what it wants done.
 pub struct Context<'a> {
     pub now_ms: u64,
-    pub post: &'a mut Post,
+    pub outbox: &'a mut Outbox,
     pub store: &'a mut Store,
     /// Messages for the shard to route, and how many more bytes of them it has room for.
     pub forwards: &'a mut Vec<Forward>,
     pub forward_room_bytes: usize,
     /// Late answers for messages that it has taken.
     pub rulings: &'a mut Vec<Ruling>,
-    /// Letters that are sent once the journal has been synced this far.
-    pub after_sync: &'a mut VecDeque<(Ticket, ShardId, Letter)>,
+    /// Commands that are sent once the journal has been synced this far.
+    pub after_sync: &'a mut VecDeque<(SyncPoint, ShardId, Command)>,
     /// While the broker stops, messages stay where they are, unless a restart would drop them.
     pub halted: bool,
     pub turn: Turn,
@@ -125,14 +125,14 @@ pub struct Queue {
     lanes: Lanes,
     consumers: Consumers,
     /// Each `basic.get` that waits for a read, and whether it is no-ack.
-    gets: VecDeque<(ChannelAddr, bool)>,
+    gets: VecDeque<(SessionAddr, bool)>,
     /// Channels that have ended, and what each is told once all that it held is back.
-    ended: VecDeque<(ChannelAddr, Answer)>,
+    ended: VecDeque<(SessionAddr, Answer)>,
     /// Purges and deletes that wait for the messages that are due to die.
     deferred: Vec<questions::Deferred>,
     purges: VecDeque<purge::Purge>,
     /// The answers that say that it is gone, while it is not quite.
-    farewells: Vec<(ChannelAddr, Answer)>,
+    farewells: Vec<(SessionAddr, Answer)>,
     dead_letters: DeadLetters,
     transit: Option<Box<transit::Transit>>,
     retries: Retries,
@@ -222,25 +222,25 @@ impl Queue {
             && !matches!(self.state, State::Damaged(_) | State::Closing)
     }
 
-    /// Handles a letter. What follows from it may wait for the next [`Queue::advance`], so that a
-    /// batch of acknowledgements is answered by one run of deliveries.
-    pub fn handle(&mut self, letter: ToQueue, cx: &mut Context) {
-        match letter {
+    /// Handles a command. What follows from it may wait for the next [`Queue::advance`], so that a
+    /// batch of acknowledgements is answered by one batch of deliveries.
+    pub fn handle(&mut self, command: ToQueue, cx: &mut Context) {
+        match command {
             ToQueue::Ask(channel, question) => self.answer(channel, question, cx),
             ToQueue::Settle(channel, settlement) => self.settle(channel, settlement, cx),
-            ToQueue::Refill { consumer, bytes } => {
+            ToQueue::DeliveryWindow { consumer, bytes } => {
                 self.consumers.update(consumer, |it| it.window_bytes += bytes);
             }
             ToQueue::SharePrefetch(consumer, shares) => {
                 self.consumers.update(consumer, |it| it.share_prefetch(shares));
                 self.consumers.asking.remove(&consumer);
             }
-            ToQueue::Grant { consumer, count, reserved } => {
+            ToQueue::Credit { consumer, count, reserved } => {
                 self.spend_grant(consumer, count, reserved, cx)
             }
             ToQueue::Close if self.is_ending() => {}
             ToQueue::Close => self.close(cx.now_ms, cx),
-            ToQueue::Wait(consumer) => _ = self.consumers.asking.remove(&consumer),
+            ToQueue::CreditExhausted(consumer) => _ = self.consumers.asking.remove(&consumer),
         }
     }
 

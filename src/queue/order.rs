@@ -4,8 +4,8 @@ use std::ops::Range;
 
 use super::Queue;
 use super::lane::{Loading, lane_id, rank};
-use crate::ids::LaneId;
-use crate::message::Traits;
+use crate::base::ids::LaneId;
+use crate::message::BatchMeta;
 use crate::store::{Stamp, Store};
 use crate::topology::QueueKind;
 
@@ -23,15 +23,15 @@ pub(super) struct Head {
 }
 
 impl Queue {
-    pub(super) fn lane_for(&self, traits: Traits) -> LaneId {
+    pub(super) fn lane_for(&self, meta: BatchMeta) -> LaneId {
         let priority = match self.def.kind {
-            QueueKind::Quorum => u8::from(traits.priority >= QUORUM_HIGH),
-            _ => traits.priority.min(self.settings().max_priority),
+            QueueKind::Quorum => u8::from(meta.priority >= QUORUM_HIGH),
+            _ => meta.priority.min(self.settings().max_priority),
         };
-        lane_id(u16::from(u8::MAX - priority), self.lanes.stores(traits))
+        lane_id(u16::from(u8::MAX - priority), self.lanes.stores(meta))
     }
 
-    /// A transient run notes how many persistent messages of its priority came before it.
+    /// A transient batch notes how many persistent messages of its priority came before it.
     pub(super) fn stamp_for(&self, lane: LaneId, now_ms: u64, store: &Store) -> Stamp {
         let twin = self.lanes.find(lane_id(rank(lane), true)).filter(|_| !lane.is_durable());
         Stamp { at_ms: now_ms, order: twin.map_or(0, |twin| store.log(twin.key).next_seq()) }

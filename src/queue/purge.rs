@@ -1,21 +1,21 @@
 //! `queue.purge`. The messages leave the queue at once, and its logs a slice at a time.
 
 use super::{Context, Queue};
-use crate::ids::ChannelAddr;
-use crate::letter::{Answer, Stretch};
+use crate::base::ids::SessionAddr;
+use crate::command::{Answer, SeqRange};
 
 pub(super) struct Purge {
-    rest: Box<dyn Iterator<Item = Stretch>>,
+    rest: Box<dyn Iterator<Item = SeqRange>>,
     /// Who is told what, once it is all on disk.
-    reply: Option<(ChannelAddr, Answer)>,
+    reply: Option<(SessionAddr, Answer)>,
 }
 
 impl Queue {
     /// Removes the messages that are ready, wait for a retry or were refused as dead letters.
-    pub(super) fn purge(&mut self, asker: Option<ChannelAddr>, cx: &mut Context) {
+    pub(super) fn purge(&mut self, asker: Option<SessionAddr>, cx: &mut Context) {
         let (retries, refused): (_, Vec<_>) =
             (std::mem::take(&mut self.retries), self.dead_letters.recall_refused().collect());
-        let refused_count: u64 = refused.iter().map(Stretch::count).sum();
+        let refused_count: u64 = refused.iter().map(SeqRange::count).sum();
         let messages = self.length(cx) + retries.count() + refused_count;
         let take_ready = |lane: &mut super::lane::Lane| {
             let (mut shares, ready) = (lane.ready_shares(), std::mem::take(&mut lane.ready));
@@ -23,7 +23,7 @@ impl Queue {
             ready.into_ranges().map(move |seqs| shares.take(seqs))
         };
         let ready: Vec<_> = self.lanes.iter_mut().map(take_ready).collect();
-        let rest = ready.into_iter().flatten().chain(retries.into_stretches()).chain(refused);
+        let rest = ready.into_iter().flatten().chain(retries.into_ranges()).chain(refused);
         let answer = Answer::Counts { messages, consumers: self.consumers.len() };
         self.purges.push_back(Purge { rest: Box::new(rest), reply: asker.map(|it| (it, answer)) });
         self.advance_purges(cx);
@@ -34,8 +34,8 @@ impl Queue {
         while let Some(purge) = self.purges.front_mut()
             && (cx.halted || cx.turn.step())
         {
-            if let Some(stretch) = purge.rest.next() {
-                self.lanes.get(stretch.lane).settle(stretch, cx.store);
+            if let Some(range) = purge.rest.next() {
+                self.lanes.get(range.lane).settle(range, cx.store);
             } else if let Some((channel, answer)) = self.purges.pop_front().and_then(|it| it.reply)
             {
                 self.answer_after_sync(channel, answer, cx);
@@ -46,7 +46,7 @@ impl Queue {
     /// The queue is gone, and its logs with it.
     pub(super) fn abandon_purges(&mut self, cx: &mut Context) {
         for (channel, answer) in self.purges.drain(..).filter_map(|purge| purge.reply) {
-            cx.post.answer(channel, answer);
+            cx.outbox.answer(channel, answer);
         }
     }
 }

@@ -1,15 +1,15 @@
 //! A channel's synchronous requests to a queue.
 
 use super::{Context, Queue, State};
-use crate::amqp::{Exception, ReplyCode};
-use crate::ids::{ChannelAddr, ConsumerAddr, ConsumerId};
-use crate::letter::{Answer, Letter, Question, Subscription, ToChannel};
+use crate::base::error::{Error, ErrorKind};
+use crate::base::ids::{ConsumerAddr, ConsumerId, SessionAddr};
+use crate::command::{Answer, Command, Question, Subscription, ToSession};
 use crate::store::LogKey;
 use crate::topology::QueueKind;
 
 /// A request whose outcome depends on which messages are dead letters.
 pub(super) struct Deferred {
-    pub channel: ChannelAddr,
+    pub channel: SessionAddr,
     removal: Removal,
     asked_ms: u64,
 }
@@ -21,8 +21,8 @@ enum Removal {
 }
 
 impl Queue {
-    pub(super) fn answer(&mut self, channel: ChannelAddr, question: Question, cx: &mut Context) {
-        // Earlier letters take effect first.
+    pub(super) fn answer(&mut self, channel: SessionAddr, question: Question, cx: &mut Context) {
+        // Earlier commands take effect first.
         self.advance(cx);
         let answer = match (question, self.unavailable(cx)) {
             (Question::Release(consumers), _) => {
@@ -53,7 +53,7 @@ impl Queue {
         self.reply(channel, answer, cx);
     }
 
-    fn remove_messages(&mut self, channel: ChannelAddr, removal: Removal, cx: &mut Context) {
+    fn remove_messages(&mut self, channel: SessionAddr, removal: Removal, cx: &mut Context) {
         self.try_removal(Deferred { channel, removal, asked_ms: cx.now_ms }, cx);
     }
 
@@ -98,20 +98,24 @@ impl Queue {
             State::Damaged(lane) => {
                 let damage = cx.store.damage(LogKey { queue: self.id(), lane })?;
                 let resource = self.def.resource();
-                Some(Answer::Refused(ReplyCode::PreconditionFailed.because(format_args!(
+                Some(Answer::Refused(ErrorKind::PreconditionFailed.because(format_args!(
                     "{resource} is stopped until `leveret check --repair` is run: {damage}"
                 ))))
             }
         }
     }
 
-    pub(super) fn answer_after_sync(&self, channel: ChannelAddr, answer: Answer, cx: &mut Context) {
+    pub(super) fn answer_after_sync(&self, channel: SessionAddr, answer: Answer, cx: &mut Context) {
         match self.lanes.iter().any(|lane| lane.id().is_durable()) {
             true => {
-                let letter = Letter::Channel(channel, ToChannel::Answer(answer));
-                cx.after_sync.push_back((cx.store.hurry(), channel.connection.shard, letter));
+                let command = Command::Session(channel, ToSession::Answer(answer));
+                cx.after_sync.push_back((
+                    cx.store.request_sync(),
+                    channel.connection.shard,
+                    command,
+                ));
             }
-            false => cx.post.answer(channel, answer),
+            false => cx.outbox.answer(channel, answer),
         }
     }
 
@@ -132,14 +136,14 @@ impl Queue {
 
     fn consume(
         &mut self,
-        channel: ChannelAddr,
+        channel: SessionAddr,
         terms: Subscription,
         cx: &mut Context,
-    ) -> Result<Answer, Exception> {
+    ) -> Result<Answer, Error> {
         let is_shared = !self.consumers.is_empty() || self.settings().single_active_consumer;
         if self.consumers.exclusive || terms.exclusive && is_shared {
             let reason = format!("{} in exclusive use", self.def.resource());
-            return Err(ReplyCode::AccessRefused.because(reason));
+            return Err(ErrorKind::AccessRefused.because(reason));
         }
         let is_stream = self.def.kind == QueueKind::Stream;
         let reader = is_stream.then(|| self.reader(terms.arguments.clone(), cx.store));
@@ -147,7 +151,7 @@ impl Queue {
         Ok(Answer::Done)
     }
 
-    fn cancel(&mut self, channel: ChannelAddr, ids: &[ConsumerId], cx: &mut Context) -> Answer {
+    fn cancel(&mut self, channel: SessionAddr, ids: &[ConsumerId], cx: &mut Context) -> Answer {
         let removed = ids.iter().filter(|&&id| self.consumers.remove(ConsumerAddr { channel, id }));
         if removed.count() > 0 && self.consumers.is_empty() {
             self.used_ms = cx.now_ms;
@@ -161,11 +165,11 @@ impl Queue {
 
     fn delete(
         &mut self,
-        asker: ChannelAddr,
+        asker: SessionAddr,
         if_unused: bool,
         if_empty: bool,
         cx: &mut Context,
-    ) -> Result<Answer, Exception> {
+    ) -> Result<Answer, Error> {
         let messages = self.length(cx);
         let objection = match () {
             () if if_empty && messages + self.dead_letters.refused_count() > 0 => "not empty",
@@ -176,7 +180,7 @@ impl Queue {
                 return Ok(Answer::Gone { queue: self.id(), messages });
             }
         };
-        Err(ReplyCode::PreconditionFailed
+        Err(ErrorKind::PreconditionFailed
             .because(format_args!("{} {objection}", self.def.resource())))
     }
 }

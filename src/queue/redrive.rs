@@ -6,9 +6,11 @@
 use std::ops::Range;
 
 use super::{Cause, Context, Queue, history};
-use crate::config::{REDRIVE_FRAGMENTS_MAX, REDRIVE_WINDOW_MESSAGES, SOCKET_BATCH_BYTES};
-use crate::ids::LaneId;
-use crate::letter::{RedriveOrder, RedriveProgress, RedriveRequest, RedriveState, Room, Stretch};
+use crate::base::ids::LaneId;
+use crate::base::limits::{REDRIVE_FRAGMENTS_MAX, REDRIVE_WINDOW_MESSAGES, SOCKET_BATCH_BYTES};
+use crate::command::{
+    Headroom, RedriveCommand, RedriveProgress, RedriveRequest, RedriveState, SeqRange,
+};
 use crate::message::Message;
 
 pub(super) struct Redrive {
@@ -63,7 +65,7 @@ impl Redrive {
         if let Some(room) = self.request.rooms.get_mut(target) {
             let body_bytes = message.body_bytes as u64;
             match (room.count.checked_sub(1), room.body_bytes.checked_sub(body_bytes)) {
-                (Some(count), Some(body_bytes)) => *room = Room { count, body_bytes },
+                (Some(count), Some(body_bytes)) => *room = Headroom { count, body_bytes },
                 _ => self.progress.failed += 1,
             }
         }
@@ -79,14 +81,14 @@ impl Queue {
     /// Returns the progress of the latest redrive. For a start, `None` says that one is running.
     pub fn order_redrive(
         &mut self,
-        order: RedriveOrder,
+        order: RedriveCommand,
         cx: &mut Context,
     ) -> Option<RedriveProgress> {
         match (order, &mut self.redrive) {
-            (RedriveOrder::Start(_), Some(it)) if it.report().state == RedriveState::Running => {
+            (RedriveCommand::Start(_), Some(it)) if it.report().state == RedriveState::Running => {
                 return None;
             }
-            (RedriveOrder::Start(request), _) => {
+            (RedriveCommand::Start(request), _) => {
                 let ends =
                     self.lanes.iter().rev().map(|it| (it.id(), 0..cx.store.log(it.key).next_seq()));
                 let (dry_run, total) = (request.dry_run, self.lanes.ready_count());
@@ -101,10 +103,10 @@ impl Queue {
                     .into(),
                 );
             }
-            (RedriveOrder::Cancel, Some(redrive)) => {
+            (RedriveCommand::Cancel, Some(redrive)) => {
                 _ = redrive.ending.get_or_insert(RedriveState::Cancelled)
             }
-            (RedriveOrder::Cancel | RedriveOrder::Report, _) => {}
+            (RedriveCommand::Cancel | RedriveCommand::Report, _) => {}
         }
         self.redrive.as_ref().map(|redrive| redrive.report())
     }
@@ -128,32 +130,32 @@ impl Queue {
                 return;
             }
             let Some(chunk) = cx.store.chunk(lane.key, seqs.start) else { return };
-            let run = chunk.take(seqs.clone(), SOCKET_BATCH_BYTES);
-            rest.start = seqs.start + u64::from(run.count());
-            cx.turn.spend(run.frames().len());
-            for (seq, message) in seqs.zip(run.messages()) {
+            let batch = chunk.take(seqs.clone(), SOCKET_BATCH_BYTES);
+            rest.start = seqs.start + u64::from(batch.count());
+            cx.turn.spend(batch.frames().len());
+            for (seq, message) in seqs.zip(batch.messages()) {
                 if !redrive.has_enough() && redrive.examine(message) {
-                    let stretch = Stretch {
+                    let range = SeqRange {
                         lane: lane.id(),
                         seqs: seq..seq + 1,
                         body_bytes: message.body_bytes as u64,
                     };
-                    self.dead_letters.add(lane.unready_stretch(stretch), Cause::Redriven);
+                    self.dead_letters.add(lane.unready_range(range), Cause::Redriven);
                 }
             }
         }
     }
 
     /// The targets of these messages have taken them, or will not.
-    pub(super) fn redriven(&mut self, stretch: Stretch, is_taken: bool, cx: &mut Context) {
+    pub(super) fn redriven(&mut self, range: SeqRange, is_taken: bool, cx: &mut Context) {
         let progress = &mut self.redrive.as_mut().expect("it runs until all have arrived").progress;
-        let lane = self.lanes.get(stretch.lane);
+        let lane = self.lanes.get(range.lane);
         if is_taken {
-            progress.moved += stretch.count();
-            lane.settle(stretch, cx.store);
+            progress.moved += range.count();
+            lane.settle(range, cx.store);
         } else {
-            progress.failed += stretch.count();
-            lane.make_ready(stretch);
+            progress.failed += range.count();
+            lane.make_ready(range);
         }
     }
 }

@@ -8,7 +8,7 @@
 use std::collections::BTreeMap;
 
 use super::dead_letters::Departure;
-use crate::config::{KIB, REOFFER_PAUSE_MAX_MS, REOFFER_PAUSE_MIN_MS};
+use crate::base::limits::{KIB, REOFFER_PAUSE_MAX_MS, REOFFER_PAUSE_MIN_MS};
 
 /// How many messages a round offers at least and at most, and how many a sweep does.
 const ROUND_MIN: u64 = 64;
@@ -57,9 +57,9 @@ impl Refused {
     }
 
     pub(super) fn add(&mut self, mut departure: Departure) {
-        self.count += departure.stretch.count();
+        self.count += departure.range.count();
         departure.is_repeat = true;
-        let end = departure.place + departure.stretch.count();
+        let end = departure.place + departure.range.count();
         if self.waiting.get(&end).is_some_and(|next| departure.absorb(next)) {
             self.waiting.remove(&end);
         }
@@ -83,10 +83,10 @@ impl Refused {
         while room > 0
             && let Some(mut first) = self.take_from(place)
         {
-            let weight = (first.stretch.body_bytes / first.stretch.count()).div_ceil(MESSAGE_BYTES);
-            let count = first.stretch.count().min(room.div_ceil(weight.max(1)));
+            let weight = (first.range.body_bytes / first.range.count()).div_ceil(MESSAGE_BYTES);
+            let count = first.range.count().min(room.div_ceil(weight.max(1)));
             let offer = first.split_to(count);
-            if first.stretch.count() > 0 {
+            if first.range.count() > 0 {
                 self.waiting.insert(first.place, first);
             }
             room = room.saturating_sub(count * weight.max(1));
@@ -114,7 +114,7 @@ impl Refused {
     /// Takes out the first waiting messages at or after `place` that lie together.
     fn take_from(&mut self, place: u64) -> Option<Departure> {
         if let Some((_, before)) = self.waiting.range_mut(..place).next_back()
-            && before.place + before.stretch.count() > place
+            && before.place + before.range.count() > place
         {
             let front = before.split_to(place - before.place);
             return Some(std::mem::replace(before, front));
@@ -154,24 +154,23 @@ impl Refused {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::ids::LaneId;
-    use crate::letter::Stretch;
+    use crate::base::ids::LaneId;
+    use crate::command::SeqRange;
     use crate::queue::Cause;
 
     fn refused(count: u64, message_bytes: u64) -> Refused {
-        let stretch =
-            Stretch { lane: LaneId(0), seqs: 0..count, body_bytes: count * message_bytes };
+        let range = SeqRange { lane: LaneId(0), seqs: 0..count, body_bytes: count * message_bytes };
         let (cause, mut refused) = (Cause::Released, Refused::new(0));
-        refused.add(Departure { stretch, cause, refusers: None, place: 0, is_repeat: false });
+        refused.add(Departure { range, cause, refusers: None, place: 0, is_repeat: false });
         refused
     }
 
-    /// Runs the rounds that are due by `until_ms`. Returns the numbers offered, and those taken.
+    /// Batches the rounds that are due by `until_ms`. Returns the numbers offered, and those taken.
     fn offer(refused: &mut Refused, until_ms: u64, takes: impl Fn(u64) -> bool) -> (u64, Vec<u64>) {
         let (mut offered, mut taken) = (0, Vec::new());
         while let Some(now_ms) = refused.due_ms().filter(|&ms| ms <= until_ms) {
             for mut departure in refused.begin_round(now_ms) {
-                while departure.stretch.count() > 0 {
+                while departure.range.count() > 0 {
                     let one = departure.split_to(1);
                     let is_taken = takes(one.place);
                     offered += 1;

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use super::lane::Lane;
 use super::{Context, Queue};
-use crate::letter::Stretch;
+use crate::command::SeqRange;
 use crate::store::Attempts;
 use crate::topology::{Retry, RetryWhen};
 
@@ -22,16 +22,16 @@ impl Retry {
 /// Waiting messages by when they are due. Only their numbers are here, so they can spill.
 #[derive(Default)]
 pub(super) struct Retries {
-    by_due_ms: BTreeMap<u64, Vec<Stretch>>,
+    by_due_ms: BTreeMap<u64, Vec<SeqRange>>,
     count: u64,
 }
 
 impl Retries {
-    pub(super) fn add(&mut self, due_ms: u64, stretch: Stretch) {
-        self.count += stretch.count();
+    pub(super) fn add(&mut self, due_ms: u64, range: SeqRange) {
+        self.count += range.count();
         let due = self.by_due_ms.entry(due_ms).or_default();
-        if !due.last_mut().is_some_and(|last| last.absorb(&stretch)) {
-            due.push(stretch);
+        if !due.last_mut().is_some_and(|last| last.absorb(&range)) {
+            due.push(range);
         }
     }
 
@@ -44,7 +44,7 @@ impl Retries {
             if failures > 0 && retry.applies(true) || returns > failures && retry.applies(false) {
                 self.add(
                     cx.now_ms + retry.delay_ms(attempts),
-                    lane.unready_stretch(shares.take(seqs)),
+                    lane.unready_range(shares.take(seqs)),
                 );
             }
         }
@@ -54,7 +54,7 @@ impl Retries {
         self.count
     }
 
-    pub(super) fn into_stretches(self) -> impl Iterator<Item = Stretch> {
+    pub(super) fn into_ranges(self) -> impl Iterator<Item = SeqRange> {
         self.by_due_ms.into_values().flatten()
     }
 }
@@ -69,9 +69,9 @@ impl Queue {
             if !cx.turn.step() {
                 return;
             }
-            for stretch in first.remove() {
-                self.retries.count -= stretch.count();
-                self.lanes.get(stretch.lane).make_ready(stretch);
+            for range in first.remove() {
+                self.retries.count -= range.count();
+                self.lanes.get(range.lane).make_ready(range);
             }
         }
     }

@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use super::consumers::Consumer;
-use crate::ids::{ConsumerAddr, IdMap};
+use crate::base::ids::{ConsumerAddr, IdMap};
 
 pub(super) struct SingleActive {
     /// Whether a higher priority takes over at once, as on a quorum queue, or only at a vacancy.
@@ -18,16 +18,16 @@ impl SingleActive {
         Self { preempts, candidates: BTreeMap::new(), active: None }
     }
 
-    fn standing(consumer: &Consumer) -> (Reverse<i64>, u64) {
+    fn state(consumer: &Consumer) -> (Reverse<i64>, u64) {
         (Reverse(consumer.priority), consumer.serial)
     }
 
     pub(super) fn add(&mut self, addr: ConsumerAddr, consumer: &Consumer) {
-        self.candidates.insert(Self::standing(consumer), addr);
+        self.candidates.insert(Self::state(consumer), addr);
     }
 
     pub(super) fn remove(&mut self, addr: ConsumerAddr, consumer: &Consumer) {
-        self.candidates.remove(&Self::standing(consumer));
+        self.candidates.remove(&Self::state(consumer));
         self.active.take_if(|active| *active == addr);
     }
 

@@ -1,9 +1,8 @@
 //! `x-queue-type=stream`: one lane that consumers read without changing, and that retention trims.
 
 use super::{Context, Queue};
-use crate::amqp::{TableBuf, Value};
-use crate::letter::{Delivery, ToChannel};
-use crate::message::{Message, Run, Traits};
+use crate::command::{Delivery, ToSession};
+use crate::message::{Batch, BatchMeta, Message, TableBuf, Value};
 use crate::stats::Event;
 use crate::store::{LogKey, Store};
 use crate::topology::{ConsumerArguments, StreamFilter, StreamOffset};
@@ -26,11 +25,11 @@ impl Reader {
         })
     }
 
-    /// Goes past `run`, and returns those of its messages that it wants, each with its offset.
-    fn read(&mut self, run: &Run) -> Option<Run> {
-        let mut frames = Vec::with_capacity(run.frames().len() + 32 * run.count() as usize);
+    /// Goes past `batch`, and returns those of its messages that it wants, each with its offset.
+    fn read(&mut self, batch: &Batch) -> Option<Batch> {
+        let mut frames = Vec::with_capacity(batch.frames().len() + 32 * batch.count() as usize);
         let mut headers = TableBuf::default();
-        for (seq, message) in (self.seq..).zip(run.messages()).filter(|it| self.wants(it.1)) {
+        for (seq, message) in (self.seq..).zip(batch.messages()).filter(|it| self.wants(it.1)) {
             message.write_with_header(
                 &mut frames,
                 &mut headers,
@@ -38,14 +37,14 @@ impl Reader {
                 Value::I64(seq as i64),
             );
         }
-        self.seq += u64::from(run.count());
-        Run::parse(frames.into(), run.traits).map(Run::without_bcc)
+        self.seq += u64::from(batch.count());
+        Batch::parse(frames.into(), batch.meta).map(Batch::without_bcc)
     }
 }
 
 impl Queue {
     fn stream_log(&mut self, store: &mut Store) -> LogKey {
-        self.lanes.open(self.lane_for(Traits::default()), store).key
+        self.lanes.open(self.lane_for(BatchMeta::default()), store).key
     }
 
     pub(super) fn stream_length(&self, store: &Store) -> u64 {
@@ -94,23 +93,23 @@ impl Queue {
                     reader.seq = chunk.seqs().end;
                     continue;
                 }
-                let run = chunk.take(seq..seq + count, consumer.window_bytes as usize);
+                let batch = chunk.take(seq..seq + count, consumer.window_bytes as usize);
                 (reader.seq, reader.since_ms) = (seq, 0);
-                cx.turn.spend(run.frames().len());
-                if let Some(run) = reader.read(&run) {
-                    consumer.charge(run.count(), run.frames().len());
+                cx.turn.spend(batch.frames().len());
+                if let Some(batch) = reader.read(&batch) {
+                    consumer.charge(batch.count(), batch.frames().len());
                     let event = if consumer.no_ack { Event::DeliverNoAck } else { Event::Deliver };
-                    self.counts.delivered(event, run.count(), false);
-                    self.ages.delivered(chunk.stamp, run.count(), cx.now_ms);
+                    self.counts.delivered(event, batch.count(), false);
+                    self.ages.delivered(chunk.stamp, batch.count(), cx.now_ms);
                     let delivery = Delivery {
                         queue: self.def.addr(),
                         lane: key.lane,
                         seq,
                         redelivered: false,
                         no_ack: false,
-                        run,
+                        batch,
                     };
-                    cx.post.to_channel(addr.channel, ToChannel::Deliver(addr.id, delivery));
+                    cx.outbox.to_session(addr.channel, ToSession::Deliver(addr.id, delivery));
                 }
             }
             moved = moved && cx.turn.step();

@@ -6,12 +6,12 @@
 use hashbrown::HashMap;
 use smallvec::SmallVec;
 
-use crate::ids::{IdMap, LaneId};
+use crate::base::ids::{IdMap, LaneId};
 
-/// One message of a run whose receipt the shard is holding back.
+/// One message of a batch whose receipt the shard is holding back.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Claim {
-    /// The shard's key for the run.
+    /// The shard's key for the batch.
     pub admission: usize,
     pub index: u64,
 }

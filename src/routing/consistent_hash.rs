@@ -12,7 +12,8 @@ use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 use super::operand::with_operand;
 use super::{Binding, Text, is_sparse};
-use crate::amqp::{Exception, Properties, ReplyCode, Table, Value};
+use crate::base::error::{Error, ErrorKind};
+use crate::message::{Properties, Table, Value};
 
 /// What of a message is hashed.
 pub(super) enum Source {
@@ -24,7 +25,7 @@ pub(super) enum Source {
 }
 
 impl Source {
-    pub(super) fn parse(arguments: Table) -> Result<Self, Exception> {
+    pub(super) fn parse(arguments: Table) -> Result<Self, Error> {
         let reason = match (arguments.get("hash-header"), arguments.get("hash-property")) {
             (None, None) => return Ok(Self::RoutingKey),
             (Some(Value::String(name)), None) => return Ok(Self::Header(Text::from_slice(name))),
@@ -37,7 +38,7 @@ impl Source {
             }
             (Some(_), Some(_)) => "hash-header and hash-property are mutually exclusive".into(),
         };
-        Err(ReplyCode::PreconditionFailed.because(reason))
+        Err(ErrorKind::PreconditionFailed.because(reason))
     }
 
     /// Messages that lack the source all have one hash.
@@ -60,7 +61,7 @@ impl Source {
 }
 
 /// Reads a binding key.
-pub(super) fn parse_weight(key: &[u8]) -> Result<u32, Exception> {
+pub(super) fn parse_weight(key: &[u8]) -> Result<u32, Error> {
     let key = String::from_utf8_lossy(key);
     let reason = match key.parse::<i32>().map_err(|error| *error.kind()) {
         Ok(weight @ 1..) => return Ok(weight.cast_unsigned()),
@@ -68,7 +69,7 @@ pub(super) fn parse_weight(key: &[u8]) -> Result<u32, Exception> {
         Err(IntErrorKind::PosOverflow) => format!("not exceed {}", i32::MAX),
         Err(_) => format!("be an integer: <<\"{key}\">>"),
     };
-    Err(ReplyCode::PreconditionFailed.because(format_args!("The binding key must {reason}")))
+    Err(ErrorKind::PreconditionFailed.because(format_args!("The binding key must {reason}")))
 }
 
 /// One binding. Two of the same target draw the same number, so as in RabbitMQ their weights do

@@ -2,16 +2,16 @@
 
 use super::Text;
 use super::targets::Targets;
-use crate::steady::SteadyMap;
+use crate::base::incremental::IncrementalMap;
 
 pub(super) struct Direct<T> {
     /// No set is empty.
-    keys: SteadyMap<Text, Targets<T>>,
+    keys: IncrementalMap<Text, Targets<T>>,
 }
 
 impl<T: Copy + Ord> Direct<T> {
     pub(super) fn new() -> Self {
-        Self { keys: SteadyMap::default() }
+        Self { keys: IncrementalMap::default() }
     }
 
     pub(super) fn bind(&mut self, key: &[u8], target: T) {

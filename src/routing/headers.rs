@@ -11,8 +11,9 @@ use super::operand::{Class, with_operand};
 use super::scratch::{Scratch, Union};
 use super::targets::Targets;
 use super::{Text, hash_below, is_sparse};
-use crate::amqp::{Exception, ReplyCode, Table, Value};
-use crate::steady::{SteadyMap, SteadyTable};
+use crate::base::error::{Error, ErrorKind};
+use crate::base::incremental::{IncrementalMap, IncrementalTable};
+use crate::message::{Table, Value};
 
 /// What a binding's `x-match` asks for.
 #[derive(Clone, Copy)]
@@ -22,20 +23,20 @@ pub(super) struct Mode {
 }
 
 impl Mode {
-    pub(super) fn parse(arguments: Table) -> Result<Self, Exception> {
+    pub(super) fn parse(arguments: Table) -> Result<Self, Error> {
         let (needs_all, reads_x_headers) = match arguments.get("x-match") {
             None | Some(Value::String(b"all")) => (true, false),
             Some(Value::String(b"any")) => (false, false),
             Some(Value::String(b"all-with-x")) => (true, true),
             Some(Value::String(b"any-with-x")) => (false, true),
             Some(other @ Value::String(_)) => {
-                return Err(ReplyCode::PreconditionFailed.because(format_args!(
+                return Err(ErrorKind::PreconditionFailed.because(format_args!(
                     "Invalid x-match field value <<\"{other}\">>; \
                      expected all, any, all-with-x, or any-with-x"
                 )));
             }
             Some(other) => {
-                return Err(ReplyCode::PreconditionFailed.because(format_args!(
+                return Err(ErrorKind::PreconditionFailed.because(format_args!(
                     "Invalid x-match field type {} (value {other}); expected longstr",
                     other.type_name()
                 )));
@@ -86,10 +87,10 @@ struct Rule<T> {
 pub(super) struct Headers<T> {
     terms: Slab<Term<T>>,
     /// Every term, by header and bytes.
-    index: SteadyTable<TermId>,
+    index: IncrementalTable<TermId>,
     hasher: DefaultHashBuilder,
     /// The term that holds each rule, and the rule's position there.
-    places: SteadyMap<TermIds, (TermId, usize)>,
+    places: IncrementalMap<TermIds, (TermId, usize)>,
     /// The bindings that need all of no terms.
     unconditional: Targets<T>,
 }
@@ -98,9 +99,9 @@ impl<T: Copy + Ord> Headers<T> {
     pub(super) fn new() -> Self {
         Self {
             terms: Slab::new(),
-            index: SteadyTable::default(),
+            index: IncrementalTable::default(),
             hasher: DefaultHashBuilder::default(),
-            places: SteadyMap::default(),
+            places: IncrementalMap::default(),
             unconditional: Targets::None,
         }
     }

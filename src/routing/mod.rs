@@ -24,7 +24,8 @@ use self::headers::Headers;
 pub use self::near_miss::{NearMiss, near_misses};
 pub use self::scratch::Scratch;
 use self::topic::Topic;
-use crate::amqp::{Exception, Properties, Table};
+use crate::base::error::Error;
+use crate::message::{Properties, Table};
 
 /// Bytes that need no allocation, and no pointer to follow, while they are short.
 type Text = smallvec::SmallVec<[u8; 16]>;
@@ -72,7 +73,7 @@ impl Kind {
     }
 
     /// Whether an exchange of this kind can be declared with these arguments.
-    pub fn check_exchange(self, arguments: Table) -> Result<(), Exception> {
+    pub fn check_exchange(self, arguments: Table) -> Result<(), Error> {
         match self {
             Self::ConsistentHash => consistent_hash::Source::parse(arguments).map(drop),
             Self::Direct | Self::Fanout | Self::Topic | Self::Headers => Ok(()),
@@ -80,7 +81,7 @@ impl Kind {
     }
 
     /// Whether an exchange of this kind can take such a binding.
-    pub fn check_binding(self, key: &[u8], arguments: Table) -> Result<(), Exception> {
+    pub fn check_binding(self, key: &[u8], arguments: Table) -> Result<(), Error> {
         match self {
             Self::Headers => headers::Mode::parse(arguments).map(drop),
             Self::ConsistentHash => consistent_hash::parse_weight(key).map(drop),

@@ -1,6 +1,6 @@
 //! Header values in the form in which they are compared and hashed.
 
-use crate::amqp::Value;
+use crate::message::Value;
 
 /// Values of different classes never match. The numbers seed consistent hashing, so they are
 /// fixed for ever.

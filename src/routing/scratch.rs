@@ -1,7 +1,7 @@
 //! The working memory of a route, kept from one to the next so that none allocates.
 
 use super::targets::Targets;
-use crate::config::ROUTE_STEPS_MAX;
+use crate::base::limits::ROUTE_STEPS_MAX;
 
 /// What it costs to sort one target among others.
 const MERGE_STEPS: usize = 4;

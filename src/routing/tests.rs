@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use fastrand::Rng;
 
 use super::*;
-use crate::amqp::{ArrayBuf, TableBuf, Value};
+use crate::message::{ArrayBuf, TableBuf, Value};
 
 /// A binding, or without its target a message.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -266,7 +266,7 @@ fn consistent_hash_reads_only_its_source() {
 
 #[test]
 fn bad_arguments_and_weights_are_refused_with_the_reason() {
-    let refused = |outcome: Result<(), Exception>, reason: &str| {
+    let refused = |outcome: Result<(), Error>, reason: &str| {
         let text = outcome.unwrap_err().to_string();
         assert!(text.starts_with("PRECONDITION_FAILED - ") && text.contains(reason), "{text}");
     };

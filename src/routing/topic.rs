@@ -11,8 +11,8 @@ use slab::Slab;
 use super::scratch::{Marks, Scratch, Union};
 use super::targets::Targets;
 use super::{Text, hash_below};
-use crate::config::ROUTE_STEPS_MAX;
-use crate::steady::SteadyTable;
+use crate::base::incremental::IncrementalTable;
+use crate::base::limits::ROUTE_STEPS_MAX;
 type NodeId = u32;
 
 /// What it costs to try a word on a node.
@@ -26,7 +26,7 @@ pub(super) struct Topic<T> {
     /// Every node but the root has targets or children.
     nodes: Slab<Node<T>>,
     /// The nodes that are not wildcards, by parent and first word.
-    literals: SteadyTable<NodeId>,
+    literals: IncrementalTable<NodeId>,
     hasher: DefaultHashBuilder,
 }
 
@@ -102,7 +102,7 @@ impl<T: Copy + Ord> Topic<T> {
     pub(super) fn new() -> Self {
         let mut nodes = Slab::with_capacity(1);
         nodes.insert(Node::new(ROOT, b""));
-        Self { nodes, literals: SteadyTable::default(), hasher: DefaultHashBuilder::default() }
+        Self { nodes, literals: IncrementalTable::default(), hasher: DefaultHashBuilder::default() }
     }
 
     pub(super) fn bind(&mut self, pattern: &[u8], target: T) {

@@ -11,11 +11,11 @@ use redb::{BackendError, ReadableDatabase, ReadableTable, StorageBackend, TableD
 
 use super::clock::ClockKeeper;
 use super::disk::or_die;
-use super::event_loop::Envelope;
-use super::{DataFolder, Feed, Postbox};
+use super::event_loop::ShardInput;
+use super::{DataFolder, Feed, MailboxSender};
+use crate::base::limits::MIB;
 use crate::catalog::{Catalog, Storage, Write};
-use crate::config::MIB;
-use crate::letter::{Mail, Slip, ToCatalog};
+use crate::command::{Envelope, Responder, ToCatalog};
 
 const ENTITIES: TableDefinition<&[u8], &[u8]> = TableDefinition::new("entities");
 /// Its one entry is the latest reading of the broker's time.
@@ -24,7 +24,7 @@ const UPKEEP_INTERVAL: Duration = Duration::from_secs(1);
 
 pub(super) enum Order {
     Handle(Vec<ToCatalog>),
-    Watch(Slip<Feed>),
+    Watch(Responder<Feed>),
     Stop,
 }
 
@@ -33,7 +33,7 @@ pub(super) fn run(
     mut storage: Database,
     mut keeper: ClockKeeper,
     orders: &Receiver<Order>,
-    shards: &[Postbox<Envelope>],
+    shards: &[MailboxSender<ShardInput>],
     upkeep: impl Fn(),
 ) {
     let (mut next_upkeep, mut is_stopping) = (Instant::now() + UPKEEP_INTERVAL, false);
@@ -44,24 +44,24 @@ pub(super) fn run(
             received => received.ok(),
         };
         // All that came during the last commit shares the next.
-        let mut letters = Vec::new();
+        let mut commands = Vec::new();
         for order in first.into_iter().chain(orders.try_iter()) {
             match order {
-                Order::Handle(more) => letters.extend(more),
-                Order::Watch(slip) => {
+                Order::Handle(more) => commands.extend(more),
+                Order::Watch(responder) => {
                     let (changes, feed) = crossbeam_channel::unbounded();
                     _ = changes.send(catalog.snapshot().into());
                     watcher = Some(changes);
-                    slip.send(feed);
+                    responder.send(feed);
                 }
                 Order::Stop => is_stopping = true,
             }
         }
-        catalog.handle(letters, &mut storage, |shard, mail| {
-            if let (Some(watcher), Mail::Changes(changes), 0) = (&watcher, &mail, shard.0) {
+        catalog.handle(commands, &mut storage, |shard, mail| {
+            if let (Some(watcher), Envelope::Changes(changes), 0) = (&watcher, &mail, shard.0) {
                 _ = watcher.send(changes.clone());
             }
-            shards[shard.index()].send(Envelope::Mail(mail))
+            shards[shard.index()].send(ShardInput::Envelope(mail))
         });
         if Instant::now() >= next_upkeep {
             next_upkeep = Instant::now() + UPKEEP_INTERVAL;

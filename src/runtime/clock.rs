@@ -1,4 +1,4 @@
-//! Reading the machine's clocks, and keeping the broker's [`crate::timeline`] by them.
+//! Reading the machine's clocks, and keeping the broker's [`crate::base::timeline`] by them.
 
 use std::fs;
 use std::time::{Duration, Instant, SystemTime};
@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 use rustix::time::{ClockId, clock_gettime};
 
 use super::catalog_thread::Database;
-use crate::timeline::{Clocks, Reading};
+use crate::base::timeline::{Clocks, Reading};
 
 /// After a power loss on a machine without a time server, so much of the last run goes uncounted.
 const STORE_INTERVAL: Duration = Duration::from_secs(60);

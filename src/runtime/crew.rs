@@ -9,12 +9,12 @@ use crossbeam_channel::{Receiver, Sender};
 
 use super::catalog_thread::{self, Order};
 use super::clock::ClockKeeper;
-use super::event_loop::{Envelope, EventLoop, Wiring};
-use super::{DataFolder, Postbox, executor, host, mailbox};
+use super::event_loop::{EventLoop, ShardInput, Wiring};
+use super::{DataFolder, MailboxSender, executor, host, mailbox};
+use crate::base::ids::{ShardId, Version};
+use crate::base::settings::Settings;
 use crate::catalog::{Catalog, Defaults};
-use crate::config::Settings;
-use crate::ids::{ShardId, Version};
-use crate::letter::{Letter, Mail, ToShard};
+use crate::command::{Command, Envelope, ToShard};
 use crate::shard::{Shard, Start};
 use crate::store;
 use crate::topology::UserDef;
@@ -23,7 +23,7 @@ use crate::topology::UserDef;
 const STOP_TIMEOUT: Duration = Duration::from_secs(20);
 
 pub(super) struct Crew {
-    pub shards: Arc<[Postbox<Envelope>]>,
+    pub shards: Arc<[MailboxSender<ShardInput>]>,
     pub catalog: Sender<Order>,
     /// Each shard reports once when it is up, and once when it has stopped.
     reports: Receiver<Result<()>>,
@@ -50,7 +50,7 @@ impl Crew {
             );
         }
         let recovered =
-            store::recover(&mut &**folder, settings.shards, |queue| catalog.fate(queue))
+            store::recover(&mut &**folder, settings.shards, |queue| catalog.placement(queue))
                 .with_context(|| {
                     format!("cannot recover {path}; `leveret check --data-dir {path}` says more")
                 })?;
@@ -58,10 +58,10 @@ impl Crew {
         folder.keep_reserve(floor_bytes);
 
         let (to_catalog, orders) = crossbeam_channel::unbounded();
-        let (postboxes, mailboxes): (Vec<_>, Vec<_>) =
+        let (senders, mailboxes): (Vec<_>, Vec<_>) =
             (0..settings.shards).map(|_| mailbox()).collect::<Result<_, _>>()?;
         let (shards, topology, clock) =
-            (Arc::<[_]>::from(postboxes), Arc::new(topology), keeper.clock());
+            (Arc::<[_]>::from(senders), Arc::new(topology), keeper.clock());
         let (report, reports) = crossbeam_channel::unbounded();
         for ((id, mailbox), recovered) in (0..).map(ShardId).zip(mailboxes).zip(recovered) {
             let wiring = Wiring {
@@ -93,8 +93,9 @@ impl Crew {
 
     /// The first shard passes the word on. The catalog serves them until all have stopped.
     pub(super) fn stop(self) -> Result<()> {
-        let letters = vec![Letter::Shard(ToShard::Stop)];
-        self.shards[0].send(Envelope::Mail(Mail::Letters { version: Version(0), letters }));
+        let commands = vec![Command::Shard(ToShard::Stop)];
+        self.shards[0]
+            .send(ShardInput::Envelope(Envelope::Commands { version: Version(0), commands }));
         for _ in 0..self.shards.len() {
             let Ok(outcome) = self.reports.recv_timeout(STOP_TIMEOUT) else {
                 bail!(

@@ -45,11 +45,11 @@ fn make_private_folder(path: &Path) -> io::Result<()> {
 
 /// Writes a file that is there whole or not at all, even after a loss of power.
 fn write_whole(folder: &Path, name: &str, bytes: &[u8]) -> io::Result<()> {
-    let draft = folder.join("draft");
-    let mut file = private_file().truncate(true).open(&draft)?;
+    let buffer = folder.join("buffer");
+    let mut file = private_file().truncate(true).open(&buffer)?;
     file.write_all(bytes)?;
     file.sync_all()?;
-    fs::rename(draft, folder.join(name))?;
+    fs::rename(buffer, folder.join(name))?;
     File::open(folder)?.sync_all()
 }
 

@@ -14,9 +14,9 @@ use glommio::io::{BufferedFile, OpenOptions};
 
 use super::DataFolder;
 use super::ready::Source;
-use crate::config::MIB;
+use crate::base::limits::MIB;
 use crate::shard::Shard;
-use crate::store::{FileKind, FileName, Job, Purpose, Step};
+use crate::store::{DiskOp, FileKind, FileName, Job, JobToken};
 
 /// How many files a shard keeps open.
 const OPEN_FILES: usize = 32;
@@ -27,7 +27,7 @@ struct Shared {
     folder: Arc<DataFolder>,
     /// The one used last is at the back.
     open: RefCell<VecDeque<(FileName, Rc<BufferedFile>)>>,
-    done: RefCell<Vec<(Purpose, io::Result<Bytes>)>>,
+    done: RefCell<Vec<(JobToken, io::Result<Bytes>)>>,
     /// How long each sync of the journal has taken, since the last report.
     syncs: RefCell<Vec<Duration>>,
 }
@@ -74,9 +74,9 @@ impl Disk {
 
     /// Tells the shard of the jobs that have ended.
     pub(super) fn report(&mut self, shard: &mut Shard) {
-        for (purpose, outcome) in self.shared.done.take() {
+        for (token, outcome) in self.shared.done.take() {
             self.jobs -= 1;
-            shard.complete(purpose, outcome);
+            shard.complete(token, outcome);
         }
         self.shared.syncs.borrow_mut().drain(..).for_each(|took| shard.note_sync(took));
         shard.set_free_disk(self.shared.folder.free_bytes());
@@ -85,16 +85,16 @@ impl Disk {
 
 impl Shared {
     async fn work(self: Rc<Self>, jobs: LocalReceiver<Job>) {
-        while let Some(Job { steps, purpose }) = jobs.recv().await {
+        while let Some(Job { steps, token }) = jobs.recv().await {
             let mut outcome = Ok(Bytes::new());
             for step in &steps {
                 let start = Instant::now();
                 outcome = self.take(step).await;
-                if matches!(step, Step::Sync(file) if file.kind == FileKind::Journal) {
+                if matches!(step, DiskOp::Sync(file) if file.kind == FileKind::Journal) {
                     self.syncs.borrow_mut().push(start.elapsed());
                 }
                 let is_journal =
-                    matches!(step, Step::Write { file, .. } if file.kind == FileKind::Journal);
+                    matches!(step, DiskOp::Write { file, .. } if file.kind == FileKind::Journal);
                 while is_journal
                     && outcome.as_ref().is_err_and(|error| self.folder.spend_reserve_on(error))
                 {
@@ -104,14 +104,14 @@ impl Shared {
                     break;
                 }
             }
-            self.done.borrow_mut().push((purpose, outcome));
+            self.done.borrow_mut().push((token, outcome));
             Source::Disk.wake();
         }
     }
 
-    async fn take(&self, step: &Step) -> io::Result<Bytes> {
+    async fn take(&self, step: &DiskOp) -> io::Result<Bytes> {
         match *step {
-            Step::Write { file, offset, ref bytes } => {
+            DiskOp::Write { file, offset, ref bytes } => {
                 let (file, mut written) = (self.file(file, true).await?, 0);
                 // On a disk that is filling up, a write first succeeds short.
                 while written < bytes.len() {
@@ -122,17 +122,17 @@ impl Shared {
                     }
                 }
             }
-            Step::Sync(name) => {
+            DiskOp::Sync(name) => {
                 or_die(self.file(name, false).await?.fdatasync().await.map_err(bare), name)
             }
-            Step::SyncFolder => {
+            DiskOp::SyncFolder => {
                 let folder = self.folder.clone();
                 or_die(
                     glommio::executor().spawn_blocking(move || folder.sync_messages()).await,
                     "the message folder",
                 );
             }
-            Step::Remove(name) => {
+            DiskOp::Remove(name) => {
                 // Its room comes back only once it is closed.
                 let open = self.forget(name).and_then(Rc::into_inner);
                 if let Some(file) = open {
@@ -143,7 +143,7 @@ impl Shared {
                     _ => {}
                 }
             }
-            Step::Read { file, offset, bytes } => {
+            DiskOp::Read { file, offset, bytes } => {
                 let (file, mut read) = (self.file(file, false).await?, Vec::with_capacity(bytes));
                 while read.len() < bytes {
                     let piece_bytes = PIECE_BYTES.min(bytes - read.len());

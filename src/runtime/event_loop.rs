@@ -17,11 +17,11 @@ use super::patience::Patience;
 use super::ready::{self, Source};
 use super::socket::{Loose, Socket};
 use super::sockets::{Line, Sockets};
-use super::{DataFolder, Mailbox, Postbox, executor};
-use crate::config::{LIGHT_READ_BYTES, SOCKET_BATCH_BYTES, TICK_MS};
-use crate::ids::{ConnectionAddr, Name, ShardId};
-use crate::letter::{Mail, ToCatalog};
-use crate::shard::{Driver, Shard, Traveller};
+use super::{DataFolder, Mailbox, MailboxSender, executor};
+use crate::base::ids::{ConnectionAddr, Name, ShardId};
+use crate::base::limits::{LIGHT_READ_BYTES, SOCKET_BATCH_BYTES, TICK_MS};
+use crate::command::{Envelope, ToCatalog};
+use crate::shard::{Driver, MigratingConnection, Shard};
 use crate::store::Job;
 
 /// How long a shard that waits for the ring goes on before it asks the reactor: while it has work,
@@ -33,10 +33,10 @@ const SPARE_REACTOR_INTERVAL: Duration = Duration::from_millis(TICK_MS);
 /// Of more light sockets than this, each is read only lightly. They may all have begun to stream.
 const FEW_SOCKETS: usize = 16;
 
-pub(super) enum Envelope {
-    Mail(Mail),
+pub(super) enum ShardInput {
+    Envelope(Envelope),
     Client(Client),
-    Moved(Traveller, Loose),
+    Moved(MigratingConnection, Loose),
     /// One end of a socket pair, from the management API.
     Inside {
         socket: std::os::fd::OwnedFd,
@@ -47,8 +47,8 @@ pub(super) enum Envelope {
 
 /// A shard's ties to the rest of the process.
 pub(super) struct Wiring {
-    pub mailbox: Mailbox<Envelope>,
-    pub peers: Arc<[Postbox<Envelope>]>,
+    pub mailbox: Mailbox<ShardInput>,
+    pub peers: Arc<[MailboxSender<ShardInput>]>,
     pub catalog: crossbeam_channel::Sender<Order>,
     pub folder: Arc<DataFolder>,
     pub clock: Clock,
@@ -81,18 +81,23 @@ impl Driver for Io {
         self.sockets.remove(connection).close();
     }
 
-    fn hand_over(&mut self, connection: ConnectionAddr, shard: ShardId, traveller: Traveller) {
+    fn hand_over(
+        &mut self,
+        connection: ConnectionAddr,
+        shard: ShardId,
+        connection_in_transit: MigratingConnection,
+    ) {
         let socket = self.sockets.remove(connection).loosen();
-        self.wiring.peers[shard.index()].send(Envelope::Moved(traveller, socket));
+        self.wiring.peers[shard.index()].send(ShardInput::Moved(connection_in_transit, socket));
     }
 
-    fn send(&mut self, shard: ShardId, mail: Mail) {
-        self.wiring.peers[shard.index()].send(Envelope::Mail(mail));
+    fn send(&mut self, shard: ShardId, mail: Envelope) {
+        self.wiring.peers[shard.index()].send(ShardInput::Envelope(mail));
     }
 
-    fn tell_catalog(&mut self, letters: Vec<ToCatalog>) {
+    fn tell_catalog(&mut self, commands: Vec<ToCatalog>) {
         // The catalog stops only after every shard has.
-        _ = self.wiring.catalog.send(Order::Handle(letters));
+        _ = self.wiring.catalog.send(Order::Handle(commands));
     }
 
     fn start(&mut self, job: Job) {
@@ -189,16 +194,16 @@ impl EventLoop {
             had_any = true;
             let (shard, sockets) = (&mut self.shard, &mut self.io.sockets);
             match envelope {
-                Envelope::Mail(mail) => shard.receive(mail),
-                Envelope::Client(Client { stream, peer, tls }) => {
+                ShardInput::Envelope(mail) => shard.receive(mail),
+                ShardInput::Client(Client { stream, peer, tls }) => {
                     let addr = shard.accept(peer);
                     sockets.insert(addr, Socket::new(addr.slot, stream, tls));
                 }
-                Envelope::Moved(traveller, socket) => {
-                    let addr = shard.adopt(traveller);
+                ShardInput::Moved(connection_in_transit, socket) => {
+                    let addr = shard.adopt(connection_in_transit);
                     sockets.insert(addr, Socket::adopt(addr.slot, socket));
                 }
-                Envelope::Inside { socket, user, vhost } => {
+                ShardInput::Inside { socket, user, vhost } => {
                     let addr = shard.accept_inside(user, vhost);
                     sockets.insert(addr, Socket::new(addr.slot, socket.into(), None));
                 }

@@ -9,11 +9,11 @@ use crossbeam_channel::{Receiver, Sender};
 use rustix::time::{ClockId, clock_gettime};
 
 use super::catalog_thread::Order;
-use super::event_loop::Envelope;
-use super::{DataFolder, Postbox};
-use crate::config::Settings;
-use crate::ids::{Name, ShardId, Version};
-use crate::letter::{Inquiry, Letter, Mail, Slip, ToCatalog, ToShard};
+use super::event_loop::ShardInput;
+use super::{DataFolder, MailboxSender};
+use crate::base::ids::{Name, ShardId, Version};
+use crate::base::settings::Settings;
+use crate::command::{AdminRequest, Command, Envelope, Responder, ToCatalog, ToShard};
 use crate::stats::ShardReport;
 use crate::topology::Change;
 
@@ -24,33 +24,37 @@ pub struct Handle {
     pub settings: Settings,
     /// Each AMQP listener, with RabbitMQ's name for its protocol: `amqp` or `amqp/ssl`.
     pub listeners: Vec<(&'static str, SocketAddr)>,
-    pub(super) shards: Arc<[Postbox<Envelope>]>,
+    pub(super) shards: Arc<[MailboxSender<ShardInput>]>,
     pub(super) catalog: Sender<Order>,
     pub(super) folder: Arc<DataFolder>,
 }
 
 impl Handle {
-    pub fn tell_shard(&self, shard: ShardId, letter: ToShard) {
-        let mail = Mail::Letters { version: Version(0), letters: vec![Letter::Shard(letter)] };
-        self.shards[shard.index()].send(Envelope::Mail(mail));
+    pub fn tell_shard(&self, shard: ShardId, command: ToShard) {
+        let mail =
+            Envelope::Commands { version: Version(0), commands: vec![Command::Shard(command)] };
+        self.shards[shard.index()].send(ShardInput::Envelope(mail));
     }
 
-    pub fn ask_totals(&self, shard: ShardId, slip: Slip<ShardReport>) {
+    pub fn ask_totals(&self, shard: ShardId, responder: Responder<ShardReport>) {
         // This runs on the shard's thread, so the clock is that thread's.
         let timed = move |report| {
             let busy = clock_gettime(ClockId::ThreadCPUTime).try_into().unwrap_or_default();
-            slip.send(ShardReport { busy, ..report });
+            responder.send(ShardReport { busy, ..report });
         };
-        self.tell_shard(shard, ToShard::Inquiry(Inquiry::Totals(Slip(Arc::new(timed)))));
+        self.tell_shard(
+            shard,
+            ToShard::AdminRequest(AdminRequest::Totals(Responder(Arc::new(timed)))),
+        );
     }
 
-    /// Once the catalog has stopped, letters are dropped, and their slips with them.
-    pub fn tell_catalog(&self, letter: ToCatalog) {
-        _ = self.catalog.send(Order::Handle(vec![letter]));
+    /// Once the catalog has stopped, commands are dropped, and their responders with them.
+    pub fn tell_catalog(&self, command: ToCatalog) {
+        _ = self.catalog.send(Order::Handle(vec![command]));
     }
 
-    pub fn watch(&self, slip: Slip<Feed>) {
-        _ = self.catalog.send(Order::Watch(slip));
+    pub fn watch(&self, responder: Responder<Feed>) {
+        _ = self.catalog.send(Order::Watch(responder));
     }
 
     /// An AMQP connection that is open already, for a user whom the caller has logged in.
@@ -58,7 +62,7 @@ impl Handle {
         let (ours, theirs) = UnixStream::pair()?;
         ours.set_nonblocking(true)?;
         theirs.set_nonblocking(true)?;
-        self.shards[shard.index()].send(Envelope::Inside { socket: theirs.into(), user, vhost });
+        self.shards[shard.index()].send(ShardInput::Inside { socket: theirs.into(), user, vhost });
         Ok(ours)
     }
 

@@ -1,6 +1,6 @@
 //! Giving freed memory back to the system.
 
-use crate::config::TICK_MS;
+use crate::base::limits::TICK_MS;
 
 /// A thread counts as quiet if it worked no more often than this in a tick.
 const QUIET_TURNS: u32 = 8;

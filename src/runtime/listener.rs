@@ -11,10 +11,10 @@ use anyhow::{Result, bail};
 use rustix::process::{Resource, getrlimit};
 use socket2::{Domain, Socket, Type};
 
-use super::Postbox;
-use super::event_loop::Envelope;
+use super::MailboxSender;
+use super::event_loop::ShardInput;
 use super::lobby::{Formalities, Lobby};
-use crate::peer::Peer;
+use crate::base::peer::Peer;
 use crate::tls::ServerSession;
 
 /// The kernel lowers it to `net.core.somaxconn`.
@@ -87,20 +87,23 @@ pub fn bind(what: &str, addresses: &[Address]) -> Result<Vec<TcpListener>> {
 
 /// Shared by all listeners.
 pub(super) struct Dealer {
-    shards: Arc<[Postbox<Envelope>]>,
+    shards: Arc<[MailboxSender<ShardInput>]>,
     dealt: AtomicUsize,
     /// What the memory limit allows.
     connections_max: usize,
 }
 
 impl Dealer {
-    pub(super) fn new(shards: Arc<[Postbox<Envelope>]>, connections_max: usize) -> Arc<Self> {
+    pub(super) fn new(
+        shards: Arc<[MailboxSender<ShardInput>]>,
+        connections_max: usize,
+    ) -> Arc<Self> {
         Self { shards, dealt: AtomicUsize::new(0), connections_max }.into()
     }
 
     fn deal(&self, client: Client) {
         let turn = self.dealt.fetch_add(1, Ordering::Relaxed);
-        self.shards[turn % self.shards.len()].send(Envelope::Client(client));
+        self.shards[turn % self.shards.len()].send(ShardInput::Client(client));
     }
 }
 

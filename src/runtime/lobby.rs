@@ -16,8 +16,8 @@ use tokio::task::JoinHandle;
 
 use super::listener::Client;
 use super::proxy_header;
-use crate::config::{HANDSHAKE_TIMEOUT_MS, LOBBY_CLIENTS_MAX, PROXY_HEADER_MAX_BYTES};
-use crate::peer::Peer;
+use crate::base::limits::{HANDSHAKE_TIMEOUT_MS, LOBBY_CLIENTS_MAX, PROXY_HEADER_MAX_BYTES};
+use crate::base::peer::Peer;
 use crate::tls::{Acceptor, ServerSession};
 
 /// What a listener's clients must go through.

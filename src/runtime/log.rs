@@ -9,8 +9,8 @@ use std::time::Duration;
 use crossbeam_channel::{Receiver, Sender};
 use tracing::Level;
 
-use crate::config::LOG_BACKLOG_MAX_BYTES;
-use crate::text::harmless;
+use crate::base::limits::LOG_BACKLOG_MAX_BYTES;
+use crate::base::text::harmless;
 
 /// How long the process waits for its last lines to be taken before it ends.
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(1);

@@ -34,9 +34,9 @@ pub use self::data_folder::DataFolder;
 pub use self::handle::{Feed, Handle};
 pub use self::listener::{Address, bind};
 use self::lobby::Formalities;
-pub use self::mailbox::{Mailbox, Postbox, mailbox};
+pub use self::mailbox::{Mailbox, MailboxSender, mailbox};
+use crate::base::settings::Settings;
 use crate::catalog::Defaults;
-use crate::config::Settings;
 use crate::tls::Acceptor;
 
 pub struct Options {

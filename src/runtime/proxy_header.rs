@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use anyhow::{Result, bail, ensure};
 use ppp::{PartialResult, v1, v2};
 
-use crate::config::PROXY_HEADER_MAX_BYTES;
+use crate::base::limits::PROXY_HEADER_MAX_BYTES;
 
 #[derive(Debug, PartialEq)]
 pub struct Header {

@@ -8,8 +8,8 @@ use std::time::Duration;
 use super::inputs::{Input, Inputs};
 use super::ready::Source;
 use super::socket::Socket;
-use crate::config::LIGHT_READ_BYTES;
-use crate::ids::ConnectionAddr;
+use crate::base::ids::ConnectionAddr;
+use crate::base::limits::LIGHT_READ_BYTES;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Reading {

@@ -1,6 +1,6 @@
-//! Taking runs in, and deciding when their publishers hear of it.
+//! Taking batches in, and deciding when their publishers hear of it.
 //!
-//! A receipt waits for the journal if any queue stored the run. A publisher's window is held back
+//! A receipt waits for the journal if any queue stored the batch. A publisher's window is held back
 //! only while the disk lags behind memory or the journal, never for a slow consumer.
 
 use std::collections::VecDeque;
@@ -8,32 +8,31 @@ use std::collections::VecDeque;
 use slab::Slab;
 
 use super::Shard;
-use crate::ids::{QueueId, ShardId};
-use crate::letter::{Enqueue, Letter, Offer, Publisher, Receipt, ReceiptId, ToShard};
-use crate::message::Run;
-use crate::post;
+use crate::base::ids::{QueueId, ShardId};
+use crate::base::ranges::Ranges;
+use crate::command::{Command, Enqueue, Offer, Publisher, Receipt, ReceiptId, ToShard, outbox};
+use crate::message::Batch;
 use crate::queue::{Intake, Ruling};
-use crate::ranges::Ranges;
-use crate::store::{Lease, Ticket};
+use crate::store::{MemoryCharge, SyncPoint};
 
-/// A run that has not yet been answered by all of its queues.
+/// A batch that has not yet been answered by all of its queues.
 pub(super) struct Pending {
     publisher: Publisher,
     receipt: Option<ReceiptId>,
     window_bytes: usize,
     refusals: Vec<(QueueId, Ranges)>,
     /// What its receipt waits for, if any queue has stored it.
-    ticket: Option<Ticket>,
+    sync_point: Option<SyncPoint>,
     /// The queues that it has yet to enter, and the messages that a queue has yet to rule on.
     unanswered: u64,
 }
 
-/// A run that is entering its queues.
+/// A batch that is entering its queues.
 pub(super) struct Entering {
     key: usize,
-    run: Run,
+    batch: Batch,
     offer: Offer,
-    lease: Lease,
+    charge: MemoryCharge,
 }
 
 #[derive(Default)]
@@ -41,8 +40,8 @@ pub(super) struct Admission {
     pending: Slab<Pending>,
     /// Left by the queue that has just acted.
     pub rulings: Vec<Ruling>,
-    /// Letters that are sent once the journal has been synced this far.
-    pub after_sync: VecDeque<(Ticket, ShardId, Letter)>,
+    /// Commands that are sent once the journal has been synced this far.
+    pub after_sync: VecDeque<(SyncPoint, ShardId, Command)>,
     /// Windows that are held back: for memory alone, and for the journal too.
     withheld: [Vec<(Publisher, usize)>; 2],
     /// What the other shards were last told.
@@ -64,28 +63,28 @@ impl Shard {
     }
 
     pub(super) fn begin_entering(&mut self, enqueue: &Enqueue) -> Entering {
-        let &Enqueue { ref run, ref queues, publisher, offer, receipt } = enqueue;
+        let &Enqueue { ref batch, ref queues, publisher, offer, receipt } = enqueue;
         let key = self.admission.pending.insert(Pending {
             publisher,
             receipt,
-            window_bytes: post::window_bytes(run, queues.len()),
+            window_bytes: outbox::window_bytes(batch, queues.len()),
             refusals: Vec::new(),
-            ticket: None,
+            sync_point: None,
             unanswered: queues.len() as u64,
         });
-        Entering { key, run: run.clone(), offer, lease: self.store.lease(run) }
+        Entering { key, batch: batch.clone(), offer, charge: self.store.charge(batch) }
     }
 
-    /// Offers a run to some or all of its queues.
+    /// Offers a batch to some or all of its queues.
     pub(super) fn enter(&mut self, entering: &Entering, queues: &[QueueId]) {
-        let &Entering { key, ref run, offer, ref lease } = entering;
+        let &Entering { key, ref batch, offer, ref charge } = entering;
         let (mut is_stored, mut claims) = (false, 0);
         for &id in queues {
             let refused = Ranges::default();
             let mut intake =
-                Intake { lease, offer, admission: key, refused, claims: 0, is_stored: false };
-            if self.with_queue(id, |queue, cx| queue.enqueue(run, &mut intake, cx)).is_none() {
-                intake.find_no_queue(run);
+                Intake { charge, offer, admission: key, refused, claims: 0, is_stored: false };
+            if self.with_queue(id, |queue, cx| queue.enqueue(batch, &mut intake, cx)).is_none() {
+                intake.find_no_queue(batch);
             }
             if !intake.refused.is_empty() {
                 self.admission.pending[key].refusals.push((id, intake.refused));
@@ -96,12 +95,14 @@ impl Shard {
         pending.unanswered += claims;
         if is_stored {
             let is_awaited = pending.receipt.is_some();
-            pending.ticket =
-                Some(if is_awaited { self.store.hurry() } else { self.store.ticket() });
+            pending.sync_point =
+                Some(if is_awaited { self.store.request_sync() } else { self.store.sync_point() });
         }
         // The claims need the forwarder's window, so it must not wait for them.
         if let (Publisher::Forwarder(_), 1..) = (pending.publisher, claims) {
-            self.cx.post.credit(pending.publisher, std::mem::take(&mut pending.window_bytes));
+            self.cx
+                .outbox
+                .return_window(pending.publisher, std::mem::take(&mut pending.window_bytes));
         }
         self.count_answers(key, queues.len() as u64);
     }
@@ -125,21 +126,23 @@ impl Shard {
         if *unanswered > 0 {
             return;
         }
-        let Pending { publisher, receipt, window_bytes, refusals, ticket, .. } =
+        let Pending { publisher, receipt, window_bytes, refusals, sync_point, .. } =
             self.admission.pending.remove(key);
         if let Some(id) = receipt {
-            let (shard, letter) = (publisher.shard(), publisher.letter(Receipt { id, refusals }));
-            match ticket.filter(|&ticket| !self.store.is_stored(ticket)) {
-                Some(ticket) => self.admission.after_sync.push_back((ticket, shard, letter)),
-                None => self.cx.post.send(shard, letter),
+            let (shard, command) = (publisher.shard(), publisher.command(Receipt { id, refusals }));
+            match sync_point.filter(|&sync_point| !self.store.is_synced(sync_point)) {
+                Some(sync_point) => {
+                    self.admission.after_sync.push_back((sync_point, shard, command))
+                }
+                None => self.cx.outbox.send(shard, command),
             }
         }
-        let is_stored = ticket.is_some();
+        let is_stored = sync_point.is_some();
         if self.must_withhold(is_stored) {
-            self.store.hurry();
+            self.store.request_sync();
             self.admission.withheld[usize::from(is_stored)].push((publisher, window_bytes));
         } else {
-            self.cx.post.credit(publisher, window_bytes);
+            self.cx.outbox.return_window(publisher, window_bytes);
         }
     }
 
@@ -149,10 +152,10 @@ impl Shard {
 
     /// Sends what was waiting for the disk, as far as that has caught up.
     pub(super) fn admit_waiting(&mut self) {
-        while let Some((_, shard, letter)) =
-            self.admission.after_sync.pop_front_if(|it| self.store.is_stored(it.0))
+        while let Some((_, shard, command)) =
+            self.admission.after_sync.pop_front_if(|it| self.store.is_synced(it.0))
         {
-            self.cx.post.send(shard, letter);
+            self.cx.outbox.send(shard, command);
         }
         for is_stored in [false, true] {
             if !self.admission.withheld[usize::from(is_stored)].is_empty()
@@ -160,13 +163,13 @@ impl Shard {
             {
                 for (publisher, bytes) in self.admission.withheld[usize::from(is_stored)].drain(..)
                 {
-                    self.cx.post.credit(publisher, bytes);
+                    self.cx.outbox.return_window(publisher, bytes);
                 }
             }
         }
         let is_full = self.store.is_disk_full();
         if std::mem::replace(&mut self.admission.is_disk_full, is_full) != is_full {
-            self.cx.post.broadcast(|| ToShard::DiskFull(is_full));
+            self.cx.outbox.broadcast(|| ToShard::DiskFull(is_full));
         }
     }
 
@@ -176,7 +179,7 @@ impl Shard {
             !self.admission.withheld[usize::from(is_stored)].is_empty()
                 && !self.must_withhold(is_stored)
         };
-        self.admission.after_sync.front().is_some_and(|it| self.store.is_stored(it.0))
+        self.admission.after_sync.front().is_some_and(|it| self.store.is_synced(it.0))
             || has_credit(false)
             || has_credit(true)
     }
@@ -186,7 +189,7 @@ impl Shard {
         *full_disks = if is_full { *full_disks + 1 } else { *full_disks - 1 };
         if *full_disks == usize::from(is_full) {
             self.clients.touch_all();
-            match (self.cx.post.shard().0, is_full) {
+            match (self.cx.outbox.shard().0, is_full) {
                 (0, true) => tracing::warn!("the disk is nearly full: publishers are blocked"),
                 (0, false) => tracing::info!("the disk has room again: publishers are unblocked"),
                 _ => {}

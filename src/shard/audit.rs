@@ -2,7 +2,7 @@
 
 use super::Shard;
 use crate::connection::Pause;
-use crate::topology::Replica;
+use crate::topology::RoutingTable;
 
 impl Shard {
     /// Names each credit and counter, with this shard's part of it. The parts of all shards add up
@@ -14,7 +14,7 @@ impl Shard {
         note("bytes of delivery records", gauges.tracking_bytes as i64);
         note("consumers", -(gauges.consumers as i64));
         note("full disks", gauges.full_disks as i64);
-        note("letters that wait for the disk", self.admission.waiting() as i64);
+        note("commands that wait for the disk", self.admission.waiting() as i64);
         self.forwarder.balances(note);
         self.queues.iter().for_each(|queue| queue.balances(note));
         self.clients.connections().for_each(|connection| connection.balances(note));
@@ -31,7 +31,7 @@ impl Shard {
         self.store.held_bytes()
     }
 
-    pub fn replica(&self) -> &Replica {
-        &self.cx.replica
+    pub fn routing(&self) -> &RoutingTable {
+        &self.cx.routing
     }
 }

@@ -8,10 +8,10 @@ use slab::Slab;
 use super::read_buffers::ReadBuffers;
 use super::travel::Moves;
 use super::{Driver, Shard};
-use crate::config::{KIB, REPORT_ROWS, SOCKET_BATCH_BYTES};
+use crate::base::ids::{ConnectionAddr, Name};
+use crate::base::limits::{KIB, REPORT_ROWS, SOCKET_BATCH_BYTES};
+use crate::base::peer::Peer;
 use crate::connection::{Connection, Context, Pause, Scratch, Socket};
-use crate::ids::{ConnectionAddr, Name};
-use crate::peer::Peer;
 use crate::stats::ConnectionReport;
 
 /// While publishes are not being taken, what is read may have to wait in its connection.
@@ -124,7 +124,7 @@ impl Shard {
         clients.generation = clients.generation.wrapping_add(1);
         let entry = clients.slots.vacant_entry();
         let addr = ConnectionAddr {
-            shard: self.cx.post.shard(),
+            shard: self.cx.outbox.shard(),
             slot: entry.key() as u32,
             generation: clients.generation,
         };

@@ -1,11 +1,10 @@
 //! A dead letter's history in its headers, and the rule that ends automatic cycles.
 
-use crate::amqp::{ArrayBuf, Properties, Table, TableBuf, Value};
 use crate::connection::{Context, routing_keys};
-use crate::message::{self, Message};
-use crate::queue::Reason;
+use crate::message::{self, ArrayBuf, Message, Properties, Table, TableBuf, Value};
+use crate::queue::DeathReason;
 use crate::queue::history::{DEATHS, deaths, text};
-use crate::topology::{Entry, QueueDef};
+use crate::topology::{Ingress, QueueDef};
 
 const FIRST: [&str; 3] = ["x-first-death-exchange", "x-first-death-queue", "x-first-death-reason"];
 const LAST: [&str; 3] = ["x-last-death-exchange", "x-last-death-queue", "x-last-death-reason"];
@@ -13,7 +12,7 @@ const LAST: [&str; 3] = ["x-last-death-exchange", "x-last-death-queue", "x-last-
 #[derive(Clone, Copy)]
 pub(super) struct Death<'a> {
     pub source: &'a QueueDef,
-    pub reason: Reason,
+    pub reason: DeathReason,
     /// Since it was published. Any history that it came with is then replaced.
     pub is_first: bool,
 }
@@ -43,7 +42,7 @@ impl Obituary {
         out: &mut Vec<u8>,
     ) {
         let Some(target) = &source.settings.dead_lettering else { return };
-        let topology = &cx.replica.topology;
+        let topology = &cx.routing.topology;
         let Ok(exchange) = topology.exchange_named(&source.vhost, &target.exchange) else { return };
         let old = message.properties();
         let mut keys = routing_keys(message.routing_key(), &old).unwrap_or_default();
@@ -53,12 +52,12 @@ impl Obituary {
         }
         let headers = self.headers.as_table();
         let properties = Properties { headers: Some(headers), expiration: None, ..old };
-        cx.replica.route(Entry::Published(exchange.id), &keys, &properties, &mut cx.routes);
+        cx.routing.route(Ingress::Published(exchange.id), &keys, &properties, &mut cx.routes);
         let key = keys.first().copied().unwrap_or(message.routing_key());
         if cx.routes.queues.is_empty() {
             cx.unroutable.note(exchange.id, key, 1, cx.wall_ms());
         }
-        if reason != Reason::Rejected {
+        if reason != DeathReason::Rejected {
             let is_loop =
                 |queue: &QueueDef| queue.holds_for.is_none() && is_cycle(headers, &queue.name);
             cx.routes

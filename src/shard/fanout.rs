@@ -1,6 +1,6 @@
-//! Runs for more queues than one turn has time for.
+//! Batches for more queues than one turn has time for.
 //!
-//! Such a run enters its queues a slice in each turn. Its publisher's later letters wait behind it,
+//! Such a batch enters its queues a slice in each turn. Its publisher's later commands wait behind it,
 //! which keeps their order, and everybody else's overtake it.
 
 use std::collections::VecDeque;
@@ -9,32 +9,32 @@ use smallvec::SmallVec;
 
 use super::Shard;
 use super::admission::Entering;
-use crate::ids::{IdMap, QueueId};
-use crate::letter::{Letter, Publisher, ToQueue, ToShard};
+use crate::base::ids::{IdMap, QueueId};
+use crate::command::{Command, Publisher, ToQueue, ToShard};
 
 #[derive(Default)]
 pub(super) struct Fanouts {
-    /// The run that is under way, its queues, and how many of them it has entered.
+    /// The batch that is under way, its queues, and how many of them it has entered.
     current: Option<(Publisher, Entering, SmallVec<[QueueId; 2]>, usize)>,
-    waiting: VecDeque<(Publisher, Letter)>,
+    waiting: VecDeque<(Publisher, Command)>,
     /// How many of all those each publisher has.
     counts: IdMap<Publisher, usize>,
 }
 
-/// Whose order the letter is part of.
-fn sender(letter: &Letter) -> Option<Publisher> {
-    match letter {
-        Letter::Shard(ToShard::Enqueue(enqueue)) => Some(enqueue.publisher),
-        &Letter::Queue(_, ToQueue::Ask(channel, _) | ToQueue::Settle(channel, _)) => {
-            Some(Publisher::Channel(channel))
+/// Whose order the command is part of.
+fn sender(command: &Command) -> Option<Publisher> {
+    match command {
+        Command::Shard(ToShard::Enqueue(enqueue)) => Some(enqueue.publisher),
+        &Command::Queue(_, ToQueue::Ask(channel, _) | ToQueue::Settle(channel, _)) => {
+            Some(Publisher::Session(channel))
         }
         _ => None,
     }
 }
 
-/// How many queues the letter is work for.
-pub(super) fn weight(letter: &Letter) -> usize {
-    if let Letter::Shard(ToShard::Enqueue(enqueue)) = letter { enqueue.queues.len() } else { 1 }
+/// How many queues the command is work for.
+pub(super) fn weight(command: &Command) -> usize {
+    if let Command::Shard(ToShard::Enqueue(enqueue)) = command { enqueue.queues.len() } else { 1 }
 }
 
 impl Fanouts {
@@ -42,24 +42,24 @@ impl Fanouts {
         self.counts.is_empty()
     }
 
-    /// Gives the letter back unless it is too wide, or must follow one that is.
+    /// Gives the command back unless it is too wide, or must follow one that is.
     #[inline]
-    pub(super) fn intercept(&mut self, letter: Letter, slice_queues: usize) -> Option<Letter> {
-        let is_wide = weight(&letter) > slice_queues;
+    pub(super) fn intercept(&mut self, command: Command, slice_queues: usize) -> Option<Command> {
+        let is_wide = weight(&command) > slice_queues;
         if !is_wide && self.is_empty() {
-            return Some(letter);
+            return Some(command);
         }
-        let Some(sender) = sender(&letter).filter(|it| is_wide || self.counts.contains_key(it))
+        let Some(sender) = sender(&command).filter(|it| is_wide || self.counts.contains_key(it))
         else {
-            return Some(letter);
+            return Some(command);
         };
         *self.counts.entry(sender).or_default() += 1;
-        self.waiting.push_back((sender, letter));
+        self.waiting.push_back((sender, command));
         None
     }
 
     fn finish(&mut self, sender: Publisher) {
-        let count = self.counts.get_mut(&sender).expect("its letters are counted");
+        let count = self.counts.get_mut(&sender).expect("its commands are counted");
         *count -= 1;
         if *count == 0 {
             self.counts.remove(&sender);
@@ -84,13 +84,13 @@ impl Shard {
             }
             match self.fanouts.waiting.pop_front() {
                 None => return,
-                Some((sender, Letter::Shard(ToShard::Enqueue(enqueue)))) => {
+                Some((sender, Command::Shard(ToShard::Enqueue(enqueue)))) => {
                     let entering = self.begin_entering(&enqueue);
                     self.fanouts.current = Some((sender, entering, enqueue.queues, 0));
                 }
-                Some((sender, letter)) => {
+                Some((sender, command)) => {
                     self.fanouts.finish(sender);
-                    self.dispatch(letter);
+                    self.dispatch(command);
                     room -= 1;
                 }
             }

@@ -6,12 +6,13 @@ use slab::Slab;
 
 use super::Shard;
 use super::reroute::Scratch;
-use crate::config::{Budget, ENQUEUE_STEPS, SOCKET_BATCH_BYTES, TURN_ROUTE_STEPS};
-use crate::ids::QueueId;
-use crate::letter::{Offer, Publisher, Receipt, ReceiptId};
-use crate::message::Run;
+use crate::base::ids::QueueId;
+use crate::base::limits::{ENQUEUE_STEPS, SOCKET_BATCH_BYTES, TURN_ROUTE_STEPS};
+use crate::base::settings::Budget;
+use crate::command::batcher::{Frames, Input, PublishNumbers, numbers_at};
+use crate::command::{Offer, Publisher, Receipt, ReceiptId};
+use crate::message::Batch;
 use crate::queue::{Departure, Forward, Reception};
-use crate::sorter::{Frames, Input, Numbers, numbers_at};
 
 /// What rewriting a message takes, in steps of routing.
 const REWRITE_STEPS: usize = 128;
@@ -24,10 +25,10 @@ struct Transfer {
     receipts: usize,
 }
 
-/// A run of a transfer. Its numbers are sequence numbers in the source.
+/// A batch of a transfer. Its numbers are sequence numbers in the source.
 struct Flight {
     transfer: usize,
-    numbers: Numbers,
+    numbers: PublishNumbers,
     shards: usize,
 }
 
@@ -59,7 +60,7 @@ impl Forwarder {
     }
 
     pub(super) fn take_fresh(&mut self) {
-        self.unrouted_bytes += self.fresh.iter().map(|it| it.run.frames().len()).sum::<usize>();
+        self.unrouted_bytes += self.fresh.iter().map(|it| it.batch.frames().len()).sum::<usize>();
         self.unrouted.extend(self.fresh.drain(..));
     }
 
@@ -87,27 +88,27 @@ impl Forwarder {
 }
 
 impl Shard {
-    /// Routes and sends the next run, or as much of it as the turn has time for. Returns false if
+    /// Routes and sends the next batch, or as much of it as the turn has time for. Returns false if
     /// there was nothing that it could do.
     pub(super) fn forward_next(&mut self) -> bool {
         if !self.forwarder.has_work(&self.cx.budget) || self.forwarder.steps > TURN_ROUTE_STEPS {
             return false;
         }
         let mut forward = self.forwarder.unrouted.pop_front().expect("it has work");
-        let (seqs, mut reception) = (forward.departure.stretch.seqs.clone(), Reception::default());
+        let (seqs, mut reception) = (forward.departure.range.seqs.clone(), Reception::default());
         let mut count = 0;
-        for (seq, message) in seqs.zip(forward.run.messages()) {
-            let traits = self.reroute(message, &forward);
+        for (seq, message) in seqs.zip(forward.batch.messages()) {
+            let meta = self.reroute(message, &forward);
             let (queues, frames) = (&self.cx.routes.queues, &self.forwarder.scratch.frames);
             self.forwarder.steps += REWRITE_STEPS + self.cx.routes.steps();
             if !queues.is_empty() {
-                let runs = self.cx.sorter.len();
-                let group = self.cx.sorter.group(queues, traits, frames.len());
+                let batches = self.cx.batcher.len();
+                let group = self.cx.batcher.group(queues, meta, frames.len());
                 self.forwarder.steps +=
-                    (self.cx.sorter.len() - runs) * ENQUEUE_STEPS * queues.len();
-                self.cx.sorter.add(group, Frames::Borrowed(frames), message.body_bytes, seq);
+                    (self.cx.batcher.len() - batches) * ENQUEUE_STEPS * queues.len();
+                self.cx.batcher.add(group, Frames::Borrowed(frames), message.body_bytes, seq);
             }
-            if let Some(bytes) = self.send_direct_replies(&forward, traits) {
+            if let Some(bytes) = self.send_direct_replies(&forward, meta) {
                 self.forwarder.sent_bytes += bytes;
                 reception.targets.set(seq..seq + 1, 1);
             }
@@ -117,29 +118,29 @@ impl Shard {
             }
         }
         self.forwarder.scratch.frames.shrink_to(SOCKET_BATCH_BYTES);
-        self.forwarder.unrouted_bytes -= forward.run.split_to(count, usize::MAX).frames().len();
+        self.forwarder.unrouted_bytes -= forward.batch.split_to(count, usize::MAX).frames().len();
         let (source, offer) = (forward.source.id, forward.offer);
         let departure = forward.departure.split_to(count);
-        if forward.run.count() > 0 {
+        if forward.batch.count() > 0 {
             self.forwarder.unrouted.push_front(forward);
         }
         self.begin_transfer(Transfer { source, departure, reception, receipts: 0 }, offer);
         true
     }
 
-    /// Sends what the sorter has gathered.
+    /// Sends what the batcher has gathered.
     fn begin_transfer(&mut self, transfer: Transfer, offer: Offer) {
         let Forwarder { transfers, flights, sent_bytes, .. } = &mut self.forwarder;
         let index = transfers.insert(transfer);
         let (transfer, publisher) =
-            (&mut transfers[index], Publisher::Forwarder(self.cx.post.shard()));
-        let launch = |numbers: Numbers, shards, (_, queues): (&Run, usize)| {
+            (&mut transfers[index], Publisher::Forwarder(self.cx.outbox.shard()));
+        let launch = |numbers: PublishNumbers, shards, (_, queues): (&Batch, usize)| {
             numbers.iter().for_each(|seqs| transfer.reception.targets.set(seqs.clone(), queues));
             transfer.receipts += shards;
             Some(ReceiptId(flights.insert(Flight { transfer: index, numbers, shards })))
         };
         *sent_bytes +=
-            self.cx.sorter.send(&Input::default(), publisher, offer, &mut self.cx.post, launch);
+            self.cx.batcher.send(&Input::default(), publisher, offer, &mut self.cx.outbox, launch);
         self.end_transfer_if_answered(index);
     }
 

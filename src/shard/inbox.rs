@@ -1,13 +1,13 @@
-//! Mail from other threads, and the topology changes that it may have to wait for.
+//! Envelope from other threads, and the topology changes that it may have to wait for.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
 
 use super::Shard;
-use crate::config::TURN_CHANGE_BYTES;
+use crate::base::ids::Version;
+use crate::base::limits::TURN_CHANGE_BYTES;
+use crate::command::{Command, Envelope, ToCatalog};
 use crate::connection::Connection;
-use crate::ids::Version;
-use crate::letter::{Letter, Mail, ToCatalog};
 use crate::topology::{Change, Entity};
 
 #[derive(Default)]
@@ -20,13 +20,13 @@ pub(super) struct Inbox {
     /// The same for a queue's consumer timeout.
     has_changed_timeouts: bool,
     /// In the order of arrival. One that waits holds up those behind it, which keeps their order.
-    batches: VecDeque<(Version, Vec<Letter>)>,
+    envelopes: VecDeque<(Version, Vec<Command>)>,
 }
 
 impl Inbox {
     pub(super) fn has_work(&self) -> bool {
         !self.changes.is_empty()
-            || self.batches.front().is_some_and(|(version, _)| *version <= self.applied)
+            || self.envelopes.front().is_some_and(|(version, _)| *version <= self.applied)
     }
 
     pub(super) fn version_in_use(&self) -> Version {
@@ -35,10 +35,12 @@ impl Inbox {
 }
 
 impl Shard {
-    pub fn receive(&mut self, mail: Mail) {
+    pub fn receive(&mut self, mail: Envelope) {
         match mail {
-            Mail::Letters { version, letters } => self.inbox.batches.push_back((version, letters)),
-            Mail::Changes(changes) => self.inbox.changes.push_back(changes),
+            Envelope::Commands { version, commands } => {
+                self.inbox.envelopes.push_back((version, commands))
+            }
+            Envelope::Changes(changes) => self.inbox.changes.push_back(changes),
         }
     }
 
@@ -63,17 +65,17 @@ impl Shard {
         let applied = self.inbox.applied;
         // The catalog waits only for shards other than the asker's.
         if applied > before && self.cx.settings.shards > 1 {
-            self.cx.post.catalog.push(ToCatalog::Applied(self.cx.post.shard(), applied));
+            self.cx.outbox.catalog.push(ToCatalog::Applied(self.cx.outbox.shard(), applied));
         }
-        while let Some((_, letters)) =
-            self.inbox.batches.pop_front_if(|(version, _)| *version <= applied)
+        while let Some((_, commands)) =
+            self.inbox.envelopes.pop_front_if(|(version, _)| *version <= applied)
         {
-            self.cx.post.local.extend(letters);
+            self.cx.outbox.local.extend(commands);
         }
     }
 
     pub(super) fn apply(&mut self, change: &Change) {
-        self.cx.replica.apply(change);
+        self.cx.routing.apply(change);
         self.apply_to_queues(change);
         match change {
             Change::Remove(Entity::Exchange(def)) => {

@@ -4,8 +4,8 @@
 use std::time::Duration;
 
 use super::Shard;
-use crate::amqp::ReplyCode;
-use crate::letter::Inquiry;
+use crate::base::error::ErrorKind;
+use crate::command::AdminRequest;
 use crate::stats::{Activity, SYNC_BOUNDS_MICROS, ShardReport};
 
 impl Shard {
@@ -14,34 +14,34 @@ impl Shard {
         self.cx.counters.syncs.add(&SYNC_BOUNDS_MICROS, 1, took.as_micros() as u64);
     }
 
-    pub(super) fn answer_inquiry(&mut self, inquiry: Inquiry) {
+    pub(super) fn answer_inquiry(&mut self, inquiry: AdminRequest) {
         match inquiry {
-            Inquiry::Totals(slip) => slip.send(self.totals()),
-            Inquiry::Activity(from, slip) => slip.send(Activity {
+            AdminRequest::Totals(responder) => responder.send(self.totals()),
+            AdminRequest::Activity(from, responder) => responder.send(Activity {
                 exchanges: std::mem::take(&mut self.cx.exchange_counts),
                 unroutable: std::mem::take(&mut self.cx.unroutable),
                 now_ms: self.cx.now_ms,
                 ..self.queues.take_reports(from, &mut self.store)
             }),
-            Inquiry::Connections(from_slot, slip) => {
-                slip.send(self.clients.reports(from_slot, &self.cx))
+            AdminRequest::Connections(from_slot, responder) => {
+                responder.send(self.clients.reports(from_slot, &self.cx))
             }
-            Inquiry::Browse(id, request, slip) => {
-                self.with_queue(id, |queue, cx| queue.browse(request, slip, cx));
+            AdminRequest::Browse(id, request, responder) => {
+                self.with_queue(id, |queue, cx| queue.browse(request, responder, cx));
                 self.queues.touch(id);
             }
-            Inquiry::Redrive(id, order, slip) => {
+            AdminRequest::Redrive(id, order, responder) => {
                 self.with_queue(id, |queue, cx| {
                     if !queue.is_damaged() {
-                        slip.send(queue.order_redrive(order, cx));
+                        responder.send(queue.order_redrive(order, cx));
                     }
                 });
                 self.queues.touch(id);
             }
-            Inquiry::Close { connection, reason, done } => {
+            AdminRequest::Close { connection, reason, done } => {
                 let (found, reason) =
-                    (self.clients.touch(connection), ReplyCode::ConnectionForced.because(reason));
-                done.send(found.map(|it| it.close(reason, &mut self.cx)).is_some());
+                    (self.clients.touch(connection), ErrorKind::ConnectionForced.because(reason));
+                done.send(found.map(|it| it.close(reason.into(), &mut self.cx)).is_some());
             }
         }
     }

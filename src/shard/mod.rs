@@ -1,8 +1,8 @@
 //! One core's part of the broker, as a state machine that does no I/O.
 //!
 //! Its driver feeds it sockets' bytes, mail, finished disk jobs and the time, in any order. After
-//! each batch of those it calls [`Shard::turn`], which works off the letters and hands all output
-//! to a [`Driver`]: one write for each socket and one batch for each peer.
+//! each envelope of those it calls [`Shard::turn`], which works off the commands and hands all output
+//! to a [`Driver`]: one write for each socket and one envelope for each peer.
 
 mod admission;
 mod audit;
@@ -29,14 +29,15 @@ use self::forwarder::Forwarder;
 use self::inbox::Inbox;
 use self::queues::Queues;
 use self::stop::Stop;
-pub use self::travel::Traveller;
-use crate::config::{Settings, TICK_MS, TURN_LETTERS};
+pub use self::travel::MigratingConnection;
+use crate::base::ids::{ConnectionAddr, ShardId};
+use crate::base::limits::{TICK_MS, TURN_COMMANDS};
+use crate::base::settings::Settings;
+use crate::command::outbox::{self, Outbox};
+use crate::command::{Command, Envelope, Publisher, ToCatalog, ToShard};
 use crate::connection::{Context, Entropy, Gauges};
-use crate::ids::{ConnectionAddr, ShardId};
-use crate::letter::{Letter, Mail, Publisher, ToCatalog, ToShard};
-use crate::post::{self, Post};
-use crate::store::{Job, Purpose, Recovered, Store};
-use crate::topology::{Change, Guesses};
+use crate::store::{Job, JobToken, Recovered, Store};
+use crate::topology::{Change, LoginThrottle};
 
 /// Where a shard's output goes. No call blocks.
 pub trait Driver {
@@ -48,9 +49,14 @@ pub trait Driver {
     /// The connection is over, and its address means nothing from now on.
     fn close(&mut self, connection: ConnectionAddr);
     /// The connection goes on with [`Shard::adopt`] there. Its address here means nothing more.
-    fn hand_over(&mut self, connection: ConnectionAddr, shard: ShardId, traveller: Traveller);
-    fn send(&mut self, shard: ShardId, mail: Mail);
-    fn tell_catalog(&mut self, letters: Vec<ToCatalog>);
+    fn hand_over(
+        &mut self,
+        connection: ConnectionAddr,
+        shard: ShardId,
+        connection_in_transit: MigratingConnection,
+    );
+    fn send(&mut self, shard: ShardId, mail: Envelope);
+    fn tell_catalog(&mut self, commands: Vec<ToCatalog>);
     /// The driver answers with [`Shard::complete`].
     fn start(&mut self, job: Job);
 }
@@ -104,13 +110,13 @@ impl Shard {
             cx: Context {
                 now_ms,
                 wall_lead_ms: 0,
-                post: Post::new(id, settings.shards),
-                guesses: Guesses::new(settings.shards),
+                outbox: Outbox::new(id, settings.shards),
+                guesses: LoginThrottle::new(settings.shards),
                 settings,
                 budget,
-                replica: Default::default(),
+                routing: Default::default(),
                 routes: Default::default(),
-                sorter: Default::default(),
+                batcher: Default::default(),
                 entropy: Entropy::new(seed),
                 gauges: Gauges::default(),
                 counters: Default::default(),
@@ -123,7 +129,7 @@ impl Shard {
         shard
     }
 
-    /// Milliseconds on the broker's [`crate::timeline`]. A time before the last one given is ignored.
+    /// Milliseconds on the broker's [`crate::base::timeline`]. A time before the last one given is ignored.
     pub fn set_time(&mut self, now_ms: u64) {
         self.cx.now_ms = self.cx.now_ms.max(now_ms);
     }
@@ -139,8 +145,8 @@ impl Shard {
         self.store.set_free_disk(free_bytes);
     }
 
-    pub fn complete(&mut self, purpose: Purpose, outcome: io::Result<Bytes>) {
-        self.store.complete(purpose, outcome);
+    pub fn complete(&mut self, token: JobToken, outcome: io::Result<Bytes>) {
+        self.store.complete(token, outcome);
     }
 
     /// Does a bounded amount of work, and hands over all output.
@@ -155,10 +161,10 @@ impl Shard {
         self.wake_queues();
         self.admit_waiting();
         self.advance_stop();
-        self.cx.post.send_due_crowd(self.cx.now_ms);
+        self.cx.outbox.send_due_paced(self.cx.now_ms);
         self.work();
-        if !self.cx.post.next_turn.is_empty() {
-            self.cx.post.local.extend(self.cx.post.next_turn.drain(..));
+        if !self.cx.outbox.next_turn.is_empty() {
+            self.cx.outbox.local.extend(self.cx.outbox.next_turn.drain(..));
         }
         // Peers and the disk get theirs first, as they can work while sockets are written.
         self.send_output(driver);
@@ -170,7 +176,7 @@ impl Shard {
 
     /// When the next turn is due if no input comes. A time that has passed means at once.
     pub fn deadline_ms(&self) -> u64 {
-        let is_busy = !self.cx.post.local.is_empty()
+        let is_busy = !self.cx.outbox.local.is_empty()
             || self.inbox.has_work()
             || self.has_queue_work()
             || self.forwarder.has_work(&self.cx.budget)
@@ -184,12 +190,12 @@ impl Shard {
             self.store.deadline_ms(),
             self.queues.deadline_ms(),
             self.stop.deadline_ms(),
-            self.cx.post.crowd_due_ms(),
+            self.cx.outbox.paced_due_ms(),
         ];
         deadlines.into_iter().flatten().fold(self.next_tick_ms, u64::min)
     }
 
-    /// Letters go first, then the queues that they touched, then what those give up, then the
+    /// Commands go first, then the queues that they touched, then what those give up, then the
     /// connections that wait.
     fn work(&mut self) {
         self.forwarder.begin_turn();
@@ -197,12 +203,13 @@ impl Shard {
             self.advance_fanouts();
         }
         let mut spent = 0;
-        while spent < TURN_LETTERS {
+        while spent < TURN_COMMANDS {
             spent += 1;
-            if let Some(letter) = self.cx.post.local.pop_front() {
-                if let Some(letter) = self.fanouts.intercept(letter, self.cx.budget.fanout_queues) {
-                    spent += fanout::weight(&letter) - 1;
-                    self.dispatch(letter);
+            if let Some(command) = self.cx.outbox.local.pop_front() {
+                if let Some(command) = self.fanouts.intercept(command, self.cx.budget.fanout_queues)
+                {
+                    spent += fanout::weight(&command) - 1;
+                    self.dispatch(command);
                 }
             } else if !(self.advance_next_queue()
                 || self.forward_next()
@@ -213,57 +220,57 @@ impl Shard {
         }
     }
 
-    fn dispatch(&mut self, letter: Letter) {
-        match letter {
-            Letter::Queue(id, letter) => self.deliver_to_queue(id, letter),
-            Letter::Channel(channel, letter) => {
+    fn dispatch(&mut self, command: Command) {
+        match command {
+            Command::Queue(id, command) => self.deliver_to_queue(id, command),
+            Command::Session(channel, command) => {
                 let refused = match self.clients.touch(channel.connection) {
-                    Some(connection) => connection.handle(channel, letter, &mut self.cx).err(),
-                    None => Some(letter),
+                    Some(connection) => connection.handle(channel, command, &mut self.cx).err(),
+                    None => Some(command),
                 };
-                refused.iter().for_each(|letter| self.cx.post.bounce(channel, letter));
+                refused.iter().for_each(|command| self.cx.outbox.bounce(channel, command));
             }
-            Letter::Shard(letter) => self.handle(letter),
+            Command::Shard(command) => self.handle(command),
         }
     }
 
-    fn handle(&mut self, letter: ToShard) {
-        match letter {
+    fn handle(&mut self, command: ToShard) {
+        match command {
             ToShard::Enqueue(enqueue) => self.enqueue(enqueue),
-            ToShard::Reply { to, run, publisher } => {
-                let bytes = post::window_bytes(&run, 1);
-                self.cx.post.credit(publisher, bytes);
+            ToShard::DirectReply { to, batch, publisher } => {
+                let bytes = outbox::window_bytes(&batch, 1);
+                self.cx.outbox.return_window(publisher, bytes);
                 let is_taken = self
                     .clients
                     .touch(to.channel.connection)
-                    .is_some_and(|it| it.reply(to, run, &mut self.cx));
+                    .is_some_and(|it| it.reply(to, batch, &mut self.cx));
                 self.clients.dropped_replies += u64::from(!is_taken);
             }
-            ToShard::Credit { publisher: Publisher::Channel(channel), bytes } => {
+            ToShard::PublishWindow { publisher: Publisher::Session(channel), bytes } => {
                 self.credit_client(channel.connection, bytes)
             }
-            ToShard::Credit { publisher: Publisher::Forwarder(_), bytes } => {
+            ToShard::PublishWindow { publisher: Publisher::Forwarder(_), bytes } => {
                 self.credit_forwarder(bytes)
             }
             ToShard::Forwarded(receipt) => self.forwarded(receipt),
             ToShard::DiskFull(is_full) => self.note_full_disk(is_full),
             ToShard::CloseExclusive(owner, queues) => self.close_exclusive(owner, queues),
-            ToShard::Disowned(connection) => {
+            ToShard::ExclusiveDeleted(connection) => {
                 self.clients.touch(connection).into_iter().for_each(|it| it.disowned())
             }
-            ToShard::Seated(connection, outcome) => {
+            ToShard::QuotaReserved(connection, outcome) => {
                 if let Some(connection) = self.clients.touch(connection) {
-                    connection.seated(outcome, &mut self.cx);
+                    connection.seated(outcome.map_err(Into::into), &mut self.cx);
                 }
             }
-            ToShard::MayMove(connection, is_allowed) => {
+            ToShard::MigrationAllowed(connection, is_allowed) => {
                 if let Some(connection) = self.clients.touch(connection) {
                     connection.allow_move(is_allowed, &mut self.cx);
                 }
             }
-            ToShard::Guessed(guess) => _ = self.cx.guesses.count(guess),
-            ToShard::Inquiry(inquiry) => self.answer_inquiry(inquiry),
-            ToShard::Edited(slip, outcome) => slip.send(outcome),
+            ToShard::LoginFailed(guess) => _ = self.cx.guesses.count(guess),
+            ToShard::AdminRequest(inquiry) => self.answer_inquiry(inquiry),
+            ToShard::Edited(responder, outcome) => responder.send(outcome),
             ToShard::Checkpointed => {
                 self.checkpointed_shards += 1;
                 if self.checkpointed_shards == self.cx.settings.shards {
@@ -271,7 +278,7 @@ impl Shard {
                 }
             }
             ToShard::Stop => self.begin_stop(),
-            ToShard::Quiet => self.stop.note_quiet_shard(),
+            ToShard::Quiesced => self.stop.note_quiet_shard(),
         }
     }
 
@@ -281,16 +288,16 @@ impl Shard {
         if self.store.has_checkpointed()
             && !std::mem::replace(&mut self.has_reported_checkpoint, true)
         {
-            self.cx.post.send(ShardId(0), Letter::Shard(ToShard::Checkpointed));
+            self.cx.outbox.send(ShardId(0), Command::Shard(ToShard::Checkpointed));
         }
         let version = self.inbox.version_in_use();
-        for (shard, letters) in self.cx.post.take_batches() {
-            self.cx.counters.batches_sent += 1;
-            self.cx.counters.letters_sent += letters.len() as u64;
-            driver.send(shard, Mail::Letters { version, letters });
+        for (shard, commands) in self.cx.outbox.take_envelopes() {
+            self.cx.counters.envelopes_sent += 1;
+            self.cx.counters.commands_sent += commands.len() as u64;
+            driver.send(shard, Envelope::Commands { version, commands });
         }
-        if !self.cx.post.catalog.is_empty() {
-            driver.tell_catalog(std::mem::take(&mut self.cx.post.catalog));
+        if !self.cx.outbox.catalog.is_empty() {
+            driver.tell_catalog(std::mem::take(&mut self.cx.outbox.catalog));
         }
     }
 }

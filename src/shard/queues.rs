@@ -3,9 +3,9 @@
 use std::collections::{BTreeSet, VecDeque};
 
 use super::Shard;
-use crate::config::{DATING_READS_MAX, REPORT_ROWS};
-use crate::ids::{ConnectionAddr, IdMap, IdSet, QueueId};
-use crate::letter::{Answer, Letter, Question, ToCatalog, ToChannel, ToQueue};
+use crate::base::ids::{ConnectionAddr, IdMap, IdSet, QueueId};
+use crate::base::limits::{DATING_READS_MAX, REPORT_ROWS};
+use crate::command::{Answer, Command, Question, ToCatalog, ToQueue, ToSession};
 use crate::queue::{self, Queue, Turn};
 use crate::stats::Activity;
 use crate::store::Store;
@@ -93,7 +93,7 @@ impl Shard {
         let slot = self.queues.slots.get_mut(&id)?;
         let mut cx = queue::Context {
             now_ms: self.cx.now_ms,
-            post: &mut self.cx.post,
+            outbox: &mut self.cx.outbox,
             store: &mut self.store,
             forward_room_bytes: self.forwarder.room_bytes(&self.cx.budget),
             forwards: &mut self.forwarder.fresh,
@@ -131,20 +131,20 @@ impl Shard {
         Some(outcome)
     }
 
-    pub(super) fn deliver_to_queue(&mut self, id: QueueId, letter: ToQueue) {
+    pub(super) fn deliver_to_queue(&mut self, id: QueueId, command: ToQueue) {
         if self.queues.slots.contains_key(&id) {
-            self.with_queue(id, |queue, cx| queue.handle(letter, cx));
+            self.with_queue(id, |queue, cx| queue.handle(command, cx));
             return self.queues.touch(id);
         }
-        match letter {
+        match command {
             ToQueue::Ask(channel, Question::Release(_) | Question::Sync | Question::Echo) => {
-                self.cx.post.answer(channel, Answer::Done)
+                self.cx.outbox.answer(channel, Answer::Done)
             }
             ToQueue::Ask(channel, _) => {
-                self.cx.post.answer(channel, Answer::Gone { queue: id, messages: 0 })
+                self.cx.outbox.answer(channel, Answer::Gone { queue: id, messages: 0 })
             }
-            ToQueue::Grant { consumer, reserved, .. } => {
-                self.cx.post.to_channel(consumer.channel, ToChannel::Spent(reserved))
+            ToQueue::Credit { consumer, reserved, .. } => {
+                self.cx.outbox.to_session(consumer.channel, ToSession::CreditUsed(reserved))
             }
             _ => {}
         }
@@ -198,7 +198,7 @@ impl Shard {
 
     pub(super) fn apply_to_queues(&mut self, change: &Change) {
         match change {
-            Change::Add(Entity::Queue(def)) if def.shard == self.cx.post.shard() => {
+            Change::Add(Entity::Queue(def)) if def.shard == self.cx.outbox.shard() => {
                 self.cx.counters.queues_created += u64::from(def.holds_for.is_none());
                 let queue = Queue::new(def.clone(), self.cx.now_ms);
                 self.queues.slots.insert(
@@ -238,18 +238,18 @@ impl Shard {
     pub(super) fn close_exclusive(&mut self, owner: ConnectionAddr, mut ids: Vec<QueueId>) {
         ids.retain(|id| self.queues.slots.contains_key(id));
         if ids.is_empty() {
-            return self.cx.post.catalog.push(ToCatalog::Disown(owner));
+            return self.cx.outbox.catalog.push(ToCatalog::DeleteExclusive(owner));
         }
         self.queues.closing_exclusive.insert(owner, ids.iter().copied().collect());
-        let close = |id| (owner.shard, Letter::Queue(id, ToQueue::Close));
-        self.cx.post.send_crowd(ids.into_iter().rev().map(close));
+        let close = |id| (owner.shard, Command::Queue(id, ToQueue::Close));
+        self.cx.outbox.send_paced(ids.into_iter().rev().map(close));
     }
 
     fn note_exclusive_gone(&mut self, owner: ConnectionAddr, id: QueueId) {
         let closing = &mut self.queues.closing_exclusive;
         if closing.get_mut(&owner).is_some_and(|ids| ids.remove(&id) && ids.is_empty()) {
             closing.remove(&owner);
-            self.cx.post.catalog.push(ToCatalog::Disown(owner));
+            self.cx.outbox.catalog.push(ToCatalog::DeleteExclusive(owner));
         }
     }
 

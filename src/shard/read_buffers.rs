@@ -1,4 +1,4 @@
-//! The buffers that a shard reads into. Runs may go on pointing into one, and it is used again
+//! The buffers that a shard reads into. Batches may go on pointing into one, and it is used again
 //! when the last of them has gone.
 
 use std::collections::VecDeque;
@@ -6,8 +6,8 @@ use std::io;
 
 use bytes::{Bytes, BytesMut};
 
-use crate::config::{KIB, SOCKET_BATCH_BYTES};
-use crate::sorter::Input;
+use crate::base::limits::{KIB, SOCKET_BATCH_BYTES};
+use crate::command::batcher::Input;
 
 /// A whole read, behind the part of a message that the last one left.
 const BUFFER_BYTES: usize = SOCKET_BATCH_BYTES + 64 * KIB;

@@ -2,12 +2,11 @@
 
 use super::Shard;
 use super::death::{Death, Obituary};
-use crate::amqp::{TableBuf, Value};
+use crate::command::Publisher;
 use crate::connection::{routing_keys, send_replies};
-use crate::letter::Publisher;
-use crate::message::{self, Message, Traits};
+use crate::message::{self, BatchMeta, Message, TableBuf, Value};
 use crate::queue::{Cause, Departure, Forward, history};
-use crate::topology::{DELAY_HEADER, Entry, QueueDef, delay_ms};
+use crate::topology::{DELAY_HEADER, Ingress, QueueDef, delay_ms};
 
 #[derive(Default)]
 pub(super) struct Scratch {
@@ -18,31 +17,31 @@ pub(super) struct Scratch {
 
 impl Shard {
     /// Leaves its queues in `cx.routes`, and its frames in the forwarder's scratch space.
-    pub(super) fn reroute(&mut self, message: Message, forward: &Forward) -> Traits {
-        let (source, traits) = (&*forward.source, forward.run.traits);
+    pub(super) fn reroute(&mut self, message: Message, forward: &Forward) -> BatchMeta {
+        let (source, meta) = (&*forward.source, forward.batch.meta);
         self.forwarder.scratch.frames.clear();
         self.cx.routes.queues.clear();
-        let traits = match forward.departure.cause {
+        let meta = match forward.departure.cause {
             Cause::Died(reason) => {
                 let Scratch { obituary, frames, .. } = &mut self.forwarder.scratch;
-                let death = Death { source, reason, is_first: !traits.has_died };
+                let death = Death { source, reason, is_first: !meta.has_died };
                 obituary.route(message, death, &mut self.cx, frames);
 
-                Traits { ttl_ms: None, has_died: true, ..traits }
+                BatchMeta { ttl_ms: None, has_died: true, ..meta }
             }
             Cause::Released | Cause::Passed => {
                 self.route_released(message, source);
-                traits
+                meta
             }
             Cause::Redriven => {
                 self.route_redriven(message, source);
-                Traits { has_died: true, ..traits }
+                BatchMeta { has_died: true, ..meta }
             }
         };
         if let Some(refusers) = &forward.departure.refusers {
             self.cx.routes.queues.retain(|it| refusers.binary_search(&it.id()).is_ok());
         }
-        traits
+        meta
     }
 
     /// Sends a dead letter that has just been rerouted to the direct reply addresses among its
@@ -50,14 +49,14 @@ impl Shard {
     pub(super) fn send_direct_replies(
         &mut self,
         forward: &Forward,
-        traits: Traits,
+        meta: BatchMeta,
     ) -> Option<usize> {
         let Departure { cause: Cause::Died(_), refusers: None, .. } = forward.departure else {
             return None;
         };
         let message = Message::first_of(&self.forwarder.scratch.frames)?;
-        let publisher = Publisher::Forwarder(self.cx.post.shard());
-        Some(send_replies(message, traits, publisher, &mut self.cx)).filter(|&bytes| bytes > 0)
+        let publisher = Publisher::Forwarder(self.cx.outbox.shard());
+        Some(send_replies(message, meta, publisher, &mut self.cx)).filter(|&bytes| bytes > 0)
     }
 
     /// Finds the queues of a message that an exchange has held, and writes it as they are to get it.
@@ -66,11 +65,11 @@ impl Shard {
         let Scratch { frames, headers, .. } = &mut self.forwarder.scratch;
         let properties = message.properties();
         let keys = routing_keys(message.routing_key(), &properties).unwrap_or_default();
-        self.cx.replica.route(Entry::Released(exchange), &keys, &properties, &mut self.cx.routes);
+        self.cx.routing.route(Ingress::Released(exchange), &keys, &properties, &mut self.cx.routes);
         if self.cx.routes.queues.is_empty() {
             self.cx.unroutable.note(exchange, message.routing_key(), 1, self.cx.wall_ms());
         }
-        let is_delayed = self.cx.replica.topology.exchange(exchange).is_some_and(|def| def.delayed);
+        let is_delayed = self.cx.routing.topology.exchange(exchange).is_some_and(|def| def.delayed);
         match delay_ms(properties.headers).filter(|_| is_delayed) {
             // As RabbitMQ's plugin does, so that no other delayed exchange holds it again.
             Some(ms) => {
@@ -93,7 +92,7 @@ impl Shard {
             return;
         };
         let target =
-            self.cx.replica.topology.queue_named(&source.vhost, history::text(death, "queue"));
+            self.cx.routing.topology.queue_named(&source.vhost, history::text(death, "queue"));
         self.cx.routes.queues.extend(target.map(|def| def.addr()));
         let key = history::routing_key(death).unwrap_or(message.routing_key());
         let (frames, exchange) =

@@ -2,14 +2,14 @@
 //!
 //! Queues stop delivering while acknowledgements are still read. Then connections are closed, and
 //! what they held is requeued, and dead letters that a restart would drop are sent on.
-//! When every shard has sent its last such letter, the journal is closed.
+//! When every shard has sent its last such command, the journal is closed.
 
 use super::Shard;
-use crate::amqp::ReplyCode;
-use crate::config::{STOP_DRAIN_MS, STOP_GRACE_MS};
-use crate::letter::ToShard;
+use crate::base::error::ErrorKind;
+use crate::base::limits::{STOP_DRAIN_MS, STOP_GRACE_MS};
+use crate::command::ToShard;
 use crate::queue::Queue;
-use crate::store::Ticket;
+use crate::store::SyncPoint;
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 enum Stage {
@@ -25,7 +25,7 @@ enum Stage {
     HangingUp,
     /// Waiting for the other shards.
     Quiet,
-    Syncing(Ticket),
+    Syncing(SyncPoint),
 }
 
 #[derive(Default)]
@@ -57,7 +57,7 @@ impl Shard {
             let drain_ms = if self.clients.is_empty() { 0 } else { STOP_DRAIN_MS };
             self.stop.stage = Stage::Draining { until_ms: self.cx.now_ms + drain_ms };
             // A queue elsewhere must know of the stop before this shard's consumers leave it.
-            self.cx.post.broadcast(|| ToShard::Stop);
+            self.cx.outbox.broadcast(|| ToShard::Stop);
         }
     }
 
@@ -69,7 +69,7 @@ impl Shard {
             Stage::Closing { until_ms } => {
                 self.cx.now_ms >= until_ms
                     || self.clients.is_empty()
-                        && self.cx.post.local.is_empty()
+                        && self.cx.outbox.local.is_empty()
                         && self.forwarder.is_idle()
                         && !self.queues.iter().any(Queue::delays_stop)
             }
@@ -86,13 +86,13 @@ impl Shard {
         }
         self.stop.stage = match self.stop.stage {
             Stage::Draining { .. } => {
-                let reason = ReplyCode::ConnectionForced
+                let reason = ErrorKind::ConnectionForced
                     .because("broker forced connection closure with reason 'shutdown'");
                 for addr in self.clients.addrs() {
                     self.clients
                         .touch(addr)
                         .into_iter()
-                        .for_each(|it| it.close(reason.clone(), &mut self.cx));
+                        .for_each(|it| it.close(reason.clone().into(), &mut self.cx));
                 }
                 Stage::Closing { until_ms: self.cx.now_ms + STOP_GRACE_MS }
             }
@@ -105,8 +105,8 @@ impl Shard {
             }
             Stage::HangingUp => {
                 self.forwarder.halt();
-                self.cx.post.send_from_crowd(usize::MAX);
-                self.cx.post.broadcast(|| ToShard::Quiet);
+                self.cx.outbox.release_paced(usize::MAX);
+                self.cx.outbox.broadcast(|| ToShard::Quiesced);
                 Stage::Quiet
             }
             _ => Stage::Syncing(self.store.close(self.cx.settings.shards)),
@@ -115,6 +115,6 @@ impl Shard {
 
     /// Whether the stop is complete and on disk.
     pub fn has_stopped(&self) -> bool {
-        matches!(self.stop.stage, Stage::Syncing(ticket) if self.store.is_stored(ticket))
+        matches!(self.stop.stage, Stage::Syncing(sync_point) if self.store.is_synced(sync_point))
     }
 }

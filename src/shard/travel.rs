@@ -2,12 +2,12 @@
 
 use super::Shard;
 use super::clients::Client;
+use crate::base::ids::ConnectionAddr;
 use crate::connection::Context;
-use crate::ids::ConnectionAddr;
 use crate::stats::ShardReport;
 
 /// A connection between two shards. Its socket goes with it.
-pub struct Traveller(Box<Client>);
+pub struct MigratingConnection(Box<Client>);
 
 /// What the connections that have moved had counted by then. A count stays with the shard that it
 /// was made on, so that no scrape sees a counter fall, and a move is not taken for a close.
@@ -18,10 +18,14 @@ pub(super) struct Moves {
 }
 
 impl Moves {
-    pub(super) fn see_off(&mut self, mut client: Box<Client>, cx: &mut Context) -> Traveller {
+    pub(super) fn see_off(
+        &mut self,
+        mut client: Box<Client>,
+        cx: &mut Context,
+    ) -> MigratingConnection {
         client.connection.depart(cx);
         client.connection.add_to(&mut self.departed);
-        Traveller(client)
+        MigratingConnection(client)
     }
 
     /// Finishes totals to which the shard's present connections have been added.
@@ -38,7 +42,7 @@ impl Moves {
 
 impl Shard {
     /// As [`Shard::accept`], for what another shard has given to [`super::Driver::hand_over`].
-    pub fn adopt(&mut self, Traveller(client): Traveller) -> ConnectionAddr {
+    pub fn adopt(&mut self, MigratingConnection(client): MigratingConnection) -> ConnectionAddr {
         let Client { mut connection, bytes, .. } = *client;
         connection.add_to(&mut self.clients.moves.arrived);
         self.admit(|addr, cx| {

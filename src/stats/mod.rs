@@ -1,5 +1,5 @@
 //! What a shard counts, and the reports in which it tells the admin thread. Every counter is a
-//! plain integer of its owner's, raised once for a run.
+//! plain integer of its owner's, raised once for a batch.
 
 mod unroutable;
 
@@ -7,8 +7,10 @@ use std::ops::{AddAssign, Index, IndexMut, SubAssign};
 use std::time::Duration;
 
 pub use self::unroutable::Unroutable;
-use crate::amqp::TableBuf;
-use crate::ids::{ChannelAddr, ConnectionAddr, ConsumerAddr, ExchangeId, IdMap, Name, QueueId};
+use crate::base::ids::{
+    ConnectionAddr, ConsumerAddr, ExchangeId, IdMap, Name, QueueId, SessionAddr,
+};
+use crate::message::TableBuf;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Event {
@@ -130,8 +132,8 @@ pub struct Counters {
     pub queues_created: u64,
     pub queues_deleted: u64,
     /// To other shards.
-    pub letters_sent: u64,
-    pub batches_sent: u64,
+    pub commands_sent: u64,
+    pub envelopes_sent: u64,
 }
 
 /// The messages published to each exchange, and the copies that went to queues, since the last report.
@@ -189,7 +191,7 @@ pub struct Activity {
 #[derive(Debug)]
 pub struct ConnectionReport {
     pub addr: ConnectionAddr,
-    pub peer: crate::peer::Peer,
+    pub peer: crate::base::peer::Peer,
     pub user: Name,
     pub vhost: Name,
     pub mechanism: Name,
@@ -207,7 +209,7 @@ pub struct ConnectionReport {
 
 #[derive(Debug)]
 pub struct ChannelReport {
-    pub addr: ChannelAddr,
+    pub addr: SessionAddr,
     pub confirms: bool,
     pub is_transactional: bool,
     /// Publishes and settlements.

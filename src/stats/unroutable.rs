@@ -1,7 +1,7 @@
 //! The keys of the latest messages that went to an exchange and reached no queue.
 
-use crate::config::UNROUTABLE_KEYS_MAX;
-use crate::ids::{ExchangeId, IdMap};
+use crate::base::ids::{ExchangeId, IdMap};
+use crate::base::limits::UNROUTABLE_KEYS_MAX;
 
 #[derive(Debug, Default)]
 pub struct Miss {

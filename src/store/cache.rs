@@ -6,8 +6,8 @@ use std::ops::Range;
 use std::rc::Rc;
 
 use super::record::Stamp;
-use crate::message::Run;
-use crate::ranges::Ranges;
+use crate::base::ranges::Ranges;
+use crate::message::Batch;
 
 /// About what a chunk takes beside its frames, with its part of the map.
 const CHUNK_OVERHEAD_BYTES: usize = 256;
@@ -21,9 +21,9 @@ impl Meter {
         self.0.get()
     }
 
-    pub(super) fn lease(&self, bytes: usize) -> Lease {
+    pub(super) fn charge(&self, bytes: usize) -> MemoryCharge {
         self.0.update(|held| held + bytes + CHUNK_OVERHEAD_BYTES);
-        Lease(Rc::new(Charge { meter: self.clone(), bytes }))
+        MemoryCharge(Rc::new(Charge { meter: self.clone(), bytes }))
     }
 }
 
@@ -39,16 +39,16 @@ impl Drop for Charge {
 }
 
 /// A share in one buffer, which counts once however many chunks lie in it.
-pub struct Lease(Rc<Charge>);
+pub struct MemoryCharge(Rc<Charge>);
 
-impl Clone for Lease {
+impl Clone for MemoryCharge {
     fn clone(&self) -> Self {
         self.0.meter.0.update(|held| held + CHUNK_OVERHEAD_BYTES);
         Self(self.0.clone())
     }
 }
 
-impl Drop for Lease {
+impl Drop for MemoryCharge {
     fn drop(&mut self) {
         self.0.meter.0.update(|held| held - CHUNK_OVERHEAD_BYTES);
     }
@@ -63,33 +63,39 @@ pub(super) enum Backing {
     Saved,
 }
 
-/// A run in its place in a log. Some of its messages may be settled.
+/// A batch in its place in a log. Some of its messages may be settled.
 pub struct Chunk {
     pub seq: u64,
-    pub run: Run,
+    pub batch: Batch,
     pub stamp: Stamp,
     pub(super) backing: Backing,
     /// What the last `take` left, where the next one usually begins.
-    rest: Option<Run>,
-    _lease: Lease,
+    rest: Option<Batch>,
+    _charge: MemoryCharge,
 }
 
 impl Chunk {
-    pub(super) fn new(seq: u64, run: Run, stamp: Stamp, backing: Backing, lease: Lease) -> Self {
-        Self { seq, run, stamp, backing, rest: None, _lease: lease }
+    pub(super) fn new(
+        seq: u64,
+        batch: Batch,
+        stamp: Stamp,
+        backing: Backing,
+        charge: MemoryCharge,
+    ) -> Self {
+        Self { seq, batch, stamp, backing, rest: None, _charge: charge }
     }
 
     pub fn seqs(&self) -> Range<u64> {
-        self.seq..self.seq + u64::from(self.run.count())
+        self.seq..self.seq + u64::from(self.batch.count())
     }
 
     /// The messages from the start of `seqs`: as many as it has and this chunk holds, up to the
     /// one that reaches `frame_bytes`.
     #[inline]
-    pub fn take(&mut self, seqs: Range<u64>, frame_bytes: usize) -> Run {
+    pub fn take(&mut self, seqs: Range<u64>, frame_bytes: usize) -> Batch {
         let wanted = self.seqs().end - seqs.start;
         let rest = self.rest.take().filter(|rest| u64::from(rest.count()) >= wanted);
-        let mut rest = rest.unwrap_or_else(|| self.run.clone());
+        let mut rest = rest.unwrap_or_else(|| self.batch.clone());
         rest.skip(u64::from(rest.count()) - wanted);
         let taken = rest.split_to(seqs.end - seqs.start, frame_bytes);
         self.rest = (rest.count() > 0).then_some(rest);
@@ -97,30 +103,30 @@ impl Chunk {
     }
 
     /// The parts that are in `live`, each with its first sequence number.
-    pub(super) fn live_parts(&self, live: &Ranges) -> impl Iterator<Item = (u64, Run)> {
-        parts_within(self.seq, self.run.clone(), live)
+    pub(super) fn live_parts(&self, live: &Ranges) -> impl Iterator<Item = (u64, Batch)> {
+        parts_within(self.seq, self.batch.clone(), live)
     }
 
     fn weight(&self) -> usize {
-        weight(&self.run)
+        weight(&self.batch)
     }
 }
 
-/// The memory that a run takes as a chunk.
-pub(super) fn weight(run: &Run) -> usize {
-    run.frames().len() + CHUNK_OVERHEAD_BYTES
+/// The memory that a batch takes as a chunk.
+pub(super) fn weight(batch: &Batch) -> usize {
+    batch.frames().len() + CHUNK_OVERHEAD_BYTES
 }
 
-/// The parts of a run, numbered from `seq`, that are in `wanted`.
+/// The parts of a batch, numbered from `seq`, that are in `wanted`.
 pub(super) fn parts_within(
     mut seq: u64,
-    mut run: Run,
+    mut batch: Batch,
     wanted: &Ranges,
-) -> impl Iterator<Item = (u64, Run)> {
-    wanted.within(seq..seq + u64::from(run.count())).map(move |(part, ())| {
-        run.skip(part.start - seq);
+) -> impl Iterator<Item = (u64, Batch)> {
+    wanted.within(seq..seq + u64::from(batch.count())).map(move |(part, ())| {
+        batch.skip(part.start - seq);
         seq = part.end;
-        (part.start, run.split_to(part.end - part.start, usize::MAX))
+        (part.start, batch.split_to(part.end - part.start, usize::MAX))
     })
 }
 

@@ -8,8 +8,8 @@ use std::collections::VecDeque;
 
 use super::Store;
 use super::cache::{Backing, Chunk};
-use super::disk::{FileName, Job, Step, Task};
-use super::journal::Ticket;
+use super::disk::{DiskOp, FileName, Job, Task};
+use super::journal::SyncPoint;
 use super::log::Log;
 use super::record::{LogKey, Place, Record};
 
@@ -28,7 +28,7 @@ enum Stage {
     /// The disk refused the barrier. The next tick tries again.
     Refused,
     /// All is written, and waits to be synced.
-    Ending(Ticket),
+    Ending(SyncPoint),
 }
 
 #[derive(Default)]
@@ -111,7 +111,7 @@ impl Store {
             Stage::Visiting => true,
             Stage::Spilling => !self.awaits_spill(),
             Stage::Syncing | Stage::Refused => false,
-            Stage::Ending(ticket) => self.journal.is_stored(ticket),
+            Stage::Ending(sync_point) => self.journal.is_synced(sync_point),
         }
     }
 
@@ -138,7 +138,7 @@ impl Store {
             };
             self.visit(key, fresh_from);
             if self.journal.file_bytes() > limit_bytes {
-                self.journal.hurry();
+                self.journal.request_sync();
                 return;
             }
         }
@@ -147,29 +147,29 @@ impl Store {
     fn visit(&mut self, key: LogKey, fresh_from: Option<u64>) {
         let Some(log) = self.logs.get_mut(&key) else { return };
         let checkpoint = &mut self.checkpoint;
-        let fresh_from = fresh_from.unwrap_or(log.ledger.next_seq);
+        let fresh_from = fresh_from.unwrap_or(log.state.next_seq);
         let tiny_bytes = self.budget.extent_bytes / 8;
         let copy_bytes = live_bytes_up_to(log, fresh_from, tiny_bytes + checkpoint.allowance_bytes);
         let Some(copy_bytes) = copy_bytes else {
             self.spills.request(key, log);
             return checkpoint.deferred.push_back((key, Some(fresh_from)));
         };
-        let mut older = log.shelf.after(0).take_while(|extent| extent.seqs.start < fresh_from);
+        let mut older = log.index.after(0).take_while(|extent| extent.seqs.start < fresh_from);
         if older.any(|extent| extent.barrier > checkpoint.barriers_done) {
             return checkpoint.deferred.push_back((key, Some(fresh_from)));
         }
         checkpoint.allowance_bytes -= copy_bytes.saturating_sub(tiny_bytes);
         let before_copies = self.journal.file_bytes();
         for chunk in not_in_segments(log, fresh_from) {
-            for (seq, run) in chunk.live_parts(log.live()) {
+            for (seq, batch) in chunk.live_parts(log.live()) {
                 let place = Place { log: key, seq, stamp: chunk.stamp };
-                self.journal.append(&Record::Copied(place, run.traits), Some(&run));
+                self.journal.append(&Record::Copied(place, batch.meta), Some(&batch));
             }
         }
         let before_state = self.journal.file_bytes();
-        let synced = log.shelf.after(0).filter(|it| it.barrier <= checkpoint.barriers_done);
+        let synced = log.index.after(0).filter(|it| it.barrier <= checkpoint.barriers_done);
         let extents = synced.cloned().collect();
-        log.ledger.records(key, extents).for_each(|record| self.journal.append(&record, None));
+        log.state.records(key, extents).for_each(|record| self.journal.append(&record, None));
         checkpoint.copied_bytes += before_state - before_copies;
         checkpoint.state_bytes += self.journal.file_bytes() - before_state;
     }
@@ -188,7 +188,7 @@ impl Store {
             self.journal.append(&Record::EpochsRetired, None);
         }
         self.journal.append(&Record::Checkpointed, None);
-        self.checkpoint.stage = Stage::Ending(self.journal.hurry());
+        self.checkpoint.stage = Stage::Ending(self.journal.request_sync());
     }
 
     /// Whether the first deferred log still has older messages on their way to a segment.
@@ -209,7 +209,8 @@ impl Store {
             self.checkpoint.pending.extend(self.checkpoint.deferred.pop_front());
         }
         let files: Vec<_> = std::mem::take(&mut self.spills.unsynced).into_iter().collect();
-        let steps = files.iter().map(|&file| Step::Sync(file)).chain([Step::SyncFolder]).collect();
+        let steps =
+            files.iter().map(|&file| DiskOp::Sync(file)).chain([DiskOp::SyncFolder]).collect();
         self.jobs.push(Job::new(Task::Barrier(files), steps));
         self.checkpoint.barriers_begun += 1;
         self.checkpoint.stage = Stage::Syncing;
@@ -219,7 +220,7 @@ impl Store {
         if succeeded {
             self.checkpoint.barriers_done = self.checkpoint.barriers_begun;
         } else {
-            let in_use: Vec<_> = self.logs.values().flat_map(|log| log.shelf.files()).collect();
+            let in_use: Vec<_> = self.logs.values().flat_map(|log| log.index.files()).collect();
             let again = in_use.into_iter().filter(|file| files.binary_search(file).is_ok());
             self.spills.unsynced.extend(again);
         }
@@ -237,7 +238,7 @@ fn not_in_segments(log: &Log, below: u64) -> impl Iterator<Item = &Chunk> {
 fn live_bytes_up_to(log: &Log, below: u64, limit_bytes: usize) -> Option<usize> {
     not_in_segments(log, below).try_fold(0, |total, chunk| {
         let live = log.live().count_within(chunk.seqs()) as usize;
-        let total = total + chunk.run.frames().len() * live / chunk.run.count() as usize;
+        let total = total + chunk.batch.frames().len() * live / chunk.batch.count() as usize;
         (total <= limit_bytes).then_some(total)
     })
 }

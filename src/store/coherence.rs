@@ -6,12 +6,9 @@
 use std::ops::Range;
 
 use super::disk::FileKind;
-use super::record::{Ledger, LogKey, Place, Record};
-use super::shelf::Extent;
-use crate::amqp::frame::{self, ContentHeader, Frame};
-use crate::amqp::{Method, Properties};
-use crate::config::SHARDS_MAX;
-use crate::message::{Message, Run};
+use super::record::{LogKey, LogState, Place, Record};
+use super::segment_index::Extent;
+use crate::base::limits::SHARDS_MAX;
 
 /// No number, size or time comes near this, so their sums cannot overflow.
 pub(super) const NUMBER_MAX: u64 = 100_000_000_000_000_000;
@@ -21,17 +18,17 @@ const LANES: u16 = 1536;
 impl Record {
     pub(super) fn is_coherent(&self) -> bool {
         match self {
-            Self::Enqueued(place, traits) | Self::Copied(place, traits) => {
-                place.is_coherent() && traits.ttl_ms.is_none_or(|ms| ms <= NUMBER_MAX)
+            Self::Enqueued(place, meta) | Self::Copied(place, meta) => {
+                place.is_coherent() && meta.ttl_ms.is_none_or(|ms| ms <= NUMBER_MAX)
             }
             Self::EnqueuedAgain(place) => place.is_coherent(),
             Self::Settled { log, seqs, .. }
             | Self::Returned { log, seqs, .. }
             | Self::Died { log, seqs, .. } => log.is_coherent() && is_range(seqs),
-            Self::State { log, ledger, extents } => {
+            Self::State { log, state, extents } => {
                 log.is_coherent()
-                    && ledger.is_coherent()
-                    && extents.iter().all(|extent| extent.is_coherent(ledger))
+                    && state.is_coherent()
+                    && extents.iter().all(|extent| extent.is_coherent(state))
                     && extents.array_windows().all(|[a, b]| a.seqs.end <= b.seqs.start)
             }
             Self::Ttls { log, ttls } => log.is_coherent() && ttls.is_coherent(),
@@ -65,7 +62,7 @@ impl Place {
     }
 }
 
-impl Ledger {
+impl LogState {
     fn is_coherent(&self) -> bool {
         self.next_seq.max(self.body_bytes) <= NUMBER_MAX
             && self.live.is_sound_below(self.next_seq)
@@ -74,38 +71,12 @@ impl Ledger {
 }
 
 impl Extent {
-    fn is_coherent(&self, ledger: &Ledger) -> bool {
+    fn is_coherent(&self, state: &LogState) -> bool {
         self.file.kind == FileKind::Segment
             && self.offset <= NUMBER_MAX
             && self.bytes > 0
             && !self.seqs.is_empty()
-            && self.seqs.end <= ledger.next_seq
-            && ledger.live.count_within(self.seqs.clone()) <= self.count.into()
+            && self.seqs.end <= state.next_seq
+            && state.live.count_within(self.seqs.clone()) <= self.count.into()
     }
-}
-
-/// Whether each message has the frames that a publish was checked to have.
-pub(super) fn is_well_formed(run: &Run) -> bool {
-    let mut checked: &[u8] = &[];
-    run.messages().all(|message| {
-        let (head, body) = message.frames.split_at(message.header_at + message.header_bytes);
-        (std::mem::replace(&mut checked, head) == head || has_sound_head(message))
-            && (body.is_empty() || payload(body, frame::BODY).is_some())
-    })
-}
-
-fn has_sound_head(message: Message) -> bool {
-    let (method, rest) = message.frames.split_at(message.header_at);
-    let method = payload(method, frame::METHOD).map(Method::decode);
-    let header = payload(&rest[..message.header_bytes], frame::HEADER).map(ContentHeader::decode);
-    matches!(method, Some(Ok(Method::BasicPublish(_))))
-        && matches!(header, Some(Ok(header)) if header.class == frame::BASIC_CLASS
-            && header.body_bytes == message.body_bytes as u64
-            && Properties::decode(header.properties).is_ok())
-}
-
-/// The payload, if `bytes` are one frame of that kind.
-fn payload(bytes: &[u8], kind: u8) -> Option<&[u8]> {
-    let frame = Frame::parse(bytes, usize::MAX).ok()??;
-    (frame.kind == kind && frame.wire_bytes() == bytes.len()).then_some(frame.payload)
 }

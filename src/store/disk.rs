@@ -6,7 +6,7 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use super::record::LogKey;
-use crate::ids::ShardId;
+use crate::base::ids::ShardId;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub enum FileKind {
@@ -75,7 +75,7 @@ pub struct Damage {
 }
 
 #[derive(Debug)]
-pub enum Step {
+pub enum DiskOp {
     /// Writes all of `bytes`, and creates the file if need be.
     Write { file: FileName, offset: u64, bytes: Bytes },
     /// `fdatasync`. If the call itself fails, the process must end: the kernel may have dropped
@@ -100,30 +100,30 @@ pub enum Track {
 /// Steps to be taken in order, up to the first that fails.
 #[derive(Debug)]
 pub struct Job {
-    pub steps: Vec<Step>,
+    pub steps: Vec<DiskOp>,
     /// Goes back to the store with the outcome.
-    pub purpose: Purpose,
+    pub token: JobToken,
 }
 
 #[derive(Debug)]
-pub struct Purpose(pub(super) Task);
+pub struct JobToken(pub(super) Task);
 
 #[derive(Debug)]
 pub(super) enum Task {
     Commit,
-    Spill(LogKey, super::shelf::Extent),
+    Spill(LogKey, super::segment_index::Extent),
     Barrier(Vec<FileName>),
-    Load(LogKey, super::shelf::Extent),
+    Load(LogKey, super::segment_index::Extent),
     Remove(FileName),
 }
 
 impl Job {
-    pub(super) fn new(task: Task, steps: Vec<Step>) -> Self {
-        Self { steps, purpose: Purpose(task) }
+    pub(super) fn new(task: Task, steps: Vec<DiskOp>) -> Self {
+        Self { steps, token: JobToken(task) }
     }
 
     pub fn track(&self) -> Track {
-        match self.purpose.0 {
+        match self.token.0 {
             Task::Commit => Track::Journal,
             Task::Spill(..) | Task::Barrier(_) | Task::Remove(_) => Track::Segments,
             Task::Load(..) => Track::Reads,

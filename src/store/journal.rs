@@ -1,21 +1,21 @@
-//! A shard's journal: one batch is being written and synced while the next one fills.
+//! A shard's journal: one write is being written and synced while the next one fills.
 
 use bytes::Bytes;
 
-use super::disk::{FileName, Job, Step, Task};
-use super::draft::Draft;
+use super::disk::{DiskOp, FileName, Job, Task};
 use super::record::{Place, Record};
-use crate::config::JOURNAL_LINGER_MS;
-use crate::message::Run;
+use super::write_buffer::WriteBuffer;
+use crate::base::limits::JOURNAL_LINGER_MS;
+use crate::message::Batch;
 
 /// Stands for everything that had been journalled when it was taken.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Ticket(u64);
+pub struct SyncPoint(u64);
 
-struct Batch {
+struct JournalWrite {
     file: FileName,
     offset: u64,
-    draft: Draft,
+    buffer: WriteBuffer,
     /// The disk refused it, and it waits to be tried again.
     refused: bool,
 }
@@ -26,15 +26,15 @@ pub(super) struct Journal {
     file: FileName,
     offset: u64,
     /// Empty, or a `Synced` record and what follows it.
-    filling: Draft,
+    filling: WriteBuffer,
     /// When `filling` is written even if nobody waits for it.
     due_ms: Option<u64>,
     /// The frames of the last `Enqueued` in `filling`. Holding them keeps their address unique.
     last_frames: Option<Bytes>,
     /// Batches that are complete, oldest first. Only the first is at the disk.
-    closed: std::collections::VecDeque<Batch>,
-    stored: Ticket,
-    /// Whether the last batch holds records that no later `Synced` vouches for.
+    closed: std::collections::VecDeque<JournalWrite>,
+    stored: SyncPoint,
+    /// Whether the last write holds records that no later `Synced` vouches for.
     unvouched: bool,
 }
 
@@ -44,11 +44,11 @@ impl Journal {
             shards,
             file,
             offset: 0,
-            filling: Draft::default(),
+            filling: WriteBuffer::default(),
             due_ms: None,
             last_frames: None,
             closed: Default::default(),
-            stored: Ticket(0),
+            stored: SyncPoint(0),
             unvouched: false,
         };
         journal.append(&Record::Opened { shards }, None);
@@ -64,21 +64,21 @@ impl Journal {
     }
 
     pub(super) fn unstored_bytes(&self) -> usize {
-        self.filling.len() + self.closed.iter().map(|batch| batch.draft.len()).sum::<usize>()
+        self.filling.len() + self.closed.iter().map(|write| write.buffer.len()).sum::<usize>()
     }
 
     pub(super) fn is_refused(&self) -> bool {
-        self.closed.front().is_some_and(|batch| batch.refused)
+        self.closed.front().is_some_and(|write| write.refused)
     }
 
     pub(super) fn due_ms(&self) -> Option<u64> {
         self.due_ms.filter(|_| self.closed.is_empty())
     }
 
-    pub(super) fn append(&mut self, record: &Record, run: Option<&Run>) {
+    pub(super) fn append(&mut self, record: &Record, batch: Option<&Batch>) {
         self.begin();
         self.unvouched = true;
-        self.filling.push(record, run);
+        self.filling.push(record, batch);
     }
 
     fn begin(&mut self) {
@@ -87,31 +87,31 @@ impl Journal {
         }
     }
 
-    /// Journals a run's frames once, however many queues take it in a row.
-    pub(super) fn enqueue(&mut self, place: Place, run: &Run) {
-        let frames = run.frames();
+    /// Journals a batch's frames once, however many queues take it in a row.
+    pub(super) fn enqueue(&mut self, place: Place, batch: &Batch) {
+        let frames = batch.frames();
         if self.last_frames.as_ref().is_some_and(|last| std::ptr::eq(&last[..], &frames[..])) {
             self.append(&Record::EnqueuedAgain(place), None);
         } else {
-            self.append(&Record::Enqueued(place, run.traits), Some(run));
+            self.append(&Record::Enqueued(place, batch.meta), Some(batch));
             self.last_frames = Some(frames.clone());
         }
     }
 
-    pub(super) fn ticket(&self) -> Ticket {
-        Ticket(self.stored.0 + self.closed.len() as u64 + u64::from(!self.filling.is_empty()))
+    pub(super) fn sync_point(&self) -> SyncPoint {
+        SyncPoint(self.stored.0 + self.closed.len() as u64 + u64::from(!self.filling.is_empty()))
     }
 
-    /// A ticket, and no lingering for what it stands for.
-    pub(super) fn hurry(&mut self) -> Ticket {
+    /// A sync_point, and no lingering for what it stands for.
+    pub(super) fn request_sync(&mut self) -> SyncPoint {
         if !self.filling.is_empty() {
             self.due_ms = Some(0);
         }
-        self.ticket()
+        self.sync_point()
     }
 
-    pub(super) fn is_stored(&self, ticket: Ticket) -> bool {
-        ticket <= self.stored
+    pub(super) fn is_synced(&self, sync_point: SyncPoint) -> bool {
+        sync_point <= self.stored
     }
 
     /// Has a `Synced` record follow the last write, so that damage to that write cannot be taken
@@ -122,16 +122,16 @@ impl Journal {
         }
     }
 
-    /// Ends the present batch, so that what follows is synced after it.
-    pub(super) fn close_batch(&mut self, jobs: &mut Vec<Job>) {
+    /// Ends the present write, so that what follows is synced after it.
+    pub(super) fn close_write(&mut self, jobs: &mut Vec<Job>) {
         if self.filling.is_empty() {
             return;
         }
-        let draft = std::mem::take(&mut self.filling);
+        let buffer = std::mem::take(&mut self.filling);
         let (file, offset) = (self.file, self.offset);
-        self.offset += draft.len() as u64;
+        self.offset += buffer.len() as u64;
         (self.due_ms, self.last_frames) = (None, None);
-        self.closed.push_back(Batch { file, offset, draft, refused: false });
+        self.closed.push_back(JournalWrite { file, offset, buffer, refused: false });
         if self.closed.len() == 1 {
             self.submit(jobs);
         }
@@ -140,7 +140,7 @@ impl Journal {
     /// Seals the file and goes on in the next.
     pub(super) fn roll(&mut self, jobs: &mut Vec<Job>) {
         self.append(&Record::Sealed, None);
-        self.close_batch(jobs);
+        self.close_write(jobs);
         (self.file, self.offset) = (self.file.next(), 0);
         self.append(&Record::Opened { shards: self.shards }, None);
     }
@@ -151,7 +151,7 @@ impl Journal {
             && *self.due_ms.get_or_insert(now_ms + JOURNAL_LINGER_MS) <= now_ms
             && self.closed.is_empty()
         {
-            self.close_batch(jobs);
+            self.close_write(jobs);
         }
     }
 
@@ -162,13 +162,13 @@ impl Journal {
     }
 
     fn submit(&mut self, jobs: &mut Vec<Job>) {
-        let Some(batch) = self.closed.front_mut() else { return };
-        batch.refused = false;
-        let Batch { file, offset, .. } = *batch;
-        let mut steps = batch.draft.writes(file, offset);
-        steps.push(Step::Sync(file));
+        let Some(write) = self.closed.front_mut() else { return };
+        write.refused = false;
+        let JournalWrite { file, offset, .. } = *write;
+        let mut steps = write.buffer.writes(file, offset);
+        steps.push(DiskOp::Sync(file));
         if offset == 0 {
-            steps.push(Step::SyncFolder);
+            steps.push(DiskOp::SyncFolder);
         }
         jobs.push(Job::new(Task::Commit, steps));
     }
@@ -178,8 +178,8 @@ impl Journal {
             self.closed.pop_front();
             self.stored.0 += 1;
             self.submit(jobs);
-        } else if let Some(batch) = self.closed.front_mut() {
-            batch.refused = true;
+        } else if let Some(write) = self.closed.front_mut() {
+            write.refused = true;
         }
     }
 }

@@ -7,11 +7,11 @@ use bytes::Bytes;
 
 use super::Store;
 use super::cache::{Backing, Chunk, parts_within, weight};
-use super::disk::{Damage, FileName, Job, Step, Task};
+use super::disk::{Damage, DiskOp, FileName, Job, Task};
 use super::record::{self, Entry, LogKey, Place, Record};
-use super::shelf::Extent;
-use crate::message::Run;
-use crate::ranges::Ranges;
+use super::segment_index::Extent;
+use crate::base::ranges::Ranges;
+use crate::message::Batch;
 
 /// How many extents a miss reads.
 const READ_AHEAD_EXTENTS: usize = 4;
@@ -30,7 +30,7 @@ pub(super) struct Compaction {
 fn start_load(key: LogKey, extent: &mut Extent, jobs: &mut Vec<Job>) {
     if !std::mem::replace(&mut extent.loading, true) {
         let Extent { file, offset, bytes, .. } = *extent;
-        let read = Step::Read { file, offset, bytes: bytes as usize };
+        let read = DiskOp::Read { file, offset, bytes: bytes as usize };
         jobs.push(Job::new(Task::Load(key, extent.clone()), vec![read]));
     }
 }
@@ -49,7 +49,7 @@ impl Store {
         if chunk.is_none() {
             let is_short = self.meter.bytes() > self.budget.cache_bytes / 2
                 || self.read_share_bytes < 4 * READ_AHEAD_EXTENTS * self.budget.extent_bytes;
-            let mut extents = log.shelf.after_mut(seq).peekable();
+            let mut extents = log.index.after_mut(seq).peekable();
             let first = extents.peek().filter(|extent| extent.seqs.start <= seq);
             if !first.expect("a live message is in memory or in a segment").loading {
                 if log.missed.replace(seq) == Some(seq) {
@@ -72,13 +72,13 @@ impl Store {
         let Some(log) = self.logs.get_mut(&key) else { return };
         self.woken.push(key.queue);
         // Meanwhile the extent may have been settled, moved or joined with a later one.
-        let extent = log.shelf.after_mut(read.seqs.start).next();
+        let extent = log.index.after_mut(read.seqs.start).next();
         let Some(extent) = extent.filter(|it| (it.file, it.offset) == (read.file, read.offset))
         else {
             return;
         };
-        let runs = match outcome {
-            Ok(bytes) => decode(key, &read, &bytes, &log.ledger.live),
+        let batches = match outcome {
+            Ok(bytes) => decode(key, &read, &bytes, &log.state.live),
             Err(error) if error.kind() == io::ErrorKind::NotFound => {
                 Err(Damage { file: read.file, offset: read.offset, cause: "the file is missing" })
             }
@@ -90,25 +90,25 @@ impl Store {
         };
         extent.loading = false;
         let is_whole = extent.bytes == read.bytes;
-        let runs = match runs {
-            Ok(runs) => runs,
+        let batches = match batches {
+            Ok(batches) => batches,
             Err(damage) => return (log.damage, self.found_damage) = (Some(damage.into()), true),
         };
-        let live = &log.ledger.live;
+        let live = &log.state.live;
         if is_whole && self.compaction.current.as_ref().is_some_and(|it| it.1 == read.file) {
             log.cache.remove_if(read.seqs.clone(), |_| true);
-            for (place, run) in runs {
-                for (seq, part) in parts_within(place.seq, run, live) {
+            for (place, batch) in batches {
+                for (seq, part) in parts_within(place.seq, batch, live) {
                     if log.durable {
-                        let record = Record::Copied(Place { seq, ..place }, part.traits);
+                        let record = Record::Copied(Place { seq, ..place }, part.meta);
                         self.journal.append(&record, Some(&part));
                     }
-                    let (part, lease) = (part.detached(), self.meter.lease(part.frames().len()));
-                    log.cache.insert(Chunk::new(seq, part, place.stamp, Backing::Unsaved, lease));
+                    let (part, charge) = (part.detached(), self.meter.charge(part.frames().len()));
+                    log.cache.insert(Chunk::new(seq, part, place.stamp, Backing::Unsaved, charge));
                 }
             }
             log.unsaved_from = log.unsaved_from.min(read.seqs.start);
-            log.shelf.remove(read.seqs.end, &mut self.dead);
+            log.index.remove(read.seqs.end, &mut self.dead);
             return;
         }
         if log.cache.weight(Backing::Saved) > KEPT_EXTENTS * self.budget.extent_bytes {
@@ -116,23 +116,24 @@ impl Store {
         }
         // When many logs are read in turn, each keeps only its share of what it asked for next.
         // Otherwise they would evict each other, and read a whole extent for every few messages.
-        let is_cut = runs.len() > 1
-            && runs.iter().map(|(_, run)| weight(run)).sum::<usize>() > self.read_share_bytes;
+        let is_cut = batches.len() > 1
+            && batches.iter().map(|(_, batch)| weight(batch)).sum::<usize>()
+                > self.read_share_bytes;
         let first = log.missed.filter(|seq| is_cut && read.seqs.contains(seq)).unwrap_or(0);
-        let shared = (!is_cut).then(|| self.meter.lease(read.bytes as usize));
+        let shared = (!is_cut).then(|| self.meter.charge(read.bytes as usize));
         let mut kept_bytes = 0;
-        for (Place { seq, stamp, .. }, run) in runs {
-            let seqs = seq..seq + u64::from(run.count());
+        for (Place { seq, stamp, .. }, batch) in batches {
+            let seqs = seq..seq + u64::from(batch.count());
             if seqs.end <= first || !log.live().overlaps(seqs) {
                 continue;
             }
-            kept_bytes += weight(&run);
+            kept_bytes += weight(&batch);
             if log.cache.holding(seq).is_none() {
-                let (run, lease) = match &shared {
-                    Some(lease) => (run, lease.clone()),
-                    None => (run.detached(), self.meter.lease(run.frames().len())),
+                let (batch, charge) = match &shared {
+                    Some(charge) => (batch, charge.clone()),
+                    None => (batch.detached(), self.meter.charge(batch.frames().len())),
                 };
-                log.cache.insert(Chunk::new(seq, run, stamp, Backing::Saved, lease));
+                log.cache.insert(Chunk::new(seq, batch, stamp, Backing::Saved, charge));
             }
             if kept_bytes > self.read_share_bytes {
                 break;
@@ -144,7 +145,7 @@ impl Store {
     pub(super) fn retry_loads(&mut self) {
         for (key, read) in self.failed_loads.drain(..) {
             let log = self.logs.get_mut(&key);
-            if let Some(extent) = log.and_then(|log| log.shelf.after_mut(read.seqs.start).next()) {
+            if let Some(extent) = log.and_then(|log| log.index.after_mut(read.seqs.start).next()) {
                 extent.loading = false;
                 self.woken.push(key.queue);
             }
@@ -157,8 +158,8 @@ impl Store {
             let Some((key, file, starts)) = &mut self.compaction.current else {
                 let Some((key, file)) = self.compaction.waiting.pop_front() else { return };
                 if let Some(log) = self.logs.get_mut(&key) {
-                    log.shelf.seal(file);
-                    let extents = log.shelf.after(0).filter(|extent| extent.file == file);
+                    log.index.seal(file);
+                    let extents = log.index.after(0).filter(|extent| extent.file == file);
                     let starts = extents.map(|extent| extent.seqs.start).collect();
                     self.compaction.current = Some((key, file, starts));
                 }
@@ -169,7 +170,7 @@ impl Store {
                 self.compaction.current = None;
                 continue;
             };
-            match log.shelf.after_mut(start).next().filter(|extent| extent.file == *file) {
+            match log.index.after_mut(start).next().filter(|extent| extent.file == *file) {
                 Some(extent) => return start_load(*key, extent, &mut self.jobs),
                 None => starts.pop(),
             };
@@ -177,32 +178,32 @@ impl Store {
     }
 }
 
-/// The runs of an extent, checked against the index. They must have all its messages of `live`.
+/// The batches of an extent, checked against the index. They must have all its messages of `live`.
 pub(super) fn decode(
     key: LogKey,
     extent: &Extent,
     bytes: &Bytes,
     live: &Ranges,
-) -> Result<Vec<(Place, Run)>, Damage> {
-    let (mut runs, mut at, mut seq) = (Vec::new(), 0, extent.seqs.start);
+) -> Result<Vec<(Place, Batch)>, Damage> {
+    let (mut batches, mut at, mut seq) = (Vec::new(), 0, extent.seqs.start);
     let damage = |at, cause| Damage { file: extent.file, offset: extent.offset + at as u64, cause };
     while at < extent.bytes as usize {
         match record::read_trusting(bytes, at).map_err(|cause| damage(at, cause))? {
-            Entry { record: Record::Copied(place, _), run: Some(run), end }
+            Entry { record: Record::Copied(place, _), batch: Some(batch), end }
                 if place.log == key
                     && (seq..extent.seqs.end).contains(&place.seq)
                     && !live.overlaps(seq..place.seq)
-                    && u64::from(run.count()) <= extent.seqs.end - place.seq =>
+                    && u64::from(batch.count()) <= extent.seqs.end - place.seq =>
             {
-                (at, seq) = (end, place.seq + u64::from(run.count()));
-                runs.push((place, run));
+                (at, seq) = (end, place.seq + u64::from(batch.count()));
+                batches.push((place, batch));
             }
             _ => return Err(damage(at, "a record is not the one that the index names")),
         }
     }
-    let count: u64 = runs.iter().map(|(_, run)| u64::from(run.count())).sum();
+    let count: u64 = batches.iter().map(|(_, batch)| u64::from(batch.count())).sum();
     if count != u64::from(extent.count) || live.overlaps(seq..extent.seqs.end) {
         return Err(damage(0, "an extent has other messages than the index says"));
     }
-    Ok(runs)
+    Ok(batches)
 }

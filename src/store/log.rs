@@ -4,17 +4,17 @@ use std::ops::Range;
 
 use super::cache::{Backing, Cache};
 use super::disk::Damage;
-use super::record::{Attempts, Ledger, Reason};
-use super::shelf::Shelf;
+use super::record::{Attempts, DeathReason, LogState};
+use super::segment_index::SegmentIndex;
 use super::ttl_history::TtlHistory;
-use crate::ranges::Ranges;
+use crate::base::ranges::Ranges;
 
 /// Each live message is in a chunk, in an extent, or in both.
 #[derive(Default)]
 pub struct Log {
-    pub(super) ledger: Ledger,
+    pub(super) state: LogState,
     pub(super) cache: Cache,
-    pub(super) shelf: Shelf,
+    pub(super) index: SegmentIndex,
     pub(super) durable: bool,
     /// No unsaved chunk ends at or before this.
     pub(super) unsaved_from: u64,
@@ -40,35 +40,35 @@ pub struct Span {
 
 impl Log {
     pub fn next_seq(&self) -> u64 {
-        self.ledger.next_seq
+        self.state.next_seq
     }
 
     /// The messages that are not settled.
     pub fn live(&self) -> &Ranges {
-        &self.ledger.live
+        &self.state.live
     }
 
     pub fn body_bytes(&self) -> u64 {
-        self.ledger.body_bytes
+        self.state.body_bytes
     }
 
     /// The live messages that were delivered before.
     pub fn attempts(&self) -> &Ranges<Attempts> {
-        &self.ledger.attempts
+        &self.state.attempts
     }
 
     /// The live messages of a durable log that are dead letters.
-    pub fn dead(&self) -> &Ranges<Reason> {
-        &self.ledger.dead
+    pub fn dead(&self) -> &Ranges<DeathReason> {
+        &self.state.dead
     }
 
     /// What [`super::Store::set_ttls`] was last given, in this start or an earlier one.
     pub fn queue_ttls(&self) -> &TtlHistory {
-        &self.ledger.ttls
+        &self.state.ttls
     }
 
     pub fn has_ttls(&self) -> bool {
-        self.ledger.has_ttls
+        self.state.has_ttls
     }
 
     pub(super) fn cached_bytes(&self) -> usize {
@@ -86,7 +86,7 @@ impl Log {
 
     /// The first span that ends after `seq`. It takes no read.
     pub fn span_from(&self, seq: u64) -> Option<Span> {
-        let on_disk = self.shelf.after(seq).next().map(|extent| Span {
+        let on_disk = self.index.after(seq).next().map(|extent| Span {
             seqs: extent.seqs.clone(),
             body_bytes: extent.body_bytes.into(),
             last_ms: extent.last_ms,
@@ -94,7 +94,7 @@ impl Log {
         let before = on_disk.as_ref().map_or(u64::MAX, |span| span.seqs.start);
         let in_memory = self.cache.overlapping(seq..before).next().map(|chunk| Span {
             seqs: chunk.seqs(),
-            body_bytes: chunk.run.body_bytes(),
+            body_bytes: chunk.batch.body_bytes(),
             last_ms: chunk.stamp.at_ms,
         });
         in_memory.or(on_disk)
@@ -102,7 +102,7 @@ impl Log {
 
     /// Where the newest span begins.
     pub fn last_span_seq(&self) -> Option<u64> {
-        let on_disk = self.shelf.after(0).next_back().map(|extent| extent.seqs.start);
+        let on_disk = self.index.after(0).next_back().map(|extent| extent.seqs.start);
         on_disk.max(self.cache.last().map(|chunk| chunk.seq))
     }
 }

@@ -1,6 +1,6 @@
 //! Where a shard's messages are kept: memory, its journal and its queues' segments.
 //!
-//! A queue sees only logs. It appends runs, asks for the chunk that holds a message, and settles
+//! A queue sees only logs. It appends batches, asks for the chunk that holds a message, and settles
 //! ranges. The store decides what is in memory, and says which jobs the disk is to do.
 
 mod cache;
@@ -8,7 +8,6 @@ mod check;
 mod checkpoint;
 mod coherence;
 mod disk;
-mod draft;
 mod journal;
 mod load;
 mod log;
@@ -16,11 +15,12 @@ mod record;
 mod recovery;
 mod replay;
 mod seen;
-mod shelf;
+mod segment_index;
 mod space;
 mod spill;
 mod ttl_history;
 mod upkeep;
+mod write_buffer;
 
 use std::collections::VecDeque;
 use std::io;
@@ -29,22 +29,22 @@ use std::ops::Range;
 use bytes::Bytes;
 
 use self::cache::{Backing, Meter};
-pub use self::cache::{Chunk, Lease};
+pub use self::cache::{Chunk, MemoryCharge};
 pub use self::check::{Fault, Findings, Repairable, Tally, check, repair};
 use self::disk::Task;
-pub use self::disk::{Damage, FileKind, FileName, Folder, Job, Purpose, Step, Track};
+pub use self::disk::{Damage, DiskOp, FileKind, FileName, Folder, Job, JobToken, Track};
 use self::journal::Journal;
-pub use self::journal::Ticket;
+pub use self::journal::SyncPoint;
 pub use self::log::{Log, Span};
-pub use self::record::{Attempts, LogKey, Reason, Stamp};
+pub use self::record::{Attempts, DeathReason, LogKey, Stamp};
 use self::record::{Place, Record};
-pub use self::recovery::{Fate, Recovered, RecoveryError, recover};
+pub use self::recovery::{Placement, Recovered, RecoveryError, recover};
 use self::seen::Seen;
-pub use self::seen::Sighting;
+pub use self::seen::SeenId;
 pub use self::ttl_history::TtlHistory;
-use crate::config::Budget;
-use crate::ids::{IdMap, QueueId};
-use crate::message::Run;
+use crate::base::ids::{IdMap, QueueId};
+use crate::base::settings::Budget;
+use crate::message::Batch;
 
 /// How many extents' worth a log that already has a backlog on disk gathers before it spills.
 const GATHERED_EXTENTS: usize = 8;
@@ -62,11 +62,11 @@ pub struct Store {
     upkeep: upkeep::Upkeep,
     /// How much of what it reads one log may keep.
     read_share_bytes: usize,
-    failed_loads: Vec<(LogKey, shelf::Extent)>,
+    failed_loads: Vec<(LogKey, segment_index::Extent)>,
     /// Files that have just lost their last use.
     dead: Vec<FileName>,
     /// Dead files, each kept until the records that say why have been synced.
-    doomed: VecDeque<(Ticket, FileName)>,
+    doomed: VecDeque<(SyncPoint, FileName)>,
     /// The journals of earlier epochs.
     inherited: Vec<FileName>,
     jobs: Vec<Job>,
@@ -100,11 +100,11 @@ impl Store {
             budget,
         };
         for (key, found) in recovered.logs {
-            let mut log = Log { ledger: found.ledger, durable: true, ..Log::default() };
-            found.extents.into_iter().for_each(|extent| log.shelf.insert(extent, &log.ledger.live));
-            for (seq, stamp, run) in found.runs {
-                let lease = store.meter.lease(run.pinned_bytes());
-                log.cache.insert(Chunk::new(seq, run, stamp, Backing::Unsaved, lease));
+            let mut log = Log { state: found.state, durable: true, ..Log::default() };
+            found.extents.into_iter().for_each(|extent| log.index.insert(extent, &log.state.live));
+            for (seq, stamp, batch) in found.batches {
+                let charge = store.meter.charge(batch.pinned_bytes());
+                log.cache.insert(Chunk::new(seq, batch, stamp, Backing::Unsaved, charge));
             }
             store.logs.insert(key, log.into());
         }
@@ -142,33 +142,39 @@ impl Store {
     /// Drops a log of a queue whose deletion the catalog has committed.
     pub fn delete(&mut self, key: LogKey) {
         if let Some(log) = self.logs.remove(&key) {
-            self.dead.extend(log.shelf.files());
+            self.dead.extend(log.index.files());
         }
     }
 
-    /// Counts a run's buffer against the shard's memory, once for all the queues that take it.
-    pub fn lease(&self, run: &Run) -> Lease {
-        self.meter.lease(run.pinned_bytes())
+    /// Counts a batch's buffer against the shard's memory, once for all the queues that take it.
+    pub fn charge(&self, batch: &Batch) -> MemoryCharge {
+        self.meter.charge(batch.pinned_bytes())
     }
 
-    /// Appends a run, and returns its messages' sequence numbers.
-    pub fn append(&mut self, key: LogKey, run: Run, stamp: Stamp, lease: Lease) -> Range<u64> {
+    /// Appends a batch, and returns its messages' sequence numbers.
+    pub fn append(
+        &mut self,
+        key: LogKey,
+        batch: Batch,
+        stamp: Stamp,
+        charge: MemoryCharge,
+    ) -> Range<u64> {
         let log = self.logs.get_mut(&key).expect("a lane's log is open");
-        let seq = log.ledger.next_seq;
+        let seq = log.state.next_seq;
         if log.durable {
-            self.journal.enqueue(Place { log: key, seq, stamp }, &run);
+            self.journal.enqueue(Place { log: key, seq, stamp }, &batch);
         }
-        log.ledger.add(seq, &run);
-        log.cache.insert(Chunk::new(seq, run, stamp, Backing::Unsaved, lease));
+        log.state.add(seq, &batch);
+        log.cache.insert(Chunk::new(seq, batch, stamp, Backing::Unsaved, charge));
         log.active = true;
-        let limit_bytes = match log.shelf.is_empty() {
+        let limit_bytes = match log.index.is_empty() {
             true => self.budget.queue_bytes,
             false => GATHERED_EXTENTS * self.budget.extent_bytes,
         };
         if log.spill_below.is_none() && log.cache.weight(Backing::Unsaved) > limit_bytes {
             self.spills.request(key, log);
         }
-        seq..log.ledger.next_seq
+        seq..log.state.next_seq
     }
 
     /// Removes messages for good.
@@ -178,11 +184,11 @@ impl Store {
             self.journal
                 .append(&Record::Settled { log: key, seqs: seqs.clone(), body_bytes }, None);
         }
-        if !log.shelf.is_empty() {
-            log.shelf.settle(seqs.clone(), &log.ledger.live, &mut self.dead);
+        if !log.index.is_empty() {
+            log.index.settle(seqs.clone(), &log.state.live, &mut self.dead);
         }
-        log.ledger.settle(seqs.clone(), body_bytes);
-        log.cache.remove_if(seqs, |chunk| !log.ledger.live.overlaps(chunk.seqs()));
+        log.state.settle(seqs.clone(), body_bytes);
+        log.cache.remove_if(seqs, |chunk| !log.state.live.overlaps(chunk.seqs()));
     }
 
     /// Notes that messages were delivered and came back.
@@ -192,15 +198,15 @@ impl Store {
         if log.durable && attempts != Attempts::default() {
             self.journal.append(&Record::Returned { log: key, seqs: seqs.clone(), attempts }, None);
         }
-        log.ledger.attempts.set(seqs, attempts);
+        log.state.attempts.set(seqs, attempts);
     }
 
     /// Notes that messages are dead letters, if a restart would need to know.
-    pub fn note_death(&mut self, key: LogKey, seqs: Range<u64>, reason: Reason) {
+    pub fn note_death(&mut self, key: LogKey, seqs: Range<u64>, reason: DeathReason) {
         let log = self.logs.get_mut(&key).expect("a lane's log is open");
         if log.durable {
             self.journal.append(&Record::Died { log: key, seqs: seqs.clone(), reason }, None);
-            log.ledger.dead.set(seqs, reason);
+            log.state.dead.set(seqs, reason);
         }
     }
 
@@ -209,7 +215,7 @@ impl Store {
         let log = self.logs.get_mut(&key).expect("a lane's log is open");
         if log.durable {
             self.journal.append(&Record::Ttls { log: key, ttls: ttls.clone() }, None);
-            log.ledger.ttls.clone_from(ttls);
+            log.state.ttls.clone_from(ttls);
         }
     }
 
@@ -222,15 +228,15 @@ impl Store {
     pub fn remember(
         &mut self,
         queue: QueueId,
-        sightings: Vec<Sighting>,
+        seen_ids: Vec<SeenId>,
         capacity: u64,
         durable: bool,
     ) {
         let seen = self.seen.entry(queue).or_default();
         seen.capacity = capacity;
-        sightings.iter().for_each(|&sighting| seen.insert(sighting, durable));
-        if durable && !sightings.is_empty() {
-            self.journal.append(&Record::Seen { queue, capacity, sightings }, None);
+        seen_ids.iter().for_each(|&seen_id| seen.insert(seen_id, durable));
+        if durable && !seen_ids.is_empty() {
+            self.journal.append(&Record::Seen { queue, capacity, seen_ids }, None);
         }
     }
 
@@ -239,17 +245,17 @@ impl Store {
     }
 
     /// Has all that was journalled so far synced as soon as can be.
-    pub fn hurry(&mut self) -> Ticket {
-        self.journal.hurry()
+    pub fn request_sync(&mut self) -> SyncPoint {
+        self.journal.request_sync()
     }
 
     /// Stands for all that was journalled so far.
-    pub fn ticket(&self) -> Ticket {
-        self.journal.ticket()
+    pub fn sync_point(&self) -> SyncPoint {
+        self.journal.sync_point()
     }
 
-    pub fn is_stored(&self, ticket: Ticket) -> bool {
-        self.journal.is_stored(ticket)
+    pub fn is_synced(&self, sync_point: SyncPoint) -> bool {
+        self.journal.is_synced(sync_point)
     }
 
     /// The bytes that queued messages pin in memory.
@@ -299,7 +305,7 @@ impl Store {
     }
 
     /// Records a clean stop. Every message that had been delivered must have been returned.
-    pub fn close(&mut self, shards: u16) -> Ticket {
+    pub fn close(&mut self, shards: u16) -> SyncPoint {
         for (&key, log) in self.logs.iter().filter(|(_, log)| log.durable) {
             for (seqs, attempts) in log.attempts().iter() {
                 self.journal.append(&Record::Returned { log: key, seqs, attempts }, None);
@@ -308,9 +314,9 @@ impl Store {
         self.checkpoint.abandon();
         self.compaction = Default::default();
         self.closed = true;
-        self.journal.close_batch(&mut self.jobs);
+        self.journal.close_write(&mut self.jobs);
         self.journal.append(&Record::Closed { shards }, None);
-        self.journal.hurry()
+        self.journal.request_sync()
     }
 
     /// Moves the store's own work on, and hands over the jobs that are ready for the disk.
@@ -319,11 +325,11 @@ impl Store {
         self.advance_checkpoint();
         self.start_spills();
         self.compact();
-        let ticket = self.journal.ticket();
-        self.doomed.extend(self.dead.drain(..).map(|file| (ticket, file)));
-        while let Some((_, file)) = self.doomed.pop_front_if(|it| self.journal.is_stored(it.0)) {
+        let sync_point = self.journal.sync_point();
+        self.doomed.extend(self.dead.drain(..).map(|file| (sync_point, file)));
+        while let Some((_, file)) = self.doomed.pop_front_if(|it| self.journal.is_synced(it.0)) {
             self.spills.unsynced.remove(&file);
-            self.jobs.push(Job::new(Task::Remove(file), vec![Step::Remove(file)]));
+            self.jobs.push(Job::new(Task::Remove(file), vec![DiskOp::Remove(file)]));
         }
         self.journal.poll(now_ms, &mut self.jobs);
         jobs.append(&mut self.jobs);
@@ -337,8 +343,8 @@ impl Store {
         [self.journal.due_ms(), relief_ms, checkpoint_ms].into_iter().flatten().min()
     }
 
-    pub fn complete(&mut self, purpose: Purpose, outcome: io::Result<Bytes>) {
-        match purpose.0 {
+    pub fn complete(&mut self, token: JobToken, outcome: io::Result<Bytes>) {
+        match token.0 {
             Task::Commit => {
                 self.space.note_write(self.journal.file(), outcome.as_ref().err());
                 self.journal.committed(outcome.is_ok(), &mut self.jobs);

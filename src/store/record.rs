@@ -7,14 +7,13 @@ use std::ops::Range;
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-use super::coherence::is_well_formed;
 use super::disk::FileName;
-use super::seen::Sighting;
-use super::shelf::Extent;
+use super::seen::SeenId;
+use super::segment_index::Extent;
 use super::ttl_history::TtlHistory;
-use crate::ids::{LaneId, QueueId};
-use crate::message::{Run, Traits};
-use crate::ranges::Ranges;
+use crate::base::ids::{LaneId, QueueId};
+use crate::base::ranges::Ranges;
+use crate::message::{Batch, BatchMeta};
 
 /// The body's length, the body's checksum, and a checksum of those two.
 pub(super) const HEAD_BYTES: usize = 12;
@@ -27,11 +26,11 @@ pub struct LogKey {
     pub lane: LaneId,
 }
 
-/// What a queue notes about a run when it takes it.
+/// What a queue notes about a batch when it takes it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Stamp {
     pub at_ms: u64,
-    /// Where the run stands among those of the queue's other lanes.
+    /// Where the batch stands among those of the queue's other lanes.
     pub order: u64,
 }
 
@@ -46,7 +45,7 @@ pub struct Attempts {
 
 /// Why a message is a dead letter.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Reason {
+pub enum DeathReason {
     #[default]
     Rejected,
     Expired,
@@ -63,7 +62,7 @@ pub(super) struct Place {
 
 /// Which of a log's messages are unsettled, and what became of them.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub(super) struct Ledger {
+pub(super) struct LogState {
     pub next_seq: u64,
     pub live: Ranges,
     /// The bodies of the live messages.
@@ -74,19 +73,19 @@ pub(super) struct Ledger {
     pub has_ttls: bool,
     /// The live messages that are dead letters. It is stored as [`Record::Died`].
     #[serde(skip)]
-    pub dead: Ranges<Reason>,
+    pub dead: Ranges<DeathReason>,
     /// It is stored as [`Record::Ttls`].
     #[serde(skip)]
     pub ttls: TtlHistory,
 }
 
-impl Ledger {
-    pub(super) fn add(&mut self, seq: u64, run: &Run) {
-        let end = seq + u64::from(run.count());
+impl LogState {
+    pub(super) fn add(&mut self, seq: u64, batch: &Batch) {
+        let end = seq + u64::from(batch.count());
         self.next_seq = self.next_seq.max(end);
         self.live.insert(seq..end);
-        self.body_bytes += run.body_bytes();
-        self.has_ttls |= run.traits.ttl_ms.is_some();
+        self.body_bytes += batch.body_bytes();
+        self.has_ttls |= batch.meta.ttl_ms.is_some();
     }
 
     pub(super) fn settle(&mut self, seqs: Range<u64>, body_bytes: u64) {
@@ -107,7 +106,7 @@ impl Ledger {
     ) -> impl Iterator<Item = Record> {
         let deaths = self.dead.iter().map(move |(seqs, reason)| Record::Died { log, seqs, reason });
         let ttls = (!self.ttls.is_empty()).then(|| Record::Ttls { log, ttls: self.ttls.clone() });
-        [Record::State { log, ledger: self.clone(), extents }].into_iter().chain(deaths).chain(ttls)
+        [Record::State { log, state: self.clone(), extents }].into_iter().chain(deaths).chain(ttls)
     }
 }
 
@@ -119,11 +118,11 @@ pub(super) enum Record {
         offset: u64,
     },
     /// New messages. Their frames follow.
-    Enqueued(Place, Traits),
+    Enqueued(Place, BatchMeta),
     /// The messages of the last `Enqueued`, in another log too.
     EnqueuedAgain(Place),
     /// A copy of messages that were enqueued earlier. Their frames follow.
-    Copied(Place, Traits),
+    Copied(Place, BatchMeta),
     Settled {
         log: LogKey,
         seqs: Range<u64>,
@@ -138,14 +137,14 @@ pub(super) enum Record {
     /// the TTLs of its messages.
     State {
         log: LogKey,
-        ledger: Ledger,
+        state: LogState,
         extents: Vec<Extent>,
     },
     /// Ids that a deduplicating queue has seen, oldest first, and how many it keeps.
     Seen {
         queue: QueueId,
         capacity: u64,
-        sightings: Vec<Sighting>,
+        seen_ids: Vec<SeenId>,
     },
     /// This shard's earlier files of this epoch are no longer needed.
     Checkpointed,
@@ -165,7 +164,7 @@ pub(super) enum Record {
     Died {
         log: LogKey,
         seqs: Range<u64>,
-        reason: Reason,
+        reason: DeathReason,
     },
     /// The TTLs that the queue has had. It replaces any earlier such record of the log.
     Ttls {
@@ -201,7 +200,7 @@ impl Record {
 /// A record as read, with its messages if it has any.
 pub(super) struct Entry {
     pub record: Record,
-    pub run: Option<Run>,
+    pub batch: Option<Batch>,
     /// The offset after it.
     pub end: usize,
 }
@@ -242,8 +241,8 @@ pub(super) fn is_whole(bytes: &[u8], offset: usize) -> bool {
 /// The record at `offset`, or what is wrong with it.
 pub(super) fn read(bytes: &Bytes, offset: usize) -> Result<Entry, &'static str> {
     let entry = read_trusting(bytes, offset)?;
-    match &entry.run {
-        Some(run) if !is_well_formed(run) => Err("a record's messages are malformed"),
+    match &entry.batch {
+        Some(batch) if !batch.is_well_formed() => Err("a record's messages are malformed"),
         _ => Ok(entry),
     }
 }
@@ -256,13 +255,13 @@ pub(super) fn read_trusting(bytes: &Bytes, offset: usize) -> Result<Entry, &'sta
     if !record.is_coherent() {
         return Err("a record holds impossible numbers");
     }
-    let run = match record {
-        Record::Enqueued(_, traits) | Record::Copied(_, traits) => {
-            Some(Run::parse(bytes.slice_ref(frames), traits).ok_or("a record's messages are cut")?)
+    let batch = match record {
+        Record::Enqueued(_, meta) | Record::Copied(_, meta) => {
+            Some(Batch::parse(bytes.slice_ref(frames), meta).ok_or("a record's messages are cut")?)
         }
         _ => None,
     };
-    Ok(Entry { record, run, end: offset + HEAD_BYTES + body.len() })
+    Ok(Entry { record, batch, end: offset + HEAD_BYTES + body.len() })
 }
 
 /// Whether the mark with which the journal begins a write stands at `offset` of `file`. It takes

@@ -11,7 +11,7 @@ use super::disk::{Damage, FileKind, FileName, Folder};
 use super::record::{self, Entry, LogKey, Record};
 use super::replay::{RecoveredLog, Replay};
 use super::seen::Seen;
-use crate::ids::{QueueId, ShardId};
+use crate::base::ids::{QueueId, ShardId};
 
 #[derive(Debug, thiserror::Error)]
 pub enum RecoveryError {
@@ -37,7 +37,7 @@ pub struct Recovered {
 
 /// What the catalog knows of a queue that the journals name.
 #[derive(Clone, Copy)]
-pub enum Fate {
+pub enum Placement {
     On(ShardId),
     Deleted,
     NeverDeclared,
@@ -188,7 +188,7 @@ fn stopped_cleanly(journals: &[JournalFile]) -> bool {
 pub fn recover(
     folder: &mut impl Folder,
     shards: u16,
-    fate: impl Fn(QueueId) -> Fate,
+    placement: impl Fn(QueueId) -> Placement,
 ) -> Result<Vec<Recovered>, RecoveryError> {
     let files: BTreeMap<_, _> = folder.list()?.into_iter().collect();
     let journals = read_journals(folder, &files)?;
@@ -210,10 +210,10 @@ pub fn recover(
             inherited: lengths.iter().map(|&(name, _)| name).collect(),
         })
         .collect();
-    let shard_of = |queue| match fate(queue) {
-        Fate::On(shard) => Ok(Some(shard.index())),
-        Fate::Deleted => Ok(None),
-        Fate::NeverDeclared => Err(RecoveryError::StaleCatalog(queue)),
+    let shard_of = |queue| match placement(queue) {
+        Placement::On(shard) => Ok(Some(shard.index())),
+        Placement::Deleted => Ok(None),
+        Placement::NeverDeclared => Err(RecoveryError::StaleCatalog(queue)),
     };
     let mut needed: BTreeSet<_> = lengths.iter().map(|&(name, _)| name).collect();
     for (key, history) in replay.logs {

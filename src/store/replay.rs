@@ -4,13 +4,13 @@ use std::collections::BTreeMap;
 
 use super::cache::parts_within;
 use super::disk::Damage;
-use super::record::{Attempts, Entry, Ledger, LogKey, Place, Record, Stamp};
+use super::record::{Attempts, Entry, LogKey, LogState, Place, Record, Stamp};
 use super::recovery::JournalFile;
 use super::seen::Seen;
-use super::shelf::Extent;
-use crate::ids::QueueId;
-use crate::message::Run;
-use crate::ranges::Ranges;
+use super::segment_index::Extent;
+use crate::base::ids::QueueId;
+use crate::base::ranges::Ranges;
+use crate::message::Batch;
 
 #[derive(Default)]
 pub(super) struct Replay {
@@ -20,25 +20,25 @@ pub(super) struct Replay {
 
 #[derive(Default)]
 pub(super) struct History {
-    pub ledger: Ledger,
+    pub state: LogState,
     pub extents: Vec<Extent>,
-    /// Every run that the journals hold for the log, settled or not.
-    pub copies: Vec<(Place, Run)>,
+    /// Every batch that the journals hold for the log, settled or not.
+    pub copies: Vec<(Place, Batch)>,
 }
 
-/// Each live message is in exactly one of `extents` and `runs`.
+/// Each live message is in exactly one of `extents` and `batches`.
 pub(super) struct RecoveredLog {
-    pub ledger: Ledger,
+    pub state: LogState,
     pub extents: Vec<Extent>,
-    pub runs: Vec<(u64, Stamp, Run)>,
+    pub batches: Vec<(u64, Stamp, Batch)>,
 }
 
 impl Replay {
     pub(super) fn apply_file(&mut self, journal: JournalFile) -> Result<(), Damage> {
-        let (mut last_run, mut offset) = (None, 0);
+        let (mut last_batch, mut offset) = (None, 0);
         for entry in journal.entries {
             let end = entry.end as u64;
-            self.apply(entry, &mut last_run).map_err(|cause| Damage {
+            self.apply(entry, &mut last_batch).map_err(|cause| Damage {
                 file: journal.name,
                 offset,
                 cause,
@@ -48,49 +48,50 @@ impl Replay {
         Ok(())
     }
 
-    /// `last_run` is that of the file's last `Enqueued` record.
+    /// `last_batch` is that of the file's last `Enqueued` record.
     pub(super) fn apply(
         &mut self,
         entry: Entry,
-        last_run: &mut Option<Run>,
+        last_batch: &mut Option<Batch>,
     ) -> Result<(), &'static str> {
         if let Record::Enqueued(..) = entry.record {
-            last_run.clone_from(&entry.run);
+            last_batch.clone_from(&entry.batch);
         }
         match entry.record {
             Record::Enqueued(place, _) | Record::EnqueuedAgain(place) => {
-                let run = last_run.clone().ok_or("a record repeats messages that are not there")?;
+                let batch =
+                    last_batch.clone().ok_or("a record repeats messages that are not there")?;
                 let history = self.logs.entry(place.log).or_default();
-                history.ledger.add(place.seq, &run);
-                history.copies.push((place, run));
+                history.state.add(place.seq, &batch);
+                history.copies.push((place, batch));
             }
             Record::Copied(place, _) => {
                 let copies = &mut self.logs.entry(place.log).or_default().copies;
-                copies.extend(entry.run.map(|run| (place, run)));
+                copies.extend(entry.batch.map(|batch| (place, batch)));
             }
             Record::Settled { log, seqs, body_bytes } => {
-                let ledger = &mut self.logs.entry(log).or_default().ledger;
-                ledger.next_seq = ledger.next_seq.max(seqs.end);
-                ledger.settle(seqs, body_bytes);
+                let state = &mut self.logs.entry(log).or_default().state;
+                state.next_seq = state.next_seq.max(seqs.end);
+                state.settle(seqs, body_bytes);
             }
             Record::Returned { log, seqs, attempts } => {
-                self.logs.entry(log).or_default().ledger.attempts.set(seqs, attempts);
+                self.logs.entry(log).or_default().state.attempts.set(seqs, attempts);
             }
             Record::Died { log, seqs, reason } => {
-                self.logs.entry(log).or_default().ledger.dead.set(seqs, reason);
+                self.logs.entry(log).or_default().state.dead.set(seqs, reason);
             }
-            Record::Ttls { log, ttls } => self.logs.entry(log).or_default().ledger.ttls = ttls,
-            Record::State { log, ledger, extents } => {
+            Record::Ttls { log, ttls } => self.logs.entry(log).or_default().state.ttls = ttls,
+            Record::State { log, state, extents } => {
                 let history = self.logs.entry(log).or_default();
                 // They are said again next, but a crash may have cut that off.
-                let dead = history.ledger.dead.among(&ledger.live);
-                let ttls = std::mem::take(&mut history.ledger.ttls);
-                (history.ledger, history.extents) = (Ledger { dead, ttls, ..ledger }, extents);
+                let dead = history.state.dead.among(&state.live);
+                let ttls = std::mem::take(&mut history.state.ttls);
+                (history.state, history.extents) = (LogState { dead, ttls, ..state }, extents);
             }
-            Record::Seen { queue, capacity, sightings } => {
+            Record::Seen { queue, capacity, seen_ids } => {
                 let seen = self.seen.entry(queue).or_default();
                 seen.capacity = capacity;
-                sightings.into_iter().for_each(|sighting| seen.insert(sighting, true));
+                seen_ids.into_iter().for_each(|seen_id| seen.insert(seen_id, true));
             }
             Record::Synced { .. }
             | Record::Checkpointed
@@ -106,21 +107,22 @@ impl Replay {
 impl History {
     /// Finds each live message a home, or fails with the first that has none.
     pub(super) fn resolve(self, stopped_cleanly: bool) -> Result<RecoveredLog, u64> {
-        let Self { mut ledger, mut extents, copies } = self;
-        let seqs = |(place, run): &(Place, Run)| place.seq..place.seq + u64::from(run.count());
+        let Self { mut state, mut extents, copies } = self;
+        let seqs =
+            |(place, batch): &(Place, Batch)| place.seq..place.seq + u64::from(batch.count());
 
         // An extent that the journals cover may have been emptied, and its file removed.
-        let mut uncopied = ledger.live.clone();
+        let mut uncopied = state.live.clone();
         copies.iter().for_each(|copy| uncopied.remove(seqs(copy)));
         extents.retain(|extent| uncopied.overlaps(extent.seqs.clone()));
 
-        let mut homeless = ledger.live.clone();
+        let mut homeless = state.live.clone();
         extents.iter().for_each(|extent| homeless.remove(extent.seqs.clone()));
-        let mut runs = Vec::new();
+        let mut batches = Vec::new();
         for copy in copies.into_iter().rev() {
-            let (covered, (place, run)) = (seqs(&copy), copy);
-            let parts = parts_within(place.seq, run, &homeless);
-            runs.extend(parts.map(|(seq, part)| (seq, place.stamp, part.detached())));
+            let (covered, (place, batch)) = (seqs(&copy), copy);
+            let parts = parts_within(place.seq, batch, &homeless);
+            batches.extend(parts.map(|(seq, part)| (seq, place.stamp, part.detached())));
             homeless.remove(covered);
         }
         if let Some(missing) = homeless.first() {
@@ -130,10 +132,10 @@ impl History {
         // Deliveries are not journalled, so after a crash any message may have had one.
         if !stopped_cleanly {
             let mut attempts = Ranges::default();
-            ledger.live.iter().for_each(|(seqs, ())| attempts.set(seqs, Attempts::default()));
-            ledger.attempts.iter().for_each(|(seqs, counted)| attempts.set(seqs, counted));
-            ledger.attempts = attempts;
+            state.live.iter().for_each(|(seqs, ())| attempts.set(seqs, Attempts::default()));
+            state.attempts.iter().for_each(|(seqs, counted)| attempts.set(seqs, counted));
+            state.attempts = attempts;
         }
-        Ok(RecoveredLog { ledger, extents, runs })
+        Ok(RecoveredLog { state, extents, batches })
     }
 }

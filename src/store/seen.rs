@@ -5,10 +5,10 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use super::record::Record;
-use crate::ids::QueueId;
+use crate::base::ids::QueueId;
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct Sighting {
+pub struct SeenId {
     /// A 128-bit hash, so that an entry has one size whatever the id's.
     pub id: [u8; 16],
     pub until_ms: Option<u64>,
@@ -21,22 +21,22 @@ pub(super) struct Seen {
     ages: hashbrown::HashMap<[u8; 16], u64>,
     /// With whether its message survives a restart. An id must not outlast that, or it would keep
     /// the publisher from making good the loss.
-    by_age: BTreeMap<u64, (Sighting, bool)>,
+    by_age: BTreeMap<u64, (SeenId, bool)>,
     next_age: u64,
 }
 
 impl Seen {
     pub(super) fn contains(&self, id: &[u8; 16], now_ms: u64) -> bool {
-        let sighting = self.ages.get(id).map(|age| &self.by_age[age].0);
-        sighting.is_some_and(|it| it.until_ms.is_none_or(|until_ms| now_ms <= until_ms))
+        let seen_id = self.ages.get(id).map(|age| &self.by_age[age].0);
+        seen_id.is_some_and(|it| it.until_ms.is_none_or(|until_ms| now_ms <= until_ms))
     }
 
     /// Makes it the newest, and forgets the oldest beyond the capacity.
-    pub(super) fn insert(&mut self, sighting: Sighting, is_durable: bool) {
-        if let Some(age) = self.ages.insert(sighting.id, self.next_age) {
+    pub(super) fn insert(&mut self, seen_id: SeenId, is_durable: bool) {
+        if let Some(age) = self.ages.insert(seen_id.id, self.next_age) {
             self.by_age.remove(&age);
         }
-        self.by_age.insert(self.next_age, (sighting, is_durable));
+        self.by_age.insert(self.next_age, (seen_id, is_durable));
         self.next_age += 1;
         while self.by_age.len() as u64 > self.capacity
             && let Some((_, (oldest, _))) = self.by_age.pop_first()
@@ -47,11 +47,7 @@ impl Seen {
 
     /// The record of the durable ones, if there are any.
     pub(super) fn record(&self, queue: QueueId) -> Option<Record> {
-        let sightings: Vec<_> = self.by_age.values().filter(|it| it.1).map(|it| it.0).collect();
-        (!sightings.is_empty()).then_some(Record::Seen {
-            queue,
-            capacity: self.capacity,
-            sightings,
-        })
+        let seen_ids: Vec<_> = self.by_age.values().filter(|it| it.1).map(|it| it.0).collect();
+        (!seen_ids.is_empty()).then_some(Record::Seen { queue, capacity: self.capacity, seen_ids })
     }
 }

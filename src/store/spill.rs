@@ -5,11 +5,11 @@ use std::collections::{BTreeSet, VecDeque};
 use super::Store;
 use super::cache::Backing;
 use super::disk::{FileKind, FileName, Job, Task};
-use super::draft::Draft;
 use super::log::Log;
 use super::record::{LogKey, Place, Record};
-use super::shelf::Extent;
-use crate::config::Budget;
+use super::segment_index::Extent;
+use super::write_buffer::WriteBuffer;
+use crate::base::settings::Budget;
 
 pub(super) struct Spills {
     /// The logs whose `spill_below` is set.
@@ -43,7 +43,7 @@ impl Spills {
     /// Has all that the log now holds in memory written out.
     pub(super) fn request(&mut self, key: LogKey, log: &mut Log) {
         if log.cache.weight(Backing::Unsaved) > 0
-            && log.spill_below.replace(log.ledger.next_seq).is_none()
+            && log.spill_below.replace(log.state.next_seq).is_none()
         {
             self.waiting.push_back(key);
         }
@@ -81,15 +81,15 @@ impl Store {
         {
             let Some(log) = self.logs.get_mut(&key) else { continue };
             let spills = &mut self.spills;
-            let Some((extent, mut draft)) =
+            let Some((extent, mut buffer)) =
                 next_extent(key, log, &self.budget, &mut spills.last_file)
             else {
                 log.spill_below = None;
                 continue;
             };
-            spills.writing_bytes += draft.len();
+            spills.writing_bytes += buffer.len();
             spills.waiting.push_back(key);
-            let writes = draft.writes(extent.file, extent.offset);
+            let writes = buffer.writes(extent.file, extent.offset);
             self.jobs.push(Job::new(Task::Spill(key, extent), writes));
         }
     }
@@ -102,7 +102,7 @@ impl Store {
             self.spills.refused = true;
             log.cache.set_backing(seqs.clone(), Backing::Unsaved);
             log.unsaved_from = log.unsaved_from.min(seqs.start);
-            log.shelf.seal(file);
+            log.index.seal(file);
             self.spills.request(key, log);
         } else {
             log.cache.remove_if(seqs.clone(), |_| true);
@@ -110,15 +110,15 @@ impl Store {
             if log.durable {
                 self.spills.unsynced.insert(file);
             }
-            let before = log.shelf.joinable(&extent, self.budget.extent_bytes);
+            let before = log.index.joinable(&extent, self.budget.extent_bytes);
             match before.map(|before| before.seqs.end) {
                 Some(end) if log.cache.overlapping(end..seqs.start).next().is_none() => {
-                    log.shelf.join(end, extent, &log.ledger.live);
+                    log.index.join(end, extent, &log.state.live);
                 }
-                _ => log.shelf.insert(extent, &log.ledger.live),
+                _ => log.index.insert(extent, &log.state.live),
             }
         }
-        log.shelf.release(file, &mut self.dead);
+        log.index.release(file, &mut self.dead);
     }
 }
 
@@ -128,28 +128,28 @@ fn next_extent(
     log: &mut Log,
     budget: &Budget,
     last_file: &mut FileName,
-) -> Option<(Extent, Draft)> {
+) -> Option<(Extent, WriteBuffer)> {
     let candidates = log.cache.overlapping(log.unsaved_from..log.spill_below?);
     let mut chunks = candidates.skip_while(|chunk| chunk.backing != Backing::Unsaved).peekable();
     let start = chunks.peek()?.seq;
-    let next_extent = log.shelf.after(start).next().map_or(u64::MAX, |extent| extent.seqs.start);
-    let (mut draft, mut end, mut count, mut body_bytes, mut last_ms) =
-        (Draft::default(), start, 0, 0, 0);
+    let next_extent = log.index.after(start).next().map_or(u64::MAX, |extent| extent.seqs.start);
+    let (mut buffer, mut end, mut count, mut body_bytes, mut last_ms) =
+        (WriteBuffer::default(), start, 0, 0, 0);
     for chunk in chunks.take_while(|it| it.backing == Backing::Unsaved && it.seq < next_extent) {
-        if end > start && draft.len() + chunk.run.frames().len() > budget.extent_bytes {
+        if end > start && buffer.len() + chunk.batch.frames().len() > budget.extent_bytes {
             break;
         }
-        for (seq, run) in chunk.live_parts(&log.ledger.live) {
+        for (seq, batch) in chunk.live_parts(&log.state.live) {
             let place = Place { log: key, seq, stamp: chunk.stamp };
-            draft.push(&Record::Copied(place, run.traits), Some(&run));
-            count += run.count();
-            body_bytes += run.body_bytes() as u32;
+            buffer.push(&Record::Copied(place, batch.meta), Some(&batch));
+            count += batch.count();
+            body_bytes += batch.body_bytes() as u32;
         }
         (end, last_ms) = (chunk.seqs().end, last_ms.max(chunk.stamp.at_ms));
     }
     log.cache.set_backing(start..end, Backing::Writing);
     log.unsaved_from = end;
-    let (file, offset) = log.shelf.reserve(draft.len(), budget.segment_bytes, || {
+    let (file, offset) = log.index.reserve(buffer.len(), budget.segment_bytes, || {
         *last_file = last_file.next();
         *last_file
     });
@@ -157,7 +157,7 @@ fn next_extent(
         seqs: start..end,
         file,
         offset,
-        bytes: draft.len() as u32,
+        bytes: buffer.len() as u32,
         count,
         body_bytes,
         last_ms,
@@ -165,5 +165,5 @@ fn next_extent(
         barrier: 0,
         loading: false,
     };
-    Some((extent, draft))
+    Some((extent, buffer))
 }

@@ -39,14 +39,14 @@ impl Store {
         let (mut unsaved_bytes, mut readers) = (0, 0);
         for (&key, log) in &mut self.logs {
             log.spared = None;
-            readers += usize::from(log.active && !log.shelf.is_empty());
+            readers += usize::from(log.active && !log.index.is_empty());
             if !std::mem::take(&mut log.active) && log.cached_bytes() > IDLE_EXTENTS * extent_bytes
             {
                 log.evict_saved();
                 self.spills.request(key, log);
             }
-            if may_compact && !log.shelf.is_empty() {
-                let sparse = log.shelf.survey(extent_bytes as u64);
+            if may_compact && !log.index.is_empty() {
+                let sparse = log.index.survey(extent_bytes as u64);
                 self.compaction.waiting.extend(sparse.into_iter().map(|file| (key, file)));
             }
             if log.durable {

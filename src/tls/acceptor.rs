@@ -15,7 +15,7 @@ use x509_cert::der::Decode;
 
 use super::holders::{Holder, Holders};
 use super::{LoginName, identity, pem};
-use crate::peer::Encryption;
+use crate::base::peer::Encryption;
 
 #[derive(Clone)]
 pub struct Options {

@@ -5,7 +5,7 @@ use std::sync::{Arc, Weak};
 use rustls::pki_types::{CertificateDer, UnixTime};
 use rustls::server::danger::ClientCertVerifier;
 
-use crate::peer::Encryption;
+use crate::base::peer::Encryption;
 
 #[derive(Clone)]
 pub(super) struct Holder {

@@ -7,7 +7,7 @@ use x509_cert::ext::pkix::SubjectAltName;
 use x509_cert::ext::pkix::name::GeneralName;
 
 use super::subject;
-use crate::peer::Encryption;
+use crate::base::peer::Encryption;
 
 /// The part of a client's certificate that is its user's name.
 #[derive(Clone, Copy, Debug, clap::ValueEnum)]

@@ -16,7 +16,7 @@ use rustls::unbuffered::{
 };
 use rustls::{ClientConfig, CommonState, ServerConfig};
 
-use crate::config::{KIB, SOCKET_BATCH_BYTES, TLS_UNFINISHED_MAX_BYTES};
+use crate::base::limits::{KIB, SOCKET_BATCH_BYTES, TLS_UNFINISHED_MAX_BYTES};
 
 /// The most that one record carries.
 const RECORD_BYTES: usize = 16 * KIB;

@@ -5,9 +5,9 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::{ExchangeDef, Password, Pattern, Resource, Topology, UserDef, Vhost};
-use crate::amqp::{Exception, ReplyCode};
-use crate::config::Settings;
-use crate::ids::Name;
+use crate::base::error::{Error, ErrorKind};
+use crate::base::ids::Name;
+use crate::base::settings::Settings;
 use crate::routing::Kind;
 
 /// What permissions and the management API call the exchange that has no name.
@@ -58,12 +58,12 @@ pub struct TopicPermissionDef {
 }
 
 impl TopicPermissionDef {
-    pub fn check(&self, right: Right, key: &[u8]) -> Result<(), Exception> {
+    pub fn check(&self, right: Right, key: &[u8]) -> Result<(), Error> {
         let pattern = if right == Right::Write { &self.write } else { &self.read };
         if pattern.matches(key) {
             return Ok(());
         }
-        Err(ReplyCode::AccessRefused.because(format_args!(
+        Err(ErrorKind::AccessRefused.because(format_args!(
             "{} access to topic '{}' in {} refused for user '{}'",
             right.name(),
             Name::from(key),
@@ -127,7 +127,7 @@ impl Topology {
     }
 
     /// The vhost, if the user may open it.
-    pub fn open_vhost(&self, user: &[u8], name: &[u8]) -> Result<&Vhost, Exception> {
+    pub fn open_vhost(&self, user: &[u8], name: &[u8]) -> Result<&Vhost, Error> {
         let reason = match self.vhost(name) {
             Some(vhost) if vhost.permissions.contains_key(user) => return Ok(vhost),
             Some(Vhost { def, .. }) => {
@@ -135,7 +135,7 @@ impl Topology {
             }
             None => format!("vhost {} not found", Name::from(name)),
         };
-        Err(ReplyCode::NotAllowed.because(reason))
+        Err(ErrorKind::NotAllowed.because(reason))
     }
 
     /// Whether a limit counts this user's connections to this vhost, or their channels.
@@ -149,7 +149,7 @@ impl Topology {
         user: &[u8],
         right: Right,
         mut resource: Resource,
-    ) -> Result<(), Exception> {
+    ) -> Result<(), Error> {
         if resource.name.is_empty() {
             resource.name = DEFAULT_EXCHANGE.as_bytes();
         }
@@ -162,7 +162,7 @@ impl Topology {
             return Ok(());
         }
         let (right, user) = (right.name(), Name::from(user));
-        Err(ReplyCode::AccessRefused
+        Err(ErrorKind::AccessRefused
             .because(format_args!("{right} access to {resource} refused for user '{user}'")))
     }
 

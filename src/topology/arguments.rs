@@ -2,9 +2,10 @@
 
 use super::queue::QueueKind::{self, Classic, Quorum, Stream};
 use super::{QueueDef, Resource};
-use crate::amqp::{Exception, ReplyCode, Table, TableBuf, Value};
-use crate::config::{DEDUPLICATION_CACHE_MAX, DURATION_MAX_MS};
-use crate::ids::Name;
+use crate::base::error::{Error, ErrorKind};
+use crate::base::ids::Name;
+use crate::base::limits::{DEDUPLICATION_CACHE_MAX, DURATION_MAX_MS};
+use crate::message::{Table, TableBuf, Value};
 
 #[derive(Clone, Copy)]
 enum Rule {
@@ -148,8 +149,8 @@ impl Rule {
     }
 }
 
-fn invalid(name: &str, resource: Resource, fault: &str) -> Exception {
-    ReplyCode::PreconditionFailed
+fn invalid(name: &str, resource: Resource, fault: &str) -> Error {
+    ErrorKind::PreconditionFailed
         .because(format_args!("invalid arg '{name}' for {resource}: {fault}"))
 }
 
@@ -157,7 +158,7 @@ pub(super) fn check<'a>(
     known: impl IntoIterator<Item = &'a Argument>,
     given: Table,
     resource: Resource,
-) -> Result<(), Exception> {
+) -> Result<(), Error> {
     if given.is_empty() {
         return Ok(());
     }
@@ -191,13 +192,13 @@ pub(super) fn refuse_foreign(
     known: &[Argument],
     given: Table,
     queue: &QueueDef,
-) -> Result<(), Exception> {
+) -> Result<(), Error> {
     let mut foreign = known.iter().filter(|argument| !argument.kinds.contains(&queue.kind));
     let Some(Argument { name, .. }) = foreign.find(|it| given.get(it.name).is_some()) else {
         return Ok(());
     };
     let (resource, kind) = (queue.resource(), queue.kind.name());
-    Err(ReplyCode::PreconditionFailed.because(format_args!(
+    Err(ErrorKind::PreconditionFailed.because(format_args!(
         "invalid arg '{name}' for {resource} of queue type rabbit_{kind}_queue"
     )))
 }
@@ -207,7 +208,7 @@ pub(super) fn check_same<'a>(
     received: &TableBuf,
     current: &TableBuf,
     resource: Resource,
-) -> Result<(), Exception> {
+) -> Result<(), Error> {
     for Argument { name, .. } in known.into_iter().filter(|argument| argument.compared) {
         let typed = |it: Value| format!("the value '{it}' of type '{}'", it.type_name());
         let (received, current) =
@@ -277,7 +278,7 @@ impl ConsumerArguments {
         def: &QueueDef,
         now_ms: u64,
         wall_lead_ms: i64,
-    ) -> Result<Self, Exception> {
+    ) -> Result<Self, Error> {
         let queue = def.resource();
         refuse_foreign(CONSUMER_ARGUMENTS, given, def)?;
         check(CONSUMER_ARGUMENTS, given, queue)?;

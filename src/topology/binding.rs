@@ -2,8 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::amqp::{Table, TableBuf};
-use crate::ids::{ExchangeId, Name, QueueId};
+use crate::base::ids::{ExchangeId, Name, QueueId};
+use crate::message::{Table, TableBuf};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub enum Destination {

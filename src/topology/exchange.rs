@@ -5,10 +5,11 @@ use serde::{Deserialize, Serialize};
 use super::arguments::{self, EXCHANGE_ARGUMENTS};
 use super::settings::Deduplication;
 use super::{Policies, Resource};
-use crate::amqp::method::ExchangeDeclare;
-use crate::amqp::{Exception, ReplyCode, Table, TableBuf, Value};
-use crate::config::DURATION_MAX_MS;
-use crate::ids::{ExchangeId, Name, QueueId};
+use crate::base::error::{Error, ErrorKind};
+use crate::base::ids::{ExchangeId, Name, QueueId};
+use crate::base::limits::DURATION_MAX_MS;
+use crate::message::{Table, TableBuf, Value};
+
 use crate::routing::Kind;
 
 const DELAYED_TYPE: &str = "x-delayed-message";
@@ -35,34 +36,45 @@ pub struct ExchangeDef {
     pub policies: Policies,
 }
 
+/// What a client asks for when it declares an exchange.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct ExchangeSpec<'a> {
+    pub name: &'a [u8],
+    pub kind: &'a [u8],
+    pub durable: bool,
+    pub auto_delete: bool,
+    pub internal: bool,
+    pub arguments: Table<'a>,
+}
+
 impl ExchangeDef {
-    pub fn declared(vhost: Name, declare: &ExchangeDeclare) -> Result<Self, Exception> {
-        let resource = Resource::exchange(&vhost, declare.exchange);
-        arguments::check(EXCHANGE_ARGUMENTS, declare.arguments, resource)?;
-        let delayed = declare.kind == DELAYED_TYPE.as_bytes();
+    pub fn declared(vhost: Name, spec: &ExchangeSpec) -> Result<Self, Error> {
+        let resource = Resource::exchange(&vhost, spec.name);
+        arguments::check(EXCHANGE_ARGUMENTS, spec.arguments, resource)?;
+        let delayed = spec.kind == DELAYED_TYPE.as_bytes();
         let kind = if delayed {
-            let name = declare.arguments.get(DELAYED_TYPE_ARGUMENT).and_then(Value::as_string);
+            let name = spec.arguments.get(DELAYED_TYPE_ARGUMENT).and_then(Value::as_string);
             name.and_then(Kind::from_name).ok_or_else(|| {
                 let reason = "Invalid argument, 'x-delayed-type' must be an existing exchange type";
-                ReplyCode::PreconditionFailed.because(reason)
+                ErrorKind::PreconditionFailed.because(reason)
             })?
         } else {
-            Kind::from_name(declare.kind).ok_or_else(|| {
-                let reason = format!("unknown exchange type '{}'", Name::from(declare.kind));
-                ReplyCode::PreconditionFailed.because(reason)
+            Kind::from_name(spec.kind).ok_or_else(|| {
+                let reason = format!("unknown exchange type '{}'", Name::from(spec.kind));
+                ErrorKind::PreconditionFailed.because(reason)
             })?
         };
-        kind.check_exchange(declare.arguments)?;
+        kind.check_exchange(spec.arguments)?;
         Ok(Self {
             id: ExchangeId::default(),
-            name: declare.exchange.into(),
+            name: spec.name.into(),
             vhost,
             kind,
             delayed,
-            durable: declare.durable,
-            auto_delete: declare.auto_delete,
-            internal: declare.internal,
-            arguments: declare.arguments.into(),
+            durable: spec.durable,
+            auto_delete: spec.auto_delete,
+            internal: spec.internal,
+            arguments: spec.arguments.into(),
             holding: None,
             policies: Policies::default(),
         })
@@ -79,9 +91,9 @@ impl ExchangeDef {
             ("amq.match", "headers"),
         ];
         names.into_iter().map(|(name, kind)| {
-            let (exchange, kind) = (name.as_bytes(), kind.as_bytes());
-            let declare = ExchangeDeclare { exchange, kind, durable: true, ..Default::default() };
-            Self::declared(vhost.clone(), &declare).expect("the types exist")
+            let (name, kind) = (name.as_bytes(), kind.as_bytes());
+            let spec = ExchangeSpec { name, kind, durable: true, ..Default::default() };
+            Self::declared(vhost.clone(), &spec).expect("the types exist")
         })
     }
 
@@ -105,7 +117,7 @@ impl ExchangeDef {
         Deduplication::of(self.arguments.as_table()).is_some()
     }
 
-    pub fn check_redeclared(&self, again: &Self) -> Result<(), Exception> {
+    pub fn check_redeclared(&self, again: &Self) -> Result<(), Error> {
         let resource = self.resource();
         resource.check_same("type", again.type_name(), self.type_name())?;
         resource.check_same(DELAYED_TYPE_ARGUMENT, again.kind.name(), self.kind.name())?;
@@ -115,19 +127,19 @@ impl ExchangeDef {
         arguments::check_same(EXCHANGE_ARGUMENTS, &again.arguments, &self.arguments, resource)
     }
 
-    pub fn check_not_internal(&self) -> Result<(), Exception> {
+    pub fn check_not_internal(&self) -> Result<(), Error> {
         if self.internal {
             let reason = format!("cannot publish to internal {}", self.resource());
-            return Err(ReplyCode::AccessRefused.because(reason));
+            return Err(ErrorKind::AccessRefused.because(reason));
         }
         Ok(())
     }
 
     /// Refuses the default exchange, which can be neither declared, deleted nor bound.
-    pub fn check_not_default(name: &[u8]) -> Result<(), Exception> {
+    pub fn check_not_default(name: &[u8]) -> Result<(), Error> {
         if name.is_empty() {
             let reason = "operation not permitted on the default exchange";
-            return Err(ReplyCode::AccessRefused.because(reason));
+            return Err(ErrorKind::AccessRefused.because(reason));
         }
         Ok(())
     }

@@ -16,7 +16,7 @@ use std::sync::Arc;
 use hashbrown::HashMap;
 use sha2::{Digest, Sha256};
 
-use crate::config::{
+use crate::base::limits::{
     DELAYED_LOGINS_MAX, GUESS_DELAY_MS, GUESS_REPEAT_MS, GUESS_WINDOW_MS, GUESSES_FREE, GUESSES_MAX,
 };
 
@@ -45,13 +45,13 @@ impl Fingerprint {
 
 /// A wrong password, and who gave it for whom.
 #[derive(Clone, Copy, Debug)]
-pub struct Guess {
+pub struct FailedLogin {
     source: Source,
     name: Fingerprint,
     password: Fingerprint,
 }
 
-impl Guess {
+impl FailedLogin {
     pub fn new(address: IpAddr, name: &[u8], password: &[u8]) -> Self {
         let [name, password] = [name, password].map(Fingerprint::of);
         Self { source: address.into(), name, password }
@@ -69,7 +69,7 @@ pub struct Delay {
 pub struct Verdict {
     pub delay: Option<Delay>,
     /// The guess, if it has been counted. The other shards are to count it too.
-    pub news: Option<Guess>,
+    pub news: Option<FailedLogin>,
 }
 
 /// The source has no place left. The login must be refused without a word on its password.
@@ -77,11 +77,11 @@ pub struct Verdict {
 #[error("too many wrong passwords come from this address; try again in a few seconds")]
 pub struct TooManyGuesses;
 
-pub struct Guesses {
+pub struct LoginThrottle {
     /// The sum of all that `advance` was given, so no step of the clock makes a guess last.
     now_ms: u64,
     /// Each with the time at which it is forgotten, in that order.
-    recent: VecDeque<(u64, Guess)>,
+    recent: VecDeque<(u64, FailedLogin)>,
     /// The same guesses by source and name. No entry is empty.
     passwords: HashMap<Source, HashMap<Fingerprint, Vec<Fingerprint>>>,
     /// Each [`Delay`] holds a clone.
@@ -89,7 +89,7 @@ pub struct Guesses {
     places_max: usize,
 }
 
-impl Guesses {
+impl LoginThrottle {
     /// For one of so many shards, to which a source's connections are dealt in turn.
     pub fn new(shards: u16) -> Self {
         Self {
@@ -123,7 +123,7 @@ impl Guesses {
         let Some(password) = wrong.filter(|_| delay_ms < GUESS_WINDOW_MS) else {
             return Ok(Verdict { delay, news: None });
         };
-        let guess = Guess::new(address, name, password);
+        let guess = FailedLogin::new(address, name, password);
         Ok(match self.count(guess) {
             true => Verdict { delay, news: Some(guess) },
             false => {
@@ -134,7 +134,7 @@ impl Guesses {
     }
 
     /// Returns whether it is new.
-    pub fn count(&mut self, guess: Guess) -> bool {
+    pub fn count(&mut self, guess: FailedLogin) -> bool {
         let tried = self.passwords.entry(guess.source).or_default().entry(guess.name).or_default();
         if tried.contains(&guess.password) {
             return false;
@@ -161,7 +161,9 @@ impl Guesses {
     }
 
     fn forget_oldest(&mut self) {
-        let Some((_, Guess { source, name, password })) = self.recent.pop_front() else { return };
+        let Some((_, FailedLogin { source, name, password })) = self.recent.pop_front() else {
+            return;
+        };
         let names = self.passwords.get_mut(&source).expect("a recent guess is listed");
         let tried = names.get_mut(&name).expect("a recent guess is listed");
         tried.retain(|it| *it != password);
@@ -180,15 +182,15 @@ mod tests {
 
     const OFFICE: &str = "192.0.2.1";
 
-    fn attempt(guesses: &mut Guesses, from: &str, name: &str, wrong: Option<&str>) -> u64 {
+    fn attempt(guesses: &mut LoginThrottle, from: &str, name: &str, wrong: Option<&str>) -> u64 {
         let verdict =
             guesses.judge(from.parse().unwrap(), name.as_bytes(), wrong.map(str::as_bytes));
         verdict.unwrap().delay.map_or(0, |delay| delay.ms)
     }
 
     /// After so many wrong passwords for ann, from a guesser that waits for no answer.
-    fn after(count: usize, from: &str) -> Guesses {
-        let mut guesses = Guesses::new(1);
+    fn after(count: usize, from: &str) -> LoginThrottle {
+        let mut guesses = LoginThrottle::new(1);
         (0..count).for_each(|n| _ = attempt(&mut guesses, from, "ann", Some(&n.to_string())));
         guesses
     }
@@ -212,7 +214,7 @@ mod tests {
 
     #[test]
     fn one_password_for_many_names_is_slowed_too() {
-        let mut guesses = Guesses::new(1);
+        let mut guesses = LoginThrottle::new(1);
         (0..55).for_each(|n| _ = attempt(&mut guesses, OFFICE, &n.to_string(), Some("123456")));
         assert_eq!(attempt(&mut guesses, OFFICE, "ann", None), 1000);
     }
@@ -248,7 +250,7 @@ mod tests {
     fn guesses_are_bounded_in_number_and_leave_nothing_behind() {
         let mut guesses = after(9, OFFICE);
         for address in 0..2 * GUESSES_MAX as u32 {
-            guesses.count(Guess::new(address.to_be_bytes().into(), b"ann", b"wrong"));
+            guesses.count(FailedLogin::new(address.to_be_bytes().into(), b"ann", b"wrong"));
         }
         guesses.advance(GUESS_WINDOW_MS - 1);
         assert_eq!((guesses.recent.len(), guesses.passwords.len()), (GUESSES_MAX, GUESSES_MAX));

@@ -2,10 +2,10 @@
 
 use std::collections::VecDeque;
 
-use super::replica::Step;
-use super::{DELAY_HEADER, Entry, Replica, Routes, delay_ms};
-use crate::amqp::{Properties, TableBuf, Value};
-use crate::ids::{ExchangeId, IdMap, IdSet, QueueId, Target};
+use super::routing_table::Step;
+use super::{DELAY_HEADER, Ingress, Routes, RoutingTable, delay_ms};
+use crate::base::ids::{ExchangeId, IdMap, IdSet, QueueId, Target};
+use crate::message::{Properties, TableBuf, Value};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Via {
@@ -20,12 +20,12 @@ pub struct Hop {
     pub via: Via,
     /// Ascending, each once. The exchange's alternate is not among them.
     pub targets: Vec<Target>,
-    /// Whether the message has been held again since its delay, and so has [`Journey::delayed_headers`].
+    /// Whether the message has been held again since its delay, and so has [`RouteTrace::delayed_headers`].
     pub is_after_delay: bool,
 }
 
 #[derive(Default)]
-pub struct Journey {
+pub struct RouteTrace {
     /// Each after the one that leads to it.
     pub hops: Vec<Hop>,
     pub queues: IdSet<QueueId>,
@@ -34,7 +34,7 @@ pub struct Journey {
     pub delayed_headers: TableBuf,
 }
 
-/// The steps of one call of [`Replica::trace`].
+/// The steps of one call of [`RoutingTable::trace`].
 #[derive(Default)]
 struct Leg {
     hops: Vec<Hop>,
@@ -69,10 +69,15 @@ impl Leg {
     }
 }
 
-impl Replica {
+impl RoutingTable {
     /// An exchange that deduplicates is taken not to have seen the message.
-    pub fn journey(&self, first: ExchangeId, keys: &[&[u8]], properties: &Properties) -> Journey {
-        let (mut journey, mut routes) = (Journey::default(), Routes::default());
+    pub fn journey(
+        &self,
+        first: ExchangeId,
+        keys: &[&[u8]],
+        properties: &Properties,
+    ) -> RouteTrace {
+        let (mut journey, mut routes) = (RouteTrace::default(), Routes::default());
         let asked_ms = delay_ms(properties.headers);
         if let (Some(headers), Some(ms)) = (properties.headers, asked_ms) {
             let others = headers.iter().filter(|(name, _)| *name != DELAY_HEADER.as_bytes());
@@ -81,7 +86,7 @@ impl Replica {
         }
         let delayed =
             Properties { headers: Some(journey.delayed_headers.as_table()), ..*properties };
-        let mut legs = VecDeque::from([(Entry::Published(first), Via::Publish, false)]);
+        let mut legs = VecDeque::from([(Ingress::Published(first), Via::Publish, false)]);
         let (mut released, mut listed) = (IdSet::default(), IdSet::default());
         while let Some((entry, via, is_after_delay)) = legs.pop_front() {
             let mut leg = Leg::default();
@@ -95,12 +100,12 @@ impl Replica {
             // A released message is routed as it was held, and only then has its delay negated.
             let delays = |id| self.topology.exchange(id).is_some_and(|it| it.delayed);
             let ends_delay =
-                asked_ms.is_some() && matches!(entry, Entry::Released(id) if delays(id));
+                asked_ms.is_some() && matches!(entry, Ingress::Released(id) if delays(id));
             journey.delay_ms = journey.delay_ms.or(asked_ms.filter(|_| ends_delay));
             let is_after_delay = is_after_delay || ends_delay;
             for (holder, via) in leg.holders {
                 if released.insert((holder, is_after_delay)) {
-                    legs.push_back((Entry::Released(holder), via, is_after_delay));
+                    legs.push_back((Ingress::Released(holder), via, is_after_delay));
                 }
             }
         }

@@ -9,7 +9,7 @@ mod journey;
 mod pattern;
 mod policy;
 mod queue;
-mod replica;
+mod routing_table;
 mod settings;
 mod user;
 mod weight;
@@ -24,18 +24,18 @@ use serde::{Deserialize, Serialize};
 pub use self::access::{DEFAULT_EXCHANGE, Origin, PermissionDef, Right, TopicPermissionDef};
 pub use self::arguments::{ConsumerArguments, StreamFilter, StreamOffset};
 pub use self::binding::{BindingDef, Destination};
-pub use self::exchange::{DELAY_HEADER, ExchangeDef, delay_ms};
-pub use self::guesses::{Delay, Guess, Guesses, Verdict};
-pub use self::journey::{Hop, Journey, Via};
+pub use self::exchange::{DELAY_HEADER, ExchangeDef, ExchangeSpec, delay_ms};
+pub use self::guesses::{Delay, FailedLogin, LoginThrottle, Verdict};
+pub use self::journey::{Hop, RouteTrace, Via};
 pub use self::pattern::Pattern;
 pub use self::policy::{ApplyTo, Policies, PolicyDef};
-pub use self::queue::{QueueDef, QueueKind};
-pub use self::replica::{Entry, Replica, Routes};
+pub use self::queue::{QueueDef, QueueKind, QueueSpec};
+pub use self::routing_table::{Ingress, Routes, RoutingTable};
 pub use self::settings::{DeadLettering, Deduplication, Overflow, QueueSettings, Retry, RetryWhen};
 pub use self::user::{HashAlgorithm, Password, UserDef};
-use crate::amqp::{Exception, ReplyCode};
-use crate::ids::{ExchangeId, Name, QueueAddr, QueueId};
-use crate::steady::{SteadyIdMap, SteadyMap};
+use crate::base::error::{Error, ErrorKind};
+use crate::base::ids::{ExchangeId, Name, QueueAddr, QueueId};
+use crate::base::incremental::{IncrementalIdMap, IncrementalMap};
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct VhostDef {
@@ -110,22 +110,22 @@ impl<'a> Resource<'a> {
         Self { kind: "exchange", vhost, name }
     }
 
-    pub fn not_found(self) -> Exception {
-        ReplyCode::NotFound.because(format_args!("no {self}"))
+    pub fn not_found(self) -> Error {
+        ErrorKind::NotFound.because(format_args!("no {self}"))
     }
 
     /// Refuses a name that only the broker may give.
-    pub fn check_unreserved(self) -> Result<(), Exception> {
+    pub fn check_unreserved(self) -> Result<(), Error> {
         if self.name.starts_with(b"amq.") {
             let (kind, name) = (self.kind, String::from_utf8_lossy(self.name));
             let reason = format!("{kind} name '{name}' contains reserved prefix 'amq.*'");
-            return Err(ReplyCode::AccessRefused.because(reason));
+            return Err(ErrorKind::AccessRefused.because(reason));
         }
         Ok(())
     }
 
-    fn inequivalent(self, what: &str, received: String, current: String) -> Exception {
-        ReplyCode::PreconditionFailed.because(format_args!(
+    fn inequivalent(self, what: &str, received: String, current: String) -> Error {
+        ErrorKind::PreconditionFailed.because(format_args!(
             "inequivalent arg '{what}' for {self}: received {received} but current is {current}"
         ))
     }
@@ -135,7 +135,7 @@ impl<'a> Resource<'a> {
         what: &str,
         received: T,
         current: T,
-    ) -> Result<(), Exception> {
+    ) -> Result<(), Error> {
         if received != current {
             return Err(self.inequivalent(what, format!("'{received}'"), format!("'{current}'")));
         }
@@ -153,8 +153,8 @@ impl fmt::Display for Resource<'_> {
 #[derive(Default)]
 pub struct Vhost {
     pub def: Arc<VhostDef>,
-    exchanges: SteadyMap<Name, ExchangeId>,
-    queues: SteadyMap<Name, QueueAddr>,
+    exchanges: IncrementalMap<Name, ExchangeId>,
+    queues: IncrementalMap<Name, QueueAddr>,
     /// By user.
     pub permissions: BTreeMap<Name, Arc<PermissionDef>>,
     /// By user and exchange.
@@ -203,8 +203,8 @@ pub struct Topology {
     vhosts: HashMap<Name, Vhost>,
     users: BTreeMap<Name, Arc<UserDef>>,
     pub parameters: BTreeMap<Name, Arc<ParameterDef>>,
-    exchanges: SteadyIdMap<ExchangeId, Arc<ExchangeDef>>,
-    queues: SteadyIdMap<QueueId, Arc<QueueDef>>,
+    exchanges: IncrementalIdMap<ExchangeId, Arc<ExchangeDef>>,
+    queues: IncrementalIdMap<QueueId, Arc<QueueDef>>,
 }
 
 impl Topology {
@@ -234,17 +234,13 @@ impl Topology {
         self.queues.get(&id)
     }
 
-    pub fn exchange_named(
-        &self,
-        vhost: &[u8],
-        name: &[u8],
-    ) -> Result<&Arc<ExchangeDef>, Exception> {
+    pub fn exchange_named(&self, vhost: &[u8], name: &[u8]) -> Result<&Arc<ExchangeDef>, Error> {
         let id = self.vhost(vhost).and_then(|vhost| vhost.exchanges.get(name));
         id.and_then(|id| self.exchanges.get(id))
             .ok_or_else(|| Resource::exchange(vhost, name).not_found())
     }
 
-    pub fn queue_named(&self, vhost: &[u8], name: &[u8]) -> Result<&Arc<QueueDef>, Exception> {
+    pub fn queue_named(&self, vhost: &[u8], name: &[u8]) -> Result<&Arc<QueueDef>, Error> {
         let addr = self.vhost(vhost).and_then(|vhost| vhost.queues.get(name));
         let def = addr.and_then(|addr| self.queue(addr.id()));
         def.ok_or_else(|| Resource::queue(vhost, name).not_found())

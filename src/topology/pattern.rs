@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 use pcre2::bytes::{Regex, RegexBuilder};
 use serde::{Deserialize, Serialize};
 
-use crate::config::{PATTERN_HEAP_MAX_KIB, PATTERN_MAX_BYTES, PATTERN_STEPS_MAX};
+use crate::base::limits::{PATTERN_HEAP_MAX_KIB, PATTERN_MAX_BYTES, PATTERN_STEPS_MAX};
 
 /// Unanchored, as in RabbitMQ, whose users also rely on look-ahead: `^(?!amq\.)`.
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -6,8 +6,8 @@ use serde::{Deserialize, Serialize};
 
 use super::arguments::{self, EXCHANGE_ARGUMENTS, QUEUE_ARGUMENTS};
 use super::{ExchangeDef, Pattern, QueueDef, QueueKind, Vhost};
-use crate::amqp::{Table, TableBuf, Value};
-use crate::ids::Name;
+use crate::base::ids::Name;
+use crate::message::{Table, TableBuf, Value};
 
 /// Limits. The lowest of argument, policy and operator policy holds.
 const LIMITS: &[&str] =

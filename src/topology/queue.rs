@@ -6,9 +6,9 @@ use super::arguments::{self, QUEUE_ARGUMENTS, of_kind};
 use super::exchange::DELAYED_TYPE_ARGUMENT;
 use super::settings::QueueSettings;
 use super::{ExchangeDef, Policies, Resource};
-use crate::amqp::method::QueueDeclare;
-use crate::amqp::{Exception, ReplyCode, TableBuf, Value};
-use crate::ids::{ConnectionAddr, ExchangeId, Name, QueueAddr, QueueId, ShardId};
+use crate::base::error::{Error, ErrorKind};
+use crate::base::ids::{ConnectionAddr, ExchangeId, Name, QueueAddr, QueueId, ShardId};
+use crate::message::{Table, TableBuf, Value};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -61,24 +61,34 @@ pub struct QueueDef {
     pub settings: QueueSettings,
 }
 
+/// What a client asks for when it declares a queue.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct QueueSpec<'a> {
+    pub name: &'a [u8],
+    pub durable: bool,
+    pub exclusive: bool,
+    pub auto_delete: bool,
+    pub arguments: Table<'a>,
+}
+
 impl QueueDef {
     /// A declaration by `connection`. Its name is empty if the server is to choose one.
     pub fn declared(
         vhost: Name,
-        declare: &QueueDeclare,
+        spec: &QueueSpec,
         connection: ConnectionAddr,
-    ) -> Result<Self, Exception> {
-        let resource = Resource::queue(&vhost, declare.queue);
-        let kind = declare.arguments.get("x-queue-type").and_then(Value::as_string);
+    ) -> Result<Self, Error> {
+        let resource = Resource::queue(&vhost, spec.name);
+        let kind = spec.arguments.get("x-queue-type").and_then(Value::as_string);
         let kind = kind.and_then(QueueKind::from_name).unwrap_or_default();
-        arguments::check(of_kind(QUEUE_ARGUMENTS, kind), declare.arguments, resource)?;
+        arguments::check(of_kind(QUEUE_ARGUMENTS, kind), spec.arguments, resource)?;
         Ok(Self {
-            name: declare.queue.into(),
+            name: spec.name.into(),
             kind,
-            durable: declare.durable,
-            auto_delete: declare.auto_delete,
-            arguments: declare.arguments.into(),
-            owner: declare.exclusive.then_some(connection),
+            durable: spec.durable,
+            auto_delete: spec.auto_delete,
+            arguments: spec.arguments.into(),
+            owner: spec.exclusive.then_some(connection),
             vhost,
             ..Self::default()
         })
@@ -129,8 +139,8 @@ impl QueueDef {
     }
 
     /// Refuses what the queue's type does not have.
-    pub fn check_new(&self, server_named: bool) -> Result<(), Exception> {
-        let refuse = |reason| Err(ReplyCode::PreconditionFailed.because(reason));
+    pub fn check_new(&self, server_named: bool) -> Result<(), Error> {
+        let refuse = |reason| Err(ErrorKind::PreconditionFailed.because(reason));
         let (resource, kind) = (self.resource(), self.kind.name());
         // The vhost may have given it another type than it was declared with.
         arguments::check(of_kind(QUEUE_ARGUMENTS, self.kind), self.arguments.as_table(), resource)?;
@@ -152,7 +162,7 @@ impl QueueDef {
         arguments::refuse_foreign(QUEUE_ARGUMENTS, self.arguments.as_table(), self)
     }
 
-    pub fn check_access(&self, connection: ConnectionAddr) -> Result<(), Exception> {
+    pub fn check_access(&self, connection: ConnectionAddr) -> Result<(), Error> {
         if self.owner.is_some_and(|owner| owner != connection) {
             Err(self.locked())
         } else {
@@ -160,7 +170,7 @@ impl QueueDef {
         }
     }
 
-    pub fn check_redeclared(&self, again: &Self) -> Result<(), Exception> {
+    pub fn check_redeclared(&self, again: &Self) -> Result<(), Error> {
         let resource = self.resource();
         if again.owner != self.owner {
             return Err(self.locked());
@@ -176,8 +186,8 @@ impl QueueDef {
         )
     }
 
-    pub fn locked(&self) -> Exception {
-        ReplyCode::ResourceLocked.because(format_args!(
+    pub fn locked(&self) -> Error {
+        ErrorKind::ResourceLocked.because(format_args!(
             "cannot obtain exclusive access to locked {}. It could be originally declared on \
              another connection or the exclusive property value does not match that of the \
              original declaration.",

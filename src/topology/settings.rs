@@ -2,8 +2,8 @@
 
 use super::arguments::age_ms;
 use super::queue::{QueueDef, QueueKind};
-use crate::amqp::{Table, Value};
-use crate::ids::Name;
+use crate::base::ids::Name;
+use crate::message::{Table, Value};
 
 /// RabbitMQ's default for a quorum queue.
 const DELIVERY_LIMIT: u32 = 20;

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256, Sha512};
 use subtle::ConstantTimeEq;
 
-use crate::ids::Name;
+use crate::base::ids::Name;
 
 const SALT_BYTES: usize = 4;
 

@@ -5,14 +5,15 @@ use std::io::{self, IoSlice};
 use std::net::SocketAddr;
 
 use bytes::Bytes;
-use leveret::amqp::method::*;
-use leveret::amqp::{Encode, LongStr, PROTOCOL_HEADER, Properties, frame};
+use leveret::base::ids::{ConnectionAddr, ShardId};
+use leveret::base::settings::Settings;
 use leveret::catalog::{Catalog, Defaults, Storage, Write};
-use leveret::config::Settings;
+use leveret::command::{Envelope, ToCatalog};
 use leveret::connection::Peer;
-use leveret::ids::{ConnectionAddr, ShardId};
-use leveret::letter::{Mail, ToCatalog};
-use leveret::shard::{Driver, Shard, Start, Traveller};
+use leveret::message::{LongStr, Properties, frame};
+use leveret::protocol::amqp091::codec::method::*;
+use leveret::protocol::amqp091::codec::{Encode, PROTOCOL_HEADER};
+use leveret::shard::{Driver, MigratingConnection, Shard, Start};
 use leveret::store::{self, FileName, Folder, Job};
 
 /// A catalog and a message folder that are empty, and keep nothing.
@@ -52,7 +53,7 @@ impl Folder for Void {
 
 #[derive(Default)]
 struct Wires {
-    mail: VecDeque<(ShardId, Mail)>,
+    mail: VecDeque<(ShardId, Envelope)>,
     for_catalog: Vec<ToCatalog>,
     written_bytes: usize,
 }
@@ -70,16 +71,16 @@ impl Driver for Wires {
         panic!("the broker has closed a connection");
     }
 
-    fn hand_over(&mut self, _: ConnectionAddr, _: ShardId, _: Traveller) {
+    fn hand_over(&mut self, _: ConnectionAddr, _: ShardId, _: MigratingConnection) {
         panic!("a fixed connection has moved");
     }
 
-    fn send(&mut self, shard: ShardId, mail: Mail) {
+    fn send(&mut self, shard: ShardId, mail: Envelope) {
         self.mail.push_back((shard, mail));
     }
 
-    fn tell_catalog(&mut self, letters: Vec<ToCatalog>) {
-        self.for_catalog.extend(letters);
+    fn tell_catalog(&mut self, commands: Vec<ToCatalog>) {
+        self.for_catalog.extend(commands);
     }
 
     fn start(&mut self, job: Job) {
@@ -96,7 +97,8 @@ pub struct Rig {
 impl Rig {
     pub fn new(shards: u16) -> Self {
         let (catalog, topology) = Catalog::open(&mut Void, shards, &Defaults::default()).unwrap();
-        let recovered = store::recover(&mut Void, shards, |queue| catalog.fate(queue)).unwrap();
+        let recovered =
+            store::recover(&mut Void, shards, |queue| catalog.placement(queue)).unwrap();
         let settings = Settings { shards, fixed_connections: true, ..Settings::default() };
         let start = |(id, recovered)| {
             let (id, settings, topology) = (ShardId(id), settings.clone(), &topology);

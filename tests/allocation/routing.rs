@@ -1,7 +1,7 @@
 //! What routers allocate.
 
 use allocation_counter::measure;
-use leveret::amqp::{Properties, Table, TableBuf, Value};
+use leveret::message::{Properties, Table, TableBuf, Value};
 use leveret::routing::{Binding, Kind, Router, Scratch};
 
 /// Calls `change` with `count` bindings. `{}` in the key stands for the binding's number.

@@ -1,8 +1,8 @@
 //! What messages allocate on their way through the shards.
 
 use allocation_counter::measure;
-use leveret::amqp::Encode;
-use leveret::amqp::method::{BasicAck, BasicConsume, ConfirmSelect};
+use leveret::protocol::amqp091::codec::Encode;
+use leveret::protocol::amqp091::codec::method::{BasicAck, BasicConsume, ConfirmSelect};
 
 use crate::rig::{Rig, publishes};
 

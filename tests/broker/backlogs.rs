@@ -1,6 +1,6 @@
 //! Backlogs go to disk, come back in order, and give the disk back.
 
-use leveret::amqp::method::BasicAck;
+use leveret::protocol::amqp091::codec::method::BasicAck;
 
 use crate::harness::{Broker, Client, Feed, number_of, until};
 

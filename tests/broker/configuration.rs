@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use leveret::amqp::Method;
+use leveret::protocol::amqp091::codec::Method;
 use tempfile::TempDir;
 
 use crate::harness::*;

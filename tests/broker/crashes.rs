@@ -4,9 +4,9 @@ use std::io::Write;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::thread;
 
-use leveret::amqp::Encode;
-use leveret::amqp::method::BasicAck;
-use leveret::ranges::Ranges;
+use leveret::base::ranges::Ranges;
+use leveret::protocol::amqp091::codec::Encode;
+use leveret::protocol::amqp091::codec::method::BasicAck;
 
 use crate::harness::{Broker, Feed, Raw, number_of, until};
 

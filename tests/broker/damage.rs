@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use lapin::options::QueueDeclareOptions;
 use lapin::types::AMQPValue;
-use leveret::amqp::method::{BasicAck, BasicConsume, BasicGet, Method};
+use leveret::protocol::amqp091::codec::method::{BasicAck, BasicConsume, BasicGet, Method};
 
 use crate::harness::*;
 
@@ -77,7 +77,7 @@ fn take(broker: &Broker, queue: &str, count: u64) {
         raw.delivery();
     }
     raw.send(1, BasicAck { delivery_tag: count, multiple: true });
-    raw.call(1, leveret::amqp::method::ChannelClose::default());
+    raw.call(1, leveret::protocol::amqp091::codec::method::ChannelClose::default());
 }
 
 /// Stopped, with [`QUEUES`] in segments and in one journal that has most kinds of record.

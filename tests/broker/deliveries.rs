@@ -1,8 +1,8 @@
 //! What a client is sent, in what order, and what happens if it does not read.
 
-use leveret::amqp::frame::HEARTBEAT_FRAME;
-use leveret::amqp::method::*;
-use leveret::amqp::{Properties, TableBuf};
+use leveret::message::frame::HEARTBEAT_FRAME;
+use leveret::message::{Properties, TableBuf};
+use leveret::protocol::amqp091::codec::method::*;
 
 use crate::harness::*;
 
@@ -77,7 +77,9 @@ fn an_unroutable_publish_is_confirmed_before_a_later_one_is_returned() {
 fn publish(key: &str, mandatory: bool) -> Vec<u8> {
     let mut frames =
         encoded(1, BasicPublish { routing_key: key.as_bytes(), mandatory, ..Default::default() });
-    leveret::amqp::frame::write_header(&mut frames, 1, 0, |out| Properties::default().encode(out));
+    leveret::message::frame::write_header(&mut frames, 1, 0, |out| {
+        Properties::default().encode(out)
+    });
     frames
 }
 

@@ -4,7 +4,7 @@ use std::fs::{self, File};
 use std::io::Write;
 use std::path::PathBuf;
 
-use leveret::amqp::method::*;
+use leveret::protocol::amqp091::codec::method::*;
 use tempfile::TempDir;
 
 use crate::harness::{Broker, Feed, number_of};

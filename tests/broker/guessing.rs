@@ -3,8 +3,10 @@
 use std::thread;
 use std::time::{Duration, Instant};
 
-use leveret::amqp::Method;
-use leveret::config::{GUESS_DELAY_MS, GUESS_REPEAT_MS, GUESS_WINDOW_MS, GUESSES_FREE, TICK_MS};
+use leveret::base::limits::{
+    GUESS_DELAY_MS, GUESS_REPEAT_MS, GUESS_WINDOW_MS, GUESSES_FREE, TICK_MS,
+};
+use leveret::protocol::amqp091::codec::Method;
 
 use crate::harness::{Broker, Raw};
 

@@ -5,7 +5,7 @@ use std::os::unix::net::UnixDatagram;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
-use leveret::amqp::method::ConnectionCloseOk;
+use leveret::protocol::amqp091::codec::method::ConnectionCloseOk;
 use rustix::io::Errno;
 use rustix::process::{Resource, Rlimit, Signal, setrlimit};
 use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};

@@ -2,7 +2,7 @@
 
 use std::net::{SocketAddr, TcpListener};
 
-use leveret::amqp::{Method, PROTOCOL_HEADER};
+use leveret::protocol::amqp091::codec::{Method, PROTOCOL_HEADER};
 
 use crate::harness::*;
 

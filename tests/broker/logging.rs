@@ -3,8 +3,8 @@
 use std::io::{BufRead, BufReader};
 use std::process::Stdio;
 
-use leveret::amqp::PROTOCOL_HEADER;
-use leveret::amqp::method::*;
+use leveret::protocol::amqp091::codec::PROTOCOL_HEADER;
+use leveret::protocol::amqp091::codec::method::*;
 use rustix::process::{Pid, Signal, kill_process};
 
 use crate::harness::*;

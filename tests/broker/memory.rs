@@ -3,7 +3,7 @@
 use std::io::Write;
 use std::thread;
 
-use leveret::amqp::Properties;
+use leveret::message::Properties;
 
 use crate::harness::{Broker, Feed, Raw, until};
 

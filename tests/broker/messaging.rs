@@ -1,8 +1,9 @@
 //! Publishing, routing and consuming, with clients and queues on different shards.
 
 use lapin::options::BasicPublishOptions;
-use leveret::amqp::method::*;
-use leveret::amqp::{Method, Properties};
+use leveret::message::Properties;
+use leveret::protocol::amqp091::codec::Method;
+use leveret::protocol::amqp091::codec::method::*;
 
 use crate::harness::*;
 
@@ -123,7 +124,7 @@ fn client_that_shuts_its_side_with_a_full_socket_still_gets_all_its_answers() {
     slow.socket().shutdown(std::net::Shutdown::Write).unwrap();
     let mut answers = 0;
     while let Some((kind, ..)) = slow.frame() {
-        answers += usize::from(kind == leveret::amqp::frame::METHOD);
+        answers += usize::from(kind == leveret::message::frame::METHOD);
     }
     assert_eq!(answers, 12);
 }

@@ -2,8 +2,8 @@
 
 use std::thread;
 
-use leveret::amqp::TableBuf;
-use leveret::amqp::method::*;
+use leveret::message::TableBuf;
+use leveret::protocol::amqp091::codec::method::*;
 use serde_json::json;
 
 use crate::harness::*;

@@ -1,6 +1,6 @@
 //! Connections that move to the core of the queue that they use.
 
-use leveret::amqp::Properties;
+use leveret::message::Properties;
 use serde_json::json;
 
 use crate::harness::{Broker, persistent, poll, text, until};

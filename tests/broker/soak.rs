@@ -6,9 +6,9 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use leveret::amqp::method::*;
-use leveret::amqp::{Properties, TableBuf, Value};
-use leveret::ranges::Ranges;
+use leveret::base::ranges::Ranges;
+use leveret::message::{Properties, TableBuf, Value};
+use leveret::protocol::amqp091::codec::method::*;
 use serde_json::json;
 
 use crate::harness::*;

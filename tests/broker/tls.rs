@@ -3,7 +3,7 @@
 use std::fs;
 use std::net::{SocketAddr, TcpStream};
 
-use leveret::amqp::{Method, PROTOCOL_HEADER};
+use leveret::protocol::amqp091::codec::{Method, PROTOCOL_HEADER};
 use rustix::process::Signal;
 
 use crate::harness::*;
@@ -82,7 +82,7 @@ fn external_needs_both_a_certificate_and_the_setting() {
         raw.method();
         raw.send(
             0,
-            leveret::amqp::method::ConnectionStartOk {
+            leveret::protocol::amqp091::codec::method::ConnectionStartOk {
                 mechanism: b"EXTERNAL",
                 ..Default::default()
             },

@@ -1,7 +1,7 @@
 //! What a commit may leave behind when it does not succeed. The simulator crashes it.
 
-use leveret::amqp::method::*;
-use leveret::amqp::{Properties, TableBuf, Value};
+use leveret::message::{Properties, TableBuf, Value};
+use leveret::protocol::amqp091::codec::method::*;
 
 use crate::harness::*;
 

@@ -5,14 +5,16 @@ use std::io::{self, IoSlice, Read};
 use std::net::SocketAddr;
 
 use bytes::Bytes;
-use leveret::amqp::method::*;
-use leveret::amqp::{Encode, LongStr, PROTOCOL_HEADER, TableBuf, Value};
+use leveret::base::ids::{ConnectionAddr, ShardId, Version};
+use leveret::base::limits::TICK_MS;
+use leveret::base::peer::Peer;
+use leveret::base::settings::Settings;
 use leveret::catalog::{Catalog, Defaults};
-use leveret::config::{Settings, TICK_MS};
-use leveret::ids::{ConnectionAddr, ShardId, Version};
-use leveret::letter::{Letter, Mail, ToCatalog, ToShard};
-use leveret::peer::Peer;
-use leveret::shard::{Driver, Shard, Start, Traveller};
+use leveret::command::{Command, Envelope, ToCatalog, ToShard};
+use leveret::message::{LongStr, TableBuf, Value};
+use leveret::protocol::amqp091::codec::method::*;
+use leveret::protocol::amqp091::codec::{Encode, PROTOCOL_HEADER};
+use leveret::shard::{Driver, MigratingConnection, Shard, Start};
 use leveret::store::{self, Job, RecoveryError};
 
 use crate::disk::Disk;
@@ -45,8 +47,8 @@ pub struct Socket {
 #[derive(Default)]
 struct Wires {
     sockets: Vec<Socket>,
-    travellers: Vec<(SocketId, ShardId, Traveller)>,
-    mail: Vec<(ShardId, Mail)>,
+    travellers: Vec<(SocketId, ShardId, MigratingConnection)>,
+    mail: Vec<(ShardId, Envelope)>,
     for_catalog: Vec<ToCatalog>,
     /// Those of the shard whose turn it is.
     jobs: Vec<Job>,
@@ -85,18 +87,23 @@ impl Driver for Wires {
         (socket.addr, socket.is_closed) = (None, true);
     }
 
-    fn hand_over(&mut self, addr: ConnectionAddr, shard: ShardId, traveller: Traveller) {
-        self.travellers.push((self.find(addr), shard, traveller));
+    fn hand_over(
+        &mut self,
+        addr: ConnectionAddr,
+        shard: ShardId,
+        connection_in_transit: MigratingConnection,
+    ) {
+        self.travellers.push((self.find(addr), shard, connection_in_transit));
         let socket = self.socket(addr);
         (socket.addr, socket.is_paused) = (None, false);
     }
 
-    fn send(&mut self, shard: ShardId, mail: Mail) {
+    fn send(&mut self, shard: ShardId, mail: Envelope) {
         self.mail.push((shard, mail));
     }
 
-    fn tell_catalog(&mut self, letters: Vec<ToCatalog>) {
-        self.for_catalog.extend(letters);
+    fn tell_catalog(&mut self, commands: Vec<ToCatalog>) {
+        self.for_catalog.extend(commands);
     }
 
     fn start(&mut self, job: Job) {
@@ -119,7 +126,8 @@ impl Broker {
 
     pub fn start(mut disk: Disk, settings: &Settings, now_ms: u64) -> Result<Self, RecoveryError> {
         let (catalog, topology) = Catalog::open(&mut disk, settings.shards, &Defaults::default())?;
-        let recovered = store::recover(&mut disk, settings.shards, |queue| catalog.fate(queue))?;
+        let recovered =
+            store::recover(&mut disk, settings.shards, |queue| catalog.placement(queue))?;
         let start = |(id, recovered)| {
             let (seed, settings, topology) = ([id as u8; 32], settings.clone(), &topology);
             Shard::new(Start { id: ShardId(id), settings, topology, recovered, seed, now_ms })
@@ -166,21 +174,21 @@ impl Broker {
 
     /// Gives each part one chance to act. Returns whether any did.
     pub fn round(&mut self) -> bool {
-        let has_letters = !self.wires.for_catalog.is_empty();
-        if has_letters {
+        let has_commands = !self.wires.for_catalog.is_empty();
+        if has_commands {
             self.run_catalog();
         }
         self.deliver();
         self.serve_sockets();
-        let mut has_acted = has_letters;
+        let mut has_acted = has_commands;
         for (shard, has_news) in self.shards.iter_mut().zip(&mut self.has_news) {
             if !shard.has_stopped() && (*has_news || shard.deadline_ms() <= self.now_ms) {
                 shard.turn(&mut self.wires);
                 (*has_news, has_acted) = (!self.wires.jobs.is_empty(), true);
             }
-            for Job { steps, purpose } in self.wires.jobs.drain(..) {
+            for Job { steps, token } in self.wires.jobs.drain(..) {
                 let outcome = steps.iter().try_fold(Bytes::new(), |_, step| self.disk.take(step));
-                shard.complete(purpose, outcome);
+                shard.complete(token, outcome);
             }
         }
         has_acted
@@ -191,16 +199,17 @@ impl Broker {
             self.shards[to.index()].receive(mail);
             self.has_news[to.index()] = true;
         }
-        for (id, to, traveller) in self.wires.travellers.drain(..) {
-            self.wires.sockets[id.0].addr = Some(self.shards[to.index()].adopt(traveller));
+        for (id, to, connection_in_transit) in self.wires.travellers.drain(..) {
+            self.wires.sockets[id.0].addr =
+                Some(self.shards[to.index()].adopt(connection_in_transit));
             self.has_news[to.index()] = true;
         }
     }
 
     fn run_catalog(&mut self) {
         let Wires { mail, for_catalog, .. } = &mut self.wires;
-        let letters = std::mem::take(for_catalog);
-        self.catalog.handle(letters, &mut self.disk, |to, it| mail.push((to, it)));
+        let commands = std::mem::take(for_catalog);
+        self.catalog.handle(commands, &mut self.disk, |to, it| mail.push((to, it)));
     }
 
     fn serve_sockets(&mut self) {
@@ -258,8 +267,8 @@ impl Broker {
     }
 
     pub fn stop(&mut self) {
-        let letters = vec![Letter::Shard(ToShard::Stop)];
-        self.wires.mail.push((ShardId(0), Mail::Letters { version: Version(0), letters }));
+        let commands = vec![Command::Shard(ToShard::Stop)];
+        self.wires.mail.push((ShardId(0), Envelope::Commands { version: Version(0), commands }));
         self.expect("the broker stops", |it| it.shards.iter().all(Shard::has_stopped));
     }
 }

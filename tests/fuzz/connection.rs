@@ -4,9 +4,11 @@
 //! the end a bystander must be served, a client that asks to close must be let go, no credit may
 //! be outstanding, and what was stored must pass `leveret check`.
 
-use leveret::amqp::method::*;
-use leveret::amqp::{Encode, Properties, Table, frame};
-use leveret::config::{FRAME_MIN_BYTES, KIB, MIB, Settings};
+use leveret::base::limits::{FRAME_MIN_BYTES, KIB, MIB};
+use leveret::base::settings::Settings;
+use leveret::message::{Properties, Table, frame};
+use leveret::protocol::amqp091::codec::Encode;
+use leveret::protocol::amqp091::codec::method::*;
 
 use crate::broker::{Broker, SocketId};
 use crate::disk::Disk;

@@ -1,8 +1,9 @@
 //! The seeds of the `connection` target: a short conversation for each feature.
 
-use leveret::amqp::method::*;
-use leveret::amqp::{ArrayBuf, LongStr, PROTOCOL_HEADER, Properties, TableBuf, Value, frame};
-use leveret::config::{FIELD_DEPTH_MAX, MOVE_AFTER_ROUTES};
+use leveret::base::limits::{FIELD_DEPTH_MAX, MOVE_AFTER_ROUTES};
+use leveret::message::{ArrayBuf, LongStr, Properties, TableBuf, Value, frame};
+use leveret::protocol::amqp091::codec::PROTOCOL_HEADER;
+use leveret::protocol::amqp091::codec::method::*;
 
 use crate::broker::handshake;
 use crate::connection::Act;

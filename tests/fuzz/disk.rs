@@ -5,7 +5,7 @@ use std::io;
 
 use bytes::Bytes;
 use leveret::catalog::{Storage, Write};
-use leveret::store::{FileName, Folder, Repairable, Step};
+use leveret::store::{DiskOp, FileName, Folder, Repairable};
 
 #[derive(Clone, Default)]
 pub struct Disk {
@@ -15,18 +15,18 @@ pub struct Disk {
 }
 
 impl Disk {
-    pub fn take(&mut self, step: &Step) -> io::Result<Bytes> {
+    pub fn take(&mut self, step: &DiskOp) -> io::Result<Bytes> {
         match *step {
-            Step::Write { file, offset, ref bytes } => {
+            DiskOp::Write { file, offset, ref bytes } => {
                 self.ensure_room()?;
                 let (file, offset) = (self.files.entry(file).or_default(), offset as usize);
                 file.resize(file.len().max(offset + bytes.len()), 0);
                 file[offset..][..bytes.len()].copy_from_slice(bytes);
             }
-            Step::Sync(file) => _ = self.file(file)?,
-            Step::SyncFolder => {}
-            Step::Remove(file) => _ = self.files.remove(&file),
-            Step::Read { file, offset, bytes } => {
+            DiskOp::Sync(file) => _ = self.file(file)?,
+            DiskOp::SyncFolder => {}
+            DiskOp::Remove(file) => _ = self.files.remove(&file),
+            DiskOp::Read { file, offset, bytes } => {
                 let rest = self.file(file)?.get(offset as usize..).unwrap_or_default();
                 return Ok(Bytes::copy_from_slice(&rest[..bytes.min(rest.len())]));
             }
@@ -58,7 +58,7 @@ impl Folder for Disk {
     }
 
     fn remove(&mut self, file: FileName) -> io::Result<()> {
-        self.take(&Step::Remove(file)).map(drop)
+        self.take(&DiskOp::Remove(file)).map(drop)
     }
 
     fn sync(&mut self) -> io::Result<()> {

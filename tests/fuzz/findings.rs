@@ -1,9 +1,8 @@
 //! Inputs that once showed a fault, and what must come of each.
 
-use leveret::amqp::Properties;
-use leveret::ids::{LaneId, ShardId};
-use leveret::message::{self, Traits};
-use leveret::ranges::Ranges;
+use leveret::base::ids::{LaneId, ShardId};
+use leveret::base::ranges::Ranges;
+use leveret::message::{self, BatchMeta, Properties};
 use leveret::store::{FileKind, FileName, LogKey, Stamp};
 use serde::Serialize;
 
@@ -36,16 +35,16 @@ fn frames(body: &[u8]) -> Vec<u8> {
 }
 
 fn messages(kind: u8, log: LogKey, seq: u64, frames: &[u8]) -> Vec<u8> {
-    forged((kind, log, seq, Stamp::default(), Traits::default()), frames)
+    forged((kind, log, seq, Stamp::default(), BatchMeta::default()), frames)
 }
 
 /// The state of a log whose first `count` messages are live, and in these bytes of the segment.
 fn state(log: LogKey, count: u64, next_seq: u64, offset: usize, bytes: usize) -> Vec<u8> {
     let mut live = Ranges::default();
     live.insert(0..count);
-    let ledger = (next_seq, live, 0_u64, Ranges::<()>::default(), false);
+    let state = (next_seq, live, 0_u64, Ranges::<()>::default(), false);
     let extent = (0..count, SEGMENT, offset, bytes, count, 0_u32, 0_u64);
-    forged((STATE, log, ledger, vec![extent]), &[])
+    forged((STATE, log, state, vec![extent]), &[])
 }
 
 /// Puts the files through the `storage` target, and gives the causes that a check names.
@@ -104,7 +103,7 @@ fn numbers_that_go_back_are_not_given_out_again() {
             log(1),
             0_u64,
             Stamp::default(),
-            Traits { ttl_ms: Some(1), ..Traits::default() },
+            BatchMeta { ttl_ms: Some(1), ..BatchMeta::default() },
         ),
         &frames(b"").repeat(6),
     );

@@ -5,9 +5,10 @@
 
 use std::fmt::Debug;
 
-use leveret::amqp::frame::{self, ContentHeader, Frame};
-use leveret::amqp::{ArrayBuf, Encode, Method, Properties, Table, TableBuf, Value};
-use leveret::config::{FIELD_DEPTH_MAX, FRAME_MIN_BYTES};
+use leveret::base::limits::{FIELD_DEPTH_MAX, FRAME_MIN_BYTES};
+use leveret::message::frame::{self, ContentHeader, Frame};
+use leveret::message::{ArrayBuf, Properties, Table, TableBuf, Value};
+use leveret::protocol::amqp091::codec::{Encode, Method};
 
 use self::samples::{METHODS, random_field, random_method, random_properties};
 

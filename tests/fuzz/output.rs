@@ -2,8 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use leveret::amqp::frame::{self, ContentHeader, Frame};
-use leveret::amqp::{Method, PROTOCOL_HEADER, Properties};
+use leveret::message::Properties;
+use leveret::message::frame::{self, ContentHeader, Frame};
+use leveret::protocol::amqp091::codec::{Method, PROTOCOL_HEADER};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 enum Next {

@@ -5,7 +5,7 @@
 
 use std::net::{IpAddr, SocketAddr};
 
-use leveret::config::PROXY_HEADER_MAX_BYTES;
+use leveret::base::limits::PROXY_HEADER_MAX_BYTES;
 use leveret::runtime::proxy_header::{Header, parse};
 
 const BINARY_PREFIX: &[u8] = b"\r\n\r\n\0\r\nQUIT\n";

@@ -1,8 +1,9 @@
 //! Writing inputs for the `connection` target.
 
-use leveret::amqp::frame::HEAD_BYTES;
-use leveret::amqp::method::*;
-use leveret::amqp::{Encode, Properties, TableBuf, Value};
+use leveret::message::frame::HEAD_BYTES;
+use leveret::message::{Properties, TableBuf, Value};
+use leveret::protocol::amqp091::codec::Encode;
+use leveret::protocol::amqp091::codec::method::*;
 
 use crate::connection::{Act, HASTE};
 use crate::steps;

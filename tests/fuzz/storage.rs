@@ -7,11 +7,11 @@ use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 use std::sync::LazyLock;
 
-use leveret::amqp::method::*;
-use leveret::amqp::{Properties, TableBuf, Value};
+use leveret::base::ids::{QueueId, ShardId};
+use leveret::base::limits::KIB;
 use leveret::catalog::{Catalog, Defaults};
-use leveret::config::KIB;
-use leveret::ids::{QueueId, ShardId};
+use leveret::message::{Properties, TableBuf, Value};
+use leveret::protocol::amqp091::codec::method::*;
 use leveret::store::{self, FileKind, FileName, Findings, LogKey, RecoveryError};
 use leveret::topology::{Change, Entity};
 
@@ -109,7 +109,7 @@ pub fn record(body: &[u8]) -> Vec<u8> {
 
 pub fn check(disk: &mut Disk) -> Result<Findings, RecoveryError> {
     let (catalog, _) = Catalog::open(disk, 1, &Defaults::default())?;
-    store::check(disk, |queue| catalog.fate(queue))
+    store::check(disk, |queue| catalog.placement(queue))
 }
 
 fn counts(findings: &Findings) -> BTreeMap<LogKey, u64> {

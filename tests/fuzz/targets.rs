@@ -18,7 +18,7 @@ mod storage;
 use std::path::Path;
 use std::sync::LazyLock;
 
-use leveret::config::MIB;
+use leveret::base::limits::MIB;
 
 struct Target {
     name: &'static str,

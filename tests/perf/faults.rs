@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use leveret::amqp::Encode;
-use leveret::amqp::method::ChannelClose;
+use leveret::protocol::amqp091::codec::Encode;
+use leveret::protocol::amqp091::codec::method::ChannelClose;
 
 use crate::proxy::{self, Fault};
 use crate::{Finished, Server, perf};

@@ -5,8 +5,11 @@ use std::net::{Shutdown, TcpListener, TcpStream};
 use std::thread;
 use std::time::Duration;
 
-use leveret::amqp::method::{BasicAck, BasicDeliver, ConnectionBlocked, ConnectionUnblocked};
-use leveret::amqp::{Encode, MethodId, frame};
+use leveret::message::frame;
+use leveret::protocol::amqp091::codec::method::{
+    BasicAck, BasicDeliver, ConnectionBlocked, ConnectionUnblocked,
+};
+use leveret::protocol::amqp091::codec::{Encode, MethodId};
 
 #[derive(Clone, Copy)]
 pub enum Fault {

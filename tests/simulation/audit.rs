@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use leveret::amqp::Properties;
-use leveret::topology::{Change, Destination, Entity, Entry, Replica, Routes};
+use leveret::message::Properties;
+use leveret::topology::{Change, Destination, Entity, Ingress, Routes, RoutingTable};
 
 use crate::plan::{KEYS, headers_of};
 use crate::process::Process;
@@ -24,7 +24,7 @@ pub fn balances(process: &Process) -> Option<String> {
 }
 
 /// Replicas share their definitions with the catalog, so equal ones lie at one address.
-fn definitions(replica: &Replica) -> Vec<*const ()> {
+fn definitions(routing: &RoutingTable) -> Vec<*const ()> {
     let address = |entity| match entity {
         Entity::Vhost(it) => Arc::as_ptr(&it).cast(),
         Entity::User(it) => Arc::as_ptr(&it).cast(),
@@ -36,7 +36,7 @@ fn definitions(replica: &Replica) -> Vec<*const ()> {
         Entity::Queue(it) => Arc::as_ptr(&it).cast(),
         Entity::Binding(it) => Arc::as_ptr(&it).cast(),
     };
-    let mut addresses: Vec<_> = replica.topology.entities().map(address).collect();
+    let mut addresses: Vec<_> = routing.topology.entities().map(address).collect();
     addresses.sort_unstable();
     addresses
 }
@@ -44,7 +44,7 @@ fn definitions(replica: &Replica) -> Vec<*const ()> {
 /// No binding outlives its ends, and each shard has the definitions and the routes of a replica
 /// that is built afresh from the catalog. `names` are the keys that races have bound.
 pub fn replicas(process: &Process, names: &[&str]) -> Option<String> {
-    let mut fresh = Replica::default();
+    let mut fresh = RoutingTable::default();
     for change in process.catalog.snapshot() {
         if let Change::Add(Entity::Binding(binding)) = &change {
             let has_destination = match binding.destination {
@@ -58,7 +58,7 @@ pub fn replicas(process: &Process, names: &[&str]) -> Option<String> {
         fresh.apply(&change);
     }
     let expected = definitions(&fresh);
-    if let Some(shard) = process.shards().position(|it| definitions(it.replica()) != expected) {
+    if let Some(shard) = process.shards().position(|it| definitions(it.routing()) != expected) {
         return Some(format!("shard {shard} disagrees with the catalog on the definitions"));
     }
 
@@ -71,11 +71,11 @@ pub fn replicas(process: &Process, names: &[&str]) -> Option<String> {
             _ => &KEYS,
         };
         for key in keys {
-            let (entry, headers) = (Entry::Released(exchange.id), headers_of(key));
+            let (entry, headers) = (Ingress::Released(exchange.id), headers_of(key));
             let properties = Properties { headers: Some(headers.as_table()), ..Default::default() };
             fresh.route(entry, &[key.as_bytes()], &properties, &mut wanted);
             for (index, shard) in process.shards().enumerate() {
-                shard.replica().route(entry, &[key.as_bytes()], &properties, &mut found);
+                shard.routing().route(entry, &[key.as_bytes()], &properties, &mut found);
                 if found.queues != wanted.queues {
                     let (name, found, wanted) = (&exchange.name, &found.queues, &wanted.queues);
                     return Some(format!(

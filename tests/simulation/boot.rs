@@ -2,11 +2,11 @@
 
 use std::net::{Ipv4Addr, SocketAddr};
 
+use leveret::base::ids::{ConnectionAddr, ShardId, Version};
+use leveret::base::settings::Settings;
 use leveret::catalog::{Catalog, Defaults};
-use leveret::config::Settings;
+use leveret::command::{Command, Envelope, ToShard};
 use leveret::connection::Peer;
-use leveret::ids::{ConnectionAddr, ShardId, Version};
-use leveret::letter::{Letter, Mail, ToShard};
 use leveret::shard::{Shard, Start};
 use leveret::store::{RecoveryError, recover};
 
@@ -28,7 +28,7 @@ pub fn settings(sim: &Sim) -> Settings {
 pub fn start(sim: &Sim, disk: &mut Disk) -> Result<(Catalog, Vec<Shard>), RecoveryError> {
     let settings = settings(sim);
     let (catalog, topology) = Catalog::open(disk, settings.shards, &Defaults::default())?;
-    let recovered = recover(disk, settings.shards, |queue| catalog.fate(queue))?;
+    let recovered = recover(disk, settings.shards, |queue| catalog.placement(queue))?;
     let shards = (0..).zip(recovered).map(|(id, recovered)| {
         Shard::new(Start {
             id: ShardId(id),
@@ -47,10 +47,10 @@ pub fn accept(shard: &mut Shard) -> ConnectionAddr {
     shard.accept(Peer::plain(address, address))
 }
 
-pub fn admin_mail(letter: ToShard) -> Mail {
-    Mail::Letters { version: Version(0), letters: vec![Letter::Shard(letter)] }
+pub fn admin_mail(command: ToShard) -> Envelope {
+    Envelope::Commands { version: Version(0), commands: vec![Command::Shard(command)] }
 }
 
-pub fn count_letters(mail: &Mail) -> usize {
-    if let Mail::Letters { letters, .. } = mail { letters.len() } else { 0 }
+pub fn count_commands(mail: &Envelope) -> usize {
+    if let Envelope::Commands { commands, .. } = mail { commands.len() } else { 0 }
 }

@@ -2,7 +2,7 @@
 
 use std::cell::Cell;
 
-use leveret::timeline::{Clocks, Reading};
+use leveret::base::timeline::{Clocks, Reading};
 
 use crate::sim::{MS, Sim, trace};
 

@@ -5,27 +5,27 @@ use std::io::{self, IoSlice};
 use std::rc::Rc;
 
 use bytes::Bytes;
-use leveret::config::TICK_MS;
-use leveret::ids::{ConnectionAddr, ShardId};
-use leveret::letter::{Mail, ToCatalog};
-use leveret::shard::{Driver, Shard, Traveller};
-use leveret::store::{Job, Purpose, Step};
+use leveret::base::ids::{ConnectionAddr, ShardId};
+use leveret::base::limits::TICK_MS;
+use leveret::command::{Envelope, ToCatalog};
+use leveret::shard::{Driver, MigratingConnection, Shard};
+use leveret::store::{DiskOp, Job, JobToken};
 
 use crate::boot;
 use crate::disk::Disk;
 use crate::pipe::Pipe;
 use crate::sim::{BrokerEvent, Event, Sim, trace};
 
-/// What one thread has sent. Mail keeps its order only between two threads.
-pub struct Outbox {
+/// What one thread has sent. Envelope keeps its order only between two threads.
+pub struct SentMail {
     /// When the last mail arrives at each shard, and then at the catalog.
     pub arrivals: Vec<u64>,
-    pub letters: usize,
+    pub commands: usize,
 }
 
-impl Outbox {
+impl SentMail {
     pub fn new(sim: &Sim) -> Self {
-        Self { arrivals: vec![0; sim.shards.get() + 1], letters: 0 }
+        Self { arrivals: vec![0; sim.shards.get() + 1], commands: 0 }
     }
 
     fn post(&mut self, sim: &Sim, receiver: usize, event: BrokerEvent) {
@@ -34,9 +34,9 @@ impl Outbox {
         sim.schedule(*arrival, Event::Broker(event));
     }
 
-    pub fn send(&mut self, sim: &Sim, shard: ShardId, mail: Mail) {
-        self.letters += boot::count_letters(&mail);
-        self.post(sim, shard.index(), BrokerEvent::Mail(shard.index(), mail));
+    pub fn send(&mut self, sim: &Sim, shard: ShardId, mail: Envelope) {
+        self.commands += boot::count_commands(&mail);
+        self.post(sim, shard.index(), BrokerEvent::Envelope(shard.index(), mail));
     }
 }
 
@@ -44,14 +44,14 @@ impl Outbox {
 pub struct Io {
     sim: Rc<Sim>,
     index: usize,
-    pub outbox: Outbox,
+    pub outbox: SentMail,
     pub pipes: BTreeMap<ConnectionAddr, Rc<Pipe>>,
     /// Those on their way from here, each with the shard that it goes to.
     pub leaving: Vec<(usize, Rc<Pipe>)>,
     pub readable: Vec<ConnectionAddr>,
     /// Each track's jobs, and how many steps of the first have been taken.
     tracks: [(VecDeque<Job>, usize); 3],
-    done: Vec<(Purpose, io::Result<Bytes>)>,
+    done: Vec<(JobToken, io::Result<Bytes>)>,
     /// The last thing that the shard did.
     output: Option<&'static str>,
 }
@@ -72,23 +72,28 @@ impl Driver for Io {
         self.pipes.remove(&connection).expect("a socket is closed once").close(&self.sim);
     }
 
-    fn hand_over(&mut self, connection: ConnectionAddr, shard: ShardId, traveller: Traveller) {
+    fn hand_over(
+        &mut self,
+        connection: ConnectionAddr,
+        shard: ShardId,
+        connection_in_transit: MigratingConnection,
+    ) {
         self.output = Some("handed a connection over");
         let pipe = self.pipes.remove(&connection).expect("a connection has a socket");
         pipe.addr.set(None);
         self.leaving.push((shard.index(), pipe));
-        let arrival = BrokerEvent::Arrive([self.index, shard.index()], traveller);
+        let arrival = BrokerEvent::Arrive([self.index, shard.index()], connection_in_transit);
         self.outbox.post(&self.sim, shard.index(), arrival);
     }
 
-    fn send(&mut self, shard: ShardId, mail: Mail) {
+    fn send(&mut self, shard: ShardId, mail: Envelope) {
         self.output = Some("sent mail");
         self.outbox.send(&self.sim, shard, mail);
     }
 
-    fn tell_catalog(&mut self, letters: Vec<ToCatalog>) {
+    fn tell_catalog(&mut self, commands: Vec<ToCatalog>) {
         self.output = Some("wrote to the catalog");
-        self.outbox.post(&self.sim, self.sim.shards.get(), BrokerEvent::ToCatalog(letters));
+        self.outbox.post(&self.sim, self.sim.shards.get(), BrokerEvent::ToCatalog(commands));
     }
 
     fn start(&mut self, job: Job) {
@@ -115,7 +120,7 @@ pub struct Core {
 impl Core {
     pub fn new(sim: &Rc<Sim>, index: usize, shard: Shard) -> Self {
         let (pipes, leaving, readable, tracks, done, output) = Default::default();
-        let (sim, outbox) = (sim.clone(), Outbox::new(sim));
+        let (sim, outbox) = (sim.clone(), SentMail::new(sim));
         Self {
             shard,
             io: Io { sim, index, outbox, pipes, leaving, readable, tracks, done, output },
@@ -156,8 +161,8 @@ impl Core {
                 io.pipes.iter().filter(|it| it.1.is_paused.get() && it.1.client_has_left.get());
             dead.for_each(|(&addr, _)| shard.lose_if_blocked(addr));
         }
-        for (purpose, outcome) in io.done.drain(..) {
-            shard.complete(purpose, outcome);
+        for (token, outcome) in io.done.drain(..) {
+            shard.complete(token, outcome);
             shard.set_free_disk(disk.free_bytes());
         }
         for addr in std::mem::take(&mut io.readable) {
@@ -188,7 +193,7 @@ impl Core {
         }
     }
 
-    pub fn next_step(&self, track: usize) -> Option<&Step> {
+    pub fn next_step(&self, track: usize) -> Option<&DiskOp> {
         let (jobs, taken) = &self.io.tracks[track];
         jobs.front().map(|job| &job.steps[*taken])
     }
@@ -205,18 +210,18 @@ impl Core {
         }
         if let Some(job) = ended {
             *taken = 0;
-            self.io.done.push((job.purpose, outcome));
+            self.io.done.push((job.token, outcome));
             self.wake_soon();
         }
     }
 }
 
-fn describe(step: &Step) -> String {
+fn describe(step: &DiskOp) -> String {
     match step {
-        Step::Write { file, offset, bytes } => format!("write {file} {offset}+{}", bytes.len()),
-        Step::Read { file, offset, bytes } => format!("read {file} {offset}+{bytes}"),
-        Step::Sync(file) => format!("sync {file}"),
-        Step::SyncFolder => "sync the folder".into(),
-        Step::Remove(file) => format!("remove {file}"),
+        DiskOp::Write { file, offset, bytes } => format!("write {file} {offset}+{}", bytes.len()),
+        DiskOp::Read { file, offset, bytes } => format!("read {file} {offset}+{bytes}"),
+        DiskOp::Sync(file) => format!("sync {file}"),
+        DiskOp::SyncFolder => "sync the folder".into(),
+        DiskOp::Remove(file) => format!("remove {file}"),
     }
 }

@@ -7,7 +7,7 @@ use std::rc::Rc;
 
 use bytes::Bytes;
 use leveret::catalog::{Storage, Write};
-use leveret::store::{FileKind, FileName, Folder, Step};
+use leveret::store::{DiskOp, FileKind, FileName, Folder};
 
 use crate::sim::{Sim, trace};
 
@@ -124,28 +124,28 @@ impl Disk {
         self.flaky_percent > 0 && self.sim.percent(self.flaky_percent)
     }
 
-    pub fn take(&mut self, step: &Step) -> io::Result<Bytes> {
+    pub fn take(&mut self, step: &DiskOp) -> io::Result<Bytes> {
         match *step {
-            Step::Write { .. } | Step::Read { .. } if self.flakes() => {
+            DiskOp::Write { .. } | DiskOp::Read { .. } if self.flakes() => {
                 self.interrupt(step);
                 return Err(io::ErrorKind::Other.into());
             }
-            Step::Write { file, offset, ref bytes } => {
+            DiskOp::Write { file, offset, ref bytes } => {
                 while let Err(error) = self.write(file, offset as usize, bytes) {
                     if !(file.kind == FileKind::Journal && self.spend_reserve()) {
                         return Err(error);
                     }
                 }
             }
-            Step::Sync(file) => self.file(file)?.sync(),
-            Step::SyncFolder => {
+            DiskOp::Sync(file) => self.file(file)?.sync(),
+            DiskOp::SyncFolder => {
                 self.removed.clear();
                 self.files.values_mut().for_each(|file| file.is_listed = true);
             }
-            Step::Remove(name) => {
+            DiskOp::Remove(name) => {
                 self.removed.extend(self.files.remove(&name).map(|file| (name, file)));
             }
-            Step::Read { file, offset, bytes } => {
+            DiskOp::Read { file, offset, bytes } => {
                 let rest = self.file(file)?.bytes.get(offset as usize..).unwrap_or_default();
                 return Ok(Bytes::copy_from_slice(&rest[..bytes.min(rest.len())]));
             }
@@ -171,8 +171,8 @@ impl Disk {
     }
 
     /// A step fails, or the process dies during it. Of a write, some may have been done.
-    pub fn interrupt(&mut self, step: &Step) {
-        if let Step::Write { file, offset, bytes } = step {
+    pub fn interrupt(&mut self, step: &DiskOp) {
+        if let DiskOp::Write { file, offset, bytes } = step {
             _ = self.write(*file, *offset as usize, &bytes[..self.sim.index(0..bytes.len() + 1)]);
         }
     }
@@ -226,7 +226,7 @@ impl Folder for Disk {
     }
 
     fn read(&mut self, file: FileName) -> io::Result<Bytes> {
-        self.take(&Step::Read { file, offset: 0, bytes: usize::MAX })
+        self.take(&DiskOp::Read { file, offset: 0, bytes: usize::MAX })
     }
 
     fn set_length(&mut self, name: FileName, bytes: u64) -> io::Result<()> {
@@ -240,12 +240,12 @@ impl Folder for Disk {
 
     fn remove(&mut self, file: FileName) -> io::Result<()> {
         self.recovery_step()?;
-        self.take(&Step::Remove(file)).map(drop)
+        self.take(&DiskOp::Remove(file)).map(drop)
     }
 
     fn sync(&mut self) -> io::Result<()> {
         self.recovery_step()?;
-        self.take(&Step::SyncFolder).map(drop)
+        self.take(&DiskOp::SyncFolder).map(drop)
     }
 }
 

@@ -6,9 +6,10 @@ use std::future::poll_fn;
 use std::rc::Rc;
 use std::task::Poll;
 
-use leveret::amqp::frame::{self, ContentHeader, Frame};
-use leveret::amqp::method::*;
-use leveret::amqp::{LongStr, PROTOCOL_HEADER, TableBuf, Value};
+use leveret::message::frame::{self, ContentHeader, Frame};
+use leveret::message::{LongStr, TableBuf, Value};
+use leveret::protocol::amqp091::codec::PROTOCOL_HEADER;
+use leveret::protocol::amqp091::codec::method::*;
 
 use crate::boot;
 use crate::pipe::Pipe;

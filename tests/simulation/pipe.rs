@@ -6,7 +6,7 @@ use std::collections::VecDeque;
 use std::io::{self, IoSlice, Read};
 use std::rc::Rc;
 
-use leveret::ids::ConnectionAddr;
+use leveret::base::ids::ConnectionAddr;
 
 use crate::sim::{BrokerEvent, Event, MS, Sim};
 use crate::tap::Tap;

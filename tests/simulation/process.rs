@@ -2,15 +2,15 @@
 
 use std::rc::Rc;
 
+use leveret::base::ids::ConnectionAddr;
 use leveret::catalog::Catalog;
-use leveret::ids::ConnectionAddr;
-use leveret::letter::{ToCatalog, ToShard};
+use leveret::command::{ToCatalog, ToShard};
 use leveret::shard::Shard;
-use leveret::store::{RecoveryError, Step};
+use leveret::store::{DiskOp, RecoveryError};
 use leveret::topology::{Change, Entity};
 
 use crate::boot;
-use crate::core::{Core, Outbox};
+use crate::core::{Core, SentMail};
 use crate::disk::Disk;
 use crate::pipe::Pipe;
 use crate::sim::{BrokerEvent, Event, SECOND, Sim, trace};
@@ -19,7 +19,7 @@ use crate::sim::{BrokerEvent, Event, SECOND, Sim, trace};
 #[derive(Clone, Copy)]
 pub struct Fuse {
     pub steps: u64,
-    pub counts: fn(&Step) -> bool,
+    pub counts: fn(&DiskOp) -> bool,
 }
 
 pub struct Process {
@@ -27,7 +27,7 @@ pub struct Process {
     cores: Vec<Core>,
     pub catalog: Catalog,
     catalog_inbox: Vec<ToCatalog>,
-    catalog_outbox: Outbox,
+    catalog_outbox: SentMail,
     pub fuse: Option<Fuse>,
     pub has_crashed: bool,
 }
@@ -42,7 +42,7 @@ impl Process {
             cores: cores.collect(),
             catalog,
             catalog_inbox: Vec::new(),
-            catalog_outbox: Outbox::new(sim),
+            catalog_outbox: SentMail::new(sim),
             fuse: None,
             has_crashed: false,
         };
@@ -54,12 +54,12 @@ impl Process {
     pub fn handle(&mut self, event: BrokerEvent, disk: &mut Disk) {
         let sim = &*self.sim;
         match event {
-            BrokerEvent::Mail(index, mail) => {
+            BrokerEvent::Envelope(index, mail) => {
                 self.cores[index].shard.receive(mail);
                 self.cores[index].wake_soon();
             }
-            BrokerEvent::ToCatalog(letters) => {
-                self.catalog_inbox.extend(letters);
+            BrokerEvent::ToCatalog(commands) => {
+                self.catalog_inbox.extend(commands);
                 sim.soon(Event::Broker(BrokerEvent::CatalogTurn));
             }
             BrokerEvent::Inquire(name, inquiry) => {
@@ -68,8 +68,8 @@ impl Process {
                     _ => None,
                 });
                 let def = def.expect("only a queue of the plan is asked about");
-                let mail = boot::admin_mail(ToShard::Inquiry(inquiry(def.id)));
-                self.handle(BrokerEvent::Mail(def.shard.index(), mail), disk);
+                let mail = boot::admin_mail(ToShard::AdminRequest(inquiry(def.id)));
+                self.handle(BrokerEvent::Envelope(def.shard.index(), mail), disk);
             }
             BrokerEvent::CatalogTurn if self.catalog_inbox.is_empty() => {}
             BrokerEvent::CatalogTurn => self.run_catalog(disk),
@@ -84,10 +84,10 @@ impl Process {
                 let addr = boot::accept(&mut self.cores[pipe.shard].shard);
                 self.plug_in(addr, pipe, disk);
             }
-            BrokerEvent::Arrive([from, to], traveller) => {
+            BrokerEvent::Arrive([from, to], connection_in_transit) => {
                 let leaving = &mut self.cores[from].io.leaving;
                 let (_, pipe) = leaving.remove(leaving.iter().position(|it| it.0 == to).unwrap());
-                let addr = self.cores[to].shard.adopt(traveller);
+                let addr = self.cores[to].shard.adopt(connection_in_transit);
                 trace!(sim, "a connection moves from shard {from} to {addr:?}");
                 self.plug_in(addr, pipe, disk);
             }
@@ -114,10 +114,10 @@ impl Process {
     }
 
     fn run_catalog(&mut self, disk: &mut Disk) {
-        let letters = std::mem::take(&mut self.catalog_inbox);
-        letters.iter().for_each(|letter| trace!(self.sim, "catalog: {letter:?}"));
+        let commands = std::mem::take(&mut self.catalog_inbox);
+        commands.iter().for_each(|command| trace!(self.sim, "catalog: {command:?}"));
         let send = |shard, mail| self.catalog_outbox.send(&self.sim, shard, mail);
-        self.catalog.handle(letters, disk, send);
+        self.catalog.handle(commands, disk, send);
     }
 
     fn step_disk(&mut self, index: usize, track: usize, disk: &mut Disk) {
@@ -130,7 +130,7 @@ impl Process {
             && (fuse.counts)(step)
         {
             if fuse.steps == 0 {
-                if let (&Step::Sync(file), true) = (step, sim.percent(30)) {
+                if let (&DiskOp::Sync(file), true) = (step, sim.percent(30)) {
                     trace!(sim, "syncing {file} fails");
                     disk.fail_sync(file);
                 }
@@ -164,7 +164,7 @@ impl Process {
     }
 
     pub fn begin_stop(&self) {
-        self.sim.soon(Event::Broker(BrokerEvent::Mail(0, boot::admin_mail(ToShard::Stop))));
+        self.sim.soon(Event::Broker(BrokerEvent::Envelope(0, boot::admin_mail(ToShard::Stop))));
     }
 
     pub fn has_stopped(&self) -> bool {
@@ -173,11 +173,11 @@ impl Process {
 
     /// Whether it has no client, and nothing is stalled or on its way.
     pub fn is_deserted(&self) -> bool {
-        use BrokerEvent::{Accept, Arrive, CatalogTurn, Mail, ToCatalog};
+        use BrokerEvent::{Accept, Arrive, CatalogTurn, Envelope, ToCatalog};
         let is_travelling = |event: &Event| {
             matches!(
                 event,
-                Event::Broker(Accept(_) | Arrive(..) | CatalogTurn | Mail(..) | ToCatalog(_))
+                Event::Broker(Accept(_) | Arrive(..) | CatalogTurn | Envelope(..) | ToCatalog(_))
             )
         };
         let is_free = |core: &Core| {
@@ -191,9 +191,9 @@ impl Process {
         self.cores.iter().map(|core| &core.shard)
     }
 
-    /// How many letters have crossed between shards.
-    pub fn letters(&self) -> usize {
-        self.cores.iter().map(|core| core.io.outbox.letters).sum()
+    /// How many commands have crossed between shards.
+    pub fn commands(&self) -> usize {
+        self.cores.iter().map(|core| core.io.outbox.commands).sum()
     }
 
     pub fn end(self, disk: &mut Disk) {

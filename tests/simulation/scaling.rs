@@ -1,9 +1,9 @@
 //! What a message costs must not depend on how many shards there are.
 
-use leveret::amqp::Table;
-use leveret::config::MIB;
+use leveret::base::limits::MIB;
+use leveret::message::Table;
 
-use crate::channel::{Channel, Envelope, Mode};
+use crate::channel::{Addressing, Channel, Mode};
 use crate::clients::operator;
 use crate::history::{Message, Outcome, Subscription};
 use crate::link::Link;
@@ -13,8 +13,8 @@ use crate::world::World;
 
 const MESSAGES: usize = 200;
 
-/// The letters between shards for messages that cross to their queue and back, one at a time.
-fn letters(shards: usize) -> usize {
+/// The commands between shards for messages that cross to their queue and back, one at a time.
+fn commands(shards: usize) -> usize {
     let mut plan = Plan {
         shard_memory_bytes: 64 * MIB,
         disk_floor_bytes: MIB as u64,
@@ -28,7 +28,7 @@ fn letters(shards: usize) -> usize {
     let mut world = World::new(sim.clone());
     world.start(|| shards).expect("an empty folder is sound");
     world.have("operator", operator::set_up(sim.clone()));
-    let before = world.process().letters();
+    let before = world.process().commands();
     world.have("client", async move {
         let name = &sim.plan.queues[queue].name;
         let mut channel = Channel::open(&Link::to_shard(&sim, 0).await?, Mode::Confirms).await?;
@@ -36,19 +36,19 @@ fn letters(shards: usize) -> usize {
         for _ in 0..MESSAGES {
             let message =
                 Message { queues: [queue].into(), persistent: true, ..Message::default() };
-            channel.publish(Envelope { key: name.as_bytes(), ..Envelope::default() }, message);
+            channel.publish(Addressing { key: name.as_bytes(), ..Addressing::default() }, message);
             channel.await_confirms().await?;
             channel.listen(None, |it| !it.held.is_empty()).await?;
             channel.settle_all(Outcome::Ack);
         }
         channel.close().await
     });
-    world.process().letters() - before
+    world.process().commands() - before
 }
 
 #[test]
-fn letters_for_a_message_do_not_grow_from_2_to_64_shards() {
-    let (few, many) = (letters(2), letters(64));
+fn commands_for_a_message_do_not_grow_from_2_to_64_shards() {
+    let (few, many) = (commands(2), commands(64));
     assert!(few >= MESSAGES, "the messages never left their shard");
-    assert!(many <= few, "{many} letters with 64 shards, and {few} with 2");
+    assert!(many <= few, "{many} commands with 64 shards, and {few} with 2");
 }

@@ -7,9 +7,9 @@ use std::ops::{Range, RangeInclusive};
 use std::rc::{Rc, Weak};
 use std::task::Poll;
 
-use leveret::ids::QueueId;
-use leveret::letter::{Inquiry, Mail, ToCatalog};
-use leveret::shard::Traveller;
+use leveret::base::ids::QueueId;
+use leveret::command::{AdminRequest, Envelope, ToCatalog};
+use leveret::shard::MigratingConnection;
 
 use crate::clock::Clock;
 use crate::history::{History, Moment};
@@ -41,10 +41,10 @@ pub enum Event {
 }
 
 pub enum BrokerEvent {
-    Mail(usize, Mail),
+    Envelope(usize, Envelope),
     ToCatalog(Vec<ToCatalog>),
     /// The admin thread asks about the queue of this name.
-    Inquire(String, Box<dyn FnOnce(QueueId) -> Inquiry>),
+    Inquire(String, Box<dyn FnOnce(QueueId) -> AdminRequest>),
     CatalogTurn,
     CatalogUpkeep,
     Turn(usize),
@@ -52,7 +52,7 @@ pub enum BrokerEvent {
     Disk(usize, usize),
     Accept(Rc<Pipe>),
     /// A connection has come from the first shard to the second.
-    Arrive([usize; 2], Traveller),
+    Arrive([usize; 2], MigratingConnection),
     Readable(Rc<Pipe>),
     Writable(Rc<Pipe>),
 }

@@ -3,7 +3,7 @@
 use std::rc::Rc;
 
 use leveret::shard::Shard;
-use leveret::store::{FileKind, RecoveryError, Step};
+use leveret::store::{DiskOp, FileKind, RecoveryError};
 
 use crate::clients::{admin, clerk, crowd, operator, races};
 use crate::history::Ending;
@@ -89,12 +89,12 @@ fn spawn_clients(world: &mut World) {
 /// The steps at which a crash is aimed, and how late: any, or those that checkpoints take.
 const CRASH_POINTS: [Fuse; 5] = [
     Fuse { steps: 400, counts: |_| true },
-    Fuse { steps: 100, counts: |step| matches!(step, Step::Sync(_)) },
-    Fuse { steps: 16, counts: |step| matches!(step, Step::SyncFolder) },
-    Fuse { steps: 16, counts: |step| matches!(step, Step::Remove(_)) },
+    Fuse { steps: 100, counts: |step| matches!(step, DiskOp::Sync(_)) },
+    Fuse { steps: 16, counts: |step| matches!(step, DiskOp::SyncFolder) },
+    Fuse { steps: 16, counts: |step| matches!(step, DiskOp::Remove(_)) },
     Fuse {
         steps: 8,
-        counts: |step| matches!(step, Step::Sync(file) if file.kind == FileKind::Segment),
+        counts: |step| matches!(step, DiskOp::Sync(file) if file.kind == FileKind::Segment),
     },
 ];
 

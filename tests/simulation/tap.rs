@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use leveret::amqp::Method;
-use leveret::amqp::frame::{self, ContentHeader, Frame};
+use leveret::message::frame::{self, ContentHeader, Frame};
+use leveret::protocol::amqp091::codec::Method;
 
 use crate::history::{History, id_of};
 

@@ -4,7 +4,7 @@ use std::pin::Pin;
 use std::rc::Rc;
 use std::task::{Context, Poll, Waker};
 
-use leveret::config::STOP_GRACE_MS;
+use leveret::base::limits::STOP_GRACE_MS;
 use leveret::store::RecoveryError;
 
 use crate::clients::{Done, excuse};

@@ -14,10 +14,12 @@ use crate::admin::failure::Failure;
 use crate::admin::json::{Fields, Short, table, text};
 use crate::admin::listing::{Record, fields};
 use crate::admin::view::View;
-use crate::amqp::Method;
-use crate::amqp::method::{ExchangeBind, ExchangeUnbind, QueueBind, QueueUnbind};
-use crate::ids::{ConnectionAddr, Name};
-use crate::letter::BindingRequest;
+use crate::base::ids::{ConnectionAddr, Name};
+use crate::command::BindingRequest;
+use crate::protocol::amqp091::codec::Method;
+use crate::protocol::amqp091::codec::method::{
+    ExchangeBind, ExchangeUnbind, QueueBind, QueueUnbind,
+};
 use crate::topology::{BindingDef, Destination, ExchangeDef, QueueDef, Topology};
 
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'.').remove(b'-').remove(b'_');

@@ -8,9 +8,9 @@ use super::{exchanges, queues};
 use crate::admin::call::{Call, Outcome};
 use crate::admin::failure::Failure;
 use crate::admin::json::{lenient, merged, reply, typed};
-use crate::config::BROWSE_COUNT_MAX;
-use crate::ids::QueueAddr;
-use crate::letter::{Inquiry, PageRequest, Standing};
+use crate::base::ids::QueueAddr;
+use crate::base::limits::BROWSE_COUNT_MAX;
+use crate::command::{AdminRequest, MessageState, PageRequest};
 use crate::topology::{Resource, Right};
 
 const DEFAULT_COUNT: usize = 50;
@@ -21,7 +21,7 @@ struct Query {
     offset: u64,
     #[serde(default, deserialize_with = "lenient")]
     count: Option<usize>,
-    state: Option<Standing>,
+    state: Option<MessageState>,
     #[serde(default)]
     encoding: Encoding,
     #[serde(default, deserialize_with = "lenient")]
@@ -48,12 +48,14 @@ async fn page(call: &Call, queue: QueueAddr) -> Outcome {
     if count > BROWSE_COUNT_MAX {
         return Err(Failure::bad(format_args!("count: at most {BROWSE_COUNT_MAX}")));
     }
-    let request = PageRequest { standing: query.state, offset, count };
-    let page =
-        call.broker.inspect(queue, |slip| Inquiry::Browse(queue.id(), request, slip)).await?;
-    let items = (1..)
-        .zip(&page.items)
-        .flat_map(|(passed, item)| item.run.messages().map(move |message| (passed, item, message)));
+    let request = PageRequest { state: query.state, offset, count };
+    let page = call
+        .broker
+        .inspect(queue, |responder| AdminRequest::Browse(queue.id(), request, responder))
+        .await?;
+    let items = (1..).zip(&page.items).flat_map(|(passed, item)| {
+        item.batch.messages().map(move |message| (passed, item, message))
+    });
     let items = items.map(|(passed, item, message)| {
         let shown = Shown {
             exchange: message.exchange(),
@@ -65,7 +67,7 @@ async fn page(call: &Call, queue: QueueAddr) -> Outcome {
         };
         merged(
             shown.json(query.encoding, query.truncate),
-            json!({"state": item.standing, "age_ms": item.age_ms}),
+            json!({"state": item.state, "age_ms": item.age_ms}),
         )
     });
     Ok(reply(&json!({"offset": offset, "total": page.total, "items": items.collect::<Vec<_>>()})))

@@ -10,7 +10,7 @@ use crate::admin::failure::Failure;
 use crate::admin::json::{Fields, Short, lenient, table, text};
 use crate::admin::listing::{Record, fields};
 use crate::admin::view::View;
-use crate::amqp::method::{ExchangeDeclare, ExchangeDelete};
+use crate::protocol::amqp091::codec::method::{ExchangeDeclare, ExchangeDelete};
 use crate::topology::{DEFAULT_EXCHANGE, ExchangeDef};
 
 #[derive(Deserialize)]

@@ -13,10 +13,11 @@ use crate::admin::failure::Failure;
 use crate::admin::json::{Fields, Short, merged, reply, text};
 use crate::admin::listing::Record;
 use crate::admin::view::View;
-use crate::amqp::{Exception, Properties};
-use crate::config::{EXPLAIN_MATCHES_MAX, EXPLAIN_MISSES_MAX, EXPLAIN_MISSING_HOPS_MAX};
+use crate::base::error::Error;
+use crate::base::ids::Target;
+use crate::base::limits::{EXPLAIN_MATCHES_MAX, EXPLAIN_MISSES_MAX, EXPLAIN_MISSING_HOPS_MAX};
 use crate::connection::routing_keys;
-use crate::ids::Target;
+use crate::message::Properties;
 use crate::routing::{Binding, Kind, Router, Scratch, near_misses};
 use crate::topology::{BindingDef, Destination, ExchangeDef, Hop, Right, Via};
 
@@ -28,8 +29,8 @@ struct Question {
     properties: Option<GivenProperties>,
 }
 
-fn refused(refusal: Exception) -> Failure {
-    Failure::of_code(refusal.code as u16, refusal.reason)
+fn refused(refusal: Error) -> Failure {
+    Failure::of_code(refusal.kind as u16, refusal.reason)
 }
 
 /// The exchange of the path, if the user may write to it.
@@ -49,13 +50,14 @@ pub(super) async fn explain(call: Call) -> Outcome {
         }
         properties.headers = Some(headers.as_table());
     }
-    let keys = routing_keys(&question.routing_key.0, &properties)?;
+    let keys =
+        routing_keys(&question.routing_key.0, &properties).map_err(|it| Failure::bad(it.reason))?;
     let mut view = call.view();
     if let Some(topics) = view.topology.topic_permission(&call.user.name, &exchange) {
         keys.iter().try_for_each(|key| topics.check(Right::Write, key)).map_err(refused)?;
     }
 
-    let journey = view.replica().journey(exchange.id, &keys, &properties);
+    let journey = view.routing().journey(exchange.id, &keys, &properties);
     let delayed = Properties { headers: Some(journey.delayed_headers.as_table()), ..properties };
     let hops = journey.hops.iter().enumerate().map(|(index, hop)| {
         let properties = if hop.is_after_delay { &delayed } else { &properties };

@@ -6,8 +6,9 @@ use serde_json::json;
 use crate::admin::call::{Call, Outcome};
 use crate::admin::failure::Failure;
 use crate::admin::json::reply;
-use crate::amqp::method::{BasicGet, QueueDeclare};
-use crate::amqp::{Method, Properties};
+use crate::message::Properties;
+use crate::protocol::amqp091::codec::Method;
+use crate::protocol::amqp091::codec::method::{BasicGet, QueueDeclare};
 
 fn verdict(fault: Option<String>) -> Outcome {
     let Some(reason) = fault else { return Ok(reply(&json!({"status": "ok"}))) };

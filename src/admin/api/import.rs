@@ -20,8 +20,8 @@ use crate::admin::broker::Broker;
 use crate::admin::call::{Call, Outcome, done};
 use crate::admin::failure::Failure;
 use crate::admin::json::{Object, parse, reply, text, typed};
-use crate::ids::{ConnectionAddr, Name};
-use crate::letter::{BindingRequest, Edit};
+use crate::base::ids::{ConnectionAddr, Name};
+use crate::command::{BindingRequest, Edit};
 use crate::topology::{Entity, ExchangeDef, QueueDef, Topology, VhostDef};
 
 /// The exchange types of RabbitMQ and its plugins that leveret lacks. Any other is a mistake.
@@ -155,12 +155,17 @@ impl Plan<'_> {
                 return lacking(format!("leveret does not have the type {kind}"));
             }
             check_one_line(name)?;
-            Ok(Entity::Exchange(ExchangeDef::declared(vhost.clone(), &it.declaration())?.into())
-                .into())
+            Ok(Entity::Exchange(
+                ExchangeDef::declared(vhost.clone(), &it.declaration().into())?.into(),
+            )
+            .into())
         })?;
         self.section("queues", |mut it: QueueEntry| {
-            let def =
-                QueueDef::declared(it.vhost.0.clone(), &it.declaration()?, ConnectionAddr::NOBODY)?;
+            let def = QueueDef::declared(
+                it.vhost.0.clone(),
+                &it.declaration()?.into(),
+                ConnectionAddr::NOBODY,
+            )?;
             check_one_line(&def.name)?;
             Ok(Entity::Queue(def.into()).into())
         })?;

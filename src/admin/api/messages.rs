@@ -9,9 +9,10 @@ use super::{exchanges, queues};
 use crate::admin::call::{Call, Outcome};
 use crate::admin::failure::Failure;
 use crate::admin::json::{Fields, Object, Short, lenient, parse, reply, table, text, typed};
-use crate::amqp::method::{BasicAck, BasicGet, BasicNack, ChannelClose};
-use crate::amqp::{Method, Properties};
-use crate::config::{HTTP_BODY_MAX_BYTES, HTTP_GET_MAX_BYTES};
+use crate::base::limits::{HTTP_BODY_MAX_BYTES, HTTP_GET_MAX_BYTES};
+use crate::message::Properties;
+use crate::protocol::amqp091::codec::Method;
+use crate::protocol::amqp091::codec::method::{BasicAck, BasicGet, BasicNack, ChannelClose};
 
 /// Declares the properties once, for both directions.
 macro_rules! properties {

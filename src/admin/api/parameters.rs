@@ -9,7 +9,7 @@ use crate::admin::broker::Broker;
 use crate::admin::call::{Call, Outcome, done};
 use crate::admin::failure::Failure;
 use crate::admin::json::{Fields, Object, Short, merged, text, typed};
-use crate::letter::Edit;
+use crate::command::Edit;
 use crate::topology::{Entity, ParameterDef, Topology, Vhost, VhostDef};
 
 const CLUSTER_NAME: &str = "cluster_name";

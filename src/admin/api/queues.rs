@@ -14,7 +14,7 @@ use crate::admin::listing::{Record, descend, fields};
 use crate::admin::meter::{Meter, Rate, rate, rounded};
 use crate::admin::view::{QueueFigures, View};
 use crate::admin::waits;
-use crate::amqp::method::{QueueDeclare, QueueDelete, QueuePurge};
+use crate::protocol::amqp091::codec::method::{QueueDeclare, QueueDelete, QueuePurge};
 use crate::stats::{EVENTS, QueueReport};
 use crate::topology::{PolicyDef, QueueDef, QueueKind, Resource, Right};
 

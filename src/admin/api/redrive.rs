@@ -12,10 +12,12 @@ use super::queues;
 use crate::admin::call::{Call, Outcome};
 use crate::admin::failure::Failure;
 use crate::admin::json::{Fields, Short, lenient, merged, reply, text, typed};
-use crate::config::HTTP_REQUEST_MS;
-use crate::ids::Name;
-use crate::letter::{Inquiry, RedriveOrder, RedriveProgress, RedriveRequest, RedriveState, Room};
-use crate::queue::Reason;
+use crate::base::ids::Name;
+use crate::base::limits::HTTP_REQUEST_MS;
+use crate::command::{
+    AdminRequest, Headroom, RedriveCommand, RedriveProgress, RedriveRequest, RedriveState,
+};
+use crate::queue::DeathReason;
 use crate::topology::{QueueDef, QueueKind, Resource, Right};
 
 const DEFAULT_WAIT_MS: u64 = 5000;
@@ -45,7 +47,7 @@ fn find(call: &Call) -> Result<Arc<QueueDef>, Failure> {
 }
 
 /// What each queue of the vhost that has a length limit can still take.
-async fn rooms(call: &Call, source: &QueueDef) -> Result<BTreeMap<Name, Room>, Failure> {
+async fn rooms(call: &Call, source: &QueueDef) -> Result<BTreeMap<Name, Headroom>, Failure> {
     call.broker.sweep().await?;
     let view = call.view();
     let queues = view.queues.get(&source.vhost).into_iter().flat_map(BTreeMap::values);
@@ -53,7 +55,7 @@ async fn rooms(call: &Call, source: &QueueDef) -> Result<BTreeMap<Name, Room>, F
         let (count, body_bytes) = (def.settings.max_length, def.settings.max_length_bytes);
         let report = view.queue_figures.get(&def.id).map(|it| it.report).unwrap_or_default();
         let left = |limit: Option<u64>, used| limit.map_or(u64::MAX, |it| it.saturating_sub(used));
-        let room = Room {
+        let room = Headroom {
             count: left(count, report.ready),
             body_bytes: left(body_bytes, report.ready_bytes),
         };
@@ -65,9 +67,11 @@ async fn rooms(call: &Call, source: &QueueDef) -> Result<BTreeMap<Name, Room>, F
 async fn tell(
     call: &Call,
     def: &QueueDef,
-    order: RedriveOrder,
+    order: RedriveCommand,
 ) -> Result<Option<RedriveProgress>, Failure> {
-    call.broker.inspect(def.addr(), |slip| Inquiry::Redrive(def.id, order, slip)).await
+    call.broker
+        .inspect(def.addr(), |responder| AdminRequest::Redrive(def.id, order, responder))
+        .await
 }
 
 fn report(call: &Call, def: &QueueDef, progress: Option<RedriveProgress>) -> Outcome {
@@ -90,7 +94,7 @@ pub(super) async fn start(call: Call) -> Outcome {
         return Err(Failure::bad("a stream gives up no messages"));
     }
     let order: Order = typed(call.object()?)?;
-    let reasons = Reason::ALL.map(Reason::name);
+    let reasons = DeathReason::ALL.map(DeathReason::name);
     if order.reason.as_deref().is_some_and(|reason| !reasons.contains(&reason)) {
         return Err(Failure::bad(format_args!("reason: expected one of {}", reasons.join(", "))));
     }
@@ -103,7 +107,7 @@ pub(super) async fn start(call: Call) -> Outcome {
         dry_run: order.dry_run,
         rooms: if order.dry_run { rooms(&call, &def).await? } else { BTreeMap::new() },
     };
-    let mut progress = tell(&call, &def, RedriveOrder::Start(request.into())).await?;
+    let mut progress = tell(&call, &def, RedriveCommand::Start(request.into())).await?;
     if progress.is_none() {
         return Err(Failure::new(StatusCode::CONFLICT, "a redrive of this queue is running"));
     }
@@ -121,17 +125,17 @@ pub(super) async fn start(call: Call) -> Outcome {
         && Instant::now() < deadline
     {
         tokio::time::sleep(POLL_INTERVAL).await;
-        progress = tell(&call, &def, RedriveOrder::Report).await?;
+        progress = tell(&call, &def, RedriveCommand::Report).await?;
     }
     report(&call, &def, progress)
 }
 
 pub(super) async fn progress(call: Call) -> Outcome {
     let def = find(&call)?;
-    report(&call, &def, tell(&call, &def, RedriveOrder::Report).await?)
+    report(&call, &def, tell(&call, &def, RedriveCommand::Report).await?)
 }
 
 pub(super) async fn cancel(call: Call) -> Outcome {
     let def = find(&call)?;
-    report(&call, &def, tell(&call, &def, RedriveOrder::Cancel).await?)
+    report(&call, &def, tell(&call, &def, RedriveCommand::Cancel).await?)
 }

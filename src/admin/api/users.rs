@@ -8,7 +8,7 @@ use super::limits::{self, Limited};
 use crate::admin::call::{Call, Outcome, done};
 use crate::admin::failure::Failure;
 use crate::admin::json::{Fields, Short, Tags, text};
-use crate::letter::Edit;
+use crate::command::Edit;
 use crate::runtime::host;
 use crate::topology::{Entity, HashAlgorithm, Password, Topology, UserDef};
 

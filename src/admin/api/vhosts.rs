@@ -10,8 +10,8 @@ use crate::admin::call::{Call, Outcome, done};
 use crate::admin::failure::Failure;
 use crate::admin::json::{Short, Tags, lenient, merged, text};
 use crate::admin::view::View;
-use crate::ids::Name;
-use crate::letter::Edit;
+use crate::base::ids::Name;
+use crate::command::Edit;
 use crate::topology::{Entity, PermissionDef, QueueKind, Topology, VhostDef};
 
 /// What is left out stays as it is.

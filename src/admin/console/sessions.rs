@@ -13,7 +13,7 @@ use crate::admin::call::{Call, Outcome, done};
 use crate::admin::failure::Failure;
 use crate::admin::guard;
 use crate::admin::json::reply;
-use crate::config::{SESSION_MS, SESSIONS_PER_USER_MAX};
+use crate::base::limits::{SESSION_MS, SESSIONS_PER_USER_MAX};
 use crate::runtime::host;
 use crate::topology::{Origin, Topology, UserDef};
 

@@ -6,8 +6,10 @@ use super::exposition::{Figure, Labels, Out};
 use crate::stats::{SYNC_BOUNDS_MICROS, ShardReport};
 
 const CORE_COUNTERS: &[Figure<ShardReport>] = &[
-    ("leveret_core_handoff_letters", "Letters sent to other cores", |it| it.counters.letters_sent),
-    ("leveret_core_handoff_batches", "Batches in which they went", |it| it.counters.batches_sent),
+    ("leveret_core_handoff_letters", "Commands sent to other cores", |it| {
+        it.counters.commands_sent
+    }),
+    ("leveret_core_handoff_batches", "Batches in which they went", |it| it.counters.envelopes_sent),
     ("leveret_core_dropped_replies", "Direct replies whose requester was gone or behind", |it| {
         it.dropped_replies
     }),

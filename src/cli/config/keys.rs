@@ -8,8 +8,8 @@ use clap::{ArgAction, Args, ValueEnum, value_parser};
 use tracing::Level;
 
 use super::values::{self, Endpoint, Size};
+use crate::base::limits::{FRAME_MIN_BYTES, MIB, SHARDS_MAX};
 use crate::cli::perf::Cpus;
-use crate::config::{FRAME_MIN_BYTES, MIB, SHARDS_MAX};
 use crate::runtime::log;
 use crate::tls::LoginName;
 

@@ -8,9 +8,10 @@ use anyhow::{Context, Result, bail, ensure};
 
 use super::keys::{Config, Need, QueueType, TlsVersion};
 use super::values::{Endpoint, Size};
+use crate::base::limits::{MIB, SHARDS_MAX};
+use crate::base::settings::Settings;
 use crate::catalog::Defaults;
 use crate::cli::input;
-use crate::config::{MIB, SHARDS_MAX, Settings};
 use crate::runtime::{self, Address, host};
 use crate::tls;
 use crate::topology::{QueueKind, UserDef};

@@ -7,7 +7,7 @@ use anyhow::{Context, Result, bail, ensure};
 
 use super::layers::Keys;
 use super::{assignment, values};
-use crate::text::harmless;
+use crate::base::text::harmless;
 use crate::topology::UserDef;
 
 type Translation = fn(&str) -> Result<String>;

@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyhow::{Context, Error, Result, anyhow, bail, ensure};
 use bytesize::ByteSize;
 
-use crate::config::DURATION_MAX_MS;
+use crate::base::limits::DURATION_MAX_MS;
 
 /// An address, or none for `off`.
 #[derive(Clone, Copy)]

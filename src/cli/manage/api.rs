@@ -11,8 +11,8 @@ use serde_json::Value;
 use ureq::http::{Method, Request, StatusCode};
 use ureq::tls::{Certificate, RootCerts, TlsConfig};
 
+use crate::base::text::harmless;
 use crate::cli::input;
-use crate::text::harmless;
 use crate::tls;
 
 const DEFAULT_URL: &str = "http://127.0.0.1:15672";

@@ -71,7 +71,7 @@ pub struct Redrive {
     #[arg(long, value_name = "QUEUE")]
     died_in: Option<String>,
     /// Only those that last died for this reason
-    #[arg(long, value_parser = crate::queue::Reason::ALL.map(|reason| reason.name()))]
+    #[arg(long, value_parser = crate::queue::DeathReason::ALL.map(|reason| reason.name()))]
     reason: Option<String>,
     /// Only those that had this routing key when they died
     #[arg(long, value_name = "KEY")]

@@ -7,8 +7,8 @@ use serde_json::Value;
 use super::Client;
 use super::api::Path;
 use super::inspect::{duration, histogram};
+use crate::base::text::harmless;
 use crate::cli::print;
-use crate::text::harmless;
 
 /// A heading, and the API's field under it.
 pub type Column = (&'static str, &'static str);

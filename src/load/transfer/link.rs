@@ -5,11 +5,11 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 
-use crate::amqp::frame::{self, Frame};
-use crate::amqp::method::*;
 use crate::load::session::{GOODBYE, Session, unexpected};
 use crate::load::transport::Transport;
 use crate::load::{Address, Workload};
+use crate::message::frame::{self, Frame};
+use crate::protocol::amqp091::codec::method::*;
 
 pub const CHANNEL: u16 = 1;
 pub const BUFFER_BYTES: usize = 128 << 10;

@@ -9,9 +9,9 @@ use anyhow::{Context, Result, bail, ensure};
 use self::link::{BUFFER_BYTES, CHANNEL, Link};
 use super::Address;
 use super::session::unexpected;
-use crate::amqp::TableBuf;
-use crate::amqp::frame::{self, ContentHeader, Frame};
-use crate::amqp::method::*;
+use crate::message::TableBuf;
+use crate::message::frame::{self, ContentHeader, Frame};
+use crate::protocol::amqp091::codec::method::*;
 
 /// Messages that are confirmed and acknowledged together. An interruption repeats at most these.
 const BATCH: u16 = 500;

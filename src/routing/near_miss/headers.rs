@@ -2,8 +2,8 @@
 
 use hashbrown::HashMap;
 
-use super::{Distance, SLIP, UNRELATED, distance, quoted, slip};
-use crate::amqp::{Table, Value};
+use super::{Distance, SLIP, UNRELATED, distance, quoted, responder};
+use crate::message::{Table, Value};
 use crate::routing::headers::Mode;
 use crate::routing::operand::{Class, with_operand};
 
@@ -118,7 +118,7 @@ impl<'a> GivenHeaders<'a> {
             };
         };
         let remark = match (given, wanted) {
-            (Value::String(given), Value::String(wanted)) => slip(given, wanted),
+            (Value::String(given), Value::String(wanted)) => responder(given, wanted),
             (Value::Array(_), Value::Array(_)) | (Value::Table(_), Value::Table(_)) => {
                 " with other contents"
             }

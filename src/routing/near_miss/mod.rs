@@ -10,7 +10,7 @@ use std::fmt::Write;
 use self::headers::GivenHeaders;
 use super::Kind;
 use super::consistent_hash::Source;
-use crate::amqp::{Properties, Table};
+use crate::message::{Properties, Table};
 
 /// Zero is no difference, and [`UNRELATED`] that of two words with nothing in common.
 type Distance = u32;
@@ -87,7 +87,7 @@ fn scaled(differing: usize, length: usize) -> Distance {
 }
 
 /// A remark on two different texts that are easily taken for the same, or else nothing.
-fn slip(given: &[u8], wanted: &[u8]) -> &'static str {
+fn responder(given: &[u8], wanted: &[u8]) -> &'static str {
     let [given, wanted] = [given, wanted].map(String::from_utf8_lossy);
     match () {
         () if given == wanted => " (they differ in bytes that are not UTF-8)",
@@ -107,15 +107,15 @@ fn quoted(text: &[u8]) -> String {
 
 fn direct_miss(key: &[u8], bound: &[u8]) -> (Distance, String) {
     let mut reason = format!("the key is {}, the binding wants {}", quoted(key), quoted(bound));
-    let slip = slip(key, bound);
-    reason += slip;
+    let responder = responder(key, bound);
+    reason += responder;
     if topic::words(bound).iter().any(|word| matches!(*word, b"*" | b"#")) {
         reason += "; `*` and `#` are wildcards only in a topic exchange";
         let (as_topic, _) = topic::miss(&topic::words(key), bound);
         return (SLIP + as_topic, reason);
     }
     let [key, bound] = [key, bound].map(|it| String::from_utf8_lossy(it).to_lowercase());
-    let edits = if slip.is_empty() { strsim::osa_distance(&key, &bound) } else { 0 };
+    let edits = if responder.is_empty() { strsim::osa_distance(&key, &bound) } else { 0 };
     (scaled(edits, key.len().max(bound.len())), reason)
 }
 

@@ -1,6 +1,6 @@
 //! The smallest change to a routing key that would make a topic pattern match it.
 
-use super::{Distance, distance, quoted, slip};
+use super::{Distance, distance, quoted, responder};
 
 /// A word too many or too few. Two of these cost more than one wrong word.
 const GAP: Distance = 60;
@@ -84,7 +84,7 @@ fn wrong_word(number: usize, given: &[u8], wanted: &[u8]) -> String {
         () if wanted.contains(&b'*') || wanted.contains(&b'#') => {
             " (`*` and `#` are wildcards only as whole words)"
         }
-        () => slip(given, wanted),
+        () => responder(given, wanted),
     };
     format!("word {number} is {}, the binding wants {}{remark}", quoted(given), quoted(wanted))
 }

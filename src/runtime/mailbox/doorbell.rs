@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering;
 use super::{AtomicBool, Receiver, Sender, UnixStream, fence, unbounded};
 
 /// The sending end.
-pub struct Postbox<T> {
+pub struct MailboxSender<T> {
     sender: Sender<T>,
     is_asleep: Arc<AtomicBool>,
     bell: UnixStream,
@@ -22,17 +22,17 @@ pub struct Mailbox<T> {
     pub bell: UnixStream,
 }
 
-pub fn mailbox<T>() -> io::Result<(Postbox<T>, Mailbox<T>)> {
+pub fn mailbox<T>() -> io::Result<(MailboxSender<T>, Mailbox<T>)> {
     let ((sender, receiver), (button, bell)) = (unbounded(), UnixStream::pair()?);
     button.set_nonblocking(true)?;
     let is_asleep = Arc::new(AtomicBool::new(false));
     Ok((
-        Postbox { sender, is_asleep: is_asleep.clone(), bell: button },
+        MailboxSender { sender, is_asleep: is_asleep.clone(), bell: button },
         Mailbox { receiver, is_asleep, bell },
     ))
 }
 
-impl<T> Postbox<T> {
+impl<T> MailboxSender<T> {
     /// Never blocks. What is sent to a receiver that has stopped is dropped.
     pub fn send(&self, item: T) {
         _ = self.sender.send(item);

@@ -9,4 +9,4 @@ use std::sync::atomic::{AtomicBool, fence};
 
 use crossbeam_channel::{Receiver, Sender, unbounded};
 
-pub use self::doorbell::{Mailbox, Postbox, mailbox};
+pub use self::doorbell::{Mailbox, MailboxSender, mailbox};

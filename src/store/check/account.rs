@@ -3,13 +3,13 @@
 use std::ops::Range;
 
 use super::Tally;
-use crate::message::Run;
-use crate::ranges::Ranges;
+use crate::base::ranges::Ranges;
+use crate::message::Batch;
 use crate::store::cache::parts_within;
 use crate::store::coherence::NUMBER_MAX;
-use crate::store::record::{Ledger, LogKey, Stamp};
+use crate::store::record::{LogKey, LogState, Stamp};
 use crate::store::replay::RecoveredLog;
-use crate::store::shelf::Extent;
+use crate::store::segment_index::Extent;
 
 pub(super) const ALL_SEQS: Range<u64> = 0..NUMBER_MAX;
 /// Neighbouring records are indexed as one extent up to this size.
@@ -24,59 +24,59 @@ pub(super) struct Account {
     /// Where the journals say that messages are.
     pub indexed: Vec<Extent>,
     pub is_rebuilt: bool,
-    /// Of the messages that have been found. Each is in exactly one of `extents` and `runs`.
-    pub ledger: Ledger,
+    /// Of the messages that have been found. Each is in exactly one of `extents` and `batches`.
+    pub state: LogState,
     pub extents: Vec<Extent>,
-    pub runs: Vec<(u64, Stamp, Run)>,
-    /// What `extents` and `runs` span, settled messages included. None may overlap another.
+    pub batches: Vec<(u64, Stamp, Batch)>,
+    /// What `extents` and `batches` span, settled messages included. None may overlap another.
     spanned: Ranges,
 }
 
 impl Account {
     /// Seeks the messages that `sought` names, first among the journals' `copies`.
     pub(super) fn new(
-        Ledger { next_seq, attempts, dead, .. }: Ledger,
+        LogState { next_seq, attempts, dead, .. }: LogState,
         sought: Ranges,
         mut indexed: Vec<Extent>,
-        copies: impl Iterator<Item = (u64, Stamp, Run)>,
+        copies: impl Iterator<Item = (u64, Stamp, Batch)>,
     ) -> Self {
-        let ledger = Ledger { next_seq, attempts, dead, ..Ledger::default() };
-        let mut account = Self { sought, ledger, ..Self::default() };
-        copies.for_each(|(seq, stamp, run)| account.keep_copy(seq, stamp, run));
+        let state = LogState { next_seq, attempts, dead, ..LogState::default() };
+        let mut account = Self { sought, state, ..Self::default() };
+        copies.for_each(|(seq, stamp, batch)| account.keep_copy(seq, stamp, batch));
         indexed.retain(|extent| account.sought.overlaps(extent.seqs.clone()));
         Self { indexed, ..account }
     }
 
     pub(super) fn recovered(log: RecoveredLog) -> Self {
-        let live = log.ledger.live.clone();
-        let account = Self::new(log.ledger, live.clone(), log.extents, log.runs.into_iter());
+        let live = log.state.live.clone();
+        let account = Self::new(log.state, live.clone(), log.extents, log.batches.into_iter());
         Self { expected: live, ..account }
     }
 
-    /// Counts the sought messages of a run as found, and returns them.
-    fn find(&mut self, seq: u64, run: Run) -> Vec<(u64, Run)> {
-        let parts: Vec<_> = parts_within(seq, run, &self.sought).collect();
+    /// Counts the sought messages of a batch as found, and returns them.
+    fn find(&mut self, seq: u64, batch: Batch) -> Vec<(u64, Batch)> {
+        let parts: Vec<_> = parts_within(seq, batch, &self.sought).collect();
         for (seq, part) in &parts {
-            self.ledger.add(*seq, part);
+            self.state.add(*seq, part);
             self.sought.remove(*seq..*seq + u64::from(part.count()));
         }
         parts
     }
 
-    pub(super) fn keep_copy(&mut self, seq: u64, stamp: Stamp, run: Run) {
-        for (seq, part) in self.find(seq, run) {
+    pub(super) fn keep_copy(&mut self, seq: u64, stamp: Stamp, batch: Batch) {
+        for (seq, part) in self.find(seq, batch) {
             self.spanned.insert(seq..seq + u64::from(part.count()));
-            self.runs.push((seq, stamp, part.detached()));
+            self.batches.push((seq, stamp, part.detached()));
         }
     }
 
     /// Takes what is sought of a segment's record: where it lies, if that can be indexed.
-    pub(super) fn keep_record(&mut self, record: Extent, stamp: Stamp, run: Run) {
+    pub(super) fn keep_record(&mut self, record: Extent, stamp: Stamp, batch: Batch) {
         let seq = record.seqs.start;
         if self.spanned.overlaps(record.seqs.clone()) {
-            return self.keep_copy(seq, stamp, run);
+            return self.keep_copy(seq, stamp, batch);
         }
-        if self.find(seq, run).is_empty() {
+        if self.find(seq, batch).is_empty() {
             return;
         }
         let before = self.extents.pop_if(|before| {
@@ -91,7 +91,7 @@ impl Account {
             Some(before) => before.joined(record),
             None => record,
         };
-        self.ledger.next_seq = self.ledger.next_seq.max(extent.seqs.end);
+        self.state.next_seq = self.state.next_seq.max(extent.seqs.end);
         self.spanned.insert(extent.seqs.clone());
         self.extents.push(extent);
     }
@@ -99,13 +99,13 @@ impl Account {
     pub(super) fn tally(&self, log: LogKey) -> Tally {
         let (mut lost, mut place, mut counted_to) = (Vec::new(), 1, 0);
         for (seqs, ()) in self.expected.iter().flat_map(|(seqs, ())| self.sought.within(seqs)) {
-            let start = place + self.ledger.live.count_within(counted_to..seqs.start);
+            let start = place + self.state.live.count_within(counted_to..seqs.start);
             (place, counted_to) = (start + seqs.end - seqs.start, seqs.end);
             match lost.last_mut() {
                 Some(Range { end, .. }) if *end == start => *end = place,
                 _ => lost.push(start..place),
             }
         }
-        Tally { log, sound: self.ledger.live.count(), lost, is_rebuilt: self.is_rebuilt }
+        Tally { log, sound: self.state.live.count(), lost, is_rebuilt: self.is_rebuilt }
     }
 }

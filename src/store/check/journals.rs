@@ -6,13 +6,13 @@ use std::collections::BTreeMap;
 use super::Findings;
 use super::account::{ALL_SEQS, Account};
 use super::records::{Gap, Piece, pieces};
-use crate::ids::QueueId;
-use crate::message::Run;
-use crate::ranges::Ranges;
+use crate::base::ids::QueueId;
+use crate::base::ranges::Ranges;
+use crate::message::Batch;
 use crate::store::disk::Folder;
 use crate::store::record::{Entry, LogKey, Place, Record, is_whole};
 use crate::store::recovery::{
-    Fate, JournalFile, RecoveryError, absences, may_be_torn, read_journals,
+    JournalFile, Placement, RecoveryError, absences, may_be_torn, read_journals,
 };
 use crate::store::replay::Replay;
 
@@ -29,7 +29,7 @@ struct Proof {
 
 /// The messages that an `EnqueuedAgain` would repeat.
 enum Last {
-    Sound(Run),
+    Sound(Batch),
     /// This many, at least.
     Lost(u64),
 }
@@ -45,7 +45,7 @@ pub(super) struct Salvage {
 impl Salvage {
     pub(super) fn run(
         folder: &mut impl Folder,
-        fate: impl Fn(QueueId) -> Fate,
+        placement: impl Fn(QueueId) -> Placement,
         findings: &mut Findings,
     ) -> Result<(), RecoveryError> {
         let mut journals = read_journals(folder, &findings.files)?;
@@ -75,17 +75,17 @@ impl Salvage {
                 while let Some(entry) = entries.next_if(|it| it.end as u64 <= gap.damage.offset) {
                     this.apply(entry, &mut last);
                 }
-                findings.has_unknown_loss |= !this.bridge(&gap, &mut last, &fate);
+                findings.has_unknown_loss |= !this.bridge(&gap, &mut last, &placement);
                 findings.note(gap.damage, gap.bytes.len() as u64);
             }
             entries.for_each(|entry| this.apply(entry, &mut last));
         }
-        this.close(fate, findings)
+        this.close(placement, findings)
     }
 
     fn apply(&mut self, entry: Entry, last: &mut Last) {
-        if let (Record::Enqueued(..), Some(run)) = (&entry.record, &entry.run) {
-            *last = Last::Sound(run.clone());
+        if let (Record::Enqueued(..), Some(batch)) = (&entry.record, &entry.batch) {
+            *last = Last::Sound(batch.clone());
         }
         match entry.record {
             Record::Enqueued(place, _) | Record::EnqueuedAgain(place) => {
@@ -97,33 +97,38 @@ impl Salvage {
             Record::Settled { log, ref seqs, .. } => {
                 self.proofs.entry(log).or_default().settled.insert(seqs.clone());
             }
-            Record::State { log, ref ledger, .. } => {
+            Record::State { log, ref state, .. } => {
                 let mut settled = Ranges::default();
-                settled.insert(0..ledger.next_seq);
-                ledger.live.iter().for_each(|(seqs, ())| settled.remove(seqs));
+                settled.insert(0..state.next_seq);
+                state.live.iter().for_each(|(seqs, ())| settled.remove(seqs));
                 self.proofs.insert(log, Proof { settled, known_from: Some(0) });
             }
             _ => {}
         }
-        let mut run = if let Last::Sound(run) = last { Some(run.clone()) } else { None };
-        self.replay.apply(entry, &mut run).expect("a repeat of lost messages does not come here");
+        let mut batch = if let Last::Sound(batch) = last { Some(batch.clone()) } else { None };
+        self.replay.apply(entry, &mut batch).expect("a repeat of lost messages does not come here");
     }
 
     fn note_lost(&mut self, place: Place, count: u64) {
         self.proofs.entry(place.log).or_default().known_from.get_or_insert(place.seq);
-        let ledger = &mut self.replay.logs.entry(place.log).or_default().ledger;
-        ledger.next_seq = ledger.next_seq.max(place.seq + count);
+        let state = &mut self.replay.logs.entry(place.log).or_default().state;
+        state.next_seq = state.next_seq.max(place.seq + count);
     }
 
     /// Takes note of what a gap seems to have held. Returns whether that could be told.
-    fn bridge(&mut self, gap: &Gap, last: &mut Last, fate: impl Fn(QueueId) -> Fate) -> bool {
+    fn bridge(
+        &mut self,
+        gap: &Gap,
+        last: &mut Last,
+        placement: impl Fn(QueueId) -> Placement,
+    ) -> bool {
         let (place, count) = match (gap.guess(), &*last) {
             (Some((Record::Enqueued(place, _), count)), _) => {
                 *last = Last::Lost(count);
                 (place, count)
             }
-            (Some((Record::EnqueuedAgain(place), _)), Last::Sound(run)) => {
-                (place, run.count().into())
+            (Some((Record::EnqueuedAgain(place), _)), Last::Sound(batch)) => {
+                (place, batch.count().into())
             }
             (Some((Record::EnqueuedAgain(place), _)), &Last::Lost(count)) => (place, count),
             (Some(_), _) => return true,
@@ -135,10 +140,10 @@ impl Salvage {
             }
         };
         // The place itself may be what is damaged, unless it continues its log.
-        let next_seq = self.replay.logs.get(&place.log).map_or(0, |it| it.ledger.next_seq);
+        let next_seq = self.replay.logs.get(&place.log).map_or(0, |it| it.state.next_seq);
         let fits = place.seq == next_seq
             && place.log.lane.is_durable()
-            && matches!(fate(place.log.queue), Fate::On(_));
+            && matches!(placement(place.log.queue), Placement::On(_));
         if fits {
             self.note_lost(place, count);
         }
@@ -147,29 +152,30 @@ impl Salvage {
 
     fn close(
         mut self,
-        fate: impl Fn(QueueId) -> Fate,
+        placement: impl Fn(QueueId) -> Placement,
         findings: &mut Findings,
     ) -> Result<(), RecoveryError> {
         for (key, history) in self.replay.logs {
-            match fate(key.queue) {
-                Fate::On(_) if key.lane.is_durable() => {}
-                Fate::On(_) | Fate::Deleted => continue,
-                Fate::NeverDeclared => return Err(RecoveryError::StaleCatalog(key.queue)),
+            match placement(key.queue) {
+                Placement::On(_) if key.lane.is_durable() => {}
+                Placement::On(_) | Placement::Deleted => continue,
+                Placement::NeverDeclared => return Err(RecoveryError::StaleCatalog(key.queue)),
             }
             let Proof { settled, known_from } = self.proofs.remove(&key).unwrap_or_default();
             let known_from = if self.may_lack_states { known_from } else { Some(0) };
             let mut sought = Ranges::default();
             sought.insert(ALL_SEQS);
             settled.iter().for_each(|(seqs, ())| sought.remove(seqs));
-            let next_seq = history.ledger.next_seq;
-            let copies = history.copies.into_iter().rev().map(|(at, run)| (at.seq, at.stamp, run));
-            let mut account = Account::new(history.ledger, sought, history.extents, copies);
+            let next_seq = history.state.next_seq;
+            let copies =
+                history.copies.into_iter().rev().map(|(at, batch)| (at.seq, at.stamp, batch));
+            let mut account = Account::new(history.state, sought, history.extents, copies);
             account.expected.insert(known_from.unwrap_or(next_seq)..next_seq);
             account.is_rebuilt = known_from != Some(0);
             findings.accounts.insert(key, account);
         }
         findings.seen = self.replay.seen.into_iter().collect();
-        findings.seen.retain(|&(queue, _)| matches!(fate(queue), Fate::On(_)));
+        findings.seen.retain(|&(queue, _)| matches!(placement(queue), Placement::On(_)));
         Ok(())
     }
 }

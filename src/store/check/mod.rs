@@ -16,10 +16,10 @@ use self::account::Account;
 use self::journals::Salvage;
 pub use self::repair::{Repairable, repair};
 use self::segments::survey_segments;
-use crate::ids::{QueueId, ShardId};
+use crate::base::ids::{QueueId, ShardId};
 use crate::store::disk::{Damage, FileName, Folder};
 use crate::store::record::LogKey;
-use crate::store::recovery::{Fate, RecoveryError, recover};
+use crate::store::recovery::{Placement, RecoveryError, recover};
 use crate::store::seen::Seen;
 
 /// Damage, and how many bytes from its offset cannot be read.
@@ -100,14 +100,14 @@ impl<F: Folder> Folder for Untouched<'_, F> {
 }
 
 /// Reads the journals as a start would, and every message that they place in a segment.
-/// `fate` is the catalog's for one shard. Damage is a finding, not an error.
+/// `placement` is the catalog's for one shard. Damage is a finding, not an error.
 pub fn check(
     folder: &mut impl Folder,
-    fate: impl Fn(QueueId) -> Fate,
+    placement: impl Fn(QueueId) -> Placement,
 ) -> Result<Findings, RecoveryError> {
     let mut findings =
         Findings { files: folder.list()?.into_iter().collect(), ..Default::default() };
-    match recover(&mut Untouched(folder), 1, &fate) {
+    match recover(&mut Untouched(folder), 1, &placement) {
         Ok(mut shards) => {
             let recovered = shards.swap_remove(0);
             let logs = recovered.logs.into_iter();
@@ -117,7 +117,7 @@ pub fn check(
         Err(error @ (RecoveryError::Io(_) | RecoveryError::StaleCatalog(_))) => return Err(error),
         Err(error) => {
             findings.has_journal_damage = true;
-            Salvage::run(folder, &fate, &mut findings)?;
+            Salvage::run(folder, &placement, &mut findings)?;
             if findings.faults.is_empty() {
                 findings.note_lost_journals(Some(error));
             }
@@ -126,7 +126,7 @@ pub fn check(
     if findings.files.is_empty() {
         findings.note_lost_journals(None);
     }
-    survey_segments(folder, &fate, &mut findings)?;
+    survey_segments(folder, &placement, &mut findings)?;
     findings.faults.sort_by_key(|fault| (fault.damage.file, fault.damage.offset));
     Ok(findings)
 }

@@ -4,8 +4,7 @@ use std::ops::Range;
 
 use bytes::Bytes;
 
-use crate::amqp::frame;
-use crate::message::Run;
+use crate::message::{Batch, frame};
 use crate::store::disk::{Damage, FileName};
 use crate::store::record::{self, Entry, HEAD_BYTES, Record};
 
@@ -33,8 +32,8 @@ impl Gap {
             postcard::take_from_bytes(self.bytes.get(HEAD_BYTES..)?).ok()?;
         let count = match record {
             _ if !record.is_coherent() => return None,
-            Record::Enqueued(_, traits) | Record::Copied(_, traits) => {
-                Run::parse(self.bytes.slice_ref(frames), traits)?.count().into()
+            Record::Enqueued(_, meta) | Record::Copied(_, meta) => {
+                Batch::parse(self.bytes.slice_ref(frames), meta)?.count().into()
             }
             _ if frames.is_empty() => 0,
             _ => return None,

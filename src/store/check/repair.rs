@@ -6,7 +6,7 @@
 use std::io;
 
 use super::Findings;
-use crate::ids::ShardId;
+use crate::base::ids::ShardId;
 use crate::store::disk::{FileName, Folder};
 use crate::store::record::{Place, Record};
 
@@ -47,14 +47,14 @@ fn encode_journal(file: FileName, findings: Findings) -> Vec<u8> {
     Record::Synced { file, offset: 0 }.write(&[], &mut out);
     Record::Opened { shards: 1 }.write(&[], &mut out);
     for (log, mut account) in findings.accounts {
-        for (seq, stamp, run) in account.runs {
-            Record::Copied(Place { log, seq, stamp }, run.traits).write(run.frames(), &mut out);
+        for (seq, stamp, batch) in account.batches {
+            Record::Copied(Place { log, seq, stamp }, batch.meta).write(batch.frames(), &mut out);
         }
         account.extents.sort_by_key(|extent| extent.seqs.start);
-        let mut ledger = account.ledger;
-        ledger.attempts = ledger.attempts.among(&ledger.live);
-        ledger.dead = ledger.dead.among(&ledger.live);
-        ledger.records(log, account.extents).for_each(|record| record.write(&[], &mut out));
+        let mut state = account.state;
+        state.attempts = state.attempts.among(&state.live);
+        state.dead = state.dead.among(&state.live);
+        state.records(log, account.extents).for_each(|record| record.write(&[], &mut out));
     }
     for record in findings.seen.iter().filter_map(|(queue, seen)| seen.record(*queue)) {
         record.write(&[], &mut out);

@@ -8,17 +8,17 @@ use bytes::Bytes;
 use super::Findings;
 use super::account::{ALL_SEQS, Account};
 use super::records::{Gap, Piece, pieces};
-use crate::ids::QueueId;
-use crate::ranges::Ranges;
+use crate::base::ids::QueueId;
+use crate::base::ranges::Ranges;
 use crate::store::disk::{Damage, FileKind, FileName, Folder};
 use crate::store::load::decode;
 use crate::store::record::{Entry, LogKey, Record};
-use crate::store::recovery::Fate;
-use crate::store::shelf::Extent;
+use crate::store::recovery::Placement;
+use crate::store::segment_index::Extent;
 
 pub(super) fn survey_segments(
     folder: &mut impl Folder,
-    fate: impl Fn(QueueId) -> Fate,
+    placement: impl Fn(QueueId) -> Placement,
     findings: &mut Findings,
 ) -> io::Result<()> {
     let mut index: BTreeMap<FileName, Vec<(LogKey, Extent)>> = BTreeMap::new();
@@ -46,7 +46,7 @@ pub(super) fn survey_segments(
                 Piece::Gap(gap) => gaps.push(gap),
                 Piece::Sound(at, entry) => {
                     if findings.has_journal_damage || covers(&extents, at as u64) {
-                        owner = owner.or(keep(file, owner, at, entry, &fate, findings));
+                        owner = owner.or(keep(file, owner, at, entry, &placement, findings));
                     }
                 }
             }
@@ -73,16 +73,16 @@ fn keep(
     owner: Option<LogKey>,
     at: usize,
     entry: Entry,
-    fate: impl Fn(QueueId) -> Fate,
+    placement: impl Fn(QueueId) -> Placement,
     findings: &mut Findings,
 ) -> Option<LogKey> {
-    let Entry { record: Record::Copied(place, _), run: Some(run), end } = entry else {
+    let Entry { record: Record::Copied(place, _), batch: Some(batch), end } = entry else {
         return None;
     };
     let key = place.log;
     if findings.has_journal_damage
         && key.lane.is_durable()
-        && matches!(fate(key.queue), Fate::On(_))
+        && matches!(placement(key.queue), Placement::On(_))
     {
         findings.accounts.entry(key).or_insert_with(|| {
             let mut account = Account::default();
@@ -92,12 +92,12 @@ fn keep(
         });
     }
     let record = Extent {
-        seqs: place.seq..place.seq + u64::from(run.count()),
+        seqs: place.seq..place.seq + u64::from(batch.count()),
         file,
         offset: at as u64,
         bytes: (end - at) as u32,
-        count: run.count(),
-        body_bytes: run.body_bytes() as u32,
+        count: batch.count(),
+        body_bytes: batch.body_bytes() as u32,
         last_ms: place.stamp.at_ms,
         live: 0,
         barrier: 0,
@@ -105,8 +105,8 @@ fn keep(
     };
     let account = findings.accounts.get_mut(&key)?;
     match owner.is_none_or(|owner| owner == key) {
-        true => account.keep_record(record, place.stamp, run),
-        false => account.keep_copy(place.seq, place.stamp, run),
+        true => account.keep_record(record, place.stamp, batch),
+        false => account.keep_copy(place.seq, place.stamp, batch),
     }
     Some(key)
 }

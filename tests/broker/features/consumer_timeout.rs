@@ -1,7 +1,7 @@
 //! The time limit on an acknowledgement.
 
-use leveret::amqp::method::{BasicConsume, BasicGet};
-use leveret::amqp::{TableBuf, Value};
+use leveret::message::{TableBuf, Value};
+use leveret::protocol::amqp091::codec::method::{BasicConsume, BasicGet};
 
 use super::*;
 use crate::harness::Raw;

@@ -1,7 +1,7 @@
 //! What becomes of a queue's dead letters when it is deleted or purged.
 
 use lapin::options::{BasicNackOptions, QueueDeleteOptions};
-use leveret::amqp::method::{BasicAck, ChannelClose};
+use leveret::protocol::amqp091::codec::method::{BasicAck, ChannelClose};
 
 use super::dead_letters::at_least_once;
 use super::*;

@@ -2,8 +2,8 @@
 
 use std::ops::RangeInclusive;
 
-use leveret::amqp::method::*;
-use leveret::amqp::{Properties, TableBuf};
+use leveret::message::{Properties, TableBuf};
+use leveret::protocol::amqp091::codec::method::*;
 
 use super::Raw;
 

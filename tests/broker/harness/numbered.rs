@@ -3,8 +3,8 @@
 use std::io::Write;
 use std::ops::Range;
 
-use leveret::amqp::Properties;
-use leveret::amqp::method::*;
+use leveret::message::Properties;
+use leveret::protocol::amqp091::codec::method::*;
 
 use super::{Broker, Raw};
 

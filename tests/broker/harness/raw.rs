@@ -3,9 +3,10 @@
 use std::io::{self, BufReader, Read, Write};
 use std::net::{SocketAddr, TcpStream};
 
-use leveret::amqp::frame::{self, ContentHeader};
-use leveret::amqp::method::*;
-use leveret::amqp::{LongStr, PROTOCOL_HEADER, Properties, TableBuf, Value};
+use leveret::message::frame::{self, ContentHeader};
+use leveret::message::{LongStr, Properties, TableBuf, Value};
+use leveret::protocol::amqp091::codec::PROTOCOL_HEADER;
+use leveret::protocol::amqp091::codec::method::*;
 
 use super::PATIENCE;
 

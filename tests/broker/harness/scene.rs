@@ -5,8 +5,8 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use leveret::amqp::Properties;
-use leveret::amqp::method::QueueDeclare;
+use leveret::message::Properties;
+use leveret::protocol::amqp091::codec::method::QueueDeclare;
 
 use super::{Broker, Raw, tunnel, until};
 

@@ -7,8 +7,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use fastrand::Rng;
-use leveret::amqp::method::*;
-use leveret::amqp::{LongStr, PROTOCOL_HEADER, Properties, TableBuf, Value, frame};
+use leveret::message::{LongStr, Properties, TableBuf, Value, frame};
+use leveret::protocol::amqp091::codec::PROTOCOL_HEADER;
+use leveret::protocol::amqp091::codec::method::*;
 use rustls::{ClientConfig, ClientConnection, StreamOwned};
 
 use super::{Broker, PATIENCE, Raw, encoded};

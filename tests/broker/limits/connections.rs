@@ -5,9 +5,10 @@ use std::net::SocketAddr;
 use std::os::unix::process::CommandExt;
 use std::time::{Duration, Instant};
 
-use leveret::amqp::method::*;
-use leveret::amqp::{PROTOCOL_HEADER, Properties, TableBuf, Value, frame};
-use leveret::config::*;
+use leveret::base::limits::*;
+use leveret::message::{Properties, TableBuf, Value, frame};
+use leveret::protocol::amqp091::codec::PROTOCOL_HEADER;
+use leveret::protocol::amqp091::codec::method::*;
 use rustix::process::{Resource, Rlimit, setrlimit};
 
 use super::{refused, sleep_most_of, timed_out};

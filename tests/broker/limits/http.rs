@@ -5,8 +5,8 @@ use std::net::TcpStream;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use leveret::amqp::{Properties, TableBuf};
-use leveret::config::*;
+use leveret::base::limits::*;
+use leveret::message::{Properties, TableBuf};
 use serde_json::json;
 
 use super::{sleep_most_of, timed_out};

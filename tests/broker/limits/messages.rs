@@ -2,9 +2,9 @@
 
 use std::time::Instant;
 
-use leveret::amqp::method::*;
-use leveret::amqp::{ArrayBuf, Properties, TableBuf, Value, frame};
-use leveret::config::*;
+use leveret::base::limits::*;
+use leveret::message::{ArrayBuf, Properties, TableBuf, Value, frame};
+use leveret::protocol::amqp091::codec::method::*;
 
 use super::{refused, timed_out};
 use crate::harness::*;

@@ -1,8 +1,8 @@
 //! How much can be defined, and how much work routing one message may be.
 
-use leveret::amqp::method::*;
-use leveret::amqp::{ArrayBuf, Properties, TableBuf, Value};
-use leveret::config::*;
+use leveret::base::limits::*;
+use leveret::message::{ArrayBuf, Properties, TableBuf, Value};
+use leveret::protocol::amqp091::codec::method::*;
 use serde_json::json;
 
 use super::refused;

@@ -1,8 +1,8 @@
 //! Consuming and settling, and the checks on delivery tags, prefetch and timeouts.
 
-use leveret::amqp::method::*;
-use leveret::amqp::{Properties, Table, Value};
-use leveret::config::Settings;
+use leveret::base::settings::Settings;
+use leveret::message::{Properties, Table, Value};
+use leveret::protocol::amqp091::codec::method::*;
 
 use super::{Channel, Mode};
 use crate::history::{Delivery, Outcome, Subscription};

@@ -7,10 +7,10 @@ use std::collections::BTreeMap;
 use std::fmt::Debug;
 use std::rc::Rc;
 
-use leveret::amqp::method::*;
+use leveret::protocol::amqp091::codec::method::*;
 
 pub use self::consuming::Received;
-pub use self::publishing::Envelope;
+pub use self::publishing::Addressing;
 use crate::history::{Answer, Outcome, id_of};
 use crate::link::{Ended, Incoming, Link};
 use crate::sim::Sim;

@@ -1,7 +1,7 @@
 //! Publishing, and the checks on confirms, returns and commits.
 
-use leveret::amqp::method::*;
-use leveret::amqp::{Properties, Table, TableBuf, Value, frame};
+use leveret::message::{Properties, Table, TableBuf, Value, frame};
+use leveret::protocol::amqp091::codec::method::*;
 
 use super::{Channel, Mode};
 use crate::history::{Answer, Message};
@@ -10,7 +10,7 @@ use crate::sim::trace;
 
 /// Where a message is sent, and the properties that the history has no need of.
 #[derive(Clone, Copy, Default)]
-pub struct Envelope<'a> {
+pub struct Addressing<'a> {
     pub exchange: &'a str,
     pub key: &'a [u8],
     pub headers: Table<'a>,
@@ -19,7 +19,7 @@ pub struct Envelope<'a> {
 
 impl Channel {
     /// Returns the message's id.
-    pub fn publish(&mut self, envelope: Envelope, mut message: Message) -> usize {
+    pub fn publish(&mut self, envelope: Addressing, mut message: Message) -> usize {
         let id = self.sim.history.borrow().messages.len();
         (message.channel, message.sent) = (self.id, self.sim.moment());
         message.answer =

@@ -1,13 +1,13 @@
-//! What the admin thread does, by the letters that it sends: policies, browsing and redriving.
+//! What the admin thread does, by the commands that it sends: policies, browsing and redriving.
 
 use std::rc::Rc;
 use std::sync::{Arc, mpsc};
 
-use leveret::amqp::TableBuf;
-use leveret::letter::{
-    Edit, Inquiry, PageRequest, RedriveOrder, RedriveProgress, RedriveRequest, RedriveState, Slip,
-    Standing, ToCatalog,
+use leveret::command::{
+    AdminRequest, Edit, MessageState, PageRequest, RedriveCommand, RedriveProgress, RedriveRequest,
+    RedriveState, Responder, ToCatalog,
 };
+use leveret::message::TableBuf;
 use leveret::topology::{ApplyTo, Entity, Pattern, PolicyDef};
 
 use super::Done;
@@ -15,13 +15,13 @@ use crate::history::id_of;
 use crate::link::Ended;
 use crate::sim::{BrokerEvent, Event, MS, Sim};
 
-/// A broker that ends drops the slip.
+/// A broker that ends drops the responder.
 async fn ask<T: Send + 'static>(
     sim: &Sim,
-    event: impl FnOnce(Slip<T>) -> BrokerEvent,
+    event: impl FnOnce(Responder<T>) -> BrokerEvent,
 ) -> Result<T, Ended> {
     let (sender, receiver) = mpsc::channel();
-    sim.soon(Event::Broker(event(Slip(Arc::new(move |answer| _ = sender.send(answer))))));
+    sim.soon(Event::Broker(event(Responder(Arc::new(move |answer| _ = sender.send(answer))))));
     let mut pause = 100;
     loop {
         sim.sleep(pause).await;
@@ -35,7 +35,8 @@ async fn ask<T: Send + 'static>(
 pub async fn edit(sim: &Sim, edits: impl IntoIterator<Item = Edit>) -> Done {
     let edits = edits.into_iter().collect();
     let outcome =
-        ask(sim, |slip| BrokerEvent::ToCatalog(vec![ToCatalog::Edit(edits, slip)])).await?;
+        ask(sim, |responder| BrokerEvent::ToCatalog(vec![ToCatalog::Edit(edits, responder)]))
+            .await?;
     outcome.map_err(|refusal| {
         assert!(refusal.index.is_none() && sim.history.borrow().disk_has_failed, "{refusal:?}");
         Ended::Lost
@@ -84,19 +85,25 @@ pub async fn browse(
     offset: usize,
     count: usize,
 ) -> Result<Vec<(usize, bool)>, Ended> {
-    let request = PageRequest { standing: Some(Standing::Ready), offset: offset as u64, count };
-    let page = ask(sim, |slip| {
-        BrokerEvent::Inquire(queue.into(), Box::new(move |id| Inquiry::Browse(id, request, slip)))
+    let request = PageRequest { state: Some(MessageState::Ready), offset: offset as u64, count };
+    let page = ask(sim, |responder| {
+        BrokerEvent::Inquire(
+            queue.into(),
+            Box::new(move |id| AdminRequest::Browse(id, request, responder)),
+        )
     });
     let items = page.await?.items;
     let messages =
-        items.iter().flat_map(|item| item.run.messages().map(|it| (it, item.redelivered)));
+        items.iter().flat_map(|item| item.batch.messages().map(|it| (it, item.redelivered)));
     Ok(messages.map(|(it, redelivered)| (id_of(it.body()), redelivered)).collect())
 }
 
-async fn order(sim: &Sim, queue: &str, order: RedriveOrder) -> Result<RedriveProgress, Ended> {
-    let progress = ask(sim, |slip| {
-        BrokerEvent::Inquire(queue.into(), Box::new(|id| Inquiry::Redrive(id, order, slip)))
+async fn order(sim: &Sim, queue: &str, order: RedriveCommand) -> Result<RedriveProgress, Ended> {
+    let progress = ask(sim, |responder| {
+        BrokerEvent::Inquire(
+            queue.into(),
+            Box::new(|id| AdminRequest::Redrive(id, order, responder)),
+        )
     });
     Ok(progress.await?.expect("each redrive begins after the last has ended"))
 }
@@ -112,10 +119,11 @@ pub async fn redrive(sim: Rc<Sim>, queue: usize) -> Done {
         let (count, dry_run) = (sim.percent(30).then(|| sim.scale(30)), sim.percent(10));
         let reason = sim.percent(30).then(|| sim.pick(&["rejected", "expired", "maxlen"]).into());
         let request = RedriveRequest { count, dry_run, reason, ..Default::default() };
-        let mut progress = order(&sim, grave, RedriveOrder::Start(request.into())).await?;
+        let mut progress = order(&sim, grave, RedriveCommand::Start(request.into())).await?;
         while progress.state == RedriveState::Running {
             sim.sleep(sim.scale(100 * MS)).await;
-            let next = if sim.percent(10) { RedriveOrder::Cancel } else { RedriveOrder::Report };
+            let next =
+                if sim.percent(10) { RedriveCommand::Cancel } else { RedriveCommand::Report };
             progress = order(&sim, grave, next).await?;
         }
         let RedriveProgress { matched, moved, failed, .. } = progress;

@@ -4,11 +4,11 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
-use leveret::amqp::Table;
-use leveret::amqp::method::*;
+use leveret::message::Table;
+use leveret::protocol::amqp091::codec::method::*;
 
 use super::{Done, admin, crowd, operator};
-use crate::channel::{Channel, Envelope, Received};
+use crate::channel::{Addressing, Channel, Received};
 use crate::history::{Answer, Message, Outcome, Subscription};
 use crate::plan::{Kind, Overflow, Queue};
 use crate::sim::{MS, Sim};
@@ -109,7 +109,7 @@ impl Clerk<'_> {
                     if self.spec.kind == Kind::Classic { sim.number(0..=4) as u8 } else { 0 };
             }
             message.padding_bytes = sim.scale(sim.plan.body_bytes_max) as usize;
-            let envelope = Envelope { key: self.spec.name.as_bytes(), ..Envelope::default() };
+            let envelope = Addressing { key: self.spec.name.as_bytes(), ..Addressing::default() };
             let id = self.channel.publish(envelope, message.clone());
             let is_refused = self.spec.overflow == Overflow::Reject && self.is_full(0);
             expected.push((id, if is_refused { Answer::Nack } else { Answer::Ack }));

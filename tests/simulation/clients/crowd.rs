@@ -2,11 +2,11 @@
 
 use std::rc::Rc;
 
-use leveret::amqp::method::*;
-use leveret::amqp::{ArrayBuf, TableBuf, Value};
+use leveret::message::{ArrayBuf, TableBuf, Value};
+use leveret::protocol::amqp091::codec::method::*;
 
 use super::{Done, excuse, unless};
-use crate::channel::{Channel, Envelope, Mode};
+use crate::channel::{Addressing, Channel, Mode};
 use crate::history::{Message, Outcome, Purge, Subscription};
 use crate::link::Link;
 use crate::plan::{DELAYED_EXCHANGE, KEYS, Kind, Role, headers_of};
@@ -80,7 +80,7 @@ fn publish_alike(sim: &Sim, channel: &mut Channel, persistent: bool) {
         ttl_ms: sim.percent(5).then(|| sim.scale(500) - 1),
         ..Message::default()
     };
-    let (mut envelope, mut headers) = (Envelope::default(), TableBuf::default());
+    let (mut envelope, mut headers) = (Addressing::default(), TableBuf::default());
     if sim.percent(30) {
         let queue = sim.pick(&plan.queues_where(|it| it.role == Role::Shared));
         (envelope.key, message.queues) = (plan.queues[queue].name.as_bytes(), [queue].into());
@@ -109,7 +109,7 @@ fn publish_alike(sim: &Sim, channel: &mut Channel, persistent: bool) {
         // Twins are alike in what they survive, so that it does not matter which one is kept.
         let identity = has_identity.then(|| 2 * sim.number(0..=40) + u64::from(persistent));
         let padding_bytes = sim.scale(plan.body_bytes_max) as usize;
-        let envelope = Envelope { headers: headers.as_table(), ..envelope };
+        let envelope = Addressing { headers: headers.as_table(), ..envelope };
         channel.publish(envelope, Message { identity, padding_bytes, ..message.clone() });
     }
 }

@@ -4,12 +4,12 @@
 use std::collections::BTreeSet;
 use std::rc::Rc;
 
-use leveret::amqp::method::*;
-use leveret::amqp::{Table, TableBuf, Value};
+use leveret::message::{Table, TableBuf, Value};
+use leveret::protocol::amqp091::codec::method::*;
 
 use super::races::{bind, delete, is_routed};
 use super::{Done, queue_exists, unless};
-use crate::channel::{Channel, Envelope, Mode};
+use crate::channel::{Addressing, Channel, Mode};
 use crate::history::{Answer, Message, Outcome, Subscription};
 use crate::link::{Link, Terms};
 use crate::sim::{MS, Sim};
@@ -63,7 +63,7 @@ pub(super) async fn unbind_exchange(sim: &Rc<Sim>, name: &str) -> Done {
     let (mut expected, mut seen) = (Vec::new(), Vec::new());
     for identity in (0..sim.scale(12)).map(|_| Some(sim.number(0..=4))).chain([None]) {
         let message = Message { is_stray: true, identity, ..Default::default() };
-        let id = other.publish(Envelope { exchange: name, ..Default::default() }, message);
+        let id = other.publish(Addressing { exchange: name, ..Default::default() }, message);
         expected.extend((!deduplicates || !seen.contains(&identity)).then_some(id));
         seen.push(identity);
     }
@@ -119,7 +119,7 @@ pub(super) async fn end_with_dead_letters(sim: &Rc<Sim>, name: &str) -> Done {
             padding_bytes,
             ..Default::default()
         };
-        worker.publish(Envelope { key: name.as_bytes(), ..Default::default() }, message);
+        worker.publish(Addressing { key: name.as_bytes(), ..Default::default() }, message);
     }
     worker.listen(None, |it| it.held.len() == count).await?;
     worker.settle_all(Outcome::Discard);
@@ -173,7 +173,7 @@ pub(super) async fn fill_through_exchange(sim: &Rc<Sim>, name: &str) -> Done {
             let identity = Some(sim.number(0..=12));
             let message =
                 Message { is_stray: true, may_be_refused: true, identity, ..Default::default() };
-            other.publish(Envelope { exchange: name, ..Default::default() }, message)
+            other.publish(Addressing { exchange: name, ..Default::default() }, message)
         };
         let ids: Vec<_> = (0..sim.scale(20)).map(publish).collect();
         other.await_confirms().await?;

@@ -2,8 +2,8 @@
 
 use std::rc::Rc;
 
-use leveret::amqp::TableBuf;
-use leveret::amqp::method::*;
+use leveret::message::TableBuf;
+use leveret::protocol::amqp091::codec::method::*;
 
 use super::{Done, queue_exists};
 use crate::channel::{Channel, Mode};

@@ -5,12 +5,12 @@ use std::pin::pin;
 use std::rc::Rc;
 use std::task::Poll;
 
-use leveret::amqp::Table;
-use leveret::amqp::method::*;
-use leveret::letter::Edit;
+use leveret::command::Edit;
+use leveret::message::Table;
+use leveret::protocol::amqp091::codec::method::*;
 
 use super::{Done, admin, excuse, lifetimes, queue_exists, tenant, unless};
-use crate::channel::{Channel, Envelope, Mode};
+use crate::channel::{Addressing, Channel, Mode};
 use crate::history::{Message, Subscription};
 use crate::link::{Ended, Link};
 use crate::sim::{MS, Sim};
@@ -51,7 +51,7 @@ async fn until_stop(sim: &Sim, race: impl Future<Output = Done>) -> Done {
     .await
 }
 
-fn publish(sim: &Sim, channel: &mut Channel, envelope: Envelope) -> usize {
+fn publish(sim: &Sim, channel: &mut Channel, envelope: Addressing) -> usize {
     let persistent = sim.percent(50);
     channel.publish(
         envelope,
@@ -64,7 +64,7 @@ pub(super) async fn is_routed(sim: &Sim, channel: &mut Channel, key: &str) -> Re
     let id = publish(
         sim,
         channel,
-        Envelope { exchange: "amq.direct", key: key.as_bytes(), ..Default::default() },
+        Addressing { exchange: "amq.direct", key: key.as_bytes(), ..Default::default() },
     );
     channel.await_confirms().await?;
     Ok(!sim.history.borrow().messages[id].was_returned)
@@ -89,7 +89,7 @@ async fn publish_during_creation(sim: &Rc<Sim>, name: &str) -> Done {
         ids.push(publish(
             sim,
             &mut publisher,
-            Envelope { key: name.as_bytes(), ..Default::default() },
+            Addressing { key: name.as_bytes(), ..Default::default() },
         ));
         sim.sleep(sim.latency()).await;
     }
@@ -121,7 +121,7 @@ async fn cancel_last_consumer(sim: &Rc<Sim>, name: &str) -> Done {
         assert_eq!(unless(403, granted)?, None, "{name} has two exclusive consumers");
     }
     for _ in 0..8 {
-        let envelope = Envelope { key: queue, ..Default::default() };
+        let envelope = Addressing { key: queue, ..Default::default() };
         other.publish(envelope, Message { is_stray: true, ..Default::default() });
     }
     consumer.cancel(subscription).await?;
@@ -167,7 +167,7 @@ async fn reply_directly(sim: &Rc<Sim>, name: &str) -> Done {
     let no_ack = || Subscription { no_ack: true, ..Default::default() };
     server.consume(name, no_ack(), Table::default()).await?;
     asker.consume(REPLY_TO, no_ack(), Table::default()).await?;
-    let request = Envelope {
+    let request = Addressing {
         key: name.as_bytes(),
         reply_to: Some(REPLY_TO.as_bytes()),
         ..Default::default()
@@ -179,7 +179,7 @@ async fn reply_directly(sim: &Rc<Sim>, name: &str) -> Done {
         asker.call(&ChannelFlow { active: true }).await?;
     }
     let address = server.taken[0].reply_to.clone().expect("a request has an address");
-    let reply = Envelope { key: &address, ..Default::default() };
+    let reply = Addressing { key: &address, ..Default::default() };
     (0..3).for_each(|_| replies.push(publish(sim, &mut server, reply)));
     while asker.taken.len() < replies.len() {
         asker.listen(Some(100 * MS), |it| it.taken.len() == replies.len()).await?;
@@ -221,7 +221,7 @@ async fn contest(sim: &Rc<Sim>) -> Done {
                         _ = publish(
                             sim,
                             &mut channel,
-                            Envelope { key: queue, ..Default::default() },
+                            Addressing { key: queue, ..Default::default() },
                         )
                     }
                     _ => {

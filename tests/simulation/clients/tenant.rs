@@ -2,13 +2,13 @@
 
 use std::rc::Rc;
 
-use leveret::amqp::method::*;
-use leveret::amqp::{Table, TableBuf, Value};
-use leveret::letter::Edit;
+use leveret::command::Edit;
+use leveret::message::{Table, TableBuf, Value};
+use leveret::protocol::amqp091::codec::method::*;
 use leveret::topology::{Entity, PermissionDef, VhostDef};
 
 use super::{Done, admin, unless};
-use crate::channel::{Channel, Envelope, Mode};
+use crate::channel::{Addressing, Channel, Mode};
 use crate::history::{Message, Subscription};
 use crate::link::{Link, Terms};
 use crate::sim::Sim;
@@ -22,7 +22,7 @@ pub(super) fn vhost(name: &str) -> Entity {
 fn publish(sim: &Sim, channel: &mut Channel, count: usize) {
     for _ in 0..count {
         let message = Message { is_stray: true, persistent: sim.percent(70), ..Default::default() };
-        channel.publish(Envelope { key: QUEUE.as_bytes(), ..Default::default() }, message);
+        channel.publish(Addressing { key: QUEUE.as_bytes(), ..Default::default() }, message);
     }
 }
 

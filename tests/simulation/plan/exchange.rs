@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use leveret::amqp::{Properties, Table, TableBuf, Value};
+use leveret::message::{Properties, Table, TableBuf, Value};
 use leveret::routing::{self, Binding, Router, Scratch};
 
 use super::Plan;

@@ -5,7 +5,7 @@ mod exchange;
 mod queue;
 
 use fastrand::Rng;
-use leveret::config::KIB;
+use leveret::base::limits::KIB;
 
 pub use self::exchange::{DELAYED_EXCHANGE, Exchange, KEYS, headers_of};
 pub use self::queue::{Kind, Overflow, Queue, Role};

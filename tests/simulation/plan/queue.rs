@@ -1,6 +1,6 @@
 //! A queue of the plan, and the arguments that declare it.
 
-use leveret::amqp::{TableBuf, Value};
+use leveret::message::{TableBuf, Value};
 pub use leveret::topology::Overflow;
 
 use super::Plan;

@@ -1,6 +1,6 @@
 //! Each delivery has its grounds, and comes neither early nor late.
 
-use leveret::config::LEAVE_WAIT_MS;
+use leveret::base::limits::CREDIT_WAIT_MS;
 
 use super::Verdict;
 use crate::history::{Answer, Delivery, Outcome, Subscription};
@@ -72,7 +72,7 @@ impl Verdict<'_> {
         let may_be_spared = || {
             let is_earlier =
                 |it: &Subscription| it.asked.life == asked.life && it.asked.tick < asked.tick;
-            asked.ms < taken_ms + LEAVE_WAIT_MS
+            asked.ms < taken_ms + CREDIT_WAIT_MS
                 && self
                     .history
                     .subscriptions

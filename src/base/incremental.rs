@@ -11,19 +11,19 @@ const SMALL_LEN: usize = 4096;
 const MOVED_BUCKETS: usize = 64;
 
 /// As a [`HashTable`], but it also shrinks by itself.
-pub struct SteadyTable<T> {
+pub struct IncrementalTable<T> {
     table: HashTable<T>,
     /// The table that it is moving out of, and how many buckets of that are empty.
     former: Option<Box<(HashTable<T>, usize)>>,
 }
 
-impl<T> Default for SteadyTable<T> {
+impl<T> Default for IncrementalTable<T> {
     fn default() -> Self {
         Self { table: HashTable::new(), former: None }
     }
 }
 
-impl<T> SteadyTable<T> {
+impl<T> IncrementalTable<T> {
     pub fn count(&self) -> usize {
         self.table.len() + self.former.as_ref().map_or(0, |former| former.0.len())
     }
@@ -86,21 +86,21 @@ impl<T> SteadyTable<T> {
     }
 }
 
-pub struct SteadyMap<K, V, S = DefaultHashBuilder> {
-    entries: SteadyTable<(K, V)>,
+pub struct IncrementalMap<K, V, S = DefaultHashBuilder> {
+    entries: IncrementalTable<(K, V)>,
     hasher: S,
 }
 
-/// As [`crate::ids::IdMap`].
-pub type SteadyIdMap<K, V> = SteadyMap<K, V, foldhash::fast::FixedState>;
+/// As [`crate::base::ids::IdMap`].
+pub type IncrementalIdMap<K, V> = IncrementalMap<K, V, foldhash::fast::FixedState>;
 
-impl<K, V, S: Default> Default for SteadyMap<K, V, S> {
+impl<K, V, S: Default> Default for IncrementalMap<K, V, S> {
     fn default() -> Self {
-        Self { entries: SteadyTable::default(), hasher: S::default() }
+        Self { entries: IncrementalTable::default(), hasher: S::default() }
     }
 }
 
-impl<K: Hash + Eq, V, S: BuildHasher> SteadyMap<K, V, S> {
+impl<K: Hash + Eq, V, S: BuildHasher> IncrementalMap<K, V, S> {
     pub fn count(&self) -> usize {
         self.entries.count()
     }
@@ -143,7 +143,7 @@ mod tests {
 
     #[test]
     fn no_change_hashes_more_than_a_small_table_and_every_value_stays_found() {
-        let (mut table, hashed) = (SteadyTable::default(), Cell::new(0));
+        let (mut table, hashed) = (IncrementalTable::default(), Cell::new(0));
         let hash = |value: u64| foldhash::fast::FixedState::default().hash_one(value);
         let counting = |&value: &u64| {
             hashed.set(hashed.get() + 1);

@@ -2,24 +2,24 @@
 
 use bytes::Bytes;
 
-use super::disk::{FileName, Step};
+use super::disk::{DiskOp, FileName};
 use super::record::Record;
-use crate::config::KIB;
-use crate::message::Run;
+use crate::base::limits::KIB;
+use crate::message::Batch;
 
 /// Frames of this size are written from where they lie, and copies are gathered in parts of it.
 /// So neither a large message nor a large batch is ever held twice.
 const PART_BYTES: usize = 512 * KIB;
 
 #[derive(Default)]
-pub(super) struct Draft {
+pub(super) struct WriteBuffer {
     parts: Vec<Bytes>,
     parts_bytes: usize,
     /// What follows the parts.
     tail: Vec<u8>,
 }
 
-impl Draft {
+impl WriteBuffer {
     pub(super) fn len(&self) -> usize {
         self.parts_bytes + self.tail.len()
     }
@@ -28,8 +28,8 @@ impl Draft {
         self.len() == 0
     }
 
-    pub(super) fn push(&mut self, record: &Record, run: Option<&Run>) {
-        let frames = run.map(Run::frames);
+    pub(super) fn push(&mut self, record: &Record, batch: Option<&Batch>) {
+        let frames = batch.map(Batch::frames);
         record.write_before(frames.map_or(&[], |it| it), &mut self.tail);
         match frames {
             Some(frames) if frames.len() >= PART_BYTES => {
@@ -53,11 +53,11 @@ impl Draft {
     }
 
     /// The steps that write it at `offset`.
-    pub(super) fn writes(&mut self, file: FileName, mut offset: u64) -> Vec<Step> {
+    pub(super) fn writes(&mut self, file: FileName, mut offset: u64) -> Vec<DiskOp> {
         self.end_part();
         let write = |bytes: &Bytes| {
             offset += bytes.len() as u64;
-            Step::Write { file, offset: offset - bytes.len() as u64, bytes: bytes.clone() }
+            DiskOp::Write { file, offset: offset - bytes.len() as u64, bytes: bytes.clone() }
         };
         self.parts.iter().map(write).collect()
     }

@@ -2,6 +2,10 @@
 
 use std::fmt;
 
+use crate::base::error::{Error, ErrorKind};
+use crate::message::Malformed;
+use crate::message::frame::FrameError;
+
 macro_rules! reply_codes {
     ($($variant:ident = $code:literal $name:literal,)*) => {
         #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -70,14 +74,31 @@ impl Exception {
     }
 }
 
-impl From<super::Malformed> for Exception {
-    fn from(cause: super::Malformed) -> Self {
+impl From<Malformed> for Exception {
+    fn from(cause: Malformed) -> Self {
         ReplyCode::FrameError.because(format_args!("cannot decode frame: {cause}"))
     }
 }
 
-impl From<super::frame::FrameError> for Exception {
-    fn from(cause: super::frame::FrameError) -> Self {
+impl From<FrameError> for Exception {
+    fn from(cause: FrameError) -> Self {
         ReplyCode::FrameError.because(cause)
+    }
+}
+
+impl From<Error> for Exception {
+    fn from(Error { kind, reason }: Error) -> Self {
+        let code = match kind {
+            ErrorKind::AccessRefused => ReplyCode::AccessRefused,
+            ErrorKind::NotFound => ReplyCode::NotFound,
+            ErrorKind::ResourceLocked => ReplyCode::ResourceLocked,
+            ErrorKind::PreconditionFailed => ReplyCode::PreconditionFailed,
+            ErrorKind::ResourceExhausted => ReplyCode::ResourceError,
+            ErrorKind::NotAllowed => ReplyCode::NotAllowed,
+            ErrorKind::NotImplemented => ReplyCode::NotImplemented,
+            ErrorKind::Malformed => ReplyCode::FrameError,
+            ErrorKind::ConnectionForced => ReplyCode::ConnectionForced,
+        };
+        Self { code, reason }
     }
 }

@@ -1,8 +1,7 @@
 //! Every method, declared once. Its struct, its decoder and its encoder are derived.
 
-use super::frame;
-use super::table::Table;
-use super::wire::{LongStr, Malformed, Reader, Writer};
+use crate::message::field::{Reader, Writer};
+use crate::message::{LongStr, Malformed, Table, frame};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct MethodId {
@@ -134,7 +133,7 @@ methods! {
     20 41 "channel.close-ok" ChannelCloseOk {}
 
     30 10 "access.request" AccessRequest<'a> { realm: Short<'a>, rights: u8 }
-    30 11 "access.request-ok" AccessRequestOk { ticket: u16 }
+    30 11 "access.request-ok" AccessRequestOk { sync_point: u16 }
 
     40 10 "exchange.declare" ExchangeDeclare<'a> [u16] {
         exchange: Short<'a>, kind: Short<'a>, passive: bool, durable: bool, auto_delete: bool,

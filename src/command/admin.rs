@@ -5,54 +5,53 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::amqp::TableBuf;
-use crate::ids::{ConnectionAddr, Name, QueueId};
-use crate::message::Run;
+use crate::base::ids::{ConnectionAddr, Name, QueueId};
+use crate::message::{Batch, TableBuf};
 use crate::stats::{Activity, ConnectionReport, ShardReport};
 
 /// Takes an answer to the admin thread, which is no shard. Sending never blocks.
-pub struct Slip<T>(pub Arc<dyn Fn(T) + Send + Sync>);
+pub struct Responder<T>(pub Arc<dyn Fn(T) + Send + Sync>);
 
-impl<T> Slip<T> {
+impl<T> Responder<T> {
     pub fn send(&self, answer: T) {
         self.0(answer);
     }
 }
 
-impl<T> Clone for Slip<T> {
+impl<T> Clone for Responder<T> {
     fn clone(&self) -> Self {
         Self(self.0.clone())
     }
 }
 
-impl<T> std::fmt::Debug for Slip<T> {
+impl<T> std::fmt::Debug for Responder<T> {
     fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
-        f.write_str("Slip")
+        f.write_str("Responder")
     }
 }
 
 #[derive(Debug)]
-pub enum Inquiry {
-    Totals(Slip<ShardReport>),
+pub enum AdminRequest {
+    Totals(Responder<ShardReport>),
     /// The first queues from this id on that have changed since they were last reported.
-    Activity(QueueId, Slip<Activity>),
+    Activity(QueueId, Responder<Activity>),
     /// The first connections from this slot on. None is the end.
-    Connections(u32, Slip<Vec<ConnectionReport>>),
+    Connections(u32, Responder<Vec<ConnectionReport>>),
     Close {
         connection: ConnectionAddr,
         reason: Box<str>,
         /// Whether it was there.
-        done: Slip<bool>,
+        done: Responder<bool>,
     },
-    /// The slips of these two are dropped if the queue is gone or stopped.
-    Browse(QueueId, PageRequest, Slip<Page>),
-    Redrive(QueueId, RedriveOrder, Slip<Option<RedriveProgress>>),
+    /// The responders of these two are dropped if the queue is gone or stopped.
+    Browse(QueueId, PageRequest, Responder<Page>),
+    Redrive(QueueId, RedriveCommand, Responder<Option<RedriveProgress>>),
 }
 
 /// Where a message that a queue still has stands.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Standing {
+pub enum MessageState {
     Ready,
     Unacked,
     /// Waiting for its time or for a retry, or on its way to another queue.
@@ -62,23 +61,23 @@ pub enum Standing {
 #[derive(Clone, Copy, Debug)]
 pub struct PageRequest {
     /// `None` is all.
-    pub standing: Option<Standing>,
+    pub state: Option<MessageState>,
     pub offset: u64,
     pub count: usize,
 }
 
 #[derive(Debug, Default)]
 pub struct Page {
-    /// How many messages have the standing that was asked for.
+    /// How many messages have the state that was asked for.
     pub total: u64,
-    pub items: Vec<Item>,
+    pub items: Vec<BrowsedMessage>,
 }
 
 #[derive(Debug)]
-pub struct Item {
+pub struct BrowsedMessage {
     /// One message.
-    pub run: Run,
-    pub standing: Standing,
+    pub batch: Batch,
+    pub state: MessageState,
     pub redelivered: bool,
     pub age_ms: u64,
 }
@@ -92,13 +91,13 @@ pub struct RedriveRequest {
     pub headers: TableBuf,
     pub count: Option<u64>,
     pub dry_run: bool,
-    /// For a dry run, what each queue that has a length limit can still take.
-    pub rooms: BTreeMap<Name, Room>,
+    /// For a dry batch, what each queue that has a length limit can still take.
+    pub rooms: BTreeMap<Name, Headroom>,
 }
 
 /// How many more messages, and bytes of bodies, a queue's length limits let in.
 #[derive(Clone, Copy, Debug)]
-pub struct Room {
+pub struct Headroom {
     pub count: u64,
     pub body_bytes: u64,
 }
@@ -123,7 +122,7 @@ pub struct RedriveProgress {
     pub examined: u64,
     pub matched: u64,
     pub moved: u64,
-    /// Their queue is gone or has no room for them. They stay where they were. A dry run counts
+    /// Their queue is gone or has no room for them. They stay where they were. A dry batch counts
     /// those that would find no room.
     pub failed: u64,
     /// How many have matched, by the queue in which they died.
@@ -132,7 +131,7 @@ pub struct RedriveProgress {
 }
 
 #[derive(Debug)]
-pub enum RedriveOrder {
+pub enum RedriveCommand {
     Start(Box<RedriveRequest>),
     Report,
     Cancel,

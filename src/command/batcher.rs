@@ -1,27 +1,27 @@
-//! Sorting routed messages into runs, and sending each run once to each shard that it is for.
+//! Sorting routed messages into batches, and sending each batch once to each shard that it is for.
 //!
-//! A message joins the latest run for the same queues, even if other runs began since, unless one
+//! A message joins the latest batch for the same queues, even if other batches began since, unless one
 //! of those shares a queue with it. So each queue sees its messages in order, and traffic that
-//! changes its key with every message still travels in runs.
+//! changes its key with every message still travels in batches.
 
 use std::ops::Range;
 
 use bytes::Bytes;
 use smallvec::SmallVec;
 
-use crate::config::SOCKET_BATCH_BYTES;
-use crate::ids::{IdMap, QueueAddr};
-use crate::letter::{Enqueue, Letter, Offer, Publisher, ReceiptId, ToShard};
-use crate::message::{Run, Traits};
-use crate::post::{self, Post};
+use crate::base::ids::{IdMap, QueueAddr};
+use crate::base::limits::SOCKET_BATCH_BYTES;
+use crate::command::outbox::{self, Outbox};
+use crate::command::{Command, Enqueue, Offer, Publisher, ReceiptId, ToShard};
+use crate::message::{Batch, BatchMeta};
 
-/// The numbers that a publisher gave the messages of a run, in the run's order.
-pub type Numbers = SmallVec<[Range<u64>; 1]>;
+/// The numbers that a publisher gave the messages of a batch, in the batch's order.
+pub type PublishNumbers = SmallVec<[Range<u64>; 1]>;
 
-/// The numbers of the messages at `indexes` of their run.
+/// The numbers of the messages at `indexes` of their batch.
 pub fn numbers_at(
-    numbers: &Numbers,
-    indexes: &crate::ranges::Ranges,
+    numbers: &PublishNumbers,
+    indexes: &crate::base::ranges::Ranges,
 ) -> impl Iterator<Item = Range<u64>> {
     let mut index = 0;
     numbers.iter().flat_map(move |range| {
@@ -42,7 +42,7 @@ pub struct Input {
 
 /// Where a message's frames are.
 pub enum Frames<'a> {
-    /// In the input that [`Sorter::send`] will be given.
+    /// In the input that [`Batcher::send`] will be given.
     Read(Range<usize>),
     Borrowed(&'a [u8]),
     Owned(Vec<u8>),
@@ -50,7 +50,7 @@ pub enum Frames<'a> {
 
 enum Piece {
     Read(Range<usize>),
-    /// In the sorter's `copies`.
+    /// In the batcher's `copies`.
     Copied(Range<usize>),
     Whole(Vec<u8>),
 }
@@ -58,20 +58,20 @@ enum Piece {
 #[derive(Default)]
 struct Group {
     queues: Vec<QueueAddr>,
-    traits: Traits,
+    meta: BatchMeta,
     pieces: Vec<Piece>,
-    numbers: Numbers,
+    numbers: PublishNumbers,
     count: u32,
     frame_bytes: usize,
     body_bytes: usize,
 }
 
-/// A run that is being gathered.
+/// A batch that is being gathered.
 #[derive(Clone, Copy)]
-pub struct GroupId(usize);
+pub struct BatchId(usize);
 
 #[derive(Default)]
-pub struct Sorter {
+pub struct Batcher {
     /// Those from `used` on are empty, and kept for their capacity.
     groups: Vec<Group>,
     used: usize,
@@ -80,48 +80,48 @@ pub struct Sorter {
     copies: Vec<u8>,
 }
 
-impl Sorter {
+impl Batcher {
     pub fn is_empty(&self) -> bool {
         self.used == 0
     }
 
-    /// How many runs are being gathered.
+    /// How many batches are being gathered.
     pub fn len(&self) -> usize {
         self.used
     }
 
-    pub fn has_run_for(&self, queue: QueueAddr) -> bool {
+    pub fn has_batch_for(&self, queue: QueueAddr) -> bool {
         self.latest.contains_key(&queue)
     }
 
-    /// The run that the next message for `queues` belongs to. It stays right for later messages
-    /// until this is called again or the runs are sent.
-    pub fn group(&mut self, queues: &[QueueAddr], traits: Traits, frame_bytes: usize) -> GroupId {
+    /// The batch that the next message for `queues` belongs to. It stays right for later messages
+    /// until this is called again or the batches are sent.
+    pub fn group(&mut self, queues: &[QueueAddr], meta: BatchMeta, frame_bytes: usize) -> BatchId {
         let fits = |index: usize| {
             let group = &self.groups[index];
             group.queues == queues
-                && group.traits == traits
+                && group.meta == meta
                 && group.frame_bytes + frame_bytes <= 2 * SOCKET_BATCH_BYTES
         };
         if let Some(&index) = self.latest.get(&queues[0])
             && fits(index)
             && (index + 1 == self.used || queues[1..].iter().all(|it| self.latest[it] == index))
         {
-            return GroupId(index);
+            return BatchId(index);
         }
         if self.used == self.groups.len() {
             self.groups.push(Group::default());
         }
         let group = &mut self.groups[self.used];
         group.queues.extend_from_slice(queues);
-        group.traits = traits;
+        group.meta = meta;
         self.latest.extend(queues.iter().map(|&queue| (queue, self.used)));
         self.used += 1;
-        GroupId(self.used - 1)
+        BatchId(self.used - 1)
     }
 
     #[inline(always)]
-    pub fn add(&mut self, id: GroupId, frames: Frames, body_bytes: usize, number: u64) {
+    pub fn add(&mut self, id: BatchId, frames: Frames, body_bytes: usize, number: u64) {
         let group = &mut self.groups[id.0];
         group.count += 1;
         group.body_bytes += body_bytes;
@@ -152,34 +152,34 @@ impl Sorter {
         }
     }
 
-    /// Sends the runs, and returns how much of the publisher's window they take. `receipt` is
-    /// given each run's numbers, how many shards it goes to, and the run with its number of queues.
+    /// Sends the batches, and returns how much of the publisher's window they take. `receipt` is
+    /// given each batch's numbers, how many shards it goes to, and the batch with its number of queues.
     pub fn send(
         &mut self,
         input: &Input,
         publisher: Publisher,
         offer: Offer,
-        post: &mut Post,
-        mut receipt: impl FnMut(Numbers, usize, (&Run, usize)) -> Option<ReceiptId>,
+        outbox: &mut Outbox,
+        mut receipt: impl FnMut(PublishNumbers, usize, (&Batch, usize)) -> Option<ReceiptId>,
     ) -> usize {
         if self.used == 0 {
             return 0;
         }
         let mut window_bytes = 0;
         for group in &mut self.groups[..std::mem::take(&mut self.used)] {
-            let run = group.take_run(input, &self.copies);
+            let batch = group.take_batch(input, &self.copies);
             let by_shard = || group.queues.chunk_by(|a, b| a.shard() == b.shard());
             let receipt = receipt(
                 std::mem::take(&mut group.numbers),
                 by_shard().count(),
-                (&run, group.queues.len()),
+                (&batch, group.queues.len()),
             );
             for queues in by_shard() {
-                window_bytes += post::window_bytes(&run, queues.len());
+                window_bytes += outbox::window_bytes(&batch, queues.len());
                 let (shard, queues) =
                     (queues[0].shard(), queues.iter().map(|it| it.id()).collect());
-                let enqueue = Enqueue { run: run.clone(), queues, publisher, offer, receipt };
-                post.send(shard, Letter::Shard(ToShard::Enqueue(enqueue)));
+                let enqueue = Enqueue { batch: batch.clone(), queues, publisher, offer, receipt };
+                outbox.send(shard, Command::Shard(ToShard::Enqueue(enqueue)));
             }
             group.queues.clear();
         }
@@ -191,9 +191,9 @@ impl Sorter {
 }
 
 impl Group {
-    /// A run that fills a good part of its read buffer keeps that buffer. Any other is copied out,
+    /// A batch that fills a good part of its read buffer keeps that buffer. Any other is copied out,
     /// so that a lingering message pins little.
-    fn take_run(&mut self, input: &Input, copies: &[u8]) -> Run {
+    fn take_batch(&mut self, input: &Input, copies: &[u8]) -> Batch {
         let owned = |frames: Vec<u8>| (frames.capacity(), Bytes::from(frames));
         let (pinned_bytes, frames) = match &mut self.pieces[..] {
             [Piece::Read(range)] if range.len() >= input.pinned_bytes / 8 => {
@@ -212,9 +212,9 @@ impl Group {
                 owned(frames)
             }
         };
-        let run = Run::counted(frames, pinned_bytes, self.count, self.body_bytes, self.traits);
+        let batch = Batch::counted(frames, pinned_bytes, self.count, self.body_bytes, self.meta);
         self.pieces.clear();
         (self.count, self.frame_bytes, self.body_bytes) = (0, 0, 0);
-        run
+        batch
     }
 }

@@ -1,7 +1,7 @@
 //! The properties of a message, as a content header carries them.
 
+use super::field::{Malformed, Reader, Writer};
 use super::table::Table;
-use super::wire::{Malformed, Reader, Writer};
 
 macro_rules! properties {
     ($($bit:literal $name:ident: $type:ty,)*) => {

@@ -3,10 +3,10 @@
 use std::sync::Arc;
 
 use super::{BindingDef, Change, Destination, Entity, ExchangeDef, Topology, delay_ms};
-use crate::amqp::Properties;
-use crate::ids::{ExchangeId, IdSet, Name, QueueAddr, Target};
+use crate::base::ids::{ExchangeId, IdSet, Name, QueueAddr, Target};
+use crate::base::incremental::IncrementalIdMap;
+use crate::message::Properties;
 use crate::routing::{Binding, Router, Scratch};
-use crate::steady::SteadyIdMap;
 
 /// The work of going on to another exchange, of trying one key on an exchange, and of noting one
 /// target that it matches.
@@ -22,15 +22,15 @@ struct Node {
 }
 
 #[derive(Default)]
-pub struct Replica {
+pub struct RoutingTable {
     pub topology: Topology,
-    nodes: SteadyIdMap<ExchangeId, Node>,
+    nodes: IncrementalIdMap<ExchangeId, Node>,
     edits: u64,
 }
 
 /// How a message comes to its first exchange.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Entry {
+pub enum Ingress {
     Published(ExchangeId),
     /// From the exchange's own hidden queue, which must not take it again.
     Released(ExchangeId),
@@ -89,7 +89,7 @@ impl Routes {
     }
 }
 
-impl Replica {
+impl RoutingTable {
     /// How many changes it has had. What was looked up holds for as long as this stays the same.
     pub fn edits(&self) -> u64 {
         self.edits
@@ -137,7 +137,7 @@ impl Replica {
     /// Fills `routes.queues` for a message with these routing keys.
     pub fn route(
         &self,
-        entry: Entry,
+        entry: Ingress,
         keys: &[&[u8]],
         properties: &Properties,
         routes: &mut Routes,
@@ -149,7 +149,7 @@ impl Replica {
     #[inline(always)]
     pub(super) fn trace(
         &self,
-        entry: Entry,
+        entry: Ingress,
         keys: &[&[u8]],
         properties: &Properties,
         routes: &mut Routes,
@@ -157,7 +157,7 @@ impl Replica {
     ) {
         // A held message forgets where it has been, so exchanges that deduplicate would hand it
         // round a cycle for ever. On a way that leads back, only the first of them does.
-        let is_released = matches!(entry, Entry::Released(_));
+        let is_released = matches!(entry, Ingress::Released(_));
         if self.walk(entry, !is_released, keys, properties, routes, note) == Reach::Further
             && is_released
         {
@@ -168,7 +168,7 @@ impl Replica {
     #[inline]
     fn walk(
         &self,
-        entry: Entry,
+        entry: Ingress,
         deduplicates: bool,
         keys: &[&[u8]],
         properties: &Properties,
@@ -176,10 +176,10 @@ impl Replica {
         note: &mut impl FnMut(Step),
     ) -> Reach {
         note(Step::Began);
-        let (Entry::Published(first) | Entry::Released(first)) = entry;
+        let (Ingress::Published(first) | Ingress::Released(first)) = entry;
         routes.queues.clear();
         routes.matching.steps = 0;
-        let holds = (entry == Entry::Published(first)).then_some(Holds::All);
+        let holds = (entry == Ingress::Published(first)).then_some(Holds::All);
         self.visit(first, holds, keys, properties, routes, note);
         let mut reach = Reach::First;
         if !routes.unvisited.is_empty() {

@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 use std::sync::{Arc, OnceLock};
 
-use crate::ids::Name;
+use crate::base::ids::Name;
 
 #[derive(Clone, Debug)]
 pub struct Peer {

@@ -3,13 +3,13 @@
 /// Why bytes are not valid AMQP.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Malformed {
-    #[error("a field runs past the end of its frame")]
+    #[error("a field batches past the end of its frame")]
     Truncated,
     #[error("bytes are left over after the last field")]
     TrailingBytes,
     #[error("unknown field type {0:#04x}")]
     FieldType(u8),
-    #[error("tables nest deeper than {}", crate::config::FIELD_DEPTH_MAX)]
+    #[error("tables nest deeper than {}", crate::base::limits::FIELD_DEPTH_MAX)]
     TooDeep,
     #[error("unknown method {0}.{1}")]
     UnknownMethod(u16, u16),
@@ -21,7 +21,7 @@ pub enum Malformed {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct LongStr<'a>(pub &'a [u8]);
 
-pub(super) struct Reader<'a> {
+pub(crate) struct Reader<'a> {
     rest: &'a [u8],
     /// The unread bits of the last octet of booleans, below a marker bit. At most 1 if none are.
     bits: u16,
@@ -29,22 +29,22 @@ pub(super) struct Reader<'a> {
 
 impl<'a> Reader<'a> {
     #[inline]
-    pub(super) fn new(bytes: &'a [u8]) -> Self {
+    pub(crate) fn new(bytes: &'a [u8]) -> Self {
         Self { rest: bytes, bits: 0 }
     }
 
     #[inline]
-    pub(super) fn rest(&self) -> &'a [u8] {
+    pub(crate) fn rest(&self) -> &'a [u8] {
         self.rest
     }
 
     #[inline]
-    pub(super) fn read<T: Field<'a>>(&mut self) -> Result<T, Malformed> {
+    pub(crate) fn read<T: Field<'a>>(&mut self) -> Result<T, Malformed> {
         T::read(self)
     }
 
     #[inline]
-    pub(super) fn finish(self) -> Result<(), Malformed> {
+    pub(crate) fn finish(self) -> Result<(), Malformed> {
         if self.rest.is_empty() { Ok(()) } else { Err(Malformed::TrailingBytes) }
     }
 
@@ -61,7 +61,7 @@ impl<'a> Reader<'a> {
     }
 }
 
-pub(super) struct Writer<'a> {
+pub(crate) struct Writer<'a> {
     out: &'a mut Vec<u8>,
     /// The next free bit of the last octet, or 0 if that octet does not hold booleans.
     next_bit: u8,
@@ -69,12 +69,12 @@ pub(super) struct Writer<'a> {
 
 impl<'a> Writer<'a> {
     #[inline]
-    pub(super) fn new(out: &'a mut Vec<u8>) -> Self {
+    pub(crate) fn new(out: &'a mut Vec<u8>) -> Self {
         Self { out, next_bit: 0 }
     }
 
     #[inline]
-    pub(super) fn write<'f>(&mut self, field: impl Field<'f>) -> &mut Self {
+    pub(crate) fn write<'f>(&mut self, field: impl Field<'f>) -> &mut Self {
         field.write(self);
         self
     }
@@ -86,7 +86,7 @@ impl<'a> Writer<'a> {
     }
 }
 
-pub(super) trait Field<'a>: Copy {
+pub(crate) trait Field<'a>: Copy {
     fn read(reader: &mut Reader<'a>) -> Result<Self, Malformed>;
     fn write(self, writer: &mut Writer);
 }

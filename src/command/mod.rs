@@ -1,7 +1,9 @@
-//! Everything that one owner can say to another. Letters between two owners keep their order.
+//! Everything that one owner can say to another. Commands between two owners keep their order.
 
+mod admin;
+pub mod batcher;
 mod catalog;
-mod inquiry;
+pub mod outbox;
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -9,42 +11,42 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
+pub use self::admin::*;
 pub use self::catalog::*;
-pub use self::inquiry::*;
-use crate::amqp::Exception;
-use crate::ids::{
-    ChannelAddr, ConnectionAddr, ConsumerAddr, ConsumerId, LaneId, Name, QueueAddr, QueueId,
+use crate::base::error::Error;
+use crate::base::ids::{
+    ConnectionAddr, ConsumerAddr, ConsumerId, LaneId, Name, QueueAddr, QueueId, SessionAddr,
     ShardId, Version,
 };
-use crate::message::Run;
-use crate::ranges::Ranges;
+use crate::base::ranges::Ranges;
+use crate::message::Batch;
 use crate::stats::{Counts, Event};
-use crate::topology::{Change, ConsumerArguments, Guess};
+use crate::topology::{Change, ConsumerArguments, FailedLogin};
 
 /// What a shard's mailbox carries.
 #[derive(Debug)]
-pub enum Mail {
+pub enum Envelope {
     /// They wait until the receiver has the sender's version of the topology. Otherwise a publish
     /// could overtake the creation of its queue.
-    Letters { version: Version, letters: Vec<Letter> },
+    Commands { version: Version, commands: Vec<Command> },
     /// The changes that lead to the next version.
     Changes(Arc<[Change]>),
 }
 
 #[derive(Debug)]
-pub enum Letter {
+pub enum Command {
     Queue(QueueId, ToQueue),
-    Channel(ChannelAddr, ToChannel),
+    Session(SessionAddr, ToSession),
     Shard(ToShard),
 }
 
-/// Which of its runs a publisher is being told about.
+/// Which of its batches a publisher is being told about.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct ReceiptId(pub usize);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Publisher {
-    Channel(ChannelAddr),
+    Session(SessionAddr),
     /// A shard that passes on dead letters and delayed messages.
     Forwarder(ShardId),
 }
@@ -61,10 +63,10 @@ pub enum Offer {
     Redrive,
 }
 
-/// A run for some of one shard's queues.
+/// A batch for some of one shard's queues.
 #[derive(Debug)]
 pub struct Enqueue {
-    pub run: Run,
+    pub batch: Batch,
     pub queues: SmallVec<[QueueId; 2]>,
     pub publisher: Publisher,
     pub offer: Offer,
@@ -72,7 +74,7 @@ pub struct Enqueue {
     pub receipt: Option<ReceiptId>,
 }
 
-/// One shard's queues have a run as safely as they promise to.
+/// One shard's queues have a batch as safely as they promise to.
 #[derive(Debug)]
 pub struct Receipt {
     pub id: ReceiptId,
@@ -84,13 +86,13 @@ pub struct Receipt {
 pub enum ToShard {
     Enqueue(Enqueue),
     /// A direct reply, which passes no queue.
-    Reply {
-        to: ReplyAddr,
-        run: Run,
+    DirectReply {
+        to: DirectReplyAddr,
+        batch: Batch,
         publisher: Publisher,
     },
     /// Gives back a publisher's window.
-    Credit {
+    PublishWindow {
         publisher: Publisher,
         bytes: usize,
     },
@@ -98,43 +100,43 @@ pub enum ToShard {
     /// Whether a shard has no room on the disk. While any has none, all publishers are blocked.
     DiskFull(bool),
     /// These exclusive queues of a connection that is closing may have dead letters to send first.
-    /// The shard closes them, and repeats [`ToCatalog::Disown`] once they are gone.
+    /// The shard closes them, and repeats [`ToCatalog::DeleteExclusive`] once they are gone.
     CloseExclusive(ConnectionAddr, Vec<QueueId>),
     /// The catalog has deleted the exclusive queues of a connection that is closing.
-    Disowned(ConnectionAddr),
-    Inquiry(Inquiry),
+    ExclusiveDeleted(ConnectionAddr),
+    AdminRequest(AdminRequest),
     /// A client has given a wrong password.
-    Guessed(Guess),
-    /// The answer to [`ToCatalog::AskSeat`].
-    Seated(ConnectionAddr, Result<(), Exception>),
-    /// The answer to [`ToCatalog::AskMove`].
-    MayMove(ConnectionAddr, bool),
+    LoginFailed(FailedLogin),
+    /// The answer to [`ToCatalog::ReserveQuota`].
+    QuotaReserved(ConnectionAddr, Result<(), Error>),
+    /// The answer to [`ToCatalog::RequestMigration`].
+    MigrationAllowed(ConnectionAddr, bool),
     /// The answer to [`ToCatalog::Edit`]. It passes through a shard, to wait for that one's version.
-    Edited(Slip<Result<(), EditRefusal>>, Result<(), EditRefusal>),
+    Edited(Responder<Result<(), EditRefusal>>, Result<(), EditRefusal>),
     /// To the first shard: the sender no longer needs the journals of earlier epochs.
     Checkpointed,
     /// The broker is to stop.
     Stop,
     /// The sender is stopping, and has sent all that could change a queue.
-    Quiet,
+    Quiesced,
 }
 
 /// A channel that takes direct replies, and the secret that a replier must know.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct ReplyAddr {
-    pub channel: ChannelAddr,
+pub struct DirectReplyAddr {
+    pub channel: SessionAddr,
     pub secret: [u8; 16],
 }
 
 /// Consecutive messages of one of a queue's lanes.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Stretch {
+pub struct SeqRange {
     pub lane: LaneId,
     pub seqs: Range<u64>,
     pub body_bytes: u64,
 }
 
-impl Stretch {
+impl SeqRange {
     pub fn count(&self) -> u64 {
         self.seqs.end - self.seqs.start
     }
@@ -153,11 +155,11 @@ impl Stretch {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Outcome {
-    Ack,
-    /// Rejected without requeueing.
-    Discard,
+    Accept,
+    /// Dead-letters it, or drops it.
+    Reject,
     /// `failed` tells `basic.reject` and the loss of a consumer from `basic.nack` and `recover`.
-    Requeue {
+    Release {
         failed: bool,
     },
     /// The socket has taken a delivery that needs no acknowledgement.
@@ -170,7 +172,7 @@ pub enum Outcome {
 pub struct Settlement {
     /// `None` for what `basic.get` fetched.
     pub consumer: Option<ConsumerId>,
-    pub stretch: Stretch,
+    pub range: SeqRange,
     pub outcome: Outcome,
 }
 
@@ -178,11 +180,11 @@ impl Settlement {
     #[inline]
     pub fn count(&self, counts: &mut Counts) {
         let event = match self.outcome {
-            Outcome::Ack => Event::Ack,
-            Outcome::Discard | Outcome::Requeue { .. } => Event::Reject,
+            Outcome::Accept => Event::Ack,
+            Outcome::Reject | Outcome::Release { .. } => Event::Reject,
             Outcome::Written | Outcome::Unwritten => return,
         };
-        counts[event] += self.stretch.count();
+        counts[event] += self.range.count();
     }
 }
 
@@ -202,25 +204,25 @@ pub struct Subscription {
 #[derive(Debug)]
 pub enum ToQueue {
     /// Always gets one [`Answer`].
-    Ask(ChannelAddr, Question),
-    Settle(ChannelAddr, Settlement),
+    Ask(SessionAddr, Question),
+    Settle(SessionAddr, Settlement),
     /// Changes a consumer's window.
-    Refill {
+    DeliveryWindow {
         consumer: ConsumerAddr,
         bytes: i64,
     },
     /// The consumer's channel has set or lifted a prefetch of its own.
     SharePrefetch(ConsumerAddr, bool),
     /// Credit for this many deliveries. What the queue cannot use at once lapses. It always
-    /// answers with a [`ToChannel::Spent`] of `reserved`.
-    Grant {
+    /// answers with a [`ToSession::CreditUsed`] of `reserved`.
+    Credit {
         consumer: ConsumerAddr,
         count: u32,
         /// How much of the channel's prefetch is set aside for them.
         reserved: u32,
     },
     /// The channel's prefetch is used up, so the grant that was asked for will take a while.
-    Wait(ConsumerAddr),
+    CreditExhausted(ConsumerAddr),
     /// The connection to which the queue is exclusive has ended.
     Close,
 }
@@ -243,7 +245,7 @@ pub enum Question {
     Release(Vec<ConsumerId>),
     /// Answer once the settlements so far are on disk.
     Sync,
-    /// Answer at once, which shows that the letters before have been handled.
+    /// Answer at once, which shows that the commands before have been handled.
     Echo,
 }
 
@@ -251,7 +253,7 @@ pub enum Question {
 #[derive(Debug)]
 pub enum Answer {
     Done,
-    Refused(Exception),
+    Refused(Error),
     Counts {
         messages: u64,
         consumers: usize,
@@ -281,13 +283,13 @@ pub struct Delivery {
     /// If so, the queue holds it for the connection's socket, and awaits [`Outcome::Written`] or
     /// [`Outcome::Unwritten`] whatever becomes of the channel.
     pub no_ack: bool,
-    pub run: Run,
+    pub batch: Batch,
 }
 
 impl Delivery {
-    pub fn stretch(&self) -> Stretch {
-        let seqs = self.seq..self.seq + u64::from(self.run.count());
-        Stretch { lane: self.lane, seqs, body_bytes: self.run.body_bytes() }
+    pub fn range(&self) -> SeqRange {
+        let seqs = self.seq..self.seq + u64::from(self.batch.count());
+        SeqRange { lane: self.lane, seqs, body_bytes: self.batch.body_bytes() }
     }
 }
 
@@ -301,21 +303,21 @@ pub fn count_get(counts: &mut Counts, delivery: Option<&Delivery>, no_ack: bool)
 }
 
 #[derive(Debug)]
-pub enum ToChannel {
+pub enum ToSession {
     Answer(Answer),
     Deliver(ConsumerId, Delivery),
     Receipt(Receipt),
     /// The consumer's queue is gone, or cannot be read.
     Cancelled(ConsumerId),
     /// A queue has messages for a consumer that shares the channel's prefetch.
-    Want(ConsumerId, u32),
+    CreditRequest(ConsumerId, u32),
     /// A grant that reserved this much has been used or has lapsed.
-    Spent(u32),
+    CreditUsed(u32),
     /// From the channel itself: do the next slice of a long request.
-    GoOn,
+    Continue,
     /// Whether the channel still takes direct replies under this secret. Gets one [`Answer`].
     Probe {
         secret: [u8; 16],
-        asker: ChannelAddr,
+        asker: SessionAddr,
     },
 }

@@ -92,7 +92,7 @@ impl Target {
     }
 }
 
-/// The generation keeps a late letter from a later connection in the same slot.
+/// The generation keeps a late command from a later connection in the same slot.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct ConnectionAddr {
     pub shard: ShardId,
@@ -106,14 +106,14 @@ impl ConnectionAddr {
 
     /// Holds the deliveries that need no acknowledgement until the socket has taken them. No
     /// client has a channel 0.
-    pub fn socket(self) -> ChannelAddr {
-        ChannelAddr { connection: self, number: 0, generation: 0 }
+    pub fn socket(self) -> SessionAddr {
+        SessionAddr { connection: self, number: 0, generation: 0 }
     }
 }
 
-/// The generation keeps a late letter from a later channel of the same number.
+/// The generation keeps a late command from a later channel of the same number.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub struct ChannelAddr {
+pub struct SessionAddr {
     pub connection: ConnectionAddr,
     pub number: u16,
     pub generation: u32,
@@ -121,7 +121,7 @@ pub struct ChannelAddr {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct ConsumerAddr {
-    pub channel: ChannelAddr,
+    pub channel: SessionAddr,
     pub id: ConsumerId,
 }
 

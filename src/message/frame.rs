@@ -1,6 +1,6 @@
 //! Frames: a type, a channel, a sized payload and an end marker.
 
-use super::wire::Malformed;
+use super::field::Malformed;
 
 pub const METHOD: u8 = 1;
 pub const HEADER: u8 = 2;

@@ -1,4 +1,4 @@
-//! Settings, and every limit with its reason.
+//! Every limit, with its reason.
 
 pub const KIB: usize = 1 << 10;
 pub const MIB: usize = 1 << 20;
@@ -60,8 +60,8 @@ pub const WINDOW_MIN_BYTES: usize = 4 * KIB;
 pub const QUEUE_TURN_STEPS: u32 = 4096;
 /// How many bytes of messages one queue may rewrite or discard in a turn.
 pub const QUEUE_TURN_BYTES: usize = 512 * KIB;
-/// How many letters and queues a shard attends to in a turn. A run counts once for each queue.
-pub const TURN_LETTERS: usize = 16 * 1024;
+/// How many commands and queues a shard attends to in a turn. A run counts once for each queue.
+pub const TURN_COMMANDS: usize = 16 * 1024;
 /// The weight of the topology changes that a shard applies in a turn: a few hundred bindings.
 pub const TURN_CHANGE_BYTES: usize = 128 * KIB;
 /// How many steps of routing one connection's publishes, or a shard's dead letters, may take in a turn.
@@ -74,20 +74,20 @@ pub const TURN_SPANS: usize = 4096;
 /// connects for each message never does.
 pub const MOVE_AFTER_ROUTES: u32 = 16;
 /// How many connections may move to one queue. The others go on sharing its socket work.
-pub const QUEUE_GUESTS_MAX: u32 = 4;
+pub const QUEUE_MIGRATIONS_MAX: u32 = 4;
 /// How many more connections may move to a shard than have moved away from it.
 pub const SHARD_SURPLUS_MAX: i64 = 4;
-/// When one event makes more letters than this, such as the end of a channel with many consumers,
+/// When one event makes more commands than this, such as the end of a channel with many consumers,
 /// they are sent so many each millisecond. Any shard handles them faster than that.
-pub const CROWD_LETTERS: usize = 8;
-pub const CROWD_LETTERS_EACH_MS: usize = 256;
+pub const UNPACED_COMMANDS_MAX: usize = 8;
+pub const PACED_COMMANDS_EACH_MS: usize = 256;
 /// How often heartbeats, timeouts and the store's upkeep are looked at.
 pub const TICK_MS: u64 = 200;
 /// How long a settlement may wait for a journal write that somebody else needs.
 pub const JOURNAL_LINGER_MS: u64 = 20;
 /// How long a new message is kept from its TTL and the length limit while a channel's answer to a
 /// request for prefetch is on its way. That takes microseconds unless the shards are overloaded.
-pub const LEAVE_WAIT_MS: u64 = 500;
+pub const CREDIT_WAIT_MS: u64 = 500;
 /// How long a queue waits before it offers a refused dead letter or delayed message again. The
 /// pause doubles while nothing is taken.
 pub const REOFFER_PAUSE_MIN_MS: u64 = 10;
@@ -101,7 +101,7 @@ pub const STOP_GRACE_MS: u64 = 1000;
 /// How long a wrong password counts against its source, and the longest that a login waits for it.
 /// Java's client and py-amqp give up on a handshake after 5 seconds.
 pub const GUESS_WINDOW_MS: u64 = 4000;
-/// So many slips cost nothing.
+/// So many responders cost nothing.
 pub const GUESSES_FREE: u64 = 5;
 /// What each further one adds to the wait. It holds one client to about five guesses a second.
 pub const GUESS_DELAY_MS: u64 = 20;
@@ -133,7 +133,7 @@ pub const HTTP_REQUEST_MS: u64 = 30_000;
 /// The body of a request, other than a publish or an import.
 pub const HTTP_BODY_MAX_BYTES: usize = 256 * KIB;
 /// A million queues fit. Only an administrator can send this much.
-const DEFINITIONS_MAX_BYTES: usize = 128 * MIB;
+pub const DEFINITIONS_MAX_BYTES: usize = 128 * MIB;
 /// Getting messages over HTTP stops after this many bytes, as the answer is built in memory.
 pub const HTTP_GET_MAX_BYTES: usize = 32 * MIB;
 /// How many messages one page of a browse has at most. It is bounded in bytes as a get is.
@@ -175,140 +175,3 @@ pub const LOAD_BODY_BYTES_MAX: usize = 512 << 20;
 /// Clients, queues, bindings, keys or flows in one run. A flow's id has 24 bits, and the ids of
 /// runs that share a queue should rarely meet.
 pub const LOAD_OBJECTS_MAX: usize = 1_000_000;
-
-/// What an operator can set. The defaults are RabbitMQ's where it has the setting.
-#[derive(Clone, Debug)]
-pub struct Settings {
-    pub shards: u16,
-    /// Whether shards poll instead of ever parking. It lowers latency, and takes their cores whole.
-    pub busy_poll: bool,
-    /// Whether a connection stays on its shard, even if the queue that it uses is on another.
-    pub fixed_connections: bool,
-    pub memory_limit_bytes: usize,
-    /// Publishers are blocked while less than this is free.
-    pub disk_floor_bytes: u64,
-    pub frame_max: u32,
-    pub channel_max: u16,
-    pub heartbeat_seconds: u16,
-    pub message_max_bytes: usize,
-    /// How long a delivery may stay unacknowledged. Zero is for ever.
-    pub consumer_timeout_ms: u64,
-    /// Whether guest may log in from other machines.
-    pub admits_remote_guest: bool,
-    /// Whether it may do so even with the password that everybody knows.
-    pub admits_known_password: bool,
-    /// Other users that may log in only from this machine.
-    pub loopback_users: Vec<String>,
-    /// If not, an AMQP client logs in only by its certificate.
-    pub admits_amqp_passwords: bool,
-}
-
-impl Default for Settings {
-    fn default() -> Self {
-        Self {
-            shards: 1,
-            busy_poll: false,
-            fixed_connections: false,
-            memory_limit_bytes: 1024 * MIB,
-            disk_floor_bytes: 50_000_000,
-            frame_max: 131_072,
-            channel_max: 2047,
-            heartbeat_seconds: 60,
-            message_max_bytes: 16 * MIB,
-            consumer_timeout_ms: 30 * 60 * 1000,
-            admits_remote_guest: false,
-            admits_known_password: false,
-            loopback_users: Vec::new(),
-            admits_amqp_passwords: true,
-        }
-    }
-}
-
-/// One shard's part of the memory limit, by use, and the sizes that follow from it. A quarter is
-/// left for the program itself, the topology, connections and the allocator's slack.
-#[derive(Clone, Debug)]
-pub struct Budget {
-    /// Queued messages beyond this are spilled, the largest queue's first.
-    pub cache_bytes: usize,
-    /// Beyond this, spilling has fallen behind, and publishers wait for it.
-    pub cache_max_bytes: usize,
-    /// Publishes that no queue has taken yet, of all connections.
-    pub publishing_bytes: usize,
-    /// The same, of one connection.
-    pub publish_window_bytes: usize,
-    /// The windows of all consumers.
-    pub delivering_bytes: usize,
-    /// The window of one consumer, at most.
-    pub consumer_window_bytes: usize,
-    /// Unfinished bodies and open transactions.
-    pub staging_bytes: usize,
-    /// The records of unacknowledged deliveries.
-    pub tracking_bytes: usize,
-    /// Channels and consumers.
-    pub clients_bytes: usize,
-    /// The replies and requests of clients that do not read.
-    pub unread_bytes: usize,
-    /// Dead letters and delayed messages on their way to other queues.
-    pub forwarding_bytes: usize,
-    /// A run for more of the shard's queues than this enters so many in each turn.
-    pub fanout_queues: usize,
-    /// Writes that wait for the disk, in the journal and again in segments.
-    pub writing_bytes: usize,
-    /// A queue with more than this in memory spills, whatever the shard has to spare.
-    pub queue_bytes: usize,
-    /// A journal file is retired at this size. Recovery reads about one for each shard.
-    pub journal_bytes: usize,
-    /// Disk space comes back in files of this size.
-    pub segment_bytes: usize,
-    /// A segment is written, indexed and read in extents of this size.
-    pub extent_bytes: usize,
-    /// Publishers are blocked while less than this is free.
-    pub disk_floor_bytes: u64,
-}
-
-impl Settings {
-    /// What queues, exchanges and bindings may take before more are refused.
-    pub fn definitions_bytes(&self) -> usize {
-        (self.memory_limit_bytes / 4).max(8 * MIB)
-    }
-
-    /// A larger import could not fit into that, and reading it takes several times its size.
-    pub fn import_max_bytes(&self) -> usize {
-        (self.definitions_bytes() / 4).min(DEFINITIONS_MAX_BYTES)
-    }
-
-    /// What large HTTP requests and their answers may take between them.
-    pub fn http_bytes(&self) -> usize {
-        self.memory_limit_bytes / 4
-    }
-
-    pub fn connections_max(&self) -> usize {
-        (self.memory_limit_bytes / CONNECTION_SHARE_BYTES).max(1024)
-    }
-
-    pub fn budget(&self) -> Budget {
-        let share = self.memory_limit_bytes / usize::from(self.shards);
-        // A checkpoint copies a journal's messages, and must find room for that above the floor.
-        let floor_share = (self.disk_floor_bytes / u64::from(self.shards)) as usize;
-        Budget {
-            cache_bytes: share / 4,
-            cache_max_bytes: share / 3,
-            publishing_bytes: (share / 16).min(32 * MIB),
-            publish_window_bytes: (share / 32).min(2 * MIB),
-            delivering_bytes: share / 8,
-            consumer_window_bytes: (share / 32).min(MIB),
-            staging_bytes: share / 8,
-            tracking_bytes: share / 32,
-            clients_bytes: (share / 16).max(4 * MIB),
-            unread_bytes: share / 32,
-            forwarding_bytes: (share / 64).min(4 * MIB),
-            fanout_queues: (share / (8 * KIB)).clamp(1, TURN_LETTERS),
-            writing_bytes: (share / 64).min(8 * MIB),
-            queue_bytes: (share / 8).min(32 * MIB),
-            journal_bytes: (share / 8).min(32 * MIB).min(floor_share.max(4 * MIB)),
-            segment_bytes: (share / 4).min(16 * MIB).min(self.disk_floor_bytes as usize / 2),
-            extent_bytes: (share / 64).min(256 * KIB),
-            disk_floor_bytes: self.disk_floor_bytes,
-        }
-    }
-}

@@ -4,8 +4,8 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::wire::{Field, LongStr, Malformed, Reader, Writer};
-use crate::config::FIELD_DEPTH_MAX;
+use super::field::{Field, LongStr, Malformed, Reader, Writer};
+use crate::base::limits::FIELD_DEPTH_MAX;
 
 /// A field's value, with the type letters of RabbitMQ, which differ from the specification's.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -99,7 +99,7 @@ impl<'a> Value<'a> {
             b'A' => Self::Array(Array(reader.read::<LongStr>()?.0)),
             b'F' => Self::Table(Table(reader.read::<LongStr>()?.0)),
             b'V' => Self::Void,
-            letter => return Err(Malformed::FieldType(letter)),
+            command => return Err(Malformed::FieldType(command)),
         })
     }
 
@@ -166,16 +166,16 @@ fn check(entries: &[u8], named: bool, depth: usize) -> Result<(), Malformed> {
     Ok(())
 }
 
-/// Shows `found` the letter of each value's type, in well-formed entries and all that nests in them.
-fn letters<'a>(entries: &'a [u8], named: bool, found: &mut impl FnMut(&'a u8)) {
+/// Shows `found` the command of each value's type, in well-formed entries and all that nests in them.
+fn commands<'a>(entries: &'a [u8], named: bool, found: &mut impl FnMut(&'a u8)) {
     let mut reader = Reader::new(entries);
     while (!named || reader.read::<&[u8]>().is_ok())
-        && let Some(letter) = reader.rest().first()
+        && let Some(command) = reader.rest().first()
     {
-        found(letter);
+        found(command);
         match Value::read_shallow(&mut reader) {
-            Ok(Value::Table(table)) => letters(table.0, true, found),
-            Ok(Value::Array(array)) => letters(array.0, false, found),
+            Ok(Value::Table(table)) => commands(table.0, true, found),
+            Ok(Value::Array(array)) => commands(array.0, false, found),
             _ => {}
         }
     }
@@ -213,14 +213,14 @@ impl<'a> Table<'a> {
         self.iter().find(|(key, _)| *key == name.as_ref()).map(|(_, value)| value)
     }
 
-    /// A copy with RabbitMQ's letter for each 64-bit integer, if any has the specification's.
+    /// A copy with RabbitMQ's command for each 64-bit integer, if any has the specification's.
     /// py-amqp writes that one, and the clients for Go and Node.js cannot read it.
     #[inline]
     pub fn respelt(self) -> Option<TableBuf> {
         let mut copy = None;
         if self.0.contains(&b'L') {
-            letters(self.0, true, &mut |letter| {
-                if let (b'L', Some(at)) = (letter, self.0.element_offset(letter)) {
+            commands(self.0, true, &mut |command| {
+                if let (b'L', Some(at)) = (command, self.0.element_offset(command)) {
                     copy.get_or_insert_with(|| TableBuf::from(self)).0[at] = b'l';
                 }
             });

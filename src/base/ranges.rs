@@ -70,7 +70,7 @@ impl<V: Copy + PartialEq> Ranges<V> {
 
     /// The value of the first number of `bounds`, and where within them that stops being so.
     #[inline]
-    pub fn stretch(&self, bounds: Range<u64>) -> (Option<V>, u64) {
+    pub fn leading(&self, bounds: Range<u64>) -> (Option<V>, u64) {
         match self.within(bounds.clone()).next() {
             Some((part, value)) if part.start == bounds.start => (Some(value), part.end),
             Some((part, _)) => (None, part.start),
@@ -157,11 +157,11 @@ mod tests {
                     Some(value) => ranges.set(start as u64..end as u64, value),
                     None => ranges.remove(start as u64..end as u64),
                 }
-                let seen: Vec<_> = (0..48).map(|n| ranges.stretch(n..n + 1).0).collect();
-                let stretches = plain.chunk_by(|a, b| a == b).filter(|same| same[0].is_some());
+                let seen: Vec<_> = (0..48).map(|n| ranges.leading(n..n + 1).0).collect();
+                let pieces = plain.chunk_by(|a, b| a == b).filter(|same| same[0].is_some());
                 assert_eq!(seen, plain, "seed {seed}");
                 assert_eq!(ranges.count(), plain.iter().flatten().count() as u64, "seed {seed}");
-                assert_eq!(ranges.fragments(), stretches.count(), "seed {seed}");
+                assert_eq!(ranges.fragments(), pieces.count(), "seed {seed}");
             }
         }
     }

@@ -1,38 +1,39 @@
 //! What the catalog is asked, by connections, queues and the admin thread.
 
-use super::Slip;
-use crate::amqp::{Exception, TableBuf};
-use crate::ids::{ChannelAddr, ConnectionAddr, Name, QueueAddr, QueueId, ShardId, Version};
+use super::Responder;
+use crate::base::error::Error;
+use crate::base::ids::{ConnectionAddr, Name, QueueAddr, QueueId, SessionAddr, ShardId, Version};
+use crate::message::TableBuf;
 use crate::topology::{Entity, ExchangeDef, QueueDef};
 
 #[derive(Debug)]
 pub enum ToCatalog {
     /// Gets one [`Answer`], once every shard has applied what it changed.
-    Request(Option<ChannelAddr>, Request),
-    /// Deletes the connection's exclusive queues, and answers with [`ToShard::Disowned`].
-    Disown(ConnectionAddr),
+    Request(Option<SessionAddr>, Request),
+    /// Deletes the connection's exclusive queues, and answers with [`ToShard::ExclusiveDeleted`].
+    DeleteExclusive(ConnectionAddr),
     Applied(ShardId, Version),
     /// Asks for a seat, or for more channels on one.
-    AskSeat(ConnectionAddr, Seat),
+    ReserveQuota(ConnectionAddr, Quota),
     /// Reports a seat that needs no leave.
-    SetSeat(ConnectionAddr, Seat),
+    ReportQuota(ConnectionAddr, Quota),
     /// Asks to move to the queue's shard.
-    AskMove(ConnectionAddr, QueueAddr),
-    Moved {
+    RequestMigration(ConnectionAddr, QueueAddr),
+    Migrated {
         from: ConnectionAddr,
         to: ConnectionAddr,
     },
     /// It has leave to move, and does not use it.
-    Stayed(ConnectionAddr),
+    MigrationCancelled(ConnectionAddr),
     /// A connection has ended that has a seat, or has asked to move.
-    Left(ConnectionAddr),
+    ConnectionClosed(ConnectionAddr),
     /// All are made, or none. The answer comes once every shard has applied them.
-    Edit(Vec<Edit>, Slip<Result<(), EditRefusal>>),
+    Edit(Vec<Edit>, Responder<Result<(), EditRefusal>>),
 }
 
 /// What a connection takes of the limits of its user and its vhost.
 #[derive(Clone, Debug)]
-pub struct Seat {
+pub struct Quota {
     pub user: Name,
     pub vhost: Name,
     pub channels: u64,
@@ -52,7 +53,7 @@ pub enum Edit {
 pub struct EditRefusal {
     /// Which edit, unless the disk is at fault.
     pub index: Option<usize>,
-    pub cause: Exception,
+    pub cause: Error,
 }
 
 #[derive(Debug)]
@@ -60,7 +61,7 @@ pub enum Request {
     DeclareExchange {
         def: Box<ExchangeDef>,
         /// The refusal of an asker who may declare it again, but not make it.
-        may_make: Result<(), Exception>,
+        may_make: Result<(), Error>,
     },
     DeleteExchange {
         vhost: Name,
@@ -71,7 +72,7 @@ pub enum Request {
     DeclareQueue {
         def: Box<QueueDef>,
         server_named: bool,
-        may_make: Result<(), Exception>,
+        may_make: Result<(), Error>,
     },
     /// The queue's owner has stopped it.
     RemoveQueue(QueueId),

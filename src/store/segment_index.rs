@@ -6,7 +6,7 @@ use std::ops::Range;
 use serde::{Deserialize, Serialize};
 
 use super::disk::FileName;
-use crate::ranges::Ranges;
+use crate::base::ranges::Ranges;
 
 /// A stretch of a segment, read as one. It holds every message of `seqs` that was live when it
 /// was written.
@@ -67,7 +67,7 @@ struct Segment {
 }
 
 #[derive(Default)]
-pub(super) struct Shelf {
+pub(super) struct SegmentIndex {
     /// By their ends. They overlap neither each other nor an unsaved chunk.
     extents: BTreeMap<u64, Extent>,
     segments: BTreeMap<FileName, Segment>,
@@ -75,7 +75,7 @@ pub(super) struct Shelf {
     open: Option<FileName>,
 }
 
-impl Shelf {
+impl SegmentIndex {
     pub(super) fn is_empty(&self) -> bool {
         self.extents.is_empty()
     }

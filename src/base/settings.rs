@@ -1,0 +1,140 @@
+//! What an operator can set, and the memory budgets that follow from it.
+
+use super::limits::{CONNECTION_SHARE_BYTES, DEFINITIONS_MAX_BYTES, KIB, MIB, TURN_COMMANDS};
+
+/// What an operator can set. The defaults are RabbitMQ's where it has the setting.
+#[derive(Clone, Debug)]
+pub struct Settings {
+    pub shards: u16,
+    /// Whether shards poll instead of ever parking. It lowers latency, and takes their cores whole.
+    pub busy_poll: bool,
+    /// Whether a connection stays on its shard, even if the queue that it uses is on another.
+    pub fixed_connections: bool,
+    pub memory_limit_bytes: usize,
+    /// Publishers are blocked while less than this is free.
+    pub disk_floor_bytes: u64,
+    pub frame_max: u32,
+    pub channel_max: u16,
+    pub heartbeat_seconds: u16,
+    pub message_max_bytes: usize,
+    /// How long a delivery may stay unacknowledged. Zero is for ever.
+    pub consumer_timeout_ms: u64,
+    /// Whether guest may log in from other machines.
+    pub admits_remote_guest: bool,
+    /// Whether it may do so even with the password that everybody knows.
+    pub admits_known_password: bool,
+    /// Other users that may log in only from this machine.
+    pub loopback_users: Vec<String>,
+    /// If not, an AMQP client logs in only by its certificate.
+    pub admits_amqp_passwords: bool,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            shards: 1,
+            busy_poll: false,
+            fixed_connections: false,
+            memory_limit_bytes: 1024 * MIB,
+            disk_floor_bytes: 50_000_000,
+            frame_max: 131_072,
+            channel_max: 2047,
+            heartbeat_seconds: 60,
+            message_max_bytes: 16 * MIB,
+            consumer_timeout_ms: 30 * 60 * 1000,
+            admits_remote_guest: false,
+            admits_known_password: false,
+            loopback_users: Vec::new(),
+            admits_amqp_passwords: true,
+        }
+    }
+}
+
+/// One shard's part of the memory limit, by use, and the sizes that follow from it. A quarter is
+/// left for the program itself, the topology, connections and the allocator's slack.
+#[derive(Clone, Debug)]
+pub struct Budget {
+    /// Queued messages beyond this are spilled, the largest queue's first.
+    pub cache_bytes: usize,
+    /// Beyond this, spilling has fallen behind, and publishers wait for it.
+    pub cache_max_bytes: usize,
+    /// Publishes that no queue has taken yet, of all connections.
+    pub publishing_bytes: usize,
+    /// The same, of one connection.
+    pub publish_window_bytes: usize,
+    /// The windows of all consumers.
+    pub delivering_bytes: usize,
+    /// The window of one consumer, at most.
+    pub consumer_window_bytes: usize,
+    /// Unfinished bodies and open transactions.
+    pub staging_bytes: usize,
+    /// The records of unacknowledged deliveries.
+    pub tracking_bytes: usize,
+    /// Channels and consumers.
+    pub clients_bytes: usize,
+    /// The replies and requests of clients that do not read.
+    pub unread_bytes: usize,
+    /// Dead letters and delayed messages on their way to other queues.
+    pub forwarding_bytes: usize,
+    /// A run for more of the shard's queues than this enters so many in each turn.
+    pub fanout_queues: usize,
+    /// Writes that wait for the disk, in the journal and again in segments.
+    pub writing_bytes: usize,
+    /// A queue with more than this in memory spills, whatever the shard has to spare.
+    pub queue_bytes: usize,
+    /// A journal file is retired at this size. Recovery reads about one for each shard.
+    pub journal_bytes: usize,
+    /// Disk space comes back in files of this size.
+    pub segment_bytes: usize,
+    /// A segment is written, indexed and read in extents of this size.
+    pub extent_bytes: usize,
+    /// Publishers are blocked while less than this is free.
+    pub disk_floor_bytes: u64,
+}
+
+impl Settings {
+    /// What queues, exchanges and bindings may take before more are refused.
+    pub fn definitions_bytes(&self) -> usize {
+        (self.memory_limit_bytes / 4).max(8 * MIB)
+    }
+
+    /// A larger import could not fit into that, and reading it takes several times its size.
+    pub fn import_max_bytes(&self) -> usize {
+        (self.definitions_bytes() / 4).min(DEFINITIONS_MAX_BYTES)
+    }
+
+    /// What large HTTP requests and their answers may take between them.
+    pub fn http_bytes(&self) -> usize {
+        self.memory_limit_bytes / 4
+    }
+
+    pub fn connections_max(&self) -> usize {
+        (self.memory_limit_bytes / CONNECTION_SHARE_BYTES).max(1024)
+    }
+
+    pub fn budget(&self) -> Budget {
+        let share = self.memory_limit_bytes / usize::from(self.shards);
+        // A checkpoint copies a journal's messages, and must find room for that above the floor.
+        let floor_share = (self.disk_floor_bytes / u64::from(self.shards)) as usize;
+        Budget {
+            cache_bytes: share / 4,
+            cache_max_bytes: share / 3,
+            publishing_bytes: (share / 16).min(32 * MIB),
+            publish_window_bytes: (share / 32).min(2 * MIB),
+            delivering_bytes: share / 8,
+            consumer_window_bytes: (share / 32).min(MIB),
+            staging_bytes: share / 8,
+            tracking_bytes: share / 32,
+            clients_bytes: (share / 16).max(4 * MIB),
+            unread_bytes: share / 32,
+            forwarding_bytes: (share / 64).min(4 * MIB),
+            fanout_queues: (share / (8 * KIB)).clamp(1, TURN_COMMANDS),
+            writing_bytes: (share / 64).min(8 * MIB),
+            queue_bytes: (share / 8).min(32 * MIB),
+            journal_bytes: (share / 8).min(32 * MIB).min(floor_share.max(4 * MIB)),
+            segment_bytes: (share / 4).min(16 * MIB).min(self.disk_floor_bytes as usize / 2),
+            extent_bytes: (share / 64).min(256 * KIB),
+            disk_floor_bytes: self.disk_floor_bytes,
+        }
+    }
+}

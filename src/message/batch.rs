@@ -1,0 +1,226 @@
+//! Messages that share a buffer and their metadata.
+
+use bytes::{Buf, Bytes};
+use serde::{Deserialize, Serialize};
+
+use super::{BCC, Message, Row, TableBuf, Value};
+
+/// The properties that queues act on. All messages of a batch have the same, so a queue need not
+/// look at a single one.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct BatchMeta {
+    pub persistent: bool,
+    pub priority: u8,
+    pub ttl_ms: Option<u64>,
+    /// The header stays until delivery, as a delayed or dead message is routed again.
+    pub has_bcc: bool,
+    /// Whether the broker wrote its `x-death`. A publisher's own is no history.
+    pub has_died: bool,
+}
+
+/// Messages that lie back to back in one buffer: the unit that is routed, queued and delivered.
+#[derive(Clone, Debug)]
+pub struct Batch {
+    frames: Bytes,
+    count: u32,
+    body_bytes: u32,
+    /// The size of the allocation that `frames` keeps alive.
+    pinned_bytes: u32,
+    pub meta: BatchMeta,
+}
+
+impl Batch {
+    /// A batch whose maker has counted its messages and their bodies.
+    pub fn counted(
+        frames: Bytes,
+        pinned: usize,
+        count: u32,
+        bodies: usize,
+        meta: BatchMeta,
+    ) -> Self {
+        Self { frames, count, body_bytes: bodies as u32, pinned_bytes: pinned as u32, meta }
+    }
+
+    /// One message, in an allocation of its own.
+    pub fn copy_of(message: Message, meta: BatchMeta) -> Self {
+        let frames = Bytes::copy_from_slice(message.frames);
+        Self::counted(frames, message.frame_bytes, 1, message.body_bytes, meta)
+    }
+
+    /// `None` unless `frames` are whole messages, at least one.
+    pub fn parse(frames: Bytes, meta: BatchMeta) -> Option<Self> {
+        let (mut rest, mut count, mut bodies) = (&frames[..], 0, 0);
+        while count == 0 || !rest.is_empty() {
+            let message = Message::first_of(rest)?;
+            rest = &rest[message.frame_bytes..];
+            (count, bodies) = (count + 1, bodies + message.body_bytes);
+        }
+        let pinned = frames.len();
+        Some(Self::counted(frames, pinned, count, bodies, meta))
+    }
+
+    /// Whether each message has the frames that a publish was checked to have.
+    pub fn is_well_formed(&self) -> bool {
+        let mut checked: &[u8] = &[];
+        self.messages().all(|message| {
+            let head = &message.frames[..message.header_at + message.header_bytes];
+            (std::mem::replace(&mut checked, head) == head || message.has_sound_head())
+                && message.has_sound_body()
+        })
+    }
+
+    pub fn frames(&self) -> &Bytes {
+        &self.frames
+    }
+
+    pub fn count(&self) -> u32 {
+        self.count
+    }
+
+    pub fn body_bytes(&self) -> u64 {
+        self.body_bytes.into()
+    }
+
+    pub fn pinned_bytes(&self) -> usize {
+        self.pinned_bytes as usize
+    }
+
+    #[inline]
+    pub fn messages(&self) -> impl Iterator<Item = Message<'_>> {
+        let mut rest = &self.frames[..];
+        std::iter::from_fn(move || {
+            let message = Message::first_of(rest)?;
+            rest = &rest[message.frame_bytes..];
+            Some(message)
+        })
+    }
+
+    /// Its messages in rows, none of which has more than `count_max`.
+    #[inline]
+    pub fn rows(&self, count_max: usize) -> impl Iterator<Item = Row<'_>> {
+        let mut rest = &self.frames[..];
+        std::iter::from_fn(move || {
+            let first = Message::first_of(rest)?;
+            let (mut count, mut end) = (1, first.frame_bytes);
+            while count < count_max
+                && rest.get(end..end + first.frame_bytes).is_some_and(|it| first.has_shape_of(it))
+            {
+                (count, end) = (count + 1, end + first.frame_bytes);
+            }
+            Some(Row { first, count, frames: rest.split_off(..end)? })
+        })
+    }
+
+    /// Takes up to `count` messages off the front, and stops after the one that reaches
+    /// `frame_bytes`.
+    #[inline]
+    pub fn split_to(&mut self, count: u64, frame_bytes: usize) -> Self {
+        let (count, frame_bytes, body_bytes) = self.measure(count, frame_bytes);
+        self.count -= count;
+        self.body_bytes -= body_bytes;
+        Self { frames: self.frames.split_to(frame_bytes), count, body_bytes, ..*self }
+    }
+
+    /// Drops up to `count` messages from the front.
+    #[inline]
+    pub fn skip(&mut self, count: u64) {
+        let (count, frame_bytes, body_bytes) = self.measure(count, usize::MAX);
+        self.count -= count;
+        self.body_bytes -= body_bytes;
+        self.frames.advance(frame_bytes);
+    }
+
+    #[inline]
+    fn measure(&self, count_max: u64, frame_bytes_max: usize) -> (u32, usize, u32) {
+        if count_max >= self.count.into() && frame_bytes_max >= self.frames.len() {
+            return (self.count, self.frames.len(), self.body_bytes);
+        }
+        let (mut count, mut frame_bytes, mut body_bytes) = (0, 0, 0);
+        for message in self.messages().take(count_max as usize) {
+            count += 1;
+            frame_bytes += message.frame_bytes;
+            body_bytes += message.body_bytes as u32;
+            if frame_bytes >= frame_bytes_max {
+                break;
+            }
+        }
+        (count, frame_bytes, body_bytes)
+    }
+
+    /// The same messages in an allocation of their own, so that they pin no other.
+    pub fn detached(&self) -> Self {
+        let frames = Bytes::copy_from_slice(&self.frames);
+        Self { pinned_bytes: frames.len() as u32, frames, ..*self }
+    }
+
+    /// A copy in which the message at each index has the header `name` set to `value(index)`.
+    pub fn with_header(&self, name: &str, value: impl Fn(u64) -> Value<'static>) -> Self {
+        self.edited(name, |index| Some(value(index)))
+    }
+
+    /// The messages as a client may see them.
+    #[inline]
+    pub fn without_bcc(self) -> Self {
+        if self.meta.has_bcc { self.edited(BCC, |_| None) } else { self }
+    }
+
+    fn edited(&self, name: &str, value: impl Fn(u64) -> Option<Value<'static>>) -> Self {
+        let growth = self.count as usize * (name.len() + 14);
+        let mut frames = Vec::with_capacity(self.frames.len() + growth);
+        let mut headers = TableBuf::default();
+        for (index, message) in (0..).zip(self.messages()) {
+            message.write_edited(&mut frames, &mut headers, name, value(index));
+        }
+        Self { pinned_bytes: frames.capacity() as u32, frames: frames.into(), ..*self }
+    }
+}
+
+#[cfg(test)]
+pub(crate) mod tests {
+    use super::*;
+    use crate::message::{Properties, write};
+
+    pub(crate) fn batch_of(bodies: &[&str]) -> Batch {
+        let mut frames = Vec::new();
+        for body in bodies {
+            write(&mut frames, b"x", b"key", &Properties::default(), body.as_bytes());
+        }
+        Batch::parse(frames.into(), BatchMeta::default()).unwrap()
+    }
+
+    fn bodies(batch: &Batch) -> Vec<&[u8]> {
+        batch.messages().map(|message| message.body()).collect()
+    }
+
+    #[test]
+    fn a_message_reads_back_as_written() {
+        let batch = batch_of(&["", "body"]);
+        assert_eq!((batch.count(), batch.body_bytes()), (2, 4));
+        assert_eq!(bodies(&batch), [&b""[..], b"body"]);
+        let message = batch.messages().next().unwrap();
+        assert_eq!((message.exchange(), message.routing_key()), (&b"x"[..], &b"key"[..]));
+    }
+
+    #[test]
+    fn a_split_stops_after_the_message_that_reaches_the_size() {
+        let mut batch = batch_of(&["a", "bb", "ccc"]);
+        assert_eq!(bodies(&batch.split_to(3, 1)), [b"a"]);
+        assert_eq!(bodies(&batch.split_to(1, usize::MAX)), [b"bb"]);
+        assert_eq!((batch.count(), batch.body_bytes()), (1, 3));
+    }
+
+    #[test]
+    fn a_cut_message_is_no_run() {
+        let frames = batch_of(&["whole", "cut"]).frames().clone();
+        assert!(Batch::parse(frames.slice(..frames.len() - 1), BatchMeta::default()).is_none());
+    }
+
+    #[test]
+    fn setting_a_header_replaces_the_old_value() {
+        let batch = batch_of(&["a", "b"]).with_header("n", |_| Value::Void);
+        let batch = batch.with_header("n", |index| Value::I64(index as i64));
+        let last = batch.messages().last().unwrap();
+        let headers: Vec<_> = last.properties().headers.unwrap().iter().collect();
+        assert_eq!((headers, last.body()), (vec![(&b"n"[..], Value::I64(1))], &b"b"[..]));
+    }
+}

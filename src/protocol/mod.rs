@@ -1,0 +1,3 @@
+//! The wire protocols. Each only translates between its bytes and the session layer.
+
+pub mod amqp091;
