@@ -94,7 +94,7 @@ fn round_trip_between_cores(bencher: Bencher, sleeps: bool) {
     let ((there, far), (back, near)) = (mailbox().unwrap(), mailbox().unwrap());
     thread::scope(|scope| {
         scope.spawn(|| {
-            leveret::cpus::pin(leveret::base::cpus::allowed().unwrap()[1]).unwrap();
+            leveret::cpus::pin(leveret::cpus::allowed().unwrap()[1]).unwrap();
             while receive(&far, sleeps) {
                 back.send(true);
             }

@@ -32,6 +32,7 @@ mod staging;
 mod stragglers;
 mod timeout;
 mod transaction;
+mod transfer;
 mod unacked;
 mod unwritten;
 mod waiting;
