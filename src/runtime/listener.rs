@@ -8,6 +8,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use anyhow::{Result, bail};
+use rustix::net::sockopt;
 use rustix::process::{Resource, getrlimit};
 use socket2::{Domain, Socket, Type};
 
@@ -21,6 +22,10 @@ use crate::tls::ServerSession;
 const BACKLOG: i32 = 65_535;
 /// Descriptors that clients leave for each shard's files.
 const SHARD_DESCRIPTORS: u64 = 40;
+/// A silent peer is probed after as long as the default heartbeat, and given up after twice that.
+const KEEPALIVE_IDLE: Duration = Duration::from_secs(60);
+const KEEPALIVE_INTERVAL: Duration = Duration::from_secs(10);
+const KEEPALIVE_PROBES: u32 = 6;
 
 /// Somewhere to listen.
 #[derive(Clone, Copy)]
@@ -38,6 +43,17 @@ pub(super) struct Client {
     pub tls: Option<Box<ServerSession>>,
 }
 
+/// Finds a peer that has vanished and uses no heartbeats. Accepted sockets inherit all of this.
+///
+/// With data under way, the kernel's limit on retransmissions applies instead. `TCP_USER_TIMEOUT`
+/// would be quicker, but it also cuts off a live peer that keeps its window shut.
+fn keep_alive(listener: &Socket) -> io::Result<()> {
+    sockopt::set_tcp_keepidle(listener, KEEPALIVE_IDLE)?;
+    sockopt::set_tcp_keepintvl(listener, KEEPALIVE_INTERVAL)?;
+    sockopt::set_tcp_keepcnt(listener, KEEPALIVE_PROBES)?;
+    listener.set_keepalive(true)
+}
+
 /// glommio's own bind sets `SO_REUSEPORT`, with which a second broker would silently take half
 /// the connections.
 fn open(address: SocketAddr, is_only_v6: bool) -> io::Result<TcpListener> {
@@ -46,10 +62,11 @@ fn open(address: SocketAddr, is_only_v6: bool) -> io::Result<TcpListener> {
         socket.set_only_v6(is_only_v6)?;
     }
     socket.set_reuse_address(true)?;
+    keep_alive(&socket)?;
     // Loopback has no congestion, and where BBR is the default its pacing timers cost much speed.
     // An accepted socket is too late to change: once paced, it stays so.
     if address.ip().is_loopback() {
-        _ = rustix::net::sockopt::set_tcp_congestion(&socket, "reno");
+        _ = sockopt::set_tcp_congestion(&socket, "reno");
     }
     socket.bind(&address.into())?;
     socket.listen(BACKLOG)?;
@@ -152,5 +169,23 @@ async fn accept(listener: tokio::net::TcpListener, formalities: Formalities, dea
                 tokio::time::sleep(Duration::from_millis(1)).await;
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn accepted_socket_probes_a_silent_peer_and_never_times_out_a_live_one() {
+        let listener = open(([127, 0, 0, 1], 0).into(), false).unwrap();
+        listener.set_nonblocking(false).unwrap();
+        let _client = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+        let (accepted, _) = listener.accept().unwrap();
+        assert_eq!(sockopt::socket_keepalive(&accepted), Ok(true));
+        assert_eq!(sockopt::tcp_keepidle(&accepted), Ok(KEEPALIVE_IDLE));
+        assert_eq!(sockopt::tcp_keepintvl(&accepted), Ok(KEEPALIVE_INTERVAL));
+        assert_eq!(sockopt::tcp_keepcnt(&accepted), Ok(KEEPALIVE_PROBES));
+        assert_eq!(sockopt::tcp_user_timeout(&accepted), Ok(0));
     }
 }
