@@ -1,7 +1,6 @@
 //! Doing a shard's disk jobs on its own ring: one task for each track.
 
 use std::cell::RefCell;
-use std::collections::VecDeque;
 use std::io;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -13,20 +12,18 @@ use glommio::channels::local_channel::{self, LocalReceiver, LocalSender};
 use glommio::io::{BufferedFile, OpenOptions};
 
 use super::DataFolder;
+use super::open_files::OpenFiles;
 use super::ready::Source;
 use crate::config::MIB;
 use crate::shard::Shard;
 use crate::store::{FileKind, FileName, Job, Purpose, Step};
 
-/// How many files a shard keeps open.
-const OPEN_FILES: usize = 32;
 /// glommio reads into and writes from buffers of its own, so large jobs go in pieces.
 const PIECE_BYTES: usize = 2 * MIB;
 
 struct Shared {
     folder: Arc<DataFolder>,
-    /// The one used last is at the back.
-    open: RefCell<VecDeque<(FileName, Rc<BufferedFile>)>>,
+    open: RefCell<OpenFiles<BufferedFile>>,
     done: RefCell<Vec<(Purpose, io::Result<Bytes>)>>,
     /// How long each sync of the journal has taken, since the last report.
     syncs: RefCell<Vec<Duration>>,
@@ -109,10 +106,12 @@ impl Shared {
         }
     }
 
-    async fn take(&self, step: &Step) -> io::Result<Bytes> {
+    async fn take(self: &Rc<Self>, step: &Step) -> io::Result<Bytes> {
         match *step {
-            Step::Write { file, offset, ref bytes } => {
-                let (file, mut written) = (self.file(file, true).await?, 0);
+            Step::Write { file: name, offset, ref bytes } => {
+                self.make_room_to_write(name).await;
+                let (file, mut written) = (self.file(name, true).await?, 0);
+                self.open.borrow_mut().note_write(name);
                 // On a disk that is filling up, a write first succeeds short.
                 while written < bytes.len() {
                     let part = bytes[written..bytes.len().min(written + PIECE_BYTES)].to_vec();
@@ -122,9 +121,7 @@ impl Shared {
                     }
                 }
             }
-            Step::Sync(name) => {
-                or_die(self.file(name, false).await?.fdatasync().await.map_err(bare), name)
-            }
+            Step::Sync(name) => self.sync(name, &*self.file(name, false).await?).await,
             Step::SyncFolder => {
                 let folder = self.folder.clone();
                 or_die(
@@ -134,7 +131,7 @@ impl Shared {
             }
             Step::Remove(name) => {
                 // Its room comes back only once it is closed.
-                let open = self.forget(name).and_then(Rc::into_inner);
+                let open = self.open.borrow_mut().remove(name).and_then(Rc::into_inner);
                 if let Some(file) = open {
                     file.close().await?;
                 }
@@ -162,30 +159,32 @@ impl Shared {
         Ok(Bytes::new())
     }
 
-    fn forget(&self, name: FileName) -> Option<Rc<BufferedFile>> {
-        let mut open = self.open.borrow_mut();
-        let index = open.iter().rposition(|(other, _)| *other == name)?;
-        open.remove(index).map(|(_, file)| file)
+    async fn sync(&self, name: FileName, file: &BufferedFile) {
+        or_die(file.fdatasync().await.map_err(bare), name);
+        self.open.borrow_mut().note_sync(name);
+    }
+
+    /// Syncs what could not be closed otherwise. Side by side, the syncs share the disk's flushes.
+    async fn make_room_to_write(self: &Rc<Self>, name: FileName) {
+        let unsynced = self.open.borrow().to_sync_before(name);
+        let start = |name| {
+            let file = self.open.borrow_mut().get(name).expect("an unsynced file is open");
+            let shared = self.clone();
+            glommio::spawn_local(async move { shared.sync(name, &file).await })
+        };
+        for sync in unsynced.into_iter().map(start).collect::<Vec<_>>() {
+            sync.await;
+        }
     }
 
     async fn file(&self, name: FileName, create: bool) -> io::Result<Rc<BufferedFile>> {
-        let file = match self.forget(name) {
-            Some(file) => file,
-            None => {
-                let mut options = OpenOptions::new();
-                options.read(true).write(true).create(create).mode(0o600);
-                let file = options.buffered_open(self.folder.path_of(name)).await.map_err(bare)?;
-                // Another track may have opened it meanwhile.
-                self.forget(name);
-                file.into()
-            }
-        };
-        let mut open = self.open.borrow_mut();
-        if open.len() == OPEN_FILES {
-            open.pop_front();
+        if let Some(file) = self.open.borrow_mut().get(name) {
+            return Ok(file);
         }
-        open.push_back((name, file.clone()));
-        Ok(file)
+        let mut options = OpenOptions::new();
+        options.read(true).write(true).create(create).mode(0o600);
+        let file = options.buffered_open(self.folder.path_of(name)).await.map_err(bare)?;
+        Ok(self.open.borrow_mut().insert(name, file))
     }
 }
 

@@ -15,6 +15,7 @@ mod listener;
 mod lobby;
 pub mod log;
 mod mailbox;
+mod open_files;
 mod patience;
 pub mod proxy_header;
 mod ready;
