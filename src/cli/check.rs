@@ -25,10 +25,10 @@ pub(super) struct Arguments {
 
 pub(super) fn run(arguments: Arguments) -> Result<ExitCode> {
     let path = arguments.data.path()?;
-    let folder = DataFolder::open_existing(&path)?;
-    if arguments.repair {
-        folder.check_writable().with_context(|| format!("cannot repair {}", path.display()))?;
-    }
+    let folder = match arguments.repair {
+        true => DataFolder::open_to_repair(&path)?,
+        false => DataFolder::open_to_read(&path)?,
+    };
     let (catalog, topology) = Catalog::open(&mut folder.catalog_copy()?, 1, &Default::default())
         .with_context(|| format!("cannot load the catalog in {}", path.display()))?;
     let findings = store::check(&mut &folder, |queue| catalog.fate(queue))

@@ -17,6 +17,7 @@ use crate::store::{FileName, Folder, Repairable};
 /// Raised by any change that an older release could misread.
 const FORMAT_VERSION: u32 = 1;
 const FORMAT_FILE: &str = "format";
+const LOCK_FILE: &str = "lock";
 const CATALOG_FILE: &str = "catalog.redb";
 const MESSAGES_FOLDER: &str = "messages";
 const RESERVE_FILE: &str = "reserve";
@@ -26,8 +27,10 @@ const RESERVE_PIECE_BYTES: u64 = 256 << 10;
 pub struct DataFolder {
     root: PathBuf,
     messages: PathBuf,
-    /// Holds the lock.
+    /// Locked as well, since 0.1.0 locks nothing else.
     root_handle: File,
+    /// Over NFS, other hosts see a lock only on a regular file. A reader may find none to lock.
+    _lock: Option<File>,
     messages_handle: File,
     /// Held while the reserve changes its size.
     reserve: Mutex<()>,
@@ -53,15 +56,32 @@ fn write_whole(folder: &Path, name: &str, bytes: &[u8]) -> io::Result<()> {
     File::open(folder)?.sync_all()
 }
 
-fn lock(root: &Path) -> Result<File> {
-    let handle = File::open(root)?;
-    match handle.try_lock() {
+fn locked(file: File, try_lock: fn(&File) -> Result<(), TryLockError>) -> Result<File> {
+    match try_lock(&file) {
         Err(TryLockError::WouldBlock) => {
             bail!("another leveret is using it; stop that one, or give this one its own --data-dir")
         }
-        locked => locked?,
+        outcome => outcome.context("cannot lock it")?,
     }
-    Ok(handle)
+    Ok(file)
+}
+
+fn lock_folder(root: &Path) -> Result<File> {
+    locked(File::open(root)?, File::try_lock)
+}
+
+/// The file is never removed: two processes could then each lock one of that name.
+fn lock_for_writing(root: &Path) -> Result<File> {
+    check_owner(root)?;
+    locked(private_file().open(root.join(LOCK_FILE)).context("its `lock` file")?, File::try_lock)
+}
+
+/// NFS grants only a shared lock on a file that is open for reading.
+fn lock_for_reading(root: &Path) -> Result<Option<File>> {
+    match File::open(root.join(LOCK_FILE)) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+        file => locked(file.context("its `lock` file")?, File::try_lock_shared).map(Some),
+    }
 }
 
 /// Whether the folder has been set up. Fails if its format is not this release's.
@@ -104,13 +124,15 @@ impl DataFolder {
         Self::with(root, || {
             let missing = root.ancestors().take_while(|it| !it.exists()).count();
             make_private_folder(root)?;
-            let handle = lock(root)?;
-            check_owner(root)?;
+            let handle = lock_folder(root)?;
+            // Asked before a file is made in it, and again once no other host can be setting it up.
+            has_format(root)?;
+            let lock = lock_for_writing(root)?;
             if !has_format(root)? {
                 write_whole(root, FORMAT_FILE, format!("{FORMAT_VERSION}\n").as_bytes())?;
                 // A folder that holds other things, or is not the user's, keeps its mode. What
                 // is put in it is private either way.
-                if fs::read_dir(root)?.count() == 1 {
+                if fs::read_dir(root)?.count() == [FORMAT_FILE, LOCK_FILE].len() {
                     _ = handle.set_permissions(PermissionsExt::from_mode(0o700));
                 }
                 // Each new folder's name is in the one above it, which the user may not get to read.
@@ -120,32 +142,37 @@ impl DataFolder {
                 }
             }
             make_private_folder(&root.join(MESSAGES_FOLDER))?;
-            Ok(handle)
+            Ok((handle, Some(lock)))
         })
     }
 
     /// Locks a folder that a broker has used, and changes nothing.
-    pub fn open_existing(root: &Path) -> Result<Self> {
+    pub fn open_to_read(root: &Path) -> Result<Self> {
+        Self::existing(root, lock_for_reading)
+    }
+
+    /// Locks a folder that a broker has used. Fails if this user must not write in it.
+    pub fn open_to_repair(root: &Path) -> Result<Self> {
+        Self::existing(root, |root| lock_for_writing(root).map(Some))
+    }
+
+    fn existing(root: &Path, lock: fn(&Path) -> Result<Option<File>>) -> Result<Self> {
         Self::with(root, || {
-            let handle = lock(root)?;
+            let handle = lock_folder(root)?;
             ensure!(has_format(root)?, "it has no `format` file, so no leveret has used it");
-            Ok(handle)
+            Ok((handle, lock(root)?))
         })
     }
 
-    /// Fails if this user must not write in it.
-    pub fn check_writable(&self) -> Result<()> {
-        check_owner(&self.root)
-    }
-
-    fn with(root: &Path, locked: impl FnOnce() -> Result<File>) -> Result<Self> {
-        let opened = locked().and_then(|root_handle| {
+    fn with(root: &Path, locked: impl FnOnce() -> Result<(File, Option<File>)>) -> Result<Self> {
+        let opened = locked().and_then(|(root_handle, _lock)| {
             let messages = root.join(MESSAGES_FOLDER);
             let messages_handle = File::open(&messages).context("its `messages` folder")?;
             Ok(Self {
                 root: root.into(),
                 messages,
                 root_handle,
+                _lock,
                 messages_handle,
                 reserve: Mutex::new(()),
             })
