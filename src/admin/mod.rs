@@ -5,6 +5,7 @@ mod broker;
 mod call;
 mod census;
 mod console;
+pub mod exact;
 mod failure;
 mod guard;
 mod inside;

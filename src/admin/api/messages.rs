@@ -8,7 +8,9 @@ use serde_json::{Value, json};
 use super::{exchanges, queues};
 use crate::admin::call::{Call, Outcome};
 use crate::admin::failure::Failure;
-use crate::admin::json::{Fields, Object, Short, lenient, parse, reply, table, text, typed};
+use crate::admin::json::{
+    Fields, Object, ShortBytes, encoded, lenient, parse, reply, table, typed,
+};
 use crate::amqp::method::{BasicAck, BasicGet, BasicNack, ChannelClose};
 use crate::amqp::{Method, Properties};
 use crate::config::{HTTP_BODY_MAX_BYTES, HTTP_GET_MAX_BYTES};
@@ -19,7 +21,7 @@ macro_rules! properties {
         #[derive(Deserialize)]
         pub(super) struct GivenProperties {
             headers: Option<Fields>,
-            $(#[serde(rename = $key)] $text: Option<Short>,)*
+            $(#[serde(rename = $key)] $text: Option<ShortBytes>,)*
             $(#[serde(default, deserialize_with = "lenient")] $number: Option<$type>,)*
         }
 
@@ -36,7 +38,7 @@ macro_rules! properties {
         fn properties(of: Properties) -> Value {
             let all = [
                 ("headers", of.headers.map(table)),
-                $(($key, of.$text.map(text)),)*
+                $(($key, of.$text.map(|it| encoded(it).into())),)*
                 $((stringify!($number), of.$number.map(Value::from)),)*
             ];
             all.into_iter().filter_map(|(name, value)| Some((name, value?))).collect()
@@ -64,7 +66,7 @@ pub(super) enum Encoding {
 
 #[derive(Deserialize)]
 struct Publication {
-    routing_key: Short,
+    routing_key: ShortBytes,
     payload: String,
     #[serde(default)]
     payload_encoding: Encoding,
@@ -138,8 +140,8 @@ impl Shown<'_> {
             _ => (BASE64_STANDARD.encode(shown), "base64"),
         };
         json!({
-            "exchange": text(self.exchange),
-            "routing_key": text(self.routing_key),
+            "exchange": encoded(self.exchange),
+            "routing_key": encoded(self.routing_key),
             "redelivered": self.redelivered,
             "message_count": self.message_count,
             "properties": properties(self.properties),

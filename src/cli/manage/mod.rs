@@ -133,7 +133,9 @@ fn split_pair(text: &str) -> Result<(&str, &str)> {
 /// The value is JSON if it can be, and else a string.
 fn pair(text: &str) -> Result<Pair> {
     let (key, value) = split_pair(text)?;
-    Ok((key.into(), serde_json::from_str(value).unwrap_or_else(|_| value.into())))
+    let Ok(json) = serde_json::from_str(value) else { return text_pair(text) };
+    crate::admin::exact::check(value)?;
+    Ok((key.into(), json))
 }
 
 /// An id of digits stays text, and the broker reads a numeric property from text too.

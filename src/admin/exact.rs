@@ -1,0 +1,93 @@
+//! Refusing JSON that would not be read as it was written. serde_json rounds a long integer to a
+//! float and keeps the last of two equal keys, and does not tell its caller of either.
+
+use std::hash::BuildHasher;
+
+use hashbrown::HashSet;
+
+#[derive(Debug, PartialEq, thiserror::Error)]
+pub enum Inexact {
+    #[error(
+        "the number {0:.40} is beyond what AMQP's numbers hold; put it in quotes to make it a string"
+    )]
+    Number(String),
+    #[error("the key \"{0:.255}\" is given twice")]
+    RepeatedKey(String),
+}
+
+/// `json` must be well formed.
+pub fn check(json: &str) -> Result<(), Inexact> {
+    // An object is known by its place. Only hashes are kept, so this takes less than the text does.
+    let (mut objects, mut keys) = (Vec::new(), HashSet::new());
+    let hasher = foldhash::quality::RandomState::default();
+    let (mut rest, mut last_string) = (json, "");
+    while let Some(start) = rest.find(|it| matches!(it, '{' | '}' | '"' | ':' | '-' | '0'..='9')) {
+        rest = &rest[start..];
+        let token;
+        (token, rest) = rest.split_at(token_bytes(rest));
+        match token.as_bytes()[0] {
+            b'{' => objects.push(rest.len()),
+            b'}' => _ = objects.pop(),
+            b'"' => last_string = token,
+            b':' => {
+                let key = serde_json::from_str(last_string).unwrap_or_else(|_| last_string.into());
+                if !keys.insert(hasher.hash_one((objects.last(), &key))) {
+                    return Err(Inexact::RepeatedKey(key));
+                }
+            }
+            _ if fits(token) => {}
+            _ => return Err(Inexact::Number(token.into())),
+        }
+    }
+    Ok(())
+}
+
+/// The length of the string, the number or the mark that `text` begins with.
+fn token_bytes(text: &str) -> usize {
+    let mut is_escaped = false;
+    let mut after_first = text.bytes().skip(1);
+    let length = match text.as_bytes()[0] {
+        b'{' | b'}' | b':' => Some(1),
+        b'"' => after_first
+            .position(|byte| {
+                let ends = byte == b'"' && !is_escaped;
+                is_escaped = byte == b'\\' && !is_escaped;
+                ends
+            })
+            .map(|inner| inner + 2),
+        _ => after_first.position(|byte| !b"0123456789+-.eE".contains(&byte)).map(|more| more + 1),
+    };
+    length.unwrap_or(text.len())
+}
+
+/// A number with a fraction or an exponent means the nearest double, unless that loses all of it.
+fn fits(number: &str) -> bool {
+    if !number.contains(['.', 'e', 'E']) {
+        return number.parse::<i64>().is_ok() || number.parse::<u64>().is_ok();
+    }
+    let mut digits = number.bytes().take_while(|byte| !b"eE".contains(byte));
+    let is_zero = !digits.any(|byte| matches!(byte, b'1'..=b'9'));
+    number.parse::<f64>().is_ok_and(|it| it.is_finite() && (it == 0.0) == is_zero)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn number_that_no_type_holds_is_refused() {
+        for number in ["18446744073709551616", "-9223372036854775809", "1e-400", "1E400"] {
+            let refusal = Err(Inexact::Number(number.into()));
+            assert_eq!(check(number), refusal);
+            assert_eq!(check(&format!(r#"{{"a\\": [true, {number}]}}"#)), refusal);
+            assert_eq!(check(&format!(r#"["\"{number}"]"#)), Ok(()));
+        }
+        assert_eq!(check("[18446744073709551615, -9223372036854775808, 1e30, -0.0e7]"), Ok(()));
+    }
+
+    #[test]
+    fn key_is_refused_only_if_its_own_object_has_it_already() {
+        assert_eq!(check(r#"{"a": {"a": "a", "b": 1}, "b": [{"a": 1}, {"a": "}:"}]}"#), Ok(()));
+        assert_eq!(check(r#"{"a": {}, "\u0061": 2}"#), Err(Inexact::RepeatedKey("a".into())));
+    }
+}
