@@ -39,7 +39,11 @@ impl Link {
 }
 
 /// A queue that is not another connection's own.
-fn find_queue(name: &[u8], link: &Link, cx: &Context) -> Result<Arc<QueueDef>, Exception> {
+pub(super) fn find_queue(
+    name: &[u8],
+    link: &Link,
+    cx: &Context,
+) -> Result<Arc<QueueDef>, Exception> {
     let def = cx.replica.topology.queue_named(&link.session.vhost, name)?;
     def.check_access(link.addr).map(|()| def.clone())
 }

@@ -30,6 +30,7 @@ mod staging;
 mod stragglers;
 mod timeout;
 mod transaction;
+mod transfer;
 mod unacked;
 mod waiting;
 mod writer;

@@ -30,7 +30,9 @@ pub(super) struct Publishing {
     /// What limits the user's keys on that exchange.
     topics: Option<Arc<TopicPermissionDef>>,
     /// Whether the sorter has messages for other exchanges too.
-    is_mixed: bool,
+    pub is_mixed: bool,
+    /// Where `immediate` publishes go, once the channel has chosen.
+    pub queue: Option<Name>,
     pub assembly: Option<Box<Assembly>>,
 }
 
@@ -50,6 +52,28 @@ impl Link {
             self.flow.steps += ENQUEUE_STEPS * cx.routes.queues.len();
         }
         group
+    }
+
+    #[inline]
+    pub(super) fn check_user_id(
+        &self,
+        properties: &Properties,
+        cx: &Context,
+    ) -> Result<(), Exception> {
+        if let Some(claimed) = properties.user_id.filter(|&claimed| *claimed != *self.session.user)
+            && !cx
+                .replica
+                .topology
+                .user(&self.session.user)
+                .is_some_and(|it| it.has_tag(UserDef::IMPERSONATOR))
+        {
+            return Err(ReplyCode::PreconditionFailed.because(format_args!(
+                "user_id property set to '{}' but authenticated user was '{}'",
+                Name::from(claimed),
+                self.session.user
+            )));
+        }
+        Ok(())
     }
 }
 
@@ -129,24 +153,12 @@ impl Channel {
         cx: &mut Context,
     ) -> Result<Option<GroupId>, Exception> {
         if publish.immediate {
-            return Err(ReplyCode::NotImplemented.because("immediate=true"));
+            return self.publish_immediate(publish, frames, link, cx).map(|()| None);
         }
         let message = Message::first_of(frames).expect("the frames are a whole message");
         let properties = Properties::decode(message.property_bytes())?;
         let exchange = self.exchange(publish.exchange, link, cx)?;
-        if let Some(claimed) = properties.user_id.filter(|&claimed| *claimed != *link.session.user)
-            && !cx
-                .replica
-                .topology
-                .user(&link.session.user)
-                .is_some_and(|it| it.has_tag(UserDef::IMPERSONATOR))
-        {
-            return Err(ReplyCode::PreconditionFailed.because(format_args!(
-                "user_id property set to '{}' but authenticated user was '{}'",
-                Name::from(claimed),
-                link.session.user
-            )));
-        }
+        link.check_user_id(&properties, cx)?;
         let (traits, keys) =
             (traits(&properties)?, routing_keys(publish.routing_key, &properties)?);
         if let Some(topics) = &self.publishing.topics {
@@ -252,7 +264,7 @@ impl Channel {
 
     /// The message as queues are to get it, if that is not as it came: with the address for direct
     /// replies, or with headers that every client can read.
-    fn rewritten(
+    pub(super) fn rewritten(
         &self,
         message: Message,
         properties: Properties,

@@ -45,5 +45,5 @@ pub use checks::{Check, Verdict};
 pub use outcome::{Interval, Latency, Outcome};
 pub use run::{Setting, Unfit, run};
 pub use tally::Tally;
-pub use transfer::{QueueNature, Transfer};
+pub use transfer::{Limits, QueueNature, Transfer};
 pub use workload::Workload;

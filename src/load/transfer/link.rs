@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 
+use crate::amqp::Properties;
 use crate::amqp::frame::{self, Frame};
 use crate::amqp::method::*;
 use crate::load::session::{GOODBYE, Session, unexpected};
@@ -18,6 +19,7 @@ const PATIENCE: Duration = Duration::from_secs(60);
 pub struct Link {
     name: String,
     stream: Transport,
+    pub is_leveret: bool,
     pub frame_max: usize,
     pub out: Vec<u8>,
     input: Vec<u8>,
@@ -35,13 +37,28 @@ impl Link {
             Workload { heartbeat: Some(0), patience: PATIENCE.as_secs_f64(), ..Default::default() };
         let session = Session::open(&address, &terms, "leveret move")?;
         let (name, frame_max) = (address.to_string(), session.tuning.frame_max);
+        let is_leveret = session.product.split(' ').next() == Some(env!("CARGO_PKG_NAME"));
         let (stream, input) = session.into_stream()?;
         let out = Vec::new();
-        Ok(Self { name, stream, frame_max, out, input, taken: 0, is_channel_closed: false })
+        Ok(Self {
+            name,
+            stream,
+            is_leveret,
+            frame_max,
+            out,
+            input,
+            taken: 0,
+            is_channel_closed: false,
+        })
     }
 
     pub fn send(&mut self, method: impl Encode) {
         method.encode(CHANNEL, &mut self.out);
+    }
+
+    pub fn publish_empty(&mut self, publish: BasicPublish) {
+        self.send(publish);
+        frame::write_header(&mut self.out, CHANNEL, 0, |out| Properties::default().encode(out));
     }
 
     pub fn flush(&mut self) -> Result<()> {

@@ -1,12 +1,17 @@
 //! Moving a queue's messages to another broker. One is acknowledged only once it is confirmed there.
 
 mod link;
+mod room;
+mod route;
 
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 
 use self::link::{BUFFER_BYTES, CHANNEL, Link};
+pub use self::room::Limits;
+use self::room::Room;
+use self::route::{Origin, Route};
 use super::Address;
 use super::session::unexpected;
 use crate::amqp::TableBuf;
@@ -17,22 +22,31 @@ use crate::amqp::method::*;
 const BATCH: u16 = 500;
 /// A source that is silent for this long has nothing more to give.
 const IDLE: Duration = Duration::from_secs(2);
+const CONSUMER_TAG: &[u8] = b"move";
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum QueueNature {
     Plain,
+    /// It drops a message that has come back too often.
+    Quorum,
     /// It is copied, as reading removes nothing.
     Stream,
     /// It would vanish with all that it holds if its consumer were cut off.
     AutoDelete,
 }
 
+/// The target's answer to the publish numbered `last`, or to all up to it.
+struct Confirm {
+    last: u64,
+    multiple: bool,
+    is_taken: bool,
+}
+
 pub struct Transfer {
     source: Link,
     target: Link,
-    /// A fanout that only this queue is bound to. The default exchange would replace the routing
-    /// key, and send copies to the queues in a `CC` header.
-    exchange: String,
+    /// Found once there is something to move.
+    route: Option<Route>,
     /// The source's delivery tags of the batch under way.
     batch: Vec<u64>,
     /// How many publishes came before that batch.
@@ -46,7 +60,7 @@ impl Transfer {
         Ok(Self {
             source: Link::open(from, vhost)?,
             target: Link::open(to, vhost)?,
-            exchange: format!("leveret.move.{:016x}", fastrand::u64(..)),
+            route: None,
             batch: Vec::new(),
             published: 0,
             moved: 0,
@@ -54,96 +68,132 @@ impl Transfer {
     }
 
     /// Moves until the queue is empty. After a failure, all that is not `moved` is still there.
-    pub fn run(&mut self, queue: &[u8], nature: QueueNature) -> Result<()> {
-        let outcome = self.move_all(queue, nature);
-        let delete = ExchangeDelete { exchange: self.exchange.as_bytes(), ..Default::default() };
+    /// `defined` stands in for the target's limits if it does not tell them.
+    pub fn run(&mut self, queue: &[u8], nature: QueueNature, defined: Limits) -> Result<()> {
+        let outcome = self.move_all(queue, nature, defined);
         // A goodbye makes sure that the acks before it have been read.
         let closed = self.source.close();
-        let cleaned = self.target.reopen().and_then(|()| {
-            self.target.call(delete)?;
-            self.target.close()
-        });
-        outcome.and(closed).and(cleaned)
+        // After a failure the target may be blocked, and would not answer one.
+        outcome.and(closed).and_then(|()| self.target.close())
     }
 
-    fn move_all(&mut self, queue: &[u8], nature: QueueNature) -> Result<()> {
+    /// The exchange that some moved messages name instead of their own.
+    pub fn substitute(&self) -> Option<&str> {
+        self.route.as_ref()?.substitute()
+    }
+
+    fn move_all(&mut self, queue: &[u8], nature: QueueNature, defined: Limits) -> Result<()> {
         let (mut waiting, consumers) = self.source.counts(queue)?;
         if nature == QueueNature::Stream {
-            let (there, _) = self.target.counts(queue)?;
-            ensure!(there == 0, "the target stream is not empty, so a copy could repeat messages");
-        } else {
-            ensure!(consumers == 0, "it has consumers, which may hold messages; stop them first");
-            if waiting == 0 {
-                return Ok(());
-            }
-            ensure!(nature == QueueNature::Plain, "consuming an auto-delete queue would delete it");
+            return self.copy_stream(queue, waiting);
         }
-        self.prepare(queue)?;
-        if nature == QueueNature::Stream {
-            self.consume(queue, TableBuf::default().with("x-stream-offset", "first"), u64::MAX)?;
-            ensure!(self.moved >= waiting, "it has {waiting} messages, but sent no more");
+        ensure!(consumers == 0, "it has consumers, which may hold messages; stop them first");
+        if waiting == 0 {
             return Ok(());
         }
+        ensure!(
+            nature != QueueNature::AutoDelete,
+            "consuming an auto-delete queue would delete it"
+        );
+        let limits = self.prepare(queue)?.unwrap_or(defined);
+        let mut room = Room::new(limits, nature == QueueNature::Quorum);
         while waiting > 0 {
             let before = (self.moved, waiting);
-            self.consume(queue, TableBuf::default(), waiting)?;
+            let count = room.next_batch(self.target.counts(queue)?.0)?;
+            let count = count.min(waiting).min(BATCH.into());
+            // Nothing is acknowledged before the cancel, so the source sends no more than these.
+            self.subscribe(queue, count as u16, TableBuf::default())?;
+            self.take(count, &mut room)?;
             (waiting, _) = self.source.counts(queue)?;
             ensure!((self.moved, waiting) != before, "it has {waiting} messages, but sends none");
         }
         Ok(())
     }
 
-    fn prepare(&mut self, queue: &[u8]) -> Result<()> {
-        let exchange = self.exchange.as_bytes();
-        self.target.call(ExchangeDeclare { exchange, kind: b"fanout", ..Default::default() })?;
-        let probe = ExchangeDeclare { exchange, passive: true, ..Default::default() };
-        ensure!(self.source.call(probe).is_err(), "the source and the target are the same queue");
-        self.source.reopen()?;
-        self.source.call(BasicQos { prefetch_count: 2 * BATCH, ..Default::default() })?;
-        self.target.call(QueueBind { queue, exchange, ..Default::default() })?;
-        self.target.call(ConfirmSelect { no_wait: false }).map(drop)
+    fn copy_stream(&mut self, queue: &[u8], waiting: u64) -> Result<()> {
+        self.prepare(queue)?;
+        let (there, _) = self.target.counts(queue)?;
+        ensure!(there == 0, "the target stream is not empty, so a copy could repeat messages");
+        self.subscribe(queue, 2 * BATCH, TableBuf::default().with("x-stream-offset", "first"))?;
+        self.take(u64::MAX, &mut Room::new(Limits::default(), false))?;
+        ensure!(self.moved >= waiting, "it has {waiting} messages, but sent no more");
+        Ok(())
     }
 
-    /// Takes about `expected` messages, or all that come.
-    fn consume(&mut self, queue: &[u8], arguments: TableBuf, expected: u64) -> Result<()> {
-        let (consumer_tag, arguments) = (&b"move"[..], arguments.as_table());
+    /// Finds all that can be found wrong with the target before a message is taken. Returns its
+    /// limits if it tells them.
+    fn prepare(&mut self, queue: &[u8]) -> Result<Option<Limits>> {
+        self.check_apart()?;
+        self.target.counts(queue)?;
+        let (route, limits) = Route::open(&mut self.target, queue)?;
+        self.route = Some(route);
+        self.target.call(ConfirmSelect { no_wait: false })?;
+        Ok(limits)
+    }
+
+    /// Two addresses can lead to one vhost. It then shows at the source what is made at the target.
+    fn check_apart(&mut self) -> Result<()> {
+        let name = format!("leveret.move.{:016x}", fastrand::u64(..));
+        let exchange = name.as_bytes();
+        self.target.call(ExchangeDeclare { exchange, kind: b"fanout", ..Default::default() })?;
+        let probe = ExchangeDeclare { exchange, passive: true, ..Default::default() };
+        let is_seen = self.source.call(probe).is_ok();
+        self.target.call(ExchangeDelete { exchange, ..Default::default() })?;
+        ensure!(!is_seen, "the source and the target are the same queue");
+        self.source.reopen()
+    }
+
+    fn subscribe(&mut self, queue: &[u8], prefetch_count: u16, arguments: TableBuf) -> Result<()> {
+        let (consumer_tag, arguments) = (CONSUMER_TAG, arguments.as_table());
+        self.source.call(BasicQos { prefetch_count, ..Default::default() })?;
         self.source.call(BasicConsume { queue, consumer_tag, arguments, ..Default::default() })?;
+        Ok(())
+    }
+
+    /// Moves `expected` messages, or all that come, and ends the subscription.
+    fn take(&mut self, expected: u64, room: &mut Room) -> Result<()> {
+        let cancel = BasicCancel { consumer_tag: CONSUMER_TAG, no_wait: false };
         let (mut taken, mut is_cancelled) = (0, false);
         loop {
             if !is_cancelled && (taken == expected || !self.source.speaks_within(IDLE)?) {
-                self.source.send(BasicCancel { consumer_tag, no_wait: false });
+                self.source.send(cancel);
                 is_cancelled = true;
             }
-            match self.source.method()? {
-                Method::BasicDeliver(BasicDeliver { delivery_tag, routing_key, .. }) => {
-                    let exchange = self.exchange.as_bytes();
-                    self.target.send(BasicPublish {
-                        exchange,
-                        routing_key,
-                        mandatory: true,
-                        immediate: false,
-                    });
-                    self.batch.push(delivery_tag);
+            let (origin, delivery_tag, is_redelivered) = match self.source.method()? {
+                Method::BasicDeliver(it) => {
+                    let origin =
+                        Origin { exchange: it.exchange.into(), key: it.routing_key.into() };
+                    (origin, it.delivery_tag, it.redelivered)
                 }
                 Method::BasicCancelOk(_) => return self.settle(),
                 other => return Err(unexpected(other)),
+            };
+            let header = self.source.frame()?;
+            ensure!(header.kind == frame::HEADER, "the source broke off a message");
+            let ContentHeader { body_bytes, properties, .. } =
+                ContentHeader::decode(header.payload)?;
+            if let Err(refusal) = room.admit(body_bytes, is_redelivered) {
+                if !is_cancelled {
+                    self.source.send(cancel);
+                }
+                return self.settle().and(Err(refusal));
             }
-            self.pass_content()?;
+            let route = self.route.as_mut().expect("it is found before the subscription");
+            route.publish(&mut self.target, &origin, properties);
+            frame::write(&mut self.target.out, frame::HEADER, CHANNEL, |out| {
+                out.extend_from_slice(header.payload)
+            });
+            self.pass_body(body_bytes)?;
+            self.batch.push(delivery_tag);
             taken += 1;
-            if self.batch.len() == usize::from(BATCH) {
+            if self.batch.len() == usize::from(BATCH) && taken < expected {
                 self.settle()?;
             }
         }
     }
 
-    /// The properties are not decoded, and a body is never held whole.
-    fn pass_content(&mut self) -> Result<()> {
-        let header = self.source.frame()?;
-        ensure!(header.kind == frame::HEADER, "the source broke off a message");
-        let mut left_bytes = ContentHeader::decode(header.payload)?.body_bytes;
-        frame::write(&mut self.target.out, frame::HEADER, CHANNEL, |out| {
-            out.extend_from_slice(header.payload)
-        });
+    /// A body is never held whole.
+    fn pass_body(&mut self, mut left_bytes: u64) -> Result<()> {
         loop {
             if self.target.out.len() >= BUFFER_BYTES {
                 self.target.flush()?;
@@ -162,13 +212,14 @@ impl Transfer {
     fn settle(&mut self) -> Result<()> {
         let mut open: Vec<_> = (self.published + 1..).zip(self.batch.drain(..)).collect();
         self.published += open.len() as u64;
-        let (mut taken, mut first_refused) = (Vec::new(), u64::MAX);
-        while !open.is_empty() {
-            let (last, multiple, is_taken) = match self.target.method()? {
-                Method::BasicAck(ack) => (ack.delivery_tag, ack.multiple, true),
-                Method::BasicNack(nack) => (nack.delivery_tag, nack.multiple, false),
-                Method::BasicReturn(_) => bail!("the target queue is gone"),
-                other => return Err(unexpected(other)),
+        let (mut taken, mut first_refused, mut outcome) = (Vec::new(), u64::MAX, Ok(()));
+        while let Some(&(_, first_open)) = open.first() {
+            let Confirm { last, multiple, is_taken } = match self.confirm() {
+                Ok(confirm) => confirm,
+                Err(error) => {
+                    (first_refused, outcome) = (first_refused.min(first_open), Err(error));
+                    break;
+                }
             };
             let is_meant = |number: u64| number == last || multiple && number < last;
             for (_, delivery_tag) in open.extract_if(.., |(number, _)| is_meant(*number)) {
@@ -186,7 +237,21 @@ impl Transfer {
             self.source.send(BasicAck { delivery_tag, multiple: false });
         }
         self.moved += taken.len() as u64;
+        outcome?;
         ensure!(self.moved == self.published, "the target queue refuses messages; is it full?");
         self.source.flush()
+    }
+
+    fn confirm(&mut self) -> Result<Confirm> {
+        match self.target.method()? {
+            Method::BasicAck(BasicAck { delivery_tag: last, multiple }) => {
+                Ok(Confirm { last, multiple, is_taken: true })
+            }
+            Method::BasicNack(BasicNack { delivery_tag: last, multiple, .. }) => {
+                Ok(Confirm { last, multiple, is_taken: false })
+            }
+            Method::BasicReturn(_) => bail!("the target queue is gone"),
+            other => Err(unexpected(other)),
+        }
     }
 }

@@ -1,14 +1,15 @@
 //! `leveret move`.
 
+mod definitions;
+
 use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
-use serde::Deserialize;
-use serde_json::Value;
 
+use self::definitions::{Definitions, Queue};
 use super::{input, print};
-use crate::load::{Address, QueueNature, Transfer};
+use crate::load::{Address, Transfer};
 use crate::text::harmless;
 
 #[derive(clap::Args)]
@@ -29,45 +30,13 @@ pub(super) struct Arguments {
     queue: Vec<String>,
 }
 
-#[derive(Deserialize)]
-struct Definitions {
-    queues: Vec<Queue>,
-}
-
-#[derive(Deserialize)]
-struct Queue {
-    name: String,
-    /// One vhost's export has none, and then the URIs name it.
-    vhost: Option<String>,
-    #[serde(default)]
-    auto_delete: bool,
-    #[serde(default, rename = "type")]
-    kind: Value,
-    #[serde(default)]
-    arguments: Value,
-}
-
-impl Queue {
-    fn nature(&self) -> QueueNature {
-        match self.kind == "stream" || self.arguments["x-queue-type"] == "stream" {
-            true => QueueNature::Stream,
-            false if self.auto_delete => QueueNature::AutoDelete,
-            false => QueueNature::Plain,
-        }
-    }
-
-    fn title(&self) -> String {
-        let place = self.vhost.as_ref().map(|vhost| format!(" in vhost {vhost:?}"));
-        format!("queue {:?}{}", self.name, place.unwrap_or_default())
-    }
-}
-
 pub(super) fn run(arguments: Arguments) -> Result<ExitCode> {
-    let Arguments { definitions, from, to, vhost, queue: names } = arguments;
+    let Arguments { definitions: file, from, to, vhost, queue: names } = arguments;
     let from = Address::parse(&from).context("--from")?;
     let to = Address::parse(&to).context("--to")?;
-    let Definitions { mut queues } = serde_json::from_str(&input::text(&definitions)?)
-        .with_context(|| format!("{} holds no definitions", definitions.display()))?;
+    let definitions: Definitions = serde_json::from_str(&input::text(&file)?)
+        .with_context(|| format!("{} holds no definitions", file.display()))?;
+    let mut queues = definitions.queues.clone();
     queues.retain(|it| vhost.is_none() || it.vhost == vhost);
     for name in &names {
         ensure!(queues.iter().any(|it| it.name == *name), "the definitions have no queue {name:?}");
@@ -82,9 +51,17 @@ pub(super) fn run(arguments: Arguments) -> Result<ExitCode> {
     let mut failures = 0;
     for queue in &queues {
         let mut transfer = Transfer::open(&from, &to, queue.vhost.as_deref())?;
-        let outcome = transfer.run(queue.name.as_bytes(), queue.nature());
+        let outcome =
+            transfer.run(queue.name.as_bytes(), queue.nature(), definitions.limits(queue));
         // The work goes on, and its outcome counts, even if nobody reads this.
         _ = print(|out| writeln!(out, "{}: {} moved", queue.title(), transfer.moved));
+        if let Some(exchange) = transfer.substitute() {
+            eprintln!(
+                "note: {}: this target cannot keep a message's exchange, so some now name \
+                 {exchange}, which leads to this queue; keep it until they are consumed",
+                queue.title()
+            );
+        }
         if let Err(error) = outcome {
             eprintln!("error: {}: {}", queue.title(), harmless(&format!("{error:#}")));
             failures += 1;

@@ -1,0 +1,105 @@
+//! What `leveret move` reads from exported definitions.
+
+use serde::Deserialize;
+use serde_json::Value;
+
+use crate::load::{Limits, QueueNature};
+use crate::topology::Pattern;
+
+#[derive(Deserialize)]
+pub(super) struct Definitions {
+    pub queues: Vec<Queue>,
+    #[serde(default)]
+    policies: Vec<Value>,
+    /// Operator policies are among these.
+    #[serde(default)]
+    parameters: Vec<Value>,
+}
+
+#[derive(Clone, Deserialize)]
+pub(super) struct Queue {
+    pub name: String,
+    /// One vhost's export has none, and then the URIs name it.
+    pub vhost: Option<String>,
+    #[serde(default)]
+    auto_delete: bool,
+    #[serde(default, rename = "type")]
+    kind: Value,
+    #[serde(default)]
+    arguments: Value,
+}
+
+impl Queue {
+    pub(super) fn nature(&self) -> QueueNature {
+        let is = |kind| self.kind == kind || self.arguments["x-queue-type"] == kind;
+        match () {
+            () if is("stream") => QueueNature::Stream,
+            () if is("quorum") => QueueNature::Quorum,
+            () if self.auto_delete => QueueNature::AutoDelete,
+            () => QueueNature::Plain,
+        }
+    }
+
+    pub(super) fn title(&self) -> String {
+        let place = self.vhost.as_ref().map(|vhost| format!(" in vhost {vhost:?}"));
+        format!("queue {:?}{}", self.name, place.unwrap_or_default())
+    }
+
+    fn is_beside(&self, entry: &Value) -> bool {
+        entry["vhost"].as_str().zip(self.vhost.as_deref()).is_none_or(|(one, other)| one == other)
+    }
+
+    /// The definition of the highest of `policies` that applies to it.
+    fn policy<'a>(&self, policies: impl Iterator<Item = &'a Value>) -> &'a Value {
+        let own_kind = match self.nature() {
+            QueueNature::Quorum => "quorum_queues",
+            _ => "classic_queues",
+        };
+        let applies = |policy: &&Value| {
+            let pattern = policy["pattern"].as_str().and_then(|it| Pattern::new(it).ok());
+            ["all", "queues", own_kind].contains(&policy["apply-to"].as_str().unwrap_or("all"))
+                && pattern.is_some_and(|it| it.matches(self.name.as_bytes()))
+        };
+        let highest = policies.filter(applies).max_by_key(|it| it["priority"].as_i64());
+        highest.map_or(&Value::Null, |it| &it["definition"])
+    }
+}
+
+impl Definitions {
+    /// Those that the queue has in a broker that has imported these definitions.
+    pub(super) fn limits(&self, queue: &Queue) -> Limits {
+        let policy = queue.policy(self.policies.iter().filter(|it| queue.is_beside(it)));
+        let caps = self.parameters.iter().filter(|it| it["component"] == "operator_policy");
+        let cap = queue.policy(caps.filter(|it| queue.is_beside(it)).map(|it| &it["value"]));
+        let given = |key: &str| [&queue.arguments[format!("x-{key}")], &policy[key], &cap[key]];
+        let lowest = |key| given(key).into_iter().filter_map(Value::as_u64).min();
+        let overflows: Vec<_> = given("overflow").into_iter().filter_map(Value::as_str).collect();
+        Limits {
+            messages: lowest("max-length"),
+            bytes: lowest("max-length-bytes"),
+            message_bytes: None,
+            rejects: !overflows.is_empty() && overflows.iter().all(|it| *it == "reject-publish"),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn limits_are_the_lowest_of_argument_highest_policy_and_operator_policy() {
+        let policy = |vhost, pattern, priority, most| json!({"vhost": vhost, "pattern": pattern, "priority": priority, "definition": {"max-length": most}});
+        let cap = json!({"pattern": "", "definition": {"max-length-bytes": 70}});
+        let definitions: Definitions = serde_json::from_value(json!({
+            "queues": [{"name": "q", "vhost": "/", "arguments": {"x-max-length": 9, "x-max-length-bytes": 90}}],
+            "policies": [policy("/", "q", 1, 5), policy("/", "", 0, 1), policy("/", "z", 2, 2), policy("other", "", 3, 3)],
+            "parameters": [{"component": "operator_policy", "vhost": "/", "value": cap}],
+        }))
+        .unwrap();
+        let expected = Limits { messages: Some(5), bytes: Some(70), ..Default::default() };
+        assert_eq!(definitions.limits(&definitions.queues[0]), expected);
+    }
+}
