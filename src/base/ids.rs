@@ -92,7 +92,8 @@ impl Target {
     }
 }
 
-/// The generation keeps a late command from a later connection in the same slot.
+/// A connection's address. The generation keeps a late command from reaching a later connection in
+/// the same slot.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct ConnectionAddr {
     pub shard: ShardId,
@@ -104,14 +105,15 @@ impl ConnectionAddr {
     /// Stands for the operator, who owns no exclusive queue.
     pub const NOBODY: Self = Self { shard: ShardId(u16::MAX), slot: 0, generation: 0 };
 
-    /// Holds the deliveries that need no acknowledgement until the socket has taken them. No
-    /// client has a channel 0.
+    /// The address that owns no-ack deliveries until the socket has taken them. It is that of
+    /// channel 0, which no client can open.
     pub fn socket(self) -> SessionAddr {
         SessionAddr { connection: self, number: 0, generation: 0 }
     }
 }
 
-/// The generation keeps a late command from a later channel of the same number.
+/// A channel's address. The generation keeps a late command from reaching a later channel of the
+/// same number.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct SessionAddr {
     pub connection: ConnectionAddr,
@@ -125,7 +127,7 @@ pub struct ConsumerAddr {
     pub id: ConsumerId,
 }
 
-/// A name or a key as a client sent it: any bytes, shared between the replicas.
+/// A name or a key as a client sent it: any bytes, shared between the shards.
 #[derive(Clone, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Name(Arc<[u8]>);
 

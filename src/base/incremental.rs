@@ -13,7 +13,7 @@ const MOVED_BUCKETS: usize = 64;
 /// As a [`HashTable`], but it also shrinks by itself.
 pub struct IncrementalTable<T> {
     table: HashTable<T>,
-    /// The table that it is moving out of, and how many buckets of that are empty.
+    /// The table that entries are being moved out of, and how many of its buckets are empty.
     former: Option<Box<(HashTable<T>, usize)>>,
 }
 
@@ -59,7 +59,7 @@ impl<T> IncrementalTable<T> {
             Ok(entry) => entry.remove(),
             Err(_) => self.former.as_mut()?.0.find_entry(hash, is_it).ok()?.remove(),
         };
-        // Waiting until it is this empty keeps the cost of a removal constant on average.
+        // Waiting until the table is this empty keeps the cost of a removal constant on average.
         self.move_some(self.table.len() * 8 < self.table.num_buckets(), hash_of);
         Some(value)
     }

@@ -23,7 +23,7 @@ pub struct Encryption {
     pub subject: Option<String>,
     /// Who that certificate may log in as, without a password.
     pub user: Option<Name>,
-    /// Why that certificate no longer passes, since the TLS files were read again.
+    /// Why that certificate has failed verification after the TLS files were reloaded, if it has.
     pub distrust: OnceLock<String>,
 }
 
@@ -35,7 +35,7 @@ impl Peer {
         Self { remote, local, is_proxied: false, encryption: None }
     }
 
-    /// Whether it is known to be on this machine.
+    /// Whether the client is known to be on this machine.
     pub fn is_loopback(&self) -> bool {
         !self.is_proxied && self.remote.ip().is_loopback()
     }

@@ -21,7 +21,7 @@ pub struct Settings {
     pub consumer_timeout_ms: u64,
     /// Whether guest may log in from other machines.
     pub admits_remote_guest: bool,
-    /// Whether it may do so even with the password that everybody knows.
+    /// Whether guest may do so even with its default password.
     pub admits_known_password: bool,
     /// Other users that may log in only from this machine.
     pub loopback_users: Vec<String>,
@@ -60,7 +60,7 @@ pub struct Budget {
     pub cache_max_bytes: usize,
     /// Publishes that no queue has taken yet, of all connections.
     pub publishing_bytes: usize,
-    /// The same, of one connection.
+    /// Publishes that no queue has taken yet, of one connection.
     pub publish_window_bytes: usize,
     /// The windows of all consumers.
     pub delivering_bytes: usize,
@@ -76,7 +76,7 @@ pub struct Budget {
     pub unread_bytes: usize,
     /// Dead letters and delayed messages on their way to other queues.
     pub forwarding_bytes: usize,
-    /// A run for more of the shard's queues than this enters so many in each turn.
+    /// A batch for more of the shard's queues than this is enqueued in this many each turn.
     pub fanout_queues: usize,
     /// Writes that wait for the disk, in the journal and again in segments.
     pub writing_bytes: usize,

@@ -18,7 +18,7 @@ pub struct Clocks {
     pub uptime_ms: u64,
     /// The time of day, since the Unix epoch.
     pub wall_ms: u64,
-    /// Whether the kernel vouches for that, as a time server has set it.
+    /// Whether the kernel reports that a time server has set the time of day.
     pub is_synchronised: bool,
 }
 

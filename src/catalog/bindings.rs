@@ -1,4 +1,5 @@
-//! Bindings by their ends, so that deleting either end takes time in proportion to its own.
+//! Bindings by source and by destination, so that deleting an exchange or a queue takes time in
+//! proportion to its own bindings.
 
 use std::collections::BTreeSet;
 use std::hash::Hash;

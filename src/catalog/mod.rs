@@ -1,60 +1,45 @@
-//! The one authority on the topology. It checks each request, stores what is durable, sends the
-//! changes to every shard in one order, and answers once all have applied them.
+//! The one authority on the topology. The catalog checks each request, stores what is durable,
+//! sends the changes to every shard in one order, and replies once all shards have applied them.
+//!
+//! This file turns commands into calls, and results into replies. The rules for requests are in
+//! `declare`, `delete` and `edit`, which all work on [`Definitions`].
 
 mod bindings;
+mod declare;
+mod definitions;
+mod delete;
 mod edit;
-mod guests;
-mod plan;
-mod seats;
+mod migrations;
+mod quotas;
 mod stored;
+#[cfg(test)]
+mod tests;
+mod versions;
 
-use std::collections::{BTreeSet, VecDeque};
 use std::io;
-use std::sync::Arc;
 
 pub use self::bindings::Bindings;
+use self::declare::DeclaredQueue;
+use self::definitions::Definitions;
 pub use self::edit::Defaults;
-use self::guests::Guests;
-use self::seats::Seats;
+use self::migrations::Migrations;
+use self::quotas::Quotas;
 pub use self::stored::{Storage, Write};
-use crate::base::error::ErrorKind;
-use crate::base::ids::{ConnectionAddr, IdMap, QueueId, SessionAddr, ShardId, Version};
-use crate::base::limits::TURN_CHANGE_BYTES;
+use self::versions::{Reply, Versions};
+use crate::base::error::{Error, ErrorKind};
+use crate::base::ids::{ConnectionAddr, Name, QueueId, SessionAddr, ShardId};
 use crate::command::{
-    Answer, Command, EditRefusal, Envelope, Request, ToCatalog, ToSession, ToShard,
+    Answer, Command, EditRefusal, Envelope, Request, Responder, ToCatalog, ToSession, ToShard,
 };
 use crate::store::Placement;
-use crate::topology::{Change, QueueKind, Topology};
-
-/// An answer that waits for the shards to reach a version.
-struct Reply {
-    version: Version,
-    shard: ShardId,
-    command: Command,
-}
+use crate::topology::{Change, NamedBy, Password};
 
 pub struct Catalog {
-    topology: Topology,
-    bindings: Bindings,
-    seats: Seats,
-    guests: Guests,
-    default_queue_type: QueueKind,
-    exclusive: IdMap<ConnectionAddr, BTreeSet<QueueId>>,
-    /// What queues, exchanges and bindings take on all shards, and how much they may.
-    weight_bytes: usize,
-    weight_max_bytes: usize,
-    /// Queues and exchanges draw their ids from this.
-    next_id: u64,
-    /// Where the next shared queue goes.
-    next_shard: u16,
-    version: Version,
-    /// The version that each shard has applied.
-    applied: Vec<Version>,
-    replies: VecDeque<Reply>,
-    /// Made since the last version, and what they write.
-    changes: Vec<Change>,
-    writes: Vec<Write>,
-    /// Removals that the disk refused. Their queues are stopped, so they are not given up.
+    definitions: Definitions,
+    versions: Versions,
+    quotas: Quotas,
+    migrations: Migrations,
+    /// Removals that could not be stored. Their queues have already stopped, so they are retried.
     postponed: Vec<ToCatalog>,
 }
 
@@ -66,51 +51,62 @@ impl Catalog {
         shards: u16,
         defaults: &Defaults,
     ) -> io::Result<(Self, Vec<Change>)> {
-        let mut catalog = Self {
-            topology: Topology::default(),
-            bindings: Bindings::default(),
-            seats: Seats::default(),
-            guests: Guests::default(),
-            default_queue_type: defaults.queue_type,
-            exclusive: IdMap::default(),
-            weight_bytes: 0,
-            weight_max_bytes: usize::MAX,
-            next_id: 1,
-            next_shard: 0,
-            version: Version(0),
-            applied: vec![Version(0); shards.into()],
-            replies: VecDeque::new(),
-            changes: Vec::new(),
-            writes: Vec::new(),
+        let mut definitions = Definitions::new(shards, defaults.queue_type);
+        if !definitions.load(storage)? {
+            edit::seed(&mut definitions, defaults);
+            definitions.commit(storage)?;
+        }
+        let changes = definitions.take_changes();
+        let catalog = Self {
+            definitions,
+            versions: Versions::new(shards),
+            quotas: Quotas::default(),
+            migrations: Migrations::default(),
             postponed: Vec::new(),
         };
-        if !catalog.load(storage)? {
-            catalog.seed(defaults);
-            catalog.commit(storage)?;
-        }
-        let changes = std::mem::take(&mut catalog.changes);
         Ok((catalog, changes))
     }
 
-    /// Refuses new definitions past this weight. Those that were stored are there whatever it is.
+    /// Limits the memory that queues, exchanges and bindings may take. New ones are refused past
+    /// the limit, but stored ones are always loaded.
     pub fn set_weight_max(&mut self, bytes: usize) {
-        self.weight_max_bytes = bytes;
+        self.definitions.set_weight_max(bytes);
     }
 
     pub fn has_user(&self, name: &[u8]) -> bool {
-        self.topology.user(name).is_some()
+        self.definitions.topology().user(name).is_some()
     }
 
+    /// Tells recovery what to do with the stored messages of a queue.
     pub fn placement(&self, queue: QueueId) -> Placement {
-        match self.topology.queue(queue) {
+        match self.definitions.topology().queue(queue) {
             Some(def) => Placement::On(def.shard),
-            None if queue.0 < self.next_id => Placement::Deleted,
+            None if self.definitions.has_given_id(queue.0) => Placement::Deleted,
             None => Placement::NeverDeclared,
         }
     }
 
-    /// Handles commands with at most one commit, and hands `send` the mail that follows from them.
-    /// It is to be called every second or so even with none, to retry what the disk has refused.
+    /// The changes that lead from nothing to the present topology.
+    pub fn snapshot(&self) -> Vec<Change> {
+        self.definitions.snapshot()
+    }
+
+    /// Gives an operator who is locked out a user that may do everything. No shard may be running.
+    pub fn restore_administrator(
+        &mut self,
+        name: Name,
+        password: Password,
+        storage: &mut impl Storage,
+    ) -> io::Result<()> {
+        edit::restore_administrator(&mut self.definitions, name, password);
+        self.definitions.commit(storage)
+    }
+
+    /// Handles commands with at most one commit, and passes what follows from them to `send`.
+    /// Call it about once a second even with no commands, to retry the postponed removals.
+    ///
+    /// If the commit fails, all its changes are rolled back and the commands are executed again,
+    /// one by one. Those that need no write, such as declaring a transient queue, then succeed.
     pub fn handle(
         &mut self,
         commands: Vec<ToCatalog>,
@@ -119,71 +115,51 @@ impl Catalog {
     ) {
         let mut all = std::mem::take(&mut self.postponed);
         all.extend(commands);
-        // Seats do not depend on the disk, so they are never carried out twice.
-        let seated: Vec<_> = all.iter().filter_map(|command| self.seat(command)).collect();
-        let mut replies: Vec<_> =
-            all.iter().filter_map(|command| self.carry_out(command)).collect();
-        if let Err(error) = self.commit(storage) {
+        // Quotas and migrations are not stored, so a failed commit does not repeat this step.
+        let connection_replies: Vec<_> =
+            all.iter().filter_map(|command| self.track_connection(command)).collect();
+        let start = self.definitions.savepoint();
+        let mut replies: Vec<_> = all.iter().filter_map(|command| self.execute(command)).collect();
+        if let Err(error) = self.definitions.commit(storage) {
             tracing::error!("cannot write the catalog: {error}");
-            self.undo(0, 0);
-            let transient = all.into_iter().filter_map(|it| self.carry_out_transient(it, &error));
-            replies = transient.collect();
+            self.definitions.roll_back(start);
+            let retried = all.into_iter().filter_map(|it| self.execute_without_disk(it, &error));
+            replies = retried.collect();
         }
-
-        for changes in in_versions(std::mem::take(&mut self.changes)) {
-            self.version.0 += 1;
-            for shard in 0..self.applied.len() as u16 {
-                send(ShardId(shard), Envelope::Changes(changes.clone()));
-            }
-        }
-        let version = self.version;
-        self.replies.extend(seated.into_iter().chain(replies).map(|(shard, command)| Reply {
-            version,
-            shard,
-            command,
-        }));
-        // The asker's own shard need not have said so: mail waits there for its version.
-        while let Some(reply) = self.replies.pop_front_if(|reply| {
-            let mut shards = self.applied.iter().enumerate();
-            shards.all(|(index, &applied)| applied >= reply.version || index == reply.shard.index())
-        }) {
-            send(
-                reply.shard,
-                Envelope::Commands { version: reply.version, commands: vec![reply.command] },
-            );
-        }
+        self.versions.broadcast(self.definitions.take_changes(), &mut send);
+        self.versions.hold(connection_replies.into_iter().chain(replies));
+        self.versions.send_due_replies(&mut send);
     }
 
-    fn seat(&mut self, command: &ToCatalog) -> Option<(ShardId, Command)> {
-        match command {
-            ToCatalog::ReserveQuota(connection, seat) => {
-                let outcome = self.seats.ask(*connection, seat, &self.topology);
-                return Some((
-                    connection.shard,
-                    Command::Shard(ToShard::QuotaReserved(*connection, outcome)),
-                ));
+    /// Handles the commands about quotas and migrations, and ignores the others.
+    fn track_connection(&mut self, command: &ToCatalog) -> Option<Reply> {
+        match *command {
+            ToCatalog::ReserveQuota(connection, ref quota) => {
+                let outcome = self.quotas.reserve(connection, quota, self.definitions.topology());
+                return Some(to_shard_of(connection, ToShard::QuotaReserved(connection, outcome)));
             }
-            ToCatalog::ReportQuota(connection, seat) => self.seats.set(*connection, Some(seat)),
-            &ToCatalog::RequestMigration(connection, queue) => {
-                let answer =
-                    ToShard::MigrationAllowed(connection, self.guests.admit(connection, queue));
-                return Some((connection.shard, Command::Shard(answer)));
+            ToCatalog::ReportQuota(connection, ref quota) => self.quotas.record(connection, quota),
+            ToCatalog::RequestMigration(connection, queue) => {
+                let is_allowed = self.migrations.allow(connection, queue);
+                let command = ToShard::MigrationAllowed(connection, is_allowed);
+                return Some(to_shard_of(connection, command));
             }
-            &ToCatalog::Migrated { from, to } => {
-                self.seats.readdress(from, to);
-                self.guests.readdress(from, to);
+            ToCatalog::Migrated { from, to } => {
+                self.quotas.readdress(from, to);
+                self.migrations.readdress(from, to);
             }
-            &ToCatalog::MigrationCancelled(connection) => self.guests.forget(connection),
-            &ToCatalog::ConnectionClosed(connection) => {
-                self.seats.set(connection, None);
-                self.guests.forget(connection);
+            ToCatalog::MigrationCancelled(connection) => self.migrations.forget(connection),
+            ToCatalog::ConnectionClosed(connection) => {
+                self.quotas.release(connection);
+                self.migrations.forget(connection);
             }
             _ => {}
         }
         None
     }
 
-    fn carry_out(&mut self, command: &ToCatalog) -> Option<(ShardId, Command)> {
+    /// Handles the commands about definitions, and ignores the others.
+    fn execute(&mut self, command: &ToCatalog) -> Option<Reply> {
         match command {
             ToCatalog::ReserveQuota(..)
             | ToCatalog::ReportQuota(..)
@@ -191,54 +167,79 @@ impl Catalog {
             | ToCatalog::Migrated { .. }
             | ToCatalog::MigrationCancelled(_)
             | ToCatalog::ConnectionClosed(_) => None,
-            ToCatalog::Edit(edits, responder) => Some((
-                ShardId(0),
-                Command::Shard(ToShard::Edited(responder.clone(), self.edit(edits))),
-            )),
-            ToCatalog::Applied(shard, version) => {
-                self.applied[shard.index()] = *version;
+            ToCatalog::Edit(edits, responder) => {
+                Some(to_operator(responder.clone(), edit::apply(&mut self.definitions, edits)))
+            }
+            &ToCatalog::Applied(shard, version) => {
+                self.versions.note_applied(shard, version);
                 None
             }
-            ToCatalog::DeleteExclusive(connection) => {
-                let queues = self.exclusive.get(connection).into_iter().flatten().copied();
-                let (dead_lettering, others): (Vec<_>, _) = queues.partition(|&id| {
-                    self.topology.queue(id).is_some_and(|it| it.settings.dead_lettering.is_some())
-                });
-                self.remove_queues(others);
-                let answer = match dead_lettering.is_empty() {
-                    true => ToShard::ExclusiveDeleted(*connection),
-                    false => ToShard::CloseExclusive(*connection, dead_lettering),
+            &ToCatalog::DeleteExclusive(connection) => {
+                let left = delete::exclusive_queues(&mut self.definitions, connection);
+                let command = match left.is_empty() {
+                    true => ToShard::ExclusiveDeleted(connection),
+                    false => ToShard::CloseExclusive(connection, left),
                 };
-                Some((connection.shard, Command::Shard(answer)))
+                Some(to_shard_of(connection, command))
             }
-            ToCatalog::Request(asker, request) => {
-                let answer = self.plan(request).unwrap_or_else(Answer::Refused);
-                asker.map(|asker| reply(asker, answer))
+            ToCatalog::Request(session, request) => {
+                let answer = self.execute_request(request).unwrap_or_else(Answer::Refused);
+                session.map(|session| to_session(session, answer))
             }
         }
     }
 
-    /// Carries out a command unless it needs the disk, which has just failed with `error`.
-    fn carry_out_transient(
-        &mut self,
-        command: ToCatalog,
-        error: &io::Error,
-    ) -> Option<(ShardId, Command)> {
-        let before = self.changes.len();
-        let outcome = self.carry_out(&command);
-        if self.writes.is_empty() {
-            return outcome;
+    /// A request that is refused has changed nothing.
+    fn execute_request(&mut self, request: &Request) -> Result<Answer, Error> {
+        let definitions = &mut self.definitions;
+        match request {
+            Request::DeclareQueue { def, server_named, may_make } => {
+                if definitions.topology().queue_named(&def.vhost, &def.name).is_err() {
+                    may_make.clone()?;
+                }
+                let named_by = if *server_named { NamedBy::Server } else { NamedBy::Client };
+                let DeclaredQueue { queue, name, is_new } =
+                    declare::queue(definitions, def, named_by)?;
+                return Ok(Answer::Declared { queue, name, is_new });
+            }
+            Request::RemoveQueue(id) => delete::queue(definitions, *id),
+            Request::DeclareExchange { def, may_make } => {
+                if definitions.topology().exchange_named(&def.vhost, &def.name).is_err() {
+                    may_make.clone()?;
+                }
+                declare::exchange(definitions, def)?;
+            }
+            Request::DeleteExchange { vhost, name, if_unused } => {
+                let condition = if *if_unused {
+                    delete::Condition::IfUnused
+                } else {
+                    delete::Condition::Always
+                };
+                delete::exchange(definitions, vhost, name, condition)?;
+            }
+            Request::Bind(request) => declare::binding(definitions, request)?,
+            Request::Unbind(request) => delete::binding(definitions, request)?,
         }
-        self.undo(before, 0);
+        Ok(Answer::Done)
+    }
+
+    /// Executes a command unless it needs the disk, which has just failed with `error`. A removal
+    /// that needs the disk is postponed, and anything else that does is refused.
+    fn execute_without_disk(&mut self, command: ToCatalog, error: &io::Error) -> Option<Reply> {
+        let before = self.definitions.savepoint();
+        let reply = self.execute(&command);
+        if !self.definitions.needs_commit() {
+            return reply;
+        }
+        self.definitions.roll_back(before);
         let cause =
             ErrorKind::ResourceExhausted.because(format_args!("cannot store the change: {error}"));
         match command {
-            ToCatalog::Edit(_, responder) => Some((
-                ShardId(0),
-                Command::Shard(ToShard::Edited(responder, Err(EditRefusal { index: None, cause }))),
-            )),
-            ToCatalog::Request(asker, request) if !matches!(request, Request::RemoveQueue(_)) => {
-                asker.map(|it| reply(it, Answer::Refused(cause)))
+            ToCatalog::Edit(_, responder) => {
+                Some(to_operator(responder, Err(EditRefusal { index: None, cause })))
+            }
+            ToCatalog::Request(session, request) if !matches!(request, Request::RemoveQueue(_)) => {
+                session.map(|session| to_session(session, Answer::Refused(cause)))
             }
             removal => {
                 self.postponed.push(removal);
@@ -246,32 +247,21 @@ impl Catalog {
             }
         }
     }
-
-    /// Takes back all changes and writes but the first ones. None has been committed.
-    fn undo(&mut self, kept_changes: usize, kept_writes: usize) {
-        for change in self.changes.split_off(kept_changes).iter().rev() {
-            self.apply(&change.inverse());
-        }
-        self.writes.truncate(kept_writes);
-    }
 }
 
-/// Cuts changes into versions that each fit in a turn. Commands between shards wait for whole
-/// versions, so a large one would hold them all up.
-fn in_versions(changes: Vec<Change>) -> impl Iterator<Item = Arc<[Change]>> {
-    let mut changes = changes.into_iter();
-    std::iter::from_fn(move || {
-        let mut bytes = 0;
-        let fitting = changes.as_slice().iter().take_while(|change| {
-            let has_room = bytes < TURN_CHANGE_BYTES;
-            bytes += change.weight_bytes();
-            has_room
-        });
-        let count = fitting.count();
-        (count > 0).then(|| changes.by_ref().take(count).collect())
-    })
+fn to_session(session: SessionAddr, answer: Answer) -> Reply {
+    let command = Command::Session(session, ToSession::Answer(answer));
+    Reply { shard: session.connection.shard, command }
 }
 
-fn reply(asker: SessionAddr, answer: Answer) -> (ShardId, Command) {
-    (asker.connection.shard, Command::Session(asker, ToSession::Answer(answer)))
+fn to_shard_of(connection: ConnectionAddr, command: ToShard) -> Reply {
+    Reply { shard: connection.shard, command: Command::Shard(command) }
+}
+
+/// The reply passes through a shard, which forwards it once it has applied the edits itself.
+fn to_operator(
+    responder: Responder<Result<(), EditRefusal>>,
+    outcome: Result<(), EditRefusal>,
+) -> Reply {
+    Reply { shard: ShardId(0), command: Command::Shard(ToShard::Edited(responder, outcome)) }
 }

@@ -4,9 +4,8 @@ use std::io;
 
 use serde::Serialize;
 
-use super::Catalog;
 use crate::base::ids::{ExchangeId, Name, QueueId};
-use crate::topology::{BindingDef, Change, Destination, Entity};
+use crate::topology::{BindingDef, Change, Destination, Entity, Topology};
 
 /// Sets a key, or removes it.
 pub struct Write {
@@ -41,71 +40,60 @@ fn encode(value: &impl Serialize) -> Vec<u8> {
     postcard::to_stdvec(value).expect("definitions are plain data")
 }
 
-impl Catalog {
-    /// Whether there was anything to load.
-    pub(super) fn load(&mut self, storage: &mut impl Storage) -> io::Result<bool> {
-        let next_id_key = encode(&Key::NextId);
-        let mut found = false;
-        storage.scan(|key, value| {
-            found = true;
-            if key == next_id_key {
-                self.next_id = postcard::from_bytes(value).map_err(io::Error::other)?;
-                return Ok(());
-            }
-            let change =
-                Change::Add(match postcard::from_bytes(value).map_err(io::Error::other)? {
-                    Entity::Queue(def) => Entity::Queue(self.place((*def).clone(), None)),
-                    Entity::Exchange(def) => Entity::Exchange(self.with_policy((*def).clone())),
-                    other => other,
-                });
-            self.apply(&change);
-            self.changes.push(change);
-            Ok(())
-        })?;
-        Ok(found)
-    }
+/// One stored entry, decoded.
+pub(super) enum Record {
+    /// The id that the next queue or exchange gets.
+    NextId(u64),
+    Entity(Entity),
+}
 
-    pub(super) fn note_write(&mut self, change: &Change) {
-        let entity = match change {
-            // What comes from policies is found anew at each start.
-            Change::Replace { new: Entity::Queue(_) | Entity::Exchange(_), .. } => return,
-            Change::Add(entity) | Change::Remove(entity) | Change::Replace { new: entity, .. } => {
-                entity
-            }
+/// Hands `visit` every record, each entity after those that it refers to.
+pub(super) fn scan(storage: &mut impl Storage, mut visit: impl FnMut(Record)) -> io::Result<()> {
+    let next_id_key = encode(&Key::NextId);
+    storage.scan(|key, value| {
+        let record = match key == next_id_key {
+            true => postcard::from_bytes(value).map(Record::NextId),
+            false => postcard::from_bytes(value).map(Record::Entity),
         };
-        let has_exchange = |id| self.topology.exchange(id).is_some_and(|def| def.durable);
-        let (key, is_stored) = match entity {
-            Entity::Vhost(def) => (Key::Vhost(&def.name), true),
-            Entity::User(def) => (Key::User(&def.name), true),
-            Entity::Permission(def) => (Key::Permission(&def.vhost, &def.user), true),
-            Entity::TopicPermission(def) => {
-                (Key::TopicPermission(&def.vhost, &def.user, &def.exchange), true)
-            }
-            Entity::Policy(def) => (Key::Policy(&def.vhost, def.is_operator, &def.name), true),
-            Entity::Parameter(def) => (Key::Parameter(&def.name), true),
-            Entity::Exchange(def) => (Key::Exchange(def.id), def.durable),
-            Entity::Queue(def) => (Key::Queue(def.id), def.is_stored()),
-            Entity::Binding(def) => {
-                let has_destination = match def.destination {
-                    Destination::Queue(id) => {
-                        self.topology.queue(id).is_some_and(|it| it.is_stored())
-                    }
-                    Destination::Exchange(id) => has_exchange(id),
-                };
-                (Key::Binding(def), has_exchange(def.source) && has_destination)
-            }
-        };
-        if is_stored {
-            let value = (!matches!(change, Change::Remove(_))).then(|| encode(entity));
-            self.writes.push(Write { key: encode(&key), value });
-        }
-    }
+        record.map(&mut visit).map_err(io::Error::other)
+    })
+}
 
-    pub(super) fn commit(&mut self, storage: &mut impl Storage) -> io::Result<()> {
-        if self.writes.is_empty() {
-            return Ok(());
+pub(super) fn write_next_id(id: u64) -> Write {
+    Write { key: encode(&Key::NextId), value: Some(encode(&id)) }
+}
+
+/// The write that stores a change which `topology` has not had yet, unless the change is transient.
+pub(super) fn write_for(change: &Change, topology: &Topology) -> Option<Write> {
+    let entity = match change {
+        // Only their policies have changed, and those are matched again at each start.
+        Change::Replace { new: Entity::Queue(_) | Entity::Exchange(_), .. } => return None,
+        Change::Add(entity) | Change::Remove(entity) | Change::Replace { new: entity, .. } => {
+            entity
         }
-        self.writes.push(Write { key: encode(&Key::NextId), value: Some(encode(&self.next_id)) });
-        storage.commit(&std::mem::take(&mut self.writes))
-    }
+    };
+    let is_durable = |id| topology.exchange(id).is_some_and(|def| def.durable);
+    let (key, is_stored) = match entity {
+        Entity::Vhost(def) => (Key::Vhost(&def.name), true),
+        Entity::User(def) => (Key::User(&def.name), true),
+        Entity::Permission(def) => (Key::Permission(&def.vhost, &def.user), true),
+        Entity::TopicPermission(def) => {
+            (Key::TopicPermission(&def.vhost, &def.user, &def.exchange), true)
+        }
+        Entity::Policy(def) => (Key::Policy(&def.vhost, def.is_operator, &def.name), true),
+        Entity::Parameter(def) => (Key::Parameter(&def.name), true),
+        Entity::Exchange(def) => (Key::Exchange(def.id), def.durable),
+        Entity::Queue(def) => (Key::Queue(def.id), def.is_stored()),
+        Entity::Binding(def) => {
+            let is_destination_stored = match def.destination {
+                Destination::Queue(id) => topology.queue(id).is_some_and(|it| it.is_stored()),
+                Destination::Exchange(id) => is_durable(id),
+            };
+            (Key::Binding(def), is_durable(def.source) && is_destination_stored)
+        }
+    };
+    is_stored.then(|| {
+        let value = (!matches!(change, Change::Remove(_))).then(|| encode(entity));
+        Write { key: encode(&key), value }
+    })
 }

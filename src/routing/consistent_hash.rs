@@ -15,8 +15,8 @@ use super::{Binding, Text, is_sparse};
 use crate::base::error::{Error, ErrorKind};
 use crate::message::{Properties, Table, Value};
 
-/// What of a message is hashed.
-pub(super) enum Source {
+/// The part of a message that is hashed.
+pub(super) enum HashOn {
     RoutingKey,
     Header(Text),
     CorrelationId,
@@ -24,7 +24,7 @@ pub(super) enum Source {
     Timestamp,
 }
 
-impl Source {
+impl HashOn {
     pub(super) fn parse(arguments: Table) -> Result<Self, Error> {
         let reason = match (arguments.get("hash-header"), arguments.get("hash-property")) {
             (None, None) => return Ok(Self::RoutingKey),
@@ -41,7 +41,7 @@ impl Source {
         Err(ErrorKind::PreconditionFailed.because(reason))
     }
 
-    /// Messages that lack the source all have one hash.
+    /// All messages that lack the hashed part have the same hash.
     #[inline]
     fn hash(&self, key: &[u8], properties: &Properties) -> u64 {
         let value = match self {
@@ -89,7 +89,7 @@ impl<T> Member<T> {
 }
 
 pub(super) struct ConsistentHash<T> {
-    source: Source,
+    source: HashOn,
     /// Ascending.
     members: Vec<Member<T>>,
 }
@@ -97,13 +97,13 @@ pub(super) struct ConsistentHash<T> {
 impl<T: Copy + Ord> ConsistentHash<T> {
     pub(super) fn new(arguments: Table) -> Self {
         Self {
-            source: Source::parse(arguments).expect("the exchange was checked"),
+            source: HashOn::parse(arguments).expect("the exchange was checked"),
             members: vec![],
         }
     }
 
     pub(super) fn reads_properties(&self) -> bool {
-        !matches!(self.source, Source::RoutingKey)
+        !matches!(self.source, HashOn::RoutingKey)
     }
 
     pub(super) fn bind(&mut self, binding: Binding<T>) {

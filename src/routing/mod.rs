@@ -75,7 +75,7 @@ impl Kind {
     /// Whether an exchange of this kind can be declared with these arguments.
     pub fn check_exchange(self, arguments: Table) -> Result<(), Error> {
         match self {
-            Self::ConsistentHash => consistent_hash::Source::parse(arguments).map(drop),
+            Self::ConsistentHash => consistent_hash::HashOn::parse(arguments).map(drop),
             Self::Direct | Self::Fanout | Self::Topic | Self::Headers => Ok(()),
         }
     }
@@ -95,8 +95,8 @@ pub struct Binding<'a, T> {
     pub key: &'a [u8],
     pub arguments: Table<'a>,
     pub target: T,
-    /// What consistent hashing places by, so that a key keeps its queue across restarts, core
-    /// counts and orders of binding.
+    /// The name that consistent hashing uses for the target, so that a key keeps its queue across
+    /// restarts, core counts and orders of binding.
     pub target_name: &'a [u8],
 }
 
@@ -158,7 +158,7 @@ impl<T: Copy + Ord> Router<T> {
         }
     }
 
-    /// Whether it depends on the key.
+    /// Whether the result of [`Self::route`] depends on the routing key.
     pub fn reads_key(&self) -> bool {
         !matches!(self.0, Matcher::Fanout(_)) && !self.reads_properties()
     }

@@ -8,7 +8,7 @@ const MERGE_STEPS: usize = 4;
 
 /// One for each shard, shared by all of its routers. Only `steps` lasts from one route to the next.
 pub struct Scratch<T> {
-    /// Routes add the work that grows with an exchange's bindings. Whoever routes resets it.
+    /// The routing steps taken so far. The caller resets it for each message.
     pub steps: usize,
     pub(super) marks: Marks,
     pub(super) lists: [Vec<u32>; 2],

@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use fastrand::Rng;
 
 use super::*;
+use crate::base::error::ErrorKind;
 use crate::message::{ArrayBuf, TableBuf, Value};
 
 /// A binding, or without its target a message.
@@ -267,8 +268,9 @@ fn consistent_hash_reads_only_its_source() {
 #[test]
 fn bad_arguments_and_weights_are_refused_with_the_reason() {
     let refused = |outcome: Result<(), Error>, reason: &str| {
-        let text = outcome.unwrap_err().to_string();
-        assert!(text.starts_with("PRECONDITION_FAILED - ") && text.contains(reason), "{text}");
+        let error = outcome.unwrap_err();
+        assert_eq!(error.kind, ErrorKind::PreconditionFailed, "{error}");
+        assert!(error.to_string().contains(reason), "{error}");
     };
     let one = |name, value: Value| TableBuf::default().with(name, value);
     for (value, reason) in

@@ -140,28 +140,28 @@ impl<T: Copy + Ord> Topic<T> {
     }
 
     pub(super) fn route<'r>(&'r self, key: &[u8], scratch: &'r mut Scratch<T>) -> &'r [T] {
-        // `current` holds the nodes that match exactly the words read. `lasting` holds those
+        // `current` holds the nodes that match exactly the words read. `matching_rest` holds those
         // that match to the end: each `#` reached, and each leaf whose tail fits the rest.
-        let Scratch { steps, marks: lasting, lists: [current, next], merged } = scratch;
+        let Scratch { steps, marks: matching_rest, lists: [current, next], merged } = scratch;
         let (mut current, mut next) = (current, next);
-        lasting.reset(self.nodes.capacity());
+        matching_rest.reset(self.nodes.capacity());
         current.clear();
-        self.arrive(ROOT, current, lasting);
+        self.arrive(ROOT, current, matching_rest);
 
         // Each key has the whole allowance here, so a count that was not reset changes no result.
         let (mut left, mut tries) = (words(key), 0);
         while let Some((word, rest)) = left.map(split_word) {
             next.clear();
-            let lasting_before = lasting.members().len();
+            let lasting_before = matching_rest.members().len();
             tries += current.len() + lasting_before;
             if tries > ROUTE_STEPS_MAX / NODE_STEPS {
                 break;
             }
             for &id in current.iter() {
-                self.step(id, word, rest, next, lasting);
+                self.step(id, word, rest, next, matching_rest);
             }
             for index in 0..lasting_before {
-                self.step(lasting.members()[index], word, rest, next, lasting);
+                self.step(matching_rest.members()[index], word, rest, next, matching_rest);
             }
             mem::swap(&mut current, &mut next);
             left = rest;
@@ -169,7 +169,7 @@ impl<T: Copy + Ord> Topic<T> {
 
         *steps += NODE_STEPS * tries;
         let mut union = Union::new(merged);
-        for &id in current.iter().chain(lasting.members()) {
+        for &id in current.iter().chain(matching_rest.members()) {
             union.add(&self.node(id).targets);
         }
         union.finish(steps)
@@ -177,15 +177,22 @@ impl<T: Copy + Ord> Topic<T> {
 
     /// Follows the edges from a node that take `word`.
     #[inline(always)]
-    fn step(&self, id: NodeId, word: &[u8], rest: Words, next: &mut Vec<u32>, lasting: &mut Marks) {
+    fn step(
+        &self,
+        id: NodeId,
+        word: &[u8],
+        rest: Words,
+        next: &mut Vec<u32>,
+        matching_rest: &mut Marks,
+    ) {
         let node = self.node(id);
         if node.star != NO_CHILD {
-            self.enter(node.star, 1, rest, next, lasting);
+            self.enter(node.star, 1, rest, next, matching_rest);
         }
         if node.literal_children > 0
             && let Some(child) = self.literal_child(id, word)
         {
-            self.enter(child, word.len(), rest, next, lasting);
+            self.enter(child, word.len(), rest, next, matching_rest);
         }
     }
 
@@ -197,21 +204,21 @@ impl<T: Copy + Ord> Topic<T> {
         bytes: usize,
         rest: Words,
         next: &mut Vec<u32>,
-        lasting: &mut Marks,
+        matching_rest: &mut Marks,
     ) {
         match self.node(id).label.get(bytes + 1..) {
-            None => self.arrive(id, next, lasting),
-            Some(tail) if tail_matches(tail, rest) => _ = lasting.insert(id),
+            None => self.arrive(id, next, matching_rest),
+            Some(tail) if tail_matches(tail, rest) => _ = matching_rest.insert(id),
             Some(_) => {}
         }
     }
 
     /// Adds a node that matches the words read, and each `#` below it, which needs no word.
     #[inline(always)]
-    fn arrive(&self, id: NodeId, matching: &mut Vec<u32>, lasting: &mut Marks) {
+    fn arrive(&self, id: NodeId, matching: &mut Vec<u32>, matching_rest: &mut Marks) {
         matching.push(id);
         let mut hash = self.node(id).hash;
-        while hash != NO_CHILD && lasting.insert(hash) {
+        while hash != NO_CHILD && matching_rest.insert(hash) {
             hash = self.node(hash).hash;
         }
     }

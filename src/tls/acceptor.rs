@@ -13,7 +13,7 @@ use x509_cert::certificate::Rfc5280;
 use x509_cert::crl::CertificateList;
 use x509_cert::der::Decode;
 
-use super::holders::{Holder, Holders};
+use super::client_certificates::{ClientCertificate, ClientCertificates};
 use super::{LoginName, identity, pem};
 use crate::base::peer::Encryption;
 
@@ -40,14 +40,15 @@ struct Configs {
     amqp: Arc<ServerConfig>,
     /// Asks for no certificate, as a browser would put that question to its user.
     http: Arc<ServerConfig>,
-    /// That of `amqp`.
+    /// The verifier that `amqp` uses.
     verifier: Arc<dyn ClientCertVerifier>,
 }
 
-/// Under one lock, so that a client is either among the holders at a reload, or sees its configs.
+/// Both are under one lock, so that at a reload a client's certificate is either in the list
+/// already or is verified with the new configuration.
 struct Current {
     configs: Configs,
-    holders: Holders,
+    client_certificates: ClientCertificates,
 }
 
 pub struct Acceptor {
@@ -57,7 +58,10 @@ pub struct Acceptor {
 
 impl Acceptor {
     pub fn load(options: Options) -> Result<Self> {
-        let current = Current { configs: options.read()?, holders: Holders::default() };
+        let current = Current {
+            configs: options.read()?,
+            client_certificates: ClientCertificates::default(),
+        };
         Ok(Self { current: current.into(), options })
     }
 
@@ -71,10 +75,10 @@ impl Acceptor {
         let configs = self.options.read()?;
         let (verifier, mut current) = (configs.verifier.clone(), self.current());
         current.configs = configs;
-        let holders = current.holders.clone();
+        let client_certificates = current.client_certificates.clone();
         // Handshakes go on meanwhile.
         drop(current);
-        holders.review(&*verifier);
+        client_certificates.verify_again(&*verifier);
         Ok(())
     }
 
@@ -86,16 +90,17 @@ impl Acceptor {
         self.current().configs.http.clone()
     }
 
-    /// Takes in an AMQP client that has finished its handshake under `config`.
+    /// Registers an AMQP client that has finished its handshake under `config`.
     pub fn admit(&self, state: &CommonState, config: &Arc<ServerConfig>) -> Arc<Encryption> {
         let login = self.options.clients.as_ref().and_then(|it| it.login);
         let encryption = Arc::new(identity::describe(state, login));
         if let Some(chain) = state.peer_certificates() {
-            let (holder, mut current) = (Holder::new(&encryption, chain), self.current());
+            let (certificate, mut current) =
+                (ClientCertificate::new(&encryption, chain), self.current());
             if !Arc::ptr_eq(config, &current.configs.amqp) {
-                holder.review(&*current.configs.verifier);
+                certificate.verify_again(&*current.configs.verifier);
             }
-            current.holders.add(holder);
+            current.client_certificates.add(certificate);
         }
         encryption
     }

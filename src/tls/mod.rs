@@ -1,7 +1,7 @@
 //! TLS with rustls: keys and certificates from files, and sessions that do no I/O.
 
 mod acceptor;
-mod holders;
+mod client_certificates;
 mod identity;
 mod pem;
 mod session;

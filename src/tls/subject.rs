@@ -54,7 +54,7 @@ fn text(AttributeTypeAndValue { value, .. }: &AttributeTypeAndValue) -> Option<S
         Tag::Utf8String | Tag::PrintableString | Tag::Ia5String => {
             str::from_utf8(bytes).ok().map(Into::into)
         }
-        // It is taken for Latin-1.
+        // A TeletexString is read as Latin-1.
         Tag::TeletexString => Some(bytes.iter().copied().map(char::from).collect()),
         Tag::BmpString => Some(value.decode_as::<BmpString>().ok()?.to_string()),
         _ => None,

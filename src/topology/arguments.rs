@@ -1,9 +1,8 @@
 //! The `x-` arguments that mean something, each declared once with its rule. Others are ignored.
 
-use super::queue::QueueKind::{self, Classic, Quorum, Stream};
-use super::{QueueDef, Resource};
+use super::Resource;
+use super::queue_kind::QueueKind::{self, Classic, Quorum, Stream};
 use crate::base::error::{Error, ErrorKind};
-use crate::base::ids::Name;
 use crate::base::limits::{DEDUPLICATION_CACHE_MAX, DURATION_MAX_MS};
 use crate::message::{Table, TableBuf, Value};
 
@@ -18,9 +17,9 @@ enum Rule {
     },
     /// One of these words, or else the error of that name.
     Word(&'static [&'static str], &'static str),
-    /// Such as `7D`.
+    /// An age, such as `7D`.
     Age,
-    /// It has several forms, and is checked where it is read.
+    /// The argument has several forms, and is checked where it is read.
     Varied,
 }
 
@@ -88,7 +87,7 @@ pub(super) const EXCHANGE_ARGUMENTS: &[Argument] = &[
     argument("x-cache-ttl", DURATION, ALL),
 ];
 
-const CONSUMER_ARGUMENTS: &[Argument] = &[
+pub(super) const CONSUMER_ARGUMENTS: &[Argument] = &[
     argument("x-priority", ANY_INTEGER, QUEUES),
     argument("x-consumer-timeout", COUNT, ALL),
     argument("x-stream-offset", Rule::Varied, &[Stream]),
@@ -149,7 +148,7 @@ impl Rule {
     }
 }
 
-fn invalid(name: &str, resource: Resource, fault: &str) -> Error {
+pub(super) fn invalid(name: &str, resource: Resource, fault: &str) -> Error {
     ErrorKind::PreconditionFailed
         .because(format_args!("invalid arg '{name}' for {resource}: {fault}"))
 }
@@ -191,13 +190,14 @@ pub(super) fn of_kind(known: &[Argument], kind: QueueKind) -> impl Iterator<Item
 pub(super) fn refuse_foreign(
     known: &[Argument],
     given: Table,
-    queue: &QueueDef,
+    kind: QueueKind,
+    resource: Resource,
 ) -> Result<(), Error> {
-    let mut foreign = known.iter().filter(|argument| !argument.kinds.contains(&queue.kind));
+    let mut foreign = known.iter().filter(|argument| !argument.kinds.contains(&kind));
     let Some(Argument { name, .. }) = foreign.find(|it| given.get(it.name).is_some()) else {
         return Ok(());
     };
-    let (resource, kind) = (queue.resource(), queue.kind.name());
+    let kind = kind.name();
     Err(ErrorKind::PreconditionFailed.because(format_args!(
         "invalid arg '{name}' for {resource} of queue type rabbit_{kind}_queue"
     )))
@@ -241,77 +241,4 @@ pub(super) fn age_ms(text: &[u8]) -> Option<u64> {
     };
     let count: u64 = str::from_utf8(digits).ok()?.parse().ok()?;
     count.checked_mul(unit_seconds * 1000).filter(|&ms| ms > 0)
-}
-
-/// Where a stream's consumer starts.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum StreamOffset {
-    First,
-    /// The last batch that was written.
-    Last,
-    #[default]
-    Next,
-    Number(u64),
-    SinceMs(u64),
-}
-
-/// Which of a stream's messages a consumer wants, by their `x-stream-filter-value`.
-#[derive(Clone, Debug)]
-pub struct StreamFilter {
-    pub values: hashbrown::HashSet<Name>,
-    /// Whether it also wants those that have none.
-    pub match_unfiltered: bool,
-}
-
-#[derive(Clone, Debug, Default)]
-pub struct ConsumerArguments {
-    pub priority: i64,
-    pub timeout_ms: Option<u64>,
-    pub offset: StreamOffset,
-    pub filter: Option<StreamFilter>,
-}
-
-impl ConsumerArguments {
-    /// The time of day is `wall_lead_ms` ahead of the broker's own, which is `now_ms`.
-    pub fn parse(
-        given: Table,
-        def: &QueueDef,
-        now_ms: u64,
-        wall_lead_ms: i64,
-    ) -> Result<Self, Error> {
-        let queue = def.resource();
-        refuse_foreign(CONSUMER_ARGUMENTS, given, def)?;
-        check(CONSUMER_ARGUMENTS, given, queue)?;
-        let offset = match given.get("x-stream-offset") {
-            None | Some(Value::String(b"next")) => Some(StreamOffset::Next),
-            Some(Value::String(b"first")) => Some(StreamOffset::First),
-            Some(Value::String(b"last")) => Some(StreamOffset::Last),
-            Some(Value::String(age)) => {
-                age_ms(age).map(|ms| StreamOffset::SinceMs(now_ms.saturating_sub(ms)))
-            }
-            Some(Value::Timestamp(seconds)) => Some(StreamOffset::SinceMs(
-                seconds.saturating_mul(1000).saturating_sub_signed(wall_lead_ms),
-            )),
-            Some(other) => other.as_integer().map(|n| StreamOffset::Number(n.max(0) as u64)),
-        };
-        let filter = given.get("x-stream-filter").map(|filter| {
-            let name = |value: Value| value.as_string().map(Name::from);
-            let values = match filter {
-                Value::Array(values) => values.iter().map(name).collect(),
-                value => name(value).map(|value| [value].into()),
-            };
-            let match_unfiltered =
-                given.get("x-stream-match-unfiltered") == Some(Value::Bool(true));
-            let filter = values.map(|values| StreamFilter { values, match_unfiltered });
-            filter.ok_or_else(|| invalid("x-stream-filter", queue, "expected strings"))
-        });
-        let integer = |name| given.get(name).and_then(Value::as_integer);
-        Ok(Self {
-            priority: integer("x-priority").unwrap_or(0),
-            timeout_ms: integer("x-consumer-timeout").map(|ms| ms as u64),
-            offset: offset
-                .ok_or_else(|| invalid("x-stream-offset", queue, "invalid_stream_offset_arg"))?,
-            filter: filter.transpose()?,
-        })
-    }
 }

@@ -18,20 +18,21 @@ pub const DELAY_HEADER: &str = "x-delay";
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct ExchangeDef {
-    /// The catalog gives it.
+    /// Assigned by the catalog.
     pub id: ExchangeId,
     pub vhost: Name,
     pub name: Name,
     pub kind: Kind,
-    /// Whether it holds back messages that have an `x-delay`, and routes them as `kind` later.
+    /// Whether the exchange holds back messages that have an `x-delay`, to route them as `kind`
+    /// later.
     pub delayed: bool,
     pub durable: bool,
     pub auto_delete: bool,
     pub internal: bool,
     pub arguments: TableBuf,
-    /// The hidden queue that delays or deduplicates its messages. The catalog gives it.
+    /// The hidden queue that delays or deduplicates its messages. Assigned by the catalog.
     pub holding: Option<QueueId>,
-    /// The catalog finds them.
+    /// The policies that apply. The catalog matches them anew at each start.
     #[serde(skip)]
     pub policies: Policies,
 }

@@ -33,7 +33,7 @@ struct Texts {
 /// Escapes the hyphen in a class such as `[\w-.]`. PCRE2 refuses it, but to the first PCRE, which
 /// RabbitMQ has up to Erlang 27, it is a hyphen. Outside a class the escape changes nothing.
 fn with_hyphens_escaped(text: &str) -> String {
-    /// It skips quoted text and other escapes, and matches a hyphen that follows a set.
+    /// This skips quoted text and other escapes, and matches a hyphen that follows a set.
     static HYPHEN: LazyLock<Regex> = LazyLock::new(|| {
         let set = r"\\[dDhHsSvVwW]|\\[pP](?:\{[^}]*\}|\w)|:\]";
         let other = r"\\Q.*?(?:\\E|\z)|\\c?.";
@@ -53,7 +53,7 @@ impl Matcher {
         if written.len() > PATTERN_MAX_BYTES {
             return Err(format!("a pattern may have at most {PATTERN_MAX_BYTES} bytes"));
         } else if meant.contains("(*LIMIT_") {
-            // They would replace those below.
+            // A pattern's own limits would replace those that are set below.
             return Err(format!("invalid pattern '{written}': it may not set limits of its own"));
         } else if matches!(&**meant, "" | ".*") {
             return Ok(Self::Everything);

@@ -5,11 +5,11 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::arguments::{self, EXCHANGE_ARGUMENTS, QUEUE_ARGUMENTS};
-use super::{ExchangeDef, Pattern, QueueDef, QueueKind, Vhost};
+use super::{Pattern, QueueKind};
 use crate::base::ids::Name;
 use crate::message::{Table, TableBuf, Value};
 
-/// Limits. The lowest of argument, policy and operator policy holds.
+/// The policy keys that are limits. The lowest of argument, policy and operator policy holds.
 const LIMITS: &[&str] =
     &["expires", "message-ttl", "max-length", "max-length-bytes", "delivery-limit"];
 /// For these an operator policy beats a policy, and an argument beats both.
@@ -32,7 +32,7 @@ const OVERRIDES: &[(QueueKind, &str)] = &[
     (QueueKind::Stream, "x-max-age"),
     (QueueKind::Stream, "x-max-length-bytes"),
 ];
-/// They tune RabbitMQ's storage or placement, and change nothing that a client sees.
+/// These keys tune RabbitMQ's storage or placement, and change nothing that a client sees.
 const TUNING: &[&str] = &[
     "queue-mode",
     "queue-version",
@@ -61,7 +61,7 @@ pub enum ApplyTo {
 
 impl ApplyTo {
     /// `None` is an exchange.
-    fn covers(self, kind: Option<QueueKind>) -> bool {
+    pub(super) fn covers(self, kind: Option<QueueKind>) -> bool {
         match self {
             Self::All => true,
             Self::Exchanges => kind.is_none(),
@@ -111,7 +111,7 @@ impl PolicyDef {
     }
 }
 
-/// Those that apply to one queue or exchange.
+/// The policy and the operator policy that apply to one queue or exchange.
 #[derive(Clone, Debug, Default)]
 pub struct Policies {
     pub policy: Option<Arc<PolicyDef>>,
@@ -120,8 +120,9 @@ pub struct Policies {
 
 impl PartialEq for Policies {
     fn eq(&self, other: &Self) -> bool {
-        let places = |it: &Self| [&it.policy, &it.operator].map(|it| it.as_ref().map(Arc::as_ptr));
-        places(self) == places(other)
+        let addresses =
+            |it: &Self| [&it.policy, &it.operator].map(|it| it.as_ref().map(Arc::as_ptr));
+        addresses(self) == addresses(other)
     }
 }
 
@@ -139,7 +140,7 @@ fn overlay(table: &mut TableBuf, name: &[u8], value: Value) {
 }
 
 impl Policies {
-    /// What the two say together.
+    /// The two policies merged into one definition.
     pub fn definition(&self) -> TableBuf {
         let mut merged = TableBuf::default();
         for policy in self.policy.iter().chain(&self.operator) {
@@ -173,32 +174,5 @@ impl Policies {
             }
         }
         merged
-    }
-}
-
-impl Vhost {
-    pub fn policies_for_queue(&self, def: &QueueDef) -> Policies {
-        if def.holds_for.is_some() {
-            return Policies::default();
-        }
-        let best = |is_operator| self.best_policy(is_operator, &def.name, Some(def.kind));
-        Policies { policy: best(false), operator: best(true) }
-    }
-
-    pub fn policies_for_exchange(&self, def: &ExchangeDef) -> Policies {
-        let policy = self.best_policy(false, &def.name, None).filter(|_| !def.name.is_empty());
-        Policies { policy, operator: None }
-    }
-
-    /// Of equal priorities, the first name wins.
-    fn best_policy(
-        &self,
-        is_operator: bool,
-        name: &[u8],
-        kind: Option<QueueKind>,
-    ) -> Option<Arc<PolicyDef>> {
-        let all = self.policies.values().rev().filter(|it| it.is_operator == is_operator);
-        let matching = all.filter(|it| it.apply_to.covers(kind) && it.pattern.matches(name));
-        matching.max_by_key(|it| it.priority).cloned()
     }
 }

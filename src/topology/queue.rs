@@ -5,39 +5,21 @@ use serde::{Deserialize, Serialize};
 use super::arguments::{self, QUEUE_ARGUMENTS, of_kind};
 use super::exchange::DELAYED_TYPE_ARGUMENT;
 use super::settings::QueueSettings;
-use super::{ExchangeDef, Policies, Resource};
+use super::{ExchangeDef, Policies, QueueKind, Resource};
 use crate::base::error::{Error, ErrorKind};
 use crate::base::ids::{ConnectionAddr, ExchangeId, Name, QueueAddr, QueueId, ShardId};
 use crate::message::{Table, TableBuf, Value};
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum QueueKind {
-    #[default]
-    Classic,
-    Quorum,
-    Stream,
-}
-
-impl QueueKind {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Classic => "classic",
-            Self::Quorum => "quorum",
-            Self::Stream => "stream",
-        }
-    }
-
-    pub fn from_name(name: &[u8]) -> Option<Self> {
-        [Self::Classic, Self::Quorum, Self::Stream]
-            .into_iter()
-            .find(|it| it.name().as_bytes() == name)
-    }
+/// Who has chosen a queue's name.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum NamedBy {
+    Client,
+    Server,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct QueueDef {
-    /// The catalog gives it.
+    /// Assigned by the catalog.
     pub id: QueueId,
     pub vhost: Name,
     pub name: Name,
@@ -50,13 +32,13 @@ pub struct QueueDef {
     /// The connection to which it is exclusive.
     #[serde(skip)]
     pub owner: Option<ConnectionAddr>,
-    /// The catalog places it anew at each start.
+    /// The shard that runs the queue. The catalog chooses it anew at each start.
     #[serde(skip)]
     pub shard: ShardId,
-    /// The catalog finds them.
+    /// The policies that apply. The catalog matches them anew at each start.
     #[serde(skip)]
     pub policies: Policies,
-    /// The catalog derives them from the arguments and the policies.
+    /// What the arguments and the policies say together. See [`Self::with_policies`].
     #[serde(skip)]
     pub settings: QueueSettings,
 }
@@ -72,7 +54,7 @@ pub struct QueueSpec<'a> {
 }
 
 impl QueueDef {
-    /// A declaration by `connection`. Its name is empty if the server is to choose one.
+    /// The queue that `connection` declares. Its name is empty if the server is to choose one.
     pub fn declared(
         vhost: Name,
         spec: &QueueSpec,
@@ -94,6 +76,17 @@ impl QueueDef {
         })
     }
 
+    /// The same queue under these policies, with the settings that follow from them.
+    pub fn with_policies(self, policies: Policies) -> Self {
+        let arguments = policies.arguments(self.kind, self.arguments.as_table());
+        let settings = match self.holds_for {
+            Some(_) => QueueSettings::of_hidden_queue(arguments.as_table()),
+            None => QueueSettings::new(self.kind, arguments.as_table()),
+        };
+        Self { policies, settings, ..self }
+    }
+
+    /// The hidden queue of an exchange that delays or deduplicates.
     pub fn holding_for(exchange: &ExchangeDef) -> Self {
         let mut arguments = TableBuf::default();
         arguments.extend(
@@ -139,13 +132,13 @@ impl QueueDef {
     }
 
     /// Refuses what the queue's type does not have.
-    pub fn check_new(&self, server_named: bool) -> Result<(), Error> {
+    pub fn check_new(&self, named_by: NamedBy) -> Result<(), Error> {
         let refuse = |reason| Err(ErrorKind::PreconditionFailed.because(reason));
         let (resource, kind) = (self.resource(), self.kind.name());
         // The vhost may have given it another type than it was declared with.
         arguments::check(of_kind(QUEUE_ARGUMENTS, self.kind), self.arguments.as_table(), resource)?;
         if self.kind != QueueKind::Classic {
-            if server_named {
+            if named_by == NamedBy::Server {
                 return refuse(format!(
                     "Cannot declare a server-named queue for type rabbit_{kind}_queue"
                 ));
@@ -159,7 +152,7 @@ impl QueueDef {
                 return refuse(format!("invalid property '{flag}' for {resource}"));
             }
         }
-        arguments::refuse_foreign(QUEUE_ARGUMENTS, self.arguments.as_table(), self)
+        arguments::refuse_foreign(QUEUE_ARGUMENTS, self.arguments.as_table(), self.kind, resource)
     }
 
     pub fn check_access(&self, connection: ConnectionAddr) -> Result<(), Error> {

@@ -1,4 +1,4 @@
-//! A shard's copy of the topology, and the way of a message through its exchanges.
+//! A shard's copy of the topology, and the routing of a message through its exchanges.
 
 use std::sync::Arc;
 
@@ -8,13 +8,13 @@ use crate::base::incremental::IncrementalIdMap;
 use crate::message::Properties;
 use crate::routing::{Binding, Router, Scratch};
 
-/// The work of going on to another exchange, of trying one key on an exchange, and of noting one
-/// target that it matches.
+/// The cost, in routing steps, of going on to another exchange, of trying one key on an exchange,
+/// and of noting one target that matches.
 const HOP_STEPS: usize = 48;
 const KEY_STEPS: usize = 16;
 const TARGET_STEPS: usize = 2;
 
-struct Node {
+struct ExchangeNode {
     def: Arc<ExchangeDef>,
     router: Router<Target>,
     alternate: Option<Name>,
@@ -24,7 +24,7 @@ struct Node {
 #[derive(Default)]
 pub struct RoutingTable {
     pub topology: Topology,
-    nodes: IncrementalIdMap<ExchangeId, Node>,
+    nodes: IncrementalIdMap<ExchangeId, ExchangeNode>,
     edits: u64,
 }
 
@@ -32,35 +32,37 @@ pub struct RoutingTable {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Ingress {
     Published(ExchangeId),
-    /// From the exchange's own hidden queue, which must not take it again.
+    /// Released by the exchange's own hidden queue, which must not take the message again.
     Released(ExchangeId),
 }
 
 /// Which messages an exchange may divert to its hidden queue.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Holds {
+enum Divert {
+    /// Those to be delayed, and those to be checked for duplicates.
     All,
-    Delayed,
+    DelayedOnly,
 }
 
-/// Which exchanges a message has passed: its first alone, others too, or its first again.
+/// The shape of the path that a message has taken through the exchanges.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Reach {
-    First,
-    Further,
-    Back,
+enum Path {
+    SingleExchange,
+    SeveralExchanges,
+    /// Several exchanges, of which one leads back to the first.
+    Cycle,
 }
 
-/// What a route does, for those who would follow it.
+/// What routing reports as it goes, so that a route can be explained.
 #[derive(Clone, Copy)]
-pub(super) enum Step {
-    /// All earlier steps are void.
-    Began,
+pub(super) enum RouteEvent {
+    /// Routing starts, or starts again. All earlier events are void.
+    Started,
     Entered(ExchangeId),
     Matched(Target),
-    /// The exchange gives the message to its hidden queue instead of what it has matched.
-    Held,
-    /// It sends the message on: to what it has matched, or else to its alternate.
+    /// The exchange gives the message to its hidden queue instead of to what it has matched.
+    Diverted,
+    /// The exchange sends the message on: to what it has matched, or else to its alternate.
     Passed {
         alternate: Option<ExchangeId>,
     },
@@ -69,7 +71,7 @@ pub(super) enum Step {
 /// The queues that a message reaches, and the scratch space for finding them.
 #[derive(Default)]
 pub struct Routes {
-    /// In the order of their shards, each once.
+    /// Each queue once, in the order of their shards.
     pub queues: Vec<QueueAddr>,
     matching: Scratch<Target>,
     unvisited: Vec<ExchangeId>,
@@ -77,20 +79,20 @@ pub struct Routes {
 }
 
 impl Routes {
-    /// How much work the latest route took.
+    /// How many routing steps the latest route took.
     #[inline]
     pub fn steps(&self) -> usize {
         self.matching.steps
     }
 
-    /// Whether it took too much, and was given up. It then has no queues.
+    /// Whether the latest route was given up for taking too many steps. It then has no queues.
     pub fn is_abandoned(&self) -> bool {
         self.matching.is_exhausted()
     }
 }
 
 impl RoutingTable {
-    /// How many changes it has had. What was looked up holds for as long as this stays the same.
+    /// How many changes have been applied. A cached lookup is valid while this stays the same.
     pub fn edits(&self) -> u64 {
         self.edits
     }
@@ -102,8 +104,10 @@ impl RoutingTable {
             Change::Add(Entity::Exchange(def)) => {
                 let router = Router::new(def.kind, def.arguments.as_table());
                 let (alternate, deduplicates) = (def.alternate(), def.deduplicates());
-                self.nodes
-                    .insert(def.id, Node { def: def.clone(), router, alternate, deduplicates });
+                self.nodes.insert(
+                    def.id,
+                    ExchangeNode { def: def.clone(), router, alternate, deduplicates },
+                );
             }
             Change::Replace { new: Entity::Exchange(def), .. } => {
                 let node = self.nodes.get_mut(&def.id).expect("what is replaced exists");
@@ -137,54 +141,57 @@ impl RoutingTable {
     /// Fills `routes.queues` for a message with these routing keys.
     pub fn route(
         &self,
-        entry: Ingress,
+        ingress: Ingress,
         keys: &[&[u8]],
         properties: &Properties,
         routes: &mut Routes,
     ) {
-        self.trace(entry, keys, properties, routes, &mut |_| {});
+        self.route_observed(ingress, keys, properties, routes, &mut |_| {});
     }
 
-    /// The same, telling `note` of each step.
+    /// As [`Self::route`], and tells `observe` what happens on the way.
     #[inline(always)]
-    pub(super) fn trace(
+    pub(super) fn route_observed(
         &self,
-        entry: Ingress,
+        ingress: Ingress,
         keys: &[&[u8]],
         properties: &Properties,
         routes: &mut Routes,
-        note: &mut impl FnMut(Step),
+        observe: &mut impl FnMut(RouteEvent),
     ) {
-        // A held message forgets where it has been, so exchanges that deduplicate would hand it
-        // round a cycle for ever. On a way that leads back, only the first of them does.
-        let is_released = matches!(entry, Ingress::Released(_));
-        if self.walk(entry, !is_released, keys, properties, routes, note) == Reach::Further
-            && is_released
-        {
-            self.walk(entry, true, keys, properties, routes, note);
+        // Say A and B both deduplicate, and are bound to each other. A message that waits in a
+        // hidden queue forgets where it has been, so the two would divert it in turn for ever. A
+        // released message is therefore first routed with no deduplication. Only if that shows no
+        // way back to its exchange is it routed again with deduplication.
+        let is_released = matches!(ingress, Ingress::Released(_));
+        let downstream = if is_released { Divert::DelayedOnly } else { Divert::All };
+        let path = self.walk(ingress, downstream, keys, properties, routes, observe);
+        if path == Path::SeveralExchanges && is_released {
+            self.walk(ingress, Divert::All, keys, properties, routes, observe);
         }
     }
 
+    /// Visits every exchange that the message reaches. `downstream` applies to all but the first.
     #[inline]
     fn walk(
         &self,
-        entry: Ingress,
-        deduplicates: bool,
+        ingress: Ingress,
+        downstream: Divert,
         keys: &[&[u8]],
         properties: &Properties,
         routes: &mut Routes,
-        note: &mut impl FnMut(Step),
-    ) -> Reach {
-        note(Step::Began);
-        let (Ingress::Published(first) | Ingress::Released(first)) = entry;
+        observe: &mut impl FnMut(RouteEvent),
+    ) -> Path {
+        observe(RouteEvent::Started);
+        let (Ingress::Published(first) | Ingress::Released(first)) = ingress;
         routes.queues.clear();
         routes.matching.steps = 0;
-        let holds = (entry == Ingress::Published(first)).then_some(Holds::All);
-        self.visit(first, holds, keys, properties, routes, note);
-        let mut reach = Reach::First;
+        let divert = (ingress == Ingress::Published(first)).then_some(Divert::All);
+        self.visit(first, divert, keys, properties, routes, observe);
+        let mut path = Path::SingleExchange;
         if !routes.unvisited.is_empty() {
-            reach = Reach::Further;
-            let holds = Some(if deduplicates { Holds::All } else { Holds::Delayed });
+            path = Path::SeveralExchanges;
+            let divert = Some(downstream);
             routes.visited.clear();
             routes.visited.insert(first);
             while !routes.is_abandoned()
@@ -192,39 +199,42 @@ impl RoutingTable {
             {
                 if routes.visited.insert(id) {
                     routes.matching.steps += HOP_STEPS;
-                    self.visit(id, holds, keys, properties, routes, note);
+                    self.visit(id, divert, keys, properties, routes, observe);
                 } else if id == first {
-                    reach = Reach::Back;
+                    path = Path::Cycle;
                 }
             }
         }
         if routes.is_abandoned() {
             routes.queues.clear();
             routes.unvisited.clear();
-        } else if reach != Reach::First || keys.len() > 1 {
+        } else if path != Path::SingleExchange || keys.len() > 1 {
             routes.queues.sort_unstable();
             routes.queues.dedup();
         }
-        reach
+        path
     }
 
+    /// Routes through one exchange. With no `divert`, its hidden queue takes nothing.
     #[inline]
     fn visit(
         &self,
         id: ExchangeId,
-        holds: Option<Holds>,
+        divert: Option<Divert>,
         keys: &[&[u8]],
         properties: &Properties,
         routes: &mut Routes,
-        note: &mut impl FnMut(Step),
+        observe: &mut impl FnMut(RouteEvent),
     ) {
         let Some(node) = self.nodes.get(&id) else { return };
-        note(Step::Entered(id));
+        observe(RouteEvent::Entered(id));
         let vhost = || self.topology.vhost(&node.def.vhost);
         if node.def.name.is_empty() {
-            let queues = keys.iter().filter_map(|&key| vhost()?.queues.get(key));
-            routes.queues.extend(queues.inspect(|&&it| note(Step::Matched(Target::queue(it)))));
-            return note(Step::Passed { alternate: None });
+            let queues = keys.iter().filter_map(|&key| vhost()?.queue_addr(key));
+            routes
+                .queues
+                .extend(queues.inspect(|&it| observe(RouteEvent::Matched(Target::queue(it)))));
+            return observe(RouteEvent::Passed { alternate: None });
         }
         let before = (routes.queues.len(), routes.unvisited.len());
         let keys = if keys.len() > 1 && !node.router.reads_key() { &keys[..1] } else { keys };
@@ -232,7 +242,7 @@ impl RoutingTable {
             let targets = node.router.route(key, properties, &mut routes.matching);
             let steps = KEY_STEPS + TARGET_STEPS * targets.len();
             for target in targets {
-                note(Step::Matched(*target));
+                observe(RouteEvent::Matched(*target));
                 match target.as_queue() {
                     Ok(queue) => routes.queues.push(queue),
                     Err(exchange) => routes.unvisited.push(exchange),
@@ -247,19 +257,19 @@ impl RoutingTable {
         if let Some(name) = &node.alternate
             && before == (routes.queues.len(), routes.unvisited.len())
         {
-            alternate = vhost().and_then(|vhost| vhost.exchanges.get(name)).copied();
+            alternate = vhost().and_then(|vhost| vhost.exchange_id(name));
             routes.unvisited.extend(alternate);
         }
-        if let (Some(holding), Some(holds)) = (node.def.holding, holds) {
+        if let (Some(holding), Some(divert)) = (node.def.holding, divert) {
             let is_routable = before != (routes.queues.len(), routes.unvisited.len());
             let is_delayed = node.def.delayed && delay_ms(properties.headers).is_some();
-            if is_delayed || node.deduplicates && holds == Holds::All && is_routable {
+            if is_delayed || node.deduplicates && divert == Divert::All && is_routable {
                 routes.queues.truncate(before.0);
                 routes.unvisited.truncate(before.1);
                 routes.queues.extend(self.topology.queue(holding).map(|queue| queue.addr()));
-                return note(Step::Held);
+                return observe(RouteEvent::Diverted);
             }
         }
-        note(Step::Passed { alternate });
+        observe(RouteEvent::Passed { alternate });
     }
 }

@@ -1,7 +1,7 @@
 //! A queue's arguments as types.
 
+use super::QueueKind;
 use super::arguments::age_ms;
-use super::queue::{QueueDef, QueueKind};
 use crate::base::ids::Name;
 use crate::message::{Table, Value};
 
@@ -60,7 +60,7 @@ pub struct QueueSettings {
     pub max_priority: u8,
     pub single_active_consumer: bool,
     pub consumer_timeout_ms: Option<u64>,
-    /// How often a message may come back before it is dead.
+    /// How often a message may be requeued before it is dead-lettered or dropped.
     pub delivery_limit: Option<u32>,
     pub max_age_ms: Option<u64>,
     pub dead_lettering: Option<DeadLettering>,
@@ -114,14 +114,15 @@ impl Retry {
 }
 
 impl QueueSettings {
-    pub fn of(def: &QueueDef) -> Self {
-        let arguments = def.policies.arguments(def.kind, def.arguments.as_table());
-        let given = Checked(arguments.as_table());
-        let deduplication = Deduplication::of(given.0);
-        if def.holds_for.is_some() {
-            return Self { deduplication, ..Self::default() };
-        }
-        let is_quorum = def.kind == QueueKind::Quorum;
+    /// A hidden queue has its exchange's arguments, of which only deduplication concerns it.
+    pub(super) fn of_hidden_queue(arguments: Table) -> Self {
+        Self { deduplication: Deduplication::of(arguments), ..Self::default() }
+    }
+
+    /// `arguments` have been checked, and include what policies set.
+    pub(super) fn new(kind: QueueKind, arguments: Table) -> Self {
+        let given = Checked(arguments);
+        let is_quorum = kind == QueueKind::Quorum;
         let overflow = match given.text("x-overflow") {
             Some(b"reject-publish") => Overflow::Reject,
             Some(b"reject-publish-dlx") => Overflow::RejectAndDeadLetter,
@@ -149,7 +150,7 @@ impl QueueSettings {
                     && given.text("x-dead-letter-strategy") == Some(b"at-least-once"),
             }),
             retry: Retry::of(given),
-            deduplication,
+            deduplication: Deduplication::of(arguments),
         }
     }
 }

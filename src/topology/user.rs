@@ -56,7 +56,7 @@ impl Password {
         &self.salted
     }
 
-    /// A blank password never does: RabbitMQ stores the hash of one for a user who is to log in
+    /// A blank password never matches: RabbitMQ stores the hash of one for a user who is to log in
     /// only by certificate.
     pub fn matches(&self, password: &[u8]) -> bool {
         let salt = self.salted.get(..SALT_BYTES).unwrap_or_default();
@@ -75,9 +75,9 @@ pub struct UserDef {
     pub name: Name,
     pub password: Password,
     pub tags: Vec<String>,
-    /// Over all vhosts.
+    /// The limit on the user's connections, to all vhosts together.
     pub max_connections: Option<u64>,
-    /// Over all its connections.
+    /// The limit on the user's channels, on all connections together.
     pub max_channels: Option<u64>,
 }
 
@@ -85,7 +85,7 @@ impl UserDef {
     /// Everybody knows this user's password, so it is let in from loopback only.
     pub const GUEST: &str = "guest";
     pub const ADMINISTRATOR: &str = "administrator";
-    /// May publish with another's `user_id`.
+    /// The tag of a user who may publish with another's `user_id`.
     pub const IMPERSONATOR: &str = "impersonator";
 
     pub fn has_tag(&self, tag: &str) -> bool {

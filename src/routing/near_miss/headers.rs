@@ -2,7 +2,7 @@
 
 use hashbrown::HashMap;
 
-use super::{Distance, SLIP, UNRELATED, distance, quoted, responder};
+use super::{Distance, TYPO, UNRELATED, distance, quoted, typo_hint};
 use crate::message::{Table, Value};
 use crate::routing::headers::Mode;
 use crate::routing::operand::{Class, with_operand};
@@ -16,7 +16,7 @@ pub(super) struct GivenHeaders<'a> {
     names: HashMap<Vec<u8>, &'a [u8]>,
 }
 
-/// Without the differences that people overlook.
+/// A header's name without the differences that people overlook.
 fn loose(name: &[u8]) -> Vec<u8> {
     name.iter().filter(|it| !b" -_".contains(it)).map(u8::to_ascii_lowercase).collect()
 }
@@ -33,7 +33,7 @@ fn value_distance(given: Value, wanted: Value) -> Distance {
             Class::Text if given_class == Class::Text => distance(given_bytes, wanted_bytes),
             _ if given_class != wanted_class => {
                 let are_brief = is_brief(given) && is_brief(wanted);
-                if are_brief && given.to_string() == wanted.to_string() { SLIP } else { UNRELATED }
+                if are_brief && given.to_string() == wanted.to_string() { TYPO } else { UNRELATED }
             }
             _ if given_bytes == wanted_bytes => 0,
             _ => UNRELATED / 2,
@@ -80,7 +80,7 @@ impl<'a> GivenHeaders<'a> {
             return value_distance(given, wanted);
         }
         let alike = self.names.get(&loose(name));
-        SLIP + alike.map_or(UNRELATED, |name| value_distance(self.by_name[name], wanted))
+        TYPO + alike.map_or(UNRELATED, |name| value_distance(self.by_name[name], wanted))
     }
 
     pub(super) fn reason(&self, arguments: Table) -> String {
@@ -118,7 +118,7 @@ impl<'a> GivenHeaders<'a> {
             };
         };
         let remark = match (given, wanted) {
-            (Value::String(given), Value::String(wanted)) => responder(given, wanted),
+            (Value::String(given), Value::String(wanted)) => typo_hint(given, wanted),
             (Value::Array(_), Value::Array(_)) | (Value::Table(_), Value::Table(_)) => {
                 " with other contents"
             }

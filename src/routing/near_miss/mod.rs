@@ -9,24 +9,24 @@ use std::fmt::Write;
 
 use self::headers::GivenHeaders;
 use super::Kind;
-use super::consistent_hash::Source;
+use super::consistent_hash::HashOn;
 use crate::message::{Properties, Table};
 
 /// Zero is no difference, and [`UNRELATED`] that of two words with nothing in common.
 type Distance = u32;
 
-/// Such as the wrong case: surely what was meant.
-const SLIP: Distance = 10;
+/// The distance of a typo such as the wrong case, where the intent is clear.
+const TYPO: Distance = 10;
 const UNRELATED: Distance = 100;
 
-/// Of a message's routing keys, so many are compared with bindings.
+/// How many of a message's routing keys are compared with bindings.
 const KEYS_MAX: usize = 4;
-/// So many bindings pass the rough comparison, which is linear, and get the exact one.
+/// How many bindings pass the rough comparison, which is linear, and get the exact one.
 const SHORTLIST: usize = 32;
 const QUOTE_MAX_CHARS: usize = 80;
 
 pub struct NearMiss {
-    /// Among the bindings that were given.
+    /// The binding's position among those that were given.
     pub index: usize,
     pub reason: String,
 }
@@ -62,12 +62,12 @@ pub fn near_misses(
         shortlist.select_nth_unstable(SHORTLIST);
         shortlist.truncate(SHORTLIST);
     }
-    let judged = shortlist.into_iter().filter_map(|(_, index)| {
+    let ranked = shortlist.into_iter().filter_map(|(_, index)| {
         exact(bindings[index]).map(|(distance, reason)| (distance, index, reason))
     });
-    let mut judged: Vec<_> = judged.collect();
-    judged.sort_unstable();
-    judged.into_iter().take(count).map(|(_, index, reason)| NearMiss { index, reason }).collect()
+    let mut ranked: Vec<_> = ranked.collect();
+    ranked.sort_unstable();
+    ranked.into_iter().take(count).map(|(_, index, reason)| NearMiss { index, reason }).collect()
 }
 
 /// Grows with the share of the longer text that lies between their common beginning and end.
@@ -83,11 +83,11 @@ fn distance(one: &[u8], other: &[u8]) -> Distance {
 }
 
 fn scaled(differing: usize, length: usize) -> Distance {
-    SLIP + (differing * (UNRELATED - SLIP) as usize).div_ceil(length.max(1)) as Distance
+    TYPO + (differing * (UNRELATED - TYPO) as usize).div_ceil(length.max(1)) as Distance
 }
 
 /// A remark on two different texts that are easily taken for the same, or else nothing.
-fn responder(given: &[u8], wanted: &[u8]) -> &'static str {
+fn typo_hint(given: &[u8], wanted: &[u8]) -> &'static str {
     let [given, wanted] = [given, wanted].map(String::from_utf8_lossy);
     match () {
         () if given == wanted => " (they differ in bytes that are not UTF-8)",
@@ -107,28 +107,28 @@ fn quoted(text: &[u8]) -> String {
 
 fn direct_miss(key: &[u8], bound: &[u8]) -> (Distance, String) {
     let mut reason = format!("the key is {}, the binding wants {}", quoted(key), quoted(bound));
-    let responder = responder(key, bound);
-    reason += responder;
+    let hint = typo_hint(key, bound);
+    reason += hint;
     if topic::words(bound).iter().any(|word| matches!(*word, b"*" | b"#")) {
         reason += "; `*` and `#` are wildcards only in a topic exchange";
         let (as_topic, _) = topic::miss(&topic::words(key), bound);
-        return (SLIP + as_topic, reason);
+        return (TYPO + as_topic, reason);
     }
     let [key, bound] = [key, bound].map(|it| String::from_utf8_lossy(it).to_lowercase());
-    let edits = if responder.is_empty() { strsim::osa_distance(&key, &bound) } else { 0 };
+    let edits = if hint.is_empty() { strsim::osa_distance(&key, &bound) } else { 0 };
     (scaled(edits, key.len().max(bound.len())), reason)
 }
 
 fn hash_miss(exchange_arguments: Table, properties: &Properties) -> String {
     let headers = properties.headers.unwrap_or_default();
-    let (what, is_there) = match Source::parse(exchange_arguments).expect("it was checked") {
-        Source::RoutingKey => ("routing key".into(), true),
-        Source::Header(name) => {
+    let (what, is_there) = match HashOn::parse(exchange_arguments).expect("it was checked") {
+        HashOn::RoutingKey => ("routing key".into(), true),
+        HashOn::Header(name) => {
             (format!("header `{}`", String::from_utf8_lossy(&name)), headers.get(&name).is_some())
         }
-        Source::CorrelationId => ("correlation_id".into(), properties.correlation_id.is_some()),
-        Source::MessageId => ("message_id".into(), properties.message_id.is_some()),
-        Source::Timestamp => ("timestamp".into(), properties.timestamp.is_some()),
+        HashOn::CorrelationId => ("correlation_id".into(), properties.correlation_id.is_some()),
+        HashOn::MessageId => ("message_id".into(), properties.message_id.is_some()),
+        HashOn::Timestamp => ("timestamp".into(), properties.timestamp.is_some()),
     };
     let mut reason = format!("the hash of the {what} falls to another binding");
     if !is_there {

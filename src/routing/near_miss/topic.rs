@@ -1,6 +1,6 @@
 //! The smallest change to a routing key that would make a topic pattern match it.
 
-use super::{Distance, distance, quoted, responder};
+use super::{Distance, distance, quoted, typo_hint};
 
 /// A word too many or too few. Two of these cost more than one wrong word.
 const GAP: Distance = 60;
@@ -25,31 +25,31 @@ pub(super) fn rough_distance(key: &[&[u8]], pattern: &[u8]) -> Distance {
     wrong.sum::<Distance>() + GAP * (spare + needed.saturating_sub(key.len())) as Distance
 }
 
-/// A step in lining up a key with a pattern.
+/// How the next words of a key and a pattern are lined up.
 #[derive(Clone, Copy)]
-enum Step {
+enum Alignment {
     /// A word of each.
-    Pair,
+    Both,
     /// A word of the pattern alone.
-    Lack,
+    PatternOnly,
     /// A word of the key alone.
-    Spare,
+    KeyOnly,
 }
 
 pub(super) fn miss(key: &[&[u8]], pattern: &[u8]) -> (Distance, String) {
     let pattern = words(pattern);
     // For the words from each place on: the least distance, and the step that begins it.
-    let mut best = vec![vec![(0, Step::Pair); key.len() + 1]; pattern.len() + 1];
+    let mut best = vec![vec![(0, Alignment::Both); key.len() + 1]; pattern.len() + 1];
     for p in (0..=pattern.len()).rev() {
         for k in (0..=key.len()).rev() {
             let (wanted, given) = (pattern.get(p).copied(), key.get(k));
             let gap = if wanted == Some(b"#") { 0 } else { GAP };
             let pair = wanted.zip(given).filter(|_| gap > 0).map(|(wanted, given)| {
                 let wrong = if wanted == b"*" { 0 } else { distance(given, wanted) };
-                (wrong + best[p + 1][k + 1].0, Step::Pair)
+                (wrong + best[p + 1][k + 1].0, Alignment::Both)
             });
-            let lack = wanted.map(|_| (gap + best[p + 1][k].0, Step::Lack));
-            let spare = given.map(|_| (gap + best[p][k + 1].0, Step::Spare));
+            let lack = wanted.map(|_| (gap + best[p + 1][k].0, Alignment::PatternOnly));
+            let spare = given.map(|_| (gap + best[p][k + 1].0, Alignment::KeyOnly));
             if let Some(least) = [pair, lack, spare].into_iter().flatten().min_by_key(|it| it.0) {
                 best[p][k] = least;
             }
@@ -59,15 +59,17 @@ pub(super) fn miss(key: &[&[u8]], pattern: &[u8]) -> (Distance, String) {
     while best[p][k].0 > 0 {
         let (before, step) = best[p][k];
         let (next_p, next_k) = match step {
-            Step::Pair => (p + 1, k + 1),
-            Step::Lack => (p + 1, k),
-            Step::Spare => (p, k + 1),
+            Alignment::Both => (p + 1, k + 1),
+            Alignment::PatternOnly => (p + 1, k),
+            Alignment::KeyOnly => (p, k + 1),
         };
         if best[next_p][next_k].0 < before {
             faults.push(match step {
-                Step::Pair => wrong_word(k + 1, key[k], pattern[p]),
-                Step::Lack => missing_word(pattern[p], key[..k].last().copied()),
-                Step::Spare => format!("word {}, {}, is one too many", k + 1, quoted(key[k])),
+                Alignment::Both => wrong_word(k + 1, key[k], pattern[p]),
+                Alignment::PatternOnly => missing_word(pattern[p], key[..k].last().copied()),
+                Alignment::KeyOnly => {
+                    format!("word {}, {}, is one too many", k + 1, quoted(key[k]))
+                }
             });
         }
         (p, k) = (next_p, next_k);
@@ -84,7 +86,7 @@ fn wrong_word(number: usize, given: &[u8], wanted: &[u8]) -> String {
         () if wanted.contains(&b'*') || wanted.contains(&b'#') => {
             " (`*` and `#` are wildcards only as whole words)"
         }
-        () => responder(given, wanted),
+        () => typo_hint(given, wanted),
     };
     format!("word {number} is {}, the binding wants {}{remark}", quoted(given), quoted(wanted))
 }

@@ -8,20 +8,20 @@ use rustls::server::danger::ClientCertVerifier;
 use crate::base::peer::Encryption;
 
 #[derive(Clone)]
-pub(super) struct Holder {
-    /// It ends with the connection.
+pub(super) struct ClientCertificate {
+    /// This reference dies with the connection.
     encryption: Weak<Encryption>,
     chain: Arc<[CertificateDer<'static>]>,
     since: UnixTime,
 }
 
-impl Holder {
+impl ClientCertificate {
     pub(super) fn new(encryption: &Arc<Encryption>, chain: &[CertificateDer<'static>]) -> Self {
         Self { encryption: Arc::downgrade(encryption), chain: chain.into(), since: UnixTime::now() }
     }
 
-    /// Verifies it as of its handshake, so that a certificate which has merely expired passes.
-    pub(super) fn review(&self, verifier: &dyn ClientCertVerifier) {
+    /// Verifies the certificate as of its handshake, so that one which has merely expired passes.
+    pub(super) fn verify_again(&self, verifier: &dyn ClientCertVerifier) {
         if let Some(encryption) = self.encryption.upgrade()
             && let Some((own, others)) = self.chain.split_first()
             && let Err(error) = verifier.verify_client_cert(own, others, self.since)
@@ -32,20 +32,20 @@ impl Holder {
 }
 
 #[derive(Clone, Default)]
-pub(super) struct Holders(Vec<Holder>);
+pub(super) struct ClientCertificates(Vec<ClientCertificate>);
 
-impl Holders {
-    /// Those that have left are dropped whenever the list is full, which keeps it within a small
+impl ClientCertificates {
+    /// Closed connections are dropped whenever the list is full, which keeps it within a small
     /// multiple of the most that were open at once.
-    pub(super) fn add(&mut self, holder: Holder) {
+    pub(super) fn add(&mut self, certificate: ClientCertificate) {
         if self.0.len() == self.0.capacity() {
             self.0.retain(|it| it.encryption.strong_count() > 0);
             self.0.reserve(self.0.len());
         }
-        self.0.push(holder);
+        self.0.push(certificate);
     }
 
-    pub(super) fn review(&self, verifier: &dyn ClientCertVerifier) {
-        self.0.iter().for_each(|holder| holder.review(verifier));
+    pub(super) fn verify_again(&self, verifier: &dyn ClientCertVerifier) {
+        self.0.iter().for_each(|certificate| certificate.verify_again(verifier));
     }
 }

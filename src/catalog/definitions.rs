@@ -1,0 +1,261 @@
+//! The catalog's copy of all definitions, with the changes that shards have not been sent yet.
+//!
+//! A change takes effect here at once, so that the next request sees it. Until it is committed it
+//! can be rolled back, by applying its inverse.
+
+use std::collections::BTreeSet;
+use std::{fmt, io};
+
+use super::bindings::Bindings;
+use super::stored::{self, Record, Storage, Write};
+use crate::base::error::{Error, ErrorKind};
+use crate::base::ids::{ConnectionAddr, IdMap, Name, QueueId, ShardId};
+use crate::topology::{Change, Entity, ExchangeDef, QueueDef, QueueKind, Topology, Vhost};
+
+pub(super) struct Definitions {
+    topology: Topology,
+    bindings: Bindings,
+    /// The exclusive queues, by their owner. No set is empty.
+    exclusive: IdMap<ConnectionAddr, BTreeSet<QueueId>>,
+    shards: u16,
+    default_queue_type: QueueKind,
+    /// The memory that queues, exchanges and bindings take on all shards together, and its limit.
+    weight_bytes: usize,
+    weight_max_bytes: usize,
+    /// Queues and exchanges draw their ids from this counter. A rollback does not set it back.
+    next_id: u64,
+    /// The shard that got the last queue which could go anywhere.
+    last_shard: u16,
+    /// The changes that the shards have not been sent, and the writes that are not committed.
+    changes: Vec<Change>,
+    writes: Vec<Write>,
+}
+
+/// How many changes and writes were pending at one moment.
+#[derive(Clone, Copy)]
+pub(super) struct Savepoint {
+    changes: usize,
+    writes: usize,
+}
+
+impl Definitions {
+    pub(super) fn new(shards: u16, default_queue_type: QueueKind) -> Self {
+        Self {
+            topology: Topology::default(),
+            bindings: Bindings::default(),
+            exclusive: IdMap::default(),
+            shards,
+            default_queue_type,
+            weight_bytes: 0,
+            weight_max_bytes: usize::MAX,
+            next_id: 1,
+            last_shard: 0,
+            changes: Vec::new(),
+            writes: Vec::new(),
+        }
+    }
+
+    /// Adds all that is stored. Returns whether there was anything.
+    pub(super) fn load(&mut self, storage: &mut impl Storage) -> io::Result<bool> {
+        let mut found = false;
+        stored::scan(storage, |record| {
+            found = true;
+            let entity = match record {
+                Record::NextId(id) => return self.next_id = id,
+                Record::Entity(Entity::Queue(def)) => {
+                    let def = QueueDef { shard: self.next_shard(), ..(*def).clone() };
+                    Entity::Queue(self.queue_with_policies(def).into())
+                }
+                Record::Entity(Entity::Exchange(def)) => {
+                    Entity::Exchange(self.exchange_with_policies((*def).clone()).into())
+                }
+                Record::Entity(other) => other,
+            };
+            let change = Change::Add(entity);
+            self.apply(&change);
+            self.changes.push(change);
+        })?;
+        Ok(found)
+    }
+
+    pub(super) fn topology(&self) -> &Topology {
+        &self.topology
+    }
+
+    pub(super) fn bindings(&self) -> &Bindings {
+        &self.bindings
+    }
+
+    pub(super) fn vhost(&self, name: &Name) -> Result<&Vhost, Error> {
+        let not_found = || ErrorKind::NotFound.because(format_args!("no vhost '{name}'"));
+        self.topology.vhost(name).ok_or_else(not_found)
+    }
+
+    /// The type of a vhost's queues whose declarations name none.
+    pub(super) fn default_queue_type(&self, vhost: &Vhost) -> QueueKind {
+        vhost.def.default_queue_type.unwrap_or(self.default_queue_type)
+    }
+
+    /// The exclusive queues of a connection, oldest first.
+    pub(super) fn exclusive_queues(&self, owner: ConnectionAddr) -> impl Iterator<Item = QueueId> {
+        self.exclusive.get(&owner).into_iter().flatten().copied()
+    }
+
+    /// The changes that lead from nothing to the present topology.
+    pub(super) fn snapshot(&self) -> Vec<Change> {
+        let bindings = self.bindings.iter().cloned().map(Entity::Binding);
+        self.topology.entities().chain(bindings).map(Change::Add).collect()
+    }
+
+    pub(super) fn set_weight_max(&mut self, bytes: usize) {
+        self.weight_max_bytes = bytes;
+    }
+
+    /// Refuses a new definition once the limit is reached. The last one let in may overshoot it.
+    pub(super) fn check_room(&self, what: impl fmt::Display) -> Result<(), Error> {
+        if self.weight_bytes >= self.weight_max_bytes {
+            return Err(ErrorKind::PreconditionFailed.because(format_args!(
+                "queues, exchanges and bindings take the {} bytes that memory-limit gives them: \
+                 no room for {what}",
+                self.weight_max_bytes
+            )));
+        }
+        Ok(())
+    }
+
+    pub(super) fn new_id(&mut self) -> u64 {
+        self.next_id += 1;
+        self.next_id - 1
+    }
+
+    pub(super) fn has_given_id(&self, id: u64) -> bool {
+        id < self.next_id
+    }
+
+    /// Chooses the shard for a queue, round robin.
+    pub(super) fn next_shard(&mut self) -> ShardId {
+        self.last_shard = (self.last_shard + 1) % self.shards;
+        ShardId(self.last_shard)
+    }
+
+    /// Adds the policies that apply to a queue, which are not stored with it.
+    pub(super) fn queue_with_policies(&self, def: QueueDef) -> QueueDef {
+        let policies = self.topology.vhost(&def.vhost).map(|it| it.policies_for_queue(&def));
+        def.with_policies(policies.unwrap_or_default())
+    }
+
+    /// Adds the policy that applies to an exchange, which is not stored with it.
+    pub(super) fn exchange_with_policies(&self, def: ExchangeDef) -> ExchangeDef {
+        let policies = self.topology.vhost(&def.vhost).map(|it| it.policies_for_exchange(&def));
+        ExchangeDef { policies: policies.unwrap_or_default(), ..def }
+    }
+
+    /// Makes a change that has been checked.
+    pub(super) fn change(&mut self, change: Change) {
+        self.writes.extend(stored::write_for(&change, &self.topology));
+        self.apply(&change);
+        self.changes.push(change);
+    }
+
+    pub(super) fn savepoint(&self) -> Savepoint {
+        Savepoint { changes: self.changes.len(), writes: self.writes.len() }
+    }
+
+    /// Undoes the changes since the savepoint, of which none may have been committed.
+    pub(super) fn roll_back(&mut self, to: Savepoint) {
+        for change in self.changes.split_off(to.changes).iter().rev() {
+            self.apply(&change.inverse());
+        }
+        self.writes.truncate(to.writes);
+    }
+
+    pub(super) fn needs_commit(&self) -> bool {
+        !self.writes.is_empty()
+    }
+
+    /// Stores the durable changes. After an error the caller must roll them back.
+    pub(super) fn commit(&mut self, storage: &mut impl Storage) -> io::Result<()> {
+        if !self.needs_commit() {
+            return Ok(());
+        }
+        self.writes.push(stored::write_next_id(self.next_id));
+        storage.commit(&std::mem::take(&mut self.writes))
+    }
+
+    /// Hands over the pending changes, to be sent to the shards.
+    pub(super) fn take_changes(&mut self) -> Vec<Change> {
+        assert!(!self.needs_commit(), "shards must not learn of a change before it is stored");
+        std::mem::take(&mut self.changes)
+    }
+
+    fn apply(&mut self, change: &Change) {
+        self.topology.apply(change);
+        self.bindings.apply(change);
+        match change {
+            Change::Add(entity) => {
+                self.weight_bytes += entity.weight_bytes(self.shards.into());
+                if let Entity::Queue(def) = entity
+                    && let Some(owner) = def.owner
+                {
+                    self.exclusive.entry(owner).or_default().insert(def.id);
+                }
+            }
+            Change::Remove(entity) => {
+                self.weight_bytes -= entity.weight_bytes(self.shards.into());
+                if let Entity::Queue(def) = entity
+                    && let Some(owner) = def.owner
+                    && let Some(queues) = self.exclusive.get_mut(&owner)
+                    && queues.remove(&def.id)
+                    && queues.is_empty()
+                {
+                    self.exclusive.remove(&owner);
+                }
+            }
+            Change::Replace { .. } => {}
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use super::*;
+
+    fn with_vhost() -> Definitions {
+        let mut definitions = Definitions::new(2, QueueKind::Classic);
+        definitions.change(Change::Add(Entity::Vhost(Arc::default())));
+        definitions
+    }
+
+    fn add_queue(definitions: &mut Definitions, def: QueueDef) -> QueueId {
+        let id = QueueId(definitions.new_id());
+        let def = QueueDef { id, name: id.0.to_string().as_str().into(), ..def };
+        definitions.change(Change::Add(Entity::Queue(def.into())));
+        id
+    }
+
+    #[test]
+    fn a_rollback_undoes_all_since_its_savepoint_but_reuses_no_id() {
+        let (mut definitions, owner) = (with_vhost(), ConnectionAddr::NOBODY);
+        let savepoint = definitions.savepoint();
+        let id = add_queue(&mut definitions, QueueDef { durable: true, ..QueueDef::default() });
+        add_queue(&mut definitions, QueueDef { owner: Some(owner), ..QueueDef::default() });
+        assert_eq!((definitions.exclusive_queues(owner).count(), definitions.writes.len()), (1, 2));
+
+        definitions.roll_back(savepoint);
+        assert!(definitions.topology().queue(id).is_none() && definitions.exclusive.is_empty());
+        assert_eq!((definitions.changes.len(), definitions.writes.len()), (1, 1));
+        assert_eq!(definitions.weight_bytes, 0);
+        assert!(definitions.has_given_id(id.0));
+    }
+
+    #[test]
+    fn the_definition_that_passes_the_memory_limit_is_the_last() {
+        let mut definitions = with_vhost();
+        definitions.set_weight_max(1);
+        assert!(definitions.check_room("a queue").is_ok());
+        add_queue(&mut definitions, QueueDef::default());
+        assert!(definitions.check_room("a queue").is_err());
+    }
+}
