@@ -13,7 +13,7 @@ use super::Remote;
 use super::broker::Broker;
 use super::failure::Failure;
 use crate::base::ids::Name;
-use crate::topology::{Origin, UserDef};
+use crate::topology::{LoginOrigin, UserDef};
 
 /// The tag that an endpoint asks for. Each is implied by `administrator`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -86,7 +86,7 @@ pub(super) async fn log_in(
     headers: &HeaderMap,
 ) -> Result<Arc<UserDef>, Failure> {
     let origin =
-        Origin { is_loopback: is_local(remote, headers), settings: &broker.handle.settings };
+        LoginOrigin { is_loopback: is_local(remote, headers), settings: &broker.handle.settings };
     if let Some(outcome) = broker.sessions.log_in(&broker.view().topology, headers, origin) {
         return outcome;
     }
@@ -104,7 +104,7 @@ pub(super) async fn log_in(
     };
     let check = || broker.view().topology.log_in(name, password, origin).cloned();
     let mut outcome = check();
-    let verdict = broker.guesses().judge(remote.0.ip(), name, outcome.is_err().then_some(password));
+    let verdict = broker.guesses().check(remote.0.ip(), name, outcome.is_err().then_some(password));
     let verdict = verdict.map_err(|cause| {
         warn(&cause);
         Failure::new(StatusCode::TOO_MANY_REQUESTS, cause)

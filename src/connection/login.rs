@@ -7,13 +7,13 @@ use crate::command::ToShard;
 use crate::message::{Table, Value};
 use crate::protocol::amqp091::codec::method::*;
 use crate::protocol::amqp091::codec::{Exception, ReplyCode};
-use crate::topology::{Delay, Origin, Verdict};
+use crate::topology::{LoginDecision, LoginDelay, LoginOrigin};
 
 /// A login that has been checked, and whose client must see no sign of the outcome yet.
 pub(super) struct DelayedLogin {
     /// `None` is a refusal.
     user: Option<Name>,
-    delay: Delay,
+    delay: LoginDelay,
 }
 
 /// The user and the password in a SASL response.
@@ -49,10 +49,12 @@ impl Connection {
         cx: &mut Context,
     ) -> Result<(), Exception> {
         let (peer, topology) = (&self.link.peer, &cx.routing.topology);
-        let origin = Origin { is_loopback: peer.is_loopback(), settings: &cx.settings };
+        let origin = LoginOrigin { is_loopback: peer.is_loopback(), settings: &cx.settings };
         let certified = peer.certified_user().filter(|_| start.mechanism == b"EXTERNAL");
-        let (name, user, Verdict { delay, news }) = match certified {
-            Some(name) => (&name[..], topology.log_in_certified(name, origin), Verdict::default()),
+        let (name, user, LoginDecision { delay, new_failure }) = match certified {
+            Some(name) => {
+                (&name[..], topology.log_in_certified(name, origin), LoginDecision::default())
+            }
             None if !cx.settings.admits_amqp_passwords => {
                 let reason = "only EXTERNAL, with a client certificate, is accepted";
                 return Err(ReplyCode::AccessRefused.because(reason));
@@ -61,7 +63,7 @@ impl Connection {
                 let (name, password) = credentials(start.mechanism, start.response.0)?;
                 let user = topology.log_in(name, password, origin);
                 let verdict =
-                    cx.guesses.judge(peer.remote.ip(), name, user.is_err().then_some(password));
+                    cx.guesses.check(peer.remote.ip(), name, user.is_err().then_some(password));
                 (name, user, verdict.map_err(|cause| ReplyCode::ResourceError.because(cause))?)
             }
         };
@@ -69,7 +71,7 @@ impl Connection {
             let name = Name::from(&name[..name.len().min(255)]);
             tracing::warn!("refused the user {name:?} from {}: {cause}", peer.remote);
         }
-        if let Some(guess) = news {
+        if let Some(guess) = new_failure {
             cx.outbox.broadcast(|| ToShard::LoginFailed(guess));
         }
         let (user, session) = (user.ok().map(|it| it.name.clone()), &mut self.link.session);

@@ -5,7 +5,7 @@
 //! so the same frames would come too late and cost the whole connection.
 
 use crate::base::ids::IdMap;
-use crate::base::limits::{STRAGGLER_GRACE_MS, TICK_MS};
+use crate::base::limits::{CLOSED_CHANNEL_GRACE_MS, TICK_MS};
 
 /// The channels that have lately closed, and how much of its grace each has left.
 #[derive(Default)]
@@ -13,7 +13,7 @@ pub(super) struct Stragglers(IdMap<u16, u64>);
 
 impl Stragglers {
     pub(super) fn expect(&mut self, channel: u16) {
-        self.0.insert(channel, STRAGGLER_GRACE_MS);
+        self.0.insert(channel, CLOSED_CHANNEL_GRACE_MS);
     }
 
     pub(super) fn are_expected(&self, channel: u16) -> bool {
@@ -34,7 +34,7 @@ mod tests {
     fn a_closed_channel_is_forgotten_after_its_grace() {
         let mut stragglers = Stragglers::default();
         stragglers.expect(7);
-        (0..STRAGGLER_GRACE_MS / TICK_MS).for_each(|_| stragglers.tick());
+        (0..CLOSED_CHANNEL_GRACE_MS / TICK_MS).for_each(|_| stragglers.tick());
         assert!(stragglers.are_expected(7) && !stragglers.are_expected(8));
         stragglers.tick();
         assert!(!stragglers.are_expected(7));

@@ -16,7 +16,7 @@ use tokio::task::JoinHandle;
 
 use super::listener::Client;
 use super::proxy_header;
-use crate::base::limits::{HANDSHAKE_TIMEOUT_MS, LOBBY_CLIENTS_MAX, PROXY_HEADER_MAX_BYTES};
+use crate::base::limits::{HANDSHAKE_TIMEOUT_MS, PENDING_HANDSHAKES_MAX, PROXY_HEADER_MAX_BYTES};
 use crate::base::peer::Peer;
 use crate::tls::{Acceptor, ServerSession};
 
@@ -67,15 +67,15 @@ impl Lobby {
     /// Turning newcomers away instead would let a few silent sockets lock everybody out.
     fn make_room(&mut self) {
         while self.0.pop_front_if(|(_, task)| task.is_finished()).is_some() {}
-        if self.0.len() >= LOBBY_CLIENTS_MAX {
+        if self.0.len() >= PENDING_HANDSHAKES_MAX {
             self.0.retain(|(_, task)| !task.is_finished());
         }
-        if self.0.len() >= LOBBY_CLIENTS_MAX
+        if self.0.len() >= PENDING_HANDSHAKES_MAX
             && let Some((remote, task)) = self.0.pop_front()
         {
             task.abort();
             tracing::warn!(
-                "refused the connection from {remote}: its handshake is the slowest of {LOBBY_CLIENTS_MAX}"
+                "refused the connection from {remote}: its handshake is the slowest of {PENDING_HANDSHAKES_MAX}"
             );
         }
     }

@@ -268,7 +268,7 @@ impl Shard {
                     connection.allow_move(is_allowed, &mut self.cx);
                 }
             }
-            ToShard::LoginFailed(guess) => _ = self.cx.guesses.count(guess),
+            ToShard::LoginFailed(guess) => _ = self.cx.guesses.record(guess),
             ToShard::AdminRequest(inquiry) => self.answer_inquiry(inquiry),
             ToShard::Edited(responder, outcome) => responder.send(outcome),
             ToShard::Checkpointed => {

@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, VecDeque};
 
 use super::Shard;
 use crate::base::ids::{ConnectionAddr, IdMap, IdSet, QueueId};
-use crate::base::limits::{DATING_READS_MAX, REPORT_ROWS};
+use crate::base::limits::{HEAD_AGE_READS_MAX, REPORT_ROWS};
 use crate::command::{Answer, Command, Question, ToCatalog, ToQueue, ToSession};
 use crate::queue::{self, Queue, Turn};
 use crate::stats::Activity;
@@ -68,7 +68,7 @@ impl Queues {
         for id in self.unreported.extract_if(from.., |_| true).take(REPORT_ROWS) {
             let slot = self.slots.get_mut(&id).expect("a queue leaves the set when it goes");
             slot.is_unreported = slot.queue.is_undated(store);
-            if slot.is_unreported && self.dating_reads < DATING_READS_MAX {
+            if slot.is_unreported && self.dating_reads < HEAD_AGE_READS_MAX {
                 slot.is_unreported = !slot.queue.date(store);
                 self.dating_reads += usize::from(slot.is_unreported);
             }

@@ -19,7 +19,7 @@ use crate::base::limits::{EXPLAIN_MATCHES_MAX, EXPLAIN_MISSES_MAX, EXPLAIN_MISSI
 use crate::connection::routing_keys;
 use crate::message::Properties;
 use crate::routing::{Binding, Kind, Router, Scratch, near_misses};
-use crate::topology::{BindingDef, Destination, ExchangeDef, Hop, Right, Via};
+use crate::topology::{BindingDef, Destination, ExchangeDef, Hop, Right, RouteTrace, Via};
 
 #[derive(Deserialize)]
 struct Question {
@@ -57,19 +57,19 @@ pub(super) async fn explain(call: Call) -> Outcome {
         keys.iter().try_for_each(|key| topics.check(Right::Write, key)).map_err(refused)?;
     }
 
-    let journey = view.routing().journey(exchange.id, &keys, &properties);
-    let delayed = Properties { headers: Some(journey.delayed_headers.as_table()), ..properties };
-    let hops = journey.hops.iter().enumerate().map(|(index, hop)| {
+    let trace = RouteTrace::new(view.routing(), exchange.id, &keys, &properties);
+    let delayed = Properties { headers: Some(trace.delayed_headers.as_table()), ..properties };
+    let hops = trace.hops.iter().enumerate().map(|(index, hop)| {
         let properties = if hop.is_after_delay { &delayed } else { &properties };
         let misses_max = if index < EXPLAIN_MISSING_HOPS_MAX { EXPLAIN_MISSES_MAX } else { 0 };
         Visit { view: &view, hop, keys: &keys, properties }.json(misses_max)
     });
-    let queues = journey.queues.iter().filter_map(|&id| Some(&view.topology.queue(id)?.name));
+    let queues = trace.queues.iter().filter_map(|&id| Some(&view.topology.queue(id)?.name));
     let mut queues: Vec<_> = queues.collect();
     queues.sort_unstable();
     Ok(reply(&json!({
         "queues": queues.into_iter().map(|name| text(name)).collect::<Value>(),
-        "delay_ms": journey.delay_ms,
+        "delay_ms": trace.delay_ms,
         "hops": hops.collect::<Value>(),
     })))
 }

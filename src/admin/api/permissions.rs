@@ -74,20 +74,21 @@ fn named(call: &Call) -> Result<(Vec<Entity>, Vec<Value>), Failure> {
     if call.parameter("user").is_some_and(|user| topology.user(user).is_none()) {
         return Err(Failure::not_found());
     }
-    let found = call.vhosts(topology).flat_map(|it| it.rules()).filter_map(|rule| {
-        let record = match &rule {
-            Entity::Permission(it) if !of_topics && call.covers("user", &it.user) => record(it),
-            Entity::TopicPermission(it)
-                if of_topics
-                    && call.covers("user", &it.user)
-                    && call.covers("exchange", &it.exchange) =>
-            {
-                topic_record(it)
-            }
-            _ => return None,
-        };
-        Some((rule, record))
-    });
+    let found =
+        call.vhosts(topology).flat_map(|it| it.permissions_and_policies()).filter_map(|rule| {
+            let record = match &rule {
+                Entity::Permission(it) if !of_topics && call.covers("user", &it.user) => record(it),
+                Entity::TopicPermission(it)
+                    if of_topics
+                        && call.covers("user", &it.user)
+                        && call.covers("exchange", &it.exchange) =>
+                {
+                    topic_record(it)
+                }
+                _ => return None,
+            };
+            Some((rule, record))
+        });
     Ok(found.unzip())
 }
 

@@ -15,7 +15,7 @@ use crate::admin::guard;
 use crate::admin::json::reply;
 use crate::base::limits::{SESSION_MS, SESSIONS_PER_USER_MAX};
 use crate::runtime::host;
-use crate::topology::{Origin, Topology, UserDef};
+use crate::topology::{LoginOrigin, Topology, UserDef};
 
 /// A token's hash, so that the time of a look-up tells nothing about any token.
 type Key = [u8; 32];
@@ -61,7 +61,7 @@ impl Sessions {
         &self,
         topology: &Topology,
         headers: &HeaderMap,
-        origin: Origin,
+        origin: LoginOrigin,
     ) -> Option<Result<Arc<UserDef>, Failure>> {
         let user = self.find(&presented(headers)?, Instant::now()).and_then(|then| {
             let user = topology.log_in_certified(&then.name, origin);

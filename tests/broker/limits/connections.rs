@@ -110,7 +110,8 @@ fn hundreds_of_half_open_handshakes_end_at_their_time() {
 fn full_lobby_drops_its_oldest_for_a_newcomer() {
     capped().flags(&["--proxy-protocol", "--remote-guest"]).withstands(|broker| {
         let (address, header) = (broker.address(), b"PROXY UNKNOWN\r\n");
-        let mut crowd: Vec<_> = (1..LOBBY_CLIENTS_MAX).map(|_| Raw::connect(address)).collect();
+        let mut crowd: Vec<_> =
+            (1..PENDING_HANDSHAKES_MAX).map(|_| Raw::connect(address)).collect();
         assert!(greeted(address, header).is_some() && !broker.log().contains("the slowest of"));
         crowd.push(Raw::connect(address));
         assert!(greeted(address, header).is_some());
