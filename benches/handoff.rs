@@ -35,13 +35,13 @@ fn one_shard(bencher: Bencher, per_read: usize) {
     bencher.counter(ItemsCount::new(MESSAGES)).bench_local(flow(1, per_read));
 }
 
-/// Both shards batch on this thread, so this is the work of a handoff without its cache misses.
+/// Both shards run on this thread, so this is the work of a handoff without its cache misses.
 #[divan::bench(args = [1, 30, 3000], sample_count = 10)]
 fn across_two_shards(bencher: Bencher, per_read: usize) {
     bencher.counter(ItemsCount::new(MESSAGES)).bench_local(flow(2, per_read));
 }
 
-/// Each core batches a shard with a flow of its own. With perfect scaling the time stays the same.
+/// Each core runs a shard with a flow of its own. With perfect scaling the time stays the same.
 #[divan::bench(args = [1, 2], sample_count = 10)]
 fn independent_cores(bencher: Bencher, cores: usize) {
     const ROUNDS: usize = 20;
@@ -61,13 +61,13 @@ fn independent_cores(bencher: Bencher, cores: usize) {
     });
 }
 
-/// From one thread to another that is awake, for each batch.
+/// The time to pass a batch from one thread to another that is awake.
 #[divan::bench(sample_count = 10)]
 fn mailbox_between_threads(bencher: Bencher) {
-    let (postbox, mailbox) = mailbox().unwrap();
+    let (sender, mailbox) = mailbox().unwrap();
     bencher.counter(ItemsCount::new(MESSAGES)).bench_local(|| {
         thread::scope(|scope| {
-            scope.spawn(|| (0..MESSAGES).for_each(|batch| postbox.send(batch)));
+            scope.spawn(|| (0..MESSAGES).for_each(|batch| sender.send(batch)));
             std::iter::repeat_with(|| mailbox.try_receive()).flatten().take(MESSAGES).count()
         })
     });
@@ -88,13 +88,14 @@ fn receive(mailbox: &Mailbox<bool>, sleeps: bool) -> bool {
     }
 }
 
-/// To another core and back, which is two handoffs. The argument is whether the threads sleep.
+/// The time to another core and back, which is two handoffs. The argument is whether the threads
+/// sleep.
 #[divan::bench(args = [false, true], sample_count = 100, sample_size = 100)]
 fn round_trip_between_cores(bencher: Bencher, sleeps: bool) {
     let ((there, far), (back, near)) = (mailbox().unwrap(), mailbox().unwrap());
     thread::scope(|scope| {
         scope.spawn(|| {
-            leveret::cpus::pin(leveret::base::cpus::allowed().unwrap()[1]).unwrap();
+            leveret::cpus::pin(leveret::cpus::allowed().unwrap()[1]).unwrap();
             while receive(&far, sleeps) {
                 back.send(true);
             }

@@ -17,9 +17,9 @@ use leveret::shard::{Driver, MigratingConnection, Shard, Start};
 use leveret::store::{self, FileName, Folder, Job};
 
 /// A catalog and a message folder that are empty, and keep nothing.
-struct Void;
+struct NoStorage;
 
-impl Storage for Void {
+impl Storage for NoStorage {
     fn scan(&mut self, _: impl FnMut(&[u8], &[u8]) -> io::Result<()>) -> io::Result<()> {
         Ok(())
     }
@@ -29,7 +29,7 @@ impl Storage for Void {
     }
 }
 
-impl Folder for Void {
+impl Folder for NoStorage {
     fn list(&mut self) -> io::Result<Vec<(FileName, u64)>> {
         Ok(Vec::new())
     }
@@ -52,13 +52,13 @@ impl Folder for Void {
 }
 
 #[derive(Default)]
-struct Wires {
-    mail: VecDeque<(ShardId, Envelope)>,
+struct Io {
+    envelopes: VecDeque<(ShardId, Envelope)>,
     for_catalog: Vec<ToCatalog>,
     written_bytes: usize,
 }
 
-impl Driver for Wires {
+impl Driver for Io {
     fn write(&mut self, _: ConnectionAddr, slices: &[IoSlice]) -> Option<usize> {
         let bytes = slices.iter().map(|slice| slice.len()).sum();
         self.written_bytes += bytes;
@@ -75,8 +75,8 @@ impl Driver for Wires {
         panic!("a fixed connection has moved");
     }
 
-    fn send(&mut self, shard: ShardId, mail: Envelope) {
-        self.mail.push_back((shard, mail));
+    fn send(&mut self, shard: ShardId, envelope: Envelope) {
+        self.envelopes.push_back((shard, envelope));
     }
 
     fn tell_catalog(&mut self, commands: Vec<ToCatalog>) {
@@ -91,14 +91,15 @@ impl Driver for Wires {
 pub struct Rig {
     shards: Vec<Shard>,
     catalog: Catalog,
-    wires: Wires,
+    io: Io,
 }
 
 impl Rig {
     pub fn new(shards: u16) -> Self {
-        let (catalog, topology) = Catalog::open(&mut Void, shards, &Defaults::default()).unwrap();
+        let (catalog, topology) =
+            Catalog::open(&mut NoStorage, shards, &Defaults::default()).unwrap();
         let recovered =
-            store::recover(&mut Void, shards, |queue| catalog.placement(queue)).unwrap();
+            store::recover(&mut NoStorage, shards, |queue| catalog.placement(queue)).unwrap();
         let settings = Settings { shards, fixed_connections: true, ..Settings::default() };
         let start = |(id, recovered)| {
             let (id, settings, topology) = (ShardId(id), settings.clone(), &topology);
@@ -111,7 +112,7 @@ impl Rig {
                 now_ms: 1,
             })
         };
-        Self { shards: (0..).zip(recovered).map(start).collect(), catalog, wires: Wires::default() }
+        Self { shards: (0..).zip(recovered).map(start).collect(), catalog, io: Io::default() }
     }
 
     /// A connection on that shard, with channel 1 open.
@@ -151,22 +152,24 @@ impl Rig {
             shard.read(client, |buffer| io::Read::read(&mut bytes, buffer));
             self.settle();
         }
-        std::mem::take(&mut self.wires.written_bytes)
+        std::mem::take(&mut self.io.written_bytes)
     }
 
     fn settle(&mut self) {
         loop {
-            let Wires { mail, for_catalog, .. } = &mut self.wires;
+            let Io { envelopes, for_catalog, .. } = &mut self.io;
             if !for_catalog.is_empty() {
-                self.catalog.handle(std::mem::take(for_catalog), &mut Void, |to, it| {
-                    mail.push_back((to, it))
+                self.catalog.handle(std::mem::take(for_catalog), &mut NoStorage, |to, it| {
+                    envelopes.push_back((to, it))
                 });
             }
-            mail.drain(..).for_each(|(to, mail)| self.shards[to.index()].receive(mail));
+            envelopes
+                .drain(..)
+                .for_each(|(to, envelope)| self.shards[to.index()].receive(envelope));
             let Some(shard) = self.shards.iter_mut().find(|shard| shard.deadline_ms() <= 1) else {
                 return;
             };
-            shard.turn(&mut self.wires);
+            shard.turn(&mut self.io);
         }
     }
 }

@@ -25,13 +25,13 @@ const ROUNDS_MAX: usize = 200_000;
 /// Longer than any wait that a client can put on another.
 const PATIENCE_MS: u64 = 30_000;
 
-/// It stays the same when its connection moves to another shard.
+/// Identifies a socket, and stays the same when its connection migrates to another shard.
 #[derive(Clone, Copy)]
 pub struct SocketId(usize);
 
 #[derive(Default)]
 pub struct Socket {
-    /// Of its connection, while a shard has that.
+    /// The address of its connection, while a shard has that.
     addr: Option<ConnectionAddr>,
     pub unread: VecDeque<u8>,
     /// The most that each of the next reads yields.
@@ -45,16 +45,16 @@ pub struct Socket {
 }
 
 #[derive(Default)]
-struct Wires {
+struct Io {
     sockets: Vec<Socket>,
-    travellers: Vec<(SocketId, ShardId, MigratingConnection)>,
-    mail: Vec<(ShardId, Envelope)>,
+    migrating: Vec<(SocketId, ShardId, MigratingConnection)>,
+    envelopes: Vec<(ShardId, Envelope)>,
     for_catalog: Vec<ToCatalog>,
-    /// Those of the shard whose turn it is.
+    /// The disk jobs of the shard whose turn it is.
     jobs: Vec<Job>,
 }
 
-impl Wires {
+impl Io {
     fn find(&self, addr: ConnectionAddr) -> SocketId {
         SocketId(self.sockets.iter().position(|it| it.addr == Some(addr)).expect("it is open"))
     }
@@ -65,7 +65,7 @@ impl Wires {
     }
 }
 
-impl Driver for Wires {
+impl Driver for Io {
     fn write(&mut self, addr: ConnectionAddr, slices: &[IoSlice]) -> Option<usize> {
         let (socket, mut taken) = (self.socket(addr), 0);
         for slice in slices {
@@ -87,19 +87,14 @@ impl Driver for Wires {
         (socket.addr, socket.is_closed) = (None, true);
     }
 
-    fn hand_over(
-        &mut self,
-        addr: ConnectionAddr,
-        shard: ShardId,
-        connection_in_transit: MigratingConnection,
-    ) {
-        self.travellers.push((self.find(addr), shard, connection_in_transit));
+    fn hand_over(&mut self, addr: ConnectionAddr, shard: ShardId, connection: MigratingConnection) {
+        self.migrating.push((self.find(addr), shard, connection));
         let socket = self.socket(addr);
         (socket.addr, socket.is_paused) = (None, false);
     }
 
-    fn send(&mut self, shard: ShardId, mail: Envelope) {
-        self.mail.push((shard, mail));
+    fn send(&mut self, shard: ShardId, envelope: Envelope) {
+        self.envelopes.push((shard, envelope));
     }
 
     fn tell_catalog(&mut self, commands: Vec<ToCatalog>) {
@@ -116,9 +111,9 @@ pub struct Broker {
     pub now_ms: u64,
     shards: Vec<Shard>,
     /// By shard: whether it has been told something since its last turn.
-    has_news: Vec<bool>,
+    needs_turn: Vec<bool>,
     catalog: Catalog,
-    wires: Wires,
+    io: Io,
 }
 
 impl Broker {
@@ -133,17 +128,17 @@ impl Broker {
             Shard::new(Start { id: ShardId(id), settings, topology, recovered, seed, now_ms })
         };
         let shards: Vec<_> = (0..).zip(recovered).map(start).collect();
-        let has_news = vec![true; shards.len()];
-        Ok(Self { disk, now_ms, shards, has_news, catalog, wires: Wires::default() })
+        let needs_turn = vec![true; shards.len()];
+        Ok(Self { disk, now_ms, shards, needs_turn, catalog, io: Io::default() })
     }
 
-    /// Connections are dealt out to the shards in turn.
+    /// Connections go to the shards round robin.
     pub fn accept(&mut self) -> SocketId {
-        let index = self.wires.sockets.len() % self.shards.len();
+        let index = self.io.sockets.len() % self.shards.len();
         let loopback = SocketAddr::from(([127, 0, 0, 1], 5672));
         let addr = self.shards[index].accept(Peer::plain(loopback, loopback));
-        self.wires.sockets.push(Socket { addr: Some(addr), ..Socket::default() });
-        SocketId(self.wires.sockets.len() - 1)
+        self.io.sockets.push(Socket { addr: Some(addr), ..Socket::default() });
+        SocketId(self.io.sockets.len() - 1)
     }
 
     /// A connection that is logged in, with channels 1 and 2 open.
@@ -155,7 +150,7 @@ impl Broker {
     }
 
     pub fn socket(&mut self, id: SocketId) -> &mut Socket {
-        &mut self.wires.sockets[id.0]
+        &mut self.io.sockets[id.0]
     }
 
     pub fn call(&mut self, id: SocketId, channel: u16, method: impl Encode) {
@@ -174,19 +169,19 @@ impl Broker {
 
     /// Gives each part one chance to act. Returns whether any did.
     pub fn round(&mut self) -> bool {
-        let has_commands = !self.wires.for_catalog.is_empty();
+        let has_commands = !self.io.for_catalog.is_empty();
         if has_commands {
             self.run_catalog();
         }
         self.deliver();
         self.serve_sockets();
         let mut has_acted = has_commands;
-        for (shard, has_news) in self.shards.iter_mut().zip(&mut self.has_news) {
-            if !shard.has_stopped() && (*has_news || shard.deadline_ms() <= self.now_ms) {
-                shard.turn(&mut self.wires);
-                (*has_news, has_acted) = (!self.wires.jobs.is_empty(), true);
+        for (shard, needs_turn) in self.shards.iter_mut().zip(&mut self.needs_turn) {
+            if !shard.has_stopped() && (*needs_turn || shard.deadline_ms() <= self.now_ms) {
+                shard.turn(&mut self.io);
+                (*needs_turn, has_acted) = (!self.io.jobs.is_empty(), true);
             }
-            for Job { steps, token } in self.wires.jobs.drain(..) {
+            for Job { steps, token } in self.io.jobs.drain(..) {
                 let outcome = steps.iter().try_fold(Bytes::new(), |_, step| self.disk.take(step));
                 shard.complete(token, outcome);
             }
@@ -195,25 +190,24 @@ impl Broker {
     }
 
     fn deliver(&mut self) {
-        for (to, mail) in self.wires.mail.drain(..) {
-            self.shards[to.index()].receive(mail);
-            self.has_news[to.index()] = true;
+        for (to, envelope) in self.io.envelopes.drain(..) {
+            self.shards[to.index()].receive(envelope);
+            self.needs_turn[to.index()] = true;
         }
-        for (id, to, connection_in_transit) in self.wires.travellers.drain(..) {
-            self.wires.sockets[id.0].addr =
-                Some(self.shards[to.index()].adopt(connection_in_transit));
-            self.has_news[to.index()] = true;
+        for (id, to, connection) in self.io.migrating.drain(..) {
+            self.io.sockets[id.0].addr = Some(self.shards[to.index()].adopt(connection));
+            self.needs_turn[to.index()] = true;
         }
     }
 
     fn run_catalog(&mut self) {
-        let Wires { mail, for_catalog, .. } = &mut self.wires;
+        let Io { envelopes, for_catalog, .. } = &mut self.io;
         let commands = std::mem::take(for_catalog);
-        self.catalog.handle(commands, &mut self.disk, |to, it| mail.push((to, it)));
+        self.catalog.handle(commands, &mut self.disk, |to, it| envelopes.push((to, it)));
     }
 
     fn serve_sockets(&mut self) {
-        for socket in &mut self.wires.sockets {
+        for socket in &mut self.io.sockets {
             let Some(addr) = socket.addr else { continue };
             let shard = &mut self.shards[addr.shard.index()];
             if socket.room_bytes != Some(0) && std::mem::take(&mut socket.is_full) {
@@ -229,7 +223,7 @@ impl Broker {
                     let count = cut.min(buffer.len());
                     socket.unread.read(&mut buffer[..count])
                 });
-                self.has_news[addr.shard.index()] = true;
+                self.needs_turn[addr.shard.index()] = true;
             }
         }
     }
@@ -257,7 +251,7 @@ impl Broker {
     }
 
     /// Whether nothing is charged to connections any more.
-    pub fn is_square(&self) -> bool {
+    pub fn has_no_charges(&self) -> bool {
         let mut sums = BTreeMap::<_, i64>::new();
         for shard in &self.shards {
             shard.balances(&mut |name, amount| *sums.entry(name).or_default() += amount);
@@ -268,7 +262,7 @@ impl Broker {
 
     pub fn stop(&mut self) {
         let commands = vec![Command::Shard(ToShard::Stop)];
-        self.wires.mail.push((ShardId(0), Envelope::Commands { version: Version(0), commands }));
+        self.io.envelopes.push((ShardId(0), Envelope::Commands { version: Version(0), commands }));
         self.expect("the broker stops", |it| it.shards.iter().all(Shard::has_stopped));
     }
 }

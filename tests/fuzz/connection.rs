@@ -19,13 +19,13 @@ use crate::{steps, storage};
 const PUBLISHED_MAX_BYTES: usize = 512 * KIB;
 const RESTARTS_MAX: usize = 3;
 /// In a step's first byte: the broker gets one round before the next step, not all that it needs.
-pub const HASTE: u8 = 0x80;
+pub const NO_WAIT: u8 = 0x80;
 
 /// What a step does, by the low half of its first byte. The next two bits say which client does
 /// it. Its second byte is `n`. The lengths that a step leaves out are filled in, so that most
 /// mutations get past the framing.
 #[derive(Clone, Copy)]
-pub enum Act {
+pub enum Action {
     /// Sends the rest as it is.
     Raw,
     /// Sends a frame on channel `n`: its type, and its payload.
@@ -55,13 +55,20 @@ pub enum Act {
     Reply,
 }
 
-const ACTS: [Act; 13] = {
-    use Act::*;
+const ACTIONS: [Action; 13] = {
+    use Action::*;
     [
         Raw, Frame, Method, Field, Properties, Publish, Wait, HangUp, Cut, Stall, FillDisk,
         Restart, Reply,
     ]
 };
+
+/// How the broker ends before a restart.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Exit {
+    Stop,
+    Kill,
+}
 
 struct Client {
     id: SocketId,
@@ -69,7 +76,7 @@ struct Client {
     is_framed: bool,
 }
 
-pub struct Stage {
+pub struct Player {
     pub broker: Broker,
     shard_memory_bytes: usize,
     clients: [Option<Client>; 4],
@@ -81,9 +88,9 @@ pub struct Stage {
 }
 
 pub fn run(input: &[u8]) {
-    let mut stage = Stage::new(512 * KIB);
-    stage.play(input);
-    stage.end();
+    let mut player = Player::new(512 * KIB);
+    player.play(input);
+    player.end();
 }
 
 pub fn settings(shards: u16, shard_memory_bytes: usize) -> Settings {
@@ -101,7 +108,7 @@ fn bystander(broker: &mut Broker) -> SocketId {
     id
 }
 
-impl Stage {
+impl Player {
     pub fn new(shard_memory_bytes: usize) -> Self {
         let settings = settings(2, shard_memory_bytes);
         let mut broker = Broker::start(Disk::default(), &settings, Broker::EPOCH_MS).unwrap();
@@ -119,10 +126,10 @@ impl Stage {
 
     pub fn play(&mut self, input: &[u8]) {
         for ([first, n], rest) in steps::split(input) {
-            if let Some(&act) = ACTS.get(usize::from(first & 15)) {
-                self.act(act, usize::from(first >> 4 & 3), n, rest);
+            if let Some(&action) = ACTIONS.get(usize::from(first & 15)) {
+                self.perform(action, usize::from(first >> 4 & 3), n, rest);
             }
-            if first & HASTE == 0 { self.broker.settle() } else { _ = self.broker.round() }
+            if first & NO_WAIT == 0 { self.broker.settle() } else { _ = self.broker.round() }
         }
     }
 
@@ -133,45 +140,46 @@ impl Stage {
             .get_or_insert_with(|| Client { id: self.broker.connect(frame_max), is_framed: true })
     }
 
-    fn act(&mut self, act: Act, index: usize, n: u8, rest: &[u8]) {
+    fn perform(&mut self, action: Action, index: usize, n: u8, rest: &[u8]) {
         let (id, channel, mut out) = (self.client(index).id, u16::from(n), Vec::new());
-        match (act, rest) {
-            (Act::Raw, _) => {
+        match (action, rest) {
+            (Action::Raw, _) => {
                 self.client(index).is_framed = false;
                 out.extend(rest);
             }
-            (Act::Frame, [kind, payload @ ..]) => {
+            (Action::Frame, [kind, payload @ ..]) => {
                 frame::write(&mut out, *kind, channel, |out| out.extend(payload))
             }
-            (Act::Method, _) => self.write_method(channel, rest, &mut out),
-            (Act::Field, _) => self.gather(n, rest),
-            (Act::Properties, _) => self.properties = rest.into(),
-            (Act::Publish, [count, root, method @ ..]) => {
+            (Action::Method, _) => self.write_method(channel, rest, &mut out),
+            (Action::Field, _) => self.gather(n, rest),
+            (Action::Properties, _) => self.properties = rest.into(),
+            (Action::Publish, [count, root, method @ ..]) => {
                 let message = self.message(channel, method, usize::from(*root).pow(2));
                 let room = (PUBLISHED_MAX_BYTES - self.published_bytes) / message.len();
                 out = message.repeat(room.min((*count).into()));
                 self.published_bytes += out.len();
             }
-            (Act::Reply, _) => {
+            (Action::Reply, _) => {
                 let routing_key = &self.broker.socket(id).output.reply_to;
                 let method = payload(BasicPublish { routing_key, ..Default::default() });
                 out = self.message(channel, &method, rest.len());
             }
-            (Act::Wait, _) => self.broker.wait(1 << (n % 40)),
-            (Act::HangUp, _) => {
+            (Action::Wait, _) => self.broker.wait(1 << (n % 40)),
+            (Action::HangUp, _) => {
                 self.broker.hang_up(id);
                 self.clients[index] =
                     (n > 0).then(|| Client { id: self.broker.accept(), is_framed: false });
             }
-            (Act::Cut, _) => {
+            (Action::Cut, _) => {
                 self.broker.socket(id).cuts = rest.iter().map(|&it| usize::from(it) + 1).collect()
             }
-            (Act::Stall, _) => {
+            (Action::Stall, _) => {
                 self.broker.socket(id).room_bytes = (n < 255).then(|| usize::from(n).pow(2))
             }
-            (Act::FillDisk, _) => self.broker.disk.is_full = n % 2 == 1,
-            (Act::Restart, _) if self.restarts < RESTARTS_MAX => {
-                return self.restart(n % 2 == 1, u16::from(n / 2 % 3 + 1));
+            (Action::FillDisk, _) => self.broker.disk.is_full = n % 2 == 1,
+            (Action::Restart, _) if self.restarts < RESTARTS_MAX => {
+                let exit = if n % 2 == 1 { Exit::Stop } else { Exit::Kill };
+                return self.restart(exit, u16::from(n / 2 % 3 + 1));
             }
             _ => {}
         }
@@ -213,9 +221,9 @@ impl Stage {
         out
     }
 
-    fn restart(&mut self, is_clean: bool, shards: u16) {
+    fn restart(&mut self, exit: Exit, shards: u16) {
         self.broker.disk.is_full = false;
-        if is_clean {
+        if exit == Exit::Stop {
             self.broker.stop();
         }
         let disk = std::mem::take(&mut self.broker.disk);
@@ -255,7 +263,7 @@ impl Stage {
             broker.expect("a client is let go", |broker| broker.socket(id).is_closed);
         }
         broker.hang_up(bystander);
-        broker.expect("all credit is back", |broker| broker.is_square());
+        broker.expect("all credit is back", |broker| broker.has_no_charges());
         broker.stop();
         let faults = storage::check(&mut broker.disk).expect("it can be checked").faults;
         assert_eq!(faults.first().map(|fault| &fault.damage), None);

@@ -6,7 +6,7 @@ use leveret::protocol::amqp091::codec::PROTOCOL_HEADER;
 use leveret::protocol::amqp091::codec::method::*;
 
 use crate::broker::handshake;
-use crate::connection::Act;
+use crate::connection::{Action, Exit};
 use crate::frames::{every_property, nested};
 use crate::script::Script;
 
@@ -19,12 +19,15 @@ fn plain<'a>() -> Properties<'a> {
 }
 
 fn handshakes() -> Vec<Script> {
-    let bare = || new().act(Act::HangUp, 1, &[]);
+    let bare = || new().action(Action::HangUp, 1, &[]);
     let login = TableBuf::default().with("LOGIN", "guest").with("PASSWORD", "guest");
     let response = LongStr(login.as_table().as_bytes());
     vec![
-        bare().act(Act::Cut, 0, &[0, 3, 9, 40]).act(Act::Raw, 0, &handshake(4096, 1)).wait(10),
-        (bare().act(Act::Raw, 0, PROTOCOL_HEADER))
+        bare()
+            .action(Action::Cut, 0, &[0, 3, 9, 40])
+            .action(Action::Raw, 0, &handshake(4096, 1))
+            .wait(10),
+        (bare().action(Action::Raw, 0, PROTOCOL_HEADER))
             .on(0, ConnectionStartOk { mechanism: b"AMQPLAIN", response, ..Default::default() })
             .on(0, ConnectionTuneOk::default())
             .on(0, ConnectionOpen { vhost: b"/" })
@@ -32,7 +35,7 @@ fn handshakes() -> Vec<Script> {
             .call(AccessRequest::default())
             .call(ChannelFlow { active: true })
             .on(0, ConnectionUpdateSecret::default())
-            .act(Act::Frame, 0, &[frame::HEARTBEAT])
+            .action(Action::Frame, 0, &[frame::HEARTBEAT])
             .call(ChannelClose::default())
             .on(0, ConnectionClose::default()),
     ]
@@ -56,12 +59,12 @@ fn basics() -> Vec<Script> {
             .call(BasicCancel { consumer_tag: b"q", no_wait: false })
             .call(QueuePurge { queue: b"q", no_wait: false })
             .call(QueueDelete { queue: b"q", ..Default::default() }),
-        (queue().consume("q", true).hastily())
+        (queue().consume("q", true).without_waiting())
             .call(BasicPublish { routing_key: b"q", ..Default::default() })
-            .act(Act::Frame, 1, &header)
-            .act(Act::Frame, 1, &[frame::BODY, 1])
+            .action(Action::Frame, 1, &header)
+            .action(Action::Frame, 1, &[frame::BODY, 1])
             .on(2, BasicGet { queue: b"q", no_ack: true })
-            .act(Act::Frame, 1, &[frame::BODY, 2]),
+            .action(Action::Frame, 1, &[frame::BODY, 2]),
         (queue().call(TxSelect {}).persistent(plain()).publish("", "q", 3, 2))
             .call(TxCommit {})
             .get("q")
@@ -76,7 +79,7 @@ fn basics() -> Vec<Script> {
             .publish("", "r", 4, 1)
             .by(0)
             .ack(2, false)
-            .act(Act::HangUp, 0, &[]),
+            .action(Action::HangUp, 0, &[]),
         // One of each pair is on another shard than the queue, and moves there.
         (0..2 * MOVE_AFTER_ROUTES + 4)
             .fold(queue(), |it, n| it.by(n as u8 % 2).publish("", "q", 1, 0))
@@ -90,7 +93,7 @@ fn basics() -> Vec<Script> {
             .by(1)
             .get("q")
             .properties(plain())
-            .act(Act::Reply, 1, b"answer")
+            .action(Action::Reply, 1, b"answer")
             .by(0)
             .call(BasicCancel { consumer_tag: b"amq.rabbitmq.reply-to", no_wait: false }),
         (queue().publish("", "q", 1, 1).number("x-consumer-timeout", 1000).consume("q", false))
@@ -137,15 +140,15 @@ fn routing() -> Vec<Script> {
             .number("x-delay", 0x123)
             .publish("x", "", 2, 1)
             .wait(8)
-            .restart(true, 1)
+            .restart(Exit::Stop, 1)
             .wait(8)
             .consume("q", true),
     );
     scripts
 }
 
-fn dying() -> Vec<Script> {
-    let mortal = || {
+fn dead_lettering() -> Vec<Script> {
+    let with_dlx = || {
         (new().queue("d").consume("d", true))
             .with("x-dead-letter-exchange", "")
             .with("x-dead-letter-routing-key", "d")
@@ -155,18 +158,18 @@ fn dying() -> Vec<Script> {
     let death = TableBuf::default().with("queue", "q").with("reason", "expired");
     deaths.push(Value::Table(death.with("count", Value::I64(i64::MAX)).as_table()));
     vec![
-        (mortal().number("x-message-ttl", 50).queue("q"))
+        (with_dlx().number("x-message-ttl", 50).queue("q"))
             .properties(Properties { expiration: Some(b"9"), ..plain() })
             .with("x-death", Value::Array(deaths.as_array()))
             .with("deep", Value::Table(deepest.as_table()))
             .publish("", "q", 2, 1)
             .wait(6),
-        (mortal().number("x-max-length", 2).number("x-max-length-bytes", 20))
+        (with_dlx().number("x-max-length", 2).number("x-max-length-bytes", 20))
             .with("x-overflow", "reject-publish-dlx")
             .queue("q")
             .call(ConfirmSelect::default())
             .publish("", "q", 4, 2),
-        (mortal().with("x-queue-type", "quorum").number("x-delivery-limit", 1))
+        (with_dlx().with("x-queue-type", "quorum").number("x-delivery-limit", 1))
             .with("x-dead-letter-strategy", "at-least-once")
             .with("x-overflow", "reject-publish")
             .with("x-delayed-retry-type", "all")
@@ -225,19 +228,32 @@ fn queue_kinds() -> Vec<Script> {
 fn pressure() -> Vec<Script> {
     let backlog = || new().queue("q").persistent(plain()).publish("", "q", 40, 50);
     vec![
-        backlog().by(1).act(Act::Stall, 9, &[]).consume("q", false).wait(10).restart(false, 3),
-        backlog().restart(true, 1).consume("q", false).ack(30, true).wait(10).wait(10).wait(10),
-        (backlog().call(ConfirmSelect::default()).act(Act::FillDisk, 1, &[]))
+        backlog()
+            .by(1)
+            .action(Action::Stall, 9, &[])
+            .consume("q", false)
+            .wait(10)
+            .restart(Exit::Kill, 3),
+        backlog()
+            .restart(Exit::Stop, 1)
+            .consume("q", false)
+            .ack(30, true)
+            .wait(10)
+            .wait(10)
+            .wait(10),
+        (backlog().call(ConfirmSelect::default()).action(Action::FillDisk, 1, &[]))
             .publish("", "q", 2, 201)
             .wait(8)
-            .act(Act::FillDisk, 0, &[])
+            .action(Action::FillDisk, 0, &[])
             .wait(8),
-        new().act(Act::Stall, 0, &[]).publish("", "nowhere", 9, 200),
+        new().action(Action::Stall, 0, &[]).publish("", "nowhere", 9, 200),
     ]
 }
 
 fn scripts() -> impl Iterator<Item = Script> {
-    [handshakes(), basics(), routing(), dying(), queue_kinds(), pressure()].into_iter().flatten()
+    [handshakes(), basics(), routing(), dead_lettering(), queue_kinds(), pressure()]
+        .into_iter()
+        .flatten()
 }
 
 pub fn seeds() -> Vec<Vec<u8>> {
@@ -247,8 +263,8 @@ pub fn seeds() -> Vec<Vec<u8>> {
 #[test]
 fn no_seed_is_cut_short_by_a_refusal() {
     for (index, script) in scripts().enumerate() {
-        let mut stage = crate::connection::Stage::new(1 << 20);
-        stage.play(&script.bytes);
-        assert_eq!(stage.refusals(), [""; 0], "seed {index}");
+        let mut player = crate::connection::Player::new(1 << 20);
+        player.play(&script.bytes);
+        assert_eq!(player.refusals(), [""; 0], "seed {index}");
     }
 }

@@ -24,7 +24,7 @@ fn log(index: usize) -> LogKey {
     LogKey { queue: DECLARED.1[index], lane: LaneId(510) }
 }
 
-fn forged(fields: impl Serialize, frames: &[u8]) -> Vec<u8> {
+fn record_of(fields: impl Serialize, frames: &[u8]) -> Vec<u8> {
     record(&[&postcard::to_stdvec(&fields).unwrap(), frames].concat())
 }
 
@@ -35,7 +35,7 @@ fn frames(body: &[u8]) -> Vec<u8> {
 }
 
 fn messages(kind: u8, log: LogKey, seq: u64, frames: &[u8]) -> Vec<u8> {
-    forged((kind, log, seq, Stamp::default(), BatchMeta::default()), frames)
+    record_of((kind, log, seq, Stamp::default(), BatchMeta::default()), frames)
 }
 
 /// The state of a log whose first `count` messages are live, and in these bytes of the segment.
@@ -44,7 +44,7 @@ fn state(log: LogKey, count: u64, next_seq: u64, offset: usize, bytes: usize) ->
     live.insert(0..count);
     let state = (next_seq, live, 0_u64, Ranges::<()>::default(), false);
     let extent = (0..count, SEGMENT, offset, bytes, count, 0_u32, 0_u64);
-    forged((STATE, log, state, vec![extent]), &[])
+    record_of((STATE, log, state, vec![extent]), &[])
 }
 
 /// Puts the files through the `storage` target, and gives the causes that a check names.
@@ -59,7 +59,7 @@ fn impossible_numbers_under_a_sound_checksum_are_damage() {
     for record in [
         messages(ENQUEUED, log(0), u64::MAX, &frames(b"")),
         messages(ENQUEUED, LogKey { lane: LaneId(u16::MAX - 1), ..log(0) }, 0, &frames(b"")),
-        forged((SETTLED, log(0), u64::MAX..u64::MAX, 0_u64), &[]),
+        record_of((SETTLED, log(0), u64::MAX..u64::MAX, 0_u64), &[]),
         state(log(0), 2, 1, 0, 1),
     ] {
         assert_eq!(causes([(JOURNAL, record)]), ["a record holds impossible numbers"]);
@@ -85,7 +85,7 @@ fn whole_record_that_cannot_be_read_is_never_cut_off_as_a_torn_tail() {
 
 #[test]
 fn torn_message_that_holds_a_journals_mark_is_still_a_torn_tail() {
-    let mark = |offset: usize| forged((SYNCED, JOURNAL, offset), &[]);
+    let mark = |offset: usize| record_of((SYNCED, JOURNAL, offset), &[]);
     let enqueued = |body: &[u8]| messages(ENQUEUED, log(0), 0, &frames(body));
     let body_at = enqueued(&mark(0)).len() - 1 - mark(0).len();
     let mut journal = enqueued(&mark(body_at));
@@ -97,7 +97,7 @@ fn torn_message_that_holds_a_journals_mark_is_still_a_torn_tail() {
 #[test]
 fn numbers_that_go_back_are_not_given_out_again() {
     let journal = [5, 0].map(|seq| messages(ENQUEUED, log(0), seq, &frames(b""))).concat();
-    let dying = forged(
+    let dead_lettering = record_of(
         (
             ENQUEUED,
             log(1),
@@ -107,7 +107,7 @@ fn numbers_that_go_back_are_not_given_out_again() {
         ),
         &frames(b"").repeat(6),
     );
-    assert_eq!(causes([(JOURNAL, [journal, dying].concat())]), [""; 0]);
+    assert_eq!(causes([(JOURNAL, [journal, dead_lettering].concat())]), [""; 0]);
 }
 
 #[test]

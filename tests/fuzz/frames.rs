@@ -69,7 +69,7 @@ fn table(entries: &[u8]) {
     }
 }
 
-/// By their texts, as a NaN does not equal itself.
+/// Compares two values by their debug texts, as a NaN does not equal itself.
 fn assert_alike<T: Debug>(one: T, other: T) {
     assert_eq!(format!("{one:?}"), format!("{other:?}"));
 }

@@ -25,7 +25,7 @@ struct Channel {
 #[derive(Default)]
 pub struct Output {
     unparsed: Vec<u8>,
-    /// Those that are open.
+    /// The open channels.
     channels: BTreeMap<u16, Channel>,
     has_ended: bool,
     /// Known unless the client makes its own handshake.

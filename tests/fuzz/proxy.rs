@@ -11,7 +11,7 @@ use leveret::runtime::proxy_header::{Header, parse};
 const BINARY_PREFIX: &[u8] = b"\r\n\r\n\0\r\nQUIT\n";
 
 pub fn run(input: &[u8]) {
-    // The lobby never gathers more.
+    // The listener never buffers more.
     let input = &input[..input.len().min(PROXY_HEADER_MAX_BYTES)];
     match parse(input) {
         Ok(Some(header)) => examine(&header, &input[..header.bytes]),

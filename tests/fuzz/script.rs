@@ -5,14 +5,14 @@ use leveret::message::{Properties, TableBuf, Value};
 use leveret::protocol::amqp091::codec::Encode;
 use leveret::protocol::amqp091::codec::method::*;
 
-use crate::connection::{Act, HASTE};
+use crate::connection::{Action, Exit, NO_WAIT};
 use crate::steps;
 
 #[derive(Clone, Default)]
 pub struct Script {
     pub bytes: Vec<u8>,
     /// The upper half of each step's first byte.
-    actor: u8,
+    client_bits: u8,
 }
 
 pub fn payload(method: impl Encode) -> Vec<u8> {
@@ -22,22 +22,22 @@ pub fn payload(method: impl Encode) -> Vec<u8> {
 }
 
 impl Script {
-    pub fn act(mut self, act: Act, n: u8, rest: &[u8]) -> Self {
-        steps::push(&mut self.bytes, [self.actor | act as u8, n], rest);
+    pub fn action(mut self, action: Action, n: u8, rest: &[u8]) -> Self {
+        steps::push(&mut self.bytes, [self.client_bits | action as u8, n], rest);
         self
     }
 
     /// The next steps are this client's.
     pub fn by(self, client: u8) -> Self {
-        Self { actor: client << 4, ..self }
+        Self { client_bits: client << 4, ..self }
     }
 
-    pub fn hastily(self) -> Self {
-        Self { actor: self.actor | HASTE, ..self }
+    pub fn without_waiting(self) -> Self {
+        Self { client_bits: self.client_bits | NO_WAIT, ..self }
     }
 
     pub fn on(self, channel: u8, method: impl Encode) -> Self {
-        self.act(Act::Method, channel, &payload(method))
+        self.action(Action::Method, channel, &payload(method))
     }
 
     pub fn call(self, method: impl Encode) -> Self {
@@ -52,7 +52,7 @@ impl Script {
             | [_, kind, value @ ..] => (*kind, value),
             _ => unreachable!("an entry has a name and a type"),
         };
-        self.act(Act::Field, kind, &[name.as_bytes(), b"=", value].concat())
+        self.action(Action::Field, kind, &[name.as_bytes(), b"=", value].concat())
     }
 
     pub fn number(self, name: &str, number: i64) -> Self {
@@ -62,7 +62,7 @@ impl Script {
     pub fn properties(self, properties: Properties) -> Self {
         let mut bytes = Vec::new();
         properties.encode(&mut bytes);
-        self.act(Act::Properties, 0, &bytes)
+        self.action(Action::Properties, 0, &bytes)
     }
 
     /// The next messages have these properties, and are persistent.
@@ -110,14 +110,14 @@ impl Script {
     pub fn publish(self, exchange: &str, key: &str, count: u8, root: u8) -> Self {
         let (exchange, routing_key) = (exchange.as_bytes(), key.as_bytes());
         let method = BasicPublish { exchange, routing_key, mandatory: true, immediate: false };
-        self.act(Act::Publish, 1, &[&[count, root], &payload(method)[..]].concat())
+        self.action(Action::Publish, 1, &[&[count, root], &payload(method)[..]].concat())
     }
 
     pub fn wait(self, log_ms: u8) -> Self {
-        self.act(Act::Wait, log_ms, &[])
+        self.action(Action::Wait, log_ms, &[])
     }
 
-    pub fn restart(self, is_clean: bool, shards: u8) -> Self {
-        self.act(Act::Restart, (shards - 1) * 2 + u8::from(is_clean), &[])
+    pub fn restart(self, exit: Exit, shards: u8) -> Self {
+        self.action(Action::Restart, (shards - 1) * 2 + u8::from(exit == Exit::Stop), &[])
     }
 }

@@ -16,15 +16,15 @@ use leveret::store::{self, FileKind, FileName, Findings, LogKey, RecoveryError};
 use leveret::topology::{Change, Entity};
 
 use crate::broker::Broker;
-use crate::connection::{Stage, settings};
+use crate::connection::{Exit, Player, settings};
 use crate::disk::Disk;
 use crate::script::Script;
 use crate::steps;
 
-/// So little that a few small messages make segments and checkpoints.
+/// The memory is so small that a few small messages make segments and checkpoints.
 const SHARD_MEMORY_BYTES: usize = 16 * KIB;
 const HEAD_BYTES: usize = 12;
-/// What dies in the others goes to the first, so their messages are delivered either way.
+/// The other queues dead-letter to the first, so their messages are delivered either way.
 const COUNTED_QUEUES: [&str; 4] = ["graveyard", "classic", "priority", "quorum"];
 /// Only a delayed exchange looks at higher ones.
 const PRIORITY_LANES: u16 = 512;
@@ -34,8 +34,8 @@ const PRIORITY_LANES: u16 = 512;
 const FILE: u8 = 0;
 /// The body of a record, which is given a sound head.
 const RECORD: u8 = 1;
-/// The same, and then the byte at the offset that the second byte gives is changed.
-const SPOILT_RECORD: u8 = 2;
+/// A record as for `RECORD`, in which the byte at the offset that the second byte gives is changed.
+const DAMAGED_RECORD: u8 = 2;
 /// Bytes as they are.
 const RAW: u8 = 3;
 
@@ -89,7 +89,7 @@ fn files(input: &[u8]) -> BTreeMap<FileName, Vec<u8>> {
                 Vec::new()
             }
             (RECORD, _) => record(rest),
-            (SPOILT_RECORD, _) => {
+            (DAMAGED_RECORD, _) => {
                 let mut bytes = record(rest);
                 bytes[usize::from(n) % (HEAD_BYTES + rest.len())] ^= 1;
                 bytes
@@ -155,11 +155,11 @@ fn drain(mut broker: Broker) -> (Disk, u64) {
 }
 
 fn declarations() -> Script {
-    let mortal = |script: Script| script.with("x-dead-letter-exchange", "amq.fanout");
+    let with_dlx = |script: Script| script.with("x-dead-letter-exchange", "amq.fanout");
     let script = Script::default().queue("graveyard").bind("graveyard", "amq.fanout", "");
-    let script = mortal(script).queue("classic").bind("classic", "amq.direct", "");
-    let script = mortal(script).number("x-max-priority", 3).queue("priority");
-    (mortal(script).with("x-queue-type", "quorum").queue("quorum"))
+    let script = with_dlx(script).queue("classic").bind("classic", "amq.direct", "");
+    let script = with_dlx(script).number("x-max-priority", 3).queue("priority");
+    (with_dlx(script).with("x-queue-type", "quorum").queue("quorum"))
         .bind("quorum", "amq.direct", "")
         .with("x-queue-type", "stream")
         .with("x-message-deduplication", Value::Bool(true))
@@ -172,18 +172,18 @@ fn declarations() -> Script {
 }
 
 fn play(script: Script) -> Disk {
-    let mut stage = Stage::new(SHARD_MEMORY_BYTES);
-    stage.play(&script.bytes);
-    stage.broker.disk
+    let mut player = Player::new(SHARD_MEMORY_BYTES);
+    player.play(&script.bytes);
+    player.broker.disk
 }
 
-fn encode(disk: &Disk, spoilt: Option<usize>) -> Vec<u8> {
+fn encode(disk: &Disk, damaged: Option<usize>) -> Vec<u8> {
     let (mut input, mut records) = (Vec::new(), 0..);
     for (name, mut bytes) in disk.files.iter().map(|(name, bytes)| (name, &bytes[..])) {
         let place = [name.epoch as u8, name.shard.0 as u8, name.number as u8];
         steps::push(&mut input, [FILE, name.kind as u8], &place);
         while let Some(length) = bytes.first_chunk().map(|it| u32::from_le_bytes(*it) as usize) {
-            let step = if records.next() == spoilt { SPOILT_RECORD } else { RECORD };
+            let step = if records.next() == damaged { DAMAGED_RECORD } else { RECORD };
             let record = bytes.split_off(..HEAD_BYTES + length).expect("a record is whole");
             steps::push(&mut input, [step, length as u8], &record[HEAD_BYTES..]);
         }
@@ -211,9 +211,9 @@ pub fn seeds() -> Vec<Vec<u8>> {
     let backlog = |queue| (0..10).fold(persistent(), |it, _| it.publish("", queue, 2, 6).wait(5));
     let scripts = [
         mixed.clone(),
-        mixed.restart(true, 1).wait(8),
+        mixed.restart(Exit::Stop, 1).wait(8),
         backlog("classic").get("classic").get("classic").ack(2, false).wait(10).wait(10),
-        backlog("stream").restart(false, 2).wait(8),
+        backlog("stream").restart(Exit::Kill, 2).wait(8),
     ];
     let variants = |disk| [None, Some(1), Some(3), Some(8), Some(14)].map(|it| encode(&disk, it));
     scripts.map(play).map(variants).concat()

@@ -1,4 +1,4 @@
-//! What is checked inside a broker that has gone quiet. Each check returns its complaint.
+//! What is checked inside a broker that has gone quiet. Each check returns the violation, if any.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -23,7 +23,7 @@ pub fn balances(process: &Process) -> Option<String> {
     (!sums.is_empty()).then(|| format!("counters do not return to zero: {sums:?}"))
 }
 
-/// Replicas share their definitions with the catalog, so equal ones lie at one address.
+/// Shards share their definitions with the catalog, so equal ones lie at one address.
 fn definitions(routing: &RoutingTable) -> Vec<*const ()> {
     let address = |entity| match entity {
         Entity::Vhost(it) => Arc::as_ptr(&it).cast(),
@@ -41,9 +41,9 @@ fn definitions(routing: &RoutingTable) -> Vec<*const ()> {
     addresses
 }
 
-/// No binding outlives its ends, and each shard has the definitions and the routes of a replica
-/// that is built afresh from the catalog. `names` are the keys that races have bound.
-pub fn replicas(process: &Process, names: &[&str]) -> Option<String> {
+/// No binding outlives its ends, and each shard has the definitions and the routes of a routing
+/// table that is built afresh from the catalog. `names` are the keys that races have bound.
+pub fn topologies(process: &Process, names: &[&str]) -> Option<String> {
     let mut fresh = RoutingTable::default();
     for change in process.catalog.snapshot() {
         if let Change::Add(Entity::Binding(binding)) = &change {

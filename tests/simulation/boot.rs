@@ -47,10 +47,10 @@ pub fn accept(shard: &mut Shard) -> ConnectionAddr {
     shard.accept(Peer::plain(address, address))
 }
 
-pub fn admin_mail(command: ToShard) -> Envelope {
+pub fn admin_envelope(command: ToShard) -> Envelope {
     Envelope::Commands { version: Version(0), commands: vec![Command::Shard(command)] }
 }
 
-pub fn count_commands(mail: &Envelope) -> usize {
-    if let Envelope::Commands { commands, .. } = mail { commands.len() } else { 0 }
+pub fn count_commands(envelope: &Envelope) -> usize {
+    if let Envelope::Commands { commands, .. } = envelope { commands.len() } else { 0 }
 }

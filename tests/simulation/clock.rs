@@ -4,16 +4,14 @@ use std::cell::Cell;
 
 use leveret::base::timeline::{Clocks, Reading};
 
-use crate::sim::{MS, Sim, trace};
-
-const HOUR_MS: u64 = 3_600_000;
-const YEAR_MS: u64 = 365 * 24 * HOUR_MS;
+pub const HOUR_MS: u64 = 3_600_000;
+pub const YEAR_MS: u64 = 365 * 24 * HOUR_MS;
 /// The true time of day when a run begins.
 const BEGINNING_MS: u64 = 1_700_000_000_000;
 
 #[derive(Default)]
 pub struct Clock {
-    /// True time that has passed outside the agenda: in suspends, and between lives.
+    /// True time that has passed outside the event queue, while the machine was suspended.
     skipped_ms: Cell<u64>,
     boots: Cell<u64>,
     booted_ms: Cell<u64>,
@@ -25,62 +23,49 @@ pub struct Clock {
     stored: Cell<Option<Reading>>,
 }
 
-impl Sim {
+/// `simulated_ms` is always the time of the event queue.
+impl Clock {
     /// True time since the run began.
-    pub fn elapsed_ms(&self) -> u64 {
-        self.now() / MS + self.clock.skipped_ms.get()
+    pub fn elapsed_ms(&self, simulated_ms: u64) -> u64 {
+        simulated_ms + self.skipped_ms.get()
     }
 
-    pub fn clocks(&self) -> Clocks {
-        let clock = &self.clock;
+    pub fn clocks(&self, simulated_ms: u64) -> Clocks {
+        let elapsed_ms = self.elapsed_ms(simulated_ms);
         Clocks {
-            boot_id: Some(clock.boots.get().into()),
-            uptime_ms: self.elapsed_ms() - clock.booted_ms.get(),
-            wall_ms: (BEGINNING_MS + self.elapsed_ms()).saturating_add_signed(clock.error_ms.get()),
-            is_synchronised: clock.is_synchronised.get(),
+            boot_id: Some(self.boots.get().into()),
+            uptime_ms: elapsed_ms - self.booted_ms.get(),
+            wall_ms: (BEGINNING_MS + elapsed_ms).saturating_add_signed(self.error_ms.get()),
+            is_synchronised: self.is_synchronised.get(),
         }
     }
 
-    fn reading(&self) -> Reading {
-        self.clock.started.get().expect("the broker has started").at(self.clocks())
+    pub fn reading(&self, simulated_ms: u64) -> Reading {
+        self.started.get().expect("the broker has started").at(self.clocks(simulated_ms))
     }
 
-    /// The broker's time.
-    pub fn clock_ms(&self) -> u64 {
-        self.reading().now_ms
+    /// Takes the reading with which a broker starts, and stores it.
+    pub fn start(&self, simulated_ms: u64) {
+        self.started.set(Some(Reading::at_start(self.stored.get(), self.clocks(simulated_ms))));
+        self.store(simulated_ms);
     }
 
-    /// When the broker's time will be `at_ms`, unless the machine is suspended.
-    pub fn time_of(&self, at_ms: u64) -> u64 {
-        (self.now() / MS + at_ms.saturating_sub(self.clock_ms())) * MS
+    /// Keeps the broker's reading for its next start, as the data folder does.
+    pub fn store(&self, simulated_ms: u64) {
+        self.stored.set(Some(self.reading(simulated_ms)));
     }
 
-    pub fn start_clock(&self) {
-        self.clock.started.set(Some(Reading::at_start(self.clock.stored.get(), self.clocks())));
-        self.store_clock();
+    pub fn skip(&self, ms: u64) {
+        self.skipped_ms.update(|it| it + ms);
     }
 
-    pub fn store_clock(&self) {
-        self.clock.stored.set(Some(self.reading()));
+    pub fn set_error(&self, error_ms: i64) {
+        self.error_ms.set(error_ms);
+        self.is_synchronised.set(error_ms == 0);
     }
 
-    pub fn suspend(&self) {
-        let ms = if self.percent(5) { HOUR_MS } else { self.number(1..=1500) };
-        trace!(self, "{ms} ms pass");
-        self.clock.skipped_ms.update(|it| it + ms);
-    }
-
-    /// Sets the time of day wrong, or has a time server correct it.
-    pub fn step_clock(&self) {
-        let ms = self.pick(&[self.number(0..=3000), 2 * HOUR_MS, YEAR_MS]) as i64;
-        let error_ms = self.pick(&[0, ms, -ms]);
-        trace!(self, "the time of day is now off by {error_ms} ms");
-        self.clock.error_ms.set(error_ms);
-        self.clock.is_synchronised.set(error_ms == 0);
-    }
-
-    pub fn reboot(&self) {
-        self.clock.boots.update(|it| it + 1);
-        self.clock.booted_ms.set(self.elapsed_ms());
+    pub fn reboot(&self, simulated_ms: u64) {
+        self.boots.update(|it| it + 1);
+        self.booted_ms.set(self.elapsed_ms(simulated_ms));
     }
 }

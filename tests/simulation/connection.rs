@@ -12,15 +12,16 @@ use leveret::protocol::amqp091::codec::PROTOCOL_HEADER;
 use leveret::protocol::amqp091::codec::method::*;
 
 use crate::boot;
-use crate::pipe::Pipe;
+use crate::history::id_of;
 use crate::sim::{Event, Sim, trace};
+use crate::socket::Socket;
 
 /// Why a channel is of no more use.
 #[derive(Debug)]
-pub enum Ended {
-    /// Its connection is over, for a cause that the run has given.
-    Lost,
-    Refused(u16, String),
+pub enum ClientError {
+    /// The connection has ended, for a reason that the run has caused.
+    ConnectionLost,
+    ChannelClosed(u16, String),
 }
 
 /// A method, with its content if it has any.
@@ -35,6 +36,14 @@ pub struct Incoming {
 impl Incoming {
     pub fn method(&self) -> Method<'_> {
         Method::decode(&self.payload).expect("the broker sends sound methods")
+    }
+
+    /// The id of the message that this carries, whose body must be as it was published.
+    pub fn message_id(&self, sim: &Sim) -> usize {
+        let id = id_of(&self.body);
+        let published = sim.history.borrow().messages.get(id).map(|it| it.body(id));
+        assert!(published.as_ref() == Some(&self.body), "the body of message {id} has changed");
+        id
     }
 }
 
@@ -74,22 +83,22 @@ impl Inbox {
 
 /// What a client asks for in its handshake.
 #[derive(Clone, Copy)]
-pub struct Terms<'a> {
+pub struct ConnectOptions<'a> {
     pub vhost: &'a str,
     pub has_heartbeats: bool,
 }
 
-impl Default for Terms<'_> {
+impl Default for ConnectOptions<'_> {
     fn default() -> Self {
         Self { vhost: "/", has_heartbeats: false }
     }
 }
 
-pub struct Link {
+pub struct Connection {
     pub sim: Rc<Sim>,
     pub frame_max: usize,
     id: u64,
-    pub pipe: Rc<Pipe>,
+    pub socket: Rc<Socket>,
     pub heartbeats_heard: Cell<u64>,
     is_blocked: Cell<bool>,
     unparsed: RefCell<Vec<u8>>,
@@ -97,46 +106,55 @@ pub struct Link {
     inboxes: RefCell<BTreeMap<u16, Inbox>>,
 }
 
-impl Link {
-    pub async fn to_any_shard(sim: &Rc<Sim>) -> Result<Rc<Self>, Ended> {
-        Self::with(sim, Terms::default()).await
+impl Connection {
+    pub async fn to_any_shard(sim: &Rc<Sim>) -> Result<Rc<Self>, ClientError> {
+        Self::with_options(sim, ConnectOptions::default()).await
     }
 
-    pub async fn to_shard(sim: &Rc<Sim>, shard: usize) -> Result<Rc<Self>, Ended> {
-        Self::open(sim, shard, Terms::default()).await
+    pub async fn to_shard(sim: &Rc<Sim>, shard: usize) -> Result<Rc<Self>, ClientError> {
+        Self::open(sim, shard, ConnectOptions::default()).await
     }
 
-    pub async fn with(sim: &Rc<Sim>, terms: Terms<'_>) -> Result<Rc<Self>, Ended> {
-        Self::open(sim, sim.index(0..sim.shards.get()), terms).await
+    pub async fn with_options(
+        sim: &Rc<Sim>,
+        options: ConnectOptions<'_>,
+    ) -> Result<Rc<Self>, ClientError> {
+        Self::open(sim, sim.index(0..sim.shards.get()), options).await
     }
 
     /// A connection that other clients may be using too.
-    pub async fn shared(sim: &Rc<Sim>) -> Result<Rc<Self>, Ended> {
-        let last = sim.links.borrow().last().and_then(|link| link.upgrade());
-        if let Some(link) = last.filter(|link| !link.is_over() && sim.percent(40)) {
-            return Ok(link);
+    pub async fn shared(sim: &Rc<Sim>) -> Result<Rc<Self>, ClientError> {
+        let last = sim.connections.borrow().last().and_then(|connection| connection.upgrade());
+        if let Some(connection) = last.filter(|connection| !connection.is_over() && sim.percent(40))
+        {
+            return Ok(connection);
         }
-        let terms = Terms { has_heartbeats: sim.percent(40), ..Terms::default() };
-        let link = Self::with(sim, terms).await?;
-        link.pipe.is_blameless.set(true);
-        sim.links.borrow_mut().push(Rc::downgrade(&link));
-        Ok(link)
+        let options =
+            ConnectOptions { has_heartbeats: sim.percent(40), ..ConnectOptions::default() };
+        let connection = Self::with_options(sim, options).await?;
+        connection.socket.is_well_behaved.set(true);
+        sim.connections.borrow_mut().push(Rc::downgrade(&connection));
+        Ok(connection)
     }
 
-    async fn open(sim: &Rc<Sim>, shard: usize, terms: Terms<'_>) -> Result<Rc<Self>, Ended> {
-        let link = Rc::new(Self {
+    async fn open(
+        sim: &Rc<Sim>,
+        shard: usize,
+        options: ConnectOptions<'_>,
+    ) -> Result<Rc<Self>, ClientError> {
+        let connection = Rc::new(Self {
             sim: sim.clone(),
             frame_max: sim.pick(&[4096, 131_072]),
             id: sim.serial(),
-            pipe: Pipe::connect(sim, shard),
+            socket: Socket::connect(sim, shard),
             heartbeats_heard: 0.into(),
             is_blocked: false.into(),
             unparsed: RefCell::default(),
             inboxes: BTreeMap::from([(0, Inbox::default())]).into(),
         });
-        trace!(sim, "link {} goes to shard {shard}", link.id);
-        link.send_bytes(PROTOCOL_HEADER);
-        link.next(0, None).await?;
+        trace!(sim, "connection {} goes to shard {shard}", connection.id);
+        connection.send_bytes(PROTOCOL_HEADER);
+        connection.next(0, None).await?;
         let capabilities = TableBuf::default()
             .with("consumer_cancel_notify", Value::Bool(true))
             .with("connection.blocked", Value::Bool(true));
@@ -148,21 +166,21 @@ impl Link {
             response: LongStr(boot::LOGIN),
             locale: b"en_US",
         };
-        link.send(0, &start);
-        link.next(0, None).await?;
-        link.send(
+        connection.send(0, &start);
+        connection.next(0, None).await?;
+        connection.send(
             0,
             &ConnectionTuneOk {
                 channel_max: 0,
-                frame_max: link.frame_max as u32,
-                heartbeat: terms.has_heartbeats.into(),
+                frame_max: connection.frame_max as u32,
+                heartbeat: options.has_heartbeats.into(),
             },
         );
-        link.send(0, &ConnectionOpen { vhost: terms.vhost.as_bytes() });
-        link.pipe.beats.set(terms.has_heartbeats);
-        link.pipe.clone().pulse(sim);
-        link.next(0, None).await?;
-        Ok(link)
+        connection.send(0, &ConnectionOpen { vhost: options.vhost.as_bytes() });
+        connection.socket.sends_heartbeats.set(options.has_heartbeats);
+        connection.socket.clone().keep_sending_heartbeats(sim);
+        connection.next(0, None).await?;
+        Ok(connection)
     }
 
     /// The lowest free channel number, so that numbers are used again at once.
@@ -180,14 +198,14 @@ impl Link {
     }
 
     pub fn send(&self, number: u16, method: &(impl Encode + std::fmt::Debug)) {
-        trace!(self.sim, "link {}/{number} > {method:?}", self.id);
+        trace!(self.sim, "connection {}/{number} > {method:?}", self.id);
         let mut bytes = Vec::new();
         method.encode(number, &mut bytes);
         self.send_bytes(&bytes);
     }
 
     pub fn send_bytes(&self, bytes: &[u8]) {
-        self.pipe.send(&self.sim, bytes);
+        self.socket.send(&self.sim, bytes);
     }
 
     /// A channel's next method, or `None` if there is none by `deadline`.
@@ -195,14 +213,14 @@ impl Link {
         &self,
         number: u16,
         deadline: Option<u64>,
-    ) -> Result<Option<Incoming>, Ended> {
+    ) -> Result<Option<Incoming>, ClientError> {
         let mut alarm = deadline;
         poll_fn(|_| {
             self.read();
             let next =
                 self.inboxes.borrow_mut().get_mut(&number).and_then(|it| it.whole.pop_front());
             if next.is_none() && self.is_over() {
-                return Poll::Ready(Err(Ended::Lost));
+                return Poll::Ready(Err(ClientError::ConnectionLost));
             }
             if next.is_some() || deadline.is_some_and(|at| at <= self.sim.now()) {
                 return Poll::Ready(Ok(next));
@@ -216,20 +234,20 @@ impl Link {
     }
 
     fn is_over(&self) -> bool {
-        self.pipe.client_has_left.get() || self.pipe.broker_has_left.get()
+        self.socket.client_has_left.get() || self.socket.broker_has_left.get()
     }
 
     fn read(&self) {
         let (sim, mut unparsed, mut at) = (&self.sim, self.unparsed.borrow_mut(), 0);
-        self.pipe.receive(sim, &mut unparsed);
+        self.socket.receive(sim, &mut unparsed);
         while let Some(frame) =
             Frame::parse(&unparsed[at..], self.frame_max).expect("a sound frame")
         {
             at += frame.wire_bytes();
             let method = (frame.kind == frame::METHOD).then(|| Method::decode(frame.payload));
             if let Some(Ok(method)) = method {
-                trace!(sim, "link {}/{} < {method:?}", self.id, frame.channel);
-                if self.absorb(method) {
+                trace!(sim, "connection {}/{} < {method:?}", self.id, frame.channel);
+                if self.handle_unsolicited(method) {
                     continue;
                 }
             } else if frame.kind == frame::HEARTBEAT {
@@ -249,16 +267,17 @@ impl Link {
         }
     }
 
-    /// Returns whether it is something that the broker says of the connection by itself.
-    fn absorb(&self, method: Method) -> bool {
+    /// Handles what the broker says unasked about the connection. Returns whether the method was
+    /// such.
+    fn handle_unsolicited(&self, method: Method) -> bool {
         let disk_has_failed = || self.sim.history.borrow().disk_has_failed;
         match method {
             Method::ConnectionClose(close) => {
                 let is_expected = close.reply_code == 320
-                    || close.reply_code == 506 && (disk_has_failed() || self.pipe.has_stalled());
+                    || close.reply_code == 506 && (disk_has_failed() || self.socket.has_stalled());
                 assert!(is_expected, "{}", String::from_utf8_lossy(close.reply_text));
                 self.send(0, &ConnectionCloseOk {});
-                self.pipe.leave(&self.sim, false);
+                self.socket.disconnect(&self.sim, false);
             }
             Method::ConnectionBlocked(_) => {
                 assert!(
@@ -272,21 +291,21 @@ impl Link {
         true
     }
 
-    pub async fn close(&self) -> Result<(), Ended> {
+    pub async fn close(&self) -> Result<(), ClientError> {
         self.send(0, &ConnectionClose { reply_code: 200, ..Default::default() });
         self.next(0, None).await.map(drop)
     }
 
     pub fn reset(&self) {
-        trace!(self.sim, "link {} is reset", self.id);
-        self.pipe.leave(&self.sim, true);
+        trace!(self.sim, "connection {} is reset", self.id);
+        self.socket.disconnect(&self.sim, true);
     }
 }
 
-impl Drop for Link {
+impl Drop for Connection {
     fn drop(&mut self) {
         if !std::thread::panicking() {
-            self.pipe.leave(&self.sim, false);
+            self.socket.disconnect(&self.sim, false);
         }
     }
 }

@@ -11,7 +11,7 @@ use leveret::store::{DiskOp, FileKind, FileName, Folder};
 
 use crate::sim::{Sim, trace};
 
-const ROOMY_BYTES: u64 = 1 << 40;
+const UNLIMITED_BYTES: u64 = 1 << 40;
 
 #[derive(Default)]
 struct File {
@@ -72,7 +72,7 @@ impl Disk {
             files,
             removed,
             catalog,
-            capacity_bytes: ROOMY_BYTES,
+            capacity_bytes: UNLIMITED_BYTES,
             reserve_bytes,
             flaky_percent,
             recovery_steps: None,
@@ -90,18 +90,18 @@ impl Disk {
 
     pub fn free_bytes(&self) -> u64 {
         match self.capacity_bytes {
-            ROOMY_BYTES => ROOMY_BYTES,
+            UNLIMITED_BYTES => UNLIMITED_BYTES,
             capacity_bytes => capacity_bytes.saturating_sub(self.used_bytes()),
         }
     }
 
     /// Another program takes all but this much, or with `None` gives it back.
     pub fn leave_free(&mut self, bytes: Option<u64>) {
-        self.capacity_bytes = bytes.map_or(ROOMY_BYTES, |bytes| self.used_bytes() + bytes);
+        self.capacity_bytes = bytes.map_or(UNLIMITED_BYTES, |bytes| self.used_bytes() + bytes);
     }
 
-    /// It has room, and fails no more.
-    pub fn mend(&mut self) {
+    /// Gives the disk room, and stops it from failing.
+    pub fn clear_faults(&mut self) {
         self.leave_free(None);
         self.flaky_percent = 0;
     }
@@ -120,13 +120,13 @@ impl Disk {
         piece_bytes > 0
     }
 
-    fn flakes(&self) -> bool {
+    fn fails_by_chance(&self) -> bool {
         self.flaky_percent > 0 && self.sim.percent(self.flaky_percent)
     }
 
-    pub fn take(&mut self, step: &DiskOp) -> io::Result<Bytes> {
+    pub fn execute(&mut self, step: &DiskOp) -> io::Result<Bytes> {
         match *step {
-            DiskOp::Write { .. } | DiskOp::Read { .. } if self.flakes() => {
+            DiskOp::Write { .. } | DiskOp::Read { .. } if self.fails_by_chance() => {
                 self.interrupt(step);
                 return Err(io::ErrorKind::Other.into());
             }
@@ -226,7 +226,7 @@ impl Folder for Disk {
     }
 
     fn read(&mut self, file: FileName) -> io::Result<Bytes> {
-        self.take(&DiskOp::Read { file, offset: 0, bytes: usize::MAX })
+        self.execute(&DiskOp::Read { file, offset: 0, bytes: usize::MAX })
     }
 
     fn set_length(&mut self, name: FileName, bytes: u64) -> io::Result<()> {
@@ -240,12 +240,12 @@ impl Folder for Disk {
 
     fn remove(&mut self, file: FileName) -> io::Result<()> {
         self.recovery_step()?;
-        self.take(&DiskOp::Remove(file)).map(drop)
+        self.execute(&DiskOp::Remove(file)).map(drop)
     }
 
     fn sync(&mut self) -> io::Result<()> {
         self.recovery_step()?;
-        self.take(&DiskOp::SyncFolder).map(drop)
+        self.execute(&DiskOp::SyncFolder).map(drop)
     }
 }
 
@@ -255,7 +255,7 @@ impl Storage for Disk {
     }
 
     fn commit(&mut self, writes: &[Write]) -> io::Result<()> {
-        if self.flakes() {
+        if self.fails_by_chance() {
             return Err(io::ErrorKind::Other.into());
         }
         while self.free_bytes() < 4096 && !self.catalog.is_empty() {

@@ -1,45 +1,45 @@
-//! What befalls a running broker and its machine.
+//! The faults that are injected into a running broker and its machine.
 
+use crate::machine::Machine;
 use crate::sim::{Event, MS, trace};
-use crate::world::World;
 
-/// Causes one, and has the next follow.
-pub fn strike(world: &mut World) {
-    let sim = world.sim.clone();
-    if sim.is_calm.get() {
+/// Injects one fault, and schedules the next.
+pub fn inject(machine: &mut Machine) {
+    let sim = machine.sim.clone();
+    if sim.is_fault_free.get() {
         return;
     }
-    sim.schedule(sim.now() + sim.scale(400 * MS), Event::Fault);
-    let until = sim.now() + sim.scale(1500 * MS);
+    sim.schedule(sim.now() + sim.log_uniform(400 * MS), Event::Fault);
+    let until = sim.now() + sim.log_uniform(1500 * MS);
     match sim.number(0..=23) {
-        0..8 => world.process().stall_something(until),
+        0..8 => machine.process().stall_something(until),
         8 => {
-            let process = world.process();
-            let index = sim.index(0..process.pipes().count() + 1);
-            process.pipes().nth(index).into_iter().for_each(|pipe| pipe.stall(&sim, until));
+            let process = machine.process();
+            let index = sim.index(0..process.sockets().count() + 1);
+            process.sockets().nth(index).into_iter().for_each(|socket| socket.stall(&sim, until));
         }
         9..12 => {
             sim.suspend();
-            world.process().wake_all();
-            // It is the clients' time too.
-            world.process().pipes().for_each(|pipe| pipe.beat(&sim));
+            machine.process().wake_all();
+            // The clients have lived through the pause too, and have sent heartbeats.
+            machine.process().sockets().for_each(|socket| socket.send_heartbeat(&sim));
         }
         12..15 if sim.plan.fills_disk => {
-            fill_disk(world, sim.scale(2 * sim.plan.disk_floor_bytes) - 1);
+            fill_disk(machine, sim.log_uniform(2 * sim.plan.disk_floor_bytes) - 1);
         }
         15 if sim.plan.fills_disk => {
             trace!(sim, "the disk begins to fail");
             sim.history.borrow_mut().disk_has_failed = true;
-            world.disk.flaky_percent = sim.pick(&[5, 50, 100]);
+            machine.disk.flaky_percent = sim.pick(&[5, 50, 100]);
         }
-        16..22 => world.disk.mend(),
+        16..22 => machine.disk.clear_faults(),
         22.. => sim.step_clock(),
         _ => {}
     }
 }
 
-pub fn fill_disk(world: &mut World, free_bytes: u64) {
-    trace!(world.sim, "the disk fills up to {free_bytes} bytes");
-    world.sim.history.borrow_mut().disk_has_failed = true;
-    world.disk.leave_free(Some(free_bytes));
+pub fn fill_disk(machine: &mut Machine, free_bytes: u64) {
+    trace!(machine.sim, "the disk fills up to {free_bytes} bytes");
+    machine.sim.history.borrow_mut().disk_has_failed = true;
+    machine.disk.leave_free(Some(free_bytes));
 }

@@ -1,4 +1,4 @@
-//! All that clients have done and seen, in one order, for `verdict` to judge at the end.
+//! All that clients have done and seen, in one order, for the checker to examine at the end.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
@@ -6,36 +6,38 @@ use std::ops::Range;
 use leveret::store::FileName;
 
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Moment {
-    /// Orders it among all others.
+pub struct Timestamp {
+    /// A serial number, which orders all timestamps of a run.
     pub tick: u64,
-    /// How often the broker had ended before.
-    pub life: usize,
+    /// How often the broker had exited before.
+    pub incarnation: usize,
     /// The broker's time. A restart can set it back.
     pub ms: u64,
     /// True time.
     pub elapsed_ms: u64,
 }
 
-impl Moment {
+impl Timestamp {
     pub fn ms_since(self, earlier: Self) -> u64 {
         self.elapsed_ms - earlier.elapsed_ms
     }
 }
 
+/// How an incarnation of the broker has ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Ending {
+pub enum Exit {
     Clean,
-    /// A clean stop that ran out of patience with what was on its way between queues.
+    /// A clean stop whose grace period ended while messages were still on their way between queues.
     Slow,
     Crash,
 }
 
+/// What a publisher has heard about its message.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Answer {
-    /// Its channel has no confirms.
+pub enum Confirm {
+    /// The message's channel is not in confirm mode.
     #[default]
-    Unasked,
+    NotRequested,
     Pending,
     /// Confirmed or committed.
     Ack,
@@ -46,25 +48,25 @@ pub enum Answer {
 
 #[derive(Clone, Debug, Default)]
 pub struct Message {
-    /// The queues of the plan that it is routed to.
+    /// The queues of the plan that the message is routed to.
     pub queues: BTreeSet<usize>,
     pub persistent: bool,
     pub priority: u8,
     pub ttl_ms: Option<u64>,
     pub delay_ms: Option<u64>,
-    /// Its id for deduplication.
-    pub identity: Option<u64>,
+    /// The value of its deduplication header.
+    pub dedup_id: Option<u64>,
     pub filter_value: Option<&'static str>,
     pub padding_bytes: usize,
     pub mandatory: bool,
     /// Whether it goes to queues outside the plan, of which its publisher keeps track.
-    pub is_stray: bool,
-    /// Whether one of those has a length limit.
+    pub is_outside_plan: bool,
+    /// Whether one of those queues has a length limit.
     pub may_be_refused: bool,
     pub channel: usize,
-    pub sent: Moment,
-    pub answer: Answer,
-    pub answered: Moment,
+    pub sent: Timestamp,
+    pub confirm: Confirm,
+    pub answered: Timestamp,
     pub was_returned: bool,
 }
 
@@ -92,8 +94,8 @@ pub struct Delivery {
     pub message: usize,
     pub subscription: usize,
     pub redelivered: bool,
-    pub at: Moment,
-    pub settled: Option<(Moment, Outcome)>,
+    pub at: Timestamp,
+    pub settled: Option<(Timestamp, Outcome)>,
     /// Whether `tx.commit-ok` has covered the settlement.
     pub is_committed: bool,
     /// The messages that were published in the transaction that settled it.
@@ -119,10 +121,10 @@ pub struct Subscription {
     /// wants messages that have none.
     pub offset: Option<i64>,
     pub filter: Option<(&'static str, bool)>,
-    /// Whether it is sent all that the queue has, while nobody else holds any of it.
-    pub is_sole: bool,
+    /// Whether this consumer is sent all that the queue has, while no other has any of it unacked.
+    pub is_only_consumer: bool,
     pub is_get: bool,
-    pub asked: Moment,
+    pub asked: Timestamp,
     pub granted_tick: Option<u64>,
     pub cancelled_tick: Option<u64>,
 }
@@ -139,12 +141,12 @@ impl Subscription {
 #[derive(Debug)]
 pub struct Purge {
     pub queue: usize,
-    pub asked: Moment,
+    pub asked: Timestamp,
     pub answered_tick: Option<u64>,
-    /// What it is known to have removed, once it is answered.
+    /// The messages that the request is known to have removed, once it is answered.
     pub removed: BTreeSet<usize>,
-    /// What its channel held, which goes with a queue that is deleted.
-    pub held: BTreeSet<usize>,
+    /// The messages that its channel had not acknowledged, which go with a queue that is deleted.
+    pub unacked: BTreeSet<usize>,
 }
 
 #[derive(Default)]
@@ -155,20 +157,20 @@ pub struct History {
     pub purges: Vec<Purge>,
     /// The messages whose last byte a socket has taken, each with its consumer, or `None` for a get.
     pub written: BTreeSet<(usize, Option<usize>)>,
-    /// The ticks between which the governed queue may have had its policy.
-    pub governed: Vec<Range<u64>>,
-    /// For each channel, the tick of the last request that it answered. It was open until then,
-    /// and has acted on all that it was sent before.
+    /// The ticks between which the one queue with `has_policy` may have had its policy.
+    pub policy_periods: Vec<Range<u64>>,
+    /// For each channel, the tick of the last request that the broker answered. The channel was
+    /// open until then, and the broker has acted on all that was sent on it before.
     pub open_until: Vec<u64>,
-    pub endings: Vec<Ending>,
+    pub exits: Vec<Exit>,
     /// Whether each queue was last known to be declared or deleted. None while that is in doubt.
     pub exists: BTreeMap<usize, bool>,
-    /// Whether the whole plan has been declared once, and in this life.
+    /// Whether the whole plan has been declared at least once, and whether in this incarnation.
     pub is_declared: bool,
     pub is_set_up: bool,
-    /// The names that races may have given to queues, and those of exclusive ones.
-    pub leftovers: Vec<String>,
-    pub orphans: Vec<String>,
+    /// The names that races may have given to queues, and those among them of exclusive queues.
+    pub race_queues: Vec<String>,
+    pub exclusive_queues: Vec<String>,
     pub vhosts: Vec<String>,
     pub flipped: Option<(FileName, u64)>,
     /// The queues that the broker has reported as stopped by that bit.
@@ -176,6 +178,6 @@ pub struct History {
     /// Whether the disk has been full, or has refused writes.
     pub disk_has_failed: bool,
     pub last_delivery_at: u64,
-    /// Of every byte that clients have read, and when.
+    /// A checksum of every byte that clients have read, and of when they read it.
     pub digest: u32,
 }

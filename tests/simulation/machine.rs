@@ -7,37 +7,37 @@ use std::task::{Context, Poll, Waker};
 use leveret::base::limits::STOP_GRACE_MS;
 use leveret::store::RecoveryError;
 
-use crate::clients::{Done, excuse};
+use crate::clients::{ClientResult, expect_justified_close};
 use crate::disk::Disk;
 use crate::faults;
-use crate::history::Ending;
+use crate::history::Exit;
 use crate::process::Process;
 use crate::sim::{BrokerEvent, Event, MS, SECOND, Sim, trace};
 
 /// How long anything may take once faults have stopped. A shard that has less memory than one
 /// message needs can be down to forwarding one a second.
-pub const PATIENCE: u64 = 600 * SECOND;
-/// Far more than any run needs. Beyond it, something spins.
+pub const LIVENESS_TIMEOUT: u64 = 600 * SECOND;
+/// Far more events than any run needs. Beyond this, something spins.
 const EVENTS_MAX: u64 = 5_000_000;
 
 struct Task {
     name: &'static str,
-    future: Pin<Box<dyn Future<Output = Done>>>,
+    future: Pin<Box<dyn Future<Output = ClientResult>>>,
 }
 
-pub struct World {
+pub struct Machine {
     pub sim: Rc<Sim>,
     pub disk: Disk,
     pub process: Option<Process>,
     tasks: Vec<Option<Task>>,
     running_tasks: usize,
-    events: u64,
+    handled_events: u64,
 }
 
-impl World {
+impl Machine {
     pub fn new(sim: Rc<Sim>) -> Self {
         let disk = Disk::new(sim.clone());
-        Self { sim, disk, process: None, tasks: Vec::new(), running_tasks: 0, events: 0 }
+        Self { sim, disk, process: None, tasks: Vec::new(), running_tasks: 0, handled_events: 0 }
     }
 
     pub fn process(&mut self) -> &mut Process {
@@ -48,30 +48,34 @@ impl World {
         self.process.as_ref().is_some_and(|process| process.has_crashed)
     }
 
-    /// Starts the broker. Unless it is calm, recovery may first be cut short several times.
+    /// Starts the broker. While faults are on, recovery may first be cut short several times.
     pub fn start(&mut self, shards: impl Fn() -> usize) -> Result<(), RecoveryError> {
         let sim = &self.sim;
-        sim.is_ending.set(false);
+        sim.is_broker_exiting.set(false);
         self.disk.flaky_percent = 0;
         loop {
-            sim.start_clock();
+            sim.clock.start(sim.now_ms());
             sim.shards.set(shards());
             trace!(sim, "starting with {} shards", sim.shards.get());
             self.disk.recovery_steps =
-                (!sim.is_calm.get() && sim.percent(30)).then(|| sim.scale(16) - 1);
+                (!sim.is_fault_free.get() && sim.percent(30)).then(|| sim.log_uniform(16) - 1);
             match Process::start(sim, &mut self.disk) {
                 Err(RecoveryError::Io(_)) if self.disk.recovery_steps == Some(0) => {}
                 started => return started.map(|process| self.process = Some(process)),
             }
-            // A start that got as far as its journals counts as a life that crashed.
-            sim.history.borrow_mut().endings.push(Ending::Crash);
+            // A start that got as far as its journals counts as an incarnation that crashed.
+            sim.history.borrow_mut().exits.push(Exit::Crash);
             if sim.percent(60) {
                 self.disk.lose_power();
             }
         }
     }
 
-    pub fn spawn(&mut self, name: &'static str, future: impl Future<Output = Done> + 'static) {
+    pub fn spawn(
+        &mut self,
+        name: &'static str,
+        future: impl Future<Output = ClientResult> + 'static,
+    ) {
         self.sim.soon(Event::Task(self.tasks.len()));
         self.tasks.push(Some(Task { name, future: Box::pin(future) }));
         self.running_tasks += 1;
@@ -84,17 +88,17 @@ impl World {
             if is_done(self) {
                 return true;
             }
-            self.events += 1;
-            assert!(self.events < EVENTS_MAX, "something spins");
+            self.handled_events += 1;
+            assert!(self.handled_events < EVENTS_MAX, "something spins");
             match (self.sim.next_event(limit), &mut self.process) {
                 (None, _) => break,
                 (Some(Event::Task(index)), _) => self.poll(index),
-                (Some(Event::Fault), Some(_)) => faults::strike(self),
-                (Some(Event::Pulse(pipe)), _) => pipe.pulse(&self.sim),
+                (Some(Event::Fault), Some(_)) => faults::inject(self),
+                (Some(Event::Heartbeat(socket)), _) => socket.keep_sending_heartbeats(&self.sim),
                 (Some(Event::Broker(event)), Some(process)) => {
                     process.handle(event, &mut self.disk)
                 }
-                (Some(Event::Broker(BrokerEvent::Accept(pipe))), None) => pipe.close(&self.sim),
+                (Some(Event::Broker(BrokerEvent::Accept(socket))), None) => socket.close(&self.sim),
                 (Some(_), None) => {}
             }
         }
@@ -110,22 +114,26 @@ impl World {
     }
 
     pub fn finish_tasks(&mut self) {
-        let has_finished = self.run_until(PATIENCE, Self::has_no_tasks);
+        let has_finished = self.run_until(LIVENESS_TIMEOUT, Self::has_no_tasks);
         let stuck: Vec<_> = self.tasks.iter().flatten().map(|task| task.name).collect();
         assert!(has_finished, "faults have stopped, but these clients are stuck: {stuck:?}");
     }
 
     /// Runs one client to its end.
-    pub fn have(&mut self, name: &'static str, future: impl Future<Output = Done> + 'static) {
+    pub fn run_client(
+        &mut self,
+        name: &'static str,
+        future: impl Future<Output = ClientResult> + 'static,
+    ) {
         self.spawn(name, future);
         self.finish_tasks();
     }
 
-    /// Waits for `complaint` to have none.
-    pub fn settle(&mut self, complaint: impl Fn(&mut Self) -> Option<String>) {
-        let limit = self.sim.now() + PATIENCE;
-        while let Some(complaint) = complaint(self) {
-            assert!(self.sim.now() < limit, "{complaint}");
+    /// Runs until `violation` returns `None`, and fails with its text if that takes too long.
+    pub fn eventually(&mut self, violation: impl Fn(&mut Self) -> Option<String>) {
+        let limit = self.sim.now() + LIVENESS_TIMEOUT;
+        while let Some(violation) = violation(self) {
+            assert!(self.sim.now() < limit, "{violation}");
             self.run_for(100 * MS);
         }
     }
@@ -136,52 +144,52 @@ impl World {
         if let Poll::Ready(outcome) =
             task.future.as_mut().poll(&mut Context::from_waker(Waker::noop()))
         {
-            let is_lost = matches!(outcome, Err(crate::link::Ended::Lost));
+            let is_lost = matches!(outcome, Err(crate::connection::ClientError::ConnectionLost));
             assert!(
-                !(is_lost && self.sim.is_orderly.get()),
+                !(is_lost && self.sim.forbids_connection_loss.get()),
                 "the {} lost its connection",
                 task.name
             );
             self.tasks[index] = None;
             self.running_tasks -= 1;
-            excuse(outcome);
+            expect_justified_close(outcome);
         }
     }
 
     /// Asks the broker to stop. Like the real one, it gives up if that takes too long.
     pub fn stop(&mut self) {
         trace!(self.sim, "stopping");
-        self.sim.is_busy.set(false);
-        self.sim.is_ending.set(true);
+        self.sim.is_load_on.set(false);
+        self.sim.is_broker_exiting.set(true);
         self.process().begin_stop();
         let begun_ms = self.sim.clock_ms();
-        let has_stopped = self.run_until(20 * SECOND, |world| {
-            world.process.as_ref().is_some_and(Process::has_stopped)
+        let has_stopped = self.run_until(20 * SECOND, |machine| {
+            machine.process.as_ref().is_some_and(Process::has_stopped)
         });
-        assert!(has_stopped || !self.sim.is_calm.get(), "the broker does not stop");
+        assert!(has_stopped || !self.sim.is_fault_free.get(), "the broker does not stop");
         self.end(match self.sim.clock_ms() - begun_ms {
-            _ if !has_stopped => Ending::Crash,
-            STOP_GRACE_MS.. => Ending::Slow,
-            _ => Ending::Clean,
+            _ if !has_stopped => Exit::Crash,
+            STOP_GRACE_MS.. => Exit::Slow,
+            _ => Exit::Clean,
         });
     }
 
     /// Ends the process. Clients still read what it had sent.
-    pub fn end(&mut self, ending: Ending) {
+    pub fn end(&mut self, exit: Exit) {
         let sim = self.sim.clone();
-        trace!(sim, "the broker ends: {ending:?}");
-        sim.is_busy.set(false);
-        sim.is_ending.set(true);
+        trace!(sim, "the broker ends: {exit:?}");
+        sim.is_load_on.set(false);
+        sim.is_broker_exiting.set(true);
         self.process.take().expect("the broker runs").end(&mut self.disk);
         self.finish_tasks();
-        sim.clear_agenda();
-        sim.history.borrow_mut().endings.push(ending);
-        if ending != Ending::Crash || sim.percent(30) {
-            sim.store_clock();
+        sim.clear_events();
+        sim.history.borrow_mut().exits.push(exit);
+        if exit != Exit::Crash || sim.percent(30) {
+            sim.clock.store(sim.now_ms());
         }
         if sim.percent(60) {
             self.disk.lose_power();
-            sim.reboot();
+            sim.clock.reboot(sim.now_ms());
         }
         if sim.percent(30) {
             sim.suspend();
@@ -192,10 +200,10 @@ impl World {
     }
 }
 
-/// The agenda holds sockets, and tasks hold the agenda.
-impl Drop for World {
+/// Breaks the reference cycles: events hold sockets, and tasks hold the event queue.
+impl Drop for Machine {
     fn drop(&mut self) {
         self.tasks.clear();
-        self.sim.clear_agenda();
+        self.sim.clear_events();
     }
 }

@@ -1,25 +1,25 @@
-//! The real shards, catalog and recovery under a seeded schedule of mail, sockets, disk steps,
+//! The real shards, catalog and recovery under a seeded schedule of commands, sockets, disk steps,
 //! stalls and crashes, with clients that speak AMQP. `scripts/simulate` runs many seeds.
 
 mod audit;
 mod boot;
 mod channel;
+mod checker;
 mod clients;
 mod clock;
-mod core;
+mod connection;
 mod disk;
 mod faults;
 mod history;
-mod link;
-mod pipe;
+mod machine;
 mod plan;
 mod process;
 mod scaling;
+mod scenario;
+mod shard_thread;
 mod sim;
-mod story;
-mod tap;
-mod verdict;
-mod world;
+mod socket;
+mod written;
 
 use std::ops::Range;
 use std::sync::atomic::AtomicU64;
@@ -27,7 +27,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::thread;
 use std::time::Instant;
 
-/// How many failures are enough to go on with.
+/// After this many failed seeds, no more are started.
 const FAILURES_MAX: u64 = 10;
 
 /// On every core that the process may use.
@@ -38,7 +38,7 @@ fn run_seeds(seeds: Range<u64>) {
             && seed < seeds.end
             && failures.load(Relaxed) < FAILURES_MAX
         {
-            if std::panic::catch_unwind(|| story::run(seed)).is_err() {
+            if std::panic::catch_unwind(|| scenario::run(seed)).is_err() {
                 eprintln!("seed {seed} failed; to replay it: scripts/simulate --trace {seed}\n");
                 failures.fetch_add(1, Relaxed);
             }
@@ -68,7 +68,7 @@ fn the_broker_keeps_its_promises_for_the_seeds_asked_for() {
 
 #[test]
 fn a_seed_gives_the_same_run_every_time() {
-    let digests = || (0..6).map(story::run).collect::<Vec<_>>();
+    let digests = || (0..6).map(scenario::run).collect::<Vec<_>>();
     let first = digests();
     assert_eq!(first, digests());
     assert_ne!(first[0], first[1]);

@@ -1,4 +1,5 @@
-//! One life of the broker: the real shards and catalog, and the events that reach them.
+//! One incarnation of the broker, from a start to an exit: the real shards and catalog, and the
+//! events that reach them.
 
 use std::rc::Rc;
 
@@ -10,40 +11,42 @@ use leveret::store::{DiskOp, RecoveryError};
 use leveret::topology::{Change, Entity};
 
 use crate::boot;
-use crate::core::{Core, SentMail};
 use crate::disk::Disk;
-use crate::pipe::Pipe;
+use crate::shard_thread::{Outbox, ShardThread};
 use crate::sim::{BrokerEvent, Event, SECOND, Sim, trace};
+use crate::socket::Socket;
 
-/// Ends the process just before a disk step: the one after this many that are counted.
+/// Where the process crashes: at the next disk step that `counts`, after `steps` of those have
+/// passed.
 #[derive(Clone, Copy)]
-pub struct Fuse {
+pub struct CrashPoint {
     pub steps: u64,
     pub counts: fn(&DiskOp) -> bool,
 }
 
 pub struct Process {
     sim: Rc<Sim>,
-    cores: Vec<Core>,
+    threads: Vec<ShardThread>,
     pub catalog: Catalog,
     catalog_inbox: Vec<ToCatalog>,
-    catalog_outbox: SentMail,
-    pub fuse: Option<Fuse>,
+    catalog_outbox: Outbox,
+    pub crash_point: Option<CrashPoint>,
     pub has_crashed: bool,
 }
 
 impl Process {
     pub fn start(sim: &Rc<Sim>, disk: &mut Disk) -> Result<Self, RecoveryError> {
         let (catalog, shards) = boot::start(sim, disk)?;
-        let cores = shards.into_iter().enumerate().map(|(index, it)| Core::new(sim, index, it));
+        let threads =
+            shards.into_iter().enumerate().map(|(index, it)| ShardThread::new(sim, index, it));
         disk.keep_reserve();
         let mut process = Self {
             sim: sim.clone(),
-            cores: cores.collect(),
+            threads: threads.collect(),
             catalog,
             catalog_inbox: Vec::new(),
-            catalog_outbox: SentMail::new(sim),
-            fuse: None,
+            catalog_outbox: Outbox::new(sim),
+            crash_point: None,
             has_crashed: false,
         };
         process.wake_all();
@@ -54,22 +57,22 @@ impl Process {
     pub fn handle(&mut self, event: BrokerEvent, disk: &mut Disk) {
         let sim = &*self.sim;
         match event {
-            BrokerEvent::Envelope(index, mail) => {
-                self.cores[index].shard.receive(mail);
-                self.cores[index].wake_soon();
+            BrokerEvent::Envelope(index, envelope) => {
+                self.threads[index].shard.receive(envelope);
+                self.threads[index].wake_soon();
             }
             BrokerEvent::ToCatalog(commands) => {
                 self.catalog_inbox.extend(commands);
                 sim.soon(Event::Broker(BrokerEvent::CatalogTurn));
             }
-            BrokerEvent::Inquire(name, inquiry) => {
+            BrokerEvent::AdminRequest(name, request) => {
                 let def = self.catalog.snapshot().into_iter().find_map(|change| match change {
                     Change::Add(Entity::Queue(def)) if *def.name == *name.as_bytes() => Some(def),
                     _ => None,
                 });
                 let def = def.expect("only a queue of the plan is asked about");
-                let mail = boot::admin_mail(ToShard::AdminRequest(inquiry(def.id)));
-                self.handle(BrokerEvent::Envelope(def.shard.index(), mail), disk);
+                let envelope = boot::admin_envelope(ToShard::AdminRequest(request(def.id)));
+                self.handle(BrokerEvent::Envelope(def.shard.index(), envelope), disk);
             }
             BrokerEvent::CatalogTurn if self.catalog_inbox.is_empty() => {}
             BrokerEvent::CatalogTurn => self.run_catalog(disk),
@@ -78,129 +81,133 @@ impl Process {
                 disk.keep_reserve();
                 self.run_catalog(disk);
             }
-            BrokerEvent::Turn(index) => self.cores[index].turn_if_due(sim, disk),
-            BrokerEvent::Disk(index, track) => self.step_disk(index, track, disk),
-            BrokerEvent::Accept(pipe) => {
-                let addr = boot::accept(&mut self.cores[pipe.shard].shard);
-                self.plug_in(addr, pipe, disk);
+            BrokerEvent::Turn(index) => self.threads[index].turn_if_due(sim, disk),
+            BrokerEvent::Disk { shard, track } => self.step_disk(shard, track, disk),
+            BrokerEvent::Accept(socket) => {
+                let addr = boot::accept(&mut self.threads[socket.shard].shard);
+                self.attach(addr, socket, disk);
             }
-            BrokerEvent::Arrive([from, to], connection_in_transit) => {
-                let leaving = &mut self.cores[from].io.leaving;
-                let (_, pipe) = leaving.remove(leaving.iter().position(|it| it.0 == to).unwrap());
-                let addr = self.cores[to].shard.adopt(connection_in_transit);
+            BrokerEvent::Migrate { from, to, migrating } => {
+                let leaving = &mut self.threads[from].io.leaving;
+                let (_, socket) = leaving.remove(leaving.iter().position(|it| it.0 == to).unwrap());
+                let addr = self.threads[to].shard.adopt(migrating);
                 trace!(sim, "a connection moves from shard {from} to {addr:?}");
-                self.plug_in(addr, pipe, disk);
+                self.attach(addr, socket, disk);
             }
-            BrokerEvent::Readable(pipe) => {
-                if let Some(addr) = pipe.addr.get() {
-                    self.cores[addr.shard.index()].io.readable.push(addr);
-                    self.cores[addr.shard.index()].wake_soon();
+            BrokerEvent::Readable(socket) => {
+                if let Some(addr) = socket.addr.get() {
+                    self.threads[addr.shard.index()].io.readable.push(addr);
+                    self.threads[addr.shard.index()].wake_soon();
                 }
             }
-            BrokerEvent::Writable(pipe) => {
-                if let (Some(addr), true) = (pipe.addr.get(), pipe.is_full.take()) {
-                    self.cores[addr.shard.index()].shard.writable(addr);
-                    self.cores[addr.shard.index()].wake_soon();
+            BrokerEvent::Writable(socket) => {
+                if let (Some(addr), true) = (socket.addr.get(), socket.is_full.take()) {
+                    self.threads[addr.shard.index()].shard.writable(addr);
+                    self.threads[addr.shard.index()].wake_soon();
                 }
             }
         }
     }
 
-    fn plug_in(&mut self, addr: ConnectionAddr, pipe: Rc<Pipe>, disk: &mut Disk) {
-        pipe.addr.set(Some(addr));
-        pipe.is_full.set(false);
-        self.cores[addr.shard.index()].io.pipes.insert(addr, pipe.clone());
-        self.handle(BrokerEvent::Readable(pipe), disk);
+    fn attach(&mut self, addr: ConnectionAddr, socket: Rc<Socket>, disk: &mut Disk) {
+        socket.addr.set(Some(addr));
+        socket.is_full.set(false);
+        self.threads[addr.shard.index()].io.sockets.insert(addr, socket.clone());
+        self.handle(BrokerEvent::Readable(socket), disk);
     }
 
     fn run_catalog(&mut self, disk: &mut Disk) {
         let commands = std::mem::take(&mut self.catalog_inbox);
         commands.iter().for_each(|command| trace!(self.sim, "catalog: {command:?}"));
-        let send = |shard, mail| self.catalog_outbox.send(&self.sim, shard, mail);
+        let send = |shard, envelope| self.catalog_outbox.send(&self.sim, shard, envelope);
         self.catalog.handle(commands, disk, send);
     }
 
     fn step_disk(&mut self, index: usize, track: usize, disk: &mut Disk) {
-        let (sim, core) = (&*self.sim, &mut self.cores[index]);
-        if core.disk_stalled_until[track] > sim.now() {
-            let event = Event::Broker(BrokerEvent::Disk(index, track));
-            return sim.schedule(core.disk_stalled_until[track], event);
+        let (sim, thread) = (&*self.sim, &mut self.threads[index]);
+        if thread.disk_stalled_until[track] > sim.now() {
+            let event = Event::Broker(BrokerEvent::Disk { shard: index, track });
+            return sim.schedule(thread.disk_stalled_until[track], event);
         }
-        if let (Some(fuse), Some(step)) = (&mut self.fuse, core.next_step(track))
-            && (fuse.counts)(step)
+        if let (Some(crash_point), Some(step)) = (&mut self.crash_point, thread.next_step(track))
+            && (crash_point.counts)(step)
         {
-            if fuse.steps == 0 {
+            if crash_point.steps == 0 {
                 if let (&DiskOp::Sync(file), true) = (step, sim.percent(30)) {
                     trace!(sim, "syncing {file} fails");
                     disk.fail_sync(file);
                 }
                 return self.has_crashed = true;
             }
-            fuse.steps -= 1;
+            crash_point.steps -= 1;
         }
-        core.take_step(sim, track, disk);
+        thread.take_step(sim, track, disk);
     }
 
     /// After a suspend, timers are due at other times.
     pub fn wake_all(&mut self) {
-        self.cores.iter_mut().for_each(Core::wake_soon);
+        self.threads.iter_mut().for_each(ShardThread::wake_soon);
     }
 
-    /// Stalls a shard, one of its disk tracks, or one thread's mail to another.
+    /// Stalls a shard, one of its disk tracks, or the envelopes from one thread to another.
     pub fn stall_something(&mut self, until: u64) {
-        let (sim, shards) = (&self.sim, self.cores.len());
-        let core = &mut self.cores[sim.index(0..shards)];
+        let (sim, shards) = (&self.sim, self.threads.len());
+        let thread = &mut self.threads[sim.index(0..shards)];
         let stalled_until = match sim.index(0..8) {
-            track @ 0..3 => &mut core.disk_stalled_until[track],
-            3 | 4 => &mut core.stalled_until,
-            5 | 6 => &mut core.io.outbox.arrivals[sim.index(0..shards + 1)],
+            track @ 0..3 => &mut thread.disk_stalled_until[track],
+            3 | 4 => &mut thread.stalled_until,
+            5 | 6 => &mut thread.io.outbox.arrivals[sim.index(0..shards + 1)],
             _ => &mut self.catalog_outbox.arrivals[sim.index(0..shards)],
         };
         *stalled_until = until.max(*stalled_until);
     }
 
-    pub fn pipes(&self) -> impl Iterator<Item = &Rc<Pipe>> {
-        self.cores.iter().flat_map(|core| core.io.pipes.values())
+    pub fn sockets(&self) -> impl Iterator<Item = &Rc<Socket>> {
+        self.threads.iter().flat_map(|thread| thread.io.sockets.values())
     }
 
     pub fn begin_stop(&self) {
-        self.sim.soon(Event::Broker(BrokerEvent::Envelope(0, boot::admin_mail(ToShard::Stop))));
+        self.sim.soon(Event::Broker(BrokerEvent::Envelope(0, boot::admin_envelope(ToShard::Stop))));
     }
 
     pub fn has_stopped(&self) -> bool {
-        self.cores.iter().all(|core| core.shard.has_stopped())
+        self.threads.iter().all(|thread| thread.shard.has_stopped())
     }
 
-    /// Whether it has no client, and nothing is stalled or on its way.
-    pub fn is_deserted(&self) -> bool {
-        use BrokerEvent::{Accept, Arrive, CatalogTurn, Envelope, ToCatalog};
-        let is_travelling = |event: &Event| {
+    /// Whether the broker has no client, and nothing is stalled or in flight.
+    pub fn is_idle(&self) -> bool {
+        use BrokerEvent::{Accept, CatalogTurn, Envelope, Migrate, ToCatalog};
+        let is_in_flight = |event: &Event| {
             matches!(
                 event,
-                Event::Broker(Accept(_) | Arrive(..) | CatalogTurn | Envelope(..) | ToCatalog(_))
+                Event::Broker(
+                    Accept(_) | Migrate { .. } | CatalogTurn | Envelope(..) | ToCatalog(_)
+                )
             )
         };
-        let is_free = |core: &Core| {
-            let stalls = core.disk_stalled_until.iter().chain([&core.stalled_until]);
-            core.io.pipes.is_empty() && stalls.max() < Some(&self.sim.now())
+        let is_free = |thread: &ShardThread| {
+            let stalls = thread.disk_stalled_until.iter().chain([&thread.stalled_until]);
+            thread.io.sockets.is_empty() && stalls.max() < Some(&self.sim.now())
         };
-        self.cores.iter().all(is_free) && !self.sim.has_event(is_travelling)
+        self.threads.iter().all(is_free) && !self.sim.has_event(is_in_flight)
     }
 
     pub fn shards(&self) -> impl Iterator<Item = &Shard> {
-        self.cores.iter().map(|core| &core.shard)
+        self.threads.iter().map(|thread| &thread.shard)
     }
 
     /// How many commands have crossed between shards.
     pub fn commands(&self) -> usize {
-        self.cores.iter().map(|core| core.io.outbox.commands).sum()
+        self.threads.iter().map(|thread| thread.io.outbox.commands).sum()
     }
 
     pub fn end(self, disk: &mut Disk) {
-        for core in &self.cores {
-            (0..3).filter_map(|track| core.next_step(track)).for_each(|step| disk.interrupt(step));
-            let leaving = core.io.leaving.iter().map(|(_, pipe)| pipe);
-            core.io.pipes.values().chain(leaving).for_each(|pipe| pipe.close(&self.sim));
+        for thread in &self.threads {
+            (0..3)
+                .filter_map(|track| thread.next_step(track))
+                .for_each(|step| disk.interrupt(step));
+            let leaving = thread.io.leaving.iter().map(|(_, socket)| socket);
+            thread.io.sockets.values().chain(leaving).for_each(|socket| socket.close(&self.sim));
         }
     }
 }

@@ -5,11 +5,11 @@ use leveret::message::Table;
 
 use crate::channel::{Addressing, Channel, Mode};
 use crate::clients::operator;
+use crate::connection::Connection;
 use crate::history::{Message, Outcome, Subscription};
-use crate::link::Link;
+use crate::machine::Machine;
 use crate::plan::{Plan, Queue};
 use crate::sim::Sim;
-use crate::world::World;
 
 const MESSAGES: usize = 200;
 
@@ -23,27 +23,28 @@ fn commands(shards: usize) -> usize {
     };
     let queue = plan.add(Queue { durable: true, ..Queue::default() });
     let sim = Sim::new(plan, fastrand::Rng::with_seed(0));
-    sim.is_calm.set(true);
-    sim.is_orderly.set(true);
-    let mut world = World::new(sim.clone());
-    world.start(|| shards).expect("an empty folder is sound");
-    world.have("operator", operator::set_up(sim.clone()));
-    let before = world.process().commands();
-    world.have("client", async move {
+    sim.is_fault_free.set(true);
+    sim.forbids_connection_loss.set(true);
+    let mut machine = Machine::new(sim.clone());
+    machine.start(|| shards).expect("an empty folder is sound");
+    machine.run_client("operator", operator::set_up(sim.clone()));
+    let before = machine.process().commands();
+    machine.run_client("client", async move {
         let name = &sim.plan.queues[queue].name;
-        let mut channel = Channel::open(&Link::to_shard(&sim, 0).await?, Mode::Confirms).await?;
+        let mut channel =
+            Channel::open(&Connection::to_shard(&sim, 0).await?, Mode::Confirms).await?;
         channel.consume(name, Subscription::default(), Table::default()).await?;
         for _ in 0..MESSAGES {
             let message =
                 Message { queues: [queue].into(), persistent: true, ..Message::default() };
             channel.publish(Addressing { key: name.as_bytes(), ..Addressing::default() }, message);
             channel.await_confirms().await?;
-            channel.listen(None, |it| !it.held.is_empty()).await?;
+            channel.listen(None, |it| !it.unacked.is_empty()).await?;
             channel.settle_all(Outcome::Ack);
         }
         channel.close().await
     });
-    world.process().commands() - before
+    machine.process().commands() - before
 }
 
 #[test]

@@ -1,17 +1,18 @@
-//! The course of one seed: several troubled lives of the broker, and a last one that turns calm.
+//! The course of one seed: several incarnations of the broker with faults, and a last one in which
+//! the faults stop and every queue is drained. An incarnation lasts from a start to an exit.
 
 use std::rc::Rc;
 
 use leveret::shard::Shard;
 use leveret::store::{DiskOp, FileKind, RecoveryError};
 
-use crate::clients::{admin, clerk, crowd, operator, races};
-use crate::history::Ending;
+use crate::checker::{self, Run};
+use crate::clients::{admin, model, operator, races, traffic};
+use crate::history::Exit;
+use crate::machine::{LIVENESS_TIMEOUT, Machine};
 use crate::plan::{Plan, Role};
-use crate::process::Fuse;
+use crate::process::CrashPoint;
 use crate::sim::{Event, MS, SECOND, Sim, trace};
-use crate::verdict::Verdict;
-use crate::world::{PATIENCE, World};
 use crate::{audit, boot, faults};
 
 /// Panics if the broker breaks a promise. Returns a digest of all that clients have read.
@@ -19,30 +20,33 @@ pub fn run(seed: u64) -> u32 {
     let mut rng = fastrand::Rng::with_seed(seed);
     let sim = Sim::new(Plan::draw(&mut rng), rng);
     trace!(sim, "{:#?}", sim.plan);
-    let world = &mut World::new(sim.clone());
+    let machine = &mut Machine::new(sim.clone());
     for _ in 0..sim.number(0..=4) {
-        troubled_life(world);
+        faulty_incarnation(machine);
     }
-    let has_started =
-        if sim.plan.flips_bit { start_with_flipped_bit(world) } else { last_life(world) };
+    let has_started = if sim.plan.flips_bit {
+        start_with_flipped_bit(machine)
+    } else {
+        last_incarnation(machine)
+    };
     if has_started {
-        world.have("racer", races::clear_up(sim.clone()));
+        machine.run_client("race client", races::clean_up(sim.clone()));
         if sim.plan.fills_disk && sim.percent(30) {
-            drain_on_a_full_disk(world);
+            drain_on_a_full_disk(machine);
         }
-        drain(world);
-        let now = sim.moment();
-        Verdict::new(&sim.plan, &sim.history.borrow()).check_nothing_is_lost(now);
-        world.have("operator", operator::clear_up(sim.clone()));
-        expect_no_residue(world);
-        world.stop();
-        start(world);
-        world.have("roll call", operator::take_roll(sim.clone()));
-        drain(world);
-        expect_no_residue(world);
+        drain(machine);
+        let now = sim.timestamp();
+        checker::check_nothing_is_lost(&Run::new(&sim.plan, &sim.history.borrow()), now);
+        machine.run_client("operator", operator::clean_up(sim.clone()));
+        expect_nothing_left(machine);
+        machine.stop();
+        start(machine);
+        machine.run_client("queue check", operator::check_which_queues_exist(sim.clone()));
+        drain(machine);
+        expect_nothing_left(machine);
     }
     let history = sim.history.borrow();
-    Verdict::new(&sim.plan, &history).check_safety();
+    checker::check_safety(&Run::new(&sim.plan, &history));
     history.digest
 }
 
@@ -54,120 +58,122 @@ fn shard_count(sim: &Sim) -> usize {
     }
 }
 
-fn start(world: &mut World) {
-    let sim = world.sim.clone();
-    world
+fn start(machine: &mut Machine) {
+    let sim = machine.sim.clone();
+    machine
         .start(|| shard_count(&sim))
         .unwrap_or_else(|error| panic!("the broker does not start: {error}"));
 }
 
-fn spawn_clients(world: &mut World) {
-    let sim = &world.sim.clone();
-    sim.is_busy.set(true);
+fn spawn_clients(machine: &mut Machine) {
+    let sim = &machine.sim.clone();
+    sim.is_load_on.set(true);
     for _ in 0..sim.number(1..=3) {
-        world.spawn("publisher", crowd::attend(sim.clone(), crowd::publish));
+        machine.spawn("publisher", traffic::repeat_sessions(sim.clone(), traffic::publish));
     }
     for _ in 0..sim.number(0..=3) {
-        world.spawn("consumer", crowd::attend(sim.clone(), crowd::consume));
+        machine.spawn("consumer", traffic::repeat_sessions(sim.clone(), traffic::consume));
     }
     for _ in 0..sim.pick(&[0, 0, 1, 3]) {
-        world.spawn("racer", races::race(sim.clone()));
+        machine.spawn("race client", races::race(sim.clone()));
     }
-    for queue in sim.plan.queues_where(|it| it.is_governed) {
-        world.spawn("governor", admin::govern(sim.clone(), queue));
+    for queue in sim.plan.queues_where(|it| it.has_policy) {
+        machine.spawn("policy client", admin::toggle_policy(sim.clone(), queue));
     }
     for queue in sim.plan.queues_where(|it| it.is_redriven) {
-        world.spawn("redriver", admin::redrive(sim.clone(), queue));
+        machine.spawn("redrive client", admin::redrive(sim.clone(), queue));
     }
     for queue in sim.plan.queues_where(|it| it.role == Role::Private) {
         if sim.percent(70) {
-            world.spawn("clerk", clerk::work(sim.clone(), queue));
+            machine.spawn("model client", model::run(sim.clone(), queue));
         }
     }
 }
 
-/// The steps at which a crash is aimed, and how late: any, or those that checkpoints take.
-const CRASH_POINTS: [Fuse; 5] = [
-    Fuse { steps: 400, counts: |_| true },
-    Fuse { steps: 100, counts: |step| matches!(step, DiskOp::Sync(_)) },
-    Fuse { steps: 16, counts: |step| matches!(step, DiskOp::SyncFolder) },
-    Fuse { steps: 16, counts: |step| matches!(step, DiskOp::Remove(_)) },
-    Fuse {
+/// The kinds of disk step at which a crash is aimed, each with the most that may pass before it.
+/// The first is any step, and the others are those that checkpoints take.
+const CRASH_POINTS: [CrashPoint; 5] = [
+    CrashPoint { steps: 400, counts: |_| true },
+    CrashPoint { steps: 100, counts: |step| matches!(step, DiskOp::Sync(_)) },
+    CrashPoint { steps: 16, counts: |step| matches!(step, DiskOp::SyncFolder) },
+    CrashPoint { steps: 16, counts: |step| matches!(step, DiskOp::Remove(_)) },
+    CrashPoint {
         steps: 8,
         counts: |step| matches!(step, DiskOp::Sync(file) if file.kind == FileKind::Segment),
     },
 ];
 
-fn troubled_life(world: &mut World) {
-    let sim = world.sim.clone();
-    start(world);
+fn faulty_incarnation(machine: &mut Machine) {
+    let sim = machine.sim.clone();
+    start(machine);
     sim.soon(Event::Fault);
-    let Fuse { steps, counts } = sim.pick(&CRASH_POINTS);
-    let mut fuse = sim.percent(50).then(|| Fuse { steps: sim.number(0..=steps), counts });
+    let CrashPoint { steps, counts } = sim.pick(&CRASH_POINTS);
+    let mut crash_point =
+        sim.percent(50).then(|| CrashPoint { steps: sim.number(0..=steps), counts });
     if sim.percent(30) {
-        world.process().fuse = fuse.take();
+        machine.process().crash_point = crash_point.take();
     }
     sim.history.borrow_mut().is_set_up = false;
-    world.spawn("operator", operator::set_up(sim.clone()));
-    if world.run_until(5 * SECOND, World::has_no_tasks) && sim.history.borrow().is_set_up {
-        world.process().fuse = world.process().fuse.take().or(fuse);
-        spawn_clients(world);
-        world.run_for(
+    machine.spawn("operator", operator::set_up(sim.clone()));
+    if machine.run_until(5 * SECOND, Machine::has_no_tasks) && sim.history.borrow().is_set_up {
+        machine.process().crash_point = machine.process().crash_point.take().or(crash_point);
+        spawn_clients(machine);
+        machine.run_for(
             sim.pick(&[10 * MS, 100 * MS, SECOND, 4 * SECOND]) * sim.number(1..=100) / 100,
         );
     }
-    if world.has_crashed() || sim.percent(50) { world.end(Ending::Crash) } else { world.stop() }
+    if machine.has_crashed() || sim.percent(50) { machine.end(Exit::Crash) } else { machine.stop() }
 }
 
-fn calm_down(world: &mut World) {
-    world.sim.is_calm.set(true);
+fn stop_faults(machine: &mut Machine) {
+    machine.sim.is_fault_free.set(true);
     // Publishers are blocked for longer than their heartbeats allow them to be silent.
-    if world.sim.plan.fills_disk && world.sim.percent(20) {
-        faults::fill_disk(world, 0);
-        world.run_for(3 * SECOND);
+    if machine.sim.plan.fills_disk && machine.sim.percent(20) {
+        faults::fill_disk(machine, 0);
+        machine.run_for(3 * SECOND);
     }
-    world.sim.is_busy.set(false);
-    world.disk.mend();
-    world.finish_tasks();
-    await_desertion(world);
+    machine.sim.is_load_on.set(false);
+    machine.disk.clear_faults();
+    machine.finish_tasks();
+    await_idle(machine);
 }
 
-fn await_desertion(world: &mut World) {
-    world.settle(|world| {
-        (!world.process().is_deserted()).then(|| "a connection is never closed".into())
+fn await_idle(machine: &mut Machine) {
+    machine.eventually(|machine| {
+        (!machine.process().is_idle()).then(|| "a connection is never closed".into())
     });
-    world.run_for(MS);
+    machine.run_for(MS);
 }
 
-fn last_life(world: &mut World) -> bool {
-    let sim = world.sim.clone();
-    world.disk.mend();
-    start(world);
-    world.have("operator", operator::set_up(sim.clone()));
+fn last_incarnation(machine: &mut Machine) -> bool {
+    let sim = machine.sim.clone();
+    machine.disk.clear_faults();
+    start(machine);
+    machine.run_client("operator", operator::set_up(sim.clone()));
     sim.soon(Event::Fault);
-    spawn_clients(world);
-    world.run_for(sim.number(MS..=2 * SECOND));
-    calm_down(world);
+    spawn_clients(machine);
+    machine.run_for(sim.number(MS..=2 * SECOND));
+    stop_faults(machine);
     // The catalog tries once a second what the disk has refused.
     if sim.history.borrow().disk_has_failed {
-        world.run_for(SECOND + MS);
+        machine.run_for(SECOND + MS);
     }
-    sim.is_orderly.set(true);
-    world.have("inspector", races::inspect(sim.clone()));
-    expect_agreement(world);
+    sim.forbids_connection_loss.set(true);
+    machine.run_client("race check", races::inspect(sim.clone()));
+    expect_agreement(machine);
     true
 }
 
 /// Returns false if the damage stops the start, as it may if it says where.
-fn start_with_flipped_bit(world: &mut World) -> bool {
-    let sim = world.sim.clone();
-    let flipped = world.disk.flip_bit();
+fn start_with_flipped_bit(machine: &mut Machine) -> bool {
+    let sim = machine.sim.clone();
+    let flipped = machine.disk.flip_bit();
     trace!(sim, "flipped {flipped:?}");
     sim.history.borrow_mut().flipped = flipped;
-    sim.is_calm.set(true);
-    sim.is_orderly.set(true);
-    world.disk.mend();
-    match (world.start(|| shard_count(&sim)), flipped) {
+    sim.is_fault_free.set(true);
+    sim.forbids_connection_loss.set(true);
+    machine.disk.clear_faults();
+    match (machine.start(|| shard_count(&sim)), flipped) {
         (Ok(()), _) => true,
         (Err(RecoveryError::Damage(it)), Some((file, offset)))
             if it.file == file && it.offset <= offset =>
@@ -178,67 +184,70 @@ fn start_with_flipped_bit(world: &mut World) -> bool {
     }
 }
 
-fn spawn_drains(world: &mut World) {
-    world.sim.history.borrow_mut().last_delivery_at = world.sim.now();
-    for queue in 0..world.sim.plan.queues.len() {
-        world.spawn("drain", operator::drain(world.sim.clone(), queue));
+fn spawn_drains(machine: &mut Machine) {
+    machine.sim.history.borrow_mut().last_delivery_at = machine.sim.now();
+    for queue in 0..machine.sim.plan.queues.len() {
+        machine.spawn("drain", operator::drain(machine.sim.clone(), queue));
     }
 }
 
-/// The counters are looked at just before the consumers leave, which would hide what they leaked.
-fn drain(world: &mut World) {
-    spawn_drains(world);
-    let sim = world.sim.clone();
-    let (quiet_at, limit) =
-        (|| sim.history.borrow().last_delivery_at + operator::QUIET - MS, sim.now() + PATIENCE);
+/// Drains every queue. The counters are checked before the consumers leave, since that would hide
+/// what they have leaked.
+fn drain(machine: &mut Machine) {
+    spawn_drains(machine);
+    let sim = machine.sim.clone();
+    let (quiet_at, limit) = (
+        || sim.history.borrow().last_delivery_at + operator::QUIET - MS,
+        sim.now() + LIVENESS_TIMEOUT,
+    );
     // A damaged queue keeps its messages, so then only what is on its way is waited for.
     let is_sound = sim.history.borrow().flipped.is_none();
     loop {
         while let Some(rest @ 1..) = quiet_at().checked_sub(sim.now()) {
             assert!(sim.now() < limit, "deliveries never end");
-            world.run_for(rest);
+            machine.run_for(rest);
         }
-        let complaint = audit::balances(world.process());
-        let Some(complaint) = complaint.filter(|it| is_sound || it.contains("forwarder")) else {
+        let violation = audit::balances(machine.process());
+        let Some(violation) = violation.filter(|it| is_sound || it.contains("forwarder")) else {
             break;
         };
-        assert!(sim.now() + operator::QUIET < limit, "with every queue drained, {complaint}");
+        assert!(sim.now() + operator::QUIET < limit, "with every queue drained, {violation}");
         sim.history.borrow_mut().last_delivery_at = sim.now();
     }
-    world.finish_tasks();
+    machine.finish_tasks();
 }
 
 /// Consumers are the way out of a full disk, so they must not need any of it.
-fn drain_on_a_full_disk(world: &mut World) {
-    faults::fill_disk(world, 0);
-    spawn_drains(world);
-    world.finish_tasks();
-    world.disk.mend();
+fn drain_on_a_full_disk(machine: &mut Machine) {
+    faults::fill_disk(machine, 0);
+    spawn_drains(machine);
+    machine.finish_tasks();
+    machine.disk.clear_faults();
 }
 
-fn expect_agreement(world: &mut World) {
-    let leftovers = world.sim.history.borrow().leftovers.clone();
-    let names: Vec<_> = leftovers.iter().map(String::as_str).chain(races::CONTESTED).collect();
-    world.settle(|world| audit::replicas(world.process(), &names));
+fn expect_agreement(machine: &mut Machine) {
+    let race_queues = machine.sim.history.borrow().race_queues.clone();
+    let names: Vec<_> = race_queues.iter().map(String::as_str).chain(races::SHARED_NAMES).collect();
+    machine.eventually(|machine| audit::topologies(machine.process(), &names));
 }
 
 /// With no client and no message, the broker holds no memory and next to no disk.
-fn expect_no_residue(world: &mut World) {
-    await_desertion(world);
-    let sim: Rc<Sim> = world.sim.clone();
+fn expect_nothing_left(machine: &mut Machine) {
+    await_idle(machine);
+    let sim: Rc<Sim> = machine.sim.clone();
     // A journal is retired at twice an extent and its last checkpoint.
     let checkpoint_bytes = 4096 * sim.plan.queues.len();
     let allowed_bytes =
         2 * (sim.shards.get() * boot::settings(&sim).budget().extent_bytes + checkpoint_bytes);
-    world.settle(|world| {
+    machine.eventually(|machine| {
         let [journals, segments] =
-            [FileKind::Journal, FileKind::Segment].map(|it| world.disk.bytes_of(it));
+            [FileKind::Journal, FileKind::Segment].map(|it| machine.disk.bytes_of(it));
         let on_disk = (segments > 0 || journals > allowed_bytes as u64)
             .then(|| format!("{journals} bytes of journals and {segments} of segments"));
-        let cached_bytes: usize = world.process().shards().map(Shard::cached_bytes).sum();
+        let cached_bytes: usize = machine.process().shards().map(Shard::cached_bytes).sum();
         let in_memory = (cached_bytes > 0).then(|| format!("{cached_bytes} bytes in memory"));
-        let residue = on_disk.or(in_memory).map(|it| format!("an empty broker keeps {it}"));
-        residue.or_else(|| audit::balances(world.process()))
+        let left = on_disk.or(in_memory).map(|it| format!("an empty broker keeps {it}"));
+        left.or_else(|| audit::balances(machine.process()))
     });
-    expect_agreement(world);
+    expect_agreement(machine);
 }

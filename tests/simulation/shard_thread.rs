@@ -13,41 +13,43 @@ use leveret::store::{DiskOp, Job, JobToken};
 
 use crate::boot;
 use crate::disk::Disk;
-use crate::pipe::Pipe;
 use crate::sim::{BrokerEvent, Event, Sim, trace};
+use crate::socket::Socket;
 
-/// What one thread has sent. Envelope keeps its order only between two threads.
-pub struct SentMail {
-    /// When the last mail arrives at each shard, and then at the catalog.
+/// What one thread sends. Envelopes keep their order only between one pair of threads.
+pub struct Outbox {
+    /// When the last envelope arrives at each shard, by index, and as the last entry at the
+    /// catalog.
     pub arrivals: Vec<u64>,
     pub commands: usize,
 }
 
-impl SentMail {
+impl Outbox {
     pub fn new(sim: &Sim) -> Self {
         Self { arrivals: vec![0; sim.shards.get() + 1], commands: 0 }
     }
 
-    fn post(&mut self, sim: &Sim, receiver: usize, event: BrokerEvent) {
+    fn enqueue(&mut self, sim: &Sim, receiver: usize, event: BrokerEvent) {
         let arrival = &mut self.arrivals[receiver];
         *arrival = (sim.now() + sim.latency()).max(*arrival);
         sim.schedule(*arrival, Event::Broker(event));
     }
 
-    pub fn send(&mut self, sim: &Sim, shard: ShardId, mail: Envelope) {
-        self.commands += boot::count_commands(&mail);
-        self.post(sim, shard.index(), BrokerEvent::Envelope(shard.index(), mail));
+    pub fn send(&mut self, sim: &Sim, shard: ShardId, envelope: Envelope) {
+        self.commands += boot::count_commands(&envelope);
+        self.enqueue(sim, shard.index(), BrokerEvent::Envelope(shard.index(), envelope));
     }
 }
 
-/// A shard's surroundings.
+/// A shard's sockets, disk jobs and outbox.
 pub struct Io {
     sim: Rc<Sim>,
     index: usize,
-    pub outbox: SentMail,
-    pub pipes: BTreeMap<ConnectionAddr, Rc<Pipe>>,
-    /// Those on their way from here, each with the shard that it goes to.
-    pub leaving: Vec<(usize, Rc<Pipe>)>,
+    pub outbox: Outbox,
+    pub sockets: BTreeMap<ConnectionAddr, Rc<Socket>>,
+    /// The sockets of connections that are migrating from here, each with the shard that it goes
+    /// to.
+    pub leaving: Vec<(usize, Rc<Socket>)>,
     pub readable: Vec<ConnectionAddr>,
     /// Each track's jobs, and how many steps of the first have been taken.
     tracks: [(VecDeque<Job>, usize); 3],
@@ -57,77 +59,72 @@ pub struct Io {
 }
 
 impl Driver for Io {
-    fn write(&mut self, connection: ConnectionAddr, slices: &[IoSlice]) -> Option<usize> {
+    fn write(&mut self, addr: ConnectionAddr, slices: &[IoSlice]) -> Option<usize> {
         self.output = Some("wrote to a socket");
-        self.pipes[&connection].write(&self.sim, slices)
+        self.sockets[&addr].write(&self.sim, slices)
     }
 
-    fn resume_reading(&mut self, connection: ConnectionAddr) {
+    fn resume_reading(&mut self, addr: ConnectionAddr) {
         self.output = Some("resumed reading");
-        self.readable.push(connection);
+        self.readable.push(addr);
     }
 
-    fn close(&mut self, connection: ConnectionAddr) {
+    fn close(&mut self, addr: ConnectionAddr) {
         self.output = Some("closed a socket");
-        self.pipes.remove(&connection).expect("a socket is closed once").close(&self.sim);
+        self.sockets.remove(&addr).expect("a socket is closed once").close(&self.sim);
     }
 
-    fn hand_over(
-        &mut self,
-        connection: ConnectionAddr,
-        shard: ShardId,
-        connection_in_transit: MigratingConnection,
-    ) {
+    fn hand_over(&mut self, addr: ConnectionAddr, shard: ShardId, migrating: MigratingConnection) {
         self.output = Some("handed a connection over");
-        let pipe = self.pipes.remove(&connection).expect("a connection has a socket");
-        pipe.addr.set(None);
-        self.leaving.push((shard.index(), pipe));
-        let arrival = BrokerEvent::Arrive([self.index, shard.index()], connection_in_transit);
-        self.outbox.post(&self.sim, shard.index(), arrival);
+        let socket = self.sockets.remove(&addr).expect("a connection has a socket");
+        socket.addr.set(None);
+        self.leaving.push((shard.index(), socket));
+        let arrival = BrokerEvent::Migrate { from: self.index, to: shard.index(), migrating };
+        self.outbox.enqueue(&self.sim, shard.index(), arrival);
     }
 
-    fn send(&mut self, shard: ShardId, mail: Envelope) {
-        self.output = Some("sent mail");
-        self.outbox.send(&self.sim, shard, mail);
+    fn send(&mut self, shard: ShardId, envelope: Envelope) {
+        self.output = Some("sent an envelope");
+        self.outbox.send(&self.sim, shard, envelope);
     }
 
     fn tell_catalog(&mut self, commands: Vec<ToCatalog>) {
         self.output = Some("wrote to the catalog");
-        self.outbox.post(&self.sim, self.sim.shards.get(), BrokerEvent::ToCatalog(commands));
+        self.outbox.enqueue(&self.sim, self.sim.shards.get(), BrokerEvent::ToCatalog(commands));
     }
 
     fn start(&mut self, job: Job) {
         self.output = Some("started a disk job");
         let track = job.track() as usize;
         if self.tracks[track].0.is_empty() {
-            self.sim.soon(Event::Broker(BrokerEvent::Disk(self.index, track)));
+            self.sim.soon(Event::Broker(BrokerEvent::Disk { shard: self.index, track }));
         }
         self.tracks[track].0.push_back(job);
     }
 }
 
-pub struct Core {
+pub struct ShardThread {
     pub shard: Shard,
     pub io: Io,
-    /// When its next turn is. Any other `Turn` on the agenda is void.
+    /// When the shard's next turn is. Any other `Turn` in the event queue is void.
     turn_at: u64,
     pub stalled_until: u64,
     /// By track.
     pub disk_stalled_until: [u64; 3],
-    next_inspection_ms: u64,
+    next_tick_ms: u64,
 }
 
-impl Core {
+impl ShardThread {
     pub fn new(sim: &Rc<Sim>, index: usize, shard: Shard) -> Self {
-        let (pipes, leaving, readable, tracks, done, output) = Default::default();
-        let (sim, outbox) = (sim.clone(), SentMail::new(sim));
+        let (sockets, leaving, readable, tracks, done, output) = Default::default();
+        let (sim, outbox) = (sim.clone(), Outbox::new(sim));
         Self {
             shard,
-            io: Io { sim, index, outbox, pipes, leaving, readable, tracks, done, output },
+            io: Io { sim, index, outbox, sockets, leaving, readable, tracks, done, output },
             turn_at: u64::MAX,
             stalled_until: 0,
             disk_stalled_until: [0; 3],
-            next_inspection_ms: 0,
+            next_tick_ms: 0,
         }
     }
 
@@ -153,12 +150,12 @@ impl Core {
     fn turn(&mut self, sim: &Sim, disk: &Disk) {
         let (shard, io, now_ms) = (&mut self.shard, &mut self.io, sim.clock_ms());
         shard.set_time(now_ms);
-        if now_ms >= self.next_inspection_ms {
-            self.next_inspection_ms = now_ms + TICK_MS;
-            shard.set_wall_clock(sim.clocks().wall_ms);
+        if now_ms >= self.next_tick_ms {
+            self.next_tick_ms = now_ms + TICK_MS;
+            shard.set_wall_clock(sim.clock.clocks(sim.now_ms()).wall_ms);
             shard.set_free_disk(disk.free_bytes());
             let dead =
-                io.pipes.iter().filter(|it| it.1.is_paused.get() && it.1.client_has_left.get());
+                io.sockets.iter().filter(|it| it.1.is_paused.get() && it.1.client_has_left.get());
             dead.for_each(|(&addr, _)| shard.lose_if_blocked(addr));
         }
         for (token, outcome) in io.done.drain(..) {
@@ -166,11 +163,11 @@ impl Core {
             shard.set_free_disk(disk.free_bytes());
         }
         for addr in std::mem::take(&mut io.readable) {
-            let Some(pipe) = io.pipes.get(&addr) else { continue };
-            pipe.is_paused.set(!shard.wants_input(addr));
+            let Some(socket) = io.sockets.get(&addr) else { continue };
+            socket.is_paused.set(!shard.wants_input(addr));
             let mut count = 0;
-            if !pipe.is_paused.get() {
-                shard.read(addr, |buffer| pipe.read(sim, buffer).inspect(|&read| count = read));
+            if !socket.is_paused.get() {
+                shard.read(addr, |buffer| socket.read(sim, buffer).inspect(|&read| count = read));
             }
             io.readable.extend((count > 0).then_some(addr));
         }
@@ -200,13 +197,13 @@ impl Core {
 
     pub fn take_step(&mut self, sim: &Sim, track: usize, disk: &mut Disk) {
         let step = self.next_step(track).expect("a track with an event has a job");
-        let outcome = disk.take(step);
+        let outcome = disk.execute(step);
         trace!(sim, "{} {:?}", describe(step), outcome.as_ref().err().map(io::Error::kind));
         let (jobs, taken) = &mut self.io.tracks[track];
         *taken += 1;
         let ended = jobs.pop_front_if(|job| outcome.is_err() || *taken == job.steps.len());
         if !jobs.is_empty() {
-            sim.soon(Event::Broker(BrokerEvent::Disk(self.io.index, track)));
+            sim.soon(Event::Broker(BrokerEvent::Disk { shard: self.io.index, track }));
         }
         if let Some(job) = ended {
             *taken = 0;

@@ -1,4 +1,4 @@
-//! What all parts of a run share: chance, time, and the agenda of what happens next.
+//! What all parts of a run share: random numbers, time, and the queue of events.
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
@@ -11,13 +11,13 @@ use leveret::base::ids::QueueId;
 use leveret::command::{AdminRequest, Envelope, ToCatalog};
 use leveret::shard::MigratingConnection;
 
-use crate::clock::Clock;
-use crate::history::{History, Moment};
-use crate::link::Link;
-use crate::pipe::Pipe;
+use crate::clock::{Clock, HOUR_MS, YEAR_MS};
+use crate::connection::Connection;
+use crate::history::{History, Timestamp};
 use crate::plan::Plan;
+use crate::socket::Socket;
 
-/// In microseconds, the unit of the agenda.
+/// A millisecond in the unit of simulated time, which is the microsecond.
 pub const MS: u64 = 1000;
 pub const SECOND: u64 = 1000 * MS;
 
@@ -36,7 +36,7 @@ pub enum Event {
     Task(usize),
     Fault,
     /// A client sends a heartbeat.
-    Pulse(Rc<Pipe>),
+    Heartbeat(Rc<Socket>),
     Broker(BrokerEvent),
 }
 
@@ -44,17 +44,24 @@ pub enum BrokerEvent {
     Envelope(usize, Envelope),
     ToCatalog(Vec<ToCatalog>),
     /// The admin thread asks about the queue of this name.
-    Inquire(String, Box<dyn FnOnce(QueueId) -> AdminRequest>),
+    AdminRequest(String, Box<dyn FnOnce(QueueId) -> AdminRequest>),
     CatalogTurn,
     CatalogUpkeep,
     Turn(usize),
     /// The next step on one of a shard's tracks.
-    Disk(usize, usize),
-    Accept(Rc<Pipe>),
-    /// A connection has come from the first shard to the second.
-    Arrive([usize; 2], MigratingConnection),
-    Readable(Rc<Pipe>),
-    Writable(Rc<Pipe>),
+    Disk {
+        shard: usize,
+        track: usize,
+    },
+    Accept(Rc<Socket>),
+    /// A migrating connection arrives at its new shard.
+    Migrate {
+        from: usize,
+        to: usize,
+        migrating: MigratingConnection,
+    },
+    Readable(Rc<Socket>),
+    Writable(Rc<Socket>),
 }
 
 #[derive(Default)]
@@ -63,28 +70,28 @@ pub struct Sim {
     pub history: RefCell<History>,
     pub is_traced: bool,
     /// Whether clients start new work.
-    pub is_busy: Cell<bool>,
-    /// While it is calm nothing fails, and everything takes the same short time.
-    pub is_calm: Cell<bool>,
-    /// Whether clients have stopped resetting each other's connections too.
-    pub is_orderly: Cell<bool>,
+    pub is_load_on: Cell<bool>,
+    /// While this is set nothing fails, and every event has the same short latency.
+    pub is_fault_free: Cell<bool>,
+    /// Whether clients have stopped resetting connections too, so that losing one is a failure.
+    pub forbids_connection_loss: Cell<bool>,
     /// Whether the broker is stopping or has ended.
-    pub is_ending: Cell<bool>,
+    pub is_broker_exiting: Cell<bool>,
     pub shards: Cell<usize>,
     /// The task that is being polled.
     pub task: Cell<usize>,
     /// Connections on which any client may open a channel.
-    pub links: RefCell<Vec<Weak<Link>>>,
-    rng: RefCell<Chance>,
+    pub connections: RefCell<Vec<Weak<Connection>>>,
+    rng: RefCell<SeededRng>,
     now: Cell<u64>,
     pub clock: Clock,
     serial: Cell<u64>,
-    agenda: RefCell<BTreeMap<(u64, u64), Event>>,
+    events: RefCell<BTreeMap<(u64, u64), Event>>,
 }
 
-struct Chance(fastrand::Rng);
+struct SeededRng(fastrand::Rng);
 
-impl Default for Chance {
+impl Default for SeededRng {
     fn default() -> Self {
         Self(fastrand::Rng::with_seed(0))
     }
@@ -94,9 +101,8 @@ impl Sim {
     pub fn new(plan: Plan, rng: fastrand::Rng) -> Rc<Self> {
         Rc::new(Self {
             plan,
-            rng: Chance(rng).into(),
+            rng: SeededRng(rng).into(),
             is_traced: std::env::var_os("SIMULATION_TRACE").is_some(),
-
             ..Self::default()
         })
     }
@@ -118,14 +124,14 @@ impl Sim {
     }
 
     /// From 1 to `max`, with each order of magnitude about as likely.
-    pub fn scale(&self, max: u64) -> u64 {
+    pub fn log_uniform(&self, max: u64) -> u64 {
         self.number(1..=max >> self.number(0..=max.ilog2().into()))
     }
 
-    /// How long one thing takes.
+    /// Draws the latency of one event.
     pub fn latency(&self) -> u64 {
         match self.number(0..=19) {
-            _ if self.is_calm.get() => 10,
+            _ if self.is_fault_free.get() => 10,
             0 => self.number(1..=self.plan.jitter),
             1..=4 => self.number(1..=300),
             _ => self.number(1..=20),
@@ -134,25 +140,59 @@ impl Sim {
 
     /// How many of `bytes` pass through a socket at once.
     pub fn fragment(&self, bytes: usize) -> usize {
-        let is_cut = bytes > 0 && !self.is_calm.get() && self.percent(self.plan.cut_percent);
-        if is_cut { self.scale(bytes as u64) as usize } else { bytes }
+        let is_cut = bytes > 0 && !self.is_fault_free.get() && self.percent(self.plan.cut_percent);
+        if is_cut { self.log_uniform(bytes as u64) as usize } else { bytes }
     }
 
     pub fn now(&self) -> u64 {
         self.now.get()
     }
 
+    pub fn now_ms(&self) -> u64 {
+        self.now() / MS
+    }
+
+    /// The broker's time.
+    pub fn clock_ms(&self) -> u64 {
+        self.clock.reading(self.now_ms()).now_ms
+    }
+
+    /// When the broker's time will be `at_ms`, unless the machine is suspended.
+    pub fn time_of(&self, at_ms: u64) -> u64 {
+        (self.now() / MS + at_ms.saturating_sub(self.clock_ms())) * MS
+    }
+
+    pub fn suspend(&self) {
+        let ms = if self.percent(5) { HOUR_MS } else { self.number(1..=1500) };
+        trace!(self, "{ms} ms pass");
+        self.clock.skip(ms);
+    }
+
+    /// Sets the time of day wrong, or has a time server correct it.
+    pub fn step_clock(&self) {
+        let ms = self.pick(&[self.number(0..=3000), 2 * HOUR_MS, YEAR_MS]) as i64;
+        let error_ms = self.pick(&[0, ms, -ms]);
+        trace!(self, "the time of day is now off by {error_ms} ms");
+        self.clock.set_error(error_ms);
+    }
+
+    /// A number that is higher than all before it.
     pub fn serial(&self) -> u64 {
         self.serial.replace(self.serial.get() + 1)
     }
 
-    pub fn moment(&self) -> Moment {
-        let life = self.history.borrow().endings.len();
-        Moment { tick: self.serial(), life, ms: self.clock_ms(), elapsed_ms: self.elapsed_ms() }
+    pub fn timestamp(&self) -> Timestamp {
+        let incarnation = self.history.borrow().exits.len();
+        Timestamp {
+            tick: self.serial(),
+            incarnation,
+            ms: self.clock_ms(),
+            elapsed_ms: self.clock.elapsed_ms(self.now_ms()),
+        }
     }
 
     pub fn schedule(&self, at: u64, event: Event) {
-        self.agenda.borrow_mut().insert((at.max(self.now()), self.serial()), event);
+        self.events.borrow_mut().insert((at.max(self.now()), self.serial()), event);
     }
 
     pub fn soon(&self, event: Event) {
@@ -161,18 +201,18 @@ impl Sim {
 
     /// Moves the time on to the next event, or to `limit` if there is none before it.
     pub fn next_event(&self, limit: u64) -> Option<Event> {
-        let mut agenda = self.agenda.borrow_mut();
-        let next = agenda.first_entry().filter(|next| next.key().0 <= limit);
+        let mut events = self.events.borrow_mut();
+        let next = events.first_entry().filter(|next| next.key().0 <= limit);
         self.now.set(next.as_ref().map_or(limit, |next| next.key().0));
         next.map(|next| next.remove())
     }
 
     pub fn has_event(&self, is_wanted: impl Fn(&Event) -> bool) -> bool {
-        self.agenda.borrow().values().any(is_wanted)
+        self.events.borrow().values().any(is_wanted)
     }
 
-    pub fn clear_agenda(&self) {
-        self.agenda.take();
+    pub fn clear_events(&self) {
+        self.events.take();
     }
 
     pub async fn sleep(&self, duration: u64) {

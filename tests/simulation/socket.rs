@@ -9,22 +9,22 @@ use std::rc::Rc;
 use leveret::base::ids::ConnectionAddr;
 
 use crate::sim::{BrokerEvent, Event, MS, Sim};
-use crate::tap::Tap;
+use crate::written::WrittenDeliveries;
 
 const HEARTBEAT: [u8; 8] = [8, 0, 0, 0, 0, 0, 0, 0xCE];
-/// How often a client sends one. It has agreed on a second.
-const PULSE: u64 = 400 * MS;
+/// How often a client sends a heartbeat. It has agreed on a timeout of a second.
+const HEARTBEAT_INTERVAL: u64 = 400 * MS;
 
 #[derive(Default)]
-pub struct Pipe {
+pub struct Socket {
     /// The shard that accepts it.
     pub shard: usize,
-    /// Set while some shard has it.
+    /// Set while some shard has the socket.
     pub addr: Cell<Option<ConnectionAddr>>,
     capacity_bytes: usize,
     to_broker: RefCell<VecDeque<u8>>,
     to_client: RefCell<Vec<u8>>,
-    tap: RefCell<Tap>,
+    written: RefCell<WrittenDeliveries>,
     /// The tasks that wait for bytes.
     readers: RefCell<Vec<usize>>,
     /// Set from a short write until the shard is told that there is room.
@@ -39,18 +39,18 @@ pub struct Pipe {
     /// Until when nothing passes either way. Zero if it has never stalled.
     stalled_until: Cell<u64>,
     /// Whether the client sends heartbeats.
-    pub beats: Cell<bool>,
+    pub sends_heartbeats: Cell<bool>,
     /// Whether its clients do nothing for which a running broker may hang up.
-    pub is_blameless: Cell<bool>,
+    pub is_well_behaved: Cell<bool>,
 }
 
 /// The client's end.
-impl Pipe {
+impl Socket {
     pub fn connect(sim: &Sim, shard: usize) -> Rc<Self> {
         let capacity_bytes = sim.pick(&[300, 4096, 1 << 16, 1 << 20]);
-        let pipe = Rc::new(Self { shard, capacity_bytes, ..Self::default() });
-        sim.soon(Event::Broker(BrokerEvent::Accept(pipe.clone())));
-        pipe
+        let socket = Rc::new(Self { shard, capacity_bytes, ..Self::default() });
+        sim.soon(Event::Broker(BrokerEvent::Accept(socket.clone())));
+        socket
     }
 
     pub fn send(self: &Rc<Self>, sim: &Sim, bytes: &[u8]) {
@@ -60,17 +60,18 @@ impl Pipe {
         }
     }
 
-    pub fn beat(self: &Rc<Self>, sim: &Sim) {
-        if self.beats.get() {
+    pub fn send_heartbeat(self: &Rc<Self>, sim: &Sim) {
+        if self.sends_heartbeats.get() {
             self.send(sim, &HEARTBEAT);
         }
     }
 
     /// Sends heartbeats from now on, as a thread of the client's would.
-    pub fn pulse(self: Rc<Self>, sim: &Sim) {
-        if self.beats.get() && !self.client_has_left.get() && !self.broker_has_left.get() {
-            self.beat(sim);
-            sim.schedule(sim.now() + PULSE, Event::Pulse(self));
+    pub fn keep_sending_heartbeats(self: Rc<Self>, sim: &Sim) {
+        if self.sends_heartbeats.get() && !self.client_has_left.get() && !self.broker_has_left.get()
+        {
+            self.send_heartbeat(sim);
+            sim.schedule(sim.now() + HEARTBEAT_INTERVAL, Event::Heartbeat(self));
         }
     }
 
@@ -88,7 +89,7 @@ impl Pipe {
     }
 
     /// A reset loses the end of what was sent.
-    pub fn leave(self: &Rc<Self>, sim: &Sim, is_reset: bool) {
+    pub fn disconnect(self: &Rc<Self>, sim: &Sim, is_reset: bool) {
         if self.client_has_left.replace(true) {
             return;
         }
@@ -111,7 +112,7 @@ impl Pipe {
 }
 
 /// The network between the two.
-impl Pipe {
+impl Socket {
     pub fn stall(self: &Rc<Self>, sim: &Sim, until: u64) {
         self.stalled_until.update(|it| it.max(until));
         for event in [BrokerEvent::Readable, BrokerEvent::Writable] {
@@ -129,7 +130,7 @@ impl Pipe {
 }
 
 /// The broker's end.
-impl Pipe {
+impl Socket {
     pub fn read(&self, sim: &Sim, buffer: &mut [u8]) -> io::Result<usize> {
         if self.is_stalled(sim) {
             return Err(io::ErrorKind::WouldBlock.into());
@@ -162,7 +163,7 @@ impl Pipe {
             let count = slice.len().min(end - unread.len());
             unread.extend_from_slice(&slice[..count]);
         }
-        self.tap.borrow_mut().see(&unread[end - taken..], &mut sim.history.borrow_mut());
+        self.written.borrow_mut().observe(&unread[end - taken..], &mut sim.history.borrow_mut());
         self.is_full.set(taken < total);
         if taken < total && end < self.capacity_bytes {
             sim.soon(Event::Broker(BrokerEvent::Writable(self.clone())));
@@ -172,8 +173,9 @@ impl Pipe {
     }
 
     pub fn close(&self, sim: &Sim) {
-        let has_cause = self.client_has_left.get() || self.has_stalled() || sim.is_ending.get();
-        assert!(has_cause || !self.is_blameless.get(), "the broker hung up on a sound client");
+        let has_cause =
+            self.client_has_left.get() || self.has_stalled() || sim.is_broker_exiting.get();
+        assert!(has_cause || !self.is_well_behaved.get(), "the broker hung up on a sound client");
         self.broker_has_left.set(true);
         self.wake_clients(sim);
     }

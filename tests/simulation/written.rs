@@ -1,4 +1,4 @@
-//! Which deliveries the broker has written whole, whether or not their client lives to read them.
+//! Records which deliveries the broker has written whole to a socket, even if no client reads them.
 
 use std::collections::BTreeMap;
 
@@ -15,14 +15,14 @@ struct Partial {
 }
 
 #[derive(Default)]
-pub struct Tap {
+pub struct WrittenDeliveries {
     unparsed: Vec<u8>,
     /// By channel.
     deliveries: BTreeMap<u16, Partial>,
 }
 
-impl Tap {
-    pub fn see(&mut self, bytes: &[u8], history: &mut History) {
+impl WrittenDeliveries {
+    pub fn observe(&mut self, bytes: &[u8], history: &mut History) {
         self.unparsed.extend_from_slice(bytes);
         let mut at = 0;
         while let Some(frame) =

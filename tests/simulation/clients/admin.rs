@@ -10,16 +10,16 @@ use leveret::command::{
 use leveret::message::TableBuf;
 use leveret::topology::{ApplyTo, Entity, Pattern, PolicyDef};
 
-use super::Done;
+use super::ClientResult;
+use crate::connection::ClientError;
 use crate::history::id_of;
-use crate::link::Ended;
 use crate::sim::{BrokerEvent, Event, MS, Sim};
 
 /// A broker that ends drops the responder.
 async fn ask<T: Send + 'static>(
     sim: &Sim,
     event: impl FnOnce(Responder<T>) -> BrokerEvent,
-) -> Result<T, Ended> {
+) -> Result<T, ClientError> {
     let (sender, receiver) = mpsc::channel();
     sim.soon(Event::Broker(event(Responder(Arc::new(move |answer| _ = sender.send(answer))))));
     let mut pause = 100;
@@ -27,19 +27,19 @@ async fn ask<T: Send + 'static>(
         sim.sleep(pause).await;
         match receiver.try_recv() {
             Err(mpsc::TryRecvError::Empty) => pause = (2 * pause).min(100 * MS),
-            answer => return answer.map_err(|_| Ended::Lost),
+            answer => return answer.map_err(|_| ClientError::ConnectionLost),
         }
     }
 }
 
-pub async fn edit(sim: &Sim, edits: impl IntoIterator<Item = Edit>) -> Done {
+pub async fn edit(sim: &Sim, edits: impl IntoIterator<Item = Edit>) -> ClientResult {
     let edits = edits.into_iter().collect();
     let outcome =
         ask(sim, |responder| BrokerEvent::ToCatalog(vec![ToCatalog::Edit(edits, responder)]))
             .await?;
     outcome.map_err(|refusal| {
         assert!(refusal.index.is_none() && sim.history.borrow().disk_has_failed, "{refusal:?}");
-        Ended::Lost
+        ClientError::ConnectionLost
     })
 }
 
@@ -57,23 +57,25 @@ pub fn policy(vhost: &str, pattern: &str, definition: TableBuf) -> Entity {
 }
 
 /// Gives a queue its limits and lifts them again, under load.
-pub async fn govern(sim: Rc<Sim>, queue: usize) -> Done {
+pub async fn toggle_policy(sim: Rc<Sim>, queue: usize) -> ClientResult {
     let spec = &sim.plan.queues[queue];
-    let policy = policy("/", &format!("{}$", spec.name), spec.arguments(&sim.plan).1);
-    for round in 0..sim.scale(12) {
-        if !sim.is_busy.get() {
+    let policy = policy("/", &format!("{}$", spec.name), spec.declaration(&sim.plan.queues).policy);
+    for round in 0..sim.log_uniform(12) {
+        if !sim.is_load_on.get() {
             break;
         }
         let change = if round % 2 == 0 { Edit::Put } else { Edit::Delete };
-        let is_governed = sim.history.borrow().governed.last().is_some_and(|it| it.end == u64::MAX);
-        if !is_governed {
-            sim.history.borrow_mut().governed.push(sim.serial()..u64::MAX);
+        let has_policy =
+            sim.history.borrow().policy_periods.last().is_some_and(|it| it.end == u64::MAX);
+        if !has_policy {
+            sim.history.borrow_mut().policy_periods.push(sim.serial()..u64::MAX);
         }
         edit(&sim, [change(policy.clone())]).await?;
         if round % 2 == 1 {
-            sim.history.borrow_mut().governed.last_mut().expect("it has begun").end = sim.serial();
+            sim.history.borrow_mut().policy_periods.last_mut().expect("it has begun").end =
+                sim.serial();
         }
-        sim.sleep(sim.scale(400 * MS)).await;
+        sim.sleep(sim.log_uniform(400 * MS)).await;
     }
     Ok(())
 }
@@ -84,10 +86,10 @@ pub async fn browse(
     queue: &str,
     offset: usize,
     count: usize,
-) -> Result<Vec<(usize, bool)>, Ended> {
+) -> Result<Vec<(usize, bool)>, ClientError> {
     let request = PageRequest { state: Some(MessageState::Ready), offset: offset as u64, count };
     let page = ask(sim, |responder| {
-        BrokerEvent::Inquire(
+        BrokerEvent::AdminRequest(
             queue.into(),
             Box::new(move |id| AdminRequest::Browse(id, request, responder)),
         )
@@ -98,33 +100,38 @@ pub async fn browse(
     Ok(messages.map(|(it, redelivered)| (id_of(it.body()), redelivered)).collect())
 }
 
-async fn order(sim: &Sim, queue: &str, order: RedriveCommand) -> Result<RedriveProgress, Ended> {
+async fn command_redrive(
+    sim: &Sim,
+    queue: &str,
+    command: RedriveCommand,
+) -> Result<RedriveProgress, ClientError> {
     let progress = ask(sim, |responder| {
-        BrokerEvent::Inquire(
+        BrokerEvent::AdminRequest(
             queue.into(),
-            Box::new(|id| AdminRequest::Redrive(id, order, responder)),
+            Box::new(|id| AdminRequest::Redrive(id, command, responder)),
         )
     });
     Ok(progress.await?.expect("each redrive begins after the last has ended"))
 }
 
 /// Sends a queue's dead letters back to it, while consumers take them from both.
-pub async fn redrive(sim: Rc<Sim>, queue: usize) -> Done {
-    let grave = &sim.plan.queues[sim.plan.queues[queue].graves[0]].name;
-    for _ in 0..sim.scale(8) {
-        sim.sleep(sim.scale(500 * MS)).await;
-        if !sim.is_busy.get() {
+pub async fn redrive(sim: Rc<Sim>, queue: usize) -> ClientResult {
+    let dlq = &sim.plan.queues[sim.plan.queues[queue].dlqs[0]].name;
+    for _ in 0..sim.log_uniform(8) {
+        sim.sleep(sim.log_uniform(500 * MS)).await;
+        if !sim.is_load_on.get() {
             break;
         }
-        let (count, dry_run) = (sim.percent(30).then(|| sim.scale(30)), sim.percent(10));
+        let (count, dry_run) = (sim.percent(30).then(|| sim.log_uniform(30)), sim.percent(10));
         let reason = sim.percent(30).then(|| sim.pick(&["rejected", "expired", "maxlen"]).into());
         let request = RedriveRequest { count, dry_run, reason, ..Default::default() };
-        let mut progress = order(&sim, grave, RedriveCommand::Start(request.into())).await?;
+        let mut progress =
+            command_redrive(&sim, dlq, RedriveCommand::Start(request.into())).await?;
         while progress.state == RedriveState::Running {
-            sim.sleep(sim.scale(100 * MS)).await;
+            sim.sleep(sim.log_uniform(100 * MS)).await;
             let next =
                 if sim.percent(10) { RedriveCommand::Cancel } else { RedriveCommand::Report };
-            progress = order(&sim, grave, next).await?;
+            progress = command_redrive(&sim, dlq, next).await?;
         }
         let RedriveProgress { matched, moved, failed, .. } = progress;
         let sent = if dry_run { 0 } else { matched };

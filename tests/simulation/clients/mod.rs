@@ -1,39 +1,42 @@
 //! What clients do. Each is a task that speaks AMQP through a [`Channel`].
 
 pub mod admin;
-pub mod clerk;
-pub mod crowd;
 mod lifetimes;
+pub mod model;
 pub mod operator;
 pub mod races;
-mod tenant;
+pub mod traffic;
+mod vhosts;
 
 use std::rc::Rc;
 
 use crate::channel::{Channel, Mode};
-use crate::link::{Ended, Link};
+use crate::connection::{ClientError, Connection};
 
-pub type Done = Result<(), Ended>;
+pub type ClientResult = Result<(), ClientError>;
 
-/// Lets through the endings that the channel has found cause for.
-pub fn excuse(outcome: Done) {
-    if let Err(Ended::Refused(code, text)) = outcome {
+/// Fails if the broker has closed a channel for any reason but the two that faults can bring about.
+pub fn expect_justified_close(outcome: ClientResult) {
+    if let Err(ClientError::ChannelClosed(code, text)) = outcome {
         let has_cause = text.contains("partial tx completion") || text.contains("timed out");
         assert!(has_cause, "a channel was closed with {code}: {text}");
     }
 }
 
-/// `None` if the request was refused with `code`.
-pub fn unless<T>(code: u16, outcome: Result<T, Ended>) -> Result<Option<T>, Ended> {
+/// Gives `None` if the broker has closed the channel with `code`, as the caller allows it to.
+pub fn unless_closed<T>(
+    code: u16,
+    outcome: Result<T, ClientError>,
+) -> Result<Option<T>, ClientError> {
     match outcome {
-        Err(Ended::Refused(refused, _)) if refused == code => Ok(None),
+        Err(ClientError::ChannelClosed(refused, _)) if refused == code => Ok(None),
         outcome => outcome.map(Some),
     }
 }
 
-pub async fn queue_exists(link: &Rc<Link>, name: &str) -> Result<bool, Ended> {
-    let mut channel = Channel::open(link, Mode::Plain).await?;
-    match unless(404, channel.count(name).await)? {
+pub async fn queue_exists(connection: &Rc<Connection>, name: &str) -> Result<bool, ClientError> {
+    let mut channel = Channel::open(connection, Mode::Plain).await?;
+    match unless_closed(404, channel.count(name).await)? {
         Some(_) => channel.close().await.map(|()| true),
         None => Ok(false),
     }

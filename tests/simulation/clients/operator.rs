@@ -5,19 +5,19 @@ use std::rc::Rc;
 use leveret::message::TableBuf;
 use leveret::protocol::amqp091::codec::method::*;
 
-use super::{Done, queue_exists};
+use super::{ClientResult, queue_exists};
 use crate::channel::{Channel, Mode};
+use crate::connection::{ClientError, Connection};
 use crate::history::{Outcome, Subscription};
-use crate::link::{Ended, Link};
 use crate::plan::{DELAYED_EXCHANGE, Kind};
 use crate::sim::{SECOND, Sim};
 
 /// Longer than any delay or retry.
 pub const QUIET: u64 = 2 * SECOND;
 
-pub async fn declare_queue(sim: &Sim, channel: &mut Channel, queue: usize) -> Done {
+pub async fn declare_queue(sim: &Sim, channel: &mut Channel, queue: usize) -> ClientResult {
     let spec = &sim.plan.queues[queue];
-    let (name, arguments) = (spec.name.as_bytes(), spec.arguments(&sim.plan).0);
+    let (name, arguments) = (spec.name.as_bytes(), spec.declaration(&sim.plan.queues).arguments);
     let (durable, arguments) = (spec.durable, arguments.as_table());
     sim.history.borrow_mut().exists.remove(&queue);
     channel.call(&QueueDeclare { queue: name, durable, arguments, ..Default::default() }).await?;
@@ -26,12 +26,13 @@ pub async fn declare_queue(sim: &Sim, channel: &mut Channel, queue: usize) -> Do
 }
 
 /// Checks that durable queues have survived, and no others.
-pub async fn take_roll(sim: Rc<Sim>) -> Done {
-    let (link, expected) = (Link::to_any_shard(&sim).await?, sim.history.borrow().exists.clone());
+pub async fn check_which_queues_exist(sim: Rc<Sim>) -> ClientResult {
+    let (connection, expected) =
+        (Connection::to_any_shard(&sim).await?, sim.history.borrow().exists.clone());
     for (queue, existed) in expected {
         let spec = &sim.plan.queues[queue];
         assert_eq!(
-            queue_exists(&link, &spec.name).await?,
+            queue_exists(&connection, &spec.name).await?,
             existed && spec.durable,
             "whether {spec:?} exists"
         );
@@ -40,10 +41,10 @@ pub async fn take_roll(sim: Rc<Sim>) -> Done {
 }
 
 /// What is durable is declared only once, so that traffic shows whether it has survived.
-pub async fn set_up(sim: Rc<Sim>) -> Done {
-    take_roll(sim.clone()).await?;
+pub async fn set_up(sim: Rc<Sim>) -> ClientResult {
+    check_which_queues_exist(sim.clone()).await?;
     let (plan, is_first) = (&sim.plan, !sim.history.borrow().is_declared);
-    let mut channel = Channel::alone(&sim).await?;
+    let mut channel = Channel::connect(&sim).await?;
     for (queue, spec) in plan.queues.iter().enumerate() {
         if !spec.durable || sim.history.borrow().exists.get(&queue) != Some(&true) {
             declare_queue(&sim, &mut channel, queue).await?;
@@ -108,26 +109,30 @@ pub async fn set_up(sim: Rc<Sim>) -> Done {
 }
 
 /// Acknowledges all that a queue has or gets, until no queue has delivered anything for a while.
-pub async fn drain(sim: Rc<Sim>, queue: usize) -> Done {
-    let (spec, link) = (&sim.plan.queues[queue], Link::to_any_shard(&sim).await?);
+pub async fn drain(sim: Rc<Sim>, queue: usize) -> ClientResult {
+    let (spec, connection) = (&sim.plan.queues[queue], Connection::to_any_shard(&sim).await?);
     let drained = async {
-        if !queue_exists(&link, &spec.name).await? {
+        if !queue_exists(&connection, &spec.name).await? {
             return Ok(());
         }
-        let mut channel = Channel::open(&link, Mode::Plain).await?;
+        let mut channel = Channel::open(&connection, Mode::Plain).await?;
         if sim.percent(20) {
-            channel.share_prefetch(64, sim.scale(100) as u16).await?;
+            channel.share_prefetch(64, sim.log_uniform(100) as u16).await?;
         }
-        let terms =
-            Subscription { queue: Some(queue), prefetch: 64, is_sole: true, ..Default::default() };
+        let options = Subscription {
+            queue: Some(queue),
+            prefetch: 64,
+            is_only_consumer: true,
+            ..Default::default()
+        };
         let mut arguments = TableBuf::default();
         if spec.kind == Kind::Stream {
             arguments.push("x-stream-offset", "first");
         }
-        channel.consume(&spec.name, terms, arguments.as_table()).await?;
+        channel.consume(&spec.name, options, arguments.as_table()).await?;
         sim.history.borrow_mut().last_delivery_at = sim.now();
         while sim.now() < sim.history.borrow().last_delivery_at + QUIET {
-            channel.listen(Some(QUIET / 4), |it| !it.held.is_empty()).await?;
+            channel.listen(Some(QUIET / 4), |it| !it.unacked.is_empty()).await?;
             channel.settle_all(Outcome::Ack);
         }
         let left = channel.count(&spec.name).await?;
@@ -140,7 +145,7 @@ pub async fn drain(sim: Rc<Sim>, queue: usize) -> Done {
     let outcome = drained.await;
     let mut history = sim.history.borrow_mut();
     match (outcome, history.flipped) {
-        (Err(Ended::Refused(_, text)), Some((file, _)))
+        (Err(ClientError::ChannelClosed(_, text)), Some((file, _)))
             if text.contains(&format!("{file} is damaged at offset")) =>
         {
             history.damaged.insert(queue);
@@ -151,8 +156,8 @@ pub async fn drain(sim: Rc<Sim>, queue: usize) -> Done {
 }
 
 /// Deletes the queues that a drain does not empty, and some others.
-pub async fn clear_up(sim: Rc<Sim>) -> Done {
-    let mut channel = Channel::alone(&sim).await?;
+pub async fn clean_up(sim: Rc<Sim>) -> ClientResult {
+    let mut channel = Channel::connect(&sim).await?;
     for (queue, spec) in sim.plan.queues.iter().enumerate() {
         if spec.kind == Kind::Stream || !sim.history.borrow().damaged.is_empty() || sim.percent(20)
         {

@@ -9,22 +9,25 @@ use leveret::command::Edit;
 use leveret::message::Table;
 use leveret::protocol::amqp091::codec::method::*;
 
-use super::{Done, admin, excuse, lifetimes, queue_exists, tenant, unless};
+use super::{
+    ClientResult, admin, expect_justified_close, lifetimes, queue_exists, unless_closed, vhosts,
+};
 use crate::channel::{Addressing, Channel, Mode};
+use crate::connection::{ClientError, Connection};
 use crate::history::{Message, Subscription};
-use crate::link::{Ended, Link};
 use crate::sim::{MS, Sim};
 
-/// Names that all racers fight over, each bound to `amq.direct` under itself.
-pub const CONTESTED: [&str; 2] = ["contested-0", "contested-1"];
+/// The queue names that all race clients use at once. Each is bound to `amq.direct` with its own
+/// name as the key.
+pub const SHARED_NAMES: [&str; 2] = ["contested-0", "contested-1"];
 const REPLY_TO: &str = "amq.rabbitmq.reply-to";
 
-pub async fn race(sim: Rc<Sim>) -> Done {
-    for _ in 0..sim.scale(8) {
+pub async fn race(sim: Rc<Sim>) -> ClientResult {
+    for _ in 0..sim.log_uniform(8) {
         let name = format!("race-{}", sim.serial());
-        sim.history.borrow_mut().leftovers.push(name.clone());
+        sim.history.borrow_mut().race_queues.push(name.clone());
         let outcome = match sim.number(0..=14) {
-            _ if !sim.is_busy.get() => break,
+            _ if !sim.is_load_on.get() => break,
             0 => publish_during_creation(&sim, &name).await,
             1 => cancel_last_consumer(&sim, &name).await,
             2 => until_stop(&sim, end_with_exclusive_queue(&sim, &name)).await,
@@ -32,35 +35,44 @@ pub async fn race(sim: Rc<Sim>) -> Done {
             4 => lifetimes::leave_unused(&sim, &name).await,
             5 => until_stop(&sim, lifetimes::unbind_exchange(&sim, &name)).await,
             6 => lifetimes::fall_silent(&sim, &name).await,
-            7 => tenant::stay(&sim, &name).await,
+            7 => vhosts::create_use_and_delete(&sim, &name).await,
             8 | 9 => until_stop(&sim, lifetimes::end_with_dead_letters(&sim, &name)).await,
             10 => until_stop(&sim, lifetimes::fill_through_exchange(&sim, &name)).await,
-            _ => contest(&sim).await,
+            _ => race_on_shared_names(&sim).await,
         };
-        excuse(outcome);
+        expect_justified_close(outcome);
     }
     Ok(())
 }
 
-/// For a race that counts on an exclusive queue, whose owner a stop may be the first to send away.
-async fn until_stop(sim: &Sim, race: impl Future<Output = Done>) -> Done {
+/// Abandons a race when the broker exits. This is for races that rely on an exclusive queue, whose
+/// owner a stopping broker may disconnect first.
+async fn until_stop(sim: &Sim, race: impl Future<Output = ClientResult>) -> ClientResult {
     let mut race = pin!(race);
     poll_fn(|cx| {
-        if sim.is_ending.get() { Poll::Ready(Err(Ended::Lost)) } else { race.as_mut().poll(cx) }
+        if sim.is_broker_exiting.get() {
+            Poll::Ready(Err(ClientError::ConnectionLost))
+        } else {
+            race.as_mut().poll(cx)
+        }
     })
     .await
 }
 
-fn publish(sim: &Sim, channel: &mut Channel, envelope: Addressing) -> usize {
+fn publish(sim: &Sim, channel: &mut Channel, addressing: Addressing) -> usize {
     let persistent = sim.percent(50);
     channel.publish(
-        envelope,
-        Message { is_stray: true, mandatory: true, persistent, ..Default::default() },
+        addressing,
+        Message { is_outside_plan: true, mandatory: true, persistent, ..Default::default() },
     )
 }
 
 /// Whether `amq.direct` has a binding for the key.
-pub(super) async fn is_routed(sim: &Sim, channel: &mut Channel, key: &str) -> Result<bool, Ended> {
+pub(super) async fn is_routed(
+    sim: &Sim,
+    channel: &mut Channel,
+    key: &str,
+) -> Result<bool, ClientError> {
     let id = publish(
         sim,
         channel,
@@ -80,10 +92,11 @@ pub(super) fn delete(name: &str) -> QueueDelete<'_> {
 }
 
 /// A publish that is not returned is in the queue, however new that is.
-async fn publish_during_creation(sim: &Rc<Sim>, name: &str) -> Done {
-    let (mut maker, mut publisher) = (Channel::alone(sim).await?, Channel::alone(sim).await?);
-    maker.send(&QueueDeclare { queue: name.as_bytes(), no_wait: true, ..Default::default() });
-    maker.send(&bind(name));
+async fn publish_during_creation(sim: &Rc<Sim>, name: &str) -> ClientResult {
+    let (mut declarer, mut publisher) =
+        (Channel::connect(sim).await?, Channel::connect(sim).await?);
+    declarer.send(&QueueDeclare { queue: name.as_bytes(), no_wait: true, ..Default::default() });
+    declarer.send(&bind(name));
     let mut ids = Vec::new();
     for _ in 0..12 {
         ids.push(publish(
@@ -93,51 +106,51 @@ async fn publish_during_creation(sim: &Rc<Sim>, name: &str) -> Done {
         ));
         sim.sleep(sim.latency()).await;
     }
-    maker.reply().await?;
+    declarer.reply().await?;
     assert!(is_routed(sim, &mut publisher, name).await?, "a binding is missing after bind-ok");
     ids.retain(|&id| !sim.history.borrow().messages[id].was_returned);
     for id in ids {
-        let received = maker.get(name, Subscription::default()).await?;
+        let received = declarer.get(name, Subscription::default()).await?;
         assert_eq!(received.map(|it| it.message), Some(id), "a publish overtook its queue");
     }
-    maker.call(&delete(name)).await?;
+    declarer.call(&delete(name)).await?;
     assert!(!is_routed(sim, &mut publisher, name).await?, "a binding has outlived its queue");
     Ok(())
 }
 
-async fn cancel_last_consumer(sim: &Rc<Sim>, name: &str) -> Done {
-    let (mut consumer, mut other) = (Channel::alone(sim).await?, Channel::alone(sim).await?);
+async fn cancel_last_consumer(sim: &Rc<Sim>, name: &str) -> ClientResult {
+    let (mut consumer, mut other) = (Channel::connect(sim).await?, Channel::connect(sim).await?);
     let (queue, durable) = (name.as_bytes(), sim.percent(50));
     consumer
         .call(&QueueDeclare { queue, durable, auto_delete: true, ..Default::default() })
         .await?;
     consumer.call(&bind(name)).await?;
-    let terms = Subscription { is_exclusive: sim.percent(50), ..Default::default() };
-    let is_exclusive = terms.is_exclusive;
-    let subscription = consumer.consume(name, terms, Table::default()).await?;
+    let options = Subscription { is_exclusive: sim.percent(50), ..Default::default() };
+    let is_exclusive = options.is_exclusive;
+    let subscription = consumer.consume(name, options, Table::default()).await?;
     if is_exclusive {
-        let mut rival = Channel::open(&consumer.link, Mode::Plain).await?;
+        let mut rival = Channel::open(&consumer.connection, Mode::Plain).await?;
         let granted = rival.consume(name, Subscription::default(), Table::default()).await;
-        assert_eq!(unless(403, granted)?, None, "{name} has two exclusive consumers");
+        assert_eq!(unless_closed(403, granted)?, None, "{name} has two exclusive consumers");
     }
     for _ in 0..8 {
-        let envelope = Addressing { key: queue, ..Default::default() };
-        other.publish(envelope, Message { is_stray: true, ..Default::default() });
+        let addressing = Addressing { key: queue, ..Default::default() };
+        other.publish(addressing, Message { is_outside_plan: true, ..Default::default() });
     }
     consumer.cancel(subscription).await?;
     let (exists, is_routed) =
-        (queue_exists(&other.link, name).await?, is_routed(sim, &mut other, name).await?);
+        (queue_exists(&other.connection, name).await?, is_routed(sim, &mut other, name).await?);
     assert!(
-        !exists && !is_routed || !sim.is_busy.get(),
+        !exists && !is_routed || !sim.is_load_on.get(),
         "{name} is there after its last cancel-ok"
     );
     Ok(())
 }
 
-async fn end_with_exclusive_queue(sim: &Rc<Sim>, name: &str) -> Done {
-    let (mut owner, mut other) = (Channel::alone(sim).await?, Channel::alone(sim).await?);
+async fn end_with_exclusive_queue(sim: &Rc<Sim>, name: &str) -> ClientResult {
+    let (mut owner, mut other) = (Channel::connect(sim).await?, Channel::connect(sim).await?);
     let (queue, durable) = (name.as_bytes(), sim.percent(50));
-    sim.history.borrow_mut().orphans.push(name.into());
+    sim.history.borrow_mut().exclusive_queues.push(name.into());
     owner.send(&QueueDeclare {
         queue,
         durable,
@@ -151,68 +164,73 @@ async fn end_with_exclusive_queue(sim: &Rc<Sim>, name: &str) -> Done {
         return Ok(());
     }
     owner.reply().await?;
-    assert_eq!(unless(405, queue_exists(&other.link, name).await)?, None, "{name} is not locked");
+    assert_eq!(
+        unless_closed(405, queue_exists(&other.connection, name).await)?,
+        None,
+        "{name} is not locked"
+    );
     assert!(is_routed(sim, &mut other, name).await?, "a binding is missing after bind-ok");
-    owner.link.close().await?;
-    assert!(!queue_exists(&other.link, name).await?, "{name} is there after close-ok");
+    owner.connection.close().await?;
+    assert!(!queue_exists(&other.connection, name).await?, "{name} is there after close-ok");
     assert!(!is_routed(sim, &mut other, name).await?, "a binding has outlived its queue");
     Ok(())
 }
 
-async fn reply_directly(sim: &Rc<Sim>, name: &str) -> Done {
-    let (mut asker, mut server) = (Channel::alone(sim).await?, Channel::alone(sim).await?);
+async fn reply_directly(sim: &Rc<Sim>, name: &str) -> ClientResult {
+    let (mut requester, mut server) = (Channel::connect(sim).await?, Channel::connect(sim).await?);
     server
         .call(&QueueDeclare { queue: name.as_bytes(), exclusive: true, ..Default::default() })
         .await?;
     let no_ack = || Subscription { no_ack: true, ..Default::default() };
     server.consume(name, no_ack(), Table::default()).await?;
-    asker.consume(REPLY_TO, no_ack(), Table::default()).await?;
+    requester.consume(REPLY_TO, no_ack(), Table::default()).await?;
     let request = Addressing {
         key: name.as_bytes(),
         reply_to: Some(REPLY_TO.as_bytes()),
         ..Default::default()
     };
-    publish(sim, &mut asker, request);
+    publish(sim, &mut requester, request);
     let mut replies = Vec::new();
-    while server.taken.is_empty() {
-        server.listen(Some(100 * MS), |it| !it.taken.is_empty()).await?;
-        asker.call(&ChannelFlow { active: true }).await?;
+    while server.auto_acked.is_empty() {
+        server.listen(Some(100 * MS), |it| !it.auto_acked.is_empty()).await?;
+        requester.call(&ChannelFlow { active: true }).await?;
     }
-    let address = server.taken[0].reply_to.clone().expect("a request has an address");
+    let address = server.auto_acked[0].reply_to.clone().expect("a request has an address");
     let reply = Addressing { key: &address, ..Default::default() };
     (0..3).for_each(|_| replies.push(publish(sim, &mut server, reply)));
-    while asker.taken.len() < replies.len() {
-        asker.listen(Some(100 * MS), |it| it.taken.len() == replies.len()).await?;
+    while requester.auto_acked.len() < replies.len() {
+        requester.listen(Some(100 * MS), |it| it.auto_acked.len() == replies.len()).await?;
         server.call(&ChannelFlow { active: true }).await?;
     }
-    assert_eq!(asker.taken.iter().map(|it| it.message).collect::<Vec<_>>(), replies);
+    assert_eq!(requester.auto_acked.iter().map(|it| it.message).collect::<Vec<_>>(), replies);
 
     // The next channel of that number must not get the last one's replies.
-    let link = asker.link.clone();
-    asker.close().await?;
-    let mut heir = Channel::open(&link, Mode::Plain).await?;
-    heir.consume(REPLY_TO, no_ack(), Table::default()).await?;
+    let connection = requester.connection.clone();
+    requester.close().await?;
+    let mut successor = Channel::open(&connection, Mode::Plain).await?;
+    successor.consume(REPLY_TO, no_ack(), Table::default()).await?;
     publish(sim, &mut server, reply);
     server.await_confirms().await?;
-    heir.listen(Some(10 * MS), |_| false).await?;
-    assert!(heir.taken.is_empty(), "a reply reached a later channel");
+    successor.listen(Some(10 * MS), |_| false).await?;
+    assert!(successor.auto_acked.is_empty(), "a reply reached a later channel");
     Ok(())
 }
 
 /// A declare succeeds whatever is happening to its queue. All else may find it gone.
-async fn contest(sim: &Rc<Sim>) -> Done {
-    let link = Link::shared(sim).await?;
+async fn race_on_shared_names(sim: &Rc<Sim>) -> ClientResult {
+    let connection = Connection::shared(sim).await?;
     // A change that the disk refuses ends the connection.
-    link.pipe.is_blameless.update(|it| it && !sim.plan.fills_disk);
-    for _ in 0..sim.scale(10) {
-        let (mut channel, index) = (Channel::open(&link, Mode::Confirms).await?, sim.index(0..2));
-        let name = CONTESTED[index];
+    connection.socket.is_well_behaved.update(|it| it && !sim.plan.fills_disk);
+    for _ in 0..sim.log_uniform(10) {
+        let (mut channel, index) =
+            (Channel::open(&connection, Mode::Confirms).await?, sim.index(0..2));
+        let name = SHARED_NAMES[index];
         let (queue, durable) = (name.as_bytes(), index == 0);
         channel
             .call(&QueueDeclare { queue, durable, auto_delete: true, ..Default::default() })
             .await?;
         let used = async {
-            for _ in 0..sim.scale(4) {
+            for _ in 0..sim.log_uniform(4) {
                 match sim.number(0..=5) {
                     0 => _ = channel.call(&bind(name)).await?,
                     1 => _ = channel.call(&delete(name)).await?,
@@ -232,22 +250,25 @@ async fn contest(sim: &Rc<Sim>) -> Done {
             channel.await_confirms().await?;
             channel.close().await
         };
-        unless(404, used.await)?;
+        unless_closed(404, used.await)?;
     }
     Ok(())
 }
 
 /// Once all is quiet: shards agree, and no queue or binding has outlived what it depended on.
-pub async fn inspect(sim: Rc<Sim>) -> Done {
+pub async fn inspect(sim: Rc<Sim>) -> ClientResult {
     let mut views = Vec::new();
     for shard in [0, sim.index(0..sim.shards.get()), sim.shards.get() - 1] {
-        let link = Link::to_shard(&sim, shard).await?;
-        let (mut channel, mut view) = (Channel::open(&link, Mode::Confirms).await?, Vec::new());
-        let orphans = sim.history.borrow().orphans.clone();
-        for name in orphans.iter().map(String::as_str).chain(CONTESTED) {
-            let (exists, is_routed) =
-                (queue_exists(&link, name).await?, is_routed(&sim, &mut channel, name).await?);
-            assert!(!exists || CONTESTED.contains(&name), "{name} has outlived its connection");
+        let connection = Connection::to_shard(&sim, shard).await?;
+        let (mut channel, mut view) =
+            (Channel::open(&connection, Mode::Confirms).await?, Vec::new());
+        let exclusive_queues = sim.history.borrow().exclusive_queues.clone();
+        for name in exclusive_queues.iter().map(String::as_str).chain(SHARED_NAMES) {
+            let (exists, is_routed) = (
+                queue_exists(&connection, name).await?,
+                is_routed(&sim, &mut channel, name).await?,
+            );
+            assert!(!exists || SHARED_NAMES.contains(&name), "{name} has outlived its connection");
             assert!(exists || !is_routed, "a binding has outlived {name}");
             view.push((exists, is_routed));
         }
@@ -258,12 +279,12 @@ pub async fn inspect(sim: Rc<Sim>) -> Done {
 }
 
 /// Deletes what races have left.
-pub async fn clear_up(sim: Rc<Sim>) -> Done {
+pub async fn clean_up(sim: Rc<Sim>) -> ClientResult {
     let vhosts = sim.history.borrow().vhosts.clone();
-    admin::edit(&sim, vhosts.iter().map(|name| Edit::Delete(tenant::vhost(name)))).await?;
+    admin::edit(&sim, vhosts.iter().map(|name| Edit::Delete(vhosts::vhost(name)))).await?;
     let (mut channel, names) =
-        (Channel::alone(&sim).await?, sim.history.borrow().leftovers.clone());
-    for name in names.iter().map(String::as_str).chain(CONTESTED) {
+        (Channel::connect(&sim).await?, sim.history.borrow().race_queues.clone());
+    for name in names.iter().map(String::as_str).chain(SHARED_NAMES) {
         channel.call(&delete(name)).await?;
     }
     channel.close().await

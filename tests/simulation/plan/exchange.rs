@@ -1,11 +1,11 @@
-//! An exchange of the plan, and by a naive router which queues a message is to reach.
+//! The exchanges of the plan, and a reference router that says which queues a message must reach.
 
 use std::collections::BTreeSet;
 
 use leveret::message::{Properties, Table, TableBuf, Value};
 use leveret::routing::{self, Binding, Router, Scratch};
 
-use super::Plan;
+use super::queue::Queue;
 
 pub const KEYS: [&str; 5] = ["a", "b", "a.b", "c.b", "d"];
 /// What bindings are made from. Each type of exchange reads them in its own way.
@@ -24,7 +24,7 @@ pub struct Exchange {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum End {
+enum Destination {
     Queue(usize),
     Exchange(usize),
 }
@@ -76,46 +76,51 @@ impl Exchange {
     }
 }
 
-impl Plan {
-    pub fn route(&self, first: usize, keys: &[&str]) -> BTreeSet<usize> {
-        let (mut queues, mut visited, mut unvisited) =
-            (BTreeSet::new(), BTreeSet::new(), vec![first]);
-        while let Some(index) = unvisited.pop() {
-            if !visited.insert(index) {
-                continue;
-            }
-            let ends = self.ends(&self.exchanges[index], keys);
-            unvisited.extend(self.exchanges[index].alternate.filter(|_| ends.is_empty()));
-            for end in ends {
-                match end {
-                    End::Queue(queue) => _ = queues.insert(queue),
-                    End::Exchange(next) => unvisited.push(next),
-                }
+/// The queues that a message reaches from the exchange `first`, by a naive reference router.
+pub fn route(all: &[Exchange], queues: &[Queue], first: usize, keys: &[&str]) -> BTreeSet<usize> {
+    let (mut reached, mut visited, mut unvisited) = (BTreeSet::new(), BTreeSet::new(), vec![first]);
+    while let Some(index) = unvisited.pop() {
+        if !visited.insert(index) {
+            continue;
+        }
+        let destinations = matches(all, queues, &all[index], keys);
+        unvisited.extend(all[index].alternate.filter(|_| destinations.is_empty()));
+        for destination in destinations {
+            match destination {
+                Destination::Queue(queue) => _ = reached.insert(queue),
+                Destination::Exchange(next) => unvisited.push(next),
             }
         }
-        queues
     }
+    reached
+}
 
-    fn ends(&self, exchange: &Exchange, keys: &[&str]) -> Vec<End> {
-        let bindings = (exchange.queues.iter().map(|&(pattern, it)| (pattern, End::Queue(it))))
-            .chain(exchange.exchanges.iter().map(|&(pattern, it)| (pattern, End::Exchange(it))));
-        if exchange.kind != "x-consistent-hash" {
-            return bindings.filter(|it| exchange.matches(it.0, keys)).map(|it| it.1).collect();
-        }
-        // The hash is the broker's own. Fed with names alone, it shows that a key's queue depends
-        // on no shard, id or restart.
-        let mut ring = Router::new(routing::Kind::ConsistentHash, Table::default());
-        for (pattern, target) in bindings {
-            let name = match target {
-                End::Queue(it) => format!("q{}", self.queues[it].name),
-                End::Exchange(it) => format!("e{}", self.exchanges[it].name),
-            };
-            let (key, target_name) = (exchange.binding(pattern).0.as_bytes(), name.as_bytes());
-            ring.bind(Binding { key, arguments: Table::default(), target, target_name });
-        }
-        let (properties, mut scratch) = (Properties::default(), Scratch::default());
-        keys.iter()
-            .flat_map(|key| ring.route(key.as_bytes(), &properties, &mut scratch).to_vec())
-            .collect()
+fn matches(
+    all: &[Exchange],
+    queues: &[Queue],
+    exchange: &Exchange,
+    keys: &[&str],
+) -> Vec<Destination> {
+    let bindings = (exchange.queues.iter().map(|&(pattern, it)| (pattern, Destination::Queue(it))))
+        .chain(
+            exchange.exchanges.iter().map(|&(pattern, it)| (pattern, Destination::Exchange(it))),
+        );
+    if exchange.kind != "x-consistent-hash" {
+        return bindings.filter(|it| exchange.matches(it.0, keys)).map(|it| it.1).collect();
     }
+    // The hash is the broker's own. Fed with names alone, it shows that a key's queue depends
+    // on no shard, id or restart.
+    let mut ring = Router::new(routing::Kind::ConsistentHash, Table::default());
+    for (pattern, target) in bindings {
+        let name = match target {
+            Destination::Queue(it) => format!("q{}", queues[it].name),
+            Destination::Exchange(it) => format!("e{}", all[it].name),
+        };
+        let (key, target_name) = (exchange.binding(pattern).0.as_bytes(), name.as_bytes());
+        ring.bind(Binding { key, arguments: Table::default(), target, target_name });
+    }
+    let (properties, mut scratch) = (Properties::default(), Scratch::default());
+    keys.iter()
+        .flat_map(|key| ring.route(key.as_bytes(), &properties, &mut scratch).to_vec())
+        .collect()
 }

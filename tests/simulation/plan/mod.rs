@@ -7,7 +7,7 @@ mod queue;
 use fastrand::Rng;
 use leveret::base::limits::KIB;
 
-pub use self::exchange::{DELAYED_EXCHANGE, Exchange, KEYS, headers_of};
+pub use self::exchange::{DELAYED_EXCHANGE, Exchange, KEYS, headers_of, route};
 pub use self::queue::{Kind, Overflow, Queue, Role};
 use crate::sim::MS;
 
@@ -15,7 +15,7 @@ use crate::sim::MS;
 pub struct Plan {
     pub shard_memory_bytes: usize,
     pub disk_floor_bytes: u64,
-    /// The longest that one thing takes, short of a stall.
+    /// The longest latency of an event, short of a stall.
     pub jitter: u64,
     /// How many reads and writes of sockets are cut short.
     pub cut_percent: u64,
@@ -53,13 +53,13 @@ impl Plan {
         for _ in 0..rng.usize(..=2) {
             plan.add_private_queue(rng);
         }
-        // One is enough, as a policy's pattern is slow to compile.
+        // Only one queue gets a policy, as a policy's pattern is slow to compile.
         if let Some(queue) = plan
             .queues
             .iter_mut()
             .find(|it| it.role == Role::Shared && (it.is_limited() || it.ttl_ms.is_some()))
         {
-            queue.is_governed = rng.u8(..3) == 0;
+            queue.has_policy = rng.u8(..3) == 0;
         }
         plan.add_exchanges(rng);
         plan
@@ -94,7 +94,7 @@ impl Plan {
         queue.retry_ms = has(rng).then(|| pick(rng, &[1, 30, 300]));
         queue.retry_type = pick(rng, &["all", "all", "failed", "returned"]);
         queue.consumer_timeout_ms = (has(rng) && rng.bool()).then(|| pick(rng, &[50, 600]));
-        queue.is_leaky = rng.u8(..6) == 0;
+        queue.is_lossy = rng.u8(..6) == 0;
         if kind == Kind::Quorum {
             queue.delivery_limit = rng.bool().then(|| rng.u64(..3));
             queue.overflow = pick(rng, &[Overflow::DropHead, Overflow::Reject]);
@@ -106,10 +106,10 @@ impl Plan {
         if has(rng) || has(rng) {
             queue.at_least_once = kind == Kind::Quorum && queue.overflow == Overflow::Reject;
             let count = if rng.u8(..3) < 1 + u8::from(queue.at_least_once) { 2 } else { 1 };
-            let role = Role::Grave { of: self.queues.len() + count };
-            // Graves come before their queue, so that they are declared first.
+            let role = Role::DeadLetter { of: self.queues.len() + count };
+            // Dead-letter queues come before their source queue, so that they are declared first.
             for _ in 0..count {
-                queue.graves.push(self.add(Queue {
+                queue.dlqs.push(self.add(Queue {
                     role,
                     kind: pick(rng, &[Kind::Classic, Kind::Quorum]),
                     durable: true,
@@ -130,14 +130,14 @@ impl Plan {
         // Which message is the head when another must go would depend on the disk's timing.
         let drops_head = max_length.is_some() && overflow == Overflow::DropHead;
         let has_priorities = kind == Kind::Classic && !drops_head && rng.bool();
-        let role = Role::Grave { of: self.queues.len() + 1 };
-        let grave = rng.bool().then(|| self.add(Queue { role, durable: true, ..Queue::default() }));
+        let role = Role::DeadLetter { of: self.queues.len() + 1 };
+        let dlq = rng.bool().then(|| self.add(Queue { role, durable: true, ..Queue::default() }));
         // Dead letters that are kept would count against the limit.
         let may_keep = kind == Kind::Quorum && overflow == Overflow::Reject && max_length.is_none();
         self.add(Queue {
             role: Role::Private,
-            at_least_once: may_keep && grave.is_some(),
-            graves: Vec::from_iter(grave),
+            at_least_once: may_keep && dlq.is_some(),
+            dlqs: Vec::from_iter(dlq),
             kind,
             durable: kind != Kind::Classic || rng.u8(..8) > 0,
             max_priority: if has_priorities { rng.u8(1..4) } else { 0 },
@@ -162,9 +162,10 @@ impl Plan {
                 exchanges: (0..rng.usize(..3)).map(|_| binding(rng, &all)).collect(),
             });
         }
-        // It routes when it releases, which may be before a transient queue is declared again.
-        // And damage to its hidden queue shows only in the log.
-        // It also keeps what a queue refuses, so each message must fit its empty queue.
+        // The delayed exchange is bound only to durable queues, as it routes a message on release,
+        // which may be before a transient queue is declared again. It keeps what a queue refuses,
+        // so each message must fit an empty queue. It is left out when a bit is flipped, since
+        // damage to its hidden queue shows only in the log.
         let is_too_small = |it: &Queue| {
             it.max_length == Some(0)
                 || it.max_bytes.is_some_and(|max| max < self.body_bytes_max + 4)
@@ -182,13 +183,13 @@ impl Plan {
                 exchanges: Vec::new(),
             });
         }
-        for queue in self.queues.iter().filter(|it| it.graves.len() > 1) {
+        for queue in self.queues.iter().filter(|it| it.dlqs.len() > 1) {
             self.exchanges.push(Exchange {
                 name: queue.name.clone(),
                 kind: "fanout",
                 is_internal: true,
                 alternate: None,
-                queues: queue.graves.iter().map(|&grave| ("#", grave)).collect(),
+                queues: queue.dlqs.iter().map(|&dlq| ("#", dlq)).collect(),
                 exchanges: Vec::new(),
             });
         }

@@ -3,10 +3,8 @@
 use leveret::message::{TableBuf, Value};
 pub use leveret::topology::Overflow;
 
-use super::Plan;
-
-/// The arguments that a governed queue has from a policy instead.
-const GOVERNED: [&str; 7] = [
+/// The arguments that a queue with `has_policy` gets from its policy instead.
+const POLICY_ARGUMENTS: [&str; 7] = [
     "x-message-ttl",
     "x-max-length",
     "x-max-length-bytes",
@@ -26,12 +24,12 @@ pub enum Kind {
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Role {
-    /// Anybody publishes to it and consumes from it.
+    /// Any client publishes to the queue and consumes from it.
     #[default]
     Shared,
-    /// It takes the dead letters of one queue.
-    Grave { of: usize },
-    /// One clerk does everything with it.
+    /// The dead-letter queue of the queue with index `of`.
+    DeadLetter { of: usize },
+    /// Only one client uses the queue, and checks it against a model.
     Private,
 }
 
@@ -54,15 +52,22 @@ pub struct Queue {
     /// Whether a stream keeps its messages only for a second.
     pub has_max_age: bool,
     pub deduplicates: bool,
-    /// With several, its dead letters go through an exchange of its own name.
-    pub graves: Vec<usize>,
+    /// Its dead-letter queues. With several, dead letters go through an exchange of the queue's
+    /// name.
+    pub dlqs: Vec<usize>,
     pub at_least_once: bool,
-    /// Whether its grave is sent back to it now and then.
+    /// Whether its dead-letter queue is redriven to it now and then.
     pub is_redriven: bool,
     /// Whether its limits come from a policy, which comes and goes.
-    pub is_governed: bool,
+    pub has_policy: bool,
     /// Whether clients purge it and consume from it without acknowledging.
-    pub is_leaky: bool,
+    pub is_lossy: bool,
+}
+
+/// A queue's settings, divided between its own arguments and the definition of its policy.
+pub struct Declaration {
+    pub arguments: TableBuf,
+    pub policy: TableBuf,
 }
 
 impl Queue {
@@ -90,19 +95,18 @@ impl Queue {
     /// How long a message waits at least after it has come back.
     pub fn retry_ms(&self, is_failure: bool) -> Option<u64> {
         let other_type = if is_failure { "returned" } else { "failed" };
-        self.retry_ms.filter(|_| self.retry_type != other_type && !self.is_governed)
+        self.retry_ms.filter(|_| self.retry_type != other_type && !self.has_policy)
     }
 
-    /// Its arguments, and the definition of its policy.
-    pub fn arguments(&self, plan: &Plan) -> (TableBuf, TableBuf) {
+    pub fn declaration(&self, queues: &[Self]) -> Declaration {
         let number = |value: Option<u64>| value.map(|it| Value::I64(it as i64));
         let flag = |is_set: bool| is_set.then_some(Value::Bool(true));
         let text = |is_set: bool, text: &'static str| is_set.then_some(Value::from(text));
         let kind = ["classic", "quorum", "stream"][self.kind as usize];
         let overflow = ["", "reject-publish", "reject-publish-dlx"][self.overflow as usize];
-        let (exchange, key) = match self.graves[..] {
+        let (exchange, key) = match self.dlqs[..] {
             [] => (None, None),
-            [grave] => (Some(""), Some(&plan.queues[grave].name[..])),
+            [dlq] => (Some(""), Some(&queues[dlq].name[..])),
             _ => (Some(&self.name[..]), None),
         };
         let entries = [
@@ -126,7 +130,7 @@ impl Queue {
         ];
         let (mut arguments, mut policy) = (TableBuf::default(), TableBuf::default());
         for (name, value) in entries.into_iter().filter_map(|(name, it)| Some((name, it?))) {
-            match self.is_governed && GOVERNED.contains(&name) {
+            match self.has_policy && POLICY_ARGUMENTS.contains(&name) {
                 true => policy.push(&name[2..], value),
                 false => arguments.push(name, value),
             }
@@ -134,6 +138,6 @@ impl Queue {
         if self.kind == Kind::Quorum && arguments.as_table().get("x-delivery-limit").is_none() {
             arguments.push("x-delivery-limit", Value::I64(-1));
         }
-        (arguments, policy)
+        Declaration { arguments, policy }
     }
 }
