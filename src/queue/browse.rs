@@ -1,24 +1,26 @@
-//! Reading a page of a queue's messages, and changing nothing.
+//! Reading a page of a queue's messages without changing anything.
 
 use std::collections::VecDeque;
 use std::ops::Range;
 
-use super::lane::{Lane, Loading, rank};
-use super::order::PRIORITY_RANKS;
-use super::{Context, Queue, State};
+use super::common::Common;
+use super::context::{Context, MustWait};
+use super::lane::Lane;
+use super::rank::{PRIORITY_RANKS, rank};
 use crate::base::limits::HTTP_GET_MAX_BYTES;
 use crate::base::ranges::Ranges;
 use crate::command::{BrowsedMessage, MessageState, Page, PageRequest, Responder};
 use crate::store::{LogKey, Store};
-use crate::topology::QueueKind;
+use crate::topology::{QueueDef, QueueKind};
 
-/// The messages of a lane that were wanted when the page was asked for, and are not yet passed.
-struct Strand {
+/// The messages of a lane that had the wanted state when the page was asked for, less those that
+/// have since been skipped or put on the page.
+struct LaneCursor {
     key: LogKey,
     seqs: Ranges,
 }
 
-impl Strand {
+impl LaneCursor {
     fn nth(&self, mut index: u64) -> Option<u64> {
         self.seqs.iter().find_map(|(seqs, ())| {
             let found = (index < seqs.end - seqs.start).then(|| seqs.start + index);
@@ -27,25 +29,25 @@ impl Strand {
         })
     }
 
-    fn pass(&mut self, count: u64) {
+    fn skip(&mut self, count: u64) {
         self.seqs.remove(0..self.nth(count).unwrap_or(u64::MAX));
     }
 
-    /// How many of the persistent messages in `self` come before one in the transient `twin`.
-    fn count_before(&self, twin: &Self, seq: u64, store: &mut Store) -> Result<u64, Loading> {
-        // One that has been settled meanwhile was most likely at the head.
-        if !store.log(twin.key).live().overlaps(seq..seq + 1) {
+    /// How many of these persistent messages come before `seq` of the `transient` lane.
+    fn count_before(&self, transient: &Self, seq: u64, store: &mut Store) -> Result<u64, MustWait> {
+        // A message that has been settled meanwhile was most likely at the head.
+        if !store.log(transient.key).live().overlaps(seq..seq + 1) {
             return Ok(0);
         }
-        Ok(self.seqs.count_within(0..store.chunk(twin.key, seq).ok_or(Loading)?.stamp.order))
+        Ok(self.seqs.count_within(0..store.chunk(transient.key, seq).ok_or(MustWait)?.stamp.order))
     }
 }
 
 /// A page in the making. It may take several reads and turns.
-pub(super) struct Browse {
-    /// In the queue's order. None is empty.
-    strands: VecDeque<Strand>,
-    /// How many messages are still to be passed over.
+struct Browse {
+    /// In the order of the lanes.
+    cursors: VecDeque<LaneCursor>,
+    /// How many messages are still to be skipped.
     offset: u64,
     /// Bounds on how many of those are transient, while that is being searched for.
     search: Option<Range<u64>>,
@@ -56,148 +58,194 @@ pub(super) struct Browse {
 }
 
 impl Browse {
-    /// The first strand, and the second if the messages of the two are interleaved.
-    fn front(&mut self) -> Option<(&mut Strand, Option<&mut Strand>)> {
-        while self.strands.pop_front_if(|strand| strand.seqs.is_empty()).is_some() {}
-        let mut strands = self.strands.iter_mut();
-        let first = strands.next()?;
+    /// The first lane with messages left, and the transient lane of the same priority if that has
+    /// some too. The messages of those two are interleaved.
+    fn front(&mut self) -> Option<(&mut LaneCursor, Option<&mut LaneCursor>)> {
+        while self.cursors.pop_front_if(|cursor| cursor.seqs.is_empty()).is_some() {}
+        let mut cursors = self.cursors.iter_mut();
+        let first = cursors.next()?;
         let first_rank = rank(first.key.lane);
-        let is_twin = |it: &&mut Strand| rank(it.key.lane) == first_rank && !it.seqs.is_empty();
-        Some((first, strands.next().filter(is_twin).filter(|_| first_rank < PRIORITY_RANKS)))
+        let is_same_rank =
+            |it: &&mut LaneCursor| rank(it.key.lane) == first_rank && !it.seqs.is_empty();
+        Some((first, cursors.next().filter(is_same_rank).filter(|_| first_rank < PRIORITY_RANKS)))
     }
 
-    /// Passes over the offset by counting. Only interleaved lanes take reads, for a binary search.
-    fn seek(&mut self, store: &mut Store) -> Result<(), Loading> {
+    /// Skips the offset by counting. Only interleaved lanes take reads, for a binary search.
+    fn seek(&mut self, store: &mut Store) -> Result<(), MustWait> {
         while self.offset > 0 {
             let (offset, mut search) = (self.offset, self.search.take());
-            let Some((first, twin)) = self.front() else { break };
-            let count = first.seqs.count() + twin.as_ref().map_or(0, |it| it.seqs.count());
+            let Some((first, transient)) = self.front() else { break };
+            let count = first.seqs.count() + transient.as_ref().map_or(0, |it| it.seqs.count());
             let offset = offset.min(count);
-            let mut transient = 0;
-            if let Some(twin) = twin {
-                let most = offset.min(twin.seqs.count());
+            let mut skipped = 0;
+            if let Some(transient) = transient {
+                let most = offset.min(transient.seqs.count());
                 let bounds = search.get_or_insert(offset.saturating_sub(first.seqs.count())..most);
                 while bounds.start < bounds.end {
                     let index = bounds.start.midpoint(bounds.end);
-                    let seq = twin.nth(index).expect("the bounds are within its count");
-                    match first.count_before(twin, seq, store) {
+                    let seq = transient.nth(index).expect("the bounds are within its count");
+                    match first.count_before(transient, seq, store) {
                         Ok(before) if index + before < offset => bounds.start = index + 1,
                         Ok(_) => bounds.end = index,
-                        Err(Loading) => {
+                        Err(MustWait) => {
                             self.search = search;
-                            return Err(Loading);
+                            return Err(MustWait);
                         }
                     }
                 }
-                transient = bounds.start;
-                twin.pass(transient);
+                skipped = bounds.start;
+                transient.skip(skipped);
             }
-            first.pass(offset - transient);
+            first.skip(offset - skipped);
             self.offset -= offset;
         }
         Ok(())
     }
 
     /// Fails if the page needs a read or another turn.
-    fn fill(&mut self, queue: &Queue, cx: &mut Context) -> Result<(), Loading> {
+    fn fill(&mut self, common: &Common, cx: &mut Context) -> Result<(), MustWait> {
         self.seek(cx.store)?;
         while self.page.items.len() < self.count && self.page_bytes < HTTP_GET_MAX_BYTES {
-            let Some((mut strand, twin)) = self.front() else { break };
-            if !cx.turn.step() {
-                return Err(Loading);
+            let Some((mut cursor, transient)) = self.front() else { break };
+            if !cx.budget.take_step() {
+                return Err(MustWait);
             }
-            let head = |strand: &Strand| strand.nth(0).expect("it is not empty");
-            if let Some(twin) = twin
-                && strand.count_before(twin, head(twin), cx.store)? == 0
+            let head = |cursor: &LaneCursor| cursor.nth(0).expect("it is not empty");
+            if let Some(transient) = transient
+                && cursor.count_before(transient, head(transient), cx.store)? == 0
             {
-                strand = twin;
+                cursor = transient;
             }
-            let (key, seq) = (strand.key, head(strand));
+            let (key, seq) = (cursor.key, head(cursor));
             let (log, one) = (cx.store.log(key), seq..seq + 1);
             if log.live().leading(one.clone()).0.is_none() {
                 let (_, next_live) = log.live().leading(seq..u64::MAX);
-                strand.seqs.remove(seq..next_live);
+                cursor.seqs.remove(seq..next_live);
                 continue;
             }
             let redelivered = log.attempts().overlaps(one.clone());
-            let chunk = cx.store.chunk(key, seq).ok_or(Loading)?;
+            let chunk = cx.store.chunk(key, seq).ok_or(MustWait)?;
             let batch = chunk.take(one.clone(), usize::MAX).detached();
             let age_ms = cx.now_ms.saturating_sub(chunk.stamp.at_ms);
-            strand.seqs.remove(one);
-            cx.turn.spend(batch.frames().len());
+            cursor.seqs.remove(one);
+            cx.budget.spend_bytes(batch.frames().len());
             self.page_bytes += batch.frames().len();
-            let state = queue.state(queue.lanes.find(key.lane).expect("a lane stays"), seq);
+            let state =
+                state_of(seq, common.lanes.find(key.lane).expect("a lane stays"), &common.def);
             self.page.items.push(BrowsedMessage { batch, state, redelivered, age_ms });
         }
         Ok(())
     }
 }
 
-impl Queue {
-    /// The responder is dropped unanswered if the queue is not open, or ceases to be.
-    pub fn browse(&mut self, request: PageRequest, responder: Responder<Page>, cx: &mut Context) {
-        if self.state != State::Open {
+/// The pages that a queue is making.
+#[derive(Default)]
+pub(super) struct Browses {
+    unfinished: Vec<Browse>,
+}
+
+impl Browses {
+    pub(super) fn begin(
+        &mut self,
+        request: PageRequest,
+        responder: Responder<Page>,
+        common: &Common,
+        store: &Store,
+    ) {
+        let PageRequest { state, offset, count } = request;
+        let cursors = common.lanes.iter().map(|lane| LaneCursor {
+            key: lane.key(),
+            seqs: select(state, lane, &common.def, store),
+        });
+        let cursors: VecDeque<_> = cursors.filter(|cursor| !cursor.seqs.is_empty()).collect();
+        let page =
+            Page { total: cursors.iter().map(|it| it.seqs.count()).sum(), items: Vec::new() };
+        let browse =
+            Browse { cursors, offset, search: None, count, page, page_bytes: 0, responder };
+        self.unfinished.push(browse);
+    }
+
+    /// Goes on with each page, and sends those that are complete.
+    #[inline]
+    pub(super) fn serve(&mut self, common: &Common, cx: &mut Context) {
+        if self.unfinished.is_empty() {
             return;
         }
-        let strands = self.lanes.iter().map(|lane| Strand {
-            key: lane.key,
-            seqs: self.selection(lane, request.state, cx.store),
-        });
-        let strands: VecDeque<_> = strands.filter(|strand| !strand.seqs.is_empty()).collect();
-        let page =
-            Page { total: strands.iter().map(|it| it.seqs.count()).sum(), items: Vec::new() };
-        let PageRequest { offset, count, .. } = request;
-        self.browses.push(Browse {
-            strands,
-            offset,
-            search: None,
-            count,
-            page,
-            page_bytes: 0,
-            responder,
-        });
-    }
-
-    pub(super) fn serve_browses(&mut self, cx: &mut Context) {
-        for mut browse in std::mem::take(&mut self.browses) {
-            match browse.fill(self, cx) {
+        for mut browse in std::mem::take(&mut self.unfinished) {
+            match browse.fill(common, cx) {
                 Ok(()) => browse.responder.send(browse.page),
-                Err(Loading) => self.browses.push(browse),
+                Err(MustWait) => self.unfinished.push(browse),
             }
         }
     }
+}
 
-    /// The state of all its messages, if its type decides that.
-    fn fixed_standing(&self) -> Option<MessageState> {
-        let held = self.def.holds_for.map(|_| MessageState::Delayed);
-        held.or((self.def.kind == QueueKind::Stream).then_some(MessageState::Ready))
+/// The state of all of a queue's messages, if its type decides that.
+fn uniform_state(def: &QueueDef) -> Option<MessageState> {
+    let delayed = def.holds_for.map(|_| MessageState::Delayed);
+    delayed.or((def.kind == QueueKind::Stream).then_some(MessageState::Ready))
+}
+
+fn state_of(seq: u64, lane: &Lane, def: &QueueDef) -> MessageState {
+    match uniform_state(def) {
+        Some(state) => state,
+        None if lane.ready().overlaps(seq..seq + 1) => MessageState::Ready,
+        None if lane.unacked().contains(seq) => MessageState::Unacked,
+        None => MessageState::Delayed,
     }
+}
 
-    fn state(&self, lane: &Lane, seq: u64) -> MessageState {
-        self.fixed_standing().unwrap_or_else(|| match () {
-            () if lane.ready.overlaps(seq..seq + 1) => MessageState::Ready,
-            () if lane.held.values().any(|it| it.seqs.overlaps(seq..seq + 1)) => {
-                MessageState::Unacked
-            }
-            () => MessageState::Delayed,
-        })
-    }
-
-    fn selection(&self, lane: &Lane, wanted: Option<MessageState>, store: &Store) -> Ranges {
-        let live = store.log(lane.key).live();
-        let held = lane.held.values().flat_map(|held| held.seqs.iter());
-        let mut seqs = Ranges::default();
-        match (wanted, self.fixed_standing()) {
-            (None, _) => seqs.clone_from(live),
-            (_, Some(fixed)) if wanted == Some(fixed) => seqs.clone_from(live),
-            (_, Some(_)) => {}
-            (Some(MessageState::Ready), None) => seqs.clone_from(&lane.ready),
-            (Some(MessageState::Unacked), None) => held.for_each(|(part, ())| seqs.insert(part)),
-            (Some(MessageState::Delayed), None) => {
-                seqs.clone_from(live);
-                lane.ready.iter().chain(held).for_each(|(part, ())| seqs.remove(part));
-            }
+/// The messages of a lane that have the wanted state, or all if none is given.
+fn select(wanted: Option<MessageState>, lane: &Lane, def: &QueueDef, store: &Store) -> Ranges {
+    let (live, unacked) = (store.log(lane.key()).live(), lane.unacked().ranges());
+    let mut seqs = Ranges::default();
+    match (wanted, uniform_state(def)) {
+        (None, _) => seqs.clone_from(live),
+        (_, Some(uniform)) if wanted == Some(uniform) => seqs.clone_from(live),
+        (_, Some(_)) => {}
+        (Some(MessageState::Ready), None) => seqs.clone_from(lane.ready()),
+        (Some(MessageState::Unacked), None) => unacked.for_each(|part| seqs.insert(part)),
+        (Some(MessageState::Delayed), None) => {
+            seqs.clone_from(live);
+            let ready = lane.ready().iter().map(|(part, ())| part);
+            ready.chain(unacked).for_each(|part| seqs.remove(part));
         }
-        seqs
+    }
+    seqs
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::{Arc, OnceLock};
+
+    use super::*;
+    use crate::queue::rig::{Rig, bodies};
+
+    fn page(rig: &mut Rig, state: Option<MessageState>, offset: u64) -> String {
+        let page = Arc::new(OnceLock::<Page>::new());
+        let sent = page.clone();
+        let responder = Responder(Arc::new(move |it| sent.set(it).unwrap()));
+        rig.with(|queue, cx| queue.browse(PageRequest { state, offset, count: 3 }, responder, cx));
+        rig.advance_to(0);
+        bodies(page.get().unwrap().items.iter().map(|it| &it.batch))
+    }
+
+    #[test]
+    fn a_page_at_any_offset_interleaves_persistent_and_transient_messages() {
+        let rig = &mut Rig::new(|def| def.durable = true);
+        for (words, persistent) in [("a b", true), ("c", false), ("d", true), ("e", false)] {
+            rig.publish_with(words, |meta| meta.persistent = persistent);
+        }
+        let pages = [0, 1, 2, 3, 4, 5].map(|offset| page(rig, None, offset));
+        assert_eq!(pages, ["a b c", "b c d", "c d e", "d e", "e", ""]);
+    }
+
+    #[test]
+    fn a_page_has_only_messages_in_the_wanted_state() {
+        let rig = &mut Rig::new(|_| {});
+        rig.publish("a b c");
+        rig.consume(1, 1);
+        assert_eq!(page(rig, Some(MessageState::Unacked), 0), "a");
+        assert_eq!(page(rig, Some(MessageState::Ready), 0), "b c");
     }
 }

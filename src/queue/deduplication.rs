@@ -3,101 +3,126 @@
 use hashbrown::HashSet;
 use xxhash_rust::xxh3::{xxh3_128, xxh3_128_with_seed};
 
-use super::{Cause, Claim, Context, Intake, Queue, Ruling, history};
-use crate::command::SeqRange;
+use super::context::Context;
+use super::history;
+use super::lanes::Lanes;
+use crate::base::ranges::Ranges;
 use crate::message::{Batch, Message, TableBuf, Value};
-use crate::store::SeenId;
-use crate::topology::Deduplication;
+use crate::store::{SeenId, Store};
+use crate::topology::{Deduplication, QueueDef};
 
-impl Deduplication {
-    fn seen_id(&self, message: Message, now_ms: u64) -> Option<SeenId> {
-        let headers = message.properties().headers?;
-        let id = match headers.get(&*self.header)? {
-            Value::String(text) => xxh3_128(text),
-            other => {
-                let value = other.as_integer().map_or(other, Value::I64);
-                xxh3_128_with_seed(TableBuf::default().with("", value).as_table().as_bytes(), 1)
+/// The hash of a message's deduplication header.
+pub(super) type IdHash = [u8; 16];
+
+/// A message's id and how long to remember it, if it has one.
+pub(super) fn seen_id(rule: &Deduplication, message: Message, now_ms: u64) -> Option<SeenId> {
+    let headers = message.properties().headers?;
+    let id = match headers.get(&*rule.header)? {
+        Value::String(text) => xxh3_128(text),
+        other => {
+            let value = other.as_integer().map_or(other, Value::I64);
+            xxh3_128_with_seed(TableBuf::default().with("", value).as_table().as_bytes(), 1)
+        }
+    };
+    let own_ttl = headers.get("x-cache-ttl").and_then(Value::as_integer);
+    let ttl_ms = own_ttl.and_then(|ms| u64::try_from(ms).ok()).or(rule.ttl_ms);
+    Some(SeenId { id: id.to_le_bytes(), until_ms: ttl_ms.map(|ms| now_ms.saturating_add(ms)) })
+}
+
+pub(super) enum Part {
+    /// Messages that are no duplicates, and the id to remember for each.
+    Unseen { batch: Batch, ids: Vec<Option<SeenId>> },
+    /// One message that is dropped.
+    Duplicate(IdHash),
+}
+
+/// Cuts a batch into duplicates and the parts between them.
+pub(super) struct Deduplicator<'a> {
+    def: &'a QueueDef,
+    rule: &'a Deduplication,
+    rest: Batch,
+    /// The index in the whole batch of the first message of `rest`.
+    index: u64,
+    is_durable: bool,
+}
+
+impl<'a> Deduplicator<'a> {
+    pub(super) fn new(batch: Batch, def: &'a QueueDef, lanes: &Lanes) -> Self {
+        let rule = def.settings.deduplication.as_ref().expect("the queue deduplicates");
+        Self { def, rule, is_durable: lanes.stores(batch.meta), rest: batch, index: 0 }
+    }
+
+    /// The next part, and the index of its first message. A part ends before an id that it already
+    /// has, since that is a duplicate only if the queue admits the first message with it.
+    pub(super) fn next_part(&mut self, cx: &Context) -> Option<(u64, Part)> {
+        let (mut ids, mut in_part, mut duplicate) = (Vec::new(), HashSet::new(), None);
+        for message in self.rest.messages() {
+            let id = seen_id(self.rule, message, cx.now_ms).filter(|_| !self.died_here(message));
+            if let Some(SeenId { id, .. }) = id
+                && (cx.store.has_seen(self.def.id, &id, cx.now_ms) || !in_part.insert(id))
+            {
+                duplicate = Some(id);
+                break;
             }
-        };
-        let own_ttl = headers.get("x-cache-ttl").and_then(Value::as_integer);
-        let ttl_ms = own_ttl.and_then(|ms| u64::try_from(ms).ok()).or(self.ttl_ms);
-        Some(SeenId { id: id.to_le_bytes(), until_ms: ttl_ms.map(|ms| now_ms.saturating_add(ms)) })
+            ids.push(id);
+        }
+        let (index, count) = (self.index, ids.len().max(1) as u64);
+        self.index += count;
+        if ids.is_empty() {
+            let id = duplicate?;
+            self.rest.split_to(1, usize::MAX);
+            return Some((index, Part::Duplicate(id)));
+        }
+        Some((index, Part::Unseen { batch: self.rest.split_to(count, usize::MAX), ids }))
+    }
+
+    /// A message that has died in this queue and comes back, through another queue or by a redrive,
+    /// is no duplicate.
+    fn died_here(&self, message: Message) -> bool {
+        self.rest.meta.has_died
+            && history::deaths(message.properties().headers.unwrap_or_default())
+                .any(|death| *history::text(death, "queue") == *self.def.name)
+    }
+
+    /// Remembers the ids of the part at `index`, except those of messages that the length limit
+    /// has refused, which may be sent again.
+    pub(super) fn remember(
+        &self,
+        index: u64,
+        ids: Vec<Option<SeenId>>,
+        refused: &Ranges,
+        store: &mut Store,
+    ) {
+        let admitted = (index..).zip(ids).filter(|&(at, _)| !refused.overlaps(at..at + 1));
+        let admitted = admitted.filter_map(|(_, id)| id).collect();
+        store.remember(self.def.id, admitted, self.rule.cache_size, self.is_durable);
     }
 }
 
-impl Queue {
-    /// Admits the messages of a batch that are no duplicates, and remembers those that got in. One
-    /// that the length limit refused may be sent again.
-    pub(super) fn admit_unseen(&mut self, mut batch: Batch, intake: &mut Intake, cx: &mut Context) {
-        let def = self.def.clone();
-        let rule = def.settings.deduplication.as_ref().expect("the queue deduplicates");
-        // A message that has died here and comes back, by a retry or a redrive, is no duplicate.
-        let (has_died, is_durable) = (batch.meta.has_died, self.lanes.stores(batch.meta));
-        let is_back = |message: Message| {
-            let deaths = || history::deaths(message.properties().headers.unwrap_or_default());
-            has_died && deaths().any(|death| *history::text(death, "queue") == *def.name)
-        };
-        let (mut index, mut ids) = (0, HashSet::new());
-        while batch.count() > 0 {
-            // Up to the first message that is, or may turn out to be, a duplicate.
-            let unseen = batch
-                .messages()
-                .map(|it| rule.seen_id(it, cx.now_ms).filter(|_| !is_back(it)))
-                .take_while(|it| {
-                    it.is_none_or(|it| {
-                        !cx.store.has_seen(def.id, &it.id, cx.now_ms) && ids.insert(it.id)
-                    })
-                });
-            let seen_ids: Vec<_> = unseen.collect();
-            let count = seen_ids.len().max(1) as u64;
-            let part = batch.split_to(count, usize::MAX);
-            if seen_ids.is_empty() {
-                let message = part.messages().next().expect("a batch is never empty");
-                let claim = Claim { admission: intake.admission, index };
-                if let (Some(transit), Some(seen_id)) =
-                    (&mut self.transit, rule.seen_id(message, cx.now_ms))
-                {
-                    intake.claims += u64::from(transit.join(&seen_id.id, claim));
-                }
-            } else {
-                self.admit(part, index, intake, cx);
-                let admitted =
-                    (index..).zip(seen_ids).filter(|&(at, _)| !intake.refused.overlaps(at..at + 1));
-                let admitted = admitted.filter_map(|(_, seen_id)| seen_id).collect();
-                cx.store.remember(def.id, admitted, rule.cache_size, is_durable);
-                ids = HashSet::new();
-            }
-            index += count;
-        }
+#[cfg(test)]
+mod tests {
+    use crate::command::Outcome;
+    use crate::queue::rig::{Rig, deduplication, with_ids};
+    use crate::topology::Overflow;
+
+    #[test]
+    fn a_duplicate_is_dropped_within_a_batch_and_in_a_later_one() {
+        let rig = &mut Rig::new(|def| def.settings.deduplication = deduplication());
+        assert!(rig.publish_batch(with_ids("a b a c")).is_empty());
+        rig.publish_batch(with_ids("c d"));
+        rig.consume(1, 0);
+        assert_eq!(rig.settle_deliveries(Outcome::Accept), "a b c d");
     }
 
-    /// Sends messages of an exchange's hidden queue on at once. `index` is that of the first.
-    pub(super) fn pass(&mut self, batch: Batch, index: u64, intake: &mut Intake, cx: &mut Context) {
-        let range = self.append(batch.clone(), intake.charge, cx);
-        let (rule, transit) =
-            (self.def.settings.deduplication.as_ref(), self.transit.get_or_insert_default());
-        for ((seq, index), message) in range.seqs.clone().zip(index..).zip(batch.messages()) {
-            let id = rule.and_then(|rule| rule.seen_id(message, cx.now_ms)).map(|it| it.id);
-            transit.begin(range.lane, seq, id, Claim { admission: intake.admission, index });
-        }
-        intake.claims += range.count();
-        self.dead_letters.add(range, Cause::Passed);
-    }
-
-    /// The exchange's queues have answered. A refused message's id is forgotten, so that its
-    /// publisher can send it again.
-    pub(super) fn passed(&mut self, range: SeqRange, is_refused: bool, cx: &mut Context) {
-        let (transit, mut lapsed) =
-            (self.transit.as_mut().expect("it has passed some"), Vec::new());
-        for seq in range.seqs.clone() {
-            let passage = transit.end(range.lane, seq);
-            cx.rulings.extend(passage.claims.into_iter().map(|claim| Ruling { claim, is_refused }));
-            let id = passage.id.filter(|_| is_refused);
-            lapsed.extend(id.map(|id| SeenId { id, until_ms: Some(0) }));
-        }
-        if let Some(rule) = &self.def.settings.deduplication {
-            cx.store.remember(self.def.id, lapsed, rule.cache_size, range.lane.is_durable());
-        }
-        self.lanes.get(range.lane).settle(range, cx.store);
+    #[test]
+    fn a_message_that_the_length_limit_refused_can_be_sent_again() {
+        let rig = &mut Rig::new(|def| {
+            def.settings.deduplication = deduplication();
+            (def.settings.max_length, def.settings.overflow) = (Some(1), Overflow::Reject);
+        });
+        assert_eq!(rig.publish_batch(with_ids("a b")), [1]);
+        rig.consume(1, 0);
+        rig.publish_batch(with_ids("b"));
+        assert_eq!(rig.settle_deliveries(Outcome::Accept), "a b");
     }
 }

@@ -1,108 +1,131 @@
 //! The end of a queue, by a delete, the loss of its last consumer or its owner, or `x-expires`.
 //!
-//! It takes nothing more from that moment, but the catalog removes it only when its dead letters
-//! have arrived. Until then it keeps its name and its logs, so a crash loses none of them, and
-//! nobody is told that it is gone.
+//! The queue takes nothing more from that moment, but the catalog removes it only when its dead
+//! letters have arrived. Until then it keeps its name and its logs, so a crash loses none of them,
+//! and nobody is told that it is gone.
 
-use super::{Context, Queue, Ruling, State};
+use super::common::Common;
+use super::context::Context;
+use super::machine::Machine;
+use crate::base::error::{Error, ErrorKind};
 use crate::base::ids::{LaneId, SessionAddr};
-use crate::command::{Answer, Command, Request, ToCatalog, ToSession};
+use crate::command::{Command, Request, ToCatalog, ToSession};
 
-impl Queue {
-    /// Messages that expire after `at_ms` go with the queue.
-    pub(super) fn close(&mut self, at_ms: u64, cx: &mut Context) {
-        self.state = State::Expiring { until_ms: at_ms };
-        self.dead_letters.offer_refused();
-        self.advance_ending(cx);
-        self.dismiss(cx);
+/// The conditions of a `queue.delete`.
+#[derive(Clone, Copy)]
+pub(super) struct DeleteConditions {
+    pub if_unused: bool,
+    pub if_empty: bool,
+}
+
+/// Begins the end. Messages that expire after `at_ms` are not dead-lettered, but go with the queue.
+pub(super) fn begin(at_ms: u64, machine: &mut Machine, common: &mut Common, cx: &mut Context) {
+    common.lifecycle.begin_expiring(at_ms);
+    if let Machine::Work(work) = machine {
+        work.dead_letters_mut().reoffer_all();
     }
+    advance(machine, common, cx);
+    turn_away_clients(machine, cx);
+}
 
-    /// Dead-letters what had expired by `at_ms`, and what is over the length limit. Returns false
-    /// if that takes a read or another turn.
-    pub(super) fn catch_up(&mut self, at_ms: u64, cx: &mut Context) -> bool {
-        if self.settings().dead_lettering.is_none() || cx.halted {
-            return true;
-        }
-        if self.spares_head(cx) {
-            return false;
-        }
-        let has_expired_all = self.expire_messages(at_ms, cx);
-        self.drop_overflow(cx);
-        has_expired_all && self.excess().is_none()
+/// Asks the catalog to remove the queue, once no dead letter is left to wait for.
+pub(super) fn advance(machine: &mut Machine, common: &mut Common, cx: &mut Context) {
+    if let Machine::Work(work) = machine
+        && !work.drain(common, cx)
+    {
+        return;
     }
+    common.lifecycle.end();
+    cx.outbox.catalog.push(ToCatalog::Request(None, Request::RemoveQueue(common.def.id)));
+}
 
-    pub(super) fn advance_ending(&mut self, cx: &mut Context) {
-        let is_damaged = self.lanes.damaged(cx.store).is_some();
-        if let State::Expiring { until_ms } = self.state {
-            self.consumers.asking.clear();
-            if !(is_damaged || self.catch_up(until_ms, cx)) {
-                return self.forward_dead_letters(cx);
-            }
-            self.state = State::Draining;
-            // The dead letters may need the room on the disk that the other messages take.
-            if self.dead_letters.total().count > 0 {
-                self.purge(None, cx);
-            }
-        }
-        if self.dead_letters.total().count > 0 && !is_damaged {
-            return self.forward_dead_letters(cx);
-        }
-        self.state = State::Closing;
-        cx.outbox.catalog.push(ToCatalog::Request(None, Request::RemoveQueue(self.id())));
-        self.farewells.drain(..).for_each(|(channel, answer)| cx.outbox.answer(channel, answer));
+/// Applies `x-expires`. A queue stays while it keeps dead letters that no target has taken.
+#[inline]
+pub(super) fn begin_if_unused(machine: &mut Machine, common: &mut Common, cx: &mut Context) {
+    let (Some(period_ms), Machine::Work(work)) = (common.def.settings.expires_ms, &mut *machine)
+    else {
+        return;
+    };
+    if !common.lifecycle.is_open() || !work.consumers().set().is_empty() {
+        return;
     }
-
-    /// A channel that hears [`Answer::Gone`] has the catalog remove the queue, so that one waits.
-    pub(super) fn reply(&mut self, channel: SessionAddr, answer: Answer, cx: &mut Context) {
-        match (self.state, &answer) {
-            (State::Expiring { .. } | State::Draining, Answer::Gone { .. }) => {
-                self.farewells.push((channel, answer));
-            }
-            _ => cx.outbox.answer(channel, answer),
-        }
+    let at_ms = common.lifecycle.unused_at_ms(period_ms);
+    if at_ms > cx.now_ms {
+        common.timer.wake_at(at_ms);
+    } else if work.dead_letter_overdue(at_ms, common, cx)
+        && work.dead_letters().kept(&common.def.settings).count == 0
+    {
+        begin(at_ms, machine, common, cx);
     }
+}
 
-    pub(super) fn fail(&mut self, lane: LaneId, cx: &mut Context) {
-        self.state = State::Damaged(lane);
-        if let Some(Answer::Refused(refusal)) = self.unavailable(cx) {
-            tracing::error!("{:?}", refusal.reason);
-        }
-        self.dismiss(cx);
+/// Applies `auto-delete`, and starts the period of `x-expires`.
+pub(super) fn note_last_consumer_left(
+    machine: &mut Machine,
+    common: &mut Common,
+    cx: &mut Context,
+) {
+    common.lifecycle.note_use(cx.now_ms);
+    // Consumers that a stop of the broker disconnects have not finished with the queue.
+    if common.def.auto_delete && !cx.is_stopping {
+        begin(cx.now_ms, machine, common, cx);
     }
+}
 
-    /// Sends away one channel's consumers ahead of a crowd of others, so that their tags are free
-    /// by the time that the channel has its `delete-ok`.
-    pub(super) fn dismiss_first(&mut self, channel: SessionAddr, cx: &mut Context) {
-        for consumer in self.consumers.take(|it| it.channel == channel) {
-            cx.outbox.to_session(channel, ToSession::Cancelled(consumer.id));
-        }
+/// Begins the end if the conditions hold, and returns how many messages the queue had.
+pub(super) fn delete(
+    requester: SessionAddr,
+    conditions: DeleteConditions,
+    machine: &mut Machine,
+    common: &mut Common,
+    cx: &mut Context,
+) -> Result<u64, Error> {
+    let messages = machine.length(common, cx.store);
+    let refuse = |why| {
+        Err(ErrorKind::PreconditionFailed.because(format_args!("{} {why}", common.def.resource())))
+    };
+    if conditions.if_empty && messages + machine.refused_outgoing_count() > 0 {
+        return refuse("not empty");
     }
-
-    /// Sends away its consumers, and all who wait for a message or an answer.
-    fn dismiss(&mut self, cx: &mut Context) {
-        self.browses.clear();
-        cx.outbox.send_paced(self.consumers.take(|_| true).into_iter().map(|it| {
-            (it.channel.connection.shard, Command::Session(it.channel, ToSession::Cancelled(it.id)))
-        }));
-        let deferred = std::mem::take(&mut self.deferred).into_iter().map(|it| it.channel);
-        for channel in std::mem::take(&mut self.gets).into_iter().map(|it| it.0).chain(deferred) {
-            self.reply(channel, self.unavailable(cx).expect("it is not open"), cx);
-        }
-        if let Some(transit) = &mut self.transit {
-            cx.rulings
-                .extend(transit.take_claims().map(|claim| Ruling { claim, is_refused: true }));
-        }
+    if conditions.if_unused && machine.consumer_count() > 0 {
+        return refuse("in use");
     }
+    // The other cancellations may be paced. The requester's go at once, so that its consumer tags
+    // are free by the time that it has its `delete-ok`.
+    for consumer in machine.remove_consumers(|it| it.channel == requester) {
+        cx.outbox.to_session(requester, ToSession::Cancelled(consumer.id));
+    }
+    begin(cx.now_ms, machine, common, cx);
+    Ok(messages)
+}
 
-    /// The catalog has removed the queue.
-    pub fn remove(&mut self, cx: &mut Context) {
-        self.state = State::Closing;
-        self.dismiss(cx);
-        self.abandon_purges(cx);
-        for (channel, answer) in self.ended.drain(..).chain(self.farewells.drain(..)) {
-            cx.outbox.answer(channel, answer);
-        }
-        self.lanes.iter().for_each(|lane| cx.store.delete(lane.key));
-        cx.store.forget_seen(self.id());
+/// Stops a queue that cannot read one of its lanes.
+pub(super) fn stop_damaged(
+    lane: LaneId,
+    machine: &mut Machine,
+    common: &mut Common,
+    cx: &mut Context,
+) {
+    common.lifecycle.mark_damaged(lane);
+    tracing::error!("{:?}", damage_error(lane, common, cx).reason);
+    turn_away_clients(machine, cx);
+}
+
+/// What clients are told of a queue with a damaged lane.
+pub(super) fn damage_error(lane: LaneId, common: &Common, cx: &Context) -> Error {
+    let key = common.lanes.find(lane).expect("a lane stays").key();
+    let (resource, damage) = (common.def.resource(), cx.store.damage(key).expect("damage stays"));
+    ErrorKind::PreconditionFailed.because(format_args!(
+        "{resource} is stopped until `leveret check --repair` is run: {damage}"
+    ))
+}
+
+/// Cancels all consumers, and refuses the messages whose publishers still wait for an answer.
+pub(super) fn turn_away_clients(machine: &mut Machine, cx: &mut Context) {
+    cx.outbox.send_paced(machine.remove_consumers(|_| true).into_iter().map(|it| {
+        (it.channel.connection.shard, Command::Session(it.channel, ToSession::Cancelled(it.id)))
+    }));
+    if let Machine::Delay(buffer) = machine {
+        buffer.refuse_unconfirmed(cx);
     }
 }

@@ -1,8 +1,23 @@
-//! Reading a message's `x-death` header.
+//! A message's `x-death` header, which lists where and why it has been dead-lettered.
 
 use crate::message::{Table, Value};
+use crate::store::DeathReason;
 
 pub const DEATHS: &str = "x-death";
+
+impl DeathReason {
+    pub const ALL: [Self; 4] =
+        [Self::Rejected, Self::Expired, Self::MaxLength, Self::DeliveryLimit];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Rejected => "rejected",
+            Self::Expired => "expired",
+            Self::MaxLength => "maxlen",
+            Self::DeliveryLimit => "delivery_limit",
+        }
+    }
+}
 
 /// The deaths in a message's headers, the latest first.
 pub fn deaths(headers: Table<'_>) -> impl Iterator<Item = Table<'_>> {
@@ -15,7 +30,8 @@ pub fn deaths(headers: Table<'_>) -> impl Iterator<Item = Table<'_>> {
         .filter_map(|entry| if let Value::Table(death) = entry { Some(death) } else { None })
 }
 
-/// A field of a death. It is empty if it is missing, or is no name: a client can write this header.
+/// A field of a death. A client can write this header, so the field may be missing or no name,
+/// and is then returned as empty.
 pub fn text<'a>(death: Table<'a>, name: &str) -> &'a [u8] {
     as_name(death.get(name)).unwrap_or_default()
 }

@@ -1,47 +1,78 @@
-//! A queue's lanes. Each is a log and who has which of its messages.
+//! A lane: one log of a queue, and the state of each message in it.
 //!
-//! Persistent and transient messages never share a lane, so a restart drops whole lanes and
-//! leaves no holes in the others.
+//! A message is live from when it is appended until it is settled. In a work queue each live
+//! message is in exactly one state: ready, unacknowledged, waiting for a retry, outgoing to another
+//! queue, or being purged. The lane keeps the first two.
 
-use std::ops::Range;
-
-use super::age::Arrival;
-use crate::base::ids::{IdMap, LaneId, QueueId, SessionAddr};
+use super::age::OldestTime;
+use super::context::MustWait;
+use super::split::{Amount, ByteSplit};
+use super::unacked::Unacked;
+use crate::base::ids::{LaneId, SessionAddr};
 use crate::base::ranges::Ranges;
 use crate::command::SeqRange;
 use crate::message::{Batch, BatchMeta};
 use crate::store::{LogKey, MemoryCharge, Stamp, Store, TtlHistory};
-use crate::topology::{QueueDef, QueueKind};
 
-/// What one channel has not yet acknowledged.
-#[derive(Default)]
-pub(super) struct Held {
-    pub seqs: Ranges,
-    pub body_bytes: u64,
+/// When a message is due, if ever.
+#[derive(Clone, Copy)]
+struct Deadline {
+    seq: u64,
+    at_ms: Option<u64>,
 }
 
-/// Each live message of the log is ready, held by a channel, waiting for a retry or on its way to
-/// another queue.
 pub(super) struct Lane {
-    pub key: LogKey,
-    pub ready: Ranges,
-    pub ready_bytes: u64,
-    /// No entry is empty.
-    pub held: IdMap<SessionAddr, Held>,
-    /// A message and when it is due, so that waiting for the head needs no chunk in memory.
-    pub known_deadline: Option<(u64, Option<u64>)>,
-    pub arrival: Arrival,
-    pub ttls: TtlHistory,
+    key: LogKey,
+    ready: Ranges,
+    ready_bytes: u64,
+    unacked: Unacked,
+    /// That of the latest head, so that waiting for the head needs no chunk in memory.
+    cached_deadline: Option<Deadline>,
+    oldest_time: OldestTime,
+    /// The TTL that the queue had when each message came.
+    ttls: TtlHistory,
 }
-
-/// The chunk that is needed is being read.
-pub(super) struct Loading;
 
 impl Lane {
+    /// Opens the log. All that recovery has found in it is ready.
+    pub(super) fn open(key: LogKey, store: &mut Store) -> Self {
+        let log = store.open(key, key.lane.is_durable());
+        Self {
+            key,
+            ready: log.live().clone(),
+            ready_bytes: log.body_bytes(),
+            unacked: Unacked::default(),
+            cached_deadline: None,
+            oldest_time: OldestTime::default(),
+            ttls: log.queue_ttls().clone(),
+        }
+    }
+
     pub(super) fn id(&self) -> LaneId {
         self.key.lane
     }
 
+    pub(super) fn key(&self) -> LogKey {
+        self.key
+    }
+
+    pub(super) fn ready(&self) -> &Ranges {
+        &self.ready
+    }
+
+    pub(super) fn ready_amount(&self) -> Amount {
+        Amount { count: self.ready.count(), body_bytes: self.ready_bytes }
+    }
+
+    pub(super) fn unacked(&self) -> &Unacked {
+        &self.unacked
+    }
+
+    pub(super) fn ttls(&self) -> &TtlHistory {
+        &self.ttls
+    }
+
+    /// Appends messages to the log. They are not yet ready.
     pub(super) fn append(
         &mut self,
         batch: Batch,
@@ -68,165 +99,106 @@ impl Lane {
         }
     }
 
+    pub(super) fn set_ttl_if_unknown(&mut self, ttl_ms: Option<u64>, store: &mut Store) {
+        if self.ttls.is_empty() {
+            self.set_ttl(ttl_ms, store);
+        }
+    }
+
     pub(super) fn make_ready(&mut self, range: SeqRange) {
+        debug_assert!(!self.ready.overlaps(range.seqs.clone()), "a message is ready only once");
         self.ready.insert(range.seqs);
         self.ready_bytes += range.body_bytes;
     }
 
     /// Takes the messages of `batch`, which begin at `seq`, out of the ready ones.
-    pub(super) fn unready(&mut self, seq: u64, batch: &Batch) -> SeqRange {
+    pub(super) fn take_ready(&mut self, seq: u64, batch: &Batch) -> SeqRange {
         let seqs = seq..seq + u64::from(batch.count());
-        self.unready_range(SeqRange { lane: self.id(), seqs, body_bytes: batch.body_bytes() })
+        self.take_ready_range(SeqRange { lane: self.id(), seqs, body_bytes: batch.body_bytes() })
     }
 
-    pub(super) fn unready_range(&mut self, range: SeqRange) -> SeqRange {
+    /// The range's bytes may be an estimate, so the lane's total is corrected when it empties.
+    pub(super) fn take_ready_range(&mut self, range: SeqRange) -> SeqRange {
+        debug_assert_eq!(self.ready.count_within(range.seqs.clone()), range.count());
         self.ready.remove(range.seqs.clone());
         let left_bytes = self.ready_bytes.saturating_sub(range.body_bytes);
         self.ready_bytes = if self.ready.is_empty() { 0 } else { left_bytes };
         range
     }
 
-    /// The ready messages' bytes, for those who take some out without reading them.
-    pub(super) fn ready_shares(&self) -> Shares {
-        Shares { lane: self.id(), count: self.ready.count(), body_bytes: self.ready_bytes }
+    pub(super) fn take_all_ready(&mut self) -> impl Iterator<Item = SeqRange> + use<> {
+        let mut split = self.split_ready_bytes();
+        self.ready_bytes = 0;
+        std::mem::take(&mut self.ready).into_ranges().map(move |seqs| split.take(seqs))
     }
 
+    /// For those who take ready messages out without reading them.
+    pub(super) fn split_ready_bytes(&self) -> ByteSplit {
+        ByteSplit::new(self.id(), self.ready_amount())
+    }
+
+    /// Moves the messages of `batch`, which begin at `seq`, from ready to unacknowledged.
+    #[inline]
+    pub(super) fn deliver(&mut self, seq: u64, batch: &Batch, channel: SessionAddr) {
+        let range = self.take_ready(seq, batch);
+        self.unacked.insert(channel, range);
+    }
+
+    #[inline]
+    pub(super) fn take_unacked(&mut self, channel: SessionAddr, range: &SeqRange) {
+        self.unacked.remove(channel, range);
+    }
+
+    /// Removes messages from the log for good.
     pub(super) fn settle(&self, range: SeqRange, store: &mut Store) {
+        debug_assert!(!self.ready.overlaps(range.seqs.clone()), "a ready message is not settled");
+        debug_assert_eq!(
+            store.log(self.key).live().count_within(range.seqs.clone()),
+            range.count()
+        );
         store.settle(self.key, range.seqs, range.body_bytes);
     }
 
-    /// When the first ready message is due, by a rule that looks at its chunk and its queue's TTL.
+    /// When the first ready message is due. `rule` is given the queue's TTL for that message, and
+    /// the stamp and metadata of its batch. It is not asked again until the head changes.
     pub(super) fn head_deadline(
         &mut self,
         store: &mut Store,
         rule: impl FnOnce(Option<u64>, Stamp, BatchMeta) -> Option<u64>,
-    ) -> Result<Option<u64>, Loading> {
-        let Some(Range { start, .. }) = self.ready.first() else { return Ok(None) };
-        if let Some((_, deadline_ms)) = self.known_deadline.filter(|&(seq, _)| seq == start) {
-            return Ok(deadline_ms);
+    ) -> Result<Option<u64>, MustWait> {
+        let Some(seq) = self.ready.first().map(|seqs| seqs.start) else { return Ok(None) };
+        if let Some(cached) = self.cached_deadline.filter(|it| it.seq == seq) {
+            return Ok(cached.at_ms);
         }
-        let chunk = store.chunk(self.key, start).ok_or(Loading)?;
-        let deadline_ms = rule(self.ttls.ttl_ms(start), chunk.stamp, chunk.batch.meta);
-        self.known_deadline = Some((start, deadline_ms));
-        Ok(deadline_ms)
-    }
-}
-
-/// Splits a total of body bytes over parts by their counts, so that the parts add up exactly.
-pub(super) struct Shares {
-    pub lane: LaneId,
-    pub count: u64,
-    pub body_bytes: u64,
-}
-
-impl Shares {
-    pub(super) fn of(range: &SeqRange) -> Self {
-        Self { lane: range.lane, count: range.count(), body_bytes: range.body_bytes }
+        let chunk = store.chunk(self.key, seq).ok_or(MustWait)?;
+        let at_ms = rule(self.ttls.ttl_ms(seq), chunk.stamp, chunk.batch.meta);
+        self.cached_deadline = Some(Deadline { seq, at_ms });
+        Ok(at_ms)
     }
 
-    pub(super) fn take(&mut self, seqs: Range<u64>) -> SeqRange {
-        let count = seqs.end - seqs.start;
-        let body_bytes =
-            (u128::from(self.body_bytes) * u128::from(count) / u128::from(self.count)) as u64;
-        self.count -= count;
-        self.body_bytes -= body_bytes;
-        SeqRange { lane: self.lane, seqs, body_bytes }
-    }
-}
-
-/// A lane's id is its rank, in which lower goes first, and then whether it is transient.
-pub(super) fn lane_id(rank: u16, durable: bool) -> LaneId {
-    LaneId(rank << 1 | u16::from(!durable))
-}
-
-pub(super) fn rank(lane: LaneId) -> u16 {
-    lane.0 >> 1
-}
-
-pub(super) struct Lanes {
-    queue: QueueId,
-    /// Whether the queue stores transient messages, and whether it stores persistent ones.
-    stores: [bool; 2],
-    /// By id. A lane is made for its first message, and stays.
-    lanes: Vec<Lane>,
-    /// How many messages have gone ahead of a waiting one of lower priority.
-    pub overtakes: u64,
-}
-
-impl Lanes {
-    pub(super) fn new(def: &QueueDef) -> Self {
-        let stores_all = def.kind != QueueKind::Classic || def.is_stored() && def.delays();
-        let stores = [stores_all, def.is_stored()];
-        Self { queue: def.id, stores, lanes: Vec::new(), overtakes: 0 }
+    /// When the oldest live message came. See [`OldestTime::estimate_ms`].
+    pub(super) fn oldest_ms(&self, store: &Store) -> Option<u64> {
+        self.oldest_time.estimate_ms(store.log(self.key))
     }
 
-    /// Whether such a message survives a restart here.
-    pub(super) fn stores(&self, meta: BatchMeta) -> bool {
-        self.stores[usize::from(meta.persistent)]
+    pub(super) fn lacks_oldest_time(&self, store: &Store) -> bool {
+        self.oldest_time.unknown_seq(store.log(self.key)).is_some()
     }
 
-    pub(super) fn open(&mut self, id: LaneId, store: &mut Store) -> &mut Lane {
-        let index = self.position(id).unwrap_or_else(|index| {
-            let key = LogKey { queue: self.queue, lane: id };
-            let log = store.open(key, id.is_durable());
-            let (ready, ready_bytes) = (log.live().clone(), log.body_bytes());
-            let lane = Lane {
-                key,
-                ready,
-                ready_bytes,
-                held: IdMap::default(),
-                known_deadline: None,
-                arrival: Arrival::default(),
-                ttls: log.queue_ttls().clone(),
-            };
-            self.lanes.reserve_exact(1);
-            self.lanes.insert(index, lane);
-            index
-        });
-        &mut self.lanes[index]
+    /// Returns false if that has begun a read.
+    pub(super) fn load_oldest_time(&mut self, store: &mut Store) -> bool {
+        self.oldest_time.load(self.key, store)
     }
 
-    fn position(&self, id: LaneId) -> Result<usize, usize> {
-        self.lanes.binary_search_by_key(&id, Lane::id)
-    }
-
-    pub(super) fn find(&self, id: LaneId) -> Option<&Lane> {
-        self.position(id).ok().map(|index| &self.lanes[index])
-    }
-
-    pub(super) fn get(&mut self, id: LaneId) -> &mut Lane {
-        let index = self.position(id).expect("a lane stays");
-        &mut self.lanes[index]
-    }
-
-    pub(super) fn is_empty(&self) -> bool {
-        self.lanes.is_empty()
-    }
-
-    pub(super) fn ready_count(&self) -> u64 {
-        self.iter().map(|lane| lane.ready.count()).sum()
-    }
-
-    pub(super) fn ready_bytes(&self) -> u64 {
-        self.iter().map(|lane| lane.ready_bytes).sum()
-    }
-
-    pub(super) fn damaged(&self, store: &Store) -> Option<LaneId> {
-        let suspects = if store.has_found_damage() { &self.lanes[..] } else { &[] };
-        suspects.iter().find(|lane| store.damage(lane.key).is_some()).map(Lane::id)
-    }
-}
-
-impl std::ops::Deref for Lanes {
-    type Target = [Lane];
-
-    fn deref(&self) -> &[Lane] {
-        &self.lanes
-    }
-}
-
-impl std::ops::DerefMut for Lanes {
-    fn deref_mut(&mut self) -> &mut [Lane] {
-        &mut self.lanes
+    /// Asserts that the ready and the unacknowledged messages are live, and that none is both.
+    pub(super) fn assert_consistent(&self, store: &Store) {
+        let live = store.log(self.key).live();
+        let is_live =
+            |seqs: &std::ops::Range<u64>| live.count_within(seqs.clone()) == seqs.end - seqs.start;
+        assert!(self.ready.iter().all(|(seqs, ())| is_live(&seqs)), "a ready message is live");
+        for seqs in self.unacked.ranges() {
+            assert!(is_live(&seqs), "an unacknowledged message is live");
+            assert!(!self.ready.overlaps(seqs), "an unacknowledged message is not ready");
+        }
     }
 }

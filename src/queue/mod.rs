@@ -1,303 +1,309 @@
-//! One queue: its ready and unacknowledged messages, its consumers, and the rules that move
-//! messages between them. It knows messages only by their place in its lanes' logs.
+//! One queue. It knows messages only by their sequence numbers in the logs of its lanes.
+//!
+//! [`Queue`] coordinates three parts:
+//! - `common` has what every queue has: a definition, a lifecycle, lanes, counts and a timer.
+//! - `machine` is one of `work` (a classic or quorum queue), `stream` and `delay` (the hidden queue
+//!   of an exchange that delays or deduplicates). It has the rules by which messages move.
+//! - `requests` answers what channels ask, and keeps the requests that must wait.
+//!
+//! A queue does no I/O. It leaves what it wants done in a [`Context`], and it stops when its
+//! [`TurnBudget`] is spent or a message must be read. The shard then calls [`Queue::advance`] again.
 
 mod age;
-mod balances;
 mod browse;
-mod consumers;
-mod dead_letters;
+mod common;
+mod consumer_set;
+mod context;
+mod credit;
 mod deduplication;
 mod delay;
-mod dispatch;
 mod ending;
-mod expiry;
+mod forward;
 pub mod history;
-mod intake;
+mod incoming;
 mod lane;
-mod leave;
-mod length;
-mod order;
-mod purge;
-mod questions;
-mod redrive;
-mod refused;
+mod lanes;
+mod lifecycle;
+mod machine;
+mod outgoing;
+mod rank;
+mod reoffer;
 mod report;
-mod retry;
-mod returns;
-mod single_active;
+mod requests;
+#[cfg(test)]
+mod rig;
+mod split;
 mod stream;
-mod transit;
+mod unacked;
+mod work;
 
-use std::collections::VecDeque;
 use std::sync::Arc;
 
-use self::age::Ages;
-use self::consumers::Consumers;
-use self::dead_letters::DeadLetters;
-pub use self::dead_letters::{Cause, Departure, Forward, Reception};
-pub use self::intake::Intake;
-use self::lane::Lanes;
-use self::retry::Retries;
-pub use self::transit::{Claim, Ruling};
-use crate::base::ids::{LaneId, QueueId, SessionAddr, ShardId};
-use crate::base::limits::{QUEUE_TURN_BYTES, QUEUE_TURN_STEPS};
-use crate::command::outbox::Outbox;
-use crate::command::{Answer, Command, ToQueue};
-use crate::stats::Counts;
+use self::browse::Browses;
+use self::common::Common;
+pub use self::context::{Context, TurnBudget};
+use self::credit::Credit;
+pub use self::forward::{Forward, ForwardCause, ForwardOutcome, OutgoingRange};
+pub use self::incoming::{IncomingBatch, LateConfirm};
+use self::lifecycle::Phase;
+use self::machine::Machine;
+use self::requests::Requests;
+use crate::base::ids::{ConsumerAddr, LaneId};
+use crate::command::{
+    Page, PageRequest, RedriveCommand, RedriveProgress, Responder, ToQueue, ToSession,
+};
+use crate::message::Batch;
+use crate::stats::{Counts, Event, QueueReport, Waits};
 pub use crate::store::DeathReason;
-use crate::store::{Store, SyncPoint};
-use crate::topology::{QueueDef, QueueKind, QueueSettings};
-
-/// What a queue works with, and where it leaves what it wants done.
-pub struct Context<'a> {
-    pub now_ms: u64,
-    pub outbox: &'a mut Outbox,
-    pub store: &'a mut Store,
-    /// Messages for the shard to route, and how many more bytes of them it has room for.
-    pub forwards: &'a mut Vec<Forward>,
-    pub forward_room_bytes: usize,
-    /// Late answers for messages that it has taken.
-    pub rulings: &'a mut Vec<Ruling>,
-    /// Commands that are sent once the journal has been synced this far.
-    pub after_sync: &'a mut VecDeque<(SyncPoint, ShardId, Command)>,
-    /// While the broker stops, messages stay where they are, unless a restart would drop them.
-    pub halted: bool,
-    pub turn: Turn,
-}
-
-/// How much a queue may still do before others get the core.
-pub struct Turn {
-    steps: u32,
-    bytes: usize,
-    /// Set when the queue had more to do, but not the allowance.
-    pub ran_out: bool,
-    /// Set when it had messages to forward, but the shard no room for them.
-    pub awaits_room: bool,
-}
-
-impl Default for Turn {
-    fn default() -> Self {
-        Self {
-            steps: QUEUE_TURN_STEPS,
-            bytes: QUEUE_TURN_BYTES,
-            ran_out: false,
-            awaits_room: false,
-        }
-    }
-}
-
-impl Turn {
-    /// For a queue that has had its turn.
-    pub fn spent() -> Self {
-        Self { steps: 0, ..Self::default() }
-    }
-
-    /// Whether there is allowance for one more step.
-    fn step(&mut self) -> bool {
-        self.ran_out |= self.steps == 0 || self.bytes == 0;
-        self.steps = self.steps.saturating_sub(1);
-        !self.ran_out
-    }
-
-    fn spend(&mut self, bytes: usize) {
-        self.bytes = self.bytes.saturating_sub(bytes);
-    }
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum State {
-    Open,
-    /// A segment is damaged. It takes and gives nothing, but can be deleted.
-    Damaged(LaneId),
-    /// It is ending, and dead-letters what had expired or overflowed by then.
-    Expiring {
-        until_ms: u64,
-    },
-    /// It is ending, and waits for its dead letters to arrive.
-    Draining,
-    /// It has asked the catalog to remove it.
-    Closing,
-}
+use crate::store::Store;
+use crate::topology::QueueDef;
 
 pub struct Queue {
-    def: Arc<QueueDef>,
-    state: State,
-    lanes: Lanes,
-    consumers: Consumers,
-    /// Each `basic.get` that waits for a read, and whether it is no-ack.
-    gets: VecDeque<(SessionAddr, bool)>,
-    /// Channels that have ended, and what each is told once all that it held is back.
-    ended: VecDeque<(SessionAddr, Answer)>,
-    /// Purges and deletes that wait for the messages that are due to die.
-    deferred: Vec<questions::Deferred>,
-    purges: VecDeque<purge::Purge>,
-    /// The answers that say that it is gone, while it is not quite.
-    farewells: Vec<(SessionAddr, Answer)>,
-    dead_letters: DeadLetters,
-    transit: Option<Box<transit::Transit>>,
-    retries: Retries,
-    browses: Vec<browse::Browse>,
-    /// The latest, which may have ended.
-    redrive: Option<Box<redrive::Redrive>>,
-    counts: Counts,
-    ages: Ages,
-    /// When it was last declared, polled or left by a consumer.
-    used_ms: u64,
-    /// When something next happens by the clock alone.
-    deadline_ms: Option<u64>,
+    common: Common,
+    machine: Machine,
+    requests: Requests,
+    browses: Browses,
 }
 
 impl Queue {
     pub fn new(def: Arc<QueueDef>, now_ms: u64) -> Self {
         Self {
-            state: State::Open,
-            lanes: Lanes::new(&def),
-            consumers: Consumers::new(&def),
-            gets: VecDeque::new(),
-            ended: VecDeque::new(),
-            deferred: Vec::new(),
-            purges: VecDeque::new(),
-            farewells: Vec::new(),
-            dead_letters: DeadLetters::default(),
-            transit: None,
-            retries: Retries::default(),
-            browses: Vec::new(),
-            redrive: None,
-            counts: Counts::default(),
-            ages: Ages::default(),
-            used_ms: now_ms,
-            deadline_ms: None,
-            def,
+            machine: Machine::new(&def),
+            common: Common::new(def, now_ms),
+            requests: Requests::default(),
+            browses: Browses::default(),
         }
     }
 
     /// Takes over a lane that recovery found.
     pub fn adopt(&mut self, lane: LaneId, cx: &mut Context) {
-        let lane = self.lanes.open(lane, cx.store);
-        if lane.ttls.is_empty() {
-            lane.set_ttl(self.def.settings.message_ttl_ms, cx.store);
-        }
-        self.dead_letters.resume(lane, cx.store);
-        if let Some(retry) = self.def.settings.retry {
-            self.retries.resume(retry, lane, cx);
+        let settings = &self.common.def.settings;
+        let lane = self.common.lanes.open(lane, cx.store);
+        lane.set_ttl_if_unknown(settings.message_ttl_ms, cx.store);
+        if let Machine::Work(work) = &mut self.machine {
+            work.recover(lane, settings, cx);
         }
     }
 
-    /// Other policies apply from now on. The messages that it has keep their TTLs.
+    /// Applies other policies from now on. The messages that the queue has keep their TTLs.
     pub fn redefine(&mut self, def: Arc<QueueDef>, now_ms: u64) {
-        if def.settings.expires_ms != self.settings().expires_ms {
-            self.used_ms = now_ms;
+        if def.settings.expires_ms != self.common.def.settings.expires_ms {
+            self.common.lifecycle.note_use(now_ms);
         }
-        self.dead_letters.outlive(&self.def);
-        self.def = def;
+        let old = std::mem::replace(&mut self.common.def, def);
+        if let Machine::Work(work) = &mut self.machine {
+            work.note_redefined(old);
+        }
     }
 
-    pub fn def(&self) -> &Arc<QueueDef> {
-        &self.def
-    }
-
-    fn id(&self) -> QueueId {
-        self.def.id
-    }
-
-    fn settings(&self) -> &QueueSettings {
-        &self.def.settings
-    }
-
-    pub fn deadline_ms(&self) -> Option<u64> {
-        self.deadline_ms
-    }
-
-    pub fn is_damaged(&self) -> bool {
-        matches!(self.state, State::Damaged(_))
-    }
-
-    fn is_ending(&self) -> bool {
-        !matches!(self.state, State::Open | State::Damaged(_))
-    }
-
-    /// Whether a stop should wait for it, as it has dead letters that a restart would drop.
-    pub fn delays_stop(&self) -> bool {
-        self.dead_letters.has_transient()
-            && !matches!(self.state, State::Damaged(_) | State::Closing)
-    }
-
-    /// Handles a command. What follows from it may wait for the next [`Queue::advance`], so that a
-    /// batch of acknowledgements is answered by one batch of deliveries.
-    pub fn handle(&mut self, command: ToQueue, cx: &mut Context) {
-        match command {
-            ToQueue::Ask(channel, question) => self.answer(channel, question, cx),
-            ToQueue::Settle(channel, settlement) => self.settle(channel, settlement, cx),
-            ToQueue::DeliveryWindow { consumer, bytes } => {
-                self.consumers.update(consumer, |it| it.window_bytes += bytes);
+    /// Takes as much of a batch as the queue lets in, and notes the result in `incoming`.
+    pub fn enqueue(&mut self, batch: &Batch, incoming: &mut IncomingBatch, cx: &mut Context) {
+        self.common.counts[Event::Publish] += u64::from(batch.count());
+        match self.common.lifecycle.phase() {
+            Phase::Open => self.machine.enqueue(batch.clone(), incoming, &mut self.common, cx),
+            Phase::Damaged(_) => incoming.refuse_all(batch),
+            Phase::Expiring { .. } | Phase::Draining | Phase::Ended => {
+                return incoming.note_queue_gone(batch);
             }
-            ToQueue::SharePrefetch(consumer, shares) => {
-                self.consumers.update(consumer, |it| it.share_prefetch(shares));
-                self.consumers.asking.remove(&consumer);
+        }
+        self.advance(cx);
+        incoming.is_stored = self.common.lanes.stores(batch.meta);
+    }
+
+    /// Handles a command. What follows from it may wait for the next [`Queue::advance`], so that
+    /// many acknowledgements are answered by one batch of deliveries.
+    pub fn handle(&mut self, command: ToQueue, cx: &mut Context) {
+        let Self { common, machine, .. } = self;
+        match command {
+            ToQueue::Ask(channel, request) => {
+                // Earlier commands take effect first.
+                self.advance(cx);
+                self.requests.answer(channel, request, &mut self.machine, &mut self.common, cx);
+                self.drop_browses_unless_open();
+            }
+            ToQueue::Settle(channel, settlement) => machine.settle(channel, settlement, common, cx),
+            ToQueue::DeliveryWindow { consumer, bytes } => {
+                machine.update_credit(consumer, |credit| credit.resize_window(bytes));
+            }
+            ToQueue::SharePrefetch(consumer, is_shared) => {
+                let change =
+                    if is_shared { Credit::share_prefetch } else { Credit::stop_sharing_prefetch };
+                machine.update_credit(consumer, change);
+                machine.stop_awaiting_credit(consumer);
             }
             ToQueue::Credit { consumer, count, reserved } => {
-                self.spend_grant(consumer, count, reserved, cx)
+                self.use_credit(consumer, count, reserved, cx);
             }
-            ToQueue::Close if self.is_ending() => {}
-            ToQueue::Close => self.close(cx.now_ms, cx),
-            ToQueue::CreditExhausted(consumer) => _ = self.consumers.asking.remove(&consumer),
+            ToQueue::CreditExhausted(consumer) => machine.stop_awaiting_credit(consumer),
+            ToQueue::Close if common.lifecycle.is_ending() => {}
+            ToQueue::Close => {
+                ending::begin(cx.now_ms, machine, common, cx);
+                self.follow_lifecycle(cx);
+            }
+        }
+    }
+
+    /// Delivers what a channel's credit allows at once, and lets the rest of the credit lapse.
+    fn use_credit(&mut self, consumer: ConsumerAddr, count: u32, reserved: u32, cx: &mut Context) {
+        self.machine.update_credit(consumer, |credit| credit.grant(count));
+        self.advance(cx);
+        self.machine.update_credit(consumer, Credit::lapse);
+        cx.outbox.to_session(consumer.channel, ToSession::CreditUsed(reserved));
+        // The consumer asks again for what has come meanwhile, before that loses its protection
+        // from the TTL and the length limit.
+        self.advance(cx);
+        if let Machine::Work(work) = &mut self.machine {
+            work.consumers_mut().stop_awaiting_credit_unless_requested(consumer);
         }
     }
 
     /// Does whatever is due and possible.
     pub fn advance(&mut self, cx: &mut Context) {
-        self.deadline_ms = None;
-        if !self.ended.is_empty() {
-            self.requeue_ended(cx);
+        let Self { common, machine, requests, .. } = self;
+        common.timer.clear();
+        requests.continue_releases(machine, common, cx);
+        if let Machine::Work(work) = machine {
+            work.continue_purges(&mut common.lanes, cx);
+            requests.answer_purges(work, common, cx);
         }
-        if !self.purges.is_empty() {
-            self.advance_purges(cx);
-        }
-        match self.state {
-            State::Open if !cx.halted => {}
-            State::Open if self.delays_stop() => return self.forward_dead_letters(cx),
-            State::Expiring { .. } | State::Draining => return self.advance_ending(cx),
-            State::Open | State::Damaged(_) | State::Closing => return,
-        }
-        // Pages go first, or a queue that is always busy would never finish one.
-        self.serve_browses(cx);
-        if self.def.holds_for.is_some() {
-            self.release_due(cx);
-        } else if self.def.kind == QueueKind::Stream {
-            self.retain(cx);
-            self.feed_readers(cx);
-        } else {
-            self.retry_due(cx);
-            self.dispatch(false, cx);
-            if !self.spares_head(cx) {
-                self.expire_messages(cx.now_ms, cx);
-                self.drop_overflow(cx);
+        match common.lifecycle.phase() {
+            Phase::Open if !cx.is_stopping => self.advance_open(cx),
+            Phase::Open if machine.has_transient_outgoing() => machine.forward(common, cx),
+            Phase::Expiring { .. } | Phase::Draining => {
+                ending::advance(machine, common, cx);
+                self.follow_lifecycle(cx);
             }
-            self.serve_gets(cx);
-            if !self.deferred.is_empty() {
-                self.answer_deferred(cx);
-            }
-            if self.state == State::Open {
-                self.expire_if_unused(cx);
-            }
-            if self.state != State::Open {
-                return;
-            }
-        }
-        self.forward_dead_letters(cx);
-        if self.redrive.is_some() {
-            self.advance_redrive(cx);
-            self.forward_dead_letters(cx);
-        }
-        if self.ages.is_reading {
-            self.date(cx.store);
-        }
-        if let Some(lane) = self.lanes.damaged(cx.store) {
-            self.fail(lane, cx);
+            Phase::Open | Phase::Damaged(_) | Phase::Ended => {}
         }
     }
 
-    fn wake_at(&mut self, at_ms: u64) {
-        self.deadline_ms = Some(self.deadline_ms.map_or(at_ms, |earlier| earlier.min(at_ms)));
+    #[inline]
+    fn advance_open(&mut self, cx: &mut Context) {
+        let Self { common, machine, requests, browses } = self;
+        // Pages go first, or a queue that is always busy would never finish one.
+        browses.serve(common, cx);
+        match machine {
+            Machine::Work(work) => {
+                work.advance(common, cx);
+                requests.serve_gets(work, common, cx);
+                requests.retry_removals(machine, common, cx);
+                ending::begin_if_unused(machine, common, cx);
+                if !common.lifecycle.is_open() {
+                    return self.follow_lifecycle(cx);
+                }
+            }
+            Machine::Stream(stream) => stream.advance(common, cx),
+            Machine::Delay(buffer) => buffer.advance(common, cx),
+        }
+        machine.forward(common, cx);
+        if let Machine::Work(work) = machine {
+            work.continue_redrive(common, cx);
+        }
+        common.lanes.continue_loading_oldest_times(cx.store);
+        if let Some(lane) = common.lanes.damaged(cx.store) {
+            ending::stop_damaged(lane, machine, common, cx);
+            self.follow_lifecycle(cx);
+        }
+    }
+
+    /// Deals with all who wait for a queue that is no longer open.
+    fn follow_lifecycle(&mut self, cx: &mut Context) {
+        self.requests.follow_lifecycle(&self.machine, &self.common, cx);
+        self.drop_browses_unless_open();
+    }
+
+    fn drop_browses_unless_open(&mut self) {
+        if !self.common.lifecycle.is_open() {
+            self.browses = Browses::default();
+        }
+    }
+
+    /// Takes the shard's report on a [`Forward`]. Returns how many of its messages the queue has
+    /// dropped, as they were unroutable or refused.
+    pub fn forwarded(
+        &mut self,
+        sent: OutgoingRange,
+        outcome: &ForwardOutcome,
+        cx: &mut Context,
+    ) -> u64 {
+        match &mut self.machine {
+            Machine::Work(work) => work.forwarded(sent, outcome, &mut self.common, cx),
+            Machine::Delay(buffer) => buffer.forwarded(sent, outcome, &mut self.common, cx),
+            Machine::Stream(_) => unreachable!("a stream forwards nothing"),
+        }
+    }
+
+    /// Answers all who still wait and deletes the logs, as the catalog has removed the queue.
+    pub fn remove(&mut self, cx: &mut Context) {
+        self.common.lifecycle.end();
+        ending::turn_away_clients(&mut self.machine, cx);
+        self.requests.answer_all(&self.common, cx);
+        self.drop_browses_unless_open();
+        self.common.lanes.iter().for_each(|lane| cx.store.delete(lane.key()));
+        cx.store.forget_seen(self.common.def.id);
+    }
+
+    /// Begins to read a page. The responder is dropped unanswered if the queue is not open, or
+    /// ceases to be.
+    pub fn browse(&mut self, request: PageRequest, responder: Responder<Page>, cx: &mut Context) {
+        if self.common.lifecycle.is_open() {
+            self.browses.begin(request, responder, &self.common, cx.store);
+        }
+    }
+
+    /// Returns the progress of the latest redrive. For a start, `None` says that one is running.
+    pub fn redrive(&mut self, command: RedriveCommand, cx: &Context) -> Option<RedriveProgress> {
+        let Machine::Work(work) = &mut self.machine else { return None };
+        work.redrive(command, &self.common.lanes, cx.store)
+    }
+
+    /// When something next happens by the clock alone.
+    pub fn deadline_ms(&self) -> Option<u64> {
+        self.common.timer.deadline_ms()
+    }
+
+    pub fn is_damaged(&self) -> bool {
+        self.common.lifecycle.is_damaged()
+    }
+
+    /// Whether a stop of the broker should wait, as a restart would drop some dead letters.
+    pub fn delays_stop(&self) -> bool {
+        self.machine.has_transient_outgoing()
+            && !matches!(self.common.lifecycle.phase(), Phase::Damaged(_) | Phase::Ended)
+    }
+
+    /// Whether the queue's report may be anything but zeros.
+    pub fn has_been_used(&self) -> bool {
+        !self.common.lanes.is_empty()
+            || self.machine.has_had_consumers()
+            || self.common.counts != Counts::default()
+    }
+
+    pub fn report(&self, store: &Store) -> QueueReport {
+        report::report(&self.machine, &self.common, store)
+    }
+
+    /// How long the delivered messages had waited.
+    pub fn waits(&self) -> Option<&Waits> {
+        self.common.waits.histogram()
+    }
+
+    /// Whether the oldest message may be older than the report says.
+    pub fn lacks_oldest_time(&self, store: &Store) -> bool {
+        !matches!(self.machine, Machine::Delay(_))
+            && !self.is_damaged()
+            && self.common.lanes.iter().any(|lane| lane.lacks_oldest_time(store))
+    }
+
+    /// Learns when the oldest message came. Returns false if that takes a read, after which the
+    /// queue finishes the job by itself.
+    pub fn load_oldest_time(&mut self, store: &mut Store) -> bool {
+        self.common.lanes.load_oldest_times(store)
+    }
+
+    /// Notes the quantities that must return to zero when all clients and messages are gone.
+    pub fn balances(&self, note: &mut impl FnMut(&'static str, i64)) {
+        self.requests.balances(note);
+        report::balances(&self.machine, &self.common.lanes, note);
     }
 }

@@ -12,7 +12,7 @@ use crate::base::ids::{QueueId, ShardId};
 use crate::base::ranges::Ranges;
 use crate::command::{Command, Enqueue, Offer, Publisher, Receipt, ReceiptId, ToShard, outbox};
 use crate::message::Batch;
-use crate::queue::{Intake, Ruling};
+use crate::queue::{IncomingBatch, LateConfirm};
 use crate::store::{MemoryCharge, SyncPoint};
 
 /// A batch that has not yet been answered by all of its queues.
@@ -39,7 +39,7 @@ pub(super) struct Entering {
 pub(super) struct Admission {
     pending: Slab<Pending>,
     /// Left by the queue that has just acted.
-    pub rulings: Vec<Ruling>,
+    pub rulings: Vec<LateConfirm>,
     /// Commands that are sent once the journal has been synced this far.
     pub after_sync: VecDeque<(SyncPoint, ShardId, Command)>,
     /// Windows that are held back: for memory alone, and for the journal too.
@@ -80,16 +80,14 @@ impl Shard {
         let &Entering { key, ref batch, offer, ref charge } = entering;
         let (mut is_stored, mut claims) = (false, 0);
         for &id in queues {
-            let refused = Ranges::default();
-            let mut intake =
-                Intake { charge, offer, admission: key, refused, claims: 0, is_stored: false };
+            let mut intake = IncomingBatch::new(charge, offer, key);
             if self.with_queue(id, |queue, cx| queue.enqueue(batch, &mut intake, cx)).is_none() {
-                intake.find_no_queue(batch);
+                intake.note_queue_gone(batch);
             }
             if !intake.refused.is_empty() {
                 self.admission.pending[key].refusals.push((id, intake.refused));
             }
-            (is_stored, claims) = (is_stored | intake.is_stored, claims + intake.claims);
+            (is_stored, claims) = (is_stored | intake.is_stored, claims + intake.unconfirmed);
         }
         let pending = &mut self.admission.pending[key];
         pending.unanswered += claims;
@@ -109,14 +107,16 @@ impl Shard {
 
     /// Acts on what the queue `id` has just ruled.
     pub(super) fn apply_rulings(&mut self, id: QueueId) {
-        for Ruling { claim, is_refused } in std::mem::take(&mut self.admission.rulings) {
-            let refusals = &mut self.admission.pending[claim.admission].refusals;
+        for LateConfirm { message: claim, is_refused } in
+            std::mem::take(&mut self.admission.rulings)
+        {
+            let refusals = &mut self.admission.pending[claim.batch_key].refusals;
             if is_refused {
                 let (_, mut refused) = refusals.pop_if(|it| it.0 == id).unwrap_or_default();
                 refused.insert(claim.index..claim.index + 1);
                 refusals.push((id, refused));
             }
-            self.count_answers(claim.admission, 1);
+            self.count_answers(claim.batch_key, 1);
         }
     }
 

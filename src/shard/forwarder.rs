@@ -12,7 +12,7 @@ use crate::base::settings::Budget;
 use crate::command::batcher::{Frames, Input, PublishNumbers, numbers_at};
 use crate::command::{Offer, Publisher, Receipt, ReceiptId};
 use crate::message::Batch;
-use crate::queue::{Departure, Forward, Reception};
+use crate::queue::{Forward, ForwardOutcome, OutgoingRange};
 
 /// What rewriting a message takes, in steps of routing.
 const REWRITE_STEPS: usize = 128;
@@ -20,8 +20,8 @@ const REWRITE_STEPS: usize = 128;
 /// A part of a [`Forward`], until every queue that it went to has answered.
 struct Transfer {
     source: QueueId,
-    departure: Departure,
-    reception: Reception,
+    departure: OutgoingRange,
+    reception: ForwardOutcome,
     receipts: usize,
 }
 
@@ -95,7 +95,8 @@ impl Shard {
             return false;
         }
         let mut forward = self.forwarder.unrouted.pop_front().expect("it has work");
-        let (seqs, mut reception) = (forward.departure.range.seqs.clone(), Reception::default());
+        let (seqs, mut reception) =
+            (forward.outgoing.range.seqs.clone(), ForwardOutcome::default());
         let mut count = 0;
         for (seq, message) in seqs.zip(forward.batch.messages()) {
             let meta = self.reroute(message, &forward);
@@ -120,7 +121,7 @@ impl Shard {
         self.forwarder.scratch.frames.shrink_to(SOCKET_BATCH_BYTES);
         self.forwarder.unrouted_bytes -= forward.batch.split_to(count, usize::MAX).frames().len();
         let (source, offer) = (forward.source.id, forward.offer);
-        let departure = forward.departure.split_to(count);
+        let departure = forward.outgoing.split_to(count);
         if forward.batch.count() > 0 {
             self.forwarder.unrouted.push_front(forward);
         }

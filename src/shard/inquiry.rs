@@ -33,7 +33,7 @@ impl Shard {
             AdminRequest::Redrive(id, order, responder) => {
                 self.with_queue(id, |queue, cx| {
                     if !queue.is_damaged() {
-                        responder.send(queue.order_redrive(order, cx));
+                        responder.send(queue.redrive(order, cx));
                     }
                 });
                 self.queues.touch(id);

@@ -6,7 +6,7 @@ use super::Shard;
 use crate::base::ids::{ConnectionAddr, IdMap, IdSet, QueueId};
 use crate::base::limits::{DATING_READS_MAX, REPORT_ROWS};
 use crate::command::{Answer, Command, Question, ToCatalog, ToQueue, ToSession};
-use crate::queue::{self, Queue, Turn};
+use crate::queue::{self, Queue, TurnBudget};
 use crate::stats::Activity;
 use crate::store::Store;
 use crate::topology::{Change, Entity};
@@ -67,9 +67,9 @@ impl Queues {
         let (mut activity, mut undated) = (Activity::default(), Vec::new());
         for id in self.unreported.extract_if(from.., |_| true).take(REPORT_ROWS) {
             let slot = self.slots.get_mut(&id).expect("a queue leaves the set when it goes");
-            slot.is_unreported = slot.queue.is_undated(store);
+            slot.is_unreported = slot.queue.lacks_oldest_time(store);
             if slot.is_unreported && self.dating_reads < DATING_READS_MAX {
-                slot.is_unreported = !slot.queue.date(store);
+                slot.is_unreported = !slot.queue.load_oldest_time(store);
                 self.dating_reads += usize::from(slot.is_unreported);
             }
             undated.extend(slot.is_unreported.then_some(id));
@@ -97,20 +97,20 @@ impl Shard {
             store: &mut self.store,
             forward_room_bytes: self.forwarder.room_bytes(&self.cx.budget),
             forwards: &mut self.forwarder.fresh,
-            rulings: &mut self.admission.rulings,
+            late_confirms: &mut self.admission.rulings,
             after_sync: &mut self.admission.after_sync,
-            halted: self.stop.has_begun(),
-            turn: if slot.is_parked { Turn::spent() } else { Turn::default() },
+            is_stopping: self.stop.has_begun(),
+            budget: if slot.is_parked { TurnBudget::spent() } else { TurnBudget::default() },
         };
         let outcome = act(&mut slot.queue, &mut cx);
         if !slot.is_unreported && slot.queue.has_been_used() {
             slot.is_unreported = true;
             self.queues.unreported.insert(id);
         }
-        if cx.turn.ran_out && !std::mem::replace(&mut slot.is_parked, true) {
+        if cx.budget.ran_out() && !std::mem::replace(&mut slot.is_parked, true) {
             self.queues.unfinished.push(id);
         }
-        if cx.turn.awaits_room && !std::mem::replace(&mut slot.awaits_room, true) {
+        if cx.budget.awaits_forward_room() && !std::mem::replace(&mut slot.awaits_room, true) {
             self.queues.awaiting_room.push_back(id);
         }
         // A timer that is too early costs one idle visit, which is cheaper than moving it each time.

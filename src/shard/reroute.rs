@@ -5,7 +5,7 @@ use super::death::{Death, Obituary};
 use crate::command::Publisher;
 use crate::connection::{routing_keys, send_replies};
 use crate::message::{self, BatchMeta, Message, TableBuf, Value};
-use crate::queue::{Cause, Departure, Forward, history};
+use crate::queue::{Forward, ForwardCause, OutgoingRange, history};
 use crate::topology::{DELAY_HEADER, Ingress, QueueDef, delay_ms};
 
 #[derive(Default)]
@@ -21,24 +21,24 @@ impl Shard {
         let (source, meta) = (&*forward.source, forward.batch.meta);
         self.forwarder.scratch.frames.clear();
         self.cx.routes.queues.clear();
-        let meta = match forward.departure.cause {
-            Cause::Died(reason) => {
+        let meta = match forward.outgoing.cause {
+            ForwardCause::Died(reason) => {
                 let Scratch { obituary, frames, .. } = &mut self.forwarder.scratch;
                 let death = Death { source, reason, is_first: !meta.has_died };
                 obituary.route(message, death, &mut self.cx, frames);
 
                 BatchMeta { ttl_ms: None, has_died: true, ..meta }
             }
-            Cause::Released | Cause::Passed => {
+            ForwardCause::DelayEnded | ForwardCause::Undelayed => {
                 self.route_released(message, source);
                 meta
             }
-            Cause::Redriven => {
+            ForwardCause::Redriven => {
                 self.route_redriven(message, source);
                 BatchMeta { has_died: true, ..meta }
             }
         };
-        if let Some(refusers) = &forward.departure.refusers {
+        if let Some(refusers) = &forward.outgoing.refused_by {
             self.cx.routes.queues.retain(|it| refusers.binary_search(&it.id()).is_ok());
         }
         meta
@@ -51,7 +51,8 @@ impl Shard {
         forward: &Forward,
         meta: BatchMeta,
     ) -> Option<usize> {
-        let Departure { cause: Cause::Died(_), refusers: None, .. } = forward.departure else {
+        let OutgoingRange { cause: ForwardCause::Died(_), refused_by: None, .. } = forward.outgoing
+        else {
             return None;
         };
         let message = Message::first_of(&self.forwarder.scratch.frames)?;

@@ -2,19 +2,30 @@
 //!
 //! They are offered in rounds, oldest first. A round is small until the targets take what it
 //! offers, so a million messages that wait for a full queue cost no more than a hundred do. After
-//! a round of which nothing was taken comes a sweep, which tries a part further back: those may be
-//! bound for other queues.
+//! a round of which nothing was taken comes a sweep: a round that tries messages further back,
+//! which may be bound for other queues.
+//!
+//! For example, 5,000 small messages wait for a full queue:
+//!
+//! | Offered | Taken | What follows |
+//! |---|---|---|
+//! | 0..64 | none | a sweep, at once |
+//! | 64..1088, a sweep | none | a pause of 10 ms, which doubles each time up to a second |
+//! | 0..64 | none | a sweep, at once |
+//! | 1088..2112, a sweep | none | a pause of 20 ms, in which the queue is drained |
+//! | 0..64 | all | at once, a round twice as large as what was taken |
+//! | 64..192 | all | the same, until none is left |
 
 use std::collections::BTreeMap;
 
-use super::dead_letters::Departure;
+use super::forward::OutgoingRange;
 use crate::base::limits::{KIB, REOFFER_PAUSE_MAX_MS, REOFFER_PAUSE_MIN_MS};
 
 /// How many messages a round offers at least and at most, and how many a sweep does.
 const ROUND_MIN: u64 = 64;
 const ROUND_MAX: u64 = 16 * 1024;
 const SWEEP: u64 = 1024;
-/// Larger messages count as several.
+/// A larger message counts as several towards the size of a round.
 const MESSAGE_BYTES: u64 = 4 * KIB as u64;
 
 struct Round {
@@ -24,21 +35,21 @@ struct Round {
     taken: u64,
 }
 
-pub(super) struct Refused {
-    /// Those that are not in the present round, by their [`Departure::place`].
-    waiting: BTreeMap<u64, Departure>,
-    /// Those and the unanswered ones of the round.
+pub(super) struct Reoffers {
+    /// The messages that are not in the present round, by their position.
+    waiting: BTreeMap<u64, OutgoingRange>,
+    /// The waiting messages, and those of the round that have not been answered.
     count: u64,
     round: Option<Round>,
     round_size: u64,
     is_sweep_next: bool,
-    /// The place at which the next sweep begins.
-    sweep_place: u64,
+    /// The position at which the next sweep begins.
+    sweep_position: u64,
     pause_ms: u64,
     due_ms: u64,
 }
 
-impl Refused {
+impl Reoffers {
     pub(super) fn new(now_ms: u64) -> Self {
         Self {
             waiting: BTreeMap::new(),
@@ -46,7 +57,7 @@ impl Refused {
             round: None,
             round_size: ROUND_MIN,
             is_sweep_next: false,
-            sweep_place: 0,
+            sweep_position: 0,
             pause_ms: REOFFER_PAUSE_MIN_MS,
             due_ms: now_ms + REOFFER_PAUSE_MIN_MS,
         }
@@ -56,16 +67,16 @@ impl Refused {
         self.count
     }
 
-    pub(super) fn add(&mut self, mut departure: Departure) {
-        self.count += departure.range.count();
-        departure.is_repeat = true;
-        let end = departure.place + departure.range.count();
-        if self.waiting.get(&end).is_some_and(|next| departure.absorb(next)) {
+    pub(super) fn add(&mut self, mut outgoing: OutgoingRange) {
+        self.count += outgoing.range.count();
+        outgoing.is_reoffer = true;
+        let end = outgoing.position + outgoing.range.count();
+        if self.waiting.get(&end).is_some_and(|next| outgoing.absorb(next)) {
             self.waiting.remove(&end);
         }
-        let before = self.waiting.range_mut(..departure.place).next_back();
-        if !before.is_some_and(|(_, before)| before.absorb(&departure)) {
-            self.waiting.insert(departure.place, departure);
+        let before = self.waiting.range_mut(..outgoing.position).next_back();
+        if !before.is_some_and(|(_, before)| before.absorb(&outgoing)) {
+            self.waiting.insert(outgoing.position, outgoing);
         }
     }
 
@@ -74,30 +85,30 @@ impl Refused {
         (self.round.is_none() && !self.waiting.is_empty()).then_some(self.due_ms)
     }
 
-    /// Returns what is to be offered. Each message must be reported to [`Refused::answered`].
-    pub(super) fn begin_round(&mut self, now_ms: u64) -> Vec<Departure> {
+    /// Returns what is to be offered. Each message must be reported to [`Reoffers::note_answered`].
+    pub(super) fn begin_round(&mut self, now_ms: u64) -> Vec<OutgoingRange> {
         let is_sweep = std::mem::take(&mut self.is_sweep_next);
-        let (mut place, size) =
-            if is_sweep { (self.sweep_place, SWEEP) } else { (0, self.round_size) };
+        let (mut position, size) =
+            if is_sweep { (self.sweep_position, SWEEP) } else { (0, self.round_size) };
         let (mut offers, mut offered, mut room) = (Vec::new(), 0, size);
         while room > 0
-            && let Some(mut first) = self.take_from(place)
+            && let Some(mut first) = self.take_from(position)
         {
             let weight = (first.range.body_bytes / first.range.count()).div_ceil(MESSAGE_BYTES);
             let count = first.range.count().min(room.div_ceil(weight.max(1)));
             let offer = first.split_to(count);
             if first.range.count() > 0 {
-                self.waiting.insert(first.place, first);
+                self.waiting.insert(first.position, first);
             }
             room = room.saturating_sub(count * weight.max(1));
-            (place, offered) = (offer.place + count, offered + count);
+            (position, offered) = (offer.position + count, offered + count);
             offers.push(offer);
         }
-        let has_more = self.waiting.last_key_value().is_some_and(|(&last, _)| last >= place);
+        let has_more = self.waiting.last_key_value().is_some_and(|(&last, _)| last >= position);
         if is_sweep {
-            self.sweep_place = if has_more { place } else { 0 };
+            self.sweep_position = if has_more { position } else { 0 };
         } else {
-            self.sweep_place = self.sweep_place.max(place);
+            self.sweep_position = self.sweep_position.max(position);
         }
         self.round = (offered > 0).then_some(Round { is_sweep, offered, answered: 0, taken: 0 });
         if offered == 0 {
@@ -111,24 +122,25 @@ impl Refused {
         self.pause_ms = (2 * self.pause_ms).min(REOFFER_PAUSE_MAX_MS);
     }
 
-    /// Takes out the first waiting messages at or after `place` that lie together.
-    fn take_from(&mut self, place: u64) -> Option<Departure> {
-        if let Some((_, before)) = self.waiting.range_mut(..place).next_back()
-            && before.place + before.range.count() > place
+    /// Takes out the first waiting messages at or after `position` that lie together.
+    fn take_from(&mut self, position: u64) -> Option<OutgoingRange> {
+        if let Some((_, before)) = self.waiting.range_mut(..position).next_back()
+            && before.position + before.range.count() > position
         {
-            let front = before.split_to(place - before.place);
+            let front = before.split_to(position - before.position);
             return Some(std::mem::replace(before, front));
         }
-        let (&first, _) = self.waiting.range(place..).next()?;
+        let (&first, _) = self.waiting.range(position..).next()?;
         self.waiting.remove(&first)
     }
 
-    /// Messages of the round have been taken or not. Those that were not are added again.
-    pub(super) fn answered(&mut self, count: u64, are_taken: bool, now_ms: u64) {
+    /// Notes that `count` messages of the round have been answered, and `taken` of them taken. The
+    /// caller adds the others again.
+    pub(super) fn note_answered(&mut self, count: u64, taken: u64, now_ms: u64) {
         let round = self.round.as_mut().expect("only a round repeats an offer");
         self.count -= count;
         round.answered += count;
-        round.taken += if are_taken { count } else { 0 };
+        round.taken += taken;
         let Some(round) = self.round.take_if(|round| round.answered == round.offered) else {
             return;
         };
@@ -144,8 +156,8 @@ impl Refused {
         }
     }
 
-    /// Takes out all that are not in the present round.
-    pub(super) fn take_waiting(&mut self) -> impl Iterator<Item = Departure> + use<> {
+    /// Takes out all messages that are not in the present round.
+    pub(super) fn take_waiting(&mut self) -> impl Iterator<Item = OutgoingRange> + use<> {
         self.count = self.round.as_ref().map_or(0, |round| round.offered - round.answered);
         std::mem::take(&mut self.waiting).into_values()
     }
@@ -156,26 +168,30 @@ mod tests {
     use super::*;
     use crate::base::ids::LaneId;
     use crate::command::SeqRange;
-    use crate::queue::Cause;
+    use crate::queue::ForwardCause;
 
-    fn refused(count: u64, message_bytes: u64) -> Refused {
+    fn refused(count: u64, message_bytes: u64) -> Reoffers {
         let range = SeqRange { lane: LaneId(0), seqs: 0..count, body_bytes: count * message_bytes };
-        let (cause, mut refused) = (Cause::Released, Refused::new(0));
-        refused.add(Departure { range, cause, refusers: None, place: 0, is_repeat: false });
+        let (cause, mut refused) = (ForwardCause::DelayEnded, Reoffers::new(0));
+        refused.add(OutgoingRange::new(range, cause, 0));
         refused
     }
 
-    /// Batches the rounds that are due by `until_ms`. Returns the numbers offered, and those taken.
-    fn offer(refused: &mut Refused, until_ms: u64, takes: impl Fn(u64) -> bool) -> (u64, Vec<u64>) {
+    /// Runs the rounds that are due by `until_ms`. Returns how many were offered, and which taken.
+    fn offer(
+        refused: &mut Reoffers,
+        until_ms: u64,
+        takes: impl Fn(u64) -> bool,
+    ) -> (u64, Vec<u64>) {
         let (mut offered, mut taken) = (0, Vec::new());
         while let Some(now_ms) = refused.due_ms().filter(|&ms| ms <= until_ms) {
-            for mut departure in refused.begin_round(now_ms) {
-                while departure.range.count() > 0 {
-                    let one = departure.split_to(1);
-                    let is_taken = takes(one.place);
+            for mut outgoing in refused.begin_round(now_ms) {
+                while outgoing.range.count() > 0 {
+                    let one = outgoing.split_to(1);
+                    let is_taken = takes(one.position);
                     offered += 1;
-                    refused.answered(1, is_taken, now_ms);
-                    if is_taken { taken.push(one.place) } else { refused.add(one) }
+                    refused.note_answered(1, is_taken.into(), now_ms);
+                    if is_taken { taken.push(one.position) } else { refused.add(one) }
                 }
             }
         }
@@ -210,6 +226,6 @@ mod tests {
     #[test]
     fn messages_that_nobody_takes_do_not_hold_up_the_others_for_ever() {
         let refused = &mut refused(5000, 100);
-        assert_eq!(offer(refused, 5000, |place| place >= 4000).1.len(), 1000);
+        assert_eq!(offer(refused, 5000, |position| position >= 4000).1.len(), 1000);
     }
 }

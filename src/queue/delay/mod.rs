@@ -1,0 +1,167 @@
+//! A delay buffer: the hidden queue of an exchange that delays or deduplicates.
+//!
+//! The buffer has no consumers. It forwards each message to the exchange's queues, after its delay
+//! or at once. A delayed message is confirmed when the buffer has it, and any other only when those
+//! queues have answered.
+
+mod hops;
+mod schedule;
+mod unconfirmed;
+
+use self::unconfirmed::Unconfirmed;
+use super::common::Common;
+use super::context::Context;
+use super::deduplication::{IdHash, seen_id};
+use super::forward::{ForwardCause, ForwardOutcome, OutgoingRange};
+use super::incoming::{IncomingBatch, LateConfirm};
+use super::outgoing::{Finished, OfferResult, Outgoing};
+use crate::command::{Offer, SeqRange};
+use crate::message::Batch;
+use crate::store::SeenId;
+use crate::topology::delay_ms;
+
+#[derive(Default)]
+pub(super) struct DelayBuffer {
+    outgoing: Outgoing,
+    unconfirmed: Unconfirmed,
+}
+
+impl DelayBuffer {
+    pub(super) fn outgoing(&self) -> &Outgoing {
+        &self.outgoing
+    }
+
+    /// Takes a batch, in parts that have one delay each. `index` is that of its first message.
+    pub(super) fn admit(
+        &mut self,
+        mut batch: Batch,
+        mut index: u64,
+        incoming: &mut IncomingBatch,
+        common: &mut Common,
+        cx: &mut Context,
+    ) {
+        let is_delaying = common.def.delays();
+        while batch.count() > 0 {
+            let mut delays = batch
+                .messages()
+                .map(|it| delay_ms(it.properties().headers).filter(|_| is_delaying));
+            let first = delays.next().flatten();
+            let count = 1 + delays.take_while(|&next| next == first).count() as u64;
+            let part = batch.split_to(count, usize::MAX);
+            match first {
+                Some(ms) => schedule::begin_delay(part, ms, incoming.charge, &mut common.lanes, cx),
+                None => self.admit_undelayed(part, index, incoming, common, cx),
+            }
+            index += count;
+        }
+    }
+
+    fn admit_undelayed(
+        &mut self,
+        batch: Batch,
+        index: u64,
+        incoming: &mut IncomingBatch,
+        common: &mut Common,
+        cx: &mut Context,
+    ) {
+        let range = common.lanes.append(&common.def, batch.clone(), incoming.charge, cx);
+        let rule = common.def.settings.deduplication.as_ref();
+        for ((seq, index), message) in range.seqs.clone().zip(index..).zip(batch.messages()) {
+            let id = rule.and_then(|rule| seen_id(rule, message, cx.now_ms)).map(|it| it.id);
+            self.unconfirmed.insert(range.lane, seq, id, incoming.confirm_later(index));
+        }
+        self.outgoing.add(range, ForwardCause::Undelayed);
+    }
+
+    /// Gives the duplicate at `index` the same answer as its original, if that has none yet.
+    pub(super) fn confirm_with_original(
+        &mut self,
+        id: &IdHash,
+        index: u64,
+        incoming: &mut IncomingBatch,
+    ) {
+        self.unconfirmed.add_duplicate(id, || incoming.confirm_later(index));
+    }
+
+    pub(super) fn refuse_unconfirmed(&mut self, cx: &mut Context) {
+        let confirms = self.unconfirmed.take_confirms();
+        cx.late_confirms.extend(confirms.map(|message| LateConfirm { message, is_refused: true }));
+    }
+
+    pub(super) fn advance(&mut self, common: &mut Common, cx: &mut Context) {
+        schedule::end_due_hops(&mut self.outgoing, common, cx);
+    }
+
+    pub(super) fn forward(&mut self, common: &mut Common, cx: &mut Context) {
+        // A delayed message was confirmed long before its queues can refuse it, so it is kept.
+        let offer =
+            |cause| if cause == ForwardCause::DelayEnded { Offer::Kept } else { Offer::Publish };
+        self.outgoing.forward(&common.def, offer, &mut common.lanes, &mut common.timer, cx);
+    }
+
+    /// Returns how many delayed messages were dropped, as they were unroutable.
+    pub(super) fn forwarded(
+        &mut self,
+        mut sent: OutgoingRange,
+        outcome: &ForwardOutcome,
+        common: &mut Common,
+        cx: &mut Context,
+    ) -> u64 {
+        let (is_ending, mut dropped) = (common.lifecycle.is_ending(), 0);
+        let keeps = |cause, result| {
+            cause == ForwardCause::DelayEnded && result == OfferResult::Refused && !is_ending
+        };
+        while let Some(Finished { range, cause, result }) =
+            self.outgoing.next_finished(&mut sent, outcome, cx.now_ms, keeps)
+        {
+            if cause == ForwardCause::Undelayed {
+                self.confirm(&range, result, common, cx);
+            } else if result != OfferResult::Taken {
+                dropped += range.count();
+            }
+            common.lanes.get(range.lane).settle(range, cx.store);
+        }
+        dropped
+    }
+
+    /// Answers the publishers of undelayed messages. A refused message's id is forgotten, so that
+    /// its publisher can send it again.
+    fn confirm(
+        &mut self,
+        range: &SeqRange,
+        result: OfferResult,
+        common: &Common,
+        cx: &mut Context,
+    ) {
+        let (is_refused, mut forgotten) = (result == OfferResult::Refused, Vec::new());
+        for seq in range.seqs.clone() {
+            let original = self.unconfirmed.remove(range.lane, seq);
+            let confirms = original.confirms.into_iter();
+            cx.late_confirms.extend(confirms.map(|message| LateConfirm { message, is_refused }));
+            let id = original.id.filter(|_| is_refused);
+            forgotten.extend(id.map(|id| SeenId { id, until_ms: Some(0) }));
+        }
+        if let Some(rule) = &common.def.settings.deduplication {
+            cx.store.remember(common.def.id, forgotten, rule.cache_size, range.lane.is_durable());
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::base::ids::ExchangeId;
+    use crate::queue::rig::{Rig, deduplication, with_ids};
+
+    #[test]
+    fn a_refusal_reaches_the_original_and_its_duplicate_and_the_id_can_be_used_again() {
+        let rig = &mut Rig::new(|def| {
+            (def.holds_for, def.settings.deduplication) = (Some(ExchangeId(1)), deduplication());
+        });
+        rig.publish_batch(with_ids("a a"));
+        assert!(rig.take_late_refusals().is_empty());
+        assert_eq!(rig.refuse_forwards(), "a");
+        assert_eq!(rig.take_late_refusals(), [0, 1]);
+        rig.publish_batch(with_ids("a"));
+        assert_eq!(rig.take_forwards(), "a");
+    }
+}

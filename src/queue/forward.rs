@@ -1,0 +1,104 @@
+//! What a queue and its shard say to each other about messages that go on to other queues.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::split::ByteSplit;
+use crate::base::ids::{IdMap, QueueId};
+use crate::base::ranges::Ranges;
+use crate::command::{Offer, SeqRange};
+use crate::message::Batch;
+use crate::store::DeathReason;
+use crate::topology::QueueDef;
+
+/// Why messages go on to other queues.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ForwardCause {
+    Died(DeathReason),
+    /// A delay buffer has kept them long enough, or has found them after a restart.
+    DelayEnded,
+    /// A delay buffer sends them on at once. Their publisher waits to hear whether the exchange's
+    /// queues take them.
+    Undelayed,
+    /// An operator sends them back to the queues in which they died.
+    Redriven,
+}
+
+/// Consecutive messages that leave a queue for one cause.
+#[derive(Clone)]
+pub struct OutgoingRange {
+    pub range: SeqRange,
+    pub cause: ForwardCause,
+    /// Once some queue has taken them, they go only to these, which have refused them. Sorted.
+    pub refused_by: Option<Arc<[QueueId]>>,
+    /// How many messages had become outgoing before the first of these.
+    pub(super) position: u64,
+    /// Whether they belong to a round of [`super::reoffer`].
+    pub(super) is_reoffer: bool,
+}
+
+impl OutgoingRange {
+    pub(super) fn new(range: SeqRange, cause: ForwardCause, position: u64) -> Self {
+        Self { range, cause, refused_by: None, position, is_reoffer: false }
+    }
+
+    /// Takes the first `count` messages off. Their bytes are an estimate.
+    pub fn split_to(&mut self, count: u64) -> Self {
+        let start = self.range.seqs.start;
+        let range = ByteSplit::of(&self.range).take(start..start + count);
+        let front = Self { range, ..self.clone() };
+        self.range.seqs.start += count;
+        self.range.body_bytes -= front.range.body_bytes;
+        self.position += count;
+        front
+    }
+
+    /// Takes in `next` if it follows directly, and is alike.
+    pub(super) fn absorb(&mut self, next: &Self) -> bool {
+        self.cause == next.cause
+            && self.refused_by == next.refused_by
+            && self.is_reoffer == next.is_reoffer
+            && self.position + self.range.count() == next.position
+            && self.range.absorb(&next.range)
+    }
+}
+
+/// Messages for the shard to route. The shard reports back through `Queue::forwarded`.
+pub struct Forward {
+    pub source: Arc<QueueDef>,
+    pub outgoing: OutgoingRange,
+    pub offer: Offer,
+    pub batch: Batch,
+}
+
+/// What became of forwarded messages, by their sequence numbers in the source.
+#[derive(Default)]
+pub struct ForwardOutcome {
+    /// To how many queues each message was sent, if to any.
+    pub targets: Ranges<usize>,
+    /// The messages that each queue refused.
+    pub refusals: IdMap<QueueId, Ranges>,
+}
+
+/// The outcome that some consecutive messages have in common.
+pub(super) struct UniformOutcome {
+    pub count: u64,
+    pub targets: usize,
+    /// Sorted.
+    pub refused_by: Vec<QueueId>,
+}
+
+impl ForwardOutcome {
+    /// The outcome of the first of `seqs`, and of as many after it as fared the same.
+    pub(super) fn leading(&self, seqs: Range<u64>) -> UniformOutcome {
+        let (targets, mut end) = self.targets.leading(seqs.clone());
+        let mut refused_by = Vec::new();
+        for (&queue, refused) in &self.refusals {
+            let (is_refused, until) = refused.leading(seqs.start..end);
+            refused_by.extend(is_refused.map(|()| queue));
+            end = until;
+        }
+        refused_by.sort_unstable();
+        UniformOutcome { count: end - seqs.start, targets: targets.unwrap_or(0), refused_by }
+    }
+}

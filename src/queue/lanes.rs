@@ -1,0 +1,171 @@
+//! A queue's lanes, and which of them a published message enters.
+//!
+//! Each priority has a lane, so that each log is consumed from its front. Persistent and transient
+//! messages never share a lane, so a restart drops whole lanes and leaves no holes in the others.
+
+use super::context::Context;
+use super::lane::Lane;
+use super::rank::{Durability, lane_id, priority_rank, rank};
+use super::split::Amount;
+use crate::base::ids::{LaneId, QueueId};
+use crate::command::SeqRange;
+use crate::message::{Batch, BatchMeta};
+use crate::store::{LogKey, MemoryCharge, Stamp, Store};
+use crate::topology::{QueueDef, QueueKind};
+
+/// A quorum queue has two priorities, and this is where the high one begins.
+const QUORUM_HIGH_PRIORITY: u8 = 5;
+
+/// Which of a queue's messages survive a restart.
+#[derive(Clone, Copy)]
+enum Stored {
+    Nothing,
+    Persistent,
+    All,
+}
+
+pub(super) struct Lanes {
+    queue: QueueId,
+    stored: Stored,
+    /// Sorted by id. A lane is made for its first message, and stays.
+    lanes: Vec<Lane>,
+    /// Whether a read has been begun to learn when a lane's oldest message came.
+    is_loading_oldest_times: bool,
+}
+
+impl Lanes {
+    pub(super) fn new(def: &QueueDef) -> Self {
+        let stored = match def.kind {
+            QueueKind::Quorum | QueueKind::Stream => Stored::All,
+            QueueKind::Classic if !def.is_stored() => Stored::Nothing,
+            QueueKind::Classic if def.delays() => Stored::All,
+            QueueKind::Classic => Stored::Persistent,
+        };
+        Self { queue: def.id, stored, lanes: Vec::new(), is_loading_oldest_times: false }
+    }
+
+    /// Whether such a message survives a restart in this queue.
+    pub(super) fn stores(&self, meta: BatchMeta) -> bool {
+        match self.stored {
+            Stored::Nothing => false,
+            Stored::Persistent => meta.persistent,
+            Stored::All => true,
+        }
+    }
+
+    /// The lane of this rank that such a message belongs in.
+    pub(super) fn id_at_rank(&self, rank: u16, meta: BatchMeta) -> LaneId {
+        lane_id(rank, if self.stores(meta) { Durability::Durable } else { Durability::Transient })
+    }
+
+    /// The lane that such a message belongs in by its priority.
+    pub(super) fn id_for(&self, def: &QueueDef, meta: BatchMeta) -> LaneId {
+        let priority = match def.kind {
+            QueueKind::Quorum => u8::from(meta.priority >= QUORUM_HIGH_PRIORITY),
+            _ => meta.priority.min(def.settings.max_priority),
+        };
+        self.id_at_rank(priority_rank(priority), meta)
+    }
+
+    /// Appends a batch to the lane of its priority. Its messages are not yet ready.
+    pub(super) fn append(
+        &mut self,
+        def: &QueueDef,
+        batch: Batch,
+        charge: &MemoryCharge,
+        cx: &mut Context,
+    ) -> SeqRange {
+        let id = self.id_for(def, batch.meta);
+        // A transient batch notes how many persistent messages of its priority came before it, by
+        // which `work::order` merges the two lanes.
+        let durable =
+            self.find(lane_id(rank(id), Durability::Durable)).filter(|_| !id.is_durable());
+        let order = durable.map_or(0, |lane| cx.store.log(lane.key()).next_seq());
+        let lane = self.open(id, cx.store);
+        lane.set_ttl(def.settings.message_ttl_ms, cx.store);
+        lane.append(batch, Stamp { at_ms: cx.now_ms, order }, charge.clone(), cx.store)
+    }
+
+    /// Finds a lane, or makes it.
+    pub(super) fn open(&mut self, id: LaneId, store: &mut Store) -> &mut Lane {
+        let index = self.position(id).unwrap_or_else(|index| {
+            self.lanes.reserve_exact(1);
+            self.lanes.insert(index, Lane::open(LogKey { queue: self.queue, lane: id }, store));
+            index
+        });
+        &mut self.lanes[index]
+    }
+
+    fn position(&self, id: LaneId) -> Result<usize, usize> {
+        self.lanes.binary_search_by_key(&id, Lane::id)
+    }
+
+    pub(super) fn find(&self, id: LaneId) -> Option<&Lane> {
+        self.position(id).ok().map(|index| &self.lanes[index])
+    }
+
+    pub(super) fn get(&mut self, id: LaneId) -> &mut Lane {
+        let index = self.position(id).expect("a lane stays");
+        &mut self.lanes[index]
+    }
+
+    #[inline]
+    pub(super) fn ready(&self) -> Amount {
+        self.iter().map(Lane::ready_amount).sum()
+    }
+
+    pub(super) fn live_count(&self, store: &Store) -> u64 {
+        self.iter().map(|lane| store.log(lane.key()).live().count()).sum()
+    }
+
+    /// A lane in which the store has found damage.
+    pub(super) fn damaged(&self, store: &Store) -> Option<LaneId> {
+        let suspects = if store.has_found_damage() { &self.lanes[..] } else { &[] };
+        suspects.iter().find(|lane| store.damage(lane.key()).is_some()).map(Lane::id)
+    }
+
+    /// Learns when each lane's oldest message came. Returns false if that has begun a read.
+    pub(super) fn load_oldest_times(&mut self, store: &mut Store) -> bool {
+        let is_done = self.iter_mut().all(|lane| lane.load_oldest_time(store));
+        self.is_loading_oldest_times = !is_done;
+        is_done
+    }
+
+    #[inline]
+    pub(super) fn continue_loading_oldest_times(&mut self, store: &mut Store) {
+        if self.is_loading_oldest_times {
+            self.load_oldest_times(store);
+        }
+    }
+}
+
+impl std::ops::Deref for Lanes {
+    type Target = [Lane];
+
+    fn deref(&self) -> &[Lane] {
+        &self.lanes
+    }
+}
+
+impl std::ops::DerefMut for Lanes {
+    fn deref_mut(&mut self) -> &mut [Lane] {
+        &mut self.lanes
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_classic_queue_stores_only_persistent_messages_and_only_if_it_is_durable() {
+        let stores = |kind, durable| {
+            let lanes = Lanes::new(&QueueDef { kind, durable, ..QueueDef::default() });
+            [false, true]
+                .map(|persistent| lanes.stores(BatchMeta { persistent, ..Default::default() }))
+        };
+        assert_eq!(stores(QueueKind::Classic, false), [false, false]);
+        assert_eq!(stores(QueueKind::Classic, true), [false, true]);
+        assert_eq!(stores(QueueKind::Quorum, true), [true, true]);
+    }
+}

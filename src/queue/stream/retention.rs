@@ -1,0 +1,49 @@
+//! `x-max-age` and `x-max-length-bytes` on a stream.
+
+use crate::queue::common::Timer;
+use crate::queue::context::Context;
+use crate::store::LogKey;
+use crate::topology::QueueSettings;
+
+/// Drops the oldest span while it is too old, or the rest reach the size limit without it. The
+/// newest span always stays, as the last segment does in RabbitMQ.
+pub(super) fn trim(key: LogKey, settings: &QueueSettings, timer: &mut Timer, cx: &mut Context) {
+    let (max_bytes, max_age_ms) = (settings.max_length_bytes, settings.max_age_ms);
+    if max_bytes.is_none() && max_age_ms.is_none() {
+        return;
+    }
+    while let log = cx.store.log(key)
+        && let Some(live) = log.live().first()
+        && let Some(span) = log.span_from(live.start).filter(|it| it.seqs.end < log.next_seq())
+    {
+        let is_surplus =
+            max_bytes.is_some_and(|max| log.body_bytes().saturating_sub(span.body_bytes) >= max);
+        let too_old_ms = max_age_ms.map(|age_ms| span.last_ms.saturating_add(age_ms));
+        if !is_surplus && too_old_ms.is_none_or(|at_ms| at_ms > cx.now_ms) {
+            return too_old_ms.into_iter().for_each(|at_ms| timer.wake_at(at_ms));
+        }
+        if !cx.budget.take_step() {
+            return;
+        }
+        cx.store.settle(key, live.start..span.seqs.end, span.body_bytes);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::queue::rig::Rig;
+    use crate::topology::QueueKind;
+
+    #[test]
+    fn old_messages_go_but_the_newest_stay_however_old() {
+        let rig = &mut Rig::new(|def| {
+            (def.kind, def.settings.max_age_ms) = (QueueKind::Stream, Some(100))
+        });
+        rig.publish("a b");
+        rig.advance_to(10);
+        rig.publish("c");
+        assert_eq!((rig.report().ready, rig.deadline_ms()), (3, Some(100)));
+        rig.advance_to(1000);
+        assert_eq!(rig.report().ready, 1);
+    }
+}

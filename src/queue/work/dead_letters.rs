@@ -1,0 +1,158 @@
+//! A work queue's dead letters, from their death until other queues have them.
+
+use std::sync::Arc;
+
+use crate::command::{Offer, SeqRange};
+use crate::queue::common::Common;
+use crate::queue::context::Context;
+use crate::queue::forward::{ForwardCause, ForwardOutcome, OutgoingRange};
+use crate::queue::lane::Lane;
+use crate::queue::outgoing::{Finished, Outgoing};
+use crate::queue::split::Amount;
+use crate::store::{DeathReason, Store};
+use crate::topology::{QueueDef, QueueSettings};
+
+/// Whether the queue keeps a dead letter until some queue takes it.
+fn is_at_least_once(settings: &QueueSettings) -> bool {
+    settings.dead_lettering.as_ref().is_some_and(|it| it.at_least_once)
+}
+
+#[derive(Default)]
+pub(in crate::queue) struct DeadLetters {
+    /// Messages that are being redriven travel with them.
+    outgoing: Outgoing,
+    /// The latest earlier definition with a dead-letter exchange, while any message is outgoing.
+    former_def: Option<Arc<QueueDef>>,
+}
+
+impl DeadLetters {
+    pub(in crate::queue) fn outgoing(&self) -> &Outgoing {
+        &self.outgoing
+    }
+
+    /// The dead letters that are kept until a queue takes them. They count against the length
+    /// limits, so that they cannot pile up unseen.
+    pub(in crate::queue) fn kept(&self, settings: &QueueSettings) -> Amount {
+        if is_at_least_once(settings) { self.outgoing.total() } else { Amount::default() }
+    }
+
+    /// Dead-letters messages that are no longer ready or unacknowledged, or drops them if the queue
+    /// has no dead-letter exchange.
+    pub(super) fn dead_letter(
+        &mut self,
+        range: SeqRange,
+        reason: DeathReason,
+        common: &mut Common,
+        cx: &mut Context,
+    ) {
+        let (lane, cause) = (common.lanes.get(range.lane), ForwardCause::Died(reason));
+        if common.def.settings.dead_lettering.is_none() {
+            return lane.settle(range, cx.store);
+        }
+        cx.store.note_death(lane.key(), range.seqs.clone(), reason);
+        if is_at_least_once(&common.def.settings) {
+            // With the death on disk, no crash can make a message ready that another queue has.
+            self.outgoing.add_after_sync(range, cause, cx.store.request_sync());
+        } else {
+            self.outgoing.add(range, cause);
+        }
+    }
+
+    pub(super) fn add_redriven(&mut self, range: SeqRange) {
+        self.outgoing.add(range, ForwardCause::Redriven);
+    }
+
+    /// Takes over the dead letters that had not arrived before a restart.
+    pub(super) fn recover(&mut self, lane: &mut Lane, store: &Store) {
+        let mut split = lane.split_ready_bytes();
+        for (seqs, reason) in store.log(lane.key()).dead().among(lane.ready()).iter() {
+            self.outgoing.add(lane.take_ready_range(split.take(seqs)), ForwardCause::Died(reason));
+        }
+    }
+
+    /// Messages that have already died still go where `old` says, if the queue no longer has a
+    /// dead-letter exchange.
+    pub(super) fn note_redefined(&mut self, old: Arc<QueueDef>) {
+        if !self.outgoing.is_empty() && old.settings.dead_lettering.is_some() {
+            self.former_def = Some(old);
+        }
+    }
+
+    pub(in crate::queue) fn reoffer_all(&mut self) {
+        self.outgoing.reoffer_all();
+    }
+
+    /// Gives up on the dead letters that wait to be offered again, and returns them.
+    pub(super) fn withdraw_refused(&mut self) -> Vec<SeqRange> {
+        let refused = self.outgoing.withdraw_refused();
+        self.former_def.take_if(|_| self.outgoing.is_empty());
+        refused
+    }
+
+    #[inline]
+    pub(in crate::queue) fn forward(&mut self, common: &mut Common, cx: &mut Context) {
+        if self.outgoing.is_empty() {
+            return;
+        }
+        let Common { def, lanes, timer, .. } = common;
+        let former = self.former_def.as_ref().filter(|_| def.settings.dead_lettering.is_none());
+        let offer = |cause| match cause {
+            ForwardCause::Redriven => Offer::Redrive,
+            _ if is_at_least_once(&def.settings) => Offer::Kept,
+            _ => Offer::Publish,
+        };
+        self.outgoing.forward(former.unwrap_or(def), offer, lanes, timer, cx);
+    }
+
+    /// See [`Outgoing::next_finished`]. A queue that is ending offers nothing again.
+    pub(super) fn next_finished(
+        &mut self,
+        sent: &mut OutgoingRange,
+        outcome: &ForwardOutcome,
+        common: &Common,
+        now_ms: u64,
+    ) -> Option<Finished> {
+        let keeps = is_at_least_once(&common.def.settings) && !common.lifecycle.is_ending();
+        let finished = self.outgoing.next_finished(sent, outcome, now_ms, |cause, _| {
+            keeps && cause != ForwardCause::Redriven
+        });
+        self.former_def.take_if(|_| self.outgoing.is_empty());
+        finished
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::command::Outcome;
+    use crate::queue::rig::{Rig, dead_lettering};
+    use crate::topology::DeadLettering;
+
+    fn with_rejected_message(dead_lettering: Option<DeadLettering>) -> Rig {
+        let mut rig =
+            Rig::new(|def| (def.durable, def.settings.dead_lettering) = (true, dead_lettering));
+        rig.publish_with("a", |meta| meta.persistent = true);
+        rig.consume(1, 0);
+        rig.settle_deliveries(Outcome::Reject);
+        rig
+    }
+
+    #[test]
+    fn a_dead_letter_stays_in_its_log_until_its_target_has_answered() {
+        let rig = &mut with_rejected_message(dead_lettering());
+        assert_eq!(rig.report().persistent, 1);
+        assert_eq!(rig.refuse_forwards(), "a");
+        assert_eq!(rig.report().persistent, 0);
+    }
+
+    #[test]
+    fn an_at_least_once_dead_letter_waits_for_the_disk_and_is_offered_until_it_is_taken() {
+        let at_least_once = dead_lettering().map(|it| DeadLettering { at_least_once: true, ..it });
+        let rig = &mut with_rejected_message(at_least_once);
+        assert_eq!(rig.take_forwards(), "");
+        rig.sync();
+        assert_eq!(rig.refuse_forwards(), "a");
+        rig.advance_to(rig.deadline_ms().unwrap());
+        assert_eq!(rig.take_forwards(), "a");
+        assert_eq!(rig.report().persistent, 0);
+    }
+}
