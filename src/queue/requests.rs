@@ -66,6 +66,13 @@ struct Parked {
     gone_notices: Vec<GoneNotice>,
 }
 
+impl Parked {
+    fn is_empty(&self) -> bool {
+        let Self { releases, removals, purges, gone_notices } = self;
+        releases.is_empty() && removals.is_empty() && purges.is_empty() && gone_notices.is_empty()
+    }
+}
+
 #[derive(Default)]
 pub(super) struct Requests {
     gets: VecDeque<Get>,
@@ -204,13 +211,7 @@ impl Requests {
                 false => self.answer_not_open(removal.channel, common, cx),
             }
         }
-        // Only a queue that is not open has notices, and that is never advanced to here again.
-        self.parked.take_if(|it| {
-            common.lifecycle.is_open()
-                && it.releases.is_empty()
-                && it.removals.is_empty()
-                && it.purges.is_empty()
-        });
+        self.parked.take_if(|parked| parked.is_empty());
     }
 
     /// A purge must not take what was due to be dead-lettered. `if-empty` must not take dead

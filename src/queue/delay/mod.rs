@@ -157,6 +157,7 @@ mod tests {
         let rig = &mut Rig::new(|def| {
             (def.holds_for, def.settings.deduplication) = (Some(ExchangeId(1)), deduplication());
         });
+        rig.advance_to(1);
         rig.publish_batch(with_ids("a a"));
         assert!(rig.take_late_refusals().is_empty());
         assert_eq!(rig.refuse_forwards(), "a");

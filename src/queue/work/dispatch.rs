@@ -50,7 +50,8 @@ impl Dispatcher {
         &self.order
     }
 
-    /// Delivers for as long as there are ready messages and consumers with credit.
+    /// Delivers for as long as there are ready messages and consumers with credit. Nothing is
+    /// delivered while the broker stops.
     pub(super) fn dispatch(
         &mut self,
         trigger: Trigger,
@@ -58,6 +59,9 @@ impl Dispatcher {
         common: &mut Common,
         cx: &mut Context,
     ) {
+        if cx.is_stopping {
+            return;
+        }
         while let Some(next) = self.consumers.next()
             && let Ok(Some(head)) = self.deliverable_head(trigger, dead_letters, common, cx)
         {

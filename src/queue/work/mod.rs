@@ -1,5 +1,6 @@
 //! A work queue, classic or quorum: each message goes to one consumer, and leaves when it is settled.
 
+mod admit;
 mod consumers;
 mod credit_requests;
 mod dead_letters;
@@ -34,12 +35,10 @@ use super::lanes::Lanes;
 use super::lifecycle::Phase;
 use super::outgoing::{Finished, OfferResult};
 use crate::base::ids::SessionAddr;
-use crate::command::{
-    Delivery, Offer, Outcome, RedriveCommand, RedriveProgress, SeqRange, count_get,
-};
+use crate::command::{Delivery, Outcome, RedriveCommand, RedriveProgress, SeqRange, count_get};
 use crate::message::Batch;
-use crate::store::{DeathReason, MemoryCharge, Store};
-use crate::topology::{Overflow, QueueDef, QueueSettings};
+use crate::store::{DeathReason, Store};
+use crate::topology::{QueueDef, QueueSettings};
 
 pub(super) struct WorkQueue {
     dispatcher: Dispatcher,
@@ -114,65 +113,31 @@ impl WorkQueue {
     }
 
     /// Takes as much of a batch as the length limit lets in. `index` is that of its first message.
+    #[inline]
     pub(super) fn admit(
         &mut self,
-        mut batch: Batch,
-        mut index: u64,
+        batch: Batch,
+        index: u64,
         incoming: &mut IncomingBatch,
         common: &mut Common,
         cx: &mut Context,
     ) {
-        let overflow = match incoming.offer {
-            Offer::Redrive => Overflow::Reject,
-            Offer::Publish | Offer::Kept => common.def.settings.overflow,
-        };
-        if overflow == Overflow::DropHead {
-            return self.accept(batch, incoming.charge, common, cx);
-        }
-        // Acknowledgements that came just before may have made room.
-        self.dispatch(Trigger::Other, common, cx);
-        let dead_letters_overflow = overflow == Overflow::RejectAndDeadLetter
-            && common.def.settings.dead_lettering.is_some();
-        while batch.count() > 0 {
-            let leading = Room::of(common, &self.dead_letters).leading(&batch);
-            let part = batch.split_to(leading.count, usize::MAX);
-            if leading.fit {
-                self.accept(part, incoming.charge, common, cx);
-            } else if dead_letters_overflow {
-                let range = common.lanes.append(&common.def, part, incoming.charge, cx);
-                self.dead_letters.dead_letter(range, DeathReason::MaxLength, common, cx);
-            }
-            if !(leading.fit || dead_letters_overflow && incoming.offer == Offer::Kept) {
-                incoming.refused.insert(index..index + leading.count);
-            }
-            index += leading.count;
-        }
-    }
-
-    fn accept(
-        &mut self,
-        batch: Batch,
-        charge: &MemoryCharge,
-        common: &mut Common,
-        cx: &mut Context,
-    ) {
-        let range = common.lanes.append(&common.def, batch, charge, cx);
-        common.lanes.get(range.lane).make_ready(range);
-        self.dispatch(Trigger::Arrival, common, cx);
-    }
-
-    #[inline]
-    fn dispatch(&mut self, trigger: Trigger, common: &mut Common, cx: &mut Context) {
-        if !cx.is_stopping {
-            self.dispatcher.dispatch(trigger, &mut self.dead_letters, common, cx);
-        }
+        admit::admit(
+            batch,
+            index,
+            incoming,
+            &mut self.dispatcher,
+            &mut self.dead_letters,
+            common,
+            cx,
+        );
     }
 
     /// Delivers what can be delivered, and only then applies the TTL and the length limit.
     #[inline]
     pub(super) fn advance(&mut self, common: &mut Common, cx: &mut Context) {
         self.retries.make_due_ready(common, cx);
-        self.dispatch(Trigger::Other, common, cx);
+        self.dispatcher.dispatch(Trigger::Other, &mut self.dead_letters, common, cx);
         if !self.dispatcher.is_head_protected(common, cx) {
             expiry::expire(cx.now_ms, &mut self.dead_letters, common, cx);
             length::drop_excess(self.dispatcher.order(), &mut self.dead_letters, common, cx);
