@@ -5,7 +5,7 @@ pub mod base;
 pub mod catalog;
 pub mod cli;
 pub mod command;
-pub mod connection;
+
 pub mod cpus;
 pub mod load;
 pub mod message;
@@ -13,6 +13,7 @@ pub mod protocol;
 pub mod queue;
 pub mod routing;
 pub mod runtime;
+pub mod session;
 pub mod shard;
 pub mod stats;
 pub mod store;

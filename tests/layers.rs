@@ -15,15 +15,16 @@ static PARTS: LazyLock<Vec<&str>> = LazyLock::new(|| {
     names.map(|name| name.trim_end_matches(".rs").trim_end_matches('/')).collect()
 });
 
-/// Of those before it, these are hidden from a part too. Owners speak only by letter.
-const STRANGERS: &[(&str, &str)] = &[
+/// Of those before it, these are hidden from a part too. Owners speak only by commands.
+const HIDDEN: &[(&str, &str)] = &[
     ("store", "routing topology"),
     ("queue", "routing"),
-    ("connection", "routing store queue"),
-    ("catalog", "queue protocol connection shard"),
-    ("runtime", "protocol queue connection"),
+    ("session", "routing store queue"),
+    ("protocol", "routing store queue"),
+    ("catalog", "queue session protocol shard"),
+    ("runtime", "protocol queue"),
     ("admin", "store shard"),
-    ("load", "routing topology store command queue connection shard catalog runtime admin"),
+    ("load", "routing topology store command queue session shard catalog runtime admin"),
 ];
 
 /// The parts that may do I/O. The simulator runs all the others.
@@ -107,7 +108,7 @@ fn breaches(file: &str, code: &str) -> Vec<String> {
         [root, other, ..] if root == "crate" => {
             other == "*"
                 || rank(other).is_some_and(|rank| rank > own_rank)
-                || STRANGERS.iter().any(|it| it.0 == part && has(it.1, other))
+                || HIDDEN.iter().any(|it| it.0 == part && has(it.1, other))
         }
         _ => RESERVED.iter().any(|(names, parts)| {
             !has(parts, part) && (1..=path.len()).any(|end| has(names, &path[..end].join("::")))
@@ -161,7 +162,7 @@ fn a_wrong_import_is_found_however_it_is_written() {
         ("message/mod.rs", "mod tests { use super::super::queue; }"),
         ("queue/lane.rs", "fn f(it: &crate::shard::Shard) {}"),
         ("queue/lane.rs", "macro_rules! m { () => { vec![$crate::shard::f()] } }"),
-        ("connection/mod.rs", "use crate::queue::Queue;"),
+        ("session/mod.rs", "use crate::queue::Queue;"),
         ("load/mod.rs", "use crate::topology::QueueDef;"),
         ("admin/mod.rs", "use glommio as ring;"),
         ("shard/mod.rs", "use std::{io, time::{Duration, Instant}};"),

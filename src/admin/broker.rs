@@ -44,7 +44,7 @@ pub(super) struct Broker {
 }
 
 /// Fails if the responder is dropped unanswered, as it is when the broker stops.
-async fn ask<T: Send + 'static>(send: impl FnOnce(Responder<T>)) -> Result<T, Failure> {
+pub(super) async fn ask<T: Send + 'static>(send: impl FnOnce(Responder<T>)) -> Result<T, Failure> {
     let (sender, mut answers) = mpsc::channel(1);
     send(Responder(Arc::new(move |answer| _ = sender.try_send(answer))));
     answers.recv().await.ok_or_else(|| Failure::unavailable("the broker is stopping"))

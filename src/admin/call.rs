@@ -13,10 +13,10 @@ use serde::de::DeserializeOwned;
 use tokio::time::timeout;
 
 use super::Remote;
+use super::api_session::ApiSession;
 use super::broker::Broker;
 use super::failure::Failure;
 use super::guard::{self, Need};
-use super::inside::Inside;
 use super::json::{self, Object, Short};
 use super::view::View;
 use crate::base::ids::Name;
@@ -206,10 +206,10 @@ impl Call {
         outcome.map_err(|refusal| Failure::unauthorised(refusal.reason))
     }
 
-    /// An AMQP connection of the user's to that vhost.
-    pub(super) async fn connect(&self) -> Result<Inside, Failure> {
+    /// A session of the user's in that vhost.
+    pub(super) fn open_session(&self) -> Result<ApiSession<'_>, Failure> {
         self.check_may_connect()?;
-        Inside::open(&self.broker.handle, self.user.name.clone(), self.part("vhost").clone()).await
+        Ok(ApiSession::new(&self.broker.handle, self.user.name.clone(), self.part("vhost").clone()))
     }
 
     pub(super) async fn edit(&self, edits: Vec<Edit>) -> Result<(), Failure> {

@@ -48,7 +48,7 @@ impl Census {
         };
         let meter = self.connection_meters.entry(connection.addr);
         let meter = meter.or_insert_with(|| Meter::new(began()));
-        meter.totals = connection.bytes;
+        meter.totals = [connection.bytes.read, connection.bytes.written];
         meter.roll(now);
         for channel in &connection.channels {
             let meter = self.channel_meters.entry(channel.addr);

@@ -36,13 +36,12 @@ impl Failure {
         Self::new(StatusCode::SERVICE_UNAVAILABLE, reason)
     }
 
-    /// For an AMQP reply code.
-    pub(super) fn of_code(code: u16, reason: impl Display) -> Self {
-        match code {
-            _ if code == 403 => Self::unauthorised(reason),
-            _ if code == 404 => Self::new(StatusCode::NOT_FOUND, reason),
-            _ if code == 506 => Self::unavailable(reason),
-            _ if code == 320 => Self::unavailable(reason),
+    /// For what an AMQP client would have been refused.
+    pub(super) fn of_client_error(Error { kind, reason }: Error) -> Self {
+        match kind {
+            ErrorKind::AccessRefused => Self::unauthorised(reason),
+            ErrorKind::NotFound => Self::new(StatusCode::NOT_FOUND, reason),
+            ErrorKind::ResourceExhausted | ErrorKind::ConnectionForced => Self::unavailable(reason),
             _ => Self::bad(reason),
         }
     }

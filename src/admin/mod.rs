@@ -1,6 +1,7 @@
 //! The management API and the metrics, served by a thread of their own.
 
 mod api;
+mod api_session;
 mod broker;
 mod call;
 mod census;
@@ -8,7 +9,6 @@ mod console;
 pub mod exact;
 mod failure;
 mod guard;
-mod inside;
 mod json;
 mod listing;
 mod meter;

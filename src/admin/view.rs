@@ -161,7 +161,7 @@ impl View {
         self.unroutable.absorb(activity.unroutable, |id| self.topology.exchange(id).is_some());
         self.now_ms = activity.now_ms;
         self.depths.totals = depths(self.backlog.ready, self.backlog.unacked);
-        for (id, [published, routed]) in activity.exchanges {
+        for (id, crate::stats::ExchangeCount { published, routed }) in activity.exchanges {
             if self.topology.exchange(id).is_some() {
                 let meter = self.exchange_meters.entry(id).or_insert(Meter::new(self.rolled));
                 meter.totals = [meter.totals[0] + published, meter.totals[1] + routed];

@@ -105,6 +105,19 @@ impl ConnectionAddr {
     /// Stands for the operator, who owns no exclusive queue.
     pub const NOBODY: Self = Self { shard: ShardId(u16::MAX), slot: 0, generation: 0 };
 
+    /// No socket has this slot.
+    const API_SLOT: u32 = u32::MAX;
+
+    /// The address of one request of the management API.
+    pub fn for_api(shard: ShardId, serial: u32) -> Self {
+        Self { shard, slot: Self::API_SLOT, generation: serial }
+    }
+
+    #[inline]
+    pub fn is_api(self) -> bool {
+        self.slot == Self::API_SLOT
+    }
+
     /// The address that owns no-ack deliveries until the socket has taken them. It is that of
     /// channel 0, which no client can open.
     pub fn socket(self) -> SessionAddr {
@@ -123,7 +136,7 @@ pub struct SessionAddr {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct ConsumerAddr {
-    pub channel: SessionAddr,
+    pub session: SessionAddr,
     pub id: ConsumerId,
 }
 

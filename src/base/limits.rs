@@ -176,8 +176,9 @@ pub const SESSIONS_PER_USER_MAX: usize = 64;
 
 // ---- The management API ----
 
-/// The `frame_max` of the connections that the management API works through.
-pub const INSIDE_FRAME_BYTES: usize = 128 * KIB;
+/// A message's properties, or a declaration's arguments, that come through the HTTP API. With the
+/// rest of its frame, each fits the `frame_max` that clients have by default.
+pub const API_TABLE_MAX_BYTES: usize = 128 * KIB - 20;
 /// The largest import of definitions. A million queues fit. Only an administrator can send one.
 pub const DEFINITIONS_MAX_BYTES: usize = 128 * MIB;
 /// Getting messages over HTTP stops after this many bytes, as the answer is built in memory.

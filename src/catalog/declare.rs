@@ -2,18 +2,11 @@
 
 use super::definitions::Definitions;
 use crate::base::error::{Error, ErrorKind};
-use crate::base::ids::{ExchangeId, Name, QueueAddr, QueueId};
-use crate::command::BindingRequest;
+use crate::base::ids::{ExchangeId, QueueId};
+use crate::command::{BindingRequest, DeclaredQueue};
 use crate::topology::{
     BindingDef, Change, Destination, Entity, ExchangeDef, NamedBy, QueueDef, Topology,
 };
-
-pub(super) struct DeclaredQueue {
-    pub(super) queue: QueueAddr,
-    pub(super) name: Name,
-    /// False if an equivalent queue already existed.
-    pub(super) is_new: bool,
-}
 
 pub(super) fn queue(
     definitions: &mut Definitions,

@@ -13,23 +13,23 @@ mod migrations;
 mod quotas;
 mod stored;
 #[cfg(test)]
-mod tests;
+pub(crate) mod tests;
 mod versions;
 
 use std::io;
 
 pub use self::bindings::Bindings;
-use self::declare::DeclaredQueue;
 use self::definitions::Definitions;
 pub use self::edit::Defaults;
 use self::migrations::Migrations;
 use self::quotas::Quotas;
 pub use self::stored::{Storage, Write};
 use self::versions::{Reply, Versions};
-use crate::base::error::{Error, ErrorKind};
+use crate::base::error::ErrorKind;
 use crate::base::ids::{ConnectionAddr, Name, QueueId, SessionAddr, ShardId};
 use crate::command::{
-    Answer, Command, EditRefusal, Envelope, Request, Responder, ToCatalog, ToSession, ToShard,
+    CatalogReply, CatalogRequest, Command, EditRefusal, Envelope, Responder, ToCatalog, ToSession,
+    ToShard,
 };
 use crate::store::Placement;
 use crate::topology::{Change, NamedBy, Password};
@@ -183,44 +183,56 @@ impl Catalog {
                 Some(to_shard_of(connection, command))
             }
             ToCatalog::Request(session, request) => {
-                let answer = self.execute_request(request).unwrap_or_else(Answer::Refused);
-                session.map(|session| to_session(session, answer))
+                let reply = self.execute_request(request);
+                session.map(|session| to_session(session, reply))
             }
         }
     }
 
     /// A request that is refused has changed nothing.
-    fn execute_request(&mut self, request: &Request) -> Result<Answer, Error> {
+    fn execute_request(&mut self, request: &CatalogRequest) -> CatalogReply {
         let definitions = &mut self.definitions;
         match request {
-            Request::DeclareQueue { def, server_named, may_make } => {
-                if definitions.topology().queue_named(&def.vhost, &def.name).is_err() {
-                    may_make.clone()?;
-                }
+            CatalogRequest::DeclareQueue { def, server_named, may_make } => {
+                let allowed = definitions
+                    .topology()
+                    .queue_named(&def.vhost, &def.name)
+                    .map(drop)
+                    .or(may_make.clone());
                 let named_by = if *server_named { NamedBy::Server } else { NamedBy::Client };
-                let DeclaredQueue { queue, name, is_new } =
-                    declare::queue(definitions, def, named_by)?;
-                return Ok(Answer::Declared { queue, name, is_new });
+                CatalogReply::QueueDeclared(
+                    allowed.and_then(|()| declare::queue(definitions, def, named_by)),
+                )
             }
-            Request::RemoveQueue(id) => delete::queue(definitions, *id),
-            Request::DeclareExchange { def, may_make } => {
-                if definitions.topology().exchange_named(&def.vhost, &def.name).is_err() {
-                    may_make.clone()?;
-                }
-                declare::exchange(definitions, def)?;
+            CatalogRequest::RemoveQueue(id) => {
+                delete::queue(definitions, *id);
+                CatalogReply::QueueRemoved
             }
-            Request::DeleteExchange { vhost, name, if_unused } => {
+            CatalogRequest::DeclareExchange { def, may_make } => {
+                let allowed = definitions
+                    .topology()
+                    .exchange_named(&def.vhost, &def.name)
+                    .map(drop)
+                    .or(may_make.clone());
+                CatalogReply::ExchangeDeclared(
+                    allowed.and_then(|()| declare::exchange(definitions, def)),
+                )
+            }
+            CatalogRequest::DeleteExchange { vhost, name, if_unused } => {
                 let condition = if *if_unused {
                     delete::Condition::IfUnused
                 } else {
                     delete::Condition::Always
                 };
-                delete::exchange(definitions, vhost, name, condition)?;
+                CatalogReply::ExchangeDeleted(delete::exchange(definitions, vhost, name, condition))
             }
-            Request::Bind(request) => declare::binding(definitions, request)?,
-            Request::Unbind(request) => delete::binding(definitions, request)?,
+            CatalogRequest::Bind(request) => {
+                CatalogReply::Bound(declare::binding(definitions, request))
+            }
+            CatalogRequest::Unbind(request) => {
+                CatalogReply::Unbound(delete::binding(definitions, request))
+            }
         }
-        Ok(Answer::Done)
     }
 
     /// Executes a command unless it needs the disk, which has just failed with `error`. A removal
@@ -238,8 +250,12 @@ impl Catalog {
             ToCatalog::Edit(_, responder) => {
                 Some(to_operator(responder, Err(EditRefusal { index: None, cause })))
             }
-            ToCatalog::Request(session, request) if !matches!(request, Request::RemoveQueue(_)) => {
-                session.map(|session| to_session(session, Answer::Refused(cause)))
+            ToCatalog::Request(session, request)
+                if !matches!(request, CatalogRequest::RemoveQueue(_)) =>
+            {
+                session
+                    .zip(request.refusal(cause))
+                    .map(|(session, reply)| to_session(session, reply))
             }
             removal => {
                 self.postponed.push(removal);
@@ -249,8 +265,8 @@ impl Catalog {
     }
 }
 
-fn to_session(session: SessionAddr, answer: Answer) -> Reply {
-    let command = Command::Session(session, ToSession::Answer(answer));
+fn to_session(session: SessionAddr, reply: CatalogReply) -> Reply {
+    let command = Command::Session(session, ToSession::CatalogReply(reply));
     Reply { shard: session.connection.shard, command }
 }
 

@@ -8,7 +8,7 @@ use crate::command::Edit;
 use crate::topology::{Entity, PermissionDef, QueueDef, VhostDef};
 
 #[derive(Default)]
-struct Memory {
+pub(crate) struct Memory {
     entries: BTreeMap<Vec<u8>, Vec<u8>>,
     is_full: bool,
 }
@@ -34,16 +34,16 @@ fn open(storage: &mut Memory) -> Catalog {
     Catalog::open(storage, 1, &Defaults::default()).unwrap().0
 }
 
-fn handle(catalog: &mut Catalog, storage: &mut Memory, requests: Vec<Request>) {
+fn handle(catalog: &mut Catalog, storage: &mut Memory, requests: Vec<CatalogRequest>) {
     let commands = requests.into_iter().map(|it| ToCatalog::Request(None, it)).collect();
     catalog.handle(commands, storage, |_, _| {});
 }
 
 /// Declares a queue, which is durable if that is its name.
-fn declare(name: &str) -> Request {
+fn declare(name: &str) -> CatalogRequest {
     let durable = name == "durable";
     let def = QueueDef { vhost: "/".into(), name: name.into(), durable, ..QueueDef::default() };
-    Request::DeclareQueue { def: def.into(), server_named: false, may_make: Ok(()) }
+    CatalogRequest::DeclareQueue { def: def.into(), server_named: false, may_make: Ok(()) }
 }
 
 fn find(catalog: &Catalog, name: &str) -> Option<QueueId> {
@@ -74,7 +74,7 @@ fn a_removal_that_cannot_be_stored_is_retried() {
     handle(&mut catalog, storage, vec![declare("durable")]);
     let id = find(&catalog, "durable").unwrap();
     storage.is_full = true;
-    handle(&mut catalog, storage, vec![Request::RemoveQueue(id)]);
+    handle(&mut catalog, storage, vec![CatalogRequest::RemoveQueue(id)]);
     assert_eq!(find(&catalog, "durable"), Some(id));
     storage.is_full = false;
     handle(&mut catalog, storage, Vec::new());

@@ -1,4 +1,4 @@
-//! Sorting routed messages into batches, and sending each batch once to each shard that it is for.
+//! Gathering routed messages into batches, and sending each batch once to each shard that it is for.
 //!
 //! A message joins the latest batch for the same queues, even if other batches began since, unless one
 //! of those shares a queue with it. So each queue sees its messages in order, and traffic that
@@ -56,7 +56,7 @@ enum Piece {
 }
 
 #[derive(Default)]
-struct Group {
+struct OpenBatch {
     queues: Vec<QueueAddr>,
     meta: BatchMeta,
     pieces: Vec<Piece>,
@@ -70,12 +70,21 @@ struct Group {
 #[derive(Clone, Copy)]
 pub struct BatchId(usize);
 
+/// A batch as it leaves its publisher.
+pub struct SentBatch<'a> {
+    pub batch: &'a Batch,
+    pub numbers: PublishNumbers,
+    /// How many queues it goes to, and on how many shards they are. Each shard sends one receipt.
+    pub queues: usize,
+    pub shards: usize,
+}
+
 #[derive(Default)]
 pub struct Batcher {
     /// Those from `used` on are empty, and kept for their capacity.
-    groups: Vec<Group>,
+    open: Vec<OpenBatch>,
     used: usize,
-    /// The latest group that each queue is in.
+    /// The latest batch that each queue is in.
     latest: IdMap<QueueAddr, usize>,
     copies: Vec<u8>,
 }
@@ -96,12 +105,17 @@ impl Batcher {
 
     /// The batch that the next message for `queues` belongs to. It stays right for later messages
     /// until this is called again or the batches are sent.
-    pub fn group(&mut self, queues: &[QueueAddr], meta: BatchMeta, frame_bytes: usize) -> BatchId {
+    pub fn batch_for(
+        &mut self,
+        queues: &[QueueAddr],
+        meta: BatchMeta,
+        frame_bytes: usize,
+    ) -> BatchId {
         let fits = |index: usize| {
-            let group = &self.groups[index];
-            group.queues == queues
-                && group.meta == meta
-                && group.frame_bytes + frame_bytes <= 2 * SOCKET_BATCH_BYTES
+            let open = &self.open[index];
+            open.queues == queues
+                && open.meta == meta
+                && open.frame_bytes + frame_bytes <= 2 * SOCKET_BATCH_BYTES
         };
         if let Some(&index) = self.latest.get(&queues[0])
             && fits(index)
@@ -109,12 +123,12 @@ impl Batcher {
         {
             return BatchId(index);
         }
-        if self.used == self.groups.len() {
-            self.groups.push(Group::default());
+        if self.used == self.open.len() {
+            self.open.push(OpenBatch::default());
         }
-        let group = &mut self.groups[self.used];
-        group.queues.extend_from_slice(queues);
-        group.meta = meta;
+        let open = &mut self.open[self.used];
+        open.queues.extend_from_slice(queues);
+        open.meta = meta;
         self.latest.extend(queues.iter().map(|&queue| (queue, self.used)));
         self.used += 1;
         BatchId(self.used - 1)
@@ -122,12 +136,12 @@ impl Batcher {
 
     #[inline(always)]
     pub fn add(&mut self, id: BatchId, frames: Frames, body_bytes: usize, number: u64) {
-        let group = &mut self.groups[id.0];
-        group.count += 1;
-        group.body_bytes += body_bytes;
-        match group.numbers.last_mut() {
+        let open = &mut self.open[id.0];
+        open.count += 1;
+        open.body_bytes += body_bytes;
+        match open.numbers.last_mut() {
             Some(last) if last.end == number => last.end += 1,
-            _ => group.numbers.push(number..number + 1),
+            _ => open.numbers.push(number..number + 1),
         }
         let piece = match frames {
             Frames::Read(range) => Piece::Read(range),
@@ -137,43 +151,44 @@ impl Batcher {
                 Piece::Copied(self.copies.len() - frames.len()..self.copies.len())
             }
         };
-        group.frame_bytes += match &piece {
+        open.frame_bytes += match &piece {
             Piece::Read(range) | Piece::Copied(range) => range.len(),
             Piece::Whole(frames) => frames.len(),
         };
-        match (group.pieces.last_mut(), piece) {
+        match (open.pieces.last_mut(), piece) {
             (Some(Piece::Read(last)), Piece::Read(next))
             | (Some(Piece::Copied(last)), Piece::Copied(next))
                 if last.end == next.start =>
             {
                 last.end = next.end;
             }
-            (_, piece) => group.pieces.push(piece),
+            (_, piece) => open.pieces.push(piece),
         }
     }
 
     /// Sends the batches, and returns how much of the publisher's window they take. `receipt` is
-    /// given each batch's numbers, how many shards it goes to, and the batch with its number of queues.
+    /// shown each, and says whether the publisher wants receipts for it.
     pub fn send(
         &mut self,
         input: &Input,
         publisher: Publisher,
         offer: Offer,
         outbox: &mut Outbox,
-        mut receipt: impl FnMut(PublishNumbers, usize, (&Batch, usize)) -> Option<ReceiptId>,
+        mut receipt: impl FnMut(SentBatch) -> Option<ReceiptId>,
     ) -> usize {
         if self.used == 0 {
             return 0;
         }
         let mut window_bytes = 0;
-        for group in &mut self.groups[..std::mem::take(&mut self.used)] {
-            let batch = group.take_batch(input, &self.copies);
-            let by_shard = || group.queues.chunk_by(|a, b| a.shard() == b.shard());
-            let receipt = receipt(
-                std::mem::take(&mut group.numbers),
-                by_shard().count(),
-                (&batch, group.queues.len()),
-            );
+        for open in &mut self.open[..std::mem::take(&mut self.used)] {
+            let batch = open.take_batch(input, &self.copies);
+            let by_shard = || open.queues.chunk_by(|a, b| a.shard() == b.shard());
+            let receipt = receipt(SentBatch {
+                batch: &batch,
+                numbers: std::mem::take(&mut open.numbers),
+                queues: open.queues.len(),
+                shards: by_shard().count(),
+            });
             for queues in by_shard() {
                 window_bytes += outbox::window_bytes(&batch, queues.len());
                 let (shard, queues) =
@@ -181,7 +196,7 @@ impl Batcher {
                 let enqueue = Enqueue { batch: batch.clone(), queues, publisher, offer, receipt };
                 outbox.send(shard, Command::Shard(ToShard::Enqueue(enqueue)));
             }
-            group.queues.clear();
+            open.queues.clear();
         }
         self.latest.clear();
         self.copies.clear();
@@ -190,7 +205,7 @@ impl Batcher {
     }
 }
 
-impl Group {
+impl OpenBatch {
     /// A batch that fills a good part of its read buffer keeps that buffer. Any other is copied out,
     /// so that a lingering message pins little.
     fn take_batch(&mut self, input: &Input, copies: &[u8]) -> Batch {

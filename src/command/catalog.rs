@@ -8,30 +8,32 @@ use crate::topology::{Entity, ExchangeDef, QueueDef};
 
 #[derive(Debug)]
 pub enum ToCatalog {
-    /// Gets one [`Answer`], once every shard has applied what it changed.
-    Request(Option<SessionAddr>, Request),
-    /// Deletes the connection's exclusive queues, and answers with [`ToShard::ExclusiveDeleted`].
+    /// The session, if there is one, gets a [`CatalogReply`] once every shard has applied what the
+    /// request changed.
+    Request(Option<SessionAddr>, CatalogRequest),
+    /// Deletes the connection's exclusive queues. The reply is [`super::ToShard::ExclusiveDeleted`].
     DeleteExclusive(ConnectionAddr),
+    /// The shard has applied the topology up to this version.
     Applied(ShardId, Version),
-    /// Asks for a seat, or for more channels on one.
+    /// Asks whether the limits allow a new connection, or more sessions on one.
     ReserveQuota(ConnectionAddr, Quota),
-    /// Reports a seat that needs no leave.
+    /// Says what a connection uses, where that needs no permission.
     ReportQuota(ConnectionAddr, Quota),
-    /// Asks to move to the queue's shard.
+    /// Asks whether the connection may move to the queue's shard.
     RequestMigration(ConnectionAddr, QueueAddr),
     Migrated {
         from: ConnectionAddr,
         to: ConnectionAddr,
     },
-    /// It has leave to move, and does not use it.
+    /// The connection was allowed to move, and stays all the same.
     MigrationCancelled(ConnectionAddr),
-    /// A connection has ended that has a seat, or has asked to move.
+    /// A connection has ended that counts against a quota, or has asked to move.
     ConnectionClosed(ConnectionAddr),
-    /// All are made, or none. The answer comes once every shard has applied them.
+    /// An operator's edits: all are made, or none. The reply comes once every shard has applied them.
     Edit(Vec<Edit>, Responder<Result<(), EditRefusal>>),
 }
 
-/// What a connection takes of the limits of its user and its vhost.
+/// What one connection counts against the limits of its user and its vhost.
 #[derive(Clone, Debug)]
 pub struct Quota {
     pub user: Name,
@@ -44,7 +46,7 @@ pub enum Edit {
     /// Declares a queue or an exchange, and adds or replaces anything else but a binding.
     Put(Entity),
     /// Deletes what has this one's name, and all that depends on it. Queues, exchanges and
-    /// bindings go by their [`Request`]s.
+    /// bindings go by their [`CatalogRequest`]s.
     Delete(Entity),
     Bind(Box<BindingRequest>),
 }
@@ -57,10 +59,10 @@ pub struct EditRefusal {
 }
 
 #[derive(Debug)]
-pub enum Request {
+pub enum CatalogRequest {
     DeclareExchange {
         def: Box<ExchangeDef>,
-        /// The refusal of an asker who may declare it again, but not make it.
+        /// An error here lets the asker declare it again, but not create it.
         may_make: Result<(), Error>,
     },
     DeleteExchange {
@@ -74,13 +76,13 @@ pub enum Request {
         server_named: bool,
         may_make: Result<(), Error>,
     },
-    /// The queue's owner has stopped it.
+    /// The queue has ended, or is gone already.
     RemoveQueue(QueueId),
     Bind(Box<BindingRequest>),
     Unbind(Box<BindingRequest>),
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct BindingRequest {
     pub connection: ConnectionAddr,
     pub vhost: Name,
@@ -89,4 +91,37 @@ pub struct BindingRequest {
     pub to_exchange: bool,
     pub key: Name,
     pub arguments: TableBuf,
+}
+
+/// One variant for each [`CatalogRequest`], in the same order.
+#[derive(Debug)]
+pub enum CatalogReply {
+    ExchangeDeclared(Result<(), Error>),
+    ExchangeDeleted(Result<(), Error>),
+    QueueDeclared(Result<DeclaredQueue, Error>),
+    QueueRemoved,
+    Bound(Result<(), Error>),
+    Unbound(Result<(), Error>),
+}
+
+#[derive(Debug)]
+pub struct DeclaredQueue {
+    pub queue: QueueAddr,
+    pub name: Name,
+    /// False if an equivalent queue already existed.
+    pub is_new: bool,
+}
+
+impl CatalogRequest {
+    /// The reply that refuses it. `None` for a removal, which cannot be refused.
+    pub fn refusal(&self, error: Error) -> Option<CatalogReply> {
+        Some(match self {
+            Self::DeclareExchange { .. } => CatalogReply::ExchangeDeclared(Err(error)),
+            Self::DeleteExchange { .. } => CatalogReply::ExchangeDeleted(Err(error)),
+            Self::DeclareQueue { .. } => CatalogReply::QueueDeclared(Err(error)),
+            Self::RemoveQueue(_) => return None,
+            Self::Bind(_) => CatalogReply::Bound(Err(error)),
+            Self::Unbind(_) => CatalogReply::Unbound(Err(error)),
+        })
+    }
 }

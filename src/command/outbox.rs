@@ -2,67 +2,48 @@
 
 use std::collections::VecDeque;
 
-use crate::base::ids::{ConnectionAddr, QueueAddr, SessionAddr, ShardId};
-use crate::base::limits::{PACED_COMMANDS_EACH_MS, UNPACED_COMMANDS_MAX};
-use crate::command::{
-    Answer, Command, Outcome, Publisher, Receipt, SeqRange, Settlement, ToCatalog, ToQueue,
+use super::{
+    Command, Got, Outcome, Publisher, QueueReply, SeqRange, Settlement, ToCatalog, ToQueue,
     ToSession, ToShard,
 };
+use crate::base::ids::{ConnectionAddr, QueueAddr, SessionAddr, ShardId};
+use crate::base::limits::{PACED_COMMANDS_EACH_MS, UNPACED_COMMANDS_MAX};
 use crate::message::Batch;
 
-/// What a command takes beside its batch, so that many tiny batches fill a window too.
-const COMMAND_BYTES: usize = 256;
-
-/// What a batch takes for each queue that it is to enter, so that a window bounds that work too.
+/// What a batch counts for each queue that it is to enter, beside its own bytes. So a window also
+/// bounds the work that tiny batches and wide fanouts make.
 const QUEUE_BYTES: usize = 256;
 
 /// How much of its publisher's window a batch takes on its way to so many queues of one shard.
 pub fn window_bytes(batch: &Batch, queues: usize) -> usize {
-    batch.frames().len() + COMMAND_BYTES + QUEUE_BYTES * queues.saturating_sub(1)
-}
-
-impl Publisher {
-    pub fn shard(self) -> ShardId {
-        match self {
-            Self::Session(channel) => channel.connection.shard,
-            Self::Forwarder(shard) => shard,
-        }
-    }
-
-    /// The command that brings it a receipt.
-    pub fn command(self, receipt: Receipt) -> Command {
-        match self {
-            Self::Session(channel) => Command::Session(channel, ToSession::Receipt(receipt)),
-            Self::Forwarder(_) => Command::Shard(ToShard::Forwarded(receipt)),
-        }
-    }
+    batch.frames().len() + QUEUE_BYTES * queues
 }
 
 pub struct Outbox {
     own: ShardId,
-    /// Commands for this shard's own queues and channels. They take the same path as any other.
-    pub local: VecDeque<Command>,
-    /// The same, to be held back until the sockets have been served.
-    pub next_turn: Vec<Command>,
+    /// Commands for this shard's own queues and sessions. They take the same path as any other.
+    local: VecDeque<Command>,
+    /// The same, held back until the sockets have been served.
+    next_turn: Vec<Command>,
     /// Commands that any other may overtake, and when the next of them are due.
     paced: VecDeque<(ShardId, Command)>,
     paced_due_ms: u64,
+    /// By shard.
     envelopes: Vec<Vec<Command>>,
     /// The shards whose envelope is not empty.
     addressed: Vec<ShardId>,
-    pub catalog: Vec<ToCatalog>,
+    catalog: Vec<ToCatalog>,
 }
 
 impl Outbox {
     pub fn new(own: ShardId, shards: u16) -> Self {
-        let envelopes = (0..shards).map(|_| Vec::new()).collect();
         Self {
             own,
             local: VecDeque::new(),
             next_turn: Vec::new(),
             paced: VecDeque::new(),
             paced_due_ms: 0,
-            envelopes,
+            envelopes: (0..shards).map(|_| Vec::new()).collect(),
             addressed: Vec::new(),
             catalog: Vec::new(),
         }
@@ -90,12 +71,28 @@ impl Outbox {
     }
 
     #[inline]
-    pub fn to_session(&mut self, channel: SessionAddr, command: ToSession) {
-        self.send(channel.connection.shard, Command::Session(channel, command));
+    pub fn to_session(&mut self, session: SessionAddr, command: ToSession) {
+        self.send(session.connection.shard, Command::Session(session, command));
     }
 
-    pub fn answer(&mut self, channel: SessionAddr, answer: Answer) {
-        self.to_session(channel, ToSession::Answer(answer));
+    pub fn to_catalog(&mut self, command: ToCatalog) {
+        self.catalog.push(command);
+    }
+
+    /// To every shard, this one too.
+    pub fn broadcast(&mut self, command: impl Fn() -> ToShard) {
+        for shard in 0..self.envelopes.len() as u16 {
+            self.send(ShardId(shard), Command::Shard(command()));
+        }
+    }
+
+    pub fn reply(&mut self, session: SessionAddr, reply: QueueReply) {
+        self.to_session(session, ToSession::QueueReply(reply));
+    }
+
+    /// Gives back some of a publisher's window.
+    pub fn return_window(&mut self, publisher: Publisher, bytes: usize) {
+        self.send(publisher.shard(), Command::Shard(ToShard::PublishWindow { publisher, bytes }));
     }
 
     /// Tells a queue whether a connection's socket has taken deliveries that need no acknowledgement.
@@ -111,28 +108,42 @@ impl Outbox {
         self.to_queue(queue, ToQueue::Settle(connection.socket(), settlement));
     }
 
-    /// Disposes of a command for a channel that has ended. Its release undoes all else.
-    pub fn bounce(&mut self, channel: SessionAddr, command: &ToSession) {
+    /// Disposes of a command for a session that has ended. Most need nothing, as the session's
+    /// `EndSession` request is behind them and undoes them.
+    pub fn bounce(&mut self, session: SessionAddr, command: &ToSession) {
         match command {
             ToSession::Deliver(_, delivery)
-            | ToSession::Answer(Answer::Got { delivery: Some(delivery), .. })
+            | ToSession::QueueReply(QueueReply::Got(Ok(Some(Got { delivery, .. }))))
                 if delivery.no_ack =>
             {
-                let (queue, range) = (delivery.queue, delivery.range());
-                self.settle_no_ack(channel.connection, queue, range, Outcome::Unwritten);
+                self.settle_no_ack(
+                    session.connection,
+                    delivery.queue,
+                    delivery.range(),
+                    Outcome::Unwritten,
+                );
             }
-            &ToSession::Probe { asker, .. } => self.answer(asker, Answer::Done),
+            &ToSession::FindRequester { asker, .. } => {
+                self.to_session(asker, ToSession::RequesterFound(false))
+            }
             _ => {}
         }
     }
 
-    /// Gives back some of a publisher's window.
-    pub fn return_window(&mut self, publisher: Publisher, bytes: usize) {
-        self.send(publisher.shard(), Command::Shard(ToShard::PublishWindow { publisher, bytes }));
+    /// Has a session of this shard go on with a long request, once the sockets have been served.
+    pub fn continue_next_turn(&mut self, session: SessionAddr) {
+        self.next_turn.push(Command::Session(session, ToSession::Continue));
     }
 
-    /// Sends commands that nothing has to follow. Each receiver takes its commands in order, so a
-    /// great many at once would hold up everybody's.
+    /// The turn's work is over, so what was held back for the next one joins the line.
+    pub fn end_turn(&mut self) {
+        if !self.next_turn.is_empty() {
+            self.local.extend(self.next_turn.drain(..));
+        }
+    }
+
+    /// Sends commands that nothing has to follow. A receiver takes its commands in order, so a
+    /// great many at once would hold up everybody's: they are sent a few hundred each millisecond.
     pub fn send_paced(&mut self, commands: impl ExactSizeIterator<Item = (ShardId, Command)>) {
         match commands.len() {
             ..=UNPACED_COMMANDS_MAX => {
@@ -163,15 +174,28 @@ impl Outbox {
         }
     }
 
-    /// To every shard, this one too.
-    pub fn broadcast(&mut self, command: impl Fn() -> ToShard) {
-        for shard in 0..self.envelopes.len() as u16 {
-            self.send(ShardId(shard), Command::Shard(command()));
-        }
+    /// Lines up commands that have come from other shards, behind this shard's own.
+    pub fn receive(&mut self, commands: Vec<Command>) {
+        self.local.extend(commands);
+    }
+
+    pub fn has_local(&self) -> bool {
+        !self.local.is_empty()
+    }
+
+    /// The next command that this shard is to handle.
+    #[inline]
+    pub fn next_local(&mut self) -> Option<Command> {
+        self.local.pop_front()
     }
 
     pub fn take_envelopes(&mut self) -> impl Iterator<Item = (ShardId, Vec<Command>)> {
         let envelopes = &mut self.envelopes;
         self.addressed.drain(..).map(|shard| (shard, std::mem::take(&mut envelopes[shard.index()])))
+    }
+
+    #[inline]
+    pub fn take_for_catalog(&mut self) -> Option<Vec<ToCatalog>> {
+        (!self.catalog.is_empty()).then(|| std::mem::take(&mut self.catalog))
     }
 }

@@ -1,5 +1,7 @@
 //! Messages that share a buffer and their metadata.
 
+use std::ops::Range;
+
 use bytes::{Buf, Bytes};
 use serde::{Deserialize, Serialize};
 
@@ -16,6 +18,18 @@ pub struct BatchMeta {
     pub has_bcc: bool,
     /// Whether the broker wrote its `x-death`. A publisher's own is no history.
     pub has_died: bool,
+}
+
+/// What a queue says about the messages of a delivery. It travels beside their bytes, so that the
+/// queue need not know how a protocol shows it.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub enum Annotations {
+    #[default]
+    None,
+    /// How often they have come back to a quorum queue.
+    DeliveryCount(u32),
+    /// Where they stand in their stream, in their order. A filter leaves gaps.
+    StreamOffsets(Box<[Range<u64>]>),
 }
 
 /// Messages that lie back to back in one buffer: the unit that is routed, queued and delivered.
@@ -153,23 +167,29 @@ impl Batch {
         Self { pinned_bytes: frames.len() as u32, frames, ..*self }
     }
 
-    /// A copy in which the message at each index has the header `name` set to `value(index)`.
-    pub fn with_header(&self, name: &str, value: impl Fn(u64) -> Value<'static>) -> Self {
-        self.edited(name, |index| Some(value(index)))
-    }
-
-    /// The messages as a client may see them.
+    /// The messages as a client sees them: with what the broker adds as headers, and without `BCC`.
     #[inline]
-    pub fn without_bcc(self) -> Self {
-        if self.meta.has_bcc { self.edited(BCC, |_| None) } else { self }
+    pub fn for_client(self, annotations: &Annotations) -> Self {
+        let annotated = match annotations {
+            Annotations::None => self,
+            &Annotations::DeliveryCount(count) => {
+                self.edited("x-delivery-count", || Some(Value::I64(count.into())))
+            }
+            Annotations::StreamOffsets(ranges) => {
+                let mut offsets = ranges.iter().cloned().flatten();
+                self.edited("x-stream-offset", || offsets.next().map(|it| Value::I64(it as i64)))
+            }
+        };
+        if annotated.meta.has_bcc { annotated.edited(BCC, || None) } else { annotated }
     }
 
-    fn edited(&self, name: &str, value: impl Fn(u64) -> Option<Value<'static>>) -> Self {
+    /// A copy in which each message has the header `name` set to the next `value`, or removed.
+    fn edited(&self, name: &str, mut value: impl FnMut() -> Option<Value<'static>>) -> Self {
         let growth = self.count as usize * (name.len() + 14);
         let mut frames = Vec::with_capacity(self.frames.len() + growth);
         let mut headers = TableBuf::default();
-        for (index, message) in (0..).zip(self.messages()) {
-            message.write_edited(&mut frames, &mut headers, name, value(index));
+        for message in self.messages() {
+            message.write_edited(&mut frames, &mut headers, name, value());
         }
         Self { pinned_bytes: frames.capacity() as u32, frames: frames.into(), ..*self }
     }
@@ -217,10 +237,14 @@ pub(crate) mod tests {
 
     #[test]
     fn setting_a_header_replaces_the_old_value() {
-        let batch = batch_of(&["a", "b"]).with_header("n", |_| Value::Void);
-        let batch = batch.with_header("n", |index| Value::I64(index as i64));
+        let offsets = |ranges: &[Range<u64>]| Annotations::StreamOffsets(ranges.into());
+        let batch = batch_of(&["a", "b"]).for_client(&offsets(&[3..4, 5..6]));
+        let batch = batch.for_client(&offsets(&[7..8, 9..10]));
         let last = batch.messages().last().unwrap();
         let headers: Vec<_> = last.properties().headers.unwrap().iter().collect();
-        assert_eq!((headers, last.body()), (vec![(&b"n"[..], Value::I64(1))], &b"b"[..]));
+        assert_eq!(
+            (headers, last.body()),
+            (vec![(&b"x-stream-offset"[..], Value::I64(9))], &b"b"[..])
+        );
     }
 }

@@ -1,9 +1,11 @@
 //! The primitive types that methods, tables and properties are made of.
 
+use crate::base::error::{Error, ErrorKind};
+
 /// Why bytes are not valid AMQP.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Malformed {
-    #[error("a field batches past the end of its frame")]
+    #[error("a field runs past the end of its frame")]
     Truncated,
     #[error("bytes are left over after the last field")]
     TrailingBytes,
@@ -15,6 +17,12 @@ pub enum Malformed {
     UnknownMethod(u16, u16),
     #[error("unknown property flags")]
     PropertyFlags,
+}
+
+impl From<Malformed> for Error {
+    fn from(cause: Malformed) -> Self {
+        ErrorKind::Malformed.because(format_args!("cannot decode frame: {cause}"))
+    }
 }
 
 /// A string with a 32-bit length. A plain `&[u8]` field is a short string.

@@ -54,7 +54,7 @@ impl<T> ConsumerSet<T> {
         (self.is_exclusive, self.has_had_any) = (terms.exclusive, true);
         let consumer = Consumer { credit: Credit::new(terms), state: state() };
         let replaced = self.by_addr.insert(addr, consumer);
-        assert!(replaced.is_none(), "a channel gives each of its consumers a new id");
+        assert!(replaced.is_none(), "a session gives each of its consumers a new id");
         Ok(())
     }
 

@@ -1,8 +1,8 @@
 //! How much a consumer may still be sent.
 //!
 //! Three things limit that: the consumer's own prefetch, its window of bytes that its socket has
-//! yet to take, and a prefetch that it may share with the other consumers of its channel. The
-//! channel keeps the shared one, so the queue asks it for credit before each burst of deliveries.
+//! yet to take, and a prefetch that it may share with the other consumers of its session. The
+//! session keeps the shared one, so the queue asks it for credit before each burst of deliveries.
 
 use crate::base::ids::ConsumerAddr;
 use crate::command::outbox::Outbox;
@@ -32,10 +32,10 @@ impl AckMode {
     }
 }
 
-/// Where a consumer stands with the prefetch of its whole channel.
+/// Where a consumer stands with the prefetch of its whole session.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum ChannelCredit {
-    /// The channel has no such prefetch.
+    /// The session has no such prefetch.
     Unlimited,
     /// The queue must ask before it sends anything.
     MustRequest,
@@ -50,7 +50,7 @@ pub(super) struct Credit {
     unacked: u64,
     /// Negative by at most one message, so that a message larger than the window still moves.
     window_bytes: i64,
-    channel: ChannelCredit,
+    session: ChannelCredit,
 }
 
 impl Credit {
@@ -61,7 +61,7 @@ impl Credit {
             prefetch: if is_limited { terms.prefetch.into() } else { u64::MAX },
             unacked: 0,
             window_bytes: terms.window_bytes as i64,
-            channel: match terms.shares_prefetch {
+            session: match terms.shares_prefetch {
                 true => ChannelCredit::MustRequest,
                 false => ChannelCredit::Unlimited,
             },
@@ -80,19 +80,19 @@ impl Credit {
         self.window_bytes
     }
 
-    /// How many messages the consumer may be sent, supposing that its channel grants a request that
+    /// How many messages the consumer may be sent, supposing that its session grants a request that
     /// has yet to be made.
     pub(super) fn available(&self) -> u64 {
-        let of_channel = match self.channel {
+        let of_session = match self.session {
             _ if self.window_bytes <= 0 => 0,
             ChannelCredit::Unlimited | ChannelCredit::MustRequest => u64::MAX,
             ChannelCredit::Requested => 0,
             ChannelCredit::Granted(count) => count.into(),
         };
-        of_channel.min(self.prefetch - self.unacked)
+        of_session.min(self.prefetch - self.unacked)
     }
 
-    /// Asks the channel for credit for up to `ready` messages, if that is needed. Returns whether
+    /// Asks the session for credit for up to `ready` messages, if that is needed. Returns whether
     /// it was, and the consumer must therefore wait.
     #[inline]
     pub(super) fn request_if_needed(
@@ -101,38 +101,38 @@ impl Credit {
         ready: impl FnOnce() -> u64,
         outbox: &mut Outbox,
     ) -> bool {
-        let is_needed = self.channel == ChannelCredit::MustRequest;
+        let is_needed = self.session == ChannelCredit::MustRequest;
         if is_needed {
             let wanted = ready().min(self.available()).min(u16::MAX.into()) as u32;
-            self.channel = ChannelCredit::Requested;
-            outbox.to_session(addr.channel, ToSession::CreditRequest(addr.id, wanted));
+            self.session = ChannelCredit::Requested;
+            outbox.to_session(addr.session, ToSession::CreditRequest(addr.id, wanted));
         }
         is_needed
     }
 
     pub(super) fn is_requested(&self) -> bool {
-        self.channel == ChannelCredit::Requested
+        self.session == ChannelCredit::Requested
     }
 
-    /// Takes the channel's credit for `count` messages.
+    /// Takes the session's credit for `count` messages.
     pub(super) fn grant(&mut self, count: u32) {
-        if self.channel != ChannelCredit::Unlimited {
-            self.channel =
+        if self.session != ChannelCredit::Unlimited {
+            self.session =
                 if count > 0 { ChannelCredit::Granted(count) } else { ChannelCredit::MustRequest };
         }
     }
 
-    /// Gives up what is left of the channel's credit.
+    /// Gives up what is left of the session's credit.
     pub(super) fn lapse(&mut self) {
         self.grant(0);
     }
 
     pub(super) fn share_prefetch(&mut self) {
-        self.channel = ChannelCredit::MustRequest;
+        self.session = ChannelCredit::MustRequest;
     }
 
     pub(super) fn stop_sharing_prefetch(&mut self) {
-        self.channel = ChannelCredit::Unlimited;
+        self.session = ChannelCredit::Unlimited;
     }
 
     pub(super) fn resize_window(&mut self, by_bytes: i64) {
@@ -146,7 +146,7 @@ impl Credit {
         if self.ack_mode == AckMode::Manual {
             self.unacked += u64::from(batch.count());
         }
-        if let ChannelCredit::Granted(left) = &mut self.channel {
+        if let ChannelCredit::Granted(left) = &mut self.session {
             *left -= batch.count();
         }
     }

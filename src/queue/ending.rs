@@ -9,14 +9,7 @@ use super::context::Context;
 use super::machine::Machine;
 use crate::base::error::{Error, ErrorKind};
 use crate::base::ids::{LaneId, SessionAddr};
-use crate::command::{Command, Request, ToCatalog, ToSession};
-
-/// The conditions of a `queue.delete`.
-#[derive(Clone, Copy)]
-pub(super) struct DeleteConditions {
-    pub if_unused: bool,
-    pub if_empty: bool,
-}
+use crate::command::{CatalogRequest, Command, DeleteConditions, ToCatalog, ToSession};
 
 /// Begins the end. Messages that expire after `at_ms` are not dead-lettered, but go with the queue.
 pub(super) fn begin(at_ms: u64, machine: &mut Machine, common: &mut Common, cx: &mut Context) {
@@ -36,7 +29,7 @@ pub(super) fn advance(machine: &mut Machine, common: &mut Common, cx: &mut Conte
         return;
     }
     common.lifecycle.end();
-    cx.outbox.catalog.push(ToCatalog::Request(None, Request::RemoveQueue(common.def.id)));
+    cx.outbox.to_catalog(ToCatalog::Request(None, CatalogRequest::RemoveQueue(common.def.id)));
 }
 
 /// Applies `x-expires`. A queue stays while it keeps dead letters that no target has taken.
@@ -92,7 +85,7 @@ pub(super) fn delete(
     }
     // The other cancellations may be paced. The requester's go at once, so that its consumer tags
     // are free by the time that it has its `delete-ok`.
-    for consumer in machine.remove_consumers(|it| it.channel == requester) {
+    for consumer in machine.remove_consumers(|it| it.session == requester) {
         cx.outbox.to_session(requester, ToSession::Cancelled(consumer.id));
     }
     begin(cx.now_ms, machine, common, cx);
@@ -123,7 +116,7 @@ pub(super) fn damage_error(lane: LaneId, common: &Common, cx: &Context) -> Error
 /// Cancels all consumers, and refuses the messages whose publishers still wait for an answer.
 pub(super) fn turn_away_clients(machine: &mut Machine, cx: &mut Context) {
     cx.outbox.send_paced(machine.remove_consumers(|_| true).into_iter().map(|it| {
-        (it.channel.connection.shard, Command::Session(it.channel, ToSession::Cancelled(it.id)))
+        (it.session.connection.shard, Command::Session(it.session, ToSession::Cancelled(it.id)))
     }));
     if let Machine::Delay(buffer) = machine {
         buffer.refuse_unconfirmed(cx);

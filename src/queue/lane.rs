@@ -139,14 +139,14 @@ impl Lane {
 
     /// Moves the messages of `batch`, which begin at `seq`, from ready to unacknowledged.
     #[inline]
-    pub(super) fn deliver(&mut self, seq: u64, batch: &Batch, channel: SessionAddr) {
+    pub(super) fn deliver(&mut self, seq: u64, batch: &Batch, session: SessionAddr) {
         let range = self.take_ready(seq, batch);
-        self.unacked.insert(channel, range);
+        self.unacked.insert(session, range);
     }
 
     #[inline]
-    pub(super) fn take_unacked(&mut self, channel: SessionAddr, range: &SeqRange) {
-        self.unacked.remove(channel, range);
+    pub(super) fn take_unacked(&mut self, session: SessionAddr, range: &SeqRange) {
+        self.unacked.remove(session, range);
     }
 
     /// Removes messages from the log for good.

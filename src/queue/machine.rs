@@ -95,7 +95,7 @@ impl Machine {
     #[inline]
     pub(super) fn settle(
         &mut self,
-        channel: SessionAddr,
+        session: SessionAddr,
         settlement: Settlement,
         common: &mut Common,
         cx: &mut Context,
@@ -103,11 +103,11 @@ impl Machine {
         settlement.count(&mut common.counts);
         let Settlement { consumer, range, outcome } = settlement;
         if let Some(id) = consumer {
-            self.update_credit(ConsumerAddr { channel, id }, |it| it.settle(range.count()));
+            self.update_credit(ConsumerAddr { session, id }, |it| it.settle(range.count()));
         }
         // To a stream, a settlement of any kind is only credit.
         if let Self::Work(work) = self {
-            work.settle(channel, range, outcome, common, cx);
+            work.settle(session, range, outcome, common, cx);
         }
     }
 
@@ -121,12 +121,12 @@ impl Machine {
 
     pub(super) fn add_consumer(
         &mut self,
-        channel: SessionAddr,
+        session: SessionAddr,
         terms: Subscription,
         common: &mut Common,
         store: &mut Store,
     ) -> Result<(), Error> {
-        let addr = ConsumerAddr { channel, id: terms.id };
+        let addr = ConsumerAddr { session, id: terms.id };
         match self {
             Self::Work(work) => work.consumers_mut().add(addr, &terms, &common.def),
             Self::Stream(stream) => stream.add_consumer(addr, terms, common, store),
@@ -187,7 +187,7 @@ impl Machine {
         }
     }
 
-    /// Notes that no credit from the consumer's channel is about to arrive.
+    /// Notes that no credit from the consumer's session is about to arrive.
     pub(super) fn stop_awaiting_credit(&mut self, addr: ConsumerAddr) {
         if let Self::Work(work) = self {
             work.consumers_mut().stop_awaiting_credit(addr);

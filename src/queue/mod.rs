@@ -4,7 +4,7 @@
 //! - `common` has what every queue has: a definition, a lifecycle, lanes, counts and a timer.
 //! - `machine` is one of `work` (a classic or quorum queue), `stream` and `delay` (the hidden queue
 //!   of an exchange that delays or deduplicates). It has the rules by which messages move.
-//! - `requests` answers what channels ask, and keeps the requests that must wait.
+//! - `requests` answers what sessions ask, and keeps the requests that must wait.
 //!
 //! A queue does no I/O. It leaves what it wants done in a [`Context`], and it stops when its
 //! [`TurnBudget`] is spent or a message must be read. The shard then calls [`Queue::advance`] again.
@@ -115,13 +115,13 @@ impl Queue {
     pub fn handle(&mut self, command: ToQueue, cx: &mut Context) {
         let Self { common, machine, .. } = self;
         match command {
-            ToQueue::Ask(channel, request) => {
+            ToQueue::Request(session, request) => {
                 // Earlier commands take effect first.
                 self.advance(cx);
-                self.requests.answer(channel, request, &mut self.machine, &mut self.common, cx);
+                self.requests.answer(session, request, &mut self.machine, &mut self.common, cx);
                 self.drop_browses_unless_open();
             }
-            ToQueue::Settle(channel, settlement) => machine.settle(channel, settlement, common, cx),
+            ToQueue::Settle(session, settlement) => machine.settle(session, settlement, common, cx),
             ToQueue::DeliveryWindow { consumer, bytes } => {
                 machine.update_credit(consumer, |credit| credit.resize_window(bytes));
             }
@@ -143,12 +143,12 @@ impl Queue {
         }
     }
 
-    /// Delivers what a channel's credit allows at once, and lets the rest of the credit lapse.
+    /// Delivers what a session's credit allows at once, and lets the rest of the credit lapse.
     fn use_credit(&mut self, consumer: ConsumerAddr, count: u32, reserved: u32, cx: &mut Context) {
         self.machine.update_credit(consumer, |credit| credit.grant(count));
         self.advance(cx);
         self.machine.update_credit(consumer, Credit::lapse);
-        cx.outbox.to_session(consumer.channel, ToSession::CreditUsed(reserved));
+        cx.outbox.to_session(consumer.session, ToSession::CreditUsed(reserved));
         // The consumer asks again for what has come meanwhile, before that loses its protection
         // from the TTL and the length limit.
         self.advance(cx);

@@ -61,8 +61,8 @@ pub(super) fn balances(machine: &Machine, lanes: &Lanes, note: &mut impl FnMut(&
     let Some(outgoing) = machine.outgoing() else { return };
     note("dead letters", outgoing.total().count as i64);
     note("bytes of dead letters", outgoing.total().body_bytes as i64);
-    let channels = lanes.iter().map(|lane| lane.unacked().channel_count() as i64);
-    note("channels with unacknowledged messages", channels.sum());
+    let sessions = lanes.iter().map(|lane| lane.unacked().session_count() as i64);
+    note("sessions with unacknowledged messages", sessions.sum());
     note("ready messages", lanes.ready().count as i64);
     note("bytes of ready messages", lanes.ready().body_bytes as i64);
 }

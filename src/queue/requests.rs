@@ -1,4 +1,4 @@
-//! A channel's requests to a queue and their answers. Each request gets exactly one answer, and
+//! A session's requests to a queue and their answers. Each request gets exactly one answer, and
 //! waits here if it cannot have that at once.
 
 use std::collections::VecDeque;
@@ -6,25 +6,28 @@ use std::collections::VecDeque;
 use super::common::Common;
 use super::context::Context;
 use super::credit::AckMode;
-use super::ending::{self, DeleteConditions};
+use super::ending;
 use super::lifecycle::Phase;
 use super::machine::{Machine, unsupported};
 use super::work::{PurgeId, WorkQueue};
 use crate::base::ids::{ConsumerAddr, ConsumerId, SessionAddr};
-use crate::command::{Answer, Command, Question, ToSession};
+use crate::command::{
+    Command, DeleteConditions, Deleted, Got, QueueCounts, QueueReply, QueueRequest, ToSession,
+    Unavailable,
+};
 
 /// A `basic.get` that waits for a read or for the next turn.
 #[derive(Clone, Copy)]
 struct Get {
-    channel: SessionAddr,
+    session: SessionAddr,
     ack_mode: AckMode,
 }
 
-/// A channel that has ended, and whose unacknowledged messages are not all back yet.
+/// A session that has ended, and whose unacknowledged messages are not all back yet.
 #[derive(Clone, Copy)]
 struct Release {
-    channel: SessionAddr,
-    /// Whether the queue was ending when the channel's consumers had been cancelled.
+    session: SessionAddr,
+    /// Whether the queue was ending when the session's consumers had been cancelled.
     found_queue_ending: bool,
 }
 
@@ -32,7 +35,7 @@ struct Release {
 /// wait until that is known.
 #[derive(Clone, Copy)]
 struct Removal {
-    channel: SessionAddr,
+    session: SessionAddr,
     kind: RemovalKind,
 }
 
@@ -42,19 +45,27 @@ enum RemovalKind {
     Delete(DeleteConditions),
 }
 
+impl RemovalKind {
+    fn request(self) -> QueueRequest {
+        match self {
+            Self::Purge { .. } => QueueRequest::Purge,
+            Self::Delete(conditions) => QueueRequest::Delete(conditions),
+        }
+    }
+}
+
 /// A purge that is answered when its messages have left the logs.
 struct RunningPurge {
     id: PurgeId,
-    channel: SessionAddr,
+    session: SessionAddr,
     messages: u64,
-    consumers: usize,
 }
 
-/// A channel that is to hear that the queue is gone. The channel would then have the catalog remove
+/// A session that is to hear that the queue is gone. The session would then have the catalog remove
 /// the queue, so it is told only when the queue's dead letters have arrived.
 struct GoneNotice {
-    channel: SessionAddr,
-    messages: u64,
+    session: SessionAddr,
+    reply: QueueReply,
 }
 
 /// The waiting requests that most queues never have.
@@ -82,59 +93,59 @@ pub(super) struct Requests {
 impl Requests {
     pub(super) fn answer(
         &mut self,
-        channel: SessionAddr,
-        question: Question,
+        session: SessionAddr,
+        request: QueueRequest,
         machine: &mut Machine,
         common: &mut Common,
         cx: &mut Context,
     ) {
-        match question {
-            Question::Echo => cx.outbox.answer(channel, Answer::Done),
-            Question::Sync => answer_after_sync(channel, Answer::Done, common, cx),
-            Question::Cancel(id) => {
-                self.cancel(channel, &[id], machine, common, cx);
-                match common.lifecycle.is_ending() {
-                    true => self.answer_gone(channel, 0, common, cx),
-                    false => cx.outbox.answer(channel, Answer::Done),
-                }
+        match request {
+            QueueRequest::Echo => cx.outbox.reply(session, QueueReply::Echoed),
+            QueueRequest::Sync => reply_after_sync(session, QueueReply::Synced, common, cx),
+            QueueRequest::Cancel(id) => {
+                self.cancel(session, &[id], machine, common, cx);
+                let ended = common.lifecycle.is_ending().then_some(common.def.id);
+                self.reply(session, QueueReply::Cancelled { ended }, common, cx);
             }
-            Question::Release(consumers) => {
-                self.gets.retain(|get| get.channel != channel);
-                self.cancel(channel, &consumers, machine, common, cx);
-                let release = Release { channel, found_queue_ending: common.lifecycle.is_ending() };
-                match requeue_unacked(channel, machine, common, cx) {
+            QueueRequest::EndSession(consumers) => {
+                self.gets.retain(|get| get.session != session);
+                self.cancel(session, &consumers, machine, common, cx);
+                let release = Release { session, found_queue_ending: common.lifecycle.is_ending() };
+                match requeue_unacked(session, machine, common, cx) {
                     true => self.answer_release(release, common, cx),
                     false => self.parked().releases.push_back(release),
                 }
             }
-            Question::Delete { if_unused, if_empty } if !common.lifecycle.is_ending() => {
-                let kind = RemovalKind::Delete(DeleteConditions { if_unused, if_empty });
-                self.try_removal(Removal { channel, kind }, machine, common, cx);
+            QueueRequest::Delete(conditions) if !common.lifecycle.is_ending() => {
+                let kind = RemovalKind::Delete(conditions);
+                self.try_removal(Removal { session, kind }, machine, common, cx);
             }
-            Question::Inspect if common.lifecycle.is_open() => {
+            QueueRequest::Inspect if common.lifecycle.is_open() => {
                 common.lifecycle.note_use(cx.now_ms);
                 let (messages, consumers) =
                     (machine.length(common, cx.store), machine.consumer_count());
-                cx.outbox.answer(channel, Answer::Counts { messages, consumers });
+                cx.outbox
+                    .reply(session, QueueReply::Inspected(Ok(QueueCounts { messages, consumers })));
             }
-            Question::Consume(terms) if common.lifecycle.is_open() => {
-                let added = machine.add_consumer(channel, *terms, common, cx.store);
-                cx.outbox.answer(channel, added.map_or_else(Answer::Refused, |()| Answer::Done));
+            QueueRequest::Subscribe(terms) if common.lifecycle.is_open() => {
+                let added = machine.add_consumer(session, *terms, common, cx.store);
+                cx.outbox
+                    .reply(session, QueueReply::Subscribed(added.map_err(Unavailable::Refused)));
             }
-            Question::Get { no_ack } if common.lifecycle.is_open() => match machine {
+            QueueRequest::Get { no_ack } if common.lifecycle.is_open() => match machine {
                 Machine::Work(_) => {
                     common.lifecycle.note_use(cx.now_ms);
-                    self.gets.push_back(Get { channel, ack_mode: AckMode::from_no_ack(no_ack) });
+                    self.gets.push_back(Get { session, ack_mode: AckMode::from_no_ack(no_ack) });
                 }
-                _ => cx
-                    .outbox
-                    .answer(channel, Answer::Refused(unsupported("basic.get", &common.def))),
+                _ => {
+                    cx.outbox.reply(session, request.refusal(unsupported("basic.get", &common.def)))
+                }
             },
-            Question::Purge if common.lifecycle.is_open() => {
+            QueueRequest::Purge if common.lifecycle.is_open() => {
                 let kind = RemovalKind::Purge { requested_ms: cx.now_ms };
-                self.try_removal(Removal { channel, kind }, machine, common, cx);
+                self.try_removal(Removal { session, kind }, machine, common, cx);
             }
-            _ => self.answer_not_open(channel, common, cx),
+            _ => self.answer_not_open(session, &request, common, cx),
         }
     }
 
@@ -144,14 +155,14 @@ impl Requests {
 
     fn cancel(
         &mut self,
-        channel: SessionAddr,
+        session: SessionAddr,
         ids: &[ConsumerId],
         machine: &mut Machine,
         common: &mut Common,
         cx: &mut Context,
     ) {
         let removed =
-            ids.iter().filter(|&&id| machine.remove_consumer(ConsumerAddr { channel, id }));
+            ids.iter().filter(|&&id| machine.remove_consumer(ConsumerAddr { session, id }));
         if removed.count() > 0 && machine.consumer_count() == 0 {
             ending::note_last_consumer_left(machine, common, cx);
             self.follow_lifecycle(machine, common, cx);
@@ -165,12 +176,15 @@ impl Requests {
         common: &mut Common,
         cx: &mut Context,
     ) {
-        while let Some(&Get { channel, ack_mode }) = self.gets.front()
-            && let Ok(delivery) = work.get(channel, ack_mode, common, cx)
+        while let Some(&Get { session, ack_mode }) = self.gets.front()
+            && let Ok(delivery) = work.get(session, ack_mode, common, cx)
         {
             self.gets.pop_front();
             let remaining = common.lanes.ready().count;
-            cx.outbox.answer(channel, Answer::Got { delivery, remaining });
+            cx.outbox.reply(
+                session,
+                QueueReply::Got(Ok(delivery.map(|delivery| Got { delivery, remaining }))),
+            );
         }
     }
 
@@ -184,17 +198,15 @@ impl Requests {
     ) {
         while let Some(parked) = &mut self.parked
             && let Some(release) =
-                parked.releases.pop_front_if(|it| requeue_unacked(it.channel, machine, common, cx))
+                parked.releases.pop_front_if(|it| requeue_unacked(it.session, machine, common, cx))
         {
             self.answer_release(release, common, cx);
         }
     }
 
     fn answer_release(&mut self, release: Release, common: &Common, cx: &mut Context) {
-        match release.found_queue_ending {
-            true => self.answer_gone(release.channel, 0, common, cx),
-            false => cx.outbox.answer(release.channel, Answer::Done),
-        }
+        let ended = release.found_queue_ending.then_some(common.def.id);
+        self.reply(release.session, QueueReply::SessionEnded { ended }, common, cx);
     }
 
     #[inline]
@@ -208,7 +220,7 @@ impl Requests {
         for removal in std::mem::take(&mut parked.removals) {
             match common.lifecycle.is_open() {
                 true => self.try_removal(removal, machine, common, cx),
-                false => self.answer_not_open(removal.channel, common, cx),
+                false => self.answer_not_open(removal.session, &removal.kind.request(), common, cx),
             }
         }
         self.parked.take_if(|parked| parked.is_empty());
@@ -223,19 +235,21 @@ impl Requests {
         common: &mut Common,
         cx: &mut Context,
     ) {
-        let channel = removal.channel;
+        let session = removal.session;
         match (removal.kind, &mut *machine) {
             (RemovalKind::Purge { requested_ms }, Machine::Work(work)) => {
                 if !work.dead_letter_overdue(requested_ms, common, cx) {
                     return self.parked().removals.push(removal);
                 }
                 let (id, messages) = work.purge(common, cx);
-                let consumers = work.consumers().set().len();
-                self.parked().purges.push_back(RunningPurge { id, channel, messages, consumers });
+                self.parked().purges.push_back(RunningPurge { id, session, messages });
                 self.answer_purges(work, common, cx);
             }
             (RemovalKind::Purge { .. }, _) => {
-                cx.outbox.answer(channel, Answer::Refused(unsupported("queue.purge", &common.def)));
+                cx.outbox.reply(
+                    session,
+                    QueueRequest::Purge.refusal(unsupported("queue.purge", &common.def)),
+                );
             }
             (RemovalKind::Delete(DeleteConditions { if_empty: true, .. }), Machine::Work(work))
                 if common.lifecycle.is_open() && work.is_emptiness_undecided(common) =>
@@ -243,12 +257,17 @@ impl Requests {
                 self.parked().removals.push(removal);
             }
             (RemovalKind::Delete(conditions), _) => {
-                match ending::delete(channel, conditions, machine, common, cx) {
+                match ending::delete(session, conditions, machine, common, cx) {
                     Ok(messages) => {
                         self.follow_lifecycle(machine, common, cx);
-                        self.answer_gone(channel, messages, common, cx);
+                        self.reply(
+                            session,
+                            QueueReply::Deleted(Ok(Deleted { queue: common.def.id, messages })),
+                            common,
+                            cx,
+                        );
                     }
-                    Err(error) => cx.outbox.answer(channel, Answer::Refused(error)),
+                    Err(error) => cx.outbox.reply(session, QueueReply::Deleted(Err(error))),
                 }
             }
         }
@@ -258,10 +277,10 @@ impl Requests {
     #[inline]
     pub(super) fn answer_purges(&mut self, work: &WorkQueue, common: &Common, cx: &mut Context) {
         while let Some(parked) = &mut self.parked
-            && let Some(RunningPurge { channel, messages, consumers, .. }) =
+            && let Some(RunningPurge { session, messages, .. }) =
                 parked.purges.pop_front_if(|it| work.purges().has_finished(it.id))
         {
-            answer_after_sync(channel, Answer::Counts { messages, consumers }, common, cx);
+            reply_after_sync(session, QueueReply::Purged(Ok(messages)), common, cx);
         }
     }
 
@@ -279,7 +298,7 @@ impl Requests {
             self.refuse_waiting(common, cx);
         }
         if common.lifecycle.phase() == Phase::Ended {
-            self.send_gone_notices(common, cx);
+            self.send_gone_notices(cx);
         }
     }
 
@@ -287,54 +306,62 @@ impl Requests {
     pub(super) fn answer_all(&mut self, common: &Common, cx: &mut Context) {
         self.refuse_waiting(common, cx);
         let Some(parked) = &mut self.parked else { return };
-        for RunningPurge { channel, messages, consumers, .. } in parked.purges.drain(..) {
-            cx.outbox.answer(channel, Answer::Counts { messages, consumers });
+        for RunningPurge { session, messages, .. } in parked.purges.drain(..) {
+            cx.outbox.reply(session, QueueReply::Purged(Ok(messages)));
         }
         for release in std::mem::take(&mut parked.releases) {
             self.answer_release(release, common, cx);
         }
-        self.send_gone_notices(common, cx);
+        self.send_gone_notices(cx);
     }
 
     fn refuse_waiting(&mut self, common: &Common, cx: &mut Context) {
-        let gets = std::mem::take(&mut self.gets).into_iter().map(|it| it.channel);
+        for Get { session, ack_mode } in std::mem::take(&mut self.gets) {
+            self.answer_not_open(
+                session,
+                &QueueRequest::Get { no_ack: ack_mode == AckMode::Automatic },
+                common,
+                cx,
+            );
+        }
         let removals = self.parked.as_mut().map(|it| std::mem::take(&mut it.removals));
-        for channel in gets.chain(removals.into_iter().flatten().map(|it| it.channel)) {
-            self.answer_not_open(channel, common, cx);
+        for Removal { session, kind } in removals.into_iter().flatten() {
+            self.answer_not_open(session, &kind.request(), common, cx);
         }
     }
 
-    fn send_gone_notices(&mut self, common: &Common, cx: &mut Context) {
+    fn send_gone_notices(&mut self, cx: &mut Context) {
         let notices = self.parked.iter_mut().flat_map(|it| it.gone_notices.drain(..));
-        for GoneNotice { channel, messages } in notices {
-            cx.outbox.answer(channel, Answer::Gone { queue: common.def.id, messages });
-        }
+        notices.for_each(|GoneNotice { session, reply }| cx.outbox.reply(session, reply));
     }
 
-    fn answer_not_open(&mut self, channel: SessionAddr, common: &Common, cx: &mut Context) {
-        match common.lifecycle.phase() {
-            Phase::Damaged(lane) => {
-                let error = ending::damage_error(lane, common, cx);
-                cx.outbox.answer(channel, Answer::Refused(error));
-            }
-            _ => self.answer_gone(channel, 0, common, cx),
-        }
-    }
-
-    fn answer_gone(
+    fn answer_not_open(
         &mut self,
-        channel: SessionAddr,
-        messages: u64,
+        session: SessionAddr,
+        request: &QueueRequest,
         common: &Common,
         cx: &mut Context,
     ) {
-        assert!(common.lifecycle.is_ending());
-        match common.lifecycle.phase() {
-            Phase::Ended => {
-                cx.outbox.answer(channel, Answer::Gone { queue: common.def.id, messages })
-            }
-            _ => self.parked().gone_notices.push(GoneNotice { channel, messages }),
+        let reply = match common.lifecycle.phase() {
+            Phase::Damaged(lane) => request.refusal(ending::damage_error(lane, common, cx)),
+            _ => request.reply_without_queue(common.def.id),
+        };
+        self.reply(session, reply, common, cx);
+    }
+
+    /// Sends a reply, unless it must wait as a [`GoneNotice`].
+    fn reply(
+        &mut self,
+        session: SessionAddr,
+        reply: QueueReply,
+        common: &Common,
+        cx: &mut Context,
+    ) {
+        if reply.ended_queue().is_none() || common.lifecycle.phase() == Phase::Ended {
+            return cx.outbox.reply(session, reply);
         }
+        assert!(common.lifecycle.is_ending());
+        self.parked().gone_notices.push(GoneNotice { session, reply });
     }
 
     pub(super) fn balances(&self, note: &mut impl FnMut(&'static str, i64)) {
@@ -344,24 +371,24 @@ impl Requests {
     }
 }
 
-/// Returns false if the turn ends before all that the channel had is back.
+/// Returns false if the turn ends before all that the session had is back.
 fn requeue_unacked(
-    channel: SessionAddr,
+    session: SessionAddr,
     machine: &mut Machine,
     common: &mut Common,
     cx: &mut Context,
 ) -> bool {
     let Machine::Work(work) = machine else { return true };
-    work.requeue_unacked(channel, common, cx)
+    work.requeue_unacked(session, common, cx)
 }
 
 /// Answers once all that the queue has journalled so far is on disk.
-fn answer_after_sync(channel: SessionAddr, answer: Answer, common: &Common, cx: &mut Context) {
+fn reply_after_sync(session: SessionAddr, reply: QueueReply, common: &Common, cx: &mut Context) {
     if common.lanes.iter().any(|lane| lane.id().is_durable()) {
-        let command = Command::Session(channel, ToSession::Answer(answer));
-        cx.after_sync.push_back((cx.store.request_sync(), channel.connection.shard, command));
+        let command = Command::Session(session, ToSession::QueueReply(reply));
+        cx.after_sync.push_back((cx.store.request_sync(), session.connection.shard, command));
     } else {
-        cx.outbox.answer(channel, answer);
+        cx.outbox.reply(session, reply);
     }
 }
 
@@ -370,17 +397,17 @@ mod tests {
     use super::*;
     use crate::command::{Outcome, ToQueue};
     use crate::queue::TurnBudget;
-    use crate::queue::rig::{CHANNEL, Rig, dead_lettering};
+    use crate::queue::rig::{Rig, SESSION, dead_lettering};
 
-    fn answers(rig: &mut Rig) -> Vec<Answer> {
+    fn answers(rig: &mut Rig) -> Vec<QueueReply> {
         let commands = rig.take_commands().into_iter();
         commands
-            .filter_map(|it| if let ToSession::Answer(it) = it { Some(it) } else { None })
+            .filter_map(|it| if let ToSession::QueueReply(it) = it { Some(it) } else { None })
             .collect()
     }
 
-    fn ask(rig: &mut Rig, question: Question) -> Vec<Answer> {
-        rig.handle(ToQueue::Ask(CHANNEL, question));
+    fn ask(rig: &mut Rig, request: QueueRequest) -> Vec<QueueReply> {
+        rig.handle(ToQueue::Request(SESSION, request));
         answers(rig)
     }
 
@@ -388,8 +415,8 @@ mod tests {
     fn a_get_is_told_how_many_messages_remain() {
         let rig = &mut Rig::new(|_| {});
         rig.publish("a b c");
-        let got = ask(rig, Question::Get { no_ack: false });
-        assert!(matches!(got[..], [Answer::Got { delivery: Some(_), remaining: 2 }]));
+        let got = ask(rig, QueueRequest::Get { no_ack: false });
+        assert!(matches!(got[..], [QueueReply::Got(Ok(Some(Got { remaining: 2, .. })))]));
     }
 
     #[test]
@@ -397,7 +424,7 @@ mod tests {
         let rig = &mut Rig::new(|_| {});
         rig.publish("a b c");
         rig.consume(1, 1);
-        assert!(matches!(ask(rig, Question::Purge)[..], [Answer::Counts { messages: 2, .. }]));
+        assert!(matches!(ask(rig, QueueRequest::Purge)[..], [QueueReply::Purged(Ok(2))]));
         assert_eq!((rig.report().ready, rig.report().unacked), (0, 1));
     }
 
@@ -407,19 +434,22 @@ mod tests {
         rig.publish("a b");
         rig.with(|queue, cx| {
             cx.budget = TurnBudget::spent();
-            queue.handle(ToQueue::Ask(CHANNEL, Question::Purge), cx);
+            queue.handle(ToQueue::Request(SESSION, QueueRequest::Purge), cx);
         });
         assert!(answers(rig).is_empty());
         rig.advance_to(0);
-        assert!(matches!(answers(rig)[..], [Answer::Counts { messages: 2, .. }]));
+        assert!(matches!(answers(rig)[..], [QueueReply::Purged(Ok(2))]));
     }
 
     #[test]
-    fn a_released_channel_gives_back_its_messages() {
+    fn a_released_session_gives_back_its_messages() {
         let rig = &mut Rig::new(|_| {});
         rig.publish("a b");
         rig.consume(1, 0);
-        assert!(matches!(ask(rig, Question::Release(vec![ConsumerId(1)]))[..], [Answer::Done]));
+        assert!(matches!(
+            ask(rig, QueueRequest::EndSession(vec![ConsumerId(1)]))[..],
+            [QueueReply::SessionEnded { ended: None }]
+        ));
         assert_eq!((rig.report().ready, rig.report().consumers), (2, 0));
     }
 
@@ -429,17 +459,21 @@ mod tests {
         rig.publish("a");
         rig.consume(1, 0);
         rig.settle_deliveries(Outcome::Reject);
-        assert!(ask(rig, Question::Delete { if_unused: false, if_empty: false }).is_empty());
+        assert!(
+            ask(rig, QueueRequest::Delete(DeleteConditions { if_unused: false, if_empty: false }))
+                .is_empty()
+        );
         assert_eq!(rig.take_forwards(), "a");
-        assert!(matches!(answers(rig)[..], [Answer::Gone { .. }]));
+        assert!(matches!(answers(rig)[..], [QueueReply::Deleted(Ok(_))]));
     }
 
     #[test]
     fn a_delete_if_empty_leaves_a_queue_with_messages() {
         let rig = &mut Rig::new(|_| {});
         rig.publish("a");
-        let answers = ask(rig, Question::Delete { if_unused: false, if_empty: true });
-        assert!(matches!(answers[..], [Answer::Refused(_)]));
+        let answers =
+            ask(rig, QueueRequest::Delete(DeleteConditions { if_unused: false, if_empty: true }));
+        assert!(matches!(answers[..], [QueueReply::Deleted(Err(_))]));
         assert_eq!(rig.report().ready, 1);
     }
 }

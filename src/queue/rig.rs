@@ -24,15 +24,15 @@ use crate::stats::QueueReport;
 use crate::store::{self, FileName, Folder, Placement, Store, SyncPoint};
 use crate::topology::{DeadLettering, Deduplication, QueueDef};
 
-/// The channel of every consumer.
-pub(super) const CHANNEL: SessionAddr = SessionAddr {
+/// The session of every consumer.
+pub(super) const SESSION: SessionAddr = SessionAddr {
     connection: ConnectionAddr { shard: ShardId(0), slot: 0, generation: 0 },
     number: 1,
     generation: 0,
 };
 
 pub(super) fn consumer(id: u32) -> ConsumerAddr {
-    ConsumerAddr { channel: CHANNEL, id: ConsumerId(id) }
+    ConsumerAddr { session: SESSION, id: ConsumerId(id) }
 }
 
 pub(super) fn subscription(id: u32, prefetch: u16) -> Subscription {
@@ -203,18 +203,18 @@ impl Rig {
 
     pub(super) fn subscribe(&mut self, terms: Subscription) {
         self.with(|queue, cx| {
-            queue.machine.add_consumer(CHANNEL, terms, &mut queue.common, cx.store).unwrap();
+            queue.machine.add_consumer(SESSION, terms, &mut queue.common, cx.store).unwrap();
             queue.advance(cx);
         });
     }
 
-    /// Takes all that the queue has sent to the channel.
+    /// Takes all that the queue has sent to the session.
     pub(super) fn take_commands(&mut self) -> Vec<ToSession> {
         let to_session = |command| match command {
             Command::Session(_, command) => command,
             other => panic!("a queue sends commands only to sessions, not {other:?}"),
         };
-        self.outbox.local.drain(..).map(to_session).collect()
+        std::iter::from_fn(|| self.outbox.next_local()).map(to_session).collect()
     }
 
     /// Settles all that has been delivered so far, and returns the bodies.
@@ -224,7 +224,7 @@ impl Rig {
             if let ToSession::Deliver(id, delivery) = command {
                 let settlement =
                     Settlement { consumer: Some(id), range: delivery.range(), outcome };
-                self.with(|queue, cx| queue.handle(ToQueue::Settle(CHANNEL, settlement), cx));
+                self.with(|queue, cx| queue.handle(ToQueue::Settle(SESSION, settlement), cx));
                 batches.push(delivery.batch);
             }
         }

@@ -22,68 +22,68 @@ impl OfChannel {
 #[derive(Default)]
 pub(super) struct Unacked {
     /// No entry is empty.
-    by_channel: IdMap<SessionAddr, OfChannel>,
+    by_session: IdMap<SessionAddr, OfChannel>,
 }
 
 impl Unacked {
     #[inline]
-    pub(super) fn insert(&mut self, channel: SessionAddr, range: SeqRange) {
-        let entry = self.by_channel.entry(channel).or_default();
+    pub(super) fn insert(&mut self, session: SessionAddr, range: SeqRange) {
+        let entry = self.by_session.entry(session).or_default();
         debug_assert!(!entry.seqs.overlaps(range.seqs.clone()), "a message is out only once");
         entry.seqs.insert(range.seqs);
         entry.body_bytes += range.body_bytes;
     }
 
     #[inline]
-    pub(super) fn remove(&mut self, channel: SessionAddr, range: &SeqRange) {
-        const RULE: &str = "a channel settles only what it was sent";
-        let entry = self.by_channel.get_mut(&channel).expect(RULE);
+    pub(super) fn remove(&mut self, session: SessionAddr, range: &SeqRange) {
+        const RULE: &str = "a session settles only what it was sent";
+        let entry = self.by_session.get_mut(&session).expect(RULE);
         debug_assert_eq!(entry.seqs.count_within(range.seqs.clone()), range.count(), "{RULE}");
         entry.seqs.remove(range.seqs.clone());
         entry.body_bytes -= range.body_bytes;
         if entry.seqs.is_empty() {
-            self.by_channel.remove(&channel);
+            self.by_session.remove(&session);
         }
     }
 
-    /// The first consecutive messages that a channel has. Their bytes are an estimate.
-    pub(super) fn first_of(&self, channel: SessionAddr, lane: LaneId) -> Option<SeqRange> {
-        let entry = self.by_channel.get(&channel)?;
+    /// The first consecutive messages that a session has. Their bytes are an estimate.
+    pub(super) fn first_of(&self, session: SessionAddr, lane: LaneId) -> Option<SeqRange> {
+        let entry = self.by_session.get(&session)?;
         Some(ByteSplit::new(lane, entry.amount()).take(entry.seqs.first()?))
     }
 
     pub(super) fn contains(&self, seq: u64) -> bool {
-        self.by_channel.values().any(|it| it.seqs.overlaps(seq..seq + 1))
+        self.by_session.values().any(|it| it.seqs.overlaps(seq..seq + 1))
     }
 
-    /// The messages of all channels, in no order.
+    /// The messages of all sessions, in no order.
     pub(super) fn ranges(&self) -> impl Iterator<Item = Range<u64>> {
-        self.by_channel.values().flat_map(|it| it.seqs.iter()).map(|(seqs, ())| seqs)
+        self.by_session.values().flat_map(|it| it.seqs.iter()).map(|(seqs, ())| seqs)
     }
 
     pub(super) fn amount(&self) -> Amount {
-        self.by_channel.values().map(OfChannel::amount).sum()
+        self.by_session.values().map(OfChannel::amount).sum()
     }
 
-    pub(super) fn channel_count(&self) -> usize {
-        self.by_channel.len()
+    pub(super) fn session_count(&self) -> usize {
+        self.by_session.len()
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::queue::rig::{CHANNEL, range};
+    use crate::queue::rig::{SESSION, range};
 
     #[test]
-    fn a_channel_is_forgotten_with_its_last_message() {
+    fn a_session_is_forgotten_with_its_last_message() {
         let mut unacked = Unacked::default();
-        unacked.insert(CHANNEL, range(0..3));
-        unacked.remove(CHANNEL, &range(1..2));
+        unacked.insert(SESSION, range(0..3));
+        unacked.remove(SESSION, &range(1..2));
         assert!(unacked.contains(2) && !unacked.contains(1));
-        while let Some(first) = unacked.first_of(CHANNEL, LaneId(0)) {
-            unacked.remove(CHANNEL, &first);
+        while let Some(first) = unacked.first_of(SESSION, LaneId(0)) {
+            unacked.remove(SESSION, &first);
         }
-        assert_eq!((unacked.channel_count(), unacked.amount()), (0, Amount::default()));
+        assert_eq!((unacked.session_count(), unacked.amount()), (0, Amount::default()));
     }
 }

@@ -18,9 +18,10 @@ use super::ready::{self, Source};
 use super::socket::{Loose, Socket};
 use super::sockets::{Line, Sockets};
 use super::{DataFolder, Mailbox, MailboxSender, executor};
-use crate::base::ids::{ConnectionAddr, Name, ShardId};
+use crate::base::ids::{ConnectionAddr, ShardId};
 use crate::base::limits::{LIGHT_READ_BYTES, SOCKET_BATCH_BYTES, TICK_MS};
 use crate::command::{Envelope, ToCatalog};
+use crate::session::ApiCall;
 use crate::shard::{Driver, MigratingConnection, Shard};
 use crate::store::Job;
 
@@ -37,12 +38,7 @@ pub(super) enum ShardInput {
     Envelope(Envelope),
     Client(Client),
     Moved(MigratingConnection, Loose),
-    /// One end of a socket pair, from the management API.
-    Inside {
-        socket: std::os::fd::OwnedFd,
-        user: Name,
-        vhost: Name,
-    },
+    Api(ApiCall),
 }
 
 /// A shard's ties to the rest of the process.
@@ -203,10 +199,7 @@ impl EventLoop {
                     let addr = shard.adopt(connection_in_transit);
                     sockets.insert(addr, Socket::adopt(addr.slot, socket));
                 }
-                ShardInput::Inside { socket, user, vhost } => {
-                    let addr = shard.accept_inside(user, vhost);
-                    sockets.insert(addr, Socket::new(addr.slot, socket.into(), None));
-                }
+                ShardInput::Api(call) => shard.call_api(call),
             }
         }
         had_any

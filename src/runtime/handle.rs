@@ -1,8 +1,6 @@
 //! What the admin thread holds of a running broker.
 
-use std::io;
 use std::net::SocketAddr;
-use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 
 use crossbeam_channel::{Receiver, Sender};
@@ -11,9 +9,10 @@ use rustix::time::{ClockId, clock_gettime};
 use super::catalog_thread::Order;
 use super::event_loop::ShardInput;
 use super::{DataFolder, MailboxSender};
-use crate::base::ids::{Name, ShardId, Version};
+use crate::base::ids::{ShardId, Version};
 use crate::base::settings::Settings;
 use crate::command::{AdminRequest, Command, Envelope, Responder, ToCatalog, ToShard};
+use crate::session::ApiCall;
 use crate::stats::ShardReport;
 use crate::topology::Change;
 
@@ -57,13 +56,8 @@ impl Handle {
         _ = self.catalog.send(Order::Watch(responder));
     }
 
-    /// An AMQP connection that is open already, for a user whom the caller has logged in.
-    pub fn connect(&self, shard: ShardId, user: Name, vhost: Name) -> io::Result<UnixStream> {
-        let (ours, theirs) = UnixStream::pair()?;
-        ours.set_nonblocking(true)?;
-        theirs.set_nonblocking(true)?;
-        self.shards[shard.index()].send(ShardInput::Inside { socket: theirs.into(), user, vhost });
-        Ok(ours)
+    pub fn call_api(&self, call: ApiCall) {
+        self.shards[call.addr.shard.index()].send(ShardInput::Api(call));
     }
 
     pub fn free_disk_bytes(&self) -> u64 {

@@ -1,65 +1,42 @@
 //! One core's part of the broker, as a state machine that does no I/O.
 //!
-//! Its driver feeds it sockets' bytes, mail, finished disk jobs and the time, in any order. After
-//! each envelope of those it calls [`Shard::turn`], which works off the commands and hands all output
-//! to a [`Driver`]: one write for each socket and one envelope for each peer.
+//! Its driver feeds it sockets' bytes, other threads' envelopes, finished disk jobs and the time, in
+//! any order. It then calls [`Shard::turn`], which works off the commands and hands all output to a
+//! [`Driver`]: one write for each socket, and one envelope for each other shard.
 
-mod admission;
-mod audit;
 mod clients;
-mod death;
-mod fanout;
+mod driver;
+mod fanouts;
 mod forwarder;
 mod inbox;
-mod inquiry;
 mod queues;
-mod read_buffers;
-mod reroute;
 mod stop;
-mod travel;
 
-use std::io::{self, IoSlice};
+use std::io;
+use std::time::Duration;
 
 use bytes::Bytes;
 
-use self::admission::Admission;
 use self::clients::Clients;
-use self::fanout::Fanouts;
+pub use self::clients::MigratingConnection;
+pub use self::driver::Driver;
+use self::fanouts::Fanouts;
 use self::forwarder::Forwarder;
 use self::inbox::Inbox;
 use self::queues::Queues;
-use self::stop::Stop;
-pub use self::travel::MigratingConnection;
+use self::stop::{Stop, StopStep};
+use crate::base::error::ErrorKind;
 use crate::base::ids::{ConnectionAddr, ShardId};
 use crate::base::limits::{TICK_MS, TURN_COMMANDS};
+use crate::base::peer::Peer;
 use crate::base::settings::Settings;
-use crate::command::outbox::{self, Outbox};
-use crate::command::{Command, Envelope, Publisher, ToCatalog, ToShard};
-use crate::connection::{Context, Entropy, Gauges};
-use crate::store::{Job, JobToken, Recovered, Store};
-use crate::topology::{Change, LoginThrottle};
-
-/// Where a shard's output goes. No call blocks.
-pub trait Driver {
-    /// Returns how many bytes the socket took, or `None` if it is broken. If it took only some,
-    /// the driver calls [`Shard::writable`] once it can take more.
-    fn write(&mut self, connection: ConnectionAddr, slices: &[IoSlice]) -> Option<usize>;
-    /// The connection reads again, after [`Shard::wants_input`] had said that it does not.
-    fn resume_reading(&mut self, connection: ConnectionAddr);
-    /// The connection is over, and its address means nothing from now on.
-    fn close(&mut self, connection: ConnectionAddr);
-    /// The connection goes on with [`Shard::adopt`] there. Its address here means nothing more.
-    fn hand_over(
-        &mut self,
-        connection: ConnectionAddr,
-        shard: ShardId,
-        connection_in_transit: MigratingConnection,
-    );
-    fn send(&mut self, shard: ShardId, mail: Envelope);
-    fn tell_catalog(&mut self, commands: Vec<ToCatalog>);
-    /// The driver answers with [`Shard::complete`].
-    fn start(&mut self, job: Job);
-}
+use crate::command::outbox::window_bytes;
+use crate::command::{AdminRequest, Command, Envelope, Publisher, ToShard};
+use crate::protocol::amqp091::server::Connection;
+use crate::session::{ApiCall, ApiSessions, Context, Pause};
+use crate::stats::{Activity, SYNC_BOUNDS_MICROS, ShardReport};
+use crate::store::{JobToken, Recovered, Store};
+use crate::topology::{Change, Entity, RoutingTable};
 
 /// What a shard starts from.
 pub struct Start<'a> {
@@ -77,59 +54,37 @@ pub struct Shard {
     cx: Context,
     inbox: Inbox,
     clients: Clients,
+    api_sessions: ApiSessions,
     queues: Queues,
-    store: Store,
-    forwarder: Forwarder,
-    admission: Admission,
     fanouts: Fanouts,
+    forwarder: Forwarder,
     stop: Stop,
-    /// How many shards no longer need the journals of earlier epochs. Only the first one counts.
-    checkpointed_shards: u16,
-    has_reported_checkpoint: bool,
     next_tick_ms: u64,
-    jobs: Vec<Job>,
 }
 
+/// What the driver tells it.
 impl Shard {
-    pub fn new(start: Start) -> Self {
-        let Start { id, settings, topology, recovered, seed, now_ms } = start;
-        let budget = settings.budget();
+    pub fn new(Start { id, settings, topology, recovered, seed, now_ms }: Start) -> Self {
+        let cx = Context::new(id, settings, seed, now_ms);
+        let queues = Queues::new(Store::new(cx.budget.clone(), recovered), &cx.budget);
+        let (inbox, clients, api_sessions, fanouts, forwarder, stop) = Default::default();
         let mut shard = Self {
-            inbox: Inbox::default(),
-            clients: Clients::default(),
-            queues: Queues::default(),
-            store: Store::new(budget.clone(), recovered),
-            forwarder: Forwarder::default(),
-            admission: Admission::default(),
-            fanouts: Fanouts::default(),
-            stop: Stop::default(),
-            checkpointed_shards: 0,
-            has_reported_checkpoint: false,
+            cx,
+            inbox,
+            clients,
+            api_sessions,
+            queues,
+            fanouts,
+            forwarder,
+            stop,
             next_tick_ms: now_ms + TICK_MS,
-            jobs: Vec::new(),
-            cx: Context {
-                now_ms,
-                wall_lead_ms: 0,
-                outbox: Outbox::new(id, settings.shards),
-                guesses: LoginThrottle::new(settings.shards),
-                settings,
-                budget,
-                routing: Default::default(),
-                routes: Default::default(),
-                batcher: Default::default(),
-                entropy: Entropy::new(seed),
-                gauges: Gauges::default(),
-                counters: Default::default(),
-                exchange_counts: Default::default(),
-                unroutable: Default::default(),
-            },
         };
         topology.iter().for_each(|change| shard.apply(change));
-        shard.adopt_recovered();
+        shard.queues.adopt_recovered(&mut shard.cx);
         shard
     }
 
-    /// Milliseconds on the broker's [`crate::base::timeline`]. A time before the last one given is ignored.
+    /// Milliseconds on the broker's [`crate::base::timeline`]. A time before the last one is ignored.
     pub fn set_time(&mut self, now_ms: u64) {
         self.cx.now_ms = self.cx.now_ms.max(now_ms);
     }
@@ -142,52 +97,115 @@ impl Shard {
 
     /// The driver gives this after each write, and every [`TICK_MS`].
     pub fn set_free_disk(&mut self, free_bytes: u64) {
-        self.store.set_free_disk(free_bytes);
+        self.queues.store_mut().set_free_disk(free_bytes);
     }
 
     pub fn complete(&mut self, token: JobToken, outcome: io::Result<Bytes>) {
-        self.store.complete(token, outcome);
+        self.queues.store_mut().complete(token, outcome);
     }
 
+    /// The driver gives this for each sync of the journal.
+    pub fn note_sync(&mut self, took: Duration) {
+        self.cx.counters.syncs.add(&SYNC_BOUNDS_MICROS, 1, took.as_micros() as u64);
+    }
+
+    pub fn receive(&mut self, envelope: Envelope) {
+        self.inbox.receive(envelope);
+    }
+
+    pub fn call_api(&mut self, call: ApiCall) {
+        self.api_sessions.call(call, &mut self.cx);
+    }
+
+    pub fn accept(&mut self, peer: Peer) -> ConnectionAddr {
+        let addr = self.clients.accept(peer, &self.cx);
+        self.refuse_if_stopping(addr)
+    }
+
+    /// As [`Shard::accept`], for what another shard has given to [`Driver::hand_over`].
+    pub fn adopt(&mut self, migrating: MigratingConnection) -> ConnectionAddr {
+        let addr = self.clients.adopt(migrating, &mut self.cx);
+        self.refuse_if_stopping(addr)
+    }
+
+    fn refuse_if_stopping(&mut self, addr: ConnectionAddr) -> ConnectionAddr {
+        if self.stop.has_begun() {
+            self.hang_up(addr, "the broker is stopping");
+        }
+        addr
+    }
+
+    /// If not, the driver leaves the socket unread until [`Driver::resume_reading`].
+    pub fn wants_input(&mut self, addr: ConnectionAddr) -> bool {
+        self.clients.wants_input(addr)
+    }
+
+    /// Has `read` fill a buffer for a connection that wants input, and acts on the bytes.
+    /// An error other than `WouldBlock` ends the connection.
+    pub fn read(
+        &mut self,
+        addr: ConnectionAddr,
+        read: impl FnOnce(&mut [u8]) -> io::Result<usize>,
+    ) {
+        self.clients.read(addr, read, &mut self.cx);
+    }
+
+    /// The socket can take more.
+    pub fn writable(&mut self, addr: ConnectionAddr) {
+        self.clients.touch(addr);
+    }
+
+    /// The socket is dead.
+    pub fn hang_up(&mut self, addr: ConnectionAddr, cause: &str) {
+        self.clients.hang_up(addr, cause, &mut self.cx);
+    }
+
+    /// The socket is dead, but is not being read. What the client had sent is still taken, unless
+    /// the pause may last for ever.
+    pub fn lose_if_blocked(&mut self, addr: ConnectionAddr) {
+        if self.cx.gauges.is_disk_full() {
+            self.hang_up(addr, "the socket died while its publishes were blocked");
+        }
+    }
+}
+
+/// A turn.
+impl Shard {
     /// Does a bounded amount of work, and hands over all output.
     pub fn turn(&mut self, driver: &mut impl Driver) {
         if self.cx.now_ms >= self.next_tick_ms {
             self.next_tick_ms = self.cx.now_ms + TICK_MS;
-            self.store.tick(self.cx.now_ms);
-            self.tick_clients();
-            self.cx.guesses.advance(TICK_MS);
+            self.queues.store_mut().tick(self.cx.now_ms);
+            self.clients.tick(&mut self.cx);
+            self.cx.login_throttle.advance(TICK_MS);
         }
-        self.open_mail();
-        self.wake_queues();
-        self.admit_waiting();
-        self.advance_stop();
+        self.open_inbox();
+        self.queues.begin_turn(&mut self.cx);
+        if self.can_advance_stop() {
+            self.advance_stop();
+        }
         self.cx.outbox.send_due_paced(self.cx.now_ms);
         self.work();
-        if !self.cx.outbox.next_turn.is_empty() {
-            self.cx.outbox.local.extend(self.cx.outbox.next_turn.drain(..));
-        }
-        // Peers and the disk get theirs first, as they can work while sockets are written.
+        self.cx.outbox.end_turn();
+        // Other shards and the disk get theirs first, as they can work while sockets are written.
         self.send_output(driver);
         // Writing gives windows back. What follows from that on this shard waits for the next
         // turn, so that a consumer with a backlog cannot keep sockets from being read.
-        self.flush_clients(driver);
+        self.clients.flush(driver, &mut self.cx);
         self.send_output(driver);
     }
 
     /// When the next turn is due if no input comes. A time that has passed means at once.
     pub fn deadline_ms(&self) -> u64 {
-        let is_busy = !self.cx.outbox.local.is_empty()
+        let is_busy = self.cx.outbox.has_local()
             || self.inbox.has_work()
-            || self.has_queue_work()
-            || self.forwarder.has_work(&self.cx.budget)
+            || self.queues.has_work()
             || !self.fanouts.is_empty()
-            || self.clients.has_touched()
-            || self.can_resume_waiting()
-            || self.can_admit()
+            || self.clients.has_work(&self.cx)
+            || self.api_sessions.can_publish(&self.cx)
             || self.can_advance_stop();
         let deadlines = [
             is_busy.then_some(0),
-            self.store.deadline_ms(),
             self.queues.deadline_ms(),
             self.stop.deadline_ms(),
             self.cx.outbox.paced_due_ms(),
@@ -195,25 +213,46 @@ impl Shard {
         deadlines.into_iter().flatten().fold(self.next_tick_ms, u64::min)
     }
 
-    /// Commands go first, then the queues that they touched, then what those give up, then the
-    /// connections that wait.
+    /// Applies the topology's changes, and lines up the commands that no longer wait for any.
+    fn open_inbox(&mut self) {
+        if self.inbox.has_changes() {
+            for changes in self.inbox.take_changes(&mut self.cx) {
+                changes.iter().for_each(|change| self.apply(change));
+            }
+            // A policy over many queues comes in many versions, and one visit does for all.
+            self.clients.follow_changes(!self.inbox.has_changes(), &mut self.cx);
+        }
+        self.inbox.release_commands(&mut self.cx.outbox);
+    }
+
+    fn apply(&mut self, change: &Change) {
+        self.cx.routing.apply(change);
+        self.queues.apply(change, &mut self.cx);
+        self.clients.apply(change, &mut self.cx);
+        if let Change::Remove(Entity::Exchange(def)) = change {
+            self.cx.exchange_counts.remove(&def.id);
+            self.cx.unroutable.forget(def.id);
+        }
+    }
+
+    /// Commands go first, then the queues that they touched, then the messages that those forward,
+    /// then the publishers that wait.
     fn work(&mut self) {
         self.forwarder.begin_turn();
-        if !self.fanouts.is_empty() {
-            self.advance_fanouts();
-        }
+        self.fanouts.advance(&mut self.queues, &mut self.cx);
         let mut spent = 0;
         while spent < TURN_COMMANDS {
             spent += 1;
-            if let Some(command) = self.cx.outbox.local.pop_front() {
+            if let Some(command) = self.cx.outbox.next_local() {
                 if let Some(command) = self.fanouts.intercept(command, self.cx.budget.fanout_queues)
                 {
-                    spent += fanout::weight(&command) - 1;
+                    spent += fanouts::weight(&command) - 1;
                     self.dispatch(command);
                 }
-            } else if !(self.advance_next_queue()
-                || self.forward_next()
-                || self.resume_next_client())
+            } else if !(self.queues.advance_next(&mut self.cx)
+                || self.forwarder.forward_next(&mut self.queues, &mut self.cx)
+                || self.api_sessions.publish_next(&mut self.cx)
+                || self.clients.resume_next(&mut self.cx))
             {
                 return;
             }
@@ -221,83 +260,208 @@ impl Shard {
     }
 
     fn dispatch(&mut self, command: Command) {
+        let cx = &mut self.cx;
         match command {
-            Command::Queue(id, command) => self.deliver_to_queue(id, command),
-            Command::Session(channel, command) => {
-                let refused = match self.clients.touch(channel.connection) {
-                    Some(connection) => connection.handle(channel, command, &mut self.cx).err(),
-                    None => Some(command),
-                };
-                refused.iter().for_each(|command| self.cx.outbox.bounce(channel, command));
-            }
+            Command::Queue(id, command) => self.queues.handle(id, command, cx),
+            Command::Session(addr, command) => match self.clients.touch(addr.connection) {
+                Some(connection) => connection.handle(addr, command, cx),
+                None if addr.connection.is_api() => self.api_sessions.handle(addr, command, cx),
+                None => cx.outbox.bounce(addr, &command),
+            },
             Command::Shard(command) => self.handle(command),
         }
     }
 
     fn handle(&mut self, command: ToShard) {
+        let Self { cx, clients, queues, .. } = self;
         match command {
-            ToShard::Enqueue(enqueue) => self.enqueue(enqueue),
-            ToShard::DirectReply { to, batch, publisher } => {
-                let bytes = outbox::window_bytes(&batch, 1);
-                self.cx.outbox.return_window(publisher, bytes);
-                let is_taken = self
-                    .clients
-                    .touch(to.channel.connection)
-                    .is_some_and(|it| it.reply(to, batch, &mut self.cx));
-                self.clients.dropped_replies += u64::from(!is_taken);
+            ToShard::Enqueue(enqueue) => {
+                let entering = queues.begin_entering(&enqueue);
+                queues.enter(&entering, &enqueue.queues, cx);
             }
-            ToShard::PublishWindow { publisher: Publisher::Session(channel), bytes } => {
-                self.credit_client(channel.connection, bytes)
+            ToShard::DirectReply { to, batch, publisher } => {
+                cx.outbox.return_window(publisher, window_bytes(&batch, 1));
+                clients.deliver_direct_reply(to, batch, cx);
+            }
+            ToShard::PublishWindow { publisher: Publisher::Session(session), bytes } => {
+                cx.gauges.return_window(bytes);
+                clients.return_window(session.connection, bytes);
             }
             ToShard::PublishWindow { publisher: Publisher::Forwarder(_), bytes } => {
-                self.credit_forwarder(bytes)
+                queues.forwards().return_window(bytes)
             }
-            ToShard::Forwarded(receipt) => self.forwarded(receipt),
-            ToShard::DiskFull(is_full) => self.note_full_disk(is_full),
-            ToShard::CloseExclusive(owner, queues) => self.close_exclusive(owner, queues),
-            ToShard::ExclusiveDeleted(connection) => {
-                self.clients.touch(connection).into_iter().for_each(|it| it.disowned())
+            ToShard::Forwarded(receipt) => self.forwarder.take_receipt(receipt, queues, cx),
+            ToShard::DiskFull(is_full) => self.note_disk(is_full),
+            ToShard::CloseExclusive(owner, ids) => {
+                queues.close_exclusive(owner, ids, &mut cx.outbox)
             }
-            ToShard::QuotaReserved(connection, outcome) => {
-                if let Some(connection) = self.clients.touch(connection) {
-                    connection.seated(outcome.map_err(Into::into), &mut self.cx);
-                }
+            ToShard::ExclusiveDeleted(addr) => {
+                clients.touch(addr).into_iter().for_each(Connection::exclusive_queues_deleted)
             }
-            ToShard::MigrationAllowed(connection, is_allowed) => {
-                if let Some(connection) = self.clients.touch(connection) {
-                    connection.allow_move(is_allowed, &mut self.cx);
-                }
+            ToShard::QuotaReserved(addr, outcome) => {
+                _ = clients.touch(addr).map(|it| it.quota_reserved(outcome, cx))
             }
-            ToShard::LoginFailed(guess) => _ = self.cx.guesses.record(guess),
-            ToShard::AdminRequest(inquiry) => self.answer_inquiry(inquiry),
+            ToShard::MigrationAllowed(addr, is_allowed) => {
+                _ = clients.touch(addr).map(|it| it.allow_migration(is_allowed, cx))
+            }
+            ToShard::LoginFailed(failure) => _ = cx.login_throttle.record(failure),
+            ToShard::AdminRequest(request) => self.answer(request),
             ToShard::Edited(responder, outcome) => responder.send(outcome),
-            ToShard::Checkpointed => {
-                self.checkpointed_shards += 1;
-                if self.checkpointed_shards == self.cx.settings.shards {
-                    self.store.retire_inherited();
-                }
-            }
+            ToShard::Checkpointed => queues.note_checkpointed_shard(cx.settings.shards),
             ToShard::Stop => self.begin_stop(),
             ToShard::Quiesced => self.stop.note_quiet_shard(),
         }
     }
 
-    fn send_output(&mut self, driver: &mut impl Driver) {
-        self.store.poll(self.cx.now_ms, &mut self.jobs);
-        self.jobs.drain(..).for_each(|job| driver.start(job));
-        if self.store.has_checkpointed()
-            && !std::mem::replace(&mut self.has_reported_checkpoint, true)
-        {
-            self.cx.outbox.send(ShardId(0), Command::Shard(ToShard::Checkpointed));
+    fn note_disk(&mut self, is_full: bool) {
+        if self.cx.gauges.note_disk(is_full) {
+            self.clients.touch_all();
+            match (self.cx.outbox.shard().0, is_full) {
+                (0, true) => tracing::warn!("the disk is nearly full: publishers are blocked"),
+                (0, false) => tracing::info!("the disk has room again: publishers are unblocked"),
+                _ => {}
+            }
         }
-        let version = self.inbox.version_in_use();
+    }
+
+    fn send_output(&mut self, driver: &mut impl Driver) {
+        self.queues.start_disk_jobs(driver, &mut self.cx);
+        let version = self.inbox.applied_version();
         for (shard, commands) in self.cx.outbox.take_envelopes() {
             self.cx.counters.envelopes_sent += 1;
             self.cx.counters.commands_sent += commands.len() as u64;
             driver.send(shard, Envelope::Commands { version, commands });
         }
-        if !self.cx.outbox.catalog.is_empty() {
-            driver.tell_catalog(std::mem::take(&mut self.cx.outbox.catalog));
+        if let Some(commands) = self.cx.outbox.take_for_catalog() {
+            driver.tell_catalog(commands);
         }
+    }
+}
+
+/// A clean stop. [`Stop`] has its stages.
+impl Shard {
+    fn begin_stop(&mut self) {
+        if self.stop.begin(!self.clients.is_empty(), self.cx.now_ms) {
+            self.queues.begin_stop();
+            self.clients.begin_stop();
+            // A queue elsewhere must know of the stop before this shard's consumers leave it.
+            self.cx.outbox.broadcast(|| ToShard::Stop);
+        }
+    }
+
+    #[inline]
+    fn can_advance_stop(&self) -> bool {
+        let is_idle = || {
+            self.clients.is_empty()
+                && !self.cx.outbox.has_local()
+                && self.forwarder.is_idle()
+                && !self.queues.delays_stop()
+        };
+        self.stop.can_advance(is_idle, self.fanouts.is_empty(), &self.cx)
+    }
+
+    fn advance_stop(&mut self) {
+        let Self { cx, clients, queues, .. } = self;
+        match self.stop.advance(cx.now_ms) {
+            StopStep::CloseConnections => {
+                let reason = ErrorKind::ConnectionForced
+                    .because("broker forced connection closure with reason 'shutdown'");
+                clients.for_each(|connection| connection.close(reason.clone(), cx));
+                self.api_sessions.stop(cx);
+            }
+            StopStep::HangUp => {
+                clients.for_each(|connection| connection.hang_up("the broker is stopping", cx))
+            }
+            StopStep::Quiesce => {
+                queues.forwards().halt();
+                cx.outbox.release_paced(usize::MAX);
+                cx.outbox.broadcast(|| ToShard::Quiesced);
+            }
+            StopStep::CloseJournal => {
+                self.stop.await_sync(queues.store_mut().close(cx.settings.shards))
+            }
+        }
+    }
+
+    /// Whether the stop is complete and on disk.
+    pub fn has_stopped(&self) -> bool {
+        self.stop.last_sync().is_some_and(|point| self.queues.store().is_synced(point))
+    }
+}
+
+/// Its figures. The admin thread asks for a long list a slice at a time, so clients are served in
+/// between.
+impl Shard {
+    fn answer(&mut self, request: AdminRequest) {
+        let Self { cx, clients, queues, .. } = self;
+        match request {
+            AdminRequest::Totals(responder) => responder.send(self.totals()),
+            AdminRequest::Activity(from, responder) => responder.send(Activity {
+                exchanges: std::mem::take(&mut cx.exchange_counts),
+                unroutable: std::mem::take(&mut cx.unroutable),
+                now_ms: cx.now_ms,
+                ..queues.take_reports(from)
+            }),
+            AdminRequest::Connections(from_slot, responder) => {
+                responder.send(clients.reports(from_slot, cx))
+            }
+            AdminRequest::Browse(id, request, responder) => {
+                _ = queues.act(id, cx, |queue, cx| queue.browse(request, responder, cx))
+            }
+            AdminRequest::Redrive(id, command, responder) => {
+                let progress = queues.act(id, cx, |queue, cx| {
+                    (!queue.is_damaged()).then(|| queue.redrive(command, cx))
+                });
+                progress.flatten().into_iter().for_each(|progress| responder.send(progress));
+            }
+            AdminRequest::Close { connection, reason, done } => {
+                let reason = ErrorKind::ConnectionForced.because(reason);
+                done.send(clients.touch(connection).map(|it| it.close(reason, cx)).is_some());
+            }
+        }
+    }
+
+    /// It visits each session, as every tick does, and no queue.
+    fn totals(&self) -> ShardReport {
+        let gauges = &self.cx.gauges;
+        let [publishing, staging, tracking] = gauges.memory();
+        let mut totals = ShardReport {
+            counters: self.cx.counters.clone(),
+            consumers: gauges.consumers() as u64,
+            dropped_dead_letters: self.forwarder.dropped_count(),
+            memory: [("messages", self.cached_bytes()), publishing, staging, tracking],
+            is_disk_full: gauges.is_disk_full(),
+            ..ShardReport::default()
+        };
+        self.api_sessions.counts().for_each(|counts| totals.counters.messages += counts);
+        self.clients.add_to(&mut totals);
+        totals
+    }
+
+    /// For the simulator: names each window and counter, with this shard's part of it. The parts of
+    /// all shards add up to zero whenever every message has been settled.
+    pub fn balances(&self, note: &mut impl FnMut(&'static str, i64)) {
+        self.cx.gauges.balances(note);
+        self.forwarder.balances(note);
+        self.queues.balances(note);
+        for connection in self.clients.connections() {
+            connection.client().flow.balances(note);
+            connection.sessions().for_each(|session| session.balances(note));
+        }
+    }
+
+    /// Whether a connection waits for the shard to take publishes, although it does.
+    pub fn holds_up_needlessly(&self) -> bool {
+        self.cx.gauges.takes_publishes(&self.cx.budget)
+            && self.clients.connections().any(|it| it.pause() == Some(Pause::ShardWindow))
+    }
+
+    /// The bytes that its queues' messages pin in memory.
+    pub fn cached_bytes(&self) -> usize {
+        self.queues.store().held_bytes()
+    }
+
+    pub fn routing(&self) -> &RoutingTable {
+        &self.cx.routing
     }
 }

@@ -1,31 +1,39 @@
-//! A clean stop.
+//! The stages of a clean stop.
 //!
-//! Queues stop delivering while acknowledgements are still read. Then connections are closed, and
-//! what they held is requeued, and dead letters that a restart would drop are sent on.
-//! When every shard has sent its last such command, the journal is closed.
+//! Queues stop delivering while acknowledgements are still read. Then connections are closed, what
+//! they held is requeued, and dead letters that a restart would drop are sent on. When every shard
+//! has sent its last such command, the journal is closed.
 
-use super::Shard;
-use crate::base::error::ErrorKind;
 use crate::base::limits::{STOP_DRAIN_MS, STOP_GRACE_MS};
-use crate::command::ToShard;
-use crate::queue::Queue;
+use crate::session::Context;
 use crate::store::SyncPoint;
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 enum Stage {
     #[default]
     Running,
+    /// Consumers may still acknowledge what they have.
     Draining {
         until_ms: u64,
     },
+    /// Clients have been asked to close.
     Closing {
         until_ms: u64,
     },
     /// The last connections give back what their sockets have not taken.
     HangingUp,
-    /// Waiting for the other shards.
+    /// It sends nothing more that could change a queue, and waits until no other shard does.
     Quiet,
     Syncing(SyncPoint),
+}
+
+/// What the shard must do to enter the next stage.
+pub(super) enum StopStep {
+    CloseConnections,
+    HangUp,
+    Quiesce,
+    /// [`Stop::await_sync`] must follow.
+    CloseJournal,
 }
 
 #[derive(Default)]
@@ -39,6 +47,16 @@ impl Stop {
         self.stage != Stage::Running
     }
 
+    /// Returns false if it had begun already.
+    pub(super) fn begin(&mut self, has_clients: bool, now_ms: u64) -> bool {
+        let is_new = !self.has_begun();
+        if is_new {
+            self.stage =
+                Stage::Draining { until_ms: now_ms + if has_clients { STOP_DRAIN_MS } else { 0 } };
+        }
+        is_new
+    }
+
     pub(super) fn note_quiet_shard(&mut self) {
         self.quiet_shards += 1;
     }
@@ -49,72 +67,45 @@ impl Stop {
             _ => None,
         }
     }
-}
 
-impl Shard {
-    pub(super) fn begin_stop(&mut self) {
-        if !self.stop.has_begun() {
-            let drain_ms = if self.clients.is_empty() { 0 } else { STOP_DRAIN_MS };
-            self.stop.stage = Stage::Draining { until_ms: self.cx.now_ms + drain_ms };
-            // A queue elsewhere must know of the stop before this shard's consumers leave it.
-            self.cx.outbox.broadcast(|| ToShard::Stop);
-        }
-    }
-
-    /// Whether [`Shard::advance_stop`] would go on to the next stage.
-    pub(super) fn can_advance_stop(&self) -> bool {
-        match self.stop.stage {
+    /// `is_idle` says whether the shard has no clients, and nothing left to send.
+    #[inline]
+    pub(super) fn can_advance(
+        &self,
+        is_idle: impl FnOnce() -> bool,
+        has_enqueued_all: bool,
+        cx: &Context,
+    ) -> bool {
+        match self.stage {
             Stage::Running | Stage::Syncing(_) => false,
-            Stage::Draining { until_ms } => self.cx.now_ms >= until_ms,
-            Stage::Closing { until_ms } => {
-                self.cx.now_ms >= until_ms
-                    || self.clients.is_empty()
-                        && self.cx.outbox.local.is_empty()
-                        && self.forwarder.is_idle()
-                        && !self.queues.iter().any(Queue::delays_stop)
-            }
+            Stage::Draining { until_ms } => cx.now_ms >= until_ms,
+            Stage::Closing { until_ms } => cx.now_ms >= until_ms || is_idle(),
             Stage::HangingUp => true,
-            Stage::Quiet => {
-                self.stop.quiet_shards == self.cx.settings.shards && self.fanouts.is_empty()
-            }
+            Stage::Quiet => self.quiet_shards == cx.settings.shards && has_enqueued_all,
         }
     }
 
-    pub(super) fn advance_stop(&mut self) {
-        if !self.can_advance_stop() {
-            return;
-        }
-        self.stop.stage = match self.stop.stage {
+    pub(super) fn advance(&mut self, now_ms: u64) -> StopStep {
+        let step;
+        (self.stage, step) = match self.stage {
             Stage::Draining { .. } => {
-                let reason = ErrorKind::ConnectionForced
-                    .because("broker forced connection closure with reason 'shutdown'");
-                for addr in self.clients.addrs() {
-                    self.clients
-                        .touch(addr)
-                        .into_iter()
-                        .for_each(|it| it.close(reason.clone().into(), &mut self.cx));
-                }
-                Stage::Closing { until_ms: self.cx.now_ms + STOP_GRACE_MS }
+                (Stage::Closing { until_ms: now_ms + STOP_GRACE_MS }, StopStep::CloseConnections)
             }
-            Stage::Closing { .. } => {
-                self.clients
-                    .addrs()
-                    .into_iter()
-                    .for_each(|addr| self.hang_up(addr, "the broker is stopping"));
-                Stage::HangingUp
-            }
-            Stage::HangingUp => {
-                self.forwarder.halt();
-                self.cx.outbox.release_paced(usize::MAX);
-                self.cx.outbox.broadcast(|| ToShard::Quiesced);
-                Stage::Quiet
-            }
-            _ => Stage::Syncing(self.store.close(self.cx.settings.shards)),
+            Stage::Closing { .. } => (Stage::HangingUp, StopStep::HangUp),
+            Stage::HangingUp => (Stage::Quiet, StopStep::Quiesce),
+            Stage::Quiet => (Stage::Quiet, StopStep::CloseJournal),
+            Stage::Running | Stage::Syncing(_) => unreachable!("no stage follows"),
         };
+        step
     }
 
-    /// Whether the stop is complete and on disk.
-    pub fn has_stopped(&self) -> bool {
-        matches!(self.stop.stage, Stage::Syncing(sync_point) if self.store.is_synced(sync_point))
+    pub(super) fn await_sync(&mut self, point: SyncPoint) {
+        assert!(self.stage == Stage::Quiet);
+        self.stage = Stage::Syncing(point);
+    }
+
+    /// What must be on disk for the stop to be complete, once that is known.
+    pub(super) fn last_sync(&self) -> Option<SyncPoint> {
+        if let Stage::Syncing(point) = self.stage { Some(point) } else { None }
     }
 }

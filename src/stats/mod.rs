@@ -136,8 +136,20 @@ pub struct Counters {
     pub envelopes_sent: u64,
 }
 
-/// The messages published to each exchange, and the copies that went to queues, since the last report.
-pub type ExchangeCounts = IdMap<ExchangeId, [u64; 2]>;
+/// The messages published to an exchange, and the copies that went to queues, since the last report.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct ExchangeCount {
+    pub published: u64,
+    pub routed: u64,
+}
+
+pub type ExchangeCounts = IdMap<ExchangeId, ExchangeCount>;
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct SocketBytes {
+    pub read: u64,
+    pub written: u64,
+}
 
 #[derive(Clone, Debug, Default)]
 pub struct ShardReport {
@@ -202,8 +214,7 @@ pub struct ConnectionReport {
     pub heartbeat_seconds: u64,
     /// RabbitMQ's word: `running`, `flow`, `blocking` or `blocked`.
     pub state: &'static str,
-    /// Read and written.
-    pub bytes: [u64; 2],
+    pub bytes: SocketBytes,
     pub channels: Vec<ChannelReport>,
 }
 
@@ -212,8 +223,9 @@ pub struct ChannelReport {
     pub addr: SessionAddr,
     pub confirms: bool,
     pub is_transactional: bool,
-    /// Publishes and settlements.
-    pub uncommitted: [usize; 2],
+    /// In its open transaction.
+    pub uncommitted_publishes: usize,
+    pub uncommitted_settlements: usize,
     pub prefetch: u16,
     pub shared_prefetch: u16,
     pub counts: Counts,

@@ -6,10 +6,10 @@ use std::net::SocketAddr;
 
 use bytes::Bytes;
 use leveret::base::ids::{ConnectionAddr, ShardId};
+use leveret::base::peer::Peer;
 use leveret::base::settings::Settings;
 use leveret::catalog::{Catalog, Defaults, Storage, Write};
 use leveret::command::{Envelope, ToCatalog};
-use leveret::connection::Peer;
 use leveret::message::{LongStr, Properties, frame};
 use leveret::protocol::amqp091::codec::method::*;
 use leveret::protocol::amqp091::codec::{Encode, PROTOCOL_HEADER};

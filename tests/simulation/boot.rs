@@ -3,10 +3,10 @@
 use std::net::{Ipv4Addr, SocketAddr};
 
 use leveret::base::ids::{ConnectionAddr, ShardId, Version};
+use leveret::base::peer::Peer;
 use leveret::base::settings::Settings;
 use leveret::catalog::{Catalog, Defaults};
 use leveret::command::{Command, Envelope, ToShard};
-use leveret::connection::Peer;
 use leveret::shard::{Shard, Start};
 use leveret::store::{RecoveryError, recover};
 

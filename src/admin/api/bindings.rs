@@ -9,6 +9,7 @@ use serde::Deserialize;
 
 use super::exchanges::{self, amqp_name};
 use super::queues;
+use crate::admin::api_session::check_arguments;
 use crate::admin::call::{Call, Outcome, done};
 use crate::admin::failure::Failure;
 use crate::admin::json::{Fields, Short, table, text};
@@ -16,10 +17,7 @@ use crate::admin::listing::{Record, fields};
 use crate::admin::view::View;
 use crate::base::ids::{ConnectionAddr, Name};
 use crate::command::BindingRequest;
-use crate::protocol::amqp091::codec::Method;
-use crate::protocol::amqp091::codec::method::{
-    ExchangeBind, ExchangeUnbind, QueueBind, QueueUnbind,
-};
+use crate::session::{self, BindingSpec};
 use crate::topology::{BindingDef, Destination, ExchangeDef, QueueDef, Topology};
 
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'.').remove(b'-').remove(b'_');
@@ -185,39 +183,22 @@ pub(super) async fn get(call: Call) -> Outcome {
     )
 }
 
-fn method(binding: &BindingRequest, binds: bool) -> Method<'_> {
-    let (source, destination, routing_key) =
-        (&*binding.source, &*binding.destination, &*binding.key);
-    let (exchange, queue, no_wait, arguments) =
-        (source, destination, false, binding.arguments.as_table());
-    match (binding.to_exchange, binds) {
-        (true, true) => Method::ExchangeBind(ExchangeBind {
-            destination,
-            source,
-            routing_key,
-            no_wait,
-            arguments,
-        }),
-        (true, false) => Method::ExchangeUnbind(ExchangeUnbind {
-            destination,
-            source,
-            routing_key,
-            no_wait,
-            arguments,
-        }),
-        (false, true) => {
-            Method::QueueBind(QueueBind { queue, exchange, routing_key, no_wait, arguments })
-        }
-        (false, false) => {
-            Method::QueueUnbind(QueueUnbind { queue, exchange, routing_key, arguments })
-        }
-    }
+fn spec(binding: &BindingRequest) -> BindingSpec<'_> {
+    let kind = if binding.to_exchange {
+        session::Destination::Exchange
+    } else {
+        session::Destination::Queue
+    };
+    let (source, key, arguments) = (&*binding.source, &*binding.key, binding.arguments.as_table());
+    BindingSpec { source, destination: kind(&binding.destination), key, arguments }
 }
 
 pub(super) async fn post(call: Call) -> Outcome {
-    let mut inside = call.connect().await?;
+    let mut session = call.open_session()?;
     let binding = BindingRequest::from(call.entry::<BindingEntry>()?);
-    inside.call(method(&binding, true)).await?;
+    check_arguments(binding.arguments.as_table())?;
+    let request = binding.clone();
+    session.request(move |session, client, cx| session.bind(spec(&request), client, cx)).await?;
     // The key depends on neither end.
     let anywhere = Destination::Exchange(Default::default());
     let key = properties_key(&BindingDef::new(
@@ -232,10 +213,10 @@ pub(super) async fn post(call: Call) -> Outcome {
 }
 
 pub(super) async fn delete(call: Call) -> Outcome {
-    let mut inside = call.connect().await?;
+    let mut session = call.open_session()?;
     let def = named(&call, &call.view())?.into_iter().next().ok_or_else(Failure::not_found)?;
     let (key, arguments) = (def.key.clone(), def.arguments.clone());
     let binding = BindingRequest { key, arguments, ..call.entry::<BindingEntry>()?.into() };
-    inside.call(method(&binding, false)).await?;
+    session.request(move |session, client, cx| session.unbind(spec(&binding), client, cx)).await?;
     Ok(done(false))
 }

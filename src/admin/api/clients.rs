@@ -61,9 +61,9 @@ impl Record for ConnectionRow<'_> {
         "channels" => it.of.channels.len(),
         "client_properties" => table(it.of.client_properties.as_table()),
         "user_provided_name" => it.at("client_properties.connection_name"),
-        "recv_oct" => it.of.bytes[0],
+        "recv_oct" => it.of.bytes.read,
         "recv_oct_details" => it.rate(0),
-        "send_oct" => it.of.bytes[1],
+        "send_oct" => it.of.bytes.written,
         "send_oct_details" => it.rate(1),
         "core" => it.of.addr.shard.0,
     }
@@ -91,8 +91,8 @@ impl Record for ChannelRow<'_> {
         "messages_unacknowledged" => sum(it.of.counts, &[Event::Deliver, Event::Get])
             .saturating_sub(sum(it.of.counts, &[Event::Ack, Event::Reject])),
         "messages_unconfirmed" => it.of.counts[Event::PublishToConfirm] - it.of.counts[Event::Confirm],
-        "messages_uncommitted" => it.of.uncommitted[0],
-        "acks_uncommitted" => it.of.uncommitted[1],
+        "messages_uncommitted" => it.of.uncommitted_publishes,
+        "acks_uncommitted" => it.of.uncommitted_settlements,
         "message_stats" => it.connection.view.census.channel_meters.get(&it.of.addr).map(|it| it.channel_stats()),
     }
 }

@@ -5,12 +5,13 @@ use std::sync::Arc;
 use serde::Deserialize;
 
 use super::queues::{policy_name, yes};
+use crate::admin::api_session::check_arguments;
 use crate::admin::call::{Call, Outcome, done};
 use crate::admin::failure::Failure;
 use crate::admin::json::{Fields, Short, lenient, table, text};
 use crate::admin::listing::{Record, fields};
 use crate::admin::view::View;
-use crate::protocol::amqp091::codec::method::{ExchangeDeclare, ExchangeDelete};
+use crate::topology::ExchangeSpec;
 use crate::topology::{DEFAULT_EXCHANGE, ExchangeDef};
 
 #[derive(Deserialize)]
@@ -30,19 +31,11 @@ pub(super) struct ExchangeEntry {
 }
 
 impl ExchangeEntry {
-    pub(super) fn declaration(&self) -> ExchangeDeclare<'_> {
+    pub(super) fn declaration(&self) -> ExchangeSpec<'_> {
         let Self { durable, auto_delete, internal, .. } = *self;
-        let (exchange, kind, arguments) =
+        let (name, kind, arguments) =
             (amqp_name(&self.name.0), &self.kind.0, self.arguments.0.as_table());
-        ExchangeDeclare {
-            exchange,
-            kind,
-            durable,
-            auto_delete,
-            internal,
-            arguments,
-            ..Default::default()
-        }
+        ExchangeSpec { name, kind, durable, auto_delete, internal, arguments }
     }
 }
 
@@ -100,14 +93,24 @@ pub(super) async fn get(call: Call) -> Outcome {
 }
 
 pub(super) async fn put(call: Call) -> Outcome {
-    let (mut inside, is_new) = (call.connect().await?, find(&call).is_err());
-    inside.call(call.entry::<ExchangeEntry>()?.declaration()).await?;
+    let (mut session, is_new) = (call.open_session()?, find(&call).is_err());
+    let entry: ExchangeEntry = call.entry()?;
+    check_arguments(entry.declaration().arguments)?;
+    session
+        .request(move |session, client, cx| {
+            session.declare_exchange(entry.declaration(), client, cx)
+        })
+        .await?;
     Ok(done(is_new))
 }
 
 pub(super) async fn delete(call: Call) -> Outcome {
-    let (mut inside, def) = (call.connect().await?, find(&call)?);
+    let (mut session, def) = (call.open_session()?, find(&call)?);
     let if_unused = call.flag("if-unused");
-    inside.call(ExchangeDelete { exchange: &def.name, if_unused, no_wait: false }).await?;
+    session
+        .request(move |session, client, cx| {
+            session.delete_exchange(&def.name, if_unused, client, cx)
+        })
+        .await?;
     Ok(done(false))
 }

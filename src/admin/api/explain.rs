@@ -13,12 +13,11 @@ use crate::admin::failure::Failure;
 use crate::admin::json::{Fields, Short, merged, reply, text};
 use crate::admin::listing::Record;
 use crate::admin::view::View;
-use crate::base::error::Error;
 use crate::base::ids::Target;
 use crate::base::limits::{EXPLAIN_MATCHES_MAX, EXPLAIN_MISSES_MAX, EXPLAIN_MISSING_HOPS_MAX};
-use crate::connection::routing_keys;
 use crate::message::Properties;
 use crate::routing::{Binding, Kind, Router, Scratch, near_misses};
+use crate::session::routing_keys;
 use crate::topology::{BindingDef, Destination, ExchangeDef, Hop, Right, RouteTrace, Via};
 
 #[derive(Deserialize)]
@@ -27,10 +26,6 @@ struct Question {
     routing_key: Short,
     headers: Option<Fields>,
     properties: Option<GivenProperties>,
-}
-
-fn refused(refusal: Error) -> Failure {
-    Failure::of_code(refusal.kind as u16, refusal.reason)
 }
 
 /// The exchange of the path, if the user may write to it.
@@ -42,7 +37,7 @@ fn writable(call: &Call) -> Result<Arc<ExchangeDef>, Failure> {
 pub(super) async fn explain(call: Call) -> Outcome {
     call.check_may_connect()?;
     let (exchange, question) = (writable(&call)?, call.entry::<Question>()?);
-    exchange.check_not_internal().map_err(refused)?;
+    exchange.check_not_internal().map_err(Failure::of_client_error)?;
     let mut properties = question.properties.as_ref().map(|it| it.borrowed()).unwrap_or_default();
     if let Some(Fields(headers)) = &question.headers {
         if properties.headers.is_some_and(|it| !it.is_empty()) {
@@ -54,7 +49,9 @@ pub(super) async fn explain(call: Call) -> Outcome {
         routing_keys(&question.routing_key.0, &properties).map_err(|it| Failure::bad(it.reason))?;
     let mut view = call.view();
     if let Some(topics) = view.topology.topic_permission(&call.user.name, &exchange) {
-        keys.iter().try_for_each(|key| topics.check(Right::Write, key)).map_err(refused)?;
+        keys.iter()
+            .try_for_each(|key| topics.check(Right::Write, key))
+            .map_err(Failure::of_client_error)?;
     }
 
     let trace = RouteTrace::new(view.routing(), exchange.id, &keys, &properties);

@@ -8,7 +8,7 @@ use super::{bindings, exchanges, node, parameters, permissions, policies, users,
 use crate::admin::call::{Call, Outcome};
 use crate::admin::json::{merged, reply, table, text};
 use crate::admin::listing::Record;
-use crate::connection::RABBITMQ_LEVEL;
+use crate::protocol::amqp091::server::RABBITMQ_LEVEL;
 use crate::topology::{Destination, QueueDef};
 
 const EXCHANGE_FIELDS: &[&str] =

@@ -6,9 +6,10 @@ use serde_json::json;
 use crate::admin::call::{Call, Outcome};
 use crate::admin::failure::Failure;
 use crate::admin::json::reply;
+use crate::base::ids::Name;
 use crate::message::Properties;
-use crate::protocol::amqp091::codec::Method;
-use crate::protocol::amqp091::codec::method::{BasicGet, QueueDeclare};
+use crate::session::Reply;
+use crate::topology::QueueSpec;
 
 fn verdict(fault: Option<String>) -> Outcome {
     let Some(reason) = fault else { return Ok(reply(&json!({"status": "ok"}))) };
@@ -64,16 +65,26 @@ pub(super) async fn protocols(call: Call) -> Outcome {
     verdict(missing.map(|name| format!("No active listener for {name}")))
 }
 
-/// Sends a message through a queue that goes with its connection.
+/// Sends a message through a queue that goes with its session.
 pub(super) async fn aliveness(call: Call) -> Outcome {
-    let mut inside = call.connect().await?;
+    let mut session = call.open_session()?;
     if call.broker.totals().await?.is_disk_full() {
+        drop(session);
         return whole(call).await;
     }
-    let name = format!("aliveness-test-{:016x}", fastrand::u64(..));
-    let queue = name.as_bytes();
-    inside.call(QueueDeclare { queue, exclusive: true, ..Default::default() }).await?;
-    inside.publish(b"", queue, &Properties::default(), b"alive").await?;
-    let got = inside.call(BasicGet { queue, no_ack: true }).await?;
-    verdict((!matches!(got.method(), Method::BasicGetOk(_))).then(|| "the message was lost".into()))
+    let queue = Name::from(&*format!("aliveness-test-{:016x}", fastrand::u64(..)));
+    let name = queue.clone();
+    session
+        .request(move |session, client, cx| {
+            session.declare_queue(
+                QueueSpec { name: &name, exclusive: true, ..Default::default() },
+                client,
+                cx,
+            )
+        })
+        .await?;
+    session.publish(b"", &queue, &Properties::default(), b"alive").await?;
+    let got =
+        session.request(move |session, client, cx| session.get(&queue, false, client, cx)).await?;
+    verdict((!matches!(got, Reply::Got { .. })).then(|| "the message was lost".into()))
 }

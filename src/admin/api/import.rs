@@ -155,17 +155,12 @@ impl Plan<'_> {
                 return lacking(format!("leveret does not have the type {kind}"));
             }
             check_one_line(name)?;
-            Ok(Entity::Exchange(
-                ExchangeDef::declared(vhost.clone(), &it.declaration().into())?.into(),
-            )
-            .into())
+            Ok(Entity::Exchange(ExchangeDef::declared(vhost.clone(), &it.declaration())?.into())
+                .into())
         })?;
         self.section("queues", |mut it: QueueEntry| {
-            let def = QueueDef::declared(
-                it.vhost.0.clone(),
-                &it.declaration()?.into(),
-                ConnectionAddr::NOBODY,
-            )?;
+            let def =
+                QueueDef::declared(it.vhost.0.clone(), &it.declaration()?, ConnectionAddr::NOBODY)?;
             check_one_line(&def.name)?;
             Ok(Entity::Queue(def.into()).into())
         })?;

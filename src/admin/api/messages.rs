@@ -12,9 +12,9 @@ use crate::admin::json::{
     Fields, Object, ShortBytes, encoded, lenient, parse, reply, table, typed,
 };
 use crate::base::limits::{HTTP_BODY_MAX_BYTES, HTTP_GET_MAX_BYTES};
+use crate::command;
 use crate::message::Properties;
-use crate::protocol::amqp091::codec::Method;
-use crate::protocol::amqp091::codec::method::{BasicAck, BasicGet, BasicNack, ChannelClose};
+use crate::session::Reply;
 
 /// Declares the properties once, for both directions.
 macro_rules! properties {
@@ -76,7 +76,7 @@ struct Publication {
 }
 
 pub(super) async fn publish(call: Call) -> Outcome {
-    let (mut inside, exchange) = (call.connect().await?, exchanges::find(&call)?);
+    let (mut session, exchange) = (call.open_session()?, exchanges::find(&call)?);
     let message: Publication = parse(&call.body)?;
     let properties = message.properties.as_deref().map_or("{}", RawValue::get);
     if properties.len() > HTTP_BODY_MAX_BYTES {
@@ -95,7 +95,7 @@ pub(super) async fn publish(call: Call) -> Outcome {
             .decode(message.payload.replace(['\r', '\n'], ""))
             .map_err(|error| Failure::bad(format_args!("payload: {error}")))?,
     };
-    let routed = inside
+    let routed = session
         .publish(&exchange.name, &message.routing_key.0, &properties.borrowed(), &body)
         .await?;
     Ok(reply(&json!({"routed": routed})))
@@ -155,36 +155,47 @@ impl Shown<'_> {
 
 /// Messages are settled only when all are in hand, so a request that fails loses none.
 pub(super) async fn get(call: Call) -> Outcome {
-    let (mut inside, queue) = (call.connect().await?, queues::find(&call)?);
+    let (mut session, queue) = (call.open_session()?, queues::find(&call)?);
     let fetch: Fetch = call.entry()?;
     let (mut messages, mut answer_bytes) = (Vec::new(), 0);
     while messages.len() < fetch.count && answer_bytes < HTTP_GET_MAX_BYTES {
-        let answer = inside.call(BasicGet { queue: &queue.name, no_ack: false }).await?;
-        let Method::BasicGetOk(got) = answer.method() else { break };
-        let content = inside.content().await?;
+        let name = queue.name.clone();
+        let got = session
+            .request(move |session, client, cx| session.get(&name, false, client, cx))
+            .await?;
+        let Reply::Got { delivered, remaining } = got else { break };
+        let batch = delivered.batch.for_client(&delivered.annotations);
+        let message = batch.messages().next().expect("a batch is never empty");
         let shown = Shown {
-            exchange: got.exchange,
-            routing_key: got.routing_key,
-            redelivered: got.redelivered,
-            message_count: got.message_count.into(),
-            properties: content.properties(),
-            body: &content.body,
+            exchange: message.exchange(),
+            routing_key: message.routing_key(),
+            redelivered: delivered.redelivered,
+            message_count: remaining,
+            properties: message.properties(),
+            body: message.body(),
         };
         let message = shown.json(fetch.encoding, fetch.truncate);
         let message = to_raw_value(&message).expect("keys are strings");
         answer_bytes += message.get().len();
         messages.push(message);
     }
-    let (delivery_tag, multiple) = (0, true);
-    match fetch.ackmode {
-        AckMode::Ack => inside.send(BasicAck { delivery_tag, multiple }).await?,
-        AckMode::Reject => {
-            inside.send(BasicNack { delivery_tag, multiple, requeue: false }).await?
-        }
-        AckMode::Requeue => {
-            inside.send(BasicNack { delivery_tag, multiple, requeue: true }).await?
-        }
-    }
-    inside.call(ChannelClose::default()).await?;
+    let outcome = match fetch.ackmode {
+        AckMode::Ack => command::Outcome::Accept,
+        AckMode::Reject => command::Outcome::Reject,
+        AckMode::Requeue => command::Outcome::Release { failed: false },
+    };
+    session
+        .request(move |session, _, cx| {
+            session.settle_all(outcome, cx);
+            Ok(())
+        })
+        .await?;
+    // The queue has then acted on the settlement.
+    session
+        .request(|session, client, cx| {
+            session.close(client, cx);
+            Ok(())
+        })
+        .await?;
     Ok(reply(&messages))
 }

@@ -12,7 +12,7 @@ use crate::admin::meter::{MessageStats, Meter, figures};
 use crate::admin::totals::{CHURN, Totals};
 use crate::admin::view::View;
 use crate::base::ids::Name;
-use crate::connection::RABBITMQ_LEVEL;
+use crate::protocol::amqp091::server::RABBITMQ_LEVEL;
 use crate::routing::Kind;
 use crate::runtime::host::Usage;
 use crate::stats::EVENTS;

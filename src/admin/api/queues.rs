@@ -6,6 +6,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::clients::consumer_records;
+use crate::admin::api_session::check_arguments;
 use crate::admin::call::{Call, Outcome, done};
 use crate::admin::census::Subject;
 use crate::admin::failure::Failure;
@@ -14,8 +15,11 @@ use crate::admin::listing::{Record, descend, fields};
 use crate::admin::meter::{Meter, Rate, rate, rounded};
 use crate::admin::view::{QueueFigures, View};
 use crate::admin::waits;
-use crate::protocol::amqp091::codec::method::{QueueDeclare, QueueDelete, QueuePurge};
+use crate::base::ids::Name;
+use crate::command::DeleteConditions;
+use crate::message::TableBuf;
 use crate::stats::{EVENTS, QueueReport};
+use crate::topology::QueueSpec;
 use crate::topology::{PolicyDef, QueueDef, QueueKind, Resource, Right};
 
 pub(super) const TYPE_ARGUMENT: &str = "x-queue-type";
@@ -40,7 +44,7 @@ pub(super) fn yes() -> bool {
 }
 
 impl QueueEntry {
-    pub(super) fn declaration(&mut self) -> Result<QueueDeclare<'_>, Failure> {
+    pub(super) fn declaration(&mut self) -> Result<QueueSpec<'_>, Failure> {
         let (queue, Fields(arguments)) = (&self.name.0, &mut self.arguments);
         if queue.is_empty() {
             return Err(Failure::bad("a queue needs a name"));
@@ -50,7 +54,7 @@ impl QueueEntry {
         }
         let (durable, auto_delete, arguments) =
             (self.durable, self.auto_delete, arguments.as_table());
-        Ok(QueueDeclare { queue, durable, auto_delete, arguments, ..Default::default() })
+        Ok(QueueSpec { name: queue, durable, auto_delete, arguments, ..Default::default() })
     }
 }
 
@@ -166,20 +170,36 @@ pub(super) async fn get(call: Call) -> Outcome {
 }
 
 pub(super) async fn put(call: Call) -> Outcome {
-    let (mut inside, is_new) = (call.connect().await?, find(&call).is_err());
-    inside.call(call.entry::<QueueEntry>()?.declaration()?).await?;
+    let (mut session, is_new) = (call.open_session()?, find(&call).is_err());
+    let mut entry: QueueEntry = call.entry()?;
+    let QueueSpec { name, durable, auto_delete, arguments, .. } = entry.declaration()?;
+    check_arguments(arguments)?;
+    let (name, arguments) = (Name::from(name), TableBuf::from(arguments));
+    session
+        .request(move |session, client, cx| {
+            let (name, arguments) = (&*name, arguments.as_table());
+            session.declare_queue(
+                QueueSpec { name, durable, exclusive: false, auto_delete, arguments },
+                client,
+                cx,
+            )
+        })
+        .await?;
     Ok(done(is_new))
 }
 
 pub(super) async fn delete(call: Call) -> Outcome {
-    let (mut inside, def) = (call.connect().await?, find(&call)?);
-    let (if_unused, if_empty) = (call.flag("if-unused"), call.flag("if-empty"));
-    inside.call(QueueDelete { queue: &def.name, if_unused, if_empty, no_wait: false }).await?;
+    let (mut session, def) = (call.open_session()?, find(&call)?);
+    let conditions =
+        DeleteConditions { if_unused: call.flag("if-unused"), if_empty: call.flag("if-empty") };
+    session
+        .request(move |session, client, cx| session.delete_queue(&def.name, conditions, client, cx))
+        .await?;
     Ok(done(false))
 }
 
 pub(super) async fn purge(call: Call) -> Outcome {
-    let (mut inside, def) = (call.connect().await?, find(&call)?);
-    inside.call(QueuePurge { queue: &def.name, no_wait: false }).await?;
+    let (mut session, def) = (call.open_session()?, find(&call)?);
+    session.request(move |session, client, cx| session.purge(&def.name, client, cx)).await?;
     Ok(done(false))
 }

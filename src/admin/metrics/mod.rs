@@ -25,7 +25,7 @@ use super::guard;
 use super::meter::{DELIVERIES, sum};
 use super::totals::{CHURN, Totals};
 use super::view::View;
-use crate::connection::RABBITMQ_LEVEL;
+use crate::protocol::amqp091::server::RABBITMQ_LEVEL;
 use crate::runtime::host::Usage;
 use crate::stats::{Event, Histogram, SIZE_BOUNDS_BYTES};
 

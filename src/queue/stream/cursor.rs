@@ -2,12 +2,10 @@
 
 use std::ops::Range;
 
-use crate::message::{Batch, Message, TableBuf, Value};
+use crate::base::ranges::Ranges;
+use crate::message::{Annotations, Batch, Message, Value};
 use crate::store::{Chunk, Log};
 use crate::topology::{ConsumerArguments, StreamFilter, StreamOffset};
-
-/// About how much `x-stream-offset` adds to a message.
-const OFFSET_HEADER_BYTES: usize = 32;
 
 pub(in crate::queue) struct Cursor {
     next_seq: u64,
@@ -48,27 +46,34 @@ impl Cursor {
     }
 
     /// Moves past `batch`, which begins at `seq`. Returns those of its messages that pass the
-    /// filter, each with its offset.
-    pub(super) fn read(&mut self, seq: u64, batch: &Batch) -> Option<Batch> {
+    /// filter, and their offsets.
+    pub(super) fn read(&mut self, seq: u64, batch: Batch) -> Option<(Batch, Annotations)> {
         debug_assert!(seq >= self.next_seq, "a cursor only moves forward");
         (self.next_seq, self.since_ms) = (seq + u64::from(batch.count()), 0);
-        let mut frames =
-            Vec::with_capacity(batch.frames().len() + OFFSET_HEADER_BYTES * batch.count() as usize);
-        let mut headers = TableBuf::default();
-        for (seq, message) in (seq..).zip(batch.messages()).filter(|it| self.wants(it.1)) {
-            let offset = Value::I64(seq as i64);
-            message.write_with_header(&mut frames, &mut headers, "x-stream-offset", offset);
+        let Some(filter) = &self.filter else {
+            return Some((
+                batch,
+                Annotations::StreamOffsets(std::iter::once(seq..self.next_seq).collect()),
+            ));
+        };
+        let (mut frames, mut offsets) = (Vec::new(), Ranges::default());
+        for (seq, message) in
+            (seq..).zip(batch.messages()).filter(|&(_, message)| passes(message, filter))
+        {
+            frames.extend_from_slice(message.frames);
+            offsets.insert(seq..seq + 1);
         }
-        Batch::parse(frames.into(), batch.meta).map(Batch::without_bcc)
+        let offsets = Annotations::StreamOffsets(
+            offsets.within(0..u64::MAX).map(|(seqs, ())| seqs).collect(),
+        );
+        Some((Batch::parse(frames.into(), batch.meta)?, offsets))
     }
+}
 
-    fn wants(&self, message: Message) -> bool {
-        self.filter.as_ref().is_none_or(|filter| {
-            match message.header("x-stream-filter-value").and_then(Value::as_string) {
-                Some(value) => filter.values.contains(value),
-                None => filter.match_unfiltered,
-            }
-        })
+fn passes(message: Message, filter: &StreamFilter) -> bool {
+    match message.header("x-stream-filter-value").and_then(Value::as_string) {
+        Some(value) => filter.values.contains(value),
+        None => filter.match_unfiltered,
     }
 }
 

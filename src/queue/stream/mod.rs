@@ -91,13 +91,14 @@ fn deliver_chunk(
     }
     let batch = chunk.take(seq..seq + count, credit.window_bytes() as usize);
     cx.budget.spend_bytes(batch.frames().len());
-    if let Some(batch) = cursor.read(seq, &batch) {
+    if let Some((batch, annotations)) = cursor.read(seq, batch) {
         credit.spend(&batch);
         common.counts.delivered(credit.ack_mode().delivery_event(), batch.count(), false);
         common.waits.record(chunk.stamp, batch.count(), cx.now_ms);
         let (queue, lane) = (common.def.addr(), key.lane);
-        let delivery = Delivery { queue, lane, seq, redelivered: false, no_ack: false, batch };
-        cx.outbox.to_session(addr.channel, ToSession::Deliver(addr.id, delivery));
+        let delivery =
+            Delivery { queue, lane, seq, redelivered: false, no_ack: false, batch, annotations };
+        cx.outbox.to_session(addr.session, ToSession::Deliver(addr.id, delivery));
     }
     true
 }

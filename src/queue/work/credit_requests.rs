@@ -1,4 +1,4 @@
-//! The consumers that have asked their channel for credit, and whose answer is on its way.
+//! The consumers that have asked their session for credit, and whose answer is on its way.
 //!
 //! Until it comes, a new message that such a consumer may well have room for is protected: it
 //! neither expires nor is dropped by the length limit.

@@ -6,7 +6,7 @@ use super::expiry;
 use super::order::{Head, LaneOrder};
 use crate::base::ids::SessionAddr;
 use crate::command::{Delivery, ToSession};
-use crate::message::Value;
+use crate::message::Annotations;
 use crate::queue::common::Common;
 use crate::queue::context::{Context, MustWait};
 use crate::queue::credit::AckMode;
@@ -22,7 +22,7 @@ pub(super) enum Trigger {
 
 /// Who is sent a delivery, and how large it may be.
 struct Recipient {
-    channel: SessionAddr,
+    session: SessionAddr,
     ack_mode: AckMode,
     count_max: u64,
     frame_bytes_max: usize,
@@ -70,7 +70,7 @@ impl Dispatcher {
                 self.consumers.await_credit(addr, cx.now_ms);
             } else {
                 let recipient = Recipient {
-                    channel: addr.channel,
+                    session: addr.session,
                     ack_mode: credit.ack_mode(),
                     count_max: next.count_max,
                     frame_bytes_max: credit.window_bytes() as usize,
@@ -79,7 +79,7 @@ impl Dispatcher {
                 credit.spend(&delivery.batch);
                 let event = credit.ack_mode().delivery_event();
                 common.counts.delivered(event, delivery.batch.count(), delivery.redelivered);
-                cx.outbox.to_session(addr.channel, ToSession::Deliver(addr.id, delivery));
+                cx.outbox.to_session(addr.session, ToSession::Deliver(addr.id, delivery));
             }
             self.consumers.rotate(next);
         }
@@ -88,14 +88,14 @@ impl Dispatcher {
     /// Takes one message for a `basic.get`, if there is one.
     pub(super) fn get(
         &mut self,
-        channel: SessionAddr,
+        session: SessionAddr,
         ack_mode: AckMode,
         dead_letters: &mut DeadLetters,
         common: &mut Common,
         cx: &mut Context,
     ) -> Result<Option<Delivery>, MustWait> {
         let head = self.deliverable_head(Trigger::Other, dead_letters, common, cx)?;
-        let recipient = Recipient { channel, ack_mode, count_max: 1, frame_bytes_max: usize::MAX };
+        let recipient = Recipient { session, ack_mode, count_max: 1, frame_bytes_max: usize::MAX };
         Ok(head.map(|head| deliver(head, recipient, &mut self.order, common, cx)))
     }
 
@@ -156,22 +156,23 @@ fn deliver(
     let wanted = seq..head.seqs.end.min(seq.saturating_add(recipient.count_max));
     let (attempts, end) = cx.store.log(lane.key()).attempts().leading(wanted);
     let chunk = cx.store.chunk(lane.key(), seq).expect("the head is in memory");
-    let mut batch = chunk.take(seq..end, recipient.frame_bytes_max);
+    let batch = chunk.take(seq..end, recipient.frame_bytes_max);
     common.waits.record(chunk.stamp, batch.count(), cx.now_ms);
-    // The socket settles a `no-ack` delivery, whatever becomes of the channel.
+    // The socket settles a `no-ack` delivery, whatever becomes of the session.
     let no_ack = recipient.ack_mode == AckMode::Automatic;
-    let settler = if no_ack { recipient.channel.connection.socket() } else { recipient.channel };
+    let settler = if no_ack { recipient.session.connection.socket() } else { recipient.session };
     lane.deliver(seq, &batch, settler);
     let lane = lane.id();
+    let mut annotations = Annotations::None;
     if common.def.kind == QueueKind::Quorum {
         order.note_delivered(head.lane_index, batch.count().into(), &common.lanes);
         if let Some(returns @ 1..) = attempts.map(|attempts| attempts.returns) {
             cx.budget.spend_bytes(batch.frames().len());
-            batch = batch.with_header("x-delivery-count", |_| Value::I64(returns.into()));
+            annotations = Annotations::DeliveryCount(returns.into());
         }
     }
-    let (batch, redelivered) = (batch.without_bcc(), attempts.is_some());
-    Delivery { queue: common.def.addr(), lane, seq, redelivered, no_ack, batch }
+    let redelivered = attempts.is_some();
+    Delivery { queue: common.def.addr(), lane, seq, redelivered, no_ack, batch, annotations }
 }
 
 #[cfg(test)]

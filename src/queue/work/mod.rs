@@ -147,7 +147,7 @@ impl WorkQueue {
     /// Serves a `basic.get`. `None` says that the queue is empty.
     pub(super) fn get(
         &mut self,
-        channel: SessionAddr,
+        session: SessionAddr,
         ack_mode: AckMode,
         common: &mut Common,
         cx: &mut Context,
@@ -156,26 +156,26 @@ impl WorkQueue {
             return Err(MustWait);
         }
         let delivery =
-            self.dispatcher.get(channel, ack_mode, &mut self.dead_letters, common, cx)?;
+            self.dispatcher.get(session, ack_mode, &mut self.dead_letters, common, cx)?;
         // The next message is at the head now, and no command need come to wake the queue.
         if !self.dispatcher.is_head_protected(common, cx) {
             expiry::expire(cx.now_ms, &mut self.dead_letters, common, cx);
         }
-        count_get(&mut common.counts, delivery.as_ref(), ack_mode == AckMode::Automatic);
+        count_get(&mut common.counts, delivery.as_ref());
         Ok(delivery)
     }
 
     #[inline]
     pub(super) fn settle(
         &mut self,
-        channel: SessionAddr,
+        session: SessionAddr,
         range: SeqRange,
         outcome: Outcome,
         common: &mut Common,
         cx: &mut Context,
     ) {
         let lane = common.lanes.get(range.lane);
-        lane.take_unacked(channel, &range);
+        lane.take_unacked(session, &range);
         match outcome {
             Outcome::Accept | Outcome::Written => lane.settle(range, cx.store),
             Outcome::Unwritten => requeue::restore(range, lane, cx.store),
@@ -189,14 +189,14 @@ impl WorkQueue {
         }
     }
 
-    /// Takes back all that a channel has. Returns false if the turn ends first.
+    /// Takes back all that a session has. Returns false if the turn ends first.
     pub(super) fn requeue_unacked(
         &mut self,
-        channel: SessionAddr,
+        session: SessionAddr,
         common: &mut Common,
         cx: &mut Context,
     ) -> bool {
-        self.requeuer().requeue_unacked(channel, common, cx)
+        self.requeuer().requeue_unacked(session, common, cx)
     }
 
     fn requeuer(&mut self) -> Requeuer<'_> {

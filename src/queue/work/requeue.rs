@@ -84,22 +84,22 @@ impl<'a> Requeuer<'a> {
         }
     }
 
-    /// Takes back all that a channel has by the queue's own record, which includes deliveries that
-    /// the channel never saw. Returns false if the turn ends first.
+    /// Takes back all that a session has by the queue's own record, which includes deliveries that
+    /// the session never saw. Returns false if the turn ends first.
     pub(super) fn requeue_unacked(
         &mut self,
-        channel: SessionAddr,
+        session: SessionAddr,
         common: &mut Common,
         cx: &mut Context,
     ) -> bool {
         for index in 0..common.lanes.len() {
             while let lane = &mut common.lanes[index]
-                && let Some(range) = lane.unacked().first_of(channel, lane.id())
+                && let Some(range) = lane.unacked().first_of(session, lane.id())
             {
                 if !cx.take_step_or_finish() {
                     return false;
                 }
-                lane.take_unacked(channel, &range);
+                lane.take_unacked(session, &range);
                 // A stop of the broker is no fault of the messages.
                 match cx.is_stopping {
                     true => restore(range, lane, cx.store),

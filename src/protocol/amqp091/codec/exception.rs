@@ -76,7 +76,7 @@ impl Exception {
 
 impl From<Malformed> for Exception {
     fn from(cause: Malformed) -> Self {
-        ReplyCode::FrameError.because(format_args!("cannot decode frame: {cause}"))
+        Error::from(cause).into()
     }
 }
 

@@ -133,7 +133,7 @@ methods! {
     20 41 "channel.close-ok" ChannelCloseOk {}
 
     30 10 "access.request" AccessRequest<'a> { realm: Short<'a>, rights: u8 }
-    30 11 "access.request-ok" AccessRequestOk { sync_point: u16 }
+    30 11 "access.request-ok" AccessRequestOk { ticket: u16 }
 
     40 10 "exchange.declare" ExchangeDeclare<'a> [u16] {
         exchange: Short<'a>, kind: Short<'a>, passive: bool, durable: bool, auto_delete: bool,

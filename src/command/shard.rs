@@ -1,0 +1,118 @@
+//! What a shard as a whole is told: batches for its queues, and news for its connections.
+
+use serde::{Deserialize, Serialize};
+use smallvec::SmallVec;
+
+use super::{AdminRequest, Command, EditRefusal, Responder, ToSession};
+use crate::base::error::Error;
+use crate::base::ids::{ConnectionAddr, QueueId, SessionAddr, ShardId};
+use crate::base::ranges::Ranges;
+use crate::message::Batch;
+use crate::topology::FailedLogin;
+
+#[derive(Debug)]
+pub enum ToShard {
+    Enqueue(Enqueue),
+    /// A message for a direct reply address. It passes no queue.
+    DirectReply {
+        to: DirectReplyAddr,
+        batch: Batch,
+        publisher: Publisher,
+    },
+    /// Gives a publisher back the part of its window that a batch took.
+    PublishWindow {
+        publisher: Publisher,
+        bytes: usize,
+    },
+    /// The receipt for a batch of the shard's forwarder.
+    Forwarded(Receipt),
+    /// Whether the sender has no room on the disk. While any shard has none, all publishers wait.
+    DiskFull(bool),
+    /// These exclusive queues of a closing connection may have dead letters to send first. The
+    /// shard closes them, and repeats [`super::ToCatalog::DeleteExclusive`] once they are gone.
+    CloseExclusive(ConnectionAddr, Vec<QueueId>),
+    /// The catalog has deleted the exclusive queues of a closing connection.
+    ExclusiveDeleted(ConnectionAddr),
+    AdminRequest(AdminRequest),
+    /// A client of some shard has given a wrong password.
+    LoginFailed(FailedLogin),
+    /// The reply to [`super::ToCatalog::ReserveQuota`].
+    QuotaReserved(ConnectionAddr, Result<(), Error>),
+    /// The reply to [`super::ToCatalog::RequestMigration`].
+    MigrationAllowed(ConnectionAddr, bool),
+    /// The reply to [`super::ToCatalog::Edit`]. It passes through a shard, so that it waits until
+    /// that shard has applied the edit too.
+    Edited(Responder<Result<(), EditRefusal>>, Result<(), EditRefusal>),
+    /// To the first shard: the sender no longer needs the journals of earlier starts.
+    Checkpointed,
+    /// The broker is to stop.
+    Stop,
+    /// The sender is stopping, and has sent all that could change a queue.
+    Quiesced,
+}
+
+/// A batch for some of one shard's queues.
+#[derive(Debug)]
+pub struct Enqueue {
+    pub batch: Batch,
+    pub queues: SmallVec<[QueueId; 2]>,
+    pub publisher: Publisher,
+    pub offer: Offer,
+    /// Set if the publisher wants a [`Receipt`].
+    pub receipt: Option<ReceiptId>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Publisher {
+    Session(SessionAddr),
+    /// The part of a shard that sends on dead letters and delayed messages.
+    Forwarder(ShardId),
+}
+
+impl Publisher {
+    pub fn shard(self) -> ShardId {
+        match self {
+            Self::Session(session) => session.connection.shard,
+            Self::Forwarder(shard) => shard,
+        }
+    }
+
+    /// The command that brings this publisher a receipt.
+    pub fn command(self, receipt: Receipt) -> Command {
+        match self {
+            Self::Session(session) => Command::Session(session, ToSession::Receipt(receipt)),
+            Self::Forwarder(_) => Command::Shard(ToShard::Forwarded(receipt)),
+        }
+    }
+}
+
+/// What a queue does with messages that it has no room for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Offer {
+    /// What its overflow mode says. A queue that is being deleted counts as having taken them.
+    Publish,
+    /// The same, but the sender keeps what is refused and offers it again. So a message that the
+    /// queue dead-letters counts as taken, and a queue that is being deleted refuses.
+    Kept,
+    /// The queue refuses them whatever its mode, so that they displace no other message.
+    Redrive,
+}
+
+/// A publisher's own key for one of its batches.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ReceiptId(pub usize);
+
+/// Says that one shard's queues have a batch, on disk if they store it.
+#[derive(Debug)]
+pub struct Receipt {
+    pub id: ReceiptId,
+    /// Each queue that refused any of the batch's messages, and their indexes in the batch.
+    pub refusals: Vec<(QueueId, Ranges)>,
+}
+
+/// A session that takes direct replies, and the secret that a replier must know.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct DirectReplyAddr {
+    pub session: SessionAddr,
+    pub secret: [u8; 16],
+}

@@ -1,0 +1,87 @@
+//! What the connections of one shard hold between them.
+
+use crate::base::ids::ConnectionAddr;
+use crate::base::limits::WINDOW_MIN_BYTES;
+use crate::base::settings::Budget;
+
+#[derive(Debug, Default, PartialEq, Eq)]
+pub struct Gauges {
+    /// Published, and not yet taken by queues.
+    pub(super) publishing_bytes: usize,
+    /// In unfinished messages and open transactions.
+    pub(super) staged_bytes: usize,
+    /// The one connection that may stage beyond the budget, so that somebody always finishes.
+    pub(super) staging_overdraft: Option<ConnectionAddr>,
+    /// Whether another has had to wait for that one since the last tick.
+    pub(super) is_staging_contended: bool,
+    /// In sessions and consumers.
+    pub(super) client_bytes: usize,
+    /// In the replies and requests of clients that do not read.
+    pub(super) unread_bytes: usize,
+    /// In the records of unacknowledged deliveries.
+    pub(in crate::session) tracking_bytes: usize,
+    pub(in crate::session) consumers: usize,
+    /// How many shards have no room on the disk.
+    full_disks: usize,
+}
+
+impl Gauges {
+    /// Whether the shard takes publishes.
+    #[inline]
+    pub fn takes_publishes(&self, budget: &Budget) -> bool {
+        self.full_disks == 0 && self.publishing_bytes <= budget.publishing_bytes
+    }
+
+    pub fn has_staging_room(&self, budget: &Budget) -> bool {
+        self.staged_bytes <= budget.staging_bytes || self.staging_overdraft.is_none()
+    }
+
+    /// The window that a consumer gets now. The more consumers there are, the smaller it is.
+    pub(in crate::session) fn consumer_window_bytes(&self, budget: &Budget) -> usize {
+        let share = budget.delivering_bytes / self.consumers.max(1);
+        share.min(budget.consumer_window_bytes).max(WINDOW_MIN_BYTES)
+    }
+
+    pub fn is_disk_full(&self) -> bool {
+        self.full_disks > 0
+    }
+
+    /// One shard's disk has filled up, or has room again. Returns whether that changes
+    /// [`Gauges::is_disk_full`].
+    pub fn note_disk(&mut self, is_full: bool) -> bool {
+        self.full_disks = if is_full { self.full_disks + 1 } else { self.full_disks.strict_sub(1) };
+        self.full_disks == usize::from(is_full)
+    }
+
+    /// Queues have taken publishes, whether or not their connection is still there.
+    pub fn return_window(&mut self, bytes: usize) {
+        self.publishing_bytes -= bytes;
+    }
+
+    /// After the tick of every connection.
+    pub fn end_tick(&mut self) {
+        self.is_staging_contended = false;
+    }
+
+    pub fn consumers(&self) -> usize {
+        self.consumers
+    }
+
+    /// By the names that the metrics give them.
+    pub fn memory(&self) -> [(&'static str, usize); 3] {
+        [
+            ("publishing", self.publishing_bytes),
+            ("staging", self.staged_bytes),
+            ("tracking", self.tracking_bytes),
+        ]
+    }
+
+    /// Their part in `Shard::balances`.
+    pub fn balances(&self, note: &mut impl FnMut(&'static str, i64)) {
+        note("bytes being published", self.publishing_bytes as i64);
+        note("bytes staged", self.staged_bytes as i64);
+        note("bytes of delivery records", self.tracking_bytes as i64);
+        note("consumers", -(self.consumers as i64));
+        note("full disks", self.full_disks as i64);
+    }
+}

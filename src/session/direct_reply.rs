@@ -1,0 +1,104 @@
+//! Direct reply-to: replies go straight to the session that asked, by way of no queue.
+//!
+//! The requester consumes from a pseudo-queue, and names that in `reply-to`. The broker replaces
+//! the name with the session's address, to which a replier publishes on the default exchange.
+
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+
+use super::Context;
+use super::publishing::routing_keys;
+use crate::base::ids::{Name, SessionAddr};
+use crate::command::{Command, DirectReplyAddr, Publisher, ToShard, outbox};
+use crate::message::{Batch, BatchMeta, Message};
+
+pub(super) const PSEUDO_QUEUE: &[u8] = b"amq.rabbitmq.reply-to";
+const ADDRESS_PREFIX: &str = "amq.rabbitmq.reply-to.";
+
+/// A session's consumer of the pseudo-queue.
+pub(super) struct ReplyConsumer {
+    tag: Name,
+    addr: DirectReplyAddr,
+    address: Name,
+}
+
+impl ReplyConsumer {
+    pub(super) fn new(tag: Name, session: SessionAddr, cx: &mut Context) -> Self {
+        let addr = DirectReplyAddr { session, secret: cx.entropy.secret() };
+        Self { tag, addr, address: encode(addr) }
+    }
+
+    pub(super) fn tag(&self) -> &Name {
+        &self.tag
+    }
+
+    /// What repliers see in `reply-to`.
+    pub(super) fn address(&self) -> &[u8] {
+        &self.address
+    }
+
+    pub(super) fn is_at(&self, addr: DirectReplyAddr) -> bool {
+        self.addr == addr
+    }
+}
+
+/// As RabbitMQ's, an address has two parts: where the requester is, and its secret.
+fn encode(addr: DirectReplyAddr) -> Name {
+    let session = postcard::to_stdvec(&addr.session).expect("an address is plain data");
+    let [session, secret] = [&session[..], &addr.secret].map(|it| BASE64_STANDARD.encode(it));
+    format!("{ADDRESS_PREFIX}{session}.{secret}").as_str().into()
+}
+
+/// `None` unless `key` has the form of an address. One with a wrong secret finds no requester.
+#[inline]
+pub(super) fn decode(key: &[u8], shards: u16) -> Option<DirectReplyAddr> {
+    let parts = str::from_utf8(key.strip_prefix(ADDRESS_PREFIX.as_bytes())?).ok()?;
+    let (session, secret) = parts.split_once('.')?;
+    let session: SessionAddr = postcard::from_bytes(&BASE64_STANDARD.decode(session).ok()?).ok()?;
+    let secret = BASE64_STANDARD.decode(secret).ok().and_then(|it| it.try_into().ok());
+    (session.connection.shard.0 < shards)
+        .then(|| DirectReplyAddr { session, secret: secret.unwrap_or_default() })
+}
+
+/// Sends a message to the requesters that its routing keys name, if it is for the default exchange.
+/// Returns how much of `publisher`'s window that takes.
+pub fn send_replies(
+    message: Message,
+    meta: BatchMeta,
+    publisher: Publisher,
+    cx: &mut Context,
+) -> usize {
+    if !message.exchange().is_empty() {
+        return 0;
+    }
+    let mut keys = routing_keys(message.routing_key(), &message.properties()).unwrap_or_default();
+    keys.sort_unstable();
+    keys.dedup();
+    let requesters: Vec<_> =
+        keys.iter().filter_map(|key| decode(key, cx.settings.shards)).collect();
+    if requesters.is_empty() {
+        return 0;
+    }
+    let batch = Batch::copy_of(message, meta);
+    for &to in &requesters {
+        let reply = ToShard::DirectReply { to, batch: batch.clone(), publisher };
+        cx.outbox.send(to.session.connection.shard, Command::Shard(reply));
+    }
+    requesters.len() * outbox::window_bytes(&batch, 1)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::session::tests::{connection, context};
+
+    #[test]
+    fn an_address_finds_its_requester_only_with_the_right_secret() {
+        let session = SessionAddr { connection: connection(3), number: 2, generation: 9 };
+        let consumer = ReplyConsumer::new("tag".into(), session, &mut context());
+        assert!(consumer.is_at(decode(consumer.address(), 1).unwrap()));
+        let forged = [&consumer.address()[..consumer.address().len() - 5], b"xxxxx"].concat();
+        assert!(!consumer.is_at(decode(&forged, 1).unwrap()));
+        assert_eq!(decode(b"amq.rabbitmq.reply-to.nonsense", 1), None);
+    }
+}

@@ -1,0 +1,270 @@
+//! A session's publishes: routing them, gathering them into batches, and confirming them.
+
+mod confirms;
+mod properties;
+mod router;
+
+use self::confirms::Confirms;
+pub use self::properties::{check_size, routing_keys};
+use self::router::Router;
+pub(super) use self::router::{Disposition, Routed};
+use super::direct_reply::{ReplyConsumer, send_replies};
+use super::{Client, Context, Event};
+use crate::base::error::Error;
+use crate::base::ids::{ExchangeId, QueueAddr, SessionAddr};
+use crate::base::limits::ENQUEUE_STEPS;
+use crate::command::batcher::{BatchId, Frames, Input, SentBatch};
+use crate::command::{Offer, Publisher, Receipt, ReceiptId};
+use crate::message::{Batch, BatchMeta, Message};
+use crate::stats::{self, Counts, ExchangeCounts, SIZE_BOUNDS_BYTES};
+use crate::topology::Topology;
+
+pub(super) struct Publishing {
+    addr: SessionAddr,
+    router: Router,
+    confirms: Option<Box<Confirms>>,
+    counts: Counts,
+}
+
+impl Publishing {
+    pub(super) fn new(addr: SessionAddr) -> Self {
+        Self { addr, router: Router::default(), confirms: None, counts: Counts::default() }
+    }
+
+    pub(super) fn readdress(&mut self, addr: SessionAddr) {
+        self.addr = addr;
+    }
+
+    #[inline]
+    pub(super) fn route(
+        &mut self,
+        message: Message,
+        mandatory: bool,
+        reply_consumer: Option<&ReplyConsumer>,
+        client: &mut Client,
+        cx: &mut Context,
+    ) -> Result<Routed, Error> {
+        self.router.route(message, mandatory, reply_consumer, client, cx)
+    }
+
+    /// The batch for a message to the queues in [`Context::routes`]. A new one is work for each.
+    #[inline]
+    pub(super) fn batch_for(
+        meta: BatchMeta,
+        frame_bytes: usize,
+        client: &mut Client,
+        cx: &mut Context,
+    ) -> BatchId {
+        let before = cx.batcher.len();
+        let batch = cx.batcher.batch_for(&cx.routes.queues, meta, frame_bytes);
+        if cx.batcher.len() > before {
+            client.flow.spend_steps(ENQUEUE_STEPS * cx.routes.queues.len());
+        }
+        batch
+    }
+
+    #[inline(always)]
+    pub(super) fn add(
+        &mut self,
+        batch: BatchId,
+        frames: Frames,
+        body_bytes: usize,
+        cx: &mut Context,
+    ) {
+        let number = self.confirms.as_mut().map_or(0, |confirms| confirms.next_number());
+        cx.batcher.add(batch, frames, body_bytes, number);
+    }
+
+    /// Does with a message what routing has decided, copying it if it is to be kept. Its queues are
+    /// those in [`Context::routes`].
+    pub(super) fn dispose(
+        &mut self,
+        disposition: Disposition,
+        meta: BatchMeta,
+        frames: &[u8],
+        client: &mut Client,
+        cx: &mut Context,
+    ) {
+        let message = Message::first_of(frames).expect("the frames are a whole message");
+        if disposition == Disposition::DirectReply {
+            let bytes = send_replies(message, meta, Publisher::Session(self.addr), cx);
+            take_window(bytes, client, cx);
+        }
+        let unroutable = match disposition {
+            Disposition::Queued | Disposition::DirectReply if !cx.routes.queues.is_empty() => {
+                let batch = Self::batch_for(meta, frames.len(), client, cx);
+                return self.add(batch, Frames::Borrowed(frames), message.body_bytes, cx);
+            }
+            Disposition::Queued | Disposition::DirectReply => None,
+            Disposition::Dropped => Some(stats::Event::DropUnroutable),
+            Disposition::Returned => {
+                // Clients take the next confirm after a return for that message's own.
+                self.poll_confirms(cx);
+                cx.events.push_back(Event::Returned(Batch::copy_of(message, meta)));
+                Some(stats::Event::ReturnUnroutable)
+            }
+        };
+        self.count_unqueued(message, unroutable, client, cx);
+        self.confirm_at_once(cx);
+    }
+
+    pub(super) fn publish_to_queue(
+        &mut self,
+        queue: QueueAddr,
+        message: Message,
+        reply_consumer: Option<&ReplyConsumer>,
+        client: &mut Client,
+        cx: &mut Context,
+    ) -> Result<(), Error> {
+        let Routed { disposition, meta, rewritten } =
+            self.router.route_to(queue, message, reply_consumer, client, cx)?;
+        self.dispose(disposition, meta, rewritten.as_deref().unwrap_or(message.frames), client, cx);
+        Ok(())
+    }
+
+    /// Confirms a publish that no queue has to take.
+    pub(super) fn confirm_at_once(&mut self, cx: &mut Context) {
+        self.update_confirms(cx, |confirms| {
+            let number = confirms.next_number();
+            confirms.resolve(number..number + 1);
+        });
+    }
+
+    fn count_unqueued(
+        &mut self,
+        message: Message,
+        unroutable: Option<stats::Event>,
+        client: &Client,
+        cx: &mut Context,
+    ) {
+        self.counts[stats::Event::Publish] += 1;
+        unroutable.into_iter().for_each(|event| self.counts[event] += 1);
+        cx.counters.sizes.add(&SIZE_BOUNDS_BYTES, 1, message.body_bytes as u64);
+        if let Ok(def) = cx.routing.topology.exchange_named(client.vhost(), message.exchange()) {
+            cx.exchange_counts.entry(def.id).or_default().published += 1;
+            if unroutable.is_some() {
+                let wall_ms = cx.wall_ms();
+                cx.unroutable.note(def.id, message.routing_key(), 1, wall_ms);
+            }
+        }
+    }
+
+    /// Sends the batches that have been gathered from `input`.
+    #[inline]
+    pub(super) fn send(&mut self, input: &Input, client: &mut Client, cx: &mut Context) {
+        if cx.batcher.is_empty() {
+            return;
+        }
+        let (exchange, mut confirms) = (self.router.take_sole_exchange(), self.confirms.take());
+        let track = |sent: SentBatch| Some(confirms.as_mut()?.track(sent.numbers, sent.shards));
+        self.send_with(input, exchange, track, client, cx);
+        self.confirms = confirms;
+    }
+
+    /// The same for the batches of a commit. Returns how many receipts will come for them.
+    pub(super) fn send_committed(&mut self, client: &mut Client, cx: &mut Context) -> usize {
+        let mut receipts = 0;
+        let count = |sent: SentBatch| {
+            receipts += sent.shards;
+            Some(ReceiptId(0))
+        };
+        self.send_with(&Input::default(), None, count, client, cx);
+        receipts
+    }
+
+    /// `exchange` is that of all the messages, if it is known.
+    fn send_with(
+        &mut self,
+        input: &Input,
+        exchange: Option<ExchangeId>,
+        mut receipt: impl FnMut(SentBatch) -> Option<ReceiptId>,
+        client: &mut Client,
+        cx: &mut Context,
+    ) {
+        let publisher = Publisher::Session(self.addr);
+        let bytes = cx.batcher.send(input, publisher, Offer::Publish, &mut cx.outbox, |sent| {
+            let count = u64::from(sent.batch.count());
+            self.counts[stats::Event::Publish] += count;
+            self.counts[stats::Event::Route] += count * sent.queues as u64;
+            cx.counters.sizes.add(&SIZE_BOUNDS_BYTES, count, sent.batch.body_bytes());
+            count_by_exchange(
+                &sent,
+                exchange,
+                client.vhost(),
+                &cx.routing.topology,
+                &mut cx.exchange_counts,
+            );
+            receipt(sent)
+        });
+        take_window(bytes, client, cx);
+    }
+
+    pub(super) fn enable_confirms(&mut self) {
+        self.confirms.get_or_insert_default();
+    }
+
+    pub(super) fn has_confirms(&self) -> bool {
+        self.confirms.is_some()
+    }
+
+    pub(super) fn awaits_receipts(&self) -> bool {
+        self.confirms.as_ref().is_some_and(|confirms| confirms.has_batches_in_flight())
+    }
+
+    pub(super) fn take_receipt(&mut self, receipt: &Receipt, cx: &mut Context) {
+        self.update_confirms(cx, |confirms| confirms.receive(receipt));
+    }
+
+    fn update_confirms(&mut self, cx: &mut Context, update: impl FnOnce(&mut Confirms)) {
+        let Some(confirms) = &mut self.confirms else { return };
+        let had_news = confirms.has_news();
+        update(confirms);
+        if !had_news && confirms.has_news() {
+            cx.events.push_back(Event::ConfirmsReady);
+        }
+    }
+
+    pub(super) fn poll_confirms(&mut self, cx: &mut Context) {
+        if let Some(confirms) = &mut self.confirms {
+            confirms.tell(|confirm| cx.events.push_back(Event::Confirm(confirm)));
+        }
+    }
+
+    pub(super) fn counts(&self) -> Counts {
+        let mut counts = self.counts;
+        if let Some(confirms) = &self.confirms {
+            counts[stats::Event::PublishToConfirm] = confirms.published_count();
+            counts[stats::Event::Confirm] = confirms.confirmed_count();
+        }
+        counts
+    }
+}
+
+fn take_window(bytes: usize, client: &mut Client, cx: &mut Context) {
+    if bytes > 0 {
+        client.flow.take_window(bytes, &mut cx.gauges);
+        client.footprint.note_publish();
+    }
+}
+
+fn count_by_exchange(
+    sent: &SentBatch,
+    exchange: Option<ExchangeId>,
+    vhost: &[u8],
+    topology: &Topology,
+    counts: &mut ExchangeCounts,
+) {
+    let mut add = |id, count: u64| {
+        let counts = counts.entry(id).or_default();
+        counts.published += count;
+        counts.routed += count * sent.queues as u64;
+    };
+    match exchange {
+        Some(id) => add(id, sent.batch.count().into()),
+        None => {
+            let defs =
+                sent.batch.messages().map(|it| topology.exchange_named(vhost, it.exchange()));
+            defs.flatten().for_each(|def| add(def.id, 1));
+        }
+    }
+}

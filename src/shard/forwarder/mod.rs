@@ -1,0 +1,158 @@
+//! Publishing what queues give up: dead letters, delayed messages that are due, and redrives.
+//!
+//! The forwarder is a publisher like any session, with a window and receipts. The source keeps a
+//! message until the forwarder has told it what every target made of that message.
+
+mod death;
+mod reroute;
+
+use slab::Slab;
+
+use self::reroute::Rerouter;
+use super::queues::Queues;
+use crate::base::ids::QueueId;
+use crate::base::limits::{ENQUEUE_STEPS, TURN_ROUTE_STEPS};
+use crate::command::batcher::{Frames, Input, PublishNumbers, SentBatch, numbers_at};
+use crate::command::{Offer, Publisher, Receipt, ReceiptId};
+use crate::queue::{ForwardOutcome, OutgoingRange};
+use crate::session::Context;
+
+/// What rewriting a message takes, in steps of routing.
+const REWRITE_STEPS: usize = 128;
+
+/// Consecutive messages of one source, until every queue that they went to has answered.
+struct Transfer {
+    source: QueueId,
+    outgoing: OutgoingRange,
+    outcome: ForwardOutcome,
+    awaited_receipts: usize,
+}
+
+/// One of the batches that a transfer's messages were sorted into.
+struct InFlight {
+    transfer: usize,
+    /// The messages' sequence numbers in the source.
+    seqs: PublishNumbers,
+    awaited_receipts: usize,
+}
+
+#[derive(Default)]
+pub(super) struct Forwarder {
+    rerouter: Rerouter,
+    /// The work that routing has taken in this turn.
+    steps: usize,
+    transfers: Slab<Transfer>,
+    /// By [`ReceiptId`].
+    batches: Slab<InFlight>,
+    dropped_count: u64,
+}
+
+impl Forwarder {
+    pub(super) fn begin_turn(&mut self) {
+        self.steps = 0;
+    }
+
+    /// Routes and sends the next batch, or as much of it as the turn has time for. Returns false if
+    /// there was nothing that it could do.
+    #[inline]
+    pub(super) fn forward_next(&mut self, queues: &mut Queues, cx: &mut Context) -> bool {
+        let can_forward = queues.forwards().has_next() && self.steps <= TURN_ROUTE_STEPS;
+        if can_forward {
+            self.forward(queues, cx);
+        }
+        can_forward
+    }
+
+    fn forward(&mut self, queues: &mut Queues, cx: &mut Context) {
+        let (mut forward, mut outcome, mut count) =
+            (queues.forwards().pop(), ForwardOutcome::default(), 0);
+        for (seq, message) in forward.outgoing.range.seqs.clone().zip(forward.batch.messages()) {
+            let meta = self.rerouter.route(message, &forward, cx);
+            let (targets, frames) = (&cx.routes.queues, self.rerouter.frames());
+            self.steps += REWRITE_STEPS + cx.routes.steps();
+            if !targets.is_empty() {
+                let before = cx.batcher.len();
+                let batch = cx.batcher.batch_for(targets, meta, frames.len());
+                self.steps += (cx.batcher.len() - before) * ENQUEUE_STEPS * targets.len();
+                cx.batcher.add(batch, Frames::Borrowed(frames), message.body_bytes, seq);
+            }
+            if let bytes @ 1.. = self.rerouter.send_direct_replies(&forward, meta, cx) {
+                queues.forwards().take_window(bytes);
+                outcome.targets.set(seq..seq + 1, 1);
+            }
+            count += 1;
+            if self.steps > TURN_ROUTE_STEPS {
+                break;
+            }
+        }
+        self.rerouter.shrink();
+        forward.batch.split_to(count, usize::MAX);
+        let (source, offer, outgoing) =
+            (forward.source.id, forward.offer, forward.outgoing.split_to(count));
+        if forward.batch.count() > 0 {
+            queues.forwards().put_back(forward);
+        }
+        self.send(Transfer { source, outgoing, outcome, awaited_receipts: 0 }, offer, queues, cx);
+    }
+
+    /// Sends what the batcher has gathered.
+    fn send(&mut self, transfer: Transfer, offer: Offer, queues: &mut Queues, cx: &mut Context) {
+        let key = self.transfers.insert(transfer);
+        let (transfer, publisher) =
+            (&mut self.transfers[key], Publisher::Forwarder(cx.outbox.shard()));
+        let track = |SentBatch { numbers: seqs, queues, shards, .. }: SentBatch| {
+            seqs.iter().for_each(|seqs| transfer.outcome.targets.set(seqs.clone(), queues));
+            transfer.awaited_receipts += shards;
+            Some(ReceiptId(self.batches.insert(InFlight {
+                transfer: key,
+                seqs,
+                awaited_receipts: shards,
+            })))
+        };
+        queues.forwards().take_window(cx.batcher.send(
+            &Input::default(),
+            publisher,
+            offer,
+            &mut cx.outbox,
+            track,
+        ));
+        self.finish_if_answered(key, queues, cx);
+    }
+
+    pub(super) fn take_receipt(&mut self, receipt: Receipt, queues: &mut Queues, cx: &mut Context) {
+        let batch = &mut self.batches[receipt.id.0];
+        let (key, transfer) = (batch.transfer, &mut self.transfers[batch.transfer]);
+        for (queue, indexes) in &receipt.refusals {
+            let refused = transfer.outcome.refusals.entry(*queue).or_default();
+            numbers_at(&batch.seqs, indexes).for_each(|seqs| refused.insert(seqs));
+        }
+        transfer.awaited_receipts -= 1;
+        batch.awaited_receipts -= 1;
+        if batch.awaited_receipts == 0 {
+            self.batches.remove(receipt.id.0);
+        }
+        self.finish_if_answered(key, queues, cx);
+    }
+
+    fn finish_if_answered(&mut self, key: usize, queues: &mut Queues, cx: &mut Context) {
+        if self.transfers[key].awaited_receipts == 0 {
+            let Transfer { source, outgoing, outcome, .. } = self.transfers.remove(key);
+            self.dropped_count += queues
+                .act(source, cx, |queue, cx| queue.forwarded(outgoing, &outcome, cx))
+                .unwrap_or(0);
+        }
+    }
+
+    pub(super) fn is_idle(&self) -> bool {
+        self.transfers.is_empty()
+    }
+
+    /// Dead letters that had nowhere to go, were refused, or went round in a cycle.
+    pub(super) fn dropped_count(&self) -> u64 {
+        self.dropped_count
+    }
+
+    pub(super) fn balances(&self, note: &mut impl FnMut(&'static str, i64)) {
+        note("transfers", (self.transfers.len() + self.batches.len()) as i64);
+    }
+}

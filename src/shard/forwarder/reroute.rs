@@ -1,0 +1,124 @@
+//! Where a message that a queue gives up goes, and in what form.
+
+use super::death::{Death, DeathRecord};
+use crate::base::limits::SOCKET_BATCH_BYTES;
+use crate::command::Publisher;
+use crate::message::{self, BatchMeta, Message, TableBuf, Value};
+use crate::queue::{Forward, ForwardCause, OutgoingRange, history};
+use crate::session::{Context, routing_keys, send_replies};
+use crate::topology::{DELAY_HEADER, Ingress, QueueDef, delay_ms};
+
+/// Has only buffers, which it keeps from one message to the next.
+#[derive(Default)]
+pub(super) struct Rerouter {
+    death_record: DeathRecord,
+    headers: TableBuf,
+    frames: Vec<u8>,
+}
+
+impl Rerouter {
+    /// Leaves the message's queues in `cx.routes`, and its new form in [`Rerouter::frames`].
+    pub(super) fn route(
+        &mut self,
+        message: Message,
+        forward: &Forward,
+        cx: &mut Context,
+    ) -> BatchMeta {
+        let (source, meta) = (&*forward.source, forward.batch.meta);
+        self.frames.clear();
+        cx.routes.queues.clear();
+        let meta = match forward.outgoing.cause {
+            ForwardCause::Died(reason) => {
+                let death = Death { source, reason, is_first: !meta.has_died };
+                self.death_record.route(message, death, cx, &mut self.frames);
+                BatchMeta { ttl_ms: None, has_died: true, ..meta }
+            }
+            ForwardCause::DelayEnded | ForwardCause::Undelayed => {
+                self.route_released(message, source, cx);
+                meta
+            }
+            ForwardCause::Redriven => {
+                self.route_redriven(message, source, cx);
+                BatchMeta { has_died: true, ..meta }
+            }
+        };
+        if let Some(refused_by) = &forward.outgoing.refused_by {
+            cx.routes.queues.retain(|it| refused_by.binary_search(&it.id()).is_ok());
+        }
+        meta
+    }
+
+    pub(super) fn frames(&self) -> &[u8] {
+        &self.frames
+    }
+
+    /// Frees what a large message has made the buffer grow by.
+    pub(super) fn shrink(&mut self) {
+        self.frames.clear();
+        self.frames.shrink_to(SOCKET_BATCH_BYTES);
+    }
+
+    /// Sends a dead letter that has just been routed to the direct reply addresses among its keys.
+    /// Returns how much of the forwarder's window that takes.
+    pub(super) fn send_direct_replies(
+        &self,
+        forward: &Forward,
+        meta: BatchMeta,
+        cx: &mut Context,
+    ) -> usize {
+        let is_first_offer = matches!(
+            forward.outgoing,
+            OutgoingRange { cause: ForwardCause::Died(_), refused_by: None, .. }
+        );
+        let message = Message::first_of(&self.frames).filter(|_| is_first_offer);
+        message.map_or(0, |message| {
+            send_replies(message, meta, Publisher::Forwarder(cx.outbox.shard()), cx)
+        })
+    }
+
+    /// For a message that a delaying or deduplicating exchange has held.
+    fn route_released(&mut self, message: Message, source: &QueueDef, cx: &mut Context) {
+        let Some(exchange) = source.holds_for else { return };
+        let properties = message.properties();
+        let keys = routing_keys(message.routing_key(), &properties).unwrap_or_default();
+        cx.routing.route(Ingress::Released(exchange), &keys, &properties, &mut cx.routes);
+        if cx.routes.queues.is_empty() {
+            cx.unroutable.note(exchange, message.routing_key(), 1, cx.wall_ms());
+        }
+        let is_delayed = cx.routing.topology.exchange(exchange).is_some_and(|def| def.delayed);
+        match delay_ms(properties.headers).filter(|_| is_delayed) {
+            // The delay turns negative, as in RabbitMQ's plugin, so that no other exchange delays it again.
+            Some(ms) => message.write_with_header(
+                &mut self.frames,
+                &mut self.headers,
+                DELAY_HEADER,
+                Value::I64(-(ms as i64)),
+            ),
+            None => message::write(
+                &mut self.frames,
+                message.exchange(),
+                message.routing_key(),
+                &properties,
+                message.body(),
+            ),
+        }
+    }
+
+    /// Finds the queue in which a message died, and writes it with the address that it had there.
+    fn route_redriven(&mut self, message: Message, source: &QueueDef, cx: &mut Context) {
+        let properties = message.properties();
+        let Some(death) = history::deaths(properties.headers.unwrap_or_default()).next() else {
+            return;
+        };
+        let target = cx.routing.topology.queue_named(&source.vhost, history::text(death, "queue"));
+        cx.routes.queues.extend(target.map(|def| def.addr()));
+        let key = history::routing_key(death).unwrap_or(message.routing_key());
+        message::write(
+            &mut self.frames,
+            history::text(death, "exchange"),
+            key,
+            &properties,
+            message.body(),
+        );
+    }
+}

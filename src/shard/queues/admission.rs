@@ -1,0 +1,180 @@
+//! Batches that are entering queues, and when their publishers hear of it.
+//!
+//! A receipt waits for the journal if any queue stored the batch. A publisher's window is held back
+//! only while the disk lags behind memory or the journal, never for a slow consumer.
+
+use std::collections::VecDeque;
+
+use slab::Slab;
+
+use crate::base::ids::{QueueId, ShardId};
+use crate::base::ranges::Ranges;
+use crate::command::outbox::{Outbox, window_bytes};
+use crate::command::{Command, Enqueue, Publisher, Receipt, ReceiptId};
+use crate::queue::LateConfirm;
+use crate::store::{Store, SyncPoint};
+
+/// A batch that some of its queues have yet to answer for.
+struct Pending {
+    publisher: Publisher,
+    receipt: Option<ReceiptId>,
+    window_bytes: usize,
+    refusals: Vec<(QueueId, Ranges)>,
+    /// What its receipt waits for, if any queue has stored it.
+    sync_point: Option<SyncPoint>,
+    /// The queues that it has yet to enter, and the messages that await a [`LateConfirm`].
+    unanswered: u64,
+}
+
+/// What some queues have made of a batch, apart from refusing it.
+#[derive(Default)]
+pub(super) struct Entered {
+    pub queues: u64,
+    pub is_stored: bool,
+    /// How many [`LateConfirm`]s will follow.
+    pub unconfirmed: u64,
+}
+
+/// Parts of publishers' windows that are not given back yet.
+#[derive(Default)]
+struct Withheld(Vec<(Publisher, usize)>);
+
+impl Withheld {
+    fn release(&mut self, outbox: &mut Outbox) {
+        self.0.drain(..).for_each(|(publisher, bytes)| outbox.return_window(publisher, bytes));
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Admission {
+    pending: Slab<Pending>,
+    /// Commands that are sent once the journal has been synced this far.
+    after_sync: VecDeque<(SyncPoint, ShardId, Command)>,
+    /// Those of transient batches wait for memory alone, and those of stored ones for the journal too.
+    transient: Withheld,
+    stored: Withheld,
+}
+
+fn is_behind(store: &Store, is_stored: bool) -> bool {
+    store.is_memory_full() || is_stored && store.is_journal_behind()
+}
+
+impl Admission {
+    /// Returns the batch's key.
+    #[inline]
+    pub(super) fn begin(&mut self, enqueue: &Enqueue) -> usize {
+        let &Enqueue { ref batch, ref queues, publisher, receipt, .. } = enqueue;
+        let (window_bytes, unanswered) = (window_bytes(batch, queues.len()), queues.len() as u64);
+        self.pending.insert(Pending {
+            publisher,
+            receipt,
+            window_bytes,
+            refusals: Vec::new(),
+            sync_point: None,
+            unanswered,
+        })
+    }
+
+    pub(super) fn note_refusal(&mut self, key: usize, queue: QueueId, indexes: Ranges) {
+        self.pending[key].refusals.push((queue, indexes));
+    }
+
+    #[inline]
+    pub(super) fn note_entered(
+        &mut self,
+        key: usize,
+        entered: Entered,
+        store: &mut Store,
+        outbox: &mut Outbox,
+    ) {
+        let pending = &mut self.pending[key];
+        pending.unanswered += entered.unconfirmed;
+        if entered.is_stored {
+            pending.sync_point = Some(if pending.receipt.is_some() {
+                store.request_sync()
+            } else {
+                store.sync_point()
+            });
+        }
+        // Late confirms come when the forwarder has sent their messages on, which takes its window.
+        if let (Publisher::Forwarder(_), 1..) = (pending.publisher, entered.unconfirmed) {
+            outbox.return_window(pending.publisher, std::mem::take(&mut pending.window_bytes));
+        }
+        self.count_answers(key, entered.queues, store, outbox);
+    }
+
+    pub(super) fn note_late_confirm(
+        &mut self,
+        queue: QueueId,
+        LateConfirm { message, is_refused }: LateConfirm,
+        store: &mut Store,
+        outbox: &mut Outbox,
+    ) {
+        if is_refused {
+            let refusals = &mut self.pending[message.batch_key].refusals;
+            let (_, mut refused) = refusals.pop_if(|(last, _)| *last == queue).unwrap_or_default();
+            refused.insert(message.index..message.index + 1);
+            refusals.push((queue, refused));
+        }
+        self.count_answers(message.batch_key, 1, store, outbox);
+    }
+
+    #[inline]
+    fn count_answers(&mut self, key: usize, count: u64, store: &mut Store, outbox: &mut Outbox) {
+        let unanswered = &mut self.pending[key].unanswered;
+        *unanswered = unanswered.strict_sub(count);
+        if *unanswered > 0 {
+            return;
+        }
+        let Pending { publisher, receipt, window_bytes, refusals, sync_point, .. } =
+            self.pending.remove(key);
+        if let Some(id) = receipt {
+            let (shard, command) = (publisher.shard(), publisher.command(Receipt { id, refusals }));
+            match sync_point.filter(|&point| !store.is_synced(point)) {
+                Some(point) => self.after_sync.push_back((point, shard, command)),
+                None => outbox.send(shard, command),
+            }
+        }
+        let is_stored = sync_point.is_some();
+        if is_behind(store, is_stored) {
+            store.request_sync();
+            let withheld = if is_stored { &mut self.stored } else { &mut self.transient };
+            withheld.0.push((publisher, window_bytes));
+        } else {
+            outbox.return_window(publisher, window_bytes);
+        }
+    }
+
+    /// Where queues leave replies that wait for the journal.
+    #[inline]
+    pub(super) fn after_sync(&mut self) -> &mut VecDeque<(SyncPoint, ShardId, Command)> {
+        &mut self.after_sync
+    }
+
+    /// Sends what was waiting for the disk, as far as that has caught up.
+    pub(super) fn release(&mut self, store: &Store, outbox: &mut Outbox) {
+        while let Some((_, shard, command)) =
+            self.after_sync.pop_front_if(|(point, ..)| store.is_synced(*point))
+        {
+            outbox.send(shard, command);
+        }
+        if !self.transient.0.is_empty() && !is_behind(store, false) {
+            self.transient.release(outbox);
+        }
+        if !self.stored.0.is_empty() && !is_behind(store, true) {
+            self.stored.release(outbox);
+        }
+    }
+
+    /// Whether [`Admission::release`] has something to send.
+    pub(super) fn can_release(&self, store: &Store) -> bool {
+        self.after_sync.front().is_some_and(|(point, ..)| store.is_synced(*point))
+            || !self.transient.0.is_empty() && !is_behind(store, false)
+            || !self.stored.0.is_empty() && !is_behind(store, true)
+    }
+
+    /// How many receipts and windows wait for queues or for the disk.
+    pub(super) fn waiting_count(&self) -> usize {
+        self.pending.len() + self.after_sync.len() + self.transient.0.len() + self.stored.0.len()
+    }
+}

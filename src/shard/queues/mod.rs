@@ -1,0 +1,281 @@
+//! A shard's queues and their store: letting a queue act, and doing what it then asks for.
+
+mod admission;
+mod forwards;
+mod table;
+
+use self::admission::{Admission, Entered};
+use self::forwards::Forwards;
+use self::table::Table;
+use super::driver::Driver;
+use crate::base::ids::{ConnectionAddr, IdMap, IdSet, QueueId, ShardId};
+use crate::base::settings::Budget;
+use crate::command::outbox::Outbox;
+use crate::command::{Command, Enqueue, Offer, ToCatalog, ToQueue, ToSession, ToShard};
+use crate::message::Batch;
+use crate::queue::{self, IncomingBatch, LateConfirm, Queue};
+use crate::session::Context;
+use crate::stats::Activity;
+use crate::store::{Job, MemoryCharge, Store};
+use crate::topology::{Change, Entity};
+
+/// A batch that is entering its queues.
+pub(super) struct Entering {
+    key: usize,
+    batch: Batch,
+    offer: Offer,
+    charge: MemoryCharge,
+}
+
+pub(super) struct Queues {
+    table: Table,
+    store: Store,
+    admission: Admission,
+    forwards: Forwards,
+    /// These two are empty between calls.
+    late_confirms: Vec<LateConfirm>,
+    jobs: Vec<Job>,
+    /// The exclusive queues that each closing connection still waits for.
+    closing_exclusive: IdMap<ConnectionAddr, IdSet<QueueId>>,
+    is_stopping: bool,
+    /// What the other shards were last told.
+    is_disk_full: bool,
+    has_reported_checkpoint: bool,
+    /// How many shards no longer need the journals of earlier starts. Only the first shard counts.
+    checkpointed_shards: u16,
+}
+
+impl Queues {
+    pub(super) fn new(store: Store, budget: &Budget) -> Self {
+        Self {
+            table: Table::default(),
+            store,
+            admission: Admission::default(),
+            forwards: Forwards::new(budget.forwarding_bytes),
+            late_confirms: Vec::new(),
+            jobs: Vec::new(),
+            closing_exclusive: IdMap::default(),
+            is_stopping: false,
+            is_disk_full: false,
+            has_reported_checkpoint: false,
+            checkpointed_shards: 0,
+        }
+    }
+
+    pub(super) fn store(&self) -> &Store {
+        &self.store
+    }
+
+    pub(super) fn store_mut(&mut self) -> &mut Store {
+        &mut self.store
+    }
+
+    pub(super) fn forwards(&mut self) -> &mut Forwards {
+        &mut self.forwards
+    }
+
+    /// Lets a queue act, if it is there, and has it advanced later in this turn.
+    #[inline]
+    pub(super) fn act<T>(
+        &mut self,
+        id: QueueId,
+        cx: &mut Context,
+        act: impl FnOnce(&mut Queue, &mut queue::Context) -> T,
+    ) -> Option<T> {
+        let outcome = self.call(id, cx, act);
+        self.table.touch(id);
+        outcome
+    }
+
+    /// The same for a call that leaves the queue nothing to do.
+    #[inline]
+    fn call<T>(
+        &mut self,
+        id: QueueId,
+        cx: &mut Context,
+        call: impl FnOnce(&mut Queue, &mut queue::Context) -> T,
+    ) -> Option<T> {
+        let outcome = self.table.act(id, |queue, budget| {
+            let mut cx = queue::Context {
+                now_ms: cx.now_ms,
+                outbox: &mut cx.outbox,
+                store: &mut self.store,
+                forward_room_bytes: self.forwards.room_bytes(),
+                forwards: self.forwards.fresh(),
+                late_confirms: &mut self.late_confirms,
+                after_sync: self.admission.after_sync(),
+                is_stopping: self.is_stopping,
+                budget,
+            };
+            (call(queue, &mut cx), cx.budget)
+        });
+        self.forwards.take_fresh();
+        if !self.late_confirms.is_empty() {
+            self.take_late_confirms(id, &mut cx.outbox);
+        }
+        outcome
+    }
+
+    fn take_late_confirms(&mut self, id: QueueId, outbox: &mut Outbox) {
+        for confirm in std::mem::take(&mut self.late_confirms) {
+            self.admission.note_late_confirm(id, confirm, &mut self.store, outbox);
+        }
+    }
+
+    pub(super) fn handle(&mut self, id: QueueId, command: ToQueue, cx: &mut Context) {
+        match command {
+            _ if self.table.contains(id) => {
+                _ = self.act(id, cx, |queue, cx| queue.handle(command, cx))
+            }
+            ToQueue::Request(session, request) => {
+                cx.outbox.reply(session, request.reply_without_queue(id))
+            }
+            ToQueue::Credit { consumer, reserved, .. } => {
+                cx.outbox.to_session(consumer.session, ToSession::CreditUsed(reserved))
+            }
+            _ => {}
+        }
+    }
+
+    /// [`Queues::enter`] must follow for each of its queues.
+    #[inline]
+    pub(super) fn begin_entering(&mut self, enqueue: &Enqueue) -> Entering {
+        let (key, batch) = (self.admission.begin(enqueue), enqueue.batch.clone());
+        Entering { key, offer: enqueue.offer, charge: self.store.charge(&batch), batch }
+    }
+
+    /// Offers a batch to some or all of its queues.
+    pub(super) fn enter(&mut self, entering: &Entering, ids: &[QueueId], cx: &mut Context) {
+        let &Entering { key, ref batch, offer, ref charge } = entering;
+        let mut entered = Entered { queues: ids.len() as u64, ..Entered::default() };
+        for &id in ids {
+            let mut incoming = IncomingBatch::new(charge, offer, key);
+            if self.call(id, cx, |queue, cx| queue.enqueue(batch, &mut incoming, cx)).is_none() {
+                incoming.note_queue_gone(batch);
+            }
+            entered.is_stored |= incoming.is_stored;
+            entered.unconfirmed += incoming.unconfirmed;
+            if !incoming.refused.is_empty() {
+                self.admission.note_refusal(key, id, incoming.refused);
+            }
+        }
+        self.admission.note_entered(key, entered, &mut self.store, &mut cx.outbox);
+    }
+
+    /// Acts on the time, and on what the disk has done.
+    pub(super) fn begin_turn(&mut self, cx: &mut Context) {
+        self.table.wake(&mut self.store, cx.now_ms);
+        self.admission.release(&self.store, &mut cx.outbox);
+        let is_full = self.store.is_disk_full();
+        if std::mem::replace(&mut self.is_disk_full, is_full) != is_full {
+            cx.outbox.broadcast(|| ToShard::DiskFull(is_full));
+        }
+    }
+
+    /// Returns false if no queue had anything to do.
+    pub(super) fn advance_next(&mut self, cx: &mut Context) -> bool {
+        let next = self.table.pop_next(self.forwards.room_bytes());
+        next.map(|id| self.call(id, cx, Queue::advance)).is_some()
+    }
+
+    pub(super) fn has_work(&self) -> bool {
+        self.table.has_work(self.forwards.room_bytes())
+            || self.forwards.has_next()
+            || self.admission.can_release(&self.store)
+    }
+
+    pub(super) fn deadline_ms(&self) -> Option<u64> {
+        self.table.deadline_ms().into_iter().chain(self.store.deadline_ms()).min()
+    }
+
+    pub(super) fn start_disk_jobs(&mut self, driver: &mut impl Driver, cx: &mut Context) {
+        self.store.poll(cx.now_ms, &mut self.jobs);
+        self.jobs.drain(..).for_each(|job| driver.start(job));
+        if self.store.has_checkpointed()
+            && !std::mem::replace(&mut self.has_reported_checkpoint, true)
+        {
+            cx.outbox.send(ShardId(0), Command::Shard(ToShard::Checkpointed));
+        }
+    }
+
+    pub(super) fn note_checkpointed_shard(&mut self, shards: u16) {
+        self.checkpointed_shards += 1;
+        if self.checkpointed_shards == shards {
+            self.store.retire_inherited();
+        }
+    }
+
+    pub(super) fn apply(&mut self, change: &Change, cx: &mut Context) {
+        match change {
+            Change::Add(Entity::Queue(def)) if def.shard == cx.outbox.shard() => {
+                cx.counters.queues_created += u64::from(def.holds_for.is_none());
+                self.table.insert(def.id, Queue::new(def.clone(), cx.now_ms));
+            }
+            Change::Replace { new: Entity::Queue(def), .. } => {
+                _ = self.act(def.id, cx, |queue, cx| queue.redefine(def.clone(), cx.now_ms))
+            }
+            Change::Remove(Entity::Queue(def)) => {
+                let is_ours = self.call(def.id, cx, Queue::remove).is_some();
+                cx.counters.queues_deleted += u64::from(is_ours && def.holds_for.is_none());
+                self.table.remove(def.id);
+                def.owner
+                    .into_iter()
+                    .for_each(|owner| self.note_exclusive_gone(owner, def.id, &mut cx.outbox));
+            }
+            _ => {}
+        }
+    }
+
+    pub(super) fn adopt_recovered(&mut self, cx: &mut Context) {
+        for key in self.store.log_keys().collect::<Vec<_>>() {
+            self.call(key.queue, cx, |queue, cx| queue.adopt(key.lane, cx));
+        }
+    }
+
+    /// Has a connection's queues send their dead letters and ask for their own removal, newest first.
+    pub(super) fn close_exclusive(
+        &mut self,
+        owner: ConnectionAddr,
+        mut ids: Vec<QueueId>,
+        outbox: &mut Outbox,
+    ) {
+        ids.retain(|&id| self.table.contains(id));
+        if ids.is_empty() {
+            return outbox.to_catalog(ToCatalog::DeleteExclusive(owner));
+        }
+        self.closing_exclusive.insert(owner, ids.iter().copied().collect());
+        outbox.send_paced(
+            ids.into_iter().rev().map(|id| (owner.shard, Command::Queue(id, ToQueue::Close))),
+        );
+    }
+
+    fn note_exclusive_gone(&mut self, owner: ConnectionAddr, id: QueueId, outbox: &mut Outbox) {
+        if self
+            .closing_exclusive
+            .get_mut(&owner)
+            .is_some_and(|ids| ids.remove(&id) && ids.is_empty())
+        {
+            self.closing_exclusive.remove(&owner);
+            outbox.to_catalog(ToCatalog::DeleteExclusive(owner));
+        }
+    }
+
+    pub(super) fn begin_stop(&mut self) {
+        self.is_stopping = true;
+    }
+
+    /// Whether dead letters are still to be sent on.
+    pub(super) fn delays_stop(&self) -> bool {
+        !self.forwards.is_empty() || self.table.iter().any(Queue::delays_stop)
+    }
+
+    pub(super) fn take_reports(&mut self, from: QueueId) -> Activity {
+        self.table.take_reports(from, &mut self.store)
+    }
+
+    pub(super) fn balances(&self, note: &mut impl FnMut(&'static str, i64)) {
+        note("commands that wait for the disk", self.admission.waiting_count() as i64);
+        note("bytes of the forwarder's window", self.forwards.used_bytes() as i64);
+        self.table.iter().for_each(|queue| queue.balances(note));
+    }
+}
