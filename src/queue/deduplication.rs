@@ -1,4 +1,4 @@
-//! `x-message-deduplication`: a message whose id the queue has lately seen is confirmed and dropped.
+//! `x-message-deduplication`: a message with an id that was lately seen is confirmed and dropped.
 
 use hashbrown::HashSet;
 use xxhash_rust::xxh3::{xxh3_128, xxh3_128_with_seed};

@@ -7,7 +7,7 @@
 //! - `requests` answers what channels ask, and keeps the requests that must wait.
 //!
 //! A queue does no I/O. It leaves what it wants done in a [`Context`], and it stops when its
-//! [`TurnBudget`] is spent or a message must be read. The shard then calls [`Queue::advance`] again.
+//! [`TurnBudget`] is spent or a message must be read. The shard then advances it again.
 
 mod age;
 mod browse;

@@ -192,7 +192,7 @@ impl Outgoing {
             let result = if !refused_by.is_empty() {
                 OfferResult::Refused
             } else if targets > 0 || part.refused_by.is_some() {
-                // Queues that refused earlier and have since been deleted or unbound are owed nothing.
+                // A queue that refused and has since been deleted or unbound is owed nothing.
                 OfferResult::Taken
             } else {
                 OfferResult::Unroutable

@@ -38,7 +38,7 @@ impl Cursor {
         log.live().within(self.next_seq..u64::MAX).next().map(|(seqs, ())| seqs)
     }
 
-    /// Moves past a chunk that came before the consumer's starting time, and returns whether it did.
+    /// Moves past a chunk that came before the consumer's starting time. Returns whether it did.
     pub(super) fn skip_if_too_old(&mut self, chunk: &Chunk) -> bool {
         let is_too_old = chunk.stamp.at_ms < self.since_ms;
         if is_too_old {

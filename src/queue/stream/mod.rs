@@ -1,4 +1,4 @@
-//! `x-queue-type=stream`: one lane that consumers read without changing it, and that retention trims.
+//! `x-queue-type=stream`: one lane that consumers only read, and that retention trims.
 
 mod cursor;
 mod retention;

@@ -1,4 +1,4 @@
-//! A work queue, classic or quorum: each message goes to one consumer, and leaves when it is settled.
+//! A work queue, classic or quorum: each message goes to one consumer, and stays until settled.
 
 mod admit;
 mod consumers;
@@ -204,7 +204,7 @@ impl WorkQueue {
     }
 
     /// Dead-letters what had expired by `at_ms` and what is over the length limit, so that a purge
-    /// or the end of the queue does not take it. Returns false if that needs a read or another turn.
+    /// or the end of the queue does not take it. Returns false if that must wait.
     pub(super) fn dead_letter_overdue(
         &mut self,
         at_ms: u64,
