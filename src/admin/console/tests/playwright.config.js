@@ -6,7 +6,7 @@ import { defineConfig } from "@playwright/test";
 const executablePath = process.env.CHROMIUM ?? execSync("command -v chromium").toString().trim();
 
 export default defineConfig({
-  outputDir: "../../target/console",
+  outputDir: "../../../../target/console",
   reporter: "list",
   workers: 1,
   forbidOnly: true,
