@@ -38,21 +38,27 @@ pub(super) fn merged(mut one: Json, other: Json) -> Json {
     one
 }
 
+/// For names and binding keys, which are refused when they are declared unless they are UTF-8.
 pub(super) fn text(bytes: &[u8]) -> Json {
     String::from_utf8_lossy(bytes).into()
 }
 
+/// Text that begins with the prefix is escaped too, or it would be read back as other bytes.
+fn needs_escape(bytes: &[u8]) -> bool {
+    str::from_utf8(bytes).is_err() || bytes.starts_with(NOT_UTF8.as_bytes())
+}
+
 /// Text from which [`decoded`] gives these very bytes back.
 pub(super) fn encoded(bytes: &[u8]) -> String {
-    match str::from_utf8(bytes) {
-        Ok(text) => text.into(),
-        Err(_) => format!("{NOT_UTF8}{}", BASE64_STANDARD.encode(bytes)),
+    match needs_escape(bytes) {
+        true => format!("{NOT_UTF8}{}", BASE64_STANDARD.encode(bytes)),
+        false => String::from_utf8_lossy(bytes).into(),
     }
 }
 
 fn decoded(text: &str) -> Cow<'_, [u8]> {
     let bytes = text.strip_prefix(NOT_UTF8).and_then(|rest| BASE64_STANDARD.decode(rest).ok());
-    bytes.filter(|it| str::from_utf8(it).is_err()).map_or(text.as_bytes().into(), Cow::Owned)
+    bytes.filter(|it| needs_escape(it)).map_or(text.as_bytes().into(), Cow::Owned)
 }
 
 pub(super) fn parse<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, Failure> {
@@ -96,7 +102,7 @@ impl TryFrom<String> for Short {
 }
 
 /// The same for a key or a property, whose bytes need not be text.
-#[derive(Deserialize)]
+#[derive(Default, Deserialize)]
 #[serde(try_from = "String")]
 pub(super) struct ShortBytes(pub Name);
 
@@ -229,7 +235,8 @@ mod tests {
     fn bytes_that_are_no_text_come_back_from_json() {
         let fields = TableBuf::default()
             .with(b"\xfe", Value::String(b"\xff\0"))
-            .with(b"\xff", "Not UTF-8, base64 is: dGV4dA==");
+            .with(b"\xff", "Not UTF-8, base64 is: dGV4dA==")
+            .with("text", "Not UTF-8, base64 is: /w==");
         assert_eq!(Fields::try_from(table(fields.as_table())).unwrap().0, fields);
     }
 }

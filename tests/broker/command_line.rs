@@ -1,7 +1,8 @@
 //! The commands that manage a broker.
 
 use std::fs::{self, File};
-use std::os::unix::fs::PermissionsExt;
+use std::io;
+use std::os::unix::fs::{PermissionsExt, symlink};
 use std::process::Command;
 
 use serde_json::Value;
@@ -129,6 +130,42 @@ fn export_is_private_and_imports_elsewhere_with_what_is_left_out_named() {
     let shovel =
         r#"{"parameters": [{"vhost": "/", "component": "shovel", "name": "mover", "value": {}}]}"#;
     assert!(done(command(&to, "import -").stdin(stdin(&to, shovel))).contains("mover"));
+}
+
+#[test]
+fn export_replaces_the_file_behind_a_link_without_writing_into_it() {
+    let broker = Broker::start();
+    let (file, link) = (broker.path("old.json"), broker.path("link.json"));
+    fs::write(&file, "old").unwrap();
+    symlink(&file, &link).unwrap();
+    let opened_before = File::open(&file).unwrap();
+    ok(&broker, "export link.json");
+    assert_eq!(io::read_to_string(opened_before).unwrap(), "old");
+    assert!(link.is_symlink() && fs::read_to_string(&file).unwrap().contains("password_hash"));
+    assert_eq!(fs::metadata(&file).unwrap().permissions().mode() & 0o777, 0o600);
+    assert!(failed(&mut command(&broker, "export missing/all.json")).contains("cannot write"));
+}
+
+#[test]
+fn value_that_would_be_altered_is_refused_by_the_command() {
+    let broker = Broker::start();
+    let mut declare = command(&broker, "queues declare q --arg id=98765432109876543210");
+    assert!(failed(&mut declare).contains("put it in quotes"));
+    ok(&broker, "queues declare q --arg at=1798896510.8296065 --arg one=1.0");
+    assert!(ok(&broker, "queues show q").contains("at=1798896510.8296065 one=1.0"));
+}
+
+#[test]
+fn dry_run_into_a_full_queue_succeeds_and_says_what_would_stay() {
+    let broker = Broker::start();
+    let client = broker.client();
+    client.queue("dead");
+    let to_dead = "--arg x-dead-letter-exchange= --arg x-dead-letter-routing-key=dead";
+    ok(&broker, &format!("queues declare work --arg x-max-length=1 {to_dead}"));
+    client.publish("", "work", persistent(), ["1", "2", "3"]);
+    client.await_count("dead", 2);
+    assert!(ok(&broker, "redrive dead --dry-run").contains("2 would stay"));
+    assert!(failed(&mut command(&broker, "redrive dead")).contains("2 stay"));
 }
 
 #[test]

@@ -19,6 +19,7 @@ mod explain;
 mod features;
 mod full_disk;
 mod guessing;
+mod json_values;
 mod leaks;
 mod lifecycle;
 mod limits;

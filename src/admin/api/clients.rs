@@ -6,7 +6,7 @@ use crate::admin::call::{Call, Outcome, done};
 use crate::admin::census::Subject;
 use crate::admin::failure::Failure;
 use crate::admin::guard::{Need, header};
-use crate::admin::json::{merged, table, text};
+use crate::admin::json::{encoded, merged, table, text};
 use crate::admin::listing::{Record, fields};
 use crate::admin::meter::{Rate, rate, sum};
 use crate::admin::view::View;
@@ -108,7 +108,7 @@ impl ChannelRow<'_> {
         let channel = ["name", "number", "node", "user"].into_iter().map(|it| (it, self.field(it)));
         let connection_name = json!({"connection_name": name(self.connection.of)});
         json!({
-            "consumer_tag": text(&consumer.tag),
+            "consumer_tag": encoded(&consumer.tag),
             "queue": {"name": text(&consumer.queue_name), "vhost": self.field("vhost")},
             "channel_details": merged(merged(self.connection.details(), connection_name), channel.collect()),
             "ack_required": !consumer.no_ack,

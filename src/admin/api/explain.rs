@@ -10,7 +10,7 @@ use super::exchanges;
 use super::messages::GivenProperties;
 use crate::admin::call::{Call, Outcome};
 use crate::admin::failure::Failure;
-use crate::admin::json::{Fields, Short, merged, reply, text};
+use crate::admin::json::{Fields, ShortBytes, encoded, merged, reply, text};
 use crate::admin::listing::Record;
 use crate::admin::view::View;
 use crate::base::error::Error;
@@ -24,7 +24,7 @@ use crate::topology::{BindingDef, Destination, ExchangeDef, Hop, Right, Via};
 #[derive(Deserialize)]
 struct Question {
     #[serde(default)]
-    routing_key: Short,
+    routing_key: ShortBytes,
     headers: Option<Fields>,
     properties: Option<GivenProperties>,
 }
@@ -165,6 +165,6 @@ pub(super) async fn unroutable(call: Call) -> Outcome {
     let sample = view.unroutable.of(exchange.id).iter();
     let sample = sample.filter(|it| topics.is_none_or(|topics| topics.write.matches(&it.key)));
     call.list(sample.map(|it| {
-        json!({"routing_key": text(&it.key), "count": it.count, "last_seen_ms": it.last_seen_ms})
+        json!({"routing_key": encoded(&it.key), "count": it.count, "last_seen_ms": it.last_seen_ms})
     }))
 }

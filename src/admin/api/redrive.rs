@@ -11,7 +11,7 @@ use serde_json::json;
 use super::queues;
 use crate::admin::call::{Call, Outcome};
 use crate::admin::failure::Failure;
-use crate::admin::json::{Fields, Short, lenient, merged, reply, text, typed};
+use crate::admin::json::{Fields, Short, ShortBytes, lenient, merged, reply, text, typed};
 use crate::base::ids::Name;
 use crate::base::limits::HTTP_REQUEST_MS;
 use crate::command::{
@@ -33,7 +33,7 @@ struct Order {
     count: Option<u64>,
     queue: Option<Short>,
     reason: Option<String>,
-    routing_key: Option<Short>,
+    routing_key: Option<ShortBytes>,
     #[serde(default)]
     headers: Fields,
     #[serde(default, deserialize_with = "lenient")]

@@ -1,12 +1,13 @@
 //! The broker as a whole: its state, its connections and its definitions.
 
-use std::io::Write;
-use std::os::unix::fs::OpenOptionsExt;
+use std::fs::{self, File};
+use std::io::{self, Write};
 
 use anyhow::{Context, Result};
 use bytesize::ByteSize;
 use clap::Subcommand;
 use serde_json::{Value, json};
+use tempfile::NamedTempFile;
 use ureq::http::Method;
 
 use super::api::Path;
@@ -99,11 +100,26 @@ impl Connections {
 pub(super) fn export(Export { file, scope }: Export, client: &Client) -> Result<()> {
     let definitions: Value = client.api.get(scope.path("definitions"))?;
     let Some(path) = file.filter(|path| path != "-") else { return print_json(&definitions) };
-    let mut options = std::fs::OpenOptions::new();
-    let file = options.write(true).create(true).truncate(true).mode(0o600).open(&path);
-    let text = format!("{definitions:#}\n");
-    let written = file.and_then(|mut file| file.write_all(text.as_bytes()));
-    written.with_context(|| format!("cannot write {}", path.display()))
+    replace_file(&path, format!("{definitions:#}\n").as_bytes())
+        .with_context(|| format!("cannot write {}", path.display()))
+}
+
+/// Leaves either the old file or the whole new one, whatever fails. Only its owner can read the
+/// new file, as that is how `tempfile` makes it.
+fn replace_file(path: &std::path::Path, content: &[u8]) -> io::Result<()> {
+    let target = match fs::metadata(path) {
+        // A pipe or a device, such as /dev/stdout, has no content to lose.
+        Ok(found) if !found.is_file() => return fs::write(path, content),
+        // A symbolic link stays, and the file that it points to is replaced.
+        Ok(_) => fs::canonicalize(path)?,
+        Err(_) => std::path::absolute(path)?,
+    };
+    let folder = target.parent().ok_or(io::ErrorKind::IsADirectory)?;
+    let mut file = NamedTempFile::new_in(folder)?;
+    file.write_all(content)?;
+    file.as_file().sync_all()?;
+    file.persist(&target)?;
+    File::open(folder)?.sync_all()
 }
 
 pub(super) fn import(Import { file, vhost }: Import, client: &Client) -> Result<()> {

@@ -117,11 +117,11 @@ impl Redrive {
             print_rows(items(&progress["targets"]), &columns)?;
         }
         ensure!(progress["state"] == "done" || self.cancel, "it stopped before the end");
-        ensure!(
-            progress["failed"] == 0,
-            "{} stay, as their queue is gone or full",
-            progress["failed"]
-        );
+        let failed = &progress["failed"];
+        if *failed != 0 {
+            ensure!(progress["dry_run"] == true, "{failed} stay, as their queue is gone or full");
+            eprintln!("{failed} would stay, as their queue is gone or full");
+        }
         Ok(())
     }
 }

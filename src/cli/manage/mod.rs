@@ -73,7 +73,7 @@ pub struct Verb<T: Subcommand> {
 
 #[derive(Args)]
 pub struct Export {
-    /// It holds password hashes, so a new file is private [default: stdout]
+    /// It holds password hashes, so only its owner can read it [default: stdout]
     file: Option<PathBuf>,
     #[command(flatten)]
     scope: Scope,

@@ -84,6 +84,18 @@ test("a redrive is tried dry, asks, and moves what matches", async ({ page, brok
   expect((await broker.take("work", 3)).map((it) => it.payload)).toEqual(["a", "a"]);
 });
 
+test("a dry run says what would stay because its queue is full", async ({ page, broker, open }) => {
+  const toDead = { "x-dead-letter-exchange": "", "x-dead-letter-routing-key": "dead" };
+  const work = { name: "work", arguments: { ...toDead, "x-max-length": 1 } };
+  await broker.define({ queues: [{ name: "dead" }, work] });
+  for (const body of "abc") await broker.publish("work", body);
+  await open("queues/%2F/dead?tab=redrive");
+  await expect(stat(page, "Ready")).toHaveText("2");
+  await press(page, "Dry run");
+  await expect(stat(page, "Would stay")).toHaveText("2");
+  await expect(page.getByRole("region", { name: "Dry run" })).toContainText("would stay here");
+});
+
 test("time in queue shows the oldest message and the waits", async ({ page, broker, open }) => {
   await broker.define({ queues: [{ name: "slow" }] });
   await open("queues/%2F/slow?tab=time-in-queue");

@@ -43,7 +43,7 @@ function Progress({ run, vhost, stop }) {
     { label: "Messages", isNumber: true, cell: (it) => count(it.count) },
   ];
   const outcome = run.dry_run
-    ? []
+    ? [["Would stay", count(run.failed)]]
     : [
         ["Moved", count(run.moved)],
         ["Failed", count(run.failed)],
@@ -54,7 +54,7 @@ function Progress({ run, vhost, stop }) {
         <progress aria-label="Progress" max=${run.total || 1} value=${run.state === "done" ? run.total || 1 : run.examined} />
         <${Stats} all=${[["Examined", count(run.examined), `of ${count(run.total)}`], ["Matched", count(run.matched)], ...outcome]} />
         ${run.dry_run && html`<p class="faint">A dry run moves nothing.</p>`}
-        ${run.failed > 0 && html`<${Notice} tone="warn">${plural(run.failed, "message")} stayed here, as the target is missing or refused.<//>`}
+        ${run.failed > 0 && html`<${Notice} tone="warn">${plural(run.failed, "message")} ${run.dry_run ? "would stay" : "stayed"} here, as the target is missing or full.<//>`}
         ${run.state === "too_scattered" && html`<${Notice} tone="warn">The matches are too scattered among other messages to go on. Nothing is lost; try a wider filter.<//>`}
         ${run.state === "running" && html`<${Form} submit=${stop} buttons=${html`<${Button} type="submit">Stop<//>`} />`}
       </div>
