@@ -1,46 +1,66 @@
-//! Asking the catalog and the shards, and keeping the view up with their answers.
+//! Asking the catalog and the shards, and keeping the management database up to date.
 
+use std::net::SocketAddr;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
 use tokio::sync::{OnceCell, mpsc};
 
-use super::console::sessions::Sessions;
 use super::failure::Failure;
-use super::meter::Meter;
-use super::room::Room;
-use super::totals::Totals;
-use super::view::View;
+use super::login_tokens::LoginTokens;
+use super::memory_budget::MemoryBudget;
+use super::stats::{ManagementDb, NodeTotals};
 use crate::base::ids::{ConnectionAddr, QueueAddr, QueueId, ShardId};
 use crate::base::limits::{RATE_INTERVAL_MS, REPORT_ROWS};
 use crate::command::{AdminRequest, Edit, EditRefusal, Responder, ToCatalog, ToShard};
 use crate::runtime::Handle;
-use crate::topology::LoginThrottle;
+use crate::topology::{LoginThrottle, Topology};
 
-/// A sweep of more slices than this serves all requests of the next second too.
-const LONG_SWEEP_SLICES: usize = 16;
-/// A sweep is made again after each of these, while queues read to date their oldest message.
-const DATING_PAUSES_MS: [u64; 5] = [5, 10, 20, 60, 150];
+pub(super) const VERSION: &str = env!("CARGO_PKG_VERSION");
+/// The global parameter that holds the cluster's name.
+pub(super) const CLUSTER_NAME: &str = "cluster_name";
 
+/// A refresh of more pages than this is costly, so it serves all requests of the next second too.
+const LONG_REFRESH_PAGES: usize = 16;
+/// A queue may have to read from disk to learn the age of its oldest message. While any does, the
+/// refresh is repeated after each of these pauses.
+const AGE_RETRY_PAUSES_MS: [u64; 5] = [5, 10, 20, 60, 150];
+
+pub(super) struct Listener {
+    /// As RabbitMQ names it, such as `amqp/ssl`.
+    pub protocol: &'static str,
+    pub address: SocketAddr,
+}
+
+/// The admin thread's way to the rest of the broker, and the state that its requests share.
 pub(super) struct Broker {
     pub handle: Handle,
-    /// Such as `leveret@host`.
+    /// The node's name, such as `leveret@host`.
     pub node: String,
-    /// Each protocol and address, of AMQP and of HTTP.
-    pub listeners: Vec<(&'static str, std::net::SocketAddr)>,
+    /// The listeners for AMQP and for HTTP.
+    pub listeners: Vec<Listener>,
     pub started: Instant,
-    pub sessions: Sessions,
-    /// Those over HTTP, and how long after the start they were last advanced.
-    guesses: Mutex<LoginThrottle>,
-    guesses_ms: AtomicU64,
-    pub room: Room,
+    pub login_tokens: LoginTokens,
+    /// Counts the wrong passwords that come over HTTP.
+    login_throttle: Mutex<LoginThrottle>,
+    /// How long after the start the throttle's clock was last advanced.
+    throttle_clock_ms: AtomicU64,
+    pub memory_budget: MemoryBudget,
     /// Held from reading a definition until its replacement is made.
-    pub editing: tokio::sync::Mutex<()>,
-    /// Made for the first request, so a broker that nobody watches pays nothing for it.
-    view: OnceCell<Mutex<View>>,
-    /// Held during a sweep. No other is due before this time.
-    next_sweep: tokio::sync::Mutex<Instant>,
+    pub edit_lock: tokio::sync::Mutex<()>,
+    /// Made for the first request, so a broker that nobody monitors pays nothing for it.
+    db: OnceCell<Mutex<ManagementDb>>,
+    /// Locked during a refresh. The next refresh is not due before this time.
+    next_refresh: tokio::sync::Mutex<Instant>,
+}
+
+/// What one round of reports from all shards was like.
+#[derive(Default)]
+struct Round {
+    full_pages: usize,
+    /// Whether some queue did not know the age of its oldest message yet.
+    lacks_ages: bool,
 }
 
 /// Fails if the responder is dropped unanswered, as it is when the broker stops.
@@ -53,145 +73,161 @@ async fn ask<T: Send + 'static>(send: impl FnOnce(Responder<T>)) -> Result<T, Fa
 impl Broker {
     pub(super) fn new(
         handle: Handle,
-        http: impl Iterator<Item = (&'static str, std::net::SocketAddr)>,
+        http: impl Iterator<Item = (&'static str, SocketAddr)>,
     ) -> Self {
         let started = Instant::now();
         Self {
             node: format!("leveret@{}", rustix::system::uname().nodename().to_string_lossy()),
-            listeners: handle.listeners.iter().copied().chain(http).collect(),
-            room: Room::new(handle.settings.http_bytes()),
+            listeners: handle
+                .listeners
+                .iter()
+                .copied()
+                .chain(http)
+                .map(|(protocol, address)| Listener { protocol, address })
+                .collect(),
+            memory_budget: MemoryBudget::new(handle.settings.http_bytes()),
             handle,
             started,
-            sessions: Sessions::default(),
-            guesses: LoginThrottle::new(1).into(),
-            guesses_ms: 0.into(),
-            editing: Default::default(),
-            view: OnceCell::new(),
-            next_sweep: started.into(),
+            login_tokens: LoginTokens::default(),
+            login_throttle: LoginThrottle::new(1).into(),
+            throttle_clock_ms: 0.into(),
+            edit_lock: Default::default(),
+            db: OnceCell::new(),
+            next_refresh: started.into(),
         }
     }
 
-    /// Must have succeeded once before the view is used.
-    pub(super) async fn watch(self: &Arc<Self>) -> Result<(), Failure> {
+    /// Starts to follow the catalog's changes. This must have succeeded before [`Self::db`].
+    pub(super) async fn subscribe(self: &Arc<Self>) -> Result<(), Failure> {
         let subscribe = async || {
             let feed = ask(|responder| self.handle.watch(responder)).await?;
-            tokio::spawn(self.clone().keep_rates());
-            Ok(Mutex::new(View::new(feed, self.started)))
+            tokio::spawn(self.clone().update_rates_periodically());
+            Ok(Mutex::new(ManagementDb::new(feed, self.started)))
         };
-        self.view.get_or_try_init(subscribe).await.map(drop)
+        self.db.get_or_try_init(subscribe).await.map(drop)
     }
 
-    pub(super) fn view(&self) -> MutexGuard<'_, View> {
-        let mut view = self.view.get().expect("it is watched").lock().expect("a panic aborts");
-        view.catch_up();
-        view
+    pub(super) fn db(&self) -> MutexGuard<'_, ManagementDb> {
+        let mut db = self.db.get().expect("it has subscribed").lock().expect("a panic aborts");
+        db.catch_up();
+        db
     }
 
-    pub(super) fn guesses(&self) -> MutexGuard<'_, LoginThrottle> {
-        let mut guesses = self.guesses.lock().expect("a panic aborts");
+    pub(super) fn login_throttle(&self) -> MutexGuard<'_, LoginThrottle> {
+        let mut login_throttle = self.login_throttle.lock().expect("a panic aborts");
         let now_ms = self.started.elapsed().as_millis() as u64;
-        guesses.advance(now_ms - self.guesses_ms.swap(now_ms, Ordering::Relaxed));
-        guesses
+        login_throttle.advance(now_ms - self.throttle_clock_ms.swap(now_ms, Ordering::Relaxed));
+        login_throttle
     }
 
-    /// The outer error is that the broker is stopping.
+    /// The inner error is the catalog's refusal, and the outer one that the broker is stopping.
     pub(super) async fn edit(&self, edits: Vec<Edit>) -> Result<Result<(), EditRefusal>, Failure> {
         ask(|responder| self.handle.tell_catalog(ToCatalog::Edit(edits, responder))).await
+    }
+
+    /// The name that an operator has set, or else the node's.
+    pub(super) fn cluster_name(&self, topology: &Topology) -> String {
+        let given = topology.parameters.get(CLUSTER_NAME.as_bytes());
+        given
+            .and_then(|it| serde_json::from_str(&it.json).ok())
+            .unwrap_or_else(|| self.node.clone())
     }
 
     pub(super) fn shards(&self) -> impl Iterator<Item = ShardId> + use<> {
         (0..self.handle.settings.shards).map(ShardId)
     }
 
-    pub(super) async fn inquire<T: Send + 'static>(
+    pub(super) async fn request_shard<T: Send + 'static>(
         &self,
         shard: ShardId,
-        inquiry: impl FnOnce(Responder<T>) -> AdminRequest,
+        request: impl FnOnce(Responder<T>) -> AdminRequest,
     ) -> Result<T, Failure> {
-        ask(|responder| self.handle.tell_shard(shard, ToShard::AdminRequest(inquiry(responder))))
+        ask(|responder| self.handle.tell_shard(shard, ToShard::AdminRequest(request(responder))))
             .await
     }
 
-    pub(super) async fn inspect<T: Send + 'static>(
+    pub(super) async fn request_queue<T: Send + 'static>(
         &self,
         queue: QueueAddr,
-        inquiry: impl FnOnce(Responder<T>) -> AdminRequest,
+        request: impl FnOnce(Responder<T>) -> AdminRequest,
     ) -> Result<T, Failure> {
-        let answer = self.inquire(queue.shard(), inquiry).await;
+        let answer = self.request_shard(queue.shard(), request).await;
         answer.map_err(|_| Failure::unavailable("the queue has just been deleted, or is stopped"))
     }
 
-    async fn keep_rates(self: Arc<Self>) {
-        while self.sweep().await.is_ok() && self.totals().await.is_ok() {
-            self.view().roll_meters(Instant::now());
+    async fn update_rates_periodically(self: Arc<Self>) {
+        while self.refresh_stats().await.is_ok() && self.totals().await.is_ok() {
+            self.db().end_rate_interval(Instant::now());
             tokio::time::sleep(Duration::from_millis(RATE_INTERVAL_MS)).await;
         }
     }
 
-    /// Brings the figures of queues and exchanges up to date.
-    pub(super) async fn sweep(self: &Arc<Self>) -> Result<(), Failure> {
-        // A shard reports a change once, so a request that is given up must not drop a slice.
+    /// Brings the statistics of queues and exchanges up to date.
+    pub(super) async fn refresh_stats(self: &Arc<Self>) -> Result<(), Failure> {
+        // A shard reports a change once, so the refresh is a task of its own, which goes on
+        // if the HTTP request is dropped.
         let this = self.clone();
-        tokio::spawn(async move { this.sweep_shards().await }).await.expect("a panic aborts")
+        tokio::spawn(async move { this.refresh_if_due().await }).await.expect("a panic aborts")
     }
 
-    async fn sweep_shards(&self) -> Result<(), Failure> {
-        let mut next_sweep = self.next_sweep.lock().await;
-        if Instant::now() < *next_sweep {
+    async fn refresh_if_due(&self) -> Result<(), Failure> {
+        let mut next_refresh = self.next_refresh.lock().await;
+        if Instant::now() < *next_refresh {
             return Ok(());
         }
-        let mut pauses_ms = DATING_PAUSES_MS.into_iter();
+        let mut pauses_ms = AGE_RETRY_PAUSES_MS.into_iter();
         loop {
-            let (full_slices, has_undated) = self.sweep_once().await?;
-            if full_slices > LONG_SWEEP_SLICES {
-                *next_sweep = Instant::now() + Duration::from_secs(1);
+            let round = self.fetch_reports().await?;
+            if round.full_pages > LONG_REFRESH_PAGES {
+                *next_refresh = Instant::now() + Duration::from_secs(1);
                 return Ok(());
             }
-            let Some(pause_ms) = pauses_ms.next().filter(|_| has_undated) else { return Ok(()) };
+            let Some(pause_ms) = pauses_ms.next().filter(|_| round.lacks_ages) else {
+                return Ok(());
+            };
             tokio::time::sleep(Duration::from_millis(pause_ms)).await;
         }
     }
 
-    /// Returns how many slices were full, and whether any had an undated queue.
-    async fn sweep_once(&self) -> Result<(usize, bool), Failure> {
-        let (mut full_slices, mut has_undated) = (0, false);
+    async fn fetch_reports(&self) -> Result<Round, Failure> {
+        let mut round = Round::default();
         for shard in self.shards() {
             let mut next = Some(QueueId(0));
             while let Some(from) = next {
                 let activity = self
-                    .inquire(shard, |responder| AdminRequest::Activity(from, responder))
+                    .request_shard(shard, |responder| AdminRequest::Activity(from, responder))
                     .await?;
                 next = activity.queues.get(REPORT_ROWS - 1).map(|(last, _)| QueueId(last.0 + 1));
-                full_slices += usize::from(next.is_some());
-                has_undated |= activity.has_undated;
-                self.view().record(activity);
+                round.full_pages += usize::from(next.is_some());
+                round.lacks_ages |= activity.has_undated;
+                self.db().record(activity);
             }
         }
-        Ok((full_slices, has_undated))
+        Ok(round)
     }
 
-    pub(super) async fn totals(&self) -> Result<Totals, Failure> {
+    pub(super) async fn totals(&self) -> Result<NodeTotals, Failure> {
         let mut shards = Vec::new();
         for shard in self.shards() {
             shards.push(ask(|responder| self.handle.ask_totals(shard, responder)).await?);
         }
-        let (totals, mut view) = (Totals(shards), self.view());
-        (view.messages.totals, view.churn.totals) = (totals.messages().0, totals.churn());
-        view.busy.resize(totals.0.len(), Meter::new(self.started));
-        for (meter, shard) in view.busy.iter_mut().zip(&totals.0) {
-            meter.totals = [shard.busy.as_millis() as u64];
-        }
+        let totals = NodeTotals::new(shards);
+        self.db().record_totals(&totals, self.started);
         Ok(totals)
     }
 
-    /// Returns whether it was at that address.
+    /// Closes a connection. Returns whether it was still at that address.
     pub(super) async fn close(
         &self,
         connection: ConnectionAddr,
         reason: &str,
     ) -> Result<bool, Failure> {
         let reason = reason.into();
-        self.inquire(connection.shard, |done| AdminRequest::Close { connection, reason, done })
-            .await
+        self.request_shard(connection.shard, |done| AdminRequest::Close {
+            connection,
+            reason,
+            done,
+        })
+        .await
     }
 }

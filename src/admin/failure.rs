@@ -6,8 +6,11 @@ use axum::http::{HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use serde_json::json;
 
-use super::json::reply;
+use super::response::reply;
 use crate::base::error::{Error, ErrorKind};
+
+/// What a handler returns.
+pub(super) type Outcome = Result<Response, Failure>;
 
 #[derive(Debug)]
 pub(super) struct Failure {

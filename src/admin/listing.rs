@@ -6,33 +6,37 @@ use std::time::{Duration, Instant};
 use serde::{Serialize, Serializer};
 use serde_json::{Value, json};
 
-use super::call::{Call, Outcome};
-use super::failure::Failure;
-use super::json::{Object, reply};
-use super::meter::{MessageStats, Rate};
+use super::failure::{Failure, Outcome};
+use super::json::Object;
+use super::query::Query;
+use super::response::reply;
+use super::stats::{MessageStats, Rate};
 use crate::base::limits::{FILTER_MS, PAGE_SIZE_MAX};
 use crate::topology::Pattern;
+
+/// As in RabbitMQ.
+const DEFAULT_PAGE_SIZE: usize = 100;
 
 /// Something whose fields are worked out only when they are wanted, so that a page of a long
 /// list costs little more than its own rows.
 pub(super) trait Record {
-    /// A null is left out.
+    /// Null if the record has no such field.
     fn field(&self, name: &str) -> Value;
 
     /// Writes every field without building a tree, which would take most of a long list's time.
     fn write<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error>;
 
-    fn whole(&self) -> Value {
+    fn to_json(&self) -> Value {
         self.write(serde_json::value::Serializer).expect("keys are strings")
     }
 
-    /// Such as `message_stats.publish_details.rate`.
+    /// The value at a dotted path, such as `message_stats.publish_details.rate`.
     fn at(&self, path: &str) -> Value {
-        descend(self, path)
+        value_at(self, path)
     }
 }
 
-pub(super) fn descend(record: &(impl Record + ?Sized), path: &str) -> Value {
+pub(super) fn value_at(record: &(impl Record + ?Sized), path: &str) -> Value {
     let mut steps = path.split('.');
     let top = record.field(steps.next().unwrap_or_default());
     steps.fold(top, |mut value, step| value.get_mut(step).map(Value::take).unwrap_or_default())
@@ -48,7 +52,7 @@ impl Record for Value {
     }
 }
 
-/// The value of a record's field.
+/// The value of a record's field. A field that is null is left out of the JSON.
 pub(super) trait Field: Serialize {
     fn is_null(&self) -> bool {
         false
@@ -98,6 +102,7 @@ macro_rules! fields {
 }
 pub(super) use fields;
 
+/// The order of `sort`. Nulls come first, and strings last.
 fn order(one: &Value, other: &Value) -> Ordering {
     match (one, other) {
         (Value::String(one), Value::String(other)) => one.cmp(other),
@@ -108,13 +113,16 @@ fn order(one: &Value, other: &Value) -> Ordering {
     }
 }
 
-/// A record with the columns that a call asks for.
-struct Shown<'a, R>(&'a Call, R);
+/// A record with the columns that a query asks for.
+struct WithColumns<'a, R> {
+    query: &'a Query,
+    record: R,
+}
 
-impl<R: Record> Serialize for Shown<'_, R> {
+impl<R: Record> Serialize for WithColumns<'_, R> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let Self(call, record) = self;
-        let Some(columns) = call.option("columns") else { return record.write(serializer) };
+        let Self { query, record } = self;
+        let Some(columns) = query.text("columns") else { return record.write(serializer) };
         let mut shown = Value::Object(Object::new());
         for (path, value) in columns.split(',').map(|path| (path, record.at(path))) {
             // A value was found there, so each step but the last is an object or is missing.
@@ -126,81 +134,65 @@ impl<R: Record> Serialize for Shown<'_, R> {
     }
 }
 
-impl Call {
-    fn option(&self, name: &str) -> Option<&str> {
-        self.query.get(name).map(String::as_str).filter(|it| !it.is_empty())
-    }
+pub(super) fn one(query: &Query, record: Option<impl Record>) -> Outcome {
+    Ok(reply(&WithColumns { query, record: record.ok_or_else(Failure::not_found)? }))
+}
 
-    fn number(&self, name: &str, max: usize) -> Result<Option<usize>, Failure> {
-        let parse = |text: &str| {
-            let number = text.parse().ok().filter(|number| (1..=max).contains(number));
-            number.ok_or_else(|| {
-                Failure::bad(format_args!("{name} must be a number from 1 to {max}"))
-            })
-        };
-        self.option(name).map(parse).transpose()
+/// Keeps the records whose name contains `wanted`, in upper or lower case.
+fn filter<R: Record>(query: &Query, mut records: Vec<R>, wanted: &str) -> Result<Vec<R>, Failure> {
+    let pattern = query.flag("use_regex").then(|| Pattern::caseless(wanted));
+    let (pattern, text) = (pattern.transpose().map_err(Failure::bad)?, wanted.to_lowercase());
+    let matches = |name: &str| match &pattern {
+        Some(pattern) => pattern.matches(name.as_bytes()),
+        None => name.to_lowercase().contains(&text),
+    };
+    // Consumers and bindings have no name, so a caller may say where to look instead.
+    let paths: Vec<_> = query.text("search_in").unwrap_or("name").split(',').collect();
+    let deadline = Instant::now() + Duration::from_millis(FILTER_MS);
+    let is_late = || pattern.is_some() && Instant::now() > deadline;
+    records.retain(|record| {
+        let mut paths = paths.iter().take_while(|_| !is_late());
+        paths.any(|path| record.at(path).as_str().is_some_and(matches))
+    });
+    if is_late() {
+        return Err(Failure::bad(format_args!("the pattern took over {FILTER_MS} ms")));
     }
+    Ok(records)
+}
 
-    pub(super) fn one(&self, record: Option<impl Record>) -> Outcome {
-        Ok(reply(&Shown(self, record.ok_or_else(Failure::not_found)?)))
+pub(super) fn list<R: Record>(query: &Query, records: impl IntoIterator<Item = R>) -> Outcome {
+    let page = query.number("page", u32::MAX as usize)?;
+    let page_size = query.number("page_size", PAGE_SIZE_MAX)?.unwrap_or(DEFAULT_PAGE_SIZE);
+    let mut records: Vec<R> = records.into_iter().collect();
+    let total_count = records.len();
+    if let Some(name) = query.text("name") {
+        records = filter(query, records, name)?;
     }
-
-    /// Those whose name has `wanted` in it, in either case.
-    fn filter<R: Record>(&self, mut records: Vec<R>, wanted: &str) -> Result<Vec<R>, Failure> {
-        let pattern = self.flag("use_regex").then(|| Pattern::caseless(wanted));
-        let (pattern, text) = (pattern.transpose().map_err(Failure::bad)?, wanted.to_lowercase());
-        let matches = |name: &str| match &pattern {
-            Some(pattern) => pattern.matches(name.as_bytes()),
-            None => name.to_lowercase().contains(&text),
-        };
-        // Consumers and bindings have no name, so a caller may say where to look instead.
-        let paths: Vec<_> = self.option("search_in").unwrap_or("name").split(',').collect();
-        let deadline = Instant::now() + Duration::from_millis(FILTER_MS);
-        let is_late = || pattern.is_some() && Instant::now() > deadline;
-        records.retain(|record| {
-            let mut paths = paths.iter().take_while(|_| !is_late());
-            paths.any(|path| record.at(path).as_str().is_some_and(matches))
-        });
-        if is_late() {
-            return Err(Failure::bad(format_args!("the pattern took over {FILTER_MS} ms")));
-        }
-        Ok(records)
+    if let Some(path) = query.text("sort") {
+        let mut keyed: Vec<_> = records.into_iter().map(|it| (it.at(path), it)).collect();
+        keyed.sort_by(|one, other| order(&one.0, &other.0));
+        records = keyed.into_iter().map(|(_, record)| record).collect();
     }
-
-    pub(super) fn list<R: Record>(&self, records: impl IntoIterator<Item = R>) -> Outcome {
-        let page = self.number("page", u32::MAX as usize)?;
-        let page_size = self.number("page_size", PAGE_SIZE_MAX)?.unwrap_or(100);
-        let mut records: Vec<R> = records.into_iter().collect();
-        let total_count = records.len();
-        if let Some(name) = self.option("name") {
-            records = self.filter(records, name)?;
-        }
-        if let Some(path) = self.option("sort") {
-            let mut keyed: Vec<_> = records.into_iter().map(|it| (it.at(path), it)).collect();
-            keyed.sort_by(|one, other| order(&one.0, &other.0));
-            records = keyed.into_iter().map(|(_, record)| record).collect();
-        }
-        if self.flag("sort_reverse") {
-            records.reverse();
-        }
-        let records: Vec<_> = records.into_iter().map(|record| Shown(self, record)).collect();
-        let Some(page) = page else { return Ok(reply(&records)) };
-        let page_count = records.len().div_ceil(page_size);
-        let items = records.chunks(page_size).nth(page - 1).or((page == 1).then_some(&[]));
-        let items = items.ok_or_else(|| {
-            Failure::bad(format_args!(
-                "Page out of range, page: {page} page size: {page_size}, len: {}",
-                records.len()
-            ))
-        })?;
-        Ok(reply(&json!({
-            "items": items,
-            "item_count": items.len(),
-            "filtered_count": records.len(),
-            "total_count": total_count,
-            "page": page,
-            "page_size": page_size,
-            "page_count": page_count,
-        })))
+    if query.flag("sort_reverse") {
+        records.reverse();
     }
+    let records: Vec<_> = records.into_iter().map(|record| WithColumns { query, record }).collect();
+    let Some(page) = page else { return Ok(reply(&records)) };
+    let page_count = records.len().div_ceil(page_size);
+    let items = records.chunks(page_size).nth(page - 1).or((page == 1).then_some(&[]));
+    let items = items.ok_or_else(|| {
+        Failure::bad(format_args!(
+            "Page out of range, page: {page} page size: {page_size}, len: {}",
+            records.len()
+        ))
+    })?;
+    Ok(reply(&json!({
+        "items": items,
+        "item_count": items.len(),
+        "filtered_count": records.len(),
+        "total_count": total_count,
+        "page": page,
+        "page_size": page_size,
+        "page_count": page_count,
+    })))
 }

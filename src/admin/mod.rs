@@ -1,23 +1,24 @@
 //! The management API and the metrics, served by a thread of their own.
 
 mod api;
+mod auth;
 mod broker;
 mod call;
-mod census;
+mod connections;
 mod console;
-pub mod exact;
+mod endpoint;
 mod failure;
-mod guard;
+mod headers;
 mod inside;
 mod json;
 mod listing;
-mod meter;
+mod login_tokens;
+mod memory_budget;
 mod metrics;
-mod room;
+mod query;
+mod response;
 mod server;
-mod totals;
-mod view;
-mod waits;
+mod stats;
 
 use std::net::TcpListener;
 use std::path::Path;
@@ -27,11 +28,12 @@ use anyhow::{Context, Result, anyhow};
 
 pub use self::api::endpoints;
 use self::broker::Broker;
-pub use self::server::Remote;
+pub use self::json::lossless::check as check_lossless_json;
+use self::metrics::Audience;
 use crate::runtime::Handle;
 use crate::tls::Acceptor;
 
-/// The listeners are bound already.
+/// What the admin thread serves. The listeners are bound already.
 #[derive(Default)]
 pub struct Options {
     pub http: Vec<TcpListener>,
@@ -39,7 +41,7 @@ pub struct Options {
     pub https: Vec<TcpListener>,
     pub tls: Option<Arc<Acceptor>>,
     pub metrics: Vec<TcpListener>,
-    /// Whether they are on loopback because the operator has not placed them.
+    /// Whether the metrics are on loopback because the operator has given them no address.
     pub are_metrics_local: bool,
     /// A definitions file to import before any client is served.
     pub definitions: Option<std::path::PathBuf>,
@@ -49,22 +51,23 @@ pub struct Options {
 pub fn start(options: Options, handle: Handle) -> Result<()> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let _entered = runtime.enter();
-    let own =
+    let listeners =
         [("http", &options.http), ("https", &options.https), ("http/prometheus", &options.metrics)];
-    let own = own.into_iter().flat_map(|(protocol, all)| {
+    let addresses = listeners.into_iter().flat_map(|(protocol, all)| {
         all.iter().flat_map(move |it| Ok::<_, std::io::Error>((protocol, it.local_addr()?)))
     });
-    let broker = Arc::new(Broker::new(handle, own));
+    let broker = Arc::new(Broker::new(handle, addresses));
     if let Some(path) = &options.definitions {
         runtime
-            .block_on(load(&broker, path))
+            .block_on(load_definitions(&broker, path))
             .with_context(|| format!("cannot import {}", path.display()))?;
     }
     let api = api::router(&broker).merge(console::router());
+    let audience = if options.are_metrics_local { Audience::ThisMachine } else { Audience::Anyone };
     for (what, listeners, tls, router) in [
         ("HTTP", options.http, None, api.clone()),
         ("HTTPS", options.https, options.tls, api),
-        ("metrics", options.metrics, None, metrics::router(&broker, options.are_metrics_local)),
+        ("metrics", options.metrics, None, metrics::router(&broker, audience)),
     ] {
         for listener in listeners {
             tracing::info!("listening for {what} on {}", listener.local_addr()?);
@@ -77,10 +80,10 @@ pub fn start(options: Options, handle: Handle) -> Result<()> {
     Ok(())
 }
 
-async fn load(broker: &Arc<Broker>, path: &Path) -> Result<()> {
+async fn load_definitions(broker: &Arc<Broker>, path: &Path) -> Result<()> {
     let bytes = std::fs::read(path)?;
     let import = async {
-        broker.watch().await?;
+        broker.subscribe().await?;
         api::import::import(broker, &bytes, None).await
     };
     import.await.map(drop).map_err(|failure| anyhow!(failure.reason))

@@ -1,4 +1,4 @@
-//! Accepting HTTP connections, within limits on their number and their patience.
+//! Accepting HTTP connections, within limits on their number and their duration.
 
 use std::net::SocketAddr;
 use std::pin::pin;
@@ -22,12 +22,12 @@ use crate::tls::Acceptor;
 
 /// Where a request comes from.
 #[derive(Clone, Copy)]
-pub struct Remote(pub SocketAddr);
+pub struct RemoteAddr(pub SocketAddr);
 
 /// Clients beyond the limit wait in the kernel's backlog.
 pub(super) async fn accept(listener: TcpListener, tls: Option<Arc<Acceptor>>, router: Router) {
-    let places = Arc::new(Semaphore::new(HTTP_CONNECTIONS_MAX));
-    while let Ok(place) = places.clone().acquire_owned().await {
+    let slots = Arc::new(Semaphore::new(HTTP_CONNECTIONS_MAX));
+    while let Ok(slot) = slots.clone().acquire_owned().await {
         match listener.accept().await {
             Ok((stream, remote)) => {
                 let (router, tls) = (router.clone(), tls.clone());
@@ -35,10 +35,12 @@ pub(super) async fn accept(listener: TcpListener, tls: Option<Arc<Acceptor>>, ro
                 _ = stream.set_nodelay(true);
                 tokio::spawn(async move {
                     match tls {
-                        Some(tls) => serve_encrypted(stream, &tls, Remote(remote), router).await,
-                        None => serve(stream, Remote(remote), router).await,
+                        Some(tls) => {
+                            serve_encrypted(stream, &tls, RemoteAddr(remote), router).await
+                        }
+                        None => serve(stream, RemoteAddr(remote), router).await,
                     }
-                    drop(place);
+                    drop(slot);
                 });
             }
             Err(error) => {
@@ -49,7 +51,7 @@ pub(super) async fn accept(listener: TcpListener, tls: Option<Arc<Acceptor>>, ro
     }
 }
 
-async fn serve_encrypted(stream: TcpStream, tls: &Acceptor, remote: Remote, router: Router) {
+async fn serve_encrypted(stream: TcpStream, tls: &Acceptor, remote: RemoteAddr, router: Router) {
     let handshake = TlsAcceptor::from(tls.http()).accept(stream);
     match timeout(Duration::from_millis(HTTP_HEAD_MS), handshake)
         .await
@@ -63,7 +65,7 @@ async fn serve_encrypted(stream: TcpStream, tls: &Acceptor, remote: Remote, rout
     }
 }
 
-async fn serve(stream: impl AsyncRead + AsyncWrite + Unpin, remote: Remote, router: Router) {
+async fn serve(stream: impl AsyncRead + AsyncWrite + Unpin, remote: RemoteAddr, router: Router) {
     let routes = router.into_service::<hyper::body::Incoming>();
     let service = TowerToHyperService::new(tower_layer::Layer::layer(&Extension(remote), routes));
     let mut connection = pin!(
@@ -74,7 +76,7 @@ async fn serve(stream: impl AsyncRead + AsyncWrite + Unpin, remote: Remote, rout
             .max_header_size(HTTP_HEAD_MAX_BYTES)
             .serve_connection(TokioIo::new(stream), service)
     );
-    // An old connection may finish its request, but a client that reads no answer loses its place.
+    // An old connection may finish its request, but a client that reads no answer is cut off.
     let lifetime = Duration::from_millis(HTTP_CONNECTION_MS);
     if timeout(lifetime, connection.as_mut()).await.is_err() {
         connection.as_mut().graceful_shutdown();

@@ -7,7 +7,7 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result};
 
-use super::serve::DataDir;
+use super::data_dir::DataDir;
 use crate::base::ids::QueueId;
 use crate::catalog::Catalog;
 use crate::runtime::DataFolder;

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 
-/// A file, or stdin for `-`.
+/// Reads a file, or stdin for `-`.
 pub fn bytes(path: &Path) -> Result<Vec<u8>> {
     let mut bytes = Vec::new();
     let outcome = match path.to_str() {
@@ -16,7 +16,7 @@ pub fn bytes(path: &Path) -> Result<Vec<u8>> {
     Ok(bytes)
 }
 
-/// The same as UTF-8, without a byte-order mark.
+/// Reads a file or stdin as UTF-8, and drops a byte-order mark.
 pub fn text(path: &Path) -> Result<String> {
     let bytes = bytes(path)?;
     let mut lines = bytes.split(|&byte| byte == b'\n');
@@ -46,7 +46,7 @@ pub fn password(prompt: &str) -> Result<String> {
     Ok(password)
 }
 
-/// From `LEVERET_NEW_PASSWORD`, or else as [`password`], and typed twice.
+/// Takes `LEVERET_NEW_PASSWORD`, or else reads as [`password`] does. A terminal is asked twice.
 pub fn new_password(user: &str) -> Result<String> {
     if let Some(password) = variable("LEVERET_NEW_PASSWORD") {
         return Ok(password);
@@ -56,6 +56,7 @@ pub fn new_password(user: &str) -> Result<String> {
     Ok(first)
 }
 
+/// An environment variable. An empty one counts as not set.
 pub fn variable(name: &str) -> Option<String> {
     std::env::var(name).ok().filter(|value| !value.is_empty())
 }

@@ -2,20 +2,23 @@
 
 mod check;
 mod config;
+mod cpus;
+mod data_dir;
 mod input;
 mod manage;
 mod perf;
 mod reset_password;
 mod serve;
+mod stdout;
 mod transfer;
 
-use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::Context;
 use clap::{CommandFactory, Parser, Subcommand};
 
+use self::stdout::{OutputClosed, print};
 use crate::base::text::harmless;
 
 #[derive(Parser)]
@@ -62,26 +65,12 @@ pub fn run() -> ExitCode {
         Command::Perf(arguments) => perf::run(*arguments),
     };
     outcome.unwrap_or_else(|error| {
-        // Whoever reads stdout, such as `head`, has seen enough.
         if error.is::<OutputClosed>() {
             return ExitCode::SUCCESS;
         }
         let text = format!("error: {error:#}");
         text.lines().for_each(|line| eprintln!("{}", harmless(line)));
         ExitCode::FAILURE
-    })
-}
-
-#[derive(Debug, thiserror::Error)]
-#[error("stdout is closed")]
-struct OutputClosed;
-
-/// Writes to stdout. Unlike `println!`, it does not panic if that fails.
-fn print(write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> anyhow::Result<()> {
-    let mut out = io::BufWriter::new(io::stdout().lock());
-    write(&mut out).and_then(|()| out.flush()).map_err(|error| match error.kind() {
-        io::ErrorKind::BrokenPipe => OutputClosed.into(),
-        _ => anyhow::anyhow!("cannot write to stdout: {error}"),
     })
 }
 

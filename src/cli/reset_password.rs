@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 
-use super::serve::DataDir;
+use super::data_dir::DataDir;
 use super::{config, input};
 use crate::catalog::{Catalog, Defaults};
 use crate::runtime::{DataFolder, host};
@@ -22,7 +22,7 @@ pub(super) struct Arguments {
 
 pub(super) fn run(Arguments { user, data }: Arguments) -> Result<ExitCode> {
     let path = data.path()?;
-    // Opening would make one, and the operator would think the broker's was changed.
+    // Opening would create a catalog, and the operator would think that the broker's was changed.
     ensure!(path.join("catalog.redb").exists(), "{} is not a broker's data folder", path.display());
     let mut storage = Arc::new(DataFolder::open(&path)?).catalog()?;
     // A first start that was cut short leaves an empty catalog, which must not gain a guest here.

@@ -9,11 +9,12 @@ use serde::Deserialize;
 
 use super::exchanges::{self, amqp_name};
 use super::queues;
-use crate::admin::call::{Call, Outcome, done};
-use crate::admin::failure::Failure;
-use crate::admin::json::{Fields, Short, table, text};
+use crate::admin::call::Call;
+use crate::admin::failure::{Failure, Outcome};
+use crate::admin::json::{FieldTable, ShortText, table, text};
 use crate::admin::listing::{Record, fields};
-use crate::admin::view::View;
+use crate::admin::response::done;
+use crate::admin::stats::ManagementDb;
 use crate::base::ids::{ConnectionAddr, Name};
 use crate::command::BindingRequest;
 use crate::protocol::amqp091::codec::Method;
@@ -34,14 +35,14 @@ enum DestinationType {
 
 #[derive(Deserialize)]
 pub(super) struct BindingEntry {
-    vhost: Short,
-    source: Short,
-    destination: Short,
+    vhost: ShortText,
+    source: ShortText,
+    destination: ShortText,
     destination_type: DestinationType,
     #[serde(default)]
-    routing_key: Short,
+    routing_key: ShortText,
     #[serde(default)]
-    arguments: Fields,
+    arguments: FieldTable,
 }
 
 impl From<BindingEntry> for BindingRequest {
@@ -99,55 +100,53 @@ impl Record for Row<'_> {
     }
 }
 
+/// The binding that every queue has from the default exchange.
 fn implicit(source: &ExchangeDef, queue: &QueueDef) -> Arc<BindingDef> {
     BindingDef::new(source.id, Destination::Queue(queue.id), queue.name.clone(), Default::default())
         .into()
 }
 
-pub(super) fn from(source: &ExchangeDef, view: &View) -> Vec<Arc<BindingDef>> {
-    match view.queues.get(&source.vhost).filter(|_| source.name.is_empty()) {
+pub(super) fn from(source: &ExchangeDef, db: &ManagementDb) -> Vec<Arc<BindingDef>> {
+    match db.queues.get(&source.vhost).filter(|_| source.name.is_empty()) {
         Some(queues) => queues.values().map(|queue| implicit(source, queue)).collect(),
-        None => view.bindings.from(source.id),
+        None => db.bindings.from(source.id),
     }
 }
 
-fn to(destination: Destination, view: &View) -> Vec<Arc<BindingDef>> {
-    let queue =
-        if let Destination::Queue(id) = destination { view.topology.queue(id) } else { None };
+fn to(destination: Destination, db: &ManagementDb) -> Vec<Arc<BindingDef>> {
+    let queue = if let Destination::Queue(id) = destination { db.topology.queue(id) } else { None };
     let first =
-        queue.and_then(|it| Some(implicit(view.topology.exchange_named(&it.vhost, b"").ok()?, it)));
-    first.into_iter().chain(view.bindings.to(destination)).collect()
+        queue.and_then(|it| Some(implicit(db.topology.exchange_named(&it.vhost, b"").ok()?, it)));
+    first.into_iter().chain(db.bindings.to(destination)).collect()
 }
 
-fn show(call: &Call, find: impl FnOnce(&View) -> Vec<Arc<BindingDef>>) -> Outcome {
-    let view = call.view();
-    call.list(find(&view).into_iter().map(|def| Row { def, topology: &view.topology }))
+fn show(call: &Call, find: impl FnOnce(&ManagementDb) -> Vec<Arc<BindingDef>>) -> Outcome {
+    let db = call.db();
+    call.list(find(&db).into_iter().map(|def| Row { def, topology: &db.topology }))
 }
 
 pub(super) async fn list(call: Call) -> Outcome {
-    show(&call, |view| {
-        exchanges::all(&call, view).into_iter().flat_map(|it| from(it, view)).collect()
-    })
+    show(&call, |db| exchanges::all(&call, db).into_iter().flat_map(|it| from(it, db)).collect())
 }
 
 pub(super) async fn from_exchange(call: Call) -> Outcome {
     let source = exchanges::find(&call)?;
-    show(&call, |view| from(&source, view))
+    show(&call, |db| from(&source, db))
 }
 
 pub(super) async fn to_exchange(call: Call) -> Outcome {
     let id = exchanges::find(&call)?.id;
-    show(&call, |view| to(Destination::Exchange(id), view))
+    show(&call, |db| to(Destination::Exchange(id), db))
 }
 
 pub(super) async fn to_queue(call: Call) -> Outcome {
     let id = queues::find(&call)?.id;
-    show(&call, |view| to(Destination::Queue(id), view))
+    show(&call, |db| to(Destination::Queue(id), db))
 }
 
-/// Those between the ends in the path, and with its key if it has one.
-fn named(call: &Call, view: &View) -> Result<Vec<Arc<BindingDef>>, Failure> {
-    let (ends, topology) = (BindingRequest::from(call.entry::<BindingEntry>()?), &view.topology);
+/// The bindings between the path's source and destination, and with its key if it has one.
+fn named(call: &Call, db: &ManagementDb) -> Result<Vec<Arc<BindingDef>>, Failure> {
+    let (ends, topology) = (BindingRequest::from(call.entry::<BindingEntry>()?), &db.topology);
     let destination = match ends.to_exchange {
         true => topology
             .exchange_named(&ends.vhost, &ends.destination)
@@ -158,7 +157,7 @@ fn named(call: &Call, view: &View) -> Result<Vec<Arc<BindingDef>>, Failure> {
     };
     let source = topology.exchange_named(&ends.vhost, &ends.source);
     let (source, destination) = source.ok().zip(destination.ok()).ok_or_else(Failure::not_found)?;
-    let mut defs = to(destination, view);
+    let mut defs = to(destination, db);
     defs.retain(|def| {
         // Some tools escape the key once where they should do it twice.
         let is_key = |key: &Name| {
@@ -174,15 +173,13 @@ fn named(call: &Call, view: &View) -> Result<Vec<Arc<BindingDef>>, Failure> {
 }
 
 pub(super) async fn between(call: Call) -> Outcome {
-    let view = call.view();
-    call.list(named(&call, &view)?.into_iter().map(|def| Row { def, topology: &view.topology }))
+    let db = call.db();
+    call.list(named(&call, &db)?.into_iter().map(|def| Row { def, topology: &db.topology }))
 }
 
 pub(super) async fn get(call: Call) -> Outcome {
-    let view = call.view();
-    call.one(
-        named(&call, &view)?.into_iter().next().map(|def| Row { def, topology: &view.topology }),
-    )
+    let db = call.db();
+    call.one(named(&call, &db)?.into_iter().next().map(|def| Row { def, topology: &db.topology }))
 }
 
 fn method(binding: &BindingRequest, binds: bool) -> Method<'_> {

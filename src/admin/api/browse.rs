@@ -5,9 +5,10 @@ use serde_json::json;
 
 use super::messages::{Encoding, Shown};
 use super::{exchanges, queues};
-use crate::admin::call::{Call, Outcome};
-use crate::admin::failure::Failure;
-use crate::admin::json::{lenient, merged, reply, typed};
+use crate::admin::call::Call;
+use crate::admin::failure::{Failure, Outcome};
+use crate::admin::json::{lenient, merged, typed};
+use crate::admin::response::reply;
 use crate::base::ids::QueueAddr;
 use crate::base::limits::BROWSE_COUNT_MAX;
 use crate::command::{AdminRequest, MessageState, PageRequest};
@@ -16,7 +17,7 @@ use crate::topology::{Resource, Right};
 const DEFAULT_COUNT: usize = 50;
 
 #[derive(Deserialize)]
-struct Query {
+struct PageQuery {
     #[serde(default, deserialize_with = "lenient")]
     offset: u64,
     #[serde(default, deserialize_with = "lenient")]
@@ -36,14 +37,13 @@ pub(super) async fn queue(call: Call) -> Outcome {
 pub(super) async fn exchange(call: Call) -> Outcome {
     call.check_right(Right::Read, Resource::exchange(call.part("vhost"), call.part("name")))?;
     let def = exchanges::find(&call)?;
-    let holding = def.holding.and_then(|id| Some(call.view().topology.queue(id)?.addr()));
+    let holding = def.holding.and_then(|id| Some(call.db().topology.queue(id)?.addr()));
     page(&call, holding.ok_or_else(|| Failure::bad("this exchange holds no messages"))?).await
 }
 
 async fn page(call: &Call, queue: QueueAddr) -> Outcome {
-    let given = call.query.iter().filter(|&(name, value)| (&**name, &**value) != ("state", "all"));
-    let query: Query =
-        typed(given.map(|(name, value)| (name.clone(), value.clone().into())).collect())?;
+    let given = call.query.iter().filter(|&pair| pair != ("state", "all"));
+    let query: PageQuery = typed(given.map(|(name, value)| (name.into(), value.into())).collect())?;
     let (offset, count) = (query.offset, query.count.unwrap_or(DEFAULT_COUNT));
     if count > BROWSE_COUNT_MAX {
         return Err(Failure::bad(format_args!("count: at most {BROWSE_COUNT_MAX}")));
@@ -51,7 +51,7 @@ async fn page(call: &Call, queue: QueueAddr) -> Outcome {
     let request = PageRequest { state: query.state, offset, count };
     let page = call
         .broker
-        .inspect(queue, |responder| AdminRequest::Browse(queue.id(), request, responder))
+        .request_queue(queue, |responder| AdminRequest::Browse(queue.id(), request, responder))
         .await?;
     let items = (1..).zip(&page.items).flat_map(|(passed, item)| {
         item.batch.messages().map(move |message| (passed, item, message))

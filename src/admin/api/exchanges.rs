@@ -4,29 +4,30 @@ use std::sync::Arc;
 
 use serde::Deserialize;
 
-use super::queues::{policy_name, yes};
-use crate::admin::call::{Call, Outcome, done};
-use crate::admin::failure::Failure;
-use crate::admin::json::{Fields, Short, lenient, table, text};
+use super::queues::policy_name;
+use crate::admin::call::Call;
+use crate::admin::failure::{Failure, Outcome};
+use crate::admin::json::{FieldTable, ShortText, default_true, lenient, table, text};
 use crate::admin::listing::{Record, fields};
-use crate::admin::view::View;
+use crate::admin::response::done;
+use crate::admin::stats::ManagementDb;
 use crate::protocol::amqp091::codec::method::{ExchangeDeclare, ExchangeDelete};
 use crate::topology::{DEFAULT_EXCHANGE, ExchangeDef};
 
 #[derive(Deserialize)]
 pub(super) struct ExchangeEntry {
-    pub vhost: Short,
-    pub name: Short,
+    pub vhost: ShortText,
+    pub name: ShortText,
     #[serde(rename = "type")]
-    pub kind: Short,
-    #[serde(default = "yes", deserialize_with = "lenient")]
+    pub kind: ShortText,
+    #[serde(default = "default_true", deserialize_with = "lenient")]
     durable: bool,
     #[serde(default, deserialize_with = "lenient")]
     auto_delete: bool,
     #[serde(default, deserialize_with = "lenient")]
     internal: bool,
     #[serde(default)]
-    arguments: Fields,
+    arguments: FieldTable,
 }
 
 impl ExchangeEntry {
@@ -53,7 +54,7 @@ pub(super) fn amqp_name(name: &[u8]) -> &[u8] {
 
 pub(super) struct Row<'a> {
     pub def: &'a ExchangeDef,
-    pub view: &'a View,
+    pub db: &'a ManagementDb,
 }
 
 impl Record for Row<'_> {
@@ -66,17 +67,17 @@ impl Record for Row<'_> {
         "internal" => it.def.internal,
         "arguments" => table(it.def.arguments.as_table()),
         "policy" => policy_name(it.def.policies.policy.as_deref()),
-        "message_stats" => it.view.exchange_meters.get(&it.def.id).map(|it| it.json(["publish_in", "publish_out"])),
+        "message_stats" => it.db.exchange_counters.get(&it.def.id).map(|it| it.json(["publish_in", "publish_out"])),
         "messages_delayed" => it.def.holding.filter(|_| it.def.delayed).map(|queue| {
-            it.view.queue_figures.get(&queue).map_or(0, |it| it.report.ready + it.report.delayed)
+            it.db.queue_stats.get(&queue).map_or(0, |it| it.report.ready + it.report.delayed)
         }),
     }
 }
 
-/// Those in the vhosts of the call, by vhost and name.
-pub(super) fn all<'a>(call: &'a Call, view: &'a View) -> Vec<&'a Arc<ExchangeDef>> {
-    let ids = call.vhosts(&view.topology).flat_map(|it| it.exchange_ids());
-    let mut defs: Vec<_> = ids.filter_map(|id| view.topology.exchange(id)).collect();
+/// The exchanges in the vhosts of the call, sorted by vhost and name.
+pub(super) fn all<'a>(call: &'a Call, db: &'a ManagementDb) -> Vec<&'a Arc<ExchangeDef>> {
+    let ids = call.vhosts(&db.topology).flat_map(|it| it.exchange_ids());
+    let mut defs: Vec<_> = ids.filter_map(|id| db.topology.exchange(id)).collect();
     defs.sort_unstable_by_key(|&def| (&def.vhost, &def.name));
     defs
 }
@@ -84,19 +85,19 @@ pub(super) fn all<'a>(call: &'a Call, view: &'a View) -> Vec<&'a Arc<ExchangeDef
 /// The exchange that the path names.
 pub(super) fn find(call: &Call) -> Result<Arc<ExchangeDef>, Failure> {
     let (vhost, name) = (call.part("vhost"), amqp_name(call.part("name")));
-    call.view().topology.exchange_named(vhost, name).cloned().map_err(|_| Failure::not_found())
+    call.db().topology.exchange_named(vhost, name).cloned().map_err(|_| Failure::not_found())
 }
 
 pub(super) async fn list(call: Call) -> Outcome {
-    call.broker.sweep().await?;
-    let view = &*call.view();
-    call.list(all(&call, view).into_iter().map(|def| Row { def, view }))
+    call.broker.refresh_stats().await?;
+    let db = &*call.db();
+    call.list(all(&call, db).into_iter().map(|def| Row { def, db }))
 }
 
 pub(super) async fn get(call: Call) -> Outcome {
-    call.broker.sweep().await?;
+    call.broker.refresh_stats().await?;
     let def = find(&call)?;
-    call.one(Some(Row { def: &def, view: &call.view() }))
+    call.one(Some(Row { def: &def, db: &call.db() }))
 }
 
 pub(super) async fn put(call: Call) -> Outcome {

@@ -7,12 +7,13 @@ use serde_json::{Value, json};
 
 use super::bindings::{self, Row};
 use super::exchanges;
-use super::messages::GivenProperties;
-use crate::admin::call::{Call, Outcome};
-use crate::admin::failure::Failure;
-use crate::admin::json::{Fields, ShortBytes, encoded, merged, reply, text};
+use super::messages::PropertiesBody;
+use crate::admin::call::Call;
+use crate::admin::failure::{Failure, Outcome};
+use crate::admin::json::{FieldTable, ShortBytes, encoded, merged, text};
 use crate::admin::listing::Record;
-use crate::admin::view::View;
+use crate::admin::response::reply;
+use crate::admin::stats::ManagementDb;
 use crate::base::error::Error;
 use crate::base::ids::Target;
 use crate::base::limits::{EXPLAIN_MATCHES_MAX, EXPLAIN_MISSES_MAX, EXPLAIN_MISSING_HOPS_MAX};
@@ -22,11 +23,11 @@ use crate::routing::{Binding, Kind, Router, Scratch, near_misses};
 use crate::topology::{BindingDef, Destination, ExchangeDef, Hop, Right, Via};
 
 #[derive(Deserialize)]
-struct Question {
+struct ExplainBody {
     #[serde(default)]
     routing_key: ShortBytes,
-    headers: Option<Fields>,
-    properties: Option<GivenProperties>,
+    headers: Option<FieldTable>,
+    properties: Option<PropertiesBody>,
 }
 
 fn refused(refusal: Error) -> Failure {
@@ -41,30 +42,30 @@ fn writable(call: &Call) -> Result<Arc<ExchangeDef>, Failure> {
 
 pub(super) async fn explain(call: Call) -> Outcome {
     call.check_may_connect()?;
-    let (exchange, question) = (writable(&call)?, call.entry::<Question>()?);
+    let (exchange, body) = (writable(&call)?, call.entry::<ExplainBody>()?);
     exchange.check_not_internal().map_err(refused)?;
-    let mut properties = question.properties.as_ref().map(|it| it.borrowed()).unwrap_or_default();
-    if let Some(Fields(headers)) = &question.headers {
+    let mut properties = body.properties.as_ref().map(|it| it.borrowed()).unwrap_or_default();
+    if let Some(FieldTable(headers)) = &body.headers {
         if properties.headers.is_some_and(|it| !it.is_empty()) {
             return Err(Failure::bad("give headers or properties.headers, not both"));
         }
         properties.headers = Some(headers.as_table());
     }
     let keys =
-        routing_keys(&question.routing_key.0, &properties).map_err(|it| Failure::bad(it.reason))?;
-    let mut view = call.view();
-    if let Some(topics) = view.topology.topic_permission(&call.user.name, &exchange) {
+        routing_keys(&body.routing_key.0, &properties).map_err(|it| Failure::bad(it.reason))?;
+    let mut db = call.db();
+    if let Some(topics) = db.topology.topic_permission(&call.user.name, &exchange) {
         keys.iter().try_for_each(|key| topics.check(Right::Write, key)).map_err(refused)?;
     }
 
-    let journey = view.routing().journey(exchange.id, &keys, &properties);
+    let journey = db.routing().journey(exchange.id, &keys, &properties);
     let delayed = Properties { headers: Some(journey.delayed_headers.as_table()), ..properties };
     let hops = journey.hops.iter().enumerate().map(|(index, hop)| {
         let properties = if hop.is_after_delay { &delayed } else { &properties };
         let misses_max = if index < EXPLAIN_MISSING_HOPS_MAX { EXPLAIN_MISSES_MAX } else { 0 };
-        Visit { view: &view, hop, keys: &keys, properties }.json(misses_max)
+        HopExplanation { db: &db, hop, keys: &keys, properties }.json(misses_max)
     });
-    let queues = journey.queues.iter().filter_map(|&id| Some(&view.topology.queue(id)?.name));
+    let queues = journey.queues.iter().filter_map(|&id| Some(&db.topology.queue(id)?.name));
     let mut queues: Vec<_> = queues.collect();
     queues.sort_unstable();
     Ok(reply(&json!({
@@ -74,20 +75,18 @@ pub(super) async fn explain(call: Call) -> Outcome {
     })))
 }
 
-/// A message at one exchange.
-struct Visit<'a> {
-    view: &'a View,
+/// Explains what one exchange on the route does with the message.
+struct HopExplanation<'a> {
+    db: &'a ManagementDb,
     hop: &'a Hop,
     keys: &'a [&'a [u8]],
     properties: &'a Properties<'a>,
 }
 
-impl Visit<'_> {
+impl HopExplanation<'_> {
     fn reaches(&self, destination: Destination) -> bool {
         let target = match destination {
-            Destination::Queue(id) => {
-                self.view.topology.queue(id).map(|it| Target::queue(it.addr()))
-            }
+            Destination::Queue(id) => self.db.topology.queue(id).map(|it| Target::queue(it.addr())),
             Destination::Exchange(id) => Some(Target::exchange(id)),
         };
         target.is_some_and(|target| self.hop.targets.binary_search(&target).is_ok())
@@ -100,10 +99,10 @@ impl Visit<'_> {
         let mut matches = Vec::with_capacity(all.len());
         for siblings in all.chunk_by(|one, other| one.destination == other.destination) {
             let is_reached = self.reaches(siblings[0].destination);
-            let is_in_doubt =
+            let is_ambiguous =
                 is_reached && siblings.len() > 1 && exchange.kind != Kind::ConsistentHash;
             for def in siblings {
-                if is_in_doubt {
+                if is_ambiguous {
                     let (key, arguments) = (&def.key, def.arguments.as_table());
                     router.bind(Binding {
                         key,
@@ -112,7 +111,7 @@ impl Visit<'_> {
                         target_name: b"",
                     });
                 }
-                matches.push(is_reached && !is_in_doubt);
+                matches.push(is_reached && !is_ambiguous);
             }
         }
         let mut scratch = Scratch::default();
@@ -124,17 +123,20 @@ impl Visit<'_> {
     }
 
     fn json(&self, misses_max: usize) -> Value {
-        let topology = &self.view.topology;
-        let exchange = topology.exchange(self.hop.exchange).expect("the replica is the view's");
-        let all = bindings::from(exchange, self.view);
+        let topology = &self.db.topology;
+        let exchange =
+            topology.exchange(self.hop.exchange).expect("the routing tables follow this topology");
+        let all = bindings::from(exchange, self.db);
         let matches = self.matches(exchange, &all);
-        let those = |wanted| all.iter().zip(&matches).filter(move |it| *it.1 == wanted);
-        let record = |def: &Arc<BindingDef>| Row { def: def.clone(), topology }.whole();
+        let with_match = |wanted| all.iter().zip(&matches).filter(move |it| *it.1 == wanted);
+        let record = |def: &Arc<BindingDef>| Row { def: def.clone(), topology }.to_json();
 
-        let missed: Vec<_> = those(false).filter(|_| misses_max > 0).map(|it| it.0).collect();
-        let terms: Vec<_> = missed.iter().map(|it| (&*it.key, it.arguments.as_table())).collect();
+        let missed: Vec<_> = with_match(false).filter(|_| misses_max > 0).map(|it| it.0).collect();
+        let patterns: Vec<_> =
+            missed.iter().map(|it| (&*it.key, it.arguments.as_table())).collect();
         let kind = (exchange.kind, exchange.arguments.as_table());
-        let misses = near_misses(kind, &terms, self.keys, self.properties, misses_max).into_iter();
+        let misses =
+            near_misses(kind, &patterns, self.keys, self.properties, misses_max).into_iter();
         let misses =
             misses.map(|it| merged(record(missed[it.index]), json!({"reason": it.reason})));
         let (via, from) = match self.hop.via {
@@ -149,8 +151,8 @@ impl Visit<'_> {
             "from": from.map(|it| text(&it.name)),
             "deduplicates": exchange.deduplicates(),
             "bindings": all.len(),
-            "matched_count": those(true).count(),
-            "matched": those(true).take(EXPLAIN_MATCHES_MAX).map(|it| record(it.0)).collect::<Value>(),
+            "matched_count": with_match(true).count(),
+            "matched": with_match(true).take(EXPLAIN_MATCHES_MAX).map(|it| record(it.0)).collect::<Value>(),
             "near_misses": misses.collect::<Value>(),
         })
     }
@@ -159,10 +161,10 @@ impl Visit<'_> {
 /// A user sees only the keys with which it could publish itself.
 pub(super) async fn unroutable(call: Call) -> Outcome {
     let exchange = writable(&call)?;
-    call.broker.sweep().await?;
-    let view = call.view();
-    let topics = view.topology.topic_permission(&call.user.name, &exchange);
-    let sample = view.unroutable.of(exchange.id).iter();
+    call.broker.refresh_stats().await?;
+    let db = call.db();
+    let topics = db.topology.topic_permission(&call.user.name, &exchange);
+    let sample = db.unroutable.of(exchange.id).iter();
     let sample = sample.filter(|it| topics.is_none_or(|topics| topics.write.matches(&it.key)));
     call.list(sample.map(|it| {
         json!({"routing_key": encoded(&it.key), "count": it.count, "last_seen_ms": it.last_seen_ms})

@@ -3,9 +3,9 @@
 use axum::http::StatusCode;
 use serde_json::json;
 
-use crate::admin::call::{Call, Outcome};
-use crate::admin::failure::Failure;
-use crate::admin::json::reply;
+use crate::admin::call::Call;
+use crate::admin::failure::{Failure, Outcome};
+use crate::admin::response::reply;
 use crate::message::Properties;
 use crate::protocol::amqp091::codec::Method;
 use crate::protocol::amqp091::codec::method::{BasicGet, QueueDeclare};
@@ -17,17 +17,18 @@ fn verdict(fault: Option<String>) -> Outcome {
     Ok(response)
 }
 
-/// It names only the queues that the user may see.
+/// Describes the damaged queues, if there are any. Only those that the user may see are named.
 async fn damage(call: &Call) -> Result<Option<String>, Failure> {
-    call.broker.sweep().await?;
-    let view = call.view();
-    let damaged: Vec<_> = view.queue_figures.values().filter(|it| it.report.is_damaged).collect();
-    let visible = damaged.iter().filter(|it| call.may_enter(&it.def.vhost, &view.topology));
+    call.broker.refresh_stats().await?;
+    let db = call.db();
+    let damaged: Vec<_> = db.queue_stats.values().filter(|it| it.report.is_damaged).collect();
+    let visible = damaged.iter().filter(|it| call.may_access(&it.def.vhost, &db.topology));
     let names: String = visible.take(10).map(|it| format!("; {}", it.def.resource())).collect();
     Ok((!damaged.is_empty())
         .then(|| format!("queues stopped by damaged files: {}{names}", damaged.len())))
 }
 
+/// Passes unless the disk is full or a queue is damaged.
 pub(super) async fn whole(call: Call) -> Outcome {
     let is_full = call.broker.totals().await?.is_disk_full();
     let full = is_full.then(|| "the disk is nearly full, and publishers are blocked".into());
@@ -38,7 +39,7 @@ pub(super) async fn queues(call: Call) -> Outcome {
     verdict(damage(&call).await?)
 }
 
-/// Every shard answers.
+/// Passes if every shard answers.
 pub(super) async fn serving(call: Call) -> Outcome {
     verdict(call.broker.totals().await.err().map(|failure| failure.reason))
 }
@@ -46,7 +47,7 @@ pub(super) async fn serving(call: Call) -> Outcome {
 pub(super) async fn port(call: Call) -> Outcome {
     let port: u16 =
         call.part("port").to_string().parse().map_err(|_| Failure::bad("Invalid port"))?;
-    let is_open = call.broker.listeners.iter().any(|(_, address)| address.port() == port);
+    let is_open = call.broker.listeners.iter().any(|it| it.address.port() == port);
     verdict((!is_open).then(|| format!("No active listener on port {port}")))
 }
 
@@ -59,7 +60,7 @@ pub(super) async fn protocols(call: Call) -> Outcome {
             "prometheus" => "http/prometheus",
             other => other,
         };
-        call.broker.listeners.iter().all(|&(protocol, _)| protocol != name)
+        call.broker.listeners.iter().all(|it| it.protocol != name)
     });
     verdict(missing.map(|name| format!("No active listener for {name}")))
 }

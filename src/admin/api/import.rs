@@ -1,4 +1,4 @@
-//! Definitions in. A file is taken whole or not at all, and adds to what there is.
+//! Importing definitions. A file is taken whole or not at all, and adds to what there is.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -12,14 +12,15 @@ use super::bindings::BindingEntry;
 use super::exchanges::ExchangeEntry;
 use super::parameters::{GlobalEntry, LIMITS, OPERATOR_POLICY, ParameterEntry};
 use super::permissions::{PermissionEntry, TopicEntry};
-use super::policies::PolicyEntry;
+use super::policies::{CheckedPolicy, PolicyEntry, PolicyKind};
 use super::queues::QueueEntry;
 use super::users::UserEntry;
 use super::vhosts::VhostEntry;
 use crate::admin::broker::Broker;
-use crate::admin::call::{Call, Outcome, done};
-use crate::admin::failure::Failure;
-use crate::admin::json::{Object, parse, reply, text, typed};
+use crate::admin::call::Call;
+use crate::admin::failure::{Failure, Outcome};
+use crate::admin::json::{Object, parse, text, typed};
+use crate::admin::response::{no_content, reply};
 use crate::base::ids::{ConnectionAddr, Name};
 use crate::command::{BindingRequest, Edit};
 use crate::topology::{Entity, ExchangeDef, QueueDef, Topology, VhostDef};
@@ -36,8 +37,8 @@ const FOREIGN_TYPES: &[&str] = &[
     "x-lvc",
     "x-rtopic",
 ];
-/// What RabbitMQ writes beside the sections. It only describes the export.
-const HEADING: &[&str] = &[
+/// The fields that RabbitMQ writes beside the sections. They only describe the export.
+const HEADER_FIELDS: &[&str] = &[
     "rabbit_version",
     "rabbitmq_version",
     "lavinmq_version",
@@ -52,30 +53,33 @@ const HEADING: &[&str] = &[
     "limits",
 ];
 
-/// What an entry comes to.
+/// What is done for one entry of the file.
 #[derive(Default)]
-struct Step {
+struct Action {
     edit: Option<Edit>,
-    /// Why all or part of it cannot be honoured.
-    lack: Option<String>,
+    /// Why all or part of the entry cannot be honoured.
+    unsupported: Option<String>,
 }
 
-impl From<Entity> for Step {
+impl Action {
+    fn skip(reason: String) -> Result<Self, Failure> {
+        Ok(Self { edit: None, unsupported: Some(reason) })
+    }
+}
+
+impl From<Entity> for Action {
     fn from(entity: Entity) -> Self {
-        (entity, None).into()
+        Self { edit: Some(Edit::Put(entity)), unsupported: None }
     }
 }
 
-impl From<(Entity, Option<String>)> for Step {
-    fn from((entity, lack): (Entity, Option<String>)) -> Self {
-        Self { edit: Some(Edit::Put(entity)), lack }
+impl From<CheckedPolicy> for Action {
+    fn from(CheckedPolicy { entity, unsupported }: CheckedPolicy) -> Self {
+        Self { unsupported, ..entity.into() }
     }
 }
 
-fn lacking(lack: String) -> Result<Step, Failure> {
-    Ok(Step { edit: None, lack: Some(lack) })
-}
-
+/// The edits that a file comes to. All are worked out before any is made.
 struct Plan<'a> {
     /// The sections that are yet to be read.
     file: BTreeMap<String, Box<RawValue>>,
@@ -97,7 +101,7 @@ impl Plan<'_> {
     fn section<T: DeserializeOwned>(
         &mut self,
         section: &str,
-        mut step: impl FnMut(T) -> Result<Step, Failure>,
+        mut action: impl FnMut(T) -> Result<Action, Failure>,
     ) -> Result<(), Failure> {
         let Some(entries) = self.file.remove(section) else { return Ok(()) };
         let entries: Option<Vec<&RawValue>> = serde_json::from_str(entries.get())
@@ -108,9 +112,9 @@ impl Plan<'_> {
             })?;
             entry.extend(self.vhost.map(|vhost| ("vhost".into(), text(vhost))));
             let label = label(section, index, &entry);
-            let Step { edit, lack } =
-                typed(entry).and_then(&mut step).map_err(|it| named(&label, it))?;
-            self.skipped.extend(lack.map(|lack| format!("{label}: {lack}")));
+            let Action { edit, unsupported } =
+                typed(entry).and_then(&mut action).map_err(|it| labelled(&label, it))?;
+            self.skipped.extend(unsupported.map(|reason| format!("{label}: {reason}")));
             if let Some(edit) = edit {
                 self.edits.push(edit);
                 self.labels.push(label);
@@ -135,24 +139,24 @@ impl Plan<'_> {
             self.section("permissions", |it: PermissionEntry| Ok(it.entity()?.into()))?;
             self.section("topic_permissions", |it: TopicEntry| Ok(it.entity()?.into()))?;
             self.section("global_parameters", |it: GlobalEntry| {
-                // It identifies the exporter, and RabbitMQ does not import it either.
+                // This parameter identifies the exporter, and RabbitMQ does not import it either.
                 let is_identity = *it.name.0 == *b"internal_cluster_id";
-                Ok(if is_identity { Step::default() } else { it.entity().into() })
+                Ok(if is_identity { Action::default() } else { it.entity().into() })
             })?;
         }
-        self.section("policies", |it: PolicyEntry| Ok(it.entity(false)?.into()))?;
+        self.section("policies", |it: PolicyEntry| Ok(it.checked(PolicyKind::Ordinary)?.into()))?;
 
         // Exchanges that are left out, and whose bindings must be too.
         let mut missing = HashSet::new();
         self.section("exchanges", |it: ExchangeEntry| {
             let (vhost, name, kind) = (&it.vhost.0, &it.name.0, it.kind.0.to_string());
             if name.is_empty() || ExchangeDef::predeclared(vhost).any(|def| def.name == *name) {
-                return Ok(Step::default());
+                return Ok(Action::default());
             } else if is_rabbitmqs(name) {
-                return lacking("leveret does not have this exchange".into());
+                return Action::skip("leveret does not have this exchange".into());
             } else if FOREIGN_TYPES.contains(&&*kind) {
                 missing.insert((vhost.clone(), name.clone()));
-                return lacking(format!("leveret does not have the type {kind}"));
+                return Action::skip(format!("leveret does not have the type {kind}"));
             }
             check_one_line(name)?;
             Ok(Entity::Exchange(
@@ -178,27 +182,27 @@ impl Plan<'_> {
                     is_rabbitmqs(end) || missing.contains(&(binding.vhost.clone(), end.clone()))
                 });
             match absent {
-                Some(end) => lacking(format!("the exchange {end:?} is left out")),
-                None => Ok(Step { edit: Some(Edit::Bind(binding)), lack: None }),
+                Some(end) => Action::skip(format!("the exchange {end:?} is left out")),
+                None => Ok(Action { edit: Some(Edit::Bind(binding)), unsupported: None }),
             }
         })?;
-        // Last, as a vhost may have more queues than a limit that was set later allows.
+        // Parameters come last, as a vhost may have more queues than a limit that was set later allows.
         self.section("parameters", |it: ParameterEntry| match &*it.component {
-            OPERATOR_POLICY => Ok(it.policy()?.entity(true)?.into()),
+            OPERATOR_POLICY => Ok(it.policy()?.checked(PolicyKind::Operator)?.into()),
             LIMITS => {
                 let vhost = vhosts
                     .get(&it.vhost.0)
                     .ok_or_else(|| Failure::bad("there is no such vhost"))?;
-                Ok(Entity::Vhost(it.limit(vhost)?.into()).into())
+                Ok(Entity::Vhost(it.with_limits(vhost)?.into()).into())
             }
-            _ => lacking(it.lack()),
+            _ => Action::skip(it.unsupported()),
         })?;
 
         let place = if self.vhost.is_some() { "one vhost's definitions" } else { "definitions" };
         let unread = self
             .file
             .iter()
-            .filter(|(name, value)| !HEADING.contains(&name.as_str()) && value.get() != "[]");
+            .filter(|(name, value)| !HEADER_FIELDS.contains(&name.as_str()) && value.get() != "[]");
         self.skipped
             .extend(unread.map(|(name, _)| format!("{name:?}: this is no section of {place}")));
         Ok(())
@@ -214,16 +218,16 @@ fn check_one_line(name: &[u8]) -> Result<(), Failure> {
     Ok(())
 }
 
-/// Such as the exchanges for tracing and events.
+/// Whether this is one of RabbitMQ's internal exchanges, such as those for tracing and events.
 fn is_rabbitmqs(exchange: &[u8]) -> bool {
     exchange.starts_with(b"amq.rabbitmq.")
 }
 
-fn named(label: &str, failure: Failure) -> Failure {
+fn labelled(label: &str, failure: Failure) -> Failure {
     Failure { reason: format!("{label}: {}", failure.reason), ..failure }
 }
 
-/// Returns what could not be honoured, which it has also logged.
+/// Returns a line for each entry that could not be honoured, and logs those lines.
 pub(in crate::admin) async fn import(
     broker: &Broker,
     bytes: &[u8],
@@ -236,10 +240,10 @@ pub(in crate::admin) async fn import(
         labels: Vec::new(),
         skipped: Vec::new(),
     };
-    plan.read(&broker.view().topology)?;
+    plan.read(&broker.db().topology)?;
     let Plan { edits, labels, skipped, .. } = plan;
     broker.edit(edits).await?.map_err(|refusal| match refusal.index {
-        Some(index) => named(&labels[index], refusal.cause.into()),
+        Some(index) => labelled(&labels[index], refusal.cause.into()),
         None => refusal.cause.into(),
     })?;
     skipped.iter().for_each(|it| tracing::warn!("not imported: {it:?}"));
@@ -250,5 +254,5 @@ pub(in crate::admin) async fn import(
 pub(super) async fn post(call: Call) -> Outcome {
     tracing::info!("the user {:?} imports definitions", call.user.name);
     let skipped = import(&call.broker, &call.body, call.parameter("vhost")).await?;
-    Ok(if skipped.is_empty() { done(false) } else { reply(&json!({"skipped": skipped})) })
+    Ok(if skipped.is_empty() { no_content() } else { reply(&json!({"skipped": skipped})) })
 }

@@ -4,12 +4,14 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::vhosts;
-use crate::admin::call::{Call, Outcome};
-use crate::admin::failure::Failure;
-use crate::admin::json::{Fields, lenient, text};
+use crate::admin::call::Call;
+use crate::admin::failure::{Failure, Outcome};
+use crate::admin::json::{FieldTable, lenient, text};
 use crate::topology::{Entity, UserDef, VhostDef};
 
+/// A vhost or a user.
 pub(super) trait Limited: Sized {
+    /// Each limit's name in the API, and its field.
     fn limits(&mut self) -> [(&'static str, &mut Option<u64>); 2];
 
     /// A negative value is no limit.
@@ -40,7 +42,7 @@ impl Limited for UserDef {
     }
 }
 
-pub(super) fn set_all(def: &mut impl Limited, given: &Fields) -> Result<(), Failure> {
+pub(super) fn set_all(def: &mut impl Limited, given: &FieldTable) -> Result<(), Failure> {
     given.0.as_table().iter().try_for_each(|(name, value)| {
         let number = value
             .as_integer()
@@ -54,27 +56,27 @@ fn record(kind: &str, name: &[u8], def: &(impl Limited + Clone)) -> Option<Value
     (limits != json!({})).then(|| json!({kind: text(name), "value": limits}))
 }
 
-/// `None` if it has no limit.
+/// `None` if the vhost has no limit.
 pub(super) fn of_vhost(def: &VhostDef) -> Option<Value> {
     record("vhost", &def.name, def)
 }
 
 pub(super) async fn of_vhosts(call: Call) -> Outcome {
-    call.list(call.vhosts(&call.view().topology).filter_map(|it| of_vhost(&it.def)))
+    call.list(call.vhosts(&call.db().topology).filter_map(|it| of_vhost(&it.def)))
 }
 
 pub(super) async fn of_users(call: Call) -> Outcome {
-    let view = call.view();
-    let users = view.topology.users().filter(|it| call.covers("user", &it.name));
+    let db = call.db();
+    let users = db.topology.users().filter(|it| call.path_matches("user", &it.name));
     call.list(users.filter_map(|it| record("user", &it.name, &**it)))
 }
 
 async fn set(call: &Call, value: i64) -> Outcome {
     let entity = if let Some(vhost) = call.parameter("vhost") {
-        let mut def = (*vhosts::find(&call.view().topology, vhost)?).clone();
+        let mut def = (*vhosts::find(&call.db().topology, vhost)?).clone();
         def.set_limit(call.part("name"), value).map(|()| Entity::Vhost(def.into()))
     } else {
-        let def = call.view().topology.user(call.part("user")).map(|it| (**it).clone());
+        let def = call.db().topology.user(call.part("user")).map(|it| (**it).clone());
         let mut def = def.ok_or_else(Failure::not_found)?;
         def.set_limit(call.part("name"), value).map(|()| Entity::User(def.into()))
     };

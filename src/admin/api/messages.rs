@@ -6,11 +6,10 @@ use serde_json::value::{RawValue, to_raw_value};
 use serde_json::{Value, json};
 
 use super::{exchanges, queues};
-use crate::admin::call::{Call, Outcome};
-use crate::admin::failure::Failure;
-use crate::admin::json::{
-    Fields, Object, ShortBytes, encoded, lenient, parse, reply, table, typed,
-};
+use crate::admin::call::Call;
+use crate::admin::failure::{Failure, Outcome};
+use crate::admin::json::{FieldTable, Object, ShortBytes, encoded, lenient, parse, table, typed};
+use crate::admin::response::reply;
 use crate::base::limits::{HTTP_BODY_MAX_BYTES, HTTP_GET_MAX_BYTES};
 use crate::message::Properties;
 use crate::protocol::amqp091::codec::Method;
@@ -20,13 +19,13 @@ use crate::protocol::amqp091::codec::method::{BasicAck, BasicGet, BasicNack, Cha
 macro_rules! properties {
     (texts: $($text:ident $key:literal),*; numbers: $($number:ident $type:ty),*) => {
         #[derive(Deserialize)]
-        pub(super) struct GivenProperties {
-            headers: Option<Fields>,
+        pub(super) struct PropertiesBody {
+            headers: Option<FieldTable>,
             $(#[serde(rename = $key)] $text: Option<ShortBytes>,)*
             $(#[serde(default, deserialize_with = "lenient")] $number: Option<$type>,)*
         }
 
-        impl GivenProperties {
+        impl PropertiesBody {
             pub(super) fn borrowed(&self) -> Properties<'_> {
                 Properties {
                     headers: self.headers.as_ref().map(|it| it.0.as_table()),
@@ -58,7 +57,7 @@ properties! {
 #[derive(Clone, Copy, Default, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub(super) enum Encoding {
-    /// In an answer, this is text if it can be.
+    /// In a response, a body that is not UTF-8 is Base64 all the same.
     #[default]
     #[serde(alias = "auto")]
     String,
@@ -71,7 +70,7 @@ struct Publication {
     payload: String,
     #[serde(default)]
     payload_encoding: Encoding,
-    /// As a tree, JSON can take many times its size, so it is measured first.
+    /// Parsed JSON can take many times its size, so this stays text until its length is checked.
     properties: Option<Box<RawValue>>,
 }
 
@@ -84,7 +83,7 @@ pub(super) async fn publish(call: Call) -> Outcome {
             "properties: more than {HTTP_BODY_MAX_BYTES} bytes"
         )));
     }
-    let properties: GivenProperties = typed(match parse(properties.as_bytes())? {
+    let properties: PropertiesBody = typed(match parse(properties.as_bytes())? {
         Value::Object(given) => given,
         Value::Array(items) if items.is_empty() => Object::new(),
         _ => return Err(Failure::bad("properties: expected an object")),
@@ -127,7 +126,7 @@ pub(super) struct Shown<'a> {
     pub exchange: &'a [u8],
     pub routing_key: &'a [u8],
     pub redelivered: bool,
-    /// How many come after it.
+    /// How many messages come after this one.
     pub message_count: u64,
     pub properties: Properties<'a>,
     pub body: &'a [u8],

@@ -9,9 +9,10 @@ mod export;
 mod health;
 pub(super) mod import;
 mod limits;
+mod login;
 mod messages;
-pub(super) mod node;
-pub(super) mod parameters;
+mod node;
+mod parameters;
 mod permissions;
 mod policies;
 mod queues;
@@ -25,18 +26,17 @@ use axum::Router;
 use axum::http::Method;
 use axum::routing::{MethodFilter, on};
 
+use super::auth::Tag;
 use super::broker::Broker;
-use super::call::Endpoint;
-use super::console::sessions;
+use super::endpoint::Endpoint;
 use super::failure::Failure;
-use super::guard::Need;
 
 macro_rules! endpoints {
-    ($($need:ident $method:ident $path:literal $handler:path;)*) => {
+    ($($tag:ident $method:ident $path:literal $handler:path;)*) => {
         &[$(Endpoint {
             method: stringify!($method),
             path: $path,
-            need: Need::$need,
+            tag: Tag::$tag,
             handler: |call| Box::pin($handler(call)),
         },)*]
     };
@@ -45,17 +45,17 @@ macro_rules! endpoints {
 const ENDPOINTS: &[Endpoint] = endpoints! {
     Management    GET    "overview" node::overview;
     Management    GET    "whoami" users::whoami;
-    Management    POST   "session" sessions::post;
-    Management    DELETE "session" sessions::delete;
+    Management    POST   "session" login::post;
+    Management    DELETE "session" login::delete;
     Management    GET    "cluster-name" parameters::cluster_name;
     Administrator PUT    "cluster-name" parameters::put_cluster_name;
     Monitoring    GET    "nodes" node::list;
     Monitoring    GET    "nodes/{name}" node::get;
     Management    GET    "feature-flags" node::feature_flags;
     Administrator PUT    "feature-flags/{name}/enable" node::enable_feature_flag;
-    Management    GET    "extensions" node::nothing;
-    Monitoring    GET    "deprecated-features" node::nothing;
-    Monitoring    GET    "deprecated-features/used" node::nothing;
+    Management    GET    "extensions" node::empty_list;
+    Monitoring    GET    "deprecated-features" node::empty_list;
+    Monitoring    GET    "deprecated-features/used" node::empty_list;
 
     Management    GET    "aliveness-test/{vhost}" health::aliveness;
     Monitoring    GET    "healthchecks/node" health::whole;

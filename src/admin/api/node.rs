@@ -2,24 +2,16 @@
 
 use serde_json::{Value, json};
 
-use super::parameters::name_of_cluster;
-use crate::admin::broker::Broker;
-use crate::admin::call::{Call, Outcome, done};
-use crate::admin::failure::Failure;
-use crate::admin::guard::Need;
+use crate::admin::auth::Tag;
+use crate::admin::broker::{Broker, Listener, VERSION};
+use crate::admin::call::Call;
+use crate::admin::failure::{Failure, Outcome};
 use crate::admin::json::merged;
-use crate::admin::meter::{MessageStats, Meter, figures};
-use crate::admin::totals::{CHURN, Totals};
-use crate::admin::view::View;
-use crate::base::ids::Name;
+use crate::admin::response::no_content;
+use crate::admin::stats::{CHURN, DEPTH_FIELDS, MessageStats, NodeTotals, RateCounters};
 use crate::connection::RABBITMQ_LEVEL;
 use crate::routing::Kind;
 use crate::runtime::host::Usage;
-use crate::stats::EVENTS;
-
-pub(in crate::admin) const VERSION: &str = env!("CARGO_PKG_VERSION");
-
-const DEPTHS: [&str; 3] = ["messages", "messages_ready", "messages_unacknowledged"];
 
 /// RabbitMQ's flags for what leveret has. None can be switched off.
 const FEATURE_FLAGS: [(&str, &str); 7] = [
@@ -36,31 +28,15 @@ pub(super) fn product() -> Value {
     json!({"rabbitmq_version": RABBITMQ_LEVEL, "product_name": "leveret", "product_version": VERSION})
 }
 
-/// The backlog and the traffic of the queues in some vhosts.
-pub(super) fn sum_of_queues(
-    view: &View,
-    broker: &Broker,
-    vhosts: &[&Name],
-) -> (Value, MessageStats) {
-    let (mut depths, mut meter) =
-        (Meter::new(broker.started), Meter::<EVENTS>::new(broker.started));
-    let queues = vhosts.iter().filter_map(|&it| view.queues.get(it)).flat_map(|it| it.values());
-    for queue in queues.filter_map(|def| view.queue_figures.get(&def.id)) {
-        depths.add(&queue.depths);
-        meter.add(&queue.meter);
-    }
-    (depths.json(DEPTHS), meter.queue_stats())
-}
-
-fn churn(view: &View) -> Value {
-    view.churn.json(CHURN.map(|it| it.field))
+fn churn(counters: &RateCounters<{ CHURN.len() }>) -> Value {
+    counters.json(CHURN.map(|it| it.field))
 }
 
 pub(super) async fn overview(call: Call) -> Outcome {
-    call.broker.sweep().await?;
+    call.broker.refresh_stats().await?;
     let totals = call.broker.totals().await?;
-    // Any other user is told only of its own vhosts and connections.
-    let sees_all = Need::Monitoring.is_met_by(&call.user);
+    // A user without the monitoring tag is told only of its own vhosts and connections.
+    let sees_all = Tag::Monitoring.is_held_by(&call.user);
     let [connections, channels, consumers] = if sees_all {
         [
             totals.sum(|it| it.connections),
@@ -73,16 +49,16 @@ pub(super) async fn overview(call: Call) -> Outcome {
         [own.len(), channels().count(), channels().map(|it| it.consumers.len()).sum()]
             .map(|it| it as u64)
     };
-    let (view, broker) = (call.view(), &call.broker);
-    let vhosts: Vec<_> = call.vhosts(&view.topology).collect();
-    let (queue_totals, message_stats) = match sees_all {
-        true => (view.depths.json(DEPTHS), view.messages.channel_stats()),
-        false => {
-            sum_of_queues(&view, broker, &vhosts.iter().map(|it| &it.def.name).collect::<Vec<_>>())
-        }
+    let (db, broker) = (call.db(), &call.broker);
+    let vhosts: Vec<_> = call.vhosts(&db.topology).collect();
+    let (depths, message_stats) = if sees_all {
+        (db.depths, MessageStats::of_channel(db.messages))
+    } else {
+        let sums = db.sum_of_queues(vhosts.iter().map(|it| &it.def.name));
+        (sums.depths, MessageStats::of_queue(sums.events))
     };
     let kinds = Kind::ALL.map(Kind::name).into_iter().chain(["x-delayed-message"]);
-    let listeners = broker.listeners.iter().filter(|_| sees_all).map(|(protocol, address)| {
+    let listeners = broker.listeners.iter().filter(|_| sees_all).map(|Listener { protocol, address }| {
         let is_tls = protocol.ends_with("ssl") || protocol.starts_with("https");
         json!({"node": broker.node, "protocol": protocol, "ip_address": address.ip(), "port": address.port(), "tls": is_tls, "socket_opts": {}})
     });
@@ -90,7 +66,7 @@ pub(super) async fn overview(call: Call) -> Outcome {
         "management_version": RABBITMQ_LEVEL,
         "erlang_version": "none",
         "erlang_full_version": "none",
-        "cluster_name": name_of_cluster(&view.topology, broker),
+        "cluster_name": broker.cluster_name(&db.topology),
         "cluster_tags": {},
         "node_tags": {},
         "node": broker.node,
@@ -102,9 +78,9 @@ pub(super) async fn overview(call: Call) -> Outcome {
         "exchange_types": kinds.map(|name| json!({"name": name, "description": name, "enabled": true})).collect::<Value>(),
         "listeners": listeners.collect::<Value>(),
         "contexts": [],
-        "churn_rates": if sees_all { churn(&view) } else { figures(CHURN.map(|it| (it.field, 0, 0.0))) },
+        "churn_rates": churn(&if sees_all { db.churn } else { RateCounters::new(broker.started) }),
         "message_stats": message_stats,
-        "queue_totals": queue_totals,
+        "queue_totals": depths.json(DEPTH_FIELDS),
         "object_totals": {
             "connections": connections,
             "channels": channels,
@@ -116,13 +92,13 @@ pub(super) async fn overview(call: Call) -> Outcome {
     call.one(Some(merged(overview, product())))
 }
 
-fn record(broker: &Broker, totals: &Totals) -> Value {
+fn record(broker: &Broker, totals: &NodeTotals) -> Value {
     let (settings, process) = (&broker.handle.settings, Usage::now());
-    let view = broker.view();
-    let cores = totals.0.iter().zip(&view.busy).enumerate().map(|(core, (shard, busy))| {
+    let db = broker.db();
+    let cores = totals.shards().iter().zip(&db.busy).enumerate().map(|(core, (shard, busy))| {
         json!({
             "core": core,
-            "busy": f64::from(busy.rates[0].round().min(1000.0)) / 1000.0,
+            "busy": f64::from(busy.per_second(0).round().min(1000.0)) / 1000.0,
             "busy_ms": shard.busy.as_millis() as u64,
             "connections": shard.connections,
             "memory_bytes": shard.memory.iter().map(|(_, bytes)| bytes).sum::<usize>(),
@@ -155,7 +131,7 @@ fn record(broker: &Broker, totals: &Totals) -> Value {
         "fd_total": process.open_files_max,
         "cores": cores.collect::<Value>(),
     });
-    merged(node, churn(&view))
+    merged(node, churn(&db.churn))
 }
 
 pub(super) async fn list(call: Call) -> Outcome {
@@ -175,10 +151,10 @@ pub(super) async fn feature_flags(call: Call) -> Outcome {
 
 pub(super) async fn enable_feature_flag(call: Call) -> Outcome {
     let is_known = FEATURE_FLAGS.iter().any(|(name, _)| *name.as_bytes() == **call.part("name"));
-    is_known.then(|| done(false)).ok_or_else(|| Failure::bad("unsupported"))
+    is_known.then(|| no_content()).ok_or_else(|| Failure::bad("unsupported"))
 }
 
-/// For lists of what leveret has none of.
-pub(super) async fn nothing(call: Call) -> Outcome {
+/// Serves the lists of things that leveret does not have.
+pub(super) async fn empty_list(call: Call) -> Outcome {
     call.list::<Value>([])
 }

@@ -3,15 +3,15 @@
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use crate::admin::call::{Call, Outcome};
-use crate::admin::failure::Failure;
-use crate::admin::json::{Short, text};
+use crate::admin::call::Call;
+use crate::admin::failure::{Failure, Outcome};
+use crate::admin::json::{ShortText, text};
 use crate::topology::{Entity, Pattern, PermissionDef, TopicPermissionDef};
 
 #[derive(Deserialize)]
 pub(super) struct PermissionEntry {
-    vhost: Short,
-    user: Short,
+    vhost: ShortText,
+    user: ShortText,
     configure: String,
     write: String,
     read: String,
@@ -29,9 +29,9 @@ impl PermissionEntry {
 
 #[derive(Deserialize)]
 pub(super) struct TopicEntry {
-    vhost: Short,
-    user: Short,
-    exchange: Short,
+    vhost: ShortText,
+    user: ShortText,
+    exchange: ShortText,
     write: String,
     read: String,
 }
@@ -68,19 +68,27 @@ pub(super) fn topic_record(def: &TopicPermissionDef) -> Value {
     })
 }
 
-/// Those that the path names, of the kind that it names, each with its record.
-fn named(call: &Call) -> Result<(Vec<Entity>, Vec<Value>), Failure> {
-    let (topology, of_topics) = (&call.view().topology, call.path.contains("topic-"));
+/// Permissions, and the JSON of each.
+struct Found {
+    entities: Vec<Entity>,
+    records: Vec<Value>,
+}
+
+/// The permissions or the topic permissions that the path names.
+fn named(call: &Call) -> Result<Found, Failure> {
+    let (topology, of_topics) = (&call.db().topology, call.path.contains("topic-"));
     if call.parameter("user").is_some_and(|user| topology.user(user).is_none()) {
         return Err(Failure::not_found());
     }
     let found = call.vhosts(topology).flat_map(|it| it.rules()).filter_map(|rule| {
         let record = match &rule {
-            Entity::Permission(it) if !of_topics && call.covers("user", &it.user) => record(it),
+            Entity::Permission(it) if !of_topics && call.path_matches("user", &it.user) => {
+                record(it)
+            }
             Entity::TopicPermission(it)
                 if of_topics
-                    && call.covers("user", &it.user)
-                    && call.covers("exchange", &it.exchange) =>
+                    && call.path_matches("user", &it.user)
+                    && call.path_matches("exchange", &it.exchange) =>
             {
                 topic_record(it)
             }
@@ -88,19 +96,20 @@ fn named(call: &Call) -> Result<(Vec<Entity>, Vec<Value>), Failure> {
         };
         Some((rule, record))
     });
-    Ok(found.unzip())
+    let (entities, records) = found.unzip();
+    Ok(Found { entities, records })
 }
 
 pub(super) async fn list(call: Call) -> Outcome {
-    call.list(named(&call)?.1)
+    call.list(named(&call)?.records)
 }
 
 pub(super) async fn get(call: Call) -> Outcome {
-    call.one(named(&call)?.1.pop())
+    call.one(named(&call)?.records.pop())
 }
 
 pub(super) async fn get_topics(call: Call) -> Outcome {
-    let (_, records) = named(&call)?;
+    let records = named(&call)?.records;
     if records.is_empty() { Err(Failure::not_found()) } else { call.list(records) }
 }
 
@@ -113,5 +122,5 @@ pub(super) async fn put_topic(call: Call) -> Outcome {
 }
 
 pub(super) async fn delete(call: Call) -> Outcome {
-    call.delete(named(&call)?.0).await
+    call.delete(named(&call)?.entities).await
 }

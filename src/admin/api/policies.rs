@@ -5,49 +5,67 @@ use std::sync::Arc;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use crate::admin::call::{Call, Outcome};
-use crate::admin::failure::Failure;
-use crate::admin::json::{Fields, Short, lenient, merged, table, text};
+use crate::admin::call::Call;
+use crate::admin::failure::{Failure, Outcome};
+use crate::admin::json::{FieldTable, ShortText, lenient, merged, table, text};
 use crate::topology::{ApplyTo, Entity, Pattern, PolicyDef};
 
 #[derive(Deserialize)]
 pub(super) struct PolicyEntry {
-    vhost: Short,
-    name: Short,
+    vhost: ShortText,
+    name: ShortText,
     pattern: String,
     #[serde(default, rename = "apply-to", alias = "apply_to")]
     apply_to: ApplyTo,
     #[serde(default, deserialize_with = "lenient")]
     priority: i64,
-    definition: Fields,
+    definition: FieldTable,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum PolicyKind {
+    Ordinary,
+    Operator,
+}
+
+impl PolicyKind {
+    fn of_path(call: &Call) -> Self {
+        if call.path.starts_with("operator-") { Self::Operator } else { Self::Ordinary }
+    }
+}
+
+pub(super) struct CheckedPolicy {
+    pub entity: Entity,
+    /// Names the keys in it that leveret does not support, if there are any.
+    pub unsupported: Option<String>,
 }
 
 impl PolicyEntry {
-    /// It comes with what it asks for that leveret does not have, if anything.
-    pub(super) fn entity(self, is_operator: bool) -> Result<(Entity, Option<String>), Failure> {
+    pub(super) fn checked(self, kind: PolicyKind) -> Result<CheckedPolicy, Failure> {
         let def = PolicyDef {
             vhost: self.vhost.0,
             name: self.name.0,
-            is_operator,
+            is_operator: kind == PolicyKind::Operator,
             pattern: Pattern::new(&self.pattern).map_err(Failure::bad)?,
             apply_to: self.apply_to,
             priority: self.priority,
             definition: self.definition.0,
         };
         let keys = def.check().map_err(Failure::bad)?;
-        let lack =
+        let unsupported =
             (!keys.is_empty()).then(|| format!("leveret does not support {}", keys.join(", ")));
-        Ok((Entity::Policy(def.into()), lack))
+        Ok(CheckedPolicy { entity: Entity::Policy(def.into()), unsupported })
     }
 
-    pub(super) fn supported(self, is_operator: bool) -> Result<Entity, Failure> {
-        let (entity, lack) = self.entity(is_operator)?;
-        lack.map_or(Ok(entity), |lack| Err(Failure::bad(lack)))
+    /// Refuses a policy with a key that leveret does not support.
+    pub(super) fn supported(self, kind: PolicyKind) -> Result<Entity, Failure> {
+        let CheckedPolicy { entity, unsupported } = self.checked(kind)?;
+        unsupported.map_or(Ok(entity), |reason| Err(Failure::bad(reason)))
     }
 }
 
-/// All but its vhost and name.
-pub(super) fn terms(def: &PolicyDef) -> Value {
+/// All of a policy but its vhost and name.
+pub(super) fn rule(def: &PolicyDef) -> Value {
     json!({
         "pattern": def.pattern.as_str(),
         "apply-to": def.apply_to,
@@ -57,17 +75,14 @@ pub(super) fn terms(def: &PolicyDef) -> Value {
 }
 
 pub(super) fn record(def: &PolicyDef) -> Value {
-    merged(terms(def), json!({"vhost": text(&def.vhost), "name": text(&def.name)}))
+    merged(rule(def), json!({"vhost": text(&def.vhost), "name": text(&def.name)}))
 }
 
-fn is_operator(call: &Call) -> bool {
-    call.path.starts_with("operator-")
-}
-
+/// The policies that the path names.
 fn named(call: &Call) -> Vec<Arc<PolicyDef>> {
-    let view = call.view();
-    let all = call.vhosts(&view.topology).flat_map(|it| it.policies.values());
-    all.filter(|it| it.is_operator == is_operator(call) && call.covers("name", &it.name))
+    let (db, is_operator) = (call.db(), PolicyKind::of_path(call) == PolicyKind::Operator);
+    let all = call.vhosts(&db.topology).flat_map(|it| it.policies.values());
+    all.filter(|it| it.is_operator == is_operator && call.path_matches("name", &it.name))
         .cloned()
         .collect()
 }
@@ -81,7 +96,7 @@ pub(super) async fn get(call: Call) -> Outcome {
 }
 
 pub(super) async fn put(call: Call) -> Outcome {
-    call.put(call.entry::<PolicyEntry>()?.supported(is_operator(&call))?).await
+    call.put(call.entry::<PolicyEntry>()?.supported(PolicyKind::of_path(&call))?).await
 }
 
 pub(super) async fn delete(call: Call) -> Outcome {

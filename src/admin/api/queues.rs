@@ -6,42 +6,40 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::clients::consumer_records;
-use crate::admin::call::{Call, Outcome, done};
-use crate::admin::census::Subject;
-use crate::admin::failure::Failure;
-use crate::admin::json::{Fields, Short, lenient, merged, table, text};
-use crate::admin::listing::{Record, descend, fields};
-use crate::admin::meter::{Meter, Rate, rate, rounded};
-use crate::admin::view::{QueueFigures, View};
-use crate::admin::waits;
+use crate::admin::call::Call;
+use crate::admin::connections;
+use crate::admin::failure::{Failure, Outcome};
+use crate::admin::json::{FieldTable, ShortText, default_true, lenient, merged, table, text};
+use crate::admin::listing::{Record, fields, value_at};
+use crate::admin::response::done;
+use crate::admin::stats::{
+    ConnectionKey, Depth, ManagementDb, MessageStats, QueueStats, Rate, RateCounters, rounded,
+    time_in_queue,
+};
 use crate::protocol::amqp091::codec::method::{QueueDeclare, QueueDelete, QueuePurge};
-use crate::stats::{EVENTS, QueueReport};
+use crate::stats::QueueReport;
 use crate::topology::{PolicyDef, QueueDef, QueueKind, Resource, Right};
 
 pub(super) const TYPE_ARGUMENT: &str = "x-queue-type";
 
 #[derive(Deserialize)]
 pub(super) struct QueueEntry {
-    pub vhost: Short,
-    name: Short,
-    #[serde(default = "yes", deserialize_with = "lenient")]
+    pub vhost: ShortText,
+    name: ShortText,
+    #[serde(default = "default_true", deserialize_with = "lenient")]
     durable: bool,
     #[serde(default, deserialize_with = "lenient")]
     auto_delete: bool,
     #[serde(default)]
-    arguments: Fields,
-    /// Some tools say it here rather than in the arguments.
+    arguments: FieldTable,
+    /// Some tools give the type here rather than in the arguments.
     #[serde(rename = "type")]
     kind: Option<QueueKind>,
 }
 
-pub(super) fn yes() -> bool {
-    true
-}
-
 impl QueueEntry {
     pub(super) fn declaration(&mut self) -> Result<QueueDeclare<'_>, Failure> {
-        let (queue, Fields(arguments)) = (&self.name.0, &mut self.arguments);
+        let (queue, FieldTable(arguments)) = (&self.name.0, &mut self.arguments);
         if queue.is_empty() {
             return Err(Failure::bad("a queue needs a name"));
         }
@@ -56,25 +54,27 @@ impl QueueEntry {
 
 struct Row<'a> {
     def: &'a QueueDef,
-    view: &'a View,
+    db: &'a ManagementDb,
     call: &'a Call,
 }
 
 impl Row<'_> {
-    fn figures(&self) -> Option<&QueueFigures> {
-        self.view.queue_figures.get(&self.def.id)
+    fn stats(&self) -> Option<&QueueStats> {
+        self.db.queue_stats.get(&self.def.id)
     }
 
     fn report(&self) -> QueueReport {
-        self.figures().map(|it| it.report).unwrap_or_default()
+        self.stats().map(|it| it.report).unwrap_or_default()
     }
 
-    fn growth(&self, index: usize) -> Rate {
-        rate(self.figures().map_or(0.0, |it| it.depths.rates[index]))
+    fn growth(&self, depth: Depth) -> Rate {
+        Rate::new(self.stats().map_or(0.0, |it| it.depths.per_second(depth as usize)))
     }
 
-    fn meter(&self) -> Meter<EVENTS> {
-        self.figures().map_or(Meter::new(self.call.broker.started), |it| it.meter)
+    fn message_stats(&self) -> MessageStats {
+        MessageStats::of_queue(
+            self.stats().map_or(RateCounters::new(self.call.broker.started), |it| it.events),
+        )
     }
 }
 
@@ -102,47 +102,47 @@ impl Record for Row<'_> {
             .then(|| it.def.settings.delivery_limit.map_or("unlimited".into(), Value::from)),
         "consumers" => it.report().consumers,
         "messages" => it.report().ready + it.report().unacked,
-        "messages_details" => it.growth(0),
+        "messages_details" => it.growth(Depth::All),
         "messages_ready" => it.report().ready,
-        "messages_ready_details" => it.growth(1),
+        "messages_ready_details" => it.growth(Depth::Ready),
         "messages_unacknowledged" => it.report().unacked,
-        "messages_unacknowledged_details" => it.growth(2),
+        "messages_unacknowledged_details" => it.growth(Depth::Unacked),
         "messages_delayed" => it.report().delayed,
         "messages_persistent" => it.report().persistent,
         "message_bytes" => it.report().ready_bytes + it.report().unacked_bytes,
         "message_bytes_ready" => it.report().ready_bytes,
         "message_bytes_unacknowledged" => it.report().unacked_bytes,
-        "oldest_message_age_ms" => it.view.age_ms(&it.report()),
-        "message_stats" => it.meter().queue_stats(),
+        "oldest_message_age_ms" => it.db.age_ms(&it.report()),
+        "message_stats" => it.message_stats(),
     }
 
     /// Sorting by one rate must not build all the others for every queue.
     fn at(&self, path: &str) -> Value {
-        let stat = |name| self.meter().stat(name);
+        let stat = |name| self.message_stats().reading(name);
         let found = path.strip_prefix("message_stats.").and_then(|rest| {
             match rest.strip_suffix("_details.rate") {
-                Some(name) => stat(name).map(|(_, rate)| rounded(rate).into()),
-                None => stat(rest).map(|(total, _)| total.into()),
+                Some(name) => stat(name).map(|it| rounded(it.per_second).into()),
+                None => stat(rest).map(|it| it.total.into()),
             }
         });
-        found.unwrap_or_else(|| descend(self, path))
+        found.unwrap_or_else(|| value_at(self, path))
     }
 }
 
 pub(super) async fn list(call: Call) -> Outcome {
-    call.broker.sweep().await?;
-    let (call, view) = (&call, &*call.view());
-    let queues = call.vhosts(&view.topology).filter_map(|it| view.queues.get(&it.def.name));
-    call.list(queues.flat_map(|it| it.values()).map(|def| Row { def, view, call }))
+    call.broker.refresh_stats().await?;
+    let (call, db) = (&call, &*call.db());
+    let queues = call.vhosts(&db.topology).filter_map(|it| db.queues.get(&it.def.name));
+    call.list(queues.flat_map(|it| it.values()).map(|def| Row { def, db, call }))
 }
 
 /// The queue that the path names.
 pub(super) fn find(call: &Call) -> Result<Arc<QueueDef>, Failure> {
-    let found = call.view().topology.queue_named(call.part("vhost"), call.part("name")).cloned();
+    let found = call.db().topology.queue_named(call.part("vhost"), call.part("name")).cloned();
     found.map_err(|_| Failure::not_found())
 }
 
-/// The same, if the user could use it so over a new AMQP connection.
+/// The queue that the path names, if the user has this right to it and it is not exclusive.
 pub(super) fn find_usable(call: &Call, right: Right) -> Result<Arc<QueueDef>, Failure> {
     call.check_right(right, Resource::queue(call.part("vhost"), call.part("name")))?;
     let def = find(call)?;
@@ -150,18 +150,19 @@ pub(super) fn find_usable(call: &Call, right: Right) -> Result<Arc<QueueDef>, Fa
 }
 
 pub(super) async fn get(call: Call) -> Outcome {
-    call.broker.sweep().await?;
+    call.broker.refresh_stats().await?;
     let def = find(&call)?;
-    let count = call.view().queue_figures.get(&def.id).map_or(0, |it| it.report.consumers);
+    let count = call.db().queue_stats.get(&def.id).map_or(0, |it| it.report.consumers);
     let connections =
-        call.broker.connections_with(Subject::Consumers(def.id), count as usize).await?;
-    let (call, view) = (&call, &*call.view());
-    let consumers = consumer_records(call, view, &connections, |it| it.queue == def.id);
-    let waits = view.queue_figures.get(&def.id).and_then(|it| it.waits.as_deref());
-    let waits = waits::json(&waits.copied().unwrap_or_default());
+        connections::including(&call.broker, ConnectionKey::ConsumesFrom(def.id), count as usize)
+            .await?;
+    let (call, db) = (&call, &*call.db());
+    let consumers = consumer_records(call, db, &connections, |it| it.queue == def.id);
+    let histogram = db.queue_stats.get(&def.id).and_then(|it| it.time_in_queue.as_deref());
+    let histogram = time_in_queue::json(&histogram.copied().unwrap_or_default());
     call.one(Some(merged(
-        Row { def: &def, view, call }.whole(),
-        json!({"consumer_details": consumers, "time_in_queue": waits}),
+        Row { def: &def, db, call }.to_json(),
+        json!({"consumer_details": consumers, "time_in_queue": histogram}),
     )))
 }
 

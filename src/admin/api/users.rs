@@ -5,30 +5,31 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::limits::{self, Limited};
-use crate::admin::call::{Call, Outcome, done};
-use crate::admin::failure::Failure;
-use crate::admin::json::{Fields, Short, Tags, text};
+use crate::admin::call::Call;
+use crate::admin::failure::{Failure, Outcome};
+use crate::admin::json::{FieldTable, ShortText, Tags, text};
+use crate::admin::response::no_content;
 use crate::command::Edit;
 use crate::runtime::host;
 use crate::topology::{Entity, HashAlgorithm, Password, Topology, UserDef};
 
-/// What is left out stays as it is.
+/// A field that is left out keeps its value.
 #[derive(Deserialize)]
 pub(super) struct UserEntry {
-    name: Short,
-    /// Any JSON, as the error for another type would quote it.
+    name: ShortText,
+    /// Not a `String`, as serde's error for another type would quote the password.
     password: Option<Value>,
     password_hash: Option<String>,
     #[serde(default)]
     hashing_algorithm: HashAlgorithm,
     tags: Option<Tags>,
     #[serde(default)]
-    limits: Fields,
+    limits: FieldTable,
 }
 
 impl UserEntry {
     pub(super) fn definition(self, topology: &Topology) -> Result<UserDef, Failure> {
-        let (Short(name), algorithm) = (self.name, self.hashing_algorithm);
+        let (ShortText(name), algorithm) = (self.name, self.hashing_algorithm);
         if name.is_empty() {
             return Err(Failure::bad("a user needs a name"));
         }
@@ -79,40 +80,40 @@ pub(super) async fn whoami(call: Call) -> Outcome {
 }
 
 pub(super) async fn list(call: Call) -> Outcome {
-    call.list(call.view().topology.users().map(|it| record(it)))
+    call.list(call.db().topology.users().map(|it| record(it)))
 }
 
 pub(super) async fn without_permissions(call: Call) -> Outcome {
-    let topology = &call.view().topology;
+    let topology = &call.db().topology;
     let permitted: hashbrown::HashSet<_> =
         topology.vhosts().flat_map(|it| it.permissions.keys()).collect();
     call.list(topology.users().filter(|it| !permitted.contains(&it.name)).map(|it| record(it)))
 }
 
 pub(super) async fn get(call: Call) -> Outcome {
-    call.one(call.view().topology.user(call.part("name")).map(|it| record(it)))
+    call.one(call.db().topology.user(call.part("name")).map(|it| record(it)))
 }
 
 pub(super) async fn put(call: Call) -> Outcome {
-    let def = call.entry::<UserEntry>()?.definition(&call.view().topology)?;
+    let def = call.entry::<UserEntry>()?.definition(&call.db().topology)?;
     call.put(Entity::User(def.into())).await
 }
 
 pub(super) async fn delete(call: Call) -> Outcome {
-    let def = call.view().topology.user(call.part("name")).cloned();
+    let def = call.db().topology.user(call.part("name")).cloned();
     call.delete(def.map(Entity::User).into_iter().collect()).await
 }
 
 pub(super) async fn delete_many(call: Call) -> Outcome {
     #[derive(Deserialize)]
-    struct Many {
-        users: Vec<Short>,
+    struct UserList {
+        users: Vec<ShortText>,
     }
     let users = call
-        .entry::<Many>()?
+        .entry::<UserList>()?
         .users
         .into_iter()
-        .map(|Short(name)| UserDef { name, ..UserDef::default() });
+        .map(|ShortText(name)| UserDef { name, ..UserDef::default() });
     call.edit(users.map(|it| Edit::Delete(Entity::User(it.into()))).collect()).await?;
-    Ok(done(false))
+    Ok(no_content())
 }

@@ -5,16 +5,16 @@ use std::sync::Arc;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::node::sum_of_queues;
-use crate::admin::call::{Call, Outcome, done};
-use crate::admin::failure::Failure;
-use crate::admin::json::{Short, Tags, lenient, merged, text};
-use crate::admin::view::View;
+use crate::admin::call::Call;
+use crate::admin::failure::{Failure, Outcome};
+use crate::admin::json::{ShortText, Tags, lenient, merged, text};
+use crate::admin::response::done;
+use crate::admin::stats::{DEPTH_FIELDS, ManagementDb, MessageStats};
 use crate::base::ids::Name;
 use crate::command::Edit;
 use crate::topology::{Entity, PermissionDef, QueueKind, Topology, VhostDef};
 
-/// What is left out stays as it is.
+/// A field that is left out keeps its value.
 #[derive(Default, Deserialize)]
 pub(super) struct Metadata {
     description: Option<String>,
@@ -28,18 +28,19 @@ pub(super) struct Metadata {
 #[derive(Deserialize)]
 pub(super) struct VhostEntry {
     #[serde(default)]
-    pub name: Short,
+    pub name: ShortText,
     #[serde(default)]
     metadata: Metadata,
+    /// The same fields may also stand beside the name, and those win.
     #[serde(flatten)]
-    beside: Metadata,
+    top_level: Metadata,
     #[serde(default, deserialize_with = "lenient")]
     tracing: bool,
 }
 
 impl VhostEntry {
     pub(super) fn definition(self, topology: &Topology) -> Result<VhostDef, Failure> {
-        let Short(name) = self.name;
+        let ShortText(name) = self.name;
         if name.is_empty() {
             return Err(Failure::bad("a vhost needs a name"));
         } else if self.tracing {
@@ -48,7 +49,7 @@ impl VhostEntry {
         let mut def = topology
             .vhost(&name)
             .map_or(VhostDef { name, ..VhostDef::default() }, |it| (*it.def).clone());
-        for given in [self.metadata, self.beside] {
+        for given in [self.metadata, self.top_level] {
             def.description = given.description.unwrap_or(def.description);
             def.tags = given.tags.map_or(def.tags, Into::into);
             def.is_protected = given.protected_from_deletion.unwrap_or(def.is_protected);
@@ -80,15 +81,15 @@ pub(super) fn exported(def: &VhostDef) -> Value {
     merged(metadata(def), json!({"name": text(&def.name), "metadata": metadata(def)}))
 }
 
-fn record(call: &Call, view: &View, def: &VhostDef) -> Value {
-    let (depths, message_stats) = sum_of_queues(view, &call.broker, &[&def.name]);
+fn record(call: &Call, db: &ManagementDb, def: &VhostDef) -> Value {
+    let sums = db.sum_of_queues([&def.name]);
     let state = json!({
         "tracing": false,
         "protected_from_deletion": def.is_protected,
         "cluster_state": {&call.broker.node: "running"},
-        "message_stats": message_stats,
+        "message_stats": MessageStats::of_queue(sums.events),
     });
-    merged(merged(exported(def), depths), state)
+    merged(merged(exported(def), sums.depths.json(DEPTH_FIELDS)), state)
 }
 
 pub(super) fn find(topology: &Topology, name: &Name) -> Result<Arc<VhostDef>, Failure> {
@@ -96,23 +97,23 @@ pub(super) fn find(topology: &Topology, name: &Name) -> Result<Arc<VhostDef>, Fa
 }
 
 pub(super) async fn list(call: Call) -> Outcome {
-    call.broker.sweep().await?;
-    let view = call.view();
-    call.list(call.vhosts(&view.topology).map(|it| record(&call, &view, &it.def)))
+    call.broker.refresh_stats().await?;
+    let db = call.db();
+    call.list(call.vhosts(&db.topology).map(|it| record(&call, &db, &it.def)))
 }
 
 pub(super) async fn get(call: Call) -> Outcome {
-    call.broker.sweep().await?;
-    let view = call.view();
-    call.one(view.topology.vhost(call.part("vhost")).map(|it| record(&call, &view, &it.def)))
+    call.broker.refresh_stats().await?;
+    let db = call.db();
+    call.one(db.topology.vhost(call.part("vhost")).map(|it| record(&call, &db, &it.def)))
 }
 
 /// As in RabbitMQ, whoever makes a vhost gets all permissions in it.
 pub(super) async fn put(call: Call) -> Outcome {
     let name = call.part("vhost");
-    let def = VhostEntry { name: Short(name.clone()), ..call.entry()? }
-        .definition(&call.view().topology)?;
-    let is_new = call.view().topology.vhost(name).is_none();
+    let def = VhostEntry { name: ShortText(name.clone()), ..call.entry()? }
+        .definition(&call.db().topology)?;
+    let is_new = call.db().topology.vhost(name).is_none();
     let grant = is_new.then(|| {
         Entity::Permission(PermissionDef::full(name.clone(), call.user.name.clone()).into())
     });
@@ -122,12 +123,12 @@ pub(super) async fn put(call: Call) -> Outcome {
 }
 
 pub(super) async fn delete(call: Call) -> Outcome {
-    let def = find(&call.view().topology, call.part("vhost"))?;
+    let def = find(&call.db().topology, call.part("vhost"))?;
     call.delete(vec![Entity::Vhost(def)]).await
 }
 
 async fn set_protection(call: Call, is_protected: bool) -> Outcome {
-    let def = find(&call.view().topology, call.part("vhost"))?;
+    let def = find(&call.db().topology, call.part("vhost"))?;
     call.put(Entity::Vhost(VhostDef { is_protected, ..(*def).clone() }.into())).await
 }
 

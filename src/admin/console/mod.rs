@@ -1,6 +1,5 @@
-//! The web console: the files of `web/`, embedded in the binary and served under a strict policy.
-
-pub(super) mod sessions;
+//! The web console: the files of `web/`, embedded in the binary and served under a strict
+//! Content Security Policy.
 
 use axum::Router;
 use axum::http::{HeaderMap, HeaderValue, StatusCode, header};
@@ -27,6 +26,8 @@ pub(super) fn router() -> Router {
     router
 }
 
+/// The Content Security Policy.
+///
 /// An import map cannot be a file of its own, so it is admitted by its hash. Trusted types with
 /// no policy make the browser refuse every attempt to turn a string into markup.
 fn policy(page: &str) -> HeaderValue {

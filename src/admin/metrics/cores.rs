@@ -2,10 +2,10 @@
 
 use std::fmt;
 
-use super::exposition::{Figure, Labels, Out};
+use super::exposition::{Bounds, Labels, Metric, MetricsWriter};
 use crate::stats::{SYNC_BOUNDS_MICROS, ShardReport};
 
-const CORE_COUNTERS: &[Figure<ShardReport>] = &[
+const CORE_COUNTERS: &[Metric<ShardReport>] = &[
     ("leveret_core_handoff_letters", "Commands sent to other cores", |it| {
         it.counters.commands_sent
     }),
@@ -18,7 +18,7 @@ const CORE_COUNTERS: &[Figure<ShardReport>] = &[
     }),
 ];
 
-pub(super) fn write(shards: &[ShardReport], out: &mut Out) -> fmt::Result {
+pub(super) fn write(shards: &[ShardReport], out: &mut MetricsWriter) -> fmt::Result {
     let labels: Vec<Labels> = (0..shards.len()).map(|it| vec![("core", it.to_string())]).collect();
     let each = || labels.iter().zip(shards);
 
@@ -26,8 +26,8 @@ pub(super) fn write(shards: &[ShardReport], out: &mut Out) -> fmt::Result {
     out.counters("leveret_core_busy_seconds", "CPU time of the core's thread", busy)?;
     let connections = each().map(|(labels, it)| (labels, it.connections as f64));
     out.gauges("leveret_core_connections", "Connections that it serves", connections)?;
-    for (name, help, figure) in CORE_COUNTERS {
-        out.counters(name, help, each().map(|(labels, it)| (labels, figure(it) as f64)))?;
+    for (name, help, value) in CORE_COUNTERS {
+        out.counters(name, help, each().map(|(labels, it)| (labels, value(it) as f64)))?;
     }
 
     let holders = each().flat_map(|(labels, it)| {
@@ -39,6 +39,6 @@ pub(super) fn write(shards: &[ShardReport], out: &mut Out) -> fmt::Result {
     out.gauges("leveret_core_memory_bytes", "Memory, by what holds it", memory)?;
 
     let syncs = each().map(|(labels, it)| (labels, it.counters.syncs));
-    let bounds = (&SYNC_BOUNDS_MICROS[..], 1e6);
+    let bounds = Bounds { values: &SYNC_BOUNDS_MICROS, per_unit: 1e6 };
     out.histograms("leveret_core_sync_seconds", "Syncs of its journal", bounds, syncs)
 }

@@ -1,4 +1,4 @@
-//! Writing figures that are known already as Prometheus's families of samples.
+//! Writing values in Prometheus's exposition format.
 
 use std::fmt;
 
@@ -11,13 +11,31 @@ use crate::stats::Histogram;
 
 pub(super) type Labels = Vec<(&'static str, String)>;
 
-/// A name, its help, and how to read it from a report.
-pub(super) type Figure<T> = (&'static str, &'static str, fn(&T) -> u64);
+/// A metric's name, its help, and how to read its value from a report.
+pub(super) type Metric<T> = (&'static str, &'static str, fn(&T) -> u64);
 
-/// A counter's name gains `_total`.
-pub(super) struct Out<'a>(pub DescriptorEncoder<'a>);
+/// Whether a scrape sums the queues, or has a sample for each.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Detail {
+    Aggregated,
+    PerObject,
+}
 
-impl Out<'_> {
+/// The upper bounds of a histogram's buckets.
+pub(super) struct Bounds {
+    pub values: &'static [u64],
+    /// How many of the values' unit make the metric's: 1,000 for milliseconds shown as seconds.
+    pub per_unit: f64,
+}
+
+/// Writes one family of samples at a time. A counter's name gains `_total`.
+pub(super) struct MetricsWriter<'a>(DescriptorEncoder<'a>);
+
+impl<'a> MetricsWriter<'a> {
+    pub(super) fn new(encoder: DescriptorEncoder<'a>) -> Self {
+        Self(encoder)
+    }
+
     pub(super) fn gauge(&mut self, name: &str, help: &str, value: u64) -> fmt::Result {
         let family = self.0.encode_descriptor(name, help, None, MetricType::Gauge)?;
         ConstGauge::new(value).encode(family)
@@ -59,17 +77,16 @@ impl Out<'_> {
         samples.try_for_each(|(labels, value)| metric(value).encode(family.encode_family(labels)?))
     }
 
-    /// `per_unit` of the bounds' own units make the one in the name.
     pub(super) fn histograms<'l, const BUCKETS: usize>(
         &mut self,
         name: &str,
         help: &str,
-        (bounds, per_unit): (&[u64], f64),
+        Bounds { values, per_unit }: Bounds,
         samples: impl IntoIterator<Item = (&'l Labels, Histogram<BUCKETS>)>,
     ) -> fmt::Result {
         let mut family = self.0.encode_descriptor(name, help, None, MetricType::Histogram)?;
         samples.into_iter().try_for_each(|(labels, Histogram { buckets, sum })| {
-            let bounds = bounds.iter().map(|&bound| bound as f64 / per_unit).chain([f64::MAX]);
+            let bounds = values.iter().map(|&bound| bound as f64 / per_unit).chain([f64::MAX]);
             let (sum, count) = (sum as f64 / per_unit, buckets.iter().sum());
             let buckets: Vec<_> = bounds.zip(buckets).collect();
             family.encode_family(labels)?.encode_histogram::<NoLabelSet>(sum, count, &buckets, None)

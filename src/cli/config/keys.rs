@@ -7,9 +7,9 @@ use std::time::Duration;
 use clap::{ArgAction, Args, ValueEnum, value_parser};
 use tracing::Level;
 
-use super::values::{self, Endpoint, Size};
+use super::values::{self, ListenAddress, Size};
 use crate::base::limits::{FRAME_MIN_BYTES, MIB, SHARDS_MAX};
-use crate::cli::perf::Cpus;
+use crate::cli::cpus::Cpus;
 use crate::runtime::log;
 use crate::tls::LoginName;
 
@@ -17,7 +17,7 @@ use crate::tls::LoginName;
 pub struct Config {
     /// Where to listen for AMQP, or off. May be repeated [default: 127.0.0.1:5672,[::1]:5672]
     #[arg(long, value_name = "ADDR", value_delimiter = ',', help_heading = "Network")]
-    pub listen: Vec<Endpoint>,
+    pub listen: Vec<ListenAddress>,
     /// Expect a PROXY header, version 1 or 2, on every AMQP connection
     #[arg(long, value_name = "BOOL", help_heading = "Network", default_value = "false")]
     #[arg(action = ArgAction::Set, num_args = 0..=1, default_missing_value = "true")]
@@ -25,17 +25,17 @@ pub struct Config {
     pub proxy_protocol: bool,
     /// Where to serve the management API, or off [default: 127.0.0.1:15672]
     #[arg(long, value_name = "ADDR", help_heading = "Network")]
-    pub http: Option<Endpoint>,
+    pub http: Option<ListenAddress>,
     /// Where to serve Prometheus metrics, without login, or off [default: loopback, --http's port plus 20]
     #[arg(long, value_name = "ADDR", help_heading = "Network")]
-    pub metrics: Option<Endpoint>,
+    pub metrics: Option<ListenAddress>,
 
     /// Where to listen for AMQP over TLS. May be repeated
     #[arg(long, value_name = "ADDR", value_delimiter = ',', help_heading = "TLS")]
-    pub tls_listen: Vec<Endpoint>,
+    pub tls_listen: Vec<ListenAddress>,
     /// Where to serve the management API over TLS
     #[arg(long, value_name = "ADDR", help_heading = "TLS")]
-    pub https: Option<Endpoint>,
+    pub https: Option<ListenAddress>,
     /// The broker's certificate and any intermediate ones, as PEM
     #[arg(long, value_name = "FILE", help_heading = "TLS")]
     pub tls_cert: Option<PathBuf>,
@@ -50,7 +50,7 @@ pub struct Config {
     pub tls_client_ca: Option<PathBuf>,
     /// Whether a client may then come without one [default: required]
     #[arg(long, value_name = "NEED", help_heading = "TLS")]
-    pub tls_client_cert: Option<Need>,
+    pub tls_client_cert: Option<ClientCert>,
     /// Those authorities' revocation lists, as PEM
     #[arg(long, value_name = "FILE", help_heading = "TLS")]
     pub tls_client_crl: Option<PathBuf>,
@@ -147,9 +147,9 @@ pub struct Config {
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub enum TlsVersion {
     #[value(name = "1.2")]
-    Two,
+    Tls12,
     #[value(name = "1.3")]
-    Three,
+    Tls13,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -160,7 +160,7 @@ pub enum QueueType {
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
-pub enum Need {
+pub enum ClientCert {
     Required,
     Optional,
 }

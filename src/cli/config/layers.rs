@@ -2,18 +2,17 @@
 
 use std::any::TypeId;
 use std::collections::btree_map::{BTreeMap, Entry};
-use std::error::Error as _;
 use std::ffi::OsString;
 use std::fmt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use clap::error::ContextKind;
 use clap::parser::ValueSource;
-use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches, value_parser};
+use clap::{Arg, ArgMatches, Args, Command, FromArgMatches, value_parser};
 use toml::de::{DeTable, DeValue};
 
 use super::keys::Config;
+use super::schema::{Schema, flag};
 use crate::cli::input;
 
 const FILE_FLAG: &str = "config";
@@ -38,78 +37,33 @@ impl fmt::Display for Source {
     }
 }
 
-/// Texts that have each been checked, by key.
+/// A key's values as text, each of which has been checked.
+pub struct Setting {
+    pub values: Vec<OsString>,
+    pub source: Source,
+}
+
+/// The settings that have been given, by key.
 #[derive(Default)]
 pub struct Layers {
     file: Option<PathBuf>,
-    pub given: BTreeMap<String, (Vec<OsString>, Source)>,
-}
-
-/// The keys, as clap sees them.
-pub struct Keys(Command);
-
-impl Keys {
-    pub fn new() -> Self {
-        Self(Config::augment_args(Command::new("").no_binary_name(true).disable_help_flag(true)))
-    }
-
-    pub fn iter(&self) -> impl Iterator<Item = (&str, &Arg)> {
-        self.0.get_arguments().filter_map(|arg| Some((arg.get_long()?, arg)))
-    }
-
-    fn get(&self, key: &str) -> Result<&Arg> {
-        self.iter().find(|(name, _)| *name == key).map(|(_, arg)| arg).with_context(|| {
-            let error = self.0.clone().try_get_matches_from([format!("--{key}")]).err();
-            match error.as_ref().and_then(|error| error.get(ContextKind::SuggestedArg)) {
-                Some(near) => {
-                    format!("unknown key `{key}`; did you mean `{}`?", &near.to_string()[2..])
-                }
-                None => format!("unknown key `{key}`; `leveret serve --help` lists them all"),
-            }
-        })
-    }
-
-    pub fn is_list(&self, key: &str) -> bool {
-        self.get(key).is_ok_and(|arg| matches!(arg.get_action(), ArgAction::Append))
-    }
-
-    /// Checks a value as its flag would.
-    pub fn check(&self, key: &str, value: &OsString) -> Result<()> {
-        ensure!(!value.is_empty(), "{key} cannot be empty");
-        let Err(error) = self.0.clone().try_get_matches_from([flag(key, value)]) else {
-            return Ok(());
-        };
-        let choices = self.get(key)?.get_possible_values();
-        let choices: Vec<_> = choices.iter().map(|choice| choice.get_name()).collect();
-        let cause = match error.source() {
-            Some(cause) => cause.to_string(),
-            None if choices.is_empty() => error.kind().to_string(),
-            None => format!("write one of {}", choices.join(", ")),
-        };
-        bail!("{key} cannot be {value:?}: {cause}")
-    }
-}
-
-fn flag(key: &str, value: &OsString) -> OsString {
-    let mut flag = OsString::from(format!("--{key}="));
-    flag.push(value);
-    flag
+    given: BTreeMap<String, Setting>,
 }
 
 fn variable(prefix: &str, key: &str) -> String {
     prefix.to_owned() + &key.to_ascii_uppercase().replace('-', "_")
 }
 
-/// The variables that would change a broker started from this process.
+/// The name and the key of each variable that configures a broker.
 pub fn variables() -> Vec<(String, String)> {
-    let keys = Keys::new();
-    let own = keys.iter().map(|(key, _)| key).chain([FILE_FLAG]).map(|key| (PREFIX, key));
+    let schema = Schema::new();
+    let own = schema.iter().map(|(key, _)| key).chain([FILE_FLAG]).map(|key| (PREFIX, key));
     let all = own.chain(RABBITMQ_KEYS.map(|key| ("RABBITMQ_", key)));
     all.map(|(prefix, key)| (variable(prefix, key), key.into())).collect()
 }
 
-/// Variables that look like a slip of the pen. Others may be anybody's: Kubernetes, for one, makes
-/// several for a service named leveret.
+/// A warning for each variable that looks like a typo. Other unknown ones are ignored in silence,
+/// as Kubernetes, for one, sets several for a service named leveret.
 pub fn misspelt_variables() -> Vec<String> {
     let known = variables();
     let names = std::env::vars_os().filter_map(|(name, _)| name.into_string().ok());
@@ -129,23 +83,24 @@ impl Layers {
         Self { file, ..Self::default() }
     }
 
-    /// Adds the environment and the file below the flags.
+    /// Adds the settings of the environment, and then of the file, for keys that are not set yet.
     pub fn gather(mut self) -> Result<Self> {
-        let keys = Keys::new();
+        let schema = Schema::new();
         for (name, key) in variables() {
             // Compose and its like pass on a variable that is not set as an empty one.
             let Some(value) = std::env::var_os(&name).filter(|it| !it.is_empty()) else { continue };
             if key == FILE_FLAG {
                 self.file.get_or_insert(value.into());
             } else if let Entry::Vacant(entry) = self.given.entry(key) {
-                keys.check(entry.key(), &value).context(name.clone())?;
-                entry.insert((vec![value], Source::Variable(name)));
+                schema.check(entry.key(), &value).context(name.clone())?;
+                entry.insert(Setting { values: vec![value], source: Source::Variable(name) });
             }
         }
         if let Some(path) = &self.file {
             let text = input::text(path)?;
             let folder = path.parent().unwrap_or(Path::new(""));
-            let mut file = File { keys: &keys, text: &text, folder, layer: Self::default() };
+            let mut file =
+                FileReader { schema: &schema, text: &text, folder, layer: Self::default() };
             file.read().map_err(|error| anyhow!("{}, {error:#}", path.display()))?;
             file.layer.given.append(&mut self.given);
             self.given = file.layer.given;
@@ -153,21 +108,26 @@ impl Layers {
         Ok(self)
     }
 
+    pub fn settings(&self) -> &BTreeMap<String, Setting> {
+        &self.given
+    }
+
     pub fn parse(&self) -> Result<Config> {
         let given = self.given.iter();
-        let flags = given.flat_map(|(key, (values, _))| values.iter().map(|it| flag(key, it)));
-        Ok(Config::from_arg_matches(&Keys::new().0.try_get_matches_from(flags)?)?)
+        let flags = given.flat_map(|(key, setting)| setting.values.iter().map(|it| flag(key, it)));
+        Schema::new().parse(flags)
     }
 }
 
-struct File<'a> {
-    keys: &'a Keys,
+/// Reads a configuration file into a layer of its own.
+struct FileReader<'a> {
+    schema: &'a Schema,
     text: &'a str,
     folder: &'a Path,
     layer: Layers,
 }
 
-impl File<'_> {
+impl FileReader<'_> {
     fn line_at(&self, offset: usize) -> usize {
         1 + self.text.bytes().take(offset).filter(|&byte| byte == b'\n').count()
     }
@@ -201,9 +161,10 @@ impl File<'_> {
     }
 
     fn read_key(&mut self, key: String, value: &DeValue, line: usize) -> Result<()> {
-        let is_path = self.keys.get(&key)?.get_value_parser().type_id() == TypeId::of::<PathBuf>();
+        let is_path =
+            self.schema.get(&key)?.get_value_parser().type_id() == TypeId::of::<PathBuf>();
         let items = match value {
-            DeValue::Array(items) if self.keys.is_list(&key) => {
+            DeValue::Array(items) if self.schema.is_list(&key) => {
                 items.iter().map(|item| item.get_ref()).collect()
             }
             one => vec![one],
@@ -219,7 +180,7 @@ impl File<'_> {
                 DeValue::Boolean(switch) => switch.to_string().into(),
                 other => bail!("{key} cannot be this {}", other.type_str()),
             };
-            self.keys.check(&key, &text)?;
+            self.schema.check(&key, &text)?;
             values.push(if is_path { self.folder.join(text).into() } else { text });
         }
         if values.is_empty() {
@@ -227,7 +188,8 @@ impl File<'_> {
             ensure!(key.ends_with("listen") || key == "loopback-users", "{key} cannot be empty");
             values.push("off".into());
         }
-        if let Some((_, first)) = self.layer.given.insert(key.clone(), (values, Source::Line(line)))
+        if let Some(Setting { source: first, .. }) =
+            self.layer.given.insert(key.clone(), Setting { values, source: Source::Line(line) })
         {
             bail!("{key} is also set on {first}");
         }
@@ -244,11 +206,11 @@ impl FromArgMatches for Layers {
 
     fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
         self.file = matches.get_one(FILE_FLAG).cloned();
-        for (key, arg) in Keys::new().iter() {
+        for (key, arg) in Schema::new().iter() {
             let id = arg.get_id().as_str();
             if matches.value_source(id) == Some(ValueSource::CommandLine) {
                 let values = matches.get_raw(id).into_iter().flatten().map(Into::into).collect();
-                self.given.insert(key.into(), (values, Source::Flag));
+                self.given.insert(key.into(), Setting { values, source: Source::Flag });
             }
         }
         Ok(())

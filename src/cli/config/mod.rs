@@ -4,6 +4,7 @@ mod keys;
 mod layers;
 mod options;
 mod rabbitmq;
+mod schema;
 mod values;
 
 use std::path::PathBuf;
@@ -12,11 +13,13 @@ use std::process::ExitCode;
 use anyhow::Result;
 
 pub use self::keys::Config;
-use self::layers::Keys;
+use self::layers::Setting;
 pub use self::layers::{Layers, misspelt_variables, variables};
 pub use self::options::Options;
+use self::schema::Schema;
 pub use self::values::name;
-use super::{input, print};
+use super::input;
+use super::stdout::print;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -33,41 +36,26 @@ pub enum Command {
 pub fn run(command: Command) -> Result<ExitCode> {
     match command {
         Command::Check(layers) => {
-            let (layers, keys) = (layers.gather()?, Keys::new());
+            let (layers, schema) = (layers.gather()?, Schema::new());
             layers.parse()?.options()?;
             misspelt_variables().iter().for_each(|warning| eprintln!("warning: {warning}"));
-            for (key, (values, source)) in &layers.given {
+            for (key, Setting { values, source }) in layers.settings() {
                 let values = values.iter().map(|value| value.to_string_lossy().into_owned());
                 print(|out| match key.as_str() {
                     "default-pass" => writeln!(out, "# {key} is set by {source}"),
-                    _ => writeln!(out, "{} # {source}", assignment(&keys, key, values.collect())),
+                    _ => writeln!(out, "{} # {source}", schema.assignment(key, values.collect())),
                 })?;
             }
         }
         Command::Convert { files } => {
-            let mut conf = rabbitmq::Conf::default();
+            let mut conf = rabbitmq::ConfFile::default();
             for file in &files {
                 conf.read(&file.display().to_string(), &input::text(file)?)?;
             }
-            let converted = conf.convert()?;
+            let converted = rabbitmq::convert(conf)?;
             print(|out| out.write_all(converted.toml.as_bytes()))?;
             converted.remarks.iter().for_each(|remark| eprintln!("{remark}"));
         }
     }
     Ok(ExitCode::SUCCESS)
-}
-
-/// A line of the file.
-fn assignment(keys: &Keys, key: &str, values: Vec<String>) -> String {
-    let typed = |text: String| match text.parse() {
-        Ok(plain @ (toml::Value::Integer(_) | toml::Value::Boolean(_)))
-            if !key.starts_with("default-") && plain.to_string() == text =>
-        {
-            plain
-        }
-        _ => text.into(),
-    };
-    let mut values: Vec<_> = values.into_iter().map(typed).collect();
-    let value = if keys.is_list(key) { values.into() } else { values.swap_remove(0) };
-    format!("{key} = {value}")
 }

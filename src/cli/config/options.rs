@@ -6,8 +6,8 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::keys::{Config, Need, QueueType, TlsVersion};
-use super::values::{Endpoint, Size};
+use super::keys::{ClientCert, Config, QueueType, TlsVersion};
+use super::values::{ListenAddress, Size};
 use crate::base::limits::{MIB, SHARDS_MAX};
 use crate::base::settings::Settings;
 use crate::catalog::Defaults;
@@ -37,7 +37,7 @@ pub struct Options {
     pub metrics: Option<Address>,
 }
 
-fn given(flag: &'static str, endpoint: &Endpoint) -> Option<Address> {
+fn given(flag: &'static str, endpoint: &ListenAddress) -> Option<Address> {
     endpoint.0.map(|socket| Address { socket, flag, is_required: true })
 }
 
@@ -46,7 +46,7 @@ fn if_free(flag: &'static str, socket: impl Into<SocketAddr>) -> Address {
     Address { socket: socket.into(), flag, is_required: false }
 }
 
-fn all_given(flag: &'static str, endpoints: &[Endpoint]) -> Result<Vec<Address>> {
+fn all_given(flag: &'static str, endpoints: &[ListenAddress]) -> Result<Vec<Address>> {
     let addresses: Vec<_> = endpoints.iter().filter_map(|it| given(flag, it)).collect();
     ensure!([0, endpoints.len()].contains(&addresses.len()), "{flag} is both off and an address");
     Ok(addresses)
@@ -103,7 +103,7 @@ impl Config {
             Some(endpoint) => given("--metrics", endpoint),
             None => http.and_then(|Address { socket, .. }| {
                 let offset = if socket.port() == 0 { 0 } else { METRICS_PORT_OFFSET };
-                // They need no login, so they follow the API to no other machine's reach.
+                // The metrics need no login, so they stay on loopback wherever the API is.
                 let ip = Some(socket.ip()).filter(IpAddr::is_loopback);
                 let ip = ip.unwrap_or(Ipv4Addr::LOCALHOST.into());
                 Some(if_free("--metrics", (ip, socket.port().checked_add(offset)?)))
@@ -145,19 +145,19 @@ impl Config {
             "{shards} cores need a --memory-limit of at least {}MiB",
             needed_bytes / MIB
         );
-        let usual = Settings::default();
+        let default = Settings::default();
         Ok(Settings {
             shards,
             busy_poll: self.busy_poll,
             fixed_connections: self.fixed_connections,
             memory_limit_bytes,
-            disk_floor_bytes: self.disk_free_limit.map_or(usual.disk_floor_bytes, |it| it as u64),
-            frame_max: self.frame_max.map_or(usual.frame_max, |bytes| bytes as u32),
-            channel_max: self.channel_max.unwrap_or(usual.channel_max),
-            heartbeat_seconds: self.heartbeat.unwrap_or(usual.heartbeat_seconds),
-            message_max_bytes: self.max_message_size.unwrap_or(usual.message_max_bytes),
+            disk_floor_bytes: self.disk_free_limit.map_or(default.disk_floor_bytes, |it| it as u64),
+            frame_max: self.frame_max.map_or(default.frame_max, |bytes| bytes as u32),
+            channel_max: self.channel_max.unwrap_or(default.channel_max),
+            heartbeat_seconds: self.heartbeat.unwrap_or(default.heartbeat_seconds),
+            message_max_bytes: self.max_message_size.unwrap_or(default.message_max_bytes),
             consumer_timeout_ms: (self.consumer_timeout)
-                .map_or(usual.consumer_timeout_ms, |time| time.as_millis() as u64),
+                .map_or(default.consumer_timeout_ms, |time| time.as_millis() as u64),
             admits_remote_guest: (self.remote_guest)
                 .unwrap_or(self.default_user.as_deref() == Some(UserDef::GUEST)),
             admits_known_password: self.remote_guest == Some(true)
@@ -168,30 +168,30 @@ impl Config {
     }
 
     fn defaults(&self) -> Result<Defaults> {
-        let usual = Defaults::default();
+        let default = Defaults::default();
         let user = self.default_user.as_deref().unwrap_or(UserDef::GUEST);
         let password = match (&self.default_pass, &self.default_pass_file) {
             (Some(_), Some(_)) => bail!("default-pass and default-pass-file are both set"),
             (Some(password), None) => password.clone().into(),
             (None, Some(file)) => input::password_in(file)?.into(),
-            (None, None) if user == UserDef::GUEST => usual.password,
+            (None, None) if user == UserDef::GUEST => default.password,
             (None, None) => bail!("default-user needs default-pass or default-pass-file"),
         };
         let is_wanted = self.default_user.is_some() || self.load_definitions.is_none();
         Ok(Defaults {
             user: is_wanted.then(|| user.into()),
             password,
-            vhost: self.default_vhost.as_deref().map_or(usual.vhost, Into::into),
+            vhost: self.default_vhost.as_deref().map_or(default.vhost, Into::into),
             queue_type: match self.default_queue_type {
                 QueueType::Classic => QueueKind::Classic,
                 QueueType::Quorum => QueueKind::Quorum,
                 QueueType::Stream => QueueKind::Stream,
             },
-            ..usual
+            ..default
         })
     }
 
-    /// A setting that would have no effect is refused, lest the operator count on it.
+    /// A setting that would have no effect is refused, so that the operator does not rely on it.
     fn tls(&self, has_listener: bool) -> Result<Option<Arc<tls::Acceptor>>> {
         let about_clients = [
             ("tls-client-cert", self.tls_client_cert.is_some()),
@@ -216,13 +216,13 @@ impl Config {
             key: self.tls_key.clone().unwrap_or(chain.clone()),
             chain,
             versions: match self.tls_min_version {
-                TlsVersion::Two => rustls::ALL_VERSIONS,
-                TlsVersion::Three => ONLY_TLS13,
+                TlsVersion::Tls12 => rustls::ALL_VERSIONS,
+                TlsVersion::Tls13 => ONLY_TLS13,
             },
             clients: self.tls_client_ca.clone().map(|authorities| tls::ClientCheck {
                 authorities,
                 revocations: self.tls_client_crl.clone(),
-                is_optional: self.tls_client_cert == Some(Need::Optional),
+                is_optional: self.tls_client_cert == Some(ClientCert::Optional),
                 login: self.tls_login,
             }),
         };

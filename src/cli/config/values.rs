@@ -12,9 +12,9 @@ use crate::base::limits::DURATION_MAX_MS;
 
 /// An address, or none for `off`.
 #[derive(Clone, Copy)]
-pub struct Endpoint(pub Option<SocketAddr>);
+pub struct ListenAddress(pub Option<SocketAddr>);
 
-impl FromStr for Endpoint {
+impl FromStr for ListenAddress {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {

@@ -5,16 +5,17 @@ use clap::{Args, Subcommand};
 use serde_json::{Value, json};
 
 use super::api::Path;
-use super::{Client, Named, name};
+use super::arguments::{Named, name};
+use super::client::Client;
 use crate::cli::input;
 
 #[derive(Args)]
-pub struct One {
+pub struct NameArgument {
     #[arg(value_parser = name)]
     name: String,
 }
 
-impl One {
+impl NameArgument {
     fn path(&self, kind: &str) -> Path {
         Path::new(kind).name(&self.name)
     }
@@ -23,7 +24,7 @@ impl One {
 #[derive(Args)]
 pub struct Account {
     #[command(flatten)]
-    one: One,
+    target: NameArgument,
     /// Give it none, so that only a certificate logs it in
     #[arg(long)]
     no_password: bool,
@@ -33,9 +34,9 @@ impl Account {
     fn put(&self, client: &Client, tags: Value) -> Result<()> {
         let body = match self.no_password {
             true => json!({"tags": tags, "password_hash": ""}),
-            false => json!({"tags": tags, "password": input::new_password(&self.one.name)?}),
+            false => json!({"tags": tags, "password": input::new_password(&self.target.name)?}),
         };
-        client.api.put(self.one.path("users"), body)
+        client.api.put(self.target.path("users"), body)
     }
 }
 
@@ -43,7 +44,7 @@ impl Account {
 pub enum Users {
     /// List users with their tags
     List,
-    /// Make one. Its password is LEVERET_NEW_PASSWORD, a line of stdin, or asked for
+    /// Make target. Its password is LEVERET_NEW_PASSWORD, a line of stdin, or asked for
     Add {
         #[command(flatten)]
         account: Account,
@@ -56,12 +57,12 @@ pub enum Users {
     /// Replace its tags
     SetTags {
         #[command(flatten)]
-        one: One,
+        target: NameArgument,
         #[arg(value_delimiter = ',')]
         tags: Vec<String>,
     },
     /// Delete it, and close its connections
-    Delete(One),
+    Delete(NameArgument),
 }
 
 impl Users {
@@ -71,21 +72,21 @@ impl Users {
             Self::List => client.list(Path::new("users"), &[("NAME", "name"), ("TAGS", "tags")]),
             Self::Add { account, tags } => {
                 // The API would replace it without a word.
-                let is_new = api.find(account.one.path("users"))?.is_none();
-                ensure!(is_new, "{:?} exists; see set-password and set-tags", account.one.name);
+                let is_new = api.find(account.target.path("users"))?.is_none();
+                ensure!(is_new, "{:?} exists; see set-password and set-tags", account.target.name);
                 account.put(client, tags.into())
             }
             Self::SetPassword(account) => {
-                account.put(client, api.get::<Value>(account.one.path("users"))?["tags"].take())
+                account.put(client, api.get::<Value>(account.target.path("users"))?["tags"].take())
             }
-            Self::SetTags { one, tags } => {
-                let user: Value = api.get(one.path("users"))?;
+            Self::SetTags { target, tags } => {
+                let user: Value = api.get(target.path("users"))?;
                 let (hash, algorithm) = (&user["password_hash"], &user["hashing_algorithm"]);
                 let body =
                     json!({"tags": tags, "password_hash": hash, "hashing_algorithm": algorithm});
-                api.put(one.path("users"), body)
+                api.put(target.path("users"), body)
             }
-            Self::Delete(one) => api.delete(one.path("users")),
+            Self::Delete(target) => api.delete(target.path("users")),
         }
     }
 }
@@ -145,7 +146,7 @@ pub enum Vhosts {
     /// Make one, or change what is given of it
     Add {
         #[command(flatten)]
-        one: One,
+        target: NameArgument,
         #[arg(long, value_name = "TEXT")]
         description: Option<String>,
         /// The type of the queues that are declared without one
@@ -153,7 +154,7 @@ pub enum Vhosts {
         default_queue_type: Option<String>,
     },
     /// Delete it with all its queues and messages
-    Delete(One),
+    Delete(NameArgument),
 }
 
 impl Vhosts {
@@ -168,8 +169,8 @@ impl Vhosts {
                     ("DESCRIPTION", "description"),
                 ],
             ),
-            Self::Add { one, description, default_queue_type } => {
-                let old = client.api.find(one.path("vhosts"))?.unwrap_or_default();
+            Self::Add { target, description, default_queue_type } => {
+                let old = client.api.find(target.path("vhosts"))?.unwrap_or_default();
                 let fields = [
                     ("description", description),
                     ("default_queue_type", default_queue_type),
@@ -178,9 +179,9 @@ impl Vhosts {
                 let fields =
                     fields.map(|(key, new)| (key, new.map_or(old[key].clone(), Value::from)));
                 let body = fields.into_iter().filter(|(_, value)| !value.is_null()).collect();
-                client.api.put(one.path("vhosts"), body)
+                client.api.put(target.path("vhosts"), body)
             }
-            Self::Delete(one) => client.api.delete(one.path("vhosts")),
+            Self::Delete(target) => client.api.delete(target.path("vhosts")),
         }
     }
 }

@@ -20,7 +20,7 @@ const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Reaching the broker")]
-pub struct Access {
+pub struct ApiOptions {
     /// The management API [default: http://127.0.0.1:15672]
     #[arg(long, env = "LEVERET_URL", hide_env_values = true, global = true)]
     url: Option<String>,
@@ -35,26 +35,34 @@ pub struct Access {
     timeout: humantime::Duration,
 }
 
-impl Access {
-    fn login(&self) -> Result<(String, String)> {
+struct Credentials {
+    user: String,
+    password: String,
+}
+
+impl ApiOptions {
+    fn credentials(&self) -> Result<Credentials> {
         let password = input::variable("LEVERET_PASSWORD");
         if let Some(user) = &self.user {
             let ask = || input::password(&format!("Password of {user:?}"));
-            return Ok((user.clone(), password.map_or_else(ask, Ok)?));
+            return Ok(Credentials {
+                user: user.clone(),
+                password: password.map_or_else(ask, Ok)?,
+            });
         }
-        // Beside the broker, as in its container, its first user needs no repeating. That
-        // password is never sent to an address that somebody gave.
-        let first = |key: &str| {
+        // Where the broker's own variables are set, as in its container, its default user is
+        // taken from them. That password is never sent to an address that somebody gave.
+        let default = |key: &str| {
             let mut names = ["LEVERET_", "RABBITMQ_"].iter().filter(|_| self.url.is_none());
             names.find_map(|prefix| input::variable(&format!("{prefix}DEFAULT_{key}")))
         };
         let guest = || "guest".to_owned();
-        let password = match (password.or(first("PASS")), first("PASS_FILE")) {
+        let password = match (password.or(default("PASS")), default("PASS_FILE")) {
             (Some(password), _) => password,
             (None, Some(file)) => input::password_in(file.as_ref())?,
             (None, None) => guest(),
         };
-        Ok((first("USER").unwrap_or_else(guest), password))
+        Ok(Credentials { user: default("USER").unwrap_or_else(guest), password })
     }
 }
 
@@ -96,20 +104,20 @@ pub struct Api {
 }
 
 impl Api {
-    pub fn new(access: &Access) -> Result<Self> {
-        let base = access.url.as_deref().unwrap_or(DEFAULT_URL).trim().trim_end_matches('/');
+    pub fn new(options: &ApiOptions) -> Result<Self> {
+        let base = options.url.as_deref().unwrap_or(DEFAULT_URL).trim().trim_end_matches('/');
         ensure!(!base.contains('@'), "--url takes no login; give --user and LEVERET_PASSWORD");
         let scheme = Uri::parse(base).ok().map(|uri| uri.scheme().as_str().to_ascii_lowercase());
         let mut config = ureq::Agent::config_builder()
             .http_status_as_error(false)
-            .timeout_global(Some(Duration::from(access.timeout)))
+            .timeout_global(Some(Duration::from(options.timeout)))
             // The password goes to the address that was named, and nowhere else.
             .proxy(None)
             .max_redirects(0);
         match scheme.as_deref() {
             Some("http") => {}
             Some("https") => {
-                let roots = tls::trusted(access.ca.as_deref())?;
+                let roots = tls::trusted(options.ca.as_deref())?;
                 let roots = roots.iter().map(|der| Certificate::from_der(der).to_owned());
                 let tls = TlsConfig::builder()
                     .unversioned_rustls_crypto_provider(tls::provider())
@@ -118,7 +126,7 @@ impl Api {
             }
             _ => bail!("--url looks like {DEFAULT_URL}"),
         }
-        let (user, password) = access.login()?;
+        let Credentials { user, password } = options.credentials()?;
         Ok(Self {
             agent: config.build().into(),
             base: base.trim_end_matches("/api").into(),
@@ -137,10 +145,10 @@ impl Api {
             .uri(format!("{base}{path}"))
             .header("authorization", &self.authorization)
             .header("content-type", "application/json");
-        let lost =
+        let no_answer =
             |error| anyhow!("no answer from {base}: {error}; is --url right, and the broker up?");
-        let mut response = self.agent.run(request.body(body)?).map_err(lost)?;
-        let answer = response.body_mut().with_config().read_to_vec().map_err(lost)?;
+        let mut response = self.agent.run(request.body(body)?).map_err(no_answer)?;
+        let answer = response.body_mut().with_config().read_to_vec().map_err(no_answer)?;
         let status = response.status();
         if status.is_success() {
             return Ok(answer);

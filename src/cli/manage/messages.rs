@@ -8,8 +8,9 @@ use indicatif::ProgressBar;
 use serde_json::{Value, json};
 use ureq::http::Method;
 
+use super::arguments::{KeyValue, Named, object, pair};
+use super::client::Client;
 use super::output::{cell, items, print_json, print_pairs, print_rows};
-use super::{Client, Named, Pair, object, pair};
 
 /// How much of a body a table shows.
 const SHOWN_BYTES: usize = 60;
@@ -78,7 +79,7 @@ pub struct Redrive {
     routing_key: Option<String>,
     /// Only those with this header, such as tenant=acme. May be repeated
     #[arg(long = "header", value_name = "KEY=VALUE", value_parser = pair)]
-    headers: Vec<Pair>,
+    headers: Vec<KeyValue>,
     /// Stop the one that is running. Interrupting this command does not
     #[arg(long, conflicts_with_all = ["dry_run", "count", "died_in", "reason", "routing_key", "headers"])]
     cancel: bool,
@@ -87,7 +88,7 @@ pub struct Redrive {
 impl Redrive {
     pub(super) fn run(self, client: &Client) -> Result<()> {
         let path = || self.queue.path("queues").name("redrive");
-        let order = json!({
+        let request = json!({
             "dry_run": self.dry_run,
             "count": self.count,
             "queue": self.died_in,
@@ -98,7 +99,7 @@ impl Redrive {
         });
         let answer = match self.cancel {
             true => client.api.send(Method::DELETE, path(), &[]),
-            false => client.api.send(Method::POST, path(), order.to_string().as_bytes()),
+            false => client.api.send(Method::POST, path(), request.to_string().as_bytes()),
         };
         let mut progress: Value = serde_json::from_slice(&answer?)?;
         let bar = ProgressBar::new(progress["total"].as_u64().unwrap_or(0));

@@ -1,18 +1,21 @@
 //! The API's answers, as tables for people or JSON for scripts.
 
+use std::time::Duration;
+
 use anyhow::Result;
 use comfy_table::{CellAlignment, Table, presets};
 use serde_json::Value;
 
-use super::Client;
-use super::api::Path;
-use super::inspect::{duration, histogram};
 use crate::base::text::harmless;
-use crate::cli::print;
+use crate::cli::stdout::print;
+
+/// The width of a bar that stands for all messages.
+const BAR_CHARS: u64 = 30;
 
 /// A heading, and the API's field under it.
 pub type Column = (&'static str, &'static str);
 
+/// A value as text that is safe to show in a terminal.
 pub fn cell(value: &Value) -> String {
     match value {
         Value::Null => String::new(),
@@ -26,13 +29,13 @@ pub fn cell(value: &Value) -> String {
     }
 }
 
-/// Of anything but a list, none.
+/// The items of a JSON array. Any other value has none.
 pub fn items(list: &Value) -> &[Value] {
     list.as_array().map_or(&[], Vec::as_slice)
 }
 
 /// A field in a list, where an age is easier to take in with its unit.
-fn listed(name: &str, value: &Value) -> String {
+fn list_cell(name: &str, value: &Value) -> String {
     match value.as_u64().filter(|_| name.ends_with("_age_ms")) {
         Some(0) => String::new(),
         Some(ms) => duration(ms),
@@ -64,7 +67,8 @@ pub fn print_rows(items: &[Value], columns: &[Column]) -> Result<()> {
     let fields: Vec<_> = columns.iter().map(|(_, field)| *field).collect();
     let is_numeric = |name| items.iter().any(|item| field(item, name).is_number());
     let numeric: Vec<_> = fields.iter().copied().map(is_numeric).collect();
-    let row = |item| fields.iter().map(|name| listed(name, field(item, name))).collect::<Vec<_>>();
+    let row =
+        |item| fields.iter().map(|name| list_cell(name, field(item, name))).collect::<Vec<_>>();
     let mut table = Table::new();
     table.set_header(columns.iter().map(|(heading, _)| heading));
     table.add_rows(items.iter().map(row));
@@ -74,29 +78,34 @@ pub fn print_rows(items: &[Value], columns: &[Column]) -> Result<()> {
     print_table(&mut table)
 }
 
-impl Client {
-    pub fn list(&self, path: Path, columns: &[Column]) -> Result<()> {
-        if self.json {
-            // As the broker sent it: a long list is too large to be worth taking apart.
-            let list: Box<serde_json::value::RawValue> = self.api.get(path)?;
-            return print(|out| writeln!(out, "{list}"));
-        }
-        let fields: Vec<_> = columns.iter().map(|(_, field)| *field).collect();
-        let items: Vec<Value> = self.api.get(path.query("columns", &fields.join(",")))?;
-        print_rows(&items, columns)
-    }
+pub(super) fn number(value: &Value) -> u64 {
+    value.as_u64().unwrap_or(0)
+}
 
-    pub fn show(&self, path: Path) -> Result<()> {
-        let object: serde_json::Map<_, _> = self.api.get(path)?;
-        if self.json {
-            return print_json(&object);
-        }
-        // Rates and lists of other objects are for `--json`.
-        let is_brief = |name: &str| !name.ends_with("_details") && name != "message_stats";
-        let fields = object.iter().filter(|(name, _)| is_brief(name));
-        print_pairs(fields.map(|(name, value)| match name.as_str() {
-            name @ "time_in_queue" => (name, histogram(value)),
-            name => (name, cell(value)),
-        }))
+/// Writes a time with its two largest units, such as `3m 20s`.
+pub(super) fn duration(ms: u64) -> String {
+    let whole = humantime::format_duration(Duration::from_millis(ms)).to_string();
+    whole.split(' ').take(2).collect::<Vec<_>>().join(" ")
+}
+
+/// Draws a queue's `time_in_queue`: a summary, and then
+/// a bar for each bucket from the first to the last that has any.
+pub(super) fn histogram(time_in_queue: &Value) -> String {
+    let (count, buckets) = (number(&time_in_queue["count"]), items(&time_in_queue["buckets"]));
+    let Some(mean_ms) = number(&time_in_queue["sum_ms"]).checked_div(count) else {
+        return "nothing delivered yet".into();
+    };
+    let [median, p99] = ["p50_ms", "p99_ms"].map(|it| duration(number(&time_in_queue[it])));
+    let mean = duration(mean_ms);
+    let mut lines = vec![format!("{count} delivered; mean {mean}, median {median}, 99% {p99}")];
+    let is_used = |bucket: &Value| number(&bucket["count"]) > 0;
+    let end = buckets.iter().rposition(is_used).map_or(0, |last| last + 1);
+    for bucket in buckets[..end].iter().skip_while(|it| !is_used(it)) {
+        let bound = bucket["le_ms"].as_u64();
+        let bound = bound.map_or("longer".into(), |ms| format!("to {}", duration(ms)));
+        let own = number(&bucket["count"]);
+        let bar = "#".repeat((own.min(count) * BAR_CHARS).div_ceil(count) as usize);
+        lines.push(format!("{bound:<11}{own:>12} {bar}"));
     }
+    lines.join("\n")
 }

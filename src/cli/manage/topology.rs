@@ -6,7 +6,9 @@ use serde_json::{Value, json};
 use ureq::http::Method;
 
 use super::api::Path;
-use super::{Client, Named, Pair, Scope, inspect, name, object, pair};
+use super::arguments::{KeyValue, Named, Scope, name, object, pair};
+use super::client::Client;
+use super::explain;
 
 #[derive(Args)]
 pub struct Declaration {
@@ -20,7 +22,7 @@ pub struct Declaration {
     auto_delete: bool,
     /// An argument, such as x-message-ttl=60000. May be repeated
     #[arg(long = "arg", value_name = "KEY=VALUE", value_parser = pair)]
-    arguments: Vec<Pair>,
+    arguments: Vec<KeyValue>,
 }
 
 impl Declaration {
@@ -77,7 +79,9 @@ impl Queues {
             ),
             Self::Show(named) => client.show(named.path("queues")),
             Self::Declare { mut declaration, kind } => {
-                declaration.arguments.extend(kind.map(|kind| ("x-queue-type".into(), kind.into())));
+                declaration.arguments.extend(
+                    kind.map(|kind| KeyValue { key: "x-queue-type".into(), value: kind.into() }),
+                );
                 client.api.put(declaration.named.path("queues"), declaration.body())
             }
             Self::Purge(named) => client.api.delete(named.path("queues").name("contents")),
@@ -128,7 +132,7 @@ impl Exchanges {
                 (body["type"], body["internal"]) = (kind.into(), internal.into());
                 client.api.put(declaration.named.path("exchanges"), body)
             }
-            Self::Unroutable(named) => inspect::unroutable(named, client),
+            Self::Unroutable(named) => explain::unroutable(named, client),
             Self::Delete(named) => client.api.delete(named.path("exchanges")),
         }
     }
@@ -148,7 +152,7 @@ pub struct Binding {
     to_exchange: bool,
     /// An argument, such as x-match=all. May be repeated
     #[arg(long = "arg", value_name = "KEY=VALUE", value_parser = pair)]
-    arguments: Vec<Pair>,
+    arguments: Vec<KeyValue>,
     #[arg(long, short = 'p', default_value = "/", value_parser = name)]
     vhost: String,
 }
@@ -205,14 +209,14 @@ impl Bindings {
 }
 
 #[derive(Args)]
-pub struct Rank {
+pub struct PolicyKind {
     /// Operator policies, which cap what ordinary ones and arguments ask for
     #[arg(long)]
     operator: bool,
 }
 
-impl Rank {
-    fn kind(&self) -> &str {
+impl PolicyKind {
+    fn collection(&self) -> &str {
         if self.operator { "operator-policies" } else { "policies" }
     }
 }
@@ -224,7 +228,7 @@ pub enum Policies {
         #[command(flatten)]
         scope: Scope,
         #[command(flatten)]
-        rank: Rank,
+        kind: PolicyKind,
     },
     /// Make or replace one
     Set {
@@ -234,7 +238,7 @@ pub enum Policies {
         pattern: String,
         /// Its settings, such as max-length=1000
         #[arg(required = true, value_name = "KEY=VALUE", value_parser = pair)]
-        definition: Vec<Pair>,
+        definition: Vec<KeyValue>,
         /// all, exchanges, queues, classic_queues, quorum_queues or streams [default: all that it can]
         #[arg(long, value_name = "KIND")]
         apply_to: Option<String>,
@@ -242,22 +246,22 @@ pub enum Policies {
         #[arg(long, default_value_t = 0, allow_negative_numbers = true, value_name = "N")]
         priority: i64,
         #[command(flatten)]
-        rank: Rank,
+        kind: PolicyKind,
     },
     /// Delete one
     Delete {
         #[command(flatten)]
         named: Named,
         #[command(flatten)]
-        rank: Rank,
+        kind: PolicyKind,
     },
 }
 
 impl Policies {
     pub(super) fn run(self, client: &Client) -> Result<()> {
         match self {
-            Self::List { scope, rank } => client.list(
-                scope.path(rank.kind()),
+            Self::List { scope, kind } => client.list(
+                scope.path(kind.collection()),
                 &[
                     ("VHOST", "vhost"),
                     ("NAME", "name"),
@@ -267,16 +271,16 @@ impl Policies {
                     ("DEFINITION", "definition"),
                 ],
             ),
-            Self::Set { named, pattern, definition, apply_to, priority, rank } => {
+            Self::Set { named, pattern, definition, apply_to, priority, kind } => {
                 let body = json!({
                     "pattern": pattern,
                     "definition": object(definition),
-                    "apply-to": apply_to.as_deref().unwrap_or(if rank.operator { "queues" } else { "all" }),
+                    "apply-to": apply_to.as_deref().unwrap_or(if kind.operator { "queues" } else { "all" }),
                     "priority": priority,
                 });
-                client.api.put(named.path(rank.kind()), body)
+                client.api.put(named.path(kind.collection()), body)
             }
-            Self::Delete { named, rank } => client.api.delete(named.path(rank.kind())),
+            Self::Delete { named, kind } => client.api.delete(named.path(kind.collection())),
         }
     }
 }

@@ -10,7 +10,8 @@ import { test as base, expect } from "@playwright/test";
 
 /** @import { Page } from "@playwright/test" */
 
-const BINARY = process.env.LEVERET_BIN ?? join(import.meta.dirname, "../../../../target/debug/leveret");
+const BINARY =
+  process.env.LEVERET_BIN ?? join(import.meta.dirname, "../../../../target/debug/leveret");
 
 export class Broker {
   http = "";

@@ -1,4 +1,4 @@
-// The picture of the topology.
+// The diagram of the topology.
 
 import { expect } from "@playwright/test";
 import { follow, test } from "./harness.js";

@@ -9,18 +9,18 @@ const TOKEN_KEY = "leveret.session";
 export const token = new Store(localStorage.getItem(TOKEN_KEY));
 export const hasExpired = new Store(false);
 /** @type {Store<import("./records.js").User | undefined>} */
-export const me = new Store(undefined);
+export const currentUser = new Store(undefined);
 
 addEventListener("storage", () => token.set(localStorage.getItem(TOKEN_KEY)));
 
 /** @param {string | null} value */
-function keep(value) {
+function storeToken(value) {
   if (value) localStorage.setItem(TOKEN_KEY, value);
   else localStorage.removeItem(TOKEN_KEY);
   token.set(value);
 }
 
-export class Refusal extends Error {
+export class ApiError extends Error {
   /**
    * @param {number} status Zero if no answer came.
    * @param {string} reason
@@ -64,7 +64,7 @@ export const exchangePath = ({ vhost, name }) => path`exchanges/${vhost}/${name 
 export async function call(method, target, body, authorization = `Bearer ${token.value}`) {
   // A browser would resolve it, and so send the request to something else.
   if (/\/\.\.?(\/|\?|$)/.test(target)) {
-    throw new Refusal(400, "A browser cannot address the names “.” and “..”. Use an AMQP client.");
+    throw new ApiError(400, "A browser cannot address the names “.” and “..”. Use an AMQP client.");
   }
   const response = await fetch(`api/${target}`, {
     method,
@@ -74,16 +74,16 @@ export async function call(method, target, body, authorization = `Bearer ${token
     credentials: "omit",
     cache: "no-store",
   }).catch(() => {
-    throw new Refusal(0, "The broker does not answer.");
+    throw new ApiError(0, "The broker does not answer.");
   });
   const text = await response.text();
   const answer = text && response.headers.get("content-type")?.includes("json") ? parse(text) : {};
   if (response.ok) return answer;
   if (answer.reason === "Session ended" && authorization === `Bearer ${token.value}`) {
     hasExpired.set(true);
-    keep(null);
+    storeToken(null);
   }
-  throw new Refusal(response.status, answer.reason ?? `${response.status} ${response.statusText}`);
+  throw new ApiError(response.status, answer.reason ?? `${response.status} ${response.statusText}`);
 }
 
 /** @param {string} target */
@@ -115,17 +115,18 @@ export async function logIn(name, password) {
   const basic = `Basic ${btoa(String.fromCharCode(...bytes))}`;
   const session = await call("POST", "session", undefined, basic);
   hasExpired.set(false);
-  keep(session.token);
+  storeToken(session.token);
 }
 
 /** The token is forgotten even if the broker cannot be told. */
 export async function logOut() {
   await Promise.allSettled([call("DELETE", "session")]);
-  keep(null);
+  storeToken(null);
 }
 
 /**
  * Only decides what is offered. The broker checks each request.
  * @param {string} tag
  */
-export const may = (tag) => !!me.value?.tags.some((it) => it === tag || it === "administrator");
+export const hasTag = (tag) =>
+  !!currentUser.value?.tags.some((it) => it === tag || it === "administrator");

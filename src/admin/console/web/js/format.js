@@ -1,17 +1,17 @@
-// Figures and names as people read them.
+// Numbers and names as people read them.
 
-const whole = new Intl.NumberFormat("en", { maximumFractionDigits: 0 });
-const rough = new Intl.NumberFormat("en", { maximumSignificantDigits: 3 });
-const brief = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 3 });
+const INTEGER = new Intl.NumberFormat("en", { maximumFractionDigits: 0 });
+const THREE_DIGITS = new Intl.NumberFormat("en", { maximumSignificantDigits: 3 });
+const COMPACT = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 3 });
 
-export const count = (value = 0) => whole.format(value);
-export const compact = (value = 0) => brief.format(value);
+export const count = (value = 0) => INTEGER.format(value);
+export const compact = (value = 0) => COMPACT.format(value);
 
 /** @type {(value: number, noun: string) => string} */
 export const plural = (value, noun) => `${count(value)} ${noun}${value === 1 ? "" : "s"}`;
 
 /** @param {number} value */
-const rounded = (value) => (value < 100 ? rough : whole).format(value);
+const rounded = (value) => (value < 100 ? THREE_DIGITS : INTEGER).format(value);
 
 export const perSecond = (value = 0) => `${rounded(value)}/s`;
 
@@ -41,7 +41,7 @@ export const ago = (unixMs) => `${duration(Math.max(0, Date.now() - unixMs))} ag
  * Spells out control characters, and those that would reorder the text around them.
  * @param {string} text
  */
-export const visible = (text) =>
+export const printable = (text) =>
   text.replace(
     /[^\P{Cc}\n\r\t]|\p{Bidi_Control}/gu,
     (it) => `\\u${it.charCodeAt(0).toString(16).padStart(4, "0")}`,
@@ -49,4 +49,4 @@ export const visible = (text) =>
 
 /** @param {string} name */
 export const exchangeName = (name) =>
-  name && name !== "amq.default" ? visible(name) : "(default exchange)";
+  name && name !== "amq.default" ? printable(name) : "(default exchange)";

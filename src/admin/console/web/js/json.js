@@ -14,29 +14,29 @@ const TABLES = new Set([
 ]);
 
 /** @type {(key: string, value: unknown, context?: { source?: string }) => unknown} */
-function keepExact(_, value, context) {
+function keepSourceText(_, value, context) {
   const source = typeof value === "number" && context?.source;
   const isExact = source === String(value) && Math.abs(Number(value)) <= Number.MAX_SAFE_INTEGER;
   return source && !isExact && json.rawJSON ? json.rawJSON(source) : value;
 }
 
 /**
- * Outside tables, a float is a figure to calculate with.
+ * Outside tables, a float is a number to calculate with.
  * @param {any} value
  * @returns {any}
  */
-function withFigures(value) {
+function withPlainFloats(value) {
   if (json.isRawJSON?.(value)) return /[.e]/i.test(value.rawJSON) ? Number(value.rawJSON) : value;
   if (value && typeof value === "object") {
     for (const key of Object.keys(value)) {
-      if (!TABLES.has(key)) value[key] = withFigures(value[key]);
+      if (!TABLES.has(key)) value[key] = withPlainFloats(value[key]);
     }
   }
   return value;
 }
 
 /** @param {string} text */
-export const parse = (text) => withFigures(JSON.parse(text, keepExact));
+export const parse = (text) => withPlainFloats(JSON.parse(text, keepSourceText));
 
 /**
  * The numbers of well-formed JSON, and a colon for each of its keys.
@@ -59,7 +59,7 @@ const numbersAndKeys = (text) =>
 export function parseTable(label, text) {
   let table;
   try {
-    table = JSON.parse(text.trim() || "{}", keepExact);
+    table = JSON.parse(text.trim() || "{}", keepSourceText);
   } catch (error) {
     throw new Error(`${label} must be JSON: ${/** @type {Error} */ (error).message}`);
   }

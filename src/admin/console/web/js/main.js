@@ -2,6 +2,7 @@
 
 import { render } from "preact";
 import { token } from "./api.js";
+import { html } from "./html.js";
 import { Connection, Connections } from "./pages/connections.js";
 import { Consumers } from "./pages/consumers.js";
 import { Exchange } from "./pages/exchange.js";
@@ -17,7 +18,6 @@ import { Empty } from "./parts/basics.js";
 import { Shell } from "./parts/shell.js";
 import { route } from "./route.js";
 import { useStore } from "./store.js";
-import { html } from "./view.js";
 
 /** By the first part of the address, and the number of names after it. */
 const PAGES = new Map(

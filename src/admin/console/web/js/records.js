@@ -51,7 +51,7 @@
  */
 
 /**
- * @typedef {object} Waits
+ * @typedef {object} TimeInQueue
  * @property {number} count
  * @property {number} sum_ms
  * @property {number} p50_ms
@@ -60,17 +60,17 @@
  */
 
 /**
- * @typedef {object} QueueFigures
+ * @typedef {object} QueueStats
  * @property {string} state
  * @property {number} core
  * @property {number} consumers
  * @property {number} messages
  * @property {number} message_bytes
  * @property {number} [oldest_message_age_ms]
- * @property {Waits} [time_in_queue]
+ * @property {TimeInQueue} [time_in_queue]
  * @property {Consumer[]} [consumer_details]
  *
- * @typedef {Named & Declared & Backlog & QueueFigures} Queue
+ * @typedef {Named & Declared & Backlog & QueueStats} Queue
  * @typedef {Named & Declared} Exchange
  */
 

@@ -38,7 +38,7 @@ export function go(address) {
  * Changes the query without a new step for the back button.
  * @param {Query} changes
  */
-export function amend(changes) {
+export function replaceQuery(changes) {
   history.replaceState(null, "", linkHere(changes));
   route.set(read());
 }

@@ -1,7 +1,8 @@
 // The list of connections, and one connection with its channels.
 
 import { call, get, path } from "../api.js";
-import { ago, bytes, count, visible } from "../format.js";
+import { ago, bytes, count, printable } from "../format.js";
+import { html } from "../html.js";
 import { useLive } from "../live.js";
 import {
   Button,
@@ -19,7 +20,6 @@ import { ask } from "../parts/dialog.js";
 import { Listing } from "../parts/listing.js";
 import { vhostColumn } from "../parts/vhosts.js";
 import { go, link } from "../route.js";
-import { html } from "../view.js";
 import { rateColumn } from "./queues.js";
 
 /** @import { Channel, Connection as Record, Rate } from "../records.js" */
@@ -43,7 +43,7 @@ export function Connections() {
     },
     { label: "From", sort: "peer_host", cell: (it) => it.name.split(" ")[0] },
     ...vhostColumn(),
-    { label: "User", sort: "user", cell: (it) => visible(it.user) },
+    { label: "User", sort: "user", cell: (it) => printable(it.user) },
     { label: "State", sort: "state", cell: (it) => html`${state(it)} ${it.ssl && badge("TLS")}` },
     { label: "Channels", sort: "channels", isNumber: true, cell: (it) => figure(it.channels) },
     {
@@ -118,7 +118,7 @@ export function Connection({ name }) {
     live,
     (it) => html`
     <${Heading} title=${title(it)} parent="Connections"
-      about=${html`${state(it)} ${visible(it.user)} in virtual host ${visible(it.vhost)} · ${name}`}>
+      about=${html`${state(it)} ${printable(it.user)} in virtual host ${printable(it.vhost)} · ${name}`}>
       <${Button} look="risky" icon="x" onClick=${askToClose}>Close<//>
     <//>
     <${Stats} all=${[
@@ -133,8 +133,8 @@ export function Connection({ name }) {
     <//>
     <${Card} title="Client properties">
       <${Facts} all=${Object.entries(it.client_properties).map(([key, value]) => [
-        visible(key),
-        visible(typeof value === "string" ? value : JSON.stringify(value, null, 1)),
+        printable(key),
+        printable(typeof value === "string" ? value : JSON.stringify(value, null, 1)),
       ])} />
     <//>`,
   );

@@ -1,12 +1,12 @@
 // The list of consumers.
 
 import { path } from "../api.js";
-import { count, visible } from "../format.js";
+import { count, printable } from "../format.js";
+import { html } from "../html.js";
 import { badge, entity, faint, Heading, nameLink } from "../parts/basics.js";
 import { Listing } from "../parts/listing.js";
 import { vhostColumn } from "../parts/vhosts.js";
 import { link } from "../route.js";
-import { html } from "../view.js";
 
 /** @typedef {import("../parts/listing.js").Column<import("../records.js").Consumer>} Column */
 
@@ -43,7 +43,11 @@ export function Consumers() {
       cell: (it) => entity("queue", it.queue.vhost, it.queue.name),
     },
     ...vhostColumn("queue.vhost"),
-    { label: "User", sort: "channel_details.user", cell: (it) => visible(it.channel_details.user) },
+    {
+      label: "User",
+      sort: "channel_details.user",
+      cell: (it) => printable(it.channel_details.user),
+    },
     ...rest,
   ];
   return html`

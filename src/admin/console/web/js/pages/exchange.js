@@ -1,7 +1,8 @@
 // One exchange.
 
 import { exchangePath, get } from "../api.js";
-import { ago, count, exchangeName, perSecond, rateOf, visible } from "../format.js";
+import { ago, count, exchangeName, perSecond, printable, rateOf } from "../format.js";
+import { html } from "../html.js";
 import { useLive } from "../live.js";
 import {
   Button,
@@ -22,7 +23,6 @@ import { ExplainForm, explain, Hops, Verdict } from "../parts/explain.js";
 import { table } from "../parts/listing.js";
 import { PublishButton } from "../parts/publish.js";
 import { link, linkTo, route } from "../route.js";
-import { html } from "../view.js";
 
 /** @import { Exchange as Record, Named } from "../records.js" */
 /** @import { Live } from "../live.js" */
@@ -104,7 +104,7 @@ export function Exchange(named) {
     const { vhost, name, message_stats, messages_delayed } = exchange;
     const delays = messages_delayed !== undefined;
     const isBuiltIn = !name || name.startsWith("amq.");
-    const about = html`${features(exchange)} in virtual host ${visible(vhost)}${Object.keys(exchange.arguments).length > 0 && " ·"} ${pairs(exchange.arguments)}`;
+    const about = html`${features(exchange)} in virtual host ${printable(vhost)}${Object.keys(exchange.arguments).length > 0 && " ·"} ${pairs(exchange.arguments)}`;
     return html`
       <${Heading} title=${exchangeName(name)} parent="Exchanges" about=${about}>
         <a class="button" href=${inTopology(exchange)}>Show in topology</a>

@@ -1,15 +1,15 @@
 // The list of exchanges.
 
 import { create, exchangePath } from "../api.js";
+import { html } from "../html.js";
 import { parseTable } from "../json.js";
 import { Button, entity, features, Heading } from "../parts/basics.js";
 import { ask } from "../parts/dialog.js";
 import { Check, Field, TableField } from "../parts/form.js";
 import { Listing } from "../parts/listing.js";
-import { pulse } from "../parts/shell.js";
+import { liveOverview } from "../parts/shell.js";
 import { VhostField, vhostColumn } from "../parts/vhosts.js";
 import { go, linkTo } from "../route.js";
-import { html } from "../view.js";
 import { rateColumn } from "./queues.js";
 
 const USUAL_ARGUMENTS = { "alternate-exchange": "", "x-delayed-type": "direct" };
@@ -22,16 +22,21 @@ const askToCreate = () =>
       <${Field} label="Name" name="name" required />
       <div class="fields">
         <${VhostField} />
-        <${Field} label="Type" name="type" required options=${pulse.value.data?.exchange_types.map((it) => it.name)} />
+        <${Field} label="Type" name="type" required options=${liveOverview.value.data?.exchange_types.map((it) => it.name)} />
         <${Check} label="Durable" name="durable" checked />
         <${Check} label="Delete when unused" name="auto_delete" />
         <${Check} label="Internal" name="internal" />
       </div>
       <${TableField} label="Arguments" name="arguments" usual=${USUAL_ARGUMENTS} />`,
     async act({ vhost, name, type, durable, auto_delete, internal, arguments: typed }) {
-      const terms = { type, durable: !!durable, auto_delete: !!auto_delete, internal: !!internal };
+      const properties = {
+        type,
+        durable: !!durable,
+        auto_delete: !!auto_delete,
+        internal: !!internal,
+      };
       await create(exchangePath({ vhost, name }), {
-        ...terms,
+        ...properties,
         arguments: parseTable("Arguments", typed),
       });
       go(linkTo("exchange", { vhost, name }));

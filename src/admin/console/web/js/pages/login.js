@@ -1,10 +1,10 @@
 // The login. The address stays as it is, so a shared link opens once it succeeds.
 
 import { hasExpired, logIn } from "../api.js";
+import { html } from "../html.js";
 import { Button, Notice } from "../parts/basics.js";
 import { Field, Form } from "../parts/form.js";
 import { Brand } from "../parts/shell.js";
-import { html } from "../view.js";
 
 /** @param {import("../parts/form.js").Values} values */
 const submit = ({ username, password }) => logIn(username, password);

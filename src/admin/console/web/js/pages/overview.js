@@ -1,7 +1,8 @@
 // The broker at a glance: rates, backlog, memory, disk and cores.
 
-import { get, may } from "../api.js";
-import { bytes, count, duration, perSecond, plural, rateOf, visible } from "../format.js";
+import { get, hasTag } from "../api.js";
+import { bytes, count, duration, perSecond, plural, printable, rateOf } from "../format.js";
+import { html } from "../html.js";
 import { useLive } from "../live.js";
 import {
   Card,
@@ -16,11 +17,10 @@ import {
 } from "../parts/basics.js";
 import { Trends } from "../parts/chart.js";
 import { table } from "../parts/listing.js";
-import { pulse } from "../parts/shell.js";
-import { oldest } from "../parts/waits.js";
+import { liveOverview } from "../parts/shell.js";
+import { oldest } from "../parts/time-in-queue.js";
 import { link } from "../route.js";
 import { useStore } from "../store.js";
-import { html } from "../view.js";
 
 /** @import { Node, Page, Queue } from "../records.js" */
 /** @import { Live } from "../live.js" */
@@ -65,15 +65,15 @@ function longest({ items }) {
 }
 
 export function Overview() {
-  const live = useStore(pulse);
+  const live = useStore(liveOverview);
   /** @type {Live<Node>} */
   const node = useLive("node", async () =>
-    may("monitoring") ? (await get("nodes"))[0] : undefined,
+    hasTag("monitoring") ? (await get("nodes"))[0] : undefined,
   );
   /** @type {Live<Page<Queue>>} */
   const queues = useLive(LONGEST, () => get(LONGEST));
   const about = [
-    live.data && `${visible(live.data.cluster_name)} · version ${live.data.product_version}`,
+    live.data && `${printable(live.data.cluster_name)} · version ${live.data.product_version}`,
     node.data && `up ${duration(node.data.uptime)}`,
   ];
   const all = html`<a href=${link("queues", { sort: "messages", reverse: true })}>All queues</a>`;
@@ -96,7 +96,7 @@ export function Overview() {
       <${Trends} samples=${samples} />`,
     )}
     <div class="columns">
-      ${may("monitoring") && html`<${Card} title="Resources">${loaded(node, resources)}<//>`}
+      ${hasTag("monitoring") && html`<${Card} title="Resources">${loaded(node, resources)}<//>`}
       <${Card} title="Longest queues" aside=${all}>${loaded(queues, longest)}<//>
     </div>`;
 }

@@ -1,14 +1,14 @@
 // The list of policies.
 
-import { call, create, may, path } from "../api.js";
-import { visible } from "../format.js";
+import { call, create, hasTag, path } from "../api.js";
+import { printable } from "../format.js";
+import { html } from "../html.js";
 import { parseTable } from "../json.js";
 import { Button, Heading, pairs } from "../parts/basics.js";
 import { ask, askToDelete } from "../parts/dialog.js";
 import { Field, TableField } from "../parts/form.js";
 import { Listing } from "../parts/listing.js";
 import { VhostField, vhostColumn } from "../parts/vhosts.js";
-import { html } from "../view.js";
 
 /** @import { Named, Policy } from "../records.js" */
 
@@ -33,7 +33,7 @@ const askToEdit = (old) =>
     body: html`
       ${
         old
-          ? html`<p class="subject">${visible(old.name)}</p>`
+          ? html`<p class="subject">${printable(old.name)}</p>`
           : html`<div class="fields"><${Field} label="Name" name="name" required /><${VhostField} /></div>`
       }
       <${Field} label="Pattern" name="pattern" value=${old?.pattern} placeholder="^orders" required
@@ -45,15 +45,15 @@ const askToEdit = (old) =>
       <${TableField} label="Definition" name="definition" usual=${USUAL_KEYS}
         value=${old && JSON.stringify(old.definition, null, 2)} />`,
     async act({ vhost, name, pattern, applies, priority, definition }) {
-      const terms = {
+      const request = {
         pattern,
         "apply-to": applies,
         priority: Number(priority),
         definition: parseTable("The definition", definition),
       };
       await (old
-        ? call("PUT", policyPath(old), terms)
-        : create(policyPath({ vhost, name }), terms));
+        ? call("PUT", policyPath(old), request)
+        : create(policyPath({ vhost, name }), request));
       return "The policy was saved.";
     },
   });
@@ -73,10 +73,14 @@ export function Policies() {
     {
       label: "Name",
       sort: "name",
-      cell: (it) => html`<span class="name">${visible(it.name)}</span>`,
+      cell: (it) => html`<span class="name">${printable(it.name)}</span>`,
     },
     ...vhostColumn(),
-    { label: "Pattern", sort: "pattern", cell: (it) => html`<code>${visible(it.pattern)}</code>` },
+    {
+      label: "Pattern",
+      sort: "pattern",
+      cell: (it) => html`<code>${printable(it.pattern)}</code>`,
+    },
     { label: "Applies to", sort: "apply-to", cell: (it) => it["apply-to"] },
     { label: "Definition", cell: (it) => pairs(it.definition) },
     { label: "Priority", sort: "priority", isNumber: true, cell: (it) => it.priority },
@@ -84,7 +88,7 @@ export function Policies() {
       label: "",
       isNumber: true,
       cell: (it) =>
-        may("policymaker") &&
+        hasTag("policymaker") &&
         html`
         <${Button} look="plain" onClick=${() => askToEdit(it)}>Edit<//>
         <${Button} look="plain" icon="trash" label="Delete policy" onClick=${() => askToRemove(it)} />`,
@@ -92,7 +96,7 @@ export function Policies() {
   ];
   return html`
     <${Heading} title="Policies">
-      ${may("policymaker") && html`<${Button} look="primary" icon="plus" onClick=${() => askToEdit()}>New policy<//>`}
+      ${hasTag("policymaker") && html`<${Button} look="primary" icon="plus" onClick=${() => askToEdit()}>New policy<//>`}
     <//>
     <${Listing} noun="policies" icon="scroll-text" source="policies" inVhost="policies/*"
       searchIn="name,pattern" columns=${columns}>

@@ -2,7 +2,8 @@
 
 import { useRef } from "preact/hooks";
 import { call, get, queuePath } from "../api.js";
-import { bytes, count, plural, visible } from "../format.js";
+import { bytes, count, plural, printable } from "../format.js";
+import { html } from "../html.js";
 import { useLive } from "../live.js";
 import {
   Button,
@@ -25,9 +26,8 @@ import { ask, askToDelete } from "../parts/dialog.js";
 import { table } from "../parts/listing.js";
 import { PublishButton } from "../parts/publish.js";
 import { Redrive } from "../parts/redrive.js";
-import { oldest, Waits } from "../parts/waits.js";
+import { oldest, TimeInQueue } from "../parts/time-in-queue.js";
 import { link } from "../route.js";
-import { html } from "../view.js";
 import { CONSUMER_COLUMNS } from "./consumers.js";
 
 /** @import { Named, Queue as Record, Table } from "../records.js" */
@@ -39,7 +39,7 @@ const askToPurge = (queue) =>
   ask({
     title: "Purge this queue?",
     body: html`
-      <p class="subject">${visible(queue.name)}</p>
+      <p class="subject">${printable(queue.name)}</p>
       <p>Every ready message is discarded: ${count(queue.messages_ready)} at present. This cannot be undone.</p>`,
     verb: "Purge queue",
     destroys: true,
@@ -56,8 +56,8 @@ const askToRemove = (queue) =>
     back: link("queues"),
   });
 
-/** @param {Table} terms */
-const orNone = (terms = {}) => (Object.keys(terms).length ? pairs(terms) : faint("none"));
+/** @param {Table} entries */
+const orNone = (entries = {}) => (Object.keys(entries).length ? pairs(entries) : faint("none"));
 
 /** @param {{ queue: Record }} props */
 function Details({ queue }) {
@@ -98,7 +98,7 @@ export function Queue(named) {
   return loaded(
     live,
     (queue) => html`
-    <${Heading} title=${name} parent="Queues" about=${html`${features(queue)} in virtual host ${visible(vhost)}`}>
+    <${Heading} title=${name} parent="Queues" about=${html`${features(queue)} in virtual host ${printable(vhost)}`}>
       <a class="button" href=${link("topology", { vhost, queue: name })}>Show in topology</a>
       <${PublishButton} exchange=${{ vhost, name: "" }} routingKey=${name} />
       <${Button} look="risky" onClick=${() => askToPurge(queue)}>Purge<//>
@@ -115,7 +115,7 @@ export function Queue(named) {
     <${Tabs} all=${{
       Activity: () => html`<${Trends} samples=${samples.current} /><${Details} queue=${queue} />`,
       Browse: () => html`<${Browse} source=${queuePath(named)} vhost=${vhost} />`,
-      "Time in queue": () => html`<${Waits} queue=${queue} />`,
+      "Time in queue": () => html`<${TimeInQueue} queue=${queue} />`,
       Redrive: () => html`<${Redrive} queue=${queue} />`,
       Bindings: () => html`<${Bindings} kind="queue" of=${queue} />`,
     }} />`,

@@ -2,15 +2,15 @@
 
 import { create, queuePath } from "../api.js";
 import { rateOf } from "../format.js";
+import { html } from "../html.js";
 import { parseTable } from "../json.js";
 import { Button, badge, entity, features, figure, Heading, rate } from "../parts/basics.js";
 import { ask } from "../parts/dialog.js";
 import { Check, Field, TableField } from "../parts/form.js";
 import { Listing } from "../parts/listing.js";
+import { oldest } from "../parts/time-in-queue.js";
 import { VhostField, vhostColumn } from "../parts/vhosts.js";
-import { oldest } from "../parts/waits.js";
 import { go, linkTo } from "../route.js";
-import { html } from "../view.js";
 
 const USUAL_ARGUMENTS = {
   "x-message-ttl": 60000,
@@ -35,9 +35,9 @@ const askToCreate = () =>
       </div>
       <${TableField} label="Arguments" name="arguments" usual=${USUAL_ARGUMENTS} />`,
     async act({ vhost, name, type, durable, auto_delete, arguments: typed }) {
-      const terms = { type, durable: !!durable, auto_delete: !!auto_delete };
+      const properties = { type, durable: !!durable, auto_delete: !!auto_delete };
       await create(queuePath({ vhost, name }), {
-        ...terms,
+        ...properties,
         arguments: parseTable("Arguments", typed),
       });
       go(linkTo("queue", { vhost, name }));

@@ -1,6 +1,7 @@
-// The picture of exchanges, bindings and queues, in which an explained route lights up.
+// The diagram of exchanges, bindings and queues, in which an explained route lights up.
 
-import { exchangeName, visible } from "../format.js";
+import { exchangeName, printable } from "../format.js";
+import { html } from "../html.js";
 import { useLive } from "../live.js";
 import { Card, Empty, Heading, loaded, Notice } from "../parts/basics.js";
 import { ExplainForm, explain, Hops, Verdict } from "../parts/explain.js";
@@ -8,16 +9,15 @@ import { Field } from "../parts/form.js";
 import { Search } from "../parts/listing.js";
 import { currentVhost, VhostPicker } from "../parts/vhosts.js";
 import { go, link, linkTo, route } from "../route.js";
-import { Picture } from "../topology/picture.js";
-import { survey } from "../topology/survey.js";
-import { html } from "../view.js";
+import { Diagram } from "../topology/diagram.js";
+import { loadGraph } from "../topology/load.js";
 
 export function Topology() {
   const vhost = currentVhost();
   const { exchange, queue, search } = route.value.query;
   async function load() {
     const explanation = await explain({ vhost, name: exchange ?? "" });
-    return { explanation, graph: await survey(vhost, { exchange, queue, search }, explanation) };
+    return { explanation, graph: await loadGraph(vhost, { exchange, queue, search }, explanation) };
   }
   const live = useLive(location.hash, load, 0);
   const { explanation, graph } = live.data ?? {};
@@ -25,7 +25,7 @@ export function Topology() {
   const about =
     focus && !search
       ? html`
-        Around <a href=${linkTo(queue ? "queue" : "exchange", { vhost, name: focus })}>${queue ? visible(queue) : exchangeName(focus)}</a>
+        Around <a href=${linkTo(queue ? "queue" : "exchange", { vhost, name: focus })}>${queue ? printable(queue) : exchangeName(focus)}</a>
         · <a href=${link("topology", { vhost })}>Show all</a>`
       : "Choose an exchange or a queue to see what surrounds it.";
   const empty = html`
@@ -44,7 +44,7 @@ export function Topology() {
         <datalist id="exchanges">${exchanges.map((it) => html`<option value=${it.name} />`)}</datalist>
       <//>
       ${explanation && html`<div class="padded"><${Verdict} explanation=${explanation} vhost=${vhost} /></div>`}
-      ${loaded(live, ({ graph }) => (graph.nodes.size ? html`<${Picture} graph=${graph} vhost=${vhost} />` : empty))}
+      ${loaded(live, ({ graph }) => (graph.nodes.size ? html`<${Diagram} graph=${graph} vhost=${vhost} />` : empty))}
     </section>
     ${graph?.isPartial && html`<${Notice} tone="warn">There is more than one picture can hold. Search, or choose a node, to see the rest.<//>`}
     ${

@@ -1,7 +1,8 @@
 // The list of users, and one user with its permissions.
 
 import { call, create, get, path } from "../api.js";
-import { visible } from "../format.js";
+import { printable } from "../format.js";
+import { html } from "../html.js";
 import { useLive } from "../live.js";
 import { Button, badge, Card, Empty, faint, Heading, loaded, nameLink } from "../parts/basics.js";
 import { ask, askToDelete } from "../parts/dialog.js";
@@ -9,7 +10,6 @@ import { Field } from "../parts/form.js";
 import { Listing, table } from "../parts/listing.js";
 import { VhostField } from "../parts/vhosts.js";
 import { go, link } from "../route.js";
-import { html } from "../view.js";
 
 /** @import { Permission, User as Record } from "../records.js" */
 /** @import { Column } from "../parts/listing.js" */
@@ -23,7 +23,7 @@ const RIGHTS = /** @type {const} */ ([
 /** @param {Record} user */
 const tags = (user) =>
   user.tags.length
-    ? html`<span class="pairs">${user.tags.map((it) => badge(visible(it)))}</span>`
+    ? html`<span class="pairs">${user.tags.map((it) => badge(printable(it)))}</span>`
     : faint("no tags: AMQP only");
 
 /** @param {Record} [user] A new one if there is none. */
@@ -38,9 +38,12 @@ const askToEdit = (user) =>
       <${Field} label="Tags" name="tags" value=${user?.tags.join(", ")}
         hint="The console needs one of management, policymaker, monitoring and administrator." />`,
     async act({ name = user?.name ?? "", password, tags }) {
-      const terms = { password: password || undefined, tags: tags.split(/[\s,]+/).filter(Boolean) };
+      const request = {
+        password: password || undefined,
+        tags: tags.split(/[\s,]+/).filter(Boolean),
+      };
       const target = path`users/${name}`;
-      await (user ? call("PUT", target, terms) : create(target, terms));
+      await (user ? call("PUT", target, request) : create(target, request));
       go(link(target));
       return "The user was saved.";
     },
@@ -94,7 +97,7 @@ export function User({ name }) {
     });
   /** @type {Column<Permission>[]} */
   const columns = [
-    { label: "Virtual host", cell: (it) => visible(it.vhost) },
+    { label: "Virtual host", cell: (it) => printable(it.vhost) },
     ...RIGHTS.map(([right, label]) => ({
       label,
       cell: (/** @type {Permission} */ it) =>

@@ -1,12 +1,12 @@
 // The small pieces that every page is made of.
 
 import { useEffect } from "preact/hooks";
-import { count, exchangeName, perSecond, visible } from "../format.js";
+import { count, exchangeName, perSecond, printable } from "../format.js";
+import { html } from "../html.js";
 import { refresh } from "../live.js";
 import { link, linkTo, route } from "../route.js";
-import { html } from "../view.js";
 
-/** @import { Content } from "../view.js" */
+/** @import { Content } from "../html.js" */
 /** @import { Declared, Table } from "../records.js" */
 
 /** @param {{ name: string }} props */
@@ -30,11 +30,11 @@ export const figure = (value = 0) => (value ? count(value) : faint("0"));
 export const rate = (value = 0) => (value ? perSecond(value) : faint("0/s"));
 
 /** @type {(key: string) => Content} */
-export const routingKey = (key) => (key ? html`<code>${visible(key)}</code>` : faint("(empty)"));
+export const routingKey = (key) => (key ? html`<code>${printable(key)}</code>` : faint("(empty)"));
 
 /** @type {(href: string, name: string) => Content} */
 export const nameLink = (href, name) =>
-  html`<a class="name" href=${href} title=${visible(name)}>${visible(name)}</a>`;
+  html`<a class="name" href=${href} title=${printable(name)}>${printable(name)}</a>`;
 
 /** @type {(kind: string, vhost: string, name: string) => Content} */
 export const entity = (kind, vhost, name) =>
@@ -48,7 +48,7 @@ export const pairs = (table) => html`
   <span class="pairs">
     ${Object.entries(table).map(
       ([name, value]) =>
-        html`<code>${faint(`${visible(name)}: `)}${visible(JSON.stringify(value))}</code>`,
+        html`<code>${faint(`${printable(name)}: `)}${printable(JSON.stringify(value))}</code>`,
     )}
   </span>`;
 
@@ -60,7 +60,7 @@ export const features = (it) => html`
     ${it.auto_delete && badge("auto-delete")}
     ${it.exclusive && badge("exclusive")}
     ${it.internal && badge("internal")}
-    ${it.policy && badge(`policy ${visible(it.policy)}`, "info")}
+    ${it.policy && badge(`policy ${printable(it.policy)}`, "info")}
   </span>`;
 
 /** @param {{ title: string, parent?: string, about?: Content, children?: Content }} props */
@@ -72,7 +72,7 @@ export function Heading({ title, parent, about, children }) {
     <header class="heading">
       <div>
         ${parent && html`<a class="parent" href=${link(parent.toLowerCase())}><${Icon} name="chevron-left" />${parent}</a>`}
-        <h1>${visible(title)}</h1>
+        <h1>${printable(title)}</h1>
         ${about && html`<div class="about">${about}</div>`}
       </div>
       <div class="actions">${children}</div>

@@ -2,8 +2,8 @@
 
 import { call, exchangePath, path, queuePath } from "../api.js";
 import { exchangeName } from "../format.js";
+import { html } from "../html.js";
 import { parseTable } from "../json.js";
-import { html } from "../view.js";
 import { Button, badge, entity, pairs, routingKey } from "./basics.js";
 import { ask, askToDelete } from "./dialog.js";
 import { Field, TableField } from "./form.js";
@@ -34,11 +34,11 @@ function askToBind(kind, { vhost, name }) {
       <${Field} label="Routing key" name="routing_key" />
       <${TableField} label="Arguments" name="arguments" usual=${{ "x-match": "all" }} />`,
     async act(values) {
-      const terms = {
+      const request = {
         routing_key: values.routing_key,
         arguments: parseTable("Arguments", values.arguments),
       };
-      await call("POST", between(vhost, Object.assign(values, ends)), terms);
+      await call("POST", between(vhost, Object.assign(values, ends)), request);
       return "The binding was added.";
     },
   });

@@ -1,9 +1,9 @@
 // Paging through the messages of a queue or a delayed exchange, without consuming them.
 
 import { get, withQuery } from "../api.js";
+import { html } from "../html.js";
 import { refresh, useLive } from "../live.js";
-import { amend, linkHere, route } from "../route.js";
-import { html } from "../view.js";
+import { linkHere, replaceQuery, route } from "../route.js";
 import { Button, Empty, loaded } from "./basics.js";
 import { Pager } from "./listing.js";
 import { MessageRow } from "./message.js";
@@ -17,7 +17,7 @@ const STATES = { all: "All", ready: "Ready", unacked: "Unacked", delayed: "Delay
 /** @param {SubmitEvent & { currentTarget: HTMLFormElement }} event */
 function jump(event) {
   event.preventDefault();
-  amend({ offset: Number(new FormData(event.currentTarget).get("position")) - 1 });
+  replaceQuery({ offset: Number(new FormData(event.currentTarget).get("position")) - 1 });
 }
 
 /**
@@ -26,8 +26,8 @@ function jump(event) {
  */
 export function Browse({ source, vhost }) {
   const { state = "all", offset } = route.value.query;
-  const terms = { state, offset, count: PAGE_SIZE, truncate: BODY_SHOWN_BYTES, encoding: "base64" };
-  const target = withQuery(`${source}/browse`, terms);
+  const query = { state, offset, count: PAGE_SIZE, truncate: BODY_SHOWN_BYTES, encoding: "base64" };
+  const target = withQuery(`${source}/browse`, query);
   /** @type {import("../live.js").Live<Browsed>} */
   const live = useLive(target, () => get(target), 0);
   /** @param {Browsed} page */
@@ -47,8 +47,8 @@ export function Browse({ source, vhost }) {
         ${items.map((it, at) => html`<${MessageRow} message=${it} position=${offset + at + 1} vhost=${vhost} />`)}
       </div>
       <${Pager} offset=${offset} shown=${items.length} total=${total}
-        back=${() => amend({ offset: Math.max(0, offset - PAGE_SIZE) })}
-        on=${() => amend({ offset: offset + items.length })} />`;
+        back=${() => replaceQuery({ offset: Math.max(0, offset - PAGE_SIZE) })}
+        on=${() => replaceQuery({ offset: offset + items.length })} />`;
   }
   return html`
     <section class="card" aria-label="Messages">

@@ -3,9 +3,9 @@
 import { useLayoutEffect, useRef } from "preact/hooks";
 import uPlot from "uplot";
 import { compact, count, perSecond, rateOf } from "../format.js";
+import { html } from "../html.js";
 import { useStore } from "../store.js";
 import { theme } from "../theme.js";
-import { html } from "../view.js";
 import { Card } from "./basics.js";
 
 const HEIGHT = 200;

@@ -1,39 +1,39 @@
-// The dialog that asks before anything is changed, and the note that says it was done.
+// The dialog that asks before anything is changed, and the toast that says it was done.
 
 import { useEffect, useLayoutEffect, useRef } from "preact/hooks";
 import { call } from "../api.js";
-import { visible } from "../format.js";
+import { printable } from "../format.js";
+import { html } from "../html.js";
 import { refresh } from "../live.js";
 import { go } from "../route.js";
 import { Store, useStore } from "../store.js";
-import { html } from "../view.js";
 import { Button, Notice } from "./basics.js";
 import { Form } from "./form.js";
 
-const NOTE_MS = 6000;
+const TOAST_MS = 6000;
 
 /**
- * @typedef {object} Question
+ * @typedef {object} DialogProps
  * @property {string} title
- * @property {import("../view.js").Content} body
+ * @property {import("../html.js").Content} body
  * @property {string} verb
  * @property {boolean} [destroys]
  * @property {(values: import("./form.js").Values) => Promise<string | undefined>} act
- *   Gives the words for the note.
+ *   Gives the words for the toast.
  */
 
-const question = new Store(/** @type {Question | null} */ (null));
-const note = new Store({ text: "" });
-addEventListener("hashchange", () => question.set(null));
+const openDialog = new Store(/** @type {DialogProps | null} */ (null));
+const toast = new Store({ text: "" });
+addEventListener("hashchange", () => openDialog.set(null));
 
-/** @param {Question} it */
-export const ask = (it) => question.set(it);
+/** @param {DialogProps} it */
+export const ask = (it) => openDialog.set(it);
 
 /** @param {{ kind: string, name: string, target: string, effect: string, back?: string }} it */
 export const askToDelete = ({ kind, name, target, effect, back }) =>
   ask({
     title: `Delete this ${kind}?`,
-    body: html`<p class="subject">${visible(name)}</p><p>${effect} This cannot be undone.</p>`,
+    body: html`<p class="subject">${printable(name)}</p><p>${effect} This cannot be undone.</p>`,
     verb: `Delete ${kind}`,
     destroys: true,
     async act() {
@@ -43,21 +43,21 @@ export const askToDelete = ({ kind, name, target, effect, back }) =>
     },
   });
 
-/** @param {Question} props */
+/** @param {DialogProps} props */
 function Dialog({ title, body, verb, destroys, act }) {
   const dialog = useRef(/** @type {HTMLDialogElement | null} */ (null));
   useLayoutEffect(() => {
     dialog.current?.showModal();
-    return () => question.set(null);
+    return () => openDialog.set(null);
   }, []);
   function close() {
     // Closing it first gives the focus back to the button that opened it.
     dialog.current?.close();
-    question.set(null);
+    openDialog.set(null);
   }
   /** @param {import("./form.js").Values} values */
   async function submit(values) {
-    note.set({ text: (await act(values)) ?? "" });
+    toast.set({ text: (await act(values)) ?? "" });
     close();
     refresh();
   }
@@ -73,12 +73,12 @@ function Dialog({ title, body, verb, destroys, act }) {
 }
 
 export function Overlays() {
-  const [asked, said] = [useStore(question), useStore(note)];
+  const [dialog, message] = [useStore(openDialog), useStore(toast)];
   useEffect(() => {
-    const timer = setTimeout(() => said.text && note.set({ text: "" }), NOTE_MS);
+    const timer = setTimeout(() => message.text && toast.set({ text: "" }), TOAST_MS);
     return () => clearTimeout(timer);
-  }, [said]);
+  }, [message]);
   return html`
-    ${asked && html`<${Dialog} ...${asked} />`}
-    <div class="note" aria-live="polite">${said.text && html`<${Notice} tone="good">${said.text}<//>`}</div>`;
+    ${dialog && html`<${Dialog} ...${dialog} />`}
+    <div class="note" aria-live="polite">${message.text && html`<${Notice} tone="good">${message.text}<//>`}</div>`;
 }

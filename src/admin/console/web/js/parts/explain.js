@@ -3,10 +3,10 @@
 import { useLayoutEffect, useRef } from "preact/hooks";
 import { call, exchangePath } from "../api.js";
 import { count, duration, exchangeName, plural } from "../format.js";
+import { html } from "../html.js";
 import { parseTable } from "../json.js";
 import { refresh } from "../live.js";
 import { go, linkHere, route } from "../route.js";
-import { html } from "../view.js";
 import { Button, badge, entity, faint, Icon, Notice, pairs, routingKey } from "./basics.js";
 import { Field, Form } from "./form.js";
 
@@ -26,7 +26,7 @@ export async function explain(exchange) {
   return call("POST", `${exchangePath(exchange)}/explain`, message);
 }
 
-/** @param {{ children?: import("../view.js").Content }} props Further fields. */
+/** @param {{ children?: import("../html.js").Content }} props Further fields. */
 export function ExplainForm({ children }) {
   const { key, headers, exchange } = route.value.query;
   const box = useRef(/** @type {HTMLElement | null} */ (null));
@@ -55,7 +55,7 @@ const some = (all, show, total = all.length) => html`
   ${total > LISTED_MAX && html`<li>${faint(`and ${count(total - LISTED_MAX)} more`)}</li>`}`;
 
 /** @param {Hop} hop */
-function arrival({ via, from }) {
+function describeArrival({ via, from }) {
   if (via === "publish") return "published here";
   return `${via === "alternate" ? "the alternate of" : "bound to"} ${exchangeName(from ?? "")}`;
 }
@@ -93,7 +93,7 @@ export function Hops({ explanation, vhost }) {
             <div class="pairs">
               ${entity("exchange", vhost, hop.exchange)} ${badge(hop.type)}
               ${hop.deduplicates && badge("drops duplicates", "warn")}
-              ${faint(`${arrival(hop)} · ${count(hop.matched_count)} of ${plural(hop.bindings, "binding")} matched`)}
+              ${faint(`${describeArrival(hop)} · ${count(hop.matched_count)} of ${plural(hop.bindings, "binding")} matched`)}
             </div>
             <ul>${some(hop.matched, binding, hop.matched_count)}${some(hop.near_misses, binding)}</ul>
           </li>`,

@@ -1,11 +1,11 @@
 // Forms and their fields. The fields keep their own text, so a refresh never disturbs typing.
 
 import { useId, useRef, useState } from "preact/hooks";
+import { html } from "../html.js";
 import { parseTable } from "../json.js";
-import { html } from "../view.js";
 import { Notice } from "./basics.js";
 
-/** @import { Content } from "../view.js" */
+/** @import { Content } from "../html.js" */
 /** @typedef {Record<string, string>} Values */
 
 /**

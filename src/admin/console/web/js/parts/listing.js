@@ -3,13 +3,13 @@
 import { useEffect, useState } from "preact/hooks";
 import { get, path, withQuery } from "../api.js";
 import { count } from "../format.js";
+import { html } from "../html.js";
 import { useLive } from "../live.js";
-import { amend, route } from "../route.js";
-import { html } from "../view.js";
+import { replaceQuery, route } from "../route.js";
 import { Button, Empty, Icon, loaded } from "./basics.js";
 import { VhostPicker } from "./vhosts.js";
 
-/** @import { Content } from "../view.js" */
+/** @import { Content } from "../html.js" */
 
 const PAGE_SIZE = 50;
 const TYPING_PAUSE_MS = 150;
@@ -24,7 +24,8 @@ function Head({ column: { label, sort, isNumber }, sorts }) {
   const { query } = route.value;
   const isSorted = sorts && sort && query.sort === sort;
   // The largest figures are the interesting ones, so they come first.
-  const reorder = () => amend({ sort, reverse: isSorted ? !query.reverse : isNumber, page: 0 });
+  const reorder = () =>
+    replaceQuery({ sort, reverse: isSorted ? !query.reverse : isNumber, page: 0 });
   return html`
     <th scope="col" class=${isNumber && "number"}
       aria-sort=${isSorted ? (query.reverse ? "descending" : "ascending") : undefined}>
@@ -61,7 +62,7 @@ export function Search({ label }) {
   useEffect(() => {
     if (typed === null) return;
     const timer = setTimeout(() => {
-      amend({ search: typed, page: 0 });
+      replaceQuery({ search: typed, page: 0 });
       setTyped((latest) => (latest === typed ? null : latest));
     }, TYPING_PAUSE_MS);
     return () => clearTimeout(timer);
@@ -109,7 +110,7 @@ export function Listing({ noun, source, inVhost, searchIn, columns, icon, action
     ),
   );
   /** @param {string} name */
-  const choose = (name) => amend({ vhost: name, page: 0 });
+  const choose = (name) => replaceQuery({ vhost: name, page: 0 });
   return html`
     <section class="card" aria-label="List of ${noun}">
       <header>
@@ -122,13 +123,13 @@ export function Listing({ noun, source, inVhost, searchIn, columns, icon, action
         if (!items.length) {
           return html`
             <${Empty} icon="search" title="No ${noun} match">
-              <${Button} onClick=${() => amend({ search: "" })}>Clear the search<//>
+              <${Button} onClick=${() => replaceQuery({ search: "" })}>Clear the search<//>
             <//>`;
         }
         return html`
           ${table(columns, items, true)}
           <${Pager} offset=${(page - 1) * PAGE_SIZE} shown=${items.length} total=${filtered_count}
-            back=${() => amend({ page: page - 1 })} on=${() => amend({ page: page + 1 })} />`;
+            back=${() => replaceQuery({ page: page - 1 })} on=${() => replaceQuery({ page: page + 1 })} />`;
       })}
     </section>`;
 }

@@ -1,8 +1,8 @@
 // One message. Its body is only ever shown as text or as hex, whatever type it claims to have.
 
 import { useState } from "preact/hooks";
-import { bytes, count, duration, visible } from "../format.js";
-import { html } from "../view.js";
+import { bytes, count, duration, printable } from "../format.js";
+import { html } from "../html.js";
 import { badge, entity, Facts, faint, routingKey } from "./basics.js";
 
 /** @import { Message } from "../records.js" */
@@ -22,7 +22,7 @@ const TONES = new Map([
 function asText(body, isCut) {
   try {
     const decoder = new TextDecoder("utf-8", { fatal: true, ignoreBOM: true });
-    return body.includes(0) ? null : visible(decoder.decode(body, { stream: isCut }));
+    return body.includes(0) ? null : printable(decoder.decode(body, { stream: isCut }));
   } catch {
     return null;
   }
@@ -39,11 +39,11 @@ function asHex(body) {
   return rows.join("\n");
 }
 
-/** @type {(table: import("../records.js").Table) => [string, import("../view.js").Content][]} */
+/** @type {(table: import("../records.js").Table) => [string, import("../html.js").Content][]} */
 const entries = (table) =>
   Object.entries(table).map(([name, value]) => [
-    visible(name),
-    html`<code>${visible(JSON.stringify(value, null, 2))}</code>`,
+    printable(name),
+    html`<code>${printable(JSON.stringify(value, null, 2))}</code>`,
   ]);
 
 /** @param {{ message: Message, position: number, vhost: string }} props */

@@ -1,8 +1,8 @@
 // Publishing a test message.
 
 import { call, exchangePath } from "../api.js";
+import { html } from "../html.js";
 import { parseTable } from "../json.js";
-import { html } from "../view.js";
 import { Button } from "./basics.js";
 import { ask } from "./dialog.js";
 import { Check, Field } from "./form.js";

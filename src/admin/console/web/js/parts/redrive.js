@@ -2,16 +2,16 @@
 
 import { useState } from "preact/hooks";
 import { call, find, queuePath } from "../api.js";
-import { count, plural, visible } from "../format.js";
+import { count, plural, printable } from "../format.js";
+import { html } from "../html.js";
 import { parseTable } from "../json.js";
 import { REFRESH_MS, refresh, useLive } from "../live.js";
-import { html } from "../view.js";
 import { Button, badge, Card, Empty, entity, loaded, Notice, Stats } from "./basics.js";
 import { ask } from "./dialog.js";
 import { Field, Form } from "./form.js";
 import { table } from "./listing.js";
 
-/** @import { Named, Redrive as Run } from "../records.js" */
+/** @import { Named, Redrive as RedriveProgress } from "../records.js" */
 
 const PROGRESS_MS = 400;
 const REASONS = [
@@ -28,37 +28,37 @@ const STATES = {
   too_scattered: ["Stopped early", "warn"],
 };
 
-/** @param {{ run: Run, vhost: string, stop: () => Promise<void> }} props */
-function Progress({ run, vhost, stop }) {
-  const [label, tone] = STATES[run.state];
-  /** @type {import("./listing.js").Column<Run["targets"][number]>[]} */
+/** @param {{ progress: RedriveProgress, vhost: string, stop: () => Promise<void> }} props */
+function Progress({ progress, vhost, stop }) {
+  const [label, tone] = STATES[progress.state];
+  /** @type {import("./listing.js").Column<RedriveProgress["targets"][number]>[]} */
   const columns = [
     {
       label: "Back to",
       cell: (it) =>
         it.exists
           ? entity("queue", vhost, it.queue)
-          : html`${visible(it.queue)} ${badge("missing", "bad")}`,
+          : html`${printable(it.queue)} ${badge("missing", "bad")}`,
     },
     { label: "Messages", isNumber: true, cell: (it) => count(it.count) },
   ];
-  const outcome = run.dry_run
-    ? [["Would stay", count(run.failed)]]
+  const outcome = progress.dry_run
+    ? [["Would stay", count(progress.failed)]]
     : [
-        ["Moved", count(run.moved)],
-        ["Failed", count(run.failed)],
+        ["Moved", count(progress.moved)],
+        ["Failed", count(progress.failed)],
       ];
   return html`
-    <${Card} title=${run.dry_run ? "Dry run" : "Redrive"} aside=${badge(label, tone)}>
+    <${Card} title=${progress.dry_run ? "Dry run" : "Redrive"} aside=${badge(label, tone)}>
       <div class="stack padded">
-        <progress aria-label="Progress" max=${run.total || 1} value=${run.state === "done" ? run.total || 1 : run.examined} />
-        <${Stats} all=${[["Examined", count(run.examined), `of ${count(run.total)}`], ["Matched", count(run.matched)], ...outcome]} />
-        ${run.dry_run && html`<p class="faint">A dry run moves nothing.</p>`}
-        ${run.failed > 0 && html`<${Notice} tone="warn">${plural(run.failed, "message")} ${run.dry_run ? "would stay" : "stayed"} here, as the target is missing or full.<//>`}
-        ${run.state === "too_scattered" && html`<${Notice} tone="warn">The matches are too scattered among other messages to go on. Nothing is lost; try a wider filter.<//>`}
-        ${run.state === "running" && html`<${Form} submit=${stop} buttons=${html`<${Button} type="submit">Stop<//>`} />`}
+        <progress aria-label="Progress" max=${progress.total || 1} value=${progress.state === "done" ? progress.total || 1 : progress.examined} />
+        <${Stats} all=${[["Examined", count(progress.examined), `of ${count(progress.total)}`], ["Matched", count(progress.matched)], ...outcome]} />
+        ${progress.dry_run && html`<p class="faint">A dry run moves nothing.</p>`}
+        ${progress.failed > 0 && html`<${Notice} tone="warn">${plural(progress.failed, "message")} ${progress.dry_run ? "would stay" : "stayed"} here, as the target is missing or full.<//>`}
+        ${progress.state === "too_scattered" && html`<${Notice} tone="warn">The matches are too scattered among other messages to go on. Nothing is lost; try a wider filter.<//>`}
+        ${progress.state === "running" && html`<${Form} submit=${stop} buttons=${html`<${Button} type="submit">Stop<//>`} />`}
       </div>
-      ${run.targets.length > 0 && table(columns, run.targets)}
+      ${progress.targets.length > 0 && table(columns, progress.targets)}
     <//>`;
 }
 
@@ -67,10 +67,10 @@ export function Redrive({ queue }) {
   const target = `${queuePath(queue)}/redrive`;
   const [isRunning, setRunning] = useState(false);
   async function load() {
-    /** @type {Run | null} */
-    const run = await find(target);
-    setRunning(run?.state === "running");
-    return run;
+    /** @type {RedriveProgress | null} */
+    const progress = await find(target);
+    setRunning(progress?.state === "running");
+    return progress;
   }
   const live = useLive(target, load, isRunning ? PROGRESS_MS : REFRESH_MS);
   const stop = () => call("DELETE", target).then(refresh);
@@ -82,18 +82,18 @@ export function Redrive({ queue }) {
       routing_key: values.routing_key || undefined,
       headers: values.headers ? parseTable("Headers", values.headers) : undefined,
     };
-    const terms = { ...filter, count: Number(values.count) || undefined, wait_ms: PROGRESS_MS };
-    if (values.dry_run) return call("POST", target, { ...terms, dry_run: true }).then(refresh);
+    const request = { ...filter, count: Number(values.count) || undefined, wait_ms: PROGRESS_MS };
+    if (values.dry_run) return call("POST", target, { ...request, dry_run: true }).then(refresh);
     const which = Object.values(filter).some(Boolean) ? "matching dead letter" : "dead letter";
     ask({
-      title: terms.count
-        ? `Redrive up to ${plural(terms.count, which)}?`
+      title: request.count
+        ? `Redrive up to ${plural(request.count, which)}?`
         : `Redrive all ${which}s?`,
       body: html`
-        <p class="subject">${visible(queue.name)}</p>
+        <p class="subject">${printable(queue.name)}</p>
         <p>Each goes back to the queue where it died, whose consumers will get it again.</p>`,
       verb: "Redrive",
-      act: () => call("POST", target, terms).then(() => undefined),
+      act: () => call("POST", target, request).then(() => undefined),
     });
   }
   const buttons = html`
@@ -117,6 +117,6 @@ export function Redrive({ queue }) {
           <${Field} label="With headers" name="headers" rows=${2} placeholder='{"tenant": "acme"}' />
         <//>
       <//>
-      <div>${loaded(live, (run) => (run ? html`<${Progress} run=${run} vhost=${queue.vhost} stop=${stop} />` : none))}</div>
+      <div>${loaded(live, (progress) => (progress ? html`<${Progress} progress=${progress} vhost=${queue.vhost} stop=${stop} />` : none))}</div>
     </div>`;
 }

@@ -1,14 +1,14 @@
 // The frame around every page: navigation, the user, and whether the broker answers.
 
 import { useLayoutEffect, useRef } from "preact/hooks";
-import { get, logOut, may, me } from "../api.js";
-import { compact, visible } from "../format.js";
+import { currentUser, get, hasTag, logOut } from "../api.js";
+import { compact, printable } from "../format.js";
+import { html } from "../html.js";
 import { onKey } from "../keys.js";
 import { useLive } from "../live.js";
 import { link, route } from "../route.js";
 import { Store } from "../store.js";
 import { switchTheme } from "../theme.js";
-import { html } from "../view.js";
 import { Button, Icon, loaded, Notice } from "./basics.js";
 import { withSample } from "./chart.js";
 import { Overlays } from "./dialog.js";
@@ -29,33 +29,37 @@ const SECTIONS = [
 const IDENTITY_MS = 30_000;
 
 /** Kept up on every page, so that the overview's charts have no gaps. */
-export const pulse = new Store(
+export const liveOverview = new Store(
   /** @type {import("../live.js").Live<Overview & { samples: import("./chart.js").Sample[] }>} */ ({}),
 );
 
 async function loadIdentity() {
   const [user, all] = await Promise.all([get("whoami"), get("vhosts?columns=name")]);
-  me.set(user);
+  currentUser.set(user);
   vhosts.set(all.map((/** @type {{ name: string }} */ it) => it.name));
   return user;
 }
 
-async function loadPulse() {
+async function loadOverview() {
   /** @type {Overview} */
   const overview = await get("overview");
-  const samples = withSample(pulse.value.data?.samples ?? [], overview, overview.queue_totals);
+  const samples = withSample(
+    liveOverview.value.data?.samples ?? [],
+    overview,
+    overview.queue_totals,
+  );
   return { ...overview, samples };
 }
 
 export const Brand = () => html`<span class="brand"><${Icon} name="rabbit" />leveret</span>`;
 
-/** @param {{ children: import("../view.js").Content }} props */
+/** @param {{ children: import("../html.js").Content }} props */
 export function Shell({ children }) {
   const identity = useLive("identity", loadIdentity, IDENTITY_MS);
-  const live = useLive("overview", loadPulse);
+  const live = useLive("overview", loadOverview);
   const main = useRef(/** @type {HTMLElement | null} */ (null));
   const { base, parts, query } = route.value;
-  useLayoutEffect(() => pulse.set(live), [live]);
+  useLayoutEffect(() => liveOverview.set(live), [live]);
   useLayoutEffect(() => {
     addEventListener("keydown", onKey);
     return () => removeEventListener("keydown", onKey);
@@ -64,7 +68,7 @@ export function Shell({ children }) {
     main.current?.focus();
     scrollTo(0, 0);
   }, [base]);
-  const sections = SECTIONS.filter((it) => !it.needs || may(it.needs)).map((it) => {
+  const sections = SECTIONS.filter((it) => !it.needs || hasTag(it.needs)).map((it) => {
     const total = live.data?.object_totals[it.base];
     return html`
       <a href=${link(it.base, { vhost: query.vhost })} aria-current=${it.base === parts[0] && "page"}
@@ -79,7 +83,7 @@ export function Shell({ children }) {
         <${Brand} />
         <nav aria-label="Sections">${sections}</nav>
         <footer>
-          <span class="name">${visible(identity.data?.name ?? "")}</span>
+          <span class="name">${printable(identity.data?.name ?? "")}</span>
           <${Button} look="plain" icon="sun-moon" label="Switch between light and dark" onClick=${switchTheme} />
           <${Button} look="plain" icon="log-out" label="Log out" onClick=${logOut} />
         </footer>

@@ -1,9 +1,9 @@
 // The virtual hosts that the user may enter, and the ways to pick one.
 
-import { visible } from "../format.js";
+import { printable } from "../format.js";
+import { html } from "../html.js";
 import { route } from "../route.js";
 import { Store } from "../store.js";
-import { html } from "../view.js";
 import { Field } from "./form.js";
 
 export const vhosts = new Store(/** @type {string[]} */ ([]));
@@ -25,12 +25,12 @@ export function VhostPicker({ value, offersAll, choose }) {
   return html`
     <select aria-label="Virtual host" value=${value} onChange=${onChange}>
       ${offersAll && html`<option value="">All virtual hosts</option>`}
-      ${vhosts.value.map((it) => html`<option value=${it}>${visible(it)}</option>`)}
+      ${vhosts.value.map((it) => html`<option value=${it}>${printable(it)}</option>`)}
     </select>`;
 }
 
 /** @type {(sort?: string) => import("./listing.js").Column<any>[]} */
 export const vhostColumn = (sort = "vhost") =>
   vhosts.value.length > 1
-    ? [{ label: "Virtual host", sort, cell: (it) => visible(it.vhost ?? it.queue.vhost) }]
+    ? [{ label: "Virtual host", sort, cell: (it) => printable(it.vhost ?? it.queue.vhost) }]
     : [];

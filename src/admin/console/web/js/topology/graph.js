@@ -1,6 +1,6 @@
 // A part of the topology that is small enough to draw and to read.
 
-import { visible } from "../format.js";
+import { printable } from "../format.js";
 
 const NODES_MAX = 70;
 const EDGES_MAX = 120;
@@ -11,7 +11,7 @@ const EDGES_MAX = 120;
  * @property {"exchange" | "queue" | "more"} kind A `more` stands for an exchange's other bindings.
  * @property {string} name
  * @property {string} note
- * @property {boolean} isLit
+ * @property {boolean} isOnRoute
  * @property {import("../records.js").Exchange} [record] If a list has given it already.
  *
  * @typedef {object} Edge
@@ -26,14 +26,14 @@ export class Graph {
   nodes = new Map();
   /** @type {Map<string, Edge>} */
   edges = new Map();
-  /** Something was left out for want of room. */
+  /** Something was left out because the graph is full. */
   isPartial = false;
   hasRoute = false;
   /** @type {Node | undefined} */
   focus;
 
   /**
-   * Finds or adds it, if there is room.
+   * Finds a node, or adds it unless the graph is full.
    * @param {Node["kind"]} kind
    * @param {string} name
    */
@@ -41,7 +41,7 @@ export class Graph {
     const id = `${kind} ${name}`;
     if (!this.nodes.has(id)) {
       if (this.nodes.size < NODES_MAX)
-        this.nodes.set(id, { id, kind, name, note: kind, isLit: false });
+        this.nodes.set(id, { id, kind, name, note: kind, isOnRoute: false });
       else this.isPartial = true;
     }
     return this.nodes.get(id);
@@ -59,7 +59,7 @@ export class Graph {
     const id = JSON.stringify([from.id, to.id]);
     const edge = this.edges.get(id) ?? { from, to, labels: new Set(), look };
     if (edge.look === look && label) edge.labels.add(label);
-    if (look === "lit") from.isLit = to.isLit = true;
+    if (look === "lit") from.isOnRoute = to.isOnRoute = true;
     if (this.edges.size < EDGES_MAX) this.edges.set(id, edge);
     else this.isPartial = true;
   }
@@ -69,9 +69,9 @@ export class Graph {
    * @param {Edge["look"]} look
    */
   bind({ source, destination, destination_type, routing_key, arguments: table }, look = "binding") {
-    const terms = Object.entries(table).filter(([name]) => name !== "x-match");
-    const label = terms.map(([name, value]) => `${name}=${JSON.stringify(value)}`).join(" ");
+    const headers = Object.entries(table).filter(([name]) => name !== "x-match");
+    const label = headers.map(([name, value]) => `${name}=${JSON.stringify(value)}`).join(" ");
     const [from, to] = [this.node("exchange", source), this.node(destination_type, destination)];
-    this.join(from, to, visible(label || routing_key), look);
+    this.join(from, to, printable(label || routing_key), look);
   }
 }

@@ -6,7 +6,7 @@ use std::hash::BuildHasher;
 use hashbrown::HashSet;
 
 #[derive(Debug, PartialEq, thiserror::Error)]
-pub enum Inexact {
+pub enum Loss {
     #[error(
         "the number {0:.40} is beyond what AMQP's numbers hold; put it in quotes to make it a string"
     )]
@@ -15,9 +15,10 @@ pub enum Inexact {
     RepeatedKey(String),
 }
 
-/// `json` must be well formed.
-pub fn check(json: &str) -> Result<(), Inexact> {
-    // An object is known by its place. Only hashes are kept, so this takes less than the text does.
+/// Finds a number or a key that parsing would lose. `json` must be well formed.
+pub fn check(json: &str) -> Result<(), Loss> {
+    // `objects` holds the position of each open object, and `keys` a hash of each key with its
+    // object's position. So this takes less memory than the text does.
     let (mut objects, mut keys) = (Vec::new(), HashSet::new());
     let hasher = foldhash::quality::RandomState::default();
     let (mut rest, mut last_string) = (json, "");
@@ -32,17 +33,17 @@ pub fn check(json: &str) -> Result<(), Inexact> {
             b':' => {
                 let key = serde_json::from_str(last_string).unwrap_or_else(|_| last_string.into());
                 if !keys.insert(hasher.hash_one((objects.last(), &key))) {
-                    return Err(Inexact::RepeatedKey(key));
+                    return Err(Loss::RepeatedKey(key));
                 }
             }
             _ if fits(token) => {}
-            _ => return Err(Inexact::Number(token.into())),
+            _ => return Err(Loss::Number(token.into())),
         }
     }
     Ok(())
 }
 
-/// The length of the string, the number or the mark that `text` begins with.
+/// The length of the string, the number or the punctuation that `text` begins with.
 fn token_bytes(text: &str) -> usize {
     let mut is_escaped = false;
     let mut after_first = text.bytes().skip(1);
@@ -77,7 +78,7 @@ mod tests {
     #[test]
     fn number_that_no_type_holds_is_refused() {
         for number in ["18446744073709551616", "-9223372036854775809", "1e-400", "1E400"] {
-            let refusal = Err(Inexact::Number(number.into()));
+            let refusal = Err(Loss::Number(number.into()));
             assert_eq!(check(number), refusal);
             assert_eq!(check(&format!(r#"{{"a\\": [true, {number}]}}"#)), refusal);
             assert_eq!(check(&format!(r#"["\"{number}"]"#)), Ok(()));
@@ -88,6 +89,6 @@ mod tests {
     #[test]
     fn key_is_refused_only_if_its_own_object_has_it_already() {
         assert_eq!(check(r#"{"a": {"a": "a", "b": 1}, "b": [{"a": 1}, {"a": "}:"}]}"#), Ok(()));
-        assert_eq!(check(r#"{"a": {}, "\u0061": 2}"#), Err(Inexact::RepeatedKey("a".into())));
+        assert_eq!(check(r#"{"a": {}, "\u0061": 2}"#), Err(Loss::RepeatedKey("a".into())));
     }
 }

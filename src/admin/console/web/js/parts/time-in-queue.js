@@ -1,7 +1,7 @@
 // How long the messages of a queue have waited.
 
 import { count, duration } from "../format.js";
-import { html } from "../view.js";
+import { html } from "../html.js";
 import { Card, Empty, faint, Stats } from "./basics.js";
 import { Histogram } from "./chart.js";
 
@@ -12,14 +12,14 @@ export const oldest = (queue) =>
   queue.messages ? duration(queue.oldest_message_age_ms ?? 0) : faint("–");
 
 /** @param {{ queue: Queue }} props */
-export function Waits({ queue: { time_in_queue: waits } }) {
-  if (!waits?.count) {
+export function TimeInQueue({ queue: { time_in_queue: histogram } }) {
+  if (!histogram?.count) {
     return html`
       <div class="card">
         <${Empty} icon="gauge" title="No waits measured yet">A message is counted when it is delivered.<//>
       </div>`;
   }
-  const bars = waits.buckets.map((it, at, all) => ({
+  const bars = histogram.buckets.map((it, at, all) => ({
     label: it.le_ms === null ? `>${duration(all[at - 1]?.le_ms ?? 0)}` : `≤${duration(it.le_ms)}`,
     count: it.count,
   }));
@@ -28,10 +28,10 @@ export function Waits({ queue: { time_in_queue: waits } }) {
     <${Card} title="Time in queue">
       <div class="padded">
         <${Stats} all=${[
-          ["Measured", count(waits.count)],
-          ["Mean", duration(waits.sum_ms / waits.count)],
-          ["Median", duration(waits.p50_ms)],
-          ["99th percentile", duration(waits.p99_ms)],
+          ["Measured", count(histogram.count)],
+          ["Mean", duration(histogram.sum_ms / histogram.count)],
+          ["Median", duration(histogram.p50_ms)],
+          ["99th percentile", duration(histogram.p99_ms)],
         ]} />
       </div>
       <${Histogram} label="Histogram: ${spoken.join(", ")}" bars=${bars} />

@@ -1,4 +1,4 @@
-//! Where a message would go, what went nowhere, and how long messages wait.
+//! Where a message would be routed, and which messages were unroutable.
 
 use std::io::{self, Write};
 use std::time::{Duration, SystemTime};
@@ -8,11 +8,10 @@ use clap::Args;
 use serde_json::{Value, json};
 use ureq::http::Method;
 
-use super::output::{cell, items, print_json, print_pairs};
-use super::{Client, Named, Pair, name, object, pair, text_pair};
-use crate::cli::print;
-
-const BAR_CHARS: u64 = 30;
+use super::arguments::{KeyValue, Named, name, object, pair, text_pair};
+use super::client::Client;
+use super::output::{cell, duration, items, number, print_json, print_pairs};
+use crate::cli::stdout::print;
 
 #[derive(Args)]
 pub struct Explain {
@@ -23,30 +22,20 @@ pub struct Explain {
     routing_key: String,
     /// A header, such as count=5 or, for a string, 'count="5"'. May be repeated
     #[arg(long = "header", short = 'H', value_name = "KEY=VALUE", value_parser = pair)]
-    headers: Vec<Pair>,
+    headers: Vec<KeyValue>,
     /// A property that an exchange hashes, such as message_id=a1. May be repeated
     #[arg(long = "property", value_name = "KEY=VALUE", value_parser = text_pair)]
-    properties: Vec<Pair>,
+    properties: Vec<KeyValue>,
     #[arg(long, short = 'p', default_value = "/", value_parser = name)]
     vhost: String,
 }
 
-fn number(value: &Value) -> u64 {
-    value.as_u64().unwrap_or(0)
-}
-
-/// To its two largest units.
-pub(super) fn duration(ms: u64) -> String {
-    let whole = humantime::format_duration(Duration::from_millis(ms)).to_string();
-    whole.split(' ').take(2).collect::<Vec<_>>().join(" ")
-}
-
-pub(super) fn explain(question: Explain, client: &Client) -> Result<()> {
-    let path = Named { name: question.exchange, vhost: question.vhost }.path("exchanges");
+pub(super) fn explain(arguments: Explain, client: &Client) -> Result<()> {
+    let path = Named { name: arguments.exchange, vhost: arguments.vhost }.path("exchanges");
     let body = json!({
-        "routing_key": question.routing_key,
-        "headers": object(question.headers),
-        "properties": object(question.properties),
+        "routing_key": arguments.routing_key,
+        "headers": object(arguments.headers),
+        "properties": object(arguments.properties),
     });
     let answer =
         client.api.send(Method::POST, path.name("explain"), body.to_string().as_bytes())?;
@@ -106,25 +95,4 @@ pub(super) fn unroutable(exchange: Named, client: &Client) -> Result<()> {
         (key, format!("{} unroutable, last at {seen}", number(&it["count"])))
     });
     print_pairs(rows)
-}
-
-/// A summary, and then a bar for each bucket from the first to the last that has any.
-pub(super) fn histogram(waits: &Value) -> String {
-    let (count, buckets) = (number(&waits["count"]), items(&waits["buckets"]));
-    let Some(mean_ms) = number(&waits["sum_ms"]).checked_div(count) else {
-        return "nothing delivered yet".into();
-    };
-    let [median, p99] = ["p50_ms", "p99_ms"].map(|it| duration(number(&waits[it])));
-    let mean = duration(mean_ms);
-    let mut lines = vec![format!("{count} delivered; mean {mean}, median {median}, 99% {p99}")];
-    let is_used = |bucket: &Value| number(&bucket["count"]) > 0;
-    let end = buckets.iter().rposition(is_used).map_or(0, |last| last + 1);
-    for bucket in buckets[..end].iter().skip_while(|it| !is_used(it)) {
-        let bound = bucket["le_ms"].as_u64();
-        let bound = bound.map_or("longer".into(), |ms| format!("to {}", duration(ms)));
-        let own = number(&bucket["count"]);
-        let bar = "#".repeat((own.min(count) * BAR_CHARS).div_ceil(count) as usize);
-        lines.push(format!("{bound:<11}{own:>12} {bar}"));
-    }
-    lines.join("\n")
 }

@@ -2,10 +2,10 @@
 
 import { Graph as Layout, layout } from "@dagrejs/dagre";
 import { useMemo, useState } from "preact/hooks";
-import { exchangeName, visible } from "../format.js";
+import { exchangeName, printable } from "../format.js";
+import { html } from "../html.js";
 import { Button } from "../parts/basics.js";
 import { link, linkTo } from "../route.js";
-import { html } from "../view.js";
 
 /** @import { Edge, Graph, Node } from "./graph.js" */
 /** @typedef {{ x: number, y: number }} Point */
@@ -96,15 +96,15 @@ function Line({ edge, placed }) {
 }
 
 /** @param {{ node: Node, at: Point, vhost: string, isFocus: boolean }} props */
-function Box({ node: { kind, name, note, isLit }, at, vhost, isFocus }) {
+function Box({ node: { kind, name, note, isOnRoute }, at, vhost, isFocus }) {
   const isMore = kind === "more";
-  const title = isMore ? note : kind === "queue" ? visible(name) : exchangeName(name);
+  const title = isMore ? note : kind === "queue" ? printable(name) : exchangeName(name);
   const href = isMore
     ? linkTo("exchange", { vhost, name })
     : link("topology", { vhost, [kind]: name || "amq.default" });
   return html`
-    <a class="node ${kind} ${isLit ? "lit" : ""}" href=${href} aria-current=${isFocus}
-      aria-label="${isMore ? "" : kind} ${title}${isLit ? ", on the route" : ""}">
+    <a class="node ${kind} ${isOnRoute ? "lit" : ""}" href=${href} aria-current=${isFocus}
+      aria-label="${isMore ? "" : kind} ${title}${isOnRoute ? ", on the route" : ""}">
       <g transform="translate(${at.x - NODE.width / 2} ${at.y - NODE.height / 2})">
         <title>${title}</title>
         <rect ...${NODE} rx=${kind === "exchange" ? NODE.height / 2 : 7} />
@@ -115,14 +115,14 @@ function Box({ node: { kind, name, note, isLit }, at, vhost, isFocus }) {
 }
 
 /** @param {{ graph: Graph, vhost: string }} props */
-export function Picture({ graph, vhost }) {
+export function Diagram({ graph, vhost }) {
   const placed = useMemo(() => arrange(graph), [graph]);
   const [zoom, setZoom] = useState(1);
   const { width, height } = placed.graph();
   // It shrinks to fit, but only while it can still be read. Beyond that it scrolls.
   const style = { width: `calc(clamp(${width * 0.7}px, 100%, ${width}px) * ${zoom})` };
   return html`
-    <div class="picture ${graph.hasRoute ? "explained" : ""}">
+    <div class="diagram ${graph.hasRoute ? "explained" : ""}">
       <div class="scrolls">
         <svg viewBox="0 0 ${width} ${height}" style=${style} role="group" aria-label="Picture of the topology">
           ${LOOKS.map(

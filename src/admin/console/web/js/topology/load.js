@@ -7,22 +7,22 @@ import { Graph } from "./graph.js";
 /** @import { Binding, Exchange, Explanation, Page, Queue } from "../records.js" */
 /** @import { Node } from "./graph.js" */
 
-const SEEDS = 16;
+const START_NODES = 16;
 const DEPTH = 3;
 const BINDINGS_OF_FOCUS = 20;
 const BINDINGS_OF_OTHERS = 6;
 const QUEUE_COLUMNS = "name,messages,consumers,arguments,effective_policy_definition";
 
-/** @type {(target: string, size: number, terms?: object) => Promise<Page<any>>} */
-const firstPage = (target, size, terms) =>
-  get(withQuery(target, { page: 1, page_size: size, ...terms }));
+/** @type {(target: string, size: number, query?: object) => Promise<Page<any>>} */
+const firstPage = (target, size, query) =>
+  get(withQuery(target, { page: 1, page_size: size, ...query }));
 
 /** @type {(graph: Graph, explanation: Explanation) => void} */
 function addRoute(graph, { hops }) {
   graph.hasRoute = true;
   for (const hop of hops) {
     const node = graph.node("exchange", hop.exchange);
-    if (node) node.isLit = true;
+    if (node) node.isOnRoute = true;
     if (hop.via === "alternate")
       graph.join(graph.node("exchange", hop.from ?? ""), node, "alternate", "lit");
   }
@@ -78,9 +78,9 @@ async function readExchange(vhost, node, size) {
 async function addQueues(graph, vhost, nodes) {
   if (!nodes.length) return;
   const names = nodes.map((it) => it.name.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&"));
-  const terms = { name: `(?-i)^(${names.join("|")})$`, use_regex: true, columns: QUEUE_COLUMNS };
+  const query = { name: `(?-i)^(${names.join("|")})$`, use_regex: true, columns: QUEUE_COLUMNS };
   /** @type {Page<Queue>} */
-  const page = await firstPage(path`queues/${vhost}`, nodes.length, terms);
+  const page = await firstPage(path`queues/${vhost}`, nodes.length, query);
   for (const queue of page.items) {
     const node = graph.node("queue", queue.name);
     if (node)
@@ -100,22 +100,22 @@ async function addQueues(graph, vhost, nodes) {
 }
 
 /** @type {(graph: Graph, vhost: string, search?: string) => Promise<void>} */
-async function addSeeds(graph, vhost, search) {
+async function addStartNodes(graph, vhost, search) {
   const busiest = { sort: "message_stats.publish_in_details.rate", sort_reverse: true };
   /** @type {[Page<Exchange>, Page<Queue>]} */
   const [exchanges, queues] = await Promise.all([
-    firstPage(path`exchanges/${vhost}`, SEEDS, { ...busiest, name: search }),
-    firstPage(path`queues/${vhost}`, SEEDS, { name: search, columns: "name" }),
+    firstPage(path`exchanges/${vhost}`, START_NODES, { ...busiest, name: search }),
+    firstPage(path`queues/${vhost}`, START_NODES, { name: search, columns: "name" }),
   ]);
   for (const record of exchanges.items.toReversed()) {
     const node = record.name ? graph.node("exchange", record.name) : undefined;
     if (node) node.record = record;
   }
-  const hasMoreQueues = queues.filtered_count > SEEDS;
+  const hasMoreQueues = queues.filtered_count > START_NODES;
   if (search || !hasMoreQueues || exchanges.items.every((it) => isBuiltIn(it.name))) {
     for (const { name } of queues.items) graph.node("queue", name);
   }
-  graph.isPartial ||= hasMoreQueues || exchanges.filtered_count > SEEDS;
+  graph.isPartial ||= hasMoreQueues || exchanges.filtered_count > START_NODES;
 }
 
 /** @param {string} name */
@@ -126,11 +126,11 @@ const isBuiltIn = (name) => !name || name.startsWith("amq.");
  * @param {{ exchange?: string, queue?: string, search?: string }} focus
  * @param {Explanation | null} explanation
  */
-export async function survey(vhost, { exchange, queue, search }, explanation) {
+export async function loadGraph(vhost, { exchange, queue, search }, explanation) {
   const graph = new Graph();
   const amqpName = exchange === "amq.default" ? "" : (exchange ?? "");
   const isFocused = !search && !!(explanation || exchange || queue);
-  if (!isFocused) await addSeeds(graph, vhost, search);
+  if (!isFocused) await addStartNodes(graph, vhost, search);
   else if (explanation) addRoute(graph, explanation);
   else if (queue) await addSources(graph, `${queuePath({ vhost, name: queue })}/bindings`);
   else if (exchange) {
@@ -149,7 +149,7 @@ export async function survey(vhost, { exchange, queue, search }, explanation) {
     const reads = unseen("exchange").map((it) =>
       readExchange(vhost, it, it === graph.focus ? BINDINGS_OF_FOCUS : BINDINGS_OF_OTHERS),
     );
-    // They are added in a fixed order, so the same topology always gives the same picture.
+    // They are added in a fixed order, so the same topology always gives the same diagram.
     for (const add of await Promise.all(reads)) add(graph);
     await addQueues(graph, vhost, unseen("queue"));
   }

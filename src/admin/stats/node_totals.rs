@@ -1,0 +1,88 @@
+//! The sums of what the shards report.
+
+use crate::stats::{Counts, ShardReport};
+
+/// A counter of connections, channels or queues that were opened or closed, with its names
+/// in the API and among the metrics.
+pub(in crate::admin) struct Churn {
+    pub field: &'static str,
+    pub metric: &'static str,
+    pub help: &'static str,
+    pub value: fn(&ShardReport) -> u64,
+}
+
+pub(in crate::admin) const CHURN: [Churn; 7] = [
+    Churn {
+        field: "connection_created",
+        metric: "rabbitmq_connections_opened",
+        help: "Connections opened",
+        value: |it| it.counters.connections_opened,
+    },
+    Churn {
+        field: "connection_closed",
+        metric: "rabbitmq_connections_closed",
+        help: "Connections closed",
+        value: |it| it.connections_closed,
+    },
+    Churn {
+        field: "channel_created",
+        metric: "rabbitmq_channels_opened",
+        help: "Channels opened",
+        value: |it| it.counters.channels_opened,
+    },
+    Churn {
+        field: "channel_closed",
+        metric: "rabbitmq_channels_closed",
+        help: "Channels closed",
+        value: |it| it.channels_closed,
+    },
+    Churn {
+        field: "queue_declared",
+        metric: "rabbitmq_queues_declared",
+        help: "Declarations of queues",
+        value: |it| it.counters.queues_declared,
+    },
+    Churn {
+        field: "queue_created",
+        metric: "rabbitmq_queues_created",
+        help: "Queues created",
+        value: |it| it.counters.queues_created,
+    },
+    Churn {
+        field: "queue_deleted",
+        metric: "rabbitmq_queues_deleted",
+        help: "Queues deleted",
+        value: |it| it.counters.queues_deleted,
+    },
+];
+
+/// The counts of the whole broker, made from one report of each shard.
+pub(in crate::admin) struct NodeTotals {
+    shards: Vec<ShardReport>,
+}
+
+impl NodeTotals {
+    pub(in crate::admin) fn new(shards: Vec<ShardReport>) -> Self {
+        Self { shards }
+    }
+
+    pub(in crate::admin) fn shards(&self) -> &[ShardReport] {
+        &self.shards
+    }
+
+    pub(in crate::admin) fn sum(&self, value: impl Fn(&ShardReport) -> u64) -> u64 {
+        self.shards.iter().map(value).sum()
+    }
+
+    pub(in crate::admin) fn messages(&self) -> Counts {
+        Counts(std::array::from_fn(|at| self.sum(|it| it.counters.messages.0[at])))
+    }
+
+    pub(in crate::admin) fn churn(&self) -> [u64; CHURN.len()] {
+        CHURN.map(|it| self.sum(it.value))
+    }
+
+    pub(in crate::admin) fn is_disk_full(&self) -> bool {
+        self.shards.iter().any(|it| it.is_disk_full)
+    }
+}
