@@ -47,7 +47,7 @@ impl Tag {
     }
 }
 
-/// A local proxy can speak for anybody, so the socket's address alone does not make a request local.
+/// A local proxy can speak for anybody, so a loopback address alone does not make a request local.
 fn is_local(remote: RemoteAddr, headers: &HeaderMap) -> bool {
     remote.0.ip().to_canonical().is_loopback()
         && names_this_machine(headers)

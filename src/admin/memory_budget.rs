@@ -39,7 +39,7 @@ impl MemoryBudget {
         Self { free: Semaphore::new(kibibytes as usize).into(), kibibytes }
     }
 
-    /// Waits until that much is free. A request that needs more than the whole budget gets all of it.
+    /// Waits until that much is free. A request for more than the whole budget gets all of it.
     pub(super) async fn reserve(&self, bytes: usize) -> Reservation {
         let permit = self.free.clone().acquire_many_owned(kibibytes(bytes).min(self.kibibytes));
         Reservation(permit.await.expect("it is never closed"))

@@ -26,8 +26,8 @@ fn define(api: &Api, vhost: &str, exchanges: Vec<Value>, bindings: Vec<Value>) {
 }
 
 fn explain(api: &Api, exchange: &str, key: &str, headers: Value) -> Value {
-    let question = json!({"routing_key": key, "headers": headers});
-    api.ok("POST", &format!("exchanges/%2F/{exchange}/explain"), question)
+    let request = json!({"routing_key": key, "headers": headers});
+    api.ok("POST", &format!("exchanges/%2F/{exchange}/explain"), request)
 }
 
 fn column(list: &Value, field: &str) -> Value {
@@ -266,7 +266,7 @@ fn what_a_publish_would_be_refused_is_not_explained() {
     guest.put("permissions/%2F/u", json!({"configure": "", "write": "topic|inner", "read": ""}));
     let topics = json!({"exchange": "amq.topic", "write": "^own", "read": ""});
     guest.put("topic-permissions/%2F/u", topics);
-    for (exchange, question, status) in [
+    for (exchange, request, status) in [
         ("amq.topic", json!({"routing_key": "own"}), 200),
         ("amq.topic", json!({"routing_key": "other"}), 401),
         ("amq.topic", json!({"routing_key": "own", "headers": {"BCC": ["other"]}}), 401),
@@ -277,8 +277,8 @@ fn what_a_publish_would_be_refused_is_not_explained() {
         ("absent", json!({}), 404),
     ] {
         let path = format!("exchanges/%2F/{exchange}/explain");
-        let answer = user.send("POST", &path, question.to_string().as_bytes());
-        assert_eq!(answer.0, status, "{exchange} {question}: {}", answer.1);
+        let answer = user.send("POST", &path, request.to_string().as_bytes());
+        assert_eq!(answer.0, status, "{exchange} {request}: {}", answer.1);
     }
     let client = broker.client();
     ["own", "other"].iter().for_each(|key| client.publish("amq.topic", key, persistent(), [""]));

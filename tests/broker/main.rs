@@ -3,7 +3,7 @@
 mod harness;
 
 mod access;
-mod api_guard;
+mod api_authorisation;
 mod backlogs;
 mod browse;
 mod clock;

@@ -11,7 +11,7 @@ use crate::harness::*;
 const REDRIVE: &str = "queues/%2F/dead/redrive";
 
 /// Declares a queue whose dead letters go to `dead`.
-fn mortal(client: &Client, name: &str, more: (&str, AMQPValue)) {
+fn queue_with_dead_letters(client: &Client, name: &str, more: (&str, AMQPValue)) {
     let word = |text: &str| AMQPValue::LongString(text.into());
     let all =
         [("x-dead-letter-exchange", word("")), ("x-dead-letter-routing-key", word("dead")), more];
@@ -20,7 +20,7 @@ fn mortal(client: &Client, name: &str, more: (&str, AMQPValue)) {
 }
 
 /// Publishes a message through `amq.direct` and rejects it.
-fn die(client: &Client, queue: &str, body: &str) {
+fn publish_and_reject(client: &Client, queue: &str, body: &str) {
     let before = client.count("dead").unwrap();
     let headers = arguments([("x-deduplication-header", AMQPValue::LongString(body.into()))]);
     client.bind(queue, "amq.direct", queue);
@@ -30,8 +30,8 @@ fn die(client: &Client, queue: &str, body: &str) {
     client.await_count("dead", before + 1);
 }
 
-fn redrive(api: &Api, order: Value) -> Value {
-    api.ok("POST", REDRIVE, order);
+fn redrive(api: &Api, request: Value) -> Value {
+    api.ok("POST", REDRIVE, request);
     poll("the redrive's end", || Some(api.get(REDRIVE)).filter(|it| it["state"] != "running"))
 }
 
@@ -43,9 +43,11 @@ fn bodies(client: &Client, queue: &str) -> Vec<String> {
 fn each_goes_back_to_where_it_died_with_its_old_address() {
     let broker = Broker::start();
     let (client, api) = (broker.client(), broker.api());
-    mortal(&client, "a", ("x-message-deduplication", true.into()));
-    mortal(&client, "b", ("x-max-length", 10.into()));
-    [("a", "1"), ("b", "2"), ("a", "3")].iter().for_each(|(queue, body)| die(&client, queue, body));
+    queue_with_dead_letters(&client, "a", ("x-message-deduplication", true.into()));
+    queue_with_dead_letters(&client, "b", ("x-max-length", 10.into()));
+    [("a", "1"), ("b", "2"), ("a", "3")]
+        .iter()
+        .for_each(|(queue, body)| publish_and_reject(&client, queue, body));
     client.send("dead", "never died");
 
     let dry = redrive(&api, json!({"dry_run": true}));
@@ -62,8 +64,10 @@ fn each_goes_back_to_where_it_died_with_its_old_address() {
 fn what_is_filtered_out_or_not_taken_keeps_its_place() {
     let broker = Broker::start();
     let (client, api) = (broker.client(), broker.api());
-    ["gone", "kept"].iter().for_each(|name| mortal(&client, name, ("x-max-length", 10.into())));
-    (0..6).for_each(|n| die(&client, ["gone", "kept"][n % 2], &n.to_string()));
+    ["gone", "kept"]
+        .iter()
+        .for_each(|name| queue_with_dead_letters(&client, name, ("x-max-length", 10.into())));
+    (0..6).for_each(|n| publish_and_reject(&client, ["gone", "kept"][n % 2], &n.to_string()));
     client.delete("gone");
 
     assert_eq!(redrive(&api, json!({"reason": "expired"}))["matched"], 0);
@@ -82,8 +86,12 @@ fn what_is_filtered_out_or_not_taken_keeps_its_place() {
 fn queue_that_dead_letters_what_it_refuses_makes_no_second_copy() {
     let broker = Broker::start();
     let (client, api) = (broker.client(), broker.api());
-    mortal(&client, "work", ("x-overflow", AMQPValue::LongString("reject-publish-dlx".into())));
-    die(&client, "work", "once");
+    queue_with_dead_letters(
+        &client,
+        "work",
+        ("x-overflow", AMQPValue::LongString("reject-publish-dlx".into())),
+    );
+    publish_and_reject(&client, "work", "once");
     api.put("policies/%2F/full", json!({"pattern": "work", "definition": {"max-length": 0}}));
     assert_eq!(redrive(&api, json!({}))["failed"], 1);
     client.send("dead", "end");
@@ -91,7 +99,7 @@ fn queue_that_dead_letters_what_it_refuses_makes_no_second_copy() {
 }
 
 #[test]
-fn it_takes_the_right_to_publish() {
+fn redrive_needs_the_right_to_publish() {
     let broker = Broker::start();
     broker.client().queue("dead");
     let user = broker.api().add_user("clerk", "management", "%2F");
@@ -106,7 +114,7 @@ fn kill_9_during_a_redrive_loses_nothing() {
     const COUNT: u64 = 10_000;
     let mut broker = Broker::stopped().flags(&["--memory-limit", "32MiB"]).started();
     let client = broker.client();
-    mortal(&client, "work", ("x-message-ttl", 0.into()));
+    queue_with_dead_letters(&client, "work", ("x-message-ttl", 0.into()));
     Feed::to(&broker, "work", 2000).publish(0..COUNT);
     client.await_count("dead", COUNT as u32);
     client.delete("work");
@@ -129,8 +137,8 @@ fn kill_9_during_a_redrive_loses_nothing() {
 fn what_does_not_fit_stays_and_the_dry_run_says_so() {
     let broker = Broker::start();
     let (client, api) = (broker.client(), broker.api());
-    mortal(&client, "work", ("x-max-length", 3.into()));
-    ["1", "2", "3"].iter().for_each(|body| die(&client, "work", body));
+    queue_with_dead_letters(&client, "work", ("x-max-length", 3.into()));
+    ["1", "2", "3"].iter().for_each(|body| publish_and_reject(&client, "work", body));
     client.publish("", "work", persistent(), ["live", "too"]);
 
     assert_eq!(redrive(&api, json!({"dry_run": true}))["failed"], 2);

@@ -13,6 +13,12 @@ use crate::admin::response::no_content;
 use crate::admin::stats::{ConnectionKey, ManagementDb, MessageStats, Rate, sum};
 use crate::stats::{ChannelReport, ConnectionReport, ConsumerReport, Event};
 
+/// The order of a connection's two byte counts.
+enum Direction {
+    Received,
+    Sent,
+}
+
 struct ConnectionRow<'a> {
     report: &'a ConnectionReport,
     db: &'a ManagementDb,
@@ -28,8 +34,11 @@ fn channel_name(connection: &ConnectionReport, channel: &ChannelReport) -> Strin
 }
 
 impl ConnectionRow<'_> {
-    fn rate(&self, index: usize) -> Option<Rate> {
-        self.db.connections.traffic(self.report.addr).map(|it| Rate::new(it.per_second(index)))
+    fn rate(&self, direction: Direction) -> Option<Rate> {
+        self.db
+            .connections
+            .traffic(self.report.addr)
+            .map(|it| Rate::new(it.per_second(direction as usize)))
     }
 
     fn details(&self) -> Value {
@@ -62,10 +71,10 @@ impl Record for ConnectionRow<'_> {
         "channels" => it.report.channels.len(),
         "client_properties" => table(it.report.client_properties.as_table()),
         "user_provided_name" => it.at("client_properties.connection_name"),
-        "recv_oct" => it.report.bytes[0],
-        "recv_oct_details" => it.rate(0),
-        "send_oct" => it.report.bytes[1],
-        "send_oct_details" => it.rate(1),
+        "recv_oct" => it.report.bytes[Direction::Received as usize],
+        "recv_oct_details" => it.rate(Direction::Received),
+        "send_oct" => it.report.bytes[Direction::Sent as usize],
+        "send_oct_details" => it.rate(Direction::Sent),
         "core" => it.report.addr.shard.0,
     }
 }
@@ -216,7 +225,7 @@ pub(super) async fn connection(call: Call) -> Outcome {
 
 pub(super) async fn close(call: Call) -> Outcome {
     let were_there = close_each(named(&call, Tag::Administrator).await?, &call).await?;
-    // A connection that migrates to another shard meanwhile can be missed, but it migrates only once.
+    // A connection that migrates to another shard meanwhile can be missed, but it does so once.
     if !were_there || call.parameter("connection").is_none() {
         close_each(named(&call, Tag::Administrator).await.unwrap_or_default(), &call).await?;
     }

@@ -14,7 +14,6 @@ use crate::admin::json::{FieldTable, ShortBytes, encoded, merged, text};
 use crate::admin::listing::Record;
 use crate::admin::response::reply;
 use crate::admin::stats::ManagementDb;
-use crate::base::error::Error;
 use crate::base::ids::Target;
 use crate::base::limits::{EXPLAIN_MATCHES_MAX, EXPLAIN_MISSES_MAX, EXPLAIN_MISSING_HOPS_MAX};
 use crate::connection::routing_keys;
@@ -30,10 +29,6 @@ struct ExplainBody {
     properties: Option<PropertiesBody>,
 }
 
-fn refused(refusal: Error) -> Failure {
-    Failure::of_code(refusal.kind as u16, refusal.reason)
-}
-
 /// The exchange of the path, if the user may write to it.
 fn writable(call: &Call) -> Result<Arc<ExchangeDef>, Failure> {
     let exchange = exchanges::find(call)?;
@@ -43,7 +38,7 @@ fn writable(call: &Call) -> Result<Arc<ExchangeDef>, Failure> {
 pub(super) async fn explain(call: Call) -> Outcome {
     call.check_may_connect()?;
     let (exchange, body) = (writable(&call)?, call.entry::<ExplainBody>()?);
-    exchange.check_not_internal().map_err(refused)?;
+    exchange.check_not_internal().map_err(|it| Failure::unauthorised(it.reason))?;
     let mut properties = body.properties.as_ref().map(|it| it.borrowed()).unwrap_or_default();
     if let Some(FieldTable(headers)) = &body.headers {
         if properties.headers.is_some_and(|it| !it.is_empty()) {
@@ -55,7 +50,9 @@ pub(super) async fn explain(call: Call) -> Outcome {
         routing_keys(&body.routing_key.0, &properties).map_err(|it| Failure::bad(it.reason))?;
     let mut db = call.db();
     if let Some(topics) = db.topology.topic_permission(&call.user.name, &exchange) {
-        keys.iter().try_for_each(|key| topics.check(Right::Write, key)).map_err(refused)?;
+        keys.iter()
+            .try_for_each(|key| topics.check(Right::Write, key))
+            .map_err(|it| Failure::unauthorised(it.reason))?;
     }
 
     let journey = db.routing().journey(exchange.id, &keys, &properties);

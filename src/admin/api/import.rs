@@ -186,7 +186,7 @@ impl Plan<'_> {
                 None => Ok(Action { edit: Some(Edit::Bind(binding)), unsupported: None }),
             }
         })?;
-        // Parameters come last, as a vhost may have more queues than a limit that was set later allows.
+        // Parameters come last, as a vhost may hold more queues than its limit now allows.
         self.section("parameters", |it: ParameterEntry| match &*it.component {
             OPERATOR_POLICY => Ok(it.policy()?.checked(PolicyKind::Operator)?.into()),
             LIMITS => {

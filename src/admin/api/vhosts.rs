@@ -127,15 +127,15 @@ pub(super) async fn delete(call: Call) -> Outcome {
     call.delete(vec![Entity::Vhost(def)]).await
 }
 
-async fn set_protection(call: Call, is_protected: bool) -> Outcome {
+async fn update(call: Call, change: fn(VhostDef) -> VhostDef) -> Outcome {
     let def = find(&call.db().topology, call.part("vhost"))?;
-    call.put(Entity::Vhost(VhostDef { is_protected, ..(*def).clone() }.into())).await
+    call.put(Entity::Vhost(change((*def).clone()).into())).await
 }
 
 pub(super) async fn protect(call: Call) -> Outcome {
-    set_protection(call, true).await
+    update(call, |def| VhostDef { is_protected: true, ..def }).await
 }
 
 pub(super) async fn unprotect(call: Call) -> Outcome {
-    set_protection(call, false).await
+    update(call, |def| VhostDef { is_protected: false, ..def }).await
 }

@@ -44,7 +44,7 @@ impl Account {
 pub enum Users {
     /// List users with their tags
     List,
-    /// Make target. Its password is LEVERET_NEW_PASSWORD, a line of stdin, or asked for
+    /// Make one. Its password is LEVERET_NEW_PASSWORD, a line of stdin, or asked for
     Add {
         #[command(flatten)]
         account: Account,

@@ -51,6 +51,19 @@ test("a binary body is shown in hex, and hidden characters are spelt out", async
   await expect(page.locator("pre")).toHaveText("0000 ff 00 3c 62 3e ..<b>");
 });
 
+test("typed headers are sent with their digits, or refused", async ({ page, broker, open }) => {
+  await broker.define({ queues: [{ name: "q" }] });
+  await open("queues/%2F/q?tab=redrive");
+  await page.getByLabel("With headers").fill('{"id": 1, "id": 2}');
+  await press(page, "Dry run");
+  await expect(page.getByText("must not repeat a key")).toBeVisible();
+
+  const sent = page.waitForRequest((it) => it.method() === "POST");
+  await page.getByLabel("With headers").fill('{"id": 9007199254740993, "one": 1.0}');
+  await press(page, "Dry run");
+  expect((await sent).postData()).toContain('{"id":9007199254740993,"one":1.0}');
+});
+
 test("the policy refuses markup made from a string", async ({ context, broker }) => {
   const page = await context.newPage();
   const response = await page.goto(broker.http);
