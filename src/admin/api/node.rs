@@ -151,7 +151,7 @@ pub(super) async fn feature_flags(call: Call) -> Outcome {
 
 pub(super) async fn enable_feature_flag(call: Call) -> Outcome {
     let is_known = FEATURE_FLAGS.iter().any(|(name, _)| *name.as_bytes() == **call.part("name"));
-    is_known.then(|| no_content()).ok_or_else(|| Failure::bad("unsupported"))
+    is_known.then(no_content).ok_or_else(|| Failure::bad("unsupported"))
 }
 
 /// Serves the lists of things that leveret does not have.
