@@ -2,7 +2,6 @@
 
 mod check;
 mod config;
-mod cpus;
 mod data_dir;
 mod input;
 mod manage;

@@ -12,11 +12,10 @@ use clap::Args;
 use rustix::process::{Resource, getrlimit, setrlimit};
 use signal_hook::consts::{SIGINT, SIGTERM};
 
-use super::flags::Overrides;
+use super::flags::{Cpus, Overrides};
 use super::live::Live;
 use super::results::{Outputs, Results, Run, Step};
 use super::target::{Kind, Server, Target};
-use crate::cli::cpus::Cpus;
 use crate::cpus;
 use crate::load::{self, Address, Outcome, Setting, Workload};
 

@@ -18,7 +18,7 @@ use anyhow::{Context, Result, ensure};
 use clap::{ArgAction, Args, Subcommand};
 
 use self::bench::{Bench, BenchArguments};
-pub use self::flags::respell;
+pub use self::flags::{Cpus, respell};
 use self::results::Results;
 use crate::load::relay;
 
