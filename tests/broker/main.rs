@@ -3,7 +3,7 @@
 mod harness;
 
 mod access;
-mod api_guard;
+mod api_authorisation;
 mod backlogs;
 mod browse;
 mod clock;
@@ -19,6 +19,7 @@ mod explain;
 mod features;
 mod full_disk;
 mod guessing;
+mod json_values;
 mod leaks;
 mod lifecycle;
 mod limits;

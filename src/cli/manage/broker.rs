@@ -1,18 +1,15 @@
-//! The broker as a whole: its state, its connections and its definitions.
+//! The broker as a whole: its state and its connections.
 
-use std::io::Write;
-use std::os::unix::fs::OpenOptionsExt;
-
-use anyhow::{Context, Result};
+use anyhow::Result;
 use bytesize::ByteSize;
 use clap::Subcommand;
 use serde_json::{Value, json};
-use ureq::http::Method;
 
 use super::api::Path;
+use super::arguments::name;
+use super::client::Client;
 use super::output::{cell, items, print_json, print_pairs};
-use super::{Client, Export, Import, name};
-use crate::cli::{input, print};
+use crate::cli::stdout::print;
 
 pub(super) fn status(client: &Client) -> Result<()> {
     let overview: Value = client.api.get(Path::new("overview"))?;
@@ -94,27 +91,4 @@ impl Connections {
             Self::Close { name } => client.api.delete(Path::new("connections").name(&name)),
         }
     }
-}
-
-pub(super) fn export(Export { file, scope }: Export, client: &Client) -> Result<()> {
-    let definitions: Value = client.api.get(scope.path("definitions"))?;
-    let Some(path) = file.filter(|path| path != "-") else { return print_json(&definitions) };
-    let mut options = std::fs::OpenOptions::new();
-    let file = options.write(true).create(true).truncate(true).mode(0o600).open(&path);
-    let text = format!("{definitions:#}\n");
-    let written = file.and_then(|mut file| file.write_all(text.as_bytes()));
-    written.with_context(|| format!("cannot write {}", path.display()))
-}
-
-pub(super) fn import(Import { file, vhost }: Import, client: &Client) -> Result<()> {
-    let path = Path::new("definitions").within(vhost.as_deref());
-    let answer = client.api.send(Method::POST, path, input::text(&file)?.as_bytes())?;
-    let report: Value = serde_json::from_slice(&answer).unwrap_or(json!({}));
-    if client.json {
-        return print_json(&report);
-    }
-    for skipped in items(&report["skipped"]) {
-        eprintln!("left out: {}", cell(skipped));
-    }
-    Ok(())
 }
