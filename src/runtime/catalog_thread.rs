@@ -115,7 +115,7 @@ impl Database {
                     self.open = Some(database);
                     return Ok(value);
                 }
-                Err(redb::Error::Io(error)) if self.folder.spend_reserve_on(&error) => {}
+                Err(redb::Error::Io(error)) if self.folder.space().spend_reserve_on(&error) => {}
                 Err(redb::Error::Io(error)) => return Err(error),
                 Err(error) => return Err(io::Error::other(error)),
             }

@@ -38,7 +38,7 @@ impl Crew {
         defaults: Defaults,
         cpus: &[usize],
     ) -> Result<Self> {
-        let (path, floor_bytes) = (folder.path().display(), settings.disk_floor_bytes);
+        let (path, floor_bytes) = (folder.root().display(), settings.disk_floor_bytes);
         let (mut storage, defaults) =
             (folder.catalog()?, Defaults { salt: host::random()?, ..defaults });
         let (mut catalog, topology) = Catalog::open(&mut storage, settings.shards, &defaults)
@@ -55,7 +55,7 @@ impl Crew {
                     format!("cannot recover {path}; `leveret check --data-dir {path}` says more")
                 })?;
         let keeper = ClockKeeper::start(&mut storage)?;
-        folder.keep_reserve(floor_bytes);
+        folder.space().keep_reserve(floor_bytes);
 
         let (to_catalog, orders) = crossbeam_channel::unbounded();
         let (senders, mailboxes): (Vec<_>, Vec<_>) =
@@ -85,7 +85,7 @@ impl Crew {
         (0..settings.shards).try_for_each(|_| reports.recv()?)?;
 
         let (peers, folder) = (shards.clone(), folder.clone());
-        let upkeep = move || folder.keep_reserve(floor_bytes);
+        let upkeep = move || folder.space().keep_reserve(floor_bytes);
         let run = move || catalog_thread::run(catalog, storage, keeper, &orders, &peers, upkeep);
         let catalog_thread = thread::Builder::new().name("catalog".into()).spawn(run)?;
         Ok(Self { shards, catalog: to_catalog, reports, catalog_thread })

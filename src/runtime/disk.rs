@@ -1,4 +1,4 @@
-//! Doing a shard's disk jobs on its own ring: one task for each track.
+//! Running a shard's disk jobs on its own io_uring, with one task for each [`Track`].
 
 use std::cell::RefCell;
 use std::io;
@@ -16,53 +16,50 @@ use super::open_files::OpenFiles;
 use super::ready::Source;
 use crate::base::limits::MIB;
 use crate::shard::Shard;
-use crate::store::{DiskOp, FileKind, FileName, Job, JobToken};
+use crate::store::{DiskOp, FileKind, FileName, Job, JobToken, Track};
 
 /// glommio reads into and writes from buffers of its own, so large jobs go in pieces.
 const PIECE_BYTES: usize = 2 * MIB;
 
-struct Shared {
+/// What the tasks of the tracks share.
+struct Worker {
     folder: Arc<DataFolder>,
-    open: RefCell<OpenFiles<BufferedFile>>,
+    files: RefCell<OpenFiles<BufferedFile>>,
+    /// The jobs that have ended since the last report.
     done: RefCell<Vec<(JobToken, io::Result<Bytes>)>>,
     /// How long each sync of the journal has taken, since the last report.
-    syncs: RefCell<Vec<Duration>>,
+    journal_syncs: RefCell<Vec<Duration>>,
 }
 
 pub(super) struct Disk {
-    shared: Rc<Shared>,
-    /// By [`crate::store::Track`].
-    tracks: [LocalSender<Job>; 3],
-    has_news: bool,
+    worker: Rc<Worker>,
+    /// By [`Track`].
+    tracks: [LocalSender<Job>; Track::Reads as usize + 1],
+    needs_reactor: bool,
     /// How many jobs have been started and not yet reported.
     jobs: usize,
 }
 
 impl Disk {
     pub(super) fn new(folder: Arc<DataFolder>) -> Self {
-        let shared = Rc::new(Shared {
-            folder,
-            open: RefCell::default(),
-            done: RefCell::default(),
-            syncs: RefCell::default(),
-        });
+        let worker = Worker::new(folder);
         let tracks = std::array::from_fn(|_| {
             let (sender, jobs) = local_channel::new_unbounded();
-            glommio::spawn_local(shared.clone().work(jobs)).detach();
+            glommio::spawn_local(worker.clone().run_track(jobs)).detach();
             sender
         });
-        Self { shared, tracks, has_news: false, jobs: 0 }
+        Self { worker, tracks, needs_reactor: false, jobs: 0 }
     }
 
     pub(super) fn start(&mut self, job: Job) {
-        self.has_news = true;
+        self.needs_reactor = true;
         self.jobs += 1;
         assert!(self.tracks[job.track() as usize].try_send(job).is_ok(), "a track runs for ever");
     }
 
-    /// Whether a job has been started since the last call. It needs the reactor to get going.
+    /// Whether a job has been started since the last call. Only the reactor submits its I/O.
     pub(super) fn take_news(&mut self) -> bool {
-        std::mem::take(&mut self.has_news)
+        std::mem::take(&mut self.needs_reactor)
     }
 
     pub(super) fn is_busy(&self) -> bool {
@@ -71,133 +68,170 @@ impl Disk {
 
     /// Tells the shard of the jobs that have ended.
     pub(super) fn report(&mut self, shard: &mut Shard) {
-        for (token, outcome) in self.shared.done.take() {
+        for (token, outcome) in self.worker.done.take() {
             self.jobs -= 1;
             shard.complete(token, outcome);
         }
-        self.shared.syncs.borrow_mut().drain(..).for_each(|took| shard.note_sync(took));
-        shard.set_free_disk(self.shared.folder.free_bytes());
+        self.worker.journal_syncs.borrow_mut().drain(..).for_each(|took| shard.note_sync(took));
+        shard.set_free_disk(self.worker.folder.free_bytes());
     }
 }
 
-impl Shared {
-    async fn work(self: Rc<Self>, jobs: LocalReceiver<Job>) {
-        while let Some(Job { steps, token }) = jobs.recv().await {
-            let mut outcome = Ok(Bytes::new());
-            for step in &steps {
-                let start = Instant::now();
-                outcome = self.take(step).await;
-                if matches!(step, DiskOp::Sync(file) if file.kind == FileKind::Journal) {
-                    self.syncs.borrow_mut().push(start.elapsed());
-                }
-                let is_journal =
-                    matches!(step, DiskOp::Write { file, .. } if file.kind == FileKind::Journal);
-                while is_journal
-                    && outcome.as_ref().is_err_and(|error| self.folder.spend_reserve_on(error))
-                {
-                    outcome = self.take(step).await;
-                }
-                if outcome.is_err() {
-                    break;
-                }
-            }
-            self.done.borrow_mut().push((token, outcome));
+/// Whether a restart may need the bytes of a write.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Durability {
+    /// The file stays open until it is synced, so that no write-back error is missed.
+    Durable,
+    /// The file is never synced. If its write-back fails, a read finds that by the checksums.
+    Transient,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum IfMissing {
+    Create,
+    Fail,
+}
+
+impl Worker {
+    fn new(folder: Arc<DataFolder>) -> Rc<Self> {
+        let (files, done, journal_syncs) = Default::default();
+        Rc::new(Self { folder, files, done, journal_syncs })
+    }
+
+    async fn run_track(self: Rc<Self>, jobs: LocalReceiver<Job>) {
+        while let Some(job) = jobs.recv().await {
+            let outcome = self.run_job(&job).await;
+            self.done.borrow_mut().push((job.token, outcome));
             Source::Disk.wake();
         }
     }
 
-    async fn take(self: &Rc<Self>, step: &DiskOp) -> io::Result<Bytes> {
-        match *step {
-            DiskOp::Write { file: name, offset, ref bytes } => {
-                self.make_room_to_write(name).await;
-                let (file, mut written) = (self.file(name, true).await?, 0);
-                self.open.borrow_mut().note_write(name);
-                // On a disk that is filling up, a write first succeeds short.
-                while written < bytes.len() {
-                    let part = bytes[written..bytes.len().min(written + PIECE_BYTES)].to_vec();
-                    match file.write_at(part, offset + written as u64).await.map_err(bare)? {
-                        0 => return Err(io::ErrorKind::WriteZero.into()),
-                        count => written += count,
+    async fn run_job(self: &Rc<Self>, job: &Job) -> io::Result<Bytes> {
+        let durability = if job.is_durable() { Durability::Durable } else { Durability::Transient };
+        let mut read = Bytes::new();
+        for op in &job.steps {
+            match *op {
+                DiskOp::Write { file, offset, ref bytes } => {
+                    while let Err(error) = self.write(file, offset, bytes, durability).await {
+                        let is_journal = file.kind == FileKind::Journal;
+                        if !(is_journal && self.folder.space().spend_reserve_on(&error)) {
+                            return Err(error);
+                        }
                     }
                 }
-            }
-            DiskOp::Sync(name) => self.sync(name, &*self.file(name, false).await?).await,
-            DiskOp::SyncFolder => {
-                let folder = self.folder.clone();
-                or_die(
-                    glommio::executor().spawn_blocking(move || folder.sync_messages()).await,
-                    "the message folder",
-                );
-            }
-            DiskOp::Remove(name) => {
-                // Its room comes back only once it is closed.
-                let open = self.open.borrow_mut().remove(name).and_then(Rc::into_inner);
-                if let Some(file) = open {
-                    file.close().await?;
-                }
-                match glommio::io::remove(self.folder.path_of(name)).await.map_err(bare) {
-                    Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(error),
-                    _ => {}
-                }
-            }
-            DiskOp::Read { file, offset, bytes } => {
-                let (file, mut read) = (self.file(file, false).await?, Vec::with_capacity(bytes));
-                while read.len() < bytes {
-                    let piece_bytes = PIECE_BYTES.min(bytes - read.len());
-                    match &*file
-                        .read_at(offset + read.len() as u64, piece_bytes)
-                        .await
-                        .map_err(bare)?
-                    {
-                        [] => break,
-                        part => read.extend_from_slice(part),
+                DiskOp::Sync(name) => {
+                    let start = Instant::now();
+                    self.sync(name, &*self.open(name, IfMissing::Fail).await?).await;
+                    if name.kind == FileKind::Journal {
+                        self.journal_syncs.borrow_mut().push(start.elapsed());
                     }
                 }
-                return Ok(read.into());
+                DiskOp::SyncFolder => self.sync_folder().await,
+                DiskOp::Remove(name) => self.remove(name).await?,
+                DiskOp::Read { file, offset, bytes } => {
+                    read = self.read(file, offset, bytes).await?;
+                }
             }
         }
-        Ok(Bytes::new())
+        Ok(read)
+    }
+
+    async fn write(
+        self: &Rc<Self>,
+        name: FileName,
+        offset: u64,
+        bytes: &[u8],
+        durability: Durability,
+    ) -> io::Result<()> {
+        if durability == Durability::Durable {
+            self.limit_unsynced_files(name).await;
+        }
+        let (file, mut written) = (self.open(name, IfMissing::Create).await?, 0);
+        if durability == Durability::Durable {
+            self.files.borrow_mut().note_write(name);
+        }
+        // On a disk that is filling up, a write first succeeds in part.
+        while written < bytes.len() {
+            let piece = bytes[written..bytes.len().min(written + PIECE_BYTES)].to_vec();
+            match file.write_at(piece, offset + written as u64).await.map_err(os_error)? {
+                0 => return Err(io::ErrorKind::WriteZero.into()),
+                count => written += count,
+            }
+        }
+        Ok(())
+    }
+
+    async fn read(&self, name: FileName, offset: u64, bytes: usize) -> io::Result<Bytes> {
+        let (file, mut read) = (self.open(name, IfMissing::Fail).await?, Vec::with_capacity(bytes));
+        while read.len() < bytes {
+            let piece_bytes = PIECE_BYTES.min(bytes - read.len());
+            let piece = file.read_at(offset + read.len() as u64, piece_bytes).await;
+            match &*piece.map_err(os_error)? {
+                [] => break,
+                piece => read.extend_from_slice(piece),
+            }
+        }
+        Ok(read.into())
+    }
+
+    async fn remove(&self, name: FileName) -> io::Result<()> {
+        // A file's room comes back only once it is closed.
+        let open = self.files.borrow_mut().remove(name).and_then(Rc::into_inner);
+        if let Some(file) = open {
+            file.close().await?;
+        }
+        match glommio::io::remove(self.folder.path_of(name)).await.map_err(os_error) {
+            Err(error) if error.kind() != io::ErrorKind::NotFound => Err(error),
+            _ => Ok(()),
+        }
     }
 
     async fn sync(&self, name: FileName, file: &BufferedFile) {
-        or_die(file.fdatasync().await.map_err(bare), name);
-        self.open.borrow_mut().note_sync(name);
+        or_die(file.fdatasync().await.map_err(os_error), name);
+        self.files.borrow_mut().note_sync(name);
     }
 
-    /// Syncs what could not be closed otherwise. Side by side, the syncs share the disk's flushes.
-    async fn make_room_to_write(self: &Rc<Self>, name: FileName) {
-        let unsynced = self.open.borrow().to_sync_before(name);
+    async fn sync_folder(&self) {
+        let folder = self.folder.clone();
+        let synced = glommio::executor().spawn_blocking(move || folder.sync_messages()).await;
+        or_die(synced, "the message folder");
+    }
+
+    /// Syncs the unsynced segments if writing `name` would make them too many to keep open. The
+    /// syncs run concurrently, so that they share the disk's flushes.
+    async fn limit_unsynced_files(self: &Rc<Self>, name: FileName) {
+        let unsynced = self.files.borrow().to_sync_before(name);
         let start = |name| {
-            let file = self.open.borrow_mut().get(name).expect("an unsynced file is open");
-            let shared = self.clone();
-            glommio::spawn_local(async move { shared.sync(name, &file).await })
+            let file = self.files.borrow_mut().get(name).expect("an unsynced file is open");
+            let worker = self.clone();
+            glommio::spawn_local(async move { worker.sync(name, &file).await })
         };
         for sync in unsynced.into_iter().map(start).collect::<Vec<_>>() {
             sync.await;
         }
     }
 
-    async fn file(&self, name: FileName, create: bool) -> io::Result<Rc<BufferedFile>> {
-        if let Some(file) = self.open.borrow_mut().get(name) {
+    async fn open(&self, name: FileName, if_missing: IfMissing) -> io::Result<Rc<BufferedFile>> {
+        if let Some(file) = self.files.borrow_mut().get(name) {
             return Ok(file);
         }
         let mut options = OpenOptions::new();
-        options.read(true).write(true).create(create).mode(0o600);
-        let file = options.buffered_open(self.folder.path_of(name)).await.map_err(bare)?;
-        Ok(self.open.borrow_mut().insert(name, file))
+        options.read(true).write(true).create(if_missing == IfMissing::Create).mode(0o600);
+        let file = options.buffered_open(self.folder.path_of(name)).await.map_err(os_error)?;
+        Ok(self.files.borrow_mut().insert(name, file))
     }
 }
 
-/// The system's error alone. Whoever logs it names the file.
-fn bare(error: GlommioError<()>) -> io::Error {
+/// The system's error without glommio's context. Whoever logs it names the file.
+fn os_error(error: GlommioError<()>) -> io::Error {
     match error {
         GlommioError::EnhancedIoError { source, .. } => source,
         other => other.into(),
     }
 }
 
-/// After a failed sync the kernel may have dropped the data and still let the next sync succeed.
-/// Only recovery from what is really on disk is safe.
+/// Ends the process if a sync has failed. The kernel may then have dropped the data and still let
+/// the next sync succeed, so only recovery from what is really on disk is safe.
 pub(super) fn or_die(synced: io::Result<()>, what: impl std::fmt::Display) {
     if let Err(error) = synced {
         tracing::error!(
@@ -205,5 +239,41 @@ pub(super) fn or_die(synced: io::Result<()>, what: impl std::fmt::Display) {
         );
         super::log::flush();
         std::process::exit(1);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::base::ids::ShardId;
+    use crate::runtime::executor;
+
+    fn segment(number: u64) -> FileName {
+        FileName { kind: FileKind::Segment, epoch: 1, shard: ShardId(0), number }
+    }
+
+    /// Writes one durable segment and then 100 others. Returns whether the first is still open.
+    fn first_stays_open_beside(others: Durability) -> bool {
+        let root = tempfile::tempdir().unwrap();
+        let worker = Worker::new(DataFolder::open(root.path()).unwrap().into());
+        executor::new(None).unwrap().run(async move {
+            worker.write(segment(0), 0, b"first", Durability::Durable).await.unwrap();
+            let first = Rc::downgrade(&worker.files.borrow_mut().get(segment(0)).unwrap());
+            for name in (1..=100).map(segment) {
+                worker.write(name, 0, b"other", others).await.unwrap();
+                assert_eq!(worker.read(name, 0, 100).await.unwrap(), &b"other"[..]);
+            }
+            first.strong_count() > 0
+        })
+    }
+
+    #[test]
+    fn transient_segments_neither_close_an_unsynced_segment_nor_force_its_sync() {
+        assert!(first_stays_open_beside(Durability::Transient));
+    }
+
+    #[test]
+    fn many_durable_segments_are_synced_early_so_that_they_can_be_closed() {
+        assert!(!first_stays_open_beside(Durability::Durable));
     }
 }

@@ -5,8 +5,11 @@ mod clock;
 mod crew;
 mod data_folder;
 mod disk;
+mod disk_space;
 mod event_loop;
 mod executor;
+mod files;
+mod folder_lock;
 mod handle;
 mod heap;
 pub mod host;
@@ -77,7 +80,7 @@ pub fn serve(options: Options, prepare: impl FnOnce(Handle) -> Result<()>) -> Re
     }
 
     let folder = Arc::new(DataFolder::open(&data_dir)?);
-    settings.disk_floor_bytes = settings.disk_floor_bytes.min(folder.capacity_bytes()? / 4);
+    settings.disk_floor_bytes = settings.disk_floor_bytes.min(folder.space().capacity_bytes()? / 4);
     let crew = Crew::start(&folder, &settings, defaults, &cpus)?;
     tracing::info!("leveret {} keeps its data in {:?}", env!("CARGO_PKG_VERSION"), data_dir);
     let place = if cpus.is_empty() { "any CPU".into() } else { format!("CPUs {cpus:?}") };

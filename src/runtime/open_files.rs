@@ -1,7 +1,7 @@
 //! Which files a shard keeps open.
 //!
 //! The kernel may forget a write-back error once no descriptor holds the file, and a sync through
-//! a new one would then succeed. So a file stays open from a write until its sync.
+//! a new one would then succeed. So a file stays open from a durable write until its sync.
 
 use std::collections::VecDeque;
 use std::rc::Rc;
@@ -43,7 +43,8 @@ impl<F> OpenFiles<F> {
         Some(file)
     }
 
-    /// If another track has opened it meanwhile, that descriptor stays, as it may have been written.
+    /// If another track has opened the file meanwhile, its descriptor stays, as that may have
+    /// been written through.
     pub(super) fn insert(&mut self, name: FileName, file: F) -> Rc<F> {
         if let Some(earlier) = self.get(name) {
             return earlier;

@@ -6,6 +6,7 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use super::record::LogKey;
+use super::segment_index::Extent;
 use crate::base::ids::ShardId;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -111,9 +112,9 @@ pub struct JobToken(pub(super) Task);
 #[derive(Debug)]
 pub(super) enum Task {
     Commit,
-    Spill(LogKey, super::segment_index::Extent),
+    Spill { log: LogKey, extent: Extent, is_durable: bool },
     Barrier(Vec<FileName>),
-    Load(LogKey, super::segment_index::Extent),
+    Load(LogKey, Extent),
     Remove(FileName),
 }
 
@@ -122,10 +123,15 @@ impl Job {
         Self { steps, token: JobToken(task) }
     }
 
+    /// Whether a restart may need what the job writes, so that this job or a later one syncs it.
+    pub fn is_durable(&self) -> bool {
+        matches!(self.token.0, Task::Commit | Task::Spill { is_durable: true, .. })
+    }
+
     pub fn track(&self) -> Track {
         match self.token.0 {
             Task::Commit => Track::Journal,
-            Task::Spill(..) | Task::Barrier(_) | Task::Remove(_) => Track::Segments,
+            Task::Spill { .. } | Task::Barrier(_) | Task::Remove(_) => Track::Segments,
             Task::Load(..) => Track::Reads,
         }
     }

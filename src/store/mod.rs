@@ -349,7 +349,7 @@ impl Store {
                 self.space.note_write(self.journal.file(), outcome.as_ref().err());
                 self.journal.committed(outcome.is_ok(), &mut self.jobs);
             }
-            Task::Spill(key, extent) => {
+            Task::Spill { log: key, extent, .. } => {
                 self.space.note_write(extent.file, outcome.as_ref().err());
                 self.spilled(key, extent, outcome.is_ok());
             }

@@ -90,7 +90,8 @@ impl Store {
             spills.writing_bytes += buffer.len();
             spills.waiting.push_back(key);
             let writes = buffer.writes(extent.file, extent.offset);
-            self.jobs.push(Job::new(Task::Spill(key, extent), writes));
+            let task = Task::Spill { log: key, extent, is_durable: log.durable };
+            self.jobs.push(Job::new(task, writes));
         }
     }
 

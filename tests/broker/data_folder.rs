@@ -3,7 +3,7 @@
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
 
-use crate::harness::{Broker, leveret, run, snapshot};
+use crate::harness::{Broker, Exit, leveret, run, snapshot};
 
 /// Stopped, with a message in a queue on each of its shards.
 fn used_broker(cores: u16) -> Broker {
@@ -15,6 +15,13 @@ fn used_broker(cores: u16) -> Broker {
     }
     broker.kill();
     broker
+}
+
+/// Runs a subcommand on the broker's data folder.
+fn on_folder(broker: &Broker, words: &[&str]) -> Exit {
+    let mut command = leveret();
+    command.args(words).arg("--data-dir").arg(broker.data_dir());
+    run(command.env("LEVERET_NEW_PASSWORD", "new"))
 }
 
 #[test]
@@ -44,6 +51,33 @@ fn second_broker_is_locked_out() {
     assert_eq!(second.status.code(), Some(1));
     assert!(second.output.contains("another leveret is using it"), "{second:?}");
     broker.client().queue("still served");
+}
+
+/// Over NFS other hosts see only the lock on the file, and 0.1.0 takes only that on the folder.
+#[test]
+fn folder_and_lock_file_are_both_held_and_either_keeps_everybody_out() {
+    let mut broker = used_broker(1);
+    for path in [broker.data_dir(), broker.data_dir().join("lock")] {
+        let holder = fs::File::open(&path).unwrap();
+        broker.restart(1);
+        assert!(matches!(holder.try_lock_shared(), Err(fs::TryLockError::WouldBlock)), "{path:?}");
+        broker.kill();
+        holder.try_lock().unwrap();
+        assert!(broker.refusal().contains("another leveret is using it"));
+        for words in [&["check"][..], &["check", "--repair"], &["reset-password", "guest"]] {
+            assert!(on_folder(&broker, words).output.contains("another leveret is using it"));
+        }
+        holder.unlock().unwrap();
+    }
+}
+
+#[test]
+fn check_of_a_folder_without_a_lock_file_makes_none() {
+    let broker = used_broker(1);
+    let lock = broker.data_dir().join("lock");
+    fs::remove_file(&lock).unwrap();
+    assert!(on_folder(&broker, &["check"]).status.success());
+    assert!(!lock.exists());
 }
 
 #[test]
@@ -102,14 +136,9 @@ fn root_may_check_another_users_folder_but_not_write_in_it() {
     std::os::unix::fs::chown(broker.data_dir().join("format"), Some(4321), None).unwrap();
     let before = snapshot(&broker.data_dir());
     assert!(broker.refusal().contains("sudo -u '#4321'"));
-    let on_folder = |words: &[&str]| {
-        let mut command = leveret();
-        command.args(words).arg("--data-dir").arg(broker.data_dir());
-        run(command.env("LEVERET_NEW_PASSWORD", "new"))
-    };
-    assert!(on_folder(&["check"]).status.success());
+    assert!(on_folder(&broker, &["check"]).status.success());
     for words in [["check", "--repair"], ["reset-password", "guest"]] {
-        assert!(on_folder(&words).output.contains("sudo -u '#4321'"));
+        assert!(on_folder(&broker, &words).output.contains("sudo -u '#4321'"));
     }
     assert!(snapshot(&broker.data_dir()) == before);
 }

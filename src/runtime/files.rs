@@ -1,0 +1,30 @@
+//! Making files and folders that only the broker's user can read.
+
+use std::fs::{self, DirBuilder, File, OpenOptions};
+use std::io::{self, Write};
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::path::Path;
+
+/// A file has this name until it is complete. The next write replaces one that a crash has left.
+const TEMPORARY_FILE: &str = "draft";
+
+/// Opens a file for reading and writing, and creates it if need be.
+pub(super) fn private_file() -> OpenOptions {
+    let mut options = OpenOptions::new();
+    options.read(true).write(true).create(true).truncate(false).mode(0o600);
+    options
+}
+
+pub(super) fn make_private_folder(path: &Path) -> io::Result<()> {
+    DirBuilder::new().recursive(true).mode(0o700).create(path)
+}
+
+/// Writes a file that is there whole or not at all, even after a loss of power.
+pub(super) fn write_atomically(folder: &Path, name: &str, bytes: &[u8]) -> io::Result<()> {
+    let temporary = folder.join(TEMPORARY_FILE);
+    let mut file = private_file().truncate(true).open(&temporary)?;
+    file.write_all(bytes)?;
+    file.sync_all()?;
+    fs::rename(temporary, folder.join(name))?;
+    File::open(folder)?.sync_all()
+}
