@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 use core_affinity::CoreId;
 use rustix::thread::{CpuSet, sched_setaffinity};
 
-/// Those of the affinity mask.
+/// The CPUs of the affinity mask.
 pub fn allowed() -> Result<Vec<usize>> {
     let cores = core_affinity::get_core_ids().context("cannot read the CPU affinity")?;
     Ok(cores.into_iter().map(|core| core.id).collect())

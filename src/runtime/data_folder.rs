@@ -10,7 +10,7 @@ use anyhow::{Context, Result, ensure};
 use bytes::Bytes;
 use rustix::fs::{Advice, fadvise};
 
-use super::catalog_thread::{Database, DatabaseCopy};
+use super::database::{Database, DatabaseCopy};
 use super::disk_space::DiskSpace;
 use super::files::{make_private_folder, private_file, write_atomically};
 use super::folder_lock::FolderLock;
@@ -27,8 +27,8 @@ pub struct DataFolder {
     root: PathBuf,
     messages: PathBuf,
     messages_handle: File,
-    space: DiskSpace,
-    lock: FolderLock,
+    space: Arc<DiskSpace>,
+    lock: Arc<FolderLock>,
 }
 
 /// Whether the folder has been set up. Fails if its format is not this release's.
@@ -129,8 +129,8 @@ impl DataFolder {
         let opened = take_lock().and_then(|lock| {
             let messages = root.join(MESSAGES_FOLDER);
             let messages_handle = File::open(&messages).context("its `messages` folder")?;
-            let space = DiskSpace::of(root)?;
-            Ok(Self { root: root.into(), messages, messages_handle, space, lock })
+            let space = DiskSpace::of(root)?.into();
+            Ok(Self { root: root.into(), messages, messages_handle, space, lock: lock.into() })
         });
         opened.with_context(|| format!("cannot use the data folder {}", root.display()))
     }
@@ -146,26 +146,26 @@ impl DataFolder {
 
     /// Opens the catalog. A new one is made only in a folder without messages, as they would
     /// belong to none of its queues.
-    pub fn catalog(self: &Arc<Self>) -> Result<Database> {
+    pub fn catalog(&self) -> Result<Database> {
         let path = self.root.join(CATALOG_FILE);
         if !has_catalog(&path).with_context(|| format!("cannot read {}", path.display()))? {
             ensure!(
-                (&**self).list()?.is_empty(),
+                self.message_files()?.is_empty(),
                 "{} is missing, and without it the messages beside it belong to no queue; restore it from a backup, or move the folder away to start afresh",
                 path.display()
             );
             private_file().truncate(true).open(&path)?;
             self.lock.folder().sync_all()?;
         }
-        // The reserve is first made after the first journals.
+        // The reserve is made after the first journals, so a folder that has one has had journals.
         ensure!(
-            !self.space.has_reserve() || !(&**self).list()?.is_empty(),
+            !self.space.has_reserve() || !self.message_files()?.is_empty(),
             "the journals in {} are missing; restore them from a backup, or go on without their messages by `leveret check --repair`",
             self.messages.display()
         );
         let file = private_file().open(&path);
         let file = file.with_context(|| format!("cannot write {}", path.display()))?;
-        Ok(Database::new(file, self.clone()))
+        Ok(Database::new(file, self.space.clone(), self.lock.clone()))
     }
 
     /// The catalog, for reading only.
@@ -185,6 +185,18 @@ impl DataFolder {
         self.space.free_bytes()
     }
 
+    /// The journals and segments, with their lengths.
+    fn message_files(&self) -> io::Result<Vec<(FileName, u64)>> {
+        let mut files = Vec::new();
+        for entry in fs::read_dir(&self.messages)? {
+            let entry = entry?;
+            if let Some(name) = entry.file_name().to_str().and_then(FileName::parse) {
+                files.push((name, entry.metadata()?.len()));
+            }
+        }
+        Ok(files)
+    }
+
     pub(super) fn path_of(&self, file: FileName) -> PathBuf {
         self.messages.join(file.to_string())
     }
@@ -192,7 +204,6 @@ impl DataFolder {
     pub(super) fn sync_messages(&self) -> io::Result<()> {
         self.messages_handle.sync_all()
     }
-
 }
 
 impl Repairable for &DataFolder {
@@ -209,14 +220,7 @@ impl Repairable for &DataFolder {
 
 impl Folder for &DataFolder {
     fn list(&mut self) -> io::Result<Vec<(FileName, u64)>> {
-        let mut files = Vec::new();
-        for entry in fs::read_dir(&self.messages)? {
-            let entry = entry?;
-            if let Some(name) = entry.file_name().to_str().and_then(FileName::parse) {
-                files.push((name, entry.metadata()?.len()));
-            }
-        }
-        Ok(files)
+        self.message_files()
     }
 
     fn read(&mut self, file: FileName) -> io::Result<Bytes> {

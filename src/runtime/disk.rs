@@ -12,8 +12,9 @@ use glommio::channels::local_channel::{self, LocalReceiver, LocalSender};
 use glommio::io::{BufferedFile, OpenOptions};
 
 use super::DataFolder;
+use super::files::exit_if_sync_failed;
 use super::open_files::OpenFiles;
-use super::ready::Source;
+use super::wakeups::WakeSource;
 use crate::base::limits::MIB;
 use crate::shard::Shard;
 use crate::store::{DiskOp, FileKind, FileName, Job, JobToken, Track};
@@ -58,7 +59,7 @@ impl Disk {
     }
 
     /// Whether a job has been started since the last call. Only the reactor submits its I/O.
-    pub(super) fn take_news(&mut self) -> bool {
+    pub(super) fn take_reactor_request(&mut self) -> bool {
         std::mem::take(&mut self.needs_reactor)
     }
 
@@ -102,7 +103,7 @@ impl Worker {
         while let Some(job) = jobs.recv().await {
             let outcome = self.run_job(&job).await;
             self.done.borrow_mut().push((job.token, outcome));
-            Source::Disk.wake();
+            WakeSource::Disk.wake();
         }
     }
 
@@ -187,14 +188,14 @@ impl Worker {
     }
 
     async fn sync(&self, name: FileName, file: &BufferedFile) {
-        or_die(file.fdatasync().await.map_err(os_error), name);
+        exit_if_sync_failed(file.fdatasync().await.map_err(os_error), name);
         self.files.borrow_mut().note_sync(name);
     }
 
     async fn sync_folder(&self) {
         let folder = self.folder.clone();
         let synced = glommio::executor().spawn_blocking(move || folder.sync_messages()).await;
-        or_die(synced, "the message folder");
+        exit_if_sync_failed(synced, "the message folder");
     }
 
     /// Syncs the unsynced segments if writing `name` would make them too many to keep open. The
@@ -227,18 +228,6 @@ fn os_error(error: GlommioError<()>) -> io::Error {
     match error {
         GlommioError::EnhancedIoError { source, .. } => source,
         other => other.into(),
-    }
-}
-
-/// Ends the process if a sync has failed. The kernel may then have dropped the data and still let
-/// the next sync succeed, so only recovery from what is really on disk is safe.
-pub(super) fn or_die(synced: io::Result<()>, what: impl std::fmt::Display) {
-    if let Err(error) = synced {
-        tracing::error!(
-            "cannot sync {what}: {error}; stopping, so that nothing unstored is confirmed"
-        );
-        super::log::flush();
-        std::process::exit(1);
     }
 }
 

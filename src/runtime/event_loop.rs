@@ -8,15 +8,15 @@ use std::time::{Duration, Instant};
 
 use glommio::timer::Timer;
 
-use super::catalog_thread::Order;
+use super::catalog_thread::CatalogInput;
 use super::clock::{self, Clock};
 use super::disk::Disk;
-use super::heap::Heap;
-use super::listener::Client;
-use super::patience::Patience;
-use super::ready::{self, Source};
-use super::socket::{Loose, Socket};
-use super::sockets::{Line, Sockets};
+use super::handshakes::Client;
+use super::heap::HeapTrimmer;
+use super::socket::{DetachedSocket, Socket};
+use super::sockets::{ReadQueue, Sockets};
+use super::spin::SpinPolicy;
+use super::wakeups::{self, WakeSource};
 use super::{DataFolder, Mailbox, MailboxSender, executor};
 use crate::base::ids::{ConnectionAddr, Name, ShardId};
 use crate::base::limits::{LIGHT_READ_BYTES, SOCKET_BATCH_BYTES, TICK_MS};
@@ -24,19 +24,20 @@ use crate::command::{Envelope, ToCatalog};
 use crate::shard::{Driver, MigratingConnection, Shard};
 use crate::store::Job;
 
-/// How long a shard that waits for the ring goes on before it asks the reactor: while it has work,
-/// and while it only polls. Asking takes a few microseconds.
+/// How often a shard with I/O on its ring polls glommio's reactor: while it has work, and while it
+/// spins. A poll takes a few microseconds.
 const BUSY_REACTOR_INTERVAL: Duration = Duration::from_micros(200);
 const IDLE_REACTOR_INTERVAL: Duration = Duration::from_micros(30);
-/// The same when it waits for nothing. glommio closes dropped files in its reactor's turns.
+/// How often a shard with no I/O on its ring does so. Dropped files are closed only by the reactor.
 const SPARE_REACTOR_INTERVAL: Duration = Duration::from_millis(TICK_MS);
-/// Of more light sockets than this, each is read only lightly. They may all have begun to stream.
+/// When more light sockets than this are readable, each gets only a short read, as they may all
+/// have begun to stream.
 const FEW_SOCKETS: usize = 16;
 
 pub(super) enum ShardInput {
     Envelope(Envelope),
     Client(Client),
-    Moved(MigratingConnection, Loose),
+    Moved(MigratingConnection, DetachedSocket),
     /// One end of a socket pair, from the management API.
     Inside {
         socket: std::os::fd::OwnedFd,
@@ -45,19 +46,19 @@ pub(super) enum ShardInput {
     },
 }
 
-/// A shard's ties to the rest of the process.
-pub(super) struct Wiring {
+/// What a shard is given to reach the rest of the process.
+pub(super) struct ShardResources {
     pub mailbox: Mailbox<ShardInput>,
     pub peers: Arc<[MailboxSender<ShardInput>]>,
-    pub catalog: crossbeam_channel::Sender<Order>,
+    pub catalog: crossbeam_channel::Sender<CatalogInput>,
     pub folder: Arc<DataFolder>,
     pub clock: Clock,
-    /// Whether the shard polls instead of ever parking.
+    /// Whether the shard spins instead of ever parking.
     pub busy_poll: bool,
 }
 
 struct Io {
-    wiring: Wiring,
+    resources: ShardResources,
     sockets: Sockets,
     disk: Disk,
 }
@@ -85,19 +86,19 @@ impl Driver for Io {
         &mut self,
         connection: ConnectionAddr,
         shard: ShardId,
-        connection_in_transit: MigratingConnection,
+        migrating: MigratingConnection,
     ) {
-        let socket = self.sockets.remove(connection).loosen();
-        self.wiring.peers[shard.index()].send(ShardInput::Moved(connection_in_transit, socket));
+        let socket = self.sockets.remove(connection).detach();
+        self.resources.peers[shard.index()].send(ShardInput::Moved(migrating, socket));
     }
 
-    fn send(&mut self, shard: ShardId, mail: Envelope) {
-        self.wiring.peers[shard.index()].send(ShardInput::Envelope(mail));
+    fn send(&mut self, shard: ShardId, envelope: Envelope) {
+        self.resources.peers[shard.index()].send(ShardInput::Envelope(envelope));
     }
 
     fn tell_catalog(&mut self, commands: Vec<ToCatalog>) {
         // The catalog stops only after every shard has.
-        _ = self.wiring.catalog.send(Order::Handle(commands));
+        _ = self.resources.catalog.send(CatalogInput::Commands(commands));
     }
 
     fn start(&mut self, job: Job) {
@@ -105,49 +106,56 @@ impl Driver for Io {
     }
 }
 
+/// A timer that wakes [`WakeSource::Timer`] unless it is dropped first.
+struct Alarm {
+    due_ms: u64,
+    _timer: Pin<Box<Timer>>,
+}
+
 pub(super) struct EventLoop {
     shard: Shard,
     io: Io,
-    /// The shard's one timer and when it is due. glommio scans all pending timers in every turn.
-    timer: Option<(u64, Pin<Box<Timer>>)>,
+    /// The shard has one timer only, as glommio scans all pending timers in every turn.
+    timer: Option<Alarm>,
     /// When a socket or the mailbox last had input.
     input_ms: u64,
     next_inspection_ms: u64,
     asked_reactor: Instant,
-    heap: Heap,
+    heap: HeapTrimmer,
 }
 
 impl EventLoop {
-    /// It must be made inside its executor.
-    pub(super) fn new(shard: Shard, wiring: Wiring) -> io::Result<Self> {
-        wiring.mailbox.bell.set_nonblocking(true)?;
+    /// Must be called inside the shard's executor.
+    pub(super) fn new(shard: Shard, resources: ShardResources) -> io::Result<Self> {
+        resources.mailbox.bell.set_nonblocking(true)?;
         let (sockets, disk) =
-            (Sockets::new(&wiring.mailbox.bell)?, Disk::new(wiring.folder.clone()));
+            (Sockets::new(&resources.mailbox.bell)?, Disk::new(resources.folder.clone()));
         Ok(Self {
             shard,
-            io: Io { wiring, sockets, disk },
+            io: Io { resources, sockets, disk },
             timer: None,
             input_ms: 0,
             next_inspection_ms: 0,
             asked_reactor: Instant::now(),
-            heap: Heap::default(),
+            heap: HeapTrimmer::default(),
         })
     }
 
     /// Returns once the shard has stopped.
     pub(super) async fn run(mut self) {
-        let mut patience = Patience::new(self.io.wiring.busy_poll);
+        let mut spin =
+            if self.io.resources.busy_poll { SpinPolicy::always() } else { SpinPolicy::adaptive() };
         while !self.shard.has_stopped() {
             let now = Instant::now();
-            let now_ms = self.io.wiring.clock.now_ms();
+            let now_ms = self.io.resources.clock.now_ms();
             let had_work = self.step(now_ms);
             if had_work {
-                patience.note_work();
+                spin.note_work();
             }
             if self.needs_reactor(now, had_work) {
                 executor::poll_reactor().await;
                 self.asked_reactor = Instant::now();
-            } else if !had_work && !patience.keeps_polling(now) {
+            } else if !had_work && !spin.keeps_spinning(now) {
                 self.sleep(now_ms).await;
             }
         }
@@ -159,7 +167,7 @@ impl EventLoop {
             (true, false) => IDLE_REACTOR_INTERVAL,
             (false, _) => SPARE_REACTOR_INTERVAL,
         };
-        self.io.disk.take_news() | self.io.sockets.take_news()
+        self.io.disk.take_reactor_request() | self.io.sockets.take_reactor_request()
             || now.saturating_duration_since(self.asked_reactor) > interval
     }
 
@@ -167,19 +175,19 @@ impl EventLoop {
     /// did.
     fn step(&mut self, now_ms: u64) -> bool {
         self.shard.set_time(now_ms);
-        if self.io.sockets.line_up() {
-            // Rings that this leaves are found by the next look.
-            _ = (&self.io.wiring.mailbox.bell).read(&mut [0; 64]);
+        if self.io.sockets.queue_readable() {
+            // If this leaves bytes in the doorbell, the next poll reports it again.
+            _ = (&self.io.resources.mailbox.bell).read(&mut [0; 64]);
         }
         if now_ms >= self.next_inspection_ms {
             self.next_inspection_ms = now_ms + TICK_MS;
             self.inspect();
         }
-        let has_input = self.open_mailbox() | self.read_sockets();
+        let has_input = self.drain_mailbox() | self.read_sockets();
         if has_input {
             self.input_ms = now_ms;
         }
-        let needs_turn = self.take_ready() | has_input || self.shard.deadline_ms() <= now_ms;
+        let needs_turn = self.handle_wakeups() | has_input || self.shard.deadline_ms() <= now_ms;
         if needs_turn {
             self.shard.turn(&mut self.io);
             self.heap.note_turn();
@@ -187,21 +195,21 @@ impl EventLoop {
         needs_turn
     }
 
-    /// Returns whether it had anything.
-    fn open_mailbox(&mut self) -> bool {
+    /// Returns whether the mailbox had anything.
+    fn drain_mailbox(&mut self) -> bool {
         let mut had_any = false;
-        while let Some(envelope) = self.io.wiring.mailbox.try_receive() {
+        while let Some(input) = self.io.resources.mailbox.try_receive() {
             had_any = true;
             let (shard, sockets) = (&mut self.shard, &mut self.io.sockets);
-            match envelope {
-                ShardInput::Envelope(mail) => shard.receive(mail),
+            match input {
+                ShardInput::Envelope(envelope) => shard.receive(envelope),
                 ShardInput::Client(Client { stream, peer, tls }) => {
                     let addr = shard.accept(peer);
                     sockets.insert(addr, Socket::new(addr.slot, stream, tls));
                 }
-                ShardInput::Moved(connection_in_transit, socket) => {
-                    let addr = shard.adopt(connection_in_transit);
-                    sockets.insert(addr, Socket::adopt(addr.slot, socket));
+                ShardInput::Moved(migrating, socket) => {
+                    let addr = shard.adopt(migrating);
+                    sockets.insert(addr, Socket::attach(addr.slot, socket));
                 }
                 ShardInput::Inside { socket, user, vhost } => {
                     let addr = shard.accept_inside(user, vhost);
@@ -212,28 +220,28 @@ impl EventLoop {
         had_any
     }
 
-    /// Reads those that are in line, once each. Returns whether there were any.
+    /// Reads each queued socket once. Returns whether there were any.
     fn read_sockets(&mut self) -> bool {
-        let had_any = self.read_line(Line::Light) | self.read_line(Line::Heavy);
+        let had_any = self.read_queued(ReadQueue::Light) | self.read_queued(ReadQueue::Heavy);
         while let Some((addr, error)) = self.io.sockets.take_failed() {
             self.shard.hang_up(addr, &format!("its socket cannot be watched: {error}"));
         }
         had_any
     }
 
-    fn read_line(&mut self, line: Line) -> bool {
+    fn read_queued(&mut self, queue: ReadQueue) -> bool {
         let sockets = &mut self.io.sockets;
-        let (count, mut read_bytes) = (sockets.line_length(line), 0);
-        let is_crowded = line == Line::Light && count > FEW_SOCKETS;
+        let (count, mut read_bytes) = (sockets.queue_length(queue), 0);
+        let limits_reads = queue == ReadQueue::Light && count > FEW_SOCKETS;
         for _ in 0..count {
-            let Some(addr) = sockets.next_due(line) else { continue };
+            let Some(addr) = sockets.next_due(queue) else { continue };
             if !self.shard.wants_input(addr) {
                 sockets.pause(addr);
                 continue;
             }
             self.shard.read(addr, |buffer| {
                 let end =
-                    if is_crowded { buffer.len().min(LIGHT_READ_BYTES) } else { buffer.len() };
+                    if limits_reads { buffer.len().min(LIGHT_READ_BYTES) } else { buffer.len() };
                 sockets.read(addr, &mut buffer[..end]).inspect(|n| read_bytes += n)
             });
             // What has been read is delivered while it is still in the processor's cache.
@@ -245,19 +253,19 @@ impl EventLoop {
     }
 
     /// Tells the shard what the ring has done. Returns whether there was anything.
-    fn take_ready(&mut self) -> bool {
+    fn handle_wakeups(&mut self) -> bool {
         let mut told_shard = false;
-        while let Some(source) = ready::next() {
+        while let Some(source) = wakeups::next() {
             match source {
-                Source::Inputs => {}
-                Source::Timer => self.timer = None,
-                Source::Writable(slot) => self
+                WakeSource::Poller => {}
+                WakeSource::Timer => self.timer = None,
+                WakeSource::Writable(slot) => self
                     .io
                     .sockets
                     .note_room(slot)
                     .into_iter()
                     .for_each(|it| self.shard.writable(it)),
-                Source::Disk => {
+                WakeSource::Disk => {
                     self.io.disk.report(&mut self.shard);
                     told_shard = true;
                 }
@@ -270,38 +278,39 @@ impl EventLoop {
     /// not being read.
     fn inspect(&mut self) {
         self.shard.set_wall_clock(clock::wall_ms());
-        self.shard.set_free_disk(self.io.wiring.folder.free_bytes());
+        self.shard.set_free_disk(self.io.resources.folder.free_bytes());
         self.io.sockets.dead().for_each(|addr| self.shard.lose_if_blocked(addr));
-        self.io.sockets.wake_lingering();
+        self.io.sockets.wake_half_closed();
         self.heap.tick();
     }
 
     /// Parking the executor takes ten system calls, one of which interrupts every other shard. So
-    /// between messages, unless the ring has work, a shard waits for its inputs alone.
+    /// between messages, unless the ring has work, a shard blocks in `epoll_wait` instead.
     async fn sleep(&mut self, now_ms: u64) {
         let deadline_ms = self.shard.deadline_ms();
-        if self.io.wiring.mailbox.may_sleep() {
+        if self.io.resources.mailbox.may_sleep() {
             if self.io.awaits_ring() || now_ms > self.input_ms + TICK_MS {
                 self.park(deadline_ms).await;
             } else {
                 // A wait in whole milliseconds needs no `epoll_pwait2`, which came in Linux 5.11.
-                let patience = Duration::from_millis(deadline_ms.saturating_sub(now_ms));
-                self.io.sockets.inputs().look(patience);
+                let timeout = Duration::from_millis(deadline_ms.saturating_sub(now_ms));
+                self.io.sockets.poller().wait(timeout);
             }
         }
-        self.io.wiring.mailbox.note_awake();
+        self.io.resources.mailbox.note_awake();
     }
 
     async fn park(&mut self, deadline_ms: u64) {
-        if self.timer.as_ref().is_none_or(|&(at_ms, _)| deadline_ms < at_ms) {
-            let mut timer = Box::pin(Timer::new(self.io.wiring.clock.until(deadline_ms)));
-            if timer.as_mut().poll(&mut Context::from_waker(&Source::Timer.waker())).is_ready() {
+        if self.timer.as_ref().is_none_or(|alarm| deadline_ms < alarm.due_ms) {
+            let mut timer = Box::pin(Timer::new(self.io.resources.clock.until(deadline_ms)));
+            if timer.as_mut().poll(&mut Context::from_waker(&WakeSource::Timer.waker())).is_ready()
+            {
                 return;
             }
-            self.timer = Some((deadline_ms, timer));
+            self.timer = Some(Alarm { due_ms: deadline_ms, _timer: timer });
         }
-        self.io.sockets.inputs().leave_to_ring();
-        ready::any().await;
+        self.io.sockets.poller().register_with_ring();
+        wakeups::any().await;
         self.asked_reactor = Instant::now();
     }
 }

@@ -15,7 +15,7 @@ use crate::cpus;
 /// glommio refuses to start below this, with an error that cannot be told from others.
 const MEMLOCK_MIN_BYTES: u64 = 512 << 10;
 
-/// An executor for this thread, which is pinned to `cpu` if there is one.
+/// Makes an executor for this thread, which is pinned to `cpu` if there is one.
 pub(super) fn new(cpu: Option<usize>) -> Result<LocalExecutor> {
     if let Some(id) = cpu {
         cpus::pin(id)?;
@@ -30,8 +30,8 @@ pub(super) fn new(cpu: Option<usize>) -> Result<LocalExecutor> {
         MEMLOCK_MIN_BYTES >> 10
     );
     LocalExecutorBuilder::new(Placement::Unbound)
-        // It can park with runnable tasks if this timer expires just after being armed. The shard
-        // shares the core by budgets of its own, so the timer is set out of reach.
+        // glommio can park with runnable tasks if this timer expires just after being armed. The
+        // shard shares the core by budgets of its own, so the timer is set out of reach.
         .preempt_timer(Duration::from_secs(3600))
         // That memory is for direct I/O, which is not used.
         .io_memory(0)
@@ -46,7 +46,7 @@ pub(super) fn new(cpu: Option<usize>) -> Result<LocalExecutor> {
 }
 
 /// Lets the reactor submit and reap I/O. glommio's own yields do not, so a busy task would starve
-/// every socket and timer. A timer that is about to be due does, without the executor parking.
+/// every socket and timer. Awaiting a timer of a few nanoseconds runs the reactor without parking.
 pub(super) async fn poll_reactor() {
     let mut nanos = 64;
     loop {
@@ -56,7 +56,7 @@ pub(super) async fn poll_reactor() {
             if polls > 1 { Poll::Ready(()) } else { timer.as_mut().poll(cx).map(drop) }
         })
         .await;
-        // One that was due at its first poll has not been through the reactor.
+        // A timer that was due at its first poll has not been through the reactor.
         if polls > 1 {
             return;
         }

@@ -1,4 +1,4 @@
-//! Making files and folders that only the broker's user can read.
+//! Making private files and folders, and the rule for a failed sync.
 
 use std::fs::{self, DirBuilder, File, OpenOptions};
 use std::io::{self, Write};
@@ -27,4 +27,16 @@ pub(super) fn write_atomically(folder: &Path, name: &str, bytes: &[u8]) -> io::R
     file.sync_all()?;
     fs::rename(temporary, folder.join(name))?;
     File::open(folder)?.sync_all()
+}
+
+/// Ends the process if a sync has failed. The kernel may then have dropped the data and still let
+/// the next sync succeed, so only recovery from what is really on disk is safe.
+pub(super) fn exit_if_sync_failed(synced: io::Result<()>, what: impl std::fmt::Display) {
+    if let Err(error) = synced {
+        tracing::error!(
+            "cannot sync {what}: {error}; stopping, so that nothing unstored is confirmed"
+        );
+        super::log::flush();
+        std::process::exit(1);
+    }
 }

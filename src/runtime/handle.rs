@@ -5,35 +5,31 @@ use std::net::SocketAddr;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 
-use crossbeam_channel::{Receiver, Sender};
+use crossbeam_channel::Sender;
 use rustix::time::{ClockId, clock_gettime};
 
-use super::catalog_thread::Order;
+use super::catalog_thread::{CatalogInput, Feed};
 use super::event_loop::ShardInput;
 use super::{DataFolder, MailboxSender};
 use crate::base::ids::{Name, ShardId, Version};
 use crate::base::settings::Settings;
 use crate::command::{AdminRequest, Command, Envelope, Responder, ToCatalog, ToShard};
 use crate::stats::ShardReport;
-use crate::topology::Change;
-
-/// The topology's changes, from nothing on. Each batch is here before any shard has it.
-pub type Feed = Receiver<Arc<[Change]>>;
 
 pub struct Handle {
     pub settings: Settings,
     /// Each AMQP listener, with RabbitMQ's name for its protocol: `amqp` or `amqp/ssl`.
     pub listeners: Vec<(&'static str, SocketAddr)>,
     pub(super) shards: Arc<[MailboxSender<ShardInput>]>,
-    pub(super) catalog: Sender<Order>,
+    pub(super) catalog: Sender<CatalogInput>,
     pub(super) folder: Arc<DataFolder>,
 }
 
 impl Handle {
     pub fn tell_shard(&self, shard: ShardId, command: ToShard) {
-        let mail =
+        let envelope =
             Envelope::Commands { version: Version(0), commands: vec![Command::Shard(command)] };
-        self.shards[shard.index()].send(ShardInput::Envelope(mail));
+        self.shards[shard.index()].send(ShardInput::Envelope(envelope));
     }
 
     pub fn ask_totals(&self, shard: ShardId, responder: Responder<ShardReport>) {
@@ -50,11 +46,11 @@ impl Handle {
 
     /// Once the catalog has stopped, commands are dropped, and their responders with them.
     pub fn tell_catalog(&self, command: ToCatalog) {
-        _ = self.catalog.send(Order::Handle(vec![command]));
+        _ = self.catalog.send(CatalogInput::Commands(vec![command]));
     }
 
     pub fn watch(&self, responder: Responder<Feed>) {
-        _ = self.catalog.send(Order::Watch(responder));
+        _ = self.catalog.send(CatalogInput::Watch(responder));
     }
 
     /// An AMQP connection that is open already, for a user whom the caller has logged in.

@@ -13,15 +13,15 @@ pub(super) fn return_free_pages_promptly() {
     mimalloc::option_set(mimalloc::sys::mi_option_purge_delay, PURGE_DELAY_MS);
 }
 
-/// The allocator returns free pages only while it is being used, so a thread that has gone quiet
-/// after a burst would keep them.
+/// Returns free pages after a quiet second. The allocator itself does so only while it is being
+/// used, so a thread that has gone quiet after a burst would keep them.
 #[derive(Default)]
-pub(super) struct Heap {
+pub(super) struct HeapTrimmer {
     turns: u32,
     quiet_ticks: u32,
 }
 
-impl Heap {
+impl HeapTrimmer {
     pub(super) fn note_turn(&mut self) {
         self.turns = self.turns.saturating_add(1);
     }

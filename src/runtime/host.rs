@@ -12,7 +12,7 @@ pub fn cpus() -> Vec<usize> {
     crate::cpus::allowed().unwrap_or_default()
 }
 
-/// How many CPUs the affinity mask and the cgroup's quota let it keep busy.
+/// How many CPUs the affinity mask and the cgroup's quota let the process keep busy.
 pub fn parallelism() -> usize {
     std::thread::available_parallelism().map_or(1, usize::from)
 }
@@ -38,7 +38,7 @@ pub struct Usage {
 }
 
 impl Usage {
-    /// Without `/proc`, it has zero of each.
+    /// Without `/proc`, the resident bytes and the open files are zero.
     pub fn now() -> Self {
         let pages = std::fs::read_to_string("/proc/self/statm").ok();
         let pages = pages.and_then(|it| it.split(' ').nth(1)?.parse::<u64>().ok());
@@ -53,12 +53,12 @@ impl Usage {
     }
 }
 
-/// How many files it may have open once it has raised its limits.
+/// How many files the process may have open once it has raised its limits.
 pub fn open_files_hard_limit() -> u64 {
     getrlimit(Resource::Nofile).maximum.unwrap_or(u64::MAX)
 }
 
-/// Takes all that the hard limits allow, as soft ones are often far lower.
+/// Raises the soft limits, which are often low, to the hard ones.
 pub(super) fn raise_limits() {
     for (resource, what) in [(Resource::Nofile, "open files"), (Resource::Memlock, "locked memory")]
     {
@@ -76,7 +76,8 @@ pub(super) fn notify(state: NotifyState) {
     }
 }
 
-/// A panic would end one thread and leave the others waiting for it.
+/// Makes a panic abort the process. Otherwise it would end one thread and leave the others
+/// waiting for it.
 pub(super) fn abort_on_panic() {
     std::panic::set_hook(Box::new(|panic| {
         // Through the log, as a stderr that is full would keep the process from ending.

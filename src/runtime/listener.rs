@@ -1,7 +1,7 @@
-//! Accepting clients, and dealing them to the shards in turn.
+//! Accepting clients, and assigning them to the shards in turn.
 
 use std::io;
-use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::net::{SocketAddr, TcpListener};
 use std::os::fd::AsRawFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -14,15 +14,14 @@ use socket2::{Domain, Socket, Type};
 
 use super::MailboxSender;
 use super::event_loop::ShardInput;
-use super::lobby::{Formalities, Lobby};
+use super::handshakes::{Client, Handshakes, ListenerOptions};
 use crate::base::peer::Peer;
-use crate::tls::ServerSession;
 
-/// The kernel lowers it to `net.core.somaxconn`.
+/// The kernel lowers the backlog to `net.core.somaxconn`.
 const BACKLOG: i32 = 65_535;
-/// Descriptors that clients leave for each shard's files.
+/// How many file descriptors are kept from clients, for each shard's files.
 const SHARD_DESCRIPTORS: u64 = 40;
-/// A silent peer is probed after as long as the default heartbeat, and given up after twice that.
+/// A silent peer is probed after 60 s and dropped after 120 s, as with the default heartbeat.
 const KEEPALIVE_IDLE: Duration = Duration::from_secs(60);
 const KEEPALIVE_INTERVAL: Duration = Duration::from_secs(10);
 const KEEPALIVE_PROBES: u32 = 6;
@@ -31,16 +30,10 @@ const KEEPALIVE_PROBES: u32 = 6;
 #[derive(Clone, Copy)]
 pub struct Address {
     pub socket: SocketAddr,
-    /// The flag that moves it.
+    /// The command-line flag that sets this address.
     pub flag: &'static str,
-    /// If not, the broker starts without it when it cannot be had.
+    /// If false, the broker starts without this listener when it cannot bind the address.
     pub is_required: bool,
-}
-
-pub(super) struct Client {
-    pub stream: TcpStream,
-    pub peer: Peer,
-    pub tls: Option<Box<ServerSession>>,
 }
 
 /// Finds a peer that has vanished and uses no heartbeats. Accepted sockets inherit all of this.
@@ -54,17 +47,24 @@ fn keep_alive(listener: &Socket) -> io::Result<()> {
     listener.set_keepalive(true)
 }
 
+/// Which clients an IPv6 listener takes.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum IpStack {
+    Dual,
+    V6Only,
+}
+
 /// glommio's own bind sets `SO_REUSEPORT`, with which a second broker would silently take half
 /// the connections.
-fn open(address: SocketAddr, is_only_v6: bool) -> io::Result<TcpListener> {
+fn open(address: SocketAddr, stack: IpStack) -> io::Result<TcpListener> {
     let socket = Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)?;
     if address.is_ipv6() {
-        socket.set_only_v6(is_only_v6)?;
+        socket.set_only_v6(stack == IpStack::V6Only)?;
     }
     socket.set_reuse_address(true)?;
     keep_alive(&socket)?;
     // Loopback has no congestion, and where BBR is the default its pacing timers cost much speed.
-    // An accepted socket is too late to change: once paced, it stays so.
+    // This must be set on the listener: a socket that has been paced once stays paced.
     if address.ip().is_loopback() {
         _ = sockopt::set_tcp_congestion(&socket, "reno");
     }
@@ -77,9 +77,10 @@ fn open(address: SocketAddr, is_only_v6: bool) -> io::Result<TcpListener> {
 pub fn bind(what: &str, addresses: &[Address]) -> Result<Vec<TcpListener>> {
     let mut listeners = Vec::new();
     for &Address { socket, flag, is_required } in addresses {
-        let has_twin =
+        let has_v4_listener =
             addresses.iter().any(|it| it.socket.is_ipv4() && it.socket.port() == socket.port());
-        let error = match open(socket, has_twin) {
+        let stack = if has_v4_listener { IpStack::V6Only } else { IpStack::Dual };
+        let error = match open(socket, stack) {
             Ok(listener) => {
                 listeners.push(listener);
                 continue;
@@ -102,24 +103,24 @@ pub fn bind(what: &str, addresses: &[Address]) -> Result<Vec<TcpListener>> {
     Ok(listeners)
 }
 
-/// Shared by all listeners.
-pub(super) struct Dealer {
+/// Assigns new connections to the shards in turn. All listeners share one.
+pub(super) struct RoundRobin {
     shards: Arc<[MailboxSender<ShardInput>]>,
-    dealt: AtomicUsize,
-    /// What the memory limit allows.
+    assigned: AtomicUsize,
+    /// How many connections the memory limit allows.
     connections_max: usize,
 }
 
-impl Dealer {
+impl RoundRobin {
     pub(super) fn new(
         shards: Arc<[MailboxSender<ShardInput>]>,
         connections_max: usize,
     ) -> Arc<Self> {
-        Self { shards, dealt: AtomicUsize::new(0), connections_max }.into()
+        Self { shards, assigned: AtomicUsize::new(0), connections_max }.into()
     }
 
-    fn deal(&self, client: Client) {
-        let turn = self.dealt.fetch_add(1, Ordering::Relaxed);
+    fn assign(&self, client: Client) {
+        let turn = self.assigned.fetch_add(1, Ordering::Relaxed);
         self.shards[turn % self.shards.len()].send(ShardInput::Client(client));
     }
 }
@@ -127,31 +128,37 @@ impl Dealer {
 /// Starts the listener's thread, which runs until the process ends.
 pub(super) fn start(
     listener: TcpListener,
-    formalities: Formalities,
-    dealer: Arc<Dealer>,
+    options: ListenerOptions,
+    round_robin: Arc<RoundRobin>,
 ) -> Result<()> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let listener = runtime.block_on(async { listener.try_into() })?;
-    let serve = move || runtime.block_on(accept(listener, formalities, dealer));
+    let serve = move || runtime.block_on(accept(listener, options, round_robin));
     std::thread::Builder::new().name("listener".into()).spawn(serve)?;
     Ok(())
 }
 
-async fn accept(listener: tokio::net::TcpListener, formalities: Formalities, dealer: Arc<Dealer>) {
+async fn accept(
+    listener: tokio::net::TcpListener,
+    options: ListenerOptions,
+    round_robin: Arc<RoundRobin>,
+) {
     let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
-    let own = SHARD_DESCRIPTORS * dealer.shards.len() as u64;
-    let by_files =
-        (limit - own.min(limit / 2), format!("the limit of {limit} open files is nearly reached"));
+    let reserved = SHARD_DESCRIPTORS * round_robin.shards.len() as u64;
+    let by_files = (
+        limit - reserved.min(limit / 2),
+        format!("the limit of {limit} open files is nearly reached"),
+    );
     let by_memory = (
-        own + dealer.connections_max as u64,
-        format!("memory-limit has room for only {} connections", dealer.connections_max),
+        reserved + round_robin.connections_max as u64,
+        format!("memory-limit has room for only {} connections", round_robin.connections_max),
     );
     let (client_limit, refusal) = by_files.min(by_memory);
-    let (mut lobby, mut is_failing) = (Lobby::default(), false);
+    let (mut handshakes, mut is_failing) = (Handshakes::default(), false);
     loop {
         let accepted = listener.accept().await;
         let accepted = accepted.and_then(|(stream, remote)| {
-            // The lowest free number is given out, so all below this one are in use.
+            // The kernel gives out the lowest free descriptor, so all below this one are in use.
             if stream.as_raw_fd() as u64 >= client_limit {
                 return Err(io::Error::other(refusal.clone()));
             }
@@ -162,8 +169,8 @@ async fn accept(listener: tokio::net::TcpListener, formalities: Formalities, dea
         let was_failing = std::mem::replace(&mut is_failing, accepted.is_err());
         match accepted {
             Ok(client) => {
-                let dealer = dealer.clone();
-                lobby.enter(client, &formalities, move |client| dealer.deal(client)).await;
+                let round_robin = round_robin.clone();
+                handshakes.start(client, &options, move |client| round_robin.assign(client)).await;
             }
             Err(error) => {
                 if !was_failing {
@@ -181,9 +188,9 @@ mod tests {
 
     #[test]
     fn accepted_socket_probes_a_silent_peer_and_never_times_out_a_live_one() {
-        let listener = open(([127, 0, 0, 1], 0).into(), false).unwrap();
+        let listener = open(([127, 0, 0, 1], 0).into(), IpStack::Dual).unwrap();
         listener.set_nonblocking(false).unwrap();
-        let _client = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+        let _client = std::net::TcpStream::connect(listener.local_addr().unwrap()).unwrap();
         let (accepted, _) = listener.accept().unwrap();
         assert_eq!(sockopt::socket_keepalive(&accepted), Ok(true));
         assert_eq!(sockopt::tcp_keepidle(&accepted), Ok(KEEPALIVE_IDLE));

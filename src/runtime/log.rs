@@ -15,7 +15,7 @@ use crate::base::text::harmless;
 /// How long the process waits for its last lines to be taken before it ends.
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(1);
 
-static ENTRIES: OnceLock<Sender<Entry>> = OnceLock::new();
+static ENTRIES: OnceLock<Sender<LogItem>> = OnceLock::new();
 static BACKLOG_BYTES: AtomicUsize = AtomicUsize::new(0);
 static DROPPED_LINES: AtomicUsize = AtomicUsize::new(0);
 
@@ -25,16 +25,16 @@ pub enum Format {
     Json,
 }
 
-enum Entry {
+enum LogItem {
     Line(String),
-    /// Dropped once all before it is written.
-    Mark(Sender<()>),
+    /// The sender is dropped once all earlier lines are written, which wakes [`flush`].
+    Flush(Sender<()>),
 }
 
-/// tracing hands it each event in one piece.
-struct Intake(Format);
+/// Queues events for the log's thread. tracing writes each event in one call.
+struct EventWriter(Format);
 
-impl Write for Intake {
+impl Write for EventWriter {
     fn write(&mut self, event: &[u8]) -> io::Result<usize> {
         let text = String::from_utf8_lossy(event);
         let line = match self.0 {
@@ -46,7 +46,7 @@ impl Write for Intake {
             DROPPED_LINES.fetch_add(1, Relaxed);
         } else if let Some(entries) = ENTRIES.get() {
             BACKLOG_BYTES.fetch_add(line.len(), Relaxed);
-            entries.send(Entry::Line(line)).map_err(|_| io::ErrorKind::BrokenPipe)?;
+            entries.send(LogItem::Line(line)).map_err(|_| io::ErrorKind::BrokenPipe)?;
         }
         Ok(event.len())
     }
@@ -56,14 +56,14 @@ impl Write for Intake {
     }
 }
 
-/// To be called once.
+/// Starts the log's thread. To be called once.
 pub fn start(level: Level, format: Format) -> io::Result<()> {
     let (entries, backlog) = crossbeam_channel::unbounded();
     std::thread::Builder::new().name("log".into()).spawn(move || write_out(&backlog))?;
     ENTRIES.get_or_init(|| entries);
     let builder = tracing_subscriber::fmt()
         .with_ansi(false)
-        .with_writer(move || Intake(format))
+        .with_writer(move || EventWriter(format))
         .with_max_level(level)
         .with_target(false)
         .log_internal_errors(false);
@@ -74,24 +74,24 @@ pub fn start(level: Level, format: Format) -> io::Result<()> {
     Ok(())
 }
 
-fn write_out(backlog: &Receiver<Entry>) {
+fn write_out(backlog: &Receiver<LogItem>) {
     for entry in backlog {
-        let mark = match entry {
-            Entry::Line(line) => {
+        let flushed = match entry {
+            LogItem::Line(line) => {
                 // There is nowhere left to report that the log cannot be written.
                 _ = io::stderr().write_all(line.as_bytes());
                 BACKLOG_BYTES.fetch_sub(line.len(), Relaxed);
                 None
             }
-            Entry::Mark(mark) => Some(mark),
+            LogItem::Flush(flushed) => Some(flushed),
         };
-        if (mark.is_some() || backlog.is_empty())
+        if (flushed.is_some() || backlog.is_empty())
             && let count @ 1.. = DROPPED_LINES.swap(0, Relaxed)
         {
             tracing::warn!("{count} lines of this log were dropped, as it was not read in time");
-            // The process is to wait for that line too.
-            if let Some((entries, mark)) = ENTRIES.get().zip(mark) {
-                _ = entries.send(Entry::Mark(mark));
+            // A flush must wait for that warning too.
+            if let Some((entries, flushed)) = ENTRIES.get().zip(flushed) {
+                _ = entries.send(LogItem::Flush(flushed));
             }
         }
     }
@@ -99,8 +99,8 @@ fn write_out(backlog: &Receiver<Entry>) {
 
 /// Gives the lines so far a moment to be written. To be called before the process ends.
 pub fn flush() {
-    let (mark, written) = crossbeam_channel::bounded(0);
-    if ENTRIES.get().is_some_and(|entries| entries.send(Entry::Mark(mark)).is_ok()) {
+    let (flushed, written) = crossbeam_channel::bounded(0);
+    if ENTRIES.get().is_some_and(|entries| entries.send(LogItem::Flush(flushed)).is_ok()) {
         _ = written.recv_timeout(FLUSH_TIMEOUT);
     }
 }

@@ -1,9 +1,10 @@
-//! Threads, executors, sockets and files: all that drives the shards and the catalog for real.
+//! Threads, executors, sockets and files: everything that drives the shards and the catalog in the
+//! real broker. The simulator replaces this whole module.
 
 mod catalog_thread;
 mod clock;
-mod crew;
 mod data_folder;
+mod database;
 mod disk;
 mod disk_space;
 mod event_loop;
@@ -11,20 +12,22 @@ mod executor;
 mod files;
 mod folder_lock;
 mod handle;
+mod handshakes;
 mod heap;
 pub mod host;
-mod inputs;
 mod listener;
-mod lobby;
 pub mod log;
 mod mailbox;
 mod open_files;
-mod patience;
+mod poller;
 pub mod proxy_header;
-mod ready;
 mod socket;
 mod sockets;
+mod spin;
+mod threads;
+mod wakeups;
 
+use std::net::{SocketAddr, TcpListener};
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -33,12 +36,13 @@ use sd_notify::NotifyState;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 
-use self::crew::Crew;
+pub use self::catalog_thread::Feed;
 pub use self::data_folder::DataFolder;
-pub use self::handle::{Feed, Handle};
+pub use self::handle::Handle;
+use self::handshakes::ListenerOptions;
 pub use self::listener::{Address, bind};
-use self::lobby::Formalities;
 pub use self::mailbox::{Mailbox, MailboxSender, mailbox};
+use self::threads::Threads;
 use crate::base::settings::Settings;
 use crate::catalog::Defaults;
 use crate::tls::Acceptor;
@@ -56,6 +60,17 @@ pub struct Options {
     pub defaults: Defaults,
 }
 
+/// An AMQP listener that has its address, and does not accept yet.
+struct BoundListener {
+    /// The protocol's name in the log.
+    label: &'static str,
+    /// The protocol's name in RabbitMQ's HTTP API.
+    protocol: &'static str,
+    address: SocketAddr,
+    socket: TcpListener,
+    options: ListenerOptions,
+}
+
 /// Runs the broker until SIGTERM or SIGINT. `prepare` runs before the first client is accepted.
 pub fn serve(options: Options, prepare: impl FnOnce(Handle) -> Result<()>) -> Result<()> {
     let Options { listen, tls_listen, tls, proxy_protocol, data_dir, cpus, mut settings, defaults } =
@@ -65,23 +80,19 @@ pub fn serve(options: Options, prepare: impl FnOnce(Handle) -> Result<()>) -> Re
     heap::return_free_pages_promptly();
     let mut signals = Signals::new([SIGTERM, SIGINT, SIGHUP])?;
     let mut listeners = Vec::new();
-    for (what, protocol, addresses, tls) in
+    for (label, protocol, addresses, tls) in
         [("AMQP", "amqp", listen, None), ("AMQPS", "amqp/ssl", tls_listen, tls.clone())]
     {
-        let formalities = Formalities { has_proxy_header: proxy_protocol, tls };
-        for listener in bind(what, &addresses)? {
-            listeners.push((
-                what,
-                (protocol, listener.local_addr()?),
-                listener,
-                formalities.clone(),
-            ));
+        let options = ListenerOptions { has_proxy_header: proxy_protocol, tls };
+        for socket in bind(label, &addresses)? {
+            let (address, options) = (socket.local_addr()?, options.clone());
+            listeners.push(BoundListener { label, protocol, address, socket, options });
         }
     }
 
     let folder = Arc::new(DataFolder::open(&data_dir)?);
     settings.disk_floor_bytes = settings.disk_floor_bytes.min(folder.space().capacity_bytes()? / 4);
-    let crew = Crew::start(&folder, &settings, defaults, &cpus)?;
+    let threads = Threads::start(&folder, &settings, defaults, &cpus)?;
     tracing::info!("leveret {} keeps its data in {:?}", env!("CARGO_PKG_VERSION"), data_dir);
     let place = if cpus.is_empty() { "any CPU".into() } else { format!("CPUs {cpus:?}") };
     tracing::info!(
@@ -89,17 +100,17 @@ pub fn serve(options: Options, prepare: impl FnOnce(Handle) -> Result<()>) -> Re
         settings.shards,
         settings.memory_limit_bytes >> 20
     );
-    let dealer = listener::Dealer::new(crew.shards.clone(), settings.connections_max());
+    let round_robin = listener::RoundRobin::new(threads.shards.clone(), settings.connections_max());
     prepare(Handle {
         settings,
-        listeners: listeners.iter().map(|(_, named, ..)| *named).collect(),
-        shards: crew.shards.clone(),
-        catalog: crew.catalog.clone(),
+        listeners: listeners.iter().map(|it| (it.protocol, it.address)).collect(),
+        shards: threads.shards.clone(),
+        catalog: threads.catalog.clone(),
         folder,
     })?;
-    for (what, (_, address), listener, formalities) in listeners {
-        listener::start(listener, formalities, dealer.clone())?;
-        tracing::info!("listening for {what} on {address}");
+    for BoundListener { label, address, socket, options, .. } in listeners {
+        listener::start(socket, options, round_robin.clone())?;
+        tracing::info!("listening for {label} on {address}");
     }
     tracing::info!("Server startup complete");
     host::notify(NotifyState::Ready);
@@ -113,5 +124,5 @@ pub fn serve(options: Options, prepare: impl FnOnce(Handle) -> Result<()>) -> Re
     }
     tracing::info!("stopping");
     host::notify(NotifyState::Stopping);
-    crew.stop()
+    threads.stop()
 }

@@ -14,7 +14,7 @@ const OPEN_MAX: usize = 32;
 /// for reads, which thus never wait for a segment's sync.
 const UNSYNCED_SEGMENTS_MAX: usize = 24;
 
-struct Entry<F> {
+struct OpenFile<F> {
     name: FileName,
     file: Rc<F>,
     is_unsynced: bool,
@@ -22,7 +22,7 @@ struct Entry<F> {
 
 pub(super) struct OpenFiles<F> {
     /// The one used last is at the back.
-    entries: VecDeque<Entry<F>>,
+    entries: VecDeque<OpenFile<F>>,
 }
 
 impl<F> Default for OpenFiles<F> {
@@ -32,7 +32,7 @@ impl<F> Default for OpenFiles<F> {
 }
 
 impl<F> OpenFiles<F> {
-    fn take(&mut self, name: FileName) -> Option<Entry<F>> {
+    fn take(&mut self, name: FileName) -> Option<OpenFile<F>> {
         self.entries.remove(self.entries.iter().rposition(|it| it.name == name)?)
     }
 
@@ -55,7 +55,7 @@ impl<F> OpenFiles<F> {
             self.entries.remove(oldest);
         }
         let file = Rc::new(file);
-        self.entries.push_back(Entry { name, file: file.clone(), is_unsynced: false });
+        self.entries.push_back(OpenFile { name, file: file.clone(), is_unsynced: false });
         file
     }
 

@@ -11,17 +11,17 @@ use glommio::net::{AcceptedTcpStream, TcpStream};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::net::{RecvFlags, SendFlags, recv, send};
 
-use super::ready::Source;
+use super::wakeups::WakeSource;
 use crate::tls::ServerSession;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Writing {
     Open,
-    /// Until its [`Source::Writable`] is woken.
+    /// The kernel's send buffer is full, until the socket's [`WakeSource::Writable`] is woken.
     Full,
     /// Full, and the client has shut down its own side. Most kernels then end the ring's wait for
-    /// room at once, every time, so it is looked at in each tick instead.
-    Lingering,
+    /// room at once, every time, so the socket is checked in each tick instead.
+    HalfClosed,
     /// A write has failed. What the client had sent before that is still read.
     Broken,
 }
@@ -33,8 +33,11 @@ pub(super) struct Socket {
     writing: Writing,
 }
 
-/// A socket that belongs to no executor.
-pub(super) struct Loose(AcceptedTcpStream, Option<Box<ServerSession>>);
+/// A socket on its way from one shard to another, which belongs to no executor.
+pub(super) struct DetachedSocket {
+    stream: AcceptedTcpStream,
+    tls: Option<Box<ServerSession>>,
+}
 
 impl Socket {
     pub(super) fn new(
@@ -45,16 +48,16 @@ impl Socket {
         Self::bound(slot, socket2::Socket::from(stream).into(), tls)
     }
 
-    pub(super) fn adopt(slot: u32, Loose(stream, tls): Loose) -> Self {
+    pub(super) fn attach(slot: u32, DetachedSocket { stream, tls }: DetachedSocket) -> Self {
         Self::bound(slot, stream.bind_to_executor(), tls)
     }
 
     fn bound(slot: u32, stream: TcpStream, tls: Option<Box<ServerSession>>) -> Self {
-        Self { stream, tls, writable: Source::Writable(slot).waker(), writing: Writing::Open }
+        Self { stream, tls, writable: WakeSource::Writable(slot).waker(), writing: Writing::Open }
     }
 
-    pub(super) fn loosen(self) -> Loose {
-        Loose(self.stream.into_accepted(), self.tls)
+    pub(super) fn detach(self) -> DetachedSocket {
+        DetachedSocket { stream: self.stream.into_accepted(), tls: self.tls }
     }
 
     pub(super) fn close(mut self) {
@@ -72,25 +75,29 @@ impl Socket {
         }
     }
 
-    /// Whether it has input that the kernel does not know of.
+    /// Whether TLS has buffered input, which epoll cannot report.
     pub(super) fn holds_input(&self) -> bool {
         self.tls.as_ref().is_some_and(|tls| tls.has_unread())
     }
 
-    /// If it takes less than all, it is full. `None` says that it is broken.
+    /// Returns how many bytes the socket took, or `None` if it is broken. If it took less than
+    /// all, it is full.
     pub(super) fn write(&mut self, slices: &[IoSlice]) -> Option<usize> {
         let total = slices.iter().map(|slice| slice.len()).sum();
         let (mut stream, cx) =
             (Pin::new(&mut self.stream), &mut Context::from_waker(&self.writable));
         let outcome = match (&mut self.tls, slices) {
             _ if self.writing == Writing::Broken => return None,
-            (None, [only]) => now(stream.poll_write(cx, only)),
-            (None, _) => now(stream.poll_write_vectored(cx, slices)),
-            (Some(tls), _) => tls.write(slices, |wire| now(stream.as_mut().poll_write(cx, wire))),
+            (None, [only]) => without_waiting(stream.poll_write(cx, only)),
+            (None, _) => without_waiting(stream.poll_write_vectored(cx, slices)),
+            (Some(tls), _) => {
+                tls.write(slices, |wire| without_waiting(stream.as_mut().poll_write(cx, wire)))
+            }
         };
         match outcome {
             Ok(taken) => {
-                // The next try finds it full, and only then does the reactor watch it.
+                // The reactor watches a socket only after a write that would block, so ask for
+                // another.
                 if taken < total {
                     self.writing = Writing::Full;
                     self.writable.wake_by_ref();
@@ -109,26 +116,27 @@ impl Socket {
     }
 
     pub(super) fn is_full(&self) -> bool {
-        matches!(self.writing, Writing::Full | Writing::Lingering)
+        matches!(self.writing, Writing::Full | Writing::HalfClosed)
     }
 
-    pub(super) fn is_lingering(&self) -> bool {
-        self.writing == Writing::Lingering
+    pub(super) fn is_half_closed(&self) -> bool {
+        self.writing == Writing::HalfClosed
     }
 
-    /// After a wake, or in a tick while it lingers. Returns whether a write is worth trying.
-    pub(super) fn seek_room(&mut self) -> bool {
-        let lingers = self.events(PollFlags::OUT | PollFlags::RDHUP) == PollFlags::RDHUP;
-        self.writing = if lingers { Writing::Lingering } else { Writing::Open };
-        !lingers
+    /// To be called on a full socket after a wake-up. Returns whether a write is worth trying.
+    pub(super) fn check_room(&mut self) -> bool {
+        let is_stuck = self.events(PollFlags::OUT | PollFlags::RDHUP) == PollFlags::RDHUP;
+        self.writing = if is_stuck { Writing::HalfClosed } else { Writing::Open };
+        !is_stuck
     }
 
-    /// Whether the peer has reset it. This is how a socket that is not being read is found dead.
+    /// Whether the connection has been reset or has timed out. No read tells that of a paused
+    /// socket.
     pub(super) fn is_dead(&self) -> bool {
         !self.events(PollFlags::empty()).is_empty()
     }
 
-    /// Those of `wanted` that hold now, and any error or hang-up.
+    /// The events of `wanted` that hold now, and any error or hang-up.
     fn events(&self, wanted: PollFlags) -> PollFlags {
         let mut watched = [PollFd::new(self, wanted)];
         let outcome = poll(&mut watched, Some(&Timespec::default()));
@@ -147,7 +155,7 @@ fn fd(stream: &TcpStream) -> BorrowedFd<'_> {
     unsafe { BorrowedFd::borrow_raw(stream.as_raw_fd()) }
 }
 
-fn now(poll: Poll<io::Result<usize>>) -> io::Result<usize> {
+fn without_waiting(poll: Poll<io::Result<usize>>) -> io::Result<usize> {
     match poll {
         Poll::Ready(outcome) => outcome,
         Poll::Pending => Err(io::ErrorKind::WouldBlock.into()),

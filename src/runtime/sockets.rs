@@ -1,73 +1,77 @@
-//! A shard's sockets, and whose turn it is to be read.
+//! A shard's sockets, and the order in which they are read.
 
 use std::collections::VecDeque;
 use std::io::{self, IoSlice};
 use std::os::fd::AsFd;
 use std::time::Duration;
 
-use super::inputs::{Input, Inputs};
-use super::ready::Source;
+use super::poller::{Input, Poller};
 use super::socket::Socket;
+use super::wakeups::WakeSource;
 use crate::base::ids::ConnectionAddr;
 use crate::base::limits::LIGHT_READ_BYTES;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Reading {
-    /// [`Inputs`] will say when it has input.
+    /// The [`Poller`] will report when the socket has input.
     Watched,
-    /// It is watched, and in line to be read.
+    /// The socket is watched, and waits in its [`ReadQueue`].
     Due,
-    /// Its connection wants no input.
+    /// The socket's connection wants no input, so it is not watched.
     Paused,
 }
 
-/// Sockets wait in two lines, by the size of their last read. In one, a client with a single small
-/// message would wait for a full read of each that streams.
+/// Readable sockets wait in two queues, by the size of their last read. In a single queue, a client
+/// with one small message would wait for a full read of every client that streams.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Line {
+pub(super) enum ReadQueue {
+    /// The last read was shorter than [`LIGHT_READ_BYTES`].
     Light,
     Heavy,
 }
 
-struct Entry {
+struct SocketSlot {
     addr: ConnectionAddr,
     socket: Socket,
     reading: Reading,
-    line: Line,
+    queue: ReadQueue,
 }
 
-impl Entry {
-    fn join(&mut self, lines: &mut [VecDeque<ConnectionAddr>; 2]) {
-        self.reading = Reading::Due;
-        lines[self.line as usize].push_back(self.addr);
+#[derive(Default)]
+struct ReadQueues([VecDeque<ConnectionAddr>; ReadQueue::Heavy as usize + 1]);
+
+impl ReadQueues {
+    fn push(&mut self, entry: &mut SocketSlot) {
+        debug_assert!(entry.reading != Reading::Due, "a socket is queued once");
+        entry.reading = Reading::Due;
+        self.0[entry.queue as usize].push_back(entry.addr);
     }
 }
 
 pub(super) struct Sockets {
     /// By the slot of their connection.
-    entries: Vec<Option<Box<Entry>>>,
-    inputs: Inputs,
-    /// By [`Line`].
-    due: [VecDeque<ConnectionAddr>; 2],
-    /// Those that could not be watched, and so are lost.
+    entries: Vec<Option<Box<SocketSlot>>>,
+    poller: Poller,
+    due: ReadQueues,
+    /// The sockets that could not be watched, whose connections must be closed.
     failed: Vec<(ConnectionAddr, io::Error)>,
-    /// How many wait for room to write.
+    /// How many sockets wait for room to write.
     full: usize,
-    /// Whether one has gone while the ring held it. It stays open until the reactor has a turn.
+    /// Whether a full socket has been removed. The ring keeps it open until the reactor runs.
     has_dropped_full: bool,
 }
 
-fn find(entries: &mut [Option<Box<Entry>>], slot: u32) -> Option<&mut Entry> {
+fn find(entries: &mut [Option<Box<SocketSlot>>], slot: u32) -> Option<&mut SocketSlot> {
     entries.get_mut(slot as usize)?.as_deref_mut()
 }
 
 impl Sockets {
     pub(super) fn new(doorbell: impl AsFd) -> io::Result<Self> {
-        let inputs = Inputs::new()?;
-        inputs.watch(doorbell, Input::Doorbell)?;
+        let poller = Poller::new()?;
+        poller.watch(doorbell, Input::Doorbell)?;
         Ok(Self {
             entries: Vec::new(),
-            inputs,
+            poller,
             due: Default::default(),
             failed: Vec::new(),
             full: 0,
@@ -80,8 +84,10 @@ impl Sockets {
         if self.entries.len() <= slot {
             self.entries.resize_with(slot + 1, || None);
         }
-        self.entries[slot] =
-            Some(Entry { addr, socket, reading: Reading::Paused, line: Line::Light }.into());
+        assert!(self.entries[slot].is_none(), "a slot has one socket");
+        self.entries[slot] = Some(
+            SocketSlot { addr, socket, reading: Reading::Paused, queue: ReadQueue::Light }.into(),
+        );
         self.resume(addr);
     }
 
@@ -96,16 +102,16 @@ impl Sockets {
     pub(super) fn pause(&mut self, addr: ConnectionAddr) {
         let entry = find(&mut self.entries, addr.slot).expect("a connection has a socket");
         if std::mem::replace(&mut entry.reading, Reading::Paused) != Reading::Paused {
-            self.inputs.ignore(&entry.socket);
+            self.poller.unwatch(&entry.socket);
         }
     }
 
-    /// It is read once in any case, as TLS may hold input that the socket no longer has.
+    /// Watches a paused socket again, and queues a read, as TLS may have buffered input.
     pub(super) fn resume(&mut self, addr: ConnectionAddr) {
         let entry = find(&mut self.entries, addr.slot).expect("a connection has a socket");
         if entry.reading == Reading::Paused {
-            match self.inputs.watch(&entry.socket, Input::Socket(addr.slot)) {
-                Ok(()) => entry.join(&mut self.due),
+            match self.poller.watch(&entry.socket, Input::Socket(addr.slot)) {
+                Ok(()) => self.due.push(entry),
                 Err(error) => self.failed.push((addr, error)),
             }
         }
@@ -115,11 +121,11 @@ impl Sockets {
         self.failed.pop()
     }
 
-    /// Lines up those that have input. Returns whether the doorbell has rung.
-    pub(super) fn line_up(&mut self) -> bool {
-        self.inputs.look(Duration::ZERO);
+    /// Queues the sockets that have input. Returns whether the doorbell has rung.
+    pub(super) fn queue_readable(&mut self) -> bool {
+        self.poller.wait(Duration::ZERO);
         let mut has_rung = false;
-        while let Some(input) = self.inputs.next() {
+        while let Some(input) = self.poller.next() {
             let Input::Socket(slot) = input else {
                 has_rung = true;
                 continue;
@@ -127,20 +133,20 @@ impl Sockets {
             if let Some(entry) = find(&mut self.entries, slot)
                 && entry.reading == Reading::Watched
             {
-                entry.join(&mut self.due);
+                self.due.push(entry);
             }
         }
         has_rung
     }
 
-    /// How many are in line. Some of them may have been paused or removed since.
-    pub(super) fn line_length(&self, line: Line) -> usize {
-        self.due[line as usize].len()
+    /// How many sockets are queued. Some of them may have been paused or removed since.
+    pub(super) fn queue_length(&self, queue: ReadQueue) -> usize {
+        self.due.0[queue as usize].len()
     }
 
-    /// Takes the first out of the line, and returns it if it is still to be read.
-    pub(super) fn next_due(&mut self, line: Line) -> Option<ConnectionAddr> {
-        let addr = self.due[line as usize].pop_front()?;
+    /// Takes the first socket out of the queue, and returns it if it is still to be read.
+    pub(super) fn next_due(&mut self, queue: ReadQueue) -> Option<ConnectionAddr> {
+        let addr = self.due.0[queue as usize].pop_front()?;
         let entry = find(&mut self.entries, addr.slot)?;
         if (entry.addr, entry.reading) != (addr, Reading::Due) {
             return None;
@@ -152,9 +158,9 @@ impl Sockets {
     pub(super) fn read(&mut self, addr: ConnectionAddr, buffer: &mut [u8]) -> io::Result<usize> {
         let entry = find(&mut self.entries, addr.slot).expect("a connection has a socket");
         let count = entry.socket.read(buffer)?;
-        entry.line = if count < LIGHT_READ_BYTES { Line::Light } else { Line::Heavy };
+        entry.queue = if count < LIGHT_READ_BYTES { ReadQueue::Light } else { ReadQueue::Heavy };
         if count > 0 && entry.socket.holds_input() {
-            entry.join(&mut self.due);
+            self.due.push(entry);
         }
         Ok(count)
     }
@@ -172,15 +178,15 @@ impl Sockets {
     /// Returns the connection in that slot, if it was waiting for room.
     pub(super) fn note_room(&mut self, slot: u32) -> Option<ConnectionAddr> {
         let entry = find(&mut self.entries, slot).filter(|it| it.socket.is_full())?;
-        let has_room = entry.socket.seek_room();
+        let has_room = entry.socket.check_room();
         self.full -= usize::from(has_room);
         has_room.then_some(entry.addr)
     }
 
-    pub(super) fn wake_lingering(&self) {
+    pub(super) fn wake_half_closed(&self) {
         if self.any_is_full() {
-            let lingering = self.entries.iter().flatten().filter(|it| it.socket.is_lingering());
-            lingering.for_each(|it| Source::Writable(it.addr.slot).wake());
+            let half_closed = self.entries.iter().flatten().filter(|it| it.socket.is_half_closed());
+            half_closed.for_each(|it| WakeSource::Writable(it.addr.slot).wake());
         }
     }
 
@@ -188,18 +194,18 @@ impl Sockets {
         self.full > 0
     }
 
-    /// Whether the reactor has a socket to let go of, since the last call.
-    pub(super) fn take_news(&mut self) -> bool {
+    /// Whether the reactor has been left a socket to close, since the last call.
+    pub(super) fn take_reactor_request(&mut self) -> bool {
         std::mem::take(&mut self.has_dropped_full)
     }
 
-    /// Those that are not being read, and whose peer has reset them.
+    /// The paused sockets whose connections have been reset or have timed out.
     pub(super) fn dead(&self) -> impl Iterator<Item = ConnectionAddr> {
         let paused = self.entries.iter().flatten().filter(|it| it.reading == Reading::Paused);
         paused.filter(|it| it.socket.is_dead()).map(|it| it.addr)
     }
 
-    pub(super) fn inputs(&mut self) -> &mut Inputs {
-        &mut self.inputs
+    pub(super) fn poller(&mut self) -> &mut Poller {
+        &mut self.poller
     }
 }

@@ -93,7 +93,7 @@ pub type Waits = Histogram<{ WAIT_BOUNDS_MS.len() + 1 }>;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Histogram<const BUCKETS: usize = 9> {
-    /// One for each bound, and one for all above.
+    /// One bucket for each bound, and one for the values above them all.
     pub buckets: [u64; BUCKETS],
     pub sum: u64,
 }
@@ -105,7 +105,7 @@ impl<const BUCKETS: usize> Default for Histogram<BUCKETS> {
 }
 
 impl<const BUCKETS: usize> Histogram<BUCKETS> {
-    /// Adds what another has counted between two looks at it.
+    /// Adds what another histogram has counted between two snapshots of it.
     pub fn add_growth(&mut self, before: &Self, after: &Self) {
         (0..BUCKETS).for_each(|at| self.buckets[at] += after.buckets[at] - before.buckets[at]);
         self.sum = self.sum.saturating_add(after.sum - before.sum);
@@ -119,10 +119,10 @@ impl<const BUCKETS: usize> Histogram<BUCKETS> {
     }
 }
 
-/// Since the shard started.
+/// What a shard has counted since it started.
 #[derive(Clone, Debug, Default)]
 pub struct Counters {
-    /// In a shard, of the channels that have ended. In its report, of all.
+    /// In a shard, this counts only the channels that have ended. A report adds the open ones.
     pub messages: Counts,
     pub sizes: Histogram,
     pub syncs: Histogram,
@@ -131,7 +131,7 @@ pub struct Counters {
     pub queues_declared: u64,
     pub queues_created: u64,
     pub queues_deleted: u64,
-    /// To other shards.
+    /// How many commands went to other shards, and in how many envelopes.
     pub commands_sent: u64,
     pub envelopes_sent: u64,
 }
@@ -153,7 +153,7 @@ pub struct ShardReport {
     /// Bytes, by what holds them.
     pub memory: [(&'static str, usize); 4],
     pub is_disk_full: bool,
-    /// Only the shard's driver can know this.
+    /// The CPU time of the shard's thread. The runtime fills it in.
     pub busy: Duration,
 }
 
@@ -167,21 +167,21 @@ pub struct QueueReport {
     pub delayed: u64,
     pub persistent: u64,
     pub consumers: u64,
-    /// Of a queue with a single active consumer.
+    /// Set only for a queue with a single active consumer.
     pub active_consumer: Option<ConsumerAddr>,
     pub is_damaged: bool,
-    /// When its oldest message came.
+    /// When the oldest message came.
     pub oldest_ms: Option<u64>,
     pub counts: Counts,
 }
 
-/// Some of what has changed since it was last reported.
+/// A part of what has changed on a shard since its last report.
 #[derive(Debug, Default)]
 pub struct Activity {
     pub queues: Vec<(QueueId, QueueReport)>,
-    /// Of those among them that have delivered.
+    /// For each of `queues` that has delivered messages.
     pub waits: Vec<(QueueId, Waits)>,
-    /// Whether some must read before they know when their oldest message came.
+    /// Whether some queues must read from disk to learn when their oldest message came.
     pub has_undated: bool,
     pub exchanges: ExchangeCounts,
     pub unroutable: Unroutable,
@@ -231,4 +231,18 @@ pub struct ConsumerReport {
     pub prefetch: u16,
     pub timeout_ms: u64,
     pub arguments: TableBuf,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn values_count_in_the_first_bucket_whose_bound_their_mean_does_not_exceed() {
+        let mut histogram = Histogram::<3>::default();
+        for (count, sum) in [(2, 20), (4, 41), (1, 101)] {
+            histogram.add(&[10, 100], count, sum);
+        }
+        assert_eq!((histogram.buckets, histogram.sum), ([2, 4, 1], 162));
+    }
 }

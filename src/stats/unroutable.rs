@@ -6,12 +6,12 @@ use crate::base::limits::UNROUTABLE_KEYS_MAX;
 #[derive(Debug, Default)]
 pub struct Miss {
     pub key: Vec<u8>,
-    /// Since the key last came into the sample.
+    /// How many messages had this key since it last came into the sample.
     pub count: u64,
     pub last_seen_ms: u64,
 }
 
-/// For each exchange a few keys, each once, the latest first.
+/// For each exchange, a sample of a few distinct keys, the latest first.
 #[derive(Debug, Default)]
 pub struct Unroutable(IdMap<ExchangeId, Vec<Miss>>);
 
@@ -25,7 +25,7 @@ impl Unroutable {
         let mut miss = match sample.iter().position(|it| it.key == key) {
             Some(index) => sample.remove(index),
             None if sample.len() < UNROUTABLE_KEYS_MAX => Miss::default(),
-            // The oldest gives up its allocation, so a flood of new keys makes none.
+            // The oldest key's buffer is reused, so a flood of new keys allocates nothing.
             None => match sample.pop_if(|oldest| oldest.last_seen_ms <= at_ms) {
                 Some(oldest) => Miss { key: oldest.key, ..Miss::default() },
                 None => return,
@@ -47,5 +47,22 @@ impl Unroutable {
 
     pub fn forget(&mut self, exchange: ExchangeId) {
         self.0.remove(&exchange);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn sample_keeps_the_latest_distinct_keys_and_counts_repeats() {
+        let (mut unroutable, exchange) = (Unroutable::default(), ExchangeId(1));
+        let last = UNROUTABLE_KEYS_MAX as u64;
+        (0..=last).for_each(|at_ms| unroutable.note(exchange, &at_ms.to_be_bytes(), 1, at_ms));
+        unroutable.note(exchange, &1u64.to_be_bytes(), 2, last + 1);
+        unroutable.note(exchange, b"older than all", 1, 0);
+        let sample = unroutable.of(exchange);
+        assert_eq!((sample[0].count, sample.len()), (3, UNROUTABLE_KEYS_MAX));
+        assert_eq!(sample.last().unwrap().key, 2u64.to_be_bytes());
     }
 }

@@ -14,9 +14,9 @@ const CHUNK_OVERHEAD_BYTES: usize = 256;
 
 /// The bytes that one shard's chunks keep alive.
 #[derive(Clone, Default)]
-pub(super) struct Meter(Rc<Cell<usize>>);
+pub(super) struct MemoryMeter(Rc<Cell<usize>>);
 
-impl Meter {
+impl MemoryMeter {
     pub(super) fn bytes(&self) -> usize {
         self.0.get()
     }
@@ -28,7 +28,7 @@ impl Meter {
 }
 
 struct Charge {
-    meter: Meter,
+    meter: MemoryMeter,
     bytes: usize,
 }
 
@@ -54,12 +54,14 @@ impl Drop for MemoryCharge {
     }
 }
 
+/// Whether a segment has a copy of a chunk.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Backing {
-    /// In no segment, so it must stay.
+    /// The chunk is in no segment, so it must stay in memory.
     Unsaved,
+    /// The chunk is being written to a segment.
     Writing,
-    /// Read from a segment, so it can go at any time.
+    /// The chunk was read from a segment, so it can be evicted at any time.
     Saved,
 }
 
@@ -89,8 +91,8 @@ impl Chunk {
         self.seq..self.seq + u64::from(self.batch.count())
     }
 
-    /// The messages from the start of `seqs`: as many as it has and this chunk holds, up to the
-    /// one that reaches `frame_bytes`.
+    /// The first messages of `seqs`, as far as this chunk holds them. It stops after the message
+    /// with which their frames reach `frame_bytes`.
     #[inline]
     pub fn take(&mut self, seqs: Range<u64>, frame_bytes: usize) -> Batch {
         let wanted = self.seqs().end - seqs.start;
@@ -130,7 +132,7 @@ pub(super) fn parts_within(
     })
 }
 
-/// Chunks that do not overlap, by their ends.
+/// A log's chunks, which do not overlap. The key is the number after a chunk's last message.
 #[derive(Default)]
 pub(super) struct Cache {
     chunks: BTreeMap<u64, Chunk>,
@@ -144,6 +146,7 @@ impl Cache {
     }
 
     pub(super) fn insert(&mut self, chunk: Chunk) {
+        debug_assert!(self.overlapping(chunk.seqs()).next().is_none(), "chunks do not overlap");
         self.weights[chunk.backing as usize] += chunk.weight();
         let replaced = self.chunks.insert(chunk.seqs().end, chunk);
         assert!(replaced.is_none(), "chunks do not overlap");
@@ -187,5 +190,32 @@ impl Cache {
             self.weights[backing as usize] += chunk.weight();
             chunk.backing = backing;
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::store::testing::batch;
+
+    #[test]
+    fn shared_buffer_counts_once_and_until_its_last_chunk_goes() {
+        let meter = MemoryMeter::default();
+        let first = meter.charge(5000);
+        let second = first.clone();
+        assert_eq!(meter.bytes(), 5000 + 2 * CHUNK_OVERHEAD_BYTES);
+        drop(first);
+        assert_eq!(meter.bytes(), 5000 + CHUNK_OVERHEAD_BYTES);
+        drop(second);
+        assert_eq!(meter.bytes(), 0);
+    }
+
+    #[test]
+    fn chunk_gives_messages_in_any_order_up_to_its_end_or_the_size() {
+        let charge = MemoryMeter::default().charge(0);
+        let mut chunk = Chunk::new(10, batch(5), Stamp::default(), Backing::Unsaved, charge);
+        assert_eq!(chunk.take(12..14, usize::MAX).count(), 2);
+        assert_eq!(chunk.take(11..99, usize::MAX).count(), 4);
+        assert_eq!(chunk.take(10..15, 1).count(), 1);
     }
 }

@@ -3,15 +3,24 @@
 //! The journal goes on in a new file. Each durable log then gets its older messages into synced
 //! segments, or copies them forward if they are few, and writes its state. Once that is synced,
 //! the old files say nothing that the new one does not.
+//!
+//! For example, journal 4 is full, queue A holds three messages and queue B 100 MB.
+//!
+//! 1. Journal 4 is sealed, and new records go to journal 5.
+//! 2. A is visited: its three messages and its state are written to journal 5.
+//! 3. B is visited, and is too large to copy. It spills, and is deferred.
+//! 4. Once B has spilled, a *barrier* syncs every segment that has been written.
+//! 5. B is visited again: its state, with the list of its extents, is written to journal 5.
+//! 6. `Checkpointed` is written and synced, and journal 4 is removed.
 
 use std::collections::VecDeque;
 
 use super::Store;
 use super::cache::{Backing, Chunk};
-use super::disk::{DiskOp, FileName, Job, Task};
+use super::disk::{DiskOp, FileName, Job, JobKind};
 use super::journal::SyncPoint;
 use super::log::Log;
-use super::record::{LogKey, Place, Record};
+use super::record::{BatchPosition, LogKey, Record};
 
 /// How many logs are visited in a turn.
 const TURN_LOGS: usize = 512;
@@ -20,10 +29,11 @@ const TURN_LOGS: usize = 512;
 enum Stage {
     #[default]
     Idle,
-    /// Going through `pending`.
+    /// The logs in `pending` are being visited.
     Visiting,
     /// The logs in `deferred` wait for their spills, and then for a barrier.
     Spilling,
+    /// The barrier is under way.
     Syncing,
     /// The disk refused the barrier. The next tick tries again.
     Refused,
@@ -40,14 +50,14 @@ pub(super) struct Checkpoint {
     deferred: VecDeque<(LogKey, Option<u64>)>,
     /// The sealed file that this checkpoint retires.
     retiring: Option<FileName>,
-    /// What may still be copied forward of logs that are not tiny.
-    allowance_bytes: usize,
+    /// How much more this checkpoint may copy forward. Tiny logs are copied without counting.
+    copy_budget_bytes: usize,
     /// What the last checkpoint wrote: states, and copies of messages.
     state_bytes: usize,
     copied_bytes: usize,
     barriers_begun: u32,
     barriers_done: u32,
-    /// Whether one has been completed since the start.
+    /// Whether a checkpoint has been completed since the start.
     pub has_completed: bool,
     /// Whether this journal has said that earlier epochs are retired. Each checkpoint says it
     /// again, as a power loss can bring some of their files back.
@@ -70,7 +80,7 @@ impl Checkpoint {
         self.state_bytes + self.copied_bytes
     }
 
-    /// Takes note that logs hold no more than this in memory, and so no more can be copied.
+    /// Lowers the estimate of the next copies to what the logs now hold only in memory.
     pub(super) fn bound_copies(&mut self, unsaved_bytes: usize) {
         self.copied_bytes = self.copied_bytes.min(unsaved_bytes);
     }
@@ -87,16 +97,21 @@ impl Checkpoint {
 }
 
 impl Store {
-    /// `roll` is false only at the start, when the journal file is new anyway.
-    pub(super) fn begin_checkpoint(&mut self, roll: bool) {
+    /// Seals the journal file, and begins the checkpoint that retires it.
+    pub(super) fn roll_journal(&mut self) {
+        let sealed = self.journal.file();
+        self.journal.roll(&mut self.jobs);
+        self.begin_checkpoint(Some(sealed));
+    }
+
+    /// `retiring` is `None` only at the start, when the journal file is new anyway.
+    pub(super) fn begin_checkpoint(&mut self, retiring: Option<FileName>) {
+        assert!(!self.checkpoint.is_running(), "one checkpoint runs at a time");
         let checkpoint = &mut self.checkpoint;
-        checkpoint.retiring = roll.then(|| self.journal.file());
-        if roll {
-            self.journal.roll(&mut self.jobs);
-        }
+        checkpoint.retiring = retiring;
         let logs = self.logs.iter().filter(|(_, log)| log.durable);
         checkpoint.pending = logs.map(|(&key, _)| (key, None)).collect();
-        checkpoint.allowance_bytes = self.budget.journal_bytes / 8;
+        checkpoint.copy_budget_bytes = self.budget.journal_bytes / 8;
         (checkpoint.state_bytes, checkpoint.copied_bytes) = (0, 0);
         checkpoint.stage = Stage::Visiting;
     }
@@ -118,12 +133,12 @@ impl Store {
     pub(super) fn advance_checkpoint(&mut self) {
         match self.checkpoint.stage {
             _ if !self.can_advance_checkpoint() => {}
-            Stage::Idle => self.begin_checkpoint(true),
+            Stage::Idle => self.roll_journal(),
             Stage::Visiting => self.visit_some(),
             Stage::Spilling => self.begin_barrier_once_spilled(),
             Stage::Syncing | Stage::Refused => {}
             Stage::Ending(_) => {
-                self.dead.extend(self.checkpoint.retiring.take());
+                self.unused_files.extend(self.checkpoint.retiring.take());
                 self.checkpoint.stage = Stage::Idle;
                 self.checkpoint.has_completed = true;
             }
@@ -133,10 +148,10 @@ impl Store {
     fn visit_some(&mut self) {
         let limit_bytes = self.journal.file_bytes() + self.budget.writing_bytes / 4;
         for _ in 0..TURN_LOGS {
-            let Some((key, fresh_from)) = self.checkpoint.pending.pop_front() else {
+            let Some((key, first_new_seq)) = self.checkpoint.pending.pop_front() else {
                 return self.end_round();
             };
-            self.visit(key, fresh_from);
+            self.visit(key, first_new_seq);
             if self.journal.file_bytes() > limit_bytes {
                 self.journal.request_sync();
                 return;
@@ -144,25 +159,26 @@ impl Store {
         }
     }
 
-    fn visit(&mut self, key: LogKey, fresh_from: Option<u64>) {
+    fn visit(&mut self, key: LogKey, first_new_seq: Option<u64>) {
         let Some(log) = self.logs.get_mut(&key) else { return };
         let checkpoint = &mut self.checkpoint;
-        let fresh_from = fresh_from.unwrap_or(log.state.next_seq);
+        let first_new_seq = first_new_seq.unwrap_or(log.state.next_seq);
         let tiny_bytes = self.budget.extent_bytes / 8;
-        let copy_bytes = live_bytes_up_to(log, fresh_from, tiny_bytes + checkpoint.allowance_bytes);
+        let copy_bytes =
+            live_bytes_up_to(log, first_new_seq, tiny_bytes + checkpoint.copy_budget_bytes);
         let Some(copy_bytes) = copy_bytes else {
             self.spills.request(key, log);
-            return checkpoint.deferred.push_back((key, Some(fresh_from)));
+            return checkpoint.deferred.push_back((key, Some(first_new_seq)));
         };
-        let mut older = log.index.after(0).take_while(|extent| extent.seqs.start < fresh_from);
+        let mut older = log.index.after(0).take_while(|extent| extent.seqs.start < first_new_seq);
         if older.any(|extent| extent.barrier > checkpoint.barriers_done) {
-            return checkpoint.deferred.push_back((key, Some(fresh_from)));
+            return checkpoint.deferred.push_back((key, Some(first_new_seq)));
         }
-        checkpoint.allowance_bytes -= copy_bytes.saturating_sub(tiny_bytes);
+        checkpoint.copy_budget_bytes -= copy_bytes.saturating_sub(tiny_bytes);
         let before_copies = self.journal.file_bytes();
-        for chunk in not_in_segments(log, fresh_from) {
+        for chunk in not_in_segments(log, first_new_seq) {
             for (seq, batch) in chunk.live_parts(log.live()) {
-                let place = Place { log: key, seq, stamp: chunk.stamp };
+                let place = BatchPosition { log: key, seq, stamp: chunk.stamp };
                 self.journal.append(&Record::Copied(place, batch.meta), Some(&batch));
             }
         }
@@ -193,10 +209,10 @@ impl Store {
 
     /// Whether the first deferred log still has older messages on their way to a segment.
     fn awaits_spill(&self) -> bool {
-        self.checkpoint.deferred.front().is_some_and(|&(key, fresh_from)| {
+        self.checkpoint.deferred.front().is_some_and(|&(key, first_new_seq)| {
             self.logs.get(&key).is_some_and(|log| {
                 (log.spill_below.is_some() || log.cache.weight(Backing::Writing) > 0)
-                    && not_in_segments(log, fresh_from.unwrap_or(0)).next().is_some()
+                    && not_in_segments(log, first_new_seq.unwrap_or(0)).next().is_some()
             })
         })
     }
@@ -211,7 +227,7 @@ impl Store {
         let files: Vec<_> = std::mem::take(&mut self.spills.unsynced).into_iter().collect();
         let steps =
             files.iter().map(|&file| DiskOp::Sync(file)).chain([DiskOp::SyncFolder]).collect();
-        self.jobs.push(Job::new(Task::Barrier(files), steps));
+        self.jobs.push(Job::new(JobKind::Barrier(files), steps));
         self.checkpoint.barriers_begun += 1;
         self.checkpoint.stage = Stage::Syncing;
     }
@@ -241,4 +257,27 @@ fn live_bytes_up_to(log: &Log, below: u64, limit_bytes: usize) -> Option<usize> 
         let total = total + chunk.batch.frames().len() * live / chunk.batch.count() as usize;
         (total <= limit_bytes).then_some(total)
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::store::FileKind;
+    use crate::store::testing::*;
+
+    #[test]
+    fn checkpoint_removes_the_old_journal_and_loses_neither_a_small_nor_a_large_log() {
+        for count in [3, 100] {
+            let mut test = TestStore::new();
+            test.append(count);
+            test.settle(1..2);
+            test.store.roll_journal();
+            test.flush();
+            assert_eq!(test.folder.of_kind(FileKind::Journal), [file(FileKind::Journal, 1)]);
+            assert_eq!(test.folder.of_kind(FileKind::Segment).is_empty(), count == 3);
+            let live = test.live();
+            let mut test = TestStore::recover(test.folder).unwrap();
+            assert_eq!(test.live(), live);
+            test.assert_readable();
+        }
+    }
 }

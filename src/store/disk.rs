@@ -19,7 +19,7 @@ pub enum FileKind {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct FileName {
     pub kind: FileKind,
-    /// Which start of the broker made it.
+    /// Which start of the broker made the file.
     pub epoch: u32,
     pub shard: ShardId,
     pub number: u64,
@@ -86,7 +86,7 @@ pub enum DiskOp {
     SyncFolder,
     /// Succeeds if the file is not there.
     Remove(FileName),
-    /// Yields the job's bytes: fewer only if the file ends.
+    /// The bytes read are the job's outcome. They are fewer than `bytes` only if the file ends.
     Read { file: FileName, offset: u64, bytes: usize },
 }
 
@@ -98,41 +98,47 @@ pub enum Track {
     Reads,
 }
 
-/// Steps to be taken in order, up to the first that fails.
+/// Operations to be done in order, up to the first that fails.
 #[derive(Debug)]
 pub struct Job {
     pub steps: Vec<DiskOp>,
-    /// Goes back to the store with the outcome.
+    /// Is given back to the store with the outcome.
     pub token: JobToken,
 }
 
 #[derive(Debug)]
-pub struct JobToken(pub(super) Task);
+pub struct JobToken(pub(super) JobKind);
 
 #[derive(Debug)]
-pub(super) enum Task {
+pub(super) enum JobKind {
+    /// Writes and syncs a part of the journal.
     Commit,
-    Spill { log: LogKey, extent: Extent, is_durable: bool },
+    Spill {
+        log: LogKey,
+        extent: Extent,
+        is_durable: bool,
+    },
+    /// Syncs these segments for a checkpoint.
     Barrier(Vec<FileName>),
     Load(LogKey, Extent),
     Remove(FileName),
 }
 
 impl Job {
-    pub(super) fn new(task: Task, steps: Vec<DiskOp>) -> Self {
-        Self { steps, token: JobToken(task) }
+    pub(super) fn new(kind: JobKind, steps: Vec<DiskOp>) -> Self {
+        Self { steps, token: JobToken(kind) }
     }
 
     /// Whether a restart may need what the job writes, so that this job or a later one syncs it.
     pub fn is_durable(&self) -> bool {
-        matches!(self.token.0, Task::Commit | Task::Spill { is_durable: true, .. })
+        matches!(self.token.0, JobKind::Commit | JobKind::Spill { is_durable: true, .. })
     }
 
     pub fn track(&self) -> Track {
         match self.token.0 {
-            Task::Commit => Track::Journal,
-            Task::Spill { .. } | Task::Barrier(_) | Task::Remove(_) => Track::Segments,
-            Task::Load(..) => Track::Reads,
+            JobKind::Commit => Track::Journal,
+            JobKind::Spill { .. } | JobKind::Barrier(_) | JobKind::Remove(_) => Track::Segments,
+            JobKind::Load(..) => Track::Reads,
         }
     }
 }

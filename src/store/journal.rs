@@ -2,13 +2,14 @@
 
 use bytes::Bytes;
 
-use super::disk::{DiskOp, FileName, Job, Task};
-use super::record::{Place, Record};
+use super::disk::{DiskOp, FileName, Job, JobKind};
+use super::record::{BatchPosition, Record};
 use super::write_buffer::WriteBuffer;
 use crate::base::limits::JOURNAL_LINGER_MS;
 use crate::message::Batch;
 
-/// Stands for everything that had been journalled when it was taken.
+/// A position in the journal, counted in writes. It covers everything that had been journalled
+/// when it was taken.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct SyncPoint(u64);
 
@@ -16,7 +17,7 @@ struct JournalWrite {
     file: FileName,
     offset: u64,
     buffer: WriteBuffer,
-    /// The disk refused it, and it waits to be tried again.
+    /// The disk refused this write, which waits to be tried again.
     refused: bool,
 }
 
@@ -31,11 +32,11 @@ pub(super) struct Journal {
     due_ms: Option<u64>,
     /// The frames of the last `Enqueued` in `filling`. Holding them keeps their address unique.
     last_frames: Option<Bytes>,
-    /// Batches that are complete, oldest first. Only the first is at the disk.
+    /// Writes that take no more records, oldest first. Only the first has been submitted.
     closed: std::collections::VecDeque<JournalWrite>,
     stored: SyncPoint,
-    /// Whether the last write holds records that no later `Synced` vouches for.
-    unvouched: bool,
+    /// Whether the last write holds records that no `Synced` record follows yet.
+    needs_marker: bool,
 }
 
 impl Journal {
@@ -49,7 +50,7 @@ impl Journal {
             last_frames: None,
             closed: Default::default(),
             stored: SyncPoint(0),
-            unvouched: false,
+            needs_marker: false,
         };
         journal.append(&Record::Opened { shards }, None);
         journal
@@ -77,7 +78,7 @@ impl Journal {
 
     pub(super) fn append(&mut self, record: &Record, batch: Option<&Batch>) {
         self.begin();
-        self.unvouched = true;
+        self.needs_marker = true;
         self.filling.push(record, batch);
     }
 
@@ -88,7 +89,7 @@ impl Journal {
     }
 
     /// Journals a batch's frames once, however many queues take it in a row.
-    pub(super) fn enqueue(&mut self, place: Place, batch: &Batch) {
+    pub(super) fn enqueue(&mut self, place: BatchPosition, batch: &Batch) {
         let frames = batch.frames();
         if self.last_frames.as_ref().is_some_and(|last| std::ptr::eq(&last[..], &frames[..])) {
             self.append(&Record::EnqueuedAgain(place), None);
@@ -102,7 +103,7 @@ impl Journal {
         SyncPoint(self.stored.0 + self.closed.len() as u64 + u64::from(!self.filling.is_empty()))
     }
 
-    /// A sync_point, and no lingering for what it stands for.
+    /// Returns the present sync point, and has the next poll start the write that reaches it.
     pub(super) fn request_sync(&mut self) -> SyncPoint {
         if !self.filling.is_empty() {
             self.due_ms = Some(0);
@@ -116,8 +117,8 @@ impl Journal {
 
     /// Has a `Synced` record follow the last write, so that damage to that write cannot be taken
     /// for a torn tail.
-    pub(super) fn vouch(&mut self) {
-        if self.filling.is_empty() && std::mem::take(&mut self.unvouched) {
+    pub(super) fn mark_last_write(&mut self) {
+        if self.filling.is_empty() && std::mem::take(&mut self.needs_marker) {
             self.begin();
         }
     }
@@ -170,10 +171,12 @@ impl Journal {
         if offset == 0 {
             steps.push(DiskOp::SyncFolder);
         }
-        jobs.push(Job::new(Task::Commit, steps));
+        jobs.push(Job::new(JobKind::Commit, steps));
     }
 
+    /// Takes the outcome of the submitted write.
     pub(super) fn committed(&mut self, succeeded: bool, jobs: &mut Vec<Job>) {
+        assert!(self.closed.front().is_some_and(|it| !it.refused), "a write was submitted");
         if succeeded {
             self.closed.pop_front();
             self.stored.0 += 1;
@@ -181,5 +184,67 @@ impl Journal {
         } else if let Some(write) = self.closed.front_mut() {
             write.refused = true;
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::base::ids::QueueId;
+    use crate::store::testing::*;
+    use crate::store::{FileKind, LogKey, Stamp};
+
+    /// A journal whose first write has been submitted.
+    fn submitted(jobs: &mut Vec<Job>) -> Journal {
+        let mut journal = Journal::new(file(FileKind::Journal, 0), 1);
+        journal.close_write(jobs);
+        journal
+    }
+
+    #[test]
+    fn records_that_come_during_a_write_wait_for_the_next() {
+        let jobs = &mut Vec::new();
+        let mut journal = submitted(jobs);
+        let first = journal.sync_point();
+        journal.append(&Record::Checkpointed, None);
+        let second = journal.request_sync();
+        journal.poll(0, jobs);
+        assert!(jobs.len() == 1 && !journal.is_synced(first));
+        journal.committed(true, jobs);
+        assert!(journal.is_synced(first) && !journal.is_synced(second));
+        journal.poll(0, jobs);
+        journal.committed(true, jobs);
+        assert!(jobs.len() == 2 && journal.is_synced(second));
+    }
+
+    #[test]
+    fn write_that_nobody_awaits_lingers() {
+        let (mut journal, jobs) = (Journal::new(file(FileKind::Journal, 0), 1), &mut Vec::new());
+        journal.poll(0, jobs);
+        assert!(jobs.is_empty());
+        journal.poll(JOURNAL_LINGER_MS, jobs);
+        assert!(matches!(
+            jobs[0].steps[..],
+            [DiskOp::Write { .. }, DiskOp::Sync(_), DiskOp::SyncFolder]
+        ));
+    }
+
+    #[test]
+    fn refused_write_is_not_synced_and_is_tried_again_unchanged() {
+        let jobs = &mut Vec::new();
+        let mut journal = submitted(jobs);
+        journal.committed(false, jobs);
+        assert!(!journal.is_synced(journal.sync_point()));
+        journal.retry(jobs);
+        assert_eq!(format!("{:?}", jobs[0]), format!("{:?}", jobs[1]));
+    }
+
+    #[test]
+    fn batch_for_several_queues_is_written_once() {
+        let (mut journal, batch) = (Journal::new(file(FileKind::Journal, 0), 1), batch(10));
+        for log in (0..10).map(|id| LogKey { queue: QueueId(id), ..LOG }) {
+            journal.enqueue(BatchPosition { log, seq: 0, stamp: Stamp::default() }, &batch);
+        }
+        assert_eq!(journal.file_bytes() / batch.frames().len(), 1);
     }
 }

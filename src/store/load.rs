@@ -7,8 +7,8 @@ use bytes::Bytes;
 
 use super::Store;
 use super::cache::{Backing, Chunk, parts_within, weight};
-use super::disk::{Damage, DiskOp, FileName, Job, Task};
-use super::record::{self, Entry, LogKey, Place, Record};
+use super::disk::{Damage, DiskOp, FileName, Job, JobKind};
+use super::record::{self, BatchPosition, DecodedRecord, LogKey, Record};
 use super::segment_index::Extent;
 use crate::base::ranges::Ranges;
 use crate::message::Batch;
@@ -31,7 +31,7 @@ fn start_load(key: LogKey, extent: &mut Extent, jobs: &mut Vec<Job>) {
     if !std::mem::replace(&mut extent.loading, true) {
         let Extent { file, offset, bytes, .. } = *extent;
         let read = DiskOp::Read { file, offset, bytes: bytes as usize };
-        jobs.push(Job::new(Task::Load(key, extent.clone()), vec![read]));
+        jobs.push(Job::new(JobKind::Load(key, extent.clone()), vec![read]));
     }
 }
 
@@ -47,15 +47,15 @@ impl Store {
         }
         let chunk = log.cache.holding(seq);
         if chunk.is_none() {
-            let is_short = self.meter.bytes() > self.budget.cache_bytes / 2
+            let is_memory_low = self.meter.bytes() > self.budget.cache_bytes / 2
                 || self.read_share_bytes < 4 * READ_AHEAD_EXTENTS * self.budget.extent_bytes;
             let mut extents = log.index.after_mut(seq).peekable();
             let first = extents.peek().filter(|extent| extent.seqs.start <= seq);
             if !first.expect("a live message is in memory or in a segment").loading {
                 if log.missed.replace(seq) == Some(seq) {
-                    log.spared = Some(seq);
+                    log.pinned = Some(seq);
                 }
-                let count = if is_short { 1 } else { READ_AHEAD_EXTENTS };
+                let count = if is_memory_low { 1 } else { READ_AHEAD_EXTENTS };
                 // An extent with a large message is read only when that is wanted.
                 let is_wanted = |it: &&mut Extent| {
                     it.seqs.start <= seq || it.bytes as usize <= 2 * self.budget.extent_bytes
@@ -100,7 +100,7 @@ impl Store {
             for (place, batch) in batches {
                 for (seq, part) in parts_within(place.seq, batch, live) {
                     if log.durable {
-                        let record = Record::Copied(Place { seq, ..place }, part.meta);
+                        let record = Record::Copied(BatchPosition { seq, ..place }, part.meta);
                         self.journal.append(&record, Some(&part));
                     }
                     let (part, charge) = (part.detached(), self.meter.charge(part.frames().len()));
@@ -108,7 +108,7 @@ impl Store {
                 }
             }
             log.unsaved_from = log.unsaved_from.min(read.seqs.start);
-            log.index.remove(read.seqs.end, &mut self.dead);
+            log.index.remove(read.seqs.end, &mut self.unused_files);
             return;
         }
         if log.cache.weight(Backing::Saved) > KEPT_EXTENTS * self.budget.extent_bytes {
@@ -116,13 +116,13 @@ impl Store {
         }
         // When many logs are read in turn, each keeps only its share of what it asked for next.
         // Otherwise they would evict each other, and read a whole extent for every few messages.
-        let is_cut = batches.len() > 1
+        let is_trimmed = batches.len() > 1
             && batches.iter().map(|(_, batch)| weight(batch)).sum::<usize>()
                 > self.read_share_bytes;
-        let first = log.missed.filter(|seq| is_cut && read.seqs.contains(seq)).unwrap_or(0);
-        let shared = (!is_cut).then(|| self.meter.charge(read.bytes as usize));
+        let first = log.missed.filter(|seq| is_trimmed && read.seqs.contains(seq)).unwrap_or(0);
+        let shared = (!is_trimmed).then(|| self.meter.charge(read.bytes as usize));
         let mut kept_bytes = 0;
-        for (Place { seq, stamp, .. }, batch) in batches {
+        for (BatchPosition { seq, stamp, .. }, batch) in batches {
             let seqs = seq..seq + u64::from(batch.count());
             if seqs.end <= first || !log.live().overlaps(seqs) {
                 continue;
@@ -184,12 +184,12 @@ pub(super) fn decode(
     extent: &Extent,
     bytes: &Bytes,
     live: &Ranges,
-) -> Result<Vec<(Place, Batch)>, Damage> {
+) -> Result<Vec<(BatchPosition, Batch)>, Damage> {
     let (mut batches, mut at, mut seq) = (Vec::new(), 0, extent.seqs.start);
     let damage = |at, cause| Damage { file: extent.file, offset: extent.offset + at as u64, cause };
     while at < extent.bytes as usize {
-        match record::read_trusting(bytes, at).map_err(|cause| damage(at, cause))? {
-            Entry { record: Record::Copied(place, _), batch: Some(batch), end }
+        match record::read_unchecked_messages(bytes, at).map_err(|cause| damage(at, cause))? {
+            DecodedRecord { record: Record::Copied(place, _), batch: Some(batch), end }
                 if place.log == key
                     && (seq..extent.seqs.end).contains(&place.seq)
                     && !live.overlaps(seq..place.seq)

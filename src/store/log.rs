@@ -18,15 +18,15 @@ pub struct Log {
     pub(super) durable: bool,
     /// No unsaved chunk ends at or before this.
     pub(super) unsaved_from: u64,
-    /// Set while it waits its turn to spill: the chunks below this are to go.
+    /// Set while the log waits for its turn to spill. The chunks below this number are spilled.
     pub(super) spill_below: Option<u64>,
-    /// Whether it has been appended to or read since the last survey.
+    /// Whether the log has been appended to or read since the last scan.
     pub(super) active: bool,
     /// The message for which a read was last begun.
     pub(super) missed: Option<u64>,
-    /// A message that had to be read twice running, and stays until the next survey. Its queue may
-    /// need more to go on, such as the head of another lane, and would otherwise read for ever.
-    pub(super) spared: Option<u64>,
+    /// A message that had to be read twice in a row, and is not evicted until the next scan. Its
+    /// queue may need it together with the head of another lane, and would otherwise read for ever.
+    pub(super) pinned: Option<u64>,
     pub(super) damage: Option<Box<Damage>>,
 }
 
@@ -79,12 +79,12 @@ impl Log {
         if self.cache.weight(Backing::Saved) > 0 {
             self.cache.remove_if(0..u64::MAX, |chunk| {
                 chunk.backing == Backing::Saved
-                    && self.spared.is_none_or(|seq| !chunk.seqs().contains(&seq))
+                    && self.pinned.is_none_or(|seq| !chunk.seqs().contains(&seq))
             });
         }
     }
 
-    /// The first span that ends after `seq`. It takes no read.
+    /// The first span that ends after `seq`. Finding it needs no read from disk.
     pub fn span_from(&self, seq: u64) -> Option<Span> {
         let on_disk = self.index.after(seq).next().map(|extent| Span {
             seqs: extent.seqs.clone(),
@@ -104,5 +104,34 @@ impl Log {
     pub fn last_span_seq(&self) -> Option<u64> {
         let on_disk = self.index.after(0).next_back().map(|extent| extent.seqs.start);
         on_disk.max(self.cache.last().map(|chunk| chunk.seq))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::store::testing::*;
+
+    #[test]
+    fn settling_removes_messages_their_bytes_and_at_last_their_memory() {
+        let mut test = TestStore::new();
+        test.append(4);
+        test.settle(1..3);
+        assert_eq!((test.live(), test.store.log(LOG).body_bytes()), (vec![0, 3], 2000));
+        test.settle(0..1);
+        test.settle(3..4);
+        assert_eq!((test.store.held_bytes(), test.store.log(LOG).next_seq()), (0, 4));
+    }
+
+    #[test]
+    fn spans_cover_the_log_in_order_across_disk_and_memory() {
+        let mut test = TestStore::new();
+        test.append(40);
+        test.flush();
+        test.append(2);
+        let log = test.store.log(LOG);
+        assert!(!log.index.is_empty());
+        let spans = std::iter::successors(log.span_from(0), |span| log.span_from(span.seqs.end));
+        assert!(spans.flat_map(|span| span.seqs).eq(0..42));
+        assert_eq!(log.last_span_seq(), Some(41));
     }
 }

@@ -2,15 +2,22 @@
 //!
 //! A queue sees only logs. It appends batches, asks for the chunk that holds a message, and settles
 //! ranges. The store decides what is in memory, and says which jobs the disk is to do.
+//!
+//! - A *log* is a sequence of numbered messages. A message is *live* until it is settled.
+//! - A *chunk* is a batch of a log's messages in memory.
+//! - The *journal* is the shard's write-ahead log. A confirm waits for its sync.
+//! - A *segment* is a file to which one log *spills* its backlog, in *extents*.
+//! - A *checkpoint* makes older journal files needless, so that they can be removed.
+//! - An *epoch* is one start of the broker.
 
 mod cache;
 mod check;
 mod checkpoint;
-mod coherence;
 mod disk;
 mod journal;
 mod load;
 mod log;
+mod maintenance;
 mod record;
 mod recovery;
 mod replay;
@@ -18,8 +25,10 @@ mod seen;
 mod segment_index;
 mod space;
 mod spill;
+#[cfg(test)]
+mod testing;
 mod ttl_history;
-mod upkeep;
+mod validation;
 mod write_buffer;
 
 use std::collections::VecDeque;
@@ -28,16 +37,16 @@ use std::ops::Range;
 
 use bytes::Bytes;
 
-use self::cache::{Backing, Meter};
+use self::cache::{Backing, MemoryMeter};
 pub use self::cache::{Chunk, MemoryCharge};
 pub use self::check::{Fault, Findings, Repairable, Tally, check, repair};
-use self::disk::Task;
+use self::disk::JobKind;
 pub use self::disk::{Damage, DiskOp, FileKind, FileName, Folder, Job, JobToken, Track};
 use self::journal::Journal;
 pub use self::journal::SyncPoint;
 pub use self::log::{Log, Span};
 pub use self::record::{Attempts, DeathReason, LogKey, Stamp};
-use self::record::{Place, Record};
+use self::record::{BatchPosition, Record};
 pub use self::recovery::{Placement, Recovered, RecoveryError, recover};
 use self::seen::Seen;
 pub use self::seen::SeenId;
@@ -47,29 +56,30 @@ use crate::base::settings::Budget;
 use crate::message::Batch;
 
 /// How many extents' worth a log that already has a backlog on disk gathers before it spills.
-const GATHERED_EXTENTS: usize = 8;
+const SPILL_BATCH_EXTENTS: usize = 8;
 
 pub struct Store {
     budget: Budget,
     logs: IdMap<LogKey, Box<Log>>,
     seen: IdMap<QueueId, Seen>,
-    meter: Meter,
+    meter: MemoryMeter,
     journal: Journal,
     space: space::Space,
     spills: spill::Spills,
     compaction: load::Compaction,
     checkpoint: checkpoint::Checkpoint,
-    upkeep: upkeep::Upkeep,
-    /// How much of what it reads one log may keep.
+    maintenance: maintenance::Maintenance,
+    /// How many bytes of a read one log may keep in memory.
     read_share_bytes: usize,
     failed_loads: Vec<(LogKey, segment_index::Extent)>,
     /// Files that have just lost their last use.
-    dead: Vec<FileName>,
-    /// Dead files, each kept until the records that say why have been synced.
-    doomed: VecDeque<(SyncPoint, FileName)>,
+    unused_files: Vec<FileName>,
+    /// Unused files, each kept until the journal records that made it unused have been synced.
+    pending_removals: VecDeque<(SyncPoint, FileName)>,
     /// The journals of earlier epochs.
-    inherited: Vec<FileName>,
+    old_journals: Vec<FileName>,
     jobs: Vec<Job>,
+    /// The queues for which a read has ended.
     woken: Vec<QueueId>,
     /// After a clean stop has been recorded, nothing else may be.
     closed: bool,
@@ -81,18 +91,18 @@ impl Store {
         let mut store = Self {
             logs: IdMap::default(),
             seen: recovered.seen.into_iter().collect(),
-            meter: Meter::default(),
+            meter: MemoryMeter::default(),
             journal: Journal::new(recovered.journal, recovered.shards),
             space: space::Space::new(budget.disk_floor_bytes),
             spills: spill::Spills::new(recovered.journal),
             compaction: Default::default(),
             checkpoint: Default::default(),
-            upkeep: Default::default(),
+            maintenance: Default::default(),
             read_share_bytes: budget.cache_bytes / 4,
             failed_loads: Vec::new(),
-            dead: Vec::new(),
-            doomed: VecDeque::new(),
-            inherited: recovered.inherited,
+            unused_files: Vec::new(),
+            pending_removals: VecDeque::new(),
+            old_journals: recovered.old_journals,
             jobs: Vec::new(),
             woken: Vec::new(),
             closed: false,
@@ -108,8 +118,8 @@ impl Store {
             }
             store.logs.insert(key, log.into());
         }
-        if !store.inherited.is_empty() {
-            store.begin_checkpoint(false);
+        if !store.old_journals.is_empty() {
+            store.begin_checkpoint(None);
         }
         store
     }
@@ -130,7 +140,7 @@ impl Store {
         &self.logs[&key]
     }
 
-    /// What was found when the log's messages were read. They cannot be had until it is repaired.
+    /// The damage that a read of the log has met. The log delivers nothing until a repair.
     pub fn damage(&self, key: LogKey) -> Option<&Damage> {
         self.logs[&key].damage.as_deref()
     }
@@ -142,7 +152,7 @@ impl Store {
     /// Drops a log of a queue whose deletion the catalog has committed.
     pub fn delete(&mut self, key: LogKey) {
         if let Some(log) = self.logs.remove(&key) {
-            self.dead.extend(log.index.files());
+            self.unused_files.extend(log.index.files());
         }
     }
 
@@ -162,14 +172,14 @@ impl Store {
         let log = self.logs.get_mut(&key).expect("a lane's log is open");
         let seq = log.state.next_seq;
         if log.durable {
-            self.journal.enqueue(Place { log: key, seq, stamp }, &batch);
+            self.journal.enqueue(BatchPosition { log: key, seq, stamp }, &batch);
         }
         log.state.add(seq, &batch);
         log.cache.insert(Chunk::new(seq, batch, stamp, Backing::Unsaved, charge));
         log.active = true;
         let limit_bytes = match log.index.is_empty() {
             true => self.budget.queue_bytes,
-            false => GATHERED_EXTENTS * self.budget.extent_bytes,
+            false => SPILL_BATCH_EXTENTS * self.budget.extent_bytes,
         };
         if log.spill_below.is_none() && log.cache.weight(Backing::Unsaved) > limit_bytes {
             self.spills.request(key, log);
@@ -180,12 +190,13 @@ impl Store {
     /// Removes messages for good.
     pub fn settle(&mut self, key: LogKey, seqs: Range<u64>, body_bytes: u64) {
         let log = self.logs.get_mut(&key).expect("a lane's log is open");
+        debug_assert!(seqs.end <= log.state.next_seq, "only appended messages are settled");
         if log.durable {
             self.journal
                 .append(&Record::Settled { log: key, seqs: seqs.clone(), body_bytes }, None);
         }
         if !log.index.is_empty() {
-            log.index.settle(seqs.clone(), &log.state.live, &mut self.dead);
+            log.index.settle(seqs.clone(), &log.state.live, &mut self.unused_files);
         }
         log.state.settle(seqs.clone(), body_bytes);
         log.cache.remove_if(seqs, |chunk| !log.state.live.overlaps(chunk.seqs()));
@@ -194,7 +205,7 @@ impl Store {
     /// Notes that messages were delivered and came back.
     pub fn set_attempts(&mut self, key: LogKey, seqs: Range<u64>, attempts: Attempts) {
         let log = self.logs.get_mut(&key).expect("a lane's log is open");
-        // A mere flag waits for the clean stop: after a crash, every message gets it.
+        // The redelivered flag alone is written only at a clean stop. A crash flags every message.
         if log.durable && attempts != Attempts::default() {
             self.journal.append(&Record::Returned { log: key, seqs: seqs.clone(), attempts }, None);
         }
@@ -244,12 +255,12 @@ impl Store {
         self.seen.remove(&queue);
     }
 
-    /// Has all that was journalled so far synced as soon as can be.
+    /// Asks for everything journalled so far to be synced without delay.
     pub fn request_sync(&mut self) -> SyncPoint {
         self.journal.request_sync()
     }
 
-    /// Stands for all that was journalled so far.
+    /// The point that is reached once everything journalled so far has been synced.
     pub fn sync_point(&self) -> SyncPoint {
         self.journal.sync_point()
     }
@@ -268,8 +279,8 @@ impl Store {
         self.meter.bytes() > self.budget.cache_max_bytes
     }
 
-    /// The same for work that reads before it appends. What it has read may itself fill the
-    /// memory, so it waits only while a spill is under way.
+    /// Whether work that reads before it appends, such as dead-lettering, must wait. What it has
+    /// read may itself fill the memory, so it waits only while a spill is under way.
     pub fn is_spilling_behind(&self) -> bool {
         self.is_memory_full() && !self.spills.is_idle()
     }
@@ -299,7 +310,7 @@ impl Store {
     pub fn retire_inherited(&mut self) {
         if !self.closed {
             self.journal.append(&Record::EpochsRetired, None);
-            self.dead.append(&mut self.inherited);
+            self.unused_files.append(&mut self.old_journals);
             self.checkpoint.has_retired_epochs = true;
         }
     }
@@ -321,15 +332,17 @@ impl Store {
 
     /// Moves the store's own work on, and hands over the jobs that are ready for the disk.
     pub fn poll(&mut self, now_ms: u64, jobs: &mut Vec<Job>) {
-        self.relieve(now_ms);
+        self.free_memory(now_ms);
         self.advance_checkpoint();
         self.start_spills();
         self.compact();
         let sync_point = self.journal.sync_point();
-        self.doomed.extend(self.dead.drain(..).map(|file| (sync_point, file)));
-        while let Some((_, file)) = self.doomed.pop_front_if(|it| self.journal.is_synced(it.0)) {
+        self.pending_removals.extend(self.unused_files.drain(..).map(|file| (sync_point, file)));
+        while let Some((_, file)) =
+            self.pending_removals.pop_front_if(|it| self.journal.is_synced(it.0))
+        {
             self.spills.unsynced.remove(&file);
-            self.jobs.push(Job::new(Task::Remove(file), vec![DiskOp::Remove(file)]));
+            self.jobs.push(Job::new(JobKind::Remove(file), vec![DiskOp::Remove(file)]));
         }
         self.journal.poll(now_ms, &mut self.jobs);
         jobs.append(&mut self.jobs);
@@ -337,25 +350,25 @@ impl Store {
 
     /// When [`Store::poll`] has something to do without any input.
     pub fn deadline_ms(&self) -> Option<u64> {
-        let relief_ms =
-            (self.is_memory_full() && self.spills.is_idle()).then_some(self.spills.relief_ms);
+        let next_eviction_ms = (self.is_memory_full() && self.spills.is_idle())
+            .then_some(self.spills.next_eviction_ms);
         let checkpoint_ms = self.can_advance_checkpoint().then_some(0);
-        [self.journal.due_ms(), relief_ms, checkpoint_ms].into_iter().flatten().min()
+        [self.journal.due_ms(), next_eviction_ms, checkpoint_ms].into_iter().flatten().min()
     }
 
     pub fn complete(&mut self, token: JobToken, outcome: io::Result<Bytes>) {
         match token.0 {
-            Task::Commit => {
+            JobKind::Commit => {
                 self.space.note_write(self.journal.file(), outcome.as_ref().err());
                 self.journal.committed(outcome.is_ok(), &mut self.jobs);
             }
-            Task::Spill { log: key, extent, .. } => {
+            JobKind::Spill { log: key, extent, .. } => {
                 self.space.note_write(extent.file, outcome.as_ref().err());
                 self.spilled(key, extent, outcome.is_ok());
             }
-            Task::Barrier(files) => self.passed_barrier(files, outcome.is_ok()),
-            Task::Load(key, extent) => self.loaded(key, extent, outcome),
-            Task::Remove(file) => {
+            JobKind::Barrier(files) => self.passed_barrier(files, outcome.is_ok()),
+            JobKind::Load(key, extent) => self.loaded(key, extent, outcome),
+            JobKind::Remove(file) => {
                 if let Err(error) = outcome {
                     tracing::warn!("cannot remove {file} before the next start: {error}");
                 }
@@ -363,7 +376,7 @@ impl Store {
         }
     }
 
-    /// A queue for which a read has ended.
+    /// Takes a queue for which a read has ended.
     pub fn take_woken(&mut self) -> Option<QueueId> {
         self.woken.pop()
     }

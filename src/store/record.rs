@@ -18,7 +18,7 @@ use crate::message::{Batch, BatchMeta};
 /// The body's length, the body's checksum, and a checksum of those two.
 pub(super) const HEAD_BYTES: usize = 12;
 /// No `Synced` record has a longer body.
-const MARK_MAX_BYTES: u32 = 32;
+const SYNC_MARKER_MAX_BYTES: u32 = 32;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct LogKey {
@@ -53,8 +53,9 @@ pub enum DeathReason {
     DeliveryLimit,
 }
 
+/// Where a batch stands: its log, the number of its first message, and its stamp.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub(super) struct Place {
+pub(super) struct BatchPosition {
     pub log: LogKey,
     pub seq: u64,
     pub stamp: Stamp,
@@ -65,7 +66,7 @@ pub(super) struct Place {
 pub(super) struct LogState {
     pub next_seq: u64,
     pub live: Ranges,
-    /// The bodies of the live messages.
+    /// The total size of the bodies of the live messages.
     pub body_bytes: u64,
     /// Has an entry for each live message that was delivered before.
     pub attempts: Ranges<Attempts>,
@@ -98,7 +99,7 @@ impl LogState {
         }
     }
 
-    /// The records that say all there is to say of a log.
+    /// The records from which replay can rebuild this state.
     pub(super) fn records(
         &self,
         log: LogKey,
@@ -112,17 +113,18 @@ impl LogState {
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(super) enum Record {
-    /// Begins each journal write, at this offset of this file: all before it has been synced.
+    /// The sync marker, which begins each journal write and names its own file and offset.
+    /// Everything before it has been synced.
     Synced {
         file: FileName,
         offset: u64,
     },
     /// New messages. Their frames follow.
-    Enqueued(Place, BatchMeta),
+    Enqueued(BatchPosition, BatchMeta),
     /// The messages of the last `Enqueued`, in another log too.
-    EnqueuedAgain(Place),
+    EnqueuedAgain(BatchPosition),
     /// A copy of messages that were enqueued earlier. Their frames follow.
-    Copied(Place, BatchMeta),
+    Copied(BatchPosition, BatchMeta),
     Settled {
         log: LogKey,
         seqs: Range<u64>,
@@ -198,16 +200,16 @@ impl Record {
 }
 
 /// A record as read, with its messages if it has any.
-pub(super) struct Entry {
+pub(super) struct DecodedRecord {
     pub record: Record,
     pub batch: Option<Batch>,
-    /// The offset after it.
+    /// The offset after the record.
     pub end: usize,
 }
 
-impl Entry {
-    /// Whether it is the mark of a write that began at `at` of `name`.
-    pub(super) fn is_mark(&self, name: FileName, at: usize) -> bool {
+impl DecodedRecord {
+    /// Whether this is the sync marker of a write that began at `at` of `name`.
+    pub(super) fn is_sync_marker(&self, name: FileName, at: usize) -> bool {
         matches!(self.record, Record::Synced { file, offset } if (file, offset) == (name, at as u64))
     }
 }
@@ -239,20 +241,23 @@ pub(super) fn is_whole(bytes: &[u8], offset: usize) -> bool {
 }
 
 /// The record at `offset`, or what is wrong with it.
-pub(super) fn read(bytes: &Bytes, offset: usize) -> Result<Entry, &'static str> {
-    let entry = read_trusting(bytes, offset)?;
+pub(super) fn read(bytes: &Bytes, offset: usize) -> Result<DecodedRecord, &'static str> {
+    let entry = read_unchecked_messages(bytes, offset)?;
     match &entry.batch {
         Some(batch) if !batch.is_well_formed() => Err("a record's messages are malformed"),
         _ => Ok(entry),
     }
 }
 
-/// The same for a backlog that is being delivered, whose messages the checksum alone answers for.
-pub(super) fn read_trusting(bytes: &Bytes, offset: usize) -> Result<Entry, &'static str> {
+/// Like [`read`], but relies on the checksum for the messages' frames. Deliveries use this.
+pub(super) fn read_unchecked_messages(
+    bytes: &Bytes,
+    offset: usize,
+) -> Result<DecodedRecord, &'static str> {
     let body = read_body(bytes, offset)?;
     let (record, frames): (Record, _) =
         postcard::take_from_bytes(body).map_err(|_| "an unknown record")?;
-    if !record.is_coherent() {
+    if !record.is_valid() {
         return Err("a record holds impossible numbers");
     }
     let batch = match record {
@@ -261,18 +266,39 @@ pub(super) fn read_trusting(bytes: &Bytes, offset: usize) -> Result<Entry, &'sta
         }
         _ => None,
     };
-    Ok(Entry { record, batch, end: offset + HEAD_BYTES + body.len() })
+    Ok(DecodedRecord { record, batch, end: offset + HEAD_BYTES + body.len() })
 }
 
-/// Whether the mark with which the journal begins a write stands at `offset` of `file`. It takes
+/// Whether a sync marker stands at `offset` of `file`. It takes
 /// constant time, whatever a message that lies there pretends to be.
-pub(super) fn is_mark(file: FileName, bytes: &Bytes, offset: usize) -> bool {
+pub(super) fn is_sync_marker(file: FileName, bytes: &Bytes, offset: usize) -> bool {
     let length = bytes[offset..].first_chunk().map(|it| u32::from_le_bytes(*it));
-    length.is_some_and(|length| (1..=MARK_MAX_BYTES).contains(&length))
-        && read(bytes, offset).is_ok_and(|entry| entry.is_mark(file, offset))
+    length.is_some_and(|length| (1..=SYNC_MARKER_MAX_BYTES).contains(&length))
+        && read(bytes, offset).is_ok_and(|entry| entry.is_sync_marker(file, offset))
 }
 
 /// The first sound record that begins after `offset`, and where.
-pub(super) fn find_after(bytes: &Bytes, offset: usize) -> Option<(usize, Entry)> {
+pub(super) fn find_after(bytes: &Bytes, offset: usize) -> Option<(usize, DecodedRecord)> {
     (offset + 1..bytes.len()).find_map(|at| Some((at, read(bytes, at).ok()?)))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::store::testing::*;
+
+    #[test]
+    fn record_reads_back_and_any_changed_or_missing_byte_is_noticed() {
+        let (mut bytes, batch) = (Vec::new(), batch(1));
+        let position = BatchPosition { log: LOG, seq: 5, stamp: Stamp::default() };
+        Record::Enqueued(position, batch.meta).write(batch.frames(), &mut bytes);
+        let decoded = read(&bytes.clone().into(), 0).unwrap();
+        assert_eq!((decoded.end, decoded.batch.unwrap().frames()), (bytes.len(), batch.frames()));
+        for at in 0..bytes.len() {
+            assert!(read(&bytes[..at].to_vec().into(), 0).is_err());
+            let mut changed = bytes.clone();
+            changed[at] ^= 1;
+            assert!(read(&changed.into(), 0).is_err());
+        }
+    }
 }

@@ -8,7 +8,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 
 use super::disk::{Damage, FileKind, FileName, Folder};
-use super::record::{self, Entry, LogKey, Record};
+use super::record::{self, DecodedRecord, LogKey, Record};
 use super::replay::{RecoveredLog, Replay};
 use super::seen::Seen;
 use crate::base::ids::{QueueId, ShardId};
@@ -32,7 +32,7 @@ pub struct Recovered {
     pub(super) logs: Vec<(LogKey, RecoveredLog)>,
     pub(super) seen: Vec<(QueueId, Seen)>,
     /// The journals of earlier epochs.
-    pub(super) inherited: Vec<FileName>,
+    pub(super) old_journals: Vec<FileName>,
 }
 
 /// What the catalog knows of a queue that the journals name.
@@ -46,9 +46,15 @@ pub enum Placement {
 /// A journal file's sound records.
 pub(super) struct JournalFile {
     pub name: FileName,
-    pub entries: Vec<Entry>,
-    /// The first record that is not sound, and whether no crash can have torn it.
-    pub flaw: Option<(Damage, bool)>,
+    pub entries: Vec<DecodedRecord>,
+    pub flaw: Option<Flaw>,
+}
+
+/// The first record of a journal file that cannot be read.
+pub(super) struct Flaw {
+    damage: Damage,
+    /// Whether the file itself shows that no crash can have torn the record.
+    cannot_be_torn: bool,
 }
 
 impl JournalFile {
@@ -63,7 +69,8 @@ impl JournalFile {
                 }
                 Err(cause) => {
                     let damage = Damage { file: name, offset: at as u64, cause };
-                    let flaw = Some((damage, is_vouched_for(&bytes, name, at)));
+                    let flaw =
+                        Some(Flaw { damage, cannot_be_torn: cannot_be_torn(&bytes, name, at) });
                     return Ok(Self { name, entries, flaw });
                 }
             }
@@ -81,18 +88,18 @@ impl JournalFile {
 }
 
 /// Whether the flawed record at `offset` is known not to be torn: it is whole, or a write follows.
-fn is_vouched_for(bytes: &bytes::Bytes, name: FileName, mut offset: usize) -> bool {
+fn cannot_be_torn(bytes: &bytes::Bytes, name: FileName, mut offset: usize) -> bool {
     if record::is_whole(bytes, offset) {
         return true;
     }
-    // As far as the heads lead, bodies are passed over: a publisher may have put anything in them.
+    // While record heads are intact their bodies are skipped, as a message may imitate a marker.
     while let Some(end) = record::declared_end(bytes, offset) {
-        if record::is_mark(name, bytes, offset) {
+        if record::is_sync_marker(name, bytes, offset) {
             return true;
         }
         offset = end.min(bytes.len());
     }
-    (offset..bytes.len()).any(|at| record::is_mark(name, bytes, at))
+    (offset..bytes.len()).any(|at| record::is_sync_marker(name, bytes, at))
 }
 
 /// Reads the journals that no checkpoint has retired, in the order of their replay.
@@ -129,17 +136,17 @@ pub(super) fn may_be_torn(journals: &[JournalFile], index: usize) -> bool {
 /// Fails unless all journals are there, and their only flaws are where a crash leaves them.
 fn check_journals(journals: &[JournalFile]) -> Result<(), Damage> {
     for (index, journal) in journals.iter().enumerate() {
-        if let Some((damage, vouched)) = &journal.flaw
-            && (*vouched || !may_be_torn(journals, index))
+        if let Some(Flaw { damage, cannot_be_torn }) = &journal.flaw
+            && (*cannot_be_torn || !may_be_torn(journals, index))
         {
             return Err(damage.clone());
         }
     }
-    absences(journals).into_iter().next().map_or(Ok(()), Err)
+    missing_parts(journals).into_iter().next().map_or(Ok(()), Err)
 }
 
 /// The files, and ends of files, that the other journals show to be missing.
-pub(super) fn absences(journals: &[JournalFile]) -> Vec<Damage> {
+pub(super) fn missing_parts(journals: &[JournalFile]) -> Vec<Damage> {
     let mut found = Vec::new();
     let mut note = |file, offset, cause| found.push(Damage { file, offset, cause });
     for epoch in journals.chunk_by(|a, b| a.name.epoch == b.name.epoch) {
@@ -207,7 +214,7 @@ pub fn recover(
             shards,
             logs: Vec::new(),
             seen: Vec::new(),
-            inherited: lengths.iter().map(|&(name, _)| name).collect(),
+            old_journals: lengths.iter().map(|&(name, _)| name).collect(),
         })
         .collect();
     let shard_of = |queue| match placement(queue) {
@@ -220,7 +227,7 @@ pub fn recover(
         if let Some(shard) = shard_of(key.queue)?.filter(|_| key.lane.is_durable()) {
             let log = history.resolve(is_clean);
             let log = log.map_err(|seq| RecoveryError::Missing { log: key, seq })?;
-            // A segment goes when its log is done with it.
+            // A log removes a segment when it is done with it, so no two logs may share one.
             let segments: BTreeSet<_> = log.extents.iter().map(|extent| extent.file).collect();
             if let Some(file) = segments.into_iter().find(|&file| !needed.insert(file)) {
                 return Err(Damage { file, offset: 0, cause: "two queues lay claim to it" }.into());
@@ -239,7 +246,7 @@ pub fn recover(
         return Err(Damage { file: segment, offset: 0, cause: "there is no journal for it" }.into());
     }
 
-    // What was replayed may be only in the page cache. It must last before anything builds on it.
+    // What was replayed may be only in the page cache. It is synced before anything builds on it.
     for &(name, bytes) in lengths.iter().filter(|(name, _)| name.epoch + 1 == epoch) {
         folder.set_length(name, bytes)?;
     }
@@ -252,4 +259,67 @@ pub fn recover(
     }
     folder.sync()?;
     Ok(recovered)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::store::testing::*;
+
+    /// Messages 0 to 2 are in the journal's first write, and message 3 in its last.
+    fn two_writes() -> TestStore {
+        let mut test = TestStore::new();
+        for count in [3, 1] {
+            test.append(count);
+            test.flush();
+        }
+        test
+    }
+
+    fn journal(folder: &mut MemoryFolder) -> &mut Vec<u8> {
+        folder.0.get_mut(&file(FileKind::Journal, 0)).unwrap()
+    }
+
+    #[test]
+    fn crash_keeps_what_was_synced_and_flags_it_as_redelivered() {
+        let mut test = two_writes();
+        test.settle(1..2);
+        test.flush();
+        test.append(1);
+        let mut test = TestStore::recover(test.folder).unwrap();
+        assert_eq!(test.live(), [0, 2, 3]);
+        assert!(test.store.log(LOG).attempts().iter().flat_map(|it| it.0).eq([0, 2, 3]));
+        test.assert_readable();
+    }
+
+    #[test]
+    fn clean_stop_flags_nothing_that_was_not_delivered() {
+        let mut test = two_writes();
+        test.store.close(1);
+        test.flush();
+        let test = TestStore::recover(test.folder).unwrap();
+        assert_eq!((test.live().len(), test.store.log(LOG).attempts().iter().count()), (4, 0));
+    }
+
+    #[test]
+    fn torn_last_write_is_cut_off() {
+        let mut folder = two_writes().folder;
+        journal(&mut folder).pop();
+        assert_eq!(TestStore::recover(folder).unwrap().live(), [0, 1, 2]);
+    }
+
+    #[test]
+    fn damage_before_the_last_write_stops_the_start() {
+        let mut folder = two_writes().folder;
+        journal(&mut folder)[500] ^= 1;
+        assert!(matches!(TestStore::recover(folder), Err(RecoveryError::Damage(_))));
+    }
+
+    #[test]
+    fn queue_that_the_catalog_has_deleted_is_dropped_and_one_it_never_had_is_refused() {
+        let folder = &mut two_writes().folder;
+        let stale = recover(folder, 1, |_| Placement::NeverDeclared);
+        assert!(matches!(stale, Err(RecoveryError::StaleCatalog(_))));
+        assert!(recover(folder, 1, |_| Placement::Deleted).unwrap()[0].logs.is_empty());
+    }
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use super::cache::parts_within;
 use super::disk::Damage;
-use super::record::{Attempts, Entry, LogKey, LogState, Place, Record, Stamp};
+use super::record::{Attempts, BatchPosition, DecodedRecord, LogKey, LogState, Record, Stamp};
 use super::recovery::JournalFile;
 use super::seen::Seen;
 use super::segment_index::Extent;
@@ -23,7 +23,7 @@ pub(super) struct History {
     pub state: LogState,
     pub extents: Vec<Extent>,
     /// Every batch that the journals hold for the log, settled or not.
-    pub copies: Vec<(Place, Batch)>,
+    pub copies: Vec<(BatchPosition, Batch)>,
 }
 
 /// Each live message is in exactly one of `extents` and `batches`.
@@ -51,7 +51,7 @@ impl Replay {
     /// `last_batch` is that of the file's last `Enqueued` record.
     pub(super) fn apply(
         &mut self,
-        entry: Entry,
+        entry: DecodedRecord,
         last_batch: &mut Option<Batch>,
     ) -> Result<(), &'static str> {
         if let Record::Enqueued(..) = entry.record {
@@ -83,7 +83,8 @@ impl Replay {
             Record::Ttls { log, ttls } => self.logs.entry(log).or_default().state.ttls = ttls,
             Record::State { log, state, extents } => {
                 let history = self.logs.entry(log).or_default();
-                // They are said again next, but a crash may have cut that off.
+                // The records that repeat the deaths and TTLs come next, but a crash may have cut
+                // them off.
                 let dead = history.state.dead.among(&state.live);
                 let ttls = std::mem::take(&mut history.state.ttls);
                 (history.state, history.extents) = (LogState { dead, ttls, ..state }, extents);
@@ -105,27 +106,29 @@ impl Replay {
 }
 
 impl History {
-    /// Finds each live message a home, or fails with the first that has none.
+    /// Finds each live message in an extent or a journal, or fails with the first that is in
+    /// neither.
     pub(super) fn resolve(self, stopped_cleanly: bool) -> Result<RecoveredLog, u64> {
         let Self { mut state, mut extents, copies } = self;
-        let seqs =
-            |(place, batch): &(Place, Batch)| place.seq..place.seq + u64::from(batch.count());
+        let seqs = |(place, batch): &(BatchPosition, Batch)| {
+            place.seq..place.seq + u64::from(batch.count())
+        };
 
         // An extent that the journals cover may have been emptied, and its file removed.
         let mut uncopied = state.live.clone();
         copies.iter().for_each(|copy| uncopied.remove(seqs(copy)));
         extents.retain(|extent| uncopied.overlaps(extent.seqs.clone()));
 
-        let mut homeless = state.live.clone();
-        extents.iter().for_each(|extent| homeless.remove(extent.seqs.clone()));
+        let mut unlocated = state.live.clone();
+        extents.iter().for_each(|extent| unlocated.remove(extent.seqs.clone()));
         let mut batches = Vec::new();
         for copy in copies.into_iter().rev() {
             let (covered, (place, batch)) = (seqs(&copy), copy);
-            let parts = parts_within(place.seq, batch, &homeless);
+            let parts = parts_within(place.seq, batch, &unlocated);
             batches.extend(parts.map(|(seq, part)| (seq, place.stamp, part.detached())));
-            homeless.remove(covered);
+            unlocated.remove(covered);
         }
-        if let Some(missing) = homeless.first() {
+        if let Some(missing) = unlocated.first() {
             return Err(missing.start);
         }
 

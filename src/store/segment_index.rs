@@ -8,8 +8,8 @@ use serde::{Deserialize, Serialize};
 use super::disk::FileName;
 use crate::base::ranges::Ranges;
 
-/// A stretch of a segment, read as one. It holds every message of `seqs` that was live when it
-/// was written.
+/// A part of a segment that is read in one go. It holds every message of `seqs` that was live when
+/// it was written.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct Extent {
     pub seqs: Range<u64>,
@@ -23,7 +23,7 @@ pub(super) struct Extent {
     /// How many of its messages are live.
     #[serde(skip)]
     pub live: u32,
-    /// It is synced once this many barriers have completed.
+    /// The extent is synced once this many barriers have completed.
     #[serde(skip)]
     pub barrier: u32,
     #[serde(skip)]
@@ -62,13 +62,13 @@ struct Segment {
     live_bytes: u64,
     /// How many writes to it are under way.
     writes: u32,
-    /// Whether the last survey found it mostly dead.
+    /// Whether the last scan found it mostly dead.
     was_sparse: bool,
 }
 
 #[derive(Default)]
 pub(super) struct SegmentIndex {
-    /// By their ends. They overlap neither each other nor an unsaved chunk.
+    /// By the end of their `seqs`. Extents overlap neither each other nor an unsaved chunk.
     extents: BTreeMap<u64, Extent>,
     segments: BTreeMap<FileName, Segment>,
     /// The segment that takes the next write.
@@ -108,12 +108,13 @@ impl SegmentIndex {
         (file, segment.bytes - bytes as u64)
     }
 
-    /// Ends a write, for better or worse.
-    pub(super) fn release(&mut self, file: FileName, dead: &mut Vec<FileName>) {
-        self.segments.entry(file).or_default().writes -= 1;
-        self.reap(file, dead);
+    /// Ends a write that [`Self::reserve`] began, whether or not it succeeded.
+    pub(super) fn release(&mut self, file: FileName, unused_files: &mut Vec<FileName>) {
+        self.segments.get_mut(&file).expect("a segment stays while it is written").writes -= 1;
+        self.remove_if_unused(file, unused_files);
     }
 
+    /// Lets no further write go to this segment.
     pub(super) fn seal(&mut self, file: FileName) {
         self.open.take_if(|open| *open == file);
     }
@@ -133,7 +134,13 @@ impl SegmentIndex {
 
     pub(super) fn insert(&mut self, mut extent: Extent, live: &Ranges) {
         extent.live = live.count_within(extent.seqs.clone()) as u32;
+        debug_assert!(extent.live <= extent.count, "an extent holds all its live messages");
         if extent.live > 0 {
+            let overlaps = |next: &Extent| next.seqs.start < extent.seqs.end;
+            debug_assert!(
+                !self.after(extent.seqs.start).next().is_some_and(overlaps),
+                "extents overlap"
+            );
             let segment = self.segments.entry(extent.file).or_default();
             segment.bytes = segment.bytes.max(extent.end_offset());
             segment.live_bytes += extent.live_bytes();
@@ -147,23 +154,28 @@ impl SegmentIndex {
         Some(extent)
     }
 
-    /// Removes an extent. Its file goes into `dead` if nothing else is in it.
-    pub(super) fn remove(&mut self, end: u64, dead: &mut Vec<FileName>) {
+    /// Removes an extent. Its file goes into `unused_files` if nothing else is in it.
+    pub(super) fn remove(&mut self, end: u64, unused_files: &mut Vec<FileName>) {
         if let Some(extent) = self.take(end) {
-            self.reap(extent.file, dead);
+            self.remove_if_unused(extent.file, unused_files);
         }
     }
 
-    fn reap(&mut self, file: FileName, dead: &mut Vec<FileName>) {
+    fn remove_if_unused(&mut self, file: FileName, unused_files: &mut Vec<FileName>) {
         if self.segments.get(&file).is_some_and(|it| it.live_bytes == 0 && it.writes == 0) {
             self.segments.remove(&file);
             self.seal(file);
-            dead.push(file);
+            unused_files.push(file);
         }
     }
 
     /// Takes note that `seqs` are about to leave `live`.
-    pub(super) fn settle(&mut self, mut seqs: Range<u64>, live: &Ranges, dead: &mut Vec<FileName>) {
+    pub(super) fn settle(
+        &mut self,
+        mut seqs: Range<u64>,
+        live: &Ranges,
+        unused_files: &mut Vec<FileName>,
+    ) {
         while !seqs.is_empty()
             && let Some((&end, extent)) = self.extents.range_mut(seqs.start + 1..).next()
             && extent.seqs.start < seqs.end
@@ -174,15 +186,15 @@ impl SegmentIndex {
             self.segments.entry(extent.file).or_default().live_bytes -=
                 before - extent.live_bytes();
             if extent.live == 0 {
-                self.remove(end, dead);
+                self.remove(end, unused_files);
             }
             seqs.start = end;
         }
     }
 
-    /// The segments that were mostly dead at the last survey and still are. One that a consumer
+    /// The segments that were mostly dead at the last scan and still are. One that a consumer
     /// is working through is gone by then, and so is not copied in vain.
-    pub(super) fn survey(&mut self, waste_min_bytes: u64) -> Vec<FileName> {
+    pub(super) fn scan(&mut self, waste_min_bytes: u64) -> Vec<FileName> {
         let mut sparse = Vec::new();
         for (&file, segment) in &mut self.segments {
             let is_sparse = segment.writes == 0
@@ -193,5 +205,85 @@ impl SegmentIndex {
             }
         }
         sparse
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::store::FileKind;
+    use crate::store::testing::file;
+
+    const SEGMENT_BYTES: usize = 2000;
+
+    /// An index of extents of ten messages and 1,000 bytes, two to a segment.
+    #[derive(Default)]
+    struct Indexed {
+        index: SegmentIndex,
+        live: Ranges,
+        unused_files: Vec<FileName>,
+    }
+
+    impl Indexed {
+        fn with_extents(count: u64) -> Self {
+            let mut this = Self::default();
+            for number in 0..count {
+                let seqs = 10 * number..10 * number + 10;
+                this.live.insert(seqs.clone());
+                let (file, offset) =
+                    this.index.reserve(1000, SEGMENT_BYTES, || segment(number / 2));
+                let extent = Extent {
+                    seqs,
+                    file,
+                    offset,
+                    bytes: 1000,
+                    count: 10,
+                    body_bytes: 0,
+                    last_ms: 0,
+                    live: 0,
+                    barrier: 0,
+                    loading: false,
+                };
+                this.index.insert(extent, &this.live);
+                this.index.release(file, &mut this.unused_files);
+            }
+            this
+        }
+
+        fn settle(&mut self, seqs: Range<u64>) {
+            self.index.settle(seqs.clone(), &self.live, &mut self.unused_files);
+            self.live.remove(seqs);
+        }
+    }
+
+    fn segment(number: u64) -> FileName {
+        file(FileKind::Segment, number)
+    }
+
+    #[test]
+    fn segment_is_unused_once_its_last_message_is_settled() {
+        let mut it = Indexed::with_extents(4);
+        it.settle(1..25);
+        assert_eq!(it.unused_files, []);
+        it.settle(0..1);
+        assert_eq!(it.unused_files, [segment(0)]);
+    }
+
+    #[test]
+    fn segment_stays_while_a_write_to_it_is_under_way() {
+        let mut it = Indexed::with_extents(1);
+        assert_eq!(it.index.reserve(1000, SEGMENT_BYTES, || segment(9)), (segment(0), 1000));
+        it.settle(0..10);
+        assert_eq!(it.unused_files, []);
+        it.index.release(segment(0), &mut it.unused_files);
+        assert_eq!(it.unused_files, [segment(0)]);
+    }
+
+    #[test]
+    fn segment_is_compacted_only_if_two_scans_find_it_mostly_dead() {
+        let mut it = Indexed::with_extents(4);
+        it.settle(1..25);
+        assert_eq!(it.index.scan(100), []);
+        assert_eq!(it.index.scan(100), [segment(0)]);
     }
 }

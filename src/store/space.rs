@@ -9,13 +9,20 @@ pub(super) struct Space {
     free_bytes: u64,
     /// Set below the floor, and cleared a quarter above it, so that it does not flap.
     is_low: bool,
-    /// Whether the last write to each kind of file failed.
-    failing: [bool; 2],
+    /// Whether the last write to the journal failed, and the last to a segment.
+    is_journal_failing: bool,
+    is_segment_failing: bool,
 }
 
 impl Space {
     pub(super) fn new(floor_bytes: u64) -> Self {
-        Self { floor_bytes, free_bytes: u64::MAX, is_low: false, failing: [false; 2] }
+        Self {
+            floor_bytes,
+            free_bytes: u64::MAX,
+            is_low: false,
+            is_journal_failing: false,
+            is_segment_failing: false,
+        }
     }
 
     pub(super) fn set_free(&mut self, free_bytes: u64) {
@@ -34,11 +41,15 @@ impl Space {
     }
 
     pub(super) fn is_failing(&self) -> bool {
-        self.failing.contains(&true)
+        self.is_journal_failing || self.is_segment_failing
     }
 
     pub(super) fn note_write(&mut self, file: FileName, error: Option<&io::Error>) {
-        let was_failing = std::mem::replace(&mut self.failing[file.kind as usize], error.is_some());
+        let is_failing = match file.kind {
+            FileKind::Journal => &mut self.is_journal_failing,
+            FileKind::Segment => &mut self.is_segment_failing,
+        };
+        let was_failing = std::mem::replace(is_failing, error.is_some());
         if let (Some(error), false) = (error, was_failing) {
             tracing::error!("cannot write {file}, and will keep trying: {error}");
         }
@@ -46,6 +57,30 @@ impl Space {
 
     /// Takes note that no write to a segment is left to try.
     pub(super) fn note_spills_done(&mut self) {
-        self.failing[FileKind::Segment as usize] = false;
+        self.is_segment_failing = false;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn disk_is_low_from_below_the_floor_until_a_quarter_above_it() {
+        let mut space = Space::new(1200);
+        for (free_bytes, is_low, allows_spills) in [
+            (1200, false, true),
+            (1199, true, true),
+            (399, true, false),
+            (1499, true, true),
+            (1500, false, true),
+        ] {
+            space.set_free(free_bytes);
+            assert_eq!(
+                (space.is_low(), space.allows_spills()),
+                (is_low, allows_spills),
+                "{free_bytes}"
+            );
+        }
     }
 }

@@ -1,12 +1,12 @@
-//! Moving messages from memory to segments, and choosing whose.
+//! Spilling: moving messages from memory to segments, and choosing which logs do so.
 
 use std::collections::{BTreeSet, VecDeque};
 
 use super::Store;
 use super::cache::Backing;
-use super::disk::{FileKind, FileName, Job, Task};
+use super::disk::{FileKind, FileName, Job, JobKind};
 use super::log::Log;
-use super::record::{LogKey, Place, Record};
+use super::record::{BatchPosition, LogKey, Record};
 use super::segment_index::Extent;
 use super::write_buffer::WriteBuffer;
 use crate::base::settings::Budget;
@@ -21,7 +21,7 @@ pub(super) struct Spills {
     /// Set from a refused write until the next tick.
     pub refused: bool,
     /// When the logs may next be searched for memory to free.
-    pub relief_ms: u64,
+    pub next_eviction_ms: u64,
 }
 
 impl Spills {
@@ -32,7 +32,7 @@ impl Spills {
             last_file: FileName { kind: FileKind::Segment, ..journal },
             unsynced: BTreeSet::new(),
             refused: false,
-            relief_ms: 0,
+            next_eviction_ms: 0,
         }
     }
 
@@ -40,7 +40,7 @@ impl Spills {
         self.waiting.is_empty() && self.writing_bytes == 0
     }
 
-    /// Has all that the log now holds in memory written out.
+    /// Queues a spill of all that the log now holds only in memory.
     pub(super) fn request(&mut self, key: LogKey, log: &mut Log) {
         if log.cache.weight(Backing::Unsaved) > 0
             && log.spill_below.replace(log.state.next_seq).is_none()
@@ -52,13 +52,13 @@ impl Spills {
 
 impl Store {
     /// Frees memory, from the largest logs first, until a quarter of the budget is spare.
-    pub(super) fn relieve(&mut self, now_ms: u64) {
+    pub(super) fn free_memory(&mut self, now_ms: u64) {
         let held_bytes = self.meter.bytes();
-        if held_bytes <= self.budget.cache_bytes || now_ms < self.spills.relief_ms {
+        if held_bytes <= self.budget.cache_bytes || now_ms < self.spills.next_eviction_ms {
             return;
         }
         // The search takes time in proportion to the logs, so many logs make it rarer.
-        self.spills.relief_ms = now_ms + 1 + self.logs.len() as u64 / 2000;
+        self.spills.next_eviction_ms = now_ms + 1 + self.logs.len() as u64 / 2000;
         let mut logs: Vec<_> = self.logs.iter_mut().filter(|it| it.1.cached_bytes() > 0).collect();
         logs.sort_unstable_by_key(|(key, log)| std::cmp::Reverse((log.cached_bytes(), **key)));
         let mut excess_bytes = held_bytes - self.budget.cache_bytes * 3 / 4;
@@ -90,8 +90,8 @@ impl Store {
             spills.writing_bytes += buffer.len();
             spills.waiting.push_back(key);
             let writes = buffer.writes(extent.file, extent.offset);
-            let task = Task::Spill { log: key, extent, is_durable: log.durable };
-            self.jobs.push(Job::new(task, writes));
+            let kind = JobKind::Spill { log: key, extent, is_durable: log.durable };
+            self.jobs.push(Job::new(kind, writes));
         }
     }
 
@@ -119,7 +119,7 @@ impl Store {
                 _ => log.index.insert(extent, &log.state.live),
             }
         }
-        log.index.release(file, &mut self.dead);
+        log.index.release(file, &mut self.unused_files);
     }
 }
 
@@ -141,7 +141,7 @@ fn next_extent(
             break;
         }
         for (seq, batch) in chunk.live_parts(&log.state.live) {
-            let place = Place { log: key, seq, stamp: chunk.stamp };
+            let place = BatchPosition { log: key, seq, stamp: chunk.stamp };
             buffer.push(&Record::Copied(place, batch.meta), Some(&batch));
             count += batch.count();
             body_bytes += batch.body_bytes() as u32;
@@ -167,4 +167,54 @@ fn next_extent(
         loading: false,
     };
     Some((extent, buffer))
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::store::testing::*;
+    use crate::store::{FileKind, Track};
+
+    #[test]
+    fn backlog_over_the_budget_blocks_publishers_until_it_has_spilled() {
+        let mut test = TestStore::new();
+        test.append(100);
+        assert!(test.store.is_memory_full());
+        test.flush();
+        assert_eq!(test.store.held_bytes(), 0);
+        test.assert_readable();
+        test.settle(0..100);
+        test.flush();
+        assert_eq!(test.folder.of_kind(FileKind::Segment), []);
+    }
+
+    #[test]
+    fn refused_spill_keeps_its_messages_and_blocks_publishers_until_a_retry_succeeds() {
+        let mut test = TestStore::new();
+        test.append(40);
+        for job in test.poll() {
+            match job.track() {
+                Track::Segments => {
+                    test.store.complete(job.token, Err(std::io::ErrorKind::StorageFull.into()))
+                }
+                _ => test.complete(job),
+            }
+        }
+        assert!(test.store.is_disk_full());
+        assert!((0..40).all(|seq| test.store.chunk(LOG, seq).is_some()));
+        test.store.tick(0);
+        test.flush();
+        assert!(!test.store.is_disk_full() && test.store.held_bytes() == 0);
+        test.assert_readable();
+    }
+
+    #[test]
+    fn only_the_spills_of_a_durable_log_are_durable() {
+        for is_durable in [true, false] {
+            let mut test = TestStore::new();
+            test.store.open(LOG, is_durable);
+            test.append(40);
+            let spill = test.poll().into_iter().find(|job| job.track() == Track::Segments);
+            assert_eq!(spill.unwrap().is_durable(), is_durable);
+        }
+    }
 }

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::coherence::NUMBER_MAX;
+use super::validation::NUMBER_MAX;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 struct Period {
@@ -29,7 +29,8 @@ impl TtlHistory {
         self.0.iter().any(|period| period.ttl_ms.is_some())
     }
 
-    /// Whether it has just one period, with this TTL, so that [`TtlHistory::set`] has nothing to do.
+    /// Whether it has just one period, with this TTL, so that [`TtlHistory::set`] has nothing to
+    /// do.
     #[inline]
     pub fn is_only(&self, ttl_ms: Option<u64>) -> bool {
         matches!(self.0[..], [only] if only.ttl_ms == ttl_ms)
@@ -48,7 +49,7 @@ impl TtlHistory {
         is_new
     }
 
-    pub(super) fn is_coherent(&self) -> bool {
+    pub(super) fn is_valid(&self) -> bool {
         self.0.is_sorted_by_key(|period| period.first_seq)
             && self.0.iter().all(|period| period.ttl_ms.is_none_or(|ms| ms <= NUMBER_MAX))
     }

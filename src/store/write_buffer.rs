@@ -7,8 +7,8 @@ use super::record::Record;
 use crate::base::limits::KIB;
 use crate::message::Batch;
 
-/// Frames of this size are written from where they lie, and copies are gathered in parts of it.
-/// So neither a large message nor a large batch is ever held twice.
+/// Frames of at least this size are written without a copy. Smaller ones are copied into parts of
+/// about this size. So neither a large message nor a large batch is ever held twice.
 const PART_BYTES: usize = 512 * KIB;
 
 #[derive(Default)]
@@ -52,7 +52,7 @@ impl WriteBuffer {
         }
     }
 
-    /// The steps that write it at `offset`.
+    /// The operations that write the buffer at `offset`.
     pub(super) fn writes(&mut self, file: FileName, mut offset: u64) -> Vec<DiskOp> {
         self.end_part();
         let write = |bytes: &Bytes| {

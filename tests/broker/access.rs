@@ -87,7 +87,7 @@ fn limits_count_over_all_cores_and_count_what_is_open_already() {
     let second = connect().unwrap();
     assert!(connect().is_err());
     first.close();
-    let _third = poll("the seat to be free", || connect().ok());
+    let _third = poll("the quota to be free", || connect().ok());
     assert!(wait(second.connection.create_channel()).is_err());
 
     api.put("vhost-limits/%2F/max-queues", json!({"value": 1}));

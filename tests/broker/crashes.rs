@@ -62,16 +62,16 @@ fn publish(mut feed: Feed, next: &mut u64, confirmed: &mut Ranges, total_bytes: 
         *next += step;
         feed.send(*next - step..*next)?;
         while feed.unconfirmed() > 4 * step {
-            feed.hear()?;
+            feed.read_confirm()?;
         }
         Some(total_bytes.fetch_add(100_000, Relaxed))
     };
     while go_on().is_some() {}
-    while feed.hear().is_some() {}
+    while feed.read_confirm().is_some() {}
     confirmed.insert(first..first + feed.confirmed());
 }
 
-fn survive(rounds: u32, round_bytes_max: u64) {
+fn crash_repeatedly(rounds: u32, round_bytes_max: u64) {
     let mut rng = fastrand::Rng::with_seed(rounds.into());
     let mut broker = Broker::stopped().flags(&["--memory-limit", "64MiB"]).started();
     let client = broker.client();
@@ -131,11 +131,11 @@ fn survive(rounds: u32, round_bytes_max: u64) {
 
 #[test]
 fn nothing_confirmed_is_lost_in_a_few_crashes() {
-    survive(5, 20_000_000);
+    crash_repeatedly(5, 20_000_000);
 }
 
 #[test]
 #[ignore = "scripts/endurance crashes"]
 fn nothing_confirmed_is_lost_in_fifty_crashes() {
-    survive(50, 80_000_000);
+    crash_repeatedly(50, 80_000_000);
 }

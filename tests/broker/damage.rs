@@ -48,7 +48,7 @@ fn first(path: &Path, kind: &str) -> Range<usize> {
     records(path).into_iter().find(|record| record.0 == kind).expect(kind).1
 }
 
-fn spoil(path: &Path, offsets: Range<usize>) {
+fn corrupt(path: &Path, offsets: Range<usize>) {
     let mut bytes = fs::read(path).unwrap();
     bytes[offsets].iter_mut().for_each(|byte| *byte = !*byte);
     fs::write(path, bytes).unwrap();
@@ -81,7 +81,7 @@ fn take(broker: &Broker, queue: &str, count: u64) {
 }
 
 /// Stopped, with [`QUEUES`] in segments and in one journal that has most kinds of record.
-fn stocked_broker() -> Broker {
+fn filled_broker() -> Broker {
     let mut broker = small_broker();
     let client = broker.client();
     QUEUES.iter().for_each(|(queue, _)| client.queue(queue));
@@ -153,7 +153,7 @@ fn losses(broker: &Broker, report: &str) -> [usize; 4] {
 
 #[test]
 fn check_lists_the_queues_and_changes_nothing_even_after_a_crash() {
-    let mut broker = stocked_broker();
+    let mut broker = filled_broker();
     broker.restart(3);
     broker.client().queue("empty");
     assert!(check(&broker, &[]).output.contains("another leveret is using it"));
@@ -184,11 +184,11 @@ fn check_makes_no_folder() {
 
 #[test]
 fn damaged_catalog_is_reported_and_nothing_is_repaired() {
-    let mut broker = stocked_broker();
+    let mut broker = filled_broker();
     let catalog = broker.data_dir().join("catalog.redb");
     let bytes = fs::read(&catalog).unwrap();
     for at in (0..bytes.len()).filter(|&at| bytes[at..].starts_with(b"backlog")) {
-        spoil(&catalog, at..at + 1);
+        corrupt(&catalog, at..at + 1);
     }
     let before = snapshot(&broker.data_dir());
     let exit = check(&broker, &["--repair"]);
@@ -199,7 +199,7 @@ fn damaged_catalog_is_reported_and_nothing_is_repaired() {
 
 #[test]
 fn damage_to_any_kind_of_record_costs_only_what_the_report_says() {
-    let mut broker = stocked_broker();
+    let mut broker = filled_broker();
     let (journal, sound) = (broker.files(".journal").remove(0), snapshot(&broker.data_dir()));
     let mut cases = records(&journal);
     // The last write is covered by the test of torn tails.
@@ -212,9 +212,9 @@ fn damage_to_any_kind_of_record_costs_only_what_the_report_says() {
     assert_eq!(cases.len(), 10, "{cases:?}");
     for (kind, offsets) in cases {
         let Range { start, end } = offsets;
-        for spoilt in [start..start + 1, end - 1..end, offsets] {
+        for corrupted in [start..start + 1, end - 1..end, offsets] {
             restore(&broker, &sound);
-            spoil(&journal, spoilt);
+            corrupt(&journal, corrupted);
             assert!(broker.refusal().contains(&place(&journal, start)), "{kind}");
             let damaged = fs::read(&journal).unwrap();
             let report = repair(&mut broker);
@@ -236,12 +236,12 @@ fn damage_to_any_kind_of_record_costs_only_what_the_report_says() {
 
 #[test]
 fn lost_acks_and_states_bring_flagged_repeats_and_no_loss() {
-    let mut broker = stocked_broker();
+    let mut broker = filled_broker();
     let journal = broker.files(".journal").remove(0);
     for (_, offsets) in
         records(&journal).into_iter().filter(|it| ["Settled", "State"].contains(&it.0))
     {
-        spoil(&journal, offsets);
+        corrupt(&journal, offsets);
     }
     let report = repair(&mut broker);
     assert!(report.contains("the index is lost") && !report.contains("  lost"), "{report}");
@@ -267,16 +267,16 @@ fn damaged_seal_costs_nothing() {
     fs::write(&next, before_end).unwrap();
     fs::rename(copy, &sealed).unwrap();
     let seal = first(&sealed, "Sealed");
-    spoil(&sealed, seal.clone());
+    corrupt(&sealed, seal.clone());
     assert!(repair(&mut broker).contains(&place(&sealed, seal.start)));
     broker.expect_numbered("jobs", 0..200);
 }
 
 #[test]
 fn damage_to_the_last_write_is_a_torn_tail_and_counts_as_a_crash() {
-    let mut broker = stocked_broker();
+    let mut broker = filled_broker();
     let journal = broker.files(".journal").remove(0);
-    spoil(&journal, first(&journal, "Closed"));
+    corrupt(&journal, first(&journal, "Closed"));
     assert!(check(&broker, &[]).status.success());
     broker.restart(1);
     assert!(broker.drain_numbered("left").into_iter().eq((0..5).map(|number| (number, true))));
@@ -284,19 +284,19 @@ fn damage_to_the_last_write_is_a_torn_tail_and_counts_as_a_crash() {
 
 #[test]
 fn damaged_segment_stops_its_queue_alone_until_it_is_repaired() {
-    let mut broker = stocked_broker();
+    let mut broker = filled_broker();
     let segment = broker.files(".segment").remove(0);
     let all = records(&segment);
-    let spoilt = [all[all.len() / 2].1.clone(), all[all.len() - 1].1.clone()];
-    spoil(&segment, spoilt[0].start + 100..spoilt[0].start + 101);
-    spoil(&segment, spoilt[1].start..spoilt[1].start + 512);
+    let corrupted = [all[all.len() / 2].1.clone(), all[all.len() - 1].1.clone()];
+    corrupt(&segment, corrupted[0].start + 100..corrupted[0].start + 101);
+    corrupt(&segment, corrupted[1].start..corrupted[1].start + 512);
     let damaged = snapshot(&broker.data_dir());
 
     broker.restart(1);
     let mut raw = broker.raw();
     raw.send(1, BasicConsume { queue: b"backlog", no_ack: true, ..Default::default() });
     while !matches!(raw.method(), Method::BasicCancel(_)) {}
-    broker.logged(&place(&segment, spoilt[0].start));
+    broker.logged(&place(&segment, corrupted[0].start));
     let mut raw = broker.raw();
     raw.send(1, BasicGet { queue: b"backlog", no_ack: false });
     assert!(raw.close_reason().1.contains("leveret check --repair"));
@@ -305,17 +305,17 @@ fn damaged_segment_stops_its_queue_alone_until_it_is_repaired() {
 
     restore(&broker, &damaged);
     let report = repair(&mut broker);
-    assert!(spoilt.iter().all(|it| report.contains(&place(&segment, it.start))), "{report}");
+    assert!(corrupted.iter().all(|it| report.contains(&place(&segment, it.start))), "{report}");
     let client = broker.client();
     assert!(!client.get("left").unwrap().redelivered && client.get("small").unwrap().redelivered);
     client.close();
-    let lost = spoilt.iter().map(|offsets| offsets.len() / 4096).sum();
+    let lost = corrupted.iter().map(|offsets| offsets.len() / 4096).sum();
     assert_eq!(losses(&broker, &report), [lost, 0, 0, 0]);
 }
 
 #[test]
 fn missing_or_cut_segment_costs_only_its_messages() {
-    let mut broker = stocked_broker();
+    let mut broker = filled_broker();
     let (segment, sound) = (broker.files(".segment").remove(0), snapshot(&broker.data_dir()));
     let all = records(&segment);
     let cut = all[all.len() / 2].1.start;
@@ -371,9 +371,9 @@ fn loss_of_the_only_journal_is_noticed() {
 
 #[test]
 fn interrupted_repair_can_be_run_again() {
-    let mut broker = stocked_broker();
+    let mut broker = filled_broker();
     let journal = broker.files(".journal").remove(0);
-    spoil(&journal, first(&journal, "Enqueued"));
+    corrupt(&journal, first(&journal, "Enqueued"));
     let report = check(&broker, &["--repair"]).output;
     // All but its last step, with a part of the new journal written.
     let new = broker.files(".journal").remove(1);
@@ -407,7 +407,7 @@ fn journal_that_was_published_as_a_message_is_not_taken_for_records() {
         broker.client().send("files", body);
         broker.stop();
         let start = first(&journal, "Enqueued").start;
-        spoil(&journal, start..start + HEAD_BYTES);
+        corrupt(&journal, start..start + HEAD_BYTES);
         let report = repair(&mut broker);
         assert!(kept(&report, "files", 0..1).is_empty(), "{report}");
         broker.expect_numbered("jobs", 0..5);

@@ -5,7 +5,7 @@ use lapin::options::{ExchangeDeclareOptions, QueueDeclareOptions};
 
 use crate::harness::*;
 
-const ENDINGS: [fn(&mut Broker); 2] = [Broker::stop, Broker::kill];
+const STOP_AND_KILL: [fn(&mut Broker); 2] = [Broker::stop, Broker::kill];
 
 fn contents(broker: &Broker, queue: &str) -> Vec<(String, bool)> {
     let client = broker.client();
@@ -16,7 +16,7 @@ fn contents(broker: &Broker, queue: &str) -> Vec<(String, bool)> {
 
 #[test]
 fn durable_things_survive_and_the_others_do_not() {
-    for end in ENDINGS {
+    for end in STOP_AND_KILL {
         let mut broker = Broker::start();
         let client = broker.client();
         let declare = |client: &Client, passive| {
@@ -102,7 +102,7 @@ fn queues_stay_in_order_while_the_cores_change() {
     }
     for (round, cores) in (0..).zip([1, 4, 2, 3, 1]) {
         Feed::through(&broker, "amq.fanout", 500).publish(round * 300..(round + 1) * 300);
-        ENDINGS[round as usize % 2](&mut broker);
+        STOP_AND_KILL[round as usize % 2](&mut broker);
         broker.restart(cores);
     }
     queues.iter().for_each(|queue| broker.expect_numbered(queue, 0..1500));

@@ -48,7 +48,7 @@ fn publish_until_blocked(feed: &mut Feed, mut next: u64) -> u64 {
         feed.send(next..next + 8).unwrap();
         next += 8;
         while feed.unconfirmed() > 8 {
-            if feed.hear().unwrap() {
+            if feed.read_confirm().unwrap() {
                 return next;
             }
         }
@@ -85,7 +85,7 @@ fn disk_that_fills_gradually_blocks_publishers_while_consumers_drain() {
             );
             assert!(blocked_bytes > 0 && unblocked_bytes > 55_000_000);
             while feed.unconfirmed() > 0 {
-                feed.hear().unwrap();
+                feed.read_confirm().unwrap();
             }
         }
         assert!(!broker.log().contains("ERROR"));
@@ -136,7 +136,7 @@ fn disk_that_fills_under_load_holds_all_that_was_confirmed() {
             publish_until_blocked(&mut feed, 1000 * u64::from(round));
         });
         broker.kill();
-        while feed.hear().is_some() {}
+        while feed.read_confirm().is_some() {}
         fs::remove_file(disk.ballast()).unwrap();
         broker.restart(2);
         let stored = broker.client().count("jobs").unwrap().into();

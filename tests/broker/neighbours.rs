@@ -11,7 +11,7 @@ use crate::harness::*;
 const MANY: usize = 100_000;
 const BACKLOG: usize = 10_000_000;
 
-fn roomy() -> Broker {
+fn with_ample_memory() -> Broker {
     with_memory(8192)
 }
 
@@ -19,7 +19,7 @@ fn delete(raw: &mut Raw, queue: &str) {
     raw.must(QueueDelete { queue: queue.as_bytes(), ..Default::default() });
 }
 
-fn each_its_own(index: usize) -> (String, String) {
+fn queue_and_key(index: usize) -> (String, String) {
     (format!("q{index}"), format!("orders.{index}.*"))
 }
 
@@ -31,14 +31,14 @@ fn expect_totals(broker: &Broker, queues: usize) {
 #[test]
 #[ignore = "scripts/endurance neighbours"]
 fn deleting_a_queue_with_100_000_bindings() {
-    roomy().withstands(|broker| {
+    with_ample_memory().withstands(|broker| {
         let mut raw = broker.raw().for_bulk();
         for exchange in ["amq.direct", "amq.topic", "amq.fanout"] {
             raw.queue("q", &TableBuf::default());
-            raw.bindings(MANY, exchange, |index| ("q".into(), each_its_own(index).1)).unwrap();
-            broker.lap("binding");
+            raw.bindings(MANY, exchange, |index| ("q".into(), queue_and_key(index).1)).unwrap();
+            broker.end_phase("binding");
             delete(&mut raw, "q");
-            broker.lap(exchange);
+            broker.end_phase(exchange);
         }
     });
 }
@@ -46,16 +46,16 @@ fn deleting_a_queue_with_100_000_bindings() {
 #[test]
 #[ignore = "scripts/endurance neighbours"]
 fn deleting_an_exchange_with_100_000_bindings() {
-    roomy().withstands(|broker| {
+    with_ample_memory().withstands(|broker| {
         let mut raw = broker.raw().for_bulk();
         raw.queues(MANY, QueueDeclare::default()).unwrap();
         for kind in ["direct", "topic", "fanout", "headers", "x-consistent-hash"] {
             raw.exchange("x", kind);
-            let weighted = |index| (each_its_own(index).0, "1".into());
-            let ends = if kind.starts_with("x-") { weighted } else { each_its_own };
+            let weighted = |index| (queue_and_key(index).0, "1".into());
+            let ends = if kind.starts_with("x-") { weighted } else { queue_and_key };
             raw.bindings(MANY, "x", ends).unwrap();
             raw.must(ExchangeDelete { exchange: b"x", ..Default::default() });
-            broker.lap(kind);
+            broker.end_phase(kind);
         }
     });
 }
@@ -63,22 +63,22 @@ fn deleting_an_exchange_with_100_000_bindings() {
 #[test]
 #[ignore = "scripts/endurance neighbours"]
 fn losing_a_connection_with_100_000_exclusive_or_auto_delete_queues() {
-    roomy().withstands(|broker| {
+    with_ample_memory().withstands(|broker| {
         for exclusive in [true, false] {
             let mut raw = broker.raw().for_bulk();
             let model = QueueDeclare { exclusive, auto_delete: true, ..Default::default() };
             raw.queues(MANY, model).unwrap();
-            raw.bindings(MANY, "amq.fanout", each_its_own).unwrap();
+            raw.bindings(MANY, "amq.fanout", queue_and_key).unwrap();
             let consume = |index, channel| {
-                let queue = each_its_own(index).0;
+                let queue = queue_and_key(index).0;
                 encoded(channel, BasicConsume { queue: queue.as_bytes(), ..Default::default() })
             };
             raw.bulk(MANY, consume).unwrap();
             expect_totals(broker, MANY);
-            broker.lap("defining");
+            broker.end_phase("defining");
             drop(raw);
             expect_totals(broker, 0);
-            broker.lap(if exclusive { "exclusive" } else { "auto-delete" });
+            broker.end_phase(if exclusive { "exclusive" } else { "auto-delete" });
         }
     });
 }
@@ -88,7 +88,7 @@ fn losing_a_connection_with_100_000_exclusive_or_auto_delete_queues() {
 fn importing_a_vhost_of_100_000_queues_then_a_policy_over_them_then_deleting_it() {
     let (queues, bindings): (Vec<_>, Vec<_>) = (0..MANY)
         .map(|index| {
-            let (name, key) = each_its_own(index);
+            let (name, key) = queue_and_key(index);
             let binding = json!({"vhost": "big", "source": "amq.topic", "destination": name,
                 "destination_type": "queue", "routing_key": key});
             (json!({"vhost": "big", "name": name, "durable": true}), binding)
@@ -96,30 +96,30 @@ fn importing_a_vhost_of_100_000_queues_then_a_policy_over_them_then_deleting_it(
         .unzip();
     let all = json!({"vhosts": [{"name": "big"}], "queues": queues, "bindings": bindings});
     let all = all.to_string();
-    roomy().withstands(|broker| {
+    with_ample_memory().withstands(|broker| {
         let api = broker.api();
         assert!(api.send("POST", "definitions", all.as_bytes()).0 < 300);
         expect_totals(broker, MANY);
-        broker.lap("import");
+        broker.end_phase("import");
         api.put("policies/big/p", json!({"pattern": "^q", "definition": {"message-ttl": 1000}}));
         assert_eq!(api.get("queues/big/q99999")["policy"], "p");
-        broker.lap("policy");
+        broker.end_phase("policy");
         assert_eq!(api.status("DELETE", "vhosts/big"), 204);
         expect_totals(broker, 0);
-        broker.lap("deletion");
+        broker.end_phase("deletion");
     });
 }
 
 #[test]
 #[ignore = "scripts/endurance neighbours"]
 fn tables_growing_to_a_million_queues_and_bindings() {
-    roomy().withstands(|broker| {
+    with_ample_memory().withstands(|broker| {
         let mut raw = broker.raw().for_bulk();
         raw.queues(10 * MANY, QueueDeclare::default()).unwrap();
-        broker.lap("queues");
+        broker.end_phase("queues");
         for exchange in ["amq.direct", "amq.topic"] {
-            raw.bindings(10 * MANY, exchange, each_its_own).unwrap();
-            broker.lap(exchange);
+            raw.bindings(10 * MANY, exchange, queue_and_key).unwrap();
+            broker.end_phase(exchange);
         }
     });
 }
@@ -127,20 +127,20 @@ fn tables_growing_to_a_million_queues_and_bindings() {
 #[test]
 #[ignore = "scripts/endurance neighbours"]
 fn purging_deleting_expiring_and_dead_lettering_ten_million_messages() {
-    roomy().withstands(|broker| {
+    with_ample_memory().withstands(|broker| {
         let (mut raw, api) = (broker.raw(), broker.api());
         let fill = |raw: &mut Raw, arguments: &TableBuf| {
             raw.queue("q", arguments);
             raw.flood("", "q", BACKLOG);
             assert_eq!(raw.ready("q"), BACKLOG);
-            broker.lap("filling");
+            broker.end_phase("filling");
         };
         fill(&mut raw, &TableBuf::default());
         raw.must(QueuePurge { queue: b"q", no_wait: false });
-        broker.lap("purge");
+        broker.end_phase("purge");
         fill(&mut raw, &TableBuf::default());
         delete(&mut raw, "q");
-        broker.lap("delete");
+        broker.end_phase("delete");
         raw.queue("dead", &TableBuf::default());
         raw.bind("dead", "amq.fanout", "");
         let dead_lettering = TableBuf::default().with("x-dead-letter-exchange", "amq.fanout");
@@ -150,7 +150,7 @@ fn purging_deleting_expiring_and_dead_lettering_ten_million_messages() {
             fill(&mut raw, &arguments);
             api.put("policies/%2F/p", json!({"pattern": "^q$", "definition": {"message-ttl": 1}}));
             until("them to go", || raw.ready("q") == 0 && raw.ready("dead") == dead);
-            broker.lap(what);
+            broker.end_phase(what);
             assert_eq!(api.status("DELETE", "policies/%2F/p"), 204);
             delete(&mut raw, "q");
         }
@@ -194,11 +194,11 @@ fn settling_and_requeueing_a_million_unacknowledged_messages() {
                 raw.send(1, BasicCancel { consumer_tag: b"c", no_wait: false });
                 while !matches!(raw.method(), Method::BasicCancelOk(_)) {}
             }
-            broker.lap("delivering");
+            broker.end_phase("delivering");
             consumers[0].write(&request);
             consumers[0].must(ChannelClose::default());
             assert!(feed.ready("q").abs_diff(back) < HELD / 10);
-            broker.lap(what);
+            broker.end_phase(what);
             consumers[1].must(ChannelClose::default());
             delete(&mut feed, "q");
         }
@@ -208,7 +208,7 @@ fn settling_and_requeueing_a_million_unacknowledged_messages() {
 #[test]
 #[ignore = "scripts/endurance neighbours"]
 fn committing_a_million_messages() {
-    roomy().withstands(|broker| {
+    with_ample_memory().withstands(|broker| {
         let mut raw = broker.raw();
         raw.queue("q", &TableBuf::default());
         raw.must(TxSelect {});

@@ -12,8 +12,8 @@ fn by_core(broker: &Broker, name: &str) -> Vec<u64> {
     lines.map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap() as u64).collect()
 }
 
-/// The letters between cores for 100 messages, once their two clients have been at work a while.
-fn letters_between_cores(broker: &Broker) -> u64 {
+/// The commands between cores for 100 messages, once their two clients have been at work a while.
+fn commands_between_cores(broker: &Broker) -> u64 {
     let (publisher, consumer) = (broker.client(), broker.client());
     publisher.queue("q");
     let mut deliveries = consumer.consume("q", 1);
@@ -32,9 +32,9 @@ fn letters_between_cores(broker: &Broker) -> u64 {
 
 #[test]
 fn publisher_and_consumer_join_their_queue_unless_they_are_fixed() {
-    assert_eq!(letters_between_cores(&Broker::stopped().cores(3).started()), 0);
+    assert_eq!(commands_between_cores(&Broker::stopped().cores(3).started()), 0);
     let fixed = Broker::stopped().cores(3).flags(&["--fixed-connections"]).started();
-    assert!(letters_between_cores(&fixed) >= 100);
+    assert!(commands_between_cores(&fixed) >= 100);
 }
 
 #[test]
@@ -75,14 +75,14 @@ fn one_queue_draws_only_a_few_of_its_many_consumers() {
 }
 
 #[test]
-fn connection_that_has_moved_counts_once_against_a_limit_and_frees_its_seat() {
+fn connection_that_has_moved_counts_once_against_a_limit_and_frees_its_quota() {
     let broker = Broker::stopped().cores(2).started();
     let api = broker.api();
     api.add_user("u", "", "%2F");
     api.put("user-limits/u/max-connections", json!({"value": 2}));
     let connect = || broker.client_as("u", "secret", "%2f");
     for _ in 0..3 {
-        let pair = [(); 2].map(|()| poll("a seat", || connect().ok()));
+        let pair = [(); 2].map(|()| poll("the quota to be free", || connect().ok()));
         pair[0].queue("q");
         for client in &pair {
             client.publish("", "q", persistent(), ["m"]);

@@ -25,7 +25,7 @@ fn port(broker: &Broker) -> SocketAddr {
     broker.logged("listening for AMQPS on ").parse().unwrap()
 }
 
-fn way_in(broker: &Broker, header: &[u8], ca: &str, own: Option<&str>) -> SocketAddr {
+fn tls_tunnel(broker: &Broker, header: &[u8], ca: &str, own: Option<&str>) -> SocketAddr {
     let own = own.map(|name| broker.path(name));
     let own = own.as_deref().map(|file| (file, file));
     tunnel(
@@ -36,7 +36,7 @@ fn way_in(broker: &Broker, header: &[u8], ca: &str, own: Option<&str>) -> Socket
 }
 
 fn connect(broker: &Broker, ca: &str, own: Option<&str>, query: &str) -> lapin::Result<Client> {
-    Client::connect(&format!("amqp://guest:guest@{}/%2f{query}", way_in(broker, b"", ca, own)))
+    Client::connect(&format!("amqp://guest:guest@{}/%2f{query}", tls_tunnel(broker, b"", ca, own)))
 }
 
 const EXTERNAL: &str = "?auth_mechanism=external";
@@ -45,7 +45,7 @@ const EXTERNAL: &str = "?auth_mechanism=external";
 fn messages_of_every_size_reach_a_consumer_that_lets_its_socket_fill() {
     let broker = prepared(&[]).0.started();
     let client = connect(&broker, "ca.pem", None, "").unwrap();
-    let mut slow = Raw::open(way_in(&broker, b"", "ca.pem", None));
+    let mut slow = Raw::open(tls_tunnel(&broker, b"", "ca.pem", None));
     client.queue("q");
     slow.consume("q", true);
     let bodies: Vec<Vec<u8>> =
@@ -77,7 +77,7 @@ fn external_needs_both_a_certificate_and_the_setting() {
         let (broker, authority) = prepared(&[flags, &["--tls-client-cert", "optional"]].concat());
         let broker = with_file(broker, "--tls-client-ca", "ca.pem").started();
         authority.issue("guest", &broker.path("guest.pem"));
-        let mut raw = Raw::connect(way_in(&broker, b"", "ca.pem", own));
+        let mut raw = Raw::connect(tls_tunnel(&broker, b"", "ca.pem", own));
         raw.write(PROTOCOL_HEADER);
         raw.method();
         raw.send(
@@ -98,7 +98,7 @@ fn with_tls_login_only_a_right_password_is_refused() {
     let (broker, authority) = prepared(&["--tls-login", "common-name", "--tls-login-only"]);
     let broker = with_file(broker, "--tls-client-ca", "ca.pem").started();
     authority.issue("guest", &broker.path("guest.pem"));
-    for address in [broker.address(), way_in(&broker, b"", "ca.pem", Some("guest.pem"))] {
+    for address in [broker.address(), tls_tunnel(&broker, b"", "ca.pem", Some("guest.pem"))] {
         let mut raw = Raw::connect(address);
         let answer = raw.log_in("guest", "guest");
         assert!(
@@ -151,7 +151,7 @@ fn a_reload_closes_only_the_connections_whose_certificate_is_now_revoked() {
     let broker = with_file(broker, "--tls-client-ca", "ca.pem");
     let broker = with_file(broker, "--tls-client-crl", "crl.pem").started();
     let good = connect(&broker, "ca.pem", Some("good"), "").unwrap();
-    let mut bad = Raw::open(way_in(&broker, b"", "ca.pem", Some("bad")));
+    let mut bad = Raw::open(tls_tunnel(&broker, b"", "ca.pem", Some("bad")));
     authority.revoke("bad", &broker.path("crl.pem"));
     broker.signal(Signal::HUP);
     let (code, reason) = bad.close_reason();
@@ -194,7 +194,7 @@ fn silent_and_plain_clients_are_dropped_and_delay_nobody() {
 fn proxy_header_comes_before_the_handshake() {
     let broker = prepared(&["--proxy-protocol", "--remote-guest"]).0.started();
     let header = b"PROXY TCP4 192.0.2.7 192.0.2.1 4000 5671\r\n";
-    drop(Raw::open(way_in(&broker, header, "ca.pem", None)));
+    drop(Raw::open(tls_tunnel(&broker, header, "ca.pem", None)));
     broker.logged("lost the connection from 192.0.2.7:4000");
 }
 

@@ -1,5 +1,19 @@
-//! The two ends of a mailbox, and when the bell is rung. Its parts are the parent module's, so that
-//! the model checker can run this very code on parts of its own.
+//! The two ends of a mailbox, and how a sender wakes a sleeping receiver.
+//!
+//! The doorbell is a socket pair that the receiver polls with its other sockets. Ringing it takes
+//! a system call, so a sender rings only if the receiver has set `is_asleep`:
+//!
+//! ```text
+//! sender                      receiver
+//! 1. push the item            A. set is_asleep
+//! 2. ring if is_asleep        B. sleep if there is no item
+//! ```
+//!
+//! If 1 comes before B, the receiver sees the item and stays awake. Otherwise A came before 2, and
+//! the sender rings. The fence on each side keeps its two steps in order, so both cannot miss.
+//!
+//! The channel, atomics and sockets are imported from the parent module, so that the model checker
+//! can run this very code on its own stand-ins.
 
 use std::io::{self, Write};
 use std::sync::Arc;
@@ -23,11 +37,11 @@ pub struct Mailbox<T> {
 }
 
 pub fn mailbox<T>() -> io::Result<(MailboxSender<T>, Mailbox<T>)> {
-    let ((sender, receiver), (button, bell)) = (unbounded(), UnixStream::pair()?);
-    button.set_nonblocking(true)?;
+    let ((sender, receiver), (ringer, bell)) = (unbounded(), UnixStream::pair()?);
+    ringer.set_nonblocking(true)?;
     let is_asleep = Arc::new(AtomicBool::new(false));
     Ok((
-        MailboxSender { sender, is_asleep: is_asleep.clone(), bell: button },
+        MailboxSender { sender, is_asleep: is_asleep.clone(), bell: ringer },
         Mailbox { receiver, is_asleep, bell },
     ))
 }
@@ -39,7 +53,8 @@ impl<T> MailboxSender<T> {
         // With the fence in `may_sleep`: either this sees the flag, or the receiver sees the item.
         fence(Ordering::SeqCst);
         if self.is_asleep.load(Ordering::Relaxed) && self.is_asleep.swap(false, Ordering::Relaxed) {
-            // It fails only if the bell is full of earlier rings, or nobody listens any more.
+            // The write fails only if the bell is full of earlier rings, or nobody listens any
+            // more.
             _ = (&self.bell).write(&[0]);
         }
     }
@@ -54,7 +69,7 @@ impl<T> Mailbox<T> {
         self.receiver.is_empty()
     }
 
-    /// Asks for the bell to be rung. Returns false if something has come meanwhile.
+    /// Asks senders to ring the bell. Returns false if an item has come meanwhile.
     pub fn may_sleep(&self) -> bool {
         // Here and below a store would do, but loom cannot order one against a sender's swap.
         self.is_asleep.swap(true, Ordering::Relaxed);

@@ -36,7 +36,7 @@ impl<T> Sender<T> {
         self.sent.load(Acquire) == self.taken.load(Relaxed)
     }
 
-    /// It takes an item, but has none to give.
+    /// Counts an item as taken. The model stores no items, so it returns none.
     fn try_recv(&self) -> Result<T, ()> {
         self.taken.fetch_add((!self.is_empty()).into(), Relaxed);
         Err(())
@@ -72,17 +72,17 @@ impl io::Write for &UnixStream {
     }
 }
 
-/// Each sender sends its count of items, while the receiver acts as the event loop does. That is
+/// Each sender sends its count of items, while the receiver acts as the event loop does. It is
 /// woken `other_wakes` times by something else, and is left asleep once its bell is silent.
 fn check(counts: &'static [usize], other_wakes: usize, preemptions: usize) {
     let mut model = loom::model::Builder::new();
     model.preemption_bound = Some(preemptions);
     model.check(move || {
-        let (postbox, mailbox) = doorbell::mailbox().unwrap();
-        let postbox = Arc::new(postbox);
+        let (sender, mailbox) = doorbell::mailbox().unwrap();
+        let sender = Arc::new(sender);
         let start = |&count| {
-            let postbox = postbox.clone();
-            loom::thread::spawn(move || (0..count).for_each(|_| postbox.send(())))
+            let sender = sender.clone();
+            loom::thread::spawn(move || (0..count).for_each(|_| sender.send(())))
         };
         let senders: Vec<_> = counts.iter().map(start).collect();
         let mut other_wakes = 0..other_wakes;
@@ -90,8 +90,11 @@ fn check(counts: &'static [usize], other_wakes: usize, preemptions: usize) {
             mailbox.note_awake();
             mailbox.try_receive();
         }
-        senders.into_iter().for_each(|sender| sender.join().unwrap());
-        assert!(mailbox.is_empty() || mailbox.bell.drain(), "it sleeps on with mail in its box");
+        senders.into_iter().for_each(|thread| thread.join().unwrap());
+        assert!(
+            mailbox.is_empty() || mailbox.bell.drain(),
+            "it sleeps on with an item in its mailbox"
+        );
     });
 }
 

@@ -4,15 +4,15 @@
 use std::collections::BTreeMap;
 
 use super::Findings;
-use super::account::{ALL_SEQS, Account};
-use super::records::{Gap, Piece, pieces};
+use super::inventory::{ALL_SEQS, Inventory};
+use super::records::{FilePart, Gap, file_parts};
 use crate::base::ids::QueueId;
 use crate::base::ranges::Ranges;
 use crate::message::Batch;
 use crate::store::disk::Folder;
-use crate::store::record::{Entry, LogKey, Place, Record, is_whole};
+use crate::store::record::{BatchPosition, DecodedRecord, LogKey, Record, is_whole};
 use crate::store::recovery::{
-    JournalFile, Placement, RecoveryError, absences, may_be_torn, read_journals,
+    JournalFile, Placement, RecoveryError, may_be_torn, missing_parts, read_journals,
 };
 use crate::store::replay::Replay;
 
@@ -21,24 +21,25 @@ const ENQUEUED_MIN_BYTES: usize = 56;
 
 /// What the sound records prove about a log, beside what [`Replay`] makes of them.
 #[derive(Default)]
-struct Proof {
+struct Evidence {
     settled: Ranges,
     /// From this message on, all that became of the log is on record.
     known_from: Option<u64>,
 }
 
 /// The messages that an `EnqueuedAgain` would repeat.
-enum Last {
+enum LastBatch {
     Sound(Batch),
-    /// This many, at least.
+    /// The batch is lost, and had at least this many messages.
     Lost(u64),
 }
 
 #[derive(Default)]
 pub(super) struct Salvage {
     replay: Replay,
-    proofs: BTreeMap<LogKey, Proof>,
-    /// If not, a log without a `State` is younger than the last checkpoint, and wholly on record.
+    evidence: BTreeMap<LogKey, Evidence>,
+    /// Whether damage may have taken `State` records. If not, a log without a `State` is younger
+    /// than the last checkpoint, and wholly on record.
     may_lack_states: bool,
 }
 
@@ -62,7 +63,7 @@ impl Salvage {
             })
         };
         let missing: Vec<_> =
-            absences(&journals).into_iter().filter(|it| !is_explained(it.file)).collect();
+            missing_parts(&journals).into_iter().filter(|it| !is_explained(it.file)).collect();
         findings.has_unknown_loss = !missing.is_empty();
         let mut this = Self { may_lack_states: !missing.is_empty(), ..Self::default() };
         missing.into_iter().for_each(|damage| findings.note(damage, 0));
@@ -70,12 +71,13 @@ impl Salvage {
         for (journal, gaps) in journals.into_iter().zip(gaps) {
             let states_end = states_end(&journal);
             this.may_lack_states |= gaps.iter().any(|gap| gap.damage.offset < states_end);
-            let (mut entries, mut last) = (journal.entries.into_iter().peekable(), Last::Lost(1));
+            let (mut entries, mut last) =
+                (journal.entries.into_iter().peekable(), LastBatch::Lost(1));
             for gap in gaps {
                 while let Some(entry) = entries.next_if(|it| it.end as u64 <= gap.damage.offset) {
                     this.apply(entry, &mut last);
                 }
-                findings.has_unknown_loss |= !this.bridge(&gap, &mut last, &placement);
+                findings.has_unknown_loss |= !this.guess_gap(&gap, &mut last, &placement);
                 findings.note(gap.damage, gap.bytes.len() as u64);
             }
             entries.for_each(|entry| this.apply(entry, &mut last));
@@ -83,58 +85,58 @@ impl Salvage {
         this.close(placement, findings)
     }
 
-    fn apply(&mut self, entry: Entry, last: &mut Last) {
+    fn apply(&mut self, entry: DecodedRecord, last: &mut LastBatch) {
         if let (Record::Enqueued(..), Some(batch)) = (&entry.record, &entry.batch) {
-            *last = Last::Sound(batch.clone());
+            *last = LastBatch::Sound(batch.clone());
         }
         match entry.record {
             Record::Enqueued(place, _) | Record::EnqueuedAgain(place) => {
-                self.proofs.entry(place.log).or_default().known_from.get_or_insert(place.seq);
-                if let Last::Lost(count) = *last {
+                self.evidence.entry(place.log).or_default().known_from.get_or_insert(place.seq);
+                if let LastBatch::Lost(count) = *last {
                     return self.note_lost(place, count);
                 }
             }
             Record::Settled { log, ref seqs, .. } => {
-                self.proofs.entry(log).or_default().settled.insert(seqs.clone());
+                self.evidence.entry(log).or_default().settled.insert(seqs.clone());
             }
             Record::State { log, ref state, .. } => {
                 let mut settled = Ranges::default();
                 settled.insert(0..state.next_seq);
                 state.live.iter().for_each(|(seqs, ())| settled.remove(seqs));
-                self.proofs.insert(log, Proof { settled, known_from: Some(0) });
+                self.evidence.insert(log, Evidence { settled, known_from: Some(0) });
             }
             _ => {}
         }
-        let mut batch = if let Last::Sound(batch) = last { Some(batch.clone()) } else { None };
+        let mut batch = if let LastBatch::Sound(batch) = last { Some(batch.clone()) } else { None };
         self.replay.apply(entry, &mut batch).expect("a repeat of lost messages does not come here");
     }
 
-    fn note_lost(&mut self, place: Place, count: u64) {
-        self.proofs.entry(place.log).or_default().known_from.get_or_insert(place.seq);
+    fn note_lost(&mut self, place: BatchPosition, count: u64) {
+        self.evidence.entry(place.log).or_default().known_from.get_or_insert(place.seq);
         let state = &mut self.replay.logs.entry(place.log).or_default().state;
         state.next_seq = state.next_seq.max(place.seq + count);
     }
 
     /// Takes note of what a gap seems to have held. Returns whether that could be told.
-    fn bridge(
+    fn guess_gap(
         &mut self,
         gap: &Gap,
-        last: &mut Last,
+        last: &mut LastBatch,
         placement: impl Fn(QueueId) -> Placement,
     ) -> bool {
         let (place, count) = match (gap.guess(), &*last) {
             (Some((Record::Enqueued(place, _), count)), _) => {
-                *last = Last::Lost(count);
+                *last = LastBatch::Lost(count);
                 (place, count)
             }
-            (Some((Record::EnqueuedAgain(place), _)), Last::Sound(batch)) => {
+            (Some((Record::EnqueuedAgain(place), _)), LastBatch::Sound(batch)) => {
                 (place, batch.count().into())
             }
-            (Some((Record::EnqueuedAgain(place), _)), &Last::Lost(count)) => (place, count),
+            (Some((Record::EnqueuedAgain(place), _)), &LastBatch::Lost(count)) => (place, count),
             (Some(_), _) => return true,
             (None, _) => {
                 if gap.bytes.len() >= ENQUEUED_MIN_BYTES {
-                    *last = Last::Lost(1);
+                    *last = LastBatch::Lost(1);
                 }
                 return false;
             }
@@ -161,18 +163,18 @@ impl Salvage {
                 Placement::On(_) | Placement::Deleted => continue,
                 Placement::NeverDeclared => return Err(RecoveryError::StaleCatalog(key.queue)),
             }
-            let Proof { settled, known_from } = self.proofs.remove(&key).unwrap_or_default();
+            let Evidence { settled, known_from } = self.evidence.remove(&key).unwrap_or_default();
             let known_from = if self.may_lack_states { known_from } else { Some(0) };
-            let mut sought = Ranges::default();
-            sought.insert(ALL_SEQS);
-            settled.iter().for_each(|(seqs, ())| sought.remove(seqs));
+            let mut wanted = Ranges::default();
+            wanted.insert(ALL_SEQS);
+            settled.iter().for_each(|(seqs, ())| wanted.remove(seqs));
             let next_seq = history.state.next_seq;
             let copies =
                 history.copies.into_iter().rev().map(|(at, batch)| (at.seq, at.stamp, batch));
-            let mut account = Account::new(history.state, sought, history.extents, copies);
-            account.expected.insert(known_from.unwrap_or(next_seq)..next_seq);
-            account.is_rebuilt = known_from != Some(0);
-            findings.accounts.insert(key, account);
+            let mut inventory = Inventory::new(history.state, wanted, history.extents, copies);
+            inventory.expected.insert(known_from.unwrap_or(next_seq)..next_seq);
+            inventory.is_rebuilt = known_from != Some(0);
+            findings.inventories.insert(key, inventory);
         }
         findings.seen = self.replay.seen.into_iter().collect();
         findings.seen.retain(|&(queue, _)| matches!(placement(queue), Placement::On(_)));
@@ -196,18 +198,21 @@ fn reread(
     may_be_torn: bool,
 ) -> std::io::Result<Vec<Gap>> {
     let name = journal.name;
-    let pieces = pieces(name, &folder.read(name)?);
-    let is_mark = |it: &Piece| matches!(it, Piece::Sound(at, entry) if entry.is_mark(name, *at));
-    let last_write = pieces.iter().rposition(is_mark).unwrap_or(0);
+    let file_parts = file_parts(name, &folder.read(name)?);
+    let is_sync_marker =
+        |it: &FilePart| matches!(it, FilePart::Sound(at, entry) if entry.is_sync_marker(name, *at));
+    let last_write = file_parts.iter().rposition(is_sync_marker).unwrap_or(0);
     let mut gaps = Vec::new();
     journal.entries.clear();
-    for (index, piece) in pieces.into_iter().enumerate() {
-        match piece {
-            Piece::Sound(_, entry) => journal.entries.push(entry),
-            Piece::Gap(gap) if may_be_torn && index >= last_write && !is_whole(&gap.bytes, 0) => {
+    for (index, part) in file_parts.into_iter().enumerate() {
+        match part {
+            FilePart::Sound(_, entry) => journal.entries.push(entry),
+            FilePart::Gap(gap)
+                if may_be_torn && index >= last_write && !is_whole(&gap.bytes, 0) =>
+            {
                 break;
             }
-            Piece::Gap(gap) => gaps.push(gap),
+            FilePart::Gap(gap) => gaps.push(gap),
         }
     }
     Ok(gaps)

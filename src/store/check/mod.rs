@@ -1,6 +1,7 @@
-//! Finding out what a folder holds, what is damaged, and what a repair would keep. It writes nothing.
+//! Finding out what a folder holds, what is damaged, and what a repair would keep. It writes
+//! nothing.
 
-mod account;
+mod inventory;
 mod journals;
 mod records;
 mod repair;
@@ -12,10 +13,10 @@ use std::ops::Range;
 
 use bytes::Bytes;
 
-use self::account::Account;
+use self::inventory::Inventory;
 use self::journals::Salvage;
 pub use self::repair::{Repairable, repair};
-use self::segments::survey_segments;
+use self::segments::check_segments;
 use crate::base::ids::{QueueId, ShardId};
 use crate::store::disk::{Damage, FileName, Folder};
 use crate::store::record::LogKey;
@@ -46,16 +47,16 @@ pub struct Findings {
     /// Whether a lost part of a journal may have held messages that no tally knows of.
     pub has_unknown_loss: bool,
     files: BTreeMap<FileName, u64>,
-    accounts: BTreeMap<LogKey, Account>,
+    inventories: BTreeMap<LogKey, Inventory>,
     seen: Vec<(QueueId, Seen)>,
 }
 
 impl Findings {
     pub fn tallies(&self) -> impl Iterator<Item = Tally> {
-        self.accounts.iter().map(|(&log, account)| account.tally(log))
+        self.inventories.iter().map(|(&log, inventory)| inventory.tally(log))
     }
 
-    /// Notes that journals are gone of which no other tells the name.
+    /// Notes that journals are missing, when no remaining file tells their names.
     fn note_lost_journals(&mut self, error: Option<RecoveryError>) {
         let file = FileName::first_journal(1, ShardId(0));
         let damage = match error {
@@ -74,10 +75,10 @@ impl Findings {
     }
 }
 
-/// A folder in which nothing changes.
-struct Untouched<'a, F>(&'a mut F);
+/// A view of a folder that ignores every change.
+struct ReadOnly<'a, F>(&'a mut F);
 
-impl<F: Folder> Folder for Untouched<'_, F> {
+impl<F: Folder> Folder for ReadOnly<'_, F> {
     fn list(&mut self) -> io::Result<Vec<(FileName, u64)>> {
         self.0.list()
     }
@@ -107,11 +108,12 @@ pub fn check(
 ) -> Result<Findings, RecoveryError> {
     let mut findings =
         Findings { files: folder.list()?.into_iter().collect(), ..Default::default() };
-    match recover(&mut Untouched(folder), 1, &placement) {
+    match recover(&mut ReadOnly(folder), 1, &placement) {
         Ok(mut shards) => {
             let recovered = shards.swap_remove(0);
             let logs = recovered.logs.into_iter();
-            findings.accounts = logs.map(|(key, log)| (key, Account::recovered(log))).collect();
+            findings.inventories =
+                logs.map(|(key, log)| (key, Inventory::recovered(log))).collect();
             findings.seen = recovered.seen;
         }
         Err(error @ (RecoveryError::Io(_) | RecoveryError::StaleCatalog(_))) => return Err(error),
@@ -126,7 +128,7 @@ pub fn check(
     if findings.files.is_empty() {
         findings.note_lost_journals(None);
     }
-    survey_segments(folder, &placement, &mut findings)?;
+    check_segments(folder, &placement, &mut findings)?;
     findings.faults.sort_by_key(|fault| (fault.damage.file, fault.damage.offset));
     Ok(findings)
 }

@@ -6,11 +6,11 @@ use bytes::Bytes;
 
 use crate::message::{Batch, frame};
 use crate::store::disk::{Damage, FileName};
-use crate::store::record::{self, Entry, HEAD_BYTES, Record};
+use crate::store::record::{self, DecodedRecord, HEAD_BYTES, Record};
 
-pub(super) enum Piece {
+pub(super) enum FilePart {
     /// A record and its offset.
-    Sound(usize, Entry),
+    Sound(usize, DecodedRecord),
     Gap(Gap),
 }
 
@@ -26,12 +26,12 @@ impl Gap {
     }
 
     /// The one record that it seems to have been, and how many messages that had. No checksum
-    /// vouches for this, so it serves to name what was lost and never to keep anything.
+    /// backs this guess, so it serves to name what was lost and never to keep anything.
     pub(super) fn guess(&self) -> Option<(Record, u64)> {
         let (record, frames): (Record, _) =
             postcard::take_from_bytes(self.bytes.get(HEAD_BYTES..)?).ok()?;
         let count = match record {
-            _ if !record.is_coherent() => return None,
+            _ if !record.is_valid() => return None,
             Record::Enqueued(_, meta) | Record::Copied(_, meta) => {
                 Batch::parse(self.bytes.slice_ref(frames), meta)?.count().into()
             }
@@ -42,33 +42,34 @@ impl Gap {
     }
 }
 
-pub(super) fn pieces(file: FileName, bytes: &Bytes) -> Vec<Piece> {
-    let (mut pieces, mut at) = (Vec::new(), 0);
+pub(super) fn file_parts(file: FileName, bytes: &Bytes) -> Vec<FilePart> {
+    let (mut file_parts, mut at) = (Vec::new(), 0);
     while at < bytes.len() {
         let start = at;
-        pieces.push(match record::read(bytes, start) {
+        file_parts.push(match record::read(bytes, start) {
             Ok(entry) => {
                 at = entry.end;
-                Piece::Sound(start, entry)
+                FilePart::Sound(start, entry)
             }
             Err(cause) => {
                 at = record::declared_end(bytes, start)
                     .map_or_else(|| resume_after(file, bytes, start), |end| end.min(bytes.len()));
                 let damage = Damage { file, offset: start as u64, cause };
-                Piece::Gap(Gap { damage, bytes: bytes.slice(start..at) })
+                FilePart::Gap(Gap { damage, bytes: bytes.slice(start..at) })
             }
         });
     }
-    pieces
+    file_parts
 }
 
 /// Where records go on after a broken head. The body of a message may be a copy of a journal or
-/// a segment, whose records show themselves by a foreign mark or by the frame's end behind them.
+/// a segment, whose records show themselves by a foreign sync marker or by the frame's end behind
+/// them.
 fn resume_after(file: FileName, bytes: &Bytes, mut offset: usize) -> usize {
     while let Some((start, _)) = record::find_after(bytes, offset) {
         let (mut at, mut is_foreign) = (start, false);
         while let Ok(entry) = record::read(bytes, at) {
-            if entry.is_mark(file, at) {
+            if entry.is_sync_marker(file, at) {
                 return if is_foreign { at } else { start };
             }
             is_foreign |= matches!(entry.record, Record::Synced { .. });

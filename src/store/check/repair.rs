@@ -8,7 +8,7 @@ use std::io;
 use super::Findings;
 use crate::base::ids::ShardId;
 use crate::store::disk::{FileName, Folder};
-use crate::store::record::{Place, Record};
+use crate::store::record::{BatchPosition, Record};
 
 /// What a repair needs of the folder. Each call is durable and all or nothing.
 pub trait Repairable: Folder {
@@ -33,7 +33,7 @@ pub fn repair(folder: &mut impl Repairable, findings: Findings, report: &str) ->
     }
 
     // A segment that no checkpoint had named may be only in the page cache.
-    let extents = findings.accounts.values().flat_map(|account| &account.extents);
+    let extents = findings.inventories.values().flat_map(|inventory| &inventory.extents);
     for file in extents.map(|extent| extent.file).collect::<std::collections::BTreeSet<_>>() {
         folder.set_length(file, findings.files[&file])?;
     }
@@ -46,22 +46,23 @@ fn encode_journal(file: FileName, findings: Findings) -> Vec<u8> {
     let mut out = Vec::new();
     Record::Synced { file, offset: 0 }.write(&[], &mut out);
     Record::Opened { shards: 1 }.write(&[], &mut out);
-    for (log, mut account) in findings.accounts {
-        for (seq, stamp, batch) in account.batches {
-            Record::Copied(Place { log, seq, stamp }, batch.meta).write(batch.frames(), &mut out);
+    for (log, mut inventory) in findings.inventories {
+        for (seq, stamp, batch) in inventory.batches {
+            Record::Copied(BatchPosition { log, seq, stamp }, batch.meta)
+                .write(batch.frames(), &mut out);
         }
-        account.extents.sort_by_key(|extent| extent.seqs.start);
-        let mut state = account.state;
+        inventory.extents.sort_by_key(|extent| extent.seqs.start);
+        let mut state = inventory.state;
         state.attempts = state.attempts.among(&state.live);
         state.dead = state.dead.among(&state.live);
-        state.records(log, account.extents).for_each(|record| record.write(&[], &mut out));
+        state.records(log, inventory.extents).for_each(|record| record.write(&[], &mut out));
     }
     for record in findings.seen.iter().filter_map(|(queue, seen)| seen.record(*queue)) {
         record.write(&[], &mut out);
     }
     Record::Checkpointed.write(&[], &mut out);
     Record::EpochsRetired.write(&[], &mut out);
-    // This vouches for all the above, so that damage to it is never taken for a torn tail.
+    // A sync marker follows all the above, so that damage to it is never taken for a torn tail.
     Record::Synced { file, offset: out.len() as u64 }.write(&[], &mut out);
     // Without it the next start flags every message, as after a crash.
     if !findings.has_journal_damage {

@@ -6,24 +6,24 @@ use std::io;
 use bytes::Bytes;
 
 use super::Findings;
-use super::account::{ALL_SEQS, Account};
-use super::records::{Gap, Piece, pieces};
+use super::inventory::{ALL_SEQS, Inventory};
+use super::records::{FilePart, Gap, file_parts};
 use crate::base::ids::QueueId;
 use crate::base::ranges::Ranges;
 use crate::store::disk::{Damage, FileKind, FileName, Folder};
 use crate::store::load::decode;
-use crate::store::record::{Entry, LogKey, Record};
+use crate::store::record::{DecodedRecord, LogKey, Record};
 use crate::store::recovery::Placement;
 use crate::store::segment_index::Extent;
 
-pub(super) fn survey_segments(
+pub(super) fn check_segments(
     folder: &mut impl Folder,
     placement: impl Fn(QueueId) -> Placement,
     findings: &mut Findings,
 ) -> io::Result<()> {
     let mut index: BTreeMap<FileName, Vec<(LogKey, Extent)>> = BTreeMap::new();
-    for (&key, account) in &mut findings.accounts {
-        for extent in account.indexed.drain(..) {
+    for (&key, inventory) in &mut findings.inventories {
+        for extent in inventory.indexed.drain(..) {
             index.entry(extent.file).or_default().push((key, extent));
         }
     }
@@ -41,10 +41,10 @@ pub(super) fn survey_segments(
         extents.sort_by_key(|(_, extent)| extent.offset);
         let bytes = folder.read(file)?;
         let (mut gaps, mut owner) = (Vec::new(), None);
-        for piece in pieces(file, &bytes) {
-            match piece {
-                Piece::Gap(gap) => gaps.push(gap),
-                Piece::Sound(at, entry) => {
+        for part in file_parts(file, &bytes) {
+            match part {
+                FilePart::Gap(gap) => gaps.push(gap),
+                FilePart::Sound(at, entry) => {
                     if findings.has_journal_damage || covers(&extents, at as u64) {
                         owner = owner.or(keep(file, owner, at, entry, &placement, findings));
                     }
@@ -53,7 +53,7 @@ pub(super) fn survey_segments(
         }
         verify(&bytes, &extents, &gaps, findings);
         if let Some(key) =
-            owner.filter(|key| extents.is_empty() && findings.accounts[key].is_rebuilt)
+            owner.filter(|key| extents.is_empty() && findings.inventories[key].is_rebuilt)
         {
             gaps.into_iter().for_each(|gap| note_unindexed(key, gap, findings));
         }
@@ -66,17 +66,17 @@ fn covers(extents: &[(LogKey, Extent)], offset: u64) -> bool {
     extents[..after].last().is_some_and(|(_, extent)| offset < extent.end_offset())
 }
 
-/// Offers a record to its log, and returns that unless a start would drop it. Only the file's
+/// Offers a record to its log, and returns the log unless a start would drop it. Only the file's
 /// `owner` may leave messages in it.
 fn keep(
     file: FileName,
     owner: Option<LogKey>,
     at: usize,
-    entry: Entry,
+    entry: DecodedRecord,
     placement: impl Fn(QueueId) -> Placement,
     findings: &mut Findings,
 ) -> Option<LogKey> {
-    let Entry { record: Record::Copied(place, _), batch: Some(batch), end } = entry else {
+    let DecodedRecord { record: Record::Copied(place, _), batch: Some(batch), end } = entry else {
         return None;
     };
     let key = place.log;
@@ -84,11 +84,11 @@ fn keep(
         && key.lane.is_durable()
         && matches!(placement(key.queue), Placement::On(_))
     {
-        findings.accounts.entry(key).or_insert_with(|| {
-            let mut account = Account::default();
-            account.sought.insert(ALL_SEQS);
-            account.is_rebuilt = true;
-            account
+        findings.inventories.entry(key).or_insert_with(|| {
+            let mut inventory = Inventory::default();
+            inventory.wanted.insert(ALL_SEQS);
+            inventory.is_rebuilt = true;
+            inventory
         });
     }
     let record = Extent {
@@ -103,10 +103,10 @@ fn keep(
         barrier: 0,
         loading: false,
     };
-    let account = findings.accounts.get_mut(&key)?;
+    let inventory = findings.inventories.get_mut(&key)?;
     match owner.is_none_or(|owner| owner == key) {
-        true => account.keep_record(record, place.stamp, batch),
-        false => account.keep_copy(place.seq, place.stamp, batch),
+        true => inventory.keep_record(record, place.stamp, batch),
+        false => inventory.keep_copy(place.seq, place.stamp, batch),
     }
     Some(key)
 }
@@ -123,7 +123,7 @@ fn verify(bytes: &Bytes, extents: &[(LogKey, Extent)], gaps: &[Gap], findings: &
         let stored = bytes.slice(within(extent.offset)..within(extent.end_offset()));
         let live = match findings.has_journal_damage {
             true => &unknown,
-            false => &findings.accounts[key].expected,
+            false => &findings.inventories[key].expected,
         };
         if overlapping.peek().is_none()
             && let Err(mut damage) = decode(*key, extent, &stored, live)
@@ -138,9 +138,9 @@ fn verify(bytes: &Bytes, extents: &[(LogKey, Extent)], gaps: &[Gap], findings: &
 
 /// With no index to say whether a gap held live messages, it is taken to have.
 fn note_unindexed(key: LogKey, gap: Gap, findings: &mut Findings) {
-    match (gap.guess(), findings.accounts.get_mut(&key)) {
-        (Some((Record::Copied(place, _), count)), Some(account)) if place.log == key => {
-            account.expected.insert(place.seq..place.seq + count);
+    match (gap.guess(), findings.inventories.get_mut(&key)) {
+        (Some((Record::Copied(place, _), count)), Some(inventory)) if place.log == key => {
+            inventory.expected.insert(place.seq..place.seq + count);
         }
         _ => findings.has_unknown_loss = true,
     }

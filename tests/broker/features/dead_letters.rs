@@ -22,7 +22,7 @@ fn crash_between_a_queue_and_its_target_loses_nothing() {
     const COUNT: usize = 3000;
     let mut broker = Broker::start();
     let client = broker.client();
-    client.declare_mortal("jobs", []);
+    client.declare_with_dead_letters("jobs", []);
     client.publish("", "jobs", persistent(), (0..COUNT).map(|number| number.to_string()));
     let last = client.take(&mut client.consume("jobs", 0), COUNT).pop().unwrap();
     let all = BasicNackOptions { multiple: true, requeue: false };
@@ -50,7 +50,7 @@ fn history_and_blind_copies_outlast_a_crash() {
     client.queue("third");
     client.bind("second", "amq.direct", "blind");
     client.bind("third", "amq.topic", "blind");
-    client.publish("", "first", headed([("BCC", words(&["blind"]))]), ["x"]);
+    client.publish("", "first", with_headers([("BCC", words(&["blind"]))]), ["x"]);
     client.await_count("second", 1);
     client.sync("second");
 
@@ -113,7 +113,7 @@ fn at_least_once_offers_again_only_to_the_queue_that_refused() {
 #[test]
 fn backlog_larger_than_memory_is_dead_lettered_in_order() {
     with_little_memory(|client| {
-        client.declare_mortal("jobs", []);
+        client.declare_with_dead_letters("jobs", []);
         client.send("jobs", "head");
         client.publish("", "jobs", persistent().with_expiration("0".into()), large(0..BACKLOG));
         assert_eq!(client.count("dead"), Some(0));
@@ -150,7 +150,7 @@ fn dead_letters_that_wait_for_a_full_queue_are_not_all_offered_again() {
 
 #[test]
 fn dead_letters_reach_a_wide_fanout_whole_and_in_order() {
-    // More queues than so little memory lets a run enter in one turn.
+    // More queues than so little memory lets a batch enter in one turn.
     const QUEUES: usize = 4200;
     let broker = Broker::stopped().cores(1).flags(&["--memory-limit", "32MiB"]).started();
     let (client, mut raw) = (broker.client(), broker.raw().for_bulk());

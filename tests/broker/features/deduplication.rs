@@ -21,7 +21,7 @@ fn on_both<const N: usize>(entries: [(&str, AMQPValue); N], scenario: impl Fn(&m
 
 /// Each id is its message's body too.
 fn send(client: &Client, ids: &[&str]) {
-    ids.iter().for_each(|id| client.publish("once", "", headed([(ID, word(id))]), [id]));
+    ids.iter().for_each(|id| client.publish("once", "", with_headers([(ID, word(id))]), [id]));
 }
 
 /// The bodies of all that has got through.
@@ -40,7 +40,12 @@ fn duplicate_is_confirmed_and_dropped_even_after_the_first_was_consumed() {
     on_both([ON], |broker| {
         let client = broker.client();
         send(&client, &["a", "b", "a"]);
-        client.publish("once", "", headed([(ID, word("c"))]), ["c", "c again", "c once more"]);
+        client.publish(
+            "once",
+            "",
+            with_headers([(ID, word("c"))]),
+            ["c", "c again", "c once more"],
+        );
         client.publish("once", "", persistent(), ["no id", "no id"]);
         assert_eq!(passed(&client), ["a", "b", "c", "no id", "no id"]);
         send(&broker.client(), &["b", "d"]);
@@ -53,8 +58,8 @@ fn id_can_be_in_another_header() {
     on_both([ON, (ID, word("order"))], |broker| {
         let client = broker.client();
         send(&client, &["a", "a"]);
-        client.publish("once", "", headed([("order", number(7))]), ["long"]);
-        client.publish("once", "", headed([("order", AMQPValue::ShortInt(7))]), ["short"]);
+        client.publish("once", "", with_headers([("order", number(7))]), ["long"]);
+        client.publish("once", "", with_headers([("order", AMQPValue::ShortInt(7))]), ["short"]);
         assert_eq!(passed(&client), ["a", "a", "long"]);
     });
 }
@@ -72,7 +77,7 @@ fn full_cache_forgets_its_oldest_id() {
 fn id_is_forgotten_after_its_own_ttl_or_the_default() {
     on_both([ON, ("x-cache-ttl", number(20))], |broker| {
         let client = broker.client();
-        let lasting = headed([(ID, word("lasting")), ("x-cache-ttl", number(HOUR_MS))]);
+        let lasting = with_headers([(ID, word("lasting")), ("x-cache-ttl", number(HOUR_MS))]);
         for _ in 0..2 {
             client.publish("once", "", lasting.clone(), ["lasting"]);
             send(&client, &["brief"]);
@@ -93,7 +98,8 @@ fn ids_are_remembered_through_a_stop_and_a_crash() {
         broker.restart(2);
         send(&broker.client(), &["a", "b"]);
         broker.crash();
-        // The crash may repeat a message between an exchange and its queue, so that is let out first.
+        // The crash may repeat a message between an exchange and its queue, so that is let out
+        // first.
         let mut bodies = passed(&broker.client());
         bodies.dedup();
         assert_eq!(bodies, ["a", "b"]);
@@ -107,7 +113,7 @@ fn ids_are_remembered_through_a_stop_and_a_crash() {
 fn id_of_a_transient_message_is_forgotten_with_it() {
     on_both([ON], |broker| {
         let client = broker.client();
-        client.publish("once", "", headed([(ID, word("a"))]).with_delivery_mode(1), ["lost"]);
+        client.publish("once", "", with_headers([(ID, word("a"))]).with_delivery_mode(1), ["lost"]);
         send(&client, &["b"]);
         client.await_count("once", 2);
         broker.stop();
@@ -124,7 +130,7 @@ fn refused_message_may_be_sent_again() {
     client
         .declare("once", [ON, ("x-max-length", number(1)), ("x-overflow", word("reject-publish"))]);
     client.send("once", "filler");
-    let (options, properties) = (Default::default(), headed([(ID, word("a"))]));
+    let (options, properties) = (Default::default(), with_headers([(ID, word("a"))]));
     let publish =
         client.channel.basic_publish("".into(), "once".into(), options, b"a", properties.clone());
     assert!(wait(wait(publish).unwrap()).unwrap().is_nack());

@@ -11,7 +11,7 @@ fn declare(client: &Client, kind: &str) {
 }
 
 fn send(client: &Client, body: &str, delay: AMQPValue) {
-    client.publish("later", "later", headed([("x-delay", delay)]), [body]);
+    client.publish("later", "later", with_headers([("x-delay", delay)]), [body]);
 }
 
 #[test]
@@ -86,7 +86,7 @@ fn delayed_type_is_required_and_routes_every_key() {
         client.bind(queue, "later", &format!("{queue}.*"));
     }
     let headers = [("x-delay", number(1)), ("CC", words(&["cc.1"])), ("BCC", words(&["bcc.1"]))];
-    client.publish("later", "to.1", headed(headers), ["x"]);
+    client.publish("later", "to.1", with_headers(headers), ["x"]);
     for queue in ["to", "cc", "bcc"] {
         assert_eq!(header(&poll(queue, || client.get(queue)), "BCC"), None);
     }
@@ -133,7 +133,12 @@ fn backlog_larger_than_memory_waits_and_hops_on_disk() {
         declare(client, "direct");
         send(client, "never", number(HOUR_MS));
         let sent = Instant::now();
-        client.publish("later", "later", headed([("x-delay", number(0x810))]), large(0..BACKLOG));
+        client.publish(
+            "later",
+            "later",
+            with_headers([("x-delay", number(0x810))]),
+            large(0..BACKLOG),
+        );
         let mut consumer = client.consume("later", 64);
         assert_eq!(filling(&client.next(&mut consumer)), 0);
         assert!(has_passed(sent, 0x80f));

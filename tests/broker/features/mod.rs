@@ -7,9 +7,9 @@ mod consumer_timeout;
 mod dead_letters;
 mod deduplication;
 mod delay;
-mod endings;
 mod overflow;
 mod priority;
+mod queue_removal;
 mod retry;
 mod streams;
 mod ttl;
@@ -44,7 +44,7 @@ fn number(value: i64) -> AMQPValue {
     AMQPValue::LongLongInt(value)
 }
 
-fn headed<const N: usize>(headers: [(&str, AMQPValue); N]) -> BasicProperties {
+fn with_headers<const N: usize>(headers: [(&str, AMQPValue); N]) -> BasicProperties {
     persistent().with_headers(arguments(headers))
 }
 
@@ -98,7 +98,11 @@ impl Client {
     }
 
     /// Declares `queue`, and the queue "dead" for its dead letters.
-    fn declare_mortal<const N: usize>(&self, queue: &str, entries: [(&str, AMQPValue); N]) {
+    fn declare_with_dead_letters<const N: usize>(
+        &self,
+        queue: &str,
+        entries: [(&str, AMQPValue); N],
+    ) {
         let mut entries = arguments(entries);
         entries.insert("x-dead-letter-exchange".into(), word(""));
         entries.insert("x-dead-letter-routing-key".into(), word("dead"));

@@ -12,7 +12,7 @@ impl Client {
     fn offer(&self, exchange: &str, key: &str, bodies: &[&str]) -> Vec<bool> {
         let publish = |body: &&str| {
             let (properties, body) =
-                (headed([("x-deduplication-header", word(body))]), body.as_bytes());
+                (with_headers([("x-deduplication-header", word(body))]), body.as_bytes());
             wait(self.channel.basic_publish(
                 exchange.into(),
                 key.into(),
@@ -93,7 +93,7 @@ fn a_delayed_message_waits_for_room_in_its_queue() {
         .unwrap();
     with_limit(&client, "full", "classic", "reject-publish");
     client.bind("full", "late", "");
-    client.publish("late", "", headed([("x-delay", number(1))]), ["a", "b", "c", "d"]);
+    client.publish("late", "", with_headers([("x-delay", number(1))]), ["a", "b", "c", "d"]);
     client.await_count("full", 2);
     let mut bodies = client.read(client.consume("full", 1), 4, text);
     bodies.sort();

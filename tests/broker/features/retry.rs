@@ -69,7 +69,8 @@ fn delivery_limit_ends_the_retries() {
     let broker = Broker::start();
     let client = broker.client();
     let [kind, when, min, max] = retrying("quorum", "all", 10, 10);
-    client.declare_mortal("jobs", [kind, when, min, max, ("x-delivery-limit", number(2))]);
+    client
+        .declare_with_dead_letters("jobs", [kind, when, min, max, ("x-delivery-limit", number(2))]);
     client.send("jobs", "poison");
     let mut consumer = client.consume("jobs", 0);
     (0..3).for_each(|_| client.reject(&client.next(&mut consumer), true));

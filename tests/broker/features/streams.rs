@@ -52,7 +52,7 @@ fn filter_passes_only_its_values_and_uses_no_credit_on_others() {
     let client = broker.client();
     client.declare("log", [stream()]);
     for value in ["red", "green", "", "blue", "red"] {
-        let valued = headed([("x-stream-filter-value", word(value))]);
+        let valued = with_headers([("x-stream-filter-value", word(value))]);
         client.publish("", "log", if value.is_empty() { persistent() } else { valued }, [value]);
     }
     for (filter, unfiltered, offsets) in [

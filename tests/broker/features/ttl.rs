@@ -7,8 +7,8 @@ use crate::harness::until;
 fn ttl_runs_on_while_the_broker_is_down() {
     let mut broker = Broker::start();
     let client = broker.client();
-    client.declare_mortal("by queue", [("x-message-ttl", number(1000))]);
-    client.declare_mortal("by message", [("x-message-ttl", number(HOUR_MS))]);
+    client.declare_with_dead_letters("by queue", [("x-message-ttl", number(1000))]);
+    client.declare_with_dead_letters("by message", [("x-message-ttl", number(HOUR_MS))]);
     client.send("by queue", "stale");
     client.publish("", "by message", persistent().with_expiration("1000".into()), ["brief"]);
     client.send("by message", "lasting");
@@ -50,7 +50,7 @@ fn a_message_keeps_the_ttl_that_its_queue_had_when_it_came() {
     let set_ttl = |ms: i64| {
         api.put("policies/%2F/ttl", json!({"pattern": "^jobs$", "definition": {"message-ttl": ms}}))
     };
-    client.declare_mortal("jobs", []);
+    client.declare_with_dead_letters("jobs", []);
     client.send("jobs", "no ttl");
     set_ttl(HOUR_MS);
     client.send("jobs", "an hour");

@@ -7,7 +7,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value, json};
 use socket2::{Domain, Socket, Type};
 
-use super::{Broker, Client, PATIENCE};
+use super::{Broker, Client, TIMEOUT};
 
 #[derive(Clone)]
 pub struct Api {
@@ -66,7 +66,7 @@ impl Api {
         socket.bind(&SocketAddr::from((self.source, 0)).into()).unwrap();
         socket.connect(&self.address.into()).unwrap();
         let (mut socket, mut answer) = (TcpStream::from(socket), String::new());
-        socket.set_read_timeout(Some(PATIENCE)).unwrap();
+        socket.set_read_timeout(Some(TIMEOUT)).unwrap();
         socket.write_all(&[head.as_bytes(), body].concat()).unwrap();
         socket.read_to_string(&mut answer).unwrap();
         (answer[9..12].parse().unwrap(), answer.split_once("\r\n\r\n").unwrap().1.into())

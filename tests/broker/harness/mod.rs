@@ -5,14 +5,14 @@
 
 mod api;
 mod bulk;
+mod bystander;
 mod client;
 mod load;
 mod numbered;
 mod process;
 mod raw;
-mod scene;
+mod resets;
 mod tunnel;
-mod visitor;
 
 use std::time::{Duration, Instant};
 
@@ -20,21 +20,21 @@ use futures_lite::FutureExt;
 
 pub use self::api::Api;
 pub use self::bulk::{Refusal, encoded};
+pub use self::bystander::{capped, with_memory};
 pub use self::client::{Client, arguments, persistent, text, transient};
 pub use self::numbered::{Feed, number_of};
 pub use self::process::{Broker, Exit, leveret, run, snapshot};
 pub use self::raw::{Delivered, Raw};
-pub use self::scene::{capped, with_memory};
+pub use self::resets::ResettingClients;
 pub use self::tunnel::{Authority, tunnel};
-pub use self::visitor::Visitors;
 
 /// Only a test that fails waits this long.
-pub const PATIENCE: Duration = Duration::from_secs(120);
+pub const TIMEOUT: Duration = Duration::from_secs(120);
 
 /// Polls until `probe` gives something. `what` completes "waiting for".
 #[track_caller]
 pub fn poll<T>(what: &str, mut probe: impl FnMut() -> Option<T>) -> T {
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + TIMEOUT;
     loop {
         if let Some(found) = probe() {
             return found;
@@ -53,7 +53,7 @@ pub fn until(what: &str, mut holds: impl FnMut() -> bool) {
 #[track_caller]
 pub fn wait<T>(future: impl Future<Output = T>) -> T {
     let timeout = async {
-        async_io::Timer::after(PATIENCE).await;
+        async_io::Timer::after(TIMEOUT).await;
         None
     };
     futures_lite::future::block_on(async { Some(future.await) }.or(timeout)).expect("no answer")

@@ -55,7 +55,7 @@ impl Feed {
         for start in numbers.clone().step_by(step) {
             self.send(start..numbers.end.min(start + step as u64)).expect("the broker hung up");
             while self.unconfirmed() > 0 {
-                self.hear().expect("the broker hung up");
+                self.read_confirm().expect("the broker hung up");
             }
         }
     }
@@ -74,7 +74,7 @@ impl Feed {
     }
 
     /// Reads a confirm, or a notice. Returns whether that says that the connection is blocked.
-    pub fn hear(&mut self) -> Option<bool> {
+    pub fn read_confirm(&mut self) -> Option<bool> {
         match self.raw.try_method()? {
             Method::BasicAck(BasicAck { delivery_tag, multiple }) => {
                 assert!(multiple || delivery_tag == self.confirmed + 1, "a confirm out of turn");

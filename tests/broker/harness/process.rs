@@ -159,7 +159,7 @@ impl Broker {
         format!("amqp://guest:guest@{}/%2f", self.address())
     }
 
-    /// Connections are dealt to the shards in turn, so two in a row are on different ones.
+    /// Connections are assigned to the shards in turn, so two in a row are on different ones.
     pub fn client(&self) -> Client {
         Client::connect(&self.url()).unwrap()
     }

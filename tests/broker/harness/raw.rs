@@ -8,7 +8,7 @@ use leveret::message::{LongStr, Properties, TableBuf, Value};
 use leveret::protocol::amqp091::codec::PROTOCOL_HEADER;
 use leveret::protocol::amqp091::codec::method::*;
 
-use super::PATIENCE;
+use super::TIMEOUT;
 
 const FRAME_MAX: usize = 131_072;
 
@@ -30,8 +30,8 @@ impl Raw {
     pub fn connect(address: SocketAddr) -> Self {
         let stream = TcpStream::connect(address).unwrap();
         stream.set_nodelay(true).unwrap();
-        stream.set_read_timeout(Some(PATIENCE)).unwrap();
-        stream.set_write_timeout(Some(PATIENCE)).unwrap();
+        stream.set_read_timeout(Some(TIMEOUT)).unwrap();
+        stream.set_write_timeout(Some(TIMEOUT)).unwrap();
         Self { stream: BufReader::new(stream), payload: Vec::new() }
     }
 

@@ -92,32 +92,32 @@ fn hundreds_of_half_open_handshakes_end_at_their_time() {
             raw.write(bytes);
             raw
         };
-        let mut crowd: Vec<_> = beginnings.iter().cycle().take(900).map(open).collect();
+        let mut sockets: Vec<_> = beginnings.iter().cycle().take(900).map(open).collect();
         sleep_most_of(HANDSHAKE_TIMEOUT_MS);
         assert!(matches!(slow.log_in("guest", "guest"), Method::ConnectionTune(_)));
-        assert!(broker.descriptors() > before + crowd.len());
+        assert!(broker.descriptors() > before + sockets.len());
         // What it has done since buys it no time.
         assert!(slow.frame().is_none());
         timed_out(start, HANDSHAKE_TIMEOUT_MS);
-        until("the crowd to be gone", || broker.descriptors() <= before);
+        until("the sockets to be closed", || broker.descriptors() <= before);
         timed_out(start, HANDSHAKE_TIMEOUT_MS);
-        crowd.clear();
+        sockets.clear();
     });
 }
 
 #[test]
 #[ignore = "scripts/endurance limits"]
-fn full_lobby_drops_its_oldest_for_a_newcomer() {
+fn oldest_of_too_many_handshakes_is_dropped_for_a_new_client() {
     capped().flags(&["--proxy-protocol", "--remote-guest"]).withstands(|broker| {
         let (address, header) = (broker.address(), b"PROXY UNKNOWN\r\n");
-        let mut crowd: Vec<_> = (1..LOBBY_CLIENTS_MAX).map(|_| Raw::connect(address)).collect();
+        let mut sockets: Vec<_> = (1..LOBBY_CLIENTS_MAX).map(|_| Raw::connect(address)).collect();
         assert!(greeted(address, header).is_some() && !broker.log().contains("the slowest of"));
-        crowd.push(Raw::connect(address));
+        sockets.push(Raw::connect(address));
         assert!(greeted(address, header).is_some());
-        assert!(crowd[0].frame().is_none());
+        assert!(sockets[0].frame().is_none());
         broker.logged("the slowest of");
-        crowd[1].write(header);
-        assert!(matches!(crowd[1].log_in("guest", "guest"), Method::ConnectionTune(_)));
+        sockets[1].write(header);
+        assert!(matches!(sockets[1].log_in("guest", "guest"), Method::ConnectionTune(_)));
     });
 }
 
@@ -125,18 +125,18 @@ fn full_lobby_drops_its_oldest_for_a_newcomer() {
 fn fill_up(broker: &Broker, expected: usize, complaint: &str) {
     let (address, mut feed) = (broker.address(), Feed::to(broker, "q", 64 * KIB));
     broker.raw().queue("q", &TableBuf::default());
-    let mut crowd: Vec<_> = (0..2 * expected).map_while(|_| greeted(address, b"")).collect();
-    assert!(crowd.len().abs_diff(expected) < 40, "{} were let in", crowd.len());
+    let mut sockets: Vec<_> = (0..2 * expected).map_while(|_| greeted(address, b"")).collect();
+    assert!(sockets.len().abs_diff(expected) < 40, "{} were let in", sockets.len());
     broker.logged(complaint);
     // The store still has descriptors for its journals and segments.
     feed.publish(0..1000);
-    crowd.truncate(expected / 2);
+    sockets.truncate(expected / 2);
     until("room for clients", || broker.descriptors() < expected);
     broker.expect_numbered("q", 0..1000);
 }
 
 #[test]
-fn running_out_of_descriptors_turns_only_newcomers_away() {
+fn running_out_of_descriptors_refuses_only_new_clients() {
     let mut broker = capped();
     let (mut command, limit) =
         (broker.command(), Rlimit { current: Some(300), maximum: Some(300) });
@@ -198,13 +198,13 @@ fn channel_has_only_so_many_consumers() {
         let quietly = encoded(1, BasicConsume { no_wait: true, ..consume });
         raw.write(&quietly.repeat(CHANNEL_CONSUMERS_MAX - 1));
         raw.must(consume);
-        broker.lap("consuming");
+        broker.end_phase("consuming");
         let qos = |prefetch_count| {
             encoded(1, BasicQos { prefetch_size: 0, prefetch_count, global: true })
         };
         raw.write(&[qos(1), qos(0)].concat().repeat(50));
         (0..100).for_each(|_| raw.outcome().unwrap());
-        broker.lap("changing their prefetch");
+        broker.end_phase("changing their prefetch");
         refused(raw.attempt(consume), 530, "consumers per channel");
     });
 }
@@ -212,14 +212,14 @@ fn channel_has_only_so_many_consumers() {
 /// Each client writes `request` over and over, and reads nothing, until all have been stopped.
 fn never_read(broker: &Broker, clients: usize, request: &[u8]) -> Vec<Raw> {
     let requests = request.repeat(64 * KIB / request.len() + 1);
-    let mut crowd: Vec<_> = (0..clients).map(|_| (broker.raw(), 0)).collect();
-    for (raw, _) in &crowd {
+    let mut sockets: Vec<_> = (0..clients).map(|_| (broker.raw(), 0)).collect();
+    for (raw, _) in &sockets {
         raw.socket().set_nonblocking(true).unwrap();
         socket2::SockRef::from(raw.socket()).set_send_buffer_size(256 * KIB).unwrap();
     }
     let mut progress = Instant::now();
     while progress.elapsed() < Duration::from_secs(1) {
-        for (raw, sent_bytes) in &mut crowd {
+        for (raw, sent_bytes) in &mut sockets {
             match raw.socket().write(&requests[*sent_bytes % requests.len()..]) {
                 Ok(bytes) => (*sent_bytes, progress) = (*sent_bytes + bytes, Instant::now()),
                 Err(error) => assert_eq!(error.kind(), ErrorKind::WouldBlock),
@@ -228,7 +228,7 @@ fn never_read(broker: &Broker, clients: usize, request: &[u8]) -> Vec<Raw> {
         }
         std::thread::sleep(Duration::from_millis(1));
     }
-    crowd.into_iter().map(|(raw, _)| raw).collect()
+    sockets.into_iter().map(|(raw, _)| raw).collect()
 }
 
 fn unroutable(body_bytes: usize) -> Vec<u8> {

@@ -20,7 +20,7 @@ struct Line(BufReader<TcpStream>);
 impl Line {
     fn open(broker: &Broker) -> Self {
         let socket = TcpStream::connect(broker.api().address).unwrap();
-        socket.set_read_timeout(Some(2 * PATIENCE)).unwrap();
+        socket.set_read_timeout(Some(2 * TIMEOUT)).unwrap();
         Self(BufReader::new(socket))
     }
 
@@ -139,7 +139,13 @@ fn connections_past_the_limit_wait_for_a_place() {
 }
 
 /// Sends the last part of a request late, or a byte of it every second without ever ending.
-fn dawdle(broker: &Broker, beginning: &str, end: &str, limit_ms: u64, statuses: [Option<u16>; 2]) {
+fn send_slowly(
+    broker: &Broker,
+    beginning: &str,
+    end: &str,
+    limit_ms: u64,
+    statuses: [Option<u16>; 2],
+) {
     let (start, [mut late, mut endless]) = (Instant::now(), [(); 2].map(|()| Line::open(broker)));
     late.send(beginning);
     endless.send(beginning);
@@ -156,9 +162,15 @@ fn dawdle(broker: &Broker, beginning: &str, end: &str, limit_ms: u64, statuses: 
 fn slow_head_and_slow_body_are_cut_off_at_their_times() {
     capped().withstands(|broker| {
         let head = format!("GET /api/whoami HTTP/1.1\r\n{LOGIN}X: x");
-        dawdle(broker, &head, "\r\n\r\n", HTTP_HEAD_MS, [Some(200), None]);
+        send_slowly(broker, &head, "\r\n\r\n", HTTP_HEAD_MS, [Some(200), None]);
         let head = format!("PUT /api/queues/%2F/q HTTP/1.1\r\n{LOGIN}Content-Length: 100\r\n\r\n");
-        dawdle(broker, &head, &format!("{:100}", "{}"), HTTP_REQUEST_MS, [Some(201), Some(408)]);
+        send_slowly(
+            broker,
+            &head,
+            &format!("{:100}", "{}"),
+            HTTP_REQUEST_MS,
+            [Some(201), Some(408)],
+        );
     });
 }
 

@@ -133,7 +133,7 @@ fn way_through_exchanges_is_only_so_long() {
     let depth_max = ROUTE_STEPS_MAX / 66;
     capped().withstands(|broker| {
         let mut raw = ring(broker, depth_max - 1);
-        broker.lap("defining");
+        broker.end_phase("defining");
         publish_unlike(&mut raw, "x0", "", 100);
         assert_eq!(raw.ready("q"), 100);
         for name in ["more", "and more", "and yet more"] {
@@ -191,7 +191,7 @@ fn unlike_messages_to_a_wide_fanout_wait_for_their_turns() {
         raw.queues(10_000, QueueDeclare { arguments: short.as_table(), ..Default::default() })
             .unwrap();
         raw.bindings(10_000, "amq.fanout", |index| (format!("q{index}"), String::new())).unwrap();
-        broker.lap("defining");
+        broker.end_phase("defining");
         publish_unlike(&mut raw, "amq.fanout", "", 2000);
         assert_eq!(raw.ready("q9999"), 1);
     });

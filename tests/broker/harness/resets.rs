@@ -12,18 +12,18 @@ use leveret::protocol::amqp091::codec::PROTOCOL_HEADER;
 use leveret::protocol::amqp091::codec::method::*;
 use rustls::{ClientConfig, ClientConnection, StreamOwned};
 
-use super::{Broker, PATIENCE, Raw, encoded};
+use super::{Broker, Raw, TIMEOUT, encoded};
 
 /// About what a client writes in a TLS handshake.
 const TLS_HANDSHAKE_BYTES: usize = 400;
 
 /// A socket that takes only so many bytes.
-struct Cut {
+struct LimitedSocket {
     socket: TcpStream,
     left_bytes: usize,
 }
 
-impl Read for Cut {
+impl Read for LimitedSocket {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         if self.left_bytes == 0 {
             return Err(io::ErrorKind::WriteZero.into());
@@ -32,7 +32,7 @@ impl Read for Cut {
     }
 }
 
-impl Write for Cut {
+impl Write for LimitedSocket {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         if self.left_bytes == 0 {
             return Err(io::ErrorKind::WriteZero.into());
@@ -47,20 +47,31 @@ impl Write for Cut {
     }
 }
 
-/// Frames, and whether the broker answers them.
-type Step = (Vec<u8>, bool);
+/// What a client sends in one go.
+struct Step {
+    frames: Vec<u8>,
+    is_answered: bool,
+}
+
+fn request(frames: Vec<u8>) -> Step {
+    Step { frames, is_answered: true }
+}
+
+fn one_way(frames: Vec<u8>) -> Step {
+    Step { frames, is_answered: false }
+}
 
 fn call(method: impl Encode) -> Step {
-    (encoded(1, method), true)
+    request(encoded(1, method))
 }
 
 fn activity(rng: &mut Rng) -> Vec<Step> {
     let name = format!("own-{}", rng.u64(..));
     let own = name.as_bytes();
-    let shared = rng.choice(Visitors::QUEUES).unwrap();
+    let shared = rng.choice(ResettingClients::QUEUES).unwrap();
     let consume = |queue, no_ack| call(BasicConsume { queue, no_ack, ..Default::default() });
     let publish = |exchange, key: &str, properties, bytes| {
-        (Raw::publish_frames(exchange, key, properties, &vec![0; bytes]), false)
+        one_way(Raw::publish_frames(exchange, key, properties, &vec![0; bytes]))
     };
     let headers = TableBuf::default()
         .with("x-deduplication-header", &*name)
@@ -105,10 +116,10 @@ fn activity(rng: &mut Rng) -> Vec<Step> {
 fn script(rng: &mut Rng) -> Vec<Step> {
     let (mechanism, response) = (&b"PLAIN"[..], LongStr(b"\0guest\0guest"));
     let mut steps = vec![
-        (PROTOCOL_HEADER.to_vec(), true),
-        (encoded(0, ConnectionStartOk { mechanism, response, ..Default::default() }), true),
-        (encoded(0, ConnectionTuneOk::default()), false),
-        (encoded(0, ConnectionOpen { vhost: b"/" }), true),
+        request(PROTOCOL_HEADER.to_vec()),
+        request(encoded(0, ConnectionStartOk { mechanism, response, ..Default::default() })),
+        one_way(encoded(0, ConnectionTuneOk::default())),
+        request(encoded(0, ConnectionOpen { vhost: b"/" })),
         call(ChannelOpen {}),
     ];
     let is_transactional = rng.u8(..4) == 0;
@@ -118,21 +129,21 @@ fn script(rng: &mut Rng) -> Vec<Step> {
         steps.push(call(BasicConsume { queue, no_ack: true, ..Default::default() }));
     }
     (0..rng.u8(1..6)).for_each(|_| steps.extend(activity(rng)));
-    steps.push((
-        encoded(1, BasicNack { delivery_tag: 0, multiple: true, requeue: rng.bool() }),
-        false,
-    ));
+    steps.push(one_way(encoded(
+        1,
+        BasicNack { delivery_tag: 0, multiple: true, requeue: rng.bool() },
+    )));
     steps.extend(is_transactional.then(|| call(TxCommit {})));
     steps.push(call(ChannelClose::default()));
-    steps.push((encoded(0, ConnectionClose::default()), true));
+    steps.push(request(encoded(0, ConnectionClose::default())));
     steps
 }
 
-/// Waits for the answers to the first `patient` steps, and sends the others in a rush.
-fn perform(mut stream: impl Read + Write, steps: &[Step], patient: usize) -> io::Result<()> {
-    for (index, (frames, is_answered)) in steps.iter().enumerate() {
+/// Waits for the answers to the first `awaited` steps, and sends the others in a rush.
+fn perform(mut stream: impl Read + Write, steps: &[Step], awaited: usize) -> io::Result<()> {
+    for (index, Step { frames, is_answered }) in steps.iter().enumerate() {
         stream.write_all(frames)?;
-        let mut waits = *is_answered && index < patient;
+        let mut waits = *is_answered && index < awaited;
         while waits {
             let mut head = [0; frame::HEAD_BYTES];
             stream.read_exact(&mut head)?;
@@ -143,7 +154,7 @@ fn perform(mut stream: impl Read + Write, steps: &[Step], patient: usize) -> io:
                 || match Method::decode(&payload[..payload.len() - 1]).unwrap() {
                     Method::BasicDeliver(_) | Method::BasicAck(_) | Method::BasicNack(_) => true,
                     close @ (Method::ChannelClose(_) | Method::ConnectionClose(_)) => {
-                        panic!("a visitor was refused: {close:?}")
+                        panic!("a client was refused: {close:?}")
                     }
                     _ => false,
                 };
@@ -152,13 +163,13 @@ fn perform(mut stream: impl Read + Write, steps: &[Step], patient: usize) -> io:
     Ok(())
 }
 
-pub struct Visitors {
+pub struct ResettingClients {
     plain: SocketAddr,
     tls: (SocketAddr, Arc<ClientConfig>),
 }
 
-impl Visitors {
-    /// They share these, each of which stays short.
+impl ResettingClients {
+    /// The queues that all clients share. Each stays short.
     pub const QUEUES: [&str; 5] = ["classic", "quorum", "stream", "priority", "unique"];
 
     /// The broker must be [`Broker::with_tls`].
@@ -188,19 +199,19 @@ impl Visitors {
         Self { plain: broker.address(), tls: (tls, config.into()) }
     }
 
-    /// One in five comes through TLS.
+    /// Runs one client until its reset. One in five uses TLS.
     pub fn send_one(&self, rng: &mut Rng) {
         let (steps, is_encrypted) = (script(rng), rng.u8(..5) == 0);
         let socket =
             TcpStream::connect(if is_encrypted { self.tls.0 } else { self.plain }).unwrap();
         socket.set_nodelay(true).unwrap();
-        socket.set_read_timeout(Some(PATIENCE)).unwrap();
+        socket.set_read_timeout(Some(TIMEOUT)).unwrap();
         socket2::SockRef::from(&socket).set_linger(Some(Duration::ZERO)).unwrap();
         // Each step is as likely to be the last, whatever its size.
         let last = rng.usize(..steps.len());
-        let left_bytes = steps[..last].iter().map(|it| it.0.len()).sum::<usize>()
-            + rng.usize(..=2 * steps[last].0.len());
-        let patient = rng.usize(..2 * steps.len());
+        let left_bytes = steps[..last].iter().map(|it| it.frames.len()).sum::<usize>()
+            + rng.usize(..=2 * steps[last].frames.len());
+        let awaited = rng.usize(..2 * steps.len());
         let outcome = if is_encrypted {
             let left_bytes = match rng.bool() {
                 true => rng.usize(..TLS_HANDSHAKE_BYTES),
@@ -208,12 +219,16 @@ impl Visitors {
             };
             let session =
                 ClientConnection::new(self.tls.1.clone(), self.plain.ip().into()).unwrap();
-            perform(StreamOwned::new(session, Cut { socket, left_bytes }), &steps, patient)
+            perform(
+                StreamOwned::new(session, LimitedSocket { socket, left_bytes }),
+                &steps,
+                awaited,
+            )
         } else {
-            perform(Cut { socket, left_bytes }, &steps, patient)
+            perform(LimitedSocket { socket, left_bytes }, &steps, awaited)
         };
         if let Err(error) = outcome {
-            assert_eq!(error.kind(), io::ErrorKind::WriteZero, "the broker failed a visitor");
+            assert_eq!(error.kind(), io::ErrorKind::WriteZero, "the broker failed a client");
         }
     }
 }

@@ -1,4 +1,4 @@
-//! What a record must satisfy beyond its checksum, which shows only that it is as it was written.
+//! What a record must satisfy to be valid. A checksum shows only that it is as it was written.
 //!
 //! The store's arithmetic and indexes rely on all of this. A record that breaks it is damage, and
 //! is reported and repaired like any other.
@@ -6,7 +6,7 @@
 use std::ops::Range;
 
 use super::disk::FileKind;
-use super::record::{LogKey, LogState, Place, Record};
+use super::record::{BatchPosition, LogKey, LogState, Record};
 use super::segment_index::Extent;
 use crate::base::limits::SHARDS_MAX;
 
@@ -16,22 +16,22 @@ pub(super) const NUMBER_MAX: u64 = 100_000_000_000_000_000;
 const LANES: u16 = 1536;
 
 impl Record {
-    pub(super) fn is_coherent(&self) -> bool {
+    pub(super) fn is_valid(&self) -> bool {
         match self {
             Self::Enqueued(place, meta) | Self::Copied(place, meta) => {
-                place.is_coherent() && meta.ttl_ms.is_none_or(|ms| ms <= NUMBER_MAX)
+                place.is_valid() && meta.ttl_ms.is_none_or(|ms| ms <= NUMBER_MAX)
             }
-            Self::EnqueuedAgain(place) => place.is_coherent(),
+            Self::EnqueuedAgain(place) => place.is_valid(),
             Self::Settled { log, seqs, .. }
             | Self::Returned { log, seqs, .. }
-            | Self::Died { log, seqs, .. } => log.is_coherent() && is_range(seqs),
+            | Self::Died { log, seqs, .. } => log.is_valid() && is_range(seqs),
             Self::State { log, state, extents } => {
-                log.is_coherent()
-                    && state.is_coherent()
-                    && extents.iter().all(|extent| extent.is_coherent(state))
+                log.is_valid()
+                    && state.is_valid()
+                    && extents.iter().all(|extent| extent.is_valid(state))
                     && extents.array_windows().all(|[a, b]| a.seqs.end <= b.seqs.start)
             }
-            Self::Ttls { log, ttls } => log.is_coherent() && ttls.is_coherent(),
+            Self::Ttls { log, ttls } => log.is_valid() && ttls.is_valid(),
             Self::Opened { shards } => usize::from(*shards) <= SHARDS_MAX,
             Self::Synced { .. }
             | Self::Seen { .. }
@@ -48,22 +48,22 @@ fn is_range(seqs: &Range<u64>) -> bool {
 }
 
 impl LogKey {
-    fn is_coherent(self) -> bool {
+    fn is_valid(self) -> bool {
         self.lane.0 < LANES
     }
 }
 
-impl Place {
-    fn is_coherent(self) -> bool {
+impl BatchPosition {
+    fn is_valid(self) -> bool {
         let Self { log, seq, stamp } = self;
-        log.is_coherent()
+        log.is_valid()
             && seq <= NUMBER_MAX - u64::from(u32::MAX)
             && stamp.at_ms.max(stamp.order) <= NUMBER_MAX
     }
 }
 
 impl LogState {
-    fn is_coherent(&self) -> bool {
+    fn is_valid(&self) -> bool {
         self.next_seq.max(self.body_bytes) <= NUMBER_MAX
             && self.live.is_sound_below(self.next_seq)
             && self.attempts.is_sound_below(NUMBER_MAX)
@@ -71,7 +71,7 @@ impl LogState {
 }
 
 impl Extent {
-    fn is_coherent(&self, state: &LogState) -> bool {
+    fn is_valid(&self, state: &LogState) -> bool {
         self.file.kind == FileKind::Segment
             && self.offset <= NUMBER_MAX
             && self.bytes > 0

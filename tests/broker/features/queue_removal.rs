@@ -63,10 +63,10 @@ fn dead_letters_have_arrived_once_their_queue_is_gone() {
 }
 
 #[test]
-fn a_purge_or_delete_takes_nothing_that_was_due_to_die() {
+fn a_purge_or_delete_takes_nothing_that_was_due_to_be_dead_lettered() {
     with_little_memory(|client| {
         for is_purge in [true, false] {
-            client.declare_mortal("jobs", []);
+            client.declare_with_dead_letters("jobs", []);
             client.send("jobs", "head");
             client.publish("", "jobs", persistent().with_expiration("0".into()), large(0..BACKLOG));
             client.ack(&client.get("jobs").unwrap());

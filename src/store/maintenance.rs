@@ -3,14 +3,14 @@
 use super::Store;
 use super::cache::Backing;
 
-const SURVEY_INTERVAL_MS: u64 = 1000;
+const SCAN_INTERVAL_MS: u64 = 1000;
 /// How many extents' worth an idle log keeps in memory.
 const IDLE_EXTENTS: usize = 4;
 
 #[derive(Default)]
-pub(super) struct Upkeep {
-    next_survey_ms: u64,
-    /// The journal's size at the last survey.
+pub(super) struct Maintenance {
+    next_scan_ms: u64,
+    /// The journal's size at the last scan.
     journal_bytes: usize,
 }
 
@@ -26,19 +26,20 @@ impl Store {
         if self.closed {
             return;
         }
-        self.journal.vouch();
-        if now_ms >= self.upkeep.next_survey_ms {
-            self.upkeep.next_survey_ms = now_ms + SURVEY_INTERVAL_MS;
-            self.survey();
+        self.journal.mark_last_write();
+        if now_ms >= self.maintenance.next_scan_ms {
+            self.maintenance.next_scan_ms = now_ms + SCAN_INTERVAL_MS;
+            self.scan();
         }
     }
 
-    fn survey(&mut self) {
+    /// Visits every log: spills those that are idle, and picks segments to compact.
+    fn scan(&mut self) {
         let extent_bytes = self.budget.extent_bytes;
         let may_compact = self.compaction.waiting.is_empty();
         let (mut unsaved_bytes, mut readers) = (0, 0);
         for (&key, log) in &mut self.logs {
-            log.spared = None;
+            log.pinned = None;
             readers += usize::from(log.active && !log.index.is_empty());
             if !std::mem::take(&mut log.active) && log.cached_bytes() > IDLE_EXTENTS * extent_bytes
             {
@@ -46,7 +47,7 @@ impl Store {
                 self.spills.request(key, log);
             }
             if may_compact && !log.index.is_empty() {
-                let sparse = log.index.survey(extent_bytes as u64);
+                let sparse = log.index.scan(extent_bytes as u64);
                 self.compaction.waiting.extend(sparse.into_iter().map(|file| (key, file)));
             }
             if log.durable {
@@ -58,12 +59,12 @@ impl Store {
 
         // A journal that has gone quiet, or whose room is needed, is retired before it is full.
         let journal_bytes = self.journal.file_bytes();
-        let before = std::mem::replace(&mut self.upkeep.journal_bytes, journal_bytes);
+        let before = std::mem::replace(&mut self.maintenance.journal_bytes, journal_bytes);
         if !self.checkpoint.is_running() {
             self.checkpoint.bound_copies(unsaved_bytes);
             let is_quiet = journal_bytes.abs_diff(before) < extent_bytes || self.space.is_low();
             if is_quiet && journal_bytes > 2 * (extent_bytes + self.checkpoint.cost_bytes()) {
-                self.begin_checkpoint(true);
+                self.roll_journal();
             }
         }
     }

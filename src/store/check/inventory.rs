@@ -6,25 +6,26 @@ use super::Tally;
 use crate::base::ranges::Ranges;
 use crate::message::Batch;
 use crate::store::cache::parts_within;
-use crate::store::coherence::NUMBER_MAX;
 use crate::store::record::{LogKey, LogState, Stamp};
 use crate::store::replay::RecoveredLog;
 use crate::store::segment_index::Extent;
+use crate::store::validation::NUMBER_MAX;
 
 pub(super) const ALL_SEQS: Range<u64> = 0..NUMBER_MAX;
 /// Neighbouring records are indexed as one extent up to this size.
 const EXTENT_BYTES: u32 = 256 << 10;
 
 #[derive(Default)]
-pub(super) struct Account {
+pub(super) struct Inventory {
     /// Messages that are not known to be settled, and of which no copy has been found yet.
-    pub sought: Ranges,
+    pub wanted: Ranges,
     /// Messages that are known to have been enqueued.
     pub expected: Ranges,
     /// Where the journals say that messages are.
     pub indexed: Vec<Extent>,
     pub is_rebuilt: bool,
-    /// Of the messages that have been found. Each is in exactly one of `extents` and `batches`.
+    /// The state of the messages that have been found. Each is in exactly one of `extents` and
+    /// `batches`.
     pub state: LogState,
     pub extents: Vec<Extent>,
     pub batches: Vec<(u64, Stamp, Batch)>,
@@ -32,33 +33,33 @@ pub(super) struct Account {
     spanned: Ranges,
 }
 
-impl Account {
-    /// Seeks the messages that `sought` names, first among the journals' `copies`.
+impl Inventory {
+    /// Looks for the messages that `wanted` names, first among the journals' `copies`.
     pub(super) fn new(
         LogState { next_seq, attempts, dead, .. }: LogState,
-        sought: Ranges,
+        wanted: Ranges,
         mut indexed: Vec<Extent>,
         copies: impl Iterator<Item = (u64, Stamp, Batch)>,
     ) -> Self {
         let state = LogState { next_seq, attempts, dead, ..LogState::default() };
-        let mut account = Self { sought, state, ..Self::default() };
-        copies.for_each(|(seq, stamp, batch)| account.keep_copy(seq, stamp, batch));
-        indexed.retain(|extent| account.sought.overlaps(extent.seqs.clone()));
-        Self { indexed, ..account }
+        let mut inventory = Self { wanted, state, ..Self::default() };
+        copies.for_each(|(seq, stamp, batch)| inventory.keep_copy(seq, stamp, batch));
+        indexed.retain(|extent| inventory.wanted.overlaps(extent.seqs.clone()));
+        Self { indexed, ..inventory }
     }
 
     pub(super) fn recovered(log: RecoveredLog) -> Self {
         let live = log.state.live.clone();
-        let account = Self::new(log.state, live.clone(), log.extents, log.batches.into_iter());
-        Self { expected: live, ..account }
+        let inventory = Self::new(log.state, live.clone(), log.extents, log.batches.into_iter());
+        Self { expected: live, ..inventory }
     }
 
-    /// Counts the sought messages of a batch as found, and returns them.
+    /// Counts the wanted messages of a batch as found, and returns them.
     fn find(&mut self, seq: u64, batch: Batch) -> Vec<(u64, Batch)> {
-        let parts: Vec<_> = parts_within(seq, batch, &self.sought).collect();
+        let parts: Vec<_> = parts_within(seq, batch, &self.wanted).collect();
         for (seq, part) in &parts {
             self.state.add(*seq, part);
-            self.sought.remove(*seq..*seq + u64::from(part.count()));
+            self.wanted.remove(*seq..*seq + u64::from(part.count()));
         }
         parts
     }
@@ -70,7 +71,8 @@ impl Account {
         }
     }
 
-    /// Takes what is sought of a segment's record: where it lies, if that can be indexed.
+    /// Keeps the wanted messages of a segment's record: as an extent if it overlaps nothing that
+    /// has been found, and otherwise as a copy.
     pub(super) fn keep_record(&mut self, record: Extent, stamp: Stamp, batch: Batch) {
         let seq = record.seqs.start;
         if self.spanned.overlaps(record.seqs.clone()) {
@@ -84,7 +86,7 @@ impl Account {
             (before.file, before.end_offset()) == (record.file, record.offset)
                 && before.bytes.saturating_add(record.bytes) <= EXTENT_BYTES
                 && between.start <= between.end
-                && !self.sought.overlaps(between.clone())
+                && !self.wanted.overlaps(between.clone())
                 && !self.spanned.overlaps(between)
         });
         let extent = match before {
@@ -98,7 +100,7 @@ impl Account {
 
     pub(super) fn tally(&self, log: LogKey) -> Tally {
         let (mut lost, mut place, mut counted_to) = (Vec::new(), 1, 0);
-        for (seqs, ()) in self.expected.iter().flat_map(|(seqs, ())| self.sought.within(seqs)) {
+        for (seqs, ()) in self.expected.iter().flat_map(|(seqs, ())| self.wanted.within(seqs)) {
             let start = place + self.state.live.count_within(counted_to..seqs.start);
             (place, counted_to) = (start + seqs.end - seqs.start, seqs.end);
             match lost.last_mut() {

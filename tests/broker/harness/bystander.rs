@@ -21,16 +21,16 @@ pub fn with_memory(mebibytes: u64) -> Broker {
     Broker::stopped().cores(1).flags(&["--memory-limit", &format!("{mebibytes}MiB")])
 }
 
-pub struct Scene<'a> {
+pub struct WatchedBroker<'a> {
     broker: &'a Broker,
     is_over: AtomicBool,
     trips: AtomicU64,
-    /// The quiet client's longest round trip in this lap, and in those before.
+    /// The quiet client's longest round trip in this phase, and in those before.
     worst_micros: AtomicU64,
     earlier_micros: AtomicU64,
 }
 
-impl Deref for Scene<'_> {
+impl Deref for WatchedBroker<'_> {
     type Target = Broker;
 
     fn deref(&self) -> &Broker {
@@ -38,9 +38,9 @@ impl Deref for Scene<'_> {
     }
 }
 
-impl Scene<'_> {
-    /// Ends a part of the abuse, once the quiet client has been served after it.
-    pub fn lap(&self, what: &str) {
+impl WatchedBroker<'_> {
+    /// Ends a phase of the abuse, once the quiet client has been served after it.
+    pub fn end_phase(&self, what: &str) {
         let trips = self.trips.load(SeqCst);
         until("the quiet client", || self.trips.load(SeqCst) > trips + 2);
         let micros = self.worst_micros.swap(0, SeqCst);
@@ -49,7 +49,7 @@ impl Scene<'_> {
     }
 
     /// A thousand times a second, it publishes a message and waits for its delivery.
-    fn be_quiet(&self, mut raw: Raw) {
+    fn run_quiet_client(&self, mut raw: Raw) {
         while !self.is_over.load(SeqCst) {
             let start = Instant::now();
             raw.publish("", "neighbour", Properties::default(), b"ping");
@@ -61,19 +61,20 @@ impl Scene<'_> {
     }
 }
 
-/// Lets the quiet client go, also when the abuser fails.
-struct Curtain<'a>(&'a AtomicBool);
+/// Stops the quiet client, also when the abuser fails.
+struct StopOnDrop<'a>(&'a AtomicBool);
 
-impl Drop for Curtain<'_> {
+impl Drop for StopOnDrop<'_> {
     fn drop(&mut self) {
         self.0.store(true, SeqCst);
     }
 }
 
 impl Broker {
-    /// Starts it, unless it runs, and runs `abuse`. The quiet client must be served throughout,
-    /// and memory stay under the limit. With `LEVERET_TIMED` set, no round trip may take 50 ms.
-    pub fn withstands(self, abuse: impl FnOnce(&Scene)) {
+    /// Starts the broker, unless it runs, and runs `abuse`. The quiet client must be served
+    /// throughout, and memory stay under the limit. With `LEVERET_TIMED` set, no round trip may
+    /// take 50 ms.
+    pub fn withstands(self, abuse: impl FnOnce(&WatchedBroker)) {
         let broker = if self.log().is_empty() { self.started() } else { self };
         let mut quiet = match broker.flags.iter().any(|flag| flag == "--proxy-protocol") {
             true => Raw::open(tunnel(broker.address(), b"PROXY UNKNOWN\r\n", None)),
@@ -82,32 +83,38 @@ impl Broker {
         quiet.must(QueueDeclare { queue: b"neighbour", exclusive: true, ..Default::default() });
         quiet.consume("neighbour", true);
         let [trips, worst_micros, earlier_micros] = Default::default();
-        let scene =
-            Scene { broker: &broker, is_over: false.into(), trips, worst_micros, earlier_micros };
+        let watched = WatchedBroker {
+            broker: &broker,
+            is_over: false.into(),
+            trips,
+            worst_micros,
+            earlier_micros,
+        };
         thread::scope(|scope| {
-            scope.spawn(|| scene.be_quiet(quiet));
-            let _curtain = Curtain(&scene.is_over);
-            abuse(&scene);
-            scene.lap("round trip");
+            scope.spawn(|| watched.run_quiet_client(quiet));
+            let _stop = StopOnDrop(&watched.is_over);
+            abuse(&watched);
+            watched.end_phase("round trip");
         });
         let limit = broker.logged("and at most ");
         let (peak, limit) = (broker.peak_bytes() >> 20, limit.split(' ').next().unwrap());
         print!("[peak {peak} of {limit} MiB] ");
-        let worst = Duration::from_micros(scene.earlier_micros.into_inner());
+        let worst = Duration::from_micros(watched.earlier_micros.into_inner());
         assert!(peak < limit.parse().unwrap(), "it took {peak} MiB");
         if std::env::var_os("LEVERET_TIMED").is_some() {
             assert!(worst < ROUND_TRIP_MAX, "the quiet client waited for {worst:?}");
         }
     }
 
-    /// Gives it a port for TLS, with a certificate of the authority in `ca.pem`.
+    /// Gives the broker a port for TLS, with a certificate of the authority in `ca.pem`.
     pub fn with_tls(self) -> Self {
         let file = self.path("broker.pem");
         super::Authority::new(&self.path("ca.pem")).issue("broker", &file);
         self.flags(&["--tls-listen", "127.0.0.1:0", "--tls-cert", file.to_str().unwrap()])
     }
 
-    /// Without the store's files, which it opens and closes as it needs.
+    /// How many descriptors the broker has open, apart from the store's files,
+    /// which it opens and closes as it needs.
     pub fn descriptors(&self) -> usize {
         let open = std::fs::read_dir(format!("/proc/{}/fd", self.pid().as_raw_nonzero())).unwrap();
         let targets = open.filter_map(|entry| entry.ok()?.path().read_link().ok());

@@ -1,4 +1,5 @@
-//! Wrong passwords slow their source. Only lower bounds on time are asserted, which load cannot break.
+//! Wrong passwords slow their source. Only lower bounds on time are asserted, which load cannot
+//! break.
 
 use std::thread;
 use std::time::{Duration, Instant};

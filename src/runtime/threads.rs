@@ -7,9 +7,9 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail};
 use crossbeam_channel::{Receiver, Sender};
 
-use super::catalog_thread::{self, Order};
-use super::clock::ClockKeeper;
-use super::event_loop::{EventLoop, ShardInput, Wiring};
+use super::catalog_thread::{self, CatalogInput};
+use super::clock::ClockRecorder;
+use super::event_loop::{EventLoop, ShardInput, ShardResources};
 use super::{DataFolder, MailboxSender, executor, host, mailbox};
 use crate::base::ids::{ShardId, Version};
 use crate::base::settings::Settings;
@@ -22,16 +22,17 @@ use crate::topology::UserDef;
 /// How long a stop may take. Only a disk that takes no writes makes it last this long.
 const STOP_TIMEOUT: Duration = Duration::from_secs(20);
 
-pub(super) struct Crew {
+pub(super) struct Threads {
     pub shards: Arc<[MailboxSender<ShardInput>]>,
-    pub catalog: Sender<Order>,
+    pub catalog: Sender<CatalogInput>,
     /// Each shard reports once when it is up, and once when it has stopped.
     reports: Receiver<Result<()>>,
     catalog_thread: JoinHandle<()>,
 }
 
-impl Crew {
-    /// Returns once all are up. Shards are pinned to `cpus` in turn, if there are any.
+impl Threads {
+    /// Recovers the folder, and returns once every shard is running.
+    /// Shards are pinned to `cpus` in turn, if there are any.
     pub(super) fn start(
         folder: &Arc<DataFolder>,
         settings: &Settings,
@@ -54,17 +55,17 @@ impl Crew {
                 .with_context(|| {
                     format!("cannot recover {path}; `leveret check --data-dir {path}` says more")
                 })?;
-        let keeper = ClockKeeper::start(&mut storage)?;
+        let recorder = ClockRecorder::start(&mut storage)?;
         folder.space().keep_reserve(floor_bytes);
 
-        let (to_catalog, orders) = crossbeam_channel::unbounded();
+        let (to_catalog, inputs) = crossbeam_channel::unbounded();
         let (senders, mailboxes): (Vec<_>, Vec<_>) =
             (0..settings.shards).map(|_| mailbox()).collect::<Result<_, _>>()?;
         let (shards, topology, clock) =
-            (Arc::<[_]>::from(senders), Arc::new(topology), keeper.clock());
+            (Arc::<[_]>::from(senders), Arc::new(topology), recorder.clock());
         let (report, reports) = crossbeam_channel::unbounded();
         for ((id, mailbox), recovered) in (0..).map(ShardId).zip(mailboxes).zip(recovered) {
-            let wiring = Wiring {
+            let resources = ShardResources {
                 mailbox,
                 peers: shards.clone(),
                 catalog: to_catalog.clone(),
@@ -78,20 +79,24 @@ impl Crew {
                 Shard::new(Start { id, settings, topology, recovered, seed, now_ms })
             };
             let (cpu, report) = (cpus.iter().copied().cycle().nth(id.index()), report.clone());
-            let run = move || run_shard(cpu, make, wiring, |outcome| _ = report.send(outcome));
+            let run = move || run_shard(cpu, make, resources, |outcome| _ = report.send(outcome));
             thread::Builder::new().name(format!("shard-{}", id.0)).spawn(run)?;
         }
         drop(topology);
         (0..settings.shards).try_for_each(|_| reports.recv()?)?;
 
         let (peers, folder) = (shards.clone(), folder.clone());
-        let upkeep = move || folder.space().keep_reserve(floor_bytes);
-        let run = move || catalog_thread::run(catalog, storage, keeper, &orders, &peers, upkeep);
+        let send = move |shard: ShardId, envelope| {
+            peers[shard.index()].send(ShardInput::Envelope(envelope))
+        };
+        let maintain = move || folder.space().keep_reserve(floor_bytes);
+        let run = move || catalog_thread::run(catalog, storage, recorder, &inputs, send, maintain);
         let catalog_thread = thread::Builder::new().name("catalog".into()).spawn(run)?;
         Ok(Self { shards, catalog: to_catalog, reports, catalog_thread })
     }
 
-    /// The first shard passes the word on. The catalog serves them until all have stopped.
+    /// Tells the first shard to stop, which tells the others. The catalog stops last, as the shards
+    /// need it until then.
     pub(super) fn stop(self) -> Result<()> {
         let commands = vec![Command::Shard(ToShard::Stop)];
         self.shards[0]
@@ -104,7 +109,7 @@ impl Crew {
             };
             outcome?;
         }
-        _ = self.catalog.send(Order::Stop);
+        _ = self.catalog.send(CatalogInput::Stop);
         self.catalog_thread.join().expect("a panic aborts");
         Ok(())
     }
@@ -114,12 +119,12 @@ impl Crew {
 fn run_shard(
     cpu: Option<usize>,
     make: impl FnOnce() -> Shard,
-    wiring: Wiring,
+    resources: ShardResources,
     report: impl Fn(Result<()>),
 ) {
     match executor::new(cpu) {
         Ok(executor) => executor.run(async {
-            match EventLoop::new(make(), wiring) {
+            match EventLoop::new(make(), resources) {
                 Ok(event_loop) => {
                     report(Ok(()));
                     event_loop.run().await;

@@ -1,4 +1,7 @@
-//! Which of a shard's many sources have woken its one task.
+//! What has woken a shard's task.
+//!
+//! One task serves all of a shard's sockets, its timer and its disk. Each of those has a waker of
+//! its own, which queues its [`WakeSource`], so that the task need not poll them all.
 
 use std::cell::RefCell;
 use std::collections::VecDeque;
@@ -6,26 +9,27 @@ use std::sync::Arc;
 use std::task::{Wake, Waker};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Source {
+pub(super) enum WakeSource {
     /// Some socket has input, or the doorbell has rung.
-    Inputs,
+    Poller,
+    /// The socket in this connection slot has room to write.
     Writable(u32),
     Timer,
     Disk,
 }
 
 #[derive(Default)]
-struct Ready {
-    sources: VecDeque<Source>,
+struct Wakeups {
+    sources: VecDeque<WakeSource>,
     task: Option<Waker>,
 }
 
 thread_local! {
     // Every source is woken by the reactor of the thread that polled it.
-    static READY: RefCell<Ready> = RefCell::default();
+    static WAKEUPS: RefCell<Wakeups> = RefCell::default();
 }
 
-struct SourceWaker(Source);
+struct SourceWaker(WakeSource);
 
 impl Wake for SourceWaker {
     fn wake(self: Arc<Self>) {
@@ -33,30 +37,30 @@ impl Wake for SourceWaker {
     }
 }
 
-impl Source {
+impl WakeSource {
     pub(super) fn waker(self) -> Waker {
         Arc::new(SourceWaker(self)).into()
     }
 
     pub(super) fn wake(self) {
-        let task = READY.with_borrow_mut(|ready| {
-            ready.sources.push_back(self);
-            ready.task.take()
+        let task = WAKEUPS.with_borrow_mut(|wakeups| {
+            wakeups.sources.push_back(self);
+            wakeups.task.take()
         });
         task.into_iter().for_each(Waker::wake);
     }
 }
 
-pub(super) fn next() -> Option<Source> {
-    READY.with_borrow_mut(|ready| ready.sources.pop_front())
+pub(super) fn next() -> Option<WakeSource> {
+    WAKEUPS.with_borrow_mut(|wakeups| wakeups.sources.pop_front())
 }
 
 /// Waits until some source is ready.
 pub(super) async fn any() {
     std::future::poll_fn(|cx| {
-        READY.with_borrow_mut(|ready| {
-            if ready.sources.is_empty() {
-                ready.task = Some(cx.waker().clone());
+        WAKEUPS.with_borrow_mut(|wakeups| {
+            if wakeups.sources.is_empty() {
+                wakeups.task = Some(cx.waker().clone());
                 return std::task::Poll::Pending;
             }
             std::task::Poll::Ready(())

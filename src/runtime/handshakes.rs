@@ -1,7 +1,7 @@
 //! What comes before AMQP: the PROXY header and the TLS handshake.
 //!
-//! They run on the listener's thread, as a signature takes longer than a shard may be kept from
-//! its sockets. Each client is a task, so a slow one delays nobody.
+//! Both run on the listener's thread, as a TLS signature would keep a shard from its sockets for
+//! too long. Each client is a task, so a slow one delays nobody.
 
 use std::collections::VecDeque;
 use std::io::{self, ErrorKind};
@@ -14,40 +14,51 @@ use tokio::io::{AsyncReadExt, Interest};
 use tokio::net::TcpStream;
 use tokio::task::JoinHandle;
 
-use super::listener::Client;
 use super::proxy_header;
 use crate::base::limits::{HANDSHAKE_TIMEOUT_MS, LOBBY_CLIENTS_MAX, PROXY_HEADER_MAX_BYTES};
 use crate::base::peer::Peer;
 use crate::tls::{Acceptor, ServerSession};
 
-/// What a listener's clients must go through.
+/// An accepted connection that no shard has yet.
+pub(super) struct Client {
+    pub stream: std::net::TcpStream,
+    pub peer: Peer,
+    pub tls: Option<Box<ServerSession>>,
+}
+
+/// What a listener expects of its clients before AMQP.
 #[derive(Clone)]
-pub(super) struct Formalities {
+pub(super) struct ListenerOptions {
     pub has_proxy_header: bool,
     pub tls: Option<Arc<Acceptor>>,
 }
 
-/// The clients that may still be going through them, oldest first.
-#[derive(Default)]
-pub(super) struct Lobby(VecDeque<(SocketAddr, JoinHandle<()>)>);
+struct Handshake {
+    remote: SocketAddr,
+    task: JoinHandle<()>,
+}
 
-impl Lobby {
-    /// Calls `admit` once the client is through, which is at once if nothing is asked of it.
-    pub(super) async fn enter(
+/// One listener's handshakes, oldest first. Those that have finished are removed lazily.
+#[derive(Default)]
+pub(super) struct Handshakes(VecDeque<Handshake>);
+
+impl Handshakes {
+    /// Calls `admit` when the handshake has succeeded, or at once if the listener needs none.
+    pub(super) async fn start(
         &mut self,
         client: Client,
-        formalities: &Formalities,
+        options: &ListenerOptions,
         admit: impl FnOnce(Client) + Send + 'static,
     ) {
-        if !formalities.has_proxy_header && formalities.tls.is_none() {
+        if !options.has_proxy_header && options.tls.is_none() {
             return admit(client);
         }
         self.make_room();
-        let (Client { stream, mut peer, .. }, formalities) = (client, formalities.clone());
+        let (Client { stream, mut peer, .. }, options) = (client, options.clone());
         let remote = peer.remote;
         let task = tokio::spawn(async move {
             let limit = Duration::from_millis(HANDSHAKE_TIMEOUT_MS);
-            let outcome = tokio::time::timeout(limit, formalities.complete(stream, &mut peer));
+            let outcome = tokio::time::timeout(limit, options.complete(stream, &mut peer));
             match outcome
                 .await
                 .unwrap_or_else(|_| Err(anyhow!("its handshake took over {limit:?}")))
@@ -59,19 +70,21 @@ impl Lobby {
                 }
             }
         });
-        self.0.push_back((remote, task));
-        // Those who are in go on before another comes, so that a crowd waits in the kernel.
+        self.0.push_back(Handshake { remote, task });
+        // Running handshakes advance before the next accept, so a burst waits in the listen
+        // backlog.
         tokio::task::yield_now().await;
     }
 
-    /// Turning newcomers away instead would let a few silent sockets lock everybody out.
+    /// Aborts the oldest handshake if there are too many. Refusing new clients instead would let
+    /// silent sockets lock everybody out.
     fn make_room(&mut self) {
-        while self.0.pop_front_if(|(_, task)| task.is_finished()).is_some() {}
+        while self.0.pop_front_if(|it| it.task.is_finished()).is_some() {}
         if self.0.len() >= LOBBY_CLIENTS_MAX {
-            self.0.retain(|(_, task)| !task.is_finished());
+            self.0.retain(|it| !it.task.is_finished());
         }
         if self.0.len() >= LOBBY_CLIENTS_MAX
-            && let Some((remote, task)) = self.0.pop_front()
+            && let Some(Handshake { remote, task }) = self.0.pop_front()
         {
             task.abort();
             tracing::warn!(
@@ -81,7 +94,7 @@ impl Lobby {
     }
 }
 
-impl Formalities {
+impl ListenerOptions {
     /// Gives `None` for a health check, which connects and leaves.
     async fn complete(
         &self,
@@ -90,7 +103,7 @@ impl Formalities {
     ) -> Result<Option<Client>> {
         let mut stream = TcpStream::from_std(stream)?;
         if self.has_proxy_header {
-            if has_left(&stream).await {
+            if has_hung_up(&stream).await {
                 return Ok(None);
             }
             if let Some((remote, local)) = read_proxy_header(&mut stream).await?.ends {
@@ -100,12 +113,12 @@ impl Formalities {
         }
         let mut session = None;
         if let Some(acceptor) = &self.tls {
-            if has_left(&stream).await {
+            if has_hung_up(&stream).await {
                 return Ok(None);
             }
             let config = acceptor.amqp();
             let session = session.insert(Box::new(ServerSession::accept(config.clone())?));
-            if let Err(error) = shake_hands(&stream, session).await {
+            if let Err(error) = tls_handshake(&stream, session).await {
                 session.close(|bytes| stream.try_write(bytes));
                 return Err(error);
             }
@@ -115,11 +128,11 @@ impl Formalities {
     }
 }
 
-async fn has_left(stream: &TcpStream) -> bool {
+async fn has_hung_up(stream: &TcpStream) -> bool {
     !matches!(stream.peek(&mut [0]).await, Ok(1))
 }
 
-/// Takes no byte of what follows the header.
+/// Reads the PROXY header, and leaves every byte after it in the socket.
 async fn read_proxy_header(stream: &mut TcpStream) -> Result<proxy_header::Header> {
     let (mut input, mut taken) = (vec![0; PROXY_HEADER_MAX_BYTES], 0);
     loop {
@@ -134,7 +147,7 @@ async fn read_proxy_header(stream: &mut TcpStream) -> Result<proxy_header::Heade
     }
 }
 
-async fn shake_hands(stream: &TcpStream, session: &mut ServerSession) -> Result<()> {
+async fn tls_handshake(stream: &TcpStream, session: &mut ServerSession) -> Result<()> {
     let mut first = [0];
     stream.peek(&mut first).await?;
     ensure!(first != *b"A", "it speaks plain AMQP, and this port is for TLS (amqps://)");
