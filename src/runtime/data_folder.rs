@@ -2,7 +2,7 @@
 
 use std::fs::{self, File};
 use std::io::{self, Read};
-use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -16,8 +16,9 @@ use super::files::{make_private_folder, private_file, write_atomically};
 use super::folder_lock::FolderLock;
 use crate::store::{FileName, Folder, Repairable};
 
-/// Raised by any change that an older release could misread.
-const FORMAT_VERSION: u32 = 1;
+/// Raised by any change that an older release could misread. Format 2 only adds kinds of record
+/// to format 1, so a folder needs no conversion.
+const FORMAT_VERSION: u32 = 2;
 const FORMAT_FILE: &str = "format";
 const CATALOG_FILE: &str = "catalog.redb";
 const MESSAGES_FOLDER: &str = "messages";
@@ -31,18 +32,33 @@ pub struct DataFolder {
     lock: Arc<FolderLock>,
 }
 
-/// Whether the folder has been set up. Fails if its format is not this release's.
-fn has_format(root: &Path) -> Result<bool> {
+/// The folder's format, or `None` if it has not been set up. Fails if this release cannot read it.
+fn read_format(root: &Path) -> Result<Option<u32>> {
     let text = match fs::read_to_string(root.join(FORMAT_FILE)) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(false),
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
         text => text?,
     };
     let version: u32 = text.trim().parse().context("its `format` file holds no number")?;
     ensure!(
-        version == FORMAT_VERSION,
-        "it has format {version}, and this leveret reads only {FORMAT_VERSION}; use a newer one"
+        (1..=FORMAT_VERSION).contains(&version),
+        "it has format {version}, and this leveret reads only 1 to {FORMAT_VERSION}; use a newer one"
     );
-    Ok(true)
+    Ok(Some(version))
+}
+
+/// Marks a folder of an older format as this release's, before a journal is written in it. An
+/// older release then refuses the folder, instead of taking new kinds of record for damage.
+fn raise_format(root: &Path, found: u32) -> Result<()> {
+    if found < FORMAT_VERSION {
+        // One digit changes in place, which is atomic and needs no room on most file systems.
+        let write = || {
+            let file = File::options().write(true).open(root.join(FORMAT_FILE))?;
+            file.write_all_at(format!("{FORMAT_VERSION}\n").as_bytes(), 0)?;
+            file.sync_data()
+        };
+        DiskSpace::of(root)?.with_reserve(write).context("its `format` file")?;
+    }
+    Ok(())
 }
 
 /// Root can write in any user's folder, and would leave files there that its broker cannot open.
@@ -79,9 +95,8 @@ fn set_up(root: &Path, created: usize) -> io::Result<()> {
     parents.flat_map(File::open).try_for_each(|parent| parent.sync_all())
 }
 
-fn expect_format(root: &Path) -> Result<()> {
-    ensure!(has_format(root)?, "it has no `format` file, so no leveret has used it");
-    Ok(())
+fn expect_format(root: &Path) -> Result<u32> {
+    read_format(root)?.context("it has no `format` file, so no leveret has used it")
 }
 
 impl DataFolder {
@@ -93,11 +108,12 @@ impl DataFolder {
             let mut lock = FolderLock::on_this_host(root)?;
             // The format is checked before the `lock` file is made, and again once no other host
             // can be setting the folder up.
-            has_format(root)?;
+            read_format(root)?;
             check_owner(root)?;
             lock.exclude_other_hosts(root)?;
-            if !has_format(root)? {
-                set_up(root, created)?;
+            match read_format(root)? {
+                Some(found) => raise_format(root, found)?,
+                None => set_up(root, created)?,
             }
             make_private_folder(&root.join(MESSAGES_FOLDER))?;
             Ok(lock)
@@ -214,6 +230,8 @@ impl Repairable for &DataFolder {
     }
 
     fn add(&mut self, file: FileName, bytes: &[u8]) -> io::Result<()> {
+        let raised = expect_format(&self.root).and_then(|found| raise_format(&self.root, found));
+        raised.map_err(|error| io::Error::other(format!("{error:#}")))?;
         write_atomically(&self.messages, &file.to_string(), bytes)
     }
 }

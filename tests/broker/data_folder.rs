@@ -83,10 +83,28 @@ fn check_of_a_folder_without_a_lock_file_makes_none() {
 #[test]
 fn newer_format_is_refused_untouched() {
     let mut broker = used_broker(1);
-    fs::write(broker.data_dir().join("format"), "2\n").unwrap();
+    fs::write(broker.data_dir().join("format"), "3\n").unwrap();
     let before = snapshot(&broker.data_dir());
-    assert!(broker.refusal().contains("it has format 2"));
+    assert!(broker.refusal().contains("it has format 3"));
     assert!(snapshot(&broker.data_dir()) == before);
+}
+
+#[test]
+fn older_format_is_raised_by_a_start_or_a_repair_and_not_by_a_check() {
+    let mut broker = used_broker(1);
+    let format = broker.data_dir().join("format");
+    fs::write(&format, "1\n").unwrap();
+    assert!(on_folder(&broker, &["check", "--repair"]).status.success());
+    assert_eq!(fs::read(&format).unwrap(), b"1\n", "there was nothing to repair");
+    broker.restart(1);
+    assert_eq!(broker.client().count("0"), Some(1));
+    assert_eq!(fs::read(&format).unwrap(), b"2\n");
+
+    broker.stop();
+    fs::write(&format, "1\n").unwrap();
+    broker.files(".journal").iter().for_each(|journal| fs::remove_file(journal).unwrap());
+    on_folder(&broker, &["check", "--repair"]);
+    assert_eq!(fs::read(&format).unwrap(), b"2\n");
 }
 
 #[test]
