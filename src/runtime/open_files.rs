@@ -1,7 +1,7 @@
 //! Which files a shard keeps open.
 //!
 //! The kernel may forget a write-back error once no descriptor holds the file, and a sync through
-//! a new one would then succeed. So a file stays open from a write until its sync.
+//! a new one would then succeed. So a file stays open from a durable write until its sync.
 
 use std::collections::VecDeque;
 use std::rc::Rc;
@@ -14,7 +14,7 @@ const OPEN_MAX: usize = 32;
 /// for reads, which thus never wait for a segment's sync.
 const UNSYNCED_SEGMENTS_MAX: usize = 24;
 
-struct Entry<F> {
+struct OpenFile<F> {
     name: FileName,
     file: Rc<F>,
     is_unsynced: bool,
@@ -22,7 +22,7 @@ struct Entry<F> {
 
 pub(super) struct OpenFiles<F> {
     /// The one used last is at the back.
-    entries: VecDeque<Entry<F>>,
+    entries: VecDeque<OpenFile<F>>,
 }
 
 impl<F> Default for OpenFiles<F> {
@@ -32,7 +32,7 @@ impl<F> Default for OpenFiles<F> {
 }
 
 impl<F> OpenFiles<F> {
-    fn take(&mut self, name: FileName) -> Option<Entry<F>> {
+    fn take(&mut self, name: FileName) -> Option<OpenFile<F>> {
         self.entries.remove(self.entries.iter().rposition(|it| it.name == name)?)
     }
 
@@ -43,7 +43,8 @@ impl<F> OpenFiles<F> {
         Some(file)
     }
 
-    /// If another track has opened it meanwhile, that descriptor stays, as it may have been written.
+    /// If another track has opened the file meanwhile, its descriptor stays, as that may have
+    /// been written through.
     pub(super) fn insert(&mut self, name: FileName, file: F) -> Rc<F> {
         if let Some(earlier) = self.get(name) {
             return earlier;
@@ -54,7 +55,7 @@ impl<F> OpenFiles<F> {
             self.entries.remove(oldest);
         }
         let file = Rc::new(file);
-        self.entries.push_back(Entry { name, file: file.clone(), is_unsynced: false });
+        self.entries.push_back(OpenFile { name, file: file.clone(), is_unsynced: false });
         file
     }
 

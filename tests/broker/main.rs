@@ -1,6 +1,7 @@
 //! The real binary, driven through real clients. One file for each topic.
 
 mod harness;
+mod json_values;
 
 mod access;
 mod api_authorisation;
@@ -18,8 +19,6 @@ mod durability;
 mod explain;
 mod features;
 mod full_disk;
-mod guessing;
-mod json_values;
 mod leaks;
 mod lifecycle;
 mod limits;
@@ -38,3 +37,4 @@ mod stored_data;
 mod time_in_queue;
 mod tls;
 mod transactions;
+mod wrong_passwords;

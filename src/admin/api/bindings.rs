@@ -14,7 +14,7 @@ use crate::admin::call::Call;
 use crate::admin::failure::{Failure, Outcome};
 use crate::admin::json::{FieldTable, ShortText, table, text};
 use crate::admin::listing::{Record, fields};
-use crate::admin::response::done;
+use crate::admin::response::no_content;
 use crate::admin::stats::ManagementDb;
 use crate::base::ids::{ConnectionAddr, Name};
 use crate::command::BindingRequest;

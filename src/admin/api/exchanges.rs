@@ -11,7 +11,7 @@ use crate::admin::call::Call;
 use crate::admin::failure::{Failure, Outcome};
 use crate::admin::json::{FieldTable, ShortText, default_true, lenient, table, text};
 use crate::admin::listing::{Record, fields};
-use crate::admin::response::done;
+use crate::admin::response::{done, no_content};
 use crate::admin::stats::ManagementDb;
 use crate::topology::{DEFAULT_EXCHANGE, ExchangeDef};
 

@@ -7,7 +7,6 @@ use crate::admin::broker::{Broker, Listener, VERSION};
 use crate::admin::call::Call;
 use crate::admin::failure::{Failure, Outcome};
 use crate::admin::json::merged;
-use crate::base::ids::Name;
 use crate::admin::response::no_content;
 use crate::admin::stats::{CHURN, DEPTH_FIELDS, MessageStats, NodeTotals, RateCounters};
 use crate::protocol::amqp091::server::RABBITMQ_LEVEL;

@@ -16,7 +16,7 @@ use crate::admin::connections;
 use crate::admin::failure::{Failure, Outcome};
 use crate::admin::json::{FieldTable, ShortText, default_true, lenient, merged, table, text};
 use crate::admin::listing::{Record, fields, value_at};
-use crate::admin::response::done;
+use crate::admin::response::{done, no_content};
 use crate::admin::stats::{
     ConnectionKey, Depth, ManagementDb, MessageStats, QueueStats, Rate, RateCounters, rounded,
     time_in_queue,
@@ -42,7 +42,7 @@ pub(super) struct QueueEntry {
 }
 
 impl QueueEntry {
-    pub(super) fn declaration(&mut self) -> Result<QueueDeclare<'_>, Failure> {
+    pub(super) fn declaration(&mut self) -> Result<QueueSpec<'_>, Failure> {
         let (queue, FieldTable(arguments)) = (&self.name.0, &mut self.arguments);
         if queue.is_empty() {
             return Err(Failure::bad("a queue needs a name"));

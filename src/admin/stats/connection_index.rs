@@ -96,7 +96,7 @@ impl ConnectionIndex {
         };
         let traffic =
             self.traffic.entry(connection.addr).or_insert_with(|| RateCounters::new(opened()));
-        traffic.set_totals(connection.bytes);
+        traffic.set_totals([connection.bytes.read, connection.bytes.written]);
         traffic.end_interval(now);
         for channel in &connection.channels {
             let events = self.channel_events.entry(channel.addr);

@@ -11,7 +11,7 @@ use super::rates::RateCounters;
 use crate::base::ids::{ExchangeId, IdMap, Name, QueueId};
 use crate::catalog::Bindings;
 use crate::runtime::Feed;
-use crate::stats::{Activity, EVENTS, QueueReport, Unroutable, Waits};
+use crate::stats::{ExchangeCount, Activity, EVENTS, QueueReport, Unroutable, Waits};
 use crate::topology::{Change, Destination, Entity, QueueDef, RoutingTable, Topology};
 
 /// A queue has these once its shard has reported on it.
@@ -187,7 +187,7 @@ impl ManagementDb {
         self.unroutable.absorb(activity.unroutable, |id| self.topology.exchange(id).is_some());
         self.now_ms = activity.now_ms;
         self.depths.set_totals(depths(self.backlog.ready, self.backlog.unacked));
-        for (id, [published, routed]) in activity.exchanges {
+        for (id, ExchangeCount { published, routed }) in activity.exchanges {
             if self.topology.exchange(id).is_some() {
                 let counters = self
                     .exchange_counters
