@@ -6,7 +6,7 @@ import unittest
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[2] / "perf"))
-from verdicts import chance_of, compare, rate_needed  # noqa: E402
+from lib.verdicts import chance_of, compare, rate_needed  # noqa: E402
 
 WORKLOADS = [f"workload-{n}" for n in range(13)]
 

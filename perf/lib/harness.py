@@ -15,9 +15,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from wire import Client
+from lib.amqp import Client
 
-PERF = Path(__file__).resolve().parent
+PERF = Path(__file__).resolve().parents[1]
 LEVERET = os.environ.get("LEVERET", str(PERF.parent / "target/release/leveret"))
 SCRATCH = os.environ.get("TMPDIR", "/var/tmp")
 # As `leveret perf` places them.

@@ -7,8 +7,9 @@ import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, LogLocator, NullLocator
-from survey import Runs
-from tables import NAMES, is_paced, rate
+
+from lib.measurements import Runs
+from lib.tables import NAMES, is_paced, rate
 
 # From Okabe and Ito's palette, which the colour-blind can tell apart.
 COLOURS = {"leveret": "#0072b2", "busy-poll": "#56b4e9", "rabbitmq": "#e69f00", "relay": "#555555", "disk": "#009e73"}

@@ -10,15 +10,14 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from urllib.parse import quote
 
-import footprint
-import lab
+from lib import footprint, harness
 
 # The runs of each workload against each side, and each footprint's values.
-Runs = dict[str, dict[str, list[lab.Run]]]
+Runs = dict[str, dict[str, list[harness.Run]]]
 Values = dict[str, list[float]]
 
 # On one CPU, so that the generator keeps the other to itself.
-TWO_SHARDS = ["--uri", "leveret", "--broker-cpus", f"{lab.BROKER_CPU},{lab.BROKER_CPU}"]
+TWO_SHARDS = ["--uri", "leveret", "--broker-cpus", f"{harness.BROKER_CPU},{harness.BROKER_CPU}"]
 STARTED = {
     "leveret": ["--uri", "leveret"],
     "busy-poll": ["--uri", "leveret", "--serve-options=--busy-poll"],
@@ -41,17 +40,17 @@ BACKLOG_MESSAGES = 200_000
 
 
 class Survey:
-    def __init__(self, rabbitmq: lab.Broker, tls_uri: str, seconds: float | None) -> None:
+    def __init__(self, rabbitmq: harness.Broker, tls_uri: str, seconds: float | None) -> None:
         self.rabbitmq, self.tls_uri, self.seconds = rabbitmq, tls_uri, seconds
         self.failures: list[str] = []
 
-    def run(self, file: Path, side: str, seconds: float) -> lab.Run:
+    def run(self, file: Path, side: str, seconds: float) -> harness.Run:
         flags = STARTED.get(side)
         if flags is None:
             flags = self.rabbitmq.flags(self.tls_uri if file.stem == "tls" else "")
             flags += SMALLER.get(file.stem, "").split()
-        run = lab.generate(file, *flags, "--time", self.seconds or seconds, "--warmup", 0.3)
-        print(f"{file.stem} on {side}: {lab.scaled(run.rate)} a second", file=sys.stderr)
+        run = harness.generate(file, *flags, "--time", self.seconds or seconds, "--warmup", 0.3)
+        print(f"{file.stem} on {side}: {harness.scaled(run.rate)} a second", file=sys.stderr)
         if side not in STARTED:
             self.rabbitmq.calm()
         return run
@@ -60,24 +59,24 @@ class Survey:
         runs: Runs = {}
         for file, sides in sides_of.items():
             usable = [side for side in dict.fromkeys(sides) if side in STARTED or file.stem not in NEEDS_PLUGIN]
-            measured: dict[str, list[lab.Run]] = {side: [] for side in usable}
+            measured: dict[str, list[harness.Run]] = {side: [] for side in usable}
             try:
                 for side in usable * repeat:
                     measured[side].append(self.run(file, side, seconds))
                 runs[file.stem] = measured
-            except lab.RunFailed as failure:
+            except harness.RunFailed as failure:
                 self.failures.append(str(failure))
         return runs
 
     def backlogs(self, repeat: int) -> Runs:
         phases = {"backlog-fill": "-y 0 -c 5000 -C", "backlog-drain": "-x 0 -q 1000 -D"}
         runs: Runs = {phase: {} for phase in phases}
-        with lab.leveret() as ours:
+        with harness.leveret() as ours:
             for side, broker in [("leveret", ours), ("rabbitmq", self.rabbitmq)] * repeat:
                 # More for leveret, or its runs would be over before they could be timed.
                 count, queue = BACKLOG_MESSAGES * (10 if broker is ours else 1), f"backlog-{uuid.uuid4()}"
                 for phase, flags in phases.items():
-                    run = lab.generate(*broker.flags(), "-u", queue, "-s", 256, *flags.split(), count)
+                    run = harness.generate(*broker.flags(), "-u", queue, "-s", 256, *flags.split(), count)
                     runs[phase].setdefault(side, []).append(run)
                 broker.calm()
         return runs
@@ -94,7 +93,7 @@ def beside_rabbitmq(port: int, seconds: float | None) -> Iterator[Survey]:
         command = ["openssl", *request.split(), *extensions.split(), "-out", cert, "-keyout", key]
         subprocess.run(command, capture_output=True, check=True)
         settings = f"listeners.ssl.1 = 127.0.0.1:{port + 1}\nssl_options.certfile = {cert}\nssl_options.keyfile = {key}"
-        broker = stack.enter_context(lab.rabbitmq(port, settings=f"{settings}\nssl_options.verify = verify_none"))
+        broker = stack.enter_context(harness.rabbitmq(port, settings=f"{settings}\nssl_options.verify = verify_none"))
         broker.calm()
         yield Survey(broker, f"amqps://127.0.0.1:{port + 1}?cacertfile={quote(cert)}", seconds)
 

@@ -4,12 +4,12 @@ from collections.abc import Iterator
 from configparser import ConfigParser
 from statistics import median
 
-import lab
-from survey import SMALLER, Runs, Values
-from verdicts import rate_needed
+from lib import harness
+from lib.measurements import SMALLER, Runs, Values
+from lib.verdicts import rate_needed
 
 Row = dict[str, str]
-Sides = dict[str, list[lab.Run]]
+Sides = dict[str, list[harness.Run]]
 
 NAMES = {
     "leveret": "leveret",
@@ -31,7 +31,7 @@ class Goals(ConfigParser):
 
 
 GOALS = Goals(interpolation=None, delimiters="=")
-GOALS.read(lab.PERF / "goals.ini")
+GOALS.read(harness.PERF / "goals.ini")
 
 
 def shares(goal: str) -> dict[str, float]:
@@ -42,20 +42,20 @@ def feature_goal(name: str) -> dict[str, float]:
     return shares(GOALS["features"].get(name, GOALS["features"]["others"]))
 
 
-def rate(runs: list[lab.Run]) -> float:
+def rate(runs: list[harness.Run]) -> float:
     return median(run.rate for run in runs)
 
 
-def cpu(runs: list[lab.Run]) -> float:
+def cpu(runs: list[harness.Run]) -> float:
     return median(run.cpu for run in runs)
 
 
-def nanos_each(runs: list[lab.Run]) -> float:
+def nanos_each(runs: list[harness.Run]) -> float:
     return median(run.nanos_each for run in runs)
 
 
-def load(runs: list[lab.Run]) -> str:
-    return f"{cpu(runs):.0%}, {lab.duration(nanos_each(runs))}"
+def load(runs: list[harness.Run]) -> str:
+    return f"{cpu(runs):.0%}, {harness.duration(nanos_each(runs))}"
 
 
 def is_paced(sides: Sides) -> bool:
@@ -74,7 +74,7 @@ def verdict(holds: bool) -> str:
 def rate_row(name: str, sides: Sides) -> Row:
     def shown(side: str) -> str:
         is_floor = median(run.fields["generator_busy"] for run in sides[side]) > 0.9 and not is_paced(sides)
-        return lab.scaled(rate(sides[side])) + " †" * is_floor + " ‡" * (side == "rabbitmq" and name in SMALLER)
+        return harness.scaled(rate(sides[side])) + " †" * is_floor + " ‡" * (side == "rabbitmq" and name in SMALLER)
 
     ours, speed = sides["leveret"], speeds(sides)
     rates = [run.rate for run in ours]
@@ -90,7 +90,7 @@ def rate_row(name: str, sides: Sides) -> Row:
     if peer := sides.get("rabbitmq"):
         row["RabbitMQ"] = shown("rabbitmq")
         row["RabbitMQ's CPU"] = load(peer)
-        row["× RabbitMQ"] = lab.digits(speed["leveret"] / speed["rabbitmq"]) + " §" * is_paced(sides)
+        row["× RabbitMQ"] = harness.digits(speed["leveret"] / speed["rabbitmq"]) + " §" * is_paced(sides)
     for limit in {"relay", "disk"} & set(sides):
         row["Relay or disk"] = shown(limit)
         row["Relay's CPU"] = load(sides[limit]) if limit == "relay" else ""
@@ -116,7 +116,7 @@ def crossing(runs: Runs) -> Iterator[Row]:
             most = GOALS["crossing"][name]
             yield {
                 "Workload": name,
-                **{column: lab.duration(nanos) for column, nanos in figures.items()},
+                **{column: harness.duration(nanos) for column, nanos in figures.items()},
                 "Ratio": f"{two / one:.2f}",
                 "Goal": most,
                 "Holds": verdict(two / one <= float(most)),
@@ -133,7 +133,7 @@ def latency(runs: Runs) -> Iterator[Row]:
             continue
         row = {"Workload": f"{name}, {percentile}" + ", busy polling" * (mode == "busy-poll")}
         for column, side in ("leveret", mode), ("RabbitMQ", "rabbitmq"), ("Relay", "relay"):
-            row[column] = f"{lab.duration(micros(sides, side, percentile) * 1e3)} at {cpu(sides[side]):.0%}"
+            row[column] = f"{harness.duration(micros(sides, side, percentile) * 1e3)} at {cpu(sides[side]):.0%}"
         most_cpu = goal.pop("cpu", None)
         ((other, most),) = goal.items()
         ratio = micros(sides, mode, percentile) / micros(sides, other, percentile)
@@ -148,14 +148,14 @@ def latency(runs: Runs) -> Iterator[Row]:
 def churn(runs: Runs) -> Iterator[Row]:
     for name, sides in runs.items():
         least = GOALS["churn"].getfloat(name)
-        goal = {"Goal": lab.scaled(least), "Holds": verdict(rate(sides["leveret"]) >= least)} if least else {}
+        goal = {"Goal": harness.scaled(least), "Holds": verdict(rate(sides["leveret"]) >= least)} if least else {}
         yield {**rate_row(name, sides), **goal}
 
 
 def footprint(values: Values) -> Iterator[Row]:
     for name, most in GOALS["footprint"].items() if values else ():
         figure = median(values[name])
-        yield {"What": name, "leveret": lab.digits(figure), "Goal": most, "Holds": verdict(figure <= float(most))}
+        yield {"What": name, "leveret": harness.digits(figure), "Goal": most, "Holds": verdict(figure <= float(most))}
 
 
 def markdown(runs: dict[str, Runs], footprints: Values) -> str:
@@ -176,6 +176,6 @@ def markdown(runs: dict[str, Runs], footprints: Values) -> str:
     blocks = []
     for heading, rows in sections.items():
         if rows:
-            table = lab.table(rows)
+            table = harness.table(rows)
             blocks += [f"## {heading}", table, *(f"{mark} {note}" for mark, note in MARKS.items() if mark in table)]
     return "\n\n".join(blocks) + "\n"

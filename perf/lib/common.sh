@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# What the scripts in this folder share. Each sources it first.
+# What the shell scripts in perf/ share. Each sources it first.
 set -euo pipefail
 
 perf=$(cd "$(dirname "$0")" && pwd)
@@ -18,7 +18,7 @@ build() {
   mkdir -p "$(dirname "$results")"
 }
 
-# Sets $workloads to the leading .toml arguments, or else to $1 in this folder; $options to the rest.
+# Sets $workloads to the leading .toml arguments, or else to $1 in perf/; $options to the rest.
 split() {
   local default=$1
   shift
