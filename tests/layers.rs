@@ -110,7 +110,11 @@ fn breaches(file: &str, code: &str) -> Vec<String> {
                 || STRANGERS.iter().any(|it| it.0 == part && has(it.1, other))
         }
         _ => RESERVED.iter().any(|(names, parts)| {
-            !has(parts, part) && (1..=path.len()).any(|end| has(names, &path[..end].join("::")))
+            // The AMQP client has sockets of its own, and the simulator does not run it.
+            let is_client = *parts == DRIVERS && file.starts_with("protocol/amqp091/client/");
+            !is_client
+                && !has(parts, part)
+                && (1..=path.len()).any(|end| has(names, &path[..end].join("::")))
         }),
     };
     let wrong = paths(code, &module).into_iter().filter(is_breach);

@@ -5,12 +5,13 @@ use std::ops::Range;
 use anyhow::{Context, Result, ensure};
 
 use super::client::DIRECT_REPLY_TO;
-use super::fields::{Fields, short};
+use super::fields::Fields;
 use super::plan::Plan;
 use super::stamp::{self, Mark, STAMP_BYTES, Sent};
 use super::workload::Flag;
 use crate::base::limits::{LOAD_ENCODED_BYTES_MAX, LOAD_IO_BYTES};
 use crate::message::{Properties, frame};
+use crate::protocol::amqp091::client::short_string;
 use crate::protocol::amqp091::codec::Encode;
 use crate::protocol::amqp091::codec::method::BasicPublish;
 
@@ -178,7 +179,7 @@ const PROPERTIES: [&str; 13] = [
 
 fn properties(texts: &[Option<String>; PROPERTIES.len()]) -> Result<Properties<'_>> {
     let find = |name| texts[PROPERTIES.iter().position(|known| *known == name)?].as_deref();
-    let text = |name| find(name).map(short).transpose();
+    let text = |name| find(name).map(short_string).transpose();
     let octet = |name| {
         find(name).map(str::parse).transpose().with_context(|| format!("{name} is from 0 to 255"))
     };

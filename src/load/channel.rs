@@ -5,9 +5,9 @@ use anyhow::{Context as _, Result, bail, ensure};
 use super::client::Context;
 use super::consumer::{Consumer, Cursor, Delivery};
 use super::publisher::Publisher;
-use super::session::unexpected;
 use super::stream;
 use crate::message::frame::{self, ContentHeader, Frame};
+use crate::protocol::amqp091::client::unexpected;
 use crate::protocol::amqp091::codec::method::ChannelFlowOk;
 use crate::protocol::amqp091::codec::{Encode, Method};
 

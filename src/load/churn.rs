@@ -4,33 +4,36 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use anyhow::{Result, ensure};
 
-use super::address::Address;
 use super::clock::Nanos;
+use super::connect::connect;
 use super::outcome::Outcome;
 use super::recorder::{Observer, Recorder};
 use super::run::Setting;
-use super::session::Session;
 use super::timeline::Timeline;
 use super::workload::{Churn, Workload};
+use crate::protocol::amqp091::client::Address;
+use crate::protocol::amqp091::client::{Connection, FIRST_CHANNEL};
 use crate::protocol::amqp091::codec::method::*;
 
 struct Churner<'a> {
     kind: Churn,
     address: &'a Address,
     workload: &'a Workload,
-    session: Session,
+    connection: Connection,
     queue: String,
 }
 
 impl Churner<'_> {
     fn declare(&mut self) -> Result<()> {
         let (queue, durable) = (self.queue.as_bytes(), self.workload.is_persistent());
-        self.session.call(1, QueueDeclare { queue, durable, ..Default::default() }).map(drop)
+        self.connection
+            .call(FIRST_CHANNEL, QueueDeclare { queue, durable, ..Default::default() })
+            .map(drop)
     }
 
     fn delete(&mut self) -> Result<()> {
         let queue = self.queue.as_bytes();
-        self.session.call(1, QueueDelete { queue, ..Default::default() }).map(drop)
+        self.connection.call(FIRST_CHANNEL, QueueDelete { queue, ..Default::default() }).map(drop)
     }
 
     /// Does one operation, and gives the time that it spent waiting for the broker.
@@ -40,21 +43,23 @@ impl Churner<'_> {
                 let key = format!("{}-{number}", self.queue);
                 let (queue, routing_key) = (self.queue.as_bytes(), key.as_bytes());
                 let exchange = b"amq.direct";
-                self.session
-                    .call(1, QueueBind { queue, exchange, routing_key, ..Default::default() })?;
+                self.connection.call(
+                    FIRST_CHANNEL,
+                    QueueBind { queue, exchange, routing_key, ..Default::default() },
+                )?;
             }
             Churn::Queue => self.declare().and_then(|()| self.delete())?,
             Churn::Channel => {
-                self.session.call(2, ChannelOpen {})?;
-                self.session.call(2, ChannelClose { reply_code: 200, ..Default::default() })?;
+                self.connection.call(2, ChannelOpen {})?;
+                self.connection.call(2, ChannelClose { reply_code: 200, ..Default::default() })?;
             }
             Churn::Connection => {
-                let mut session = Session::open(self.address, self.workload, "perf churn")?;
-                session.close()?;
-                return Ok(session.waited);
+                let mut connection = connect(self.address, self.workload, "churn")?;
+                connection.close()?;
+                return Ok(connection.take_waited().as_nanos() as Nanos);
             }
         }
-        Ok(std::mem::take(&mut self.session.waited))
+        Ok(self.connection.take_waited().as_nanos() as Nanos)
     }
 }
 
@@ -71,10 +76,10 @@ pub fn run(
     let address = &setting.nodes[0];
     // While connections are churned, this one is silent, and sends no heartbeats.
     let silent = Workload { heartbeat: Some(0), ..workload.clone() };
-    let mut session = Session::open(address, &silent, "perf churn")?;
-    session.waited = 0;
+    let mut connection = connect(address, &silent, "churn")?;
+    connection.take_waited();
     let queue = format!("perf-churn-{:016x}", fastrand::u64(..));
-    let mut churner = Churner { kind, address, workload, session, queue };
+    let mut churner = Churner { kind, address, workload, connection, queue };
     if kind == Churn::Binding {
         churner.declare()?;
     }
@@ -104,10 +109,10 @@ pub fn run(
     recorder.add(&sample);
 
     let (mut outcome, _) = recorder.finish(now >= timeline.measure_until);
-    let removal = churner.delete().and_then(|()| churner.session.close());
+    let removal = churner.delete().and_then(|()| churner.connection.close());
     outcome.error = ending.and(removal).err().map(|error| format!("{error:#}"));
     outcome.workload = workload.clone();
-    outcome.product = churner.session.product;
+    outcome.product = churner.connection.product().into();
     outcome.generator_cpus = setting.cpus.to_vec();
     Ok(outcome)
 }

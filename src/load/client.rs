@@ -9,10 +9,10 @@ use super::channel::Channel;
 use super::clock::{NEVER, Nanos, nanos};
 use super::plan::Plan;
 use super::publisher::Publisher;
-use super::session::{GOODBYE, Tuning, unexpected};
 use super::tally::Tally;
 use crate::base::limits::LOAD_IO_BYTES;
 use crate::message::frame::{self, Frame};
+use crate::protocol::amqp091::client::{CLOSE, Tuning, unexpected};
 use crate::protocol::amqp091::codec::{Encode, Method};
 
 pub const DIRECT_REPLY_TO: &[u8] = b"amq.rabbitmq.reply-to";
@@ -149,7 +149,7 @@ impl Client {
             self.channels.iter_mut().for_each(|channel| channel.stop_consuming(&mut self.out));
             self.is_behind = false;
             self.state = if context.plan.is_relayed { State::Closed } else { State::Closing };
-            GOODBYE.encode(0, &mut self.out);
+            CLOSE.encode(0, &mut self.out);
             return NEVER;
         }
         if self.is_publishing() {

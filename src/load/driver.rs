@@ -83,7 +83,7 @@ impl<'a> Driver<'a> {
         epoll::add(&poller, &board.inboxes[driver].bell, EventData::new_u64(BELL), edge)?;
         let watch = Watch { interest: EventFlags::IN, wake_at: NEVER, done: 0 };
         for (index, stream) in links.iter().flat_map(|link| &link.stream).enumerate() {
-            stream.socket.set_nonblocking(true)?;
+            stream.set_nonblocking()?;
             epoll::add(&poller, stream, EventData::new_u64(index as u64), watch.interest)?;
         }
         let (now, tally) = (timeline.clock.start, Tally::default());

@@ -4,10 +4,11 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::str::FromStr;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
 use crate::message::{TableBuf, Value};
+use crate::protocol::amqp091::client::short_string;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(untagged, expecting = "expected a string, an integer or a boolean")]
@@ -58,7 +59,7 @@ impl Fields {
                 Scalar::Integer(number) => Value::I64(*number),
                 Scalar::Text(text) => text.as_str().into(),
             };
-            table.push(short(name)?, value);
+            table.push(short_string(name)?, value);
         }
         Ok(table)
     }
@@ -95,10 +96,4 @@ impl FromStr for Share {
         let (size, weight) = text.split_once(':').context("expected BYTES:WEIGHT")?;
         Ok(Self { size: size.trim().parse()?, weight: weight.trim().parse()? })
     }
-}
-
-/// A user's text as a short string, which the encoder trusts to fit.
-pub fn short(text: &str) -> Result<&[u8]> {
-    ensure!(text.len() <= 255, "{text:.40}... is longer than the 255 bytes that AMQP allows");
-    Ok(text.as_bytes())
 }

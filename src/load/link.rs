@@ -1,13 +1,13 @@
 //! A client with its socket: reads into the one, and writes what comes out of it.
 
-use std::io::{ErrorKind, Read, Write};
+use std::io::{ErrorKind, Write};
 
-use anyhow::{Context as _, Result, bail};
+use anyhow::{Context as _, Result};
 
 use super::client::{Client, Context};
 use super::clock::{Clock, NEVER, Nanos};
-use super::transport::Transport;
 use crate::base::limits::LOAD_IO_BYTES;
+use crate::protocol::amqp091::client::Transport;
 
 pub struct Link {
     /// `None` once it is closed or broken.
@@ -32,24 +32,11 @@ impl Link {
         context: &mut Context,
     ) -> Result<Nanos> {
         let Self { stream: Some(stream), client, unread } = self else { return Ok(NEVER) };
-        if is_readable || stream.has_unread() && !client.is_behind() {
-            // Reading to the start of a cache line keeps the kernel's copy on its fast path.
-            let end = unread.len().next_multiple_of(64);
-            let start = end - unread.len();
-            if buffer.len() < end + LOAD_IO_BYTES {
-                buffer.resize(end + LOAD_IO_BYTES, 0);
-            }
-            match stream.read(&mut buffer[end..end + LOAD_IO_BYTES]) {
-                Ok(0) => bail!("the broker hung up"),
-                Ok(bytes) => {
-                    buffer[start..end].copy_from_slice(unread);
-                    let input = &buffer[start..end + bytes];
-                    context.now = clock.now();
-                    let taken = client.receive(input, context)?;
-                    input[taken..].clone_into(unread);
-                }
-                Err(error) if error.kind() == ErrorKind::WouldBlock => {}
-                Err(error) => return Err(error).context("the connection broke"),
+        if is_readable || stream.has_buffered_input() && !client.is_behind() {
+            if let Some(input) = stream.receive(unread, buffer, LOAD_IO_BYTES)? {
+                context.now = clock.now();
+                let taken = client.receive(input, context)?;
+                input[taken..].clone_into(unread);
             }
         } else if client.is_behind() {
             let taken = client.receive(unread, context)?;
@@ -75,6 +62,6 @@ impl Link {
                 Err(error) => return Err(error).context("the connection broke"),
             }
         }
-        Ok(if stream.has_unread() && !client.is_behind() { context.now } else { wake_at })
+        Ok(if stream.has_buffered_input() && !client.is_behind() { context.now } else { wake_at })
     }
 }

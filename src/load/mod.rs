@@ -5,7 +5,6 @@
 //! A [`Transfer`] uses the same client to move a queue between two brokers.
 
 mod acks;
-mod address;
 mod batch;
 mod board;
 mod channel;
@@ -15,6 +14,7 @@ mod client;
 mod clock;
 mod conductor;
 mod confirms;
+mod connect;
 mod consumer;
 pub mod disk;
 mod driver;
@@ -30,20 +30,15 @@ pub mod relay;
 mod relayed;
 mod routes;
 mod run;
-mod session;
 mod setup;
 mod stamp;
 mod stream;
 mod tally;
 mod timeline;
-mod transfer;
-mod transport;
 mod workload;
 
-pub use address::Address;
 pub use checks::{Check, Verdict};
 pub use outcome::{Interval, Latency, Outcome};
 pub use run::{Setting, Unfit, run};
 pub use tally::Tally;
-pub use transfer::{Limits, QueueNature, Transfer};
 pub use workload::Workload;

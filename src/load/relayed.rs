@@ -1,10 +1,10 @@
 //! Connects a plan's clients to the relay, and tells it how to stand in for a broker.
 
 use std::io::{Read, Write};
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 
-use super::address::Address;
 use super::channel::Channel;
 use super::client::Client;
 use super::consumer::Consumer;
@@ -13,9 +13,10 @@ use super::plan::Plan;
 use super::publisher::Publisher;
 use super::relay::{Answer, GREETING_BYTES, MAGIC, Role};
 use super::run::Unfit;
-use super::session::{self, Tuning};
+use crate::protocol::amqp091::client::Address;
+use crate::protocol::amqp091::client::{Transport, Tuning};
 
-const TUNING: Tuning = Tuning { frame_max: 128 << 10, heartbeat_seconds: 0 };
+const TUNING: Tuning = Tuning::DEFAULT;
 
 fn unfit(reason: &'static str) -> Unfit {
     Unfit { what: "the relay", reason }
@@ -52,7 +53,7 @@ fn prefetch(plan: &Plan) -> Option<u64> {
 }
 
 fn join(address: &Address, plan: &Plan, group: u32, role: Role, client: Client) -> Result<Link> {
-    let mut stream = session::connect(address, plan.workload.patience)?;
+    let mut stream = Transport::connect(address, Duration::from_secs_f64(plan.workload.patience))?;
     let mut greeting = [0; GREETING_BYTES];
     postcard::to_slice(&(MAGIC, group, role), &mut greeting)?;
     stream.write_all(&greeting)?;

@@ -2,10 +2,10 @@
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::fields::short;
 use super::workload::Workload;
 use crate::base::limits::LOAD_OBJECTS_MAX;
 use crate::message::TableBuf;
+use crate::protocol::amqp091::client::short_string;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Matching {
@@ -73,7 +73,7 @@ impl Routes {
             "the default exchange takes no --bindings"
         );
         let names = [&exchange, &workload.exchange_type].into_iter().chain(&shared_key);
-        names.chain(&queues).try_for_each(|name| short(name).map(drop))?;
+        names.chain(&queues).try_for_each(|name| short_string(name).map(drop))?;
         let is_keyed_by_name = exchange.is_empty() || is_named && !is_spread;
         let keys = workload.keys;
         Ok(Self { exchange, queues, bindings, keys, matching, shared_key, is_keyed_by_name })

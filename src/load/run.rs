@@ -4,7 +4,6 @@ use std::sync::atomic::AtomicBool;
 
 use anyhow::{Context, Result, bail};
 
-use super::address::Address;
 use super::board::{Board, Phase};
 use super::conductor::Conductor;
 use super::driver::Driver;
@@ -18,6 +17,7 @@ use super::timeline::Timeline;
 use super::workload::Workload;
 use super::{checks, churn, process, relayed};
 use crate::cpus;
+use crate::protocol::amqp091::client::Address;
 
 /// Where a workload runs.
 pub struct Setting<'a> {
@@ -44,7 +44,7 @@ pub fn run(workload: &Workload, setting: &Setting, observer: Observer) -> Result
     if plan.is_relayed {
         relayed::check(&plan)?;
     }
-    if workload.tls && setting.nodes.iter().any(|node| node.tls.is_none()) {
+    if workload.tls && setting.nodes.iter().any(|node| !node.is_tls()) {
         bail!(Unfit { what: "a broker at amqp://", reason: "it asks for amqps://" });
     }
     if let Some(pid) = setting.broker_pid {

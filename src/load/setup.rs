@@ -5,17 +5,18 @@ use std::ops::Range;
 use anyhow::{Context, Result};
 use hashbrown::HashSet;
 
-use super::address::Address;
 use super::channel::Channel;
 use super::client::{Client, DIRECT_REPLY_TO};
+use super::connect::connect;
 use super::consumer::Consumer;
-use super::fields::short;
 use super::link::Link;
 use super::plan::Plan;
 use super::publisher::Publisher;
 use super::routes::Route;
-use super::session::Session;
 use crate::message::{Table, TableBuf};
+use crate::protocol::amqp091::client::Address;
+use crate::protocol::amqp091::client::short_string;
+use crate::protocol::amqp091::client::{Connection, FIRST_CHANNEL};
 use crate::protocol::amqp091::codec::method::*;
 
 /// The tag that RabbitMQ would choose has 31 bytes, a third of a small delivery.
@@ -35,8 +36,8 @@ impl Declared {
     /// Remembers each thing as it is made, so that a failure half-way leaves nothing behind.
     pub fn declare(&mut self, address: &Address, plan: &Plan) -> Result<()> {
         let (workload, routes) = (&plan.workload, &plan.routes);
-        let mut session = Session::open(address, workload, "perf setup")?;
-        self.product = session.product.clone();
+        let mut connection = connect(address, workload, "setup")?;
+        self.product = connection.product().into();
 
         let arguments = workload.exchange_args.clone().unwrap_or_default().to_table()?;
         let exchange = routes.exchange.as_bytes();
@@ -47,9 +48,10 @@ impl Declared {
             ..Default::default()
         };
         if !exchange.is_empty() && !exchange.starts_with(b"amq.") {
-            let exists = session.exists(ExchangeDeclare { passive: true, ..declare })?;
+            let exists =
+                connection.exists(FIRST_CHANNEL, ExchangeDeclare { passive: true, ..declare })?;
             let passive = exists && workload.predeclared;
-            let answer = session.call(1, ExchangeDeclare { passive, ..declare });
+            let answer = connection.call(FIRST_CHANNEL, ExchangeDeclare { passive, ..declare });
             answer.with_context(|| refusal("exchange", &routes.exchange, exists))?;
             self.has_made_exchange = !exists;
         }
@@ -59,38 +61,41 @@ impl Declared {
             workload.queue_type().inspect(|kind| arguments.set("x-queue-type", kind));
             if workload.dead_letters {
                 let dead = source(plan, queue);
-                self.declare_queue(&mut session, plan, &dead, Table::default())?;
+                self.declare_queue(&mut connection, plan, &dead, Table::default())?;
                 arguments.set("x-dead-letter-exchange", "");
                 arguments.set("x-dead-letter-routing-key", &dead);
             }
-            self.declare_queue(&mut session, plan, queue, arguments.to_table()?.as_table())?;
+            self.declare_queue(&mut connection, plan, queue, arguments.to_table()?.as_table())?;
         }
 
         for (queue, Route { key, table }) in bindings(plan) {
             let (routing_key, arguments, no_wait) = (key.as_bytes(), table.as_table(), false);
-            session.request(1, QueueBind { queue, exchange, routing_key, no_wait, arguments })?;
+            connection.request(
+                FIRST_CHANNEL,
+                QueueBind { queue, exchange, routing_key, no_wait, arguments },
+            )?;
         }
-        session.close()
+        connection.close()
     }
 
     fn declare_queue(
         &mut self,
-        session: &mut Session,
+        connection: &mut Connection,
         plan: &Plan,
         name: &str,
         arguments: Table,
     ) -> Result<()> {
         let durable = plan.workload.is_persistent();
         let declare =
-            QueueDeclare { queue: short(name)?, durable, arguments, ..Default::default() };
+            QueueDeclare { queue: short_string(name)?, durable, arguments, ..Default::default() };
         // Once a name with the run's random prefix has proved to be free, the others are too.
         if !plan.workload.has_named_queues() && !self.queues.is_empty() {
             self.queues.insert(name.into());
-            return session.request(1, declare);
+            return connection.request(FIRST_CHANNEL, declare);
         }
-        let exists = session.exists(QueueDeclare { passive: true, ..declare })?;
+        let exists = connection.exists(FIRST_CHANNEL, QueueDeclare { passive: true, ..declare })?;
         let passive = exists && plan.workload.predeclared;
-        let answer = session.call(1, QueueDeclare { passive, ..declare });
+        let answer = connection.call(FIRST_CHANNEL, QueueDeclare { passive, ..declare });
         if let Method::QueueDeclareOk(queue) =
             answer.with_context(|| refusal("queue", name, exists))?
         {
@@ -104,27 +109,30 @@ impl Declared {
         if self.queues.is_empty() && !self.has_made_exchange {
             return Ok(());
         }
-        let mut session = Session::open(address, &plan.workload, "perf cleanup")?;
+        let mut connection = connect(address, &plan.workload, "cleanup")?;
         for queue in &self.queues {
-            session.request(1, QueueDelete { queue, ..Default::default() })?;
+            connection.request(FIRST_CHANNEL, QueueDelete { queue, ..Default::default() })?;
         }
         if self.has_made_exchange {
             let exchange = plan.routes.exchange.as_bytes();
             let to_old_queues = bindings(plan).filter(|(queue, _)| !self.queues.contains(*queue));
             for (queue, Route { key, table }) in to_old_queues {
                 let (routing_key, arguments) = (key.as_bytes(), table.as_table());
-                session.request(1, QueueUnbind { queue, exchange, routing_key, arguments })?;
+                connection.request(
+                    FIRST_CHANNEL,
+                    QueueUnbind { queue, exchange, routing_key, arguments },
+                )?;
             }
-            session.settle()?;
+            connection.await_replies()?;
             // Another run may have bound its own queues to it meanwhile, and then it stays.
-            if session
-                .call(1, ExchangeDelete { exchange, if_unused: true, no_wait: false })
+            if connection
+                .call(FIRST_CHANNEL, ExchangeDelete { exchange, if_unused: true, no_wait: false })
                 .is_err()
             {
                 return Ok(());
             }
         }
-        session.close()
+        connection.close()
     }
 }
 
@@ -147,14 +155,14 @@ fn source(plan: &Plan, queue: &str) -> String {
 
 pub fn connect_idle(address: &Address, plan: &Plan, index: usize) -> Result<Link> {
     let name = format!("idle connection {index}");
-    let session = Session::open(address, &plan.workload, &format!("perf {name}"))?;
-    link(session, name, Vec::new())
+    let connection = connect(address, &plan.workload, &name)?;
+    link(connection, name, Vec::new())
 }
 
 /// Connects the consumers that share a connection, from the `first` on.
 pub fn connect_consumers(address: &Address, plan: &Plan, first: usize) -> Result<Link> {
     let (workload, name) = (&plan.workload, format!("consumer {first}"));
-    let (mut session, indexes) = open(address, plan, &name, first..workload.consumers)?;
+    let (mut connection, indexes) = open(address, plan, &name, first..workload.consumers)?;
     let mut arguments = workload.consumer_args.clone().unwrap_or_default();
     if plan.is_stream() && !arguments.contains("x-stream-offset") {
         arguments.set("x-stream-offset", "first");
@@ -168,43 +176,43 @@ pub fn connect_consumers(address: &Address, plan: &Plan, first: usize) -> Result
         let id = plan.channel_of(index);
         for (count, global) in [(prefetch, false), (workload.global_qos, true)] {
             if let Some(prefetch_count) = count {
-                session.request(id, BasicQos { prefetch_size: 0, prefetch_count, global })?;
+                connection.request(id, BasicQos { prefetch_size: 0, prefetch_count, global })?;
             }
         }
         if workload.ctxsize.is_some() {
-            session.request(id, TxSelect {})?;
+            connection.request(id, TxSelect {})?;
         }
         let queue = source(plan, &plan.routes.queues[index % plan.routes.queues.len()]);
         if !workload.polling {
-            session.request(id, consume(queue.as_bytes(), workload.autoack, &arguments))?;
+            connection.request(id, consume(queue.as_bytes(), workload.autoack, &arguments))?;
         }
-        let consumer = Consumer::new(plan, index, &queue, session.tuning.frame_max);
+        let consumer = Consumer::new(plan, index, &queue, connection.tuning().frame_max);
         channels.push(Channel::new(id, None, Some(consumer)));
     }
-    link(session, name, channels)
+    link(connection, name, channels)
 }
 
 /// Connects the publishers that share a connection, from the `first` on.
 pub fn connect_publishers(address: &Address, plan: &Plan, first: usize) -> Result<Link> {
     let (workload, name) = (&plan.workload, format!("publisher {first}"));
-    let (mut session, indexes) = open(address, plan, &name, first..workload.producers)?;
+    let (mut connection, indexes) = open(address, plan, &name, first..workload.producers)?;
     let mut channels = Vec::new();
     for index in indexes {
         let id = plan.channel_of(index);
         if workload.confirm.is_some() {
-            session.request(id, ConfirmSelect { no_wait: false })?;
+            connection.request(id, ConfirmSelect { no_wait: false })?;
         }
         if workload.ptxsize.is_some() {
-            session.request(id, TxSelect {})?;
+            connection.request(id, TxSelect {})?;
         }
         if workload.rpc {
-            session.request(id, consume(DIRECT_REPLY_TO, true, &TableBuf::default()))?;
+            connection.request(id, consume(DIRECT_REPLY_TO, true, &TableBuf::default()))?;
         }
-        let publisher = Publisher::new(plan, index, session.tuning.frame_max)?;
+        let publisher = Publisher::new(plan, index, connection.tuning().frame_max)?;
         let replies = workload.rpc.then(|| Consumer::of_replies(plan, index));
         channels.push(Channel::new(id, Some(publisher), replies));
     }
-    link(session, name, channels)
+    link(connection, name, channels)
 }
 
 /// Opens a connection with a channel for as many of the clients as share one, and says which.
@@ -213,17 +221,17 @@ fn open(
     plan: &Plan,
     name: &str,
     clients: Range<usize>,
-) -> Result<(Session, Range<usize>)> {
-    let mut session = Session::open(address, &plan.workload, &format!("perf {name}"))?;
+) -> Result<(Connection, Range<usize>)> {
+    let mut connection = connect(address, &plan.workload, name)?;
     let count = clients.len().min(plan.workload.channels.into());
-    (2..=count).try_for_each(|id| session.request(id as u16, ChannelOpen {}))?;
-    session.settle()?;
-    Ok((session, clients.start..clients.start + count))
+    (2..=count).try_for_each(|id| connection.request(id as u16, ChannelOpen {}))?;
+    connection.await_replies()?;
+    Ok((connection, clients.start..clients.start + count))
 }
 
-fn link(session: Session, name: String, channels: Vec<Channel>) -> Result<Link> {
-    let client = Client::new(name, session.tuning, channels);
-    let (stream, unread) = session.into_stream()?;
+fn link(connection: Connection, name: String, channels: Vec<Channel>) -> Result<Link> {
+    let client = Client::new(name, connection.tuning(), channels);
+    let (stream, unread) = connection.into_transport()?;
     Ok(Link::new(stream, client, unread))
 }
 

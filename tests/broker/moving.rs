@@ -3,14 +3,21 @@
 use lapin::message::Delivery;
 use lapin::options::QueueDeclareOptions;
 use lapin::types::{AMQPValue, FieldArray};
+use leveret::message::{ArrayBuf, Properties, TableBuf, Value as Field};
+use leveret::protocol::amqp091::codec::MOVE_EXCHANGE;
+use leveret::protocol::amqp091::codec::method::*;
 use serde_json::{Value, json};
 
 use crate::harness::*;
 
 fn moved(from: &Broker, to: &Broker, queues: Value) -> Exit {
+    moved_to_url(from, &to.url(), queues)
+}
+
+fn moved_to_url(from: &Broker, to: &str, queues: Value) -> Exit {
     let file = from.path("definitions.json");
     std::fs::write(&file, json!({"queues": queues}).to_string()).unwrap();
-    run(leveret().arg("move").arg(file).args(["--from", &from.url(), "--to", &to.url()]))
+    run(leveret().arg("move").arg(file).args(["--from", &from.url(), "--to", to]))
 }
 
 fn numbers(range: std::ops::Range<u32>) -> Vec<String> {
@@ -25,8 +32,21 @@ fn word(text: &str) -> AMQPValue {
     AMQPValue::LongString(text.into())
 }
 
+#[track_caller]
+fn assert_fails_with(exit: Exit, words: &str) {
+    assert!(exit.status.code() == Some(1) && exit.output.contains(words), "{exit:?}");
+}
+
+/// Declares the quorum queue `q`, which drops a message when it comes back for the third time.
+/// Returns its definition.
+fn quorum_queue(client: &Client) -> Value {
+    let settings = arguments([("x-queue-type", word("quorum")), ("x-delivery-limit", 2.into())]);
+    client.queue_with("q", QueueDeclareOptions::durable(), settings);
+    json!([{"name": "q", "type": "quorum"}])
+}
+
 #[test]
-fn messages_arrive_once_and_in_order_with_their_keys_and_properties() {
+fn messages_arrive_once_and_in_order_with_their_exchange_key_and_properties() {
     let (old, new) = (Broker::start(), Broker::stopped().flags(&["--frame-max", "8192"]).started());
     let (source, target) = (old.client(), new.client());
     for queue in ["q", "other"] {
@@ -34,6 +54,7 @@ fn messages_arrive_once_and_in_order_with_their_keys_and_properties() {
         target.queue(queue);
     }
     source.bind("q", "amq.topic", "#");
+    target.bind("other", "amq.topic", "#");
     let copy = AMQPValue::FieldArray(FieldArray::from(vec![word("other")]));
     let properties =
         persistent().with_message_id("id".into()).with_headers(arguments([("CC", copy)]));
@@ -49,9 +70,7 @@ fn messages_arrive_once_and_in_order_with_their_keys_and_properties() {
     assert_eq!(target.count("q"), Some(0));
     assert_eq!(arrived[0].routing_key.as_str(), "order.new");
     assert_eq!(arrived[0].properties, properties);
-    let passive = lapin::options::ExchangeDeclareOptions { passive: true, ..Default::default() };
-    let (name, kind) = (arrived[0].exchange.clone(), lapin::ExchangeKind::Fanout);
-    assert!(wait(target.channel.exchange_declare(name, kind, passive, arguments([]))).is_err());
+    assert_eq!(arrived[0].exchange.as_str(), "amq.topic");
 }
 
 #[test]
@@ -67,7 +86,7 @@ fn what_the_target_refuses_stays_at_the_source() {
 
     let exit = moved(&old, &new, json!([{"name": "missing"}, {"name": "full"}]));
     assert_eq!(exit.status.code(), Some(1));
-    for words in ["no queue 'missing'", "600 moved", "is it full?", "2 of 2 queues"] {
+    for words in ["no queue 'missing'", "600 moved", "the target queue is full", "2 of 2 queues"] {
         assert!(exit.output.contains(words), "{exit:?}");
     }
     assert_eq!(source.count("missing"), Some(700));
@@ -104,4 +123,188 @@ fn queue_that_cannot_be_moved_safely_is_left_alone() {
     assert_eq!(source.count("q"), Some(1));
     let _consumer = source.consume("q", 0);
     assert!(refusal(&new, json!({"name": "q"})).contains("has consumers"));
+}
+
+#[test]
+fn drop_head_target_keeps_its_messages_and_the_source_keeps_what_does_not_fit() {
+    let (old, new) = (Broker::start(), Broker::start());
+    let (source, target) = (old.client(), new.client());
+    let queues = quorum_queue(&source);
+    source.publish("", "q", persistent(), numbers(10..40));
+    target.queue("q");
+    new.api().put("policies/%2F/p", json!({"pattern": "q", "definition": {"max-length": 15}}));
+    target.publish("", "q", persistent(), numbers(0..10));
+
+    for _ in 0..5 {
+        assert_fails_with(moved(&old, &new, queues.clone()), "the target queue is full");
+    }
+    assert_eq!(texts(&target.drain("q")), numbers(0..15));
+    let left = source.drain("q");
+    assert_eq!(texts(&left), numbers(15..40));
+    assert!(left.iter().all(|delivery| !delivery.redelivered));
+}
+
+#[test]
+fn limit_in_bytes_pushes_nothing_out_and_uses_up_no_delivery_limit() {
+    let (old, new) = (Broker::start(), Broker::start());
+    let (source, target) = (old.client(), new.client());
+    let queues = quorum_queue(&source);
+    source.publish("", "q", persistent(), numbers(10..40));
+    let limit = arguments([("x-max-length-bytes", 21.into())]);
+    target.queue_with("q", QueueDeclareOptions::durable(), limit);
+
+    for _ in 0..5 {
+        assert_fails_with(moved(&old, &new, queues.clone()), "full");
+    }
+    assert_eq!(texts(&target.drain("q")), numbers(10..20));
+    assert_eq!(texts(&source.drain("q")), numbers(20..40));
+}
+
+#[test]
+fn message_with_the_user_id_of_another_outlasts_any_number_of_tries() {
+    let (old, new) = (Broker::start(), Broker::start());
+    let (source, target) = (old.client(), new.client());
+    let queues = quorum_queue(&source);
+    target.queue("q");
+    source.publish("", "q", persistent(), numbers(0..30));
+    source.publish("", "q", persistent().with_user_id("guest".into()), ["30"]);
+    source.publish("", "q", persistent(), numbers(31..60));
+    new.api().add_user("mover", "", "%2F");
+    let url = format!("amqp://mover:secret@{}", new.address());
+
+    for _ in 0..5 {
+        assert_fails_with(moved_to_url(&old, &url, queues.clone()), "user_id property");
+    }
+    new.api().add_user("mover", "impersonator", "%2F");
+    let exit = moved_to_url(&old, &url, queues);
+    assert!(exit.status.success(), "{exit:?}");
+    assert_eq!(texts(&target.drain("q")), numbers(0..60));
+    assert_eq!(new.api().get("queues").as_array().unwrap().len(), 1);
+}
+
+#[test]
+fn message_that_is_too_large_outlasts_any_number_of_tries() {
+    let old = Broker::start();
+    let mut new = Broker::stopped().flags(&["--max-message-size", "8KiB"]).started();
+    let source = old.client();
+    let queues = quorum_queue(&source);
+    new.client().queue("q");
+    let bodies = [numbers(0..30), vec!["large".repeat(2000)], numbers(30..60)].concat();
+    source.publish("", "q", persistent(), &bodies);
+
+    for _ in 0..5 {
+        assert_fails_with(moved(&old, &new, queues.clone()), "max-message-size");
+    }
+    new.stop();
+    new.flags.clear();
+    let new = new.started();
+    let exit = moved(&old, &new, queues);
+    assert!(exit.status.success(), "{exit:?}");
+    assert!(texts(&new.client().drain("q")) == bodies);
+}
+
+#[test]
+fn message_that_is_larger_than_the_whole_target_queue_outlasts_any_number_of_tries() {
+    let (old, new) = (Broker::start(), Broker::start());
+    let source = old.client();
+    let queues = quorum_queue(&source);
+    let limit = arguments([("x-max-length-bytes", 3.into())]);
+    new.client().queue_with("q", QueueDeclareOptions::durable(), limit);
+    source.send("q", "large");
+
+    for _ in 0..5 {
+        assert_fails_with(moved(&old, &new, queues.clone()), "max-length-bytes");
+    }
+    assert_eq!(texts(&source.drain("q")), ["large"]);
+}
+
+/// Sends an empty `immediate` message, and returns the broker's refusal if there is one.
+fn publish_immediate(raw: &mut Raw, exchange: &[u8], key: &str, properties: Properties) -> String {
+    let routing_key = key.as_bytes();
+    let mut frames =
+        encoded(1, BasicPublish { exchange, routing_key, mandatory: false, immediate: true });
+    leveret::message::frame::write_header(&mut frames, 1, 0, |out| properties.encode(out));
+    raw.write(&frames);
+    if exchange != MOVE_EXCHANGE {
+        return raw.attempt(BasicQos::default()).err().map(|(_, text)| text).unwrap_or_default();
+    }
+    match raw.method() {
+        Method::BasicReturn(_) => raw.body().map(|_| String::new()).unwrap(),
+        Method::ChannelClose(close) => String::from_utf8_lossy(close.reply_text).into(),
+        other => panic!("{}", other.name()),
+    }
+}
+
+#[test]
+fn publishing_under_the_name_of_an_exchange_takes_the_rights_to_route_from_it() {
+    let broker = Broker::start();
+    let (client, api) = (broker.client(), broker.api());
+    client.queue("q");
+    client.exchange("x", "topic");
+    api.put("exchanges/%2F/inner", json!({"type": "fanout", "internal": true}));
+    let permit = |configure: &str, write: &str, read: &str| {
+        let rights = json!({"configure": configure, "write": write, "read": read});
+        api.put("permissions/%2F/guest", rights);
+    };
+    let chosen = || {
+        let mut raw = broker.raw();
+        assert_eq!(publish_immediate(&mut raw, MOVE_EXCHANGE, "q", Properties::default()), "");
+        raw
+    };
+    let refusal = |exchange: &str, key, properties| {
+        publish_immediate(&mut chosen(), exchange.as_bytes(), key, properties)
+    };
+    let refuses = |exchange, key, words| {
+        let text = refusal(exchange, key, Properties::default());
+        assert!(text.contains(words), "{exchange} {key}: {text:?}");
+    };
+
+    permit("^$", "^(q|x|inner|gone)$", "^(x|inner|gone)$");
+    assert_eq!(refusal("x", "k", Properties::default()), "");
+    refuses("inner", "k", "configure access to exchange 'inner'");
+    refuses("gone", "k", "configure access to exchange 'gone'");
+    refuses("", "q", "write access to exchange 'amq.default'");
+    let of_another = Properties { user_id: Some(b"ann"), ..Default::default() };
+    assert!(refusal("x", "k", of_another).contains("user_id"));
+    permit("^$", "^q$", "^x$");
+    refuses("x", "k", "write access to exchange 'x'");
+    permit("^$", "^(q|x)$", "^$");
+    refuses("x", "k", "read access to exchange 'x'");
+
+    permit(".*", ".*", ".*");
+    assert_eq!(refusal("inner", "k", Properties::default()), "");
+    assert_eq!(refusal("gone", "k", Properties::default()), "");
+    let topics = json!({"exchange": "x", "write": "^(both|written)$", "read": "^(both|read)$"});
+    api.put("topic-permissions/%2F/guest", topics);
+    assert_eq!(refusal("x", "both", Properties::default()), "");
+    refuses("x", "read", "write access to topic 'read'");
+    refuses("x", "written", "read access to topic 'written'");
+    let mut copies = ArrayBuf::default();
+    copies.push("read");
+    let headers = TableBuf::default().with("CC", Field::Array(copies.as_array()));
+    let with_copy = Properties { headers: Some(headers.as_table()), ..Default::default() };
+    assert!(refusal("x", "both", with_copy).contains("topic 'read'"));
+
+    let mut chosen_earlier = chosen();
+    permit(".*", "^x$", ".*");
+    for (raw, exchange, key) in
+        [(&mut broker.raw(), MOVE_EXCHANGE, "q"), (&mut chosen_earlier, b"x", "both")]
+    {
+        let text = publish_immediate(raw, exchange, key, Properties::default());
+        assert!(text.contains("write access to queue 'q'"), "{text}");
+    }
+    client.await_count("q", 4);
+}
+
+#[test]
+fn immediate_is_refused_until_a_queue_is_chosen_and_in_a_transaction() {
+    let broker = Broker::start();
+    broker.client().queue("q");
+    let (unchosen, mut transacted) = (broker.raw(), broker.raw());
+    publish_immediate(&mut transacted, MOVE_EXCHANGE, "q", Properties::default());
+    transacted.must(TxSelect {});
+    for mut raw in [unchosen, transacted] {
+        let text = publish_immediate(&mut raw, b"", "q", Properties::default());
+        assert!(text.contains("NOT_IMPLEMENTED"), "{text}");
+    }
 }

@@ -17,7 +17,8 @@ use super::live::Live;
 use super::results::{Outputs, Results, Run, Step};
 use super::target::{Kind, Server, Target};
 use crate::cpus;
-use crate::load::{self, Address, Outcome, Setting, Workload};
+use crate::load::{self, Outcome, Setting, Workload};
+use crate::protocol::amqp091::client::Address;
 
 #[derive(Args)]
 pub struct BenchArguments {

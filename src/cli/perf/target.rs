@@ -12,7 +12,7 @@ use tempfile::TempDir;
 
 use crate::cli::config;
 use crate::cpus;
-use crate::load::Address;
+use crate::protocol::amqp091::client::Address;
 
 #[derive(Clone)]
 pub enum Kind {

@@ -3,7 +3,7 @@
 use serde::Deserialize;
 use serde_json::Value;
 
-use crate::load::{Limits, QueueNature};
+use super::capacity::{Limits, SourceKind};
 use crate::topology::Pattern;
 
 #[derive(Deserialize)]
@@ -19,7 +19,7 @@ pub(super) struct Definitions {
 #[derive(Clone, Deserialize)]
 pub(super) struct Queue {
     pub name: String,
-    /// One vhost's export has none, and then the URIs name it.
+    /// The export of a single vhost names none, and then the URIs do.
     pub vhost: Option<String>,
     #[serde(default)]
     auto_delete: bool,
@@ -30,13 +30,13 @@ pub(super) struct Queue {
 }
 
 impl Queue {
-    pub(super) fn nature(&self) -> QueueNature {
+    pub(super) fn kind(&self) -> SourceKind {
         let is = |kind| self.kind == kind || self.arguments["x-queue-type"] == kind;
         match () {
-            () if is("stream") => QueueNature::Stream,
-            () if is("quorum") => QueueNature::Quorum,
-            () if self.auto_delete => QueueNature::AutoDelete,
-            () => QueueNature::Plain,
+            () if is("stream") => SourceKind::Stream,
+            () if is("quorum") => SourceKind::Quorum,
+            () if self.auto_delete => SourceKind::AutoDelete,
+            () => SourceKind::Classic,
         }
     }
 
@@ -45,14 +45,14 @@ impl Queue {
         format!("queue {:?}{}", self.name, place.unwrap_or_default())
     }
 
-    fn is_beside(&self, entry: &Value) -> bool {
+    fn shares_vhost_with(&self, entry: &Value) -> bool {
         entry["vhost"].as_str().zip(self.vhost.as_deref()).is_none_or(|(one, other)| one == other)
     }
 
-    /// The definition of the highest of `policies` that applies to it.
+    /// The definition of the highest of `policies` that applies to this queue.
     fn policy<'a>(&self, policies: impl Iterator<Item = &'a Value>) -> &'a Value {
-        let own_kind = match self.nature() {
-            QueueNature::Quorum => "quorum_queues",
+        let own_kind = match self.kind() {
+            SourceKind::Quorum => "quorum_queues",
             _ => "classic_queues",
         };
         let applies = |policy: &&Value| {
@@ -66,12 +66,16 @@ impl Queue {
 }
 
 impl Definitions {
-    /// Those that the queue has in a broker that has imported these definitions.
+    /// The limits that the queue has in a broker that has imported these definitions.
     pub(super) fn limits(&self, queue: &Queue) -> Limits {
-        let policy = queue.policy(self.policies.iter().filter(|it| queue.is_beside(it)));
-        let caps = self.parameters.iter().filter(|it| it["component"] == "operator_policy");
-        let cap = queue.policy(caps.filter(|it| queue.is_beside(it)).map(|it| &it["value"]));
-        let given = |key: &str| [&queue.arguments[format!("x-{key}")], &policy[key], &cap[key]];
+        let policy = queue.policy(self.policies.iter().filter(|it| queue.shares_vhost_with(it)));
+        let operator_policies =
+            self.parameters.iter().filter(|it| it["component"] == "operator_policy");
+        let operator_policy = queue.policy(
+            operator_policies.filter(|it| queue.shares_vhost_with(it)).map(|it| &it["value"]),
+        );
+        let given =
+            |key: &str| [&queue.arguments[format!("x-{key}")], &policy[key], &operator_policy[key]];
         let lowest = |key| given(key).into_iter().filter_map(Value::as_u64).min();
         let overflows: Vec<_> = given("overflow").into_iter().filter_map(Value::as_str).collect();
         Limits {

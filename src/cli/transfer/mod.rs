@@ -1,16 +1,32 @@
-//! `leveret move`.
+//! `leveret move`: moves the messages of queues from one broker to another.
+//!
+//! For each queue, a `Mover` makes its checks and then runs a `Pipeline` from a `Source` to a
+//! `Target`. `Capacity` says how many messages may be taken, and `Confirms` which may be acked.
 
+mod accepted;
+mod capacity;
+mod confirms;
+mod connection;
 mod definitions;
+mod message;
+mod mover;
+mod pipeline;
+mod refusal;
+mod route;
+mod source;
+mod target;
 
+use std::io::Write;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
 
 use self::definitions::{Definitions, Queue};
-use super::{input, print};
+use self::mover::Mover;
+use super::input;
 use crate::base::text::harmless;
-use crate::load::{Address, Transfer};
+use crate::protocol::amqp091::client::Address;
 
 #[derive(clap::Args)]
 pub(super) struct Arguments {
@@ -50,12 +66,11 @@ pub(super) fn run(arguments: Arguments) -> Result<ExitCode> {
 
     let mut failures = 0;
     for queue in &queues {
-        let mut transfer = Transfer::open(&from, &to, queue.vhost.as_deref())?;
-        let outcome =
-            transfer.run(queue.name.as_bytes(), queue.nature(), definitions.limits(queue));
+        let mut mover = Mover::connect(&from, &to, queue.vhost.as_deref())?;
+        let outcome = mover.run(queue.name.as_bytes(), queue.kind(), definitions.limits(queue));
         // The work goes on, and its outcome counts, even if nobody reads this.
-        _ = print(|out| writeln!(out, "{}: {} moved", queue.title(), transfer.moved));
-        if let Some(exchange) = transfer.substitute() {
+        _ = writeln!(std::io::stdout(), "{}: {} moved", queue.title(), mover.moved());
+        if let Some(exchange) = mover.substitute_exchange() {
             eprintln!(
                 "note: {}: this target cannot keep a message's exchange, so some now name \
                  {exchange}, which leads to this queue; keep it until they are consumed",

@@ -1,3 +1,4 @@
 //! AMQP 0-9-1 as RabbitMQ speaks it.
 
+pub(crate) mod client;
 pub mod codec;

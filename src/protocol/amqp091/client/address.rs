@@ -9,7 +9,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use fluent_uri::Uri;
 use rustls::ClientConfig;
 
-use super::fields::short;
+use super::error::short_string;
 use crate::tls;
 
 /// What an `amqps://` URI may have after its `?`, by RabbitMQ's names.
@@ -17,21 +17,28 @@ const TLS_OPTIONS: [&str; 5] =
     ["cacertfile", "certfile", "keyfile", "server_name_indication", "auth_mechanism"];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Protocol {
+enum Protocol {
     Amqp,
+    /// The load generator's stand-in for a broker, which has a transport and no handshake.
     Relay,
 }
 
 #[derive(Clone)]
+pub(super) struct Tls {
+    pub config: Arc<ClientConfig>,
+    /// The name that the broker's certificate must have.
+    pub server_name: String,
+}
+
+#[derive(Clone)]
 pub struct Address {
-    pub(super) protocol: Protocol,
+    protocol: Protocol,
     /// The host and the port.
     pub(super) endpoint: String,
     pub(super) user: String,
     pub(super) password: String,
     pub(super) vhost: String,
-    /// With the name that the broker's certificate must have.
-    pub(super) tls: Option<(Arc<ClientConfig>, String)>,
+    pub(super) tls: Option<Tls>,
     /// Whether the client's certificate logs it in.
     pub(super) is_external: bool,
 }
@@ -76,7 +83,7 @@ impl Address {
         };
         let path = uri.path().decode().to_string_lossy();
         let vhost = path.get(1..).filter(|name| !name.is_empty()).unwrap_or("/").to_owned();
-        short(&vhost)?;
+        short_string(&vhost)?;
 
         let option = |name| options.get(name).map(|value| &**value);
         let is_external = match option("auth_mechanism").map(str::to_ascii_lowercase).as_deref() {
@@ -93,7 +100,8 @@ impl Address {
             );
             let own = file("certfile").map(|chain| (chain, file("keyfile").unwrap_or(chain)));
             let name = option("server_name_indication").unwrap_or(host.trim_matches(['[', ']']));
-            tls = Some((tls::client_config(file("cacertfile"), own)?.into(), name.into()));
+            let config = tls::client_config(file("cacertfile"), own)?.into();
+            tls = Some(Tls { config, server_name: name.into() });
         }
         let endpoint = format!("{host}:{port}");
         Ok(Self { protocol, endpoint, user, password, vhost, tls, is_external })
@@ -102,6 +110,14 @@ impl Address {
     /// URIs with commas between them. A password may hold a comma too.
     pub fn parse_list(text: &str) -> Result<Vec<Self>> {
         text.replace(",amqp", "\namqp").split('\n').map(Self::parse).collect()
+    }
+
+    pub fn with_vhost(&self, vhost: &str) -> Self {
+        Self { vhost: vhost.into(), ..self.clone() }
+    }
+
+    pub fn is_tls(&self) -> bool {
+        self.tls.is_some()
     }
 
     pub fn is_relay(&self) -> bool {

@@ -1,0 +1,64 @@
+//! The queue that messages are put into.
+
+use anyhow::{Result, bail};
+
+use super::capacity::Limits;
+use super::confirms::Confirm;
+use super::connection::{self, CHANNEL};
+use super::message::MessageFacts;
+use super::route::Route;
+use crate::protocol::amqp091::client::{Connection, unexpected};
+use crate::protocol::amqp091::codec::method::*;
+
+pub(super) struct Target<'a> {
+    connection: &'a mut Connection,
+    queue: &'a [u8],
+    route: Route,
+    limits: Option<Limits>,
+}
+
+impl<'a> Target<'a> {
+    /// Fails if the queue is missing, or if the broker blocks publishers.
+    pub(super) fn open(connection: &'a mut Connection, queue: &'a [u8]) -> Result<Self> {
+        connection::counts(connection, queue)?;
+        let (route, limits) = Route::open(connection, queue)?;
+        connection.call(CHANNEL, ConfirmSelect { no_wait: false })?;
+        Ok(Self { connection, queue, route, limits })
+    }
+
+    /// The queue's limits, if the broker tells them.
+    pub(super) fn limits(&self) -> Option<Limits> {
+        self.limits
+    }
+
+    pub(super) fn ready(&mut self) -> Result<u64> {
+        Ok(connection::counts(self.connection, self.queue)?.ready)
+    }
+
+    pub(super) fn substitute_exchange(&self) -> Option<&str> {
+        self.route.substitute_exchange()
+    }
+
+    /// Sends all of a message but its body, which `send_body` must send next.
+    pub(super) fn begin_message(&mut self, facts: &MessageFacts, properties: &[u8]) {
+        self.route.send_publish(self.connection, facts, properties);
+        self.connection.send_header(CHANNEL, facts.body_bytes as usize, properties);
+    }
+
+    pub(super) fn send_body(&mut self, part: &[u8]) -> Result<()> {
+        self.connection.send_body(CHANNEL, part)
+    }
+
+    pub(super) fn next_confirm(&mut self) -> Result<Confirm> {
+        match self.connection.next_method()? {
+            Method::BasicAck(BasicAck { delivery_tag: number, multiple }) => {
+                Ok(Confirm { number, multiple, is_ack: true })
+            }
+            Method::BasicNack(BasicNack { delivery_tag: number, multiple, .. }) => {
+                Ok(Confirm { number, multiple, is_ack: false })
+            }
+            Method::BasicReturn(_) => bail!("the target queue is gone"),
+            other => Err(unexpected(other)),
+        }
+    }
+}
