@@ -7,7 +7,7 @@ pub mod cli;
 pub mod command;
 pub mod connection;
 pub mod cpus;
-pub mod load;
+mod load;
 pub mod message;
 pub mod protocol;
 pub mod queue;

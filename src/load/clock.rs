@@ -17,12 +17,12 @@ pub fn seconds(nanos: Nanos) -> f64 {
 
 /// The wall clock as it stood at the start, advanced by the monotonic one: it never steps.
 #[derive(Clone, Copy)]
-pub struct Clock {
+pub struct RunClock {
     origin: Instant,
     pub start: Nanos,
 }
 
-impl Clock {
+impl RunClock {
     pub fn start() -> Self {
         let since_1970 = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
         Self { origin: Instant::now(), start: since_1970.as_nanos() as Nanos }
@@ -42,10 +42,10 @@ pub struct Schedule {
 }
 
 impl Schedule {
-    /// `phase`, from 0 to 1, staggers publishers so that they do not all send at once.
-    pub fn new(start: Nanos, rate: f64, phase: f64) -> Self {
+    /// `offset`, from 0 to 1, staggers publishers so that they do not all send at once.
+    pub fn new(start: Nanos, rate: f64, offset: f64) -> Self {
         let gap_nanos = 1e9 / rate;
-        Self { first: start.saturating_add((gap_nanos * phase) as Nanos), gap_nanos }
+        Self { first: start.saturating_add((gap_nanos * offset) as Nanos), gap_nanos }
     }
 
     #[inline]

@@ -1,44 +1,29 @@
-//! The load generator: a client for any AMQP 0-9-1 broker. `docs/benchmarking.md` has the method.
+//! The load generator, for any AMQP 0-9-1 broker. `docs/benchmarking.md` has the method.
 //!
-//! A [`Workload`] is worked out into a plan, whose clients are state machines without I/O. One
-//! driver for each core moves their bytes, and [`run`] gathers their tallies into an [`Outcome`].
-//! A [`Transfer`] uses the same client to move a queue between two brokers.
+//! A run is one execution of a [`Workload`]. [`run()`] works the workload out into a plan, sets up
+//! its connections, and shares them among worker threads, one for each core. The workers'
+//! [`Measurements`] are joined into a [`RunOutcome`].
+//!
+//! A flow is what one publisher sends to one set of queues. Each body begins with a preamble that
+//! gives its flow, its sequence number there and its time, so that any consumer can check it. A
+//! burst is the messages that a publisher writes at once.
+//!
+//! Each part imports only from those before it: `clock`, `verify`, `workload`, `measure`,
+//! `traffic`, `threads`, `baseline`, `setup`, `run`.
 
-mod acks;
-mod batch;
-mod board;
-mod channel;
-mod checks;
-mod churn;
-mod client;
+mod baseline;
 mod clock;
-mod conductor;
-mod confirms;
-mod connect;
-mod consumer;
-pub mod disk;
-mod driver;
-mod fields;
-mod ledger;
-mod link;
-mod outcome;
-mod plan;
-mod process;
-mod publisher;
-mod recorder;
-pub mod relay;
-mod relayed;
-mod routes;
+mod measure;
 mod run;
 mod setup;
-mod stamp;
-mod stream;
-mod tally;
-mod timeline;
+mod threads;
+mod traffic;
+mod verify;
 mod workload;
 
-pub use checks::{Check, Verdict};
-pub use outcome::{Interval, Latency, Outcome};
-pub use run::{Setting, Unfit, run};
-pub use tally::Tally;
-pub use workload::Workload;
+pub use self::baseline::{disk, relay};
+pub use self::measure::measurements::Measurements;
+pub use self::measure::outcome::{Interval, Latency, RunOutcome, Verdict};
+pub use self::run::{Environment, run};
+pub use self::workload::plan::Unsupported;
+pub use self::workload::settings::Workload;

@@ -9,7 +9,7 @@ use tracing::Level;
 
 use super::values::{self, Endpoint, Size};
 use crate::base::limits::{FRAME_MIN_BYTES, MIB, SHARDS_MAX};
-use crate::cli::perf::Cpus;
+use crate::cpus::Cpus;
 use crate::runtime::log;
 use crate::tls::LoginName;
 

@@ -12,12 +12,14 @@ use clap::Args;
 use rustix::process::{Resource, getrlimit, setrlimit};
 use signal_hook::consts::{SIGINT, SIGTERM};
 
-use super::flags::{Cpus, Overrides};
-use super::live::Live;
-use super::results::{Outputs, Results, Run, Step};
-use super::target::{Kind, Server, Target};
-use crate::cpus;
-use crate::load::{self, Outcome, Setting, Workload};
+use super::flags::Overrides;
+use super::live::{LiveDisplay, WithoutTerminal};
+use super::outputs::Outputs;
+use super::results::{Results, Run, SeriesPoint};
+use super::server::Server;
+use super::target::{BenchTarget, TargetKind};
+use crate::cpus::{self, Cpus};
+use crate::load::{self, Environment, RunOutcome, Workload};
 use crate::protocol::amqp091::client::Address;
 
 #[derive(Args)]
@@ -61,14 +63,13 @@ pub struct BenchArguments {
 
 pub struct Bench {
     arguments: BenchArguments,
-    targets: Vec<Target>,
+    targets: Vec<BenchTarget>,
     cpus: Vec<usize>,
-    pub broker_cpus: Vec<usize>,
+    broker_cpus: Vec<usize>,
     interrupt: Arc<AtomicBool>,
     hdr_log: Option<File>,
-    /// Whether each interval is printed when there is no terminal to show a live line on.
-    pub prints_intervals: bool,
-    pub results: Results,
+    without_terminal: WithoutTerminal,
+    results: Results,
 }
 
 impl Bench {
@@ -79,14 +80,15 @@ impl Bench {
     pub fn with_default(mut arguments: BenchArguments, uri: &str) -> Result<Self> {
         arguments.uri.extend(arguments.uri.is_empty().then(|| uri.into()));
         let mut pids = arguments.broker_pid.iter().copied();
-        let targets = arguments.uri.iter().map(|uri| Target::parse(uri, &mut pids));
+        let targets = arguments.uri.iter().map(|uri| BenchTarget::parse(uri, &mut pids));
         let targets = targets.collect::<Result<Vec<_>>>()?;
         ensure!(pids.next().is_none(), "there are more of --broker-pid than of URIs");
         arguments.outputs.check()?;
 
         let allowed = cpus::allowed()?;
         let results = Results::new();
-        let starts_one = targets.iter().any(|target| !matches!(target.kind, Kind::Remote { .. }));
+        let starts_one =
+            targets.iter().any(|target| !matches!(target.kind, TargetKind::Remote { .. }));
         let given = |cpus: &Option<Cpus>| cpus.clone().map(|Cpus(list)| list);
         let last = allowed.last().copied().filter(|_| starts_one);
         let cpus = given(&arguments.cpus).unwrap_or(last.into_iter().collect());
@@ -95,14 +97,14 @@ impl Bench {
         cpus.iter().chain(&broker_cpus).try_for_each(|&cpu| cpus::pin(cpu))?;
         cpus::confine(if cpus.is_empty() { &allowed } else { &cpus })?;
 
-        open_files_freely()?;
+        raise_open_files_limit()?;
         // The first signal ends the run in good order, and a second one ends the process.
         let interrupt = Arc::<AtomicBool>::default();
         for signal in [SIGINT, SIGTERM] {
             signal_hook::flag::register_conditional_default(signal, interrupt.clone())?;
             signal_hook::flag::register(signal, interrupt.clone())?;
         }
-        let (hdr_log, prints_intervals) = (None, true);
+        let (hdr_log, without_terminal) = (None, WithoutTerminal::PrintIntervals);
         Ok(Self {
             arguments,
             targets,
@@ -110,13 +112,26 @@ impl Bench {
             broker_cpus,
             interrupt,
             hdr_log,
-            prints_intervals,
+            without_terminal,
             results,
         })
     }
 
-    pub fn targets(&self) -> Vec<Target> {
+    pub fn targets(&self) -> Vec<BenchTarget> {
         self.targets.clone()
+    }
+
+    pub fn broker_cores(&self) -> usize {
+        self.broker_cpus.len()
+    }
+
+    pub fn runs(&self) -> &[Run] {
+        &self.results.runs
+    }
+
+    /// A series prints a line for each run instead.
+    pub fn stop_printing_intervals(&mut self) {
+        self.without_terminal = WithoutTerminal::PrintNothing;
     }
 
     pub fn workload(&self, file: Option<&Path>) -> Result<Workload> {
@@ -137,22 +152,24 @@ impl Bench {
     pub fn run(
         &mut self,
         workload: &Workload,
-        target: &Target,
-        step: Option<Step>,
+        target: &BenchTarget,
+        step: Option<SeriesPoint>,
     ) -> Result<&Run> {
         let cores =
-            if let Some(Step::Cores(cores)) = step { cores } else { self.broker_cpus.len() };
+            if let Some(SeriesPoint::Cores(cores)) = step { cores } else { self.broker_cpus.len() };
         let (cpus, scratch) = (self.broker_cpus[..cores].to_vec(), &self.arguments.scratch);
         let (mut outcome, broker_cpus) = match &target.kind {
-            Kind::Remote { nodes, pid } => (self.generate(workload, nodes, *pid)?, Vec::new()),
-            Kind::Disk => (load::disk::run(workload, scratch)?, Vec::new()),
-            Kind::Relay | Kind::Leveret => {
+            TargetKind::Remote { nodes, pid } => {
+                (self.generate(workload, nodes, *pid)?, Vec::new())
+            }
+            TargetKind::Disk => (load::disk::run(workload, scratch)?, Vec::new()),
+            TargetKind::Relay | TargetKind::Leveret => {
                 let server = match target.kind {
-                    Kind::Relay => Server::relay(&cpus, workload.spin)?,
+                    TargetKind::Relay => Server::relay(&cpus, workload)?,
                     _ => {
                         let BenchArguments { broker_binary, serve_options, .. } = &self.arguments;
                         let binary = broker_binary.clone().map_or_else(current_exe, Ok)?;
-                        Server::leveret(&binary, serve_options, &cpus, scratch, workload.tls)?
+                        Server::leveret(&binary, serve_options, &cpus, scratch, workload)?
                     }
                 };
                 (self.generate(workload, &[server.address()?], Some(server.pid()))?, cpus)
@@ -171,12 +188,15 @@ impl Bench {
         workload: &Workload,
         nodes: &[Address],
         pid: Option<u32>,
-    ) -> Result<Outcome> {
-        let setting =
-            Setting { nodes, cpus: &self.cpus, broker_pid: pid, interrupt: &self.interrupt };
-        let mut live = Live::new(workload, self.prints_intervals);
-        let outcome = load::run(workload, &setting, &mut |interval, tally| {
-            live.show(interval, tally, self.hdr_log.is_some());
+    ) -> Result<RunOutcome> {
+        let environment =
+            Environment { nodes, cpus: &self.cpus, broker_pid: pid, interrupt: &self.interrupt };
+        let mut live = LiveDisplay::new(workload, self.without_terminal);
+        let outcome = load::run(workload, &environment, &mut |interval, measurements| {
+            if self.hdr_log.is_some() {
+                live.log(interval, measurements);
+            }
+            live.show(interval);
         })?;
         if let Some(file) = &mut self.hdr_log {
             live.write_log(file).context("cannot write the HdrHistogram log")?;
@@ -193,7 +213,7 @@ impl Bench {
 }
 
 /// Raises the limit on open files as far as it goes. Servers that are started here inherit it.
-pub fn open_files_freely() -> Result<()> {
+pub fn raise_open_files_limit() -> Result<()> {
     let mut files = getrlimit(Resource::Nofile);
     files.current = files.maximum;
     Ok(setrlimit(Resource::Nofile, files)?)

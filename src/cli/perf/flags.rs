@@ -2,7 +2,7 @@
 
 use std::ffi::OsString;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use clap::parser::ValueSource;
 use clap::{ArgMatches, Args, Command, FromArgMatches};
 use serde_json::{Map, Value};
@@ -123,24 +123,5 @@ impl Args for Overrides {
 
     fn augment_args_for_update(command: Command) -> Command {
         Workload::augment_args_for_update(command)
-    }
-}
-
-/// A list of CPUs as the kernel writes it, such as `0,2-5`.
-#[derive(Clone)]
-pub struct Cpus(pub Vec<usize>);
-
-impl std::str::FromStr for Cpus {
-    type Err = anyhow::Error;
-
-    fn from_str(list: &str) -> Result<Self> {
-        let mut cpus = Vec::new();
-        for range in list.split(',') {
-            let (first, last) = range.split_once('-').unwrap_or((range, range));
-            let (first, last): (u16, u16) = (first.trim().parse()?, last.trim().parse()?);
-            ensure!(first <= last, "{range} is empty");
-            cpus.extend((first..=last).map(usize::from));
-        }
-        Ok(Self(cpus))
     }
 }

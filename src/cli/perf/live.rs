@@ -9,20 +9,27 @@ use hdrhistogram::serialization::interval_log::{IntervalLogWriterBuilder, Tag};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 use super::units::{micros, rate};
-use crate::load::{Interval, Tally, Workload};
+use crate::load::{Interval, Measurements, Workload};
 
-pub struct Live<'a> {
+/// What is shown when there is no terminal to draw a progress bar on.
+#[derive(Clone, Copy, PartialEq)]
+pub enum WithoutTerminal {
+    PrintIntervals,
+    PrintNothing,
+}
+
+pub struct LiveDisplay<'a> {
     workload: &'a Workload,
     bar: ProgressBar,
-    prints_intervals: bool,
+    without_terminal: WithoutTerminal,
     /// When the first interval began.
     start: Option<SystemTime>,
     /// Lines of the interval log. Encoded, a histogram takes a hundredth of the memory.
     log: Result<Vec<u8>>,
 }
 
-impl<'a> Live<'a> {
-    pub fn new(workload: &'a Workload, prints_intervals: bool) -> Self {
+impl<'a> LiveDisplay<'a> {
+    pub fn new(workload: &'a Workload, without_terminal: WithoutTerminal) -> Self {
         let millis = workload.time.map(|time| ((time + workload.warmup_seconds()) * 1e3) as u64);
         let sent = workload.pmessages.map(|count| count.saturating_mul(workload.producers as u64));
         let got = workload.cmessages.map(|count| count.saturating_mul(workload.consumers as u64));
@@ -33,17 +40,22 @@ impl<'a> Live<'a> {
         let style = ProgressStyle::with_template(template).expect("the template is valid");
         let bar = bar.with_style(style).with_prefix(workload.name().to_owned());
         let bar = bar.with_finish(ProgressFinish::AndClear);
-        Self { workload, bar, prints_intervals, start: None, log: Ok(Vec::new()) }
+        Self { workload, bar, without_terminal, start: None, log: Ok(Vec::new()) }
     }
 
-    pub fn show(&mut self, interval: &Interval, tally: &Tally, is_logged: bool) {
+    /// Keeps an interval for the log, unless it is part of the warm-up.
+    pub fn log(&mut self, interval: &Interval, measurements: &Measurements) {
         let (workload, end) = (self.workload, interval.start + interval.seconds);
-        if is_logged && interval.start >= workload.warmup_seconds() {
+        if interval.start >= workload.warmup_seconds() {
             self.start.get_or_insert_with(|| SystemTime::now() - Duration::from_secs_f64(end));
-            if let Err(error) = self.log_interval(interval, tally) {
+            if let Err(error) = self.log_interval(interval, measurements) {
                 self.log = Err(error);
             }
         }
+    }
+
+    pub fn show(&mut self, interval: &Interval) {
+        let (workload, end) = (self.workload, interval.start + interval.seconds);
         let is_warmup = interval.start < workload.warmup_seconds();
         if !interval.is_measured && !is_warmup {
             return;
@@ -61,7 +73,7 @@ impl<'a> Live<'a> {
         let latency = |(p50, p99)| format!("p50 {}, p99 {}", micros(p50), micros(p99));
         parts.extend(interval.p50_and_p99.map(latency));
         let remark = if is_warmup { " (warm-up)" } else { "" };
-        if self.bar.is_hidden() && self.prints_intervals {
+        if self.bar.is_hidden() && self.without_terminal == WithoutTerminal::PrintIntervals {
             eprintln!("{end:7.1} s  {}{remark}", parts.join(", "));
         }
         // The last two parts fit 80 columns.
@@ -73,7 +85,7 @@ impl<'a> Live<'a> {
         }
     }
 
-    fn log_interval(&mut self, interval: &Interval, tally: &Tally) -> Result<()> {
+    fn log_interval(&mut self, interval: &Interval, measurements: &Measurements) -> Result<()> {
         let (Ok(log), Some(start)) = (&mut self.log, self.start) else { return Ok(()) };
         let mut builder = IntervalLogWriterBuilder::new();
         if log.is_empty() {
@@ -85,7 +97,8 @@ impl<'a> Live<'a> {
         let mut writer =
             builder.with_max_value_divisor(1e6).begin_log_with(log, &mut serializer)?;
         let [start, length] = [interval.start, interval.seconds].map(Duration::from_secs_f64);
-        let kinds = [&tally.delivery, &tally.confirm, &tally.round_trip].map(|kind| &kind.0);
+        let kinds = [&measurements.delivery, &measurements.confirm, &measurements.round_trip]
+            .map(|kind| &kind.0);
         for (tag, histogram) in ["delivery", "confirm", "round-trip"].into_iter().zip(kinds) {
             if !histogram.is_empty() {
                 let written = writer.write_histogram(histogram, start, length, Tag::new(tag));

@@ -3,9 +3,11 @@
 mod bench;
 mod flags;
 mod live;
+mod outputs;
 mod report;
 mod results;
 mod series;
+mod server;
 mod summary;
 mod target;
 mod units;
@@ -18,7 +20,7 @@ use anyhow::{Context, Result, ensure};
 use clap::{ArgAction, Args, Subcommand};
 
 use self::bench::{Bench, BenchArguments};
-pub use self::flags::{Cpus, respell};
+pub use self::flags::respell;
 use self::results::Results;
 use crate::load::relay;
 
@@ -75,14 +77,14 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
         Some(Command::Scale(scale)) => scale.run(),
         Some(Command::Report { results, html }) => {
             let files = results.iter().map(|path| Results::read(path));
-            results::write_report(&files.collect::<Result<Vec<_>>>()?, &html)?;
+            outputs::write_report(&files.collect::<Result<Vec<_>>>()?, &html)?;
             Ok(ExitCode::SUCCESS)
         }
         Some(Command::Relay { listen, spin }) => {
             let listener =
                 relay::listen(listen).with_context(|| format!("cannot listen on {listen}"))?;
             eprintln!("relaying on {}", listener.local_addr()?);
-            bench::open_files_freely()?;
+            bench::raise_open_files_limit()?;
             relay::serve(&listener, spin)?;
             Ok(ExitCode::SUCCESS)
         }

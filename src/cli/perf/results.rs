@@ -1,53 +1,12 @@
 //! Every run of a command with the machine that it ran on: what the JSON file holds.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::time::SystemTime;
 
 use anyhow::{Context, Result};
-use clap::Args;
 use serde::{Deserialize, Serialize};
 
-use super::report;
-use crate::load::Outcome;
-
-#[derive(Args)]
-pub struct Outputs {
-    /// Write the results as JSON
-    #[arg(long, value_name = "FILE")]
-    json: Option<PathBuf>,
-    /// Write a report with plots, as one HTML file
-    #[arg(long, value_name = "FILE")]
-    html: Option<PathBuf>,
-}
-
-impl Outputs {
-    /// Fails now, not after an hour of runs, if a file cannot be written.
-    pub fn check(&self) -> Result<()> {
-        [&self.json, &self.html].into_iter().flatten().try_for_each(|path| {
-            let opened = match path.exists() {
-                true => std::fs::File::options().append(true).open(path),
-                false => tempfile::tempfile_in(Path::new(".").join(path).with_file_name("")),
-            };
-            opened.map(drop).with_context(|| failure(path))
-        })
-    }
-
-    pub fn write(&self, results: &Results) -> Result<()> {
-        if let Some(path) = &self.json {
-            let text = serde_json::to_string_pretty(results)? + "\n";
-            std::fs::write(path, text).with_context(|| failure(path))?;
-        }
-        self.html.iter().try_for_each(|path| write_report(std::slice::from_ref(results), path))
-    }
-}
-
-pub fn write_report(files: &[Results], path: &Path) -> Result<()> {
-    std::fs::write(path, report::render(files)?).with_context(|| failure(path))
-}
-
-fn failure(path: &Path) -> String {
-    format!("cannot write {}", path.display())
-}
+use crate::load::RunOutcome;
 
 /// The generator's machine.
 #[derive(Serialize, Deserialize)]
@@ -91,7 +50,7 @@ impl Host {
 /// A run's place in a sweep or a scaling series.
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Step {
+pub enum SeriesPoint {
     Rate { offered: f64, p99_limit_micros: f64 },
     Cores(usize),
 }
@@ -101,15 +60,15 @@ pub struct Run {
     pub broker: String,
     /// Known if the broker was started here.
     pub broker_cpus: Vec<usize>,
-    pub step: Option<Step>,
+    pub step: Option<SeriesPoint>,
     #[serde(flatten)]
-    pub outcome: Outcome,
+    pub outcome: RunOutcome,
 }
 
 impl Run {
     /// The rate of a sweep's step, if the broker kept up with it within the limit.
     pub fn held_rate(&self) -> Option<f64> {
-        let Some(Step::Rate { offered, p99_limit_micros }) = self.step else { return None };
+        let Some(SeriesPoint::Rate { offered, p99_limit_micros }) = self.step else { return None };
         let is_prompt = self.outcome.latency().is_some_and(|l| l.p99 <= p99_limit_micros);
         (is_prompt && self.outcome.has_kept_pace() && self.outcome.is_sound()).then_some(offered)
     }
@@ -139,7 +98,7 @@ impl Results {
     }
 
     /// A broker's own name, with its URI if another broker has that name already.
-    pub fn name_for(&self, Outcome { product, uri, .. }: &Outcome) -> String {
+    pub fn name_for(&self, RunOutcome { product, uri, .. }: &RunOutcome) -> String {
         let is_taken =
             self.runs.iter().any(|run| run.broker == *product && run.outcome.uri != *uri);
         if is_taken || product.is_empty() { format!("{product} {uri}") } else { product.clone() }
@@ -162,7 +121,7 @@ pub fn group<'a, K: PartialEq>(
 }
 
 /// The median of a figure over the runs that have it.
-pub fn median(runs: &[&Run], figure: impl Fn(&Outcome) -> Option<f64>) -> Option<f64> {
+pub fn median(runs: &[&Run], figure: impl Fn(&RunOutcome) -> Option<f64>) -> Option<f64> {
     let mut values: Vec<_> = runs.iter().filter_map(|run| figure(&run.outcome)).collect();
     values.sort_by(f64::total_cmp);
     let upper = values.get(values.len() / 2)?;
@@ -170,7 +129,7 @@ pub fn median(runs: &[&Run], figure: impl Fn(&Outcome) -> Option<f64>) -> Option
 }
 
 /// The run with the median rate.
-pub fn typical<'a>(runs: &[&'a Run]) -> &'a Run {
+pub fn median_run<'a>(runs: &[&'a Run]) -> &'a Run {
     let mut runs = runs.to_vec();
     runs.sort_by(|a, b| a.outcome.rate().total_cmp(&b.outcome.rate()));
     runs[runs.len() / 2]

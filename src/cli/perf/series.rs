@@ -7,11 +7,11 @@ use anyhow::{Result, ensure};
 use clap::Args;
 
 use super::bench::{Bench, BenchArguments};
-use super::results::{Run, Step};
+use super::results::{Run, SeriesPoint};
 use super::summary;
-use super::target::{Kind, Target};
+use super::target::{BenchTarget, TargetKind};
 use super::units::{micros, rate};
-use crate::load::{Unfit, Workload, disk};
+use crate::load::{Unsupported, Workload, disk};
 
 #[derive(Args)]
 pub struct Compare {
@@ -29,14 +29,14 @@ impl Compare {
         let bench = Bench::new(self.bench)?;
         let files: Vec<_> = self.workloads.iter().map(|file| Some(file.as_path())).collect();
         let files = if files.is_empty() { vec![None] } else { files };
-        let workloads = files.into_iter().map(|file| bench.workload(file).map(finite));
+        let workloads = files.into_iter().map(|file| bench.workload(file).map(with_an_end));
         let workloads = workloads.collect::<Result<Vec<_>>>()?;
-        conclude(bench, |bench| {
+        run_series(bench, |bench| {
             for workload in &workloads {
                 // Brokers take turns, so that a change in the machine's speed falls on all alike.
                 for _ in 0..self.repeat {
                     for target in bench.targets() {
-                        attempt(bench, workload, &target, None)?;
+                        run_if_possible(bench, workload, &target, None)?;
                     }
                 }
             }
@@ -65,18 +65,18 @@ pub struct Sweep {
 impl Sweep {
     pub fn run(self) -> Result<ExitCode> {
         let bench = Bench::new(self.bench)?;
-        let mut workload = finite(bench.workload(self.workload.as_deref())?);
+        let mut workload = with_an_end(bench.workload(self.workload.as_deref())?);
         ensure!(self.p99 > 0.0 && self.p99.is_finite(), "--p99 must be above 0");
         ensure!(self.from >= 1.0 && self.from <= 1e9, "--from must be from 1 to 10^9");
         ensure!(workload.producers > 0 && !workload.is_counted(), "a sweep needs timed publishers");
         workload.publishing_interval = None;
-        conclude(bench, |bench| {
+        run_series(bench, |bench| {
             for target in bench.targets() {
-                ensure!(!matches!(target.kind, Kind::Disk), "the disk loop cannot be paced");
+                ensure!(!matches!(target.kind, TargetKind::Disk), "the disk loop cannot be paced");
                 highest_rate(self.from, self.refine, |offered| {
                     workload.rate = Some(offered / workload.producers as f64);
-                    let step = Step::Rate { offered, p99_limit_micros: self.p99 };
-                    let run = attempt(bench, &workload, &target, Some(step))?;
+                    let step = SeriesPoint::Rate { offered, p99_limit_micros: self.p99 };
+                    let run = run_if_possible(bench, &workload, &target, Some(step))?;
                     Ok(run.is_some_and(|run| run.held_rate().is_some()))
                 })?;
             }
@@ -85,7 +85,7 @@ impl Sweep {
     }
 }
 
-/// Doubles until two rates in a row fail, since one hiccup can spoil a percentile, then bisects.
+/// Doubles until two rates in a row fail, since one stall can spoil a percentile, then bisects.
 fn highest_rate(
     from: f64,
     refine: u8,
@@ -119,16 +119,16 @@ pub struct Scale {
 impl Scale {
     pub fn run(self) -> Result<ExitCode> {
         let bench = Bench::with_default(self.bench, "leveret")?;
-        let (targets, most) = (bench.targets(), bench.broker_cpus.len());
-        let [target @ Target { kind: Kind::Leveret, .. }] = &targets[..] else {
+        let (targets, most) = (bench.targets(), bench.broker_cores());
+        let [target @ BenchTarget { kind: TargetKind::Leveret, .. }] = &targets[..] else {
             anyhow::bail!("scale starts leveret itself, and takes no other --uri");
         };
         ensure!(most > 1, "scale needs two or more --broker-cpus");
-        let workload = finite(bench.workload(self.workload.as_deref())?);
-        conclude(bench, |bench| {
+        let workload = with_an_end(bench.workload(self.workload.as_deref())?);
+        run_series(bench, |bench| {
             for _ in 0..self.repeat {
                 for cores in (1..=most).filter(|cores| cores.is_power_of_two() || *cores == most) {
-                    attempt(bench, &workload, target, Some(Step::Cores(cores)))?;
+                    run_if_possible(bench, &workload, target, Some(SeriesPoint::Cores(cores)))?;
                 }
             }
             Ok(())
@@ -137,22 +137,24 @@ impl Scale {
 }
 
 /// A run of a series must end by itself.
-fn finite(workload: Workload) -> Workload {
+fn with_an_end(workload: Workload) -> Workload {
     Workload { time: workload.time.or((!workload.is_counted()).then_some(5.0)), ..workload }
 }
 
 /// One run, unless the series was interrupted or the workload means nothing for this target.
-fn attempt<'a>(
+fn run_if_possible<'a>(
     bench: &'a mut Bench,
     workload: &Workload,
-    target: &Target,
-    step: Option<Step>,
+    target: &BenchTarget,
+    step: Option<SeriesPoint>,
 ) -> Result<Option<&'a Run>> {
-    if bench.is_interrupted() || matches!(target.kind, Kind::Disk) && !disk::applies_to(workload) {
+    if bench.is_interrupted()
+        || matches!(target.kind, TargetKind::Disk) && !disk::applies_to(workload)
+    {
         return Ok(None);
     }
     let run = match bench.run(workload, target, step) {
-        Err(error) if error.is::<Unfit>() => {
+        Err(error) if error.is::<Unsupported>() => {
             eprintln!("{}: {error}", workload.name());
             return Ok(None);
         }
@@ -168,12 +170,12 @@ fn attempt<'a>(
 }
 
 /// Prints and writes the runs that a series made, even if it then failed.
-fn conclude(mut bench: Bench, series: impl FnOnce(&mut Bench) -> Result<()>) -> Result<ExitCode> {
-    bench.prints_intervals = false;
+fn run_series(mut bench: Bench, series: impl FnOnce(&mut Bench) -> Result<()>) -> Result<ExitCode> {
+    bench.stop_printing_intervals();
     let ending = series(&mut bench);
-    if !bench.results.runs.is_empty() {
-        println!("{}", summary::of_series(&bench.results.runs));
-        summary::of_sweeps(&bench.results.runs).iter().for_each(|finding| println!("{finding}"));
+    if !bench.runs().is_empty() {
+        println!("{}", summary::of_series(bench.runs()));
+        summary::of_sweeps(bench.runs()).iter().for_each(|finding| println!("{finding}"));
     }
     let code = bench.finish();
     ending.and(code)
@@ -184,7 +186,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn sweep_passes_one_hiccup_and_closes_in_from_below() {
+    fn sweep_passes_one_failed_rate_and_closes_in_from_below() {
         let holds = |offered| Ok(offered <= 27_000.0 && offered != 4000.0);
         assert_eq!(highest_rate(1000.0, 3, holds).unwrap(), Some(26_000.0));
         assert_eq!(highest_rate(1000.0, 3, |_| Ok(false)).unwrap(), None);

@@ -5,19 +5,19 @@ use std::fmt;
 use comfy_table::{CellAlignment, presets};
 use serde::Serialize;
 
-use super::results::{Run, Step, group, median};
+use super::results::{Run, SeriesPoint, group, median};
 use super::units::{bytes, digits, micros, percent, rate};
-use crate::load::{Latency, Outcome, Verdict};
+use crate::load::{Latency, RunOutcome, Verdict};
 
 #[derive(Serialize)]
-pub struct Table {
+pub struct TextTable {
     head: Vec<&'static str>,
     rows: Vec<Vec<String>>,
     /// How many columns on the left hold names. The others hold figures.
     names: usize,
 }
 
-impl Table {
+impl TextTable {
     /// Leaves out columns that are empty in every row.
     fn new(names: usize, rows: Vec<Vec<(&'static str, Option<String>)>>) -> Self {
         let is_used = |column: &usize| rows.iter().any(|row| row[*column].1.is_some());
@@ -30,7 +30,7 @@ impl Table {
     }
 }
 
-impl fmt::Display for Table {
+impl fmt::Display for TextTable {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let mut table = comfy_table::Table::new();
         table.load_style(presets::ASCII_MARKDOWN).set_header(&self.head).add_rows(&self.rows);
@@ -87,7 +87,7 @@ pub fn of_run(run: &Run) -> String {
     lines.push(if rows.is_empty() {
         "No message moved.".into()
     } else {
-        Table::new(1, rows).to_string()
+        TextTable::new(1, rows).to_string()
     });
     if let (Some(cpu), Some(resident)) = (broker_cpu(outcome), outcome.broker_resident_bytes) {
         lines.push(format!("Broker: {cpu}, {} resident", bytes(resident)));
@@ -100,32 +100,32 @@ pub fn of_run(run: &Run) -> String {
 }
 
 /// The broker's share of a core, and its time for each message or operation.
-pub fn broker_cpu(outcome: &Outcome) -> Option<String> {
+pub fn broker_cpu(outcome: &RunOutcome) -> Option<String> {
     let unit = outcome.workload.headline("an operation", "a delivery", "a message");
     let each = outcome.broker_nanos_each().map(|nanos| format!(", {} {unit}", micros(nanos / 1e3)));
     Some(format!("{} of a core{}", percent(outcome.broker_cpu?), each.unwrap_or_default()))
 }
 
 /// What was checked, what was not, and whatever went wrong.
-pub fn findings(outcome: &Outcome) -> Vec<String> {
-    let (mut passed, mut waived) = (Vec::new(), Vec::<(&str, Vec<&str>)>::new());
+pub fn findings(outcome: &RunOutcome) -> Vec<String> {
+    let (mut passed, mut skipped) = (Vec::new(), Vec::<(&str, Vec<&str>)>::new());
     for check in &outcome.checks {
         match &check.verdict {
             Verdict::Passed => passed.push(check.name.as_str()),
-            Verdict::NotApplied { reason } => match waived.iter_mut().find(|w| w.0 == reason) {
+            Verdict::NotApplied { reason } => match skipped.iter_mut().find(|w| w.0 == reason) {
                 Some((_, names)) => names.push(&check.name),
-                None => waived.push((reason, vec![&check.name])),
+                None => skipped.push((reason, vec![&check.name])),
             },
             Verdict::Breached { .. } => {}
         }
     }
     let passed = (!passed.is_empty()).then(|| format!("Checked: none {}.", passed.join(", ")));
-    let waived = (waived.iter())
+    let skipped = (skipped.iter())
         .map(|(reason, names)| format!("Not checked: {}, since {reason}.", names.join(", ")));
-    passed.into_iter().chain(waived).chain(outcome.notes.clone()).chain(faults(outcome)).collect()
+    passed.into_iter().chain(skipped).chain(outcome.notes.clone()).chain(faults(outcome)).collect()
 }
 
-pub fn faults(outcome: &Outcome) -> impl Iterator<Item = String> {
+pub fn faults(outcome: &RunOutcome) -> impl Iterator<Item = String> {
     let breaches = outcome.checks.iter().filter_map(|check| match check.verdict {
         Verdict::Breached { messages } => Some(format!("BREACH: {messages} {}.", check.name)),
         _ => None,
@@ -134,14 +134,15 @@ pub fn faults(outcome: &Outcome) -> impl Iterator<Item = String> {
 }
 
 /// Medians for each workload and broker. The ratio is the first broker's rate over each other's.
-pub fn of_series<'a>(runs: impl IntoIterator<Item = &'a Run>) -> Table {
+pub fn of_series<'a>(runs: impl IntoIterator<Item = &'a Run>) -> TextTable {
     let workloads = group(runs, |run| run.outcome.workload.name());
     let (mut rows, has_several) = (Vec::new(), workloads.len() > 1);
     for (workload, runs) in workloads {
         let mut cells = group(runs, |run| (&run.broker, run.step));
         let brokers: Vec<_> = cells.iter().map(|((broker, _), _)| *broker).collect();
         cells.sort_by_key(|((broker, step), _)| {
-            let offered = if let Some(Step::Rate { offered, .. }) = step { *offered } else { 0.0 };
+            let offered =
+                if let Some(SeriesPoint::Rate { offered, .. }) = step { *offered } else { 0.0 };
             (brokers.iter().position(|known| known == broker), offered as u64)
         });
         let rate_of = |runs: &[&Run]| median(runs, |outcome| Some(outcome.rate())).unwrap_or(0.0);
@@ -150,8 +151,8 @@ pub fn of_series<'a>(runs: impl IntoIterator<Item = &'a Run>) -> Table {
             let (middle, rates) = (rate_of(runs), runs.iter().map(|run| run.outcome.rate()));
             let range = rates.clone().fold(0.0, f64::max) - rates.fold(f64::MAX, f64::min);
             let (offered, cores) = match *step {
-                Some(Step::Rate { offered, .. }) => (Some(offered), None),
-                Some(Step::Cores(cores)) => (None, Some(cores)),
+                Some(SeriesPoint::Rate { offered, .. }) => (Some(offered), None),
+                Some(SeriesPoint::Cores(cores)) => (None, Some(cores)),
                 None => (None, None),
             };
             let is_paced = runs[0].outcome.workload.publish_rate().is_some();
@@ -176,19 +177,19 @@ pub fn of_series<'a>(runs: impl IntoIterator<Item = &'a Run>) -> Table {
             }));
             row.extend([
                 ("broker CPU", median(runs, |outcome| outcome.broker_cpu).map(percent)),
-                ("CPU each", median(runs, Outcome::broker_nanos_each).map(|n| micros(n / 1e3))),
+                ("CPU each", median(runs, RunOutcome::broker_nanos_each).map(|n| micros(n / 1e3))),
                 ("generator", busy.map(percent)),
                 ("verdict", Some(verdict(runs).into())),
             ]);
             rows.push(row);
         }
     }
-    Table::new(1 + usize::from(has_several), rows)
+    TextTable::new(1 + usize::from(has_several), rows)
 }
 
 fn verdict(runs: &[&Run]) -> &'static str {
     let is_missed = |run: &&Run| match run.step {
-        Some(Step::Rate { .. }) => run.held_rate().is_none(),
+        Some(SeriesPoint::Rate { .. }) => run.held_rate().is_none(),
         _ => run.outcome.unsent > 0 && !run.outcome.has_kept_pace(),
     };
     if runs.iter().any(|run| !run.outcome.is_sound()) {
@@ -205,7 +206,7 @@ fn verdict(runs: &[&Run]) -> &'static str {
 /// What each sweep found.
 pub fn of_sweeps<'a>(runs: impl IntoIterator<Item = &'a Run>) -> Vec<String> {
     let finding = |(broker, runs): (&String, Vec<&Run>)| {
-        let Some(Step::Rate { p99_limit_micros, .. }) = runs[0].step else { return None };
+        let Some(SeriesPoint::Rate { p99_limit_micros, .. }) = runs[0].step else { return None };
         let limit = micros(p99_limit_micros);
         Some(match runs.iter().filter_map(|run| run.held_rate()).reduce(f64::max) {
             Some(held) => format!("{broker} held a p99 of {limit} up to {} a second.", rate(held)),

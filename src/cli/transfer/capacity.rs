@@ -3,7 +3,7 @@
 
 use anyhow::{Result, ensure};
 
-use super::message::Delivery;
+use super::message::SourceDelivery;
 use crate::message::{Table, Value};
 
 /// Neither broker can be set to take a larger message.
@@ -23,7 +23,7 @@ pub(super) enum SourceKind {
 
 /// What the target queue may hold.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub(super) struct Limits {
+pub(super) struct QueueLimits {
     pub messages: Option<u64>,
     pub bytes: Option<u64>,
     pub message_bytes: Option<u64>,
@@ -39,7 +39,7 @@ pub(super) struct TooLarge {
     setting: &'static str,
 }
 
-impl Limits {
+impl QueueLimits {
     pub(super) fn check_size(&self, body_bytes: u64) -> Result<(), TooLarge> {
         let limits = [(self.message_bytes, "max-message-size"), (self.bytes, "max-length-bytes")];
         match limits.into_iter().find(|(most, _)| most.is_some_and(|most| body_bytes > most)) {
@@ -61,7 +61,7 @@ impl Limits {
 }
 
 pub(super) struct Capacity {
-    limits: Limits,
+    limits: QueueLimits,
     /// Whether the source counts it against a message that it comes back.
     counts_returns: bool,
     /// AMQP does not tell a queue's bytes, so this is known only from when it was last empty.
@@ -72,11 +72,11 @@ pub(super) struct Capacity {
 }
 
 impl Capacity {
-    pub(super) fn new(mut limits: Limits, source: SourceKind) -> Self {
+    pub(super) fn new(mut limits: QueueLimits, source: SourceKind) -> Self {
         let counts_returns = source == SourceKind::Quorum;
         // The limits of a stream are its retention, which is meant to drop old messages.
         if source == SourceKind::Stream {
-            limits = Limits { message_bytes: limits.message_bytes, ..Default::default() };
+            limits = QueueLimits { message_bytes: limits.message_bytes, ..Default::default() };
         }
         // Where a try harms neither side, the target's own answer is the better measure.
         if limits.rejects && !counts_returns {
@@ -106,7 +106,7 @@ impl Capacity {
     }
 
     /// Reserves the space for a message, if there is enough.
-    pub(super) fn reserve(&mut self, delivery: &Delivery) -> Result<()> {
+    pub(super) fn reserve(&mut self, delivery: &SourceDelivery) -> Result<()> {
         let body_bytes = delivery.facts.body_bytes;
         self.takes_one = delivery.is_redelivered;
         self.limits.check_size(body_bytes)?;
@@ -128,22 +128,22 @@ mod tests {
     use super::*;
     use crate::cli::transfer::message::MessageFacts;
 
-    fn sized(body_bytes: u64) -> Delivery {
+    fn sized(body_bytes: u64) -> SourceDelivery {
         let facts = MessageFacts { body_bytes, ..Default::default() };
-        Delivery { tag: 1, is_redelivered: false, facts, properties: Vec::new() }
+        SourceDelivery { tag: 1, is_redelivered: false, facts, properties: Vec::new() }
     }
 
     #[test]
     fn no_more_is_taken_than_the_target_has_places_for() {
         let mut capacity =
-            Capacity::new(Limits { messages: Some(10), ..Default::default() }, Classic);
+            Capacity::new(QueueLimits { messages: Some(10), ..Default::default() }, Classic);
         assert_eq!(capacity.next_batch(7).unwrap(), 3);
         assert!(capacity.next_batch(10).is_err());
     }
 
     #[test]
     fn limit_in_bytes_is_counted_from_an_empty_target() {
-        let limits = Limits { bytes: Some(10), rejects: true, ..Default::default() };
+        let limits = QueueLimits { bytes: Some(10), rejects: true, ..Default::default() };
         assert!(Capacity::new(limits, Classic).next_batch(1).is_ok());
         let mut capacity = Capacity::new(limits, Quorum);
         assert!(capacity.next_batch(1).is_err());
@@ -158,9 +158,9 @@ mod tests {
     #[test]
     fn messages_that_have_come_back_to_a_quorum_queue_are_taken_one_by_one() {
         let mut capacity =
-            Capacity::new(Limits { messages: Some(9), ..Default::default() }, Quorum);
+            Capacity::new(QueueLimits { messages: Some(9), ..Default::default() }, Quorum);
         assert_eq!(capacity.next_batch(0).unwrap(), 1);
-        capacity.reserve(&Delivery { is_redelivered: true, ..sized(0) }).unwrap();
+        capacity.reserve(&SourceDelivery { is_redelivered: true, ..sized(0) }).unwrap();
         assert_eq!(capacity.next_batch(1).unwrap(), 1);
         capacity.reserve(&sized(0)).unwrap();
         assert_eq!(capacity.next_batch(2).unwrap(), 7);

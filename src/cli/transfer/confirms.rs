@@ -15,7 +15,7 @@ struct Unconfirmed {
 }
 
 #[derive(Default)]
-pub(super) struct Confirms {
+pub(super) struct AckTracker {
     published: u64,
     /// In the order of publishing, which is also that of the delivery tags.
     unconfirmed: Vec<Unconfirmed>,
@@ -26,7 +26,7 @@ pub(super) struct Confirms {
     moved: u64,
 }
 
-impl Confirms {
+impl AckTracker {
     pub(super) fn expect(&mut self, delivery_tag: u64) {
         self.published += 1;
         self.unconfirmed.push(Unconfirmed { number: self.published, delivery_tag });
@@ -81,7 +81,7 @@ mod tests {
 
     #[test]
     fn no_ack_covers_a_message_that_was_nacked_or_never_confirmed() {
-        let mut confirms = Confirms::default();
+        let mut confirms = AckTracker::default();
         (11..=15).for_each(|tag| confirms.expect(tag));
         confirms.record(Confirm { number: 3, multiple: false, is_ack: false });
         confirms.record(Confirm { number: 4, multiple: true, is_ack: true });

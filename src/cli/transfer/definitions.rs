@@ -3,12 +3,12 @@
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::capacity::{Limits, SourceKind};
+use super::capacity::{QueueLimits, SourceKind};
 use crate::topology::Pattern;
 
 #[derive(Deserialize)]
 pub(super) struct Definitions {
-    pub queues: Vec<Queue>,
+    pub queues: Vec<QueueDefinition>,
     #[serde(default)]
     policies: Vec<Value>,
     /// Operator policies are among these.
@@ -17,7 +17,7 @@ pub(super) struct Definitions {
 }
 
 #[derive(Clone, Deserialize)]
-pub(super) struct Queue {
+pub(super) struct QueueDefinition {
     pub name: String,
     /// The export of a single vhost names none, and then the URIs do.
     pub vhost: Option<String>,
@@ -29,7 +29,7 @@ pub(super) struct Queue {
     arguments: Value,
 }
 
-impl Queue {
+impl QueueDefinition {
     pub(super) fn kind(&self) -> SourceKind {
         let is = |kind| self.kind == kind || self.arguments["x-queue-type"] == kind;
         match () {
@@ -67,7 +67,7 @@ impl Queue {
 
 impl Definitions {
     /// The limits that the queue has in a broker that has imported these definitions.
-    pub(super) fn limits(&self, queue: &Queue) -> Limits {
+    pub(super) fn limits(&self, queue: &QueueDefinition) -> QueueLimits {
         let policy = queue.policy(self.policies.iter().filter(|it| queue.shares_vhost_with(it)));
         let operator_policies =
             self.parameters.iter().filter(|it| it["component"] == "operator_policy");
@@ -78,7 +78,7 @@ impl Definitions {
             |key: &str| [&queue.arguments[format!("x-{key}")], &policy[key], &operator_policy[key]];
         let lowest = |key| given(key).into_iter().filter_map(Value::as_u64).min();
         let overflows: Vec<_> = given("overflow").into_iter().filter_map(Value::as_str).collect();
-        Limits {
+        QueueLimits {
             messages: lowest("max-length"),
             bytes: lowest("max-length-bytes"),
             message_bytes: None,
@@ -103,7 +103,7 @@ mod tests {
             "parameters": [{"component": "operator_policy", "vhost": "/", "value": cap}],
         }))
         .unwrap();
-        let expected = Limits { messages: Some(5), bytes: Some(70), ..Default::default() };
+        let expected = QueueLimits { messages: Some(5), bytes: Some(70), ..Default::default() };
         assert_eq!(definitions.limits(&definitions.queues[0]), expected);
     }
 }

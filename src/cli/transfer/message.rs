@@ -11,7 +11,7 @@ pub(super) struct MessageFacts {
     pub body_bytes: u64,
 }
 
-pub(super) struct Delivery {
+pub(super) struct SourceDelivery {
     pub tag: u64,
     pub is_redelivered: bool,
     pub facts: MessageFacts,

@@ -1,7 +1,8 @@
 //! `leveret move`: moves the messages of queues from one broker to another.
 //!
-//! For each queue, a `Mover` makes its checks and then runs a `Pipeline` from a `Source` to a
-//! `Target`. `Capacity` says how many messages may be taken, and `Confirms` which may be acked.
+//! For each queue, a `Mover` makes its checks and then runs a `Pipeline` from a `SourceQueue` to
+//! a `TargetQueue`. `Capacity` says how many messages may be taken, and `AckTracker` which of them
+//! may be acked.
 
 mod accepted;
 mod capacity;
@@ -22,7 +23,7 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
 
-use self::definitions::{Definitions, Queue};
+use self::definitions::{Definitions, QueueDefinition};
 use self::mover::Mover;
 use super::input;
 use crate::base::text::harmless;
@@ -59,7 +60,7 @@ pub(super) fn run(arguments: Arguments) -> Result<ExitCode> {
     }
     queues.retain(|it| names.is_empty() || names.contains(&it.name));
     ensure!(!queues.is_empty(), "the definitions have no queue to move");
-    for Queue { name, vhost, .. } in &queues {
+    for QueueDefinition { name, vhost, .. } in &queues {
         let mut names = vhost.iter().chain([name]);
         ensure!(names.all(|it| (1..=255).contains(&it.len())), "a name has 1 to 255 bytes");
     }

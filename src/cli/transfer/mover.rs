@@ -2,12 +2,12 @@
 
 use anyhow::{Result, anyhow, ensure};
 
-use super::capacity::{Capacity, Limits, SourceKind};
+use super::capacity::{Capacity, QueueLimits, SourceKind};
 use super::connection::{CHANNEL, connect, counts};
 use super::pipeline::Pipeline;
 use super::refusal::RefusalRecord;
-use super::source::Source;
-use super::target::Target;
+use super::source::SourceQueue;
+use super::target::TargetQueue;
 use crate::protocol::amqp091::client::{Address, Closed, Connection};
 use crate::protocol::amqp091::codec::method::*;
 
@@ -29,7 +29,12 @@ impl Mover {
 
     /// Moves until the queue is empty. After a failure, all that has not `moved` is still there.
     /// The `defined` limits stand in for the target's if it does not tell them.
-    pub(super) fn run(&mut self, queue: &[u8], kind: SourceKind, defined: Limits) -> Result<()> {
+    pub(super) fn run(
+        &mut self,
+        queue: &[u8],
+        kind: SourceKind,
+        defined: QueueLimits,
+    ) -> Result<()> {
         let outcome = self.move_all(queue, kind, defined);
         // The close makes sure that the acks before it have been read.
         let closed = self.source.close();
@@ -46,7 +51,7 @@ impl Mover {
         self.substitute_exchange.as_deref()
     }
 
-    fn move_all(&mut self, queue: &[u8], kind: SourceKind, defined: Limits) -> Result<()> {
+    fn move_all(&mut self, queue: &[u8], kind: SourceKind, defined: QueueLimits) -> Result<()> {
         let found = counts(&mut self.source, queue)?;
         if kind != SourceKind::Stream {
             let is_unused = found.consumers == 0;
@@ -59,12 +64,13 @@ impl Mover {
         self.check_vhosts_differ()?;
         let record =
             (kind == SourceKind::Quorum).then(|| RefusalRecord::of(queue, &self.target_address));
-        let target = Target::open(&mut self.target, queue)?;
+        let target = TargetQueue::open(&mut self.target, queue)?;
         let limits = target.limits().unwrap_or(defined);
         record.iter().try_for_each(|record| record.check(limits))?;
 
         let capacity = Capacity::new(limits, kind);
-        let mut pipeline = Pipeline::new(Source::new(&mut self.source, queue), target, capacity);
+        let mut pipeline =
+            Pipeline::new(SourceQueue::new(&mut self.source, queue), target, capacity);
         let outcome = match kind {
             SourceKind::Stream => pipeline.copy_stream(found.ready),
             _ => pipeline.empty_queue(found.ready),
@@ -82,7 +88,7 @@ impl Mover {
         })
     }
 
-    /// Two addresses can lead to one vhost. What is declared at the target then shows at the source.
+    /// Two addresses can lead to one vhost. What the target declares then shows at the source.
     fn check_vhosts_differ(&mut self) -> Result<()> {
         let name = format!("leveret.move.{:016x}", fastrand::u64(..));
         let exchange = name.as_bytes();

@@ -4,10 +4,10 @@ use anyhow::{Result, ensure};
 
 use super::accepted::AcceptedKinds;
 use super::capacity::{Capacity, TooLarge};
-use super::confirms::Confirms;
-use super::message::{Delivery, MessageFacts};
-use super::source::Source;
-use super::target::Target;
+use super::confirms::AckTracker;
+use super::message::{MessageFacts, SourceDelivery};
+use super::source::SourceQueue;
+use super::target::TargetQueue;
 use crate::message::{Table, TableBuf};
 use crate::protocol::amqp091::client::Closed;
 
@@ -15,16 +15,20 @@ use crate::protocol::amqp091::client::Closed;
 const BATCH_MAX: u16 = 500;
 
 pub(super) struct Pipeline<'a> {
-    source: Source<'a>,
-    target: Target<'a>,
+    source: SourceQueue<'a>,
+    target: TargetQueue<'a>,
     capacity: Capacity,
-    confirms: Confirms,
+    confirms: AckTracker,
     accepted: AcceptedKinds,
     refused: Option<MessageFacts>,
 }
 
 impl<'a> Pipeline<'a> {
-    pub(super) fn new(source: Source<'a>, target: Target<'a>, capacity: Capacity) -> Self {
+    pub(super) fn new(
+        source: SourceQueue<'a>,
+        target: TargetQueue<'a>,
+        capacity: Capacity,
+    ) -> Self {
         let (confirms, accepted) = Default::default();
         Self { source, target, capacity, confirms, accepted, refused: None }
     }
@@ -95,7 +99,7 @@ impl<'a> Pipeline<'a> {
         Ok(())
     }
 
-    fn pass(&mut self, delivery: &Delivery) -> Result<()> {
+    fn pass(&mut self, delivery: &SourceDelivery) -> Result<()> {
         self.target.begin_message(&delivery.facts, &delivery.properties);
         while let Some(part) = self.source.next_body_part()? {
             self.target.send_body(part)?;
@@ -104,7 +108,7 @@ impl<'a> Pipeline<'a> {
         Ok(())
     }
 
-    fn pass_alone(&mut self, delivery: Delivery) -> Result<()> {
+    fn pass_alone(&mut self, delivery: SourceDelivery) -> Result<()> {
         self.await_confirms()?;
         self.pass(&delivery).and_then(|()| self.await_confirms()).inspect_err(|error| {
             self.refused = error.is::<Closed>().then_some(delivery.facts);

@@ -7,10 +7,10 @@
 use anyhow::{Context, Result, ensure};
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::capacity::Limits;
+use super::capacity::QueueLimits;
 use super::connection::{CHANNEL, connect};
 use super::message::MessageFacts;
-use super::target::Target;
+use super::target::TargetQueue;
 use crate::message::{Properties, TableBuf, frame};
 use crate::protocol::amqp091::client::{Address, Connection};
 use crate::protocol::amqp091::codec::method::*;
@@ -47,7 +47,7 @@ impl<'a> RefusalRecord<'a> {
 
     /// Fails if there is a record, and a target queue with these limits would still refuse its
     /// message. Otherwise the record is removed.
-    pub(super) fn check(&self, limits: Limits) -> Result<()> {
+    pub(super) fn check(&self, limits: QueueLimits) -> Result<()> {
         let (mut connection, queue) = (connect(self.target)?, self.name.as_bytes());
         let passive = QueueDeclare { queue, passive: true, ..Default::default() };
         if connection.exists(CHANNEL, passive)? {
@@ -63,7 +63,7 @@ impl<'a> RefusalRecord<'a> {
         connection.close()
     }
 
-    fn publish_blank(&self, connection: &mut Connection, limits: Limits) -> Result<()> {
+    fn publish_blank(&self, connection: &mut Connection, limits: QueueLimits) -> Result<()> {
         let queue = self.name.as_bytes();
         let Method::BasicGetOk(_) = connection.call(CHANNEL, BasicGet { queue, no_ack: false })?
         else {
@@ -78,7 +78,7 @@ impl<'a> RefusalRecord<'a> {
         Properties { user_id: facts.user_id.as_deref(), ..Default::default() }
             .encode(&mut properties);
 
-        let mut target = Target::open(connection, queue)?;
+        let mut target = TargetQueue::open(connection, queue)?;
         target.begin_message(&facts, &properties);
         for sent_bytes in (0..facts.body_bytes as usize).step_by(BLANK.len()) {
             target.send_body(&BLANK[..BLANK.len().min(facts.body_bytes as usize - sent_bytes)])?;

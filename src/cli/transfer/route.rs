@@ -4,7 +4,7 @@
 use anyhow::{Context, Result};
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::capacity::Limits;
+use super::capacity::QueueLimits;
 use super::connection::{CHANNEL, counts};
 use super::message::MessageFacts;
 use crate::message::Properties;
@@ -13,7 +13,7 @@ use crate::protocol::amqp091::client::{Connection, unexpected};
 use crate::protocol::amqp091::codec::MOVE_EXCHANGE;
 use crate::protocol::amqp091::codec::method::*;
 
-pub(super) enum Route {
+pub(super) enum TargetRoute {
     /// leveret puts a message into the chosen queue under any exchange's name.
     Immediate,
     /// RabbitMQ would route a message anew, to other queues too. So one that was not simply sent
@@ -21,9 +21,12 @@ pub(super) enum Route {
     Fanout { queue: Vec<u8>, exchange: String, is_declared: bool },
 }
 
-impl Route {
+impl TargetRoute {
     /// Fails if the target blocks publishers. Also returns the queue's limits, if it tells them.
-    pub(super) fn open(target: &mut Connection, queue: &[u8]) -> Result<(Self, Option<Limits>)> {
+    pub(super) fn open(
+        target: &mut Connection,
+        queue: &[u8],
+    ) -> Result<(Self, Option<QueueLimits>)> {
         if target.product().split(' ').next() == Some(env!("CARGO_PKG_NAME")) {
             let (exchange, routing_key) = (MOVE_EXCHANGE, queue);
             let choice = BasicPublish { exchange, routing_key, mandatory: false, immediate: true };
@@ -34,7 +37,10 @@ impl Route {
             }
             let header = ContentHeader::decode(target.next_content(frame::HEADER)?)?;
             let headers = Properties::decode(header.properties)?.headers;
-            return Ok((Self::Immediate, Some(Limits::from_headers(headers.unwrap_or_default()))));
+            return Ok((
+                Self::Immediate,
+                Some(QueueLimits::from_headers(headers.unwrap_or_default())),
+            ));
         }
         let exchange = format!("leveret.move.{:016x}", xxh3_64(queue));
         // No queue has that name, and only a connection that has published is told of an alarm.

@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 
 use super::connection::{self, CHANNEL, QueueCounts};
-use super::message::{Delivery, MessageFacts};
+use super::message::{MessageFacts, SourceDelivery};
 use crate::message::frame::{self, ContentHeader};
 use crate::message::{Properties, Table};
 use crate::protocol::amqp091::client::{Connection, unexpected};
@@ -15,7 +15,7 @@ use crate::protocol::amqp091::codec::method::*;
 const IDLE: Duration = Duration::from_secs(2);
 const CONSUMER_TAG: &[u8] = b"move";
 
-pub(super) struct Source<'a> {
+pub(super) struct SourceQueue<'a> {
     connection: &'a mut Connection,
     queue: &'a [u8],
     /// Whether there is a consumer for which no cancel has been sent.
@@ -24,7 +24,7 @@ pub(super) struct Source<'a> {
     unread_body_bytes: u64,
 }
 
-impl<'a> Source<'a> {
+impl<'a> SourceQueue<'a> {
     pub(super) fn new(connection: &'a mut Connection, queue: &'a [u8]) -> Self {
         Self { connection, queue, is_consuming: false, unread_body_bytes: 0 }
     }
@@ -50,7 +50,7 @@ impl<'a> Source<'a> {
     }
 
     /// Returns `None` once the consumer is cancelled, which it also is when the queue falls silent.
-    pub(super) fn next_delivery(&mut self) -> Result<Option<Delivery>> {
+    pub(super) fn next_delivery(&mut self) -> Result<Option<SourceDelivery>> {
         assert_eq!(self.unread_body_bytes, 0, "the last body has been read");
         if self.is_consuming && !self.connection.has_input_within(IDLE)? {
             self.cancel();
@@ -68,7 +68,7 @@ impl<'a> Source<'a> {
         let user_id = Properties::decode(properties).ok().and_then(|it| it.user_id).map(Vec::from);
         self.unread_body_bytes = body_bytes;
         let facts = MessageFacts { exchange, routing_key, user_id, body_bytes };
-        Ok(Some(Delivery { tag, is_redelivered, facts, properties: properties.into() }))
+        Ok(Some(SourceDelivery { tag, is_redelivered, facts, properties: properties.into() }))
     }
 
     /// The next part of the last delivery's body, or `None` after its end.

@@ -2,32 +2,32 @@
 
 use anyhow::{Result, bail};
 
-use super::capacity::Limits;
+use super::capacity::QueueLimits;
 use super::confirms::Confirm;
 use super::connection::{self, CHANNEL};
 use super::message::MessageFacts;
-use super::route::Route;
+use super::route::TargetRoute;
 use crate::protocol::amqp091::client::{Connection, unexpected};
 use crate::protocol::amqp091::codec::method::*;
 
-pub(super) struct Target<'a> {
+pub(super) struct TargetQueue<'a> {
     connection: &'a mut Connection,
     queue: &'a [u8],
-    route: Route,
-    limits: Option<Limits>,
+    route: TargetRoute,
+    limits: Option<QueueLimits>,
 }
 
-impl<'a> Target<'a> {
+impl<'a> TargetQueue<'a> {
     /// Fails if the queue is missing, or if the broker blocks publishers.
     pub(super) fn open(connection: &'a mut Connection, queue: &'a [u8]) -> Result<Self> {
         connection::counts(connection, queue)?;
-        let (route, limits) = Route::open(connection, queue)?;
+        let (route, limits) = TargetRoute::open(connection, queue)?;
         connection.call(CHANNEL, ConfirmSelect { no_wait: false })?;
         Ok(Self { connection, queue, route, limits })
     }
 
     /// The queue's limits, if the broker tells them.
-    pub(super) fn limits(&self) -> Option<Limits> {
+    pub(super) fn limits(&self) -> Option<QueueLimits> {
         self.limits
     }
 

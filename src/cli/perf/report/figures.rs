@@ -4,11 +4,11 @@ use anyhow::Result;
 use serde::Serialize;
 
 use super::plot::{self, Axis, Line, Scale};
-use crate::cli::perf::results::{Run, Step, group, median, typical};
+use crate::cli::perf::results::{Run, SeriesPoint, group, median, median_run};
 use crate::cli::perf::units::{digits, micros, rate};
 
 /// Each broker's place in the page's list, with its runs of one workload.
-pub type Sides<'a> = [(usize, Vec<&'a Run>)];
+pub type RunsByBroker<'a> = [(usize, Vec<&'a Run>)];
 
 #[derive(Serialize)]
 pub struct Figure {
@@ -22,7 +22,7 @@ fn figure(caption: &'static str, x: Axis, y: Axis, lines: Vec<Line>) -> Result<O
 
 const LATENCY: Axis = Axis { title: "latency", scale: Scale::Logarithmic, label: micros };
 
-pub fn throughput(sides: &Sides) -> Result<Option<Figure>> {
+pub fn throughput(by_broker: &RunsByBroker) -> Result<Option<Figure>> {
     let line = |broker, run: &Run| {
         let (workload, intervals) = (&run.outcome.workload, run.outcome.intervals.iter());
         // A last sliver of an interval has too few messages to give a rate.
@@ -35,9 +35,10 @@ pub fn throughput(sides: &Sides) -> Result<Option<Figure>> {
         });
         Line { broker, is_dashed: false, points: points.collect() }
     };
-    let lines = sides.iter().flat_map(|(broker, runs)| runs.iter().map(|run| line(*broker, run)));
+    let lines =
+        by_broker.iter().flat_map(|(broker, runs)| runs.iter().map(|run| line(*broker, run)));
     let lines: Vec<_> = lines.collect();
-    let rates = sides.iter().map(|(_, runs)| typical(runs).outcome.rate());
+    let rates = by_broker.iter().map(|(_, runs)| median_run(runs).outcome.rate());
     let is_wide = rates.clone().fold(0.0, f64::max) > 20.0 * rates.fold(f64::MAX, f64::min);
     // A logarithmic axis could not show a stall.
     let has_stall = lines.iter().flat_map(|line| &line.points).any(|(_, rate)| *rate == 0.0);
@@ -47,7 +48,7 @@ pub fn throughput(sides: &Sides) -> Result<Option<Figure>> {
     figure("Throughput over time, a line for each run", x, y, lines)
 }
 
-pub fn percentiles(sides: &Sides) -> Result<Option<Figure>> {
+pub fn percentiles(by_broker: &RunsByBroker) -> Result<Option<Figure>> {
     let line = |(broker, runs): &(usize, Vec<&Run>)| {
         let at = |step: usize| {
             let latency = median(runs, |outcome| Some(outcome.latency()?.curve.get(step)?.1))?;
@@ -65,14 +66,15 @@ pub fn percentiles(sides: &Sides) -> Result<Option<Figure>> {
         "Latency by percentile, the median of the runs",
         x,
         LATENCY,
-        sides.iter().map(line).collect(),
+        by_broker.iter().map(line).collect(),
     )
 }
 
-pub fn latency_by_rate(sides: &Sides) -> Result<Option<Figure>> {
+pub fn latency_by_rate(by_broker: &RunsByBroker) -> Result<Option<Figure>> {
     let line = |(broker, runs): &(usize, Vec<&Run>), is_dashed| {
         let point = |run: &&Run| {
-            let (Step::Rate { offered, .. }, latency) = (run.step?, run.outcome.latency()?) else {
+            let (SeriesPoint::Rate { offered, .. }, latency) = (run.step?, run.outcome.latency()?)
+            else {
                 return None;
             };
             Some((offered, if is_dashed { latency.p50 } else { latency.p99 }))
@@ -81,16 +83,19 @@ pub fn latency_by_rate(sides: &Sides) -> Result<Option<Figure>> {
         points.sort_by(|a, b| a.0.total_cmp(&b.0));
         Line { broker: *broker, is_dashed, points }
     };
-    let lines = sides.iter().flat_map(|side| [line(side, false), line(side, true)]).collect();
+    let lines = by_broker
+        .iter()
+        .flat_map(|broker_runs| [line(broker_runs, false), line(broker_runs, true)])
+        .collect();
     let x = Axis { title: "messages a second offered", scale: Scale::Logarithmic, label: rate };
     figure("Latency against rate: p99 is solid, p50 dashed", x, LATENCY, lines)
 }
 
-pub fn scaling(sides: &Sides) -> Result<Option<Figure>> {
+pub fn scaling(by_broker: &RunsByBroker) -> Result<Option<Figure>> {
     let mut lines = Vec::new();
-    for (broker, runs) in sides {
+    for (broker, runs) in by_broker {
         let steps = group(runs.iter().copied(), |run| run.broker_cpus.len() as f64);
-        let point = |(cores, runs): &(f64, Vec<&Run>)| (*cores, typical(runs).outcome.rate());
+        let point = |(cores, runs): &(f64, Vec<&Run>)| (*cores, median_run(runs).outcome.rate());
         let points: Vec<_> = steps.iter().map(point).collect();
         let ideal = points.iter().map(|(cores, _)| (*cores, cores * points[0].1)).collect();
         lines.push(Line { broker: *broker, is_dashed: true, points: ideal });

@@ -7,9 +7,9 @@ use anyhow::Result;
 use minijinja::value::Serde;
 use serde::Serialize;
 
-use self::figures::{Figure, Sides, latency_by_rate, percentiles, scaling, throughput};
-use super::results::{Results, Run, Step, group, median, typical};
-use super::summary::{self, Table};
+use self::figures::{Figure, RunsByBroker, latency_by_rate, percentiles, scaling, throughput};
+use super::results::{Results, Run, SeriesPoint, group, median, median_run};
+use super::summary::{self, TextTable};
 use super::units::{bytes, micros, rate};
 use crate::load::Workload;
 
@@ -37,7 +37,7 @@ struct Section {
     description: Option<String>,
     brokers: Vec<usize>,
     bars: Vec<Bar>,
-    table: Table,
+    table: TextTable,
     conclusions: Vec<String>,
     figures: Vec<Figure>,
     findings: Vec<Finding>,
@@ -115,45 +115,47 @@ fn machine(Results { host, generator, started, .. }: &Results) -> Vec<(&'static 
 
 fn section(runs: &[&Run], names: &[&str]) -> Result<Section> {
     let place = |run: &Run| names.iter().position(|name| *name == run.broker).unwrap_or_default();
-    let sides = group(runs.iter().copied(), place);
+    let by_broker = group(runs.iter().copied(), place);
     let workload = &runs[0].outcome.workload;
     let (kind, figures) = match runs[0].step {
-        None => ("", vec![throughput(&sides)?, percentiles(&sides)?]),
-        Some(Step::Rate { .. }) => (", by rate", vec![latency_by_rate(&sides)?]),
-        Some(Step::Cores(_)) => (", by cores", vec![scaling(&sides)?]),
+        None => ("", vec![throughput(&by_broker)?, percentiles(&by_broker)?]),
+        Some(SeriesPoint::Rate { .. }) => (", by rate", vec![latency_by_rate(&by_broker)?]),
+        Some(SeriesPoint::Cores(_)) => (", by cores", vec![scaling(&by_broker)?]),
     };
     Ok(Section {
         name: format!("{}{kind}", workload.name()),
         description: workload.description.clone(),
-        brokers: sides.iter().map(|(broker, _)| *broker).collect(),
-        bars: bars(&sides, workload),
+        brokers: by_broker.iter().map(|(broker, _)| *broker).collect(),
+        bars: bars(&by_broker, workload),
         table: summary::of_series(runs.iter().copied()),
         conclusions: summary::of_sweeps(runs.iter().copied()),
         figures: figures.into_iter().flatten().collect(),
-        findings: findings(&sides),
+        findings: findings(&by_broker),
         settings: settings(workload)?,
     })
 }
 
-fn bars(sides: &Sides, workload: &Workload) -> Vec<Bar> {
+fn bars(by_broker: &RunsByBroker, workload: &Workload) -> Vec<Bar> {
     // With one message under way or a fixed rate, the rate says nothing.
     let is_timed = workload.publish_rate().is_some()
         || workload.producers == 1 && (workload.in_flight == Some(1) || workload.rpc);
     let figure = |runs: &[&Run]| match runs[0].step {
-        Some(Step::Rate { .. }) => (runs.iter().filter_map(|run| run.held_rate()).reduce(f64::max))
-            .map(|held| (held, format!("holds {}/s", rate(held)))),
-        Some(Step::Cores(_)) => None,
+        Some(SeriesPoint::Rate { .. }) => {
+            (runs.iter().filter_map(|run| run.held_rate()).reduce(f64::max))
+                .map(|held| (held, format!("holds {}/s", rate(held))))
+        }
+        Some(SeriesPoint::Cores(_)) => None,
         None if is_timed => median(runs, |outcome| Some(outcome.latency()?.p50))
             .map(|p50| (p50, format!("p50 latency {}", micros(p50)))),
         None => median(runs, |outcome| Some(outcome.rate()))
             .map(|each| (each, format!("{}/s", rate(each)))),
     };
     let figures: Vec<_> =
-        sides.iter().filter_map(|(b, runs)| Some((*b, runs, figure(runs)?))).collect();
+        by_broker.iter().filter_map(|(b, runs)| Some((*b, runs, figure(runs)?))).collect();
     let most = figures.iter().fold(f64::EPSILON, |most, (.., (value, _))| most.max(*value));
     let bar = |(broker, runs, (value, label)): (usize, &Vec<&Run>, (f64, String))| {
         let is_sound = runs.iter().all(|run| run.outcome.is_sound());
-        let is_floor = runs[0].step.is_none() && typical(runs).outcome.is_generator_bound();
+        let is_floor = runs[0].step.is_none() && median_run(runs).outcome.is_generator_bound();
         let label = match (is_sound, is_floor && !is_timed) {
             (false, _) => label + ", FAILED",
             (true, true) => format!("at least {label}"),
@@ -164,18 +166,18 @@ fn bars(sides: &Sides, workload: &Workload) -> Vec<Bar> {
     figures.into_iter().map(bar).collect()
 }
 
-fn findings(sides: &Sides) -> Vec<Finding> {
+fn findings(by_broker: &RunsByBroker) -> Vec<Finding> {
     let mut found = Vec::<(String, bool, Vec<&str>)>::new();
     let mut checked = 0;
-    for (_, runs) in sides {
+    for (_, runs) in by_broker {
         checked += usize::from(!runs[0].outcome.checks.is_empty());
-        let Run { outcome, step, .. } = typical(runs);
+        let Run { outcome, step, .. } = median_run(runs);
         // One step's notes would say nothing of the others.
         let is_general = |text: &String| step.is_none() || !outcome.notes.contains(text);
-        let typical =
+        let general =
             summary::findings(outcome).into_iter().filter(is_general).map(|text| (text, false));
         let faults = runs.iter().flat_map(|run| summary::faults(&run.outcome));
-        for (text, is_fault) in faults.map(|text| (text, true)).chain(typical) {
+        for (text, is_fault) in faults.map(|text| (text, true)).chain(general) {
             match found.iter_mut().find(|(known, ..)| *known == text) {
                 Some((.., brokers)) if brokers.contains(&runs[0].broker.as_str()) => {}
                 Some((.., brokers)) => brokers.push(&runs[0].broker),

@@ -102,3 +102,32 @@ pub(super) fn product(server_properties: Table) -> String {
     let version = text("product_version").or_else(|| text("version"));
     [text("product"), version].into_iter().flatten().collect::<Vec<_>>().join(" ")
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn lower_frame_size_is_agreed_unless_it_is_below_the_minimum() {
+        let agreed = |ours, theirs| {
+            let options = Options {
+                product: "test",
+                name: String::new(),
+                timeout: Duration::MAX,
+                timeout_hint: "",
+                error_prefix: None,
+                spin: Duration::ZERO,
+                heartbeat_seconds: None,
+                frame_max: ours,
+                channel_max: 1,
+                when_blocked: WhenBlocked::Wait,
+            };
+            let tune = ConnectionTune { channel_max: 0, frame_max: theirs, heartbeat: 60 };
+            options.tune_ok(tune).ok().map(|it| it.frame_max)
+        };
+        assert_eq!(agreed(Some(8192), 65536), Some(8192));
+        assert_eq!(agreed(Some(0), 65536), Some(65536));
+        assert_eq!(agreed(None, 0), Some(128 << 10));
+        assert_eq!(agreed(None, 100), None);
+    }
+}
