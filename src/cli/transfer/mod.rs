@@ -1,16 +1,33 @@
-//! `leveret move`.
+//! `leveret move`: moves the messages of queues from one broker to another.
+//!
+//! For each queue, a `Mover` makes its checks and then runs a `Pipeline` from a `SourceQueue` to
+//! a `TargetQueue`. `Capacity` says how many messages may be taken, and `AckTracker` which of them
+//! may be acked.
 
+mod accepted;
+mod capacity;
+mod confirms;
+mod connection;
 mod definitions;
+mod message;
+mod mover;
+mod pipeline;
+mod refusal;
+mod route;
+mod source;
+mod target;
 
+use std::io::Write;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
 
-use self::definitions::{Definitions, Queue};
-use super::{input, print};
+use self::definitions::{Definitions, QueueDefinition};
+use self::mover::Mover;
+use super::input;
 use crate::base::text::harmless;
-use crate::load::{Address, Transfer};
+use crate::protocol::amqp091::client::Address;
 
 #[derive(clap::Args)]
 pub(super) struct Arguments {
@@ -43,19 +60,18 @@ pub(super) fn run(arguments: Arguments) -> Result<ExitCode> {
     }
     queues.retain(|it| names.is_empty() || names.contains(&it.name));
     ensure!(!queues.is_empty(), "the definitions have no queue to move");
-    for Queue { name, vhost, .. } in &queues {
+    for QueueDefinition { name, vhost, .. } in &queues {
         let mut names = vhost.iter().chain([name]);
         ensure!(names.all(|it| (1..=255).contains(&it.len())), "a name has 1 to 255 bytes");
     }
 
     let mut failures = 0;
     for queue in &queues {
-        let mut transfer = Transfer::open(&from, &to, queue.vhost.as_deref())?;
-        let outcome =
-            transfer.run(queue.name.as_bytes(), queue.nature(), definitions.limits(queue));
+        let mut mover = Mover::connect(&from, &to, queue.vhost.as_deref())?;
+        let outcome = mover.run(queue.name.as_bytes(), queue.kind(), definitions.limits(queue));
         // The work goes on, and its outcome counts, even if nobody reads this.
-        _ = print(|out| writeln!(out, "{}: {} moved", queue.title(), transfer.moved));
-        if let Some(exchange) = transfer.substitute() {
+        _ = writeln!(std::io::stdout(), "{}: {} moved", queue.title(), mover.moved());
+        if let Some(exchange) = mover.substitute_exchange() {
             eprintln!(
                 "note: {}: this target cannot keep a message's exchange, so some now name \
                  {exchange}, which leads to this queue; keep it until they are consumed",
