@@ -83,10 +83,6 @@ impl Call {
         self.broker.db()
     }
 
-    pub(super) fn view(&self) -> MutexGuard<'_, ManagementDb> {
-        self.db()
-    }
-
     /// A `{parameter}` of the path.
     pub(super) fn parameter(&self, name: &str) -> Option<&Name> {
         self.parameters.iter().find(|it| it.name == name).map(|it| &it.value)

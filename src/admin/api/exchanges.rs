@@ -4,15 +4,15 @@ use std::sync::Arc;
 
 use serde::Deserialize;
 
-use crate::admin::api_session::check_arguments;
-use crate::topology::ExchangeSpec;
 use super::queues::policy_name;
+use crate::admin::api_session::check_arguments;
 use crate::admin::call::Call;
 use crate::admin::failure::{Failure, Outcome};
 use crate::admin::json::{FieldTable, ShortText, default_true, lenient, table, text};
 use crate::admin::listing::{Record, fields};
 use crate::admin::response::{done, no_content};
 use crate::admin::stats::ManagementDb;
+use crate::topology::ExchangeSpec;
 use crate::topology::{DEFAULT_EXCHANGE, ExchangeDef};
 
 #[derive(Deserialize)]

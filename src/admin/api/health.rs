@@ -3,10 +3,10 @@
 use axum::http::StatusCode;
 use serde_json::json;
 
-use crate::base::ids::Name;
 use crate::admin::call::Call;
 use crate::admin::failure::{Failure, Outcome};
 use crate::admin::response::reply;
+use crate::base::ids::Name;
 use crate::message::Properties;
 use crate::session::Reply;
 use crate::topology::QueueSpec;

@@ -80,22 +80,23 @@ fn named(call: &Call) -> Result<Found, Failure> {
     if call.parameter("user").is_some_and(|user| topology.user(user).is_none()) {
         return Err(Failure::not_found());
     }
-    let found = call.vhosts(topology).flat_map(|it| it.permissions_and_policies()).filter_map(|rule| {
-        let record = match &rule {
-            Entity::Permission(it) if !of_topics && call.path_matches("user", &it.user) => {
-                record(it)
-            }
-            Entity::TopicPermission(it)
-                if of_topics
-                    && call.path_matches("user", &it.user)
-                    && call.path_matches("exchange", &it.exchange) =>
-            {
-                topic_record(it)
-            }
-            _ => return None,
-        };
-        Some((rule, record))
-    });
+    let found =
+        call.vhosts(topology).flat_map(|it| it.permissions_and_policies()).filter_map(|rule| {
+            let record = match &rule {
+                Entity::Permission(it) if !of_topics && call.path_matches("user", &it.user) => {
+                    record(it)
+                }
+                Entity::TopicPermission(it)
+                    if of_topics
+                        && call.path_matches("user", &it.user)
+                        && call.path_matches("exchange", &it.exchange) =>
+                {
+                    topic_record(it)
+                }
+                _ => return None,
+            };
+            Some((rule, record))
+        });
     let (entities, records) = found.unzip();
     Ok(Found { entities, records })
 }

@@ -7,10 +7,6 @@ use serde_json::{Value, json};
 
 use super::clients::consumer_records;
 use crate::admin::api_session::check_arguments;
-use crate::base::ids::Name;
-use crate::command::DeleteConditions;
-use crate::message::TableBuf;
-use crate::topology::QueueSpec;
 use crate::admin::call::Call;
 use crate::admin::connections;
 use crate::admin::failure::{Failure, Outcome};
@@ -21,7 +17,11 @@ use crate::admin::stats::{
     ConnectionKey, Depth, ManagementDb, MessageStats, QueueStats, Rate, RateCounters, rounded,
     time_in_queue,
 };
+use crate::base::ids::Name;
+use crate::command::DeleteConditions;
+use crate::message::TableBuf;
 use crate::stats::QueueReport;
+use crate::topology::QueueSpec;
 use crate::topology::{PolicyDef, QueueDef, QueueKind, Resource, Right};
 
 pub(super) const TYPE_ARGUMENT: &str = "x-queue-type";

@@ -11,7 +11,7 @@ use super::rates::RateCounters;
 use crate::base::ids::{ExchangeId, IdMap, Name, QueueId};
 use crate::catalog::Bindings;
 use crate::runtime::Feed;
-use crate::stats::{ExchangeCount, Activity, EVENTS, QueueReport, Unroutable, Waits};
+use crate::stats::{Activity, EVENTS, ExchangeCount, QueueReport, Unroutable, Waits};
 use crate::topology::{Change, Destination, Entity, QueueDef, RoutingTable, Topology};
 
 /// A queue has these once its shard has reported on it.

@@ -110,7 +110,8 @@ fn hundreds_of_half_open_handshakes_end_at_their_time() {
 fn oldest_of_too_many_handshakes_is_dropped_for_a_new_client() {
     capped().flags(&["--proxy-protocol", "--remote-guest"]).withstands(|broker| {
         let (address, header) = (broker.address(), b"PROXY UNKNOWN\r\n");
-        let mut sockets: Vec<_> = (1..PENDING_HANDSHAKES_MAX).map(|_| Raw::connect(address)).collect();
+        let mut sockets: Vec<_> =
+            (1..PENDING_HANDSHAKES_MAX).map(|_| Raw::connect(address)).collect();
         assert!(greeted(address, header).is_some() && !broker.log().contains("the slowest of"));
         sockets.push(Raw::connect(address));
         assert!(greeted(address, header).is_some());
