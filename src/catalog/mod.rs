@@ -13,7 +13,7 @@ mod migrations;
 mod quotas;
 mod stored;
 #[cfg(test)]
-pub(crate) mod tests;
+mod tests;
 mod versions;
 
 use std::io;

@@ -8,7 +8,7 @@ use crate::command::Edit;
 use crate::topology::{Entity, PermissionDef, QueueDef, VhostDef};
 
 #[derive(Default)]
-pub(crate) struct Memory {
+struct Memory {
     entries: BTreeMap<Vec<u8>, Vec<u8>>,
     is_full: bool,
 }

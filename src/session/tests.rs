@@ -1,15 +1,16 @@
-//! A session on a shard that has a topology and no queues. The tests play the queues' part.
+//! A session on a shard that has a topology and no queues. The tests play the parts of the
+//! queues and the catalog.
 
 use super::*;
 use crate::base::error::ErrorKind;
-use crate::base::ids::{ConnectionAddr, LaneId, QueueAddr, SessionAddr, ShardId};
+use crate::base::ids::{ConnectionAddr, ExchangeId, LaneId, Name, QueueAddr, SessionAddr, ShardId};
 use crate::base::settings::Settings;
-use crate::catalog::{Catalog, Defaults, tests::Memory};
+
 use crate::command::batcher::Input;
 use crate::command::*;
 use crate::message::tests::batch_of;
 use crate::message::{self, Annotations, Properties};
-use crate::topology::QueueSpec;
+use crate::topology::*;
 
 pub(crate) fn context() -> Context {
     Context::new(ShardId(0), Settings { shards: 1, ..Settings::default() }, [0; 32], 0)
@@ -23,47 +24,30 @@ struct Rig {
     session: Session,
     client: Client,
     cx: Context,
-    catalog: Catalog,
-    storage: Memory,
 }
 
 impl Rig {
     /// With a queue named `q`.
     fn new() -> Self {
-        let (mut cx, mut storage) = (context(), Memory::default());
-        let (catalog, changes) = Catalog::open(&mut storage, 1, &Defaults::default()).unwrap();
-        changes.iter().for_each(|change| cx.routing.apply(change));
-        let client = Client::for_api(connection(1), "guest".into(), "/".into());
-        let session =
-            Session::new(SessionAddr { connection: client.addr(), number: 1, generation: 1 });
-        let mut rig = Self { session, client, cx, catalog, storage };
+        let (mut cx, vhost, user) = (context(), Name::from("/"), Name::from("guest"));
         let spec = QueueSpec { name: b"q", durable: true, ..QueueSpec::default() };
-        rig.session.declare_queue(spec, &mut rig.client, &mut rig.cx).unwrap();
-        rig.run_catalog();
-        assert!(matches!(rig.events()[..], [Event::Reply(Reply::QueueDeclared { .. })]));
-        rig
+        let exchanges = (1..)
+            .zip(ExchangeDef::predeclared(&vhost))
+            .map(|(id, def)| Entity::Exchange(ExchangeDef { id: ExchangeId(id), ..def }.into()));
+        let entities = [
+            Entity::Vhost(VhostDef { name: vhost.clone(), ..VhostDef::default() }.into()),
+            Entity::User(UserDef { name: user.clone(), ..UserDef::default() }.into()),
+            Entity::Permission(PermissionDef::full(vhost.clone(), user.clone()).into()),
+            Entity::Queue(QueueDef::declared(vhost.clone(), &spec, connection(1)).unwrap().into()),
+        ];
+        entities.into_iter().chain(exchanges).for_each(|it| cx.routing.apply(&Change::Add(it)));
+        let session =
+            Session::new(SessionAddr { connection: connection(1), number: 1, generation: 1 });
+        Self { session, client: Client::for_api(connection(1), user, vhost), cx }
     }
 
     fn queue(&self) -> QueueAddr {
         self.cx.routing.topology.queue_named(b"/", b"q").unwrap().addr()
-    }
-
-    fn run_catalog(&mut self) {
-        let (commands, mut envelopes) = (self.cx.outbox.take_for_catalog().unwrap(), Vec::new());
-        self.catalog.handle(commands, &mut self.storage, |_, envelope| envelopes.push(envelope));
-        for envelope in envelopes {
-            match envelope {
-                Envelope::Changes(changes) => {
-                    changes.iter().for_each(|it| self.cx.routing.apply(it))
-                }
-                Envelope::Commands { commands, .. } => {
-                    commands.into_iter().for_each(|command| match command {
-                        Command::Session(_, command) => self.handle(command),
-                        other => panic!("{other:?}"),
-                    })
-                }
-            }
-        }
     }
 
     fn handle(&mut self, command: ToSession) {
@@ -197,9 +181,10 @@ fn a_delete_is_answered_only_when_the_catalog_has_removed_the_queue() {
         messages: 7,
     }))));
     assert!(rig.session.is_busy() && rig.events().is_empty());
-    rig.run_catalog();
+    let asked = rig.cx.outbox.take_for_catalog().unwrap();
+    assert!(matches!(asked[..], [ToCatalog::Request(Some(_), CatalogRequest::RemoveQueue(_))]));
+    rig.handle(ToSession::CatalogReply(CatalogReply::QueueRemoved));
     assert!(matches!(rig.events()[..], [Event::Reply(Reply::QueueDeleted { messages: 7 })]));
-    assert!(rig.cx.routing.topology.queue_named(b"/", b"q").is_err());
 }
 
 #[test]
