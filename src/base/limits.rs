@@ -51,8 +51,7 @@ pub const CLIENT_FREE_BYTES: usize = 16 * KIB;
 /// For this long, frames that still come for a closed channel are discarded. It covers a slow round
 /// trip.
 pub const CLOSED_CHANNEL_GRACE_MS: u64 = 1000;
-/// A requester that falls this far behind in reading its direct replies has its channel closed.
-pub const DIRECT_REPLIES_MAX_BYTES: usize = 32 * MIB;
+
 /// However many consumers share the budget, each may be sent this much at a time.
 pub const WINDOW_MIN_BYTES: usize = 4 * KIB;
 /// How long a new message is spared its TTL and the length limit while its queue waits for a
@@ -72,8 +71,8 @@ pub const ROUTE_STEPS_MAX: usize = 1 << 21;
 /// What one `tx.commit` may publish. It waits in memory, so the memory limit can lower this.
 pub const TRANSACTION_MAX_BYTES: usize = 256 * MIB;
 /// When unfinished messages and transactions fill their budget, a connection whose own have not
-/// grown for this long is closed to make room.
-pub const STAGING_STALL_MS: u64 = 5000;
+/// grown for this long is closed to make room. The same holds for direct replies that are not read.
+pub const STALL_MS: u64 = 5000;
 /// Ten years, as in RabbitMQ: the longest TTL, expiry or retry delay.
 pub const DURATION_MAX_MS: u64 = 315_360_000_000;
 /// How many ids a queue may remember. Each takes about 80 bytes, and is written at each checkpoint.

@@ -74,6 +74,8 @@ pub struct Budget {
     pub clients_bytes: usize,
     /// The replies and requests of clients that do not read.
     pub unread_bytes: usize,
+    /// Direct replies that requesters have yet to read.
+    pub direct_reply_bytes: usize,
     /// Dead letters and delayed messages on their way to other queues.
     pub forwarding_bytes: usize,
     /// A batch for more of the shard's queues than this is enqueued in this many each turn.
@@ -127,6 +129,7 @@ impl Settings {
             tracking_bytes: share / 32,
             clients_bytes: (share / 16).max(4 * MIB),
             unread_bytes: share / 32,
+            direct_reply_bytes: share / 8,
             forwarding_bytes: (share / 64).min(4 * MIB),
             fanout_queues: (share / (8 * KIB)).clamp(1, TURN_COMMANDS),
             writing_bytes: (share / 64).min(8 * MIB),

@@ -30,7 +30,7 @@ use crate::base::ids::{ConnectionAddr, ShardId};
 use crate::base::limits::{TICK_MS, TURN_COMMANDS};
 use crate::base::peer::Peer;
 use crate::base::settings::Settings;
-use crate::command::outbox::window_bytes;
+
 use crate::command::{AdminRequest, Command, Envelope, Publisher, ToShard};
 use crate::protocol::amqp091::server::Connection;
 use crate::session::{ApiCall, ApiSessions, Context, Pause};
@@ -280,8 +280,7 @@ impl Shard {
                 queues.enter(&entering, &enqueue.queues, cx);
             }
             ToShard::DirectReply { to, batch, publisher } => {
-                cx.outbox.return_window(publisher, window_bytes(&batch, 1));
-                clients.deliver_direct_reply(to, batch, cx);
+                clients.deliver_direct_reply(to, batch, publisher, cx)
             }
             ToShard::PublishWindow { publisher: Publisher::Session(session), bytes } => {
                 cx.gauges.return_window(bytes);

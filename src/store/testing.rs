@@ -44,6 +44,7 @@ fn budget() -> Budget {
         tracking_bytes: 0,
         clients_bytes: 0,
         unread_bytes: 0,
+        direct_reply_bytes: 0,
         forwarding_bytes: 0,
         fanout_queues: 0,
     }

@@ -104,22 +104,16 @@ fn a_copy_reaches_a_direct_reply_address() {
 }
 
 #[test]
-fn a_requester_that_keeps_reading_gets_every_reply_and_one_that_stops_is_told() {
-    const IN_FLIGHT: usize = 12;
-    let broker = Broker::start();
-    let (replier, mut requester) = (broker.client(), broker.raw());
-    socket2::SockRef::from(requester.socket()).set_recv_buffer_size(256 << 10).unwrap();
-    let address = requester.reply_address();
+fn a_requester_that_keeps_reading_gets_every_reply_however_far_behind_it_is() {
+    const REPLIES: usize = 100;
+    let broker = Broker::stopped().flags(&["--memory-limit", "128MiB"]).started();
+    let (mut replier, mut requester) = (broker.raw(), broker.raw());
     let reply =
-        |count| replier.publish("", &address, transient(), (0..count).map(|_| vec![0; MIB]));
-    reply(IN_FLIGHT);
-    for _ in 0..60 {
-        requester.delivery();
-        reply(1);
-    }
-    reply(60);
-    let (code, text) = requester.close_reason();
-    assert!(code == 406 && text.contains("direct replies are unread"), "{code} {text}");
+        Raw::publish_frames("", &requester.reply_address(), Default::default(), &vec![0; MIB]);
+    std::thread::scope(|scope| {
+        scope.spawn(|| (0..REPLIES).for_each(|_| replier.write(&reply)));
+        assert!((0..REPLIES).all(|_| requester.delivery().body.len() == MIB));
+    });
 }
 
 #[test]

@@ -6,9 +6,7 @@
 use super::gauges::Gauges;
 use crate::base::error::{Error, ErrorKind};
 use crate::base::ids::ConnectionAddr;
-use crate::base::limits::{
-    KIB, MIB, STAGING_STALL_MS, TICK_MS, TRANSACTION_MAX_BYTES, TURN_ROUTE_STEPS,
-};
+use crate::base::limits::{KIB, MIB, STALL_MS, TICK_MS, TRANSACTION_MAX_BYTES, TURN_ROUTE_STEPS};
 use crate::session::Context;
 
 /// So much a connection may stage whatever others hold, so that small messages always move.
@@ -139,7 +137,7 @@ impl Flow {
         let could_go_on = matches!(pause, None | Some(Pause::Output));
         let is_stalled = self.staged_bytes > STAGING_FREE_BYTES && could_go_on;
         self.stalled_ms = if is_stalled { self.stalled_ms + TICK_MS } else { 0 };
-        if self.stalled_ms > STAGING_STALL_MS && gauges.is_staging_contended {
+        if self.stalled_ms > STALL_MS && gauges.is_staging_contended {
             return Err(ErrorKind::ResourceExhausted.because(format_args!(
                 "{} bytes of unfinished messages or transactions have stalled, and the memory is needed",
                 self.staged_bytes

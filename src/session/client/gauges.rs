@@ -18,6 +18,8 @@ pub struct Gauges {
     pub(super) client_bytes: usize,
     /// In the replies and requests of clients that do not read.
     pub(super) unread_bytes: usize,
+    /// In direct replies that their requesters have yet to read.
+    pub(super) direct_reply_bytes: usize,
     /// In the records of unacknowledged deliveries.
     pub(in crate::session) tracking_bytes: usize,
     pub(in crate::session) consumers: usize,
@@ -81,6 +83,7 @@ impl Gauges {
         note("bytes being published", self.publishing_bytes as i64);
         note("bytes staged", self.staged_bytes as i64);
         note("bytes of delivery records", self.tracking_bytes as i64);
+        note("bytes of direct replies", self.direct_reply_bytes as i64);
         note("consumers", -(self.consumers as i64));
         note("full disks", self.full_disks as i64);
     }

@@ -6,6 +6,7 @@ mod gauges;
 mod login;
 mod migration;
 mod quota;
+mod unread_replies;
 
 use self::flow::Flow;
 pub use self::flow::Pause;
@@ -15,6 +16,7 @@ pub use self::login::{Credentials, Login};
 use self::migration::Migration;
 pub use self::quota::OpenRequest;
 use self::quota::QuotaUse;
+use self::unread_replies::UnreadReplies;
 use super::Context;
 use crate::base::error::{Error, ErrorKind};
 use crate::base::ids::{ConnectionAddr, Name, QueueAddr, ShardId};
@@ -28,6 +30,7 @@ pub struct Client {
     vhost: Name,
     pub flow: Flow,
     pub footprint: Footprint,
+    pub unread_replies: UnreadReplies,
     quota: QuotaUse,
     migration: Migration,
     /// Whether the catalog may have queues that are exclusive to this connection.
@@ -42,6 +45,7 @@ impl Client {
             vhost: Name::default(),
             flow: Flow::new(addr),
             footprint: Footprint::default(),
+            unread_replies: UnreadReplies::default(),
             quota: QuotaUse::default(),
             migration: Migration::default(),
             may_own_queues: false,

@@ -15,7 +15,8 @@ use super::driver::Driver;
 use crate::base::ids::ConnectionAddr;
 use crate::base::limits::{KIB, REPORT_ROWS, SOCKET_BATCH_BYTES};
 use crate::base::peer::Peer;
-use crate::command::DirectReplyAddr;
+use crate::command::outbox::window_bytes;
+use crate::command::{DirectReplyAddr, Publisher};
 use crate::message::Batch;
 use crate::protocol::amqp091::server::{Connection, Scratch, Socket};
 use crate::session::{Context, Pause};
@@ -54,7 +55,7 @@ pub(super) struct Clients {
     have_rights_changed: bool,
     have_timeouts_changed: bool,
     is_stopping: bool,
-    /// Direct replies whose requester was gone or too far behind.
+    /// Direct replies whose requester was gone.
     dropped_replies: u64,
     migrations: MigrationTotals,
 }
@@ -199,12 +200,17 @@ impl Clients {
         &mut self,
         to: DirectReplyAddr,
         batch: Batch,
+        replier: Publisher,
         cx: &mut Context,
     ) {
-        let is_taken = self
+        let bytes = window_bytes(&batch, 1);
+        if !self
             .touch(to.session.connection)
-            .is_some_and(|it| it.deliver_direct_reply(to, batch, cx));
-        self.dropped_replies += u64::from(!is_taken);
+            .is_some_and(|it| it.deliver_direct_reply(to, batch, replier, cx))
+        {
+            self.dropped_replies += 1;
+            cx.outbox.return_window(replier, bytes);
+        }
     }
 
     pub(super) fn return_window(&mut self, addr: ConnectionAddr, bytes: usize) {

@@ -204,32 +204,20 @@ fn stalled_body_makes_room_when_another_needs_it() {
         let start = Instant::now();
         stalled.iter_mut().for_each(|raw| raw.write(&partial(1, BODY_MAX, 12 * MIB)));
         offer(broker, &partial(1, BODY_MAX, BODY_MAX)).unwrap();
-        timed_out(start, STAGING_STALL_MS);
+        timed_out(start, STALL_MS);
         refused(stalled[0].outcome(), 506, "have stalled");
     });
 }
 
 #[test]
-fn direct_replies_that_are_not_read_are_dropped_past_their_limit() {
+fn a_requester_that_reads_no_direct_replies_is_closed_and_its_replier_goes_on() {
     capped().withstands(|broker| {
-        let (mut server, mut asker) = (with_queue(broker), broker.raw());
-        asker.consume("amq.rabbitmq.reply-to", true);
-        let asking = Properties { reply_to: Some(b"amq.rabbitmq.reply-to"), ..Default::default() };
-        asker.publish("", "q", asking, b"");
-        asker.must(BasicQos::default());
-        server.must(BasicGet { queue: b"q", no_ack: true });
-        let header = frame::ContentHeader::decode(server.frame().unwrap().2).unwrap();
-        let address = Properties::decode(header.properties).unwrap().reply_to.unwrap();
-        let address = str::from_utf8(address).unwrap();
-        let reply = Raw::publish_frames("", address, Properties::default(), &vec![0; MIB]);
-        (0..300).for_each(|_| server.write(&reply));
-        server.ready("q");
-        asker.send(1, BasicQos::default());
-        let mut got = 0;
-        while matches!(asker.method(), Method::BasicDeliver(_)) {
-            got += MIB;
-        }
-        // The kernel's buffers hold some too.
-        assert!((DIRECT_REPLIES_MAX_BYTES - MIB..3 * DIRECT_REPLIES_MAX_BYTES).contains(&got));
+        let (mut replier, mut requester) = (with_queue(broker), broker.raw());
+        let address = requester.reply_address();
+        let reply = Raw::publish_frames("", &address, Properties::default(), &vec![0; MIB]);
+        (0..300).for_each(|_| replier.write(&reply));
+        replier.ready("q");
+        let (code, text) = requester.close_reason();
+        assert!(code == 506 && text.contains("direct replies are unread"), "{code} {text}");
     });
 }

@@ -13,7 +13,8 @@ use crate::base::error::{Error, ErrorKind};
 use crate::base::ids::{ConnectionAddr, SessionAddr, ShardId};
 use crate::base::peer::Peer;
 use crate::command::batcher::Input;
-use crate::command::{DirectReplyAddr, ToSession};
+use crate::command::outbox::window_bytes;
+use crate::command::{DirectReplyAddr, Publisher, ToSession};
 use crate::message::Batch;
 use crate::message::frame::{self, Frame};
 use crate::protocol::amqp091::codec::method::*;
@@ -317,15 +318,23 @@ impl Connection {
         outcome.unwrap_or_else(|fault| self.fail(fault, cx));
     }
 
-    /// Returns whether the reply found its requester, with room to take it.
+    /// Returns whether the reply found its requester. If so, the connection returns `replier`'s window.
     pub fn deliver_direct_reply(
         &mut self,
         to: DirectReplyAddr,
         batch: Batch,
+        replier: Publisher,
         cx: &mut Context,
     ) -> bool {
-        let channel = self.channels.get_mut(to.session.number);
-        channel.is_some_and(|channel| channel.deliver_direct_reply(to, batch, &mut self.shared, cx))
+        let (number, bytes) = (to.session.number, window_bytes(&batch, 1));
+        let found = self
+            .channels
+            .get_mut(number)
+            .and_then(|it| it.session_mut().take_direct_reply(to, batch));
+        let Some((tag, delivered)) = found else { return false };
+        self.shared.output.deliveries(number, tag, delivered);
+        self.shared.client.unread_replies.add(replier, bytes, cx);
+        true
     }
 
     /// Queues have taken so many bytes of its publishes.
@@ -397,7 +406,10 @@ impl Connection {
             }
         }
         self.channels.iter_mut().for_each(|channel| channel.check_timeouts(&mut self.shared, cx));
-        if let Err(stalled) = self.shared.client.flow.tick(self.pause, &cx.gauges) {
+        let client = &mut self.shared.client;
+        if let Err(stalled) =
+            client.flow.tick(self.pause, &cx.gauges).and(client.unread_replies.tick(cx))
+        {
             self.close(stalled, cx);
         } else if let Some(cause) = self.shared.peer.distrust() {
             let reason = format!("its certificate is no longer trusted: {cause}");
@@ -442,6 +454,8 @@ impl Connection {
         let unread_bytes = is_waited_for
             .then(|| self.shared.output.unsent_reply_bytes() + self.unparsed.pinned_bytes());
         self.shared.client.footprint.update(self.channels.len(), unread_bytes, cx);
+        let unwritten_bytes = if self.is_done() { 0 } else { self.shared.output.unwritten_bytes() };
+        self.shared.client.unread_replies.update(unwritten_bytes, cx);
         self.shared.client.flow.end_turn();
     }
 
@@ -545,6 +559,7 @@ impl Connection {
         self.shared.client.leave_catalog(cx);
         self.channels.iter_mut().for_each(|channel| channel.end(&mut self.shared, cx));
         self.channels.remove_closed();
+        self.shared.client.unread_replies.release(cx);
         self.shared.client.delete_exclusive_queues(cx);
     }
 

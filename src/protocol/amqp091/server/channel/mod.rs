@@ -12,12 +12,10 @@ use self::replies::Replies;
 use super::input::{Fault, Parsed, unexpected_frame};
 use super::log;
 use super::shared::Shared;
-use crate::base::error::{Error, ErrorKind};
+use crate::base::error::Error;
 use crate::base::ids::SessionAddr;
-use crate::base::limits::DIRECT_REPLIES_MAX_BYTES;
 use crate::command::batcher::Input;
-use crate::command::{DirectReplyAddr, Outcome, ToSession};
-use crate::message::Batch;
+use crate::command::{Outcome, ToSession};
 use crate::message::frame::{self, Frame};
 use crate::protocol::amqp091::codec::method::*;
 use crate::protocol::amqp091::codec::{Exception, Method, MethodId, ReplyCode};
@@ -197,33 +195,6 @@ impl Channel {
     pub(super) fn send_confirms(&mut self, shared: &mut Shared, cx: &mut Context) {
         self.session.poll_confirms(cx);
         self.write_events(shared, cx);
-    }
-
-    /// Returns whether the reply was for this channel, and had room. Replies have no window, so a
-    /// requester that falls far behind is closed.
-    pub(super) fn deliver_direct_reply(
-        &mut self,
-        to: DirectReplyAddr,
-        batch: Batch,
-        shared: &mut Shared,
-        cx: &mut Context,
-    ) -> bool {
-        let Some((tag, delivered)) = self.session.take_direct_reply(to, batch) else {
-            return false;
-        };
-        if shared.output.unsent_direct_reply_bytes() > DIRECT_REPLIES_MAX_BYTES {
-            let reason =
-                format!("more than {DIRECT_REPLIES_MAX_BYTES} bytes of direct replies are unread");
-            self.refuse(
-                ErrorKind::PreconditionFailed.because(reason),
-                BasicConsume::ID,
-                shared,
-                cx,
-            );
-            return false;
-        }
-        shared.output.direct_reply(to.session.number, tag, delivered);
-        true
     }
 
     pub(super) fn check_timeouts(&mut self, shared: &mut Shared, cx: &mut Context) {

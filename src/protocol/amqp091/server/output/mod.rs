@@ -38,8 +38,6 @@ pub(super) struct Output {
     unwritten: Unwritten,
     /// At most this much of what is unwritten answers the client's own methods.
     answered_bytes: usize,
-    /// The same of direct replies, which have no window either.
-    direct_reply_bytes: usize,
 }
 
 impl Output {
@@ -94,13 +92,9 @@ impl Output {
         });
     }
 
-    pub(super) fn direct_reply(&mut self, channel: u16, consumer_tag: Name, delivered: Delivered) {
-        self.direct_reply_bytes += delivered.batch.frames().len();
-        self.deliveries(channel, consumer_tag, delivered);
-    }
-
-    pub(super) fn unsent_direct_reply_bytes(&self) -> usize {
-        self.direct_reply_bytes
+    /// After a flush, all that the socket has yet to take.
+    pub(super) fn unwritten_bytes(&self) -> usize {
+        self.backlog.unwritten_bytes()
     }
 
     pub(super) fn unsent_reply_bytes(&self) -> usize {
@@ -171,7 +165,7 @@ impl Output {
         }
         let unwritten_bytes = self.backlog.unwritten_bytes();
         self.answered_bytes = (self.answered_bytes + self.replies.len()).min(unwritten_bytes);
-        self.direct_reply_bytes = self.direct_reply_bytes.min(unwritten_bytes);
+
         self.replies.clear();
         self.replies.shrink_to(KEPT_REPLY_BYTES);
         self.contents.shrink_to(16);
