@@ -134,14 +134,16 @@ impl Batcher {
         BatchId(self.used - 1)
     }
 
+    /// `number` is the publisher's own for the message, if it wants receipts.
     #[inline(always)]
-    pub fn add(&mut self, id: BatchId, frames: Frames, body_bytes: usize, number: u64) {
+    pub fn add(&mut self, id: BatchId, frames: Frames, body_bytes: usize, number: Option<u64>) {
         let open = &mut self.open[id.0];
         open.count += 1;
         open.body_bytes += body_bytes;
-        match open.numbers.last_mut() {
-            Some(last) if last.end == number => last.end += 1,
-            _ => open.numbers.push(number..number + 1),
+        match (number, open.numbers.last_mut()) {
+            (None, _) => {}
+            (Some(number), Some(last)) if last.end == number => last.end += 1,
+            (Some(number), _) => open.numbers.push(number..number + 1),
         }
         let piece = match frames {
             Frames::Read(range) => Piece::Read(range),

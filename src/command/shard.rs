@@ -86,10 +86,11 @@ impl Publisher {
     }
 }
 
-/// What a queue does with messages that it has no room for.
+/// On what terms a batch is sent, which decides what a queue does if it has no room.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Offer {
-    /// What its overflow mode says. A queue that is being deleted counts as having taken them.
+    /// A client's publish. The queue does what its overflow mode says, and a refusal becomes a nack.
+    /// A queue that is being deleted counts as having taken them.
     Publish,
     /// The same, but the sender keeps what is refused and offers it again. So a message that the
     /// queue dead-letters counts as taken, and a queue that is being deleted refuses.

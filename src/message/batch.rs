@@ -230,7 +230,7 @@ pub(crate) mod tests {
     }
 
     #[test]
-    fn a_cut_message_is_no_run() {
+    fn a_cut_message_is_no_batch() {
         let frames = batch_of(&["whole", "cut"]).frames().clone();
         assert!(Batch::parse(frames.slice(..frames.len() - 1), BatchMeta::default()).is_none());
     }

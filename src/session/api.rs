@@ -55,7 +55,7 @@ impl ApiSession {
         while let Some(event) = cx.events.pop_front() {
             let reply = match event {
                 Event::Reply(reply) => ApiReply::Request(reply),
-                Event::Returned(_) => ApiReply::Returned,
+                Event::Returned { .. } => ApiReply::Returned,
                 Event::Confirm(Confirm { is_taken, .. }) => ApiReply::Confirmed(is_taken),
                 Event::ConfirmsReady => {
                     self.session.poll_confirms(cx);

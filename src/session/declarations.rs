@@ -25,7 +25,7 @@ pub struct BindingSpec<'a> {
 }
 
 /// RabbitMQ drops line ends from the names that it is given.
-pub(super) fn cleaned(name: &[u8]) -> Name {
+pub fn cleaned(name: &[u8]) -> Name {
     name.iter().copied().filter(|byte| !b"\r\n".contains(byte)).collect::<Vec<_>>()[..].into()
 }
 
@@ -55,6 +55,24 @@ pub(super) fn readable_queue(
     let name = cleaned(name);
     client.check_queue(Right::Read, &name, cx)?;
     find_queue(&name, client, cx)
+}
+
+/// A queue that the client may get single messages from.
+pub(super) fn pollable_queue(
+    name: &[u8],
+    client: &Client,
+    cx: &Context,
+) -> Result<Arc<QueueDef>, Error> {
+    let def = readable_queue(name, client, cx)?;
+    refuse_stream(&def, "basic.get")?;
+    if def.kind == QueueKind::Quorum && def.settings.single_active_consumer {
+        return Err(ErrorKind::ResourceLocked.because(format_args!(
+            "cannot obtain access to locked {}. basic.get operations are not supported by \
+             quorum queues with single active consumer",
+            def.resource()
+        )));
+    }
+    Ok(def)
 }
 
 /// A queue that the client may know of.

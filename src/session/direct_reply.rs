@@ -8,6 +8,7 @@ use base64::prelude::BASE64_STANDARD;
 
 use super::Context;
 use super::publishing::routing_keys;
+use crate::base::error::{Error, ErrorKind};
 use crate::base::ids::{Name, SessionAddr};
 use crate::command::{Command, DirectReplyAddr, Publisher, ToShard, outbox};
 use crate::message::{Batch, BatchMeta, Message};
@@ -15,30 +16,50 @@ use crate::message::{Batch, BatchMeta, Message};
 pub(super) const PSEUDO_QUEUE: &[u8] = b"amq.rabbitmq.reply-to";
 const ADDRESS_PREFIX: &str = "amq.rabbitmq.reply-to.";
 
-/// A session's consumer of the pseudo-queue.
-pub(super) struct ReplyConsumer {
+struct Consumer {
     tag: Name,
     addr: DirectReplyAddr,
+    /// What repliers see in `reply-to`.
     address: Name,
 }
 
-impl ReplyConsumer {
-    pub(super) fn new(tag: Name, session: SessionAddr, cx: &mut Context) -> Self {
+/// A session's consumer of the pseudo-queue, if it has one.
+#[derive(Default)]
+pub(super) struct Requester(Option<Box<Consumer>>);
+
+impl Requester {
+    pub(super) fn subscribe(
+        &mut self,
+        tag: Name,
+        no_ack: bool,
+        session: SessionAddr,
+        cx: &mut Context,
+    ) -> Result<(), Error> {
+        if self.0.is_some() {
+            return Err(ErrorKind::PreconditionFailed.because("reply consumer already set"));
+        }
+        if !no_ack {
+            return Err(ErrorKind::PreconditionFailed.because("reply consumer cannot acknowledge"));
+        }
         let addr = DirectReplyAddr { session, secret: cx.entropy.secret() };
-        Self { tag, addr, address: encode(addr) }
+        self.0 = Some(Consumer { tag, addr, address: encode(addr) }.into());
+        Ok(())
     }
 
-    pub(super) fn tag(&self) -> &Name {
-        &self.tag
+    pub(super) fn cancel(&mut self, tag: &[u8]) {
+        self.0.take_if(|consumer| *consumer.tag == *tag);
     }
 
-    /// What repliers see in `reply-to`.
-    pub(super) fn address(&self) -> &[u8] {
-        &self.address
+    /// The consumer's tag, if `addr` is its address.
+    pub(super) fn tag_at(&self, addr: DirectReplyAddr) -> Option<&Name> {
+        self.0.as_ref().filter(|consumer| consumer.addr == addr).map(|consumer| &consumer.tag)
     }
 
-    pub(super) fn is_at(&self, addr: DirectReplyAddr) -> bool {
-        self.addr == addr
+    /// What takes the pseudo-queue's place in a request's `reply-to`.
+    pub(super) fn address(&self) -> Result<&[u8], Error> {
+        let refusal =
+            || ErrorKind::PreconditionFailed.because("fast reply consumer does not exist");
+        Ok(&self.0.as_ref().ok_or_else(refusal)?.address)
     }
 }
 
@@ -95,10 +116,12 @@ mod tests {
     #[test]
     fn an_address_finds_its_requester_only_with_the_right_secret() {
         let session = SessionAddr { connection: connection(3), number: 2, generation: 9 };
-        let consumer = ReplyConsumer::new("tag".into(), session, &mut context());
-        assert!(consumer.is_at(decode(consumer.address(), 1).unwrap()));
-        let forged = [&consumer.address()[..consumer.address().len() - 5], b"xxxxx"].concat();
-        assert!(!consumer.is_at(decode(&forged, 1).unwrap()));
+        let mut requester = Requester::default();
+        requester.subscribe("tag".into(), true, session, &mut context()).unwrap();
+        let address = requester.address().unwrap();
+        assert!(requester.tag_at(decode(address, 1).unwrap()).is_some());
+        let forged = [&address[..address.len() - 5], b"xxxxx"].concat();
+        assert!(requester.tag_at(decode(&forged, 1).unwrap()).is_none());
         assert_eq!(decode(b"amq.rabbitmq.reply-to.nonsense", 1), None);
     }
 }

@@ -24,8 +24,12 @@ pub enum Event {
     /// the later it is called, the more each confirm covers.
     ConfirmsReady,
     Confirm(Confirm),
-    /// A mandatory message has reached no queue. The batch holds just that one.
-    Returned(Batch),
+    /// One message that is mandatory and has reached no queue, or else the one that was given to
+    /// [`super::Session::return_publish`].
+    Returned {
+        batch: Batch,
+        is_unroutable: bool,
+    },
 }
 
 /// One variant for each kind of request.

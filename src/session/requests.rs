@@ -139,7 +139,7 @@ impl Requests {
     ) -> Result<Option<Reply>, Error> {
         let outcome = match reply {
             CatalogReply::QueueRemoved => {
-                let held = self.held.pop().expect("only a held reply has a queue removed");
+                let held = self.held.pop().expect("a removal is asked for only with a held reply");
                 return self.act_on(held, consuming, client, cx);
             }
             CatalogReply::ExchangeDeclared(outcome) => outcome.map(|()| Reply::ExchangeDeclared),

@@ -130,7 +130,7 @@ fn an_unroutable_message_is_returned_before_it_is_confirmed_and_only_if_mandator
     assert!(rig.events().is_empty());
     rig.session.enable_confirms().unwrap();
     rig.publish("nowhere", true);
-    assert!(matches!(rig.events()[..], [Event::Returned(_), Event::ConfirmsReady]));
+    assert!(matches!(rig.events()[..], [Event::Returned { .. }, Event::ConfirmsReady]));
 }
 
 #[test]

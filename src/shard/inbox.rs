@@ -53,7 +53,7 @@ impl Inbox {
             self.applied.0 += 1;
             versions.push(changes);
         }
-        // The catalog waits only for shards other than the asker's.
+        // With one shard the catalog waits for no report, as its reply travels behind the changes.
         if cx.settings.shards > 1 {
             cx.outbox.to_catalog(ToCatalog::Applied(cx.outbox.shard(), self.applied));
         }

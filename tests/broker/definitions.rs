@@ -142,3 +142,12 @@ fn resetting_a_password_in_a_catalog_that_was_never_seeded_makes_no_guest() {
     broker.restart(1);
     assert_eq!(broker.api().user("ann", "secret").get("users").as_array().unwrap().len(), 1);
 }
+
+#[test]
+fn a_name_that_would_make_no_queue_of_its_own_is_refused() {
+    let broker = Broker::start();
+    for name in ["%0A", "amq.rabbitmq.reply-to"] {
+        assert_eq!(broker.api().send("PUT", &format!("queues/%2F/{name}"), b"{}").0, 400);
+    }
+    assert_eq!(broker.api().get("queues"), json!([]));
+}

@@ -17,9 +17,9 @@ use crate::admin::stats::{
     ConnectionKey, Depth, ManagementDb, MessageStats, QueueStats, Rate, RateCounters, rounded,
     time_in_queue,
 };
-use crate::base::ids::Name;
 use crate::command::DeleteConditions;
 use crate::message::TableBuf;
+use crate::session::cleaned;
 use crate::stats::QueueReport;
 use crate::topology::QueueSpec;
 use crate::topology::{PolicyDef, QueueDef, QueueKind, Resource, Right};
@@ -171,11 +171,16 @@ pub(super) async fn get(call: Call) -> Outcome {
 }
 
 pub(super) async fn put(call: Call) -> Outcome {
-    let (mut session, is_new) = (call.open_session()?, find(&call).is_err());
+    let mut session = call.open_session()?;
     let mut entry: QueueEntry = call.entry()?;
     let QueueSpec { name, durable, auto_delete, arguments, .. } = entry.declaration()?;
     check_arguments(arguments)?;
-    let (name, arguments) = (Name::from(name), TableBuf::from(arguments));
+    let (name, arguments) = (cleaned(name), TableBuf::from(arguments));
+    // A session would choose a name for the first, and look for a requester for the second.
+    if name.is_empty() || name.starts_with(b"amq.rabbitmq.reply-to") {
+        return Err(Failure::bad(format_args!("a queue cannot be named {name:?}")));
+    }
+    let is_new = call.db().topology.queue_named(call.part("vhost"), &name).is_err();
     session
         .request(move |session, client, cx| {
             let (name, arguments) = (&*name, arguments.as_table());

@@ -199,7 +199,7 @@ impl Client {
         }
     }
 
-    /// While it is, the protocol makes no call on any of its sessions.
+    /// While it is, the protocol begins no new request or row of publishes.
     #[inline]
     pub fn is_migrating(&self) -> bool {
         self.migration.is_under_way()

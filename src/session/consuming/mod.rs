@@ -51,7 +51,7 @@ pub(super) fn timeout_ms(queue: &QueueDef, cx: &Context) -> u64 {
 pub(super) struct Consuming {
     addr: SessionAddr,
     consumers: Consumers,
-    /// That of the consumers to come.
+    /// The prefetch for consumers that start later.
     prefetch: u16,
     shared: SharedPrefetch,
     unacked: Unacked,

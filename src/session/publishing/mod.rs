@@ -8,7 +8,7 @@ use self::confirms::Confirms;
 pub use self::properties::{check_size, routing_keys};
 use self::router::Router;
 pub(super) use self::router::{Disposition, Routed};
-use super::direct_reply::{ReplyConsumer, send_replies};
+use super::direct_reply::{Requester, send_replies};
 use super::{Client, Context, Event};
 use crate::base::error::Error;
 use crate::base::ids::{ExchangeId, QueueAddr, SessionAddr};
@@ -40,11 +40,11 @@ impl Publishing {
         &mut self,
         message: Message,
         mandatory: bool,
-        reply_consumer: Option<&ReplyConsumer>,
+        requester: &Requester,
         client: &mut Client,
         cx: &mut Context,
     ) -> Result<Routed, Error> {
-        self.router.route(message, mandatory, reply_consumer, client, cx)
+        self.router.route(message, mandatory, requester, client, cx)
     }
 
     /// The batch for a message to the queues in [`Context::routes`]. A new one is work for each.
@@ -71,7 +71,7 @@ impl Publishing {
         body_bytes: usize,
         cx: &mut Context,
     ) {
-        let number = self.confirms.as_mut().map_or(0, |confirms| confirms.next_number());
+        let number = self.confirms.as_mut().map(|confirms| confirms.next_number());
         cx.batcher.add(batch, frames, body_bytes, number);
     }
 
@@ -98,9 +98,10 @@ impl Publishing {
             Disposition::Queued | Disposition::DirectReply => None,
             Disposition::Dropped => Some(stats::Event::DropUnroutable),
             Disposition::Returned => {
-                // Clients take the next confirm after a return for that message's own.
-                self.poll_confirms(cx);
-                cx.events.push_back(Event::Returned(Batch::copy_of(message, meta)));
+                self.send_return(
+                    Event::Returned { batch: Batch::copy_of(message, meta), is_unroutable: true },
+                    cx,
+                );
                 Some(stats::Event::ReturnUnroutable)
             }
         };
@@ -112,14 +113,20 @@ impl Publishing {
         &mut self,
         queue: QueueAddr,
         message: Message,
-        reply_consumer: Option<&ReplyConsumer>,
+        requester: &Requester,
         client: &mut Client,
         cx: &mut Context,
     ) -> Result<(), Error> {
         let Routed { disposition, meta, rewritten } =
-            self.router.route_to(queue, message, reply_consumer, client, cx)?;
+            self.router.route_to(queue, message, requester, client, cx)?;
         self.dispose(disposition, meta, rewritten.as_deref().unwrap_or(message.frames), client, cx);
         Ok(())
+    }
+
+    /// Clients take the next confirm after a return for that message's own, so earlier ones go first.
+    pub(super) fn send_return(&mut self, returned: Event, cx: &mut Context) {
+        self.poll_confirms(cx);
+        cx.events.push_back(returned);
     }
 
     /// Confirms a publish that no queue has to take.

@@ -7,7 +7,7 @@ use crate::base::error::{Error, ErrorKind};
 use crate::base::ids::{ExchangeId, Name, QueueAddr};
 use crate::base::limits::ROUTE_STEPS_MAX;
 use crate::message::{self, BatchMeta, Message, Properties, Table, TableBuf};
-use crate::session::direct_reply::{self, ReplyConsumer};
+use crate::session::direct_reply::{self, Requester};
 use crate::session::{Client, Context};
 use crate::topology::{Ingress, Right, TopicPermissionDef, UserDef};
 
@@ -54,7 +54,7 @@ impl Router {
         &mut self,
         message: Message,
         mandatory: bool,
-        reply_consumer: Option<&ReplyConsumer>,
+        requester: &Requester,
         client: &mut Client,
         cx: &mut Context,
     ) -> Result<Routed, Error> {
@@ -71,7 +71,7 @@ impl Router {
         cx.routing.route(Ingress::Published(exchange.id), &keys, &properties, &mut cx.routes);
         client.note_route(cx);
         client.flow.spend_steps(cx.routes.steps());
-        let rewritten = rewritten(message, properties, reply_consumer)?;
+        let rewritten = rewritten(message, properties, requester)?;
         let is_address = |key: &&[u8]| direct_reply::decode(key, cx.settings.shards).is_some();
         let disposition = if exchange.name.is_empty() && keys.iter().any(is_address) {
             Disposition::DirectReply
@@ -95,7 +95,7 @@ impl Router {
         &mut self,
         queue: QueueAddr,
         message: Message,
-        reply_consumer: Option<&ReplyConsumer>,
+        requester: &Requester,
         client: &Client,
         cx: &mut Context,
     ) -> Result<Routed, Error> {
@@ -108,7 +108,7 @@ impl Router {
         )?;
         properties.user_id.map_or(Ok(()), |claimed| check_user_id(claimed, client, cx))?;
         let (meta, rewritten) =
-            (batch_meta(&properties)?, rewritten(message, properties, reply_consumer)?);
+            (batch_meta(&properties)?, rewritten(message, properties, requester)?);
         cx.routes.queues.clear();
         cx.routes.queues.push(queue);
         self.is_mixed = true;
@@ -184,20 +184,14 @@ fn check_user_id(claimed: &[u8], client: &Client, cx: &Context) -> Result<(), Er
 fn rewritten(
     message: Message,
     properties: Properties,
-    reply_consumer: Option<&ReplyConsumer>,
+    requester: &Requester,
 ) -> Result<Option<Vec<u8>>, Error> {
     let wants_replies = properties.reply_to == Some(direct_reply::PSEUDO_QUEUE);
     let respelt = properties.headers.and_then(Table::respelt);
     if !wants_replies && respelt.is_none() {
         return Ok(None);
     }
-    let reply_to = match reply_consumer {
-        _ if !wants_replies => properties.reply_to,
-        Some(consumer) => Some(consumer.address()),
-        None => {
-            return Err(ErrorKind::PreconditionFailed.because("fast reply consumer does not exist"));
-        }
-    };
+    let reply_to = if wants_replies { Some(requester.address()?) } else { properties.reply_to };
     let headers = respelt.as_ref().map(TableBuf::as_table).or(properties.headers);
     let properties = Properties { reply_to, headers, ..properties };
     let mut frames = Vec::with_capacity(message.frame_bytes + 128);

@@ -35,7 +35,7 @@ struct Slot {
     awaits_window: bool,
     awaits_staging: bool,
     /// Whether the driver has been told that it wants no input.
-    is_unread: bool,
+    is_reading_paused: bool,
 }
 
 #[derive(Default)]
@@ -45,8 +45,8 @@ pub(super) struct Clients {
     generation: u32,
     to_resume: VecDeque<ConnectionAddr>,
     to_flush: Vec<ConnectionAddr>,
-    /// Those that are paused for something that the whole shard lacks, in the order of arrival. The
-    /// one that must finish to make room for staging may await the window, so there are two lines.
+    /// Those that are paused for something that the whole shard lacks, in the order of arrival. There
+    /// are two lines, as the connection that may stage beyond the budget may be waiting for the window.
     awaiting_window: VecDeque<ConnectionAddr>,
     awaiting_staging: VecDeque<ConnectionAddr>,
     buffers: ReadBuffers,
@@ -124,7 +124,7 @@ impl Clients {
             will_flush: false,
             awaits_window: false,
             awaits_staging: false,
-            is_unread: false,
+            is_reading_paused: false,
         };
         assert_eq!(self.slots.insert(slot.into()), addr.slot as usize);
         self.touch(addr);
@@ -162,8 +162,8 @@ impl Clients {
 
     pub(super) fn wants_input(&mut self, addr: ConnectionAddr) -> bool {
         find(&mut self.slots, addr).is_some_and(|slot| {
-            slot.is_unread = !slot.connection.wants_input();
-            !slot.is_unread
+            slot.is_reading_paused = !slot.connection.wants_input();
+            !slot.is_reading_paused
         })
     }
 
@@ -286,8 +286,8 @@ impl Clients {
                 line_up(&mut self.awaiting_window, &mut slot.awaits_window, addr);
             } else if connection.pause() == Some(Pause::Staging) {
                 line_up(&mut self.awaiting_staging, &mut slot.awaits_staging, addr);
-            } else if slot.is_unread && connection.wants_input() {
-                slot.is_unread = false;
+            } else if slot.is_reading_paused && connection.wants_input() {
+                slot.is_reading_paused = false;
                 driver.resume_reading(addr);
             }
         }

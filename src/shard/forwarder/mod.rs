@@ -74,7 +74,7 @@ impl Forwarder {
                 let before = cx.batcher.len();
                 let batch = cx.batcher.batch_for(targets, meta, frames.len());
                 self.steps += (cx.batcher.len() - before) * ENQUEUE_STEPS * targets.len();
-                cx.batcher.add(batch, Frames::Borrowed(frames), message.body_bytes, seq);
+                cx.batcher.add(batch, Frames::Borrowed(frames), message.body_bytes, Some(seq));
             }
             if let bytes @ 1.. = self.rerouter.send_direct_replies(&forward, meta, cx) {
                 queues.forwards().take_window(bytes);

@@ -6,9 +6,9 @@ use super::handshake::{Handshake, Parts, Progress};
 use super::heartbeat::{Heartbeat, Liveness};
 use super::input::{Fault, Parsed, Unparsed, unexpected_frame};
 use super::lifecycle::{Lifecycle, State};
-use super::log;
 use super::output::{Scratch, Socket};
 use super::shared::{LowWindow, Shared};
+use super::{log, report};
 use crate::base::error::{Error, ErrorKind};
 use crate::base::ids::{ConnectionAddr, SessionAddr, ShardId};
 use crate::base::peer::Peer;
@@ -436,7 +436,7 @@ impl Connection {
         if output.has_news() {
             self.heartbeat.note_sent();
         }
-        // The client's heartbeats lie behind the request that waits, so its reading stands for them.
+        // Its heartbeats are stuck behind the paused request, so its reading counts as a sign of life.
         if output.write_backlog(socket) && self.pause == Some(Pause::Output) {
             self.heartbeat.note_received();
         }
@@ -549,7 +549,7 @@ impl Connection {
         }
         self.shared.client.leave_catalog(cx);
         self.channels.clear();
-        // It no longer waits for the shard, but the input that is left must still be parsed.
+        // It stays paused so that `resume` parses the rest, but leaves the lines that wait for the shard.
         self.pause = self.pause.map(|_| Pause::Reply);
         self.lifecycle.enter(state);
     }
@@ -629,28 +629,8 @@ impl Connection {
 
     /// `None` unless it is open.
     pub fn report(&self, bytes: SocketBytes, cx: &Context) -> Option<ConnectionReport> {
-        let Shared { peer, negotiated, client, .. } = &self.shared;
-        let is_held_up =
-            matches!(self.pause, Some(Pause::ClientWindow | Pause::ShardWindow | Pause::Staging));
-        self.lifecycle.is_open().then(|| ConnectionReport {
-            addr: client.addr(),
-            peer: peer.to_owned(),
-            user: client.user().clone(),
-            vhost: client.vhost().clone(),
-            mechanism: negotiated.mechanism.clone(),
-            client_properties: negotiated.client_properties.clone(),
-            since_ms: negotiated.since_ms,
-            frame_max: negotiated.frame_max,
-            channel_max: negotiated.channel_max,
-            heartbeat_seconds: negotiated.heartbeat_seconds.into(),
-            state: match (cx.gauges.is_disk_full(), is_held_up) {
-                (true, true) => "blocked",
-                (true, false) => "blocking",
-                (false, true) => "flow",
-                (false, false) => "running",
-            },
-            bytes,
-            channels: self.sessions().filter(|it| it.is_open()).map(Session::report).collect(),
-        })
+        self.lifecycle
+            .is_open()
+            .then(|| report::of(&self.shared, &self.channels, self.pause, bytes, cx))
     }
 }

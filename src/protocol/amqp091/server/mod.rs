@@ -1,6 +1,7 @@
 //! The broker's side of an AMQP 0-9-1 connection: bytes in, calls on sessions, bytes out.
 //!
-//! It only translates. Every rule about queues, rights and limits is in [`crate::session`].
+//! Every rule about queues, rights and limits is in [`crate::session`]. This asks there whether
+//! input may go on, and pauses if not.
 
 mod channel;
 mod channels;
@@ -11,6 +12,7 @@ mod input;
 mod lifecycle;
 mod log;
 mod output;
+mod report;
 mod shared;
 
 pub use self::connection::Connection;

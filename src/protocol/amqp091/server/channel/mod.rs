@@ -71,6 +71,7 @@ impl Channel {
         shared: &mut Shared,
         cx: &mut Context,
     ) -> Result<Parsed, Fault> {
+        debug_assert!(cx.events.is_empty(), "another session's events were not taken");
         let mut at = start;
         let outcome = loop {
             match self.receive_frame(frame, input, at, shared, cx) {
@@ -176,6 +177,7 @@ impl Channel {
         shared: &mut Shared,
         cx: &mut Context,
     ) -> Result<(), Fault> {
+        debug_assert!(cx.events.is_empty(), "another session's events were not taken");
         let outcome = self.session.handle(command, &mut shared.client, cx);
         self.write_events(shared, cx);
         outcome.or_else(|error| self.fail(error.into(), shared, cx))

@@ -6,10 +6,9 @@
 
 use crate::base::ids::Name;
 use crate::message::{self, Batch, BatchMeta, Message, Properties, TableBuf, Value};
-use crate::protocol::amqp091::codec::method::BasicReturn;
+
 use crate::protocol::amqp091::codec::{Exception, MOVE_EXCHANGE, ReplyCode};
-use crate::protocol::amqp091::server::shared::Shared;
-use crate::session::{Context, Session};
+use crate::session::{Client, Context, Session};
 use crate::topology::{Overflow, QueueSettings};
 
 #[derive(Default)]
@@ -21,16 +20,14 @@ impl MoveTarget {
         &mut self,
         message: Message,
         session: &mut Session,
-        shared: &mut Shared,
+        client: &mut Client,
         cx: &mut Context,
     ) -> Result<(), Exception> {
         match (&self.0, session.is_transactional()) {
             (_, false) if message.exchange() == MOVE_EXCHANGE => {
-                self.choose(message.routing_key(), session, shared, cx)
+                self.choose(message.routing_key(), session, client, cx)
             }
-            (Some(queue), false) => {
-                Ok(session.publish_to_queue(queue, message, &mut shared.client, cx)?)
-            }
+            (Some(queue), false) => Ok(session.publish_to_queue(queue, message, client, cx)?),
             _ => Err(ReplyCode::NotImplemented.because("immediate=true")),
         }
     }
@@ -40,10 +37,10 @@ impl MoveTarget {
         &mut self,
         name: &[u8],
         session: &mut Session,
-        shared: &mut Shared,
+        client: &Client,
         cx: &mut Context,
     ) -> Result<(), Exception> {
-        let def = Session::writable_queue(name, &shared.client, cx)?;
+        let def = Session::writable_queue(name, client, cx)?;
         let limits = limits(&def.settings, cx.settings.message_max_bytes);
         self.0 = Some(def.name.clone());
 
@@ -52,14 +49,7 @@ impl MoveTarget {
         message::write(&mut frames, MOVE_EXCHANGE, name, &properties, b"");
         let answer =
             Batch::parse(frames.into(), BatchMeta::default()).expect("it is a whole message");
-        let method = BasicReturn {
-            reply_code: 200,
-            reply_text: b"OK",
-            exchange: MOVE_EXCHANGE,
-            routing_key: name,
-        };
-        shared.output.content(session.addr().number, &method, &answer, None);
-        session.confirm_at_once(cx);
+        session.return_publish(answer, cx);
         Ok(())
     }
 }

@@ -109,7 +109,10 @@ impl Publishes {
         let publish = decode_publish(method)?;
         let message = Message::first_of(frames).expect("the frames are a whole message");
         if publish.immediate {
-            return self.move_target.publish(message, session, shared, cx).map(|()| None);
+            return self
+                .move_target
+                .publish(message, session, &mut shared.client, cx)
+                .map(|()| None);
         }
         Ok(session.route(message, publish.mandatory, &mut shared.client, cx)?)
     }

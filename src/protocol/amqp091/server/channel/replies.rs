@@ -76,13 +76,18 @@ impl Replies {
                         .method(channel, &BasicNack { delivery_tag, multiple, requeue: false }),
                 }
             }
-            Event::Returned(batch) => {
-                let (batch, code) = (batch.for_client(&Annotations::None), ReplyCode::NoRoute);
+            Event::Returned { batch, is_unroutable } => {
+                let batch = batch.for_client(&Annotations::None);
                 let message = batch.messages().next().expect("a batch is never empty");
                 let (exchange, routing_key) = (message.exchange(), message.routing_key());
+                let (reply_code, reply_text) = if is_unroutable {
+                    (ReplyCode::NoRoute as u16, ReplyCode::NoRoute.name())
+                } else {
+                    (200, "OK")
+                };
                 let method = BasicReturn {
-                    reply_code: code as u16,
-                    reply_text: code.name().as_bytes(),
+                    reply_code,
+                    reply_text: reply_text.as_bytes(),
                     exchange,
                     routing_key,
                 };

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::consuming::{self, Action, Consuming};
 use super::declarations::{self, check_text, cleaned, readable_queue, refuse_stream};
-use super::direct_reply::{self, PSEUDO_QUEUE, ReplyConsumer};
+use super::direct_reply::{self, PSEUDO_QUEUE, Requester};
 use super::publishing::{Disposition, Publishing, Routed, check_size};
 use super::requests::{Pending, Requests};
 use super::sliced::{Progress, SlicedWork};
@@ -21,7 +21,7 @@ use crate::command::{
 };
 use crate::message::{Annotations, Batch, Message};
 use crate::stats::{ChannelReport, Counts};
-use crate::topology::{ExchangeSpec, QueueDef, QueueKind, QueueSpec};
+use crate::topology::{ExchangeSpec, QueueDef, QueueSpec};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum State {
@@ -35,7 +35,7 @@ enum State {
 /// One AMQP 0-9-1 channel, or one request of the management API.
 ///
 /// A request ends in one [`Event::Reply`], at once or when a command brings its outcome. Until then
-/// the session [`is_busy`](Session::is_busy), and takes no other call but [`Session::abort`].
+/// the session [`is_busy`](Session::is_busy), and takes no new request, publish or settlement.
 /// Publishes and settlements are no requests. They gather in batches, which [`Session::flush`] must
 /// send before any request, and before another session is called.
 pub struct Session {
@@ -45,7 +45,7 @@ pub struct Session {
     publishing: Publishing,
     consuming: Consuming,
     transaction: Option<Box<Transaction>>,
-    reply_consumer: Option<Box<ReplyConsumer>>,
+    requester: Requester,
 }
 
 fn reply(reply: Option<Reply>, cx: &mut Context) {
@@ -224,13 +224,8 @@ impl Session {
         client: &mut Client,
         cx: &mut Context,
     ) -> Result<Option<BatchId>, Error> {
-        let Routed { disposition, meta, rewritten } = self.publishing.route(
-            message,
-            mandatory,
-            self.reply_consumer.as_deref(),
-            client,
-            cx,
-        )?;
+        let Routed { disposition, meta, rewritten } =
+            self.publishing.route(message, mandatory, &self.requester, client, cx)?;
         let frames = rewritten.as_deref().unwrap_or(message.frames);
         if let Some(transaction) = &mut self.transaction {
             transaction.add_publish(disposition, meta, frames, client, cx)?;
@@ -283,11 +278,12 @@ impl Session {
     ) -> Result<(), Error> {
         assert!(!self.is_transactional(), "a commit routes its messages anew");
         let queue = Self::writable_queue(queue, client, cx)?.addr();
-        self.publishing.publish_to_queue(queue, message, self.reply_consumer.as_deref(), client, cx)
+        self.publishing.publish_to_queue(queue, message, &self.requester, client, cx)
     }
 
-    /// Numbers and confirms a publish that the protocol has dealt with itself.
-    pub fn confirm_at_once(&mut self, cx: &mut Context) {
+    /// Returns `answer` in place of a publish that the protocol has dealt with itself, and confirms that.
+    pub fn return_publish(&mut self, answer: Batch, cx: &mut Context) {
+        self.publishing.send_return(Event::Returned { batch: answer, is_unroutable: false }, cx);
         self.publishing.confirm_at_once(cx);
     }
 
@@ -300,7 +296,7 @@ impl Session {
 
     #[inline]
     fn send_batches(&mut self, input: &Input, client: &mut Client, cx: &mut Context) {
-        // A settlement is made only once its queue has been sent all batches, so these came later.
+        // Any batch still gathered for the settlement's queue came after it, so the settlement goes first.
         if self.consuming.unsent_queue().is_some_and(|queue| cx.batcher.has_batch_for(queue)) {
             self.consuming.send_settlement(cx);
         }
@@ -404,7 +400,9 @@ impl Session {
                 .because(format_args!("attempt to reuse consumer tag '{tag}'")));
         }
         if spec.queue == PSEUDO_QUEUE {
-            return self.subscribe_to_replies(tag, spec.no_ack, cx);
+            self.requester.subscribe(tag.clone(), spec.no_ack, self.addr, cx)?;
+            reply(Some(Reply::Subscribed { tag }), cx);
+            return Ok(());
         }
         let (def, subscription) = self.consuming.subscribe(spec, tag.clone(), client, cx)?;
         let pending = Pending::Subscribe { queue_name: def.name.clone(), tag };
@@ -414,23 +412,6 @@ impl Session {
             pending,
             cx,
         );
-        Ok(())
-    }
-
-    fn subscribe_to_replies(
-        &mut self,
-        tag: Name,
-        no_ack: bool,
-        cx: &mut Context,
-    ) -> Result<(), Error> {
-        if self.reply_consumer.is_some() {
-            return Err(ErrorKind::PreconditionFailed.because("reply consumer already set"));
-        }
-        if !no_ack {
-            return Err(ErrorKind::PreconditionFailed.because("reply consumer cannot acknowledge"));
-        }
-        self.reply_consumer = Some(ReplyConsumer::new(tag.clone(), self.addr, cx).into());
-        reply(Some(Reply::Subscribed { tag }), cx);
         Ok(())
     }
 
@@ -444,7 +425,7 @@ impl Session {
                 cx,
             );
         }
-        self.reply_consumer.take_if(|consumer| **consumer.tag() == *tag);
+        self.requester.cancel(tag);
         reply(Some(Reply::Cancelled { tag: tag.into() }), cx);
     }
 
@@ -455,15 +436,7 @@ impl Session {
         client: &Client,
         cx: &mut Context,
     ) -> Result<(), Error> {
-        let def = readable_queue(queue, client, cx)?;
-        refuse_stream(&def, "basic.get")?;
-        if def.kind == QueueKind::Quorum && def.settings.single_active_consumer {
-            return Err(ErrorKind::ResourceLocked.because(format_args!(
-                "cannot obtain access to locked {}. basic.get operations are not supported by \
-                 quorum queues with single active consumer",
-                def.resource()
-            )));
-        }
+        let def = declarations::pollable_queue(queue, client, cx)?;
         let (queue, timeout_ms) = (def.addr(), consuming::timeout_ms(&def, cx));
         self.requests.ask_queue(
             queue,
@@ -566,7 +539,7 @@ impl Session {
         to: DirectReplyAddr,
         batch: Batch,
     ) -> Option<(Name, Delivered)> {
-        let tag = self.reply_consumer.as_ref().filter(|it| it.is_at(to))?.tag().clone();
+        let tag = self.requester.tag_at(to)?.clone();
         let (first_tag, annotations) = (self.consuming.skip_tag(), Annotations::None);
         Some((tag, Delivered { first_tag, redelivered: false, batch, annotations, no_ack: None }))
     }
@@ -582,7 +555,7 @@ impl Session {
             publishing: Publishing::new(addr),
             consuming: Consuming::new(addr),
             transaction: None,
-            reply_consumer: None,
+            requester: Requester::default(),
         }
     }
 
@@ -658,7 +631,7 @@ impl Session {
             ToSession::CreditUsed(reserved) => self.consuming.release_credit(reserved, cx),
             ToSession::FindRequester { secret, asker } => {
                 let addr = DirectReplyAddr { session: self.addr, secret };
-                let is_found = self.reply_consumer.as_ref().is_some_and(|it| it.is_at(addr));
+                let is_found = self.requester.tag_at(addr).is_some();
                 cx.outbox.to_session(asker, ToSession::RequesterFound(is_found));
             }
             ToSession::RequesterFound(is_found) => match self.requests.take() {
@@ -730,7 +703,7 @@ impl Session {
         }
         self.poll_confirms(cx);
         cx.counters.messages += self.counts();
-        (self.state, self.reply_consumer) = (State::Ended, None);
+        (self.state, self.requester) = (State::Ended, Requester::default());
         self.transaction.iter_mut().for_each(|transaction| _ = transaction.take(client, cx));
         let (addr, mut queues) = (self.addr, self.consuming.clear(client, cx));
         asked_queue.into_iter().for_each(|queue| _ = queues.entry(queue).or_default());

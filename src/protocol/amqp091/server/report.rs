@@ -1,0 +1,44 @@
+//! A connection as the admin thread sees it.
+
+use super::channel::Channel;
+use super::channels::Channels;
+use super::shared::Shared;
+use crate::session::{Context, Pause, Session};
+use crate::stats::{ConnectionReport, SocketBytes};
+
+pub(super) fn of(
+    shared: &Shared,
+    channels: &Channels,
+    pause: Option<Pause>,
+    bytes: SocketBytes,
+    cx: &Context,
+) -> ConnectionReport {
+    let Shared { peer, negotiated, client, .. } = shared;
+    let is_held_up =
+        matches!(pause, Some(Pause::ClientWindow | Pause::ShardWindow | Pause::Staging));
+    ConnectionReport {
+        addr: client.addr(),
+        peer: peer.to_owned(),
+        user: client.user().clone(),
+        vhost: client.vhost().clone(),
+        mechanism: negotiated.mechanism.clone(),
+        client_properties: negotiated.client_properties.clone(),
+        since_ms: negotiated.since_ms,
+        frame_max: negotiated.frame_max,
+        channel_max: negotiated.channel_max,
+        heartbeat_seconds: negotiated.heartbeat_seconds.into(),
+        state: match (cx.gauges.is_disk_full(), is_held_up) {
+            (true, true) => "blocked",
+            (true, false) => "blocking",
+            (false, true) => "flow",
+            (false, false) => "running",
+        },
+        bytes,
+        channels: channels
+            .iter()
+            .map(Channel::session)
+            .filter(|it| it.is_open())
+            .map(Session::report)
+            .collect(),
+    }
+}
