@@ -7,6 +7,7 @@ mod broker;
 mod call;
 mod connections;
 mod console;
+mod definitions_file;
 mod endpoint;
 mod failure;
 mod headers;
@@ -21,13 +22,13 @@ mod server;
 mod stats;
 
 use std::net::TcpListener;
-use std::path::Path;
 use std::sync::Arc;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::Result;
 
 pub use self::api::endpoints;
 use self::broker::Broker;
+pub use self::definitions_file::DefinitionsFile;
 pub use self::json::lossless::check as check_lossless_json;
 use self::metrics::Audience;
 use crate::runtime::Handle;
@@ -44,7 +45,7 @@ pub struct Options {
     /// Whether the metrics are on loopback because the operator has given them no address.
     pub are_metrics_local: bool,
     /// A definitions file to import before any client is served.
-    pub definitions: Option<std::path::PathBuf>,
+    pub definitions: Option<DefinitionsFile>,
 }
 
 /// Starts the admin thread, which runs until the process ends.
@@ -57,10 +58,8 @@ pub fn start(options: Options, handle: Handle) -> Result<()> {
         all.iter().flat_map(move |it| Ok::<_, std::io::Error>((protocol, it.local_addr()?)))
     });
     let broker = Arc::new(Broker::new(handle, addresses));
-    if let Some(path) = &options.definitions {
-        runtime
-            .block_on(load_definitions(&broker, path))
-            .with_context(|| format!("cannot import {}", path.display()))?;
+    if let Some(file) = options.definitions {
+        runtime.block_on(file.import(&broker))?;
     }
     let api = api::router(&broker).merge(console::router());
     let audience = if options.are_metrics_local { Audience::ThisMachine } else { Audience::Anyone };
@@ -78,13 +77,4 @@ pub fn start(options: Options, handle: Handle) -> Result<()> {
     let serve = move || runtime.block_on(std::future::pending::<()>());
     std::thread::Builder::new().name("admin".into()).spawn(serve)?;
     Ok(())
-}
-
-async fn load_definitions(broker: &Arc<Broker>, path: &Path) -> Result<()> {
-    let bytes = std::fs::read(path)?;
-    let import = async {
-        broker.subscribe().await?;
-        api::import::import(broker, &bytes, None).await
-    };
-    import.await.map(drop).map_err(|failure| anyhow!(failure.reason))
 }

@@ -27,6 +27,13 @@ pub const UNSENT_REPLIES_MAX_BYTES: usize = 256 * KIB;
 
 // ---- Failed logins ----
 
+/// How many steps of the time of day are remembered, and how many downtimes that were counted late.
+/// Each reboot may add one of each, and all are stored every minute.
+pub const TIME_HISTORY_MAX: usize = 128;
+/// Two clocks are read one after the other, in whole milliseconds, so their difference varies by
+/// this much although neither is set.
+pub const CLOCK_JITTER_MS: u64 = 2;
+
 /// How long a wrong password counts against its address, and the longest that a login is delayed.
 /// Java's client and py-amqp give up on a handshake after 5 seconds.
 pub const GUESS_WINDOW_MS: u64 = 4000;
@@ -38,7 +45,8 @@ pub const GUESS_DELAY_MS: u64 = 20;
 pub const GUESS_REPEAT_MS: u64 = 200;
 /// How many wrong passwords a shard remembers, in at most 2 MiB. The oldest goes first.
 pub const GUESSES_MAX: usize = 8192;
-/// How many logins from one address may wait at once. It leaves HTTP connections for others.
+/// How many logins from one address may wait at once under one name. It leaves HTTP connections for
+/// others.
 pub const DELAYED_LOGINS_MAX: usize = HTTP_CONNECTIONS_MAX / 8 * 7;
 
 // ---- Channels and consumers ----

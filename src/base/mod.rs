@@ -8,4 +8,5 @@ pub mod peer;
 pub mod ranges;
 pub mod settings;
 pub mod text;
+pub mod time_history;
 pub mod timeline;

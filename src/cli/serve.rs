@@ -18,14 +18,14 @@ pub(super) fn run(layers: Layers) -> Result<ExitCode> {
 }
 
 fn serve(config: &Config) -> Result<()> {
-    let Options { runtime, http, https, metrics } = config.options()?;
+    let Options { runtime, http, https, metrics, definitions } = config.options()?;
     let admin = admin::Options {
         http: runtime::bind("HTTP", http.as_slice())?,
         https: runtime::bind("HTTPS", https.as_slice())?,
         tls: runtime.tls.clone(),
         metrics: runtime::bind("metrics", metrics.as_slice())?,
         are_metrics_local: config.metrics.is_none(),
-        definitions: config.load_definitions.clone(),
+        definitions,
     };
     runtime::serve(runtime, |broker| admin::start(admin, broker))
 }

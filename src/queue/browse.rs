@@ -126,7 +126,7 @@ impl Browse {
             let redelivered = log.attempts().overlaps(one.clone());
             let chunk = cx.store.chunk(key, seq).ok_or(MustWait)?;
             let batch = chunk.take(one.clone(), usize::MAX).detached();
-            let age_ms = cx.now_ms.saturating_sub(chunk.stamp.at_ms);
+            let age_ms = cx.now_ms.saturating_sub(cx.time_history.backdated_ms(chunk.stamp.at_ms));
             cursor.seqs.remove(one);
             cx.budget.spend_bytes(batch.frames().len());
             self.page_bytes += batch.frames().len();

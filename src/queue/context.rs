@@ -6,6 +6,7 @@ use super::forward::Forward;
 use super::incoming::LateConfirm;
 use crate::base::ids::ShardId;
 use crate::base::limits::{QUEUE_TURN_BYTES, QUEUE_TURN_STEPS};
+use crate::base::time_history::TimeHistory;
 use crate::command::Command;
 use crate::command::outbox::Outbox;
 use crate::store::{Store, SyncPoint};
@@ -13,6 +14,7 @@ use crate::store::{Store, SyncPoint};
 /// What a queue works with, and where it leaves what it wants done.
 pub struct Context<'a> {
     pub now_ms: u64,
+    pub time_history: &'a TimeHistory,
     pub outbox: &'a mut Outbox,
     pub store: &'a mut Store,
     /// Messages for the shard to route.

@@ -5,7 +5,7 @@
 //! queue, or being purged. The lane keeps the first two.
 
 use super::age::OldestTime;
-use super::context::MustWait;
+use super::context::{Context, MustWait};
 use super::split::{Amount, ByteSplit};
 use super::unacked::Unacked;
 use crate::base::ids::{LaneId, SessionAddr};
@@ -18,6 +18,7 @@ use crate::store::{LogKey, MemoryCharge, Stamp, Store, TtlHistory};
 #[derive(Clone, Copy)]
 struct Deadline {
     seq: u64,
+    stamp_ms: u64,
     at_ms: Option<u64>,
 }
 
@@ -172,8 +173,20 @@ impl Lane {
         }
         let chunk = store.chunk(self.key, seq).ok_or(MustWait)?;
         let at_ms = rule(self.ttls.ttl_ms(seq), chunk.stamp, chunk.batch.meta);
-        self.cached_deadline = Some(Deadline { seq, at_ms });
+        self.cached_deadline = Some(Deadline { seq, stamp_ms: chunk.stamp.at_ms, at_ms });
         Ok(at_ms)
+    }
+
+    /// The same, less the downtime that has been counted since the message came.
+    pub(super) fn backdated_head_deadline(
+        &mut self,
+        cx: &mut Context,
+        rule: impl FnOnce(Option<u64>, Stamp, BatchMeta) -> Option<u64>,
+    ) -> Result<Option<u64>, MustWait> {
+        let due = self.head_deadline(cx.store, rule)?.zip(self.cached_deadline);
+        Ok(due.map(|(at_ms, head)| {
+            at_ms.saturating_sub(cx.time_history.downtime_since_ms(head.stamp_ms))
+        }))
     }
 
     /// When the oldest live message came. See [`OldestTime::estimate_ms`].

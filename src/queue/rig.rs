@@ -15,6 +15,7 @@ use crate::base::ids::{
     ConnectionAddr, ConsumerAddr, ConsumerId, LaneId, QueueId, SessionAddr, ShardId,
 };
 use crate::base::settings::Settings;
+use crate::base::time_history::TimeHistory;
 use crate::command::outbox::Outbox;
 use crate::command::{
     Command, Offer, Outcome, SeqRange, Settlement, Subscription, ToQueue, ToSession,
@@ -107,6 +108,7 @@ impl Folder for EmptyFolder {
 pub(super) struct Rig {
     queue: Queue,
     now_ms: u64,
+    pub(super) time_history: TimeHistory,
     store: Store,
     outbox: Outbox,
     forwards: Vec<Forward>,
@@ -123,6 +125,7 @@ impl Rig {
         Self {
             queue: Queue::new(Arc::new(def), 0),
             now_ms: 0,
+            time_history: TimeHistory::default(),
             store: Store::new(Settings::default().budget(), recovered.unwrap().remove(0)),
             outbox: Outbox::new(ShardId(0), 1),
             forwards: Vec::new(),
@@ -135,6 +138,7 @@ impl Rig {
     pub(super) fn with<T>(&mut self, act: impl FnOnce(&mut Queue, &mut Context) -> T) -> T {
         let mut cx = Context {
             now_ms: self.now_ms,
+            time_history: &self.time_history,
             outbox: &mut self.outbox,
             store: &mut self.store,
             forwards: &mut self.forwards,

@@ -1,13 +1,16 @@
 //! Reading the machine's clocks, and keeping the broker's [`crate::base::timeline`] by them.
 
 use std::fs;
+use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Context, Result};
 use rustix::time::{ClockId, clock_gettime};
 
+use super::MailboxSender;
 use super::database::Database;
-use crate::base::timeline::{Clocks, Reading};
+use super::event_loop::ShardInput;
+use crate::base::timeline::{Clocks, Reading, Timeline};
 
 /// After a power loss on a machine without a time server, up to this much time goes uncounted.
 const STORE_INTERVAL: Duration = Duration::from_secs(60);
@@ -30,39 +33,56 @@ impl Clock {
     }
 }
 
-/// Stores the broker's time at the start, every minute and at the stop.
+/// Watches the clocks, and tells the shards what their stamps mean. Stores the timeline at the
+/// start, when its history changes, every minute and at the stop.
 pub(super) struct ClockRecorder {
-    clock: Clock,
+    timeline: Timeline,
+    shards: Arc<[MailboxSender<ShardInput>]>,
     due: Instant,
 }
 
 impl ClockRecorder {
-    pub(super) fn start(database: &mut Database) -> Result<Self> {
+    pub(super) fn start(
+        database: &mut Database,
+        shards: Arc<[MailboxSender<ShardInput>]>,
+    ) -> Result<Self> {
         let stored = database.clock_reading().context("cannot read the catalog")?;
         let last = stored.map(|bytes| postcard::from_bytes(&bytes)).transpose();
         let last = last.context("the catalog's record of the time is damaged")?;
         let mut recorder =
-            Self { clock: Clock(Reading::at_start(last, clocks())), due: Instant::now() };
+            Self { timeline: Timeline::at_start(last, clocks()), shards, due: Instant::now() };
+        recorder.tell_shards();
         recorder.store(database);
         Ok(recorder)
     }
 
     pub(super) fn clock(&self) -> Clock {
-        self.clock
+        Clock(self.timeline.latest())
     }
 
+    /// If the write fails, the next call tries again.
     pub(super) fn store_if_due(&mut self, database: &mut Database) {
+        if self.timeline.observe(clocks()) {
+            self.tell_shards();
+            self.due = Instant::now();
+        }
         if Instant::now() >= self.due {
-            self.store(database);
+            let timeline = postcard::to_stdvec(&self.timeline).expect("it is plain data");
+            match database.set_clock_reading(&timeline) {
+                Ok(()) => self.due = Instant::now() + STORE_INTERVAL,
+                Err(error) => tracing::debug!("cannot store the time: {error}"),
+            }
         }
     }
 
-    /// If the write fails, the next [`Self::store_if_due`] tries again.
     pub(super) fn store(&mut self, database: &mut Database) {
-        let reading = postcard::to_stdvec(&self.clock.0.at(clocks())).expect("it is plain data");
-        match database.set_clock_reading(&reading) {
-            Ok(()) => self.due = Instant::now() + STORE_INTERVAL,
-            Err(error) => tracing::debug!("cannot store the time: {error}"),
+        self.due = Instant::now();
+        self.store_if_due(database);
+    }
+
+    fn tell_shards(&self) {
+        for shard in self.shards.iter() {
+            shard.send(ShardInput::TimeHistory(self.timeline.history().clone()));
         }
     }
 }
@@ -78,8 +98,11 @@ pub(super) fn wall_ms() -> u64 {
 }
 
 fn clocks() -> Clocks {
-    let boot_id = fs::read_to_string("/proc/sys/kernel/random/boot_id").ok();
-    let boot_id = boot_id.and_then(|id| u128::from_str_radix(&id.trim().replace('-', ""), 16).ok());
+    static BOOT_ID: LazyLock<Option<u128>> = LazyLock::new(|| {
+        let id = fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()?;
+        u128::from_str_radix(&id.trim().replace('-', ""), 16).ok()
+    });
+    let boot_id = *BOOT_ID;
     // Asked first, so that a clock which is set meanwhile is not trusted by mistake.
     let is_synchronised = is_synchronised();
     Clocks { boot_id, uptime_ms: uptime().as_millis() as u64, wall_ms: wall_ms(), is_synchronised }

@@ -14,6 +14,7 @@ use super::database::{Database, DatabaseCopy};
 use super::disk_space::DiskSpace;
 use super::files::{make_private_folder, private_file, write_atomically};
 use super::folder_lock::FolderLock;
+use super::upgrade;
 use crate::store::{FileName, Folder, Repairable};
 
 /// Raised by any change that an older release could misread. Format 2 only adds kinds of record
@@ -50,6 +51,9 @@ fn read_format(root: &Path) -> Result<Option<u32>> {
 /// older release then refuses the folder, instead of taking new kinds of record for damage.
 fn raise_format(root: &Path, found: u32) -> Result<()> {
     if found < FORMAT_VERSION {
+        if has_catalog(&root.join(CATALOG_FILE))? {
+            upgrade::check(catalog_copy(root)?)?;
+        }
         // One digit changes in place, which is atomic and needs no room on most file systems.
         let write = || {
             let file = File::options().write(true).open(root.join(FORMAT_FILE))?;
@@ -79,6 +83,12 @@ fn has_catalog(path: &Path) -> io::Result<bool> {
         file => file?.take(4).read_to_end(&mut magic)?,
     };
     Ok(magic.iter().any(|&byte| byte != 0))
+}
+
+fn catalog_copy(root: &Path) -> Result<DatabaseCopy> {
+    let path = root.join(CATALOG_FILE);
+    let copy = fs::read(&path).map_err(Into::into).and_then(|bytes| DatabaseCopy::new(&bytes));
+    copy.with_context(|| format!("cannot read {}, which only a backup can replace", path.display()))
 }
 
 /// Writes the `format` file into a new folder, of whose path the last `created` parts are new.
@@ -186,11 +196,7 @@ impl DataFolder {
 
     /// The catalog, for reading only.
     pub fn catalog_copy(&self) -> Result<DatabaseCopy> {
-        let path = self.root.join(CATALOG_FILE);
-        let copy = fs::read(&path).map_err(Into::into).and_then(|bytes| DatabaseCopy::new(&bytes));
-        copy.with_context(|| {
-            format!("cannot read {}, which only a backup can replace", path.display())
-        })
+        catalog_copy(&self.root)
     }
 
     pub(super) fn space(&self) -> &DiskSpace {

@@ -20,6 +20,7 @@ use super::wakeups::{self, WakeSource};
 use super::{DataFolder, Mailbox, MailboxSender, executor};
 use crate::base::ids::{ConnectionAddr, ShardId};
 use crate::base::limits::{LIGHT_READ_BYTES, SOCKET_BATCH_BYTES, TICK_MS};
+use crate::base::time_history::TimeHistory;
 use crate::command::{Envelope, ToCatalog};
 use crate::session::ApiCall;
 use crate::shard::{Driver, MigratingConnection, Shard};
@@ -40,6 +41,7 @@ pub(super) enum ShardInput {
     Client(Client),
     Moved(MigratingConnection, DetachedSocket),
     Api(ApiCall),
+    TimeHistory(TimeHistory),
 }
 
 /// What a shard is given to reach the rest of the process.
@@ -208,6 +210,7 @@ impl EventLoop {
                     sockets.insert(addr, Socket::attach(addr.slot, socket));
                 }
                 ShardInput::Api(call) => shard.call_api(call),
+                ShardInput::TimeHistory(history) => shard.set_time_history(history),
             }
         }
         had_any

@@ -25,6 +25,7 @@ mod socket;
 mod sockets;
 mod spin;
 mod threads;
+mod upgrade;
 mod wakeups;
 
 use std::net::{SocketAddr, TcpListener};

@@ -55,14 +55,14 @@ impl Threads {
                 .with_context(|| {
                     format!("cannot recover {path}; `leveret check --data-dir {path}` says more")
                 })?;
-        let recorder = ClockRecorder::start(&mut storage)?;
         folder.space().keep_reserve(floor_bytes);
 
         let (to_catalog, inputs) = crossbeam_channel::unbounded();
         let (senders, mailboxes): (Vec<_>, Vec<_>) =
             (0..settings.shards).map(|_| mailbox()).collect::<Result<_, _>>()?;
-        let (shards, topology, clock) =
-            (Arc::<[_]>::from(senders), Arc::new(topology), recorder.clock());
+        let (shards, topology) = (Arc::<[_]>::from(senders), Arc::new(topology));
+        let recorder = ClockRecorder::start(&mut storage, shards.clone())?;
+        let clock = recorder.clock();
         let (report, reports) = crossbeam_channel::unbounded();
         for ((id, mailbox), recovered) in (0..).map(ShardId).zip(mailboxes).zip(recovered) {
             let resources = ShardResources {

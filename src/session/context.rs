@@ -10,6 +10,7 @@ use super::client::Gauges;
 use super::event::Event;
 use crate::base::ids::{Name, ShardId};
 use crate::base::settings::{Budget, Settings};
+use crate::base::time_history::TimeHistory;
 use crate::command::batcher::Batcher;
 use crate::command::outbox::Outbox;
 use crate::stats::{Counters, ExchangeCounts, Unroutable};
@@ -20,6 +21,7 @@ pub struct Context {
     pub now_ms: u64,
     /// How far the time of day is ahead of that.
     pub wall_lead_ms: i64,
+    pub time_history: TimeHistory,
     pub settings: Settings,
     pub budget: Budget,
     pub routing: RoutingTable,
@@ -45,6 +47,7 @@ impl Context {
         Self {
             now_ms,
             wall_lead_ms: 0,
+            time_history: TimeHistory::default(),
             budget: settings.budget(),
             routing: RoutingTable::default(),
             routes: Routes::default(),

@@ -30,6 +30,7 @@ use crate::base::ids::{ConnectionAddr, ShardId};
 use crate::base::limits::{TICK_MS, TURN_COMMANDS};
 use crate::base::peer::Peer;
 use crate::base::settings::Settings;
+use crate::base::time_history::TimeHistory;
 use crate::command::outbox::window_bytes;
 use crate::command::{AdminRequest, Command, Envelope, Publisher, ToShard};
 use crate::protocol::amqp091::server::Connection;
@@ -89,10 +90,18 @@ impl Shard {
         self.cx.now_ms = self.cx.now_ms.max(now_ms);
     }
 
-    /// The time of day, in milliseconds since the Unix epoch. It is only ever shown, or compared
-    /// with a client's own. The driver gives it after the time, at the start and every [`TICK_MS`].
+    /// The time of day, in milliseconds since the Unix epoch. It is only ever shown. The driver
+    /// gives it after the time, at the start and every [`TICK_MS`].
     pub fn set_wall_clock(&mut self, wall_ms: u64) {
         self.cx.wall_lead_ms = wall_ms as i64 - self.cx.now_ms as i64;
+    }
+
+    /// The driver gives this at the start, and whenever it changes.
+    pub fn set_time_history(&mut self, history: TimeHistory) {
+        if !history.has_same_downtimes(&self.cx.time_history) {
+            self.queues.touch_all();
+        }
+        self.cx.time_history = history;
     }
 
     /// The driver gives this after each write, and every [`TICK_MS`].
@@ -400,7 +409,7 @@ impl Shard {
                 exchanges: std::mem::take(&mut cx.exchange_counts),
                 unroutable: std::mem::take(&mut cx.unroutable),
                 now_ms: cx.now_ms,
-                ..queues.take_reports(from)
+                ..queues.take_reports(from, cx)
             }),
             AdminRequest::Connections(from_slot, responder) => {
                 responder.send(clients.reports(from_slot, cx))

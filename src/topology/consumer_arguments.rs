@@ -4,6 +4,7 @@ use super::QueueDef;
 use super::arguments::{CONSUMER_ARGUMENTS, age_ms, check, invalid, refuse_foreign};
 use crate::base::error::Error;
 use crate::base::ids::Name;
+use crate::base::time_history::TimeHistory;
 use crate::message::{Table, Value};
 
 /// Where a stream's consumer starts.
@@ -35,12 +36,11 @@ pub struct ConsumerArguments {
 }
 
 impl ConsumerArguments {
-    /// The time of day is `wall_lead_ms` ahead of the broker's own, which is `now_ms`.
     pub fn parse(
         given: Table,
         def: &QueueDef,
         now_ms: u64,
-        wall_lead_ms: i64,
+        history: &TimeHistory,
     ) -> Result<Self, Error> {
         let queue = def.resource();
         refuse_foreign(CONSUMER_ARGUMENTS, given, def.kind, queue)?;
@@ -50,11 +50,11 @@ impl ConsumerArguments {
             Some(Value::String(b"first")) => Some(StreamOffset::First),
             Some(Value::String(b"last")) => Some(StreamOffset::Last),
             Some(Value::String(age)) => {
-                age_ms(age).map(|ms| StreamOffset::SinceMs(now_ms.saturating_sub(ms)))
+                age_ms(age).map(|ms| StreamOffset::SinceMs(history.first_stamp_within(ms, now_ms)))
             }
-            Some(Value::Timestamp(seconds)) => Some(StreamOffset::SinceMs(
-                seconds.saturating_mul(1000).saturating_sub_signed(wall_lead_ms),
-            )),
+            Some(Value::Timestamp(seconds)) => {
+                Some(StreamOffset::SinceMs(history.first_stamp_at(seconds.saturating_mul(1000))))
+            }
             Some(other) => other.as_integer().map(|n| StreamOffset::Number(n.max(0) as u64)),
         };
         let filter = given.get("x-stream-filter").map(|filter| {

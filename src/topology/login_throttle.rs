@@ -2,7 +2,8 @@
 //!
 //! A login waits for as long as the failures before it say, whether its own password is right or
 //! wrong. If only wrong ones waited, an attacker could take silence for "wrong" and try the next at
-//! once. Only a limited number of logins from one address may wait, which bounds parallel attempts.
+//! once. Only a limited number of logins from one address may wait under one name, which bounds
+//! parallel attempts and leaves the other names their places.
 //!
 //! Others may share the attacker's address, so as little as possible counts against them. Say an
 //! address has tried 50 passwords for `ann` and 9 for `bob`. Then 51 failures count against a login
@@ -58,7 +59,8 @@ impl FailedLogin {
     }
 }
 
-/// How long a login's reply is held back. It takes one of its network's slots until it is dropped.
+/// How long a login's reply is held back. It takes one of the slots of its network and name until
+/// it is dropped.
 #[derive(Debug)]
 pub struct LoginDelay {
     pub ms: u64,
@@ -73,10 +75,12 @@ pub struct LoginDecision {
     pub new_failure: Option<FailedLogin>,
 }
 
-/// Too many logins of the network are waiting. This one must be refused without telling whether its
-/// password was right.
+/// Too many logins of the network are waiting under this name. This one must be refused without
+/// telling whether its password was right.
 #[derive(Debug, thiserror::Error)]
-#[error("too many wrong passwords come from this address; try again in a few seconds")]
+#[error(
+    "too many wrong passwords come from this address for this user; try again in a few seconds"
+)]
 pub struct TooManyFailedLogins;
 
 pub struct LoginThrottle {
@@ -87,7 +91,7 @@ pub struct LoginThrottle {
     /// The same failures by network and name. No entry is empty.
     passwords: HashMap<ClientNetwork, HashMap<Fingerprint, Vec<Fingerprint>>>,
     /// Each [`LoginDelay`] holds a clone, so the reference count tells how many logins wait.
-    slots: HashMap<ClientNetwork, Arc<()>>,
+    slots: HashMap<(ClientNetwork, Fingerprint), Arc<()>>,
     slots_max: usize,
 }
 
@@ -121,7 +125,7 @@ impl LoginThrottle {
     ) -> Result<LoginDecision, TooManyFailedLogins> {
         let network = address.into();
         let delay_ms = self.delay_ms(network, name);
-        let delay = (delay_ms > 0).then(|| self.delay(network, delay_ms)).transpose()?;
+        let delay = (delay_ms > 0).then(|| self.delay(network, name, delay_ms)).transpose()?;
         // At the longest delay, a further failure would take memory and change nothing.
         let Some(password) = wrong.filter(|_| delay_ms < GUESS_WINDOW_MS) else {
             return Ok(LoginDecision { delay, new_failure: None });
@@ -130,7 +134,7 @@ impl LoginThrottle {
         Ok(match self.record(failure) {
             true => LoginDecision { delay, new_failure: Some(failure) },
             false => {
-                let delay = delay.or_else(|| self.delay(network, GUESS_REPEAT_MS).ok());
+                let delay = delay.or_else(|| self.delay(network, name, GUESS_REPEAT_MS).ok());
                 LoginDecision { delay, new_failure: None }
             }
         })
@@ -161,9 +165,10 @@ impl LoginThrottle {
     fn delay(
         &mut self,
         network: ClientNetwork,
+        name: &[u8],
         ms: u64,
     ) -> Result<LoginDelay, TooManyFailedLogins> {
-        let slot = self.slots.entry(network).or_default();
+        let slot = self.slots.entry((network, Fingerprint::of(name))).or_default();
         let taken = Arc::strong_count(slot) - 1;
         (taken < self.slots_max)
             .then(|| LoginDelay { ms, _slot: slot.clone() })
@@ -255,6 +260,17 @@ mod tests {
         assert!(throttle.check(office, b"bob", None).is_ok());
         waiting.pop();
         assert!(throttle.check(office, b"ann", None).is_ok());
+    }
+
+    #[test]
+    fn guesses_at_other_names_lock_nobody_out_and_earn_no_fast_answer() {
+        let (mut throttle, office) = (LoginThrottle::new(1), OFFICE.parse().unwrap());
+        let _waiting: Vec<_> = (0..4 * DELAYED_LOGINS_MAX)
+            .map(|n| throttle.check(office, n.to_string().as_bytes(), Some(b"bad")))
+            .collect();
+        for wrong in [None, Some("bad")] {
+            assert_eq!(attempt(&mut throttle, OFFICE, "app", wrong), GUESS_WINDOW_MS);
+        }
     }
 
     #[test]

@@ -16,6 +16,7 @@ mod resource;
 mod route_trace;
 mod routing_table;
 mod settings;
+mod upgrade;
 mod user;
 mod vhost;
 
@@ -34,5 +35,6 @@ pub use self::resource::Resource;
 pub use self::route_trace::{Hop, RouteTrace, Via};
 pub use self::routing_table::{Ingress, Routes, RoutingTable};
 pub use self::settings::{DeadLettering, Deduplication, Overflow, QueueSettings, Retry, RetryWhen};
+pub use self::upgrade::losses_by_upgrade;
 pub use self::user::{HashAlgorithm, Password, UserDef};
 pub use self::vhost::Vhost;

@@ -108,6 +108,18 @@ impl Pattern {
             Matcher::Nothing => false,
         }
     }
+
+    /// Whether it matches the name as Unicode text. `None` if it does not compile.
+    pub(super) fn matches_as_text(&self, name: &[u8]) -> Option<bool> {
+        if matches!(self.matcher, Matcher::Nothing) {
+            None
+        } else if name.is_ascii() && self.as_str().is_ascii() {
+            Some(self.matches(name))
+        } else {
+            let text = Self::new(&format!("(*UTF)(*UCP){}", self.as_str())).ok()?;
+            Some(text.matches(String::from_utf8_lossy(name).as_bytes()))
+        }
+    }
 }
 
 /// A stored pattern must not stop the start, or nobody could correct it.

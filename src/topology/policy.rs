@@ -155,6 +155,16 @@ impl Policies {
 
     /// The arguments with which a queue would behave as it does under these policies.
     pub(super) fn arguments(&self, kind: QueueKind, declared: Table) -> TableBuf {
+        self.merge(kind, declared, OVERRIDES)
+    }
+
+    /// A policy beats the argument only for `overrides`.
+    pub(super) fn merge(
+        &self,
+        kind: QueueKind,
+        declared: Table,
+        overrides: &[(QueueKind, &str)],
+    ) -> TableBuf {
         let mut merged = TableBuf::default();
         for (key, value) in self.definition().as_table().iter() {
             if let Some(argument) =
@@ -169,7 +179,7 @@ impl Policies {
         for (name, value) in
             QUEUE_ARGUMENTS.iter().filter_map(|it| Some((it.name, declared.get(it.name)?)))
         {
-            if !(OVERRIDES.contains(&(kind, name)) && merged.as_table().get(name).is_some()) {
+            if !(overrides.contains(&(kind, name)) && merged.as_table().get(name).is_some()) {
                 overlay(&mut merged, name.as_bytes(), value);
             }
         }

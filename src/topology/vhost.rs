@@ -80,28 +80,34 @@ impl Vhost {
     }
 
     pub fn policies_for_queue(&self, def: &QueueDef) -> Policies {
+        self.policies_by(def, |it| it.pattern.matches(&def.name))
+    }
+
+    /// The same, where `matches` says whether a policy's pattern matches the queue's name.
+    pub(super) fn policies_by(
+        &self,
+        def: &QueueDef,
+        matches: impl Fn(&PolicyDef) -> bool,
+    ) -> Policies {
         if def.holds_for.is_some() {
             return Policies::default();
         }
-        let matching = self.matching_policies(&def.name, Some(def.kind));
+        let matching = self.policies_covering(Some(def.kind)).filter(|it| matches(it));
         let (operators, users): (Vec<_>, Vec<_>) = matching.partition(|it| it.is_operator);
         Policies { policy: best_policy(users), operator: best_policy(operators) }
     }
 
     /// No policy applies to the default exchange, and no operator policy to any exchange.
     pub fn policies_for_exchange(&self, def: &ExchangeDef) -> Policies {
-        let matching = self.matching_policies(&def.name, None).filter(|it| !it.is_operator);
+        let matching = self
+            .policies_covering(None)
+            .filter(|it| !it.is_operator && it.pattern.matches(&def.name));
         Policies { policy: best_policy(matching).filter(|_| !def.name.is_empty()), operator: None }
     }
 
     /// In descending order of their names. `kind` is `None` for an exchange.
-    fn matching_policies(
-        &self,
-        name: &[u8],
-        kind: Option<QueueKind>,
-    ) -> impl Iterator<Item = &Arc<PolicyDef>> {
-        let all = self.policies.values().rev();
-        all.filter(move |it| it.apply_to.covers(kind) && it.pattern.matches(name))
+    fn policies_covering(&self, kind: Option<QueueKind>) -> impl Iterator<Item = &Arc<PolicyDef>> {
+        self.policies.values().rev().filter(move |it| it.apply_to.covers(kind))
     }
 }
 

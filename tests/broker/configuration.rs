@@ -134,6 +134,24 @@ fn the_known_password_stays_on_loopback_when_the_operator_did_not_choose_it() {
 }
 
 #[test]
+fn with_definitions_to_load_the_known_password_comes_from_elsewhere_only_if_they_have_it() {
+    let mut broker = Broker::stopped().flags(&["--proxy-protocol", "--remote-guest"]).started();
+    let file = broker.path("definitions.json");
+    broker = broker.flags(&["--load-definitions", file.to_str().unwrap()]);
+    for (users, is_let_in) in [
+        (r#"{"name": "ann", "password": "guest"}"#, false),
+        (r#"{"name": "guest", "tags": "administrator"}"#, false),
+        (r#"{"name": "guest", "password": "guest"}"#, true),
+    ] {
+        broker.stop();
+        fs::write(&file, format!(r#"{{"users": [{users}]}}"#)).unwrap();
+        broker.restart(1);
+        assert_eq!(lets_in(&broker, "guest:guest", "%2f"), is_let_in, "{users}");
+        assert_eq!(broker.api().status("GET", "whoami"), 200);
+    }
+}
+
+#[test]
 fn a_loopback_user_is_refused_from_elsewhere() {
     let broker =
         Broker::stopped().flags(&["--proxy-protocol", "--loopback-users", "ann"]).started();

@@ -3,6 +3,8 @@
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
 
+use serde_json::json;
+
 use crate::harness::{Broker, Exit, leveret, run, snapshot};
 
 /// Stopped, with a message in a queue on each of its shards.
@@ -105,6 +107,24 @@ fn older_format_is_raised_by_a_start_or_a_repair_and_not_by_a_check() {
     broker.files(".journal").iter().for_each(|journal| fs::remove_file(journal).unwrap());
     on_folder(&broker, &["check", "--repair"]);
     assert_eq!(fs::read(&format).unwrap(), b"2\n");
+}
+
+#[test]
+fn older_format_is_refused_untouched_if_a_policy_would_now_drop_its_messages() {
+    let mut broker = Broker::start();
+    let arguments = json!({"x-queue-type": "stream", "x-max-age": "1Y"});
+    broker.api().put("queues/%2F/log", json!({"durable": true, "arguments": arguments}));
+    broker.api().put("policies/%2F/brief", json!({"pattern": "", "definition": {"max-age": "1s"}}));
+    broker.stop();
+    let format = broker.data_dir().join("format");
+    fs::write(&format, "1\n").unwrap();
+    let before = snapshot(&broker.data_dir());
+    for said in [broker.refusal(), on_folder(&broker, &["reset-password", "guest"]).output] {
+        assert!(said.contains("queue 'log' in vhost '/': max-age (policy 'brief')"), "{said}");
+    }
+    assert!(snapshot(&broker.data_dir()) == before);
+    fs::write(&format, "2\n").unwrap();
+    broker.restart(1);
 }
 
 #[test]

@@ -1,8 +1,9 @@
 //! True time, what the machine's clocks show of it, and the broker's time that follows from those.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 
-use leveret::base::timeline::{Clocks, Reading};
+use leveret::base::time_history::TimeHistory;
+use leveret::base::timeline::{Clocks, Reading, Timeline};
 
 pub const HOUR_MS: u64 = 3_600_000;
 pub const YEAR_MS: u64 = 365 * 24 * HOUR_MS;
@@ -18,9 +19,9 @@ pub struct Clock {
     /// How far the time of day is ahead of the truth.
     error_ms: Cell<i64>,
     is_synchronised: Cell<bool>,
-    /// The broker's reading at its latest start, and the last one that it has stored.
-    started: Cell<Option<Reading>>,
-    stored: Cell<Option<Reading>>,
+    /// The broker's timeline, and what it has last stored of it.
+    running: RefCell<Option<Timeline>>,
+    stored: RefCell<Option<Timeline>>,
 }
 
 /// `simulated_ms` is always the time of the event queue.
@@ -41,18 +42,31 @@ impl Clock {
     }
 
     pub fn reading(&self, simulated_ms: u64) -> Reading {
-        self.started.get().expect("the broker has started").at(self.clocks(simulated_ms))
+        let running = self.running.borrow();
+        running.as_ref().expect("the broker has started").latest().at(self.clocks(simulated_ms))
+    }
+
+    /// Has the broker look at the clocks, and store what that changes.
+    pub fn observe(&self, simulated_ms: u64) -> TimeHistory {
+        let mut running = self.running.borrow_mut();
+        let timeline = running.as_mut().expect("the broker has started");
+        if timeline.observe(self.clocks(simulated_ms)) {
+            self.stored.replace(Some(timeline.clone()));
+        }
+        timeline.history().clone()
     }
 
     /// Takes the reading with which a broker starts, and stores it.
     pub fn start(&self, simulated_ms: u64) {
-        self.started.set(Some(Reading::at_start(self.stored.get(), self.clocks(simulated_ms))));
+        self.running
+            .replace(Some(Timeline::at_start(self.stored.take(), self.clocks(simulated_ms))));
         self.store(simulated_ms);
     }
 
     /// Keeps the broker's reading for its next start, as the data folder does.
     pub fn store(&self, simulated_ms: u64) {
-        self.stored.set(Some(self.reading(simulated_ms)));
+        self.observe(simulated_ms);
+        self.stored.replace(self.running.borrow().clone());
     }
 
     pub fn skip(&self, ms: u64) {

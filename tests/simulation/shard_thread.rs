@@ -153,6 +153,7 @@ impl ShardThread {
         if now_ms >= self.next_tick_ms {
             self.next_tick_ms = now_ms + TICK_MS;
             shard.set_wall_clock(sim.clock.clocks(sim.now_ms()).wall_ms);
+            shard.set_time_history(sim.clock.observe(sim.now_ms()));
             shard.set_free_disk(disk.free_bytes());
             let dead =
                 io.sockets.iter().filter(|it| it.1.is_paused.get() && it.1.client_has_left.get());

@@ -23,7 +23,7 @@ use crate::admin::json::{Object, parse, text, typed};
 use crate::admin::response::{no_content, reply};
 use crate::base::ids::{ConnectionAddr, Name};
 use crate::command::{BindingRequest, Edit};
-use crate::topology::{Entity, ExchangeDef, QueueDef, Topology, VhostDef};
+use crate::topology::{Entity, ExchangeDef, QueueDef, Topology, UserDef, VhostDef};
 
 /// The exchange types of RabbitMQ and its plugins that leveret lacks. Any other is a mistake.
 const FOREIGN_TYPES: &[&str] = &[
@@ -89,6 +89,16 @@ struct Plan<'a> {
     /// How an error names the entry of each edit.
     labels: Vec<String>,
     skipped: Vec<String>,
+}
+
+/// The users that a file defines by itself. Its mistakes are left for the import to report.
+pub(in crate::admin) fn users(file: &[u8]) -> impl Iterator<Item = UserDef> {
+    #[derive(serde::Deserialize)]
+    struct File {
+        users: Vec<UserEntry>,
+    }
+    let entries = serde_json::from_slice::<File>(file).into_iter().flat_map(|file| file.users);
+    entries.filter_map(|entry| entry.definition(&Topology::default()).ok())
 }
 
 fn label(section: &str, index: usize, entry: &Object) -> String {

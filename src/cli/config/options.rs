@@ -8,6 +8,7 @@ use anyhow::{Context, Result, bail, ensure};
 
 use super::keys::{ClientCert, Config, QueueType, TlsVersion};
 use super::values::{ListenAddress, Size};
+use crate::admin::DefinitionsFile;
 use crate::base::limits::{MIB, SHARDS_MAX};
 use crate::base::settings::Settings;
 use crate::catalog::Defaults;
@@ -35,6 +36,7 @@ pub struct Options {
     pub http: Option<Address>,
     pub https: Option<Address>,
     pub metrics: Option<Address>,
+    pub definitions: Option<DefinitionsFile>,
 }
 
 fn given(flag: &'static str, endpoint: &ListenAddress) -> Option<Address> {
@@ -109,9 +111,8 @@ impl Config {
                 Some(if_free("--metrics", (ip, socket.port().checked_add(offset)?)))
             }),
         };
-        if let Some(file) = &self.load_definitions {
-            std::fs::metadata(file).with_context(|| format!("cannot read {}", file.display()))?;
-        }
+        let definitions =
+            self.load_definitions.as_deref().map(DefinitionsFile::read).transpose()?;
         let cpus: Vec<_> = self.cpus.iter().flat_map(|list| &list.0).copied().collect();
         let runtime = runtime::Options {
             tls: self.tls(!tls_listen.is_empty() || https.is_some())?,
@@ -119,18 +120,21 @@ impl Config {
             tls_listen,
             proxy_protocol: self.proxy_protocol,
             data_dir: self.data_dir()?,
-            settings: self.settings(if cpus.is_empty() {
-                host::parallelism()
-            } else {
-                cpus.len()
-            })?,
+            settings: self.settings(
+                if cpus.is_empty() { host::parallelism() } else { cpus.len() },
+                definitions.as_ref(),
+            )?,
             cpus: if cpus.is_empty() { own_cpus(host::cpus(), host::parallelism()) } else { cpus },
             defaults: self.defaults()?,
         };
-        Ok(Options { runtime, http, https, metrics })
+        Ok(Options { runtime, http, https, metrics, definitions })
     }
 
-    fn settings(&self, usable_cpus: usize) -> Result<Settings> {
+    fn settings(
+        &self,
+        usable_cpus: usize,
+        definitions: Option<&DefinitionsFile>,
+    ) -> Result<Settings> {
         let shards = shards(self.cores, usable_cpus, host::open_files_hard_limit())?;
         let needed_bytes = MEMORY_MIN_BYTES.max(usize::from(shards) * SHARD_MEMORY_MIN_BYTES);
         let share =
@@ -160,8 +164,10 @@ impl Config {
                 .map_or(default.consumer_timeout_ms, |time| time.as_millis() as u64),
             admits_remote_guest: (self.remote_guest)
                 .unwrap_or(self.default_user.as_deref() == Some(UserDef::GUEST)),
-            admits_known_password: self.remote_guest == Some(true)
-                || self.default_pass.as_deref() == Some(UserDef::GUEST),
+            // With a definitions file, a guest that it lacks may be one that nobody meant to make.
+            admits_known_password: (self.remote_guest == Some(true)
+                || self.default_pass.as_deref() == Some(UserDef::GUEST))
+                && definitions.is_none_or(DefinitionsFile::defines_known_guest),
             loopback_users: self.loopback_users.clone(),
             admits_amqp_passwords: !self.tls_login_only,
         })

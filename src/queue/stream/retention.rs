@@ -18,7 +18,8 @@ pub(super) fn trim(key: LogKey, settings: &QueueSettings, timer: &mut Timer, cx:
     {
         let is_surplus =
             max_bytes.is_some_and(|max| log.body_bytes().saturating_sub(span.body_bytes) >= max);
-        let too_old_ms = max_age_ms.map(|age_ms| span.last_ms.saturating_add(age_ms));
+        let last_ms = cx.time_history.backdated_ms(span.last_ms);
+        let too_old_ms = max_age_ms.map(|age_ms| last_ms.saturating_add(age_ms));
         if !is_surplus && too_old_ms.is_none_or(|at_ms| at_ms > cx.now_ms) {
             return too_old_ms.into_iter().for_each(|at_ms| timer.wake_at(at_ms));
         }

@@ -117,6 +117,8 @@ impl Dispatcher {
             let is_deliverable =
                 expiry::expires_ms(lane.ttls().ttl_ms(seq), stamp, chunk.batch.meta).is_none_or(
                     |at_ms| {
+                        let downtime_ms = cx.time_history.downtime_since_ms(stamp.at_ms);
+                        let at_ms = at_ms.saturating_sub(downtime_ms);
                         at_ms > cx.now_ms
                             || trigger == Trigger::Arrival && stamp.at_ms == cx.now_ms
                             || requests.allow_expired(stamp, at_ms, cx.now_ms)

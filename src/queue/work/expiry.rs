@@ -33,7 +33,7 @@ pub(super) fn expire(
             continue;
         }
         is_done &= loop {
-            match common.lanes[index].head_deadline(cx.store, expires_ms) {
+            match common.lanes[index].backdated_head_deadline(cx, expires_ms) {
                 Ok(None) => break true,
                 Ok(Some(at_ms)) if at_ms > until_ms => {
                     common.timer.wake_at(at_ms.max(cx.now_ms + 1));
@@ -89,6 +89,17 @@ mod tests {
         assert_eq!(rig.report().ready, 2);
         rig.consume(1, 0);
         assert_eq!(rig.settle_deliveries(Outcome::Accept), "a");
+    }
+
+    #[test]
+    fn a_downtime_that_is_counted_late_expires_only_what_came_before_it() {
+        let rig = &mut Rig::new(|def| def.settings.message_ttl_ms = Some(100));
+        rig.publish("a");
+        rig.advance_to(10);
+        rig.publish("b");
+        rig.time_history.note_downtime(10, 5000);
+        rig.advance_to(20);
+        assert_eq!((rig.report().ready, rig.deadline_ms()), (1, Some(111)));
     }
 
     #[test]

@@ -28,7 +28,7 @@ pub struct Login {
 }
 
 impl Login {
-    /// Fails if too many logins of the same source are being delayed.
+    /// Fails if too many logins of the same source and name are being delayed.
     pub fn check(credentials: Credentials, peer: &Peer, cx: &mut Context) -> Result<Self, Error> {
         let topology = &cx.routing.topology;
         let origin = LoginOrigin { is_loopback: peer.is_loopback(), settings: &cx.settings };

@@ -96,7 +96,8 @@ impl Consuming {
         }
         client.footprint.check_room("consumer", cx)?;
         let def = readable_queue(spec.queue, client, cx)?;
-        let arguments = ConsumerArguments::parse(spec.arguments, &def, cx.now_ms, cx.wall_lead_ms)?;
+        let arguments =
+            ConsumerArguments::parse(spec.arguments, &def, cx.now_ms, &cx.time_history)?;
         let (ConsumerSpec { no_ack, exclusive, .. }, prefetch) = (spec, self.prefetch);
         if def.kind == QueueKind::Stream && prefetch == 0 {
             let reason =

@@ -98,6 +98,7 @@ impl Queues {
         let outcome = self.table.act(id, |queue, budget| {
             let mut cx = queue::Context {
                 now_ms: cx.now_ms,
+                time_history: &cx.time_history,
                 outbox: &mut cx.outbox,
                 store: &mut self.store,
                 forward_room_bytes: self.forwards.room_bytes(),
@@ -160,6 +161,11 @@ impl Queues {
             }
         }
         self.admission.note_entered(key, entered, &mut self.store, &mut cx.outbox);
+    }
+
+    /// Has every queue advanced, so that it finds its deadlines anew.
+    pub(super) fn touch_all(&mut self) {
+        self.table.touch_all();
     }
 
     /// Acts on the time, and on what the disk has done.
@@ -269,8 +275,12 @@ impl Queues {
         !self.forwards.is_empty() || self.table.iter().any(Queue::delays_stop)
     }
 
-    pub(super) fn take_reports(&mut self, from: QueueId) -> Activity {
-        self.table.take_reports(from, &mut self.store)
+    pub(super) fn take_reports(&mut self, from: QueueId, cx: &Context) -> Activity {
+        let mut activity = self.table.take_reports(from, &mut self.store);
+        for (_, report) in &mut activity.queues {
+            report.oldest_ms = report.oldest_ms.map(|it| cx.time_history.backdated_ms(it));
+        }
+        activity
     }
 
     pub(super) fn balances(&self, note: &mut impl FnMut(&'static str, i64)) {

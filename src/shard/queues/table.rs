@@ -78,6 +78,11 @@ impl Table {
         }
     }
 
+    pub(super) fn touch_all(&mut self) {
+        let slots = self.slots.iter_mut();
+        self.touched.extend(slots.filter_map(|(id, it)| raise(&mut it.is_touched).then_some(*id)));
+    }
+
     /// Lets a queue act, if it is there. `act` is given its budget and returns what is left of it,
     /// from which the table sees when the queue must act again.
     #[inline(always)]
