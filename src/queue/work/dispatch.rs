@@ -170,7 +170,7 @@ fn deliver(
         order.note_delivered(head.lane_index, batch.count().into(), &common.lanes);
         if let Some(returns @ 1..) = attempts.map(|attempts| attempts.returns) {
             cx.budget.spend_bytes(batch.frames().len());
-            annotations = Annotations::DeliveryCount(returns.into());
+            annotations = Annotations::DeliveryCount(returns);
         }
     }
     let redelivered = attempts.is_some();
