@@ -2,6 +2,7 @@
 
 use std::borrow::Borrow;
 use std::fmt;
+use std::hash::{Hash, Hasher};
 use std::ops::Deref;
 use std::sync::Arc;
 
@@ -127,11 +128,23 @@ impl ConnectionAddr {
 
 /// A channel's address. The generation keeps a late command from reaching a later channel of the
 /// same number.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct SessionAddr {
     pub connection: ConnectionAddr,
     pub number: u16,
     pub generation: u32,
+}
+
+/// Every delivery and ack looks one up, and one word hashes several times faster than five fields.
+/// Each shard counts its connections' generations, so few sessions share this word.
+impl Hash for SessionAddr {
+    #[inline]
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        let ConnectionAddr { shard, generation, .. } = self.connection;
+        state.write_u64(
+            u64::from(generation) << 32 | u64::from(shard.0) << 16 | u64::from(self.number),
+        );
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]

@@ -10,3 +10,13 @@ pub mod settings;
 pub mod text;
 pub mod time_history;
 pub mod timeline;
+
+/// The lesser of two limits or deadlines, where `None` is none. Flattening an array of them says the
+/// same, but has compiled to over a thousand instructions.
+#[inline]
+pub fn least(one: Option<u64>, other: Option<u64>) -> Option<u64> {
+    match (one, other) {
+        (Some(one), Some(other)) => Some(one.min(other)),
+        _ => one.or(other),
+    }
+}

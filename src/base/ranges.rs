@@ -91,6 +91,11 @@ impl<V: Copy + PartialEq> Ranges<V> {
         if range.is_empty() {
             return;
         }
+        if self.is_empty() {
+            self.count = range.end - range.start;
+            self.by_end.insert(range.end, (range.start, value));
+            return;
+        }
         let is_last = self.by_end.last_key_value().is_none_or(|(&end, _)| end <= range.start);
         if !is_last {
             self.remove(range.clone());
@@ -112,6 +117,19 @@ impl<V: Copy + PartialEq> Ranges<V> {
     }
 
     pub fn remove(&mut self, range: Range<u64>) {
+        // Most take from the front, which needs no search.
+        if let Some(mut first) = self.by_end.first_entry()
+            && first.get().0 == range.start
+            && (range.start..=*first.key()).contains(&range.end)
+        {
+            self.count -= range.end - range.start;
+            if range.end == *first.key() {
+                _ = first.remove()
+            } else {
+                first.get_mut().0 = range.end
+            }
+            return;
+        }
         while !self.is_empty()
             && let Some((&end, entry)) = self.by_end.range_mut(range.start + 1..).next()
             && entry.0.max(range.start) < range.end

@@ -189,6 +189,11 @@ impl Outbox {
         self.local.pop_front()
     }
 
+    #[inline]
+    pub fn next_local_if(&mut self, is_wanted: impl FnOnce(&Command) -> bool) -> Option<Command> {
+        self.local.pop_front_if(|command| is_wanted(command))
+    }
+
     pub fn take_envelopes(&mut self) -> impl Iterator<Item = (ShardId, Vec<Command>)> {
         let envelopes = &mut self.envelopes;
         self.addressed.drain(..).map(|shard| (shard, std::mem::take(&mut envelopes[shard.index()])))

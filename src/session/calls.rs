@@ -217,6 +217,7 @@ impl Session {
     /// Checks and routes a message. Returns the batch that [`Session::add`] is to put it in, or
     /// `None` if it has been dealt with in another way. Until the next call, the same batch takes
     /// any message that differs from this one only in its body.
+    #[inline(always)]
     pub fn route(
         &mut self,
         message: Message,
@@ -460,7 +461,7 @@ impl Session {
     }
 
     /// The session becomes busy only if the tags are too many for one turn.
-    #[inline]
+    #[inline(always)]
     pub fn settle(
         &mut self,
         tags: Tags,

@@ -27,6 +27,7 @@ use self::queues::Queues;
 use self::stop::{Stop, StopStep};
 use crate::base::error::ErrorKind;
 use crate::base::ids::{ConnectionAddr, ShardId};
+use crate::base::least;
 use crate::base::limits::{TICK_MS, TURN_COMMANDS};
 use crate::base::peer::Peer;
 use crate::base::settings::Settings;
@@ -200,6 +201,7 @@ impl Shard {
         // Writing gives windows back. What follows from that on this shard waits for the next
         // turn, so that a consumer with a backlog cannot keep sockets from being read.
         self.clients.flush(driver, &mut self.cx);
+        self.queues.settle_written(&mut self.cx);
         self.send_output(driver);
     }
 
@@ -212,13 +214,12 @@ impl Shard {
             || self.clients.has_work(&self.cx)
             || self.api_sessions.can_publish(&self.cx)
             || self.can_advance_stop();
-        let deadlines = [
-            is_busy.then_some(0),
-            self.queues.deadline_ms(),
-            self.stop.deadline_ms(),
-            self.cx.outbox.paced_due_ms(),
-        ];
-        deadlines.into_iter().flatten().fold(self.next_tick_ms, u64::min)
+        if is_busy {
+            return 0;
+        }
+        let others_ms = least(self.stop.deadline_ms(), self.cx.outbox.paced_due_ms());
+        least(self.queues.deadline_ms(), others_ms)
+            .map_or(self.next_tick_ms, |at_ms| at_ms.min(self.next_tick_ms))
     }
 
     /// Applies the topology's changes, and lines up the commands that no longer wait for any.

@@ -353,7 +353,10 @@ impl Store {
         let next_eviction_ms = (self.is_memory_full() && self.spills.is_idle())
             .then_some(self.spills.next_eviction_ms);
         let checkpoint_ms = self.can_advance_checkpoint().then_some(0);
-        [self.journal.due_ms(), next_eviction_ms, checkpoint_ms].into_iter().flatten().min()
+        crate::base::least(
+            self.journal.due_ms(),
+            crate::base::least(next_eviction_ms, checkpoint_ms),
+        )
     }
 
     pub fn complete(&mut self, token: JobToken, outcome: io::Result<Bytes>) {

@@ -4,6 +4,7 @@
 //! TTL is the one that the queue had when it arrived.
 
 use super::dead_letters::DeadLetters;
+use crate::base::least;
 use crate::message::BatchMeta;
 use crate::queue::common::Common;
 use crate::queue::context::Context;
@@ -12,7 +13,7 @@ use crate::store::{DeathReason, Stamp};
 /// The first moment at which a message counts as expired. The clock shows whole milliseconds, so
 /// one is added, in order never to be early.
 pub(super) fn expires_ms(queue_ttl_ms: Option<u64>, stamp: Stamp, meta: BatchMeta) -> Option<u64> {
-    let ttl_ms = [queue_ttl_ms, meta.ttl_ms].into_iter().flatten().min()?;
+    let ttl_ms = least(queue_ttl_ms, meta.ttl_ms)?;
     Some(stamp.at_ms + ttl_ms + u64::from(ttl_ms > 0))
 }
 

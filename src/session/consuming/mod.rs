@@ -268,7 +268,7 @@ impl Consuming {
 
     /// Acts on delivery tags, and shows `told` each queue that gets a settlement. Returns false,
     /// having done nothing, if the last tag is unknown.
-    #[inline]
+    #[inline(always)]
     pub(super) fn settle(
         &mut self,
         tags: Tags,

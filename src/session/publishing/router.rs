@@ -71,7 +71,7 @@ impl Router {
         cx.routing.route(Ingress::Published(exchange.id), &keys, &properties, &mut cx.routes);
         client.note_route(cx);
         client.flow.spend_steps(cx.routes.steps());
-        let rewritten = rewritten(message, properties, requester)?;
+        let rewritten = rewritten(&message, &properties, requester)?;
         let is_address = |key: &&[u8]| direct_reply::decode(key, cx.settings.shards).is_some();
         let disposition = if exchange.name.is_empty() && keys.iter().any(is_address) {
             Disposition::DirectReply
@@ -108,7 +108,7 @@ impl Router {
         )?;
         properties.user_id.map_or(Ok(()), |claimed| check_user_id(claimed, client, cx))?;
         let (meta, rewritten) =
-            (batch_meta(&properties)?, rewritten(message, properties, requester)?);
+            (batch_meta(&properties)?, rewritten(&message, &properties, requester)?);
         cx.routes.queues.clear();
         cx.routes.queues.push(queue);
         self.is_mixed = true;
@@ -182,8 +182,8 @@ fn check_user_id(claimed: &[u8], client: &Client, cx: &Context) -> Result<(), Er
 /// message needs either.
 #[inline]
 fn rewritten(
-    message: Message,
-    properties: Properties,
+    message: &Message,
+    properties: &Properties,
     requester: &Requester,
 ) -> Result<Option<Vec<u8>>, Error> {
     let wants_replies = properties.reply_to == Some(direct_reply::PSEUDO_QUEUE);
@@ -193,7 +193,7 @@ fn rewritten(
     }
     let reply_to = if wants_replies { Some(requester.address()?) } else { properties.reply_to };
     let headers = respelt.as_ref().map(TableBuf::as_table).or(properties.headers);
-    let properties = Properties { reply_to, headers, ..properties };
+    let properties = Properties { reply_to, headers, ..*properties };
     let mut frames = Vec::with_capacity(message.frame_bytes + 128);
     message::write(
         &mut frames,

@@ -9,9 +9,12 @@ use self::forwards::Forwards;
 use self::table::Table;
 use super::driver::Driver;
 use crate::base::ids::{ConnectionAddr, IdMap, IdSet, QueueId, ShardId};
+use crate::base::least;
 use crate::base::settings::Budget;
 use crate::command::outbox::Outbox;
-use crate::command::{Command, Enqueue, Offer, ToCatalog, ToQueue, ToSession, ToShard};
+use crate::command::{
+    Command, Enqueue, Offer, Outcome, Settlement, ToCatalog, ToQueue, ToSession, ToShard,
+};
 use crate::message::Batch;
 use crate::queue::{self, IncomingBatch, LateConfirm, Queue};
 use crate::session::Context;
@@ -138,6 +141,20 @@ impl Queues {
         }
     }
 
+    /// Removes the no-ack deliveries that sockets have just taken. That frees no credit, so it needs
+    /// no further turn.
+    pub(super) fn settle_written(&mut self, cx: &mut Context) {
+        let is_written = |command: &Command| {
+            matches!(
+                command,
+                Command::Queue(_, ToQueue::Settle(_, Settlement { outcome: Outcome::Written, .. }))
+            )
+        };
+        while let Some(Command::Queue(id, command)) = cx.outbox.next_local_if(is_written) {
+            self.call(id, cx, |queue, cx| queue.handle(command, cx));
+        }
+    }
+
     /// [`Queues::enter`] must follow for each of its queues.
     #[inline]
     pub(super) fn begin_entering(&mut self, enqueue: &Enqueue) -> Entering {
@@ -191,7 +208,7 @@ impl Queues {
     }
 
     pub(super) fn deadline_ms(&self) -> Option<u64> {
-        self.table.deadline_ms().into_iter().chain(self.store.deadline_ms()).min()
+        least(self.table.deadline_ms(), self.store.deadline_ms())
     }
 
     pub(super) fn start_disk_jobs(&mut self, driver: &mut impl Driver, cx: &mut Context) {

@@ -19,7 +19,7 @@ use crate::command::{Outcome, ToSession};
 use crate::message::frame::{self, Frame};
 use crate::protocol::amqp091::codec::method::*;
 use crate::protocol::amqp091::codec::{Exception, Method, MethodId, ReplyCode};
-use crate::session::{Context, Pause, Session, Tags};
+use crate::session::{Context, Event, Pause, Reply, Session, Tags};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum State {
@@ -184,13 +184,19 @@ impl Channel {
     }
 
     /// Follows every call on the session.
-    #[inline]
+    #[inline(always)]
     fn write_events(&mut self, shared: &mut Shared, cx: &mut Context) {
-        while let Some(event) = cx.events.pop_front() {
-            self.replies.write(event, self.session.is_busy(), shared);
+        if !cx.events.is_empty() {
+            self.write_each_event(shared, cx);
         }
-        if self.state == State::Releasing && !self.session.is_busy() {
-            self.state = State::Closed;
+    }
+
+    fn write_each_event(&mut self, shared: &mut Shared, cx: &mut Context) {
+        while let Some(event) = cx.events.pop_front() {
+            if let Event::Reply(Reply::Closed) = event {
+                self.state = State::Closed;
+            }
+            self.replies.write(event, self.session.is_busy(), shared);
         }
     }
 
