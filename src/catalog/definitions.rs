@@ -15,7 +15,7 @@ use crate::topology::{Change, Entity, ExchangeDef, QueueDef, QueueKind, Topology
 pub(super) struct Definitions {
     topology: Topology,
     bindings: Bindings,
-    /// The exclusive queues, by their owner. No set is empty.
+    /// The exclusive queues that are not retired, by their owner. No set is empty.
     exclusive: IdMap<ConnectionAddr, BTreeSet<QueueId>>,
     shards: u16,
     default_queue_type: QueueKind,
@@ -192,26 +192,33 @@ impl Definitions {
         self.topology.apply(change);
         self.bindings.apply(change);
         match change {
-            Change::Add(entity) => {
-                self.weight_bytes += entity.weight_bytes(self.shards.into());
-                if let Entity::Queue(def) = entity
-                    && let Some(owner) = def.owner
-                {
-                    self.exclusive.entry(owner).or_default().insert(def.id);
-                }
+            Change::Add(entity) => self.count_in(entity),
+            Change::Remove(entity) => self.count_out(entity),
+            Change::Replace { old, new } => {
+                self.count_out(old);
+                self.count_in(new);
             }
-            Change::Remove(entity) => {
-                self.weight_bytes -= entity.weight_bytes(self.shards.into());
-                if let Entity::Queue(def) = entity
-                    && let Some(owner) = def.owner
-                    && let Some(queues) = self.exclusive.get_mut(&owner)
-                    && queues.remove(&def.id)
-                    && queues.is_empty()
-                {
-                    self.exclusive.remove(&owner);
-                }
-            }
-            Change::Replace { .. } => {}
+        }
+    }
+
+    fn count_in(&mut self, entity: &Entity) {
+        self.weight_bytes += entity.weight_bytes(self.shards.into());
+        if let Entity::Queue(def) = entity
+            && let Some(owner) = def.owner.filter(|_| !def.is_retired())
+        {
+            self.exclusive.entry(owner).or_default().insert(def.id);
+        }
+    }
+
+    fn count_out(&mut self, entity: &Entity) {
+        self.weight_bytes -= entity.weight_bytes(self.shards.into());
+        if let Entity::Queue(def) = entity
+            && let Some(owner) = def.owner
+            && let Some(queues) = self.exclusive.get_mut(&owner)
+            && queues.remove(&def.id)
+            && queues.is_empty()
+        {
+            self.exclusive.remove(&owner);
         }
     }
 }

@@ -18,11 +18,32 @@ pub(super) enum Condition {
 
 pub(super) fn queue(definitions: &mut Definitions, id: QueueId) {
     if let Some(def) = definitions.topology().queue(id).cloned() {
-        let bindings = definitions.bindings().to(Destination::Queue(id));
-        let unused = remove_bindings(definitions, bindings);
-        exchanges(definitions, unused);
+        unbind_queue(definitions, id);
         definitions.change(Change::Remove(Entity::Queue(def)));
     }
+}
+
+/// Deletes a queue unless it is retired. Only a retired queue itself knows when it may go.
+pub(super) fn listed_queue(definitions: &mut Definitions, id: QueueId) {
+    if definitions.topology().queue(id).is_some_and(|def| def.is_listed()) {
+        queue(definitions, id);
+    }
+}
+
+/// Takes a queue's name and bindings, and leaves it its id and its logs. It still counts against
+/// the memory for definitions, which bounds how many retired queues there can be.
+pub(super) fn retire_queue(definitions: &mut Definitions, id: QueueId, at_ms: u64) {
+    if let Some(old) = definitions.topology().queue(id).cloned() {
+        unbind_queue(definitions, id);
+        let new = Entity::Queue(old.retired(at_ms).into());
+        definitions.change(Change::Replace { old: Entity::Queue(old), new });
+    }
+}
+
+fn unbind_queue(definitions: &mut Definitions, id: QueueId) {
+    let bindings = definitions.bindings().to(Destination::Queue(id));
+    let unused = remove_bindings(definitions, bindings);
+    exchanges(definitions, unused);
 }
 
 /// Deletes queues that are given oldest first. Routers keep their targets in that order, and so

@@ -129,7 +129,8 @@ fn delete_entity(definitions: &mut Definitions, entity: &Entity) -> Result<(), E
         }
         Entity::Vhost(def) => {
             let vhost = definitions.topology().vhost(&def.name).expect("the vhost was just found");
-            let (queues, exchanges) = (vhost.queue_ids(), vhost.exchange_ids());
+            let queues = vhost.retired_queue_ids().chain(vhost.queue_ids()).collect();
+            let exchanges = vhost.exchange_ids();
             let contents = vhost.permissions_and_policies().collect();
             delete::queues(definitions, queues);
             delete::exchanges(definitions, exchanges);

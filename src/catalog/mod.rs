@@ -174,6 +174,14 @@ impl Catalog {
                 self.versions.note_applied(shard, version);
                 None
             }
+            &ToCatalog::RetireQueue { id, at_ms } => {
+                delete::retire_queue(&mut self.definitions, id, at_ms);
+                None
+            }
+            &ToCatalog::QueueDrained(id) => {
+                delete::queue(&mut self.definitions, id);
+                None
+            }
             &ToCatalog::DeleteExclusive(connection) => {
                 let left = delete::exclusive_queues(&mut self.definitions, connection);
                 let command = match left.is_empty() {
@@ -205,7 +213,7 @@ impl Catalog {
                 )
             }
             CatalogRequest::RemoveQueue(id) => {
-                delete::queue(definitions, *id);
+                delete::listed_queue(definitions, *id);
                 CatalogReply::QueueRemoved
             }
             CatalogRequest::DeclareExchange { def, may_make } => {

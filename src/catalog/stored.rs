@@ -40,6 +40,25 @@ fn encode(value: &impl Serialize) -> Vec<u8> {
     postcard::to_stdvec(value).expect("definitions are plain data")
 }
 
+/// A retired queue is followed by the time of its end.
+fn encode_entity(entity: &Entity) -> Vec<u8> {
+    match entity {
+        Entity::Queue(def) => {
+            [encode(entity), def.retired_ms.iter().flat_map(encode).collect()].concat()
+        }
+        _ => encode(entity),
+    }
+}
+
+fn decode_entity(value: &[u8]) -> postcard::Result<Entity> {
+    Ok(match postcard::take_from_bytes(value)? {
+        (Entity::Queue(def), rest @ [_, ..]) => {
+            Entity::Queue(def.retired(postcard::from_bytes(rest)?).into())
+        }
+        (entity, _) => entity,
+    })
+}
+
 /// One stored entry, decoded.
 pub(super) enum Record {
     /// The id that the next queue or exchange gets.
@@ -53,7 +72,7 @@ pub(super) fn scan(storage: &mut impl Storage, mut visit: impl FnMut(Record)) ->
     storage.scan(|key, value| {
         let record = match key == next_id_key {
             true => postcard::from_bytes(value).map(Record::NextId),
-            false => postcard::from_bytes(value).map(Record::Entity),
+            false => decode_entity(value).map(Record::Entity),
         };
         record.map(&mut visit).map_err(io::Error::other)
     })
@@ -67,7 +86,11 @@ pub(super) fn write_next_id(id: u64) -> Write {
 pub(super) fn write_for(change: &Change, topology: &Topology) -> Option<Write> {
     let entity = match change {
         // Only their policies have changed, and those are matched again at each start.
-        Change::Replace { new: Entity::Queue(_) | Entity::Exchange(_), .. } => return None,
+        Change::Replace { new: Entity::Queue(_) | Entity::Exchange(_), .. }
+            if change.retirement().is_none() =>
+        {
+            return None;
+        }
         Change::Add(entity) | Change::Remove(entity) | Change::Replace { new: entity, .. } => {
             entity
         }
@@ -93,7 +116,7 @@ pub(super) fn write_for(change: &Change, topology: &Topology) -> Option<Write> {
         }
     };
     is_stored.then(|| {
-        let value = (!matches!(change, Change::Remove(_))).then(|| encode(entity));
+        let value = (!matches!(change, Change::Remove(_))).then(|| encode_entity(entity));
         Write { key: encode(&key), value }
     })
 }

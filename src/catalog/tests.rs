@@ -81,6 +81,38 @@ fn a_removal_that_cannot_be_stored_is_retried() {
     assert!(matches!(open(storage).placement(id), Placement::Deleted));
 }
 
+/// A catalog with a retired queue called "durable", and that queue's id.
+fn with_retired_queue(storage: &mut Memory) -> (Catalog, QueueId) {
+    let mut catalog = open(storage);
+    handle(&mut catalog, storage, vec![declare("durable")]);
+    let id = find(&catalog, "durable").unwrap();
+    catalog.handle(vec![ToCatalog::RetireQueue { id, at_ms: 7 }], storage, |_, _| {});
+    (catalog, id)
+}
+
+#[test]
+fn a_retired_queue_survives_a_restart_beside_a_new_one_of_its_name() {
+    let storage = &mut Memory::default();
+    let (mut catalog, id) = with_retired_queue(storage);
+    assert_eq!(find(&catalog, "durable"), None);
+    handle(&mut catalog, storage, vec![CatalogRequest::RemoveQueue(id), declare("durable")]);
+    let new = find(&catalog, "durable").unwrap();
+
+    let mut catalog = open(storage);
+    assert_eq!(catalog.definitions.topology().queue(id).unwrap().retired_ms, Some(7));
+    catalog.handle(vec![ToCatalog::QueueDrained(id)], storage, |_, _| {});
+    assert!(matches!(catalog.placement(id), Placement::Deleted));
+    assert_eq!(find(&catalog, "durable"), Some(new));
+}
+
+#[test]
+fn a_retired_queue_goes_with_its_vhost() {
+    let (mut catalog, id) = with_retired_queue(&mut Memory::default());
+    let vhost = Entity::Vhost(VhostDef { name: "/".into(), ..VhostDef::default() }.into());
+    edit::apply(&mut catalog.definitions, &[Edit::Delete(vhost)]).unwrap();
+    assert!(matches!(catalog.placement(id), Placement::Deleted));
+}
+
 #[test]
 fn one_refused_edit_undoes_those_before_it() {
     let definitions = &mut open(&mut Memory::default()).definitions;

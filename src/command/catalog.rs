@@ -13,6 +13,13 @@ pub enum ToCatalog {
     Request(Option<SessionAddr>, CatalogRequest),
     /// Deletes the connection's exclusive queues. The reply is [`super::ToShard::ExclusiveDeleted`].
     DeleteExclusive(ConnectionAddr),
+    /// The queue ended at `at_ms` and still has dead letters. It is to lose its name and bindings.
+    RetireQueue {
+        id: QueueId,
+        at_ms: u64,
+    },
+    /// The queue has ended and has no dead letter left, so it is to be removed.
+    QueueDrained(QueueId),
     /// The shard has applied the topology up to this version.
     Applied(ShardId, Version),
     /// Asks whether the limits allow a new connection, or more sessions on one.
@@ -76,7 +83,7 @@ pub enum CatalogRequest {
         server_named: bool,
         may_make: Result<(), Error>,
     },
-    /// The queue has ended, or is gone already.
+    /// The queue has said that it is gone. It is removed, unless it is retired or gone already.
     RemoveQueue(QueueId),
     Bind(Box<BindingRequest>),
     Unbind(Box<BindingRequest>),

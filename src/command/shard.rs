@@ -31,6 +31,8 @@ pub enum ToShard {
     /// These exclusive queues of a closing connection may have dead letters to send first. The
     /// shard closes them, and repeats [`super::ToCatalog::DeleteExclusive`] once they are gone.
     CloseExclusive(ConnectionAddr, Vec<QueueId>),
+    /// One of those queues is retired, and its connection is not to wait for its dead letters.
+    ExclusiveStalled(ConnectionAddr, QueueId),
     /// The catalog has deleted the exclusive queues of a closing connection.
     ExclusiveDeleted(ConnectionAddr),
     AdminRequest(AdminRequest),

@@ -22,7 +22,7 @@ pub(super) struct Common {
 impl Common {
     pub(super) fn new(def: Arc<QueueDef>, now_ms: u64) -> Self {
         Self {
-            lifecycle: Lifecycle::new(now_ms),
+            lifecycle: Lifecycle::new(now_ms, def.retired_ms),
             lanes: Lanes::new(&def),
             counts: Counts::default(),
             waits: WaitTimes::default(),

@@ -25,6 +25,8 @@ pub struct Context<'a> {
     pub after_sync: &'a mut VecDeque<(SyncPoint, ShardId, Command)>,
     /// While the broker stops, messages stay where they are, unless a restart would drop them.
     pub is_stopping: bool,
+    /// Whether any shard finds the disk full.
+    pub is_disk_full: bool,
     pub budget: TurnBudget,
 }
 

@@ -1,19 +1,26 @@
 //! The end of a queue, by a delete, the loss of its last consumer or its owner, or `x-expires`.
 //!
-//! The queue takes nothing more from that moment, but the catalog removes it only when its dead
-//! letters have arrived. Until then it keeps its name and its logs, so a crash loses none of them,
-//! and nobody is told that it is gone.
+//! The queue takes nothing more from that moment. One without dead letters has the catalog remove
+//! it. One with dead letters has itself **retired**, which takes its name and bindings, and is
+//! removed when they have arrived, even if a restart comes between.
+//!
+//! Whoever ended the queue is answered when the dead letters have arrived, and can then delete
+//! their exchange. Only a full disk, or a stop of the broker, brings the answer sooner.
 
 use super::common::Common;
 use super::context::Context;
+use super::drain::Drain;
+use super::incoming::IncomingBatch;
 use super::machine::Machine;
 use crate::base::error::{Error, ErrorKind};
 use crate::base::ids::{LaneId, SessionAddr};
-use crate::command::{CatalogRequest, Command, DeleteConditions, ToCatalog, ToSession};
+use crate::base::limits::TICK_MS;
+use crate::command::{Command, DeleteConditions, ToCatalog, ToSession, ToShard};
+use crate::message::Batch;
 
 /// Begins the end. Messages that expire after `at_ms` are not dead-lettered, but go with the queue.
-pub(super) fn begin(at_ms: u64, machine: &mut Machine, common: &mut Common, cx: &mut Context) {
-    common.lifecycle.begin_expiring(at_ms);
+fn begin(at_ms: u64, machine: &mut Machine, common: &mut Common, cx: &mut Context) {
+    common.lifecycle.begin_expiring(at_ms, cx.now_ms);
     if let Machine::Work(work) = machine {
         work.dead_letters_mut().reoffer_all();
     }
@@ -21,15 +28,79 @@ pub(super) fn begin(at_ms: u64, machine: &mut Machine, common: &mut Common, cx: 
     turn_away_clients(machine, cx);
 }
 
-/// Asks the catalog to remove the queue, once no dead letter is left to wait for.
+/// Sends dead letters on, and asks the catalog to remove the queue once none is left to wait for.
 pub(super) fn advance(machine: &mut Machine, common: &mut Common, cx: &mut Context) {
+    if cx.is_stopping && common.def.is_retired() && common.def.is_stored() {
+        // The next start goes on with all that it still finds.
+        if machine.has_transient_outgoing() {
+            machine.forward(common, cx);
+        }
+        return stop_being_awaited(common, cx);
+    }
     if let Machine::Work(work) = machine
         && !work.drain(common, cx)
     {
-        return;
+        return await_dead_letters(common, cx);
     }
     common.lifecycle.end();
-    cx.outbox.to_catalog(ToCatalog::Request(None, CatalogRequest::RemoveQueue(common.def.id)));
+    cx.outbox.to_catalog(ToCatalog::QueueDrained(common.def.id));
+}
+
+/// Has the queue retired, and lets its clients go if the disk keeps its dead letters from moving.
+fn await_dead_letters(common: &mut Common, cx: &mut Context) {
+    let drain = common.lifecycle.drain().expect("the end has begun");
+    let is_stuck = cx.is_disk_full && drain.is_stalled(cx.now_ms);
+    // After a crash, a retired queue drops each message that the journal does not know as dead.
+    let deaths = common.def.is_stored().then(|| drain.deaths(|| cx.store.request_sync())).flatten();
+    if !is_stuck && deaths.is_some_and(|point| !cx.store.is_synced(point)) {
+        common.timer.poll_disk(cx);
+    } else if let Some(at_ms) = drain.ask_retirement() {
+        cx.outbox.to_catalog(ToCatalog::RetireQueue { id: common.def.id, at_ms });
+    }
+    if is_stuck && common.def.is_retired() {
+        stop_being_awaited(common, cx);
+    } else if !drain.is_unawaited() {
+        common.timer.wake_at(cx.now_ms + TICK_MS);
+    }
+}
+
+fn stop_being_awaited(common: &mut Common, cx: &mut Context) {
+    if common.lifecycle.drain().is_some_and(Drain::stop_being_awaited) {
+        release_owner(common, cx);
+    }
+}
+
+/// Ends a queue whose owner has gone.
+pub(super) fn close(machine: &mut Machine, common: &mut Common, cx: &mut Context) {
+    if !common.lifecycle.is_ending() {
+        begin(cx.now_ms, machine, common, cx);
+    } else if common.lifecycle.drain().is_some_and(|drain| drain.is_unawaited()) {
+        release_owner(common, cx);
+    }
+}
+
+fn release_owner(common: &Common, cx: &mut Context) {
+    if let Some(owner) = common.def.owner {
+        cx.outbox
+            .send(owner.shard, Command::Shard(ToShard::ExclusiveStalled(owner, common.def.id)));
+    }
+}
+
+/// Drops a batch that was routed before the catalog had heard of the end. It goes with the queue,
+/// so it is confirmed only when no crash can bring the queue back without it.
+pub(super) fn drop_batch(batch: &Batch, incoming: &mut IncomingBatch, common: &mut Common) {
+    incoming.note_queue_gone(batch);
+    if incoming.refused.is_empty() && common.lanes.stores(batch.meta) && !common.def.is_retired() {
+        let drain = common.lifecycle.drain().expect("the end has begun");
+        drain.hold_confirm(incoming.confirm_later(0));
+    }
+}
+
+/// Confirms those batches, as the catalog has retired or removed the queue.
+pub(super) fn confirm_dropped(common: &mut Common, cx: &mut Context) {
+    if let Some(drain) = common.lifecycle.drain() {
+        drain.release_confirms(cx.late_confirms);
+    }
 }
 
 /// Applies `x-expires`. A queue stays while it keeps dead letters that no target has taken.
@@ -120,5 +191,83 @@ pub(super) fn turn_away_clients(machine: &mut Machine, cx: &mut Context) {
     }));
     if let Machine::Delay(buffer) = machine {
         buffer.refuse_unconfirmed(cx);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use crate::base::limits::DRAIN_STALL_MS;
+    use crate::command::{
+        DeleteConditions, Offer, Outcome, QueueReply, QueueRequest, ToCatalog, ToQueue, ToSession,
+    };
+    use crate::queue::IncomingBatch;
+    use crate::queue::rig::{Rig, SESSION, dead_lettering, with_ids};
+    use crate::topology::QueueDef;
+
+    /// A durable queue that is being deleted, and has one dead letter.
+    fn ending() -> Rig {
+        let mut rig =
+            Rig::new(|def| (def.durable, def.settings.dead_lettering) = (true, dead_lettering()));
+        rig.publish_with("a", |meta| meta.persistent = true);
+        rig.consume(1, 0);
+        rig.settle_deliveries(Outcome::Reject);
+        rig.handle(ToQueue::Request(SESSION, QueueRequest::Delete(DeleteConditions::default())));
+        rig
+    }
+
+    fn asks_to_be_retired(rig: &mut Rig) -> bool {
+        let commands = rig.with(|_, cx| cx.outbox.take_for_catalog()).unwrap_or_default();
+        commands.iter().any(|it| matches!(it, ToCatalog::RetireQueue { .. }))
+    }
+
+    /// Returns how many confirms that releases.
+    fn retire(rig: &mut Rig) -> usize {
+        rig.with(|queue, cx| {
+            let def = QueueDef { retired_ms: Some(0), ..(*queue.common.def).clone() };
+            queue.redefine(Arc::new(def), cx.now_ms);
+            queue.advance(cx);
+            cx.late_confirms.len()
+        })
+    }
+
+    #[test]
+    fn a_queue_is_retired_only_when_its_deaths_are_on_disk() {
+        let rig = &mut ending();
+        assert!(!asks_to_be_retired(rig));
+        rig.sync();
+        rig.advance_to(1);
+        assert!(asks_to_be_retired(rig));
+    }
+
+    #[test]
+    fn a_persistent_publish_to_an_ending_queue_is_confirmed_only_once_it_is_retired() {
+        let (rig, mut batch) = (&mut ending(), with_ids("b"));
+        batch.meta.persistent = true;
+        rig.with(|queue, cx| {
+            let charge = cx.store.charge(&batch);
+            let mut incoming = IncomingBatch::new(&charge, Offer::Publish, 0);
+            queue.enqueue(&batch, &mut incoming, cx);
+            assert_eq!((incoming.unconfirmed, cx.late_confirms.len()), (1, 0));
+        });
+        assert_eq!(retire(rig), 1);
+    }
+
+    #[test]
+    fn only_a_full_disk_answers_a_delete_before_the_dead_letters_have_arrived() {
+        let rig = &mut ending();
+        let is_answered = |rig: &mut Rig| {
+            let is_answer = |it| matches!(it, ToSession::QueueReply(QueueReply::Deleted(Ok(_))));
+            rig.take_commands().into_iter().any(is_answer)
+        };
+        retire(rig);
+        rig.advance_to(DRAIN_STALL_MS);
+        assert!(!is_answered(rig));
+        rig.with(|queue, cx| {
+            cx.is_disk_full = true;
+            queue.advance(cx);
+        });
+        assert!(is_answered(rig));
     }
 }

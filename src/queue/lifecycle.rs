@@ -1,5 +1,6 @@
 //! Whether a queue is open, damaged or ending. `ending` does the work of each phase.
 
+use super::drain::Drain;
 use crate::base::ids::LaneId;
 
 /// A queue only ever moves down this list, and may skip phases.
@@ -22,11 +23,27 @@ pub(super) struct Lifecycle {
     phase: Phase,
     /// When the queue was last declared, polled or left by its last consumer, for `x-expires`.
     used_ms: u64,
+    /// A queue has this once it has begun its own end.
+    drain: Option<Box<Drain>>,
 }
 
 impl Lifecycle {
-    pub(super) fn new(now_ms: u64) -> Self {
-        Self { phase: Phase::Open, used_ms: now_ms }
+    /// A queue that was retired before a restart goes on with its end.
+    pub(super) fn new(now_ms: u64, retired_ms: Option<u64>) -> Self {
+        Self {
+            phase: retired_ms.map_or(Phase::Open, |until_ms| Phase::Expiring { until_ms }),
+            used_ms: now_ms,
+            drain: retired_ms.map(|_| Drain::recovered(now_ms).into()),
+        }
+    }
+
+    pub(super) fn drain(&mut self) -> Option<&mut Drain> {
+        self.drain.as_deref_mut()
+    }
+
+    /// Whether clients may hear that the queue is gone.
+    pub(super) fn is_gone(&self) -> bool {
+        self.phase == Phase::Ended || self.drain.as_ref().is_some_and(|it| it.is_unawaited())
     }
 
     pub(super) fn phase(&self) -> Phase {
@@ -60,8 +77,9 @@ impl Lifecycle {
         self.phase = Phase::Damaged(lane);
     }
 
-    pub(super) fn begin_expiring(&mut self, until_ms: u64) {
+    pub(super) fn begin_expiring(&mut self, until_ms: u64, now_ms: u64) {
         assert!(!self.is_ending(), "a queue ends once");
+        self.drain = Some(Drain::new(until_ms, now_ms).into());
         self.phase = Phase::Expiring { until_ms };
     }
 

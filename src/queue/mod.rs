@@ -17,6 +17,7 @@ mod context;
 mod credit;
 mod deduplication;
 mod delay;
+mod drain;
 mod ending;
 mod forward;
 pub mod history;
@@ -103,7 +104,7 @@ impl Queue {
             Phase::Open => self.machine.enqueue(batch.clone(), incoming, &mut self.common, cx),
             Phase::Damaged(_) => incoming.refuse_all(batch),
             Phase::Expiring { .. } | Phase::Draining | Phase::Ended => {
-                return incoming.note_queue_gone(batch);
+                return ending::drop_batch(batch, incoming, &mut self.common);
             }
         }
         self.advance(cx);
@@ -135,9 +136,8 @@ impl Queue {
                 self.use_credit(consumer, count, reserved, cx);
             }
             ToQueue::CreditExhausted(consumer) => machine.stop_awaiting_credit(consumer),
-            ToQueue::Close if common.lifecycle.is_ending() => {}
             ToQueue::Close => {
-                ending::begin(cx.now_ms, machine, common, cx);
+                ending::close(machine, common, cx);
                 self.follow_lifecycle(cx);
             }
         }
@@ -161,6 +161,9 @@ impl Queue {
     pub fn advance(&mut self, cx: &mut Context) {
         let Self { common, machine, requests, .. } = self;
         common.timer.clear();
+        if common.def.is_retired() {
+            ending::confirm_dropped(common, cx);
+        }
         requests.continue_releases(machine, common, cx);
         if let Machine::Work(work) = machine {
             work.continue_purges(&mut common.lanes, cx);
@@ -226,6 +229,9 @@ impl Queue {
         outcome: &ForwardOutcome,
         cx: &mut Context,
     ) -> u64 {
+        if let Some(drain) = self.common.lifecycle.drain() {
+            drain.note_progress(cx.now_ms);
+        }
         match &mut self.machine {
             Machine::Work(work) => work.forwarded(sent, outcome, &mut self.common, cx),
             Machine::Delay(buffer) => buffer.forwarded(sent, outcome, &mut self.common, cx),
@@ -236,6 +242,7 @@ impl Queue {
     /// Answers all who still wait and deletes the logs, as the catalog has removed the queue.
     pub fn remove(&mut self, cx: &mut Context) {
         self.common.lifecycle.end();
+        ending::confirm_dropped(&mut self.common, cx);
         ending::turn_away_clients(&mut self.machine, cx);
         self.requests.answer_all(&self.common, cx);
         self.drop_browses_unless_open();
@@ -266,10 +273,12 @@ impl Queue {
         self.common.lifecycle.is_damaged()
     }
 
-    /// Whether a stop of the broker should wait, as a restart would drop some dead letters.
-    pub fn delays_stop(&self) -> bool {
-        self.machine.has_transient_outgoing()
-            && !matches!(self.common.lifecycle.phase(), Phase::Damaged(_) | Phase::Ended)
+    /// How many dead letters a stop of the broker should wait for, as a restart would drop them.
+    pub fn unsent_at_stop(&self) -> u64 {
+        match self.common.lifecycle.phase() {
+            Phase::Damaged(_) | Phase::Ended => 0,
+            _ => self.machine.outgoing().map_or(0, |it| it.transient_count()),
+        }
     }
 
     /// Whether the queue's report may be anything but zeros.

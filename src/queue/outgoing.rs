@@ -67,6 +67,10 @@ impl Outgoing {
         self.transient_count > 0
     }
 
+    pub(super) fn transient_count(&self) -> u64 {
+        self.transient_count
+    }
+
     pub(super) fn add(&mut self, range: SeqRange, cause: ForwardCause) {
         let outgoing = self.count_in(range, cause);
         self.push_waiting(outgoing);

@@ -62,7 +62,8 @@ struct RunningPurge {
 }
 
 /// A session that is to hear that the queue is gone. The session would then have the catalog remove
-/// the queue, so it is told only when the queue's dead letters have arrived.
+/// the queue, so it is told only when the dead letters have arrived, or the queue is retired and
+/// they cannot move.
 struct GoneNotice {
     session: SessionAddr,
     reply: QueueReply,
@@ -297,7 +298,7 @@ impl Requests {
         if !common.lifecycle.is_open() {
             self.refuse_waiting(common, cx);
         }
-        if common.lifecycle.phase() == Phase::Ended {
+        if common.lifecycle.is_gone() {
             self.send_gone_notices(cx);
         }
     }
@@ -357,7 +358,7 @@ impl Requests {
         common: &Common,
         cx: &mut Context,
     ) {
-        if reply.ended_queue().is_none() || common.lifecycle.phase() == Phase::Ended {
+        if reply.ended_queue().is_none() || common.lifecycle.is_gone() {
             return cx.outbox.reply(session, reply);
         }
         assert!(common.lifecycle.is_ending());

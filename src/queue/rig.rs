@@ -142,6 +142,7 @@ impl Rig {
             late_confirms: &mut self.late_confirms,
             after_sync: &mut self.after_sync,
             is_stopping: false,
+            is_disk_full: false,
             budget: TurnBudget::default(),
         };
         let outcome = act(&mut self.queue, &mut cx);

@@ -3,6 +3,7 @@
 use std::io::{self, IoSlice, Read};
 use std::pin::Pin;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::task::Context;
 use std::time::{Duration, Instant};
 
@@ -51,6 +52,8 @@ pub(super) struct ShardResources {
     pub clock: Clock,
     /// Whether the shard spins instead of ever parking.
     pub busy_poll: bool,
+    /// A shard sets this for as long as its stop is sending dead letters on.
+    pub stop_has_progressed: Arc<AtomicBool>,
 }
 
 struct Io {
@@ -147,6 +150,9 @@ impl EventLoop {
             let had_work = self.step(now_ms);
             if had_work {
                 spin.note_work();
+                if self.shard.is_forwarding_at_stop() {
+                    self.io.resources.stop_has_progressed.store(true, Relaxed);
+                }
             }
             if self.needs_reactor(now, had_work) {
                 executor::poll_reactor().await;

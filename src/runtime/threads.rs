@@ -1,11 +1,12 @@
 //! The threads of the shards and the catalog, from recovery to a clean stop.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-use crossbeam_channel::{Receiver, Sender};
+use crossbeam_channel::{Receiver, RecvTimeoutError, Sender};
 
 use super::catalog_thread::{self, CatalogInput};
 use super::clock::ClockRecorder;
@@ -19,7 +20,8 @@ use crate::shard::{Shard, Start};
 use crate::store;
 use crate::topology::UserDef;
 
-/// How long a stop may take. Only a disk that takes no writes makes it last this long.
+/// How long a stop may take once no dead letters move. Only a disk that takes no writes makes it
+/// last this long.
 const STOP_TIMEOUT: Duration = Duration::from_secs(20);
 
 pub(super) struct Threads {
@@ -27,6 +29,8 @@ pub(super) struct Threads {
     pub catalog: Sender<CatalogInput>,
     /// Each shard reports once when it is up, and once when it has stopped.
     reports: Receiver<Result<()>>,
+    /// See [`ShardResources::stop_has_progressed`].
+    stop_has_progressed: Arc<AtomicBool>,
     catalog_thread: JoinHandle<()>,
 }
 
@@ -64,6 +68,7 @@ impl Threads {
         let (shards, topology, clock) =
             (Arc::<[_]>::from(senders), Arc::new(topology), recorder.clock());
         let (report, reports) = crossbeam_channel::unbounded();
+        let stop_has_progressed = Arc::<AtomicBool>::default();
         for ((id, mailbox), recovered) in (0..).map(ShardId).zip(mailboxes).zip(recovered) {
             let resources = ShardResources {
                 mailbox,
@@ -72,6 +77,7 @@ impl Threads {
                 folder: folder.clone(),
                 clock,
                 busy_poll: settings.busy_poll,
+                stop_has_progressed: stop_has_progressed.clone(),
             };
             let (settings, topology, seed) = (settings.clone(), topology.clone(), host::random()?);
             let make = move || {
@@ -92,7 +98,7 @@ impl Threads {
         let maintain = move || folder.space().keep_reserve(floor_bytes);
         let run = move || catalog_thread::run(catalog, storage, recorder, &inputs, send, maintain);
         let catalog_thread = thread::Builder::new().name("catalog".into()).spawn(run)?;
-        Ok(Self { shards, catalog: to_catalog, reports, catalog_thread })
+        Ok(Self { shards, catalog: to_catalog, reports, stop_has_progressed, catalog_thread })
     }
 
     /// Tells the first shard to stop, which tells the others. The catalog stops last, as the shards
@@ -102,7 +108,7 @@ impl Threads {
         self.shards[0]
             .send(ShardInput::Envelope(Envelope::Commands { version: Version(0), commands }));
         for _ in 0..self.shards.len() {
-            let Ok(outcome) = self.reports.recv_timeout(STOP_TIMEOUT) else {
+            let Ok(outcome) = self.await_stopped_shard() else {
                 bail!(
                     "the journals could not be closed; the next start recovers them as after a crash"
                 );
@@ -112,6 +118,15 @@ impl Threads {
         _ = self.catalog.send(CatalogInput::Stop);
         self.catalog_thread.join().expect("a panic aborts");
         Ok(())
+    }
+
+    fn await_stopped_shard(&self) -> Result<Result<()>, RecvTimeoutError> {
+        loop {
+            let report = self.reports.recv_timeout(STOP_TIMEOUT);
+            if report.is_ok() || !self.stop_has_progressed.swap(false, Relaxed) {
+                return report;
+            }
+        }
     }
 }
 

@@ -42,11 +42,12 @@ impl PublishSlice {
             || ENQUEUE_STEPS * self.queues.len() >= TURN_ROUTE_STEPS
     }
 
-    /// Whether one of its messages has lost all the queues that it was routed to.
+    /// Whether one of its messages has lost a queue that it was routed to.
     fn lacks_queues(&self, topology: &Topology) -> bool {
-        let is_gone = |queue: &QueueAddr| topology.queue(queue.id()).is_none();
+        let is_gone =
+            |queue: &QueueAddr| topology.queue(queue.id()).is_none_or(|it| it.is_retired());
         let mut queued = self.publishes.iter().filter(|it| it.disposition == Disposition::Queued);
-        queued.any(|it| self.queues[it.queues.clone()].iter().all(is_gone))
+        queued.any(|it| self.queues[it.queues.clone()].iter().any(is_gone))
     }
 
     /// Returns how many receipts will come for it.
@@ -76,7 +77,8 @@ pub(super) struct Contents {
 impl Contents {
     pub(super) fn check_queues(&self, topology: &Topology) -> Result<(), Error> {
         if self.slices.iter().any(|slice| slice.lacks_queues(topology)) {
-            let reason = "failed to deliver message: its queue was deleted after it was published";
+            let reason =
+                "failed to deliver message: one of its queues was deleted after it was published";
             return Err(ErrorKind::ResourceExhausted.because(reason));
         }
         Ok(())

@@ -295,6 +295,9 @@ impl Shard {
             ToShard::CloseExclusive(owner, ids) => {
                 queues.close_exclusive(owner, ids, &mut cx.outbox)
             }
+            ToShard::ExclusiveStalled(owner, id) => {
+                queues.note_exclusive_gone(owner, id, &mut cx.outbox)
+            }
             ToShard::ExclusiveDeleted(addr) => {
                 clients.touch(addr).into_iter().for_each(Connection::exclusive_queues_deleted)
             }
@@ -355,14 +358,15 @@ impl Shard {
             self.clients.is_empty()
                 && !self.cx.outbox.has_local()
                 && self.forwarder.is_idle()
-                && !self.queues.delays_stop()
+                && self.queues.unsent_at_stop() == 0
         };
         self.stop.can_advance(is_idle, self.fanouts.is_empty(), &self.cx)
     }
 
     fn advance_stop(&mut self) {
         let Self { cx, clients, queues, .. } = self;
-        match self.stop.advance(cx.now_ms) {
+        let unsent = queues.unsent_at_stop();
+        match self.stop.advance(cx.now_ms, unsent) {
             StopStep::CloseConnections => {
                 let reason = ErrorKind::ConnectionForced
                     .because("broker forced connection closure with reason 'shutdown'");
@@ -372,15 +376,24 @@ impl Shard {
             StopStep::HangUp => {
                 clients.for_each(|connection| connection.hang_up("the broker is stopping", cx))
             }
+            StopStep::KeepForwarding => tracing::info!("the stop waits for {unsent} dead letters"),
             StopStep::Quiesce => {
                 queues.forwards().halt();
                 cx.outbox.release_paced(usize::MAX);
                 cx.outbox.broadcast(|| ToShard::Quiesced);
             }
             StopStep::CloseJournal => {
+                if unsent > 0 {
+                    tracing::warn!("the stop drops {unsent} dead letters that it cannot send on");
+                }
                 self.stop.await_sync(queues.store_mut().close(cx.settings.shards))
             }
         }
+    }
+
+    /// Whether the stop waits for dead letters, which it does only while they move.
+    pub fn is_forwarding_at_stop(&self) -> bool {
+        self.stop.is_forwarding()
     }
 
     /// Whether the stop is complete and on disk.

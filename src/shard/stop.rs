@@ -1,10 +1,11 @@
 //! The stages of a clean stop.
 //!
 //! Queues stop delivering while acknowledgements are still read. Then connections are closed, what
-//! they held is requeued, and dead letters that a restart would drop are sent on. When every shard
+//! they held is requeued, and dead letters that a restart would drop are sent on, for as long as
+//! they move. When every shard
 //! has sent its last such command, the journal is closed.
 
-use crate::base::limits::{STOP_DRAIN_MS, STOP_GRACE_MS};
+use crate::base::limits::{DRAIN_STALL_MS, STOP_DRAIN_MS, STOP_GRACE_MS};
 use crate::session::Context;
 use crate::store::SyncPoint;
 
@@ -22,6 +23,12 @@ enum Stage {
     },
     /// The last connections give back what their sockets have not taken.
     HangingUp,
+    /// Dead letters that a restart would drop are sent on. `unsent` is how many there were
+    /// [`DRAIN_STALL_MS`] before `until_ms`.
+    Forwarding {
+        until_ms: u64,
+        unsent: u64,
+    },
     /// It sends nothing more that could change a queue, and waits until no other shard does.
     Quiet,
     Syncing(SyncPoint),
@@ -31,6 +38,7 @@ enum Stage {
 pub(super) enum StopStep {
     CloseConnections,
     HangUp,
+    KeepForwarding,
     Quiesce,
     /// [`Stop::await_sync`] must follow.
     CloseJournal,
@@ -45,6 +53,10 @@ pub(super) struct Stop {
 impl Stop {
     pub(super) fn has_begun(&self) -> bool {
         self.stage != Stage::Running
+    }
+
+    pub(super) fn is_forwarding(&self) -> bool {
+        matches!(self.stage, Stage::Forwarding { .. })
     }
 
     /// Returns false if it had begun already.
@@ -63,7 +75,9 @@ impl Stop {
 
     pub(super) fn deadline_ms(&self) -> Option<u64> {
         match self.stage {
-            Stage::Draining { until_ms } | Stage::Closing { until_ms } => Some(until_ms),
+            Stage::Draining { until_ms }
+            | Stage::Closing { until_ms }
+            | Stage::Forwarding { until_ms, .. } => Some(until_ms),
             _ => None,
         }
     }
@@ -79,20 +93,28 @@ impl Stop {
         match self.stage {
             Stage::Running | Stage::Syncing(_) => false,
             Stage::Draining { until_ms } => cx.now_ms >= until_ms,
-            Stage::Closing { until_ms } => cx.now_ms >= until_ms || is_idle(),
+            Stage::Closing { until_ms } | Stage::Forwarding { until_ms, .. } => {
+                cx.now_ms >= until_ms || is_idle()
+            }
             Stage::HangingUp => true,
             Stage::Quiet => self.quiet_shards == cx.settings.shards && has_enqueued_all,
         }
     }
 
-    pub(super) fn advance(&mut self, now_ms: u64) -> StopStep {
+    /// `unsent` is how many dead letters a restart would drop now.
+    pub(super) fn advance(&mut self, now_ms: u64, unsent: u64) -> StopStep {
+        let forwarding = Stage::Forwarding { until_ms: now_ms + DRAIN_STALL_MS, unsent };
         let step;
         (self.stage, step) = match self.stage {
             Stage::Draining { .. } => {
                 (Stage::Closing { until_ms: now_ms + STOP_GRACE_MS }, StopStep::CloseConnections)
             }
             Stage::Closing { .. } => (Stage::HangingUp, StopStep::HangUp),
-            Stage::HangingUp => (Stage::Quiet, StopStep::Quiesce),
+            Stage::HangingUp if unsent > 0 => (forwarding, StopStep::KeepForwarding),
+            Stage::Forwarding { unsent: before, .. } if unsent > 0 && unsent != before => {
+                (forwarding, StopStep::KeepForwarding)
+            }
+            Stage::HangingUp | Stage::Forwarding { .. } => (Stage::Quiet, StopStep::Quiesce),
             Stage::Quiet => (Stage::Quiet, StopStep::CloseJournal),
             Stage::Running | Stage::Syncing(_) => unreachable!("no stage follows"),
         };
@@ -107,5 +129,31 @@ impl Stop {
     /// What must be on disk for the stop to be complete, once that is known.
     pub(super) fn last_sync(&self) -> Option<SyncPoint> {
         if let Stage::Syncing(point) = self.stage { Some(point) } else { None }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn hanging_up() -> Stop {
+        Stop { stage: Stage::HangingUp, quiet_shards: 0 }
+    }
+
+    #[test]
+    fn a_stop_waits_for_dead_letters_as_long_as_they_move() {
+        let mut stop = hanging_up();
+        for unsent in (1..100).rev() {
+            let now_ms = stop.deadline_ms().unwrap_or(0);
+            assert!(matches!(stop.advance(now_ms, unsent), StopStep::KeepForwarding));
+        }
+        assert!(matches!(stop.advance(stop.deadline_ms().unwrap(), 0), StopStep::Quiesce));
+    }
+
+    #[test]
+    fn a_stop_gives_up_dead_letters_that_stand_still() {
+        let mut stop = hanging_up();
+        assert!(matches!(stop.advance(0, 7), StopStep::KeepForwarding));
+        assert!(matches!(stop.advance(DRAIN_STALL_MS, 7), StopStep::Quiesce));
     }
 }

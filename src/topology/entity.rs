@@ -88,7 +88,7 @@ pub enum Change {
     Add(Entity),
     Remove(Entity),
     /// The two have the same name. Of a queue or an exchange, only what comes from policies can
-    /// differ.
+    /// differ, unless the queue is being retired.
     Replace {
         old: Entity,
         new: Entity,
@@ -102,6 +102,14 @@ impl Change {
             Self::Remove(entity) => Self::Add(entity),
             Self::Replace { old, new } => Self::Replace { old: new, new: old },
         }
+    }
+
+    /// The old and the new definition, if the change retires a queue or undoes that.
+    pub fn retirement(&self) -> Option<(&Arc<QueueDef>, &Arc<QueueDef>)> {
+        let Self::Replace { old: Entity::Queue(old), new: Entity::Queue(new) } = self else {
+            return None;
+        };
+        (old.is_retired() != new.is_retired()).then_some((old, new))
     }
 
     /// What the change costs one shard to apply.

@@ -177,6 +177,9 @@ impl Topology {
     }
 
     pub fn apply(&mut self, change: &Change) {
+        if let Some((old, _)) = change.retirement() {
+            self.vhost_mut(&old.vhost).remove_queue(old);
+        }
         match change {
             Change::Add(entity) | Change::Replace { new: entity, .. } => self.put(entity.clone()),
             Change::Remove(entity) => self.remove(entity),

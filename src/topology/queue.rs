@@ -41,6 +41,10 @@ pub struct QueueDef {
     /// What the arguments and the policies say together. See [`Self::with_policies`].
     #[serde(skip)]
     pub settings: QueueSettings,
+    /// When the queue ended, if it has been retired: it has lost its name and its bindings, and
+    /// stays only until its dead letters have arrived. The catalog stores this after the rest.
+    #[serde(skip)]
+    pub retired_ms: Option<u64>,
 }
 
 /// What a client asks for when it declares a queue.
@@ -84,6 +88,23 @@ impl QueueDef {
             None => QueueSettings::new(self.kind, arguments.as_table()),
         };
         Self { policies, settings, ..self }
+    }
+
+    /// The same queue, retired. What its policies say becomes its arguments, since policies are
+    /// matched by a name that it no longer has.
+    pub fn retired(&self, at_ms: u64) -> Self {
+        let arguments = self.policies.arguments(self.kind, self.arguments.as_table());
+        Self { arguments, retired_ms: Some(at_ms), ..self.clone() }
+            .with_policies(Policies::default())
+    }
+
+    pub fn is_retired(&self) -> bool {
+        self.retired_ms.is_some()
+    }
+
+    /// Whether clients and policies can reach it by its name.
+    pub fn is_listed(&self) -> bool {
+        self.holds_for.is_none() && !self.is_retired()
     }
 
     /// The hidden queue of an exchange that delays or deduplicates.

@@ -1,6 +1,6 @@
 //! A vhost: its settings, the names of its exchanges and queues, and its permissions and policies.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use super::{
@@ -15,6 +15,7 @@ pub struct Vhost {
     pub def: Arc<VhostDef>,
     exchanges: IncrementalMap<Name, ExchangeId>,
     queues: IncrementalMap<Name, QueueAddr>,
+    retired_queues: BTreeSet<QueueId>,
     /// By user.
     pub permissions: BTreeMap<Name, Arc<PermissionDef>>,
     /// By user and exchange.
@@ -35,6 +36,10 @@ impl Vhost {
     /// In the order in which they were declared.
     pub fn queue_ids(&self) -> Vec<QueueId> {
         sorted(self.queues.values().map(|addr| addr.id()))
+    }
+
+    pub fn retired_queue_ids(&self) -> impl Iterator<Item = QueueId> {
+        self.retired_queues.iter().copied()
     }
 
     /// In the order in which they were declared.
@@ -66,21 +71,25 @@ impl Vhost {
         self.exchanges.remove(&def.name);
     }
 
-    /// A hidden queue is not listed. It has its exchange's name, which a real queue may have too.
+    /// A hidden or retired queue is not listed, and a listed queue may have the same name.
     pub(super) fn put_queue(&mut self, def: &QueueDef) {
-        if def.holds_for.is_none() {
+        if def.is_listed() {
             self.queues.insert(def.name.clone(), def.addr());
+        } else if def.is_retired() {
+            self.retired_queues.insert(def.id);
         }
     }
 
     pub(super) fn remove_queue(&mut self, def: &QueueDef) {
-        if def.holds_for.is_none() {
+        if def.is_listed() {
             self.queues.remove(&def.name);
+        } else {
+            self.retired_queues.remove(&def.id);
         }
     }
 
     pub fn policies_for_queue(&self, def: &QueueDef) -> Policies {
-        if def.holds_for.is_some() {
+        if !def.is_listed() {
             return Policies::default();
         }
         let matching = self.matching_policies(&def.name, Some(def.kind));

@@ -31,6 +31,19 @@ fn a_commit_whose_publish_is_refused_acknowledges_nothing() {
 }
 
 #[test]
+fn a_commit_is_refused_if_one_of_a_messages_queues_has_been_deleted() {
+    let broker = Broker::start();
+    let mut raw = relay(&broker, &TableBuf::default());
+    raw.queue("other", &TableBuf::default());
+    ["out", "other"].into_iter().for_each(|queue| raw.bind(queue, "amq.fanout", ""));
+    raw.publish("amq.fanout", "", Properties::default(), b"copy");
+    raw.must(QueueDelete { queue: b"other", ..Default::default() });
+    assert_eq!(raw.attempt(TxCommit {}).unwrap_err().0, 506);
+    broker.client().await_count("in", 1);
+    assert_eq!(broker.client().count("out"), Some(0));
+}
+
+#[test]
 fn a_commit_to_a_queue_that_has_been_deleted_is_refused() {
     let broker = Broker::start();
     let mut raw = relay(&broker, &TableBuf::default());

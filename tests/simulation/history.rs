@@ -106,6 +106,15 @@ pub struct Delivery {
     pub death: Option<String>,
 }
 
+/// A durable queue that a race has asked to delete, and its persistent messages.
+#[derive(Clone, Copy)]
+pub struct EndingQueue {
+    /// How many were rejected before the delete.
+    pub rejected: usize,
+    /// How many others were confirmed, and not returned.
+    pub confirmed: usize,
+}
+
 /// A consumer, or one `basic.get`.
 #[derive(Debug, Default)]
 pub struct Subscription {
@@ -171,6 +180,7 @@ pub struct History {
     /// The names that races may have given to queues, and those among them of exclusive queues.
     pub race_queues: Vec<String>,
     pub exclusive_queues: Vec<String>,
+    pub ending_queues: BTreeMap<String, EndingQueue>,
     pub vhosts: Vec<String>,
     pub flipped: Option<(FileName, u64)>,
     /// The queues that the broker has reported as stopped by that bit.

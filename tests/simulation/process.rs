@@ -67,7 +67,11 @@ impl Process {
             }
             BrokerEvent::AdminRequest(name, request) => {
                 let def = self.catalog.snapshot().into_iter().find_map(|change| match change {
-                    Change::Add(Entity::Queue(def)) if *def.name == *name.as_bytes() => Some(def),
+                    Change::Add(Entity::Queue(def))
+                        if !def.is_retired() && *def.name == *name.as_bytes() =>
+                    {
+                        Some(def)
+                    }
                     _ => None,
                 });
                 let def = def.expect("only a queue of the plan is asked about");

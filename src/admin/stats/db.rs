@@ -136,15 +136,17 @@ impl ManagementDb {
         self.routing.iter_mut().for_each(|routing| routing.apply(change));
         match change {
             Change::Add(Entity::Queue(def)) | Change::Replace { new: Entity::Queue(def), .. }
-                if def.holds_for.is_none() =>
+                if def.is_listed() =>
             {
                 self.queues
                     .entry(def.vhost.clone())
                     .or_default()
                     .insert(def.name.clone(), def.clone());
             }
-            Change::Remove(Entity::Queue(def)) => {
-                if let (Some(queues), None) = (self.queues.get_mut(&def.vhost), def.holds_for) {
+            // A queue that is replaced by one that is not listed has been retired.
+            Change::Remove(Entity::Queue(def))
+            | Change::Replace { old: Entity::Queue(def), .. } => {
+                if let Some(queues) = self.queues.get_mut(&def.vhost).filter(|_| def.is_listed()) {
                     queues.remove(&def.name);
                 }
                 if let Some(stats) = self.queue_stats.remove(&def.id) {
@@ -164,7 +166,7 @@ impl ManagementDb {
     /// that it lacks has been deleted.
     pub(in crate::admin) fn record(&mut self, activity: Activity) {
         for (id, report) in activity.queues {
-            let Some(def) = self.topology.queue(id) else { continue };
+            let Some(def) = self.topology.queue(id).filter(|it| !it.is_retired()) else { continue };
             let stats = self.queue_stats.entry(id).or_insert_with(|| QueueStats {
                 def: def.clone(),
                 report: QueueReport::default(),

@@ -252,9 +252,11 @@ impl WorkQueue {
                 self.dead_letters.forward(common, cx);
                 return false;
             }
-            common.lifecycle.begin_draining();
-            // The dead letters may need the room on the disk that the other messages take.
-            if !self.dead_letters.outgoing().is_empty() {
+            // The dead letters may need the room on the disk that the other messages take. Those
+            // stay while a crash could bring the queue back, unless the catalog needs the room too.
+            let may_purge = common.def.is_retired() || cx.is_disk_full;
+            if may_purge && !self.dead_letters.outgoing().is_empty() {
+                common.lifecycle.begin_draining();
                 self.purge(common, cx);
             }
         }

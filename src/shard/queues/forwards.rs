@@ -52,6 +52,12 @@ impl Forwards {
         self.unrouted.is_empty()
     }
 
+    /// How many of the unrouted messages a restart would drop.
+    pub(super) fn transient_count(&self) -> u64 {
+        let ranges = self.unrouted.iter().map(|it| &it.outgoing.range);
+        ranges.filter(|it| !it.lane.is_durable()).map(|it| it.count()).sum()
+    }
+
     /// Whether it has messages to route, and the window to send them.
     #[inline]
     pub(in crate::shard) fn has_next(&self) -> bool {

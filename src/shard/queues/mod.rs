@@ -105,6 +105,7 @@ impl Queues {
                 late_confirms: &mut self.late_confirms,
                 after_sync: self.admission.after_sync(),
                 is_stopping: self.is_stopping,
+                is_disk_full: cx.gauges.is_disk_full(),
                 budget,
             };
             (call(queue, &mut cx), cx.budget)
@@ -249,7 +250,12 @@ impl Queues {
         );
     }
 
-    fn note_exclusive_gone(&mut self, owner: ConnectionAddr, id: QueueId, outbox: &mut Outbox) {
+    pub(super) fn note_exclusive_gone(
+        &mut self,
+        owner: ConnectionAddr,
+        id: QueueId,
+        outbox: &mut Outbox,
+    ) {
         if self
             .closing_exclusive
             .get_mut(&owner)
@@ -264,9 +270,9 @@ impl Queues {
         self.is_stopping = true;
     }
 
-    /// Whether dead letters are still to be sent on.
-    pub(super) fn delays_stop(&self) -> bool {
-        !self.forwards.is_empty() || self.table.iter().any(Queue::delays_stop)
+    /// How many messages that a restart would drop are still to be sent on.
+    pub(super) fn unsent_at_stop(&self) -> u64 {
+        self.forwards.transient_count() + self.table.iter().map(Queue::unsent_at_stop).sum::<u64>()
     }
 
     pub(super) fn take_reports(&mut self, from: QueueId) -> Activity {

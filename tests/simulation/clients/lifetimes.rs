@@ -85,7 +85,8 @@ pub(super) async fn unbind_exchange(sim: &Rc<Sim>, name: &str) -> ClientResult {
     Ok(())
 }
 
-/// However a queue ends, its dead letters have arrived by the time that anybody hears of it.
+/// However a queue ends, its dead letters arrive. Unless the disk fails, they have done so by the
+/// time that whoever ended it is answered.
 pub(super) async fn end_with_dead_letters(sim: &Rc<Sim>, name: &str) -> ClientResult {
     let (mut worker, mut watcher) = (Channel::connect(sim).await?, Channel::connect(sim).await?);
     let dlq = format!("{name}-dead");
@@ -136,6 +137,10 @@ pub(super) async fn end_with_dead_letters(sim: &Rc<Sim>, name: &str) -> ClientRe
         _ => worker.cancel(subscription).await?,
     }
     while ending == "expires" && is_routed(sim, &mut watcher, name).await? {
+        sim.sleep(100 * MS).await;
+    }
+    let may_be_late = ending == "expires" || sim.history.borrow().disk_has_failed;
+    while may_be_late && watcher.count(&dlq).await? < count {
         sim.sleep(100 * MS).await;
     }
     assert_eq!(watcher.count(&dlq).await?, count, "dead letters of {name} after {ending}");

@@ -10,7 +10,8 @@ use leveret::message::Table;
 use leveret::protocol::amqp091::codec::method::*;
 
 use super::{
-    ClientResult, admin, expect_justified_close, lifetimes, queue_exists, unless_closed, vhosts,
+    ClientResult, admin, endings, expect_justified_close, lifetimes, queue_exists, unless_closed,
+    vhosts,
 };
 use crate::channel::{Addressing, Channel, Mode};
 use crate::connection::{ClientError, Connection};
@@ -26,7 +27,7 @@ pub async fn race(sim: Rc<Sim>) -> ClientResult {
     for _ in 0..sim.log_uniform(8) {
         let name = format!("race-{}", sim.serial());
         sim.history.borrow_mut().race_queues.push(name.clone());
-        let outcome = match sim.number(0..=14) {
+        let outcome = match sim.number(0..=17) {
             _ if !sim.is_load_on.get() => break,
             0 => publish_during_creation(&sim, &name).await,
             1 => cancel_last_consumer(&sim, &name).await,
@@ -38,6 +39,7 @@ pub async fn race(sim: Rc<Sim>) -> ClientResult {
             7 => vhosts::create_use_and_delete(&sim, &name).await,
             8 | 9 => until_stop(&sim, lifetimes::end_with_dead_letters(&sim, &name)).await,
             10 => until_stop(&sim, lifetimes::fill_through_exchange(&sim, &name)).await,
+            11..=13 => endings::publish_during_delete(&sim, &name).await,
             _ => race_on_shared_names(&sim).await,
         };
         expect_justified_close(outcome);
@@ -257,6 +259,7 @@ async fn race_on_shared_names(sim: &Rc<Sim>) -> ClientResult {
 
 /// Once all is quiet: shards agree, and no queue or binding has outlived what it depended on.
 pub async fn inspect(sim: Rc<Sim>) -> ClientResult {
+    endings::inspect(&sim).await?;
     let mut views = Vec::new();
     for shard in [0, sim.index(0..sim.shards.get()), sim.shards.get() - 1] {
         let connection = Connection::to_shard(&sim, shard).await?;

@@ -1,0 +1,87 @@
+//! Publishes that race with the delete of a durable queue that has dead letters.
+
+use std::rc::Rc;
+
+use leveret::message::{Table, TableBuf};
+use leveret::protocol::amqp091::codec::method::*;
+
+use super::races::delete;
+use super::{ClientResult, queue_exists};
+use crate::channel::{Addressing, Channel};
+use crate::history::{EndingQueue, Message, Outcome, Subscription};
+use crate::sim::{MS, Sim};
+
+fn dead_letter_queue(name: &str) -> String {
+    format!("{name}-dead")
+}
+
+fn publish(sim: &Sim, channel: &mut Channel, queue: &str) -> usize {
+    let message = Message {
+        is_outside_plan: true,
+        persistent: true,
+        mandatory: true,
+        padding_bytes: sim.log_uniform(sim.plan.body_bytes_max) as usize,
+        ..Default::default()
+    };
+    channel.publish(Addressing { key: queue.as_bytes(), ..Default::default() }, message)
+}
+
+/// Notes what is confirmed while the queue ends, for [`inspect`] to judge after any crash.
+pub(super) async fn publish_during_delete(sim: &Rc<Sim>, name: &str) -> ClientResult {
+    let (mut worker, mut other) = (Channel::connect(sim).await?, Channel::connect(sim).await?);
+    let dlq = dead_letter_queue(name);
+    sim.history.borrow_mut().race_queues.push(dlq.clone());
+    let arguments = TableBuf::default()
+        .with("x-dead-letter-exchange", "")
+        .with("x-dead-letter-routing-key", &dlq[..]);
+    for (queue, arguments) in [(&dlq[..], Table::default()), (name, arguments.as_table())] {
+        let queue = queue.as_bytes();
+        worker
+            .call(&QueueDeclare { queue, durable: true, arguments, ..Default::default() })
+            .await?;
+    }
+    let subscription = worker.consume(name, Subscription::default(), Table::default()).await?;
+    let rejected = sim.log_uniform(100) as usize;
+    (0..rejected).for_each(|_| _ = publish(sim, &mut worker, name));
+    worker.await_confirms().await?;
+    worker.listen(None, |it| it.unacked.len() == rejected).await?;
+    worker.cancel(subscription).await?;
+    worker.settle_all(Outcome::Discard);
+    sim.history
+        .borrow_mut()
+        .ending_queues
+        .insert(name.into(), EndingQueue { rejected, confirmed: 0 });
+
+    worker.send(&delete(name));
+    for _ in 0..20 {
+        let id = publish(sim, &mut other, name);
+        other.await_confirms().await?;
+        let history = &mut *sim.history.borrow_mut();
+        if history.messages[id].was_returned {
+            break;
+        }
+        history.ending_queues.get_mut(name).expect("it was just noted").confirmed += 1;
+    }
+    worker.reply().await.map(drop)
+}
+
+/// A queue that a crash has kept has all that was confirmed. One that is gone has left all its
+/// dead letters. On a full disk the end waits for neither.
+pub(super) async fn inspect(sim: &Rc<Sim>) -> ClientResult {
+    let mut channel = Channel::connect(sim).await?;
+    let queues = sim.history.borrow().ending_queues.clone();
+    for (name, EndingQueue { rejected, confirmed }) in queues {
+        if sim.history.borrow().disk_has_failed {
+            break;
+        }
+        if queue_exists(&channel.connection, &name).await? {
+            let count = channel.count(&name).await?;
+            assert!(count >= confirmed, "{name} is back with {count} of {confirmed} confirmed");
+            continue;
+        }
+        while channel.count(&dead_letter_queue(&name)).await? < rejected {
+            sim.sleep(100 * MS).await;
+        }
+    }
+    Ok(())
+}
