@@ -93,8 +93,10 @@ impl Publisher {
 pub enum Offer {
     /// What its overflow mode says. A queue that is being deleted counts as having taken them.
     Publish,
-    /// The same, but the sender keeps what is refused and offers it again. So a message that the
-    /// queue dead-letters counts as taken, and a queue that is being deleted refuses.
+    /// The same, but a queue that is being deleted refuses, so that the commit settles nothing.
+    Commit,
+    /// As for a publish, but the sender keeps what is refused and offers it again. So a message
+    /// that the queue dead-letters counts as taken, and a queue that is being deleted refuses.
     Kept,
     /// The queue refuses them whatever its mode, so that they displace no other message.
     Redrive,

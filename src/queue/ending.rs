@@ -255,6 +255,17 @@ mod tests {
     }
 
     #[test]
+    fn an_ending_queue_refuses_a_commit() {
+        let (rig, batch) = (&mut ending(), with_ids("b"));
+        rig.with(|queue, cx| {
+            let charge = cx.store.charge(&batch);
+            let mut incoming = IncomingBatch::new(&charge, Offer::Commit, 0);
+            queue.enqueue(&batch, &mut incoming, cx);
+            assert!(!incoming.refused.is_empty());
+        });
+    }
+
+    #[test]
     fn only_a_full_disk_answers_a_delete_before_the_dead_letters_have_arrived() {
         let rig = &mut ending();
         let is_answered = |rig: &mut Rig| {

@@ -157,7 +157,7 @@ impl Publishing {
         }
         let (exchange, mut confirms) = (self.router.take_sole_exchange(), self.confirms.take());
         let track = |sent: SentBatch| Some(confirms.as_mut()?.track(sent.numbers, sent.shards));
-        self.send_with(input, exchange, track, client, cx);
+        self.send_with(input, exchange, Offer::Publish, track, client, cx);
         self.confirms = confirms;
     }
 
@@ -168,7 +168,7 @@ impl Publishing {
             receipts += sent.shards;
             Some(ReceiptId(0))
         };
-        self.send_with(&Input::default(), None, count, client, cx);
+        self.send_with(&Input::default(), None, Offer::Commit, count, client, cx);
         receipts
     }
 
@@ -177,12 +177,13 @@ impl Publishing {
         &mut self,
         input: &Input,
         exchange: Option<ExchangeId>,
+        offer: Offer,
         mut receipt: impl FnMut(SentBatch) -> Option<ReceiptId>,
         client: &mut Client,
         cx: &mut Context,
     ) {
         let publisher = Publisher::Session(self.addr);
-        let bytes = cx.batcher.send(input, publisher, Offer::Publish, &mut cx.outbox, |sent| {
+        let bytes = cx.batcher.send(input, publisher, offer, &mut cx.outbox, |sent| {
             let count = u64::from(sent.batch.count());
             self.counts[stats::Event::Publish] += count;
             self.counts[stats::Event::Route] += count * sent.queues as u64;
