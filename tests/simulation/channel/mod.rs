@@ -94,6 +94,10 @@ impl Channel {
         }
     }
 
+    pub fn has_consumers(&self) -> bool {
+        !self.consumers.is_empty()
+    }
+
     /// Takes what the broker sends by itself, until `is_done` or for at most `duration`.
     pub async fn listen(
         &mut self,

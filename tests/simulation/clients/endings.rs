@@ -26,7 +26,8 @@ fn publish(sim: &Sim, channel: &mut Channel, queue: &str) -> usize {
     channel.publish(Addressing { key: queue.as_bytes(), ..Default::default() }, message)
 }
 
-/// Notes what is confirmed while the queue ends, for [`inspect`] to judge after any crash.
+/// Notes what is confirmed while the queue ends, for [`inspect`] to judge after any crash. Once the
+/// end has begun, a confirm shows that the queue has left routing, so the next publish is returned.
 pub(super) async fn publish_during_delete(sim: &Rc<Sim>, name: &str) -> ClientResult {
     let (mut worker, mut other) = (Channel::connect(sim).await?, Channel::connect(sim).await?);
     let dlq = dead_letter_queue(name);
@@ -52,14 +53,20 @@ pub(super) async fn publish_during_delete(sim: &Rc<Sim>, name: &str) -> ClientRe
         .ending_queues
         .insert(name.into(), EndingQueue { rejected, confirmed: 0 });
 
+    let awaits_end = sim.percent(50);
+    if awaits_end {
+        other.consume(name, Subscription::default(), Table::default()).await?;
+    }
     worker.send(&delete(name));
-    for _ in 0..20 {
+    other.listen(None, |it| !it.has_consumers()).await?;
+    for round in 0..20 {
         let id = publish(sim, &mut other, name);
         other.await_confirms().await?;
         let history = &mut *sim.history.borrow_mut();
         if history.messages[id].was_returned {
             break;
         }
+        assert!(!awaits_end || round == 0, "{name} goes on swallowing publishes after its end");
         history.ending_queues.get_mut(name).expect("it was just noted").confirmed += 1;
     }
     worker.reply().await.map(drop)
