@@ -31,6 +31,8 @@ pub enum ToShard {
     /// These exclusive queues of a closing connection may have dead letters to send first. The
     /// shard closes them, and repeats [`super::ToCatalog::DeleteExclusive`] once they are gone.
     CloseExclusive(ConnectionAddr, Vec<QueueId>),
+    /// One of those queues is retired, and its connection is not to wait for its dead letters.
+    ExclusiveStalled(ConnectionAddr, QueueId),
     /// The catalog has deleted the exclusive queues of a closing connection.
     ExclusiveDeleted(ConnectionAddr),
     AdminRequest(AdminRequest),
@@ -92,8 +94,10 @@ pub enum Offer {
     /// A client's publish. The queue does what its overflow mode says, and a refusal becomes a nack.
     /// A queue that is being deleted counts as having taken them.
     Publish,
-    /// The same, but the sender keeps what is refused and offers it again. So a message that the
-    /// queue dead-letters counts as taken, and a queue that is being deleted refuses.
+    /// The same, but a queue that is being deleted refuses, so that the commit settles nothing.
+    Commit,
+    /// As for a publish, but the sender keeps what is refused and offers it again. So a message
+    /// that the queue dead-letters counts as taken, and a queue that is being deleted refuses.
     Kept,
     /// The queue refuses them whatever its mode, so that they displace no other message.
     Redrive,
