@@ -65,15 +65,15 @@ pub struct Enqueue {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Publisher {
     Session(SessionAddr),
-    /// The part of a shard that sends on dead letters and delayed messages.
-    Forwarder(ShardId),
+    /// The part of a shard that sends on dead letters and delayed messages, for one of its queues.
+    Forwarder(ShardId, QueueId),
 }
 
 impl Publisher {
     pub fn shard(self) -> ShardId {
         match self {
             Self::Session(session) => session.connection.shard,
-            Self::Forwarder(shard) => shard,
+            Self::Forwarder(shard, _) => shard,
         }
     }
 
@@ -81,7 +81,7 @@ impl Publisher {
     pub fn command(self, receipt: Receipt) -> Command {
         match self {
             Self::Session(session) => Command::Session(session, ToSession::Receipt(receipt)),
-            Self::Forwarder(_) => Command::Shard(ToShard::Forwarded(receipt)),
+            Self::Forwarder(..) => Command::Shard(ToShard::Forwarded(receipt)),
         }
     }
 }
@@ -94,6 +94,9 @@ pub enum Offer {
     /// The same, but the sender keeps what is refused and offers it again. So a message that the
     /// queue dead-letters counts as taken, and a queue that is being deleted refuses.
     Kept,
+    /// The same as `Kept`, and the sender also keeps what has no route. So the hidden queue of an
+    /// exchange refuses what it cannot route.
+    AtLeastOnce,
     /// The queue refuses them whatever its mode, so that they displace no other message.
     Redrive,
 }

@@ -76,6 +76,11 @@ impl TurnBudget {
         self.awaits_forward_room
     }
 
+    /// The shard will advance the queue for another reason once there is room.
+    pub fn stop_awaiting_forward_room(&mut self) {
+        self.awaits_forward_room = false;
+    }
+
     /// Returns false if the budget does not allow another step.
     pub(super) fn take_step(&mut self) -> bool {
         self.ran_out |= self.steps == 0 || self.bytes == 0;

@@ -45,9 +45,7 @@ pub(super) fn begin_if_unused(machine: &mut Machine, common: &mut Common, cx: &m
     let at_ms = common.lifecycle.unused_at_ms(period_ms);
     if at_ms > cx.now_ms {
         common.timer.wake_at(at_ms);
-    } else if work.dead_letter_overdue(at_ms, common, cx)
-        && work.dead_letters().kept(&common.def.settings).count == 0
-    {
+    } else if work.dead_letter_overdue(at_ms, common, cx) && work.dead_letters().kept().count == 0 {
         begin(at_ms, machine, common, cx);
     }
 }

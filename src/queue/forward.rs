@@ -3,25 +3,43 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use super::reoffer::GroupKey;
 use super::split::ByteSplit;
-use crate::base::ids::{IdMap, QueueId};
+use crate::base::ids::{IdMap, QueueId, Version};
 use crate::base::ranges::Ranges;
 use crate::command::{Offer, SeqRange};
 use crate::message::Batch;
-use crate::store::DeathReason;
+use crate::store::Death;
 use crate::topology::QueueDef;
 
 /// Why messages go on to other queues.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ForwardCause {
-    Died(DeathReason),
+    Died(Death),
     /// A delay buffer has kept them long enough, or has found them after a restart.
     DelayEnded,
     /// A delay buffer sends them on at once. Their publisher waits to hear whether the exchange's
-    /// queues take them.
-    Undelayed,
+    /// queues take them, and they are offered to those as it offered them.
+    Undelayed(Offer),
     /// An operator sends them back to the queues in which they died.
     Redriven,
+}
+
+impl ForwardCause {
+    pub fn offer(self) -> Offer {
+        match self {
+            Self::Died(Death { is_at_least_once: true, .. }) => Offer::AtLeastOnce,
+            Self::Died(_) => Offer::Publish,
+            // A delayed message was confirmed long before its queues can refuse it.
+            Self::DelayEnded => Offer::Kept,
+            Self::Undelayed(offer) => offer,
+            Self::Redriven => Offer::Redrive,
+        }
+    }
+
+    pub(super) fn is_at_least_once_death(self) -> bool {
+        matches!(self, Self::Died(death) if death.is_at_least_once)
+    }
 }
 
 /// Consecutive messages that leave a queue for one cause.
@@ -33,13 +51,13 @@ pub struct OutgoingRange {
     pub refused_by: Option<Arc<[QueueId]>>,
     /// How many messages had become outgoing before the first of these.
     pub(super) position: u64,
-    /// Whether they belong to a round of [`super::reoffer`].
-    pub(super) is_reoffer: bool,
+    /// The group of [`super::reoffer`] in which they wait, or to whose round they belong.
+    pub(super) group: Option<GroupKey>,
 }
 
 impl OutgoingRange {
-    pub(super) fn new(range: SeqRange, cause: ForwardCause, position: u64) -> Self {
-        Self { range, cause, refused_by: None, position, is_reoffer: false }
+    pub fn new(range: SeqRange, cause: ForwardCause, position: u64) -> Self {
+        Self { range, cause, refused_by: None, position, group: None }
     }
 
     /// Takes the first `count` messages off. Their bytes are an estimate.
@@ -57,7 +75,7 @@ impl OutgoingRange {
     pub(super) fn absorb(&mut self, next: &Self) -> bool {
         self.cause == next.cause
             && self.refused_by == next.refused_by
-            && self.is_reoffer == next.is_reoffer
+            && self.group == next.group
             && self.position + self.range.count() == next.position
             && self.range.absorb(&next.range)
     }
@@ -67,7 +85,6 @@ impl OutgoingRange {
 pub struct Forward {
     pub source: Arc<QueueDef>,
     pub outgoing: OutgoingRange,
-    pub offer: Offer,
     pub batch: Batch,
 }
 
@@ -78,6 +95,10 @@ pub struct ForwardOutcome {
     pub targets: Ranges<usize>,
     /// The messages that each queue refused.
     pub refusals: IdMap<QueueId, Ranges>,
+    /// Whether one of those is a hidden queue, which answers for queues that it does not name.
+    pub has_hidden_refuser: bool,
+    /// The topology by which they were routed.
+    pub version: Version,
 }
 
 /// The outcome that some consecutive messages have in common.

@@ -10,10 +10,11 @@ use super::common::Timer;
 use super::context::Context;
 use super::forward::{Forward, ForwardCause, ForwardOutcome, OutgoingRange, UniformOutcome};
 use super::lanes::Lanes;
-use super::reoffer::Reoffers;
+use super::reoffer::{GroupKey, Reoffers};
 use super::split::Amount;
+use crate::base::ids::QueueId;
 use crate::base::limits::SOCKET_BATCH_BYTES;
-use crate::command::{Offer, SeqRange};
+use crate::command::SeqRange;
 use crate::store::SyncPoint;
 use crate::topology::QueueDef;
 
@@ -32,6 +33,8 @@ pub(super) struct Finished {
     pub range: SeqRange,
     pub cause: ForwardCause,
     pub result: OfferResult,
+    /// If some queue has taken them, those that have not.
+    pub refused_by: Option<Arc<[QueueId]>>,
 }
 
 #[derive(Default)]
@@ -45,12 +48,18 @@ pub(super) struct Outgoing {
     reoffers: Option<Box<Reoffers>>,
     /// The messages at all those stages, and those that the shard has not yet reported on.
     total: Amount,
+    /// Those of `total` that are `at-least-once` dead letters.
+    at_least_once: Amount,
     next_position: u64,
 }
 
 impl Outgoing {
     pub(super) fn total(&self) -> Amount {
         self.total
+    }
+
+    pub(super) fn at_least_once(&self) -> Amount {
+        self.at_least_once
     }
 
     pub(super) fn is_empty(&self) -> bool {
@@ -68,8 +77,18 @@ impl Outgoing {
     }
 
     pub(super) fn add(&mut self, range: SeqRange, cause: ForwardCause) {
+        self.add_for(range, cause, None);
+    }
+
+    /// Adds messages that go only to `refused_by`, if that is set.
+    pub(super) fn add_for(
+        &mut self,
+        range: SeqRange,
+        cause: ForwardCause,
+        refused_by: Option<Arc<[QueueId]>>,
+    ) {
         let outgoing = self.count_in(range, cause);
-        self.push_waiting(outgoing);
+        self.push_waiting(OutgoingRange { refused_by, ..outgoing });
     }
 
     /// Adds messages that must not be offered until the journal has been synced to `point`.
@@ -95,44 +114,55 @@ impl Outgoing {
     fn count_in(&mut self, range: SeqRange, cause: ForwardCause) -> OutgoingRange {
         let position = self.next_position;
         self.next_position += range.count();
-        self.total.count += range.count();
-        self.total.body_bytes += range.body_bytes;
+        for amount in self.amounts(cause) {
+            amount.count += range.count();
+            amount.body_bytes += range.body_bytes;
+        }
         OutgoingRange::new(range, cause, position)
     }
 
+    /// The amounts in which messages with this cause count.
+    fn amounts(&mut self, cause: ForwardCause) -> impl Iterator<Item = &mut Amount> {
+        let at_least_once = cause.is_at_least_once_death().then_some(&mut self.at_least_once);
+        at_least_once.into_iter().chain([&mut self.total])
+    }
+
     /// The bytes of a part of a range are an estimate, so the last message takes what is left.
-    fn count_out(&mut self, range: &SeqRange) {
-        self.total.count -= range.count();
-        self.total.body_bytes = self.total.body_bytes.saturating_sub(range.body_bytes);
+    fn count_out(&mut self, OutgoingRange { range, cause, .. }: &OutgoingRange) {
+        for amount in self.amounts(*cause) {
+            amount.count -= range.count();
+            let left_bytes = amount.body_bytes.saturating_sub(range.body_bytes);
+            amount.body_bytes = if amount.count == 0 { 0 } else { left_bytes };
+        }
         if self.is_empty() {
             assert!(self.waiting.is_empty() && self.unsynced.is_empty() && !self.has_transient());
-            (self.total.body_bytes, self.reoffers) = (0, None);
+            self.reoffers = None;
         }
     }
 
     fn take_refused(&mut self) -> Vec<OutgoingRange> {
-        self.reoffers.iter_mut().flat_map(|reoffers| reoffers.take_waiting()).collect()
+        self.reoffers.as_mut().map(|reoffers| reoffers.take_waiting()).unwrap_or_default()
     }
 
     /// Gives up on the messages that wait to be offered again, and returns them.
     pub(super) fn withdraw_refused(&mut self) -> Vec<SeqRange> {
-        let refused: Vec<_> = self.take_refused().into_iter().map(|it| it.range).collect();
-        refused.iter().for_each(|range| self.count_out(range));
-        refused
+        let refused = self.take_refused();
+        refused.iter().for_each(|outgoing| self.count_out(outgoing));
+        refused.into_iter().map(|it| it.range).collect()
     }
 
     /// Offers all refused messages again, whether that is due or not.
     pub(super) fn reoffer_all(&mut self) {
         for outgoing in self.take_refused() {
-            self.push_waiting(OutgoingRange { is_reoffer: false, ..outgoing });
+            self.push_waiting(OutgoingRange { group: None, ..outgoing });
         }
     }
 
-    /// Begins a round of refused messages if one is due. Returns when the next one will be.
+    /// Begins the rounds of refused messages that are due. Returns when the next one will be.
     fn reoffer_due(&mut self, now_ms: u64) -> Option<u64> {
         let reoffers = self.reoffers.as_mut()?;
         if reoffers.due_ms()? <= now_ms {
-            reoffers.begin_round(now_ms).into_iter().for_each(|it| self.push_waiting(it));
+            reoffers.begin_due_rounds(now_ms).into_iter().for_each(|it| self.push_waiting(it));
         }
         self.reoffers.as_ref()?.due_ms()
     }
@@ -141,7 +171,6 @@ impl Outgoing {
     pub(super) fn forward(
         &mut self,
         source: &Arc<QueueDef>,
-        offer: impl Fn(ForwardCause) -> Offer,
         lanes: &mut Lanes,
         timer: &mut Timer,
         cx: &mut Context,
@@ -171,8 +200,7 @@ impl Outgoing {
             }
             cx.budget.spend_bytes(batch.frames().len());
             cx.forward_room_bytes = cx.forward_room_bytes.saturating_sub(batch.frames().len());
-            let offer = offer(outgoing.cause);
-            cx.forwards.push(Forward { source: source.clone(), outgoing, offer, batch });
+            cx.forwards.push(Forward { source: source.clone(), outgoing, batch });
         }
     }
 
@@ -198,17 +226,20 @@ impl Outgoing {
                 OfferResult::Unroutable
             };
             let is_kept = result != OfferResult::Taken && keeps(part.cause, result);
-            if let Some(reoffers) = self.reoffers.as_mut().filter(|_| part.is_reoffer) {
-                reoffers.note_answered(count, if is_kept { 0 } else { count }, now_ms);
+            if let Some(reoffers) = &mut self.reoffers {
+                reoffers.note_answered(&part, is_kept, now_ms);
+            }
+            if (1..targets).contains(&refused_by.len()) {
+                part.refused_by = Some(refused_by[..].into());
             }
             if !is_kept {
-                self.count_out(&part.range);
-                return Some(Finished { range: part.range, cause: part.cause, result });
+                self.count_out(&part);
+                let OutgoingRange { range, cause, refused_by, .. } = part;
+                return Some(Finished { range, cause, result, refused_by });
             }
-            if refused_by.len() < targets {
-                part.refused_by = Some(refused_by.into());
-            }
-            self.reoffers.get_or_insert_with(|| Reoffers::new(now_ms).into()).add(part);
+            let reoffers = self.reoffers.get_or_insert_default();
+            reoffers.note_version(outcome.version);
+            reoffers.add(part, GroupKey::new(&refused_by, outcome), now_ms);
         }
         None
     }
@@ -217,7 +248,6 @@ impl Outgoing {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::base::ids::QueueId;
     use crate::queue::rig::range;
 
     #[test]

@@ -238,7 +238,7 @@ impl Shard {
     /// Commands go first, then the queues that they touched, then the messages that those forward,
     /// then the publishers that wait.
     fn work(&mut self) {
-        self.forwarder.begin_turn();
+        self.forwarder.begin_turn(self.inbox.applied_version());
         self.fanouts.advance(&mut self.queues, &mut self.cx);
         let mut spent = 0;
         while spent < TURN_COMMANDS {
@@ -287,8 +287,8 @@ impl Shard {
                 cx.gauges.return_window(bytes);
                 clients.return_window(session.connection, bytes);
             }
-            ToShard::PublishWindow { publisher: Publisher::Forwarder(_), bytes } => {
-                queues.forwards().return_window(bytes)
+            ToShard::PublishWindow { publisher: Publisher::Forwarder(_, source), bytes } => {
+                queues.forwards().return_window(source, bytes)
             }
             ToShard::Forwarded(receipt) => self.forwarder.take_receipt(receipt, queues, cx),
             ToShard::DiskFull(is_full) => self.note_disk(is_full),

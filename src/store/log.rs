@@ -3,8 +3,9 @@
 use std::ops::Range;
 
 use super::cache::{Backing, Cache};
+use super::death::Death;
 use super::disk::Damage;
-use super::record::{Attempts, DeathReason, LogState};
+use super::record::{Attempts, LogState};
 use super::segment_index::SegmentIndex;
 use super::ttl_history::TtlHistory;
 use crate::base::ranges::Ranges;
@@ -58,7 +59,7 @@ impl Log {
     }
 
     /// The live messages of a durable log that are dead letters.
-    pub fn dead(&self) -> &Ranges<DeathReason> {
+    pub fn dead(&self) -> &Ranges<Death> {
         &self.state.dead
     }
 

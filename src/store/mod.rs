@@ -13,6 +13,7 @@
 mod cache;
 mod check;
 mod checkpoint;
+mod death;
 mod disk;
 mod journal;
 mod load;
@@ -40,6 +41,7 @@ use bytes::Bytes;
 use self::cache::{Backing, MemoryMeter};
 pub use self::cache::{Chunk, MemoryCharge};
 pub use self::check::{Fault, Findings, Repairable, Tally, check, repair};
+pub use self::death::Death;
 use self::disk::JobKind;
 pub use self::disk::{Damage, DiskOp, FileKind, FileName, Folder, Job, JobToken, Track};
 use self::journal::Journal;
@@ -213,11 +215,11 @@ impl Store {
     }
 
     /// Notes that messages are dead letters, if a restart would need to know.
-    pub fn note_death(&mut self, key: LogKey, seqs: Range<u64>, reason: DeathReason) {
+    pub fn note_death(&mut self, key: LogKey, seqs: Range<u64>, death: Death) {
         let log = self.logs.get_mut(&key).expect("a lane's log is open");
         if log.durable {
-            self.journal.append(&Record::Died { log: key, seqs: seqs.clone(), reason }, None);
-            log.state.dead.set(seqs, reason);
+            self.journal.append(&Record::Died { log: key, seqs: seqs.clone(), death }, None);
+            log.state.dead.set(seqs, death);
         }
     }
 

@@ -7,6 +7,7 @@ use std::ops::Range;
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
+use super::death::Death;
 use super::disk::FileName;
 use super::seen::SeenId;
 use super::segment_index::Extent;
@@ -74,7 +75,7 @@ pub(super) struct LogState {
     pub has_ttls: bool,
     /// The live messages that are dead letters. It is stored as [`Record::Died`].
     #[serde(skip)]
-    pub dead: Ranges<DeathReason>,
+    pub dead: Ranges<Death>,
     /// It is stored as [`Record::Ttls`].
     #[serde(skip)]
     pub ttls: TtlHistory,
@@ -105,7 +106,7 @@ impl LogState {
         log: LogKey,
         extents: Vec<Extent>,
     ) -> impl Iterator<Item = Record> {
-        let deaths = self.dead.iter().map(move |(seqs, reason)| Record::Died { log, seqs, reason });
+        let deaths = self.dead.iter().map(move |(seqs, death)| Record::Died { log, seqs, death });
         let ttls = (!self.ttls.is_empty()).then(|| Record::Ttls { log, ttls: self.ttls.clone() });
         [Record::State { log, state: self.clone(), extents }].into_iter().chain(deaths).chain(ttls)
     }
@@ -166,7 +167,7 @@ pub(super) enum Record {
     Died {
         log: LogKey,
         seqs: Range<u64>,
-        reason: DeathReason,
+        death: Death,
     },
     /// The TTLs that the queue has had. It replaces any earlier such record of the log.
     Ttls {

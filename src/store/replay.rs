@@ -77,8 +77,8 @@ impl Replay {
             Record::Returned { log, seqs, attempts } => {
                 self.logs.entry(log).or_default().state.attempts.set(seqs, attempts);
             }
-            Record::Died { log, seqs, reason } => {
-                self.logs.entry(log).or_default().state.dead.set(seqs, reason);
+            Record::Died { log, seqs, death } => {
+                self.logs.entry(log).or_default().state.dead.set(seqs, death);
             }
             Record::Ttls { log, ttls } => self.logs.entry(log).or_default().state.ttls = ttls,
             Record::State { log, state, extents } => {

@@ -3,11 +3,17 @@
 //! The buffer has no consumers. It forwards each message to the exchange's queues, after its delay
 //! or at once. A delayed message is confirmed when the buffer has it, and any other only when those
 //! queues have answered.
+//!
+//! A sender offers a refused message again, which must not reach a queue twice. So if only some
+//! queues refuse, a publisher's resend goes to those alone. From another queue, whose messages need
+//! have no id, the buffer accepts such a message, and keeps it as it would a delayed one.
 
 mod hops;
+mod partly_taken;
 mod schedule;
 mod unconfirmed;
 
+use self::partly_taken::PartlyTaken;
 use self::unconfirmed::Unconfirmed;
 use super::common::Common;
 use super::context::Context;
@@ -15,7 +21,8 @@ use super::deduplication::{IdHash, seen_id};
 use super::forward::{ForwardCause, ForwardOutcome, OutgoingRange};
 use super::incoming::{IncomingBatch, LateConfirm};
 use super::outgoing::{Finished, OfferResult, Outgoing};
-use crate::command::{Offer, SeqRange};
+use super::split::ByteSplit;
+use crate::command::Offer;
 use crate::message::Batch;
 use crate::store::SeenId;
 use crate::topology::delay_ms;
@@ -24,6 +31,7 @@ use crate::topology::delay_ms;
 pub(super) struct DelayBuffer {
     outgoing: Outgoing,
     unconfirmed: Unconfirmed,
+    partly_taken: PartlyTaken,
 }
 
 impl DelayBuffer {
@@ -66,11 +74,16 @@ impl DelayBuffer {
     ) {
         let range = common.lanes.append(&common.def, batch.clone(), incoming.charge, cx);
         let rule = common.def.settings.deduplication.as_ref();
+        let (cause, mut split) = (ForwardCause::Undelayed(incoming.offer), ByteSplit::of(&range));
         for ((seq, index), message) in range.seqs.clone().zip(index..).zip(batch.messages()) {
-            let id = rule.and_then(|rule| seen_id(rule, message, cx.now_ms)).map(|it| it.id);
+            let admitted = rule.and_then(|rule| {
+                let seen = seen_id(rule, message, cx.now_ms)?;
+                Some(self.partly_taken.admit(seen, rule.cache_size, cx.now_ms))
+            });
+            let (id, refused_by) = admitted.unzip();
             self.unconfirmed.insert(range.lane, seq, id, incoming.confirm_later(index));
+            self.outgoing.add_for(split.take(seq..seq + 1), cause, refused_by.flatten());
         }
-        self.outgoing.add(range, ForwardCause::Undelayed);
     }
 
     /// Gives the duplicate at `index` the same answer as its original, if that has none yet.
@@ -93,10 +106,7 @@ impl DelayBuffer {
     }
 
     pub(super) fn forward(&mut self, common: &mut Common, cx: &mut Context) {
-        // A delayed message was confirmed long before its queues can refuse it, so it is kept.
-        let offer =
-            |cause| if cause == ForwardCause::DelayEnded { Offer::Kept } else { Offer::Publish };
-        self.outgoing.forward(&common.def, offer, &mut common.lanes, &mut common.timer, cx);
+        self.outgoing.forward(&common.def, &mut common.lanes, &mut common.timer, cx);
     }
 
     /// Returns how many delayed messages were dropped, as they were unroutable.
@@ -111,35 +121,60 @@ impl DelayBuffer {
         let keeps = |cause, result| {
             cause == ForwardCause::DelayEnded && result == OfferResult::Refused && !is_ending
         };
-        while let Some(Finished { range, cause, result }) =
-            self.outgoing.next_finished(&mut sent, outcome, cx.now_ms, keeps)
+        while let Some(finished) = self.outgoing.next_finished(&mut sent, outcome, cx.now_ms, keeps)
         {
-            if cause == ForwardCause::Undelayed {
-                self.confirm(&range, result, common, cx);
-            } else if result != OfferResult::Taken {
-                dropped += range.count();
+            if let ForwardCause::Undelayed(offer) = finished.cause {
+                self.finish_undelayed(finished, offer, common, cx);
+            } else {
+                let Finished { range, result, .. } = finished;
+                dropped += if result == OfferResult::Taken { 0 } else { range.count() };
+                common.lanes.get(range.lane).settle(range, cx.store);
             }
-            common.lanes.get(range.lane).settle(range, cx.store);
         }
         dropped
     }
 
-    /// Answers the publishers of undelayed messages. A refused message's id is forgotten, so that
-    /// its publisher can send it again.
+    fn finish_undelayed(
+        &mut self,
+        finished: Finished,
+        offer: Offer,
+        common: &mut Common,
+        cx: &mut Context,
+    ) {
+        let is_refused = match finished.result {
+            OfferResult::Taken => false,
+            OfferResult::Refused => true,
+            OfferResult::Unroutable => offer == Offer::AtLeastOnce,
+        };
+        let is_kept = is_refused && finished.refused_by.is_some() && offer != Offer::Publish;
+        self.confirm(&finished, is_refused && !is_kept, common, cx);
+        let Finished { range, refused_by, .. } = finished;
+        if is_kept {
+            self.outgoing.add_for(range, ForwardCause::DelayEnded, refused_by);
+        } else {
+            common.lanes.get(range.lane).settle(range, cx.store);
+        }
+    }
+
+    /// Answers the senders of undelayed messages. A refused message's id is forgotten, so that it
+    /// can be sent again.
     fn confirm(
         &mut self,
-        range: &SeqRange,
-        result: OfferResult,
+        finished: &Finished,
+        is_refused: bool,
         common: &Common,
         cx: &mut Context,
     ) {
-        let (is_refused, mut forgotten) = (result == OfferResult::Refused, Vec::new());
+        let (Finished { range, refused_by, .. }, mut forgotten) = (finished, Vec::new());
         for seq in range.seqs.clone() {
             let original = self.unconfirmed.remove(range.lane, seq);
             let confirms = original.confirms.into_iter();
             cx.late_confirms.extend(confirms.map(|message| LateConfirm { message, is_refused }));
-            let id = original.id.filter(|_| is_refused);
-            forgotten.extend(id.map(|id| SeenId { id, until_ms: Some(0) }));
+            let Some(id) = original.id.filter(|_| is_refused) else { continue };
+            forgotten.push(SeenId { until_ms: Some(0), ..id.seen });
+            if let Some(refused_by) = refused_by {
+                self.partly_taken.insert(id, refused_by.clone());
+            }
         }
         if let Some(rule) = &common.def.settings.deduplication {
             cx.store.remember(common.def.id, forgotten, rule.cache_size, range.lane.is_durable());

@@ -6,6 +6,7 @@
 use hashbrown::HashMap;
 use smallvec::SmallVec;
 
+use super::partly_taken::NumberedId;
 use crate::base::ids::{IdMap, LaneId};
 use crate::queue::deduplication::IdHash;
 use crate::queue::incoming::PendingConfirm;
@@ -18,7 +19,7 @@ struct MessageKey {
 
 /// A message that is on its way.
 pub(super) struct Original {
-    pub id: Option<IdHash>,
+    pub id: Option<NumberedId>,
     /// The message's own confirm, and those of its duplicates.
     pub confirms: SmallVec<[PendingConfirm; 1]>,
 }
@@ -35,11 +36,11 @@ impl Unconfirmed {
         &mut self,
         lane: LaneId,
         seq: u64,
-        id: Option<IdHash>,
+        id: Option<NumberedId>,
         confirm: PendingConfirm,
     ) {
         let key = MessageKey { lane, seq };
-        self.by_id.extend(id.map(|id| (id, key)));
+        self.by_id.extend(id.map(|id| (id.seen.id, key)));
         self.originals.insert(key, Original { id, confirms: [confirm].into() });
     }
 
@@ -54,7 +55,9 @@ impl Unconfirmed {
     pub(super) fn remove(&mut self, lane: LaneId, seq: u64) -> Original {
         let key = MessageKey { lane, seq };
         let original = self.originals.remove(&key).expect("a message is answered once");
-        if let Some(id) = original.id.filter(|id| self.by_id.get(id) == Some(&key)) {
+        if let Some(id) =
+            original.id.map(|id| id.seen.id).filter(|id| self.by_id.get(id) == Some(&key))
+        {
             self.by_id.remove(&id);
         }
         original
@@ -69,12 +72,14 @@ impl Unconfirmed {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::store::SeenId;
 
     #[test]
     fn a_duplicate_waits_with_its_original_only_while_that_is_on_its_way() {
         let (mut unconfirmed, id) = (Unconfirmed::default(), [7; 16]);
         let [first, second] = [0, 1].map(|index| PendingConfirm { batch_key: 3, index });
-        unconfirmed.insert(LaneId(0), 5, Some(id), first);
+        let numbered = NumberedId { seen: SeenId { id, until_ms: None }, number: 0 };
+        unconfirmed.insert(LaneId(0), 5, Some(numbered), first);
         unconfirmed.add_duplicate(&id, || second);
         unconfirmed.add_duplicate(&[8; 16], || panic!("no message has this id"));
         assert_eq!(unconfirmed.remove(LaneId(0), 5).confirms[..], [first, second]);

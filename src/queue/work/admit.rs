@@ -24,7 +24,7 @@ pub(super) fn admit(
 ) {
     let overflow = match incoming.offer {
         Offer::Redrive => Overflow::Reject,
-        Offer::Publish | Offer::Kept => common.def.settings.overflow,
+        Offer::Publish | Offer::Kept | Offer::AtLeastOnce => common.def.settings.overflow,
     };
     if overflow == Overflow::DropHead {
         append_ready(batch, incoming, common, cx);
@@ -45,7 +45,7 @@ pub(super) fn admit(
             dead_letters.dead_letter(range, DeathReason::MaxLength, common, cx);
         }
         // A sender that would offer a refused message again must not have it dead-lettered twice.
-        let is_taken = fit || must_dead_letter && incoming.offer == Offer::Kept;
+        let is_taken = fit || must_dead_letter && incoming.offer != Offer::Publish;
         if !is_taken {
             incoming.refused.insert(index..index + count);
         }

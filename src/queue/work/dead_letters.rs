@@ -2,15 +2,15 @@
 
 use std::sync::Arc;
 
-use crate::command::{Offer, SeqRange};
+use crate::command::SeqRange;
 use crate::queue::common::Common;
 use crate::queue::context::Context;
 use crate::queue::forward::{ForwardCause, ForwardOutcome, OutgoingRange};
 use crate::queue::lane::Lane;
 use crate::queue::outgoing::{Finished, Outgoing};
 use crate::queue::split::Amount;
-use crate::store::{DeathReason, Store};
-use crate::topology::{QueueDef, QueueSettings};
+use crate::store::{Death, DeathReason, Store};
+use crate::topology::{Overflow, QueueDef, QueueSettings};
 
 /// Whether the queue keeps a dead letter until some queue takes it.
 fn is_at_least_once(settings: &QueueSettings) -> bool {
@@ -30,10 +30,15 @@ impl DeadLetters {
         &self.outgoing
     }
 
-    /// The dead letters that are kept until a queue takes them. They count against the length
-    /// limits, so that they cannot pile up unseen.
-    pub(in crate::queue) fn kept(&self, settings: &QueueSettings) -> Amount {
-        if is_at_least_once(settings) { self.outgoing.total() } else { Amount::default() }
+    /// The dead letters that are kept until a queue takes them.
+    pub(in crate::queue) fn kept(&self) -> Amount {
+        self.outgoing.at_least_once()
+    }
+
+    /// Kept dead letters count against the length limits, so that they cannot pile up unseen. Under
+    /// another overflow mode they would cost live messages their place, and no more are added.
+    pub(super) fn in_length(&self, settings: &QueueSettings) -> Amount {
+        if settings.overflow == Overflow::Reject { self.kept() } else { Amount::default() }
     }
 
     /// Dead-letters messages that are no longer ready or unacknowledged, or drops them if the queue
@@ -45,12 +50,13 @@ impl DeadLetters {
         common: &mut Common,
         cx: &mut Context,
     ) {
-        let (lane, cause) = (common.lanes.get(range.lane), ForwardCause::Died(reason));
+        let death = Death { reason, is_at_least_once: is_at_least_once(&common.def.settings) };
+        let (lane, cause) = (common.lanes.get(range.lane), ForwardCause::Died(death));
         if common.def.settings.dead_lettering.is_none() {
             return lane.settle(range, cx.store);
         }
-        cx.store.note_death(lane.key(), range.seqs.clone(), reason);
-        if is_at_least_once(&common.def.settings) {
+        cx.store.note_death(lane.key(), range.seqs.clone(), death);
+        if death.is_at_least_once {
             // With the death on disk, no crash can make a message ready that another queue has.
             self.outgoing.add_after_sync(range, cause, cx.store.request_sync());
         } else {
@@ -63,15 +69,17 @@ impl DeadLetters {
     }
 
     /// Takes over the dead letters that had not arrived before a restart.
-    pub(super) fn recover(&mut self, lane: &mut Lane, store: &Store) {
+    pub(super) fn recover(&mut self, lane: &mut Lane, settings: &QueueSettings, store: &Store) {
         let mut split = lane.split_ready_bytes();
-        for (seqs, reason) in store.log(lane.key()).dead().among(lane.ready()).iter() {
-            self.outgoing.add(lane.take_ready_range(split.take(seqs)), ForwardCause::Died(reason));
+        for (seqs, mut death) in store.log(lane.key()).dead().among(lane.ready()).iter() {
+            // A data folder of format 1 does not have the strategy.
+            death.is_at_least_once |= is_at_least_once(settings);
+            self.outgoing.add(lane.take_ready_range(split.take(seqs)), ForwardCause::Died(death));
         }
     }
 
     /// Messages that have already died still go where `old` says, if the queue no longer has a
-    /// dead-letter exchange.
+    /// dead-letter exchange. After a restart they have no route until it has one again.
     pub(super) fn note_redefined(&mut self, old: Arc<QueueDef>) {
         if !self.outgoing.is_empty() && old.settings.dead_lettering.is_some() {
             self.former_def = Some(old);
@@ -96,12 +104,7 @@ impl DeadLetters {
         }
         let Common { def, lanes, timer, .. } = common;
         let former = self.former_def.as_ref().filter(|_| def.settings.dead_lettering.is_none());
-        let offer = |cause| match cause {
-            ForwardCause::Redriven => Offer::Redrive,
-            _ if is_at_least_once(&def.settings) => Offer::Kept,
-            _ => Offer::Publish,
-        };
-        self.outgoing.forward(former.unwrap_or(def), offer, lanes, timer, cx);
+        self.outgoing.forward(former.unwrap_or(def), lanes, timer, cx);
     }
 
     /// See [`Outgoing::next_finished`]. A queue that is ending offers nothing again.
@@ -112,9 +115,9 @@ impl DeadLetters {
         common: &Common,
         now_ms: u64,
     ) -> Option<Finished> {
-        let keeps = is_at_least_once(&common.def.settings) && !common.lifecycle.is_ending();
+        let keeps = !common.lifecycle.is_ending();
         let finished = self.outgoing.next_finished(sent, outcome, now_ms, |cause, _| {
-            keeps && cause != ForwardCause::Redriven
+            keeps && cause.is_at_least_once_death()
         });
         self.former_def.take_if(|_| self.outgoing.is_empty());
         finished
@@ -154,5 +157,16 @@ mod tests {
         rig.advance_to(rig.deadline_ms().unwrap());
         assert_eq!(rig.take_forwards(), "a");
         assert_eq!(rig.report().persistent, 0);
+    }
+
+    #[test]
+    fn a_dead_letter_keeps_the_strategy_under_which_it_died() {
+        let at_least_once = dead_lettering().map(|it| DeadLettering { at_least_once: true, ..it });
+        let rig = &mut with_rejected_message(at_least_once);
+        rig.sync();
+        rig.with(|queue, _| queue.redefine(Default::default(), 0));
+        assert_eq!(rig.refuse_forwards(), "a");
+        rig.advance_to(rig.deadline_ms().unwrap());
+        assert_eq!(rig.take_forwards(), "a");
     }
 }

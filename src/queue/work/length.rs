@@ -25,7 +25,7 @@ pub(super) struct Leading {
 impl Room {
     pub(super) fn of(common: &Common, dead_letters: &DeadLetters) -> Self {
         let settings = &common.def.settings;
-        let (ready, dead) = (common.lanes.ready(), dead_letters.kept(settings));
+        let (ready, dead) = (common.lanes.ready(), dead_letters.in_length(settings));
         let below =
             |limit: Option<u64>, used: u64| limit.map_or(i64::MAX, |it| it as i64 - used as i64);
         Self {

@@ -82,7 +82,7 @@ impl WorkQueue {
 
     /// Takes out of a recovered lane's ready messages those that were dead or waited for a retry.
     pub(super) fn recover(&mut self, lane: &mut Lane, settings: &QueueSettings, cx: &Context) {
-        self.dead_letters.recover(lane, cx.store);
+        self.dead_letters.recover(lane, settings, cx.store);
         if let Some(rule) = settings.retry {
             self.retries.recover(rule, lane, cx);
         }
@@ -109,7 +109,7 @@ impl WorkQueue {
     pub(super) fn is_emptiness_undecided(&self, common: &Common) -> bool {
         self.length(common) == 0
             && self.dead_letters.outgoing().refused_count() == 0
-            && self.dead_letters.kept(&common.def.settings).count > 0
+            && self.dead_letters.kept().count > 0
     }
 
     /// Takes as much of a batch as the length limit lets in. `index` is that of its first message.
@@ -274,7 +274,7 @@ impl WorkQueue {
         cx: &mut Context,
     ) -> u64 {
         let mut dropped = 0;
-        while let Some(Finished { range, cause, result }) =
+        while let Some(Finished { range, cause, result, .. }) =
             self.dead_letters.next_finished(&mut sent, outcome, common, cx.now_ms)
         {
             let lane = common.lanes.get(range.lane);

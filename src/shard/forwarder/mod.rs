@@ -1,7 +1,8 @@
 //! Publishing what queues give up: dead letters, delayed messages that are due, and redrives.
 //!
-//! The forwarder is a publisher like any session, with a window and receipts. The source keeps a
-//! message until the forwarder has told it what every target made of that message.
+//! The forwarder is a publisher like any session, with a window and receipts, but it keeps an order
+//! only among the messages of one source. The source keeps a message until the forwarder has told
+//! it what every target made of that message.
 
 mod death;
 mod reroute;
@@ -10,11 +11,11 @@ use slab::Slab;
 
 use self::reroute::Rerouter;
 use super::queues::Queues;
-use crate::base::ids::QueueId;
+use crate::base::ids::{QueueId, Version};
 use crate::base::limits::{ENQUEUE_STEPS, TURN_ROUTE_STEPS};
 use crate::command::batcher::{Frames, Input, PublishNumbers, SentBatch, numbers_at};
-use crate::command::{Offer, Publisher, Receipt, ReceiptId};
-use crate::queue::{ForwardOutcome, OutgoingRange};
+use crate::command::{Publisher, Receipt, ReceiptId};
+use crate::queue::{Forward, ForwardOutcome, OutgoingRange};
 use crate::session::Context;
 
 /// What rewriting a message takes, in steps of routing.
@@ -41,6 +42,8 @@ pub(super) struct Forwarder {
     rerouter: Rerouter,
     /// The work that routing has taken in this turn.
     steps: usize,
+    /// The topology of this turn.
+    version: Version,
     transfers: Slab<Transfer>,
     /// By [`ReceiptId`].
     batches: Slab<InFlight>,
@@ -48,8 +51,8 @@ pub(super) struct Forwarder {
 }
 
 impl Forwarder {
-    pub(super) fn begin_turn(&mut self) {
-        self.steps = 0;
+    pub(super) fn begin_turn(&mut self, version: Version) {
+        (self.steps, self.version) = (0, version);
     }
 
     /// Routes and sends the next batch, or as much of it as the turn has time for. Returns false if
@@ -57,15 +60,15 @@ impl Forwarder {
     #[inline]
     pub(super) fn forward_next(&mut self, queues: &mut Queues, cx: &mut Context) -> bool {
         let can_forward = queues.forwards().has_next() && self.steps <= TURN_ROUTE_STEPS;
-        if can_forward {
-            self.forward(queues, cx);
+        if can_forward && let Some(forward) = queues.pop_forward() {
+            self.forward(forward, queues, cx);
         }
         can_forward
     }
 
-    fn forward(&mut self, queues: &mut Queues, cx: &mut Context) {
-        let (mut forward, mut outcome, mut count) =
-            (queues.forwards().pop(), ForwardOutcome::default(), 0);
+    fn forward(&mut self, mut forward: Forward, queues: &mut Queues, cx: &mut Context) {
+        let mut outcome = ForwardOutcome { version: self.version, ..ForwardOutcome::default() };
+        let (source, mut count) = (forward.source.id, 0);
         for (seq, message) in forward.outgoing.range.seqs.clone().zip(forward.batch.messages()) {
             let meta = self.rerouter.route(message, &forward, cx);
             let (targets, frames) = (&cx.routes.queues, self.rerouter.frames());
@@ -77,7 +80,7 @@ impl Forwarder {
                 cx.batcher.add(batch, Frames::Borrowed(frames), message.body_bytes, seq);
             }
             if let bytes @ 1.. = self.rerouter.send_direct_replies(&forward, meta, cx) {
-                queues.forwards().take_window(bytes);
+                queues.forwards().take_window(source, bytes);
                 outcome.targets.set(seq..seq + 1, 1);
             }
             count += 1;
@@ -87,19 +90,19 @@ impl Forwarder {
         }
         self.rerouter.shrink();
         forward.batch.split_to(count, usize::MAX);
-        let (source, offer, outgoing) =
-            (forward.source.id, forward.offer, forward.outgoing.split_to(count));
+        let outgoing = forward.outgoing.split_to(count);
         if forward.batch.count() > 0 {
             queues.forwards().put_back(forward);
         }
-        self.send(Transfer { source, outgoing, outcome, awaited_receipts: 0 }, offer, queues, cx);
+        self.send(Transfer { source, outgoing, outcome, awaited_receipts: 0 }, queues, cx);
     }
 
     /// Sends what the batcher has gathered.
-    fn send(&mut self, transfer: Transfer, offer: Offer, queues: &mut Queues, cx: &mut Context) {
+    fn send(&mut self, transfer: Transfer, queues: &mut Queues, cx: &mut Context) {
+        let (source, offer) = (transfer.source, transfer.outgoing.cause.offer());
         let key = self.transfers.insert(transfer);
         let (transfer, publisher) =
-            (&mut self.transfers[key], Publisher::Forwarder(cx.outbox.shard()));
+            (&mut self.transfers[key], Publisher::Forwarder(cx.outbox.shard(), source));
         let track = |SentBatch { numbers: seqs, queues, shards, .. }: SentBatch| {
             seqs.iter().for_each(|seqs| transfer.outcome.targets.set(seqs.clone(), queues));
             transfer.awaited_receipts += shards;
@@ -109,13 +112,8 @@ impl Forwarder {
                 awaited_receipts: shards,
             })))
         };
-        queues.forwards().take_window(cx.batcher.send(
-            &Input::default(),
-            publisher,
-            offer,
-            &mut cx.outbox,
-            track,
-        ));
+        let bytes = cx.batcher.send(&Input::default(), publisher, offer, &mut cx.outbox, track);
+        queues.forwards().take_window(source, bytes);
         self.finish_if_answered(key, queues, cx);
     }
 
@@ -123,6 +121,8 @@ impl Forwarder {
         let batch = &mut self.batches[receipt.id.0];
         let (key, transfer) = (batch.transfer, &mut self.transfers[batch.transfer]);
         for (queue, indexes) in &receipt.refusals {
+            transfer.outcome.has_hidden_refuser |=
+                cx.routing.topology.queue(*queue).is_some_and(|def| def.holds_for.is_some());
             let refused = transfer.outcome.refusals.entry(*queue).or_default();
             numbers_at(&batch.seqs, indexes).for_each(|seqs| refused.insert(seqs));
         }

@@ -28,12 +28,12 @@ impl Rerouter {
         self.frames.clear();
         cx.routes.queues.clear();
         let meta = match forward.outgoing.cause {
-            ForwardCause::Died(reason) => {
-                let death = Death { source, reason, is_first: !meta.has_died };
+            ForwardCause::Died(death) => {
+                let death = Death { source, reason: death.reason, is_first: !meta.has_died };
                 self.death_record.route(message, death, cx, &mut self.frames);
                 BatchMeta { ttl_ms: None, has_died: true, ..meta }
             }
-            ForwardCause::DelayEnded | ForwardCause::Undelayed => {
+            ForwardCause::DelayEnded | ForwardCause::Undelayed(_) => {
                 self.route_released(message, source, cx);
                 meta
             }
@@ -72,7 +72,12 @@ impl Rerouter {
         );
         let message = Message::first_of(&self.frames).filter(|_| is_first_offer);
         message.map_or(0, |message| {
-            send_replies(message, meta, Publisher::Forwarder(cx.outbox.shard()), cx)
+            send_replies(
+                message,
+                meta,
+                Publisher::Forwarder(cx.outbox.shard(), forward.source.id),
+                cx,
+            )
         })
     }
 

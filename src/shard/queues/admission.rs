@@ -97,7 +97,7 @@ impl Admission {
             });
         }
         // Late confirms come when the forwarder has sent their messages on, which takes its window.
-        if let (Publisher::Forwarder(_), 1..) = (pending.publisher, entered.unconfirmed) {
+        if let (Publisher::Forwarder(..), 1..) = (pending.publisher, entered.unconfirmed) {
             outbox.return_window(pending.publisher, std::mem::take(&mut pending.window_bytes));
         }
         self.count_answers(key, entered.queues, store, outbox);

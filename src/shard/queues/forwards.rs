@@ -1,17 +1,35 @@
 //! Messages that queues have given up for the forwarder, and the window that bounds them.
+//!
+//! Each source has a line, and the lines are served in turn. A source may use no more of the window
+//! than is still free, so one alone has half, each of three has a quarter, and a newcomer finds room.
+//! The same rule bounds the bytes that wait in the lines.
 
 use std::collections::VecDeque;
 
+use crate::base::ids::{IdMap, QueueId};
 use crate::queue::Forward;
 
-pub(in crate::shard) struct Forwards {
-    /// What the queue that is acting adds to.
-    fresh: Vec<Forward>,
+#[derive(Default)]
+struct Line {
     unrouted: VecDeque<Forward>,
     unrouted_bytes: usize,
     /// Sent, and not yet taken by queues.
     sent_bytes: usize,
-    /// For those two together.
+    /// Whether it has left the turns until some of `sent_bytes` come back.
+    awaits_window: bool,
+}
+
+#[derive(Default)]
+pub(in crate::shard) struct Forwards {
+    /// What the queue that is acting adds to.
+    fresh: Vec<Forward>,
+    /// By source. A line goes when it has no bytes of either kind.
+    lines: IdMap<QueueId, Line>,
+    /// The sources that have unrouted messages, and do not await their window.
+    turns: VecDeque<QueueId>,
+    /// These two are the sums over the lines, and `window_bytes` bounds each.
+    unrouted_bytes: usize,
+    sent_bytes: usize,
     window_bytes: usize,
     /// Set once the shard has told the others that it will send nothing more.
     is_halted: bool,
@@ -19,18 +37,29 @@ pub(in crate::shard) struct Forwards {
 
 impl Forwards {
     pub(super) fn new(window_bytes: usize) -> Self {
-        let (fresh, unrouted) = Default::default();
-        Self { fresh, unrouted, unrouted_bytes: 0, sent_bytes: 0, window_bytes, is_halted: false }
+        Self { window_bytes, ..Self::default() }
     }
 
-    /// How many more bytes of messages it takes from queues.
+    /// How many more bytes of messages it takes from all queues together.
     #[inline]
     pub(super) fn room_bytes(&self) -> usize {
-        if self.is_halted {
-            0
-        } else {
-            self.window_bytes.saturating_sub(self.unrouted_bytes + self.sent_bytes)
-        }
+        if self.is_halted { 0 } else { self.window_bytes.saturating_sub(self.unrouted_bytes) }
+    }
+
+    /// How many of those it takes from one.
+    #[inline]
+    pub(super) fn room_bytes_for(&self, source: QueueId) -> usize {
+        self.room_bytes().saturating_sub(self.unrouted_bytes_of(source)).div_ceil(2)
+    }
+
+    #[inline]
+    fn unrouted_bytes_of(&self, source: QueueId) -> usize {
+        self.lines.get(&source).map_or(0, |line| line.unrouted_bytes)
+    }
+
+    /// Whether the queue that is acting has messages here that are yet to be routed.
+    pub(super) fn has_unrouted(&self, source: QueueId) -> bool {
+        !self.fresh.is_empty() || self.unrouted_bytes_of(source) > 0
     }
 
     /// [`Forwards::take_fresh`] must follow.
@@ -42,40 +71,73 @@ impl Forwards {
     #[inline]
     pub(super) fn take_fresh(&mut self) {
         if !self.fresh.is_empty() {
-            self.unrouted_bytes +=
-                self.fresh.iter().map(|it| it.batch.frames().len()).sum::<usize>();
-            self.unrouted.extend(self.fresh.drain(..));
+            for forward in std::mem::take(&mut self.fresh) {
+                self.count_in(&forward).push_back(forward);
+            }
         }
     }
 
-    pub(super) fn is_empty(&self) -> bool {
-        self.unrouted.is_empty()
+    /// Returns the line to which the caller must add it.
+    fn count_in(&mut self, forward: &Forward) -> &mut VecDeque<Forward> {
+        let line = self.lines.entry(forward.source.id).or_default();
+        if line.unrouted.is_empty() {
+            self.turns.push_back(forward.source.id);
+        }
+        line.unrouted_bytes += forward.batch.frames().len();
+        self.unrouted_bytes += forward.batch.frames().len();
+        &mut line.unrouted
     }
 
-    /// Whether it has messages to route, and the window to send them.
+    pub(super) fn is_empty(&self) -> bool {
+        self.unrouted_bytes == 0
+    }
+
+    /// Whether it is some source's turn, and the window is open.
     #[inline]
     pub(in crate::shard) fn has_next(&self) -> bool {
-        !self.is_empty() && self.sent_bytes < self.window_bytes && !self.is_halted
+        !self.turns.is_empty() && self.sent_bytes < self.window_bytes && !self.is_halted
     }
 
-    pub(in crate::shard) fn pop(&mut self) -> Forward {
-        let forward = self.unrouted.pop_front().expect("it has a next");
+    /// The next batch of the source whose turn it is, unless that has used its part of the window.
+    pub(super) fn pop(&mut self) -> Option<Forward> {
+        let source = self.turns.pop_front().expect("it has a next");
+        let line = self.lines.get_mut(&source).expect("a turn goes with a line");
+        if line.sent_bytes >= self.window_bytes - self.sent_bytes {
+            line.awaits_window = true;
+            return None;
+        }
+        let forward = line.unrouted.pop_front().expect("an empty line has no turn");
+        line.unrouted_bytes -= forward.batch.frames().len();
         self.unrouted_bytes -= forward.batch.frames().len();
-        forward
+        if !line.unrouted.is_empty() {
+            self.turns.push_back(source);
+        } else if line.sent_bytes == 0 {
+            self.lines.remove(&source);
+        }
+        Some(forward)
     }
 
     /// Takes back the part that one turn had no time for.
     pub(in crate::shard) fn put_back(&mut self, rest: Forward) {
-        self.unrouted_bytes += rest.batch.frames().len();
-        self.unrouted.push_front(rest);
+        self.count_in(&rest).push_front(rest);
     }
 
-    pub(in crate::shard) fn take_window(&mut self, bytes: usize) {
-        self.sent_bytes += bytes;
+    pub(in crate::shard) fn take_window(&mut self, source: QueueId, bytes: usize) {
+        if bytes > 0 {
+            self.lines.entry(source).or_default().sent_bytes += bytes;
+            self.sent_bytes += bytes;
+        }
     }
 
-    pub(in crate::shard) fn return_window(&mut self, bytes: usize) {
+    pub(in crate::shard) fn return_window(&mut self, source: QueueId, bytes: usize) {
         self.sent_bytes = self.sent_bytes.strict_sub(bytes);
+        let Some(line) = self.lines.get_mut(&source) else { return assert_eq!(bytes, 0) };
+        line.sent_bytes = line.sent_bytes.strict_sub(bytes);
+        if std::mem::take(&mut line.awaits_window) {
+            self.turns.push_back(source);
+        } else if line.sent_bytes == 0 && line.unrouted.is_empty() {
+            self.lines.remove(&source);
+        }
     }
 
     pub(in crate::shard) fn halt(&mut self) {
@@ -84,5 +146,55 @@ impl Forwards {
 
     pub(super) fn used_bytes(&self) -> usize {
         self.sent_bytes + self.unrouted_bytes
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::base::ids::LaneId;
+    use crate::command::SeqRange;
+    use crate::message::tests::batch_of;
+    use crate::queue::{ForwardCause, OutgoingRange};
+    use crate::topology::QueueDef;
+
+    const BUSY: QueueId = QueueId(1);
+    const OTHER: QueueId = QueueId(2);
+
+    fn add(forwards: &mut Forwards, id: QueueId) {
+        let range = SeqRange { lane: LaneId(0), seqs: 0..1, body_bytes: 1 };
+        forwards.fresh().push(Forward {
+            source: QueueDef { id, ..QueueDef::default() }.into(),
+            outgoing: OutgoingRange::new(range, ForwardCause::DelayEnded, 0),
+            batch: batch_of(&["a"]),
+        });
+        forwards.take_fresh();
+    }
+
+    fn next(forwards: &mut Forwards) -> Option<QueueId> {
+        forwards.pop().map(|it| it.source.id)
+    }
+
+    #[test]
+    fn a_source_with_a_full_line_leaves_room_and_every_second_turn_to_another() {
+        let forwards = &mut Forwards::new(10_000);
+        while forwards.room_bytes_for(BUSY) > 0 {
+            add(forwards, BUSY);
+        }
+        assert!(forwards.room_bytes_for(OTHER) > 2000);
+        add(forwards, OTHER);
+        assert_eq!([(); 3].map(|()| next(forwards).unwrap()), [BUSY, OTHER, BUSY]);
+    }
+
+    #[test]
+    fn a_source_that_has_half_of_the_window_waits_and_another_does_not() {
+        let forwards = &mut Forwards::new(10_000);
+        forwards.take_window(BUSY, 5000);
+        [BUSY, OTHER].into_iter().for_each(|id| add(forwards, id));
+        assert_eq!([next(forwards), next(forwards)], [None, Some(OTHER)]);
+        assert!(!forwards.has_next());
+        forwards.return_window(BUSY, 5000);
+        assert_eq!(next(forwards), Some(BUSY));
+        assert!(forwards.lines.is_empty());
     }
 }

@@ -13,7 +13,7 @@ use crate::base::settings::Budget;
 use crate::command::outbox::Outbox;
 use crate::command::{Command, Enqueue, Offer, ToCatalog, ToQueue, ToSession, ToShard};
 use crate::message::Batch;
-use crate::queue::{self, IncomingBatch, LateConfirm, Queue};
+use crate::queue::{self, Forward, IncomingBatch, LateConfirm, Queue};
 use crate::session::Context;
 use crate::stats::Activity;
 use crate::store::{Job, MemoryCharge, Store};
@@ -74,6 +74,11 @@ impl Queues {
         &mut self.forwards
     }
 
+    /// See [`Forwards::pop`]. The source is advanced, as its line has room again.
+    pub(super) fn pop_forward(&mut self) -> Option<Forward> {
+        self.forwards.pop().inspect(|forward| self.table.touch(forward.source.id))
+    }
+
     /// Lets a queue act, if it is there, and has it advanced later in this turn.
     #[inline]
     pub(super) fn act<T>(
@@ -100,14 +105,18 @@ impl Queues {
                 now_ms: cx.now_ms,
                 outbox: &mut cx.outbox,
                 store: &mut self.store,
-                forward_room_bytes: self.forwards.room_bytes(),
+                forward_room_bytes: self.forwards.room_bytes_for(id),
                 forwards: self.forwards.fresh(),
                 late_confirms: &mut self.late_confirms,
                 after_sync: self.admission.after_sync(),
                 is_stopping: self.is_stopping,
                 budget,
             };
-            (call(queue, &mut cx), cx.budget)
+            let (outcome, mut budget) = (call(queue, &mut cx), cx.budget);
+            if budget.awaits_forward_room() && self.forwards.has_unrouted(id) {
+                budget.stop_awaiting_forward_room();
+            }
+            (outcome, budget)
         });
         self.forwards.take_fresh();
         if !self.late_confirms.is_empty() {

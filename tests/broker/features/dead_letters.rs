@@ -181,3 +181,45 @@ fn a_dead_letter_reaches_a_direct_reply_address() {
     client.reject(&client.get("jobs").unwrap(), false);
     assert_eq!(requester.delivery().body, b"no");
 }
+
+#[test]
+fn at_least_once_waits_through_a_restart_without_its_policy() {
+    let mut broker = Broker::start();
+    let client = broker.client();
+    let definition = serde_json::json!({
+        "dead-letter-exchange": "later",
+        "dead-letter-strategy": "at-least-once",
+        "overflow": "reject-publish",
+        "message-ttl": 0,
+    });
+    let policy = serde_json::json!({"pattern": "jobs", "definition": definition});
+    broker.api().put("policies/%2F/safe", policy.clone());
+    client.declare("jobs", [("x-queue-type", word("quorum"))]);
+    client.publish("", "jobs", persistent(), ["a", "b"]);
+    assert_eq!(broker.api().status("DELETE", "policies/%2F/safe"), 204);
+
+    broker.stop();
+    broker.restart(2);
+    let client = broker.client();
+    assert_eq!(client.count("jobs"), Some(0));
+    broker.api().put("policies/%2F/safe", policy);
+    client.exchange_into_queue("later", "fanout", arguments([]));
+    client.await_count("later", 2);
+}
+
+#[test]
+fn at_least_once_waits_for_a_route_behind_a_deduplicating_exchange() {
+    let broker = Broker::start();
+    let (client, deduplication) = (broker.client(), ("x-message-deduplication", true.into()));
+    client.try_exchange("once", "direct", arguments([deduplication])).unwrap();
+    client.queue("dead");
+    client.declare("jobs", at_least_once("once"));
+    client.publish("", "jobs", persistent(), ["a"]);
+    // A later dead letter that has a route gives the first the time to find none.
+    client.declare("other", at_least_once("once"));
+    client.bind("dead", "once", "other");
+    client.publish("", "other", persistent(), ["b"]);
+    client.await_count("dead", 1);
+    client.bind("dead", "once", "jobs");
+    client.await_count("dead", 2);
+}

@@ -99,3 +99,39 @@ fn a_delayed_message_waits_for_room_in_its_queue() {
     bodies.sort();
     assert_eq!(bodies, ["a", "b", "c", "d"]);
 }
+
+/// The deduplicating fanout "once", with a queue of its name and the queue "full", which is full.
+fn with_one_full_queue(client: &Client) {
+    client.exchange_into_queue(
+        "once",
+        "fanout",
+        arguments([("x-message-deduplication", true.into())]),
+    );
+    with_limit(client, "full", "classic", "reject-publish");
+    client.publish("", "full", persistent(), ["x", "y"]);
+    client.bind("full", "once", "");
+}
+
+#[test]
+fn a_resent_id_reaches_only_the_queue_that_refused_it() {
+    let broker = Broker::start();
+    let client = broker.client();
+    with_one_full_queue(&client);
+    (0..3).for_each(|_| assert_eq!(client.offer("once", "", &["a"]), [false]));
+    client.purge("full");
+    (0..2).for_each(|_| assert_eq!(client.offer("once", "", &["a"]), [true]));
+    assert_eq!(texts(&client.drain("once")), ["a"]);
+    assert_eq!(texts(&client.drain("full")), ["a"]);
+}
+
+#[test]
+fn a_dead_letter_that_one_queue_of_a_deduplicating_exchange_refuses_reaches_each_once() {
+    let broker = Broker::start();
+    let client = broker.client();
+    with_one_full_queue(&client);
+    client.declare("jobs", super::dead_letters::at_least_once("once"));
+    client.publish("", "jobs", persistent(), ["a"]);
+    client.await_count("once", 1);
+    assert_eq!(client.read(client.consume("full", 0), 3, text), ["x", "y", "a"]);
+    assert_eq!(texts(&client.drain("once")), ["a"]);
+}

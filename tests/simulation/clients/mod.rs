@@ -1,6 +1,7 @@
 //! What clients do. Each is a task that speaks AMQP through a [`Channel`].
 
 pub mod admin;
+mod copies;
 mod lifetimes;
 pub mod model;
 pub mod operator;

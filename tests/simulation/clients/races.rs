@@ -10,7 +10,8 @@ use leveret::message::Table;
 use leveret::protocol::amqp091::codec::method::*;
 
 use super::{
-    ClientResult, admin, expect_justified_close, lifetimes, queue_exists, unless_closed, vhosts,
+    ClientResult, admin, copies, expect_justified_close, lifetimes, queue_exists, unless_closed,
+    vhosts,
 };
 use crate::channel::{Addressing, Channel, Mode};
 use crate::connection::{ClientError, Connection};
@@ -26,7 +27,7 @@ pub async fn race(sim: Rc<Sim>) -> ClientResult {
     for _ in 0..sim.log_uniform(8) {
         let name = format!("race-{}", sim.serial());
         sim.history.borrow_mut().race_queues.push(name.clone());
-        let outcome = match sim.number(0..=14) {
+        let outcome = match sim.number(0..=15) {
             _ if !sim.is_load_on.get() => break,
             0 => publish_during_creation(&sim, &name).await,
             1 => cancel_last_consumer(&sim, &name).await,
@@ -38,6 +39,7 @@ pub async fn race(sim: Rc<Sim>) -> ClientResult {
             7 => vhosts::create_use_and_delete(&sim, &name).await,
             8 | 9 => until_stop(&sim, lifetimes::end_with_dead_letters(&sim, &name)).await,
             10 => until_stop(&sim, lifetimes::fill_through_exchange(&sim, &name)).await,
+            11 => until_stop(&sim, copies::refuse_in_part(&sim, &name)).await,
             _ => race_on_shared_names(&sim).await,
         };
         expect_justified_close(outcome);

@@ -1,30 +1,31 @@
-//! Messages that their targets have refused, and when each is offered again.
+//! Messages that wait for the same thing, and when each is offered again.
 //!
-//! They are offered in rounds, oldest first. A round is small until the targets take what it
-//! offers, so a million messages that wait for a full queue cost no more than a hundred do. After
-//! a round of which nothing was taken comes a sweep: a round that tries messages further back,
-//! which may be bound for other queues.
+//! They are offered in rounds, oldest first. A round is one message until the targets take it, so a
+//! million messages that wait for a full queue cost no more than ten do. After a round of which
+//! nothing was taken comes a sweep: a round that tries messages further back. It is narrow, as those
+//! differ only in size, unless they may be bound for other queues than the first.
 //!
 //! For example, 5,000 small messages wait for a full queue:
 //!
 //! | Offered | Taken | What follows |
 //! |---|---|---|
-//! | 0..64 | none | a sweep, at once |
-//! | 64..1088, a sweep | none | a pause of 10 ms, which doubles each time up to a second |
-//! | 0..64 | none | a sweep, at once |
-//! | 1088..2112, a sweep | none | a pause of 20 ms, in which the queue is drained |
-//! | 0..64 | all | at once, a round twice as large as what was taken |
-//! | 64..192 | all | the same, until none is left |
+//! | 0..1 | none | a sweep, at once |
+//! | 1..9, a sweep | none | a pause of 10 ms, which doubles each time up to a second |
+//! | 0..1 | none | a sweep, at once |
+//! | 9..17, a sweep | none | a pause of 20 ms, in which the queue is drained |
+//! | 0..1 | all | at once, a round twice as large as what was taken |
+//! | 1..3 | all | the same, until none is left |
 
 use std::collections::BTreeMap;
 
-use super::forward::OutgoingRange;
 use crate::base::limits::{KIB, REOFFER_PAUSE_MAX_MS, REOFFER_PAUSE_MIN_MS};
+use crate::queue::forward::OutgoingRange;
 
 /// How many messages a round offers at least and at most, and how many a sweep does.
-const ROUND_MIN: u64 = 64;
+const ROUND_MIN: u64 = 1;
 const ROUND_MAX: u64 = 16 * 1024;
-const SWEEP: u64 = 1024;
+const NARROW_SWEEP: u64 = 8;
+const WIDE_SWEEP: u64 = 1024;
 /// A larger message counts as several towards the size of a round.
 const MESSAGE_BYTES: u64 = 4 * KIB as u64;
 
@@ -35,7 +36,7 @@ struct Round {
     taken: u64,
 }
 
-pub(super) struct Reoffers {
+pub(super) struct Group {
     /// The messages that are not in the present round, by their position.
     waiting: BTreeMap<u64, OutgoingRange>,
     /// The waiting messages, and those of the round that have not been answered.
@@ -45,11 +46,13 @@ pub(super) struct Reoffers {
     is_sweep_next: bool,
     /// The position at which the next sweep begins.
     sweep_position: u64,
+    /// How many more messages are swept widely.
+    wide_count: u64,
     pause_ms: u64,
     due_ms: u64,
 }
 
-impl Reoffers {
+impl Group {
     pub(super) fn new(now_ms: u64) -> Self {
         Self {
             waiting: BTreeMap::new(),
@@ -58,6 +61,7 @@ impl Reoffers {
             round_size: ROUND_MIN,
             is_sweep_next: false,
             sweep_position: 0,
+            wide_count: 0,
             pause_ms: REOFFER_PAUSE_MIN_MS,
             due_ms: now_ms + REOFFER_PAUSE_MIN_MS,
         }
@@ -67,9 +71,17 @@ impl Reoffers {
         self.count
     }
 
+    pub(super) fn range_count(&self) -> usize {
+        self.waiting.len()
+    }
+
+    /// Has the sweeps be wide until they have tried each message once.
+    pub(super) fn widen_sweeps(&mut self) {
+        self.wide_count = self.count;
+    }
+
     pub(super) fn add(&mut self, mut outgoing: OutgoingRange) {
         self.count += outgoing.range.count();
-        outgoing.is_reoffer = true;
         let end = outgoing.position + outgoing.range.count();
         if self.waiting.get(&end).is_some_and(|next| outgoing.absorb(next)) {
             self.waiting.remove(&end);
@@ -85,11 +97,12 @@ impl Reoffers {
         (self.round.is_none() && !self.waiting.is_empty()).then_some(self.due_ms)
     }
 
-    /// Returns what is to be offered. Each message must be reported to [`Reoffers::note_answered`].
+    /// Returns what is to be offered. Each message must be reported to [`Group::note_answered`].
     pub(super) fn begin_round(&mut self, now_ms: u64) -> Vec<OutgoingRange> {
         let is_sweep = std::mem::take(&mut self.is_sweep_next);
+        let sweep_size = if self.wide_count > 0 { WIDE_SWEEP } else { NARROW_SWEEP };
         let (mut position, size) =
-            if is_sweep { (self.sweep_position, SWEEP) } else { (0, self.round_size) };
+            if is_sweep { (self.sweep_position, sweep_size) } else { (0, self.round_size) };
         let (mut offers, mut offered, mut room) = (Vec::new(), 0, size);
         while room > 0
             && let Some(mut first) = self.take_from(position)
@@ -106,6 +119,7 @@ impl Reoffers {
         }
         let has_more = self.waiting.last_key_value().is_some_and(|(&last, _)| last >= position);
         if is_sweep {
+            self.wide_count = self.wide_count.saturating_sub(offered);
             self.sweep_position = if has_more { position } else { 0 };
         } else {
             self.sweep_position = self.sweep_position.max(position);
@@ -146,6 +160,8 @@ impl Reoffers {
         };
         self.due_ms = now_ms;
         if round.taken > 0 {
+            // More like those that a sweep has found may lie behind them.
+            self.wide_count += if round.is_sweep { round.taken } else { 0 };
             self.pause_ms = REOFFER_PAUSE_MIN_MS;
         }
         match (round.is_sweep, round.taken) {
@@ -170,19 +186,15 @@ mod tests {
     use crate::command::SeqRange;
     use crate::queue::ForwardCause;
 
-    fn refused(count: u64, message_bytes: u64) -> Reoffers {
+    fn refused(count: u64, message_bytes: u64) -> Group {
         let range = SeqRange { lane: LaneId(0), seqs: 0..count, body_bytes: count * message_bytes };
-        let (cause, mut refused) = (ForwardCause::DelayEnded, Reoffers::new(0));
+        let (cause, mut refused) = (ForwardCause::DelayEnded, Group::new(0));
         refused.add(OutgoingRange::new(range, cause, 0));
         refused
     }
 
     /// Runs the rounds that are due by `until_ms`. Returns how many were offered, and which taken.
-    fn offer(
-        refused: &mut Reoffers,
-        until_ms: u64,
-        takes: impl Fn(u64) -> bool,
-    ) -> (u64, Vec<u64>) {
+    fn offer(refused: &mut Group, until_ms: u64, takes: impl Fn(u64) -> bool) -> (u64, Vec<u64>) {
         let (mut offered, mut taken) = (0, Vec::new());
         while let Some(now_ms) = refused.due_ms().filter(|&ms| ms <= until_ms) {
             for mut outgoing in refused.begin_round(now_ms) {
@@ -199,9 +211,9 @@ mod tests {
     }
 
     #[test]
-    fn a_full_target_is_offered_about_a_thousand_a_second_however_many_wait() {
+    fn a_full_target_is_offered_about_ten_a_second_however_many_wait() {
         let refused = &mut refused(1_000_000, 100);
-        assert!(offer(refused, 10_000, |_| false).0 < 20_000);
+        assert!(offer(refused, 10_000, |_| false).0 < 200);
         assert_eq!((refused.count(), refused.waiting.len()), (1_000_000, 1));
     }
 
@@ -226,6 +238,7 @@ mod tests {
     #[test]
     fn messages_that_nobody_takes_do_not_hold_up_the_others_for_ever() {
         let refused = &mut refused(5000, 100);
+        refused.widen_sweeps();
         assert_eq!(offer(refused, 5000, |position| position >= 4000).1.len(), 1000);
     }
 }
