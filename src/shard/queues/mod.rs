@@ -16,7 +16,7 @@ use crate::command::{
     Command, Enqueue, Offer, Outcome, Settlement, ToCatalog, ToQueue, ToSession, ToShard,
 };
 use crate::message::Batch;
-use crate::queue::{self, IncomingBatch, LateConfirm, Queue};
+use crate::queue::{self, Forward, IncomingBatch, LateConfirm, Queue};
 use crate::session::Context;
 use crate::stats::Activity;
 use crate::store::{Job, MemoryCharge, Store};
@@ -77,6 +77,11 @@ impl Queues {
         &mut self.forwards
     }
 
+    /// See [`Forwards::pop`]. The source is advanced, as its line has room again.
+    pub(super) fn pop_forward(&mut self) -> Option<Forward> {
+        self.forwards.pop().inspect(|forward| self.table.touch(forward.source.id))
+    }
+
     /// Lets a queue act, if it is there, and has it advanced later in this turn.
     #[inline]
     pub(super) fn act<T>(
@@ -104,7 +109,7 @@ impl Queues {
                 time_history: &cx.time_history,
                 outbox: &mut cx.outbox,
                 store: &mut self.store,
-                forward_room_bytes: self.forwards.room_bytes(),
+                forward_room_bytes: self.forwards.room_bytes_for(id),
                 forwards: self.forwards.fresh(),
                 late_confirms: &mut self.late_confirms,
                 after_sync: self.admission.after_sync(),
@@ -112,7 +117,11 @@ impl Queues {
                 is_disk_full: cx.gauges.is_disk_full(),
                 budget,
             };
-            (call(queue, &mut cx), cx.budget)
+            let (outcome, mut budget) = (call(queue, &mut cx), cx.budget);
+            if budget.awaits_forward_room() && self.forwards.has_unrouted(id) {
+                budget.stop_awaiting_forward_room();
+            }
+            (outcome, budget)
         });
         self.forwards.take_fresh();
         if !self.late_confirms.is_empty() {

@@ -10,7 +10,7 @@ use leveret::message::Table;
 use leveret::protocol::amqp091::codec::method::*;
 
 use super::{
-    ClientResult, admin, endings, expect_justified_close, lifetimes, queue_exists, unless_closed,
+    ClientResult, admin, copies, endings, expect_justified_close, lifetimes, queue_exists, unless_closed,
     vhosts,
 };
 use crate::channel::{Addressing, Channel, Mode};
@@ -27,7 +27,7 @@ pub async fn race(sim: Rc<Sim>) -> ClientResult {
     for _ in 0..sim.log_uniform(8) {
         let name = format!("race-{}", sim.serial());
         sim.history.borrow_mut().race_queues.push(name.clone());
-        let outcome = match sim.number(0..=17) {
+        let outcome = match sim.number(0..=18) {
             _ if !sim.is_load_on.get() => break,
             0 => publish_during_creation(&sim, &name).await,
             1 => cancel_last_consumer(&sim, &name).await,
@@ -40,6 +40,7 @@ pub async fn race(sim: Rc<Sim>) -> ClientResult {
             8 | 9 => until_stop(&sim, lifetimes::end_with_dead_letters(&sim, &name)).await,
             10 => until_stop(&sim, lifetimes::fill_through_exchange(&sim, &name)).await,
             11..=13 => endings::publish_during_delete(&sim, &name).await,
+            14 => until_stop(&sim, copies::refuse_in_part(&sim, &name)).await,
             _ => race_on_shared_names(&sim).await,
         };
         expect_justified_close(outcome);
