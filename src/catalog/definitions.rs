@@ -7,6 +7,7 @@ use std::collections::BTreeSet;
 use std::{fmt, io};
 
 use super::bindings::Bindings;
+use super::placement::Dealer;
 use super::stored::{self, Record, Storage, Write};
 use crate::base::error::{Error, ErrorKind};
 use crate::base::ids::{ConnectionAddr, IdMap, Name, QueueId, ShardId};
@@ -24,8 +25,7 @@ pub(super) struct Definitions {
     weight_max_bytes: usize,
     /// Queues and exchanges draw their ids from this counter. A rollback does not set it back.
     next_id: u64,
-    /// The shard that got the last queue which could go anywhere.
-    last_shard: u16,
+    dealer: Dealer,
     /// The changes that the shards have not been sent, and the writes that are not committed.
     changes: Vec<Change>,
     writes: Vec<Write>,
@@ -49,7 +49,7 @@ impl Definitions {
             weight_bytes: 0,
             weight_max_bytes: usize::MAX,
             next_id: 1,
-            last_shard: 0,
+            dealer: Dealer::new(shards),
             changes: Vec::new(),
             writes: Vec::new(),
         }
@@ -132,10 +132,9 @@ impl Definitions {
         id < self.next_id
     }
 
-    /// Chooses the shard for a queue, round robin.
+    /// Chooses the shard for a queue that could go anywhere.
     pub(super) fn next_shard(&mut self) -> ShardId {
-        self.last_shard = (self.last_shard + 1) % self.shards;
-        ShardId(self.last_shard)
+        self.dealer.next_shard()
     }
 
     /// Adds the policies that apply to a queue, which are not stored with it.

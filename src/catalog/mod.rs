@@ -10,6 +10,7 @@ mod definitions;
 mod delete;
 mod edit;
 mod migrations;
+mod placement;
 mod quotas;
 mod stored;
 #[cfg(test)]

@@ -3,6 +3,7 @@
 use std::io;
 
 use serde::Serialize;
+use serde::de::DeserializeOwned;
 
 use crate::base::ids::{ExchangeId, Name, QueueId};
 use crate::topology::{BindingDef, Change, Destination, Entity, Topology};
@@ -40,6 +41,28 @@ fn encode(value: &impl Serialize) -> Vec<u8> {
     postcard::to_stdvec(value).expect("definitions are plain data")
 }
 
+/// A value begins with this and its version. No value of format 1 does, because each begins with a
+/// number, and postcard never spells zero in two bytes.
+const VERSION_MARK: [u8; 2] = [0x80, 0];
+/// To add a field to a definition, raise this, and have [`decode_value`] read the earlier versions
+/// as types without the field. Values need no rewrite. A binding's key must keep its bytes.
+const VALUE_VERSION: u8 = 1;
+
+fn encode_value(value: &impl Serialize) -> Vec<u8> {
+    [&VERSION_MARK[..], &[VALUE_VERSION], &encode(value)].concat()
+}
+
+fn decode_value<T: DeserializeOwned>(value: &[u8]) -> io::Result<T> {
+    // A value of format 1 has no mark, and the fields of version 1.
+    match value.strip_prefix(&VERSION_MARK).and_then(<[u8]>::split_first).unwrap_or((&1, value)) {
+        (1, fields) => postcard::from_bytes(fields).map_err(io::Error::other),
+        (version, _) => Err(io::Error::other(format!(
+            "it has a definition of version {version}, and this leveret reads only up to \
+             {VALUE_VERSION}; use a newer one"
+        ))),
+    }
+}
+
 /// One stored entry, decoded.
 pub(super) enum Record {
     /// The id that the next queue or exchange gets.
@@ -52,15 +75,15 @@ pub(super) fn scan(storage: &mut impl Storage, mut visit: impl FnMut(Record)) ->
     let next_id_key = encode(&Key::NextId);
     storage.scan(|key, value| {
         let record = match key == next_id_key {
-            true => postcard::from_bytes(value).map(Record::NextId),
-            false => postcard::from_bytes(value).map(Record::Entity),
+            true => decode_value(value).map(Record::NextId),
+            false => decode_value(value).map(Record::Entity),
         };
-        record.map(&mut visit).map_err(io::Error::other)
+        record.map(&mut visit)
     })
 }
 
 pub(super) fn write_next_id(id: u64) -> Write {
-    Write { key: encode(&Key::NextId), value: Some(encode(&id)) }
+    Write { key: encode(&Key::NextId), value: Some(encode_value(&id)) }
 }
 
 /// The write that stores a change which `topology` has not had yet, unless the change is transient.
@@ -93,7 +116,28 @@ pub(super) fn write_for(change: &Change, topology: &Topology) -> Option<Write> {
         }
     };
     is_stored.then(|| {
-        let value = (!matches!(change, Change::Remove(_))).then(|| encode(entity));
+        let value = (!matches!(change, Change::Remove(_))).then(|| encode_value(entity));
         Write { key: encode(&key), value }
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_value_is_read_with_its_version_or_as_format_1_wrote_it() {
+        assert_eq!(encode_value(&7u64), [0x80, 0, 1, 7]);
+        for id in [0, 1, 127, 128, 256, 1 << 14, u64::MAX] {
+            for value in [encode(&id), encode_value(&id)] {
+                assert_eq!(decode_value::<u64>(&value).unwrap(), id);
+            }
+        }
+    }
+
+    #[test]
+    fn a_value_of_a_later_version_is_refused_and_not_misread() {
+        let refusal = decode_value::<u64>(&[0x80, 0, VALUE_VERSION + 1, 7]).unwrap_err();
+        assert!(refusal.to_string().contains("use a newer one"));
+    }
 }

@@ -29,7 +29,8 @@ pub(super) fn run(arguments: Arguments) -> Result<ExitCode> {
         true => DataFolder::open_to_repair(&path)?,
         false => DataFolder::open_to_read(&path)?,
     };
-    let (catalog, topology) = Catalog::open(&mut folder.catalog_copy()?, 1, &Default::default())
+    let mut stored = folder.catalog_copy()?;
+    let (catalog, topology) = Catalog::open(&mut stored, 1, &Default::default())
         .with_context(|| format!("cannot load the catalog in {}", path.display()))?;
     let findings = store::check(&mut &folder, |queue| catalog.placement(queue))
         .with_context(|| format!("cannot check {}", path.display()))?;
@@ -39,15 +40,24 @@ pub(super) fn run(arguments: Arguments) -> Result<ExitCode> {
     });
     let mut report = String::new();
     describe(&findings, queues.collect(), &mut report)?;
+    if let Some(fault) = stored.fault() {
+        writeln!(report, "{fault}. The catalog's other copy is sound, so nothing of it is lost.")?;
+    }
 
     let mut out = std::io::stdout().lock();
     write!(out, "{report}")?;
-    if findings.faults.is_empty() {
+    if arguments.repair && stored.fault().is_some() {
+        folder.mend_catalog()?;
+        writeln!(out, "Mended the catalog.")?;
+    }
+    if findings.faults.is_empty() && stored.fault().is_none() {
         writeln!(out, "No damage found.")?;
     } else if arguments.repair {
-        store::repair(&mut &folder, findings, &report).context("cannot repair the folder")?;
-        let aside = folder.aside();
-        writeln!(out, "Repaired. The damaged bytes and this report are in {}.", aside.display())?;
+        if !findings.faults.is_empty() {
+            store::repair(&mut &folder, findings, &report).context("cannot repair the folder")?;
+            let aside = folder.aside();
+            writeln!(out, "Repaired. The damaged bytes and this report are in {}.", aside.display())?;
+        }
     } else {
         writeln!(out, "Nothing was changed. `leveret check --repair` keeps all that is sound.")?;
         return Ok(ExitCode::FAILURE);

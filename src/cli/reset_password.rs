@@ -23,7 +23,7 @@ pub(super) struct Arguments {
 pub(super) fn run(Arguments { user, data }: Arguments) -> Result<ExitCode> {
     let path = data.path()?;
     // Opening would create a catalog, and the operator would think that the broker's was changed.
-    ensure!(path.join("catalog.redb").exists(), "{} is not a broker's data folder", path.display());
+    ensure!(DataFolder::has_catalog(&path)?, "{} is not a broker's data folder", path.display());
     let mut storage = Arc::new(DataFolder::open(&path)?).catalog()?;
     // A first start that was cut short leaves an empty catalog, which must not gain a guest here.
     let defaults = Defaults { user: None, ..Defaults::default() };

@@ -10,9 +10,9 @@ use anyhow::{Context, Result, ensure};
 use bytes::Bytes;
 use rustix::fs::{Advice, fadvise};
 
-use super::database::{Database, DatabaseCopy};
+use super::database::{self, Database, DatabaseCopy};
 use super::disk_space::DiskSpace;
-use super::files::{make_private_folder, private_file, write_atomically};
+use super::files::{DAMAGED_FOLDER, make_private_folder, private_file, write_atomically};
 use super::folder_lock::FolderLock;
 use crate::store::{FileName, Folder, Repairable};
 
@@ -20,7 +20,6 @@ use crate::store::{FileName, Folder, Repairable};
 /// to format 1, so a folder needs no conversion.
 const FORMAT_VERSION: u32 = 2;
 const FORMAT_FILE: &str = "format";
-const CATALOG_FILE: &str = "catalog.redb";
 const MESSAGES_FOLDER: &str = "messages";
 
 /// A data folder that this process has locked.
@@ -69,16 +68,6 @@ fn check_owner(root: &Path) -> Result<()> {
         "it belongs to user {owner}, who could not open what root writes; run this with `sudo -u '#{owner}'`"
     );
     Ok(())
-}
-
-/// redb writes its file's first bytes last, and refuses a file whose creation was interrupted.
-fn has_catalog(path: &Path) -> io::Result<bool> {
-    let mut magic = Vec::new();
-    match File::open(path) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(false),
-        file => file?.take(4).read_to_end(&mut magic)?,
-    };
-    Ok(magic.iter().any(|&byte| byte != 0))
 }
 
 /// Writes the `format` file into a new folder, of whose path the last `created` parts are new.
@@ -153,7 +142,7 @@ impl DataFolder {
 
     /// Where a repair puts the damaged bytes that it takes out.
     pub fn aside(&self) -> PathBuf {
-        self.root.join("damaged")
+        self.root.join(DAMAGED_FOLDER)
     }
 
     pub fn root(&self) -> &Path {
@@ -163,15 +152,13 @@ impl DataFolder {
     /// Opens the catalog. A new one is made only in a folder without messages, as they would
     /// belong to none of its queues.
     pub fn catalog(&self) -> Result<Database> {
-        let path = self.root.join(CATALOG_FILE);
-        if !has_catalog(&path).with_context(|| format!("cannot read {}", path.display()))? {
+        if !database::exists(&self.root)? {
             ensure!(
                 self.message_files()?.is_empty(),
-                "{} is missing, and without it the messages beside it belong to no queue; restore it from a backup, or move the folder away to start afresh",
-                path.display()
+                "both copies of the catalog in {} are missing, and without it the messages belong to no queue; restore the folder from a backup, or move it away to start afresh",
+                self.root.display()
             );
-            private_file().truncate(true).open(&path)?;
-            self.lock.folder().sync_all()?;
+            Database::create(&self.root).with_context(|| self.cannot("make"))?;
         }
         // The reserve is made after the first journals, so a folder that has one has had journals.
         ensure!(
@@ -179,18 +166,30 @@ impl DataFolder {
             "the journals in {} are missing; restore them from a backup, or go on without their messages by `leveret check --repair`",
             self.messages.display()
         );
-        let file = private_file().open(&path);
-        let file = file.with_context(|| format!("cannot write {}", path.display()))?;
-        Ok(Database::new(file, self.space.clone(), self.lock.clone()))
+        self.database().with_context(|| self.cannot("load"))
     }
 
     /// The catalog, for reading only.
     pub fn catalog_copy(&self) -> Result<DatabaseCopy> {
-        let path = self.root.join(CATALOG_FILE);
-        let copy = fs::read(&path).map_err(Into::into).and_then(|bytes| DatabaseCopy::new(&bytes));
-        copy.with_context(|| {
-            format!("cannot read {}, which only a backup can replace", path.display())
-        })
+        DatabaseCopy::read(&self.root).with_context(|| self.cannot("load"))
+    }
+
+    /// Makes a damaged or missing copy of the catalog again from the other.
+    pub fn mend_catalog(&self) -> Result<()> {
+        self.database().and_then(|mut it| Ok(it.mend()?)).with_context(|| self.cannot("mend"))
+    }
+
+    /// Whether a broker has made its catalog in `root`.
+    pub fn has_catalog(root: &Path) -> Result<bool> {
+        database::exists(root)
+    }
+
+    fn database(&self) -> Result<Database> {
+        Database::open(&self.root, self.space.clone(), self.lock.clone())
+    }
+
+    fn cannot(&self, verb: &str) -> String {
+        format!("cannot {verb} the catalog in {}", self.root.display())
     }
 
     pub(super) fn space(&self) -> &DiskSpace {

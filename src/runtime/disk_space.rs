@@ -24,6 +24,10 @@ pub(super) struct DiskSpace {
     resizing: Mutex<()>,
 }
 
+pub(super) fn is_disk_full(error: &io::Error) -> bool {
+    matches!(error.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded)
+}
+
 impl DiskSpace {
     pub(super) fn of(root: &Path) -> io::Result<Self> {
         let (folder, reserve) = (File::open(root)?, root.join(RESERVE_FILE));
@@ -75,8 +79,7 @@ impl DiskSpace {
                 None => fs::remove_file(path),
             }
         };
-        matches!(error.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded)
-            && spend().is_ok()
+        is_disk_full(error) && spend().is_ok()
     }
 
     /// Repeats `call` while it finds the disk full and some of the reserve is left to free.

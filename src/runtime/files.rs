@@ -8,6 +8,9 @@ use std::path::Path;
 /// A file has this name until it is complete. The next write replaces one that a crash has left.
 const TEMPORARY_FILE: &str = "draft";
 
+/// Where repairs put what they take out.
+pub(super) const DAMAGED_FOLDER: &str = "damaged";
+
 /// Opens a file for reading and writing, and creates it if need be.
 pub(super) fn private_file() -> OpenOptions {
     let mut options = OpenOptions::new();

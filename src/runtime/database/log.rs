@@ -1,0 +1,171 @@
+//! The copy of the catalog that is a log of commits. It shares no code and no file with redb.
+//!
+//! A record is its body's length, a checksum of the body, and the body. The file has a header
+//! twice, then one commit that holds the whole catalog, then each later commit.
+//!
+//! The header vouches for the last commit that both copies have synced. So a log that ends before
+//! that commit is damaged, and whatever is unreadable after it is a write that a crash cut short.
+
+use std::fs::File;
+use std::io;
+use std::os::unix::fs::FileExt;
+use std::sync::Arc;
+
+use xxhash_rust::xxh3::xxh3_64;
+
+use super::commit::{Commit, Contents, Stamp};
+use crate::runtime::files::exit_if_sync_failed;
+
+pub(super) const FILE: &str = "catalog.log";
+
+const HEADER_BYTES: usize = 32;
+/// A log is rewritten when it has doubled and grown by this much, so that the cost for each
+/// commit does not depend on the size of the catalog, and a small one is seldom rewritten.
+const GROWTH_MIN_BYTES: u64 = 256 << 10;
+
+pub(super) struct Log {
+    file: Arc<File>,
+    /// Where the last whole commit ends.
+    length_bytes: u64,
+    rewrite_at_bytes: u64,
+}
+
+/// What a file holds.
+pub(super) struct Reading {
+    /// What the header says, if either of the two is sound.
+    pub(super) vouched: Option<Stamp>,
+    /// The log with the stamp of its last commit, or the damage.
+    pub(super) log: io::Result<(Log, Stamp)>,
+}
+
+fn record(body: &[u8]) -> Vec<u8> {
+    [&(body.len() as u64).to_le_bytes(), &xxh3_64(body).to_le_bytes(), body].concat()
+}
+
+/// The body of the record with which `bytes` begin, and what follows it.
+fn split_record(bytes: &[u8]) -> Option<(&[u8], &[u8])> {
+    let (length, rest) = split_number(bytes)?;
+    let (checksum, rest) = split_number(rest)?;
+    rest.split_at_checked(length.try_into().ok()?).filter(|(body, _)| xxh3_64(body) == checksum)
+}
+
+fn split_number(bytes: &[u8]) -> Option<(u64, &[u8])> {
+    bytes.split_first_chunk().map(|(number, rest)| (u64::from_le_bytes(*number), rest))
+}
+
+fn headers(stamp: Stamp) -> Vec<u8> {
+    record([stamp.catalog, stamp.commits].map(u64::to_le_bytes).as_flattened()).repeat(2)
+}
+
+fn read_header(bytes: &[u8], index: usize) -> Option<Stamp> {
+    let (body, _) = split_record(bytes.get(index * HEADER_BYTES..)?)?;
+    let (catalog, rest) = split_number(body)?;
+    Some(Stamp { catalog, commits: split_number(rest)?.0 })
+}
+
+fn encode(commit: &Commit) -> Vec<u8> {
+    record(&postcard::to_stdvec(commit).expect("a commit is plain data"))
+}
+
+/// The commits up to the first that is unreadable, each with the offset at which it ends.
+fn commits(bytes: &[u8]) -> impl Iterator<Item = (Commit<'_>, u64)> {
+    let (mut rest, mut last) = (bytes.get(2 * HEADER_BYTES..).unwrap_or_default(), None::<Stamp>);
+    std::iter::from_fn(move || {
+        let (body, after) = split_record(rest)?;
+        let commit: Commit = postcard::from_bytes(body).ok()?;
+        let follows = last.replace(commit.stamp).is_none_or(|it| it.next() == commit.stamp);
+        rest = after;
+        follows.then(|| (commit, (bytes.len() - rest.len()) as u64))
+    })
+}
+
+fn read_all(file: &File) -> io::Result<Vec<u8>> {
+    let mut bytes = vec![0; file.metadata()?.len() as usize];
+    file.read_exact_at(&mut bytes, 0)?;
+    Ok(bytes)
+}
+
+fn damage_at(offset: u64) -> io::Error {
+    let reason = format!("the record at offset {offset} is cut off or fails its checksum");
+    io::Error::new(io::ErrorKind::InvalidData, reason)
+}
+
+impl Log {
+    fn new(file: Arc<File>, first_bytes: u64, length_bytes: u64) -> Self {
+        Self { file, length_bytes, rewrite_at_bytes: 2 * first_bytes + GROWTH_MIN_BYTES }
+    }
+
+    /// Fills an empty file, and does not sync it.
+    pub(super) fn create(file: Arc<File>, all: &Commit) -> io::Result<Self> {
+        let bytes = [headers(all.stamp), encode(all)].concat();
+        file.write_all_at(&bytes, 0)?;
+        Ok(Self::new(file, bytes.len() as u64, bytes.len() as u64))
+    }
+
+    /// Verifies the file, and writes nothing.
+    pub(super) fn read(file: Arc<File>) -> Reading {
+        let bytes = match read_all(&file) {
+            Ok(bytes) => bytes,
+            Err(error) => return Reading { vouched: None, log: Err(error) },
+        };
+        let headers = [0, 1].map(|index| read_header(&bytes, index));
+        let mut ends = commits(&bytes).map(|(commit, end)| (commit.stamp, end));
+        let log = match (headers, ends.next()) {
+            ([None, _], _) => Err(damage_at(0)),
+            ([_, None], _) => Err(damage_at(HEADER_BYTES as u64)),
+            (_, None) => Err(damage_at(2 * HEADER_BYTES as u64)),
+            ([Some(vouched), _], Some(first)) => match ends.last().unwrap_or(first) {
+                (stamp, end) if stamp.commits < vouched.commits => Err(damage_at(end)),
+                (stamp, end) => Ok((Self::new(file, first.1, end), stamp)),
+            },
+        };
+        Reading { vouched: headers[0].or(headers[1]), log }
+    }
+
+    pub(super) fn file(&self) -> &Arc<File> {
+        &self.file
+    }
+
+    /// Fails if the file has been damaged since it was verified.
+    pub(super) fn contents(&self) -> io::Result<Contents> {
+        let (mut contents, mut read_bytes) = (Contents::default(), 2 * HEADER_BYTES as u64);
+        for (commit, end) in commits(&read_all(&self.file)?) {
+            contents.apply(&commit);
+            read_bytes = end;
+        }
+        if read_bytes == self.length_bytes { Ok(contents) } else { Err(damage_at(read_bytes)) }
+    }
+
+    /// Writes a commit, which [`Self::keep`] or [`Self::cut_off`] must follow, even after an error.
+    /// Returns its length.
+    pub(super) fn append(&self, commit: &Commit) -> io::Result<u64> {
+        let record = encode(commit);
+        self.file.write_all_at(&record, self.length_bytes)?;
+        Ok(record.len() as u64)
+    }
+
+    /// Vouches for the appended commit, once both copies have synced it. The header needs no sync
+    /// of its own, because an old one only vouches for less.
+    pub(super) fn keep(&mut self, stamp: Stamp, appended_bytes: u64) {
+        self.length_bytes += appended_bytes;
+        if let Err(error) = self.file.write_all_at(&headers(stamp), 0) {
+            tracing::warn!("cannot write the header of {FILE}: {error}");
+        }
+    }
+
+    /// Removes what follows the last commit, and syncs the rest. A failure ends the process, as
+    /// the next start could find a commit that the broker has refused.
+    pub(super) fn cut_off(&self) {
+        let cut = self.file.set_len(self.length_bytes).and_then(|()| self.file.sync_data());
+        exit_if_sync_failed(cut, "the catalog");
+    }
+
+    /// Whether it is time for a rewrite. If that fails, the next is due after more growth.
+    pub(super) fn take_due_rewrite(&mut self) -> bool {
+        let is_due = self.length_bytes >= self.rewrite_at_bytes;
+        if is_due {
+            self.rewrite_at_bytes = self.length_bytes + self.length_bytes / 4;
+        }
+        is_due
+    }
+}
