@@ -2,29 +2,48 @@
 //!
 //! Queues are dealt out in rounds that give each shard one. If every round began at the same shard,
 //! an application that declares a work queue and its dead-letter queue in turn would have all its
-//! work on one of two shards. So each round begins further on, by the golden ratio of a full turn,
-//! which no repeating order of declarations keeps step with.
+//! work on one of two shards. So the dealer supposes that queues come in groups, of each size at
+//! once, and picks the shard that has had the fewest queues from the same place in their group.
+//!
+//! On two shards, `work1` goes to shard 1 and `dead1` to shard 0. `work2` is the first of a pair
+//! as `work1` was, so it goes to shard 0, which leaves shard 1 for `dead2`.
 
 use crate::base::ids::ShardId;
 
-/// The fractional part of the golden ratio, in units of 2^-32.
-const GOLDEN_RATIO: u32 = 0x9E37_79B9;
+/// Each size of group costs a sum for each queue and shard. Larger groups spread about as they
+/// would by chance.
+const GROUP_QUEUES_MAX: usize = 16;
 
 pub(super) struct Dealer {
-    shards: u64,
-    dealt: u64,
+    shards: u16,
+    dealt: usize,
+    /// The shards that have had no queue in this round.
+    waiting: Vec<ShardId>,
+    /// How many queues were dealt, by the size of group, the place in the group, and the shard.
+    counts: Vec<Vec<Vec<u64>>>,
 }
 
 impl Dealer {
     pub(super) fn new(shards: u16) -> Self {
-        Self { shards: shards.into(), dealt: 0 }
+        let counts = (2..=GROUP_QUEUES_MAX).map(|size| vec![vec![0; shards.into()]; size]);
+        Self { shards, dealt: 0, waiting: Vec::new(), counts: counts.collect() }
     }
 
     pub(super) fn next_shard(&mut self) -> ShardId {
-        let round = (self.dealt / self.shards) as u32;
-        let offset = (u64::from(round.wrapping_mul(GOLDEN_RATIO)) * self.shards) >> 32;
+        if self.waiting.is_empty() {
+            self.waiting.extend((1..self.shards).chain([0]).map(ShardId));
+        }
+        let alike = |shard: ShardId| -> u64 {
+            self.counts.iter().map(|places| places[self.dealt % places.len()][shard.index()]).sum()
+        };
+        let best = (0..self.waiting.len()).min_by_key(|&at| alike(self.waiting[at]));
+        let shard = self.waiting.remove(best.expect("a broker has a shard"));
+        for places in &mut self.counts {
+            let place = self.dealt % places.len();
+            places[place][shard.index()] += 1;
+        }
         self.dealt += 1;
-        ShardId(((self.dealt + offset) % self.shards) as u16)
+        shard
     }
 }
 
@@ -32,34 +51,41 @@ impl Dealer {
 mod tests {
     use super::*;
 
-    /// How many queues each shard gets, of those that are at `place` in each group of `group`.
-    fn counts(shards: u16, group: usize, place: usize, groups: usize) -> Vec<usize> {
-        let (mut dealer, mut counts) = (Dealer::new(shards), vec![0; shards.into()]);
-        let dealt = std::iter::repeat_with(|| dealer.next_shard()).skip(place).step_by(group);
-        dealt.take(groups).for_each(|shard| counts[shard.index()] += 1);
-        counts
+    fn deal(shards: u16, queues: usize) -> Vec<ShardId> {
+        let mut dealer = Dealer::new(shards);
+        (0..queues).map(|_| dealer.next_shard()).collect()
     }
 
     #[test]
-    fn no_shard_gets_two_queues_more_than_another() {
-        for (shards, queues) in (1..=16).flat_map(|it| (0..70).map(move |queues| (it, queues))) {
-            let counts = counts(shards, 1, 0, queues);
-            assert!(counts.iter().max().unwrap() - counts.iter().min().unwrap() <= 1);
+    fn each_round_gives_every_shard_one_queue() {
+        for shards in 1..=16 {
+            for round in deal(shards, 20 * usize::from(shards)).chunks(shards.into()) {
+                assert!((0..shards).all(|shard| round.contains(&ShardId(shard))));
+            }
         }
     }
 
     #[test]
     fn two_work_queues_declared_with_their_dead_letter_queues_get_a_shard_each() {
-        assert_eq!(counts(2, 2, 0, 2), [1, 1]);
+        assert_eq!(deal(2, 4), [1, 0, 0, 1].map(ShardId));
     }
 
     #[test]
     fn each_kind_of_queue_in_a_repeating_order_gets_about_its_share_of_every_shard() {
-        for (shards, group) in (2..=16).flat_map(|it| (2..=16).map(move |group| (it, group))) {
-            for place in 0..group {
-                let counts = counts(shards, group, place, 32 * usize::from(shards));
-                let is_even = counts.iter().all(|count| (16..=48).contains(count));
-                assert!(is_even, "{counts:?} for place {place} of {group}");
+        for shards in [2, 3, 4, 6, 8, 12, 16] {
+            let groups = 32 * usize::from(shards);
+            let dealt = deal(shards, groups * GROUP_QUEUES_MAX);
+            for (size, place) in
+                (2..=GROUP_QUEUES_MAX).flat_map(|it| (0..it).map(move |at| (it, at)))
+            {
+                let mut counts = vec![0; shards.into()];
+                dealt[place..]
+                    .iter()
+                    .step_by(size)
+                    .take(groups)
+                    .for_each(|it| counts[it.index()] += 1);
+                let is_even = counts.iter().all(|count| (24..=40).contains(count));
+                assert!(is_even, "{counts:?} for place {place} of {size}");
             }
         }
     }

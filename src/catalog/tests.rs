@@ -82,6 +82,20 @@ fn a_removal_that_cannot_be_stored_is_retried() {
 }
 
 #[test]
+fn a_stored_pattern_that_does_not_compile_stops_no_start_and_grants_nothing() {
+    let storage = &mut Memory::default();
+    open(storage);
+    for value in storage.entries.values_mut().filter(|it| it.ends_with(b".*")) {
+        value.iter_mut().filter(|byte| **byte == b'*').for_each(|byte| *byte = b'(');
+    }
+    let permission = open(storage).snapshot().into_iter().find_map(|change| match change {
+        Change::Add(Entity::Permission(def)) => Some(def),
+        _ => None,
+    });
+    assert!(permission.is_some_and(|it| it.read.as_str() == ".(" && !it.read.matches(b"q")));
+}
+
+#[test]
 fn one_refused_edit_undoes_those_before_it() {
     let definitions = &mut open(&mut Memory::default()).definitions;
     let vhost = Entity::Vhost(VhostDef { name: "new".into(), ..VhostDef::default() }.into());

@@ -56,7 +56,11 @@ pub(super) fn run(arguments: Arguments) -> Result<ExitCode> {
         if !findings.faults.is_empty() {
             store::repair(&mut &folder, findings, &report).context("cannot repair the folder")?;
             let aside = folder.aside();
-            writeln!(out, "Repaired. The damaged bytes and this report are in {}.", aside.display())?;
+            writeln!(
+                out,
+                "Repaired. The damaged bytes and this report are in {}.",
+                aside.display()
+            )?;
         }
     } else {
         writeln!(out, "Nothing was changed. `leveret check --repair` keeps all that is sound.")?;

@@ -16,8 +16,8 @@ use super::files::{DAMAGED_FOLDER, make_private_folder, private_file, write_atom
 use super::folder_lock::FolderLock;
 use crate::store::{FileName, Folder, Repairable};
 
-/// Raised by any change that an older release could misread. Format 2 only adds kinds of record
-/// to format 1, so a folder needs no conversion.
+/// Raised by any change that an older release could misread. Format 2 only adds to format 1:
+/// kinds of record, versions on the catalog's values, and the catalog's second copy.
 const FORMAT_VERSION: u32 = 2;
 const FORMAT_FILE: &str = "format";
 const MESSAGES_FOLDER: &str = "messages";

@@ -29,6 +29,7 @@ pub const KINDS: [&str; 15] = [
     "Died",
     "Ttls",
 ];
+pub const CATALOG: [&str; 2] = ["catalog.redb", "catalog.log"];
 const HEAD_BYTES: usize = 12;
 const QUEUES: [(&str, Range<u64>); 4] =
     [("backlog", 100..2500), ("small", 1..10), ("left", 0..5), ("right", 0..5)];
@@ -182,19 +183,60 @@ fn check_makes_no_folder() {
     assert_eq!(fs::read_dir(broker.data_dir()).unwrap().count(), 0);
 }
 
-#[test]
-fn damaged_catalog_is_reported_and_nothing_is_repaired() {
-    let mut broker = filled_broker();
-    let catalog = broker.data_dir().join("catalog.redb");
-    let bytes = fs::read(&catalog).unwrap();
+fn corrupt_queue_name(broker: &Broker, copy: &str) {
+    let path = broker.data_dir().join(copy);
+    let bytes = fs::read(&path).unwrap();
     for at in (0..bytes.len()).filter(|&at| bytes[at..].starts_with(b"backlog")) {
-        corrupt(&catalog, at..at + 1);
+        corrupt(&path, at..at + 1);
     }
+}
+
+fn broker_with_a_message() -> Broker {
+    let mut broker = small_broker();
+    let client = broker.client();
+    client.queue("backlog");
+    client.send("backlog", "kept");
+    broker.kill();
+    broker
+}
+
+#[test]
+fn start_mends_either_copy_of_the_catalog_and_says_so() {
+    let mut broker = broker_with_a_message();
+    for copy in CATALOG {
+        corrupt_queue_name(&broker, copy);
+        broker.restart(1);
+        assert!(broker.logged(&format!("{copy} is damaged")).contains("mended"));
+        assert_eq!(broker.client().count("backlog"), Some(1));
+        broker.kill();
+    }
+    assert!(check(&broker, &[]).status.success());
+}
+
+#[test]
+fn check_reports_either_copy_of_the_catalog_and_a_repair_mends_it() {
+    let broker = broker_with_a_message();
+    for copy in CATALOG {
+        corrupt_queue_name(&broker, copy);
+        let (before, exit) = (snapshot(&broker.data_dir()), check(&broker, &[]));
+        assert!(!exit.status.success() && exit.output.contains(copy), "{exit:?}");
+        assert!(snapshot(&broker.data_dir()) == before);
+        assert!(check(&broker, &["--repair"]).status.success());
+        assert!(broker.data_dir().join("damaged").join(copy).exists());
+        let exit = check(&broker, &[]);
+        assert!(exit.status.success() && exit.output.contains(": 1 message"), "{exit:?}");
+    }
+}
+
+#[test]
+fn damage_to_both_copies_of_the_catalog_is_refused_and_nothing_is_repaired() {
+    let mut broker = broker_with_a_message();
+    CATALOG.iter().for_each(|copy| corrupt_queue_name(&broker, copy));
     let before = snapshot(&broker.data_dir());
     let exit = check(&broker, &["--repair"]);
     assert!(!exit.status.success() && exit.output.contains("catalog.redb"), "{exit:?}");
     assert!(snapshot(&broker.data_dir()) == before);
-    assert!(broker.refusal().contains("cannot load the catalog"));
+    assert!(broker.refusal().contains("restore the whole folder from a backup"));
 }
 
 #[test]

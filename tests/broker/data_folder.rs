@@ -3,6 +3,7 @@
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
 
+use crate::damage::CATALOG;
 use crate::harness::{Broker, Exit, leveret, run, snapshot};
 
 /// Stopped, with a message in a queue on each of its shards.
@@ -110,10 +111,9 @@ fn older_format_is_raised_by_a_start_or_a_repair_and_not_by_a_check() {
 #[test]
 fn missing_catalog_is_refused_and_costs_no_message() {
     let mut broker = used_broker(1);
-    let catalog = broker.data_dir().join("catalog.redb");
-    fs::rename(&catalog, broker.path("aside")).unwrap();
-    assert!(broker.refusal().contains("catalog.redb is missing"));
-    fs::rename(broker.path("aside"), &catalog).unwrap();
+    CATALOG.iter().for_each(|it| fs::rename(broker.data_dir().join(it), broker.path(it)).unwrap());
+    assert!(broker.refusal().contains("both copies of the catalog"));
+    CATALOG.iter().for_each(|it| fs::rename(broker.path(it), broker.data_dir().join(it)).unwrap());
     broker.restart(1);
     assert_eq!(broker.client().count("0"), Some(1));
 }
@@ -121,14 +121,13 @@ fn missing_catalog_is_refused_and_costs_no_message() {
 #[test]
 fn catalog_older_than_the_messages_is_refused() {
     let mut broker = used_broker(1);
-    let catalog = broker.data_dir().join("catalog.redb");
-    let old = fs::read(&catalog).unwrap();
+    let old = CATALOG.map(|it| broker.data_dir().join(it)).map(|it| (fs::read(&it).unwrap(), it));
     broker.restart(1);
     let client = broker.client();
     client.queue("newer");
     client.send("newer", "kept");
     broker.stop();
-    fs::write(catalog, old).unwrap();
+    old.iter().for_each(|(bytes, path)| fs::write(path, bytes).unwrap());
     assert!(broker.refusal().contains("older than the messages"));
 }
 

@@ -49,7 +49,10 @@ impl Contents {
         }
     }
 
-    pub(super) fn scan(&self, mut visit: impl FnMut(&[u8], &[u8]) -> io::Result<()>) -> io::Result<()> {
+    pub(super) fn scan(
+        &self,
+        mut visit: impl FnMut(&[u8], &[u8]) -> io::Result<()>,
+    ) -> io::Result<()> {
         self.entries.iter().try_for_each(|(key, value)| visit(key, value))
     }
 

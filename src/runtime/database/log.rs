@@ -11,6 +11,7 @@ use std::io;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
+use rustix::fs::{Advice, fadvise};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::commit::{Commit, Contents, Stamp};
@@ -80,6 +81,8 @@ fn commits(bytes: &[u8]) -> impl Iterator<Item = (Commit<'_>, u64)> {
 }
 
 fn read_all(file: &File) -> io::Result<Vec<u8>> {
+    // After a failed sync, the page cache can hold as clean what never reached the disk.
+    fadvise(file, 0, None, Advice::DontNeed)?;
     let mut bytes = vec![0; file.metadata()?.len() as usize];
     file.read_exact_at(&mut bytes, 0)?;
     Ok(bytes)

@@ -116,10 +116,11 @@ pub(super) fn survey(root: &Path, access: Access) -> Result<Survey> {
         );
     }
     // After a crash, redb takes damage to its last commit for a torn write, and drops that commit.
-    let tables = tables.map_err(|error| CopyFault::unreadable(tables::FILE, &error)).and_then(|it| {
-        let is_outdated = commits(it.1) < commits(vouched);
-        if is_outdated { Err(CopyFault::outdated(tables::FILE)) } else { Ok(it) }
-    });
+    let tables =
+        tables.map_err(|error| CopyFault::unreadable(tables::FILE, &error)).and_then(|it| {
+            let is_outdated = commits(it.1) < commits(vouched);
+            if is_outdated { Err(CopyFault::outdated(tables::FILE)) } else { Ok(it) }
+        });
     let (current, stamp, fault) = match (tables, log) {
         (Err(fault), Err(error)) => bail!(
             "no copy of the catalog is sound ({fault}; {}); restore the whole folder from a backup, or move it away to start afresh",

@@ -51,7 +51,10 @@ impl Tables {
     pub(super) fn stamp(&mut self) -> io::Result<Option<Stamp>> {
         self.with(|database| {
             let Some(table) = table(database, STAMP)? else { return Ok(None) };
-            Ok(table.get(())?.map(|it| it.value()).map(|(catalog, commits)| Stamp { catalog, commits }))
+            Ok(table
+                .get(())?
+                .map(|it| it.value())
+                .map(|(catalog, commits)| Stamp { catalog, commits }))
         })
     }
 
@@ -176,4 +179,3 @@ fn builder() -> redb::Builder {
     builder.set_cache_size(MIB).set_check_integrity_on_open(true);
     builder
 }
-

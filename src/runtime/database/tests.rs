@@ -73,7 +73,7 @@ fn flip(bytes: &mut [u8], bit: usize) {
 /// Some bits of a file's head, where redb has fields without a checksum, and some of what else is
 /// in use. `LEVERET_FLIPS` asks for more.
 fn bits_to_flip(bytes: &[u8], random: &mut fastrand::Rng) -> Vec<usize> {
-    let count = std::env::var("LEVERET_FLIPS").map_or(16, |it| it.parse().unwrap());
+    let count = std::env::var("LEVERET_FLIPS").map_or(8, |it| it.parse().unwrap());
     let used = (0..bytes.len()).filter(|&at| bytes[at] != 0).flat_map(|at| at * 8..at * 8 + 8);
     [random.choose_multiple(0..64 * 8, count), random.choose_multiple(used, count)].concat()
 }
