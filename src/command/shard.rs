@@ -91,7 +91,7 @@ impl Publisher {
 /// On what terms a batch is sent, which decides what a queue does if it has no room.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Offer {
-    /// A client's publish. The queue does what its overflow mode says, and a refusal becomes a nack.
+    /// A publish, or a dead letter that is sent at most once. The queue follows its overflow mode.
     /// A queue that is being deleted counts as having taken them.
     Publish,
     /// The same, but a queue that is being deleted refuses, so that the commit settles nothing.
@@ -104,6 +104,13 @@ pub enum Offer {
     AtLeastOnce,
     /// The queue refuses them whatever its mode, so that they displace no other message.
     Redrive,
+}
+
+impl Offer {
+    /// Whether a refusal is final. The broker's own senders offer a refused message again.
+    pub fn is_final(self) -> bool {
+        matches!(self, Self::Publish | Self::Commit)
+    }
 }
 
 /// A publisher's own key for one of its batches.

@@ -10,18 +10,17 @@ use anyhow::{Context, Result, ensure};
 use bytes::Bytes;
 use rustix::fs::{Advice, fadvise};
 
-use super::database::{Database, DatabaseCopy};
+use super::database::{self, Database, DatabaseCopy};
 use super::disk_space::DiskSpace;
-use super::files::{make_private_folder, private_file, write_atomically};
+use super::files::{DAMAGED_FOLDER, make_private_folder, private_file, write_atomically};
 use super::folder_lock::FolderLock;
 use super::upgrade;
 use crate::store::{FileName, Folder, Repairable};
 
-/// Raised by any change that an older release could misread. Format 2 only adds kinds of record
-/// to format 1, so a folder needs no conversion.
+/// Raised by any change that an older release could misread. Format 2 only adds to format 1:
+/// kinds of record, versions on the catalog's values, and the catalog's second copy.
 const FORMAT_VERSION: u32 = 2;
 const FORMAT_FILE: &str = "format";
-const CATALOG_FILE: &str = "catalog.redb";
 const MESSAGES_FOLDER: &str = "messages";
 
 /// A data folder that this process has locked.
@@ -51,8 +50,8 @@ fn read_format(root: &Path) -> Result<Option<u32>> {
 /// older release then refuses the folder, instead of taking new kinds of record for damage.
 fn raise_format(root: &Path, found: u32) -> Result<()> {
     if found < FORMAT_VERSION {
-        if has_catalog(&root.join(CATALOG_FILE))? {
-            upgrade::check(catalog_copy(root)?)?;
+        if database::exists(root)? {
+            upgrade::check(DatabaseCopy::read(root)?)?;
         }
         // One digit changes in place, which is atomic and needs no room on most file systems.
         let write = || {
@@ -73,22 +72,6 @@ fn check_owner(root: &Path) -> Result<()> {
         "it belongs to user {owner}, who could not open what root writes; run this with `sudo -u '#{owner}'`"
     );
     Ok(())
-}
-
-/// redb writes its file's first bytes last, and refuses a file whose creation was interrupted.
-fn has_catalog(path: &Path) -> io::Result<bool> {
-    let mut magic = Vec::new();
-    match File::open(path) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(false),
-        file => file?.take(4).read_to_end(&mut magic)?,
-    };
-    Ok(magic.iter().any(|&byte| byte != 0))
-}
-
-fn catalog_copy(root: &Path) -> Result<DatabaseCopy> {
-    let path = root.join(CATALOG_FILE);
-    let copy = fs::read(&path).map_err(Into::into).and_then(|bytes| DatabaseCopy::new(&bytes));
-    copy.with_context(|| format!("cannot read {}, which only a backup can replace", path.display()))
 }
 
 /// Writes the `format` file into a new folder, of whose path the last `created` parts are new.
@@ -163,7 +146,7 @@ impl DataFolder {
 
     /// Where a repair puts the damaged bytes that it takes out.
     pub fn aside(&self) -> PathBuf {
-        self.root.join("damaged")
+        self.root.join(DAMAGED_FOLDER)
     }
 
     pub fn root(&self) -> &Path {
@@ -173,15 +156,13 @@ impl DataFolder {
     /// Opens the catalog. A new one is made only in a folder without messages, as they would
     /// belong to none of its queues.
     pub fn catalog(&self) -> Result<Database> {
-        let path = self.root.join(CATALOG_FILE);
-        if !has_catalog(&path).with_context(|| format!("cannot read {}", path.display()))? {
+        if !database::exists(&self.root)? {
             ensure!(
                 self.message_files()?.is_empty(),
-                "{} is missing, and without it the messages beside it belong to no queue; restore it from a backup, or move the folder away to start afresh",
-                path.display()
+                "both copies of the catalog in {} are missing, and without it the messages belong to no queue; restore the folder from a backup, or move it away to start afresh",
+                self.root.display()
             );
-            private_file().truncate(true).open(&path)?;
-            self.lock.folder().sync_all()?;
+            Database::create(&self.root).with_context(|| self.cannot("make"))?;
         }
         // The reserve is made after the first journals, so a folder that has one has had journals.
         ensure!(
@@ -189,14 +170,30 @@ impl DataFolder {
             "the journals in {} are missing; restore them from a backup, or go on without their messages by `leveret check --repair`",
             self.messages.display()
         );
-        let file = private_file().open(&path);
-        let file = file.with_context(|| format!("cannot write {}", path.display()))?;
-        Ok(Database::new(file, self.space.clone(), self.lock.clone()))
+        self.database().with_context(|| self.cannot("load"))
     }
 
     /// The catalog, for reading only.
     pub fn catalog_copy(&self) -> Result<DatabaseCopy> {
-        catalog_copy(&self.root)
+        DatabaseCopy::read(&self.root).with_context(|| self.cannot("load"))
+    }
+
+    /// Makes a damaged or missing copy of the catalog again from the other.
+    pub fn mend_catalog(&self) -> Result<()> {
+        self.database().and_then(|mut it| Ok(it.mend()?)).with_context(|| self.cannot("mend"))
+    }
+
+    /// Whether a broker has made its catalog in `root`.
+    pub fn has_catalog(root: &Path) -> Result<bool> {
+        database::exists(root)
+    }
+
+    fn database(&self) -> Result<Database> {
+        Database::open(&self.root, self.space.clone(), self.lock.clone())
+    }
+
+    fn cannot(&self, verb: &str) -> String {
+        format!("cannot {verb} the catalog in {}", self.root.display())
     }
 
     pub(super) fn space(&self) -> &DiskSpace {

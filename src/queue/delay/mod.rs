@@ -146,7 +146,7 @@ impl DelayBuffer {
             OfferResult::Refused => true,
             OfferResult::Unroutable => offer == Offer::AtLeastOnce,
         };
-        let is_kept = is_refused && finished.refused_by.is_some() && offer != Offer::Publish;
+        let is_kept = is_refused && finished.refused_by.is_some() && !offer.is_final();
         self.confirm(&finished, is_refused && !is_kept, common, cx);
         let Finished { range, refused_by, .. } = finished;
         if is_kept {

@@ -45,7 +45,7 @@ pub(super) fn admit(
             dead_letters.dead_letter(range, DeathReason::MaxLength, common, cx);
         }
         // A sender that would offer a refused message again must not have it dead-lettered twice.
-        let is_taken = fit || must_dead_letter && incoming.offer != Offer::Publish;
+        let is_taken = fit || must_dead_letter && !incoming.offer.is_final();
         if !is_taken {
             incoming.refused.insert(index..index + count);
         }
