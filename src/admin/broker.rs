@@ -199,7 +199,7 @@ impl Broker {
                     .await?;
                 next = activity.queues.get(REPORT_ROWS - 1).map(|(last, _)| QueueId(last.0 + 1));
                 round.full_pages += usize::from(next.is_some());
-                round.lacks_ages |= activity.has_undated;
+                round.lacks_ages |= activity.lacks_oldest_times;
                 self.db().record(activity);
             }
         }

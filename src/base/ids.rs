@@ -104,7 +104,7 @@ pub struct ConnectionAddr {
 
 impl ConnectionAddr {
     /// Stands for the operator, who owns no exclusive queue.
-    pub const NOBODY: Self = Self { shard: ShardId(u16::MAX), slot: 0, generation: 0 };
+    pub const OPERATOR: Self = Self { shard: ShardId(u16::MAX), slot: 0, generation: 0 };
 
     /// No socket has this slot.
     const API_SLOT: u32 = u32::MAX;

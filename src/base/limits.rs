@@ -146,7 +146,7 @@ pub const VECTORED_BODY_BYTES: usize = 8 * KIB;
 
 /// A publisher migrates to its queue's shard after this many messages or batches, so that one which
 /// connects for each message never does.
-pub const MOVE_AFTER_ROUTES: u32 = 16;
+pub const MIGRATE_AFTER_ROUTES: u32 = 16;
 /// How many connections may migrate to one queue. The others go on sharing its socket work.
 pub const QUEUE_MIGRATIONS_MAX: u32 = 4;
 /// How many more connections may migrate to a shard than have migrated away from it.

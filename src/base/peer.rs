@@ -40,7 +40,7 @@ impl Peer {
         !self.is_proxied && self.remote.ip().is_loopback()
     }
 
-    pub fn distrust(&self) -> Option<&String> {
+    pub fn certificate_error(&self) -> Option<&String> {
         self.encryption.as_ref()?.distrust.get()
     }
 

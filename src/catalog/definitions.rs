@@ -107,7 +107,7 @@ impl Definitions {
         self.topology.entities().chain(bindings).map(Change::Add).collect()
     }
 
-    pub(super) fn set_weight_max(&mut self, bytes: usize) {
+    pub(super) fn set_memory_limit(&mut self, bytes: usize) {
         self.weight_max_bytes = bytes;
     }
 
@@ -243,7 +243,7 @@ mod tests {
 
     #[test]
     fn a_rollback_undoes_all_since_its_savepoint_but_reuses_no_id() {
-        let (mut definitions, owner) = (with_vhost(), ConnectionAddr::NOBODY);
+        let (mut definitions, owner) = (with_vhost(), ConnectionAddr::OPERATOR);
         let savepoint = definitions.savepoint();
         let id = add_queue(&mut definitions, QueueDef { durable: true, ..QueueDef::default() });
         add_queue(&mut definitions, QueueDef { owner: Some(owner), ..QueueDef::default() });
@@ -259,7 +259,7 @@ mod tests {
     #[test]
     fn the_definition_that_passes_the_memory_limit_is_the_last() {
         let mut definitions = with_vhost();
-        definitions.set_weight_max(1);
+        definitions.set_memory_limit(1);
         assert!(definitions.check_room("a queue").is_ok());
         add_queue(&mut definitions, QueueDef::default());
         assert!(definitions.check_room("a queue").is_err());

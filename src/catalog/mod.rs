@@ -70,8 +70,8 @@ impl Catalog {
 
     /// Limits the memory that queues, exchanges and bindings may take. New ones are refused past
     /// the limit, but stored ones are always loaded.
-    pub fn set_weight_max(&mut self, bytes: usize) {
-        self.definitions.set_weight_max(bytes);
+    pub fn set_memory_limit(&mut self, bytes: usize) {
+        self.definitions.set_memory_limit(bytes);
     }
 
     pub fn has_user(&self, name: &[u8]) -> bool {
@@ -202,12 +202,12 @@ impl Catalog {
     fn execute_request(&mut self, request: &CatalogRequest) -> CatalogReply {
         let definitions = &mut self.definitions;
         match request {
-            CatalogRequest::DeclareQueue { def, server_named, may_make } => {
+            CatalogRequest::DeclareQueue { def, server_named, creation_rights } => {
                 let allowed = definitions
                     .topology()
                     .queue_named(&def.vhost, &def.name)
                     .map(drop)
-                    .or(may_make.clone());
+                    .or(creation_rights.clone());
                 let named_by = if *server_named { NamedBy::Server } else { NamedBy::Client };
                 CatalogReply::QueueDeclared(
                     allowed.and_then(|()| declare::queue(definitions, def, named_by)),
@@ -217,12 +217,12 @@ impl Catalog {
                 delete::listed_queue(definitions, *id);
                 CatalogReply::QueueRemoved
             }
-            CatalogRequest::DeclareExchange { def, may_make } => {
+            CatalogRequest::DeclareExchange { def, creation_rights } => {
                 let allowed = definitions
                     .topology()
                     .exchange_named(&def.vhost, &def.name)
                     .map(drop)
-                    .or(may_make.clone());
+                    .or(creation_rights.clone());
                 CatalogReply::ExchangeDeclared(
                     allowed.and_then(|()| declare::exchange(definitions, def)),
                 )

@@ -94,7 +94,7 @@ mod tests {
     use crate::topology::{Change, Entity, UserDef};
 
     fn connection(slot: u32) -> ConnectionAddr {
-        ConnectionAddr { slot, ..ConnectionAddr::NOBODY }
+        ConnectionAddr { slot, ..ConnectionAddr::OPERATOR }
     }
 
     /// Reserves for a user who may have two connections and five channels.

@@ -72,6 +72,10 @@ fn encode_entity(entity: &Entity) -> Vec<u8> {
     }
 }
 
+fn decode_id(value: &[u8]) -> postcard::Result<u64> {
+    postcard::from_bytes(value)
+}
+
 fn decode_entity(value: &[u8]) -> postcard::Result<Entity> {
     Ok(match postcard::take_from_bytes(value)? {
         (Entity::Queue(def), rest @ [_, ..]) => {
@@ -93,8 +97,8 @@ pub(super) fn scan(storage: &mut impl Storage, mut visit: impl FnMut(Record)) ->
     let next_id_key = encode(&Key::NextId);
     storage.scan(|key, value| {
         let record = match key == next_id_key {
-true => decode_value(value, |it| postcard::from_bytes(it)).map(Record::NextId),
-false => decode_value(value, decode_entity).map(Record::Entity),
+            true => decode_value(value, decode_id).map(Record::NextId),
+            false => decode_value(value, decode_entity).map(Record::Entity),
         };
         record.map(&mut visit)
     })
@@ -138,7 +142,8 @@ pub(super) fn write_for(change: &Change, topology: &Topology) -> Option<Write> {
         }
     };
     is_stored.then(|| {
-        let value = (!matches!(change, Change::Remove(_))).then(|| versioned(&encode_entity(entity)));
+        let value =
+            (!matches!(change, Change::Remove(_))).then(|| versioned(&encode_entity(entity)));
         Write { key: encode(&key), value }
     })
 }
@@ -152,14 +157,14 @@ mod tests {
         assert_eq!(versioned(&encode(&7u64)), [0x80, 0, 1, 7]);
         for id in [0, 1, 127, 128, 256, 1 << 14, u64::MAX] {
             for value in [encode(&id), versioned(&encode(&id))] {
-                assert_eq!(decode_value::<u64>(&value).unwrap(), id);
+                assert_eq!(decode_value(&value, decode_id).unwrap(), id);
             }
         }
     }
 
     #[test]
     fn a_value_of_a_later_version_is_refused_and_not_misread() {
-        let refusal = decode_value::<u64>(&[0x80, 0, VALUE_VERSION + 1, 7]).unwrap_err();
+        let refusal = decode_value(&[0x80, 0, VALUE_VERSION + 1, 7], decode_id).unwrap_err();
         assert!(refusal.to_string().contains("use a newer one"));
     }
 }

@@ -43,7 +43,7 @@ fn handle(catalog: &mut Catalog, storage: &mut Memory, requests: Vec<CatalogRequ
 fn declare(name: &str) -> CatalogRequest {
     let durable = name == "durable";
     let def = QueueDef { vhost: "/".into(), name: name.into(), durable, ..QueueDef::default() };
-    CatalogRequest::DeclareQueue { def: def.into(), server_named: false, may_make: Ok(()) }
+    CatalogRequest::DeclareQueue { def: def.into(), server_named: false, creation_rights: Ok(()) }
 }
 
 fn find(catalog: &Catalog, name: &str) -> Option<QueueId> {

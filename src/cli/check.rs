@@ -98,7 +98,7 @@ fn describe(findings: &Findings, mut queues: Vec<&QueueDef>, out: &mut String) -
 }
 
 fn describe_queue(def: &QueueDef, lanes: &[Tally], out: &mut String) -> fmt::Result {
-    let kind = if def.holds_for.is_some() { "delayed exchange" } else { "queue" };
+    let kind = if def.hidden_queue_of.is_some() { "delayed exchange" } else { "queue" };
     let sound: u64 = lanes.iter().map(|lane| lane.sound).sum();
     let [name, vhost] = [&def.name, &def.vhost].map(|name| String::from_utf8_lossy(name));
     writeln!(out, "{kind} {name:?} in vhost {vhost:?}: {}", messages(sound))?;

@@ -91,7 +91,7 @@ pub struct RedriveRequest {
     pub headers: TableBuf,
     pub count: Option<u64>,
     pub dry_run: bool,
-    /// For a dry batch, what each queue that has a length limit can still take.
+    /// For a dry run, what each queue that has a length limit can still take.
     pub rooms: BTreeMap<Name, Headroom>,
 }
 
@@ -122,7 +122,7 @@ pub struct RedriveProgress {
     pub examined: u64,
     pub matched: u64,
     pub moved: u64,
-    /// Their queue is gone or has no room for them. They stay where they were. A dry batch counts
+    /// Their queue is gone or has no room for them. They stay where they were. A dry run counts
     /// those that would find no room.
     pub failed: u64,
     /// How many have matched, by the queue in which they died.

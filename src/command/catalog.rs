@@ -70,7 +70,7 @@ pub enum CatalogRequest {
     DeclareExchange {
         def: Box<ExchangeDef>,
         /// An error here lets the asker declare it again, but not create it.
-        may_make: Result<(), Error>,
+        creation_rights: Result<(), Error>,
     },
     DeleteExchange {
         vhost: Name,
@@ -81,7 +81,7 @@ pub enum CatalogRequest {
     DeclareQueue {
         def: Box<QueueDef>,
         server_named: bool,
-        may_make: Result<(), Error>,
+        creation_rights: Result<(), Error>,
     },
     /// The queue has said that it is gone. It is removed, unless it is retired or gone already.
     RemoveQueue(QueueId),

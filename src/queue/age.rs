@@ -1,13 +1,13 @@
 //! How long messages wait: those that have been delivered, and the oldest that is still here.
 
-use crate::stats::{WAIT_BOUNDS_MS, Waits};
+use crate::stats::{QueueTimes, WAIT_BOUNDS_MS};
 use crate::store::{Log, LogKey, Stamp, Store};
 
 /// How long the delivered messages had been in the queue.
 #[derive(Default)]
 pub(super) struct WaitTimes {
     /// Made for the first delivery.
-    histogram: Option<Box<Waits>>,
+    histogram: Option<Box<QueueTimes>>,
 }
 
 impl WaitTimes {
@@ -18,7 +18,7 @@ impl WaitTimes {
         self.histogram.get_or_insert_default().add(&WAIT_BOUNDS_MS, count, count * wait_ms);
     }
 
-    pub(super) fn histogram(&self) -> Option<&Waits> {
+    pub(super) fn histogram(&self) -> Option<&QueueTimes> {
         self.histogram.as_deref()
     }
 }

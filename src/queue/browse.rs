@@ -182,7 +182,7 @@ impl Browses {
 
 /// The state of all of a queue's messages, if its type decides that.
 fn uniform_state(def: &QueueDef) -> Option<MessageState> {
-    let delayed = def.holds_for.map(|_| MessageState::Delayed);
+    let delayed = def.hidden_queue_of.map(|_| MessageState::Delayed);
     delayed.or((def.kind == QueueKind::Stream).then_some(MessageState::Ready))
 }
 

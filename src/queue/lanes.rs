@@ -114,6 +114,11 @@ impl Lanes {
         self.iter().map(Lane::ready_amount).sum()
     }
 
+    #[inline]
+    pub(super) fn has_ready(&self) -> bool {
+        self.iter().any(|lane| !lane.ready().is_empty())
+    }
+
     pub(super) fn live_count(&self, store: &Store) -> u64 {
         self.iter().map(|lane| store.log(lane.key()).live().count()).sum()
     }

@@ -31,7 +31,7 @@ pub(super) fn unsupported(operation: &str, def: &QueueDef) -> Error {
 impl Machine {
     pub(super) fn new(def: &QueueDef) -> Self {
         match def.kind {
-            _ if def.holds_for.is_some() => Self::Delay(DelayBuffer::default()),
+            _ if def.hidden_queue_of.is_some() => Self::Delay(DelayBuffer::default()),
             QueueKind::Stream => Self::Stream(Stream::default()),
             QueueKind::Classic | QueueKind::Quorum => Self::Work(WorkQueue::new(def)),
         }

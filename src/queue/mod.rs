@@ -54,7 +54,7 @@ use crate::command::{
     Page, PageRequest, RedriveCommand, RedriveProgress, Responder, ToQueue, ToSession,
 };
 use crate::message::Batch;
-use crate::stats::{Counts, Event, QueueReport, Waits};
+use crate::stats::{Counts, Event, QueueReport, QueueTimes};
 pub use crate::store::DeathReason;
 use crate::store::Store;
 use crate::topology::QueueDef;
@@ -293,7 +293,7 @@ impl Queue {
     }
 
     /// How long the delivered messages had waited.
-    pub fn waits(&self) -> Option<&Waits> {
+    pub fn waits(&self) -> Option<&QueueTimes> {
         self.common.waits.histogram()
     }
 

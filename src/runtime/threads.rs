@@ -48,7 +48,7 @@ impl Threads {
             (folder.catalog()?, Defaults { salt: host::random()?, ..defaults });
         let (mut catalog, topology) = Catalog::open(&mut storage, settings.shards, &defaults)
             .with_context(|| format!("cannot load the catalog in {path}"))?;
-        catalog.set_weight_max(settings.definitions_bytes());
+        catalog.set_memory_limit(settings.definitions_bytes());
         if settings.admits_remote_guest && catalog.has_user(UserDef::GUEST.as_bytes()) {
             tracing::warn!(
                 "guest may log in from other machines, and is the first name that anybody tries"

@@ -135,7 +135,7 @@ impl ApiSessions {
     ) {
         let api = self.sessions.get_mut(&addr).expect("it is open");
         let outcome = act(&mut api.session, &mut api.client, cx);
-        api.session.flush(&Input::default(), &mut api.client, cx);
+        api.session.send_gathered(&Input::default(), &mut api.client, cx);
         api.respond(cx);
         if let Err(error) = outcome {
             self.end(addr, Some(error), cx);

@@ -138,12 +138,13 @@ pub(super) fn declare_queue(
     }
     client.check_queue(Right::Configure, &def.name, cx)?;
     let dead_letter_exchange = def.arguments.as_table().get("x-dead-letter-exchange");
-    let may_make = dead_letter_exchange.and_then(Value::as_string).map_or(Ok(()), |exchange| {
-        client.check_queue(Right::Read, &def.name, cx)?;
-        client.check_exchange(Right::Write, exchange, cx)
-    });
+    let creation_rights =
+        dead_letter_exchange.and_then(Value::as_string).map_or(Ok(()), |exchange| {
+            client.check_queue(Right::Read, &def.name, cx)?;
+            client.check_exchange(Right::Write, exchange, cx)
+        });
     def.shard = client.addr().shard;
-    Ok(CatalogRequest::DeclareQueue { def, server_named, may_make })
+    Ok(CatalogRequest::DeclareQueue { def, server_named, creation_rights })
 }
 
 pub(super) fn check_exchange_exists(
@@ -168,11 +169,11 @@ pub(super) fn declare_exchange(
     let name = cleaned(spec.name);
     let def = ExchangeDef::declared(client.vhost().clone(), &ExchangeSpec { name: &name, ..spec })?;
     client.check_exchange(Right::Configure, &name, cx)?;
-    let may_make = def.alternate().map_or(Ok(()), |alternate| {
+    let creation_rights = def.alternate().map_or(Ok(()), |alternate| {
         client.check_exchange(Right::Read, &name, cx)?;
         client.check_exchange(Right::Write, &alternate, cx)
     });
-    Ok(CatalogRequest::DeclareExchange { def: def.into(), may_make })
+    Ok(CatalogRequest::DeclareExchange { def: def.into(), creation_rights })
 }
 
 pub(super) fn delete_exchange(

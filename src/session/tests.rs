@@ -60,7 +60,7 @@ impl Rig {
 
     /// What the session sends when it is flushed.
     fn commands(&mut self) -> Vec<Command> {
-        self.session.flush(&Input::default(), &mut self.client, &mut self.cx);
+        self.session.send_gathered(&Input::default(), &mut self.client, &mut self.cx);
         std::iter::from_fn(|| self.cx.outbox.next_local()).collect()
     }
 

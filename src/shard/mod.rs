@@ -4,27 +4,27 @@
 //! any order. It then calls [`Shard::turn`], which works off the commands and hands all output to a
 //! [`Driver`]: one write for each socket, and one envelope for each other shard.
 
-mod clients;
+mod connections;
 mod driver;
-mod fanouts;
 mod forwarder;
 mod inbox;
 mod queues;
 mod stop;
+mod wide_batches;
 
 use std::io;
 use std::time::Duration;
 
 use bytes::Bytes;
 
-use self::clients::Clients;
-pub use self::clients::MigratingConnection;
+use self::connections::Connections;
+pub use self::connections::MigratingConnection;
 pub use self::driver::Driver;
-use self::fanouts::Fanouts;
 use self::forwarder::Forwarder;
 use self::inbox::Inbox;
 use self::queues::Queues;
 use self::stop::{Stop, StopStep};
+use self::wide_batches::WideBatches;
 use crate::base::error::ErrorKind;
 use crate::base::ids::{ConnectionAddr, ShardId};
 use crate::base::least;
@@ -54,10 +54,10 @@ pub struct Start<'a> {
 pub struct Shard {
     cx: Context,
     inbox: Inbox,
-    clients: Clients,
+    connections: Connections,
     api_sessions: ApiSessions,
     queues: Queues,
-    fanouts: Fanouts,
+    wide_batches: WideBatches,
     forwarder: Forwarder,
     stop: Stop,
     next_tick_ms: u64,
@@ -68,14 +68,14 @@ impl Shard {
     pub fn new(Start { id, settings, topology, recovered, seed, now_ms }: Start) -> Self {
         let cx = Context::new(id, settings, seed, now_ms);
         let queues = Queues::new(Store::new(cx.budget.clone(), recovered), &cx.budget);
-        let (inbox, clients, api_sessions, fanouts, forwarder, stop) = Default::default();
+        let (inbox, connections, api_sessions, wide_batches, forwarder, stop) = Default::default();
         let mut shard = Self {
             cx,
             inbox,
-            clients,
+            connections,
             api_sessions,
             queues,
-            fanouts,
+            wide_batches,
             forwarder,
             stop,
             next_tick_ms: now_ms + TICK_MS,
@@ -127,13 +127,13 @@ impl Shard {
     }
 
     pub fn accept(&mut self, peer: Peer) -> ConnectionAddr {
-        let addr = self.clients.accept(peer, &self.cx);
+        let addr = self.connections.accept(peer, &self.cx);
         self.refuse_if_stopping(addr)
     }
 
     /// As [`Shard::accept`], for what another shard has given to [`Driver::hand_over`].
     pub fn adopt(&mut self, migrating: MigratingConnection) -> ConnectionAddr {
-        let addr = self.clients.adopt(migrating, &mut self.cx);
+        let addr = self.connections.adopt(migrating, &mut self.cx);
         self.refuse_if_stopping(addr)
     }
 
@@ -146,7 +146,7 @@ impl Shard {
 
     /// If not, the driver leaves the socket unread until [`Driver::resume_reading`].
     pub fn wants_input(&mut self, addr: ConnectionAddr) -> bool {
-        self.clients.wants_input(addr)
+        self.connections.wants_input(addr)
     }
 
     /// Has `read` fill a buffer for a connection that wants input, and acts on the bytes.
@@ -156,17 +156,17 @@ impl Shard {
         addr: ConnectionAddr,
         read: impl FnOnce(&mut [u8]) -> io::Result<usize>,
     ) {
-        self.clients.read(addr, read, &mut self.cx);
+        self.connections.read(addr, read, &mut self.cx);
     }
 
     /// The socket can take more.
     pub fn writable(&mut self, addr: ConnectionAddr) {
-        self.clients.touch(addr);
+        self.connections.touch(addr);
     }
 
     /// The socket is dead.
     pub fn hang_up(&mut self, addr: ConnectionAddr, cause: &str) {
-        self.clients.hang_up(addr, cause, &mut self.cx);
+        self.connections.hang_up(addr, cause, &mut self.cx);
     }
 
     /// The socket is dead, but is not being read. What the client had sent is still taken, unless
@@ -185,7 +185,7 @@ impl Shard {
         if self.cx.now_ms >= self.next_tick_ms {
             self.next_tick_ms = self.cx.now_ms + TICK_MS;
             self.queues.store_mut().tick(self.cx.now_ms);
-            self.clients.tick(&mut self.cx);
+            self.connections.tick(&mut self.cx);
             self.cx.login_throttle.advance(TICK_MS);
         }
         self.open_inbox();
@@ -200,7 +200,7 @@ impl Shard {
         self.send_output(driver);
         // Writing gives windows back. What follows from that on this shard waits for the next
         // turn, so that a consumer with a backlog cannot keep sockets from being read.
-        self.clients.flush(driver, &mut self.cx);
+        self.connections.flush(driver, &mut self.cx);
         self.queues.settle_written(&mut self.cx);
         self.send_output(driver);
     }
@@ -210,8 +210,8 @@ impl Shard {
         let is_busy = self.cx.outbox.has_local()
             || self.inbox.has_work()
             || self.queues.has_work()
-            || !self.fanouts.is_empty()
-            || self.clients.has_work(&self.cx)
+            || !self.wide_batches.is_empty()
+            || self.connections.has_work(&self.cx)
             || self.api_sessions.can_publish(&self.cx)
             || self.can_advance_stop();
         if is_busy {
@@ -229,7 +229,7 @@ impl Shard {
                 changes.iter().for_each(|change| self.apply(change));
             }
             // A policy over many queues comes in many versions, and one visit does for all.
-            self.clients.follow_changes(!self.inbox.has_changes(), &mut self.cx);
+            self.connections.follow_changes(!self.inbox.has_changes(), &mut self.cx);
         }
         self.inbox.release_commands(&mut self.cx.outbox);
     }
@@ -237,7 +237,7 @@ impl Shard {
     fn apply(&mut self, change: &Change) {
         self.cx.routing.apply(change);
         self.queues.apply(change, &mut self.cx);
-        self.clients.apply(change, &mut self.cx);
+        self.connections.apply(change, &mut self.cx);
         if let Change::Remove(Entity::Exchange(def)) = change {
             self.cx.exchange_counts.remove(&def.id);
             self.cx.unroutable.forget(def.id);
@@ -248,20 +248,21 @@ impl Shard {
     /// then the publishers that wait.
     fn work(&mut self) {
         self.forwarder.begin_turn(self.inbox.applied_version());
-        self.fanouts.advance(&mut self.queues, &mut self.cx);
+        self.wide_batches.advance(&mut self.queues, &mut self.cx);
         let mut spent = 0;
         while spent < TURN_COMMANDS {
             spent += 1;
             if let Some(command) = self.cx.outbox.next_local() {
-                if let Some(command) = self.fanouts.intercept(command, self.cx.budget.fanout_queues)
+                if let Some(command) =
+                    self.wide_batches.intercept(command, self.cx.budget.fanout_queues)
                 {
-                    spent += fanouts::weight(&command) - 1;
+                    spent += wide_batches::weight(&command) - 1;
                     self.dispatch(command);
                 }
             } else if !(self.queues.advance_next(&mut self.cx)
                 || self.forwarder.forward_next(&mut self.queues, &mut self.cx)
                 || self.api_sessions.publish_next(&mut self.cx)
-                || self.clients.resume_next(&mut self.cx))
+                || self.connections.resume_next(&mut self.cx))
             {
                 return;
             }
@@ -272,7 +273,7 @@ impl Shard {
         let cx = &mut self.cx;
         match command {
             Command::Queue(id, command) => self.queues.handle(id, command, cx),
-            Command::Session(addr, command) => match self.clients.touch(addr.connection) {
+            Command::Session(addr, command) => match self.connections.touch(addr.connection) {
                 Some(connection) => connection.handle(addr, command, cx),
                 None if addr.connection.is_api() => self.api_sessions.handle(addr, command, cx),
                 None => cx.outbox.bounce(addr, &command),
@@ -282,18 +283,18 @@ impl Shard {
     }
 
     fn handle(&mut self, command: ToShard) {
-        let Self { cx, clients, queues, .. } = self;
+        let Self { cx, connections, queues, .. } = self;
         match command {
             ToShard::Enqueue(enqueue) => {
                 let entering = queues.begin_entering(&enqueue);
                 queues.enter(&entering, &enqueue.queues, cx);
             }
             ToShard::DirectReply { to, batch, publisher } => {
-                clients.deliver_direct_reply(to, batch, publisher, cx)
+                connections.deliver_direct_reply(to, batch, publisher, cx)
             }
             ToShard::PublishWindow { publisher: Publisher::Session(session), bytes } => {
                 cx.gauges.return_window(bytes);
-                clients.return_window(session.connection, bytes);
+                connections.return_window(session.connection, bytes);
             }
             ToShard::PublishWindow { publisher: Publisher::Forwarder(_, source), bytes } => {
                 queues.forwards().return_window(source, bytes)
@@ -307,13 +308,13 @@ impl Shard {
                 queues.note_exclusive_gone(owner, id, &mut cx.outbox)
             }
             ToShard::ExclusiveDeleted(addr) => {
-                clients.touch(addr).into_iter().for_each(Connection::exclusive_queues_deleted)
+                connections.touch(addr).into_iter().for_each(Connection::exclusive_queues_deleted)
             }
             ToShard::QuotaReserved(addr, outcome) => {
-                _ = clients.touch(addr).map(|it| it.quota_reserved(outcome, cx))
+                _ = connections.touch(addr).map(|it| it.quota_reserved(outcome, cx))
             }
             ToShard::MigrationAllowed(addr, is_allowed) => {
-                _ = clients.touch(addr).map(|it| it.allow_migration(is_allowed, cx))
+                _ = connections.touch(addr).map(|it| it.allow_migration(is_allowed, cx))
             }
             ToShard::LoginFailed(failure) => _ = cx.login_throttle.record(failure),
             ToShard::AdminRequest(request) => self.answer(request),
@@ -326,7 +327,7 @@ impl Shard {
 
     fn note_disk(&mut self, is_full: bool) {
         if self.cx.gauges.note_disk(is_full) {
-            self.clients.touch_all();
+            self.connections.touch_all();
             match (self.cx.outbox.shard().0, is_full) {
                 (0, true) => tracing::warn!("the disk is nearly full: publishers are blocked"),
                 (0, false) => tracing::info!("the disk has room again: publishers are unblocked"),
@@ -352,9 +353,9 @@ impl Shard {
 /// A clean stop. [`Stop`] has its stages.
 impl Shard {
     fn begin_stop(&mut self) {
-        if self.stop.begin(!self.clients.is_empty(), self.cx.now_ms) {
+        if self.stop.begin(!self.connections.is_empty(), self.cx.now_ms) {
             self.queues.begin_stop();
-            self.clients.begin_stop();
+            self.connections.begin_stop();
             // A queue elsewhere must know of the stop before this shard's consumers leave it.
             self.cx.outbox.broadcast(|| ToShard::Stop);
         }
@@ -363,26 +364,26 @@ impl Shard {
     #[inline]
     fn can_advance_stop(&self) -> bool {
         let is_idle = || {
-            self.clients.is_empty()
+            self.connections.is_empty()
                 && !self.cx.outbox.has_local()
                 && self.forwarder.is_idle()
                 && self.queues.unsent_at_stop() == 0
         };
-        self.stop.can_advance(is_idle, self.fanouts.is_empty(), &self.cx)
+        self.stop.can_advance(is_idle, self.wide_batches.is_empty(), &self.cx)
     }
 
     fn advance_stop(&mut self) {
-        let Self { cx, clients, queues, .. } = self;
+        let Self { cx, connections, queues, .. } = self;
         let unsent = queues.unsent_at_stop();
         match self.stop.advance(cx.now_ms, unsent) {
             StopStep::CloseConnections => {
                 let reason = ErrorKind::ConnectionForced
                     .because("broker forced connection closure with reason 'shutdown'");
-                clients.for_each(|connection| connection.close(reason.clone(), cx));
+                connections.for_each(|connection| connection.close(reason.clone(), cx));
                 self.api_sessions.stop(cx);
             }
             StopStep::HangUp => {
-                clients.for_each(|connection| connection.hang_up("the broker is stopping", cx))
+                connections.for_each(|connection| connection.hang_up("the broker is stopping", cx))
             }
             StopStep::KeepForwarding => tracing::info!("the stop waits for {unsent} dead letters"),
             StopStep::Quiesce => {
@@ -414,7 +415,7 @@ impl Shard {
 /// between.
 impl Shard {
     fn answer(&mut self, request: AdminRequest) {
-        let Self { cx, clients, queues, .. } = self;
+        let Self { cx, connections, queues, .. } = self;
         match request {
             AdminRequest::Totals(responder) => responder.send(self.totals()),
             AdminRequest::Activity(from, responder) => responder.send(Activity {
@@ -424,7 +425,7 @@ impl Shard {
                 ..queues.take_reports(from, cx)
             }),
             AdminRequest::Connections(from_slot, responder) => {
-                responder.send(clients.reports(from_slot, cx))
+                responder.send(connections.reports(from_slot, cx))
             }
             AdminRequest::Browse(id, request, responder) => {
                 _ = queues.act(id, cx, |queue, cx| queue.browse(request, responder, cx))
@@ -437,7 +438,7 @@ impl Shard {
             }
             AdminRequest::Close { connection, reason, done } => {
                 let reason = ErrorKind::ConnectionForced.because(reason);
-                done.send(clients.touch(connection).map(|it| it.close(reason, cx)).is_some());
+                done.send(connections.touch(connection).map(|it| it.close(reason, cx)).is_some());
             }
         }
     }
@@ -455,7 +456,7 @@ impl Shard {
             ..ShardReport::default()
         };
         self.api_sessions.counts().for_each(|counts| totals.counters.messages += counts);
-        self.clients.add_to(&mut totals);
+        self.connections.add_to(&mut totals);
         totals
     }
 
@@ -465,7 +466,7 @@ impl Shard {
         self.cx.gauges.balances(note);
         self.forwarder.balances(note);
         self.queues.balances(note);
-        for connection in self.clients.connections() {
+        for connection in self.connections.connections() {
             connection.client().flow.balances(note);
             connection.sessions().for_each(|session| session.balances(note));
         }
@@ -474,7 +475,7 @@ impl Shard {
     /// Whether a connection waits for the shard to take publishes, although it does.
     pub fn holds_up_needlessly(&self) -> bool {
         self.cx.gauges.takes_publishes(&self.cx.budget)
-            && self.clients.connections().any(|it| it.pause() == Some(Pause::ShardWindow))
+            && self.connections.connections().any(|it| it.pause() == Some(Pause::ShardWindow))
     }
 
     /// The bytes that its queues' messages pin in memory.

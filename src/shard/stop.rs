@@ -60,11 +60,12 @@ impl Stop {
     }
 
     /// Returns false if it had begun already.
-    pub(super) fn begin(&mut self, has_clients: bool, now_ms: u64) -> bool {
+    pub(super) fn begin(&mut self, has_connections: bool, now_ms: u64) -> bool {
         let is_new = !self.has_begun();
         if is_new {
-            self.stage =
-                Stage::Draining { until_ms: now_ms + if has_clients { STOP_DRAIN_MS } else { 0 } };
+            self.stage = Stage::Draining {
+                until_ms: now_ms + if has_connections { STOP_DRAIN_MS } else { 0 },
+            };
         }
         is_new
     }
@@ -82,7 +83,7 @@ impl Stop {
         }
     }
 
-    /// `is_idle` says whether the shard has no clients, and nothing left to send.
+    /// `is_idle` says whether the shard has no connections, and nothing left to send.
     #[inline]
     pub(super) fn can_advance(
         &self,

@@ -89,7 +89,7 @@ pub const WAIT_BOUNDS_MS: [u64; 19] = [
 ];
 
 /// How long messages had been in a queue when it delivered them.
-pub type Waits = Histogram<{ WAIT_BOUNDS_MS.len() + 1 }>;
+pub type QueueTimes = Histogram<{ WAIT_BOUNDS_MS.len() + 1 }>;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Histogram<const BUCKETS: usize = 9> {
@@ -192,9 +192,9 @@ pub struct QueueReport {
 pub struct Activity {
     pub queues: Vec<(QueueId, QueueReport)>,
     /// For each of `queues` that has delivered messages.
-    pub waits: Vec<(QueueId, Waits)>,
+    pub waits: Vec<(QueueId, QueueTimes)>,
     /// Whether some queues must read from disk to learn when their oldest message came.
-    pub has_undated: bool,
+    pub lacks_oldest_times: bool,
     pub exchanges: ExchangeCounts,
     pub unroutable: Unroutable,
     pub now_ms: u64,

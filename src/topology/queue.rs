@@ -28,7 +28,7 @@ pub struct QueueDef {
     pub auto_delete: bool,
     pub arguments: TableBuf,
     /// The exchange whose hidden queue this is. No client can name such a queue.
-    pub holds_for: Option<ExchangeId>,
+    pub hidden_queue_of: Option<ExchangeId>,
     /// The connection to which it is exclusive.
     #[serde(skip)]
     pub owner: Option<ConnectionAddr>,
@@ -83,7 +83,7 @@ impl QueueDef {
     /// The same queue under these policies, with the settings that follow from them.
     pub fn with_policies(self, policies: Policies) -> Self {
         let arguments = policies.arguments(self.kind, self.arguments.as_table());
-        let settings = match self.holds_for {
+        let settings = match self.hidden_queue_of {
             Some(_) => QueueSettings::of_hidden_queue(arguments.as_table()),
             None => QueueSettings::new(self.kind, arguments.as_table()),
         };
@@ -104,7 +104,7 @@ impl QueueDef {
 
     /// Whether clients and policies can reach it by its name.
     pub fn is_listed(&self) -> bool {
-        self.holds_for.is_none() && !self.is_retired()
+        self.hidden_queue_of.is_none() && !self.is_retired()
     }
 
     /// The hidden queue of an exchange that delays or deduplicates.
@@ -122,14 +122,15 @@ impl QueueDef {
             name: exchange.name.clone(),
             durable: exchange.durable,
             arguments,
-            holds_for: Some(exchange.id),
+            hidden_queue_of: Some(exchange.id),
             ..Self::default()
         }
     }
 
     /// Whether it is the hidden queue of a delayed exchange.
     pub fn delays(&self) -> bool {
-        self.holds_for.is_some() && self.arguments.as_table().get(DELAYED_TYPE_ARGUMENT).is_some()
+        self.hidden_queue_of.is_some()
+            && self.arguments.as_table().get(DELAYED_TYPE_ARGUMENT).is_some()
     }
 
     /// Whether its vhost's default decides its type. Only a classic queue can be temporary.

@@ -107,7 +107,7 @@ impl RouteTrace {
             let mut observe = |event| pass.observe(event, start);
             routing.route_observed(ingress, keys, properties, &mut routes, &mut observe);
             let queues = routes.queues.iter().filter_map(|it| routing.topology.queue(it.id()));
-            trace.queues.extend(queues.filter(|it| it.holds_for.is_none()).map(|it| it.id));
+            trace.queues.extend(queues.filter(|it| it.hidden_queue_of.is_none()).map(|it| it.id));
             let is_new = |hop: &Hop| listed.insert((hop.exchange, hop.targets.clone()));
             trace.hops.extend(pass.hops.into_iter().filter(is_new));
             // A released message is routed as it was held, and only then has its delay negated.

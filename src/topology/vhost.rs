@@ -162,7 +162,8 @@ mod tests {
     #[test]
     fn a_hidden_queue_does_not_displace_a_queue_of_its_name() {
         let (mut vhost, queue) = (Vhost::default(), QueueDef::default());
-        let hidden = QueueDef { id: QueueId(2), holds_for: Some(ExchangeId(1)), ..queue.clone() };
+        let hidden =
+            QueueDef { id: QueueId(2), hidden_queue_of: Some(ExchangeId(1)), ..queue.clone() };
         vhost.put_queue(&queue);
         vhost.put_queue(&hidden);
         vhost.remove_queue(&hidden);

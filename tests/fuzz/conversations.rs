@@ -1,6 +1,6 @@
 //! The seeds of the `connection` target: a short conversation for each feature.
 
-use leveret::base::limits::{FIELD_DEPTH_MAX, MOVE_AFTER_ROUTES};
+use leveret::base::limits::{FIELD_DEPTH_MAX, MIGRATE_AFTER_ROUTES};
 use leveret::message::{ArrayBuf, LongStr, Properties, TableBuf, Value, frame};
 use leveret::protocol::amqp091::codec::PROTOCOL_HEADER;
 use leveret::protocol::amqp091::codec::method::*;
@@ -81,7 +81,7 @@ fn basics() -> Vec<Script> {
             .ack(2, false)
             .action(Action::HangUp, 0, &[]),
         // One of each pair is on another shard than the queue, and moves there.
-        (0..2 * MOVE_AFTER_ROUTES + 4)
+        (0..2 * MIGRATE_AFTER_ROUTES + 4)
             .fold(queue(), |it, n| it.by(n as u8 % 2).publish("", "q", 1, 0))
             .by(2)
             .consume("q", false)

@@ -46,7 +46,7 @@ pub(super) struct BindingEntry {
 impl From<BindingEntry> for BindingRequest {
     fn from(entry: BindingEntry) -> Self {
         Self {
-            connection: ConnectionAddr::NOBODY,
+            connection: ConnectionAddr::OPERATOR,
             vhost: entry.vhost.0,
             source: amqp_name(&entry.source.0).into(),
             destination: entry.destination.0,

@@ -173,8 +173,11 @@ impl Plan<'_> {
                 .into())
         })?;
         self.section("queues", |mut it: QueueEntry| {
-            let def =
-                QueueDef::declared(it.vhost.0.clone(), &it.declaration()?, ConnectionAddr::NOBODY)?;
+            let def = QueueDef::declared(
+                it.vhost.0.clone(),
+                &it.declaration()?,
+                ConnectionAddr::OPERATOR,
+            )?;
             check_one_line(&def.name)?;
             Ok(Entity::Queue(def.into()).into())
         })?;

@@ -11,7 +11,7 @@ use super::rates::RateCounters;
 use crate::base::ids::{ExchangeId, IdMap, Name, QueueId};
 use crate::catalog::Bindings;
 use crate::runtime::Feed;
-use crate::stats::{Activity, EVENTS, ExchangeCount, QueueReport, Unroutable, Waits};
+use crate::stats::{Activity, EVENTS, ExchangeCount, QueueReport, QueueTimes, Unroutable};
 use crate::topology::{Change, Destination, Entity, QueueDef, RoutingTable, Topology};
 
 /// A queue has these once its shard has reported on it.
@@ -21,7 +21,7 @@ pub(in crate::admin) struct QueueStats {
     pub events: RateCounters<EVENTS>,
     /// Indexed by [`Depth`].
     pub depths: RateCounters<3>,
-    pub time_in_queue: Option<Box<Waits>>,
+    pub time_in_queue: Option<Box<QueueTimes>>,
 }
 
 /// The counters and rates of several queues together.
@@ -57,7 +57,7 @@ impl Backlog {
     /// holds are in no queue yet, so they do not count.
     fn adjust(&mut self, queue: &QueueStats, change: fn(u64, u64) -> u64) {
         self.damaged = change(self.damaged, queue.report.is_damaged.into());
-        if queue.def.holds_for.is_none() {
+        if queue.def.hidden_queue_of.is_none() {
             let QueueReport { ready, unacked, ready_bytes, unacked_bytes, .. } = queue.report;
             self.ready = change(self.ready, ready);
             self.unacked = change(self.unacked, unacked);
@@ -90,7 +90,7 @@ pub(in crate::admin) struct ManagementDb {
     /// Each shard's CPU time, in milliseconds.
     pub busy: Vec<RateCounters<1>>,
     /// The histogram of all queues, deleted ones too.
-    pub time_in_queue: Waits,
+    pub time_in_queue: QueueTimes,
     pub unroutable: Unroutable,
     /// Made for the first route that is explained.
     routing: Option<RoutingTable>,
@@ -115,7 +115,7 @@ impl ManagementDb {
             messages: RateCounters::new(started),
             churn: RateCounters::new(started),
             busy: Vec::new(),
-            time_in_queue: Waits::default(),
+            time_in_queue: QueueTimes::default(),
             unroutable: Unroutable::default(),
             routing: None,
             now_ms: 0,

@@ -2,10 +2,10 @@
 
 use serde_json::{Value, json};
 
-use crate::stats::{WAIT_BOUNDS_MS, Waits};
+use crate::stats::{QueueTimes, WAIT_BOUNDS_MS};
 
 /// Estimates a quantile as Prometheus does: linearly within its bucket, and at most the last bound.
-fn quantile_ms(histogram: &Waits, share: f64) -> Option<u64> {
+fn quantile_ms(histogram: &QueueTimes, share: f64) -> Option<u64> {
     let mut rank = share * histogram.buckets.iter().sum::<u64>() as f64;
     let (index, &count) = histogram.buckets.iter().enumerate().find(|&(_, &count)| {
         rank -= count as f64;
@@ -16,7 +16,7 @@ fn quantile_ms(histogram: &Waits, share: f64) -> Option<u64> {
     Some((high as f64 + (high - low) as f64 * rank / count as f64).round() as u64)
 }
 
-pub(in crate::admin) fn json(histogram: &Waits) -> Value {
+pub(in crate::admin) fn json(histogram: &QueueTimes) -> Value {
     let buckets = histogram.buckets.iter().enumerate();
     let buckets =
         buckets.map(|(at, count)| json!({"le_ms": WAIT_BOUNDS_MS.get(at), "count": count}));
@@ -35,7 +35,7 @@ mod tests {
 
     #[test]
     fn a_quantile_lies_evenly_within_its_bucket() {
-        let mut histogram = Waits::default();
+        let mut histogram = QueueTimes::default();
         assert_eq!(quantile_ms(&histogram, 0.5), None);
         histogram.add(&WAIT_BOUNDS_MS, 80, 80 * 70);
         histogram.add(&WAIT_BOUNDS_MS, 20, 20 * 100_000_000);

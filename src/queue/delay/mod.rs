@@ -190,7 +190,8 @@ mod tests {
     #[test]
     fn a_refusal_reaches_the_original_and_its_duplicate_and_the_id_can_be_used_again() {
         let rig = &mut Rig::new(|def| {
-            (def.holds_for, def.settings.deduplication) = (Some(ExchangeId(1)), deduplication());
+            (def.hidden_queue_of, def.settings.deduplication) =
+                (Some(ExchangeId(1)), deduplication());
         });
         rig.advance_to(1);
         rig.publish_batch(with_ids("a a"));

@@ -136,7 +136,7 @@ mod tests {
     /// A buffer with messages whose bodies are their delays.
     fn delaying(delays: &str) -> Rig {
         let mut rig = Rig::new(|def| {
-            def.holds_for = Some(ExchangeId(1));
+            def.hidden_queue_of = Some(ExchangeId(1));
             def.arguments = TableBuf::default().with("x-delayed-type", Value::String(b"direct"));
         });
         rig.publish_batch(with_headers(delays, |ms| {

@@ -24,7 +24,9 @@ pub(super) fn admit(
 ) {
     let overflow = match incoming.offer {
         Offer::Redrive => Overflow::Reject,
-        Offer::Publish | Offer::Commit | Offer::Kept | Offer::AtLeastOnce => common.def.settings.overflow,
+        Offer::Publish | Offer::Commit | Offer::Kept | Offer::AtLeastOnce => {
+            common.def.settings.overflow
+        }
     };
     if overflow == Overflow::DropHead {
         append_ready(batch, incoming, common, cx);

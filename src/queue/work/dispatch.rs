@@ -62,7 +62,8 @@ impl Dispatcher {
         if cx.is_stopping {
             return;
         }
-        while let Some(next) = self.consumers.next()
+        while common.lanes.has_ready()
+            && let Some(next) = self.consumers.next()
             && let Ok(Some(head)) = self.deliverable_head(trigger, dead_letters, common, cx)
         {
             let (addr, credit) = (next.addr, self.consumers.credit(next));

@@ -5,7 +5,7 @@
 //! permission, since only the catalog can keep the shards even.
 
 use crate::base::ids::{QueueAddr, ShardId};
-use crate::base::limits::MOVE_AFTER_ROUTES;
+use crate::base::limits::MIGRATE_AFTER_ROUTES;
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 enum State {
@@ -51,7 +51,7 @@ impl Migration {
         self.0 = match (self.0, queues) {
             (State::Undecided, &[queue]) => State::PublishingTo { queue, routes: 1 },
             (State::PublishingTo { queue, routes }, &[same]) if same == queue => match routes {
-                ..MOVE_AFTER_ROUTES => State::PublishingTo { queue, routes: routes + 1 },
+                ..MIGRATE_AFTER_ROUTES => State::PublishingTo { queue, routes: routes + 1 },
                 _ => return Some(queue),
             },
             (State::Undecided | State::PublishingTo { .. }, _) => State::Staying,
@@ -92,7 +92,7 @@ mod tests {
         let [one, other] = [1, 2].map(|id| QueueAddr::new(ShardId(1), QueueId(id)));
         let [mut faithful, mut mixed] = [(); 2].map(|()| Migration::default());
         mixed.note_route(&[other]);
-        for _ in 0..MOVE_AFTER_ROUTES {
+        for _ in 0..MIGRATE_AFTER_ROUTES {
             assert_eq!((faithful.note_route(&[one]), mixed.note_route(&[one])), (None, None));
         }
         assert_eq!((faithful.note_route(&[one]), mixed.note_route(&[one])), (Some(one), None));

@@ -80,11 +80,11 @@ impl UnreadReplies {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::base::ids::ShardId;
+    use crate::base::ids::{QueueId, ShardId};
     use crate::base::limits::MIB;
     use crate::session::tests::context;
 
-    const REPLIER: Publisher = Publisher::Forwarder(ShardId(0));
+    const REPLIER: Publisher = Publisher::Forwarder(ShardId(0), QueueId(1));
 
     fn is_window_returned(cx: &mut Context) -> bool {
         std::iter::from_fn(|| cx.outbox.next_local()).count() > 0

@@ -109,7 +109,7 @@ mod tests {
 
     #[test]
     fn a_message_goes_back_unless_its_last_byte_was_written() {
-        let (connection, outbox) = (ConnectionAddr::NOBODY, &mut Outbox::new(ShardId(0), 1));
+        let (connection, outbox) = (ConnectionAddr::OPERATOR, &mut Outbox::new(ShardId(0), 1));
         let queue = QueueAddr::new(ShardId(0), QueueId(1));
         let mut unwritten = Unwritten::default();
         // Three messages end at 150, 200 and 250, and a fourth at 350.

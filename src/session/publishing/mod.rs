@@ -35,7 +35,7 @@ impl Publishing {
         self.addr = addr;
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn route(
         &mut self,
         message: Message,

@@ -49,7 +49,7 @@ pub(super) struct Router {
 }
 
 impl Router {
-    #[inline]
+    #[inline(always)]
     pub(super) fn route(
         &mut self,
         message: Message,

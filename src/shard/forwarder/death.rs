@@ -58,8 +58,9 @@ impl DeathRecord {
             cx.unroutable.note(exchange.id, key, 1, cx.wall_ms());
         }
         if reason != DeathReason::Rejected {
-            let is_loop =
-                |queue: &QueueDef| queue.holds_for.is_none() && is_cycle(headers, &queue.name);
+            let is_loop = |queue: &QueueDef| {
+                queue.hidden_queue_of.is_none() && is_cycle(headers, &queue.name)
+            };
             cx.routes
                 .queues
                 .retain(|addr| !topology.queue(addr.id()).is_some_and(|def| is_loop(def)));

@@ -122,7 +122,7 @@ impl Forwarder {
         let (key, transfer) = (batch.transfer, &mut self.transfers[batch.transfer]);
         for (queue, indexes) in &receipt.refusals {
             transfer.outcome.has_hidden_refuser |=
-                cx.routing.topology.queue(*queue).is_some_and(|def| def.holds_for.is_some());
+                cx.routing.topology.queue(*queue).is_some_and(|def| def.hidden_queue_of.is_some());
             let refused = transfer.outcome.refusals.entry(*queue).or_default();
             numbers_at(&batch.seqs, indexes).for_each(|seqs| refused.insert(seqs));
         }

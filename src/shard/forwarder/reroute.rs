@@ -83,7 +83,7 @@ impl Rerouter {
 
     /// For a message that a delaying or deduplicating exchange has held.
     fn route_released(&mut self, message: Message, source: &QueueDef, cx: &mut Context) {
-        let Some(exchange) = source.holds_for else { return };
+        let Some(exchange) = source.hidden_queue_of else { return };
         let properties = message.properties();
         let keys = routing_keys(message.routing_key(), &properties).unwrap_or_default();
         cx.routing.route(Ingress::Released(exchange), &keys, &properties, &mut cx.routes);

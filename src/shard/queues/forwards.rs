@@ -90,12 +90,9 @@ impl Forwards {
 
     /// How many of the unrouted messages a restart would drop.
     pub(super) fn transient_count(&self) -> u64 {
-        let ranges = self.lines.values().flat_map(|line| &line.unrouted).map(|it| &it.outgoing.range);
+        let ranges =
+            self.lines.values().flat_map(|line| &line.unrouted).map(|it| &it.outgoing.range);
         ranges.filter(|it| !it.lane.is_durable()).map(|it| it.count()).sum()
-    }
-
-    pub(super) fn is_empty(&self) -> bool {
-        self.unrouted_bytes == 0
     }
 
     /// Whether it is some source's turn, and the window is open.

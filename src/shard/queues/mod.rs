@@ -1,12 +1,12 @@
 //! A shard's queues and their store: letting a queue act, and doing what it then asks for.
 
-mod admission;
 mod forwards;
+mod receipts;
 mod table;
 
-use self::admission::{Admission, Entered};
 use self::forwards::Forwards;
-use self::table::Table;
+use self::receipts::{Entered, Receipts};
+use self::table::QueueTable;
 use super::driver::Driver;
 use crate::base::ids::{ConnectionAddr, IdMap, IdSet, QueueId, ShardId};
 use crate::base::least;
@@ -31,9 +31,9 @@ pub(super) struct Entering {
 }
 
 pub(super) struct Queues {
-    table: Table,
+    table: QueueTable,
     store: Store,
-    admission: Admission,
+    receipts: Receipts,
     forwards: Forwards,
     /// These two are empty between calls.
     late_confirms: Vec<LateConfirm>,
@@ -51,9 +51,9 @@ pub(super) struct Queues {
 impl Queues {
     pub(super) fn new(store: Store, budget: &Budget) -> Self {
         Self {
-            table: Table::default(),
+            table: QueueTable::default(),
             store,
-            admission: Admission::default(),
+            receipts: Receipts::default(),
             forwards: Forwards::new(budget.forwarding_bytes),
             late_confirms: Vec::new(),
             jobs: Vec::new(),
@@ -112,7 +112,7 @@ impl Queues {
                 forward_room_bytes: self.forwards.room_bytes_for(id),
                 forwards: self.forwards.fresh(),
                 late_confirms: &mut self.late_confirms,
-                after_sync: self.admission.after_sync(),
+                after_sync: self.receipts.after_sync(),
                 is_stopping: self.is_stopping,
                 is_disk_full: cx.gauges.is_disk_full(),
                 budget,
@@ -132,7 +132,7 @@ impl Queues {
 
     fn take_late_confirms(&mut self, id: QueueId, outbox: &mut Outbox) {
         for confirm in std::mem::take(&mut self.late_confirms) {
-            self.admission.note_late_confirm(id, confirm, &mut self.store, outbox);
+            self.receipts.note_late_confirm(id, confirm, &mut self.store, outbox);
         }
     }
 
@@ -168,7 +168,7 @@ impl Queues {
     /// [`Queues::enter`] must follow for each of its queues.
     #[inline]
     pub(super) fn begin_entering(&mut self, enqueue: &Enqueue) -> Entering {
-        let (key, batch) = (self.admission.begin(enqueue), enqueue.batch.clone());
+        let (key, batch) = (self.receipts.begin(enqueue), enqueue.batch.clone());
         Entering { key, offer: enqueue.offer, charge: self.store.charge(&batch), batch }
     }
 
@@ -184,10 +184,10 @@ impl Queues {
             entered.is_stored |= incoming.is_stored;
             entered.unconfirmed += incoming.unconfirmed;
             if !incoming.refused.is_empty() {
-                self.admission.note_refusal(key, id, incoming.refused);
+                self.receipts.note_refusal(key, id, incoming.refused);
             }
         }
-        self.admission.note_entered(key, entered, &mut self.store, &mut cx.outbox);
+        self.receipts.note_entered(key, entered, &mut self.store, &mut cx.outbox);
     }
 
     /// Has every queue advanced, so that it finds its deadlines anew.
@@ -198,7 +198,7 @@ impl Queues {
     /// Acts on the time, and on what the disk has done.
     pub(super) fn begin_turn(&mut self, cx: &mut Context) {
         self.table.wake(&mut self.store, cx.now_ms);
-        self.admission.release(&self.store, &mut cx.outbox);
+        self.receipts.send_due(&self.store, &mut cx.outbox);
         let is_full = self.store.is_disk_full();
         if std::mem::replace(&mut self.is_disk_full, is_full) != is_full {
             cx.outbox.broadcast(|| ToShard::DiskFull(is_full));
@@ -214,7 +214,7 @@ impl Queues {
     pub(super) fn has_work(&self) -> bool {
         self.table.has_work(self.forwards.room_bytes())
             || self.forwards.has_next()
-            || self.admission.can_release(&self.store)
+            || self.receipts.has_due(&self.store)
     }
 
     pub(super) fn deadline_ms(&self) -> Option<u64> {
@@ -241,7 +241,7 @@ impl Queues {
     pub(super) fn apply(&mut self, change: &Change, cx: &mut Context) {
         match change {
             Change::Add(Entity::Queue(def)) if def.shard == cx.outbox.shard() => {
-                cx.counters.queues_created += u64::from(def.holds_for.is_none());
+                cx.counters.queues_created += u64::from(def.hidden_queue_of.is_none());
                 self.table.insert(def.id, Queue::new(def.clone(), cx.now_ms));
             }
             Change::Replace { new: Entity::Queue(def), .. } => {
@@ -249,7 +249,7 @@ impl Queues {
             }
             Change::Remove(Entity::Queue(def)) => {
                 let is_ours = self.call(def.id, cx, Queue::remove).is_some();
-                cx.counters.queues_deleted += u64::from(is_ours && def.holds_for.is_none());
+                cx.counters.queues_deleted += u64::from(is_ours && def.hidden_queue_of.is_none());
                 self.table.remove(def.id);
                 def.owner
                     .into_iter()
@@ -316,7 +316,7 @@ impl Queues {
     }
 
     pub(super) fn balances(&self, note: &mut impl FnMut(&'static str, i64)) {
-        note("commands that wait for the disk", self.admission.waiting_count() as i64);
+        note("commands that wait for the disk", self.receipts.waiting_count() as i64);
         note("bytes of the forwarder's window", self.forwards.used_bytes() as i64);
         self.table.iter().for_each(|queue| queue.balances(note));
     }

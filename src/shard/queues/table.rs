@@ -19,7 +19,7 @@ struct Slot {
 }
 
 #[derive(Default)]
-pub(super) struct Table {
+pub(super) struct QueueTable {
     slots: IdMap<QueueId, Box<Slot>>,
     /// To be advanced in this turn.
     touched: VecDeque<QueueId>,
@@ -40,7 +40,7 @@ fn raise(flag: &mut bool) -> bool {
     !std::mem::replace(flag, true)
 }
 
-impl Table {
+impl QueueTable {
     pub(super) fn insert(&mut self, id: QueueId, queue: Queue) {
         let slot = Slot {
             queue,
@@ -176,7 +176,7 @@ impl Table {
             activity.queues.push((id, slot.queue.report(store)));
             activity.waits.extend(slot.queue.waits().map(|waits| (id, *waits)));
         }
-        activity.has_undated = !ageless.is_empty();
+        activity.lacks_oldest_times = !ageless.is_empty();
         self.unreported.extend(ageless);
         activity
     }

@@ -10,8 +10,8 @@ use leveret::message::Table;
 use leveret::protocol::amqp091::codec::method::*;
 
 use super::{
-    ClientResult, admin, copies, endings, expect_justified_close, lifetimes, queue_exists, unless_closed,
-    vhosts,
+    ClientResult, admin, copies, endings, expect_justified_close, lifetimes, queue_exists,
+    unless_closed, vhosts,
 };
 use crate::channel::{Addressing, Channel, Mode};
 use crate::connection::{ClientError, Connection};

@@ -411,7 +411,7 @@ impl Connection {
             client.flow.tick(self.pause, &cx.gauges).and(client.unread_replies.tick(cx))
         {
             self.close(stalled, cx);
-        } else if let Some(cause) = self.shared.peer.distrust() {
+        } else if let Some(cause) = self.shared.peer.certificate_error() {
             let reason = format!("its certificate is no longer trusted: {cause}");
             self.close(ErrorKind::ConnectionForced.because(reason), cx);
         }

@@ -60,7 +60,7 @@ pub(super) fn call(
             )?);
         }
         // A request must travel behind the publishes and settlements before it.
-        _ => session.flush(input, client, cx),
+        _ => session.send_gathered(input, client, cx),
     }
     if has_no_wait(&method) {
         replies.leave_unanswered();

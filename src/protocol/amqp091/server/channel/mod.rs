@@ -92,7 +92,7 @@ impl Channel {
                 _ => break Ok(Parsed::Consumed(at - start)),
             }
         };
-        self.session.flush(input, &mut shared.client, cx);
+        self.session.send_gathered(input, &mut shared.client, cx);
         outcome.or_else(|exception| {
             self.fail(exception, shared, cx)?;
             Ok(Parsed::Consumed(at + frame.wire_bytes() - start))
@@ -149,7 +149,7 @@ impl Channel {
                     return Ok(Parsed::Paused(Pause::Reply));
                 }
                 if let Method::ChannelClose(_) = method {
-                    self.session.flush(input, &mut shared.client, cx);
+                    self.session.send_gathered(input, &mut shared.client, cx);
                     self.release(shared, cx);
                 } else {
                     methods::call(method, input, &mut self.session, &mut self.replies, shared, cx)?;

@@ -98,6 +98,7 @@ impl Publishes {
     }
 
     /// As [`Session::route`], for the frames of a whole message.
+    #[inline(always)]
     fn route(
         &mut self,
         method: Frame,

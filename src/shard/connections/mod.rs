@@ -26,7 +26,7 @@ use crate::topology::{Change, Entity};
 /// While publishes are not being taken, what is read may have to wait in its connection.
 const SMALL_READ_BYTES: usize = 4 * KIB;
 
-/// A connection, and which of the lines in [`Clients`] it is in.
+/// A connection, and which of the lines in [`Connections`] it is in.
 struct Slot {
     connection: Connection,
     bytes: SocketBytes,
@@ -39,7 +39,7 @@ struct Slot {
 }
 
 #[derive(Default)]
-pub(super) struct Clients {
+pub(super) struct Connections {
     slots: Slab<Box<Slot>>,
     /// Tells a connection from earlier ones in its slot.
     generation: u32,
@@ -85,7 +85,7 @@ impl<D: Driver> Socket for DriverSocket<'_, D> {
     }
 }
 
-impl Clients {
+impl Connections {
     pub(super) fn is_empty(&self) -> bool {
         self.slots.is_empty()
     }
@@ -299,7 +299,7 @@ impl Clients {
         self.buffers.trim();
     }
 
-    /// [`Clients::follow_changes`] must follow, once for any number of changes.
+    /// [`Connections::follow_changes`] must follow, once for any number of changes.
     pub(super) fn apply(&mut self, change: &Change, cx: &mut Context) {
         match change {
             Change::Remove(Entity::User(_) | Entity::Vhost(_)) => {

@@ -13,7 +13,7 @@ use crate::command::{Command, Publisher, ToQueue, ToShard};
 use crate::session::Context;
 
 /// A batch that has entered some of its queues.
-struct Fanout {
+struct WideBatch {
     sender: Publisher,
     entering: Entering,
     queues: SmallVec<[QueueId; 2]>,
@@ -21,8 +21,8 @@ struct Fanout {
 }
 
 #[derive(Default)]
-pub(super) struct Fanouts {
-    current: Option<Fanout>,
+pub(super) struct WideBatches {
+    current: Option<WideBatch>,
     waiting: VecDeque<(Publisher, Command)>,
     /// How many of all those each publisher has.
     counts: IdMap<Publisher, usize>,
@@ -44,7 +44,7 @@ pub(super) fn weight(command: &Command) -> usize {
     if let Command::Shard(ToShard::Enqueue(enqueue)) = command { enqueue.queues.len() } else { 1 }
 }
 
-impl Fanouts {
+impl WideBatches {
     pub(super) fn is_empty(&self) -> bool {
         self.counts.is_empty()
     }
@@ -76,13 +76,12 @@ impl Fanouts {
 
     /// Returns for how many queues it has done work, at most `room`.
     fn step(&mut self, room: usize, queues: &mut Queues, cx: &mut Context) -> usize {
-        if let Some(fanout) = &mut self.current {
-            let slice =
-                &fanout.queues[fanout.entered..fanout.queues.len().min(fanout.entered + room)];
-            queues.enter(&fanout.entering, slice, cx);
+        if let Some(wide) = &mut self.current {
+            let slice = &wide.queues[wide.entered..wide.queues.len().min(wide.entered + room)];
+            queues.enter(&wide.entering, slice, cx);
             let count = slice.len();
-            fanout.entered += count;
-            if let Some(Fanout { sender, .. }) =
+            wide.entered += count;
+            if let Some(WideBatch { sender, .. }) =
                 self.current.take_if(|it| it.entered == it.queues.len())
             {
                 self.finish(sender);
@@ -93,7 +92,7 @@ impl Fanouts {
             (sender, Command::Shard(ToShard::Enqueue(enqueue))) => {
                 let entering = queues.begin_entering(&enqueue);
                 self.current =
-                    Some(Fanout { sender, entering, queues: enqueue.queues, entered: 0 });
+                    Some(WideBatch { sender, entering, queues: enqueue.queues, entered: 0 });
                 0
             }
             (sender, Command::Queue(id, command)) => {

@@ -46,7 +46,7 @@ impl Withheld {
 }
 
 #[derive(Default)]
-pub(super) struct Admission {
+pub(super) struct Receipts {
     pending: Slab<Pending>,
     /// Commands that are sent once the journal has been synced this far.
     after_sync: VecDeque<(SyncPoint, ShardId, Command)>,
@@ -59,7 +59,7 @@ fn is_behind(store: &Store, is_stored: bool) -> bool {
     store.is_memory_full() || is_stored && store.is_journal_behind()
 }
 
-impl Admission {
+impl Receipts {
     /// Returns the batch's key.
     #[inline]
     pub(super) fn begin(&mut self, enqueue: &Enqueue) -> usize {
@@ -152,7 +152,7 @@ impl Admission {
     }
 
     /// Sends what was waiting for the disk, as far as that has caught up.
-    pub(super) fn release(&mut self, store: &Store, outbox: &mut Outbox) {
+    pub(super) fn send_due(&mut self, store: &Store, outbox: &mut Outbox) {
         while let Some((_, shard, command)) =
             self.after_sync.pop_front_if(|(point, ..)| store.is_synced(*point))
         {
@@ -166,8 +166,8 @@ impl Admission {
         }
     }
 
-    /// Whether [`Admission::release`] has something to send.
-    pub(super) fn can_release(&self, store: &Store) -> bool {
+    /// Whether [`Receipts::send_due`] has something to send.
+    pub(super) fn has_due(&self, store: &Store) -> bool {
         self.after_sync.front().is_some_and(|(point, ..)| store.is_synced(*point))
             || !self.transient.0.is_empty() && !is_behind(store, false)
             || !self.stored.0.is_empty() && !is_behind(store, true)
