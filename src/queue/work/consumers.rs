@@ -185,6 +185,10 @@ impl Consumers {
     pub(super) fn stop_awaiting_all_credit(&mut self) {
         self.credit_requests = CreditRequests::default();
     }
+
+    pub(super) fn has_single_active(&self) -> bool {
+        self.single_active.is_some()
+    }
 }
 
 #[cfg(test)]

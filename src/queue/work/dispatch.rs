@@ -62,7 +62,8 @@ impl Dispatcher {
         if cx.is_stopping {
             return;
         }
-        while common.lanes.has_ready()
+        // A single active consumer is elected even while the queue is empty.
+        while (common.lanes.has_ready() || self.consumers.has_single_active())
             && let Some(next) = self.consumers.next()
             && let Ok(Some(head)) = self.deliverable_head(trigger, dead_letters, common, cx)
         {
@@ -200,5 +201,16 @@ mod tests {
         rig.advance_to(5);
         rig.handle(ToQueue::Credit { consumer: consumer(1), count: 1, reserved: 1 });
         assert_eq!(rig.settle_deliveries(Outcome::Accept), "a");
+    }
+
+    #[test]
+    fn the_first_consumer_of_an_empty_classic_queue_stays_its_single_active_one() {
+        let rig = &mut Rig::new(|def| def.settings.single_active_consumer = true);
+        rig.consume(1, 0);
+        let mut senior = subscription(2, 0);
+        senior.arguments.priority = 9;
+        rig.subscribe(senior);
+        rig.publish("a");
+        assert_eq!(rig.report().active_consumer, Some(consumer(1)));
     }
 }
