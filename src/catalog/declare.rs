@@ -73,7 +73,7 @@ pub(super) fn add_exchange(definitions: &mut Definitions, mut def: ExchangeDef) 
     if def.delayed || def.deduplicates() {
         let (id, shard) = (QueueId(definitions.new_id()), definitions.next_shard());
         add_queue(definitions, QueueDef { id, shard, ..QueueDef::holding_for(&def) });
-        def.holding = Some(id);
+        def.hidden_queue = Some(id);
     }
     let def = definitions.exchange_with_policies(def);
     definitions.change(Change::Add(Entity::Exchange(def.into())));

@@ -97,7 +97,7 @@ pub(super) fn exchanges(definitions: &mut Definitions, mut pending: Vec<Exchange
         let incoming = definitions.bindings().to(Destination::Exchange(id));
         pending.extend(remove_bindings(definitions, incoming));
         definitions.change(Change::Remove(Entity::Exchange(def.clone())));
-        def.holding.into_iter().for_each(|hidden| queue(definitions, hidden));
+        def.hidden_queue.into_iter().for_each(|hidden| queue(definitions, hidden));
     }
 }
 

@@ -25,7 +25,7 @@ struct Get {
 
 /// A session that has ended, and whose unacknowledged messages are not all back yet.
 #[derive(Clone, Copy)]
-struct Release {
+struct EndedSession {
     session: SessionAddr,
     /// Whether the queue was ending when the session's consumers had been cancelled.
     found_queue_ending: bool,
@@ -72,7 +72,7 @@ struct GoneNotice {
 /// The waiting requests that most queues never have.
 #[derive(Default)]
 struct Parked {
-    releases: VecDeque<Release>,
+    releases: VecDeque<EndedSession>,
     removals: Vec<Removal>,
     purges: VecDeque<RunningPurge>,
     gone_notices: Vec<GoneNotice>,
@@ -111,7 +111,8 @@ impl Requests {
             QueueRequest::EndSession(consumers) => {
                 self.gets.retain(|get| get.session != session);
                 self.cancel(session, &consumers, machine, common, cx);
-                let release = Release { session, found_queue_ending: common.lifecycle.is_ending() };
+                let release =
+                    EndedSession { session, found_queue_ending: common.lifecycle.is_ending() };
                 match requeue_unacked(session, machine, common, cx) {
                     true => self.answer_release(release, common, cx),
                     false => self.parked().releases.push_back(release),
@@ -205,7 +206,7 @@ impl Requests {
         }
     }
 
-    fn answer_release(&mut self, release: Release, common: &Common, cx: &mut Context) {
+    fn answer_release(&mut self, release: EndedSession, common: &Common, cx: &mut Context) {
         let ended = release.found_queue_ending.then_some(common.def.id);
         self.reply(release.session, QueueReply::SessionEnded { ended }, common, cx);
     }

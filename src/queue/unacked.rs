@@ -1,4 +1,7 @@
 //! The messages of one lane that have been delivered and not yet settled.
+//!
+//! That includes no-ack deliveries that a socket has yet to take. They are kept under
+//! `ConnectionAddr::socket()`, and settling them does not advance the queue.
 
 use std::ops::Range;
 

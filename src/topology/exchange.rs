@@ -31,7 +31,7 @@ pub struct ExchangeDef {
     pub internal: bool,
     pub arguments: TableBuf,
     /// The hidden queue that delays or deduplicates its messages. Assigned by the catalog.
-    pub holding: Option<QueueId>,
+    pub hidden_queue: Option<QueueId>,
     /// The policies that apply. The catalog matches them anew at each start.
     #[serde(skip)]
     pub policies: Policies,
@@ -76,7 +76,7 @@ impl ExchangeDef {
             auto_delete: spec.auto_delete,
             internal: spec.internal,
             arguments: spec.arguments.into(),
-            holding: None,
+            hidden_queue: None,
             policies: Policies::default(),
         })
     }

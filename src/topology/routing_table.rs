@@ -260,13 +260,13 @@ impl RoutingTable {
             alternate = vhost().and_then(|vhost| vhost.exchange_id(name));
             routes.unvisited.extend(alternate);
         }
-        if let (Some(holding), Some(divert)) = (node.def.holding, divert) {
+        if let (Some(hidden_queue), Some(divert)) = (node.def.hidden_queue, divert) {
             let is_routable = before != (routes.queues.len(), routes.unvisited.len());
             let is_delayed = node.def.delayed && delay_ms(properties.headers).is_some();
             if is_delayed || node.deduplicates && divert == Divert::All && is_routable {
                 routes.queues.truncate(before.0);
                 routes.unvisited.truncate(before.1);
-                routes.queues.extend(self.topology.queue(holding).map(|queue| queue.addr()));
+                routes.queues.extend(self.topology.queue(hidden_queue).map(|queue| queue.addr()));
                 return observe(RouteEvent::Diverted);
             }
         }

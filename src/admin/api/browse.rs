@@ -37,8 +37,8 @@ pub(super) async fn queue(call: Call) -> Outcome {
 pub(super) async fn exchange(call: Call) -> Outcome {
     call.check_right(Right::Read, Resource::exchange(call.part("vhost"), call.part("name")))?;
     let def = exchanges::find(&call)?;
-    let holding = def.holding.and_then(|id| Some(call.db().topology.queue(id)?.addr()));
-    page(&call, holding.ok_or_else(|| Failure::bad("this exchange holds no messages"))?).await
+    let hidden_queue = def.hidden_queue.and_then(|id| Some(call.db().topology.queue(id)?.addr()));
+    page(&call, hidden_queue.ok_or_else(|| Failure::bad("this exchange holds no messages"))?).await
 }
 
 async fn page(call: &Call, queue: QueueAddr) -> Outcome {

@@ -61,7 +61,7 @@ impl Record for Row<'_> {
         "arguments" => table(it.def.arguments.as_table()),
         "policy" => policy_name(it.def.policies.policy.as_deref()),
         "message_stats" => it.db.exchange_counters.get(&it.def.id).map(|it| it.json(["publish_in", "publish_out"])),
-        "messages_delayed" => it.def.holding.filter(|_| it.def.delayed).map(|queue| {
+        "messages_delayed" => it.def.hidden_queue.filter(|_| it.def.delayed).map(|queue| {
             it.db.queue_stats.get(&queue).map_or(0, |it| it.report.ready + it.report.delayed)
         }),
     }
