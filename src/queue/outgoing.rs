@@ -15,7 +15,7 @@ use super::split::Amount;
 use crate::base::ids::QueueId;
 use crate::base::limits::SOCKET_BATCH_BYTES;
 use crate::command::SeqRange;
-use crate::store::SyncPoint;
+use crate::store::{LogKey, SyncPoint};
 use crate::topology::QueueDef;
 
 /// How an offer of messages to their targets has ended.
@@ -193,10 +193,15 @@ impl Outgoing {
         while let Some(first) = self.waiting.front_mut()
             && cx.budget.take_forward_step(cx.forward_room_bytes)
         {
-            let SeqRange { lane, seqs, .. } = first.range.clone();
-            let Some(chunk) = cx.store.chunk(lanes.get(lane).key(), seqs.start) else { return };
+            let SeqRange { lane, mut seqs, .. } = first.range.clone();
+            let (key, mut refused_by) = (lanes.get(lane).key(), first.refused_by.clone());
+            // Some queues may have taken them before a restart.
+            if let (None, Some(refusals)) = (&refused_by, cx.store.log(key).refusals()) {
+                (refused_by, seqs.end) = refusals.leading(seqs.clone());
+            }
+            let Some(chunk) = cx.store.chunk(key, seqs.start) else { return };
             let batch = chunk.take(seqs, SOCKET_BATCH_BYTES.min(cx.forward_room_bytes));
-            let mut outgoing = first.split_to(batch.count().into());
+            let mut outgoing = OutgoingRange { refused_by, ..first.split_to(batch.count().into()) };
             outgoing.range.body_bytes = batch.body_bytes();
             self.waiting.pop_front_if(|it| it.range.seqs.is_empty());
             if !lane.is_durable() {
@@ -214,9 +219,11 @@ impl Outgoing {
         &mut self,
         sent: &mut OutgoingRange,
         outcome: &ForwardOutcome,
-        now_ms: u64,
+        queue: QueueId,
+        cx: &mut Context,
         keeps: impl Fn(ForwardCause, OfferResult) -> bool,
     ) -> Option<Finished> {
+        let now_ms = cx.now_ms;
         while !sent.range.seqs.is_empty() {
             let UniformOutcome { count, targets, refused_by } =
                 outcome.leading(sent.range.seqs.clone());
@@ -235,6 +242,13 @@ impl Outgoing {
             }
             if (1..targets).contains(&refused_by.len()) {
                 part.refused_by = Some(refused_by[..].into());
+                if !part.cause.offer().is_final() {
+                    cx.store.note_refusal(
+                        LogKey { queue, lane: part.range.lane },
+                        part.range.seqs.clone(),
+                        &refused_by,
+                    );
+                }
             }
             if !is_kept {
                 self.count_out(&part);

@@ -63,6 +63,11 @@ impl Log {
         &self.state.dead
     }
 
+    /// What [`super::Store::note_refusal`] has been given for the live messages of a durable log.
+    pub fn refusals(&self) -> Option<&super::refusals::Refusals> {
+        self.state.refusals.as_deref()
+    }
+
     /// What [`super::Store::set_ttls`] was last given, in this start or an earlier one.
     pub fn queue_ttls(&self) -> &TtlHistory {
         &self.state.ttls

@@ -21,6 +21,7 @@ mod log;
 mod maintenance;
 mod record;
 mod recovery;
+mod refusals;
 mod replay;
 mod seen;
 mod segment_index;
@@ -220,6 +221,16 @@ impl Store {
         if log.durable {
             self.journal.append(&Record::Died { log: key, seqs: seqs.clone(), death }, None);
             log.state.dead.set(seqs, death);
+        }
+    }
+
+    /// Notes that only these queues have yet to take messages, if a restart would need to know.
+    pub fn note_refusal(&mut self, key: LogKey, seqs: Range<u64>, by: &[QueueId]) {
+        let log = self.logs.get_mut(&key).expect("a lane's log is open");
+        if log.durable {
+            self.journal
+                .append(&Record::Refused { log: key, seqs: seqs.clone(), by: by.to_vec() }, None);
+            log.state.refusals.get_or_insert_default().set(seqs, by.into());
         }
     }
 

@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::death::Death;
 use super::disk::FileName;
+use super::refusals::Refusals;
 use super::seen::SeenId;
 use super::segment_index::Extent;
 use super::ttl_history::TtlHistory;
@@ -79,6 +80,9 @@ pub(super) struct LogState {
     /// It is stored as [`Record::Ttls`].
     #[serde(skip)]
     pub ttls: TtlHistory,
+    /// It is stored as [`Record::Refused`].
+    #[serde(skip)]
+    pub refusals: Option<Box<Refusals>>,
 }
 
 impl LogState {
@@ -93,6 +97,7 @@ impl LogState {
     pub(super) fn settle(&mut self, seqs: Range<u64>, body_bytes: u64) {
         self.live.remove(seqs.clone());
         self.dead.remove(seqs.clone());
+        self.refusals.take_if(|refusals| !refusals.remove(seqs.clone()));
         self.attempts.remove(seqs);
         self.body_bytes = self.body_bytes.saturating_sub(body_bytes);
         if self.live.is_empty() {
@@ -108,7 +113,14 @@ impl LogState {
     ) -> impl Iterator<Item = Record> {
         let deaths = self.dead.iter().map(move |(seqs, death)| Record::Died { log, seqs, death });
         let ttls = (!self.ttls.is_empty()).then(|| Record::Ttls { log, ttls: self.ttls.clone() });
-        [Record::State { log, state: self.clone(), extents }].into_iter().chain(deaths).chain(ttls)
+        let refusals = self.refusals.iter().flat_map(|it| it.iter());
+        let refusals =
+            refusals.map(move |(seqs, by)| Record::Refused { log, seqs, by: by.to_vec() });
+        [Record::State { log, state: self.clone(), extents }]
+            .into_iter()
+            .chain(deaths)
+            .chain(ttls)
+            .chain(refusals)
     }
 }
 
@@ -173,6 +185,12 @@ pub(super) enum Record {
     Ttls {
         log: LogKey,
         ttls: TtlHistory,
+    },
+    /// All the messages' target queues have taken them, but for these.
+    Refused {
+        log: LogKey,
+        seqs: Range<u64>,
+        by: Vec<QueueId>,
     },
 }
 

@@ -80,14 +80,25 @@ impl Replay {
             Record::Died { log, seqs, death } => {
                 self.logs.entry(log).or_default().state.dead.set(seqs, death);
             }
+            Record::Refused { log, seqs, by } => {
+                self.logs
+                    .entry(log)
+                    .or_default()
+                    .state
+                    .refusals
+                    .get_or_insert_default()
+                    .set(seqs, by.into());
+            }
             Record::Ttls { log, ttls } => self.logs.entry(log).or_default().state.ttls = ttls,
             Record::State { log, state, extents } => {
                 let history = self.logs.entry(log).or_default();
-                // The records that repeat the deaths and TTLs come next, but a crash may have cut
-                // them off.
+                // The records that repeat the deaths, TTLs and refusals come next, but a crash may
+                // have cut them off.
                 let dead = history.state.dead.among(&state.live);
                 let ttls = std::mem::take(&mut history.state.ttls);
-                (history.state, history.extents) = (LogState { dead, ttls, ..state }, extents);
+                let refusals = history.state.refusals.take().and_then(|it| it.among(&state.live));
+                (history.state, history.extents) =
+                    (LogState { dead, ttls, refusals, ..state }, extents);
             }
             Record::Seen { queue, capacity, seen_ids } => {
                 let seen = self.seen.entry(queue).or_default();

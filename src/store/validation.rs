@@ -31,6 +31,7 @@ impl Record {
                     && extents.iter().all(|extent| extent.is_valid(state))
                     && extents.array_windows().all(|[a, b]| a.seqs.end <= b.seqs.start)
             }
+            Self::Refused { log, seqs, by } => log.is_valid() && is_range(seqs) && by.is_sorted(),
             Self::Ttls { log, ttls } => log.is_valid() && ttls.is_valid(),
             Self::Opened { shards } => usize::from(*shards) <= SHARDS_MAX,
             Self::Synced { .. }

@@ -121,7 +121,8 @@ impl DelayBuffer {
         let keeps = |cause, result| {
             cause == ForwardCause::DelayEnded && result == OfferResult::Refused && !is_ending
         };
-        while let Some(finished) = self.outgoing.next_finished(&mut sent, outcome, cx.now_ms, keeps)
+        while let Some(finished) =
+            self.outgoing.next_finished(&mut sent, outcome, common.def.id, cx, keeps)
         {
             if let ForwardCause::Undelayed(offer) = finished.cause {
                 self.finish_undelayed(finished, offer, common, cx);

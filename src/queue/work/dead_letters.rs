@@ -113,10 +113,10 @@ impl DeadLetters {
         sent: &mut OutgoingRange,
         outcome: &ForwardOutcome,
         common: &Common,
-        now_ms: u64,
+        cx: &mut Context,
     ) -> Option<Finished> {
         let keeps = !common.lifecycle.is_ending();
-        let finished = self.outgoing.next_finished(sent, outcome, now_ms, |cause, _| {
+        let finished = self.outgoing.next_finished(sent, outcome, common.def.id, cx, |cause, _| {
             keeps && cause.is_at_least_once_death()
         });
         self.former_def.take_if(|_| self.outgoing.is_empty());

@@ -277,7 +277,7 @@ impl WorkQueue {
     ) -> u64 {
         let mut dropped = 0;
         while let Some(Finished { range, cause, result, .. }) =
-            self.dead_letters.next_finished(&mut sent, outcome, common, cx.now_ms)
+            self.dead_letters.next_finished(&mut sent, outcome, common, cx)
         {
             let lane = common.lanes.get(range.lane);
             if cause == ForwardCause::Redriven {

@@ -55,6 +55,7 @@ fn encode_journal(file: FileName, findings: Findings) -> Vec<u8> {
         let mut state = inventory.state;
         state.attempts = state.attempts.among(&state.live);
         state.dead = state.dead.among(&state.live);
+        state.refusals = state.refusals.and_then(|it| it.among(&state.live));
         state.records(log, inventory.extents).for_each(|record| record.write(&[], &mut out));
     }
     for record in findings.seen.iter().filter_map(|(queue, seen)| seen.record(*queue)) {

@@ -17,16 +17,10 @@ pub(super) fn why_invalid(
     let exits = &run.history.exits;
     let (source, has_died) =
         (&run.plan.queues[run.source(queue)], first.death.is_some() || second.death.is_some());
-    // Which of several targets had taken it while another refused is forgotten at a restart.
-    let has_refusing_queue = message
-        .queues
-        .iter()
-        .any(|&it| it != run.source(queue) && run.plan.queues[it].may_refuse());
-    let may_forward_again = has_died && source.at_least_once && source.dlqs.len() > 1
-        || message.delay_ms.is_some() && has_refusing_queue;
-    let may_repeat = |&exit: &Exit| exit != Exit::Clean || may_forward_again;
     let may_be_duplicated = (has_died || message.delay_ms.is_some())
-        && exits[message.sent.incarnation..second.at.incarnation].iter().any(may_repeat);
+        && exits[message.sent.incarnation..second.at.incarnation]
+            .iter()
+            .any(|&it| it != Exit::Clean);
     if may_be_duplicated || has_died && source.is_redriven {
         return None;
     }
