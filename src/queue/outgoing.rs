@@ -266,7 +266,7 @@ impl Outgoing {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::queue::rig::range;
+    use crate::queue::rig::{Rig, range};
 
     #[test]
     fn a_message_that_one_of_two_queues_refused_is_offered_again_only_to_that_one() {
@@ -275,9 +275,16 @@ mod tests {
         let mut outcome = ForwardOutcome::default();
         outcome.targets.set(0..3, 2);
         outcome.refusals.entry(QueueId(7)).or_default().insert(1..2);
-        let finished =
-            std::iter::from_fn(|| outgoing.next_finished(&mut sent, &outcome, 0, |_, _| true));
-        assert_eq!(Vec::from_iter(finished.map(|it| it.range.seqs)), [0..1, 2..3]);
+        let key = LogKey { queue: QueueId(1), lane: sent.range.lane };
+        Rig::new(|_| {}).with(|_, cx| {
+            cx.store.open(key, true);
+            let finished = std::iter::from_fn(|| {
+                outgoing.next_finished(&mut sent, &outcome, key.queue, cx, |_, _| true)
+            });
+            assert_eq!(Vec::from_iter(finished.map(|it| it.range.seqs)), [0..1, 2..3]);
+            let stored = cx.store.log(key).refusals().unwrap().leading(1..3);
+            assert_eq!(stored, (Some([QueueId(7)].into()), 2));
+        });
         assert_eq!((outgoing.total().count, outgoing.refused_count()), (1, 1));
         outgoing.reoffer_all();
         assert_eq!(outgoing.waiting[0].refused_by.as_deref(), Some(&[QueueId(7)][..]));
