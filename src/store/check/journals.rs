@@ -206,7 +206,7 @@ fn reread(
     journal.entries.clear();
     for (index, part) in file_parts.into_iter().enumerate() {
         match part {
-            FilePart::Sound(_, entry) => journal.entries.push(entry),
+            FilePart::Sound(_, entry) => journal.entries.push(*entry),
             FilePart::Gap(gap)
                 if may_be_torn && index >= last_write && !is_whole(&gap.bytes, 0) =>
             {

@@ -45,6 +45,7 @@ pub(super) fn check_segments(
             match part {
                 FilePart::Gap(gap) => gaps.push(gap),
                 FilePart::Sound(at, entry) => {
+                    let entry = *entry;
                     if findings.has_journal_damage || covers(&extents, at as u64) {
                         owner = owner.or(keep(file, owner, at, entry, &placement, findings));
                     }
