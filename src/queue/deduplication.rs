@@ -5,7 +5,6 @@ use xxhash_rust::xxh3::{xxh3_128, xxh3_128_with_seed};
 
 use super::context::Context;
 use super::history;
-use super::lanes::Lanes;
 use crate::base::ranges::Ranges;
 use crate::message::{Batch, Message, TableBuf, Value};
 use crate::store::{SeenId, Store};
@@ -47,9 +46,9 @@ pub(super) struct Deduplicator<'a> {
 }
 
 impl<'a> Deduplicator<'a> {
-    pub(super) fn new(batch: Batch, def: &'a QueueDef, lanes: &Lanes) -> Self {
+    pub(super) fn new(batch: Batch, def: &'a QueueDef, is_durable: bool) -> Self {
         let rule = def.settings.deduplication.as_ref().expect("the queue deduplicates");
-        Self { def, rule, is_durable: lanes.stores(batch.meta), rest: batch, index: 0 }
+        Self { def, rule, is_durable, rest: batch, index: 0 }
     }
 
     /// The next part, and the index of its first message. A part ends before an id that it already
@@ -77,9 +76,10 @@ impl<'a> Deduplicator<'a> {
     }
 
     /// A message that has died in this queue and comes back, through another queue or by a redrive,
-    /// is no duplicate.
+    /// is no duplicate. A hidden queue has its exchange's name, and nothing dies in it.
     fn died_here(&self, message: Message) -> bool {
         self.rest.meta.has_died
+            && self.def.hidden_queue_of.is_none()
             && history::deaths(message.properties().headers.unwrap_or_default())
                 .any(|death| *history::text(death, "queue") == *self.def.name)
     }

@@ -8,7 +8,7 @@ use super::lane::Lane;
 use super::rank::{Durability, lane_id, priority_rank, rank};
 use super::split::Amount;
 use crate::base::ids::{LaneId, QueueId};
-use crate::command::SeqRange;
+use crate::command::{Offer, SeqRange};
 use crate::message::{Batch, BatchMeta};
 use crate::store::{LogKey, MemoryCharge, Stamp, Store};
 use crate::topology::{QueueDef, QueueKind};
@@ -21,6 +21,8 @@ const QUORUM_HIGH_PRIORITY: u8 = 5;
 enum Stored {
     Nothing,
     Persistent,
+    /// Also those that their sender keeps until they are taken, as an exchange may take that over.
+    PersistentAndKept,
     All,
 }
 
@@ -39,6 +41,7 @@ impl Lanes {
             QueueKind::Quorum | QueueKind::Stream => Stored::All,
             QueueKind::Classic if !def.is_stored() => Stored::Nothing,
             QueueKind::Classic if def.delays() => Stored::All,
+            QueueKind::Classic if def.hidden_queue_of.is_some() => Stored::PersistentAndKept,
             QueueKind::Classic => Stored::Persistent,
         };
         Self { queue: def.id, stored, lanes: Vec::new(), is_loading_oldest_times: false }
@@ -48,9 +51,14 @@ impl Lanes {
     pub(super) fn stores(&self, meta: BatchMeta) -> bool {
         match self.stored {
             Stored::Nothing => false,
-            Stored::Persistent => meta.persistent,
+            Stored::Persistent | Stored::PersistentAndKept => meta.persistent,
             Stored::All => true,
         }
+    }
+
+    /// The same, for a message that comes on these terms.
+    pub(super) fn stores_offered(&self, meta: BatchMeta, offer: Offer) -> bool {
+        self.stores(meta) || matches!(self.stored, Stored::PersistentAndKept) && !offer.is_final()
     }
 
     /// The lane of this rank that such a message belongs in.
@@ -75,7 +83,17 @@ impl Lanes {
         charge: &MemoryCharge,
         cx: &mut Context,
     ) -> SeqRange {
-        let id = self.id_for(def, batch.meta);
+        self.append_to(self.id_for(def, batch.meta), def, batch, charge, cx)
+    }
+
+    pub(super) fn append_to(
+        &mut self,
+        id: LaneId,
+        def: &QueueDef,
+        batch: Batch,
+        charge: &MemoryCharge,
+        cx: &mut Context,
+    ) -> SeqRange {
         // A transient batch notes how many persistent messages of its priority came before it, by
         // which `work::order` merges the two lanes.
         let durable =

@@ -60,7 +60,8 @@ impl Machine {
         cx: &mut Context,
     ) {
         let def = common.def.clone();
-        let mut deduplicator = Deduplicator::new(batch, &def, &common.lanes);
+        let is_durable = common.lanes.stores_offered(batch.meta, incoming.offer);
+        let mut deduplicator = Deduplicator::new(batch, &def, is_durable);
         while let Some((index, part)) = deduplicator.next_part(cx) {
             match (part, &mut *self) {
                 (Part::Unseen { batch, ids }, _) => {

@@ -108,7 +108,7 @@ impl Queue {
             }
         }
         self.advance(cx);
-        incoming.is_stored = self.common.lanes.stores(batch.meta);
+        incoming.is_stored = self.common.lanes.stores_offered(batch.meta, incoming.offer);
     }
 
     /// Handles a command. What follows from it may wait for the next [`Queue::advance`], so that
@@ -242,6 +242,9 @@ impl Queue {
     /// Answers all who still wait and deletes the logs, as the catalog has removed the queue.
     pub fn remove(&mut self, cx: &mut Context) {
         self.common.lifecycle.end();
+        if let Machine::Delay(buffer) = &self.machine {
+            buffer.warn_of_refused(&self.common.def);
+        }
         ending::confirm_dropped(&mut self.common, cx);
         ending::turn_away_clients(&mut self.machine, cx);
         self.requests.answer_all(&self.common, cx);

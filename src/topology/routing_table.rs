@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{BindingDef, Change, Destination, Entity, ExchangeDef, Topology, delay_ms};
+use super::{BindingDef, Change, Destination, Entity, ExchangeDef, QueueDef, Topology, delay_ms};
 use crate::base::ids::{ExchangeId, IdSet, Name, QueueAddr, Target};
 use crate::base::incremental::IncrementalIdMap;
 use crate::message::Properties;
@@ -68,11 +68,20 @@ pub(super) enum RouteEvent {
     },
 }
 
+/// Whether a hidden queue could neither store a message that only some queues take, nor know it by
+/// an id when it is offered again. The sender must then deal with those queues itself.
+fn cannot_resume(hidden_queue: &QueueDef, properties: &Properties) -> bool {
+    let rule = hidden_queue.settings.deduplication.as_ref();
+    !hidden_queue.is_stored() && rule.and_then(|it| properties.headers?.get(&*it.header)).is_none()
+}
+
 /// The queues that a message reaches, and the scratch space for finding them.
 #[derive(Default)]
 pub struct Routes {
     /// Each queue once, in the order of their shards.
     pub queues: Vec<QueueAddr>,
+    /// Set while routing a message that a queue keeps until every target has taken it.
+    pub is_kept_by_sender: bool,
     matching: Scratch<Target>,
     unvisited: Vec<ExchangeId>,
     visited: IdSet<ExchangeId>,
@@ -263,10 +272,14 @@ impl RoutingTable {
         if let (Some(hidden_queue), Some(divert)) = (node.def.hidden_queue, divert) {
             let is_routable = before != (routes.queues.len(), routes.unvisited.len());
             let is_delayed = node.def.delayed && delay_ms(properties.headers).is_some();
-            if is_delayed || node.deduplicates && divert == Divert::All && is_routable {
+            let is_checked = node.deduplicates && divert == Divert::All && is_routable;
+            let hidden_queue = self.topology.queue(hidden_queue);
+            let bypasses = routes.is_kept_by_sender
+                && hidden_queue.is_some_and(|def| cannot_resume(def, properties));
+            if is_delayed || is_checked && !bypasses {
                 routes.queues.truncate(before.0);
                 routes.unvisited.truncate(before.1);
-                routes.queues.extend(self.topology.queue(hidden_queue).map(|queue| queue.addr()));
+                routes.queues.extend(hidden_queue.map(|queue| queue.addr()));
                 return observe(RouteEvent::Diverted);
             }
         }

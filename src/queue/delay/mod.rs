@@ -6,7 +6,8 @@
 //!
 //! A sender offers a refused message again, which must not reach a queue twice. So if only some
 //! queues refuse, a publisher's resend goes to those alone. From another queue, whose messages need
-//! have no id, the buffer accepts such a message, and keeps it as it would a delayed one.
+//! have no id, a durable buffer accepts such a message, and stores it as it would a delayed one. A
+//! buffer that stores nothing leaves it with that queue, and is sent only those that have an id.
 
 mod hops;
 mod partly_taken;
@@ -22,16 +23,26 @@ use super::forward::{ForwardCause, ForwardOutcome, OutgoingRange};
 use super::incoming::{IncomingBatch, LateConfirm};
 use super::outgoing::{Finished, OfferResult, Outgoing};
 use super::split::ByteSplit;
+use crate::base::limits::DEDUPLICATION_CACHE_MAX;
 use crate::command::Offer;
-use crate::message::Batch;
+use crate::message::{Batch, BatchMeta};
 use crate::store::SeenId;
-use crate::topology::delay_ms;
+use crate::topology::{QueueDef, Resource, delay_ms};
 
 #[derive(Default)]
 pub(super) struct DelayBuffer {
     outgoing: Outgoing,
     unconfirmed: Unconfirmed,
     partly_taken: PartlyTaken,
+    /// The same for messages that wait in other queues. These offer them for as long as it takes,
+    /// so the exchange's cache size and TTL do not apply.
+    partly_taken_from_queues: PartlyTaken,
+}
+
+/// Whether a message that only some queues take is left with the queue that has sent it, as the
+/// buffer would lose it at a restart.
+fn stays_with_sender(offer: Offer, def: &QueueDef) -> bool {
+    !offer.is_final() && !def.is_stored()
 }
 
 impl DelayBuffer {
@@ -72,13 +83,21 @@ impl DelayBuffer {
         common: &mut Common,
         cx: &mut Context,
     ) {
-        let range = common.lanes.append(&common.def, batch.clone(), incoming.charge, cx);
+        let persistent = common.lanes.stores_offered(batch.meta, incoming.offer);
+        let lane = common.lanes.id_for(&common.def, BatchMeta { persistent, ..batch.meta });
+        let range = common.lanes.append_to(lane, &common.def, batch.clone(), incoming.charge, cx);
+        let stays_with_sender = stays_with_sender(incoming.offer, &common.def);
         let rule = common.def.settings.deduplication.as_ref();
         let (cause, mut split) = (ForwardCause::Undelayed(incoming.offer), ByteSplit::of(&range));
         for ((seq, index), message) in range.seqs.clone().zip(index..).zip(batch.messages()) {
             let admitted = rule.and_then(|rule| {
                 let seen = seen_id(rule, message, cx.now_ms)?;
-                Some(self.partly_taken.admit(seen, rule.cache_size, cx.now_ms))
+                Some(if stays_with_sender {
+                    let seen = SeenId { until_ms: None, ..seen };
+                    self.partly_taken_from_queues.admit(seen, DEDUPLICATION_CACHE_MAX, cx.now_ms)
+                } else {
+                    self.partly_taken.admit(seen, rule.cache_size, cx.now_ms)
+                })
             });
             let (id, refused_by) = admitted.unzip();
             self.unconfirmed.insert(range.lane, seq, id, incoming.confirm_later(index));
@@ -99,6 +118,16 @@ impl DelayBuffer {
     pub(super) fn refuse_unconfirmed(&mut self, cx: &mut Context) {
         let confirms = self.unconfirmed.take_confirms();
         cx.late_confirms.extend(confirms.map(|message| LateConfirm { message, is_refused: true }));
+    }
+
+    /// For a buffer that is being removed.
+    pub(super) fn warn_of_refused(&self, def: &QueueDef) {
+        if let count @ 1.. = self.outgoing.refused_count() {
+            let exchange = Resource::exchange(&def.vhost, &def.name).to_string();
+            tracing::warn!(
+                "{exchange:?} ends, and drops {count} messages that a queue has refused"
+            );
+        }
     }
 
     pub(super) fn advance(&mut self, common: &mut Common, cx: &mut Context) {
@@ -146,8 +175,11 @@ impl DelayBuffer {
             OfferResult::Refused => true,
             OfferResult::Unroutable => offer == Offer::AtLeastOnce,
         };
-        let is_kept = is_refused && finished.refused_by.is_some() && !offer.is_final();
-        self.confirm(&finished, is_refused && !is_kept, common, cx);
+        let is_kept = is_refused
+            && finished.refused_by.is_some()
+            && !offer.is_final()
+            && !stays_with_sender(offer, &common.def);
+        self.confirm(&finished, offer, is_refused && !is_kept, common, cx);
         let Finished { range, refused_by, .. } = finished;
         if is_kept {
             self.outgoing.add_for(range, ForwardCause::DelayEnded, refused_by);
@@ -161,11 +193,17 @@ impl DelayBuffer {
     fn confirm(
         &mut self,
         finished: &Finished,
+        offer: Offer,
         is_refused: bool,
         common: &Common,
         cx: &mut Context,
     ) {
         let (Finished { range, refused_by, .. }, mut forgotten) = (finished, Vec::new());
+        let partly_taken = if stays_with_sender(offer, &common.def) {
+            &mut self.partly_taken_from_queues
+        } else {
+            &mut self.partly_taken
+        };
         for seq in range.seqs.clone() {
             let original = self.unconfirmed.remove(range.lane, seq);
             let confirms = original.confirms.into_iter();
@@ -173,7 +211,7 @@ impl DelayBuffer {
             let Some(id) = original.id.filter(|_| is_refused) else { continue };
             forgotten.push(SeenId { until_ms: Some(0), ..id.seen });
             if let Some(refused_by) = refused_by {
-                self.partly_taken.insert(id, refused_by.clone());
+                partly_taken.insert(id, refused_by.clone());
             }
         }
         if let Some(rule) = &common.def.settings.deduplication {

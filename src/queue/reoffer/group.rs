@@ -28,6 +28,8 @@ const NARROW_SWEEP: u64 = 8;
 const WIDE_SWEEP: u64 = 1024;
 /// A larger message counts as several towards the size of a round.
 const MESSAGE_BYTES: u64 = 4 * KIB as u64;
+/// The golden ratio's fraction of `u64::MAX`, whose multiples spread most evenly.
+const SCATTER_STEP: u64 = 0x9E37_79B9_7F4A_7C15;
 
 struct Round {
     is_sweep: bool,
@@ -48,6 +50,8 @@ pub(super) struct Group {
     sweep_position: u64,
     /// How many more messages are swept widely.
     wide_count: u64,
+    /// If narrow sweeps are scattered, where the latest began, as a fraction of `u64::MAX`.
+    scatter: Option<u64>,
     pause_ms: u64,
     due_ms: u64,
 }
@@ -62,6 +66,7 @@ impl Group {
             is_sweep_next: false,
             sweep_position: 0,
             wide_count: 0,
+            scatter: None,
             pause_ms: REOFFER_PAUSE_MIN_MS,
             due_ms: now_ms + REOFFER_PAUSE_MIN_MS,
         }
@@ -78,6 +83,19 @@ impl Group {
     /// Has the sweeps be wide until they have tried each message once.
     pub(super) fn widen_sweeps(&mut self) {
         self.wide_count = self.count;
+    }
+
+    /// Has narrow sweeps sample all the messages, and so soon find a long run that can be taken.
+    pub(super) fn scatter_sweeps(&mut self) {
+        self.scatter.get_or_insert(0);
+    }
+
+    fn next_scattered_position(&mut self) -> Option<u64> {
+        let fraction = self.scatter.as_mut()?;
+        *fraction = fraction.wrapping_add(SCATTER_STEP);
+        let (&start, last) = (self.waiting.keys().next()?, self.waiting.values().next_back()?);
+        let span = last.position + last.range.count() - start;
+        Some(start + ((u128::from(*fraction) * u128::from(span)) >> u64::BITS) as u64)
     }
 
     pub(super) fn add(&mut self, mut outgoing: OutgoingRange) {
@@ -100,6 +118,9 @@ impl Group {
     /// Returns what is to be offered. Each message must be reported to [`Group::note_answered`].
     pub(super) fn begin_round(&mut self, now_ms: u64) -> Vec<OutgoingRange> {
         let is_sweep = std::mem::take(&mut self.is_sweep_next);
+        if is_sweep && self.wide_count == 0 && self.count > NARROW_SWEEP {
+            self.sweep_position = self.next_scattered_position().unwrap_or(self.sweep_position);
+        }
         let sweep_size = if self.wide_count > 0 { WIDE_SWEEP } else { NARROW_SWEEP };
         let (mut position, size) =
             if is_sweep { (self.sweep_position, sweep_size) } else { (0, self.round_size) };

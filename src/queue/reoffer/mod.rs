@@ -24,12 +24,15 @@ pub(super) enum GroupKey {
     Refusers(u64),
     /// They wait for different things, so that the first says nothing of the others.
     Mixed,
+    /// A hidden queue has refused them, so they too may wait for different things. It journals each
+    /// offer, so they are only sampled until one of them is taken or the topology changes.
+    Hidden,
 }
 
 impl GroupKey {
     pub(super) fn new(refused_by: &[QueueId], outcome: &ForwardOutcome) -> Self {
         if outcome.has_hidden_refuser {
-            return Self::Mixed;
+            return Self::Hidden;
         }
         let mut hasher = Xxh3::new();
         refused_by.hash(&mut hasher);
@@ -67,7 +70,8 @@ impl Reoffers {
     }
 
     pub(super) fn add(&mut self, mut outgoing: OutgoingRange, key: GroupKey, now_ms: u64) {
-        let key = if self.has_room(&outgoing, key) { key } else { GroupKey::Mixed };
+        let has_room = key == GroupKey::Hidden || self.has_room(&outgoing, key);
+        let key = if has_room { key } else { GroupKey::Mixed };
         outgoing.group = Some(key);
         let (lane, end_seq) = (outgoing.range.lane, outgoing.range.seqs.end);
         self.latest = Some(Latest { key, lane, end_seq });
@@ -94,6 +98,7 @@ impl Reoffers {
     pub(super) fn begin_due_rounds(&mut self, now_ms: u64) -> Vec<OutgoingRange> {
         self.groups.retain(|_, group| group.count() > 0);
         self.groups.get_mut(&GroupKey::Mixed).into_iter().for_each(Group::widen_sweeps);
+        self.groups.get_mut(&GroupKey::Hidden).into_iter().for_each(Group::scatter_sweeps);
         let due = self.groups.values_mut().filter(|it| it.due_ms().is_some_and(|ms| ms <= now_ms));
         due.flat_map(|group| group.begin_round(now_ms)).collect()
     }
@@ -172,5 +177,22 @@ mod tests {
         let offered = refuse(reoffers, 1000, |_| 0);
         assert!((0..3000).all(|seq| offered.contains(&seq)));
         assert!(refuse(reoffers, 11_000, |_| 0).len() < 200);
+    }
+
+    #[test]
+    fn few_of_the_messages_that_a_hidden_queue_refuses_are_offered_but_from_all_over() {
+        let (mut reoffers, mut offered) = (Reoffers::default(), Vec::new());
+        let outcome = ForwardOutcome { has_hidden_refuser: true, ..ForwardOutcome::default() };
+        let key = GroupKey::new(&[QueueId(1)], &outcome);
+        reoffers.add(OutgoingRange::new(range(0..20_000), ForwardCause::DelayEnded, 0), key, 0);
+        while let Some(now_ms) = reoffers.due_ms().filter(|&ms| ms <= 10_000) {
+            for outgoing in reoffers.begin_due_rounds(now_ms) {
+                offered.extend(outgoing.range.seqs.clone());
+                reoffers.note_answered(&outgoing, true, now_ms);
+                reoffers.add(outgoing, key, now_ms);
+            }
+        }
+        assert!(offered.len() < 200, "{}", offered.len());
+        assert!((0..5).all(|fifth| offered.iter().any(|seq| seq / 4000 == fifth)));
     }
 }

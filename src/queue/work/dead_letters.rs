@@ -7,7 +7,7 @@ use crate::queue::common::Common;
 use crate::queue::context::Context;
 use crate::queue::forward::{ForwardCause, ForwardOutcome, OutgoingRange};
 use crate::queue::lane::Lane;
-use crate::queue::outgoing::{Finished, Outgoing};
+use crate::queue::outgoing::{Finished, OfferResult, Outgoing};
 use crate::queue::split::Amount;
 use crate::store::{Death, DeathReason, Store};
 use crate::topology::{Overflow, QueueDef, QueueSettings};
@@ -23,6 +23,8 @@ pub(in crate::queue) struct DeadLetters {
     outgoing: Outgoing,
     /// The latest earlier definition with a dead-letter exchange, while any message is outgoing.
     former_def: Option<Arc<QueueDef>>,
+    /// How many kept dead letters the queue's end has dropped that the log does not yet tell of.
+    unlogged_drops: u64,
 }
 
 impl DeadLetters {
@@ -95,6 +97,22 @@ impl DeadLetters {
         let refused = self.outgoing.withdraw_refused();
         self.former_def.take_if(|_| self.outgoing.is_empty());
         refused
+    }
+
+    /// Counts kept dead letters that an ending queue drops, and warns once when the last has left.
+    pub(super) fn note_finished(&mut self, finished: &Finished, def: &QueueDef) {
+        if finished.cause.is_at_least_once_death() && finished.result != OfferResult::Taken {
+            self.unlogged_drops += finished.range.count();
+        }
+        if self.kept().count == 0
+            && let count @ 1.. = std::mem::take(&mut self.unlogged_drops)
+        {
+            let queue = def.resource().to_string();
+            tracing::warn!(
+                "{queue:?} ends, and drops {count} at-least-once dead letters that were refused or \
+                 had no route"
+            );
+        }
     }
 
     #[inline]

@@ -276,9 +276,11 @@ impl WorkQueue {
         cx: &mut Context,
     ) -> u64 {
         let mut dropped = 0;
-        while let Some(Finished { range, cause, result, .. }) =
+        while let Some(finished) =
             self.dead_letters.next_finished(&mut sent, outcome, common, cx.now_ms)
         {
+            self.dead_letters.note_finished(&finished, &common.def);
+            let Finished { range, cause, result, .. } = finished;
             let lane = common.lanes.get(range.lane);
             if cause == ForwardCause::Redriven {
                 let redrive = self.redrive.as_mut().expect("a redrive runs until all is answered");

@@ -4,7 +4,7 @@ use crate::message::{self, ArrayBuf, Message, Properties, Table, TableBuf, Value
 use crate::queue::DeathReason;
 use crate::queue::history::{DEATHS, deaths, text};
 use crate::session::{Context, routing_keys};
-use crate::topology::{Ingress, QueueDef};
+use crate::topology::{Ingress, QueueDef, Routes, Topology};
 
 const FIRST: [&str; 3] = ["x-first-death-exchange", "x-first-death-queue", "x-first-death-reason"];
 const LAST: [&str; 3] = ["x-last-death-exchange", "x-last-death-queue", "x-last-death-reason"];
@@ -30,6 +30,14 @@ pub(super) struct DeathRecord {
 fn is_cycle(headers: Table, queue: &[u8]) -> bool {
     let mut automatic = deaths(headers).take_while(|&death| text(death, "reason") != b"rejected");
     automatic.any(|death| text(death, "queue") == queue)
+}
+
+/// Takes out of `cx.routes` the queues that would close an automatic cycle. A hidden queue only has
+/// the name of its exchange, so the queues behind it are checked when it releases the message.
+pub(super) fn drop_cyclic_routes(headers: Table, topology: &Topology, routes: &mut Routes) {
+    let is_loop =
+        |queue: &QueueDef| queue.hidden_queue_of.is_none() && is_cycle(headers, &queue.name);
+    routes.queues.retain(|addr| !topology.queue(addr.id()).is_some_and(|def| is_loop(def)));
 }
 
 impl DeathRecord {
@@ -58,12 +66,7 @@ impl DeathRecord {
             cx.unroutable.note(exchange.id, key, 1, cx.wall_ms());
         }
         if reason != DeathReason::Rejected {
-            let is_loop = |queue: &QueueDef| {
-                queue.hidden_queue_of.is_none() && is_cycle(headers, &queue.name)
-            };
-            cx.routes
-                .queues
-                .retain(|addr| !topology.queue(addr.id()).is_some_and(|def| is_loop(def)));
+            drop_cyclic_routes(headers, topology, &mut cx.routes);
         }
         message::write(out, &exchange.name, key, &properties, message.body());
     }

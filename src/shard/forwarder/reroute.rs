@@ -1,6 +1,6 @@
 //! Where a message that a queue gives up goes, and in what form.
 
-use super::death::{Death, DeathRecord};
+use super::death::{Death, DeathRecord, drop_cyclic_routes};
 use crate::base::limits::SOCKET_BATCH_BYTES;
 use crate::command::Publisher;
 use crate::message::{self, BatchMeta, Message, TableBuf, Value};
@@ -27,6 +27,7 @@ impl Rerouter {
         let (source, meta) = (&*forward.source, forward.batch.meta);
         self.frames.clear();
         cx.routes.queues.clear();
+        cx.routes.is_kept_by_sender = !forward.outgoing.cause.offer().is_final();
         let meta = match forward.outgoing.cause {
             ForwardCause::Died(death) => {
                 let death = Death { source, reason: death.reason, is_first: !meta.has_died };
@@ -34,7 +35,7 @@ impl Rerouter {
                 BatchMeta { ttl_ms: None, has_died: true, ..meta }
             }
             ForwardCause::DelayEnded | ForwardCause::Undelayed(_) => {
-                self.route_released(message, source, cx);
+                self.route_released(message, meta, source, cx);
                 meta
             }
             ForwardCause::Redriven => {
@@ -42,6 +43,7 @@ impl Rerouter {
                 BatchMeta { has_died: true, ..meta }
             }
         };
+        cx.routes.is_kept_by_sender = false;
         if let Some(refused_by) = &forward.outgoing.refused_by {
             cx.routes.queues.retain(|it| refused_by.binary_search(&it.id()).is_ok());
         }
@@ -82,7 +84,13 @@ impl Rerouter {
     }
 
     /// For a message that a delaying or deduplicating exchange has held.
-    fn route_released(&mut self, message: Message, source: &QueueDef, cx: &mut Context) {
+    fn route_released(
+        &mut self,
+        message: Message,
+        meta: BatchMeta,
+        source: &QueueDef,
+        cx: &mut Context,
+    ) {
         let Some(exchange) = source.hidden_queue_of else { return };
         let properties = message.properties();
         let keys = routing_keys(message.routing_key(), &properties).unwrap_or_default();
@@ -91,7 +99,12 @@ impl Rerouter {
             cx.unroutable.note(exchange, message.routing_key(), 1, cx.wall_ms());
         }
         let is_delayed = cx.routing.topology.exchange(exchange).is_some_and(|def| def.delayed);
-        match delay_ms(properties.headers).filter(|_| is_delayed) {
+        let served_ms = delay_ms(properties.headers).filter(|_| is_delayed);
+        if meta.has_died && served_ms.is_none() {
+            let headers = properties.headers.unwrap_or_default();
+            drop_cyclic_routes(headers, &cx.routing.topology, &mut cx.routes);
+        }
+        match served_ms {
             // The delay turns negative, as in RabbitMQ's plugin, so that no other exchange delays it again.
             Some(ms) => message.write_with_header(
                 &mut self.frames,

@@ -223,3 +223,14 @@ fn at_least_once_waits_for_a_route_behind_a_deduplicating_exchange() {
     client.bind("dead", "once", "jobs");
     client.await_count("dead", 2);
 }
+
+#[test]
+fn deleted_queue_warns_of_the_kept_dead_letters_that_it_drops() {
+    let broker = Broker::start();
+    let client = broker.client();
+    client.declare("jobs", at_least_once("missing"));
+    client.publish("", "jobs", persistent(), ["a", "b"]);
+    client.await_count("jobs", 0);
+    wait(client.channel.queue_delete("jobs".into(), Default::default())).unwrap();
+    assert!(broker.logged("'jobs' in vhost '/'\" ends, and drops ").starts_with("2 at-least-once"));
+}

@@ -154,3 +154,66 @@ fn cycle_of_deduplicating_exchanges_gives_one_copy() {
     assert_eq!(passed(&client), ["no id"]);
     assert_eq!(passed(&client), [""; 0]);
 }
+
+#[test]
+fn automatic_cycle_through_a_deduplicating_exchange_ends() {
+    let broker = Broker::start();
+    let client = broker.client();
+    client.exchange_into_queue("once", "fanout", arguments([ON]));
+    let dies = [("x-dead-letter-exchange", word("once")), ("x-max-length", number(1))];
+    client.declare("short", dies);
+    client.bind("short", "once", "");
+    // If the dead letter came back, it would push out the next, and so on without end.
+    client.publish("", "short", persistent(), ["a", "b"]);
+    client.await_count("once", 1);
+    assert_eq!(texts(&client.drain("short")), ["b"]);
+    assert_eq!(passed(&client), ["a"]);
+}
+
+#[test]
+fn dead_letter_from_a_queue_with_the_name_of_the_exchange_can_be_a_duplicate() {
+    let broker = Broker::start();
+    let client = broker.client();
+    client.try_exchange("jobs", "fanout", arguments([ON])).unwrap();
+    client.queue("dead");
+    client.bind("dead", "jobs", "");
+    client.declare("jobs", super::dead_letters::at_least_once("jobs"));
+    client.publish("", "jobs", with_headers([(ID, word("a"))]), ["a", "a again"]);
+    client.publish("", "jobs", persistent(), ["end"]);
+    assert_eq!(client.read(client.consume("dead", 0), 2, text), ["a", "end"]);
+}
+
+#[test]
+fn dead_letters_that_one_queue_of_the_exchange_refuses_outlast_a_stop() {
+    for durable in [true, false] {
+        let mut broker = Broker::start();
+        let declare_exchange = |client: &Client| {
+            let options = ExchangeDeclareOptions { durable, ..Default::default() };
+            let (kind, entries) = (ExchangeKind::Fanout, [ON, ("x-cache-size", number(1))]);
+            wait(client.channel.exchange_declare("once".into(), kind, options, arguments(entries)))
+                .unwrap();
+            ["full", "once"].iter().for_each(|queue| client.bind(queue, "once", ""));
+        };
+        let client = broker.client();
+        client.queue("once");
+        client
+            .declare("full", [("x-max-length", number(1)), ("x-overflow", word("reject-publish"))]);
+        client.send("full", "filler");
+        declare_exchange(&client);
+        client.declare("jobs", super::dead_letters::at_least_once("once"));
+        for id in ["a", "b", "c"] {
+            client.publish("", "jobs", with_headers([(ID, word(id))]).with_delivery_mode(1), [id]);
+        }
+        client.await_count("once", 3);
+        broker.stop();
+        broker.restart(2);
+
+        let client = broker.client();
+        declare_exchange(&client);
+        let (mut consumer, mut missing) = (client.consume("full", 0), vec!["a", "b", "c"]);
+        while !missing.is_empty() {
+            let body = text(&client.next(&mut consumer));
+            missing.retain(|id| *id != body);
+        }
+    }
+}
