@@ -276,9 +276,7 @@ impl WorkQueue {
         cx: &mut Context,
     ) -> u64 {
         let mut dropped = 0;
-        while let Some(finished) =
-            self.dead_letters.next_finished(&mut sent, outcome, common, cx)
-        {
+        while let Some(finished) = self.dead_letters.next_finished(&mut sent, outcome, common, cx) {
             self.dead_letters.note_finished(&finished, &common.def);
             let Finished { range, cause, result, .. } = finished;
             let lane = common.lanes.get(range.lane);

@@ -71,6 +71,11 @@ impl Forwarder {
         let (source, mut count) = (forward.source.id, 0);
         for (seq, message) in forward.outgoing.range.seqs.clone().zip(forward.batch.messages()) {
             let meta = self.rerouter.route(message, &forward, cx);
+            if let Some(owed) = reroute::awaited_queues(&forward, cx) {
+                cx.routes.queues.clear();
+                owed.iter()
+                    .for_each(|&id| outcome.refusals.entry(id).or_default().insert(seq..seq + 1));
+            }
             let (targets, frames) = (&cx.routes.queues, self.rerouter.frames());
             self.steps += REWRITE_STEPS + cx.routes.steps();
             if !targets.is_empty() {

@@ -1,6 +1,7 @@
 //! Where a message that a queue gives up goes, and in what form.
 
 use super::death::{Death, DeathRecord, drop_cyclic_routes};
+use crate::base::ids::QueueId;
 use crate::base::limits::SOCKET_BATCH_BYTES;
 use crate::command::Publisher;
 use crate::message::{self, BatchMeta, Message, TableBuf, Value};
@@ -14,6 +15,35 @@ pub(super) struct Rerouter {
     death_record: DeathRecord,
     headers: TableBuf,
     frames: Vec<u8>,
+}
+
+/// The queues that a dead letter is still owed to, if it has just been routed and must wait.
+///
+/// A queue that is unbound is owed nothing. But an exchange that is not durable, or is no longer
+/// named, may lack a binding only because the broker has restarted.
+pub(super) fn awaited_queues<'a>(forward: &'a Forward, cx: &Context) -> Option<&'a [QueueId]> {
+    let owed = forward
+        .outgoing
+        .refused_by
+        .as_deref()
+        .filter(|_| matches!(forward.outgoing.cause, ForwardCause::Died(_)))?;
+    let (topology, source) = (&cx.routing.topology, &forward.source);
+    let exchange = source
+        .settings
+        .dead_lettering
+        .as_ref()
+        .and_then(|it| topology.exchange_named(&source.vhost, &it.exchange).ok());
+    let still_there = owed
+        .iter()
+        .filter_map(|&id| topology.queue(id))
+        .filter(|it| it.is_stored() && it.is_listed());
+    let routed = cx
+        .routes
+        .queues
+        .iter()
+        .filter_map(|it| topology.queue(it.id()))
+        .filter(|it| it.is_stored() && it.is_listed());
+    (exchange.is_none_or(|it| !it.durable) && still_there.count() > routed.count()).then_some(owed)
 }
 
 impl Rerouter {

@@ -111,6 +111,34 @@ fn at_least_once_offers_again_only_to_the_queue_that_refused() {
 }
 
 #[test]
+fn a_queue_that_refused_is_still_owed_its_letter_after_a_restart_and_no_other_is() {
+    let mut broker = Broker::start();
+    let declare_exchange = |client: &Client| {
+        let (kind, options) = (ExchangeKind::Fanout, Default::default());
+        wait(client.channel.exchange_declare("x".into(), kind, options, Default::default()))
+            .unwrap();
+        client.bind("roomy", "x", "");
+    };
+    let client = broker.client();
+    client.queue("roomy");
+    client.declare("full", [("x-max-length", number(1)), ("x-overflow", word("reject-publish"))]);
+    declare_exchange(&client);
+    client.bind("full", "x", "");
+    client.declare("jobs", at_least_once("x"));
+    client.publish("", "jobs", persistent(), ["a", "b"]);
+    client.await_count("roomy", 2);
+    drop(client);
+    broker.stop();
+    broker.restart(2);
+
+    let client = broker.client();
+    declare_exchange(&client);
+    client.bind("full", "x", "");
+    assert_eq!(client.read(client.consume("full", 0), 2, text), ["a", "b"]);
+    assert_eq!(client.count("roomy"), Some(2));
+}
+
+#[test]
 fn backlog_larger_than_memory_is_dead_lettered_in_order() {
     with_little_memory(|client| {
         client.declare_with_dead_letters("jobs", []);
