@@ -94,6 +94,7 @@ impl Journal {
         if self.last_frames.as_ref().is_some_and(|last| std::ptr::eq(&last[..], &frames[..])) {
             self.append(&Record::EnqueuedAgain(place), None);
         } else {
+            self.filling.expect_more_like(batch);
             self.append(&Record::Enqueued(place, batch.meta), Some(batch));
             self.last_frames = Some(frames.clone());
         }

@@ -28,6 +28,15 @@ impl WriteBuffer {
         self.len() == 0
     }
 
+    /// Makes room for a whole part of such batches, if they are large. Growing step by step would
+    /// copy half of their bytes a second time.
+    pub(super) fn expect_more_like(&mut self, batch: &Batch) {
+        let bytes = batch.frames().len();
+        if (PART_BYTES / 16..PART_BYTES).contains(&bytes) && self.tail.capacity() < PART_BYTES {
+            self.tail.reserve_exact(PART_BYTES + PART_BYTES / 2 + 16 * KIB - self.tail.len());
+        }
+    }
+
     pub(super) fn push(&mut self, record: &Record, batch: Option<&Batch>) {
         let frames = batch.map(Batch::frames);
         record.write_before(frames.map_or(&[], |it| it), &mut self.tail);
