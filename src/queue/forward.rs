@@ -91,6 +91,8 @@ pub struct Forward {
 /// What became of forwarded messages, by their sequence numbers in the source.
 #[derive(Default)]
 pub struct ForwardOutcome {
+    /// Whether the messages are dead letters, of this queue or an earlier one.
+    pub have_died: bool,
     /// To how many queues each message was sent, if to any.
     pub targets: Ranges<usize>,
     /// The messages that each queue refused.

@@ -147,8 +147,13 @@ impl DelayBuffer {
         cx: &mut Context,
     ) -> u64 {
         let (is_ending, mut dropped) = (common.lifecycle.is_ending(), 0);
+        // A dead letter that a crash has left here may be the only copy: its id is remembered, so its
+        // source's next offer counts as a duplicate.
+        let awaits_route = outcome.have_died && !common.def.delays();
         let keeps = |cause, result| {
-            cause == ForwardCause::DelayEnded && result == OfferResult::Refused && !is_ending
+            cause == ForwardCause::DelayEnded
+                && (result == OfferResult::Refused || awaits_route)
+                && !is_ending
         };
         while let Some(finished) =
             self.outgoing.next_finished(&mut sent, outcome, common.def.id, cx, keeps)
@@ -223,6 +228,7 @@ impl DelayBuffer {
 
 #[cfg(test)]
 mod tests {
+    use super::*;
     use crate::base::ids::ExchangeId;
     use crate::queue::rig::{Rig, deduplication, with_ids};
 
@@ -239,5 +245,23 @@ mod tests {
         assert_eq!(rig.take_late_refusals(), [0, 1]);
         rig.publish_batch(with_ids("a"));
         assert_eq!(rig.take_forwards(), "a");
+    }
+
+    #[test]
+    fn of_what_a_restart_finds_without_a_route_only_dead_letters_are_kept() {
+        for (have_died, dropped) in [(true, 0), (false, 1)] {
+            let rig = &mut Rig::new(|def| {
+                (def.hidden_queue_of, def.settings.deduplication) =
+                    (Some(ExchangeId(1)), deduplication());
+            });
+            rig.publish_batch(with_ids("a"));
+            rig.advance_to(1);
+            rig.with(|queue, cx| {
+                let mut found = cx.forwards.pop().unwrap().outgoing;
+                found.cause = ForwardCause::DelayEnded;
+                let unroutable = ForwardOutcome { have_died, ..ForwardOutcome::default() };
+                assert_eq!(queue.forwarded(found, &unroutable, cx), dropped);
+            });
+        }
     }
 }

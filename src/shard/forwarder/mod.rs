@@ -67,7 +67,11 @@ impl Forwarder {
     }
 
     fn forward(&mut self, mut forward: Forward, queues: &mut Queues, cx: &mut Context) {
-        let mut outcome = ForwardOutcome { version: self.version, ..ForwardOutcome::default() };
+        let mut outcome = ForwardOutcome {
+            version: self.version,
+            have_died: forward.batch.meta.has_died,
+            ..ForwardOutcome::default()
+        };
         let (source, mut count) = (forward.source.id, 0);
         for (seq, message) in forward.outgoing.range.seqs.clone().zip(forward.batch.messages()) {
             let meta = self.rerouter.route(message, &forward, cx);
