@@ -23,15 +23,7 @@ pub(super) async fn refuse_in_part(sim: &Rc<Sim>, name: &str) -> ClientResult {
     {
         let (exchange, kind, arguments) =
             (exchange.as_bytes(), kind.as_bytes(), arguments.as_table());
-        owner
-            .call(&ExchangeDeclare {
-                exchange,
-                kind,
-                auto_delete: true,
-                arguments,
-                ..Default::default()
-            })
-            .await?;
+        owner.call(&super::auto_delete_exchange(exchange, kind, arguments)).await?;
     }
     let limit = TableBuf::default()
         .with("x-max-length", Value::I64(1))

@@ -48,15 +48,7 @@ pub(super) async fn unbind_exchange(sim: &Rc<Sim>, name: &str) -> ClientResult {
     let (queue, exchange, deduplicates) = (name.as_bytes(), name.as_bytes(), sim.percent(60));
     let arguments = TableBuf::default().with("x-message-deduplication", Value::Bool(deduplicates));
     let (kind, arguments) = (&b"fanout"[..], arguments.as_table());
-    owner
-        .call(&ExchangeDeclare {
-            exchange,
-            kind,
-            auto_delete: true,
-            arguments,
-            ..Default::default()
-        })
-        .await?;
+    owner.call(&super::auto_delete_exchange(exchange, kind, arguments)).await?;
     owner.call(&QueueDeclare { queue, exclusive: true, ..Default::default() }).await?;
     owner.call(&QueueBind { queue, exchange, ..Default::default() }).await?;
     owner
@@ -154,15 +146,7 @@ pub(super) async fn fill_through_exchange(sim: &Rc<Sim>, name: &str) -> ClientRe
     let (queue, exchange, limit) = (name.as_bytes(), name.as_bytes(), sim.log_uniform(6) as usize);
     let arguments = TableBuf::default().with("x-message-deduplication", Value::Bool(true));
     let (kind, arguments) = (&b"fanout"[..], arguments.as_table());
-    owner
-        .call(&ExchangeDeclare {
-            exchange,
-            kind,
-            auto_delete: true,
-            arguments,
-            ..Default::default()
-        })
-        .await?;
+    owner.call(&super::auto_delete_exchange(exchange, kind, arguments)).await?;
     let arguments = TableBuf::default()
         .with("x-max-length", Value::I64(limit as i64))
         .with("x-overflow", "reject-publish");

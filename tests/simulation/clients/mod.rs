@@ -12,6 +12,9 @@ mod vhosts;
 
 use std::rc::Rc;
 
+use leveret::message::Table;
+use leveret::protocol::amqp091::codec::method::ExchangeDeclare;
+
 use crate::channel::{Channel, Mode};
 use crate::connection::{ClientError, Connection};
 
@@ -42,4 +45,13 @@ pub async fn queue_exists(connection: &Rc<Connection>, name: &str) -> Result<boo
         Some(_) => channel.close().await.map(|()| true),
         None => Ok(false),
     }
+}
+
+/// The declare of an exchange that goes with its last binding.
+fn auto_delete_exchange<'a>(
+    exchange: &'a [u8],
+    kind: &'a [u8],
+    arguments: Table<'a>,
+) -> ExchangeDeclare<'a> {
+    ExchangeDeclare { exchange, kind, auto_delete: true, arguments, ..Default::default() }
 }
