@@ -242,11 +242,18 @@ impl Folder for &DataFolder {
     }
 
     fn read(&mut self, file: FileName) -> io::Result<Bytes> {
-        let (mut file, mut bytes) = (File::open(self.path_of(file))?, Vec::new());
-        // After a failed sync, the page cache can hold as clean what never reached the disk.
-        fadvise(&file, 0, None, Advice::DontNeed)?;
-        file.read_to_end(&mut bytes)?;
-        Ok(bytes.into())
+        fs::read(self.path_of(file)).map(Bytes::from)
+    }
+
+    fn read_part(&mut self, file: FileName, offset: u64, bytes: usize) -> io::Result<Bytes> {
+        let file = File::open(self.path_of(file))?;
+        let mut part = vec![0; bytes.min(file.metadata()?.len().saturating_sub(offset) as usize)];
+        file.read_exact_at(&mut part, offset)?;
+        Ok(part.into())
+    }
+
+    fn forget_cached(&mut self, file: FileName) -> io::Result<()> {
+        Ok(fadvise(File::open(self.path_of(file))?, 0, None, Advice::DontNeed)?)
     }
 
     fn set_length(&mut self, file: FileName, bytes: u64) -> io::Result<()> {

@@ -128,6 +128,7 @@ impl Worker {
                     }
                 }
                 DiskOp::SyncFolder => self.sync_folder().await,
+                DiskOp::Close(name) => self.close(name).await?,
                 DiskOp::Remove(name) => self.remove(name).await?,
                 DiskOp::Read { file, offset, bytes } => {
                     read = self.read(file, offset, bytes).await?;
@@ -175,12 +176,17 @@ impl Worker {
         Ok(read.into())
     }
 
-    async fn remove(&self, name: FileName) -> io::Result<()> {
-        // A file's room comes back only once it is closed.
+    async fn close(&self, name: FileName) -> io::Result<()> {
         let open = self.files.borrow_mut().remove(name).and_then(Rc::into_inner);
         if let Some(file) = open {
             file.close().await?;
         }
+        Ok(())
+    }
+
+    async fn remove(&self, name: FileName) -> io::Result<()> {
+        // A file's room comes back only once it is closed.
+        self.close(name).await?;
         match glommio::io::remove(self.folder.path_of(name)).await.map_err(os_error) {
             Err(error) if error.kind() != io::ErrorKind::NotFound => Err(error),
             _ => Ok(()),

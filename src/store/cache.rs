@@ -1,16 +1,21 @@
 //! The messages of a log that are in memory, and the count of what they pin.
 
-use std::cell::Cell;
+use std::cell::{Cell, OnceCell};
 use std::collections::BTreeMap;
 use std::ops::Range;
-use std::rc::Rc;
+use std::rc::{Rc, Weak};
 
-use super::record::Stamp;
+use bytes::Bytes;
+
+use super::record::{BATCH_RECORD_BYTES, Stamp};
+use super::sharing::DiskCopies;
 use crate::base::ranges::Ranges;
 use crate::message::Batch;
 
 /// About what a chunk takes beside its frames, with its part of the map.
-const CHUNK_OVERHEAD_BYTES: usize = 256;
+pub(super) const CHUNK_OVERHEAD_BYTES: usize = 256;
+/// How many chunks stand for a log when it is asked how much of it other logs hold too.
+const SAMPLE_CHUNKS: usize = 16;
 
 /// The bytes that one shard's chunks keep alive.
 #[derive(Clone, Default)]
@@ -21,15 +26,39 @@ impl MemoryMeter {
         self.0.get()
     }
 
+    /// For a buffer that only one log will hold.
     pub(super) fn charge(&self, bytes: usize) -> MemoryCharge {
-        self.0.update(|held| held + bytes + CHUNK_OVERHEAD_BYTES);
-        MemoryCharge(Rc::new(Charge { meter: self.clone(), bytes }))
+        self.charge_frames(bytes, Bytes::new(), OnceCell::new())
+    }
+
+    /// For a batch of which any number of logs may take all or a part.
+    pub(super) fn charge_batch(&self, batch: &Batch) -> MemoryCharge {
+        self.charge_frames(batch.pinned_bytes(), batch.frames().clone(), OnceCell::new())
+    }
+
+    /// For the frames of a `Shared` record.
+    pub(super) fn charge_stored(&self, frames: Bytes, copies: DiskCopies) -> MemoryCharge {
+        self.charge_frames(frames.len(), frames, copies.into())
+    }
+
+    fn charge_frames(
+        &self,
+        bytes: usize,
+        frames: Bytes,
+        copies: OnceCell<DiskCopies>,
+    ) -> MemoryCharge {
+        self.0.update(|held| held + bytes);
+        MemoryCharge::new(Rc::new(Charge { meter: self.clone(), bytes, frames, copies }))
     }
 }
 
 struct Charge {
     meter: MemoryMeter,
     bytes: usize,
+    /// What logs may share. Holding the frames keeps their address unique.
+    frames: Bytes,
+    /// Set once a `Shared` record has some of `frames`.
+    copies: OnceCell<DiskCopies>,
 }
 
 impl Drop for Charge {
@@ -41,10 +70,47 @@ impl Drop for Charge {
 /// A share in one buffer, which counts once however many chunks lie in it.
 pub struct MemoryCharge(Rc<Charge>);
 
+impl MemoryCharge {
+    fn new(charge: Rc<Charge>) -> Self {
+        charge.meter.0.update(|held| held + CHUNK_OVERHEAD_BYTES);
+        Self(charge)
+    }
+
+    pub(super) fn frames(&self) -> &Bytes {
+        &self.0.frames
+    }
+
+    pub(super) fn downgrade(&self) -> WeakCharge {
+        WeakCharge(Rc::downgrade(&self.0))
+    }
+
+    /// Where the batch lies in the frames, if other chunks share those or did when they spilled.
+    pub(super) fn shared_range(&self, batch: &Batch) -> Option<Range<u32>> {
+        if Rc::strong_count(&self.0) == 1 && self.0.copies.get().is_none() {
+            return None;
+        }
+        let start = batch.frames().as_ptr().addr().checked_sub(self.0.frames.as_ptr().addr())?;
+        let end = start + batch.frames().len();
+        (end <= self.0.frames.len()).then_some(start as u32..end as u32)
+    }
+
+    pub(super) fn copies(&self) -> &DiskCopies {
+        self.0.copies.get_or_init(DiskCopies::default)
+    }
+}
+
+/// Finds a buffer again for as long as a chunk holds it.
+pub(super) struct WeakCharge(Weak<Charge>);
+
+impl WeakCharge {
+    pub(super) fn upgrade(&self) -> Option<MemoryCharge> {
+        self.0.upgrade().map(MemoryCharge::new)
+    }
+}
+
 impl Clone for MemoryCharge {
     fn clone(&self) -> Self {
-        self.0.meter.0.update(|held| held + CHUNK_OVERHEAD_BYTES);
-        Self(self.0.clone())
+        Self::new(self.0.clone())
     }
 }
 
@@ -73,7 +139,7 @@ pub struct Chunk {
     pub(super) backing: Backing,
     /// What the last `take` left, where the next one usually begins.
     rest: Option<Batch>,
-    _charge: MemoryCharge,
+    pub(super) charge: MemoryCharge,
 }
 
 impl Chunk {
@@ -84,7 +150,7 @@ impl Chunk {
         backing: Backing,
         charge: MemoryCharge,
     ) -> Self {
-        Self { seq, batch, stamp, backing, rest: None, _charge: charge }
+        Self { seq, batch, stamp, backing, rest: None, charge }
     }
 
     pub fn seqs(&self) -> Range<u64> {
@@ -109,14 +175,18 @@ impl Chunk {
         parts_within(self.seq, self.batch.clone(), live)
     }
 
-    fn weight(&self) -> usize {
-        weight(&self.batch)
+    pub(super) fn is_shared(&self) -> bool {
+        self.charge.shared_range(&self.batch).is_some()
     }
-}
 
-/// The memory that a batch takes as a chunk.
-pub(super) fn weight(batch: &Batch) -> usize {
-    batch.frames().len() + CHUNK_OVERHEAD_BYTES
+    /// About what it takes in a file.
+    pub(super) fn stored_bytes(&self) -> usize {
+        self.batch.frames().len() + BATCH_RECORD_BYTES
+    }
+
+    fn weight(&self) -> usize {
+        self.batch.frames().len() + CHUNK_OVERHEAD_BYTES
+    }
 }
 
 /// The parts of a batch, numbered from `seq`, that are in `wanted`.
@@ -138,6 +208,8 @@ pub(super) struct Cache {
     chunks: BTreeMap<u64, Chunk>,
     /// The weight of the chunks of each `Backing`. A shared buffer counts in every log.
     weights: [usize; 3],
+    /// About what the chunks that are in no segment will take there.
+    unsaved_bytes: usize,
 }
 
 impl Cache {
@@ -145,9 +217,37 @@ impl Cache {
         self.weights[backing as usize]
     }
 
+    pub(super) fn unsaved_bytes(&self) -> usize {
+        self.unsaved_bytes
+    }
+
+    /// About how much of `weight` is what `part` gives for each chunk, going by the newest.
+    fn estimate(&self, weight: usize, part: impl Fn(&Chunk) -> usize) -> usize {
+        let sample = || self.chunks.values().rev().take(SAMPLE_CHUNKS);
+        weight * sample().map(part).sum::<usize>()
+            / sample().map(Chunk::weight).sum::<usize>().max(1)
+    }
+
+    /// About how much of the unsaved weight no other log has.
+    pub(super) fn unshared_weight(&self) -> usize {
+        let unshared = |chunk: &Chunk| if chunk.is_shared() { 0 } else { chunk.weight() };
+        self.estimate(self.weight(Backing::Unsaved), unshared)
+    }
+
+    /// About how much memory `weight` stands for, if each holder of a buffer counts its share.
+    pub(super) fn fair_share(&self, weight: usize) -> usize {
+        self.estimate(weight, |chunk| {
+            let holders = if chunk.is_shared() { Rc::strong_count(&chunk.charge.0) } else { 1 };
+            chunk.batch.frames().len() / holders + CHUNK_OVERHEAD_BYTES
+        })
+    }
+
     pub(super) fn insert(&mut self, chunk: Chunk) {
         debug_assert!(self.overlapping(chunk.seqs()).next().is_none(), "chunks do not overlap");
         self.weights[chunk.backing as usize] += chunk.weight();
+        if chunk.backing != Backing::Saved {
+            self.unsaved_bytes += chunk.stored_bytes();
+        }
         let replaced = self.chunks.insert(chunk.seqs().end, chunk);
         assert!(replaced.is_none(), "chunks do not overlap");
     }
@@ -175,6 +275,9 @@ impl Cache {
             let Some(end) = found.map(|chunk| chunk.seqs().end) else { return };
             if let Some(chunk) = self.chunks.remove(&end) {
                 self.weights[chunk.backing as usize] -= chunk.weight();
+                if chunk.backing != Backing::Saved {
+                    self.unsaved_bytes -= chunk.stored_bytes();
+                }
             }
             if end >= seqs.end {
                 return;
@@ -183,6 +286,7 @@ impl Cache {
         }
     }
 
+    /// Marks chunks that are in no segment as being written, or no longer so.
     pub(super) fn set_backing(&mut self, seqs: Range<u64>, backing: Backing) {
         let later = self.chunks.range_mut(seqs.start + 1..).map(|(_, chunk)| chunk);
         for chunk in later.take_while(|chunk| chunk.seq < seqs.end) {

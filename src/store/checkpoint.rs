@@ -1,7 +1,7 @@
 //! Retiring journal files.
 //!
 //! The journal goes on in a new file. Each durable log then gets its older messages into synced
-//! segments, or copies them forward if they are few, and writes its state. Once that is synced,
+//! segments, or copies them forward if they are few and its own, and writes its state. Once that is synced,
 //! the old files say nothing that the new one does not.
 //!
 //! For example, journal 4 is full, queue A holds three messages and queue B 100 MB.
@@ -13,14 +13,15 @@
 //! 5. B is visited again: its state, with the list of its extents, is written to journal 5.
 //! 6. `Checkpointed` is written and synced, and journal 4 is removed.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 
 use super::Store;
 use super::cache::{Backing, Chunk};
 use super::disk::{DiskOp, FileName, Job, JobKind};
 use super::journal::SyncPoint;
 use super::log::Log;
-use super::record::{BatchPosition, LogKey, Record};
+use super::record::{BATCH_RECORD_BYTES, BatchPosition, LogKey, Record};
+use super::segments::Segments;
 
 /// How many logs are visited in a turn.
 const TURN_LOGS: usize = 512;
@@ -50,7 +51,13 @@ pub(super) struct Checkpoint {
     deferred: VecDeque<(LogKey, Option<u64>)>,
     /// The sealed file that this checkpoint retires.
     retiring: Option<FileName>,
-    /// How much more this checkpoint may copy forward. Tiny logs are copied without counting.
+    /// The segments that extents were moved out of before this checkpoint began, and since. A
+    /// restart needs them until a checkpoint has recorded where the messages are now.
+    freeing: BTreeSet<FileName>,
+    to_free: BTreeSet<FileName>,
+    /// How many times this checkpoint has had to defer logs.
+    rounds: u32,
+    /// How much more this checkpoint may copy forward.
     copy_budget_bytes: usize,
     /// What the last checkpoint wrote: states, and copies of messages.
     state_bytes: usize,
@@ -72,6 +79,22 @@ impl Checkpoint {
 
     pub(super) fn is_running(&self) -> bool {
         !matches!(self.stage, Stage::Idle)
+    }
+
+    /// Keeps a segment until the end of the next checkpoint that begins.
+    pub(super) fn hold(&mut self, file: FileName, segments: &mut Segments) {
+        if self.to_free.insert(file) {
+            segments.hold(file);
+        }
+    }
+
+    pub(super) fn has_files_to_free(&self) -> bool {
+        !self.to_free.is_empty()
+    }
+
+    /// Whether it has had to defer logs again. Each extent that is moved can cause that.
+    pub(super) fn is_held_up(&self) -> bool {
+        self.is_running() && self.rounds > 1
     }
 
     /// What the next checkpoint will probably write. The journal must outgrow twice this, so that
@@ -111,6 +134,8 @@ impl Store {
         checkpoint.retiring = retiring;
         let logs = self.logs.iter().filter(|(_, log)| log.durable);
         checkpoint.pending = logs.map(|(&key, _)| (key, None)).collect();
+        checkpoint.freeing = std::mem::take(&mut checkpoint.to_free);
+        checkpoint.rounds = 0;
         checkpoint.copy_budget_bytes = self.budget.journal_bytes / 8;
         (checkpoint.state_bytes, checkpoint.copied_bytes) = (0, 0);
         checkpoint.stage = Stage::Visiting;
@@ -121,7 +146,7 @@ impl Store {
         match self.checkpoint.stage {
             Stage::Idle => {
                 let limit_bytes = self.budget.journal_bytes + 2 * self.checkpoint.cost_bytes();
-                self.journal.file_bytes() > limit_bytes && !self.closed
+                self.journal.replay_bytes() > limit_bytes && !self.closed
             }
             Stage::Visiting => true,
             Stage::Spilling => !self.awaits_spill(),
@@ -138,7 +163,10 @@ impl Store {
             Stage::Spilling => self.begin_barrier_once_spilled(),
             Stage::Syncing | Stage::Refused => {}
             Stage::Ending(_) => {
-                self.unused_files.extend(self.checkpoint.retiring.take());
+                self.unused_journals.extend(self.checkpoint.retiring.take());
+                for file in std::mem::take(&mut self.checkpoint.freeing) {
+                    self.segments.release(file);
+                }
                 self.checkpoint.stage = Stage::Idle;
                 self.checkpoint.has_completed = true;
             }
@@ -163,9 +191,10 @@ impl Store {
         let Some(log) = self.logs.get_mut(&key) else { return };
         let checkpoint = &mut self.checkpoint;
         let first_new_seq = first_new_seq.unwrap_or(log.state.next_seq);
-        let tiny_bytes = self.budget.extent_bytes / 8;
+        let room_bytes = self.space.copy_room_bytes(self.journal.shards());
+        let room_bytes = room_bytes.saturating_sub(checkpoint.copied_bytes);
         let copy_bytes =
-            live_bytes_up_to(log, first_new_seq, tiny_bytes + checkpoint.copy_budget_bytes);
+            bytes_to_copy(log, first_new_seq, checkpoint.copy_budget_bytes.min(room_bytes));
         let Some(copy_bytes) = copy_bytes else {
             self.spills.request(key, log);
             return checkpoint.deferred.push_back((key, Some(first_new_seq)));
@@ -174,7 +203,7 @@ impl Store {
         if older.any(|extent| extent.barrier > checkpoint.barriers_done) {
             return checkpoint.deferred.push_back((key, Some(first_new_seq)));
         }
-        checkpoint.copy_budget_bytes -= copy_bytes.saturating_sub(tiny_bytes);
+        checkpoint.copy_budget_bytes -= copy_bytes;
         let before_copies = self.journal.file_bytes();
         for chunk in not_in_segments(log, first_new_seq) {
             for (seq, batch) in chunk.live_parts(log.live()) {
@@ -193,6 +222,7 @@ impl Store {
     fn end_round(&mut self) {
         if !self.checkpoint.deferred.is_empty() {
             self.checkpoint.stage = Stage::Spilling;
+            self.checkpoint.rounds += 1;
             return;
         }
         let before = self.journal.file_bytes();
@@ -236,9 +266,8 @@ impl Store {
         if succeeded {
             self.checkpoint.barriers_done = self.checkpoint.barriers_begun;
         } else {
-            let in_use: Vec<_> = self.logs.values().flat_map(|log| log.index.files()).collect();
-            let again = in_use.into_iter().filter(|file| files.binary_search(file).is_ok());
-            self.spills.unsynced.extend(again);
+            let in_use = files.into_iter().filter(|&file| self.segments.contains(file));
+            self.spills.unsynced.extend(in_use);
         }
         if matches!(self.checkpoint.stage, Stage::Syncing) {
             self.checkpoint.stage = if succeeded { Stage::Visiting } else { Stage::Refused };
@@ -250,12 +279,14 @@ fn not_in_segments(log: &Log, below: u64) -> impl Iterator<Item = &Chunk> {
     log.cache.overlapping(0..below).filter(|chunk| chunk.backing != Backing::Saved)
 }
 
-/// About how much would have to be copied forward, unless it is more than `limit_bytes`.
-fn live_bytes_up_to(log: &Log, below: u64, limit_bytes: usize) -> Option<usize> {
+/// About how much would have to be copied forward. `None` if that is more than `limit_bytes`, or
+/// if other logs have some of it too: only a segment can hold that once for all of them.
+fn bytes_to_copy(log: &Log, below: u64, limit_bytes: usize) -> Option<usize> {
     not_in_segments(log, below).try_fold(0, |total, chunk| {
         let live = log.live().count_within(chunk.seqs()) as usize;
-        let total = total + chunk.batch.frames().len() * live / chunk.batch.count() as usize;
-        (total <= limit_bytes).then_some(total)
+        let frame_bytes = chunk.batch.frames().len() * live / chunk.batch.count() as usize;
+        let total = total + frame_bytes + BATCH_RECORD_BYTES;
+        (total <= limit_bytes && !chunk.is_shared()).then_some(total)
     })
 }
 

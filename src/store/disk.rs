@@ -5,8 +5,9 @@ use std::{fmt, io};
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-use super::record::LogKey;
-use super::segment_index::Extent;
+use super::extent::Location;
+use super::load::LoadId;
+use super::spill::Spill;
 use crate::base::ids::ShardId;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -86,6 +87,8 @@ pub enum DiskOp {
     SyncFolder,
     /// Succeeds if the file is not there.
     Remove(FileName),
+    /// Lets go of a file that another shard will remove. Its room comes back only once it is closed.
+    Close(FileName),
     /// The bytes read are the job's outcome. They are fewer than `bytes` only if the file ends.
     Read { file: FileName, offset: u64, bytes: usize },
 }
@@ -113,14 +116,14 @@ pub struct JobToken(pub(super) JobKind);
 pub(super) enum JobKind {
     /// Writes and syncs a part of the journal.
     Commit,
-    Spill {
-        log: LogKey,
-        extent: Extent,
-        is_durable: bool,
-    },
+    Spill(Spill),
     /// Syncs these segments for a checkpoint.
     Barrier(Vec<FileName>),
-    Load(LogKey, Extent),
+    /// Reads an extent.
+    Load(LoadId),
+    /// Reads records that an extent refers to, which lie near each other in one file.
+    LoadShared(LoadId, Vec<Location>),
+    /// Removes a file, or leaves that to another shard.
     Remove(FileName),
 }
 
@@ -131,16 +134,22 @@ impl Job {
 
     /// Whether a restart may need what the job writes, so that this job or a later one syncs it.
     pub fn is_durable(&self) -> bool {
-        matches!(self.token.0, JobKind::Commit | JobKind::Spill { is_durable: true, .. })
+        matches!(self.token.0, JobKind::Commit | JobKind::Spill(Spill { is_durable: true, .. }))
     }
 
     pub fn track(&self) -> Track {
         match self.token.0 {
             JobKind::Commit => Track::Journal,
-            JobKind::Spill { .. } | JobKind::Barrier(_) | JobKind::Remove(_) => Track::Segments,
-            JobKind::Load(..) => Track::Reads,
+            JobKind::Spill(_) | JobKind::Barrier(_) | JobKind::Remove(_) => Track::Segments,
+            JobKind::Load(_) | JobKind::LoadShared(..) => Track::Reads,
         }
     }
+}
+
+/// The `bytes` from `offset` on, as far as `whole` has them.
+pub(super) fn part_of(whole: &Bytes, offset: u64, bytes: usize) -> Bytes {
+    let start = whole.len().min(offset as usize);
+    whole.slice(start..start + bytes.min(whole.len() - start))
 }
 
 /// The message folder, for the work that is done before the broker serves.
@@ -148,6 +157,15 @@ pub trait Folder {
     /// The store's files and their lengths.
     fn list(&mut self) -> io::Result<Vec<(FileName, u64)>>;
     fn read(&mut self, file: FileName) -> io::Result<Bytes>;
+    /// Gives fewer than `bytes` only if the file ends.
+    fn read_part(&mut self, file: FileName, offset: u64, bytes: usize) -> io::Result<Bytes> {
+        Ok(part_of(&self.read(file)?, offset, bytes))
+    }
+    /// Has the next reads of the file come from the disk. After a failed sync, the page cache can
+    /// hold as clean what never got there.
+    fn forget_cached(&mut self, _: FileName) -> io::Result<()> {
+        Ok(())
+    }
     /// Creates the file if need be, gives it this length and syncs it.
     fn set_length(&mut self, file: FileName, bytes: u64) -> io::Result<()>;
     fn remove(&mut self, file: FileName) -> io::Result<()>;

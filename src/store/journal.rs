@@ -8,6 +8,10 @@ use super::write_buffer::WriteBuffer;
 use crate::base::limits::JOURNAL_LINGER_MS;
 use crate::message::Batch;
 
+/// What an `EnqueuedAgain` counts for beyond its size. It is a few bytes here, and a chunk in
+/// memory after a restart.
+const REPEAT_WEIGHT_BYTES: usize = 128;
+
 /// A position in the journal, counted in writes. It covers everything that had been journalled
 /// when it was taken.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -26,6 +30,8 @@ pub(super) struct Journal {
     /// Where `filling` will go.
     file: FileName,
     offset: u64,
+    /// How many `EnqueuedAgain` records the file has.
+    repeats: usize,
     /// Empty, or a `Synced` record and what follows it.
     filling: WriteBuffer,
     /// When `filling` is written even if nobody waits for it.
@@ -45,6 +51,7 @@ impl Journal {
             shards,
             file,
             offset: 0,
+            repeats: 0,
             filling: WriteBuffer::default(),
             due_ms: None,
             last_frames: None,
@@ -62,6 +69,15 @@ impl Journal {
 
     pub(super) fn file_bytes(&self) -> usize {
         self.offset as usize + self.filling.len()
+    }
+
+    /// A measure of the memory that a replay of the file takes.
+    pub(super) fn replay_bytes(&self) -> usize {
+        self.file_bytes() + self.repeats * REPEAT_WEIGHT_BYTES
+    }
+
+    pub(super) fn shards(&self) -> u16 {
+        self.shards
     }
 
     pub(super) fn unstored_bytes(&self) -> usize {
@@ -93,6 +109,7 @@ impl Journal {
         let frames = batch.frames();
         if self.last_frames.as_ref().is_some_and(|last| std::ptr::eq(&last[..], &frames[..])) {
             self.append(&Record::EnqueuedAgain(place), None);
+            self.repeats += 1;
         } else {
             self.append(&Record::Enqueued(place, batch.meta), Some(batch));
             self.last_frames = Some(frames.clone());
@@ -142,7 +159,7 @@ impl Journal {
     pub(super) fn roll(&mut self, jobs: &mut Vec<Job>) {
         self.append(&Record::Sealed, None);
         self.close_write(jobs);
-        (self.file, self.offset) = (self.file.next(), 0);
+        (self.file, self.offset, self.repeats) = (self.file.next(), 0, 0);
         self.append(&Record::Opened { shards: self.shards }, None);
     }
 

@@ -1,37 +1,104 @@
-//! Reading messages back from segments: for a queue, or to empty a segment that is mostly dead.
+//! Reading extents back: for a queue, or for compaction.
+//!
+//! A load reads the extent, and then the `Shared` records that it needs and that are not in memory.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::io;
 
 use bytes::Bytes;
 
 use super::Store;
-use super::cache::{Backing, Chunk, parts_within, weight};
-use super::disk::{Damage, DiskOp, FileName, Job, JobKind};
-use super::record::{self, BatchPosition, DecodedRecord, LogKey, Record};
-use super::segment_index::Extent;
-use crate::base::ranges::Ranges;
+use super::cache::{Backing, CHUNK_OVERHEAD_BYTES, Chunk, MemoryCharge, parts_within};
+use super::disk::{Damage, DiskOp, FileName, Job, JobKind, part_of};
+use super::extent::{Extent, Location, Stored};
+use super::record::{BatchPosition, LogKey};
+use super::sharing::{DiskCopy, SharedReads};
 use crate::message::Batch;
 
 /// How many extents a miss reads.
 const READ_AHEAD_EXTENTS: usize = 4;
 /// How many extents' worth of read messages a log keeps.
 const KEPT_EXTENTS: usize = 32;
+/// How many extents' worth may be being read.
+const RUNNING_EXTENTS: usize = 16;
+/// Records with no more than this between them are read together, as that costs no further page.
+const READ_GAP_BYTES: u64 = 4096;
 
-/// Segments whose few live messages are to move back to memory and the journal, one segment at a
-/// time, so that the files can go.
-#[derive(Default)]
-pub(super) struct Compaction {
-    pub waiting: VecDeque<(LogKey, FileName)>,
-    /// The segment being emptied, and the starts of the extents that it still has.
-    current: Option<(LogKey, FileName, Vec<u64>)>,
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct LoadId(u64);
+
+enum Failure {
+    Damage(Damage),
+    /// A read has failed for a cause that may pass.
+    Unreadable,
 }
 
-fn start_load(key: LogKey, extent: &mut Extent, jobs: &mut Vec<Job>) {
-    if !std::mem::replace(&mut extent.loading, true) {
-        let Extent { file, offset, bytes, .. } = *extent;
-        let read = DiskOp::Read { file, offset, bytes: bytes as usize };
-        jobs.push(Job::new(JobKind::Load(key, extent.clone()), vec![read]));
+struct Load {
+    key: LogKey,
+    extent: Extent,
+    /// Whether all its live messages are loaded, so as to leave the extent.
+    is_move: bool,
+    /// Whether only a part is kept, which must then not pin the rest.
+    is_trimmed: bool,
+    wanted: Vec<(BatchPosition, Stored)>,
+    shared: BTreeMap<Location, MemoryCharge>,
+    /// How many reads of shared records are under way.
+    reads: usize,
+    failure: Option<Failure>,
+}
+
+struct LoadedBatch {
+    place: BatchPosition,
+    batch: Batch,
+    /// A share in its buffer, if that is a shared record's.
+    charge: Option<MemoryCharge>,
+}
+
+#[derive(Default)]
+pub(super) struct Loads {
+    waiting: VecDeque<(LogKey, Extent)>,
+    running: BTreeMap<LoadId, Load>,
+    running_bytes: usize,
+    last_id: LoadId,
+    /// Their extents count as loading until the next tick.
+    failed: Vec<(LogKey, Extent)>,
+    pub shared: SharedReads,
+}
+
+impl Loads {
+    pub(super) fn request(&mut self, key: LogKey, extent: &mut Extent) {
+        if !std::mem::replace(&mut extent.loading, true) {
+            self.waiting.push_back((key, extent.clone()));
+        }
+    }
+
+    pub(super) fn has_waiting(&self) -> bool {
+        !self.waiting.is_empty()
+    }
+}
+
+fn failure_of(error: &io::Error, file: FileName, offset: u64) -> Failure {
+    if error.kind() == io::ErrorKind::NotFound {
+        return Failure::Damage(Damage { file, offset, cause: "the file is missing" });
+    }
+    tracing::error!("cannot read {file} at offset {offset}: {error}");
+    Failure::Unreadable
+}
+
+impl Load {
+    fn take_batches(&mut self) -> Result<Vec<LoadedBatch>, Failure> {
+        if let Some(failure) = self.failure.take() {
+            return Err(failure);
+        }
+        let resolve = |(place, stored)| match stored {
+            Stored::Inline(batch) => Ok(LoadedBatch { place, batch, charge: None }),
+            Stored::Shared(reference) => {
+                let charge = self.shared[&reference.record].clone();
+                let batch = reference.resolve(charge.frames()).map_err(Failure::Damage)?;
+                Ok(LoadedBatch { place, batch, charge: Some(charge) })
+            }
+        };
+        self.wanted.drain(..).map(resolve).collect()
     }
 }
 
@@ -58,152 +125,181 @@ impl Store {
                 let count = if is_memory_low { 1 } else { READ_AHEAD_EXTENTS };
                 // An extent with a large message is read only when that is wanted.
                 let is_wanted = |it: &&mut Extent| {
-                    it.seqs.start <= seq || it.bytes as usize <= 2 * self.budget.extent_bytes
+                    it.seqs.start <= seq || it.total_bytes() <= 2 * self.budget.extent_bytes
                 };
                 for extent in extents.take(count).take_while(is_wanted) {
-                    start_load(key, extent, &mut self.jobs);
+                    self.loads.request(key, extent);
                 }
             }
         }
         chunk
     }
 
-    pub(super) fn loaded(&mut self, key: LogKey, read: Extent, outcome: io::Result<Bytes>) {
-        let Some(log) = self.logs.get_mut(&key) else { return };
-        self.woken.push(key.queue);
-        // Meanwhile the extent may have been settled, moved or joined with a later one.
-        let extent = log.index.after_mut(read.seqs.start).next();
-        let Some(extent) = extent.filter(|it| (it.file, it.offset) == (read.file, read.offset))
-        else {
-            return;
-        };
-        let batches = match outcome {
-            Ok(bytes) => decode(key, &read, &bytes, &log.state.live),
-            Err(error) if error.kind() == io::ErrorKind::NotFound => {
-                Err(Damage { file: read.file, offset: read.offset, cause: "the file is missing" })
+    /// Starts the loads that wait, as far as their memory allows.
+    pub(super) fn start_loads(&mut self) {
+        let limit_bytes = RUNNING_EXTENTS * self.budget.extent_bytes;
+        while self.loads.running_bytes < limit_bytes
+            && let Some((key, extent)) = self.loads.waiting.pop_front()
+        {
+            let loads = &mut self.loads;
+            let Extent { file, offset, bytes, .. } = extent;
+            loads.last_id.0 += 1;
+            loads.running_bytes += extent.total_bytes();
+            let read = DiskOp::Read { file, offset, bytes: bytes as usize };
+            self.jobs.push(Job::new(JobKind::Load(loads.last_id), vec![read]));
+            let (wanted, shared, failure, reads, is_move, is_trimmed) = Default::default();
+            let load = Load { key, extent, is_move, is_trimmed, wanted, shared, reads, failure };
+            loads.running.insert(loads.last_id, load);
+        }
+    }
+
+    /// Takes the bytes of an extent.
+    pub(super) fn loaded(&mut self, id: LoadId, outcome: io::Result<Bytes>) {
+        let load = self.loads.running.get_mut(&id).expect("a load runs until its reads end");
+        let Some(log) = self.logs.get_mut(&load.key) else { return self.end_load(id) };
+        let Some(extent) = log.index.find(&load.extent) else { return self.end_load(id) };
+        load.is_move = std::mem::take(&mut extent.is_moving);
+        let read = &load.extent;
+        let decoded = outcome
+            .map_err(|error| failure_of(&error, read.file, read.offset))
+            .and_then(|bytes| read.decode(load.key, &bytes, log.live()).map_err(Failure::Damage));
+        match decoded {
+            Ok(records) => load.wanted = records,
+            Err(failure) => load.failure = Some(failure),
+        }
+
+        // When many logs are read in turn, each keeps only its share of what it asked for next.
+        // Otherwise they would evict each other, and read a whole extent for every few messages.
+        let share_bytes = if load.is_move { usize::MAX } else { self.read_share_bytes };
+        let weight = |stored: &Stored| stored.frame_bytes() + CHUNK_OVERHEAD_BYTES;
+        load.is_trimmed = load.wanted.len() > 1
+            && load.wanted.iter().map(|(_, stored)| weight(stored)).sum::<usize>() > share_bytes;
+        let first = log.missed.filter(|seq| load.is_trimmed && read.seqs.contains(seq));
+        let (first, mut kept_bytes) = (first.unwrap_or(0), 0);
+        load.wanted.retain(|(place, stored)| {
+            let seqs = stored.seqs(place.seq);
+            let is_kept =
+                kept_bytes <= share_bytes && seqs.end > first && log.live().overlaps(seqs);
+            kept_bytes += if is_kept { weight(stored) } else { 0 };
+            is_kept
+        });
+
+        let mut missing = Vec::new();
+        for (_, stored) in &load.wanted {
+            let Stored::Shared(reference) = stored else { continue };
+            match self.loads.shared.get(reference.record) {
+                Some(charge) => _ = load.shared.insert(reference.record, charge),
+                None => missing.push(reference.record),
             }
-            Err(error) => {
-                tracing::error!("cannot read {} at offset {}: {error}", read.file, read.offset);
-                self.failed_loads.push((key, read));
-                return;
+        }
+        missing.sort_unstable();
+        missing.dedup();
+        let is_near = |a: &Location, b: &Location| {
+            let gap_bytes = b.offset.checked_sub(a.end_offset());
+            a.file == b.file && gap_bytes.is_some_and(|bytes| bytes <= READ_GAP_BYTES)
+        };
+        for records in missing.chunk_by(is_near) {
+            let Location { file, offset, .. } = records[0];
+            let bytes = (records[records.len() - 1].end_offset() - offset) as usize;
+            let read = DiskOp::Read { file, offset, bytes };
+            self.jobs.push(Job::new(JobKind::LoadShared(id, records.into()), vec![read]));
+            load.reads += 1;
+        }
+        if load.reads == 0 {
+            self.end_load(id);
+        }
+    }
+
+    /// Takes the bytes from the first of `records` to the last.
+    pub(super) fn loaded_shared(
+        &mut self,
+        id: LoadId,
+        records: &[Location],
+        outcome: io::Result<Bytes>,
+    ) {
+        let Loads { running, shared, .. } = &mut self.loads;
+        let load = running.get_mut(&id).expect("a load runs until its reads end");
+        let is_durable = self.logs.get(&load.key).is_some_and(|log| log.durable);
+        let (Location { file, offset, .. }, failures) = (records[0], self.spills.failures);
+        let taken = outcome.map_err(|error| failure_of(&error, file, offset)).and_then(|bytes| {
+            for &record in records {
+                let charge = match shared.get(record) {
+                    Some(charge) => charge,
+                    None => {
+                        let stored = part_of(&bytes, record.offset - offset, record.bytes as usize);
+                        let frames = record.decode(&stored).map_err(Failure::Damage)?;
+                        let all = 0..frames.len() as u32;
+                        let copy = DiskCopy { record, frames: all, is_durable, failures };
+                        shared.insert(copy, &frames, &self.meter, &self.segments)
+                    }
+                };
+                load.shared.insert(record, charge);
+            }
+            Ok(())
+        });
+        load.failure = load.failure.take().or(taken.err());
+        load.reads -= 1;
+        if load.reads == 0 {
+            self.end_load(id);
+        }
+    }
+
+    fn end_load(&mut self, id: LoadId) {
+        let mut load = self.loads.running.remove(&id).expect("a load ends once");
+        self.loads.running_bytes -= load.extent.total_bytes();
+        let Some(log) = self.logs.get_mut(&load.key) else { return };
+        self.woken.push(load.key.queue);
+        let Some(extent) = log.index.find(&load.extent) else { return };
+        let batches = match load.take_batches() {
+            Ok(batches) => batches,
+            Err(Failure::Unreadable) => return self.loads.failed.push((load.key, load.extent)),
+            Err(Failure::Damage(damage)) => {
+                return (log.damage, self.found_damage) = (Some(damage.into()), true);
             }
         };
         extent.loading = false;
-        let is_whole = extent.bytes == read.bytes;
-        let batches = match batches {
-            Ok(batches) => batches,
-            Err(damage) => return (log.damage, self.found_damage) = (Some(damage.into()), true),
-        };
-        let live = &log.state.live;
-        if is_whole && self.compaction.current.as_ref().is_some_and(|it| it.1 == read.file) {
-            log.cache.remove_if(read.seqs.clone(), |_| true);
-            for (place, batch) in batches {
-                for (seq, part) in parts_within(place.seq, batch, live) {
-                    if log.durable {
-                        let record = Record::Copied(BatchPosition { seq, ..place }, part.meta);
-                        self.journal.append(&record, Some(&part));
-                    }
-                    let (part, charge) = (part.detached(), self.meter.charge(part.frames().len()));
+        let own = |batch: Batch| (batch.detached(), self.meter.charge(batch.frames().len()));
+        if load.is_move && extent.bytes == load.extent.bytes && !self.closed {
+            log.cache.remove_if(load.extent.seqs.clone(), |_| true);
+            for LoadedBatch { place, batch, charge } in batches {
+                for (seq, part) in parts_within(place.seq, batch, &log.state.live) {
+                    let (part, charge) = match &charge {
+                        Some(charge) => (part, charge.clone()),
+                        None => own(part),
+                    };
                     log.cache.insert(Chunk::new(seq, part, place.stamp, Backing::Unsaved, charge));
                 }
             }
-            log.unsaved_from = log.unsaved_from.min(read.seqs.start);
-            log.index.remove(read.seqs.end, &mut self.unused_files);
-            return;
+            log.unsaved_from = log.unsaved_from.min(load.extent.seqs.start);
+            if log.durable {
+                load.extent.files().for_each(|it| self.checkpoint.hold(it, &mut self.segments));
+            }
+            return log.index.remove(load.extent.seqs.end, &mut self.segments);
         }
         if log.cache.weight(Backing::Saved) > KEPT_EXTENTS * self.budget.extent_bytes {
             log.evict_saved();
         }
-        // When many logs are read in turn, each keeps only its share of what it asked for next.
-        // Otherwise they would evict each other, and read a whole extent for every few messages.
-        let is_trimmed = batches.len() > 1
-            && batches.iter().map(|(_, batch)| weight(batch)).sum::<usize>()
-                > self.read_share_bytes;
-        let first = log.missed.filter(|seq| is_trimmed && read.seqs.contains(seq)).unwrap_or(0);
-        let shared = (!is_trimmed).then(|| self.meter.charge(read.bytes as usize));
-        let mut kept_bytes = 0;
-        for (BatchPosition { seq, stamp, .. }, batch) in batches {
-            let seqs = seq..seq + u64::from(batch.count());
-            if seqs.end <= first || !log.live().overlaps(seqs) {
-                continue;
-            }
-            kept_bytes += weight(&batch);
-            if log.cache.holding(seq).is_none() {
-                let (batch, charge) = match &shared {
-                    Some(charge) => (batch, charge.clone()),
-                    None => (batch.detached(), self.meter.charge(batch.frames().len())),
+        let whole = (!load.is_trimmed).then(|| self.meter.charge(load.extent.bytes as usize));
+        for LoadedBatch { place: BatchPosition { seq, stamp, .. }, batch, charge } in batches {
+            if log.live().overlaps(seq..seq + u64::from(batch.count()))
+                && log.cache.holding(seq).is_none()
+            {
+                let (batch, charge) = match charge.or_else(|| whole.clone()) {
+                    Some(charge) => (batch, charge),
+                    None => own(batch),
                 };
                 log.cache.insert(Chunk::new(seq, batch, stamp, Backing::Saved, charge));
-            }
-            if kept_bytes > self.read_share_bytes {
-                break;
             }
         }
     }
 
     /// Lets the reads that failed for a passing cause be asked for again.
     pub(super) fn retry_loads(&mut self) {
-        for (key, read) in self.failed_loads.drain(..) {
-            let log = self.logs.get_mut(&key);
-            if let Some(extent) = log.and_then(|log| log.index.after_mut(read.seqs.start).next()) {
-                extent.loading = false;
+        for (key, read) in self.loads.failed.drain(..) {
+            if let Some(log) = self.logs.get_mut(&key) {
+                log.index.find(&read).into_iter().for_each(|extent| extent.loading = false);
                 self.woken.push(key.queue);
             }
         }
     }
-
-    /// Reads the next extent of the segment that is being emptied, while memory allows.
-    pub(super) fn compact(&mut self) {
-        while self.meter.bytes() < self.budget.cache_bytes && self.space.allows_spills() {
-            let Some((key, file, starts)) = &mut self.compaction.current else {
-                let Some((key, file)) = self.compaction.waiting.pop_front() else { return };
-                if let Some(log) = self.logs.get_mut(&key) {
-                    log.index.seal(file);
-                    let extents = log.index.after(0).filter(|extent| extent.file == file);
-                    let starts = extents.map(|extent| extent.seqs.start).collect();
-                    self.compaction.current = Some((key, file, starts));
-                }
-                continue;
-            };
-            let log = self.logs.get_mut(key).filter(|log| log.damage.is_none());
-            let (Some(log), Some(&start)) = (log, starts.last()) else {
-                self.compaction.current = None;
-                continue;
-            };
-            match log.index.after_mut(start).next().filter(|extent| extent.file == *file) {
-                Some(extent) => return start_load(*key, extent, &mut self.jobs),
-                None => starts.pop(),
-            };
-        }
-    }
-}
-
-/// The batches of an extent, checked against the index. They must have all its messages of `live`.
-pub(super) fn decode(
-    key: LogKey,
-    extent: &Extent,
-    bytes: &Bytes,
-    live: &Ranges,
-) -> Result<Vec<(BatchPosition, Batch)>, Damage> {
-    let (mut batches, mut at, mut seq) = (Vec::new(), 0, extent.seqs.start);
-    let damage = |at, cause| Damage { file: extent.file, offset: extent.offset + at as u64, cause };
-    while at < extent.bytes as usize {
-        match record::read_unchecked_messages(bytes, at).map_err(|cause| damage(at, cause))? {
-            DecodedRecord { record: Record::Copied(place, _), batch: Some(batch), end }
-                if place.log == key
-                    && (seq..extent.seqs.end).contains(&place.seq)
-                    && !live.overlaps(seq..place.seq)
-                    && u64::from(batch.count()) <= extent.seqs.end - place.seq =>
-            {
-                (at, seq) = (end, place.seq + u64::from(batch.count()));
-                batches.push((place, batch));
-            }
-            _ => return Err(damage(at, "a record is not the one that the index names")),
-        }
-    }
-    let count: u64 = batches.iter().map(|(_, batch)| u64::from(batch.count())).sum();
-    if count != u64::from(extent.count) || live.overlaps(seq..extent.seqs.end) {
-        return Err(damage(0, "an extent has other messages than the index says"));
-    }
-    Ok(batches)
 }

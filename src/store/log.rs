@@ -20,6 +20,8 @@ pub struct Log {
     pub(super) unsaved_from: u64,
     /// Set while the log waits for its turn to spill. The chunks below this number are spilled.
     pub(super) spill_below: Option<u64>,
+    /// Whether that spill is large enough for a file of its own.
+    pub(super) spills_alone: bool,
     /// Whether the log has been appended to or read since the last scan.
     pub(super) active: bool,
     /// The message for which a read was last begun.
@@ -34,6 +36,8 @@ pub struct Log {
 pub struct Span {
     pub seqs: Range<u64>,
     pub body_bytes: u64,
+    /// Its part of [`Log::stored_bytes`].
+    pub stored_bytes: u64,
     /// When the newest was enqueued.
     pub last_ms: u64,
 }
@@ -50,6 +54,11 @@ impl Log {
 
     pub fn body_bytes(&self) -> u64 {
         self.state.body_bytes
+    }
+
+    /// What its spans take in segments, or will. A batch that logs share counts in each.
+    pub fn stored_bytes(&self) -> u64 {
+        (self.index.total_bytes() + self.cache.unsaved_bytes()) as u64
     }
 
     /// The live messages that were delivered before.
@@ -89,12 +98,14 @@ impl Log {
         let on_disk = self.index.after(seq).next().map(|extent| Span {
             seqs: extent.seqs.clone(),
             body_bytes: extent.body_bytes.into(),
+            stored_bytes: extent.total_bytes() as u64,
             last_ms: extent.last_ms,
         });
         let before = on_disk.as_ref().map_or(u64::MAX, |span| span.seqs.start);
         let in_memory = self.cache.overlapping(seq..before).next().map(|chunk| Span {
             seqs: chunk.seqs(),
             body_bytes: chunk.batch.body_bytes(),
+            stored_bytes: chunk.stored_bytes() as u64,
             last_ms: chunk.stamp.at_ms,
         });
         in_memory.or(on_disk)

@@ -36,7 +36,6 @@ impl Store {
     /// Visits every log: spills those that are idle, and picks segments to compact.
     fn scan(&mut self) {
         let extent_bytes = self.budget.extent_bytes;
-        let may_compact = self.compaction.waiting.is_empty();
         let (mut unsaved_bytes, mut readers) = (0, 0);
         for (&key, log) in &mut self.logs {
             log.pinned = None;
@@ -45,10 +44,6 @@ impl Store {
             {
                 log.evict_saved();
                 self.spills.request(key, log);
-            }
-            if may_compact && !log.index.is_empty() {
-                let sparse = log.index.scan(extent_bytes as u64);
-                self.compaction.waiting.extend(sparse.into_iter().map(|file| (key, file)));
             }
             if log.durable {
                 unsaved_bytes += log.cache.weight(Backing::Unsaved);
@@ -63,9 +58,16 @@ impl Store {
         if !self.checkpoint.is_running() {
             self.checkpoint.bound_copies(unsaved_bytes);
             let is_quiet = journal_bytes.abs_diff(before) < extent_bytes || self.space.is_low();
-            if is_quiet && journal_bytes > 2 * (extent_bytes + self.checkpoint.cost_bytes()) {
+            if is_quiet && journal_bytes > 2 * (extent_bytes + self.checkpoint.cost_bytes())
+                || self.checkpoint.has_files_to_free() && self.compaction.is_idle()
+            {
                 self.roll_journal();
             }
+        }
+        self.loads.shared.prune(&self.segments);
+        // On a disk that is low, the room of one round must be back before the next takes more.
+        if !(self.space.is_low() && self.checkpoint.is_running()) {
+            self.plan_compaction();
         }
     }
 }

@@ -6,15 +6,18 @@
 //! - A *log* is a sequence of numbered messages. A message is *live* until it is settled.
 //! - A *chunk* is a batch of a log's messages in memory.
 //! - The *journal* is the shard's write-ahead log. A confirm waits for its sync.
-//! - A *segment* is a file to which one log *spills* its backlog, in *extents*.
+//! - A *segment* is a file to which logs *spill* their backlog. An *extent* is one log's part of it.
 //! - A *checkpoint* makes older journal files needless, so that they can be removed.
 //! - An *epoch* is one start of the broker.
 
 mod cache;
 mod check;
 mod checkpoint;
+mod compaction;
 mod disk;
+mod extent;
 mod journal;
+mod journal_file;
 mod load;
 mod log;
 mod maintenance;
@@ -23,6 +26,8 @@ mod recovery;
 mod replay;
 mod seen;
 mod segment_index;
+mod segments;
+mod sharing;
 mod space;
 mod spill;
 #[cfg(test)]
@@ -31,9 +36,10 @@ mod ttl_history;
 mod validation;
 mod write_buffer;
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::io;
 use std::ops::Range;
+use std::sync::Arc;
 
 use bytes::Bytes;
 
@@ -50,6 +56,7 @@ use self::record::{BatchPosition, Record};
 pub use self::recovery::{Placement, Recovered, RecoveryError, recover};
 use self::seen::Seen;
 pub use self::seen::SeenId;
+use self::segments::{Lease, Segments};
 pub use self::ttl_history::TtlHistory;
 use crate::base::ids::{IdMap, QueueId};
 use crate::base::settings::Budget;
@@ -66,16 +73,17 @@ pub struct Store {
     journal: Journal,
     space: space::Space,
     spills: spill::Spills,
-    compaction: load::Compaction,
+    segments: Segments,
+    loads: load::Loads,
+    compaction: compaction::Compaction,
     checkpoint: checkpoint::Checkpoint,
     maintenance: maintenance::Maintenance,
     /// How many bytes of a read one log may keep in memory.
     read_share_bytes: usize,
-    failed_loads: Vec<(LogKey, segment_index::Extent)>,
-    /// Files that have just lost their last use.
-    unused_files: Vec<FileName>,
+    /// Journals that have just become needless.
+    unused_journals: Vec<FileName>,
     /// Unused files, each kept until the journal records that made it unused have been synced.
-    pending_removals: VecDeque<(SyncPoint, FileName)>,
+    pending_removals: VecDeque<(SyncPoint, Lease)>,
     /// The journals of earlier epochs.
     old_journals: Vec<FileName>,
     jobs: Vec<Job>,
@@ -94,13 +102,14 @@ impl Store {
             meter: MemoryMeter::default(),
             journal: Journal::new(recovered.journal, recovered.shards),
             space: space::Space::new(budget.disk_floor_bytes),
-            spills: spill::Spills::new(recovered.journal),
+            spills: spill::Spills::new(&budget),
+            segments: Segments::new(recovered.journal, recovered.segments),
+            loads: Default::default(),
             compaction: Default::default(),
             checkpoint: Default::default(),
             maintenance: Default::default(),
             read_share_bytes: budget.cache_bytes / 4,
-            failed_loads: Vec::new(),
-            unused_files: Vec::new(),
+            unused_journals: Vec::new(),
             pending_removals: VecDeque::new(),
             old_journals: recovered.old_journals,
             jobs: Vec::new(),
@@ -109,12 +118,18 @@ impl Store {
             found_damage: false,
             budget,
         };
+        // All the batches exist by now, so no two have had the same address.
+        let mut charges = BTreeMap::new();
         for (key, found) in recovered.logs {
             let mut log = Log { state: found.state, durable: true, ..Log::default() };
-            found.extents.into_iter().for_each(|extent| log.index.insert(extent, &log.state.live));
-            for (seq, stamp, batch) in found.batches {
-                let charge = store.meter.charge(batch.pinned_bytes());
-                log.cache.insert(Chunk::new(seq, batch, stamp, Backing::Unsaved, charge));
+            for extent in found.extents {
+                log.index.insert(extent, &log.state.live, &mut store.segments);
+            }
+            for part in found.parts {
+                let charge = charges.entry(Arc::as_ptr(&part.copy.batch));
+                let charge = charge.or_insert_with(|| store.meter.charge_batch(&part.copy.batch));
+                let (seq, stamp, batch) = part.into_batch();
+                log.cache.insert(Chunk::new(seq, batch, stamp, Backing::Unsaved, charge.clone()));
             }
             store.logs.insert(key, log.into());
         }
@@ -152,13 +167,13 @@ impl Store {
     /// Drops a log of a queue whose deletion the catalog has committed.
     pub fn delete(&mut self, key: LogKey) {
         if let Some(log) = self.logs.remove(&key) {
-            self.unused_files.extend(log.index.files());
+            log.index.after(0).for_each(|extent| self.segments.remove(extent));
         }
     }
 
     /// Counts a batch's buffer against the shard's memory, once for all the queues that take it.
     pub fn charge(&self, batch: &Batch) -> MemoryCharge {
-        self.meter.charge(batch.pinned_bytes())
+        self.meter.charge_batch(batch)
     }
 
     /// Appends a batch, and returns its messages' sequence numbers.
@@ -196,7 +211,7 @@ impl Store {
                 .append(&Record::Settled { log: key, seqs: seqs.clone(), body_bytes }, None);
         }
         if !log.index.is_empty() {
-            log.index.settle(seqs.clone(), &log.state.live, &mut self.unused_files);
+            log.index.settle(seqs.clone(), &log.state.live, &mut self.segments);
         }
         log.state.settle(seqs.clone(), body_bytes);
         log.cache.remove_if(seqs, |chunk| !log.state.live.overlaps(chunk.seqs()));
@@ -288,7 +303,7 @@ impl Store {
     /// Whether publishers of persistent messages must wait for the journal or a checkpoint.
     pub fn is_journal_behind(&self) -> bool {
         self.journal.unstored_bytes() > self.budget.writing_bytes
-            || self.journal.file_bytes()
+            || self.journal.replay_bytes()
                 > 2 * (self.budget.journal_bytes + self.checkpoint.cost_bytes())
     }
 
@@ -310,7 +325,7 @@ impl Store {
     pub fn retire_inherited(&mut self) {
         if !self.closed {
             self.journal.append(&Record::EpochsRetired, None);
-            self.unused_files.append(&mut self.old_journals);
+            self.unused_journals.append(&mut self.old_journals);
             self.checkpoint.has_retired_epochs = true;
         }
     }
@@ -335,14 +350,19 @@ impl Store {
         self.free_memory(now_ms);
         self.advance_checkpoint();
         self.start_spills();
+        self.start_loads();
         self.compact();
         let sync_point = self.journal.sync_point();
-        self.pending_removals.extend(self.unused_files.drain(..).map(|file| (sync_point, file)));
-        while let Some((_, file)) =
+        let unused =
+            self.unused_journals.drain(..).map(Lease::new).chain(self.segments.take_unused());
+        self.pending_removals.extend(unused.map(|lease| (sync_point, lease)));
+        while let Some((_, lease)) =
             self.pending_removals.pop_front_if(|it| self.journal.is_synced(it.0))
         {
+            let file = *lease;
+            let step = Arc::into_inner(lease).map_or(DiskOp::Close(file), DiskOp::Remove);
             self.spills.unsynced.remove(&file);
-            self.jobs.push(Job::new(JobKind::Remove(file), vec![DiskOp::Remove(file)]));
+            self.jobs.push(Job::new(JobKind::Remove(file), vec![step]));
         }
         self.journal.poll(now_ms, &mut self.jobs);
         jobs.append(&mut self.jobs);
@@ -362,12 +382,13 @@ impl Store {
                 self.space.note_write(self.journal.file(), outcome.as_ref().err());
                 self.journal.committed(outcome.is_ok(), &mut self.jobs);
             }
-            JobKind::Spill { log: key, extent, .. } => {
-                self.space.note_write(extent.file, outcome.as_ref().err());
-                self.spilled(key, extent, outcome.is_ok());
+            JobKind::Spill(spill) => {
+                self.space.note_write(spill.file, outcome.as_ref().err());
+                self.spilled(spill, outcome.is_ok());
             }
             JobKind::Barrier(files) => self.passed_barrier(files, outcome.is_ok()),
-            JobKind::Load(key, extent) => self.loaded(key, extent, outcome),
+            JobKind::Load(id) => self.loaded(id, outcome),
+            JobKind::LoadShared(id, records) => self.loaded_shared(id, &records, outcome),
             JobKind::Remove(file) => {
                 if let Err(error) = outcome {
                     tracing::warn!("cannot remove {file} before the next start: {error}");

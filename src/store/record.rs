@@ -8,8 +8,8 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use super::disk::FileName;
+use super::extent::{Extent, Reference, SharedSpan};
 use super::seen::SeenId;
-use super::segment_index::Extent;
 use super::ttl_history::TtlHistory;
 use crate::base::ids::{LaneId, QueueId};
 use crate::base::ranges::Ranges;
@@ -17,6 +17,8 @@ use crate::message::{Batch, BatchMeta};
 
 /// The body's length, the body's checksum, and a checksum of those two.
 pub(super) const HEAD_BYTES: usize = 12;
+/// About what the record of a batch takes beside the frames.
+pub(super) const BATCH_RECORD_BYTES: usize = 32;
 /// No `Synced` record has a longer body.
 const SYNC_MARKER_MAX_BYTES: u32 = 32;
 
@@ -107,7 +109,14 @@ impl LogState {
     ) -> impl Iterator<Item = Record> {
         let deaths = self.dead.iter().map(move |(seqs, reason)| Record::Died { log, seqs, reason });
         let ttls = (!self.ttls.is_empty()).then(|| Record::Ttls { log, ttls: self.ttls.clone() });
-        [Record::State { log, state: self.clone(), extents }].into_iter().chain(deaths).chain(ttls)
+        let state = self.clone();
+        let state = if extents.iter().all(|extent| extent.shared.is_empty()) {
+            Record::State { log, state, extents }
+        } else {
+            let split = |mut extent: Extent| (std::mem::take(&mut extent.shared), extent);
+            Record::SharingState { log, state, extents: extents.into_iter().map(split).collect() }
+        };
+        [state].into_iter().chain(deaths).chain(ttls)
     }
 }
 
@@ -173,9 +182,39 @@ pub(super) enum Record {
         log: LogKey,
         ttls: TtlHistory,
     },
+    /// In a segment: messages that several logs have. Their frames follow.
+    Shared,
+    /// In an extent: messages whose frames are in a `Shared` record.
+    Referenced(BatchPosition, Reference),
+    /// A `State` in which an extent has references. It is read as a `State`.
+    SharingState {
+        log: LogKey,
+        state: LogState,
+        extents: Vec<(Box<[SharedSpan]>, Extent)>,
+    },
 }
 
 impl Record {
+    /// The record that a body begins with, and the rest of the body.
+    pub(super) fn decode(body: &[u8]) -> Option<(Self, &[u8])> {
+        match postcard::take_from_bytes(body).ok()? {
+            (Self::SharingState { log, state, extents }, rest) => {
+                let extents = extents.into_iter().map(|(shared, it)| Extent { shared, ..it });
+                Some((Self::State { log, state, extents: extents.collect() }, rest))
+            }
+            other => Some(other),
+        }
+    }
+
+    /// That of the messages whose frames follow the record, if any do.
+    pub(super) fn meta(&self) -> Option<BatchMeta> {
+        match *self {
+            Self::Enqueued(_, meta) | Self::Copied(_, meta) => Some(meta),
+            Self::Shared => Some(BatchMeta::default()),
+            _ => None,
+        }
+    }
+
     pub(super) fn write(&self, frames: &[u8], out: &mut Vec<u8>) {
         self.write_before(frames, out);
         out.extend_from_slice(frames);
@@ -255,26 +294,22 @@ pub(super) fn read_unchecked_messages(
     offset: usize,
 ) -> Result<DecodedRecord, &'static str> {
     let body = read_body(bytes, offset)?;
-    let (record, frames): (Record, _) =
-        postcard::take_from_bytes(body).map_err(|_| "an unknown record")?;
+    let (record, frames) = Record::decode(body).ok_or("an unknown record")?;
     if !record.is_valid() {
         return Err("a record holds impossible numbers");
     }
-    let batch = match record {
-        Record::Enqueued(_, meta) | Record::Copied(_, meta) => {
-            Some(Batch::parse(bytes.slice_ref(frames), meta).ok_or("a record's messages are cut")?)
-        }
-        _ => None,
-    };
+    let parse =
+        |meta| Batch::parse(bytes.slice_ref(frames), meta).ok_or("a record's messages are cut");
+    let batch = record.meta().map(parse).transpose()?;
     Ok(DecodedRecord { record, batch, end: offset + HEAD_BYTES + body.len() })
 }
 
-/// Whether a sync marker stands at `offset` of `file`. It takes
+/// Whether a sync marker stands at `offset` of `bytes`, which are `file` from `base` on. It takes
 /// constant time, whatever a message that lies there pretends to be.
-pub(super) fn is_sync_marker(file: FileName, bytes: &Bytes, offset: usize) -> bool {
+pub(super) fn is_sync_marker(file: FileName, base: usize, bytes: &Bytes, offset: usize) -> bool {
     let length = bytes[offset..].first_chunk().map(|it| u32::from_le_bytes(*it));
     length.is_some_and(|length| (1..=SYNC_MARKER_MAX_BYTES).contains(&length))
-        && read(bytes, offset).is_ok_and(|entry| entry.is_sync_marker(file, offset))
+        && read(bytes, offset).is_ok_and(|entry| entry.is_sync_marker(file, base + offset))
 }
 
 /// The first sound record that begins after `offset`, and where.

@@ -8,9 +8,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 
 use super::disk::{Damage, FileKind, FileName, Folder};
-use super::record::{self, DecodedRecord, LogKey, Record};
+use super::journal_file::{Flaw, JournalFile};
+use super::record::LogKey;
 use super::replay::{RecoveredLog, Replay};
 use super::seen::Seen;
+use super::segments::Lease;
 use crate::base::ids::{QueueId, ShardId};
 
 #[derive(Debug, thiserror::Error)]
@@ -31,6 +33,8 @@ pub struct Recovered {
     pub(super) shards: u16,
     pub(super) logs: Vec<(LogKey, RecoveredLog)>,
     pub(super) seen: Vec<(QueueId, Seen)>,
+    /// The files that the logs' extents need, with their lengths.
+    pub(super) segments: Vec<(Lease, u64)>,
     /// The journals of earlier epochs.
     pub(super) old_journals: Vec<FileName>,
 }
@@ -43,65 +47,6 @@ pub enum Placement {
     NeverDeclared,
 }
 
-/// A journal file's sound records.
-pub(super) struct JournalFile {
-    pub name: FileName,
-    pub entries: Vec<DecodedRecord>,
-    pub flaw: Option<Flaw>,
-}
-
-/// The first record of a journal file that cannot be read.
-pub(super) struct Flaw {
-    damage: Damage,
-    /// Whether the file itself shows that no crash can have torn the record.
-    cannot_be_torn: bool,
-}
-
-impl JournalFile {
-    pub(super) fn read(folder: &mut impl Folder, name: FileName) -> io::Result<Self> {
-        let bytes = folder.read(name)?;
-        let (mut entries, mut at) = (Vec::new(), 0);
-        while at < bytes.len() {
-            match record::read(&bytes, at) {
-                Ok(entry) => {
-                    at = entry.end;
-                    entries.push(entry);
-                }
-                Err(cause) => {
-                    let damage = Damage { file: name, offset: at as u64, cause };
-                    let flaw =
-                        Some(Flaw { damage, cannot_be_torn: cannot_be_torn(&bytes, name, at) });
-                    return Ok(Self { name, entries, flaw });
-                }
-            }
-        }
-        Ok(Self { name, entries, flaw: None })
-    }
-
-    fn sound_bytes(&self) -> u64 {
-        self.entries.last().map_or(0, |entry| entry.end as u64)
-    }
-
-    fn has(&self, is_wanted: impl Fn(&Record) -> bool) -> bool {
-        self.entries.iter().any(|entry| is_wanted(&entry.record))
-    }
-}
-
-/// Whether the flawed record at `offset` is known not to be torn: it is whole, or a write follows.
-fn cannot_be_torn(bytes: &bytes::Bytes, name: FileName, mut offset: usize) -> bool {
-    if record::is_whole(bytes, offset) {
-        return true;
-    }
-    // While record heads are intact their bodies are skipped, as a message may imitate a marker.
-    while let Some(end) = record::declared_end(bytes, offset) {
-        if record::is_sync_marker(name, bytes, offset) {
-            return true;
-        }
-        offset = end.min(bytes.len());
-    }
-    (offset..bytes.len()).any(|at| record::is_sync_marker(name, bytes, at))
-}
-
 /// Reads the journals that no checkpoint has retired, in the order of their replay.
 pub(super) fn read_journals(
     folder: &mut impl Folder,
@@ -109,15 +54,15 @@ pub(super) fn read_journals(
 ) -> io::Result<Vec<JournalFile>> {
     let mut journals: Vec<JournalFile> = Vec::new();
     let (mut oldest_epoch, mut complete) = (0, BTreeSet::new());
-    for &name in files.keys().rev().filter(|name| name.kind == FileKind::Journal) {
+    for (&name, &length) in files.iter().rev().filter(|(name, _)| name.kind == FileKind::Journal) {
         if name.epoch < oldest_epoch || complete.contains(&(name.epoch, name.shard)) {
             continue;
         }
-        let journal = JournalFile::read(folder, name)?;
-        if journal.has(|record| matches!(record, Record::Checkpointed)) {
+        let journal = JournalFile::read(folder, name, length)?;
+        if journal.checkpoint_end.is_some() {
             complete.insert((name.epoch, name.shard));
         }
-        if journal.has(|record| matches!(record, Record::EpochsRetired)) {
+        if journal.retires_epochs {
             oldest_epoch = name.epoch;
         }
         journals.push(journal);
@@ -150,11 +95,7 @@ pub(super) fn missing_parts(journals: &[JournalFile]) -> Vec<Damage> {
     let mut found = Vec::new();
     let mut note = |file, offset, cause| found.push(Damage { file, offset, cause });
     for epoch in journals.chunk_by(|a, b| a.name.epoch == b.name.epoch) {
-        let mut records = epoch.iter().flat_map(|it| &it.entries).map(|entry| &entry.record);
-        let shards = records.find_map(|record| match *record {
-            Record::Opened { shards } => Some(shards),
-            _ => None,
-        });
+        let shards = epoch.iter().find_map(|journal| journal.opened_shards);
         for shard in (0..shards.unwrap_or(0)).map(ShardId) {
             if epoch.iter().all(|journal| journal.name.shard != shard) {
                 let file = FileName::first_journal(epoch[0].name.epoch, shard);
@@ -164,12 +105,12 @@ pub(super) fn missing_parts(journals: &[JournalFile]) -> Vec<Damage> {
         for files in epoch.chunk_by(|a, b| a.name.shard == b.name.shard) {
             for (index, journal) in files.iter().enumerate() {
                 let name = journal.name;
-                if index + 1 < files.len() && !journal.has(|it| matches!(it, Record::Sealed)) {
-                    note(name, journal.sound_bytes(), "the file ends before its seal");
+                if index + 1 < files.len() && !journal.is_sealed {
+                    note(name, journal.sound_bytes, "the file ends before its seal");
                 }
                 if name.number > 0
                     && files[..index].last().is_none_or(|before| before.name.next() != name)
-                    && !journal.has(|record| matches!(record, Record::Checkpointed))
+                    && journal.checkpoint_end.is_none()
                 {
                     note(FileName { number: name.number - 1, ..name }, 0, "the file is missing");
                 }
@@ -182,12 +123,8 @@ pub(super) fn missing_parts(journals: &[JournalFile]) -> Vec<Damage> {
 /// Whether every shard of the last epoch closed its journal.
 fn stopped_cleanly(journals: &[JournalFile]) -> bool {
     let last_epoch = journals.last().map(|journal| journal.name.epoch);
-    let entries = journals.iter().filter(|it| Some(it.name.epoch) == last_epoch);
-    let closes = entries.flat_map(|it| &it.entries).filter_map(|entry| match entry.record {
-        Record::Closed { shards } => Some(usize::from(shards)),
-        _ => None,
-    });
-    let closes: Vec<_> = closes.collect();
+    let last = journals.iter().filter(|it| Some(it.name.epoch) == last_epoch);
+    let closes: Vec<_> = last.flat_map(|it| &it.closed_shards).map(|&it| usize::from(it)).collect();
     closes.first() == Some(&closes.len())
 }
 
@@ -201,10 +138,10 @@ pub fn recover(
     let journals = read_journals(folder, &files)?;
     check_journals(&journals)?;
     let is_clean = stopped_cleanly(&journals);
-    let lengths: Vec<_> = journals.iter().map(|it| (it.name, it.sound_bytes())).collect();
+    let lengths: Vec<_> = journals.iter().map(|it| (it.name, it.sound_bytes)).collect();
     let mut replay = Replay::default();
-    for journal in journals {
-        replay.apply_file(journal)?;
+    for journal in &journals {
+        replay.apply_file(folder, journal)??;
     }
 
     let epoch = FileName::next_epoch(files.keys())?;
@@ -214,6 +151,7 @@ pub fn recover(
             shards,
             logs: Vec::new(),
             seen: Vec::new(),
+            segments: Vec::new(),
             old_journals: lengths.iter().map(|&(name, _)| name).collect(),
         })
         .collect();
@@ -227,14 +165,18 @@ pub fn recover(
         if let Some(shard) = shard_of(key.queue)?.filter(|_| key.lane.is_durable()) {
             let log = history.resolve(is_clean);
             let log = log.map_err(|seq| RecoveryError::Missing { log: key, seq })?;
-            // A log removes a segment when it is done with it, so no two logs may share one.
-            let segments: BTreeSet<_> = log.extents.iter().map(|extent| extent.file).collect();
-            if let Some(file) = segments.into_iter().find(|&file| !needed.insert(file)) {
-                return Err(Damage { file, offset: 0, cause: "two queues lay claim to it" }.into());
-            }
             recovered[shard].logs.push((key, log));
         }
     }
+    let mut leases = BTreeMap::new();
+    for shard in &mut recovered {
+        let extents = shard.logs.iter().flat_map(|(_, log)| &log.extents);
+        for file in extents.flat_map(|extent| extent.files()).collect::<BTreeSet<_>>() {
+            let lease = leases.entry(file).or_insert_with(|| Lease::new(file));
+            shard.segments.push((lease.clone(), files.get(&file).copied().unwrap_or(0)));
+        }
+    }
+    needed.extend(leases.into_keys());
     for (queue, seen) in replay.seen {
         if let Some(shard) = shard_of(queue)? {
             recovered[shard].seen.push((queue, seen));

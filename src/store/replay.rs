@@ -1,13 +1,19 @@
 //! Folding journal records into what each log holds.
 
 use std::collections::BTreeMap;
+use std::io;
+use std::ops::Range;
+use std::sync::Arc;
 
-use super::cache::parts_within;
-use super::disk::Damage;
-use super::record::{Attempts, BatchPosition, DecodedRecord, LogKey, LogState, Record, Stamp};
-use super::recovery::JournalFile;
+use bytes::Bytes;
+
+use super::disk::{Damage, Folder};
+use super::extent::Extent;
+use super::journal_file::{JournalFile, visit_records};
+use super::record::{
+    self, Attempts, BatchPosition, DecodedRecord, LogKey, LogState, Record, Stamp,
+};
 use super::seen::Seen;
-use super::segment_index::Extent;
 use crate::base::ids::QueueId;
 use crate::base::ranges::Ranges;
 use crate::message::Batch;
@@ -16,6 +22,9 @@ use crate::message::Batch;
 pub(super) struct Replay {
     pub logs: BTreeMap<LogKey, History>,
     pub seen: BTreeMap<QueueId, Seen>,
+    /// The batches of `Copied` records, by their frames. A journal of format 1 has a copy of a
+    /// batch for each log that holds it.
+    copied: hashbrown::HashMap<Bytes, Arc<Batch>>,
 }
 
 #[derive(Default)]
@@ -23,51 +32,94 @@ pub(super) struct History {
     pub state: LogState,
     pub extents: Vec<Extent>,
     /// Every batch that the journals hold for the log, settled or not.
-    pub copies: Vec<(BatchPosition, Batch)>,
+    pub copies: Vec<JournalCopy>,
 }
 
-/// Each live message is in exactly one of `extents` and `batches`.
+/// A batch of a journal, in its place in one log.
+#[derive(Clone)]
+pub(super) struct JournalCopy {
+    pub seq: u64,
+    pub stamp: Stamp,
+    pub batch: Arc<Batch>,
+}
+
+impl JournalCopy {
+    fn new(place: BatchPosition, batch: Arc<Batch>) -> Self {
+        Self { seq: place.seq, stamp: place.stamp, batch }
+    }
+
+    fn seqs(&self) -> Range<u64> {
+        self.seq..self.seq + u64::from(self.batch.count())
+    }
+}
+
+/// Live messages of a journal's batch.
+pub(super) struct LivePart {
+    pub copy: JournalCopy,
+    seqs: Range<u64>,
+}
+
+impl LivePart {
+    /// The messages, after their first number and their stamp.
+    pub(super) fn into_batch(self) -> (u64, Stamp, Batch) {
+        let Self { copy, seqs } = self;
+        let mut batch = Arc::unwrap_or_clone(copy.batch);
+        batch.skip(seqs.start - copy.seq);
+        (seqs.start, copy.stamp, batch.split_to(seqs.end - seqs.start, usize::MAX))
+    }
+}
+
+/// Each live message is in exactly one of `extents` and `parts`.
 pub(super) struct RecoveredLog {
     pub state: LogState,
     pub extents: Vec<Extent>,
-    pub batches: Vec<(u64, Stamp, Batch)>,
+    pub parts: Vec<LivePart>,
 }
 
+/// The log and the batch of a file's last `Enqueued` record.
+pub(super) type LastEnqueued = Option<(LogKey, Arc<Batch>)>;
+
 impl Replay {
-    pub(super) fn apply_file(&mut self, journal: JournalFile) -> Result<(), Damage> {
-        let (mut last_batch, mut offset) = (None, 0);
-        for entry in journal.entries {
-            let end = entry.end as u64;
-            self.apply(entry, &mut last_batch).map_err(|cause| Damage {
-                file: journal.name,
-                offset,
-                cause,
-            })?;
-            offset = end;
-        }
-        Ok(())
+    pub(super) fn apply_file(
+        &mut self,
+        folder: &mut impl Folder,
+        journal: &JournalFile,
+    ) -> io::Result<Result<(), Damage>> {
+        let mut last = None;
+        let apply = |entry| self.apply(entry, &mut last);
+        visit_records(folder, journal.name, journal.sound_bytes, record::read, apply)
     }
 
-    /// `last_batch` is that of the file's last `Enqueued` record.
+    /// Keeps nothing of the buffer that `entry` was read from.
     pub(super) fn apply(
         &mut self,
         entry: DecodedRecord,
-        last_batch: &mut Option<Batch>,
+        last: &mut LastEnqueued,
     ) -> Result<(), &'static str> {
-        if let Record::Enqueued(..) = entry.record {
-            last_batch.clone_from(&entry.batch);
+        if let (Record::Enqueued(place, _), Some(batch)) = (&entry.record, &entry.batch) {
+            // A fanout that takes several turns journals its batch in each.
+            let same = last.take().filter(|(log, before)| {
+                *log != place.log && (before.meta, before.frames()) == (batch.meta, batch.frames())
+            });
+            *last = Some((place.log, same.map_or_else(|| batch.detached().into(), |it| it.1)));
         }
         match entry.record {
             Record::Enqueued(place, _) | Record::EnqueuedAgain(place) => {
-                let batch =
-                    last_batch.clone().ok_or("a record repeats messages that are not there")?;
+                let (_, batch) =
+                    last.clone().ok_or("a record repeats messages that are not there")?;
                 let history = self.logs.entry(place.log).or_default();
                 history.state.add(place.seq, &batch);
-                history.copies.push((place, batch));
+                history.copies.push(JournalCopy::new(place, batch));
             }
-            Record::Copied(place, _) => {
-                let copies = &mut self.logs.entry(place.log).or_default().copies;
-                copies.extend(entry.batch.map(|batch| (place, batch)));
+            Record::Copied(place, meta) => {
+                let batch = entry.batch.expect("the record has messages");
+                let same = self.copied.get(batch.frames()).filter(|it| it.meta == meta).cloned();
+                let batch = same.unwrap_or_else(|| {
+                    let batch = Arc::new(batch.detached());
+                    self.copied.insert(batch.frames().clone(), batch.clone());
+                    batch
+                });
+                self.logs.entry(place.log).or_default().copies.push(JournalCopy::new(place, batch));
             }
             Record::Settled { log, seqs, body_bytes } => {
                 let state = &mut self.logs.entry(log).or_default().state;
@@ -97,6 +149,9 @@ impl Replay {
             Record::Synced { .. }
             | Record::Checkpointed
             | Record::EpochsRetired
+            | Record::Shared
+            | Record::Referenced(..)
+            | Record::SharingState { .. }
             | Record::Sealed
             | Record::Closed { .. }
             | Record::Opened { .. } => {}
@@ -110,23 +165,19 @@ impl History {
     /// neither.
     pub(super) fn resolve(self, stopped_cleanly: bool) -> Result<RecoveredLog, u64> {
         let Self { mut state, mut extents, copies } = self;
-        let seqs = |(place, batch): &(BatchPosition, Batch)| {
-            place.seq..place.seq + u64::from(batch.count())
-        };
 
         // An extent that the journals cover may have been emptied, and its file removed.
         let mut uncopied = state.live.clone();
-        copies.iter().for_each(|copy| uncopied.remove(seqs(copy)));
+        copies.iter().for_each(|copy| uncopied.remove(copy.seqs()));
         extents.retain(|extent| uncopied.overlaps(extent.seqs.clone()));
 
         let mut unlocated = state.live.clone();
         extents.iter().for_each(|extent| unlocated.remove(extent.seqs.clone()));
-        let mut batches = Vec::new();
+        let mut parts = Vec::new();
         for copy in copies.into_iter().rev() {
-            let (covered, (place, batch)) = (seqs(&copy), copy);
-            let parts = parts_within(place.seq, batch, &unlocated);
-            batches.extend(parts.map(|(seq, part)| (seq, place.stamp, part.detached())));
-            unlocated.remove(covered);
+            let found = unlocated.within(copy.seqs());
+            parts.extend(found.map(|(seqs, ())| LivePart { copy: copy.clone(), seqs }));
+            unlocated.remove(copy.seqs());
         }
         if let Some(missing) = unlocated.first() {
             return Err(missing.start);
@@ -139,6 +190,6 @@ impl History {
             state.attempts.iter().for_each(|(seqs, counted)| attempts.set(seqs, counted));
             state.attempts = attempts;
         }
-        Ok(RecoveredLog { state, extents, batches })
+        Ok(RecoveredLog { state, extents, parts })
     }
 }

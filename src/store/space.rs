@@ -40,6 +40,15 @@ impl Space {
         self.free_bytes >= self.floor_bytes / 3
     }
 
+    /// How much one shard's checkpoint may copy into the journal. Without room for spills, all
+    /// shards together take no more than a quarter of the reserve, which is a sixth of the floor.
+    pub(super) fn copy_room_bytes(&self, shards: u16) -> usize {
+        match self.allows_spills() {
+            true => usize::MAX,
+            false => (self.floor_bytes / 24 / u64::from(shards)) as usize,
+        }
+    }
+
     pub(super) fn is_failing(&self) -> bool {
         self.is_journal_failing || self.is_segment_failing
     }

@@ -3,19 +3,33 @@
 use std::collections::{BTreeSet, VecDeque};
 
 use super::Store;
-use super::cache::Backing;
-use super::disk::{FileKind, FileName, Job, JobKind};
+use super::cache::{Backing, Chunk};
+use super::disk::{FileName, Job, JobKind};
+use super::extent::{Extent, Location, Reference, Stored};
 use super::log::Log;
 use super::record::{BatchPosition, LogKey, Record};
-use super::segment_index::Extent;
+use super::segments::{Segments, Writer};
+use super::sharing::DiskCopy;
 use super::write_buffer::WriteBuffer;
 use crate::base::settings::Budget;
+use crate::message::Batch;
+
+/// A log that spills this many extents' worth of its own gets a file to itself. So a checkpoint
+/// has at most one file to sync for each such amount, and one for all the rest.
+const ALONE_EXTENTS: usize = 4;
+/// Encoding a record takes about as long as copying this many bytes. It counts against the budget
+/// for writes, so that a turn stays short even if it spills nothing but references.
+const RECORD_COST_BYTES: usize = 128;
 
 pub(super) struct Spills {
     /// The logs whose `spill_below` is set.
     waiting: VecDeque<LogKey>,
+    alone_bytes: usize,
+    /// The cost of the writes that are under way.
     writing_bytes: usize,
-    last_file: FileName,
+    /// How many writes have failed. One that is under way when another fails counts as failed,
+    /// since it may refer to what the other was to write.
+    pub failures: u64,
     /// Segments of durable logs that have been written since the last barrier began.
     pub unsynced: BTreeSet<FileName>,
     /// Set from a refused write until the next tick.
@@ -25,11 +39,12 @@ pub(super) struct Spills {
 }
 
 impl Spills {
-    pub(super) fn new(journal: FileName) -> Self {
+    pub(super) fn new(budget: &Budget) -> Self {
         Self {
             waiting: VecDeque::new(),
+            alone_bytes: ALONE_EXTENTS * budget.extent_bytes,
             writing_bytes: 0,
-            last_file: FileName { kind: FileKind::Segment, ..journal },
+            failures: 0,
             unsynced: BTreeSet::new(),
             refused: false,
             next_eviction_ms: 0,
@@ -45,8 +60,30 @@ impl Spills {
         if log.cache.weight(Backing::Unsaved) > 0
             && log.spill_below.replace(log.state.next_seq).is_none()
         {
+            log.spills_alone = log.cache.unshared_weight() >= self.alone_bytes;
             self.waiting.push_back(key);
         }
+    }
+}
+
+/// One write to a segment, with the extents of any number of logs.
+#[derive(Debug)]
+pub(super) struct Spill {
+    pub file: FileName,
+    offset: u64,
+    pub is_durable: bool,
+    extents: Vec<(LogKey, Extent)>,
+    /// The file, and those that the extents refer to.
+    held: BTreeSet<FileName>,
+    cost_bytes: usize,
+    /// [`Spills::failures`] when it began.
+    failures: u64,
+}
+
+fn writer_of(key: LogKey, log: &Log) -> Writer {
+    match log.spills_alone {
+        true => Writer::LargeLog(key),
+        false => Writer::SmallLogs { are_durable: log.durable },
     }
 }
 
@@ -63,7 +100,7 @@ impl Store {
         logs.sort_unstable_by_key(|(key, log)| std::cmp::Reverse((log.cached_bytes(), **key)));
         let mut excess_bytes = held_bytes - self.budget.cache_bytes * 3 / 4;
         for (&key, log) in logs {
-            excess_bytes = excess_bytes.saturating_sub(log.cached_bytes());
+            excess_bytes = excess_bytes.saturating_sub(log.cache.fair_share(log.cached_bytes()));
             log.evict_saved();
             self.spills.request(key, log);
             if excess_bytes == 0 {
@@ -72,101 +109,179 @@ impl Store {
         }
     }
 
-    /// Starts as many writes as the budget allows, an extent for each waiting log in turn.
+    /// Starts as many writes as the budget allows.
     pub(super) fn start_spills(&mut self) {
         while !self.spills.refused
             && self.space.allows_spills()
             && self.spills.writing_bytes < self.budget.writing_bytes
-            && let Some(key) = self.spills.waiting.pop_front()
+            && let Some(&key) = self.spills.waiting.front()
         {
-            let Some(log) = self.logs.get_mut(&key) else { continue };
-            let spills = &mut self.spills;
-            let Some((extent, mut buffer)) =
-                next_extent(key, log, &self.budget, &mut spills.last_file)
-            else {
-                log.spill_below = None;
-                continue;
-            };
-            spills.writing_bytes += buffer.len();
-            spills.waiting.push_back(key);
-            let writes = buffer.writes(extent.file, extent.offset);
-            let kind = JobKind::Spill { log: key, extent, is_durable: log.durable };
-            self.jobs.push(Job::new(kind, writes));
+            match self.logs.get_mut(&key) {
+                Some(log) if unsaved_chunks(log).next().is_some() => {
+                    let (writer, is_durable) = (writer_of(key, log), log.durable);
+                    self.start_spill(writer, is_durable);
+                }
+                log => {
+                    log.into_iter().for_each(|log| log.spill_below = None);
+                    self.spills.waiting.pop_front();
+                }
+            }
         }
     }
 
-    pub(super) fn spilled(&mut self, key: LogKey, mut extent: Extent, succeeded: bool) {
-        self.spills.writing_bytes -= extent.bytes as usize;
-        let Some(log) = self.logs.get_mut(&key) else { return };
-        let (file, seqs) = (extent.file, extent.seqs.clone());
+    /// Starts one write, for as many of the first waiting logs as fit and go to the same file.
+    fn start_spill(&mut self, writer: Writer, is_durable: bool) {
+        let Self { budget, spills, segments, .. } = self;
+        let (file, offset) = segments.begin_write(writer, budget.segment_bytes);
+        let mut spill = Spill {
+            file,
+            offset,
+            is_durable,
+            extents: Vec::new(),
+            held: [file].into(),
+            cost_bytes: 0,
+            failures: spills.failures,
+        };
+        let room_bytes = budget.segment_bytes.saturating_sub(offset as usize);
+        let mut buffer = WriteBuffer::default();
+        while let Some(&key) = spills.waiting.front()
+            && let Some(log) = self.logs.get_mut(&key).filter(|log| writer_of(key, log) == writer)
+        {
+            if !spill.add_extent(key, log, budget.extent_bytes, &mut buffer, segments) {
+                log.spill_below = None;
+                spills.waiting.pop_front();
+            } else if spill.cost_bytes >= budget.writing_bytes / 4 || buffer.len() >= room_bytes {
+                spills.waiting.rotate_left(1);
+                break;
+            }
+        }
+        segments.grow(file, buffer.len());
+        spills.writing_bytes += spill.cost_bytes;
+        self.jobs.push(Job::new(JobKind::Spill(spill), buffer.writes(file, offset)));
+    }
+
+    pub(super) fn spilled(&mut self, spill: Spill, is_written: bool) {
+        self.spills.writing_bytes -= spill.cost_bytes;
+        let succeeded = is_written && spill.failures == self.spills.failures;
         if !succeeded {
             self.spills.refused = true;
-            log.cache.set_backing(seqs.clone(), Backing::Unsaved);
-            log.unsaved_from = log.unsaved_from.min(seqs.start);
-            log.index.seal(file);
-            self.spills.request(key, log);
-        } else {
+            self.spills.failures += u64::from(spill.failures == self.spills.failures);
+            self.segments.seal(spill.file);
+        }
+        // The runtime keeps a file open from a durable write until its sync.
+        if spill.is_durable && is_written {
+            self.spills.unsynced.insert(spill.file);
+        }
+        for (key, mut extent) in spill.extents {
+            let Some(log) = self.logs.get_mut(&key) else { continue };
+            let seqs = extent.seqs.clone();
+            if !log.live().overlaps(seqs.clone()) {
+                continue;
+            }
+            if !succeeded {
+                log.cache.set_backing(seqs.clone(), Backing::Unsaved);
+                log.unsaved_from = log.unsaved_from.min(seqs.start);
+                self.spills.request(key, log);
+                continue;
+            }
             log.cache.remove_if(seqs.clone(), |_| true);
             extent.barrier = self.checkpoint.next_barrier();
-            if log.durable {
-                self.spills.unsynced.insert(file);
-            }
             let before = log.index.joinable(&extent, self.budget.extent_bytes);
             match before.map(|before| before.seqs.end) {
                 Some(end) if log.cache.overlapping(end..seqs.start).next().is_none() => {
-                    log.index.join(end, extent, &log.state.live);
+                    log.index.join(end, extent, &log.state.live, &mut self.segments);
                 }
-                _ => log.index.insert(extent, &log.state.live),
+                _ => log.index.insert(extent, &log.state.live, &mut self.segments),
             }
         }
-        log.index.release(file, &mut self.unused_files);
+        spill.held.into_iter().for_each(|file| self.segments.release(file));
     }
 }
 
-/// Encodes the live messages of the next unsaved chunks, and marks those as being written.
-fn next_extent(
-    key: LogKey,
-    log: &mut Log,
-    budget: &Budget,
-    last_file: &mut FileName,
-) -> Option<(Extent, WriteBuffer)> {
-    let candidates = log.cache.overlapping(log.unsaved_from..log.spill_below?);
-    let mut chunks = candidates.skip_while(|chunk| chunk.backing != Backing::Unsaved).peekable();
-    let start = chunks.peek()?.seq;
-    let next_extent = log.index.after(start).next().map_or(u64::MAX, |extent| extent.seqs.start);
-    let (mut buffer, mut end, mut count, mut body_bytes, mut last_ms) =
-        (WriteBuffer::default(), start, 0, 0, 0);
-    for chunk in chunks.take_while(|it| it.backing == Backing::Unsaved && it.seq < next_extent) {
-        if end > start && buffer.len() + chunk.batch.frames().len() > budget.extent_bytes {
-            break;
+/// The next row of chunks that the log's spill has yet to write.
+fn unsaved_chunks(log: &Log) -> impl Iterator<Item = &Chunk> {
+    let chunks = log.cache.overlapping(log.unsaved_from..log.spill_below.unwrap_or(0));
+    let is_unsaved = |chunk: &&Chunk| chunk.backing == Backing::Unsaved;
+    chunks.skip_while(move |chunk| !is_unsaved(chunk)).take_while(is_unsaved)
+}
+
+impl Spill {
+    /// Encodes the live messages of the log's next unsaved chunks, and marks those as being
+    /// written. Returns false if there are none.
+    fn add_extent(
+        &mut self,
+        key: LogKey,
+        log: &mut Log,
+        extent_bytes: usize,
+        buffer: &mut WriteBuffer,
+        segments: &mut Segments,
+    ) -> bool {
+        let Some(start) = unsaved_chunks(log).next().map(|chunk| chunk.seq) else { return false };
+        let next_extent = log.index.after(start).next().map_or(u64::MAX, |it| it.seqs.start);
+        let (mut extent, mut records) = (Extent::empty(start, self.file, 0), Vec::new());
+        let (bytes_before, mut frame_bytes) = (buffer.len(), 0);
+        for chunk in unsaved_chunks(log).take_while(|chunk| chunk.seq < next_extent) {
+            if frame_bytes > 0 && frame_bytes + chunk.batch.frames().len() > extent_bytes {
+                break;
+            }
+            for (seq, batch) in chunk.live_parts(&log.state.live) {
+                let place = BatchPosition { log: key, seq, stamp: chunk.stamp };
+                let reference = self.share(chunk, &batch, buffer, segments);
+                let stored =
+                    reference.map_or_else(|| Stored::Inline(batch.clone()), Stored::Shared);
+                extent.add(place, &batch, &stored);
+                frame_bytes += batch.frames().len();
+                records.push((place, stored));
+            }
+            extent.seqs.end = chunk.seqs().end;
         }
-        for (seq, batch) in chunk.live_parts(&log.state.live) {
-            let place = BatchPosition { log: key, seq, stamp: chunk.stamp };
-            buffer.push(&Record::Copied(place, batch.meta), Some(&batch));
-            count += batch.count();
-            body_bytes += batch.body_bytes() as u32;
+        let begin = buffer.len();
+        self.cost_bytes += records.len() * RECORD_COST_BYTES;
+        for (place, stored) in records {
+            match stored {
+                Stored::Inline(batch) => {
+                    buffer.push(&Record::Copied(place, batch.meta), Some(&batch))
+                }
+                Stored::Shared(reference) => {
+                    buffer.push(&Record::Referenced(place, reference), None)
+                }
+            }
         }
-        (end, last_ms) = (chunk.seqs().end, last_ms.max(chunk.stamp.at_ms));
+        (extent.offset, extent.bytes) = (self.offset + begin as u64, (buffer.len() - begin) as u32);
+        self.cost_bytes += buffer.len() - bytes_before;
+        log.cache.set_backing(extent.seqs.clone(), Backing::Writing);
+        log.unsaved_from = extent.seqs.end;
+        self.extents.push((key, extent));
+        true
     }
-    log.cache.set_backing(start..end, Backing::Writing);
-    log.unsaved_from = end;
-    let (file, offset) = log.index.reserve(buffer.len(), budget.segment_bytes, || {
-        *last_file = last_file.next();
-        *last_file
-    });
-    let extent = Extent {
-        seqs: start..end,
-        file,
-        offset,
-        bytes: buffer.len() as u32,
-        count,
-        body_bytes,
-        last_ms,
-        live: 0,
-        barrier: 0,
-        loading: false,
-    };
-    Some((extent, buffer))
+
+    /// A reference to a part of a chunk, if other logs have it too. The first to come writes it.
+    fn share(
+        &mut self,
+        chunk: &Chunk,
+        part: &Batch,
+        buffer: &mut WriteBuffer,
+        segments: &mut Segments,
+    ) -> Option<Reference> {
+        let (frames, copies) = (chunk.charge.shared_range(part)?, chunk.charge.copies());
+        let Self { file, is_durable, failures, .. } = *self;
+        let is_usable =
+            |it: &DiskCopy| it.failures == failures && segments.takes_references(it.record.file);
+        let copy = copies.holding(&frames, is_durable).filter(is_usable).unwrap_or_else(|| {
+            let begin = buffer.len();
+            buffer.push(&Record::Shared, Some(part));
+            let (offset, bytes) = (self.offset + begin as u64, (buffer.len() - begin) as u32);
+            let record = Location { file, offset, bytes };
+            let copy = DiskCopy { record, frames: frames.clone(), is_durable, failures };
+            copies.insert(copy.clone());
+            copy
+        });
+        if self.held.insert(copy.record.file) {
+            segments.hold(copy.record.file);
+        }
+        let frames = frames.start - copy.frames.start..frames.end - copy.frames.start;
+        Some(Reference { record: copy.record, frames, count: part.count(), meta: part.meta })
+    }
 }
 
 #[cfg(test)]

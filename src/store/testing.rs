@@ -21,6 +21,11 @@ pub(super) fn batch(count: usize) -> Batch {
     Batch::parse(frames.into(), BatchMeta::default()).unwrap()
 }
 
+/// [`LOG`] and those that follow it.
+pub(super) fn logs(count: u64) -> Vec<LogKey> {
+    (1..=count).map(|id| LogKey { queue: QueueId(id as _), ..LOG }).collect()
+}
+
 pub(super) fn file(kind: FileKind, number: u64) -> FileName {
     FileName { kind, epoch: 1, shard: ShardId(0), number }
 }
@@ -70,7 +75,7 @@ impl MemoryFolder {
                     return self.0[&file][offset as usize..][..bytes].to_vec().into();
                 }
                 DiskOp::Remove(file) => _ = self.0.remove(&file),
-                DiskOp::Sync(_) | DiskOp::SyncFolder => {}
+                DiskOp::Sync(_) | DiskOp::SyncFolder | DiskOp::Close(_) => {}
             }
         }
         Bytes::new()
@@ -128,6 +133,28 @@ impl TestStore {
         }
     }
 
+    /// Appends one batch of `count` messages to each of `logs`, which are durable.
+    pub(super) fn broadcast(&mut self, logs: &[LogKey], count: usize) {
+        let batch = batch(count);
+        let charge = self.store.charge(&batch);
+        for &key in logs {
+            self.store.open(key, true);
+            self.store.append(key, batch.clone(), Stamp::default(), charge.clone());
+        }
+    }
+
+    /// Lets the scans of some seconds happen, and all the work that they cause.
+    pub(super) fn idle(&mut self) {
+        for _ in 0..8 {
+            self.store.tick(self.now_ms);
+            self.flush();
+        }
+    }
+
+    pub(super) fn segment_bytes(&self) -> usize {
+        self.folder.of_kind(FileKind::Segment).iter().map(|file| self.folder.0[file].len()).sum()
+    }
+
     pub(super) fn settle(&mut self, seqs: Range<u64>) {
         self.store.settle(LOG, seqs.clone(), (seqs.end - seqs.start) * BODY_BYTES as u64);
     }
@@ -163,14 +190,16 @@ impl TestStore {
 
     /// Asserts that every live message can be had, from memory or by a read.
     pub(super) fn assert_readable(&mut self) {
-        for seq in self.live() {
+        let live =
+            |key| self.store.log(key).live().iter().flat_map(|it| it.0).map(move |it| (key, it));
+        for (key, seq) in self.store.log_keys().flat_map(live).collect::<Vec<_>>() {
             // A first read may be evicted at once. A second pins the message.
             for _ in 0..2 {
-                if self.store.chunk(LOG, seq).is_none() {
+                if self.store.chunk(key, seq).is_none() {
                     self.flush();
                 }
             }
-            assert!(self.store.chunk(LOG, seq).is_some(), "message {seq} cannot be read");
+            assert!(self.store.chunk(key, seq).is_some(), "message {seq} cannot be read");
         }
     }
 }

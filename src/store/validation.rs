@@ -6,9 +6,10 @@
 use std::ops::Range;
 
 use super::disk::FileKind;
+use super::extent::{Extent, Reference};
 use super::record::{BatchPosition, LogKey, LogState, Record};
-use super::segment_index::Extent;
 use crate::base::limits::SHARDS_MAX;
+use crate::message::BatchMeta;
 
 /// No number, size or time comes near this, so their sums cannot overflow.
 pub(super) const NUMBER_MAX: u64 = 100_000_000_000_000_000;
@@ -19,7 +20,7 @@ impl Record {
     pub(super) fn is_valid(&self) -> bool {
         match self {
             Self::Enqueued(place, meta) | Self::Copied(place, meta) => {
-                place.is_valid() && meta.ttl_ms.is_none_or(|ms| ms <= NUMBER_MAX)
+                place.is_valid() && is_valid_meta(meta)
             }
             Self::EnqueuedAgain(place) => place.is_valid(),
             Self::Settled { log, seqs, .. }
@@ -31,6 +32,8 @@ impl Record {
                     && extents.iter().all(|extent| extent.is_valid(state))
                     && extents.array_windows().all(|[a, b]| a.seqs.end <= b.seqs.start)
             }
+            Self::Referenced(place, reference) => place.is_valid() && reference.is_valid(),
+            Self::SharingState { .. } => unreachable!("it is read as a `State`"),
             Self::Ttls { log, ttls } => log.is_valid() && ttls.is_valid(),
             Self::Opened { shards } => usize::from(*shards) <= SHARDS_MAX,
             Self::Synced { .. }
@@ -38,6 +41,7 @@ impl Record {
             | Self::Checkpointed
             | Self::EpochsRetired
             | Self::Sealed
+            | Self::Shared
             | Self::Closed { .. } => true,
         }
     }
@@ -45,6 +49,21 @@ impl Record {
 
 fn is_range(seqs: &Range<u64>) -> bool {
     seqs.start <= seqs.end && seqs.end <= NUMBER_MAX
+}
+
+fn is_valid_meta(meta: &BatchMeta) -> bool {
+    meta.ttl_ms.is_none_or(|ms| ms <= NUMBER_MAX)
+}
+
+impl Reference {
+    fn is_valid(&self) -> bool {
+        self.record.file.kind == FileKind::Segment
+            && self.record.offset <= NUMBER_MAX
+            && !self.frames.is_empty()
+            && self.frames.end <= self.record.bytes
+            && self.count > 0
+            && is_valid_meta(&self.meta)
+    }
 }
 
 impl LogKey {
@@ -72,7 +91,8 @@ impl LogState {
 
 impl Extent {
     fn is_valid(&self, state: &LogState) -> bool {
-        self.file.kind == FileKind::Segment
+        self.files().all(|file| file.kind == FileKind::Segment)
+            && self.shared.iter().all(|span| is_range(&span.offsets))
             && self.offset <= NUMBER_MAX
             && self.bytes > 0
             && !self.seqs.is_empty()

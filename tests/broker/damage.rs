@@ -12,7 +12,7 @@ use leveret::protocol::amqp091::codec::method::{BasicAck, BasicConsume, BasicGet
 use crate::harness::*;
 
 /// By the first byte of a record's body.
-pub const KINDS: [&str; 15] = [
+pub const KINDS: [&str; 18] = [
     "Synced",
     "Enqueued",
     "EnqueuedAgain",
@@ -28,6 +28,9 @@ pub const KINDS: [&str; 15] = [
     "Opened",
     "Died",
     "Ttls",
+    "Shared",
+    "Referenced",
+    "SharingState",
 ];
 const HEAD_BYTES: usize = 12;
 const QUEUES: [(&str, Range<u64>); 4] =
@@ -311,6 +314,29 @@ fn damaged_segment_stops_its_queue_alone_until_it_is_repaired() {
     client.close();
     let lost = corrupted.iter().map(|offsets| offsets.len() / 4096).sum();
     assert_eq!(losses(&broker, &report), [lost, 0, 0, 0]);
+}
+
+#[test]
+fn damage_to_a_shared_segment_costs_only_the_messages_that_it_touches() {
+    let mut broker = filled_broker();
+    // This start's checkpoint moves what `left` and `right` share into a segment.
+    broker.restart(1);
+    until("the old journals to go", || broker.files(".journal").len() == 1);
+    broker.stop();
+    let has_shared = |path: &PathBuf| records(path).iter().any(|it| it.0 == "Shared");
+    let segment = broker.files(".segment").into_iter().find(has_shared).unwrap();
+    let sound = snapshot(&broker.data_dir());
+    for (kind, expected) in [("Shared", [0, 0, 1, 1]), ("Referenced", [0, 0, 0, 1])] {
+        restore(&broker, &sound);
+        let Range { start, end } = first(&segment, kind);
+        corrupt(&segment, end - 1..end);
+        let report = repair(&mut broker);
+        assert!(report.contains(&place(&segment, start)), "{report}");
+        let mut lost = losses(&broker, &report);
+        lost[2..].sort();
+        assert_eq!(lost, expected, "{kind}");
+        broker.kill();
+    }
 }
 
 #[test]

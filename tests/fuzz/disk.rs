@@ -24,7 +24,7 @@ impl Disk {
                 file[offset..][..bytes.len()].copy_from_slice(bytes);
             }
             DiskOp::Sync(file) => _ = self.file(file)?,
-            DiskOp::SyncFolder => {}
+            DiskOp::SyncFolder | DiskOp::Close(_) => {}
             DiskOp::Remove(file) => _ = self.files.remove(&file),
             DiskOp::Read { file, offset, bytes } => {
                 let rest = self.file(file)?.get(offset as usize..).unwrap_or_default();

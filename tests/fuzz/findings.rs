@@ -125,11 +125,11 @@ fn segment_that_lacks_a_message_of_its_index_is_damage() {
 }
 
 #[test]
-fn segment_with_messages_of_two_queues_outlives_neither() {
+fn segment_with_messages_of_two_queues_serves_both() {
     let [one, other] = [1, 2].map(|queue| messages(COPIED, log(queue), 0, &frames(b"")));
     let states = [state(log(1), 1, 1, 0, one.len()), state(log(2), 1, 1, one.len(), other.len())];
     let files = [(JOURNAL, states.concat()), (SEGMENT, [one, other].concat())];
-    assert_eq!(causes(files), ["two queues lay claim to it"]);
+    assert_eq!(causes(files), [""; 0]);
 }
 
 #[test]

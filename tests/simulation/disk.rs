@@ -142,6 +142,7 @@ impl Disk {
                 self.removed.clear();
                 self.files.values_mut().for_each(|file| file.is_listed = true);
             }
+            DiskOp::Close(_) => {}
             DiskOp::Remove(name) => {
                 self.removed.extend(self.files.remove(&name).map(|file| (name, file)));
             }

@@ -10,6 +10,7 @@ mod clock;
 mod connection;
 mod disk;
 mod faults;
+mod full_disk;
 mod history;
 mod machine;
 mod plan;

@@ -16,8 +16,8 @@ pub(super) fn trim(key: LogKey, settings: &QueueSettings, timer: &mut Timer, cx:
         && let Some(live) = log.live().first()
         && let Some(span) = log.span_from(live.start).filter(|it| it.seqs.end < log.next_seq())
     {
-        let is_surplus =
-            max_bytes.is_some_and(|max| log.body_bytes().saturating_sub(span.body_bytes) >= max);
+        let is_surplus = max_bytes
+            .is_some_and(|max| log.stored_bytes().saturating_sub(span.stored_bytes) >= max);
         let too_old_ms = max_age_ms.map(|age_ms| span.last_ms.saturating_add(age_ms));
         if !is_surplus && too_old_ms.is_none_or(|at_ms| at_ms > cx.now_ms) {
             return too_old_ms.into_iter().for_each(|at_ms| timer.wake_at(at_ms));
@@ -33,6 +33,15 @@ pub(super) fn trim(key: LogKey, settings: &QueueSettings, timer: &mut Timer, cx:
 mod tests {
     use crate::queue::rig::Rig;
     use crate::topology::QueueKind;
+
+    #[test]
+    fn size_limit_counts_what_is_stored_beside_the_bodies() {
+        let rig = &mut Rig::new(|def| {
+            (def.kind, def.settings.max_length_bytes) = (QueueKind::Stream, Some(20))
+        });
+        ["a", "b", "c"].into_iter().for_each(|body| _ = rig.publish(body));
+        assert_eq!(rig.report().ready, 1);
+    }
 
     #[test]
     fn old_messages_go_but_the_newest_stay_however_old() {

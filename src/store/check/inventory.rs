@@ -6,14 +6,14 @@ use super::Tally;
 use crate::base::ranges::Ranges;
 use crate::message::Batch;
 use crate::store::cache::parts_within;
+use crate::store::extent::Extent;
 use crate::store::record::{LogKey, LogState, Stamp};
-use crate::store::replay::RecoveredLog;
-use crate::store::segment_index::Extent;
+use crate::store::replay::{LivePart, RecoveredLog};
 use crate::store::validation::NUMBER_MAX;
 
 pub(super) const ALL_SEQS: Range<u64> = 0..NUMBER_MAX;
 /// Neighbouring records are indexed as one extent up to this size.
-const EXTENT_BYTES: u32 = 256 << 10;
+const EXTENT_BYTES: usize = 256 << 10;
 
 #[derive(Default)]
 pub(super) struct Inventory {
@@ -50,7 +50,12 @@ impl Inventory {
 
     pub(super) fn recovered(log: RecoveredLog) -> Self {
         let live = log.state.live.clone();
-        let inventory = Self::new(log.state, live.clone(), log.extents, log.batches.into_iter());
+        let inventory = Self::new(
+            log.state,
+            live.clone(),
+            log.extents,
+            log.parts.into_iter().map(LivePart::into_batch),
+        );
         Self { expected: live, ..inventory }
     }
 
@@ -67,7 +72,7 @@ impl Inventory {
     pub(super) fn keep_copy(&mut self, seq: u64, stamp: Stamp, batch: Batch) {
         for (seq, part) in self.find(seq, batch) {
             self.spanned.insert(seq..seq + u64::from(part.count()));
-            self.batches.push((seq, stamp, part.detached()));
+            self.batches.push((seq, stamp, part));
         }
     }
 
@@ -76,7 +81,7 @@ impl Inventory {
     pub(super) fn keep_record(&mut self, record: Extent, stamp: Stamp, batch: Batch) {
         let seq = record.seqs.start;
         if self.spanned.overlaps(record.seqs.clone()) {
-            return self.keep_copy(seq, stamp, batch);
+            return self.keep_copy(seq, stamp, batch.detached());
         }
         if self.find(seq, batch).is_empty() {
             return;
@@ -84,7 +89,7 @@ impl Inventory {
         let before = self.extents.pop_if(|before| {
             let between = before.seqs.end..seq;
             (before.file, before.end_offset()) == (record.file, record.offset)
-                && before.bytes.saturating_add(record.bytes) <= EXTENT_BYTES
+                && before.total_bytes() + record.total_bytes() <= EXTENT_BYTES
                 && between.start <= between.end
                 && !self.wanted.overlaps(between.clone())
                 && !self.spanned.overlaps(between)

@@ -2,6 +2,7 @@
 //! settled, so what is lost of the bookkeeping brings repeats, not losses.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use super::Findings;
 use super::inventory::{ALL_SEQS, Inventory};
@@ -10,10 +11,9 @@ use crate::base::ids::QueueId;
 use crate::base::ranges::Ranges;
 use crate::message::Batch;
 use crate::store::disk::Folder;
+use crate::store::journal_file::JournalFile;
 use crate::store::record::{BatchPosition, DecodedRecord, LogKey, Record, is_whole};
-use crate::store::recovery::{
-    JournalFile, Placement, RecoveryError, may_be_torn, missing_parts, read_journals,
-};
+use crate::store::recovery::{Placement, RecoveryError, may_be_torn, missing_parts, read_journals};
 use crate::store::replay::Replay;
 
 /// No record with a message in it is smaller.
@@ -29,7 +29,7 @@ struct Evidence {
 
 /// The messages that an `EnqueuedAgain` would repeat.
 enum LastBatch {
-    Sound(Batch),
+    Sound(LogKey, Arc<Batch>),
     /// The batch is lost, and had at least this many messages.
     Lost(u64),
 }
@@ -50,10 +50,12 @@ impl Salvage {
         findings: &mut Findings,
     ) -> Result<(), RecoveryError> {
         let mut journals = read_journals(folder, &findings.files)?;
-        let mut gaps = Vec::new();
+        let (mut entries, mut gaps) = (Vec::new(), Vec::new());
         for index in 0..journals.len() {
             let is_last = may_be_torn(&journals, index);
-            gaps.push(reread(folder, &mut journals[index], is_last)?);
+            let (sound, unsound) = reread(folder, &mut journals[index], is_last)?;
+            entries.push(sound);
+            gaps.push(unsound);
         }
         // A gap may have been the seal, or the record that made the file before needless.
         let is_explained = |name: crate::store::FileName| {
@@ -68,11 +70,10 @@ impl Salvage {
         let mut this = Self { may_lack_states: !missing.is_empty(), ..Self::default() };
         missing.into_iter().for_each(|damage| findings.note(damage, 0));
 
-        for (journal, gaps) in journals.into_iter().zip(gaps) {
+        for ((journal, entries), gaps) in journals.into_iter().zip(entries).zip(gaps) {
             let states_end = states_end(&journal);
             this.may_lack_states |= gaps.iter().any(|gap| gap.damage.offset < states_end);
-            let (mut entries, mut last) =
-                (journal.entries.into_iter().peekable(), LastBatch::Lost(1));
+            let (mut entries, mut last) = (entries.into_iter().peekable(), LastBatch::Lost(1));
             for gap in gaps {
                 while let Some(entry) = entries.next_if(|it| it.end as u64 <= gap.damage.offset) {
                     this.apply(entry, &mut last);
@@ -86,13 +87,10 @@ impl Salvage {
     }
 
     fn apply(&mut self, entry: DecodedRecord, last: &mut LastBatch) {
-        if let (Record::Enqueued(..), Some(batch)) = (&entry.record, &entry.batch) {
-            *last = LastBatch::Sound(batch.clone());
-        }
         match entry.record {
             Record::Enqueued(place, _) | Record::EnqueuedAgain(place) => {
                 self.evidence.entry(place.log).or_default().known_from.get_or_insert(place.seq);
-                if let LastBatch::Lost(count) = *last {
+                if let (&LastBatch::Lost(count), None) = (&*last, &entry.batch) {
                     return self.note_lost(place, count);
                 }
             }
@@ -107,8 +105,14 @@ impl Salvage {
             }
             _ => {}
         }
-        let mut batch = if let LastBatch::Sound(batch) = last { Some(batch.clone()) } else { None };
-        self.replay.apply(entry, &mut batch).expect("a repeat of lost messages does not come here");
+        let mut sound = match last {
+            LastBatch::Sound(log, batch) => Some((*log, batch.clone())),
+            LastBatch::Lost(_) => None,
+        };
+        self.replay.apply(entry, &mut sound).expect("a repeat of lost messages does not come here");
+        if let Some((log, batch)) = sound {
+            *last = LastBatch::Sound(log, batch);
+        }
     }
 
     fn note_lost(&mut self, place: BatchPosition, count: u64) {
@@ -129,7 +133,7 @@ impl Salvage {
                 *last = LastBatch::Lost(count);
                 (place, count)
             }
-            (Some((Record::EnqueuedAgain(place), _)), LastBatch::Sound(batch)) => {
+            (Some((Record::EnqueuedAgain(place), _)), LastBatch::Sound(_, batch)) => {
                 (place, batch.count().into())
             }
             (Some((Record::EnqueuedAgain(place), _)), &LastBatch::Lost(count)) => (place, count),
@@ -169,8 +173,11 @@ impl Salvage {
             wanted.insert(ALL_SEQS);
             settled.iter().for_each(|(seqs, ())| wanted.remove(seqs));
             let next_seq = history.state.next_seq;
-            let copies =
-                history.copies.into_iter().rev().map(|(at, batch)| (at.seq, at.stamp, batch));
+            let copies = history
+                .copies
+                .into_iter()
+                .rev()
+                .map(|it| (it.seq, it.stamp, Arc::unwrap_or_clone(it.batch)));
             let mut inventory = Inventory::new(history.state, wanted, history.extents, copies);
             inventory.expected.insert(known_from.unwrap_or(next_seq)..next_seq);
             inventory.is_rebuilt = known_from != Some(0);
@@ -187,26 +194,28 @@ fn states_end(journal: &JournalFile) -> u64 {
     if (journal.name.epoch, journal.name.number) == (1, 0) {
         return 0;
     }
-    let end = journal.entries.iter().find(|entry| matches!(entry.record, Record::Checkpointed));
-    end.map_or(u64::MAX, |entry| entry.end as u64)
+    journal.checkpoint_end.unwrap_or(u64::MAX)
 }
 
-/// Gives `journal` all its sound records, short of a torn tail, and returns the gaps among them.
+/// All the sound records short of a torn tail, which `journal` is told, and the gaps among them.
 fn reread(
     folder: &mut impl Folder,
     journal: &mut JournalFile,
     may_be_torn: bool,
-) -> std::io::Result<Vec<Gap>> {
+) -> std::io::Result<(Vec<DecodedRecord>, Vec<Gap>)> {
     let name = journal.name;
     let file_parts = file_parts(name, &folder.read(name)?);
     let is_sync_marker =
         |it: &FilePart| matches!(it, FilePart::Sound(at, entry) if entry.is_sync_marker(name, *at));
     let last_write = file_parts.iter().rposition(is_sync_marker).unwrap_or(0);
-    let mut gaps = Vec::new();
-    journal.entries.clear();
+    let (mut entries, mut gaps) = (Vec::new(), Vec::new());
+    *journal = JournalFile::empty(name);
     for (index, part) in file_parts.into_iter().enumerate() {
         match part {
-            FilePart::Sound(_, entry) => journal.entries.push(entry),
+            FilePart::Sound(_, entry) => {
+                journal.note(&entry);
+                entries.push(entry);
+            }
             FilePart::Gap(gap)
                 if may_be_torn && index >= last_write && !is_whole(&gap.bytes, 0) =>
             {
@@ -215,5 +224,5 @@ fn reread(
             FilePart::Gap(gap) => gaps.push(gap),
         }
     }
-    Ok(gaps)
+    Ok((entries, gaps))
 }

@@ -87,6 +87,14 @@ impl<F: Folder> Folder for ReadOnly<'_, F> {
         self.0.read(file)
     }
 
+    fn read_part(&mut self, file: FileName, offset: u64, bytes: usize) -> io::Result<Bytes> {
+        self.0.read_part(file, offset, bytes)
+    }
+
+    fn forget_cached(&mut self, file: FileName) -> io::Result<()> {
+        self.0.forget_cached(file)
+    }
+
     fn set_length(&mut self, _: FileName, _: u64) -> io::Result<()> {
         Ok(())
     }
@@ -130,5 +138,6 @@ pub fn check(
     }
     check_segments(folder, &placement, &mut findings)?;
     findings.faults.sort_by_key(|fault| (fault.damage.file, fault.damage.offset));
+    findings.faults.dedup_by_key(|fault| (fault.damage.file, fault.damage.offset));
     Ok(findings)
 }

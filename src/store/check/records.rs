@@ -28,15 +28,13 @@ impl Gap {
     /// The one record that it seems to have been, and how many messages that had. No checksum
     /// backs this guess, so it serves to name what was lost and never to keep anything.
     pub(super) fn guess(&self) -> Option<(Record, u64)> {
-        let (record, frames): (Record, _) =
-            postcard::take_from_bytes(self.bytes.get(HEAD_BYTES..)?).ok()?;
-        let count = match record {
+        let (record, frames) = Record::decode(self.bytes.get(HEAD_BYTES..)?)?;
+        let count = match (&record, record.meta()) {
             _ if !record.is_valid() => return None,
-            Record::Enqueued(_, meta) | Record::Copied(_, meta) => {
-                Batch::parse(self.bytes.slice_ref(frames), meta)?.count().into()
-            }
-            _ if frames.is_empty() => 0,
-            _ => return None,
+            (_, Some(meta)) => Batch::parse(self.bytes.slice_ref(frames), meta)?.count().into(),
+            _ if !frames.is_empty() => return None,
+            (Record::Referenced(_, reference), _) => reference.count.into(),
+            _ => 0,
         };
         Some((record, count))
     }

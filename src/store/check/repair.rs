@@ -3,10 +3,12 @@
 //! No existing file changes. The new journal appears whole or not at all, and once it is there
 //! it retires all earlier ones, so an interrupted repair has either happened or not.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 
 use super::Findings;
 use crate::base::ids::ShardId;
+use crate::message::Batch;
 use crate::store::disk::{FileName, Folder};
 use crate::store::record::{BatchPosition, Record};
 
@@ -34,7 +36,7 @@ pub fn repair(folder: &mut impl Repairable, findings: Findings, report: &str) ->
 
     // A segment that no checkpoint had named may be only in the page cache.
     let extents = findings.inventories.values().flat_map(|inventory| &inventory.extents);
-    for file in extents.map(|extent| extent.file).collect::<std::collections::BTreeSet<_>>() {
+    for file in extents.flat_map(|extent| extent.files()).collect::<BTreeSet<_>>() {
         folder.set_length(file, findings.files[&file])?;
     }
     folder.sync()?;
@@ -42,15 +44,34 @@ pub fn repair(folder: &mut impl Repairable, findings: Findings, report: &str) ->
     folder.add(file, &encode_journal(file, findings))
 }
 
-fn encode_journal(file: FileName, findings: Findings) -> Vec<u8> {
+/// Writes the messages that are in no segment. A batch that several logs share is written once, as
+/// it was enqueued. The states that follow replace what that makes of the logs.
+fn encode_batches(findings: &mut Findings, out: &mut Vec<u8>) {
+    let mut batches = Vec::new();
+    for (&log, inventory) in &mut findings.inventories {
+        let placed = |(seq, stamp, batch)| (BatchPosition { log, seq, stamp }, batch);
+        batches.extend(std::mem::take(&mut inventory.batches).into_iter().map(placed));
+    }
+    let mut ranks = BTreeMap::new();
+    let identity = |batch: &Batch| (batch.frames().as_ptr(), batch.frames().len());
+    batches.sort_by_cached_key(|(_, batch)| {
+        let next = ranks.len();
+        *ranks.entry(identity(batch)).or_insert(next)
+    });
+    for same in batches.chunk_by(|(_, a), (_, b)| (identity(a), a.meta) == (identity(b), b.meta)) {
+        let ((place, batch), others) = (&same[0], &same[1..]);
+        let record = if others.is_empty() { Record::Copied } else { Record::Enqueued };
+        record(*place, batch.meta).write(batch.frames(), out);
+        others.iter().for_each(|&(place, _)| Record::EnqueuedAgain(place).write(&[], out));
+    }
+}
+
+fn encode_journal(file: FileName, mut findings: Findings) -> Vec<u8> {
     let mut out = Vec::new();
     Record::Synced { file, offset: 0 }.write(&[], &mut out);
     Record::Opened { shards: 1 }.write(&[], &mut out);
+    encode_batches(&mut findings, &mut out);
     for (log, mut inventory) in findings.inventories {
-        for (seq, stamp, batch) in inventory.batches {
-            Record::Copied(BatchPosition { log, seq, stamp }, batch.meta)
-                .write(batch.frames(), &mut out);
-        }
         inventory.extents.sort_by_key(|extent| extent.seqs.start);
         let mut state = inventory.state;
         state.attempts = state.attempts.among(&state.live);

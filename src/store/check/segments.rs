@@ -10,11 +10,48 @@ use super::inventory::{ALL_SEQS, Inventory};
 use super::records::{FilePart, Gap, file_parts};
 use crate::base::ids::QueueId;
 use crate::base::ranges::Ranges;
+use crate::message::Batch;
 use crate::store::disk::{Damage, FileKind, FileName, Folder};
-use crate::store::load::decode;
-use crate::store::record::{DecodedRecord, LogKey, Record};
+use crate::store::extent::{Extent, Location, Reference, Stored};
+use crate::store::record::{BatchPosition, LogKey, Record};
 use crate::store::recovery::Placement;
-use crate::store::segment_index::Extent;
+
+/// How much of the shared records that have been read is kept for the next log that needs them.
+const KEPT_SHARED_BYTES: usize = 32 << 20;
+
+/// Follows references.
+#[derive(Default)]
+struct SharedRecords {
+    read: BTreeMap<Location, Result<Bytes, Damage>>,
+    bytes: usize,
+}
+
+impl SharedRecords {
+    fn resolve(
+        &mut self,
+        folder: &mut impl Folder,
+        files: &BTreeMap<FileName, u64>,
+        reference: &Reference,
+    ) -> io::Result<Result<Batch, Damage>> {
+        let record = reference.record;
+        if !files.contains_key(&record.file) {
+            return Ok(Err(Damage { file: record.file, offset: 0, cause: "the file is missing" }));
+        }
+        if !self.read.contains_key(&record) {
+            if self.bytes > KEPT_SHARED_BYTES {
+                *self = Self::default();
+            }
+            let bytes = folder.read_part(record.file, record.offset, record.bytes as usize)?;
+            self.bytes += bytes.len();
+            self.read.insert(record, record.decode(&bytes));
+        }
+        let batch = self.read[&record].clone().and_then(|frames| reference.resolve(&frames));
+        Ok(batch.and_then(|batch| match batch.is_well_formed() {
+            true => Ok(batch),
+            false => Err(record.damage("a record's messages are malformed")),
+        }))
+    }
+}
 
 pub(super) fn check_segments(
     folder: &mut impl Folder,
@@ -32,6 +69,10 @@ pub(super) fn check_segments(
             index.entry(file).or_default();
         }
     }
+    let mut shared = SharedRecords::default();
+    for &file in findings.files.keys().filter(|file| file.kind == FileKind::Segment) {
+        folder.forget_cached(file)?;
+    }
     // A crash can leave unconfirmed messages whose numbers are used again, so the newest go first.
     for (file, mut extents) in index.into_iter().rev() {
         if !findings.files.contains_key(&file) {
@@ -40,22 +81,45 @@ pub(super) fn check_segments(
         }
         extents.sort_by_key(|(_, extent)| extent.offset);
         let bytes = folder.read(file)?;
-        let (mut gaps, mut owner) = (Vec::new(), None);
+        let (mut gaps, mut has_rebuilt_log) = (Vec::new(), false);
         for part in file_parts(file, &bytes) {
-            match part {
-                FilePart::Gap(gap) => gaps.push(gap),
-                FilePart::Sound(at, entry) => {
-                    if findings.has_journal_damage || covers(&extents, at as u64) {
-                        owner = owner.or(keep(file, owner, at, entry, &placement, findings));
+            let (at, end, found) = match part {
+                FilePart::Sound(at, entry) => (at as u64, entry.end as u64, Stored::of(entry)),
+                FilePart::Gap(gap) => {
+                    gaps.push(gap);
+                    continue;
+                }
+            };
+            let (is_indexed, is_salvage) = (covers(&extents, at), findings.has_journal_damage);
+            let Some((place, stored)) = found.filter(|_| is_salvage || is_indexed) else {
+                continue;
+            };
+            let Some(inventory) = inventory_of(place.log, &placement, findings) else { continue };
+            has_rebuilt_log |= inventory.is_rebuilt;
+            let needed = if is_salvage { &inventory.wanted } else { &inventory.expected };
+            let batch = match &stored {
+                Stored::Inline(batch) => batch.clone(),
+                Stored::Shared(_) if !needed.overlaps(stored.seqs(place.seq)) => continue,
+                Stored::Shared(reference) => {
+                    match shared.resolve(folder, &findings.files, reference)? {
+                        Ok(batch) => batch,
+                        Err(damage) => {
+                            note_unresolved(place, reference, damage, is_indexed, findings);
+                            continue;
+                        }
                     }
                 }
-            }
+            };
+            let mut record =
+                Extent { bytes: (end - at) as u32, ..Extent::empty(place.seq, file, at) };
+            record.add(place, &batch, &stored);
+            let inventory = findings.inventories.get_mut(&place.log).expect("it was found above");
+            inventory.keep_record(record, place.stamp, batch);
         }
         verify(&bytes, &extents, &gaps, findings);
-        if let Some(key) =
-            owner.filter(|key| extents.is_empty() && findings.inventories[key].is_rebuilt)
-        {
-            gaps.into_iter().for_each(|gap| note_unindexed(key, gap, findings));
+        if has_rebuilt_log {
+            let unindexed = gaps.into_iter().filter(|gap| !covers(&extents, gap.damage.offset));
+            unindexed.for_each(|gap| note_unindexed(gap, findings));
         }
     }
     Ok(())
@@ -66,20 +130,12 @@ fn covers(extents: &[(LogKey, Extent)], offset: u64) -> bool {
     extents[..after].last().is_some_and(|(_, extent)| offset < extent.end_offset())
 }
 
-/// Offers a record to its log, and returns the log unless a start would drop it. Only the file's
-/// `owner` may leave messages in it.
-fn keep(
-    file: FileName,
-    owner: Option<LogKey>,
-    at: usize,
-    entry: DecodedRecord,
+/// `None` for a log that a start would drop.
+fn inventory_of(
+    key: LogKey,
     placement: impl Fn(QueueId) -> Placement,
     findings: &mut Findings,
-) -> Option<LogKey> {
-    let DecodedRecord { record: Record::Copied(place, _), batch: Some(batch), end } = entry else {
-        return None;
-    };
-    let key = place.log;
+) -> Option<&Inventory> {
     if findings.has_journal_damage
         && key.lane.is_durable()
         && matches!(placement(key.queue), Placement::On(_))
@@ -91,24 +147,27 @@ fn keep(
             inventory
         });
     }
-    let record = Extent {
-        seqs: place.seq..place.seq + u64::from(batch.count()),
-        file,
-        offset: at as u64,
-        bytes: (end - at) as u32,
-        count: batch.count(),
-        body_bytes: batch.body_bytes() as u32,
-        last_ms: place.stamp.at_ms,
-        live: 0,
-        barrier: 0,
-        loading: false,
-    };
-    let inventory = findings.inventories.get_mut(&key)?;
-    match owner.is_none_or(|owner| owner == key) {
-        true => inventory.keep_record(record, place.stamp, batch),
-        false => inventory.keep_copy(place.seq, place.stamp, batch),
+    findings.inventories.get(&key)
+}
+
+/// Notes a shared record that cannot be read, unless the log's index shows that it is not needed.
+fn note_unresolved(
+    place: BatchPosition,
+    reference: &Reference,
+    mut damage: Damage,
+    is_indexed: bool,
+    findings: &mut Findings,
+) {
+    let inventory = findings.inventories.get_mut(&place.log).expect("the log needs the record");
+    if inventory.is_rebuilt {
+        inventory.expected.insert(place.seq..place.seq + u64::from(reference.count));
+    } else if !is_indexed {
+        return;
     }
-    Some(key)
+    let length = findings.files.get(&damage.file).copied().unwrap_or(0);
+    damage.offset = damage.offset.min(length);
+    let bytes = reference.record.end_offset().min(length) - damage.offset;
+    findings.note(damage, bytes);
 }
 
 /// Notes every gap in an extent, and reads those that have none as the broker would.
@@ -126,7 +185,7 @@ fn verify(bytes: &Bytes, extents: &[(LogKey, Extent)], gaps: &[Gap], findings: &
             false => &findings.inventories[key].expected,
         };
         if overlapping.peek().is_none()
-            && let Err(mut damage) = decode(*key, extent, &stored, live)
+            && let Err(mut damage) = extent.decode(*key, &stored, live)
         {
             damage.offset = within(damage.offset) as u64;
             let rest_bytes = within(extent.end_offset()) as u64 - damage.offset;
@@ -137,12 +196,20 @@ fn verify(bytes: &Bytes, extents: &[(LogKey, Extent)], gaps: &[Gap], findings: &
 }
 
 /// With no index to say whether a gap held live messages, it is taken to have.
-fn note_unindexed(key: LogKey, gap: Gap, findings: &mut Findings) {
-    match (gap.guess(), findings.inventories.get_mut(&key)) {
-        (Some((Record::Copied(place, _), count)), Some(inventory)) if place.log == key => {
-            inventory.expected.insert(place.seq..place.seq + count);
+fn note_unindexed(gap: Gap, findings: &mut Findings) {
+    let guess = match gap.guess() {
+        Some((Record::Copied(place, _) | Record::Referenced(place, _), count)) => {
+            let inventory = findings.inventories.get_mut(&place.log);
+            inventory.map(|inventory| (inventory, place.seq..place.seq + count))
         }
-        _ => findings.has_unknown_loss = true,
+        // The references to it tell what is lost.
+        Some((Record::Shared, _)) => return,
+        _ => None,
+    };
+    match guess {
+        Some((inventory, seqs)) if inventory.is_rebuilt => inventory.expected.insert(seqs),
+        Some(_) => {}
+        None => findings.has_unknown_loss = true,
     }
     findings.note(gap.damage, gap.bytes.len() as u64);
 }

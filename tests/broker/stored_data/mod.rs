@@ -136,6 +136,11 @@ fn examine_messages(client: &Client, has_crashed: bool) {
         assert!(copies[0].properties.headers().as_ref().is_none_or(|it| !it.contains_key("BCC")));
     }
 
+    // A folder of format 1 has no batch that queues share in a segment.
+    if client.count("shared-0").is_some() {
+        COPIES.for_each(|it| assert_eq!(texts(&client.drain(&format!("shared-{it}"))), ["shared"]));
+    }
+
     client.publish("", "once", with_id("seen"), ["again"]);
     client.publish("", "once", with_id("unseen"), ["new"]);
     assert_eq!(texts(&client.drain("once")), ["new"]);

@@ -87,6 +87,11 @@ fn fill(client: &Client) {
         client.queue(&queue);
         client.bind(&queue, "fanout", "");
     }
+    for queue in COPIES.map(|index| format!("shared-{index}")) {
+        client.queue(&queue);
+        client.bind(&queue, "amq.fanout", "");
+    }
+    client.publish("amq.fanout", "", persistent(), ["shared"]);
 }
 
 fn work(client: &Client) {

@@ -126,6 +126,9 @@ fn may_have_died(run: &Run, queue: usize, id: usize, now: Timestamp) -> bool {
         || ttl_ms.is_some_and(|ms| now.ms_since(message.sent) >= ms)
 }
 
+/// A stream's limit also counts a message's frames, properties and record, which take no more.
+const STORED_FRAMING_BYTES_MAX: u64 = 384;
+
 /// Whether more was sent to the queue than its limits let in. A crash can double a delayed
 /// or redriven message.
 fn may_overflow(run: &Run, queue: usize) -> bool {
@@ -134,7 +137,9 @@ fn may_overflow(run: &Run, queue: usize) -> bool {
     for message in run.history.messages.iter().filter(|it| it.queues.contains(&queue)) {
         let may_repeat = message.delay_ms.is_some() || spec.is_redriven;
         let copies = if may_repeat { 1 + run.history.exits.len() as u64 } else { 1 };
-        (count, bytes) = (count + copies, bytes + copies * (4 + message.padding_bytes as u64));
+        let framing_bytes = if spec.kind == Kind::Stream { STORED_FRAMING_BYTES_MAX } else { 0 };
+        let message_bytes = framing_bytes + 4 + message.padding_bytes as u64;
+        (count, bytes) = (count + copies, bytes + copies * message_bytes);
         if spec.max_length.is_some_and(|max| count > max)
             || spec.max_bytes.is_some_and(|max| bytes > max)
         {

@@ -61,7 +61,11 @@ impl Plan {
         {
             queue.has_policy = rng.u8(..3) == 0;
         }
-        plan.add_exchanges(rng);
+        let listeners = if rng.u8(..6) == 0 { rng.usize(3..=24) } else { 0 };
+        let listeners = (0..listeners)
+            .map(|_| plan.add(Queue { durable: rng.u8(..8) > 0, ..Queue::default() }))
+            .collect();
+        plan.add_exchanges(rng, listeners);
         plan
     }
 
@@ -147,7 +151,8 @@ impl Plan {
         });
     }
 
-    fn add_exchanges(&mut self, rng: &mut Rng) {
+    /// The first exchange gets a binding to each of `listeners`, which makes for a wide fanout.
+    fn add_exchanges(&mut self, rng: &mut Rng, listeners: Vec<usize>) {
         let (count, shared) = (rng.usize(1..=3), self.queues_where(|it| it.role == Role::Shared));
         let binding =
             |rng: &mut Rng, ends: &[usize]| (pick(rng, &exchange::PATTERNS), pick(rng, ends));
@@ -161,6 +166,11 @@ impl Plan {
                 queues: (0..rng.usize(..5)).map(|_| binding(rng, &shared)).collect(),
                 exchanges: (0..rng.usize(..3)).map(|_| binding(rng, &all)).collect(),
             });
+        }
+        if !listeners.is_empty() {
+            let first = &mut self.exchanges[0];
+            first.kind = pick(rng, &["fanout", "fanout", "topic"]);
+            first.queues.extend(listeners.into_iter().map(|queue| binding(rng, &[queue])));
         }
         // The delayed exchange is bound only to durable queues, as it routes a message on release,
         // which may be before a transient queue is declared again. It keeps what a queue refuses,

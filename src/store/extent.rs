@@ -1,0 +1,255 @@
+//! Extents: the parts of a segment that belong to one log.
+//!
+//! An extent is a row of records. A batch that only this log held is there itself, as `Copied`. A
+//! batch that several logs held is written once, as `Shared`, and each log has a `Referenced`.
+
+use std::ops::Range;
+
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+
+use super::disk::{Damage, FileName};
+use super::record::{self, BatchPosition, DecodedRecord, HEAD_BYTES, LogKey, Record};
+use crate::base::ranges::Ranges;
+use crate::message::{Batch, BatchMeta};
+
+/// What a `Shared` record has before its frames.
+const SHARED_PREFIX_BYTES: u32 = HEAD_BYTES as u32 + 1;
+
+/// A part of a segment that is read in one go. It holds every message of `seqs` that was live when
+/// it was written.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) struct Extent {
+    pub seqs: Range<u64>,
+    pub file: FileName,
+    pub offset: u64,
+    pub bytes: u32,
+    pub count: u32,
+    pub body_bytes: u32,
+    /// When its newest message was enqueued.
+    pub last_ms: u64,
+    /// One for each file that its references point into. [`Record::SharingState`] stores them.
+    #[serde(skip)]
+    pub shared: Box<[SharedSpan]>,
+    /// How many of its messages are live.
+    #[serde(skip)]
+    pub live: u32,
+    /// The extent is synced once this many barriers have completed.
+    #[serde(skip)]
+    pub barrier: u32,
+    #[serde(skip)]
+    pub loading: bool,
+    /// Whether its messages leave it for memory when it has been read.
+    #[serde(skip)]
+    pub is_moving: bool,
+}
+
+/// Where an extent's references point in one file.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) struct SharedSpan {
+    pub file: FileName,
+    /// From the first such record to the last. Other records may lie between.
+    pub offsets: Range<u64>,
+    /// What the extent's messages take of those records.
+    pub bytes: u32,
+}
+
+/// Where a `Shared` record lies.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(super) struct Location {
+    pub file: FileName,
+    pub offset: u64,
+    pub bytes: u32,
+}
+
+impl Location {
+    pub(super) fn end_offset(self) -> u64 {
+        self.offset + u64::from(self.bytes)
+    }
+
+    pub(super) fn damage(self, cause: &'static str) -> Damage {
+        Damage { file: self.file, offset: self.offset, cause }
+    }
+
+    /// The frames of the record, which `bytes` begin with.
+    pub(super) fn decode(self, bytes: &Bytes) -> Result<Bytes, Damage> {
+        match record::read_unchecked_messages(bytes, 0).map_err(|cause| self.damage(cause))? {
+            DecodedRecord { record: Record::Shared, batch: Some(batch), end }
+                if end == self.bytes as usize =>
+            {
+                Ok(batch.frames().clone())
+            }
+            _ => Err(self.damage("a record is not the one that a reference names")),
+        }
+    }
+}
+
+/// Messages of a `Shared` record.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) struct Reference {
+    pub record: Location,
+    /// Which bytes of the record's frames they are.
+    pub frames: Range<u32>,
+    pub count: u32,
+    pub meta: BatchMeta,
+}
+
+impl Reference {
+    /// The messages, given the frames of the whole record.
+    pub(super) fn resolve(&self, whole: &Bytes) -> Result<Batch, Damage> {
+        let frames = whole.get(self.frames.start as usize..self.frames.end as usize);
+        let batch = frames.and_then(|frames| Batch::parse(whole.slice_ref(frames), self.meta));
+        let batch = batch.filter(|batch| batch.count() == self.count);
+        batch.ok_or(self.record.damage("a record has other messages than a reference says"))
+    }
+
+    fn span(&self) -> SharedSpan {
+        let Self { record, ref frames, .. } = *self;
+        let bytes = (frames.end - frames.start).saturating_add(SHARED_PREFIX_BYTES);
+        SharedSpan { file: record.file, offsets: record.offset..record.end_offset(), bytes }
+    }
+}
+
+/// The messages of one record of an extent.
+pub(super) enum Stored {
+    Inline(Batch),
+    Shared(Reference),
+}
+
+impl Stored {
+    /// `None` for a record that no extent has.
+    pub(super) fn of(decoded: DecodedRecord) -> Option<(BatchPosition, Self)> {
+        match decoded.record {
+            Record::Copied(place, _) => Some((place, Self::Inline(decoded.batch?))),
+            Record::Referenced(place, reference) => Some((place, Self::Shared(reference))),
+            _ => None,
+        }
+    }
+
+    pub(super) fn seqs(&self, first: u64) -> Range<u64> {
+        let count = match self {
+            Self::Inline(batch) => batch.count(),
+            Self::Shared(reference) => reference.count,
+        };
+        first..first + u64::from(count)
+    }
+
+    pub(super) fn frame_bytes(&self) -> usize {
+        match self {
+            Self::Inline(batch) => batch.frames().len(),
+            Self::Shared(reference) => reference.frames.len(),
+        }
+    }
+}
+
+impl Extent {
+    /// An extent without messages or bytes.
+    pub(super) fn empty(seq: u64, file: FileName, offset: u64) -> Self {
+        Self {
+            seqs: seq..seq,
+            file,
+            offset,
+            bytes: 0,
+            count: 0,
+            body_bytes: 0,
+            last_ms: 0,
+            shared: Box::default(),
+            live: 0,
+            barrier: 0,
+            loading: false,
+            is_moving: false,
+        }
+    }
+
+    /// Counts a batch in, all but the bytes of its record.
+    pub(super) fn add(&mut self, place: BatchPosition, batch: &Batch, stored: &Stored) {
+        self.seqs.end = stored.seqs(place.seq).end;
+        self.count += batch.count();
+        self.body_bytes = self.body_bytes.saturating_add(batch.body_bytes() as u32);
+        self.last_ms = self.last_ms.max(place.stamp.at_ms);
+        if let Stored::Shared(reference) = stored {
+            self.add_span(reference.span());
+        }
+    }
+
+    fn add_span(&mut self, new: SharedSpan) {
+        match self.shared.iter_mut().find(|span| span.file == new.file) {
+            Some(SharedSpan { offsets, bytes, .. }) => {
+                *offsets = offsets.start.min(new.offsets.start)..offsets.end.max(new.offsets.end);
+                *bytes = bytes.saturating_add(new.bytes);
+            }
+            None => self.shared = self.shared.iter().cloned().chain([new]).collect(),
+        }
+    }
+
+    pub(super) fn end_offset(&self) -> u64 {
+        self.offset + u64::from(self.bytes)
+    }
+
+    /// Its own bytes, and those that it refers to.
+    pub(super) fn total_bytes(&self) -> usize {
+        self.bytes as usize + self.shared.iter().map(|span| span.bytes as usize).sum::<usize>()
+    }
+
+    /// The files that a read of it needs. One may come twice.
+    pub(super) fn files(&self) -> impl Iterator<Item = FileName> {
+        self.shared.iter().map(|span| span.file).chain([self.file])
+    }
+
+    /// This extent and the one that continues it in its file, as one.
+    pub(super) fn joined(mut self, next: Self) -> Self {
+        next.shared.iter().for_each(|span| self.add_span(span.clone()));
+        Self {
+            seqs: self.seqs.start..next.seqs.end,
+            bytes: self.bytes + next.bytes,
+            count: self.count + next.count,
+            body_bytes: self.body_bytes + next.body_bytes,
+            last_ms: self.last_ms.max(next.last_ms),
+            barrier: next.barrier,
+            ..self
+        }
+    }
+
+    /// The live part of `bytes`, if all messages are taken to be of one size.
+    pub(super) fn live_part(&self, bytes: u64) -> u64 {
+        (u128::from(bytes) * u128::from(self.live)).div_ceil(self.count.max(1).into()) as u64
+    }
+
+    fn names(&self, stored: &Stored) -> bool {
+        let Stored::Shared(Reference { record, .. }) = stored else { return true };
+        self.shared.iter().any(|span| span.file == record.file)
+    }
+
+    /// Its records, checked against the index. They must have all its messages of `live`.
+    pub(super) fn decode(
+        &self,
+        key: LogKey,
+        bytes: &Bytes,
+        live: &Ranges,
+    ) -> Result<Vec<(BatchPosition, Stored)>, Damage> {
+        let (mut records, mut at, mut seq, mut count) = (Vec::new(), 0, self.seqs.start, 0);
+        let damage = |at, cause| Damage { file: self.file, offset: self.offset + at as u64, cause };
+        while at < self.bytes as usize {
+            let decoded =
+                record::read_unchecked_messages(bytes, at).map_err(|cause| damage(at, cause))?;
+            let end = decoded.end;
+            let fits = |(place, stored): &(BatchPosition, Stored)| {
+                place.log == key
+                    && seq <= place.seq
+                    && stored.seqs(place.seq).end <= self.seqs.end
+                    && !live.overlaps(seq..place.seq)
+                    && self.names(stored)
+            };
+            let Some((place, stored)) = Stored::of(decoded).filter(fits) else {
+                return Err(damage(at, "a record is not the one that the index names"));
+            };
+            (at, seq) = (end, stored.seqs(place.seq).end);
+            count += seq - place.seq;
+            records.push((place, stored));
+        }
+        if count != u64::from(self.count) || live.overlaps(seq..self.seqs.end) {
+            return Err(damage(0, "an extent has other messages than the index says"));
+        }
+        Ok(records)
+    }
+}

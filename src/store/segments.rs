@@ -1,0 +1,241 @@
+//! A shard's segment files: what uses each, how much of it is live, and which take writes.
+
+use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
+use std::sync::Arc;
+
+use super::disk::{FileKind, FileName};
+use super::extent::Extent;
+use super::record::LogKey;
+
+/// A shard's claim on a file. After a change of the cores, several shards may have one on the same
+/// file, and the last to let go removes it.
+pub(super) type Lease = Arc<FileName>;
+
+/// Whose spills go into one file.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Writer {
+    /// Every log that spills little. Only the files of durable logs are synced.
+    SmallLogs { are_durable: bool },
+    /// A log that spills much, whose files then go as it is consumed and need no compaction.
+    LargeLog(LogKey),
+}
+
+struct Segment {
+    lease: Lease,
+    bytes: u64,
+    /// How often it is among the files of an indexed extent.
+    extents: usize,
+    /// The writes and checkpoints that need it to stay.
+    holds: usize,
+    /// The live part of the extents that lie in it.
+    extent_bytes: u64,
+    /// The live part of its shared records, counted for each extent that refers to them.
+    referenced_bytes: u64,
+    /// The start and end of the live part of each shared span, and how many extents have it.
+    spans: BTreeMap<(u64, u64), usize>,
+    open_for: Option<Writer>,
+    /// Whether the last scan found it mostly dead.
+    was_sparse: bool,
+    is_compacting: bool,
+}
+
+impl Segment {
+    fn new(lease: Lease, bytes: u64, open_for: Option<Writer>) -> Self {
+        Self {
+            lease,
+            bytes,
+            extents: 0,
+            holds: 0,
+            extent_bytes: 0,
+            referenced_bytes: 0,
+            spans: BTreeMap::new(),
+            open_for,
+            was_sparse: false,
+            is_compacting: false,
+        }
+    }
+
+    /// An estimate. The live shared records take no more than their spans cover, and no more than
+    /// the sum of the references to them.
+    fn live_bytes(&self) -> u64 {
+        let (mut covered_bytes, mut covered_to) = (0, 0);
+        for &(start, end) in self.spans.keys() {
+            covered_bytes += end.saturating_sub(start.max(covered_to));
+            covered_to = end.max(covered_to);
+        }
+        self.extent_bytes + self.referenced_bytes.min(covered_bytes)
+    }
+}
+
+pub(super) struct Segments {
+    files: BTreeMap<FileName, Segment>,
+    open: BTreeMap<Writer, FileName>,
+    last_file: FileName,
+    /// How many extents the logs' indexes have.
+    extents: usize,
+    /// Files that have just lost their last use.
+    unused: Vec<Lease>,
+}
+
+impl Segments {
+    /// `inherited` are the files that recovery has found, with their lengths.
+    pub(super) fn new(journal: FileName, inherited: Vec<(Lease, u64)>) -> Self {
+        let segment = |(lease, bytes): (Lease, u64)| (*lease, Segment::new(lease, bytes, None));
+        Self {
+            files: inherited.into_iter().map(segment).collect(),
+            open: BTreeMap::new(),
+            last_file: FileName { kind: FileKind::Segment, ..journal },
+            extents: 0,
+            unused: Vec::new(),
+        }
+    }
+
+    fn get(&mut self, file: FileName) -> &mut Segment {
+        self.files.get_mut(&file).expect("a segment stays while it is used")
+    }
+
+    pub(super) fn contains(&self, file: FileName) -> bool {
+        self.files.contains_key(&file)
+    }
+
+    /// Whether a new extent may refer to the file's records.
+    pub(super) fn takes_references(&self, file: FileName) -> bool {
+        self.files.get(&file).is_some_and(|segment| !segment.is_compacting)
+    }
+
+    pub(super) fn is_compacting(&self, file: FileName) -> bool {
+        self.files.get(&file).is_some_and(|segment| segment.is_compacting)
+    }
+
+    pub(super) fn extent_count(&self) -> usize {
+        self.extents
+    }
+
+    pub(super) fn take_unused(&mut self) -> impl Iterator<Item = Lease> {
+        self.unused.drain(..)
+    }
+
+    /// Where the writer's next write goes: in a new file if the last is full. The file is held.
+    pub(super) fn begin_write(&mut self, writer: Writer, segment_bytes: usize) -> (FileName, u64) {
+        if let Some(&file) = self.open.get(&writer)
+            && self.files[&file].bytes >= segment_bytes as u64
+        {
+            self.seal(file);
+        }
+        let file = *self.open.entry(writer).or_insert_with(|| {
+            self.last_file = self.last_file.next();
+            self.files.insert(self.last_file, Segment::new(self.last_file.into(), 0, Some(writer)));
+            self.last_file
+        });
+        self.hold(file);
+        (file, self.files[&file].bytes)
+    }
+
+    pub(super) fn grow(&mut self, file: FileName, bytes: usize) {
+        self.get(file).bytes += bytes as u64;
+    }
+
+    /// Lets no further write go to this segment.
+    pub(super) fn seal(&mut self, file: FileName) {
+        if let Some(writer) = self.get(file).open_for.take() {
+            self.open.remove(&writer);
+        }
+    }
+
+    /// Keeps the file until [`Self::release`].
+    pub(super) fn hold(&mut self, file: FileName) {
+        self.get(file).holds += 1;
+    }
+
+    pub(super) fn release(&mut self, file: FileName) {
+        self.get(file).holds -= 1;
+        self.remove_if_unused(file);
+    }
+
+    fn remove_if_unused(&mut self, file: FileName) {
+        let segment = self.get(file);
+        if segment.extents == 0 && segment.holds == 0 {
+            self.seal(file);
+            self.unused.extend(self.files.remove(&file).map(|segment| segment.lease));
+        }
+    }
+
+    pub(super) fn add(&mut self, extent: &Extent) {
+        self.extents += 1;
+        extent.files().for_each(|file| self.get(file).extents += 1);
+        self.add_live_bytes(extent);
+    }
+
+    pub(super) fn remove(&mut self, extent: &Extent) {
+        self.extents -= 1;
+        self.subtract_live_bytes(extent);
+        for file in extent.files() {
+            self.get(file).extents -= 1;
+            self.remove_if_unused(file);
+        }
+    }
+
+    /// Takes note that `count` more of an extent's messages are settled.
+    pub(super) fn settle(&mut self, extent: &mut Extent, count: u32) {
+        self.subtract_live_bytes(extent);
+        extent.live -= count;
+        self.add_live_bytes(extent);
+    }
+
+    fn add_live_bytes(&mut self, extent: &Extent) {
+        self.get(extent.file).extent_bytes += extent.live_part(extent.bytes.into());
+        for (file, bytes, span) in live_spans(extent) {
+            let segment = self.get(file);
+            segment.referenced_bytes += bytes;
+            *segment.spans.entry(span).or_default() += 1;
+        }
+    }
+
+    fn subtract_live_bytes(&mut self, extent: &Extent) {
+        self.get(extent.file).extent_bytes -= extent.live_part(extent.bytes.into());
+        for (file, bytes, span) in live_spans(extent) {
+            let segment = self.get(file);
+            segment.referenced_bytes -= bytes;
+            match segment.spans.entry(span) {
+                Entry::Occupied(users) if *users.get() == 1 => _ = users.remove(),
+                users => *users.or_default() -= 1,
+            }
+        }
+    }
+
+    /// The segments of which at most `live_percent` was live at the last scan and still is, the
+    /// deadest first. One that a consumer is working through is gone by then, and so is not copied
+    /// in vain.
+    pub(super) fn scan(&mut self, live_percent: u64, waste_min_bytes: u64) -> Vec<FileName> {
+        let mut sparse = Vec::new();
+        for (&file, segment) in &mut self.files {
+            let bytes = segment.bytes / Arc::strong_count(&segment.lease) as u64;
+            let live_bytes = segment.live_bytes();
+            let is_sparse = segment.holds == 0
+                && live_bytes <= bytes * live_percent / 100
+                && bytes - live_bytes >= waste_min_bytes;
+            if std::mem::replace(&mut segment.was_sparse, is_sparse) && is_sparse {
+                sparse.push((live_bytes * 100 / bytes.max(1), file));
+            }
+        }
+        sparse.sort_unstable();
+        sparse.into_iter().map(|(_, file)| file).collect()
+    }
+
+    /// From now on the file gains no extent and no reference.
+    pub(super) fn begin_compacting(&mut self, file: FileName) {
+        self.seal(file);
+        self.get(file).is_compacting = true;
+    }
+}
+
+/// The file, the live bytes, and the live part of each shared span. Messages are taken to be
+/// settled in their order, so the live part is the span's end.
+fn live_spans(extent: &Extent) -> impl Iterator<Item = (FileName, u64, (u64, u64))> {
+    extent.shared.iter().map(|span| {
+        let end = span.offsets.end;
+        let start = end - extent.live_part(end - span.offsets.start);
+        (span.file, extent.live_part(span.bytes.into()), (start, end))
+    })
+}
