@@ -220,5 +220,6 @@ fn describe(step: &DiskOp) -> String {
         DiskOp::Sync(file) => format!("sync {file}"),
         DiskOp::SyncFolder => "sync the folder".into(),
         DiskOp::Remove(file) => format!("remove {file}"),
+        DiskOp::Close(file) => format!("close {file}"),
     }
 }
