@@ -112,6 +112,15 @@ impl Checkpoint {
         self.stage = Stage::Idle;
     }
 
+    /// Visits the logs that wait for their spills again. Consumers may have left so little of
+    /// them that it can be copied.
+    pub(super) fn revisit_deferred(&mut self) {
+        if matches!(self.stage, Stage::Spilling) {
+            self.pending.append(&mut self.deferred);
+            self.stage = Stage::Visiting;
+        }
+    }
+
     pub(super) fn retry(&mut self) {
         if matches!(self.stage, Stage::Refused) {
             self.stage = Stage::Spilling;
@@ -193,8 +202,12 @@ impl Store {
         let first_new_seq = first_new_seq.unwrap_or(log.state.next_seq);
         let room_bytes = self.space.copy_room_bytes(self.journal.shards());
         let room_bytes = room_bytes.saturating_sub(checkpoint.copied_bytes);
-        let copy_bytes =
-            bytes_to_copy(log, first_new_seq, checkpoint.copy_budget_bytes.min(room_bytes));
+        let limit_bytes = checkpoint.copy_budget_bytes.min(room_bytes);
+        // Only a segment can hold a batch once for all its logs, so that is preferred if it can be.
+        let copy_bytes = bytes_to_copy(log, first_new_seq, limit_bytes).filter(|_| {
+            !(self.space.allows_spills()
+                && not_in_segments(log, first_new_seq).any(Chunk::is_shared))
+        });
         let Some(copy_bytes) = copy_bytes else {
             self.spills.request(key, log);
             return checkpoint.deferred.push_back((key, Some(first_new_seq)));
@@ -279,14 +292,13 @@ fn not_in_segments(log: &Log, below: u64) -> impl Iterator<Item = &Chunk> {
     log.cache.overlapping(0..below).filter(|chunk| chunk.backing != Backing::Saved)
 }
 
-/// About how much would have to be copied forward. `None` if that is more than `limit_bytes`, or
-/// if other logs have some of it too: only a segment can hold that once for all of them.
+/// About how much would have to be copied forward, unless it is more than `limit_bytes`.
 fn bytes_to_copy(log: &Log, below: u64, limit_bytes: usize) -> Option<usize> {
     not_in_segments(log, below).try_fold(0, |total, chunk| {
         let live = log.live().count_within(chunk.seqs()) as usize;
         let frame_bytes = chunk.batch.frames().len() * live / chunk.batch.count() as usize;
         let total = total + frame_bytes + BATCH_RECORD_BYTES;
-        (total <= limit_bytes && !chunk.is_shared()).then_some(total)
+        (total <= limit_bytes).then_some(total)
     })
 }
 
@@ -294,6 +306,23 @@ fn bytes_to_copy(log: &Log, below: u64, limit_bytes: usize) -> Option<usize> {
 mod tests {
     use crate::store::FileKind;
     use crate::store::testing::*;
+
+    #[test]
+    fn checkpoint_without_room_for_spills_ends_once_little_is_left() {
+        let mut test = TestStore::new();
+        test.store.set_free_disk(0);
+        test.broadcast(&logs(2), 1);
+        test.append(100);
+        test.store.roll_journal();
+        test.idle();
+        assert_eq!(test.folder.of_kind(FileKind::Journal).len(), 2);
+        test.settle(1..100);
+        test.idle();
+        assert_eq!(test.folder.0.keys().collect::<Vec<_>>(), [&file(FileKind::Journal, 1)]);
+        let mut test = TestStore::recover(test.folder).unwrap();
+        assert_eq!(test.live(), [0, 100]);
+        test.assert_readable();
+    }
 
     #[test]
     fn checkpoint_removes_the_old_journal_and_loses_neither_a_small_nor_a_large_log() {

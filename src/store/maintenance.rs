@@ -64,6 +64,9 @@ impl Store {
                 self.roll_journal();
             }
         }
+        if !self.space.allows_spills() {
+            self.checkpoint.revisit_deferred();
+        }
         self.loads.shared.prune(&self.segments);
         // On a disk that is low, the room of one round must be back before the next takes more.
         if !(self.space.is_low() && self.checkpoint.is_running()) {
