@@ -263,6 +263,13 @@ impl Cache {
         later.take_while(move |chunk| chunk.seq < seqs.end && !seqs.is_empty())
     }
 
+    /// An empty map keeps a node of some kilobytes, which counts with thousands of logs.
+    pub(super) fn shrink(&mut self) {
+        if self.chunks.is_empty() {
+            self.chunks = BTreeMap::new();
+        }
+    }
+
     pub(super) fn last(&self) -> Option<&Chunk> {
         self.chunks.values().next_back()
     }

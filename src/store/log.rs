@@ -90,6 +90,7 @@ impl Log {
                 chunk.backing == Backing::Saved
                     && self.pinned.is_none_or(|seq| !chunk.seqs().contains(&seq))
             });
+            self.cache.shrink();
         }
     }
 

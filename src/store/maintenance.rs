@@ -39,6 +39,7 @@ impl Store {
         let (mut unsaved_bytes, mut readers) = (0, 0);
         for (&key, log) in &mut self.logs {
             log.pinned = None;
+            log.cache.shrink();
             readers += usize::from(log.active && !log.index.is_empty());
             if !std::mem::take(&mut log.active) && log.cached_bytes() > IDLE_EXTENTS * extent_bytes
             {

@@ -185,6 +185,7 @@ impl Store {
                 continue;
             }
             log.cache.remove_if(seqs.clone(), |_| true);
+            log.cache.shrink();
             extent.barrier = self.checkpoint.next_barrier();
             let before = log.index.joinable(&extent, self.budget.extent_bytes);
             match before.map(|before| before.seqs.end) {
