@@ -214,7 +214,7 @@ fn reread(
         match part {
             FilePart::Sound(_, entry) => {
                 journal.note(&entry);
-                entries.push(entry);
+                entries.push(*entry);
             }
             FilePart::Gap(gap)
                 if may_be_torn && index >= last_write && !is_whole(&gap.bytes, 0) =>

@@ -10,7 +10,7 @@ use crate::store::record::{self, DecodedRecord, HEAD_BYTES, Record};
 
 pub(super) enum FilePart {
     /// A record and its offset.
-    Sound(usize, DecodedRecord),
+    Sound(usize, Box<DecodedRecord>),
     Gap(Gap),
 }
 
@@ -47,7 +47,7 @@ pub(super) fn file_parts(file: FileName, bytes: &Bytes) -> Vec<FilePart> {
         file_parts.push(match record::read(bytes, start) {
             Ok(entry) => {
                 at = entry.end;
-                FilePart::Sound(start, entry)
+                FilePart::Sound(start, entry.into())
             }
             Err(cause) => {
                 at = record::declared_end(bytes, start)

@@ -84,7 +84,7 @@ pub(super) fn check_segments(
         let (mut gaps, mut has_rebuilt_log) = (Vec::new(), false);
         for part in file_parts(file, &bytes) {
             let (at, end, found) = match part {
-                FilePart::Sound(at, entry) => (at as u64, entry.end as u64, Stored::of(entry)),
+                FilePart::Sound(at, entry) => (at as u64, entry.end as u64, Stored::of(*entry)),
                 FilePart::Gap(gap) => {
                     gaps.push(gap);
                     continue;
