@@ -4,6 +4,7 @@ pub mod error;
 pub mod ids;
 pub mod incremental;
 pub mod limits;
+pub mod memory;
 pub mod peer;
 pub mod ranges;
 pub mod settings;

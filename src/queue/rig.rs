@@ -14,6 +14,7 @@ use super::{Context, Forward, ForwardOutcome, IncomingBatch, LateConfirm, Queue,
 use crate::base::ids::{
     ConnectionAddr, ConsumerAddr, ConsumerId, LaneId, QueueId, SessionAddr, ShardId,
 };
+use crate::base::memory::{Account, Pool};
 use crate::base::settings::Settings;
 use crate::base::time_history::TimeHistory;
 use crate::command::outbox::Outbox;
@@ -126,7 +127,11 @@ impl Rig {
             queue: Queue::new(Arc::new(def), 0),
             now_ms: 0,
             time_history: TimeHistory::default(),
-            store: Store::new(Settings::default().budget(), recovered.unwrap().remove(0)),
+            store: Store::new(
+                Settings::default().budget(),
+                Account::new(Pool::new(Settings::default().memory_limit_bytes)),
+                recovered.unwrap().remove(0),
+            ),
             outbox: Outbox::new(ShardId(0), 1),
             forwards: Vec::new(),
             late_confirms: Vec::new(),

@@ -10,6 +10,7 @@ use super::catalog_thread::{CatalogInput, Feed};
 use super::event_loop::ShardInput;
 use super::{DataFolder, MailboxSender};
 use crate::base::ids::{ShardId, Version};
+use crate::base::memory::Pool;
 use crate::base::settings::Settings;
 use crate::command::{AdminRequest, Command, Envelope, Responder, ToCatalog, ToShard};
 use crate::session::ApiCall;
@@ -17,6 +18,7 @@ use crate::stats::ShardReport;
 
 pub struct Handle {
     pub settings: Settings,
+    pub memory: Arc<Pool>,
     /// Each AMQP listener, with RabbitMQ's name for its protocol: `amqp` or `amqp/ssl`.
     pub listeners: Vec<(&'static str, SocketAddr)>,
     pub(super) shards: Arc<[MailboxSender<ShardInput>]>,

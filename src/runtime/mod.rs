@@ -44,6 +44,7 @@ use self::handshakes::ListenerOptions;
 pub use self::listener::{Address, bind};
 pub use self::mailbox::{Mailbox, MailboxSender, mailbox};
 use self::threads::Threads;
+use crate::base::memory::Pool;
 use crate::base::settings::Settings;
 use crate::catalog::Defaults;
 use crate::tls::Acceptor;
@@ -93,7 +94,8 @@ pub fn serve(options: Options, prepare: impl FnOnce(Handle) -> Result<()>) -> Re
 
     let folder = Arc::new(DataFolder::open(&data_dir)?);
     settings.disk_floor_bytes = settings.disk_floor_bytes.min(folder.space().capacity_bytes()? / 4);
-    let threads = Threads::start(&folder, &settings, defaults, &cpus)?;
+    let memory = Pool::new(settings.memory_limit_bytes);
+    let threads = Threads::start(&folder, &settings, &memory, defaults, &cpus)?;
     tracing::info!("leveret {} keeps its data in {:?}", env!("CARGO_PKG_VERSION"), data_dir);
     let place = if cpus.is_empty() { "any CPU".into() } else { format!("CPUs {cpus:?}") };
     tracing::info!(
@@ -104,6 +106,7 @@ pub fn serve(options: Options, prepare: impl FnOnce(Handle) -> Result<()>) -> Re
     let round_robin = listener::RoundRobin::new(threads.shards.clone(), settings.connections_max());
     prepare(Handle {
         settings,
+        memory,
         listeners: listeners.iter().map(|it| (it.protocol, it.address)).collect(),
         shards: threads.shards.clone(),
         catalog: threads.catalog.clone(),

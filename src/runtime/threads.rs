@@ -13,6 +13,7 @@ use super::clock::ClockRecorder;
 use super::event_loop::{EventLoop, ShardInput, ShardResources};
 use super::{DataFolder, MailboxSender, executor, host, mailbox};
 use crate::base::ids::{ShardId, Version};
+use crate::base::memory::Pool;
 use crate::base::settings::Settings;
 use crate::catalog::{Catalog, Defaults};
 use crate::command::{Command, Envelope, ToShard};
@@ -40,6 +41,7 @@ impl Threads {
     pub(super) fn start(
         folder: &Arc<DataFolder>,
         settings: &Settings,
+        memory: &Arc<Pool>,
         defaults: Defaults,
         cpus: &[usize],
     ) -> Result<Self> {
@@ -80,9 +82,10 @@ impl Threads {
                 stop_has_progressed: stop_has_progressed.clone(),
             };
             let (settings, topology, seed) = (settings.clone(), topology.clone(), host::random()?);
+            let memory = memory.clone();
             let make = move || {
                 let (topology, now_ms) = (&topology, clock.now_ms());
-                Shard::new(Start { id, settings, topology, recovered, seed, now_ms })
+                Shard::new(Start { id, settings, memory, topology, recovered, seed, now_ms })
             };
             let (cpu, report) = (cpus.iter().copied().cycle().nth(id.index()), report.clone());
             let run = move || run_shard(cpu, make, resources, |outcome| _ = report.send(outcome));

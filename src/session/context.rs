@@ -9,6 +9,7 @@ use sha2::{Digest, Sha256};
 use super::client::Gauges;
 use super::event::Event;
 use crate::base::ids::{Name, ShardId};
+use crate::base::memory::Account;
 use crate::base::settings::{Budget, Settings};
 use crate::base::time_history::TimeHistory;
 use crate::command::batcher::Batcher;
@@ -24,6 +25,7 @@ pub struct Context {
     pub time_history: TimeHistory,
     pub settings: Settings,
     pub budget: Budget,
+    pub account: Account,
     pub routing: RoutingTable,
     /// The queues of the message that was routed last.
     pub routes: Routes,
@@ -43,12 +45,19 @@ pub struct Context {
 
 impl Context {
     /// `seed` is random, unless this is a simulation.
-    pub fn new(shard: ShardId, settings: Settings, seed: [u8; 32], now_ms: u64) -> Self {
+    pub fn new(
+        shard: ShardId,
+        settings: Settings,
+        account: Account,
+        seed: [u8; 32],
+        now_ms: u64,
+    ) -> Self {
         Self {
             now_ms,
             wall_lead_ms: 0,
             time_history: TimeHistory::default(),
             budget: settings.budget(),
+            account,
             routing: RoutingTable::default(),
             routes: Routes::default(),
             batcher: Batcher::default(),

@@ -4,6 +4,7 @@
 use super::*;
 use crate::base::error::ErrorKind;
 use crate::base::ids::{ConnectionAddr, ExchangeId, LaneId, Name, QueueAddr, SessionAddr, ShardId};
+use crate::base::memory::{Account, Pool};
 use crate::base::settings::Settings;
 
 use crate::command::batcher::Input;
@@ -13,7 +14,9 @@ use crate::message::{self, Annotations, Properties};
 use crate::topology::*;
 
 pub(crate) fn context() -> Context {
-    Context::new(ShardId(0), Settings { shards: 1, ..Settings::default() }, [0; 32], 0)
+    let settings = Settings::default();
+    let account = Account::new(Pool::new(settings.memory_limit_bytes));
+    Context::new(ShardId(0), settings, account, [0; 32], 0)
 }
 
 pub(super) fn connection(slot: u32) -> ConnectionAddr {

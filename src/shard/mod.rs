@@ -13,6 +13,7 @@ mod stop;
 mod wide_batches;
 
 use std::io;
+use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -29,6 +30,7 @@ use crate::base::error::ErrorKind;
 use crate::base::ids::{ConnectionAddr, ShardId};
 use crate::base::least;
 use crate::base::limits::{TICK_MS, TURN_COMMANDS};
+use crate::base::memory::{Account, Pool};
 use crate::base::peer::Peer;
 use crate::base::settings::Settings;
 use crate::base::time_history::TimeHistory;
@@ -43,6 +45,7 @@ use crate::topology::{Change, Entity, RoutingTable};
 pub struct Start<'a> {
     pub id: ShardId,
     pub settings: Settings,
+    pub memory: Arc<Pool>,
     /// From [`crate::catalog::Catalog::open`].
     pub topology: &'a [Change],
     pub recovered: Recovered,
@@ -65,9 +68,10 @@ pub struct Shard {
 
 /// What the driver tells it.
 impl Shard {
-    pub fn new(Start { id, settings, topology, recovered, seed, now_ms }: Start) -> Self {
-        let cx = Context::new(id, settings, seed, now_ms);
-        let queues = Queues::new(Store::new(cx.budget.clone(), recovered), &cx.budget);
+    pub fn new(Start { id, settings, memory, topology, recovered, seed, now_ms }: Start) -> Self {
+        let cx = Context::new(id, settings, Account::new(memory), seed, now_ms);
+        let queues =
+            Queues::new(Store::new(cx.budget.clone(), cx.account.clone(), recovered), &cx.budget);
         let (inbox, connections, api_sessions, wide_batches, forwarder, stop) = Default::default();
         let mut shard = Self {
             cx,

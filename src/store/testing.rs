@@ -8,6 +8,8 @@ use bytes::Bytes;
 use super::*;
 use crate::base::ids::{LaneId, ShardId};
 use crate::base::limits::{KIB, MIB};
+use crate::base::memory::Pool;
+use crate::base::settings::Settings;
 use crate::message::{BatchMeta, Properties, write};
 
 pub(super) const LOG: LogKey = LogKey { queue: QueueId(1), lane: LaneId(0) };
@@ -21,11 +23,16 @@ pub(super) fn batch(count: usize) -> Batch {
     Batch::parse(frames.into(), BatchMeta::default()).unwrap()
 }
 
+/// [`LOG`] and those that follow it.
+pub(super) fn logs(count: u64) -> Vec<LogKey> {
+    (1..=count).map(|id| LogKey { queue: QueueId(id as _), ..LOG }).collect()
+}
+
 pub(super) fn file(kind: FileKind, number: u64) -> FileName {
     FileName { kind, epoch: 1, shard: ShardId(0), number }
 }
 
-/// So small that a few dozen messages spill. The store reads no other field.
+/// So small that a few dozen messages spill.
 fn budget() -> Budget {
     Budget {
         cache_bytes: 64 * KIB,
@@ -36,17 +43,7 @@ fn budget() -> Budget {
         segment_bytes: 16 * KIB,
         extent_bytes: 4 * KIB,
         disk_floor_bytes: MIB as u64,
-        publishing_bytes: 0,
-        publish_window_bytes: 0,
-        delivering_bytes: 0,
-        consumer_window_bytes: 0,
-        staging_bytes: 0,
-        tracking_bytes: 0,
-        clients_bytes: 0,
-        unread_bytes: 0,
-        direct_reply_bytes: 0,
-        forwarding_bytes: 0,
-        fanout_queues: 0,
+        ..Settings::default().budget()
     }
 }
 
@@ -71,7 +68,7 @@ impl MemoryFolder {
                     return self.0[&file][offset as usize..][..bytes].to_vec().into();
                 }
                 DiskOp::Remove(file) => _ = self.0.remove(&file),
-                DiskOp::Sync(_) | DiskOp::SyncFolder => {}
+                DiskOp::Sync(_) | DiskOp::SyncFolder | DiskOp::Close(_) => {}
             }
         }
         Bytes::new()
@@ -116,7 +113,7 @@ impl TestStore {
 
     pub(super) fn recover(mut folder: MemoryFolder) -> Result<Self, RecoveryError> {
         let recovered = recover(&mut folder, 1, |_| Placement::On(ShardId(0)))?.remove(0);
-        let mut store = Store::new(budget(), recovered);
+        let mut store = Store::new(budget(), Account::new(Pool::new(64 * MIB)), recovered);
         store.open(LOG, true);
         Ok(Self { store, folder, now_ms: 0 })
     }
@@ -127,6 +124,28 @@ impl TestStore {
             let charge = self.store.charge(&batch);
             self.store.append(LOG, batch, Stamp::default(), charge);
         }
+    }
+
+    /// Appends one batch of `count` messages to each of `logs`, which are durable.
+    pub(super) fn broadcast(&mut self, logs: &[LogKey], count: usize) {
+        let batch = batch(count);
+        let charge = self.store.charge(&batch);
+        for &key in logs {
+            self.store.open(key, true);
+            self.store.append(key, batch.clone(), Stamp::default(), charge.clone());
+        }
+    }
+
+    /// Lets the scans of some seconds happen, and all the work that they cause.
+    pub(super) fn idle(&mut self) {
+        for _ in 0..8 {
+            self.store.tick(self.now_ms);
+            self.flush();
+        }
+    }
+
+    pub(super) fn segment_bytes(&self) -> usize {
+        self.folder.of_kind(FileKind::Segment).iter().map(|file| self.folder.0[file].len()).sum()
     }
 
     pub(super) fn settle(&mut self, seqs: Range<u64>) {
@@ -164,14 +183,16 @@ impl TestStore {
 
     /// Asserts that every live message can be had, from memory or by a read.
     pub(super) fn assert_readable(&mut self) {
-        for seq in self.live() {
+        let live =
+            |key| self.store.log(key).live().iter().flat_map(|it| it.0).map(move |it| (key, it));
+        for (key, seq) in self.store.log_keys().flat_map(live).collect::<Vec<_>>() {
             // A first read may be evicted at once. A second pins the message.
             for _ in 0..2 {
-                if self.store.chunk(LOG, seq).is_none() {
+                if self.store.chunk(key, seq).is_none() {
                     self.flush();
                 }
             }
-            assert!(self.store.chunk(LOG, seq).is_some(), "message {seq} cannot be read");
+            assert!(self.store.chunk(key, seq).is_some(), "message {seq} cannot be read");
         }
     }
 }

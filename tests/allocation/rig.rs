@@ -6,6 +6,7 @@ use std::net::SocketAddr;
 
 use bytes::Bytes;
 use leveret::base::ids::{ConnectionAddr, ShardId};
+use leveret::base::memory::Pool;
 use leveret::base::peer::Peer;
 use leveret::base::settings::Settings;
 use leveret::catalog::{Catalog, Defaults, Storage, Write};
@@ -101,12 +102,14 @@ impl Rig {
         let recovered =
             store::recover(&mut NoStorage, shards, |queue| catalog.placement(queue)).unwrap();
         let settings = Settings { shards, fixed_connections: true, ..Settings::default() };
+        let memory = Pool::new(settings.memory_limit_bytes);
         let start = |(id, recovered)| {
             let (id, settings, topology) = (ShardId(id), settings.clone(), &topology);
             Shard::new(Start {
                 id,
                 settings,
                 topology,
+                memory: memory.clone(),
                 recovered,
                 seed: [id.0 as u8; 32],
                 now_ms: 1,

@@ -7,6 +7,7 @@ use std::net::SocketAddr;
 use bytes::Bytes;
 use leveret::base::ids::{ConnectionAddr, ShardId, Version};
 use leveret::base::limits::TICK_MS;
+use leveret::base::memory::Pool;
 use leveret::base::peer::Peer;
 use leveret::base::settings::Settings;
 use leveret::catalog::{Catalog, Defaults};
@@ -123,9 +124,18 @@ impl Broker {
         let (catalog, topology) = Catalog::open(&mut disk, settings.shards, &Defaults::default())?;
         let recovered =
             store::recover(&mut disk, settings.shards, |queue| catalog.placement(queue))?;
+        let memory = Pool::new(settings.memory_limit_bytes);
         let start = |(id, recovered)| {
             let (seed, settings, topology) = ([id as u8; 32], settings.clone(), &topology);
-            Shard::new(Start { id: ShardId(id), settings, topology, recovered, seed, now_ms })
+            Shard::new(Start {
+                id: ShardId(id),
+                settings,
+                topology,
+                memory: memory.clone(),
+                recovered,
+                seed,
+                now_ms,
+            })
         };
         let shards: Vec<_> = (0..).zip(recovered).map(start).collect();
         let needs_turn = vec![true; shards.len()];

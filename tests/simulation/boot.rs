@@ -3,6 +3,7 @@
 use std::net::{Ipv4Addr, SocketAddr};
 
 use leveret::base::ids::{ConnectionAddr, ShardId, Version};
+use leveret::base::memory::Pool;
 use leveret::base::peer::Peer;
 use leveret::base::settings::Settings;
 use leveret::catalog::{Catalog, Defaults};
@@ -29,11 +30,13 @@ pub fn start(sim: &Sim, disk: &mut Disk) -> Result<(Catalog, Vec<Shard>), Recove
     let settings = settings(sim);
     let (catalog, topology) = Catalog::open(disk, settings.shards, &Defaults::default())?;
     let recovered = recover(disk, settings.shards, |queue| catalog.placement(queue))?;
+    let memory = Pool::new(settings.memory_limit_bytes);
     let shards = (0..).zip(recovered).map(|(id, recovered)| {
         Shard::new(Start {
             id: ShardId(id),
             settings: settings.clone(),
             topology: &topology,
+            memory: memory.clone(),
             recovered,
             seed: std::array::from_fn(|_| sim.number(0..=255) as u8),
             now_ms: sim.clock_ms(),
