@@ -83,7 +83,7 @@ pub const TRANSACTION_MAX_BYTES: usize = 256 * MIB;
 pub const STALL_MS: u64 = 5000;
 /// Ten years, as in RabbitMQ: the longest TTL, expiry or retry delay.
 pub const DURATION_MAX_MS: u64 = 315_360_000_000;
-/// How many ids a queue may remember. Each takes about 80 bytes, and is written at each checkpoint.
+/// How many ids a queue may remember. Each takes about 24 bytes, and is written at each checkpoint.
 pub const DEDUPLICATION_CACHE_MAX: u64 = 1 << 20;
 /// How long a queue waits before it offers a refused dead letter or delayed message again. The
 /// pause doubles while nothing is taken.
@@ -197,8 +197,10 @@ pub const HTTP_GET_MAX_BYTES: usize = 32 * MIB;
 pub const BROWSE_COUNT_MAX: usize = 1000;
 /// How many messages of a redrive are on their way at once.
 pub const REDRIVE_WINDOW_MESSAGES: u64 = 16 * 1024;
-/// A filtered redrive stops when what it leaves behind lies in this many pieces, of 80 bytes each.
-pub const REDRIVE_FRAGMENTS_MAX: usize = 1 << 18;
+/// A filtered redrive stops when the numbers of what it leaves behind take this much memory, which
+/// is so for 20 million messages at the least, or when it has counted this many target queues.
+pub const REDRIVE_LEFTOVERS_MAX_BYTES: usize = 4 * MIB;
+pub const REDRIVE_TARGETS_MAX: usize = 1 << 18;
 /// The most rows in a page of a list, as in RabbitMQ.
 pub const PAGE_SIZE_MAX: usize = 500;
 /// How many queues, or connections, channels and consumers, a shard reports at a time.

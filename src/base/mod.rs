@@ -7,6 +7,7 @@ pub mod limits;
 pub mod memory;
 pub mod peer;
 pub mod ranges;
+pub mod seq_map;
 pub mod settings;
 pub mod text;
 pub mod time_history;

@@ -1,7 +1,7 @@
 //! The messages of a log that are in memory, and the count of what they pin.
 
 use std::cell::{Cell, OnceCell};
-use std::collections::BTreeMap;
+
 use std::ops::Range;
 use std::rc::{Rc, Weak};
 
@@ -10,6 +10,7 @@ use bytes::Bytes;
 use super::record::{BATCH_RECORD_BYTES, Stamp};
 use super::sharing::DiskCopies;
 use crate::base::ranges::Ranges;
+use crate::base::seq_map::SeqMap;
 use crate::message::Batch;
 
 /// About what a chunk takes beside its frames, with its part of the map.
@@ -139,6 +140,8 @@ pub struct Chunk {
     pub(super) backing: Backing,
     /// What the last `take` left, where the next one usually begins.
     rest: Option<Batch>,
+    /// Whether the last `take` reached the end, so that its reader has no more use for the chunk.
+    pub(super) is_read_through: bool,
     pub(super) charge: MemoryCharge,
 }
 
@@ -150,7 +153,7 @@ impl Chunk {
         backing: Backing,
         charge: MemoryCharge,
     ) -> Self {
-        Self { seq, batch, stamp, backing, rest: None, charge }
+        Self { seq, batch, stamp, backing, rest: None, is_read_through: false, charge }
     }
 
     pub fn seqs(&self) -> Range<u64> {
@@ -166,7 +169,8 @@ impl Chunk {
         let mut rest = rest.unwrap_or_else(|| self.batch.clone());
         rest.skip(u64::from(rest.count()) - wanted);
         let taken = rest.split_to(seqs.end - seqs.start, frame_bytes);
-        self.rest = (rest.count() > 0).then_some(rest);
+        self.is_read_through = rest.count() == 0;
+        self.rest = (!self.is_read_through).then_some(rest);
         taken
     }
 
@@ -205,7 +209,7 @@ pub(super) fn parts_within(
 /// A log's chunks, which do not overlap. The key is the number after a chunk's last message.
 #[derive(Default)]
 pub(super) struct Cache {
-    chunks: BTreeMap<u64, Chunk>,
+    chunks: SeqMap<Chunk>,
     /// The weight of the chunks of each `Backing`. A shared buffer counts in every log.
     weights: [usize; 3],
     /// About what the chunks that are in no segment will take there.
@@ -223,7 +227,7 @@ impl Cache {
 
     /// About how much of `weight` is what `part` gives for each chunk, going by the newest.
     fn estimate(&self, weight: usize, part: impl Fn(&Chunk) -> usize) -> usize {
-        let sample = || self.chunks.values().rev().take(SAMPLE_CHUNKS);
+        let sample = || self.chunks.after(0).map(|it| it.1).rev().take(SAMPLE_CHUNKS);
         weight * sample().map(part).sum::<usize>()
             / sample().map(Chunk::weight).sum::<usize>().max(1)
     }
@@ -254,24 +258,22 @@ impl Cache {
 
     #[inline]
     pub(super) fn holding(&mut self, seq: u64) -> Option<&mut Chunk> {
-        let (_, chunk) = self.chunks.range_mut(seq + 1..).next()?;
+        let (_, chunk) = self.chunks.after_mut(seq).next()?;
         (chunk.seq <= seq).then_some(chunk)
     }
 
     pub(super) fn overlapping(&self, seqs: Range<u64>) -> impl Iterator<Item = &Chunk> {
-        let later = self.chunks.range(seqs.start + 1..).map(|(_, chunk)| chunk);
+        let later = self.chunks.after(seqs.start).map(|(_, chunk)| chunk);
         later.take_while(move |chunk| chunk.seq < seqs.end && !seqs.is_empty())
     }
 
-    /// An empty map keeps a node of some kilobytes, which counts with thousands of logs.
+    /// Frees the room of chunks that have left, which counts with thousands of logs.
     pub(super) fn shrink(&mut self) {
-        if self.chunks.is_empty() {
-            self.chunks = BTreeMap::new();
-        }
+        self.chunks.shrink();
     }
 
     pub(super) fn last(&self) -> Option<&Chunk> {
-        self.chunks.values().next_back()
+        self.chunks.up_to(u64::MAX).map(|it| it.1)
     }
 
     /// Removes the chunks that overlap `seqs` and are `unwanted`.
@@ -280,7 +282,7 @@ impl Cache {
         loop {
             let found = self.overlapping(seqs.clone()).find(|chunk| unwanted(chunk));
             let Some(end) = found.map(|chunk| chunk.seqs().end) else { return };
-            if let Some(chunk) = self.chunks.remove(&end) {
+            if let Some(chunk) = self.chunks.remove(end) {
                 self.weights[chunk.backing as usize] -= chunk.weight();
                 if chunk.backing != Backing::Saved {
                     self.unsaved_bytes -= chunk.stored_bytes();
@@ -295,7 +297,7 @@ impl Cache {
 
     /// Marks chunks that are in no segment as being written, or no longer so.
     pub(super) fn set_backing(&mut self, seqs: Range<u64>, backing: Backing) {
-        let later = self.chunks.range_mut(seqs.start + 1..).map(|(_, chunk)| chunk);
+        let later = self.chunks.after_mut(seqs.start).map(|(_, chunk)| chunk);
         for chunk in later.take_while(|chunk| chunk.seq < seqs.end) {
             self.weights[chunk.backing as usize] -= chunk.weight();
             self.weights[backing as usize] += chunk.weight();

@@ -239,7 +239,7 @@ impl Store {
             return;
         }
         let before = self.journal.file_bytes();
-        for record in self.seen.iter().filter_map(|(&queue, seen)| seen.record(queue)) {
+        for record in self.seen.records() {
             self.journal.append(&record, None);
         }
         self.checkpoint.state_bytes += self.journal.file_bytes() - before;

@@ -27,6 +27,8 @@ const ROUND_EXTENTS: usize = 32_768;
 pub(super) struct Compaction {
     /// The extents to move, each by its log and its first number.
     waiting: VecDeque<(LogKey, u64)>,
+    /// How many extents there were when a search last found none to merge.
+    unmergeable_count: usize,
 }
 
 impl Compaction {
@@ -64,12 +66,17 @@ impl Store {
             }
         }
         let index_bytes = self.segments.extent_count() * EXTENT_INDEX_BYTES;
-        if index_bytes > self.budget.cache_bytes / 4 && !self.space.is_low() {
+        if index_bytes > self.budget.cache_bytes / 4
+            && !self.space.is_low()
+            && self.segments.extent_count() != self.compaction.unmergeable_count
+        {
             let moves = logs().flat_map(|(&key, log)| {
                 let starts = mergeable(log.index.after(0), self.budget.extent_bytes);
                 starts.into_iter().map(move |start| (key, start))
             });
             self.compaction.waiting.extend(moves.take(ROUND_EXTENTS));
+            self.compaction.unmergeable_count =
+                if self.compaction.is_idle() { self.segments.extent_count() } else { 0 };
         }
     }
 

@@ -13,6 +13,7 @@ use super::disk::{Damage, DiskOp, FileName, Job, JobKind, part_of};
 use super::extent::{Extent, Location, Stored};
 use super::record::{BatchPosition, LogKey};
 use super::sharing::{DiskCopy, SharedReads};
+use crate::base::ranges::Ranges;
 use crate::message::Batch;
 
 /// How many extents a miss reads.
@@ -36,6 +37,8 @@ enum Failure {
 struct Load {
     key: LogKey,
     extent: Extent,
+    /// The first message that is wanted.
+    first_seq: u64,
     /// Whether all its live messages are loaded, so as to leave the extent.
     is_move: bool,
     /// Whether only a part is kept, which must then not pin the rest.
@@ -56,7 +59,8 @@ struct LoadedBatch {
 
 #[derive(Default)]
 pub(super) struct Loads {
-    waiting: VecDeque<(LogKey, Extent)>,
+    /// Each with the first message that is wanted.
+    waiting: VecDeque<(LogKey, Extent, u64)>,
     running: BTreeMap<LoadId, Load>,
     running_bytes: usize,
     last_id: LoadId,
@@ -67,8 +71,12 @@ pub(super) struct Loads {
 
 impl Loads {
     pub(super) fn request(&mut self, key: LogKey, extent: &mut Extent) {
+        self.request_from(key, extent, 0);
+    }
+
+    fn request_from(&mut self, key: LogKey, extent: &mut Extent, first_seq: u64) {
         if !std::mem::replace(&mut extent.loading, true) {
-            self.waiting.push_back((key, extent.clone()));
+            self.waiting.push_back((key, extent.clone(), first_seq));
         }
     }
 
@@ -86,6 +94,27 @@ fn failure_of(error: &io::Error, file: FileName, offset: u64) -> Failure {
 }
 
 impl Load {
+    /// Keeps about `share_bytes` of the live messages, from the first that is wanted.
+    fn trim(&mut self, share_bytes: usize, live: &Ranges) {
+        let weight = |stored: &Stored| stored.frame_bytes() + CHUNK_OVERHEAD_BYTES;
+        self.is_trimmed = self.extent.count > 1
+            && self.wanted.iter().map(|(_, stored)| weight(stored)).sum::<usize>() > share_bytes;
+        if !self.is_trimmed {
+            return;
+        }
+        let mut room_bytes = share_bytes;
+        self.wanted.retain_mut(|(place, stored)| {
+            let seqs = stored.seqs(place.seq);
+            let first = live.within(seqs.start.max(self.first_seq)..seqs.end).next();
+            let Some((first, ())) = first.filter(|_| room_bytes > 0) else { return false };
+            if let Stored::Inline(batch) = stored {
+                batch.skip(first.start - place.seq);
+                (place.seq, *batch) = (first.start, batch.split_to(u64::MAX, room_bytes));
+            }
+            room_bytes = room_bytes.saturating_sub(weight(stored));
+            true
+        });
+    }
     fn take_batches(&mut self) -> Result<Vec<LoadedBatch>, Failure> {
         if let Some(failure) = self.failure.take() {
             return Err(failure);
@@ -108,7 +137,7 @@ impl Store {
     #[inline]
     pub fn chunk(&mut self, key: LogKey, seq: u64) -> Option<&mut Chunk> {
         let log = self.logs.get_mut(&key).expect("a lane's log is open");
-        log.active = true;
+        self.activity.note_use(key, log);
         if log.damage.is_some() {
             return None;
         }
@@ -128,18 +157,31 @@ impl Store {
                     it.seqs.start <= seq || it.total_bytes() <= 2 * self.budget.extent_bytes
                 };
                 for extent in extents.take(count).take_while(is_wanted) {
-                    self.loads.request(key, extent);
+                    self.loads.request_from(key, extent, seq);
                 }
             }
         }
         chunk
     }
 
+    /// Says how many of a stream's consumers read it from the disk, each of which gets a share.
+    pub fn set_readers(&mut self, key: LogKey, readers: u32) {
+        let log = self.logs.get_mut(&key).expect("a lane's log is open");
+        if std::mem::replace(&mut log.readers, readers) < readers {
+            self.read_share_bytes = self.read_share_bytes.min(self.read_share_of(readers as usize));
+        }
+    }
+
+    /// How many bytes of a read each of so many readers may keep in memory.
+    pub(super) fn read_share_of(&self, readers: usize) -> usize {
+        (self.budget.cache_bytes / 4 / readers.max(1)).max(self.budget.extent_bytes / 16)
+    }
+
     /// Starts the loads that wait, as far as their memory allows.
     pub(super) fn start_loads(&mut self) {
         let limit_bytes = RUNNING_EXTENTS * self.budget.extent_bytes;
         while self.loads.running_bytes < limit_bytes
-            && let Some((key, extent)) = self.loads.waiting.pop_front()
+            && let Some((key, extent, first_seq)) = self.loads.waiting.pop_front()
         {
             let loads = &mut self.loads;
             let Extent { file, offset, bytes, .. } = extent;
@@ -148,7 +190,17 @@ impl Store {
             let read = DiskOp::Read { file, offset, bytes: bytes as usize };
             self.jobs.push(Job::new(JobKind::Load(loads.last_id), vec![read]));
             let (wanted, shared, failure, reads, is_move, is_trimmed) = Default::default();
-            let load = Load { key, extent, is_move, is_trimmed, wanted, shared, reads, failure };
+            let load = Load {
+                key,
+                extent,
+                first_seq,
+                is_move,
+                is_trimmed,
+                wanted,
+                shared,
+                reads,
+                failure,
+            };
             loads.running.insert(loads.last_id, load);
         }
     }
@@ -168,21 +220,12 @@ impl Store {
             Err(failure) => load.failure = Some(failure),
         }
 
-        // When many logs are read in turn, each keeps only its share of what it asked for next.
-        // Otherwise they would evict each other, and read a whole extent for every few messages.
-        let share_bytes = if load.is_move { usize::MAX } else { self.read_share_bytes };
-        let weight = |stored: &Stored| stored.frame_bytes() + CHUNK_OVERHEAD_BYTES;
-        load.is_trimmed = load.wanted.len() > 1
-            && load.wanted.iter().map(|(_, stored)| weight(stored)).sum::<usize>() > share_bytes;
-        let first = log.missed.filter(|seq| load.is_trimmed && read.seqs.contains(seq));
-        let (first, mut kept_bytes) = (first.unwrap_or(0), 0);
-        load.wanted.retain(|(place, stored)| {
-            let seqs = stored.seqs(place.seq);
-            let is_kept =
-                kept_bytes <= share_bytes && seqs.end > first && log.live().overlaps(seqs);
-            kept_bytes += if is_kept { weight(stored) } else { 0 };
-            is_kept
-        });
+        // When many read in turn, each keeps only its share of what it asked for next. Otherwise
+        // they would evict each other, and read a whole extent for every few messages.
+        if !load.is_move {
+            load.trim(self.read_share_bytes, log.live());
+        }
+        load.wanted.retain(|(place, stored)| log.live().overlaps(stored.seqs(place.seq)));
 
         let mut missing = Vec::new();
         for (_, stored) in &load.wanted {
@@ -249,6 +292,7 @@ impl Store {
         self.loads.running_bytes -= load.extent.total_bytes();
         let Some(log) = self.logs.get_mut(&load.key) else { return };
         self.woken.push(load.key.queue);
+        self.activity.note_change(load.key, log);
         let Some(extent) = log.index.find(&load.extent) else { return };
         let batches = match load.take_batches() {
             Ok(batches) => batches,
@@ -276,19 +320,21 @@ impl Store {
             }
             return log.index.remove(load.extent.seqs.end, &mut self.segments);
         }
-        if log.cache.weight(Backing::Saved) > KEPT_EXTENTS * self.budget.extent_bytes {
-            log.evict_saved();
-        }
+        log.evict_read((KEPT_EXTENTS * self.budget.extent_bytes).min(self.budget.cache_bytes / 4));
         let whole = (!load.is_trimmed).then(|| self.meter.charge(load.extent.bytes as usize));
         for LoadedBatch { place: BatchPosition { seq, stamp, .. }, batch, charge } in batches {
-            if log.live().overlaps(seq..seq + u64::from(batch.count()))
-                && log.cache.holding(seq).is_none()
-            {
-                let (batch, charge) = match charge.or_else(|| whole.clone()) {
-                    Some(charge) => (batch, charge),
-                    None => own(batch),
-                };
-                log.cache.insert(Chunk::new(seq, batch, stamp, Backing::Saved, charge));
+            // An earlier read may have kept a part of the batch.
+            let (seqs, mut absent) = (seq..seq + u64::from(batch.count()), Ranges::default());
+            absent.insert(seqs.clone());
+            log.cache.overlapping(seqs).for_each(|chunk| absent.remove(chunk.seqs()));
+            for (seq, part) in parts_within(seq, batch, &absent) {
+                if log.live().overlaps(seq..seq + u64::from(part.count())) {
+                    let (part, charge) = match charge.as_ref().or(whole.as_ref()) {
+                        Some(charge) => (part, charge.clone()),
+                        None => own(part),
+                    };
+                    log.cache.insert(Chunk::new(seq, part, stamp, Backing::Saved, charge));
+                }
             }
         }
     }
@@ -301,5 +347,31 @@ impl Store {
                 self.woken.push(key.queue);
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::store::DiskOp;
+    use crate::store::testing::*;
+
+    #[test]
+    fn readers_far_apart_in_one_log_do_not_evict_what_the_others_have_read_ahead() {
+        const READERS: u64 = 8;
+        const EACH: u64 = 60;
+        let (mut test, mut reads) = (TestStore::new(), 0);
+        test.append((READERS * EACH) as usize);
+        test.flush();
+        test.store.budget.cache_bytes = 128 << 10;
+        test.store.set_readers(LOG, READERS as u32);
+        for seq in (0..EACH).flat_map(|step| (0..READERS).map(move |it| it * EACH + step)) {
+            while test.store.chunk(LOG, seq).map(|it| it.take(seq..seq + 1, usize::MAX)).is_none() {
+                for job in test.poll() {
+                    reads += u64::from(matches!(job.steps[0], DiskOp::Read { .. }));
+                    test.complete(job);
+                }
+            }
+        }
+        assert_eq!(reads, READERS * EACH / 3, "each extent of three messages is read once");
     }
 }

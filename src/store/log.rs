@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::cache::{Backing, Cache};
+use super::cache::{Backing, Cache, Chunk};
 use super::death::Death;
 use super::disk::Damage;
 use super::record::{Attempts, LogState};
@@ -25,6 +25,12 @@ pub struct Log {
     pub(super) spills_alone: bool,
     /// Whether the log has been appended to or read since the last scan.
     pub(super) active: bool,
+    /// Whether the next scan visits it.
+    pub(super) is_listed: bool,
+    /// How many of a stream's consumers read it from the disk.
+    pub(super) readers: u32,
+    /// The weight of the saved chunks that the last eviction left, as they had yet to be read.
+    pub(super) unread_bytes: usize,
     /// The message for which a read was last begun.
     pub(super) missed: Option<u64>,
     /// A message that had to be read twice in a row, and is not evicted until the next scan. Its
@@ -90,14 +96,44 @@ impl Log {
         self.cache.weight(Backing::Unsaved) + self.cache.weight(Backing::Saved)
     }
 
+    /// About what its scattered numbers take in memory.
+    pub fn ranges_bytes(&self) -> usize {
+        let LogState { live, attempts, dead, refusals, .. } = &self.state;
+        live.heap_bytes()
+            + attempts.heap_bytes()
+            + dead.heap_bytes()
+            + refusals.as_ref().map_or(0, |it| it.heap_bytes())
+    }
+
+    /// The number after the last message that is in a segment.
+    pub fn spilled_end(&self) -> u64 {
+        self.index.after(0).next_back().map_or(0, |extent| extent.seqs.end)
+    }
+
     pub(super) fn evict_saved(&mut self) {
+        self.evict_saved_if(|_| true);
+    }
+
+    /// Evicts what has been read, once that may be more than `kept_bytes`. What has been read ahead
+    /// stays, as it may be another reader's.
+    pub(super) fn evict_read(&mut self, kept_bytes: usize) {
+        self.unread_bytes = self.unread_bytes.min(self.cache.weight(Backing::Saved));
+        if self.cache.weight(Backing::Saved) > self.unread_bytes + kept_bytes {
+            let has_many_readers = self.readers > 1;
+            self.evict_saved_if(|chunk| chunk.is_read_through || !has_many_readers);
+        }
+    }
+
+    fn evict_saved_if(&mut self, is_unwanted: impl Fn(&Chunk) -> bool) {
         if self.cache.weight(Backing::Saved) > 0 {
             self.cache.remove_if(0..u64::MAX, |chunk| {
                 chunk.backing == Backing::Saved
+                    && is_unwanted(chunk)
                     && self.pinned.is_none_or(|seq| !chunk.seqs().contains(&seq))
             });
             self.cache.shrink();
         }
+        self.unread_bytes = self.cache.weight(Backing::Saved);
     }
 
     /// The first span that ends after `seq`. Finding it needs no read from disk.

@@ -1,7 +1,6 @@
 //! What the store does by the clock: retries, and giving back memory and disk that idle logs hold.
 
 use super::Store;
-use super::cache::Backing;
 
 const SCAN_INTERVAL_MS: u64 = 1000;
 /// How many extents' worth an idle log keeps in memory.
@@ -23,6 +22,7 @@ impl Store {
         self.journal.retry(&mut self.jobs);
         self.checkpoint.retry();
         self.retry_loads();
+        self.seen.expire(now_ms);
         if self.closed {
             return;
         }
@@ -33,31 +33,27 @@ impl Store {
         }
     }
 
-    /// Visits every log: spills those that are idle, and picks segments to compact.
+    /// Spills the logs that have become idle, and picks segments to compact.
     fn scan(&mut self) {
-        let extent_bytes = self.budget.extent_bytes;
-        let (mut unsaved_bytes, mut readers) = (0, 0);
-        for (&key, log) in &mut self.logs {
+        let (extent_bytes, mut readers) = (self.budget.extent_bytes, 0);
+        self.activity.scan(&mut self.logs, |key, log| {
             log.pinned = None;
             log.cache.shrink();
-            readers += usize::from(log.active && !log.index.is_empty());
-            if !std::mem::take(&mut log.active) && log.cached_bytes() > IDLE_EXTENTS * extent_bytes
-            {
+            if log.active && !log.index.is_empty() {
+                readers += log.readers.max(1) as usize;
+            }
+            if !log.active && log.cached_bytes() > IDLE_EXTENTS * extent_bytes {
                 log.evict_saved();
                 self.spills.request(key, log);
             }
-            if log.durable {
-                unsaved_bytes += log.cache.weight(Backing::Unsaved);
-            }
-        }
-        self.read_share_bytes =
-            (self.budget.cache_bytes / 4 / readers.max(1)).max(extent_bytes / 16);
+        });
+        self.read_share_bytes = self.read_share_of(readers);
 
         // A journal that has gone quiet, or whose room is needed, is retired before it is full.
         let journal_bytes = self.journal.file_bytes();
         let before = std::mem::replace(&mut self.maintenance.journal_bytes, journal_bytes);
         if !self.checkpoint.is_running() {
-            self.checkpoint.bound_copies(unsaved_bytes);
+            self.checkpoint.bound_copies(self.activity.unsaved_bytes());
             let is_quiet = journal_bytes.abs_diff(before) < extent_bytes || self.space.is_low();
             if is_quiet && journal_bytes > 2 * (extent_bytes + self.checkpoint.cost_bytes())
                 || self.checkpoint.has_files_to_free() && self.compaction.is_idle()

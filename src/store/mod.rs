@@ -10,6 +10,7 @@
 //! - A *checkpoint* makes older journal files needless, so that they can be removed.
 //! - An *epoch* is one start of the broker.
 
+mod activity;
 mod cache;
 mod check;
 mod checkpoint;
@@ -26,6 +27,7 @@ mod record;
 mod recovery;
 mod refusals;
 mod replay;
+pub mod room;
 mod seen;
 mod segment_index;
 mod segments;
@@ -57,7 +59,7 @@ pub use self::log::{Log, Span};
 pub use self::record::{Attempts, DeathReason, LogKey, Stamp};
 use self::record::{BatchPosition, Record};
 pub use self::recovery::{Placement, Recovered, RecoveryError, recover};
-use self::seen::Seen;
+use self::seen::SeenByQueue;
 pub use self::seen::SeenId;
 use self::segments::{Lease, Segments};
 pub use self::ttl_history::TtlHistory;
@@ -73,7 +75,8 @@ pub struct Store {
     budget: Budget,
     account: Account,
     logs: IdMap<LogKey, Box<Log>>,
-    seen: IdMap<QueueId, Seen>,
+    activity: activity::Activity,
+    seen: SeenByQueue,
     meter: MemoryMeter,
     journal: Journal,
     space: space::Space,
@@ -103,7 +106,8 @@ impl Store {
     pub fn new(budget: Budget, account: Account, recovered: Recovered) -> Self {
         let mut store = Self {
             logs: IdMap::default(),
-            seen: recovered.seen.into_iter().collect(),
+            activity: Default::default(),
+            seen: SeenByQueue::new(recovered.seen, &account),
             meter: MemoryMeter::default(),
             journal: Journal::new(recovered.journal, recovered.shards),
             space: space::Space::new(budget.disk_floor_bytes),
@@ -137,6 +141,7 @@ impl Store {
                 let (seq, stamp, batch) = part.into_batch();
                 log.cache.insert(Chunk::new(seq, batch, stamp, Backing::Unsaved, charge.clone()));
             }
+            store.activity.note_change(key, &mut log);
             store.logs.insert(key, log.into());
         }
         if !store.old_journals.is_empty() {
@@ -177,6 +182,7 @@ impl Store {
     /// Drops a log of a queue whose deletion the catalog has committed.
     pub fn delete(&mut self, key: LogKey) {
         if let Some(log) = self.logs.remove(&key) {
+            self.activity.forget(key);
             log.index.after(0).for_each(|extent| self.segments.remove(extent));
         }
     }
@@ -201,7 +207,7 @@ impl Store {
         }
         log.state.add(seq, &batch);
         log.cache.insert(Chunk::new(seq, batch, stamp, Backing::Unsaved, charge));
-        log.active = true;
+        self.activity.note_use(key, log);
         let limit_bytes = match log.index.is_empty() {
             true => self.budget.queue_bytes,
             false => SPILL_BATCH_EXTENTS * self.budget.extent_bytes,
@@ -224,6 +230,7 @@ impl Store {
             log.index.settle(seqs.clone(), &log.state.live, &mut self.segments);
         }
         log.state.settle(seqs.clone(), body_bytes);
+        self.activity.note_change(key, log);
         log.cache.remove_if(seqs, |chunk| !log.state.live.overlaps(chunk.seqs()));
     }
 
@@ -266,7 +273,11 @@ impl Store {
     }
 
     pub fn has_seen(&self, queue: QueueId, id: &[u8; 16], now_ms: u64) -> bool {
-        self.seen.get(&queue).is_some_and(|seen| seen.contains(id, now_ms))
+        self.seen.contains(queue, id, now_ms)
+    }
+
+    pub fn has_room_for_ids(&self, queue: QueueId, count: usize, capacity: u64) -> bool {
+        self.seen.has_room(queue, count, capacity)
     }
 
     /// Remembers ids. Their messages must have been appended, so that no crash keeps an id whose
@@ -278,16 +289,14 @@ impl Store {
         capacity: u64,
         durable: bool,
     ) {
-        let seen = self.seen.entry(queue).or_default();
-        seen.capacity = capacity;
-        seen_ids.iter().for_each(|&seen_id| seen.insert(seen_id, durable));
+        self.seen.insert(queue, &seen_ids, capacity, durable);
         if durable && !seen_ids.is_empty() {
             self.journal.append(&Record::Seen { queue, capacity, seen_ids }, None);
         }
     }
 
     pub fn forget_seen(&mut self, queue: QueueId) {
-        self.seen.remove(&queue);
+        self.seen.remove(queue);
     }
 
     /// Asks for everything journalled so far to be synced without delay.
@@ -353,7 +362,8 @@ impl Store {
     /// Records a clean stop. Every message that had been delivered must have been returned.
     pub fn close(&mut self, shards: u16) -> SyncPoint {
         for (&key, log) in self.logs.iter().filter(|(_, log)| log.durable) {
-            for (seqs, attempts) in log.attempts().iter() {
+            // Attempts that count have been journalled already.
+            for (seqs, attempts) in log.attempts().iter().filter(|it| it.1 == Attempts::default()) {
                 self.journal.append(&Record::Returned { log: key, seqs, attempts }, None);
             }
         }

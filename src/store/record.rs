@@ -11,7 +11,7 @@ use super::death::Death;
 use super::disk::FileName;
 use super::extent::{Extent, Reference, SharedSpan};
 use super::refusals::Refusals;
-use super::seen::SeenId;
+use super::seen::{SeenId, SeenPart};
 use super::ttl_history::TtlHistory;
 use crate::base::ids::{LaneId, QueueId};
 use crate::base::ranges::Ranges;
@@ -207,6 +207,8 @@ pub(super) enum Record {
         state: LogState,
         extents: Vec<(Box<[SharedSpan]>, Extent)>,
     },
+    /// A part of the ids that a queue has seen. All parts together replace what it had.
+    SeenPart(QueueId, SeenPart),
 }
 
 impl Record {

@@ -7,13 +7,18 @@ use std::sync::Arc;
 use crate::base::ids::{IdMap, QueueId};
 use crate::base::ranges::Ranges;
 
-#[derive(Clone, Debug, Default, PartialEq)]
+/// About what a list of a few queues takes.
+const LIST_BYTES: usize = 96;
+
+#[derive(Clone, Debug, Default)]
 pub struct Refusals {
     /// Each message's index in `lists`.
     by_seq: Ranges<usize>,
     /// Sorted lists of queues. Some may no longer be in use.
     lists: Vec<Arc<[QueueId]>>,
     indexes: IdMap<Arc<[QueueId]>, usize>,
+    /// How many lists were in use when the others were last forgotten.
+    used_count: usize,
 }
 
 impl Refusals {
@@ -28,10 +33,20 @@ impl Refusals {
     }
 
     pub(super) fn set(&mut self, seqs: Range<u64>, queues: Arc<[QueueId]>) {
-        if self.lists.len() > 2 * self.by_seq.fragments() + 16 {
+        // Forgetting visits every range, so it waits for as many lists as take the room of those.
+        if self.lists.len() > 2 * self.used_count + 16 + self.by_seq.heap_bytes() / LIST_BYTES {
             let old = std::mem::take(self);
-            old.iter().for_each(|(seqs, queues)| self.set(seqs, queues.clone()));
+            old.iter().for_each(|(seqs, queues)| self.insert(seqs, queues.clone()));
+            self.used_count = self.lists.len();
         }
+        self.insert(seqs, queues);
+    }
+
+    pub(super) fn heap_bytes(&self) -> usize {
+        self.by_seq.heap_bytes() + self.lists.len() * LIST_BYTES
+    }
+
+    fn insert(&mut self, seqs: Range<u64>, queues: Arc<[QueueId]>) {
         let index = *self.indexes.entry(queues.clone()).or_insert_with(|| {
             self.lists.push(queues);
             self.lists.len() - 1

@@ -22,6 +22,8 @@ use crate::message::Batch;
 pub(super) struct Replay {
     pub logs: BTreeMap<LogKey, History>,
     pub seen: BTreeMap<QueueId, Seen>,
+    /// When the last batch came. Ids that had expired by then are not kept.
+    enqueued_ms: u64,
     /// The batches of `Copied` records, by their frames. A journal of format 1 has a copy of a
     /// batch for each log that holds it.
     copied: hashbrown::HashMap<Bytes, Arc<Batch>>,
@@ -109,6 +111,7 @@ impl Replay {
                     last.clone().ok_or("a record repeats messages that are not there")?;
                 let history = self.logs.entry(place.log).or_default();
                 history.state.add(place.seq, &batch);
+                self.enqueued_ms = place.stamp.at_ms;
                 history.copies.push(JournalCopy::new(place, batch));
             }
             Record::Copied(place, meta) => {
@@ -154,9 +157,10 @@ impl Replay {
             }
             Record::Seen { queue, capacity, seen_ids } => {
                 let seen = self.seen.entry(queue).or_default();
-                seen.capacity = capacity;
-                seen_ids.into_iter().for_each(|seen_id| seen.insert(seen_id, true));
+                seen.insert(&seen_ids, capacity, true);
+                seen.expire(self.enqueued_ms);
             }
+            Record::SeenPart(queue, part) => self.seen.entry(queue).or_default().replay_part(part),
             Record::Synced { .. }
             | Record::Checkpointed
             | Record::EpochsRetired

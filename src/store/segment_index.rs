@@ -1,16 +1,16 @@
 //! A sparse index of the messages of a log that are in segments.
 
-use std::collections::BTreeMap;
 use std::ops::Range;
 
 use super::extent::Extent;
 use super::segments::Segments;
 use crate::base::ranges::Ranges;
+use crate::base::seq_map::SeqMap;
 
 #[derive(Default)]
 pub(super) struct SegmentIndex {
     /// By the end of their `seqs`. Extents overlap neither each other nor an unsaved chunk.
-    extents: BTreeMap<u64, Extent>,
+    extents: SeqMap<Extent>,
     total_bytes: usize,
 }
 
@@ -26,11 +26,11 @@ impl SegmentIndex {
 
     /// The extents that end after `seq`, in order.
     pub(super) fn after(&self, seq: u64) -> impl DoubleEndedIterator<Item = &Extent> {
-        self.extents.range(seq + 1..).map(|(_, extent)| extent)
+        self.extents.after(seq).map(|(_, extent)| extent)
     }
 
     pub(super) fn after_mut(&mut self, seq: u64) -> impl Iterator<Item = &mut Extent> {
-        self.extents.range_mut(seq + 1..).map(|(_, extent)| extent)
+        self.extents.after_mut(seq).map(|(_, extent)| extent)
     }
 
     /// What has become of an extent, unless it has been settled or moved. It may have grown.
@@ -41,7 +41,7 @@ impl SegmentIndex {
 
     /// The extent that `extent` continues in its file, if the two are small enough to be one.
     pub(super) fn joinable(&self, extent: &Extent, bytes_max: usize) -> Option<&Extent> {
-        let (_, before) = self.extents.range(..=extent.seqs.start).next_back()?;
+        let (_, before) = self.extents.up_to(extent.seqs.start)?;
         let adjoins = before.file == extent.file && before.end_offset() == extent.offset;
         (adjoins && before.total_bytes() + extent.total_bytes() <= bytes_max).then_some(before)
     }
@@ -69,21 +69,21 @@ impl SegmentIndex {
     }
 
     fn take(&mut self, end: u64) -> Option<Extent> {
-        self.extents.remove(&end).inspect(|extent| self.total_bytes -= extent.total_bytes())
+        self.extents.remove(end).inspect(|extent| self.total_bytes -= extent.total_bytes())
     }
 
     pub(super) fn remove(&mut self, end: u64, files: &mut Segments) {
         if let Some(extent) = self.take(end) {
             files.remove(&extent);
+            self.extents.shrink();
         }
     }
 
     /// Takes note that `seqs` are about to leave `live`.
     pub(super) fn settle(&mut self, mut seqs: Range<u64>, live: &Ranges, files: &mut Segments) {
-        while !seqs.is_empty()
-            && let Some((&end, extent)) = self.extents.range_mut(seqs.start + 1..).next()
-            && extent.seqs.start < seqs.end
-        {
+        while !seqs.is_empty() {
+            let next = self.extents.after_mut(seqs.start).next();
+            let Some((end, extent)) = next.filter(|it| it.1.seqs.start < seqs.end) else { return };
             let overlap = seqs.start.max(extent.seqs.start)..seqs.end.min(end);
             files.settle(extent, live.count_within(overlap) as u32);
             if extent.live == 0 {

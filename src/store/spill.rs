@@ -95,11 +95,13 @@ impl Store {
             return;
         }
         // The search takes time in proportion to the logs, so many logs make it rarer.
-        self.spills.next_eviction_ms = now_ms + 1 + self.logs.len() as u64 / 2000;
-        let mut logs: Vec<_> = self.logs.iter_mut().filter(|it| it.1.cached_bytes() > 0).collect();
-        logs.sort_unstable_by_key(|(key, log)| std::cmp::Reverse((log.cached_bytes(), **key)));
+        self.spills.next_eviction_ms = now_ms + 1 + self.activity.holders().len() as u64 / 2000;
+        let sizes = self.activity.holders().map(|key| (self.logs[&key].cached_bytes(), key));
+        let mut sizes: Vec<_> = sizes.filter(|&(bytes, _)| bytes > 0).collect();
+        sizes.sort_unstable_by_key(|&size| std::cmp::Reverse(size));
         let mut excess_bytes = held_bytes - self.budget.cache_bytes * 3 / 4;
-        for (&key, log) in logs {
+        for (_, key) in sizes {
+            let log = self.logs.get_mut(&key).expect("a holder is a log");
             excess_bytes = excess_bytes.saturating_sub(log.cache.fair_share(log.cached_bytes()));
             log.evict_saved();
             self.spills.request(key, log);
@@ -174,6 +176,7 @@ impl Store {
         }
         for (key, mut extent) in spill.extents {
             let Some(log) = self.logs.get_mut(&key) else { continue };
+            self.activity.note_change(key, log);
             let seqs = extent.seqs.clone();
             if !log.live().overlaps(seqs.clone()) {
                 continue;

@@ -39,6 +39,7 @@ impl Record {
             Self::Opened { shards } => usize::from(*shards) <= SHARDS_MAX,
             Self::Synced { .. }
             | Self::Seen { .. }
+            | Self::SeenPart(..)
             | Self::Checkpointed
             | Self::EpochsRetired
             | Self::Sealed

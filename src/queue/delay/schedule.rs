@@ -103,6 +103,7 @@ pub(super) fn end_due_hops(outgoing: &mut Outgoing, common: &mut Common, cx: &mu
             outgoing.add(lane.take_ready(seqs.start, &batch), ForwardCause::DelayEnded);
         } else if cx.store.is_spilling_behind() || cx.store.is_journal_behind() {
             // A hop is a publish, and like any other waits for the disk to catch up.
+            cx.store.request_sync();
             return timer.poll_disk(cx);
         } else {
             let (range, batch) = (lane.take_ready(seqs.start, &batch), batch.detached());

@@ -31,6 +31,10 @@ impl Cursor {
         Self { next_seq, since_ms, filter: arguments.filter.clone().map(Box::new) }
     }
 
+    pub(super) fn is_before(&self, seq: u64) -> bool {
+        self.next_seq < seq
+    }
+
     /// The next messages to read. Retention may have removed some before them.
     pub(super) fn unread(&self, log: &Log) -> Option<Range<u64>> {
         log.live().within(self.next_seq..u64::MAX).next().map(|(seqs, ())| seqs)

@@ -7,7 +7,9 @@ use std::ops::Range;
 
 use super::dead_letters::DeadLetters;
 use crate::base::ids::LaneId;
-use crate::base::limits::{REDRIVE_FRAGMENTS_MAX, REDRIVE_WINDOW_MESSAGES, SOCKET_BATCH_BYTES};
+use crate::base::limits::{
+    REDRIVE_LEFTOVERS_MAX_BYTES, REDRIVE_TARGETS_MAX, REDRIVE_WINDOW_MESSAGES, SOCKET_BATCH_BYTES,
+};
 use crate::command::{Headroom, RedriveProgress, RedriveRequest, RedriveState, SeqRange};
 use crate::message::Message;
 use crate::queue::context::Context;
@@ -106,7 +108,9 @@ impl Redrive {
                 self.unexamined.pop();
                 continue;
             };
-            if lane.ready().fragments() + self.progress.targets.len() > REDRIVE_FRAGMENTS_MAX {
+            if self.progress.targets.len() > REDRIVE_TARGETS_MAX
+                || lane.ready().heap_bytes() > REDRIVE_LEFTOVERS_MAX_BYTES
+            {
                 return self.ending = Some(RedriveState::TooScattered);
             }
             if !cx.budget.take_step() {

@@ -79,7 +79,7 @@ fn encode_journal(file: FileName, mut findings: Findings) -> Vec<u8> {
         state.refusals = state.refusals.and_then(|it| it.among(&state.live));
         state.records(log, inventory.extents).for_each(|record| record.write(&[], &mut out));
     }
-    for record in findings.seen.iter().filter_map(|(queue, seen)| seen.record(*queue)) {
+    for record in findings.seen.iter().flat_map(|(queue, seen)| seen.records(*queue)) {
         record.write(&[], &mut out);
     }
     Record::Checkpointed.write(&[], &mut out);
