@@ -16,6 +16,7 @@ use super::json::{self, Object, ShortText};
 use super::listing::{self, Record};
 use super::query::Query;
 use super::response::{done, no_content};
+use super::server::Progress;
 use super::stats::ManagementDb;
 use crate::base::ids::Name;
 use crate::command::Edit;
@@ -29,6 +30,7 @@ pub(super) struct Call {
     pub query: Query,
     pub headers: HeaderMap,
     pub body: Bytes,
+    pub progress: Progress,
     parameters: Vec<PathParameter>,
     /// Whether the user's tags let it into the vhosts in which it has no permissions.
     reaches_every_vhost: bool,
@@ -72,6 +74,7 @@ impl Call {
             query: Query::parse(&head.uri)?,
             headers: head.headers,
             body: Bytes::new(),
+            progress: head.extensions.remove().expect("the server adds it"),
             parameters: parameters.collect::<Result<_, _>>()?,
             reaches_every_vhost: tag.for_all_vhosts(&head.method).is_held_by(&user),
             user,

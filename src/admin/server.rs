@@ -3,6 +3,7 @@
 use std::net::SocketAddr;
 use std::pin::pin;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use axum::{Extension, Router};
@@ -23,6 +24,16 @@ use crate::tls::Acceptor;
 /// Where a request comes from.
 #[derive(Clone, Copy)]
 pub struct RemoteAddr(pub SocketAddr);
+
+/// Lets a response that may take any time keep its connection, for as long as it moves.
+#[derive(Clone, Default)]
+pub struct Progress(Arc<AtomicBool>);
+
+impl Progress {
+    pub(super) fn note(&self) {
+        self.0.store(true, Relaxed);
+    }
+}
 
 /// Clients beyond the limit wait in the kernel's backlog.
 pub(super) async fn accept(listener: TcpListener, tls: Option<Arc<Acceptor>>, router: Router) {
@@ -66,7 +77,8 @@ async fn serve_encrypted(stream: TcpStream, tls: &Acceptor, remote: RemoteAddr, 
 }
 
 async fn serve(stream: impl AsyncRead + AsyncWrite + Unpin, remote: RemoteAddr, router: Router) {
-    let routes = router.into_service::<hyper::body::Incoming>();
+    let (routes, progress) = (router.into_service::<hyper::body::Incoming>(), Progress::default());
+    let routes = tower_layer::Layer::layer(&Extension(progress.clone()), routes);
     let service = TowerToHyperService::new(tower_layer::Layer::layer(&Extension(remote), routes));
     let mut connection = pin!(
         http1::Builder::new()
@@ -80,6 +92,8 @@ async fn serve(stream: impl AsyncRead + AsyncWrite + Unpin, remote: RemoteAddr, 
     let lifetime = Duration::from_millis(HTTP_CONNECTION_MS);
     if timeout(lifetime, connection.as_mut()).await.is_err() {
         connection.as_mut().graceful_shutdown();
-        _ = timeout(lifetime, connection).await;
+        while timeout(lifetime, connection.as_mut()).await.is_err()
+            && progress.0.swap(false, Relaxed)
+        {}
     }
 }

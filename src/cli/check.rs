@@ -2,7 +2,8 @@
 
 use std::collections::BTreeMap;
 use std::fmt::{self, Write as _};
-use std::io::Write as _;
+use std::io::{self, Write as _};
+use std::path::Path;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
@@ -29,10 +30,25 @@ pub(super) fn run(arguments: Arguments) -> Result<ExitCode> {
         true => DataFolder::open_to_repair(&path)?,
         false => DataFolder::open_to_read(&path)?,
     };
-    let mut stored = folder.catalog_copy()?;
+    let mut out = io::stdout().lock();
+    if examine(&folder, arguments.repair.then_some(&path), &mut out)? {
+        return Ok(ExitCode::SUCCESS);
+    }
+    writeln!(out, "Nothing was changed. `leveret check --repair` keeps all that is sound.")?;
+    Ok(ExitCode::FAILURE)
+}
+
+/// Reports on a folder, and returns whether it is sound now. With `repaired_root`, it is repaired,
+/// and the report gives that as its path.
+pub(super) fn examine(
+    folder: &DataFolder,
+    repaired_root: Option<&Path>,
+    out: &mut impl io::Write,
+) -> Result<bool> {
+    let (path, mut stored) = (folder.root(), folder.catalog_copy()?);
     let (catalog, topology) = Catalog::open(&mut stored, 1, &Default::default())
         .with_context(|| format!("cannot load the catalog in {}", path.display()))?;
-    let findings = store::check(&mut &folder, |queue| catalog.placement(queue))
+    let findings = store::check(&mut &*folder, |queue| catalog.placement(queue))
         .with_context(|| format!("cannot check {}", path.display()))?;
     let queues = topology.iter().filter_map(|change| match change {
         Change::Add(Entity::Queue(def)) => Some(&**def),
@@ -44,18 +60,17 @@ pub(super) fn run(arguments: Arguments) -> Result<ExitCode> {
         writeln!(report, "{fault}. The catalog's other copy is sound, so nothing of it is lost.")?;
     }
 
-    let mut out = std::io::stdout().lock();
     write!(out, "{report}")?;
-    if arguments.repair && stored.fault().is_some() {
+    if repaired_root.is_some() && stored.fault().is_some() {
         folder.mend_catalog()?;
         writeln!(out, "Mended the catalog.")?;
     }
     if findings.faults.is_empty() && stored.fault().is_none() {
         writeln!(out, "No damage found.")?;
-    } else if arguments.repair {
+    } else if let Some(root) = repaired_root {
         if !findings.faults.is_empty() {
-            store::repair(&mut &folder, findings, &report).context("cannot repair the folder")?;
-            let aside = folder.aside();
+            store::repair(&mut &*folder, findings, &report).context("cannot repair the folder")?;
+            let aside = root.join(folder.aside().strip_prefix(path)?);
             writeln!(
                 out,
                 "Repaired. The damaged bytes and this report are in {}.",
@@ -63,10 +78,9 @@ pub(super) fn run(arguments: Arguments) -> Result<ExitCode> {
             )?;
         }
     } else {
-        writeln!(out, "Nothing was changed. `leveret check --repair` keeps all that is sound.")?;
-        return Ok(ExitCode::FAILURE);
+        return Ok(false);
     }
-    Ok(ExitCode::SUCCESS)
+    Ok(true)
 }
 
 fn describe(findings: &Findings, mut queues: Vec<&QueueDef>, out: &mut String) -> fmt::Result {

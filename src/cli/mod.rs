@@ -1,12 +1,15 @@
 //! The command line: one file for each subcommand.
 
+mod backup_progress;
 mod check;
 mod config;
 mod data_dir;
 mod input;
 mod manage;
+mod output_file;
 mod perf;
 mod reset_password;
+mod restore;
 mod serve;
 mod stdout;
 mod transfer;
@@ -38,6 +41,8 @@ enum Command {
     Config(config::Command),
     #[command(flatten)]
     Manage(manage::Command),
+    /// Fill an empty data folder from a backup
+    Restore(restore::Arguments),
     /// Move queued messages from one broker to another, such as from RabbitMQ
     Move(transfer::Arguments),
     /// Make a user an administrator with a new password, while the broker is stopped
@@ -57,6 +62,7 @@ pub fn run() -> ExitCode {
         Command::Check(arguments) => check::run(arguments),
         Command::Config(command) => config::run(command),
         Command::Manage(command) => manage::run(command),
+        Command::Restore(arguments) => restore::run(arguments),
         Command::Move(arguments) => transfer::run(arguments),
         Command::ResetPassword(arguments) => reset_password::run(arguments),
         Command::Completions { shell } => completions(shell),

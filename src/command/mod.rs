@@ -4,6 +4,7 @@
 //! one owner to another arrive in the order in which they were sent.
 
 mod admin;
+mod backup;
 pub mod batcher;
 mod catalog;
 pub mod outbox;
@@ -14,6 +15,7 @@ mod shard;
 use std::sync::Arc;
 
 pub use self::admin::*;
+pub use self::backup::*;
 pub use self::catalog::*;
 pub use self::queue::*;
 pub use self::session::*;

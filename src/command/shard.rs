@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
-use super::{AdminRequest, Command, EditRefusal, Responder, ToSession};
+use super::{AdminRequest, BackupRequest, Command, EditRefusal, Responder, ToSession};
 use crate::base::error::Error;
 use crate::base::ids::{ConnectionAddr, QueueId, SessionAddr, ShardId};
 use crate::base::ranges::Ranges;
@@ -36,6 +36,7 @@ pub enum ToShard {
     /// The catalog has deleted the exclusive queues of a closing connection.
     ExclusiveDeleted(ConnectionAddr),
     AdminRequest(AdminRequest),
+    Backup(BackupRequest),
     /// A client of some shard has given a wrong password.
     LoginFailed(FailedLogin),
     /// The reply to [`super::ToCatalog::ReserveQuota`].

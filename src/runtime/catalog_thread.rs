@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use crossbeam_channel::{Receiver, RecvTimeoutError};
 
+use super::backup::Cut;
 use super::clock::ClockRecorder;
 use super::database::Database;
 use crate::base::ids::ShardId;
@@ -22,6 +23,11 @@ pub(super) enum CatalogInput {
     Commands(Vec<ToCatalog>),
     /// Asks for a [`Feed`], which replaces any earlier one.
     Watch(Responder<Feed>),
+    /// Has a backup's cut made, while nothing is committed.
+    Cut {
+        shards: u16,
+        responder: Responder<anyhow::Result<Cut>>,
+    },
     Stop,
 }
 
@@ -51,6 +57,10 @@ pub(super) fn run(
                     _ = changes.send(catalog.snapshot().into());
                     watcher = Some(changes);
                     responder.send(feed);
+                }
+                CatalogInput::Cut { shards, responder } => {
+                    recorder.store(&mut database);
+                    responder.send(Cut::make(shards, &send_to_shard, &mut database));
                 }
                 CatalogInput::Stop => is_stopping = true,
             }

@@ -19,9 +19,9 @@ use crate::store::{FileName, Folder, Repairable};
 
 /// Raised by any change that an older release could misread. Format 2 only adds to format 1:
 /// kinds of record, versions on the catalog's values, and the catalog's second copy.
-const FORMAT_VERSION: u32 = 2;
-const FORMAT_FILE: &str = "format";
-const MESSAGES_FOLDER: &str = "messages";
+pub(super) const FORMAT_VERSION: u32 = 2;
+pub(super) const FORMAT_FILE: &str = "format";
+pub(super) const MESSAGES_FOLDER: &str = "messages";
 
 /// A data folder that this process has locked.
 pub struct DataFolder {
@@ -34,6 +34,7 @@ pub struct DataFolder {
 
 /// The folder's format, or `None` if it has not been set up. Fails if this release cannot read it.
 fn read_format(root: &Path) -> Result<Option<u32>> {
+    super::backup::refuse_unfinished_restore(root)?;
     let text = match fs::read_to_string(root.join(FORMAT_FILE)) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
         text => text?,
@@ -65,8 +66,8 @@ fn raise_format(root: &Path, found: u32) -> Result<()> {
 }
 
 /// Root can write in any user's folder, and would leave files there that its broker cannot open.
-fn check_owner(root: &Path) -> Result<()> {
-    let owner = fs::metadata(root.join(FORMAT_FILE)).map_or(0, |found| found.uid());
+pub(super) fn check_owner(path: &Path) -> Result<()> {
+    let owner = fs::metadata(path).map_or(0, |found| found.uid());
     ensure!(
         owner == 0 || !rustix::process::geteuid().is_root(),
         "it belongs to user {owner}, who could not open what root writes; run this with `sudo -u '#{owner}'`"
@@ -82,6 +83,10 @@ fn set_up(root: &Path, created: usize) -> io::Result<()> {
     if fs::read_dir(root)?.count() == [FORMAT_FILE, FolderLock::FILE].len() {
         _ = fs::set_permissions(root, PermissionsExt::from_mode(0o700));
     }
+    sync_parents(root, created)
+}
+
+pub(super) fn sync_parents(root: &Path, created: usize) -> io::Result<()> {
     // Each new folder's name is in the one above it, which the user may not be allowed to read.
     let root = root.canonicalize()?;
     let parents = root.ancestors().skip(1).take(created.max(1));
@@ -102,7 +107,7 @@ impl DataFolder {
             // The format is checked before the `lock` file is made, and again once no other host
             // can be setting the folder up.
             read_format(root)?;
-            check_owner(root)?;
+            check_owner(&root.join(FORMAT_FILE))?;
             lock.exclude_other_hosts(root)?;
             match read_format(root)? {
                 Some(found) => raise_format(root, found)?,
@@ -128,7 +133,7 @@ impl DataFolder {
         Self::locked_by(root, || {
             let mut lock = FolderLock::on_this_host(root)?;
             expect_format(root)?;
-            check_owner(root)?;
+            check_owner(&root.join(FORMAT_FILE))?;
             lock.exclude_other_hosts(root)?;
             Ok(lock)
         })

@@ -1,6 +1,7 @@
 //! Threads, executors, sockets and files: everything that drives the shards and the catalog in the
 //! real broker. The simulator replaces this whole module.
 
+pub mod backup;
 mod catalog_thread;
 mod clock;
 mod data_folder;

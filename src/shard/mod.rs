@@ -4,6 +4,7 @@
 //! any order. It then calls [`Shard::turn`], which works off the commands and hands all output to a
 //! [`Driver`]: one write for each socket, and one envelope for each other shard.
 
+mod backup;
 mod connections;
 mod driver;
 mod forwarder;
@@ -18,6 +19,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 
+use self::backup::Backup;
 use self::connections::Connections;
 pub use self::connections::MigratingConnection;
 pub use self::driver::Driver;
@@ -63,6 +65,7 @@ pub struct Shard {
     wide_batches: WideBatches,
     forwarder: Forwarder,
     stop: Stop,
+    backup: Backup,
     next_tick_ms: u64,
 }
 
@@ -82,6 +85,7 @@ impl Shard {
             wide_batches,
             forwarder,
             stop,
+            backup: Backup::default(),
             next_tick_ms: now_ms + TICK_MS,
         };
         topology.iter().for_each(|change| shard.apply(change));
@@ -114,7 +118,7 @@ impl Shard {
     }
 
     pub fn complete(&mut self, token: JobToken, outcome: io::Result<Bytes>) {
-        self.queues.store_mut().complete(token, outcome);
+        self.backup.complete(token, outcome, self.queues.store_mut());
     }
 
     /// The driver gives this for each sync of the journal.
@@ -322,6 +326,7 @@ impl Shard {
             }
             ToShard::LoginFailed(failure) => _ = cx.login_throttle.record(failure),
             ToShard::AdminRequest(request) => self.answer(request),
+            ToShard::Backup(request) => self.backup.handle(request, queues, cx),
             ToShard::Edited(responder, outcome) => responder.send(outcome),
             ToShard::Checkpointed => queues.note_checkpointed_shard(cx.settings.shards),
             ToShard::Stop => self.begin_stop(),

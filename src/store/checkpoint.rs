@@ -77,6 +77,10 @@ impl Checkpoint {
         self.barriers_begun + 1
     }
 
+    pub(super) fn retiring(&self) -> Option<FileName> {
+        self.retiring
+    }
+
     pub(super) fn is_running(&self) -> bool {
         !matches!(self.stage, Stage::Idle)
     }

@@ -67,6 +67,11 @@ impl Journal {
         self.file
     }
 
+    /// The file and offset before which all is known to be synced.
+    pub(super) fn synced_end(&self) -> (FileName, u64) {
+        self.closed.front().map_or((self.file, self.offset), |write| (write.file, write.offset))
+    }
+
     pub(super) fn file_bytes(&self) -> usize {
         self.offset as usize + self.filling.len()
     }

@@ -22,6 +22,7 @@ mod journal_file;
 mod load;
 mod log;
 mod maintenance;
+mod pins;
 mod record;
 mod recovery;
 mod refusals;
@@ -54,6 +55,7 @@ pub use self::disk::{Damage, DiskOp, FileKind, FileName, Folder, Job, JobToken, 
 use self::journal::Journal;
 pub use self::journal::SyncPoint;
 pub use self::log::{Log, Span};
+pub use self::pins::{PinnedFile, PinnedLength};
 pub use self::record::{Attempts, DeathReason, LogKey, Stamp};
 use self::record::{BatchPosition, Record};
 pub use self::recovery::{Placement, Recovered, RecoveryError, recover};
@@ -89,6 +91,7 @@ pub struct Store {
     unused_journals: Vec<FileName>,
     /// Unused files, each kept until the journal records that made it unused have been synced.
     pending_removals: VecDeque<(SyncPoint, Lease)>,
+    pins: pins::Pins,
     /// The journals of earlier epochs.
     old_journals: Vec<FileName>,
     jobs: Vec<Job>,
@@ -116,6 +119,7 @@ impl Store {
             read_share_bytes: budget.cache_bytes / 4,
             unused_journals: Vec::new(),
             pending_removals: VecDeque::new(),
+            pins: Default::default(),
             old_journals: recovered.old_journals,
             jobs: Vec::new(),
             woken: Vec::new(),
@@ -376,6 +380,7 @@ impl Store {
         let unused =
             self.unused_journals.drain(..).map(Lease::new).chain(self.segments.take_unused());
         self.pending_removals.extend(unused.map(|lease| (sync_point, lease)));
+        self.postpone_pinned_removals();
         while let Some((_, lease)) =
             self.pending_removals.pop_front_if(|it| self.journal.is_synced(it.0))
         {

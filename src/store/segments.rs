@@ -112,6 +112,11 @@ impl Segments {
         self.extents
     }
 
+    /// Every file that has not yet been taken as unused.
+    pub(super) fn names(&self) -> impl Iterator<Item = FileName> {
+        self.files.keys().copied().chain(self.unused.iter().map(|lease| **lease))
+    }
+
     pub(super) fn take_unused(&mut self) -> impl Iterator<Item = Lease> {
         self.unused.drain(..)
     }

@@ -35,6 +35,11 @@ impl Space {
         self.is_low
     }
 
+    /// Whether publishers are blocked, or soon may be.
+    pub(super) fn is_getting_low(&self) -> bool {
+        self.free_bytes / 2 < self.floor_bytes || self.is_failing()
+    }
+
     /// The last of the room is kept for the journal, without which nothing can be settled.
     pub(super) fn allows_spills(&self) -> bool {
         self.free_bytes >= self.floor_bytes / 3

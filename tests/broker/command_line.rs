@@ -3,38 +3,11 @@
 use std::fs::{self, File};
 use std::io;
 use std::os::unix::fs::{PermissionsExt, symlink};
-use std::process::Command;
 
 use serde_json::Value;
 
+use crate::harness::commands::*;
 use crate::harness::*;
-
-/// `words` are split at spaces.
-fn command(broker: &Broker, words: &str) -> Command {
-    let mut command = leveret();
-    command.env("LEVERET_URL", format!("http://{}", broker.logged("listening for HTTP on ")));
-    command.current_dir(broker.path("")).args(words.split(' '));
-    command
-}
-
-#[track_caller]
-fn done(command: &mut Command) -> String {
-    let exit = run(command);
-    assert!(exit.status.success(), "{exit:?}");
-    exit.output
-}
-
-#[track_caller]
-fn failed(command: &mut Command) -> String {
-    let exit = run(command);
-    assert!(!exit.status.success(), "{exit:?}");
-    exit.output
-}
-
-#[track_caller]
-fn ok(broker: &Broker, words: &str) -> String {
-    done(&mut command(broker, words))
-}
 
 /// A table's rows, with one space between cells.
 fn rows(broker: &Broker, words: &str) -> Vec<String> {

@@ -7,7 +7,9 @@ use std::path::PathBuf;
 use leveret::protocol::amqp091::codec::method::*;
 use tempfile::TempDir;
 
-use crate::harness::{Broker, Feed, number_of};
+use crate::backup::{StalledBackup, names_in, restore, restored};
+use crate::harness::commands::{command, failed, ok};
+use crate::harness::{Broker, Feed, number_of, until};
 
 const BODY_BYTES: usize = 4096;
 
@@ -168,4 +170,59 @@ fn broker_starts_and_drains_on_a_full_disk() {
         broker.restart(cores);
         assert_eq!(broker.client().count("jobs"), Some(0));
     }
+}
+
+#[test]
+#[ignore = "scripts/endurance full_disk"]
+fn full_disk_is_backed_up_and_a_stalled_backup_does_not_keep_it_from_draining() {
+    let (disk, broker) = Disk::with_broker(2);
+    Feed::to(&broker, "jobs", BODY_BYTES).publish(0..30_000);
+    disk.fill();
+    ok(&broker, "backup copy");
+    restored(&broker.path("copy"), 1).expect_numbered("jobs", 0..30_000);
+
+    let backup = StalledBackup::of(&broker);
+    broker.expect_numbered("jobs", 0..30_000);
+    until("the room to come back", || disk.free_bytes() > 110 << 20);
+    let said = backup.finish(&broker.path("part")).unwrap_err();
+    assert!(said.contains("given up by the broker: its disk is nearly full"), "{said}");
+    assert!(failed(&mut restore(&broker.path("part"), &Broker::stopped())).contains("given up"));
+}
+
+#[test]
+#[ignore = "scripts/endurance full_disk"]
+fn stalled_backup_is_given_up_before_it_blocks_publishers() {
+    let (_disk, broker) = Disk::with_broker(2);
+    let mut feed = Feed::to(&broker, "jobs", BODY_BYTES);
+    feed.publish(0..30_000);
+    let backup = StalledBackup::of(&broker);
+    broker.expect_numbered("jobs", 0..30_000);
+    feed.publish(0..30_000);
+    assert!(!broker.log().contains("publishers are blocked"));
+    assert!(backup.finish(&broker.path("part")).unwrap_err().contains("given up"));
+}
+
+#[test]
+#[ignore = "scripts/endurance full_disk"]
+fn backup_or_restore_that_finds_no_room_fails_and_leaves_nothing() {
+    let (broker, target) = (Broker::start(), Broker::stopped());
+    broker.client().queue("jobs");
+    Feed::to(&broker, "jobs", BODY_BYTES).publish(0..5000);
+    ok(&broker, "backup copy");
+    let disk = Disk(TempDir::new_in(std::env::var_os("LEVERET_SMALL_DISK").unwrap()).unwrap());
+    let (last, data) = (disk.0.path().join("last"), disk.0.path().join("data"));
+    fs::write(&last, "the last backup").and_then(|()| fs::create_dir(&data)).unwrap();
+    std::os::unix::fs::symlink(&data, target.data_dir()).unwrap();
+    disk.fill();
+    let ballast = File::options().write(true).open(disk.ballast()).unwrap();
+    ballast.set_len(ballast.metadata().unwrap().len() - (8 << 20)).unwrap();
+    let names = names_in(disk.0.path());
+    for command in
+        [command(&broker, "backup").arg(&last), &mut restore(&broker.path("copy"), &target)]
+    {
+        let said = failed(command);
+        assert!(said.contains("cannot write") && said.contains("No space left"), "{said}");
+        assert!(names_in(disk.0.path()) == names && names_in(&data).is_empty());
+    }
+    assert_eq!(fs::read(last).unwrap(), b"the last backup");
 }

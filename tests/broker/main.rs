@@ -6,6 +6,7 @@ mod json_values;
 mod access;
 mod api_authorisation;
 mod backlogs;
+mod backup;
 mod browse;
 mod clock;
 mod command_line;

@@ -2,6 +2,7 @@
 //! stalls and crashes, with clients that speak AMQP. `scripts/simulate` runs many seeds.
 
 mod audit;
+mod backup;
 mod boot;
 mod channel;
 mod checker;

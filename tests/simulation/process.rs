@@ -3,7 +3,7 @@
 
 use std::rc::Rc;
 
-use leveret::base::ids::ConnectionAddr;
+use leveret::base::ids::{ConnectionAddr, ShardId};
 use leveret::catalog::Catalog;
 use leveret::command::{ToCatalog, ToShard};
 use leveret::shard::Shard;
@@ -30,6 +30,7 @@ pub struct Process {
     pub catalog: Catalog,
     catalog_inbox: Vec<ToCatalog>,
     catalog_outbox: Outbox,
+    is_catalog_held: bool,
     pub crash_point: Option<CrashPoint>,
     pub has_crashed: bool,
 }
@@ -46,6 +47,7 @@ impl Process {
             catalog,
             catalog_inbox: Vec::new(),
             catalog_outbox: Outbox::new(sim),
+            is_catalog_held: false,
             crash_point: None,
             has_crashed: false,
         };
@@ -120,7 +122,20 @@ impl Process {
         self.handle(BrokerEvent::Readable(socket), disk);
     }
 
+    /// The catalog's thread does nothing else while it makes a backup's cut.
+    pub fn hold_catalog(&mut self, is_held: bool) {
+        self.is_catalog_held = is_held;
+        self.sim.soon(Event::Broker(BrokerEvent::CatalogTurn));
+    }
+
+    pub fn send_as_catalog(&mut self, shard: ShardId, command: ToShard) {
+        self.catalog_outbox.send(&self.sim, shard, boot::admin_envelope(command));
+    }
+
     fn run_catalog(&mut self, disk: &mut Disk) {
+        if self.is_catalog_held {
+            return;
+        }
         let commands = std::mem::take(&mut self.catalog_inbox);
         commands.iter().for_each(|command| trace!(self.sim, "catalog: {command:?}"));
         let send = |shard, envelope| self.catalog_outbox.send(&self.sim, shard, envelope);

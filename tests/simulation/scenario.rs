@@ -13,7 +13,7 @@ use crate::machine::{LIVENESS_TIMEOUT, Machine};
 use crate::plan::{Plan, Role};
 use crate::process::CrashPoint;
 use crate::sim::{Event, MS, SECOND, Sim, trace};
-use crate::{audit, boot, faults};
+use crate::{audit, backup, boot, faults};
 
 /// Panics if the broker breaks a promise. Returns a digest of all that clients have read.
 pub fn run(seed: u64) -> u32 {
@@ -121,6 +121,11 @@ fn faulty_incarnation(machine: &mut Machine) {
         machine.run_for(
             sim.pick(&[10 * MS, 100 * MS, SECOND, 4 * SECOND]) * sim.number(1..=100) / 100,
         );
+        match sim.number(0..=9) {
+            0 => _ = backup::copy_slowly(machine),
+            1 | 2 => return backup::lose_machine_and_restore(machine),
+            _ => {}
+        }
     }
     if machine.has_crashed() || sim.percent(50) { machine.end(Exit::Crash) } else { machine.stop() }
 }
@@ -153,6 +158,9 @@ fn last_incarnation(machine: &mut Machine) -> bool {
     sim.soon(Event::Fault);
     spawn_clients(machine);
     machine.run_for(sim.number(MS..=2 * SECOND));
+    if sim.percent(10) {
+        backup::copy_slowly(machine);
+    }
     stop_faults(machine);
     // The catalog tries once a second what the disk has refused.
     if sim.history.borrow().disk_has_failed {

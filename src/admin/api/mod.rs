@@ -1,5 +1,6 @@
 //! RabbitMQ's management API: every endpoint, with the tag that it needs.
 
+mod backup;
 mod bindings;
 mod browse;
 mod clients;
@@ -171,6 +172,7 @@ const ENDPOINTS: &[Endpoint] = endpoints! {
     Administrator PUT    "global-parameters/{name}" parameters::put;
     Administrator DELETE "global-parameters/{name}" parameters::delete;
 
+    Administrator GET    "backup" backup::get;
     Administrator GET    "definitions" export::get;
     Administrator POST   "definitions" import::post;
     Administrator GET    "definitions/{vhost}" export::get;

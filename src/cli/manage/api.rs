@@ -1,5 +1,6 @@
 //! A client of the management API.
 
+use std::io::Read;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -8,6 +9,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use fluent_uri::Uri;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::Value;
+use ureq::Body;
 use ureq::http::{Method, Request, StatusCode};
 use ureq::tls::{Certificate, RootCerts, TlsConfig};
 
@@ -139,26 +141,50 @@ impl Api {
     }
 
     pub fn send(&self, method: Method, Path(path): Path, body: &[u8]) -> Result<Vec<u8>> {
-        let Self { base, user, .. } = self;
-        let request = Request::builder()
+        let response = self.run(self.request(method, &path).body(body)?, &path)?;
+        self.read_all(response)
+    }
+
+    /// An answer of any length. The timeout holds for each read, and not for all of them.
+    pub fn download(&self, Path(path): Path) -> Result<impl Read + use<>> {
+        let timeout = self.agent.config().timeouts().global;
+        let request = self.agent.configure_request(self.request(Method::GET, &path).body(&[][..])?);
+        let request =
+            request.timeout_global(None).timeout_resolve(timeout).timeout_connect(timeout);
+        let request = request.timeout_per_write(timeout).timeout_per_read(timeout).build();
+        Ok(self.run(request, &path)?.into_reader())
+    }
+
+    fn request(&self, method: Method, path: &str) -> ureq::http::request::Builder {
+        Request::builder()
             .method(method)
-            .uri(format!("{base}{path}"))
+            .uri(format!("{}{path}", self.base))
             .header("authorization", &self.authorization)
-            .header("content-type", "application/json");
-        let no_answer =
-            |error| anyhow!("no answer from {base}: {error}; is --url right, and the broker up?");
-        let mut response = self.agent.run(request.body(body)?).map_err(no_answer)?;
-        let answer = response.body_mut().with_config().read_to_vec().map_err(no_answer)?;
-        let status = response.status();
+            .header("content-type", "application/json")
+    }
+
+    fn no_answer(&self, error: ureq::Error) -> anyhow::Error {
+        anyhow!("no answer from {}: {error}; is --url right, and the broker up?", self.base)
+    }
+
+    fn read_all(&self, body: Body) -> Result<Vec<u8>> {
+        body.into_with_config().read_to_vec().map_err(|error| self.no_answer(error))
+    }
+
+    /// Fails with a [`Refusal`] unless the status is one of success.
+    fn run(&self, request: Request<&[u8]>, path: &str) -> Result<Body> {
+        let response = self.agent.run(request).map_err(|error| self.no_answer(error))?;
+        let (user, status) = (&self.user, response.status());
         if status.is_success() {
-            return Ok(answer);
+            return Ok(response.into_body());
         }
+        let answer = self.read_all(response.into_body())?;
         let said: Value = serde_json::from_slice(&answer).unwrap_or_default();
         let said =
             harmless(said["reason"].as_str().or(status.canonical_reason()).unwrap_or_default());
         let reason = match status {
             StatusCode::UNAUTHORIZED => format!("{user:?} was refused: {said}"),
-            StatusCode::NOT_FOUND => format!("{said}: {}", path.split('?').next().unwrap_or(&path)),
+            StatusCode::NOT_FOUND => format!("{said}: {}", path.split('?').next().unwrap_or(path)),
             _ => said.into(),
         };
         Err(Refusal { status, reason }.into())

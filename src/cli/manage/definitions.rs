@@ -1,13 +1,11 @@
 //! `leveret export` and `leveret import`.
 
-use std::fs::{self, File};
-use std::io::{self, Write};
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use clap::Args;
 use serde_json::{Value, json};
-use tempfile::NamedTempFile;
+
 use ureq::http::Method;
 
 use super::api::Path;
@@ -15,6 +13,7 @@ use super::arguments::{Scope, name};
 use super::client::Client;
 use super::output::{cell, items, print_json};
 use crate::cli::input;
+use crate::cli::output_file::OutputFile;
 
 #[derive(Args)]
 pub struct Export {
@@ -36,26 +35,12 @@ pub struct Import {
 pub(super) fn export(Export { file, scope }: Export, client: &Client) -> Result<()> {
     let definitions: Value = client.api.get(scope.path("definitions"))?;
     let Some(path) = file.filter(|path| path != "-") else { return print_json(&definitions) };
-    replace_file(&path, format!("{definitions:#}\n").as_bytes())
-        .with_context(|| format!("cannot write {}", path.display()))
-}
-
-/// Leaves either the old file or the whole new one, whatever fails. Only its owner can read the
-/// new file, as that is how `tempfile` makes it.
-fn replace_file(path: &std::path::Path, content: &[u8]) -> io::Result<()> {
-    let target = match fs::metadata(path) {
-        // A pipe or a device, such as /dev/stdout, has no content to lose.
-        Ok(found) if !found.is_file() => return fs::write(path, content),
-        // A symbolic link stays, and the file that it points to is replaced.
-        Ok(_) => fs::canonicalize(path)?,
-        Err(_) => std::path::absolute(path)?,
+    let write = |mut file: OutputFile| {
+        file.write_all(format!("{definitions:#}\n").as_bytes()).and_then(|()| file.finish())
     };
-    let folder = target.parent().ok_or(io::ErrorKind::IsADirectory)?;
-    let mut file = NamedTempFile::new_in(folder)?;
-    file.write_all(content)?;
-    file.as_file().sync_all()?;
-    file.persist(&target)?;
-    File::open(folder)?.sync_all()
+    OutputFile::create(&path)
+        .and_then(write)
+        .with_context(|| format!("cannot write {}", path.display()))
 }
 
 pub(super) fn import(Import { file, vhost }: Import, client: &Client) -> Result<()> {

@@ -3,6 +3,7 @@
 mod access;
 mod api;
 mod arguments;
+mod backup;
 mod broker;
 mod client;
 mod definitions;
@@ -51,6 +52,8 @@ pub enum Command {
     Export(ApiCommand<definitions::Export>),
     /// Add the definitions that leveret or RabbitMQ exported
     Import(ApiCommand<definitions::Import>),
+    /// Copy the definitions and the stored messages of a running broker to a file or a pipe
+    Backup(ApiCommand<backup::Backup>),
 }
 
 // A command's own arguments, with the flags that all commands over the API take. A doc comment
@@ -98,6 +101,7 @@ pub fn run(command: Command) -> Result<ExitCode> {
         Command::Vhosts(it) => it.run(|it, client| it.subcommand.run(client)),
         Command::Export(it) => it.run(definitions::export),
         Command::Import(it) => it.run(definitions::import),
+        Command::Backup(it) => it.run(backup::backup),
     }?;
     Ok(ExitCode::SUCCESS)
 }

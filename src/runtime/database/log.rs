@@ -17,7 +17,7 @@ use xxhash_rust::xxh3::xxh3_64;
 use super::commit::{Commit, Contents, Stamp};
 use crate::runtime::files::exit_if_sync_failed;
 
-pub(super) const FILE: &str = "catalog.log";
+pub(in crate::runtime) const FILE: &str = "catalog.log";
 
 const HEADER_BYTES: usize = 32;
 /// A log is rewritten when it has doubled and grown by this much, so that the cost for each
@@ -68,6 +68,11 @@ fn encode(commit: &Commit) -> Vec<u8> {
     record(&postcard::to_stdvec(commit).expect("a commit is plain data"))
 }
 
+/// The bytes of a log that has only this commit.
+pub(super) fn file_of(all: &Commit) -> Vec<u8> {
+    [headers(all.stamp), encode(all)].concat()
+}
+
 /// The commits up to the first that is unreadable, each with the offset at which it ends.
 fn commits(bytes: &[u8]) -> impl Iterator<Item = (Commit<'_>, u64)> {
     let (mut rest, mut last) = (bytes.get(2 * HEADER_BYTES..).unwrap_or_default(), None::<Stamp>);
@@ -100,7 +105,7 @@ impl Log {
 
     /// Fills an empty file, and does not sync it.
     pub(super) fn create(file: Arc<File>, all: &Commit) -> io::Result<Self> {
-        let bytes = [headers(all.stamp), encode(all)].concat();
+        let bytes = file_of(all);
         file.write_all_at(&bytes, 0)?;
         Ok(Self::new(file, bytes.len() as u64, bytes.len() as u64))
     }
@@ -137,6 +142,18 @@ impl Log {
             read_bytes = end;
         }
         if read_bytes == self.length_bytes { Ok(contents) } else { Err(damage_at(read_bytes)) }
+    }
+
+    /// The file's bytes, whose last commit has `stamp`. Fails as [`Self::contents`] does.
+    pub(super) fn bytes(&self, stamp: Stamp) -> io::Result<Vec<u8>> {
+        let mut bytes = read_all(&self.file)?;
+        match commits(&bytes).last().map_or(0, |(_, end)| end) {
+            end if end == self.length_bytes => {
+                bytes[..2 * HEADER_BYTES].copy_from_slice(&headers(stamp));
+                Ok(bytes)
+            }
+            end => Err(damage_at(end)),
+        }
     }
 
     /// Writes a commit, which [`Self::keep`] or [`Self::cut_off`] must follow, even after an error.

@@ -20,6 +20,7 @@ use std::sync::Arc;
 use anyhow::Result;
 
 use self::commit::{Commit, Contents, Stamp};
+pub(super) use self::log::FILE as LOG_FILE;
 use self::log::Log;
 pub use self::survey::CopyFault;
 pub(super) use self::survey::exists;
@@ -179,15 +180,28 @@ impl Database {
                         Err(error) => tracing::warn!("cannot shorten {}: {error}", log::FILE),
                     }
                 }
-                Err(error) => {
-                    // So that the tables are verified before the log is made from them.
-                    tables.close();
-                    self.fault = Some(CopyFault::unreadable(log::FILE, &error));
-                    self.log = None;
-                }
+                Err(error) => self.give_up_log(&error),
             }
         }
         Ok(())
+    }
+
+    /// The next commit makes it again from the tables.
+    fn give_up_log(&mut self, error: &io::Error) {
+        // So that the tables are verified before the log is made from them.
+        self.tables.as_mut().expect("one copy is current").close();
+        self.fault = Some(CopyFault::unreadable(log::FILE, error));
+        self.log = None;
+    }
+
+    /// A sound [`LOG_FILE`] with every commit, for a backup.
+    pub(super) fn log_bytes(&mut self) -> io::Result<Vec<u8>> {
+        match self.log.as_ref().map(|log| log.bytes(self.stamp)) {
+            Some(Err(error)) if self.tables.is_some() => self.give_up_log(&error),
+            Some(outcome) => return outcome,
+            None => {}
+        }
+        Ok(log::file_of(&self.contents()?.as_commit(self.stamp)))
     }
 }
 

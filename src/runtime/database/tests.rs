@@ -208,3 +208,18 @@ fn the_log_stays_short_and_damage_to_it_is_found_by_its_rewrite() {
     assert!(folder.path(DAMAGED_FOLDER).join(log::FILE).exists());
     folder.assert_mends_to(&contents);
 }
+
+#[test]
+fn the_log_for_a_backup_has_every_commit_even_if_the_file_has_been_damaged() {
+    let (folder, expected, _) = filled();
+    let mut database = folder.open().unwrap();
+    let sound = database.log_bytes().unwrap();
+    let mut damaged = sound.clone();
+    *damaged.last_mut().unwrap() ^= 1;
+    fs::write(folder.path(log::FILE), damaged).unwrap();
+    for bytes in [sound, database.log_bytes().unwrap()] {
+        let restored = Folder(tempfile::tempdir().unwrap());
+        fs::write(restored.path(log::FILE), bytes).unwrap();
+        restored.assert_mends_to(&expected);
+    }
+}

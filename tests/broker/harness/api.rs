@@ -65,10 +65,11 @@ impl Api {
         let socket = Socket::new(Domain::IPV4, Type::STREAM, None).unwrap();
         socket.bind(&SocketAddr::from((self.source, 0)).into()).unwrap();
         socket.connect(&self.address.into()).unwrap();
-        let (mut socket, mut answer) = (TcpStream::from(socket), String::new());
+        let (mut socket, mut answer) = (TcpStream::from(socket), Vec::new());
         socket.set_read_timeout(Some(TIMEOUT)).unwrap();
         socket.write_all(&[head.as_bytes(), body].concat()).unwrap();
-        socket.read_to_string(&mut answer).unwrap();
+        socket.read_to_end(&mut answer).unwrap();
+        let answer = String::from_utf8_lossy(&answer);
         (answer[9..12].parse().unwrap(), answer.split_once("\r\n\r\n").unwrap().1.into())
     }
 

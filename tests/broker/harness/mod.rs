@@ -7,6 +7,7 @@ mod api;
 mod bulk;
 mod bystander;
 mod client;
+pub mod commands;
 mod load;
 mod numbered;
 mod process;
