@@ -3,11 +3,20 @@
 pub const KIB: usize = 1 << 10;
 pub const MIB: usize = 1 << 20;
 
+// ---- Memory ----
+
+/// What the program takes of the memory limit: its code and the C library's, which are 12 MiB once
+/// every feature has run, and its threads other than shards.
+pub const PROGRAM_BYTES: usize = 16 * MIB;
+/// What each shard takes: its ring, stacks, scratch space and part-filled pages of the allocator.
+pub const CORE_BYTES: usize = 2 * MIB;
+/// The least that must be left for messages, definitions and clients.
+pub const WORKING_MIN_BYTES: usize = 8 * MIB;
+
 // ---- Connections and the handshake ----
 
-/// One connection is accepted for each this many bytes of the memory limit. An idle one takes 3
-/// KiB.
-pub const CONNECTION_SHARE_BYTES: usize = 32 * KIB;
+/// What an idle connection takes, before it opens a channel.
+pub const CONNECTION_BYTES: usize = 2 * KIB;
 /// How many clients of one listener may be in a PROXY header or a TLS handshake at once.
 pub const PENDING_HANDSHAKES_MAX: usize = 2048;
 /// The longest PROXY header. Version 1 has at most 107 bytes, and version 2's extensions, as load

@@ -2,64 +2,114 @@
 //!
 //! The broker has one [`Pool`]. Each thread keeps an [`Account`], which borrows from the pool in
 //! coarse steps, so that a message costs no shared counter. Whatever holds memory keeps a
-//! [`Charge`].
+//! [`Charge`]. [`super::shares`] says how much each [`Use`] may take.
 
 use std::cell::Cell;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
+use super::lease::Line;
 use super::limits::KIB;
+use super::settings::Settings;
+use super::shares::Shares;
+pub use super::shares::Use;
 
-/// An account borrows this much at a time, and keeps at most twice this unused.
-const STEP_BYTES: usize = 32 * KIB;
-
-/// What memory is for. Each use has its own answer when room is short.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Use {
-    /// What queues know of their messages: lanes, ranges and indexes.
-    Indexes,
-    /// The times of delayed retries.
-    Retries,
-    /// The ids that deduplicating queues and exchanges remember.
-    Deduplication,
-    /// HTTP requests and answers, and the figures that the API keeps.
-    Http,
-}
-
-impl Use {
-    const COUNT: usize = Self::Http as usize + 1;
-
-    /// Its part of the pool, in hundredths.
-    fn percent(self) -> usize {
-        match self {
-            Self::Indexes | Self::Http => 12,
-            Self::Deduplication => 10,
-            Self::Retries => 4,
-        }
-    }
-}
+/// An account borrows at most this much more than it needs, and keeps at most twice this unused.
+const STEP_MAX_BYTES: usize = 256 * KIB;
+/// During a [`Shortage`], passing uses get this many times less.
+const SHORTAGE_DIVISOR: usize = 4;
 
 /// The memory of the whole broker.
 #[derive(Debug)]
 pub struct Pool {
-    limit_bytes: usize,
+    shares: Shares,
+    shards: usize,
     lent_bytes: [AtomicUsize; Use::COUNT],
+    shortages: AtomicUsize,
+    line: Line,
 }
 
 impl Pool {
-    pub fn new(limit_bytes: usize) -> Arc<Self> {
-        Arc::new(Self { limit_bytes, lent_bytes: Default::default() })
+    pub fn of(settings: &Settings) -> Arc<Self> {
+        let (lent_bytes, shortages, line) = Default::default();
+        let (shares, shards) = (settings.shares(), settings.shards.into());
+        Arc::new(Self { shares, shards, lent_bytes, shortages, line })
     }
 
-    /// What all threads together may take for a use.
+    /// For one shard, with settings that are otherwise the defaults.
+    pub fn new(limit_bytes: usize) -> Arc<Self> {
+        Self::of(&Settings { memory_limit_bytes: limit_bytes, ..Settings::default() })
+    }
+
+    /// What all threads together may take for a use. It is fixed, except for passing uses.
     pub fn share_bytes(&self, usage: Use) -> usize {
-        self.limit_bytes / 100 * usage.percent()
+        let bytes = self.shares.bytes(usage);
+        if usage.is_passing() && self.is_short() {
+            bytes / SHORTAGE_DIVISOR
+        } else if usage == Use::Messages {
+            // They can spill whenever another use wants its share, so they borrow what lies idle.
+            bytes.max((self.free_bytes() + self.lent_bytes(usage)) / 3)
+        } else {
+            bytes
+        }
     }
 
     /// What all threads together have borrowed for a use.
     pub fn lent_bytes(&self, usage: Use) -> usize {
         self.lent_bytes[usage as usize].load(Relaxed)
+    }
+
+    /// What no use has borrowed.
+    pub fn free_bytes(&self) -> usize {
+        let lent_bytes = self.lent_bytes.iter().map(|it| it.load(Relaxed)).sum();
+        self.shares.total_bytes().saturating_sub(lent_bytes)
+    }
+
+    /// Changes a loan. Only memory that passes from one thread to another needs this, as a
+    /// [`Charge`] stays on its thread.
+    pub fn lend(&self, usage: Use, old_bytes: usize, new_bytes: usize) {
+        self.lent_bytes[usage as usize].fetch_add(new_bytes.wrapping_sub(old_bytes), Relaxed);
+    }
+
+    pub fn is_short(&self) -> bool {
+        self.shortages.load(Relaxed) > 0
+    }
+
+    /// Whether a large message waits for room.
+    pub fn has_waiting_leases(&self) -> bool {
+        !self.line.is_empty()
+    }
+
+    /// This changes whenever a lease is granted.
+    pub fn lease_grants(&self) -> u64 {
+        self.line.grants()
+    }
+
+    pub(super) fn line(&self) -> &Line {
+        &self.line
+    }
+
+    /// All shards together keep no more than an eighth of a share unused.
+    fn step_bytes(&self, usage: Use) -> usize {
+        (self.shares.bytes(usage) / self.shards / 16).min(STEP_MAX_BYTES)
+    }
+}
+
+/// While one of these exists, caches and windows shrink.
+#[derive(Debug)]
+pub struct Shortage(Arc<Pool>);
+
+impl Shortage {
+    pub fn begin(pool: &Arc<Pool>) -> Self {
+        pool.shortages.fetch_add(1, Relaxed);
+        Self(pool.clone())
+    }
+}
+
+impl Drop for Shortage {
+    fn drop(&mut self) {
+        self.0.shortages.fetch_sub(1, Relaxed);
     }
 }
 
@@ -68,6 +118,7 @@ struct Balance {
     used_bytes: Cell<usize>,
     /// At least `used_bytes`.
     borrowed_bytes: Cell<usize>,
+    step_bytes: usize,
 }
 
 #[derive(Debug)]
@@ -90,10 +141,11 @@ pub struct Account(Rc<Balances>);
 
 impl Account {
     pub fn new(pool: Arc<Pool>) -> Self {
-        Self(Rc::new(Balances { pool, by_use: Default::default() }))
+        let balance = |usage| Balance { step_bytes: pool.step_bytes(usage), ..Balance::default() };
+        Self(Rc::new(Balances { by_use: Use::all().map(balance), pool }))
     }
 
-    pub fn pool(&self) -> &Pool {
+    pub fn pool(&self) -> &Arc<Pool> {
         &self.0.pool
     }
 
@@ -107,21 +159,39 @@ impl Account {
         self.0.by_use[usage as usize].used_bytes.get()
     }
 
-    /// Whether a use would stay within its share if it took this much more.
-    pub fn has_room(&self, usage: Use, bytes: usize) -> bool {
-        let Balance { used_bytes, borrowed_bytes } = &self.0.by_use[usage as usize];
-        let spare_bytes = borrowed_bytes.get() - used_bytes.get();
-        self.pool().lent_bytes(usage) - spare_bytes + bytes <= self.pool().share_bytes(usage)
+    /// What the other threads have borrowed for a use.
+    fn others_bytes(&self, usage: Use) -> usize {
+        self.pool().lent_bytes(usage) - self.0.by_use[usage as usize].borrowed_bytes.get()
     }
 
+    /// How much more a use can take within its share.
+    pub fn room_bytes(&self, usage: Use) -> usize {
+        let taken_bytes = self.others_bytes(usage) + self.used_bytes(usage);
+        self.pool().share_bytes(usage).saturating_sub(taken_bytes)
+    }
+
+    /// Whether a use would stay within its share if it took this much more.
+    pub fn has_room(&self, usage: Use, bytes: usize) -> bool {
+        self.others_bytes(usage) + self.used_bytes(usage) + bytes <= self.pool().share_bytes(usage)
+    }
+
+    /// What this shard may have in all, for a use in which no shard is to wait for another.
+    ///
+    /// Half of the share is divided evenly, and the other half goes to whoever comes first. So of
+    /// 32 MiB, each of 16 shards can always have 1, and a lone busy one gets 17.
+    pub fn limit_bytes(&self, usage: Use) -> usize {
+        let half_bytes = self.pool().share_bytes(usage) / 2;
+        half_bytes / self.pool().shards + half_bytes.saturating_sub(self.others_bytes(usage))
+    }
+
+    #[inline]
     fn change(&self, usage: Use, old_bytes: usize, new_bytes: usize) {
-        let Balance { used_bytes, borrowed_bytes } = &self.0.by_use[usage as usize];
+        let Balance { used_bytes, borrowed_bytes, step_bytes } = &self.0.by_use[usage as usize];
         let (used, borrowed) = (used_bytes.get() - old_bytes + new_bytes, borrowed_bytes.get());
         used_bytes.set(used);
-        if used > borrowed || borrowed - used > 2 * STEP_BYTES {
-            borrowed_bytes.set(used + STEP_BYTES);
-            let more_bytes = (used + STEP_BYTES).wrapping_sub(borrowed);
-            self.pool().lent_bytes[usage as usize].fetch_add(more_bytes, Relaxed);
+        if used > borrowed || borrowed - used > 2 * step_bytes {
+            borrowed_bytes.set(used + step_bytes);
+            self.pool().lend(usage, borrowed, used + step_bytes);
         }
     }
 }
@@ -177,5 +247,32 @@ mod tests {
         assert!(second.try_set(MIB));
         drop((first, second));
         assert_eq!(pool.lent_bytes(Use::Retries), 0);
+    }
+
+    #[test]
+    fn a_busy_shard_borrows_half_a_share_and_leaves_each_other_shard_its_own_part() {
+        let pool = Pool::of(&Settings { shards: 16, ..Settings::default() });
+        let accounts = [(); 16].map(|()| Account::new(pool.clone()));
+        let charges = accounts.map(|account| {
+            let mut charge = account.charge(Use::Staging);
+            charge.set(account.limit_bytes(Use::Staging));
+            charge
+        });
+        let (bytes, share_bytes) =
+            (charges.each_ref().map(Charge::bytes), pool.share_bytes(Use::Staging));
+        assert!(bytes[0] > share_bytes / 2 && bytes[15] == share_bytes / 32);
+        assert!(bytes.iter().sum::<usize>() <= share_bytes);
+    }
+
+    #[test]
+    fn queued_messages_give_way_to_other_uses_and_to_a_shortage() {
+        let pool = Pool::new(100 * MIB);
+        let idle_bytes = pool.share_bytes(Use::Messages);
+        pool.lend(Use::Definitions, 0, pool.share_bytes(Use::Definitions));
+        let busy_bytes = pool.share_bytes(Use::Messages);
+        let shortage = Shortage::begin(&pool);
+        assert!(pool.share_bytes(Use::Messages) < busy_bytes && busy_bytes < idle_bytes);
+        drop(shortage);
+        assert_eq!(pool.share_bytes(Use::Messages), busy_bytes);
     }
 }

@@ -3,11 +3,13 @@
 pub mod error;
 pub mod ids;
 pub mod incremental;
+pub mod lease;
 pub mod limits;
 pub mod memory;
 pub mod peer;
 pub mod ranges;
 pub mod settings;
+pub mod shares;
 pub mod text;
 pub mod time_history;
 pub mod timeline;

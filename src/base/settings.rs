@@ -1,6 +1,7 @@
 //! What an operator can set, and the memory budgets that follow from it.
 
-use super::limits::{CONNECTION_SHARE_BYTES, DEFINITIONS_MAX_BYTES, KIB, MIB, TURN_COMMANDS};
+use super::limits::{CONNECTION_BYTES, DEFINITIONS_MAX_BYTES, KIB, MIB, TURN_COMMANDS};
+use super::shares::{Shares, Use};
 
 /// What an operator can set. The defaults are RabbitMQ's where it has the setting.
 #[derive(Clone, Debug)]
@@ -11,6 +12,8 @@ pub struct Settings {
     /// Whether a connection stays on its shard, even if the queue that it uses is on another.
     pub fixed_connections: bool,
     pub memory_limit_bytes: usize,
+    /// What the program and its threads take of that. A simulation has neither.
+    pub overhead_bytes: usize,
     /// Publishers are blocked while less than this is free.
     pub disk_floor_bytes: u64,
     pub frame_max: u32,
@@ -36,6 +39,7 @@ impl Default for Settings {
             busy_poll: false,
             fixed_connections: false,
             memory_limit_bytes: 1024 * MIB,
+            overhead_bytes: 0,
             disk_floor_bytes: 50_000_000,
             frame_max: 131_072,
             channel_max: 2047,
@@ -95,9 +99,13 @@ pub struct Budget {
 }
 
 impl Settings {
+    pub fn shares(&self) -> Shares {
+        Shares::new(self.memory_limit_bytes - self.overhead_bytes, self.message_max_bytes)
+    }
+
     /// What queues, exchanges and bindings may take before more are refused.
     pub fn definitions_bytes(&self) -> usize {
-        (self.memory_limit_bytes / 4).max(8 * MIB)
+        self.shares().bytes(Use::Definitions)
     }
 
     /// A larger import could not fit into that, and reading it takes several times its size.
@@ -107,15 +115,18 @@ impl Settings {
 
     /// What large HTTP requests and their answers may take between them.
     pub fn http_bytes(&self) -> usize {
-        self.memory_limit_bytes / 4
+        self.shares().bytes(Use::Http)
     }
 
+    /// So many have room for one channel each.
     pub fn connections_max(&self) -> usize {
-        (self.memory_limit_bytes / CONNECTION_SHARE_BYTES).max(1024)
+        self.shares().bytes(Use::Clients) / (CONNECTION_BYTES + KIB)
     }
 
     pub fn budget(&self) -> Budget {
-        let share = self.memory_limit_bytes / usize::from(self.shards);
+        let (shares, shards) = (self.shares(), usize::from(self.shards));
+        let (share, buffers_bytes) =
+            (shares.total_bytes() / shards, shares.buffers_bytes() / shards);
         // A checkpoint copies a journal's messages, and must find room for that above the floor.
         let floor_share = (self.disk_floor_bytes / u64::from(self.shards)) as usize;
         Budget {
@@ -130,9 +141,9 @@ impl Settings {
             clients_bytes: (share / 16).max(4 * MIB),
             unread_bytes: share / 32,
             direct_reply_bytes: share / 8,
-            forwarding_bytes: (share / 64).min(4 * MIB),
+            forwarding_bytes: (buffers_bytes / 6).min(4 * MIB),
             fanout_queues: (share / (8 * KIB)).clamp(1, TURN_COMMANDS),
-            writing_bytes: (share / 64).min(8 * MIB),
+            writing_bytes: (buffers_bytes / 3).min(8 * MIB),
             queue_bytes: (share / 8).min(32 * MIB),
             journal_bytes: (share / 8).min(32 * MIB).min(floor_share.max(4 * MIB)),
             segment_bytes: (share / 4).min(16 * MIB).min(self.disk_floor_bytes as usize / 2),

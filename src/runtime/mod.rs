@@ -94,7 +94,7 @@ pub fn serve(options: Options, prepare: impl FnOnce(Handle) -> Result<()>) -> Re
 
     let folder = Arc::new(DataFolder::open(&data_dir)?);
     settings.disk_floor_bytes = settings.disk_floor_bytes.min(folder.space().capacity_bytes()? / 4);
-    let memory = Pool::new(settings.memory_limit_bytes);
+    let memory = Pool::of(&settings);
     let threads = Threads::start(&folder, &settings, &memory, defaults, &cpus)?;
     tracing::info!("leveret {} keeps its data in {:?}", env!("CARGO_PKG_VERSION"), data_dir);
     let place = if cpus.is_empty() { "any CPU".into() } else { format!("CPUs {cpus:?}") };

@@ -15,7 +15,7 @@ use crate::topology::*;
 
 pub(crate) fn context() -> Context {
     let settings = Settings::default();
-    let account = Account::new(Pool::new(settings.memory_limit_bytes));
+    let account = Account::new(Pool::of(&settings));
     Context::new(ShardId(0), settings, account, [0; 32], 0)
 }
 

@@ -102,7 +102,7 @@ impl Rig {
         let recovered =
             store::recover(&mut NoStorage, shards, |queue| catalog.placement(queue)).unwrap();
         let settings = Settings { shards, fixed_connections: true, ..Settings::default() };
-        let memory = Pool::new(settings.memory_limit_bytes);
+        let memory = Pool::of(&settings);
         let start = |(id, recovered)| {
             let (id, settings, topology) = (ShardId(id), settings.clone(), &topology);
             Shard::new(Start {

@@ -124,7 +124,7 @@ impl Broker {
         let (catalog, topology) = Catalog::open(&mut disk, settings.shards, &Defaults::default())?;
         let recovered =
             store::recover(&mut disk, settings.shards, |queue| catalog.placement(queue))?;
-        let memory = Pool::new(settings.memory_limit_bytes);
+        let memory = Pool::of(settings);
         let start = |(id, recovered)| {
             let (seed, settings, topology) = ([id as u8; 32], settings.clone(), &topology);
             Shard::new(Start {

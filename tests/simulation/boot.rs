@@ -30,7 +30,7 @@ pub fn start(sim: &Sim, disk: &mut Disk) -> Result<(Catalog, Vec<Shard>), Recove
     let settings = settings(sim);
     let (catalog, topology) = Catalog::open(disk, settings.shards, &Defaults::default())?;
     let recovered = recover(disk, settings.shards, |queue| catalog.placement(queue))?;
-    let memory = Pool::new(settings.memory_limit_bytes);
+    let memory = Pool::of(&settings);
     let shards = (0..).zip(recovered).map(|(id, recovered)| {
         Shard::new(Start {
             id: ShardId(id),

@@ -2,6 +2,7 @@
 
 mod keys;
 mod layers;
+mod memory;
 mod options;
 mod rabbitmq;
 mod schema;

@@ -7,20 +7,18 @@ use std::sync::Arc;
 use anyhow::{Context, Result, bail, ensure};
 
 use super::keys::{ClientCert, Config, QueueType, TlsVersion};
+use super::memory::{self, Fit, Given};
 use super::values::{ListenAddress, Size};
 use crate::admin::DefinitionsFile;
-use crate::base::limits::{MIB, SHARDS_MAX};
+use crate::base::limits::SHARDS_MAX;
 use crate::base::settings::Settings;
+use crate::base::shares::overhead_bytes;
 use crate::catalog::Defaults;
 use crate::cli::input;
 use crate::runtime::{self, Address, host};
 use crate::tls;
 use crate::topology::{QueueKind, UserDef};
 
-/// The program itself takes about half of this.
-const MEMORY_MIN_BYTES: usize = 32 * MIB;
-/// A shard's read buffers and scratch space take about half of this.
-const SHARD_MEMORY_MIN_BYTES: usize = 4 * MIB;
 /// Open files. A shard holds about ten at rest, and half of the limit may be kept from clients.
 const FILES_MIN: u64 = 64;
 const SHARD_FILES_MIN: u64 = 32;
@@ -135,31 +133,30 @@ impl Config {
         usable_cpus: usize,
         definitions: Option<&DefinitionsFile>,
     ) -> Result<Settings> {
-        let shards = shards(self.cores, usable_cpus, host::open_files_hard_limit())?;
-        let needed_bytes = MEMORY_MIN_BYTES.max(usize::from(shards) * SHARD_MEMORY_MIN_BYTES);
         let share =
             |percent: f64| host::memory_bytes().map(|all| (all as f64 * percent / 100.0) as usize);
-        let memory_limit_bytes = match self.memory_limit {
-            Some(Size::Bytes(bytes)) => bytes,
-            Some(Size::Percent(percent)) => share(percent)?,
-            None => needed_bytes.max(share(40.0)?),
+        let limit_bytes = match self.memory_limit {
+            Some(Size::Bytes(bytes)) => Some(bytes),
+            Some(Size::Percent(percent)) => Some(share(percent)?),
+            None => None,
         };
-        ensure!(
-            memory_limit_bytes >= needed_bytes,
-            "{shards} cores need a --memory-limit of at least {}MiB",
-            needed_bytes / MIB
-        );
+        let Fit { limit_bytes: memory_limit_bytes, shards, message_max_bytes } = memory::fit(
+            Given { limit_bytes, shards: self.cores, message_max_bytes: self.max_message_size },
+            limit_bytes.map_or_else(|| share(40.0), Ok)?,
+            shards(self.cores, usable_cpus, host::open_files_hard_limit())?,
+        )?;
         let default = Settings::default();
         Ok(Settings {
             shards,
             busy_poll: self.busy_poll,
             fixed_connections: self.fixed_connections,
             memory_limit_bytes,
+            overhead_bytes: overhead_bytes(shards),
             disk_floor_bytes: self.disk_free_limit.map_or(default.disk_floor_bytes, |it| it as u64),
             frame_max: self.frame_max.map_or(default.frame_max, |bytes| bytes as u32),
             channel_max: self.channel_max.unwrap_or(default.channel_max),
             heartbeat_seconds: self.heartbeat.unwrap_or(default.heartbeat_seconds),
-            message_max_bytes: self.max_message_size.unwrap_or(default.message_max_bytes),
+            message_max_bytes,
             consumer_timeout_ms: (self.consumer_timeout)
                 .map_or(default.consumer_timeout_ms, |time| time.as_millis() as u64),
             admits_remote_guest: (self.remote_guest)

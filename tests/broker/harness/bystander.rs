@@ -5,6 +5,8 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 use std::thread;
 use std::time::{Duration, Instant};
 
+use leveret::base::settings::Settings;
+use leveret::base::shares::overhead_bytes;
 use leveret::message::Properties;
 use leveret::protocol::amqp091::codec::method::QueueDeclare;
 
@@ -15,6 +17,15 @@ const ROUND_TRIP_MAX: Duration = Duration::from_millis(50);
 /// One shard and 256 MiB.
 pub fn capped() -> Broker {
     with_memory(256)
+}
+
+/// The settings that such a broker has.
+pub fn capped_settings() -> Settings {
+    Settings {
+        memory_limit_bytes: 256 << 20,
+        overhead_bytes: overhead_bytes(1),
+        ..Settings::default()
+    }
 }
 
 pub fn with_memory(mebibytes: u64) -> Broker {

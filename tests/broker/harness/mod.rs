@@ -20,7 +20,7 @@ use futures_lite::FutureExt;
 
 pub use self::api::Api;
 pub use self::bulk::{Refusal, encoded};
-pub use self::bystander::{capped, with_memory};
+pub use self::bystander::{capped, capped_settings, with_memory};
 pub use self::client::{Client, arguments, persistent, text, transient};
 pub use self::numbered::{Feed, number_of};
 pub use self::process::{Broker, Exit, leveret, run, snapshot};

@@ -150,7 +150,7 @@ fn running_out_of_descriptors_refuses_only_new_clients() {
 #[test]
 #[ignore = "scripts/endurance limits"]
 fn memory_limit_bounds_connections() {
-    let expected = 256 * MIB / CONNECTION_SHARE_BYTES;
+    let expected = capped_settings().connections_max();
     capped().withstands(|broker| fill_up(broker, expected, "has room for only"));
 }
 

@@ -68,7 +68,7 @@ fn each_kind_of_body_has_its_size() {
         for (method, path, json, max_bytes) in [
             ("PUT", "queues/%2F/q", "{}", HTTP_BODY_MAX_BYTES),
             ("POST", "exchanges/%2F/amq.direct/publish", publish, 4 * MIB + HTTP_BODY_MAX_BYTES),
-            ("POST", "definitions", r#"{"queues":[]}"#, 16 * MIB),
+            ("POST", "definitions", r#"{"queues":[]}"#, capped_settings().import_max_bytes()),
         ] {
             let body = json.to_owned() + &" ".repeat(max_bytes - json.len());
             let (status, answer) = broker.api().send(method, path, body.as_bytes());

@@ -1,0 +1,166 @@
+//! How the memory limit is divided. The parts never overlap, and add up to no more than the limit.
+//!
+//! ```text
+//! the program and its threads | the allocator's slack | large messages | lasting | passing
+//! ```
+//!
+//! *Lasting* uses hold their memory for as long as clients like: definitions, connections, indexes.
+//! *Passing* uses hold messages, which move on or spill by themselves.
+
+use super::limits::{CORE_BYTES, MIB, PROGRAM_BYTES, WORKING_MIN_BYTES};
+
+/// What memory is for. Each use has its own answer when room is short.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Use {
+    /// Queued messages, other than large ones.
+    Messages,
+    /// Each large message, wherever it is. See [`super::lease`].
+    LargeMessages,
+    /// Publishes that no queue has taken yet.
+    Publishing,
+    /// Unfinished messages and open transactions.
+    Staging,
+    /// What has been read for connections that are paused.
+    Input,
+    /// Deliveries and replies that sockets have yet to take.
+    Output,
+    /// Queues, exchanges and bindings.
+    Definitions,
+    /// What queues know of their messages: lanes, ranges and indexes.
+    Indexes,
+    /// Connections, channels and consumers.
+    Clients,
+    /// The records of unacknowledged deliveries.
+    Tracking,
+    /// The times of delayed retries.
+    Retries,
+    /// The ids that deduplicating queues and exchanges remember.
+    Deduplication,
+    /// HTTP requests and answers, and the figures that the API keeps.
+    Http,
+}
+
+/// A use's part of its group, in hundredths.
+#[derive(Clone, Copy)]
+enum Part {
+    Large,
+    Lasting(usize),
+    Passing(usize),
+}
+
+/// Each use in the order of the enum, with its name in the metrics.
+const USES: [(Use, &str, Part); Use::COUNT] = [
+    (Use::Messages, "messages", Part::Passing(32)),
+    (Use::LargeMessages, "large_messages", Part::Large),
+    (Use::Publishing, "publishing", Part::Passing(10)),
+    (Use::Staging, "staging", Part::Passing(10)),
+    (Use::Input, "input", Part::Passing(6)),
+    (Use::Output, "output", Part::Passing(24)),
+    (Use::Definitions, "definitions", Part::Lasting(42)),
+    (Use::Indexes, "indexes", Part::Lasting(16)),
+    (Use::Clients, "clients", Part::Lasting(14)),
+    (Use::Tracking, "tracking", Part::Lasting(4)),
+    (Use::Retries, "retries", Part::Lasting(4)),
+    (Use::Deduplication, "deduplication", Part::Lasting(8)),
+    (Use::Http, "http", Part::Lasting(12)),
+];
+
+/// The passing part that is left for buffers on their way to the disk or to other queues. Each
+/// shard has an even part of it, as no disk is faster for being given more.
+const BUFFERS_PERCENT: usize = 18;
+
+impl Use {
+    pub const COUNT: usize = Self::Http as usize + 1;
+
+    pub fn all() -> [Self; Self::COUNT] {
+        USES.map(|(usage, ..)| usage)
+    }
+
+    pub fn name(self) -> &'static str {
+        USES[self as usize].1
+    }
+
+    pub(super) fn is_passing(self) -> bool {
+        matches!(USES[self as usize].2, Part::Passing(_))
+    }
+}
+
+/// What the program and so many shards take before any client comes.
+pub fn overhead_bytes(shards: u16) -> usize {
+    PROGRAM_BYTES + usize::from(shards) * CORE_BYTES
+}
+
+/// The largest message that so much working memory has room for. To dead-letter one takes two.
+pub fn largest_message_bytes(working_bytes: usize) -> usize {
+    working_bytes / 5 * 2
+}
+
+/// The lowest limit for so many shards and such messages, in whole mebibytes.
+pub fn limit_min_bytes(shards: u16, message_max_bytes: usize) -> usize {
+    let working_bytes = WORKING_MIN_BYTES.max(message_max_bytes.div_ceil(2) * 5);
+    (overhead_bytes(shards) + working_bytes).next_multiple_of(MIB)
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Shares {
+    large_bytes: usize,
+    lasting_bytes: usize,
+    passing_bytes: usize,
+}
+
+impl Shares {
+    /// `working_bytes` is the limit less the overhead.
+    pub(super) fn new(working_bytes: usize, message_max_bytes: usize) -> Self {
+        let largest_bytes = message_max_bytes.min(largest_message_bytes(working_bytes));
+        // The allocator rounds sizes up by as much, and a page stays while one block of it is used.
+        let pool_bytes = working_bytes - working_bytes / 8;
+        let large_bytes = largest_bytes.max(pool_bytes / 8);
+        let rest_bytes = pool_bytes - large_bytes;
+        // Once passing uses have drained, there is room to copy a largest message.
+        let lasting_bytes =
+            (rest_bytes / 100 * 72).min(working_bytes - large_bytes - largest_bytes);
+        Self { large_bytes, lasting_bytes, passing_bytes: rest_bytes - lasting_bytes }
+    }
+
+    /// All the shares together.
+    pub fn total_bytes(&self) -> usize {
+        self.large_bytes + self.lasting_bytes + self.passing_bytes
+    }
+
+    pub fn bytes(&self, usage: Use) -> usize {
+        match USES[usage as usize].2 {
+            Part::Large => self.large_bytes,
+            Part::Lasting(percent) => self.lasting_bytes / 100 * percent,
+            Part::Passing(percent) => self.passing_bytes / 100 * percent,
+        }
+    }
+
+    pub(super) fn buffers_bytes(&self) -> usize {
+        self.passing_bytes / 100 * BUFFERS_PERCENT
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_table_has_each_use_in_its_place() {
+        assert!(Use::all().iter().enumerate().all(|(index, &usage)| index == usage as usize));
+    }
+
+    #[test]
+    fn the_shares_leave_the_allocator_its_part_and_hold_a_largest_message() {
+        for (shards, message_bytes) in [(1, 1), (2, 16 * MIB), (16, 16 * MIB), (64, 512 * MIB)] {
+            for factor in [1, 2, 100] {
+                let limit_bytes = factor * limit_min_bytes(shards, message_bytes);
+                let working_bytes = limit_bytes - overhead_bytes(shards);
+                let shares = Shares::new(working_bytes, message_bytes);
+                let bytes: usize = Use::all().map(|it| shares.bytes(it)).iter().sum();
+                assert!(bytes + shares.buffers_bytes() <= shares.total_bytes());
+                assert!(shares.total_bytes() <= working_bytes.div_ceil(8) * 7);
+                assert!(shares.bytes(Use::LargeMessages) >= message_bytes);
+            }
+        }
+    }
+}
