@@ -3,53 +3,134 @@
 //! A small message counts against whichever window or cache it is in, and each of those may be
 //! passed by one batch. That would not do for a message of many megabytes. So the buffer of a large
 //! one has a [`Lease`] from before it is filled until its last holder lets go, on whichever thread.
-//! Leases are granted in the order in which they were asked for.
 //!
-//! This is the one lock that shards share. It is taken twice for each large message.
+//! Leases take turns without a lock. Each notes how many bytes had been asked for up to and with
+//! its own, and its turn comes when all but one share of those have been returned. With a share of
+//! 10, three leases of 6, 6 and 1 note 6, 12 and 13. The third would fit beside the first, but
+//! waits with the second until the first is returned.
 
-use std::collections::VecDeque;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicU64, AtomicUsize};
 
 use bytes::Bytes;
 
 use super::memory::{Pool, Use};
 
-#[derive(Debug)]
-struct Request {
-    bytes: usize,
-    is_granted: AtomicBool,
-}
-
-/// The leases that wait, in order.
+/// What all leases share.
 #[derive(Debug, Default)]
 pub(super) struct Line {
-    waiting: Mutex<VecDeque<Arc<Request>>>,
-    /// These two can be read without the lock.
-    length: AtomicUsize,
-    grants: AtomicU64,
+    /// These two count from the start.
+    requested_bytes: AtomicU64,
+    returned_bytes: AtomicU64,
+    waiting: AtomicUsize,
+    /// How many of those that wait go before the others.
+    urgent: AtomicUsize,
+    changes: AtomicU64,
 }
 
 impl Line {
-    fn lock(&self) -> MutexGuard<'_, VecDeque<Arc<Request>>> {
-        self.waiting.lock().expect("a panic ends the process")
-    }
-
     pub(super) fn is_empty(&self) -> bool {
-        self.length.load(Relaxed) == 0
+        self.waiting.load(SeqCst) == 0
     }
 
-    pub(super) fn grants(&self) -> u64 {
-        self.grants.load(Acquire)
+    pub(super) fn changes(&self) -> u64 {
+        self.changes.load(SeqCst)
     }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum State {
+    /// It has `end_bytes` of the line before it, its own included.
+    Waiting {
+        end_bytes: u64,
+    },
+    Urgent,
+    Granted,
 }
 
 /// Room for one buffer, or a place in the line for it. Dropping it gives up either.
 #[derive(Debug)]
 pub struct Lease {
     pool: Arc<Pool>,
-    request: Arc<Request>,
+    bytes: usize,
+    state: State,
+}
+
+impl Lease {
+    /// Joins the end of the line. A message that is larger than the whole share gets all of it.
+    /// [`Lease::poll`] must follow, and again whenever [`Pool::lease_changes`] has changed.
+    pub fn request(pool: &Arc<Pool>, bytes: usize) -> Self {
+        let (line, bytes) = (pool.line(), bytes.min(pool.share_bytes(Use::LargeMessages)));
+        line.waiting.fetch_add(1, SeqCst);
+        let end_bytes = line.requested_bytes.fetch_add(bytes as u64, SeqCst) + bytes as u64;
+        Self { pool: pool.clone(), bytes, state: State::Waiting { end_bytes } }
+    }
+
+    /// The same ahead of the line, for one who holds other leases until it gets this one.
+    pub fn request_urgently(pool: &Arc<Pool>, bytes: usize) -> Self {
+        let mut lease = Self::request(pool, bytes);
+        pool.line().urgent.fetch_add(1, SeqCst);
+        lease.state = State::Urgent;
+        lease
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    pub fn is_granted(&self) -> bool {
+        self.state == State::Granted
+    }
+
+    /// Takes the room if it is there and its turn has come. Returns whether it has it.
+    pub fn poll(&mut self) -> bool {
+        let (line, share_bytes) = (self.pool.line(), self.pool.share_bytes(Use::LargeMessages));
+        if let State::Waiting { end_bytes } = self.state
+            && (end_bytes > line.returned_bytes.load(SeqCst) + share_bytes as u64
+                || line.urgent.load(SeqCst) > 0)
+        {
+            return false;
+        }
+        self.take_if_at_most(share_bytes - self.bytes)
+    }
+
+    /// Takes room out of turn and beyond the share, unless another lease is there already. This is
+    /// for work that would otherwise wait for room which only that work can free.
+    pub fn overdraw(&mut self) -> bool {
+        self.take_if_at_most(self.pool.share_bytes(Use::LargeMessages))
+    }
+
+    fn take_if_at_most(&mut self, lent_bytes: usize) -> bool {
+        if !self.is_granted()
+            && self.pool.lend_if_at_most(Use::LargeMessages, self.bytes, lent_bytes)
+        {
+            self.leave_line();
+            self.state = State::Granted;
+        }
+        self.is_granted()
+    }
+
+    fn leave_line(&self) {
+        let line = self.pool.line();
+        line.waiting.fetch_sub(1, SeqCst);
+        if self.state == State::Urgent {
+            line.urgent.fetch_sub(1, SeqCst);
+            line.changes.fetch_add(1, SeqCst);
+        }
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        match self.state {
+            State::Granted => self.pool.lend(Use::LargeMessages, self.bytes, 0),
+            State::Waiting { .. } | State::Urgent => self.leave_line(),
+        }
+        let line = self.pool.line();
+        line.returned_bytes.fetch_add(self.bytes as u64, SeqCst);
+        line.changes.fetch_add(1, SeqCst);
+    }
 }
 
 /// A buffer, which is freed before its room is given to another.
@@ -64,82 +145,9 @@ impl<B: AsRef<[u8]>, L> AsRef<[u8]> for Leased<B, L> {
     }
 }
 
-impl Lease {
-    /// Joins the end of the line. A message that is larger than the whole share gets all of it.
-    pub fn request(pool: &Arc<Pool>, bytes: usize) -> Self {
-        Self::join(pool, bytes, VecDeque::push_back)
-    }
-
-    /// Joins the front, for one who holds other leases until it gets this one.
-    pub fn request_first(pool: &Arc<Pool>, bytes: usize) -> Self {
-        Self::join(pool, bytes, VecDeque::push_front)
-    }
-
-    fn join(
-        pool: &Arc<Pool>,
-        bytes: usize,
-        push: fn(&mut VecDeque<Arc<Request>>, Arc<Request>),
-    ) -> Self {
-        let bytes = bytes.min(pool.share_bytes(Use::LargeMessages));
-        let request = Arc::new(Request { bytes, is_granted: false.into() });
-        let lease = Self { pool: pool.clone(), request };
-        let mut waiting = pool.line().lock();
-        push(&mut waiting, lease.request.clone());
-        lease.grant_due(&mut waiting);
-        lease
-    }
-
-    pub fn is_granted(&self) -> bool {
-        self.request.is_granted.load(Relaxed)
-    }
-
-    pub fn bytes(&self) -> usize {
-        self.request.bytes
-    }
-
-    /// Grants it beyond the share, unless another lease is there already. This is for work that
-    /// would otherwise wait for room which only that work can free. Returns whether it is granted.
-    pub fn overdraw(&self) -> bool {
-        let (pool, usage) = (&self.pool, Use::LargeMessages);
-        let mut waiting = pool.line().lock();
-        if !self.is_granted() && pool.lent_bytes(usage) <= pool.share_bytes(usage) {
-            waiting.retain(|it| !Arc::ptr_eq(it, &self.request));
-            self.grant(&self.request);
-            self.grant_due(&mut waiting);
-        }
-        self.is_granted()
-    }
-
-    fn grant(&self, request: &Request) {
-        self.pool.lend(Use::LargeMessages, 0, request.bytes);
-        request.is_granted.store(true, Relaxed);
-        self.pool.line().grants.fetch_add(1, Release);
-    }
-
-    fn grant_due(&self, waiting: &mut VecDeque<Arc<Request>>) {
-        let (pool, usage) = (&self.pool, Use::LargeMessages);
-        let fits = |bytes| pool.lent_bytes(usage) + bytes <= pool.share_bytes(usage);
-        while let Some(request) = waiting.pop_front_if(|it| fits(it.bytes)) {
-            self.grant(&request);
-        }
-        pool.line().length.store(waiting.len(), Relaxed);
-    }
-}
-
 /// Makes a buffer keep `lease`, which is a [`Lease`] or something that holds one.
 pub fn leased(buffer: impl AsRef<[u8]> + Send + 'static, lease: impl Send + 'static) -> Bytes {
     Bytes::from_owner(Leased { buffer, _lease: lease })
-}
-
-impl Drop for Lease {
-    fn drop(&mut self) {
-        let mut waiting = self.pool.line().lock();
-        match self.is_granted() {
-            true => self.pool.lend(Use::LargeMessages, self.request.bytes, 0),
-            false => waiting.retain(|it| !Arc::ptr_eq(it, &self.request)),
-        }
-        self.grant_due(&mut waiting);
-    }
 }
 
 #[cfg(test)]
@@ -147,38 +155,44 @@ mod tests {
     use super::*;
     use crate::base::limits::MIB;
 
-    /// A pool, and a tenth of its room for large messages.
-    fn pool() -> (Arc<Pool>, usize) {
-        let pool = Pool::new(100 * MIB);
-        let tenth_bytes = pool.share_bytes(Use::LargeMessages) / 10;
-        (pool, tenth_bytes)
+    /// Leases of so many tenths of the room for large messages.
+    fn leases<const N: usize>(pool: &Arc<Pool>, tenths: [usize; N]) -> [Lease; N] {
+        tenths.map(|it| Lease::request(pool, pool.share_bytes(Use::LargeMessages) / 10 * it))
     }
 
     #[test]
     fn a_small_lease_does_not_overtake_a_large_one_unless_that_gives_up() {
-        let (pool, tenth) = pool();
-        let [first, second, third] = [6, 6, 1].map(|it| Lease::request(&pool, it * tenth));
-        assert!(first.is_granted() && !second.is_granted() && !third.is_granted());
+        let pool = Pool::new(100 * MIB);
+        let [mut first, mut second, mut third] = leases(&pool, [6, 6, 1]);
+        assert!(first.poll() && !second.poll() && !third.poll());
         drop(second);
-        assert!(third.is_granted() && !pool.has_waiting_leases());
+        assert!(third.poll() && !pool.has_waiting_leases());
     }
 
     #[test]
-    fn room_comes_back_with_the_last_slice_of_a_buffer() {
-        let (pool, tenth) = pool();
-        let slice = leased(vec![0; 9], Lease::request(&pool, 99 * tenth)).slice(2..3);
-        let next = Lease::request(&pool, tenth);
-        assert!(!next.is_granted());
+    fn a_lease_that_gives_up_makes_no_room_for_one_before_it() {
+        let [mut first, mut second, third] = leases(&Pool::new(100 * MIB), [6, 6, 6]);
+        drop(third);
+        assert!(first.poll() && !second.poll());
+    }
+
+    #[test]
+    fn room_comes_back_with_the_last_slice_of_a_buffer_and_goes_to_an_urgent_lease_first() {
+        let pool = Pool::new(100 * MIB);
+        let [mut all, mut next] = leases(&pool, [99, 1]);
+        assert!(all.poll());
+        let slice = leased(vec![0; 9], all).slice(2..3);
+        let mut urgent = Lease::request_urgently(&pool, MIB);
+        assert!(!urgent.poll());
         drop(slice);
-        assert!(next.is_granted());
+        assert!(!next.poll() && urgent.poll() && next.poll());
     }
 
     #[test]
     fn only_one_lease_at_a_time_overdraws() {
-        let (pool, tenth) = pool();
-        let [first, second, third] = [(); 3].map(|()| Lease::request(&pool, 8 * tenth));
-        assert!(third.overdraw() && !second.overdraw());
+        let [mut first, mut second, mut third] = leases(&Pool::new(100 * MIB), [8; 3]);
+        assert!(first.poll() && third.overdraw() && !second.overdraw());
         drop(first);
-        assert!(!second.is_granted() && second.overdraw());
+        assert!(!second.poll() && second.overdraw());
     }
 }

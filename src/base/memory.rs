@@ -7,7 +7,8 @@
 use std::cell::Cell;
 use std::rc::Rc;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use super::lease::Line;
 use super::limits::KIB;
@@ -72,6 +73,12 @@ impl Pool {
         self.lent_bytes[usage as usize].fetch_add(new_bytes.wrapping_sub(old_bytes), Relaxed);
     }
 
+    /// Lends `bytes` unless more than `lent_max_bytes` are lent already. Returns whether it did.
+    pub(super) fn lend_if_at_most(&self, usage: Use, bytes: usize, lent_max_bytes: usize) -> bool {
+        let add = |lent_bytes| (lent_bytes <= lent_max_bytes).then_some(lent_bytes + bytes);
+        self.lent_bytes[usage as usize].fetch_update(SeqCst, SeqCst, add).is_ok()
+    }
+
     pub fn is_short(&self) -> bool {
         self.shortages.load(Relaxed) > 0
     }
@@ -81,9 +88,9 @@ impl Pool {
         !self.line.is_empty()
     }
 
-    /// This changes whenever a lease is granted.
-    pub fn lease_grants(&self) -> u64 {
-        self.line.grants()
+    /// This changes whenever a lease that waits may have become able to get its room.
+    pub fn lease_changes(&self) -> u64 {
+        self.line.changes()
     }
 
     pub(super) fn line(&self) -> &Line {
@@ -237,7 +244,7 @@ mod tests {
 
     #[test]
     fn one_thread_may_take_a_whole_share_and_others_get_it_once_it_is_returned() {
-        let pool = Pool::new(100 * MIB);
+        let pool = Pool::new(200 * MIB);
         let share_bytes = pool.share_bytes(Use::Retries);
         let [mut first, mut second] =
             [(); 2].map(|()| Account::new(pool.clone()).charge(Use::Retries));

@@ -126,7 +126,7 @@ impl Settings {
     pub fn budget(&self) -> Budget {
         let (shares, shards) = (self.shares(), usize::from(self.shards));
         let (share, buffers_bytes) =
-            (shares.total_bytes() / shards, shares.buffers_bytes() / shards);
+            (self.memory_limit_bytes / shards, shares.buffers_bytes() / shards);
         // A checkpoint copies a journal's messages, and must find room for that above the floor.
         let floor_share = (self.disk_floor_bytes / u64::from(self.shards)) as usize;
         Budget {

@@ -60,10 +60,10 @@ fn memory_limit_bounds_bindings() {
         }
     };
     fill(capped(), 120_000, keyed(".created".into()));
-    fill(capped(), 4000, keyed(".#".repeat(120)));
+    fill(capped(), 3400, keyed(".#".repeat(120)));
     let mut terms = TableBuf::default().with("x-match", "any");
     (0..5000).for_each(|term| terms.push(term.to_string(), Value::Bool(true)));
-    fill(capped(), 30, |raw| {
+    fill(capped(), 25, |raw| {
         let (exchange, arguments) = (&b"amq.headers"[..], terms.as_table());
         raw.bulk(1000, |index, channel| {
             let key = index.to_string();
