@@ -142,7 +142,7 @@ impl Settings {
             unread_bytes: share / 32,
             direct_reply_bytes: share / 8,
             forwarding_bytes: (buffers_bytes / 6).min(4 * MIB),
-            fanout_queues: (share / (8 * KIB)).clamp(1, TURN_COMMANDS),
+            fanout_queues: (share / (16 * KIB)).clamp(1, TURN_COMMANDS),
             writing_bytes: (buffers_bytes / 3).min(8 * MIB),
             queue_bytes: (share / 8).min(32 * MIB),
             journal_bytes: (share / 8).min(32 * MIB).min(floor_share.max(4 * MIB)),

@@ -180,7 +180,10 @@ fn dead_letters_that_wait_for_a_full_queue_are_not_all_offered_again() {
 fn dead_letters_reach_a_wide_fanout_whole_and_in_order() {
     // More queues than so little memory lets a batch enter in one turn.
     const QUEUES: usize = 4200;
-    let broker = Broker::stopped().cores(1).flags(&["--memory-limit", "48MiB"]).started();
+    let broker = Broker::stopped()
+        .cores(1)
+        .flags(&["--memory-limit", "64MiB", "--max-message-size", "1MiB"])
+        .started();
     let (client, mut raw) = (broker.client(), broker.raw().for_bulk());
     raw.queues(QUEUES, Default::default()).unwrap();
     raw.bindings(QUEUES, "amq.fanout", |index| (format!("q{index}"), String::new())).unwrap();
