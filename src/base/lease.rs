@@ -75,6 +75,23 @@ impl Lease {
         lease
     }
 
+    /// Takes room out of turn, if no more than `lent_max_bytes` are lent. It never waits.
+    pub fn at_once(pool: &Arc<Pool>, bytes: usize, lent_max_bytes: usize) -> Option<Self> {
+        let bytes = bytes.min(pool.share_bytes(Use::LargeMessages));
+        pool.lend_if_at_most(Use::LargeMessages, bytes, lent_max_bytes).then(|| {
+            pool.line().requested_bytes.fetch_add(bytes as u64, SeqCst);
+            Self { pool: pool.clone(), bytes, state: State::Granted }
+        })
+    }
+
+    /// Takes a part of a granted lease, or all of it if it is smaller.
+    pub fn split_off(&mut self, bytes: usize) -> Self {
+        assert!(self.is_granted());
+        let bytes = bytes.min(self.bytes);
+        self.bytes -= bytes;
+        Self { pool: self.pool.clone(), bytes, state: State::Granted }
+    }
+
     pub fn bytes(&self) -> usize {
         self.bytes
     }

@@ -5,13 +5,22 @@ pub const MIB: usize = 1 << 20;
 
 // ---- Memory ----
 
-/// What the program takes of the memory limit: its code and the C library's, which are 12 MiB once
-/// every feature has run, and its threads other than shards.
-pub const PROGRAM_BYTES: usize = 16 * MIB;
+/// What is resident of the program's code and the C library's, once every feature has run.
+pub const CODE_BYTES: usize = 14 * MIB;
+/// The same with the threads other than shards.
+pub const PROGRAM_BYTES: usize = CODE_BYTES + 2 * MIB;
 /// What each shard takes: its ring, stacks, scratch space and part-filled pages of the allocator.
 pub const CORE_BYTES: usize = 2 * MIB;
 /// The least that must be left for messages, definitions and clients.
 pub const WORKING_MIN_BYTES: usize = 8 * MIB;
+/// Nothing tells a shard when another has freed memory. So one that waits looks again after an
+/// eighth of the time for which it has waited, and after this at the latest.
+pub const ROOM_POLL_MAX_MS: u64 = 50;
+/// How long the copy of a large message waits for caches and windows to make room for it.
+pub const SHORTAGE_WAIT_MS: u64 = 1000;
+/// While others wait for the memory that its output takes, a client must read this much in
+/// [`STALL_MS`]. It is one packet on loopback, and 13 KiB a second.
+pub const STALL_READ_BYTES: usize = 64 * KIB;
 
 // ---- Connections and the handshake ----
 

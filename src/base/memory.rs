@@ -79,6 +79,10 @@ impl Pool {
         self.lent_bytes[usage as usize].fetch_update(SeqCst, SeqCst, add).is_ok()
     }
 
+    pub fn shards(&self) -> usize {
+        self.shards
+    }
+
     pub fn is_short(&self) -> bool {
         self.shortages.load(Relaxed) > 0
     }

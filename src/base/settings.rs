@@ -1,6 +1,9 @@
 //! What an operator can set, and the memory budgets that follow from it.
 
-use super::limits::{CONNECTION_BYTES, DEFINITIONS_MAX_BYTES, KIB, MIB, TURN_COMMANDS};
+use super::limits::{
+    CONNECTION_BYTES, DEFINITIONS_MAX_BYTES, KIB, LIGHT_READ_BYTES, MIB, SOCKET_BATCH_BYTES,
+    TRANSACTION_MAX_BYTES, TURN_COMMANDS,
+};
 use super::shares::{Shares, Use};
 
 /// What an operator can set. The defaults are RabbitMQ's where it has the setting.
@@ -54,8 +57,9 @@ impl Default for Settings {
     }
 }
 
-/// One shard's part of the memory limit, by use, and the sizes that follow from it. A quarter is
-/// left for the program itself, the topology, connections and the allocator's slack.
+/// What one shard may hold, and the sizes that follow from the memory limit.
+///
+/// The first group follows the account, and so changes with what other shards hold.
 #[derive(Clone, Debug)]
 pub struct Budget {
     /// Queued messages beyond this are spilled, the largest queue's first.
@@ -64,22 +68,31 @@ pub struct Budget {
     pub cache_max_bytes: usize,
     /// Publishes that no queue has taken yet, of all connections.
     pub publishing_bytes: usize,
-    /// Publishes that no queue has taken yet, of one connection.
-    pub publish_window_bytes: usize,
+    /// Unfinished messages and open transactions, other than those that have a lease.
+    pub staging_bytes: usize,
+    /// What has been read for connections that are paused.
+    pub input_bytes: usize,
     /// The windows of all consumers.
     pub delivering_bytes: usize,
-    /// The window of one consumer, at most.
-    pub consumer_window_bytes: usize,
-    /// Unfinished bodies and open transactions.
-    pub staging_bytes: usize,
-    /// The records of unacknowledged deliveries.
-    pub tracking_bytes: usize,
-    /// Channels and consumers.
-    pub clients_bytes: usize,
     /// The replies and requests of clients that do not read.
     pub unread_bytes: usize,
     /// Direct replies that requesters have yet to read.
     pub direct_reply_bytes: usize,
+    /// The records of unacknowledged deliveries.
+    pub tracking_bytes: usize,
+    /// Connections, channels and consumers.
+    pub clients_bytes: usize,
+
+    /// The most that is read from a socket at once. Any window can be passed by about this much.
+    pub read_bytes: usize,
+    /// A message of this size is large, and needs a lease. No batch grows beyond it.
+    pub large_bytes: usize,
+    /// Publishes that no queue has taken yet, of one connection.
+    pub publish_window_bytes: usize,
+    /// The unfinished messages and open transactions of one connection.
+    pub connection_staging_bytes: usize,
+    /// The window of one consumer, at most.
+    pub consumer_window_bytes: usize,
     /// Dead letters and delayed messages on their way to other queues.
     pub forwarding_bytes: usize,
     /// A batch for more of the shard's queues than this is enqueued in this many each turn.
@@ -96,6 +109,23 @@ pub struct Budget {
     pub extent_bytes: usize,
     /// Publishers are blocked while less than this is free.
     pub disk_floor_bytes: u64,
+}
+
+impl Budget {
+    /// Sets what the shard may hold, from the limit that it has for each use.
+    pub fn set_limits(&mut self, limit_bytes: impl Fn(Use) -> usize) {
+        self.cache_max_bytes = limit_bytes(Use::Messages);
+        self.cache_bytes = self.cache_max_bytes / 4 * 3;
+        self.publishing_bytes = limit_bytes(Use::Publishing).min(32 * MIB);
+        self.staging_bytes = limit_bytes(Use::Staging) / 2;
+        self.input_bytes = limit_bytes(Use::Input) / 2;
+        let output_bytes = limit_bytes(Use::Output);
+        self.delivering_bytes = output_bytes / 2;
+        self.direct_reply_bytes = output_bytes / 4;
+        self.unread_bytes = output_bytes / 8;
+        self.tracking_bytes = limit_bytes(Use::Tracking) / 2;
+        self.clients_bytes = limit_bytes(Use::Clients) / 4 * 3;
+    }
 }
 
 impl Settings {
@@ -126,29 +156,37 @@ impl Settings {
     pub fn budget(&self) -> Budget {
         let (shares, shards) = (self.shares(), usize::from(self.shards));
         let (share, buffers_bytes) =
-            (self.memory_limit_bytes / shards, shares.buffers_bytes() / shards);
+            (shares.total_bytes() / shards, shares.buffers_bytes() / shards);
         // A checkpoint copies a journal's messages, and must find room for that above the floor.
         let floor_share = (self.disk_floor_bytes / u64::from(self.shards)) as usize;
-        Budget {
-            cache_bytes: share / 4,
-            cache_max_bytes: share / 3,
-            publishing_bytes: (share / 16).min(32 * MIB),
-            publish_window_bytes: (share / 32).min(2 * MIB),
-            delivering_bytes: share / 8,
-            consumer_window_bytes: (share / 32).min(MIB),
-            staging_bytes: share / 8,
-            tracking_bytes: share / 32,
-            clients_bytes: (share / 16).max(4 * MIB),
-            unread_bytes: share / 32,
-            direct_reply_bytes: share / 8,
+        let read_bytes = (share / 256).clamp(LIGHT_READ_BYTES, SOCKET_BATCH_BYTES);
+        let transaction_bytes = (shares.bytes(Use::LargeMessages) / 2).min(TRANSACTION_MAX_BYTES);
+        let mut budget = Budget {
+            cache_bytes: 0,
+            cache_max_bytes: 0,
+            publishing_bytes: 0,
+            staging_bytes: 0,
+            input_bytes: 0,
+            delivering_bytes: 0,
+            unread_bytes: 0,
+            direct_reply_bytes: 0,
+            tracking_bytes: 0,
+            clients_bytes: 0,
+            read_bytes,
+            large_bytes: 2 * read_bytes,
+            publish_window_bytes: (share / 64).min(2 * MIB),
+            connection_staging_bytes: transaction_bytes.max(self.message_max_bytes + MIB),
+            consumer_window_bytes: (share / 64).min(MIB),
             forwarding_bytes: (buffers_bytes / 6).min(4 * MIB),
             fanout_queues: (share / (16 * KIB)).clamp(1, TURN_COMMANDS),
             writing_bytes: (buffers_bytes / 3).min(8 * MIB),
             queue_bytes: (share / 8).min(32 * MIB),
             journal_bytes: (share / 8).min(32 * MIB).min(floor_share.max(4 * MIB)),
             segment_bytes: (share / 4).min(16 * MIB).min(self.disk_floor_bytes as usize / 2),
-            extent_bytes: (share / 64).min(256 * KIB),
+            extent_bytes: (share / 64).min(read_bytes),
             disk_floor_bytes: self.disk_floor_bytes,
-        }
+        };
+        budget.set_limits(|usage| shares.bytes(usage) / shards);
+        budget
     }
 }

@@ -10,10 +10,10 @@ use bytes::Bytes;
 use smallvec::SmallVec;
 
 use crate::base::ids::{IdMap, QueueAddr};
-use crate::base::limits::SOCKET_BATCH_BYTES;
+
 use crate::command::outbox::{self, Outbox};
 use crate::command::{Command, Enqueue, Offer, Publisher, ReceiptId, ToShard};
-use crate::message::{Batch, BatchMeta};
+use crate::message::{Batch, BatchMeta, Message};
 
 /// The numbers that a publisher gave the messages of a batch, in the batch's order.
 pub type PublishNumbers = SmallVec<[Range<u64>; 1]>;
@@ -44,6 +44,7 @@ pub struct Input {
 pub enum Frames<'a> {
     /// In the input that [`Batcher::send`] will be given.
     Read(Range<usize>),
+    /// They are copied, unless they are those of [`Batcher::set_leased`].
     Borrowed(&'a [u8]),
     Owned(Vec<u8>),
 }
@@ -53,6 +54,7 @@ enum Piece {
     /// In the batcher's `copies`.
     Copied(Range<usize>),
     Whole(Vec<u8>),
+    Leased(Bytes),
 }
 
 #[derive(Default)]
@@ -79,8 +81,10 @@ pub struct SentBatch<'a> {
     pub shards: usize,
 }
 
-#[derive(Default)]
 pub struct Batcher {
+    /// No message joins a batch that it would make larger than this.
+    batch_max_bytes: usize,
+    leased: Option<Bytes>,
     /// Those from `used` on are empty, and kept for their capacity.
     open: Vec<OpenBatch>,
     used: usize,
@@ -90,6 +94,31 @@ pub struct Batcher {
 }
 
 impl Batcher {
+    pub fn new(batch_max_bytes: usize) -> Self {
+        let (leased, open, used, latest, copies) = Default::default();
+        Self { batch_max_bytes, leased, open, used, latest, copies }
+    }
+
+    /// Names the buffer of the large message that is being routed, for as long as that lasts. Whoever
+    /// keeps the message then shares the buffer and its lease, and makes no copy.
+    pub fn set_leased(&mut self, frames: Option<Bytes>) {
+        self.leased = frames;
+    }
+
+    /// That buffer, if `frames` are its message.
+    #[inline]
+    pub fn leased(&self, frames: &[u8]) -> Option<&Bytes> {
+        self.leased.as_ref().filter(|it| std::ptr::eq(&it[..], frames))
+    }
+
+    /// A batch of one message, which goes to no queue.
+    pub fn keep(&self, message: Message, meta: BatchMeta) -> Batch {
+        match self.leased(message.frames) {
+            Some(frames) => Batch::leased(frames.clone(), meta),
+            None => Batch::copy_of(message, meta),
+        }
+    }
+
     pub fn is_empty(&self) -> bool {
         self.used == 0
     }
@@ -115,7 +144,7 @@ impl Batcher {
             let open = &self.open[index];
             open.queues == queues
                 && open.meta == meta
-                && open.frame_bytes + frame_bytes <= 2 * SOCKET_BATCH_BYTES
+                && open.frame_bytes + frame_bytes <= self.batch_max_bytes
         };
         if let Some(&index) = self.latest.get(&queues[0])
             && fits(index)
@@ -137,6 +166,8 @@ impl Batcher {
     /// `number` is the publisher's own for the message, if it wants receipts.
     #[inline(always)]
     pub fn add(&mut self, id: BatchId, frames: Frames, body_bytes: usize, number: Option<u64>) {
+        let leased =
+            if let Frames::Borrowed(it) = frames { self.leased(it).cloned() } else { None };
         let open = &mut self.open[id.0];
         open.count += 1;
         open.body_bytes += body_bytes;
@@ -148,6 +179,7 @@ impl Batcher {
         let piece = match frames {
             Frames::Read(range) => Piece::Read(range),
             Frames::Owned(frames) => Piece::Whole(frames),
+            Frames::Borrowed(_) if let Some(frames) = leased => Piece::Leased(frames),
             Frames::Borrowed(frames) => {
                 self.copies.extend_from_slice(frames);
                 Piece::Copied(self.copies.len() - frames.len()..self.copies.len())
@@ -156,6 +188,7 @@ impl Batcher {
         open.frame_bytes += match &piece {
             Piece::Read(range) | Piece::Copied(range) => range.len(),
             Piece::Whole(frames) => frames.len(),
+            Piece::Leased(frames) => frames.len(),
         };
         match (open.pieces.last_mut(), piece) {
             (Some(Piece::Read(last)), Piece::Read(next))
@@ -202,7 +235,7 @@ impl Batcher {
         }
         self.latest.clear();
         self.copies.clear();
-        self.copies.shrink_to(4 * SOCKET_BATCH_BYTES);
+        self.copies.shrink_to(2 * self.batch_max_bytes);
         window_bytes
     }
 }
@@ -217,6 +250,7 @@ impl OpenBatch {
                 (input.pinned_bytes, input.bytes.slice(range.clone()))
             }
             [Piece::Whole(frames)] => owned(std::mem::take(frames)),
+            [Piece::Leased(frames)] => (frames.len(), frames.clone()),
             pieces => {
                 let mut frames = Vec::with_capacity(self.frame_bytes);
                 for piece in pieces {
@@ -224,12 +258,15 @@ impl OpenBatch {
                         Piece::Read(range) => &input.bytes[range.clone()],
                         Piece::Copied(range) => &copies[range.clone()],
                         Piece::Whole(whole) => whole,
+                        Piece::Leased(whole) => whole,
                     });
                 }
                 owned(frames)
             }
         };
         let batch = Batch::counted(frames, pinned_bytes, self.count, self.body_bytes, self.meta);
+        let batch =
+            if let [Piece::Leased(_)] = self.pieces[..] { batch.into_leased() } else { batch };
         self.pieces.clear();
         (self.count, self.frame_bytes, self.body_bytes) = (0, 0, 0);
         batch

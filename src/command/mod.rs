@@ -7,6 +7,7 @@ mod admin;
 mod backup;
 pub mod batcher;
 mod catalog;
+pub mod delivery_room;
 pub mod outbox;
 mod queue;
 mod session;

@@ -2,25 +2,31 @@
 
 use std::collections::VecDeque;
 
+use super::delivery_room::DeliveryRoom;
 use super::{
-    Command, Got, Outcome, Publisher, QueueReply, SeqRange, Settlement, ToCatalog, ToQueue,
-    ToSession, ToShard,
+    Command, Outcome, Publisher, QueueReply, SeqRange, Settlement, ToCatalog, ToQueue, ToSession,
+    ToShard,
 };
 use crate::base::ids::{ConnectionAddr, QueueAddr, SessionAddr, ShardId};
-use crate::base::limits::{PACED_COMMANDS_EACH_MS, UNPACED_COMMANDS_MAX};
+use crate::base::limits::{PACED_COMMANDS_EACH_MS, SOCKET_BATCH_BYTES, UNPACED_COMMANDS_MAX};
 use crate::message::Batch;
 
 /// What a batch counts for each queue that it is to enter, beside its own bytes. So a window also
 /// bounds the work that tiny batches and wide fanouts make.
 const QUEUE_BYTES: usize = 256;
 
+/// The most that a large message counts for. Its lease bounds the memory, and this keeps the turns fair.
+const LEASED_BYTES: usize = SOCKET_BATCH_BYTES;
+
 /// How much of its publisher's window a batch takes on its way to so many queues of one shard.
 pub fn window_bytes(batch: &Batch, queues: usize) -> usize {
-    batch.frames().len() + QUEUE_BYTES * queues
+    let bytes = if batch.is_leased() { LEASED_BYTES } else { batch.frames().len() };
+    bytes.min(batch.frames().len()) + QUEUE_BYTES * queues
 }
 
 pub struct Outbox {
     own: ShardId,
+    pub delivery_room: DeliveryRoom,
     /// Commands for this shard's own queues and sessions. They take the same path as any other.
     local: VecDeque<Command>,
     /// The same, held back until the sockets have been served.
@@ -39,6 +45,7 @@ impl Outbox {
     pub fn new(own: ShardId, shards: u16) -> Self {
         Self {
             own,
+            delivery_room: DeliveryRoom::default(),
             local: VecDeque::new(),
             next_turn: Vec::new(),
             paced: VecDeque::new(),
@@ -72,6 +79,9 @@ impl Outbox {
 
     #[inline]
     pub fn to_session(&mut self, session: SessionAddr, command: ToSession) {
+        if let Some(delivery) = command.delivery() {
+            self.delivery_room.note_sent(delivery, session.connection.shard);
+        }
         self.send(session.connection.shard, Command::Session(session, command));
     }
 
@@ -111,22 +121,15 @@ impl Outbox {
     /// Disposes of a command for a session that has ended. Most need nothing, as the session's
     /// `EndSession` request is behind them and undoes them.
     pub fn bounce(&mut self, session: SessionAddr, command: &ToSession) {
-        match command {
-            ToSession::Deliver(_, delivery)
-            | ToSession::QueueReply(QueueReply::Got(Ok(Some(Got { delivery, .. }))))
-                if delivery.no_ack =>
-            {
-                self.settle_no_ack(
-                    session.connection,
-                    delivery.queue,
-                    delivery.range(),
-                    Outcome::Unwritten,
-                );
-            }
-            &ToSession::FindRequester { asker, .. } => {
-                self.to_session(asker, ToSession::RequesterFound(false))
-            }
-            _ => {}
+        if let Some(delivery) = command.delivery().filter(|it| it.no_ack) {
+            self.settle_no_ack(
+                session.connection,
+                delivery.queue,
+                delivery.range(),
+                Outcome::Unwritten,
+            );
+        } else if let &ToSession::FindRequester { asker, .. } = command {
+            self.to_session(asker, ToSession::RequesterFound(false));
         }
     }
 

@@ -1,6 +1,6 @@
 //! What queues, the catalog and other sessions tell a session.
 
-use super::{CatalogReply, QueueReply, Receipt, SeqRange};
+use super::{CatalogReply, Got, QueueReply, Receipt, SeqRange};
 use crate::base::ids::{ConsumerId, LaneId, QueueAddr, SessionAddr};
 use crate::message::{Annotations, Batch};
 use crate::stats::{Counts, Event};
@@ -26,6 +26,18 @@ pub enum ToSession {
     },
     /// The reply to that.
     RequesterFound(bool),
+}
+
+impl ToSession {
+    /// The messages that it carries, for a consumer or for a get.
+    #[inline]
+    pub fn delivery(&self) -> Option<&Delivery> {
+        match self {
+            Self::Deliver(_, delivery)
+            | Self::QueueReply(QueueReply::Got(Ok(Some(Got { delivery, .. })))) => Some(delivery),
+            _ => None,
+        }
+    }
 }
 
 /// Consecutive messages of a queue, on their way to a session.

@@ -5,7 +5,7 @@ use std::ops::Range;
 use bytes::{Buf, Bytes};
 use serde::{Deserialize, Serialize};
 
-use super::{BCC, Message, Row, TableBuf, Value};
+use super::{BCC, Message, Row, TableBuf, Value, announce_body};
 
 /// The properties that queues act on. All messages of a batch have the same, so a queue need not
 /// look at a single one.
@@ -40,6 +40,8 @@ pub struct Batch {
     body_bytes: u32,
     /// The size of the allocation that `frames` keeps alive.
     pinned_bytes: u32,
+    /// Whether it is one large message, whose buffer has a lease and so counts nowhere else.
+    is_leased: bool,
     pub meta: BatchMeta,
 }
 
@@ -52,7 +54,30 @@ impl Batch {
         bodies: usize,
         meta: BatchMeta,
     ) -> Self {
-        Self { frames, count, body_bytes: bodies as u32, pinned_bytes: pinned as u32, meta }
+        let (body_bytes, pinned_bytes) = (bodies as u32, pinned as u32);
+        Self { frames, count, body_bytes, pinned_bytes, is_leased: false, meta }
+    }
+
+    /// The one message in a buffer that has a lease.
+    pub fn leased(frames: Bytes, meta: BatchMeta) -> Self {
+        Self::parse(frames, meta).expect("the frames are a whole message").into_leased()
+    }
+
+    /// For one message that is known to lie in such a buffer.
+    pub fn into_leased(self) -> Self {
+        assert_eq!(self.count, 1, "a lease is for one message");
+        Self { is_leased: true, ..self }
+    }
+
+    #[inline]
+    pub fn is_leased(&self) -> bool {
+        self.is_leased
+    }
+
+    /// The size of its frames, unless a lease covers them.
+    #[inline]
+    pub fn unleased_bytes(&self) -> usize {
+        if self.is_leased { 0 } else { self.frames.len() }
     }
 
     /// One message, in an allocation of its own.
@@ -163,6 +188,9 @@ impl Batch {
 
     /// The same messages in an allocation of their own, so that they pin no other.
     pub fn detached(&self) -> Self {
+        if self.is_leased {
+            return self.clone();
+        }
         let frames = Bytes::copy_from_slice(&self.frames);
         Self { pinned_bytes: frames.len() as u32, frames, ..*self }
     }
@@ -183,6 +211,16 @@ impl Batch {
         if annotated.meta.has_bcc { annotated.edited(BCC, || None) } else { annotated }
     }
 
+    /// The frames before the body of its one message, as [`Batch::for_client`] would have them.
+    pub fn head_for_client(&self, annotations: &Annotations) -> Vec<u8> {
+        let mut head = Message::head_in(&self.frames).frames.to_vec();
+        announce_body(&mut head, 0);
+        let bodiless = Self::parse(head.into(), self.meta).expect("it is a whole message");
+        let mut head = Vec::from(bodiless.for_client(annotations).frames);
+        announce_body(&mut head, self.body_bytes as usize);
+        head
+    }
+
     /// A copy in which each message has the header `name` set to the next `value`, or removed.
     fn edited(&self, name: &str, mut value: impl FnMut() -> Option<Value<'static>>) -> Self {
         let growth = self.count as usize * (name.len() + 14);
@@ -191,7 +229,12 @@ impl Batch {
         for message in self.messages() {
             message.write_edited(&mut frames, &mut headers, name, value());
         }
-        Self { pinned_bytes: frames.capacity() as u32, frames: frames.into(), ..*self }
+        Self {
+            pinned_bytes: frames.capacity() as u32,
+            frames: frames.into(),
+            is_leased: false,
+            ..*self
+        }
     }
 }
 
@@ -227,6 +270,14 @@ pub(crate) mod tests {
         assert_eq!(bodies(&batch.split_to(3, 1)), [b"a"]);
         assert_eq!(bodies(&batch.split_to(1, usize::MAX)), [b"bb"]);
         assert_eq!((batch.count(), batch.body_bytes()), (1, 3));
+    }
+
+    #[test]
+    fn a_head_for_a_client_and_the_old_body_make_the_message_that_the_client_gets() {
+        let (batch, annotations) = (batch_of(&["body"]), Annotations::DeliveryCount(3));
+        let body_frame = &batch.frames()[Message::head_in(batch.frames()).frame_bytes..];
+        let whole = [&batch.head_for_client(&annotations), body_frame].concat();
+        assert_eq!(whole, batch.for_client(&annotations).frames()[..]);
     }
 
     #[test]

@@ -16,4 +16,4 @@ pub use self::batch::{Annotations, Batch, BatchMeta};
 pub use self::field::{LongStr, Malformed};
 pub use self::properties::Properties;
 pub use self::table::{Array, ArrayBuf, Table, TableBuf, Value};
-pub use self::view::{BCC, Message, Row, write};
+pub use self::view::{BCC, Message, Row, announce_body, write};

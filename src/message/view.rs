@@ -56,6 +56,16 @@ impl<'a> Message<'a> {
         })
     }
 
+    /// The method and header frames that `frames` begin with, as a message that has no body.
+    pub fn head_in(frames: &'a [u8]) -> Self {
+        let frame_bytes_at =
+            |at| number_at(frames, at + SIZE_AT).expect("a frame") + OVERHEAD_BYTES;
+        let header_at = frame_bytes_at(0);
+        let header_bytes = frame_bytes_at(header_at);
+        let frame_bytes = header_at + header_bytes;
+        Self { frames: &frames[..frame_bytes], header_at, header_bytes, body_bytes: 0, frame_bytes }
+    }
+
     /// Whether `frames` have their parts where this message has them.
     #[inline(always)]
     pub(super) fn has_shape_of(&self, frames: &[u8]) -> bool {
@@ -157,6 +167,12 @@ pub fn write(out: &mut Vec<u8>, exchange: &[u8], key: &[u8], properties: &Proper
     });
     frame::write_header(out, 0, body.len(), |out| properties.encode(out));
     frame::write_body(out, 0, body, usize::MAX);
+}
+
+/// Sets the size of the body in a message's header frame.
+pub fn announce_body(frames: &mut [u8], body_bytes: usize) {
+    let at = Message::head_in(frames).header_at + BODY_SIZE_AT;
+    frames[at..at + 4].copy_from_slice(&(body_bytes as u32).to_be_bytes());
 }
 
 /// The payload, if `bytes` are one frame of that kind.

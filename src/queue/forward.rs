@@ -6,6 +6,7 @@ use std::sync::Arc;
 use super::reoffer::GroupKey;
 use super::split::ByteSplit;
 use crate::base::ids::{IdMap, QueueId, Version};
+use crate::base::lease::Lease;
 use crate::base::ranges::Ranges;
 use crate::command::{Offer, SeqRange};
 use crate::message::Batch;
@@ -86,6 +87,8 @@ pub struct Forward {
     pub source: Arc<QueueDef>,
     pub outgoing: OutgoingRange,
     pub batch: Batch,
+    /// For the new form of a large message.
+    pub copy_room: Option<Lease>,
 }
 
 /// What became of forwarded messages, by their sequence numbers in the source.

@@ -201,6 +201,7 @@ impl Outgoing {
             }
             let Some(chunk) = cx.store.chunk(key, seqs.start) else { return };
             let batch = chunk.take(seqs, SOCKET_BATCH_BYTES.min(cx.forward_room_bytes));
+            let Ok(copy_room) = cx.store.room_to_copy(key.queue, &batch, cx.now_ms) else { return };
             let mut outgoing = OutgoingRange { refused_by, ..first.split_to(batch.count().into()) };
             outgoing.range.body_bytes = batch.body_bytes();
             self.waiting.pop_front_if(|it| it.range.seqs.is_empty());
@@ -209,7 +210,7 @@ impl Outgoing {
             }
             cx.budget.spend_bytes(batch.frames().len());
             cx.forward_room_bytes = cx.forward_room_bytes.saturating_sub(batch.frames().len());
-            cx.forwards.push(Forward { source: source.clone(), outgoing, batch });
+            cx.forwards.push(Forward { source: source.clone(), outgoing, batch, copy_room });
         }
     }
 

@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 
 use glommio::timer::Timer;
 
+use super::backstop::{Backstop, ResidentMeter};
 use super::catalog_thread::CatalogInput;
 use super::clock::{self, Clock};
 use super::disk::Disk;
@@ -52,6 +53,7 @@ pub(super) struct ShardResources {
     pub catalog: crossbeam_channel::Sender<CatalogInput>,
     pub folder: Arc<DataFolder>,
     pub clock: Clock,
+    pub resident: Arc<ResidentMeter>,
     /// Whether the shard spins instead of ever parking.
     pub busy_poll: bool,
     /// A shard sets this for as long as its stop is sending dead letters on.
@@ -73,6 +75,10 @@ impl Io {
 impl Driver for Io {
     fn write(&mut self, connection: ConnectionAddr, slices: &[IoSlice]) -> Option<usize> {
         self.sockets.write(connection, slices)
+    }
+
+    fn held_bytes(&self, connection: ConnectionAddr) -> usize {
+        self.sockets.held_bytes(connection)
     }
 
     fn resume_reading(&mut self, connection: ConnectionAddr) {
@@ -123,6 +129,7 @@ pub(super) struct EventLoop {
     next_inspection_ms: u64,
     asked_reactor: Instant,
     heap: HeapTrimmer,
+    backstop: Backstop,
 }
 
 impl EventLoop {
@@ -133,6 +140,7 @@ impl EventLoop {
             (Sockets::new(&resources.mailbox.bell)?, Disk::new(resources.folder.clone()));
         Ok(Self {
             shard,
+            backstop: Backstop::new(resources.resident.clone()),
             io: Io { resources, sockets, disk },
             timer: None,
             input_ms: 0,
@@ -195,6 +203,7 @@ impl EventLoop {
         if needs_turn {
             self.shard.turn(&mut self.io);
             self.heap.note_turn();
+            self.backstop.check_if_due(now_ms);
         }
         needs_turn
     }

@@ -39,10 +39,19 @@ struct Handshake {
 }
 
 /// One listener's handshakes, oldest first. Those that have finished are removed lazily.
-#[derive(Default)]
-pub(super) struct Handshakes(VecDeque<Handshake>);
+pub(super) struct Handshakes {
+    pending: VecDeque<Handshake>,
+    pending_max: usize,
+}
 
 impl Handshakes {
+    /// A handshake takes the memory of several connections.
+    pub(super) fn new(connections_max: usize) -> Self {
+        Self {
+            pending: VecDeque::new(),
+            pending_max: PENDING_HANDSHAKES_MAX.min(connections_max / 3),
+        }
+    }
     /// Calls `admit` when the handshake has succeeded, or at once if the listener needs none.
     pub(super) async fn start(
         &mut self,
@@ -70,7 +79,7 @@ impl Handshakes {
                 }
             }
         });
-        self.0.push_back(Handshake { remote, task });
+        self.pending.push_back(Handshake { remote, task });
         // Running handshakes advance before the next accept, so a burst waits in the listen
         // backlog.
         tokio::task::yield_now().await;
@@ -79,16 +88,17 @@ impl Handshakes {
     /// Aborts the oldest handshake if there are too many. Refusing new clients instead would let
     /// silent sockets lock everybody out.
     fn make_room(&mut self) {
-        while self.0.pop_front_if(|it| it.task.is_finished()).is_some() {}
-        if self.0.len() >= PENDING_HANDSHAKES_MAX {
-            self.0.retain(|it| !it.task.is_finished());
+        while self.pending.pop_front_if(|it| it.task.is_finished()).is_some() {}
+        if self.pending.len() >= self.pending_max {
+            self.pending.retain(|it| !it.task.is_finished());
         }
-        if self.0.len() >= PENDING_HANDSHAKES_MAX
-            && let Some(Handshake { remote, task }) = self.0.pop_front()
+        if self.pending.len() >= self.pending_max
+            && let Some(Handshake { remote, task }) = self.pending.pop_front()
         {
             task.abort();
             tracing::warn!(
-                "refused the connection from {remote}: its handshake is the slowest of {PENDING_HANDSHAKES_MAX}"
+                "refused the connection from {remote}: its handshake is the slowest of {}",
+                self.pending_max
             );
         }
     }

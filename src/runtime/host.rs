@@ -2,6 +2,7 @@
 
 use std::backtrace::{Backtrace, BacktraceStatus};
 use std::io;
+use std::path::Path;
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use sd_notify::NotifyState;
@@ -17,7 +18,7 @@ pub fn parallelism() -> usize {
     std::thread::available_parallelism().map_or(1, usize::from)
 }
 
-/// The machine's memory, or the cgroup's if that is less.
+/// The machine's memory, or less if a cgroup kills or throttles the process at less.
 pub fn memory_bytes() -> anyhow::Result<u64> {
     let (mut system, pid) = (System::new()?, Pid::from_u32(std::process::id()));
     system.refresh_memory();
@@ -27,7 +28,18 @@ pub fn memory_bytes() -> anyhow::Result<u64> {
         ProcessRefreshKind::nothing(),
     );
     let cgroup = system.process(pid).and_then(Process::cgroup_limits);
-    Ok(cgroup.map_or(system.total_memory(), |cgroup| cgroup.total_memory))
+    let hard_bytes = cgroup.map_or(system.total_memory(), |cgroup| cgroup.total_memory);
+    let groups = std::fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
+    Ok(memory_high_bytes(&groups, Path::new("/sys/fs/cgroup"))
+        .map_or(hard_bytes, |it| it.min(hard_bytes)))
+}
+
+/// The lowest `memory.high` of the process's cgroup and those above it, which `sysinfo` does not
+/// read. Only version 2 has that, and `groups` names its cgroup in the line `0::PATH`.
+fn memory_high_bytes(groups: &str, mount: &Path) -> Option<u64> {
+    let group = groups.lines().find_map(|line| line.strip_prefix("0::/"))?;
+    let read = |it: &Path| std::fs::read_to_string(mount.join(it).join("memory.high")).ok();
+    Path::new(group).ancestors().filter_map(|it| read(it)?.trim().parse().ok()).min()
 }
 
 /// What the process has, and may have, of the machine.
@@ -97,4 +109,22 @@ pub fn random<const N: usize>() -> io::Result<[u8; N]> {
     // A request of up to 256 bytes is never cut short.
     rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty())?;
     Ok(bytes)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_lowest_memory_high_above_the_process_counts() {
+        let mount = tempfile::tempdir().unwrap();
+        for (group, high) in
+            [("a", "3000\n"), ("a/b", "5000\n"), ("a/b/c", "max\n"), ("d", "max\n")]
+        {
+            std::fs::create_dir(mount.path().join(group)).unwrap();
+            std::fs::write(mount.path().join(group).join("memory.high"), high).unwrap();
+        }
+        let high = |groups| memory_high_bytes(groups, mount.path());
+        assert_eq!(["4:memory:/d\n0::/a/b/c\n", "0::/d\n", ""].map(high), [Some(3000), None, None]);
+    }
 }

@@ -154,7 +154,7 @@ async fn accept(
         format!("memory-limit has room for only {} connections", round_robin.connections_max),
     );
     let (client_limit, refusal) = by_files.min(by_memory);
-    let (mut handshakes, mut is_failing) = (Handshakes::default(), false);
+    let (mut handshakes, mut is_failing) = (Handshakes::new(round_robin.connections_max), false);
     loop {
         let accepted = listener.accept().await;
         let accepted = accepted.and_then(|(stream, remote)| {

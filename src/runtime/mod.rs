@@ -1,6 +1,7 @@
 //! Threads, executors, sockets and files: everything that drives the shards and the catalog in the
 //! real broker. The simulator replaces this whole module.
 
+mod backstop;
 pub mod backup;
 mod catalog_thread;
 mod clock;
@@ -80,7 +81,7 @@ pub fn serve(options: Options, prepare: impl FnOnce(Handle) -> Result<()>) -> Re
         options;
     host::abort_on_panic();
     host::raise_limits();
-    heap::return_free_pages_promptly();
+    heap::return_free_pages_promptly(settings.memory_limit_bytes);
     let mut signals = Signals::new([SIGTERM, SIGINT, SIGHUP])?;
     let mut listeners = Vec::new();
     for (label, protocol, addresses, tls) in

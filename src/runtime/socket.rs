@@ -75,6 +75,10 @@ impl Socket {
         }
     }
 
+    pub(super) fn held_bytes(&self) -> usize {
+        self.tls.as_ref().map_or(0, |tls| tls.held_bytes())
+    }
+
     /// Whether TLS has buffered input, which epoll cannot report.
     pub(super) fn holds_input(&self) -> bool {
         self.tls.as_ref().is_some_and(|tls| tls.has_unread())

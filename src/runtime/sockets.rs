@@ -175,6 +175,10 @@ impl Sockets {
         taken
     }
 
+    pub(super) fn held_bytes(&self, addr: ConnectionAddr) -> usize {
+        self.entries[addr.slot as usize].as_ref().map_or(0, |it| it.socket.held_bytes())
+    }
+
     /// Returns the connection in that slot, if it was waiting for room.
     pub(super) fn note_room(&mut self, slot: u32) -> Option<ConnectionAddr> {
         let entry = find(&mut self.entries, slot).filter(|it| it.socket.is_full())?;

@@ -8,6 +8,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail};
 use crossbeam_channel::{Receiver, RecvTimeoutError, Sender};
 
+use super::backstop::ResidentMeter;
 use super::catalog_thread::{self, CatalogInput};
 use super::clock::ClockRecorder;
 use super::event_loop::{EventLoop, ShardInput, ShardResources};
@@ -71,6 +72,7 @@ impl Threads {
         let clock = recorder.clock();
         let (report, reports) = crossbeam_channel::unbounded();
         let stop_has_progressed = Arc::<AtomicBool>::default();
+        let resident = ResidentMeter::new(settings, memory.clone());
         for ((id, mailbox), recovered) in (0..).map(ShardId).zip(mailboxes).zip(recovered) {
             let resources = ShardResources {
                 mailbox,
@@ -78,6 +80,7 @@ impl Threads {
                 catalog: to_catalog.clone(),
                 folder: folder.clone(),
                 clock,
+                resident: resident.clone(),
                 busy_poll: settings.busy_poll,
                 stop_has_progressed: stop_has_progressed.clone(),
             };

@@ -52,15 +52,16 @@ impl Context {
         seed: [u8; 32],
         now_ms: u64,
     ) -> Self {
+        let budget = settings.budget();
         Self {
             now_ms,
             wall_lead_ms: 0,
             time_history: TimeHistory::default(),
-            budget: settings.budget(),
             account,
             routing: RoutingTable::default(),
             routes: Routes::default(),
-            batcher: Batcher::default(),
+            batcher: Batcher::new(budget.large_bytes),
+            budget,
             outbox: Outbox::new(shard, settings.shards),
             events: VecDeque::new(),
             entropy: Entropy { seed, draws: 0 },

@@ -11,7 +11,7 @@ use super::publishing::routing_keys;
 use crate::base::error::{Error, ErrorKind};
 use crate::base::ids::{Name, SessionAddr};
 use crate::command::{Command, DirectReplyAddr, Publisher, ToShard, outbox};
-use crate::message::{Batch, BatchMeta, Message};
+use crate::message::{BatchMeta, Message};
 
 pub(super) const PSEUDO_QUEUE: &[u8] = b"amq.rabbitmq.reply-to";
 const ADDRESS_PREFIX: &str = "amq.rabbitmq.reply-to.";
@@ -100,7 +100,7 @@ pub fn send_replies(
     if requesters.is_empty() {
         return 0;
     }
-    let batch = Batch::copy_of(message, meta);
+    let batch = cx.batcher.keep(message, meta);
     for &to in &requesters {
         let reply = ToShard::DirectReply { to, batch: batch.clone(), publisher };
         cx.outbox.send(to.session.connection.shard, Command::Shard(reply));

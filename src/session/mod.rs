@@ -26,7 +26,7 @@ mod transaction;
 use std::sync::Arc;
 
 pub use self::api::{ApiAction, ApiCall, ApiReply, ApiSessions};
-pub use self::client::{Client, Credentials, Gauges, Login, OpenRequest, Pause};
+pub use self::client::{Client, Credentials, Gauges, Holdings, Login, OpenRequest, Pause};
 use self::consuming::{Action, Consuming};
 pub use self::consuming::{ConsumerSpec, NoAckSource, PrefetchScope, RowSize, Tags, Unwritten};
 pub use self::context::Context;
@@ -39,7 +39,7 @@ use self::publishing::{Disposition, Publishing, Routed};
 pub use self::publishing::{check_size, routing_keys};
 use self::requests::{Pending, Requests};
 use self::sliced::{Progress, SlicedWork};
-use self::transaction::{Contents, Transaction};
+use self::transaction::Transaction;
 use crate::base::error::{Error, ErrorKind};
 use crate::base::ids::{ConnectionAddr, ConsumerId, Name, SessionAddr, ShardId};
 use crate::command::batcher::{BatchId, Frames, Input};
@@ -47,7 +47,7 @@ use crate::command::{
     CatalogRequest, Command, DeleteConditions, DirectReplyAddr, Outcome, QueueCounts, QueueRequest,
     ToQueue, ToSession,
 };
-use crate::message::{Annotations, Batch, Message};
+use crate::message::{Annotations, Batch, Message, Properties, announce_body};
 use crate::stats::{ChannelReport, Counts};
 use crate::topology::{ExchangeSpec, QueueDef, QueueSpec};
 
@@ -288,6 +288,19 @@ impl Session {
         Ok(())
     }
 
+    /// Makes the changes that routing would, in a large message whose body has yet to come. So
+    /// routing need not copy it. Whatever is wrong with it is left for routing to refuse.
+    pub fn rewrite_head(&self, head: &mut Vec<u8>, body_bytes: usize) {
+        let message = Message::head_in(head);
+        if let Ok(properties) = Properties::decode(message.property_bytes())
+            && let Ok(Some(rewritten)) =
+                publishing::rewritten(&message, &properties, &self.requester)
+        {
+            *head = rewritten;
+            announce_body(head, body_bytes);
+        }
+    }
+
     /// A queue that [`Session::publish_to_queue`] may be called for.
     pub fn writable_queue(
         name: &[u8],
@@ -347,13 +360,14 @@ impl Session {
         self.publishing.poll_confirms(cx);
     }
 
-    pub fn enable_transactions(&mut self) -> Result<(), Error> {
+    pub fn enable_transactions(&mut self, client: &mut Client) -> Result<(), Error> {
         if self.publishing.has_confirms() {
             return Err(
                 ErrorKind::PreconditionFailed.because("cannot switch from confirm to tx mode")
             );
         }
         self.transaction.get_or_insert_default();
+        client.staging.note_transactions();
         Ok(())
     }
 
@@ -363,25 +377,21 @@ impl Session {
     }
 
     pub fn commit(&mut self, client: &mut Client, cx: &mut Context) -> Result<(), Error> {
-        let contents = self.end_transaction(client, cx)?;
-        contents.check_queues(&cx.routing.topology)?;
+        self.open_transaction()?.check_queues(&cx.routing.topology)?;
+        let contents = self.open_transaction()?.take();
         self.advance(SlicedWork::commit(contents).into(), client, cx)
     }
 
     pub fn roll_back(&mut self, client: &mut Client, cx: &mut Context) -> Result<(), Error> {
-        if !self.end_transaction(client, cx)?.settlements.is_empty() {
+        if self.open_transaction()?.discard(client, cx) {
             self.consuming.drop_reservations();
         }
         Ok(())
     }
 
-    fn end_transaction(
-        &mut self,
-        client: &mut Client,
-        cx: &mut Context,
-    ) -> Result<Contents, Error> {
+    fn open_transaction(&mut self) -> Result<&mut Transaction, Error> {
         let refusal = || ErrorKind::PreconditionFailed.because("channel is not transactional");
-        Ok(self.transaction.as_mut().ok_or_else(refusal)?.take(client, cx))
+        self.transaction.as_deref_mut().ok_or_else(refusal)
     }
 
     fn advance(
@@ -391,8 +401,14 @@ impl Session {
         cx: &mut Context,
     ) -> Result<(), Error> {
         match work.advance(&mut self.publishing, &mut self.consuming, client, cx)? {
-            Progress::NextTurn => self.advance_next_turn(work, cx),
-            Progress::AwaitsReceipts => self.requests.wait(Pending::Sliced(work)),
+            Progress::NextTurn
+                if !work.has_publishes() || client.flow.admit_commit(self.addr, cx) =>
+            {
+                self.advance_next_turn(work, cx)
+            }
+            Progress::NextTurn | Progress::AwaitsReceipts => {
+                self.requests.wait(Pending::Sliced(work))
+            }
             Progress::Settled => reply(Some(Reply::Settled), cx),
             Progress::Committed(queues) => reply(
                 self.requests.ask_all(queues, || QueueRequest::Sync, Reply::Committed, cx),
@@ -466,6 +482,9 @@ impl Session {
         cx: &mut Context,
     ) -> Result<(), Error> {
         let def = declarations::pollable_queue(queue, client, cx)?;
+        if !no_ack {
+            self.consuming.check_room_for_get(cx)?;
+        }
         let (queue, timeout_ms) = (def.addr(), consuming::timeout_ms(&def, cx));
         self.requests.ask_queue(
             queue,
@@ -733,7 +752,7 @@ impl Session {
         self.poll_confirms(cx);
         cx.counters.messages += self.counts();
         (self.state, self.requester) = (State::Ended, Requester::default());
-        self.transaction.iter_mut().for_each(|transaction| _ = transaction.take(client, cx));
+        self.transaction.iter_mut().for_each(|transaction| _ = transaction.discard(client, cx));
         let (addr, mut queues) = (self.addr, self.consuming.clear(client, cx));
         asked_queue.into_iter().for_each(|queue| _ = queues.entry(queue).or_default());
         queues.into_iter().map(move |(queue, ids)| {

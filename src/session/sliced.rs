@@ -50,6 +50,10 @@ impl SlicedWork {
         Self { settled_queues: None, ..Self::commit(contents) }
     }
 
+    pub(super) fn has_publishes(&self) -> bool {
+        !self.rest.slices.is_empty()
+    }
+
     /// Does one slice.
     pub(super) fn advance(
         &mut self,

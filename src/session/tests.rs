@@ -152,7 +152,7 @@ fn a_row_of_acks_travels_as_one_command_and_a_tag_is_settled_once() {
 fn a_commit_sends_its_acks_only_when_its_publishes_are_safe() {
     let rig = &mut Rig::new();
     rig.consume_three();
-    rig.session.enable_transactions().unwrap();
+    rig.session.enable_transactions(&mut rig.client).unwrap();
     rig.ack(1).unwrap();
     rig.publish("q", false);
     assert!(rig.commands().is_empty());

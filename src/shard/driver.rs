@@ -12,6 +12,10 @@ pub trait Driver {
     /// Returns how many bytes the socket took, or `None` if it is broken. If it took only some,
     /// the driver calls [`super::Shard::writable`] once it can take more.
     fn write(&mut self, connection: ConnectionAddr, slices: &[IoSlice]) -> Option<usize>;
+    /// The memory that the socket takes itself, as with TLS.
+    fn held_bytes(&self, _connection: ConnectionAddr) -> usize {
+        0
+    }
     /// The connection reads again, after [`super::Shard::wants_input`] had said that it does not.
     fn resume_reading(&mut self, connection: ConnectionAddr);
     /// The connection is over, and its address means nothing from now on.

@@ -9,6 +9,7 @@ mod connections;
 mod driver;
 mod forwarder;
 mod inbox;
+mod memory;
 mod queues;
 mod stop;
 mod wide_batches;
@@ -25,6 +26,7 @@ pub use self::connections::MigratingConnection;
 pub use self::driver::Driver;
 use self::forwarder::Forwarder;
 use self::inbox::Inbox;
+use self::memory::Memory;
 use self::queues::Queues;
 use self::stop::{Stop, StopStep};
 use self::wide_batches::WideBatches;
@@ -32,7 +34,7 @@ use crate::base::error::ErrorKind;
 use crate::base::ids::{ConnectionAddr, ShardId};
 use crate::base::least;
 use crate::base::limits::{TICK_MS, TURN_COMMANDS};
-use crate::base::memory::{Account, Pool};
+use crate::base::memory::{Account, Pool, Use};
 use crate::base::peer::Peer;
 use crate::base::settings::Settings;
 use crate::base::time_history::TimeHistory;
@@ -66,6 +68,7 @@ pub struct Shard {
     forwarder: Forwarder,
     stop: Stop,
     backup: Backup,
+    memory: Memory,
     next_tick_ms: u64,
 }
 
@@ -77,6 +80,7 @@ impl Shard {
             Queues::new(Store::new(cx.budget.clone(), cx.account.clone(), recovered), &cx.budget);
         let (inbox, connections, api_sessions, wide_batches, forwarder, stop) = Default::default();
         let mut shard = Self {
+            memory: Memory::new(&cx.account),
             cx,
             inbox,
             connections,
@@ -90,6 +94,7 @@ impl Shard {
         };
         topology.iter().for_each(|change| shard.apply(change));
         shard.queues.adopt_recovered(&mut shard.cx);
+        shard.follow_account();
         shard
     }
 
@@ -202,6 +207,7 @@ impl Shard {
             self.advance_stop();
         }
         self.cx.outbox.send_due_paced(self.cx.now_ms);
+        self.connections.retry_leases(&self.cx);
         self.work();
         self.cx.outbox.end_turn();
         // Other shards and the disk get theirs first, as they can work while sockets are written.
@@ -211,12 +217,22 @@ impl Shard {
         self.connections.flush(driver, &mut self.cx);
         self.queues.settle_written(&mut self.cx);
         self.send_output(driver);
+        self.follow_account();
+    }
+
+    fn follow_account(&mut self) {
+        self.memory.end_turn(
+            self.connections.await_leases(),
+            self.queues.store_mut(),
+            &mut self.cx,
+        );
     }
 
     /// When the next turn is due if no input comes. A time that has passed means at once.
     pub fn deadline_ms(&self) -> u64 {
         let is_busy = self.cx.outbox.has_local()
             || self.inbox.has_work()
+            || self.cx.outbox.delivery_room.has_due()
             || self.queues.has_work()
             || !self.wide_batches.is_empty()
             || self.connections.has_work(&self.cx)
@@ -226,7 +242,7 @@ impl Shard {
             return 0;
         }
         let others_ms = least(self.stop.deadline_ms(), self.cx.outbox.paced_due_ms());
-        least(self.queues.deadline_ms(), others_ms)
+        least(self.queues.deadline_ms(), least(others_ms, self.memory.deadline_ms()))
             .map_or(self.next_tick_ms, |at_ms| at_ms.min(self.next_tick_ms))
     }
 
@@ -279,6 +295,11 @@ impl Shard {
 
     fn dispatch(&mut self, command: Command) {
         let cx = &mut self.cx;
+        if let Command::Session(addr, command) = &command
+            && let Some(delivery) = command.delivery()
+        {
+            cx.outbox.delivery_room.note_arrived(delivery, addr.connection.shard);
+        }
         match command {
             Command::Queue(id, command) => self.queues.handle(id, command, cx),
             Command::Session(addr, command) => match self.connections.touch(addr.connection) {
@@ -302,7 +323,7 @@ impl Shard {
             }
             ToShard::PublishWindow { publisher: Publisher::Session(session), bytes } => {
                 cx.gauges.return_window(bytes);
-                connections.return_window(session.connection, bytes);
+                connections.return_window(session.connection, bytes, cx);
             }
             ToShard::PublishWindow { publisher: Publisher::Forwarder(_, source), bytes } => {
                 queues.forwards().return_window(source, bytes)
@@ -347,6 +368,7 @@ impl Shard {
 
     fn send_output(&mut self, driver: &mut impl Driver) {
         self.queues.start_disk_jobs(driver, &mut self.cx);
+        self.cx.outbox.delivery_room.borrow_for_sent(self.cx.account.pool());
         let version = self.inbox.applied_version();
         for (shard, commands) in self.cx.outbox.take_envelopes() {
             self.cx.counters.envelopes_sent += 1;
@@ -455,12 +477,12 @@ impl Shard {
     /// It visits each session, as every tick does, and no queue.
     fn totals(&self) -> ShardReport {
         let gauges = &self.cx.gauges;
-        let [publishing, staging, tracking] = gauges.memory();
+
         let mut totals = ShardReport {
             counters: self.cx.counters.clone(),
             consumers: gauges.consumers() as u64,
             dropped_dead_letters: self.forwarder.dropped_count(),
-            memory: [("messages", self.cached_bytes()), publishing, staging, tracking],
+            memory: Use::all().map(|usage| (usage.name(), self.cx.account.used_bytes(usage))),
             is_disk_full: gauges.is_disk_full(),
             ..ShardReport::default()
         };
@@ -477,6 +499,7 @@ impl Shard {
         self.queues.balances(note);
         for connection in self.connections.connections() {
             connection.client().flow.balances(note);
+            connection.client().staging.balances(note);
             connection.sessions().for_each(|session| session.balances(note));
         }
     }
@@ -490,6 +513,10 @@ impl Shard {
     /// The bytes that its queues' messages pin in memory.
     pub fn cached_bytes(&self) -> usize {
         self.queues.store().held_bytes()
+    }
+
+    pub fn account(&self) -> &Account {
+        &self.cx.account
     }
 
     pub fn routing(&self) -> &RoutingTable {

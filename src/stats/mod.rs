@@ -163,7 +163,7 @@ pub struct ShardReport {
     pub dropped_replies: u64,
     pub dropped_dead_letters: u64,
     /// Bytes, by what holds them.
-    pub memory: [(&'static str, usize); 4],
+    pub memory: [(&'static str, usize); crate::base::memory::Use::COUNT],
     pub is_disk_full: bool,
     /// The CPU time of the shard's thread. The runtime fills it in.
     pub busy: Duration,

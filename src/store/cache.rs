@@ -34,7 +34,8 @@ impl MemoryMeter {
 
     /// For a batch of which any number of logs may take all or a part.
     pub(super) fn charge_batch(&self, batch: &Batch) -> MemoryCharge {
-        self.charge_frames(batch.pinned_bytes(), batch.frames().clone(), OnceCell::new())
+        let bytes = if batch.is_leased() { 0 } else { batch.pinned_bytes() };
+        self.charge_frames(bytes, batch.frames().clone(), OnceCell::new())
     }
 
     /// For the frames of a `Shared` record.

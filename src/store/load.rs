@@ -4,6 +4,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::io;
+use std::sync::Arc;
 
 use bytes::Bytes;
 
@@ -13,6 +14,7 @@ use super::disk::{Damage, DiskOp, FileName, Job, JobKind, part_of};
 use super::extent::{Extent, Location, Stored};
 use super::record::{BatchPosition, LogKey};
 use super::sharing::{DiskCopy, SharedReads};
+use crate::base::lease::{Lease, leased};
 use crate::base::ranges::Ranges;
 use crate::message::Batch;
 
@@ -34,9 +36,18 @@ enum Failure {
     Unreadable,
 }
 
+pub(super) struct LoadRequest {
+    pub key: LogKey,
+    pub extent: Extent,
+    /// The first message that is wanted.
+    first_seq: u64,
+}
+
 struct Load {
     key: LogKey,
     extent: Extent,
+    /// For a large message. What is read keeps it.
+    lease: Option<Arc<Lease>>,
     /// The first message that is wanted.
     first_seq: u64,
     /// Whether all its live messages are loaded, so as to leave the extent.
@@ -59,8 +70,7 @@ struct LoadedBatch {
 
 #[derive(Default)]
 pub(super) struct Loads {
-    /// Each with the first message that is wanted.
-    waiting: VecDeque<(LogKey, Extent, u64)>,
+    waiting: VecDeque<LoadRequest>,
     running: BTreeMap<LoadId, Load>,
     running_bytes: usize,
     last_id: LoadId,
@@ -76,7 +86,7 @@ impl Loads {
 
     fn request_from(&mut self, key: LogKey, extent: &mut Extent, first_seq: u64) {
         if !std::mem::replace(&mut extent.loading, true) {
-            self.waiting.push_back((key, extent.clone(), first_seq));
+            self.waiting.push_back(LoadRequest { key, extent: extent.clone(), first_seq });
         }
     }
 
@@ -94,6 +104,10 @@ fn failure_of(error: &io::Error, file: FileName, offset: u64) -> Failure {
 }
 
 impl Load {
+    fn with_lease(&self, read: io::Result<Bytes>) -> io::Result<Bytes> {
+        let Some(lease) = &self.lease else { return read };
+        Ok(leased(read?, lease.clone()))
+    }
     /// Keeps about `share_bytes` of the live messages, from the first that is wanted.
     fn trim(&mut self, share_bytes: usize, live: &Ranges) {
         let weight = |stored: &Stored| stored.frame_bytes() + CHUNK_OVERHEAD_BYTES;
@@ -119,12 +133,13 @@ impl Load {
         if let Some(failure) = self.failure.take() {
             return Err(failure);
         }
+        let marked = |batch: Batch| if self.lease.is_some() { batch.into_leased() } else { batch };
         let resolve = |(place, stored)| match stored {
-            Stored::Inline(batch) => Ok(LoadedBatch { place, batch, charge: None }),
+            Stored::Inline(batch) => Ok(LoadedBatch { place, batch: marked(batch), charge: None }),
             Stored::Shared(reference) => {
                 let charge = self.shared[&reference.record].clone();
                 let batch = reference.resolve(charge.frames()).map_err(Failure::Damage)?;
-                Ok(LoadedBatch { place, batch, charge: Some(charge) })
+                Ok(LoadedBatch { place, batch: marked(batch), charge: Some(charge) })
             }
         };
         self.wanted.drain(..).map(resolve).collect()
@@ -181,28 +196,39 @@ impl Store {
     pub(super) fn start_loads(&mut self) {
         let limit_bytes = RUNNING_EXTENTS * self.budget.extent_bytes;
         while self.loads.running_bytes < limit_bytes
-            && let Some((key, extent, first_seq)) = self.loads.waiting.pop_front()
+            && let Some(request) = self.loads.waiting.pop_front()
         {
-            let loads = &mut self.loads;
-            let Extent { file, offset, bytes, .. } = extent;
-            loads.last_id.0 += 1;
-            loads.running_bytes += extent.total_bytes();
-            let read = DiskOp::Read { file, offset, bytes: bytes as usize };
-            self.jobs.push(Job::new(JobKind::Load(loads.last_id), vec![read]));
-            let (wanted, shared, failure, reads, is_move, is_trimmed) = Default::default();
-            let load = Load {
-                key,
-                extent,
-                first_seq,
-                is_move,
-                is_trimmed,
-                wanted,
-                shared,
-                reads,
-                failure,
-            };
-            loads.running.insert(loads.last_id, load);
+            match request.extent.count == 1
+                && request.extent.total_bytes() >= self.budget.large_bytes
+            {
+                true => self.large.await_room(request, self.account.pool()),
+                false => self.start_load(request, None),
+            }
         }
+    }
+
+    pub(super) fn start_load(&mut self, request: LoadRequest, lease: Option<Arc<Lease>>) {
+        let LoadRequest { key, extent, first_seq } = request;
+        let loads = &mut self.loads;
+        let Extent { file, offset, bytes, .. } = extent;
+        loads.last_id.0 += 1;
+        loads.running_bytes += extent.total_bytes();
+        let read = DiskOp::Read { file, offset, bytes: bytes as usize };
+        self.jobs.push(Job::new(JobKind::Load(loads.last_id), vec![read]));
+        let (wanted, shared, failure, reads, is_move, is_trimmed) = Default::default();
+        let load = Load {
+            key,
+            extent,
+            lease,
+            first_seq,
+            is_move,
+            is_trimmed,
+            wanted,
+            shared,
+            reads,
+            failure,
+        };
+        loads.running.insert(loads.last_id, load);
     }
 
     /// Takes the bytes of an extent.
@@ -212,7 +238,8 @@ impl Store {
         let Some(extent) = log.index.find(&load.extent) else { return self.end_load(id) };
         load.is_move = std::mem::take(&mut extent.is_moving);
         let read = &load.extent;
-        let decoded = outcome
+        let decoded = load
+            .with_lease(outcome)
             .map_err(|error| failure_of(&error, read.file, read.offset))
             .and_then(|bytes| read.decode(load.key, &bytes, log.live()).map_err(Failure::Damage));
         match decoded {
@@ -264,22 +291,26 @@ impl Store {
         let load = running.get_mut(&id).expect("a load runs until its reads end");
         let is_durable = self.logs.get(&load.key).is_some_and(|log| log.durable);
         let (Location { file, offset, .. }, failures) = (records[0], self.spills.failures);
-        let taken = outcome.map_err(|error| failure_of(&error, file, offset)).and_then(|bytes| {
-            for &record in records {
-                let charge = match shared.get(record) {
-                    Some(charge) => charge,
-                    None => {
-                        let stored = part_of(&bytes, record.offset - offset, record.bytes as usize);
-                        let frames = record.decode(&stored).map_err(Failure::Damage)?;
-                        let all = 0..frames.len() as u32;
-                        let copy = DiskCopy { record, frames: all, is_durable, failures };
-                        shared.insert(copy, &frames, &self.meter, &self.segments)
-                    }
-                };
-                load.shared.insert(record, charge);
-            }
-            Ok(())
-        });
+        let taken = load
+            .with_lease(outcome)
+            .map_err(|error| failure_of(&error, file, offset))
+            .and_then(|bytes| {
+                for &record in records {
+                    let charge = match shared.get(record) {
+                        Some(charge) => charge,
+                        None => {
+                            let stored =
+                                part_of(&bytes, record.offset - offset, record.bytes as usize);
+                            let frames = record.decode(&stored).map_err(Failure::Damage)?;
+                            let all = 0..frames.len() as u32;
+                            let copy = DiskCopy { record, frames: all, is_durable, failures };
+                            shared.insert(copy, &frames, &self.meter, &self.segments)
+                        }
+                    };
+                    load.shared.insert(record, charge);
+                }
+                Ok(())
+            });
         load.failure = load.failure.take().or(taken.err());
         load.reads -= 1;
         if load.reads == 0 {
@@ -290,6 +321,9 @@ impl Store {
     fn end_load(&mut self, id: LoadId) {
         let mut load = self.loads.running.remove(&id).expect("a load ends once");
         self.loads.running_bytes -= load.extent.total_bytes();
+        if load.lease.is_some() {
+            self.large.note_load_ended(load.key);
+        }
         let Some(log) = self.logs.get_mut(&load.key) else { return };
         self.woken.push(load.key.queue);
         self.activity.note_change(load.key, log);
@@ -302,7 +336,7 @@ impl Store {
             }
         };
         extent.loading = false;
-        let own = |batch: Batch| (batch.detached(), self.meter.charge(batch.frames().len()));
+        let own = |batch: Batch| (batch.detached(), self.meter.charge(batch.unleased_bytes()));
         if load.is_move && extent.bytes == load.extent.bytes && !self.closed {
             log.cache.remove_if(load.extent.seqs.clone(), |_| true);
             for LoadedBatch { place, batch, charge } in batches {
@@ -321,7 +355,8 @@ impl Store {
             return log.index.remove(load.extent.seqs.end, &mut self.segments);
         }
         log.evict_read((KEPT_EXTENTS * self.budget.extent_bytes).min(self.budget.cache_bytes / 4));
-        let whole = (!load.is_trimmed).then(|| self.meter.charge(load.extent.bytes as usize));
+        let whole = (!load.is_trimmed && load.lease.is_none())
+            .then(|| self.meter.charge(load.extent.bytes as usize));
         for LoadedBatch { place: BatchPosition { seq, stamp, .. }, batch, charge } in batches {
             // An earlier read may have kept a part of the batch.
             let (seqs, mut absent) = (seq..seq + u64::from(batch.count()), Ranges::default());

@@ -22,6 +22,7 @@ impl Store {
         self.journal.retry(&mut self.jobs);
         self.checkpoint.retry();
         self.retry_loads();
+        self.prune_large_holders();
         self.seen.expire(now_ms);
         if self.closed {
             return;

@@ -20,6 +20,7 @@ mod disk;
 mod extent;
 mod journal;
 mod journal_file;
+mod large;
 mod load;
 mod log;
 mod maintenance;
@@ -85,6 +86,7 @@ pub struct Store {
     spills: spill::Spills,
     segments: Segments,
     loads: load::Loads,
+    large: large::LargeMessages,
     compaction: compaction::Compaction,
     checkpoint: checkpoint::Checkpoint,
     maintenance: maintenance::Maintenance,
@@ -117,6 +119,7 @@ impl Store {
             spills: spill::Spills::new(&budget),
             segments: Segments::new(recovered.journal, recovered.segments),
             loads: Default::default(),
+            large: Default::default(),
             compaction: Default::default(),
             checkpoint: Default::default(),
             maintenance: Default::default(),
@@ -152,6 +155,12 @@ impl Store {
             store.begin_checkpoint(None);
         }
         store
+    }
+
+    /// Follows what other shards have left of the memory for queued messages.
+    pub fn set_cache_limits(&mut self, budget: &Budget) {
+        self.budget.cache_bytes = budget.cache_bytes;
+        self.budget.cache_max_bytes = budget.cache_max_bytes;
     }
 
     pub fn account(&self) -> &Account {
@@ -210,6 +219,9 @@ impl Store {
             self.journal.enqueue(BatchPosition { log: key, seq, stamp }, &batch);
         }
         log.state.add(seq, &batch);
+        if batch.is_leased() {
+            self.large.note_held(key);
+        }
         log.cache.insert(Chunk::new(seq, batch, stamp, Backing::Unsaved, charge));
         self.activity.note_use(key, log);
         let limit_bytes = match log.index.is_empty() {
@@ -383,8 +395,9 @@ impl Store {
     pub fn poll(&mut self, now_ms: u64, jobs: &mut Vec<Job>) {
         self.free_memory(now_ms);
         self.advance_checkpoint();
-        self.start_spills();
         self.start_loads();
+        self.poll_large_messages(now_ms);
+        self.start_spills();
         self.compact();
         let sync_point = self.journal.sync_point();
         let unused =
@@ -407,7 +420,8 @@ impl Store {
     pub fn deadline_ms(&self) -> Option<u64> {
         let next_eviction_ms = (self.is_memory_full() && self.spills.is_idle())
             .then_some(self.spills.next_eviction_ms);
-        let checkpoint_ms = self.can_advance_checkpoint().then_some(0);
+        let next_eviction_ms = crate::base::least(next_eviction_ms, self.large_deadline_ms());
+        let checkpoint_ms = (self.can_advance_checkpoint() || !self.woken.is_empty()).then_some(0);
         crate::base::least(
             self.journal.due_ms(),
             crate::base::least(next_eviction_ms, checkpoint_ms),

@@ -25,6 +25,9 @@ const SEAL_BYTES: usize = KIB;
 /// The least that is asked of the socket, however little the caller has room for.
 const RECEIVE_MIN_BYTES: usize = 4 * KIB;
 
+/// About what rustls allocates for a session's keys and their schedule.
+const KEYS_BYTES: usize = 2 * KIB;
+
 thread_local! {
     static WIRE: RefCell<Vec<u8>> =
         vec![0; SOCKET_BATCH_BYTES + TLS_UNFINISHED_MAX_BYTES].into();
@@ -109,6 +112,15 @@ impl<S: Side> Session<S> {
     /// Whether a read has something to give that the socket will not announce.
     pub fn has_unread(&self) -> bool {
         !self.unread.is_empty() || self.has_ended
+    }
+
+    /// The memory that it takes.
+    pub fn held_bytes(&self) -> usize {
+        size_of::<Self>()
+            + KEYS_BYTES
+            + self.unfinished.capacity()
+            + self.unread.len()
+            + self.unsent.capacity()
     }
 
     /// Whether the handshake waits for the socket to take bytes, rather than to bring them.

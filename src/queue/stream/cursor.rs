@@ -54,7 +54,8 @@ impl Cursor {
     pub(super) fn read(&mut self, seq: u64, batch: Batch) -> Option<(Batch, Annotations)> {
         debug_assert!(seq >= self.next_seq, "a cursor only moves forward");
         (self.next_seq, self.since_ms) = (seq + u64::from(batch.count()), 0);
-        let Some(filter) = &self.filter else {
+        let passes_whole = |it| batch.is_leased() && batch.messages().all(|one| passes(one, it));
+        let Some(filter) = self.filter.as_ref().filter(|&it| !passes_whole(it)) else {
             return Some((
                 batch,
                 Annotations::StreamOffsets(std::iter::once(seq..self.next_seq).collect()),

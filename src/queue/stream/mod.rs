@@ -85,6 +85,9 @@ fn deliver_chunk(
     let Consumer { credit, state: cursor } = consumer;
     let Some(unread) = cursor.unread(cx.store.log(key)) else { return false };
     let (seq, count) = (unread.start, (unread.end - unread.start).min(credit.available()));
+    if !cx.outbox.delivery_room.admit(key.queue) {
+        return false;
+    }
     let Some(chunk) = cx.store.chunk(key, seq) else { return false };
     if credit.request_if_needed(addr, || count, cx.outbox) {
         return false;

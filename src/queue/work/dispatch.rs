@@ -110,7 +110,7 @@ impl Dispatcher {
         cx: &mut Context,
     ) -> Result<Option<Head>, MustWait> {
         while let Some(head) = self.order.head(common, cx.store)? {
-            if !cx.budget.take_step() {
+            if !(cx.outbox.delivery_room.admit(common.def.id) && cx.budget.take_step()) {
                 return Err(MustWait);
             }
             let (lane, seq) = (&common.lanes[head.lane_index], head.seqs.start);

@@ -1,20 +1,34 @@
-//! What a connection makes its shard keep, apart from messages: sessions, consumers, and replies
-//! that it does not read. Once the shard's budget for either is spent, a connection gets only a little.
+//! What a connection makes its shard keep, apart from its publishes: sessions, consumers, input that
+//! waits and output that it has not read. Once a budget is spent, a connection gets only a little.
 
 use super::gauges::Gauges;
 use crate::base::error::{Error, ErrorKind};
-use crate::base::limits::{CLIENT_FREE_BYTES, KIB, UNSENT_REPLIES_MAX_BYTES};
+use crate::base::limits::{CLIENT_FREE_BYTES, CONNECTION_BYTES, KIB, UNSENT_REPLIES_MAX_BYTES};
 use crate::session::Context;
 
 /// A session, with the tables that it comes to have when it is used.
 const SESSION_BYTES: usize = KIB;
+
+/// What the protocol holds for a connection after a flush.
+#[derive(Clone, Copy, Default)]
+pub struct Holdings {
+    pub sessions: usize,
+    /// What the handshake has left, such as the client's properties and the state of TLS.
+    pub handshake_bytes: usize,
+    /// What has been read, while it is paused.
+    pub input_bytes: usize,
+    /// What its socket has yet to take, other than large messages.
+    pub output_bytes: usize,
+    /// The replies and requests that wait, while it is paused until the client reads.
+    pub unread_bytes: Option<usize>,
+}
 
 #[derive(Default)]
 pub struct Footprint {
     consumer_bytes: usize,
     /// Its parts of the shard's gauges, as of the last update.
     kept_bytes: usize,
-    unread_bytes: usize,
+    held: Holdings,
     /// Whether the shard's clients had left too much unread by then.
     is_rationed: bool,
     /// Whether it has sent a message to a queue since it last fell behind in reading.
@@ -29,8 +43,13 @@ impl Footprint {
     /// Refuses one more channel or consumer. A connection that has few is never refused, so that
     /// no client can lock the others out.
     pub fn check_room(&self, what: &str, cx: &Context) -> Result<(), Error> {
-        let limit_bytes = cx.budget.clients_bytes;
-        if cx.gauges.client_bytes > limit_bytes && self.kept_bytes > CLIENT_FREE_BYTES {
+        let (taken_bytes, limit_bytes) = (cx.gauges.client_bytes, cx.budget.clients_bytes);
+        // The last quarter of the share is for such connections. Beyond that, each gets two channels.
+        let free_bytes =
+            if taken_bytes > limit_bytes / 3 * 4 { SESSION_BYTES } else { CLIENT_FREE_BYTES };
+        if taken_bytes > limit_bytes
+            && self.held.sessions * SESSION_BYTES + self.consumer_bytes > free_bytes
+        {
             return Err(ErrorKind::NotAllowed.because(format_args!(
                 "no room for another {what}: channels and consumers take the {limit_bytes} bytes \
                  that memory-limit gives them on this core"
@@ -63,23 +82,31 @@ impl Footprint {
         has_much_unread(cx) && !self.is_publishing
     }
 
-    /// `unread_bytes` is given while its input waits for the client to read.
     #[inline]
-    pub fn update(&mut self, sessions: usize, unread_bytes: Option<usize>, cx: &mut Context) {
-        let kept_bytes = sessions * SESSION_BYTES + self.consumer_bytes;
-        self.replace(kept_bytes, unread_bytes.unwrap_or(0), &mut cx.gauges);
-        self.is_publishing &= unread_bytes.is_none();
+    pub fn update(&mut self, held: Holdings, cx: &mut Context) {
+        let kept_bytes = CONNECTION_BYTES
+            + held.handshake_bytes
+            + held.sessions * SESSION_BYTES
+            + self.consumer_bytes;
+        self.replace(kept_bytes, held, &mut cx.gauges);
+        self.is_publishing &= held.unread_bytes.is_none();
         self.is_rationed = has_much_unread(cx);
     }
 
-    pub(super) fn depart(&mut self, gauges: &mut Gauges) {
-        self.replace(0, 0, gauges);
+    /// The connection leaves the shard, for another or for good.
+    pub fn depart(&mut self, gauges: &mut Gauges) {
+        self.replace(0, Holdings::default(), gauges);
     }
 
-    fn replace(&mut self, kept_bytes: usize, unread_bytes: usize, gauges: &mut Gauges) {
+    #[inline]
+    fn replace(&mut self, kept_bytes: usize, new: Holdings, gauges: &mut Gauges) {
+        let old = std::mem::replace(&mut self.held, new);
         gauges.client_bytes = gauges.client_bytes - self.kept_bytes + kept_bytes;
-        gauges.unread_bytes = gauges.unread_bytes - self.unread_bytes + unread_bytes;
-        (self.kept_bytes, self.unread_bytes) = (kept_bytes, unread_bytes);
+        gauges.input_bytes = gauges.input_bytes - old.input_bytes + new.input_bytes;
+        gauges.output_bytes = gauges.output_bytes - old.output_bytes + new.output_bytes;
+        gauges.unread_bytes =
+            gauges.unread_bytes - old.unread_bytes.unwrap_or(0) + new.unread_bytes.unwrap_or(0);
+        self.kept_bytes = kept_bytes;
     }
 }
 
@@ -92,8 +119,9 @@ mod tests {
     fn a_connection_with_few_sessions_gets_more_when_another_has_spent_the_budget() {
         let cx = &mut context();
         let [mut greedy, mut modest] = [(); 2].map(|()| Footprint::default());
-        greedy.update(cx.budget.clients_bytes / SESSION_BYTES + 1, None, cx);
-        modest.update(2, None, cx);
+        let holding = |sessions| Holdings { sessions, ..Holdings::default() };
+        greedy.update(holding(cx.budget.clients_bytes / SESSION_BYTES + 1), cx);
+        modest.update(holding(2), cx);
         assert!(
             greedy.check_room("channel", cx).is_err() && modest.check_room("channel", cx).is_ok()
         );

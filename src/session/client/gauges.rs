@@ -1,20 +1,28 @@
 //! What the connections of one shard hold between them.
 
 use crate::base::ids::ConnectionAddr;
-use crate::base::limits::WINDOW_MIN_BYTES;
+use crate::base::limits::{LIGHT_READ_BYTES, WINDOW_MIN_BYTES};
+use crate::base::memory::Use;
 use crate::base::settings::Budget;
+
+/// A read once paused connections fill their share. It is a sixth of what a connection takes anyway.
+const TINY_READ_BYTES: usize = 512;
 
 #[derive(Debug, Default, PartialEq, Eq)]
 pub struct Gauges {
     /// Published, and not yet taken by queues.
     pub(super) publishing_bytes: usize,
-    /// In unfinished messages and open transactions.
+    /// In unfinished messages and open transactions that no lease covers.
     pub(super) staged_bytes: usize,
     /// The one connection that may stage beyond the budget, so that somebody always finishes.
     pub(super) staging_overdraft: Option<ConnectionAddr>,
     /// Whether another has had to wait for that one since the last tick.
     pub(super) is_staging_contended: bool,
-    /// In sessions and consumers.
+    /// In what has been read for connections that are paused.
+    pub(super) input_bytes: usize,
+    /// In what sockets have yet to take, other than large messages.
+    pub(super) output_bytes: usize,
+    /// In connections, sessions and consumers.
     pub(super) client_bytes: usize,
     /// In the replies and requests of clients that do not read.
     pub(super) unread_bytes: usize,
@@ -69,12 +77,25 @@ impl Gauges {
         self.consumers
     }
 
-    /// By the names that the metrics give them.
-    pub fn memory(&self) -> [(&'static str, usize); 3] {
+    /// How much to read from a socket whose input may have to wait in its connection.
+    pub fn small_read_bytes(&self, budget: &Budget) -> usize {
+        if self.input_bytes > 2 * budget.input_bytes { TINY_READ_BYTES } else { LIGHT_READ_BYTES }
+    }
+
+    /// Whether paused connections hold little enough for others to get whole reads.
+    pub fn has_input_room(&self, budget: &Budget) -> bool {
+        self.input_bytes <= budget.input_bytes
+    }
+
+    /// What the shard's account is to be charged for them.
+    pub fn by_use(&self) -> [(Use, usize); 6] {
         [
-            ("publishing", self.publishing_bytes),
-            ("staging", self.staged_bytes),
-            ("tracking", self.tracking_bytes),
+            (Use::Publishing, self.publishing_bytes),
+            (Use::Staging, self.staged_bytes),
+            (Use::Input, self.input_bytes),
+            (Use::Output, self.output_bytes),
+            (Use::Clients, self.client_bytes),
+            (Use::Tracking, self.tracking_bytes),
         ]
     }
 
@@ -82,6 +103,7 @@ impl Gauges {
     pub fn balances(&self, note: &mut impl FnMut(&'static str, i64)) {
         note("bytes being published", self.publishing_bytes as i64);
         note("bytes staged", self.staged_bytes as i64);
+        note("bytes of output", self.output_bytes as i64);
         note("bytes of delivery records", self.tracking_bytes as i64);
         note("bytes of direct replies", self.direct_reply_bytes as i64);
         note("consumers", -(self.consumers as i64));

@@ -6,16 +6,19 @@ mod gauges;
 mod login;
 mod migration;
 mod quota;
+mod staging;
 mod unread_replies;
 
 use self::flow::Flow;
 pub use self::flow::Pause;
 use self::footprint::Footprint;
+pub use self::footprint::Holdings;
 pub use self::gauges::Gauges;
 pub use self::login::{Credentials, Login};
 use self::migration::Migration;
 pub use self::quota::OpenRequest;
 use self::quota::QuotaUse;
+use self::staging::Staging;
 use self::unread_replies::UnreadReplies;
 use super::Context;
 use crate::base::error::{Error, ErrorKind};
@@ -29,6 +32,7 @@ pub struct Client {
     user: Name,
     vhost: Name,
     pub flow: Flow,
+    pub staging: Staging,
     pub footprint: Footprint,
     pub unread_replies: UnreadReplies,
     quota: QuotaUse,
@@ -43,7 +47,8 @@ impl Client {
             addr,
             user: Name::default(),
             vhost: Name::default(),
-            flow: Flow::new(addr),
+            flow: Flow::default(),
+            staging: Staging::new(addr),
             footprint: Footprint::default(),
             unread_replies: UnreadReplies::default(),
             quota: QuotaUse::default(),
@@ -229,7 +234,8 @@ impl Client {
 
     /// Takes what it holds off the gauges of the shard that it leaves.
     pub fn depart(&mut self, cx: &mut Context) {
-        self.flow.depart(&mut cx.gauges);
+        assert_eq!(self.flow.publishing_bytes(), 0, "it moves once its publishes are taken");
+        self.staging.depart(&mut cx.gauges);
         self.footprint.depart(&mut cx.gauges);
     }
 
@@ -237,7 +243,7 @@ impl Client {
         cx.outbox.to_catalog(ToCatalog::Migrated { from: self.addr, to: addr });
         self.addr = addr;
         self.migration.arrive();
-        self.flow.arrive(addr, &mut cx.gauges);
+        self.staging.arrive(addr, &mut cx.gauges);
     }
 
     pub(super) fn note_exclusive_queue(&mut self) {

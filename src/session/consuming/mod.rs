@@ -162,6 +162,17 @@ impl Consuming {
         cx.events.push_back(Event::Delivery { consumer_tag, delivered });
     }
 
+    /// A get cannot wait as a consumer does, since its session takes no acknowledgement meanwhile.
+    pub(super) fn check_room_for_get(&self, cx: &Context) -> Result<(), Error> {
+        if cx.gauges.tracking_bytes > 2 * cx.budget.tracking_bytes && self.unacked.is_in_the_way(cx)
+        {
+            return Err(ErrorKind::PreconditionFailed.because(format_args!(
+"unacknowledged deliveries take the {} bytes that memory-limit gives their records on \
+                 this core: acknowledge some before getting more", 2 * cx.budget.tracking_bytes)));
+        }
+        Ok(())
+    }
+
     /// Takes what a get has found.
     pub(super) fn got(
         &mut self,
@@ -197,10 +208,7 @@ impl Consuming {
     pub(super) fn refill_window(&mut self, id: ConsumerId, cx: &mut Context) -> bool {
         let addr = self.addr_of(id);
         let Some(consumer) = self.consumers.get_mut(id) else { return true };
-        if !consumer.no_ack
-            && cx.gauges.tracking_bytes > cx.budget.tracking_bytes
-            && self.unacked.is_large()
-        {
+        if !consumer.no_ack && self.unacked.is_in_the_way(cx) {
             return false;
         }
         let bytes = consumer.window.refill(cx.gauges.consumer_window_bytes(&cx.budget));

@@ -5,12 +5,14 @@ use std::collections::VecDeque;
 use crate::base::ids::{ConsumerId, LaneId, QueueAddr};
 use crate::base::limits::TURN_SPANS;
 use crate::command::{Delivery, SeqRange};
-use crate::session::Gauges;
+use crate::session::{Context, Gauges};
 
 /// What a span takes here, with the slack of its deque, and as ranges in its queue.
 const SPAN_BYTES: usize = 3 * size_of::<TagSpan>() + 64;
-/// A session with no more spans than this is never held up for memory.
+/// A session with no more spans than this is not held up when the shard's budget is spent.
 const SMALL_SPANS: usize = 1024;
+/// The same when as much again is taken.
+const FEW_SPANS: usize = 16;
 
 /// Where and when deliveries came from.
 #[derive(Clone, Copy)]
@@ -129,6 +131,13 @@ impl Unacked {
         gauges.tracking_bytes += (self.spans.len() - before) * SPAN_BYTES;
         self.earliest_deadline_ms = self.earliest_deadline_ms.min(origin.deadline_ms);
         first_tag
+    }
+
+    /// Whether the shard is short of memory for such records, and these are many.
+    pub(super) fn is_in_the_way(&self, cx: &Context) -> bool {
+        let (taken_bytes, budget_bytes) = (cx.gauges.tracking_bytes, cx.budget.tracking_bytes);
+        let free_spans = if taken_bytes > 2 * budget_bytes { FEW_SPANS } else { SMALL_SPANS };
+        taken_bytes > budget_bytes && self.spans.len() > free_spans
     }
 
     pub(in crate::session) fn is_large(&self) -> bool {

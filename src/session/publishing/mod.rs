@@ -7,7 +7,7 @@ mod router;
 use self::confirms::Confirms;
 pub use self::properties::{check_size, routing_keys};
 use self::router::Router;
-pub(super) use self::router::{Disposition, Routed};
+pub(super) use self::router::{Disposition, Routed, rewritten};
 use super::direct_reply::{Requester, send_replies};
 use super::{Client, Context, Event};
 use crate::base::error::Error;
@@ -15,7 +15,7 @@ use crate::base::ids::{ExchangeId, QueueAddr, SessionAddr};
 use crate::base::limits::ENQUEUE_STEPS;
 use crate::command::batcher::{BatchId, Frames, Input, SentBatch};
 use crate::command::{Offer, Publisher, Receipt, ReceiptId};
-use crate::message::{Batch, BatchMeta, Message};
+use crate::message::{BatchMeta, Message};
 use crate::stats::{self, Counts, ExchangeCounts, SIZE_BOUNDS_BYTES};
 use crate::topology::Topology;
 
@@ -99,7 +99,7 @@ impl Publishing {
             Disposition::Dropped => Some(stats::Event::DropUnroutable),
             Disposition::Returned => {
                 self.send_return(
-                    Event::Returned { batch: Batch::copy_of(message, meta), is_unroutable: true },
+                    Event::Returned { batch: cx.batcher.keep(message, meta), is_unroutable: true },
                     cx,
                 );
                 Some(stats::Event::ReturnUnroutable)
@@ -252,6 +252,7 @@ fn take_window(bytes: usize, client: &mut Client, cx: &mut Context) {
     if bytes > 0 {
         client.flow.take_window(bytes, &mut cx.gauges);
         client.footprint.note_publish();
+        client.staging.end_overdraft(&mut cx.gauges);
     }
 }
 

@@ -181,7 +181,7 @@ fn check_user_id(claimed: &[u8], client: &Client, cx: &Context) -> Result<(), Er
 /// A copy with the address for direct replies, or with headers that every client can read, if the
 /// message needs either.
 #[inline]
-fn rewritten(
+pub(in crate::session) fn rewritten(
     message: &Message,
     properties: &Properties,
     requester: &Requester,

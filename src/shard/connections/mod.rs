@@ -13,7 +13,7 @@ use self::migration::MigrationTotals;
 use self::read_buffers::ReadBuffers;
 use super::driver::Driver;
 use crate::base::ids::ConnectionAddr;
-use crate::base::limits::{KIB, REPORT_ROWS, SOCKET_BATCH_BYTES};
+use crate::base::limits::REPORT_ROWS;
 use crate::base::peer::Peer;
 use crate::command::outbox::window_bytes;
 use crate::command::{DirectReplyAddr, Publisher};
@@ -23,9 +23,6 @@ use crate::session::{Context, Pause};
 use crate::stats::{ConnectionReport, ShardReport, SocketBytes};
 use crate::topology::{Change, Entity};
 
-/// While publishes are not being taken, what is read may have to wait in its connection.
-const SMALL_READ_BYTES: usize = 4 * KIB;
-
 /// A connection, and which of the lines in [`Connections`] it is in.
 struct Slot {
     connection: Connection,
@@ -34,6 +31,7 @@ struct Slot {
     will_flush: bool,
     awaits_window: bool,
     awaits_staging: bool,
+    awaits_lease: bool,
     /// Whether the driver has been told that it wants no input.
     is_reading_paused: bool,
 }
@@ -49,6 +47,9 @@ pub(super) struct Connections {
     /// are two lines, as the connection that may stage beyond the budget may be waiting for the window.
     awaiting_window: VecDeque<ConnectionAddr>,
     awaiting_staging: VecDeque<ConnectionAddr>,
+    /// Those that wait for a lease. All try again when the pool's count of changes is no longer this.
+    awaiting_lease: Vec<ConnectionAddr>,
+    lease_changes: u64,
     buffers: ReadBuffers,
     scratch: Scratch,
     /// Whether changes have been applied that the connections have yet to follow.
@@ -82,6 +83,10 @@ struct DriverSocket<'a, D> {
 impl<D: Driver> Socket for DriverSocket<'_, D> {
     fn write(&mut self, slices: &[IoSlice]) -> Option<usize> {
         self.driver.write(self.addr, slices).inspect(|&taken| self.bytes.written += taken as u64)
+    }
+
+    fn held_bytes(&self) -> usize {
+        self.driver.held_bytes(self.addr)
     }
 }
 
@@ -124,6 +129,7 @@ impl Connections {
             will_flush: false,
             awaits_window: false,
             awaits_staging: false,
+            awaits_lease: false,
             is_reading_paused: false,
         };
         assert_eq!(self.slots.insert(slot.into()), addr.slot as usize);
@@ -177,10 +183,15 @@ impl Connections {
         let flows_freely = cx.gauges.takes_publishes(&cx.budget)
             && self.awaiting_window.is_empty()
             && self.awaiting_staging.is_empty()
+            && cx.gauges.has_input_room(&cx.budget)
             && !connection.client().footprint.needs_small_reads(cx);
-        let limit_bytes = if flows_freely { SOCKET_BATCH_BYTES } else { SMALL_READ_BYTES };
+        // What is read for a message that has its lease never has to wait in the connection.
+        let limit_bytes = match flows_freely || connection.client().staging.is_receiving_large() {
+            true => cx.budget.read_bytes,
+            false => cx.gauges.small_read_bytes(&cx.budget),
+        };
         let kept_bytes = connection.unparsed().len();
-        match self.buffers.fill(connection.unparsed(), limit_bytes, read) {
+        match self.buffers.fill(connection.unparsed(), limit_bytes, &cx.budget, read) {
             Ok(input) if input.bytes.len() > kept_bytes => {
                 bytes.read += (input.bytes.len() - kept_bytes) as u64;
                 connection.receive(&input, cx);
@@ -213,16 +224,39 @@ impl Connections {
         }
     }
 
-    pub(super) fn return_window(&mut self, addr: ConnectionAddr, bytes: usize) {
+    pub(super) fn return_window(&mut self, addr: ConnectionAddr, bytes: usize, cx: &mut Context) {
         let Some(Slot { connection, .. }) = find(&mut self.slots, addr) else { return };
-        connection.return_window(bytes);
+        connection.return_window(bytes, cx);
         if connection.pause() == Some(Pause::ClientWindow) || connection.client().is_migrating() {
             self.touch(addr);
         }
     }
 
     pub(super) fn has_work(&self, cx: &Context) -> bool {
-        !self.to_flush.is_empty() || !self.to_resume.is_empty() || self.can_resume_waiting(cx)
+        !self.to_flush.is_empty()
+            || !self.to_resume.is_empty()
+            || self.can_resume_waiting(cx)
+            || self.have_leases_changed(cx)
+    }
+
+    pub(super) fn await_leases(&self) -> bool {
+        !self.awaiting_lease.is_empty()
+    }
+
+    /// Whether one of those may get its lease now.
+    pub(super) fn have_leases_changed(&self, cx: &Context) -> bool {
+        self.await_leases() && self.lease_changes != cx.account.pool().lease_changes()
+    }
+
+    #[inline]
+    pub(super) fn retry_leases(&mut self, cx: &Context) {
+        if self.have_leases_changed(cx) {
+            self.lease_changes = cx.account.pool().lease_changes();
+            for addr in std::mem::take(&mut self.awaiting_lease) {
+                find(&mut self.slots, addr).into_iter().for_each(|slot| slot.awaits_lease = false);
+                self.touch(addr);
+            }
+        }
     }
 
     /// Whether one of those that wait for the whole shard could now go on.
@@ -286,6 +320,8 @@ impl Connections {
                 line_up(&mut self.awaiting_window, &mut slot.awaits_window, addr);
             } else if connection.pause() == Some(Pause::Staging) {
                 line_up(&mut self.awaiting_staging, &mut slot.awaits_staging, addr);
+            } else if connection.pause() == Some(Pause::Lease) {
+                line_up(&mut self.awaiting_lease, &mut slot.awaits_lease, addr);
             } else if slot.is_reading_paused && connection.wants_input() {
                 slot.is_reading_paused = false;
                 driver.resume_reading(addr);

@@ -6,11 +6,9 @@ use std::io;
 
 use bytes::{Bytes, BytesMut};
 
-use crate::base::limits::{KIB, SOCKET_BATCH_BYTES};
+use crate::base::settings::Budget;
 use crate::command::batcher::Input;
 
-/// A whole read, behind the part of a message that the last one left.
-const BUFFER_BYTES: usize = SOCKET_BATCH_BYTES + 64 * KIB;
 /// Beyond this many, buffers that are in use are left to whoever uses them.
 const KEPT_BUFFERS: usize = 16;
 
@@ -27,10 +25,14 @@ impl ReadBuffers {
         &mut self,
         kept: &[u8],
         limit_bytes: usize,
+        budget: &Budget,
         read: impl FnOnce(&mut [u8]) -> io::Result<usize>,
     ) -> io::Result<Input> {
         self.was_used = true;
-        let needed_bytes = BUFFER_BYTES.max(kept.len() + 32 * KIB);
+        // A whole read, behind the part of a message that the last one left. For a longer part it is
+        // rounded up, so that the buffer does for the next reads too.
+        let usual_bytes = budget.read_bytes / 4 * 5;
+        let needed_bytes = (kept.len() + budget.read_bytes / 8).next_multiple_of(usual_bytes);
         let free = self.buffers.iter().rposition(|it| it.is_unique() && it.len() >= needed_bytes);
         let free = free.and_then(|index| self.buffers.remove(index)?.try_into_mut().ok());
         let mut buffer = free.unwrap_or_else(|| BytesMut::zeroed(needed_bytes));

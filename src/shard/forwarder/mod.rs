@@ -74,7 +74,10 @@ impl Forwarder {
         };
         let (source, mut count) = (forward.source.id, 0);
         for (seq, message) in forward.outgoing.range.seqs.clone().zip(forward.batch.messages()) {
-            let meta = self.rerouter.route(message, &forward, cx);
+            let meta = match forward.copy_room.take() {
+                Some(lease) => self.rerouter.route_large(message, &forward, lease, cx),
+                None => self.rerouter.route(message, &forward, cx),
+            };
             if let Some(owed) = reroute::awaited_queues(&forward, cx) {
                 cx.routes.queues.clear();
                 owed.iter()
@@ -97,7 +100,7 @@ impl Forwarder {
                 break;
             }
         }
-        self.rerouter.shrink();
+        self.rerouter.shrink(cx);
         forward.batch.split_to(count, usize::MAX);
         let outgoing = forward.outgoing.split_to(count);
         if forward.batch.count() > 0 {

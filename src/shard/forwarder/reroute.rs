@@ -1,8 +1,11 @@
 //! Where a message that a queue gives up goes, and in what form.
 
+use bytes::Bytes;
+
 use super::death::{Death, DeathRecord, drop_cyclic_routes};
 use crate::base::ids::QueueId;
-use crate::base::limits::SOCKET_BATCH_BYTES;
+use crate::base::lease::{Lease, leased};
+use crate::base::limits::KIB;
 use crate::command::Publisher;
 use crate::message::{self, BatchMeta, Message, TableBuf, Value};
 use crate::queue::{Forward, ForwardCause, OutgoingRange, history};
@@ -15,6 +18,8 @@ pub(super) struct Rerouter {
     death_record: DeathRecord,
     headers: TableBuf,
     frames: Vec<u8>,
+    /// These take the place of `frames` for a large message.
+    leased_frames: Option<Bytes>,
 }
 
 /// The queues that a dead letter is still owed to, if it has just been routed and must wait.
@@ -80,14 +85,32 @@ impl Rerouter {
         meta
     }
 
-    pub(super) fn frames(&self) -> &[u8] {
-        &self.frames
+    /// The same for a large message, whose new form gets a buffer of its own with this lease.
+    pub(super) fn route_large(
+        &mut self,
+        message: Message,
+        forward: &Forward,
+        lease: Lease,
+        cx: &mut Context,
+    ) -> BatchMeta {
+        // Growing would copy the body once more. Pages that the new headers leave unused cost nothing.
+        self.frames = Vec::with_capacity(message.frame_bytes + 2 * message.header_bytes + 8 * KIB);
+        let meta = self.route(message, forward, cx);
+        self.leased_frames = Some(leased(std::mem::take(&mut self.frames), lease));
+        cx.batcher.set_leased(self.leased_frames.clone());
+        meta
     }
 
-    /// Frees what a large message has made the buffer grow by.
-    pub(super) fn shrink(&mut self) {
+    pub(super) fn frames(&self) -> &[u8] {
+        self.leased_frames.as_deref().unwrap_or(&self.frames)
+    }
+
+    /// Lets go of the last message, and of what it has made the buffer grow by.
+    pub(super) fn shrink(&mut self, cx: &mut Context) {
+        self.leased_frames = None;
+        cx.batcher.set_leased(None);
         self.frames.clear();
-        self.frames.shrink_to(SOCKET_BATCH_BYTES);
+        self.frames.shrink_to(cx.budget.read_bytes);
     }
 
     /// Sends a dead letter that has just been routed to the direct reply addresses among its keys.
@@ -102,7 +125,7 @@ impl Rerouter {
             forward.outgoing,
             OutgoingRange { cause: ForwardCause::Died(_), refused_by: None, .. }
         );
-        let message = Message::first_of(&self.frames).filter(|_| is_first_offer);
+        let message = Message::first_of(self.frames()).filter(|_| is_first_offer);
         message.map_or(0, |message| {
             send_replies(
                 message,

@@ -170,6 +170,7 @@ mod tests {
             source: QueueDef { id, ..QueueDef::default() }.into(),
             outgoing: OutgoingRange::new(range, ForwardCause::DelayEnded, 0),
             batch: batch_of(&["a"]),
+            copy_room: None,
         });
         forwards.take_fresh();
     }

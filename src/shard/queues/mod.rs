@@ -207,7 +207,8 @@ impl Queues {
 
     /// Returns false if no queue had anything to do.
     pub(super) fn advance_next(&mut self, cx: &mut Context) -> bool {
-        let next = self.table.pop_next(self.forwards.room_bytes());
+        let next = cx.outbox.delivery_room.next_due();
+        let next = next.or_else(|| self.table.pop_next(self.forwards.room_bytes()));
         next.map(|id| self.call(id, cx, Queue::advance)).is_some()
     }
 

@@ -6,11 +6,12 @@ use super::handshake::{Handshake, Parts, Progress};
 use super::heartbeat::{Heartbeat, Liveness};
 use super::input::{Fault, Parsed, Unparsed, unexpected_frame};
 use super::lifecycle::{Lifecycle, State};
-use super::output::{Scratch, Socket};
+use super::output::{Scratch, Socket, Stall};
 use super::shared::{LowWindow, Shared};
 use super::{log, report};
 use crate::base::error::{Error, ErrorKind};
 use crate::base::ids::{ConnectionAddr, SessionAddr, ShardId};
+use crate::base::memory::Use;
 use crate::base::peer::Peer;
 use crate::command::batcher::Input;
 use crate::command::outbox::window_bytes;
@@ -19,7 +20,7 @@ use crate::message::Batch;
 use crate::message::frame::{self, Frame};
 use crate::protocol::amqp091::codec::method::*;
 use crate::protocol::amqp091::codec::{Exception, Method, MethodId, PROTOCOL_HEADER, ReplyCode};
-use crate::session::{Client, Context, OpenRequest, Pause, Session};
+use crate::session::{Client, Context, Holdings, OpenRequest, Pause, Session};
 use crate::stats::{ConnectionReport, Event, ShardReport, SocketBytes};
 
 pub struct Connection {
@@ -29,6 +30,7 @@ pub struct Connection {
     channels: Channels,
     heartbeat: Heartbeat,
     unparsed: Unparsed,
+    stall: Stall,
     pause: Option<Pause>,
     /// Whether the disk holds it up. Its client has been told, if it understands that.
     is_blocked: bool,
@@ -45,7 +47,7 @@ fn expected_open() -> Exception {
 /// Input.
 impl Connection {
     pub fn new(addr: ConnectionAddr, peer: Peer) -> Self {
-        let (lifecycle, handshake, channels, heartbeat, unparsed) = Default::default();
+        let (lifecycle, handshake, channels, heartbeat, unparsed, stall) = Default::default();
         let shared = Shared::new(addr, peer);
         Self {
             lifecycle,
@@ -54,6 +56,7 @@ impl Connection {
             channels,
             heartbeat,
             unparsed,
+            stall,
             pause: None,
             is_blocked: false,
         }
@@ -338,8 +341,8 @@ impl Connection {
     }
 
     /// Queues have taken so many bytes of its publishes.
-    pub fn return_window(&mut self, bytes: usize) {
-        self.shared.client.flow.return_window(bytes);
+    pub fn return_window(&mut self, bytes: usize, cx: &mut Context) {
+        self.shared.client.flow.return_window(bytes, cx);
     }
 
     pub fn exclusive_queues_deleted(&mut self) {
@@ -377,6 +380,11 @@ impl Connection {
             self.hang_up("its handshake took too long", cx);
             return true;
         }
+        let is_in_the_way = self.is_output_in_the_way(cx);
+        if self.stall.tick(self.shared.output.written_bytes(), is_in_the_way) {
+            self.hang_up("it has stopped reading, and the memory of its deliveries is needed", cx);
+            return true;
+        }
         match self.lifecycle.state() {
             State::Open => self.tick_open(cx),
             State::Handshaking if self.handshake.is_delayed() => match self
@@ -392,6 +400,15 @@ impl Connection {
             || self.shared.output.has_news()
             || !self.shared.low_windows.is_empty()
             || self.pause.is_some()
+// A socket takes more long before it says so, and a slow reader must be seen to get on.
+|| is_in_the_way
+    }
+
+    /// Whether others wait for the memory that its unwritten output takes.
+    fn is_output_in_the_way(&self, cx: &Context) -> bool {
+        let output = &self.shared.output;
+        output.unwritten_bytes() > 0 && cx.account.room_bytes(Use::Output) == 0
+            || output.leased_bytes() > 0 && cx.account.pool().has_waiting_leases()
     }
 
     fn tick_open(&mut self, cx: &mut Context) {
@@ -408,7 +425,7 @@ impl Connection {
         self.channels.iter_mut().for_each(|channel| channel.check_timeouts(&mut self.shared, cx));
         let client = &mut self.shared.client;
         if let Err(stalled) =
-            client.flow.tick(self.pause, &cx.gauges).and(client.unread_replies.tick(cx))
+            client.staging.tick(self.pause, cx).and(client.unread_replies.tick(cx))
         {
             self.close(stalled, cx);
         } else if let Some(cause) = self.shared.peer.certificate_error() {
@@ -444,30 +461,57 @@ impl Connection {
         if self.lifecycle.state() == State::Dead {
             output.give_back(addr, &mut cx.outbox);
         } else if output.has_caught_up() {
+            self.stall.note_caught_up();
             low_windows.retain(|&LowWindow { channel, consumer }| {
                 self.channels
                     .get_mut(channel)
                     .is_some_and(|it| !it.session_mut().refill_window(consumer, cx))
             });
         }
-        let is_waited_for = self.pause == Some(Pause::Output) && !self.is_done();
-        let unread_bytes = is_waited_for
-            .then(|| self.shared.output.unsent_reply_bytes() + self.unparsed.pinned_bytes());
-        self.shared.client.footprint.update(self.channels.len(), unread_bytes, cx);
+        self.update_footprint(socket, cx);
         let unwritten_bytes = if self.is_done() { 0 } else { self.shared.output.unwritten_bytes() };
         self.shared.client.unread_replies.update(unwritten_bytes, cx);
         self.shared.client.flow.end_turn();
     }
 
+    fn update_footprint(&mut self, socket: &impl Socket, cx: &mut Context) {
+        if self.is_done() {
+            return self.shared.client.footprint.depart(&mut cx.gauges);
+        }
+        let Shared { negotiated, output, client, .. } = &mut self.shared;
+        let output_bytes = output.unwritten_bytes() - output.leased_bytes();
+        // What a full socket holds is mostly output.
+        let sealed_bytes = if output.is_empty() { 0 } else { socket.held_bytes() };
+        let input_bytes = self.pause.map_or(0, |_| self.unparsed.unstaged_bytes());
+        let held = Holdings {
+            sessions: self.channels.len(),
+            handshake_bytes: negotiated.client_properties.as_table().as_bytes().len()
+                + socket.held_bytes()
+                - sealed_bytes,
+            input_bytes,
+            output_bytes: output_bytes + sealed_bytes,
+            unread_bytes: (self.pause == Some(Pause::Output))
+                .then(|| output.unsent_reply_bytes().min(output_bytes) + input_bytes),
+        };
+        client.footprint.update(held, cx);
+    }
+
     /// Counts a frame that is still arriving as staged, and pauses if there is no room for more.
     fn stage_unparsed(&mut self, cx: &mut Context) {
         let client = &mut self.shared.client;
-        if !self.lifecycle.is_open() || !matches!(self.pause, None | Some(Pause::Staging)) {
-            return self.unparsed.unstage(client, cx);
+        if !self.lifecycle.is_open()
+            || !matches!(self.pause, None | Some(Pause::Staging))
+            || client.staging.is_receiving_large()
+        {
+            self.unparsed.unstage(client, cx);
+        } else {
+            self.unparsed.stage(client, cx);
+            if self.pause.is_none() && !self.unparsed.bytes().is_empty() {
+                self.pause = client.staging.admit(cx).err();
+            }
         }
-        self.unparsed.stage(client, cx);
-        if self.pause.is_none() && !self.unparsed.bytes().is_empty() {
-            self.pause = client.flow.admit_staging(cx).err();
+        if self.pause != Some(Pause::Lease) {
+            client.staging.stop_waiting();
         }
     }
 

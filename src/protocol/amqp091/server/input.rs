@@ -53,8 +53,9 @@ impl Unparsed {
         &self.input.bytes
     }
 
-    pub(super) fn pinned_bytes(&self) -> usize {
-        self.input.pinned_bytes
+    /// The memory that they take, less what counts as staged.
+    pub(super) fn unstaged_bytes(&self) -> usize {
+        self.input.pinned_bytes.saturating_sub(self.staged_bytes)
     }
 
     /// Keeps a copy, so that an idle connection pins none of its shard's read buffers.
@@ -86,8 +87,9 @@ impl Unparsed {
 
     fn restage(&mut self, bytes: usize, client: &mut Client, cx: &mut Context) {
         match std::mem::replace(&mut self.staged_bytes, bytes) {
-            before if before > bytes => client.flow.unstage(before - bytes, &mut cx.gauges),
-            before => client.flow.stage(bytes - before, &mut cx.gauges),
+            before if before > bytes => client.staging.unstage(before - bytes, &mut cx.gauges),
+            before if before < bytes => client.staging.stage(bytes - before, &mut cx.gauges),
+            _ => {}
         }
     }
 }

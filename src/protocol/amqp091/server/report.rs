@@ -14,8 +14,10 @@ pub(super) fn of(
     cx: &Context,
 ) -> ConnectionReport {
     let Shared { peer, negotiated, client, .. } = shared;
-    let is_held_up =
-        matches!(pause, Some(Pause::ClientWindow | Pause::ShardWindow | Pause::Staging));
+    let is_held_up = matches!(
+        pause,
+        Some(Pause::ClientWindow | Pause::ShardWindow | Pause::Staging | Pause::Lease)
+    );
     ConnectionReport {
         addr: client.addr(),
         peer: peer.to_owned(),

@@ -1,10 +1,18 @@
 //! Finding whole messages in the input, so that they can be kept as they were read.
 
 use crate::base::limits::KIB;
-use crate::message::frame::{self, CONTENT_HEAD_BYTES, ContentHeader, Frame, HEAD_BYTES};
+use crate::message::frame::{
+    self, CONTENT_HEAD_BYTES, ContentHeader, Frame, HEAD_BYTES, OVERHEAD_BYTES,
+};
+use crate::session::Context;
 
 /// A message up to this size is waited for until it is whole, and then kept as it was read.
 const WHOLE_MAX_BYTES: usize = 129 * KIB;
+
+/// The same under a shard's settings. What is large, or too large, is put together.
+pub(super) fn whole_max_bytes(cx: &Context) -> usize {
+    WHOLE_MAX_BYTES.min(cx.budget.large_bytes - OVERHEAD_BYTES).min(cx.settings.message_max_bytes)
+}
 
 /// How a publish lies in the input.
 pub(super) enum Arrival {
@@ -22,7 +30,7 @@ pub(super) fn arrival(
     input: &[u8],
     method: Frame,
     frame_max: usize,
-    message_max_bytes: usize,
+    whole_max_bytes: usize,
 ) -> Arrival {
     let next = |at: usize, kind: u8| match Frame::parse(&input[at..], frame_max) {
         Ok(Some(frame)) if (frame.kind, frame.channel) == (kind, method.channel) => Ok(frame),
@@ -33,8 +41,7 @@ pub(super) fn arrival(
         let header = next(method.wire_bytes(), frame::HEADER)?;
         let head_bytes = method.wire_bytes() + header.wire_bytes();
         let content = ContentHeader::decode(header.payload).map_err(|_| Arrival::Scattered)?;
-        let body_max_bytes =
-            WHOLE_MAX_BYTES.saturating_sub(head_bytes).min(frame_max).min(message_max_bytes);
+        let body_max_bytes = whole_max_bytes.saturating_sub(head_bytes).min(frame_max);
         if content.class != frame::BASIC_CLASS || content.body_bytes > body_max_bytes as u64 {
             return Err(Arrival::Scattered);
         }

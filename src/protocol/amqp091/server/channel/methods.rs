@@ -163,7 +163,7 @@ pub(super) fn call(
             }
         }
         Method::TxSelect(_) => {
-            session.enable_transactions()?;
+            session.enable_transactions(client)?;
             output.method(number, &TxSelectOk {});
         }
         Method::TxCommit(_) => session.commit(client, cx)?,

@@ -3,8 +3,8 @@
 //! A message that lies in the input as one method, one header and at most one body frame is kept
 //! just as it was read, with no copy. Any other is put together by an [`Assembly`].
 
-use super::arrival::{Arrival, are_alike, arrival};
-use super::assembly::{Assembly, decode_publish, method_in};
+use super::arrival::{Arrival, are_alike, arrival, whole_max_bytes};
+use super::assembly::{Assembled, Assembly, decode_publish, method_in};
 use super::move_target::MoveTarget;
 use crate::command::batcher::{BatchId, Frames, Input};
 use crate::message::Message;
@@ -50,19 +50,18 @@ impl Publishes {
     ) -> Result<Parsed, Exception> {
         let flow = &shared.client.flow;
         let admitted = flow.admit_publish(cx).and_then(|()| {
-            if session.is_transactional() { flow.admit_staging(cx) } else { Ok(()) }
+            if session.is_transactional() { shared.client.staging.admit(cx) } else { Ok(()) }
         });
         if let Err(pause) = admitted {
             return Ok(Parsed::Paused(pause));
         }
         session.begin_publishing(cx);
-        let (frame_max, message_max_bytes) =
-            (shared.negotiated.frame_max, cx.settings.message_max_bytes);
+        let (frame_max, whole_max_bytes) = (shared.negotiated.frame_max, whole_max_bytes(cx));
         let (mut at, mut last): (_, Option<(&[u8], BatchId)>) = (start, None);
         loop {
             let rest = &input.bytes[at..];
             let (frame_bytes, head, body_bytes) =
-                match arrival(rest, method, frame_max, message_max_bytes) {
+                match arrival(rest, method, frame_max, whole_max_bytes) {
                     Arrival::Whole { frame_bytes, head_bytes, body_bytes } => {
                         (frame_bytes, &rest[..head_bytes], body_bytes)
                     }
@@ -124,8 +123,7 @@ impl Publishes {
         client: &mut Client,
         cx: &mut Context,
     ) -> Result<Parsed, Exception> {
-        self.assembly = Some(Assembly::begin(method)?.into());
-        client.flow.stage(method.len(), &mut cx.gauges);
+        self.assembly = Some(Assembly::begin(method, client, cx)?.into());
         Ok(Parsed::Consumed(method.len()))
     }
 
@@ -137,29 +135,34 @@ impl Publishes {
         shared: &mut Shared,
         cx: &mut Context,
     ) -> Result<Parsed, Exception> {
-        let (assembly, flow) =
-            (self.assembly.as_mut().expect("it is assembling"), &mut shared.client.flow);
-        if let Err(pause) = flow.admit_routing().and_then(|()| flow.admit_staging(cx)) {
+        if let Err(pause) = shared.client.flow.admit_routing() {
             return Ok(Parsed::Paused(pause));
         }
-        let before = assembly.bytes();
-        assembly.add(frame, cx.settings.message_max_bytes)?;
-        flow.stage(assembly.bytes() - before, &mut cx.gauges);
-        match self.assembly.take_if(|it| it.is_whole()) {
-            None => flow.check_staged(cx)?,
-            Some(whole) => {
-                flow.unstage(whole.bytes(), &mut cx.gauges);
-                let (body_bytes, frames) = (whole.body_bytes(), whole.into_frames());
+        let assembly = self.assembly.as_mut().expect("it is assembling");
+        let parsed = assembly.add(frame, session, &mut shared.client, cx)?;
+        let Some(whole) = self.assembly.take_if(|it| it.is_whole()) else { return Ok(parsed) };
+        let body_bytes = whole.body_bytes();
+        match whole.finish(&mut shared.client, cx) {
+            Assembled::Small(frames) => {
                 if let Some(batch) = self.route(method_in(&frames), &frames, session, shared, cx)? {
                     session.add(batch, Frames::Owned(frames), body_bytes, cx);
                 }
             }
+            Assembled::Large { frames, staged_bytes } => {
+                cx.batcher.set_leased(Some(frames.clone()));
+                let routed = self.route(method_in(&frames), &frames, session, shared, cx);
+                if let Ok(Some(batch)) = routed {
+                    session.add(batch, Frames::Borrowed(&frames), body_bytes, cx);
+                }
+                cx.batcher.set_leased(None);
+                shared.client.staging.end_large(staged_bytes, &mut cx.gauges);
+                routed?;
+            }
         }
-        Ok(Parsed::Consumed(frame.wire_bytes()))
+        Ok(parsed)
     }
 
     pub(super) fn drop_unfinished(&mut self, client: &mut Client, cx: &mut Context) {
-        let bytes = self.assembly.take().map_or(0, |assembly| assembly.bytes());
-        client.flow.unstage(bytes, &mut cx.gauges);
+        self.assembly.take().into_iter().for_each(|assembly| assembly.abandon(client, cx));
     }
 }

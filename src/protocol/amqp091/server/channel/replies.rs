@@ -77,7 +77,6 @@ impl Replies {
                 }
             }
             Event::Returned { batch, is_unroutable } => {
-                let batch = batch.for_client(&Annotations::None);
                 let message = batch.messages().next().expect("a batch is never empty");
                 let (exchange, routing_key) = (message.exchange(), message.routing_key());
                 let (reply_code, reply_text) = if is_unroutable {
@@ -91,7 +90,7 @@ impl Replies {
                     exchange,
                     routing_key,
                 };
-                output.content(channel, &method, &batch, None);
+                output.content(channel, &method, &batch, &Annotations::None, None);
             }
             Event::ConsumerCancelled { tag } => {
                 self.deferred_cancels.extend(
@@ -157,7 +156,7 @@ impl Replies {
             Reply::Got { delivered, remaining } => {
                 let Delivered { first_tag: delivery_tag, redelivered, batch, annotations, no_ack } =
                     delivered;
-                let batch = batch.for_client(&annotations);
+
                 let message = batch.messages().next().expect("a batch is never empty");
                 let (exchange, routing_key) = (message.exchange(), message.routing_key());
                 let ok = BasicGetOk {
@@ -167,7 +166,7 @@ impl Replies {
                     routing_key,
                     message_count: wire_count(remaining),
                 };
-                output.content(channel, &ok, &batch, no_ack);
+                output.content(channel, &ok, &batch, &annotations, no_ack);
             }
             Reply::GotNothing => output.method(channel, &BasicGetEmpty {}),
             Reply::Committed => output.method(channel, &TxCommitOk {}),

@@ -1,16 +1,18 @@
 //! What a connection has to write. Messages wait as batches until the flush.
 
 mod backlog;
+mod stall;
 mod writer;
 
 use self::backlog::Backlog;
 pub use self::backlog::Socket;
+pub(super) use self::stall::Stall;
 pub use self::writer::Scratch;
 use self::writer::{Deliver, Writer, wire_bytes};
 use crate::base::ids::{ConnectionAddr, Name};
 use crate::base::limits::KIB;
 use crate::command::outbox::Outbox;
-use crate::message::{Batch, frame};
+use crate::message::{Annotations, Batch, Message, frame};
 use crate::protocol::amqp091::codec::Encode;
 use crate::session::{Delivered, NoAckSource, RowSize, Unwritten};
 
@@ -24,10 +26,22 @@ struct Content {
     /// `None` for one message whose method is among the replies.
     deliver: Option<Deliver>,
     batch: Batch,
+    /// The frames that go before the body of a large message, which is never copied to edit those.
+    head: Option<Box<[u8]>>,
     /// Set if its queue waits to hear that it is written.
     source: Option<NoAckSource>,
     /// Where it ends in the output, once it is encoded.
     end: u64,
+}
+
+/// The messages as the client is to see them, with their [`Content::head`].
+#[inline]
+fn for_client(batch: Batch, annotations: &Annotations) -> (Batch, Option<Box<[u8]>>) {
+    if !batch.is_leased() {
+        return (batch.for_client(annotations), None);
+    }
+    let head = batch.head_for_client(annotations);
+    (batch, Some(head.into()))
 }
 
 #[derive(Default)]
@@ -61,15 +75,18 @@ impl Output {
         channel: u16,
         method: &impl Encode,
         batch: &Batch,
+        annotations: &Annotations,
         source: Option<NoAckSource>,
     ) {
         self.method(channel, method);
+        let (batch, head) = for_client(batch.clone(), annotations);
         self.answered_bytes += batch.frames().len();
         self.contents.push(Content {
             after: self.replies.len(),
             channel,
             deliver: None,
-            batch: batch.clone(),
+            batch,
+            head,
             source,
             end: 0,
         });
@@ -78,15 +95,14 @@ impl Output {
     #[inline]
     pub(super) fn deliveries(&mut self, channel: u16, consumer_tag: Name, delivered: Delivered) {
         let Delivered { first_tag, redelivered, batch, annotations, no_ack: source } = delivered;
-        let (deliver, batch) = (
-            Some(Deliver { consumer_tag, first_tag, redelivered }),
-            batch.for_client(&annotations),
-        );
+        let deliver = Some(Deliver { consumer_tag, first_tag, redelivered });
+        let (batch, head) = for_client(batch, &annotations);
         self.contents.push(Content {
             after: self.replies.len(),
             channel,
             deliver,
             batch,
+            head,
             source,
             end: 0,
         });
@@ -95,6 +111,16 @@ impl Output {
     /// After a flush, all that the socket has yet to take.
     pub(super) fn unwritten_bytes(&self) -> usize {
         self.backlog.unwritten_bytes()
+    }
+
+    /// The part of that which lies in large messages.
+    pub(super) fn leased_bytes(&self) -> usize {
+        self.backlog.leased_bytes()
+    }
+
+    /// All that the socket has taken.
+    pub(super) fn written_bytes(&self) -> u64 {
+        self.backlog.written_bytes()
     }
 
     pub(super) fn unsent_reply_bytes(&self) -> usize {
@@ -135,20 +161,23 @@ impl Output {
         for content in &mut self.contents {
             writer.scratch.put(&self.replies[copied..content.after]);
             copied = content.after;
-            writer.batch(content.channel, content.deliver.as_ref(), &content.batch);
+            let head = content.head.as_deref().map(Message::head_in);
+            writer.batch(content.channel, content.deliver.as_ref(), &content.batch, head);
             content.end = writer.position();
         }
         writer.scratch.put(&self.replies[copied..]);
         writer.write();
 
         let written = self.backlog.written_bytes();
-        for Content { deliver, batch, source, end, .. } in self.contents.drain(..) {
+        for Content { deliver, batch, head, source, end, .. } in self.contents.drain(..) {
             match source {
                 None => {}
                 Some(source) if end <= written => source.settle(&batch, connection, outbox),
                 Some(source) => {
                     let sizes = batch.rows(usize::MAX).map(|row| {
-                        let wire_bytes = wire_bytes(row.first, deliver.as_ref(), frame_max);
+                        let shown = head.as_deref().map_or(row.first, Message::head_in);
+                        let shown = Message { body_bytes: row.first.body_bytes, ..shown };
+                        let wire_bytes = wire_bytes(shown, deliver.as_ref(), frame_max);
                         RowSize {
                             count: row.count as u64,
                             body_bytes: row.first.body_bytes as u64,

@@ -44,6 +44,7 @@ struct Borrowed {
     bytes: Bytes,
     /// Whether it is most of the buffer that it keeps alive.
     may_linger: bool,
+    is_leased: bool,
 }
 
 /// One shard's buffer for encoding. It is empty between flushes.
@@ -181,8 +182,15 @@ impl<S: Socket> Writer<'_, S> {
         self.backlog.encoded_bytes() + (self.scratch.used + self.scratch.borrowed_bytes) as u64
     }
 
-    /// Writes a batch's messages, each after a `basic.deliver` if there is one.
-    pub(super) fn batch(&mut self, channel: u16, deliver: Option<&Deliver>, batch: &Batch) {
+    /// Writes a batch's messages, each after a `basic.deliver` if there is one. `head` stands for
+    /// all but the body of a batch's only message.
+    pub(super) fn batch(
+        &mut self,
+        channel: u16,
+        deliver: Option<&Deliver>,
+        batch: &Batch,
+        head: Option<Message>,
+    ) {
         let mut method = std::mem::take(&mut self.scratch.method);
         method.clear();
         if let Some(&Deliver { ref consumer_tag, redelivered, .. }) = deliver {
@@ -194,15 +202,18 @@ impl<S: Socket> Writer<'_, S> {
         let mut tag = deliver.map_or(0, |deliver| deliver.first_tag);
         let copied_max_bytes = VECTORED_BODY_BYTES.min(self.frame_max - OVERHEAD_BYTES);
         for row in batch.rows(ROW_MESSAGES) {
-            let Message { header_at, header_bytes, body_bytes, frame_bytes, .. } = row.first;
-            if body_bytes <= copied_max_bytes && deliver.is_some() {
+            let Message { body_bytes, frame_bytes, .. } = row.first;
+            if body_bytes <= copied_max_bytes && deliver.is_some() && head.is_none() {
                 self.scratch.put_deliveries(&row, frame_bytes, &mut method, tag);
             } else {
-                let head_bytes = header_at + header_bytes;
                 for (tag, frames) in (tag..).zip(row.frames.chunks_exact(frame_bytes)) {
+                    let message = Message { frames, ..row.first };
+                    let first @ Message { frames, header_at, header_bytes, .. } =
+                        head.unwrap_or(message);
+                    let head_bytes = header_at + header_bytes;
                     if deliver.is_some() {
                         self.scratch.put_deliveries(
-                            &Row { count: 1, frames, ..row },
+                            &Row { first, count: 1, frames },
                             head_bytes,
                             &mut method,
                             tag,
@@ -215,7 +226,7 @@ impl<S: Socket> Writer<'_, S> {
                         ));
                         self.scratch.put(&frames[header_at + HEAD_BYTES..head_bytes]);
                     }
-                    self.borrow_body(Message { frames, ..row.first }.body(), channel, batch);
+                    self.borrow_body(message.body(), channel, batch);
                 }
             }
             tag += row.count as u64;
@@ -235,7 +246,8 @@ impl<S: Socket> Writer<'_, S> {
             scratch.borrowed.push(Borrowed {
                 after: scratch.used,
                 bytes: batch.frames().slice_ref(part),
-                may_linger: body.len() >= batch.pinned_bytes() / 2,
+                may_linger: batch.is_leased() || body.len() >= batch.pinned_bytes() / 2,
+                is_leased: batch.is_leased(),
             });
             scratch.put(&[frame::END]);
             if scratch.borrowed.len() >= SLICES_MAX / 2
@@ -263,8 +275,10 @@ impl<S: Socket> Writer<'_, S> {
             taken -= part.len() - rest.len();
             match borrowed {
                 _ if rest.is_empty() => {}
-                Some(body) if body.may_linger => self.backlog.keep(body.bytes.slice_ref(rest)),
-                _ => self.backlog.keep(Bytes::copy_from_slice(rest)),
+                Some(body) if body.may_linger => {
+                    self.backlog.keep(body.bytes.slice_ref(rest), body.is_leased)
+                }
+                _ => self.backlog.keep(Bytes::copy_from_slice(rest), false),
             }
         }
         scratch.borrowed.clear();

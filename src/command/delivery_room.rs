@@ -1,0 +1,124 @@
+//! Room for deliveries on their way to sockets.
+//!
+//! A consumer's window admits one whole message however small the window is, so windows alone do
+//! not bound what thousands of consumers hold. A shard's queues therefore deliver no more in a turn
+//! than their part of what [`Use::Output`] has left, and take turns once that is spent.
+//!
+//! A delivery for another shard is lent from the pool while it travels. After the turn in which it
+//! arrives, its connection is charged for what the socket has not taken.
+
+use std::collections::VecDeque;
+
+use super::Delivery;
+use crate::base::ids::{IdSet, QueueId, ShardId};
+use crate::base::memory::{Account, Pool, Use};
+
+pub struct DeliveryRoom {
+    left_bytes: usize,
+    /// The queues that found no room, in order, and the same as a set.
+    line: VecDeque<QueueId>,
+    in_line: IdSet<QueueId>,
+    /// The queue that left the line last. It goes ahead of those that are still there.
+    served: Option<QueueId>,
+    /// How many queues have left the line.
+    served_count: u64,
+    /// What the pool has yet to hear of: deliveries to other shards, and from them.
+    sent_bytes: usize,
+    arrived_bytes: usize,
+}
+
+impl Default for DeliveryRoom {
+    fn default() -> Self {
+        let (line, in_line, served, served_count, sent_bytes, arrived_bytes) = Default::default();
+        let left_bytes = usize::MAX;
+        Self { left_bytes, line, in_line, served, served_count, sent_bytes, arrived_bytes }
+    }
+}
+
+impl DeliveryRoom {
+    /// Whether a queue may make a delivery. If not, [`DeliveryRoom::next_due`] will name it.
+    #[inline]
+    pub fn admit(&mut self, queue: QueueId) -> bool {
+        let has_room = self.left_bytes > 0 && (self.line.is_empty() || self.served == Some(queue));
+        if !has_room && self.in_line.insert(queue) {
+            self.line.push_back(queue);
+        }
+        has_room
+    }
+
+    pub fn has_due(&self) -> bool {
+        self.left_bytes > 0 && self.is_awaited()
+    }
+
+    pub fn is_awaited(&self) -> bool {
+        !self.line.is_empty()
+    }
+
+    pub fn served_count(&self) -> u64 {
+        self.served_count
+    }
+
+    /// The queue that has waited longest, if there is room for it now.
+    #[inline]
+    pub fn next_due(&mut self) -> Option<QueueId> {
+        self.served = self.line.pop_front_if(|_| self.left_bytes > 0);
+        self.served.inspect(|queue| {
+            self.in_line.remove(queue);
+            self.served_count += 1;
+        })
+    }
+
+    #[inline]
+    pub(super) fn note_sent(&mut self, delivery: &Delivery, to: ShardId) {
+        let bytes = delivery.batch.unleased_bytes();
+        self.left_bytes = self.left_bytes.saturating_sub(bytes);
+        self.sent_bytes += if delivery.queue.shard() == to { 0 } else { bytes };
+    }
+
+    #[inline]
+    pub fn note_arrived(&mut self, delivery: &Delivery, at: ShardId) {
+        if delivery.queue.shard() != at {
+            self.arrived_bytes += delivery.batch.unleased_bytes();
+        }
+    }
+
+    /// Comes before envelopes are sent, so that no receiver repays what has not been lent.
+    #[inline]
+    pub fn borrow_for_sent(&mut self, pool: &Pool) {
+        if self.sent_bytes > 0 {
+            pool.lend(Use::Output, 0, std::mem::take(&mut self.sent_bytes));
+        }
+    }
+
+    /// Comes when the connections have been charged for what they have left to write.
+    pub fn end_turn(&mut self, account: &Account) {
+        let pool = account.pool();
+        if self.arrived_bytes > 0 {
+            pool.lend(Use::Output, std::mem::take(&mut self.arrived_bytes), 0);
+        }
+        self.left_bytes = account.room_bytes(Use::Output).div_ceil(pool.shards());
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::base::limits::MIB;
+
+    #[test]
+    fn queues_that_found_no_room_go_in_order_and_ahead_of_a_newcomer() {
+        let (account, room) = (Account::new(Pool::new(64 * MIB)), &mut DeliveryRoom::default());
+        let [first, second, newcomer] = [1, 2, 3].map(QueueId);
+        let mut stalled = account.charge(Use::Output);
+        stalled.set(64 * MIB);
+        room.end_turn(&account);
+        assert!(!room.admit(first) && !room.admit(second) && room.next_due().is_none());
+        drop(stalled);
+        room.end_turn(&account);
+        assert!(!room.admit(newcomer));
+        for queue in [first, second, newcomer] {
+            assert!(room.next_due() == Some(queue) && room.admit(queue));
+        }
+        assert!(!room.is_awaited());
+    }
+}
