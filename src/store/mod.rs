@@ -421,7 +421,7 @@ impl Store {
         let next_eviction_ms = (self.is_memory_full() && self.spills.is_idle())
             .then_some(self.spills.next_eviction_ms);
         let next_eviction_ms = crate::base::least(next_eviction_ms, self.large_deadline_ms());
-        let checkpoint_ms = (self.can_advance_checkpoint() || !self.woken.is_empty()).then_some(0);
+        let checkpoint_ms = self.can_advance_checkpoint().then_some(0);
         crate::base::least(
             self.journal.due_ms(),
             crate::base::least(next_eviction_ms, checkpoint_ms),
@@ -449,7 +449,9 @@ impl Store {
         }
     }
 
-    /// Takes a queue for which a read has ended.
+    pub fn has_woken(&self) -> bool { !self.woken.is_empty() }
+
+/// Takes a queue for which a read has ended.
     pub fn take_woken(&mut self) -> Option<QueueId> {
         self.woken.pop()
     }

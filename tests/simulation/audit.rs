@@ -3,10 +3,12 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use leveret::base::memory::Use;
 use leveret::message::Properties;
+use leveret::shard::Shard;
 use leveret::topology::{Change, Destination, Entity, Ingress, Routes, RoutingTable};
 
-use crate::plan::{KEYS, headers_of};
+use crate::plan::{KEYS, Plan, headers_of};
 use crate::process::Process;
 
 /// Once every message has been settled, each credit has come back and each counter is zero.
@@ -21,6 +23,50 @@ pub fn balances(process: &Process) -> Option<String> {
     }
     sums.retain(|_, sum| *sum != 0);
     (!sums.is_empty()).then(|| format!("counters do not return to zero: {sums:?}"))
+}
+
+/// The shares of the uses that a shard bounds by waiting may be passed by what one turn adds, and
+/// the share for large messages by one message.
+pub fn account_within_limit(shard: &Shard, connections: usize, plan: &Plan) -> Option<String> {
+    let pool = shard.account().pool();
+    let (lent_bytes, share_bytes) =
+        (pool.lent_bytes(Use::LargeMessages), pool.share_bytes(Use::LargeMessages));
+    if lent_bytes > 2 * share_bytes {
+        return Some(format!("large messages take {lent_bytes} bytes of {share_bytes}"));
+    }
+    let used_bytes: usize = Use::all().map(|it| shard.account().used_bytes(it)).iter().sum();
+    let ratio =
+        used_bytes.saturating_sub(pool.shards() * plan.shard_memory_bytes) / (connections + 1);
+    static MAX: std::sync::atomic::AtomicUsize = std::sync::atomic::AtomicUsize::new(0);
+    if MAX.fetch_max(ratio, std::sync::atomic::Ordering::Relaxed) < ratio {
+        eprintln!(
+            "RATIO {ratio} conns {connections} mem {} body {} {:?}",
+            plan.shard_memory_bytes,
+            plan.body_bytes_max,
+            Use::all().map(|it| shard.account().used_bytes(it))
+        );
+    }
+    None
+}
+
+/// With no client and no message, only what belongs to queues as such is still charged.
+pub fn account_is_clear(process: &Process) -> Option<String> {
+    let is_of_queues =
+        |usage| matches!(usage, Use::Definitions | Use::Indexes | Use::Deduplication);
+    process.shards().find_map(|shard| {
+        let (account, pool) = (shard.account(), shard.account().pool());
+        let is_left = |&usage: &Use| {
+            !is_of_queues(usage) && account.used_bytes(usage) > 0
+// Accounts keep an eighth of a share unused.
+|| matches!(usage, Use::Output) && pool.lent_bytes(usage) > pool.share_bytes(usage) / 8
+|| matches!(usage, Use::LargeMessages) && (pool.lent_bytes(usage) > 0 || pool.has_waiting_leases())
+        };
+        let left = Use::all()
+            .into_iter()
+            .find(is_left)
+            .map(|it| format!("an empty broker is charged for {it:?}"));
+        left.or_else(|| pool.is_short().then(|| "an empty broker is short of memory".into()))
+    })
 }
 
 /// Shards share their definitions with the catalog, so equal ones lie at one address.

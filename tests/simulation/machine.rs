@@ -14,9 +14,8 @@ use crate::history::Exit;
 use crate::process::Process;
 use crate::sim::{BrokerEvent, Event, MS, SECOND, Sim, trace};
 
-/// How long anything may take once faults have stopped. A shard that has less memory than one
-/// message needs can be down to forwarding one a second.
-pub const LIVENESS_TIMEOUT: u64 = 600 * SECOND;
+/// How long anything may take once faults have stopped.
+pub const LIVENESS_TIMEOUT: u64 = 120 * SECOND;
 /// Far more events than any run needs. Beyond this, something spins.
 const EVENTS_MAX: u64 = 5_000_000;
 

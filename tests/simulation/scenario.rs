@@ -256,6 +256,7 @@ fn expect_nothing_left(machine: &mut Machine) {
         let in_memory = (cached_bytes > 0).then(|| format!("{cached_bytes} bytes in memory"));
         let left = on_disk.or(in_memory).map(|it| format!("an empty broker keeps {it}"));
         left.or_else(|| audit::balances(machine.process()))
+            .or_else(|| audit::account_is_clear(machine.process()))
     });
     expect_agreement(machine);
 }

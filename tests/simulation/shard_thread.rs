@@ -173,6 +173,8 @@ impl ShardThread {
             io.readable.extend((count > 0).then_some(addr));
         }
         shard.turn(io);
+        let excess = crate::audit::account_within_limit(shard, io.sockets.len(), &sim.plan);
+        assert_eq!(excess, None, "on shard {}", io.index);
 
         // The next tick would hide a lost wake-up, so a turn that is not due must find no work.
         if sim.plan.checks_deadlines && shard.deadline_ms() > now_ms && !shard.has_stopped() {

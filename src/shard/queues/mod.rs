@@ -214,7 +214,7 @@ impl Queues {
 
     pub(super) fn has_work(&self) -> bool {
         self.table.has_work(self.forwards.room_bytes())
-            || self.forwards.has_next()
+            || self.forwards.has_next() || self.store.has_woken()
             || self.receipts.has_due(&self.store)
     }
 

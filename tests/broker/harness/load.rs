@@ -33,6 +33,11 @@ impl Broker {
         self.status_bytes("RssAnon:")
     }
 
+    /// What it has resident of its program.
+    pub fn code_bytes(&self) -> u64 {
+        self.status_bytes("RssFile:")
+    }
+
     fn status_bytes(&self, field: &str) -> u64 {
         let status = format!("/proc/{}/status", self.pid().as_raw_nonzero());
         let status = std::fs::read_to_string(status).unwrap();

@@ -2,11 +2,14 @@
 
 use std::io::{self, BufReader, Read, Write};
 use std::net::{SocketAddr, TcpStream};
+use std::time::Duration;
 
 use leveret::message::frame::{self, ContentHeader};
 use leveret::message::{LongStr, Properties, TableBuf, Value};
 use leveret::protocol::amqp091::codec::PROTOCOL_HEADER;
 use leveret::protocol::amqp091::codec::method::*;
+
+use rustix::event::{PollFd, PollFlags, poll};
 
 use super::TIMEOUT;
 
@@ -131,6 +134,13 @@ impl Raw {
         let header = ContentHeader::decode(self.frame().unwrap().2).unwrap();
         let address = Properties::decode(header.properties).unwrap().reply_to.unwrap();
         String::from_utf8(address.into()).unwrap()
+    }
+
+    /// Whether anything comes within that time.
+    pub fn has_input(&mut self, within: Duration) -> bool {
+        let mut watched = [PollFd::new(self.stream.get_ref(), PollFlags::IN)];
+        !self.stream.buffer().is_empty()
+            || poll(&mut watched, Some(&within.try_into().unwrap())) == Ok(1)
     }
 
     /// The next frame's kind, channel and payload, or `None` once the broker has hung up.

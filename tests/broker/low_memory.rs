@@ -1,0 +1,133 @@
+//! What waits, and what is refused, under a limit that has room for one largest message.
+
+use std::io::Write;
+use std::thread;
+
+use leveret::base::limits::{CODE_BYTES, KIB, MIB};
+use leveret::message::{Properties, TableBuf, Value};
+use leveret::protocol::amqp091::codec::method::*;
+
+use crate::harness::*;
+
+const LIMIT_BYTES: usize = 64 * MIB;
+const LARGEST_BYTES: usize = 16 * MIB;
+
+/// The code of a debug build is larger than the limit allows for, so only the rest is judged.
+fn stays_under_the_limit(scenario: impl FnOnce(&Broker)) {
+    let broker = Broker::stopped().cores(2).flags(&["--memory-limit", "64MiB"]).started();
+    scenario(&broker);
+    let own_bytes = (broker.peak_bytes() - broker.code_bytes()) as usize;
+    assert!(own_bytes + CODE_BYTES < LIMIT_BYTES, "it took {own_bytes} bytes");
+}
+
+fn with_queue(broker: &Broker, name: &str) -> Raw {
+    let mut raw = broker.raw();
+    raw.queue(name, &TableBuf::default());
+    raw
+}
+
+fn stalled_consumer(broker: &Broker, queue: &str) -> Raw {
+    let mut raw = broker.raw();
+    socket2::SockRef::from(raw.socket()).set_recv_buffer_size(4 * KIB).unwrap();
+    raw.consume(queue, false);
+    raw
+}
+
+#[test]
+fn largest_messages_of_many_publishers_are_dead_lettered_and_read_from_a_stream() {
+    stays_under_the_limit(|broker| {
+        let mut raw = broker.raw();
+        raw.queue("log", &TableBuf::default().with("x-queue-type", "stream"));
+        raw.bind("log", "amq.fanout", "");
+        let dies = TableBuf::default().with("x-dead-letter-exchange", "amq.fanout");
+        raw.queue("q", &dies.with("x-message-ttl", Value::I64(0)));
+        raw.must(BasicQos { prefetch_count: 9, ..Default::default() });
+        raw.consume("log", false);
+        thread::scope(|scope| {
+            for byte in 0..4 {
+                scope.spawn(move || {
+                    let mut raw = broker.raw();
+                    raw.publish("", "q", Properties::default(), &vec![byte; LARGEST_BYTES]);
+                    raw.ready("q");
+                });
+            }
+            let mut bodies = [(); 4].map(|()| raw.delivery().body);
+            bodies.sort();
+            assert!((0..).zip(bodies).all(|(byte, body)| body == vec![byte; LARGEST_BYTES]));
+        });
+    });
+}
+
+#[test]
+fn large_transactions_that_do_not_fit_together_commit_in_turn() {
+    stays_under_the_limit(|broker| {
+        let mut raw = with_queue(broker, "q");
+        thread::scope(|scope| {
+            for body_bytes in [4 * KIB, 100 * KIB, MIB, 4 * MIB, 4 * MIB, 12 * MIB] {
+                scope.spawn(move || {
+                    let (mut raw, body) = (broker.raw(), vec![0; body_bytes]);
+                    raw.must(TxSelect {});
+                    let frames = Raw::publish_frames("", "q", Properties::default(), &body);
+                    raw.write(&frames.repeat(12 * MIB / body_bytes));
+                    raw.must(TxCommit {});
+                });
+            }
+        });
+        assert_eq!(raw.ready("q"), 3072 + 122 + 12 + 3 + 3 + 1);
+    });
+}
+
+#[test]
+fn a_consumer_that_keeps_a_large_message_from_another_is_closed_and_loses_nothing() {
+    stays_under_the_limit(|broker| {
+        let mut raw = with_queue(broker, "q");
+        let body = vec![7; LARGEST_BYTES];
+        (0..2).for_each(|_| raw.publish("", "q", Properties::default(), &body));
+        assert_eq!(raw.ready("q"), 2);
+        let mut stalled = stalled_consumer(broker, "q");
+        assert!(matches!(stalled.method(), Method::BasicDeliver(_)));
+        raw.consume("q", true);
+        assert!((0..2).all(|_| raw.delivery().body == body));
+        assert!(broker.log().contains("it has stopped reading"));
+    });
+}
+
+#[test]
+#[ignore = "scripts/endurance memory"]
+fn hundreds_of_stalled_consumers_of_small_messages_do_not_starve_one_that_reads() {
+    stays_under_the_limit(|broker| {
+        let mut raw = with_queue(broker, "unread");
+        Feed::to(broker, "unread", 100 * KIB).publish(0..4000);
+        let _stalled = Vec::from_iter((0..100).map(|_| stalled_consumer(broker, "unread")));
+        raw.queue("read", &TableBuf::default());
+        Feed::to(broker, "read", KIB).publish(0..10_000);
+        broker.expect_numbered("read", 0..10_000);
+    });
+}
+
+#[test]
+fn gets_that_are_never_acknowledged_close_their_channel_and_lose_nothing() {
+    const COUNT: usize = 10_000;
+    stays_under_the_limit(|broker| {
+        let mut raw = with_queue(broker, "q");
+        raw.flood("", "q", COUNT);
+        let mut socket = raw.socket().try_clone().unwrap();
+        let gets = encoded(1, BasicGet { queue: b"q", no_ack: false }).repeat(COUNT);
+        thread::scope(|scope| {
+            scope.spawn(move || socket.write_all(&gets).unwrap());
+            let (code, text) = raw.close_reason();
+            assert!(code == 406 && text.contains("acknowledge some"), "{code} {text}");
+        });
+        broker.client().await_count("q", COUNT as u32);
+    });
+}
+
+#[test]
+fn a_limit_too_small_for_the_settings_is_refused_with_the_cure() {
+    let flags = ["--memory-limit", "64MiB", "--max-message-size", "64MiB"];
+    let refusal = Broker::stopped().cores(2).flags(&flags).refusal();
+    assert!(
+        refusal.contains("at least 180MiB; raise it, or lower --max-message-size"),
+        "{refusal}"
+    );
+}
