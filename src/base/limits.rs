@@ -167,9 +167,11 @@ pub const SHARD_SURPLUS_MAX: i64 = 4;
 pub const STOP_DRAIN_MS: u64 = 100;
 /// At a stop, how long clients have to answer `connection.close`.
 pub const STOP_GRACE_MS: u64 = 1000;
-/// How long dead letters may stand still before a stop gives them up, or before a queue that ends
-/// on a full disk answers without them. A busy disk finishes a sync well within this.
+/// How long dead letters may stand still on a full disk before a stop gives them up, or before a
+/// queue that ends answers without them. A busy disk finishes a sync well within this.
 pub const DRAIN_STALL_MS: u64 = 2000;
+/// The same for a stop on a disk that has room. It is under the 20 s after which a stop fails.
+pub const STOP_STALL_MS: u64 = 16_000;
 /// How much of the log may wait for stderr. Further lines are dropped and counted.
 pub const LOG_BACKLOG_MAX_BYTES: usize = 2 * MIB;
 

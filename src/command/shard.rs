@@ -46,7 +46,7 @@ pub enum ToShard {
     /// The reply to [`super::ToCatalog::Edit`]. It passes through a shard, so that it waits until
     /// that shard has applied the edit too.
     Edited(Responder<Result<(), EditRefusal>>, Result<(), EditRefusal>),
-    /// To the first shard: the sender no longer needs the journals of earlier starts.
+    /// The sender no longer needs the journals of earlier starts.
     Checkpointed,
     /// The broker is to stop.
     Stop,
@@ -124,7 +124,14 @@ pub struct Receipt {
     pub id: ReceiptId,
     /// Each queue that refused any of the batch's messages, and their indexes in the batch.
     pub refusals: Vec<(QueueId, Ranges)>,
+    /// Why hidden queues refused messages, each reason with the indexes of those.
+    pub obstacles: Vec<(Obstacle, Ranges)>,
 }
+
+/// A hash of the queues that refused a message, and of those behind them. Messages with the same
+/// one wait for the same thing.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Obstacle(pub u64);
 
 /// A session that takes direct replies, and the secret that a replier must know.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

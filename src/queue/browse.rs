@@ -165,6 +165,10 @@ impl Browses {
         self.unfinished.push(browse);
     }
 
+    pub(super) fn is_empty(&self) -> bool {
+        self.unfinished.is_empty()
+    }
+
     /// Goes on with each page, and sends those that are complete.
     #[inline]
     pub(super) fn serve(&mut self, common: &Common, cx: &mut Context) {

@@ -17,6 +17,8 @@ pub(super) struct Common {
     pub counts: Counts,
     pub waits: WaitTimes,
     pub timer: Timer,
+    /// Whether it delivers only what has come back, and lets no delay end. See [`super::footprint`].
+    pub is_held_back: bool,
 }
 
 impl Common {
@@ -27,6 +29,7 @@ impl Common {
             counts: Counts::default(),
             waits: WaitTimes::default(),
             timer: Timer::default(),
+            is_held_back: false,
             def,
         }
     }

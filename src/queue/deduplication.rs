@@ -33,6 +33,8 @@ pub(super) enum Part {
     Unseen { batch: Batch, ids: Vec<Option<SeenId>> },
     /// One message that is dropped.
     Duplicate(IdHash),
+    /// One message whose id there is no memory for.
+    Unremembered,
 }
 
 /// Cuts a batch into duplicates and the parts between them.
@@ -53,24 +55,36 @@ impl<'a> Deduplicator<'a> {
 
     /// The next part, and the index of its first message. A part ends before an id that it already
     /// has, since that is a duplicate only if the queue admits the first message with it.
-    pub(super) fn next_part(&mut self, cx: &Context) -> Option<(u64, Part)> {
-        let (mut ids, mut in_part, mut duplicate) = (Vec::new(), HashSet::new(), None);
+    ///
+    /// An id that `is_resend` needs no room, as it frees more than it takes.
+    pub(super) fn next_part(
+        &mut self,
+        is_resend: impl Fn(&IdHash) -> bool,
+        cx: &Context,
+    ) -> Option<(u64, Part)> {
+        let (mut ids, mut in_part, mut single) = (Vec::new(), HashSet::new(), None);
+        let has_room = |count| cx.store.has_room_for_ids(self.def.id, count, self.rule.cache_size);
+        let has_room_for_all = has_room(self.rest.count() as usize);
         for message in self.rest.messages() {
             let id = seen_id(self.rule, message, cx.now_ms).filter(|_| !self.died_here(message));
-            if let Some(SeenId { id, .. }) = id
-                && (cx.store.has_seen(self.def.id, &id, cx.now_ms) || !in_part.insert(id))
-            {
-                duplicate = Some(id);
-                break;
+            if let Some(SeenId { id, .. }) = id {
+                if cx.store.has_seen(self.def.id, &id, cx.now_ms) || !in_part.insert(id) {
+                    single = Some(Part::Duplicate(id));
+                    break;
+                }
+                if !(has_room_for_all || has_room(in_part.len()) || is_resend(&id)) {
+                    single = Some(Part::Unremembered);
+                    break;
+                }
             }
             ids.push(id);
         }
         let (index, count) = (self.index, ids.len().max(1) as u64);
         self.index += count;
         if ids.is_empty() {
-            let id = duplicate?;
+            let single = single?;
             self.rest.split_to(1, usize::MAX);
-            return Some((index, Part::Duplicate(id)));
+            return Some((index, single));
         }
         Some((index, Part::Unseen { batch: self.rest.split_to(count, usize::MAX), ids }))
     }
@@ -101,6 +115,7 @@ impl<'a> Deduplicator<'a> {
 
 #[cfg(test)]
 mod tests {
+    use crate::base::memory::Use;
     use crate::command::Outcome;
     use crate::queue::rig::{Rig, deduplication, with_ids};
     use crate::topology::Overflow;
@@ -112,6 +127,19 @@ mod tests {
         rig.publish_batch(with_ids("c d"));
         rig.consume(1, 0);
         assert_eq!(rig.settle_deliveries(Outcome::Accept), "a b c d");
+    }
+
+    #[test]
+    fn without_room_a_new_id_is_refused_and_no_old_one_forgotten() {
+        let rig = &mut Rig::new(|def| def.settings.deduplication = deduplication());
+        rig.publish_batch(with_ids("a"));
+        let taken = rig.take_room(Use::Deduplication);
+        assert_eq!(rig.publish_batch(with_ids("b a c")), [0, 2]);
+        assert!(rig.publish("plain").is_empty());
+        drop(taken);
+        rig.publish_batch(with_ids("a b"));
+        rig.consume(1, 0);
+        assert_eq!(rig.settle_deliveries(Outcome::Accept), "a plain b");
     }
 
     #[test]

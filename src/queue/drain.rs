@@ -74,7 +74,7 @@ impl Drain {
 
     pub(super) fn release_confirms(&mut self, out: &mut Vec<LateConfirm>) {
         let held = std::mem::take(&mut self.held_confirms);
-        out.extend(held.into_iter().map(|message| LateConfirm { message, is_refused: false }));
+        out.extend(held.into_iter().map(|message| LateConfirm { message, refusal: None }));
     }
 }
 

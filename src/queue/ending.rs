@@ -104,6 +104,9 @@ pub(super) fn confirm_dropped(common: &mut Common, cx: &mut Context) {
 }
 
 /// Applies `x-expires`. A queue stays while it keeps dead letters that no target has taken.
+///
+/// No client awaits this end, and one can tell it only by the name's being gone. So the queue also
+/// stays until its other dead letters have arrived, unless the disk is full.
 #[inline]
 pub(super) fn begin_if_unused(machine: &mut Machine, common: &mut Common, cx: &mut Context) {
     let (Some(period_ms), Machine::Work(work)) = (common.def.settings.expires_ms, &mut *machine)
@@ -117,7 +120,13 @@ pub(super) fn begin_if_unused(machine: &mut Machine, common: &mut Common, cx: &m
     if at_ms > cx.now_ms {
         common.timer.wake_at(at_ms);
     } else if work.dead_letter_overdue(at_ms, common, cx) && work.dead_letters().kept().count == 0 {
-        begin(at_ms, machine, common, cx);
+        let outgoing = work.dead_letters().outgoing();
+        match cx.is_disk_full
+            || outgoing.finished_count() >= common.lifecycle.note_unused(outgoing.added_count())
+        {
+            true => begin(at_ms, machine, common, cx),
+            false => common.timer.wake_at(cx.now_ms + TICK_MS),
+        }
     }
 }
 
@@ -250,6 +259,19 @@ mod tests {
             assert_eq!((incoming.unconfirmed, cx.late_confirms.len()), (1, 0));
         });
         assert_eq!(retire(rig), 1);
+    }
+
+    #[test]
+    fn an_unused_queue_keeps_its_name_until_its_dead_letters_have_arrived() {
+        let rig = &mut Rig::new(|def| {
+            (def.settings.dead_lettering, def.settings.expires_ms) = (dead_lettering(), Some(10));
+            def.settings.message_ttl_ms = Some(1);
+        });
+        rig.publish("a");
+        rig.advance_to(100);
+        assert!(!asks_to_be_retired(rig));
+        assert_eq!(rig.take_forwards(), "a");
+        assert!(rig.with(|queue, _| queue.common.lifecycle.is_gone()));
     }
 
     #[test]

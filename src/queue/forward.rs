@@ -1,13 +1,16 @@
 //! What a queue and its shard say to each other about messages that go on to other queues.
 
+use std::hash::BuildHasher;
 use std::ops::Range;
 use std::sync::Arc;
+
+use foldhash::quality::FixedState;
 
 use super::reoffer::GroupKey;
 use super::split::ByteSplit;
 use crate::base::ids::{IdMap, QueueId, Version};
 use crate::base::ranges::Ranges;
-use crate::command::{Offer, SeqRange};
+use crate::command::{Obstacle, Offer, SeqRange};
 use crate::message::Batch;
 use crate::store::Death;
 use crate::topology::QueueDef;
@@ -71,11 +74,17 @@ impl OutgoingRange {
         front
     }
 
+    /// Whether both are of one lane, and go the same way.
+    pub(super) fn is_alike(&self, other: &Self) -> bool {
+        self.range.lane == other.range.lane
+            && self.cause == other.cause
+            && self.refused_by == other.refused_by
+            && self.group == other.group
+    }
+
     /// Takes in `next` if it follows directly, and is alike.
     pub(super) fn absorb(&mut self, next: &Self) -> bool {
-        self.cause == next.cause
-            && self.refused_by == next.refused_by
-            && self.group == next.group
+        self.is_alike(next)
             && self.position + self.range.count() == next.position
             && self.range.absorb(&next.range)
     }
@@ -88,6 +97,13 @@ pub struct Forward {
     pub batch: Batch,
 }
 
+impl Forward {
+    /// What it counts for while it waits to be routed.
+    pub fn weight_bytes(&self) -> usize {
+        self.batch.frames().len() + size_of::<Self>()
+    }
+}
+
 /// What became of forwarded messages, by their sequence numbers in the source.
 #[derive(Default)]
 pub struct ForwardOutcome {
@@ -97,8 +113,10 @@ pub struct ForwardOutcome {
     pub targets: Ranges<usize>,
     /// The messages that each queue refused.
     pub refusals: IdMap<QueueId, Ranges>,
-    /// Whether one of those is a hidden queue, which answers for queues that it does not name.
+    /// Whether one of those is a hidden queue, which answers for the queues behind it.
     pub has_hidden_refuser: bool,
+    /// What hidden queues have said of the messages that they refused.
+    pub obstacles: Ranges<Obstacle>,
     /// The topology by which they were routed.
     pub version: Version,
 }
@@ -109,12 +127,14 @@ pub(super) struct UniformOutcome {
     pub targets: usize,
     /// Sorted.
     pub refused_by: Vec<QueueId>,
+    pub obstacle: Obstacle,
 }
 
 impl ForwardOutcome {
     /// The outcome of the first of `seqs`, and of as many after it as fared the same.
     pub(super) fn leading(&self, seqs: Range<u64>) -> UniformOutcome {
-        let (targets, mut end) = self.targets.leading(seqs.clone());
+        let (targets, end) = self.targets.leading(seqs.clone());
+        let (behind, mut end) = self.obstacles.leading(seqs.start..end);
         let mut refused_by = Vec::new();
         for (&queue, refused) in &self.refusals {
             let (is_refused, until) = refused.leading(seqs.start..end);
@@ -122,6 +142,12 @@ impl ForwardOutcome {
             end = until;
         }
         refused_by.sort_unstable();
-        UniformOutcome { count: end - seqs.start, targets: targets.unwrap_or(0), refused_by }
+        let obstacle = Obstacle(FixedState::default().hash_one((&refused_by, behind)));
+        UniformOutcome {
+            count: end - seqs.start,
+            targets: targets.unwrap_or(0),
+            refused_by,
+            obstacle,
+        }
     }
 }

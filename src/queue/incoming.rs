@@ -1,7 +1,7 @@
 //! A published batch as one queue sees it, and the queue's answers for its messages.
 
 use crate::base::ranges::Ranges;
-use crate::command::Offer;
+use crate::command::{Obstacle, Offer};
 use crate::message::Batch;
 use crate::store::MemoryCharge;
 
@@ -60,5 +60,6 @@ pub struct PendingConfirm {
 /// The answer for a [`PendingConfirm`].
 pub struct LateConfirm {
     pub message: PendingConfirm,
-    pub is_refused: bool,
+    /// Set if the message is refused.
+    pub refusal: Option<Obstacle>,
 }

@@ -22,6 +22,8 @@ struct Deadline {
     at_ms: Option<u64>,
 }
 
+const _: () = assert!(size_of::<Lane>() < crate::store::room::LANE_BYTES);
+
 pub(super) struct Lane {
     key: LogKey,
     ready: Ranges,
@@ -35,9 +37,9 @@ pub(super) struct Lane {
 }
 
 impl Lane {
-    /// Opens the log. All that recovery has found in it is ready.
-    pub(super) fn open(key: LogKey, store: &mut Store) -> Self {
-        let log = store.open(key, key.lane.is_durable());
+    /// Opens the log. All that recovery has found in it is ready. A new one begins at `first_seq`.
+    pub(super) fn open(key: LogKey, first_seq: u64, store: &mut Store) -> Self {
+        let log = store.open_from(key, first_seq);
         Self {
             key,
             ready: log.live().clone(),
@@ -71,6 +73,11 @@ impl Lane {
 
     pub(super) fn ttls(&self) -> &TtlHistory {
         &self.ttls
+    }
+
+    /// Frees what it can. Returns what its numbers still take, with those of its log.
+    pub(super) fn shrink(&mut self, store: &Store) -> usize {
+        self.ready.heap_bytes() + self.unacked.shrink() + store.log(self.key).ranges_bytes()
     }
 
     /// Appends messages to the log. They are not yet ready.
@@ -125,6 +132,16 @@ impl Lane {
         let left_bytes = self.ready_bytes.saturating_sub(range.body_bytes);
         self.ready_bytes = if self.ready.is_empty() { 0 } else { left_bytes };
         range
+    }
+
+    /// Takes the first consecutive ready messages within `bounds`, without reading them.
+    pub(super) fn take_first_ready(
+        &mut self,
+        bounds: std::ops::Range<u64>,
+        split: &mut ByteSplit,
+    ) -> Option<SeqRange> {
+        let (seqs, ()) = self.ready.within(bounds).next()?;
+        Some(self.take_ready_range(split.take(seqs)))
     }
 
     pub(super) fn take_all_ready(&mut self) -> impl Iterator<Item = SeqRange> + use<> {

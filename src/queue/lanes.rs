@@ -16,6 +16,9 @@ use crate::topology::{QueueDef, QueueKind};
 /// A quorum queue has two priorities, and this is where the high one begins.
 const QUORUM_HIGH_PRIORITY: u8 = 5;
 
+/// A queue may have this many lanes whatever the memory: all that it needs without priorities.
+const FREE_LANES: usize = 2;
+
 /// Which of a queue's messages survive a restart.
 #[derive(Clone, Copy)]
 enum Stored {
@@ -29,8 +32,10 @@ enum Stored {
 pub(super) struct Lanes {
     queue: QueueId,
     stored: Stored,
-    /// Sorted by id. A lane is made for its first message, and stays.
+    /// Sorted by id. A lane is made for its first message, and stays while it has any.
     lanes: Vec<Lane>,
+    /// A new lane's numbers begin here, above all of any lane that has been removed.
+    first_seq: u64,
     /// Whether a read has been begun to learn when a lane's oldest message came.
     is_loading_oldest_times: bool,
 }
@@ -44,7 +49,13 @@ impl Lanes {
             QueueKind::Classic if def.hidden_queue_of.is_some() => Stored::PersistentAndKept,
             QueueKind::Classic => Stored::Persistent,
         };
-        Self { queue: def.id, stored, lanes: Vec::new(), is_loading_oldest_times: false }
+        Self {
+            queue: def.id,
+            stored,
+            lanes: Vec::new(),
+            first_seq: 0,
+            is_loading_oldest_times: false,
+        }
     }
 
     /// Whether such a message survives a restart in this queue.
@@ -108,10 +119,48 @@ impl Lanes {
     pub(super) fn open(&mut self, id: LaneId, store: &mut Store) -> &mut Lane {
         let index = self.position(id).unwrap_or_else(|index| {
             self.lanes.reserve_exact(1);
-            self.lanes.insert(index, Lane::open(LogKey { queue: self.queue, lane: id }, store));
+            let key = LogKey { queue: self.queue, lane: id };
+            self.lanes.insert(index, Lane::open(key, self.first_seq, store));
+            self.first_seq = self.first_seq.max(store.log(key).next_seq());
             index
         });
         &mut self.lanes[index]
+    }
+
+    /// Whether the lane is there, or may be made. If not, the caller refuses its messages.
+    pub(super) fn admits(&self, id: LaneId, def: &QueueDef, cx: &mut Context) -> bool {
+        let admits =
+            self.len() < FREE_LANES || self.find(id).is_some() || cx.store.has_room_for_log();
+        if !admits {
+            let what = "refuses messages of further priorities or delays";
+            cx.store.warn_of_shortage(def.resource(), what, cx.now_ms);
+        }
+        admits
+    }
+
+    /// Removes empty lanes, if there are many. Returns false if it must be asked again later.
+    ///
+    /// The durable lane with the highest number stays, so that no restart uses a number again.
+    pub(super) fn remove_empty(&mut self, store: &mut Store) -> bool {
+        if self.len() <= FREE_LANES {
+            return true;
+        }
+        if !store.may_delete_durable_logs() {
+            return false;
+        }
+        let durable = self.iter().filter(|lane| lane.id().is_durable());
+        let highest = durable.max_by_key(|lane| store.log(lane.key()).next_seq()).map(Lane::id);
+        self.lanes.retain(|lane| {
+            let log = store.log(lane.key());
+            let stays = !log.live().is_empty() || Some(lane.id()) == highest;
+            if !stays {
+                self.first_seq = self.first_seq.max(log.next_seq());
+                store.delete(lane.key());
+            }
+            stays
+        });
+        self.lanes.shrink_to_fit();
+        true
     }
 
     fn position(&self, id: LaneId) -> Result<usize, usize> {
@@ -123,7 +172,7 @@ impl Lanes {
     }
 
     pub(super) fn get(&mut self, id: LaneId) -> &mut Lane {
-        let index = self.position(id).expect("a lane stays");
+        let index = self.position(id).expect("a lane stays while it has messages");
         &mut self.lanes[index]
     }
 
@@ -179,6 +228,42 @@ impl std::ops::DerefMut for Lanes {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::base::memory::Use;
+    use crate::command::Outcome;
+    use crate::queue::rig::Rig;
+
+    #[test]
+    fn without_room_a_further_priority_is_refused_until_empty_lanes_have_gone() {
+        let rig = &mut Rig::new(|def| def.settings.max_priority = 9);
+        let publish = |rig: &mut Rig, priority| rig.publish_with("a", |it| it.priority = priority);
+        (0..3).for_each(|priority| _ = publish(rig, priority));
+        let _taken = rig.take_room(Use::Indexes);
+        assert_eq!([publish(rig, 2), publish(rig, 3)], [vec![], vec![0]]);
+        rig.consume(1, 0);
+        rig.settle_deliveries(Outcome::Accept);
+        rig.upkeep();
+        assert!(publish(rig, 3).is_empty());
+        assert_eq!(rig.settle_deliveries(Outcome::Accept), "a");
+    }
+
+    #[test]
+    fn a_lane_that_is_made_again_keeps_the_order_of_its_priority() {
+        let rig = &mut Rig::new(|def| (def.durable, def.settings.max_priority) = (true, 9));
+        let publish = |rig: &mut Rig, words, priority, persistent| {
+            rig.publish_with(words, |it| (it.priority, it.persistent) = (priority, persistent))
+        };
+        publish(rig, "A B C", 1, true);
+        publish(rig, "a b", 0, true);
+        publish(rig, "c", 0, false);
+        for _ in 0..5 {
+            rig.get_and_accept();
+        }
+        rig.upkeep();
+        assert_eq!(rig.with(|queue, _| queue.common.lanes.len()), 2);
+        publish(rig, "d", 0, true);
+        rig.consume(1, 0);
+        assert_eq!(rig.settle_deliveries(Outcome::Accept), "c d");
+    }
 
     #[test]
     fn a_classic_queue_stores_only_persistent_messages_and_only_if_it_is_durable() {

@@ -23,6 +23,8 @@ pub(super) struct Lifecycle {
     phase: Phase,
     /// When the queue was last declared, polled or left by its last consumer, for `x-expires`.
     used_ms: u64,
+    /// How many dead letters the queue had had when it was found unused.
+    unused_deaths: Option<u64>,
     /// A queue has this once it has begun its own end.
     drain: Option<Box<Drain>>,
 }
@@ -33,6 +35,7 @@ impl Lifecycle {
         Self {
             phase: retired_ms.map_or(Phase::Open, |until_ms| Phase::Expiring { until_ms }),
             used_ms: now_ms,
+            unused_deaths: None,
             drain: retired_ms.map(|_| Drain::recovered(now_ms).into()),
         }
     }
@@ -64,7 +67,12 @@ impl Lifecycle {
     }
 
     pub(super) fn note_use(&mut self, now_ms: u64) {
-        self.used_ms = now_ms;
+        (self.used_ms, self.unused_deaths) = (now_ms, None);
+    }
+
+    /// Returns the `deaths` of the first call since the queue was last used.
+    pub(super) fn note_unused(&mut self, deaths: u64) -> u64 {
+        *self.unused_deaths.get_or_insert(deaths)
     }
 
     /// The first moment at which the queue has gone unused for longer than `period_ms`.

@@ -62,7 +62,9 @@ impl Machine {
         let def = common.def.clone();
         let is_durable = common.lanes.stores_offered(batch.meta, incoming.offer);
         let mut deduplicator = Deduplicator::new(batch, &def, is_durable);
-        while let Some((index, part)) = deduplicator.next_part(cx) {
+        while let Some((index, part)) = deduplicator
+            .next_part(|id| matches!(&*self, Self::Delay(it) if it.awaits_resend(id)), cx)
+        {
             match (part, &mut *self) {
                 (Part::Unseen { batch, ids }, _) => {
                     self.admit(batch, index, incoming, common, cx);
@@ -72,6 +74,11 @@ impl Machine {
                     buffer.confirm_with_original(&id, index, incoming);
                 }
                 (Part::Duplicate(_), _) => {}
+                (Part::Unremembered, _) => {
+                    incoming.refused.insert(index..index + 1);
+                    let what = "refuses messages with new deduplication ids";
+                    cx.store.warn_of_shortage(def.resource(), what, cx.now_ms);
+                }
             }
         }
     }

@@ -19,6 +19,7 @@ mod deduplication;
 mod delay;
 mod drain;
 mod ending;
+mod footprint;
 mod forward;
 pub mod history;
 mod incoming;
@@ -33,6 +34,7 @@ mod report;
 mod requests;
 #[cfg(test)]
 mod rig;
+mod row;
 mod split;
 mod stream;
 mod unacked;
@@ -44,6 +46,7 @@ use self::browse::Browses;
 use self::common::Common;
 pub use self::context::{Context, TurnBudget};
 use self::credit::Credit;
+pub use self::footprint::Footprint;
 pub use self::forward::{Forward, ForwardCause, ForwardOutcome, OutgoingRange};
 pub use self::incoming::{IncomingBatch, LateConfirm};
 use self::lifecycle::Phase;
@@ -166,7 +169,7 @@ impl Queue {
         }
         requests.continue_releases(machine, common, cx);
         if let Machine::Work(work) = machine {
-            work.continue_purges(&mut common.lanes, cx);
+            work.continue_purges(common, cx);
             requests.answer_purges(work, common, cx);
         }
         match common.lifecycle.phase() {
@@ -265,6 +268,17 @@ impl Queue {
     pub fn redrive(&mut self, command: RedriveCommand, cx: &Context) -> Option<RedriveProgress> {
         let Machine::Work(work) = &mut self.machine else { return None };
         work.redrive(command, &self.common.lanes, cx.store)
+    }
+
+    /// Frees what it no longer needs, and measures the rest. The shard calls this now and then,
+    /// if the queue has acted. The flag asks it to advance the queue, and so to call again.
+    pub fn upkeep(&mut self, store: &mut Store, now_ms: u64) -> (Footprint, bool) {
+        let Self { common, machine, browses, .. } = self;
+        let is_lane_in_use = !browses.is_empty() || !common.lifecycle.is_open();
+        let is_done = is_lane_in_use || common.lanes.remove_empty(store);
+        let was_held_back = common.is_held_back;
+        let footprint = footprint::shrink(machine, common, store, now_ms);
+        (footprint, !is_done || was_held_back || common.is_held_back)
     }
 
     /// When something next happens by the clock alone.

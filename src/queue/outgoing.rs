@@ -11,12 +11,16 @@ use super::context::Context;
 use super::forward::{Forward, ForwardCause, ForwardOutcome, OutgoingRange, UniformOutcome};
 use super::lanes::Lanes;
 use super::reoffer::{GroupKey, Reoffers};
+use super::row::Row;
 use super::split::Amount;
 use crate::base::ids::QueueId;
 use crate::base::limits::SOCKET_BATCH_BYTES;
-use crate::command::SeqRange;
+use crate::command::{Obstacle, SeqRange};
 use crate::store::{LogKey, SyncPoint};
 use crate::topology::QueueDef;
+
+/// This many rows keep the forwarder busy for longer than it takes to find more.
+const LONG_LINE_ROWS: usize = 1024;
 
 /// How an offer of messages to their targets has ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -35,14 +39,15 @@ pub(super) struct Finished {
     pub result: OfferResult,
     /// If some queue has taken them, those that have not.
     pub refused_by: Option<Arc<[QueueId]>>,
+    pub obstacle: Obstacle,
 }
 
 #[derive(Default)]
 pub(super) struct Outgoing {
     /// These join `waiting` when the journal has been synced this far.
-    unsynced: VecDeque<(SyncPoint, OutgoingRange)>,
+    unsynced: VecDeque<(SyncPoint, Row)>,
     /// These are handed to the shard in this order.
-    waiting: VecDeque<OutgoingRange>,
+    waiting: VecDeque<Row>,
     /// How many messages of `waiting` a restart would drop.
     transient_count: u64,
     reoffers: Option<Box<Reoffers>>,
@@ -80,6 +85,28 @@ impl Outgoing {
         self.transient_count
     }
 
+    pub(super) fn has_long_line(&self) -> bool {
+        self.waiting.len() >= LONG_LINE_ROWS
+    }
+
+    /// How many messages have ever become outgoing.
+    pub(super) fn added_count(&self) -> u64 {
+        self.next_position
+    }
+
+    /// How many of those no longer are.
+    pub(super) fn finished_count(&self) -> u64 {
+        self.next_position - self.total.count
+    }
+
+    /// Frees the room of messages that have left, and returns what the others take.
+    pub(super) fn shrink(&mut self) -> usize {
+        self.unsynced.shrink_to(2 * self.unsynced.len());
+        self.waiting.shrink_to(2 * self.waiting.len());
+        let rows = self.unsynced.iter().map(|(_, row)| row).chain(&self.waiting);
+        rows.map(Row::bytes).sum::<usize>() + self.reoffers.as_ref().map_or(0, |it| it.bytes())
+    }
+
     pub(super) fn add(&mut self, range: SeqRange, cause: ForwardCause) {
         self.add_for(range, cause, None);
     }
@@ -92,7 +119,7 @@ impl Outgoing {
         refused_by: Option<Arc<[QueueId]>>,
     ) {
         let outgoing = self.count_in(range, cause);
-        self.push_waiting(OutgoingRange { refused_by, ..outgoing });
+        self.push_waiting(Row::new(OutgoingRange { refused_by, ..outgoing }));
     }
 
     /// Adds messages that must not be offered until the journal has been synced to `point`.
@@ -102,17 +129,23 @@ impl Outgoing {
         cause: ForwardCause,
         point: SyncPoint,
     ) {
-        let outgoing = self.count_in(range, cause);
-        self.unsynced.push_back((point, outgoing));
+        let row = Row::new(self.count_in(range, cause));
+        let row = match self.unsynced.back_mut().filter(|last| last.0 == point) {
+            Some((_, last)) => last.absorb(row),
+            None => Some(row),
+        };
+        self.unsynced.extend(row.map(|row| (point, row)));
     }
 
-    fn push_waiting(&mut self, outgoing: OutgoingRange) {
-        if !outgoing.range.lane.is_durable() {
-            self.transient_count += outgoing.range.count();
+    fn push_waiting(&mut self, row: Row) {
+        if !row.head().range.lane.is_durable() {
+            self.transient_count += row.count();
         }
-        if !self.waiting.back_mut().is_some_and(|last| last.absorb(&outgoing)) {
-            self.waiting.push_back(outgoing);
-        }
+        let row = match self.waiting.back_mut() {
+            Some(last) => last.absorb(row),
+            None => Some(row),
+        };
+        self.waiting.extend(row);
     }
 
     fn count_in(&mut self, range: SeqRange, cause: ForwardCause) -> OutgoingRange {
@@ -132,10 +165,10 @@ impl Outgoing {
     }
 
     /// The bytes of a part of a range are an estimate, so the last message takes what is left.
-    fn count_out(&mut self, OutgoingRange { range, cause, .. }: &OutgoingRange) {
-        for amount in self.amounts(*cause) {
-            amount.count -= range.count();
-            let left_bytes = amount.body_bytes.saturating_sub(range.body_bytes);
+    fn count_out(&mut self, cause: ForwardCause, gone: Amount) {
+        for amount in self.amounts(cause) {
+            amount.count -= gone.count;
+            let left_bytes = amount.body_bytes.saturating_sub(gone.body_bytes);
             amount.body_bytes = if amount.count == 0 { 0 } else { left_bytes };
         }
         if self.is_empty() {
@@ -144,21 +177,22 @@ impl Outgoing {
         }
     }
 
-    fn take_refused(&mut self) -> Vec<OutgoingRange> {
+    fn take_refused(&mut self) -> Vec<Row> {
         self.reoffers.as_mut().map(|reoffers| reoffers.take_waiting()).unwrap_or_default()
     }
 
     /// Gives up on the messages that wait to be offered again, and returns them.
-    pub(super) fn withdraw_refused(&mut self) -> Vec<SeqRange> {
+    pub(super) fn withdraw_refused(&mut self) -> Vec<Row> {
         let refused = self.take_refused();
-        refused.iter().for_each(|outgoing| self.count_out(outgoing));
-        refused.into_iter().map(|it| it.range).collect()
+        refused.iter().for_each(|row| self.count_out(row.head().cause, row.amount()));
+        refused
     }
 
     /// Offers all refused messages again, whether that is due or not.
     pub(super) fn reoffer_all(&mut self) {
-        for outgoing in self.take_refused() {
-            self.push_waiting(OutgoingRange { group: None, ..outgoing });
+        for mut row in self.take_refused() {
+            row.leave_group();
+            self.push_waiting(row);
         }
     }
 
@@ -166,7 +200,10 @@ impl Outgoing {
     fn reoffer_due(&mut self, now_ms: u64) -> Option<u64> {
         let reoffers = self.reoffers.as_mut()?;
         if reoffers.due_ms()? <= now_ms {
-            reoffers.begin_due_rounds(now_ms).into_iter().for_each(|it| self.push_waiting(it));
+            reoffers
+                .begin_due_rounds(now_ms)
+                .into_iter()
+                .for_each(|it| self.push_waiting(Row::new(it)));
         }
         self.reoffers.as_ref()?.due_ms()
     }
@@ -193,23 +230,25 @@ impl Outgoing {
         while let Some(first) = self.waiting.front_mut()
             && cx.budget.take_forward_step(cx.forward_room_bytes)
         {
-            let SeqRange { lane, mut seqs, .. } = first.range.clone();
-            let (key, mut refused_by) = (lanes.get(lane).key(), first.refused_by.clone());
+            let SeqRange { lane, mut seqs, .. } = first.head().range.clone();
+            let (key, mut refused_by) = (lanes.get(lane).key(), first.head().refused_by.clone());
             // Some queues may have taken them before a restart.
             if let (None, Some(refusals)) = (&refused_by, cx.store.log(key).refusals()) {
                 (refused_by, seqs.end) = refusals.leading(seqs.clone());
             }
             let Some(chunk) = cx.store.chunk(key, seqs.start) else { return };
             let batch = chunk.take(seqs, SOCKET_BATCH_BYTES.min(cx.forward_room_bytes));
-            let mut outgoing = OutgoingRange { refused_by, ..first.split_to(batch.count().into()) };
+            let mut outgoing =
+                OutgoingRange { refused_by, ..first.pop_front(batch.count().into()) };
             outgoing.range.body_bytes = batch.body_bytes();
-            self.waiting.pop_front_if(|it| it.range.seqs.is_empty());
+            self.waiting.pop_front_if(|it| it.count() == 0);
             if !lane.is_durable() {
                 self.transient_count -= outgoing.range.count();
             }
             cx.budget.spend_bytes(batch.frames().len());
-            cx.forward_room_bytes = cx.forward_room_bytes.saturating_sub(batch.frames().len());
-            cx.forwards.push(Forward { source: source.clone(), outgoing, batch });
+            let forward = Forward { source: source.clone(), outgoing, batch };
+            cx.forward_room_bytes = cx.forward_room_bytes.saturating_sub(forward.weight_bytes());
+            cx.forwards.push(forward);
         }
     }
 
@@ -225,7 +264,7 @@ impl Outgoing {
     ) -> Option<Finished> {
         let now_ms = cx.now_ms;
         while !sent.range.seqs.is_empty() {
-            let UniformOutcome { count, targets, refused_by } =
+            let UniformOutcome { count, targets, refused_by, obstacle } =
                 outcome.leading(sent.range.seqs.clone());
             let mut part = sent.split_to(count);
             let result = if !refused_by.is_empty() {
@@ -251,13 +290,13 @@ impl Outgoing {
                 }
             }
             if !is_kept {
-                self.count_out(&part);
+                self.count_out(part.cause, Amount { count, body_bytes: part.range.body_bytes });
                 let OutgoingRange { range, cause, refused_by, .. } = part;
-                return Some(Finished { range, cause, result, refused_by });
+                return Some(Finished { range, cause, result, refused_by, obstacle });
             }
             let reoffers = self.reoffers.get_or_insert_default();
             reoffers.note_version(outcome.version);
-            reoffers.add(part, GroupKey::new(&refused_by, outcome), now_ms);
+            reoffers.add(part, obstacle, GroupKey::mixed(outcome), now_ms);
         }
         None
     }
@@ -287,6 +326,6 @@ mod tests {
         });
         assert_eq!((outgoing.total().count, outgoing.refused_count()), (1, 1));
         outgoing.reoffer_all();
-        assert_eq!(outgoing.waiting[0].refused_by.as_deref(), Some(&[QueueId(7)][..]));
+        assert_eq!(outgoing.waiting[0].head().refused_by.as_deref(), Some(&[QueueId(7)][..]));
     }
 }

@@ -10,11 +10,15 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
-use super::{Context, Forward, ForwardOutcome, IncomingBatch, LateConfirm, Queue, TurnBudget};
+use super::credit::AckMode;
+use super::machine::Machine;
+use super::{
+    Context, Footprint, Forward, ForwardOutcome, IncomingBatch, LateConfirm, Queue, TurnBudget,
+};
 use crate::base::ids::{
     ConnectionAddr, ConsumerAddr, ConsumerId, LaneId, QueueId, SessionAddr, ShardId,
 };
-use crate::base::memory::{Account, Pool};
+use crate::base::memory::{Account, Charge, Pool, Use};
 use crate::base::settings::Settings;
 use crate::base::time_history::TimeHistory;
 use crate::command::outbox::Outbox;
@@ -242,6 +246,36 @@ impl Rig {
         bodies(batches.iter())
     }
 
+    /// Settles delivered messages of the first lane one by one, and does not advance the queue.
+    pub(super) fn settle_singly(&mut self, outcomes: impl IntoIterator<Item = (u64, Outcome)>) {
+        self.with(|queue, cx| {
+            for (seq, outcome) in outcomes {
+                let range = SeqRange { lane: queue.common.lanes[0].id(), ..range(seq..seq + 1) };
+                let settlement = Settlement { consumer: None, range, outcome };
+                queue.handle(ToQueue::Settle(SESSION, settlement), cx);
+            }
+        });
+    }
+
+    pub(super) fn get_and_accept(&mut self) {
+        self.with(|Queue { machine, common, .. }, cx| {
+            let Machine::Work(work) = machine else { panic!("only a work queue has gets") };
+            let got = work.get(SESSION, AckMode::from_no_ack(false), common, cx).unwrap().unwrap();
+            work.settle(SESSION, got.range(), Outcome::Accept, common, cx);
+        });
+    }
+
+    pub(super) fn upkeep(&mut self) -> Footprint {
+        self.with(|queue, cx| queue.upkeep(cx.store, cx.now_ms).0)
+    }
+
+    /// Exhausts the memory for a use, for as long as the charge lives.
+    pub(super) fn take_room(&self, usage: Use) -> Charge {
+        let mut charge = self.store.account().charge(usage);
+        charge.set(Settings::default().memory_limit_bytes);
+        charge
+    }
+
     /// Has one target take all that has been forwarded so far, and returns the bodies.
     pub(super) fn take_forwards(&mut self) -> String {
         self.answer_forwards(|_, _| {})
@@ -269,6 +303,10 @@ impl Rig {
 
     /// The indexes of the messages that the queue has refused after taking them.
     pub(super) fn take_late_refusals(&mut self) -> Vec<u64> {
-        self.late_confirms.drain(..).filter(|it| it.is_refused).map(|it| it.message.index).collect()
+        self.late_confirms
+            .drain(..)
+            .filter(|it| it.refusal.is_some())
+            .map(|it| it.message.index)
+            .collect()
     }
 }

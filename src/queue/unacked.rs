@@ -68,6 +68,13 @@ impl Unacked {
         self.by_session.values().map(OfChannel::amount).sum()
     }
 
+    /// Frees the room of sessions that have left, and returns what the others take.
+    pub(super) fn shrink(&mut self) -> usize {
+        self.by_session.shrink_to(2 * self.by_session.len());
+        let seqs_bytes: usize = self.by_session.values().map(|it| it.seqs.heap_bytes()).sum();
+        seqs_bytes + self.by_session.capacity() * size_of::<(SessionAddr, OfChannel)>()
+    }
+
     pub(super) fn session_count(&self) -> usize {
         self.by_session.len()
     }

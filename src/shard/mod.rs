@@ -384,7 +384,7 @@ impl Shard {
     fn advance_stop(&mut self) {
         let Self { cx, connections, queues, .. } = self;
         let unsent = queues.unsent_at_stop();
-        match self.stop.advance(cx.now_ms, unsent) {
+        match self.stop.advance(cx.now_ms, unsent, cx.gauges.is_disk_full()) {
             StopStep::CloseConnections => {
                 let reason = ErrorKind::ConnectionForced
                     .because("broker forced connection closure with reason 'shutdown'");

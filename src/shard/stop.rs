@@ -5,7 +5,7 @@
 //! they move. When every shard
 //! has sent its last such command, the journal is closed.
 
-use crate::base::limits::{DRAIN_STALL_MS, STOP_DRAIN_MS, STOP_GRACE_MS};
+use crate::base::limits::{DRAIN_STALL_MS, STOP_DRAIN_MS, STOP_GRACE_MS, STOP_STALL_MS};
 use crate::session::Context;
 use crate::store::SyncPoint;
 
@@ -24,10 +24,11 @@ enum Stage {
     /// The last connections give back what their sockets have not taken.
     HangingUp,
     /// Dead letters that a restart would drop are sent on. `unsent` is how many there were
-    /// [`DRAIN_STALL_MS`] before `until_ms`.
+    /// [`DRAIN_STALL_MS`] before `until_ms`, and since `moved_ms`.
     Forwarding {
         until_ms: u64,
         unsent: u64,
+        moved_ms: u64,
     },
     /// It sends nothing more that could change a queue, and waits until no other shard does.
     Quiet,
@@ -103,17 +104,28 @@ impl Stop {
     }
 
     /// `unsent` is how many dead letters a restart would drop now.
-    pub(super) fn advance(&mut self, now_ms: u64, unsent: u64) -> StopStep {
-        let forwarding = Stage::Forwarding { until_ms: now_ms + DRAIN_STALL_MS, unsent };
+    pub(super) fn advance(&mut self, now_ms: u64, unsent: u64, is_disk_full: bool) -> StopStep {
+        let forwarding = |moved_ms| {
+            (
+                Stage::Forwarding { until_ms: now_ms + DRAIN_STALL_MS, unsent, moved_ms },
+                StopStep::KeepForwarding,
+            )
+        };
         let step;
         (self.stage, step) = match self.stage {
             Stage::Draining { .. } => {
                 (Stage::Closing { until_ms: now_ms + STOP_GRACE_MS }, StopStep::CloseConnections)
             }
             Stage::Closing { .. } => (Stage::HangingUp, StopStep::HangUp),
-            Stage::HangingUp if unsent > 0 => (forwarding, StopStep::KeepForwarding),
+            Stage::HangingUp if unsent > 0 => forwarding(now_ms),
             Stage::Forwarding { unsent: before, .. } if unsent > 0 && unsent != before => {
-                (forwarding, StopStep::KeepForwarding)
+                forwarding(now_ms)
+            }
+            // A disk that is only slow moves them yet.
+            Stage::Forwarding { moved_ms, .. }
+                if unsent > 0 && !is_disk_full && now_ms < moved_ms + STOP_STALL_MS =>
+            {
+                forwarding(moved_ms)
             }
             Stage::HangingUp | Stage::Forwarding { .. } => (Stage::Quiet, StopStep::Quiesce),
             Stage::Quiet => (Stage::Quiet, StopStep::CloseJournal),
@@ -146,15 +158,19 @@ mod tests {
         let mut stop = hanging_up();
         for unsent in (1..100).rev() {
             let now_ms = stop.deadline_ms().unwrap_or(0);
-            assert!(matches!(stop.advance(now_ms, unsent), StopStep::KeepForwarding));
+            assert!(matches!(stop.advance(now_ms, unsent, true), StopStep::KeepForwarding));
         }
-        assert!(matches!(stop.advance(stop.deadline_ms().unwrap(), 0), StopStep::Quiesce));
+        assert!(matches!(stop.advance(stop.deadline_ms().unwrap(), 0, false), StopStep::Quiesce));
     }
 
     #[test]
-    fn a_stop_gives_up_dead_letters_that_stand_still() {
-        let mut stop = hanging_up();
-        assert!(matches!(stop.advance(0, 7), StopStep::KeepForwarding));
-        assert!(matches!(stop.advance(DRAIN_STALL_MS, 7), StopStep::Quiesce));
+    fn a_stop_gives_up_dead_letters_that_stand_still_soon_only_on_a_full_disk() {
+        for (is_disk_full, expected_ms) in [(true, DRAIN_STALL_MS), (false, STOP_STALL_MS)] {
+            let (mut stop, mut now_ms) = (hanging_up(), 0);
+            while let StopStep::KeepForwarding = stop.advance(now_ms, 7, is_disk_full) {
+                now_ms = stop.deadline_ms().unwrap();
+            }
+            assert_eq!(now_ms, expected_ms);
+        }
     }
 }

@@ -23,6 +23,8 @@ impl Store {
         self.checkpoint.retry();
         self.retry_loads();
         self.seen.expire(now_ms);
+        self.charge_indexes();
+        self.check_index();
         if self.closed {
             return;
         }

@@ -79,6 +79,7 @@ pub struct Store {
     logs: IdMap<LogKey, Box<Log>>,
     activity: activity::Activity,
     seen: SeenByQueue,
+    room: room::Room,
     meter: MemoryMeter,
     journal: Journal,
     space: space::Space,
@@ -110,6 +111,7 @@ impl Store {
         let mut store = Self {
             logs: IdMap::default(),
             activity: Default::default(),
+            room: room::Room::new(&account),
             seen: SeenByQueue::new(recovered.seen, &account),
             meter: MemoryMeter::default(),
             journal: Journal::new(recovered.journal, recovered.shards),
@@ -183,7 +185,7 @@ impl Store {
         self.found_damage
     }
 
-    /// Drops a log of a queue whose deletion the catalog has committed.
+    /// Drops a log that is empty, or whose queue's deletion the catalog has committed.
     pub fn delete(&mut self, key: LogKey) {
         if let Some(log) = self.logs.remove(&key) {
             self.activity.forget(key);
@@ -358,7 +360,9 @@ impl Store {
     pub fn retire_inherited(&mut self) {
         if !self.closed {
             self.journal.append(&Record::EpochsRetired, None);
-            self.unused_journals.append(&mut self.old_journals);
+            // Every shard has the list, and the first removes the files.
+            let is_first = self.journal.file().shard.index() == 0;
+            self.unused_journals.extend(self.old_journals.drain(..).filter(|_| is_first));
             self.checkpoint.has_retired_epochs = true;
         }
     }

@@ -136,6 +136,10 @@ impl<V: Copy + PartialEq> Page<V> {
     /// Gives those of `seqs` that the page spans a value, or removes them.
     pub(super) fn set(&mut self, seqs: Range<u64>, value: Option<V>) {
         let seqs = self.clip(seqs);
+        if value.is_none() && seqs == self.span() {
+            self.planes.fill([0; PLANE_WORDS]);
+            return self.palette.iter_mut().for_each(|it| it.1 = 0);
+        }
         let mut from = seqs.start;
         while let Some((run, code)) = self.first_run(from..seqs.end) {
             self.palette[code - 1].1 -= (run.end - run.start) as u16;

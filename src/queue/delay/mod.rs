@@ -19,12 +19,13 @@ use self::unconfirmed::Unconfirmed;
 use super::common::Common;
 use super::context::Context;
 use super::deduplication::{IdHash, seen_id};
+use super::footprint::Footprint;
 use super::forward::{ForwardCause, ForwardOutcome, OutgoingRange};
 use super::incoming::{IncomingBatch, LateConfirm};
 use super::outgoing::{Finished, OfferResult, Outgoing};
 use super::split::ByteSplit;
 use crate::base::limits::DEDUPLICATION_CACHE_MAX;
-use crate::command::Offer;
+use crate::command::{Obstacle, Offer};
 use crate::message::{Batch, BatchMeta};
 use crate::store::SeenId;
 use crate::topology::{QueueDef, Resource, delay_ms};
@@ -68,7 +69,11 @@ impl DelayBuffer {
             let count = 1 + delays.take_while(|&next| next == first).count() as u64;
             let part = batch.split_to(count, usize::MAX);
             match first {
-                Some(ms) => schedule::begin_delay(part, ms, incoming.charge, &mut common.lanes, cx),
+                Some(ms) => {
+                    if !schedule::begin_delay(part, ms, incoming.charge, common, cx) {
+                        incoming.refused.insert(index..index + count);
+                    }
+                }
                 None => self.admit_undelayed(part, index, incoming, common, cx),
             }
             index += count;
@@ -105,6 +110,19 @@ impl DelayBuffer {
         }
     }
 
+    /// Whether some queues have taken the message with this id, and others have yet to.
+    pub(super) fn awaits_resend(&self, id: &IdHash) -> bool {
+        self.partly_taken.contains(id) || self.partly_taken_from_queues.contains(id)
+    }
+
+    /// Frees what it can. Returns what its ids take, and what its outgoing messages do.
+    pub(super) fn shrink(&mut self) -> Footprint {
+        let ids_bytes = self.partly_taken.shrink()
+            + self.partly_taken_from_queues.shrink()
+            + self.unconfirmed.shrink();
+        Footprint { ids_bytes, outgoing_bytes: self.outgoing.shrink(), ..Footprint::default() }
+    }
+
     /// Gives the duplicate at `index` the same answer as its original, if that has none yet.
     pub(super) fn confirm_with_original(
         &mut self,
@@ -117,7 +135,9 @@ impl DelayBuffer {
 
     pub(super) fn refuse_unconfirmed(&mut self, cx: &mut Context) {
         let confirms = self.unconfirmed.take_confirms();
-        cx.late_confirms.extend(confirms.map(|message| LateConfirm { message, is_refused: true }));
+        cx.late_confirms.extend(
+            confirms.map(|message| LateConfirm { message, refusal: Some(Obstacle::default()) }),
+        );
     }
 
     /// For a buffer that is being removed.
@@ -131,6 +151,7 @@ impl DelayBuffer {
     }
 
     pub(super) fn advance(&mut self, common: &mut Common, cx: &mut Context) {
+        self.partly_taken.expire(&mut common.timer, cx);
         schedule::end_due_hops(&mut self.outgoing, common, cx);
     }
 
@@ -205,6 +226,7 @@ impl DelayBuffer {
         cx: &mut Context,
     ) {
         let (Finished { range, refused_by, .. }, mut forgotten) = (finished, Vec::new());
+        let refusal = is_refused.then_some(finished.obstacle);
         let partly_taken = if stays_with_sender(offer, &common.def) {
             &mut self.partly_taken_from_queues
         } else {
@@ -213,7 +235,7 @@ impl DelayBuffer {
         for seq in range.seqs.clone() {
             let original = self.unconfirmed.remove(range.lane, seq);
             let confirms = original.confirms.into_iter();
-            cx.late_confirms.extend(confirms.map(|message| LateConfirm { message, is_refused }));
+            cx.late_confirms.extend(confirms.map(|message| LateConfirm { message, refusal }));
             let Some(id) = original.id.filter(|_| is_refused) else { continue };
             forgotten.push(SeenId { until_ms: Some(0), ..id.seen });
             if let Some(refused_by) = refused_by {

@@ -9,8 +9,13 @@ use std::sync::Arc;
 use hashbrown::HashMap;
 
 use crate::base::ids::QueueId;
+use crate::queue::common::Timer;
+use crate::queue::context::Context;
 use crate::queue::deduplication::IdHash;
 use crate::store::SeenId;
+
+/// About what an id takes in `oldest_first`, with its list of queues.
+const ID_BYTES: usize = 80;
 
 /// An id, and how many new ones had come before it.
 #[derive(Clone, Copy)]
@@ -50,6 +55,31 @@ impl PartlyTaken {
                 (NumberedId { seen, number: self.next_number - 1 }, None)
             }
         }
+    }
+
+    pub(super) fn contains(&self, id: &IdHash) -> bool {
+        self.by_id.contains_key(id)
+    }
+
+    /// Forgets the oldest ids while they have expired, and sets the timer for the next.
+    pub(super) fn expire(&mut self, timer: &mut Timer, cx: &mut Context) {
+        while let Some((_, &id)) = self.oldest_first.first_key_value()
+            && let Some(until_ms) = self.by_id[&id].0.seen.until_ms
+        {
+            if cx.now_ms < until_ms {
+                return timer.wake_at(until_ms);
+            }
+            if !cx.budget.take_step() {
+                return;
+            }
+            self.remove(&id);
+        }
+    }
+
+    /// Frees the room of forgotten ids, and returns what the others take.
+    pub(super) fn shrink(&mut self) -> usize {
+        self.by_id.shrink_to(4 * self.by_id.len());
+        self.by_id.allocation_size() + self.by_id.len() * ID_BYTES
     }
 
     pub(super) fn insert(&mut self, id: NumberedId, refused_by: Arc<[QueueId]>) {

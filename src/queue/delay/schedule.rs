@@ -21,15 +21,22 @@ const DUE_UNDELAYED: u64 = 0;
 /// start. The rest of its delay begins again at once, or all that came after it would wait for it.
 const DUE_CLOCK_SET_BACK: u64 = 1;
 
+/// Returns false if the batch is refused, as there is no room for its lane.
 pub(super) fn begin_delay(
     batch: Batch,
     delay_ms: u64,
     charge: &MemoryCharge,
-    lanes: &mut Lanes,
+    common: &mut Common,
     cx: &mut Context,
-) {
-    let stamp = Stamp { at_ms: cx.now_ms, order: cx.now_ms + delay_ms };
-    begin_hop(batch, stamp, Hop::First, charge.clone(), lanes, cx);
+) -> bool {
+    let (lanes, stamp) =
+        (&mut common.lanes, Stamp { at_ms: cx.now_ms, order: cx.now_ms + delay_ms });
+    let id = lanes.id_at_rank(hop_rank(delay_ms, Hop::First), batch.meta);
+    let is_admitted = lanes.admits(id, &common.def, cx);
+    if is_admitted {
+        begin_hop(batch, stamp, Hop::First, charge.clone(), lanes, cx);
+    }
+    is_admitted
 }
 
 /// The stamp has the start of the hop, and as its order the end of the whole delay.
@@ -88,7 +95,7 @@ impl DueLanes {
 
 /// Ends the hops that are due, the earliest first, and sets the timer for the next.
 pub(super) fn end_due_hops(outgoing: &mut Outgoing, common: &mut Common, cx: &mut Context) {
-    let (Common { lanes, timer, .. }, mut due) = (common, DueLanes::default());
+    let (Common { lanes, timer, is_held_back, .. }, mut due) = (common, DueLanes::default());
     // All the reads that are needed begin at once, as nothing may move until all have ended.
     lanes.iter_mut().for_each(|lane| due.push(lane, cx));
     while let Some(HopEnd { due_ms, lane: id }) = due.pop() {
@@ -100,6 +107,10 @@ pub(super) fn end_due_hops(outgoing: &mut Outgoing, common: &mut Common, cx: &mu
         let Some(chunk) = cx.store.chunk(lane.key(), seqs.start) else { return };
         let (stamp, batch) = (chunk.stamp, chunk.take(seqs.clone(), usize::MAX));
         if due_ms == DUE_UNDELAYED || due_ms >= stamp.order {
+            // In their lanes, the messages take no memory until others have left.
+            if *is_held_back || outgoing.has_long_line() {
+                return;
+            }
             outgoing.add(lane.take_ready(seqs.start, &batch), ForwardCause::DelayEnded);
         } else if cx.store.is_spilling_behind() || cx.store.is_journal_behind() {
             // A hop is a publish, and like any other waits for the disk to catch up.

@@ -63,6 +63,14 @@ impl Unconfirmed {
         original
     }
 
+    /// Frees the room of messages that have arrived, and returns what the others take.
+    pub(super) fn shrink(&mut self) -> usize {
+        self.originals.shrink_to(4 * self.originals.len());
+        self.by_id.shrink_to(4 * self.by_id.len());
+        self.originals.capacity() * size_of::<(MessageKey, Original)>()
+            + self.by_id.allocation_size()
+    }
+
     /// Takes out all confirms. The messages stay, as their queues may still answer.
     pub(super) fn take_confirms(&mut self) -> impl Iterator<Item = PendingConfirm> {
         self.originals.values_mut().flat_map(|original| std::mem::take(&mut original.confirms))

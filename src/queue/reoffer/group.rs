@@ -20,6 +20,7 @@ use std::collections::BTreeMap;
 
 use crate::base::limits::{KIB, REOFFER_PAUSE_MAX_MS, REOFFER_PAUSE_MIN_MS};
 use crate::queue::forward::OutgoingRange;
+use crate::queue::row::Row;
 
 /// How many messages a round offers at least and at most, and how many a sweep does.
 const ROUND_MIN: u64 = 1;
@@ -39,8 +40,8 @@ struct Round {
 }
 
 pub(super) struct Group {
-    /// The messages that are not in the present round, by their position.
-    waiting: BTreeMap<u64, OutgoingRange>,
+    /// The messages that are not in the present round, by their position. No two rows overlap.
+    waiting: BTreeMap<u64, Row>,
     /// The waiting messages, and those of the round that have not been answered.
     count: u64,
     round: Option<Round>,
@@ -76,8 +77,15 @@ impl Group {
         self.count
     }
 
-    pub(super) fn range_count(&self) -> usize {
+    pub(super) fn row_count(&self) -> usize {
         self.waiting.len()
+    }
+
+    /// With the first node of its B-tree, which has room for eleven rows.
+    pub(super) fn bytes(&self) -> usize {
+        2 * size_of::<Self>()
+            + 9 * size_of::<Row>()
+            + self.waiting.values().map(Row::bytes).sum::<usize>()
     }
 
     /// Has the sweeps be wide until they have tried each message once.
@@ -94,19 +102,46 @@ impl Group {
         let fraction = self.scatter.as_mut()?;
         *fraction = fraction.wrapping_add(SCATTER_STEP);
         let (&start, last) = (self.waiting.keys().next()?, self.waiting.values().next_back()?);
-        let span = last.position + last.range.count() - start;
+        let span = last.end_position() - start;
         Some(start + ((u128::from(*fraction) * u128::from(span)) >> u64::BITS) as u64)
     }
 
-    pub(super) fn add(&mut self, mut outgoing: OutgoingRange) {
+    pub(super) fn add(&mut self, outgoing: OutgoingRange) {
         self.count += outgoing.range.count();
-        let end = outgoing.position + outgoing.range.count();
-        if self.waiting.get(&end).is_some_and(|next| outgoing.absorb(next)) {
-            self.waiting.remove(&end);
+        let mut position = outgoing.position;
+        self.cut_at(position);
+        let row = match self.waiting.range_mut(..position).next_back() {
+            Some((&start, before)) => before.absorb(Row::new(outgoing)).or_else(|| {
+                position = start;
+                None
+            }),
+            None => Some(Row::new(outgoing)),
+        };
+        self.waiting.extend(row.map(|row| (position, row)));
+        self.join_next(position);
+    }
+
+    /// Joins the row at `position` and the next, unless the round has yet to return messages that
+    /// may lie between them, and would cut them again.
+    fn join_next(&mut self, position: u64) {
+        let end = self.waiting[&position].end_position();
+        let next = self.waiting.range(end..).next().map(|(&next, _)| next);
+        if let Some(next) = next.filter(|&next| next == end || self.round.is_none())
+            && let Some(later) = self.waiting.remove(&next)
+            && let Some(later) = self.waiting.get_mut(&position).and_then(|it| it.absorb(later))
+        {
+            self.waiting.insert(next, later);
         }
-        let before = self.waiting.range_mut(..outgoing.position).next_back();
-        if !before.is_some_and(|(_, before)| before.absorb(&outgoing)) {
-            self.waiting.insert(outgoing.position, outgoing);
+    }
+
+    /// Sees to it that no row has messages on both sides of `position`.
+    fn cut_at(&mut self, position: u64) {
+        if let Some((_, before)) = self.waiting.range_mut(..position).next_back()
+            && before.end_position() > position
+        {
+            let front = before.split_before(position);
+            let back = std::mem::replace(before, front);
+            self.waiting.insert(back.head().position, back);
         }
     }
 
@@ -128,11 +163,12 @@ impl Group {
         while room > 0
             && let Some(mut first) = self.take_from(position)
         {
-            let weight = (first.range.body_bytes / first.range.count()).div_ceil(MESSAGE_BYTES);
-            let count = first.range.count().min(room.div_ceil(weight.max(1)));
-            let offer = first.split_to(count);
-            if first.range.count() > 0 {
-                self.waiting.insert(first.position, first);
+            let range = &first.head().range;
+            let weight = (range.body_bytes / range.count()).div_ceil(MESSAGE_BYTES);
+            let count = range.count().min(room.div_ceil(weight.max(1)));
+            let offer = first.pop_front(count);
+            if first.count() > 0 {
+                self.waiting.insert(first.head().position, first);
             }
             room = room.saturating_sub(count * weight.max(1));
             (position, offered) = (offer.position + count, offered + count);
@@ -157,14 +193,9 @@ impl Group {
         self.pause_ms = (2 * self.pause_ms).min(REOFFER_PAUSE_MAX_MS);
     }
 
-    /// Takes out the first waiting messages at or after `position` that lie together.
-    fn take_from(&mut self, position: u64) -> Option<OutgoingRange> {
-        if let Some((_, before)) = self.waiting.range_mut(..position).next_back()
-            && before.position + before.range.count() > position
-        {
-            let front = before.split_to(position - before.position);
-            return Some(std::mem::replace(before, front));
-        }
+    /// Takes out the first row of waiting messages at or after `position`.
+    fn take_from(&mut self, position: u64) -> Option<Row> {
+        self.cut_at(position);
         let (&first, _) = self.waiting.range(position..).next()?;
         self.waiting.remove(&first)
     }
@@ -194,7 +225,7 @@ impl Group {
     }
 
     /// Takes out all messages that are not in the present round.
-    pub(super) fn take_waiting(&mut self) -> impl Iterator<Item = OutgoingRange> + use<> {
+    pub(super) fn take_waiting(&mut self) -> impl Iterator<Item = Row> + use<> {
         self.count = self.round.as_ref().map_or(0, |round| round.offered - round.answered);
         std::mem::take(&mut self.waiting).into_values()
     }
@@ -236,6 +267,19 @@ mod tests {
         let refused = &mut refused(1_000_000, 100);
         assert!(offer(refused, 10_000, |_| false).0 < 200);
         assert_eq!((refused.count(), refused.waiting.len()), (1_000_000, 1));
+    }
+
+    #[test]
+    fn scattered_messages_stay_in_few_rows_and_in_order_however_often_they_are_refused() {
+        let mut refused = Group::new(0);
+        for seq in (0..20_000).step_by(2) {
+            let range = SeqRange { lane: LaneId(0), seqs: seq..seq + 1, body_bytes: 1 };
+            refused.add(OutgoingRange::new(range, ForwardCause::DelayEnded, seq));
+        }
+        refused.scatter_sweeps();
+        offer(&mut refused, 20_000, |_| false);
+        assert!(refused.bytes() < 15_000, "{}", refused.bytes());
+        assert!(offer(&mut refused, 22_000, |_| true).1.into_iter().eq((0..20_000).step_by(2)));
     }
 
     #[test]

@@ -5,38 +5,33 @@
 mod group;
 
 use std::collections::BTreeMap;
-use std::hash::{Hash, Hasher};
-
-use xxhash_rust::xxh3::Xxh3;
 
 use self::group::Group;
 use super::forward::{ForwardOutcome, OutgoingRange};
-use crate::base::ids::{LaneId, QueueId, Version};
+use super::row::Row;
+use crate::base::ids::{LaneId, Version};
+use crate::command::Obstacle;
 
-/// Messages for different queues may alternate, and would then take a range each. So beyond this
-/// many groups, or ranges in a group, they join the mixed group, where neighbours share a range.
+/// Messages for different queues may alternate, and would then share few rows. So beyond this many
+/// groups, or rows in a group, they join a mixed group, where neighbours share a row.
 const GROUPS_MAX: usize = 256;
-const GROUP_RANGES_MAX: usize = 64;
+const GROUP_ROWS_MAX: usize = 64;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum GroupKey {
-    /// The hash of the queues that refused the messages, which are none if they had no route.
-    Refusers(u64),
+    /// They wait for the same queues, or for a route.
+    Alike(Obstacle),
     /// They wait for different things, so that the first says nothing of the others.
     Mixed,
-    /// A hidden queue has refused them, so they too may wait for different things. It journals each
-    /// offer, so they are only sampled until one of them is taken or the topology changes.
+    /// The same, but a hidden queue has refused them. It journals each offer, so they are only
+    /// sampled until one of them is taken or the topology changes.
     Hidden,
 }
 
 impl GroupKey {
-    pub(super) fn new(refused_by: &[QueueId], outcome: &ForwardOutcome) -> Self {
-        if outcome.has_hidden_refuser {
-            return Self::Hidden;
-        }
-        let mut hasher = Xxh3::new();
-        refused_by.hash(&mut hasher);
-        Self::Refusers(hasher.finish())
+    /// The group for messages whose own has no room.
+    pub(super) fn mixed(outcome: &ForwardOutcome) -> Self {
+        if outcome.has_hidden_refuser { Self::Hidden } else { Self::Mixed }
     }
 }
 
@@ -69,24 +64,37 @@ impl Reoffers {
         }
     }
 
-    pub(super) fn add(&mut self, mut outgoing: OutgoingRange, key: GroupKey, now_ms: u64) {
-        let has_room = key == GroupKey::Hidden || self.has_room(&outgoing, key);
-        let key = if has_room { key } else { GroupKey::Mixed };
+    pub(super) fn bytes(&self) -> usize {
+        self.groups.values().map(Group::bytes).sum()
+    }
+
+    pub(super) fn add(
+        &mut self,
+        mut outgoing: OutgoingRange,
+        obstacle: Obstacle,
+        mixed: GroupKey,
+        now_ms: u64,
+    ) {
+        let own = GroupKey::Alike(obstacle);
+        let key = if self.has_room(&outgoing, own) { own } else { mixed };
         outgoing.group = Some(key);
         let (lane, end_seq) = (outgoing.range.lane, outgoing.range.seqs.end);
         self.latest = Some(Latest { key, lane, end_seq });
         self.groups.entry(key).or_insert_with(|| Group::new(now_ms)).add(outgoing);
     }
 
-    /// A full group still takes a range that would share none in the mixed group either.
+    /// A full group still takes a range that would share no row in the mixed group either.
     fn has_room(&self, outgoing: &OutgoingRange, key: GroupKey) -> bool {
         let Some(group) = self.groups.get(&key) else { return self.groups.len() < GROUPS_MAX };
         let follows_other_group = self.latest.as_ref().is_some_and(|it| {
             it.key != key
-                && (it.lane, it.end_seq) == (outgoing.range.lane, outgoing.range.seqs.start)
+                && it.lane == outgoing.range.lane
+                && it.end_seq <= outgoing.range.seqs.start
         });
-        group.range_count() < GROUP_RANGES_MAX
-            || outgoing.group.map_or(!follows_other_group, |former| former != GroupKey::Mixed)
+        group.row_count() < GROUP_ROWS_MAX
+            || outgoing
+                .group
+                .map_or(!follows_other_group, |former| matches!(former, GroupKey::Alike(_)))
     }
 
     /// When the next round begins, unless each group has one under way.
@@ -113,9 +121,9 @@ impl Reoffers {
     }
 
     /// Takes out all messages that are in no present round, oldest first.
-    pub(super) fn take_waiting(&mut self) -> Vec<OutgoingRange> {
+    pub(super) fn take_waiting(&mut self) -> Vec<Row> {
         let mut waiting: Vec<_> = self.groups.values_mut().flat_map(Group::take_waiting).collect();
-        waiting.sort_unstable_by_key(|it| it.position);
+        waiting.sort_unstable_by_key(|it| it.head().position);
         waiting
     }
 }
@@ -131,7 +139,7 @@ mod tests {
         let mut reoffers = Reoffers::default();
         for seq in 0..count {
             let one = OutgoingRange::new(range(seq..seq + 1), ForwardCause::DelayEnded, seq);
-            reoffers.add(one, GroupKey::Refusers(refuser(seq)), 0);
+            reoffers.add(one, Obstacle(refuser(seq)), GroupKey::Mixed, 0);
         }
         reoffers
     }
@@ -143,10 +151,10 @@ mod tests {
             for mut outgoing in reoffers.begin_due_rounds(now_ms) {
                 while outgoing.range.count() > 0 {
                     let one = outgoing.split_to(1);
-                    let key = GroupKey::Refusers(refuser(one.position));
+                    let obstacle = Obstacle(refuser(one.position));
                     offered.push(one.position);
                     reoffers.note_answered(&one, true, now_ms);
-                    reoffers.add(one, key, now_ms);
+                    reoffers.add(one, obstacle, GroupKey::Mixed, now_ms);
                 }
             }
         }
@@ -160,12 +168,12 @@ mod tests {
     }
 
     #[test]
-    fn messages_for_alternating_queues_share_ranges() {
+    fn messages_for_alternating_queues_share_rows() {
         for queues in [2, 1000] {
             let reoffers = &mut refused(20_000, |seq| seq % queues);
             refuse(reoffers, 30_000, |seq| seq % queues);
-            let ranges: usize = reoffers.groups.values().map(Group::range_count).sum();
-            assert!(ranges <= 2 * GROUP_RANGES_MAX * reoffers.groups.len(), "{ranges}");
+            let rows: usize = reoffers.groups.values().map(Group::row_count).sum();
+            assert!(rows <= 4 * reoffers.groups.len(), "{rows}");
             assert_eq!(reoffers.count(), 20_000);
         }
     }
@@ -180,16 +188,19 @@ mod tests {
     }
 
     #[test]
-    fn few_of_the_messages_that_a_hidden_queue_refuses_are_offered_but_from_all_over() {
+    fn few_of_the_mixed_messages_that_a_hidden_queue_refuses_are_offered_but_from_all_over() {
         let (mut reoffers, mut offered) = (Reoffers::default(), Vec::new());
-        let outcome = ForwardOutcome { has_hidden_refuser: true, ..ForwardOutcome::default() };
-        let key = GroupKey::new(&[QueueId(1)], &outcome);
-        reoffers.add(OutgoingRange::new(range(0..20_000), ForwardCause::DelayEnded, 0), key, 0);
+        let (obstacle, all) =
+            (Obstacle(0), OutgoingRange::new(range(0..20_000), ForwardCause::DelayEnded, 0));
+        reoffers.groups.extend(
+            (1..=GROUPS_MAX as u64).map(|it| (GroupKey::Alike(Obstacle(it)), Group::new(0))),
+        );
+        reoffers.add(all, obstacle, GroupKey::Hidden, 0);
         while let Some(now_ms) = reoffers.due_ms().filter(|&ms| ms <= 10_000) {
             for outgoing in reoffers.begin_due_rounds(now_ms) {
                 offered.extend(outgoing.range.seqs.clone());
                 reoffers.note_answered(&outgoing, true, now_ms);
-                reoffers.add(outgoing, key, now_ms);
+                reoffers.groups.get_mut(&GroupKey::Hidden).unwrap().add(outgoing);
             }
         }
         assert!(offered.len() < 200, "{}", offered.len());

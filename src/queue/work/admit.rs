@@ -22,6 +22,11 @@ pub(super) fn admit(
     common: &mut Common,
     cx: &mut Context,
 ) {
+    if common.def.settings.max_priority > 0
+        && !common.lanes.admits(common.lanes.id_for(&common.def, batch.meta), &common.def, cx)
+    {
+        return incoming.refused.insert(index..index + u64::from(batch.count()));
+    }
     let overflow = match incoming.offer {
         Offer::Redrive => Overflow::Reject,
         Offer::Publish | Offer::Commit | Offer::Kept | Offer::AtLeastOnce => {

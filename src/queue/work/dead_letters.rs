@@ -8,6 +8,7 @@ use crate::queue::context::Context;
 use crate::queue::forward::{ForwardCause, ForwardOutcome, OutgoingRange};
 use crate::queue::lane::Lane;
 use crate::queue::outgoing::{Finished, OfferResult, Outgoing};
+use crate::queue::row::Row;
 use crate::queue::split::Amount;
 use crate::store::{Death, DeathReason, Store};
 use crate::topology::{Overflow, QueueDef, QueueSettings};
@@ -73,10 +74,12 @@ impl DeadLetters {
     /// Takes over the dead letters that had not arrived before a restart.
     pub(super) fn recover(&mut self, lane: &mut Lane, settings: &QueueSettings, store: &Store) {
         let mut split = lane.split_ready_bytes();
-        for (seqs, mut death) in store.log(lane.key()).dead().among(lane.ready()).iter() {
+        for (seqs, mut death) in store.log(lane.key()).dead().iter() {
             // A data folder of format 1 does not have the strategy.
             death.is_at_least_once |= is_at_least_once(settings);
-            self.outgoing.add(lane.take_ready_range(split.take(seqs)), ForwardCause::Died(death));
+            while let Some(range) = lane.take_first_ready(seqs.clone(), &mut split) {
+                self.outgoing.add(range, ForwardCause::Died(death));
+            }
         }
     }
 
@@ -88,12 +91,17 @@ impl DeadLetters {
         }
     }
 
+    /// See [`Outgoing::shrink`].
+    pub(in crate::queue) fn shrink(&mut self) -> usize {
+        self.outgoing.shrink()
+    }
+
     pub(in crate::queue) fn reoffer_all(&mut self) {
         self.outgoing.reoffer_all();
     }
 
     /// Gives up on the dead letters that wait to be offered again, and returns them.
-    pub(super) fn withdraw_refused(&mut self) -> Vec<SeqRange> {
+    pub(super) fn withdraw_refused(&mut self) -> Vec<Row> {
         let refused = self.outgoing.withdraw_refused();
         self.former_def.take_if(|_| self.outgoing.is_empty());
         refused

@@ -114,6 +114,9 @@ impl Dispatcher {
                 return Err(MustWait);
             }
             let (lane, seq) = (&common.lanes[head.lane_index], head.seqs.start);
+            if common.is_held_back && !cx.store.log(lane.key()).attempts().overlaps(seq..seq + 1) {
+                return Ok(None);
+            }
             let chunk = cx.store.chunk(lane.key(), seq).ok_or(MustWait)?;
             let (stamp, requests) = (chunk.stamp, self.consumers.credit_requests());
             let is_deliverable =

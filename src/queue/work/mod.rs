@@ -34,6 +34,7 @@ use super::lane::Lane;
 use super::lanes::Lanes;
 use super::lifecycle::Phase;
 use super::outgoing::{Finished, OfferResult};
+use super::row::Row;
 use crate::base::ids::SessionAddr;
 use crate::command::{Delivery, Outcome, RedriveCommand, RedriveProgress, SeqRange, count_get};
 use crate::message::Batch;
@@ -74,6 +75,10 @@ impl WorkQueue {
 
     pub(super) fn dead_letters_mut(&mut self) -> &mut DeadLetters {
         &mut self.dead_letters
+    }
+
+    pub(super) fn retries_bytes(&self) -> usize {
+        self.retries.bytes()
     }
 
     pub(super) fn purges(&self) -> &Purges {
@@ -227,19 +232,20 @@ impl WorkQueue {
     pub(super) fn purge(&mut self, common: &mut Common, cx: &mut Context) -> (PurgeId, u64) {
         let (retries, refused) =
             (std::mem::take(&mut self.retries), self.dead_letters.withdraw_refused());
-        let unready = retries.count() + refused.iter().map(SeqRange::count).sum::<u64>();
+        let unready = retries.count() + refused.iter().map(Row::count).sum::<u64>();
         let (messages, count) =
             (self.length(common) + unready, common.lanes.ready().count + unready);
         let ready: Vec<_> = common.lanes.iter_mut().map(Lane::take_all_ready).collect();
+        let refused = refused.into_iter().flat_map(Row::into_ranges).map(|it| it.range);
         let ranges = ready.into_iter().flatten().chain(retries.into_ranges()).chain(refused);
         let id = self.purges.begin(count, ranges);
-        self.continue_purges(&mut common.lanes, cx);
+        self.continue_purges(common, cx);
         (id, messages)
     }
 
     #[inline]
-    pub(super) fn continue_purges(&mut self, lanes: &mut Lanes, cx: &mut Context) {
-        self.purges.advance(lanes, cx);
+    pub(super) fn continue_purges(&mut self, common: &mut Common, cx: &mut Context) {
+        self.purges.advance(common, cx);
     }
 
     /// Sends on the dead letters of a queue that is ending. Returns true when none is left to wait

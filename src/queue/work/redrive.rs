@@ -103,11 +103,13 @@ impl Redrive {
             let Some(rest) = self.unexamined.last_mut().filter(|_| !has_enough) else {
                 return self.ending = Some(RedriveState::Done);
             };
-            let lane = lanes.get(rest.lane);
-            let Some((seqs, ())) = lane.ready().within(rest.seqs.clone()).next() else {
+            let ready =
+                lanes.find(rest.lane).and_then(|it| it.ready().within(rest.seqs.clone()).next());
+            let Some((seqs, ())) = ready else {
                 self.unexamined.pop();
                 continue;
             };
+            let lane = lanes.get(rest.lane);
             if self.progress.targets.len() > REDRIVE_TARGETS_MAX
                 || lane.ready().heap_bytes() > REDRIVE_LEFTOVERS_MAX_BYTES
             {

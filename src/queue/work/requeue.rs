@@ -73,7 +73,7 @@ impl<'a> Requeuer<'a> {
             if limit.is_some_and(|limit| attempts.returns > limit) {
                 self.dead_letters.dead_letter(part, DeathReason::DeliveryLimit, common, cx);
             } else if let Some(rule) = rule.filter(|&rule| retry::applies(rule, kind)) {
-                self.retries.add(cx.now_ms + retry::delay_ms(rule, attempts) + 1, part);
+                self.retries.add(retry::delay_ms(rule, attempts), part, cx);
             } else {
                 common.lanes.get(part.lane).make_ready(part);
             }

@@ -140,7 +140,11 @@ mod tests {
     ) -> Vec<(u64, bool, bool)> {
         let (mut refused, mut told) = (Ranges::default(), Vec::new());
         refused.insert(indexes);
-        confirms.receive(&Receipt { id, refusals: vec![(Default::default(), refused)] });
+        confirms.receive(&Receipt {
+            id,
+            refusals: vec![(Default::default(), refused)],
+            obstacles: Vec::new(),
+        });
         confirms.tell(|it| told.push((it.number, it.is_taken, it.is_cumulative)));
         told
     }

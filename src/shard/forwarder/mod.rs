@@ -135,6 +135,10 @@ impl Forwarder {
             let refused = transfer.outcome.refusals.entry(*queue).or_default();
             numbers_at(&batch.seqs, indexes).for_each(|seqs| refused.insert(seqs));
         }
+        for (obstacle, indexes) in &receipt.obstacles {
+            numbers_at(&batch.seqs, indexes)
+                .for_each(|seqs| transfer.outcome.obstacles.set(seqs, *obstacle));
+        }
         transfer.awaited_receipts -= 1;
         batch.awaited_receipts -= 1;
         if batch.awaited_receipts == 0 {

@@ -83,8 +83,8 @@ impl Forwards {
         if line.unrouted.is_empty() {
             self.turns.push_back(forward.source.id);
         }
-        line.unrouted_bytes += forward.batch.frames().len();
-        self.unrouted_bytes += forward.batch.frames().len();
+        line.unrouted_bytes += forward.weight_bytes();
+        self.unrouted_bytes += forward.weight_bytes();
         &mut line.unrouted
     }
 
@@ -110,8 +110,8 @@ impl Forwards {
             return None;
         }
         let forward = line.unrouted.pop_front().expect("an empty line has no turn");
-        line.unrouted_bytes -= forward.batch.frames().len();
-        self.unrouted_bytes -= forward.batch.frames().len();
+        line.unrouted_bytes -= forward.weight_bytes();
+        self.unrouted_bytes -= forward.weight_bytes();
         if !line.unrouted.is_empty() {
             self.turns.push_back(source);
         } else if line.sent_bytes == 0 {

@@ -3,12 +3,13 @@
 mod forwards;
 mod receipts;
 mod table;
+mod upkeep;
 
 use self::forwards::Forwards;
 use self::receipts::{Entered, Receipts};
 use self::table::QueueTable;
 use super::driver::Driver;
-use crate::base::ids::{ConnectionAddr, IdMap, IdSet, QueueId, ShardId};
+use crate::base::ids::{ConnectionAddr, IdMap, IdSet, QueueId};
 use crate::base::least;
 use crate::base::settings::Budget;
 use crate::command::outbox::Outbox;
@@ -44,14 +45,14 @@ pub(super) struct Queues {
     /// What the other shards were last told.
     is_disk_full: bool,
     has_reported_checkpoint: bool,
-    /// How many shards no longer need the journals of earlier starts. Only the first shard counts.
+    /// How many shards no longer need the journals of earlier starts.
     checkpointed_shards: u16,
 }
 
 impl Queues {
     pub(super) fn new(store: Store, budget: &Budget) -> Self {
         Self {
-            table: QueueTable::default(),
+            table: QueueTable::new(store.account()),
             store,
             receipts: Receipts::default(),
             forwards: Forwards::new(budget.forwarding_bytes),
@@ -198,8 +199,9 @@ impl Queues {
     /// Acts on the time, and on what the disk has done.
     pub(super) fn begin_turn(&mut self, cx: &mut Context) {
         self.table.wake(&mut self.store, cx.now_ms);
+        self.table.keep_up(&mut self.store, cx.now_ms);
         self.receipts.send_due(&self.store, &mut cx.outbox);
-        let is_full = self.store.is_disk_full();
+        let is_full = self.store.is_disk_full() || self.store.is_index_full();
         if std::mem::replace(&mut self.is_disk_full, is_full) != is_full {
             cx.outbox.broadcast(|| ToShard::DiskFull(is_full));
         }
@@ -227,7 +229,7 @@ impl Queues {
         if self.store.has_checkpointed()
             && !std::mem::replace(&mut self.has_reported_checkpoint, true)
         {
-            cx.outbox.send(ShardId(0), Command::Shard(ToShard::Checkpointed));
+            cx.outbox.broadcast(|| ToShard::Checkpointed);
         }
     }
 

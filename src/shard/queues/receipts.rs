@@ -10,7 +10,7 @@ use slab::Slab;
 use crate::base::ids::{QueueId, ShardId};
 use crate::base::ranges::Ranges;
 use crate::command::outbox::{Outbox, window_bytes};
-use crate::command::{Command, Enqueue, Publisher, Receipt, ReceiptId};
+use crate::command::{Command, Enqueue, Obstacle, Publisher, Receipt, ReceiptId};
 use crate::queue::LateConfirm;
 use crate::store::{Store, SyncPoint};
 
@@ -20,6 +20,7 @@ struct Pending {
     receipt: Option<ReceiptId>,
     window_bytes: usize,
     refusals: Vec<(QueueId, Ranges)>,
+    obstacles: Vec<(Obstacle, Ranges)>,
     /// What its receipt waits for, if any queue has stored it.
     sync_point: Option<SyncPoint>,
     /// The queues that it has yet to enter, and the messages that await a [`LateConfirm`].
@@ -55,6 +56,12 @@ pub(super) struct Receipts {
     stored: Withheld,
 }
 
+fn add_index<K: Default + PartialEq>(lists: &mut Vec<(K, Ranges)>, key: K, index: u64) {
+    let (_, mut indexes) = lists.pop_if(|(last, _)| *last == key).unwrap_or_default();
+    indexes.insert(index..index + 1);
+    lists.push((key, indexes));
+}
+
 fn is_behind(store: &Store, is_stored: bool) -> bool {
     store.is_memory_full() || is_stored && store.is_journal_behind()
 }
@@ -70,6 +77,7 @@ impl Receipts {
             receipt,
             window_bytes,
             refusals: Vec::new(),
+            obstacles: Vec::new(),
             sync_point: None,
             unanswered,
         })
@@ -106,15 +114,14 @@ impl Receipts {
     pub(super) fn note_late_confirm(
         &mut self,
         queue: QueueId,
-        LateConfirm { message, is_refused }: LateConfirm,
+        LateConfirm { message, refusal }: LateConfirm,
         store: &mut Store,
         outbox: &mut Outbox,
     ) {
-        if is_refused {
-            let refusals = &mut self.pending[message.batch_key].refusals;
-            let (_, mut refused) = refusals.pop_if(|(last, _)| *last == queue).unwrap_or_default();
-            refused.insert(message.index..message.index + 1);
-            refusals.push((queue, refused));
+        if let Some(obstacle) = refusal {
+            let Pending { refusals, obstacles, .. } = &mut self.pending[message.batch_key];
+            add_index(refusals, queue, message.index);
+            add_index(obstacles, obstacle, message.index);
         }
         self.count_answers(message.batch_key, 1, store, outbox);
     }
@@ -126,10 +133,11 @@ impl Receipts {
         if *unanswered > 0 {
             return;
         }
-        let Pending { publisher, receipt, window_bytes, refusals, sync_point, .. } =
+        let Pending { publisher, receipt, window_bytes, refusals, obstacles, sync_point, .. } =
             self.pending.remove(key);
         if let Some(id) = receipt {
-            let (shard, command) = (publisher.shard(), publisher.command(Receipt { id, refusals }));
+            let (shard, command) =
+                (publisher.shard(), publisher.command(Receipt { id, refusals, obstacles }));
             match sync_point.filter(|&point| !store.is_synced(point)) {
                 Some(point) => self.after_sync.push_back((point, shard, command)),
                 None => outbox.send(shard, command),

@@ -2,9 +2,11 @@
 
 use std::collections::{BTreeSet, VecDeque};
 
+use super::upkeep::{TURN_QUEUES, Upkeep};
 use crate::base::ids::{IdMap, QueueId};
 use crate::base::limits::{HEAD_AGE_READS_MAX, REPORT_ROWS};
-use crate::queue::{Queue, TurnBudget};
+use crate::base::memory::Account;
+use crate::queue::{Footprint, Queue, TurnBudget};
 use crate::stats::Activity;
 use crate::store::Store;
 
@@ -16,9 +18,10 @@ struct Slot {
     is_unfinished: bool,
     awaits_room: bool,
     is_unreported: bool,
+    is_changed: bool,
+    /// What has been charged for it.
+    footprint: Footprint,
 }
-
-#[derive(Default)]
 pub(super) struct QueueTable {
     slots: IdMap<QueueId, Box<Slot>>,
     /// To be advanced in this turn.
@@ -32,6 +35,7 @@ pub(super) struct QueueTable {
     unreported: BTreeSet<QueueId>,
     /// How many have had to read their oldest message for this round of reports.
     age_reads: usize,
+    upkeep: Upkeep,
 }
 
 /// Sets a flag, and returns whether it was clear.
@@ -41,6 +45,12 @@ fn raise(flag: &mut bool) -> bool {
 }
 
 impl QueueTable {
+    pub(super) fn new(account: &Account) -> Self {
+        let (slots, touched, unfinished, awaiting_room, timers, unreported) = Default::default();
+        let upkeep = Upkeep::new(account);
+        Self { slots, touched, unfinished, awaiting_room, timers, unreported, age_reads: 0, upkeep }
+    }
+
     pub(super) fn insert(&mut self, id: QueueId, queue: Queue) {
         let slot = Slot {
             queue,
@@ -49,6 +59,8 @@ impl QueueTable {
             is_unfinished: false,
             awaits_room: false,
             is_unreported: false,
+            is_changed: false,
+            footprint: Footprint::default(),
         };
         assert!(self.slots.insert(id, slot.into()).is_none(), "an id is never used again");
         self.touch(id);
@@ -56,7 +68,9 @@ impl QueueTable {
 
     pub(super) fn remove(&mut self, id: QueueId) {
         self.unreported.remove(&id);
-        if let Some(at_ms) = self.slots.remove(&id).and_then(|slot| slot.timer_ms) {
+        let Some(slot) = self.slots.remove(&id) else { return };
+        self.upkeep.replace(slot.footprint, Footprint::default());
+        if let Some(at_ms) = slot.timer_ms {
             self.timers.remove(&(at_ms, id));
         }
     }
@@ -100,6 +114,9 @@ impl QueueTable {
             slot.is_unreported = true;
             self.unreported.insert(id);
         }
+        if raise(&mut slot.is_changed) {
+            self.upkeep.note_change(id);
+        }
         if budget.ran_out() && raise(&mut slot.is_unfinished) {
             self.unfinished.push(id);
         }
@@ -134,8 +151,24 @@ impl QueueTable {
         }
     }
 
+    /// Lets some of the queues that have acted free memory, and charges what they keep.
+    #[inline]
+    pub(super) fn keep_up(&mut self, store: &mut Store, now_ms: u64) {
+        for _ in 0..TURN_QUEUES {
+            let Some(id) = self.upkeep.pop_due(now_ms) else { return };
+            let Some(slot) = self.slots.get_mut(&id) else { continue };
+            let (footprint, must_act) = slot.queue.upkeep(store, now_ms);
+            self.upkeep.replace(std::mem::replace(&mut slot.footprint, footprint), footprint);
+            slot.is_changed = false;
+            if must_act {
+                self.touch(id);
+            }
+        }
+    }
+
     pub(super) fn has_work(&self, forward_room_bytes: usize) -> bool {
-        !self.touched.is_empty()
+        self.upkeep.has_work()
+            || !self.touched.is_empty()
             || !self.unfinished.is_empty()
             || !self.awaiting_room.is_empty() && forward_room_bytes > 0
     }
