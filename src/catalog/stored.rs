@@ -45,16 +45,18 @@ fn encode(value: &impl Serialize) -> Vec<u8> {
 const VERSION_MARK: [u8; 2] = [0x80, 0];
 /// To add a field to a definition, raise this, and have [`decode_value`] read the earlier versions
 /// as types without the field. Values need no rewrite. A binding's key must keep its bytes.
-const VALUE_VERSION: u8 = 1;
+///
+/// Version 2 has added `max_stored_bytes` to a vhost.
+const VALUE_VERSION: u8 = 2;
 
 fn versioned(fields: &[u8]) -> Vec<u8> {
     [&VERSION_MARK[..], &[VALUE_VERSION], fields].concat()
 }
 
-fn decode_value<T>(value: &[u8], decode: fn(&[u8]) -> postcard::Result<T>) -> io::Result<T> {
+fn decode_value<T>(value: &[u8], decode: fn(u8, &[u8]) -> postcard::Result<T>) -> io::Result<T> {
     // A value of format 1 has no mark, and the fields of version 1.
     match value.strip_prefix(&VERSION_MARK).and_then(<[u8]>::split_first).unwrap_or((&1, value)) {
-        (1, fields) => decode(fields).map_err(io::Error::other),
+        (&version @ 1..=VALUE_VERSION, fields) => decode(version, fields).map_err(io::Error::other),
         (version, _) => Err(io::Error::other(format!(
             "it has a definition of version {version}, and this leveret reads only up to \
              {VALUE_VERSION}; use a newer one"
@@ -72,11 +74,15 @@ fn encode_entity(entity: &Entity) -> Vec<u8> {
     }
 }
 
-fn decode_id(value: &[u8]) -> postcard::Result<u64> {
+fn decode_id(_version: u8, value: &[u8]) -> postcard::Result<u64> {
     postcard::from_bytes(value)
 }
 
-fn decode_entity(value: &[u8]) -> postcard::Result<Entity> {
+fn decode_entity(version: u8, value: &[u8]) -> postcard::Result<Entity> {
+    // A vhost is the first variant, and the field that it lacks is its last.
+    if let (1, [0, ..]) = (version, value) {
+        return decode_entity(2, &[value, &encode(&None::<u64>)].concat());
+    }
     Ok(match postcard::take_from_bytes(value)? {
         (Entity::Queue(def), rest @ [_, ..]) => {
             Entity::Queue(def.retired(postcard::from_bytes(rest)?).into())
@@ -154,11 +160,21 @@ mod tests {
 
     #[test]
     fn a_value_is_read_with_its_version_or_as_format_1_wrote_it() {
-        assert_eq!(versioned(&encode(&7u64)), [0x80, 0, 1, 7]);
+        assert_eq!(versioned(&encode(&7u64)), [0x80, 0, 2, 7]);
         for id in [0, 1, 127, 128, 256, 1 << 14, u64::MAX] {
             for value in [encode(&id), versioned(&encode(&id))] {
                 assert_eq!(decode_value(&value, decode_id).unwrap(), id);
             }
+        }
+    }
+
+    #[test]
+    fn a_vhost_of_version_1_keeps_its_limits_and_has_no_quota() {
+        let fields = b"\0\x01/\0\0\0\0\x01\x07\x01\x08";
+        for value in [fields.to_vec(), [&VERSION_MARK[..], &[1], fields].concat()] {
+            let Entity::Vhost(def) = decode_value(&value, decode_entity).unwrap() else { panic!() };
+            let limits = (def.max_connections, def.max_queues, def.max_stored_bytes);
+            assert_eq!(limits, (Some(7), Some(8), None));
         }
     }
 

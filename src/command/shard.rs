@@ -5,7 +5,7 @@ use smallvec::SmallVec;
 
 use super::{AdminRequest, BackupRequest, Command, EditRefusal, Responder, ToSession};
 use crate::base::error::Error;
-use crate::base::ids::{ConnectionAddr, QueueId, SessionAddr, ShardId};
+use crate::base::ids::{ConnectionAddr, Name, QueueId, SessionAddr, ShardId};
 use crate::base::ranges::Ranges;
 use crate::message::Batch;
 use crate::topology::FailedLogin;
@@ -28,6 +28,7 @@ pub enum ToShard {
     Forwarded(Receipt),
     /// Whether the sender has no room on the disk. While any shard has none, all publishers wait.
     DiskFull(bool),
+    StoredBytes(StoredBytes),
     /// These exclusive queues of a closing connection may have dead letters to send first. The
     /// shard closes them, and repeats [`super::ToCatalog::DeleteExclusive`] once they are gone.
     CloseExclusive(ConnectionAddr, Vec<QueueId>),
@@ -52,6 +53,16 @@ pub enum ToShard {
     Stop,
     /// The sender is stopping, and has sent all that could change a queue.
     Quiesced,
+}
+
+/// What one shard's queues hold of a vhost that has a `max-stored-bytes`.
+#[derive(Debug)]
+pub struct StoredBytes {
+    pub vhost: Name,
+    pub from: ShardId,
+    pub bytes: u64,
+    /// From the first shard: whether the vhost stays blocked, even below its limit.
+    pub is_held: bool,
 }
 
 /// A batch for some of one shard's queues.

@@ -56,7 +56,7 @@ use crate::command::{
 use crate::message::Batch;
 use crate::stats::{Counts, Event, QueueReport, QueueTimes};
 pub use crate::store::DeathReason;
-use crate::store::Store;
+use crate::store::{LogKey, Store};
 use crate::topology::QueueDef;
 
 pub struct Queue {
@@ -270,6 +270,14 @@ impl Queue {
     /// When something next happens by the clock alone.
     pub fn deadline_ms(&self) -> Option<u64> {
         self.common.timer.deadline_ms()
+    }
+
+    pub fn def(&self) -> &QueueDef {
+        &self.common.def
+    }
+
+    pub fn log_keys(&self) -> impl Iterator<Item = LogKey> {
+        self.common.lanes.iter().map(|lane| lane.key())
     }
 
     pub fn is_damaged(&self) -> bool {

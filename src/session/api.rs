@@ -5,7 +5,7 @@
 
 use std::collections::VecDeque;
 
-use super::{Client, Confirm, Context, Event, Reply, Session};
+use super::{Admission, Client, Confirm, Context, Event, Reply, Session};
 use crate::base::error::{Error, ErrorKind};
 use crate::base::ids::{ConnectionAddr, IdMap, Name, SessionAddr};
 use crate::command::batcher::Input;
@@ -106,13 +106,25 @@ impl ApiSessions {
     }
 
     pub fn can_publish(&self, cx: &Context) -> bool {
-        !self.blocked.is_empty() && cx.gauges.takes_publishes(&cx.budget)
+        self.blocked.front().is_some_and(|(addr, _)| match self.admission(*addr, cx) {
+            Admission::Open => cx.gauges.takes_publishes(&cx.budget),
+            Admission::Unknown => false,
+            Admission::Blocked { .. } => true,
+        })
     }
 
-    /// Returns false if no message could go.
+    fn admission(&self, addr: ConnectionAddr, cx: &Context) -> Admission {
+        cx.storage_quotas.admission(self.sessions[&addr].client.vhost())
+    }
+
+    /// Returns false if no message could go. One for a vhost that is blocked is refused.
     pub fn publish_next(&mut self, cx: &mut Context) -> bool {
         let may_go = self.can_publish(cx);
         let Some((addr, frames)) = self.blocked.pop_front_if(|_| may_go) else { return false };
+        if let Some(reason) = self.admission(addr, cx).reason() {
+            self.end(addr, Some(ErrorKind::ResourceExhausted.because(reason)), cx);
+            return true;
+        }
         self.act(addr, cx, |session, client, cx| {
             session.enable_confirms()?;
             session.publish(frames, true, client, cx)

@@ -8,6 +8,7 @@ use sha2::{Digest, Sha256};
 
 use super::client::Gauges;
 use super::event::Event;
+use super::storage_quotas::StorageQuotas;
 use crate::base::ids::{Name, ShardId};
 use crate::base::memory::Account;
 use crate::base::settings::{Budget, Settings};
@@ -37,6 +38,7 @@ pub struct Context {
     pub entropy: Entropy,
     pub login_throttle: LoginThrottle,
     pub gauges: Gauges,
+    pub storage_quotas: StorageQuotas,
     pub counters: Counters,
     /// These two are since the last report to the admin thread.
     pub exchange_counts: ExchangeCounts,
@@ -66,6 +68,7 @@ impl Context {
             entropy: Entropy { seed, draws: 0 },
             login_throttle: LoginThrottle::new(settings.shards),
             gauges: Gauges::default(),
+            storage_quotas: StorageQuotas::new(shard, settings.shards),
             counters: Counters::default(),
             exchange_counts: ExchangeCounts::default(),
             unroutable: Unroutable::default(),

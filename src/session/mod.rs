@@ -19,6 +19,7 @@ mod event;
 mod publishing;
 mod requests;
 mod sliced;
+mod storage_quotas;
 #[cfg(test)]
 pub(crate) mod tests;
 mod transaction;
@@ -39,6 +40,7 @@ use self::publishing::{Disposition, Publishing, Routed};
 pub use self::publishing::{check_size, routing_keys};
 use self::requests::{Pending, Requests};
 use self::sliced::{Progress, SlicedWork};
+pub use self::storage_quotas::{Admission, StorageQuotas};
 use self::transaction::{Contents, Transaction};
 use crate::base::error::{Error, ErrorKind};
 use crate::base::ids::{ConnectionAddr, ConsumerId, Name, SessionAddr, ShardId};
@@ -360,6 +362,14 @@ impl Session {
     #[inline]
     pub fn is_transactional(&self) -> bool {
         self.transaction.is_some()
+    }
+
+    /// Whether its vhost's quota lets a publish begin. A transaction that has begun to publish may
+    /// finish, or it would keep memory that other vhosts need.
+    #[inline]
+    pub fn admit_by_quota(&self, client: &Client, cx: &Context) -> Result<(), Pause> {
+        let has_begun = || self.transaction.as_deref().is_some_and(Transaction::has_publishes);
+        client.admit_by_quota(cx).or_else(|pause| if has_begun() { Ok(()) } else { Err(pause) })
     }
 
     pub fn commit(&mut self, client: &mut Client, cx: &mut Context) -> Result<(), Error> {

@@ -92,6 +92,10 @@ pub(super) struct Transaction {
 }
 
 impl Transaction {
+    pub(super) fn has_publishes(&self) -> bool {
+        !self.contents.slices.is_empty()
+    }
+
     pub(super) fn publish_count(&self) -> usize {
         self.contents.slices.iter().map(|slice| slice.publishes.len()).sum()
     }

@@ -180,7 +180,7 @@ impl Shard {
     /// The socket is dead, but is not being read. What the client had sent is still taken, unless
     /// the pause may last for ever.
     pub fn lose_if_blocked(&mut self, addr: ConnectionAddr) {
-        if self.cx.gauges.is_disk_full() {
+        if self.connections.get(addr).is_some_and(|it| it.client().is_blocked(&self.cx)) {
             self.hang_up(addr, "the socket died while its publishes were blocked");
         }
     }
@@ -192,7 +192,8 @@ impl Shard {
     pub fn turn(&mut self, driver: &mut impl Driver) {
         if self.cx.now_ms >= self.next_tick_ms {
             self.next_tick_ms = self.cx.now_ms + TICK_MS;
-            self.queues.store_mut().tick(self.cx.now_ms);
+            self.queues.tick(self.cx.now_ms);
+            self.cx.storage_quotas.tick();
             self.connections.tick(&mut self.cx);
             self.cx.login_throttle.advance(TICK_MS);
         }
@@ -203,6 +204,7 @@ impl Shard {
         }
         self.cx.outbox.send_due_paced(self.cx.now_ms);
         self.work();
+        self.update_storage_quotas();
         self.cx.outbox.end_turn();
         // Other shards and the disk get theirs first, as they can work while sockets are written.
         self.send_output(driver);
@@ -218,6 +220,7 @@ impl Shard {
         let is_busy = self.cx.outbox.has_local()
             || self.inbox.has_work()
             || self.queues.has_work()
+            || self.cx.storage_quotas.has_changes()
             || !self.wide_batches.is_empty()
             || self.connections.has_work(&self.cx)
             || self.api_sessions.can_publish(&self.cx)
@@ -309,6 +312,7 @@ impl Shard {
             }
             ToShard::Forwarded(receipt) => self.forwarder.take_receipt(receipt, queues, cx),
             ToShard::DiskFull(is_full) => self.note_disk(is_full),
+            ToShard::StoredBytes(report) => cx.storage_quotas.receive(report),
             ToShard::CloseExclusive(owner, ids) => {
                 queues.close_exclusive(owner, ids, &mut cx.outbox)
             }
@@ -342,6 +346,15 @@ impl Shard {
                 (0, false) => tracing::info!("the disk has room again: publishers are unblocked"),
                 _ => {}
             }
+        }
+    }
+
+    #[inline]
+    fn update_storage_quotas(&mut self) {
+        let Self { cx, connections, queues, .. } = self;
+        queues.measure(cx);
+        if cx.storage_quotas.has_changes() {
+            connections.touch_vhosts(&cx.storage_quotas.update(cx.now_ms, &mut cx.outbox));
         }
     }
 
@@ -462,6 +475,7 @@ impl Shard {
             dropped_dead_letters: self.forwarder.dropped_count(),
             memory: [("messages", self.cached_bytes()), publishing, staging, tracking],
             is_disk_full: gauges.is_disk_full(),
+            storage_quotas: self.cx.storage_quotas.reports(),
             ..ShardReport::default()
         };
         self.api_sessions.counts().for_each(|counts| totals.counters.messages += counts);
@@ -473,6 +487,7 @@ impl Shard {
     /// all shards add up to zero whenever every message has been settled.
     pub fn balances(&self, note: &mut impl FnMut(&'static str, i64)) {
         self.cx.gauges.balances(note);
+        self.cx.storage_quotas.balances(note);
         self.forwarder.balances(note);
         self.queues.balances(note);
         for connection in self.connections.connections() {

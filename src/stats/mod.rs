@@ -165,8 +165,18 @@ pub struct ShardReport {
     /// Bytes, by what holds them.
     pub memory: [(&'static str, usize); 4],
     pub is_disk_full: bool,
+    pub storage_quotas: Vec<StorageQuotaReport>,
     /// The CPU time of the shard's thread. The runtime fills it in.
     pub busy: Duration,
+}
+
+/// A vhost that has a `max-stored-bytes`.
+#[derive(Clone, Debug)]
+pub struct StorageQuotaReport {
+    pub vhost: Name,
+    pub limit_bytes: u64,
+    pub stored_bytes: u64,
+    pub is_blocked: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default)]

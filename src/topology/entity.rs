@@ -26,6 +26,7 @@ pub struct VhostDef {
     pub is_protected: bool,
     pub max_connections: Option<u64>,
     pub max_queues: Option<u64>,
+    pub max_stored_bytes: Option<u64>,
 }
 
 /// A value that tools keep in the broker, such as the cluster's name.

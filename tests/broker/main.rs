@@ -34,6 +34,7 @@ mod pauses;
 mod placement;
 mod redrive;
 mod soak;
+mod storage_quota;
 mod stored_data;
 mod time_in_queue;
 mod tls;

@@ -281,7 +281,8 @@ impl Connection {
             }
             Method::ConnectionBlocked(_) => {
                 assert!(
-                    disk_has_failed() && !self.is_blocked.replace(true),
+                    (disk_has_failed() || self.sim.history.borrow().has_had_quota)
+                        && !self.is_blocked.replace(true),
                     "blocked for no cause"
                 );
             }

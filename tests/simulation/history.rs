@@ -187,6 +187,8 @@ pub struct History {
     pub damaged: BTreeSet<usize>,
     /// Whether the disk has been full, or has refused writes.
     pub disk_has_failed: bool,
+    /// Whether the vhost of the plan may have had a `max-stored-bytes`.
+    pub has_had_quota: bool,
     pub last_delivery_at: u64,
     /// A checksum of every byte that clients have read, and of when they read it.
     pub digest: u32,

@@ -80,6 +80,9 @@ fn spawn_clients(machine: &mut Machine) {
     for queue in sim.plan.queues_where(|it| it.has_policy) {
         machine.spawn("policy client", admin::toggle_policy(sim.clone(), queue));
     }
+    if sim.percent(15) {
+        machine.spawn("quota client", admin::vary_quota(sim.clone()));
+    }
     for queue in sim.plan.queues_where(|it| it.is_redriven) {
         machine.spawn("redrive client", admin::redrive(sim.clone(), queue));
     }
@@ -139,8 +142,18 @@ fn stop_faults(machine: &mut Machine) {
     }
     machine.sim.is_load_on.set(false);
     machine.disk.clear_faults();
+    lift_quota(machine);
     machine.finish_tasks();
     await_idle(machine);
+}
+
+/// The quota stays, out of reach, so that the shards' counts of it are checked too.
+fn lift_quota(machine: &mut Machine) {
+    if machine.sim.history.borrow().has_had_quota {
+        // An edit that is on its way must not come after this one.
+        machine.run_for(SECOND);
+        machine.spawn("quota client", admin::set_quota(machine.sim.clone(), Some(1 << 40)));
+    }
 }
 
 fn await_idle(machine: &mut Machine) {

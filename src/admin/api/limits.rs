@@ -12,16 +12,20 @@ use crate::topology::{Entity, UserDef, VhostDef};
 /// A vhost or a user.
 pub(super) trait Limited: Sized {
     /// Each limit's name in the API, and its field.
-    fn limits(&mut self) -> [(&'static str, &mut Option<u64>); 2];
+    fn limits(&mut self) -> Vec<(&'static str, &mut Option<u64>)>;
 
     /// A negative value is no limit.
     fn set_limit(&mut self, name: &[u8], value: i64) -> Result<(), Failure> {
-        let [(first, one), (second, other)] = self.limits();
-        *match name {
-            _ if name == first.as_bytes() => one,
-            _ if name == second.as_bytes() => other,
-            _ => return Err(Failure::bad(format_args!("the limits are {first} and {second}"))),
-        } = value.try_into().ok();
+        let mut limits = self.limits();
+        let Some((_, field)) = limits.iter_mut().find(|it| it.0.as_bytes() == name) else {
+            let mut names = Vec::from_iter(limits.iter().map(|it| it.0));
+            let last = names.pop().expect("there are several");
+            return Err(Failure::bad(format_args!(
+                "the limits are {} and {last}",
+                names.join(", ")
+            )));
+        };
+        **field = value.try_into().ok();
         Ok(())
     }
 
@@ -31,14 +35,21 @@ pub(super) trait Limited: Sized {
 }
 
 impl Limited for VhostDef {
-    fn limits(&mut self) -> [(&'static str, &mut Option<u64>); 2] {
-        [("max-connections", &mut self.max_connections), ("max-queues", &mut self.max_queues)]
+    fn limits(&mut self) -> Vec<(&'static str, &mut Option<u64>)> {
+        vec![
+            ("max-connections", &mut self.max_connections),
+            ("max-queues", &mut self.max_queues),
+            ("max-stored-bytes", &mut self.max_stored_bytes),
+        ]
     }
 }
 
 impl Limited for UserDef {
-    fn limits(&mut self) -> [(&'static str, &mut Option<u64>); 2] {
-        [("max-connections", &mut self.max_connections), ("max-channels", &mut self.max_channels)]
+    fn limits(&mut self) -> Vec<(&'static str, &mut Option<u64>)> {
+        vec![
+            ("max-connections", &mut self.max_connections),
+            ("max-channels", &mut self.max_channels),
+        ]
     }
 }
 

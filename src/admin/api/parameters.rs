@@ -46,7 +46,12 @@ impl ParameterEntry {
     }
 
     pub(super) fn with_limits(self, vhost: &VhostDef) -> Result<VhostDef, Failure> {
-        let mut def = VhostDef { max_connections: None, max_queues: None, ..vhost.clone() };
+        let mut def = VhostDef {
+            max_connections: None,
+            max_queues: None,
+            max_stored_bytes: None,
+            ..vhost.clone()
+        };
         limits::set_all(&mut def, &FieldTable::try_from(self.value).map_err(Failure::bad)?)?;
         Ok(def)
     }

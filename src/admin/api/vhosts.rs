@@ -9,7 +9,9 @@ use crate::admin::call::Call;
 use crate::admin::failure::{Failure, Outcome};
 use crate::admin::json::{ShortText, Tags, lenient, merged, text};
 use crate::admin::response::done;
-use crate::admin::stats::{DEPTH_FIELDS, ManagementDb, MessageStats};
+use crate::admin::stats::{
+    DEPTH_FIELDS, ManagementDb, MessageStats, StorageQuotas, storage_quotas,
+};
 use crate::base::ids::Name;
 use crate::command::Edit;
 use crate::topology::{Entity, PermissionDef, QueueKind, Topology, VhostDef};
@@ -81,14 +83,19 @@ pub(super) fn exported(def: &VhostDef) -> Value {
     merged(metadata(def), json!({"name": text(&def.name), "metadata": metadata(def)}))
 }
 
-fn record(call: &Call, db: &ManagementDb, def: &VhostDef) -> Value {
+fn record(call: &Call, db: &ManagementDb, quotas: &StorageQuotas, def: &VhostDef) -> Value {
     let sums = db.sum_of_queues([&def.name]);
-    let state = json!({
+    let mut state = json!({
         "tracing": false,
         "protected_from_deletion": def.is_protected,
         "cluster_state": {&call.broker.node: "running"},
         "message_stats": MessageStats::of_queue(sums.events),
     });
+    if let Some(quota) = quotas.get(&def.name) {
+        state["stored_bytes"] = quota.stored_bytes.into();
+        state["max_stored_bytes"] = quota.limit_bytes.into();
+        state["blocked"] = quota.is_blocked.into();
+    }
     merged(merged(exported(def), sums.depths.json(DEPTH_FIELDS)), state)
 }
 
@@ -98,14 +105,16 @@ pub(super) fn find(topology: &Topology, name: &Name) -> Result<Arc<VhostDef>, Fa
 
 pub(super) async fn list(call: Call) -> Outcome {
     call.broker.refresh_stats().await?;
+    let quotas = storage_quotas(call.broker.totals().await?.shards());
     let db = call.db();
-    call.list(call.vhosts(&db.topology).map(|it| record(&call, &db, &it.def)))
+    call.list(call.vhosts(&db.topology).map(|it| record(&call, &db, &quotas, &it.def)))
 }
 
 pub(super) async fn get(call: Call) -> Outcome {
     call.broker.refresh_stats().await?;
+    let quotas = storage_quotas(call.broker.totals().await?.shards());
     let db = call.db();
-    call.one(db.topology.vhost(call.part("vhost")).map(|it| record(&call, &db, &it.def)))
+    call.one(db.topology.vhost(call.part("vhost")).map(|it| record(&call, &db, &quotas, &it.def)))
 }
 
 /// As in RabbitMQ, whoever makes a vhost gets all permissions in it.

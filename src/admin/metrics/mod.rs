@@ -4,6 +4,7 @@ mod cores;
 mod exposition;
 mod node;
 mod queues;
+mod vhosts;
 
 use std::fmt;
 use std::sync::Arc;
@@ -53,6 +54,7 @@ impl Collector for Scrape {
             Detail::PerObject => queues::write_each(&db, out)?,
         }
         queues::write_time_in_queue(&db, self.detail, out)?;
+        vhosts::write(self.totals.shards(), self.detail, out)?;
         cores::write(self.totals.shards(), out)
     }
 }

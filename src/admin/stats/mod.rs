@@ -6,6 +6,7 @@ mod db;
 mod message_stats;
 mod node_totals;
 mod rates;
+mod storage_quotas;
 pub(super) mod time_in_queue;
 
 pub(super) use self::connection_index::{ConnectionKey, count_with_key};
@@ -13,3 +14,4 @@ pub(super) use self::db::{DEPTH_FIELDS, Depth, ManagementDb, QueueStats};
 pub(super) use self::message_stats::{DELIVERIES, MessageStats, sum};
 pub(super) use self::node_totals::{CHURN, NodeTotals};
 pub(super) use self::rates::{Rate, RateCounters, rounded};
+pub(super) use self::storage_quotas::{StorageQuotas, storage_quotas};

@@ -1,6 +1,7 @@
 //! Users, permissions and vhosts.
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
+use bytesize::ByteSize;
 use clap::{Args, Subcommand};
 use serde_json::{Value, json};
 
@@ -155,6 +156,44 @@ pub enum Vhosts {
     },
     /// Delete it with all its queues and messages
     Delete(NameArgument),
+    /// List the vhosts that have limits
+    Limits,
+    /// Limit its connections, its queues, or the bytes that its queues hold
+    SetLimit {
+        #[command(flatten)]
+        limit: VhostLimit,
+        /// A number, or for max-stored-bytes also a size such as 500MB or 2GiB
+        value: String,
+    },
+    /// Lift one of its limits
+    ClearLimit(VhostLimit),
+}
+
+const MAX_STORED_BYTES: &str = "max-stored-bytes";
+
+#[derive(Args)]
+pub struct VhostLimit {
+    #[command(flatten)]
+    target: NameArgument,
+    #[arg(value_parser = ["max-connections", "max-queues", MAX_STORED_BYTES])]
+    limit: String,
+}
+
+impl VhostLimit {
+    fn path(&self) -> Path {
+        self.target.path("vhost-limits").name(&self.limit)
+    }
+
+    fn parse(&self, text: &str) -> Result<i64> {
+        let (value, wanted) = match &*self.limit {
+            MAX_STORED_BYTES => {
+                (text.parse::<ByteSize>().ok().map(|it| it.0), "a size, as in 500MB")
+            }
+            _ => (text.parse().ok(), "a whole number"),
+        };
+        let value = value.and_then(|it| it.try_into().ok());
+        value.with_context(|| format!("{} is {wanted}, and not {text:?}", self.limit))
+    }
 }
 
 impl Vhosts {
@@ -167,6 +206,8 @@ impl Vhosts {
                     ("MESSAGES", "messages"),
                     ("QUEUE TYPE", "default_queue_type"),
                     ("DESCRIPTION", "description"),
+                    ("STORED BYTES", "stored_bytes"),
+                    ("QUOTA", "max_stored_bytes"),
                 ],
             ),
             Self::Add { target, description, default_queue_type } => {
@@ -182,6 +223,13 @@ impl Vhosts {
                 client.api.put(target.path("vhosts"), body)
             }
             Self::Delete(target) => client.api.delete(target.path("vhosts")),
+            Self::Limits => {
+                client.list(Path::new("vhost-limits"), &[("VHOST", "vhost"), ("LIMITS", "value")])
+            }
+            Self::SetLimit { limit, value } => {
+                client.api.put(limit.path(), json!({"value": limit.parse(&value)?}))
+            }
+            Self::ClearLimit(limit) => client.api.delete(limit.path()),
         }
     }
 }

@@ -23,6 +23,8 @@ pub enum Pause {
     ClientWindow,
     /// The same for the whole shard, or the disk is full.
     ShardWindow,
+    /// The vhost has reached its `max-stored-bytes`, or that is not yet known.
+    StorageQuota,
     /// The shard has no room for more unfinished messages and transactions.
     Staging,
     /// The connection's publishes have had their part of this turn.
@@ -134,7 +136,7 @@ impl Flow {
 
     /// Fails if the connection has long sat on staged bytes that others are waiting for.
     pub fn tick(&mut self, pause: Option<Pause>, gauges: &Gauges) -> Result<(), Error> {
-        let could_go_on = matches!(pause, None | Some(Pause::Output));
+        let could_go_on = matches!(pause, None | Some(Pause::Output | Pause::StorageQuota));
         let is_stalled = self.staged_bytes > STAGING_FREE_BYTES && could_go_on;
         self.stalled_ms = if is_stalled { self.stalled_ms + TICK_MS } else { 0 };
         if self.stalled_ms > STALL_MS && gauges.is_staging_contended {

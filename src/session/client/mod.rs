@@ -17,7 +17,7 @@ use self::migration::Migration;
 pub use self::quota::OpenRequest;
 use self::quota::QuotaUse;
 use self::unread_replies::UnreadReplies;
-use super::Context;
+use super::{Admission, Context};
 use crate::base::error::{Error, ErrorKind};
 use crate::base::ids::{ConnectionAddr, Name, QueueAddr, ShardId};
 use crate::command::{Quota, ToCatalog};
@@ -92,6 +92,26 @@ impl Client {
             return Ok(());
         };
         Err(ErrorKind::ConnectionForced.because(reason))
+    }
+
+    #[inline]
+    pub fn admit_by_quota(&self, cx: &Context) -> Result<(), Pause> {
+        match cx.storage_quotas.admission(&self.vhost) {
+            Admission::Open => Ok(()),
+            Admission::Unknown | Admission::Blocked { .. } => Err(Pause::StorageQuota),
+        }
+    }
+
+    /// Whether its publishes must wait for consumers or an operator, and so perhaps for ever.
+    #[inline]
+    pub fn is_blocked(&self, cx: &Context) -> bool {
+        cx.gauges.is_disk_full()
+            || matches!(cx.storage_quotas.admission(&self.vhost), Admission::Blocked { .. })
+    }
+
+    /// The cause of [`Client::is_blocked`].
+    pub fn block_reason(&self, cx: &Context) -> String {
+        cx.storage_quotas.admission(&self.vhost).reason().unwrap_or_else(|| "low on disk".into())
     }
 
     pub(super) fn check_queue(&self, right: Right, name: &[u8], cx: &Context) -> Result<(), Error> {

@@ -3,7 +3,7 @@
 mod migration;
 mod read_buffers;
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 use std::io::{self, IoSlice};
 
 use slab::Slab;
@@ -12,7 +12,7 @@ pub use self::migration::MigratingConnection;
 use self::migration::MigrationTotals;
 use self::read_buffers::ReadBuffers;
 use super::driver::Driver;
-use crate::base::ids::ConnectionAddr;
+use crate::base::ids::{ConnectionAddr, Name};
 use crate::base::limits::{KIB, REPORT_ROWS, SOCKET_BATCH_BYTES};
 use crate::base::peer::Peer;
 use crate::command::outbox::window_bytes;
@@ -146,6 +146,19 @@ impl Connections {
         self.for_each(|_| {});
     }
 
+    pub(super) fn touch_vhosts(&mut self, vhosts: &BTreeSet<Name>) {
+        if !vhosts.is_empty() {
+            let theirs = self.connections().filter(|it| vhosts.contains(it.client().vhost()));
+            Vec::from_iter(theirs.map(Connection::addr))
+                .into_iter()
+                .for_each(|it| _ = self.touch(it));
+        }
+    }
+
+    pub(super) fn get(&self, addr: ConnectionAddr) -> Option<&Connection> {
+        self.slots.get(addr.slot as usize).map(|it| &it.connection).filter(|it| it.addr() == addr)
+    }
+
     /// Touches every connection, and then shows it to `act`.
     pub(super) fn for_each(&mut self, mut act: impl FnMut(&mut Connection)) {
         for addr in self.connections().map(Connection::addr).collect::<Vec<_>>() {
@@ -175,6 +188,7 @@ impl Connections {
     ) {
         let Some(Slot { connection, bytes, .. }) = find(&mut self.slots, addr) else { return };
         let flows_freely = cx.gauges.takes_publishes(&cx.budget)
+            && connection.client().admit_by_quota(cx).is_ok()
             && self.awaiting_window.is_empty()
             && self.awaiting_staging.is_empty()
             && !connection.client().footprint.needs_small_reads(cx);

@@ -3,10 +3,12 @@
 mod forwards;
 mod receipts;
 mod table;
+mod usage;
 
 use self::forwards::Forwards;
 use self::receipts::{Entered, Receipts};
 use self::table::QueueTable;
+use self::usage::Usage;
 use super::driver::Driver;
 use crate::base::ids::{ConnectionAddr, IdMap, IdSet, QueueId, ShardId};
 use crate::base::least;
@@ -35,6 +37,7 @@ pub(super) struct Queues {
     store: Store,
     receipts: Receipts,
     forwards: Forwards,
+    usage: Usage,
     /// These two are empty between calls.
     late_confirms: Vec<LateConfirm>,
     jobs: Vec<Job>,
@@ -55,6 +58,7 @@ impl Queues {
             store,
             receipts: Receipts::default(),
             forwards: Forwards::new(budget.forwarding_bytes),
+            usage: Usage::default(),
             late_confirms: Vec::new(),
             jobs: Vec::new(),
             closing_exclusive: IdMap::default(),
@@ -124,6 +128,7 @@ impl Queues {
             (outcome, budget)
         });
         self.forwards.take_fresh();
+        self.usage.touch(id);
         if !self.late_confirms.is_empty() {
             self.take_late_confirms(id, &mut cx.outbox);
         }
@@ -215,10 +220,24 @@ impl Queues {
         self.table.has_work(self.forwards.room_bytes())
             || self.forwards.has_next()
             || self.receipts.has_due(&self.store)
+            || self.usage.has_work()
     }
 
     pub(super) fn deadline_ms(&self) -> Option<u64> {
         least(self.table.deadline_ms(), self.store.deadline_ms())
+    }
+
+    pub(super) fn tick(&mut self, now_ms: u64) {
+        self.store.tick(now_ms);
+        self.usage.tick();
+    }
+
+    /// Tells the vhosts' quotas what the queues that have acted now hold.
+    #[inline]
+    pub(super) fn measure(&mut self, cx: &mut Context) {
+        if self.usage.has_work() {
+            self.usage.measure(&self.table, &self.store, &mut cx.storage_quotas);
+        }
     }
 
     pub(super) fn start_disk_jobs(&mut self, driver: &mut impl Driver, cx: &mut Context) {
@@ -239,9 +258,11 @@ impl Queues {
     }
 
     pub(super) fn apply(&mut self, change: &Change, cx: &mut Context) {
+        self.usage.apply(change, &mut cx.storage_quotas);
         match change {
             Change::Add(Entity::Queue(def)) if def.shard == cx.outbox.shard() => {
                 cx.counters.queues_created += u64::from(def.hidden_queue_of.is_none());
+                self.usage.add(def, &cx.storage_quotas);
                 self.table.insert(def.id, Queue::new(def.clone(), cx.now_ms));
             }
             Change::Replace { new: Entity::Queue(def), .. } => {

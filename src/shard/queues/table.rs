@@ -66,6 +66,10 @@ impl QueueTable {
         self.slots.contains_key(&id)
     }
 
+    pub(super) fn get(&self, id: QueueId) -> Option<&Queue> {
+        self.slots.get(&id).map(|slot| &slot.queue)
+    }
+
     pub(super) fn iter(&self) -> impl Iterator<Item = &Queue> {
         self.slots.values().map(|slot| &slot.queue)
     }

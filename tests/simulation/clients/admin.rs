@@ -8,7 +8,7 @@ use leveret::command::{
     RedriveState, Responder, ToCatalog,
 };
 use leveret::message::TableBuf;
-use leveret::topology::{ApplyTo, Entity, Pattern, PolicyDef};
+use leveret::topology::{ApplyTo, Entity, Pattern, PolicyDef, VhostDef};
 
 use super::ClientResult;
 use crate::connection::ClientError;
@@ -75,6 +75,23 @@ pub async fn toggle_policy(sim: Rc<Sim>, queue: usize) -> ClientResult {
             sim.history.borrow_mut().policy_periods.last_mut().expect("it has begun").end =
                 sim.serial();
         }
+        sim.sleep(sim.log_uniform(400 * MS)).await;
+    }
+    Ok(())
+}
+
+/// Gives the vhost of the plan a `max-stored-bytes`, or none.
+pub async fn set_quota(sim: Rc<Sim>, max_stored_bytes: Option<u64>) -> ClientResult {
+    sim.history.borrow_mut().has_had_quota = true;
+    let def = VhostDef { name: "/".into(), max_stored_bytes, ..VhostDef::default() };
+    edit(&sim, [Edit::Put(Entity::Vhost(def.into()))]).await
+}
+
+/// Sets, raises, lowers and clears that quota, under load.
+pub async fn vary_quota(sim: Rc<Sim>) -> ClientResult {
+    while sim.is_load_on.get() {
+        let bytes = sim.percent(80).then(|| sim.log_uniform(1 << 22) - 1);
+        set_quota(sim.clone(), bytes).await?;
         sim.sleep(sim.log_uniform(400 * MS)).await;
     }
     Ok(())

@@ -30,7 +30,7 @@ pub struct Connection {
     heartbeat: Heartbeat,
     unparsed: Unparsed,
     pause: Option<Pause>,
-    /// Whether the disk holds it up. Its client has been told, if it understands that.
+    /// Whether the disk or its vhost's quota holds it up. Its client has been told, if it understands that.
     is_blocked: bool,
 }
 
@@ -471,17 +471,25 @@ impl Connection {
         }
     }
 
-    /// Tells a publisher when the disk begins and ceases to hold it up. One that waits for confirms
-    /// may never publish again, so it is told without that.
+    /// Tells a publisher when the disk or a quota begins and ceases to hold it up. One that waits
+    /// for confirms may never publish again, so it is told without that.
     fn notify_blocked(&mut self, cx: &Context) {
-        let is_held_up = || matches!(self.pause, Some(Pause::ShardWindow | Pause::ClientWindow));
-        let is_blocked = cx.gauges.is_disk_full()
+        let is_held_up = || {
+            matches!(
+                self.pause,
+                Some(Pause::ShardWindow | Pause::ClientWindow | Pause::StorageQuota)
+            )
+        };
+        let is_blocked = self.shared.client.is_blocked(cx)
             && (self.is_blocked || is_held_up() || self.sessions().any(Session::awaits_receipts));
         if std::mem::replace(&mut self.is_blocked, is_blocked) != is_blocked
             && self.shared.negotiated.has_capability("connection.blocked")
         {
             match is_blocked {
-                true => self.shared.output.method(0, &ConnectionBlocked { reason: b"low on disk" }),
+                true => {
+                    let reason = self.shared.client.block_reason(cx);
+                    self.shared.output.method(0, &ConnectionBlocked { reason: reason.as_bytes() })
+                }
                 false => self.shared.output.method(0, &ConnectionUnblocked {}),
             }
         }

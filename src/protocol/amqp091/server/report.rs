@@ -14,8 +14,10 @@ pub(super) fn of(
     cx: &Context,
 ) -> ConnectionReport {
     let Shared { peer, negotiated, client, .. } = shared;
-    let is_held_up =
-        matches!(pause, Some(Pause::ClientWindow | Pause::ShardWindow | Pause::Staging));
+    let is_held_up = matches!(
+        pause,
+        Some(Pause::ClientWindow | Pause::ShardWindow | Pause::Staging | Pause::StorageQuota)
+    );
     ConnectionReport {
         addr: client.addr(),
         peer: peer.to_owned(),
@@ -27,7 +29,7 @@ pub(super) fn of(
         frame_max: negotiated.frame_max,
         channel_max: negotiated.channel_max,
         heartbeat_seconds: negotiated.heartbeat_seconds.into(),
-        state: match (cx.gauges.is_disk_full(), is_held_up) {
+        state: match (client.is_blocked(cx), is_held_up) {
             (true, true) => "blocked",
             (true, false) => "blocking",
             (false, true) => "flow",

@@ -49,7 +49,9 @@ impl Publishes {
         cx: &mut Context,
     ) -> Result<Parsed, Exception> {
         let flow = &shared.client.flow;
-        let admitted = flow.admit_publish(cx).and_then(|()| {
+        let admitted =
+            session.admit_by_quota(&shared.client, cx).and_then(|()| flow.admit_publish(cx));
+        let admitted = admitted.and_then(|()| {
             if session.is_transactional() { flow.admit_staging(cx) } else { Ok(()) }
         });
         if let Err(pause) = admitted {
