@@ -1,8 +1,8 @@
 //! What an operator can set, and the memory budgets that follow from it.
 
 use super::limits::{
-    CONNECTION_BYTES, DEFINITIONS_MAX_BYTES, KIB, LIGHT_READ_BYTES, MIB, SOCKET_BATCH_BYTES,
-    TRANSACTION_MAX_BYTES, TURN_COMMANDS,
+    CLIENTS_MIN_BYTES, CONNECTION_BYTES, DEFINITIONS_MAX_BYTES, KIB, LIGHT_READ_BYTES, MIB,
+    SOCKET_BATCH_BYTES, TRANSACTION_MAX_BYTES, TURN_COMMANDS,
 };
 use super::shares::{Shares, Use};
 
@@ -124,7 +124,7 @@ impl Budget {
         self.direct_reply_bytes = output_bytes / 4;
         self.unread_bytes = output_bytes / 8;
         self.tracking_bytes = limit_bytes(Use::Tracking) / 2;
-        self.clients_bytes = limit_bytes(Use::Clients) / 4 * 3;
+        self.clients_bytes = (limit_bytes(Use::Clients) / 4 * 3).max(CLIENTS_MIN_BYTES);
     }
 }
 

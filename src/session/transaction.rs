@@ -110,6 +110,10 @@ impl Transaction {
         Ok(())
     }
 
+    pub(super) fn has_publishes(&self) -> bool {
+        !self.contents.slices.is_empty()
+    }
+
     pub(super) fn publish_count(&self) -> usize {
         self.contents.slices.iter().map(|slice| slice.publishes.len()).sum()
     }

@@ -24,6 +24,8 @@ impl Store {
         self.retry_loads();
         self.prune_large_holders();
         self.seen.expire(now_ms);
+        self.charge_indexes();
+        self.check_index();
         if self.closed {
             return;
         }

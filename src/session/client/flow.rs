@@ -18,6 +18,8 @@ pub enum Pause {
     ClientWindow,
     /// The same for the whole shard, or the disk is full.
     ShardWindow,
+    /// The vhost has reached its `max-stored-bytes`, or that is not yet known.
+    StorageQuota,
     /// The shard has no room for more unfinished messages and transactions.
     Staging,
     /// The broker has no room for its large message or its large transaction.

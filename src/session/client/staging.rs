@@ -214,7 +214,7 @@ impl Staging {
             || self.counted_bytes > 0 && cx.gauges.staging_overdraft == Some(self.addr);
         self.stalled_ms = match pause {
             _ if !has_leases && !is_counted => 0,
-            None | Some(Pause::Output) => self.stalled_ms + TICK_MS,
+            None | Some(Pause::Output | Pause::StorageQuota) => self.stalled_ms + TICK_MS,
             Some(Pause::Lease) if has_leases => self.stalled_ms + TICK_MS / HOLDING_PATIENCE,
             Some(_) => 0,
         };

@@ -160,13 +160,13 @@ fn channels_are_bounded_on_a_connection_and_on_a_core() {
         let mut raw = broker.raw();
         raw.open_channels(2..=2047).unwrap();
         refused(raw.open_channels(2048..=2048), 530, "channel_max");
-        // Sixteen mebibytes hold eight such connections. Each flush counts what has been opened.
+        // Thirteen mebibytes hold six such connections. Each flush counts what has been opened.
         let mut hogs: Vec<_> = (0..9).map(|_| broker.raw()).collect();
         let fill = |raw: &mut Raw| {
             raw.open_channels(2..=1023).and_then(|()| raw.open_channels(1024..=2047))
         };
         let outcomes: Vec<_> = hogs.iter_mut().map(fill).collect();
-        assert!(outcomes[..8].iter().all(Result::is_ok));
+        assert!(outcomes[..6].iter().all(Result::is_ok));
         refused(outcomes.into_iter().collect(), 530, "no room for another channel");
         broker.raw().open_channels(2..=10).unwrap();
     });
@@ -176,7 +176,7 @@ fn channels_are_bounded_on_a_connection_and_on_a_core() {
 fn consumers_are_bounded_by_their_memory() {
     capped().withstands(|broker| {
         let large = TableBuf::default().with("note", Value::Bytes(&[0; 100 * KIB]));
-        for (arguments, least) in [(TableBuf::default(), 25_000), (large, 75)] {
+        for (arguments, least) in [(TableBuf::default(), 25_000), (large, 65)] {
             let mut raw = broker.raw().for_bulk();
             raw.queue("q", &TableBuf::default());
             let consume =

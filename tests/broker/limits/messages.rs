@@ -12,7 +12,7 @@ use crate::harness::*;
 const FRAME_MAX: usize = 128 * KIB;
 const BODY_MAX: usize = 16 * MIB;
 /// Of a broker with one core and 256 MiB.
-const STAGING_MAX: usize = 32 * MIB;
+const STAGING_MAX: usize = BODY_MAX + MIB;
 
 fn with_queue(broker: &Broker) -> Raw {
     let mut raw = broker.raw();
@@ -138,8 +138,9 @@ fn partial_bodies_on_every_channel_count_by_what_has_come() {
     capped().withstands(|broker| {
         let mut raw = with_queue(broker);
         raw.open_channels(2..=2047).unwrap();
-        let each_bytes = STAGING_MAX / 2048 - 64;
-        (1..=2047).for_each(|channel| raw.write(&partial(channel, BODY_MAX, each_bytes)));
+        // The first has room set aside for all that it declares.
+        let each_bytes = (STAGING_MAX - MIB) / 2048 - 64;
+        (1..=2047).for_each(|channel| raw.write(&partial(channel, MIB, each_bytes)));
         raw.send(0, ConnectionUpdateSecret::default());
         raw.outcome().unwrap();
         let mut more = Vec::new();
