@@ -74,6 +74,8 @@ pub const DELAYED_LOGINS_MAX: usize = HTTP_CONNECTIONS_MAX / 8 * 7;
 pub const CHANNEL_CONSUMERS_MAX: usize = 1 << 15;
 /// A shard has room for this much of connections, channels and consumers as part of [`CORE_BYTES`].
 pub const CLIENTS_MIN_BYTES: usize = 256 * KIB;
+/// The same for the records of unacknowledged deliveries.
+pub const TRACKING_MIN_BYTES: usize = 128 * KIB;
 /// The memory that a connection may always use for channels and consumers, whatever others use.
 pub const CLIENT_FREE_BYTES: usize = 16 * KIB;
 /// For this long, frames that still come for a closed channel are discarded. It covers a slow round

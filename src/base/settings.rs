@@ -2,7 +2,7 @@
 
 use super::limits::{
     CLIENTS_MIN_BYTES, CONNECTION_BYTES, DEFINITIONS_MAX_BYTES, KIB, LIGHT_READ_BYTES, MIB,
-    SOCKET_BATCH_BYTES, TRANSACTION_MAX_BYTES, TURN_COMMANDS,
+    SOCKET_BATCH_BYTES, TRACKING_MIN_BYTES, TRANSACTION_MAX_BYTES, TURN_COMMANDS,
 };
 use super::shares::{Shares, Use};
 
@@ -123,7 +123,7 @@ impl Budget {
         self.delivering_bytes = output_bytes / 2;
         self.direct_reply_bytes = output_bytes / 4;
         self.unread_bytes = output_bytes / 8;
-        self.tracking_bytes = limit_bytes(Use::Tracking) / 2;
+        self.tracking_bytes = (limit_bytes(Use::Tracking) / 2).max(TRACKING_MIN_BYTES);
         self.clients_bytes = (limit_bytes(Use::Clients) / 4 * 3).max(CLIENTS_MIN_BYTES);
     }
 }

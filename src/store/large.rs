@@ -3,7 +3,7 @@
 //! A read of one waits for a lease, and so does the copy that forwarding makes. In return the store
 //! lets go of the large messages that it has whenever anybody waits.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use super::Store;
@@ -53,8 +53,7 @@ pub(super) struct LargeMessages {
     /// The logs that may have some in memory.
     holders: BTreeSet<LogKey>,
     waiting_loads: Vec<(LoadRequest, Lease)>,
-    /// How many loads of each log wait or run.
-    loading: BTreeMap<LogKey, usize>,
+    running_loads: Vec<LogKey>,
     awaiting_copy: BTreeSet<QueueId>,
     overdraft: Overdraft,
     /// [`Pool::lease_changes`] when the waiting loads were last polled. They are polled anyway at
@@ -75,18 +74,15 @@ impl LargeMessages {
 
     pub(super) fn await_room(&mut self, load: LoadRequest, pool: &Arc<Pool>) {
         let lease = Lease::request(pool, load.extent.total_bytes());
-        *self.loading.entry(load.key).or_default() += 1;
+
         self.waiting_loads.push((load, lease));
         self.polled_changes = None;
     }
 
     pub(super) fn note_load_ended(&mut self, key: LogKey) {
         self.holders.insert(key);
-        let count = self.loading.get_mut(&key).expect("it has waited for room");
-        *count -= 1;
-        if *count == 0 {
-            self.loading.remove(&key);
-        }
+        let index = self.running_loads.iter().position(|it| *it == key);
+        self.running_loads.swap_remove(index.expect("it has been given room"));
     }
 }
 
@@ -127,7 +123,6 @@ impl Store {
         }
         self.start_large_loads(is_due, now_ms);
         self.release_large_messages();
-        self.start_large_loads(false, now_ms);
     }
 
     fn start_large_loads(&mut self, is_due: bool, now_ms: u64) {
@@ -146,6 +141,7 @@ impl Store {
                     && lease.overdraw()
         });
         for (load, lease) in Vec::from_iter(granted) {
+            self.large.running_loads.push(load.key);
             self.start_load(load, Some(lease.into()));
         }
     }
@@ -157,13 +153,24 @@ impl Store {
             return;
         }
         let pool = self.account.pool();
-        let is_needed = pool.has_waiting_leases()
-            || pool.lent_bytes(Use::LargeMessages) > pool.share_bytes(Use::LargeMessages);
-        let LargeMessages { holders, loading, awaiting_copy, .. } = &mut self.large;
+        let is_overdrawn =
+            pool.lent_bytes(Use::LargeMessages) > pool.share_bytes(Use::LargeMessages);
+        let is_needed = is_overdrawn || pool.has_waiting_leases();
+        let LargeMessages { holders, running_loads, waiting_loads, awaiting_copy, .. } =
+            &mut self.large;
         holders.retain(|&key| {
             let Some(log) = self.logs.get_mut(&key) else { return false };
-            let is_in_use =
-                || loading.keys().any(is_other_lane(key)) || awaiting_copy.contains(&key.queue);
+            // A queue keeps one message while it waits for room for a second only if it can overdraw.
+            // Otherwise two queues could wait for each other.
+            let awaits_more = || {
+                awaiting_copy.contains(&key.queue)
+                    || waiting_loads.iter().map(|it| &it.0.key).any(is_other_lane(key))
+            };
+            let is_in_use = || {
+                self.woken.contains(&key.queue)
+                    || running_loads.iter().any(is_other_lane(key))
+                    || !is_overdrawn && awaits_more()
+            };
             if is_needed && !is_in_use() {
                 log.evict_saved();
             }
@@ -190,6 +197,11 @@ impl Store {
 
     pub(super) fn large_deadline_ms(&self) -> Option<u64> {
         let LargeMessages { waiting_loads, awaiting_copy, next_retry_ms, .. } = &self.large;
+        if !waiting_loads.is_empty()
+            && self.large.polled_changes != Some(self.account.pool().lease_changes())
+        {
+            return Some(0);
+        }
         (!waiting_loads.is_empty() || !awaiting_copy.is_empty() || self.is_large_room_scarce())
             .then_some(*next_retry_ms)
     }

@@ -106,6 +106,8 @@ pub struct Store {
     /// After a clean stop has been recorded, nothing else may be.
     closed: bool,
     found_damage: bool,
+    /// Whether the last change of the budget has left too much in memory.
+    has_cache_shrunk: bool,
 }
 
 impl Store {
@@ -134,6 +136,7 @@ impl Store {
             woken: Vec::new(),
             closed: false,
             found_damage: false,
+            has_cache_shrunk: false,
             budget,
             account,
         };
@@ -161,6 +164,8 @@ impl Store {
 
     /// Follows what other shards have left of the memory for queued messages.
     pub fn set_cache_limits(&mut self, budget: &Budget) {
+        self.has_cache_shrunk =
+            (budget.cache_bytes + 1..=self.budget.cache_bytes).contains(&self.meter.bytes());
         self.budget.cache_bytes = budget.cache_bytes;
         self.budget.cache_max_bytes = budget.cache_max_bytes;
     }
@@ -422,7 +427,8 @@ impl Store {
 
     /// When [`Store::poll`] has something to do without any input.
     pub fn deadline_ms(&self) -> Option<u64> {
-        let next_eviction_ms = (self.is_memory_full() && self.spills.is_idle())
+        let next_eviction_ms = (self.is_memory_full() && self.spills.is_idle()
+            || self.has_cache_shrunk)
             .then_some(self.spills.next_eviction_ms);
         let next_eviction_ms = crate::base::least(next_eviction_ms, self.large_deadline_ms());
         let checkpoint_ms = self.can_advance_checkpoint().then_some(0);

@@ -148,8 +148,14 @@ const CLIENTS: &[(&str, usize, Step)] = &[
         assert_eq!(requester.delivery().body.len(), body.len());
     }),
     ("gets", 2, |_, raw, step| {
-        if let Method::BasicGetOk(_) = raw.call(1, BasicGet { queue: b"gets", no_ack: false }) {
-            raw.body();
+        match raw.call(1, BasicGet { queue: b"gets", no_ack: false }) {
+            Method::BasicGetOk(_) => _ = raw.body(),
+            // It has been refused for all that it and the others have yet to acknowledge.
+            Method::ChannelClose(_) => {
+                raw.send(1, ChannelCloseOk {});
+                raw.must(ChannelOpen {});
+            }
+            _ => {}
         }
         if step % 500 == 499 {
             raw.send(1, BasicAck { delivery_tag: 0, multiple: true });
