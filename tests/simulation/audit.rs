@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use leveret::base::limits::CLIENT_FREE_BYTES;
 use leveret::base::memory::Use;
 use leveret::message::Properties;
 use leveret::shard::Shard;
@@ -25,8 +26,8 @@ pub fn balances(process: &Process) -> Option<String> {
     (!sums.is_empty()).then(|| format!("counters do not return to zero: {sums:?}"))
 }
 
-/// The shares of the uses that a shard bounds by waiting may be passed by what one turn adds, and
-/// the share for large messages by one message.
+/// A simulated limit is far below what a shard needs anyway, so each connection may add what it is
+/// always granted, and one message. Large messages may overdraw their share by one.
 pub fn account_within_limit(shard: &Shard, connections: usize, plan: &Plan) -> Option<String> {
     let pool = shard.account().pool();
     let (lent_bytes, share_bytes) =
@@ -35,18 +36,11 @@ pub fn account_within_limit(shard: &Shard, connections: usize, plan: &Plan) -> O
         return Some(format!("large messages take {lent_bytes} bytes of {share_bytes}"));
     }
     let used_bytes: usize = Use::all().map(|it| shard.account().used_bytes(it)).iter().sum();
-    let ratio =
-        used_bytes.saturating_sub(pool.shards() * plan.shard_memory_bytes) / (connections + 1);
-    static MAX: std::sync::atomic::AtomicUsize = std::sync::atomic::AtomicUsize::new(0);
-    if MAX.fetch_max(ratio, std::sync::atomic::Ordering::Relaxed) < ratio {
-        eprintln!(
-            "RATIO {ratio} conns {connections} mem {} body {} {:?}",
-            plan.shard_memory_bytes,
-            plan.body_bytes_max,
-            Use::all().map(|it| shard.account().used_bytes(it))
-        );
-    }
-    None
+    let granted_bytes = (connections + 1) * (CLIENT_FREE_BYTES + plan.body_bytes_max as usize);
+    (used_bytes > pool.shards() * plan.shard_memory_bytes + granted_bytes).then(|| {
+        let uses = Use::all().map(|it| (it, shard.account().used_bytes(it)));
+        format!("{connections} connections have taken the account past the limit: {uses:?}")
+    })
 }
 
 /// With no client and no message, only what belongs to queues as such is still charged.

@@ -5,6 +5,7 @@ use std::fmt;
 use super::exposition::{Bounds, Detail, MetricsWriter};
 use crate::admin::broker::{Broker, VERSION};
 use crate::admin::stats::{CHURN, DELIVERIES, ManagementDb, NodeTotals, sum};
+use crate::base::memory::{Pool, Use};
 use crate::protocol::amqp091::server::RABBITMQ_LEVEL;
 use crate::runtime::host::Usage;
 use crate::stats::{Event, Histogram, SIZE_BOUNDS_BYTES};
@@ -88,7 +89,18 @@ pub(super) fn write_node(
         ("leveret_queues_damaged", "Queues stopped by damaged files", db.backlog.damaged),
     ];
     gauges.into_iter().try_for_each(|(name, help, value)| out.gauge(name, help, value))?;
+    write_account(&broker.handle.memory, out)?;
     CHURN.iter().try_for_each(|it| out.counter(it.metric, it.help, totals.sum(it.value)))
+}
+
+fn write_account(pool: &Pool, out: &mut MetricsWriter) -> fmt::Result {
+    let uses = Use::all().map(|usage| (vec![("holder", usage.name().into())], usage));
+    let each = |bytes: fn(&Pool, Use) -> usize| {
+        uses.iter().map(move |(labels, usage)| (labels, bytes(pool, *usage) as f64))
+    };
+    out.gauges("leveret_memory_bytes", "Memory, by what holds it", each(Pool::lent_bytes))?;
+    out.gauges("leveret_memory_share_bytes", "What each may hold", each(Pool::share_bytes))?;
+    out.gauge("leveret_memory_short", "Whether caches and windows are cut", pool.is_short().into())
 }
 
 pub(super) fn write_messages(totals: &NodeTotals, out: &mut MetricsWriter) -> fmt::Result {
