@@ -94,6 +94,10 @@ pub const STALL_MS: u64 = 5000;
 pub const DURATION_MAX_MS: u64 = 315_360_000_000;
 /// How many ids a queue may remember. Each takes about 24 bytes, and is written at each checkpoint.
 pub const DEDUPLICATION_CACHE_MAX: u64 = 1 << 20;
+/// How far beyond its deliveries a queue's messages may be flagged `redelivered` by a crash. It grows
+/// from the least only while consumers take more than that during one sync of the disk.
+pub const DELIVERY_LOOKAHEAD_MIN: u64 = 64;
+pub const DELIVERY_LOOKAHEAD_MAX: u64 = 32 * 1024;
 /// How long a queue waits before it offers a refused dead letter or delayed message again. The
 /// pause doubles while nothing is taken.
 pub const REOFFER_PAUSE_MIN_MS: u64 = 10;

@@ -10,7 +10,9 @@ use super::{BCC, Message, Row, TableBuf, Value};
 /// The properties that queues act on. All messages of a batch have the same, so a queue need not
 /// look at a single one.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(into = "StoredMeta", try_from = "StoredMeta")]
 pub struct BatchMeta {
+    pub format: Format,
     pub persistent: bool,
     pub priority: u8,
     pub ttl_ms: Option<u64>,
@@ -18,6 +20,43 @@ pub struct BatchMeta {
     pub has_bcc: bool,
     /// Whether the broker wrote its `x-death`. A publisher's own is no history.
     pub has_died: bool,
+}
+
+/// The protocol whose bytes a batch's messages are.
+///
+/// Every message is stored as three frames, so that queues and the store need know no other layout. For
+/// another protocol they are an envelope: the first has the address, the second's headers are the
+/// broker's annotations, such as deaths, and the body is the message as it came.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Format {
+    /// The frames are the ones that published the message.
+    #[default]
+    Amqp091 = 0,
+}
+
+/// A [`BatchMeta`] as it is stored. The first byte is twice the format's number, plus one if the
+/// messages are persistent.
+#[derive(Serialize, Deserialize)]
+struct StoredMeta(u8, u8, Option<u64>, bool, bool);
+
+impl From<BatchMeta> for StoredMeta {
+    fn from(meta: BatchMeta) -> Self {
+        let BatchMeta { format, persistent, priority, ttl_ms, has_bcc, has_died } = meta;
+        Self((format as u8) << 1 | u8::from(persistent), priority, ttl_ms, has_bcc, has_died)
+    }
+}
+
+impl TryFrom<StoredMeta> for BatchMeta {
+    type Error = &'static str;
+
+    fn try_from(stored: StoredMeta) -> Result<Self, Self::Error> {
+        let StoredMeta(tag, priority, ttl_ms, has_bcc, has_died) = stored;
+        let format = match tag >> 1 {
+            0 => Format::Amqp091,
+            _ => return Err("an unknown format"),
+        };
+        Ok(Self { format, persistent: tag & 1 == 1, priority, ttl_ms, has_bcc, has_died })
+    }
 }
 
 /// What a queue says about the messages of a delivery. It travels beside their bytes, so that the

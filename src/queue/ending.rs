@@ -52,7 +52,7 @@ fn await_dead_letters(common: &mut Common, cx: &mut Context) {
     let is_stuck = cx.is_disk_full && drain.is_stalled(cx.now_ms);
     // After a crash, a retired queue drops each message that the journal does not know as dead.
     let deaths = common.def.is_stored().then(|| drain.deaths(|| cx.store.request_sync())).flatten();
-    if !is_stuck && deaths.is_some_and(|point| !cx.store.is_synced(point)) {
+    if deaths.is_some_and(|point| !cx.store.is_synced(point)) {
         common.timer.poll_disk(cx);
     } else if let Some(at_ms) = drain.ask_retirement() {
         cx.outbox.to_catalog(ToCatalog::RetireQueue { id: common.def.id, at_ms });

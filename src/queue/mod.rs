@@ -122,7 +122,7 @@ impl Queue {
             ToQueue::Request(session, request) => {
                 // Earlier commands take effect first.
                 self.advance(cx);
-                self.requests.answer(session, request, &mut self.machine, &mut self.common, cx);
+                self.requests.take(session, request, &mut self.machine, &mut self.common, cx);
                 self.drop_browses_unless_open();
             }
             ToQueue::Settle(session, settlement) => machine.settle(session, settlement, common, cx),
@@ -181,6 +181,7 @@ impl Queue {
             }
             Phase::Open | Phase::Damaged(_) | Phase::Ended => {}
         }
+        self.requests.continue_behind_marks(&mut self.machine, &mut self.common, cx);
     }
 
     #[inline]
@@ -250,7 +251,7 @@ impl Queue {
         }
         ending::confirm_dropped(&mut self.common, cx);
         ending::turn_away_clients(&mut self.machine, cx);
-        self.requests.answer_all(&self.common, cx);
+        self.requests.answer_all(&mut self.machine, &mut self.common, cx);
         self.drop_browses_unless_open();
         self.common.lanes.iter().for_each(|lane| cx.store.delete(lane.key()));
         cx.store.forget_seen(self.common.def.id);

@@ -15,6 +15,7 @@ use crate::command::{
     Command, DeleteConditions, Deleted, Got, QueueCounts, QueueReply, QueueRequest, ToSession,
     Unavailable,
 };
+use crate::store::SyncPoint;
 
 /// A `basic.get` that waits for a read or for the next turn.
 #[derive(Clone, Copy)]
@@ -72,6 +73,8 @@ struct GoneNotice {
 /// The waiting requests that most queues never have.
 #[derive(Default)]
 struct Parked {
+    /// Requests that came while a delivery was waiting for its mark. They must see that delivery.
+    behind_marks: VecDeque<(SyncPoint, SessionAddr, QueueRequest)>,
     releases: VecDeque<EndedSession>,
     removals: Vec<Removal>,
     purges: VecDeque<RunningPurge>,
@@ -80,8 +83,12 @@ struct Parked {
 
 impl Parked {
     fn is_empty(&self) -> bool {
-        let Self { releases, removals, purges, gone_notices } = self;
-        releases.is_empty() && removals.is_empty() && purges.is_empty() && gone_notices.is_empty()
+        let Self { behind_marks, releases, removals, purges, gone_notices } = self;
+        behind_marks.is_empty()
+            && releases.is_empty()
+            && removals.is_empty()
+            && purges.is_empty()
+            && gone_notices.is_empty()
     }
 }
 
@@ -92,7 +99,43 @@ pub(super) struct Requests {
 }
 
 impl Requests {
-    pub(super) fn answer(
+    pub(super) fn take(
+        &mut self,
+        session: SessionAddr,
+        request: QueueRequest,
+        machine: &mut Machine,
+        common: &mut Common,
+        cx: &mut Context,
+    ) {
+        use QueueRequest::{Cancel, Delete, Inspect, Purge};
+        if let (Machine::Work(work), Inspect | Cancel(_) | Purge | Delete(_)) =
+            (&*machine, &request)
+            && let Some(mark) = work.awaited_mark()
+            && common.lifecycle.is_open()
+            && !cx.is_stopping
+        {
+            return self.parked().behind_marks.push_back((mark, session, request));
+        }
+        self.answer(session, request, machine, common, cx);
+    }
+
+    /// Answers the requests that no delivery is ahead of any more.
+    #[inline]
+    pub(super) fn continue_behind_marks(
+        &mut self,
+        machine: &mut Machine,
+        common: &mut Common,
+        cx: &mut Context,
+    ) {
+        while let Some(parked) = &mut self.parked
+            && let Some((_, session, request)) =
+                parked.behind_marks.pop_front_if(|it| cx.store.is_delivery_permitted(it.0))
+        {
+            self.answer(session, request, machine, common, cx);
+        }
+    }
+
+    fn answer(
         &mut self,
         session: SessionAddr,
         request: QueueRequest,
@@ -110,6 +153,12 @@ impl Requests {
             }
             QueueRequest::EndSession(consumers) => {
                 self.gets.retain(|get| get.session != session);
+                if let Some(parked) = &mut self.parked
+                    && let Some(index) = parked.behind_marks.iter().position(|it| it.1 == session)
+                {
+                    let (.., earlier) = parked.behind_marks.remove(index).expect("it is there");
+                    self.answer(session, earlier, machine, common, cx);
+                }
                 self.cancel(session, &consumers, machine, common, cx);
                 let release =
                     EndedSession { session, found_queue_ending: common.lifecycle.is_ending() };
@@ -305,8 +354,18 @@ impl Requests {
     }
 
     /// Answers every request, as the queue is gone and its logs with it.
-    pub(super) fn answer_all(&mut self, common: &Common, cx: &mut Context) {
+    pub(super) fn answer_all(
+        &mut self,
+        machine: &mut Machine,
+        common: &mut Common,
+        cx: &mut Context,
+    ) {
         self.refuse_waiting(common, cx);
+        while let Some((_, session, request)) =
+            self.parked.as_mut().and_then(|it| it.behind_marks.pop_front())
+        {
+            self.answer(session, request, machine, common, cx);
+        }
         let Some(parked) = &mut self.parked else { return };
         for RunningPurge { session, messages, .. } in parked.purges.drain(..) {
             cx.outbox.reply(session, QueueReply::Purged(Ok(messages)));

@@ -97,6 +97,10 @@ impl Folder for EmptyFolder {
         Err(io::ErrorKind::NotFound.into())
     }
 
+    fn write(&mut self, _: FileName, _: u64, _: &[Bytes]) -> io::Result<()> {
+        Ok(())
+    }
+
     fn set_length(&mut self, _: FileName, _: u64) -> io::Result<()> {
         Ok(())
     }
@@ -126,7 +130,8 @@ impl Rig {
     pub(super) fn new(define: impl FnOnce(&mut QueueDef)) -> Self {
         let mut def = QueueDef::default();
         define(&mut def);
-        let recovered = store::recover(&mut EmptyFolder, 1, |_| Placement::NeverDeclared);
+        let recovered =
+            store::recover(&mut EmptyFolder, &Settings::default(), |_| Placement::NeverDeclared);
         Self {
             queue: Queue::new(Arc::new(def), 0),
             now_ms: 0,
@@ -135,6 +140,7 @@ impl Rig {
                 Settings::default().budget(),
                 Account::new(Pool::new(Settings::default().memory_limit_bytes)),
                 recovered.unwrap().remove(0),
+                0,
             ),
             outbox: Outbox::new(ShardId(0), 1),
             forwards: Vec::new(),
@@ -220,6 +226,9 @@ impl Rig {
             queue.machine.add_consumer(SESSION, terms, &mut queue.common, cx.store).unwrap();
             queue.advance(cx);
         });
+        if matches!(&self.queue.machine, Machine::Work(work) if work.awaited_mark().is_some()) {
+            self.sync();
+        }
     }
 
     /// Takes all that the queue has sent to the session.
@@ -258,11 +267,16 @@ impl Rig {
     }
 
     pub(super) fn get_and_accept(&mut self) {
-        self.with(|Queue { machine, common, .. }, cx| {
+        let get = |Queue { machine, common, .. }: &mut Queue, cx: &mut Context| {
             let Machine::Work(work) = machine else { panic!("only a work queue has gets") };
-            let got = work.get(SESSION, AckMode::from_no_ack(false), common, cx).unwrap().unwrap();
+            let got = work.get(SESSION, AckMode::from_no_ack(false), common, cx)?.unwrap();
             work.settle(SESSION, got.range(), Outcome::Accept, common, cx);
-        });
+            Ok::<_, super::context::MustWait>(())
+        };
+        if self.with(get).is_err() {
+            self.sync();
+            self.with(get).unwrap();
+        }
     }
 
     pub(super) fn upkeep(&mut self) -> Footprint {

@@ -188,6 +188,11 @@ impl DataFolder {
         self.database().and_then(|mut it| Ok(it.mend()?)).with_context(|| self.cannot("mend"))
     }
 
+    /// Whether the folder is known to have an older format than this release writes.
+    pub(super) fn is_older(root: &Path) -> bool {
+        matches!(read_format(root), Ok(Some(..FORMAT_VERSION)))
+    }
+
     /// Whether a broker has made its catalog in `root`.
     pub fn has_catalog(root: &Path) -> Result<bool> {
         database::exists(root)
@@ -264,6 +269,16 @@ impl Folder for &DataFolder {
         Ok(fadvise(File::open(self.path_of(file))?, 0, None, Advice::DontNeed)?)
     }
 
+    fn write(&mut self, file: FileName, mut offset: u64, parts: &[Bytes]) -> io::Result<()> {
+        let file = private_file().open(self.path_of(file))?;
+        for part in parts {
+            file.write_all_at(part, offset)?;
+            offset += part.len() as u64;
+        }
+        // A descriptor that is opened later may not hear of a failed write-back.
+        file.sync_data()
+    }
+
     fn set_length(&mut self, file: FileName, bytes: u64) -> io::Result<()> {
         let file = self.space.with_reserve(|| private_file().open(self.path_of(file)))?;
         if file.metadata()?.len() != bytes {
@@ -273,7 +288,10 @@ impl Folder for &DataFolder {
     }
 
     fn remove(&mut self, file: FileName) -> io::Result<()> {
-        fs::remove_file(self.path_of(file))
+        match fs::remove_file(self.path_of(file)) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+            removed => removed,
+        }
     }
 
     fn sync(&mut self) -> io::Result<()> {

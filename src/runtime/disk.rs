@@ -1,18 +1,19 @@
 //! Running a shard's disk jobs on its own io_uring, with one task for each [`Track`].
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::io;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use glommio::GlommioError;
+
 use glommio::channels::local_channel::{self, LocalReceiver, LocalSender};
 use glommio::io::{BufferedFile, OpenOptions};
 
 use super::DataFolder;
-use super::files::exit_if_sync_failed;
+use super::files::{Gather, exit_if_sync_failed, os_error};
+use super::journal_writer::{JournalWriter, ZEROS_MAX_BYTES};
 use super::open_files::OpenFiles;
 use super::wakeups::WakeSource;
 use crate::base::limits::MIB;
@@ -20,12 +21,16 @@ use crate::shard::Shard;
 use crate::store::{DiskOp, FileKind, FileName, Job, JobToken, Track};
 
 /// glommio reads into and writes from buffers of its own, so large jobs go in pieces.
-const PIECE_BYTES: usize = 2 * MIB;
+const PIECE_BYTES: usize = MIB;
+/// The zeros behind a journal take no more than one of this many parts of the free room.
+const ZEROS_ROOM_PARTS: u64 = 256;
 
 /// What the tasks of the tracks share.
 struct Worker {
     folder: Arc<DataFolder>,
     files: RefCell<OpenFiles<BufferedFile>>,
+    /// The room on the disk at the last report.
+    free_bytes: Cell<u64>,
     /// The jobs that have ended since the last report.
     done: RefCell<Vec<(JobToken, io::Result<Bytes>)>>,
     /// How long each sync of the journal has taken, since the last report.
@@ -74,7 +79,8 @@ impl Disk {
             shard.complete(token, outcome);
         }
         self.worker.journal_syncs.borrow_mut().drain(..).for_each(|took| shard.note_sync(took));
-        shard.set_free_disk(self.worker.folder.free_bytes());
+        self.worker.free_bytes.set(self.worker.folder.free_bytes());
+        shard.set_free_disk(self.worker.free_bytes.get());
     }
 }
 
@@ -95,37 +101,54 @@ enum IfMissing {
 
 impl Worker {
     fn new(folder: Arc<DataFolder>) -> Rc<Self> {
-        let (files, done, journal_syncs) = Default::default();
-        Rc::new(Self { folder, files, done, journal_syncs })
+        let (files, free_bytes, done, journal_syncs) = Default::default();
+        Rc::new(Self { folder, files, free_bytes, done, journal_syncs })
     }
 
     async fn run_track(self: Rc<Self>, jobs: LocalReceiver<Job>) {
+        // Only the journal's track ever has one.
+        let mut journal = None;
         while let Some(job) = jobs.recv().await {
-            let outcome = self.run_job(&job).await;
+            let outcome = self.run_job(&job, &mut journal).await;
             self.done.borrow_mut().push((job.token, outcome));
             WakeSource::Disk.wake();
         }
     }
 
-    async fn run_job(self: &Rc<Self>, job: &Job) -> io::Result<Bytes> {
+    async fn run_job(
+        self: &Rc<Self>,
+        job: &Job,
+        journal: &mut Option<JournalWriter>,
+    ) -> io::Result<Bytes> {
         let durability = if job.is_durable() { Durability::Durable } else { Durability::Transient };
         let mut read = Bytes::new();
         for op in &job.steps {
             match *op {
-                DiskOp::Write { file, offset, ref bytes } => {
-                    while let Err(error) = self.write(file, offset, bytes, durability).await {
-                        let is_journal = file.kind == FileKind::Journal;
-                        if !(is_journal && self.folder.space().spend_reserve_on(&error)) {
+                DiskOp::Write { file, offset, ref parts } if file.kind == FileKind::Journal => {
+                    while let Err(error) = self.write_journal(journal, file, offset, parts).await {
+                        if !self.folder.space().spend_reserve_on(&error) {
                             return Err(error);
                         }
                     }
                 }
+                DiskOp::Write { file, offset, ref parts } => {
+                    let written = self.write(file, offset, parts, durability).await;
+                    written.inspect_err(|error| self.folder.space().note_failure(error))?;
+                }
                 DiskOp::Sync(name) => {
                     let start = Instant::now();
-                    self.sync(name, &*self.open(name, IfMissing::Fail).await?).await;
+                    match journal {
+                        Some(writer) => exit_if_sync_failed(writer.sync().await, name),
+                        None => self.sync(name, &*self.open(name, IfMissing::Fail).await?).await,
+                    }
                     if name.kind == FileKind::Journal {
                         self.journal_syncs.borrow_mut().push(start.elapsed());
                     }
+                }
+                DiskOp::Rename { from, to } => {
+                    self.close(from).await?;
+                    let [from, to] = [from, to].map(|name| self.folder.path_of(name));
+                    glommio::io::rename(from, to).await.map_err(os_error)?;
                 }
                 DiskOp::SyncFolder => self.sync_folder().await,
                 DiskOp::Close(name) => self.close(name).await?,
@@ -138,27 +161,53 @@ impl Worker {
         Ok(read)
     }
 
+    async fn write_journal(
+        self: &Rc<Self>,
+        journal: &mut Option<JournalWriter>,
+        name: FileName,
+        offset: u64,
+        parts: &[Bytes],
+    ) -> io::Result<()> {
+        if offset == 0 {
+            if let Some(writer) = journal.take() {
+                writer.close().await?;
+            }
+            *journal = JournalWriter::open(&self.folder.path_of(name)).await?;
+        }
+        let zeros_max_bytes =
+            ZEROS_MAX_BYTES.min((self.free_bytes.get() / ZEROS_ROOM_PARTS) as usize);
+        match journal {
+            Some(writer) => writer
+                .write(offset, parts, zeros_max_bytes)
+                .await
+                .inspect_err(|_| self.free_bytes.set(0)),
+            None => self.write(name, offset, parts, Durability::Durable).await,
+        }
+    }
+
     async fn write(
         self: &Rc<Self>,
         name: FileName,
-        offset: u64,
-        bytes: &[u8],
+        mut offset: u64,
+        parts: &[Bytes],
         durability: Durability,
     ) -> io::Result<()> {
         if durability == Durability::Durable {
             self.limit_unsynced_files(name).await;
         }
-        let (file, mut written) = (self.open(name, IfMissing::Create).await?, 0);
+        let (file, mut bytes) =
+            (self.open(name, IfMissing::Create).await?, Gather::new(&[], parts));
         if durability == Durability::Durable {
             self.files.borrow_mut().note_write(name);
         }
-        // On a disk that is filling up, a write first succeeds in part.
-        while written < bytes.len() {
-            let piece = bytes[written..bytes.len().min(written + PIECE_BYTES)].to_vec();
-            match file.write_at(piece, offset + written as u64).await.map_err(os_error)? {
-                0 => return Err(io::ErrorKind::WriteZero.into()),
-                count => written += count,
+        while let count @ 1.. = bytes.len().min(PIECE_BYTES) {
+            let mut piece = Vec::with_capacity(count);
+            bytes.take(count, |_, part| piece.extend_from_slice(part));
+            // On a disk that is filling up, a write first succeeds in part.
+            if file.write_at(piece, offset).await.map_err(os_error)? < count {
+                return Err(io::ErrorKind::StorageFull.into());
             }
+            offset += count as u64;
         }
         Ok(())
     }
@@ -229,14 +278,6 @@ impl Worker {
     }
 }
 
-/// The system's error without glommio's context. Whoever logs it names the file.
-fn os_error(error: GlommioError<()>) -> io::Error {
-    match error {
-        GlommioError::EnhancedIoError { source, .. } => source,
-        other => other.into(),
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -252,10 +293,10 @@ mod tests {
         let root = tempfile::tempdir().unwrap();
         let worker = Worker::new(DataFolder::open(root.path()).unwrap().into());
         executor::new(None).unwrap().run(async move {
-            worker.write(segment(0), 0, b"first", Durability::Durable).await.unwrap();
+            worker.write(segment(0), 0, &["first".into()], Durability::Durable).await.unwrap();
             let first = Rc::downgrade(&worker.files.borrow_mut().get(segment(0)).unwrap());
             for name in (1..=100).map(segment) {
-                worker.write(name, 0, b"other", others).await.unwrap();
+                worker.write(name, 0, &["other".into()], others).await.unwrap();
                 assert_eq!(worker.read(name, 0, 100).await.unwrap(), &b"other"[..]);
             }
             first.strong_count() > 0

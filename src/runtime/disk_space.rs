@@ -5,33 +5,36 @@
 
 use std::fs::{self, File};
 use std::io;
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use rustix::fs::{FallocateFlags, fallocate, fstatvfs};
 use rustix::io::Errno;
 
 use super::files::private_file;
+use crate::store::is_disk_full;
 
 const RESERVE_FILE: &str = "reserve";
 /// The program that filled the disk takes whatever is freed, so the reserve is freed in pieces.
 const RESERVE_PIECE_BYTES: u64 = 256 << 10;
+/// A write that finds no room while this much is said to be free has met a quota.
+const CONTRADICTING_FREE_BYTES: u64 = 8 << 20;
 
 pub(super) struct DiskSpace {
     folder: File,
     reserve: PathBuf,
     /// Held while the reserve changes its size.
     resizing: Mutex<()>,
-}
-
-pub(super) fn is_disk_full(error: &io::Error) -> bool {
-    matches!(error.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded)
+    /// The room that a user's quota has been found to leave. The file system's figures do not show it.
+    quota_room_bytes: AtomicU64,
 }
 
 impl DiskSpace {
     pub(super) fn of(root: &Path) -> io::Result<Self> {
         let (folder, reserve) = (File::open(root)?, root.join(RESERVE_FILE));
-        Ok(Self { folder, reserve, resizing: Mutex::new(()) })
+        Ok(Self { folder, reserve, resizing: Mutex::new(()), quota_room_bytes: u64::MAX.into() })
     }
 
     pub(super) fn capacity_bytes(&self) -> io::Result<u64> {
@@ -41,8 +44,19 @@ impl DiskSpace {
 
     /// A file system that does not tell is taken to have room, until a write fails.
     pub(super) fn free_bytes(&self) -> u64 {
+        self.reported_free_bytes().min(self.quota_room_bytes.load(Relaxed))
+    }
+
+    fn reported_free_bytes(&self) -> u64 {
         let stats = fstatvfs(&self.folder).ok().filter(|stats| stats.f_blocks > 0);
         stats.map_or(u64::MAX, |stats| stats.f_bavail * stats.f_frsize)
+    }
+
+    /// Takes note of a write that has failed.
+    pub(super) fn note_failure(&self, error: &io::Error) {
+        if is_disk_full(error) && self.reported_free_bytes() > CONTRADICTING_FREE_BYTES {
+            self.quota_room_bytes.store(0, Relaxed);
+        }
     }
 
     pub(super) fn has_reserve(&self) -> bool {
@@ -54,18 +68,32 @@ impl DiskSpace {
     pub(super) fn keep_reserve(&self, floor_bytes: u64) {
         let _resizing = self.resizing.lock();
         let (path, bytes) = (&self.reserve, floor_bytes / 6);
-        if !path.metadata().is_ok_and(|it| it.len() >= bytes) && self.free_bytes() > floor_bytes / 2
+        if self.quota_room_bytes.load(Relaxed) < u64::MAX {
+            self.quota_room_bytes.store(self.measure_quota(floor_bytes), Relaxed);
+        }
+        if !path.metadata().is_ok_and(|it| it.len() >= bytes)
+            && self.free_bytes() > floor_bytes / 2
+            && let Err(error) = private_file().open(path).and_then(|file| take_room(&file, bytes))
         {
-            let file = private_file().open(path);
-            // Without `fallocate` the file holds no room. Its length only stops further tries.
-            let kept =
-                file.and_then(|file| match fallocate(&file, FallocateFlags::empty(), 0, bytes) {
-                    Err(Errno::OPNOTSUPP) => file.set_len(bytes),
-                    kept => Ok(kept?),
-                });
-            if let Err(error) = kept {
-                tracing::warn!("cannot set room aside in {path:?}: {error}");
-            }
+            self.note_failure(&error);
+            tracing::warn!("cannot set room aside in {path:?}: {error}");
+        }
+    }
+
+    /// Tries how much can be written, as far as that matters to the store.
+    fn measure_quota(&self, floor_bytes: u64) -> u64 {
+        let root = self.reserve.parent().expect("the reserve is in a folder");
+        let fits = |&bytes: &u64| {
+            tempfile::tempfile_in(root).and_then(|file| take_room(&file, bytes)).is_ok()
+        };
+        match [2, 3, 4, 6]
+            .map(|quarters| floor_bytes / 4 * quarters)
+            .into_iter()
+            .take_while(fits)
+            .last()
+        {
+            Some(bytes) if bytes > floor_bytes => u64::MAX,
+            bytes => bytes.unwrap_or(0),
         }
     }
 
@@ -79,6 +107,7 @@ impl DiskSpace {
                 None => fs::remove_file(path),
             }
         };
+        self.note_failure(error);
         is_disk_full(error) && spend().is_ok()
     }
 
@@ -91,6 +120,23 @@ impl DiskSpace {
             }
         }
     }
+}
+
+/// Makes a file take `bytes` of the disk. Where `fallocate` takes none, as on ZFS, it is filled with
+/// what no compression shrinks.
+fn take_room(file: &File, bytes: u64) -> io::Result<()> {
+    let held_bytes = file.metadata()?.len();
+    match fallocate(file, FallocateFlags::empty(), 0, bytes) {
+        Ok(()) if file.metadata()?.blocks() * 512 >= bytes => return Ok(()),
+        Ok(()) | Err(Errno::OPNOTSUPP) => file.set_len(held_bytes)?,
+        Err(error) => return Err(error.into()),
+    }
+    let mut piece = vec![0; RESERVE_PIECE_BYTES as usize];
+    for offset in (held_bytes..bytes).step_by(piece.len()) {
+        fastrand::fill(&mut piece);
+        file.write_all_at(&piece[..RESERVE_PIECE_BYTES.min(bytes - offset) as usize], offset)?;
+    }
+    file.sync_data()
 }
 
 #[cfg(test)]

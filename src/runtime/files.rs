@@ -1,9 +1,12 @@
-//! Making private files and folders, and the rule for a failed sync.
+//! Making private files and folders, gathering what is written, and the rule for a failed sync.
 
 use std::fs::{self, DirBuilder, File, OpenOptions};
 use std::io::{self, Write};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::Path;
+
+use bytes::Bytes;
+use glommio::GlommioError;
 
 /// A file has this name until it is complete. The next write replaces one that a crash has left.
 const TEMPORARY_FILE: &str = "draft";
@@ -41,5 +44,46 @@ pub(super) fn exit_if_sync_failed(synced: io::Result<()>, what: impl std::fmt::D
         );
         super::log::flush();
         std::process::exit(1);
+    }
+}
+
+/// The system's error without glommio's context. Whoever logs it names the file.
+pub(super) fn os_error(error: GlommioError<()>) -> io::Error {
+    match error {
+        GlommioError::EnhancedIoError { source, .. } => source,
+        other => other.into(),
+    }
+}
+
+/// The parts of a write, as one row of bytes that is taken in pieces.
+pub(super) struct Gather<'a> {
+    first: &'a [u8],
+    others: std::slice::Iter<'a, Bytes>,
+    len: usize,
+}
+
+impl<'a> Gather<'a> {
+    pub(super) fn new(first: &'a [u8], others: &'a [Bytes]) -> Self {
+        let len = first.len() + others.iter().map(Bytes::len).sum::<usize>();
+        Self { first, others: others.iter(), len }
+    }
+
+    pub(super) fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Gives `copy` the next `count` bytes, each part after its offset among them.
+    pub(super) fn take(&mut self, count: usize, mut copy: impl FnMut(usize, &[u8])) {
+        self.len -= count;
+        let mut at = 0;
+        while at < count {
+            if self.first.is_empty() {
+                self.first = self.others.next().expect("there are that many bytes");
+            }
+            let part;
+            (part, self.first) = self.first.split_at(self.first.len().min(count - at));
+            copy(at, part);
+            at += part.len();
+        }
     }
 }

@@ -16,6 +16,7 @@ mod handle;
 mod handshakes;
 mod heap;
 pub mod host;
+mod journal_writer;
 mod listener;
 pub mod log;
 mod mailbox;
@@ -93,6 +94,7 @@ pub fn serve(options: Options, prepare: impl FnOnce(Handle) -> Result<()>) -> Re
         }
     }
 
+    upgrade::rehearse(&data_dir, &settings)?;
     let folder = Arc::new(DataFolder::open(&data_dir)?);
     settings.disk_floor_bytes = settings.disk_floor_bytes.min(folder.space().capacity_bytes()? / 4);
     let memory = Pool::of(&settings);

@@ -56,11 +56,10 @@ impl Threads {
                 "guest may log in from other machines, and is the first name that anybody tries"
             );
         }
-        let recovered =
-            store::recover(&mut &**folder, settings.shards, |queue| catalog.placement(queue))
-                .with_context(|| {
-                    format!("cannot recover {path}; `leveret check --data-dir {path}` says more")
-                })?;
+        let recovered = store::recover(&mut &**folder, settings, |queue| catalog.placement(queue))
+            .with_context(|| {
+                format!("cannot recover {path}; `leveret check --data-dir {path}` says more")
+            })?;
         folder.space().keep_reserve(floor_bytes);
 
         let (to_catalog, inputs) = crossbeam_channel::unbounded();

@@ -73,8 +73,11 @@ pub struct Shard {
 impl Shard {
     pub fn new(Start { id, settings, memory, topology, recovered, seed, now_ms }: Start) -> Self {
         let cx = Context::new(id, settings, Account::new(memory), seed, now_ms);
-        let queues =
-            Queues::new(Store::new(cx.budget.clone(), cx.account.clone(), recovered), &cx.budget);
+        let secret = u32::from_le_bytes(*seed.first_chunk().expect("a seed has 32 bytes"));
+        let queues = Queues::new(
+            Store::new(cx.budget.clone(), cx.account.clone(), recovered, secret),
+            &cx.budget,
+        );
         let (inbox, connections, api_sessions, wide_batches, forwarder, stop) = Default::default();
         let mut shard = Self {
             cx,

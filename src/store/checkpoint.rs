@@ -1,10 +1,10 @@
 //! Retiring journal files.
 //!
 //! The journal goes on in a new file. Each durable log then gets its older messages into synced
-//! segments, or copies them forward if they are few and its own, and writes its state. Once that is synced,
+//! segments, or copies them forward if they are few and being consumed, and writes its state. Once that is synced,
 //! the old files say nothing that the new one does not.
 //!
-//! For example, journal 4 is full, queue A holds three messages and queue B 100 MB.
+//! For example, journal 4 is full, queue A has three messages on their way to a consumer, and queue B 100 MB.
 //!
 //! 1. Journal 4 is sealed, and new records go to journal 5.
 //! 2. A is visited: its three messages and its state are written to journal 5.
@@ -18,7 +18,7 @@ use std::collections::{BTreeSet, VecDeque};
 use super::Store;
 use super::cache::{Backing, Chunk};
 use super::disk::{DiskOp, FileName, Job, JobKind};
-use super::journal::SyncPoint;
+use super::journal::{NextFile, SealedJournal, SyncPoint};
 use super::log::Log;
 use super::record::{BATCH_RECORD_BYTES, BatchPosition, LogKey, Record};
 use super::segments::Segments;
@@ -36,7 +36,7 @@ enum Stage {
     Spilling,
     /// The barrier is under way.
     Syncing,
-    /// The disk refused the barrier. The next tick tries again.
+    /// The disk refused the barrier, or has no room for the deferred logs. The next tick tries again.
     Refused,
     /// All is written, and waits to be synced.
     Ending(SyncPoint),
@@ -50,7 +50,7 @@ pub(super) struct Checkpoint {
     pending: VecDeque<(LogKey, Option<u64>)>,
     deferred: VecDeque<(LogKey, Option<u64>)>,
     /// The sealed file that this checkpoint retires.
-    retiring: Option<FileName>,
+    retiring: Option<SealedJournal>,
     /// The segments that extents were moved out of before this checkpoint began, and since. A
     /// restart needs them until a checkpoint has recorded where the messages are now.
     freeing: BTreeSet<FileName>,
@@ -78,7 +78,7 @@ impl Checkpoint {
     }
 
     pub(super) fn retiring(&self) -> Option<FileName> {
-        self.retiring
+        self.retiring.map(|it| it.file)
     }
 
     pub(super) fn is_running(&self) -> bool {
@@ -119,7 +119,7 @@ impl Checkpoint {
     /// Visits the logs that wait for their spills again. Consumers may have left so little of
     /// them that it can be copied.
     pub(super) fn revisit_deferred(&mut self) {
-        if matches!(self.stage, Stage::Spilling) {
+        if matches!(self.stage, Stage::Spilling | Stage::Refused) {
             self.pending.append(&mut self.deferred);
             self.stage = Stage::Visiting;
         }
@@ -133,15 +133,18 @@ impl Checkpoint {
 }
 
 impl Store {
+    pub(super) fn can_roll_journal(&self) -> bool {
+        !self.checkpoint.is_running() && !self.journal.spare.is_renaming() && !self.closed
+    }
+
     /// Seals the journal file, and begins the checkpoint that retires it.
-    pub(super) fn roll_journal(&mut self) {
-        let sealed = self.journal.file();
-        self.journal.roll(&mut self.jobs);
+    pub(super) fn roll_journal(&mut self, next: NextFile) {
+        let sealed = self.journal.roll(next, &mut self.jobs);
         self.begin_checkpoint(Some(sealed));
     }
 
     /// `retiring` is `None` only at the start, when the journal file is new anyway.
-    pub(super) fn begin_checkpoint(&mut self, retiring: Option<FileName>) {
+    pub(super) fn begin_checkpoint(&mut self, retiring: Option<SealedJournal>) {
         assert!(!self.checkpoint.is_running(), "one checkpoint runs at a time");
         let checkpoint = &mut self.checkpoint;
         checkpoint.retiring = retiring;
@@ -159,7 +162,7 @@ impl Store {
         match self.checkpoint.stage {
             Stage::Idle => {
                 let limit_bytes = self.budget.journal_bytes + 2 * self.checkpoint.cost_bytes();
-                self.journal.replay_bytes() > limit_bytes && !self.closed
+                self.journal.replay_bytes() > limit_bytes && self.can_roll_journal()
             }
             Stage::Visiting => true,
             Stage::Spilling => !self.awaits_spill(),
@@ -171,12 +174,21 @@ impl Store {
     pub(super) fn advance_checkpoint(&mut self) {
         match self.checkpoint.stage {
             _ if !self.can_advance_checkpoint() => {}
-            Stage::Idle => self.roll_journal(),
+            Stage::Idle if self.space.is_low() => self.roll_journal(NextFile::New),
+            Stage::Idle => self.roll_journal(NextFile::Recycled),
             Stage::Visiting => self.visit_some(),
             Stage::Spilling => self.begin_barrier_once_spilled(),
             Stage::Syncing | Stage::Refused => {}
             Stage::Ending(_) => {
-                self.unused_journals.extend(self.checkpoint.retiring.take());
+                match self.checkpoint.retiring.take() {
+                    Some(SealedJournal { file, bytes, is_recycled: true })
+                        if !self.space.is_low() && !self.pins.contains(file) =>
+                    {
+                        let next = self.journal.file().next();
+                        self.jobs.push(self.journal.spare.prepare(file, next, bytes));
+                    }
+                    retired => self.unused_journals.extend(retired.map(|it| it.file)),
+                }
                 for file in std::mem::take(&mut self.checkpoint.freeing) {
                     self.segments.release(file);
                 }
@@ -187,6 +199,7 @@ impl Store {
     }
 
     fn visit_some(&mut self) {
+        self.record_unrecorded();
         let limit_bytes = self.journal.file_bytes() + self.budget.writing_bytes / 4;
         for _ in 0..TURN_LOGS {
             let Some((key, first_new_seq)) = self.checkpoint.pending.pop_front() else {
@@ -204,13 +217,18 @@ impl Store {
         let Some(log) = self.logs.get_mut(&key) else { return };
         let checkpoint = &mut self.checkpoint;
         let first_new_seq = first_new_seq.unwrap_or(log.state.next_seq);
-        let room_bytes = self.space.copy_room_bytes(self.journal.shards());
-        let room_bytes = room_bytes.saturating_sub(checkpoint.copied_bytes);
-        let limit_bytes = checkpoint.copy_budget_bytes.min(room_bytes);
-        // Only a segment can hold a batch once for all its logs, so that is preferred if it can be.
+        let room_bytes = self.space.reserve_share_bytes(self.journal.shards());
+        let room_bytes = room_bytes.map(|it| it.saturating_sub(checkpoint.cost_bytes()));
+        if room_bytes == Some(0) && !log.live().is_empty() {
+            return checkpoint.deferred.push_back((key, Some(first_new_seq)));
+        }
+        let limit_bytes = checkpoint.copy_budget_bytes.min(room_bytes.unwrap_or(usize::MAX));
+        // A copy is for what is about to be consumed. A segment is written only once, and holds a batch
+        // once for all its logs.
+        let is_for_segment =
+            |chunk: &Chunk| chunk.is_shared() || chunk.seq < log.copied_below || !log.is_consumed;
         let copy_bytes = bytes_to_copy(log, first_new_seq, limit_bytes).filter(|_| {
-            !(self.space.allows_spills()
-                && not_in_segments(log, first_new_seq).any(Chunk::is_shared))
+            room_bytes.is_some() || !not_in_segments(log, first_new_seq).any(is_for_segment)
         });
         let Some(copy_bytes) = copy_bytes else {
             self.spills.request(key, log);
@@ -221,6 +239,7 @@ impl Store {
             return checkpoint.deferred.push_back((key, Some(first_new_seq)));
         }
         checkpoint.copy_budget_bytes -= copy_bytes;
+        (log.copied_below, log.is_consumed) = (first_new_seq, false);
         let before_copies = self.journal.file_bytes();
         for chunk in not_in_segments(log, first_new_seq) {
             for (seq, batch) in chunk.live_parts(log.live()) {
@@ -231,14 +250,17 @@ impl Store {
         let before_state = self.journal.file_bytes();
         let synced = log.index.after(0).filter(|it| it.barrier <= checkpoint.barriers_done);
         let extents = synced.cloned().collect();
-        log.state.records(key, extents).for_each(|record| self.journal.append(&record, None));
+        for record in log.state.records(key, extents).chain(self.marks.record(key)) {
+            self.journal.append(&record, None);
+        }
         checkpoint.copied_bytes += before_state - before_copies;
         checkpoint.state_bytes += self.journal.file_bytes() - before_state;
     }
 
     fn end_round(&mut self) {
         if !self.checkpoint.deferred.is_empty() {
-            self.checkpoint.stage = Stage::Spilling;
+            let is_short = !self.space.allows_spills() && self.checkpoint.rounds > 0;
+            self.checkpoint.stage = if is_short { Stage::Refused } else { Stage::Spilling };
             self.checkpoint.rounds += 1;
             return;
         }
@@ -317,7 +339,7 @@ mod tests {
         test.store.set_free_disk(0);
         test.broadcast(&logs(2), 1);
         test.append(100);
-        test.store.roll_journal();
+        test.checkpoint();
         test.idle();
         assert_eq!(test.folder.of_kind(FileKind::Journal).len(), 2);
         test.settle(1..100);
@@ -334,7 +356,7 @@ mod tests {
             let mut test = TestStore::new();
             test.append(count);
             test.settle(1..2);
-            test.store.roll_journal();
+            test.checkpoint();
             test.flush();
             assert_eq!(test.folder.of_kind(FileKind::Journal), [file(FileKind::Journal, 1)]);
             assert_eq!(test.folder.of_kind(FileKind::Segment).is_empty(), count == 3);

@@ -8,11 +8,14 @@ use std::collections::{BTreeMap, VecDeque};
 use super::Store;
 use super::extent::Extent;
 use super::record::LogKey;
+use super::segments::SparseRule;
 
 /// A segment is compacted if no more of it is live.
-const LIVE_PERCENT: u64 = 33;
+const LIVE_PERCENT: u64 = 50;
 /// The same while publishers wait for room on the disk.
 const LOW_DISK_LIVE_PERCENT: u64 = 80;
+/// How many segments' worth a shard may waste beyond its live bytes.
+const SLACK_SEGMENTS: u64 = 2;
 /// How many files are compacted between two checkpoints. Their live part takes room twice until
 /// then, so a disk that is low does one.
 const ROUND_FILES: usize = 16;
@@ -43,12 +46,21 @@ impl Store {
         if !self.compaction.is_idle() || !self.space.allows_spills() {
             return;
         }
-        let (live_percent, count) = match self.space.is_low() {
-            true => (LOW_DISK_LIVE_PERCENT, 1),
-            false => (LIVE_PERCENT, ROUND_FILES),
+        let (live_percent, slack_bytes, count) = match self.space.is_low() {
+            true => (LOW_DISK_LIVE_PERCENT, None, 1),
+            false => {
+                (LIVE_PERCENT, Some(SLACK_SEGMENTS * self.budget.segment_bytes as u64), ROUND_FILES)
+            }
         };
-        let sparse = self.segments.scan(live_percent, self.budget.extent_bytes as u64);
-        let ranks: BTreeMap<_, _> = sparse.into_iter().zip(0_usize..).collect();
+        let waste_min_bytes = self.budget.extent_bytes as u64;
+        let mut sparse =
+            self.segments.scan(SparseRule { live_percent, waste_min_bytes, slack_bytes });
+        // Only a disk that is low already is taken below its floor, so as to get back above it.
+        let mut spare_bytes = self.space.spare_bytes(self.journal.shards());
+        let mut fits =
+            |bytes| spare_bytes.checked_sub(bytes).map(|left| spare_bytes = left).is_some();
+        sparse.retain(|&(_, live_bytes)| self.space.is_low() || fits(live_bytes));
+        let ranks: BTreeMap<_, _> = sparse.into_iter().map(|it| it.0).zip(0_usize..).collect();
         let logs = || self.logs.iter().filter(|(_, log)| log.damage.is_none());
         if !ranks.is_empty() {
             let mut moves = BTreeMap::<_, Vec<_>>::new();
@@ -72,9 +84,10 @@ impl Store {
         {
             let moves = logs().flat_map(|(&key, log)| {
                 let starts = mergeable(log.index.after(0), self.budget.extent_bytes);
-                starts.into_iter().map(move |start| (key, start))
+                starts.into_iter().map(move |(start, bytes)| (key, start, bytes))
             });
-            self.compaction.waiting.extend(moves.take(ROUND_EXTENTS));
+            let moves = moves.take(ROUND_EXTENTS).take_while(|&(.., bytes)| fits(bytes));
+            self.compaction.waiting.extend(moves.map(|(key, start, _)| (key, start)));
             self.compaction.unmergeable_count =
                 if self.compaction.is_idle() { self.segments.extent_count() } else { 0 };
         }
@@ -102,14 +115,17 @@ impl Store {
     }
 }
 
-/// The first numbers of the extents that lie in long rows of small ones. A row's extents are of
+/// The first numbers and the sizes of the extents that lie in long rows of small ones. A row's extents are of
 /// like size, so that a merged one is not written again for each few that follow it.
-fn mergeable<'a>(extents: impl Iterator<Item = &'a Extent>, extent_bytes: usize) -> Vec<u64> {
+fn mergeable<'a>(
+    extents: impl Iterator<Item = &'a Extent>,
+    extent_bytes: usize,
+) -> Vec<(u64, u64)> {
     let tier = |extent: &Extent| (extent_bytes / extent.total_bytes()).checked_ilog(MERGE_EXTENTS);
-    let extents: Vec<_> = extents.map(|extent| (tier(extent), extent.seqs.start)).collect();
+    let extents: Vec<_> = extents.map(|extent| (tier(extent), extent)).collect();
     let rows = extents.chunk_by(|a, b| a.0 == b.0);
     let rows = rows.filter(|row| row.len() >= MERGE_EXTENTS && row[0].0 > Some(0));
-    rows.flatten().map(|&(_, start)| start).collect()
+    rows.flatten().map(|(_, it)| (it.seqs.start, it.bytes.into())).collect()
 }
 
 #[cfg(test)]
@@ -120,7 +136,7 @@ mod tests {
     fn mostly_dead_segment_goes_and_what_logs_shared_of_it_is_still_shared() {
         let (mut test, logs) = (TestStore::new(), logs(4));
         test.broadcast(&logs, 12);
-        test.store.roll_journal();
+        test.checkpoint();
         test.flush();
         logs.iter().for_each(|&log| test.store.settle(log, 0..10, 10_000));
         test.idle();
@@ -136,7 +152,7 @@ mod tests {
         test.store.budget.extent_bytes = 80_000;
         for _ in 0..8 {
             test.broadcast(&logs, 1);
-            test.store.roll_journal();
+            test.checkpoint();
             test.flush();
         }
         assert_eq!(test.store.segments.extent_count(), 80);

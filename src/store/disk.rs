@@ -1,4 +1,4 @@
-//! What the store asks of a disk: jobs while it serves, and plain calls while it recovers.
+//! What the store asks of a disk: its files, and the jobs that it has done while it serves.
 
 use std::{fmt, io};
 
@@ -14,6 +14,8 @@ use crate::base::ids::ShardId;
 pub enum FileKind {
     Journal,
     Segment,
+    /// An empty file. While it is there, the shard may deliver past its delivery marks.
+    Waiver,
 }
 
 /// A file of the message folder. Journals sort in the order in which they are replayed.
@@ -47,6 +49,7 @@ impl FileName {
         let (stem, kind) = match text.split_once('.')? {
             (stem, "journal") => (stem, FileKind::Journal),
             (stem, "segment") => (stem, FileKind::Segment),
+            (stem, "waiver") => (stem, FileKind::Waiver),
             _ => return None,
         };
         let (epoch, rest) = stem.split_once('-')?;
@@ -62,6 +65,7 @@ impl fmt::Display for FileName {
         let extension = match self.kind {
             FileKind::Journal => "journal",
             FileKind::Segment => "segment",
+            FileKind::Waiver => "waiver",
         };
         write!(f, "{:06}-{:03}-{:08}.{extension}", self.epoch, self.shard.0, self.number)
     }
@@ -78,13 +82,16 @@ pub struct Damage {
 
 #[derive(Debug)]
 pub enum DiskOp {
-    /// Writes all of `bytes`, and creates the file if need be.
-    Write { file: FileName, offset: u64, bytes: Bytes },
+    /// Writes all of `parts` in a row, and creates the file if need be. A write to a journal follows
+    /// the last one or repeats it, and may put zeros behind its end.
+    Write { file: FileName, offset: u64, parts: Vec<Bytes> },
     /// `fdatasync`. If the call itself fails, the process must end: the kernel may have dropped
     /// the pages, and a second try would report success.
     Sync(FileName),
     /// Makes the folder's entries durable, under the same rule.
     SyncFolder,
+    /// Gives a file a name that no other has.
+    Rename { from: FileName, to: FileName },
     /// Succeeds if the file is not there.
     Remove(FileName),
     /// Lets go of a file that another shard will remove. Its room comes back only once it is closed.
@@ -116,6 +123,10 @@ pub struct JobToken(pub(super) JobKind);
 pub(super) enum JobKind {
     /// Writes and syncs a part of the journal.
     Commit,
+    /// Makes a retired journal ready to be written again.
+    Recycle,
+    /// Makes the waiver.
+    Waive,
     Spill(Spill),
     /// Syncs these segments for a checkpoint.
     Barrier(Vec<FileName>),
@@ -140,34 +151,16 @@ impl Job {
     pub fn track(&self) -> Track {
         match self.token.0 {
             JobKind::Commit => Track::Journal,
-            JobKind::Spill(_) | JobKind::Barrier(_) | JobKind::Remove(_) => Track::Segments,
+            JobKind::Recycle
+            | JobKind::Waive
+            | JobKind::Spill(_)
+            | JobKind::Barrier(_)
+            | JobKind::Remove(_) => Track::Segments,
             JobKind::Load(_) | JobKind::LoadShared(..) => Track::Reads,
         }
     }
 }
 
-/// The `bytes` from `offset` on, as far as `whole` has them.
-pub(super) fn part_of(whole: &Bytes, offset: u64, bytes: usize) -> Bytes {
-    let start = whole.len().min(offset as usize);
-    whole.slice(start..start + bytes.min(whole.len() - start))
-}
-
-/// The message folder, for the work that is done before the broker serves.
-pub trait Folder {
-    /// The store's files and their lengths.
-    fn list(&mut self) -> io::Result<Vec<(FileName, u64)>>;
-    fn read(&mut self, file: FileName) -> io::Result<Bytes>;
-    /// Gives fewer than `bytes` only if the file ends.
-    fn read_part(&mut self, file: FileName, offset: u64, bytes: usize) -> io::Result<Bytes> {
-        Ok(part_of(&self.read(file)?, offset, bytes))
-    }
-    /// Has the next reads of the file come from the disk. After a failed sync, the page cache can
-    /// hold as clean what never got there.
-    fn forget_cached(&mut self, _: FileName) -> io::Result<()> {
-        Ok(())
-    }
-    /// Creates the file if need be, gives it this length and syncs it.
-    fn set_length(&mut self, file: FileName, bytes: u64) -> io::Result<()>;
-    fn remove(&mut self, file: FileName) -> io::Result<()>;
-    fn sync(&mut self) -> io::Result<()>;
+pub fn is_disk_full(error: &io::Error) -> bool {
+    matches!(error.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded)
 }

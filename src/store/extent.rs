@@ -9,7 +9,9 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use super::disk::{Damage, FileName};
-use super::record::{self, BatchPosition, DecodedRecord, HEAD_BYTES, LogKey, Record};
+use super::framing::{DecodedRecord, HEAD_BYTES, Salt};
+use super::record::{BatchPosition, LogKey, Record};
+use super::write_buffer::WriteBuffer;
 use crate::base::ranges::Ranges;
 use crate::message::{Batch, BatchMeta};
 
@@ -73,7 +75,7 @@ impl Location {
 
     /// The frames of the record, which `bytes` begin with.
     pub(super) fn decode(self, bytes: &Bytes) -> Result<Bytes, Damage> {
-        match record::read_unchecked_messages(bytes, 0).map_err(|cause| self.damage(cause))? {
+        match Salt::NONE.read_unchecked_messages(bytes, 0).map_err(|cause| self.damage(cause))? {
             DecodedRecord { record: Record::Shared, batch: Some(batch), end }
                 if end == self.bytes as usize =>
             {
@@ -123,6 +125,16 @@ impl Stored {
             Record::Copied(place, _) => Some((place, Self::Inline(decoded.batch?))),
             Record::Referenced(place, reference) => Some((place, Self::Shared(reference))),
             _ => None,
+        }
+    }
+
+    /// Adds its record to a write.
+    pub(super) fn push(&self, place: BatchPosition, buffer: &mut WriteBuffer) {
+        match self {
+            Self::Inline(batch) => buffer.push(&Record::Copied(place, batch.meta), Some(batch)),
+            Self::Shared(reference) => {
+                buffer.push(&Record::Referenced(place, reference.clone()), None)
+            }
         }
     }
 
@@ -196,6 +208,12 @@ impl Extent {
         self.shared.iter().map(|span| span.file).chain([self.file])
     }
 
+    /// Whether `next` follows it in its file, and the two are small enough to be one.
+    pub(super) fn is_continued_by(&self, next: &Self, bytes_max: usize) -> bool {
+        (self.file, self.end_offset()) == (next.file, next.offset)
+            && self.total_bytes() + next.total_bytes() <= bytes_max
+    }
+
     /// This extent and the one that continues it in its file, as one.
     pub(super) fn joined(mut self, next: Self) -> Self {
         next.shared.iter().for_each(|span| self.add_span(span.clone()));
@@ -231,7 +249,7 @@ impl Extent {
         let damage = |at, cause| Damage { file: self.file, offset: self.offset + at as u64, cause };
         while at < self.bytes as usize {
             let decoded =
-                record::read_unchecked_messages(bytes, at).map_err(|cause| damage(at, cause))?;
+                Salt::NONE.read_unchecked_messages(bytes, at).map_err(|cause| damage(at, cause))?;
             let end = decoded.end;
             let fits = |(place, stored): &(BatchPosition, Stored)| {
                 place.log == key

@@ -2,36 +2,62 @@
 
 use bytes::Bytes;
 
+use super::cache::CHUNK_OVERHEAD_BYTES;
 use super::disk::{DiskOp, FileName, Job, JobKind};
+use super::framing::Salt;
 use super::record::{BatchPosition, Record};
+use super::spare_journal::SpareJournal;
 use super::write_buffer::WriteBuffer;
 use crate::base::limits::JOURNAL_LINGER_MS;
 use crate::message::Batch;
-
-/// What an `EnqueuedAgain` counts for beyond its size. It is a few bytes here, and a chunk in
-/// memory after a restart.
-const REPEAT_WEIGHT_BYTES: usize = 128;
 
 /// A position in the journal, counted in writes. It covers everything that had been journalled
 /// when it was taken.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct SyncPoint(u64);
 
+/// Where a journal goes on when its file is sealed.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum NextFile {
+    /// In the spare, if there is one. The sealed file will be the next spare.
+    Recycled,
+    /// In a new file, so that the room of the spare and of the sealed file comes back.
+    New,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct SealedJournal {
+    pub file: FileName,
+    pub bytes: usize,
+    pub is_recycled: bool,
+}
+
 struct JournalWrite {
     file: FileName,
     offset: u64,
     buffer: WriteBuffer,
+    /// Whether the file is made anew first, so as to give back the room of a spare.
+    replaces_file: bool,
+    /// Whether the file's name is on the disk already.
+    is_listed: bool,
     /// The disk refused this write, which waits to be tried again.
     refused: bool,
 }
 
 pub(super) struct Journal {
     shards: u16,
+    /// What the files' salts are made from.
+    secret: u32,
+    pub spare: SpareJournal,
+    /// The size of the file before it was written again.
+    recycled_bytes: usize,
+    /// See [`JournalWrite::replaces_file`].
+    replaces_file: bool,
     /// Where `filling` will go.
     file: FileName,
     offset: u64,
-    /// How many `EnqueuedAgain` records the file has.
-    repeats: usize,
+    /// How many batches the file has for all logs together.
+    batches: usize,
     /// Empty, or a `Synced` record and what follows it.
     filling: WriteBuffer,
     /// When `filling` is written even if nobody waits for it.
@@ -46,12 +72,16 @@ pub(super) struct Journal {
 }
 
 impl Journal {
-    pub(super) fn new(file: FileName, shards: u16) -> Self {
+    pub(super) fn new(file: FileName, shards: u16, secret: u32) -> Self {
         let mut journal = Self {
             shards,
+            secret,
+            spare: SpareJournal::default(),
+            recycled_bytes: 0,
+            replaces_file: false,
             file,
             offset: 0,
-            repeats: 0,
+            batches: 0,
             filling: WriteBuffer::default(),
             due_ms: None,
             last_frames: None,
@@ -78,7 +108,12 @@ impl Journal {
 
     /// A measure of the memory that a replay of the file takes.
     pub(super) fn replay_bytes(&self) -> usize {
-        self.file_bytes() + self.repeats * REPEAT_WEIGHT_BYTES
+        self.file_bytes() + self.batches * CHUNK_OVERHEAD_BYTES
+    }
+
+    /// What the file and the spare take on the disk.
+    pub(super) fn occupied_bytes(&self) -> usize {
+        self.file_bytes().max(self.recycled_bytes) + self.spare.bytes()
     }
 
     pub(super) fn shards(&self) -> u16 {
@@ -105,6 +140,7 @@ impl Journal {
 
     fn begin(&mut self) {
         if self.filling.is_empty() {
+            self.filling = WriteBuffer::salted(Salt::of_journal(self.secret, self.file));
             self.filling.push(&Record::Synced { file: self.file, offset: self.offset }, None);
         }
     }
@@ -112,11 +148,10 @@ impl Journal {
     /// Journals a batch's frames once, however many queues take it in a row.
     pub(super) fn enqueue(&mut self, place: BatchPosition, batch: &Batch) {
         let frames = batch.frames();
+        self.batches += 1;
         if self.last_frames.as_ref().is_some_and(|last| std::ptr::eq(&last[..], &frames[..])) {
             self.append(&Record::EnqueuedAgain(place), None);
-            self.repeats += 1;
         } else {
-            self.filling.expect_more_like(batch);
             self.append(&Record::Enqueued(place, batch.meta), Some(batch));
             self.last_frames = Some(frames.clone());
         }
@@ -155,18 +190,35 @@ impl Journal {
         let (file, offset) = (self.file, self.offset);
         self.offset += buffer.len() as u64;
         (self.due_ms, self.last_frames) = (None, None);
-        self.closed.push_back(JournalWrite { file, offset, buffer, refused: false });
+        let replaces_file = std::mem::take(&mut self.replaces_file);
+        let is_listed = offset > 0 || self.recycled_bytes > 0;
+        self.closed.push_back(JournalWrite {
+            file,
+            offset,
+            buffer,
+            replaces_file,
+            is_listed,
+            refused: false,
+        });
         if self.closed.len() == 1 {
             self.submit(jobs);
         }
     }
 
     /// Seals the file and goes on in the next.
-    pub(super) fn roll(&mut self, jobs: &mut Vec<Job>) {
+    pub(super) fn roll(&mut self, next: NextFile, jobs: &mut Vec<Job>) -> SealedJournal {
         self.append(&Record::Sealed, None);
         self.close_write(jobs);
-        (self.file, self.offset, self.repeats) = (self.file.next(), 0, 0);
+        let bytes = self.file_bytes().max(self.recycled_bytes);
+        let sealed =
+            SealedJournal { file: self.file, bytes, is_recycled: next == NextFile::Recycled };
+        (self.recycled_bytes, self.replaces_file) = match (self.spare.take(), next) {
+            (Some(bytes), NextFile::Recycled) => (bytes, false),
+            (spare, _) => (0, spare.is_some()),
+        };
+        (self.file, self.offset, self.batches) = (self.file.next(), 0, 0);
         self.append(&Record::Opened { shards: self.shards }, None);
+        sealed
     }
 
     pub(super) fn poll(&mut self, now_ms: u64, jobs: &mut Vec<Job>) {
@@ -188,10 +240,10 @@ impl Journal {
     fn submit(&mut self, jobs: &mut Vec<Job>) {
         let Some(write) = self.closed.front_mut() else { return };
         write.refused = false;
-        let JournalWrite { file, offset, .. } = *write;
-        let mut steps = write.buffer.writes(file, offset);
-        steps.push(DiskOp::Sync(file));
-        if offset == 0 {
+        let JournalWrite { file, offset, replaces_file, .. } = *write;
+        let mut steps = Vec::from_iter(replaces_file.then_some(DiskOp::Remove(file)));
+        steps.extend([write.buffer.write(file, offset), DiskOp::Sync(file)]);
+        if !write.is_listed {
             steps.push(DiskOp::SyncFolder);
         }
         jobs.push(Job::new(JobKind::Commit, steps));
@@ -219,7 +271,7 @@ mod tests {
 
     /// A journal whose first write has been submitted.
     fn submitted(jobs: &mut Vec<Job>) -> Journal {
-        let mut journal = Journal::new(file(FileKind::Journal, 0), 1);
+        let mut journal = Journal::new(file(FileKind::Journal, 0), 1, 0);
         journal.close_write(jobs);
         journal
     }
@@ -242,7 +294,7 @@ mod tests {
 
     #[test]
     fn write_that_nobody_awaits_lingers() {
-        let (mut journal, jobs) = (Journal::new(file(FileKind::Journal, 0), 1), &mut Vec::new());
+        let (mut journal, jobs) = (Journal::new(file(FileKind::Journal, 0), 1, 0), &mut Vec::new());
         journal.poll(0, jobs);
         assert!(jobs.is_empty());
         journal.poll(JOURNAL_LINGER_MS, jobs);
@@ -264,7 +316,7 @@ mod tests {
 
     #[test]
     fn batch_for_several_queues_is_written_once() {
-        let (mut journal, batch) = (Journal::new(file(FileKind::Journal, 0), 1), batch(10));
+        let (mut journal, batch) = (Journal::new(file(FileKind::Journal, 0), 1, 0), batch(10));
         for log in (0..10).map(|id| LogKey { queue: QueueId(id), ..LOG }) {
             journal.enqueue(BatchPosition { log, seq: 0, stamp: Stamp::default() }, &batch);
         }

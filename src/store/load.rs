@@ -9,8 +9,9 @@ use bytes::Bytes;
 
 use super::Store;
 use super::cache::{Backing, CHUNK_OVERHEAD_BYTES, Chunk, MemoryCharge, parts_within};
-use super::disk::{Damage, DiskOp, FileName, Job, JobKind, part_of};
+use super::disk::{Damage, DiskOp, FileName, Job, JobKind};
 use super::extent::{Extent, Location, Stored};
+use super::folder::part_of;
 use super::record::{BatchPosition, LogKey};
 use super::sharing::{DiskCopy, SharedReads};
 use crate::base::ranges::Ranges;

@@ -23,6 +23,10 @@ pub struct Log {
     pub(super) spill_below: Option<u64>,
     /// Whether that spill is large enough for a file of its own.
     pub(super) spills_alone: bool,
+    /// A checkpoint has seen the messages below this. The next does not copy them forward again.
+    pub(super) copied_below: u64,
+    /// Whether any message has been settled since then.
+    pub(super) is_consumed: bool,
     /// Whether the log has been appended to or read since the last scan.
     pub(super) active: bool,
     /// Whether the next scan visits it.

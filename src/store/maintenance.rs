@@ -1,6 +1,7 @@
 //! What the store does by the clock: retries, and giving back memory and disk that idle logs hold.
 
 use super::Store;
+use super::journal::NextFile;
 
 const SCAN_INTERVAL_MS: u64 = 1000;
 /// How many extents' worth an idle log keeps in memory.
@@ -28,6 +29,11 @@ impl Store {
         if self.closed {
             return;
         }
+        self.marks.tick(self.space.is_low());
+        if self.unrecorded.may_record_unasked(self.space.reserve_share_bytes(self.journal.shards()))
+        {
+            self.record_unrecorded();
+        }
         self.journal.mark_last_write();
         if now_ms >= self.maintenance.next_scan_ms {
             self.maintenance.next_scan_ms = now_ms + SCAN_INTERVAL_MS;
@@ -37,6 +43,7 @@ impl Store {
 
     /// Spills the logs that have become idle, and picks segments to compact.
     fn scan(&mut self) {
+        let mut spare_bytes = self.space.spare_bytes(self.journal.shards());
         let (extent_bytes, mut readers) = (self.budget.extent_bytes, 0);
         self.activity.scan(&mut self.logs, |key, log| {
             log.pinned = None;
@@ -46,21 +53,27 @@ impl Store {
             }
             if !log.active && log.cached_bytes() > IDLE_EXTENTS * extent_bytes {
                 log.evict_saved();
-                self.spills.request(key, log);
+                if log.cache.unsaved_bytes() as u64 <= spare_bytes {
+                    spare_bytes -= log.cache.unsaved_bytes() as u64;
+                    self.spills.request(key, log);
+                }
             }
         });
         self.read_share_bytes = self.read_share_of(readers);
 
+        self.marks.scan(|key| self.logs[&key].next_seq(), &mut self.journal);
+
         // A journal that has gone quiet, or whose room is needed, is retired before it is full.
         let journal_bytes = self.journal.file_bytes();
         let before = std::mem::replace(&mut self.maintenance.journal_bytes, journal_bytes);
-        if !self.checkpoint.is_running() {
+        if self.can_roll_journal() {
             self.checkpoint.bound_copies(self.activity.unsaved_bytes());
             let is_quiet = journal_bytes.abs_diff(before) < extent_bytes || self.space.is_low();
-            if is_quiet && journal_bytes > 2 * (extent_bytes + self.checkpoint.cost_bytes())
+            if is_quiet
+                && self.journal.occupied_bytes() > 2 * (extent_bytes + self.checkpoint.cost_bytes())
                 || self.checkpoint.has_files_to_free() && self.compaction.is_idle()
             {
-                self.roll_journal();
+                self.roll_journal(if is_quiet { NextFile::New } else { NextFile::Recycled });
             }
         }
         if !self.space.allows_spills() {

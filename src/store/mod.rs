@@ -16,8 +16,11 @@ mod check;
 mod checkpoint;
 mod compaction;
 mod death;
+mod delivery_marks;
 mod disk;
 mod extent;
+mod folder;
+mod framing;
 mod journal;
 mod journal_file;
 mod load;
@@ -27,6 +30,7 @@ mod pins;
 mod record;
 mod recovery;
 mod refusals;
+mod reload;
 mod replay;
 pub mod room;
 mod seen;
@@ -34,10 +38,12 @@ mod segment_index;
 mod segments;
 mod sharing;
 mod space;
+mod spare_journal;
 mod spill;
 #[cfg(test)]
 mod testing;
 mod ttl_history;
+mod unrecorded;
 mod validation;
 mod write_buffer;
 
@@ -53,7 +59,8 @@ pub use self::cache::{Chunk, MemoryCharge};
 pub use self::check::{Fault, Findings, Repairable, Tally, check, repair};
 pub use self::death::Death;
 use self::disk::JobKind;
-pub use self::disk::{Damage, DiskOp, FileKind, FileName, Folder, Job, JobToken, Track};
+pub use self::disk::{Damage, DiskOp, FileKind, FileName, Job, JobToken, Track, is_disk_full};
+pub use self::folder::{DryRun, Folder};
 use self::journal::Journal;
 pub use self::journal::SyncPoint;
 pub use self::log::{Log, Span};
@@ -82,6 +89,8 @@ pub struct Store {
     room: room::Room,
     meter: MemoryMeter,
     journal: Journal,
+    marks: delivery_marks::DeliveryMarks,
+    unrecorded: unrecorded::Unrecorded,
     space: space::Space,
     spills: spill::Spills,
     segments: Segments,
@@ -99,7 +108,7 @@ pub struct Store {
     /// The journals of earlier epochs.
     old_journals: Vec<FileName>,
     jobs: Vec<Job>,
-    /// The queues for which a read has ended.
+    /// The queues for which a read, or the wait for a delivery mark, has ended.
     woken: Vec<QueueId>,
     /// After a clean stop has been recorded, nothing else may be.
     closed: bool,
@@ -107,14 +116,17 @@ pub struct Store {
 }
 
 impl Store {
-    pub fn new(budget: Budget, account: Account, recovered: Recovered) -> Self {
+    /// `secret` is random, unless this is a simulation.
+    pub fn new(budget: Budget, account: Account, recovered: Recovered, secret: u32) -> Self {
         let mut store = Self {
             logs: IdMap::default(),
             activity: Default::default(),
             room: room::Room::new(&account),
             seen: SeenByQueue::new(recovered.seen, &account),
             meter: MemoryMeter::default(),
-            journal: Journal::new(recovered.journal, recovered.shards),
+            journal: Journal::new(recovered.journal, recovered.shards, secret),
+            marks: Default::default(),
+            unrecorded: Default::default(),
             space: space::Space::new(budget.disk_floor_bytes),
             spills: spill::Spills::new(&budget),
             segments: Segments::new(recovered.journal, recovered.segments),
@@ -141,10 +153,10 @@ impl Store {
             for extent in found.extents {
                 log.index.insert(extent, &log.state.live, &mut store.segments);
             }
-            for part in found.parts {
-                let charge = charges.entry(Arc::as_ptr(&part.copy.batch));
-                let charge = charge.or_insert_with(|| store.meter.charge_batch(&part.copy.batch));
-                let (seq, stamp, batch) = part.into_batch();
+            for part in &found.parts {
+                let charge = charges.entry(Arc::as_ptr(&part.batch));
+                let charge = charge.or_insert_with(|| store.meter.charge_batch(&part.batch));
+                let (seq, stamp, batch) = part.messages();
                 log.cache.insert(Chunk::new(seq, batch, stamp, Backing::Unsaved, charge.clone()));
             }
             store.activity.note_change(key, &mut log);
@@ -187,6 +199,10 @@ impl Store {
 
     /// Drops a log that is empty, or whose queue's deletion the catalog has committed.
     pub fn delete(&mut self, key: LogKey) {
+        self.marks.forget(key);
+        if self.unrecorded.has(key) {
+            self.record_unrecorded();
+        }
         if let Some(log) = self.logs.remove(&key) {
             self.activity.forget(key);
             log.index.after(0).for_each(|extent| self.segments.remove(extent));
@@ -224,11 +240,30 @@ impl Store {
         seq..log.state.next_seq
     }
 
+    /// Says that the next `count` messages of a durable log will be delivered as they are appended.
+    pub fn expect_delivery(&mut self, key: LogKey, count: u32) {
+        let seq = self.logs[&key].state.next_seq;
+        self.marks.expect(key, seq..seq + u64::from(count), &mut self.journal);
+    }
+
+    /// Returns how far `seqs` of a durable log may be delivered now. If not at all, the queue is woken
+    /// once [`Store::is_delivery_permitted`] holds for the error.
+    #[inline]
+    pub fn permit_delivery(&mut self, key: LogKey, seqs: Range<u64>) -> Result<u64, SyncPoint> {
+        self.marks.permit(key, seqs, self.logs[&key].state.next_seq, &mut self.journal)
+    }
+
+    pub fn is_delivery_permitted(&self, sync_point: SyncPoint) -> bool {
+        self.marks.has_passed(sync_point, &self.journal)
+    }
+
     /// Removes messages for good.
     pub fn settle(&mut self, key: LogKey, seqs: Range<u64>, body_bytes: u64) {
         let log = self.logs.get_mut(&key).expect("a lane's log is open");
         debug_assert!(seqs.end <= log.state.next_seq, "only appended messages are settled");
-        if log.durable {
+        if log.durable && self.space.is_low() {
+            self.unrecorded.note_settled(key, seqs.clone(), body_bytes);
+        } else if log.durable {
             self.journal
                 .append(&Record::Settled { log: key, seqs: seqs.clone(), body_bytes }, None);
         }
@@ -236,6 +271,7 @@ impl Store {
             log.index.settle(seqs.clone(), &log.state.live, &mut self.segments);
         }
         log.state.settle(seqs.clone(), body_bytes);
+        log.is_consumed = true;
         self.activity.note_change(key, log);
         log.cache.remove_if(seqs, |chunk| !log.state.live.overlaps(chunk.seqs()));
     }
@@ -243,9 +279,14 @@ impl Store {
     /// Notes that messages were delivered and came back.
     pub fn set_attempts(&mut self, key: LogKey, seqs: Range<u64>, attempts: Attempts) {
         let log = self.logs.get_mut(&key).expect("a lane's log is open");
-        // The redelivered flag alone is written only at a clean stop. A crash flags every message.
+        // The redelivered flag alone is written only at a clean stop. The delivery mark stands for it.
         if log.durable && attempts != Attempts::default() {
-            self.journal.append(&Record::Returned { log: key, seqs: seqs.clone(), attempts }, None);
+            match self.space.is_low() {
+                true => self.unrecorded.note_returned(key, seqs.clone()),
+                false => self
+                    .journal
+                    .append(&Record::Returned { log: key, seqs: seqs.clone(), attempts }, None),
+            }
         }
         log.state.attempts.set(seqs, attempts);
     }
@@ -307,7 +348,14 @@ impl Store {
 
     /// Asks for everything journalled so far to be synced without delay.
     pub fn request_sync(&mut self) -> SyncPoint {
+        self.record_unrecorded();
         self.journal.request_sync()
+    }
+
+    fn record_unrecorded(&mut self) {
+        if !self.unrecorded.is_empty() {
+            self.unrecorded.record(|key| &self.logs[&key].state, &mut self.journal);
+        }
     }
 
     /// The point that is reached once everything journalled so far has been synced.
@@ -369,6 +417,7 @@ impl Store {
 
     /// Records a clean stop. Every message that had been delivered must have been returned.
     pub fn close(&mut self, shards: u16) -> SyncPoint {
+        self.record_unrecorded();
         for (&key, log) in self.logs.iter().filter(|(_, log)| log.durable) {
             // Attempts that count have been journalled already.
             for (seqs, attempts) in log.attempts().iter().filter(|it| it.1 == Attempts::default()) {
@@ -390,6 +439,12 @@ impl Store {
         self.start_spills();
         self.start_loads();
         self.compact();
+        if self.segments.has_unused() {
+            self.record_unrecorded();
+        }
+        if !self.closed {
+            self.jobs.extend(self.marks.poll(self.space.is_journal_failing(), &mut self.journal));
+        }
         let sync_point = self.journal.sync_point();
         let unused =
             self.unused_journals.drain(..).map(Lease::new).chain(self.segments.take_unused());
@@ -423,6 +478,14 @@ impl Store {
             JobKind::Commit => {
                 self.space.note_write(self.journal.file(), outcome.as_ref().err());
                 self.journal.committed(outcome.is_ok(), &mut self.jobs);
+                self.marks.wake(&self.journal, &mut self.woken);
+            }
+            JobKind::Recycle => {
+                self.unused_journals.extend(self.journal.spare.prepared(outcome.is_ok()))
+            }
+            JobKind::Waive => {
+                self.marks.waived(outcome.is_ok());
+                self.marks.wake(&self.journal, &mut self.woken);
             }
             JobKind::Spill(spill) => {
                 self.space.note_write(spill.file, outcome.as_ref().err());
@@ -439,7 +502,7 @@ impl Store {
         }
     }
 
-    /// Takes a queue for which a read has ended.
+    /// Takes a queue that the store no longer keeps waiting.
     pub fn take_woken(&mut self) -> Option<QueueId> {
         self.woken.pop()
     }

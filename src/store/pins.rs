@@ -36,6 +36,12 @@ pub(super) struct Pins {
     postponed_removals: BTreeMap<FileName, (SyncPoint, Lease)>,
 }
 
+impl Pins {
+    pub(super) fn contains(&self, file: FileName) -> bool {
+        self.files.contains(&file)
+    }
+}
+
 impl Store {
     /// Pins the files that hold all that is synced, in place of any earlier ones.
     pub fn pin_files(&mut self) -> Vec<PinnedFile> {
@@ -114,11 +120,11 @@ mod tests {
     fn drained_while_pinned() -> (TestStore, Vec<PinnedFile>) {
         let mut test = TestStore::new();
         test.append(100);
-        test.store.roll_journal();
+        test.checkpoint();
         test.flush();
         let files = test.store.pin_files();
         test.settle(0..100);
-        test.store.roll_journal();
+        test.checkpoint();
         test.idle();
         (test, files)
     }
@@ -145,7 +151,7 @@ mod tests {
         for round in 0..40 {
             match round {
                 10 => test.store.retire_inherited(),
-                20 => test.store.roll_journal(),
+                20 => test.checkpoint(),
                 _ => {}
             }
             for job in test.poll() {

@@ -4,7 +4,6 @@
 
 use std::ops::Range;
 
-use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use super::death::Death;
@@ -17,13 +16,8 @@ use crate::base::ids::{LaneId, QueueId};
 use crate::base::ranges::Ranges;
 use crate::message::{Batch, BatchMeta};
 
-/// The body's length, the body's checksum, and a checksum of those two.
-pub(super) const HEAD_BYTES: usize = 12;
 /// About what the record of a batch takes beside the frames.
 pub(super) const BATCH_RECORD_BYTES: usize = 32;
-/// No `Synced` record has a longer body.
-const SYNC_MARKER_MAX_BYTES: u32 = 32;
-
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct LogKey {
     pub queue: QueueId,
@@ -209,6 +203,11 @@ pub(super) enum Record {
     },
     /// A part of the ids that a queue has seen. All parts together replace what it had.
     SeenPart(QueueId, SeenPart),
+    /// The delivery mark: until the next such record, no message from `below` on is delivered.
+    Delivering {
+        log: LogKey,
+        below: u64,
+    },
 }
 
 impl Record {
@@ -229,128 +228,6 @@ impl Record {
             Self::Enqueued(_, meta) | Self::Copied(_, meta) => Some(meta),
             Self::Shared => Some(BatchMeta::default()),
             _ => None,
-        }
-    }
-
-    pub(super) fn write(&self, frames: &[u8], out: &mut Vec<u8>) {
-        self.write_before(frames, out);
-        out.extend_from_slice(frames);
-    }
-
-    /// Writes all of the record but the frames, which must follow.
-    pub(super) fn write_before(&self, frames: &[u8], out: &mut Vec<u8>) {
-        let start = out.len();
-        out.extend_from_slice(&[0; HEAD_BYTES]);
-        postcard::to_io(self, &mut *out).expect("a vector takes every write");
-        let (head, fields) = out[start..].split_at_mut(HEAD_BYTES);
-        let length =
-            u32::try_from(fields.len() + frames.len()).expect("a record is smaller than 4 GiB");
-        let mut sum = crc32fast::Hasher::new();
-        sum.update(fields);
-        sum.update(frames);
-        head[..4].copy_from_slice(&length.to_le_bytes());
-        head[4..8].copy_from_slice(&sum.finalize().to_le_bytes());
-        let check = crc32fast::hash(&head[..8]);
-        head[8..].copy_from_slice(&check.to_le_bytes());
-    }
-}
-
-/// A record as read, with its messages if it has any.
-pub(super) struct DecodedRecord {
-    pub record: Record,
-    pub batch: Option<Batch>,
-    /// The offset after the record.
-    pub end: usize,
-}
-
-impl DecodedRecord {
-    /// Whether this is the sync marker of a write that began at `at` of `name`.
-    pub(super) fn is_sync_marker(&self, name: FileName, at: usize) -> bool {
-        matches!(self.record, Record::Synced { file, offset } if (file, offset) == (name, at as u64))
-    }
-}
-
-/// The length and the checksum of the body of the record at `offset`.
-fn read_head(bytes: &[u8], offset: usize) -> Result<(usize, u32), &'static str> {
-    let head = bytes[offset..].first_chunk::<HEAD_BYTES>().ok_or("a record is cut short")?;
-    let [length, sum, check] = [0, 1, 2].map(|n| u32::from_le_bytes(head.as_chunks().0[n]));
-    if crc32fast::hash(&head[..8]) != check {
-        return Err("a record's head fails its checksum");
-    }
-    Ok((length as usize, sum))
-}
-
-/// Where the record at `offset` ends, if its head is sound.
-pub(super) fn declared_end(bytes: &[u8], offset: usize) -> Option<usize> {
-    read_head(bytes, offset).ok().map(|(length, _)| offset + HEAD_BYTES + length)
-}
-
-fn read_body(bytes: &[u8], offset: usize) -> Result<&[u8], &'static str> {
-    let (length, sum) = read_head(bytes, offset)?;
-    let body = bytes[offset + HEAD_BYTES..].get(..length).ok_or("a record is cut short")?;
-    if crc32fast::hash(body) == sum { Ok(body) } else { Err("a record fails its checksum") }
-}
-
-/// Whether the record at `offset` was written whole, so that no crash explains a flaw in it.
-pub(super) fn is_whole(bytes: &[u8], offset: usize) -> bool {
-    read_body(bytes, offset).is_ok()
-}
-
-/// The record at `offset`, or what is wrong with it.
-pub(super) fn read(bytes: &Bytes, offset: usize) -> Result<DecodedRecord, &'static str> {
-    let entry = read_unchecked_messages(bytes, offset)?;
-    match &entry.batch {
-        Some(batch) if !batch.is_well_formed() => Err("a record's messages are malformed"),
-        _ => Ok(entry),
-    }
-}
-
-/// Like [`read`], but relies on the checksum for the messages' frames. Deliveries use this.
-pub(super) fn read_unchecked_messages(
-    bytes: &Bytes,
-    offset: usize,
-) -> Result<DecodedRecord, &'static str> {
-    let body = read_body(bytes, offset)?;
-    let (record, frames) = Record::decode(body).ok_or("an unknown record")?;
-    if !record.is_valid() {
-        return Err("a record holds impossible numbers");
-    }
-    let parse =
-        |meta| Batch::parse(bytes.slice_ref(frames), meta).ok_or("a record's messages are cut");
-    let batch = record.meta().map(parse).transpose()?;
-    Ok(DecodedRecord { record, batch, end: offset + HEAD_BYTES + body.len() })
-}
-
-/// Whether a sync marker stands at `offset` of `bytes`, which are `file` from `base` on. It takes
-/// constant time, whatever a message that lies there pretends to be.
-pub(super) fn is_sync_marker(file: FileName, base: usize, bytes: &Bytes, offset: usize) -> bool {
-    let length = bytes[offset..].first_chunk().map(|it| u32::from_le_bytes(*it));
-    length.is_some_and(|length| (1..=SYNC_MARKER_MAX_BYTES).contains(&length))
-        && read(bytes, offset).is_ok_and(|entry| entry.is_sync_marker(file, base + offset))
-}
-
-/// The first sound record that begins after `offset`, and where.
-pub(super) fn find_after(bytes: &Bytes, offset: usize) -> Option<(usize, DecodedRecord)> {
-    (offset + 1..bytes.len()).find_map(|at| Some((at, read(bytes, at).ok()?)))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::store::testing::*;
-
-    #[test]
-    fn record_reads_back_and_any_changed_or_missing_byte_is_noticed() {
-        let (mut bytes, batch) = (Vec::new(), batch(1));
-        let position = BatchPosition { log: LOG, seq: 5, stamp: Stamp::default() };
-        Record::Enqueued(position, batch.meta).write(batch.frames(), &mut bytes);
-        let decoded = read(&bytes.clone().into(), 0).unwrap();
-        assert_eq!((decoded.end, decoded.batch.unwrap().frames()), (bytes.len(), batch.frames()));
-        for at in 0..bytes.len() {
-            assert!(read(&bytes[..at].to_vec().into(), 0).is_err());
-            let mut changed = bytes.clone();
-            changed[at] ^= 1;
-            assert!(read(&changed.into(), 0).is_err());
         }
     }
 }

@@ -1,19 +1,27 @@
 //! Rebuilding the logs from the journals, before the broker serves.
 //!
-//! Recovery writes no message and no record. It cuts torn tails, removes what nothing refers to
-//! and creates the next epoch's empty journals, so it is quick and works on a full disk. The old
-//! journals stay until every shard has made a checkpoint.
+//! Recovery streams. It cuts torn tails, removes what nothing refers to and creates the next
+//! epoch's empty journals, so it is quick and works on a full disk. The old journals stay until every
+//! shard has made a checkpoint.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 
-use super::disk::{Damage, FileKind, FileName, Folder};
+use super::disk::{Damage, FileKind, FileName};
+use super::folder::Folder;
+use super::framing::Salt;
 use super::journal_file::{Flaw, JournalFile};
 use super::record::LogKey;
-use super::replay::{RecoveredLog, Replay};
+use super::reload::{RecoveredLog, reload};
+use super::replay::{Deliveries, History, JournalBatches, Replay};
 use super::seen::Seen;
 use super::segments::Lease;
 use crate::base::ids::{QueueId, ShardId};
+use crate::base::limits::MIB;
+use crate::base::settings::Settings;
+
+/// A replay of more than this logs its progress.
+const QUIET_REPLAY_BYTES: u64 = 64 * MIB as u64;
 
 #[derive(Debug, thiserror::Error)]
 pub enum RecoveryError {
@@ -25,6 +33,10 @@ pub enum RecoveryError {
     Missing { log: LogKey, seq: u64 },
     #[error("the journals know queue {}, which the catalog never had: the catalog is missing or older than the messages", .0.0)]
     StaleCatalog(QueueId),
+    #[error(
+        "the journals hold more messages than fit in memory, and the disk has no room for them; free some, or start once with a higher --memory-limit"
+    )]
+    NoRoom,
 }
 
 /// What one shard's store starts from.
@@ -35,7 +47,7 @@ pub struct Recovered {
     pub(super) seen: Vec<(QueueId, Seen)>,
     /// The files that the logs' extents need, with their lengths.
     pub(super) segments: Vec<(Lease, u64)>,
-    /// The journals of earlier epochs.
+    /// The journals of earlier epochs, and their waivers.
     pub(super) old_journals: Vec<FileName>,
 }
 
@@ -58,7 +70,7 @@ pub(super) fn read_journals(
         if name.epoch < oldest_epoch || complete.contains(&(name.epoch, name.shard)) {
             continue;
         }
-        let journal = JournalFile::read(folder, name, length)?;
+        let Some(journal) = JournalFile::read(folder, name, length)? else { continue };
         if journal.checkpoint_end.is_some() {
             complete.insert((name.epoch, name.shard));
         }
@@ -120,31 +132,75 @@ pub(super) fn missing_parts(journals: &[JournalFile]) -> Vec<Damage> {
     found
 }
 
-/// Whether every shard of the last epoch closed its journal.
-fn stopped_cleanly(journals: &[JournalFile]) -> bool {
-    let last_epoch = journals.last().map(|journal| journal.name.epoch);
-    let last = journals.iter().filter(|it| Some(it.name.epoch) == last_epoch);
-    let closes: Vec<_> = last.flat_map(|it| &it.closed_shards).map(|&it| usize::from(it)).collect();
+/// Whether every shard of the epoch closed its journal.
+fn stopped_cleanly(epoch: &[JournalFile]) -> bool {
+    let closes: Vec<_> = epoch.iter().filter_map(|it| it.closed_shards).map(usize::from).collect();
     closes.first() == Some(&closes.len())
 }
 
-/// Recovers the folder for `shards` shards, however many wrote it.
+fn replay(
+    folder: &mut impl Folder,
+    journals: &[JournalFile],
+    files: &BTreeMap<FileName, u64>,
+) -> Result<Replay, RecoveryError> {
+    let total_bytes: u64 = journals.iter().map(|it| it.sound_bytes).sum();
+    let (mut replay, mut done_bytes, mut has_marks) = (Replay::default(), 0, true);
+    for epoch in journals.chunk_by(|a, b| a.name.epoch == b.name.epoch) {
+        for journal in epoch {
+            let (file, mut batches) = (journal.name, JournalBatches::default());
+            journal.visit(folder, |decoded, offset, _| {
+                let messages =
+                    batches.of(&decoded).map_err(|cause| Damage { file, offset, cause })?;
+                replay.apply(decoded.record, messages.as_ref());
+                Ok::<_, RecoveryError>(())
+            })?;
+            done_bytes += journal.sound_bytes;
+            if total_bytes > QUIET_REPLAY_BYTES {
+                tracing::info!(
+                    "read {} of {} MiB of journals",
+                    done_bytes >> 20,
+                    total_bytes >> 20
+                );
+            }
+        }
+        // Format 1 and repairs write neither salts nor marks. An epoch that has written nothing is
+        // taken to be like the one before.
+        let written = epoch.iter().find(|it| it.sound_bytes > 0);
+        has_marks = written.map_or(has_marks, |it| it.salt != Salt::NONE);
+        let is_waived = waivers(files).any(|it| it.epoch == epoch[0].name.epoch);
+        replay.end_epoch(match stopped_cleanly(epoch) {
+            true => Deliveries::Recorded,
+            false if has_marks && !is_waived => Deliveries::BelowMarks,
+            false => Deliveries::Unknown,
+        });
+    }
+    Ok(replay)
+}
+
+fn waivers(files: &BTreeMap<FileName, u64>) -> impl Iterator<Item = FileName> {
+    files.keys().copied().rev().take_while(|file| file.kind == FileKind::Waiver)
+}
+
+/// Recovers the folder for the shards of `settings`, however many wrote it.
 pub fn recover(
     folder: &mut impl Folder,
-    shards: u16,
+    settings: &Settings,
     placement: impl Fn(QueueId) -> Placement,
 ) -> Result<Vec<Recovered>, RecoveryError> {
-    let files: BTreeMap<_, _> = folder.list()?.into_iter().collect();
+    let mut files: BTreeMap<_, _> = folder.list()?.into_iter().collect();
     let journals = read_journals(folder, &files)?;
     check_journals(&journals)?;
-    let is_clean = stopped_cleanly(&journals);
-    let lengths: Vec<_> = journals.iter().map(|it| (it.name, it.sound_bytes)).collect();
-    let mut replay = Replay::default();
-    for journal in &journals {
-        replay.apply_file(folder, journal)??;
+    // An epoch's journals are made before its segments, and go only when a later one has its own.
+    let [first_epoch, last_epoch] =
+        [journals.first(), journals.last()].map(|it| it.map(|it| it.name.epoch));
+    if let Some(&segment) = files.keys().find(|name| Some(name.epoch) > last_epoch) {
+        return Err(Damage { file: segment, offset: 0, cause: "there is no journal for it" }.into());
     }
+    let (epoch, shards) = (FileName::next_epoch(files.keys())?, settings.shards);
+    let Replay { logs: histories, seen, .. } = replay(folder, &journals, &files)?;
 
-    let epoch = FileName::next_epoch(files.keys())?;
+    let waivers = waivers(&files).filter(|it| Some(it.epoch) >= first_epoch);
+    let old_journals: Vec<_> = journals.iter().map(|it| it.name).chain(waivers).collect();
     let mut recovered: Vec<_> = (0..shards)
         .map(|shard| Recovered {
             journal: FileName::first_journal(epoch, ShardId(shard)),
@@ -152,7 +208,7 @@ pub fn recover(
             logs: Vec::new(),
             seen: Vec::new(),
             segments: Vec::new(),
-            old_journals: lengths.iter().map(|&(name, _)| name).collect(),
+            old_journals: old_journals.clone(),
         })
         .collect();
     let shard_of = |queue| match placement(queue) {
@@ -160,47 +216,47 @@ pub fn recover(
         Placement::Deleted => Ok(None),
         Placement::NeverDeclared => Err(RecoveryError::StaleCatalog(queue)),
     };
-    let mut needed: BTreeSet<_> = lengths.iter().map(|&(name, _)| name).collect();
-    for (key, history) in replay.logs {
-        if let Some(shard) = shard_of(key.queue)?.filter(|_| key.lane.is_durable()) {
-            let log = history.resolve(is_clean);
-            let log = log.map_err(|seq| RecoveryError::Missing { log: key, seq })?;
-            recovered[shard].logs.push((key, log));
-        }
-    }
-    let mut leases = BTreeMap::new();
-    for shard in &mut recovered {
-        let extents = shard.logs.iter().flat_map(|(_, log)| &log.extents);
-        for file in extents.flat_map(|extent| extent.files()).collect::<BTreeSet<_>>() {
-            let lease = leases.entry(file).or_insert_with(|| Lease::new(file));
-            shard.segments.push((lease.clone(), files.get(&file).copied().unwrap_or(0)));
-        }
-    }
-    needed.extend(leases.into_keys());
-    for (queue, seen) in replay.seen {
+    for (queue, seen) in seen {
         if let Some(shard) = shard_of(queue)? {
             recovered[shard].seen.push((queue, seen));
         }
     }
-    // An epoch's journals are made before its segments, and go only when a later one has its own.
-    let last_journal = lengths.last().map(|(name, _)| name.epoch);
-    if let Some(&segment) = files.keys().find(|name| Some(name.epoch) > last_journal) {
-        return Err(Damage { file: segment, offset: 0, cause: "there is no journal for it" }.into());
+    let mut logs = BTreeMap::new();
+    for (key, mut history) in histories {
+        if shard_of(key.queue)?.is_some() && key.lane.is_durable() {
+            let in_journals =
+                history.resolve().map_err(|seq| RecoveryError::Missing { log: key, seq })?;
+            let History { state, extents, .. } = history;
+            logs.insert(key, RecoveredLog { state, extents, parts: Vec::new(), in_journals });
+        }
     }
 
     // What was replayed may be only in the page cache. It is synced before anything builds on it.
-    for &(name, bytes) in lengths.iter().filter(|(name, _)| name.epoch + 1 == epoch) {
-        folder.set_length(name, bytes)?;
+    for journal in journals.iter().filter(|it| Some(it.name.epoch) == last_epoch) {
+        folder.set_length(journal.name, journal.sound_bytes)?;
     }
     folder.sync()?;
-    for &name in files.keys().filter(|name| !needed.contains(name)) {
-        folder.remove(name)?;
+    let needed: BTreeSet<_> = segments_of(logs.values()).chain(old_journals).collect();
+    files.keys().filter(|name| !needed.contains(name)).try_for_each(|&name| folder.remove(name))?;
+
+    files.extend(reload(folder, &journals, &mut logs, settings)?);
+    for (key, log) in logs {
+        recovered[shard_of(key.queue)?.expect("it is placed")].logs.push((key, log));
     }
-    for shard in &recovered {
+    let mut leases = BTreeMap::new();
+    for shard in &mut recovered {
+        for file in segments_of(shard.logs.iter().map(|(_, log)| log)).collect::<BTreeSet<_>>() {
+            let lease = leases.entry(file).or_insert_with(|| Lease::new(file));
+            shard.segments.push((lease.clone(), files.get(&file).copied().unwrap_or(0)));
+        }
         folder.set_length(shard.journal, 0)?;
     }
     folder.sync()?;
     Ok(recovered)
+}
+
+fn segments_of<'a>(logs: impl Iterator<Item = &'a RecoveredLog>) -> impl Iterator<Item = FileName> {
+    logs.flat_map(|log| &log.extents).flat_map(|extent| extent.files())
 }
 
 #[cfg(test)]
@@ -223,20 +279,20 @@ mod tests {
     }
 
     #[test]
-    fn crash_keeps_what_was_synced_and_flags_it_as_redelivered() {
+    fn crash_keeps_what_was_synced() {
         let mut test = two_writes();
         test.settle(1..2);
         test.flush();
         test.append(1);
         let mut test = TestStore::recover(test.folder).unwrap();
         assert_eq!(test.live(), [0, 2, 3]);
-        assert!(test.store.log(LOG).attempts().iter().flat_map(|it| it.0).eq([0, 2, 3]));
         test.assert_readable();
     }
 
     #[test]
     fn clean_stop_flags_nothing_that_was_not_delivered() {
         let mut test = two_writes();
+        test.store.permit_delivery(LOG, 0..1).unwrap_err();
         test.store.close(1);
         test.flush();
         let test = TestStore::recover(test.folder).unwrap();
@@ -260,8 +316,12 @@ mod tests {
     #[test]
     fn queue_that_the_catalog_has_deleted_is_dropped_and_one_it_never_had_is_refused() {
         let folder = &mut two_writes().folder;
-        let stale = recover(folder, 1, |_| Placement::NeverDeclared);
+        let stale = recover(folder, &Settings::default(), |_| Placement::NeverDeclared);
         assert!(matches!(stale, Err(RecoveryError::StaleCatalog(_))));
-        assert!(recover(folder, 1, |_| Placement::Deleted).unwrap()[0].logs.is_empty());
+        assert!(
+            recover(folder, &Settings::default(), |_| Placement::Deleted).unwrap()[0]
+                .logs
+                .is_empty()
+        );
     }
 }

@@ -1,22 +1,50 @@
-//! Folding journal records into what each log holds.
+//! Folding journal records into the state of each log. It keeps no message.
 
 use std::collections::BTreeMap;
-use std::io;
-use std::ops::Range;
-use std::sync::Arc;
 
-use bytes::Bytes;
-
-use super::disk::{Damage, Folder};
 use super::extent::Extent;
-use super::journal_file::{JournalFile, visit_records};
-use super::record::{
-    self, Attempts, BatchPosition, DecodedRecord, LogKey, LogState, Record, Stamp,
-};
+use super::framing::DecodedRecord;
+use super::record::{Attempts, BatchPosition, LogKey, LogState, Record};
 use super::seen::Seen;
 use crate::base::ids::QueueId;
 use crate::base::ranges::Ranges;
 use crate::message::Batch;
+
+/// Finds the messages of each record of one journal file.
+#[derive(Default)]
+pub(super) struct JournalBatches {
+    /// What an `EnqueuedAgain` repeats.
+    pub last_enqueued: Option<Batch>,
+}
+
+impl JournalBatches {
+    /// The messages that the next record puts in a log, if any.
+    pub(super) fn of(
+        &mut self,
+        decoded: &DecodedRecord,
+    ) -> Result<Option<(BatchPosition, Batch)>, &'static str> {
+        let (place, batch) = match decoded.record {
+            Record::Enqueued(place, _) => {
+                self.last_enqueued.clone_from(&decoded.batch);
+                (place, &decoded.batch)
+            }
+            Record::EnqueuedAgain(place) => (place, &self.last_enqueued),
+            Record::Copied(place, _) => (place, &decoded.batch),
+            _ => return Ok(None),
+        };
+        Ok(Some((place, batch.clone().ok_or("a record repeats messages that are not there")?)))
+    }
+}
+
+/// What an epoch's journals tell of the deliveries that were under way at its end.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Deliveries {
+    /// The stop was clean, and has recorded each one.
+    Recorded,
+    /// They were all below the delivery marks.
+    BelowMarks,
+    Unknown,
+}
 
 #[derive(Default)]
 pub(super) struct Replay {
@@ -24,129 +52,50 @@ pub(super) struct Replay {
     pub seen: BTreeMap<QueueId, Seen>,
     /// When the last batch came. Ids that had expired by then are not kept.
     enqueued_ms: u64,
-    /// The batches of `Copied` records, by their frames. A journal of format 1 has a copy of a
-    /// batch for each log that holds it.
-    copied: hashbrown::HashMap<Bytes, Arc<Batch>>,
 }
 
 #[derive(Default)]
 pub(super) struct History {
     pub state: LogState,
     pub extents: Vec<Extent>,
-    /// Every batch that the journals hold for the log, settled or not.
-    pub copies: Vec<JournalCopy>,
+    /// The messages that the journals hold, settled or not.
+    journalled: Ranges,
+    /// The delivery mark, in the epoch that is being replayed.
+    delivering_below: u64,
 }
-
-/// A batch of a journal, in its place in one log.
-#[derive(Clone)]
-pub(super) struct JournalCopy {
-    pub seq: u64,
-    pub stamp: Stamp,
-    pub batch: Arc<Batch>,
-}
-
-impl JournalCopy {
-    fn new(place: BatchPosition, batch: Arc<Batch>) -> Self {
-        Self { seq: place.seq, stamp: place.stamp, batch }
-    }
-
-    fn seqs(&self) -> Range<u64> {
-        self.seq..self.seq + u64::from(self.batch.count())
-    }
-}
-
-/// Live messages of a journal's batch.
-pub(super) struct LivePart {
-    pub copy: JournalCopy,
-    seqs: Range<u64>,
-}
-
-impl LivePart {
-    /// The messages, after their first number and their stamp.
-    pub(super) fn into_batch(self) -> (u64, Stamp, Batch) {
-        let Self { copy, seqs } = self;
-        let mut batch = Arc::unwrap_or_clone(copy.batch);
-        batch.skip(seqs.start - copy.seq);
-        (seqs.start, copy.stamp, batch.split_to(seqs.end - seqs.start, usize::MAX))
-    }
-}
-
-/// Each live message is in exactly one of `extents` and `parts`.
-pub(super) struct RecoveredLog {
-    pub state: LogState,
-    pub extents: Vec<Extent>,
-    pub parts: Vec<LivePart>,
-}
-
-/// The log and the batch of a file's last `Enqueued` record.
-pub(super) type LastEnqueued = Option<(LogKey, Arc<Batch>)>;
 
 impl Replay {
-    pub(super) fn apply_file(
-        &mut self,
-        folder: &mut impl Folder,
-        journal: &JournalFile,
-    ) -> io::Result<Result<(), Damage>> {
-        let mut last = None;
-        let apply = |entry| self.apply(entry, &mut last);
-        visit_records(folder, journal.name, journal.sound_bytes, record::read, apply)
+    fn log(&mut self, key: LogKey) -> &mut History {
+        self.logs.entry(key).or_default()
     }
 
-    /// Keeps nothing of the buffer that `entry` was read from.
-    pub(super) fn apply(
-        &mut self,
-        entry: DecodedRecord,
-        last: &mut LastEnqueued,
-    ) -> Result<(), &'static str> {
-        if let (Record::Enqueued(place, _), Some(batch)) = (&entry.record, &entry.batch) {
-            // A fanout that takes several turns journals its batch in each.
-            let same = last.take().filter(|(log, before)| {
-                *log != place.log && (before.meta, before.frames()) == (batch.meta, batch.frames())
-            });
-            *last = Some((place.log, same.map_or_else(|| batch.detached().into(), |it| it.1)));
-        }
-        match entry.record {
-            Record::Enqueued(place, _) | Record::EnqueuedAgain(place) => {
-                let (_, batch) =
-                    last.clone().ok_or("a record repeats messages that are not there")?;
-                let history = self.logs.entry(place.log).or_default();
-                history.state.add(place.seq, &batch);
+    /// `messages` are what [`JournalBatches`] has found for the record.
+    pub(super) fn apply(&mut self, record: Record, messages: Option<&(BatchPosition, Batch)>) {
+        if let Some((place, batch)) = messages {
+            let history = self.log(place.log);
+            history.journalled.insert(place.seq..place.seq + u64::from(batch.count()));
+            if !matches!(record, Record::Copied(..)) {
+                history.state.add(place.seq, batch);
                 self.enqueued_ms = place.stamp.at_ms;
-                history.copies.push(JournalCopy::new(place, batch));
             }
-            Record::Copied(place, meta) => {
-                let batch = entry.batch.expect("the record has messages");
-                let same = self.copied.get(batch.frames()).filter(|it| it.meta == meta).cloned();
-                let batch = same.unwrap_or_else(|| {
-                    let batch = Arc::new(batch.detached());
-                    self.copied.insert(batch.frames().clone(), batch.clone());
-                    batch
-                });
-                self.logs.entry(place.log).or_default().copies.push(JournalCopy::new(place, batch));
-            }
+        }
+        match record {
             Record::Settled { log, seqs, body_bytes } => {
-                let state = &mut self.logs.entry(log).or_default().state;
+                let state = &mut self.log(log).state;
                 state.next_seq = state.next_seq.max(seqs.end);
                 state.settle(seqs, body_bytes);
             }
             Record::Returned { log, seqs, attempts } => {
-                self.logs.entry(log).or_default().state.attempts.set(seqs, attempts);
+                self.log(log).state.attempts.set(seqs, attempts)
             }
-            Record::Died { log, seqs, death } => {
-                self.logs.entry(log).or_default().state.dead.set(seqs, death);
-            }
+            Record::Delivering { log, below } => self.log(log).delivering_below = below,
+            Record::Died { log, seqs, death } => self.log(log).state.dead.set(seqs, death),
             Record::Refused { log, seqs, by } => {
-                self.logs
-                    .entry(log)
-                    .or_default()
-                    .state
-                    .refusals
-                    .get_or_insert_default()
-                    .set(seqs, by.into());
+                self.log(log).state.refusals.get_or_insert_default().set(seqs, by.into());
             }
-            Record::Ttls { log, ttls } => self.logs.entry(log).or_default().state.ttls = ttls,
+            Record::Ttls { log, ttls } => self.log(log).state.ttls = ttls,
             Record::State { log, state, extents } => {
-                let history = self.logs.entry(log).or_default();
+                let history = self.log(log);
                 // The records that repeat the deaths, TTLs and refusals come next, but a crash may
                 // have cut them off.
                 let dead = history.state.dead.among(&state.live);
@@ -161,7 +110,10 @@ impl Replay {
                 seen.expire(self.enqueued_ms);
             }
             Record::SeenPart(queue, part) => self.seen.entry(queue).or_default().replay_part(part),
-            Record::Synced { .. }
+            Record::Enqueued(..)
+            | Record::EnqueuedAgain(_)
+            | Record::Copied(..)
+            | Record::Synced { .. }
             | Record::Checkpointed
             | Record::EpochsRetired
             | Record::Shared
@@ -171,40 +123,41 @@ impl Replay {
             | Record::Closed { .. }
             | Record::Opened { .. } => {}
         }
-        Ok(())
+    }
+
+    /// Flags the messages that may have been delivered in the epoch that has been replayed.
+    pub(super) fn end_epoch(&mut self, deliveries: Deliveries) {
+        for History { state, delivering_below, .. } in self.logs.values_mut() {
+            let below = match (deliveries, std::mem::take(delivering_below)) {
+                (Deliveries::Recorded, _) | (Deliveries::BelowMarks, 0) => continue,
+                (Deliveries::BelowMarks, mark) => mark,
+                (Deliveries::Unknown, _) => u64::MAX,
+            };
+            let mut attempts = Ranges::default();
+            state
+                .live
+                .within(0..below)
+                .for_each(|(seqs, ())| attempts.set(seqs, Attempts::default()));
+            state.attempts.iter().for_each(|(seqs, counted)| attempts.set(seqs, counted));
+            state.attempts = attempts;
+        }
     }
 }
 
 impl History {
-    /// Finds each live message in an extent or a journal, or fails with the first that is in
-    /// neither.
-    pub(super) fn resolve(self, stopped_cleanly: bool) -> Result<RecoveredLog, u64> {
-        let Self { mut state, mut extents, copies } = self;
-
+    /// Drops the extents that are not needed, and returns the live messages that are in none of the
+    /// others. Fails with the first of those that is in no journal either.
+    pub(super) fn resolve(&mut self) -> Result<Ranges, u64> {
         // An extent that the journals cover may have been emptied, and its file removed.
-        let mut uncopied = state.live.clone();
-        copies.iter().for_each(|copy| uncopied.remove(copy.seqs()));
-        extents.retain(|extent| uncopied.overlaps(extent.seqs.clone()));
+        let mut unjournalled = self.state.live.clone();
+        self.journalled.iter().for_each(|(seqs, ())| unjournalled.remove(seqs));
+        self.extents.retain(|extent| unjournalled.overlaps(extent.seqs.clone()));
 
-        let mut unlocated = state.live.clone();
-        extents.iter().for_each(|extent| unlocated.remove(extent.seqs.clone()));
-        let mut parts = Vec::new();
-        for copy in copies.into_iter().rev() {
-            let found = unlocated.within(copy.seqs());
-            parts.extend(found.map(|(seqs, ())| LivePart { copy: copy.clone(), seqs }));
-            unlocated.remove(copy.seqs());
+        let mut in_journals = self.state.live.clone();
+        for extent in &self.extents {
+            in_journals.remove(extent.seqs.clone());
+            unjournalled.remove(extent.seqs.clone());
         }
-        if let Some(missing) = unlocated.first() {
-            return Err(missing.start);
-        }
-
-        // Deliveries are not journalled, so after a crash any message may have had one.
-        if !stopped_cleanly {
-            let mut attempts = Ranges::default();
-            state.live.iter().for_each(|(seqs, ())| attempts.set(seqs, Attempts::default()));
-            state.attempts.iter().for_each(|(seqs, counted)| attempts.set(seqs, counted));
-            state.attempts = attempts;
-        }
-        Ok(RecoveredLog { state, extents, parts })
+        unjournalled.first().map_or(Ok(in_journals), |missing| Err(missing.start))
     }
 }

@@ -20,8 +20,8 @@ const USES: [Use; 3] = [Use::Indexes, Use::Retries, Use::Deduplication];
 /// A shard may always take this much for each use, so that one that has little is not refused for
 /// what the others have.
 const FREE_BYTES: usize = 512 * KIB;
-/// What a lane takes beside its log: itself, its TTLs, and its places in the store's maps.
-pub const LANE_BYTES: usize = 320;
+/// What a lane takes beside its log: itself, its TTLs, its delivery mark, and its places in the store's maps.
+pub const LANE_BYTES: usize = 420;
 const LOG_BYTES: usize = size_of::<Log>() + LANE_BYTES;
 /// With its part of a B-tree, or with a span that it shares.
 const EXTENT_BYTES: usize = size_of::<Extent>() * 7 / 4;
@@ -141,7 +141,7 @@ mod tests {
         test.store.budget.extent_bytes = 1;
         test.store.budget.queue_bytes = 0;
         test.append(COUNT);
-        test.store.roll_journal();
+        test.checkpoint();
         test.idle();
         assert!(test.store.is_index_full());
         test.settle(0..COUNT as u64 / 10);

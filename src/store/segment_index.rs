@@ -42,8 +42,7 @@ impl SegmentIndex {
     /// The extent that `extent` continues in its file, if the two are small enough to be one.
     pub(super) fn joinable(&self, extent: &Extent, bytes_max: usize) -> Option<&Extent> {
         let (_, before) = self.extents.up_to(extent.seqs.start)?;
-        let adjoins = before.file == extent.file && before.end_offset() == extent.offset;
-        (adjoins && before.total_bytes() + extent.total_bytes() <= bytes_max).then_some(before)
+        before.is_continued_by(extent, bytes_max).then_some(before)
     }
 
     /// Adds `extent` as part of the one that ends at `end`.
@@ -97,7 +96,7 @@ impl SegmentIndex {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::store::segments::Writer;
+    use crate::store::segments::{SparseRule, Writer};
     use crate::store::testing::{LOG, file};
     use crate::store::{FileKind, FileName};
 
@@ -165,7 +164,19 @@ mod tests {
     fn segments_are_compacted_if_two_scans_find_them_mostly_dead_and_the_deadest_first() {
         let mut it = Indexed::with_extents(6);
         it.settle(3..39);
-        assert_eq!(it.files.scan(33, 100), []);
-        assert_eq!(it.files.scan(33, 100), [segment(2), segment(1)]);
+        let rule = SparseRule { live_percent: 50, waste_min_bytes: 100, slack_bytes: Some(0) };
+        assert_eq!(it.files.scan(rule), []);
+        assert_eq!(it.files.scan(rule), [(segment(2), 100), (segment(1), 300)]);
+    }
+
+    #[test]
+    fn segment_that_is_being_consumed_is_left_while_the_files_are_mostly_live() {
+        let mut it = Indexed::with_extents(8);
+        let rule = SparseRule { live_percent: 50, waste_min_bytes: 100, slack_bytes: Some(0) };
+        for seq in 0..19 {
+            it.settle(seq..seq + 1);
+            assert_eq!(it.files.scan(rule), []);
+        }
+        assert_eq!(it.files.scan(rule), [(segment(1), 100)]);
     }
 }

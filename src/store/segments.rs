@@ -21,6 +21,20 @@ pub(super) enum Writer {
     LargeLog(LogKey),
 }
 
+/// A segment that nobody is consuming is compacted if no more than one of this many parts is live.
+const ABANDONED_PARTS: u64 = 4;
+
+/// Which segments are compacted. Two scans in a row must find one so.
+#[derive(Clone, Copy)]
+pub(super) struct SparseRule {
+    /// No more of it is live, and at least `waste_min_bytes` are dead.
+    pub live_percent: u64,
+    pub waste_min_bytes: u64,
+    /// One that consumers are working through would be copied in vain. So it is left, unless the shard's
+    /// segments take more than twice their live bytes and this much. `None` leaves none.
+    pub slack_bytes: Option<u64>,
+}
+
 struct Segment {
     lease: Lease,
     bytes: u64,
@@ -35,8 +49,8 @@ struct Segment {
     /// The start and end of the live part of each shared span, and how many extents have it.
     spans: BTreeMap<(u64, u64), usize>,
     open_for: Option<Writer>,
-    /// Whether the last scan found it mostly dead.
-    was_sparse: bool,
+    /// What was live at the last scan, if that found it sparse.
+    scanned_live_bytes: Option<u64>,
     is_compacting: bool,
 }
 
@@ -51,7 +65,7 @@ impl Segment {
             referenced_bytes: 0,
             spans: BTreeMap::new(),
             open_for,
-            was_sparse: false,
+            scanned_live_bytes: None,
             is_compacting: false,
         }
     }
@@ -110,6 +124,10 @@ impl Segments {
 
     pub(super) fn extent_count(&self) -> usize {
         self.extents
+    }
+
+    pub(super) fn has_unused(&self) -> bool {
+        !self.unused.is_empty()
     }
 
     /// Every file that has not yet been taken as unused.
@@ -209,23 +227,29 @@ impl Segments {
         }
     }
 
-    /// The segments of which at most `live_percent` was live at the last scan and still is, the
-    /// deadest first. One that a consumer is working through is gone by then, and so is not copied
-    /// in vain.
-    pub(super) fn scan(&mut self, live_percent: u64, waste_min_bytes: u64) -> Vec<FileName> {
-        let mut sparse = Vec::new();
+    /// The segments that are worth compacting, the deadest first, each with its live bytes.
+    pub(super) fn scan(&mut self, rule: SparseRule) -> Vec<(FileName, u64)> {
+        let SparseRule { live_percent, waste_min_bytes, slack_bytes } = rule;
+        let (mut sparse, mut total_bytes, mut total_live_bytes) = (Vec::new(), 0, 0);
         for (&file, segment) in &mut self.files {
             let bytes = segment.bytes / Arc::strong_count(&segment.lease) as u64;
             let live_bytes = segment.live_bytes();
+            (total_bytes, total_live_bytes) = (total_bytes + bytes, total_live_bytes + live_bytes);
             let is_sparse = segment.holds == 0
                 && live_bytes <= bytes * live_percent / 100
                 && bytes - live_bytes >= waste_min_bytes;
-            if std::mem::replace(&mut segment.was_sparse, is_sparse) && is_sparse {
-                sparse.push((live_bytes * 100 / bytes.max(1), file));
+            let now = is_sparse.then_some(live_bytes);
+            let before = std::mem::replace(&mut segment.scanned_live_bytes, now);
+            if is_sparse && before.is_some() {
+                let is_abandoned = before == now && live_bytes <= bytes / ABANDONED_PARTS;
+                sparse.push((live_bytes * 100 / bytes.max(1), file, live_bytes, is_abandoned));
             }
         }
+        let is_wasteful =
+            slack_bytes.is_none_or(|slack| total_bytes > 2 * total_live_bytes + slack);
+        sparse.retain(|&(.., is_abandoned)| is_abandoned || is_wasteful);
         sparse.sort_unstable();
-        sparse.into_iter().map(|(_, file)| file).collect()
+        sparse.into_iter().map(|(_, file, live_bytes, _)| (file, live_bytes)).collect()
     }
 
     /// From now on the file gains no extent and no reference.

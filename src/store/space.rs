@@ -45,13 +45,20 @@ impl Space {
         self.free_bytes >= self.floor_bytes / 3
     }
 
-    /// How much one shard's checkpoint may copy into the journal. Without room for spills, all
-    /// shards together take no more than a quarter of the reserve, which is a sixth of the floor.
-    pub(super) fn copy_room_bytes(&self, shards: u16) -> usize {
-        match self.allows_spills() {
-            true => usize::MAX,
-            false => (self.floor_bytes / 24 / u64::from(shards)) as usize,
-        }
+    /// Without room for spills, how much one shard may journal for a checkpoint, and again for acks that
+    /// nobody waits for. For all shards together it is a quarter of the reserve, which is a sixth of the
+    /// floor.
+    pub(super) fn reserve_share_bytes(&self, shards: u16) -> Option<usize> {
+        (!self.allows_spills()).then(|| (self.floor_bytes / 24 / u64::from(shards)) as usize)
+    }
+
+    /// How much one shard may write that it need not, without taking the disk below its floor.
+    pub(super) fn spare_bytes(&self, shards: u16) -> u64 {
+        self.free_bytes.saturating_sub(self.floor_bytes) / u64::from(shards)
+    }
+
+    pub(super) fn is_journal_failing(&self) -> bool {
+        self.is_journal_failing
     }
 
     pub(super) fn is_failing(&self) -> bool {
@@ -61,7 +68,7 @@ impl Space {
     pub(super) fn note_write(&mut self, file: FileName, error: Option<&io::Error>) {
         let is_failing = match file.kind {
             FileKind::Journal => &mut self.is_journal_failing,
-            FileKind::Segment => &mut self.is_segment_failing,
+            FileKind::Segment | FileKind::Waiver => &mut self.is_segment_failing,
         };
         let was_failing = std::mem::replace(is_failing, error.is_some());
         if let (Some(error), false) = (error, was_failing) {

@@ -159,7 +159,7 @@ impl Store {
         }
         segments.grow(file, buffer.len());
         spills.writing_bytes += spill.cost_bytes;
-        self.jobs.push(Job::new(JobKind::Spill(spill), buffer.writes(file, offset)));
+        self.jobs.push(Job::new(JobKind::Spill(spill), vec![buffer.write(file, offset)]));
     }
 
     pub(super) fn spilled(&mut self, spill: Spill, is_written: bool) {
@@ -241,16 +241,7 @@ impl Spill {
         }
         let begin = buffer.len();
         self.cost_bytes += records.len() * RECORD_COST_BYTES;
-        for (place, stored) in records {
-            match stored {
-                Stored::Inline(batch) => {
-                    buffer.push(&Record::Copied(place, batch.meta), Some(&batch))
-                }
-                Stored::Shared(reference) => {
-                    buffer.push(&Record::Referenced(place, reference), None)
-                }
-            }
-        }
+        records.into_iter().for_each(|(place, stored)| stored.push(place, buffer));
         (extent.offset, extent.bytes) = (self.offset + begin as u64, (buffer.len() - begin) as u32);
         self.cost_bytes += buffer.len() - bytes_before;
         log.cache.set_backing(extent.seqs.clone(), Backing::Writing);

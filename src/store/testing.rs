@@ -58,11 +58,12 @@ impl MemoryFolder {
     fn run(&mut self, job: &Job) -> Bytes {
         for op in &job.steps {
             match *op {
-                DiskOp::Write { file, offset, ref bytes } => {
-                    let (stored, end) =
-                        (self.0.entry(file).or_default(), offset as usize + bytes.len());
-                    stored.resize(stored.len().max(end), 0);
-                    stored[offset as usize..end].copy_from_slice(bytes);
+                DiskOp::Write { file, offset, ref parts } => {
+                    self.write(file, offset, parts).unwrap()
+                }
+                DiskOp::Rename { from, to } => {
+                    let bytes = self.0.remove(&from).unwrap();
+                    self.0.insert(to, bytes);
                 }
                 DiskOp::Read { file, offset, bytes } => {
                     return self.0[&file][offset as usize..][..bytes].to_vec().into();
@@ -82,6 +83,13 @@ impl Folder for MemoryFolder {
 
     fn read(&mut self, file: FileName) -> io::Result<Bytes> {
         Ok(self.0[&file].clone().into())
+    }
+
+    fn write(&mut self, file: FileName, offset: u64, parts: &[Bytes]) -> io::Result<()> {
+        let (stored, bytes) = (self.0.entry(file).or_default(), parts.concat());
+        stored.resize(stored.len().max(offset as usize + bytes.len()), 0);
+        stored[offset as usize..][..bytes.len()].copy_from_slice(&bytes);
+        Ok(())
     }
 
     fn set_length(&mut self, file: FileName, bytes: u64) -> io::Result<()> {
@@ -111,9 +119,17 @@ impl TestStore {
         Self::recover(MemoryFolder::default()).unwrap()
     }
 
-    pub(super) fn recover(mut folder: MemoryFolder) -> Result<Self, RecoveryError> {
-        let recovered = recover(&mut folder, 1, |_| Placement::On(ShardId(0)))?.remove(0);
-        let mut store = Store::new(budget(), Account::new(Pool::new(64 * MIB)), recovered);
+    pub(super) fn recover(folder: MemoryFolder) -> Result<Self, RecoveryError> {
+        Self::recover_within(folder, 64 * MIB)
+    }
+
+    pub(super) fn recover_within(
+        mut folder: MemoryFolder,
+        memory_limit_bytes: usize,
+    ) -> Result<Self, RecoveryError> {
+        let settings = Settings { memory_limit_bytes, ..Settings::default() };
+        let recovered = recover(&mut folder, &settings, |_| Placement::On(ShardId(0)))?.remove(0);
+        let mut store = Store::new(budget(), Account::new(Pool::new(64 * MIB)), recovered, 7);
         store.open(LOG, true);
         Ok(Self { store, folder, now_ms: 0 })
     }
@@ -134,6 +150,16 @@ impl TestStore {
             self.store.open(key, true);
             self.store.append(key, batch.clone(), Stamp::default(), charge.clone());
         }
+    }
+
+    pub(super) fn checkpoint(&mut self) {
+        self.store.roll_journal(journal::NextFile::New);
+    }
+
+    /// Writes the journal, and nothing else.
+    pub(super) fn commit(&mut self) {
+        self.store.journal.close_write(&mut self.store.jobs);
+        std::mem::take(&mut self.store.jobs).into_iter().for_each(|job| self.complete(job));
     }
 
     /// Lets the scans of some seconds happen, and all the work that they cause.

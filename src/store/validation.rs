@@ -35,6 +35,7 @@ impl Record {
             Self::Refused { log, seqs, by } => log.is_valid() && is_range(seqs) && by.is_sorted(),
             Self::Referenced(place, reference) => place.is_valid() && reference.is_valid(),
             Self::SharingState { .. } => unreachable!("it is read as a `State`"),
+            Self::Delivering { log, below } => log.is_valid() && *below <= NUMBER_MAX,
             Self::Ttls { log, ttls } => log.is_valid() && ttls.is_valid(),
             Self::Opened { shards } => usize::from(*shards) <= SHARDS_MAX,
             Self::Synced { .. }

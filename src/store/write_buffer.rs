@@ -3,16 +3,19 @@
 use bytes::Bytes;
 
 use super::disk::{DiskOp, FileName};
+use super::framing::Salt;
 use super::record::Record;
 use crate::base::limits::KIB;
 use crate::message::Batch;
 
-/// Frames of at least this size are written without a copy. Smaller ones are copied into parts of
-/// about this size. So neither a large message nor a large batch is ever held twice.
-const PART_BYTES: usize = 512 * KIB;
+/// Frames of at least this size become a part of the write as they are. Smaller ones are copied.
+const UNCOPIED_BYTES: usize = 16 * KIB;
+/// Copies are gathered in parts of about this size, as a vector that grows copies all that it has.
+const PART_BYTES: usize = 128 * KIB;
 
 #[derive(Default)]
 pub(super) struct WriteBuffer {
+    salt: Salt,
     parts: Vec<Bytes>,
     parts_bytes: usize,
     /// What follows the parts.
@@ -20,6 +23,10 @@ pub(super) struct WriteBuffer {
 }
 
 impl WriteBuffer {
+    pub(super) fn salted(salt: Salt) -> Self {
+        Self { salt, ..Self::default() }
+    }
+
     pub(super) fn len(&self) -> usize {
         self.parts_bytes + self.tail.len()
     }
@@ -28,20 +35,11 @@ impl WriteBuffer {
         self.len() == 0
     }
 
-    /// Makes room for a whole part of such batches, if they are large. Growing step by step would
-    /// copy half of their bytes a second time.
-    pub(super) fn expect_more_like(&mut self, batch: &Batch) {
-        let bytes = batch.frames().len();
-        if (PART_BYTES / 16..PART_BYTES).contains(&bytes) && self.tail.capacity() < PART_BYTES {
-            self.tail.reserve_exact(PART_BYTES + PART_BYTES / 2 + 16 * KIB - self.tail.len());
-        }
-    }
-
     pub(super) fn push(&mut self, record: &Record, batch: Option<&Batch>) {
         let frames = batch.map(Batch::frames);
-        record.write_before(frames.map_or(&[], |it| it), &mut self.tail);
+        self.salt.write_before(record, frames.map_or(&[], |it| it), &mut self.tail);
         match frames {
-            Some(frames) if frames.len() >= PART_BYTES => {
+            Some(frames) if frames.len() >= UNCOPIED_BYTES => {
                 self.end_part();
                 self.parts_bytes += frames.len();
                 self.parts.push(frames.clone());
@@ -61,13 +59,13 @@ impl WriteBuffer {
         }
     }
 
-    /// The operations that write the buffer at `offset`.
-    pub(super) fn writes(&mut self, file: FileName, mut offset: u64) -> Vec<DiskOp> {
+    pub(super) fn parts(&mut self) -> &[Bytes] {
         self.end_part();
-        let write = |bytes: &Bytes| {
-            offset += bytes.len() as u64;
-            DiskOp::Write { file, offset: offset - bytes.len() as u64, bytes: bytes.clone() }
-        };
-        self.parts.iter().map(write).collect()
+        &self.parts
+    }
+
+    /// The operation that writes the buffer at `offset`.
+    pub(super) fn write(&mut self, file: FileName, offset: u64) -> DiskOp {
+        DiskOp::Write { file, offset, parts: self.parts().into() }
     }
 }

@@ -39,6 +39,10 @@ impl Folder for NoStorage {
         Err(io::ErrorKind::NotFound.into())
     }
 
+    fn write(&mut self, _: FileName, _: u64, _: &[Bytes]) -> io::Result<()> {
+        Ok(())
+    }
+
     fn set_length(&mut self, _: FileName, _: u64) -> io::Result<()> {
         Ok(())
     }
@@ -99,9 +103,9 @@ impl Rig {
     pub fn new(shards: u16) -> Self {
         let (catalog, topology) =
             Catalog::open(&mut NoStorage, shards, &Defaults::default()).unwrap();
-        let recovered =
-            store::recover(&mut NoStorage, shards, |queue| catalog.placement(queue)).unwrap();
         let settings = Settings { shards, fixed_connections: true, ..Settings::default() };
+        let recovered =
+            store::recover(&mut NoStorage, &settings, |queue| catalog.placement(queue)).unwrap();
         let memory = Pool::of(&settings);
         let start = |(id, recovered)| {
             let (id, settings, topology) = (ShardId(id), settings.clone(), &topology);

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::fs::{self, File};
-use std::io::Write;
+use std::io::{Read, Write};
 use std::os::unix::fs::{FileExt, PermissionsExt};
 use std::path::Path;
 use std::process::{Child, Command, Stdio};
@@ -41,21 +41,22 @@ fn with_backlog(count: u64) -> Broker {
 }
 
 /// A backup into a pipe, which is not read until [`Self::finish`].
-pub struct StalledBackup(Child);
+pub struct StalledBackup(Child, Vec<u8>);
 
 impl StalledBackup {
     pub fn of(broker: &Broker) -> Self {
-        let begun = || broker.log().matches("has begun a backup").count();
-        let (before, mut backup) = (begun(), command(broker, "backup -"));
-        let child = backup.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
-        until("the backup to begin", || begun() > before);
-        Self(child)
+        let mut backup = command(broker, "backup -");
+        let mut child = backup.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+        // That much reaches into the messages.
+        let mut read = vec![0; 128 << 10];
+        child.stdout.as_mut().unwrap().read_exact(&mut read).unwrap();
+        Self(child, read)
     }
 
     /// Reads the rest into a file. Gives what the command says if it fails.
     pub fn finish(self, file: &Path) -> Result<(), String> {
         let ended = self.0.wait_with_output().unwrap();
-        fs::write(file, ended.stdout).unwrap();
+        fs::write(file, [self.1, ended.stdout].concat()).unwrap();
         ended.status.success().then_some(()).ok_or(String::from_utf8(ended.stderr).unwrap())
     }
 }
@@ -129,7 +130,7 @@ fn a_slow_backup_keeps_what_is_consumed_meanwhile_and_its_room_comes_back_afterw
 #[test]
 fn a_reader_that_vanishes_leaves_nothing_pinned() {
     let broker = with_backlog(BACKLOG);
-    let StalledBackup(mut child) = StalledBackup::of(&broker);
+    let StalledBackup(mut child, _) = StalledBackup::of(&broker);
     broker.client().purge("jobs");
     drop(child.stdout.take());
     let ended = child.wait_with_output().unwrap();

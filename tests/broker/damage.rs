@@ -12,7 +12,7 @@ use leveret::protocol::amqp091::codec::method::{BasicAck, BasicConsume, BasicGet
 use crate::harness::*;
 
 /// By the first byte of a record's body.
-pub const KINDS: [&str; 19] = [
+pub const KINDS: [&str; 21] = [
     "Synced",
     "Enqueued",
     "EnqueuedAgain",
@@ -32,6 +32,8 @@ pub const KINDS: [&str; 19] = [
     "Shared",
     "Referenced",
     "SharingState",
+    "SeenPart",
+    "Delivering",
 ];
 pub const CATALOG: [&str; 2] = ["catalog.redb", "catalog.log"];
 const HEAD_BYTES: usize = 12;
@@ -40,7 +42,12 @@ const QUEUES: [(&str, Range<u64>); 4] =
 
 pub fn records(path: &Path) -> Vec<(&'static str, Range<usize>)> {
     let (bytes, mut found, mut at) = (fs::read(path).unwrap(), Vec::new(), 0);
-    while at < bytes.len() {
+    // The salt that each head shows is the first one's, up to the zeros or old records behind the end.
+    let salt = |at: usize| {
+        let (fields, check) = bytes[at..].first_chunk::<HEAD_BYTES>()?.split_last_chunk()?;
+        Some(crc32fast::hash(fields) ^ u32::from_le_bytes(*check))
+    };
+    while at < bytes.len() && salt(at) == salt(0) {
         let end =
             at + HEAD_BYTES + u32::from_le_bytes(*bytes[at..].first_chunk().unwrap()) as usize;
         found.push((KINDS[usize::from(bytes[at + HEAD_BYTES])], at..end));
@@ -93,15 +100,22 @@ fn filled_broker() -> Broker {
     ["left", "right"].iter().for_each(|queue| client.bind(queue, "amq.fanout", ""));
     Feed::to(&broker, "backlog", 4096).publish(0..2500);
     take(&broker, "backlog", 100);
-    let mut small = Feed::to(&broker, "small", 100);
-    (0..10).for_each(|number| small.publish(number..number + 1));
     broker.stop();
 
     broker.restart(1);
     until("the old journals to go", || broker.files(".journal").len() == 1);
+    // The checkpoint of a quiet journal copies forward what is being consumed.
+    let mut small = Feed::to(&broker, "small", 100);
+    (0..10).for_each(|number| small.publish(number..number + 1));
+    take(&broker, "small", 1);
+    let retired = broker.files(".journal").remove(0);
+    let client = broker.client();
+    client.queue("churn");
+    client.publish("", "churn", persistent(), [vec![0; 1 << 20]]);
+    client.delete("churn");
+    until("the quiet journal to be retired", || !retired.exists());
     let (client, mut fanout) = (broker.client(), Feed::through(&broker, "amq.fanout", 100));
     (0..5).for_each(|number| fanout.publish(number..number + 1));
-    take(&broker, "small", 1);
     client.get("small").unwrap();
     let deduplicating = arguments([("x-message-deduplication", true.into())]);
     client.queue_with("once", QueueDeclareOptions::durable(), deduplicating);
@@ -255,7 +269,7 @@ fn damage_to_any_kind_of_record_costs_only_what_the_report_says() {
     cases.insert(0, copy);
     let mut seen = BTreeSet::new();
     cases.retain(|it| !["Settled", "State"].contains(&it.0) && seen.insert(it.0));
-    assert_eq!(cases.len(), 10, "{cases:?}");
+    assert_eq!(cases.len(), 11, "{cases:?}");
     for (kind, offsets) in cases {
         let Range { start, end } = offsets;
         for corrupted in [start..start + 1, end - 1..end, offsets] {
@@ -325,7 +339,7 @@ fn damage_to_the_last_write_is_a_torn_tail_and_counts_as_a_crash() {
     corrupt(&journal, first(&journal, "Closed"));
     assert!(check(&broker, &[]).status.success());
     broker.restart(1);
-    assert!(broker.drain_numbered("left").into_iter().eq((0..5).map(|number| (number, true))));
+    assert!(broker.drain_numbered("small").into_iter().eq((1..10).map(|number| (number, true))));
 }
 
 #[test]

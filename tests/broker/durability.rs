@@ -2,6 +2,7 @@
 
 use lapin::ExchangeKind;
 use lapin::options::{ExchangeDeclareOptions, QueueDeclareOptions};
+use leveret::base::limits::DELIVERY_LOOKAHEAD_MIN;
 
 use crate::harness::*;
 
@@ -89,6 +90,22 @@ fn crash_flags_all_that_may_have_been_delivered_and_a_clean_stop_keeps_the_flags
     broker.restart(1);
     let expected = ["a", "c", "d", "e", "f", "g"].map(|body| (body.into(), body != "g"));
     assert_eq!(contents(&broker, "jobs"), expected);
+}
+
+#[test]
+fn crash_flags_only_the_head_of_a_backlog_and_nothing_of_one_that_had_no_consumer() {
+    let mut broker = Broker::start();
+    let client = broker.client();
+    for queue in ["begun", "untouched"] {
+        client.queue(queue);
+        Feed::to(&broker, queue, 100).publish(0..5000);
+    }
+    (0..10).for_each(|_| _ = client.get("begun").unwrap());
+    broker.kill();
+    broker.restart(2);
+    let flagged = |queue| broker.drain_numbered(queue).into_iter().filter(|it| it.1).map(|it| it.0);
+    assert!(flagged("begun").eq(0..1 + DELIVERY_LOOKAHEAD_MIN));
+    assert_eq!(flagged("untouched").count(), 0);
 }
 
 #[test]

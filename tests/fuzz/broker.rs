@@ -122,8 +122,7 @@ impl Broker {
 
     pub fn start(mut disk: Disk, settings: &Settings, now_ms: u64) -> Result<Self, RecoveryError> {
         let (catalog, topology) = Catalog::open(&mut disk, settings.shards, &Defaults::default())?;
-        let recovered =
-            store::recover(&mut disk, settings.shards, |queue| catalog.placement(queue))?;
+        let recovered = store::recover(&mut disk, settings, |queue| catalog.placement(queue))?;
         let memory = Pool::of(settings);
         let start = |(id, recovered)| {
             let (seed, settings, topology) = ([id as u8; 32], settings.clone(), &topology);

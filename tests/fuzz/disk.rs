@@ -17,11 +17,10 @@ pub struct Disk {
 impl Disk {
     pub fn take(&mut self, step: &DiskOp) -> io::Result<Bytes> {
         match *step {
-            DiskOp::Write { file, offset, ref bytes } => {
-                self.ensure_room()?;
-                let (file, offset) = (self.files.entry(file).or_default(), offset as usize);
-                file.resize(file.len().max(offset + bytes.len()), 0);
-                file[offset..][..bytes.len()].copy_from_slice(bytes);
+            DiskOp::Write { file, offset, ref parts } => self.write(file, offset, parts)?,
+            DiskOp::Rename { from, to } => {
+                let bytes = self.files.remove(&from).expect("a retired journal is there");
+                self.files.insert(to, bytes);
             }
             DiskOp::Sync(file) => _ = self.file(file)?,
             DiskOp::SyncFolder | DiskOp::Close(_) => {}
@@ -50,6 +49,17 @@ impl Folder for Disk {
 
     fn read(&mut self, file: FileName) -> io::Result<Bytes> {
         Ok(self.file(file)?.clone().into())
+    }
+
+    fn write(&mut self, file: FileName, offset: u64, parts: &[Bytes]) -> io::Result<()> {
+        let (bytes, offset) = (parts.concat(), offset as usize);
+        if !bytes.is_empty() {
+            self.ensure_room()?;
+        }
+        let file = self.files.entry(file).or_default();
+        file.resize(file.len().max(offset + bytes.len()), 0);
+        file[offset..][..bytes.len()].copy_from_slice(&bytes);
+        Ok(())
     }
 
     fn set_length(&mut self, file: FileName, bytes: u64) -> io::Result<()> {

@@ -84,6 +84,13 @@ fn whole_record_that_cannot_be_read_is_never_cut_off_as_a_torn_tail() {
 }
 
 #[test]
+fn messages_of_an_unknown_format_are_not_taken_for_frames_of_a_known_one() {
+    let meta = (2_u8, 0_u8, None::<u64>, false, false);
+    let journal = record_of((ENQUEUED, log(0), 0_u64, Stamp::default(), meta), &frames(b""));
+    assert_eq!(causes([(JOURNAL, journal)]), ["an unknown record"]);
+}
+
+#[test]
 fn torn_message_that_holds_a_journals_mark_is_still_a_torn_tail() {
     let mark = |offset: usize| record_of((SYNCED, JOURNAL, offset), &[]);
     let enqueued = |body: &[u8]| messages(ENQUEUED, log(0), 0, &frames(body));

@@ -177,12 +177,22 @@ fn play(script: Script) -> Disk {
     player.broker.disk
 }
 
+/// What the checksum of the head that `bytes` begin with is salted by.
+fn salt_of(bytes: &[u8]) -> Option<u32> {
+    let (fields, check) = bytes.first_chunk::<HEAD_BYTES>()?.split_last_chunk()?;
+    Some(crc32fast::hash(fields) ^ u32::from_le_bytes(*check))
+}
+
 fn encode(disk: &Disk, damaged: Option<usize>) -> Vec<u8> {
     let (mut input, mut records) = (Vec::new(), 0..);
     for (name, mut bytes) in disk.files.iter().map(|(name, bytes)| (name, &bytes[..])) {
         let place = [name.epoch as u8, name.shard.0 as u8, name.number as u8];
         steps::push(&mut input, [FILE, name.kind as u8], &place);
-        while let Some(length) = bytes.first_chunk().map(|it| u32::from_le_bytes(*it) as usize) {
+        let salt = salt_of(bytes);
+        // A spare, and the end of a recycled journal, have records of an older one.
+        while let Some(length) = bytes.first_chunk().map(|it| u32::from_le_bytes(*it) as usize)
+            && salt_of(bytes) == salt
+        {
             let step = if records.next() == damaged { DAMAGED_RECORD } else { RECORD };
             let record = bytes.split_off(..HEAD_BYTES + length).expect("a record is whole");
             steps::push(&mut input, [step, length as u8], &record[HEAD_BYTES..]);

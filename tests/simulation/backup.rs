@@ -63,7 +63,7 @@ fn read(disk: &mut Disk, PinnedFile { name, length }: PinnedFile) -> Option<Byte
 
 fn write(disk: &mut Disk, file: FileName, bytes: Bytes) {
     let length = bytes.len() as u64;
-    disk.execute(&DiskOp::Write { file, offset: 0, bytes }).unwrap();
+    disk.execute(&DiskOp::Write { file, offset: 0, parts: vec![bytes] }).unwrap();
     disk.set_length(file, length).and_then(|()| disk.sync()).unwrap();
 }
 

@@ -29,7 +29,7 @@ pub fn settings(sim: &Sim) -> Settings {
 pub fn start(sim: &Sim, disk: &mut Disk) -> Result<(Catalog, Vec<Shard>), RecoveryError> {
     let settings = settings(sim);
     let (catalog, topology) = Catalog::open(disk, settings.shards, &Defaults::default())?;
-    let recovered = recover(disk, settings.shards, |queue| catalog.placement(queue))?;
+    let recovered = recover(disk, &settings, |queue| catalog.placement(queue))?;
     let memory = Pool::of(&settings);
     let shards = (0..).zip(recovered).map(|(id, recovered)| {
         Shard::new(Start {

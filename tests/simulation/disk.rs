@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::io;
-use std::ops::Range;
+
 use std::rc::Rc;
 
 use bytes::Bytes;
@@ -12,28 +12,33 @@ use leveret::store::{DiskOp, FileKind, FileName, Folder};
 use crate::sim::{Sim, trace};
 
 const UNLIMITED_BYTES: u64 = 1 << 40;
+/// How many zeros may follow a write to a journal.
+const ZEROS_MAX_BYTES: usize = 200;
 
 #[derive(Default)]
 struct File {
     /// As a read finds it.
     bytes: Vec<u8>,
     synced_bytes: usize,
-    /// The writes since the last sync.
-    dirty: Vec<Range<usize>>,
+    /// The writes since the last sync: the offset of each, and what was there before.
+    dirty: Vec<(usize, Vec<u8>)>,
     /// Where the last synced write begins. Damage to that write looks like a torn tail.
     tail: usize,
     /// Whether its entry in the folder has been synced.
     is_listed: bool,
+    /// The name that the synced folder has for it, if it has been renamed since.
+    listed_name: Option<FileName>,
 }
 
 impl File {
     /// Each unsynced sector, and the length, reach the disk or not, in no order.
     fn lose_unsynced(&mut self, sim: &Sim) {
         let (sector_bytes, lost_percent) = (sim.pick(&[16, 512, 4096]), sim.pick(&[0, 5, 50, 100]));
-        for written in self.dirty.drain(..) {
-            for sector in self.bytes[written].chunks_mut(sector_bytes) {
+        for (offset, before) in self.dirty.drain(..).rev() {
+            let sectors = self.bytes[offset..][..before.len()].chunks_mut(sector_bytes);
+            for (sector, before) in sectors.zip(before.chunks(sector_bytes)) {
                 if sim.percent(lost_percent) {
-                    sector.fill(0);
+                    sector.copy_from_slice(before);
                 }
             }
         }
@@ -43,7 +48,7 @@ impl File {
     }
 
     fn sync(&mut self) {
-        self.tail = self.dirty.last().map_or(self.tail, |last| last.start);
+        self.tail = self.dirty.last().map_or(self.tail, |last| last.0);
         self.dirty.clear();
         self.synced_bytes = self.bytes.len();
     }
@@ -130,8 +135,15 @@ impl Disk {
                 self.interrupt(step);
                 return Err(io::ErrorKind::Other.into());
             }
-            DiskOp::Write { file, offset, ref bytes } => {
-                while let Err(error) = self.write(file, offset as usize, bytes) {
+            DiskOp::Write { file, offset, ref parts } => {
+                let mut bytes = parts.concat();
+                if file.kind == FileKind::Journal
+                    && self.free_bytes() == UNLIMITED_BYTES
+                    && self.sim.percent(30)
+                {
+                    bytes.resize(bytes.len() + self.sim.index(0..ZEROS_MAX_BYTES), 0);
+                }
+                while let Err(error) = self.put(file, offset as usize, &bytes) {
                     if !(file.kind == FileKind::Journal && self.spend_reserve()) {
                         return Err(error);
                     }
@@ -140,7 +152,17 @@ impl Disk {
             DiskOp::Sync(file) => self.file(file)?.sync(),
             DiskOp::SyncFolder => {
                 self.removed.clear();
-                self.files.values_mut().for_each(|file| file.is_listed = true);
+                self.files
+                    .values_mut()
+                    .for_each(|file| (file.is_listed, file.listed_name) = (true, None));
+            }
+            DiskOp::Rename { .. } if self.fails_by_chance() => {
+                return Err(io::ErrorKind::Other.into());
+            }
+            DiskOp::Rename { from, to } => {
+                let file = self.files.remove(&from).expect("a retired journal is there");
+                let file = File { tail: 0, listed_name: file.listed_name.or(Some(from)), ..file };
+                assert!(self.files.insert(to, file).is_none(), "{to} is replaced");
             }
             DiskOp::Close(_) => {}
             DiskOp::Remove(name) => {
@@ -159,22 +181,23 @@ impl Disk {
     }
 
     /// On a disk that fills, a write succeeds in part before it fails.
-    fn write(&mut self, name: FileName, offset: usize, bytes: &[u8]) -> io::Result<()> {
+    fn put(&mut self, name: FileName, offset: usize, bytes: &[u8]) -> io::Result<()> {
         let free_bytes = self.free_bytes() as usize;
         let file = self.files.entry(name).or_default();
         let end = (offset + bytes.len()).min(file.bytes.len() + free_bytes);
         if end > offset {
             file.bytes.resize(end.max(file.bytes.len()), 0);
+            file.dirty.push((offset, file.bytes[offset..end].to_vec()));
             file.bytes[offset..end].copy_from_slice(&bytes[..end - offset]);
-            file.dirty.push(offset..end);
         }
         if end < offset + bytes.len() { Err(io::ErrorKind::StorageFull.into()) } else { Ok(()) }
     }
 
     /// A step fails, or the process dies during it. Of a write, some may have been done.
     pub fn interrupt(&mut self, step: &DiskOp) {
-        if let DiskOp::Write { file, offset, bytes } = step {
-            _ = self.write(*file, *offset as usize, &bytes[..self.sim.index(0..bytes.len() + 1)]);
+        if let DiskOp::Write { file, offset, parts } = step {
+            let bytes = parts.concat();
+            _ = self.put(*file, *offset as usize, &bytes[..self.sim.index(0..bytes.len() + 1)]);
         }
     }
 
@@ -188,6 +211,10 @@ impl Disk {
         trace!(sim, "the power fails");
         self.files
             .extend(std::mem::take(&mut self.removed).into_iter().filter(|_| sim.percent(50)));
+        for (name, mut file) in std::mem::take(&mut self.files) {
+            let name = file.listed_name.take().filter(|_| sim.percent(50)).unwrap_or(name);
+            self.files.insert(name, file);
+        }
         self.files
             .retain(|_, file| std::mem::replace(&mut file.is_listed, true) || sim.percent(50));
         self.files.values_mut().for_each(|file| file.lose_unsynced(sim));
@@ -198,7 +225,7 @@ impl Disk {
         let kind = self.sim.pick(&[FileKind::Journal, FileKind::Segment, FileKind::Segment]);
         let extent = |file: &File| match kind {
             FileKind::Journal => file.tail.min(file.synced_bytes),
-            FileKind::Segment => file.synced_bytes,
+            FileKind::Segment | FileKind::Waiver => file.synced_bytes,
         };
         let files = self.files.iter_mut().filter(|it| it.0.kind == kind && extent(it.1) > 0);
         let mut files: Vec<_> = files.collect();
@@ -230,11 +257,16 @@ impl Folder for Disk {
         self.execute(&DiskOp::Read { file, offset: 0, bytes: usize::MAX })
     }
 
+    fn write(&mut self, file: FileName, offset: u64, parts: &[Bytes]) -> io::Result<()> {
+        self.recovery_step()?;
+        self.put(file, offset as usize, &parts.concat())
+    }
+
     fn set_length(&mut self, name: FileName, bytes: u64) -> io::Result<()> {
         self.recovery_step()?;
         let file = self.files.entry(name).or_default();
         file.bytes.resize(bytes as usize, 0);
-        file.dirty.retain(|written| written.start < bytes as usize);
+        file.dirty.retain(|written| written.0 < bytes as usize);
         file.sync();
         Ok(())
     }

@@ -216,7 +216,10 @@ impl ShardThread {
 
 fn describe(step: &DiskOp) -> String {
     match step {
-        DiskOp::Write { file, offset, bytes } => format!("write {file} {offset}+{}", bytes.len()),
+        DiskOp::Write { file, offset, parts } => {
+            format!("write {file} {offset}+{}", parts.iter().map(Bytes::len).sum::<usize>())
+        }
+        DiskOp::Rename { from, to } => format!("rename {from} to {to}"),
         DiskOp::Read { file, offset, bytes } => format!("read {file} {offset}+{bytes}"),
         DiskOp::Sync(file) => format!("sync {file}"),
         DiskOp::SyncFolder => "sync the folder".into(),

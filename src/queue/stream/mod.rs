@@ -4,6 +4,7 @@ mod cursor;
 mod retention;
 
 use self::cursor::Cursor;
+use self::retention::Retention;
 use super::common::Common;
 use super::consumer_set::{Consumer, ConsumerSet};
 use super::context::Context;
@@ -19,6 +20,7 @@ use crate::topology::QueueDef;
 #[derive(Default)]
 pub(super) struct Stream {
     consumers: ConsumerSet<Cursor>,
+    retention: Retention,
 }
 
 impl Stream {
@@ -52,7 +54,7 @@ impl Stream {
 
     pub(super) fn advance(&mut self, common: &mut Common, cx: &mut Context) {
         let key = open_log(&mut common.lanes, &common.def, cx.store);
-        retention::trim(key, &common.def.settings, &mut common.timer, cx);
+        self.retention.apply(key, &common.def.settings, &mut common.timer, cx);
         let spilled_end = cx.store.log(key).spilled_end();
         let readers = self.consumers.iter_mut().filter(|it| it.1.state.is_before(spilled_end));
         cx.store.set_readers(key, readers.count() as u32);

@@ -5,10 +5,43 @@ use crate::queue::context::Context;
 use crate::store::LogKey;
 use crate::topology::QueueSettings;
 
+/// When the size limit applies: as messages come and when it is changed, but not because of a start.
+#[derive(Default)]
+pub(super) struct Retention {
+    /// The log's next number and the limit, as they were found, until either changes.
+    found: Option<(u64, Option<u64>)>,
+    has_changed: bool,
+}
+
+impl Retention {
+    pub(super) fn apply(
+        &mut self,
+        key: LogKey,
+        settings: &QueueSettings,
+        timer: &mut Timer,
+        cx: &mut Context,
+    ) {
+        let now = (cx.store.log(key).next_seq(), settings.max_length_bytes);
+        self.has_changed |= *self.found.get_or_insert(now) != now;
+        trim(
+            key,
+            settings.max_length_bytes.filter(|_| self.has_changed),
+            settings.max_age_ms,
+            timer,
+            cx,
+        );
+    }
+}
+
 /// Drops the oldest span while it is too old, or the rest reach the size limit without it. The
 /// newest span always stays, as the last segment does in RabbitMQ.
-pub(super) fn trim(key: LogKey, settings: &QueueSettings, timer: &mut Timer, cx: &mut Context) {
-    let (max_bytes, max_age_ms) = (settings.max_length_bytes, settings.max_age_ms);
+fn trim(
+    key: LogKey,
+    max_bytes: Option<u64>,
+    max_age_ms: Option<u64>,
+    timer: &mut Timer,
+    cx: &mut Context,
+) {
     if max_bytes.is_none() && max_age_ms.is_none() {
         return;
     }

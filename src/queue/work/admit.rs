@@ -34,7 +34,7 @@ pub(super) fn admit(
         }
     };
     if overflow == Overflow::DropHead {
-        append_ready(batch, incoming, common, cx);
+        append_ready(batch, incoming, dispatcher, common, cx);
         return dispatcher.dispatch(Trigger::Arrival, dead_letters, common, cx);
     }
     // Acknowledgements that came just before may have made room.
@@ -45,7 +45,7 @@ pub(super) fn admit(
         let Leading { count, fit } = Room::of(common, dead_letters).leading(&batch);
         let part = batch.split_to(count, usize::MAX);
         if fit {
-            append_ready(part, incoming, common, cx);
+            append_ready(part, incoming, dispatcher, common, cx);
             dispatcher.dispatch(Trigger::Arrival, dead_letters, common, cx);
         } else if must_dead_letter {
             let range = common.lanes.append(&common.def, part, incoming.charge, cx);
@@ -61,7 +61,19 @@ pub(super) fn admit(
 }
 
 #[inline]
-fn append_ready(batch: Batch, incoming: &IncomingBatch, common: &mut Common, cx: &mut Context) {
+fn append_ready(
+    batch: Batch,
+    incoming: &IncomingBatch,
+    dispatcher: &Dispatcher,
+    common: &mut Common,
+    cx: &mut Context,
+) {
+    if common.lanes.stores(batch.meta) && !dispatcher.consumers().set().is_empty() {
+        let lane = common.lanes.open(common.lanes.id_for(&common.def, batch.meta), cx.store);
+        if lane.ready().is_empty() {
+            cx.store.expect_delivery(lane.key(), batch.count());
+        }
+    }
     let range = common.lanes.append(&common.def, batch, incoming.charge, cx);
     common.lanes.get(range.lane).make_ready(range);
 }

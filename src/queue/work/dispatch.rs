@@ -10,6 +10,7 @@ use crate::message::Annotations;
 use crate::queue::common::Common;
 use crate::queue::context::{Context, MustWait};
 use crate::queue::credit::AckMode;
+use crate::store::SyncPoint;
 use crate::topology::{QueueDef, QueueKind};
 
 /// Why the queue looks for messages to deliver.
@@ -31,11 +32,13 @@ struct Recipient {
 pub(super) struct Dispatcher {
     consumers: Consumers,
     order: LaneOrder,
+    /// What the last delivery to a consumer had to wait for, if its mark was not on disk.
+    awaited_mark: Option<SyncPoint>,
 }
 
 impl Dispatcher {
     pub(super) fn new(def: &QueueDef) -> Self {
-        Self { consumers: Consumers::new(def), order: LaneOrder::default() }
+        Self { consumers: Consumers::new(def), order: LaneOrder::default(), awaited_mark: None }
     }
 
     pub(super) fn consumers(&self) -> &Consumers {
@@ -50,6 +53,10 @@ impl Dispatcher {
         &self.order
     }
 
+    pub(super) fn awaited_mark(&self) -> Option<SyncPoint> {
+        self.awaited_mark
+    }
+
     /// Delivers for as long as there are ready messages and consumers with credit. Nothing is
     /// delivered while the broker stops.
     pub(super) fn dispatch(
@@ -59,6 +66,7 @@ impl Dispatcher {
         common: &mut Common,
         cx: &mut Context,
     ) {
+        self.awaited_mark = None;
         if cx.is_stopping {
             return;
         }
@@ -77,7 +85,10 @@ impl Dispatcher {
                     count_max: next.count_max,
                     frame_bytes_max: credit.window_bytes() as usize,
                 };
-                let delivery = deliver(head, recipient, &mut self.order, common, cx);
+                let delivery = match deliver(head, recipient, &mut self.order, common, cx) {
+                    Ok(delivery) => delivery,
+                    Err(mark) => return self.awaited_mark = Some(await_marks(mark, common, cx)),
+                };
                 credit.spend(&delivery.batch);
                 let event = credit.ack_mode().delivery_event();
                 common.counts.delivered(event, delivery.batch.count(), delivery.redelivered);
@@ -98,7 +109,8 @@ impl Dispatcher {
     ) -> Result<Option<Delivery>, MustWait> {
         let head = self.deliverable_head(Trigger::Other, dead_letters, common, cx)?;
         let recipient = Recipient { session, ack_mode, count_max: 1, frame_bytes_max: usize::MAX };
-        Ok(head.map(|head| deliver(head, recipient, &mut self.order, common, cx)))
+        let delivery = head.map(|head| deliver(head, recipient, &mut self.order, common, cx));
+        delivery.transpose().map_err(|_| MustWait)
     }
 
     /// Expires what is due at the head, and returns a head that is in memory and may be delivered.
@@ -150,18 +162,31 @@ impl Dispatcher {
     }
 }
 
+/// Has the marks of the other lanes written together with the one that is awaited, so that a queue
+/// with priorities waits once.
+fn await_marks(awaited: SyncPoint, common: &Common, cx: &mut Context) -> SyncPoint {
+    let durable = common.lanes.iter().filter(|lane| lane.id().is_durable());
+    let heads = durable.filter_map(|lane| Some((lane.key(), lane.ready().first()?.start)));
+    let waits = heads.filter_map(|(key, seq)| cx.store.permit_delivery(key, seq..seq + 1).err());
+    waits.fold(awaited, SyncPoint::max)
+}
+
 /// Makes messages at the head unacknowledged, and builds their delivery. All the messages of a
-/// delivery have come back equally often.
+/// delivery have come back equally often. It fails if their delivery mark is not yet on disk.
 fn deliver(
     head: Head,
     recipient: Recipient,
     order: &mut LaneOrder,
     common: &mut Common,
     cx: &mut Context,
-) -> Delivery {
+) -> Result<Delivery, SyncPoint> {
     let (lane, seq) = (&mut common.lanes[head.lane_index], head.seqs.start);
     let wanted = seq..head.seqs.end.min(seq.saturating_add(recipient.count_max));
-    let (attempts, end) = cx.store.log(lane.key()).attempts().leading(wanted);
+    let (attempts, mut end) = cx.store.log(lane.key()).attempts().leading(wanted);
+    if lane.id().is_durable() {
+        let chunk_end = cx.store.chunk(lane.key(), seq).map_or(end, |chunk| chunk.seqs().end);
+        end = cx.store.permit_delivery(lane.key(), seq..end.min(chunk_end))?;
+    }
     let chunk = cx.store.chunk(lane.key(), seq).expect("the head is in memory");
     let batch = chunk.take(seq..end, recipient.frame_bytes_max);
     common.waits.record(chunk.stamp, batch.count(), cx.now_ms);
@@ -179,7 +204,7 @@ fn deliver(
         }
     }
     let redelivered = attempts.is_some();
-    Delivery { queue: common.def.addr(), lane, seq, redelivered, no_ack, batch, annotations }
+    Ok(Delivery { queue: common.def.addr(), lane, seq, redelivered, no_ack, batch, annotations })
 }
 
 #[cfg(test)]

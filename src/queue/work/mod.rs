@@ -38,7 +38,7 @@ use super::row::Row;
 use crate::base::ids::SessionAddr;
 use crate::command::{Delivery, Outcome, RedriveCommand, RedriveProgress, SeqRange, count_get};
 use crate::message::Batch;
-use crate::store::{DeathReason, Store};
+use crate::store::{DeathReason, Store, SyncPoint};
 use crate::topology::{QueueDef, QueueSettings};
 
 pub(super) struct WorkQueue {
@@ -147,6 +147,11 @@ impl WorkQueue {
             expiry::expire(cx.now_ms, &mut self.dead_letters, common, cx);
             length::drop_excess(self.dispatcher.order(), &mut self.dead_letters, common, cx);
         }
+    }
+
+    /// What a consumer that has credit waits for, if its delivery mark is not yet on disk.
+    pub(super) fn awaited_mark(&self) -> Option<SyncPoint> {
+        self.dispatcher.awaited_mark()
     }
 
     /// Serves a `basic.get`. `None` says that the queue is empty.

@@ -10,7 +10,8 @@ use anyhow::{Context, Result, bail};
 use super::commit::Stamp;
 use super::log::{self, Log, Reading};
 use super::tables::{self, Tables};
-use crate::runtime::disk_space::{DiskSpace, is_disk_full};
+use crate::runtime::disk_space::DiskSpace;
+use crate::store::is_disk_full;
 
 /// What is wrong with one copy, while the other is sound.
 #[derive(Clone, Debug)]

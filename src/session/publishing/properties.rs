@@ -47,6 +47,7 @@ pub(super) fn batch_meta(properties: &Properties) -> Result<BatchMeta, Error> {
             .because(format_args!("invalid expiration '{}': {fault}", Name::from(text))))
     });
     Ok(BatchMeta {
+        format: message::Format::Amqp091,
         persistent: properties.delivery_mode == Some(Properties::PERSISTENT),
         priority: properties.priority.unwrap_or(0),
         ttl_ms: ttl_ms.transpose()?,

@@ -8,7 +8,7 @@ use crate::message::Batch;
 use crate::store::cache::parts_within;
 use crate::store::extent::Extent;
 use crate::store::record::{LogKey, LogState, Stamp};
-use crate::store::replay::{LivePart, RecoveredLog};
+use crate::store::reload::{LivePart, RecoveredLog};
 use crate::store::validation::NUMBER_MAX;
 
 pub(super) const ALL_SEQS: Range<u64> = 0..NUMBER_MAX;
@@ -54,7 +54,7 @@ impl Inventory {
             log.state,
             live.clone(),
             log.extents,
-            log.parts.into_iter().map(LivePart::into_batch),
+            log.parts.iter().map(LivePart::messages),
         );
         Self { expected: live, ..inventory }
     }
@@ -88,8 +88,7 @@ impl Inventory {
         }
         let before = self.extents.pop_if(|before| {
             let between = before.seqs.end..seq;
-            (before.file, before.end_offset()) == (record.file, record.offset)
-                && before.total_bytes() + record.total_bytes() <= EXTENT_BYTES
+            before.is_continued_by(&record, EXTENT_BYTES)
                 && between.start <= between.end
                 && !self.wanted.overlaps(between.clone())
                 && !self.spanned.overlaps(between)

@@ -2,7 +2,6 @@
 //! settled, so what is lost of the bookkeeping brings repeats, not losses.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 
 use super::Findings;
 use super::inventory::{ALL_SEQS, Inventory};
@@ -10,11 +9,12 @@ use super::records::{FilePart, Gap, file_parts};
 use crate::base::ids::QueueId;
 use crate::base::ranges::Ranges;
 use crate::message::Batch;
-use crate::store::disk::Folder;
+use crate::store::folder::Folder;
+use crate::store::framing::DecodedRecord;
 use crate::store::journal_file::JournalFile;
-use crate::store::record::{BatchPosition, DecodedRecord, LogKey, Record, is_whole};
+use crate::store::record::{BatchPosition, LogKey, Record, Stamp};
 use crate::store::recovery::{Placement, RecoveryError, may_be_torn, missing_parts, read_journals};
-use crate::store::replay::Replay;
+use crate::store::replay::{JournalBatches, Replay};
 
 /// No record with a message in it is smaller.
 const ENQUEUED_MIN_BYTES: usize = 56;
@@ -29,7 +29,7 @@ struct Evidence {
 
 /// The messages that an `EnqueuedAgain` would repeat.
 enum LastBatch {
-    Sound(LogKey, Arc<Batch>),
+    Sound(Batch),
     /// The batch is lost, and had at least this many messages.
     Lost(u64),
 }
@@ -38,6 +38,8 @@ enum LastBatch {
 pub(super) struct Salvage {
     replay: Replay,
     evidence: BTreeMap<LogKey, Evidence>,
+    /// Every batch that the journals hold for a log, settled or not.
+    copies: BTreeMap<LogKey, Vec<(u64, Stamp, Batch)>>,
     /// Whether damage may have taken `State` records. If not, a log without a `State` is younger
     /// than the last checkpoint, and wholly on record.
     may_lack_states: bool,
@@ -105,13 +107,18 @@ impl Salvage {
             }
             _ => {}
         }
-        let mut sound = match last {
-            LastBatch::Sound(log, batch) => Some((*log, batch.clone())),
+        let last_enqueued = match last {
+            LastBatch::Sound(batch) => Some(batch.clone()),
             LastBatch::Lost(_) => None,
         };
-        self.replay.apply(entry, &mut sound).expect("a repeat of lost messages does not come here");
-        if let Some((log, batch)) = sound {
-            *last = LastBatch::Sound(log, batch);
+        let mut batches = JournalBatches { last_enqueued };
+        let messages = batches.of(&entry).expect("a repeat of lost messages does not come here");
+        self.replay.apply(entry.record, messages.as_ref());
+        if let Some((place, batch)) = messages {
+            self.copies.entry(place.log).or_default().push((place.seq, place.stamp, batch));
+        }
+        if let Some(batch) = batches.last_enqueued {
+            *last = LastBatch::Sound(batch);
         }
     }
 
@@ -133,7 +140,7 @@ impl Salvage {
                 *last = LastBatch::Lost(count);
                 (place, count)
             }
-            (Some((Record::EnqueuedAgain(place), _)), LastBatch::Sound(_, batch)) => {
+            (Some((Record::EnqueuedAgain(place), _)), LastBatch::Sound(batch)) => {
                 (place, batch.count().into())
             }
             (Some((Record::EnqueuedAgain(place), _)), &LastBatch::Lost(count)) => (place, count),
@@ -173,11 +180,7 @@ impl Salvage {
             wanted.insert(ALL_SEQS);
             settled.iter().for_each(|(seqs, ())| wanted.remove(seqs));
             let next_seq = history.state.next_seq;
-            let copies = history
-                .copies
-                .into_iter()
-                .rev()
-                .map(|it| (it.seq, it.stamp, Arc::unwrap_or_clone(it.batch)));
+            let copies = self.copies.remove(&key).into_iter().flatten().rev();
             let mut inventory = Inventory::new(history.state, wanted, history.extents, copies);
             inventory.expected.insert(known_from.unwrap_or(next_seq)..next_seq);
             inventory.is_rebuilt = known_from != Some(0);
@@ -203,21 +206,22 @@ fn reread(
     journal: &mut JournalFile,
     may_be_torn: bool,
 ) -> std::io::Result<(Vec<DecodedRecord>, Vec<Gap>)> {
-    let name = journal.name;
-    let file_parts = file_parts(name, &folder.read(name)?);
+    let JournalFile { name, salt, .. } = *journal;
+    let file_parts = file_parts(name, salt, &folder.read(name)?);
     let is_sync_marker =
         |it: &FilePart| matches!(it, FilePart::Sound(at, entry) if entry.is_sync_marker(name, *at));
     let last_write = file_parts.iter().rposition(is_sync_marker).unwrap_or(0);
     let (mut entries, mut gaps) = (Vec::new(), Vec::new());
-    *journal = JournalFile::empty(name);
+    *journal = JournalFile::empty(name, salt);
     for (index, part) in file_parts.into_iter().enumerate() {
         match part {
+            _ if journal.has_ended() => break,
             FilePart::Sound(_, entry) => {
-                journal.note(&entry);
+                journal.note(&entry.record, entry.end);
                 entries.push(*entry);
             }
             FilePart::Gap(gap)
-                if may_be_torn && index >= last_write && !is_whole(&gap.bytes, 0) =>
+                if may_be_torn && index >= last_write && !salt.is_whole(&gap.bytes, 0) =>
             {
                 break;
             }

@@ -8,17 +8,17 @@ mod repair;
 mod segments;
 
 use std::collections::BTreeMap;
-use std::io;
-use std::ops::Range;
 
-use bytes::Bytes;
+use std::ops::Range;
 
 use self::inventory::Inventory;
 use self::journals::Salvage;
 pub use self::repair::{Repairable, repair};
 use self::segments::check_segments;
 use crate::base::ids::{QueueId, ShardId};
-use crate::store::disk::{Damage, FileName, Folder};
+use crate::base::settings::Settings;
+use crate::store::disk::{Damage, FileName};
+use crate::store::folder::{DryRun, Folder};
 use crate::store::record::LogKey;
 use crate::store::recovery::{Placement, RecoveryError, recover};
 use crate::store::seen::Seen;
@@ -75,39 +75,6 @@ impl Findings {
     }
 }
 
-/// A view of a folder that ignores every change.
-struct ReadOnly<'a, F>(&'a mut F);
-
-impl<F: Folder> Folder for ReadOnly<'_, F> {
-    fn list(&mut self) -> io::Result<Vec<(FileName, u64)>> {
-        self.0.list()
-    }
-
-    fn read(&mut self, file: FileName) -> io::Result<Bytes> {
-        self.0.read(file)
-    }
-
-    fn read_part(&mut self, file: FileName, offset: u64, bytes: usize) -> io::Result<Bytes> {
-        self.0.read_part(file, offset, bytes)
-    }
-
-    fn forget_cached(&mut self, file: FileName) -> io::Result<()> {
-        self.0.forget_cached(file)
-    }
-
-    fn set_length(&mut self, _: FileName, _: u64) -> io::Result<()> {
-        Ok(())
-    }
-
-    fn remove(&mut self, _: FileName) -> io::Result<()> {
-        Ok(())
-    }
-
-    fn sync(&mut self) -> io::Result<()> {
-        Ok(())
-    }
-}
-
 /// Reads the journals as a start would, and every message that they place in a segment.
 /// `placement` is the catalog's for one shard. Damage is a finding, not an error.
 pub fn check(
@@ -116,7 +83,8 @@ pub fn check(
 ) -> Result<Findings, RecoveryError> {
     let mut findings =
         Findings { files: folder.list()?.into_iter().collect(), ..Default::default() };
-    match recover(&mut ReadOnly(folder), 1, &placement) {
+    let unlimited = Settings { shards: 1, memory_limit_bytes: 1 << 50, ..Settings::default() };
+    match recover(&mut DryRun::new(folder, 0), &unlimited, &placement) {
         Ok(mut shards) => {
             let recovered = shards.swap_remove(0);
             let logs = recovered.logs.into_iter();

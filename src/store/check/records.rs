@@ -6,7 +6,8 @@ use bytes::Bytes;
 
 use crate::message::{Batch, frame};
 use crate::store::disk::{Damage, FileName};
-use crate::store::record::{self, DecodedRecord, HEAD_BYTES, Record};
+use crate::store::framing::{DecodedRecord, HEAD_BYTES, Salt};
+use crate::store::record::Record;
 
 pub(super) enum FilePart {
     /// A record and its offset.
@@ -40,18 +41,20 @@ impl Gap {
     }
 }
 
-pub(super) fn file_parts(file: FileName, bytes: &Bytes) -> Vec<FilePart> {
+pub(super) fn file_parts(file: FileName, salt: Salt, bytes: &Bytes) -> Vec<FilePart> {
     let (mut file_parts, mut at) = (Vec::new(), 0);
     while at < bytes.len() {
         let start = at;
-        file_parts.push(match record::read(bytes, start) {
+        file_parts.push(match salt.read(bytes, start) {
             Ok(entry) => {
                 at = entry.end;
                 FilePart::Sound(start, entry.into())
             }
             Err(cause) => {
-                at = record::declared_end(bytes, start)
-                    .map_or_else(|| resume_after(file, bytes, start), |end| end.min(bytes.len()));
+                at = salt.declared_end(bytes, start).map_or_else(
+                    || resume_after(file, salt, bytes, start),
+                    |end| end.min(bytes.len()),
+                );
                 let damage = Damage { file, offset: start as u64, cause };
                 FilePart::Gap(Gap { damage, bytes: bytes.slice(start..at) })
             }
@@ -63,10 +66,10 @@ pub(super) fn file_parts(file: FileName, bytes: &Bytes) -> Vec<FilePart> {
 /// Where records go on after a broken head. The body of a message may be a copy of a journal or
 /// a segment, whose records show themselves by a foreign sync marker or by the frame's end behind
 /// them.
-fn resume_after(file: FileName, bytes: &Bytes, mut offset: usize) -> usize {
-    while let Some((start, _)) = record::find_after(bytes, offset) {
+fn resume_after(file: FileName, salt: Salt, bytes: &Bytes, mut offset: usize) -> usize {
+    while let Some((start, _)) = salt.find_after(bytes, offset) {
         let (mut at, mut is_foreign) = (start, false);
-        while let Ok(entry) = record::read(bytes, at) {
+        while let Ok(entry) = salt.read(bytes, at) {
             if entry.is_sync_marker(file, at) {
                 return if is_foreign { at } else { start };
             }
@@ -74,7 +77,7 @@ fn resume_after(file: FileName, bytes: &Bytes, mut offset: usize) -> usize {
             at = entry.end;
         }
         let ends_a_body =
-            bytes.get(at) == Some(&frame::END) && record::declared_end(bytes, at).is_none();
+            bytes.get(at) == Some(&frame::END) && salt.declared_end(bytes, at).is_none();
         if !is_foreign && !ends_a_body {
             return start;
         }

@@ -9,7 +9,9 @@ use std::io;
 use super::Findings;
 use crate::base::ids::ShardId;
 use crate::message::Batch;
-use crate::store::disk::{FileName, Folder};
+use crate::store::disk::FileName;
+use crate::store::folder::Folder;
+use crate::store::framing::Salt;
 use crate::store::record::{BatchPosition, Record};
 
 /// What a repair needs of the folder. Each call is durable and all or nothing.
@@ -61,15 +63,19 @@ fn encode_batches(findings: &mut Findings, out: &mut Vec<u8>) {
     for same in batches.chunk_by(|(_, a), (_, b)| (identity(a), a.meta) == (identity(b), b.meta)) {
         let ((place, batch), others) = (&same[0], &same[1..]);
         let record = if others.is_empty() { Record::Copied } else { Record::Enqueued };
-        record(*place, batch.meta).write(batch.frames(), out);
-        others.iter().for_each(|&(place, _)| Record::EnqueuedAgain(place).write(&[], out));
+        Salt::NONE.write(&record(*place, batch.meta), batch.frames(), out);
+        others.iter().for_each(|&(place, _)| write(Record::EnqueuedAgain(place), out));
     }
+}
+
+fn write(record: Record, out: &mut Vec<u8>) {
+    Salt::NONE.write(&record, &[], out);
 }
 
 fn encode_journal(file: FileName, mut findings: Findings) -> Vec<u8> {
     let mut out = Vec::new();
-    Record::Synced { file, offset: 0 }.write(&[], &mut out);
-    Record::Opened { shards: 1 }.write(&[], &mut out);
+    write(Record::Synced { file, offset: 0 }, &mut out);
+    write(Record::Opened { shards: 1 }, &mut out);
     encode_batches(&mut findings, &mut out);
     for (log, mut inventory) in findings.inventories {
         inventory.extents.sort_by_key(|extent| extent.seqs.start);
@@ -77,18 +83,18 @@ fn encode_journal(file: FileName, mut findings: Findings) -> Vec<u8> {
         state.attempts = state.attempts.among(&state.live);
         state.dead = state.dead.among(&state.live);
         state.refusals = state.refusals.and_then(|it| it.among(&state.live));
-        state.records(log, inventory.extents).for_each(|record| record.write(&[], &mut out));
+        state.records(log, inventory.extents).for_each(|record| write(record, &mut out));
     }
     for record in findings.seen.iter().flat_map(|(queue, seen)| seen.records(*queue)) {
-        record.write(&[], &mut out);
+        write(record, &mut out);
     }
-    Record::Checkpointed.write(&[], &mut out);
-    Record::EpochsRetired.write(&[], &mut out);
+    write(Record::Checkpointed, &mut out);
+    write(Record::EpochsRetired, &mut out);
     // A sync marker follows all the above, so that damage to it is never taken for a torn tail.
-    Record::Synced { file, offset: out.len() as u64 }.write(&[], &mut out);
+    write(Record::Synced { file, offset: out.len() as u64 }, &mut out);
     // Without it the next start flags every message, as after a crash.
     if !findings.has_journal_damage {
-        Record::Closed { shards: 1 }.write(&[], &mut out);
+        write(Record::Closed { shards: 1 }, &mut out);
     }
     out
 }

@@ -11,8 +11,10 @@ use super::records::{FilePart, Gap, file_parts};
 use crate::base::ids::QueueId;
 use crate::base::ranges::Ranges;
 use crate::message::Batch;
-use crate::store::disk::{Damage, FileKind, FileName, Folder};
+use crate::store::disk::{Damage, FileKind, FileName};
 use crate::store::extent::{Extent, Location, Reference, Stored};
+use crate::store::folder::Folder;
+use crate::store::framing::Salt;
 use crate::store::record::{BatchPosition, LogKey, Record};
 use crate::store::recovery::Placement;
 
@@ -82,7 +84,7 @@ pub(super) fn check_segments(
         extents.sort_by_key(|(_, extent)| extent.offset);
         let bytes = folder.read(file)?;
         let (mut gaps, mut has_rebuilt_log) = (Vec::new(), false);
-        for part in file_parts(file, &bytes) {
+        for part in file_parts(file, Salt::NONE, &bytes) {
             let (at, end, found) = match part {
                 FilePart::Sound(at, entry) => (at as u64, entry.end as u64, Stored::of(*entry)),
                 FilePart::Gap(gap) => {

@@ -12,7 +12,7 @@ use crate::base::least;
 use crate::base::memory::{Account, Charge, Use};
 
 /// A record has at most this many ids, in about 100 KiB.
-const RECORD_IDS: usize = 4096;
+const RECORD_IDS: usize = 1024;
 /// A queue may have this many ids, the default size of a cache, although others fill the share.
 const SMALL_IDS: usize = 128;
 /// A search for expired ids among live ones is followed by a pause of 1 ms for this many ids, which

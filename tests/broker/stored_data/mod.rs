@@ -53,6 +53,18 @@ fn released_folder_opens_whole_as_a_crash_would_have_left_it() {
 }
 
 #[test]
+fn format_1_folder_that_cannot_be_upgraded_is_left_as_it_was() {
+    let mut broker = broker_on(&released().into_iter().min().unwrap());
+    let journal = broker.files(".journal").pop().unwrap();
+    let mut bytes = fs::read(&journal).unwrap();
+    bytes[30] ^= 1;
+    fs::write(journal, bytes).unwrap();
+    let before = snapshot(&broker.data_dir());
+    assert!(broker.refusal().contains("nothing was changed"));
+    assert!(snapshot(&broker.data_dir()) == before);
+}
+
+#[test]
 fn folder_of_this_version_has_every_kind_of_record_and_opens_whole() {
     let written = writer::write();
     let kinds = written.files("").into_iter().flat_map(|file| records(&file)).map(|it| it.0);
@@ -75,6 +87,8 @@ fn examine(broker: Broker, has_crashed: bool) {
         assert!(report.output.contains(&line), "{report:?}");
     }
 
+    let format =
+        fs::read_to_string(broker.data_dir().join("format")).unwrap().trim().parse().unwrap();
     let broker = broker.started();
     let (api, client) = (broker.api(), broker.client());
     let exported = api.get("definitions");
@@ -88,7 +102,7 @@ fn examine(broker: Broker, has_crashed: bool) {
         assert_eq!(api.user(user, "secret").get("whoami")["name"], user);
     }
     assert_eq!(client.count("deleted"), None);
-    examine_messages(&client, has_crashed);
+    examine_messages(&client, format, has_crashed);
 }
 
 /// Whether `found` has all that `expected` has. A later version may add fields.
@@ -103,13 +117,15 @@ fn header<'a>(delivery: &'a Delivery, name: &str) -> &'a AMQPValue {
     &delivery.properties.headers().as_ref().unwrap().inner()[name]
 }
 
-fn examine_messages(client: &Client, has_crashed: bool) {
+fn examine_messages(client: &Client, format: u32, has_crashed: bool) {
     let texts = |deliveries: &[Delivery]| deliveries.iter().map(text).collect::<Vec<_>>();
 
     let backlog = client.drain("backlog");
     assert_eq!(texts(&backlog), numbered([1].into_iter().chain(3..100)));
     let flagged = backlog.iter().take_while(|it| it.redelivered).count();
-    assert_eq!(flagged, if has_crashed { backlog.len() } else { 1 });
+    // Format 1 has no delivery marks.
+    let after_crash = if format == 1 { backlog.len() } else { 63 };
+    assert_eq!(flagged, if has_crashed { after_crash } else { 1 });
 
     let priority = client.drain("priority");
     assert_eq!(texts(&priority), ["high", "low"]);
@@ -136,8 +152,15 @@ fn examine_messages(client: &Client, has_crashed: bool) {
         assert!(copies[0].properties.headers().as_ref().is_none_or(|it| !it.contains_key("BCC")));
     }
 
-    // A folder of format 1 has no batch that queues share in a segment.
-    if client.count("shared-0").is_some() {
+    // Format 1 has no ids in parts, no partly taken dead letter, and no shared batch in a segment.
+    if format > 1 {
+        ["0", "1024", "new"]
+            .into_iter()
+            .for_each(|id| client.publish("", "many", with_id(id), [id]));
+        assert_eq!(texts(&client.drain("many")), ["new"]);
+        assert_eq!(text(&client.get("refuser").unwrap()), "in the way");
+        assert_eq!(text(&poll("the refused dead letter", || client.get("refuser"))), "partly");
+        assert_eq!(texts(&client.drain("taker")), ["partly"]);
         COPIES.for_each(|it| assert_eq!(texts(&client.drain(&format!("shared-{it}"))), ["shared"]));
     }
 

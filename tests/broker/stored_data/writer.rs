@@ -4,7 +4,7 @@ use std::fs;
 use std::ops::Range;
 
 use lapin::BasicProperties;
-use lapin::options::BasicRejectOptions;
+use lapin::options::{BasicRejectOptions, QueueDeclareOptions};
 use lapin::types::AMQPValue;
 use serde_json::Value;
 
@@ -64,7 +64,7 @@ pub fn write() -> Broker {
     let client = broker.client();
     work(&client);
     // One journal grows until it is sealed. A power loss can bring a retired one back like this.
-    client.publish("", "churn", persistent(), numbered(0..140));
+    client.publish("", "churn", persistent(), numbered(0..200));
     client.purge("churn");
     let retired = poll("a checkpoint", || journals.iter().position(|it| !it.exists()));
     broker.stop();
@@ -81,6 +81,11 @@ fn fill(client: &Client) {
     client.publish("", "quorum", transient(), ["rejected", "fresh"]);
     client.publish("", "stream", transient(), ["a", "b", "c"]);
     client.publish("", "once", with_id("seen"), ["first"]);
+    let mut entries = arguments([("x-message-deduplication", true.into())]);
+    entries.insert("x-cache-size".into(), 2000.into());
+    client.queue_with("many", QueueDeclareOptions::durable(), entries);
+    (0..1025).for_each(|id| client.publish("", "many", with_id(&id.to_string()), [""]));
+    client.purge("many");
     client.publish("", "timed", persistent().with_expiration("3600000".into()), ["timed"]);
     client.publish("later", "", with_header("x-delay", 3_600_000.into()), ["delayed"]);
     for queue in COPIES.map(|index| format!("copy-{index}")) {
@@ -92,6 +97,28 @@ fn fill(client: &Client) {
         client.bind(&queue, "amq.fanout", "");
     }
     client.publish("amq.fanout", "", persistent(), ["shared"]);
+}
+
+/// Declares a queue whose dead letters one target takes, and another refuses.
+fn split_dead_letter(client: &Client) {
+    let word = |text: &str| AMQPValue::LongString(text.into());
+    let refusing = ("x-overflow", word("reject-publish"));
+    let source = [
+        ("x-queue-type", word("quorum")),
+        ("x-dead-letter-strategy", word("at-least-once")),
+        ("x-dead-letter-exchange", word("split")),
+        refusing.clone(),
+    ];
+    client.queue_with("partly", QueueDeclareOptions::durable(), arguments(source));
+    client.queue_with(
+        "refuser",
+        QueueDeclareOptions::durable(),
+        arguments([refusing, ("x-max-length", 1.into())]),
+    );
+    client.send("refuser", "in the way");
+    client.queue("taker");
+    client.exchange("split", "fanout");
+    ["taker", "refuser"].iter().for_each(|queue| client.bind(queue, "split", ""));
 }
 
 fn work(client: &Client) {
@@ -108,6 +135,10 @@ fn work(client: &Client) {
     client.await_count("dead", 1);
     client.send("waiting", "waiting");
     reject("waiting", false);
+    split_dead_letter(client);
+    client.send("partly", "partly");
+    reject("partly", false);
+    client.await_count("taker", 1);
     client.drain("once");
     let hidden = AMQPValue::FieldArray(vec![AMQPValue::LongString("hidden".into())].into());
     client.publish("fanout", "", with_header("BCC", hidden), ["copied"]);

@@ -1,0 +1,121 @@
+//! Writing a journal past the page cache, which saves a copy of every message and a part of each sync.
+
+use std::io;
+use std::path::Path;
+
+use bytes::Bytes;
+use glommio::io::{DmaFile, OpenOptions};
+
+use super::files::{Gather, os_error};
+use crate::base::limits::{KIB, MIB};
+
+/// Writes begin and end at a multiple of this. It suits every device, and no file system has to read
+/// for it.
+const BLOCK_BYTES: usize = 4 * KIB;
+const PIECE_BYTES: usize = MIB;
+/// A write of no more than this that makes the file longer puts zeros behind its end, so that the next
+/// ones go over old blocks.
+const SMALL_WRITE_BYTES: usize = 128 * KIB;
+/// Those zeros are no more than the file has already, nor than this.
+pub(super) const ZEROS_MAX_BYTES: usize = MIB - SMALL_WRITE_BYTES;
+
+pub(super) struct JournalWriter {
+    file: DmaFile,
+    length: u64,
+    /// Where the last write ended, and what lies before that in the same block.
+    end: u64,
+    last_block: Vec<u8>,
+}
+
+impl JournalWriter {
+    /// For a file that is written from its start. `None` if the file system has no direct I/O.
+    pub(super) async fn open(path: &Path) -> io::Result<Option<Self>> {
+        let mut options = OpenOptions::new();
+        let file = match options
+            .write(true)
+            .create(true)
+            .mode(0o600)
+            .dma_open(path)
+            .await
+            .map_err(os_error)
+        {
+            Err(error) if error.kind() == io::ErrorKind::InvalidInput => return Ok(None),
+            file => file?,
+        };
+        let length = file.file_size().await.map_err(os_error)?;
+        let is_aligned = (BLOCK_BYTES as u64).is_multiple_of(file.alignment());
+        Ok(is_aligned.then_some(Self { file, length, end: 0, last_block: Vec::new() }))
+    }
+
+    /// Continues the file, with at most `zeros_max_bytes` of zeros behind the last block. After a failure
+    /// the same may be written again.
+    pub(super) async fn write(
+        &mut self,
+        offset: u64,
+        parts: &[Bytes],
+        zeros_max_bytes: usize,
+    ) -> io::Result<()> {
+        assert_eq!(offset, self.end, "a journal is written in order");
+        let mut bytes = Gather::new(&self.last_block, parts);
+        let mut at = offset - self.last_block.len() as u64;
+        let end = at + bytes.len() as u64;
+        let zeros_bytes = match end > self.length && bytes.len() <= SMALL_WRITE_BYTES {
+            true => zeros_max_bytes.min(self.length as usize),
+            false => 0,
+        };
+        let mut last_block = Vec::new();
+        while bytes.len() > 0 {
+            let count = bytes.len().min(PIECE_BYTES);
+            let mut buffer =
+                self.file.alloc_dma_buffer((count + zeros_bytes).next_multiple_of(BLOCK_BYTES));
+            let (filled, padding) = buffer.as_bytes_mut().split_at_mut(count);
+            bytes.take(count, |at, part| filled[at..][..part.len()].copy_from_slice(part));
+            padding.fill(0);
+            last_block = filled[count - count % BLOCK_BYTES..].to_vec();
+            // On a disk that is filling up, a write first succeeds in part.
+            let written = self.file.write_at(buffer, at).await.map_err(os_error)?;
+            self.length = self.length.max(at + written as u64);
+            if written < count {
+                return Err(io::ErrorKind::StorageFull.into());
+            }
+            at += count as u64;
+        }
+        (self.end, self.last_block) = (end, last_block);
+        Ok(())
+    }
+
+    pub(super) async fn sync(&self) -> io::Result<()> {
+        self.file.fdatasync().await.map_err(os_error)
+    }
+
+    pub(super) async fn close(self) -> io::Result<()> {
+        self.file.close().await.map_err(os_error)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    use crate::runtime::executor;
+
+    #[test]
+    fn writes_of_any_size_follow_each_other_and_only_zeros_follow_them() {
+        let root = tempfile::tempdir().unwrap();
+        let (path, mut rng) = (root.path().join("journal"), fastrand::Rng::with_seed(1));
+        let mut written = Vec::new();
+        executor::new(None).unwrap().run(async {
+            let Some(mut writer) = JournalWriter::open(&path).await.unwrap() else { return };
+            for bytes in [1, BLOCK_BYTES - 1, 5000, 30, 2 * PIECE_BYTES + 7, 9000] {
+                let new = Bytes::from_iter(std::iter::repeat_with(|| rng.u8(1..)).take(bytes));
+                let parts = [new.slice(..bytes / 3), new.slice(bytes / 3..)];
+                writer.write(written.len() as u64, &parts, ZEROS_MAX_BYTES).await.unwrap();
+                written.extend(new);
+            }
+            writer.close().await.unwrap();
+        });
+        let found = std::fs::read(path).unwrap();
+        let (records, rest) = found.split_at(written.len());
+        assert!(records == written && rest.iter().all(|&byte| byte == 0));
+    }
+}

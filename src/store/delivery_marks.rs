@@ -1,0 +1,292 @@
+//! Which messages a crash must flag as `redelivered`.
+//!
+//! Deliveries are not journalled. Each log has a *mark* instead, which is journalled ahead of them:
+//! no message from the mark on has been delivered. Recovery flags what lies below it.
+//!
+//! For example, a consumer comes to a backlog that begins at message 0, with a prefetch of 10.
+//!
+//! 1. The mark is set to 74, which is 10 and a *lookahead* of 64. The delivery waits for its sync.
+//! 2. At message 43 half of the lookahead is used, and the mark moves to 107. Nothing waits.
+//! 3. If the consumer reaches 74 before that is synced, it waits, and the lookahead doubles.
+//!
+//! A message that is journalled after a mark that covers it needs no wait, since no crash can keep
+//! the message and lose the mark. So a queue that is consumed promptly never waits.
+//!
+//! A journal that cannot be written must not stop consumers. The shard then makes a *waiver*, an empty
+//! file that has recovery flag every message, and removes it once the marks are on the disk.
+
+use std::collections::BTreeSet;
+use std::ops::Range;
+
+use super::disk::{DiskOp, FileKind, FileName, Job, JobKind};
+use super::journal::{Journal, SyncPoint};
+use super::record::{LogKey, Record};
+use crate::base::ids::{IdMap, QueueId};
+use crate::base::limits::{DELIVERY_LOOKAHEAD_MAX, DELIVERY_LOOKAHEAD_MIN};
+
+/// On a disk that is low, marks move in steps of at least this many, so that they take little room.
+/// It is also the most that a mark is put beyond a batch that is about to be journalled.
+const COARSE_LOOKAHEAD: u64 = 16 * DELIVERY_LOOKAHEAD_MIN;
+
+#[derive(Default)]
+struct Mark {
+    /// As last journalled, and when that is synced.
+    below: u64,
+    sync_point: SyncPoint,
+    /// No crash can find the mark lower than this.
+    synced_below: u64,
+    /// From here up to `below`, each message was journalled after a mark that covered it.
+    covered_from: u64,
+    delivered_below: u64,
+    /// How much the lookahead has grown.
+    extra_lookahead: u64,
+    /// Whether a delivery has waited for `sync_point`.
+    is_awaited: bool,
+}
+
+impl Mark {
+    fn lookahead(&self) -> u64 {
+        DELIVERY_LOOKAHEAD_MIN + self.extra_lookahead
+    }
+
+    /// How far deliveries that begin at `seq` may go.
+    fn permitted_end(&self, seq: u64) -> u64 {
+        if seq.max(self.synced_below) >= self.covered_from { self.below } else { self.synced_below }
+    }
+
+    fn refresh(&mut self, journal: &Journal) {
+        if journal.is_synced(self.sync_point) {
+            self.synced_below = self.below;
+        }
+    }
+
+    fn move_to(&mut self, below: u64, log: LogKey, next_seq: u64, journal: &mut Journal) {
+        if self.below < next_seq {
+            self.covered_from = next_seq;
+        }
+        journal.append(&Record::Delivering { log, below }, None);
+        (self.below, self.synced_below) = (below, self.synced_below.min(below));
+        (self.sync_point, self.is_awaited) = (journal.sync_point(), false);
+    }
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+enum Waiver {
+    #[default]
+    Absent,
+    Making,
+    /// The disk has refused it. The next tick tries again.
+    Refused,
+    Present,
+    /// Deliveries heed the marks again, and it goes once those have been synced.
+    Ending(SyncPoint),
+}
+
+#[derive(Default)]
+pub(super) struct DeliveryMarks {
+    marks: IdMap<LogKey, Mark>,
+    /// The logs whose lookahead has grown, and how far each had delivered at the last scan.
+    grown: IdMap<LogKey, u64>,
+    waiting: BTreeSet<(SyncPoint, QueueId)>,
+    waiver: Waiver,
+    is_coarse: bool,
+}
+
+impl DeliveryMarks {
+    /// Covers messages that are about to be journalled.
+    pub(super) fn expect(&mut self, log: LogKey, seqs: Range<u64>, journal: &mut Journal) {
+        let mark = self.marks.entry(log).or_default();
+        if mark.below < seqs.end {
+            let lookahead = mark.lookahead().max(COARSE_LOOKAHEAD.min(4 * (seqs.end - seqs.start)));
+            mark.refresh(journal);
+            mark.move_to(seqs.end + lookahead, log, seqs.start, journal);
+        }
+    }
+
+    /// How far `seqs` may be delivered now, or else what the first of them waits for.
+    #[inline]
+    pub(super) fn permit(
+        &mut self,
+        log: LogKey,
+        seqs: Range<u64>,
+        next_seq: u64,
+        journal: &mut Journal,
+    ) -> Result<u64, SyncPoint> {
+        let (mark, is_waived) =
+            (self.marks.entry(log).or_default(), self.waiver == Waiver::Present);
+        mark.refresh(journal);
+        let lookahead = mark.lookahead().max(if self.is_coarse { COARSE_LOOKAHEAD } else { 0 });
+        let must_move = match mark.synced_below == mark.below {
+            true => mark.below < next_seq.min(seqs.end + lookahead / 2),
+            false => mark.below <= seqs.start || is_waived && mark.below < seqs.end,
+        };
+        if must_move {
+            mark.move_to(seqs.end + lookahead, log, next_seq, journal);
+            journal.request_sync();
+        }
+        let end = if is_waived { seqs.end } else { seqs.end.min(mark.permitted_end(seqs.start)) };
+        if end > seqs.start {
+            mark.delivered_below = mark.delivered_below.max(end);
+            return Ok(end);
+        }
+        if !std::mem::replace(&mut mark.is_awaited, true) && mark.delivered_below > 0 {
+            mark.extra_lookahead =
+                DELIVERY_LOOKAHEAD_MAX.min(2 * mark.lookahead()) - DELIVERY_LOOKAHEAD_MIN;
+            self.grown.entry(log).or_insert(0);
+        }
+        journal.request_sync();
+        self.waiting.insert((mark.sync_point, log.queue));
+        Err(mark.sync_point)
+    }
+
+    /// Whether what [`Self::permit`] had a delivery wait for is over.
+    pub(super) fn has_passed(&self, sync_point: SyncPoint, journal: &Journal) -> bool {
+        journal.is_synced(sync_point) || self.waiver == Waiver::Present
+    }
+
+    /// The record with which a checkpoint carries the log's mark forward.
+    pub(super) fn record(&self, log: LogKey) -> Option<Record> {
+        self.marks.get(&log).map(|mark| Record::Delivering { log, below: mark.below })
+    }
+
+    pub(super) fn forget(&mut self, log: LogKey) {
+        self.marks.remove(&log);
+        self.grown.remove(&log);
+    }
+
+    /// Shrinks each lookahead that is more than the log has delivered since the last call.
+    pub(super) fn scan(&mut self, next_seq: impl Fn(LogKey) -> u64, journal: &mut Journal) {
+        self.grown.retain(|&log, delivered_before| {
+            let mark = self.marks.get_mut(&log).expect("a mark stays with its log");
+            let delivered =
+                mark.delivered_below - std::mem::replace(delivered_before, mark.delivered_below);
+            mark.extra_lookahead = mark.extra_lookahead.min(delivered);
+            let below = mark.delivered_below + mark.lookahead();
+            if !journal.is_synced(mark.sync_point) {
+                return true;
+            }
+            if mark.extra_lookahead == 0 && below < mark.below {
+                mark.refresh(journal);
+                mark.move_to(below, log, next_seq(log), journal);
+            }
+            mark.extra_lookahead > 0
+        });
+    }
+
+    pub(super) fn tick(&mut self, is_disk_low: bool) {
+        self.is_coarse = is_disk_low;
+        if self.waiver == Waiver::Refused {
+            self.waiver = Waiver::Absent;
+        }
+    }
+
+    /// Names the queues that need wait no longer.
+    pub(super) fn wake(&mut self, journal: &Journal, woken: &mut Vec<QueueId>) {
+        while let Some(&(_, queue)) =
+            self.waiting.first().filter(|it| self.has_passed(it.0, journal))
+        {
+            self.waiting.pop_first();
+            woken.push(queue);
+        }
+    }
+
+    /// Makes or removes the waiver, if the time has come.
+    pub(super) fn poll(&mut self, is_failing: bool, journal: &mut Journal) -> Option<Job> {
+        let file = FileName { kind: FileKind::Waiver, number: 0, ..journal.file() };
+        let is_needed = is_failing && !self.waiting.is_empty();
+        match self.waiver {
+            Waiver::Present if !is_failing => self.waiver = Waiver::Ending(journal.request_sync()),
+            Waiver::Ending(sync_point) if journal.is_synced(sync_point) && !is_needed => {
+                self.waiver = Waiver::Absent;
+                return Some(Job::new(JobKind::Remove(file), vec![DiskOp::Remove(file)]));
+            }
+            Waiver::Absent | Waiver::Ending(_) if is_needed => {
+                self.waiver = Waiver::Making;
+                let make = DiskOp::Write { file, offset: 0, parts: Vec::new() };
+                return Some(Job::new(JobKind::Waive, vec![make, DiskOp::SyncFolder]));
+            }
+            _ => {}
+        }
+        None
+    }
+
+    /// Takes the outcome of the job that makes the waiver.
+    pub(super) fn waived(&mut self, succeeded: bool) {
+        assert!(self.waiver == Waiver::Making, "it was being made");
+        self.waiver = if succeeded { Waiver::Present } else { Waiver::Refused };
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::store::Track;
+    use crate::store::testing::*;
+
+    const BACKLOG: u64 = 1000;
+
+    fn backlog() -> TestStore {
+        let mut test = TestStore::new();
+        test.append(BACKLOG as usize);
+        test.flush();
+        test
+    }
+
+    /// Delivers one message after another, and waits whenever it must.
+    fn deliver(test: &mut TestStore, seqs: Range<u64>) {
+        for seq in seqs {
+            while test.store.permit_delivery(LOG, seq..seq + 1).is_err() {
+                test.flush();
+            }
+        }
+    }
+
+    fn flagged_after_crash(test: TestStore) -> (TestStore, u64) {
+        let test = TestStore::recover(test.folder).unwrap();
+        let flagged = test.store.log(LOG).attempts().count();
+        (test, flagged)
+    }
+
+    #[test]
+    fn crash_flags_nothing_of_a_backlog_that_had_no_delivery() {
+        assert_eq!(flagged_after_crash(backlog()).1, 0);
+    }
+
+    #[test]
+    fn crash_flags_what_was_delivered_and_a_lookahead_more_through_checkpoints_and_crashes() {
+        let mut test = backlog();
+        deliver(&mut test, 0..500);
+        test.idle();
+        let (mut test, flagged) = flagged_after_crash(test);
+        assert_eq!(flagged, 500 + DELIVERY_LOOKAHEAD_MIN);
+        deliver(&mut test, 0..1);
+        assert_eq!(flagged_after_crash(test).1, flagged);
+    }
+
+    #[test]
+    fn message_that_was_expected_is_delivered_before_any_sync_and_is_flagged_if_it_survives() {
+        let mut test = TestStore::new();
+        test.store.expect_delivery(LOG, 1);
+        test.append(1);
+        assert_eq!(test.store.permit_delivery(LOG, 0..1), Ok(1));
+        test.flush();
+        assert_eq!(flagged_after_crash(test).1, 1);
+    }
+
+    #[test]
+    fn journal_that_cannot_be_written_stops_no_delivery_and_has_everything_flagged_meanwhile() {
+        for has_recovered in [false, true] {
+            let mut test = backlog();
+            test.store.permit_delivery(LOG, 0..1).unwrap_err();
+            let commit = test.poll().into_iter().find(|job| job.track() == Track::Journal).unwrap();
+            test.store.complete(commit.token, Err(std::io::ErrorKind::StorageFull.into()));
+            test.poll().into_iter().for_each(|job| test.complete(job));
+            assert_eq!(test.store.permit_delivery(LOG, 0..200), Ok(200));
+            if has_recovered {
+                test.idle();
+            }
+            let expected = if has_recovered { 200 + DELIVERY_LOOKAHEAD_MIN } else { BACKLOG };
+            assert_eq!(flagged_after_crash(test).1, expected);
+        }
+    }
+}
