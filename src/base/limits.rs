@@ -18,6 +18,8 @@ pub const WORKING_MIN_BYTES: usize = 8 * MIB;
 pub const ROOM_POLL_MAX_MS: u64 = 50;
 /// How long the copy of a large message waits for caches and windows to make room for it.
 pub const SHORTAGE_WAIT_MS: u64 = 1000;
+/// The same while the kernel's figure says that the copy would pass the limit.
+pub const HEADROOM_WAIT_MS: u64 = 20_000;
 /// While others wait for the memory that its output takes, a client must read this much in
 /// [`STALL_MS`]. It is one packet on loopback, and 13 KiB a second.
 pub const STALL_READ_BYTES: usize = 64 * KIB;

@@ -28,6 +28,8 @@ pub struct Pool {
     shards: usize,
     lent_bytes: [AtomicUsize; Use::COUNT],
     shortages: AtomicUsize,
+    /// How far below the limit the kernel last found the process.
+    headroom_bytes: AtomicUsize,
     line: Line,
 }
 
@@ -35,7 +37,8 @@ impl Pool {
     pub fn of(settings: &Settings) -> Arc<Self> {
         let (lent_bytes, shortages, line) = Default::default();
         let (shares, shards) = (settings.shares(), settings.shards.into());
-        Arc::new(Self { shares, shards, lent_bytes, shortages, line })
+        let headroom_bytes = usize::MAX.into();
+        Arc::new(Self { shares, shards, lent_bytes, shortages, headroom_bytes, line })
     }
 
     /// For one shard, with settings that are otherwise the defaults.
@@ -81,6 +84,14 @@ impl Pool {
 
     pub fn shards(&self) -> usize {
         self.shards
+    }
+
+    pub fn headroom_bytes(&self) -> usize {
+        self.headroom_bytes.load(Relaxed)
+    }
+
+    pub fn set_headroom(&self, bytes: usize) {
+        self.headroom_bytes.store(bytes, Relaxed);
     }
 
     pub fn is_short(&self) -> bool {

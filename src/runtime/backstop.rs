@@ -22,7 +22,8 @@ pub(super) struct ResidentMeter {
     /// There is no backstop without `/proc`.
     statm: Option<File>,
     pool: Arc<Pool>,
-    /// The most memory of the broker's own, which leaves out its code, before it acts.
+    /// The limit for the broker's own memory, which leaves out its code, and where it begins to act.
+    limit_bytes: usize,
     high_bytes: usize,
 }
 
@@ -30,7 +31,12 @@ impl ResidentMeter {
     pub(super) fn new(settings: &Settings, pool: Arc<Pool>) -> Arc<Self> {
         let own_bytes = settings.memory_limit_bytes - CODE_BYTES;
         let statm = File::open("/proc/self/statm").ok();
-        Arc::new(Self { statm, pool, high_bytes: own_bytes - own_bytes / 8 })
+        Arc::new(Self {
+            statm,
+            pool,
+            limit_bytes: own_bytes,
+            high_bytes: own_bytes - own_bytes / 8,
+        })
     }
 
     fn own_bytes(&self) -> Option<usize> {
@@ -63,10 +69,11 @@ impl Backstop {
     fn check(&mut self, now_ms: u64) {
         let meter = &*self.meter;
         let mut own_bytes = meter.own_bytes().unwrap_or(0);
-        if own_bytes > meter.high_bytes {
+        if own_bytes > meter.high_bytes / 4 * 3 || meter.pool.is_short() {
             mimalloc::collect(true);
             own_bytes = meter.own_bytes().unwrap_or(0);
         }
+        meter.pool.set_headroom(meter.limit_bytes.saturating_sub(own_bytes));
         self.shortage = (own_bytes > meter.high_bytes).then(|| Shortage::begin(&meter.pool));
         let is_near = own_bytes > meter.high_bytes / 2;
         self.next_ms = now_ms + if is_near { INTERVAL_MS } else { RELAXED_INTERVAL_MS };

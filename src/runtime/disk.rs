@@ -16,17 +16,16 @@ use super::files::{Gather, exit_if_sync_failed, os_error};
 use super::journal_writer::{JournalWriter, ZEROS_MAX_BYTES};
 use super::open_files::OpenFiles;
 use super::wakeups::WakeSource;
-use crate::base::limits::MIB;
 use crate::shard::Shard;
 use crate::store::{DiskOp, FileKind, FileName, Job, JobToken, Track};
 
-/// glommio reads into and writes from buffers of its own, so large jobs go in pieces.
-const PIECE_BYTES: usize = MIB;
 /// The zeros behind a journal take no more than one of this many parts of the free room.
 const ZEROS_ROOM_PARTS: u64 = 256;
 
 /// What the tasks of the tracks share.
 struct Worker {
+    /// glommio reads into and writes from buffers of its own, so large jobs go in pieces.
+    piece_bytes: usize,
     folder: Arc<DataFolder>,
     files: RefCell<OpenFiles<BufferedFile>>,
     /// The room on the disk at the last report.
@@ -47,8 +46,8 @@ pub(super) struct Disk {
 }
 
 impl Disk {
-    pub(super) fn new(folder: Arc<DataFolder>) -> Self {
-        let worker = Worker::new(folder);
+    pub(super) fn new(folder: Arc<DataFolder>, piece_bytes: usize) -> Self {
+        let worker = Worker::new(folder, piece_bytes);
         let tracks = std::array::from_fn(|_| {
             let (sender, jobs) = local_channel::new_unbounded();
             glommio::spawn_local(worker.clone().run_track(jobs)).detach();
@@ -100,9 +99,9 @@ enum IfMissing {
 }
 
 impl Worker {
-    fn new(folder: Arc<DataFolder>) -> Rc<Self> {
+    fn new(folder: Arc<DataFolder>, piece_bytes: usize) -> Rc<Self> {
         let (files, free_bytes, done, journal_syncs) = Default::default();
-        Rc::new(Self { folder, files, free_bytes, done, journal_syncs })
+        Rc::new(Self { piece_bytes, folder, files, free_bytes, done, journal_syncs })
     }
 
     async fn run_track(self: Rc<Self>, jobs: LocalReceiver<Job>) {
@@ -200,7 +199,7 @@ impl Worker {
         if durability == Durability::Durable {
             self.files.borrow_mut().note_write(name);
         }
-        while let count @ 1.. = bytes.len().min(PIECE_BYTES) {
+        while let count @ 1.. = bytes.len().min(self.piece_bytes) {
             let mut piece = Vec::with_capacity(count);
             bytes.take(count, |_, part| piece.extend_from_slice(part));
             // On a disk that is filling up, a write first succeeds in part.
@@ -215,7 +214,7 @@ impl Worker {
     async fn read(&self, name: FileName, offset: u64, bytes: usize) -> io::Result<Bytes> {
         let (file, mut read) = (self.open(name, IfMissing::Fail).await?, Vec::with_capacity(bytes));
         while read.len() < bytes {
-            let piece_bytes = PIECE_BYTES.min(bytes - read.len());
+            let piece_bytes = self.piece_bytes.min(bytes - read.len());
             let piece = file.read_at(offset + read.len() as u64, piece_bytes).await;
             match &*piece.map_err(os_error)? {
                 [] => break,
@@ -291,7 +290,7 @@ mod tests {
     /// Writes one durable segment and then 100 others. Returns whether the first is still open.
     fn first_stays_open_beside(others: Durability) -> bool {
         let root = tempfile::tempdir().unwrap();
-        let worker = Worker::new(DataFolder::open(root.path()).unwrap().into());
+        let worker = Worker::new(DataFolder::open(root.path()).unwrap().into(), 4096);
         executor::new(None).unwrap().run(async move {
             worker.write(segment(0), 0, &["first".into()], Durability::Durable).await.unwrap();
             let first = Rc::downgrade(&worker.files.borrow_mut().get(segment(0)).unwrap());

@@ -53,6 +53,7 @@ pub(super) struct ShardResources {
     pub catalog: crossbeam_channel::Sender<CatalogInput>,
     pub folder: Arc<DataFolder>,
     pub clock: Clock,
+    pub disk_piece_bytes: usize,
     pub resident: Arc<ResidentMeter>,
     /// Whether the shard spins instead of ever parking.
     pub busy_poll: bool,
@@ -136,8 +137,10 @@ impl EventLoop {
     /// Must be called inside the shard's executor.
     pub(super) fn new(shard: Shard, resources: ShardResources) -> io::Result<Self> {
         resources.mailbox.bell.set_nonblocking(true)?;
-        let (sockets, disk) =
-            (Sockets::new(&resources.mailbox.bell)?, Disk::new(resources.folder.clone()));
+        let (sockets, disk) = (
+            Sockets::new(&resources.mailbox.bell)?,
+            Disk::new(resources.folder.clone(), resources.disk_piece_bytes),
+        );
         Ok(Self {
             shard,
             backstop: Backstop::new(resources.resident.clone()),

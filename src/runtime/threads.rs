@@ -79,6 +79,7 @@ impl Threads {
                 catalog: to_catalog.clone(),
                 folder: folder.clone(),
                 clock,
+                disk_piece_bytes: 4 * settings.budget().read_bytes,
                 resident: resident.clone(),
                 busy_poll: settings.busy_poll,
                 stop_has_progressed: stop_has_progressed.clone(),

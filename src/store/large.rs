@@ -4,6 +4,7 @@
 //! lets go of the large messages that it has whenever anybody waits.
 
 use std::collections::BTreeSet;
+use std::ops::Range;
 use std::sync::Arc;
 
 use super::Store;
@@ -11,7 +12,7 @@ use super::load::LoadRequest;
 use super::record::LogKey;
 use crate::base::ids::QueueId;
 use crate::base::lease::Lease;
-use crate::base::limits::SHORTAGE_WAIT_MS;
+use crate::base::limits::{HEADROOM_WAIT_MS, SHORTAGE_WAIT_MS};
 use crate::base::memory::{Pool, Shortage, Use};
 use crate::message::Batch;
 
@@ -26,7 +27,7 @@ pub struct NoRoom;
 #[derive(Default)]
 struct Overdraft {
     /// With the times at which room was first and last found lacking.
-    shortage: Option<(Shortage, std::ops::Range<u64>)>,
+    shortage: Option<(Shortage, Range<u64>)>,
 }
 
 impl Overdraft {
@@ -34,13 +35,25 @@ impl Overdraft {
         let share_bytes = pool.share_bytes(Use::LargeMessages);
         if pool.lent_bytes(Use::LargeMessages) > share_bytes {
             return false;
-        } else if pool.free_bytes() >= bytes.min(share_bytes) {
+        }
+        // Other leases may have yet to be filled, and passing uses to grow.
+        let (needed_bytes, headroom_bytes) = (share_bytes.min(2 * bytes), pool.headroom_bytes());
+        let is_free = pool.free_bytes() >= bytes.min(share_bytes);
+        if is_free && headroom_bytes / 2 >= needed_bytes {
             return true;
         }
         let (_, times_ms) =
             self.shortage.get_or_insert_with(|| (Shortage::begin(pool), now_ms..now_ms));
         times_ms.end = now_ms;
-        now_ms >= times_ms.start + SHORTAGE_WAIT_MS
+        if headroom_bytes >= needed_bytes + needed_bytes / 8 {
+            return is_free || now_ms >= times_ms.start + SHORTAGE_WAIT_MS;
+        }
+        // No more room is coming, and to wait for ever would stop every large message.
+        let is_overdue = now_ms >= times_ms.start + HEADROOM_WAIT_MS;
+        if is_overdue {
+            times_ms.start = now_ms;
+        }
+        is_overdue
     }
 
     fn expire(&mut self, now_ms: u64) {

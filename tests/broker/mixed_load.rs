@@ -146,6 +146,7 @@ const CLIENTS: &[(&str, usize, Step)] = &[
         let (address, body) = (requester.reply_address(), vec![0; SIZES[step % SIZES.len()]]);
         raw.publish("", &address, Properties::default(), &body);
         assert_eq!(requester.delivery().body.len(), body.len());
+        requester.call(0, ConnectionClose::default());
     }),
     ("gets", 2, |_, raw, step| {
         match raw.call(1, BasicGet { queue: b"gets", no_ack: false }) {

@@ -6,11 +6,14 @@ use std::io;
 
 use bytes::{Bytes, BytesMut};
 
+use crate::base::limits::SOCKET_BATCH_BYTES;
 use crate::base::settings::Budget;
 use crate::command::batcher::Input;
 
 /// Beyond this many, buffers that are in use are left to whoever uses them.
 const KEPT_BUFFERS: usize = 16;
+/// The same under a limit so low that reads are cut short.
+const FEW_BUFFERS: usize = 3;
 
 #[derive(Default)]
 pub(super) struct ReadBuffers {
@@ -46,7 +49,8 @@ impl ReadBuffers {
             bytes: buffer.slice(..kept.len() + count),
             pinned_bytes: buffer.len(),
         });
-        if self.buffers.len() == KEPT_BUFFERS {
+        let is_ample = budget.read_bytes == SOCKET_BATCH_BYTES;
+        if self.buffers.len() == if is_ample { KEPT_BUFFERS } else { FEW_BUFFERS } {
             self.buffers.pop_front();
         }
         self.buffers.push_back(buffer);
