@@ -81,16 +81,13 @@ pub(super) async fn log_in(
     let mut outcome = check();
     let verdict =
         broker.login_throttle().check(remote.0.ip(), name, outcome.is_err().then_some(password));
-    let verdict = verdict.map_err(|cause| {
-        warn(&cause);
-        Failure::new(StatusCode::TOO_MANY_REQUESTS, cause)
-    })?;
     // The refusal is logged before the delay, as the task is dropped if the client hangs up.
     if let Err(cause) = &outcome {
         warn(cause);
     }
-    if let Some(delay) = &verdict.delay {
+    if let Some(delay) = verdict.delay {
         tokio::time::sleep(Duration::from_millis(delay.ms)).await;
+        delay.end().map_err(|cause| Failure::new(StatusCode::TOO_MANY_REQUESTS, cause))?;
         // The user may have been changed meanwhile.
         outcome = outcome.and_then(|_| check());
     }

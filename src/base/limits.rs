@@ -45,9 +45,10 @@ pub const GUESS_DELAY_MS: u64 = 20;
 pub const GUESS_REPEAT_MS: u64 = 200;
 /// How many wrong passwords a shard remembers, in at most 2 MiB. The oldest goes first.
 pub const GUESSES_MAX: usize = 8192;
-/// How many logins from one address may wait at once under one name. It leaves HTTP connections for
-/// others.
-pub const DELAYED_LOGINS_MAX: usize = HTTP_CONNECTIONS_MAX / 8 * 7;
+/// Of the logins from one address that wait at once under one name, this many are told their
+/// outcome. It is more than a guesser can keep open with the usual 1,024 descriptors, and holds one
+/// that has more to a few hundred guesses a second.
+pub const DELAYED_LOGINS_MAX: usize = 1280;
 
 // ---- Channels and consumers ----
 

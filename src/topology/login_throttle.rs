@@ -2,8 +2,12 @@
 //!
 //! A login waits for as long as the failures before it say, whether its own password is right or
 //! wrong. If only wrong ones waited, an attacker could take silence for "wrong" and try the next at
-//! once. Only a limited number of logins from one address may wait under one name, which bounds
-//! parallel attempts and leaves the other names their places.
+//! once. For the same reason no password passes sooner because it has been right before.
+//!
+//! No login is turned away for want of a place, so an attacker cannot keep a user out by taking
+//! them all. Each guess costs it a connection for the whole wait. Beyond [`DELAYED_LOGINS_MAX`]
+//! connections it gains no more answers: with twice that many waiting, each has an even chance of
+//! being told its outcome, which it learns only when the wait is over.
 //!
 //! Others may share the attacker's address, so as little as possible counts against them. Say an
 //! address has tried 50 passwords for `ann` and 9 for `bob`. Then 51 failures count against a login
@@ -11,6 +15,7 @@
 //! again, as by clients that have an outdated one, is no new failure.
 
 use std::collections::VecDeque;
+use std::hash::{BuildHasher, RandomState};
 use std::net::{IpAddr, Ipv6Addr};
 use std::sync::Arc;
 
@@ -59,12 +64,33 @@ impl FailedLogin {
     }
 }
 
-/// How long a login's reply is held back. It takes one of the slots of its network and name until
-/// it is dropped.
+/// How long a login's reply is held back. The login counts as waiting until this is dropped.
 #[derive(Debug)]
 pub struct LoginDelay {
     pub ms: u64,
-    _slot: Arc<()>,
+    waiting: Waiting,
+    /// How many logins waited when this one began to, itself included.
+    first_count: usize,
+    /// The login is told its outcome unless more than this many wait. It is drawn by lot.
+    count_max: usize,
+}
+
+impl LoginDelay {
+    /// Ends the wait, and says whether the login may be told its outcome.
+    pub fn end(self) -> Result<(), TooManyFailedLogins> {
+        let count = self.first_count.max(self.waiting.count());
+        (count <= self.count_max).then_some(()).ok_or(TooManyFailedLogins)
+    }
+}
+
+/// The logins of one network that wait under one name. The throttle and each of them hold a clone.
+#[derive(Clone, Debug, Default)]
+struct Waiting(Arc<()>);
+
+impl Waiting {
+    fn count(&self) -> usize {
+        Arc::strong_count(&self.0) - 1
+    }
 }
 
 #[derive(Debug, Default)]
@@ -75,8 +101,8 @@ pub struct LoginDecision {
     pub new_failure: Option<FailedLogin>,
 }
 
-/// Too many logins of the network are waiting under this name. This one must be refused without
-/// telling whether its password was right.
+/// So many logins of the network wait under this name that lots were drawn, and this one lost. It
+/// must be refused without telling whether its password was right.
 #[derive(Debug, thiserror::Error)]
 #[error(
     "too many wrong passwords come from this address for this user; try again in a few seconds"
@@ -90,21 +116,25 @@ pub struct LoginThrottle {
     recent: VecDeque<(u64, FailedLogin)>,
     /// The same failures by network and name. No entry is empty.
     passwords: HashMap<ClientNetwork, HashMap<Fingerprint, Vec<Fingerprint>>>,
-    /// Each [`LoginDelay`] holds a clone, so the reference count tells how many logins wait.
-    slots: HashMap<(ClientNetwork, Fingerprint), Arc<()>>,
-    slots_max: usize,
+    waiting: HashMap<(ClientNetwork, Fingerprint), Waiting>,
+    answers_max: usize,
+    /// A lot is the keyed hash of its number, so that a client cannot foresee it.
+    lots: RandomState,
+    lots_drawn: u64,
 }
 
 impl LoginThrottle {
-    /// The throttle of one shard. Connections are spread evenly, so each shard gets its share of
-    /// slots.
+    /// The throttle of one shard. Connections are spread evenly, so each shard gives its share of
+    /// the answers.
     pub fn new(shards: u16) -> Self {
         Self {
             now_ms: 0,
             recent: VecDeque::new(),
             passwords: HashMap::new(),
-            slots: HashMap::new(),
-            slots_max: DELAYED_LOGINS_MAX.div_ceil(shards.into()),
+            waiting: HashMap::new(),
+            answers_max: DELAYED_LOGINS_MAX.div_ceil(shards.into()),
+            lots: RandomState::default(),
+            lots_drawn: 0,
         }
     }
 
@@ -113,31 +143,22 @@ impl LoginThrottle {
         while self.recent.front().is_some_and(|&(end_ms, _)| end_ms <= self.now_ms) {
             self.forget_oldest();
         }
-        self.slots.retain(|_, slot| Arc::strong_count(slot) > 1);
+        self.waiting.retain(|_, waiting| waiting.count() > 0);
     }
 
     /// Decides how long a login waits. `wrong` is its password if that is wrong, and else `None`.
-    pub fn check(
-        &mut self,
-        address: IpAddr,
-        name: &[u8],
-        wrong: Option<&[u8]>,
-    ) -> Result<LoginDecision, TooManyFailedLogins> {
+    pub fn check(&mut self, address: IpAddr, name: &[u8], wrong: Option<&[u8]>) -> LoginDecision {
         let network = address.into();
-        let delay_ms = self.delay_ms(network, name);
-        let delay = (delay_ms > 0).then(|| self.delay(network, name, delay_ms)).transpose()?;
+        let mut delay_ms = self.delay_ms(network, name);
         // At the longest delay, a further failure would take memory and change nothing.
-        let Some(password) = wrong.filter(|_| delay_ms < GUESS_WINDOW_MS) else {
-            return Ok(LoginDecision { delay, new_failure: None });
-        };
-        let failure = FailedLogin::new(address, name, password);
-        Ok(match self.record(failure) {
-            true => LoginDecision { delay, new_failure: Some(failure) },
-            false => {
-                let delay = delay.or_else(|| self.delay(network, name, GUESS_REPEAT_MS).ok());
-                LoginDecision { delay, new_failure: None }
-            }
-        })
+        let wrong = wrong.filter(|_| delay_ms < GUESS_WINDOW_MS);
+        let failure = wrong.map(|password| FailedLogin::new(address, name, password));
+        let new_failure = failure.filter(|&it| self.record(it));
+        if delay_ms == 0 && failure.is_some() && new_failure.is_none() {
+            delay_ms = GUESS_REPEAT_MS;
+        }
+        let delay = (delay_ms > 0).then(|| self.delay(network, name, delay_ms));
+        LoginDecision { delay, new_failure }
     }
 
     /// Remembers a failure. Returns whether it is new.
@@ -162,17 +183,13 @@ impl LoginThrottle {
         (counted * GUESS_DELAY_MS).min(GUESS_WINDOW_MS)
     }
 
-    fn delay(
-        &mut self,
-        network: ClientNetwork,
-        name: &[u8],
-        ms: u64,
-    ) -> Result<LoginDelay, TooManyFailedLogins> {
-        let slot = self.slots.entry((network, Fingerprint::of(name))).or_default();
-        let taken = Arc::strong_count(slot) - 1;
-        (taken < self.slots_max)
-            .then(|| LoginDelay { ms, _slot: slot.clone() })
-            .ok_or(TooManyFailedLogins)
+    fn delay(&mut self, network: ClientNetwork, name: &[u8], ms: u64) -> LoginDelay {
+        let waiting = self.waiting.entry((network, Fingerprint::of(name))).or_default().clone();
+        self.lots_drawn += 1;
+        // The lot is from 0 to 1, so of `count` logins about `answers_max` have a `count_max` that high.
+        let lot = self.lots.hash_one(self.lots_drawn) as f64 / u64::MAX as f64;
+        let count_max = (self.answers_max as f64 / lot) as usize;
+        LoginDelay { ms, first_count: waiting.count(), waiting, count_max }
     }
 
     fn forget_oldest(&mut self) {
@@ -200,7 +217,7 @@ mod tests {
     fn attempt(throttle: &mut LoginThrottle, from: &str, name: &str, wrong: Option<&str>) -> u64 {
         let decision =
             throttle.check(from.parse().unwrap(), name.as_bytes(), wrong.map(str::as_bytes));
-        decision.unwrap().delay.map_or(0, |delay| delay.ms)
+        decision.delay.map_or(0, |delay| delay.ms)
     }
 
     /// After so many wrong passwords for ann, from a guesser that waits for no answer.
@@ -208,6 +225,13 @@ mod tests {
         let mut throttle = LoginThrottle::new(1);
         (0..count).for_each(|n| _ = attempt(&mut throttle, from, "ann", Some(&n.to_string())));
         throttle
+    }
+
+    /// How many of so many logins that wait together are told their outcome.
+    fn told_of(count: usize, throttle: &mut LoginThrottle) -> usize {
+        let log_in = |_| throttle.check(OFFICE.parse().unwrap(), b"ann", None).delay.unwrap();
+        let waiting: Vec<_> = (0..count).map(log_in).collect();
+        waiting.into_iter().flat_map(LoginDelay::end).count()
     }
 
     #[test]
@@ -250,16 +274,26 @@ mod tests {
     }
 
     #[test]
-    fn only_so_many_logins_wait_at_once_and_one_that_leaves_frees_its_slot() {
+    fn up_to_the_limit_every_login_that_has_waited_is_told_its_outcome() {
+        assert_eq!(told_of(DELAYED_LOGINS_MAX, &mut after(9, OFFICE)), DELAYED_LOGINS_MAX);
+    }
+
+    #[test]
+    fn more_logins_at_once_earn_no_more_answers_and_those_that_have_left_do_not_count() {
+        let throttle = &mut after(9, OFFICE);
+        // About 1.4 times the limit are told, and chance moves that by a few hundredths.
+        let told = told_of(16 * DELAYED_LOGINS_MAX, throttle);
+        assert!((DELAYED_LOGINS_MAX..2 * DELAYED_LOGINS_MAX).contains(&told), "{told}");
+        assert_eq!(told_of(1, throttle), 1);
+    }
+
+    #[test]
+    fn a_login_that_comes_last_has_the_same_chance_as_those_that_wait() {
         let (mut throttle, office) = (after(9, OFFICE), OFFICE.parse().unwrap());
-        let mut waiting: Vec<_> = (0..DELAYED_LOGINS_MAX)
-            .map(|_| throttle.check(office, b"ann", None).unwrap())
-            .collect();
-        assert!(throttle.check(office, b"ann", None).is_err());
-        assert!(throttle.check(office, b"ann", Some(b"new")).is_err());
-        assert!(throttle.check(office, b"bob", None).is_ok());
-        waiting.pop();
-        assert!(throttle.check(office, b"ann", None).is_ok());
+        let mut log_in = || throttle.check(office, b"ann", None).delay.unwrap();
+        let _waiting: Vec<_> = (0..2 * DELAYED_LOGINS_MAX).map(|_| log_in()).collect();
+        let told = (0..1000).filter(|_| log_in().end().is_ok()).count();
+        assert!((350..650).contains(&told), "{told}");
     }
 
     #[test]
@@ -282,6 +316,6 @@ mod tests {
         throttle.advance(GUESS_WINDOW_MS - 1);
         assert_eq!((throttle.recent.len(), throttle.passwords.len()), (GUESSES_MAX, GUESSES_MAX));
         throttle.advance(1);
-        assert!(throttle.passwords.is_empty() && throttle.slots.is_empty());
+        assert!(throttle.passwords.is_empty() && throttle.waiting.is_empty());
     }
 }

@@ -50,6 +50,19 @@ fn guesses_over_http_delay_even_the_right_password_and_do_not_lock_it_out() {
 }
 
 #[test]
+fn hundreds_of_guesses_that_wait_under_a_name_do_not_keep_its_user_out() {
+    let broker = Broker::start();
+    let guess = |number: usize| {
+        let mut raw = Raw::connect(broker.address());
+        raw.send_login("guest", &number.to_string());
+        raw
+    };
+    let _waiting: Vec<_> = (0..500).map(guess).collect();
+    let mut user = Raw::connect(broker.address());
+    assert!(matches!(user.log_in("guest", "guest"), Method::ConnectionTune(_)));
+}
+
+#[test]
 fn the_same_wrong_password_is_refused_slowly() {
     let broker = Broker::start();
     let (stale, start) = (broker.api().user("guest", "outdated"), Instant::now());

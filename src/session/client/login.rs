@@ -28,8 +28,7 @@ pub struct Login {
 }
 
 impl Login {
-    /// Fails if too many logins of the same source and name are being delayed.
-    pub fn check(credentials: Credentials, peer: &Peer, cx: &mut Context) -> Result<Self, Error> {
+    pub fn check(credentials: Credentials, peer: &Peer, cx: &mut Context) -> Self {
         let topology = &cx.routing.topology;
         let origin = LoginOrigin { is_loopback: peer.is_loopback(), settings: &cx.settings };
         let (name, user, LoginDecision { delay, new_failure }) = match credentials {
@@ -43,7 +42,7 @@ impl Login {
                     name,
                     user.is_err().then_some(password),
                 );
-                (name, user, verdict.map_err(|cause| ErrorKind::ResourceExhausted.because(cause))?)
+                (name, user, verdict)
             }
         };
         if let Err(cause) = user {
@@ -53,18 +52,20 @@ impl Login {
         if let Some(failed) = new_failure {
             cx.outbox.broadcast(|| ToShard::LoginFailed(failed));
         }
-        Ok(Self { user: user.ok().map(|it| it.name.clone()), delay })
+        Self { user: user.ok().map(|it| it.name.clone()), delay }
     }
 
     pub fn is_delayed(&self) -> bool {
         self.delay.is_some()
     }
 
-    pub fn tick(&mut self) {
-        self.delay.take_if(|delay| {
+    /// Fails if the delay ends, and too many logins of the same source and name wait.
+    pub fn tick(&mut self) -> Result<(), Error> {
+        let ended = self.delay.take_if(|delay| {
             delay.ms = delay.ms.saturating_sub(TICK_MS);
             delay.ms == 0
         });
+        ended.map_or(Ok(()), LoginDelay::end).map_err(|it| ErrorKind::ResourceExhausted.because(it))
     }
 
     /// The user, unless the login is refused.

@@ -54,6 +54,12 @@ impl Raw {
 
     /// Greets and gives a password. The answer is a tune or a close.
     pub fn log_in(&mut self, user: &str, password: &str) -> Method<'_> {
+        self.send_login(user, password);
+        self.method()
+    }
+
+    /// Does not wait for the answer.
+    pub fn send_login(&mut self, user: &str, password: &str) {
         self.write(PROTOCOL_HEADER);
         assert!(matches!(self.method(), Method::ConnectionStart(_)));
         let mut capabilities = TableBuf::default();
@@ -64,7 +70,7 @@ impl Raw {
         let properties =
             TableBuf::default().with("capabilities", Value::Table(capabilities.as_table()));
         let response = format!("\0{user}\0{password}");
-        self.call(
+        self.send(
             0,
             ConnectionStartOk {
                 client_properties: properties.as_table(),

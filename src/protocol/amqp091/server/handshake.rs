@@ -140,7 +140,7 @@ impl Handshake {
     ) -> Result<Progress, Exception> {
         match (&self, method, channel) {
             (Self::AwaitingStartOk, Method::ConnectionStartOk(start), 0) => {
-                let login = Login::check(credentials(&start, parts.peer, cx)?, parts.peer, cx)?;
+                let login = Login::check(credentials(&start, parts.peer, cx)?, parts.peer, cx);
                 parts.negotiated.mechanism = start.mechanism.into();
                 parts.negotiated.client_properties = start.client_properties.into();
                 *self = Self::Delayed(login.into());
@@ -178,7 +178,7 @@ impl Handshake {
 
     pub(super) fn tick(&mut self, parts: Parts, cx: &Context) -> Result<Progress, Exception> {
         if let Self::Delayed(login) = self {
-            login.tick();
+            login.tick()?;
         }
         self.answer_login_if_due(parts, cx)
     }
