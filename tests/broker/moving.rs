@@ -1,5 +1,7 @@
 //! `leveret move`, from one broker to another.
 
+use std::process::{Command, Stdio};
+
 use lapin::message::Delivery;
 use lapin::options::QueueDeclareOptions;
 use lapin::types::{AMQPValue, FieldArray};
@@ -15,9 +17,23 @@ fn moved(from: &Broker, to: &Broker, queues: Value) -> Exit {
 }
 
 fn moved_to_url(from: &Broker, to: &str, queues: Value) -> Exit {
-    let file = from.path("definitions.json");
+    run(&mut move_command(from, to, queues))
+}
+
+fn move_command(from: &Broker, to: &str, queues: Value) -> Command {
+    let (file, mut command) = (from.path("definitions.json"), leveret());
     std::fs::write(&file, json!({"queues": queues}).to_string()).unwrap();
-    run(leveret().arg("move").arg(file).args(["--from", &from.url(), "--to", to]))
+    command.arg("move").arg(file).args(["--from", &from.url(), "--to", to]);
+    command.arg("--spool-dir").arg(from.path("spool"));
+    command
+}
+
+/// Moves the rest of `q`, after which nothing may be left in the spool.
+#[track_caller]
+fn finish(from: &Broker, to: &Broker, queues: Value) {
+    let exit = moved(from, to, queues);
+    assert!(exit.status.success(), "{exit:?}");
+    assert_eq!(std::fs::read_dir(from.path("spool")).unwrap().count(), 0);
 }
 
 fn numbers(range: std::ops::Range<u32>) -> Vec<String> {
@@ -37,10 +53,10 @@ fn assert_fails_with(exit: Exit, words: &str) {
     assert!(exit.status.code() == Some(1) && exit.output.contains(words), "{exit:?}");
 }
 
-/// Declares the quorum queue `q`, which drops a message when it comes back for the third time.
+/// Declares the quorum queue `q`, which drops a message as soon as it comes back.
 /// Returns its definition.
 fn quorum_queue(client: &Client) -> Value {
-    let settings = arguments([("x-queue-type", word("quorum")), ("x-delivery-limit", 2.into())]);
+    let settings = arguments([("x-queue-type", word("quorum")), ("x-delivery-limit", 0.into())]);
     client.queue_with("q", QueueDeclareOptions::durable(), settings);
     json!([{"name": "q", "type": "quorum"}])
 }
@@ -145,19 +161,74 @@ fn drop_head_target_keeps_its_messages_and_the_source_keeps_what_does_not_fit() 
 }
 
 #[test]
-fn limit_in_bytes_pushes_nothing_out_and_uses_up_no_delivery_limit() {
+fn limit_in_bytes_pushes_nothing_out_and_lets_no_small_message_overtake() {
     let (old, new) = (Broker::start(), Broker::start());
     let (source, target) = (old.client(), new.client());
     let queues = quorum_queue(&source);
-    source.publish("", "q", persistent(), numbers(10..40));
-    let limit = arguments([("x-max-length-bytes", 21.into())]);
-    target.queue_with("q", QueueDeclareOptions::durable(), limit);
+    let bodies = [numbers(10..40), numbers(0..10)].concat();
+    source.publish("", "q", persistent(), &bodies);
+    target.queue("q");
+    let limit = json!({"pattern": "q", "definition": {"max-length-bytes": 47}});
+    new.api().put("policies/%2F/p", limit);
+    target.publish("", "q", persistent(), ["live"]);
 
     for _ in 0..5 {
-        assert_fails_with(moved(&old, &new, queues.clone()), "full");
+        assert_fails_with(
+            moved(&old, &new, queues.clone()),
+            "messages have left the source and wait in",
+        );
     }
-    assert_eq!(texts(&target.drain("q")), numbers(10..20));
-    assert_eq!(texts(&source.drain("q")), numbers(20..40));
+    assert_eq!(texts(&target.drain("q")), [&["live".into()], &bodies[..21]].concat());
+    finish(&old, &new, queues);
+    assert_eq!(texts(&target.drain("q")), bodies[21..]);
+}
+
+#[test]
+fn full_drop_head_queue_refuses_a_moved_message_and_still_takes_a_published_one() {
+    let broker = Broker::start();
+    let (client, mut raw) = (broker.client(), broker.raw());
+    let limit = arguments([("x-max-length", 1.into())]);
+    client.queue_with("q", QueueDeclareOptions::durable(), limit);
+    client.send("q", "live");
+    publish_immediate(&mut raw, MOVE_EXCHANGE, "q", Properties::default());
+    publish_immediate(&mut raw, b"", "q", Properties::default());
+    assert_eq!(raw.ready("q"), 1);
+    assert_eq!(texts(&client.drain("q")), ["live"]);
+    [b"old", b"new"].iter().for_each(|body| raw.publish("", "q", Properties::default(), *body));
+    assert_eq!(raw.ready("q"), 1);
+    assert_eq!(texts(&client.drain("q")), ["new"]);
+}
+
+#[test]
+fn interrupt_or_crash_of_the_target_loses_nothing_of_a_quorum_queue() {
+    const COUNT: u32 = 6000;
+    let (old, mut new) = (Broker::start(), Broker::start());
+    let source = old.client();
+    let queues = quorum_queue(&source);
+    source.publish("", "q", persistent(), numbers(0..COUNT));
+    new.client().queue("q");
+    for is_crash in [false, true] {
+        let target = new.client();
+        let (before, mut command) =
+            (target.count("q"), move_command(&old, &new.url(), queues.clone()));
+        let mut mover = command.stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap();
+        until("it to begin", || target.count("q") > before || before == Some(COUNT));
+        if is_crash {
+            new.kill();
+            new.restart(2);
+        } else {
+            use rustix::process::{Pid, Signal, kill_process};
+            kill_process(Pid::from_child(&mover), Signal::TERM).unwrap();
+        }
+        mover.wait().unwrap();
+    }
+    finish(&old, &new, queues);
+    let target = new.client();
+    let count = target.count("q").unwrap() as usize;
+    let mut arrived = texts(&target.take(&mut target.consume("q", 0), count));
+    let mut seen = std::collections::HashSet::new();
+    arrived.retain(|body| seen.insert(body.clone()));
+    assert!(arrived == numbers(0..COUNT));
 }
 
 #[test]
@@ -208,14 +279,16 @@ fn message_that_is_larger_than_the_whole_target_queue_outlasts_any_number_of_tri
     let (old, new) = (Broker::start(), Broker::start());
     let source = old.client();
     let queues = quorum_queue(&source);
-    let limit = arguments([("x-max-length-bytes", 3.into())]);
-    new.client().queue_with("q", QueueDeclareOptions::durable(), limit);
+    new.client().queue("q");
+    new.api().put("policies/%2F/p", json!({"pattern": "q", "definition": {"max-length-bytes": 3}}));
     source.send("q", "large");
 
     for _ in 0..5 {
         assert_fails_with(moved(&old, &new, queues.clone()), "max-length-bytes");
     }
-    assert_eq!(texts(&source.drain("q")), ["large"]);
+    assert_eq!(new.api().status("DELETE", "policies/%2F/p"), 204);
+    finish(&old, &new, queues);
+    assert_eq!(texts(&new.client().drain("q")), ["large"]);
 }
 
 /// Sends an empty `immediate` message, and returns the broker's refusal if there is one.

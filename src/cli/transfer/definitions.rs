@@ -3,8 +3,20 @@
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::capacity::{QueueLimits, SourceKind};
+use super::capacity::QueueLimits;
 use crate::topology::Pattern;
+
+/// The kinds of source queue that a move must treat differently.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum SourceKind {
+    Classic,
+    /// A quorum queue drops a message that has come back too often.
+    Quorum,
+    /// A stream is copied, as reading removes nothing.
+    Stream,
+    /// An auto-delete queue would vanish with its messages if its consumer were cut off.
+    AutoDelete,
+}
 
 #[derive(Deserialize)]
 pub(super) struct Definitions {

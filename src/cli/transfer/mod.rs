@@ -1,20 +1,21 @@
 //! `leveret move`: moves the messages of queues from one broker to another.
 //!
 //! For each queue, a `Mover` makes its checks and then runs a `Pipeline` from a `SourceQueue` to
-//! a `TargetQueue`. `Capacity` says how many messages may be taken, and `AckTracker` which of them
-//! may be acked.
+//! a `TargetQueue`, through a `Spool` if the source is a quorum queue. `QueueLimits` says how many
+//! messages may be taken, and `AckTracker` which of them may be acked.
 
 mod accepted;
 mod capacity;
 mod confirms;
 mod connection;
 mod definitions;
+mod interrupts;
 mod message;
 mod mover;
 mod pipeline;
-mod refusal;
 mod route;
 mod source;
+mod spool;
 mod target;
 
 use std::io::Write;
@@ -24,6 +25,7 @@ use std::process::ExitCode;
 use anyhow::{Context, Result, ensure};
 
 use self::definitions::{Definitions, QueueDefinition};
+use self::interrupts::Interrupts;
 use self::mover::Mover;
 use super::input;
 use crate::base::text::harmless;
@@ -45,10 +47,14 @@ pub(super) struct Arguments {
     /// Only queues of this name. May be repeated
     #[arg(long, value_name = "NAME")]
     queue: Vec<String>,
+    /// Where messages from a quorum queue wait until the target has them
+    /// [default: ~/.local/state/leveret/move]
+    #[arg(long, env = "LEVERET_MOVE_SPOOL_DIR", value_name = "DIR")]
+    spool_dir: Option<PathBuf>,
 }
 
 pub(super) fn run(arguments: Arguments) -> Result<ExitCode> {
-    let Arguments { definitions: file, from, to, vhost, queue: names } = arguments;
+    let Arguments { definitions: file, from, to, vhost, queue: names, spool_dir } = arguments;
     let from = Address::parse(&from).context("--from")?;
     let to = Address::parse(&to).context("--to")?;
     let definitions: Definitions = serde_json::from_str(&input::text(&file)?)
@@ -65,9 +71,14 @@ pub(super) fn run(arguments: Arguments) -> Result<ExitCode> {
         ensure!(names.all(|it| (1..=255).contains(&it.len())), "a name has 1 to 255 bytes");
     }
 
-    let mut failures = 0;
+    let spool_dir =
+        spool_dir.or_else(|| xdg::BaseDirectories::with_prefix("leveret").get_state_file("move"));
+    let (interrupts, mut failures) = (Interrupts::watch()?, 0);
     for queue in &queues {
-        let mut mover = Mover::connect(&from, &to, queue.vhost.as_deref())?;
+        interrupts.check()?;
+        let [from, to] = [&from, &to]
+            .map(|it| queue.vhost.as_ref().map_or(it.clone(), |name| it.with_vhost(name)));
+        let mut mover = Mover::connect(from, &to, spool_dir.as_deref(), &interrupts)?;
         let outcome = mover.run(queue.name.as_bytes(), queue.kind(), definitions.limits(queue));
         // The work goes on, and its outcome counts, even if nobody reads this.
         _ = writeln!(std::io::stdout(), "{}: {} moved", queue.title(), mover.moved());
@@ -82,7 +93,22 @@ pub(super) fn run(arguments: Arguments) -> Result<ExitCode> {
             eprintln!("error: {}: {}", queue.title(), harmless(&format!("{error:#}")));
             failures += 1;
         }
+        if let Some(spool) = mover.spool() {
+            eprintln!(
+                "note: {}: {} messages have left the source and wait in {}; keep that file, and \
+                 the next move with the same --from sends them first",
+                queue.title(),
+                spool.count(),
+                spool.path().display()
+            );
+        }
     }
     ensure!(failures == 0, "{failures} of {} queues were not moved whole", queues.len());
+    for folder in spool_dir.iter().flat_map(|it| spool::unfinished(it)) {
+        eprintln!(
+            "note: {} holds messages of a move of another queue, or with another --from",
+            folder.display()
+        );
+    }
     Ok(ExitCode::SUCCESS)
 }

@@ -1,45 +1,77 @@
 //! Moves one queue. It finds all that can be found wrong before it takes a message.
 
-use anyhow::{Result, anyhow, ensure};
+use std::path::Path;
 
-use super::capacity::{Capacity, QueueLimits, SourceKind};
+use anyhow::{Context, Result, anyhow, ensure};
+
+use super::capacity::QueueLimits;
 use super::connection::{CHANNEL, connect, counts};
+use super::definitions::SourceKind;
+use super::interrupts::Interrupts;
 use super::pipeline::Pipeline;
-use super::refusal::RefusalRecord;
 use super::source::SourceQueue;
+use super::spool::Spool;
 use super::target::TargetQueue;
 use crate::protocol::amqp091::client::{Address, Closed, Connection};
 use crate::protocol::amqp091::codec::method::*;
 
-pub(super) struct Mover {
+pub(super) struct Mover<'a> {
     source: Connection,
     target: Connection,
-    target_address: Address,
+    source_address: Address,
+    spool_dir: Option<&'a Path>,
+    interrupts: &'a Interrupts,
+    /// Only a quorum queue has one.
+    spool: Option<Spool>,
     moved: u64,
     substitute_exchange: Option<String>,
 }
 
-impl Mover {
-    /// `vhost` replaces that of both addresses.
-    pub(super) fn connect(from: &Address, to: &Address, vhost: Option<&str>) -> Result<Self> {
-        let [from, to] = [from, to].map(|it| vhost.map_or(it.clone(), |name| it.with_vhost(name)));
-        let (source, target) = (connect(&from)?, connect(&to)?);
-        Ok(Self { source, target, target_address: to, moved: 0, substitute_exchange: None })
+impl<'a> Mover<'a> {
+    pub(super) fn connect(
+        from: Address,
+        to: &Address,
+        spool_dir: Option<&'a Path>,
+        interrupts: &'a Interrupts,
+    ) -> Result<Self> {
+        Ok(Self {
+            source: connect(&from)?,
+            target: connect(to)?,
+            source_address: from,
+            spool_dir,
+            interrupts,
+            spool: None,
+            moved: 0,
+            substitute_exchange: None,
+        })
     }
 
-    /// Moves until the queue is empty. After a failure, all that has not `moved` is still there.
-    /// The `defined` limits stand in for the target's if it does not tell them.
+    /// Moves until the queue is empty. After a failure, all that has not `moved` is still there or
+    /// in the `spool`. The `defined` limits stand in for the target's if it does not tell them.
     pub(super) fn run(
         &mut self,
         queue: &[u8],
         kind: SourceKind,
         defined: QueueLimits,
     ) -> Result<()> {
-        let outcome = self.move_all(queue, kind, defined);
-        // The close makes sure that the acks before it have been read.
-        let closed = self.source.close();
-        // After a failure the target may be blocked, and would not answer a close.
-        outcome.and(closed).and_then(|()| self.target.close())
+        let interrupts = self.interrupts;
+        if kind == SourceKind::Quorum {
+            let root = self.spool_dir.context("there is no home folder; give --spool-dir")?;
+            self.spool = Some(Spool::open(root, &self.source_address.to_string(), queue)?);
+        }
+        let mut work = || {
+            let outcome = self.move_all(queue, kind, defined);
+            // The close makes sure that the acks before it have been read.
+            let closed = self.source.close();
+            // After a failure the target may be blocked, and would not answer a close.
+            outcome.and(closed).and_then(|()| self.target.close())
+        };
+        if kind == SourceKind::Quorum { interrupts.put_off(work) } else { work() }
+    }
+
+    /// The spool, if messages wait in it.
+    pub(super) fn spool(&self) -> Option<&Spool> {
+        self.spool.as_ref().filter(|spool| spool.count() > 0)
     }
 
     pub(super) fn moved(&self) -> u64 {
@@ -56,36 +88,29 @@ impl Mover {
         if kind != SourceKind::Stream {
             let is_unused = found.consumers == 0;
             ensure!(is_unused, "it has consumers, which may hold messages; stop them first");
-            if found.ready == 0 {
+            if found.ready == 0 && self.spool().is_none() {
                 return Ok(());
             }
         }
         ensure!(kind != SourceKind::AutoDelete, "consuming an auto-delete queue would delete it");
         self.check_vhosts_differ()?;
-        let record =
-            (kind == SourceKind::Quorum).then(|| RefusalRecord::of(queue, &self.target_address));
         let target = TargetQueue::open(&mut self.target, queue)?;
-        let limits = target.limits().unwrap_or(defined);
-        record.iter().try_for_each(|record| record.check(limits))?;
+        let mut limits = target.limits().unwrap_or(defined);
+        if kind == SourceKind::Stream {
+            limits = limits.without_retention();
+        }
+        limits.check_drops_nothing()?;
 
-        let capacity = Capacity::new(limits, kind);
-        let mut pipeline =
-            Pipeline::new(SourceQueue::new(&mut self.source, queue), target, capacity);
-        let outcome = match kind {
-            SourceKind::Stream => pipeline.copy_stream(found.ready),
-            _ => pipeline.empty_queue(found.ready),
+        let source = &mut SourceQueue::new(&mut self.source, queue);
+        let mut pipeline = Pipeline::new(target, limits);
+        let outcome = match (&mut self.spool, kind) {
+            (Some(spool), _) => pipeline.empty_through(source, spool, self.interrupts),
+            (None, SourceKind::Stream) => pipeline.copy_stream(source, found.ready),
+            (None, _) => pipeline.empty_queue(source),
         };
         self.moved = pipeline.moved();
         self.substitute_exchange = pipeline.substitute_exchange().map(String::from);
-        outcome.map_err(|error| {
-            match record.zip(pipeline.refused()).map(|(record, facts)| record.write(facts)) {
-                Some(Err(cause)) => anyhow!(
-                    "{error:#}. Each try counts towards that message's delivery limit, since the \
-                     refusal cannot be recorded: {cause:#}"
-                ),
-                _ => error,
-            }
-        })
+        outcome
     }
 
     /// Two addresses can lead to one vhost. What the target declares then shows at the source.

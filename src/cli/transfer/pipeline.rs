@@ -1,36 +1,47 @@
-//! Passes deliveries from the source to the target. Each is acked only once it is confirmed.
+//! Passes deliveries to the target. Each is acked only once it is confirmed, or is in a spool.
 
 use anyhow::{Result, ensure};
 
 use super::accepted::AcceptedKinds;
-use super::capacity::{Capacity, TooLarge};
+use super::capacity::QueueLimits;
 use super::confirms::AckTracker;
-use super::message::{MessageFacts, SourceDelivery};
+use super::interrupts::Interrupts;
+use super::message::Deliveries;
 use super::source::SourceQueue;
+use super::spool::Spool;
 use super::target::TargetQueue;
 use crate::message::{Table, TableBuf};
-use crate::protocol::amqp091::client::Closed;
+use crate::protocol::amqp091::codec::method::BasicAck;
 
 /// Messages that are confirmed and acked together. An interruption repeats at most these.
-const BATCH_MAX: u16 = 500;
+pub(super) const BATCH_MAX: u16 = 500;
 
 pub(super) struct Pipeline<'a> {
-    source: SourceQueue<'a>,
     target: TargetQueue<'a>,
-    capacity: Capacity,
+    limits: QueueLimits,
     confirms: AckTracker,
     accepted: AcceptedKinds,
-    refused: Option<MessageFacts>,
+}
+
+/// Calls `move_batch` with the count of the source's messages until there are none. That returns
+/// how many it has moved.
+fn until_empty(
+    source: &mut SourceQueue,
+    mut move_batch: impl FnMut(&mut SourceQueue, u64) -> Result<u64>,
+) -> Result<()> {
+    let mut ready = source.counts()?.ready;
+    while ready > 0 {
+        let moved = move_batch(source, ready)?;
+        let before = std::mem::replace(&mut ready, source.counts()?.ready);
+        ensure!(moved > 0 || ready != before, "it has {ready} messages, but sends none");
+    }
+    Ok(())
 }
 
 impl<'a> Pipeline<'a> {
-    pub(super) fn new(
-        source: SourceQueue<'a>,
-        target: TargetQueue<'a>,
-        capacity: Capacity,
-    ) -> Self {
+    pub(super) fn new(target: TargetQueue<'a>, limits: QueueLimits) -> Self {
         let (confirms, accepted) = Default::default();
-        Self { source, target, capacity, confirms, accepted, refused: None }
+        Self { target, limits, confirms, accepted }
     }
 
     pub(super) fn moved(&self) -> u64 {
@@ -41,78 +52,96 @@ impl<'a> Pipeline<'a> {
         self.target.substitute_exchange()
     }
 
-    /// The message that stopped the move, if the target refused it for what it is.
-    pub(super) fn refused(&self) -> Option<&MessageFacts> {
-        self.refused.as_ref()
+    /// Empties a queue that is not harmed by getting messages back.
+    pub(super) fn empty_queue(&mut self, source: &mut SourceQueue) -> Result<()> {
+        until_empty(source, |source, ready| {
+            let count = self.free_places()?.min(ready).min(BATCH_MAX.into());
+            // Nothing is acked before the cancel, so the source sends no more than these.
+            source.consume(count as u16, Table::default())?;
+            self.pass_until_cancelled(source, count)
+        })
     }
 
-    /// Moves batches until the source, which has `ready` messages now, is empty.
-    pub(super) fn empty_queue(&mut self, mut ready: u64) -> Result<()> {
-        while ready > 0 {
-            let before = (self.moved(), ready);
-            let fitting = self.capacity.next_batch(self.target.ready()?)?;
-            let count = fitting.min(ready).min(BATCH_MAX.into());
-            // Nothing is acked before the cancel, so the source sends no more than these.
-            self.source.consume(count as u16, Table::default())?;
-            self.pass_until_cancelled(count)?;
-            ready = self.source.counts()?.ready;
-            ensure!((self.moved(), ready) != before, "it has {ready} messages, but sends none");
-        }
-        Ok(())
+    /// Empties the spool, and then the queue by way of it.
+    pub(super) fn empty_through(
+        &mut self,
+        source: &mut SourceQueue,
+        spool: &mut Spool,
+        interrupts: &Interrupts,
+    ) -> Result<()> {
+        self.empty_spool(spool)?;
+        until_empty(source, |source, ready| {
+            interrupts.check()?;
+            let (count_max, draft) = spool.prepare()?;
+            let count = self.free_places()?.min(ready).min(count_max);
+            source.consume(count as u16, Table::default())?;
+            let Some(delivery_tag) = spool.fill(draft, source, count)? else { return Ok(0) };
+            // The ack comes last, so that the source still has the batch if this machine is lost.
+            let (taken, passed) = (spool.count(), self.empty_spool(spool));
+            passed.and(source.ack(vec![BasicAck { delivery_tag, multiple: true }])).map(|()| taken)
+        })
     }
 
     /// Copies a stream that has at least `ready` messages.
-    pub(super) fn copy_stream(&mut self, ready: u64) -> Result<()> {
+    pub(super) fn copy_stream(&mut self, source: &mut SourceQueue, ready: u64) -> Result<()> {
         let is_empty = self.target.ready()? == 0;
         ensure!(is_empty, "the target stream is not empty, so a copy could repeat messages");
         let from_start = TableBuf::default().with("x-stream-offset", "first");
-        self.source.consume(2 * BATCH_MAX, from_start.as_table())?;
-        self.pass_until_cancelled(u64::MAX)?;
-        ensure!(self.moved() >= ready, "it has {ready} messages, but sent no more");
+        source.consume(2 * BATCH_MAX, from_start.as_table())?;
+        let copied = self.pass_until_cancelled(source, u64::MAX)?;
+        ensure!(copied >= ready, "it has {ready} messages, but sent no more");
         Ok(())
     }
 
-    /// Passes `count` messages, or all that come. Even after a failure, it acks what has arrived.
-    fn pass_until_cancelled(&mut self, count: u64) -> Result<()> {
-        let passed = self.pass_deliveries(count);
-        self.source.cancel();
-        passed.and(self.settle())
+    fn empty_spool(&mut self, spool: &mut Spool) -> Result<()> {
+        while spool.count() > 0 {
+            let count = self.free_places()?;
+            spool.consume();
+            self.pass_until_cancelled(spool, count)?;
+        }
+        Ok(())
     }
 
-    fn pass_deliveries(&mut self, count: u64) -> Result<()> {
-        let mut passed = 0;
-        while let Some(delivery) = self.source.next_delivery()? {
-            self.capacity.reserve(&delivery).inspect_err(|error| {
-                self.refused = error.is::<TooLarge>().then(|| delivery.facts.clone());
-            })?;
-            match self.accepted.insert(&delivery.facts) {
-                true => self.pass_alone(delivery)?,
-                false => self.pass(&delivery)?,
+    fn free_places(&mut self) -> Result<u64> {
+        self.limits.free_places(self.target.ready()?)
+    }
+
+    /// Passes `count` messages, or all that come, and returns how many they were. Even after a
+    /// failure, it acks what has arrived.
+    fn pass_until_cancelled(&mut self, source: &mut impl Deliveries, count: u64) -> Result<u64> {
+        let passed = self.pass_deliveries(source, count);
+        source.cancel();
+        let settled = self.settle(source);
+        passed.and_then(|passed| settled.map(|()| passed))
+    }
+
+    fn pass_deliveries(&mut self, source: &mut impl Deliveries, count: u64) -> Result<u64> {
+        let (mut passed, mut last_bytes) = (0, 0);
+        while let Some(delivery) = source.next_delivery()? {
+            let body_bytes = delivery.facts.body_bytes;
+            self.limits.check_size(body_bytes)?;
+            let is_new_kind = self.accepted.insert(&delivery.facts);
+            // A small message could fit after a larger one was refused, and so overtake it.
+            let may_overtake = self.limits.bytes.is_some() && body_bytes < last_bytes;
+            if is_new_kind || may_overtake {
+                self.await_confirms()?;
             }
-            passed += 1;
+            self.target.begin_message(&delivery.facts, &delivery.properties);
+            while let Some(part) = source.next_body_part()? {
+                self.target.send_body(part)?;
+            }
+            self.confirms.expect(delivery.tag);
+            if is_new_kind {
+                self.await_confirms()?;
+            }
+            (passed, last_bytes) = (passed + 1, body_bytes);
             if passed == count {
-                self.source.cancel();
+                source.cancel();
             } else if passed % u64::from(BATCH_MAX) == 0 {
-                self.settle()?;
+                self.settle(source)?;
             }
         }
-        Ok(())
-    }
-
-    fn pass(&mut self, delivery: &SourceDelivery) -> Result<()> {
-        self.target.begin_message(&delivery.facts, &delivery.properties);
-        while let Some(part) = self.source.next_body_part()? {
-            self.target.send_body(part)?;
-        }
-        self.confirms.expect(delivery.tag);
-        Ok(())
-    }
-
-    fn pass_alone(&mut self, delivery: SourceDelivery) -> Result<()> {
-        self.await_confirms()?;
-        self.pass(&delivery).and_then(|()| self.await_confirms()).inspect_err(|error| {
-            self.refused = error.is::<Closed>().then_some(delivery.facts);
-        })
+        Ok(passed)
     }
 
     fn await_confirms(&mut self) -> Result<()> {
@@ -125,8 +154,8 @@ impl<'a> Pipeline<'a> {
     }
 
     /// Awaits the confirms, and acks exactly the messages that the target has.
-    fn settle(&mut self) -> Result<()> {
+    fn settle(&mut self, source: &mut impl Deliveries) -> Result<()> {
         let confirmed = self.await_confirms();
-        confirmed.and(self.source.ack(self.confirms.take_acks()))
+        confirmed.and(source.ack(self.confirms.take_acks()))
     }
 }

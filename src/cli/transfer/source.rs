@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 
 use super::connection::{self, CHANNEL, QueueCounts};
-use super::message::{MessageFacts, SourceDelivery};
+use super::message::{Deliveries, MessageFacts, SourceDelivery};
 use crate::message::frame::{self, ContentHeader};
 use crate::message::{Properties, Table};
 use crate::protocol::amqp091::client::{Connection, unexpected};
@@ -41,8 +41,10 @@ impl<'a> SourceQueue<'a> {
         self.is_consuming = true;
         Ok(())
     }
+}
 
-    pub(super) fn cancel(&mut self) {
+impl Deliveries for SourceQueue<'_> {
+    fn cancel(&mut self) {
         if std::mem::take(&mut self.is_consuming) {
             let cancel = BasicCancel { consumer_tag: CONSUMER_TAG, no_wait: false };
             self.connection.send(CHANNEL, cancel);
@@ -50,7 +52,7 @@ impl<'a> SourceQueue<'a> {
     }
 
     /// Returns `None` once the consumer is cancelled, which it also is when the queue falls silent.
-    pub(super) fn next_delivery(&mut self) -> Result<Option<SourceDelivery>> {
+    fn next_delivery(&mut self) -> Result<Option<SourceDelivery>> {
         assert_eq!(self.unread_body_bytes, 0, "the last body has been read");
         if self.is_consuming && !self.connection.has_input_within(IDLE)? {
             self.cancel();
@@ -60,7 +62,7 @@ impl<'a> SourceQueue<'a> {
             Method::BasicCancelOk(_) => return Ok(None),
             other => return Err(unexpected(other)),
         };
-        let (tag, is_redelivered) = (deliver.delivery_tag, deliver.redelivered);
+        let tag = deliver.delivery_tag;
         let (exchange, routing_key) = (deliver.exchange.into(), deliver.routing_key.into());
         let ContentHeader { body_bytes, properties, .. } =
             ContentHeader::decode(self.connection.next_content(frame::HEADER)?)?;
@@ -68,11 +70,10 @@ impl<'a> SourceQueue<'a> {
         let user_id = Properties::decode(properties).ok().and_then(|it| it.user_id).map(Vec::from);
         self.unread_body_bytes = body_bytes;
         let facts = MessageFacts { exchange, routing_key, user_id, body_bytes };
-        Ok(Some(SourceDelivery { tag, is_redelivered, facts, properties: properties.into() }))
+        Ok(Some(SourceDelivery { tag, facts, properties: properties.into() }))
     }
 
-    /// The next part of the last delivery's body, or `None` after its end.
-    pub(super) fn next_body_part(&mut self) -> Result<Option<&[u8]>> {
+    fn next_body_part(&mut self) -> Result<Option<&[u8]>> {
         if self.unread_body_bytes == 0 {
             return Ok(None);
         }
@@ -82,7 +83,7 @@ impl<'a> SourceQueue<'a> {
         Ok(Some(part))
     }
 
-    pub(super) fn ack(&mut self, acks: Vec<BasicAck>) -> Result<()> {
+    fn ack(&mut self, acks: Vec<BasicAck>) -> Result<()> {
         acks.into_iter().for_each(|ack| self.connection.send(CHANNEL, ack));
         self.connection.flush()
     }

@@ -24,11 +24,19 @@ pub(super) struct Publishing {
     router: Router,
     confirms: Option<Box<Confirms>>,
     counts: Counts,
+    /// The terms for the batches that are being gathered.
+    offer: Offer,
 }
 
 impl Publishing {
     pub(super) fn new(addr: SessionAddr) -> Self {
-        Self { addr, router: Router::default(), confirms: None, counts: Counts::default() }
+        Self {
+            addr,
+            router: Router::default(),
+            confirms: None,
+            counts: Counts::default(),
+            offer: Offer::Publish,
+        }
     }
 
     pub(super) fn readdress(&mut self, addr: SessionAddr) {
@@ -119,6 +127,8 @@ impl Publishing {
     ) -> Result<(), Error> {
         let Routed { disposition, meta, rewritten } =
             self.router.route_to(queue, message, requester, client, cx)?;
+        // A moved message displaces no other, just as a redriven one.
+        self.offer = Offer::Redrive;
         self.dispose(disposition, meta, rewritten.as_deref().unwrap_or(message.frames), client, cx);
         Ok(())
     }
@@ -164,7 +174,8 @@ impl Publishing {
         }
         let (exchange, mut confirms) = (self.router.take_sole_exchange(), self.confirms.take());
         let track = |sent: SentBatch| Some(confirms.as_mut()?.track(sent.numbers, sent.shards));
-        self.send_with(input, exchange, Offer::Publish, track, client, cx);
+        let offer = std::mem::replace(&mut self.offer, Offer::Publish);
+        self.send_with(input, exchange, offer, track, client, cx);
         self.confirms = confirms;
     }
 

@@ -9,7 +9,7 @@ use crate::message::{self, Batch, BatchMeta, Message, Properties, TableBuf, Valu
 
 use crate::protocol::amqp091::codec::{Exception, MOVE_EXCHANGE, ReplyCode};
 use crate::session::{Client, Context, Session};
-use crate::topology::{Overflow, QueueSettings};
+use crate::topology::QueueSettings;
 
 #[derive(Default)]
 pub(super) struct MoveTarget(Option<Name>);
@@ -63,5 +63,6 @@ fn limits(settings: &QueueSettings, message_max_bytes: usize) -> TableBuf {
     ] {
         limits.extend(limit.map(|it| (name.as_bytes(), Value::I64(it as i64))));
     }
-    limits.with("x-reject-publish", Value::Bool(settings.overflow == Overflow::Reject))
+    // Whatever its overflow mode, a full queue refuses these publishes.
+    limits.with("x-reject-publish", Value::Bool(true))
 }
