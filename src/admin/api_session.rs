@@ -1,20 +1,21 @@
 //! A session on some shard, for one HTTP request. Whatever a client could do goes this way, so it
 //! meets the same rules and permissions. Dropping it gives back all that it holds.
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 
-use super::broker::ask;
+use super::broker::{Broker, ask};
 use super::failure::Failure;
 use crate::base::error::Error;
 use crate::base::ids::{ConnectionAddr, Name, ShardId};
-use crate::base::limits::API_TABLE_MAX_BYTES;
+use crate::base::limits::{API_TABLE_MAX_BYTES, KIB};
 use crate::command::Responder;
 use crate::message::{self, Properties, Table};
-use crate::runtime::Handle;
+
 use crate::session::{ApiAction, ApiCall, ApiReply, Client, Context, Reply, Session};
 
-pub(super) struct ApiSession<'a> {
-    broker: &'a Handle,
+pub(super) struct ApiSession {
+    broker: Arc<Broker>,
     addr: ConnectionAddr,
     user: Name,
     vhost: Name,
@@ -37,11 +38,11 @@ fn check_size(what: &str, bytes: usize) -> Result<(), Failure> {
     Ok(())
 }
 
-impl<'a> ApiSession<'a> {
+impl ApiSession {
     /// For a user who has logged in, and may use the vhost.
-    pub(super) fn new(broker: &'a Handle, user: Name, vhost: Name) -> Self {
+    pub(super) fn new(broker: Arc<Broker>, user: Name, vhost: Name) -> Self {
         static SERIAL: AtomicU32 = AtomicU32::new(0);
-        let shard = ShardId(fastrand::u16(..broker.settings.shards));
+        let shard = ShardId(fastrand::u16(..broker.handle.settings.shards));
         Self {
             broker,
             addr: ConnectionAddr::for_api(shard, SERIAL.fetch_add(1, Ordering::Relaxed)),
@@ -75,6 +76,7 @@ impl<'a> ApiSession<'a> {
         properties.encode(&mut frames);
         check_size("properties", frames.len())?;
         frames.clear();
+        frames.reserve_exact(body.len() + frames.capacity() + KIB);
         message::write(&mut frames, exchange, routing_key, properties, body);
         match self.call(|responder| ApiAction::Publish(frames, responder)).await? {
             ApiReply::Confirmed(true) => Ok(true),
@@ -91,7 +93,7 @@ impl<'a> ApiSession<'a> {
     }
 
     fn send(&self, action: ApiAction) {
-        self.broker.call_api(ApiCall {
+        self.broker.handle.call_api(ApiCall {
             addr: self.addr,
             user: self.user.clone(),
             vhost: self.vhost.clone(),
@@ -100,7 +102,7 @@ impl<'a> ApiSession<'a> {
     }
 }
 
-impl Drop for ApiSession<'_> {
+impl Drop for ApiSession {
     fn drop(&mut self) {
         self.send(ApiAction::End);
     }

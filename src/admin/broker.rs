@@ -5,14 +5,20 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
-use tokio::sync::{OnceCell, mpsc};
+use tokio::sync::{Notify, OnceCell, mpsc};
 
 use super::failure::Failure;
 use super::login_tokens::LoginTokens;
-use super::memory_budget::MemoryBudget;
+use super::memory_budget::{MemoryBudget, Reservation};
+use super::shared_answers::SharedAnswers;
+use super::slots::{SlotUse, Slots};
 use super::stats::{ManagementDb, NodeTotals};
 use crate::base::ids::{ConnectionAddr, QueueAddr, QueueId, ShardId};
-use crate::base::limits::{RATE_INTERVAL_MS, REPORT_ROWS};
+use crate::base::limits::{
+    HTTP_CONNECTION_BYTES, HTTP_CONNECTIONS_MAX, HTTP_CONNECTIONS_MIN, RATE_INTERVAL_MS,
+    REPORT_ROWS,
+};
+use crate::base::memory::Use;
 use crate::command::{AdminRequest, Edit, EditRefusal, Responder, ToCatalog, ToShard};
 use crate::runtime::Handle;
 use crate::topology::{LoginThrottle, Topology};
@@ -46,7 +52,9 @@ pub(super) struct Broker {
     login_throttle: Mutex<LoginThrottle>,
     /// How long after the start the throttle's clock was last advanced.
     throttle_clock_ms: AtomicU64,
-    pub memory_budget: MemoryBudget,
+    pub slots: Arc<Slots>,
+    pub memory_budget: Arc<MemoryBudget>,
+    pub shared_answers: SharedAnswers,
     /// Held from reading a definition until its replacement is made.
     pub edit_lock: tokio::sync::Mutex<()>,
     /// Made for the first request, so a broker that nobody monitors pays nothing for it.
@@ -76,6 +84,10 @@ impl Broker {
         http: impl Iterator<Item = (&'static str, SocketAddr)>,
     ) -> Self {
         let started = Instant::now();
+        // Half of the share is for connections, and the rest for what their requests take.
+        let half_bytes = handle.memory.share_bytes(Use::Http) / 2;
+        let connections =
+            (half_bytes / HTTP_CONNECTION_BYTES).clamp(HTTP_CONNECTIONS_MIN, HTTP_CONNECTIONS_MAX);
         Self {
             node: format!("leveret@{}", rustix::system::uname().nodename().to_string_lossy()),
             listeners: handle
@@ -85,7 +97,9 @@ impl Broker {
                 .chain(http)
                 .map(|(protocol, address)| Listener { protocol, address })
                 .collect(),
-            memory_budget: MemoryBudget::new(handle.settings.http_bytes()),
+            slots: Slots::new(handle.memory.clone(), connections * HTTP_CONNECTION_BYTES),
+            memory_budget: MemoryBudget::new(handle.memory.clone(), half_bytes),
+            shared_answers: SharedAnswers::default(),
             handle,
             started,
             login_tokens: LoginTokens::default(),
@@ -100,7 +114,17 @@ impl Broker {
     /// Starts to follow the catalog's changes. This must have succeeded before [`Self::db`].
     pub(super) async fn subscribe(self: &Arc<Self>) -> Result<(), Failure> {
         let subscribe = async || {
-            let feed = ask(|responder| self.handle.watch(responder)).await?;
+            let is_behind = Arc::new(Notify::new());
+            let notify = is_behind.clone();
+            let wake = Responder(Arc::new(move |()| notify.notify_one()));
+            let feed = ask(|responder| self.handle.watch(responder, wake)).await?;
+            let this = self.clone();
+            tokio::spawn(async move {
+                loop {
+                    is_behind.notified().await;
+                    drop(this.db());
+                }
+            });
             tokio::spawn(self.clone().update_rates_periodically());
             Ok(Mutex::new(ManagementDb::new(feed, self.started)))
         };
@@ -111,6 +135,14 @@ impl Broker {
         let mut db = self.db.get().expect("it has subscribed").lock().expect("a panic aborts");
         db.catch_up();
         db
+    }
+
+    pub(super) async fn reserve(
+        &self,
+        bytes: usize,
+        usage: &SlotUse,
+    ) -> Result<Reservation, Failure> {
+        self.memory_budget.reserve(bytes, &self.slots, usage).await
     }
 
     pub(super) fn login_throttle(&self) -> MutexGuard<'_, LoginThrottle> {
@@ -158,6 +190,10 @@ impl Broker {
     async fn update_rates_periodically(self: Arc<Self>) {
         while self.refresh_stats().await.is_ok() && self.totals().await.is_ok() {
             self.db().end_rate_interval(Instant::now());
+            // An answer may hold a large message whose room a publisher needs.
+            if self.handle.memory.has_waiting_leases() {
+                self.slots.displace_for_memory();
+            }
             tokio::time::sleep(Duration::from_millis(RATE_INTERVAL_MS)).await;
         }
     }

@@ -6,17 +6,21 @@ use axum::body::Bytes;
 use axum::extract::{FromRequestParts, RawPathParams};
 use axum::http::request::Parts;
 use axum::http::{HeaderMap, Method};
+use serde::Serialize;
 use serde::de::DeserializeOwned;
+use serde_json::Value;
 
+use super::answer::AnswerWriter;
 use super::api_session::ApiSession;
 use super::auth::Tag;
 use super::broker::Broker;
 use super::failure::{Failure, Outcome};
 use super::json::{self, Object, ShortText};
-use super::listing::{self, Record};
+use super::listing::{self, Deferred, Record};
+use super::memory_budget::Reservation;
 use super::query::Query;
-use super::response::{done, no_content};
-use super::server::Progress;
+use super::response::{JSON_HEADERS, done, no_content, written};
+
 use super::stats::ManagementDb;
 use crate::base::ids::Name;
 use crate::command::Edit;
@@ -30,7 +34,9 @@ pub(super) struct Call {
     pub query: Query,
     pub headers: HeaderMap,
     pub body: Bytes,
-    pub progress: Progress,
+    /// What the request may use beyond its connection's own memory.
+    pub memory: Reservation,
+
     parameters: Vec<PathParameter>,
     /// Whether the user's tags let it into the vhosts in which it has no permissions.
     reaches_every_vhost: bool,
@@ -69,12 +75,13 @@ impl Call {
             RawPathParams::from_request_parts(&mut head, &()).await.map_err(Failure::bad)?;
         let parameters = parameters.iter().map(|(name, value)| PathParameter::new(name, value));
         let call = Self {
+            memory: broker.memory_budget.reserve_now(0),
             broker,
             path,
             query: Query::parse(&head.uri)?,
             headers: head.headers,
             body: Bytes::new(),
-            progress: head.extensions.remove().expect("the server adds it"),
+
             parameters: parameters.collect::<Result<_, _>>()?,
             reaches_every_vhost: tag.for_all_vhosts(&head.method).is_held_by(&user),
             user,
@@ -128,7 +135,11 @@ impl Call {
 
     /// The body as a JSON object. No body is an empty object.
     pub(super) fn object(&self) -> Result<Object, Failure> {
-        if self.body.is_empty() { Ok(Object::new()) } else { json::parse(&self.body) }
+        if self.body.is_empty() {
+            Ok(Object::new())
+        } else {
+            json::parse_tree(&self.body, &self.memory)
+        }
     }
 
     /// The body merged with the path's parameters, which is the form of an entry in a definitions
@@ -151,19 +162,35 @@ impl Call {
     }
 
     /// A session of the user's in that vhost.
-    pub(super) fn open_session(&self) -> Result<ApiSession<'_>, Failure> {
+    pub(super) fn open_session(&self) -> Result<ApiSession, Failure> {
         self.check_may_connect()?;
-        Ok(ApiSession::new(&self.broker.handle, self.user.name.clone(), self.part("vhost").clone()))
+        Ok(ApiSession::new(self.broker.clone(), self.user.name.clone(), self.part("vhost").clone()))
+    }
+
+    /// Answers with JSON of any length.
+    pub(super) fn reply(&self, value: &impl Serialize) -> Outcome {
+        let mut writer = AnswerWriter::new(&self.memory);
+        writer.json(value);
+        written(JSON_HEADERS, writer)
     }
 
     /// Answers with one record, or with 404 for none.
     pub(super) fn one(&self, record: Option<impl Record>) -> Outcome {
-        listing::one(&self.query, record)
+        listing::one(self, record)
     }
 
     /// Answers with the records, filtered, sorted and paged as the query asks.
     pub(super) fn list<R: Record>(&self, records: impl IntoIterator<Item = R>) -> Outcome {
-        listing::list(&self.query, records)
+        listing::list(self, records)
+    }
+
+    /// The same for records that are trees, of which only one is made at a time.
+    pub(super) fn list_of<T>(
+        &self,
+        items: impl IntoIterator<Item = T>,
+        make: impl Fn(&T) -> Value,
+    ) -> Outcome {
+        self.list(items.into_iter().map(|item| Deferred { item, make: &make }))
     }
 
     /// Has the catalog make all the edits or none, and logs who asked.

@@ -30,7 +30,7 @@ impl DefinitionsFile {
     pub(super) async fn import(self, broker: &Arc<Broker>) -> Result<()> {
         let import = async {
             broker.subscribe().await?;
-            import::import(broker, &self.bytes, None).await
+            import::import(broker, &self.bytes, None, None).await
         };
         let outcome = import.await.map(drop).map_err(|failure| anyhow!(failure.reason));
         outcome.with_context(|| format!("cannot import {}", self.path.display()))

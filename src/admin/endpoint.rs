@@ -2,20 +2,26 @@
 
 use std::pin::Pin;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use axum::body::HttpBody;
+use axum::body::{Body, Bytes, HttpBody};
 use axum::extract::Request;
 use axum::http::StatusCode;
+use axum::response::{IntoResponse, Response};
+use futures_lite::StreamExt;
 use tokio::time::timeout;
 
 use super::auth::{self, Tag};
 use super::broker::Broker;
 use super::call::Call;
 use super::failure::{Failure, Outcome};
-use super::headers;
-use super::server::RemoteAddr;
-use crate::base::limits::{HTTP_BODY_MAX_BYTES, HTTP_GET_MAX_BYTES, HTTP_REQUEST_MS};
+use super::server::{RemoteAddr, slot_of};
+use super::shared_answers::Question;
+use super::slots::{Activity, SlotUse};
+use super::{headers, sending};
+use crate::base::limits::{HTTP_BODY_MAX_BYTES, HTTP_REQUEST_MS, HTTP_SMALL_BODY_BYTES};
+
+const TIME_LIMIT: Duration = Duration::from_millis(HTTP_REQUEST_MS);
 
 pub(super) struct Endpoint {
     pub method: &'static str,
@@ -25,59 +31,94 @@ pub(super) struct Endpoint {
     pub handler: fn(Call) -> Pin<Box<dyn Future<Output = Outcome> + Send>>,
 }
 
+fn too_large(limit_bytes: usize) -> Failure {
+    let reason = format!("the body is cut short, or has more than {limit_bytes} bytes");
+    Failure::new(StatusCode::PAYLOAD_TOO_LARGE, reason)
+}
+
+async fn receive(body: Body, limit_bytes: usize, usage: &SlotUse) -> Result<Bytes, Failure> {
+    let mut bytes = Vec::with_capacity(body.size_hint().lower() as usize);
+    let mut parts = body.into_data_stream();
+    usage.set(Activity::Transferring);
+    while let Some(part) = parts.next().await {
+        let part = part.ok().filter(|it| bytes.len() + it.len() <= limit_bytes);
+        bytes.extend_from_slice(&part.ok_or_else(|| too_large(limit_bytes))?);
+        usage.note_progress();
+    }
+    usage.set(Activity::Working);
+    Ok(bytes.into())
+}
+
 impl Endpoint {
+    pub(super) async fn serve(&self, broker: Arc<Broker>, request: Request) -> Response {
+        let usage = slot_of(request.extensions()).begin_request();
+        sending::attach(self.answer(broker, request, &usage).await.into_response(), usage)
+    }
+
     /// No byte of the body is read before the caller has passed every check.
-    pub(super) async fn serve(&self, broker: Arc<Broker>, request: Request) -> Outcome {
-        let (head, body) = request.into_parts();
+    async fn answer(&self, broker: Arc<Broker>, request: Request, usage: &SlotUse) -> Outcome {
+        let ((head, body), came) = (request.into_parts(), Instant::now());
         headers::check_origin(&head.headers)?;
         broker.subscribe().await?;
         let remote = *head.extensions.get::<RemoteAddr>().expect("the server adds it");
         let user = auth::log_in(&broker, remote, &head.headers).await?;
-        let edits_definitions = !head.method.is_safe() && self.tag != Tag::Management;
+        let (only_reads, question) = (
+            head.method.is_safe(),
+            Question { user: Some(user.name.clone()), uri: head.uri.clone() },
+        );
         let mut call = Call::authorise(broker.clone(), user, self.path, self.tag, head).await?;
 
-        let (limit_bytes, time_limit) =
-            (self.body_max_bytes(&broker), Duration::from_millis(HTTP_REQUEST_MS));
-        let too_large = || {
-            let reason = format!("the body is cut short, or has more than {limit_bytes} bytes");
-            Failure::new(StatusCode::PAYLOAD_TOO_LARGE, reason)
-        };
+        let limit_bytes = self.body_max_bytes(&broker);
         if body.size_hint().lower() > limit_bytes as u64 {
-            return Err(too_large());
+            return Err(too_large(limit_bytes));
         }
         let body_bytes = body.size_hint().exact().map_or(limit_bytes, |bytes| bytes as usize);
-        let reservation = match self.working_bytes(body_bytes) {
-            Some(bytes) => Some(
-                timeout(time_limit, broker.memory_budget.reserve(bytes)).await.map_err(|_| {
-                    Failure::unavailable("other large requests take all the memory that they may")
-                })?,
-            ),
-            None => None,
-        };
-        call.body = timeout(time_limit, axum::body::to_bytes(body, limit_bytes))
+        let working_bytes = self.working_bytes(body_bytes);
+        let answer_bytes =
+            if self.may_answer_long(&call) { broker.memory_budget.answer_bytes() } else { 0 };
+        call.memory = broker.reserve(working_bytes + answer_bytes, usage).await?;
+        call.memory.count(working_bytes);
+        call.body = timeout(TIME_LIMIT, receive(body, limit_bytes, usage))
             .await
-            .map_err(|_| Failure::new(StatusCode::REQUEST_TIMEOUT, "the body took too long"))?
-            .map_err(|_| too_large())?;
+            .map_err(|_| Failure::new(StatusCode::REQUEST_TIMEOUT, "the body took too long"))??;
         let answer = async {
+            if only_reads {
+                return broker
+                    .shared_answers
+                    .get_or_make(question, came, (self.handler)(call))
+                    .await;
+            }
+            let edits_definitions = self.tag != Tag::Management;
             let _lock = if edits_definitions { Some(broker.edit_lock.lock().await) } else { None };
             (self.handler)(call).await
         };
         let late = "the broker did not answer in time; the request may still take effect";
-        let response =
-            timeout(time_limit, answer).await.map_err(|_| Failure::unavailable(late))??;
-        match reservation {
-            Some(reservation) => reservation.keep_for(response).await,
-            None => Ok(response),
+        timeout(TIME_LIMIT, answer).await.map_err(|_| Failure::unavailable(late))?
+    }
+
+    /// The memory that a body takes while its request is served, with all its copies. What is
+    /// parsed from it is counted as that is done.
+    fn working_bytes(&self, body_bytes: usize) -> usize {
+        match self.path {
+            _ if body_bytes <= HTTP_SMALL_BODY_BYTES => 0,
+            path if path.starts_with("definitions") => body_bytes,
+            _ => 3 * body_bytes,
         }
     }
 
-    /// The memory that a large request takes while it is served, with all its copies. `None` for a
-    /// small request.
-    fn working_bytes(&self, body_bytes: usize) -> Option<usize> {
-        let shows_messages = self.path.ends_with("/get") || self.path.ends_with("/browse");
-        match shows_messages {
-            true => Some(2 * HTTP_GET_MAX_BYTES),
-            false => (body_bytes > HTTP_BODY_MAX_BYTES).then_some(4 * body_bytes),
+    /// Whether the request may need memory that grows with the broker's contents. Health checks do
+    /// not, and so never wait for it.
+    fn may_answer_long(&self, call: &Call) -> bool {
+        match (self.method, self.path) {
+            ("GET", "overview") => !Tag::Monitoring.is_held_by(&call.user),
+            ("GET", path) => {
+                !["health", "aliveness", "whoami", "nodes"].iter().any(|it| path.starts_with(it))
+            }
+            (_, path) => {
+                path.starts_with("connections")
+                    || path.ends_with("/get")
+                    || path.ends_with("/explain")
+            }
         }
     }
 

@@ -4,12 +4,13 @@ use std::cmp::Ordering;
 use std::time::{Duration, Instant};
 
 use serde::{Serialize, Serializer};
-use serde_json::{Value, json};
+use serde_json::Value;
 
+use super::call::Call;
 use super::failure::{Failure, Outcome};
-use super::json::Object;
+use super::json::{Object, streamed};
 use super::query::Query;
-use super::response::reply;
+
 use super::stats::{MessageStats, Rate};
 use crate::base::limits::{FILTER_MS, PAGE_SIZE_MAX};
 use crate::topology::Pattern;
@@ -49,6 +50,22 @@ impl Record for Value {
 
     fn write<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         self.serialize(serializer)
+    }
+}
+
+/// A record whose tree is made whenever it is wanted, as a tree takes many times the room of its text.
+pub(super) struct Deferred<'a, T> {
+    pub item: T,
+    pub make: &'a dyn Fn(&T) -> Value,
+}
+
+impl<T> Record for Deferred<'_, T> {
+    fn field(&self, name: &str) -> Value {
+        (self.make)(&self.item)[name].take()
+    }
+
+    fn write<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        (self.make)(&self.item).serialize(serializer)
     }
 }
 
@@ -134,8 +151,43 @@ impl<R: Record> Serialize for WithColumns<'_, R> {
     }
 }
 
-pub(super) fn one(query: &Query, record: Option<impl Record>) -> Outcome {
-    Ok(reply(&WithColumns { query, record: record.ok_or_else(Failure::not_found)? }))
+pub(super) fn one(call: &Call, record: Option<impl Record>) -> Outcome {
+    call.reply(&WithColumns { query: &call.query, record: record.ok_or_else(Failure::not_found)? })
+}
+
+/// Answers with a queue or a channel, and with its consumers, of which there may be any number.
+pub(super) fn one_with_consumers(
+    call: &Call,
+    record: Value,
+    consumers: impl Iterator<Item = Value>,
+) -> Outcome {
+    #[derive(Serialize)]
+    struct Detailed<R, C> {
+        #[serde(flatten)]
+        record: R,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        consumer_details: Option<C>,
+    }
+    let columns = call.query.text("columns");
+    let is_shown = columns.is_none_or(|all| all.split(',').any(|it| it == "consumer_details"));
+    let record = WithColumns { query: &call.query, record };
+    call.reply(&Detailed { record, consumer_details: is_shown.then(|| streamed(consumers)) })
+}
+
+/// What [`order`] looks at. To it all lists and objects are alike.
+fn sort_key(value: Value) -> Value {
+    if value.is_array() || value.is_object() { Value::Array(Vec::new()) } else { value }
+}
+
+#[derive(Serialize)]
+struct Page<I> {
+    items: I,
+    item_count: usize,
+    filtered_count: usize,
+    total_count: usize,
+    page: usize,
+    page_size: usize,
+    page_count: usize,
 }
 
 /// Keeps the records whose name contains `wanted`, in upper or lower case.
@@ -160,39 +212,49 @@ fn filter<R: Record>(query: &Query, mut records: Vec<R>, wanted: &str) -> Result
     Ok(records)
 }
 
-pub(super) fn list<R: Record>(query: &Query, records: impl IntoIterator<Item = R>) -> Outcome {
+pub(super) fn list<R: Record>(call: &Call, records: impl IntoIterator<Item = R>) -> Outcome {
+    let query = &call.query;
     let page = query.number("page", u32::MAX as usize)?;
     let page_size = query.number("page_size", PAGE_SIZE_MAX)?.unwrap_or(DEFAULT_PAGE_SIZE);
     let mut records: Vec<R> = records.into_iter().collect();
     let total_count = records.len();
+    call.memory.count(records.capacity() * size_of::<R>());
     if let Some(name) = query.text("name") {
         records = filter(query, records, name)?;
     }
     if let Some(path) = query.text("sort") {
-        let mut keyed: Vec<_> = records.into_iter().map(|it| (it.at(path), it)).collect();
+        // A stable sort takes half as much again.
+        call.memory.take(records.len() * size_of::<(Value, R)>() * 3 / 2)?;
+        let mut keyed = Vec::with_capacity(records.len());
+        for record in records {
+            let key = sort_key(record.at(path));
+            call.memory.take(key.as_str().map_or(0, str::len))?;
+            keyed.push((key, record));
+        }
         keyed.sort_by(|one, other| order(&one.0, &other.0));
         records = keyed.into_iter().map(|(_, record)| record).collect();
     }
     if query.flag("sort_reverse") {
         records.reverse();
     }
-    let records: Vec<_> = records.into_iter().map(|record| WithColumns { query, record }).collect();
-    let Some(page) = page else { return Ok(reply(&records)) };
-    let page_count = records.len().div_ceil(page_size);
-    let items = records.chunks(page_size).nth(page - 1).or((page == 1).then_some(&[]));
-    let items = items.ok_or_else(|| {
-        Failure::bad(format_args!(
-            "Page out of range, page: {page} page size: {page_size}, len: {}",
-            records.len()
-        ))
-    })?;
-    Ok(reply(&json!({
-        "items": items,
-        "item_count": items.len(),
-        "filtered_count": records.len(),
-        "total_count": total_count,
-        "page": page,
-        "page_size": page_size,
-        "page_count": page_count,
-    })))
+    let filtered_count = records.len();
+    let rows = records.into_iter().map(|record| WithColumns { query, record });
+    let Some(page) = page else { return call.reply(&streamed(rows)) };
+    let page_count = filtered_count.div_ceil(page_size);
+    if page > page_count.max(1) {
+        return Err(Failure::bad(format_args!(
+            "Page out of range, page: {page} page size: {page_size}, len: {filtered_count}"
+        )));
+    }
+    let rows = rows.skip((page - 1) * page_size).take(page_size);
+    let (item_count, items) = (rows.len(), streamed(rows));
+    call.reply(&Page {
+        items,
+        item_count,
+        filtered_count,
+        total_count,
+        page,
+        page_size,
+        page_count,
+    })
 }

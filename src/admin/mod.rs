@@ -1,5 +1,6 @@
 //! The management API and the metrics, served by a thread of their own.
 
+mod answer;
 mod api;
 mod api_session;
 mod auth;
@@ -18,7 +19,10 @@ mod memory_budget;
 mod metrics;
 mod query;
 mod response;
+mod sending;
 mod server;
+mod shared_answers;
+mod slots;
 mod stats;
 
 use std::net::TcpListener;
@@ -71,7 +75,12 @@ pub fn start(options: Options, handle: Handle) -> Result<()> {
         for listener in listeners {
             tracing::info!("listening for {what} on {}", listener.local_addr()?);
             listener.set_nonblocking(true)?;
-            runtime.spawn(server::accept(listener.try_into()?, tls.clone(), router.clone()));
+            runtime.spawn(server::accept(
+                listener.try_into()?,
+                tls.clone(),
+                router.clone(),
+                broker.slots.clone(),
+            ));
         }
     }
     let serve = move || runtime.block_on(std::future::pending::<()>());

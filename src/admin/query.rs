@@ -5,11 +5,17 @@ use std::collections::BTreeMap;
 use axum::http::Uri;
 
 use super::failure::Failure;
+use crate::base::limits::HTTP_PARAMETERS_MAX;
 
 pub(super) struct Query(BTreeMap<String, String>);
 
 impl Query {
     pub(super) fn parse(uri: &Uri) -> Result<Self, Failure> {
+        if uri.query().is_some_and(|it| it.split('&').count() > HTTP_PARAMETERS_MAX) {
+            return Err(Failure::bad(format_args!(
+                "a query has at most {HTTP_PARAMETERS_MAX} parameters"
+            )));
+        }
         axum::extract::Query::try_from_uri(uri).map(|it| Self(it.0)).map_err(Failure::bad)
     }
 

@@ -3,21 +3,27 @@
 use std::net::SocketAddr;
 use std::pin::pin;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
 use std::time::Duration;
 
-use axum::{Extension, Router};
+use axum::Router;
+use axum::http::{HeaderValue, Request, header};
+use futures_lite::future::or;
+use hyper::body::Incoming;
 use hyper::server::conn::http1;
+use hyper::service::{Service, service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpStream};
-use tokio::sync::Semaphore;
+
 use tokio::time::{sleep, timeout};
 use tokio_rustls::TlsAcceptor;
 
+use super::slots::{Slot, Slots};
 use crate::base::limits::{
-    HTTP_CONNECTION_MS, HTTP_CONNECTIONS_MAX, HTTP_HEAD_MAX_BYTES, HTTP_HEAD_MS,
+    HTTP_CONNECTION_BYTES, HTTP_CONNECTION_MS, HTTP_HEAD_MAX_BYTES, HTTP_HEAD_MS, HTTP_PART_BYTES,
+    HTTP_UNSENT_BYTES,
 };
 use crate::tls::Acceptor;
 
@@ -25,33 +31,45 @@ use crate::tls::Acceptor;
 #[derive(Clone, Copy)]
 pub struct RemoteAddr(pub SocketAddr);
 
-/// Lets a response that may take any time keep its connection, for as long as it moves.
-#[derive(Clone, Default)]
-pub struct Progress(Arc<AtomicBool>);
-
-impl Progress {
-    pub(super) fn note(&self) {
-        self.0.store(true, Relaxed);
-    }
+/// One connection, and what serves it.
+struct Client {
+    remote: RemoteAddr,
+    router: Router,
+    slots: Arc<Slots>,
+    slot: Arc<Slot>,
 }
 
-/// Clients beyond the limit wait in the kernel's backlog.
-pub(super) async fn accept(listener: TcpListener, tls: Option<Arc<Acceptor>>, router: Router) {
-    let slots = Arc::new(Semaphore::new(HTTP_CONNECTIONS_MAX));
-    while let Ok(slot) = slots.clone().acquire_owned().await {
+/// Clients beyond the limit wait in the kernel's backlog, in the order of their arrival.
+pub(super) async fn accept(
+    listener: TcpListener,
+    tls: Option<Arc<Acceptor>>,
+    router: Router,
+    slots: Arc<Slots>,
+) {
+    // TLS has buffers of its own, as large again.
+    let connection_bytes = if tls.is_some() { 2 } else { 1 } * HTTP_CONNECTION_BYTES;
+    loop {
         match listener.accept().await {
             Ok((stream, remote)) => {
-                let (router, tls) = (router.clone(), tls.clone());
-                // It fails only for a socket that is dead already.
+                let (slot, tls) = (slots.admit(connection_bytes).await, tls.clone());
+                // These fail only for a socket that is dead already.
                 _ = stream.set_nodelay(true);
+                _ = socket2::SockRef::from(&stream).set_tcp_notsent_lowat(HTTP_UNSENT_BYTES as u32);
+                let client = Client {
+                    remote: RemoteAddr(remote),
+                    router: router.clone(),
+                    slots: slots.clone(),
+                    slot: slot.clone(),
+                };
                 tokio::spawn(async move {
-                    match tls {
-                        Some(tls) => {
-                            serve_encrypted(stream, &tls, RemoteAddr(remote), router).await
+                    let served = async {
+                        match tls {
+                            Some(tls) => Box::pin(client.serve_encrypted(stream, &tls)).await,
+                            None => client.serve(stream).await,
                         }
-                        None => serve(stream, RemoteAddr(remote), router).await,
-                    }
-                    drop(slot);
+                    };
+                    // The connection is polled first, so a request that awaits memory gets its refusal.
+                    or(served, slot.displaced()).await;
                 });
             }
             Err(error) => {
@@ -62,38 +80,63 @@ pub(super) async fn accept(listener: TcpListener, tls: Option<Arc<Acceptor>>, ro
     }
 }
 
-async fn serve_encrypted(stream: TcpStream, tls: &Acceptor, remote: RemoteAddr, router: Router) {
-    let handshake = TlsAcceptor::from(tls.http()).accept(stream);
-    match timeout(Duration::from_millis(HTTP_HEAD_MS), handshake)
-        .await
-        .map_err(Into::into)
-        .flatten()
-    {
-        Ok(stream) => serve(stream, remote, router).await,
-        // A health check that connects and leaves.
-        Err(error) if error.kind() == std::io::ErrorKind::UnexpectedEof => {}
-        Err(error) => tracing::warn!("refused the HTTPS connection from {}: {error}", remote.0),
+impl Client {
+    async fn serve_encrypted(self, stream: TcpStream, tls: &Acceptor) {
+        let handshake = TlsAcceptor::from(tls.http()).accept(stream);
+        match timeout(Duration::from_millis(HTTP_HEAD_MS), handshake)
+            .await
+            .map_err(Into::into)
+            .flatten()
+        {
+            Ok(mut stream) => {
+                stream.get_mut().1.set_buffer_limit(Some(2 * HTTP_PART_BYTES));
+                self.serve(stream).await;
+            }
+            // A health check that connects and leaves.
+            Err(error) if error.kind() == std::io::ErrorKind::UnexpectedEof => {}
+            Err(error) => {
+                tracing::warn!("refused the HTTPS connection from {}: {error}", self.remote.0)
+            }
+        }
+    }
+
+    async fn serve(self, stream: impl AsyncRead + AsyncWrite + Unpin) {
+        let Self { remote, router, slots, slot } = self;
+        let routes = TowerToHyperService::new(router.into_service::<Incoming>());
+        let service = service_fn(|mut request: Request<Incoming>| {
+            request.extensions_mut().insert(remote);
+            request.extensions_mut().insert(slot.clone());
+            let (response, slots) = (routes.call(request), slots.clone());
+            async move {
+                let mut response = response.await?;
+                if slots.is_crowded() {
+                    response
+                        .headers_mut()
+                        .insert(header::CONNECTION, HeaderValue::from_static("close"));
+                }
+                Ok::<_, std::convert::Infallible>(response)
+            }
+        });
+        let mut connection = pin!(
+            http1::Builder::new()
+                .timer(TokioTimer::new())
+                .header_read_timeout(Duration::from_millis(HTTP_HEAD_MS))
+                .max_buf_size(HTTP_HEAD_MAX_BYTES)
+                .max_header_size(HTTP_HEAD_MAX_BYTES)
+                .serve_connection(TokioIo::new(stream), service)
+        );
+        // An old connection may finish its request, but a client that reads no answer is cut off.
+        let lifetime = Duration::from_millis(HTTP_CONNECTION_MS);
+        if timeout(lifetime, connection.as_mut()).await.is_err() {
+            connection.as_mut().graceful_shutdown();
+            while timeout(lifetime, connection.as_mut()).await.is_err()
+                && slot.has_progressed_within(lifetime)
+            {}
+        }
     }
 }
 
-async fn serve(stream: impl AsyncRead + AsyncWrite + Unpin, remote: RemoteAddr, router: Router) {
-    let (routes, progress) = (router.into_service::<hyper::body::Incoming>(), Progress::default());
-    let routes = tower_layer::Layer::layer(&Extension(progress.clone()), routes);
-    let service = TowerToHyperService::new(tower_layer::Layer::layer(&Extension(remote), routes));
-    let mut connection = pin!(
-        http1::Builder::new()
-            .timer(TokioTimer::new())
-            .header_read_timeout(Duration::from_millis(HTTP_HEAD_MS))
-            .max_buf_size(HTTP_HEAD_MAX_BYTES)
-            .max_header_size(HTTP_HEAD_MAX_BYTES)
-            .serve_connection(TokioIo::new(stream), service)
-    );
-    // An old connection may finish its request, but a client that reads no answer is cut off.
-    let lifetime = Duration::from_millis(HTTP_CONNECTION_MS);
-    if timeout(lifetime, connection.as_mut()).await.is_err() {
-        connection.as_mut().graceful_shutdown();
-        while timeout(lifetime, connection.as_mut()).await.is_err()
-            && progress.0.swap(false, Relaxed)
-        {}
-    }
+/// The place of the connection on which a request has come.
+pub(super) fn slot_of(extensions: &axum::http::Extensions) -> Arc<Slot> {
+    extensions.get().cloned().expect("the server adds it")
 }

@@ -176,13 +176,36 @@ pub const LOG_BACKLOG_MAX_BYTES: usize = 2 * MIB;
 
 // ---- HTTP ----
 
-/// The connections of each HTTP listener. Each takes a descriptor that an AMQP client could have
-/// had.
-pub const HTTP_CONNECTIONS_MAX: usize = 256;
-/// After this an HTTP connection takes no further request, and after twice this it is cut.
+/// The connections of all HTTP listeners, where memory allows. Each takes a descriptor that an AMQP
+/// client could have had.
+pub const HTTP_CONNECTIONS_MAX: usize = 768;
+/// The connections that any memory limit allows. A browser opens six.
+pub const HTTP_CONNECTIONS_MIN: usize = 16;
+/// What an HTTP connection takes at most: a head, a small body, and a part of an answer.
+pub const HTTP_CONNECTION_BYTES: usize = 64 * KIB;
+/// A request whose body is no longer than this waits for no memory.
+pub const HTTP_SMALL_BODY_BYTES: usize = 2 * KIB;
+/// An answer is kept and sent in parts of this size.
+pub const HTTP_PART_BYTES: usize = 16 * KIB;
+/// How much of an answer the kernel takes before it can send it. Its default is megabytes, which a
+/// container is charged for, and which hide for seconds whether a client reads.
+pub const HTTP_UNSENT_BYTES: usize = 128 * KIB;
+/// While others wait for a slot, a connection that has waited this long can lose its own.
+pub const HTTP_CROWDED_MS: u64 = 1000;
+/// While others wait for memory, a transfer that holds some ends if it stands still for this long.
+pub const HTTP_STALLED_MS: u64 = 2000;
+/// It also ends if it has lasted this long, which leaves those who wait time to be served.
+pub const HTTP_SLOW_MS: u64 = HTTP_REQUEST_MS / 2;
+/// How often one who waits looks for a connection to displace.
+pub const HTTP_DISPLACE_MS: u64 = 50;
+/// The parameters of a query. No endpoint has more than ten.
+pub const HTTP_PARAMETERS_MAX: usize = 32;
+/// The keys of one JSON object in a request. No more fit in the table that it would become.
+pub const JSON_KEYS_MAX: usize = 1 << 15;
+/// After this an HTTP connection takes no further request, and is cut once it stands still as long.
 pub const HTTP_CONNECTION_MS: u64 = 120_000;
-/// The size of a request's line and headers.
-pub const HTTP_HEAD_MAX_BYTES: usize = 64 * KIB;
+/// The size of a request's line and headers, as in Node.js. RabbitMQ allows 4 KiB for one header.
+pub const HTTP_HEAD_MAX_BYTES: usize = 16 * KIB;
 /// How long a request's line and headers may take to come, and how long a connection may idle.
 pub const HTTP_HEAD_MS: u64 = 10_000;
 /// How long a request's body may take to come, and again how long its answer may take.

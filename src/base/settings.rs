@@ -113,11 +113,6 @@ impl Settings {
         (self.definitions_bytes() / 4).min(DEFINITIONS_MAX_BYTES)
     }
 
-    /// What large HTTP requests and their answers may take between them.
-    pub fn http_bytes(&self) -> usize {
-        self.shares().bytes(Use::Http)
-    }
-
     /// So many have room for one channel each.
     pub fn connections_max(&self) -> usize {
         self.shares().bytes(Use::Clients) / (CONNECTION_BYTES + KIB)

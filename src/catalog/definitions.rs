@@ -11,6 +11,7 @@ use super::placement::Dealer;
 use super::stored::{self, Record, Storage, Write};
 use crate::base::error::{Error, ErrorKind};
 use crate::base::ids::{ConnectionAddr, IdMap, Name, QueueId, ShardId};
+use crate::base::limits::MIB;
 use crate::topology::{Change, Entity, ExchangeDef, QueueDef, QueueKind, Topology, Vhost};
 
 pub(super) struct Definitions {
@@ -20,7 +21,7 @@ pub(super) struct Definitions {
     exclusive: IdMap<ConnectionAddr, BTreeSet<QueueId>>,
     shards: u16,
     default_queue_type: QueueKind,
-    /// The memory that queues, exchanges and bindings take on all shards together, and its limit.
+    /// The memory that the definitions take on all threads together, and its limit.
     weight_bytes: usize,
     weight_max_bytes: usize,
     /// Queues and exchanges draw their ids from this counter. A rollback does not set it back.
@@ -107,17 +108,34 @@ impl Definitions {
         self.topology.entities().chain(bindings).map(Change::Add).collect()
     }
 
+    pub(super) fn weight_bytes(&self) -> usize {
+        self.weight_bytes
+    }
+
     pub(super) fn set_memory_limit(&mut self, bytes: usize) {
         self.weight_max_bytes = bytes;
     }
 
-    /// Refuses a new definition once the limit is reached. The last one let in may overshoot it.
+    /// Refuses a new queue, exchange or binding once the limit is nearly reached. The rest is left
+    /// for an operator, who must still be able to add a user or a policy.
     pub(super) fn check_room(&self, what: impl fmt::Display) -> Result<(), Error> {
-        if self.weight_bytes >= self.weight_max_bytes {
+        self.check_below(self.weight_max_bytes - (self.weight_max_bytes / 32).min(MIB), what)
+    }
+
+    pub(super) fn check_room_for_operator(
+        &self,
+        old: Option<&Entity>,
+        new: &Entity,
+    ) -> Result<(), Error> {
+        let grows = old.is_none_or(|old| new.content_bytes() > old.content_bytes());
+        if grows { self.check_below(self.weight_max_bytes, "more") } else { Ok(()) }
+    }
+
+    /// The last definition that is let in may overshoot the limit.
+    fn check_below(&self, max_bytes: usize, what: impl fmt::Display) -> Result<(), Error> {
+        if self.weight_bytes >= max_bytes {
             return Err(ErrorKind::PreconditionFailed.because(format_args!(
-                "queues, exchanges and bindings take the {} bytes that memory-limit gives them: \
-                 no room for {what}",
-                self.weight_max_bytes
+                "definitions take the {max_bytes} bytes that memory-limit gives them: no room for {what}"
             )));
         }
         Ok(())
@@ -244,7 +262,7 @@ mod tests {
     #[test]
     fn a_rollback_undoes_all_since_its_savepoint_but_reuses_no_id() {
         let (mut definitions, owner) = (with_vhost(), ConnectionAddr::OPERATOR);
-        let savepoint = definitions.savepoint();
+        let (savepoint, weight_bytes) = (definitions.savepoint(), definitions.weight_bytes);
         let id = add_queue(&mut definitions, QueueDef { durable: true, ..QueueDef::default() });
         add_queue(&mut definitions, QueueDef { owner: Some(owner), ..QueueDef::default() });
         assert_eq!((definitions.exclusive_queues(owner).count(), definitions.writes.len()), (1, 2));
@@ -252,16 +270,27 @@ mod tests {
         definitions.roll_back(savepoint);
         assert!(definitions.topology().queue(id).is_none() && definitions.exclusive.is_empty());
         assert_eq!((definitions.changes.len(), definitions.writes.len()), (1, 1));
-        assert_eq!(definitions.weight_bytes, 0);
+        assert_eq!(definitions.weight_bytes, weight_bytes);
         assert!(definitions.has_given_id(id.0));
     }
 
     #[test]
     fn the_definition_that_passes_the_memory_limit_is_the_last() {
         let mut definitions = with_vhost();
-        definitions.set_memory_limit(1);
+        definitions.set_memory_limit(definitions.weight_bytes + 1000);
         assert!(definitions.check_room("a queue").is_ok());
         add_queue(&mut definitions, QueueDef::default());
         assert!(definitions.check_room("a queue").is_err());
+    }
+
+    #[test]
+    fn an_operator_has_room_after_clients_and_can_always_replace_with_no_more() {
+        let (mut definitions, user) = (with_vhost(), Entity::User(Arc::default()));
+        definitions.set_memory_limit(definitions.weight_bytes + 1);
+        assert!(definitions.check_room("a queue").is_err());
+        assert!(definitions.check_room_for_operator(None, &user).is_ok());
+        definitions.change(Change::Add(user.clone()));
+        assert!(definitions.check_room_for_operator(None, &user).is_err());
+        assert!(definitions.check_room_for_operator(Some(&user), &user).is_ok());
     }
 }

@@ -107,7 +107,9 @@ fn put(definitions: &mut Definitions, entity: &Entity) -> Result<(), Error> {
     if let Some(user) = user.filter(|it| definitions.topology().user(it).is_none()) {
         return Err(ErrorKind::NotFound.because(format_args!("no user '{user}'")));
     }
-    match definitions.topology().current(entity) {
+    let old = definitions.topology().current(entity);
+    definitions.check_room_for_operator(old.as_ref(), entity)?;
+    match old {
         Some(old) => definitions.change(Change::Replace { old, new: entity.clone() }),
         None => {
             definitions.change(Change::Add(entity.clone()));

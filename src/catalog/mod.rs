@@ -68,10 +68,15 @@ impl Catalog {
         Ok((catalog, changes))
     }
 
-    /// Limits the memory that queues, exchanges and bindings may take. New ones are refused past
+    /// Limits the memory that definitions may take. New ones are refused past
     /// the limit, but stored ones are always loaded.
     pub fn set_memory_limit(&mut self, bytes: usize) {
         self.definitions.set_memory_limit(bytes);
+    }
+
+    /// The memory that all definitions take, on all threads together.
+    pub fn weight_bytes(&self) -> usize {
+        self.definitions.weight_bytes()
     }
 
     pub fn has_user(&self, name: &[u8]) -> bool {

@@ -64,6 +64,8 @@ pub struct PageRequest {
     pub state: Option<MessageState>,
     pub offset: u64,
     pub count: usize,
+    /// The page ends with the message that brings it to this size.
+    pub bytes_max: usize,
 }
 
 #[derive(Debug, Default)]

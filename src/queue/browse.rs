@@ -7,7 +7,7 @@ use super::common::Common;
 use super::context::{Context, MustWait};
 use super::lane::Lane;
 use super::rank::{PRIORITY_RANKS, rank};
-use crate::base::limits::HTTP_GET_MAX_BYTES;
+
 use crate::base::ranges::Ranges;
 use crate::command::{BrowsedMessage, MessageState, Page, PageRequest, Responder};
 use crate::store::{LogKey, Store};
@@ -54,6 +54,7 @@ struct Browse {
     count: usize,
     page: Page,
     page_bytes: usize,
+    bytes_max: usize,
     responder: Responder<Page>,
 }
 
@@ -105,7 +106,7 @@ impl Browse {
     /// Fails if the page needs a read or another turn.
     fn fill(&mut self, common: &Common, cx: &mut Context) -> Result<(), MustWait> {
         self.seek(cx.store)?;
-        while self.page.items.len() < self.count && self.page_bytes < HTTP_GET_MAX_BYTES {
+        while self.page.items.len() < self.count && self.page_bytes < self.bytes_max {
             let Some((mut cursor, transient)) = self.front() else { break };
             if !cx.budget.take_step() {
                 return Err(MustWait);
@@ -152,7 +153,7 @@ impl Browses {
         common: &Common,
         store: &Store,
     ) {
-        let PageRequest { state, offset, count } = request;
+        let PageRequest { state, offset, count, bytes_max } = request;
         let cursors = common.lanes.iter().map(|lane| LaneCursor {
             key: lane.key(),
             seqs: select(state, lane, &common.def, store),
@@ -160,8 +161,16 @@ impl Browses {
         let cursors: VecDeque<_> = cursors.filter(|cursor| !cursor.seqs.is_empty()).collect();
         let page =
             Page { total: cursors.iter().map(|it| it.seqs.count()).sum(), items: Vec::new() };
-        let browse =
-            Browse { cursors, offset, search: None, count, page, page_bytes: 0, responder };
+        let browse = Browse {
+            cursors,
+            offset,
+            search: None,
+            count,
+            page,
+            page_bytes: 0,
+            bytes_max,
+            responder,
+        };
         self.unfinished.push(browse);
     }
 
@@ -225,7 +234,13 @@ mod tests {
         let page = Arc::new(OnceLock::<Page>::new());
         let sent = page.clone();
         let responder = Responder(Arc::new(move |it| sent.set(it).unwrap()));
-        rig.with(|queue, cx| queue.browse(PageRequest { state, offset, count: 3 }, responder, cx));
+        rig.with(|queue, cx| {
+            queue.browse(
+                PageRequest { state, offset, count: 3, bytes_max: usize::MAX },
+                responder,
+                cx,
+            )
+        });
         rig.advance_to(0);
         bodies(page.get().unwrap().items.iter().map(|it| &it.batch))
     }

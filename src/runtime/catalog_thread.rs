@@ -3,12 +3,14 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use crossbeam_channel::{Receiver, RecvTimeoutError};
+use crossbeam_channel::{Receiver, RecvTimeoutError, Sender};
 
 use super::backup::Cut;
 use super::clock::ClockRecorder;
 use super::database::Database;
 use crate::base::ids::ShardId;
+use crate::base::limits::TURN_CHANGE_BYTES;
+use crate::base::memory::Charge;
 use crate::catalog::Catalog;
 use crate::command::{Envelope, Responder, ToCatalog};
 use crate::topology::Change;
@@ -22,7 +24,7 @@ pub type Feed = Receiver<Arc<[Change]>>;
 pub(super) enum CatalogInput {
     Commands(Vec<ToCatalog>),
     /// Asks for a [`Feed`], which replaces any earlier one.
-    Watch(Responder<Feed>),
+    Watch(Responder<Feed>, Responder<()>),
     /// Has a backup's cut made, while nothing is committed.
     Cut {
         shards: u16,
@@ -31,11 +33,33 @@ pub(super) enum CatalogInput {
     Stop,
 }
 
+/// The sending end of a [`Feed`].
+struct Watcher {
+    changes: Sender<Arc<[Change]>>,
+    wake: Responder<()>,
+    /// The weight of the changes since the reader was last woken.
+    unread_bytes: usize,
+}
+
+impl Watcher {
+    /// Changes that wait in the feed keep deleted definitions in memory. Waking the reader for each
+    /// would slow every declare.
+    fn send(&mut self, changes: &Arc<[Change]>) {
+        _ = self.changes.send(changes.clone());
+        self.unread_bytes += changes.iter().map(Change::weight_bytes).sum::<usize>();
+        if self.unread_bytes >= TURN_CHANGE_BYTES {
+            self.unread_bytes = 0;
+            self.wake.send(());
+        }
+    }
+}
+
 /// Serves `inputs` until it is told to stop, and calls `maintain` once a second.
 pub(super) fn run(
     mut catalog: Catalog,
     mut database: Database,
     mut recorder: ClockRecorder,
+    mut charge: Charge,
     inputs: &Receiver<CatalogInput>,
     send_to_shard: impl Fn(ShardId, Envelope),
     maintain: impl Fn(),
@@ -43,6 +67,7 @@ pub(super) fn run(
     let (mut next_maintenance, mut is_stopping) = (Instant::now() + MAINTENANCE_INTERVAL, false);
     let mut watcher = None;
     while !is_stopping {
+        charge.set(catalog.weight_bytes());
         let first = match inputs.recv_deadline(next_maintenance) {
             Err(RecvTimeoutError::Disconnected) => return,
             received => received.ok(),
@@ -52,10 +77,10 @@ pub(super) fn run(
         for input in first.into_iter().chain(inputs.try_iter()) {
             match input {
                 CatalogInput::Commands(more) => commands.extend(more),
-                CatalogInput::Watch(responder) => {
+                CatalogInput::Watch(responder, wake) => {
                     let (changes, feed) = crossbeam_channel::unbounded();
                     _ = changes.send(catalog.snapshot().into());
-                    watcher = Some(changes);
+                    watcher = Some(Watcher { changes, wake, unread_bytes: 0 });
                     responder.send(feed);
                 }
                 CatalogInput::Cut { shards, responder } => {
@@ -67,8 +92,10 @@ pub(super) fn run(
         }
         catalog.handle(commands, &mut database, |shard, envelope| {
             // Every shard is sent the same changes, so the watcher gets a copy of the first's.
-            if let (Some(watcher), Envelope::Changes(changes), 0) = (&watcher, &envelope, shard.0) {
-                _ = watcher.send(changes.clone());
+            if let (Some(watcher), Envelope::Changes(changes), 0) =
+                (&mut watcher, &envelope, shard.0)
+            {
+                watcher.send(changes);
             }
             send_to_shard(shard, envelope)
         });

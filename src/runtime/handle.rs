@@ -50,8 +50,9 @@ impl Handle {
         _ = self.catalog.send(CatalogInput::Commands(vec![command]));
     }
 
-    pub fn watch(&self, responder: Responder<Feed>) {
-        _ = self.catalog.send(CatalogInput::Watch(responder));
+    /// `wake` is called whenever the feed has grown so much that it should be read.
+    pub fn watch(&self, responder: Responder<Feed>, wake: Responder<()>) {
+        _ = self.catalog.send(CatalogInput::Watch(responder, wake));
     }
 
     pub fn call_api(&self, call: ApiCall) {

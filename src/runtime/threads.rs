@@ -13,7 +13,7 @@ use super::clock::ClockRecorder;
 use super::event_loop::{EventLoop, ShardInput, ShardResources};
 use super::{DataFolder, MailboxSender, executor, host, mailbox};
 use crate::base::ids::{ShardId, Version};
-use crate::base::memory::Pool;
+use crate::base::memory::{Account, Pool, Use};
 use crate::base::settings::Settings;
 use crate::catalog::{Catalog, Defaults};
 use crate::command::{Command, Envelope, ToShard};
@@ -99,7 +99,11 @@ impl Threads {
             peers[shard.index()].send(ShardInput::Envelope(envelope))
         };
         let maintain = move || folder.space().keep_reserve(floor_bytes);
-        let run = move || catalog_thread::run(catalog, storage, recorder, &inputs, send, maintain);
+        let memory = memory.clone();
+        let run = move || {
+            let charge = Account::new(memory).charge(Use::Definitions);
+            catalog_thread::run(catalog, storage, recorder, charge, &inputs, send, maintain)
+        };
         let catalog_thread = thread::Builder::new().name("catalog".into()).spawn(run)?;
         Ok(Self { shards, catalog: to_catalog, reports, stop_has_progressed, catalog_thread })
     }

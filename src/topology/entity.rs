@@ -7,14 +7,19 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    BindingDef, ExchangeDef, PermissionDef, PolicyDef, QueueDef, QueueKind, TopicPermissionDef,
-    UserDef,
+    BindingDef, ExchangeDef, Pattern, PermissionDef, PolicyDef, QueueDef, QueueKind,
+    TopicPermissionDef, UserDef,
 };
 use crate::base::ids::Name;
+use crate::message::TableBuf;
 
 /// A node of a topic exchange's trie, and a term of a headers exchange, with their tables' slack.
 const NODE_BYTES: usize = 96;
 const TERM_BYTES: usize = 160;
+/// The figures that the API keeps of a queue that has delivered messages.
+pub const QUEUE_STATS_BYTES: usize = 540;
+/// The definition has one. While the catalog's log is shortened, the old log has up to two.
+const CONTENT_COPIES: usize = 3;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct VhostDef {
@@ -51,23 +56,50 @@ pub enum Entity {
 }
 
 impl Entity {
-    /// The weight in a broker of this many shards. It is zero for what only an operator can define.
+    /// What its names, arguments and patterns take.
+    pub fn content_bytes(&self) -> usize {
+        let table = |table: &TableBuf| table.as_table().as_bytes().len();
+        let texts =
+            |all: &[String]| all.iter().map(|it| 2 * size_of::<String>() + it.len()).sum::<usize>();
+        match self {
+            Self::Vhost(def) => def.name.len() + def.description.len() + texts(&def.tags),
+            Self::User(def) => def.name.len() + texts(&def.tags),
+            Self::Permission(def) => {
+                let patterns = [&def.configure, &def.write, &def.read].map(Pattern::weight_bytes);
+                def.vhost.len() + def.user.len() + patterns.iter().sum::<usize>()
+            }
+            Self::TopicPermission(def) => {
+                let names = def.vhost.len() + def.user.len() + def.exchange.len();
+                names + def.write.weight_bytes() + def.read.weight_bytes()
+            }
+            Self::Policy(def) => {
+                def.vhost.len()
+                    + def.name.len()
+                    + def.pattern.weight_bytes()
+                    + table(&def.definition)
+            }
+            Self::Parameter(def) => def.name.len() + def.json.len(),
+            Self::Exchange(def) => def.vhost.len() + def.name.len() + table(&def.arguments),
+            Self::Queue(def) => def.vhost.len() + def.name.len() + table(&def.arguments),
+            Self::Binding(def) => def.key.len() + table(&def.arguments),
+        }
+    }
+
+    /// Whether only an operator can define it.
+    fn is_operators(&self) -> bool {
+        !matches!(self, Self::Exchange(_) | Self::Queue(_) | Self::Binding(_))
+    }
+
+    /// The weight in a broker of this many shards. The numbers are measured.
     pub fn weight_bytes(&self, shards: usize) -> usize {
         let (shared, each) = match self {
-            Self::Queue(def) => {
-                (1200 + def.name.len() + 2 * def.arguments.as_table().as_bytes().len(), 80)
-            }
-            Self::Exchange(def) => {
-                let arguments = def.arguments.as_table().as_bytes().len();
-                (400 + def.name.len() + arguments, 280 + arguments)
-            }
-            Self::Binding(def) => {
-                let arguments = def.arguments.as_table().as_bytes().len();
-                (300 + def.key.len() + arguments, routing_bytes(def))
-            }
-            _ => (0, 0),
+            Self::Queue(_) => (500 + QUEUE_STATS_BYTES, 80),
+            Self::Exchange(def) => (400, 280 + def.arguments.as_table().as_bytes().len()),
+            Self::Binding(def) => (300, routing_bytes(def)),
+            Self::Vhost(_) => (2000, 1000),
+            _ => (600, 100),
         };
-        shared + shards * each
+        shared + CONTENT_COPIES * self.content_bytes() + shards * each
     }
 }
 
@@ -115,10 +147,7 @@ impl Change {
     /// What the change costs one shard to apply.
     pub fn weight_bytes(&self) -> usize {
         let (Self::Add(entity) | Self::Remove(entity) | Self::Replace { new: entity, .. }) = self;
-        match entity.weight_bytes(1) {
-            // A change of users or permissions may make the shard check every connection.
-            0 => 4096,
-            bytes => bytes,
-        }
+        // A change of users or permissions may make the shard check every connection.
+        entity.weight_bytes(1).max(if entity.is_operators() { 4096 } else { 0 })
     }
 }

@@ -7,6 +7,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::base::limits::{PATTERN_HEAP_MAX_KIB, PATTERN_MAX_BYTES, PATTERN_STEPS_MAX};
 
+/// What the library keeps for any compiled pattern.
+const REGEX_BYTES: usize = 1400;
+
 /// Unanchored, as in RabbitMQ, whose users also rely on look-ahead: `^(?!amq\.)`.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(from = "Texts", into = "Texts")]
@@ -95,6 +98,15 @@ impl Pattern {
 
     pub fn as_str(&self) -> &str {
         &self.texts.written
+    }
+
+    /// About how much memory it takes. Compiled, a class of a few characters takes 33 bytes.
+    pub(super) fn weight_bytes(&self) -> usize {
+        let compiled_bytes = match self.matcher {
+            Matcher::Regex(_) => REGEX_BYTES + 4 * self.texts.meant.len(),
+            Matcher::Everything | Matcher::Nothing => 0,
+        };
+        self.texts.written.len() + self.texts.meant.len() + compiled_bytes
     }
 
     /// A match that passes a limit fails.

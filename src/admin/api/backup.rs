@@ -56,7 +56,7 @@ pub(super) async fn get(call: Call) -> Outcome {
     let under_way = tokio::time::timeout(WAIT_FOR_LAST, UNDER_WAY.lock()).await;
     let under_way =
         under_way.map_err(|_| Failure::new(StatusCode::CONFLICT, "another backup is under way"))?;
-    let Call { broker, user, progress, .. } = call;
+    let Call { broker, user, .. } = call;
     let ((sender, mut pieces), (report_cut, cut)) =
         (mpsc::channel(PIECES_AHEAD), oneshot::channel());
     let copy = move || {
@@ -83,9 +83,7 @@ pub(super) async fn get(call: Call) -> Outcome {
     let cut = cut.await.expect("a panic aborts");
     cut.map_err(|error| Failure::unavailable(format_args!("cannot begin a backup: {error:#}")))?;
 
-    let body = futures_lite::stream::poll_fn(move |cx| {
-        pieces.poll_recv(cx).map(|piece| piece.inspect(|_| progress.note()))
-    });
+    let body = futures_lite::stream::poll_fn(move |cx| pieces.poll_recv(cx));
     let headers = [
         (header::CONTENT_TYPE, "application/x-tar"),
         (header::CONTENT_DISPOSITION, "attachment; filename=\"leveret-backup.tar\""),

@@ -3,15 +3,14 @@
 use serde::Deserialize;
 use serde_json::json;
 
-use super::messages::{Encoding, Shown};
+use super::messages::{Encoding, ShownMessages};
 use super::{exchanges, queues};
 use crate::admin::call::Call;
 use crate::admin::failure::{Failure, Outcome};
-use crate::admin::json::{lenient, merged, typed};
-use crate::admin::response::reply;
+use crate::admin::json::{lenient, typed};
 use crate::base::ids::QueueAddr;
 use crate::base::limits::BROWSE_COUNT_MAX;
-use crate::command::{AdminRequest, MessageState, PageRequest};
+use crate::command::{AdminRequest, BrowsedMessage, MessageState, PageRequest};
 use crate::topology::{Resource, Right};
 
 const DEFAULT_COUNT: usize = 50;
@@ -48,27 +47,18 @@ async fn page(call: &Call, queue: QueueAddr) -> Outcome {
     if count > BROWSE_COUNT_MAX {
         return Err(Failure::bad(format_args!("count: at most {BROWSE_COUNT_MAX}")));
     }
-    let request = PageRequest { state: query.state, offset, count };
+    let request =
+        PageRequest { state: query.state, offset, count, bytes_max: call.memory.spare_bytes() };
     let page = call
         .broker
         .request_queue(queue, |responder| AdminRequest::Browse(queue.id(), request, responder))
         .await?;
-    let items = (1..).zip(&page.items).flat_map(|(passed, item)| {
-        item.batch.messages().map(move |message| (passed, item, message))
-    });
-    let items = items.map(|(passed, item, message)| {
-        let shown = Shown {
-            exchange: message.exchange(),
-            routing_key: message.routing_key(),
-            redelivered: item.redelivered,
-            message_count: page.total.saturating_sub(offset).saturating_sub(passed),
-            properties: message.properties(),
-            body: message.body(),
-        };
-        merged(
-            shown.json(query.encoding, query.truncate),
-            json!({"state": item.state, "age_ms": item.age_ms}),
-        )
-    });
-    Ok(reply(&json!({"offset": offset, "total": page.total, "items": items.collect::<Vec<_>>()})))
+    let before = format!(r#"{{"offset":{offset},"total":{},"items":"#, page.total);
+    let mut shown = ShownMessages::new(call, &before, query.encoding, query.truncate);
+    for (passed, BrowsedMessage { batch, state, redelivered, age_ms }) in (1..).zip(page.items) {
+        let message_count = page.total.saturating_sub(offset).saturating_sub(passed);
+        let more = json!({"redelivered": redelivered, "message_count": message_count, "state": state, "age_ms": age_ms});
+        batch.messages().for_each(|message| shown.push(&batch, message, more.clone()));
+    }
+    shown.finish("}")
 }

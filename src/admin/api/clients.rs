@@ -8,7 +8,7 @@ use crate::admin::connections;
 use crate::admin::failure::{Failure, Outcome};
 use crate::admin::headers::header;
 use crate::admin::json::{encoded, merged, table, text};
-use crate::admin::listing::{Record, fields};
+use crate::admin::listing::{Record, fields, one_with_consumers};
 use crate::admin::response::no_content;
 use crate::admin::stats::{ConnectionKey, ManagementDb, MessageStats, Rate, sum};
 use crate::stats::{ChannelReport, ConnectionReport, ConsumerReport, Event};
@@ -19,6 +19,7 @@ enum Direction {
     Sent,
 }
 
+#[derive(Clone, Copy)]
 struct ConnectionRow<'a> {
     report: &'a ConnectionReport,
     db: &'a ManagementDb,
@@ -79,6 +80,7 @@ impl Record for ConnectionRow<'_> {
     }
 }
 
+#[derive(Clone, Copy)]
 struct ChannelRow<'a> {
     report: &'a ChannelReport,
     connection: ConnectionRow<'a>,
@@ -153,28 +155,30 @@ fn row<'a>(
     ConnectionRow { report, db, node: &call.broker.node }
 }
 
-/// The consumers that `is_wanted` picks, in the vhosts that the user may access.
-pub(super) fn consumer_records(
-    call: &Call,
-    db: &ManagementDb,
-    connections: &[ConnectionReport],
-    is_wanted: impl Fn(&ConsumerReport) -> bool,
-) -> Vec<Value> {
-    let mut records = Vec::new();
-    for channel in channel_rows(call, db, connections) {
-        let vhost = &channel.connection.report.vhost;
-        if call.path_matches("vhost", vhost) && call.may_access(vhost, &db.topology) {
-            records.extend(
-                channel
-                    .report
-                    .consumers
-                    .iter()
-                    .filter(|it| is_wanted(it))
-                    .map(|it| channel.consumer(it)),
-            );
-        }
+pub(super) struct ConsumerRow<'a> {
+    pub report: &'a ConsumerReport,
+    channel: ChannelRow<'a>,
+}
+
+impl ConsumerRow<'_> {
+    pub(super) fn json(&self) -> Value {
+        self.channel.consumer(self.report)
     }
-    records
+}
+
+/// The consumers in the vhosts that the path names and the user may access.
+pub(super) fn consumer_rows<'a>(
+    call: &'a Call,
+    db: &'a ManagementDb,
+    connections: &'a [ConnectionReport],
+) -> impl Iterator<Item = ConsumerRow<'a>> {
+    let channels = channel_rows(call, db, connections).filter(|channel| {
+        let vhost = &channel.connection.report.vhost;
+        call.path_matches("vhost", vhost) && call.may_access(vhost, &db.topology)
+    });
+    channels.flat_map(|channel| {
+        channel.report.consumers.iter().map(move |report| ConsumerRow { report, channel })
+    })
 }
 
 /// The connection that the name of a connection or a channel stands for.
@@ -189,18 +193,17 @@ fn socket_key(name: &[u8]) -> Option<ConnectionKey> {
 /// The connections that the path names. Other users' are included only for the tag `for_all`.
 async fn named(call: &Call, for_all: Tag) -> Result<Vec<ConnectionReport>, Failure> {
     let wanted = call.parameter("connection");
-    let mut connections = match wanted.or(call.parameter("channel")).map(|name| socket_key(name)) {
-        Some(key) => {
-            connections::including(&call.broker, key.ok_or_else(Failure::not_found)?, 1).await?
-        }
-        None => connections::all(&call.broker).await?,
-    };
-    connections.retain(|it| {
+    let is_meant = |it: &ConnectionReport| {
         (it.user == call.user.name || for_all.is_held_by(&call.user))
             && call.path_matches("vhost", &it.vhost)
             && call.path_matches("user", &it.user)
             && wanted.is_none_or(|wanted| **wanted == *name(it).as_bytes())
-    });
+    };
+    let mut connections = match wanted.or(call.parameter("channel")).map(|name| socket_key(name)) {
+        Some(key) => connections::including(call, key.ok_or_else(Failure::not_found)?, 1).await?,
+        None => connections::all(call, is_meant).await?,
+    };
+    connections.retain(is_meant);
     if wanted.is_some() && connections.is_empty() {
         return Err(Failure::not_found());
     }
@@ -255,14 +258,14 @@ pub(super) async fn channel(call: Call) -> Outcome {
     let is_named = |it: &ChannelRow| {
         *channel_name(it.connection.report, it.report).as_bytes() == **call.part("channel")
     };
-    call.one(channel_rows(&call, &db, &connections).find(is_named).map(|row| {
-        let consumers: Value = row.report.consumers.iter().map(|it| row.consumer(it)).collect();
-        merged(row.to_json(), json!({"consumer_details": consumers}))
-    }))
+    let row =
+        channel_rows(&call, &db, &connections).find(is_named).ok_or_else(Failure::not_found)?;
+    one_with_consumers(&call, row.to_json(), row.report.consumers.iter().map(|it| row.consumer(it)))
 }
 
 pub(super) async fn consumers(call: Call) -> Outcome {
     call.broker.refresh_stats().await?;
-    let connections = connections::all(&call.broker).await?;
-    call.list(consumer_records(&call, &call.db(), &connections, |_| true))
+    let consumes = |it: &ConnectionReport| it.channels.iter().any(|it| !it.consumers.is_empty());
+    let connections = connections::all(&call, consumes).await?;
+    call.list_of(consumer_rows(&call, &call.db(), &connections), ConsumerRow::json)
 }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::bindings::{self, Row};
@@ -10,9 +10,9 @@ use super::exchanges;
 use super::messages::PropertiesBody;
 use crate::admin::call::Call;
 use crate::admin::failure::{Failure, Outcome};
-use crate::admin::json::{FieldTable, ShortBytes, encoded, merged, text};
+use crate::admin::json::{FieldTable, ShortBytes, encoded, merged, streamed, text};
 use crate::admin::listing::Record;
-use crate::admin::response::reply;
+
 use crate::admin::stats::ManagementDb;
 use crate::base::ids::Target;
 use crate::base::limits::{EXPLAIN_MATCHES_MAX, EXPLAIN_MISSES_MAX, EXPLAIN_MISSING_HOPS_MAX};
@@ -27,6 +27,13 @@ struct ExplainBody {
     routing_key: ShortBytes,
     headers: Option<FieldTable>,
     properties: Option<PropertiesBody>,
+}
+
+#[derive(Serialize)]
+struct Explanation<Q, H> {
+    queues: Q,
+    delay_ms: Option<u64>,
+    hops: H,
 }
 
 /// The exchange of the path, if the user may write to it.
@@ -65,11 +72,8 @@ pub(super) async fn explain(call: Call) -> Outcome {
     let queues = trace.queues.iter().filter_map(|&id| Some(&db.topology.queue(id)?.name));
     let mut queues: Vec<_> = queues.collect();
     queues.sort_unstable();
-    Ok(reply(&json!({
-        "queues": queues.into_iter().map(|name| text(name)).collect::<Value>(),
-        "delay_ms": trace.delay_ms,
-        "hops": hops.collect::<Value>(),
-    })))
+    let queues = streamed(queues.into_iter().map(|name| text(name)));
+    call.reply(&Explanation { queues, delay_ms: trace.delay_ms, hops: streamed(hops) })
 }
 
 /// Explains what one exchange on the route does with the message.

@@ -1,15 +1,15 @@
 //! Exporting definitions, in the form that RabbitMQ imports.
 
-use serde_json::value::{RawValue, to_raw_value};
 use serde_json::{Value, json};
 
 use super::queues::TYPE_ARGUMENT;
 use super::{bindings, exchanges, node, parameters, permissions, policies, users, vhosts};
+use crate::admin::answer::AnswerWriter;
 use crate::admin::call::Call;
 use crate::admin::failure::Outcome;
-use crate::admin::json::{merged, table, text};
+use crate::admin::json::{merged, streamed, table, text};
 use crate::admin::listing::Record;
-use crate::admin::response::reply;
+use crate::admin::response::{JSON_HEADERS, written};
 use crate::protocol::amqp091::server::RABBITMQ_LEVEL;
 use crate::topology::{Destination, QueueDef};
 
@@ -37,15 +37,20 @@ pub(super) async fn get(call: Call) -> Outcome {
     let (db, is_all_vhosts) = (&*call.db(), call.parameter("vhost").is_none());
     let topology = &db.topology;
     let vhosts: Vec<_> = call.vhosts(topology).collect();
-    // Each entry becomes text at once, which takes a tenth of the memory of its tree.
-    let section = |entries: &mut dyn Iterator<Item = Value>| {
-        let entries = entries.map(|mut entry| {
+    let mut header = merged(node::product(), json!({"rabbit_version": RABBITMQ_LEVEL}));
+    if let Some(vhost) = vhosts.first().filter(|_| !is_all_vhosts) {
+        header["metadata"] = vhosts::metadata(&vhost.def);
+    }
+    let (header, mut writer) = (header.to_string(), AnswerWriter::new(&call.memory));
+    writer.text(header.strip_suffix('}').expect("it is an object").as_bytes());
+    let mut section = |name: &str, entries: &mut dyn Iterator<Item = Value>| {
+        writer.text(format!(",\"{name}\":").as_bytes());
+        writer.json(&streamed(entries.map(|mut entry| {
             if let (Some(entry), false) = (entry.as_object_mut(), is_all_vhosts) {
                 entry.remove("vhost");
             }
-            raw(&entry)
-        });
-        raw(&entries.collect::<Vec<_>>())
+            entry
+        })));
     };
     let queues =
         vhosts.iter().filter_map(|it| db.queues.get(&it.def.name)).flat_map(|it| it.values());
@@ -60,41 +65,29 @@ pub(super) async fn get(call: Call) -> Outcome {
         });
     let policies = vhosts.iter().flat_map(|it| it.policies.values()).filter(|it| !it.is_operator);
 
-    let mut header = merged(node::product(), json!({"rabbit_version": RABBITMQ_LEVEL}));
-    let mut sections = vec![
-        ("parameters", section(&mut vhosts.iter().flat_map(|it| parameters::of_vhost(it)))),
-        ("policies", section(&mut policies.map(|it| policies::record(it)))),
-        ("queues", section(&mut queues.filter(|it| it.owner.is_none()).map(|it| queue(it)))),
-        (
-            "exchanges",
-            section(&mut declared.map(|def| pick(exchanges::Row { def, db }, EXCHANGE_FIELDS))),
-        ),
-        (
-            "bindings",
-            section(&mut bindings.map(|def| pick(bindings::Row { def, topology }, BINDING_FIELDS))),
-        ),
-    ];
     if is_all_vhosts {
         let permissions = vhosts.iter().flat_map(|it| it.permissions.values());
         let topics = vhosts.iter().flat_map(|it| it.topic_permissions.values());
-        sections.extend([
-            ("users", section(&mut topology.users().map(|it| users::record(it)))),
-            ("vhosts", section(&mut vhosts.iter().map(|it| vhosts::exported(&it.def)))),
-            ("permissions", section(&mut permissions.map(|it| permissions::record(it)))),
-            ("topic_permissions", section(&mut topics.map(|it| permissions::topic_record(it)))),
-            (
-                "global_parameters",
-                section(&mut topology.parameters.values().map(|it| parameters::record(it))),
-            ),
-        ]);
-    } else if let Some(vhost) = vhosts.first() {
-        header["metadata"] = vhosts::metadata(&vhost.def);
+        section("users", &mut topology.users().map(|it| users::record(it)));
+        section("vhosts", &mut vhosts.iter().map(|it| vhosts::exported(&it.def)));
+        section("permissions", &mut permissions.map(|it| permissions::record(it)));
+        section("topic_permissions", &mut topics.map(|it| permissions::topic_record(it)));
+        section(
+            "global_parameters",
+            &mut topology.parameters.values().map(|it| parameters::record(it)),
+        );
     }
-    let header =
-        header.as_object().into_iter().flatten().map(|(name, value)| (&**name, raw(value)));
-    Ok(reply(&header.chain(sections).collect::<std::collections::BTreeMap<_, _>>()))
-}
-
-fn raw(value: &impl serde::Serialize) -> Box<RawValue> {
-    to_raw_value(value).expect("keys are strings")
+    section("parameters", &mut vhosts.iter().flat_map(|it| parameters::of_vhost(it)));
+    section("policies", &mut policies.map(|it| policies::record(it)));
+    section("queues", &mut queues.filter(|it| it.owner.is_none()).map(|it| queue(it)));
+    section(
+        "exchanges",
+        &mut declared.map(|def| pick(exchanges::Row { def, db }, EXCHANGE_FIELDS)),
+    );
+    section(
+        "bindings",
+        &mut bindings.map(|def| pick(bindings::Row { def, topology }, BINDING_FIELDS)),
+    );
+    writer.text(b"}");
+    written(JSON_HEADERS, writer)
 }

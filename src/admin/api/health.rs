@@ -22,9 +22,14 @@ fn verdict(fault: Option<String>) -> Outcome {
 async fn damage(call: &Call) -> Result<Option<String>, Failure> {
     call.broker.refresh_stats().await?;
     let db = call.db();
-    let damaged: Vec<_> = db.queue_stats.values().filter(|it| it.report.is_damaged).collect();
-    let visible = damaged.iter().filter(|it| call.may_access(&it.def.vhost, &db.topology));
-    let names: String = visible.take(10).map(|it| format!("; {}", it.def.resource())).collect();
+    let damaged: Vec<_> = db
+        .queue_stats
+        .iter()
+        .filter(|(_, it)| it.report.is_damaged)
+        .filter_map(|(&id, _)| db.topology.queue(id))
+        .collect();
+    let visible = damaged.iter().filter(|it| call.may_access(&it.vhost, &db.topology));
+    let names: String = visible.take(10).map(|it| format!("; {}", it.resource())).collect();
     Ok((!damaged.is_empty())
         .then(|| format!("queues stopped by damaged files: {}{names}", damaged.len())))
 }

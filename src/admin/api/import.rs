@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use hashbrown::HashSet;
 use serde::de::DeserializeOwned;
-use serde_json::json;
+
 use serde_json::value::RawValue;
 
 use super::bindings::BindingEntry;
@@ -19,8 +19,9 @@ use super::vhosts::VhostEntry;
 use crate::admin::broker::Broker;
 use crate::admin::call::Call;
 use crate::admin::failure::{Failure, Outcome};
-use crate::admin::json::{Object, parse, text, typed};
-use crate::admin::response::{no_content, reply};
+use crate::admin::json::{Object, for_each_element, parse, text, tree_bytes, typed};
+use crate::admin::memory_budget::Reservation;
+use crate::admin::response::no_content;
 use crate::base::ids::{ConnectionAddr, Name};
 use crate::command::{BindingRequest, Edit};
 use crate::topology::{Entity, ExchangeDef, QueueDef, Topology, UserDef, VhostDef};
@@ -82,13 +83,42 @@ impl From<CheckedPolicy> for Action {
 /// The edits that a file comes to. All are worked out before any is made.
 struct Plan<'a> {
     /// The sections that are yet to be read.
-    file: BTreeMap<String, Box<RawValue>>,
+    file: BTreeMap<String, &'a RawValue>,
     /// Where every entry goes, if the file is one vhost's.
     vhost: Option<&'a Name>,
     edits: Vec<Edit>,
-    /// How an error names the entry of each edit.
-    labels: Vec<String>,
+    /// The entry of each edit.
+    entries: Vec<Entry<'a>>,
     skipped: Vec<String>,
+    /// `None` at the start, when no client has taken any memory yet.
+    memory: Option<&'a Reservation>,
+}
+
+/// What an edit takes beside its entry's text: a definition, and its places in the plan. The
+/// catalog's copies are part of each definition's weight.
+const EDIT_BYTES: usize = size_of::<QueueDef>() + 2 * (size_of::<Edit>() + size_of::<Entry>());
+
+struct Entry<'a> {
+    section: &'static str,
+    index: usize,
+    json: &'a RawValue,
+}
+
+impl Entry<'_> {
+    fn object(&self, vhost: Option<&Name>) -> Option<Object> {
+        let mut object: Object = serde_json::from_str(self.json.get()).ok()?;
+        object.extend(vhost.map(|vhost| ("vhost".into(), text(vhost))));
+        Some(object)
+    }
+
+    /// How a message names it.
+    fn label(&self, vhost: Option<&Name>) -> String {
+        let (Self { section, index, .. }, object) = (self, self.object(vhost).unwrap_or_default());
+        let keys = ["component", "name", "user", "source", "destination", "vhost"].into_iter();
+        let names: Vec<_> =
+            keys.filter_map(|key| Some(format!("{key} {}", object.get(key)?))).collect();
+        format!("{section}[{index}] ({})", names.join(", "))
+    }
 }
 
 /// The users that a file defines by itself. Its mistakes are left for the import to report.
@@ -101,36 +131,43 @@ pub(in crate::admin) fn users(file: &[u8]) -> impl Iterator<Item = UserDef> {
     entries.filter_map(|entry| entry.definition(&Topology::default()).ok())
 }
 
-fn label(section: &str, index: usize, entry: &Object) -> String {
-    let keys = ["component", "name", "user", "source", "destination", "vhost"].into_iter();
-    let names: Vec<_> = keys.filter_map(|key| Some(format!("{key} {}", entry.get(key)?))).collect();
-    format!("{section}[{index}] ({})", names.join(", "))
-}
-
 impl Plan<'_> {
     fn section<T: DeserializeOwned>(
         &mut self,
-        section: &str,
+        section: &'static str,
         mut action: impl FnMut(T) -> Result<Action, Failure>,
     ) -> Result<(), Failure> {
-        let Some(entries) = self.file.remove(section) else { return Ok(()) };
-        let entries: Option<Vec<&RawValue>> = serde_json::from_str(entries.get())
-            .map_err(|_| Failure::bad(format_args!("{section}: expected a list")))?;
-        for (index, entry) in entries.into_iter().flatten().enumerate() {
-            let mut entry: Object = serde_json::from_str(entry.get()).map_err(|_| {
+        let Some(list) = self.file.remove(section) else { return Ok(()) };
+        let (mut indexes, vhost, memory) = (0.., self.vhost, self.memory);
+        let take = |bytes| memory.map_or(Ok(()), |memory| memory.take(bytes));
+        let outcome = for_each_element(list, |json| {
+            let index = indexes.next().expect("it has no end");
+            let (entry, tree_bytes) =
+                (Entry { section, index, json }, tree_bytes(json.get().as_bytes()));
+            take(tree_bytes)?;
+            let object = entry.object(vhost).ok_or_else(|| {
                 Failure::bad(format_args!("{section}[{index}]: expected an object"))
             })?;
-            entry.extend(self.vhost.map(|vhost| ("vhost".into(), text(vhost))));
-            let label = label(section, index, &entry);
-            let Action { edit, unsupported } =
-                typed(entry).and_then(&mut action).map_err(|it| labelled(&label, it))?;
-            self.skipped.extend(unsupported.map(|reason| format!("{label}: {reason}")));
-            if let Some(edit) = edit {
-                self.edits.push(edit);
-                self.labels.push(label);
+            let Action { edit, unsupported } = typed(object)
+                .and_then(&mut action)
+                .map_err(|it| labelled(&entry.label(vhost), it))?;
+            memory.inspect(|memory| memory.give_back(tree_bytes));
+            if let Some(reason) = unsupported {
+                let line = format!("{}: {reason}", entry.label(vhost));
+                take(2 * line.len())?;
+                self.skipped.push(line);
             }
-        }
-        Ok(())
+            if let Some(edit) = edit {
+                take(match &edit {
+                    Edit::Put(entity) => EDIT_BYTES + entity.content_bytes(),
+                    _ => EDIT_BYTES + json.get().len(),
+                })?;
+                self.edits.push(edit);
+                self.entries.push(entry);
+            }
+            Ok(())
+        });
+        outcome.ok_or_else(|| Failure::bad(format_args!("{section}: expected a list")))?
     }
 
     /// Each section refers only to those before it.
@@ -240,27 +277,34 @@ pub(in crate::admin) async fn import(
     broker: &Broker,
     bytes: &[u8],
     vhost: Option<&Name>,
+    memory: Option<&Reservation>,
 ) -> Result<Vec<String>, Failure> {
     let mut plan = Plan {
         file: parse(bytes)?,
         vhost,
         edits: Vec::new(),
-        labels: Vec::new(),
+        entries: Vec::new(),
+        memory,
         skipped: Vec::new(),
     };
     plan.read(&broker.db().topology)?;
-    let Plan { edits, labels, skipped, .. } = plan;
+    let Plan { edits, entries, skipped, .. } = plan;
     broker.edit(edits).await?.map_err(|refusal| match refusal.index {
-        Some(index) => labelled(&labels[index], refusal.cause.into()),
+        Some(index) => labelled(&entries[index].label(vhost), refusal.cause.into()),
         None => refusal.cause.into(),
     })?;
     skipped.iter().for_each(|it| tracing::warn!("not imported: {it:?}"));
-    tracing::info!("imported {} definitions", labels.len());
+    tracing::info!("imported {} definitions", entries.len());
     Ok(skipped)
 }
 
 pub(super) async fn post(call: Call) -> Outcome {
     tracing::info!("the user {:?} imports definitions", call.user.name);
-    let skipped = import(&call.broker, &call.body, call.parameter("vhost")).await?;
-    Ok(if skipped.is_empty() { no_content() } else { reply(&json!({"skipped": skipped})) })
+    let skipped =
+        import(&call.broker, &call.body, call.parameter("vhost"), Some(&call.memory)).await?;
+    if skipped.is_empty() {
+        Ok(no_content())
+    } else {
+        call.reply(&BTreeMap::from([("skipped", skipped)]))
+    }
 }

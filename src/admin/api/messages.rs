@@ -1,18 +1,24 @@
 //! Publishing and getting messages.
 
+use std::borrow::Cow;
+
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::Deserialize;
-use serde_json::value::{RawValue, to_raw_value};
+use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
 use super::{exchanges, queues};
+use crate::admin::answer::{AnswerWriter, PayloadForm};
 use crate::admin::call::Call;
 use crate::admin::failure::{Failure, Outcome};
-use crate::admin::json::{FieldTable, Object, ShortBytes, encoded, lenient, parse, table, typed};
-use crate::admin::response::reply;
-use crate::base::limits::{HTTP_BODY_MAX_BYTES, HTTP_GET_MAX_BYTES};
+use crate::admin::json::{
+    FieldTable, Object, ShortBytes, encoded, lenient, merged, parse, parse_tree, table, typed,
+};
+use crate::admin::response::{JSON_HEADERS, reply, written};
+use crate::admin::sending::before_end;
+use crate::base::limits::{HTTP_BODY_MAX_BYTES, HTTP_GET_MAX_BYTES, HTTP_PART_BYTES};
 use crate::command;
-use crate::message::Properties;
+use crate::message::{Batch, Message, Properties};
 use crate::session::Reply;
 
 /// Declares the properties once, for both directions.
@@ -65,37 +71,50 @@ pub(super) enum Encoding {
 }
 
 #[derive(Deserialize)]
-struct Publication {
+struct Publication<'a> {
     routing_key: ShortBytes,
-    payload: String,
+    #[serde(borrow)]
+    payload: Cow<'a, str>,
     #[serde(default)]
     payload_encoding: Encoding,
     /// Parsed JSON can take many times its size, so this stays text until its length is checked.
-    properties: Option<Box<RawValue>>,
+    #[serde(borrow)]
+    properties: Option<&'a RawValue>,
 }
 
 pub(super) async fn publish(call: Call) -> Outcome {
     let (mut session, exchange) = (call.open_session()?, exchanges::find(&call)?);
     let message: Publication = parse(&call.body)?;
-    let properties = message.properties.as_deref().map_or("{}", RawValue::get);
+    let properties = message.properties.map_or("{}", RawValue::get);
     if properties.len() > HTTP_BODY_MAX_BYTES {
         return Err(Failure::bad(format_args!(
             "properties: more than {HTTP_BODY_MAX_BYTES} bytes"
         )));
     }
-    let properties: PropertiesBody = typed(match parse(properties.as_bytes())? {
-        Value::Object(given) => given,
-        Value::Array(items) if items.is_empty() => Object::new(),
-        _ => return Err(Failure::bad("properties: expected an object")),
-    })?;
-    let body = match message.payload_encoding {
-        Encoding::String => message.payload.into_bytes(),
-        Encoding::Base64 => BASE64_STANDARD
-            .decode(message.payload.replace(['\r', '\n'], ""))
-            .map_err(|error| Failure::bad(format_args!("payload: {error}")))?,
+    let properties: PropertiesBody =
+        typed(match parse_tree(properties.as_bytes(), &call.memory)? {
+            Value::Object(given) => given,
+            Value::Array(items) if items.is_empty() => Object::new(),
+            _ => return Err(Failure::bad("properties: expected an object")),
+        })?;
+    let mut payload = message.payload;
+    let decoded = match message.payload_encoding {
+        Encoding::String => None,
+        Encoding::Base64 => {
+            let mut text = std::mem::take(&mut payload);
+            if text.contains(['\r', '\n']) {
+                text.to_mut().retain(|it| !matches!(it, '\r' | '\n'));
+            }
+            Some(
+                BASE64_STANDARD
+                    .decode(&*text)
+                    .map_err(|error| Failure::bad(format_args!("payload: {error}")))?,
+            )
+        }
     };
+    let body = decoded.as_deref().unwrap_or(payload.as_bytes());
     let routed = session
-        .publish(&exchange.name, &message.routing_key.0, &properties.borrowed(), &body)
+        .publish(&exchange.name, &message.routing_key.0, &properties.borrowed(), body)
         .await?;
     Ok(reply(&json!({"routed": routed})))
 }
@@ -121,43 +140,70 @@ struct Fetch {
     truncate: Option<usize>,
 }
 
-/// A message in an answer.
-pub(super) struct Shown<'a> {
-    pub exchange: &'a [u8],
-    pub routing_key: &'a [u8],
-    pub redelivered: bool,
-    /// How many messages come after this one.
-    pub message_count: u64,
-    pub properties: Properties<'a>,
-    pub body: &'a [u8],
+/// The list of messages in an answer.
+pub(super) struct ShownMessages<'a> {
+    writer: AnswerWriter<'a>,
+    encoding: Encoding,
+    truncate: Option<usize>,
+    count: usize,
 }
 
-impl Shown<'_> {
-    pub(super) fn json(&self, encoding: Encoding, truncate: Option<usize>) -> Value {
-        let shown = &self.body[..self.body.len().min(truncate.unwrap_or(usize::MAX))];
-        let (payload, encoding) = match str::from_utf8(shown) {
-            Ok(text) if encoding == Encoding::String => (text.into(), "string"),
-            _ => (BASE64_STANDARD.encode(shown), "base64"),
-        };
-        json!({
-            "exchange": encoded(self.exchange),
-            "routing_key": encoded(self.routing_key),
-            "redelivered": self.redelivered,
-            "message_count": self.message_count,
-            "properties": properties(self.properties),
-            "payload": payload,
-            "payload_bytes": self.body.len(),
+impl<'a> ShownMessages<'a> {
+    /// `before` is the text that comes before the list.
+    pub(super) fn new(
+        call: &'a Call,
+        before: &str,
+        encoding: Encoding,
+        truncate: Option<usize>,
+    ) -> Self {
+        let mut writer = AnswerWriter::new(&call.memory);
+        writer.text(format!("{before}[").as_bytes());
+        Self { writer, encoding, truncate, count: 0 }
+    }
+
+    /// Adds a message of `batch`, with the fields of `more`. This is never refused.
+    pub(super) fn push(&mut self, batch: &Batch, message: Message, more: Value) {
+        let body = message.body();
+        let shown = &body[..body.len().min(self.truncate.unwrap_or(usize::MAX))];
+        let (form, encoding) =
+            match self.encoding == Encoding::String && str::from_utf8(shown).is_ok() {
+                true => (PayloadForm::Text, "string"),
+                false => (PayloadForm::Base64, "base64"),
+            };
+        let fields = json!({
+            "exchange": encoded(message.exchange()),
+            "routing_key": encoded(message.routing_key()),
+            "properties": properties(message.properties()),
+            "payload_bytes": body.len(),
             "payload_encoding": encoding,
-        })
+        });
+        let fields = merged(fields, more).to_string();
+        let fields = fields.strip_suffix('}').expect("it is an object");
+        let comma = if self.count == 0 { "" } else { "," };
+        self.writer.text(format!("{comma}{fields},\"payload\":\"").as_bytes());
+        let pinned_bytes = batch.pinned_bytes().max(batch.frames().len());
+        self.writer.payload(form, batch.frames().slice_ref(shown), pinned_bytes);
+        self.writer.text(b"\"}");
+        self.count += 1;
+    }
+
+    pub(super) fn finish(mut self, after: &str) -> Outcome {
+        self.writer.text(format!("]{after}").as_bytes());
+        written(JSON_HEADERS, self.writer)
     }
 }
 
-/// Messages are settled only when all are in hand, so a request that fails loses none.
+/// Messages are removed only when the client has read nearly all of them, so a request that fails
+/// or is cut off loses none.
 pub(super) async fn get(call: Call) -> Outcome {
     let (mut session, queue) = (call.open_session()?, queues::find(&call)?);
     let fetch: Fetch = call.entry()?;
-    let (mut messages, mut answer_bytes) = (Vec::new(), 0);
-    while messages.len() < fetch.count && answer_bytes < HTTP_GET_MAX_BYTES {
+    let mut shown = ShownMessages::new(&call, "", fetch.encoding, fetch.truncate);
+    // A message's size is known only once it has been taken, so the last may pass either bound.
+    while shown.count < fetch.count
+        && shown.writer.length_bytes() < HTTP_GET_MAX_BYTES as u64
+        && call.memory.can_take(HTTP_PART_BYTES)
+    {
         let name = queue.name.clone();
         let got = session
             .request(move |session, client, cx| session.get(&name, false, client, cx))
@@ -165,36 +211,34 @@ pub(super) async fn get(call: Call) -> Outcome {
         let Reply::Got { delivered, remaining } = got else { break };
         let batch = delivered.batch.for_client(&delivered.annotations);
         let message = batch.messages().next().expect("a batch is never empty");
-        let shown = Shown {
-            exchange: message.exchange(),
-            routing_key: message.routing_key(),
-            redelivered: delivered.redelivered,
-            message_count: remaining,
-            properties: message.properties(),
-            body: message.body(),
-        };
-        let message = shown.json(fetch.encoding, fetch.truncate);
-        let message = to_raw_value(&message).expect("keys are strings");
-        answer_bytes += message.get().len();
-        messages.push(message);
+        shown.push(
+            &batch,
+            message,
+            json!({"redelivered": delivered.redelivered, "message_count": remaining}),
+        );
     }
     let outcome = match fetch.ackmode {
         AckMode::Ack => command::Outcome::Accept,
         AckMode::Reject => command::Outcome::Reject,
         AckMode::Requeue => command::Outcome::Release { failed: false },
     };
-    session
-        .request(move |session, _, cx| {
-            session.settle_all(outcome, cx);
-            Ok(())
-        })
-        .await?;
-    // The queue has then acted on the settlement.
-    session
-        .request(|session, client, cx| {
+    let settle = async move {
+        session
+            .request(move |session, _, cx| {
+                session.settle_all(outcome, cx);
+                Ok(())
+            })
+            .await?;
+        // The queue has then acted on the settlement.
+        let closed = session.request(|session, client, cx| {
             session.close(client, cx);
             Ok(())
-        })
-        .await?;
-    Ok(reply(&messages))
+        });
+        closed.await.map(drop)
+    };
+    let response = shown.finish("")?;
+    match fetch.ackmode {
+        AckMode::Requeue => settle.await.map(|()| response),
+        AckMode::Ack | AckMode::Reject => before_end(response, settle).await,
+    }
 }

@@ -87,7 +87,7 @@ pub(super) fn record(def: &ParameterDef) -> Value {
 }
 
 pub(super) async fn list(call: Call) -> Outcome {
-    call.list(call.db().topology.parameters.values().map(|it| record(it)))
+    call.list_of(call.db().topology.parameters.values(), |it| record(it))
 }
 
 pub(super) async fn get(call: Call) -> Outcome {

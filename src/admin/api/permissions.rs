@@ -68,50 +68,47 @@ pub(super) fn topic_record(def: &TopicPermissionDef) -> Value {
     })
 }
 
-/// Permissions, and the JSON of each.
-struct Found {
-    entities: Vec<Entity>,
-    records: Vec<Value>,
+fn any_record(rule: &Entity) -> Value {
+    match rule {
+        Entity::Permission(def) => record(def),
+        Entity::TopicPermission(def) => topic_record(def),
+        other => unreachable!("{other:?} is no permission"),
+    }
 }
 
 /// The permissions or the topic permissions that the path names.
-fn named(call: &Call) -> Result<Found, Failure> {
+fn named(call: &Call) -> Result<Vec<Entity>, Failure> {
     let (topology, of_topics) = (&call.db().topology, call.path.contains("topic-"));
     if call.parameter("user").is_some_and(|user| topology.user(user).is_none()) {
         return Err(Failure::not_found());
     }
-    let found =
-        call.vhosts(topology).flat_map(|it| it.permissions_and_policies()).filter_map(|rule| {
-            let record = match &rule {
-                Entity::Permission(it) if !of_topics && call.path_matches("user", &it.user) => {
-                    record(it)
-                }
-                Entity::TopicPermission(it)
-                    if of_topics
-                        && call.path_matches("user", &it.user)
-                        && call.path_matches("exchange", &it.exchange) =>
-                {
-                    topic_record(it)
-                }
-                _ => return None,
-            };
-            Some((rule, record))
-        });
-    let (entities, records) = found.unzip();
-    Ok(Found { entities, records })
+    let is_meant = |rule: &Entity| match rule {
+        Entity::Permission(it) => !of_topics && call.path_matches("user", &it.user),
+        Entity::TopicPermission(it) => {
+            of_topics
+                && call.path_matches("user", &it.user)
+                && call.path_matches("exchange", &it.exchange)
+        }
+        _ => false,
+    };
+    Ok(call
+        .vhosts(topology)
+        .flat_map(|it| it.permissions_and_policies())
+        .filter(is_meant)
+        .collect())
 }
 
 pub(super) async fn list(call: Call) -> Outcome {
-    call.list(named(&call)?.records)
+    call.list_of(named(&call)?, any_record)
 }
 
 pub(super) async fn get(call: Call) -> Outcome {
-    call.one(named(&call)?.records.pop())
+    call.one(named(&call)?.last().map(any_record))
 }
 
 pub(super) async fn get_topics(call: Call) -> Outcome {
-    let records = named(&call)?.records;
-    if records.is_empty() { Err(Failure::not_found()) } else { call.list(records) }
+    let rules = named(&call)?;
+    if rules.is_empty() { Err(Failure::not_found()) } else { call.list_of(rules, any_record) }
 }
 
 pub(super) async fn put(call: Call) -> Outcome {
@@ -123,5 +120,5 @@ pub(super) async fn put_topic(call: Call) -> Outcome {
 }
 
 pub(super) async fn delete(call: Call) -> Outcome {
-    call.delete(named(&call)?.entities).await
+    call.delete(named(&call)?).await
 }

@@ -88,7 +88,7 @@ fn named(call: &Call) -> Vec<Arc<PolicyDef>> {
 }
 
 pub(super) async fn list(call: Call) -> Outcome {
-    call.list(named(&call).iter().map(|it| record(it)))
+    call.list_of(named(&call), |it| record(it))
 }
 
 pub(super) async fn get(call: Call) -> Outcome {

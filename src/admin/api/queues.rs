@@ -5,13 +5,13 @@ use std::sync::Arc;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::clients::consumer_records;
+use super::clients::consumer_rows;
 use crate::admin::api_session::check_arguments;
 use crate::admin::call::Call;
 use crate::admin::connections;
 use crate::admin::failure::{Failure, Outcome};
 use crate::admin::json::{FieldTable, ShortText, default_true, lenient, merged, table, text};
-use crate::admin::listing::{Record, fields, value_at};
+use crate::admin::listing::{Record, fields, one_with_consumers, value_at};
 use crate::admin::response::{done, no_content};
 use crate::admin::stats::{
     ConnectionKey, Depth, ManagementDb, MessageStats, QueueStats, Rate, RateCounters, rounded,
@@ -64,7 +64,7 @@ struct Row<'a> {
 
 impl Row<'_> {
     fn stats(&self) -> Option<&QueueStats> {
-        self.db.queue_stats.get(&self.def.id)
+        self.db.queue_stats.get(&self.def.id).map(|it| &**it)
     }
 
     fn report(&self) -> QueueReport {
@@ -72,12 +72,13 @@ impl Row<'_> {
     }
 
     fn growth(&self, depth: Depth) -> Rate {
-        Rate::new(self.stats().map_or(0.0, |it| it.depths.per_second(depth as usize)))
+        Rate::new(self.stats().map_or(0.0, |it| it.growth_per_second(depth)))
     }
 
     fn message_stats(&self) -> MessageStats {
+        let started = self.call.broker.started;
         MessageStats::of_queue(
-            self.stats().map_or(RateCounters::new(self.call.broker.started), |it| it.events),
+            self.stats().map_or(RateCounters::new(started), |it| it.events(started)),
         )
     }
 }
@@ -158,16 +159,13 @@ pub(super) async fn get(call: Call) -> Outcome {
     let def = find(&call)?;
     let count = call.db().queue_stats.get(&def.id).map_or(0, |it| it.report.consumers);
     let connections =
-        connections::including(&call.broker, ConnectionKey::ConsumesFrom(def.id), count as usize)
-            .await?;
+        connections::including(&call, ConnectionKey::ConsumesFrom(def.id), count as usize).await?;
     let (call, db) = (&call, &*call.db());
-    let consumers = consumer_records(call, db, &connections, |it| it.queue == def.id);
+    let consumers = consumer_rows(call, db, &connections).filter(|it| it.report.queue == def.id);
     let histogram = db.queue_stats.get(&def.id).and_then(|it| it.time_in_queue.as_deref());
     let histogram = time_in_queue::json(&histogram.copied().unwrap_or_default());
-    call.one(Some(merged(
-        Row { def: &def, db, call }.to_json(),
-        json!({"consumer_details": consumers, "time_in_queue": histogram}),
-    )))
+    let record = merged(Row { def: &def, db, call }.to_json(), json!({"time_in_queue": histogram}));
+    one_with_consumers(call, record, consumers.map(|it| it.json()))
 }
 
 pub(super) async fn put(call: Call) -> Outcome {

@@ -12,7 +12,6 @@ use super::queues;
 use crate::admin::call::Call;
 use crate::admin::failure::{Failure, Outcome};
 use crate::admin::json::{FieldTable, ShortBytes, ShortText, lenient, merged, text, typed};
-use crate::admin::response::reply;
 use crate::base::ids::Name;
 use crate::base::limits::HTTP_REQUEST_MS;
 use crate::command::{
@@ -89,7 +88,7 @@ fn report(call: &Call, def: &QueueDef, progress: Option<RedriveProgress>) -> Out
         .targets
         .iter()
         .map(|(name, count)| json!({"queue": text(name), "count": count, "exists": exists(name)}));
-    Ok(reply(&merged(json!(progress), json!({"targets": targets.collect::<Vec<_>>()}))))
+    call.reply(&merged(json!(progress), json!({"targets": targets.collect::<Vec<_>>()})))
 }
 
 pub(super) async fn start(call: Call) -> Outcome {

@@ -80,14 +80,14 @@ pub(super) async fn whoami(call: Call) -> Outcome {
 }
 
 pub(super) async fn list(call: Call) -> Outcome {
-    call.list(call.db().topology.users().map(|it| record(it)))
+    call.list_of(call.db().topology.users(), |it| record(it))
 }
 
 pub(super) async fn without_permissions(call: Call) -> Outcome {
     let topology = &call.db().topology;
     let permitted: hashbrown::HashSet<_> =
         topology.vhosts().flat_map(|it| it.permissions.keys()).collect();
-    call.list(topology.users().filter(|it| !permitted.contains(&it.name)).map(|it| record(it)))
+    call.list_of(topology.users().filter(|it| !permitted.contains(&it.name)), |it| record(it))
 }
 
 pub(super) async fn get(call: Call) -> Outcome {

@@ -99,7 +99,7 @@ pub(super) fn find(topology: &Topology, name: &Name) -> Result<Arc<VhostDef>, Fa
 pub(super) async fn list(call: Call) -> Outcome {
     call.broker.refresh_stats().await?;
     let db = call.db();
-    call.list(call.vhosts(&db.topology).map(|it| record(&call, &db, &it.def)))
+    call.list_of(call.vhosts(&db.topology), |it| record(&call, &db, &it.def))
 }
 
 pub(super) async fn get(call: Call) -> Outcome {

@@ -5,6 +5,11 @@ use std::hash::BuildHasher;
 
 use hashbrown::HashSet;
 
+use crate::base::limits::JSON_KEYS_MAX;
+
+/// serde_json makes no deeper tree.
+const DEPTH_MAX: usize = 128;
+
 #[derive(Debug, PartialEq, thiserror::Error)]
 pub enum Loss {
     #[error(
@@ -13,13 +18,16 @@ pub enum Loss {
     Number(String),
     #[error("the key \"{0:.255}\" is given twice")]
     RepeatedKey(String),
+    #[error("an object has more than {JSON_KEYS_MAX} keys")]
+    TooManyKeys,
+    #[error("objects are nested more than {DEPTH_MAX} deep")]
+    TooDeep,
 }
 
 /// Finds a number or a key that parsing would lose. `json` must be well formed.
 pub fn check(json: &str) -> Result<(), Loss> {
-    // `objects` holds the position of each open object, and `keys` a hash of each key with its
-    // object's position. So this takes less memory than the text does.
-    let (mut objects, mut keys) = (Vec::new(), HashSet::new());
+    // For each open object, a hash of each of its keys.
+    let mut objects = Vec::<HashSet<u64>>::new();
     let hasher = foldhash::quality::RandomState::default();
     let (mut rest, mut last_string) = (json, "");
     while let Some(start) = rest.find(|it| matches!(it, '{' | '}' | '"' | ':' | '-' | '0'..='9')) {
@@ -27,12 +35,16 @@ pub fn check(json: &str) -> Result<(), Loss> {
         let token;
         (token, rest) = rest.split_at(token_bytes(rest));
         match token.as_bytes()[0] {
-            b'{' => objects.push(rest.len()),
+            b'{' if objects.len() == DEPTH_MAX => return Err(Loss::TooDeep),
+            b'{' => objects.push(HashSet::new()),
             b'}' => _ = objects.pop(),
             b'"' => last_string = token,
             b':' => {
                 let key = serde_json::from_str(last_string).unwrap_or_else(|_| last_string.into());
-                if !keys.insert(hasher.hash_one((objects.last(), &key))) {
+                let keys = objects.last_mut().expect("a key is in an object");
+                if keys.len() == JSON_KEYS_MAX {
+                    return Err(Loss::TooManyKeys);
+                } else if !keys.insert(hasher.hash_one(&key)) {
                     return Err(Loss::RepeatedKey(key));
                 }
             }

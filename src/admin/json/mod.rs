@@ -4,13 +4,19 @@ mod field_table;
 pub(super) mod lossless;
 mod strings;
 
-use serde::de::{DeserializeOwned, Error};
-use serde::{Deserialize, Deserializer};
+use std::cell::Cell;
+use std::fmt;
+
+use serde::de::{DeserializeOwned, Error, IgnoredAny, SeqAccess, Visitor};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+use serde_json::value::RawValue;
 use serde_json::{Map, Value as Json};
 
 pub(super) use self::field_table::{FieldTable, table};
 pub(super) use self::strings::{ShortBytes, ShortText, encoded, text};
 use super::failure::Failure;
+use super::memory_budget::Reservation;
+use crate::base::limits::HTTP_SMALL_BODY_BYTES;
 
 pub(super) type Object = Map<String, Json>;
 
@@ -22,14 +28,83 @@ pub(super) fn merged(mut one: Json, other: Json) -> Json {
     one
 }
 
-pub(super) fn parse<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, Failure> {
+pub(super) fn parse<'a, T: Deserialize<'a>>(bytes: &'a [u8]) -> Result<T, Failure> {
     let text = str::from_utf8(bytes).ok().filter(|text| !text.contains('\0'));
     let text = text.ok_or_else(|| Failure::bad("this is not UTF-8 text; save it as UTF-8"))?;
     let text = text.trim_start_matches('\u{feff}');
-    let value = serde_json::from_str(text)
-        .map_err(|error| Failure::bad(format_args!("cannot read the JSON: {error}")))?;
+    let unreadable = |error| Failure::bad(format_args!("cannot read the JSON: {error}"));
+    // The check needs JSON that is well formed, and bounds the keys before they are kept.
+    serde_json::from_str::<IgnoredAny>(text).map_err(unreadable)?;
     lossless::check(text).map_err(Failure::bad)?;
-    Ok(value)
+    serde_json::from_str(text).map_err(unreadable)
+}
+
+/// The most memory that JSON takes as a tree, which can be a hundred times its size.
+pub(super) fn tree_bytes(json: &[u8]) -> usize {
+    let bytes = |byte: &u8| match byte {
+        // A node of a B-tree, the least that a vector takes, and an element with its slack.
+        b'{' => 640,
+        b'[' => 4 * size_of::<Json>(),
+        b',' => 4 * size_of::<Json>(),
+        _ => 1,
+    };
+    json.iter().map(bytes).sum()
+}
+
+/// As [`parse`], for a tree. That of a small body is never refused, as it is gone before another
+/// request is served.
+pub(super) fn parse_tree<T: DeserializeOwned>(
+    bytes: &[u8],
+    memory: &Reservation,
+) -> Result<T, Failure> {
+    if bytes.len() > HTTP_SMALL_BODY_BYTES {
+        memory.take(tree_bytes(bytes))?;
+    }
+    parse(bytes)
+}
+
+/// Calls `visit` with each element of a list, without keeping them. A null is an empty list, and
+/// anything else gives `None`.
+pub(super) fn for_each_element<'a>(
+    list: &'a RawValue,
+    visit: impl FnMut(&'a RawValue) -> Result<(), Failure>,
+) -> Option<Result<(), Failure>> {
+    struct Elements<F>(F);
+
+    impl<'a, F: FnMut(&'a RawValue) -> Result<(), Failure>> Visitor<'a> for Elements<F> {
+        type Value = Result<(), Failure>;
+
+        fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
+            f.write_str("a list")
+        }
+
+        fn visit_unit<E>(self) -> Result<Self::Value, E> {
+            Ok(Ok(()))
+        }
+
+        fn visit_seq<A: SeqAccess<'a>>(mut self, mut list: A) -> Result<Self::Value, A::Error> {
+            let mut outcome = Ok(());
+            while let Some(element) = list.next_element()? {
+                outcome = outcome.and_then(|()| (self.0)(element));
+            }
+            Ok(outcome)
+        }
+    }
+
+    list.deserialize_any(Elements(visit)).ok()
+}
+
+/// A list whose elements are made as they are written. It can be written once.
+pub(super) struct Streamed<I>(Cell<Option<I>>);
+
+pub(super) fn streamed<I: Iterator<Item: Serialize>>(elements: I) -> Streamed<I> {
+    Streamed(Cell::new(Some(elements)))
+}
+
+impl<I: Iterator<Item: Serialize>> Serialize for Streamed<I> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_seq(self.0.take().expect("it is written once"))
+    }
 }
 
 /// Deserialises an object, with an error that names the field. A null counts as a missing field.

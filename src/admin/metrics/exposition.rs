@@ -1,5 +1,6 @@
 //! Writing values in Prometheus's exposition format.
 
+use std::borrow::Borrow;
 use std::fmt;
 
 use prometheus_client::encoding::{DescriptorEncoder, EncodeMetric, NoLabelSet};
@@ -46,50 +47,54 @@ impl<'a> MetricsWriter<'a> {
         ConstCounter::new(value).encode(family)
     }
 
-    pub(super) fn gauges<'l>(
+    pub(super) fn gauges(
         &mut self,
         name: &str,
         help: &str,
-        samples: impl IntoIterator<Item = (&'l Labels, f64)>,
+        samples: impl IntoIterator<Item = (impl Borrow<Labels>, f64)>,
     ) -> fmt::Result {
         self.family(MetricType::Gauge, name, help, samples, ConstGauge::new)
     }
 
-    pub(super) fn counters<'l>(
+    pub(super) fn counters(
         &mut self,
         name: &str,
         help: &str,
-        samples: impl IntoIterator<Item = (&'l Labels, f64)>,
+        samples: impl IntoIterator<Item = (impl Borrow<Labels>, f64)>,
     ) -> fmt::Result {
         self.family(MetricType::Counter, name, help, samples, ConstCounter::new)
     }
 
-    fn family<'l, M: EncodeMetric>(
+    fn family<M: EncodeMetric>(
         &mut self,
         kind: MetricType,
         name: &str,
         help: &str,
-        samples: impl IntoIterator<Item = (&'l Labels, f64)>,
+        samples: impl IntoIterator<Item = (impl Borrow<Labels>, f64)>,
         metric: fn(f64) -> M,
     ) -> fmt::Result {
         let mut family = self.0.encode_descriptor(name, help, None, kind)?;
         let mut samples = samples.into_iter();
-        samples.try_for_each(|(labels, value)| metric(value).encode(family.encode_family(labels)?))
+        samples.try_for_each(|(labels, value)| {
+            metric(value).encode(family.encode_family(labels.borrow())?)
+        })
     }
 
-    pub(super) fn histograms<'l, const BUCKETS: usize>(
+    pub(super) fn histograms<const BUCKETS: usize>(
         &mut self,
         name: &str,
         help: &str,
         Bounds { values, per_unit }: Bounds,
-        samples: impl IntoIterator<Item = (&'l Labels, Histogram<BUCKETS>)>,
+        samples: impl IntoIterator<Item = (impl Borrow<Labels>, Histogram<BUCKETS>)>,
     ) -> fmt::Result {
         let mut family = self.0.encode_descriptor(name, help, None, MetricType::Histogram)?;
         samples.into_iter().try_for_each(|(labels, Histogram { buckets, sum })| {
             let bounds = values.iter().map(|&bound| bound as f64 / per_unit).chain([f64::MAX]);
             let (sum, count) = (sum as f64 / per_unit, buckets.iter().sum());
             let buckets: Vec<_> = bounds.zip(buckets).collect();
-            family.encode_family(labels)?.encode_histogram::<NoLabelSet>(sum, count, &buckets, None)
+            family
+                .encode_family(labels.borrow())?
+                .encode_histogram::<NoLabelSet>(sum, count, &buckets, None)
         })
     }
 }

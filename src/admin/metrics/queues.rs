@@ -29,6 +29,11 @@ fn queue_labels(def: &QueueDef) -> Labels {
     vec![("vhost", def.vhost.to_string()), ("queue", def.name.to_string())]
 }
 
+fn listed(db: &ManagementDb) -> impl Iterator<Item = (&QueueDef, Option<&QueueStats>)> {
+    let defs = db.queues.values().flat_map(|it| it.values());
+    defs.map(|def| (&**def, db.queue_stats.get(&def.id).map(|it| &**it)))
+}
+
 pub(super) fn write_sums(
     db: &ManagementDb,
     totals: &NodeTotals,
@@ -41,14 +46,9 @@ pub(super) fn write_sums(
 }
 
 pub(super) fn write_each(db: &ManagementDb, out: &mut MetricsWriter) -> fmt::Result {
-    let (defs, unused) = (db.queues.values().flat_map(|it| it.values()), QueueReport::default());
-    let queues: Vec<(Labels, _)> = defs
-        .map(|def| {
-            (queue_labels(def), db.queue_stats.get(&def.id).map_or(&unused, |it| &it.report))
-        })
-        .collect();
     let each = |value: fn(&QueueReport) -> u64| {
-        queues.iter().map(move |(labels, it)| (labels, value(it) as f64))
+        listed(db)
+            .map(move |(def, it)| (queue_labels(def), it.map_or(0, |it| value(&it.report)) as f64))
     };
     QUEUE_GAUGES.iter().try_for_each(|&(name, help, it)| out.gauges(name, help, each(it)))?;
     QUEUE_COUNTERS.iter().try_for_each(|&(name, help, it)| out.counters(name, help, each(it)))
@@ -59,29 +59,28 @@ pub(super) fn write_time_in_queue(
     detail: Detail,
     out: &mut MetricsWriter,
 ) -> fmt::Result {
-    let queues = db.queues.values().flat_map(|it| it.values());
-    let queues = queues.map(|def| (def, db.queue_stats.get(&def.id)));
     let age_ms = |it: Option<&QueueStats>| it.map_or(0, |it| db.age_ms(&it.report));
-    let rows: Vec<_> = if detail == Detail::PerObject {
-        queues
-            .map(|(def, it)| {
-                (queue_labels(def), age_ms(it), it.and_then(|it| it.time_in_queue.as_deref()))
-            })
-            .collect()
-    } else {
+    let total = (detail == Detail::Aggregated).then(|| {
         // A stream keeps what has been read, so its oldest message is waiting for nobody.
-        let ages = queues.filter(|it| it.0.kind != QueueKind::Stream).map(|it| age_ms(it.1));
-        vec![(Labels::new(), ages.max().unwrap_or(0), Some(&db.time_in_queue))]
+        let ages = listed(db).filter(|it| it.0.kind != QueueKind::Stream).map(|it| age_ms(it.1));
+        (Labels::new(), ages.max().unwrap_or(0), Some(&db.time_in_queue))
+    });
+    let rows = || {
+        let each = listed(db).take_while(|_| detail == Detail::PerObject);
+        let each = each.map(|(def, it)| {
+            (queue_labels(def), age_ms(it), it.and_then(|it| it.time_in_queue.as_deref()))
+        });
+        each.chain(total.clone())
     };
     out.gauges(
         "leveret_queue_oldest_message_age_seconds",
         "How long the oldest message has been in its queue",
-        rows.iter().map(|(labels, age_ms, _)| (labels, *age_ms as f64 / 1e3)),
+        rows().map(|(labels, age_ms, _)| (labels, age_ms as f64 / 1e3)),
     )?;
     out.histograms(
         "leveret_queue_time_in_queue_seconds",
         "How long messages had been in their queue when they were delivered",
         Bounds { values: &WAIT_BOUNDS_MS, per_unit: 1e3 },
-        rows.iter().filter_map(|(labels, _, histogram)| Some((labels, *(*histogram)?))),
+        rows().filter_map(|(labels, _, histogram)| Some((labels, *histogram?))),
     )
 }

@@ -33,12 +33,12 @@ pub(in crate::admin) fn count_with_key(
     connections.iter().flat_map(keys).filter(|it| *it == key).count()
 }
 
-/// Only [`Self::rebuild`] adds entries, since nothing else would drop those of closed connections.
+/// It is made anew at each listing, since nothing else would drop the entries of closed connections.
 #[derive(Default)]
 pub(in crate::admin) struct ConnectionIndex {
     /// The bytes that each connection has read and written.
     traffic: IdMap<ConnectionAddr, RateCounters<2>>,
-    channel_events: IdMap<SessionAddr, RateCounters<EVENTS>>,
+    channel_events: IdMap<SessionAddr, Box<RateCounters<EVENTS>>>,
     addresses: HashMap<ConnectionKey, SmallVec<[ConnectionAddr; 1]>>,
 }
 
@@ -51,29 +51,34 @@ impl ConnectionIndex {
         &self,
         channel: SessionAddr,
     ) -> Option<RateCounters<EVENTS>> {
-        self.channel_events.get(&channel).copied()
+        self.channel_events.get(&channel).map(|it| **it)
     }
 
-    /// Where the connections with this key were at the last rebuild.
+    /// Where the connections with this key were at the last listing.
     pub(in crate::admin) fn addresses(&self, key: ConnectionKey) -> &[ConnectionAddr] {
         self.addresses.get(&key).map_or(&[], |it| it)
     }
 
-    /// Takes the list of all open connections. Their rates carry on, and the others are forgotten.
-    pub(in crate::admin) fn rebuild(&mut self, all: &[ConnectionReport]) {
-        let (old, now) = (std::mem::take(self), Instant::now());
-        for connection in all {
-            let addr = connection.addr;
-            self.traffic.extend(old.traffic(addr).map(|it| (addr, *it)));
-            let channels = connection.channels.iter();
-            self.channel_events
-                .extend(channels.filter_map(|it| Some((it.addr, old.channel_events(it.addr)?))));
-            self.record(connection, now);
-            for key in keys(connection) {
-                let addresses = self.addresses.entry(key).or_default();
-                addresses.extend((addresses.last() != Some(&addr)).then_some(addr));
-            }
+    /// Adds a connection to an index that is being made anew. Its rates carry on from the `old` one.
+    pub(in crate::admin) fn add(&mut self, connection: &ConnectionReport, old: &Self) {
+        let addr = connection.addr;
+        self.traffic.extend(old.traffic(addr).map(|it| (addr, *it)));
+        let channels = connection.channels.iter();
+        self.channel_events
+            .extend(channels.filter_map(|it| Some((it.addr, old.channel_events(it.addr)?.into()))));
+        self.record(connection, Instant::now());
+        for key in keys(connection) {
+            let addresses = self.addresses.entry(key).or_default();
+            addresses.extend((addresses.last() != Some(&addr)).then_some(addr));
         }
+    }
+
+    /// About how much memory it takes.
+    pub(in crate::admin) fn bytes(&self) -> usize {
+        self.traffic.allocation_size()
+            + self.channel_events.allocation_size()
+            + self.channel_events.len() * size_of::<RateCounters<EVENTS>>()
+            + self.addresses.allocation_size()
     }
 
     /// Updates the rates of a few connections. If any of them or of their channels is new, this
@@ -100,7 +105,7 @@ impl ConnectionIndex {
         traffic.end_interval(now);
         for channel in &connection.channels {
             let events = self.channel_events.entry(channel.addr);
-            let events = events.or_insert_with(|| RateCounters::new(opened()));
+            let events = events.or_insert_with(|| RateCounters::new(opened()).into());
             events.set_totals(channel.counts.0);
             events.end_interval(now);
         }

@@ -7,22 +7,13 @@ use std::time::Instant;
 
 use super::connection_index::ConnectionIndex;
 use super::node_totals::{CHURN, NodeTotals};
-use super::rates::RateCounters;
+use super::queue_stats::{QueueStats, depths};
+use super::rates::{RateCounters, steady_span};
 use crate::base::ids::{ExchangeId, IdMap, Name, QueueId};
 use crate::catalog::Bindings;
 use crate::runtime::Feed;
 use crate::stats::{Activity, EVENTS, ExchangeCount, QueueReport, QueueTimes, Unroutable};
 use crate::topology::{Change, Destination, Entity, QueueDef, RoutingTable, Topology};
-
-/// A queue has these once its shard has reported on it.
-pub(in crate::admin) struct QueueStats {
-    pub def: Arc<QueueDef>,
-    pub report: QueueReport,
-    pub events: RateCounters<EVENTS>,
-    /// Indexed by [`Depth`].
-    pub depths: RateCounters<3>,
-    pub time_in_queue: Option<Box<QueueTimes>>,
-}
 
 /// The counters and rates of several queues together.
 pub(in crate::admin) struct QueueSums {
@@ -30,15 +21,7 @@ pub(in crate::admin) struct QueueSums {
     pub depths: RateCounters<3>,
 }
 
-/// The three counts of a queue's messages.
-#[derive(Clone, Copy)]
-pub(in crate::admin) enum Depth {
-    All,
-    Ready,
-    Unacked,
-}
-
-/// The API's name for each [`Depth`].
+/// The API's name for each [`super::Depth`].
 pub(in crate::admin) const DEPTH_FIELDS: [&str; 3] =
     ["messages", "messages_ready", "messages_unacknowledged"];
 
@@ -55,19 +38,15 @@ pub(in crate::admin) struct Backlog {
 impl Backlog {
     /// Adds or subtracts a queue's share, as `change` does. The messages that a delayed exchange
     /// holds are in no queue yet, so they do not count.
-    fn adjust(&mut self, queue: &QueueStats, change: fn(u64, u64) -> u64) {
+    fn adjust(&mut self, def: &QueueDef, queue: &QueueStats, change: fn(u64, u64) -> u64) {
         self.damaged = change(self.damaged, queue.report.is_damaged.into());
-        if queue.def.hidden_queue_of.is_none() {
+        if def.hidden_queue_of.is_none() {
             let QueueReport { ready, unacked, ready_bytes, unacked_bytes, .. } = queue.report;
             self.ready = change(self.ready, ready);
             self.unacked = change(self.unacked, unacked);
             self.bytes = change(self.bytes, ready_bytes + unacked_bytes);
         }
     }
-}
-
-fn depths(ready: u64, unacked: u64) -> [u64; 3] {
-    [ready + unacked, ready, unacked]
 }
 
 pub(in crate::admin) struct ManagementDb {
@@ -77,9 +56,9 @@ pub(in crate::admin) struct ManagementDb {
     pub bindings: Bindings,
     /// The queues that clients can name, by vhost and name.
     pub queues: BTreeMap<Name, BTreeMap<Name, Arc<QueueDef>>>,
-    pub queue_stats: IdMap<QueueId, QueueStats>,
+    pub queue_stats: IdMap<QueueId, Box<QueueStats>>,
     pub backlog: Backlog,
-    /// The backlog's counts, indexed by [`Depth`].
+    /// The backlog's counts, indexed by [`super::Depth`].
     pub depths: RateCounters<3>,
     /// The messages published to each exchange, and those that it sent on to queues.
     pub exchange_counters: IdMap<ExchangeId, RateCounters<2>>,
@@ -150,7 +129,7 @@ impl ManagementDb {
                     queues.remove(&def.name);
                 }
                 if let Some(stats) = self.queue_stats.remove(&def.id) {
-                    self.backlog.adjust(&stats, u64::strict_sub);
+                    self.backlog.adjust(def, &stats, u64::strict_sub);
                 }
             }
             Change::Remove(Entity::Exchange(def)) => {
@@ -167,18 +146,10 @@ impl ManagementDb {
     pub(in crate::admin) fn record(&mut self, activity: Activity) {
         for (id, report) in activity.queues {
             let Some(def) = self.topology.queue(id).filter(|it| !it.is_retired()) else { continue };
-            let stats = self.queue_stats.entry(id).or_insert_with(|| QueueStats {
-                def: def.clone(),
-                report: QueueReport::default(),
-                events: RateCounters::new(self.interval_began),
-                depths: RateCounters::new(self.interval_began),
-                time_in_queue: None,
-            });
-            self.backlog.adjust(stats, u64::strict_sub);
-            stats.report = report;
-            stats.events.set_totals(report.counts.0);
-            stats.depths.set_totals(depths(report.ready, report.unacked));
-            self.backlog.adjust(stats, u64::strict_add);
+            let stats = self.queue_stats.entry(id).or_default();
+            self.backlog.adjust(def, stats, u64::strict_sub);
+            stats.record(report);
+            self.backlog.adjust(def, stats, u64::strict_add);
         }
         for (id, histogram) in activity.waits {
             let Some(stats) = self.queue_stats.get_mut(&id) else { continue };
@@ -222,18 +193,16 @@ impl ManagementDb {
         let queues =
             vhosts.into_iter().filter_map(|it| self.queues.get(it)).flat_map(|it| it.values());
         for queue in queues.filter_map(|def| self.queue_stats.get(&def.id)) {
-            sums.depths.add(&queue.depths);
-            sums.events.add(&queue.events);
+            sums.depths.add(&queue.depths(self.interval_began));
+            sums.events.add(&queue.events(self.interval_began));
         }
         sums
     }
 
     /// Ends the rate interval of all counters but the connections'.
     pub(in crate::admin) fn end_rate_interval(&mut self, now: Instant) {
-        for queue in self.queue_stats.values_mut() {
-            queue.events.end_interval(now);
-            queue.depths.end_interval(now);
-        }
+        let Some(span) = steady_span(self.interval_began, now) else { return };
+        self.queue_stats.values_mut().for_each(|it| it.end_interval(span));
         self.depths.end_interval(now);
         self.exchange_counters.values_mut().for_each(|it| it.end_interval(now));
         self.messages.end_interval(now);

@@ -5,11 +5,13 @@ mod connection_index;
 mod db;
 mod message_stats;
 mod node_totals;
+mod queue_stats;
 mod rates;
 pub(super) mod time_in_queue;
 
-pub(super) use self::connection_index::{ConnectionKey, count_with_key};
-pub(super) use self::db::{DEPTH_FIELDS, Depth, ManagementDb, QueueStats};
+pub(super) use self::connection_index::{ConnectionIndex, ConnectionKey, count_with_key};
+pub(super) use self::db::{DEPTH_FIELDS, ManagementDb};
 pub(super) use self::message_stats::{DELIVERIES, MessageStats, sum};
 pub(super) use self::node_totals::{CHURN, NodeTotals};
+pub(super) use self::queue_stats::{Depth, QueueStats};
 pub(super) use self::rates::{Rate, RateCounters, rounded};

@@ -7,6 +7,11 @@ use serde_json::Value;
 
 use crate::base::limits::RATE_INTERVAL_MS;
 
+/// The length of an interval, unless it is too short to give steady rates.
+pub(super) fn steady_span(began: Instant, now: Instant) -> Option<Duration> {
+    Some(now - began).filter(|&span| span >= Duration::from_millis(RATE_INTERVAL_MS / 2))
+}
+
 /// `N` counters whose rates are measured over the same intervals.
 #[derive(Clone, Copy)]
 pub(in crate::admin) struct RateCounters<const N: usize> {
@@ -24,6 +29,11 @@ impl<const N: usize> RateCounters<N> {
         Self { totals: [0; N], rates: [0.0; N], base: [0; N], began }
     }
 
+    /// For rates that were measured elsewhere.
+    pub(super) fn of(totals: [u64; N], rates: [f32; N], now: Instant) -> Self {
+        Self { totals, rates, base: totals, began: now }
+    }
+
     pub(super) fn totals(&self) -> [u64; N] {
         self.totals
     }
@@ -38,8 +48,7 @@ impl<const N: usize> RateCounters<N> {
 
     /// Ends the interval and works out its rates, unless it is too short to give steady ones.
     pub(super) fn end_interval(&mut self, now: Instant) {
-        let span = now - self.began;
-        if span >= Duration::from_millis(RATE_INTERVAL_MS / 2) {
+        if let Some(span) = steady_span(self.began, now) {
             let grown =
                 |index: usize| self.totals[index].wrapping_sub(self.base[index]).cast_signed();
             self.rates = std::array::from_fn(|index| grown(index) as f32 / span.as_secs_f32());

@@ -37,16 +37,11 @@ pub(super) struct Contents {
 }
 
 impl Contents {
-    pub(super) fn apply(&mut self, commit: &Commit) {
-        if let Some(reading) = commit.clock {
-            self.clock = Some(reading.into());
-        }
-        for &(key, value) in &commit.writes {
-            match value {
-                Some(value) => self.entries.insert(key.into(), value.into()),
-                None => self.entries.remove(key),
-            };
-        }
+    /// The contents that this commit alone leads to.
+    pub(super) fn of(all: &Commit) -> Self {
+        let entries =
+            all.writes.iter().filter_map(|&(key, value)| Some((key.into(), value?.into())));
+        Self { clock: all.clock.map(Vec::from), entries: entries.collect() }
     }
 
     pub(super) fn scan(

@@ -6,13 +6,15 @@
 //! The header vouches for the last commit that both copies have synced. So a log that ends before
 //! that commit is damaged, and whatever is unreadable after it is a write that a crash cut short.
 
+use std::cmp::Reverse;
 use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
+use postcard::ser_flavors::Flavor;
 use rustix::fs::{Advice, fadvise};
-use xxhash_rust::xxh3::xxh3_64;
+use xxhash_rust::xxh3::{Xxh3, xxh3_64};
 
 use super::commit::{Commit, Contents, Stamp};
 use crate::runtime::files::exit_if_sync_failed;
@@ -20,6 +22,10 @@ use crate::runtime::files::exit_if_sync_failed;
 pub(in crate::runtime) const FILE: &str = "catalog.log";
 
 const HEADER_BYTES: usize = 32;
+/// A record's length and checksum.
+const RECORD_HEAD_BYTES: usize = 16;
+/// A whole log is written in pieces of this size.
+const WRITE_BYTES: usize = 64 << 10;
 /// A log is rewritten when it has doubled and grown by this much, so that the cost for each
 /// commit does not depend on the size of the catalog, and a small one is seldom rewritten.
 const GROWTH_MIN_BYTES: u64 = 256 << 10;
@@ -98,6 +104,48 @@ fn damage_at(offset: u64) -> io::Error {
     io::Error::new(io::ErrorKind::InvalidData, reason)
 }
 
+/// Writes the body of a record as it is encoded, and gives its end and its checksum. postcard's own
+/// writer would drop the cause of a failure, which tells a full disk from others.
+struct BodyWriter<'a> {
+    file: &'a File,
+    offset: u64,
+    buffer: Vec<u8>,
+    hasher: Xxh3,
+    outcome: io::Result<()>,
+}
+
+impl BodyWriter<'_> {
+    fn flush(&mut self) {
+        if self.outcome.is_ok() {
+            self.outcome = self.file.write_all_at(&self.buffer, self.offset);
+        }
+        self.hasher.update(&self.buffer);
+        self.offset += self.buffer.len() as u64;
+        self.buffer.clear();
+    }
+}
+
+impl Flavor for BodyWriter<'_> {
+    type Output = io::Result<(u64, u64)>;
+
+    fn try_push(&mut self, byte: u8) -> postcard::Result<()> {
+        self.try_extend(&[byte])
+    }
+
+    fn try_extend(&mut self, bytes: &[u8]) -> postcard::Result<()> {
+        self.buffer.extend_from_slice(bytes);
+        if self.buffer.len() >= WRITE_BYTES {
+            self.flush();
+        }
+        Ok(())
+    }
+
+    fn finalize(mut self) -> postcard::Result<Self::Output> {
+        self.flush();
+        Ok(self.outcome.map(|()| (self.offset, self.hasher.digest())))
+    }
+}
+
 impl Log {
     fn new(file: Arc<File>, first_bytes: u64, length_bytes: u64) -> Self {
         Self { file, length_bytes, rewrite_at_bytes: 2 * first_bytes + GROWTH_MIN_BYTES }
@@ -105,9 +153,19 @@ impl Log {
 
     /// Fills an empty file, and does not sync it.
     pub(super) fn create(file: Arc<File>, all: &Commit) -> io::Result<Self> {
-        let bytes = file_of(all);
-        file.write_all_at(&bytes, 0)?;
-        Ok(Self::new(file, bytes.len() as u64, bytes.len() as u64))
+        let offset = (2 * HEADER_BYTES + RECORD_HEAD_BYTES) as u64;
+        let body = BodyWriter {
+            file: &file,
+            offset,
+            buffer: Vec::new(),
+            hasher: Xxh3::new(),
+            outcome: Ok(()),
+        };
+        let (end, checksum) =
+            postcard::serialize_with_flavor(all, body).expect("a commit is plain data")?;
+        let head = [end - offset, checksum].map(u64::to_le_bytes);
+        file.write_all_at(&[&headers(all.stamp), head.as_flattened()].concat(), 0)?;
+        Ok(Self::new(file, end, end))
     }
 
     /// Verifies the file, and writes nothing.
@@ -136,12 +194,7 @@ impl Log {
 
     /// Fails if the file has been damaged since it was verified.
     pub(super) fn contents(&self) -> io::Result<Contents> {
-        let (mut contents, mut read_bytes) = (Contents::default(), 2 * HEADER_BYTES as u64);
-        for (commit, end) in commits(&read_all(&self.file)?) {
-            contents.apply(&commit);
-            read_bytes = end;
-        }
-        if read_bytes == self.length_bytes { Ok(contents) } else { Err(damage_at(read_bytes)) }
+        self.condense(Stamp { catalog: 0, commits: 0 }, Contents::of)
     }
 
     /// The file's bytes, whose last commit has `stamp`. Fails as [`Self::contents`] does.
@@ -154,6 +207,30 @@ impl Log {
             }
             end => Err(damage_at(end)),
         }
+    }
+
+    /// Hands `use_all` the one commit that leads from nothing to the log's contents. It borrows
+    /// from the file's bytes, as copies would take several times the catalog's size. Fails as
+    /// [`Self::contents`] does.
+    pub(super) fn condense<T>(
+        &self,
+        stamp: Stamp,
+        use_all: impl FnOnce(&Commit) -> T,
+    ) -> io::Result<T> {
+        let (bytes, mut read_bytes) = (read_all(&self.file)?, 2 * HEADER_BYTES as u64);
+        let mut all = Commit { stamp, clock: None, writes: Vec::new() };
+        for (mut commit, end) in commits(&bytes) {
+            all.writes.append(&mut commit.writes);
+            (all.clock, read_bytes) = (commit.clock.or(all.clock), end);
+        }
+        if read_bytes != self.length_bytes {
+            return Err(damage_at(read_bytes));
+        }
+        // Of the writes to one key the latest lies last in the file. It is sorted first, and kept.
+        all.writes.sort_unstable_by_key(|&(key, _)| (key, Reverse(key.as_ptr())));
+        all.writes.dedup_by_key(|(key, _)| *key);
+        all.writes.retain(|(_, value)| value.is_some());
+        Ok(use_all(&all))
     }
 
     /// Writes a commit, which [`Self::keep`] or [`Self::cut_off`] must follow, even after an error.

@@ -171,15 +171,12 @@ impl Database {
         }
         self.stamp = commit.stamp;
         if log.take_due_rewrite() {
-            match log.contents() {
-                // A rewrite can wait for room, so it leaves the reserve alone.
-                Ok(contents) => {
-                    let fill = |file| Log::create(file, &contents.as_commit(self.stamp));
-                    match replace(&self.root, log::FILE, fill) {
-                        Ok(rewritten) => *log = rewritten,
-                        Err(error) => tracing::warn!("cannot shorten {}: {error}", log::FILE),
-                    }
-                }
+            // A rewrite can wait for room, so it leaves the reserve alone.
+            let rewrite =
+                |all: &Commit| replace(&self.root, log::FILE, |file| Log::create(file, all));
+            match log.condense(self.stamp, rewrite) {
+                Ok(Ok(rewritten)) => *log = rewritten,
+                Ok(Err(error)) => tracing::warn!("cannot shorten {}: {error}", log::FILE),
                 Err(error) => self.give_up_log(&error),
             }
         }

@@ -87,7 +87,12 @@ pub async fn browse(
     offset: usize,
     count: usize,
 ) -> Result<Vec<(usize, bool)>, ClientError> {
-    let request = PageRequest { state: Some(MessageState::Ready), offset: offset as u64, count };
+    let request = PageRequest {
+        state: Some(MessageState::Ready),
+        offset: offset as u64,
+        count,
+        bytes_max: usize::MAX,
+    };
     let page = ask(sim, |responder| {
         BrokerEvent::AdminRequest(
             queue.into(),

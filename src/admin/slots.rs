@@ -1,0 +1,208 @@
+//! The places for HTTP connections, and which connection gives way when places or memory are short.
+//!
+//! A connection gives way only while it waits: for its client, or for memory. So clients that are
+//! slow or silent delay others by a second or two, and keep nobody out.
+
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::{Duration, Instant};
+
+use slab::Slab;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
+use tokio::time::timeout;
+
+use crate::base::limits::{HTTP_CROWDED_MS, HTTP_DISPLACE_MS, HTTP_SLOW_MS, HTTP_STALLED_MS};
+use crate::base::memory::{Pool, Use};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Activity {
+    /// No request is being served.
+    Idle,
+    /// The broker is at work on a request, or delays its login.
+    Working,
+    AwaitingMemory,
+    /// The client sends a body or reads an answer, for which memory is reserved.
+    Transferring,
+}
+
+struct Occupant {
+    activity: Activity,
+    since: Instant,
+    /// When the activity began, or the client last sent or took a part of a body.
+    progressed: Instant,
+    must_leave: watch::Sender<bool>,
+}
+
+impl Occupant {
+    fn may_lose_slot(&self, now: Instant) -> bool {
+        self.activity != Activity::Working
+            && now - self.since >= Duration::from_millis(HTTP_CROWDED_MS)
+    }
+
+    fn may_lose_memory(&self, now: Instant) -> bool {
+        self.activity == Activity::Transferring
+            && (now - self.progressed >= Duration::from_millis(HTTP_STALLED_MS)
+                || now - self.since >= Duration::from_millis(HTTP_SLOW_MS))
+    }
+}
+
+/// The slots of all listeners.
+pub(super) struct Slots {
+    pool: Arc<Pool>,
+    /// Each permit is a byte.
+    free: Arc<Semaphore>,
+    occupants: Mutex<Slab<Occupant>>,
+    /// Locked by the listener whose connection is the next to get a slot.
+    line: tokio::sync::Mutex<()>,
+}
+
+/// One connection's place.
+pub(super) struct Slot {
+    slots: Arc<Slots>,
+    key: usize,
+    must_leave: watch::Receiver<bool>,
+    permit: OwnedSemaphorePermit,
+}
+
+/// One request's use of its connection, which is idle again when this is dropped.
+pub(super) struct SlotUse(Arc<Slot>);
+
+impl Slots {
+    /// For connections that take `bytes` together.
+    pub(super) fn new(pool: Arc<Pool>, bytes: usize) -> Arc<Self> {
+        let (free, (occupants, line)) = (Semaphore::new(bytes).into(), Default::default());
+        Arc::new(Self { pool, free, occupants, line })
+    }
+
+    fn occupants(&self) -> MutexGuard<'_, Slab<Occupant>> {
+        self.occupants.lock().expect("a panic aborts")
+    }
+
+    /// Waits for room for a connection that takes `bytes`, and displaces others to make it.
+    pub(super) async fn admit(self: &Arc<Self>, bytes: usize) -> Arc<Slot> {
+        let _first = self.line.lock().await;
+        let permit = loop {
+            if self.free.available_permits() < bytes {
+                self.displace(Occupant::may_lose_slot, Instant::now());
+            }
+            let permit = self.free.clone().acquire_many_owned(bytes as u32);
+            if let Ok(permit) = timeout(Duration::from_millis(HTTP_DISPLACE_MS), permit).await {
+                break permit.expect("it is never closed");
+            }
+        };
+        self.pool.lend(Use::Http, 0, bytes);
+        let (now, (sender, must_leave)) = (Instant::now(), watch::channel(false));
+        let occupant =
+            Occupant { activity: Activity::Idle, since: now, progressed: now, must_leave: sender };
+        let key = self.occupants().insert(occupant);
+        Arc::new(Slot { slots: self.clone(), key, must_leave, permit })
+    }
+
+    /// Whether a connection waits for a slot.
+    pub(super) fn is_crowded(&self) -> bool {
+        self.line.try_lock().is_err()
+    }
+
+    /// Ends one connection whose client is slow to use the memory that it holds, if there is one.
+    pub(super) fn displace_for_memory(&self) {
+        self.displace(Occupant::may_lose_memory, Instant::now());
+    }
+
+    /// Of those that may be displaced, the one that has been still for the longest must leave.
+    fn displace(&self, may_be: fn(&Occupant, Instant) -> bool, now: Instant) {
+        let occupants = self.occupants();
+        let staying = occupants.iter().map(|(_, it)| it).filter(|it| !*it.must_leave.borrow());
+        if let Some(stillest) = staying.filter(|it| may_be(it, now)).min_by_key(|it| it.progressed)
+        {
+            stillest.must_leave.send_replace(true);
+        }
+    }
+}
+
+impl Slot {
+    pub(super) fn begin_request(self: Arc<Self>) -> SlotUse {
+        let usage = SlotUse(self);
+        usage.set(Activity::Working);
+        usage
+    }
+
+    /// Returns when the connection must give way.
+    pub(super) async fn displaced(&self) {
+        self.must_leave.clone().wait_for(|&it| it).await.expect("the sender goes with the slot");
+    }
+
+    /// Whether a request is in hand, and has come a step further lately.
+    pub(super) fn has_progressed_within(&self, time: Duration) -> bool {
+        let occupant = &self.slots.occupants()[self.key];
+        occupant.activity != Activity::Idle && occupant.progressed.elapsed() < time
+    }
+}
+
+impl Drop for Slot {
+    fn drop(&mut self) {
+        self.slots.occupants().remove(self.key);
+        self.slots.pool.lend(Use::Http, self.permit.num_permits(), 0);
+    }
+}
+
+impl SlotUse {
+    pub(super) fn slot(&self) -> &Slot {
+        &self.0
+    }
+
+    pub(super) fn set(&self, activity: Activity) {
+        let (occupant, now) = (&mut self.0.slots.occupants()[self.0.key], Instant::now());
+        (occupant.activity, occupant.since, occupant.progressed) = (activity, now, now);
+    }
+
+    pub(super) fn note_progress(&self) {
+        self.0.slots.occupants()[self.0.key].progressed = Instant::now();
+    }
+}
+
+impl Drop for SlotUse {
+    fn drop(&mut self) {
+        self.set(Activity::Idle);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::base::limits::MIB;
+
+    /// Which of the connections must leave after one displacement, so long after all began.
+    fn leaving<const N: usize>(
+        activities: [Activity; N],
+        may_be: fn(&Occupant, Instant) -> bool,
+        after_ms: u64,
+    ) -> [bool; N] {
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap();
+        let slots = Slots::new(Pool::new(100 * MIB), N);
+        let uses = activities.map(|_| runtime.block_on(slots.admit(1)).begin_request());
+        let began = Instant::now();
+        for (key, occupant) in slots.occupants().iter_mut() {
+            let progressed = began + Duration::from_micros(key as u64);
+            (occupant.activity, occupant.since, occupant.progressed) =
+                (activities[key], began, progressed);
+        }
+        slots.displace(may_be, began + Duration::from_millis(after_ms));
+        uses.map(|it| *it.0.must_leave.borrow())
+    }
+
+    #[test]
+    fn the_stillest_connection_that_has_had_its_time_gives_up_its_slot_unless_it_is_being_served() {
+        let all = [Activity::Working, Activity::Idle, Activity::Transferring];
+        assert_eq!(leaving(all, Occupant::may_lose_slot, HTTP_CROWDED_MS - 1), [false; 3]);
+        assert_eq!(leaving(all, Occupant::may_lose_slot, HTTP_CROWDED_MS), [false, true, false]);
+    }
+
+    #[test]
+    fn only_a_transfer_that_has_stalled_gives_up_its_memory() {
+        let all = [Activity::Idle, Activity::AwaitingMemory, Activity::Transferring];
+        assert_eq!(leaving(all, Occupant::may_lose_memory, HTTP_STALLED_MS - 1), [false; 3]);
+        assert_eq!(
+            leaving(all, Occupant::may_lose_memory, HTTP_STALLED_MS + 1),
+            [false, false, true]
+        );
+    }
+}
