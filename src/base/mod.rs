@@ -8,6 +8,7 @@ pub mod limits;
 pub mod memory;
 pub mod peer;
 pub mod ranges;
+pub mod seq_map;
 pub mod settings;
 pub mod shares;
 pub mod text;
