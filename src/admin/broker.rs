@@ -190,6 +190,7 @@ impl Broker {
     async fn update_rates_periodically(self: Arc<Self>) {
         while self.refresh_stats().await.is_ok() && self.totals().await.is_ok() {
             self.db().end_rate_interval(Instant::now());
+            self.memory_budget.set_kept(self.db().bytes());
             // An answer may hold a large message whose room a publisher needs.
             if self.handle.memory.has_waiting_leases() {
                 self.slots.displace_for_memory();

@@ -56,7 +56,7 @@ pub(super) async fn all(
             }
         }
     }
-    broker.memory_budget.set_kept(index.bytes());
+
     broker.db().connections = index;
     Ok(wanted)
 }

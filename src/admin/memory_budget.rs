@@ -22,6 +22,7 @@ struct Balance {
     reserved_bytes: usize,
     /// See [`MemoryBudget::set_kept`].
     kept_bytes: usize,
+    kept_shortage: Option<Shortage>,
     /// While the budget borrows, the broker's caches and windows make room.
     shortage: Option<Shortage>,
 }
@@ -65,9 +66,14 @@ impl MemoryBudget {
         (self.own_bytes / 2 + 1).min(HTTP_GET_MAX_BYTES)
     }
 
-    /// Counts what the API keeps between requests.
+    /// Counts the statistics, which can be neither refused nor put off. If they need memory that is
+    /// not idle, the broker's caches and windows make room.
     pub(super) fn set_kept(&self, bytes: usize) {
-        self.pool.lend(Use::Http, std::mem::replace(&mut self.balance().kept_bytes, bytes), bytes);
+        let mut balance = self.balance();
+        self.pool.lend(Use::Http, std::mem::replace(&mut balance.kept_bytes, bytes), bytes);
+        let excess_bytes = (bytes + self.answer_bytes()).saturating_sub(self.own_bytes);
+        balance.kept_shortage =
+            (self.pool.free_bytes() < excess_bytes).then(|| Shortage::begin(&self.pool));
     }
 
     /// What is kept never takes the room that one answer needs.

@@ -24,7 +24,7 @@ pub enum Use {
     Input,
     /// Deliveries and replies that sockets have yet to take.
     Output,
-    /// Queues, exchanges and bindings.
+    /// Queues, exchanges, bindings, users and all else that the catalog defines.
     Definitions,
     /// What queues know of their messages: lanes, ranges and indexes.
     Indexes,
@@ -56,13 +56,13 @@ const USES: [(Use, &str, Part); Use::COUNT] = [
     (Use::Staging, "staging", Part::Passing(10)),
     (Use::Input, "input", Part::Passing(6)),
     (Use::Output, "output", Part::Passing(24)),
-    (Use::Definitions, "definitions", Part::Lasting(42)),
+    (Use::Definitions, "definitions", Part::Lasting(44)),
     (Use::Indexes, "indexes", Part::Lasting(16)),
     (Use::Clients, "clients", Part::Lasting(14)),
     (Use::Tracking, "tracking", Part::Lasting(4)),
     (Use::Retries, "retries", Part::Lasting(4)),
     (Use::Deduplication, "deduplication", Part::Lasting(8)),
-    (Use::Http, "http", Part::Lasting(12)),
+    (Use::Http, "http", Part::Lasting(10)),
 ];
 
 /// The passing part that is left for buffers on their way to the disk or to other queues. Each
@@ -118,7 +118,7 @@ impl Shares {
         let rest_bytes = pool_bytes - large_bytes;
         // Once passing uses have drained, there is room to copy a largest message.
         let lasting_bytes =
-            (rest_bytes / 100 * 72).min(working_bytes - large_bytes - largest_bytes);
+            (rest_bytes / 100 * 76).min(working_bytes - large_bytes - largest_bytes);
         Self { large_bytes, lasting_bytes, passing_bytes: rest_bytes - lasting_bytes }
     }
 

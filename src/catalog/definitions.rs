@@ -156,8 +156,11 @@ impl Definitions {
     }
 
     /// Adds the policies that apply to a queue, which are not stored with it.
-    pub(super) fn queue_with_policies(&self, def: QueueDef) -> QueueDef {
-        let policies = self.topology.vhost(&def.vhost).map(|it| it.policies_for_queue(&def));
+    pub(super) fn queue_with_policies(&self, mut def: QueueDef) -> QueueDef {
+        let vhost = self.topology.vhost(&def.vhost);
+        let policies = vhost.map(|it| it.policies_for_queue(&def));
+        // One copy of the vhost's name serves all its queues.
+        def.vhost = vhost.map_or(def.vhost, |it| it.def.name.clone());
         def.with_policies(policies.unwrap_or_default())
     }
 

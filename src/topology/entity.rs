@@ -16,8 +16,6 @@ use crate::message::TableBuf;
 /// A node of a topic exchange's trie, and a term of a headers exchange, with their tables' slack.
 const NODE_BYTES: usize = 96;
 const TERM_BYTES: usize = 160;
-/// The figures that the API keeps of a queue that has delivered messages.
-pub const QUEUE_STATS_BYTES: usize = 540;
 /// The definition has one. While the catalog's log is shortened, the old log has up to two.
 const CONTENT_COPIES: usize = 3;
 
@@ -80,7 +78,7 @@ impl Entity {
             }
             Self::Parameter(def) => def.name.len() + def.json.len(),
             Self::Exchange(def) => def.vhost.len() + def.name.len() + table(&def.arguments),
-            Self::Queue(def) => def.vhost.len() + def.name.len() + table(&def.arguments),
+            Self::Queue(def) => def.name.len() + table(&def.arguments),
             Self::Binding(def) => def.key.len() + table(&def.arguments),
         }
     }
@@ -90,14 +88,15 @@ impl Entity {
         !matches!(self, Self::Exchange(_) | Self::Queue(_) | Self::Binding(_))
     }
 
-    /// The weight in a broker of this many shards. The numbers are measured.
+    /// The weight in a broker of this many shards. The numbers are measured, with hash tables that
+    /// have just doubled. The shared part includes the catalog's indexes and the admin thread's.
     pub fn weight_bytes(&self, shards: usize) -> usize {
         let (shared, each) = match self {
-            Self::Queue(_) => (500 + QUEUE_STATS_BYTES, 80),
-            Self::Exchange(def) => (400, 280 + def.arguments.as_table().as_bytes().len()),
-            Self::Binding(def) => (300, routing_bytes(def)),
-            Self::Vhost(_) => (2000, 1000),
-            _ => (600, 100),
+            Self::Queue(def) => (1200 + def.settings.own_bytes(), 120),
+            Self::Exchange(def) => (500, 480 + def.arguments.as_table().as_bytes().len()),
+            Self::Binding(def) => (380, routing_bytes(def)),
+            Self::Vhost(_) => (1000, 500),
+            _ => (500, 60),
         };
         shared + CONTENT_COPIES * self.content_bytes() + shards * each
     }

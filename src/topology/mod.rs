@@ -23,7 +23,7 @@ mod vhost;
 pub use self::access::{DEFAULT_EXCHANGE, LoginOrigin, PermissionDef, Right, TopicPermissionDef};
 pub use self::binding::{BindingDef, Destination};
 pub use self::consumer_arguments::{ConsumerArguments, StreamFilter, StreamOffset};
-pub use self::entity::{Change, Entity, ParameterDef, QUEUE_STATS_BYTES, VhostDef};
+pub use self::entity::{Change, Entity, ParameterDef, VhostDef};
 pub use self::exchange::{DELAY_HEADER, ExchangeDef, ExchangeSpec, delay_ms};
 pub use self::index::Topology;
 pub use self::login_throttle::{FailedLogin, LoginDecision, LoginDelay, LoginThrottle};

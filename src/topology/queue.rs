@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::arguments::{self, QUEUE_ARGUMENTS, of_kind};
 use super::exchange::DELAYED_TYPE_ARGUMENT;
-use super::settings::QueueSettings;
+use super::settings::{QueueSettings, SharedSettings};
 use super::{ExchangeDef, Policies, QueueKind, Resource};
 use crate::base::error::{Error, ErrorKind};
 use crate::base::ids::{ConnectionAddr, ExchangeId, Name, QueueAddr, QueueId, ShardId};
@@ -40,7 +40,7 @@ pub struct QueueDef {
     pub policies: Policies,
     /// What the arguments and the policies say together. See [`Self::with_policies`].
     #[serde(skip)]
-    pub settings: QueueSettings,
+    pub settings: SharedSettings,
     /// When the queue ended, if it has been retired: it has lost its name and its bindings, and
     /// stays only until its dead letters have arrived. The catalog stores this after the rest.
     #[serde(skip)]
@@ -87,7 +87,7 @@ impl QueueDef {
             Some(_) => QueueSettings::of_hidden_queue(arguments.as_table()),
             None => QueueSettings::new(self.kind, arguments.as_table()),
         };
-        Self { policies, settings, ..self }
+        Self { policies, settings: settings.into(), ..self }
     }
 
     /// The same queue, retired. What its policies say becomes its arguments, since policies are

@@ -1,5 +1,8 @@
 //! A queue's arguments as types.
 
+use std::ops::{Deref, DerefMut};
+use std::sync::{Arc, LazyLock};
+
 use super::QueueKind;
 use super::arguments::age_ms;
 use crate::base::ids::Name;
@@ -66,6 +69,57 @@ pub struct QueueSettings {
     pub dead_lettering: Option<DeadLettering>,
     pub retry: Option<Retry>,
     pub deduplication: Option<Deduplication>,
+}
+
+/// Settings take more memory than the rest of a definition, so all queues that have the defaults of
+/// their type share one copy.
+#[derive(Clone, Debug)]
+pub struct SharedSettings(Arc<QueueSettings>);
+
+static DEFAULTS: LazyLock<[Arc<QueueSettings>; 2]> = LazyLock::new(|| {
+    [QueueKind::Classic, QueueKind::Quorum]
+        .map(|kind| QueueSettings::new(kind, Table::default()).into())
+});
+
+impl SharedSettings {
+    /// The memory that is not shared.
+    pub(super) fn own_bytes(&self) -> usize {
+        let is_shared = DEFAULTS.iter().any(|it| Arc::ptr_eq(it, &self.0));
+        if is_shared { 0 } else { size_of::<QueueSettings>().next_power_of_two() }
+    }
+}
+
+impl Default for SharedSettings {
+    fn default() -> Self {
+        QueueSettings::default().into()
+    }
+}
+
+impl From<QueueSettings> for SharedSettings {
+    fn from(settings: QueueSettings) -> Self {
+        Self(
+            DEFAULTS
+                .iter()
+                .find(|it| ***it == settings)
+                .cloned()
+                .unwrap_or_else(|| settings.into()),
+        )
+    }
+}
+
+impl Deref for SharedSettings {
+    type Target = QueueSettings;
+
+    #[inline]
+    fn deref(&self) -> &QueueSettings {
+        &self.0
+    }
+}
+
+impl DerefMut for SharedSettings {
+    fn deref_mut(&mut self) -> &mut QueueSettings {
+        Arc::make_mut(&mut self.0)
+    }
 }
 
 /// Arguments that have passed their rules.

@@ -74,7 +74,7 @@ impl ConnectionIndex {
     }
 
     /// About how much memory it takes.
-    pub(in crate::admin) fn bytes(&self) -> usize {
+    pub(super) fn bytes(&self) -> usize {
         self.traffic.allocation_size()
             + self.channel_events.allocation_size()
             + self.channel_events.len() * size_of::<RateCounters<EVENTS>>()

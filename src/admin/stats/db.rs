@@ -73,6 +73,8 @@ pub(in crate::admin) struct ManagementDb {
     pub unroutable: Unroutable,
     /// Made for the first route that is explained.
     routing: Option<RoutingTable>,
+    /// What that takes, or would.
+    routing_bytes: usize,
     /// The shards' clock at their latest report.
     now_ms: u64,
     /// When the current rate interval began. Counters that are made later were zero then.
@@ -97,6 +99,7 @@ impl ManagementDb {
             time_in_queue: QueueTimes::default(),
             unroutable: Unroutable::default(),
             routing: None,
+            routing_bytes: 0,
             now_ms: 0,
             interval_began: started,
         }
@@ -113,6 +116,12 @@ impl ManagementDb {
         self.topology.apply(change);
         self.bindings.apply(change);
         self.routing.iter_mut().for_each(|routing| routing.apply(change));
+        let table_bytes = |entity: &Entity| entity.weight_bytes(1) - entity.weight_bytes(0);
+        match change {
+            Change::Add(entity) => self.routing_bytes += table_bytes(entity),
+            Change::Remove(entity) => self.routing_bytes -= table_bytes(entity),
+            Change::Replace { .. } => {}
+        }
         match change {
             Change::Add(Entity::Queue(def)) | Change::Replace { new: Entity::Queue(def), .. }
                 if def.is_listed() =>
@@ -230,6 +239,17 @@ impl ManagementDb {
             all.for_each(|entity| routing.apply(&Change::Add(entity)));
             routing
         })
+    }
+
+    /// The memory that it takes beyond its copy of the topology, which the definitions' weights cover.
+    pub(in crate::admin) fn bytes(&self) -> usize {
+        let histograms = self.queue_stats.values().filter(|it| it.time_in_queue.is_some()).count();
+        self.queue_stats.allocation_size()
+            + self.queue_stats.len() * size_of::<QueueStats>()
+            + histograms * size_of::<QueueTimes>()
+            + self.exchange_counters.allocation_size()
+            + self.connections.bytes()
+            + self.routing.as_ref().map_or(0, |_| self.routing_bytes)
     }
 
     pub(in crate::admin) fn queue_count(&self) -> usize {

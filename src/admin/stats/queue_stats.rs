@@ -66,7 +66,6 @@ impl QueueStats {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::topology::QUEUE_STATS_BYTES;
 
     #[test]
     fn a_rate_is_the_growth_over_all_reports_of_the_last_interval() {
@@ -78,10 +77,5 @@ mod tests {
             stats.end_interval(Duration::from_secs(5));
             assert_eq!(stats.growth_per_second(Depth::Ready), rate);
         }
-    }
-
-    #[test]
-    fn the_weight_of_a_queue_covers_its_figures() {
-        assert!(size_of::<QueueStats>() + size_of::<QueueTimes>() <= QUEUE_STATS_BYTES);
     }
 }

@@ -125,17 +125,70 @@ fn many_large_publishes_and_gets_at_once_take_turns() {
 }
 
 #[test]
-#[ignore = "scripts/endurance limits"]
-fn connections_past_the_limit_wait_for_a_place() {
-    capped().withstands(|broker| {
-        let start = Instant::now();
-        let mut silent: Vec<_> = (1..HTTP_CONNECTIONS_MAX).map(|_| Line::open(broker)).collect();
-        silent.push(Line::open(broker));
-        assert_eq!(silent.last_mut().unwrap().ask(), Some(200));
-        assert!(start.elapsed() < Duration::from_millis(HTTP_HEAD_MS / 2));
-        assert_eq!(Line::open(broker).ask(), Some(200));
-        timed_out(start, HTTP_HEAD_MS);
-    });
+fn silent_connections_give_way_to_one_that_asks() {
+    let broker = with_memory(64).started();
+    let mut silent: Vec<_> = (0..2 * HTTP_CONNECTIONS_MIN).map(|_| Line::open(&broker)).collect();
+    assert_eq!(Line::open(&broker).ask(), Some(200));
+    assert_eq!(silent[0].ask(), None);
+}
+
+/// Declares queues whose list has many times the memory that HTTP may take.
+fn declare_for_a_long_list(broker: &Broker) -> usize {
+    let note = "\u{1}".repeat(1000);
+    let queue =
+        |number| json!({"name": format!("q{number}"), "vhost": "/", "arguments": {"note": note}});
+    for first in (0..1000).step_by(100) {
+        let file = json!({"queues": (first..first + 100).map(queue).collect::<Vec<_>>()});
+        assert_eq!(broker.api().send("POST", "definitions", file.to_string().as_bytes()).0, 204);
+    }
+    1000
+}
+
+#[test]
+fn long_list_is_served_whole_under_a_small_limit_while_others_do_not_read_theirs() {
+    let broker = with_memory(64).started();
+    let count = declare_for_a_long_list(&broker);
+    let deaf = |_| {
+        let mut line = Line::open(&broker);
+        line.send(&format!("GET /api/queues HTTP/1.1\r\n{LOGIN}\r\n"));
+        line
+    };
+    let _deaf: Vec<_> = (0..HTTP_CONNECTIONS_MIN + 4).map(deaf).collect();
+    assert_eq!(broker.api().status("GET", "health/checks/alarms"), 200);
+    let list = broker.api().get("queues");
+    assert_eq!(list.as_array().unwrap().len(), count);
+    assert_eq!(list[count - 1]["arguments"]["note"].as_str().unwrap().len(), 1000);
+}
+
+#[test]
+fn get_whose_client_does_not_read_gives_way_and_loses_no_message() {
+    let broker = with_memory(64).started();
+    let mut raw = broker.raw();
+    raw.queue("q", &TableBuf::default());
+    (0..4).for_each(|_| raw.publish("", "q", Properties::default(), &vec![b'x'; MIB]));
+    assert_eq!(raw.ready("q"), 4);
+    let get = json!({"count": 4, "ackmode": "ack_requeue_false", "encoding": "auto"}).to_string();
+    let mut deaf = Line::open(&broker);
+    let head = format!("POST /api/queues/%2F/q/get HTTP/1.1\r\n{LOGIN}");
+    deaf.send(&format!("{head}Content-Length: {}\r\n\r\n{get}", get.len()));
+    deaf.0.fill_buf().unwrap();
+    assert_eq!(broker.api().status("GET", "queues"), 200);
+    until("them to be back", || raw.ready("q") == 4);
+    assert_eq!(deaf.status(), None);
+
+    let (status, answer) = broker.api().send("POST", "queues/%2F/q/get", get.as_bytes());
+    let messages: Vec<serde_json::Value> = serde_json::from_str(&answer).unwrap();
+    assert_eq!((status, messages.len(), raw.ready("q")), (200, 4, 0));
+}
+
+#[test]
+fn json_that_would_take_more_memory_than_there_is_is_refused() {
+    let broker = with_memory(40).started();
+    let nested = json!({"arguments": {"a": vec![json!({"": 0}); HTTP_BODY_MAX_BYTES / 8]}});
+    let (status, answer) = broker.api().send("PUT", "queues/%2F/q", nested.to_string().as_bytes());
+    assert!(status == 503 && answer.contains("memory-limit"), "{answer}");
+    let many = format!("queues?{}", "a&".repeat(HTTP_PARAMETERS_MAX));
+    assert_eq!(broker.api().status("GET", &many), 400);
 }
 
 /// Sends the last part of a request late, or a byte of it every second without ever ending.
