@@ -15,8 +15,7 @@ use super::slots::{SlotUse, Slots};
 use super::stats::{ManagementDb, NodeTotals};
 use crate::base::ids::{ConnectionAddr, QueueAddr, QueueId, ShardId};
 use crate::base::limits::{
-    HTTP_CONNECTION_BYTES, HTTP_CONNECTIONS_MAX, HTTP_CONNECTIONS_MIN, RATE_INTERVAL_MS,
-    REPORT_ROWS,
+    HTTP_CONNECTION_BYTES, HTTP_CONNECTIONS_MIN, RATE_INTERVAL_MS, REPORT_ROWS,
 };
 use crate::base::memory::Use;
 use crate::command::{AdminRequest, Edit, EditRefusal, Responder, ToCatalog, ToShard};
@@ -86,8 +85,7 @@ impl Broker {
         let started = Instant::now();
         // Half of the share is for connections, and the rest for what their requests take.
         let half_bytes = handle.memory.share_bytes(Use::Http) / 2;
-        let connections =
-            (half_bytes / HTTP_CONNECTION_BYTES).clamp(HTTP_CONNECTIONS_MIN, HTTP_CONNECTIONS_MAX);
+        let slots_bytes = half_bytes.max(HTTP_CONNECTIONS_MIN * HTTP_CONNECTION_BYTES);
         Self {
             node: format!("leveret@{}", rustix::system::uname().nodename().to_string_lossy()),
             listeners: handle
@@ -97,7 +95,7 @@ impl Broker {
                 .chain(http)
                 .map(|(protocol, address)| Listener { protocol, address })
                 .collect(),
-            slots: Slots::new(handle.memory.clone(), connections * HTTP_CONNECTION_BYTES),
+            slots: Slots::new(handle.memory.clone(), slots_bytes),
             memory_budget: MemoryBudget::new(handle.memory.clone(), half_bytes),
             shared_answers: SharedAnswers::default(),
             handle,

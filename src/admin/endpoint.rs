@@ -49,6 +49,13 @@ async fn receive(body: Body, limit_bytes: usize, usage: &SlotUse) -> Result<Byte
     Ok(bytes.into())
 }
 
+/// A client that is still sending would see a broken connection in place of its refusal.
+async fn discard(body: Body, usage: &SlotUse) {
+    usage.set(Activity::Idle);
+    let mut parts = body.into_data_stream();
+    while let Some(Ok(_)) = parts.next().await {}
+}
+
 impl Endpoint {
     pub(super) async fn serve(&self, broker: Arc<Broker>, request: Request) -> Response {
         let usage = slot_of(request.extensions()).begin_request();
@@ -76,7 +83,13 @@ impl Endpoint {
         let working_bytes = self.working_bytes(body_bytes);
         let answer_bytes =
             if self.may_answer_long(&call) { broker.memory_budget.answer_bytes() } else { 0 };
-        call.memory = broker.reserve(working_bytes + answer_bytes, usage).await?;
+        call.memory = match broker.reserve(working_bytes + answer_bytes, usage).await {
+            Ok(reservation) => reservation,
+            Err(refusal) => {
+                _ = timeout(TIME_LIMIT, discard(body, usage)).await;
+                return Err(refusal);
+            }
+        };
         call.memory.count(working_bytes);
         call.body = timeout(TIME_LIMIT, receive(body, limit_bytes, usage))
             .await

@@ -144,8 +144,14 @@ impl MemoryBudget {
 }
 
 impl Reservation {
-    pub(super) fn spare_bytes(&self) -> usize {
+    fn spare_bytes(&self) -> usize {
         self.spare_bytes.load(Relaxed)
+    }
+
+    /// How much to ask another thread for, and to count when it has come. Of what lies idle this is
+    /// half as much as could be borrowed, since others may take some meanwhile.
+    pub(super) fn expectable_bytes(&self) -> usize {
+        self.spare_bytes() + self.budget.pool.free_bytes() / 4
     }
 
     pub(super) fn can_take(&self, bytes: usize) -> bool {

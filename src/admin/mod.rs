@@ -65,6 +65,7 @@ pub fn start(options: Options, handle: Handle) -> Result<()> {
     if let Some(file) = options.definitions {
         runtime.block_on(file.import(&broker))?;
     }
+    runtime.spawn(broker.slots.clone().repay_loans());
     let api = api::router(&broker).merge(console::router());
     let audience = if options.are_metrics_local { Audience::ThisMachine } else { Audience::Anyone };
     for (what, listeners, tls, router) in [

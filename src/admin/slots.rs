@@ -1,5 +1,6 @@
 //! The places for HTTP connections, and which connection gives way when places or memory are short.
 //!
+//! Connections that the slots' own memory cannot hold borrow what the rest of the broker leaves idle.
 //! A connection gives way only while it waits: for its client, or for memory. So clients that are
 //! slow or silent delay others by a second or two, and keep nobody out.
 
@@ -7,15 +8,17 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
 use slab::Slab;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
+use tokio::sync::{Notify, watch};
 use tokio::time::timeout;
 
-use crate::base::limits::{HTTP_CROWDED_MS, HTTP_DISPLACE_MS, HTTP_SLOW_MS, HTTP_STALLED_MS};
+use crate::base::limits::{
+    HTTP_CONNECTIONS_MAX, HTTP_CROWDED_MS, HTTP_DISPLACE_MS, HTTP_SLOW_MS, HTTP_STALLED_MS,
+};
 use crate::base::memory::{Pool, Use};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Activity {
-    /// No request is being served.
+    /// It awaits a request, or the rest of one that is refused.
     Idle,
     /// The broker is at work on a request, or delays its login.
     Working,
@@ -25,6 +28,7 @@ pub(super) enum Activity {
 }
 
 struct Occupant {
+    bytes: usize,
     activity: Activity,
     since: Instant,
     /// When the activity began, or the client last sent or took a part of a body.
@@ -48,8 +52,9 @@ impl Occupant {
 /// The slots of all listeners.
 pub(super) struct Slots {
     pool: Arc<Pool>,
-    /// Each permit is a byte.
-    free: Arc<Semaphore>,
+    own_bytes: usize,
+    freed: Notify,
+    borrowed: Notify,
     occupants: Mutex<Slab<Occupant>>,
     /// Locked by the listener whose connection is the next to get a slot.
     line: tokio::sync::Mutex<()>,
@@ -60,17 +65,43 @@ pub(super) struct Slot {
     slots: Arc<Slots>,
     key: usize,
     must_leave: watch::Receiver<bool>,
-    permit: OwnedSemaphorePermit,
 }
 
 /// One request's use of its connection, which is idle again when this is dropped.
 pub(super) struct SlotUse(Arc<Slot>);
 
 impl Slots {
-    /// For connections that take `bytes` together.
-    pub(super) fn new(pool: Arc<Pool>, bytes: usize) -> Arc<Self> {
-        let (free, (occupants, line)) = (Semaphore::new(bytes).into(), Default::default());
-        Arc::new(Self { pool, free, occupants, line })
+    pub(super) fn new(pool: Arc<Pool>, own_bytes: usize) -> Arc<Self> {
+        let (freed, borrowed, occupants, line) = Default::default();
+        Arc::new(Self { pool, own_bytes, freed, borrowed, occupants, line })
+    }
+
+    /// What would be borrowed if connections took so much more.
+    fn excess_bytes(&self, more_bytes: usize) -> usize {
+        let bytes: usize = self.occupants().iter().map(|(_, it)| it.bytes).sum();
+        (bytes + more_bytes).saturating_sub(self.own_bytes)
+    }
+
+    /// A loan leaves at least as much idle as it takes.
+    fn has_room(&self, bytes: usize) -> bool {
+        self.excess_bytes(bytes) <= self.pool.free_bytes().saturating_sub(bytes)
+            && self.occupants().len() < HTTP_CONNECTIONS_MAX
+    }
+
+    /// Displaces connections whenever the broker comes to need the memory that they have borrowed.
+    pub(super) async fn repay_loans(self: Arc<Self>) {
+        loop {
+            match self.excess_bytes(0) {
+                0 => self.borrowed.notified().await,
+                excess_bytes => {
+                    if self.pool.free_bytes() < excess_bytes / 2 {
+                        self.displace(Occupant::may_lose_slot, Instant::now());
+                    }
+                    _ = timeout(Duration::from_millis(HTTP_DISPLACE_MS), self.freed.notified())
+                        .await;
+                }
+            }
+        }
     }
 
     fn occupants(&self) -> MutexGuard<'_, Slab<Occupant>> {
@@ -80,21 +111,22 @@ impl Slots {
     /// Waits for room for a connection that takes `bytes`, and displaces others to make it.
     pub(super) async fn admit(self: &Arc<Self>, bytes: usize) -> Arc<Slot> {
         let _first = self.line.lock().await;
-        let permit = loop {
-            if self.free.available_permits() < bytes {
-                self.displace(Occupant::may_lose_slot, Instant::now());
-            }
-            let permit = self.free.clone().acquire_many_owned(bytes as u32);
-            if let Ok(permit) = timeout(Duration::from_millis(HTTP_DISPLACE_MS), permit).await {
-                break permit.expect("it is never closed");
-            }
-        };
+        while !self.has_room(bytes) {
+            self.displace(Occupant::may_lose_slot, Instant::now());
+            _ = timeout(Duration::from_millis(HTTP_DISPLACE_MS), self.freed.notified()).await;
+        }
+        self.borrowed.notify_one();
         self.pool.lend(Use::Http, 0, bytes);
         let (now, (sender, must_leave)) = (Instant::now(), watch::channel(false));
-        let occupant =
-            Occupant { activity: Activity::Idle, since: now, progressed: now, must_leave: sender };
+        let occupant = Occupant {
+            bytes,
+            activity: Activity::Idle,
+            since: now,
+            progressed: now,
+            must_leave: sender,
+        };
         let key = self.occupants().insert(occupant);
-        Arc::new(Slot { slots: self.clone(), key, must_leave, permit })
+        Arc::new(Slot { slots: self.clone(), key, must_leave })
     }
 
     /// Whether a connection waits for a slot.
@@ -139,8 +171,9 @@ impl Slot {
 
 impl Drop for Slot {
     fn drop(&mut self) {
-        self.slots.occupants().remove(self.key);
-        self.slots.pool.lend(Use::Http, self.permit.num_permits(), 0);
+        let Occupant { bytes, .. } = self.slots.occupants().remove(self.key);
+        self.slots.pool.lend(Use::Http, bytes, 0);
+        self.slots.freed.notify_waiters();
     }
 }
 
@@ -194,6 +227,16 @@ mod tests {
         let all = [Activity::Working, Activity::Idle, Activity::Transferring];
         assert_eq!(leaving(all, Occupant::may_lose_slot, HTTP_CROWDED_MS - 1), [false; 3]);
         assert_eq!(leaving(all, Occupant::may_lose_slot, HTTP_CROWDED_MS), [false, true, false]);
+    }
+
+    #[test]
+    fn connections_have_their_own_memory_and_at_most_half_of_what_is_idle() {
+        let pool = Pool::new(100 * MIB);
+        let slots = Slots::new(pool.clone(), MIB);
+        pool.lend(Use::Definitions, 0, pool.free_bytes() - 5 * MIB);
+        assert!(slots.has_room(3 * MIB) && !slots.has_room(3 * MIB + 1));
+        pool.lend(Use::Definitions, 0, 5 * MIB);
+        assert!(slots.has_room(MIB) && !slots.has_room(MIB + 1));
     }
 
     #[test]

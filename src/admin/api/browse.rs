@@ -9,7 +9,7 @@ use crate::admin::call::Call;
 use crate::admin::failure::{Failure, Outcome};
 use crate::admin::json::{lenient, typed};
 use crate::base::ids::QueueAddr;
-use crate::base::limits::BROWSE_COUNT_MAX;
+use crate::base::limits::{BROWSE_COUNT_MAX, HTTP_GET_MAX_BYTES};
 use crate::command::{AdminRequest, BrowsedMessage, MessageState, PageRequest};
 use crate::topology::{Resource, Right};
 
@@ -47,8 +47,8 @@ async fn page(call: &Call, queue: QueueAddr) -> Outcome {
     if count > BROWSE_COUNT_MAX {
         return Err(Failure::bad(format_args!("count: at most {BROWSE_COUNT_MAX}")));
     }
-    let request =
-        PageRequest { state: query.state, offset, count, bytes_max: call.memory.spare_bytes() };
+    let bytes_max = call.memory.expectable_bytes().min(HTTP_GET_MAX_BYTES);
+    let request = PageRequest { state: query.state, offset, count, bytes_max };
     let page = call
         .broker
         .request_queue(queue, |responder| AdminRequest::Browse(queue.id(), request, responder))

@@ -3,6 +3,9 @@
 //! A record is its body's length, a checksum of the body, and the body. The file has a header
 //! twice, then one commit that holds the whole catalog, then each later commit.
 //!
+//! While the log is open, zeros follow its last commit. A commit is written over them, since a file
+//! that grows makes its sync wait for the file system's own journal.
+//!
 //! The header vouches for the last commit that both copies have synced. So a log that ends before
 //! that commit is damaged, and whatever is unreadable after it is a write that a crash cut short.
 
@@ -30,10 +33,15 @@ const WRITE_BYTES: usize = 64 << 10;
 /// commit does not depend on the size of the catalog, and a small one is seldom rewritten.
 const GROWTH_MIN_BYTES: u64 = 256 << 10;
 
+/// So many zeros are added at a time. Several hundred declares fit.
+const PADDING_BYTES: usize = 32 << 10;
+
 pub(super) struct Log {
     file: Arc<File>,
     /// Where the last whole commit ends.
     length_bytes: u64,
+    /// Where the zeros end that this process has added, if that is later.
+    padded_bytes: u64,
     rewrite_at_bytes: u64,
 }
 
@@ -148,7 +156,12 @@ impl Flavor for BodyWriter<'_> {
 
 impl Log {
     fn new(file: Arc<File>, first_bytes: u64, length_bytes: u64) -> Self {
-        Self { file, length_bytes, rewrite_at_bytes: 2 * first_bytes + GROWTH_MIN_BYTES }
+        Self {
+            file,
+            length_bytes,
+            padded_bytes: 0,
+            rewrite_at_bytes: 2 * first_bytes + GROWTH_MIN_BYTES,
+        }
     }
 
     /// Fills an empty file, and does not sync it.
@@ -203,6 +216,7 @@ impl Log {
         match commits(&bytes).last().map_or(0, |(_, end)| end) {
             end if end == self.length_bytes => {
                 bytes[..2 * HEADER_BYTES].copy_from_slice(&headers(stamp));
+                bytes.truncate(end as usize);
                 Ok(bytes)
             }
             end => Err(damage_at(end)),
@@ -235,9 +249,14 @@ impl Log {
 
     /// Writes a commit, which [`Self::keep`] or [`Self::cut_off`] must follow, even after an error.
     /// Returns its length.
-    pub(super) fn append(&self, commit: &Commit) -> io::Result<u64> {
+    pub(super) fn append(&mut self, commit: &Commit) -> io::Result<u64> {
         let record = encode(commit);
         self.file.write_all_at(&record, self.length_bytes)?;
+        let end = self.length_bytes + record.len() as u64;
+        // The zeros only save time, so a disk that has no room for them is no failure.
+        if end > self.padded_bytes && self.file.write_all_at(&[0; PADDING_BYTES], end).is_ok() {
+            self.padded_bytes = end + PADDING_BYTES as u64;
+        }
         Ok(record.len() as u64)
     }
 
@@ -252,7 +271,8 @@ impl Log {
 
     /// Removes what follows the last commit, and syncs the rest. A failure ends the process, as
     /// the next start could find a commit that the broker has refused.
-    pub(super) fn cut_off(&self) {
+    pub(super) fn cut_off(&mut self) {
+        self.padded_bytes = 0;
         let cut = self.file.set_len(self.length_bytes).and_then(|()| self.file.sync_data());
         exit_if_sync_failed(cut, "the catalog");
     }
@@ -264,5 +284,16 @@ impl Log {
             self.rewrite_at_bytes = self.length_bytes + self.length_bytes / 4;
         }
         is_due
+    }
+}
+
+impl Drop for Log {
+    /// Takes the zeros off, unless something else has changed the file. Left on, they do no harm.
+    fn drop(&mut self) {
+        if self.padded_bytes > self.length_bytes
+            && self.file.metadata().is_ok_and(|it| it.len() == self.padded_bytes)
+        {
+            _ = self.file.set_len(self.length_bytes);
+        }
     }
 }

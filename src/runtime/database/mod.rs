@@ -80,12 +80,12 @@ impl Database {
     /// drain, so it is then read from one copy and each commit tries again.
     pub(super) fn open(root: &Path, space: Arc<DiskSpace>, lock: Arc<FolderLock>) -> Result<Self> {
         let Survey { current, stamp, fault } = survey(root, Access::Write(&space))?;
-        let (tables, log) = match current {
+        let (tables, mut log) = match current {
             Current::Both(tables, log) => (Some(tables), Some(log)),
             Current::Tables(tables) => (Some(tables), None),
             Current::Log(log) => (None, Some(log)),
         };
-        log.iter().for_each(Log::cut_off);
+        log.iter_mut().for_each(Log::cut_off);
         let stamp = match stamp {
             Some(stamp) => stamp,
             None => Stamp { catalog: u64::from_le_bytes(host::random()?), commits: 0 },

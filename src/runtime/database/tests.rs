@@ -142,11 +142,13 @@ fn a_crash_within_a_commit_leaves_all_of_it_or_none_and_is_no_damage() {
     let mut database = folder.open().unwrap();
     let [old_tables, old_log] = folder.image();
     put(&mut database, 9, 8).unwrap();
-    let ([new_tables, new_log], new) = (folder.image(), database.contents().unwrap());
+    let ([new_tables, _], new) = (folder.image(), database.contents().unwrap());
     drop(database);
+    let [_, new_log] = folder.image();
     let appended = &new_log[old_log.len()..];
-    for written in [0, 1, 16, appended.len() - 1, appended.len()] {
-        let log = [&old_log, &appended[..written]].concat();
+    let lengths = [0, 1, 16, appended.len() - 1, appended.len()];
+    for (written, zeros) in lengths.into_iter().flat_map(|it| [(it, 0), (it, 100)]) {
+        let log = [&old_log, &appended[..written], &vec![0; zeros]].concat();
         let without_tables = if written == appended.len() { &new } else { &old };
         for (tables, expected) in [(&old_tables, without_tables), (&new_tables, &new)] {
             folder.restore(&[tables.clone(), log.clone()]);

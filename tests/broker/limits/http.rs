@@ -126,8 +126,10 @@ fn many_large_publishes_and_gets_at_once_take_turns() {
 
 #[test]
 fn silent_connections_give_way_to_one_that_asks() {
-    let broker = with_memory(64).started();
-    let mut silent: Vec<_> = (0..2 * HTTP_CONNECTIONS_MIN).map(|_| Line::open(&broker)).collect();
+    let broker = with_memory(40).started();
+    // They would take more than half of the memory that is idle.
+    let mut silent: Vec<_> =
+        (0..12 * MIB / HTTP_CONNECTION_BYTES).map(|_| Line::open(&broker)).collect();
     assert_eq!(Line::open(&broker).ask(), Some(200));
     assert_eq!(silent[0].ask(), None);
 }
