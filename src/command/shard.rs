@@ -5,7 +5,7 @@ use smallvec::SmallVec;
 
 use super::{AdminRequest, BackupRequest, Command, EditRefusal, Responder, ToSession};
 use crate::base::error::Error;
-use crate::base::ids::{ConnectionAddr, QueueId, SessionAddr, ShardId};
+use crate::base::ids::{ConnectionAddr, Name, QueueId, SessionAddr, ShardId};
 use crate::base::ranges::Ranges;
 use crate::message::Batch;
 use crate::topology::FailedLogin;
@@ -28,6 +28,7 @@ pub enum ToShard {
     Forwarded(Receipt),
     /// Whether the sender has no room on the disk. While any shard has none, all publishers wait.
     DiskFull(bool),
+    StoredBytes(StoredBytes),
     /// These exclusive queues of a closing connection may have dead letters to send first. The
     /// shard closes them, and repeats [`super::ToCatalog::DeleteExclusive`] once they are gone.
     CloseExclusive(ConnectionAddr, Vec<QueueId>),
@@ -46,12 +47,22 @@ pub enum ToShard {
     /// The reply to [`super::ToCatalog::Edit`]. It passes through a shard, so that it waits until
     /// that shard has applied the edit too.
     Edited(Responder<Result<(), EditRefusal>>, Result<(), EditRefusal>),
-    /// To the first shard: the sender no longer needs the journals of earlier starts.
+    /// The sender no longer needs the journals of earlier starts.
     Checkpointed,
     /// The broker is to stop.
     Stop,
     /// The sender is stopping, and has sent all that could change a queue.
     Quiesced,
+}
+
+/// What one shard's queues hold of a vhost that has a `max-stored-bytes`.
+#[derive(Debug)]
+pub struct StoredBytes {
+    pub vhost: Name,
+    pub from: ShardId,
+    pub bytes: u64,
+    /// From the first shard: whether the vhost stays blocked, even below its limit.
+    pub is_held: bool,
 }
 
 /// A batch for some of one shard's queues.
@@ -124,7 +135,14 @@ pub struct Receipt {
     pub id: ReceiptId,
     /// Each queue that refused any of the batch's messages, and their indexes in the batch.
     pub refusals: Vec<(QueueId, Ranges)>,
+    /// Why hidden queues refused messages, each reason with the indexes of those.
+    pub obstacles: Vec<(Obstacle, Ranges)>,
 }
+
+/// A hash of the queues that refused a message, and of those behind them. Messages with the same
+/// one wait for the same thing.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Obstacle(pub u64);
 
 /// A session that takes direct replies, and the secret that a replier must know.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -7,6 +7,7 @@ mod message_stats;
 mod node_totals;
 mod queue_stats;
 mod rates;
+mod storage_quotas;
 pub(super) mod time_in_queue;
 
 pub(super) use self::connection_index::{ConnectionIndex, ConnectionKey, count_with_key};
@@ -15,3 +16,4 @@ pub(super) use self::message_stats::{DELIVERIES, MessageStats, sum};
 pub(super) use self::node_totals::{CHURN, NodeTotals};
 pub(super) use self::queue_stats::{Depth, QueueStats};
 pub(super) use self::rates::{Rate, RateCounters, rounded};
+pub(super) use self::storage_quotas::{StorageQuotas, storage_quotas};

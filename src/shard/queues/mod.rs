@@ -3,12 +3,15 @@
 mod forwards;
 mod receipts;
 mod table;
+mod upkeep;
+mod usage;
 
 use self::forwards::Forwards;
 use self::receipts::{Entered, Receipts};
 use self::table::QueueTable;
+use self::usage::Usage;
 use super::driver::Driver;
-use crate::base::ids::{ConnectionAddr, IdMap, IdSet, QueueId, ShardId};
+use crate::base::ids::{ConnectionAddr, IdMap, IdSet, QueueId};
 use crate::base::least;
 use crate::base::settings::Budget;
 use crate::command::outbox::Outbox;
@@ -35,6 +38,7 @@ pub(super) struct Queues {
     store: Store,
     receipts: Receipts,
     forwards: Forwards,
+    usage: Usage,
     /// These two are empty between calls.
     late_confirms: Vec<LateConfirm>,
     jobs: Vec<Job>,
@@ -44,17 +48,18 @@ pub(super) struct Queues {
     /// What the other shards were last told.
     is_disk_full: bool,
     has_reported_checkpoint: bool,
-    /// How many shards no longer need the journals of earlier starts. Only the first shard counts.
+    /// How many shards no longer need the journals of earlier starts.
     checkpointed_shards: u16,
 }
 
 impl Queues {
     pub(super) fn new(store: Store, budget: &Budget) -> Self {
         Self {
-            table: QueueTable::default(),
+            table: QueueTable::new(store.account()),
             store,
             receipts: Receipts::default(),
             forwards: Forwards::new(budget.forwarding_bytes),
+            usage: Usage::default(),
             late_confirms: Vec::new(),
             jobs: Vec::new(),
             closing_exclusive: IdMap::default(),
@@ -124,6 +129,7 @@ impl Queues {
             (outcome, budget)
         });
         self.forwards.take_fresh();
+        self.usage.touch(id);
         if !self.late_confirms.is_empty() {
             self.take_late_confirms(id, &mut cx.outbox);
         }
@@ -198,8 +204,9 @@ impl Queues {
     /// Acts on the time, and on what the disk has done.
     pub(super) fn begin_turn(&mut self, cx: &mut Context) {
         self.table.wake(&mut self.store, cx.now_ms);
+        self.table.keep_up(&mut self.store, cx.now_ms);
         self.receipts.send_due(&self.store, &mut cx.outbox);
-        let is_full = self.store.is_disk_full();
+        let is_full = self.store.is_disk_full() || self.store.is_index_full();
         if std::mem::replace(&mut self.is_disk_full, is_full) != is_full {
             cx.outbox.broadcast(|| ToShard::DiskFull(is_full));
         }
@@ -215,10 +222,24 @@ impl Queues {
         self.table.has_work(self.forwards.room_bytes())
             || self.forwards.has_next()
             || self.receipts.has_due(&self.store)
+            || self.usage.has_work()
     }
 
     pub(super) fn deadline_ms(&self) -> Option<u64> {
         least(self.table.deadline_ms(), self.store.deadline_ms())
+    }
+
+    pub(super) fn tick(&mut self, now_ms: u64) {
+        self.store.tick(now_ms);
+        self.usage.tick();
+    }
+
+    /// Tells the vhosts' quotas what the queues that have acted now hold.
+    #[inline]
+    pub(super) fn measure(&mut self, cx: &mut Context) {
+        if self.usage.has_work() {
+            self.usage.measure(&self.table, &self.store, &mut cx.storage_quotas);
+        }
     }
 
     pub(super) fn start_disk_jobs(&mut self, driver: &mut impl Driver, cx: &mut Context) {
@@ -227,7 +248,7 @@ impl Queues {
         if self.store.has_checkpointed()
             && !std::mem::replace(&mut self.has_reported_checkpoint, true)
         {
-            cx.outbox.send(ShardId(0), Command::Shard(ToShard::Checkpointed));
+            cx.outbox.broadcast(|| ToShard::Checkpointed);
         }
     }
 
@@ -239,9 +260,11 @@ impl Queues {
     }
 
     pub(super) fn apply(&mut self, change: &Change, cx: &mut Context) {
+        self.usage.apply(change, &mut cx.storage_quotas);
         match change {
             Change::Add(Entity::Queue(def)) if def.shard == cx.outbox.shard() => {
                 cx.counters.queues_created += u64::from(def.hidden_queue_of.is_none());
+                self.usage.add(def, &cx.storage_quotas);
                 self.table.insert(def.id, Queue::new(def.clone(), cx.now_ms));
             }
             Change::Replace { new: Entity::Queue(def), .. } => {
