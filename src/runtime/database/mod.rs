@@ -80,12 +80,12 @@ impl Database {
     /// drain, so it is then read from one copy and each commit tries again.
     pub(super) fn open(root: &Path, space: Arc<DiskSpace>, lock: Arc<FolderLock>) -> Result<Self> {
         let Survey { current, stamp, fault } = survey(root, Access::Write(&space))?;
-        let (tables, log) = match current {
+        let (tables, mut log) = match current {
             Current::Both(tables, log) => (Some(tables), Some(log)),
             Current::Tables(tables) => (Some(tables), None),
             Current::Log(log) => (None, Some(log)),
         };
-        log.iter().for_each(Log::cut_off);
+        log.iter_mut().for_each(Log::cut_off);
         let stamp = match stamp {
             Some(stamp) => stamp,
             None => Stamp { catalog: u64::from_le_bytes(host::random()?), commits: 0 },
@@ -171,15 +171,12 @@ impl Database {
         }
         self.stamp = commit.stamp;
         if log.take_due_rewrite() {
-            match log.contents() {
-                // A rewrite can wait for room, so it leaves the reserve alone.
-                Ok(contents) => {
-                    let fill = |file| Log::create(file, &contents.as_commit(self.stamp));
-                    match replace(&self.root, log::FILE, fill) {
-                        Ok(rewritten) => *log = rewritten,
-                        Err(error) => tracing::warn!("cannot shorten {}: {error}", log::FILE),
-                    }
-                }
+            // A rewrite can wait for room, so it leaves the reserve alone.
+            let rewrite =
+                |all: &Commit| replace(&self.root, log::FILE, |file| Log::create(file, all));
+            match log.condense(self.stamp, rewrite) {
+                Ok(Ok(rewritten)) => *log = rewritten,
+                Ok(Err(error)) => tracing::warn!("cannot shorten {}: {error}", log::FILE),
                 Err(error) => self.give_up_log(&error),
             }
         }
