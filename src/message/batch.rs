@@ -43,6 +43,14 @@ pub struct Batch {
     pub meta: BatchMeta,
 }
 
+/// The first messages of a batch, which a reader has left behind.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Passed {
+    pub count: u32,
+    frame_bytes: u32,
+    body_bytes: u32,
+}
+
 impl Batch {
     /// A batch whose maker has counted its messages and their bodies.
     pub fn counted(
@@ -133,6 +141,29 @@ impl Batch {
         self.count -= count;
         self.body_bytes -= body_bytes;
         Self { frames: self.frames.split_to(frame_bytes), count, body_bytes, ..*self }
+    }
+
+    /// As [`Batch::split_to`] on a copy that has first skipped `skipped` messages. If those include
+    /// what is `passed`, it does not go over that again. `passed` is then moved behind the part.
+    #[inline]
+    pub fn part(&self, passed: &mut Passed, skipped: u64, count: u64, frame_bytes: usize) -> Self {
+        if u64::from(passed.count) > skipped {
+            *passed = Passed::default();
+        }
+        let mut part = self.clone();
+        part.frames.advance(passed.frame_bytes as usize);
+        part.count -= passed.count;
+        part.body_bytes -= passed.body_bytes;
+        part.skip(skipped - u64::from(passed.count));
+        let (count, frame_bytes, body_bytes) = part.measure(count, frame_bytes);
+        *passed = Passed {
+            count: self.count - part.count + count,
+            frame_bytes: (self.frames.len() - part.frames.len() + frame_bytes) as u32,
+            body_bytes: self.body_bytes - part.body_bytes + body_bytes,
+        };
+        part.frames.truncate(frame_bytes);
+        (part.count, part.body_bytes) = (count, body_bytes);
+        part
     }
 
     /// Drops up to `count` messages from the front.

@@ -12,7 +12,7 @@ mod view;
 
 #[cfg(test)]
 pub(crate) use self::batch::tests;
-pub use self::batch::{Annotations, Batch, BatchMeta};
+pub use self::batch::{Annotations, Batch, BatchMeta, Passed};
 pub use self::field::{LongStr, Malformed};
 pub use self::properties::Properties;
 pub use self::table::{Array, ArrayBuf, Table, TableBuf, Value};

@@ -11,10 +11,12 @@ use super::record::{BATCH_RECORD_BYTES, Stamp};
 use super::sharing::DiskCopies;
 use crate::base::ranges::Ranges;
 use crate::base::seq_map::SeqMap;
-use crate::message::Batch;
+use crate::message::{Batch, Passed};
 
-/// About what a chunk takes beside its frames, with its part of the map.
-pub(super) const CHUNK_OVERHEAD_BYTES: usize = 256;
+/// What a chunk takes beside its frames, in a B-tree whose nodes are half full.
+pub(super) const CHUNK_OVERHEAD_BYTES: usize = 2 * size_of::<(u64, Chunk)>();
+/// What a buffer takes beside its bytes: its charge, and the reference counts of both.
+const BUFFER_OVERHEAD_BYTES: usize = size_of::<Charge>() + 48;
 /// How many chunks stand for a log when it is asked how much of it other logs hold too.
 const SAMPLE_CHUNKS: usize = 16;
 
@@ -48,6 +50,7 @@ impl MemoryMeter {
         frames: Bytes,
         copies: OnceCell<DiskCopies>,
     ) -> MemoryCharge {
+        let bytes = bytes + BUFFER_OVERHEAD_BYTES;
         self.0.update(|held| held + bytes);
         MemoryCharge::new(Rc::new(Charge { meter: self.clone(), bytes, frames, copies }))
     }
@@ -138,10 +141,8 @@ pub struct Chunk {
     pub batch: Batch,
     pub stamp: Stamp,
     pub(super) backing: Backing,
-    /// What the last `take` left, where the next one usually begins.
-    rest: Option<Batch>,
-    /// Whether the last `take` reached the end, so that its reader has no more use for the chunk.
-    pub(super) is_read_through: bool,
+    /// Where the last `take` ended, and the next one usually begins.
+    passed: Passed,
     pub(super) charge: MemoryCharge,
 }
 
@@ -153,7 +154,7 @@ impl Chunk {
         backing: Backing,
         charge: MemoryCharge,
     ) -> Self {
-        Self { seq, batch, stamp, backing, rest: None, is_read_through: false, charge }
+        Self { seq, batch, stamp, backing, passed: Passed::default(), charge }
     }
 
     pub fn seqs(&self) -> Range<u64> {
@@ -164,14 +165,12 @@ impl Chunk {
     /// with which their frames reach `frame_bytes`.
     #[inline]
     pub fn take(&mut self, seqs: Range<u64>, frame_bytes: usize) -> Batch {
-        let wanted = self.seqs().end - seqs.start;
-        let rest = self.rest.take().filter(|rest| u64::from(rest.count()) >= wanted);
-        let mut rest = rest.unwrap_or_else(|| self.batch.clone());
-        rest.skip(u64::from(rest.count()) - wanted);
-        let taken = rest.split_to(seqs.end - seqs.start, frame_bytes);
-        self.is_read_through = rest.count() == 0;
-        self.rest = (!self.is_read_through).then_some(rest);
-        taken
+        self.batch.part(&mut self.passed, seqs.start - self.seq, seqs.end - seqs.start, frame_bytes)
+    }
+
+    /// Whether the last `take` reached the end, so that its reader has no more use for the chunk.
+    pub(super) fn is_read_through(&self) -> bool {
+        self.passed.count == self.batch.count()
     }
 
     /// The parts that are in `live`, each with its first sequence number.
@@ -314,7 +313,7 @@ mod tests {
     #[test]
     fn shared_buffer_counts_once_and_until_its_last_chunk_goes() {
         let meter = MemoryMeter::default();
-        let first = meter.charge(5000);
+        let first = meter.charge(5000 - BUFFER_OVERHEAD_BYTES);
         let second = first.clone();
         assert_eq!(meter.bytes(), 5000 + 2 * CHUNK_OVERHEAD_BYTES);
         drop(first);

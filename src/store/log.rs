@@ -120,7 +120,7 @@ impl Log {
         self.unread_bytes = self.unread_bytes.min(self.cache.weight(Backing::Saved));
         if self.cache.weight(Backing::Saved) > self.unread_bytes + kept_bytes {
             let has_many_readers = self.readers > 1;
-            self.evict_saved_if(|chunk| chunk.is_read_through || !has_many_readers);
+            self.evict_saved_if(|chunk| chunk.is_read_through() || !has_many_readers);
         }
     }
 

@@ -21,7 +21,7 @@ const USES: [Use; 3] = [Use::Indexes, Use::Retries, Use::Deduplication];
 /// what the others have.
 const FREE_BYTES: usize = 512 * KIB;
 /// What a lane takes beside its log: itself, its TTLs, and its places in the store's maps.
-pub const LANE_BYTES: usize = 320;
+pub const LANE_BYTES: usize = 448;
 const LOG_BYTES: usize = size_of::<Log>() + LANE_BYTES;
 /// With its part of a B-tree, or with a span that it shares.
 const EXTENT_BYTES: usize = size_of::<Extent>() * 7 / 4;
@@ -88,7 +88,16 @@ impl Store {
     /// Whether an empty durable log may be deleted although its queue stays. Checkpoints then no
     /// longer say that it is empty, so no journal of an earlier epoch must say otherwise.
     pub fn may_delete_durable_logs(&self) -> bool {
-        self.old_journals.is_empty()
+        self.old_journals.is_empty() && !self.space.is_low()
+    }
+
+    /// Deletes an empty log whose queue stays, with all its settlements in the journal first.
+    pub fn delete_empty(&mut self, key: LogKey) {
+        assert!(self.log(key).live().is_empty());
+        if key.lane.is_durable() {
+            self.request_sync();
+        }
+        self.delete(key);
     }
 
     /// Decides whether the backlog may grow. Once it may not, an eighth must go.

@@ -42,6 +42,7 @@ impl TtlHistory {
         let is_new = self.0.last().is_none_or(|last| last.ttl_ms != ttl_ms);
         if is_new {
             self.0.retain(|period| period.first_seq < first_seq);
+            self.0.reserve_exact(1);
             self.0.push(Period { first_seq, ttl_ms });
         }
         let begun = self.0.partition_point(|period| period.first_seq <= oldest_seq);

@@ -1,6 +1,7 @@
 //! Length limits, where messages come by way of a policy or an exchange that holds them.
 
 use super::*;
+use crate::harness::until;
 
 fn with_limit(client: &Client, queue: &str, kind: &str, overflow: &str) {
     let limit = ("x-max-length", number(2));
@@ -134,4 +135,27 @@ fn a_dead_letter_that_one_queue_of_a_deduplicating_exchange_refuses_reaches_each
     client.await_count("once", 1);
     assert_eq!(client.read(client.consume("full", 0), 3, text), ["x", "y", "a"]);
     assert_eq!(texts(&client.drain("once")), ["a"]);
+}
+
+#[test]
+fn a_dead_letter_for_a_queue_with_room_does_not_wait_among_those_that_its_exchange_refuses() {
+    const STUCK: u64 = 3000;
+    let broker = Broker::start();
+    let client = broker.client();
+    let deduplicates = arguments([("x-message-deduplication", true.into())]);
+    client.try_exchange("once", "headers", deduplicates).unwrap();
+    for queue in ["full", "other"] {
+        with_limit(&client, queue, "classic", "reject-publish");
+        client.publish("", queue, persistent(), ["x", "y"]);
+        let binding = json!({"routing_key": "", "arguments": {"to": queue}});
+        broker.api().ok("POST", &format!("bindings/%2F/e/once/q/{queue}"), binding);
+    }
+    client.declare("jobs", super::dead_letters::at_least_once("once"));
+    for (queue, count) in [("full", STUCK), ("other", 1), ("full", STUCK)] {
+        client.publish("", "jobs", with_headers([("to", word(queue))]), (0..count).map(|_| queue));
+    }
+    until("all to be dead", || {
+        broker.api().get("queues/%2F/jobs")["messages_delayed"] == 2 * STUCK + 1
+    });
+    assert_eq!(client.read(client.consume("other", 0), 3, text), ["x", "y", "other"]);
 }
