@@ -135,8 +135,18 @@ pub struct Receipt {
     pub id: ReceiptId,
     /// Each queue that refused any of the batch's messages, and their indexes in the batch.
     pub refusals: Vec<(QueueId, Ranges)>,
-    /// Why hidden queues refused messages, each reason with the indexes of those.
-    pub obstacles: Vec<(Obstacle, Ranges)>,
+    /// What hidden queues say of their refusals, each with the indexes of its messages.
+    pub late_refusals: Vec<(LateRefusal, Ranges)>,
+}
+
+/// A hidden queue's refusal, which stands for those of the queues behind it.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct LateRefusal {
+    pub by: QueueId,
+    pub obstacle: Obstacle,
+    /// If some of those queues have taken the message, and the sender is to offer it to the others
+    /// itself: those others.
+    pub owed: Option<std::sync::Arc<[QueueId]>>,
 }
 
 /// A hash of the queues that refused a message, and of those behind them. Messages with the same

@@ -10,7 +10,7 @@ use super::reoffer::GroupKey;
 use super::split::ByteSplit;
 use crate::base::ids::{IdMap, QueueId, Version};
 use crate::base::ranges::Ranges;
-use crate::command::{Obstacle, Offer, SeqRange};
+use crate::command::{LateRefusal, Obstacle, Offer, SeqRange};
 use crate::message::Batch;
 use crate::store::Death;
 use crate::topology::QueueDef;
@@ -131,6 +131,16 @@ pub(super) struct UniformOutcome {
 }
 
 impl ForwardOutcome {
+    /// Takes what a hidden queue says of messages that it has refused. Queues that it names take its
+    /// place among the refusers, and it counts as a target that has taken them.
+    pub fn look_behind(&mut self, refusal: &LateRefusal, seqs: Range<u64>) {
+        let Some(owed) = &refusal.owed else { return self.obstacles.set(seqs, refusal.obstacle) };
+        self.refusals.entry(refusal.by).or_default().remove(seqs.clone());
+        owed.iter().for_each(|&id| self.refusals.entry(id).or_default().insert(seqs.clone()));
+        for (seqs, targets) in Vec::from_iter(self.targets.within(seqs)) {
+            self.targets.set(seqs, targets + owed.len());
+        }
+    }
     /// The outcome of the first of `seqs`, and of as many after it as fared the same.
     pub(super) fn leading(&self, seqs: Range<u64>) -> UniformOutcome {
         let (targets, end) = self.targets.leading(seqs.clone());

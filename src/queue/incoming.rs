@@ -1,7 +1,7 @@
 //! A published batch as one queue sees it, and the queue's answers for its messages.
 
 use crate::base::ranges::Ranges;
-use crate::command::{Obstacle, Offer};
+use crate::command::{LateRefusal, Offer};
 use crate::message::Batch;
 use crate::store::MemoryCharge;
 
@@ -61,5 +61,5 @@ pub struct PendingConfirm {
 pub struct LateConfirm {
     pub message: PendingConfirm,
     /// Set if the message is refused.
-    pub refusal: Option<Obstacle>,
+    pub refusal: Option<LateRefusal>,
 }

@@ -118,7 +118,7 @@ fn a_publish_is_confirmed_only_after_its_receipt() {
     };
     rig.session.poll_confirms(&mut rig.cx);
     assert!(rig.events().is_empty());
-    rig.handle(ToSession::Receipt(Receipt { id, refusals: Vec::new(), obstacles: Vec::new() }));
+    rig.handle(ToSession::Receipt(Receipt { id, refusals: Vec::new(), late_refusals: Vec::new() }));
     rig.session.poll_confirms(&mut rig.cx);
     assert!(matches!(
         rig.events()[..],
@@ -161,7 +161,7 @@ fn a_commit_sends_its_acks_only_when_its_publishes_are_safe() {
     else {
         panic!()
     };
-    rig.handle(ToSession::Receipt(Receipt { id, refusals: Vec::new(), obstacles: Vec::new() }));
+    rig.handle(ToSession::Receipt(Receipt { id, refusals: Vec::new(), late_refusals: Vec::new() }));
     let commands = rig.commands();
     assert!(matches!(
         commands[..],

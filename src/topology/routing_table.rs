@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::{BindingDef, Change, Destination, Entity, ExchangeDef, QueueDef, Topology, delay_ms};
-use crate::base::ids::{ExchangeId, IdSet, Name, QueueAddr, Target};
+use crate::base::ids::{ExchangeId, IdSet, Name, QueueAddr, QueueId, Target};
 use crate::base::incremental::IncrementalIdMap;
 use crate::message::Properties;
 use crate::routing::{Binding, Router, Scratch};
@@ -68,11 +68,17 @@ pub(super) enum RouteEvent {
     },
 }
 
-/// Whether a hidden queue could neither store a message that only some queues take, nor know it by
-/// an id when it is offered again. The sender must then deal with those queues itself.
-fn cannot_resume(hidden_queue: &QueueDef, properties: &Properties) -> bool {
+/// Whether the sender must deal with the queues behind a hidden queue itself, which cannot store a
+/// message that only some of them take. That is so if the message has no id to check, or has passed
+/// the hidden queue and is `owed` to others.
+fn cannot_resume(
+    hidden_queue: &QueueDef,
+    properties: &Properties,
+    owed: Option<&[QueueId]>,
+) -> bool {
     let rule = hidden_queue.settings.deduplication.as_ref();
-    !hidden_queue.is_stored() && rule.and_then(|it| properties.headers?.get(&*it.header)).is_none()
+    let has_id = rule.and_then(|it| properties.headers?.get(&*it.header)).is_some();
+    !hidden_queue.is_stored() && (!has_id || owed.is_some_and(|it| !it.contains(&hidden_queue.id)))
 }
 
 /// The queues that a message reaches, and the scratch space for finding them.
@@ -82,6 +88,8 @@ pub struct Routes {
     pub queues: Vec<QueueAddr>,
     /// Set while routing a message that a queue keeps until every target has taken it.
     pub is_kept_by_sender: bool,
+    /// Set as well if some queues have taken it: those that have not.
+    pub owed: Option<Arc<[QueueId]>>,
     matching: Scratch<Target>,
     unvisited: Vec<ExchangeId>,
     visited: IdSet<ExchangeId>,
@@ -275,7 +283,8 @@ impl RoutingTable {
             let is_checked = node.deduplicates && divert == Divert::All && is_routable;
             let hidden_queue = self.topology.queue(hidden_queue);
             let bypasses = routes.is_kept_by_sender
-                && hidden_queue.is_some_and(|def| cannot_resume(def, properties));
+                && hidden_queue
+                    .is_some_and(|def| cannot_resume(def, properties, routes.owed.as_deref()));
             if is_delayed || is_checked && !bypasses {
                 routes.queues.truncate(before.0);
                 routes.unvisited.truncate(before.1);

@@ -7,7 +7,8 @@
 //! A sender offers a refused message again, which must not reach a queue twice. So if only some
 //! queues refuse, a publisher's resend goes to those alone. From another queue, whose messages need
 //! have no id, a durable buffer accepts such a message, and stores it as it would a delayed one. A
-//! buffer that stores nothing leaves it with that queue, and is sent only those that have an id.
+//! buffer that stores nothing leaves it with that queue, and tells it which queues are still owed it.
+//! Such a buffer is sent only the messages that have an id.
 
 mod hops;
 mod partly_taken;
@@ -24,8 +25,8 @@ use super::forward::{ForwardCause, ForwardOutcome, OutgoingRange};
 use super::incoming::{IncomingBatch, LateConfirm};
 use super::outgoing::{Finished, OfferResult, Outgoing};
 use super::split::ByteSplit;
-use crate::base::limits::DEDUPLICATION_CACHE_MAX;
-use crate::command::{Obstacle, Offer};
+
+use crate::command::{LateRefusal, Offer};
 use crate::message::{Batch, BatchMeta};
 use crate::store::SeenId;
 use crate::topology::{QueueDef, Resource, delay_ms};
@@ -35,9 +36,6 @@ pub(super) struct DelayBuffer {
     outgoing: Outgoing,
     unconfirmed: Unconfirmed,
     partly_taken: PartlyTaken,
-    /// The same for messages that wait in other queues. These offer them for as long as it takes,
-    /// so the exchange's cache size and TTL do not apply.
-    partly_taken_from_queues: PartlyTaken,
 }
 
 /// Whether a message that only some queues take is left with the queue that has sent it, as the
@@ -91,18 +89,13 @@ impl DelayBuffer {
         let persistent = common.lanes.stores_offered(batch.meta, incoming.offer);
         let lane = common.lanes.id_for(&common.def, BatchMeta { persistent, ..batch.meta });
         let range = common.lanes.append_to(lane, &common.def, batch.clone(), incoming.charge, cx);
-        let stays_with_sender = stays_with_sender(incoming.offer, &common.def);
+
         let rule = common.def.settings.deduplication.as_ref();
         let (cause, mut split) = (ForwardCause::Undelayed(incoming.offer), ByteSplit::of(&range));
         for ((seq, index), message) in range.seqs.clone().zip(index..).zip(batch.messages()) {
             let admitted = rule.and_then(|rule| {
                 let seen = seen_id(rule, message, cx.now_ms)?;
-                Some(if stays_with_sender {
-                    let seen = SeenId { until_ms: None, ..seen };
-                    self.partly_taken_from_queues.admit(seen, DEDUPLICATION_CACHE_MAX, cx.now_ms)
-                } else {
-                    self.partly_taken.admit(seen, rule.cache_size, cx.now_ms)
-                })
+                Some(self.partly_taken.admit(seen, rule.cache_size, cx.now_ms))
             });
             let (id, refused_by) = admitted.unzip();
             self.unconfirmed.insert(range.lane, seq, id, incoming.confirm_later(index));
@@ -112,14 +105,12 @@ impl DelayBuffer {
 
     /// Whether some queues have taken the message with this id, and others have yet to.
     pub(super) fn awaits_resend(&self, id: &IdHash) -> bool {
-        self.partly_taken.contains(id) || self.partly_taken_from_queues.contains(id)
+        self.partly_taken.contains(id)
     }
 
     /// Frees what it can. Returns what its ids take, and what its outgoing messages do.
     pub(super) fn shrink(&mut self) -> Footprint {
-        let ids_bytes = self.partly_taken.shrink()
-            + self.partly_taken_from_queues.shrink()
-            + self.unconfirmed.shrink();
+        let ids_bytes = self.partly_taken.shrink() + self.unconfirmed.shrink();
         Footprint { ids_bytes, outgoing_bytes: self.outgoing.shrink(), ..Footprint::default() }
     }
 
@@ -136,7 +127,7 @@ impl DelayBuffer {
     pub(super) fn refuse_unconfirmed(&mut self, cx: &mut Context) {
         let confirms = self.unconfirmed.take_confirms();
         cx.late_confirms.extend(
-            confirms.map(|message| LateConfirm { message, refusal: Some(Obstacle::default()) }),
+            confirms.map(|message| LateConfirm { message, refusal: Some(LateRefusal::default()) }),
         );
     }
 
@@ -216,7 +207,7 @@ impl DelayBuffer {
     }
 
     /// Answers the senders of undelayed messages. A refused message's id is forgotten, so that it
-    /// can be sent again.
+    /// can be sent again, unless its sender goes on with it.
     fn confirm(
         &mut self,
         finished: &Finished,
@@ -226,20 +217,21 @@ impl DelayBuffer {
         cx: &mut Context,
     ) {
         let (Finished { range, refused_by, .. }, mut forgotten) = (finished, Vec::new());
-        let refusal = is_refused.then_some(finished.obstacle);
-        let partly_taken = if stays_with_sender(offer, &common.def) {
-            &mut self.partly_taken_from_queues
-        } else {
-            &mut self.partly_taken
-        };
+        let owed = refused_by.clone().filter(|_| stays_with_sender(offer, &common.def));
+        let (by, obstacle, is_over) =
+            (common.def.id, finished.obstacle, is_refused && owed.is_none());
+        let refusal = is_refused.then_some(LateRefusal { by, obstacle, owed });
         for seq in range.seqs.clone() {
             let original = self.unconfirmed.remove(range.lane, seq);
-            let confirms = original.confirms.into_iter();
-            cx.late_confirms.extend(confirms.map(|message| LateConfirm { message, refusal }));
-            let Some(id) = original.id.filter(|_| is_refused) else { continue };
+            for (index, message) in original.confirms.into_iter().enumerate() {
+                // A message that its sender goes on with needs none of its duplicates.
+                let refusal = refusal.clone().filter(|_| is_over || index == 0);
+                cx.late_confirms.push(LateConfirm { message, refusal });
+            }
+            let Some(id) = original.id.filter(|_| is_over) else { continue };
             forgotten.push(SeenId { until_ms: Some(0), ..id.seen });
             if let Some(refused_by) = refused_by {
-                partly_taken.insert(id, refused_by.clone());
+                self.partly_taken.insert(id, refused_by.clone());
             }
         }
         if let Some(rule) = &common.def.settings.deduplication {

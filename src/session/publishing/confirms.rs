@@ -143,7 +143,7 @@ mod tests {
         confirms.receive(&Receipt {
             id,
             refusals: vec![(Default::default(), refused)],
-            obstacles: Vec::new(),
+            late_refusals: Vec::new(),
         });
         confirms.tell(|it| told.push((it.number, it.is_taken, it.is_cumulative)));
         told

@@ -75,7 +75,7 @@ impl Forwarder {
         let (source, mut count) = (forward.source.id, 0);
         for (seq, message) in forward.outgoing.range.seqs.clone().zip(forward.batch.messages()) {
             let meta = self.rerouter.route(message, &forward, cx);
-            if let Some(owed) = reroute::awaited_queues(&forward, cx) {
+            if let Some(owed) = self.rerouter.awaited_queues(&forward, cx) {
                 cx.routes.queues.clear();
                 owed.iter()
                     .for_each(|&id| outcome.refusals.entry(id).or_default().insert(seq..seq + 1));
@@ -135,9 +135,9 @@ impl Forwarder {
             let refused = transfer.outcome.refusals.entry(*queue).or_default();
             numbers_at(&batch.seqs, indexes).for_each(|seqs| refused.insert(seqs));
         }
-        for (obstacle, indexes) in &receipt.obstacles {
+        for (refusal, indexes) in &receipt.late_refusals {
             numbers_at(&batch.seqs, indexes)
-                .for_each(|seqs| transfer.outcome.obstacles.set(seqs, *obstacle));
+                .for_each(|seqs| transfer.outcome.look_behind(refusal, seqs));
         }
         transfer.awaited_receipts -= 1;
         batch.awaited_receipts -= 1;

@@ -9,41 +9,14 @@ use crate::queue::{Forward, ForwardCause, OutgoingRange, history};
 use crate::session::{Context, routing_keys, send_replies};
 use crate::topology::{DELAY_HEADER, Ingress, QueueDef, delay_ms};
 
-/// Has only buffers, which it keeps from one message to the next.
+/// It keeps its buffers from one message to the next.
 #[derive(Default)]
 pub(super) struct Rerouter {
     death_record: DeathRecord,
     headers: TableBuf,
     frames: Vec<u8>,
-}
-
-/// The queues that a dead letter is still owed to, if it has just been routed and must wait.
-///
-/// A queue that is unbound is owed nothing. But an exchange that is not durable, or is no longer
-/// named, may lack a binding only because the broker has restarted.
-pub(super) fn awaited_queues<'a>(forward: &'a Forward, cx: &Context) -> Option<&'a [QueueId]> {
-    let owed = forward
-        .outgoing
-        .refused_by
-        .as_deref()
-        .filter(|_| matches!(forward.outgoing.cause, ForwardCause::Died(_)))?;
-    let (topology, source) = (&cx.routing.topology, &forward.source);
-    let exchange = source
-        .settings
-        .dead_lettering
-        .as_ref()
-        .and_then(|it| topology.exchange_named(&source.vhost, &it.exchange).ok());
-    let still_there = owed
-        .iter()
-        .filter_map(|&id| topology.queue(id))
-        .filter(|it| it.is_stored() && it.is_listed());
-    let routed = cx
-        .routes
-        .queues
-        .iter()
-        .filter_map(|it| topology.queue(it.id()))
-        .filter(|it| it.is_stored() && it.is_listed());
-    (exchange.is_none_or(|it| !it.durable) && still_there.count() > routed.count()).then_some(owed)
+    /// Whether the latest message reached no queue, owed or not.
+    was_unroutable: bool,
 }
 
 impl Rerouter {
@@ -58,6 +31,7 @@ impl Rerouter {
         self.frames.clear();
         cx.routes.queues.clear();
         cx.routes.is_kept_by_sender = !forward.outgoing.cause.offer().is_final();
+        cx.routes.owed.clone_from(&forward.outgoing.refused_by);
         let meta = match forward.outgoing.cause {
             ForwardCause::Died(death) => {
                 let death = Death { source, reason: death.reason, is_first: !meta.has_died };
@@ -74,10 +48,47 @@ impl Rerouter {
             }
         };
         cx.routes.is_kept_by_sender = false;
-        if let Some(refused_by) = &forward.outgoing.refused_by {
+        self.was_unroutable = cx.routes.queues.is_empty();
+        if let Some(refused_by) = cx.routes.owed.take() {
             cx.routes.queues.retain(|it| refused_by.binary_search(&it.id()).is_ok());
         }
         meta
+    }
+
+    /// The queues that a dead letter is still owed to, if it has just been routed and must wait.
+    ///
+    /// A queue that is unbound is owed nothing. But an exchange that is not durable, or is no longer
+    /// named, may lack a binding only because the broker has restarted. So may one that routes the
+    /// message nowhere, as the way may have led through such an exchange.
+    pub(super) fn awaited_queues<'a>(
+        &self,
+        forward: &'a Forward,
+        cx: &Context,
+    ) -> Option<&'a [QueueId]> {
+        let owed = forward
+            .outgoing
+            .refused_by
+            .as_deref()
+            .filter(|_| matches!(forward.outgoing.cause, ForwardCause::Died(_)))?;
+        let (topology, source) = (&cx.routing.topology, &forward.source);
+        let exchange = source
+            .settings
+            .dead_lettering
+            .as_ref()
+            .and_then(|it| topology.exchange_named(&source.vhost, &it.exchange).ok());
+        let still_there = owed
+            .iter()
+            .filter_map(|&id| topology.queue(id))
+            .filter(|it| it.is_stored() && it.is_listed());
+        let routed = cx
+            .routes
+            .queues
+            .iter()
+            .filter_map(|it| topology.queue(it.id()))
+            .filter(|it| it.is_stored() && it.is_listed());
+        ((self.was_unroutable || exchange.is_none_or(|it| !it.durable))
+            && still_there.count() > routed.count())
+        .then_some(owed)
     }
 
     pub(super) fn frames(&self) -> &[u8] {

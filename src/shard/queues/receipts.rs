@@ -10,7 +10,7 @@ use slab::Slab;
 use crate::base::ids::{QueueId, ShardId};
 use crate::base::ranges::Ranges;
 use crate::command::outbox::{Outbox, window_bytes};
-use crate::command::{Command, Enqueue, Obstacle, Publisher, Receipt, ReceiptId};
+use crate::command::{Command, Enqueue, LateRefusal, Publisher, Receipt, ReceiptId};
 use crate::queue::LateConfirm;
 use crate::store::{Store, SyncPoint};
 
@@ -20,7 +20,7 @@ struct Pending {
     receipt: Option<ReceiptId>,
     window_bytes: usize,
     refusals: Vec<(QueueId, Ranges)>,
-    obstacles: Vec<(Obstacle, Ranges)>,
+    late_refusals: Vec<(LateRefusal, Ranges)>,
     /// What its receipt waits for, if any queue has stored it.
     sync_point: Option<SyncPoint>,
     /// The queues that it has yet to enter, and the messages that await a [`LateConfirm`].
@@ -77,7 +77,7 @@ impl Receipts {
             receipt,
             window_bytes,
             refusals: Vec::new(),
-            obstacles: Vec::new(),
+            late_refusals: Vec::new(),
             sync_point: None,
             unanswered,
         })
@@ -118,10 +118,10 @@ impl Receipts {
         store: &mut Store,
         outbox: &mut Outbox,
     ) {
-        if let Some(obstacle) = refusal {
-            let Pending { refusals, obstacles, .. } = &mut self.pending[message.batch_key];
+        if let Some(refusal) = refusal {
+            let Pending { refusals, late_refusals, .. } = &mut self.pending[message.batch_key];
             add_index(refusals, queue, message.index);
-            add_index(obstacles, obstacle, message.index);
+            add_index(late_refusals, refusal, message.index);
         }
         self.count_answers(message.batch_key, 1, store, outbox);
     }
@@ -133,11 +133,12 @@ impl Receipts {
         if *unanswered > 0 {
             return;
         }
-        let Pending { publisher, receipt, window_bytes, refusals, obstacles, sync_point, .. } =
-            self.pending.remove(key);
+        let Pending {
+            publisher, receipt, window_bytes, refusals, late_refusals, sync_point, ..
+        } = self.pending.remove(key);
         if let Some(id) = receipt {
             let (shard, command) =
-                (publisher.shard(), publisher.command(Receipt { id, refusals, obstacles }));
+                (publisher.shard(), publisher.command(Receipt { id, refusals, late_refusals }));
             match sync_point.filter(|&point| !store.is_synced(point)) {
                 Some(point) => self.after_sync.push_back((point, shard, command)),
                 None => outbox.send(shard, command),

@@ -159,3 +159,30 @@ fn a_dead_letter_for_a_queue_with_room_does_not_wait_among_those_that_its_exchan
     });
     assert_eq!(client.read(client.consume("other", 0), 3, text), ["x", "y", "other"]);
 }
+
+#[test]
+fn a_restart_repeats_no_dead_letter_that_some_queues_of_a_transient_deduplicating_exchange_took() {
+    let declare = |broker: &Broker| {
+        let exchange = json!({"type": "fanout", "durable": false, "arguments": {"x-message-deduplication": true}});
+        broker.api().put("exchanges/%2F/once", exchange);
+        ["roomy", "full"].iter().for_each(|queue| broker.client().bind(queue, "once", ""));
+    };
+    let mut broker = Broker::start();
+    let client = broker.client();
+    client.queue("roomy");
+    with_limit(&client, "full", "classic", "reject-publish");
+    client.publish("", "full", persistent(), ["x", "y"]);
+    declare(&broker);
+    client.declare("jobs", super::dead_letters::at_least_once("once"));
+    for id in ["a", "a", "b"] {
+        client.publish("", "jobs", with_headers([("x-deduplication-header", word(id))]), [id]);
+    }
+    client.await_count("roomy", 2);
+
+    broker.stop();
+    broker.restart(2);
+    declare(&broker);
+    let client = broker.client();
+    assert_eq!(client.read(client.consume("full", 0), 4, text), ["x", "y", "a", "b"]);
+    assert_eq!(texts(&client.drain("roomy")), ["a", "b"]);
+}
