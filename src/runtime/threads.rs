@@ -13,7 +13,7 @@ use super::clock::ClockRecorder;
 use super::event_loop::{EventLoop, ShardInput, ShardResources};
 use super::{DataFolder, MailboxSender, executor, host, mailbox};
 use crate::base::ids::{ShardId, Version};
-use crate::base::memory::Pool;
+use crate::base::memory::{Account, Pool, Use};
 use crate::base::settings::Settings;
 use crate::catalog::{Catalog, Defaults};
 use crate::command::{Command, Envelope, ToShard};
@@ -56,11 +56,10 @@ impl Threads {
                 "guest may log in from other machines, and is the first name that anybody tries"
             );
         }
-        let recovered =
-            store::recover(&mut &**folder, settings.shards, |queue| catalog.placement(queue))
-                .with_context(|| {
-                    format!("cannot recover {path}; `leveret check --data-dir {path}` says more")
-                })?;
+        let recovered = store::recover(&mut &**folder, settings, |queue| catalog.placement(queue))
+            .with_context(|| {
+                format!("cannot recover {path}; `leveret check --data-dir {path}` says more")
+            })?;
         folder.space().keep_reserve(floor_bytes);
 
         let (to_catalog, inputs) = crossbeam_channel::unbounded();
@@ -99,7 +98,11 @@ impl Threads {
             peers[shard.index()].send(ShardInput::Envelope(envelope))
         };
         let maintain = move || folder.space().keep_reserve(floor_bytes);
-        let run = move || catalog_thread::run(catalog, storage, recorder, &inputs, send, maintain);
+        let memory = memory.clone();
+        let run = move || {
+            let charge = Account::new(memory).charge(Use::Definitions);
+            catalog_thread::run(catalog, storage, recorder, charge, &inputs, send, maintain)
+        };
         let catalog_thread = thread::Builder::new().name("catalog".into()).spawn(run)?;
         Ok(Self { shards, catalog: to_catalog, reports, stop_has_progressed, catalog_thread })
     }

@@ -107,7 +107,7 @@ pub(super) async fn list(call: Call) -> Outcome {
     call.broker.refresh_stats().await?;
     let quotas = storage_quotas(call.broker.totals().await?.shards());
     let db = call.db();
-    call.list(call.vhosts(&db.topology).map(|it| record(&call, &db, &quotas, &it.def)))
+    call.list_of(call.vhosts(&db.topology), |it| record(&call, &db, &quotas, &it.def))
 }
 
 pub(super) async fn get(call: Call) -> Outcome {
