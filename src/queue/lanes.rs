@@ -155,7 +155,7 @@ impl Lanes {
             let stays = !log.live().is_empty() || Some(lane.id()) == highest;
             if !stays {
                 self.first_seq = self.first_seq.max(log.next_seq());
-                store.delete_empty(lane.key());
+                store.delete(lane.key());
             }
             stays
         });

@@ -88,16 +88,7 @@ impl Store {
     /// Whether an empty durable log may be deleted although its queue stays. Checkpoints then no
     /// longer say that it is empty, so no journal of an earlier epoch must say otherwise.
     pub fn may_delete_durable_logs(&self) -> bool {
-        self.old_journals.is_empty() && !self.space.is_low()
-    }
-
-    /// Deletes an empty log whose queue stays, with all its settlements in the journal first.
-    pub fn delete_empty(&mut self, key: LogKey) {
-        assert!(self.log(key).live().is_empty());
-        if key.lane.is_durable() {
-            self.request_sync();
-        }
-        self.delete(key);
+        self.old_journals.is_empty()
     }
 
     /// Decides whether the backlog may grow. Once it may not, an eighth must go.
