@@ -21,7 +21,7 @@ const USES: [Use; 3] = [Use::Indexes, Use::Retries, Use::Deduplication];
 /// what the others have.
 const FREE_BYTES: usize = 512 * KIB;
 /// What a lane takes beside its log: itself, its TTLs, its delivery mark, and its places in the store's maps.
-pub const LANE_BYTES: usize = 420;
+pub const LANE_BYTES: usize = 448;
 const LOG_BYTES: usize = size_of::<Log>() + LANE_BYTES;
 /// With its part of a B-tree, or with a span that it shares.
 const EXTENT_BYTES: usize = size_of::<Extent>() * 7 / 4;
