@@ -19,6 +19,10 @@ use crate::stats::StorageQuotaReport;
 const FREE_DIVISOR: u64 = 10;
 /// What all shards together have not yet reported is at most this part of the limit.
 const UNREPORTED_DIVISOR: u64 = 32;
+/// When a hold ends, a shard is open for this many turns, even if others have filled the vhost again
+/// by then: one to resume its publishers, and one to read from them. Otherwise the quickest shard's
+/// publishers would take all the room each time.
+const RELEASE_TURNS: u8 = 2;
 /// A vhost that stays at its limit is blocked again and again, and must not flood the log.
 const LOG_INTERVAL_MS: u64 = 60_000;
 
@@ -48,6 +52,8 @@ struct Quota {
     reported_bytes: Vec<Option<u64>>,
     /// The first shard decides this.
     is_held: bool,
+    /// How many of the [`RELEASE_TURNS`] are left.
+    open_turns: u8,
     /// Whether the others must be told, however little has changed.
     must_report: bool,
     next_log_ms: u64,
@@ -67,12 +73,19 @@ impl Quota {
         }
     }
 
+    fn set_held(&mut self, is_held: bool) {
+        if std::mem::replace(&mut self.is_held, is_held) && !is_held {
+            self.open_turns = RELEASE_TURNS;
+        }
+    }
+
     /// Begins or ends the hold, as the first shard.
     fn decide(&mut self, vhost: &Name, now_ms: u64) {
         let margin_bytes = if self.is_held { self.limit_bytes / FREE_DIVISOR } else { 0 };
         let is_held =
             self.total_bytes(ShardId(0)).is_some_and(|it| it >= self.limit_bytes - margin_bytes);
-        self.must_report |= std::mem::replace(&mut self.is_held, is_held) != is_held;
+        self.must_report |= self.is_held != is_held;
+        self.set_held(is_held);
         if is_held && self.must_report && now_ms >= self.next_log_ms {
             self.next_log_ms = now_ms + LOG_INTERVAL_MS;
             let limit = self.limit_bytes;
@@ -132,6 +145,7 @@ impl StorageQuotas {
             own_bytes,
             reported_bytes,
             is_held: false,
+            open_turns: 0,
             must_report: true,
             next_log_ms: 0,
         };
@@ -150,7 +164,7 @@ impl StorageQuotas {
         let Some(quota) = self.quotas.get_mut(&vhost) else { return };
         quota.reported_bytes[from.index()] = Some(bytes);
         if from == ShardId(0) {
-            quota.is_held = is_held;
+            quota.set_held(is_held);
         }
         self.changed.insert(vhost);
     }
@@ -202,6 +216,11 @@ impl StorageQuotas {
                 let report = StoredBytes { vhost: vhost.clone(), from, bytes, is_held };
                 outbox.send(shard, Command::Shard(ToShard::StoredBytes(report)));
             }
+        }
+        if quota.open_turns > 0 && admission != Admission::Unknown {
+            quota.open_turns -= 1;
+            self.changed.insert(vhost.clone());
+            return Admission::Open;
         }
         admission
     }
@@ -319,6 +338,21 @@ mod tests {
         quotas.receive(StoredBytes { vhost: vhost(), from: ShardId(1), bytes: 1, is_held: false });
         assert_eq!(quotas.update(0, outbox), [vhost()].into());
         assert_eq!(quotas.admission(&vhost()), Admission::Open);
+    }
+
+    #[test]
+    fn a_shard_that_hears_of_a_release_and_the_next_hold_at_once_still_reads_its_publishers() {
+        let mut shards = Shards::new();
+        assert_eq!(shards.hold(0, LIMIT_BYTES), BLOCKED);
+        let (quotas, outbox) = (&mut shards.quotas[1], &mut Outbox::new(ShardId(1), 3));
+        for (bytes, is_held) in [(0, false), (LIMIT_BYTES, true)] {
+            quotas.receive(StoredBytes { vhost: vhost(), from: ShardId(0), bytes, is_held });
+        }
+        for admission in [Admission::Open, Admission::Open, BLOCKED] {
+            assert!(quotas.has_changes());
+            quotas.update(0, outbox);
+            assert_eq!(quotas.admission(&vhost()), admission);
+        }
     }
 
     #[test]

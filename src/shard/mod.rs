@@ -354,7 +354,8 @@ impl Shard {
         let Self { cx, connections, queues, .. } = self;
         queues.measure(cx);
         if cx.storage_quotas.has_changes() {
-            connections.touch_vhosts(&cx.storage_quotas.update(cx.now_ms, &mut cx.outbox));
+            let changed = cx.storage_quotas.update(cx.now_ms, &mut cx.outbox);
+            connections.touch_vhosts(&changed, cx.now_ms);
         }
     }
 

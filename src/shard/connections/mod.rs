@@ -146,12 +146,15 @@ impl Connections {
         self.for_each(|_| {});
     }
 
-    pub(super) fn touch_vhosts(&mut self, vhosts: &BTreeSet<Name>) {
+    /// Those that are touched first are read first, and may take all the room that a vhost has. So
+    /// the order begins at a place that changes with the time.
+    pub(super) fn touch_vhosts(&mut self, vhosts: &BTreeSet<Name>, now_ms: u64) {
         if !vhosts.is_empty() {
             let theirs = self.connections().filter(|it| vhosts.contains(it.client().vhost()));
-            Vec::from_iter(theirs.map(Connection::addr))
-                .into_iter()
-                .for_each(|it| _ = self.touch(it));
+            let mut addrs = Vec::from_iter(theirs.map(Connection::addr));
+            let first = now_ms as usize % addrs.len().max(1);
+            addrs.rotate_left(first);
+            addrs.into_iter().for_each(|addr| _ = self.touch(addr));
         }
     }
 
