@@ -187,7 +187,10 @@ impl Store {
                         let next = self.journal.file().next();
                         self.jobs.push(self.journal.spare.prepare(file, next, bytes));
                     }
-                    retired => self.unused_journals.extend(retired.map(|it| it.file)),
+                    // No later record need be synced for it.
+                    retired => self
+                        .pending_removals
+                        .extend(retired.map(|it| (SyncPoint::default(), it.file.into()))),
                 }
                 for file in std::mem::take(&mut self.checkpoint.freeing) {
                     self.segments.release(file);

@@ -11,14 +11,10 @@
 //!
 //! A message that is journalled after a mark that covers it needs no wait, since no crash can keep
 //! the message and lose the mark. So a queue that is consumed promptly never waits.
-//!
-//! A journal that cannot be written must not stop consumers. The shard then makes a *waiver*, an empty
-//! file that has recovery flag every message, and removes it once the marks are on the disk.
 
 use std::collections::BTreeSet;
 use std::ops::Range;
 
-use super::disk::{DiskOp, FileKind, FileName, Job, JobKind};
 use super::journal::{Journal, SyncPoint};
 use super::record::{LogKey, Record};
 use crate::base::ids::{IdMap, QueueId};
@@ -70,25 +66,12 @@ impl Mark {
     }
 }
 
-#[derive(Clone, Copy, Default, PartialEq, Eq)]
-enum Waiver {
-    #[default]
-    Absent,
-    Making,
-    /// The disk has refused it. The next tick tries again.
-    Refused,
-    Present,
-    /// Deliveries heed the marks again, and it goes once those have been synced.
-    Ending(SyncPoint),
-}
-
 #[derive(Default)]
 pub(super) struct DeliveryMarks {
     marks: IdMap<LogKey, Mark>,
     /// The logs whose lookahead has grown, and how far each had delivered at the last scan.
     grown: IdMap<LogKey, u64>,
     waiting: BTreeSet<(SyncPoint, QueueId)>,
-    waiver: Waiver,
     is_coarse: bool,
 }
 
@@ -110,10 +93,10 @@ impl DeliveryMarks {
         log: LogKey,
         seqs: Range<u64>,
         next_seq: u64,
+        is_waived: bool,
         journal: &mut Journal,
     ) -> Result<u64, SyncPoint> {
-        let (mark, is_waived) =
-            (self.marks.entry(log).or_default(), self.waiver == Waiver::Present);
+        let mark = self.marks.entry(log).or_default();
         mark.refresh(journal);
         let lookahead = mark.lookahead().max(if self.is_coarse { COARSE_LOOKAHEAD } else { 0 });
         let must_move = match mark.synced_below == mark.below {
@@ -137,11 +120,6 @@ impl DeliveryMarks {
         journal.request_sync();
         self.waiting.insert((mark.sync_point, log.queue));
         Err(mark.sync_point)
-    }
-
-    /// Whether what [`Self::permit`] had a delivery wait for is over.
-    pub(super) fn has_passed(&self, sync_point: SyncPoint, journal: &Journal) -> bool {
-        journal.is_synced(sync_point) || self.waiver == Waiver::Present
     }
 
     /// The record with which a checkpoint carries the log's mark forward.
@@ -175,52 +153,25 @@ impl DeliveryMarks {
 
     pub(super) fn tick(&mut self, is_disk_low: bool) {
         self.is_coarse = is_disk_low;
-        if self.waiver == Waiver::Refused {
-            self.waiver = Waiver::Absent;
-        }
     }
 
-    /// Names the queues that need wait no longer.
-    pub(super) fn wake(&mut self, journal: &Journal, woken: &mut Vec<QueueId>) {
-        while let Some(&(_, queue)) =
-            self.waiting.first().filter(|it| self.has_passed(it.0, journal))
-        {
+    pub(super) fn has_waiting(&self) -> bool {
+        !self.waiting.is_empty()
+    }
+
+    /// Names the queues whose wait is over.
+    pub(super) fn wake(&mut self, is_over: impl Fn(SyncPoint) -> bool, woken: &mut Vec<QueueId>) {
+        while let Some(&(_, queue)) = self.waiting.first().filter(|it| is_over(it.0)) {
             self.waiting.pop_first();
             woken.push(queue);
         }
-    }
-
-    /// Makes or removes the waiver, if the time has come.
-    pub(super) fn poll(&mut self, is_failing: bool, journal: &mut Journal) -> Option<Job> {
-        let file = FileName { kind: FileKind::Waiver, number: 0, ..journal.file() };
-        let is_needed = is_failing && !self.waiting.is_empty();
-        match self.waiver {
-            Waiver::Present if !is_failing => self.waiver = Waiver::Ending(journal.request_sync()),
-            Waiver::Ending(sync_point) if journal.is_synced(sync_point) && !is_needed => {
-                self.waiver = Waiver::Absent;
-                return Some(Job::new(JobKind::Remove(file), vec![DiskOp::Remove(file)]));
-            }
-            Waiver::Absent | Waiver::Ending(_) if is_needed => {
-                self.waiver = Waiver::Making;
-                let make = DiskOp::Write { file, offset: 0, parts: Vec::new() };
-                return Some(Job::new(JobKind::Waive, vec![make, DiskOp::SyncFolder]));
-            }
-            _ => {}
-        }
-        None
-    }
-
-    /// Takes the outcome of the job that makes the waiver.
-    pub(super) fn waived(&mut self, succeeded: bool) {
-        assert!(self.waiver == Waiver::Making, "it was being made");
-        self.waiver = if succeeded { Waiver::Present } else { Waiver::Refused };
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::store::Track;
+
     use crate::store::testing::*;
 
     const BACKLOG: u64 = 1000;
@@ -271,22 +222,5 @@ mod tests {
         assert_eq!(test.store.permit_delivery(LOG, 0..1), Ok(1));
         test.flush();
         assert_eq!(flagged_after_crash(test).1, 1);
-    }
-
-    #[test]
-    fn journal_that_cannot_be_written_stops_no_delivery_and_has_everything_flagged_meanwhile() {
-        for has_recovered in [false, true] {
-            let mut test = backlog();
-            test.store.permit_delivery(LOG, 0..1).unwrap_err();
-            let commit = test.poll().into_iter().find(|job| job.track() == Track::Journal).unwrap();
-            test.store.complete(commit.token, Err(std::io::ErrorKind::StorageFull.into()));
-            test.poll().into_iter().for_each(|job| test.complete(job));
-            assert_eq!(test.store.permit_delivery(LOG, 0..200), Ok(200));
-            if has_recovered {
-                test.idle();
-            }
-            let expected = if has_recovered { 200 + DELIVERY_LOOKAHEAD_MIN } else { BACKLOG };
-            assert_eq!(flagged_after_crash(test).1, expected);
-        }
     }
 }

@@ -14,7 +14,7 @@ use crate::base::ids::ShardId;
 pub enum FileKind {
     Journal,
     Segment,
-    /// An empty file. While it is there, the shard may deliver past its delivery marks.
+    /// An empty file. While it is there, the shard may have gone ahead of its journal.
     Waiver,
 }
 
@@ -125,6 +125,7 @@ pub(super) enum JobKind {
     Commit,
     /// Makes a retired journal ready to be written again.
     Recycle,
+    RemoveSpare,
     /// Makes the waiver.
     Waive,
     Spill(Spill),
@@ -150,7 +151,7 @@ impl Job {
 
     pub fn track(&self) -> Track {
         match self.token.0 {
-            JobKind::Commit => Track::Journal,
+            JobKind::Commit | JobKind::RemoveSpare => Track::Journal,
             JobKind::Recycle
             | JobKind::Waive
             | JobKind::Spill(_)

@@ -233,6 +233,10 @@ impl Journal {
 
     pub(super) fn retry(&mut self, jobs: &mut Vec<Job>) {
         if self.is_refused() {
+            // The write may need the room of the spare. It is removed on this track, so before any file gets its name.
+            if !self.spare.is_renaming() && self.spare.take().is_some() {
+                jobs.push(Job::new(JobKind::RemoveSpare, vec![DiskOp::Remove(self.file.next())]));
+            }
             self.submit(jobs);
         }
     }

@@ -22,6 +22,7 @@ impl Store {
         }
         self.journal.retry(&mut self.jobs);
         self.checkpoint.retry();
+        self.waiver.retry(&self.journal);
         self.retry_loads();
         self.seen.expire(now_ms);
         self.charge_indexes();
@@ -69,8 +70,7 @@ impl Store {
         if self.can_roll_journal() {
             self.checkpoint.bound_copies(self.activity.unsaved_bytes());
             let is_quiet = journal_bytes.abs_diff(before) < extent_bytes || self.space.is_low();
-            if is_quiet
-                && self.journal.occupied_bytes() > 2 * (extent_bytes + self.checkpoint.cost_bytes())
+            if is_quiet && self.is_worth_retiring(self.journal.occupied_bytes())
                 || self.checkpoint.has_files_to_free() && self.compaction.is_idle()
             {
                 self.roll_journal(if is_quiet { NextFile::New } else { NextFile::Recycled });

@@ -45,6 +45,7 @@ mod testing;
 mod ttl_history;
 mod unrecorded;
 mod validation;
+mod waiver;
 mod write_buffer;
 
 use std::collections::{BTreeMap, VecDeque};
@@ -91,6 +92,7 @@ pub struct Store {
     journal: Journal,
     marks: delivery_marks::DeliveryMarks,
     unrecorded: unrecorded::Unrecorded,
+    waiver: waiver::Waiver,
     space: space::Space,
     spills: spill::Spills,
     segments: Segments,
@@ -100,7 +102,7 @@ pub struct Store {
     maintenance: maintenance::Maintenance,
     /// How many bytes of a read one log may keep in memory.
     read_share_bytes: usize,
-    /// Journals that have just become needless.
+    /// Journals and waivers that have just become needless.
     unused_journals: Vec<FileName>,
     /// Unused files, each kept until the journal records that made it unused have been synced.
     pending_removals: VecDeque<(SyncPoint, Lease)>,
@@ -127,6 +129,7 @@ impl Store {
             journal: Journal::new(recovered.journal, recovered.shards, secret),
             marks: Default::default(),
             unrecorded: Default::default(),
+            waiver: waiver::Waiver::new(recovered.journal),
             space: space::Space::new(budget.disk_floor_bytes),
             spills: spill::Spills::new(&budget),
             segments: Segments::new(recovered.journal, recovered.segments),
@@ -250,11 +253,12 @@ impl Store {
     /// once [`Store::is_delivery_permitted`] holds for the error.
     #[inline]
     pub fn permit_delivery(&mut self, key: LogKey, seqs: Range<u64>) -> Result<u64, SyncPoint> {
-        self.marks.permit(key, seqs, self.logs[&key].state.next_seq, &mut self.journal)
+        let next_seq = self.logs[&key].state.next_seq;
+        self.marks.permit(key, seqs, next_seq, self.waiver.is_in_force(), &mut self.journal)
     }
 
     pub fn is_delivery_permitted(&self, sync_point: SyncPoint) -> bool {
-        self.marks.has_passed(sync_point, &self.journal)
+        self.journal.is_synced(sync_point) || self.waiver.is_in_force()
     }
 
     /// Removes messages for good.
@@ -388,6 +392,12 @@ impl Store {
         self.journal.unstored_bytes() > self.budget.writing_bytes
             || self.journal.replay_bytes()
                 > 2 * (self.budget.journal_bytes + self.checkpoint.cost_bytes())
+            || !self.space.allows_spills() && self.is_worth_retiring(self.journal.file_bytes())
+    }
+
+    /// Whether a checkpoint would give back much of what a journal of this size takes.
+    fn is_worth_retiring(&self, journal_bytes: usize) -> bool {
+        journal_bytes > 2 * (self.budget.extent_bytes + self.checkpoint.cost_bytes())
     }
 
     /// Whether all publishers must wait for room on the disk.
@@ -439,27 +449,41 @@ impl Store {
         self.start_spills();
         self.start_loads();
         self.compact();
+        self.remove_unused_files();
+        self.journal.poll(now_ms, &mut self.jobs);
+        jobs.append(&mut self.jobs);
+    }
+
+    fn remove_unused_files(&mut self) {
         if self.segments.has_unused() {
             self.record_unrecorded();
         }
-        if !self.closed {
-            self.jobs.extend(self.marks.poll(self.space.is_journal_failing(), &mut self.journal));
+        let (sync_point, is_failing) = (self.journal.sync_point(), self.space.is_journal_failing());
+        let segments = self.segments.take_unused();
+        self.pending_removals.extend(segments.map(|lease| (sync_point, lease)));
+        if !is_failing && !self.closed {
+            self.unused_journals.extend(self.waiver.end(&mut self.journal));
         }
-        let sync_point = self.journal.sync_point();
-        let unused =
-            self.unused_journals.drain(..).map(Lease::new).chain(self.segments.take_unused());
-        self.pending_removals.extend(unused.map(|lease| (sync_point, lease)));
+        let journals = self.unused_journals.drain(..).map(Lease::new);
+        self.pending_removals.extend(journals.map(|lease| (sync_point, lease)));
         self.postpone_pinned_removals();
-        while let Some((_, lease)) =
-            self.pending_removals.pop_front_if(|it| self.journal.is_synced(it.0))
+        let is_segment = |lease: &Lease| lease.kind == FileKind::Segment;
+        if is_failing
+            && (self.marks.has_waiting()
+                || self.pending_removals.iter().any(|it| is_segment(&it.1)))
         {
+            self.jobs.extend(self.waiver.ask());
+        }
+        let is_due = |(sync_point, lease): &(SyncPoint, Lease)| {
+            self.journal.is_synced(*sync_point) || self.waiver.is_in_force() && is_segment(lease)
+        };
+        while let Some(index) = self.pending_removals.iter().position(is_due) {
+            let (_, lease) = self.pending_removals.remove(index).expect("it is there");
             let file = *lease;
             let step = Arc::into_inner(lease).map_or(DiskOp::Close(file), DiskOp::Remove);
             self.spills.unsynced.remove(&file);
             self.jobs.push(Job::new(JobKind::Remove(file), vec![step]));
         }
-        self.journal.poll(now_ms, &mut self.jobs);
-        jobs.append(&mut self.jobs);
     }
 
     /// When [`Store::poll`] has something to do without any input.
@@ -478,14 +502,16 @@ impl Store {
             JobKind::Commit => {
                 self.space.note_write(self.journal.file(), outcome.as_ref().err());
                 self.journal.committed(outcome.is_ok(), &mut self.jobs);
-                self.marks.wake(&self.journal, &mut self.woken);
+                self.marks.wake(|it| self.journal.is_synced(it), &mut self.woken);
             }
             JobKind::Recycle => {
                 self.unused_journals.extend(self.journal.spare.prepared(outcome.is_ok()))
             }
+            // A spare that stays is written over, or removed by the next start.
+            JobKind::RemoveSpare => {}
             JobKind::Waive => {
-                self.marks.waived(outcome.is_ok());
-                self.marks.wake(&self.journal, &mut self.woken);
+                self.waiver.made(outcome.is_ok());
+                self.marks.wake(|_| outcome.is_ok(), &mut self.woken);
             }
             JobKind::Spill(spill) => {
                 self.space.note_write(spill.file, outcome.as_ref().err());

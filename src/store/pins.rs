@@ -52,6 +52,7 @@ impl Store {
         let mut files: BTreeSet<_> = (self.segments.names())
             .chain(inherited.chain(&self.unused_journals).copied())
             .chain(self.checkpoint.retiring())
+            .chain(self.waiver.file())
             .chain(self.pending_removals.iter().map(|(_, lease)| **lease))
             .collect();
         for log in self.logs.values().filter(|log| !log.durable) {

@@ -199,7 +199,8 @@ pub fn recover(
     let (epoch, shards) = (FileName::next_epoch(files.keys())?, settings.shards);
     let Replay { logs: histories, seen, .. } = replay(folder, &journals, &files)?;
 
-    let waivers = waivers(&files).filter(|it| Some(it.epoch) >= first_epoch);
+    let waivers: Vec<_> = waivers(&files).filter(|it| Some(it.epoch) >= first_epoch).collect();
+    let is_waived = !waivers.is_empty();
     let old_journals: Vec<_> = journals.iter().map(|it| it.name).chain(waivers).collect();
     let mut recovered: Vec<_> = (0..shards)
         .map(|shard| Recovered {
@@ -224,6 +225,9 @@ pub fn recover(
     let mut logs = BTreeMap::new();
     for (key, mut history) in histories {
         if shard_of(key.queue)?.is_some() && key.lane.is_durable() {
+            if is_waived {
+                history.settle_removed(|file| !files.contains_key(&file));
+            }
             let in_journals =
                 history.resolve().map_err(|seq| RecoveryError::Missing { log: key, seq })?;
             let History { state, extents, .. } = history;

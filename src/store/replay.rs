@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use super::disk::FileName;
 use super::extent::Extent;
 use super::framing::DecodedRecord;
 use super::record::{Attempts, BatchPosition, LogKey, LogState, Record};
@@ -145,6 +146,14 @@ impl Replay {
 }
 
 impl History {
+    /// Settles the messages of the extents that need a file which `is_gone`.
+    pub(super) fn settle_removed(&mut self, is_gone: impl Fn(FileName) -> bool) {
+        for mut extent in self.extents.extract_if(.., |extent| extent.files().any(&is_gone)) {
+            extent.live = self.state.live.count_within(extent.seqs.clone()) as u32;
+            let body_bytes = extent.live_part(extent.body_bytes.into());
+            self.state.settle(extent.seqs, body_bytes);
+        }
+    }
     /// Drops the extents that are not needed, and returns the live messages that are in none of the
     /// others. Fails with the first of those that is in no journal either.
     pub(super) fn resolve(&mut self) -> Result<Ranges, u64> {

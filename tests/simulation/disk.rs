@@ -118,6 +118,10 @@ impl Disk {
         }
     }
 
+    pub fn lose_reserve(&mut self) {
+        self.reserve_bytes = 0;
+    }
+
     /// Returns whether there was any left.
     fn spend_reserve(&mut self) -> bool {
         let piece_bytes = self.reserve_bytes.min(self.sim.plan.disk_floor_bytes / 24);

@@ -25,6 +25,9 @@ pub fn inject(machine: &mut Machine) {
             machine.process().sockets().for_each(|socket| socket.send_heartbeat(&sim));
         }
         12..15 if sim.plan.fills_disk => {
+            if sim.percent(20) {
+                machine.disk.lose_reserve();
+            }
             fill_disk(machine, sim.log_uniform(2 * sim.plan.disk_floor_bytes) - 1);
         }
         15 if sim.plan.fills_disk => {
