@@ -33,7 +33,7 @@ pub(super) fn new(cpu: Option<usize>) -> Result<LocalExecutor> {
         // glommio can park with runnable tasks if this timer expires just after being armed. The
         // shard shares the core by budgets of its own, so the timer is set out of reach.
         .preempt_timer(Duration::from_secs(3600))
-        // That memory is for direct I/O, which is not used.
+        // That memory is locked, and is for direct I/O. A journal's writes go from the heap instead.
         .io_memory(0)
         .make()
         .map_err(|error| {

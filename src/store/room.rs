@@ -16,10 +16,10 @@ use super::record::LogKey;
 use crate::base::limits::KIB;
 use crate::base::memory::{Account, Charge, Use};
 
-const USES: [Use; 3] = [Use::Indexes, Use::Retries, Use::Deduplication];
+pub const USES: [Use; 3] = [Use::Indexes, Use::Retries, Use::Deduplication];
 /// A shard may always take this much for each use, so that one that has little is not refused for
-/// what the others have.
-const FREE_BYTES: usize = 512 * KIB;
+/// what the others have. It is a part of [`crate::base::limits::CORE_BYTES`].
+pub const FREE_BYTES: usize = 512 * KIB;
 /// What a lane takes beside its log: itself, its TTLs, its delivery mark, and its places in the store's maps.
 pub const LANE_BYTES: usize = 448;
 const LOG_BYTES: usize = size_of::<Log>() + LANE_BYTES;

@@ -38,7 +38,7 @@ pub const KINDS: [&str; 21] = [
 pub const CATALOG: [&str; 2] = ["catalog.redb", "catalog.log"];
 const HEAD_BYTES: usize = 12;
 const QUEUES: [(&str, Range<u64>); 4] =
-    [("backlog", 100..2500), ("small", 1..10), ("left", 0..5), ("right", 0..5)];
+    [("backlog", 5..2500), ("small", 1..10), ("left", 0..5), ("right", 0..5)];
 
 pub fn records(path: &Path) -> Vec<(&'static str, Range<usize>)> {
     let (bytes, mut found, mut at) = (fs::read(path).unwrap(), Vec::new(), 0);
@@ -99,7 +99,8 @@ fn filled_broker() -> Broker {
     QUEUES.iter().for_each(|(queue, _)| client.queue(queue));
     ["left", "right"].iter().for_each(|queue| client.bind(queue, "amq.fanout", ""));
     Feed::to(&broker, "backlog", 4096).publish(0..2500);
-    take(&broker, "backlog", 100);
+    // These are too few for a compaction, whose checkpoint would come at any time.
+    take(&broker, "backlog", 5);
     broker.stop();
 
     broker.restart(1);
@@ -181,7 +182,7 @@ fn check_lists_the_queues_and_changes_nothing_even_after_a_crash() {
     for flags in [&[][..], &["--repair"]] {
         let exit = check(&broker, flags);
         assert!(exit.status.success());
-        let counts = "backlog 2400,empty 0,left 5,once 1,right 5,small 9".split(',');
+        let counts = "backlog 2495,empty 0,left 5,once 1,right 5,small 9".split(',');
         let lines = counts.map(|it| it.split_once(' ').unwrap()).map(|(queue, count)| {
             let plural = if count == "1" { "" } else { "s" };
             format!("queue {queue:?} in vhost \"/\": {count} message{plural}\n")
@@ -414,7 +415,7 @@ fn missing_or_cut_segment_costs_only_its_messages() {
         lost.push(losses(&broker, &report)[0]);
         broker.kill();
     }
-    assert!(0 < lost[0] && lost[0] == lost[1] && lost[1] < lost[2] && lost[2] < 2400, "{lost:?}");
+    assert!(0 < lost[0] && lost[0] == lost[1] && lost[1] < lost[2] && lost[2] < 2495, "{lost:?}");
 }
 
 #[test]

@@ -7,6 +7,7 @@ use leveret::base::limits::CLIENT_FREE_BYTES;
 use leveret::base::memory::Use;
 use leveret::message::Properties;
 use leveret::shard::Shard;
+use leveret::store::room;
 use leveret::topology::{Change, Destination, Entity, Ingress, Routes, RoutingTable};
 
 use crate::plan::{KEYS, Plan, headers_of};
@@ -27,7 +28,8 @@ pub fn balances(process: &Process) -> Option<String> {
 }
 
 /// A simulated limit is far below what a shard needs anyway, so each connection may add what it is
-/// always granted, and one message. Large messages may overdraw their share by one.
+/// always granted, and one message. It also lacks the core's own part, from which queues have their
+/// first indexes. Large messages may overdraw their share by one.
 pub fn account_within_limit(shard: &Shard, connections: usize, plan: &Plan) -> Option<String> {
     let pool = shard.account().pool();
     let (lent_bytes, share_bytes) =
@@ -36,7 +38,9 @@ pub fn account_within_limit(shard: &Shard, connections: usize, plan: &Plan) -> O
         return Some(format!("large messages take {lent_bytes} bytes of {share_bytes}"));
     }
     let used_bytes: usize = Use::all().map(|it| shard.account().used_bytes(it)).iter().sum();
-    let granted_bytes = (connections + 1) * (CLIENT_FREE_BYTES + plan.body_bytes_max as usize);
+    let of_core = room::USES.map(|it| shard.account().used_bytes(it).min(room::FREE_BYTES));
+    let granted_bytes = (connections + 1) * (CLIENT_FREE_BYTES + plan.body_bytes_max as usize)
+        + of_core.iter().sum::<usize>();
     (used_bytes > pool.shards() * plan.shard_memory_bytes + granted_bytes).then(|| {
         let uses = Use::all().map(|it| (it, shard.account().used_bytes(it)));
         format!("{connections} connections have taken the account past the limit: {uses:?}")
@@ -49,11 +53,12 @@ pub fn account_is_clear(process: &Process) -> Option<String> {
         |usage| matches!(usage, Use::Definitions | Use::Indexes | Use::Deduplication);
     process.shards().find_map(|shard| {
         let (account, pool) = (shard.account(), shard.account().pool());
-        let is_left = |&usage: &Use| {
-            !is_of_queues(usage) && account.used_bytes(usage) > 0
-// Accounts keep an eighth of a share unused.
-|| matches!(usage, Use::Output) && pool.lent_bytes(usage) > pool.share_bytes(usage) / 8
-|| matches!(usage, Use::LargeMessages) && (pool.lent_bytes(usage) > 0 || pool.has_waiting_leases())
+        let is_left = |&usage: &Use| match usage {
+            _ if !is_of_queues(usage) && account.used_bytes(usage) > 0 => true,
+            // Accounts keep an eighth of a share unused.
+            Use::Output => pool.lent_bytes(usage) > pool.share_bytes(usage) / 8,
+            Use::LargeMessages => pool.lent_bytes(usage) > 0 || pool.has_waiting_leases(),
+            _ => false,
         };
         let left = Use::all()
             .into_iter()
