@@ -21,6 +21,9 @@ use crate::store::{DiskOp, FileKind, FileName, Job, JobToken, Track};
 
 /// The zeros behind a journal take no more than one of this many parts of the free room.
 const ZEROS_ROOM_PARTS: u64 = 256;
+/// A shard polls for a commit for this long, if the last took no longer. Parking for one and waking again
+/// would add a sixth to it.
+const QUICK_COMMIT: Duration = Duration::from_micros(200);
 
 /// What the tasks of the tracks share.
 struct Worker {
@@ -32,8 +35,10 @@ struct Worker {
     free_bytes: Cell<u64>,
     /// The jobs that have ended since the last report.
     done: RefCell<Vec<(JobToken, io::Result<Bytes>)>>,
-    /// How long each sync of the journal has taken, since the last report.
-    journal_syncs: RefCell<Vec<Duration>>,
+    /// How long each commit, which is a write of the journal and its sync, has taken since the last report.
+    commits: RefCell<Vec<Duration>>,
+    /// When the commit that is under way began.
+    commit_start: Cell<Option<Instant>>,
 }
 
 pub(super) struct Disk {
@@ -43,6 +48,7 @@ pub(super) struct Disk {
     needs_reactor: bool,
     /// How many jobs have been started and not yet reported.
     jobs: usize,
+    was_commit_quick: bool,
 }
 
 impl Disk {
@@ -53,7 +59,7 @@ impl Disk {
             glommio::spawn_local(worker.clone().run_track(jobs)).detach();
             sender
         });
-        Self { worker, tracks, needs_reactor: false, jobs: 0 }
+        Self { worker, tracks, needs_reactor: false, jobs: 0, was_commit_quick: false }
     }
 
     pub(super) fn start(&mut self, job: Job) {
@@ -71,13 +77,22 @@ impl Disk {
         self.jobs > 0
     }
 
+    /// Whether a commit is under way that is likely to end before parking would pay.
+    pub(super) fn is_about_to_commit(&self, now: Instant) -> bool {
+        self.was_commit_quick
+            && self.worker.commit_start.get().is_some_and(|it| now < it + QUICK_COMMIT)
+    }
+
     /// Tells the shard of the jobs that have ended.
     pub(super) fn report(&mut self, shard: &mut Shard) {
         for (token, outcome) in self.worker.done.take() {
             self.jobs -= 1;
             shard.complete(token, outcome);
         }
-        self.worker.journal_syncs.borrow_mut().drain(..).for_each(|took| shard.note_sync(took));
+        for took in self.worker.commits.borrow_mut().drain(..) {
+            self.was_commit_quick = took < QUICK_COMMIT;
+            shard.note_sync(took);
+        }
         self.worker.free_bytes.set(self.worker.folder.free_bytes());
         shard.set_free_disk(self.worker.free_bytes.get());
     }
@@ -100,8 +115,8 @@ enum IfMissing {
 
 impl Worker {
     fn new(folder: Arc<DataFolder>, piece_bytes: usize) -> Rc<Self> {
-        let (files, free_bytes, done, journal_syncs) = Default::default();
-        Rc::new(Self { piece_bytes, folder, files, free_bytes, done, journal_syncs })
+        let (files, free_bytes, done, commits, commit_start) = Default::default();
+        Rc::new(Self { piece_bytes, folder, files, free_bytes, done, commits, commit_start })
     }
 
     async fn run_track(self: Rc<Self>, jobs: LocalReceiver<Job>) {
@@ -124,6 +139,7 @@ impl Worker {
         for op in &job.steps {
             match *op {
                 DiskOp::Write { file, offset, ref parts } if file.kind == FileKind::Journal => {
+                    self.commit_start.set(Some(Instant::now()));
                     while let Err(error) = self.write_journal(journal, file, offset, parts).await {
                         if !self.folder.space().spend_reserve_on(&error) {
                             return Err(error);
@@ -135,13 +151,14 @@ impl Worker {
                     written.inspect_err(|error| self.folder.space().note_failure(error))?;
                 }
                 DiskOp::Sync(name) => {
-                    let start = Instant::now();
                     match journal {
                         Some(writer) => exit_if_sync_failed(writer.sync().await, name),
                         None => self.sync(name, &*self.open(name, IfMissing::Fail).await?).await,
                     }
                     if name.kind == FileKind::Journal {
-                        self.journal_syncs.borrow_mut().push(start.elapsed());
+                        self.commits
+                            .borrow_mut()
+                            .extend(self.commit_start.take().map(|it| it.elapsed()));
                     }
                 }
                 DiskOp::Rename { from, to } => {

@@ -167,7 +167,9 @@ impl EventLoop {
                     self.io.resources.stop_has_progressed.store(true, Relaxed);
                 }
             }
-            if self.needs_reactor(now, had_work) {
+            if self.needs_reactor(now, had_work)
+                || !had_work && self.io.disk.is_about_to_commit(now)
+            {
                 executor::poll_reactor().await;
                 self.asked_reactor = Instant::now();
             } else if !had_work && !spin.keeps_spinning(now) {

@@ -5,9 +5,11 @@ use std::path::Path;
 
 use bytes::Bytes;
 use glommio::io::{DmaFile, OpenOptions};
+use rustix::fs::{FsWord, statfs};
 
 use super::files::{Gather, os_error};
 use crate::base::limits::{KIB, MIB};
+use crate::store::is_disk_full;
 
 /// Writes begin and end at a multiple of this. It suits every device, and no file system has to read
 /// for it.
@@ -19,8 +21,17 @@ const SMALL_WRITE_BYTES: usize = 128 * KIB;
 /// Those zeros are no more than the file has already, nor than this.
 pub(super) const ZEROS_MAX_BYTES: usize = MIB - SMALL_WRITE_BYTES;
 
+/// These sync a direct write that asks for it. FUSE, for one, leaves that to a server that may not.
+const SYNCING_FILE_SYSTEMS: [FsWord; 2] = [libc::EXT4_SUPER_MAGIC, libc::XFS_SUPER_MAGIC];
+
 pub(super) struct JournalWriter {
     file: DmaFile,
+    /// The same with `O_DSYNC`, for a write of one piece. That takes one trip through the ring instead of
+    /// two, and wakes no worker thread.
+    syncing_file: Option<DmaFile>,
+    /// The outcome of the next [`Self::sync`], if the last write went there. Any error but a full disk
+    /// may be that of the sync.
+    synced: Option<io::Result<()>>,
     length: u64,
     /// Where the last write ended, and what lies before that in the same block.
     end: u64,
@@ -30,25 +41,28 @@ pub(super) struct JournalWriter {
 impl JournalWriter {
     /// For a file that is written from its start. `None` if the file system has no direct I/O.
     pub(super) async fn open(path: &Path) -> io::Result<Option<Self>> {
-        let mut options = OpenOptions::new();
-        let file = match options
-            .write(true)
-            .create(true)
-            .mode(0o600)
-            .dma_open(path)
-            .await
-            .map_err(os_error)
-        {
+        let open = async |flags| {
+            let mut options = OpenOptions::new();
+            options.write(true).create(true).mode(0o600).custom_flags(flags);
+            options.dma_open(path).await.map_err(os_error)
+        };
+        let file = match open(0).await {
             Err(error) if error.kind() == io::ErrorKind::InvalidInput => return Ok(None),
             file => file?,
         };
+        if !(BLOCK_BYTES as u64).is_multiple_of(file.alignment()) {
+            return Ok(None);
+        }
+        let syncing_file = match SYNCING_FILE_SYSTEMS.contains(&statfs(path)?.f_type) {
+            true => Some(open(libc::O_DSYNC).await?),
+            false => None,
+        };
         let length = file.file_size().await.map_err(os_error)?;
-        let is_aligned = (BLOCK_BYTES as u64).is_multiple_of(file.alignment());
-        Ok(is_aligned.then_some(Self { file, length, end: 0, last_block: Vec::new() }))
+        Ok(Some(Self { file, syncing_file, synced: None, length, end: 0, last_block: Vec::new() }))
     }
 
     /// Continues the file, with at most `zeros_max_bytes` of zeros behind the last block. After a failure
-    /// the same may be written again.
+    /// the same may be written again. Otherwise [`Self::sync`] must follow.
     pub(super) async fn write(
         &mut self,
         offset: u64,
@@ -63,6 +77,7 @@ impl JournalWriter {
             true => zeros_max_bytes.min(self.length as usize),
             false => 0,
         };
+        let syncing_file = self.syncing_file.as_ref().filter(|_| bytes.len() <= PIECE_BYTES);
         let mut last_block = Vec::new();
         while bytes.len() > 0 {
             let count = bytes.len().min(PIECE_BYTES);
@@ -73,7 +88,14 @@ impl JournalWriter {
             padding.fill(0);
             last_block = filled[count - count % BLOCK_BYTES..].to_vec();
             // On a disk that is filling up, a write first succeeds in part.
-            let written = self.file.write_at(buffer, at).await.map_err(os_error)?;
+            let file = syncing_file.unwrap_or(&self.file);
+            let written = match file.write_at(buffer, at).await.map_err(os_error) {
+                Err(error) if syncing_file.is_some() && !is_disk_full(&error) => {
+                    self.synced = Some(Err(error));
+                    return Ok(());
+                }
+                written => written?,
+            };
             self.length = self.length.max(at + written as u64);
             if written < count {
                 return Err(io::ErrorKind::StorageFull.into());
@@ -81,15 +103,22 @@ impl JournalWriter {
             at += count as u64;
         }
         (self.end, self.last_block) = (end, last_block);
+        self.synced = syncing_file.map(|_| Ok(()));
         Ok(())
     }
 
-    pub(super) async fn sync(&self) -> io::Result<()> {
-        self.file.fdatasync().await.map_err(os_error)
+    pub(super) async fn sync(&mut self) -> io::Result<()> {
+        match self.synced.take() {
+            Some(outcome) => outcome,
+            None => self.file.fdatasync().await.map_err(os_error),
+        }
     }
 
     pub(super) async fn close(self) -> io::Result<()> {
-        self.file.close().await.map_err(os_error)
+        for file in self.syncing_file.into_iter().chain([self.file]) {
+            file.close().await.map_err(os_error)?;
+        }
+        Ok(())
     }
 }
 
