@@ -58,7 +58,8 @@ pub(super) async fn poll_reactor() {
         .await;
         // A timer that was due at its first poll has not been through the reactor.
         if polls > 1 {
-            return;
+            // The timer is woken ahead of the tasks whose I/O has ended.
+            return futures_lite::future::yield_now().await;
         }
         nanos *= 2;
     }
