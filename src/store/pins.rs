@@ -25,7 +25,7 @@ pub enum PinnedLength {
     /// The journal that is being written, as far as it is known to be synced.
     Synced(u64),
     /// All that it has when it is copied. What is added meanwhile does no harm, as no record in
-    /// the backup refers to it. A segment whose first write has yet to come is not there at all.
+    /// the backup refers to it. A segment or a waiver whose first write has yet to come is not there at all.
     Whole,
 }
 

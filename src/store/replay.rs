@@ -146,14 +146,20 @@ impl Replay {
 }
 
 impl History {
-    /// Settles the messages of the extents that need a file which `is_gone`.
+    /// Settles the messages of the extents that need a file which `is_gone`. Those that the journals have
+    /// too stay, as an earlier recovery may have removed the file for that reason.
     pub(super) fn settle_removed(&mut self, is_gone: impl Fn(FileName) -> bool) {
         for mut extent in self.extents.extract_if(.., |extent| extent.files().any(&is_gone)) {
-            extent.live = self.state.live.count_within(extent.seqs.clone()) as u32;
-            let body_bytes = extent.live_part(extent.body_bytes.into());
-            self.state.settle(extent.seqs, body_bytes);
+            let mut gone = Ranges::default();
+            self.state.live.within(extent.seqs.clone()).for_each(|(seqs, ())| gone.insert(seqs));
+            self.journalled.within(extent.seqs.clone()).for_each(|(seqs, ())| gone.remove(seqs));
+            for (seqs, ()) in gone.iter() {
+                extent.live = (seqs.end - seqs.start) as u32;
+                self.state.settle(seqs, extent.live_part(extent.body_bytes.into()));
+            }
         }
     }
+
     /// Drops the extents that are not needed, and returns the live messages that are in none of the
     /// others. Fails with the first of those that is in no journal either.
     pub(super) fn resolve(&mut self) -> Result<Ranges, u64> {

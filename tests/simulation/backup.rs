@@ -83,7 +83,7 @@ fn cut(machine: &mut Machine) -> Option<Cut> {
     for &(_, file) in &pinned {
         match read(&mut machine.disk, file) {
             Some(bytes) => write(&mut restored, file.name, bytes),
-            None => assert_eq!(file.name.kind, FileKind::Segment, "{file:?} is not there"),
+            None => assert_ne!(file.name.kind, FileKind::Journal, "{file:?} is not there"),
         }
     }
     Some(Cut { pinned, restored })

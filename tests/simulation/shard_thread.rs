@@ -95,6 +95,7 @@ impl Driver for Io {
 
     fn start(&mut self, job: Job) {
         self.output = Some("started a disk job");
+        trace!(self.sim, "shard {} starts to {}", self.index, describe(&job.steps[0]));
         let track = job.track() as usize;
         if self.tracks[track].0.is_empty() {
             self.sim.soon(Event::Broker(BrokerEvent::Disk { shard: self.index, track }));
@@ -112,6 +113,8 @@ pub struct ShardThread {
     /// By track.
     pub disk_stalled_until: [u64; 3],
     next_tick_ms: u64,
+    /// The most that it has had. What one has published may be on its way after it has gone.
+    connections_max: usize,
 }
 
 impl ShardThread {
@@ -125,6 +128,7 @@ impl ShardThread {
             stalled_until: 0,
             disk_stalled_until: [0; 3],
             next_tick_ms: 0,
+            connections_max: 0,
         }
     }
 
@@ -163,6 +167,7 @@ impl ShardThread {
             shard.complete(token, outcome);
             shard.set_free_disk(disk.free_bytes());
         }
+        self.connections_max = self.connections_max.max(io.sockets.len());
         for addr in std::mem::take(&mut io.readable) {
             let Some(socket) = io.sockets.get(&addr) else { continue };
             socket.is_paused.set(!shard.wants_input(addr));
@@ -173,7 +178,7 @@ impl ShardThread {
             io.readable.extend((count > 0).then_some(addr));
         }
         shard.turn(io);
-        let excess = crate::audit::account_within_limit(shard, io.sockets.len(), &sim.plan);
+        let excess = crate::audit::account_within_limit(shard, self.connections_max, &sim.plan);
         assert_eq!(excess, None, "on shard {}", io.index);
 
         // The next tick would hide a lost wake-up, so a turn that is not due must find no work.

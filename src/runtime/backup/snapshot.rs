@@ -66,7 +66,7 @@ impl<'a> Snapshot<'a> {
                 Err(error) => {
                     self.unpin(name, &[shard])?;
                     let is_unwritten =
-                        error.kind() == io::ErrorKind::NotFound && name.kind == FileKind::Segment;
+                        error.kind() == io::ErrorKind::NotFound && name.kind != FileKind::Journal;
                     ensure!(is_unwritten, "cannot read {name}: {error}");
                     return Ok(());
                 }
