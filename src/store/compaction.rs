@@ -93,15 +93,20 @@ impl Store {
         }
     }
 
-    /// Asks for the next extents to be moved, while memory allows and no queue waits to read.
+    /// Extents are moved while memory allows and no queue waits to read.
+    pub(super) fn can_compact(&self) -> bool {
+        !self.compaction.is_idle()
+            && self.meter.bytes() < self.budget.cache_bytes
+            && !self.loads.has_waiting()
+            && !self.checkpoint.is_held_up()
+    }
+
+    /// Asks for the next extents to be moved.
     pub(super) fn compact(&mut self) {
         if !self.compaction.is_idle() && !self.space.allows_spills() {
             self.compaction = Compaction::default();
         }
-        while !self.compaction.is_idle()
-            && self.meter.bytes() < self.budget.cache_bytes
-            && !self.loads.has_waiting()
-            && !self.checkpoint.is_held_up()
+        while self.can_compact()
             && let Some((key, start)) = self.compaction.waiting.pop_front()
         {
             let log = self.logs.get_mut(&key).filter(|log| log.damage.is_none());

@@ -87,7 +87,6 @@ impl LargeMessages {
 
     pub(super) fn await_room(&mut self, load: LoadRequest, pool: &Arc<Pool>) {
         let lease = Lease::request(pool, load.extent.total_bytes());
-
         self.waiting_loads.push((load, lease));
         self.polled_changes = None;
     }

@@ -109,6 +109,7 @@ impl Load {
         let Some(lease) = &self.lease else { return read };
         Ok(leased(read?, lease.clone()))
     }
+
     /// Keeps about `share_bytes` of the live messages, from the first that is wanted.
     fn trim(&mut self, share_bytes: usize, live: &Ranges) {
         let weight = |stored: &Stored| stored.frame_bytes() + CHUNK_OVERHEAD_BYTES;
@@ -130,6 +131,7 @@ impl Load {
             true
         });
     }
+
     fn take_batches(&mut self) -> Result<Vec<LoadedBatch>, Failure> {
         if let Some(failure) = self.failure.take() {
             return Err(failure);

@@ -509,12 +509,11 @@ impl Store {
         let next_eviction_ms = (self.is_memory_full() && self.spills.is_idle()
             || self.has_cache_shrunk)
             .then_some(self.spills.next_eviction_ms);
-        let next_eviction_ms = crate::base::least(next_eviction_ms, self.large_deadline_ms());
-        let checkpoint_ms = self.can_advance_checkpoint().then_some(0);
-        crate::base::least(
-            self.journal.due_ms(),
-            crate::base::least(next_eviction_ms, checkpoint_ms),
-        )
+        let at_once = (self.can_advance_checkpoint() || self.can_compact()).then_some(0);
+        [self.journal.due_ms(), next_eviction_ms, self.large_deadline_ms(), at_once]
+            .into_iter()
+            .flatten()
+            .min()
     }
 
     pub fn complete(&mut self, token: JobToken, outcome: io::Result<Bytes>) {
