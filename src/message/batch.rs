@@ -258,11 +258,13 @@ impl Batch {
 
     /// The same messages in an allocation of their own, so that they pin no other.
     pub fn detached(&self) -> Self {
-        if self.is_leased {
-            return self.clone();
-        }
+        if self.is_leased { self.clone() } else { self.copied() }
+    }
+
+    /// The same messages in a new allocation, which has no lease.
+    pub fn copied(&self) -> Self {
         let frames = Bytes::copy_from_slice(&self.frames);
-        Self { pinned_bytes: frames.len() as u32, frames, ..*self }
+        Self { pinned_bytes: frames.len() as u32, frames, is_leased: false, ..*self }
     }
 
     /// The messages as a client sees them: with what the broker adds as headers, and without `BCC`.

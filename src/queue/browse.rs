@@ -126,11 +126,14 @@ impl Browse {
             }
             let redelivered = log.attempts().overlaps(one.clone());
             let chunk = cx.store.chunk(key, seq).ok_or(MustWait)?;
-            let batch = chunk.take(one.clone(), usize::MAX).detached();
+            let batch = chunk.take(one.clone(), usize::MAX);
             let age_ms = cx.now_ms.saturating_sub(cx.time_history.backdated_ms(chunk.stamp.at_ms));
             cursor.seqs.remove(one);
             cx.budget.spend_bytes(batch.frames().len());
             self.page_bytes += batch.frames().len();
+            // A page that kept a lease could wait for the room of its next message for ever.
+            let batch =
+                if self.page_bytes < self.bytes_max { batch.copied() } else { batch.detached() };
             let state =
                 state_of(seq, common.lanes.find(key.lane).expect("a lane stays"), &common.def);
             self.page.items.push(BrowsedMessage { batch, state, redelivered, age_ms });

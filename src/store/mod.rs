@@ -297,6 +297,16 @@ impl Store {
         log.cache.remove_if(seqs, |chunk| !log.state.live.overlaps(chunk.seqs()));
     }
 
+    /// For messages that have just been appended to another log, and are about to be settled in this one.
+    /// Not even a waiver then removes their segments before the new copy is synced.
+    pub fn keep_until_synced(&mut self, key: LogKey, seqs: Range<u64>) {
+        let extents =
+            self.logs[&key].index.after(seqs.start).take_while(|it| it.seqs.start < seqs.end);
+        for file in extents.flat_map(|extent| extent.files()) {
+            self.segments.hold_until(self.journal.sync_point(), file);
+        }
+    }
+
     /// Notes that messages were delivered and came back.
     pub fn set_attempts(&mut self, key: LogKey, seqs: Range<u64>, attempts: Attempts) {
         let log = self.logs.get_mut(&key).expect("a lane's log is open");
@@ -473,6 +483,7 @@ impl Store {
     }
 
     fn remove_unused_files(&mut self) {
+        self.segments.release_if(|sync_point| self.journal.is_synced(sync_point));
         if self.segments.has_unused() {
             self.record_unrecorded();
         }

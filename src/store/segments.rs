@@ -1,11 +1,12 @@
 //! A shard's segment files: what uses each, how much of it is live, and which take writes.
 
-use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use super::disk::{FileKind, FileName};
 use super::extent::Extent;
+use super::journal::SyncPoint;
 use super::record::LogKey;
 
 /// A shard's claim on a file. After a change of the cores, several shards may have one on the same
@@ -90,6 +91,7 @@ pub(super) struct Segments {
     extents: usize,
     /// Files that have just lost their last use.
     unused: Vec<Lease>,
+    held_until: BTreeSet<(SyncPoint, FileName)>,
 }
 
 impl Segments {
@@ -102,6 +104,7 @@ impl Segments {
             last_file: FileName { kind: FileKind::Segment, ..journal },
             extents: 0,
             unused: Vec::new(),
+            held_until: BTreeSet::new(),
         }
     }
 
@@ -174,6 +177,20 @@ impl Segments {
     pub(super) fn release(&mut self, file: FileName) {
         self.get(file).holds -= 1;
         self.remove_if_unused(file);
+    }
+
+    /// Keeps the file until [`Self::release_if`] finds the journal synced that far.
+    pub(super) fn hold_until(&mut self, sync_point: SyncPoint, file: FileName) {
+        if self.held_until.insert((sync_point, file)) {
+            self.hold(file);
+        }
+    }
+
+    pub(super) fn release_if(&mut self, is_synced: impl Fn(SyncPoint) -> bool) {
+        while let Some(&(_, file)) = self.held_until.first().filter(|it| is_synced(it.0)) {
+            self.held_until.pop_first();
+            self.release(file);
+        }
     }
 
     fn remove_if_unused(&mut self, file: FileName) {

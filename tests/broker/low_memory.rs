@@ -6,6 +6,7 @@ use std::thread;
 use leveret::base::limits::{CODE_BYTES, KIB, MIB};
 use leveret::message::{Properties, TableBuf, Value};
 use leveret::protocol::amqp091::codec::method::*;
+use serde_json::json;
 
 use crate::harness::*;
 
@@ -89,6 +90,21 @@ fn a_consumer_that_keeps_a_large_message_from_another_is_closed_and_loses_nothin
         raw.consume("q", true);
         assert!((0..2).all(|_| raw.delivery().body == body));
         assert!(broker.log().contains("it has stopped reading"));
+    });
+}
+
+#[test]
+fn a_browse_or_a_get_of_more_large_messages_than_fit_is_answered() {
+    stays_under_the_limit(|broker| {
+        let mut raw = with_queue(broker, "q");
+        (0..3).for_each(|_| raw.publish("", "q", Properties::default(), &vec![b'a'; 9 * MIB]));
+        assert_eq!(raw.ready("q"), 3);
+        let api = broker.api();
+        let page = api.get("queues/%2F/q/browse?truncate=100000");
+        let fetch = json!({"count": 3, "ackmode": "ack_requeue_true", "truncate": 100_000});
+        for shown in [&page["items"], &api.ok("POST", "queues/%2F/q/get", fetch)] {
+            assert_eq!(shown[0]["payload_bytes"], 9 * MIB);
+        }
     });
 }
 

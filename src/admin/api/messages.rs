@@ -209,13 +209,20 @@ pub(super) async fn get(call: Call) -> Outcome {
             .request(move |session, client, cx| session.get(&name, false, client, cx))
             .await?;
         let Reply::Got { delivered, remaining } = got else { break };
-        let batch = delivered.batch.for_client(&delivered.annotations);
+        let mut batch = delivered.batch.for_client(&delivered.annotations);
+        // The next message may need the room of this one's lease.
+        if batch.is_leased() && call.memory.can_take(batch.frames().len()) {
+            batch = batch.copied();
+        }
         let message = batch.messages().next().expect("a batch is never empty");
         shown.push(
             &batch,
             message,
             json!({"redelivered": delivered.redelivered, "message_count": remaining}),
         );
+        if batch.is_leased() {
+            break;
+        }
     }
     let outcome = match fetch.ackmode {
         AckMode::Ack => command::Outcome::Accept,

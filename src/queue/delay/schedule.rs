@@ -132,7 +132,9 @@ pub(super) fn end_due_hops(outgoing: &mut Outgoing, common: &mut Common, cx: &mu
             if was_empty && next.id() != id {
                 due.push(next, cx);
             }
-            lanes.get(id).settle(range, cx.store);
+            let lane = lanes.get(id);
+            cx.store.keep_until_synced(lane.key(), range.seqs.clone());
+            lane.settle(range, cx.store);
         }
         due.push(lanes.get(id), cx);
     }
