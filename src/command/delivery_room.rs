@@ -46,6 +46,11 @@ impl DeliveryRoom {
         has_room
     }
 
+    /// For a queue that had to ask for credit when it was admitted. It need not line up again.
+    pub fn resume_turn(&mut self, queue: QueueId) {
+        self.served = Some(queue);
+    }
+
     pub fn has_due(&self) -> bool {
         self.left_bytes > 0 && self.is_awaited()
     }

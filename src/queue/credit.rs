@@ -101,13 +101,18 @@ impl Credit {
         ready: impl FnOnce() -> u64,
         outbox: &mut Outbox,
     ) -> bool {
-        let is_needed = self.session == ChannelCredit::MustRequest;
+        let is_needed = self.must_request();
         if is_needed {
             let wanted = ready().min(self.available()).min(u16::MAX.into()) as u32;
             self.session = ChannelCredit::Requested;
             outbox.to_session(addr.session, ToSession::CreditRequest(addr.id, wanted));
         }
         is_needed
+    }
+
+    #[inline]
+    pub(super) fn must_request(&self) -> bool {
+        self.session == ChannelCredit::MustRequest
     }
 
     pub(super) fn is_requested(&self) -> bool {

@@ -149,6 +149,7 @@ impl Queue {
     /// Delivers what a session's credit allows at once, and lets the rest of the credit lapse.
     fn use_credit(&mut self, consumer: ConsumerAddr, count: u32, reserved: u32, cx: &mut Context) {
         self.machine.update_credit(consumer, |credit| credit.grant(count));
+        cx.outbox.delivery_room.resume_turn(self.common.def.id);
         self.advance(cx);
         self.machine.update_credit(consumer, Credit::lapse);
         cx.outbox.to_session(consumer.session, ToSession::CreditUsed(reserved));

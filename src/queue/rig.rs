@@ -4,7 +4,6 @@
 //! rig takes the queue's report, which asserts that every live message is in exactly one state.
 
 use std::collections::VecDeque;
-use std::io;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -27,7 +26,7 @@ use crate::command::{
 };
 use crate::message::{self, Batch, BatchMeta, Properties, TableBuf, Value};
 use crate::stats::QueueReport;
-use crate::store::{self, FileName, Folder, Placement, Store, SyncPoint};
+use crate::store::{Recovered, Store, SyncPoint};
 use crate::topology::{DeadLettering, Deduplication, QueueDef};
 
 /// The session of every consumer.
@@ -86,34 +85,6 @@ pub(super) fn bodies<'a>(batches: impl Iterator<Item = &'a Batch>) -> String {
     String::from_utf8(bodies.join(&b' ')).unwrap()
 }
 
-struct EmptyFolder;
-
-impl Folder for EmptyFolder {
-    fn list(&mut self) -> io::Result<Vec<(FileName, u64)>> {
-        Ok(Vec::new())
-    }
-
-    fn read(&mut self, _: FileName) -> io::Result<Bytes> {
-        Err(io::ErrorKind::NotFound.into())
-    }
-
-    fn write(&mut self, _: FileName, _: u64, _: &[Bytes]) -> io::Result<()> {
-        Ok(())
-    }
-
-    fn set_length(&mut self, _: FileName, _: u64) -> io::Result<()> {
-        Ok(())
-    }
-
-    fn remove(&mut self, _: FileName) -> io::Result<()> {
-        Ok(())
-    }
-
-    fn sync(&mut self) -> io::Result<()> {
-        Ok(())
-    }
-}
-
 pub(super) struct Rig {
     queue: Queue,
     now_ms: u64,
@@ -130,8 +101,6 @@ impl Rig {
     pub(super) fn new(define: impl FnOnce(&mut QueueDef)) -> Self {
         let mut def = QueueDef::default();
         define(&mut def);
-        let recovered =
-            store::recover(&mut EmptyFolder, &Settings::default(), |_| Placement::NeverDeclared);
         Self {
             queue: Queue::new(Arc::new(def), 0),
             now_ms: 0,
@@ -139,7 +108,7 @@ impl Rig {
             store: Store::new(
                 Settings::default().budget(),
                 Account::new(Pool::new(Settings::default().memory_limit_bytes)),
-                recovered.unwrap().remove(0),
+                Recovered::empty(1, ShardId(0), 1),
                 0,
             ),
             outbox: Outbox::new(ShardId(0), 1),

@@ -51,6 +51,21 @@ pub struct Recovered {
     pub(super) old_journals: Vec<FileName>,
 }
 
+impl Recovered {
+    /// For a shard that has nothing, in this epoch.
+    pub fn empty(epoch: u32, shard: ShardId, shards: u16) -> Self {
+        let (logs, seen, segments, old_journals) = Default::default();
+        Self {
+            journal: FileName::first_journal(epoch, shard),
+            shards,
+            logs,
+            seen,
+            segments,
+            old_journals,
+        }
+    }
+}
+
 /// What the catalog knows of a queue that the journals name.
 #[derive(Clone, Copy)]
 pub enum Placement {
@@ -204,12 +219,8 @@ pub fn recover(
     let old_journals: Vec<_> = journals.iter().map(|it| it.name).chain(waivers).collect();
     let mut recovered: Vec<_> = (0..shards)
         .map(|shard| Recovered {
-            journal: FileName::first_journal(epoch, ShardId(shard)),
-            shards,
-            logs: Vec::new(),
-            seen: Vec::new(),
-            segments: Vec::new(),
             old_journals: old_journals.clone(),
+            ..Recovered::empty(epoch, ShardId(shard), shards)
         })
         .collect();
     let shard_of = |queue| match placement(queue) {

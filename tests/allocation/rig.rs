@@ -4,7 +4,6 @@ use std::collections::VecDeque;
 use std::io::{self, IoSlice};
 use std::net::SocketAddr;
 
-use bytes::Bytes;
 use leveret::base::ids::{ConnectionAddr, ShardId};
 use leveret::base::memory::Pool;
 use leveret::base::peer::Peer;
@@ -15,7 +14,7 @@ use leveret::message::{LongStr, Properties, frame};
 use leveret::protocol::amqp091::codec::method::*;
 use leveret::protocol::amqp091::codec::{Encode, PROTOCOL_HEADER};
 use leveret::shard::{Driver, MigratingConnection, Shard, Start};
-use leveret::store::{self, FileName, Folder, Job};
+use leveret::store::{Job, Recovered};
 
 /// A catalog and a message folder that are empty, and keep nothing.
 struct NoStorage;
@@ -26,32 +25,6 @@ impl Storage for NoStorage {
     }
 
     fn commit(&mut self, _: &[Write]) -> io::Result<()> {
-        Ok(())
-    }
-}
-
-impl Folder for NoStorage {
-    fn list(&mut self) -> io::Result<Vec<(FileName, u64)>> {
-        Ok(Vec::new())
-    }
-
-    fn read(&mut self, _: FileName) -> io::Result<Bytes> {
-        Err(io::ErrorKind::NotFound.into())
-    }
-
-    fn write(&mut self, _: FileName, _: u64, _: &[Bytes]) -> io::Result<()> {
-        Ok(())
-    }
-
-    fn set_length(&mut self, _: FileName, _: u64) -> io::Result<()> {
-        Ok(())
-    }
-
-    fn remove(&mut self, _: FileName) -> io::Result<()> {
-        Ok(())
-    }
-
-    fn sync(&mut self) -> io::Result<()> {
         Ok(())
     }
 }
@@ -104,22 +77,20 @@ impl Rig {
         let (catalog, topology) =
             Catalog::open(&mut NoStorage, shards, &Defaults::default()).unwrap();
         let settings = Settings { shards, fixed_connections: true, ..Settings::default() };
-        let recovered =
-            store::recover(&mut NoStorage, &settings, |queue| catalog.placement(queue)).unwrap();
         let memory = Pool::of(&settings);
-        let start = |(id, recovered)| {
+        let start = |id| {
             let (id, settings, topology) = (ShardId(id), settings.clone(), &topology);
             Shard::new(Start {
                 id,
+                recovered: Recovered::empty(1, id, settings.shards),
                 settings,
                 topology,
                 memory: memory.clone(),
-                recovered,
                 seed: [id.0 as u8; 32],
                 now_ms: 1,
             })
         };
-        Self { shards: (0..).zip(recovered).map(start).collect(), catalog, io: Io::default() }
+        Self { shards: (0..settings.shards).map(start).collect(), catalog, io: Io::default() }
     }
 
     /// A connection on that shard, with channel 1 open.

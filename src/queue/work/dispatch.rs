@@ -76,6 +76,15 @@ impl Dispatcher {
             && let Ok(Some(head)) = self.deliverable_head(trigger, dead_letters, common, cx)
         {
             let (addr, credit) = (next.addr, self.consumers.credit(next));
+            // Credit that cannot be used at once lapses, and would be asked for again and again.
+            let lane = &common.lanes[head.lane_index];
+            if credit.must_request()
+                && lane.id().is_durable()
+                && let Err(mark) =
+                    cx.store.permit_delivery(lane.key(), head.seqs.start..head.seqs.start + 1)
+            {
+                return self.awaited_mark = Some(await_marks(mark, common, cx));
+            }
             if credit.request_if_needed(addr, || common.lanes.ready().count, cx.outbox) {
                 self.consumers.await_credit(addr, cx.now_ms);
             } else {
