@@ -27,6 +27,8 @@ pub(super) struct Line {
     /// How many of those that wait go before the others.
     urgent: AtomicUsize,
     changes: AtomicU64,
+    /// How many [`Hoard`]s there are.
+    hoards: AtomicUsize,
 }
 
 impl Line {
@@ -36,6 +38,28 @@ impl Line {
 
     pub(super) fn changes(&self) -> u64 {
         self.changes.load(SeqCst)
+    }
+
+    pub(super) fn has_hoards(&self) -> bool {
+        self.hoards.load(SeqCst) > 0
+    }
+}
+
+/// Says that an open transaction keeps leases. Its client may want a large delivery before it commits, so
+/// a read must not wait for that room.
+#[derive(Debug)]
+pub struct Hoard(Arc<Pool>);
+
+impl Hoard {
+    pub fn new(pool: &Arc<Pool>) -> Self {
+        pool.line().hoards.fetch_add(1, SeqCst);
+        Self(pool.clone())
+    }
+}
+
+impl Drop for Hoard {
+    fn drop(&mut self) {
+        self.0.line().hoards.fetch_sub(1, SeqCst);
     }
 }
 

@@ -103,6 +103,11 @@ impl Pool {
         !self.line.is_empty()
     }
 
+    /// Whether there is a [`super::lease::Hoard`].
+    pub fn has_hoards(&self) -> bool {
+        self.line.has_hoards()
+    }
+
     /// This changes whenever a lease that waits may have become able to get its room.
     pub fn lease_changes(&self) -> u64 {
         self.line.changes()

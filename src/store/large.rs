@@ -146,7 +146,11 @@ impl Store {
         }
         let granted = large.waiting_loads.extract_if(.., |(load, lease)| {
             // What has the room then cannot leave memory before this load has ended.
-            let is_stuck = || is_disk_full || large.holders.iter().any(is_other_lane(load.key));
+            let is_stuck = || {
+                is_disk_full
+                    || account.pool().has_hoards()
+                    || large.holders.iter().any(is_other_lane(load.key))
+            };
             lease.poll()
                 || is_stuck()
                     && large.overdraft.is_allowed(account.pool(), lease.bytes(), now_ms)

@@ -79,6 +79,24 @@ fn large_transactions_that_do_not_fit_together_commit_in_turn() {
 }
 
 #[test]
+fn a_transaction_that_has_all_the_room_can_still_get_a_large_message() {
+    stays_under_the_limit(|broker| {
+        let (mut raw, body) = (with_queue(broker, "q"), vec![7; 6 * MIB]);
+        raw.queue("copies", &TableBuf::default());
+        (0..4).for_each(|_| raw.publish("", "q", Properties::default(), &body));
+        assert_eq!(raw.ready("q"), 4);
+        raw.must(TxSelect {});
+        for _ in 0..2 {
+            raw.send(1, BasicGet { queue: b"q", no_ack: true });
+            let got = raw.delivery().body;
+            raw.publish("", "copies", Properties::default(), &got);
+        }
+        raw.must(TxCommit {});
+        assert_eq!(raw.ready("copies"), 2);
+    });
+}
+
+#[test]
 fn a_consumer_that_keeps_a_large_message_from_another_is_closed_and_loses_nothing() {
     stays_under_the_limit(|broker| {
         let mut raw = with_queue(broker, "q");

@@ -12,7 +12,7 @@ use super::Pause;
 use super::gauges::Gauges;
 use crate::base::error::{Error, ErrorKind};
 use crate::base::ids::ConnectionAddr;
-use crate::base::lease::Lease;
+use crate::base::lease::{Hoard, Lease};
 use crate::base::limits::{KIB, STALL_MS, TICK_MS};
 use crate::base::memory::Use;
 use crate::session::Context;
@@ -38,6 +38,8 @@ pub struct Staging {
     /// Whether it has ever had a transaction, or two large messages at once.
     may_hoard: bool,
     has_transactions: bool,
+    /// As of the last tick.
+    hoard: Option<Hoard>,
     /// For how long what it has staged has not grown, although it could have.
     stalled_ms: u64,
 }
@@ -60,6 +62,7 @@ impl Staging {
             lease: None,
             may_hoard: false,
             has_transactions: false,
+            hoard: None,
             stalled_ms: 0,
         }
     }
@@ -210,6 +213,7 @@ impl Staging {
     /// Fails if the connection has long sat on memory that others are waiting for.
     pub fn tick(&mut self, pause: Option<Pause>, cx: &Context) -> Result<(), Error> {
         let has_leases = self.leased_bytes > 0 || self.has_reserve();
+        self.hoard = (has_leases && self.has_transactions).then(|| Hoard::new(cx.account.pool()));
         let is_counted = self.counted_bytes > FREE_BYTES
             || self.counted_bytes > 0 && cx.gauges.staging_overdraft == Some(self.addr);
         self.stalled_ms = match pause {
