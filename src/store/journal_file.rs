@@ -169,14 +169,15 @@ impl JournalFile {
         let mut reader = Reader::new(folder, name, length);
         let Some(salt) = reader.salt()? else { return Ok(None) };
         let mut this = Self::empty(name, salt);
-        while this.sound_bytes < length && !this.has_ended() {
+        while this.sound_bytes < length && !this.is_sealed {
             let offset = this.sound_bytes as usize;
             match salt.read_unchecked_messages(&reader.record_at(offset, salt)?, 0) {
                 Ok(decoded) => this.note(&decoded.record, offset + decoded.end),
                 Err(cause) => {
                     let damage = Damage { file: name, offset: offset as u64, cause };
                     let cannot_be_torn = reader.cannot_be_torn(offset, salt)?;
-                    this.flaw = Some(Flaw { damage, cannot_be_torn });
+                    this.flaw = (cannot_be_torn || !this.may_end())
+                        .then_some(Flaw { damage, cannot_be_torn });
                     break;
                 }
             }
@@ -184,9 +185,10 @@ impl JournalFile {
         Ok(Some(this))
     }
 
-    /// Whether it has had its last record. What follows is padding, or left from an older journal.
-    pub(super) fn has_ended(&self) -> bool {
-        self.is_sealed || self.closed_shards.is_some()
+    /// Whether padding, or what is left of an older journal, may follow. So may records, as a message that
+    /// was on its way to another queue can be settled after a stop's `Closed`.
+    pub(super) fn may_end(&self) -> bool {
+        self.closed_shards.is_some()
     }
 
     /// Takes the next sound record, which ends at `end`.

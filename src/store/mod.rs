@@ -114,7 +114,7 @@ pub struct Store {
     jobs: Vec<Job>,
     /// The queues for which a read, or the wait for a delivery mark, has ended.
     woken: Vec<QueueId>,
-    /// After a clean stop has been recorded, nothing else may be.
+    /// Whether a clean stop has been recorded. No checkpoint begins after that.
     closed: bool,
     found_damage: bool,
     /// Whether the last change of the budget has left too much in memory.

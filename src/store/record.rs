@@ -166,7 +166,7 @@ pub(super) enum Record {
     EpochsRetired,
     /// Ends a journal file that another follows.
     Sealed,
-    /// Ends the journal of one of this many shards after a clean stop.
+    /// One of this many shards has stopped cleanly. Only what was under way then may follow.
     Closed {
         shards: u16,
     },

@@ -315,6 +315,16 @@ mod tests {
     }
 
     #[test]
+    fn what_is_settled_after_a_clean_stop_stays_settled_and_padding_may_follow() {
+        let mut test = two_writes();
+        test.store.close(1);
+        test.settle(0..2);
+        test.flush();
+        journal(&mut test.folder).extend([0; 100]);
+        assert_eq!(TestStore::recover(test.folder).unwrap().live(), [2, 3]);
+    }
+
+    #[test]
     fn torn_last_write_is_cut_off() {
         let mut folder = two_writes().folder;
         journal(&mut folder).pop();

@@ -124,4 +124,17 @@ mod tests {
             test.assert_readable();
         }
     }
+
+    #[test]
+    fn segment_of_messages_that_have_moved_to_another_log_waits_for_the_journal() {
+        let mut test = TestStore::new();
+        test.append(1000);
+        test.checkpoint();
+        test.idle();
+        test.store.permit_delivery(LOG, 0..1).unwrap_err();
+        test.store.keep_until_synced(LOG, 0..1000);
+        test.settle(0..1000);
+        flush_without_journal(&mut test);
+        assert_eq!(TestStore::recover(test.folder).unwrap().live().len(), 1000);
+    }
 }

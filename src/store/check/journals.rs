@@ -215,13 +215,15 @@ fn reread(
     *journal = JournalFile::empty(name, salt);
     for (index, part) in file_parts.into_iter().enumerate() {
         match part {
-            _ if journal.has_ended() => break,
+            _ if journal.is_sealed => break,
             FilePart::Sound(_, entry) => {
                 journal.note(&entry.record, entry.end);
                 entries.push(*entry);
             }
             FilePart::Gap(gap)
-                if may_be_torn && index >= last_write && !salt.is_whole(&gap.bytes, 0) =>
+                if (may_be_torn || journal.may_end())
+                    && index >= last_write
+                    && !salt.is_whole(&gap.bytes, 0) =>
             {
                 break;
             }
