@@ -218,11 +218,11 @@ impl Store {
 
     fn visit(&mut self, key: LogKey, first_new_seq: Option<u64>) {
         let Some(log) = self.logs.get_mut(&key) else { return };
-        let checkpoint = &mut self.checkpoint;
-        let first_new_seq = first_new_seq.unwrap_or(log.state.next_seq);
+        let (checkpoint, first_withheld) = (&mut self.checkpoint, self.withheld.first_seq(key));
+        let first_new_seq = first_new_seq.or(first_withheld).unwrap_or(log.state.next_seq);
         let room_bytes = self.space.reserve_share_bytes(self.journal.shards());
         let room_bytes = room_bytes.map(|it| it.saturating_sub(checkpoint.cost_bytes()));
-        if room_bytes == Some(0) && !log.live().is_empty() {
+        if room_bytes == Some(0) && log.live().overlaps(0..first_withheld.unwrap_or(u64::MAX)) {
             return checkpoint.deferred.push_back((key, Some(first_new_seq)));
         }
         let limit_bytes = checkpoint.copy_budget_bytes.min(room_bytes.unwrap_or(usize::MAX));
@@ -253,7 +253,16 @@ impl Store {
         let before_state = self.journal.file_bytes();
         let synced = log.index.after(0).filter(|it| it.barrier <= checkpoint.barriers_done);
         let extents = synced.cloned().collect();
-        for record in log.state.records(key, extents).chain(self.marks.record(key)) {
+        let mut state = log.state.clone();
+        if let Some(first) = first_withheld {
+            state.body_bytes = state.body_bytes.saturating_sub(self.withheld.body_bytes(
+                key,
+                u64::MAX,
+                &state.live,
+            ));
+            state.live.remove(first..u64::MAX);
+        }
+        for record in state.records(key, extents).chain(self.marks.record(key)) {
             self.journal.append(&record, None);
         }
         checkpoint.copied_bytes += before_state - before_copies;

@@ -47,6 +47,7 @@ mod ttl_history;
 mod unrecorded;
 mod validation;
 mod waiver;
+mod withheld;
 mod write_buffer;
 
 use std::collections::{BTreeMap, VecDeque};
@@ -74,6 +75,7 @@ use self::seen::SeenByQueue;
 pub use self::seen::SeenId;
 use self::segments::{Lease, Segments};
 pub use self::ttl_history::TtlHistory;
+pub use self::withheld::{Answer, Sender};
 use crate::base::ids::{IdMap, QueueId};
 use crate::base::memory::Account;
 use crate::base::settings::Budget;
@@ -94,6 +96,9 @@ pub struct Store {
     marks: delivery_marks::DeliveryMarks,
     unrecorded: unrecorded::Unrecorded,
     waiver: waiver::Waiver,
+    withheld: withheld::Withheld,
+    /// Whose appends are being withheld, and how many have been.
+    withholding: Option<(Sender, u64)>,
     space: space::Space,
     spills: spill::Spills,
     segments: Segments,
@@ -134,6 +139,8 @@ impl Store {
             marks: Default::default(),
             unrecorded: Default::default(),
             waiver: waiver::Waiver::new(recovered.journal),
+            withheld: Default::default(),
+            withholding: None,
             space: space::Space::new(budget.disk_floor_bytes),
             spills: spill::Spills::new(&budget),
             segments: Segments::new(recovered.journal, recovered.segments),
@@ -222,6 +229,7 @@ impl Store {
         }
         if let Some(log) = self.logs.remove(&key) {
             self.activity.forget(key);
+            self.withheld.settle(key, 0..u64::MAX, log.live());
             log.index.after(0).for_each(|extent| self.segments.remove(extent));
         }
     }
@@ -239,10 +247,21 @@ impl Store {
         stamp: Stamp,
         charge: MemoryCharge,
     ) -> Range<u64> {
+        while self.withholding.is_none() && key.lane.is_durable() && self.is_withholding(key.queue)
+        {
+            self.journal_oldest_withheld();
+        }
         let log = self.logs.get_mut(&key).expect("a lane's log is open");
         let seq = log.state.next_seq;
-        if log.durable {
-            self.journal.enqueue(BatchPosition { log: key, seq, stamp }, &batch);
+        let place = BatchPosition { log: key, seq, stamp };
+        match &mut self.withholding {
+            // Memory cannot spill either, so what queues send on must wait for consumers too.
+            Some((sender, count)) if log.durable || sender.is_queue => {
+                self.withheld.insert(place, batch.clone(), *sender);
+                *count += 1;
+            }
+            _ if log.durable => self.journal.enqueue(place, &batch),
+            _ => {}
         }
         log.state.add(seq, &batch);
         if batch.is_leased() {
@@ -282,11 +301,25 @@ impl Store {
     pub fn settle(&mut self, key: LogKey, seqs: Range<u64>, body_bytes: u64) {
         let log = self.logs.get_mut(&key).expect("a lane's log is open");
         debug_assert!(seqs.end <= log.state.next_seq, "only appended messages are settled");
-        if log.durable && self.space.is_low() {
-            self.unrecorded.note_settled(key, seqs.clone(), body_bytes);
-        } else if log.durable {
-            self.journal
-                .append(&Record::Settled { log: key, seqs: seqs.clone(), body_bytes }, None);
+        let (mut stored, mut stored_bytes) = (seqs.clone(), body_bytes);
+        if !self.withheld.is_empty()
+            && let Some(first) = self.withheld.first_seq(key).filter(|&it| it < seqs.end)
+        {
+            stored.end = first.max(seqs.start);
+            if !stored.is_empty() {
+                stored_bytes =
+                    body_bytes.saturating_sub(self.withheld.body_bytes(key, seqs.end, log.live()));
+            }
+            self.withheld.settle(key, seqs.clone(), log.live());
+        }
+        if log.durable && !stored.is_empty() {
+            match self.space.is_low() {
+                true => self.unrecorded.note_settled(key, stored, stored_bytes),
+                false => self.journal.append(
+                    &Record::Settled { log: key, seqs: stored, body_bytes: stored_bytes },
+                    None,
+                ),
+            }
         }
         if !log.index.is_empty() {
             log.index.settle(seqs.clone(), &log.state.live, &mut self.segments);
@@ -429,7 +462,11 @@ impl Store {
 
     /// Whether all publishers must wait for room on the disk.
     pub fn is_disk_full(&self) -> bool {
-        self.space.is_low() || self.space.is_failing()
+        let is_too_large =
+            |it: &withheld::Append| it.batch.frames().len() as u64 > self.space.usable_bytes();
+        self.space.is_low()
+            || self.space.is_failing()
+            || self.withheld.oldest().is_some_and(is_too_large)
     }
 
     pub fn set_free_disk(&mut self, free_bytes: u64) {
@@ -472,6 +509,7 @@ impl Store {
     /// Moves the store's own work on, and hands over the jobs that are ready for the disk.
     pub fn poll(&mut self, now_ms: u64, jobs: &mut Vec<Job>) {
         self.free_memory(now_ms);
+        self.journal_withheld();
         self.advance_checkpoint();
         self.start_loads();
         self.poll_large_messages(now_ms);
@@ -565,5 +603,73 @@ impl Store {
     /// Takes a queue that the store no longer keeps waiting.
     pub fn take_woken(&mut self) -> Option<QueueId> {
         self.woken.pop()
+    }
+}
+
+/// Appends that must wait for room on the disk. See [`withheld`].
+impl Store {
+    /// Whether no message can be written until something is consumed or removed.
+    pub fn is_out_of_room(&self) -> bool {
+        self.space.usable_bytes() == 0
+    }
+
+    /// Whether the journal can take a batch now. All shards together write no more than there is room for.
+    #[inline]
+    pub fn can_journal(&self, batch: &Batch) -> bool {
+        let usable_bytes = self.space.usable_bytes();
+        batch.frames().len() as u64 <= usable_bytes
+            && self.journal.unstored_bytes() as u64 * u64::from(self.journal.shards())
+                <= usable_bytes
+    }
+
+    /// If so, the queue's next appends must be withheld too.
+    #[inline]
+    pub fn is_withholding(&self, queue: QueueId) -> bool {
+        !self.withheld.is_empty() && self.withheld.has_any_of(queue)
+    }
+
+    /// Withholds appends until [`Store::end_withholding`].
+    pub fn withhold_for(&mut self, sender: Sender) {
+        self.withholding = Some((sender, 0));
+    }
+
+    /// Returns how many [`Answer`]s will follow.
+    #[inline]
+    pub fn end_withholding(&mut self) -> u64 {
+        self.withholding.take().map_or(0, |(_, count)| count)
+    }
+
+    pub fn has_answers(&self) -> bool {
+        self.withheld.has_answers()
+    }
+
+    pub fn take_answer(&mut self) -> Option<Answer> {
+        self.withheld.take_answer()
+    }
+
+    /// For a stop. Their senders would otherwise repeat them after it, though some have been consumed.
+    pub fn journal_withheld_from_queues(&mut self) {
+        (0..self.withheld.count_through_queues()).for_each(|_| self.journal_oldest_withheld());
+    }
+
+    fn journal_withheld(&mut self) {
+        let mut last_sender = None;
+        while let Some(next) = self.withheld.oldest()
+            && !self.closed
+            && (last_sender.replace(next.sender) == Some(next.sender)
+                || self.can_journal(&next.batch))
+        {
+            self.journal_oldest_withheld();
+        }
+    }
+
+    fn journal_oldest_withheld(&mut self) {
+        let withheld::Append { place, batch, .. } =
+            self.withheld.pop_oldest().expect("there is one");
+        let log = &self.logs[&place.log];
+        for (seq, part) in cache::parts_within(place.seq, batch, log.live()).filter(|_| log.durable)
+        {
+            self.journal.enqueue(BatchPosition { seq, ..place }, &part);
+        }
     }
 }

@@ -101,25 +101,33 @@ impl LogState {
         }
     }
 
+    /// Forgets what is known of messages that are not live.
+    pub(super) fn prune(&mut self) {
+        (self.dead, self.attempts) = (self.dead.among(&self.live), self.attempts.among(&self.live));
+        self.refusals = self.refusals.take().and_then(|it| it.among(&self.live));
+    }
+
     /// The records from which replay can rebuild this state.
     pub(super) fn records(
-        &self,
+        mut self,
         log: LogKey,
         extents: Vec<Extent>,
     ) -> impl Iterator<Item = Record> {
         let deaths = self.dead.iter().map(move |(seqs, death)| Record::Died { log, seqs, death });
-        let ttls = (!self.ttls.is_empty()).then(|| Record::Ttls { log, ttls: self.ttls.clone() });
+        let ttls = (!self.ttls.is_empty())
+            .then(|| Record::Ttls { log, ttls: std::mem::take(&mut self.ttls) });
         let refusals = self.refusals.iter().flat_map(|it| it.iter());
         let refusals =
             refusals.map(move |(seqs, by)| Record::Refused { log, seqs, by: by.to_vec() });
-        let state = self.clone();
+        let rest = Vec::from_iter(deaths.chain(ttls).chain(refusals));
+        let state = self;
         let state = if extents.iter().all(|extent| extent.shared.is_empty()) {
             Record::State { log, state, extents }
         } else {
             let split = |mut extent: Extent| (std::mem::take(&mut extent.shared), extent);
             Record::SharingState { log, state, extents: extents.into_iter().map(split).collect() }
         };
-        [state].into_iter().chain(deaths).chain(ttls).chain(refusals)
+        [state].into_iter().chain(rest)
     }
 }
 

@@ -129,6 +129,8 @@ impl Replay {
     /// Flags the messages that may have been delivered in the epoch that has been replayed.
     pub(super) fn end_epoch(&mut self, deliveries: Deliveries) {
         for History { state, delivering_below, .. } in self.logs.values_mut() {
+            // Records may have named messages that were withheld to the end.
+            state.prune();
             let below = match (deliveries, std::mem::take(delivering_below)) {
                 (Deliveries::Recorded, _) | (Deliveries::BelowMarks, 0) => continue,
                 (Deliveries::BelowMarks, mark) => mark,

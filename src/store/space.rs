@@ -45,6 +45,16 @@ impl Space {
         self.free_bytes >= self.floor_bytes / 3
     }
 
+    /// How much may still be written of messages.
+    #[inline]
+    pub(super) fn usable_bytes(&self) -> u64 {
+        if self.is_journal_failing {
+            0
+        } else {
+            self.free_bytes.saturating_sub(self.floor_bytes / 3)
+        }
+    }
+
     /// Without room for spills, how much one shard may journal for a checkpoint, and again for acks that
     /// nobody waits for. For all shards together it is a quarter of the reserve, which is a sixth of the
     /// floor.

@@ -73,20 +73,37 @@ fn cut(machine: &mut Machine) -> Option<Cut> {
     machine.process().hold_catalog(true);
     let answers = ask(machine, &shards(machine), BackupRequest::Cut)?;
     let of_shard = |(shard, files): (_, Vec<_>)| files.into_iter().map(move |file| (shard, file));
-    let pinned: Vec<_> = answers.into_iter().flat_map(of_shard).collect();
+    let mut pinned: Vec<_> = answers.into_iter().flat_map(of_shard).collect();
     let (mut restored, mut writes) = (Disk::new(machine.sim.clone()), Vec::new());
     let copy = |key: &[u8], value: &[u8]| {
         writes.push(Write { key: key.into(), value: Some(value.into()) });
         Ok(())
     };
     machine.disk.scan(copy).and_then(|()| restored.commit(&writes)).unwrap();
-    for &(_, file) in &pinned {
+    let mut missing = Vec::new();
+    for &(shard, file) in &pinned {
         match read(&mut machine.disk, file) {
             Some(bytes) => write(&mut restored, file.name, bytes),
-            None => assert_ne!(file.name.kind, FileKind::Journal, "{file:?} is not there"),
+            None => missing.push((shard, file)),
         }
     }
+    // As the broker does, it fails if a shard has given up its pins already.
+    for (shard, file) in missing {
+        if !ask(machine, &[shard], |it| BackupRequest::Unpin(file.name, it))?[&shard] {
+            assert!(machine.sim.history.borrow().disk_has_failed, "{file:?} has lost its pin");
+            resume(machine);
+            shards(machine).into_iter().for_each(|shard| tell(machine, shard, BackupRequest::End));
+            return None;
+        }
+        assert_ne!(file.name.kind, FileKind::Journal, "{file:?} is not there");
+        pinned.retain(|&it| it != (shard, file));
+    }
     Some(Cut { pinned, restored })
+}
+
+fn resume(machine: &mut Machine) {
+    shards(machine).into_iter().for_each(|shard| tell(machine, shard, BackupRequest::Resume));
+    machine.process().hold_catalog(false);
 }
 
 /// Loses the machine just after a cut, and goes on from the backup. To clients that must be no
@@ -105,8 +122,7 @@ pub fn lose_machine_and_restore(machine: &mut Machine) {
 /// lose a byte of it while it is pinned.
 pub fn copy_slowly(machine: &mut Machine) -> Option<()> {
     let Cut { pinned, mut restored } = cut(machine)?;
-    shards(machine).into_iter().for_each(|shard| tell(machine, shard, BackupRequest::Resume));
-    machine.process().hold_catalog(false);
+    resume(machine);
     let (catalog, _) = Catalog::open(&mut restored, 1, &Default::default()).unwrap();
     let findings = store::check(&mut restored, |queue| catalog.placement(queue)).unwrap();
     assert_eq!(findings.faults.first().map(|it| &it.damage), None, "the backup is damaged");

@@ -14,7 +14,7 @@ use crate::connection::Connection;
 use crate::faults::fill_disk;
 use crate::history::{Exit, Message, Outcome, Subscription};
 use crate::machine::Machine;
-use crate::plan::{Exchange, Plan, Queue};
+use crate::plan::{Exchange, Plan, Queue, Role};
 use crate::sim::{MS, SECOND, Sim};
 
 const QUEUES: usize = 2000;
@@ -163,6 +163,59 @@ fn tiny_disk_that_fills_during_a_flood_is_freed_by_consumers_alone() {
             &Run::new(&sim.plan, &sim.history.borrow()),
             sim.timestamp(),
         );
+        machine.eventually(|machine| {
+            let bytes = stored_bytes(machine);
+            (bytes > MIB / 4).then(|| format!("seed {seed}: a drained broker keeps {bytes} bytes"))
+        });
+    }
+}
+
+/// Publishes to the last queue until it has this many messages.
+async fn fill_last_queue(sim: Rc<Sim>, count: usize) -> ClientResult {
+    let queue = sim.plan.queues.len() - 1;
+    let mut channel = Channel::open(&Connection::to_shard(&sim, 0).await?, Mode::Confirms).await?;
+    for _ in 0..count {
+        let addressing =
+            Addressing { key: sim.plan.queues[queue].name.as_bytes(), ..Addressing::default() };
+        let message = Message {
+            queues: [queue].into(),
+            persistent: true,
+            padding_bytes: 4 * KIB,
+            ..Message::default()
+        };
+        channel.publish(addressing, message);
+    }
+    channel.await_confirms().await?;
+    channel.close().await
+}
+
+#[test]
+fn backlog_that_leaves_by_dead_lettering_drains_from_a_full_disk() {
+    const TTL_MS: u64 = 5000;
+    for seed in 0..4 {
+        let mut plan =
+            Plan { shard_memory_bytes: 8 * MIB, disk_floor_bytes: MIB as u64, ..plan(0) };
+        let dead =
+            plan.add(Queue { role: Role::DeadLetter { of: 1 }, durable: true, ..Queue::default() });
+        plan.add(Queue {
+            durable: true,
+            ttl_ms: Some(TTL_MS),
+            dlqs: vec![dead],
+            ..Queue::default()
+        });
+        let sim = Sim::new(plan, fastrand::Rng::with_seed(seed));
+        sim.is_fault_free.set(true);
+        let machine = &mut Machine::new(sim.clone());
+        machine.start(|| 1 + seed as usize % 2).expect("an empty folder is sound");
+        machine.run_client("operator", operator::set_up(sim.clone()));
+        machine.run_client("publisher", fill_last_queue(sim.clone(), 1000));
+        if seed >= 2 {
+            machine.disk.lose_reserve();
+        }
+        fill_disk(machine, 0);
+        machine.run_for(2 * TTL_MS * MS);
+        machine.run_client("drain", operator::drain(sim.clone(), dead));
+        assert_eq!(sim.history.borrow().deliveries.len(), 1000, "seed {seed}");
         machine.eventually(|machine| {
             let bytes = stored_bytes(machine);
             (bytes > MIB / 4).then(|| format!("seed {seed}: a drained broker keeps {bytes} bytes"))

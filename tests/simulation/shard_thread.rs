@@ -113,13 +113,14 @@ pub struct ShardThread {
     /// By track.
     pub disk_stalled_until: [u64; 3],
     next_tick_ms: u64,
-    /// The most that it has had. What one has published may be on its way after it has gone.
+    /// Its part of [`Sim::connections_max`].
     connections_max: usize,
 }
 
 impl ShardThread {
     pub fn new(sim: &Rc<Sim>, index: usize, shard: Shard) -> Self {
         let (sockets, leaving, readable, tracks, done, output) = Default::default();
+        sim.connections_max.set(0);
         let (sim, outbox) = (sim.clone(), Outbox::new(sim));
         Self {
             shard,
@@ -167,7 +168,9 @@ impl ShardThread {
             shard.complete(token, outcome);
             shard.set_free_disk(disk.free_bytes());
         }
-        self.connections_max = self.connections_max.max(io.sockets.len());
+        let more = io.sockets.len().saturating_sub(self.connections_max);
+        self.connections_max += more;
+        sim.connections_max.update(|it| it + more);
         for addr in std::mem::take(&mut io.readable) {
             let Some(socket) = io.sockets.get(&addr) else { continue };
             socket.is_paused.set(!shard.wants_input(addr));
@@ -178,7 +181,8 @@ impl ShardThread {
             io.readable.extend((count > 0).then_some(addr));
         }
         shard.turn(io);
-        let excess = crate::audit::account_within_limit(shard, self.connections_max, &sim.plan);
+        let excess =
+            crate::audit::account_within_limit(shard, sim.connections_max.get(), &sim.plan);
         assert_eq!(excess, None, "on shard {}", io.index);
 
         // The next tick would hide a lost wake-up, so a turn that is not due must find no work.

@@ -73,6 +73,9 @@ pub struct Sim {
     pub is_load_on: Cell<bool>,
     /// While this is set nothing fails, and every event has the same short latency.
     pub is_fault_free: Cell<bool>,
+    /// The most connections that the shards have had since the start. What one has published can reach any
+    /// shard, and after it has gone.
+    pub connections_max: Cell<usize>,
     /// Whether clients have stopped resetting connections too, so that losing one is a failure.
     pub forbids_connection_loss: Cell<bool>,
     /// Whether the broker is stopping or has ended.

@@ -5,9 +5,10 @@ use std::collections::BinaryHeap;
 
 use super::hops::{Hop, hop_ms, hop_rank};
 use crate::base::ids::LaneId;
+use crate::base::limits::TICK_MS;
 use crate::message::Batch;
 use crate::queue::common::Common;
-use crate::queue::context::Context;
+use crate::queue::context::{Context, MustWait};
 use crate::queue::forward::ForwardCause;
 use crate::queue::lane::Lane;
 use crate::queue::lanes::Lanes;
@@ -73,15 +74,23 @@ struct DueLanes {
 impl DueLanes {
     fn push(&mut self, lane: &mut Lane, cx: &mut Context) {
         let (id, now_ms) = (lane.id(), cx.now_ms);
-        let due_ms = lane.head_deadline(cx.store, |_, stamp, _| {
-            Some(if is_priority_lane(id) {
-                DUE_UNDELAYED
-            } else if stamp.at_ms > now_ms {
-                DUE_CLOCK_SET_BACK
-            } else {
-                stamp.at_ms + hop_ms(id)
-            })
-        });
+        let due_ms = match lane.ready().first() {
+            // A hop writes its message again. Without room for that, the message waits out its delay here.
+            Some(seqs) if cx.store.is_out_of_room() && !is_priority_lane(id) => cx
+                .store
+                .chunk(lane.key(), seqs.start)
+                .map(|it| Some(it.stamp.order))
+                .ok_or(MustWait),
+            _ => lane.head_deadline(cx.store, |_, stamp, _| {
+                Some(if is_priority_lane(id) {
+                    DUE_UNDELAYED
+                } else if stamp.at_ms > now_ms {
+                    DUE_CLOCK_SET_BACK
+                } else {
+                    stamp.at_ms + hop_ms(id)
+                })
+            }),
+        };
         self.is_incomplete |= due_ms.is_err();
         if let Ok(Some(due_ms)) = due_ms {
             self.earliest_first.push(Reverse(HopEnd { due_ms, lane: id }));
@@ -98,6 +107,9 @@ pub(super) fn end_due_hops(outgoing: &mut Outgoing, common: &mut Common, cx: &mu
     let (Common { lanes, timer, is_held_back, .. }, mut due) = (common, DueLanes::default());
     // All the reads that are needed begin at once, as nothing may move until all have ended.
     lanes.iter_mut().for_each(|lane| due.push(lane, cx));
+    if cx.store.is_out_of_room() && lanes.has_ready() {
+        timer.wake_at(cx.now_ms + TICK_MS);
+    }
     while let Some(HopEnd { due_ms, lane: id }) = due.pop() {
         if due_ms >= cx.now_ms {
             return timer.wake_at(due_ms + 1);

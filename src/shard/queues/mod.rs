@@ -16,13 +16,13 @@ use crate::base::least;
 use crate::base::settings::Budget;
 use crate::command::outbox::Outbox;
 use crate::command::{
-    Command, Enqueue, Offer, Outcome, Settlement, ToCatalog, ToQueue, ToSession, ToShard,
+    Command, Enqueue, Offer, Outcome, Publisher, Settlement, ToCatalog, ToQueue, ToSession, ToShard,
 };
 use crate::message::Batch;
 use crate::queue::{self, Forward, IncomingBatch, LateConfirm, Queue};
 use crate::session::Context;
 use crate::stats::Activity;
-use crate::store::{Job, MemoryCharge, Store};
+use crate::store::{Job, MemoryCharge, Sender, Store};
 use crate::topology::{Change, Entity};
 
 /// A batch that is entering its queues.
@@ -31,6 +31,17 @@ pub(super) struct Entering {
     batch: Batch,
     offer: Offer,
     charge: MemoryCharge,
+    /// Whether the journal had room for it. It is asked once, as all its queues share one copy there.
+    has_room: bool,
+    is_from_queue: bool,
+}
+
+/// A deduplication id must not be journalled ahead of its message, and a hidden queue has no consumers to
+/// wait for.
+#[cold]
+fn may_withhold(id: QueueId, cx: &Context) -> bool {
+    let def = cx.routing.topology.queue(id);
+    def.is_some_and(|def| def.settings.deduplication.is_none() && def.hidden_queue_of.is_none())
 }
 
 pub(super) struct Queues {
@@ -175,19 +186,29 @@ impl Queues {
     #[inline]
     pub(super) fn begin_entering(&mut self, enqueue: &Enqueue) -> Entering {
         let (key, batch) = (self.receipts.begin(enqueue), enqueue.batch.clone());
-        Entering { key, offer: enqueue.offer, charge: self.store.charge(&batch), batch }
+        let (charge, has_room) = (self.store.charge(&batch), self.store.can_journal(&batch));
+        let is_from_queue = matches!(enqueue.publisher, Publisher::Forwarder(..));
+        Entering { key, offer: enqueue.offer, charge, batch, has_room, is_from_queue }
     }
 
     /// Offers a batch to some or all of its queues.
     pub(super) fn enter(&mut self, entering: &Entering, ids: &[QueueId], cx: &mut Context) {
-        let &Entering { key, ref batch, offer, ref charge } = entering;
+        let &Entering { key, ref batch, offer, ref charge, has_room, is_from_queue } = entering;
         let mut entered = Entered { queues: ids.len() as u64, ..Entered::default() };
         for &id in ids {
             let mut incoming = IncomingBatch::new(charge, offer, key);
+            if (!has_room || self.store.is_withholding(id))
+                && !(is_from_queue && self.is_stopping)
+                && may_withhold(id, cx)
+            {
+                self.store.withhold_for(Sender { batch_key: key, is_queue: is_from_queue });
+            }
             if self.call(id, cx, |queue, cx| queue.enqueue(batch, &mut incoming, cx)).is_none() {
                 incoming.note_queue_gone(batch);
             }
-            entered.is_stored |= incoming.is_stored;
+            let withheld = self.store.end_withholding();
+            entered.is_stored |= incoming.is_stored && withheld == 0;
+            entered.withheld += withheld;
             entered.unconfirmed += incoming.unconfirmed;
             if !incoming.refused.is_empty() {
                 self.receipts.note_refusal(key, id, incoming.refused);
@@ -205,7 +226,7 @@ impl Queues {
     pub(super) fn begin_turn(&mut self, cx: &mut Context) {
         self.table.wake(&mut self.store, cx.now_ms);
         self.table.keep_up(&mut self.store, cx.now_ms);
-        self.receipts.send_due(&self.store, &mut cx.outbox);
+        self.receipts.send_due(&mut self.store, &mut cx.outbox);
         let is_full = self.store.is_disk_full() || self.store.is_index_full();
         if std::mem::replace(&mut self.is_disk_full, is_full) != is_full {
             cx.outbox.broadcast(|| ToShard::DiskFull(is_full));
@@ -325,6 +346,7 @@ impl Queues {
 
     pub(super) fn begin_stop(&mut self) {
         self.is_stopping = true;
+        self.store.journal_withheld_from_queues();
     }
 
     /// How many messages that a restart would drop are still to be sent on.

@@ -1,7 +1,7 @@
 //! Batches that are entering queues, and when their publishers hear of it.
 //!
 //! A receipt waits for the journal if any queue stored the batch. A publisher's window is held back
-//! only while the disk lags behind memory or the journal, never for a slow consumer.
+//! only while the disk lags behind memory or the journal, and for a slow consumer only on a full disk.
 
 use std::collections::VecDeque;
 
@@ -12,7 +12,7 @@ use crate::base::ranges::Ranges;
 use crate::command::outbox::{Outbox, window_bytes};
 use crate::command::{Command, Enqueue, LateRefusal, Publisher, Receipt, ReceiptId};
 use crate::queue::LateConfirm;
-use crate::store::{Store, SyncPoint};
+use crate::store::{Answer, Store, SyncPoint};
 
 /// A batch that some of its queues have yet to answer for.
 struct Pending {
@@ -23,8 +23,18 @@ struct Pending {
     late_refusals: Vec<(LateRefusal, Ranges)>,
     /// What its receipt waits for, if any queue has stored it.
     sync_point: Option<SyncPoint>,
-    /// The queues that it has yet to enter, and the messages that await a [`LateConfirm`].
+    /// The queues that it has yet to enter, the messages that await a [`LateConfirm`], and the appends
+    /// that await the store's [`Answer`].
     unanswered: u64,
+    was_withheld: bool,
+}
+
+impl Pending {
+    #[inline]
+    fn await_journal(&mut self, store: &mut Store) {
+        self.sync_point =
+            Some(if self.receipt.is_some() { store.request_sync() } else { store.sync_point() });
+    }
 }
 
 /// What some queues have made of a batch, apart from refusing it.
@@ -34,15 +44,22 @@ pub(super) struct Entered {
     pub is_stored: bool,
     /// How many [`LateConfirm`]s will follow.
     pub unconfirmed: u64,
+    /// How many of the store's [`Answer`]s will follow.
+    pub withheld: u64,
 }
 
 /// Parts of publishers' windows that are not given back yet.
 #[derive(Default)]
-struct Withheld(Vec<(Publisher, usize)>);
+struct HeldWindows(Vec<(Publisher, usize)>);
 
-impl Withheld {
+impl HeldWindows {
     fn release(&mut self, outbox: &mut Outbox) {
         self.0.drain(..).for_each(|(publisher, bytes)| outbox.return_window(publisher, bytes));
+    }
+
+    fn release_forwarders(&mut self, outbox: &mut Outbox) {
+        let forwarders = self.0.extract_if(.., |it| matches!(it.0, Publisher::Forwarder(..)));
+        forwarders.for_each(|(publisher, bytes)| outbox.return_window(publisher, bytes));
     }
 }
 
@@ -52,8 +69,9 @@ pub(super) struct Receipts {
     /// Commands that are sent once the journal has been synced this far.
     after_sync: VecDeque<(SyncPoint, ShardId, Command)>,
     /// Those of transient batches wait for memory alone, and those of stored ones for the journal too.
-    transient: Withheld,
-    stored: Withheld,
+    transient: HeldWindows,
+    stored: HeldWindows,
+    was_out_of_room: bool,
 }
 
 fn add_index<K: Default + PartialEq>(lists: &mut Vec<(K, Ranges)>, key: K, index: u64) {
@@ -80,6 +98,7 @@ impl Receipts {
             late_refusals: Vec::new(),
             sync_point: None,
             unanswered,
+            was_withheld: false,
         })
     }
 
@@ -96,13 +115,10 @@ impl Receipts {
         outbox: &mut Outbox,
     ) {
         let pending = &mut self.pending[key];
-        pending.unanswered += entered.unconfirmed;
+        pending.unanswered += entered.unconfirmed + entered.withheld;
+        pending.was_withheld |= entered.withheld > 0;
         if entered.is_stored {
-            pending.sync_point = Some(if pending.receipt.is_some() {
-                store.request_sync()
-            } else {
-                store.sync_point()
-            });
+            pending.await_journal(store);
         }
         // Late confirms come when the forwarder has sent their messages on, which takes its window.
         if let (Publisher::Forwarder(..), 1..) = (pending.publisher, entered.unconfirmed) {
@@ -134,7 +150,14 @@ impl Receipts {
             return;
         }
         let Pending {
-            publisher, receipt, window_bytes, refusals, late_refusals, sync_point, ..
+            publisher,
+            receipt,
+            window_bytes,
+            refusals,
+            late_refusals,
+            sync_point,
+            was_withheld,
+            ..
         } = self.pending.remove(key);
         if let Some(id) = receipt {
             let (shard, command) =
@@ -145,7 +168,8 @@ impl Receipts {
             }
         }
         let is_stored = sync_point.is_some();
-        if is_behind(store, is_stored) {
+        // A batch that was consumed unwritten has added to neither memory nor the journal.
+        if (is_stored || !was_withheld) && is_behind(store, is_stored) {
             store.request_sync();
             let withheld = if is_stored { &mut self.stored } else { &mut self.transient };
             withheld.0.push((publisher, window_bytes));
@@ -161,7 +185,19 @@ impl Receipts {
     }
 
     /// Sends what was waiting for the disk, as far as that has caught up.
-    pub(super) fn send_due(&mut self, store: &Store, outbox: &mut Outbox) {
+    pub(super) fn send_due(&mut self, store: &mut Store, outbox: &mut Outbox) {
+        while let Some(Answer { batch_key, is_journalled }) = store.take_answer() {
+            if is_journalled {
+                self.pending[batch_key].await_journal(store);
+            }
+            self.count_answers(batch_key, 1, store, outbox);
+        }
+        // The disk will not catch up until sources have sent their messages on, which takes these windows.
+        let is_out_of_room = store.is_out_of_room();
+        if !std::mem::replace(&mut self.was_out_of_room, is_out_of_room) && is_out_of_room {
+            self.transient.release_forwarders(outbox);
+            self.stored.release_forwarders(outbox);
+        }
         while let Some((_, shard, command)) =
             self.after_sync.pop_front_if(|(point, ..)| store.is_synced(*point))
         {
@@ -177,7 +213,8 @@ impl Receipts {
 
     /// Whether [`Receipts::send_due`] has something to send.
     pub(super) fn has_due(&self, store: &Store) -> bool {
-        self.after_sync.front().is_some_and(|(point, ..)| store.is_synced(*point))
+        store.has_answers()
+            || self.after_sync.front().is_some_and(|(point, ..)| store.is_synced(*point))
             || !self.transient.0.is_empty() && !is_behind(store, false)
             || !self.stored.0.is_empty() && !is_behind(store, true)
     }
