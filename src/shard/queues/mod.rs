@@ -227,10 +227,14 @@ impl Queues {
         self.table.wake(&mut self.store, cx.now_ms);
         self.table.keep_up(&mut self.store, cx.now_ms);
         self.receipts.send_due(&mut self.store, &mut cx.outbox);
-        let is_full = self.store.is_disk_full() || self.store.is_index_full();
+        let is_full = self.must_block_publishers();
         if std::mem::replace(&mut self.is_disk_full, is_full) != is_full {
             cx.outbox.broadcast(|| ToShard::DiskFull(is_full));
         }
+    }
+
+    fn must_block_publishers(&self) -> bool {
+        self.store.is_disk_full() || self.store.is_index_full()
     }
 
     /// Returns false if no queue had anything to do.
@@ -244,6 +248,7 @@ impl Queues {
         self.table.has_work(self.forwards.room_bytes())
             || self.forwards.has_next()
             || self.store.has_woken()
+            || self.is_disk_full != self.must_block_publishers()
             || self.receipts.has_due(&self.store)
             || self.usage.has_work()
     }

@@ -58,6 +58,9 @@ pub(super) async fn publish_during_delete(sim: &Rc<Sim>, name: &str) -> ClientRe
         other.consume(name, Subscription::default(), Table::default()).await?;
     }
     worker.send(&delete(name));
+    other.listen(Some(10_000 * MS), |it| !it.has_consumers()).await?;
+    // A consumer timeout may have closed the worker's channel before its delete.
+    let has_reply = other.has_consumers() && worker.reply().await.map(|_| true)?;
     other.listen(None, |it| !it.has_consumers()).await?;
     for round in 0..20 {
         let id = publish(sim, &mut other, name);
@@ -69,7 +72,10 @@ pub(super) async fn publish_during_delete(sim: &Rc<Sim>, name: &str) -> ClientRe
         assert!(!awaits_end || round == 0, "{name} goes on swallowing publishes after its end");
         history.ending_queues.get_mut(name).expect("it was just noted").confirmed += 1;
     }
-    worker.reply().await.map(drop)
+    if !has_reply {
+        worker.reply().await?;
+    }
+    Ok(())
 }
 
 /// A queue that a crash has kept has all that was confirmed. One that is gone has left all its
