@@ -647,15 +647,16 @@ impl Store {
         self.withheld.take_answer()
     }
 
-    /// For a stop. Their senders would otherwise repeat them after it, though some have been consumed.
-    pub fn journal_withheld_from_queues(&mut self) {
-        (0..self.withheld.count_through_queues()).for_each(|_| self.journal_oldest_withheld());
+    /// For a stop, which keeps all that queues have taken, even if that needs the reserve.
+    pub fn journal_all_withheld(&mut self) {
+        while !self.withheld.is_empty() {
+            self.journal_oldest_withheld();
+        }
     }
 
     fn journal_withheld(&mut self) {
         let mut last_sender = None;
         while let Some(next) = self.withheld.oldest()
-            && !self.closed
             && (last_sender.replace(next.sender) == Some(next.sender)
                 || self.can_journal(&next.batch))
         {

@@ -111,11 +111,6 @@ impl Withheld {
         self.appends.values().next()
     }
 
-    /// How many of the oldest it takes to include all that came from queues.
-    pub(super) fn count_through_queues(&self) -> usize {
-        self.appends.values().rposition(|it| it.sender.is_queue).map_or(0, |index| index + 1)
-    }
-
     /// The caller journals it, if its log is durable.
     pub(super) fn pop_oldest(&mut self) -> Option<Append> {
         let (&number, append) = self.appends.first_key_value()?;

@@ -56,6 +56,13 @@ fn begin_hop<'a>(
     lane
 }
 
+/// A hop writes its message again. Without room for that, the message waits out its delay where it is. If
+/// some queues then take it, it stays there, as its lane knows which have not.
+fn may_hop(lane: &Lane, seq: u64, cx: &Context) -> bool {
+    let refusals = cx.store.log(lane.key()).refusals();
+    !cx.store.is_out_of_room() && refusals.is_none_or(|it| it.leading(seq..seq + 1).0.is_none())
+}
+
 /// When the hop of a lane's first message ends.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 struct HopEnd {

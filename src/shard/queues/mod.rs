@@ -198,7 +198,7 @@ impl Queues {
         for &id in ids {
             let mut incoming = IncomingBatch::new(charge, offer, key);
             if (!has_room || self.store.is_withholding(id))
-                && !(is_from_queue && self.is_stopping)
+                && !self.is_stopping
                 && may_withhold(id, cx)
             {
                 self.store.withhold_for(Sender { batch_key: key, is_queue: is_from_queue });
@@ -351,7 +351,7 @@ impl Queues {
 
     pub(super) fn begin_stop(&mut self) {
         self.is_stopping = true;
-        self.store.journal_withheld_from_queues();
+        self.store.journal_all_withheld();
     }
 
     /// How many messages that a restart would drop are still to be sent on.
