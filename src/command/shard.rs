@@ -147,6 +147,8 @@ pub struct LateRefusal {
     /// If some of those queues have taken the message, and the sender is to offer it to the others
     /// itself: those others.
     pub owed: Option<std::sync::Arc<[QueueId]>>,
+    /// If a restart would take the hidden queue away: the stored queues that have refused.
+    pub stored_refusers: Vec<QueueId>,
 }
 
 /// A hash of the queues that refused a message, and of those behind them. Messages with the same

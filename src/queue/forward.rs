@@ -116,7 +116,10 @@ pub struct ForwardOutcome {
     pub targets: Ranges<usize>,
     /// The messages that each queue refused.
     pub refusals: IdMap<QueueId, Ranges>,
-    /// Whether one of those is a hidden queue, which answers for the queues behind it.
+    /// The messages that each stored queue refused, itself or behind a hidden queue that is not
+    /// stored. Only these debts outlast a restart, after which the other ids may be used again.
+    pub stored_refusals: IdMap<QueueId, Ranges>,
+    /// Whether one of the refusers is a hidden queue, which answers for the queues behind it.
     pub has_hidden_refuser: bool,
     /// What hidden queues have said of the messages that they refused.
     pub obstacles: Ranges<Obstacle>,
@@ -130,6 +133,8 @@ pub(super) struct UniformOutcome {
     pub targets: usize,
     /// Sorted.
     pub refused_by: Vec<QueueId>,
+    /// Sorted. See [`ForwardOutcome::stored_refusals`].
+    pub stored_refusers: Vec<QueueId>,
     pub obstacle: Obstacle,
 }
 
@@ -137,6 +142,9 @@ impl ForwardOutcome {
     /// Takes what a hidden queue says of messages that it has refused. Queues that it names take its
     /// place among the refusers, and it counts as a target that has taken them.
     pub fn look_behind(&mut self, refusal: &LateRefusal, seqs: Range<u64>) {
+        for &id in &refusal.stored_refusers {
+            self.stored_refusals.entry(id).or_default().insert(seqs.clone());
+        }
         let Some(owed) = &refusal.owed else { return self.obstacles.set(seqs, refusal.obstacle) };
         self.refusals.entry(refusal.by).or_default().remove(seqs.clone());
         owed.iter().for_each(|&id| self.refusals.entry(id).or_default().insert(seqs.clone()));
@@ -144,22 +152,35 @@ impl ForwardOutcome {
             self.targets.set(seqs, targets + owed.len());
         }
     }
+
+    /// Completes `stored_refusals`, once every queue has answered.
+    pub fn note_stored(&mut self, is_stored: impl Fn(QueueId) -> bool) {
+        for (&id, refused) in self.refusals.iter().filter(|(id, _)| is_stored(**id)) {
+            let stored = self.stored_refusals.entry(id).or_default();
+            refused.iter().for_each(|(seqs, ())| stored.insert(seqs));
+        }
+    }
+
     /// The outcome of the first of `seqs`, and of as many after it as fared the same.
     pub(super) fn leading(&self, seqs: Range<u64>) -> UniformOutcome {
         let (targets, end) = self.targets.leading(seqs.clone());
         let (behind, mut end) = self.obstacles.leading(seqs.start..end);
-        let mut refused_by = Vec::new();
-        for (&queue, refused) in &self.refusals {
-            let (is_refused, until) = refused.leading(seqs.start..end);
-            refused_by.extend(is_refused.map(|()| queue));
-            end = until;
-        }
-        refused_by.sort_unstable();
+        let [refused_by, stored_refusers] = [&self.refusals, &self.stored_refusals].map(|all| {
+            let mut refusers = Vec::new();
+            for (&queue, refused) in all {
+                let (is_refused, until) = refused.leading(seqs.start..end);
+                refusers.extend(is_refused.map(|()| queue));
+                end = until;
+            }
+            refusers.sort_unstable();
+            refusers
+        });
         let obstacle = Obstacle(FixedState::default().hash_one((&refused_by, behind)));
         UniformOutcome {
             count: end - seqs.start,
             targets: targets.unwrap_or(0),
             refused_by,
+            stored_refusers,
             obstacle,
         }
     }

@@ -39,6 +39,8 @@ pub(super) struct Finished {
     pub result: OfferResult,
     /// If some queue has taken them, those that have not.
     pub refused_by: Option<Arc<[QueueId]>>,
+    /// See [`ForwardOutcome::stored_refusals`].
+    pub stored_refusers: Vec<QueueId>,
     pub obstacle: Obstacle,
 }
 
@@ -265,13 +267,13 @@ impl Outgoing {
     ) -> Option<Finished> {
         let now_ms = cx.now_ms;
         while !sent.range.seqs.is_empty() {
-            let UniformOutcome { count, targets, refused_by, obstacle } =
+            let UniformOutcome { count, targets, refused_by, stored_refusers, obstacle } =
                 outcome.leading(sent.range.seqs.clone());
             let mut part = sent.split_to(count);
             let result = if !refused_by.is_empty() {
                 OfferResult::Refused
             } else if targets > 0 || part.refused_by.is_some() {
-                // A queue that refused and has since been deleted or unbound is owed nothing.
+                // A queue that refused and has since been deleted is owed nothing.
                 OfferResult::Taken
             } else {
                 OfferResult::Unroutable
@@ -286,14 +288,21 @@ impl Outgoing {
                     cx.store.note_refusal(
                         LogKey { queue, lane: part.range.lane },
                         part.range.seqs.clone(),
-                        &refused_by,
+                        &stored_refusers,
                     );
                 }
             }
             if !is_kept {
                 self.count_out(part.cause, Amount { count, body_bytes: part.range.body_bytes });
                 let OutgoingRange { range, cause, refused_by, .. } = part;
-                return Some(Finished { range, cause, result, refused_by, obstacle });
+                return Some(Finished {
+                    range,
+                    cause,
+                    result,
+                    refused_by,
+                    stored_refusers,
+                    obstacle,
+                });
             }
             let reoffers = self.reoffers.get_or_insert_default();
             reoffers.note_version(outcome.version);
@@ -315,6 +324,7 @@ mod tests {
         let mut outcome = ForwardOutcome::default();
         outcome.targets.set(0..3, 2);
         outcome.refusals.entry(QueueId(7)).or_default().insert(1..2);
+        outcome.note_stored(|_| true);
         let key = LogKey { queue: QueueId(1), lane: sent.range.lane };
         Rig::new(|_| {}).with(|_, cx| {
             cx.store.open(key, true);

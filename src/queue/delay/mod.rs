@@ -220,7 +220,11 @@ impl DelayBuffer {
         let owed = refused_by.clone().filter(|_| stays_with_sender(offer, &common.def));
         let (by, obstacle, is_over) =
             (common.def.id, finished.obstacle, is_refused && owed.is_none());
-        let refusal = is_refused.then_some(LateRefusal { by, obstacle, owed });
+        let stored_refusers = match stays_with_sender(offer, &common.def) {
+            true => finished.stored_refusers.clone(),
+            false => Vec::new(),
+        };
+        let refusal = is_refused.then_some(LateRefusal { by, obstacle, owed, stored_refusers });
         for seq in range.seqs.clone() {
             let original = self.unconfirmed.remove(range.lane, seq);
             for (index, message) in original.confirms.into_iter().enumerate() {

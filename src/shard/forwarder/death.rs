@@ -51,7 +51,6 @@ impl DeathRecord {
     ) {
         let Some(target) = &source.settings.dead_lettering else { return };
         let topology = &cx.routing.topology;
-        let Ok(exchange) = topology.exchange_named(&source.vhost, &target.exchange) else { return };
         let old = message.properties();
         let mut keys = routing_keys(message.routing_key(), &old).unwrap_or_default();
         self.record(message, &old, death, cx.wall_ms());
@@ -60,15 +59,17 @@ impl DeathRecord {
         }
         let headers = self.headers.as_table();
         let properties = Properties { headers: Some(headers), expiration: None, ..old };
-        cx.routing.route(Ingress::Published(exchange.id), &keys, &properties, &mut cx.routes);
         let key = keys.first().copied().unwrap_or(message.routing_key());
-        if cx.routes.queues.is_empty() {
-            cx.unroutable.note(exchange.id, key, 1, cx.wall_ms());
+        if let Ok(exchange) = topology.exchange_named(&source.vhost, &target.exchange) {
+            cx.routing.route(Ingress::Published(exchange.id), &keys, &properties, &mut cx.routes);
+            if cx.routes.queues.is_empty() {
+                cx.unroutable.note(exchange.id, key, 1, cx.wall_ms());
+            }
         }
         if reason != DeathReason::Rejected {
             drop_cyclic_routes(headers, topology, &mut cx.routes);
         }
-        message::write(out, &exchange.name, key, &properties, message.body());
+        message::write(out, &target.exchange, key, &properties, message.body());
     }
 
     /// Fills `self.headers`.

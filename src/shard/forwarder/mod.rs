@@ -78,7 +78,7 @@ impl Forwarder {
                 Some(lease) => self.rerouter.route_large(message, &forward, lease, cx),
                 None => self.rerouter.route(message, &forward, cx),
             };
-            if let Some(owed) = self.rerouter.awaited_queues(&forward, cx) {
+            if let Some(owed) = self.rerouter.awaited_queues(&forward) {
                 cx.routes.queues.clear();
                 owed.iter()
                     .for_each(|&id| outcome.refusals.entry(id).or_default().insert(seq..seq + 1));
@@ -152,7 +152,9 @@ impl Forwarder {
 
     fn finish_if_answered(&mut self, key: usize, queues: &mut Queues, cx: &mut Context) {
         if self.transfers[key].awaited_receipts == 0 {
-            let Transfer { source, outgoing, outcome, .. } = self.transfers.remove(key);
+            let Transfer { source, outgoing, mut outcome, .. } = self.transfers.remove(key);
+            outcome
+                .note_stored(|id| cx.routing.topology.queue(id).is_some_and(|it| it.is_stored()));
             self.dropped_count += queues
                 .act(source, cx, |queue, cx| queue.forwarded(outgoing, &outcome, cx))
                 .unwrap_or(0);

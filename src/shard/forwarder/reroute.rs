@@ -20,8 +20,16 @@ pub(super) struct Rerouter {
     frames: Vec<u8>,
     /// These take the place of `frames` for a large message.
     leased_frames: Option<Bytes>,
-    /// Whether the latest message reached no queue, owed or not.
-    was_unroutable: bool,
+}
+
+/// A message that some queues have taken goes straight to those that refused it, for as long as they
+/// exist. It needs no route, as a restart takes away the exchanges that are not durable.
+fn route_owed(owed: &[QueueId], source: &QueueDef, cx: &mut Context) {
+    let queues = owed.iter().filter_map(|&id| cx.routing.topology.queue(id));
+    let queues = queues.filter(|it| it.vhost == source.vhost && !it.is_retired());
+    cx.routes.queues.clear();
+    cx.routes.queues.extend(queues.map(|it| it.addr()));
+    cx.routes.queues.sort_unstable();
 }
 
 impl Rerouter {
@@ -53,9 +61,11 @@ impl Rerouter {
             }
         };
         cx.routes.is_kept_by_sender = false;
-        self.was_unroutable = cx.routes.queues.is_empty();
-        if let Some(refused_by) = cx.routes.owed.take() {
-            cx.routes.queues.retain(|it| refused_by.binary_search(&it.id()).is_ok());
+        if let Some(owed) = cx.routes.owed.take() {
+            match forward.outgoing.cause {
+                ForwardCause::Died(_) | ForwardCause::DelayEnded => route_owed(&owed, source, cx),
+                _ => cx.routes.queues.retain(|it| owed.binary_search(&it.id()).is_ok()),
+            }
         }
         meta
     }
@@ -76,40 +86,10 @@ impl Rerouter {
         meta
     }
 
-    /// The queues that a dead letter is still owed to, if it has just been routed and must wait.
-    ///
-    /// A queue that is unbound is owed nothing. But an exchange that is not durable, or is no longer
-    /// named, may lack a binding only because the broker has restarted. So may one that routes the
-    /// message nowhere, as the way may have led through such an exchange.
-    pub(super) fn awaited_queues<'a>(
-        &self,
-        forward: &'a Forward,
-        cx: &Context,
-    ) -> Option<&'a [QueueId]> {
-        let owed = forward
-            .outgoing
-            .refused_by
-            .as_deref()
-            .filter(|_| matches!(forward.outgoing.cause, ForwardCause::Died(_)))?;
-        let (topology, source) = (&cx.routing.topology, &forward.source);
-        let exchange = source
-            .settings
-            .dead_lettering
-            .as_ref()
-            .and_then(|it| topology.exchange_named(&source.vhost, &it.exchange).ok());
-        let still_there = owed
-            .iter()
-            .filter_map(|&id| topology.queue(id))
-            .filter(|it| it.is_stored() && it.is_listed());
-        let routed = cx
-            .routes
-            .queues
-            .iter()
-            .filter_map(|it| topology.queue(it.id()))
-            .filter(|it| it.is_stored() && it.is_listed());
-        ((self.was_unroutable || exchange.is_none_or(|it| !it.durable))
-            && still_there.count() > routed.count())
-        .then_some(owed)
+    /// The queues that a dead letter is still owed to, if it has just been routed and must wait, as
+    /// its queue names no exchange for its new form.
+    pub(super) fn awaited_queues<'a>(&self, forward: &'a Forward) -> Option<&'a [QueueId]> {
+        forward.outgoing.refused_by.as_deref().filter(|_| self.frames().is_empty())
     }
 
     pub(super) fn frames(&self) -> &[u8] {

@@ -139,6 +139,39 @@ fn a_queue_that_refused_is_still_owed_its_letter_after_a_restart_and_no_other_is
 }
 
 #[test]
+fn a_queue_gets_the_letters_that_it_is_owed_though_a_restart_has_taken_the_way_to_it() {
+    for (deduplicates, behind) in
+        [(false, &["full"][..]), (true, &["full"]), (true, &["full", "beside"])]
+    {
+        let mut broker = Broker::start();
+        let (client, api) = (broker.client(), broker.api());
+        client.exchange_into_queue("front", "fanout", arguments([]));
+        client.queue("beside");
+        client
+            .declare("full", [("x-max-length", number(1)), ("x-overflow", word("reject-publish"))]);
+        let settings = serde_json::json!({"x-message-deduplication": deduplicates});
+        let exchange =
+            serde_json::json!({"type": "fanout", "durable": false, "arguments": settings});
+        api.put("exchanges/%2F/gone", exchange);
+        api.ok("POST", "bindings/%2F/e/front/e/gone", serde_json::json!({}));
+        behind.iter().for_each(|queue| client.bind(queue, "gone", ""));
+        client.declare("jobs", at_least_once("front"));
+        for id in ["a", "b", "c"] {
+            client.publish("", "jobs", with_headers([("x-deduplication-header", word(id))]), [id]);
+        }
+        client.await_count("front", 3);
+
+        broker.stop();
+        broker.restart(2);
+        let client = broker.client();
+        let mut letters = client.read(client.consume("full", 0), 3, text);
+        letters.sort();
+        assert_eq!(letters, ["a", "b", "c"]);
+        assert_eq!(client.count("front"), Some(3));
+    }
+}
+
+#[test]
 fn backlog_larger_than_memory_is_dead_lettered_in_order() {
     with_little_memory(|client| {
         client.declare_with_dead_letters("jobs", []);
