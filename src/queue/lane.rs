@@ -28,6 +28,8 @@ pub(super) struct Lane {
     key: LogKey,
     ready: Ranges,
     ready_bytes: u64,
+    /// The ready messages within these numbers go before the others. See [`Self::make_ready_last`].
+    round: std::ops::Range<u64>,
     unacked: Unacked,
     /// That of the latest head, so that waiting for the head needs no chunk in memory.
     cached_deadline: Option<Deadline>,
@@ -44,6 +46,7 @@ impl Lane {
             key,
             ready: log.live().clone(),
             ready_bytes: log.body_bytes(),
+            round: 0..0,
             unacked: Unacked::default(),
             cached_deadline: None,
             oldest_time: OldestTime::default(),
@@ -117,6 +120,26 @@ impl Lane {
         debug_assert!(!self.ready.overlaps(range.seqs.clone()), "a message is ready only once");
         self.ready.insert(range.seqs);
         self.ready_bytes += range.body_bytes;
+    }
+
+    /// Makes messages ready behind those that have yet to have their turn.
+    ///
+    /// If 3 comes back while 4 to 9 are ready, those become the round. What comes back or arrives
+    /// during the round waits for its end, and the lane then goes on from its oldest message.
+    pub(super) fn make_ready_last(&mut self, range: SeqRange, store: &Store) {
+        if !self.ready.overlaps(self.round.clone()) {
+            self.round = 0..store.log(self.key).next_seq();
+        }
+        self.round.start = range.seqs.end.clamp(self.round.start, self.round.end);
+        self.make_ready(range);
+    }
+
+    /// The consecutive ready messages that leave next.
+    #[inline]
+    pub(super) fn head(&self) -> Option<std::ops::Range<u64>> {
+        let in_round =
+            (!self.round.is_empty()).then(|| self.ready.within(self.round.clone()).next());
+        in_round.flatten().map(|(seqs, ())| seqs).or_else(|| self.ready.first())
     }
 
     /// Takes the messages of `batch`, which begin at `seq`, out of the ready ones.

@@ -153,7 +153,7 @@ impl Dispatcher {
             if is_deliverable {
                 return Ok(Some(head));
             }
-            expiry::expire_first_chunk(head.lane_index, dead_letters, common, cx);
+            expiry::expire_first_chunk(head, dead_letters, common, cx);
         }
         Ok(None)
     }
@@ -175,7 +175,7 @@ impl Dispatcher {
 /// with priorities waits once.
 fn await_marks(awaited: SyncPoint, common: &Common, cx: &mut Context) -> SyncPoint {
     let durable = common.lanes.iter().filter(|lane| lane.id().is_durable());
-    let heads = durable.filter_map(|lane| Some((lane.key(), lane.ready().first()?.start)));
+    let heads = durable.filter_map(|lane| Some((lane.key(), lane.head()?.start)));
     let waits = heads.filter_map(|(key, seq)| cx.store.permit_delivery(key, seq..seq + 1).err());
     waits.fold(awaited, SyncPoint::max)
 }

@@ -4,6 +4,7 @@
 //! TTL is the one that the queue had when it arrived.
 
 use super::dead_letters::DeadLetters;
+use super::order::Head;
 use crate::base::least;
 use crate::message::BatchMeta;
 use crate::queue::common::Common;
@@ -42,7 +43,13 @@ pub(super) fn expire(
                 }
                 Ok(Some(_))
                     if cx.budget.take_step()
-                        && expire_first_chunk(index, dead_letters, common, cx) => {}
+                        && let Some(seqs) = common.lanes[index].ready().first()
+                        && expire_first_chunk(
+                            Head { lane_index: index, seqs },
+                            dead_letters,
+                            common,
+                            cx,
+                        ) => {}
                 _ => break false,
             }
         };
@@ -50,16 +57,15 @@ pub(super) fn expire(
     is_done
 }
 
-/// Expires a lane's first ready messages, as far as they lie in one chunk and so share a deadline.
+/// Expires the first of these ready messages, as far as they lie in one chunk and so share a deadline.
 /// Returns false if that chunk is being read.
 pub(super) fn expire_first_chunk(
-    lane_index: usize,
+    Head { lane_index, seqs }: Head,
     dead_letters: &mut DeadLetters,
     common: &mut Common,
     cx: &mut Context,
 ) -> bool {
     let lane = &mut common.lanes[lane_index];
-    let Some(seqs) = lane.ready().first() else { return false };
     let Some(chunk) = cx.store.chunk(lane.key(), seqs.start) else { return false };
     let range = lane.take_ready(seqs.start, &chunk.take(seqs, usize::MAX));
     dead_letters.dead_letter(range, DeathReason::Expired, common, cx);

@@ -49,7 +49,7 @@ impl LaneOrder {
     ) -> Result<Option<Head>, MustWait> {
         let (lanes, is_quorum) = (&common.lanes, common.def.kind == QueueKind::Quorum);
         let mut heads = (lanes.iter().enumerate())
-            .filter_map(|(lane_index, it)| Some(Head { lane_index, seqs: it.ready().first()? }));
+            .filter_map(|(lane_index, it)| Some(Head { lane_index, seqs: it.head()? }));
         let Some(mut first) = heads.next() else { return Ok(None) };
         let Some(mut second) = heads.next() else { return Ok(Some(first)) };
         let (first_lane, second_lane) = (&lanes[first.lane_index], &lanes[second.lane_index]);

@@ -1,5 +1,6 @@
 //! Delivered messages that come back. Each takes its old place, at once or after a retry delay,
-//! unless it is past the delivery limit.
+//! unless it is past the delivery limit. On a quorum queue with no limit it goes last instead, as
+//! one that always comes back would otherwise hold the others up for ever.
 
 use std::ops::Range;
 
@@ -74,6 +75,8 @@ impl<'a> Requeuer<'a> {
                 self.dead_letters.dead_letter(part, DeathReason::DeliveryLimit, common, cx);
             } else if let Some(rule) = rule.filter(|&rule| retry::applies(rule, kind)) {
                 self.retries.add(retry::delay_ms(rule, attempts), part, cx);
+            } else if limit.is_none() && common.def.kind == QueueKind::Quorum {
+                common.lanes.get(part.lane).make_ready_last(part, cx.store);
             } else {
                 common.lanes.get(part.lane).make_ready(part);
             }
@@ -124,6 +127,33 @@ mod tests {
         rig.consume(1, 1);
         assert_eq!(rig.settle_deliveries(Outcome::Release { failed: true }), "a");
         assert_eq!(rig.settle_deliveries(Outcome::Accept), "a");
+    }
+
+    #[test]
+    fn with_no_delivery_limit_a_requeued_message_lets_the_others_pass_but_not_for_ever() {
+        let rig = &mut Rig::new(|def| {
+            (def.kind, def.settings.delivery_limit) = (QueueKind::Quorum, None);
+        });
+        rig.publish("a b c d");
+        rig.consume(1, 1);
+        let release = Outcome::Release { failed: true };
+        assert_eq!([release; 2].map(|it| rig.settle_deliveries(it)), ["a", "b"]);
+        rig.publish("e");
+        assert_eq!([Outcome::Accept; 2].map(|it| rig.settle_deliveries(it)), ["c", "d"]);
+        assert_eq!([release; 4].map(|it| rig.settle_deliveries(it)), ["a", "b", "e", "a"]);
+    }
+
+    #[test]
+    fn a_message_that_expires_ahead_of_a_requeued_one_does_not_take_that_with_it() {
+        let rig = &mut Rig::new(|def| {
+            (def.kind, def.settings.delivery_limit) = (QueueKind::Quorum, None);
+        });
+        rig.publish("a b");
+        rig.publish_with("c", |meta| meta.ttl_ms = Some(1));
+        rig.consume(1, 1);
+        assert_eq!(rig.settle_deliveries(Outcome::Release { failed: true }), "a");
+        rig.advance_to(50);
+        assert_eq!([Outcome::Accept; 3].map(|it| rig.settle_deliveries(it)), ["b", "a", ""]);
     }
 
     #[test]

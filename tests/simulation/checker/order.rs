@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use super::run::Run;
 use crate::history::Subscription;
+use crate::plan::Kind;
 
 /// One channel's messages of one rank reach a consumer in order, except those that come back.
 pub(super) fn check_order(run: &Run) {
@@ -12,8 +13,9 @@ pub(super) fn check_order(run: &Run) {
         let (subscription, id) = (run.subscription(delivery), delivery.message);
         let Some(queue) = subscription.queue else { continue };
         let (message, spec) = (&run.history.messages[id], &run.plan.queues[queue]);
-        let is_in_place =
-            !delivery.redelivered || subscription.is_only_consumer && spec.retry_ms.is_none();
+        let returns_go_last = spec.kind == Kind::Quorum && spec.delivery_limit.is_none();
+        let is_in_place = !delivery.redelivered
+            || subscription.is_only_consumer && spec.retry_ms.is_none() && !returns_go_last;
         let flow = (delivery.subscription, message.channel, spec.rank(message.priority));
         if is_in_place
             && message.delay_ms.is_none()

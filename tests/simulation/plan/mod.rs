@@ -140,6 +140,8 @@ impl Plan {
         let may_keep = kind == Kind::Quorum && overflow == Overflow::Reject && max_length.is_none();
         self.add(Queue {
             role: Role::Private,
+            // The model has a requeued message keep its place, which it does under any limit.
+            delivery_limit: (kind == Kind::Quorum).then_some(1_000_000),
             at_least_once: may_keep && dlq.is_some(),
             dlqs: Vec::from_iter(dlq),
             kind,
