@@ -1,5 +1,6 @@
 //! `leveret move`, from one broker to another.
 
+use std::io::{BufRead, BufReader};
 use std::process::{Command, Stdio};
 
 use lapin::message::Delivery;
@@ -8,6 +9,7 @@ use lapin::types::{AMQPValue, FieldArray};
 use leveret::message::{ArrayBuf, Properties, TableBuf, Value as Field};
 use leveret::protocol::amqp091::codec::MOVE_EXCHANGE;
 use leveret::protocol::amqp091::codec::method::*;
+use rustix::process::{Pid, Signal, kill_process};
 use serde_json::{Value, json};
 
 use crate::harness::*;
@@ -79,7 +81,9 @@ fn messages_arrive_once_and_in_order_with_their_exchange_key_and_properties() {
 
     let exit = moved(&old, &new, json!([{"name": "q", "vhost": "/"}, {"name": "other"}]));
     assert!(exit.status.success(), "{exit:?}");
-    assert_eq!(exit.output, "queue \"q\" in vhost \"/\": 1202 moved\nqueue \"other\": 0 moved\n");
+    let (counts, note) = exit.output.split_once("note: ").unwrap();
+    assert_eq!(counts, "queue \"q\" in vhost \"/\": 1202 moved\nqueue \"other\": 0 moved\n");
+    assert!(note.contains("unacknowledged") && note.lines().count() == 1);
     assert_eq!((source.count("q"), target.count("other")), (Some(0), Some(0)));
     let arrived = target.take(&mut target.consume("q", 0), bodies.len());
     assert!(texts(&arrived) == bodies);
@@ -121,8 +125,131 @@ fn stream_is_copied_only_once() {
     source.publish("", "log", persistent(), numbers(0..1100));
     let queues = json!([{"name": "log", "arguments": {"x-queue-type": "stream"}}]);
     assert!(moved(&old, &new, queues.clone()).status.success());
-    assert!(moved(&old, &new, queues).output.contains("not empty"));
+    assert!(moved(&old, &new, queues).output.contains(": 0 moved"));
     assert_eq!((source.count("log"), target.count("log")), (Some(1100), Some(1100)));
+}
+
+/// Declares the stream `log` with these messages, and returns its definition.
+fn stream(client: &Client, bodies: &[String]) -> Value {
+    let kind = arguments([("x-queue-type", word("stream"))]);
+    client.queue_with("log", QueueDeclareOptions::durable(), kind);
+    client.publish("", "log", persistent(), bodies);
+    json!([{"name": "log", "type": "stream"}])
+}
+
+#[test]
+fn copy_of_a_stream_goes_on_where_it_stopped_but_not_after_other_messages() {
+    let (old, new) = (Broker::start(), Broker::start());
+    let target = new.client();
+    let queues = stream(&old.client(), &numbers(0..2500));
+    stream(&target, &numbers(1..4));
+    assert_fails_with(moved(&old, &new, queues.clone()), "does not begin with");
+    target.delete("log");
+    stream(&target, &numbers(0..1200));
+    let exit = moved(&old, &new, queues);
+    assert!(exit.status.success() && exit.output.contains(": 1300 moved"), "{exit:?}");
+    assert_eq!(target.count("log"), Some(2500));
+}
+
+#[test]
+fn stream_that_the_targets_retention_cuts_is_not_moved_whole() {
+    let (old, new) = (Broker::start(), Broker::start());
+    let queues = stream(&old.client(), &vec!["x".repeat(1000); 2000]);
+    stream(&new.client(), &[]);
+    let limit = json!({"pattern": "log", "definition": {"max-length-bytes": 100_000}});
+    new.api().put("policies/%2F/p", limit);
+    assert_fails_with(moved(&old, &new, queues), "of 2000 messages");
+}
+
+#[test]
+fn batch_that_the_spool_cannot_take_is_held_until_the_target_takes_it() {
+    let (old, new) = (Broker::start(), Broker::start());
+    let (source, target) = (old.client(), new.client());
+    let queues = quorum_queue(&source);
+    source.publish("", "q", persistent(), numbers(10..60));
+    target.queue("q");
+    new.api()
+        .put("policies/%2F/p", json!({"pattern": "q", "definition": {"max-length-bytes": 40}}));
+
+    let (plain, mut command) = (move_command(&old, &new.url(), queues), Command::new("sh"));
+    command.args(["-c", "trap '' XFSZ; ulimit -f 0; exec \"$@\"", "-"]);
+    command.arg(plain.get_program()).args(plain.get_args());
+    let mut mover = command.stdout(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap();
+    let mut lines = BufReader::new(mover.stderr.take().unwrap()).lines();
+    assert!(lines.any(|line| line.unwrap().contains("held in memory")));
+    assert_eq!(new.api().status("DELETE", "policies/%2F/p"), 204);
+    assert!(mover.wait().unwrap().success());
+    assert_eq!(texts(&target.drain("q")), numbers(10..60));
+}
+
+#[test]
+fn damaged_spool_is_named_and_its_sound_messages_are_moved() {
+    let (old, new) = (Broker::start(), Broker::start());
+    let (source, target) = (old.client(), new.client());
+    let queues = quorum_queue(&source);
+    source.publish("", "q", persistent(), numbers(10..60));
+    target.queue("q");
+    new.api()
+        .put("policies/%2F/p", json!({"pattern": "q", "definition": {"max-length-bytes": 40}}));
+    assert_fails_with(moved(&old, &new, queues.clone()), "wait in");
+    assert_eq!(new.api().status("DELETE", "policies/%2F/p"), 204);
+    let (path, bytes) = snapshot(&old.path("spool")).pop_first().unwrap();
+    std::fs::write(old.path("spool").join(path), &bytes[..bytes.len() - 1]).unwrap();
+
+    assert_fails_with(moved(&old, &new, queues), "is damaged: only 15 of its 16 messages");
+    assert_eq!(texts(&target.drain("q")), [numbers(10..40), numbers(41..60)].concat());
+}
+
+#[test]
+fn signal_ends_the_wait_for_a_frozen_target_and_gives_nothing_back() {
+    let (old, new) = (Broker::start(), Broker::start());
+    let (source, target) = (old.client(), new.client());
+    let queues = quorum_queue(&source);
+    target.queue("q");
+    for signal in [Signal::HUP, Signal::QUIT] {
+        source.publish("", "q", persistent(), numbers(0..20_000));
+        let mut command = move_command(&old, &new.url(), queues.clone());
+        let mover = command.stdout(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap();
+        until("it to begin", || target.count("q") > Some(0));
+        new.signal(Signal::STOP);
+        kill_process(Pid::from_child(&mover), signal).unwrap();
+        let ended = mover.wait_with_output().unwrap();
+        new.signal(Signal::CONT);
+        let told = String::from_utf8_lossy(&ended.stderr);
+        assert!(ended.status.success() || told.contains("the move stops as soon as"), "{ended:?}");
+        finish(&old, &new, queues.clone());
+        assert!(target.purge("q") >= 20_000);
+    }
+}
+
+#[test]
+fn queue_with_a_delivery_limit_of_zero_is_moved_only_on_request() {
+    let (old, new) = (Broker::start(), Broker::start());
+    let mut queues = quorum_queue(&old.client());
+    queues[0]["arguments"] = json!({"x-delivery-limit": 0});
+    old.client().send("q", "a");
+    new.client().queue("q");
+    let mut command = move_command(&old, &new.url(), queues);
+    assert_fails_with(run(&mut command), "its delivery limit is 0");
+    assert!(run(command.arg("--ignore-delivery-limit")).output.contains(": 1 moved"));
+}
+
+#[test]
+fn no_message_overtakes_a_refused_one_into_room_that_a_consumer_makes() {
+    let (old, new) = (Broker::start(), Broker::start());
+    let (source, target) = (old.client(), new.client());
+    source.queue("q");
+    source.publish("", "q", persistent(), numbers(1000..1600));
+    let limit = arguments([("x-max-length-bytes", 80.into())]);
+    target.queue_with("q", QueueDeclareOptions::durable(), limit);
+    let mut consumer = target.consume("q", 10);
+    std::thread::scope(|scope| {
+        let mut command = move_command(&old, &new.url(), json!([{"name": "q"}]));
+        scope.spawn(move || until("all to be moved", || run(&mut command).status.success()));
+        let mut take = || target.take(&mut consumer, 1).pop().inspect(|it| target.ack(it)).unwrap();
+        let arrived: Vec<_> = (0..600).map(|_| text(&take())).collect();
+        assert_eq!(arrived, numbers(1000..1600));
+    });
 }
 
 #[test]
@@ -217,7 +344,6 @@ fn interrupt_or_crash_of_the_target_loses_nothing_of_a_quorum_queue() {
             new.kill();
             new.restart(2);
         } else {
-            use rustix::process::{Pid, Signal, kill_process};
             kill_process(Pid::from_child(&mover), Signal::TERM).unwrap();
         }
         mover.wait().unwrap();

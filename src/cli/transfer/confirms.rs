@@ -45,6 +45,11 @@ impl AckTracker {
         self.moved
     }
 
+    /// Begins afresh on a new channel.
+    pub(super) fn restart(&mut self) {
+        *self = Self { moved: self.moved, ..Self::default() };
+    }
+
     pub(super) fn record(&mut self, Confirm { number, multiple, is_ack }: Confirm) {
         let is_meant = |it: &mut Unconfirmed| it.number == number || multiple && it.number < number;
         for Unconfirmed { delivery_tag: tag, .. } in self.unconfirmed.extract_if(.., is_meant) {

@@ -1,5 +1,6 @@
 //! What `leveret move` reads from exported definitions.
 
+use anyhow::{Result, ensure};
 use serde::Deserialize;
 use serde_json::Value;
 
@@ -78,16 +79,35 @@ impl QueueDefinition {
 }
 
 impl Definitions {
-    /// The limits that the queue has in a broker that has imported these definitions.
-    pub(super) fn limits(&self, queue: &QueueDefinition) -> QueueLimits {
+    /// What the queue's argument, its policy and its operator policy say for `key`.
+    fn given<'a>(&'a self, queue: &'a QueueDefinition, key: &str) -> [&'a Value; 3] {
         let policy = queue.policy(self.policies.iter().filter(|it| queue.shares_vhost_with(it)));
         let operator_policies =
             self.parameters.iter().filter(|it| it["component"] == "operator_policy");
         let operator_policy = queue.policy(
             operator_policies.filter(|it| queue.shares_vhost_with(it)).map(|it| &it["value"]),
         );
-        let given =
-            |key: &str| [&queue.arguments[format!("x-{key}")], &policy[key], &operator_policy[key]];
+        [&queue.arguments[format!("x-{key}")], &policy[key], &operator_policy[key]]
+    }
+
+    /// Fails if the source would drop what it has sent to a move that is then killed.
+    pub(super) fn check_delivery_limit(&self, queue: &QueueDefinition) -> Result<()> {
+        let [argument, policies @ ..] = self.given(queue, "delivery-limit").map(|it| *it == 0);
+        let cure = match argument {
+            true => "no policy can raise an argument, so let its consumers empty it",
+            false => "raise it by its policy for the move, and export the definitions again",
+        };
+        ensure!(
+            queue.kind() != SourceKind::Quorum || !argument && !policies.contains(&true),
+            "its delivery limit is 0, so a move that is killed would lose messages; {cure}, or \
+             accept that with --ignore-delivery-limit"
+        );
+        Ok(())
+    }
+
+    /// The limits that the queue has in a broker that has imported these definitions.
+    pub(super) fn limits(&self, queue: &QueueDefinition) -> QueueLimits {
+        let given = |key| self.given(queue, key);
         let lowest = |key| given(key).into_iter().filter_map(Value::as_u64).min();
         let overflows: Vec<_> = given("overflow").into_iter().filter_map(Value::as_str).collect();
         QueueLimits {
@@ -104,6 +124,19 @@ mod tests {
     use serde_json::json;
 
     use super::*;
+
+    #[test]
+    fn a_delivery_limit_of_zero_is_found_in_an_argument_or_a_policy() {
+        let queue = |name, limit| json!({"name": name, "type": "quorum", "arguments": {"x-delivery-limit": limit}});
+        let definitions: Definitions = serde_json::from_value(json!({
+            "queues": [queue("a", 0), queue("p", 5), queue("b", 1), queue("c", -1)],
+            "policies": [{"pattern": "p", "definition": {"delivery-limit": 0}}],
+        }))
+        .unwrap();
+        let passes =
+            definitions.queues.iter().map(|it| definitions.check_delivery_limit(it).is_ok());
+        assert!(passes.eq([false, false, true, true]));
+    }
 
     #[test]
     fn limits_are_the_lowest_of_argument_highest_policy_and_operator_policy() {

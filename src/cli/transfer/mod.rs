@@ -16,6 +16,8 @@ mod pipeline;
 mod route;
 mod source;
 mod spool;
+mod spool_file;
+mod stream_prefix;
 mod target;
 
 use std::io::Write;
@@ -30,6 +32,10 @@ use self::mover::Mover;
 use super::input;
 use crate::base::text::harmless;
 use crate::protocol::amqp091::client::Address;
+
+/// AMQP has no way to count them.
+const UNACKNOWLEDGED_NOTE: &str = "note: messages that clients hold unacknowledged are not moved; \
+    before you give the source up, see that `rabbitmqctl list_queues name messages` shows none";
 
 #[derive(clap::Args)]
 pub(super) struct Arguments {
@@ -51,10 +57,18 @@ pub(super) struct Arguments {
     /// [default: ~/.local/state/leveret/move]
     #[arg(long, env = "LEVERET_MOVE_SPOOL_DIR", value_name = "DIR")]
     spool_dir: Option<PathBuf>,
+    /// Move a quorum queue whose delivery limit is 0, though a kill would lose up to 250 messages
+    #[arg(long)]
+    ignore_delivery_limit: bool,
+}
+
+/// Writes a line to stderr. The work goes on even if the terminal is gone.
+fn tell(line: &str) {
+    _ = writeln!(std::io::stderr(), "{}", harmless(line));
 }
 
 pub(super) fn run(arguments: Arguments) -> Result<ExitCode> {
-    let Arguments { definitions: file, from, to, vhost, queue: names, spool_dir } = arguments;
+    let Arguments { definitions: file, from, to, vhost, queue: names, spool_dir, .. } = arguments;
     let from = Address::parse(&from).context("--from")?;
     let to = Address::parse(&to).context("--to")?;
     let definitions: Definitions = serde_json::from_str(&input::text(&file)?)
@@ -79,36 +93,39 @@ pub(super) fn run(arguments: Arguments) -> Result<ExitCode> {
         let [from, to] = [&from, &to]
             .map(|it| queue.vhost.as_ref().map_or(it.clone(), |name| it.with_vhost(name)));
         let mut mover = Mover::connect(from, &to, spool_dir.as_deref(), &interrupts)?;
-        let outcome = mover.run(queue.name.as_bytes(), queue.kind(), definitions.limits(queue));
+        let may_take = match arguments.ignore_delivery_limit {
+            true => Ok(()),
+            false => definitions.check_delivery_limit(queue),
+        };
+        let outcome =
+            mover.run(queue.name.as_bytes(), queue.kind(), definitions.limits(queue), may_take);
         // The work goes on, and its outcome counts, even if nobody reads this.
         _ = writeln!(std::io::stdout(), "{}: {} moved", queue.title(), mover.moved());
         if let Some(exchange) = mover.substitute_exchange() {
-            eprintln!(
+            tell(&format!(
                 "note: {}: this target cannot keep a message's exchange, so some now name \
                  {exchange}, which leads to this queue; keep it until they are consumed",
                 queue.title()
-            );
+            ));
         }
-        if let Err(error) = outcome {
-            eprintln!("error: {}: {}", queue.title(), harmless(&format!("{error:#}")));
-            failures += 1;
-        }
+        let errors =
+            Vec::from_iter([outcome, mover.check_spool()].into_iter().filter_map(Result::err));
+        errors.iter().for_each(|error| tell(&format!("error: {}: {error:#}", queue.title())));
+        failures += usize::from(!errors.is_empty());
         if let Some(spool) = mover.spool() {
-            eprintln!(
+            tell(&format!(
                 "note: {}: {} messages have left the source and wait in {}; keep that file, and \
                  the next move with the same --from sends them first",
                 queue.title(),
                 spool.count(),
                 spool.path().display()
-            );
+            ));
         }
     }
     ensure!(failures == 0, "{failures} of {} queues were not moved whole", queues.len());
     for folder in spool_dir.iter().flat_map(|it| spool::unfinished(it)) {
-        eprintln!(
-            "note: {} holds messages of a move of another queue, or with another --from",
-            folder.display()
-        );
+        tell(&format!("note: {} holds messages of a move of another queue", folder.display()));
     }
+    tell(UNACKNOWLEDGED_NOTE);
     Ok(ExitCode::SUCCESS)
 }

@@ -19,6 +19,7 @@ pub(super) struct Mover<'a> {
     source: Connection,
     target: Connection,
     source_address: Address,
+    target_address: &'a Address,
     spool_dir: Option<&'a Path>,
     interrupts: &'a Interrupts,
     /// Only a quorum queue has one.
@@ -30,7 +31,7 @@ pub(super) struct Mover<'a> {
 impl<'a> Mover<'a> {
     pub(super) fn connect(
         from: Address,
-        to: &Address,
+        to: &'a Address,
         spool_dir: Option<&'a Path>,
         interrupts: &'a Interrupts,
     ) -> Result<Self> {
@@ -38,6 +39,7 @@ impl<'a> Mover<'a> {
             source: connect(&from)?,
             target: connect(to)?,
             source_address: from,
+            target_address: to,
             spool_dir,
             interrupts,
             spool: None,
@@ -48,25 +50,32 @@ impl<'a> Mover<'a> {
 
     /// Moves until the queue is empty. After a failure, all that has not `moved` is still there or
     /// in the `spool`. The `defined` limits stand in for the target's if it does not tell them.
+    /// No message is taken from the source if `may_take` is an error.
     pub(super) fn run(
         &mut self,
         queue: &[u8],
         kind: SourceKind,
         defined: QueueLimits,
+        may_take: Result<()>,
     ) -> Result<()> {
-        let interrupts = self.interrupts;
         if kind == SourceKind::Quorum {
             let root = self.spool_dir.context("there is no home folder; give --spool-dir")?;
             self.spool = Some(Spool::open(root, &self.source_address.to_string(), queue)?);
+            self.interrupts.put_off(&self.target)?;
         }
-        let mut work = || {
-            let outcome = self.move_all(queue, kind, defined);
-            // The close makes sure that the acks before it have been read.
-            let closed = self.source.close();
-            // After a failure the target may be blocked, and would not answer a close.
-            outcome.and(closed).and_then(|()| self.target.close())
-        };
-        if kind == SourceKind::Quorum { interrupts.put_off(work) } else { work() }
+        let outcome = self.move_all(queue, kind, defined, may_take);
+        // The close makes sure that the acks before it have been read.
+        let closed = self.source.close();
+        // After a failure the target may be blocked, and would not answer a close.
+        let outcome = outcome.and(closed).and_then(|()| self.target.close());
+        self.interrupts.allow();
+        // A signal cuts the target off, which is then not the one to blame.
+        outcome.or_else(|error| self.interrupts.check().and(Err(error)))
+    }
+
+    /// Fails if messages have been lost from the spool.
+    pub(super) fn check_spool(&self) -> Result<()> {
+        self.spool.as_ref().map_or(Ok(()), Spool::check_sound)
     }
 
     /// The spool, if messages wait in it.
@@ -83,7 +92,13 @@ impl<'a> Mover<'a> {
         self.substitute_exchange.as_deref()
     }
 
-    fn move_all(&mut self, queue: &[u8], kind: SourceKind, defined: QueueLimits) -> Result<()> {
+    fn move_all(
+        &mut self,
+        queue: &[u8],
+        kind: SourceKind,
+        defined: QueueLimits,
+        may_take: Result<()>,
+    ) -> Result<()> {
         let found = counts(&mut self.source, queue)?;
         if kind != SourceKind::Stream {
             let is_unused = found.consumers == 0;
@@ -93,8 +108,11 @@ impl<'a> Mover<'a> {
             }
         }
         ensure!(kind != SourceKind::AutoDelete, "consuming an auto-delete queue would delete it");
+        if found.ready > 0 {
+            may_take?;
+        }
         self.check_vhosts_differ()?;
-        let target = TargetQueue::open(&mut self.target, queue)?;
+        let target = TargetQueue::open(&mut self.target, self.target_address, queue)?;
         let mut limits = target.limits().unwrap_or(defined);
         if kind == SourceKind::Stream {
             limits = limits.without_retention();

@@ -6,8 +6,9 @@ use anyhow::{Context, Result};
 
 use super::connection::{self, CHANNEL, QueueCounts};
 use super::message::{Deliveries, MessageFacts, SourceDelivery};
+use super::pipeline::BATCH_MAX;
 use crate::message::frame::{self, ContentHeader};
-use crate::message::{Properties, Table};
+use crate::message::{Properties, Table, TableBuf};
 use crate::protocol::amqp091::client::{Connection, unexpected};
 use crate::protocol::amqp091::codec::method::*;
 
@@ -40,6 +41,12 @@ impl<'a> SourceQueue<'a> {
         self.connection.call(CHANNEL, consume)?;
         self.is_consuming = true;
         Ok(())
+    }
+
+    /// Consumes a stream from its first message.
+    pub(super) fn consume_stream(&mut self) -> Result<()> {
+        let from_start = TableBuf::default().with("x-stream-offset", "first");
+        self.consume(2 * BATCH_MAX, from_start.as_table())
     }
 }
 

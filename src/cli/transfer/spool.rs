@@ -1,75 +1,81 @@
-//! The file that holds a batch from a quorum queue until the target has it.
+//! A batch from a quorum queue, in memory and in a file, until the target has it.
 //!
 //! A quorum queue drops a message that has come back too often, so nothing that is taken from one
-//! is ever given back. It is written here first, and what the target does not take stays here for
-//! the next try.
-//!
-//! A record is a mark, the length of its head, the head, and the message's body. The file gets its
-//! name only when it is whole and synced. After that only the marks change.
+//! is ever given back. It is stored here first, and what the target does not take stays here for
+//! the next try. The file gets its name only when it is whole and synced.
 
+use std::collections::BTreeMap;
 use std::fs::{self, DirBuilder, File};
-use std::io::{BufReader, BufWriter, ErrorKind, Read, Seek, SeekFrom, Write};
+use std::io::{BufWriter, ErrorKind};
 use std::os::unix::fs::{DirBuilderExt, FileExt};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::message::{Deliveries, SourceDelivery};
+use super::spool_file::{self, Contents, MOVED, Record};
 use crate::protocol::amqp091::codec::method::BasicAck;
 
 const FILE: &str = "messages";
 const DRAFT_FILE: &str = "draft";
-/// The marks of a message that the target lacks, and of one that it has confirmed.
-const WAITING: u8 = b'w';
-const MOVED: u8 = b'm';
+/// How the name begins that a damaged file gets once its sound messages are moved.
+const DAMAGED_FILE: &str = "damaged";
 
 /// After a kill, a batch can arrive both from here and from the source, and a part of it has
 /// arrived before. So it is half of what an interruption may repeat.
 const BATCH_MAX: u64 = super::pipeline::BATCH_MAX as u64 / 2;
 /// A batch has about this size at most, to judge by the largest message so far.
 const BATCH_BYTES: u64 = 32 << 20;
-const PART_BYTES: u64 = 128 << 10;
+const PART_BYTES: usize = 128 << 10;
 
 pub(super) struct Spool {
     folder: PathBuf,
     /// Keeps a second move of the same queue out.
     locked_folder: File,
-    file: Option<BufReader<File>>,
-    /// Where the waiting records begin, in order. These offsets are their delivery tags.
-    waiting: Vec<u64>,
-    /// How many of those have been delivered. `None` after a cancel.
-    delivered: Option<usize>,
-    unread_body_bytes: u64,
-    part: Vec<u8>,
+    /// Set while every waiting message is synced in it.
+    file: Option<File>,
+    /// What was wrong with the file that an earlier move has left.
+    damage: Option<String>,
+    /// Whether that is still the file in use.
+    is_file_damaged: bool,
+    /// By their delivery tags, which begin at 1.
+    waiting: BTreeMap<u64, Record>,
+    /// The tag of the last delivery, or 0 before the first. `None` after a cancel.
+    delivered: Option<u64>,
+    /// How much of the last delivery's body has been read.
+    read_bytes: usize,
     largest_bytes: u64,
     /// It begins at 1 and doubles, so that a target that takes nothing leaves little here.
     batch_max: u64,
 }
 
-/// The folders below `root` in which messages wait.
-pub(super) fn unfinished(root: &Path) -> impl Iterator<Item = PathBuf> {
-    let folders = fs::read_dir(root).into_iter().flatten().flatten().map(|entry| entry.path());
-    folders.filter(|folder| folder.join(FILE).exists())
+fn entries(folder: &Path) -> impl Iterator<Item = (String, PathBuf)> + use<> {
+    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+    entries.map(|entry| (entry.file_name().to_string_lossy().into(), entry.path()))
 }
 
-/// Reads a record up to its body, and returns its mark too.
-fn read_head(file: &mut BufReader<File>, offset: u64) -> Result<(u8, SourceDelivery)> {
-    file.seek(SeekFrom::Start(offset))?;
-    let (mut prefix, mut head) = ([0; 5], Vec::new());
-    file.read_exact(&mut prefix)?;
-    let [mark, length @ ..] = prefix;
-    ensure!([WAITING, MOVED].contains(&mark), "no record begins at offset {offset}");
-    file.take(u32::from_le_bytes(length).into()).read_to_end(&mut head)?;
-    let (facts, properties) = postcard::from_bytes(&head)?;
-    Ok((mark, SourceDelivery { tag: offset, facts, properties }))
+/// The folders below `root` in which messages wait.
+pub(super) fn unfinished(root: &Path) -> impl Iterator<Item = PathBuf> {
+    entries(root).map(|(_, folder)| folder).filter(|folder| folder.join(FILE).exists())
 }
 
 impl Spool {
-    /// The spool of one queue at the broker and vhost that `source` names.
+    /// The spool of one queue at `source`, which is `amqp://HOST:PORT` or that with `/VHOST`.
     pub(super) fn open(root: &Path, source: &str, queue: &[u8]) -> Result<Self> {
-        let name = xxh3_64(&[source.as_bytes(), b"\0", queue].concat());
-        let folder = root.join(format!("{name:016x}"));
+        let mut parts = source.splitn(4, '/').skip(2);
+        let [endpoint, vhost] = [(); 2].map(|()| parts.next().unwrap_or_default());
+        let prefix = format!("{:016x}-", xxh3_64(&[vhost.as_bytes(), b"\0", queue].concat()));
+        for (name, folder) in entries(root).filter(|(_, folder)| folder.join(FILE).exists()) {
+            if let Some(other) = name.strip_prefix(&prefix).filter(|it| *it != endpoint) {
+                bail!(
+                    "{} holds messages that were taken from this queue at {other}; give --from \
+                     that address, or if it is another broker, give --spool-dir another folder",
+                    folder.display()
+                );
+            }
+        }
+        let folder = root.join(prefix + endpoint);
         DirBuilder::new().recursive(true).mode(0o700).create(&folder).with_context(|| {
             format!("cannot make {}; give --spool-dir another folder", folder.display())
         })?;
@@ -81,10 +87,11 @@ impl Spool {
             folder,
             locked_folder,
             file: None,
-            waiting: Vec::new(),
+            damage: None,
+            is_file_damaged: false,
+            waiting: BTreeMap::new(),
             delivered: None,
-            unread_body_bytes: 0,
-            part: Vec::new(),
+            read_bytes: 0,
             largest_bytes: 1,
             batch_max: 1,
         };
@@ -101,32 +108,45 @@ impl Spool {
         self.waiting.len() as u64
     }
 
+    /// Fails for as long as a damaged file is here, so that no move passes for whole.
+    pub(super) fn check_sound(&self) -> Result<()> {
+        let kept = entries(&self.folder).filter(|(name, _)| name.starts_with(DAMAGED_FILE));
+        let in_use = self.is_file_damaged.then(|| self.path());
+        let mut names: Vec<_> = kept.map(|(_, path)| path.display().to_string()).collect();
+        let advice = if in_use.is_some() { "keep it" } else { "delete it to accept the loss" };
+        names.extend(in_use.map(|path| path.display().to_string()));
+        let damage = self.damage.as_deref().unwrap_or("messages were lost from it");
+        ensure!(names.is_empty(), "{} is damaged: {damage}; {advice}", names.join(" and "));
+        Ok(())
+    }
+
     fn load(&mut self) -> Result<()> {
-        let file = match File::options().read(true).write(true).open(self.path()) {
+        let Contents { waiting, damage } = match fs::read(self.path()) {
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(()),
-            file => file?,
+            bytes => spool_file::read(&bytes?),
         };
-        let (end, mut file, mut offset) = (file.metadata()?.len(), BufReader::new(file), 0);
-        while offset < end {
-            let (mark, delivery) = read_head(&mut file, offset)?;
-            self.waiting.extend((mark == WAITING).then_some(offset));
-            offset = file.stream_position()?.saturating_add(delivery.facts.body_bytes);
-        }
-        ensure!(offset == end, "its last message is cut off");
-        self.file = Some(file);
+        self.file = Some(File::options().write(true).open(self.path())?);
+        self.waiting = (1..).zip(waiting).collect();
+        (self.is_file_damaged, self.damage) = (damage.is_some(), damage);
         self.remove_if_empty()
     }
 
     fn remove_if_empty(&mut self) -> Result<()> {
         if self.waiting.is_empty() && self.file.take().is_some() {
-            fs::remove_file(self.path())?;
+            if self.is_file_damaged {
+                let name = format!("{DAMAGED_FILE}-{:08x}", fastrand::u32(..));
+                fs::rename(self.path(), self.folder.join(name))?;
+                self.is_file_damaged = false;
+            } else {
+                fs::remove_file(self.path())?;
+            }
         }
         Ok(())
     }
 
-    /// Makes sure that a batch can be written before it is taken. Returns how many messages it
-    /// may have, and its file.
-    pub(super) fn prepare(&mut self) -> Result<(u64, File)> {
+    /// Makes sure that a batch is likely to fit before it is taken. Returns how many messages it
+    /// may have.
+    pub(super) fn prepare(&mut self) -> Result<u64> {
         assert_eq!(self.count(), 0, "an earlier batch is moved first");
         let space = rustix::fs::fstatvfs(&self.locked_folder)?;
         let needed_bytes = 2 * BATCH_BYTES.max(self.largest_bytes);
@@ -136,46 +156,51 @@ impl Spool {
             self.folder.display(),
             needed_bytes >> 20
         );
+        File::create(self.folder.join(DRAFT_FILE))?;
         let count = self.batch_max.min(BATCH_BYTES / self.largest_bytes).max(1);
         self.batch_max = (2 * count).min(BATCH_MAX);
-        Ok((count, File::create(self.folder.join(DRAFT_FILE))?))
+        Ok(count)
     }
 
-    /// Stores `count` deliveries, or all that come, and returns the tag of the last. If the source
-    /// fails, those that have come whole are stored all the same.
-    pub(super) fn fill(
-        &mut self,
-        draft: File,
-        source: &mut impl Deliveries,
-        count: u64,
-    ) -> Result<Option<u64>> {
-        let (mut out, mut whole_bytes, mut last_tag) = (BufWriter::new(&draft), 0, None);
-        let mut write_all = || {
-            let mut written = 0;
-            while let Some(SourceDelivery { tag, facts, properties }) = source.next_delivery()? {
-                let head = postcard::to_stdvec(&(&facts, properties))?;
-                let head = [&[WAITING][..], &(head.len() as u32).to_le_bytes(), &head].concat();
-                out.write_all(&head)?;
-                while let Some(part) = source.next_body_part()? {
-                    out.write_all(part)?;
-                }
-                self.largest_bytes = self.largest_bytes.max(facts.body_bytes);
-                whole_bytes += head.len() as u64 + facts.body_bytes;
-                (last_tag, written) = (Some(tag), written + 1);
-                if written == count {
-                    source.cancel();
-                }
+    /// Takes `count` deliveries into memory, or all that come. If the source fails, those that have
+    /// come whole are kept all the same.
+    pub(super) fn fill(&mut self, source: &mut impl Deliveries, count: u64) -> Result<()> {
+        while let Some(SourceDelivery { tag, facts, properties }) = source.next_delivery()? {
+            let mut body = Vec::new();
+            while let Some(part) = source.next_body_part()? {
+                body.extend_from_slice(part);
             }
-            anyhow::Ok(())
+            self.largest_bytes = self.largest_bytes.max(facts.body_bytes);
+            self.waiting.insert(tag, Record { offset: 0, facts, properties, body });
+            if self.count() == count {
+                source.cancel();
+            }
+        }
+        Ok(())
+    }
+
+    /// The source's tag for the last message of the batch that has just been taken.
+    pub(super) fn last_tag(&self) -> Option<u64> {
+        self.waiting.keys().next_back().copied()
+    }
+
+    /// Makes sure that the waiting messages outlast the process. It may be tried again.
+    pub(super) fn store(&mut self) -> Result<()> {
+        if self.file.is_some() || self.waiting.is_empty() {
+            return Ok(());
+        }
+        let (draft, path) = (self.folder.join(DRAFT_FILE), self.path());
+        let mut write = || {
+            let file = File::create(&draft)?;
+            spool_file::write(self.waiting.values_mut(), &mut BufWriter::new(&file))?;
+            file.sync_all()?;
+            fs::rename(&draft, &path)?;
+            self.locked_folder.sync_all()?;
+            anyhow::Ok(file)
         };
-        let received = write_all();
-        out.flush()?;
-        draft.set_len(whole_bytes)?;
-        draft.sync_all()?;
-        fs::rename(self.folder.join(DRAFT_FILE), self.path())?;
-        self.locked_folder.sync_all()?;
-        self.load()?;
-        received.map(|()| last_tag)
+        let file = write().inspect_err(|_| _ = fs::remove_file(&draft));
+        self.file = Some(file.with_context(|| format!("cannot write {}", path.display()))?);
+        Ok(())
     }
 
     /// Begins to deliver the waiting messages from the first.
@@ -186,24 +211,17 @@ impl Spool {
 
 impl Deliveries for Spool {
     fn next_delivery(&mut self) -> Result<Option<SourceDelivery>> {
-        let (Some(delivered), Some(file)) = (&mut self.delivered, &mut self.file) else {
-            return Ok(None);
-        };
-        let Some(&offset) = self.waiting.get(*delivered) else { return Ok(None) };
-        let (_, delivery) = read_head(file, offset)?;
-        *delivered += 1;
-        self.unread_body_bytes = delivery.facts.body_bytes;
-        Ok(Some(delivery))
+        let next = self.delivered.and_then(|last| self.waiting.range(last + 1..).next());
+        let Some((&tag, Record { facts, properties, .. })) = next else { return Ok(None) };
+        (self.delivered, self.read_bytes) = (Some(tag), 0);
+        Ok(Some(SourceDelivery { tag, facts: facts.clone(), properties: properties.clone() }))
     }
 
     fn next_body_part(&mut self) -> Result<Option<&[u8]>> {
-        let Some(file) = self.file.as_mut().filter(|_| self.unread_body_bytes > 0) else {
-            return Ok(None);
-        };
-        self.part.resize(self.unread_body_bytes.min(PART_BYTES) as usize, 0);
-        file.read_exact(&mut self.part)?;
-        self.unread_body_bytes -= self.part.len() as u64;
-        Ok(Some(&self.part))
+        let record = self.delivered.and_then(|tag| self.waiting.get(&tag));
+        let part = record.and_then(|it| it.body[self.read_bytes..].chunks(PART_BYTES).next());
+        self.read_bytes += part.map_or(0, <[u8]>::len);
+        Ok(part)
     }
 
     fn cancel(&mut self) {
@@ -212,11 +230,10 @@ impl Deliveries for Spool {
 
     /// A mark needs no sync, since one that is lost only has its message moved again.
     fn ack(&mut self, acks: Vec<BasicAck>) -> Result<()> {
-        let Some(file) = &self.file else { return Ok(()) };
         for BasicAck { delivery_tag, multiple } in acks {
-            let is_meant = |it: &mut u64| *it == delivery_tag || multiple && *it < delivery_tag;
-            for offset in self.waiting.extract_if(.., is_meant) {
-                file.get_ref().write_all_at(&[MOVED], offset)?;
+            let tags = if multiple { 0 } else { delivery_tag }..=delivery_tag;
+            for (_, record) in self.waiting.extract_if(tags, |_, _| true) {
+                self.file.iter().try_for_each(|file| file.write_all_at(&[MOVED], record.offset))?;
             }
         }
         self.remove_if_empty()
@@ -268,9 +285,9 @@ mod tests {
     }
 
     fn filled(root: &Path) -> Spool {
-        let mut spool = Spool::open(root, "source", b"q").unwrap();
-        let (_, draft) = spool.prepare().unwrap();
-        assert!(spool.fill(draft, &mut Breaking::default(), 9).is_err());
+        let mut spool = Spool::open(root, "amqp://a:1", b"q").unwrap();
+        assert!(spool.fill(&mut Breaking::default(), 9).is_err());
+        spool.store().unwrap();
         spool
     }
 
@@ -289,14 +306,16 @@ mod tests {
     fn whole_messages_wait_for_the_next_try_until_they_are_acked() {
         let root = tempfile::tempdir().unwrap();
         let mut spool = filled(root.path());
-        assert!(Spool::open(root.path(), "source", b"q").is_err());
+        assert!(Spool::open(root.path(), "amqp://a:1", b"q").is_err());
         let (tags, bodies) = read(&mut spool);
         assert_eq!(bodies, b"abc");
         spool.ack(vec![BasicAck { delivery_tag: tags[1], multiple: false }]).unwrap();
         drop(spool);
 
-        assert_eq!(Spool::open(root.path(), "other", b"q").unwrap().count(), 0);
-        let mut spool = Spool::open(root.path(), "source", b"q").unwrap();
+        assert_eq!(Spool::open(root.path(), "amqp://a:1/other", b"q").unwrap().count(), 0);
+        let respelled = Spool::open(root.path(), "amqp://b:1", b"q").err().unwrap();
+        assert!(respelled.to_string().contains("from this queue at a:1"));
+        let mut spool = Spool::open(root.path(), "amqp://a:1", b"q").unwrap();
         assert_eq!(read(&mut spool).1, b"ac");
         spool.ack(vec![BasicAck { delivery_tag: tags[2], multiple: true }]).unwrap();
         drop(spool);
@@ -304,12 +323,20 @@ mod tests {
     }
 
     #[test]
-    fn a_file_that_is_cut_off_is_refused_and_kept() {
+    fn a_damaged_file_gives_its_sound_messages_and_is_told_of_until_it_is_deleted() {
         let root = tempfile::tempdir().unwrap();
         let path = filled(root.path()).path();
         let bytes = fs::read(&path).unwrap();
         fs::write(&path, &bytes[..bytes.len() - 1]).unwrap();
-        assert!(Spool::open(root.path(), "source", b"q").is_err());
-        assert_eq!(unfinished(root.path()).count(), 1);
+        let mut spool = Spool::open(root.path(), "amqp://a:1", b"q").unwrap();
+        assert_eq!(read(&mut spool).1, b"ab");
+        spool.ack(vec![BasicAck { delivery_tag: 2, multiple: true }]).unwrap();
+        assert!(spool.check_sound().unwrap_err().to_string().contains("only 2 of its 3"));
+        drop(spool);
+
+        let spool = Spool::open(root.path(), "amqp://a:1", b"q").unwrap();
+        assert!(spool.count() == 0 && spool.check_sound().is_err());
+        entries(&spool.folder).for_each(|(_, path)| fs::remove_file(path).unwrap());
+        spool.check_sound().unwrap();
     }
 }

@@ -2,6 +2,7 @@
 
 use std::io::Write;
 use std::ops::Range;
+use std::os::fd::{AsFd, OwnedFd};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
@@ -86,6 +87,11 @@ impl Connection {
         self.call(0, ConnectionOpen { vhost: address.vhost.as_bytes() })
             .with_context(|| format!("opening the vhost, with frame_max {frame_max}"))?;
         self.call(FIRST_CHANNEL, ChannelOpen {}).map(drop)
+    }
+
+    /// A second handle on the socket, by which another thread can shut it down.
+    pub fn duplicate_socket(&self) -> std::io::Result<OwnedFd> {
+        self.transport.as_fd().try_clone_to_owned()
     }
 
     pub fn tuning(&self) -> Tuning {
