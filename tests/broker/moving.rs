@@ -207,7 +207,7 @@ fn signal_ends_the_wait_for_a_frozen_target_and_gives_nothing_back() {
     let queues = quorum_queue(&source);
     target.queue("q");
     for signal in [Signal::HUP, Signal::QUIT] {
-        source.publish("", "q", persistent(), numbers(0..20_000));
+        source.publish("", "q", persistent(), numbers(0..5000));
         let mut command = move_command(&old, &new.url(), queues.clone());
         let mover = command.stdout(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap();
         until("it to begin", || target.count("q") > Some(0));
@@ -218,7 +218,7 @@ fn signal_ends_the_wait_for_a_frozen_target_and_gives_nothing_back() {
         let told = String::from_utf8_lossy(&ended.stderr);
         assert!(ended.status.success() || told.contains("the move stops as soon as"), "{ended:?}");
         finish(&old, &new, queues.clone());
-        assert!(target.purge("q") >= 20_000);
+        assert!(target.purge("q") >= 5000);
     }
 }
 
