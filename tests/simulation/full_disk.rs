@@ -136,7 +136,7 @@ fn tiny_disk_that_fills_during_a_flood_is_freed_by_consumers_alone() {
     for seed in 0..FLOODS {
         let mut rng = fastrand::Rng::with_seed(seed);
         let plan = Plan {
-            shard_memory_bytes: 512 * KIB << rng.u8(0..3),
+            shard_memory_bytes: (512 * KIB) << rng.u8(0..3),
             disk_floor_bytes: MIB as u64,
             ..plan(rng.usize(1..60))
         };

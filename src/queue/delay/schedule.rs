@@ -82,8 +82,7 @@ impl DueLanes {
     fn push(&mut self, lane: &mut Lane, cx: &mut Context) {
         let (id, now_ms) = (lane.id(), cx.now_ms);
         let due_ms = match lane.ready().first() {
-            // A hop writes its message again. Without room for that, the message waits out its delay here.
-            Some(seqs) if cx.store.is_out_of_room() && !is_priority_lane(id) => cx
+            Some(seqs) if !is_priority_lane(id) && !may_hop(lane, seqs.start, cx) => cx
                 .store
                 .chunk(lane.key(), seqs.start)
                 .map(|it| Some(it.stamp.order))
