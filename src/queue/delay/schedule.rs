@@ -56,11 +56,11 @@ fn begin_hop<'a>(
     lane
 }
 
-/// A hop writes its message again. Without room for that, the message waits out its delay where it is. If
+/// A hop writes its message again. On a disk that is low, the message waits out its delay where it is. If
 /// some queues then take it, it stays there, as its lane knows which have not.
 fn may_hop(lane: &Lane, seq: u64, cx: &Context) -> bool {
     let refusals = cx.store.log(lane.key()).refusals();
-    !cx.store.is_out_of_room() && refusals.is_none_or(|it| it.leading(seq..seq + 1).0.is_none())
+    !cx.store.is_disk_full() && refusals.is_none_or(|it| it.leading(seq..seq + 1).0.is_none())
 }
 
 /// When the hop of a lane's first message ends.
@@ -113,7 +113,7 @@ pub(super) fn end_due_hops(outgoing: &mut Outgoing, common: &mut Common, cx: &mu
     let (Common { lanes, timer, is_held_back, .. }, mut due) = (common, DueLanes::default());
     // All the reads that are needed begin at once, as nothing may move until all have ended.
     lanes.iter_mut().for_each(|lane| due.push(lane, cx));
-    if cx.store.is_out_of_room() && lanes.has_ready() {
+    if cx.store.is_disk_full() && lanes.has_ready() {
         timer.wake_at(cx.now_ms + TICK_MS);
     }
     while let Some(HopEnd { due_ms, lane: id }) = due.pop() {
