@@ -29,6 +29,8 @@ pub(super) struct Line {
     changes: AtomicU64,
     /// How many [`Hoard`]s there are.
     hoards: AtomicUsize,
+    /// The sum of all [`Allowance`]s.
+    allowed_bytes: AtomicUsize,
 }
 
 impl Line {
@@ -63,6 +65,44 @@ impl Drop for Hoard {
     }
 }
 
+/// How much one who keeps leases while it asks for more may hold in pieces. It is no room itself.
+#[derive(Debug)]
+pub struct Allowance {
+    pool: Arc<Pool>,
+    bytes: usize,
+}
+
+impl Allowance {
+    pub fn new(pool: &Arc<Pool>) -> Self {
+        Self { pool: pool.clone(), bytes: 0 }
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    /// Grows to `bytes`, unless all allowances would then be more than `all_max_bytes`.
+    pub fn try_grow(&mut self, bytes: usize, all_max_bytes: usize) -> bool {
+        let more_bytes = bytes.saturating_sub(self.bytes);
+        let add = |all_bytes| Some(all_bytes + more_bytes).filter(|&it| it <= all_max_bytes);
+        let fits = self.pool.line().allowed_bytes.fetch_update(SeqCst, SeqCst, add).is_ok();
+        self.bytes += if fits { more_bytes } else { 0 };
+        fits
+    }
+
+    pub fn shrink_to(&mut self, bytes: usize) {
+        let less_bytes = self.bytes.saturating_sub(bytes);
+        self.pool.line().allowed_bytes.fetch_sub(less_bytes, SeqCst);
+        self.bytes -= less_bytes;
+    }
+}
+
+impl Drop for Allowance {
+    fn drop(&mut self) {
+        self.shrink_to(0);
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum State {
     /// It has `end_bytes` of the line before it, its own included.
@@ -85,7 +125,7 @@ impl Lease {
     /// Joins the end of the line. A message that is larger than the whole share gets all of it.
     /// [`Lease::poll`] must follow, and again whenever [`Pool::lease_changes`] has changed.
     pub fn request(pool: &Arc<Pool>, bytes: usize) -> Self {
-        let (line, bytes) = (pool.line(), bytes.min(pool.share_bytes(Use::LargeMessages)));
+        let (line, bytes) = (pool.line(), bytes.min(pool.lease_max_bytes()));
         line.waiting.fetch_add(1, SeqCst);
         let end_bytes = line.requested_bytes.fetch_add(bytes as u64, SeqCst) + bytes as u64;
         Self { pool: pool.clone(), bytes, state: State::Waiting { end_bytes } }
@@ -101,7 +141,7 @@ impl Lease {
 
     /// Takes room out of turn, if no more than `lent_max_bytes` are lent. It never waits.
     pub fn at_once(pool: &Arc<Pool>, bytes: usize, lent_max_bytes: usize) -> Option<Self> {
-        let bytes = bytes.min(pool.share_bytes(Use::LargeMessages));
+        let bytes = bytes.min(pool.lease_max_bytes());
         pool.lend_if_at_most(Use::LargeMessages, bytes, lent_max_bytes).then(|| {
             pool.line().requested_bytes.fetch_add(bytes as u64, SeqCst);
             Self { pool: pool.clone(), bytes, state: State::Granted }
@@ -114,6 +154,12 @@ impl Lease {
         let bytes = bytes.min(self.bytes);
         self.bytes -= bytes;
         Self { pool: self.pool.clone(), bytes, state: State::Granted }
+    }
+
+    /// Takes over the room of another. Both must be granted.
+    pub fn merge(&mut self, mut other: Self) {
+        assert!(self.is_granted() && other.is_granted());
+        self.bytes += std::mem::take(&mut other.bytes);
     }
 
     pub fn bytes(&self) -> usize {
@@ -133,7 +179,7 @@ impl Lease {
         {
             return false;
         }
-        self.take_if_at_most(share_bytes - self.bytes)
+        self.take_if_at_most(share_bytes.saturating_sub(self.bytes))
     }
 
     /// Takes room out of turn and beyond the share, unless another lease is there already. This is
@@ -203,7 +249,7 @@ mod tests {
 
     #[test]
     fn a_small_lease_does_not_overtake_a_large_one_unless_that_gives_up() {
-        let pool = Pool::new(100 * MIB);
+        let pool = Pool::new(40 * MIB);
         let [mut first, mut second, mut third] = leases(&pool, [6, 6, 1]);
         assert!(first.poll() && !second.poll() && !third.poll());
         drop(second);
@@ -212,14 +258,14 @@ mod tests {
 
     #[test]
     fn a_lease_that_gives_up_makes_no_room_for_one_before_it() {
-        let [mut first, mut second, third] = leases(&Pool::new(100 * MIB), [6, 6, 6]);
+        let [mut first, mut second, third] = leases(&Pool::new(40 * MIB), [6, 6, 6]);
         drop(third);
         assert!(first.poll() && !second.poll());
     }
 
     #[test]
     fn room_comes_back_with_the_last_slice_of_a_buffer_and_goes_to_an_urgent_lease_first() {
-        let pool = Pool::new(100 * MIB);
+        let pool = Pool::new(40 * MIB);
         let [mut all, mut next] = leases(&pool, [99, 1]);
         assert!(all.poll());
         let slice = leased(vec![0; 9], all).slice(2..3);
@@ -231,7 +277,7 @@ mod tests {
 
     #[test]
     fn only_one_lease_at_a_time_overdraws() {
-        let [mut first, mut second, mut third] = leases(&Pool::new(100 * MIB), [8; 3]);
+        let [mut first, mut second, mut third] = leases(&Pool::new(40 * MIB), [8; 3]);
         assert!(first.poll() && third.overdraw() && !second.overdraw());
         drop(first);
         assert!(!second.poll() && second.overdraw());

@@ -20,9 +20,11 @@ pub const ROOM_POLL_MAX_MS: u64 = 50;
 pub const SHORTAGE_WAIT_MS: u64 = 1000;
 /// The same while the kernel's figure says that the copy would pass the limit.
 pub const HEADROOM_WAIT_MS: u64 = 20_000;
-/// While others wait for the memory that its output takes, a client must read this much in
-/// [`STALL_MS`]. It is one packet on loopback, and 13 KiB a second.
-pub const STALL_READ_BYTES: usize = 64 * KIB;
+/// How long a client may take nothing of a large message while others wait for its room. A blocking
+/// client does not read while it works on an earlier message.
+pub const LARGE_STALL_MS: u64 = 60_000;
+/// The same while unread output fills its share. It is shorter, as no queue delivers meanwhile.
+pub const OUTPUT_STALL_MS: u64 = 20_000;
 
 // ---- Connections and the handshake ----
 
@@ -168,6 +170,11 @@ pub const JOURNAL_LINGER_MS: u64 = 20;
 pub const SOCKET_BATCH_BYTES: usize = 256 * KIB;
 /// A socket whose last read was smaller than this does not wait behind those that stream.
 pub const LIGHT_READ_BYTES: usize = 4 * KIB;
+/// What TLS seals for a socket that seems full, and so about what it keeps for one that is.
+pub const SEALED_MIN_BYTES: usize = 4 * KIB;
+/// A kernel that is short of memory takes less than its sockets have room for. Once so many of a
+/// shard's have been left with a sealed batch, TLS seals one record at a time.
+pub const SEALED_BATCHES_MAX: usize = 2;
 /// From this size a body is cheaper to write from where it lies than to copy.
 pub const VECTORED_BODY_BYTES: usize = 8 * KIB;
 

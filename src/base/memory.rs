@@ -28,6 +28,8 @@ pub struct Pool {
     shards: usize,
     lent_bytes: [AtomicUsize; Use::COUNT],
     shortages: AtomicUsize,
+    /// How many [`WaitingDeliveries`] there are.
+    waiting_deliveries: AtomicUsize,
     /// How far below the limit the kernel last found the process.
     headroom_bytes: AtomicUsize,
     line: Line,
@@ -35,10 +37,18 @@ pub struct Pool {
 
 impl Pool {
     pub fn of(settings: &Settings) -> Arc<Self> {
-        let (lent_bytes, shortages, line) = Default::default();
+        let (lent_bytes, shortages, waiting_deliveries, line) = Default::default();
         let (shares, shards) = (settings.shares(), settings.shards.into());
         let headroom_bytes = usize::MAX.into();
-        Arc::new(Self { shares, shards, lent_bytes, shortages, headroom_bytes, line })
+        Arc::new(Self {
+            shares,
+            shards,
+            lent_bytes,
+            shortages,
+            waiting_deliveries,
+            headroom_bytes,
+            line,
+        })
     }
 
     /// For one shard, with settings that are otherwise the defaults.
@@ -46,17 +56,34 @@ impl Pool {
         Self::of(&Settings { memory_limit_bytes: limit_bytes, ..Settings::default() })
     }
 
-    /// What all threads together may take for a use. It is fixed, except for passing uses.
+    /// What all threads together may take for a use. It is fixed for lasting uses.
     pub fn share_bytes(&self, usage: Use) -> usize {
         let bytes = self.shares.bytes(usage);
         if usage.is_passing() && self.is_short() {
             bytes / SHORTAGE_DIVISOR
+        } else if usage.is_passing() && self.is_loan_missed() {
+            bytes / 2
+        } else if usage == Use::LargeMessages {
+            let idle_bytes = self.free_bytes() + self.lent_bytes(usage);
+            idle_bytes.clamp(bytes, bytes + self.shares.loan_max_bytes())
         } else if usage == Use::Messages {
             // They can spill whenever another use wants its share, so they borrow what lies idle.
             bytes.max((self.free_bytes() + self.lent_bytes(usage)) / 3)
         } else {
             bytes
         }
+    }
+
+    /// The room that large messages have even when no memory lies idle. No lease is larger.
+    pub fn lease_max_bytes(&self) -> usize {
+        self.shares.bytes(Use::LargeMessages)
+    }
+
+    /// Whether large messages have borrowed memory that no longer lies idle.
+    fn is_loan_missed(&self) -> bool {
+        self.shares.loan_max_bytes() > 0
+            && self.lent_bytes(Use::LargeMessages) > self.lease_max_bytes()
+            && self.free_bytes() < self.shares.passing_bytes()
     }
 
     /// What all threads together have borrowed for a use.
@@ -98,6 +125,11 @@ impl Pool {
         self.shortages.load(Relaxed) > 0
     }
 
+    /// Whether a queue of any shard waits for room to deliver.
+    pub fn has_waiting_deliveries(&self) -> bool {
+        self.waiting_deliveries.load(Relaxed) > 0
+    }
+
     /// Whether a large message waits for room.
     pub fn has_waiting_leases(&self) -> bool {
         !self.line.is_empty()
@@ -137,6 +169,23 @@ impl Shortage {
 impl Drop for Shortage {
     fn drop(&mut self) {
         self.0.shortages.fetch_sub(1, Relaxed);
+    }
+}
+
+/// Says that a shard's queues wait for room to deliver.
+#[derive(Debug)]
+pub struct WaitingDeliveries(Arc<Pool>);
+
+impl WaitingDeliveries {
+    pub fn begin(pool: &Arc<Pool>) -> Self {
+        pool.waiting_deliveries.fetch_add(1, Relaxed);
+        Self(pool.clone())
+    }
+}
+
+impl Drop for WaitingDeliveries {
+    fn drop(&mut self) {
+        self.0.waiting_deliveries.fetch_sub(1, Relaxed);
     }
 }
 
@@ -289,6 +338,20 @@ mod tests {
             (charges.each_ref().map(Charge::bytes), pool.share_bytes(Use::Staging));
         assert!(bytes[0] > share_bytes / 2 && bytes[15] == share_bytes / 32);
         assert!(bytes.iter().sum::<usize>() <= share_bytes);
+    }
+
+    #[test]
+    fn large_messages_borrow_idle_memory_and_passing_uses_make_up_for_it_if_it_is_needed() {
+        let pool = Pool::new(1000 * MIB);
+        let large_bytes = pool.share_bytes(Use::LargeMessages);
+        assert!(large_bytes > pool.lease_max_bytes() / 2 * 3);
+        pool.lend(Use::LargeMessages, 0, large_bytes);
+        assert_eq!(pool.share_bytes(Use::Output), pool.shares.bytes(Use::Output));
+        let lasting =
+            Use::all().into_iter().filter(|&it| !it.is_passing() && it != Use::LargeMessages);
+        lasting.for_each(|usage| pool.lend(usage, 0, pool.share_bytes(usage)));
+        let bytes: usize = Use::all().map(|usage| pool.share_bytes(usage)).iter().sum();
+        assert!(bytes + pool.shares.buffers_bytes() <= pool.shares.total_bytes());
     }
 
     #[test]

@@ -106,6 +106,8 @@ pub struct Shares {
     large_bytes: usize,
     lasting_bytes: usize,
     passing_bytes: usize,
+    /// What large messages may borrow beyond their share.
+    loan_max_bytes: usize,
 }
 
 impl Shares {
@@ -119,7 +121,13 @@ impl Shares {
         // Once passing uses have drained, there is room to copy a largest message.
         let lasting_bytes =
             (rest_bytes / 100 * 76).min(working_bytes - large_bytes - largest_bytes);
-        Self { large_bytes, lasting_bytes, passing_bytes: rest_bytes - lasting_bytes }
+        let passing_bytes = rest_bytes - lasting_bytes;
+        // A loan cannot be called in. So it is no more than passing uses free by halving their
+        // shares, and it leaves the room for that copy.
+        let spare_bytes = working_bytes - large_bytes - lasting_bytes - largest_bytes;
+        let loan_max_bytes =
+            (passing_bytes / 5 * 2).min(spare_bytes.saturating_sub(passing_bytes / 4));
+        Self { large_bytes, lasting_bytes, passing_bytes, loan_max_bytes }
     }
 
     /// All the shares together.
@@ -133,6 +141,14 @@ impl Shares {
             Part::Lasting(percent) => self.lasting_bytes / 100 * percent,
             Part::Passing(percent) => self.passing_bytes / 100 * percent,
         }
+    }
+
+    pub(super) fn loan_max_bytes(&self) -> usize {
+        self.loan_max_bytes
+    }
+
+    pub(super) fn passing_bytes(&self) -> usize {
+        self.passing_bytes
     }
 
     pub(super) fn buffers_bytes(&self) -> usize {

@@ -11,7 +11,16 @@ use std::collections::VecDeque;
 
 use super::Delivery;
 use crate::base::ids::{IdSet, QueueId, ShardId};
-use crate::base::memory::{Account, Pool, Use};
+use crate::base::limits::SEALED_MIN_BYTES;
+use crate::base::memory::{Account, Pool, Use, WaitingDeliveries};
+
+/// What a connection may come to keep for a delivery. A lease covers the body of a large message,
+/// but neither the copy of its head nor what TLS has sealed of it.
+#[inline]
+fn kept_bytes(Delivery { batch, .. }: &Delivery) -> usize {
+    let bytes = batch.frames().len();
+    if batch.is_leased() { bytes - batch.body_bytes() as usize + SEALED_MIN_BYTES } else { bytes }
+}
 
 pub struct DeliveryRoom {
     left_bytes: usize,
@@ -25,13 +34,24 @@ pub struct DeliveryRoom {
     /// What the pool has yet to hear of: deliveries to other shards, and from them.
     sent_bytes: usize,
     arrived_bytes: usize,
+    /// Kept while the line is not empty.
+    waiting: Option<WaitingDeliveries>,
 }
 
 impl Default for DeliveryRoom {
     fn default() -> Self {
         let (line, in_line, served, served_count, sent_bytes, arrived_bytes) = Default::default();
         let left_bytes = usize::MAX;
-        Self { left_bytes, line, in_line, served, served_count, sent_bytes, arrived_bytes }
+        Self {
+            left_bytes,
+            line,
+            in_line,
+            served,
+            served_count,
+            sent_bytes,
+            arrived_bytes,
+            waiting: None,
+        }
     }
 }
 
@@ -75,7 +95,7 @@ impl DeliveryRoom {
 
     #[inline]
     pub(super) fn note_sent(&mut self, delivery: &Delivery, to: ShardId) {
-        let bytes = delivery.batch.unleased_bytes();
+        let bytes = kept_bytes(delivery);
         self.left_bytes = self.left_bytes.saturating_sub(bytes);
         self.sent_bytes += if delivery.queue.shard() == to { 0 } else { bytes };
     }
@@ -83,7 +103,7 @@ impl DeliveryRoom {
     #[inline]
     pub fn note_arrived(&mut self, delivery: &Delivery, at: ShardId) {
         if delivery.queue.shard() != at {
-            self.arrived_bytes += delivery.batch.unleased_bytes();
+            self.arrived_bytes += kept_bytes(delivery);
         }
     }
 
@@ -102,6 +122,9 @@ impl DeliveryRoom {
             pool.lend(Use::Output, std::mem::take(&mut self.arrived_bytes), 0);
         }
         self.left_bytes = account.room_bytes(Use::Output).div_ceil(pool.shards());
+        if self.is_awaited() != self.waiting.is_some() {
+            self.waiting = self.is_awaited().then(|| WaitingDeliveries::begin(pool));
+        }
     }
 }
 
@@ -120,10 +143,11 @@ mod tests {
         assert!(!room.admit(first) && !room.admit(second) && room.next_due().is_none());
         drop(stalled);
         room.end_turn(&account);
-        assert!(!room.admit(newcomer));
+        assert!(!room.admit(newcomer) && account.pool().has_waiting_deliveries());
         for queue in [first, second, newcomer] {
             assert!(room.next_due() == Some(queue) && room.admit(queue));
         }
-        assert!(!room.is_awaited());
+        room.end_turn(&account);
+        assert!(!room.is_awaited() && !account.pool().has_waiting_deliveries());
     }
 }

@@ -82,6 +82,10 @@ impl Driver for Io {
         self.sockets.held_bytes(connection)
     }
 
+    fn queued_bytes(&self, connection: ConnectionAddr) -> usize {
+        self.sockets.queued_bytes(connection)
+    }
+
     fn resume_reading(&mut self, connection: ConnectionAddr) {
         self.sockets.resume(connection);
     }

@@ -2,7 +2,7 @@
 //! ring only to wait for room, so an idle connection ties up no buffer.
 
 use std::io::{self, IoSlice};
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use std::pin::Pin;
 use std::task::{Context, Poll, Waker};
 
@@ -12,7 +12,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::net::{RecvFlags, SendFlags, recv, send};
 
 use super::wakeups::WakeSource;
-use crate::tls::ServerSession;
+use crate::tls::{RECORD_BYTES, ServerSession};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Writing {
@@ -79,14 +79,24 @@ impl Socket {
         self.tls.as_ref().map_or(0, |tls| tls.held_bytes())
     }
 
+    /// What the kernel keeps that the client has yet to take.
+    pub(super) fn queued_bytes(&self) -> usize {
+        SendBuffer::of(self.stream.as_raw_fd()).map_or(0, |it| it.queued_bytes)
+    }
+
+    /// Whether TLS keeps many records that the kernel seemed to have room for, and did not take.
+    pub(super) fn keeps_batch(&self) -> bool {
+        self.tls.as_ref().is_some_and(|tls| tls.keeps_batch())
+    }
+
     /// Whether TLS has buffered input, which epoll cannot report.
     pub(super) fn holds_input(&self) -> bool {
         self.tls.as_ref().is_some_and(|tls| tls.has_unread())
     }
 
     /// Returns how many bytes the socket took, or `None` if it is broken. If it took less than
-    /// all, it is full.
-    pub(super) fn write(&mut self, slices: &[IoSlice]) -> Option<usize> {
+    /// all, it is full. TLS seals one record at a time unless it `may_batch`.
+    pub(super) fn write(&mut self, slices: &[IoSlice], may_batch: bool) -> Option<usize> {
         let total = slices.iter().map(|slice| slice.len()).sum();
         let (mut stream, cx) =
             (Pin::new(&mut self.stream), &mut Context::from_waker(&self.writable));
@@ -95,7 +105,13 @@ impl Socket {
             (None, [only]) => without_waiting(stream.poll_write(cx, only)),
             (None, _) => without_waiting(stream.poll_write_vectored(cx, slices)),
             (Some(tls), _) => {
-                tls.write(slices, |wire| without_waiting(stream.as_mut().poll_write(cx, wire)))
+                let fd = stream.as_raw_fd();
+                let max_bytes = if may_batch { usize::MAX } else { RECORD_BYTES };
+                let room_bytes =
+                    || SendBuffer::of(fd).map_or(max_bytes, |it| it.room_bytes().min(max_bytes));
+                tls.write_within(slices, room_bytes, |wire| {
+                    without_waiting(stream.as_mut().poll_write(cx, wire))
+                })
             }
         };
         match outcome {
@@ -148,6 +164,38 @@ impl Socket {
     }
 }
 
+/// The kernel's memory for a socket's output. Both figures include its own overhead.
+struct SendBuffer {
+    capacity_bytes: usize,
+    queued_bytes: usize,
+}
+
+impl SendBuffer {
+    fn of(fd: RawFd) -> Option<Self> {
+        let mut figures = [0u32; libc::SK_MEMINFO_WMEM_QUEUED as usize + 1];
+        let mut length = size_of_val(&figures) as libc::socklen_t;
+        // SAFETY: the kernel writes at most `length` bytes, which is the size of `figures`.
+        let outcome = unsafe {
+            libc::getsockopt(
+                fd,
+                libc::SOL_SOCKET,
+                libc::SO_MEMINFO,
+                figures.as_mut_ptr().cast(),
+                &mut length,
+            )
+        };
+        (outcome == 0).then(|| Self {
+            capacity_bytes: figures[libc::SK_MEMINFO_SNDBUF as usize] as usize,
+            queued_bytes: figures[libc::SK_MEMINFO_WMEM_QUEUED as usize] as usize,
+        })
+    }
+
+    /// What a write gets rid of, unless the kernel is short of memory. With small packets, the overhead is as much again.
+    fn room_bytes(&self) -> usize {
+        self.capacity_bytes.saturating_sub(self.queued_bytes) / 2
+    }
+}
+
 impl AsFd for Socket {
     fn as_fd(&self) -> BorrowedFd<'_> {
         fd(&self.stream)
@@ -163,5 +211,28 @@ fn without_waiting(poll: Poll<io::Result<usize>>) -> io::Result<usize> {
     match poll {
         Poll::Ready(outcome) => outcome,
         Poll::Pending => Err(io::ErrorKind::WouldBlock.into()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::{Read, Write};
+    use std::net::{TcpListener, TcpStream};
+
+    use super::*;
+
+    #[test]
+    fn a_send_buffer_shows_what_its_client_has_yet_to_take() {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let mut client = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+        let mut server = listener.accept().unwrap().0;
+        let fd = server.as_raw_fd();
+        let buffer = || SendBuffer::of(fd).unwrap();
+        assert!(buffer().queued_bytes == 0 && buffer().room_bytes() > 0);
+        server.set_nonblocking(true).unwrap();
+        let written: usize = std::iter::from_fn(|| server.write(&[0; 1 << 16]).ok()).sum();
+        let full_bytes = buffer().queued_bytes;
+        client.read_exact(&mut vec![0; written]).unwrap();
+        assert!(buffer().queued_bytes < full_bytes);
     }
 }

@@ -9,7 +9,7 @@ use super::poller::{Input, Poller};
 use super::socket::Socket;
 use super::wakeups::WakeSource;
 use crate::base::ids::ConnectionAddr;
-use crate::base::limits::LIGHT_READ_BYTES;
+use crate::base::limits::{LIGHT_READ_BYTES, SEALED_BATCHES_MAX};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Reading {
@@ -35,6 +35,8 @@ struct SocketSlot {
     socket: Socket,
     reading: Reading,
     queue: ReadQueue,
+    /// [`Socket::keeps_batch`], as of its last write.
+    keeps_batch: bool,
 }
 
 #[derive(Default)]
@@ -57,6 +59,8 @@ pub(super) struct Sockets {
     failed: Vec<(ConnectionAddr, io::Error)>,
     /// How many sockets wait for room to write.
     full: usize,
+    /// How many of them keep a batch of sealed records.
+    kept_batches: usize,
     /// Whether a full socket has been removed. The ring keeps it open until the reactor runs.
     has_dropped_full: bool,
 }
@@ -75,6 +79,7 @@ impl Sockets {
             due: Default::default(),
             failed: Vec::new(),
             full: 0,
+            kept_batches: 0,
             has_dropped_full: false,
         })
     }
@@ -86,7 +91,14 @@ impl Sockets {
         }
         assert!(self.entries[slot].is_none(), "a slot has one socket");
         self.entries[slot] = Some(
-            SocketSlot { addr, socket, reading: Reading::Paused, queue: ReadQueue::Light }.into(),
+            SocketSlot {
+                addr,
+                socket,
+                reading: Reading::Paused,
+                queue: ReadQueue::Light,
+                keeps_batch: false,
+            }
+            .into(),
         );
         self.resume(addr);
     }
@@ -95,6 +107,7 @@ impl Sockets {
         self.pause(addr);
         let entry = self.entries[addr.slot as usize].take().expect("a connection has a socket");
         self.full -= usize::from(entry.socket.is_full());
+        self.kept_batches -= usize::from(entry.keeps_batch);
         self.has_dropped_full |= entry.socket.is_full();
         entry.socket
     }
@@ -170,13 +183,20 @@ impl Sockets {
         if entry.socket.is_full() {
             return Some(0);
         }
-        let taken = entry.socket.write(slices);
+        self.kept_batches -= usize::from(entry.keeps_batch);
+        let taken = entry.socket.write(slices, self.kept_batches < SEALED_BATCHES_MAX);
+        entry.keeps_batch = entry.socket.keeps_batch();
+        self.kept_batches += usize::from(entry.keeps_batch);
         self.full += usize::from(entry.socket.is_full());
         taken
     }
 
     pub(super) fn held_bytes(&self, addr: ConnectionAddr) -> usize {
         self.entries[addr.slot as usize].as_ref().map_or(0, |it| it.socket.held_bytes())
+    }
+
+    pub(super) fn queued_bytes(&self, addr: ConnectionAddr) -> usize {
+        self.entries[addr.slot as usize].as_ref().map_or(0, |it| it.socket.queued_bytes())
     }
 
     /// Returns the connection in that slot, if it was waiting for room.

@@ -16,6 +16,10 @@ pub trait Driver {
     fn held_bytes(&self, _connection: ConnectionAddr) -> usize {
         0
     }
+    /// How much the socket keeps that its client has yet to take.
+    fn queued_bytes(&self, _connection: ConnectionAddr) -> usize {
+        0
+    }
     /// The connection reads again, after [`super::Shard::wants_input`] had said that it does not.
     fn resume_reading(&mut self, connection: ConnectionAddr);
     /// The connection is over, and its address means nothing from now on.

@@ -14,7 +14,7 @@ use rustls::crypto::CryptoProvider;
 pub use self::acceptor::{Acceptor, ClientCheck, Options};
 pub use self::identity::LoginName;
 pub use self::pem::{client_config, trusted};
-pub use self::session::{ClientSession, ServerSession};
+pub use self::session::{ClientSession, RECORD_BYTES, ServerSession};
 
 /// ring, because it builds with nothing but a C compiler.
 #[expect(deprecated, reason = "it has no post-quantum key exchange, as docs/tls.md says")]

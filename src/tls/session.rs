@@ -16,10 +16,10 @@ use rustls::unbuffered::{
 };
 use rustls::{ClientConfig, CommonState, ServerConfig};
 
-use crate::base::limits::{KIB, SOCKET_BATCH_BYTES, TLS_UNFINISHED_MAX_BYTES};
+use crate::base::limits::{KIB, SEALED_MIN_BYTES, SOCKET_BATCH_BYTES, TLS_UNFINISHED_MAX_BYTES};
 
 /// The most that one record carries.
-const RECORD_BYTES: usize = 16 * KIB;
+pub const RECORD_BYTES: usize = 16 * KIB;
 /// Room for a record's header and tag, and for a change of keys before it.
 const SEAL_BYTES: usize = KIB;
 /// The least that is asked of the socket, however little the caller has room for.
@@ -128,6 +128,11 @@ impl<S: Side> Session<S> {
         !self.unsent.is_empty()
     }
 
+    /// Whether it keeps more than one sealed record.
+    pub fn keeps_batch(&self) -> bool {
+        self.unsent.len() > RECORD_BYTES + SEAL_BYTES
+    }
+
     /// Takes the handshake as far as the socket allows. After `WouldBlock`, call it again.
     pub fn handshake(
         &mut self,
@@ -172,6 +177,17 @@ impl<S: Side> Session<S> {
     pub fn write(
         &mut self,
         slices: &[IoSlice],
+        send: impl FnMut(&[u8]) -> io::Result<usize>,
+    ) -> io::Result<usize> {
+        self.write_within(slices, || usize::MAX, send)
+    }
+
+    /// The same for a socket that can say how much it has room for. Little more than that is
+    /// sealed, so that little is kept for a client that stops reading.
+    pub fn write_within(
+        &mut self,
+        slices: &[IoSlice],
+        room_bytes: impl Fn() -> usize,
         mut send: impl FnMut(&[u8]) -> io::Result<usize>,
     ) -> io::Result<usize> {
         self.flush(&mut send)?;
@@ -179,7 +195,11 @@ impl<S: Side> Session<S> {
         let mut taken = usize::from(total > 0 && std::mem::take(&mut self.owes_byte));
         WIRE.with_borrow_mut(|wire| {
             while taken < total && !self.owes_byte {
-                let (plain_bytes, wire_bytes) = self.seal(slices, taken, wire)?;
+                let max_bytes = match total - taken {
+                    ..=RECORD_BYTES => RECORD_BYTES,
+                    _ => room_bytes().max(SEALED_MIN_BYTES),
+                };
+                let (plain_bytes, wire_bytes) = self.seal(slices, taken, max_bytes, wire)?;
                 let sent = match send(&wire[..wire_bytes]) {
                     Err(error) if error.kind() == ErrorKind::WouldBlock => 0,
                     outcome => outcome?,
@@ -299,11 +319,12 @@ impl<S: Side> Session<S> {
         Ok(filled)
     }
 
-    /// Seals a batch of what follows the first `skipped` bytes. Returns its size before and after.
+    /// Seals up to `max_bytes` of what follows the first `skipped`. Returns the size before and after.
     fn seal(
         &mut self,
         slices: &[IoSlice],
         mut skipped: usize,
+        mut max_bytes: usize,
         wire: &mut [u8],
     ) -> io::Result<(usize, usize)> {
         let mut batch = Batch { traffic: self.traffic()?, wire, plain_bytes: 0, wire_bytes: 0 };
@@ -312,6 +333,8 @@ impl<S: Side> Session<S> {
         for (index, slice) in slices.iter().enumerate() {
             let mut rest = &slice[skipped.min(slice.len())..];
             skipped -= slice.len() - rest.len();
+            rest = &rest[..rest.len().min(max_bytes)];
+            max_bytes -= rest.len();
             while !rest.is_empty() && batch.has_room() {
                 let part;
                 (part, rest) = rest.split_at(rest.len().min(RECORD_BYTES - gathered.len()));

@@ -96,6 +96,23 @@ fn bytes_arrive_whole_however_the_socket_and_the_caller_cut_them() {
 }
 
 #[test]
+fn little_is_kept_for_a_socket_that_fills_up() {
+    let Pair { mut client, mut server, up } = pair(&rustls::version::TLS13, 100 * KIB);
+    let (up, text) = (RefCell::new(up), Vec::from_iter((0..600 * KIB).map(|it| (it / 7) as u8)));
+    let (mut rest, mut received, mut buffer) = (&text[..], Vec::new(), vec![0; 256 * KIB]);
+    while received.len() < text.len() {
+        let slices = Vec::from_iter(rest.chunks(30_000).map(IoSlice::new));
+        let room_bytes = || (100 * KIB - up.borrow().bytes.len()) / 2;
+        let send = |wire: &[u8]| up.borrow_mut().send(wire);
+        rest = &rest[patiently(client.write_within(&slices, room_bytes, send))..];
+        assert!(client.unsent.capacity() <= RECORD_BYTES + SEAL_BYTES);
+        let count = patiently(server.read(&mut buffer, |it| up.borrow_mut().receive(it)));
+        received.extend_from_slice(&buffer[..count]);
+    }
+    assert!(received == text);
+}
+
+#[test]
 fn one_read_gathers_many_records_and_then_finds_the_end() {
     let Pair { mut client, mut server, mut up } = pair(&rustls::version::TLS13, 400 * KIB);
     client.write(&[IoSlice::new(&[7; 200 * KIB])], |it| up.send(it)).unwrap();

@@ -4,7 +4,7 @@ use std::io::Write;
 use std::thread;
 
 use leveret::base::limits::{CODE_BYTES, KIB, MIB};
-use leveret::message::{Properties, TableBuf, Value};
+use leveret::message::{Properties, TableBuf, Value, frame};
 use leveret::protocol::amqp091::codec::method::*;
 use serde_json::json;
 
@@ -15,7 +15,11 @@ const LARGEST_BYTES: usize = 16 * MIB;
 
 /// The code of a debug build is larger than the limit allows for, so only the rest is judged.
 fn stays_under_the_limit(scenario: impl FnOnce(&Broker)) {
-    let broker = Broker::stopped().cores(2).flags(&["--memory-limit", "64MiB"]).started();
+    stays_under_the_limit_with(Broker::stopped(), scenario);
+}
+
+fn stays_under_the_limit_with(broker: Broker, scenario: impl FnOnce(&Broker)) {
+    let broker = broker.cores(2).flags(&["--memory-limit", "64MiB"]).started();
     scenario(&broker);
     let own_bytes = (broker.peak_bytes() - broker.code_bytes()) as usize;
     assert!(own_bytes + CODE_BYTES < LIMIT_BYTES, "it took {own_bytes} bytes");
@@ -98,7 +102,7 @@ fn a_transaction_that_has_all_the_room_can_still_get_a_large_message() {
 
 #[test]
 fn a_consumer_that_keeps_a_large_message_from_another_is_closed_and_loses_nothing() {
-    stays_under_the_limit(|broker| {
+    stays_under_the_limit_with(Broker::stopped().flags(&["--consumer-timeout", "3s"]), |broker| {
         let mut raw = with_queue(broker, "q");
         let body = vec![7; LARGEST_BYTES];
         (0..2).for_each(|_| raw.publish("", "q", Properties::default(), &body));
@@ -108,6 +112,72 @@ fn a_consumer_that_keeps_a_large_message_from_another_is_closed_and_loses_nothin
         raw.consume("q", true);
         assert!((0..2).all(|_| raw.delivery().body == body));
         assert!(broker.log().contains("it has stopped reading"));
+    });
+}
+
+#[test]
+fn small_transactions_of_large_messages_are_open_side_by_side() {
+    stays_under_the_limit(|broker| {
+        let mut clients = [(); 4].map(|()| with_queue(broker, "q"));
+        for raw in &mut clients {
+            raw.must(TxSelect {});
+            raw.publish("", "q", Properties::default(), &vec![7; 600 * KIB]);
+            assert_eq!(raw.ready("q"), 0);
+        }
+        clients.iter_mut().for_each(|raw| _ = raw.must(TxCommit {}));
+        assert_eq!(clients[0].ready("q"), 4);
+    });
+}
+
+#[test]
+fn small_messages_that_are_interleaved_with_a_large_one_wait_for_room() {
+    const CHANNELS: u16 = 100;
+    let beginning = |channel, body_bytes| {
+        let mut out = encoded(channel, BasicPublish { routing_key: b"q", ..Default::default() });
+        frame::write_header(&mut out, channel, body_bytes, |out| Properties::default().encode(out));
+        frame::write_body(&mut out, channel, &vec![0; body_bytes - 1], 128 * KIB);
+        out
+    };
+    let mut frames = beginning(1, 600 * KIB);
+    (2..=CHANNELS).for_each(|channel| frames.extend(beginning(channel, 128 * KIB)));
+    (1..=CHANNELS).rev().for_each(|channel| frame::write_body(&mut frames, channel, &[0], KIB));
+    stays_under_the_limit(|broker| {
+        let mut clients = [(); 6].map(|()| with_queue(broker, "q"));
+        for raw in &mut clients {
+            (2..=CHANNELS).for_each(|channel| _ = raw.call(channel, ChannelOpen {}));
+        }
+        thread::scope(|scope| {
+            for raw in &mut clients {
+                scope.spawn(|| {
+                    raw.write(&frames);
+                    raw.ready("q");
+                });
+            }
+        });
+        assert_eq!(clients[0].ready("q"), 6 * usize::from(CHANNELS));
+    });
+}
+
+#[test]
+fn a_large_message_is_held_once_for_subscribers_with_the_smallest_frames() {
+    stays_under_the_limit(|broker| {
+        let mut subscribers = Vec::from_iter((0..150).map(|number| {
+            let (mut raw, queue) = (Raw::connect(broker.address()), format!("q{number}"));
+            socket2::SockRef::from(raw.socket()).set_recv_buffer_size(64 * KIB).unwrap();
+            raw.log_in("guest", "guest");
+            raw.send(0, ConnectionTuneOk { channel_max: 1, frame_max: 4096, heartbeat: 0 });
+            raw.call(0, ConnectionOpen { vhost: b"/" });
+            raw.call(1, ChannelOpen {});
+            raw.queue(&queue, &TableBuf::default());
+            raw.bind(&queue, "amq.fanout", "");
+            raw.consume(&queue, false);
+            raw
+        }));
+        let body = Vec::from_iter((0..=250).cycle().take(LARGEST_BYTES));
+        let mut publisher = broker.raw();
+        publisher.publish("amq.fanout", "", Properties::default(), &body);
+        assert!(subscribers.iter_mut().all(|raw| matches!(raw.method(), Method::BasicDeliver(_))));
+        assert!(subscribers[0].body() == Some(body));
     });
 }
 

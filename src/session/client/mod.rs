@@ -6,6 +6,7 @@ mod gauges;
 mod login;
 mod migration;
 mod quota;
+mod reserve;
 mod staging;
 mod unread_replies;
 

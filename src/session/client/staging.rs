@@ -3,18 +3,16 @@
 //! Small amounts count against the shard's budget. Past that, one connection at a time may finish a
 //! message, so that somebody always does. A large message has a [`Lease`] instead.
 //!
-//! A connection that keeps memory while it asks for more could wait for another that does the same.
-//! That is so with a transaction, and with large messages on several channels at once. Such a
-//! connection takes room piecemeal only while there is enough left for any one of them to finish.
-//! Otherwise it waits for a *reserve*: a lease for all that a connection may stage.
+//! A transaction keeps memory while it asks for more, and so do messages on several channels at
+//! once. Past the budget, those take their room through a [`Reserve`].
 
 use super::Pause;
 use super::gauges::Gauges;
+use super::reserve::{Need, Reserve};
 use crate::base::error::{Error, ErrorKind};
 use crate::base::ids::ConnectionAddr;
 use crate::base::lease::{Hoard, Lease};
-use crate::base::limits::{KIB, STALL_MS, TICK_MS};
-use crate::base::memory::Use;
+use crate::base::limits::{KIB, LARGE_STALL_MS, STALL_MS, TICK_MS};
 use crate::session::Context;
 
 /// So much a connection may stage when the shard's budget is spent, so that small messages move.
@@ -22,7 +20,8 @@ const FREE_BYTES: usize = 16 * KIB;
 /// The same when as much again is taken, which needs very many connections.
 const FREE_MIN_BYTES: usize = KIB;
 /// One that waits for a lease while it holds another is given up after this many times [`STALL_MS`].
-const HOLDING_PATIENCE: u64 = 4;
+/// That outlasts a consumer which has the room and does not read.
+const HOLDING_PATIENCE: u64 = 20;
 
 pub struct Staging {
     addr: ConnectionAddr,
@@ -33,9 +32,10 @@ pub struct Staging {
     leased_bytes: usize,
     /// How many of those have yet to arrive in full.
     arriving: usize,
-    /// The lease that it waits for, or else what is left of its reserve.
-    lease: Option<Lease>,
-    /// Whether it has ever had a transaction, or two large messages at once.
+    /// How many messages have begun to arrive, with a lease or without.
+    unfinished: usize,
+    reserve: Reserve,
+    /// Whether it has ever had a transaction, or asked for room beside room that it had.
     may_hoard: bool,
     has_transactions: bool,
     /// As of the last tick.
@@ -59,7 +59,8 @@ impl Staging {
             counted_bytes: 0,
             leased_bytes: 0,
             arriving: 0,
-            lease: None,
+            unfinished: 0,
+            reserve: Reserve::default(),
             may_hoard: false,
             has_transactions: false,
             hoard: None,
@@ -71,53 +72,70 @@ impl Staging {
         (self.has_transactions, self.may_hoard) = (true, true);
     }
 
-    fn has_reserve(&self) -> bool {
-        self.lease.as_ref().is_some_and(Lease::is_granted)
-    }
-
     /// Whether a message that has its lease is still arriving. Its frames need no other room.
     pub fn is_receiving_large(&self) -> bool {
         self.arriving > 0
+    }
+
+    /// The same, with no other message under way.
+    pub fn is_receiving_only_large(&self) -> bool {
+        self.arriving > 0 && self.arriving == self.unfinished
+    }
+
+    pub fn begin_message(&mut self) {
+        self.unfinished += 1;
+    }
+
+    /// The message has arrived, or never will.
+    pub fn end_message(&mut self) {
+        self.unfinished -= 1;
     }
 
     /// Whether it may stage more small bytes.
     pub fn admit(&mut self, cx: &mut Context) -> Result<(), Pause> {
         let (staged_bytes, budget_bytes) = (cx.gauges.staged_bytes, cx.budget.staging_bytes);
         let free_bytes = if staged_bytes > 2 * budget_bytes { FREE_MIN_BYTES } else { FREE_BYTES };
-        if self.counted_bytes < free_bytes {
-            return Ok(());
-        }
         // Any number of messages can begin while the shard takes publishes. They must not all end
-        // once it has stopped.
-        if !cx.gauges.takes_publishes(&cx.budget) {
+        // once it has stopped. Those of a transaction wait for the window when it commits.
+        let ending_bytes = if self.has_transactions && self.unfinished <= 1 {
+            self.counted_bytes
+        } else {
+            self.small_bytes
+        };
+        if ending_bytes >= free_bytes && !cx.gauges.takes_publishes(&cx.budget) {
             return Err(Pause::ShardWindow);
-        } else if staged_bytes <= budget_bytes {
+        } else if self.counted_bytes < free_bytes || staged_bytes <= budget_bytes {
             return Ok(());
-        } else if self.has_transactions {
-            cx.gauges.is_staging_contended = true;
-            return self.await_lease(self.reserve_bytes(cx), cx);
         }
-        let gauges = &mut cx.gauges;
-        if *gauges.staging_overdraft.get_or_insert(self.addr) != self.addr {
-            gauges.is_staging_contended = true;
-            return Err(Pause::Staging);
+        // One that has a lease must not wait for the overdraft, whose holder may wait for a lease.
+        if !self.has_transactions && !self.has_leases() {
+            let gauges = &mut cx.gauges;
+            if *gauges.staging_overdraft.get_or_insert(self.addr) != self.addr {
+                gauges.is_staging_contended = true;
+                return Err(Pause::Staging);
+            } else if self.small_bytes
+                <= 2 * (cx.budget.large_bytes + cx.settings.frame_max as usize)
+            {
+                return Ok(());
+            }
         }
-        Ok(())
+        (self.may_hoard, cx.gauges.is_staging_contended) = (true, true);
+        let outcome = self.fill_reserve(self.small_bytes + cx.budget.large_bytes, cx);
+        if outcome.is_ok() {
+            self.end_overdraft(&mut cx.gauges);
+        }
+        outcome
     }
 
-    /// What a reserve must add to the leases that it has.
-    fn reserve_bytes(&self, cx: &Context) -> usize {
-        let share_bytes = cx.account.pool().share_bytes(Use::LargeMessages);
-        cx.budget.connection_staging_bytes.min(share_bytes).saturating_sub(self.leased_bytes)
+    fn has_leases(&self) -> bool {
+        self.leased_bytes + self.reserve.bytes() > 0
     }
 
-    fn await_lease(&mut self, bytes: usize, cx: &mut Context) -> Result<(), Pause> {
-        let request = if self.leased_bytes > 0 { Lease::request_urgently } else { Lease::request };
-        if !self.lease.get_or_insert_with(|| request(cx.account.pool(), bytes)).poll() {
-            return Err(Pause::Lease);
-        }
+    fn fill_reserve(&mut self, bytes: usize, cx: &mut Context) -> Result<(), Pause> {
+        let need = Need { leased_bytes: self.leased_bytes, bytes, is_receiving: self.arriving > 0 };
+        let outcome = self.reserve.fill(need, cx);
         self.count(&mut cx.gauges);
-        Ok(())
+        outcome
     }
 
     /// Fails if so many more bytes would be more than any one connection may stage.
@@ -130,26 +148,14 @@ impl Staging {
 
     /// Room for a large message that is about to arrive. [`Staging::end_large`] must follow.
     pub fn begin_large(&mut self, bytes: usize, cx: &mut Context) -> Result<Lease, Pause> {
-        let pool = cx.account.pool().clone();
-        let share_bytes = pool.share_bytes(Use::LargeMessages);
-        // It cannot wait for what it holds itself.
-        let needed_bytes = bytes.min(share_bytes.saturating_sub(self.leased_bytes));
-        self.lease.take_if(|it| it.is_granted() && it.bytes() < needed_bytes);
-        let spare_bytes = share_bytes.checked_sub(cx.budget.connection_staging_bytes + bytes);
-        let piece = spare_bytes
-            .filter(|_| self.may_hoard && self.lease.is_none() && !pool.has_waiting_leases())
-            .and_then(|lent_max_bytes| Lease::at_once(&pool, bytes, lent_max_bytes));
-        let lease = match piece {
-            Some(lease) => lease,
-            None => {
-                let reserve_bytes = if self.may_hoard { self.reserve_bytes(cx) } else { 0 };
-                self.await_lease(needed_bytes.max(reserve_bytes), cx)?;
-                let lease = self.lease.as_mut().expect("it is granted").split_off(bytes);
-                self.lease.take_if(|_| !self.may_hoard);
-                lease
-            }
-        };
         self.may_hoard |= self.arriving > 0;
+        if self.may_hoard {
+            // What covers its small messages is not spare.
+            self.fill_reserve(bytes + self.small_bytes - self.counted_bytes, cx)?;
+        } else {
+            self.reserve.fill_exactly(bytes, cx.account.pool())?;
+        }
+        let lease = self.reserve.take(bytes, cx.account.pool());
         (self.leased_bytes, self.arriving) = (self.leased_bytes + bytes, self.arriving + 1);
         self.count(&mut cx.gauges);
         Ok(lease)
@@ -185,21 +191,29 @@ impl Staging {
     pub fn unstage(&mut self, bytes: usize, gauges: &mut Gauges) {
         self.small_bytes -= bytes;
         if self.small_bytes < FREE_BYTES && self.leased_bytes == 0 {
-            self.lease.take_if(|it| it.is_granted());
+            self.reserve.release();
         }
+        self.reserve.note_leased(self.leased_bytes);
         self.count(gauges);
         if self.counted_bytes < FREE_MIN_BYTES {
             self.end_overdraft(gauges);
         }
     }
 
-    /// It has finished a message, so it is another connection's turn.
-    pub(in crate::session) fn end_overdraft(&self, gauges: &mut Gauges) {
+    /// It has published a message. Unless it keeps others unfinished, it is another connection's turn.
+    #[inline]
+    pub(in crate::session) fn note_published(&self, gauges: &mut Gauges) {
+        if self.unfinished == 0 {
+            self.end_overdraft(gauges);
+        }
+    }
+
+    fn end_overdraft(&self, gauges: &mut Gauges) {
         gauges.staging_overdraft.take_if(|holder| *holder == self.addr);
     }
 
     fn count(&mut self, gauges: &mut Gauges) {
-        let bytes = if self.has_reserve() { 0 } else { self.small_bytes };
+        let bytes = self.small_bytes.saturating_sub(self.reserve.bytes());
         gauges.staged_bytes = gauges.staged_bytes - self.counted_bytes + bytes;
         self.counted_bytes = bytes;
     }
@@ -207,12 +221,12 @@ impl Staging {
     /// Gives up its place in the line for a lease, as it is no longer paused for that.
     #[inline]
     pub fn stop_waiting(&mut self) {
-        self.lease.take_if(|it| !it.is_granted());
+        self.reserve.stop_waiting(self.leased_bytes);
     }
 
     /// Fails if the connection has long sat on memory that others are waiting for.
     pub fn tick(&mut self, pause: Option<Pause>, cx: &Context) -> Result<(), Error> {
-        let has_leases = self.leased_bytes > 0 || self.has_reserve();
+        let has_leases = self.has_leases();
         self.hoard = (has_leases && self.has_transactions).then(|| Hoard::new(cx.account.pool()));
         let is_counted = self.counted_bytes > FREE_BYTES
             || self.counted_bytes > 0 && cx.gauges.staging_overdraft == Some(self.addr);
@@ -220,11 +234,19 @@ impl Staging {
             _ if !has_leases && !is_counted => 0,
             None | Some(Pause::Output | Pause::StorageQuota) => self.stalled_ms + TICK_MS,
             Some(Pause::Lease) if has_leases => self.stalled_ms + TICK_MS / HOLDING_PATIENCE,
+            // On a full disk, only consumers can open the window, and they may need this room.
+            Some(Pause::ShardWindow) if self.arriving > 0 => {
+                self.stalled_ms + TICK_MS / HOLDING_PATIENCE
+            }
             Some(_) => 0,
         };
-        let is_needed = has_leases && cx.account.pool().has_waiting_leases()
-            || is_counted && cx.gauges.is_staging_contended;
-        if self.stalled_ms > STALL_MS && is_needed {
+        // A small transaction leaves the others a reserve, so its client has time for its work.
+        let is_small = self.arriving == 0 && self.reserve.is_in_pieces(self.leased_bytes);
+        let patience_ms = if is_small && pause.is_none() { LARGE_STALL_MS } else { STALL_MS };
+        let is_awaited = has_leases && cx.account.pool().has_waiting_leases();
+        if is_awaited && self.stalled_ms > patience_ms
+            || is_counted && cx.gauges.is_staging_contended && self.stalled_ms > STALL_MS
+        {
             return Err(ErrorKind::ResourceExhausted.because(format_args!(
                 "{} bytes of unfinished messages or transactions have stalled, and the memory is needed",
                 self.small_bytes + self.leased_bytes
@@ -252,8 +274,18 @@ impl Staging {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::base::ids::ShardId;
     use crate::base::limits::MIB;
+    use crate::base::memory::{Account, Pool, Use};
+    use crate::base::settings::Settings;
     use crate::session::tests::{connection, context};
+
+    /// With room for one largest message, and none to borrow.
+    fn tight_context() -> Context {
+        let settings = Settings { memory_limit_bytes: 44 * MIB, ..Settings::default() };
+        let account = Account::new(Pool::of(&settings));
+        Context::new(ShardId(0), settings, account, [0; 32], 0)
+    }
 
     fn stagings<const N: usize>() -> [Staging; N] {
         std::array::from_fn(|slot| Staging::new(connection(slot as u32)))
@@ -261,12 +293,12 @@ mod tests {
 
     #[test]
     fn past_the_budget_one_connection_stages_on_and_the_others_wait_for_it() {
-        let (cx, [mut first, mut second]) = (&mut context(), stagings());
-        let half_bytes = cx.budget.staging_bytes / 2 + 1;
-        first.stage(half_bytes, &mut cx.gauges);
-        second.stage(half_bytes, &mut cx.gauges);
+        let (cx, [mut others, mut first, mut second]) = (&mut context(), stagings());
+        others.stage(cx.budget.staging_bytes - 100 * KIB, &mut cx.gauges);
+        first.stage(64 * KIB, &mut cx.gauges);
+        second.stage(64 * KIB, &mut cx.gauges);
         assert_eq!((first.admit(cx), second.admit(cx)), (Ok(()), Err(Pause::Staging)));
-        first.unstage(half_bytes, &mut cx.gauges);
+        first.unstage(64 * KIB, &mut cx.gauges);
         assert_eq!(second.admit(cx), Ok(()));
     }
 
@@ -281,8 +313,53 @@ mod tests {
     }
 
     #[test]
+    fn small_transactions_run_side_by_side_while_queued_messages_have_much_of_the_room() {
+        let (cx, mut stagings) = (&mut tight_context(), stagings::<6>());
+        let _queued = Lease::at_once(cx.account.pool(), 8 * MIB, 0).unwrap();
+        let _leases = stagings.each_mut().map(|staging| {
+            staging.note_transactions();
+            staging.begin_large(600 * KIB, cx).unwrap()
+        });
+    }
+
+    #[test]
+    fn messages_on_many_channels_stay_within_bounds_and_all_finish() {
+        const PART_BYTES: usize = 128 * KIB;
+        for large_bytes in [None, Some(600 * KIB)] {
+            let (cx, mut stagings) = (&mut tight_context(), stagings::<20>());
+            let mut leases = stagings
+                .each_mut()
+                .map(|it| large_bytes.map(|bytes| it.begin_large(bytes, cx).unwrap()));
+            let mut missing = [120; 20];
+            for _ in 0..20 * 120 {
+                for ((staging, missing), lease) in
+                    stagings.iter_mut().zip(&mut missing).zip(&mut leases)
+                {
+                    if *missing == 0 || staging.admit(cx).is_err() {
+                        continue;
+                    }
+                    staging.begin_message();
+                    staging.stage(PART_BYTES, &mut cx.gauges);
+                    staging.note_published(&mut cx.gauges);
+                    *missing -= 1;
+                    if *missing == 0 {
+                        staging.unstage(120 * PART_BYTES, &mut cx.gauges);
+                        lease.take().inspect(|it| staging.end_large(it.bytes(), &mut cx.gauges));
+                    }
+                }
+                assert!(stagings.iter().map(|it| it.small_bytes).sum::<usize>() < 24 * MIB);
+            }
+            assert_eq!(missing, [0; 20]);
+        }
+    }
+
+    #[test]
     fn transactions_of_large_messages_that_overfill_the_room_together_all_finish() {
-        let (cx, mut stagings) = (&mut context(), stagings::<8>());
+        [context(), tight_context()].iter_mut().for_each(overfill_with_transactions);
+    }
+
+    fn overfill_with_transactions(cx: &mut Context) {
+        let mut stagings = stagings::<8>();
         let count = cx.budget.connection_staging_bytes / MIB;
         let mut held = stagings.each_ref().map(|_| Some(Vec::new()));
         stagings.iter_mut().for_each(Staging::note_transactions);

@@ -263,7 +263,7 @@ fn take_window(bytes: usize, client: &mut Client, cx: &mut Context) {
     if bytes > 0 {
         client.flow.take_window(bytes, &mut cx.gauges);
         client.footprint.note_publish();
-        client.staging.end_overdraft(&mut cx.gauges);
+        client.staging.note_published(&mut cx.gauges);
     }
 }
 

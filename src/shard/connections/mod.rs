@@ -88,6 +88,10 @@ impl<D: Driver> Socket for DriverSocket<'_, D> {
     fn held_bytes(&self) -> usize {
         self.driver.held_bytes(self.addr)
     }
+
+    fn queued_bytes(&self) -> usize {
+        self.driver.queued_bytes(self.addr)
+    }
 }
 
 impl Connections {
@@ -203,10 +207,11 @@ impl Connections {
             && cx.gauges.has_input_room(&cx.budget)
             && !connection.client().footprint.needs_small_reads(cx);
         // What is read for a message that has its lease never has to wait in the connection.
-        let limit_bytes = match flows_freely || connection.client().staging.is_receiving_large() {
-            true => cx.budget.read_bytes,
-            false => cx.gauges.small_read_bytes(&cx.budget),
-        };
+        let limit_bytes =
+            match flows_freely || connection.client().staging.is_receiving_only_large() {
+                true => cx.budget.read_bytes,
+                false => cx.gauges.small_read_bytes(&cx.budget),
+            };
         let kept_bytes = connection.unparsed().len();
         match self.buffers.fill(connection.unparsed(), limit_bytes, &cx.budget, read) {
             Ok(input) if input.bytes.len() > kept_bytes => {

@@ -6,7 +6,7 @@ use super::handshake::{Handshake, Parts, Progress};
 use super::heartbeat::{Heartbeat, Liveness};
 use super::input::{Fault, Parsed, Unparsed, unexpected_frame};
 use super::lifecycle::{Lifecycle, State};
-use super::output::{Scratch, Socket, Stall};
+use super::output::{Awaited, Scratch, Socket, Stall};
 use super::shared::{LowWindow, Shared};
 use super::{log, report};
 use crate::base::error::{Error, ErrorKind};
@@ -380,8 +380,8 @@ impl Connection {
             self.hang_up("its handshake took too long", cx);
             return true;
         }
-        let is_in_the_way = self.is_output_in_the_way(cx);
-        if self.stall.tick(self.shared.output.written_bytes(), is_in_the_way) {
+        let awaited = self.awaited_memory(cx);
+        if self.stall.tick(awaited, cx.settings.consumer_timeout_ms) {
             self.hang_up("it has stopped reading, and the memory of its deliveries is needed", cx);
             return true;
         }
@@ -394,21 +394,25 @@ impl Connection {
                 Ok(progress) => self.follow_handshake(progress, cx),
                 Err(exception) => self.fail(Fault { exception, cause: ConnectionStartOk::ID }, cx),
             },
-            _ => return false,
+            _ => return awaited.is_some(),
         }
         !self.lifecycle.is_open()
             || self.shared.output.has_news()
             || !self.shared.low_windows.is_empty()
             || self.pause.is_some()
-// A socket takes more long before it says so, and a slow reader must be seen to get on.
-|| is_in_the_way
+            || awaited.is_some()
     }
 
-    /// Whether others wait for the memory that its unwritten output takes.
-    fn is_output_in_the_way(&self, cx: &Context) -> bool {
-        let output = &self.shared.output;
-        output.unwritten_bytes() > 0 && cx.account.room_bytes(Use::Output) == 0
-            || output.leased_bytes() > 0 && cx.account.pool().has_waiting_leases()
+    /// What others wait for, of the memory that its unwritten output takes.
+    fn awaited_memory(&self, cx: &Context) -> Option<Awaited> {
+        let (output, pool) = (&self.shared.output, cx.account.pool());
+        if output.unwritten_bytes() == 0 {
+            None
+        } else if pool.has_waiting_deliveries() && cx.account.room_bytes(Use::Output) == 0 {
+            Some(Awaited::Output)
+        } else {
+            (output.leased_bytes() > 0 && pool.has_waiting_leases()).then_some(Awaited::Lease)
+        }
     }
 
     fn tick_open(&mut self, cx: &mut Context) {
@@ -458,10 +462,10 @@ impl Connection {
             self.heartbeat.note_received();
         }
         output.flush(addr, negotiated.frame_max, socket, scratch, &mut cx.outbox);
+        self.stall.check_progress(output.written_bytes(), || socket.queued_bytes());
         if self.lifecycle.state() == State::Dead {
             output.give_back(addr, &mut cx.outbox);
         } else if output.has_caught_up() {
-            self.stall.note_caught_up();
             low_windows.retain(|&LowWindow { channel, consumer }| {
                 self.channels
                     .get_mut(channel)

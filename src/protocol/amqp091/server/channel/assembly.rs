@@ -75,6 +75,7 @@ impl Assembly {
         cx: &mut Context,
     ) -> Result<Self, Exception> {
         decode_publish(method_in(method))?;
+        client.staging.begin_message();
         client.staging.stage(method.len(), &mut cx.gauges);
         Ok(Self { frames: method.to_vec(), body: None, room: None })
     }
@@ -89,6 +90,7 @@ impl Assembly {
 
     pub(super) fn finish(self, client: &mut Client, cx: &mut Context) -> Assembled {
         assert!(self.is_whole());
+        client.staging.end_message();
         let Some(Room { lease, bytes }) = self.room else {
             client.staging.unstage(self.frames.len(), &mut cx.gauges);
             return Assembled::Small(self.frames);
@@ -97,6 +99,7 @@ impl Assembly {
     }
 
     pub(super) fn abandon(self, client: &mut Client, cx: &mut Context) {
+        client.staging.end_message();
         match self.room {
             Some(room) => client.staging.end_large(room.bytes, &mut cx.gauges),
             None => client.staging.unstage(self.frames.len(), &mut cx.gauges),
@@ -140,9 +143,6 @@ impl Assembly {
                     client.staging.unstage(before, &mut cx.gauges);
                     self.room = Some(Room { lease, bytes });
                 })
-            } else if client.staging.is_receiving_large() {
-                // That one's room must not wait for this one's.
-                Ok(())
             } else {
                 client.staging.admit(cx)
             };

@@ -5,6 +5,8 @@ use std::io::IoSlice;
 
 use bytes::{Buf, Bytes};
 
+use super::body_frames::BodyFrames;
+
 /// How many buffers one write is given.
 pub(super) const SLICES_MAX: usize = 128;
 
@@ -18,10 +20,37 @@ pub trait Socket {
     fn held_bytes(&self) -> usize {
         0
     }
+
+    /// How much it keeps that the client has yet to take. It falls long before a full socket takes
+    /// more. To ask costs a system call.
+    fn queued_bytes(&self) -> usize {
+        0
+    }
+}
+
+enum Unwritten {
+    Encoded(Bytes),
+    Body(Box<BodyFrames>),
+}
+
+impl Unwritten {
+    fn len(&self) -> usize {
+        match self {
+            Self::Encoded(bytes) => bytes.len(),
+            Self::Body(frames) => frames.unwritten_bytes(),
+        }
+    }
+
+    fn advance(&mut self, count: usize) {
+        match self {
+            Self::Encoded(bytes) => bytes.advance(count),
+            Self::Body(frames) => frames.advance(count),
+        }
+    }
 }
 
 struct Buffer {
-    bytes: Bytes,
+    bytes: Unwritten,
     /// Whether it is a part of a large message.
     is_leased: bool,
 }
@@ -75,6 +104,36 @@ impl Backlog {
     }
 
     pub(super) fn keep(&mut self, bytes: Bytes, is_leased: bool) {
+        self.push(Unwritten::Encoded(bytes), is_leased);
+    }
+
+    /// Counts a body as new output, and writes what it can of it unless other output is ahead.
+    pub(super) fn add_body(&mut self, body: BodyFrames, is_leased: bool, socket: &mut impl Socket) {
+        self.encoded_bytes += body.unwritten_bytes() as u64;
+        if !self.is_broken {
+            self.push(Unwritten::Body(body.into()), is_leased);
+            if self.buffers.len() == 1 {
+                self.write(socket);
+            }
+        }
+    }
+
+    /// What the next write is given.
+    fn slices(&self) -> Vec<IoSlice<'_>> {
+        let mut slices = Vec::with_capacity(SLICES_MAX.min(self.buffers.len()));
+        for buffer in &self.buffers {
+            match (&buffer.bytes, SLICES_MAX - slices.len()) {
+                (_, 0) => break,
+                (Unwritten::Encoded(bytes), _) => slices.push(IoSlice::new(bytes)),
+                (Unwritten::Body(frames), room) => {
+                    slices.extend(frames.slices().take(room).map(IoSlice::new))
+                }
+            }
+        }
+        slices
+    }
+
+    fn push(&mut self, bytes: Unwritten, is_leased: bool) {
         self.leased_bytes += if is_leased { bytes.len() } else { 0 };
         self.buffers.push_back(Buffer { bytes, is_leased });
     }
@@ -92,8 +151,7 @@ impl Backlog {
 
     pub(super) fn write(&mut self, socket: &mut impl Socket) {
         while !self.buffers.is_empty() {
-            let slices: Vec<_> =
-                self.buffers.iter().take(SLICES_MAX).map(|it| IoSlice::new(&it.bytes)).collect();
+            let slices = self.slices();
             let (offered, taken) = (slices.iter().map(|it| it.len()).sum(), socket.write(&slices));
             self.note(taken);
             let mut taken = taken.unwrap_or(0);
@@ -104,7 +162,7 @@ impl Backlog {
                 let bytes = taken.min(first.bytes.len());
                 first.bytes.advance(bytes);
                 self.leased_bytes -= if first.is_leased { bytes } else { 0 };
-                self.buffers.pop_front_if(|first| first.bytes.is_empty());
+                self.buffers.pop_front_if(|first| first.bytes.len() == 0);
                 taken -= bytes;
             }
             if is_full && !self.is_broken {

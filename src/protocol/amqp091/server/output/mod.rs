@@ -1,12 +1,13 @@
 //! What a connection has to write. Messages wait as batches until the flush.
 
 mod backlog;
+mod body_frames;
 mod stall;
 mod writer;
 
 use self::backlog::Backlog;
 pub use self::backlog::Socket;
-pub(super) use self::stall::Stall;
+pub(super) use self::stall::{Awaited, Stall};
 pub use self::writer::Scratch;
 use self::writer::{Deliver, Writer, wire_bytes};
 use crate::base::ids::{ConnectionAddr, Name};

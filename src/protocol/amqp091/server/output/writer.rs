@@ -9,6 +9,7 @@ use bytes::Bytes;
 use smallvec::SmallVec;
 
 use super::backlog::{Backlog, SLICES_MAX, Socket};
+use super::body_frames::BodyFrames;
 use crate::base::ids::Name;
 use crate::base::limits::{SOCKET_BATCH_BYTES, VECTORED_BODY_BYTES};
 use crate::message::frame::{self, HEAD_BYTES, OVERHEAD_BYTES};
@@ -239,15 +240,24 @@ impl<S: Socket> Writer<'_, S> {
 
     /// Cuts a body into frames that are written from where it lies.
     fn borrow_body(&mut self, body: &[u8], channel: u16, batch: &Batch) {
-        for part in body.chunks(self.frame_max - OVERHEAD_BYTES) {
+        let (part_bytes, is_leased) = (self.frame_max - OVERHEAD_BYTES, batch.is_leased());
+        let may_linger = is_leased || body.len() >= batch.pinned_bytes() / 2;
+        // What cannot go in one write is kept whole, as each frame would take two buffers.
+        let parts_max = if self.backlog.is_empty() { SLICES_MAX / 2 } else { 1 };
+        if may_linger && body.len() > parts_max * part_bytes {
+            self.write();
+            let frames = BodyFrames::new(batch.frames().slice_ref(body), channel, self.frame_max);
+            return self.backlog.add_body(frames, is_leased, self.socket);
+        }
+        for part in body.chunks(part_bytes) {
             let scratch = &mut *self.scratch;
             scratch.put(&frame::head(frame::BODY, channel, part.len()));
             scratch.borrowed_bytes += part.len();
             scratch.borrowed.push(Borrowed {
                 after: scratch.used,
                 bytes: batch.frames().slice_ref(part),
-                may_linger: batch.is_leased() || body.len() >= batch.pinned_bytes() / 2,
-                is_leased: batch.is_leased(),
+                may_linger,
+                is_leased,
             });
             scratch.put(&[frame::END]);
             if scratch.borrowed.len() >= SLICES_MAX / 2
