@@ -124,7 +124,7 @@ fn small_transactions_of_large_messages_are_open_side_by_side() {
             raw.publish("", "q", Properties::default(), &vec![7; 600 * KIB]);
             assert_eq!(raw.ready("q"), 0);
         }
-        clients.iter_mut().for_each(|raw| _ = raw.must(TxCommit {}));
+        clients.iter_mut().for_each(|raw| raw.must(TxCommit {}));
         assert_eq!(clients[0].ready("q"), 4);
     });
 }
