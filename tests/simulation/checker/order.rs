@@ -13,7 +13,9 @@ pub(super) fn check_order(run: &Run) {
         let (subscription, id) = (run.subscription(delivery), delivery.message);
         let Some(queue) = subscription.queue else { continue };
         let (message, spec) = (&run.history.messages[id], &run.plan.queues[queue]);
-        let returns_go_last = spec.kind == Kind::Quorum && spec.delivery_limit.is_none();
+        // A limit that a policy gives is lifted now and then.
+        let returns_go_last =
+            spec.kind == Kind::Quorum && (spec.delivery_limit.is_none() || spec.has_policy);
         let is_in_place = !delivery.redelivered
             || subscription.is_only_consumer && spec.retry_ms.is_none() && !returns_go_last;
         let flow = (delivery.subscription, message.channel, spec.rank(message.priority));
