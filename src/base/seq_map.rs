@@ -123,6 +123,16 @@ impl<V> SeqMap<V> {
         }
     }
 
+    /// Like [`Self::shrink`], and also gives up a B-tree that a vector can replace.
+    pub fn compact(&mut self) {
+        match &mut self.0 {
+            Entries::Many(many) if many.len() <= FEW_MAX => {
+                self.0 = Entries::Few(std::mem::take(&mut **many).into_iter().collect());
+            }
+            _ => self.shrink(),
+        }
+    }
+
     /// Frees the room of entries that have been removed.
     pub fn shrink(&mut self) {
         if let Entries::Few(few) = &mut self.0 {

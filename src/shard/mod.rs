@@ -336,6 +336,7 @@ impl Shard {
             }
             ToShard::Forwarded(receipt) => self.forwarder.take_receipt(receipt, queues, cx),
             ToShard::DiskFull(is_full) => self.note_disk(is_full),
+            ToShard::IndexFull(is_full) => self.note_index(is_full),
             ToShard::StoredBytes(report) => cx.storage_quotas.receive(report),
             ToShard::CloseExclusive(owner, ids) => {
                 queues.close_exclusive(owner, ids, &mut cx.outbox)
@@ -359,6 +360,12 @@ impl Shard {
             ToShard::Checkpointed => queues.note_checkpointed_shard(cx.settings.shards),
             ToShard::Stop => self.begin_stop(),
             ToShard::Quiesced => self.stop.note_quiet_shard(),
+        }
+    }
+
+    fn note_index(&mut self, is_full: bool) {
+        if self.cx.gauges.note_index(is_full) {
+            self.connections.touch_all();
         }
     }
 
@@ -423,7 +430,7 @@ impl Shard {
     fn advance_stop(&mut self) {
         let Self { cx, connections, queues, .. } = self;
         let unsent = queues.unsent_at_stop();
-        match self.stop.advance(cx.now_ms, unsent, cx.gauges.is_disk_full()) {
+        match self.stop.advance(cx.now_ms, unsent, cx.gauges.is_store_full()) {
             StopStep::CloseConnections => {
                 let reason = ErrorKind::ConnectionForced
                     .because("broker forced connection closure with reason 'shutdown'");
@@ -501,6 +508,7 @@ impl Shard {
             dropped_dead_letters: self.forwarder.dropped_count(),
             memory: Use::all().map(|usage| (usage.name(), self.cx.account.used_bytes(usage))),
             is_disk_full: gauges.is_disk_full(),
+            is_index_full: gauges.is_index_full(),
             storage_quotas: self.cx.storage_quotas.reports(),
             ..ShardReport::default()
         };

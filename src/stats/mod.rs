@@ -165,6 +165,7 @@ pub struct ShardReport {
     /// Bytes, by what holds them.
     pub memory: [(&'static str, usize); crate::base::memory::Use::COUNT],
     pub is_disk_full: bool,
+    pub is_index_full: bool,
     pub storage_quotas: Vec<StorageQuotaReport>,
     /// The CPU time of the shard's thread. The runtime fills it in.
     pub busy: Duration,

@@ -45,6 +45,11 @@ impl MemoryMeter {
         self.charge_frames(frames.len(), frames, copies.into())
     }
 
+    /// For the frames of a `Shared` record that a lease covers.
+    pub(super) fn charge_leased(&self, frames: Bytes, copies: DiskCopies) -> MemoryCharge {
+        self.charge_frames(0, frames, copies.into())
+    }
+
     fn charge_frames(
         &self,
         bytes: usize,
@@ -83,6 +88,11 @@ impl MemoryCharge {
 
     pub(super) fn frames(&self) -> &Bytes {
         &self.0.frames
+    }
+
+    /// Whether a lease counts the frames, in the place of this.
+    pub(super) fn is_leased(&self) -> bool {
+        self.0.bytes == BUFFER_OVERHEAD_BYTES && !self.0.frames.is_empty()
     }
 
     pub(super) fn downgrade(&self) -> WeakCharge {

@@ -146,6 +146,7 @@ impl Store {
     /// `retiring` is `None` only at the start, when the journal file is new anyway.
     pub(super) fn begin_checkpoint(&mut self, retiring: Option<SealedJournal>) {
         assert!(!self.checkpoint.is_running(), "one checkpoint runs at a time");
+        self.record_index_share();
         let checkpoint = &mut self.checkpoint;
         checkpoint.retiring = retiring;
         let logs = self.logs.iter().filter(|(_, log)| log.durable);

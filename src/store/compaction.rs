@@ -1,12 +1,12 @@
-//! Compaction: giving back the room of segments that are mostly dead, and keeping the index small.
+//! Compaction: giving back the room of segments that are mostly dead.
 //!
-//! Both *move* extents: their live messages go back to memory, and from there to a new segment
-//! like any others. The old files stay until a checkpoint has recorded the new place.
+//! It *moves* extents: their live messages go back to memory, and from there to a new segment like
+//! any others. A packed extent moves a piece at a time, and references to files that stay are only
+//! rewritten. The old files stay until a checkpoint has recorded the new place.
 
 use std::collections::{BTreeMap, VecDeque};
 
 use super::Store;
-use super::extent::Extent;
 use super::record::LogKey;
 use super::segments::SparseRule;
 
@@ -19,24 +19,21 @@ const SLACK_SEGMENTS: u64 = 2;
 /// How many files are compacted between two checkpoints. Their live part takes room twice until
 /// then, so a disk that is low does one.
 const ROUND_FILES: usize = 16;
-/// About what an extent takes in memory, with its part of the maps.
-const EXTENT_INDEX_BYTES: usize = 256;
-/// Extents are merged in rows of at least this many, so a message is seldom written again.
-const MERGE_EXTENTS: usize = 8;
-/// How many extents are moved in a round of merging.
-const ROUND_EXTENTS: usize = 32_768;
 
 #[derive(Default)]
 pub(super) struct Compaction {
     /// The extents to move, each by its log and its first number.
     waiting: VecDeque<(LogKey, u64)>,
-    /// How many extents there were when a search last found none to merge.
-    unmergeable_count: usize,
 }
 
 impl Compaction {
     pub(super) fn is_idle(&self) -> bool {
         self.waiting.is_empty()
+    }
+
+    /// Comes back to what a move has left of an extent, once the other logs have had their turn.
+    pub(super) fn resume(&mut self, key: LogKey, start: u64) {
+        self.waiting.push_back((key, start));
     }
 }
 
@@ -77,20 +74,6 @@ impl Store {
                 self.compaction.waiting.extend(extents);
             }
         }
-        let index_bytes = self.segments.extent_count() * EXTENT_INDEX_BYTES;
-        if index_bytes > self.budget.cache_bytes / 4
-            && !self.space.is_low()
-            && self.segments.extent_count() != self.compaction.unmergeable_count
-        {
-            let moves = logs().flat_map(|(&key, log)| {
-                let starts = mergeable(log.index.after(0), self.budget.extent_bytes);
-                starts.into_iter().map(move |(start, bytes)| (key, start, bytes))
-            });
-            let moves = moves.take(ROUND_EXTENTS).take_while(|&(.., bytes)| fits(bytes));
-            self.compaction.waiting.extend(moves.map(|(key, start, _)| (key, start)));
-            self.compaction.unmergeable_count =
-                if self.compaction.is_idle() { self.segments.extent_count() } else { 0 };
-        }
     }
 
     /// Extents are moved while memory allows and no queue waits to read.
@@ -98,6 +81,7 @@ impl Store {
         !self.compaction.is_idle()
             && self.meter.bytes() < self.budget.cache_bytes
             && !self.loads.has_waiting()
+            && self.has_room_to_merge()
             && !self.checkpoint.is_held_up()
     }
 
@@ -111,7 +95,15 @@ impl Store {
         {
             let log = self.logs.get_mut(&key).filter(|log| log.damage.is_none());
             let extent = log.and_then(|log| log.index.after_mut(start).next());
-            if let Some(extent) = extent.filter(|extent| extent.seqs.start == start) {
+            let is_compacting = |file| self.segments.is_compacting(file);
+            let Some(extent) = extent.filter(|it| it.files().any(is_compacting)) else { continue };
+            let is_only_rewritten = !extent.shared.is_empty()
+                && extent.live == extent.count
+                && !extent.shared.iter().any(|span| is_compacting(span.file));
+            if is_only_rewritten {
+                let row = vec![extent.clone()];
+                self.start_merge(key, row);
+            } else {
                 extent.is_moving = true;
                 self.loads.request(key, extent);
                 self.start_loads();
@@ -120,21 +112,9 @@ impl Store {
     }
 }
 
-/// The first numbers and the sizes of the extents that lie in long rows of small ones. A row's extents are of
-/// like size, so that a merged one is not written again for each few that follow it.
-fn mergeable<'a>(
-    extents: impl Iterator<Item = &'a Extent>,
-    extent_bytes: usize,
-) -> Vec<(u64, u64)> {
-    let tier = |extent: &Extent| (extent_bytes / extent.total_bytes()).checked_ilog(MERGE_EXTENTS);
-    let extents: Vec<_> = extents.map(|extent| (tier(extent), extent)).collect();
-    let rows = extents.chunk_by(|a, b| a.0 == b.0);
-    let rows = rows.filter(|row| row.len() >= MERGE_EXTENTS && row[0].0 > Some(0));
-    rows.flatten().map(|(_, it)| (it.seqs.start, it.bytes.into())).collect()
-}
-
 #[cfg(test)]
 mod tests {
+    use crate::store::FileKind;
     use crate::store::testing::*;
 
     #[test]
@@ -152,19 +132,26 @@ mod tests {
     }
 
     #[test]
-    fn small_extents_are_merged_once_the_index_has_grown() {
-        let (mut test, logs) = (TestStore::new(), logs(10));
-        test.store.budget.extent_bytes = 80_000;
-        for _ in 0..8 {
-            test.broadcast(&logs, 1);
-            test.checkpoint();
+    fn few_messages_that_many_logs_share_do_not_keep_what_lay_between_them() {
+        let (mut test, logs) = (TestStore::new(), logs(22));
+        let budget = &mut test.store.budget;
+        (budget.cache_bytes, budget.queue_bytes) = (usize::MAX, usize::MAX);
+        (budget.segment_bytes, budget.extent_bytes) = (64 << 10, 16 << 10);
+        for seq in 0..300 {
+            test.broadcast(if seq % 10 == 0 { &logs } else { &logs[..2] }, 1);
+        }
+        // Of logs that spill together, the first writes what they share.
+        for &key in &logs {
+            test.store.spills.request(key, test.store.logs.get_mut(&key).unwrap());
             test.flush();
         }
-        assert_eq!(test.store.segments.extent_count(), 80);
+        logs[..2].iter().for_each(|&log| test.store.settle(log, 0..300, 300_000));
         test.idle();
-        assert_eq!(test.store.segments.extent_count(), 10);
-        let mut test = TestStore::recover(test.folder).unwrap();
-        assert_eq!(test.live().len(), 8);
-        test.assert_readable();
+        let (live_bytes, slack_bytes) = (30 * (1100 + 20 * 40), 2 * (64 << 10));
+        assert!(test.segment_bytes() < 2 * live_bytes + slack_bytes, "{}", test.segment_bytes());
+        let files = test.folder.of_kind(FileKind::Segment);
+        test.idle();
+        assert_eq!(test.folder.of_kind(FileKind::Segment), files);
+        TestStore::recover(test.folder).unwrap().assert_readable();
     }
 }

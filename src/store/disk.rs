@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::extent::Location;
 use super::load::LoadId;
+use super::merge::MergeRead;
 use super::spill::Spill;
 use crate::base::ids::ShardId;
 
@@ -135,6 +136,8 @@ pub(super) enum JobKind {
     Load(LoadId),
     /// Reads records that an extent refers to, which lie near each other in one file.
     LoadShared(LoadId, Vec<Location>),
+    /// Reads extents that are being merged, which lie near each other in one file.
+    Merge(Vec<MergeRead>),
     /// Removes a file, or leaves that to another shard.
     Remove(FileName),
 }
@@ -157,7 +160,7 @@ impl Job {
             | JobKind::Spill(_)
             | JobKind::Barrier(_)
             | JobKind::Remove(_) => Track::Segments,
-            JobKind::Load(_) | JobKind::LoadShared(..) => Track::Reads,
+            JobKind::Load(_) | JobKind::LoadShared(..) | JobKind::Merge(..) => Track::Reads,
         }
     }
 }

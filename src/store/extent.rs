@@ -2,6 +2,7 @@
 //!
 //! An extent is a row of records. A batch that only this log held is there itself, as `Copied`. A
 //! batch that several logs held is written once, as `Shared`, and each log has a `Referenced`.
+//! Shared records have files of their own, so references can be rewritten without them.
 
 use std::ops::Range;
 
@@ -13,10 +14,22 @@ use super::framing::{DecodedRecord, HEAD_BYTES, Salt};
 use super::record::{BatchPosition, LogKey, Record};
 use super::write_buffer::WriteBuffer;
 use crate::base::ranges::Ranges;
+use crate::base::settings::Budget;
 use crate::message::{Batch, BatchMeta};
 
 /// What a `Shared` record has before its frames.
 const SHARED_PREFIX_BYTES: u32 = HEAD_BYTES as u32 + 1;
+/// How many extents' worth of shared messages a packed extent may refer to.
+const PACKED_EXTENTS: usize = 256;
+
+/// What counts towards the size of an extent.
+#[derive(Clone, Copy)]
+pub(super) enum Packing {
+    /// All its messages, so that they are read, moved and dropped in small steps.
+    Loose,
+    /// Little but its own records, so that a wide fanout has a small index.
+    Packed,
+}
 
 /// A part of a segment that is read in one go. It holds every message of `seqs` that was live when
 /// it was written.
@@ -54,6 +67,8 @@ pub(super) struct SharedSpan {
     pub offsets: Range<u64>,
     /// What the extent's messages take of those records.
     pub bytes: u32,
+    /// The part of that which the extent's log wrote. No two logs count the same bytes.
+    pub written_bytes: u32,
 }
 
 /// Where a `Shared` record lies.
@@ -93,10 +108,18 @@ pub(super) struct Reference {
     /// Which bytes of the record's frames they are.
     pub frames: Range<u32>,
     pub count: u32,
+    pub body_bytes: u32,
     pub meta: BatchMeta,
+    /// Whether the record was written for this log, as the first of those that have it.
+    pub is_writer: bool,
 }
 
 impl Reference {
+    pub(super) fn new(record: Location, frames: Range<u32>, part: &Batch, is_writer: bool) -> Self {
+        let (count, body_bytes) = (part.count(), part.body_bytes() as u32);
+        Self { record, frames, count, body_bytes, meta: part.meta, is_writer }
+    }
+
     /// The messages, given the frames of the whole record.
     pub(super) fn resolve(&self, whole: &Bytes) -> Result<Batch, Damage> {
         let frames = whole.get(self.frames.start as usize..self.frames.end as usize);
@@ -108,7 +131,9 @@ impl Reference {
     fn span(&self) -> SharedSpan {
         let Self { record, ref frames, .. } = *self;
         let bytes = (frames.end - frames.start).saturating_add(SHARED_PREFIX_BYTES);
-        SharedSpan { file: record.file, offsets: record.offset..record.end_offset(), bytes }
+        let (offsets, written_bytes) =
+            (record.offset..record.end_offset(), if self.is_writer { bytes } else { 0 });
+        SharedSpan { file: record.file, offsets, bytes, written_bytes }
     }
 }
 
@@ -116,6 +141,20 @@ impl Reference {
 pub(super) enum Stored {
     Inline(Batch),
     Shared(Reference),
+}
+
+/// A record of an extent that has been read.
+pub(super) struct ExtentRecord {
+    pub place: BatchPosition,
+    pub stored: Stored,
+    /// Where it begins in the extent.
+    offset: u32,
+}
+
+impl ExtentRecord {
+    pub(super) fn seqs(&self) -> Range<u64> {
+        self.stored.seqs(self.place.seq)
+    }
 }
 
 impl Stored {
@@ -174,10 +213,14 @@ impl Extent {
     }
 
     /// Counts a batch in, all but the bytes of its record.
-    pub(super) fn add(&mut self, place: BatchPosition, batch: &Batch, stored: &Stored) {
+    pub(super) fn add(&mut self, place: BatchPosition, stored: &Stored) {
+        let body_bytes = match stored {
+            Stored::Inline(batch) => batch.body_bytes() as u32,
+            Stored::Shared(reference) => reference.body_bytes,
+        };
         self.seqs.end = stored.seqs(place.seq).end;
-        self.count += batch.count();
-        self.body_bytes = self.body_bytes.saturating_add(batch.body_bytes() as u32);
+        self.count += (self.seqs.end - place.seq) as u32;
+        self.body_bytes = self.body_bytes.saturating_add(body_bytes);
         self.last_ms = self.last_ms.max(place.stamp.at_ms);
         if let Stored::Shared(reference) = stored {
             self.add_span(reference.span());
@@ -186,9 +229,10 @@ impl Extent {
 
     fn add_span(&mut self, new: SharedSpan) {
         match self.shared.iter_mut().find(|span| span.file == new.file) {
-            Some(SharedSpan { offsets, bytes, .. }) => {
+            Some(SharedSpan { offsets, bytes, written_bytes, .. }) => {
                 *offsets = offsets.start.min(new.offsets.start)..offsets.end.max(new.offsets.end);
                 *bytes = bytes.saturating_add(new.bytes);
+                *written_bytes = written_bytes.saturating_add(new.written_bytes);
             }
             None => self.shared = self.shared.iter().cloned().chain([new]).collect(),
         }
@@ -198,9 +242,33 @@ impl Extent {
         self.offset + u64::from(self.bytes)
     }
 
+    pub(super) fn referred_bytes(&self) -> usize {
+        self.shared.iter().map(|span| span.bytes as usize).sum()
+    }
+
     /// Its own bytes, and those that it refers to.
     pub(super) fn total_bytes(&self) -> usize {
-        self.bytes as usize + self.shared.iter().map(|span| span.bytes as usize).sum::<usize>()
+        self.bytes as usize + self.referred_bytes()
+    }
+
+    /// Whether it is one large message, whose read needs a lease.
+    pub(super) fn is_large(&self, budget: &Budget) -> bool {
+        self.count == 1 && self.total_bytes() >= budget.large_bytes
+    }
+
+    /// Whether it refers to more than is read at once.
+    pub(super) fn is_packed(&self, budget: &Budget) -> bool {
+        self.count > 1 && self.referred_bytes() > budget.extent_bytes
+    }
+
+    /// Extents can be one if the sum of this is at most [`Budget::extent_bytes`]. A large message stays alone.
+    pub(super) fn size_bytes(&self, packing: Packing, budget: &Budget) -> usize {
+        match packing {
+            Packing::Packed if !self.is_large(budget) => {
+                self.bytes as usize + self.referred_bytes() / PACKED_EXTENTS
+            }
+            _ => self.total_bytes(),
+        }
     }
 
     /// The files that a read of it needs. One may come twice.
@@ -209,9 +277,10 @@ impl Extent {
     }
 
     /// Whether `next` follows it in its file, and the two are small enough to be one.
-    pub(super) fn is_continued_by(&self, next: &Self, bytes_max: usize) -> bool {
+    pub(super) fn is_continued_by(&self, next: &Self, packing: Packing, budget: &Budget) -> bool {
         (self.file, self.end_offset()) == (next.file, next.offset)
-            && self.total_bytes() + next.total_bytes() <= bytes_max
+            && self.size_bytes(packing, budget) + next.size_bytes(packing, budget)
+                <= budget.extent_bytes
     }
 
     /// This extent and the one that continues it in its file, as one.
@@ -226,6 +295,15 @@ impl Extent {
             barrier: next.barrier,
             ..self
         }
+    }
+
+    /// What is left of it without the records before `rest`, unless that is nothing.
+    pub(super) fn tail(&self, rest: &[ExtentRecord]) -> Option<Self> {
+        let first = rest.first()?;
+        let mut tail =
+            Self::empty(first.place.seq, self.file, self.offset + u64::from(first.offset));
+        rest.iter().for_each(|record| tail.add(record.place, &record.stored));
+        Some(Self { bytes: self.bytes - first.offset, barrier: self.barrier, ..tail })
     }
 
     /// The live part of `bytes`, if all messages are taken to be of one size.
@@ -244,7 +322,7 @@ impl Extent {
         key: LogKey,
         bytes: &Bytes,
         live: &Ranges,
-    ) -> Result<Vec<(BatchPosition, Stored)>, Damage> {
+    ) -> Result<Vec<ExtentRecord>, Damage> {
         let (mut records, mut at, mut seq, mut count) = (Vec::new(), 0, self.seqs.start, 0);
         let damage = |at, cause| Damage { file: self.file, offset: self.offset + at as u64, cause };
         while at < self.bytes as usize {
@@ -261,9 +339,10 @@ impl Extent {
             let Some((place, stored)) = Stored::of(decoded).filter(fits) else {
                 return Err(damage(at, "a record is not the one that the index names"));
             };
+            let offset = at as u32;
             (at, seq) = (end, stored.seqs(place.seq).end);
             count += seq - place.seq;
-            records.push((place, stored));
+            records.push(ExtentRecord { place, stored, offset });
         }
         if count != u64::from(self.count) || live.overlaps(seq..self.seqs.end) {
             return Err(damage(0, "an extent has other messages than the index says"));

@@ -11,16 +11,18 @@ use bytes::Bytes;
 use super::Store;
 use super::cache::{Backing, CHUNK_OVERHEAD_BYTES, Chunk, MemoryCharge, parts_within};
 use super::disk::{Damage, DiskOp, FileName, Job, JobKind};
-use super::extent::{Extent, Location, Stored};
+use super::extent::{Extent, ExtentRecord, Location, Stored};
 use super::folder::part_of;
 use super::record::{BatchPosition, LogKey};
-use super::sharing::{DiskCopy, SharedReads};
+use super::sharing::{DiskCopy, ReadFrames, SharedReads};
 use crate::base::lease::{Lease, leased};
 use crate::base::ranges::Ranges;
 use crate::message::Batch;
 
 /// How many extents a miss reads.
 const READ_AHEAD_EXTENTS: usize = 4;
+/// How many extents' worth of a packed extent is read or moved at once.
+const PACKED_READ_EXTENTS: usize = 2;
 /// How many extents' worth of read messages a log keeps.
 const KEPT_EXTENTS: usize = 32;
 /// How many extents' worth may be being read.
@@ -53,6 +55,10 @@ struct Load {
     first_seq: u64,
     /// Whether all its live messages are loaded, so as to leave the extent.
     is_move: bool,
+    /// What a move leaves of a packed extent.
+    tail: Option<Extent>,
+    /// About how much it reads.
+    cost_bytes: usize,
     /// Whether only a part is kept, which must then not pin the rest.
     is_trimmed: bool,
     wanted: Vec<(BatchPosition, Stored)>,
@@ -104,6 +110,21 @@ fn failure_of(error: &io::Error, file: FileName, offset: u64) -> Failure {
     Failure::Unreadable
 }
 
+fn weight(stored: &Stored) -> usize {
+    stored.frame_bytes() + CHUNK_OVERHEAD_BYTES
+}
+
+/// How many records it takes for their live ones to weigh `bytes`.
+fn count_weighing(records: &[ExtentRecord], bytes: usize, live: &Ranges) -> usize {
+    let mut sum_bytes = 0;
+    let is_needed = |record: &&ExtentRecord| {
+        let is_needed = sum_bytes < bytes;
+        sum_bytes += if live.overlaps(record.seqs()) { weight(&record.stored) } else { 0 };
+        is_needed
+    };
+    records.iter().take_while(is_needed).count()
+}
+
 impl Load {
     fn with_lease(&self, read: io::Result<Bytes>) -> io::Result<Bytes> {
         let Some(lease) = &self.lease else { return read };
@@ -112,7 +133,6 @@ impl Load {
 
     /// Keeps about `share_bytes` of the live messages, from the first that is wanted.
     fn trim(&mut self, share_bytes: usize, live: &Ranges) {
-        let weight = |stored: &Stored| stored.frame_bytes() + CHUNK_OVERHEAD_BYTES;
         self.is_trimmed = self.extent.count > 1
             && self.wanted.iter().map(|(_, stored)| weight(stored)).sum::<usize>() > share_bytes;
         if !self.is_trimmed {
@@ -142,7 +162,12 @@ impl Load {
             Stored::Shared(reference) => {
                 let charge = self.shared[&reference.record].clone();
                 let batch = reference.resolve(charge.frames()).map_err(Failure::Damage)?;
-                Ok(LoadedBatch { place, batch: marked(batch), charge: Some(charge) })
+                let is_leased = charge.is_leased() && batch.count() == 1;
+                let batch = if is_leased { batch.into_leased() } else { batch };
+                if reference.is_writer {
+                    charge.copies().set_writer(reference.record, self.key);
+                }
+                Ok(LoadedBatch { place, batch, charge: Some(charge) })
             }
         };
         self.wanted.drain(..).map(resolve).collect()
@@ -201,9 +226,7 @@ impl Store {
         while self.loads.running_bytes < limit_bytes
             && let Some(request) = self.loads.waiting.pop_front()
         {
-            match request.extent.count == 1
-                && request.extent.total_bytes() >= self.budget.large_bytes
-            {
+            match request.extent.is_large(&self.budget) {
                 true => self.large.await_room(request, self.account.pool()),
                 false => self.start_load(request, None),
             }
@@ -215,16 +238,22 @@ impl Store {
         let loads = &mut self.loads;
         let Extent { file, offset, bytes, .. } = extent;
         loads.last_id.0 += 1;
-        loads.running_bytes += extent.total_bytes();
+        let cost_bytes = match extent.is_packed(&self.budget) {
+            true => bytes as usize + PACKED_READ_EXTENTS * self.budget.extent_bytes,
+            false => extent.total_bytes(),
+        };
+        loads.running_bytes += cost_bytes;
         let read = DiskOp::Read { file, offset, bytes: bytes as usize };
         self.jobs.push(Job::new(JobKind::Load(loads.last_id), vec![read]));
-        let (wanted, shared, failure, reads, is_move, is_trimmed) = Default::default();
+        let (wanted, shared, failure, reads, is_move, tail, is_trimmed) = Default::default();
         let load = Load {
             key,
             extent,
             lease,
             first_seq,
             is_move,
+            tail,
+            cost_bytes,
             is_trimmed,
             wanted,
             shared,
@@ -245,22 +274,32 @@ impl Store {
             .with_lease(outcome)
             .map_err(|error| failure_of(&error, read.file, read.offset))
             .and_then(|bytes| read.decode(load.key, &bytes, log.live()).map_err(Failure::Damage));
+        let limit_bytes = match read.is_packed(&self.budget) {
+            true => PACKED_READ_EXTENTS * self.budget.extent_bytes,
+            false => usize::MAX,
+        };
         match decoded {
-            Ok(records) => load.wanted = records,
+            Ok(mut records) => {
+                if load.is_move {
+                    let count = count_weighing(&records, limit_bytes, log.live());
+                    load.tail = read.tail(&records.split_off(count));
+                }
+                load.wanted = records.into_iter().map(|it| (it.place, it.stored)).collect();
+            }
             Err(failure) => load.failure = Some(failure),
         }
 
         // When many read in turn, each keeps only its share of what it asked for next. Otherwise
         // they would evict each other, and read a whole extent for every few messages.
         if !load.is_move {
-            load.trim(self.read_share_bytes, log.live());
+            load.trim(self.read_share_bytes.min(limit_bytes), log.live());
         }
         load.wanted.retain(|(place, stored)| log.live().overlaps(stored.seqs(place.seq)));
 
         let mut missing = Vec::new();
         for (_, stored) in &load.wanted {
             let Stored::Shared(reference) = stored else { continue };
-            match self.loads.shared.get(reference.record) {
+            match self.loads.shared.get(reference.record, &self.meter) {
                 Some(charge) => _ = load.shared.insert(reference.record, charge),
                 None => missing.push(reference.record),
             }
@@ -299,15 +338,24 @@ impl Store {
             .map_err(|error| failure_of(&error, file, offset))
             .and_then(|bytes| {
                 for &record in records {
-                    let charge = match shared.get(record) {
+                    let charge = match shared.get(record, &self.meter) {
                         Some(charge) => charge,
                         None => {
                             let stored =
                                 part_of(&bytes, record.offset - offset, record.bytes as usize);
                             let frames = record.decode(&stored).map_err(Failure::Damage)?;
                             let all = 0..frames.len() as u32;
-                            let copy = DiskCopy { record, frames: all, is_durable, failures };
-                            shared.insert(copy, &frames, &self.meter, &self.segments)
+                            let writer = None;
+                            let copy =
+                                DiskCopy { record, frames: all, is_durable, failures, writer };
+                            // The record may have other messages than the one that the lease is for.
+                            let frames = match &load.lease {
+                                Some(lease) if bytes.len() <= lease.bytes() => {
+                                    ReadFrames::Leased(frames)
+                                }
+                                _ => ReadFrames::Borrowed(frames),
+                            };
+                            shared.insert(copy, frames, &self.meter, &self.segments)
                         }
                     };
                     load.shared.insert(record, charge);
@@ -323,7 +371,7 @@ impl Store {
 
     fn end_load(&mut self, id: LoadId) {
         let mut load = self.loads.running.remove(&id).expect("a load ends once");
-        self.loads.running_bytes -= load.extent.total_bytes();
+        self.loads.running_bytes -= load.cost_bytes;
         if load.lease.is_some() {
             self.large.note_load_ended(load.key);
         }
@@ -339,9 +387,13 @@ impl Store {
             }
         };
         extent.loading = false;
+        if batches.iter().any(|it| it.batch.is_leased()) {
+            self.large.note_held(load.key);
+        }
         let own = |batch: Batch| (batch.detached(), self.meter.charge(batch.unleased_bytes()));
         if load.is_move && extent.bytes == load.extent.bytes && !self.closed {
-            log.cache.remove_if(load.extent.seqs.clone(), |_| true);
+            let end = load.tail.as_ref().map_or(load.extent.seqs.end, |tail| tail.seqs.start);
+            log.cache.remove_if(load.extent.seqs.start..end, |_| true);
             for LoadedBatch { place, batch, charge } in batches {
                 for (seq, part) in parts_within(place.seq, batch, &log.state.live) {
                     let (part, charge) = match &charge {
@@ -355,7 +407,11 @@ impl Store {
             if log.durable {
                 load.extent.files().for_each(|it| self.checkpoint.hold(it, &mut self.segments));
             }
-            return log.index.remove(load.extent.seqs.end, &mut self.segments);
+            let Some(tail) = load.tail else {
+                return log.index.remove(load.extent.seqs.end, &mut self.segments);
+            };
+            self.compaction.resume(load.key, end);
+            return log.index.replace(tail, &log.state.live, &mut self.segments);
         }
         log.evict_read((KEPT_EXTENTS * self.budget.extent_bytes).min(self.budget.cache_bytes / 4));
         let whole = (!load.is_trimmed && load.lease.is_none())

@@ -81,6 +81,7 @@ impl Store {
             self.checkpoint.revisit_deferred();
         }
         self.loads.shared.prune(&self.segments);
+        self.plan_merges();
         // On a disk that is low, the room of one round must be back before the next takes more.
         if !(self.space.is_low() && self.checkpoint.is_running()) {
             self.plan_compaction();

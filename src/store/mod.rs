@@ -27,6 +27,7 @@ mod large;
 mod load;
 mod log;
 mod maintenance;
+mod merge;
 mod pins;
 mod record;
 mod recovery;
@@ -105,6 +106,7 @@ pub struct Store {
     loads: load::Loads,
     large: large::LargeMessages,
     compaction: compaction::Compaction,
+    merges: merge::Merges,
     checkpoint: checkpoint::Checkpoint,
     maintenance: maintenance::Maintenance,
     /// How many bytes of a read one log may keep in memory.
@@ -147,6 +149,7 @@ impl Store {
             loads: Default::default(),
             large: Default::default(),
             compaction: Default::default(),
+            merges: Default::default(),
             checkpoint: Default::default(),
             maintenance: Default::default(),
             read_share_bytes: budget.cache_bytes / 4,
@@ -515,6 +518,7 @@ impl Store {
         self.poll_large_messages(now_ms);
         self.start_spills();
         self.compact();
+        self.merge();
         self.remove_unused_files();
         self.journal.poll(now_ms, &mut self.jobs);
         jobs.append(&mut self.jobs);
@@ -558,7 +562,8 @@ impl Store {
         let next_eviction_ms = (self.is_memory_full() && self.spills.is_idle()
             || self.has_cache_shrunk)
             .then_some(self.spills.next_eviction_ms);
-        let at_once = (self.can_advance_checkpoint() || self.can_compact()).then_some(0);
+        let at_once =
+            (self.can_advance_checkpoint() || self.can_compact() || self.can_merge()).then_some(0);
         [self.journal.due_ms(), next_eviction_ms, self.large_deadline_ms(), at_once]
             .into_iter()
             .flatten()
@@ -588,6 +593,7 @@ impl Store {
             JobKind::Barrier(files) => self.passed_barrier(files, outcome.is_ok()),
             JobKind::Load(id) => self.loaded(id, outcome),
             JobKind::LoadShared(id, records) => self.loaded_shared(id, &records, outcome),
+            JobKind::Merge(reads) => self.read_for_merges(&reads, outcome),
             JobKind::Remove(file) => {
                 if let Err(error) = outcome {
                     tracing::warn!("cannot remove {file} before the next start: {error}");

@@ -216,6 +216,10 @@ pub(super) enum Record {
         log: LogKey,
         below: u64,
     },
+    /// Begins a checkpoint: the share that indexes had of the memory limit.
+    IndexShare {
+        bytes: u64,
+    },
 }
 
 impl Record {

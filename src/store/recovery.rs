@@ -14,6 +14,7 @@ use super::journal_file::{Flaw, JournalFile};
 use super::record::LogKey;
 use super::reload::{RecoveredLog, reload};
 use super::replay::{Deliveries, History, JournalBatches, Replay};
+use super::room::ReplayedIndex;
 use super::seen::Seen;
 use super::segments::Lease;
 use crate::base::ids::{QueueId, ShardId};
@@ -37,6 +38,10 @@ pub enum RecoveryError {
         "the journals hold more messages than fit in memory, and the disk has no room for them; free some, or start once with a higher --memory-limit"
     )]
     NoRoom,
+    #[error(
+        "the index of the stored messages does not fit in the memory limit: start with --memory-limit {limit_mib}MiB or more"
+    )]
+    IndexTooLarge { limit_mib: usize },
 }
 
 /// What one shard's store starts from.
@@ -157,15 +162,18 @@ fn replay(
     folder: &mut impl Folder,
     journals: &[JournalFile],
     files: &BTreeMap<FileName, u64>,
+    settings: &Settings,
 ) -> Result<Replay, RecoveryError> {
+    let mut index = ReplayedIndex::new(settings);
     let total_bytes: u64 = journals.iter().map(|it| it.sound_bytes).sum();
     let (mut replay, mut done_bytes, mut has_marks) = (Replay::default(), 0, true);
     for epoch in journals.chunk_by(|a, b| a.name.epoch == b.name.epoch) {
         for journal in epoch {
             let (file, mut batches) = (journal.name, JournalBatches::default());
-            journal.visit(folder, |decoded, offset, _| {
+            journal.visit(folder, |mut decoded, offset, _| {
                 let messages =
                     batches.of(&decoded).map_err(|cause| Damage { file, offset, cause })?;
+                index.admit(&mut decoded.record);
                 replay.apply(decoded.record, messages.as_ref());
                 Ok::<_, RecoveryError>(())
             })?;
@@ -189,7 +197,10 @@ fn replay(
             false => Deliveries::Unknown,
         });
     }
-    Ok(replay)
+    match index.needed_limit_mib(settings) {
+        Some(limit_mib) => Err(RecoveryError::IndexTooLarge { limit_mib }),
+        None => Ok(replay),
+    }
 }
 
 fn waivers(files: &BTreeMap<FileName, u64>) -> impl Iterator<Item = FileName> {
@@ -212,7 +223,7 @@ pub fn recover(
         return Err(Damage { file: segment, offset: 0, cause: "there is no journal for it" }.into());
     }
     let (epoch, shards) = (FileName::next_epoch(files.keys())?, settings.shards);
-    let Replay { logs: histories, seen, .. } = replay(folder, &journals, &files)?;
+    let Replay { logs: histories, seen, .. } = replay(folder, &journals, &files, settings)?;
 
     let waivers: Vec<_> = waivers(&files).filter(|it| Some(it.epoch) >= first_epoch).collect();
     let is_waived = !waivers.is_empty();

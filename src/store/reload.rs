@@ -3,7 +3,7 @@
 //! They go into memory, where the last start had them. But that may have had a higher memory limit,
 //! so what does not fit is written to segments on the way.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::ops::Range;
 use std::sync::Arc;
@@ -12,7 +12,7 @@ use bytes::Bytes;
 
 use super::cache::CHUNK_OVERHEAD_BYTES;
 use super::disk::{FileKind, FileName};
-use super::extent::{Extent, Location, Reference, Stored};
+use super::extent::{Extent, Location, Packing, Reference, Stored};
 use super::folder::Folder;
 use super::journal_file::JournalFile;
 use super::record::{BatchPosition, LogKey, LogState, Record, Stamp};
@@ -22,7 +22,7 @@ use super::write_buffer::WriteBuffer;
 use crate::base::ids::ShardId;
 use crate::base::limits::{MIB, SHARDS_MAX};
 use crate::base::ranges::Ranges;
-use crate::base::settings::Settings;
+use crate::base::settings::{Budget, Settings};
 use crate::message::Batch;
 
 /// The segments that recovery writes are named after a shard that no broker has.
@@ -149,8 +149,7 @@ pub(super) fn reload(
 }
 
 struct SegmentWriter {
-    segment_bytes: u64,
-    extent_bytes: usize,
+    budget: Budget,
     /// Where `buffer` will go.
     file: FileName,
     offset: u64,
@@ -161,10 +160,8 @@ struct SegmentWriter {
 
 impl SegmentWriter {
     fn new(epoch: u32, settings: &Settings) -> Self {
-        let budget = settings.budget();
         Self {
-            segment_bytes: budget.segment_bytes as u64,
-            extent_bytes: budget.extent_bytes,
+            budget: settings.budget(),
             file: FileName { kind: FileKind::Segment, epoch, shard: RECOVERY_SHARD, number: 0 },
             offset: 0,
             buffer: WriteBuffer::default(),
@@ -205,22 +202,28 @@ impl SegmentWriter {
     ) -> io::Result<Vec<(LogKey, Extent)>> {
         let shared = self.write_shared(folder, logs)?;
         let mut extents: Vec<(LogKey, Extent)> = Vec::new();
+        let mut referred = BTreeSet::new();
         for (&key, log) in logs {
             log.parts.sort_unstable_by_key(|part| part.seqs.start);
             for part in &log.parts {
                 let (seq, stamp, batch) = part.messages();
                 let stored = match shared.get(&Arc::as_ptr(&part.batch)) {
-                    Some(&record) => Stored::Shared(reference(record, &part.batch, &batch)),
+                    Some(&record) => Stored::Shared(reference(
+                        record,
+                        &part.batch,
+                        &batch,
+                        referred.insert(record),
+                    )),
                     None => Stored::Inline(batch.clone()),
                 };
                 let place = BatchPosition { log: key, seq, stamp };
                 let Location { file, offset, bytes } =
                     self.push(folder, |it| stored.push(place, it))?;
                 let mut extent = Extent { bytes, ..Extent::empty(seq, file, offset) };
-                extent.add(place, &batch, &stored);
+                extent.add(place, &stored);
                 let before = extents.pop_if(|(before_key, before)| {
                     *before_key == key
-                        && before.is_continued_by(&extent, self.extent_bytes)
+                        && before.is_continued_by(&extent, Packing::Packed, &self.budget)
                         && !log.state.live.overlaps(before.seqs.end..seq)
                 });
                 extents.push((
@@ -258,7 +261,7 @@ impl SegmentWriter {
         folder: &mut impl Folder,
         push: impl FnOnce(&mut WriteBuffer),
     ) -> io::Result<Location> {
-        if self.offset + self.buffer.len() as u64 >= self.segment_bytes {
+        if self.offset as usize + self.buffer.len() >= self.budget.segment_bytes {
             self.finish_file(folder)?;
         } else if self.buffer.len() >= WRITE_BYTES {
             self.flush(folder)?;
@@ -286,10 +289,10 @@ impl SegmentWriter {
 }
 
 /// A reference to `part` of `whole`, which is the `Shared` record at `record`.
-fn reference(record: Location, whole: &Batch, part: &Batch) -> Reference {
+fn reference(record: Location, whole: &Batch, part: &Batch, is_writer: bool) -> Reference {
     let start = (part.frames().as_ptr().addr() - whole.frames().as_ptr().addr()) as u32;
     let frames = start..start + part.frames().len() as u32;
-    Reference { record, frames, count: part.count(), meta: part.meta }
+    Reference::new(record, frames, part, is_writer)
 }
 
 #[cfg(test)]

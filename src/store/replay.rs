@@ -121,6 +121,7 @@ impl Replay {
             | Record::Referenced(..)
             | Record::SharingState { .. }
             | Record::Sealed
+            | Record::IndexShare { .. }
             | Record::Closed { .. }
             | Record::Opened { .. } => {}
         }

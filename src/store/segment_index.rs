@@ -2,10 +2,11 @@
 
 use std::ops::Range;
 
-use super::extent::Extent;
+use super::extent::{Extent, Packing};
 use super::segments::Segments;
 use crate::base::ranges::Ranges;
 use crate::base::seq_map::SeqMap;
+use crate::base::settings::Budget;
 
 #[derive(Default)]
 pub(super) struct SegmentIndex {
@@ -33,6 +34,11 @@ impl SegmentIndex {
         self.extents.after_mut(seq).map(|(_, extent)| extent)
     }
 
+    /// The last extent that ends at or before `seq`.
+    pub(super) fn up_to(&self, seq: u64) -> Option<&Extent> {
+        self.extents.up_to(seq).map(|(_, extent)| extent)
+    }
+
     /// What has become of an extent, unless it has been settled or moved. It may have grown.
     pub(super) fn find(&mut self, earlier: &Extent) -> Option<&mut Extent> {
         let extent = self.after_mut(earlier.seqs.start).next();
@@ -40,9 +46,14 @@ impl SegmentIndex {
     }
 
     /// The extent that `extent` continues in its file, if the two are small enough to be one.
-    pub(super) fn joinable(&self, extent: &Extent, bytes_max: usize) -> Option<&Extent> {
-        let (_, before) = self.extents.up_to(extent.seqs.start)?;
-        before.is_continued_by(extent, bytes_max).then_some(before)
+    pub(super) fn joinable(
+        &self,
+        extent: &Extent,
+        packing: Packing,
+        budget: &Budget,
+    ) -> Option<&Extent> {
+        let before = self.up_to(extent.seqs.start)?;
+        before.is_continued_by(extent, packing, budget).then_some(before)
     }
 
     /// Adds `extent` as part of the one that ends at `end`.
@@ -50,6 +61,17 @@ impl SegmentIndex {
         let before = self.take(end).expect("it was found joinable");
         self.insert(before.clone().joined(extent), live, files);
         files.remove(&before);
+    }
+
+    /// Puts `extent` in the place of those that overlap it.
+    pub(super) fn replace(&mut self, extent: Extent, live: &Ranges, files: &mut Segments) {
+        let overlapping =
+            self.after(extent.seqs.start).take_while(|it| it.seqs.start < extent.seqs.end);
+        let ends: Vec<_> = overlapping.map(|it| it.seqs.end).collect();
+        let replaced: Vec<_> = ends.into_iter().filter_map(|end| self.take(end)).collect();
+        self.insert(extent, live, files);
+        replaced.iter().for_each(|it| files.remove(it));
+        self.extents.compact();
     }
 
     pub(super) fn insert(&mut self, mut extent: Extent, live: &Ranges, files: &mut Segments) {

@@ -1,7 +1,7 @@
 //! A shard's segment files: what uses each, how much of it is live, and which take writes.
 
 use std::collections::btree_map::Entry;
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, BinaryHeap};
 use std::sync::Arc;
 
 use super::disk::{FileKind, FileName};
@@ -20,6 +20,10 @@ pub(super) enum Writer {
     SmallLogs { are_durable: bool },
     /// A log that spills much, whose files then go as it is consumed and need no compaction.
     LargeLog(LogKey),
+    /// The batches that several logs have. They outlive the extents that first refer to them.
+    Shared { are_durable: bool },
+    /// Merged extents, which outlive those that a spill writes.
+    Merges { are_durable: bool },
 }
 
 /// A segment that nobody is consuming is compacted if no more than one of this many parts is live.
@@ -36,6 +40,38 @@ pub(super) struct SparseRule {
     pub slack_bytes: Option<u64>,
 }
 
+/// The live part of a shared span.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct LiveSpan {
+    start: u64,
+    end: u64,
+    /// How much of that range the extent needs.
+    bytes: u64,
+}
+
+/// What the spans need at least: at each offset, as much as the densest one there.
+fn densest_bytes(spans: impl Iterator<Item = LiveSpan>) -> u64 {
+    const FULL: u128 = 1 << 32;
+    let mut spans = spans.filter(|span| span.start < span.end).peekable();
+    let (mut open, mut at, mut sum) = (BinaryHeap::new(), 0, 0_u128);
+    loop {
+        let next_start = spans.peek().map_or(u64::MAX, |span| span.start);
+        while let Some(&(density, end)) = open.peek().filter(|_| at < next_start) {
+            let to = next_start.min(end).max(at);
+            sum += density * u128::from(to - at);
+            at = to;
+            if end <= at {
+                open.pop();
+            }
+        }
+        let Some(LiveSpan { start, end, bytes }) = spans.next() else {
+            return sum.div_ceil(FULL) as u64;
+        };
+        at = start;
+        open.push(((u128::from(bytes) * FULL / u128::from(end - start)).min(FULL), end));
+    }
+}
+
 struct Segment {
     lease: Lease,
     bytes: u64,
@@ -45,10 +81,12 @@ struct Segment {
     holds: usize,
     /// The live part of the extents that lie in it.
     extent_bytes: u64,
-    /// The live part of its shared records, counted for each extent that refers to them.
-    referenced_bytes: u64,
-    /// The start and end of the live part of each shared span, and how many extents have it.
-    spans: BTreeMap<(u64, u64), usize>,
+    /// The live part of its shared records, counted only for the logs that wrote them.
+    written_bytes: u64,
+    /// How many extents have each span.
+    spans: BTreeMap<LiveSpan, usize>,
+    /// [`densest_bytes`] of `spans`, until they change.
+    spanned_bytes: Option<u64>,
     open_for: Option<Writer>,
     /// What was live at the last scan, if that found it sparse.
     scanned_live_bytes: Option<u64>,
@@ -63,7 +101,8 @@ impl Segment {
             extents: 0,
             holds: 0,
             extent_bytes: 0,
-            referenced_bytes: 0,
+            written_bytes: 0,
+            spanned_bytes: None,
             spans: BTreeMap::new(),
             open_for,
             scanned_live_bytes: None,
@@ -71,15 +110,12 @@ impl Segment {
         }
     }
 
-    /// An estimate. The live shared records take no more than their spans cover, and no more than
-    /// the sum of the references to them.
-    fn live_bytes(&self) -> u64 {
-        let (mut covered_bytes, mut covered_to) = (0, 0);
-        for &(start, end) in self.spans.keys() {
-            covered_bytes += end.saturating_sub(start.max(covered_to));
-            covered_to = end.max(covered_to);
-        }
-        self.extent_bytes + self.referenced_bytes.min(covered_bytes)
+    /// An estimate that errs low, so that no waste is overlooked. It is exact until something is
+    /// settled, so what compaction has written is not compacted again.
+    fn live_bytes(&mut self) -> u64 {
+        let spanned_bytes =
+            self.spanned_bytes.get_or_insert_with(|| densest_bytes(self.spans.keys().copied()));
+        self.extent_bytes + self.written_bytes.max(*spanned_bytes)
     }
 }
 
@@ -89,6 +125,8 @@ pub(super) struct Segments {
     last_file: FileName,
     /// How many extents the logs' indexes have.
     extents: usize,
+    /// How many shared spans those have.
+    spans: usize,
     /// Files that have just lost their last use.
     unused: Vec<Lease>,
     held_until: BTreeSet<(SyncPoint, FileName)>,
@@ -103,6 +141,7 @@ impl Segments {
             open: BTreeMap::new(),
             last_file: FileName { kind: FileKind::Segment, ..journal },
             extents: 0,
+            spans: 0,
             unused: Vec::new(),
             held_until: BTreeSet::new(),
         }
@@ -127,6 +166,10 @@ impl Segments {
 
     pub(super) fn extent_count(&self) -> usize {
         self.extents
+    }
+
+    pub(super) fn span_count(&self) -> usize {
+        self.spans
     }
 
     pub(super) fn has_unused(&self) -> bool {
@@ -203,12 +246,14 @@ impl Segments {
 
     pub(super) fn add(&mut self, extent: &Extent) {
         self.extents += 1;
+        self.spans += extent.shared.len();
         extent.files().for_each(|file| self.get(file).extents += 1);
         self.add_live_bytes(extent);
     }
 
     pub(super) fn remove(&mut self, extent: &Extent) {
         self.extents -= 1;
+        self.spans -= extent.shared.len();
         self.subtract_live_bytes(extent);
         for file in extent.files() {
             self.get(file).extents -= 1;
@@ -227,7 +272,8 @@ impl Segments {
         self.get(extent.file).extent_bytes += extent.live_part(extent.bytes.into());
         for (file, bytes, span) in live_spans(extent) {
             let segment = self.get(file);
-            segment.referenced_bytes += bytes;
+            segment.written_bytes += bytes;
+            segment.spanned_bytes = None;
             *segment.spans.entry(span).or_default() += 1;
         }
     }
@@ -236,7 +282,8 @@ impl Segments {
         self.get(extent.file).extent_bytes -= extent.live_part(extent.bytes.into());
         for (file, bytes, span) in live_spans(extent) {
             let segment = self.get(file);
-            segment.referenced_bytes -= bytes;
+            segment.written_bytes -= bytes;
+            segment.spanned_bytes = None;
             match segment.spans.entry(span) {
                 Entry::Occupied(users) if *users.get() == 1 => _ = users.remove(),
                 users => *users.or_default() -= 1,
@@ -276,12 +323,29 @@ impl Segments {
     }
 }
 
-/// The file, the live bytes, and the live part of each shared span. Messages are taken to be
-/// settled in their order, so the live part is the span's end.
-fn live_spans(extent: &Extent) -> impl Iterator<Item = (FileName, u64, (u64, u64))> {
-    extent.shared.iter().map(|span| {
+/// The file, the live written bytes, and the live part of each shared span. Messages are taken to be
+/// settled in their order, so what is live is the last spans, and the end of the one before.
+fn live_spans(extent: &Extent) -> impl Iterator<Item = (FileName, u64, LiveSpan)> {
+    let mut left_bytes = extent.live_part(extent.referred_bytes() as u64);
+    extent.shared.iter().rev().map(move |span| {
+        let bytes = left_bytes.min(span.bytes.into());
+        left_bytes -= bytes;
+        let part =
+            |whole: u64| (u128::from(whole) * u128::from(bytes)).div_ceil(span.bytes.max(1).into());
         let end = span.offsets.end;
-        let start = end - extent.live_part(end - span.offsets.start);
-        (span.file, extent.live_part(span.bytes.into()), (start, end))
+        let start = end - part(end - span.offsets.start) as u64;
+        (span.file, part(span.written_bytes.into()) as u64, LiveSpan { start, end, bytes })
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn overlapping_spans_count_as_the_densest_at_each_offset() {
+        let spans = [(0, 1024, 64), (0, 1024, 128), (256, 512, 256), (2048, 2112, 32)];
+        let spans = spans.map(|(start, end, bytes)| LiveSpan { start, end, bytes });
+        assert_eq!(densest_bytes(spans.into_iter()), 32 + 256 + 64 + 32);
+    }
 }

@@ -5,11 +5,13 @@ use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::rc::Rc;
+use std::sync::{Arc, Weak};
 
 use bytes::Bytes;
 
 use super::cache::{MemoryCharge, MemoryMeter, WeakCharge};
 use super::extent::Location;
+use super::record::LogKey;
 use super::segments::Segments;
 
 /// A `Shared` record that holds some of a buffer's frames.
@@ -22,6 +24,8 @@ pub(super) struct DiskCopy {
     pub is_durable: bool,
     /// How many spills had failed when it was made. A later failure may have been its own write's.
     pub failures: u64,
+    /// The log that it was written for, if that is known.
+    pub writer: Option<LogKey>,
 }
 
 impl DiskCopy {
@@ -52,27 +56,63 @@ impl DiskCopies {
             }
         }
     }
+
+    /// Takes note that `record` was written for this log.
+    pub(super) fn set_writer(&self, record: Location, key: LogKey) {
+        let mut copies = self.0.borrow_mut();
+        copies.iter_mut().filter(|it| it.record == record).for_each(|it| it.writer = Some(key));
+    }
+}
+
+/// The frames of a record that has been read.
+pub(super) enum ReadFrames {
+    /// They lie in a larger buffer, which they must not pin.
+    Borrowed(Bytes),
+    /// They are a large message, in the buffer that has its lease.
+    Leased(Bytes),
+}
+
+/// A large message, which can be found again for as long as any thread has it.
+struct Findable(Arc<Bytes>);
+
+impl AsRef<[u8]> for Findable {
+    fn as_ref(&self) -> &[u8] {
+        &self.0
+    }
+}
+
+struct SharedRead {
+    charge: WeakCharge,
+    /// A large message may be on its way to a slow consumer long after its last chunk has gone.
+    large: Weak<Bytes>,
+    copies: DiskCopies,
 }
 
 /// The `Shared` records that have been read.
 #[derive(Default)]
 pub(super) struct SharedReads {
-    records: BTreeMap<Location, (WeakCharge, DiskCopies)>,
+    records: BTreeMap<Location, SharedRead>,
     /// How many were left by the last [`Self::prune`].
     pruned_count: usize,
 }
 
 impl SharedReads {
     /// A share in the record's frames, if they are in memory.
-    pub(super) fn get(&self, record: Location) -> Option<MemoryCharge> {
-        self.records.get(&record)?.0.upgrade()
+    pub(super) fn get(&mut self, record: Location, meter: &MemoryMeter) -> Option<MemoryCharge> {
+        let read = self.records.get_mut(&record)?;
+        read.charge.upgrade().or_else(|| {
+            let frames = Bytes::from_owner(Findable(read.large.upgrade()?));
+            let charge = meter.charge_leased(frames, read.copies.clone());
+            read.charge = charge.downgrade();
+            Some(charge)
+        })
     }
 
     /// Takes the frames of the record that `copy` names.
     pub(super) fn insert(
         &mut self,
         copy: DiskCopy,
-        frames: &[u8],
+        frames: ReadFrames,
         meter: &MemoryMeter,
         segments: &Segments,
     ) -> MemoryCharge {
@@ -81,21 +121,32 @@ impl SharedReads {
         }
         let record = copy.record;
         let known = self.records.remove(&record).filter(|_| segments.is_compacting(record.file));
-        let copies = known.map(|(_, copies)| copies).unwrap_or_else(|| {
+        let copies = known.map(|it| it.copies).unwrap_or_else(|| {
             let copies = DiskCopies::default();
             copies.insert(copy);
             copies
         });
-        let charge = meter.charge_stored(Bytes::copy_from_slice(frames), copies.clone());
-        self.records.insert(record, (charge.downgrade(), copies));
+        let (large, charge) = match frames {
+            ReadFrames::Borrowed(frames) => {
+                (Weak::new(), meter.charge_stored(Bytes::copy_from_slice(&frames), copies.clone()))
+            }
+            ReadFrames::Leased(frames) => {
+                let frames = Arc::new(frames);
+                let large = Arc::downgrade(&frames);
+                (large, meter.charge_leased(Bytes::from_owner(Findable(frames)), copies.clone()))
+            }
+        };
+        self.records.insert(record, SharedRead { charge: charge.downgrade(), large, copies });
         charge
     }
 
     /// Forgets what has left memory. The records of a file that is being compacted stay, as they
     /// tell the next log where an earlier one has put the frames.
     pub(super) fn prune(&mut self, segments: &Segments) {
-        self.records.retain(|record, (charge, _)| {
-            charge.upgrade().is_some() || segments.is_compacting(record.file)
+        self.records.retain(|record, read| {
+            read.charge.upgrade().is_some()
+                || read.large.strong_count() > 0
+                || segments.is_compacting(record.file)
         });
         self.pruned_count = self.records.len();
     }
@@ -103,8 +154,31 @@ impl SharedReads {
 
 #[cfg(test)]
 mod tests {
+    use crate::base::memory::Use;
     use crate::store::FileKind;
     use crate::store::testing::*;
+
+    #[test]
+    fn large_message_that_logs_read_back_has_one_lease_until_its_last_holder_lets_go() {
+        let (mut test, logs) = (TestStore::new(), logs(3));
+        (test.store.budget.large_bytes, test.store.budget.extent_bytes) = (1000, 500);
+        test.broadcast(&logs, 1);
+        test.checkpoint();
+        test.flush();
+        let lent_bytes = |it: &TestStore| it.store.account.pool().lent_bytes(Use::LargeMessages);
+        let mut deliveries = Vec::new();
+        for key in logs {
+            assert!(test.store.chunk(key, 0).is_none());
+            test.flush();
+            deliveries.push(test.store.chunk(key, 0).unwrap().take(0..1, usize::MAX));
+            assert!(test.store.held_bytes() < 1000);
+            test.store.settle(key, 0..1, 1000);
+            assert_eq!(lent_bytes(&test) / 1000, 1);
+        }
+        assert!(deliveries.iter().all(|it| it.is_leased()));
+        drop(deliveries);
+        assert_eq!(lent_bytes(&test), 0);
+    }
 
     #[test]
     fn batch_of_many_logs_is_held_once_through_a_restart_a_checkpoint_and_reads() {
@@ -114,7 +188,11 @@ mod tests {
         let mut test = TestStore::recover(test.folder).unwrap();
         assert_eq!(test.store.held_bytes() / once, 1);
         test.flush();
-        assert_eq!(test.folder.of_kind(FileKind::Segment).len(), 1);
+        assert_eq!(
+            test.folder.of_kind(FileKind::Segment).len(),
+            2,
+            "the batch, and the references"
+        );
         assert_eq!(test.segment_bytes() / once, 1);
         let mut test = TestStore::recover(test.folder).unwrap();
         test.assert_readable();

@@ -44,6 +44,7 @@ impl Record {
             | Self::Checkpointed
             | Self::EpochsRetired
             | Self::Sealed
+            | Self::IndexShare { .. }
             | Self::Shared
             | Self::Closed { .. } => true,
         }

@@ -12,7 +12,7 @@ use leveret::protocol::amqp091::codec::method::{BasicAck, BasicConsume, BasicGet
 use crate::harness::*;
 
 /// By the first byte of a record's body.
-pub const KINDS: [&str; 21] = [
+pub const KINDS: [&str; 22] = [
     "Synced",
     "Enqueued",
     "EnqueuedAgain",
@@ -34,6 +34,7 @@ pub const KINDS: [&str; 21] = [
     "SharingState",
     "SeenPart",
     "Delivering",
+    "IndexShare",
 ];
 pub const CATALOG: [&str; 2] = ["catalog.redb", "catalog.log"];
 const HEAD_BYTES: usize = 12;
@@ -381,11 +382,11 @@ fn damage_to_a_shared_segment_costs_only_the_messages_that_it_touches() {
     broker.restart(1);
     until("the old journals to go", || broker.files(".journal").len() == 1);
     broker.stop();
-    let has_shared = |path: &PathBuf| records(path).iter().any(|it| it.0 == "Shared");
-    let segment = broker.files(".segment").into_iter().find(has_shared).unwrap();
     let sound = snapshot(&broker.data_dir());
     for (kind, expected) in [("Shared", [0, 0, 1, 1]), ("Referenced", [0, 0, 0, 1])] {
         restore(&broker, &sound);
+        let has_kind = |path: &PathBuf| records(path).iter().any(|it| it.0 == kind);
+        let segment = broker.files(".segment").into_iter().find(has_kind).unwrap();
         let Range { start, end } = first(&segment, kind);
         corrupt(&segment, end - 1..end);
         let report = repair(&mut broker);

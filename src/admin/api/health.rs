@@ -34,11 +34,21 @@ async fn damage(call: &Call) -> Result<Option<String>, Failure> {
         .then(|| format!("queues stopped by damaged files: {}{names}", damaged.len())))
 }
 
-/// Passes unless the disk is full or a queue is damaged.
+/// Why all publishers are blocked, if they are.
+async fn alarm(call: &Call) -> Result<Option<String>, Failure> {
+    let totals = call.broker.totals().await?;
+    let cause = match totals.is_disk_full() {
+        true => Some("the disk is nearly full"),
+        false => {
+            totals.is_index_full().then_some("the index of the stored messages fills its memory")
+        }
+    };
+    Ok(cause.map(|cause| format!("{cause}, and publishers are blocked")))
+}
+
+/// Passes unless publishers are blocked or a queue is damaged.
 pub(super) async fn whole(call: Call) -> Outcome {
-    let is_full = call.broker.totals().await?.is_disk_full();
-    let full = is_full.then(|| "the disk is nearly full, and publishers are blocked".into());
-    verdict(full.or(damage(&call).await?))
+    verdict(alarm(&call).await?.or(damage(&call).await?))
 }
 
 pub(super) async fn queues(call: Call) -> Outcome {
@@ -74,7 +84,7 @@ pub(super) async fn protocols(call: Call) -> Outcome {
 /// Sends a message through a queue that goes with its session.
 pub(super) async fn aliveness(call: Call) -> Outcome {
     let mut session = call.open_session()?;
-    if call.broker.totals().await?.is_disk_full() {
+    if alarm(&call).await?.is_some() {
         drop(session);
         return whole(call).await;
     }

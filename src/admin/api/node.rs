@@ -123,7 +123,7 @@ fn record(broker: &Broker, totals: &NodeTotals) -> Value {
         "mem_used": process.resident_bytes,
         "mem_limit": settings.memory_limit_bytes,
         // Queues spill to the disk instead.
-        "mem_alarm": false,
+        "mem_alarm": totals.is_index_full(),
         "disk_free": broker.handle.free_disk_bytes(),
         "disk_free_limit": settings.disk_floor_bytes,
         "disk_free_alarm": totals.is_disk_full(),

@@ -82,6 +82,10 @@ impl NodeTotals {
         CHURN.map(|it| self.sum(it.value))
     }
 
+    pub(in crate::admin) fn is_index_full(&self) -> bool {
+        self.shards.iter().any(|it| it.is_index_full)
+    }
+
     pub(in crate::admin) fn is_disk_full(&self) -> bool {
         self.shards.iter().any(|it| it.is_disk_full)
     }

@@ -33,13 +33,15 @@ pub struct Gauges {
     pub(in crate::session) consumers: usize,
     /// How many shards have no room on the disk.
     full_disks: usize,
+    /// How many have no memory to index more messages.
+    full_indexes: usize,
 }
 
 impl Gauges {
     /// Whether the shard takes publishes.
     #[inline]
     pub fn takes_publishes(&self, budget: &Budget) -> bool {
-        self.full_disks == 0 && self.publishing_bytes <= budget.publishing_bytes
+        !self.is_store_full() && self.publishing_bytes <= budget.publishing_bytes
     }
 
     pub fn has_staging_room(&self, budget: &Budget) -> bool {
@@ -50,6 +52,23 @@ impl Gauges {
     pub(in crate::session) fn consumer_window_bytes(&self, budget: &Budget) -> usize {
         let share = budget.delivering_bytes / self.consumers.max(1);
         share.min(budget.consumer_window_bytes).max(WINDOW_MIN_BYTES)
+    }
+
+    /// Whether all publishers wait, for the disk or for an index.
+    #[inline]
+    pub fn is_store_full(&self) -> bool {
+        self.is_disk_full() || self.is_index_full()
+    }
+
+    pub fn is_index_full(&self) -> bool {
+        self.full_indexes > 0
+    }
+
+    /// As [`Gauges::note_disk`], for one shard's index.
+    pub fn note_index(&mut self, is_full: bool) -> bool {
+        self.full_indexes =
+            if is_full { self.full_indexes + 1 } else { self.full_indexes.strict_sub(1) };
+        self.full_indexes == usize::from(is_full)
     }
 
     pub fn is_disk_full(&self) -> bool {

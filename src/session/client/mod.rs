@@ -111,13 +111,14 @@ impl Client {
     /// Whether its publishes must wait for consumers or an operator, and so perhaps for ever.
     #[inline]
     pub fn is_blocked(&self, cx: &Context) -> bool {
-        cx.gauges.is_disk_full()
+        cx.gauges.is_store_full()
             || matches!(cx.storage_quotas.admission(&self.vhost), Admission::Blocked { .. })
     }
 
     /// The cause of [`Client::is_blocked`].
     pub fn block_reason(&self, cx: &Context) -> String {
-        cx.storage_quotas.admission(&self.vhost).reason().unwrap_or_else(|| "low on disk".into())
+        let lacking = if cx.gauges.is_disk_full() { "low on disk" } else { "low on memory" };
+        cx.storage_quotas.admission(&self.vhost).reason().unwrap_or_else(|| lacking.into())
     }
 
     pub(super) fn check_queue(&self, right: Right, name: &[u8], cx: &Context) -> Result<(), Error> {
@@ -240,7 +241,7 @@ impl Client {
 
     /// On a full disk its publishes may never be taken, unless the consumer that waits is served.
     pub fn stay_if_disk_is_full(&mut self, sessions: usize, cx: &mut Context) {
-        if self.migration.destination().is_some() && cx.gauges.is_disk_full() {
+        if self.migration.destination().is_some() && cx.gauges.is_store_full() {
             cx.outbox.to_catalog(ToCatalog::MigrationCancelled(self.addr));
             self.migration.stay();
             self.join_quota_if_limited(sessions, cx);

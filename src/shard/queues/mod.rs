@@ -58,6 +58,7 @@ pub(super) struct Queues {
     is_stopping: bool,
     /// What the other shards were last told.
     is_disk_full: bool,
+    is_index_full: bool,
     has_reported_checkpoint: bool,
     /// How many shards no longer need the journals of earlier starts.
     checkpointed_shards: u16,
@@ -76,6 +77,7 @@ impl Queues {
             closing_exclusive: IdMap::default(),
             is_stopping: false,
             is_disk_full: false,
+            is_index_full: false,
             has_reported_checkpoint: false,
             checkpointed_shards: 0,
         }
@@ -130,7 +132,7 @@ impl Queues {
                 late_confirms: &mut self.late_confirms,
                 after_sync: self.receipts.after_sync(),
                 is_stopping: self.is_stopping,
-                is_disk_full: cx.gauges.is_disk_full(),
+                is_disk_full: cx.gauges.is_store_full(),
                 budget,
             };
             let (outcome, mut budget) = (call(queue, &mut cx), cx.budget);
@@ -227,9 +229,13 @@ impl Queues {
         self.table.wake(&mut self.store, cx.now_ms);
         self.table.keep_up(&mut self.store, cx.now_ms);
         self.receipts.send_due(&mut self.store, &mut cx.outbox);
-        let is_full = self.store.is_disk_full() || self.store.is_index_full();
+        let is_full = self.store.is_disk_full();
         if std::mem::replace(&mut self.is_disk_full, is_full) != is_full {
             cx.outbox.broadcast(|| ToShard::DiskFull(is_full));
+        }
+        let is_full = self.store.is_index_full();
+        if std::mem::replace(&mut self.is_index_full, is_full) != is_full {
+            cx.outbox.broadcast(|| ToShard::IndexFull(is_full));
         }
     }
 

@@ -81,7 +81,7 @@ fn add_index<K: Default + PartialEq>(lists: &mut Vec<(K, Ranges)>, key: K, index
 }
 
 fn is_behind(store: &Store, is_stored: bool) -> bool {
-    store.is_memory_full() || is_stored && store.is_journal_behind()
+    store.is_memory_full() || store.is_merging_behind() || is_stored && store.is_journal_behind()
 }
 
 impl Receipts {

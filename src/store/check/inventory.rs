@@ -4,9 +4,10 @@ use std::ops::Range;
 
 use super::Tally;
 use crate::base::ranges::Ranges;
+use crate::base::settings::{Budget, Settings};
 use crate::message::Batch;
 use crate::store::cache::parts_within;
-use crate::store::extent::Extent;
+use crate::store::extent::{Extent, Packing};
 use crate::store::record::{LogKey, LogState, Stamp};
 use crate::store::reload::{LivePart, RecoveredLog};
 use crate::store::validation::NUMBER_MAX;
@@ -86,9 +87,14 @@ impl Inventory {
         if self.find(seq, batch).is_empty() {
             return;
         }
+        let budget = Budget {
+            extent_bytes: EXTENT_BYTES,
+            large_bytes: EXTENT_BYTES,
+            ..Settings::default().budget()
+        };
         let before = self.extents.pop_if(|before| {
             let between = before.seqs.end..seq;
-            before.is_continued_by(&record, EXTENT_BYTES)
+            before.is_continued_by(&record, Packing::Packed, &budget)
                 && between.start <= between.end
                 && !self.wanted.overlaps(between.clone())
                 && !self.spanned.overlaps(between)

@@ -114,7 +114,7 @@ pub(super) fn check_segments(
             };
             let mut record =
                 Extent { bytes: (end - at) as u32, ..Extent::empty(place.seq, file, at) };
-            record.add(place, &batch, &stored);
+            record.add(place, &stored);
             let inventory = findings.inventories.get_mut(&place.log).expect("it was found above");
             inventory.keep_record(record, place.stamp, batch);
         }
