@@ -200,7 +200,7 @@ impl Queues {
         for &id in ids {
             let mut incoming = IncomingBatch::new(charge, offer, key);
             if (!has_room || self.store.is_withholding(id))
-                && !(is_from_queue && self.is_stopping)
+                && !self.is_stopping
                 && may_withhold(id, cx)
             {
                 self.store.withhold_for(Sender { batch_key: key, is_queue: is_from_queue });
@@ -250,6 +250,8 @@ impl Queues {
         self.table.has_work(self.forwards.room_bytes())
             || self.forwards.has_next()
             || self.store.has_woken()
+            || self.is_disk_full != self.store.is_disk_full()
+            || self.is_index_full != self.store.is_index_full()
             || self.receipts.has_due(&self.store)
             || self.usage.has_work()
     }
@@ -352,7 +354,7 @@ impl Queues {
 
     pub(super) fn begin_stop(&mut self) {
         self.is_stopping = true;
-        self.store.journal_withheld_from_queues();
+        self.store.journal_all_withheld();
     }
 
     /// How many messages that a restart would drop are still to be sent on.
