@@ -271,7 +271,7 @@ fn damage_to_any_kind_of_record_costs_only_what_the_report_says() {
     cases.insert(0, copy);
     let mut seen = BTreeSet::new();
     cases.retain(|it| !["Settled", "State"].contains(&it.0) && seen.insert(it.0));
-    assert_eq!(cases.len(), 11, "{cases:?}");
+    assert_eq!(cases.len(), 12, "{cases:?}");
     for (kind, offsets) in cases {
         let Range { start, end } = offsets;
         for corrupted in [start..start + 1, end - 1..end, offsets] {
