@@ -95,6 +95,17 @@ fn take(broker: &Broker, queue: &str, count: u64) {
 
 /// Stopped, with [`QUEUES`] in segments and in one journal that has most kinds of record.
 fn filled_broker() -> Broker {
+    // Checkpoints go by the clock, and a second one moves the copies to a segment.
+    let has_copies =
+        |broker: &Broker| records(&broker.files(".journal")[0]).iter().any(is_small_copy);
+    std::iter::repeat_with(fill_broker).take(20).find(has_copies).expect("a checkpoint copies")
+}
+
+fn is_small_copy((kind, offsets): &(&str, Range<usize>)) -> bool {
+    *kind == "Copied" && offsets.len() < 4096
+}
+
+fn fill_broker() -> Broker {
     let mut broker = small_broker();
     let client = broker.client();
     QUEUES.iter().for_each(|(queue, _)| client.queue(queue));
@@ -267,7 +278,7 @@ fn damage_to_any_kind_of_record_costs_only_what_the_report_says() {
     // The last write is covered by the test of torn tails.
     cases.truncate(cases.iter().rposition(|it| it.0 == "Synced").unwrap());
     // The last copy of one small message stands for its kind.
-    let copy = cases.iter().rfind(|it| it.0 == "Copied" && it.1.len() < 4096).unwrap().clone();
+    let copy = cases.iter().rfind(|it| is_small_copy(it)).unwrap().clone();
     cases.insert(0, copy);
     let mut seen = BTreeSet::new();
     cases.retain(|it| !["Settled", "State"].contains(&it.0) && seen.insert(it.0));
