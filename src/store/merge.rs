@@ -145,16 +145,28 @@ impl Store {
         }
     }
 
-    /// Begins a round, unless one is under way or nothing has changed since the last.
-    pub(super) fn plan_merges(&mut self) {
-        let now = (self.segments.extent_count(), self.is_index_full());
-        let (packing, merges) = (self.packing(), &mut self.merges);
-        if matches!(packing, Packing::Packed)
+    fn index_state(&self) -> (usize, bool) {
+        (self.segments.extent_count(), self.is_index_full())
+    }
+
+    /// No round begins while one is under way, or if nothing has changed since the last.
+    fn can_plan_merges(&self) -> bool {
+        matches!(self.packing(), Packing::Packed)
             && !self.space.is_low()
-            && merges.unsearched.is_empty()
-            && merges.running_bytes == 0
-            && merges.searched != now
-        {
+            && self.merges.unsearched.is_empty()
+            && self.merges.running_bytes == 0
+            && self.merges.searched != self.index_state()
+    }
+
+    /// Whether a round must begin before the next scan, as spills can fill the index between two.
+    pub(super) fn must_plan_merges(&self) -> bool {
+        let least_count = self.merges.least_count;
+        self.segments.extent_count() > least_count + least_count / 8 && self.can_plan_merges()
+    }
+
+    pub(super) fn plan_merges(&mut self) {
+        if self.can_plan_merges() {
+            let (now, merges) = (self.index_state(), &mut self.merges);
             let logs = self.logs.iter().filter(|(_, log)| !log.index.is_empty());
             merges.unsearched = logs.map(|(&key, _)| (key, u64::MAX)).collect();
             // Logs spill in this order too, so their extents lie near each other.
@@ -191,8 +203,7 @@ impl Store {
         self.write_read_merges();
         let count = self.segments.extent_count();
         self.merges.least_count = self.merges.least_count.min(count);
-        // Spills can fill the index between two scans.
-        if count > self.merges.least_count + self.merges.least_count / 8 {
+        if self.must_plan_merges() {
             self.plan_merges();
         }
         if self.can_merge() {

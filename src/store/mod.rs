@@ -562,8 +562,11 @@ impl Store {
         let next_eviction_ms = (self.is_memory_full() && self.spills.is_idle()
             || self.has_cache_shrunk)
             .then_some(self.spills.next_eviction_ms);
-        let at_once =
-            (self.can_advance_checkpoint() || self.can_compact() || self.can_merge()).then_some(0);
+        let at_once = (self.can_advance_checkpoint()
+            || self.can_compact()
+            || self.can_merge()
+            || self.must_plan_merges())
+        .then_some(0);
         [self.journal.due_ms(), next_eviction_ms, self.large_deadline_ms(), at_once]
             .into_iter()
             .flatten()
@@ -609,74 +612,5 @@ impl Store {
     /// Takes a queue that the store no longer keeps waiting.
     pub fn take_woken(&mut self) -> Option<QueueId> {
         self.woken.pop()
-    }
-}
-
-/// Appends that must wait for room on the disk. See [`withheld`].
-impl Store {
-    /// Whether no message can be written until something is consumed or removed.
-    pub fn is_out_of_room(&self) -> bool {
-        self.space.usable_bytes() == 0
-    }
-
-    /// Whether the journal can take a batch now. All shards together write no more than there is room for.
-    #[inline]
-    pub fn can_journal(&self, batch: &Batch) -> bool {
-        let usable_bytes = self.space.usable_bytes();
-        batch.frames().len() as u64 <= usable_bytes
-            && self.journal.unstored_bytes() as u64 * u64::from(self.journal.shards())
-                <= usable_bytes
-    }
-
-    /// If so, the queue's next appends must be withheld too.
-    #[inline]
-    pub fn is_withholding(&self, queue: QueueId) -> bool {
-        !self.withheld.is_empty() && self.withheld.has_any_of(queue)
-    }
-
-    /// Withholds appends until [`Store::end_withholding`].
-    pub fn withhold_for(&mut self, sender: Sender) {
-        self.withholding = Some((sender, 0));
-    }
-
-    /// Returns how many [`Answer`]s will follow.
-    #[inline]
-    pub fn end_withholding(&mut self) -> u64 {
-        self.withholding.take().map_or(0, |(_, count)| count)
-    }
-
-    pub fn has_answers(&self) -> bool {
-        self.withheld.has_answers()
-    }
-
-    pub fn take_answer(&mut self) -> Option<Answer> {
-        self.withheld.take_answer()
-    }
-
-    /// For a stop, which keeps all that queues have taken, even if that needs the reserve.
-    pub fn journal_all_withheld(&mut self) {
-        while !self.withheld.is_empty() {
-            self.journal_oldest_withheld();
-        }
-    }
-
-    fn journal_withheld(&mut self) {
-        let mut last_sender = None;
-        while let Some(next) = self.withheld.oldest()
-            && (last_sender.replace(next.sender) == Some(next.sender)
-                || self.can_journal(&next.batch))
-        {
-            self.journal_oldest_withheld();
-        }
-    }
-
-    fn journal_oldest_withheld(&mut self) {
-        let withheld::Append { place, batch, .. } =
-            self.withheld.pop_oldest().expect("there is one");
-        let log = &self.logs[&place.log];
-        for (seq, part) in cache::parts_within(place.seq, batch, log.live()).filter(|_| log.durable)
-        {
-            self.journal.enqueue(BatchPosition { seq, ..place }, &part);
-        }
     }
 }

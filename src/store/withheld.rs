@@ -11,6 +11,7 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
 
+use super::Store;
 use super::cache::parts_within;
 use super::record::{BatchPosition, LogKey};
 use crate::base::ids::{LaneId, QueueId};
@@ -130,6 +131,72 @@ impl Withheld {
 
     pub(super) fn take_answer(&mut self) -> Option<Answer> {
         self.answers.pop_front()
+    }
+}
+
+impl Store {
+    /// Whether no message can be written until something is consumed or removed.
+    pub fn is_out_of_room(&self) -> bool {
+        self.space.usable_bytes() == 0
+    }
+
+    /// Whether the journal can take a batch now. All shards together write no more than there is room for.
+    #[inline]
+    pub fn can_journal(&self, batch: &Batch) -> bool {
+        let usable_bytes = self.space.usable_bytes();
+        batch.frames().len() as u64 <= usable_bytes
+            && self.journal.unstored_bytes() as u64 * u64::from(self.journal.shards())
+                <= usable_bytes
+    }
+
+    /// If so, the queue's next appends must be withheld too.
+    #[inline]
+    pub fn is_withholding(&self, queue: QueueId) -> bool {
+        !self.withheld.is_empty() && self.withheld.has_any_of(queue)
+    }
+
+    /// Withholds appends until [`Store::end_withholding`].
+    pub fn withhold_for(&mut self, sender: Sender) {
+        self.withholding = Some((sender, 0));
+    }
+
+    /// Returns how many [`Answer`]s will follow.
+    #[inline]
+    pub fn end_withholding(&mut self) -> u64 {
+        self.withholding.take().map_or(0, |(_, count)| count)
+    }
+
+    pub fn has_answers(&self) -> bool {
+        self.withheld.has_answers()
+    }
+
+    pub fn take_answer(&mut self) -> Option<Answer> {
+        self.withheld.take_answer()
+    }
+
+    /// For a stop, which keeps all that queues have taken, even if that needs the reserve.
+    pub fn journal_all_withheld(&mut self) {
+        while !self.withheld.is_empty() {
+            self.journal_oldest_withheld();
+        }
+    }
+
+    pub(super) fn journal_withheld(&mut self) {
+        let mut last_sender = None;
+        while let Some(next) = self.withheld.oldest()
+            && (last_sender.replace(next.sender) == Some(next.sender)
+                || self.can_journal(&next.batch))
+        {
+            self.journal_oldest_withheld();
+        }
+    }
+
+    pub(super) fn journal_oldest_withheld(&mut self) {
+        let Append { place, batch, .. } = self.withheld.pop_oldest().expect("there is one");
+        let log = &self.logs[&place.log];
+        for (seq, part) in parts_within(place.seq, batch, log.live()).filter(|_| log.durable) {
+            self.journal.enqueue(BatchPosition { seq, ..place }, &part);
+        }
     }
 }
 
