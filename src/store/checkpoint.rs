@@ -262,6 +262,7 @@ impl Store {
                 &state.live,
             ));
             state.live.remove(first..u64::MAX);
+            state.next_seq = first;
         }
         for record in state.records(key, extents).chain(self.marks.record(key)) {
             self.journal.append(&record, None);

@@ -105,6 +105,7 @@ impl LogState {
     pub(super) fn prune(&mut self) {
         (self.dead, self.attempts) = (self.dead.among(&self.live), self.attempts.among(&self.live));
         self.refusals = self.refusals.take().and_then(|it| it.among(&self.live));
+        self.ttls.end_at(self.next_seq);
     }
 
     /// The records from which replay can rebuild this state.

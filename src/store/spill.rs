@@ -124,6 +124,16 @@ impl Store {
 
     /// Starts as many writes as the budget allows.
     pub(super) fn start_spills(&mut self) {
+        // An extent must not have messages that a checkpoint leaves out.
+        if !self.withheld.is_empty() && self.space.allows_spills() {
+            for key in &self.spills.waiting {
+                if let Some((first, log)) =
+                    self.withheld.first_seq(*key).zip(self.logs.get_mut(key))
+                {
+                    log.spill_below = log.spill_below.min(Some(first));
+                }
+            }
+        }
         while !self.spills.refused
             && self.space.allows_spills()
             && self.spills.writing_bytes < self.budget.writing_bytes

@@ -50,6 +50,11 @@ impl TtlHistory {
         is_new
     }
 
+    /// Has the periods that would begin after `next_seq` begin there.
+    pub(super) fn end_at(&mut self, next_seq: u64) {
+        self.0.iter_mut().for_each(|period| period.first_seq = period.first_seq.min(next_seq));
+    }
+
     pub(super) fn is_valid(&self) -> bool {
         self.0.is_sorted_by_key(|period| period.first_seq)
             && self.0.iter().all(|period| period.ttl_ms.is_none_or(|ms| ms <= NUMBER_MAX))

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use leveret::base::limits::CLIENT_FREE_BYTES;
+use leveret::base::limits::{CLIENT_FREE_BYTES, KIB};
 use leveret::base::memory::Use;
 use leveret::message::Properties;
 use leveret::shard::Shard;
@@ -28,7 +28,7 @@ pub fn balances(process: &Process) -> Option<String> {
 }
 
 /// A simulated limit is far below what a shard needs anyway, so each connection may add what it is
-/// always granted, and one message. It also lacks the core's own part, from which queues have their
+/// always granted, one message, and what one read's batches take in all queues. It also lacks the core's own part, from which queues have their
 /// first indexes. Large messages may overdraw their share by one.
 pub fn account_within_limit(shard: &Shard, connections: usize, plan: &Plan) -> Option<String> {
     let pool = shard.account().pool();
@@ -39,7 +39,8 @@ pub fn account_within_limit(shard: &Shard, connections: usize, plan: &Plan) -> O
     }
     let used_bytes: usize = Use::all().map(|it| shard.account().used_bytes(it)).iter().sum();
     let of_core = room::USES.map(|it| shard.account().used_bytes(it).min(room::FREE_BYTES));
-    let granted_bytes = (connections + 1) * (CLIENT_FREE_BYTES + plan.body_bytes_max as usize)
+    let granted_bytes = (connections + 1)
+        * (CLIENT_FREE_BYTES + plan.body_bytes_max as usize + plan.queues.len() * KIB)
         + of_core.iter().sum::<usize>();
     (used_bytes > pool.shards() * plan.shard_memory_bytes + granted_bytes).then(|| {
         let uses = Use::all().map(|it| (it, shard.account().used_bytes(it)));
