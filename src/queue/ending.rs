@@ -37,6 +37,17 @@ pub(super) fn advance(machine: &mut Machine, common: &mut Common, cx: &mut Conte
         }
         return stop_being_awaited(common, cx);
     }
+    if common.def.is_retired()
+        && common.def.is_stored()
+        && let Some(lane) = common.lanes.damaged(cx.store)
+    {
+        // It keeps its dead letters, so that a repair can save the sound ones.
+        if common.lifecycle.drain().is_some_and(Drain::stop_being_awaited) {
+            tracing::error!("{:?}", damage_error(lane, common, cx).reason);
+            release_owner(common, cx);
+        }
+        return;
+    }
     if let Machine::Work(work) = machine
         && !work.drain(common, cx)
     {

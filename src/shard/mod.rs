@@ -517,6 +517,11 @@ impl Shard {
         totals
     }
 
+    /// Whether a read has met a damaged segment.
+    pub fn has_found_damage(&self) -> bool {
+        self.queues.store().has_found_damage()
+    }
+
     /// For the simulator: names each window and counter, with this shard's part of it. The parts of
     /// all shards add up to zero whenever every message has been settled.
     pub fn balances(&self, note: &mut impl FnMut(&'static str, i64)) {

@@ -8,7 +8,7 @@ use leveret::store::{DiskOp, FileKind, RecoveryError};
 
 use crate::checker::{self, Run};
 use crate::clients::{admin, model, operator, races, traffic};
-use crate::history::Exit;
+use crate::history::{Exit, Purge};
 use crate::machine::{LIVENESS_TIMEOUT, Machine};
 use crate::plan::{Plan, Role};
 use crate::process::CrashPoint;
@@ -35,6 +35,8 @@ pub fn run(seed: u64) -> u32 {
             drain_on_a_full_disk(machine);
         }
         drain(machine);
+    }
+    if has_started && !deleted_queue_awaits_repair(machine) {
         let now = sim.timestamp();
         checker::check_nothing_is_lost(&Run::new(&sim.plan, &sim.history.borrow()), now);
         machine.run_client("operator", operator::clean_up(sim.clone()));
@@ -48,6 +50,17 @@ pub fn run(seed: u64) -> u32 {
     let history = sim.history.borrow();
     checker::check_safety(&Run::new(&sim.plan, &history));
     history.digest
+}
+
+/// Whether damage has stopped a queue that was sending its last dead letters. No client is told of that.
+fn deleted_queue_awaits_repair(machine: &mut Machine) -> bool {
+    let sim = machine.sim.clone();
+    let history = sim.history.borrow();
+    let is_unfinished =
+        |it: &Purge| it.answered_tick.is_none() && !sim.plan.queues[it.queue].dlqs.is_empty();
+    machine.process().shards().any(|shard| shard.has_found_damage())
+        && history.damaged.is_empty()
+        && history.purges.iter().any(is_unfinished)
 }
 
 fn shard_count(sim: &Sim) -> usize {

@@ -56,11 +56,10 @@ fn begin_hop<'a>(
     lane
 }
 
-/// A hop writes its message again. On a disk that is low, the message waits out its delay where it is. If
-/// some queues then take it, it stays there, as its lane knows which have not.
-fn may_hop(lane: &Lane, seq: u64, cx: &Context) -> bool {
+/// Whether some queues have taken the message. It must then stay in its lane, which knows the others.
+fn is_partly_taken(lane: &Lane, seq: u64, cx: &Context) -> bool {
     let refusals = cx.store.log(lane.key()).refusals();
-    !cx.store.is_disk_full() && refusals.is_none_or(|it| it.leading(seq..seq + 1).0.is_none())
+    refusals.is_some_and(|it| it.leading(seq..seq + 1).0.is_some())
 }
 
 /// When the hop of a lane's first message ends.
@@ -81,12 +80,16 @@ struct DueLanes {
 impl DueLanes {
     fn push(&mut self, lane: &mut Lane, cx: &mut Context) {
         let (id, now_ms) = (lane.id(), cx.now_ms);
-        let due_ms = match lane.ready().first() {
-            Some(seqs) if !is_priority_lane(id) && !may_hop(lane, seqs.start, cx) => cx
-                .store
-                .chunk(lane.key(), seqs.start)
-                .map(|it| Some(it.stamp.order))
-                .ok_or(MustWait),
+        let head = lane.ready().first().filter(|_| !is_priority_lane(id));
+        let due_ms = match head.map(|seqs| (seqs.start, is_partly_taken(lane, seqs.start, cx))) {
+            // A hop writes its message again. On a disk that is low, the message waits out its delay here.
+            Some((seq, is_taken)) if is_taken || cx.store.is_disk_full() => {
+                let end_ms = cx.store.chunk(lane.key(), seq).map(|it| it.stamp.order);
+                // What has been taken was due, even if the clock has been set back since.
+                let due_ms =
+                    end_ms.map(|ms| if is_taken && ms >= now_ms { DUE_UNDELAYED } else { ms });
+                due_ms.map(Some).ok_or(MustWait)
+            }
             _ => lane.head_deadline(cx.store, |_, stamp, _| {
                 Some(if is_priority_lane(id) {
                     DUE_UNDELAYED
