@@ -5,6 +5,7 @@ use std::rc::Rc;
 
 use leveret::shard::Shard;
 use leveret::store::{DiskOp, FileKind, RecoveryError};
+use leveret::topology::Entity;
 
 use crate::checker::{self, Run};
 use crate::clients::{admin, model, operator, races, traffic};
@@ -36,9 +37,14 @@ pub fn run(seed: u64) -> u32 {
         }
         drain(machine);
     }
-    if has_started && !deleted_queue_awaits_repair(machine) {
+    let awaits_repair = has_started && deleted_queue_awaits_repair(machine);
+    let has_dead_letters =
+        |it: &Purge| it.answered_tick.is_none() && !sim.plan.queues[it.queue].dlqs.is_empty();
+    if has_started && !(awaits_repair && sim.history.borrow().purges.iter().any(has_dead_letters)) {
         let now = sim.timestamp();
         checker::check_nothing_is_lost(&Run::new(&sim.plan, &sim.history.borrow()), now);
+    }
+    if has_started && !awaits_repair {
         machine.run_client("operator", operator::clean_up(sim.clone()));
         expect_nothing_left(machine);
         machine.stop();
@@ -54,13 +60,11 @@ pub fn run(seed: u64) -> u32 {
 
 /// Whether damage has stopped a queue that was sending its last dead letters. No client is told of that.
 fn deleted_queue_awaits_repair(machine: &mut Machine) -> bool {
-    let sim = machine.sim.clone();
-    let history = sim.history.borrow();
-    let is_unfinished =
-        |it: &Purge| it.answered_tick.is_none() && !sim.plan.queues[it.queue].dlqs.is_empty();
-    machine.process().shards().any(|shard| shard.has_found_damage())
-        && history.damaged.is_empty()
-        && history.purges.iter().any(is_unfinished)
+    let is_retired = |it| matches!(it, Entity::Queue(def) if def.is_retired());
+    let is_stopped = |shard: &Shard| {
+        shard.has_found_damage() && shard.routing().topology.entities().any(is_retired)
+    };
+    machine.process().shards().any(is_stopped)
 }
 
 fn shard_count(sim: &Sim) -> usize {
