@@ -21,6 +21,8 @@ pub struct Context<'a> {
     pub forwards: &'a mut Vec<Forward>,
     /// How many more bytes of those the shard has room for.
     pub forward_room_bytes: usize,
+    /// Whether the first of them would be sent without waiting for the forwarder's window.
+    pub is_forward_window_open: bool,
     /// Answers for published messages that the queue could not answer for when it took them.
     pub late_confirms: &'a mut Vec<LateConfirm>,
     /// Commands that are sent once the journal has been synced this far.

@@ -240,7 +240,11 @@ impl Outgoing {
             }
             let Some(chunk) = cx.store.chunk(key, seqs.start) else { return };
             let batch = chunk.take(seqs, SOCKET_BATCH_BYTES.min(cx.forward_room_bytes));
-            let Ok(copy_room) = cx.store.room_to_copy(key.queue, &batch, cx.now_ms) else { return };
+            let is_sent_at_once = cx.is_forward_window_open && cx.forwards.is_empty();
+            let Ok(copy_room) = cx.store.room_to_copy(key, &batch, is_sent_at_once, cx.now_ms)
+            else {
+                return;
+            };
             let mut outgoing =
                 OutgoingRange { refused_by, ..first.pop_front(batch.count().into()) };
             outgoing.range.body_bytes = batch.body_bytes();

@@ -8,7 +8,9 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::Store;
+use super::cache::Backing;
 use super::load::LoadRequest;
+use super::log::Log;
 use super::record::LogKey;
 use crate::base::ids::QueueId;
 use crate::base::lease::Lease;
@@ -104,8 +106,9 @@ impl Store {
     #[inline]
     pub fn room_to_copy(
         &mut self,
-        queue: QueueId,
+        key: LogKey,
         batch: &Batch,
+        is_sent_at_once: bool,
         now_ms: u64,
     ) -> Result<Option<Lease>, NoRoom> {
         let bytes = batch.frames().len();
@@ -114,11 +117,16 @@ impl Store {
         }
         let pool = self.account.pool();
         let share_bytes = pool.share_bytes(Use::LargeMessages);
+        // A copy that cannot spill must not keep the overdraft, which reads need to drain the disk. So
+        // it must not wait for a window, and the original must be able to give its room up.
+        let is_saved = |log: &Log| log.cache.weight(Backing::Unsaved) < bytes;
+        let may_overdraw = is_sent_at_once
+            && (!self.is_out_of_room() || batch.is_leased() && is_saved(self.log(key)));
         let lease = Lease::at_once(pool, bytes, share_bytes.saturating_sub(bytes)).or_else(|| {
-            let is_allowed = self.large.overdraft.is_allowed(pool, bytes, now_ms);
+            let is_allowed = may_overdraw && self.large.overdraft.is_allowed(pool, bytes, now_ms);
             is_allowed.then(|| Lease::at_once(pool, bytes, share_bytes)).flatten()
         });
-        self.large.awaiting_copy.extend(lease.is_none().then_some(queue));
+        self.large.awaiting_copy.extend(lease.is_none().then_some(key.queue));
         lease.map(Some).ok_or(NoRoom)
     }
 

@@ -46,6 +46,12 @@ impl Forwards {
         if self.is_halted { 0 } else { self.window_bytes.saturating_sub(self.unrouted_bytes) }
     }
 
+    /// Whether any source could send now, behind all that is unrouted.
+    #[inline]
+    pub(super) fn is_window_open(&self) -> bool {
+        2 * (self.sent_bytes + self.unrouted_bytes) < self.window_bytes
+    }
+
     /// How many of those it takes from one.
     #[inline]
     pub(super) fn room_bytes_for(&self, source: QueueId) -> usize {
