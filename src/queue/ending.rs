@@ -51,6 +51,10 @@ pub(super) fn advance(machine: &mut Machine, common: &mut Common, cx: &mut Conte
     if let Machine::Work(work) = machine
         && !work.drain(common, cx)
     {
+        // A restart could not tell which messages had overflowed, as it drops the transient messages.
+        if work.has_excess_to_dead_letter(common) && !cx.is_stopping {
+            return common.timer.wake_at(cx.now_ms + TICK_MS);
+        }
         return await_dead_letters(common, cx);
     }
     common.lifecycle.end();

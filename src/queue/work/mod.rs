@@ -232,6 +232,12 @@ impl WorkQueue {
         has_expired_all && Room::excess(common, &self.dead_letters).is_none()
     }
 
+    /// Whether an ending queue has yet to dead-letter messages that are over its length limit.
+    pub(super) fn has_excess_to_dead_letter(&self, common: &Common) -> bool {
+        matches!(common.lifecycle.phase(), Phase::Expiring { .. })
+            && Room::excess(common, &self.dead_letters).is_some()
+    }
+
     /// Removes the messages that are ready, wait for a retry or were refused as dead letters.
     /// Returns the purge's id, and the number of messages to tell the client.
     pub(super) fn purge(&mut self, common: &mut Common, cx: &mut Context) -> (PurgeId, u64) {
