@@ -42,12 +42,13 @@ fn released_folder_opens_whole() {
     released().iter().for_each(|folder| examine(broker_on(folder), false));
 }
 
-/// Without the file that follows a sealed journal, that one is replayed instead.
+/// Without the files that follow a sealed journal, that one is replayed instead.
 #[test]
 fn released_folder_opens_whole_as_a_crash_would_have_left_it() {
     for broker in released().iter().map(|folder| broker_on(folder)) {
         let [successor] = &broker.files("1.journal")[..] else { panic!("one journal is sealed") };
-        fs::remove_file(successor).unwrap();
+        let spare = broker.files("2.journal");
+        spare.iter().chain([successor]).for_each(|file| fs::remove_file(file).unwrap());
         examine(broker, true);
     }
 }
