@@ -240,9 +240,9 @@ impl Outgoing {
             }
             let Some(chunk) = cx.store.chunk(key, seqs.start) else { return };
             let batch = chunk.take(seqs, SOCKET_BATCH_BYTES.min(cx.forward_room_bytes));
-            let is_sent_at_once = cx.is_forward_window_open && cx.forwards.is_empty();
-            let Ok(copy_room) = cx.store.room_to_copy(key, &batch, is_sent_at_once, cx.now_ms)
-            else {
+            let may_wait_long =
+                cx.is_disk_full && !(cx.is_forward_window_open && cx.forwards.is_empty());
+            let Ok(copy_room) = cx.store.room_to_copy(key, &batch, may_wait_long, cx.now_ms) else {
                 return;
             };
             let mut outgoing =

@@ -108,7 +108,7 @@ impl Store {
         &mut self,
         key: LogKey,
         batch: &Batch,
-        is_sent_at_once: bool,
+        may_wait_long: bool,
         now_ms: u64,
     ) -> Result<Option<Lease>, NoRoom> {
         let bytes = batch.frames().len();
@@ -120,7 +120,7 @@ impl Store {
         // A copy that cannot spill must not keep the overdraft, which reads need to drain the disk. So
         // it must not wait for a window, and the original must be able to give its room up.
         let is_saved = |log: &Log| log.cache.weight(Backing::Unsaved) < bytes;
-        let may_overdraw = is_sent_at_once
+        let may_overdraw = !may_wait_long
             && (!self.is_out_of_room() || batch.is_leased() && is_saved(self.log(key)));
         let lease = Lease::at_once(pool, bytes, share_bytes.saturating_sub(bytes)).or_else(|| {
             let is_allowed = may_overdraw && self.large.overdraft.is_allowed(pool, bytes, now_ms);

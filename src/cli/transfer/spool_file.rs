@@ -71,7 +71,7 @@ pub(super) fn read(file: &[u8]) -> Contents {
             offset += 1;
             continue;
         };
-        // A message with a damaged mark is at worst moved twice.
+        // A flipped bit in its mark has a message moved twice at worst.
         waiting.extend((file[offset] != MOVED).then_some(record));
         (offset, sound, count) = (end, sound + 1, told);
     }

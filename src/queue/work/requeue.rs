@@ -1,5 +1,5 @@
 //! Delivered messages that come back. Each takes its old place, at once or after a retry delay,
-//! unless it is past the delivery limit. On a quorum queue with no limit it goes last instead, as
+//! unless it is past the delivery limit. On a quorum queue with no limit, one that a client gives back goes last, as
 //! one that always comes back would otherwise hold the others up for ever.
 
 use std::ops::Range;
@@ -69,13 +69,16 @@ impl<'a> Requeuer<'a> {
                 (split.take(seqs.clone()), before.unwrap_or_default());
             let attempts = Attempts {
                 returns: returns.saturating_add(1),
-                failures: failures.saturating_add((kind == ReturnKind::Failed).into()),
+                failures: failures.saturating_add((kind != ReturnKind::Returned).into()),
             };
             if limit.is_some_and(|limit| attempts.returns > limit) {
                 self.dead_letters.dead_letter(part, DeathReason::DeliveryLimit, common, cx);
             } else if let Some(rule) = rule.filter(|&rule| retry::applies(rule, kind)) {
                 self.retries.add(retry::delay_ms(rule, attempts), part, cx);
-            } else if limit.is_none() && common.def.kind == QueueKind::Quorum {
+            } else if limit.is_none()
+                && common.def.kind == QueueKind::Quorum
+                && kind != ReturnKind::Lost
+            {
                 common.lanes.get(part.lane).make_ready_last(part, cx.store);
             } else {
                 common.lanes.get(part.lane).make_ready(part);
@@ -106,7 +109,7 @@ impl<'a> Requeuer<'a> {
                 // A stop of the broker is no fault of the messages.
                 match cx.is_stopping {
                     true => restore(range, lane, cx.store),
-                    false => self.requeue(range, ReturnKind::Failed, common, cx),
+                    false => self.requeue(range, ReturnKind::Lost, common, cx),
                 }
             }
         }

@@ -16,8 +16,10 @@ use crate::topology::{Retry, RetryWhen};
 /// How a delivered message has come back.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum ReturnKind {
-    /// By `basic.reject`, or the loss of the consumer.
+    /// By `basic.reject`.
     Failed,
+    /// By the loss of the consumer, which counts as a failure too.
+    Lost,
     /// By `basic.nack` or `basic.recover`.
     Returned,
 }
@@ -25,7 +27,7 @@ pub(super) enum ReturnKind {
 pub(super) fn applies(rule: Retry, kind: ReturnKind) -> bool {
     match rule.when {
         RetryWhen::Always => true,
-        RetryWhen::Failed => kind == ReturnKind::Failed,
+        RetryWhen::Failed => kind != ReturnKind::Returned,
         RetryWhen::Returned => kind == ReturnKind::Returned,
     }
 }
