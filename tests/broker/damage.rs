@@ -93,19 +93,12 @@ fn take(broker: &Broker, queue: &str, count: u64) {
     raw.call(1, leveret::protocol::amqp091::codec::method::ChannelClose::default());
 }
 
-/// Stopped, with [`QUEUES`] in segments and in one journal that has most kinds of record.
-fn filled_broker() -> Broker {
-    // Checkpoints go by the clock, and a second one moves the copies to a segment.
-    let has_copies =
-        |broker: &Broker| records(&broker.files(".journal")[0]).iter().any(is_small_copy);
-    std::iter::repeat_with(fill_broker).take(20).find(has_copies).expect("a checkpoint copies")
-}
-
 fn is_small_copy((kind, offsets): &(&str, Range<usize>)) -> bool {
     *kind == "Copied" && offsets.len() < 4096
 }
 
-fn fill_broker() -> Broker {
+/// Stopped, with [`QUEUES`] in segments and in one journal that has most kinds of record.
+fn filled_broker() -> Broker {
     let mut broker = small_broker();
     let client = broker.client();
     QUEUES.iter().for_each(|(queue, _)| client.queue(queue));
@@ -113,6 +106,12 @@ fn fill_broker() -> Broker {
     Feed::to(&broker, "backlog", 4096).publish(0..2500);
     // These are too few for a compaction, whose checkpoint would come at any time.
     take(&broker, "backlog", 5);
+    // So would that for a segment's dead end, which a restart makes of a spill that no checkpoint records.
+    let is_short = |path: &PathBuf| fs::metadata(path).is_ok_and(|it| it.len() < 256 << 10);
+    until(
+        "the journal to hold too little for a spill",
+        || matches!(&broker.files(".journal")[..], [journal] if is_short(journal)),
+    );
     broker.stop();
 
     broker.restart(1);
