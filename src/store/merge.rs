@@ -6,6 +6,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::io;
+use std::ops::Range;
 
 use bytes::Bytes;
 
@@ -84,12 +85,16 @@ impl Merge {
     }
 }
 
-/// Whether each extent of the row is settled, or in the index as it was.
-fn is_unchanged(row: &[Extent], log: &mut Log) -> bool {
+/// Whether each extent of the row is settled or in the index as it was, and `merged` overlaps no other.
+/// One that has grown is another, even if all that it had before is settled.
+fn can_replace(row: &[Extent], merged: &Extent, log: &Log) -> bool {
+    let Range { start, end } = merged.seqs;
+    let mut indexed = log.index.after(start).take_while(|it| it.seqs.start < end).peekable();
+    let is_same =
+        |a: &Extent, b: &Extent| (a.file, a.offset, a.bytes) == (b.file, b.offset, b.bytes);
     row.iter().all(|old| {
-        !log.live().overlaps(old.seqs.clone())
-            || log.index.find(old).is_some_and(|it| it.bytes == old.bytes)
-    })
+        indexed.next_if(|it| is_same(it, old)).is_some() || !log.live().overlaps(old.seqs.clone())
+    }) && indexed.next().is_none()
 }
 
 #[derive(Default)]
@@ -315,7 +320,7 @@ impl Store {
         let files = merge.files();
         if let Some((mut extent, log)) = written.zip(self.logs.get_mut(&merge.key))
             && log.live().overlaps(extent.seqs.clone())
-            && is_unchanged(&merge.row, log)
+            && can_replace(&merge.row, &extent, log)
             && !self.closed
         {
             if log.durable {
@@ -363,6 +368,26 @@ mod tests {
         test.flush();
         let mut test = TestStore::recover(test.folder).unwrap();
         assert_eq!((test.live().len(), test.store.segments.extent_count()), (12, 10));
+        test.assert_readable();
+    }
+
+    #[test]
+    fn merge_does_not_replace_an_extent_that_has_grown_since_even_if_its_old_part_is_settled() {
+        let mut test = TestStore::new();
+        let spill = |test: &mut TestStore, count| {
+            test.append(count);
+            test.store.spills.request(LOG, test.store.logs.get_mut(&LOG).unwrap());
+        };
+        spill(&mut test, 4);
+        test.flush();
+        let row = Vec::from_iter(test.store.log(LOG).index.after(0).cloned());
+        assert_eq!(Vec::from_iter(row.iter().map(|it| it.seqs.clone())), [0..3, 3..4]);
+        test.store.start_merge(LOG, row);
+        spill(&mut test, 1);
+        test.poll().into_iter().for_each(|job| test.complete(job));
+        test.settle(3..4);
+        test.flush();
+        assert_eq!(test.live(), [0, 1, 2, 4]);
         test.assert_readable();
     }
 
