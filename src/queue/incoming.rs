@@ -3,12 +3,14 @@
 use crate::base::ranges::Ranges;
 use crate::command::{LateRefusal, Offer};
 use crate::message::Batch;
-use crate::store::MemoryCharge;
+use crate::store::{MemoryCharge, Sender};
 
 /// The terms on which a batch is offered to one queue, and what the queue has made of it.
 pub struct IncomingBatch<'a> {
     pub charge: &'a MemoryCharge,
     pub offer: Offer,
+    /// Set if its appends are to be withheld from the journal.
+    pub sender: Option<Sender>,
     /// The shard's key for the batch, by which a [`LateConfirm`] names it.
     pub batch_key: usize,
     /// The indexes of the messages that the queue has refused.
@@ -24,6 +26,7 @@ impl<'a> IncomingBatch<'a> {
         Self {
             charge,
             offer,
+            sender: None,
             batch_key,
             refused: Ranges::default(),
             unconfirmed: 0,

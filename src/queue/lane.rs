@@ -12,7 +12,7 @@ use crate::base::ids::{LaneId, SessionAddr};
 use crate::base::ranges::Ranges;
 use crate::command::SeqRange;
 use crate::message::{Batch, BatchMeta};
-use crate::store::{LogKey, MemoryCharge, Stamp, Store, TtlHistory};
+use crate::store::{LogKey, MemoryCharge, Sender, Stamp, Store, TtlHistory};
 
 /// When a message is due, if ever.
 #[derive(Clone, Copy)]
@@ -89,10 +89,12 @@ impl Lane {
         batch: Batch,
         stamp: Stamp,
         charge: MemoryCharge,
+        sender: Option<&mut Sender>,
         store: &mut Store,
     ) -> SeqRange {
         let body_bytes = batch.body_bytes();
-        SeqRange { lane: self.id(), seqs: store.append(self.key, batch, stamp, charge), body_bytes }
+        let seqs = store.append(self.key, batch, stamp, charge, sender);
+        SeqRange { lane: self.id(), seqs, body_bytes }
     }
 
     /// Gives the messages that come from now on the queue's present TTL.

@@ -4,13 +4,14 @@
 //! messages never share a lane, so a restart drops whole lanes and leaves no holes in the others.
 
 use super::context::Context;
+use super::incoming::IncomingBatch;
 use super::lane::Lane;
 use super::rank::{Durability, lane_id, priority_rank, rank};
 use super::split::Amount;
 use crate::base::ids::{LaneId, QueueId};
 use crate::command::{Offer, SeqRange};
 use crate::message::{Batch, BatchMeta};
-use crate::store::{LogKey, MemoryCharge, Stamp, Store};
+use crate::store::{LogKey, Stamp, Store};
 use crate::topology::{QueueDef, QueueKind};
 
 /// A quorum queue has two priorities, and this is where the high one begins.
@@ -91,10 +92,10 @@ impl Lanes {
         &mut self,
         def: &QueueDef,
         batch: Batch,
-        charge: &MemoryCharge,
+        incoming: &mut IncomingBatch,
         cx: &mut Context,
     ) -> SeqRange {
-        self.append_to(self.id_for(def, batch.meta), def, batch, charge, cx)
+        self.append_to(self.id_for(def, batch.meta), def, batch, incoming, cx)
     }
 
     pub(super) fn append_to(
@@ -102,7 +103,7 @@ impl Lanes {
         id: LaneId,
         def: &QueueDef,
         batch: Batch,
-        charge: &MemoryCharge,
+        incoming: &mut IncomingBatch,
         cx: &mut Context,
     ) -> SeqRange {
         // A transient batch notes how many persistent messages of its priority came before it, by
@@ -112,7 +113,8 @@ impl Lanes {
         let order = durable.map_or(0, |lane| cx.store.log(lane.key()).next_seq());
         let lane = self.open(id, cx.store);
         lane.set_ttl(def.settings.message_ttl_ms, cx.store);
-        lane.append(batch, Stamp { at_ms: cx.now_ms, order }, charge.clone(), cx.store)
+        let stamp = Stamp { at_ms: cx.now_ms, order };
+        lane.append(batch, stamp, incoming.charge.clone(), incoming.sender.as_mut(), cx.store)
     }
 
     /// Finds a lane, or makes it.

@@ -95,7 +95,7 @@ impl Machine {
     ) {
         match self {
             Self::Work(work) => work.admit(part, index, incoming, common, cx),
-            Self::Stream(_) => _ = common.lanes.append(&common.def, part, incoming.charge, cx),
+            Self::Stream(_) => _ = common.lanes.append(&common.def, part, incoming, cx),
             Self::Delay(buffer) => buffer.admit(part, index, incoming, common, cx),
         }
     }

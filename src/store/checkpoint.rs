@@ -183,15 +183,14 @@ impl Store {
             Stage::Ending(_) => {
                 match self.checkpoint.retiring.take() {
                     Some(SealedJournal { file, bytes, is_recycled: true })
-                        if !self.space.is_low() && !self.pins.contains(file) =>
+                        if !self.space.is_low() && !self.removals.is_pinned(file) =>
                     {
                         let next = self.journal.file().next();
                         self.jobs.push(self.journal.spare.prepare(file, next, bytes));
                     }
                     // No later record need be synced for it.
-                    retired => self
-                        .pending_removals
-                        .extend(retired.map(|it| (SyncPoint::default(), it.file.into()))),
+                    Some(retired) => self.removals.add(SyncPoint::default(), retired.file),
+                    None => {}
                 }
                 for file in std::mem::take(&mut self.checkpoint.freeing) {
                     self.segments.release(file);
@@ -254,16 +253,7 @@ impl Store {
         let before_state = self.journal.file_bytes();
         let synced = log.index.after(0).filter(|it| it.barrier <= checkpoint.barriers_done);
         let extents = synced.cloned().collect();
-        let mut state = log.state.clone();
-        if let Some(first) = first_withheld {
-            state.body_bytes = state.body_bytes.saturating_sub(self.withheld.body_bytes(
-                key,
-                u64::MAX,
-                &state.live,
-            ));
-            state.live.remove(first..u64::MAX);
-            state.next_seq = first;
-        }
+        let state = self.withheld.journalled_state(key, &log.state);
         for record in state.records(key, extents).chain(self.marks.record(key)) {
             self.journal.append(&record, None);
         }

@@ -146,7 +146,7 @@ impl Store {
     }
 
     fn start_large_loads(&mut self, is_due: bool, now_ms: u64) {
-        let is_disk_full = !self.space.allows_spills() || self.space.is_failing();
+        let is_out_of_room = self.is_out_of_room();
         let Self { large, account, .. } = self;
         let changes = Some(account.pool().lease_changes());
         if std::mem::replace(&mut large.polled_changes, changes) == changes && !is_due {
@@ -155,7 +155,7 @@ impl Store {
         let granted = large.waiting_loads.extract_if(.., |(load, lease)| {
             // What has the room then cannot leave memory before this load has ended.
             let is_stuck = || {
-                is_disk_full
+                is_out_of_room
                     || account.pool().has_hoards()
                     || large.holders.iter().any(is_other_lane(load.key))
             };

@@ -22,7 +22,7 @@ impl Store {
         }
         self.journal.retry(&mut self.jobs);
         self.checkpoint.retry();
-        self.waiver.retry(&self.journal);
+        self.removals.waiver.retry(&self.journal);
         self.retry_loads();
         self.prune_large_holders();
         self.seen.expire(now_ms);

@@ -33,6 +33,7 @@ mod record;
 mod recovery;
 mod refusals;
 mod reload;
+mod removals;
 mod replay;
 pub mod room;
 mod seen;
@@ -51,7 +52,7 @@ mod waiver;
 mod withheld;
 mod write_buffer;
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::BTreeMap;
 use std::io;
 use std::ops::Range;
 use std::sync::Arc;
@@ -74,7 +75,7 @@ use self::record::{BatchPosition, Record};
 pub use self::recovery::{Placement, Recovered, RecoveryError, recover};
 use self::seen::SeenByQueue;
 pub use self::seen::SeenId;
-use self::segments::{Lease, Segments};
+use self::segments::Segments;
 pub use self::ttl_history::TtlHistory;
 pub use self::withheld::{Answer, Sender};
 use crate::base::ids::{IdMap, QueueId};
@@ -96,10 +97,8 @@ pub struct Store {
     journal: Journal,
     marks: delivery_marks::DeliveryMarks,
     unrecorded: unrecorded::Unrecorded,
-    waiver: waiver::Waiver,
+    removals: removals::Removals,
     withheld: withheld::Withheld,
-    /// Whose appends are being withheld, and how many have been.
-    withholding: Option<(Sender, u64)>,
     space: space::Space,
     spills: spill::Spills,
     segments: Segments,
@@ -111,13 +110,6 @@ pub struct Store {
     maintenance: maintenance::Maintenance,
     /// How many bytes of a read one log may keep in memory.
     read_share_bytes: usize,
-    /// Journals and waivers that have just become needless.
-    unused_journals: Vec<FileName>,
-    /// Unused files, each kept until the journal records that made it unused have been synced.
-    pending_removals: VecDeque<(SyncPoint, Lease)>,
-    pins: pins::Pins,
-    /// The journals of earlier epochs.
-    old_journals: Vec<FileName>,
     jobs: Vec<Job>,
     /// The queues for which a read, or the wait for a delivery mark, has ended.
     woken: Vec<QueueId>,
@@ -140,9 +132,8 @@ impl Store {
             journal: Journal::new(recovered.journal, recovered.shards, secret),
             marks: Default::default(),
             unrecorded: Default::default(),
-            waiver: waiver::Waiver::new(recovered.journal),
+            removals: removals::Removals::new(recovered.journal, recovered.old_journals),
             withheld: Default::default(),
-            withholding: None,
             space: space::Space::new(budget.disk_floor_bytes),
             spills: spill::Spills::new(&budget),
             segments: Segments::new(recovered.journal, recovered.segments),
@@ -153,10 +144,6 @@ impl Store {
             checkpoint: Default::default(),
             maintenance: Default::default(),
             read_share_bytes: budget.cache_bytes / 4,
-            unused_journals: Vec::new(),
-            pending_removals: VecDeque::new(),
-            pins: Default::default(),
-            old_journals: recovered.old_journals,
             jobs: Vec::new(),
             woken: Vec::new(),
             closed: false,
@@ -181,7 +168,7 @@ impl Store {
             store.activity.note_change(key, &mut log);
             store.logs.insert(key, log.into());
         }
-        if !store.old_journals.is_empty() {
+        if store.removals.has_inherited() {
             store.begin_checkpoint(None);
         }
         store
@@ -232,7 +219,7 @@ impl Store {
         }
         if let Some(log) = self.logs.remove(&key) {
             self.activity.forget(key);
-            self.withheld.settle(key, 0..u64::MAX, log.live());
+            self.withheld.settle(key, 0..u64::MAX, 0, log.live());
             log.index.after(0).for_each(|extent| self.segments.remove(extent));
         }
     }
@@ -242,29 +229,26 @@ impl Store {
         self.meter.charge_batch(batch)
     }
 
-    /// Appends a batch, and returns its messages' sequence numbers.
+    /// Appends a batch, and returns its messages' sequence numbers. With a `sender`, it is withheld from
+    /// the journal.
     pub fn append(
         &mut self,
         key: LogKey,
         batch: Batch,
         stamp: Stamp,
         charge: MemoryCharge,
+        sender: Option<&mut Sender>,
     ) -> Range<u64> {
-        while self.withholding.is_none() && key.lane.is_durable() && self.is_withholding(key.queue)
-        {
-            self.journal_oldest_withheld();
+        if sender.is_none() && self.is_withholding(key.queue) {
+            self.withheld.journal_log(key, &self.logs, &mut self.journal);
         }
         let log = self.logs.get_mut(&key).expect("a lane's log is open");
         let seq = log.state.next_seq;
         let place = BatchPosition { log: key, seq, stamp };
-        match &mut self.withholding {
-            // Memory cannot spill either, so what queues send on must wait for consumers too.
-            Some((sender, count)) if log.durable || sender.is_queue => {
-                self.withheld.insert(place, batch.clone(), *sender);
-                *count += 1;
-            }
-            _ if log.durable => self.journal.enqueue(place, &batch),
-            _ => {}
+        match sender.filter(|it| it.waits_for(log)) {
+            Some(sender) => self.withheld.insert(place, batch.clone(), sender),
+            None if log.durable => self.journal.enqueue(place, &batch),
+            None => {}
         }
         log.state.add(seq, &batch);
         if batch.is_leased() {
@@ -293,28 +277,25 @@ impl Store {
     #[inline]
     pub fn permit_delivery(&mut self, key: LogKey, seqs: Range<u64>) -> Result<u64, SyncPoint> {
         let next_seq = self.logs[&key].state.next_seq;
-        self.marks.permit(key, seqs, next_seq, self.waiver.is_in_force(), &mut self.journal)
+        self.marks.permit(
+            key,
+            seqs,
+            next_seq,
+            self.removals.waiver.is_in_force(),
+            &mut self.journal,
+        )
     }
 
     pub fn is_delivery_permitted(&self, sync_point: SyncPoint) -> bool {
-        self.journal.is_synced(sync_point) || self.waiver.is_in_force()
+        self.journal.is_synced(sync_point) || self.removals.waiver.is_in_force()
     }
 
     /// Removes messages for good.
     pub fn settle(&mut self, key: LogKey, seqs: Range<u64>, body_bytes: u64) {
         let log = self.logs.get_mut(&key).expect("a lane's log is open");
         debug_assert!(seqs.end <= log.state.next_seq, "only appended messages are settled");
-        let (mut stored, mut stored_bytes) = (seqs.clone(), body_bytes);
-        if !self.withheld.is_empty()
-            && let Some(first) = self.withheld.first_seq(key).filter(|&it| it < seqs.end)
-        {
-            stored.end = first.max(seqs.start);
-            if !stored.is_empty() {
-                stored_bytes =
-                    body_bytes.saturating_sub(self.withheld.body_bytes(key, seqs.end, log.live()));
-            }
-            self.withheld.settle(key, seqs.clone(), log.live());
-        }
+        let (stored, stored_bytes) =
+            self.withheld.settle(key, seqs.clone(), body_bytes, log.live());
         if log.durable && !stored.is_empty() {
             match self.space.is_low() {
                 true => self.unrecorded.note_settled(key, stored, stored_bytes),
@@ -465,11 +446,37 @@ impl Store {
 
     /// Whether all publishers must wait for room on the disk.
     pub fn is_disk_full(&self) -> bool {
-        let is_too_large =
-            |it: &withheld::Append| it.batch.frames().len() as u64 > self.space.usable_bytes();
-        self.space.is_low()
-            || self.space.is_failing()
-            || self.withheld.oldest().is_some_and(is_too_large)
+        self.space.is_low() || self.is_out_of_room() || self.withheld.is_stuck(&self.space)
+    }
+
+    /// Whether no message can be written until something is consumed or removed.
+    pub fn is_out_of_room(&self) -> bool {
+        self.space.is_out_of_room()
+    }
+
+    /// Whether the journal can take a batch now.
+    #[inline]
+    pub fn can_journal(&self, batch: &Batch) -> bool {
+        self.space.can_journal(batch, &self.journal)
+    }
+
+    /// If so, the queue's next appends must be withheld too.
+    #[inline]
+    pub fn is_withholding(&self, queue: QueueId) -> bool {
+        self.withheld.has_any_of(queue)
+    }
+
+    pub fn has_answers(&self) -> bool {
+        self.withheld.has_answers()
+    }
+
+    pub fn take_answer(&mut self) -> Option<Answer> {
+        self.withheld.take_answer()
+    }
+
+    /// For a stop, which keeps all that queues have taken, even if that needs the reserve.
+    pub fn journal_all_withheld(&mut self) {
+        self.withheld.journal_while(|_, _| true, &self.logs, &mut self.journal);
     }
 
     pub fn set_free_disk(&mut self, free_bytes: u64) {
@@ -485,9 +492,7 @@ impl Store {
     pub fn retire_inherited(&mut self) {
         if !self.closed {
             self.journal.append(&Record::EpochsRetired, None);
-            // Every shard has the list, and the first removes the files.
-            let is_first = self.journal.file().shard.index() == 0;
-            self.unused_journals.extend(self.old_journals.drain(..).filter(|_| is_first));
+            self.removals.add_inherited(self.journal.sync_point());
             self.checkpoint.has_retired_epochs = true;
         }
     }
@@ -512,7 +517,8 @@ impl Store {
     /// Moves the store's own work on, and hands over the jobs that are ready for the disk.
     pub fn poll(&mut self, now_ms: u64, jobs: &mut Vec<Job>) {
         self.free_memory(now_ms);
-        self.journal_withheld();
+        let has_room = |batch: &Batch, journal: &Journal| self.space.can_journal(batch, journal);
+        self.withheld.journal_while(has_room, &self.logs, &mut self.journal);
         self.advance_checkpoint();
         self.start_loads();
         self.poll_large_messages(now_ms);
@@ -530,28 +536,19 @@ impl Store {
             self.record_unrecorded();
         }
         let (sync_point, is_failing) = (self.journal.sync_point(), self.space.is_journal_failing());
-        let segments = self.segments.take_unused();
-        self.pending_removals.extend(segments.map(|lease| (sync_point, lease)));
-        if !is_failing && !self.closed {
-            self.unused_journals.extend(self.waiver.end(&mut self.journal));
-        }
-        let journals = self.unused_journals.drain(..).map(Lease::new);
-        self.pending_removals.extend(journals.map(|lease| (sync_point, lease)));
-        self.postpone_pinned_removals();
-        let is_segment = |lease: &Lease| lease.kind == FileKind::Segment;
-        if is_failing
-            && (self.marks.has_waiting()
-                || self.pending_removals.iter().any(|it| is_segment(&it.1)))
+        let removals = &mut self.removals;
+        self.segments.take_unused().for_each(|lease| removals.add(sync_point, lease));
+        if !is_failing
+            && !self.closed
+            && let Some(waiver) = removals.waiver.end(&mut self.journal)
         {
-            self.jobs.extend(self.waiver.ask());
+            removals.add(sync_point, waiver);
         }
-        let is_due = |(sync_point, lease): &(SyncPoint, Lease)| {
-            self.journal.is_synced(*sync_point) || self.waiver.is_in_force() && is_segment(lease)
-        };
-        while let Some(index) = self.pending_removals.iter().position(is_due) {
-            let (_, lease) = self.pending_removals.remove(index).expect("it is there");
-            let file = *lease;
-            let step = Arc::into_inner(lease).map_or(DiskOp::Close(file), DiskOp::Remove);
+        removals.postpone_pinned(&self.space);
+        if is_failing && (self.marks.has_waiting() || removals.has_segments()) {
+            self.jobs.extend(removals.waiver.ask());
+        }
+        while let Some((file, step)) = removals.take_due(&self.journal) {
             self.spills.unsynced.remove(&file);
             self.jobs.push(Job::new(JobKind::Remove(file), vec![step]));
         }
@@ -581,12 +578,14 @@ impl Store {
                 self.marks.wake(|it| self.journal.is_synced(it), &mut self.woken);
             }
             JobKind::Recycle => {
-                self.unused_journals.extend(self.journal.spare.prepared(outcome.is_ok()))
+                if let Some(unused) = self.journal.spare.prepared(outcome.is_ok()) {
+                    self.removals.add(self.journal.sync_point(), unused);
+                }
             }
             // A spare that stays is written over, or removed by the next start.
             JobKind::RemoveSpare => {}
             JobKind::Waive => {
-                self.waiver.made(outcome.is_ok());
+                self.removals.waiver.made(outcome.is_ok());
                 self.marks.wake(|_| outcome.is_ok(), &mut self.woken);
             }
             JobKind::Spill(spill) => {

@@ -4,13 +4,11 @@
 //! are pinned, so a backup never keeps more than its own size, and it lets go of each file that it
 //! has copied. Clients come first: if the disk needs the room, the backup loses its pins.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use super::Store;
 use super::disk::FileName;
-use super::journal::SyncPoint;
-use super::segments::Lease;
-use crate::base::ids::ShardId;
+use super::removals::Removal;
 
 /// A file that a start needs, if the power fails at the moment at which it is pinned.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -33,12 +31,41 @@ pub enum PinnedLength {
 pub(super) struct Pins {
     files: BTreeSet<FileName>,
     /// Those of `files` that the store no longer needs.
-    postponed_removals: BTreeMap<FileName, (SyncPoint, Lease)>,
+    postponed_removals: BTreeMap<FileName, Removal>,
 }
 
 impl Pins {
     pub(super) fn contains(&self, file: FileName) -> bool {
         self.files.contains(&file)
+    }
+
+    pub(super) fn insert(&mut self, file: FileName) {
+        self.files.insert(file);
+    }
+
+    /// Returns whether the file was pinned. Its removal, if that was postponed, goes to `removals`.
+    pub(super) fn remove(&mut self, file: FileName, removals: &mut VecDeque<Removal>) -> bool {
+        removals.extend(self.postponed_removals.remove(&file));
+        self.files.remove(&file)
+    }
+
+    pub(super) fn release(self, removals: &mut VecDeque<Removal>) {
+        removals.extend(self.postponed_removals.into_values());
+    }
+
+    /// Takes the pinned files out of `removals`. Returns whether any file stays only for its pin.
+    #[inline]
+    pub(super) fn postpone(&mut self, removals: &mut VecDeque<Removal>) -> bool {
+        if self.files.is_empty() {
+            return false;
+        }
+        for (sync_point, lease) in std::mem::take(removals) {
+            match self.files.contains(&lease) {
+                true => _ = self.postponed_removals.insert(*lease, (sync_point, lease)),
+                false => removals.push_back((sync_point, lease)),
+            }
+        }
+        !self.postponed_removals.is_empty()
     }
 }
 
@@ -47,55 +74,26 @@ impl Store {
     pub fn pin_files(&mut self) -> Vec<PinnedFile> {
         self.unpin_all();
         let (journal, synced_bytes) = self.journal.synced_end();
-        // The first shard is the one that removes the journals of earlier epochs.
-        let inherited = self.old_journals.iter().filter(|_| journal.shard == ShardId(0));
-        let mut files: BTreeSet<_> = (self.segments.names())
-            .chain(inherited.chain(&self.unused_journals).copied())
-            .chain(self.checkpoint.retiring())
-            .chain(self.waiver.file())
-            .chain(self.pending_removals.iter().map(|(_, lease)| **lease))
-            .collect();
+        let others = self.removals.files().chain(self.checkpoint.retiring()).chain([journal]);
+        let mut files: BTreeSet<_> = self.segments.names().chain(others).collect();
         for log in self.logs.values().filter(|log| !log.durable) {
             log.index.after(0).for_each(|extent| _ = files.remove(&extent.file));
         }
-        files.insert(journal);
         let length = |name| match name == journal {
             true => PinnedLength::Synced(synced_bytes),
             false => PinnedLength::Whole,
         };
-        self.pins.files = files;
-        self.pins.files.iter().map(|&name| PinnedFile { name, length: length(name) }).collect()
+        files.iter().for_each(|&file| self.removals.pin(file));
+        files.into_iter().map(|name| PinnedFile { name, length: length(name) }).collect()
     }
 
     /// Returns whether the file has been pinned all the time. If not, a copy of it is worthless.
     pub fn unpin(&mut self, file: FileName) -> bool {
-        self.pending_removals.extend(self.pins.postponed_removals.remove(&file));
-        self.pins.files.remove(&file)
+        self.removals.unpin(file)
     }
 
     pub fn unpin_all(&mut self) {
-        self.pending_removals
-            .extend(std::mem::take(&mut self.pins).postponed_removals.into_values());
-    }
-
-    /// Takes the pinned files out of those that are about to be removed.
-    #[inline]
-    pub(super) fn postpone_pinned_removals(&mut self) {
-        if self.pins.files.is_empty() {
-            return;
-        }
-        for (sync_point, lease) in std::mem::take(&mut self.pending_removals) {
-            match self.pins.files.contains(&lease) {
-                true => _ = self.pins.postponed_removals.insert(*lease, (sync_point, lease)),
-                false => self.pending_removals.push_back((sync_point, lease)),
-            }
-        }
-        if !self.pins.postponed_removals.is_empty() && self.space.is_getting_low() {
-            tracing::warn!(
-                "giving up the backup, as the disk needs the room of the files it keeps"
-            );
-            self.unpin_all();
-        }
+        self.removals.unpin_all();
     }
 }
 

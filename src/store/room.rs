@@ -163,7 +163,7 @@ impl Store {
     /// Whether an empty durable log may be deleted although its queue stays. Checkpoints then no
     /// longer say that it is empty, so no journal of an earlier epoch must say otherwise.
     pub fn may_delete_durable_logs(&self) -> bool {
-        self.old_journals.is_empty()
+        !self.removals.has_inherited()
     }
 
     /// Whether the index has more than this shard's part of the share.

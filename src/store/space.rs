@@ -3,6 +3,8 @@
 use std::io;
 
 use super::disk::{FileKind, FileName};
+use super::journal::Journal;
+use crate::message::Batch;
 
 pub(super) struct Space {
     floor_bytes: u64,
@@ -37,7 +39,7 @@ impl Space {
 
     /// Whether publishers are blocked, or soon may be.
     pub(super) fn is_getting_low(&self) -> bool {
-        self.free_bytes / 2 < self.floor_bytes || self.is_failing()
+        self.free_bytes / 2 < self.floor_bytes || self.is_out_of_room()
     }
 
     /// The last of the room is kept for the journal, without which nothing can be settled.
@@ -55,6 +57,18 @@ impl Space {
         }
     }
 
+    /// Whether no message can be written, to the journal or to a segment.
+    pub(super) fn is_out_of_room(&self) -> bool {
+        self.usable_bytes() == 0 || self.is_segment_failing
+    }
+
+    /// All shards together write no more than there is room for.
+    #[inline]
+    pub(super) fn can_journal(&self, batch: &Batch, journal: &Journal) -> bool {
+        let unstored_bytes = journal.unstored_bytes() * usize::from(journal.shards());
+        batch.frames().len().max(unstored_bytes) as u64 <= self.usable_bytes()
+    }
+
     /// Without room for spills, how much one shard may journal for a checkpoint, and again for acks that
     /// nobody waits for. For all shards together it is a quarter of the reserve, which is a sixth of the
     /// floor.
@@ -69,10 +83,6 @@ impl Space {
 
     pub(super) fn is_journal_failing(&self) -> bool {
         self.is_journal_failing
-    }
-
-    pub(super) fn is_failing(&self) -> bool {
-        self.is_journal_failing || self.is_segment_failing
     }
 
     pub(super) fn note_write(&mut self, file: FileName, error: Option<&io::Error>) {

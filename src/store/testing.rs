@@ -138,7 +138,7 @@ impl TestStore {
     pub(super) fn append(&mut self, count: usize) {
         for batch in (0..count).map(|_| batch(1)) {
             let charge = self.store.charge(&batch);
-            self.store.append(LOG, batch, Stamp::default(), charge);
+            self.store.append(LOG, batch, Stamp::default(), charge, None);
         }
     }
 
@@ -148,7 +148,7 @@ impl TestStore {
         let charge = self.store.charge(&batch);
         for &key in logs {
             self.store.open(key, true);
-            self.store.append(key, batch.clone(), Stamp::default(), charge.clone());
+            self.store.append(key, batch.clone(), Stamp::default(), charge.clone(), None);
         }
     }
 

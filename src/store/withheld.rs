@@ -11,20 +11,41 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
 
-use super::Store;
 use super::cache::parts_within;
-use super::record::{BatchPosition, LogKey};
-use crate::base::ids::{LaneId, QueueId};
+use super::journal::Journal;
+use super::log::Log;
+use super::record::{BatchPosition, LogKey, LogState};
+use super::space::Space;
+use crate::base::ids::{IdMap, LaneId, QueueId};
 use crate::base::ranges::Ranges;
 use crate::message::Batch;
 
-/// A batch that is entering queues, and whose sender can wait.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+type Logs = IdMap<LogKey, Box<Log>>;
+
+/// The sender of a batch that is entering a queue, if it can wait.
+#[derive(Debug)]
 pub struct Sender {
     /// By which [`Answer`]s name the batch.
-    pub batch_key: usize,
+    batch_key: usize,
     /// Whether another queue has the messages until the receipt.
-    pub is_queue: bool,
+    is_queue: bool,
+    withheld_count: u64,
+}
+
+impl Sender {
+    pub fn new(batch_key: usize, is_queue: bool) -> Self {
+        Self { batch_key, is_queue, withheld_count: 0 }
+    }
+
+    /// How many [`Answer`]s will follow.
+    pub fn withheld_count(&self) -> u64 {
+        self.withheld_count
+    }
+
+    /// Memory cannot spill either, so what queues send on waits for consumers even if it is transient.
+    pub(super) fn waits_for(&self, log: &Log) -> bool {
+        log.durable || self.is_queue
+    }
 }
 
 /// What has become of one withheld append.
@@ -35,10 +56,10 @@ pub struct Answer {
     pub is_journalled: bool,
 }
 
-pub(super) struct Append {
-    pub place: BatchPosition,
-    pub batch: Batch,
-    pub sender: Sender,
+struct Append {
+    place: BatchPosition,
+    batch: Batch,
+    batch_key: usize,
     live: u64,
 }
 
@@ -64,16 +85,20 @@ impl Withheld {
         self.appends.is_empty()
     }
 
-    pub(super) fn insert(&mut self, place: BatchPosition, batch: Batch, sender: Sender) {
-        let append = Append { place, live: batch.count().into(), batch, sender };
+    pub(super) fn insert(&mut self, place: BatchPosition, batch: Batch, sender: &mut Sender) {
+        let append =
+            Append { place, live: batch.count().into(), batch, batch_key: sender.batch_key };
+        sender.withheld_count += 1;
         self.last_number += 1;
         self.numbers.insert((place.log, append.seqs().end), self.last_number);
         self.appends.insert(self.last_number, append);
     }
 
+    #[inline]
     pub(super) fn has_any_of(&self, queue: QueueId) -> bool {
         let first = (LogKey { queue, lane: LaneId(0) }, 0);
-        self.numbers.range(first..).next().is_some_and(|((log, _), _)| log.queue == queue)
+        !self.is_empty()
+            && self.numbers.range(first..).next().is_some_and(|((log, _), _)| log.queue == queue)
     }
 
     fn overlapping(&self, log: LogKey, seqs: Range<u64>) -> impl Iterator<Item = (u64, &Append)> {
@@ -87,7 +112,7 @@ impl Withheld {
     }
 
     /// The size of the bodies of the log's withheld messages that are in `live` and before `end`.
-    pub(super) fn body_bytes(&self, log: LogKey, end: u64, live: &Ranges) -> u64 {
+    fn body_bytes(&self, log: LogKey, end: u64, live: &Ranges) -> u64 {
         let mut wanted = Ranges::default();
         live.within(self.first_seq(log).unwrap_or(end)..end).for_each(|(it, ())| wanted.insert(it));
         let parts = self
@@ -96,8 +121,41 @@ impl Withheld {
         parts.map(|(_, part)| part.body_bytes()).sum()
     }
 
-    /// Takes note that `seqs` are about to leave `live`.
-    pub(super) fn settle(&mut self, log: LogKey, seqs: Range<u64>, live: &Ranges) {
+    /// The log's state without its withheld messages, as a checkpoint records it.
+    pub(super) fn journalled_state(&self, log: LogKey, state: &LogState) -> LogState {
+        let mut state = state.clone();
+        if let Some(first) = self.first_seq(log) {
+            let withheld_bytes = self.body_bytes(log, u64::MAX, &state.live);
+            state.body_bytes = state.body_bytes.saturating_sub(withheld_bytes);
+            state.live.remove(first..u64::MAX);
+            state.next_seq = first;
+        }
+        state
+    }
+
+    /// Takes note that `seqs` are about to leave `live`. Returns those of them that are not withheld,
+    /// and their part of `body_bytes`.
+    #[inline]
+    pub(super) fn settle(
+        &mut self,
+        log: LogKey,
+        seqs: Range<u64>,
+        body_bytes: u64,
+        live: &Ranges,
+    ) -> (Range<u64>, u64) {
+        let first = if self.is_empty() { None } else { self.first_seq(log) };
+        let Some(first) = first.filter(|&it| it < seqs.end) else { return (seqs, body_bytes) };
+        let stored = seqs.start..first.max(seqs.start);
+        let stored_bytes = match stored.is_empty() {
+            true => 0,
+            false => body_bytes.saturating_sub(self.body_bytes(log, seqs.end, live)),
+        };
+        self.remove_settled(log, seqs, live);
+        (stored, stored_bytes)
+    }
+
+    #[cold]
+    fn remove_settled(&mut self, log: LogKey, seqs: Range<u64>, live: &Ranges) {
         for number in Vec::from_iter(self.overlapping(log, seqs.clone()).map(|it| it.0)) {
             let append = self.appends.get_mut(&number).expect("it was just found");
             let Range { start, end } = append.seqs();
@@ -108,20 +166,49 @@ impl Withheld {
         }
     }
 
-    pub(super) fn oldest(&self) -> Option<&Append> {
-        self.appends.values().next()
+    /// Whether the next to be journalled is larger than all the room that there is.
+    pub(super) fn is_stuck(&self, space: &Space) -> bool {
+        let oldest = self.appends.values().next();
+        oldest.is_some_and(|it| it.batch.frames().len() as u64 > space.usable_bytes())
     }
 
-    /// The caller journals it, if its log is durable.
-    pub(super) fn pop_oldest(&mut self) -> Option<Append> {
-        let (&number, append) = self.appends.first_key_value()?;
-        Some(self.remove(number, append.place.log.lane.is_durable()))
+    /// Journals the oldest batches. `has_room` is asked once for all the logs that have one.
+    pub(super) fn journal_while(
+        &mut self,
+        has_room: impl Fn(&Batch, &Journal) -> bool,
+        logs: &Logs,
+        journal: &mut Journal,
+    ) {
+        let mut last_key = None;
+        while let Some((&number, next)) = self.appends.first_key_value()
+            && (last_key.replace(next.batch_key) == Some(next.batch_key)
+                || has_room(&next.batch, journal))
+        {
+            self.journal(number, logs, journal);
+        }
+    }
+
+    /// Journals all of one log, to which a batch is about to be added that cannot wait.
+    pub(super) fn journal_log(&mut self, log: LogKey, logs: &Logs, journal: &mut Journal) {
+        if logs[&log].durable {
+            let numbers = Vec::from_iter(self.overlapping(log, 0..u64::MAX).map(|it| it.0));
+            numbers.into_iter().for_each(|number| self.journal(number, logs, journal));
+        }
+    }
+
+    /// That of a transient log is only answered.
+    fn journal(&mut self, number: u64, logs: &Logs, journal: &mut Journal) {
+        let log = &logs[&self.appends[&number].place.log];
+        let Append { place, batch, .. } = self.remove(number, log.durable);
+        for (seq, part) in parts_within(place.seq, batch, log.live()).filter(|_| log.durable) {
+            journal.enqueue(BatchPosition { seq, ..place }, &part);
+        }
     }
 
     fn remove(&mut self, number: u64, is_journalled: bool) -> Append {
         let append = self.appends.remove(&number).expect("it is withheld");
         self.numbers.remove(&(append.place.log, append.seqs().end));
-        self.answers.push_back(Answer { batch_key: append.sender.batch_key, is_journalled });
+        self.answers.push_back(Answer { batch_key: append.batch_key, is_journalled });
         append
     }
 
@@ -134,76 +221,18 @@ impl Withheld {
     }
 }
 
-impl Store {
-    /// Whether no message can be written until something is consumed or removed.
-    pub fn is_out_of_room(&self) -> bool {
-        self.space.usable_bytes() == 0
-    }
-
-    /// Whether the journal can take a batch now. All shards together write no more than there is room for.
-    #[inline]
-    pub fn can_journal(&self, batch: &Batch) -> bool {
-        let usable_bytes = self.space.usable_bytes();
-        batch.frames().len() as u64 <= usable_bytes
-            && self.journal.unstored_bytes() as u64 * u64::from(self.journal.shards())
-                <= usable_bytes
-    }
-
-    /// If so, the queue's next appends must be withheld too.
-    #[inline]
-    pub fn is_withholding(&self, queue: QueueId) -> bool {
-        !self.withheld.is_empty() && self.withheld.has_any_of(queue)
-    }
-
-    /// Withholds appends until [`Store::end_withholding`].
-    pub fn withhold_for(&mut self, sender: Sender) {
-        self.withholding = Some((sender, 0));
-    }
-
-    /// Returns how many [`Answer`]s will follow.
-    #[inline]
-    pub fn end_withholding(&mut self) -> u64 {
-        self.withholding.take().map_or(0, |(_, count)| count)
-    }
-
-    pub fn has_answers(&self) -> bool {
-        self.withheld.has_answers()
-    }
-
-    pub fn take_answer(&mut self) -> Option<Answer> {
-        self.withheld.take_answer()
-    }
-
-    /// For a stop, which keeps all that queues have taken, even if that needs the reserve.
-    pub fn journal_all_withheld(&mut self) {
-        while !self.withheld.is_empty() {
-            self.journal_oldest_withheld();
-        }
-    }
-
-    pub(super) fn journal_withheld(&mut self) {
-        let mut last_sender = None;
-        while let Some(next) = self.withheld.oldest()
-            && (last_sender.replace(next.sender) == Some(next.sender)
-                || self.can_journal(&next.batch))
-        {
-            self.journal_oldest_withheld();
-        }
-    }
-
-    pub(super) fn journal_oldest_withheld(&mut self) {
-        let Append { place, batch, .. } = self.withheld.pop_oldest().expect("there is one");
-        let log = &self.logs[&place.log];
-        for (seq, part) in parts_within(place.seq, batch, log.live()).filter(|_| log.durable) {
-            self.journal.enqueue(BatchPosition { seq, ..place }, &part);
-        }
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
     use crate::store::testing::*;
+
+    fn withhold(test: &mut TestStore, log: LogKey, batch_key: usize) -> u64 {
+        let (batch, mut sender) = (batch(1), Sender::new(batch_key, true));
+        let charge = test.store.charge(&batch);
+        test.store.open(log, true);
+        test.store.append(log, batch, Default::default(), charge, Some(&mut sender));
+        sender.withheld_count()
+    }
 
     /// Messages 0 to 2 are journalled, and two appends of one message each are withheld.
     fn on_a_full_disk() -> TestStore {
@@ -212,9 +241,7 @@ mod tests {
         test.flush();
         test.store.set_free_disk(0);
         for batch_key in [7, 8] {
-            test.store.withhold_for(Sender { batch_key, is_queue: true });
-            test.append(1);
-            assert_eq!(test.store.end_withholding(), 1);
+            assert_eq!(withhold(&mut test, LOG, batch_key), 1);
         }
         test.flush();
         test
@@ -232,6 +259,15 @@ mod tests {
         let body_bytes = test.store.log(LOG).body_bytes();
         let test = TestStore::recover(test.folder).unwrap();
         assert_eq!((test.live(), test.store.log(LOG).body_bytes()), (vec![0, 1, 4], body_bytes));
+    }
+
+    #[test]
+    fn append_that_cannot_wait_takes_only_its_own_logs_withheld_messages_into_the_reserve() {
+        let (mut test, other) = (on_a_full_disk(), logs(2)[1]);
+        withhold(&mut test, other, 9);
+        test.broadcast(&[other], 1);
+        assert_eq!(test.store.take_answer(), Some(Answer { batch_key: 9, is_journalled: true }));
+        assert_eq!(test.store.take_answer(), None);
     }
 
     #[test]

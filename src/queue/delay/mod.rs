@@ -88,7 +88,7 @@ impl DelayBuffer {
     ) {
         let persistent = common.lanes.stores_offered(batch.meta, incoming.offer);
         let lane = common.lanes.id_for(&common.def, BatchMeta { persistent, ..batch.meta });
-        let range = common.lanes.append_to(lane, &common.def, batch.clone(), incoming.charge, cx);
+        let range = common.lanes.append_to(lane, &common.def, batch.clone(), incoming, cx);
 
         let rule = common.def.settings.deduplication.as_ref();
         let (cause, mut split) = (ForwardCause::Undelayed(incoming.offer), ByteSplit::of(&range));

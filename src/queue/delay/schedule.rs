@@ -51,7 +51,7 @@ fn begin_hop<'a>(
 ) -> &'a mut Lane {
     let id = lanes.id_at_rank(hop_rank(stamp.order - stamp.at_ms, hop), batch.meta);
     let lane = lanes.open(id, cx.store);
-    let range = lane.append(batch, stamp, charge, cx.store);
+    let range = lane.append(batch, stamp, charge, None, cx.store);
     lane.make_ready(range);
     lane
 }

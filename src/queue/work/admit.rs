@@ -48,7 +48,7 @@ pub(super) fn admit(
             append_ready(part, incoming, dispatcher, common, cx);
             dispatcher.dispatch(Trigger::Arrival, dead_letters, common, cx);
         } else if must_dead_letter {
-            let range = common.lanes.append(&common.def, part, incoming.charge, cx);
+            let range = common.lanes.append(&common.def, part, incoming, cx);
             dead_letters.dead_letter(range, DeathReason::MaxLength, common, cx);
         }
         // A sender that would offer a refused message again must not have it dead-lettered twice.
@@ -63,7 +63,7 @@ pub(super) fn admit(
 #[inline]
 fn append_ready(
     batch: Batch,
-    incoming: &IncomingBatch,
+    incoming: &mut IncomingBatch,
     dispatcher: &Dispatcher,
     common: &mut Common,
     cx: &mut Context,
@@ -74,7 +74,7 @@ fn append_ready(
             cx.store.expect_delivery(lane.key(), batch.count());
         }
     }
-    let range = common.lanes.append(&common.def, batch, incoming.charge, cx);
+    let range = common.lanes.append(&common.def, batch, incoming, cx);
     common.lanes.get(range.lane).make_ready(range);
 }
 

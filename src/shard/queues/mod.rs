@@ -204,12 +204,12 @@ impl Queues {
                 && !self.is_stopping
                 && may_withhold(id, cx)
             {
-                self.store.withhold_for(Sender { batch_key: key, is_queue: is_from_queue });
+                incoming.sender = Some(Sender::new(key, is_from_queue));
             }
             if self.call(id, cx, |queue, cx| queue.enqueue(batch, &mut incoming, cx)).is_none() {
                 incoming.note_queue_gone(batch);
             }
-            let withheld = self.store.end_withholding();
+            let withheld = incoming.sender.map_or(0, |it| it.withheld_count());
             entered.is_stored |= incoming.is_stored && withheld == 0;
             entered.withheld += withheld;
             entered.unconfirmed += incoming.unconfirmed;
