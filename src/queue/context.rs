@@ -21,8 +21,8 @@ pub struct Context<'a> {
     pub forwards: &'a mut Vec<Forward>,
     /// How many more bytes of those the shard has room for.
     pub forward_room_bytes: usize,
-    /// Whether the first of them would be sent without waiting for the forwarder's window.
-    pub is_forward_window_open: bool,
+    /// Whether some that the queue has left there have yet to be routed. It is advanced as they are.
+    pub has_unrouted: bool,
     /// Answers for published messages that the queue could not answer for when it took them.
     pub late_confirms: &'a mut Vec<LateConfirm>,
     /// Commands that are sent once the journal has been synced this far.
@@ -35,6 +35,13 @@ pub struct Context<'a> {
 }
 
 impl Context<'_> {
+    pub(super) fn push_forward(&mut self, forward: Forward) {
+        self.budget.spend_bytes(forward.batch.frames().len());
+        self.forward_room_bytes = self.forward_room_bytes.saturating_sub(forward.weight_bytes());
+        self.has_unrouted = true;
+        self.forwards.push(forward);
+    }
+
     /// Takes a step of work that must be finished before the broker stops. During a stop such work
     /// ignores the budget, as there may be no next turn.
     pub(super) fn take_step_or_finish(&mut self) -> bool {

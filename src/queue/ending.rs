@@ -35,16 +35,16 @@ pub(super) fn advance(machine: &mut Machine, common: &mut Common, cx: &mut Conte
         if machine.has_transient_outgoing() {
             machine.forward(common, cx);
         }
-        return stop_being_awaited(common, cx);
+        stop_being_awaited(common, cx);
+        return;
     }
     if common.def.is_retired()
         && common.def.is_stored()
         && let Some(lane) = common.lanes.damaged(cx.store)
     {
         // It keeps its dead letters, so that a repair can save the sound ones.
-        if common.lifecycle.drain().is_some_and(Drain::stop_being_awaited) {
+        if stop_being_awaited(common, cx) {
             tracing::error!("{:?}", damage_error(lane, common, cx).reason);
-            release_owner(common, cx);
         }
         return;
     }
@@ -79,10 +79,13 @@ fn await_dead_letters(common: &mut Common, cx: &mut Context) {
     }
 }
 
-fn stop_being_awaited(common: &mut Common, cx: &mut Context) {
-    if common.lifecycle.drain().is_some_and(Drain::stop_being_awaited) {
+/// Returns whether the queue had been awaited until now.
+fn stop_being_awaited(common: &mut Common, cx: &mut Context) -> bool {
+    let was_awaited = common.lifecycle.drain().is_some_and(Drain::stop_being_awaited);
+    if was_awaited {
         release_owner(common, cx);
     }
+    was_awaited
 }
 
 /// Ends a queue whose owner has gone.

@@ -21,6 +21,7 @@ mod drain;
 mod ending;
 mod footprint;
 mod forward;
+mod grace;
 pub mod history;
 mod incoming;
 mod lane;

@@ -7,9 +7,11 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use super::common::Timer;
-use super::context::Context;
+use super::context::{Context, MustWait};
 use super::forward::{Forward, ForwardCause, ForwardOutcome, OutgoingRange, UniformOutcome};
+use super::grace::Grace;
 use super::lanes::Lanes;
+use super::rank::is_priority_lane;
 use super::reoffer::{GroupKey, Reoffers};
 use super::row::Row;
 use super::split::Amount;
@@ -50,7 +52,11 @@ pub(super) struct Outgoing {
     unsynced: VecDeque<(SyncPoint, Row)>,
     /// These are handed to the shard in this order.
     waiting: VecDeque<Row>,
-    /// How many messages of `waiting` a restart would drop.
+    /// These were taken off the front of `waiting` to let small delayed messages pass: large ones, and
+    /// undelayed ones, which keep their order.
+    passed: VecDeque<Row>,
+    grace: Grace,
+    /// How many messages of those two a restart would drop.
     transient_count: u64,
     reoffers: Option<Box<Reoffers>>,
     /// The messages at all those stages, and those that the shard has not yet reported on.
@@ -58,6 +64,41 @@ pub(super) struct Outgoing {
     /// Those of `total` that are `at-least-once` dead letters.
     at_least_once: Amount,
     next_position: u64,
+}
+
+fn push_row(line: &mut VecDeque<Row>, row: Row) {
+    let row = match line.back_mut() {
+        Some(last) => last.absorb(row),
+        None => Some(row),
+    };
+    line.extend(row);
+}
+
+fn pop_messages(line: &mut VecDeque<Row>, count: u64) -> OutgoingRange {
+    let front = line[0].pop_front(count);
+    line.pop_front_if(|it| it.count() == 0);
+    front
+}
+
+/// Takes the first batch off a line, unless that must be read first or has no room for its copy.
+fn pop_forward(
+    line: &mut VecDeque<Row>,
+    key: LogKey,
+    source: &Arc<QueueDef>,
+    cx: &mut Context,
+) -> Result<Forward, MustWait> {
+    let (mut seqs, mut refused_by) =
+        (line[0].head().range.seqs.clone(), line[0].head().refused_by.clone());
+    // Some queues may have taken them before a restart.
+    if let (None, Some(refusals)) = (&refused_by, cx.store.log(key).refusals()) {
+        (refused_by, seqs.end) = refusals.leading(seqs.clone());
+    }
+    let chunk = cx.store.chunk(key, seqs.start).ok_or(MustWait)?;
+    let batch = chunk.take(seqs, SOCKET_BATCH_BYTES.min(cx.forward_room_bytes));
+    let copy_room = cx.store.room_to_copy(key, &batch, cx.now_ms).map_err(|_| MustWait)?;
+    let mut outgoing = OutgoingRange { refused_by, ..pop_messages(line, batch.count().into()) };
+    outgoing.range.body_bytes = batch.body_bytes();
+    Ok(Forward { source: source.clone(), outgoing, batch, copy_room })
 }
 
 impl Outgoing {
@@ -105,7 +146,9 @@ impl Outgoing {
     pub(super) fn shrink(&mut self) -> usize {
         self.unsynced.shrink_to(2 * self.unsynced.len());
         self.waiting.shrink_to(2 * self.waiting.len());
-        let rows = self.unsynced.iter().map(|(_, row)| row).chain(&self.waiting);
+        self.passed.shrink_to(2 * self.passed.len());
+        let rows =
+            self.unsynced.iter().map(|(_, row)| row).chain(&self.waiting).chain(&self.passed);
         rows.map(Row::bytes).sum::<usize>() + self.reoffers.as_ref().map_or(0, |it| it.bytes())
     }
 
@@ -143,11 +186,7 @@ impl Outgoing {
         if !row.head().range.lane.is_durable() {
             self.transient_count += row.count();
         }
-        let row = match self.waiting.back_mut() {
-            Some(last) => last.absorb(row),
-            None => Some(row),
-        };
-        self.waiting.extend(row);
+        push_row(&mut self.waiting, row);
     }
 
     fn count_in(&mut self, range: SeqRange, cause: ForwardCause) -> OutgoingRange {
@@ -174,7 +213,8 @@ impl Outgoing {
             amount.body_bytes = if amount.count == 0 { 0 } else { left_bytes };
         }
         if self.is_empty() {
-            assert!(self.waiting.is_empty() && self.unsynced.is_empty() && !self.has_transient());
+            assert!(self.waiting.is_empty() && self.passed.is_empty());
+            assert!(self.unsynced.is_empty() && !self.has_transient());
             self.reoffers = None;
         }
     }
@@ -229,33 +269,48 @@ impl Outgoing {
         {
             timer.wake_at(due_ms);
         }
-        while let Some(first) = self.waiting.front_mut()
-            && cx.budget.take_forward_step(cx.forward_room_bytes)
-        {
-            let SeqRange { lane, mut seqs, .. } = first.head().range.clone();
-            let (key, mut refused_by) = (lanes.get(lane).key(), first.head().refused_by.clone());
-            // Some queues may have taken them before a restart.
-            if let (None, Some(refusals)) = (&refused_by, cx.store.log(key).refusals()) {
-                (refused_by, seqs.end) = refusals.leading(seqs.clone());
-            }
-            let Some(chunk) = cx.store.chunk(key, seqs.start) else { return };
-            let batch = chunk.take(seqs, SOCKET_BATCH_BYTES.min(cx.forward_room_bytes));
-            let may_wait_long =
-                cx.is_disk_full && !(cx.is_forward_window_open && cx.forwards.is_empty());
-            let Ok(copy_room) = cx.store.room_to_copy(key, &batch, may_wait_long, cx.now_ms) else {
-                return;
+        let mut is_passing = false;
+        loop {
+            let line = if is_passing || self.passed.is_empty() {
+                &mut self.waiting
+            } else {
+                &mut self.passed
             };
-            let mut outgoing =
-                OutgoingRange { refused_by, ..first.pop_front(batch.count().into()) };
-            outgoing.range.body_bytes = batch.body_bytes();
-            self.waiting.pop_front_if(|it| it.count() == 0);
-            if !lane.is_durable() {
-                self.transient_count -= outgoing.range.count();
+            let Some(SeqRange { lane, seqs, .. }) = line.front().map(|it| it.head().range.clone())
+            else {
+                break;
+            };
+            if !cx.budget.take_forward_step(cx.forward_room_bytes) {
+                return;
             }
-            cx.budget.spend_bytes(batch.frames().len());
-            let forward = Forward { source: source.clone(), outgoing, batch, copy_room };
-            cx.forward_room_bytes = cx.forward_room_bytes.saturating_sub(forward.weight_bytes());
-            cx.forwards.push(forward);
+            let key = lanes.get(lane).key();
+            let is_large = cx.store.large_span(key, seqs.start).is_some();
+            if is_passing && (is_large || is_priority_lane(lane)) {
+                let front = pop_messages(line, if is_large { 1 } else { u64::MAX });
+                push_row(&mut self.passed, Row::new(front));
+                continue;
+            }
+            // A large message is routed at once, so it takes no room until it is its turn.
+            if is_large && cx.has_unrouted {
+                return;
+            }
+            match pop_forward(line, key, source, cx) {
+                Ok(forward) => {
+                    if !lane.is_durable() {
+                        self.transient_count -= forward.outgoing.range.count();
+                    }
+                    cx.push_forward(forward);
+                }
+                Err(MustWait)
+                    if is_large && source.delays() && self.grace.is_over(timer, cx.now_ms) =>
+                {
+                    is_passing = true;
+                }
+                Err(MustWait) => return,
+            }
+        }
+        if !is_passing {
+            self.grace.reset();
         }
     }
 

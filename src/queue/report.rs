@@ -42,7 +42,7 @@ fn assert_consistent(machine: &Machine, lanes: &Lanes, store: &Store) {
     let outside_lanes = match machine {
         Machine::Work(work) => work.count_outside_lanes(),
         Machine::Stream(_) => return,
-        Machine::Delay(buffer) => buffer.outgoing().total().count,
+        Machine::Delay(buffer) => buffer.count_outside_lanes(),
     };
     lanes.iter().for_each(|lane| lane.assert_consistent(store));
     let unacked: u64 = lanes.iter().map(|lane| lane.unacked().amount().count).sum();

@@ -129,7 +129,7 @@ impl Rig {
             forward_room_bytes: usize::MAX,
             late_confirms: &mut self.late_confirms,
             after_sync: &mut self.after_sync,
-            is_forward_window_open: true,
+            has_unrouted: false,
             is_stopping: false,
             is_disk_full: false,
             budget: TurnBudget::default(),
@@ -251,6 +251,10 @@ impl Rig {
 
     pub(super) fn upkeep(&mut self) -> Footprint {
         self.with(|queue, cx| queue.upkeep(cx.store, cx.now_ms).0)
+    }
+
+    pub(super) fn set_free_disk(&mut self, free_bytes: u64) {
+        self.store.set_free_disk(free_bytes);
     }
 
     /// Exhausts the memory for a use, for as long as the charge lives.

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use super::Store;
 use super::cache::Backing;
 use super::load::LoadRequest;
-use super::log::Log;
+use super::log::{Log, Span};
 use super::record::LogKey;
 use crate::base::ids::QueueId;
 use crate::base::lease::Lease;
@@ -101,6 +101,13 @@ impl LargeMessages {
 }
 
 impl Store {
+    /// The span of the live message `seq`, if that is a large one. This needs no read.
+    #[inline]
+    pub fn large_span(&self, key: LogKey, seq: u64) -> Option<Span> {
+        let is_large = |it: &Span| it.stored_bytes >= self.budget.large_bytes as u64;
+        self.log(key).span_from(seq).filter(|it| it.seqs == (seq..seq + 1) && is_large(it))
+    }
+
     /// A lease for a copy of the batch, if it is a large message. It does not wait in line, as the
     /// queue would hold the original meanwhile, and so might all the others in that line.
     #[inline]
@@ -108,7 +115,6 @@ impl Store {
         &mut self,
         key: LogKey,
         batch: &Batch,
-        may_wait_long: bool,
         now_ms: u64,
     ) -> Result<Option<Lease>, NoRoom> {
         let bytes = batch.frames().len();
@@ -118,10 +124,9 @@ impl Store {
         let pool = self.account.pool();
         let share_bytes = pool.share_bytes(Use::LargeMessages);
         // A copy that cannot spill must not keep the overdraft, which reads need to drain the disk. So
-        // it must not wait for a window, and the original must be able to give its room up.
+        // the original must be able to give its room up.
         let is_saved = |log: &Log| log.cache.weight(Backing::Unsaved) < bytes;
-        let may_overdraw = !may_wait_long
-            && (!self.is_out_of_room() || batch.is_leased() && is_saved(self.log(key)));
+        let may_overdraw = !self.is_out_of_room() || batch.is_leased() && is_saved(self.log(key));
         let lease = Lease::at_once(pool, bytes, share_bytes.saturating_sub(bytes)).or_else(|| {
             let is_allowed = may_overdraw && self.large.overdraft.is_allowed(pool, bytes, now_ms);
             is_allowed.then(|| Lease::at_once(pool, bytes, share_bytes)).flatten()

@@ -3,7 +3,8 @@
 //! A delay is served in one hop for each hexadecimal digit of its milliseconds that is not zero,
 //! the longest first. Each length of hop has a lane, in which messages are therefore due in the
 //! order in which they came. So delayed messages spill and recover like any others and need no
-//! index in memory, at the price of being written once for each hop.
+//! index in memory, at the price of being written once for each hop. Where that price is too high,
+//! a message is [parked](super::parked) instead.
 //!
 //! For example, 5,000 ms is 0x1388. A message with that delay that comes at time 0 waits:
 //!

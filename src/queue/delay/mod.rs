@@ -11,11 +11,13 @@
 //! Such a buffer is sent only the messages that have an id.
 
 mod hops;
+mod parked;
 mod partly_taken;
 mod schedule;
 mod unconfirmed;
 
 use self::partly_taken::PartlyTaken;
+use self::schedule::Schedule;
 use self::unconfirmed::Unconfirmed;
 use super::common::Common;
 use super::context::Context;
@@ -33,6 +35,7 @@ use crate::topology::{QueueDef, Resource, delay_ms};
 
 #[derive(Default)]
 pub(super) struct DelayBuffer {
+    schedule: Schedule,
     outgoing: Outgoing,
     unconfirmed: Unconfirmed,
     partly_taken: PartlyTaken,
@@ -47,6 +50,11 @@ fn stays_with_sender(offer: Offer, def: &QueueDef) -> bool {
 impl DelayBuffer {
     pub(super) fn outgoing(&self) -> &Outgoing {
         &self.outgoing
+    }
+
+    /// How many of its messages are not ready in their lanes.
+    pub(super) fn count_outside_lanes(&self) -> u64 {
+        self.schedule.count() + self.outgoing.total().count
     }
 
     /// Takes a batch, in parts that have one delay each. `index` is that of its first message.
@@ -68,7 +76,7 @@ impl DelayBuffer {
             let part = batch.split_to(count, usize::MAX);
             match first {
                 Some(ms) => {
-                    if !schedule::begin_delay(part, ms, incoming.charge, common, cx) {
+                    if !self.schedule.begin_delay(part, ms, incoming.charge, common, cx) {
                         incoming.refused.insert(index..index + count);
                     }
                 }
@@ -143,7 +151,8 @@ impl DelayBuffer {
 
     pub(super) fn advance(&mut self, common: &mut Common, cx: &mut Context) {
         self.partly_taken.expire(&mut common.timer, cx);
-        schedule::end_due_hops(&mut self.outgoing, common, cx);
+        // Whatever it waits for advances the queue again.
+        _ = self.schedule.advance(&mut self.outgoing, common, cx);
     }
 
     pub(super) fn forward(&mut self, common: &mut Common, cx: &mut Context) {

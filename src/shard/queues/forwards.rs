@@ -3,6 +3,9 @@
 //! Each source has a line, and the lines are served in turn. A source may use no more of the window
 //! than is still free, so one alone has half, each of three has a quarter, and a newcomer finds room.
 //! The same rule bounds the bytes that wait in the lines.
+//!
+//! A large message waits in no line. It has the leases of its original and of its copy, which bound it,
+//! and which reads may need long before a window comes back.
 
 use std::collections::VecDeque;
 
@@ -23,6 +26,8 @@ struct Line {
 pub(in crate::shard) struct Forwards {
     /// What the queue that is acting adds to.
     fresh: Vec<Forward>,
+    /// Large messages, which are routed first. Their sources had nothing unrouted before them.
+    large: VecDeque<Forward>,
     /// By source. A line goes when it has no bytes of either kind.
     lines: IdMap<QueueId, Line>,
     /// The sources that have unrouted messages, and do not await their window.
@@ -46,12 +51,6 @@ impl Forwards {
         if self.is_halted { 0 } else { self.window_bytes.saturating_sub(self.unrouted_bytes) }
     }
 
-    /// Whether any source could send now, behind all that is unrouted.
-    #[inline]
-    pub(super) fn is_window_open(&self) -> bool {
-        2 * (self.sent_bytes + self.unrouted_bytes) < self.window_bytes
-    }
-
     /// How many of those it takes from one.
     #[inline]
     pub(super) fn room_bytes_for(&self, source: QueueId) -> usize {
@@ -64,6 +63,7 @@ impl Forwards {
     }
 
     /// Whether the queue that is acting has messages here that are yet to be routed.
+    #[inline]
     pub(super) fn has_unrouted(&self, source: QueueId) -> bool {
         !self.fresh.is_empty() || self.unrouted_bytes_of(source) > 0
     }
@@ -78,7 +78,11 @@ impl Forwards {
     pub(super) fn take_fresh(&mut self) {
         if !self.fresh.is_empty() {
             for forward in std::mem::take(&mut self.fresh) {
-                self.count_in(&forward).push_back(forward);
+                match forward.copy_room.is_some() && self.unrouted_bytes_of(forward.source.id) == 0
+                {
+                    true => self.large.push_back(forward),
+                    false => self.count_in(&forward).push_back(forward),
+                }
             }
         }
     }
@@ -96,19 +100,23 @@ impl Forwards {
 
     /// How many of the unrouted messages a restart would drop.
     pub(super) fn transient_count(&self) -> u64 {
-        let ranges =
-            self.lines.values().flat_map(|line| &line.unrouted).map(|it| &it.outgoing.range);
+        let unrouted = self.lines.values().flat_map(|line| &line.unrouted).chain(&self.large);
+        let ranges = unrouted.map(|it| &it.outgoing.range);
         ranges.filter(|it| !it.lane.is_durable()).map(|it| it.count()).sum()
     }
 
-    /// Whether it is some source's turn, and the window is open.
+    /// Whether a large message waits, or it is some source's turn and the window is open.
     #[inline]
     pub(in crate::shard) fn has_next(&self) -> bool {
-        !self.turns.is_empty() && self.sent_bytes < self.window_bytes && !self.is_halted
+        let is_due = !self.turns.is_empty() && self.sent_bytes < self.window_bytes;
+        (is_due || !self.large.is_empty()) && !self.is_halted
     }
 
     /// The next batch of the source whose turn it is, unless that has used its part of the window.
     pub(super) fn pop(&mut self) -> Option<Forward> {
+        if !self.large.is_empty() {
+            return self.large.pop_front();
+        }
         let source = self.turns.pop_front().expect("it has a next");
         let line = self.lines.get_mut(&source).expect("a turn goes with a line");
         if line.sent_bytes >= self.window_bytes - self.sent_bytes {
@@ -162,6 +170,8 @@ impl Forwards {
 mod tests {
     use super::*;
     use crate::base::ids::LaneId;
+    use crate::base::lease::Lease;
+    use crate::base::memory::Pool;
     use crate::command::SeqRange;
     use crate::message::tests::batch_of;
     use crate::queue::{ForwardCause, OutgoingRange};
@@ -170,14 +180,18 @@ mod tests {
     const BUSY: QueueId = QueueId(1);
     const OTHER: QueueId = QueueId(2);
 
-    fn add(forwards: &mut Forwards, id: QueueId) {
+    fn forward_from(id: QueueId) -> Forward {
         let range = SeqRange { lane: LaneId(0), seqs: 0..1, body_bytes: 1 };
-        forwards.fresh().push(Forward {
+        Forward {
             source: QueueDef { id, ..QueueDef::default() }.into(),
             outgoing: OutgoingRange::new(range, ForwardCause::DelayEnded, 0),
             batch: batch_of(&["a"]),
             copy_room: None,
-        });
+        }
+    }
+
+    fn add(forwards: &mut Forwards, id: QueueId) {
+        forwards.fresh().push(forward_from(id));
         forwards.take_fresh();
     }
 
@@ -194,6 +208,17 @@ mod tests {
         assert!(forwards.room_bytes_for(OTHER) > 2000);
         add(forwards, OTHER);
         assert_eq!([(); 3].map(|()| next(forwards).unwrap()), [BUSY, OTHER, BUSY]);
+    }
+
+    #[test]
+    fn a_large_message_waits_for_no_window() {
+        let forwards = &mut Forwards::new(10_000);
+        forwards.take_window(BUSY, 10_000);
+        let copy_room = Lease::at_once(&Pool::new(1 << 30), 1, 0);
+        forwards.fresh().push(Forward { copy_room, ..forward_from(OTHER) });
+        add(forwards, OTHER);
+        assert!(forwards.has_next() && forwards.pop().is_some_and(|it| it.copy_room.is_some()));
+        assert!(!forwards.has_next());
     }
 
     #[test]

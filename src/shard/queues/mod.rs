@@ -128,7 +128,7 @@ impl Queues {
                 outbox: &mut cx.outbox,
                 store: &mut self.store,
                 forward_room_bytes: self.forwards.room_bytes_for(id),
-                is_forward_window_open: self.forwards.is_window_open(),
+                has_unrouted: self.forwards.has_unrouted(id),
                 forwards: self.forwards.fresh(),
                 late_confirms: &mut self.late_confirms,
                 after_sync: self.receipts.after_sync(),
