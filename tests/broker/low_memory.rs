@@ -116,6 +116,40 @@ fn a_consumer_that_keeps_a_large_message_from_another_is_closed_and_loses_nothin
 }
 
 #[test]
+fn a_small_delayed_message_passes_a_large_one_whose_room_a_slow_reader_has() {
+    for is_restarted in [false, true] {
+        let mut broker = Broker::stopped().cores(2).flags(&["--memory-limit", "64MiB"]).started();
+        let (client, large) = (broker.client(), vec![7; LARGEST_BYTES]);
+        let delayed = json!({"x-delayed-type": "direct"});
+        let later = json!({"type": "x-delayed-message", "durable": true, "arguments": delayed});
+        broker.api().put("exchanges/%2f/later", later);
+        for queue in ["slow", "large", "small"] {
+            client.queue(queue);
+            client.bind(queue, "later", queue);
+        }
+        let delay = TableBuf::default().with("x-delay", Value::I64(0x801));
+        let delay = Properties { headers: Some(delay.as_table()), ..Default::default() };
+        let mut raw = broker.raw();
+        client.send("slow", large.clone());
+        raw.publish("later", "large", delay, &large);
+        raw.publish("later", "small", delay, b"small");
+        raw.ready("small");
+        if is_restarted {
+            broker.stop();
+            broker.restart(2);
+        }
+        let mut stalled = stalled_consumer(&broker, "slow");
+        assert!(matches!(stalled.method(), Method::BasicDeliver(_)));
+        broker.client().await_count("small", 1);
+        assert!(!broker.log().contains("it has stopped reading"));
+        drop(stalled);
+        let mut raw = broker.raw();
+        raw.consume("large", true);
+        assert!(raw.delivery().body == large);
+    }
+}
+
+#[test]
 fn small_transactions_of_large_messages_are_open_side_by_side() {
     stays_under_the_limit(|broker| {
         let mut clients = [(); 4].map(|()| with_queue(broker, "q"));

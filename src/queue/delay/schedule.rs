@@ -338,18 +338,18 @@ mod tests {
     #[test]
     fn small_and_large_messages_of_one_delay_keep_their_order() {
         for delay_ms in [16, 17] {
-            let bodies = [2, 600_000, 3].map(|width| format!("{delay_ms:0>width$}"));
+            let bodies = [0, 600_000, 1].map(|zeros| format!("{}{delay_ms}", "0".repeat(zeros)));
             let rig = &mut delaying(&bodies[0]);
             bodies[1..].iter().for_each(|body| _ = rig.publish_batch(with_delays(body)));
             rig.advance_to(18);
-            assert!([(); 2].map(|()| rig.take_forwards()).join(" ") == bodies.join(" "));
+            assert!([(); 3].map(|()| rig.take_forwards()).join(" ") == bodies.join(" "));
         }
     }
 
     #[test]
     fn a_large_message_that_has_no_room_holds_small_ones_up_only_for_the_grace() {
         let rig = &mut delaying("100");
-        let large = format!("{:0>600000}", 17);
+        let large = "0".repeat(600_000) + "17";
         rig.publish_batch(with_delays(&large));
         let taken = rig.take_room(Use::LargeMessages);
         rig.advance_to(101);
