@@ -183,6 +183,9 @@ fn a_restart_repeats_no_dead_letter_that_some_queues_of_a_transient_deduplicatin
     broker.restart(2);
     declare(&broker);
     let client = broker.client();
-    assert_eq!(client.read(client.consume("full", 0), 4, text), ["x", "y", "a", "b"]);
+    // Refused messages are offered again in turn, so either may be the first to find room.
+    let mut bodies = client.read(client.consume("full", 0), 4, text);
+    bodies[2..].sort();
+    assert_eq!(bodies, ["x", "y", "a", "b"]);
     assert_eq!(texts(&client.drain("roomy")), ["a", "b"]);
 }
