@@ -1,7 +1,7 @@
 //! `leveret move`, from one broker to another.
 
 use std::io::{BufRead, BufReader};
-use std::process::{Command, Stdio};
+use std::process::{Child, Command, Stdio};
 
 use lapin::message::Delivery;
 use lapin::options::QueueDeclareOptions;
@@ -61,6 +61,68 @@ fn quorum_queue(client: &Client) -> Value {
     let settings = arguments([("x-queue-type", word("quorum")), ("x-delivery-limit", 0.into())]);
     client.queue_with("q", QueueDeclareOptions::durable(), settings);
     json!([{"name": "q", "type": "quorum"}])
+}
+
+/// A source whose [`quorum_queue`] has messages, and a target whose `q` has a limit by a policy.
+struct Limited {
+    source: Client,
+    target: Client,
+    old: Broker,
+    new: Broker,
+    queues: Value,
+}
+
+impl Limited {
+    fn new(bodies: &[String], limit: Value) -> Self {
+        let (old, new) = (Broker::start(), Broker::start());
+        let (source, target) = (old.client(), new.client());
+        let queues = quorum_queue(&source);
+        source.publish("", "q", persistent(), bodies);
+        target.queue("q");
+        new.api().put("policies/%2F/p", json!({"pattern": "q", "definition": limit}));
+        Self { source, target, old, new, queues }
+    }
+
+    #[track_caller]
+    fn fail(&self, tries: u32, words: &str) {
+        for _ in 0..tries {
+            assert_fails_with(moved(&self.old, &self.new, self.queues.clone()), words);
+        }
+    }
+
+    fn lift(&self) {
+        assert_eq!(self.new.api().status("DELETE", "policies/%2F/p"), 204);
+    }
+
+    /// Starts a move that cannot write its spool, and waits until it holds a batch in memory.
+    /// Also returns what it goes on to tell.
+    fn hold(&self) -> (Child, impl Iterator<Item = String> + use<>) {
+        let plain = move_command(&self.old, &self.new.url(), self.queues.clone());
+        let mut command = Command::new("sh");
+        command.args(["-c", "trap '' XFSZ; ulimit -f 0; exec \"$@\"", "-"]);
+        command.arg(plain.get_program()).args(plain.get_args());
+        let mut mover = command.stdout(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap();
+        let mut lines = BufReader::new(mover.stderr.take().unwrap()).lines().map(Result::unwrap);
+        assert!(lines.any(|line| line.contains("held in memory")));
+        (mover, lines)
+    }
+
+    /// Changes the first byte of a message's body in the spool.
+    fn damage(&self, body: &str) {
+        let (path, mut bytes) = snapshot(&self.old.path("spool")).pop_first().unwrap();
+        let at = bytes.windows(body.len()).position(|it| it == body.as_bytes()).unwrap();
+        bytes[at] = b'm';
+        std::fs::write(self.old.path("spool").join(path), bytes).unwrap();
+    }
+
+    #[track_caller]
+    fn finish(&self) {
+        finish(&self.old, &self.new, self.queues.clone());
+    }
+
+    fn arrived(&self) -> Vec<String> {
+        texts(&self.target.drain("q"))
+    }
 }
 
 #[test]
@@ -152,6 +214,18 @@ fn copy_of_a_stream_goes_on_where_it_stopped_but_not_after_other_messages() {
 }
 
 #[test]
+fn streams_with_the_same_bodies_are_told_apart_by_their_ids() {
+    let (old, new) = (Broker::start(), Broker::start());
+    let queues = [(&old, "a"), (&new, "b")].map(|(broker, id)| {
+        let (client, properties) = (broker.client(), persistent().with_message_id(id.into()));
+        let queues = stream(&client, &[]);
+        client.publish("", "log", properties, ["tick"]);
+        queues
+    });
+    assert_fails_with(moved(&old, &new, queues[0].clone()), "does not begin with");
+}
+
+#[test]
 fn stream_that_the_targets_retention_cuts_is_not_moved_whole() {
     let (old, new) = (Broker::start(), Broker::start());
     let queues = stream(&old.client(), &vec!["x".repeat(1000); 2000]);
@@ -163,41 +237,71 @@ fn stream_that_the_targets_retention_cuts_is_not_moved_whole() {
 
 #[test]
 fn batch_that_the_spool_cannot_take_is_held_until_the_target_takes_it() {
-    let (old, new) = (Broker::start(), Broker::start());
-    let (source, target) = (old.client(), new.client());
-    let queues = quorum_queue(&source);
-    source.publish("", "q", persistent(), numbers(10..60));
-    target.queue("q");
-    new.api()
-        .put("policies/%2F/p", json!({"pattern": "q", "definition": {"max-length-bytes": 40}}));
-
-    let (plain, mut command) = (move_command(&old, &new.url(), queues), Command::new("sh"));
-    command.args(["-c", "trap '' XFSZ; ulimit -f 0; exec \"$@\"", "-"]);
-    command.arg(plain.get_program()).args(plain.get_args());
-    let mut mover = command.stdout(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap();
-    let mut lines = BufReader::new(mover.stderr.take().unwrap()).lines();
-    assert!(lines.any(|line| line.unwrap().contains("held in memory")));
-    assert_eq!(new.api().status("DELETE", "policies/%2F/p"), 204);
+    let pair = Limited::new(&numbers(10..60), json!({"max-length-bytes": 40}));
+    let (mut mover, _told) = pair.hold();
+    pair.lift();
     assert!(mover.wait().unwrap().success());
-    assert_eq!(texts(&target.drain("q")), numbers(10..60));
+    assert_eq!(pair.arrived(), numbers(10..60));
+}
+
+#[test]
+fn consumer_that_comes_during_the_move_fails_it() {
+    let pair = Limited::new(&numbers(10..60), json!({"max-length-bytes": 40}));
+    let (mut mover, mut told) = pair.hold();
+    let mut consumer = pair.source.consume("q", 1);
+    pair.source.take(&mut consumer, 1);
+    pair.lift();
+    assert!(told.any(|line| line.contains("it has consumers")));
+    assert_eq!(mover.wait().unwrap().code(), Some(1));
+}
+
+/// The target has the first 20 of 50 messages, and the spool's file those from the 16th to the 31st.
+fn with_spool() -> Limited {
+    let pair = Limited::new(&numbers(100_000..100_050), json!({"max-length-bytes": 120}));
+    pair.fail(1, "wait in");
+    pair.lift();
+    pair
 }
 
 #[test]
 fn damaged_spool_is_named_and_its_sound_messages_are_moved() {
-    let (old, new) = (Broker::start(), Broker::start());
-    let (source, target) = (old.client(), new.client());
-    let queues = quorum_queue(&source);
-    source.publish("", "q", persistent(), numbers(10..60));
-    target.queue("q");
-    new.api()
-        .put("policies/%2F/p", json!({"pattern": "q", "definition": {"max-length-bytes": 40}}));
-    assert_fails_with(moved(&old, &new, queues.clone()), "wait in");
-    assert_eq!(new.api().status("DELETE", "policies/%2F/p"), 204);
-    let (path, bytes) = snapshot(&old.path("spool")).pop_first().unwrap();
-    std::fs::write(old.path("spool").join(path), &bytes[..bytes.len() - 1]).unwrap();
+    let pair = with_spool();
+    pair.damage("100030");
+    pair.fail(1, "is damaged: it has lost 1 of its 16 messages");
+    assert_eq!(pair.arrived(), [numbers(100_000..100_030), numbers(100_031..100_050)].concat());
+}
 
-    assert_fails_with(moved(&old, &new, queues), "is damaged: only 15 of its 16 messages");
-    assert_eq!(texts(&target.drain("q")), [numbers(10..40), numbers(41..60)].concat());
+#[test]
+fn damage_to_a_spooled_message_that_has_been_moved_is_no_loss() {
+    let pair = with_spool();
+    pair.damage("100016");
+    pair.finish();
+    assert_eq!(pair.arrived(), numbers(100_000..100_050));
+}
+
+#[test]
+fn messages_that_have_come_back_are_taken_singly_and_arrive_as_published() {
+    let (old, new) = (Broker::start(), Broker::start());
+    let (source, target, lost) = (old.client(), new.client(), old.client());
+    let kind = arguments([("x-queue-type", word("quorum"))]);
+    source.queue_with("q", QueueDeclareOptions::durable(), kind);
+    let with_header = |name| persistent().with_headers(arguments([(name, 7.into())]));
+    let published = [persistent(), with_header("own"), with_header("x-delivery-count")];
+    published.iter().for_each(|it| source.publish("", "q", it.clone(), numbers(10..20)));
+    lost.take(&mut lost.consume("q", 20), 20);
+    lost.close();
+    let limit = arguments([("x-max-length-bytes", 20.into())]);
+    target.queue_with("q", QueueDeclareOptions::durable(), limit);
+
+    let (queues, mut arrived) = (json!([{"name": "q", "type": "quorum"}]), Vec::new());
+    for _ in 0..2 {
+        assert_fails_with(moved(&old, &new, queues.clone()), ": 1 messages have left the source");
+        arrived.extend(target.drain("q"));
+    }
+    finish(&old, &new, queues);
+    arrived.extend(target.drain("q"));
+    let expected = published.iter().flat_map(|it| [it; 10]);
+    assert_eq!(Vec::from_iter(arrived.iter().map(|it| &it.properties)), Vec::from_iter(expected));
 }
 
 #[test]
@@ -270,44 +374,26 @@ fn queue_that_cannot_be_moved_safely_is_left_alone() {
 
 #[test]
 fn drop_head_target_keeps_its_messages_and_the_source_keeps_what_does_not_fit() {
-    let (old, new) = (Broker::start(), Broker::start());
-    let (source, target) = (old.client(), new.client());
-    let queues = quorum_queue(&source);
-    source.publish("", "q", persistent(), numbers(10..40));
-    target.queue("q");
-    new.api().put("policies/%2F/p", json!({"pattern": "q", "definition": {"max-length": 15}}));
-    target.publish("", "q", persistent(), numbers(0..10));
+    let pair = Limited::new(&numbers(10..40), json!({"max-length": 15}));
+    pair.target.publish("", "q", persistent(), numbers(0..10));
 
-    for _ in 0..5 {
-        assert_fails_with(moved(&old, &new, queues.clone()), "the target queue is full");
-    }
-    assert_eq!(texts(&target.drain("q")), numbers(0..15));
-    let left = source.drain("q");
+    pair.fail(5, "the target queue is full");
+    assert_eq!(pair.arrived(), numbers(0..15));
+    let left = pair.source.drain("q");
     assert_eq!(texts(&left), numbers(15..40));
     assert!(left.iter().all(|delivery| !delivery.redelivered));
 }
 
 #[test]
 fn limit_in_bytes_pushes_nothing_out_and_lets_no_small_message_overtake() {
-    let (old, new) = (Broker::start(), Broker::start());
-    let (source, target) = (old.client(), new.client());
-    let queues = quorum_queue(&source);
     let bodies = [numbers(10..40), numbers(0..10)].concat();
-    source.publish("", "q", persistent(), &bodies);
-    target.queue("q");
-    let limit = json!({"pattern": "q", "definition": {"max-length-bytes": 47}});
-    new.api().put("policies/%2F/p", limit);
-    target.publish("", "q", persistent(), ["live"]);
+    let pair = Limited::new(&bodies, json!({"max-length-bytes": 47}));
+    pair.target.send("q", "live");
 
-    for _ in 0..5 {
-        assert_fails_with(
-            moved(&old, &new, queues.clone()),
-            "messages have left the source and wait in",
-        );
-    }
-    assert_eq!(texts(&target.drain("q")), [&["live".into()], &bodies[..21]].concat());
-    finish(&old, &new, queues);
-    assert_eq!(texts(&target.drain("q")), bodies[21..]);
+    pair.fail(5, "messages have left the source and wait in");
+    assert_eq!(pair.arrived(), [&["live".into()], &bodies[..21]].concat());
+    pair.finish();
+    assert_eq!(pair.arrived(), bodies[21..]);
 }
 
 #[test]
@@ -402,19 +488,11 @@ fn message_that_is_too_large_outlasts_any_number_of_tries() {
 
 #[test]
 fn message_that_is_larger_than_the_whole_target_queue_outlasts_any_number_of_tries() {
-    let (old, new) = (Broker::start(), Broker::start());
-    let source = old.client();
-    let queues = quorum_queue(&source);
-    new.client().queue("q");
-    new.api().put("policies/%2F/p", json!({"pattern": "q", "definition": {"max-length-bytes": 3}}));
-    source.send("q", "large");
-
-    for _ in 0..5 {
-        assert_fails_with(moved(&old, &new, queues.clone()), "max-length-bytes");
-    }
-    assert_eq!(new.api().status("DELETE", "policies/%2F/p"), 204);
-    finish(&old, &new, queues);
-    assert_eq!(texts(&new.client().drain("q")), ["large"]);
+    let pair = Limited::new(&["large".into()], json!({"max-length-bytes": 3}));
+    pair.fail(5, "max-length-bytes");
+    pair.lift();
+    pair.finish();
+    assert_eq!(pair.arrived(), ["large"]);
 }
 
 /// Sends an empty `immediate` message, and returns the broker's refusal if there is one.

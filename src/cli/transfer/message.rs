@@ -16,9 +16,9 @@ pub(super) struct MessageFacts {
 
 pub(super) struct SourceDelivery {
     pub tag: u64,
-
+    pub is_redelivered: bool,
     pub facts: MessageFacts,
-    /// Encoded, as they came.
+    /// Encoded, as they were published.
     pub properties: Vec<u8>,
 }
 

@@ -34,8 +34,10 @@ use crate::base::text::harmless;
 use crate::protocol::amqp091::client::Address;
 
 /// AMQP has no way to count them.
-const UNACKNOWLEDGED_NOTE: &str = "note: messages that clients hold unacknowledged are not moved; \
-    before you give the source up, see that `rabbitmqctl list_queues name messages` shows none";
+const UNACKNOWLEDGED_NOTE: &str = "note: a move cannot see messages that clients hold \
+    unacknowledged; before you give the source up, see that only its streams have messages, with \
+    `rabbitmqctl list_queues -p VHOST name type messages` for each vhost or with `leveret queues \
+    list`; if others have some, close their clients and move again";
 
 #[derive(clap::Args)]
 pub(super) struct Arguments {

@@ -9,7 +9,7 @@ use super::connection::{CHANNEL, connect, counts};
 use super::definitions::SourceKind;
 use super::interrupts::Interrupts;
 use super::pipeline::Pipeline;
-use super::source::SourceQueue;
+use super::source::{HAS_CONSUMERS, SourceQueue};
 use super::spool::Spool;
 use super::target::TargetQueue;
 use crate::protocol::amqp091::client::{Address, Closed, Connection};
@@ -101,8 +101,7 @@ impl<'a> Mover<'a> {
     ) -> Result<()> {
         let found = counts(&mut self.source, queue)?;
         if kind != SourceKind::Stream {
-            let is_unused = found.consumers == 0;
-            ensure!(is_unused, "it has consumers, which may hold messages; stop them first");
+            ensure!(found.consumers == 0, HAS_CONSUMERS);
             if found.ready == 0 && self.spool().is_none() {
                 return Ok(());
             }
@@ -119,7 +118,7 @@ impl<'a> Mover<'a> {
         }
         limits.check_drops_nothing()?;
 
-        let source = &mut SourceQueue::new(&mut self.source, queue);
+        let source = &mut SourceQueue::new(&mut self.source, queue, kind);
         let mut pipeline = Pipeline::new(target, limits);
         let outcome = match (&mut self.spool, kind) {
             (Some(spool), _) => pipeline.empty_through(source, spool, self.interrupts),

@@ -43,7 +43,7 @@ fn until_empty(
         let before = std::mem::replace(&mut ready, source.counts()?.ready);
         ensure!(moved > 0 || ready != before, "it has {ready} messages, but sends none");
     }
-    Ok(())
+    source.check_unused()
 }
 
 impl<'a> Pipeline<'a> {

@@ -1,10 +1,11 @@
 //! The queue that messages are taken from.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
 use super::connection::{self, CHANNEL, QueueCounts};
+use super::definitions::SourceKind;
 use super::message::{Deliveries, MessageFacts, SourceDelivery};
 use super::pipeline::BATCH_MAX;
 use crate::message::frame::{self, ContentHeader};
@@ -15,23 +16,57 @@ use crate::protocol::amqp091::codec::method::*;
 /// A source that is silent for this long has nothing more to deliver.
 const IDLE: Duration = Duration::from_secs(2);
 const CONSUMER_TAG: &[u8] = b"move";
+pub(super) const HAS_CONSUMERS: &str = "it has consumers, which may hold messages; stop them first";
 
 pub(super) struct SourceQueue<'a> {
     connection: &'a mut Connection,
     queue: &'a [u8],
+    kind: SourceKind,
     /// Whether there is a consumer for which no cancel has been sent.
     is_consuming: bool,
     /// What is still to be read of the last delivery's body.
     unread_body_bytes: u64,
 }
 
+/// The headers that a queue sets as it delivers, over any that the publisher gave.
+fn added_headers(kind: SourceKind, is_redelivered: bool) -> &'static [&'static [u8]] {
+    match kind {
+        // The second is RabbitMQ 4.3's.
+        SourceKind::Quorum if is_redelivered => &[b"x-delivery-count", b"x-acquired-count"],
+        SourceKind::Stream => &[b"x-stream-offset"],
+        _ => &[],
+    }
+}
+
+/// The encoded properties without these headers, if they have any of them.
+fn without_headers(properties: Properties, names: &[&[u8]]) -> Option<Vec<u8>> {
+    let headers =
+        properties.headers.filter(|it| names.iter().any(|name| it.get(name).is_some()))?;
+    let (mut kept, mut encoded) = (TableBuf::default(), Vec::new());
+    kept.extend(headers.iter().filter(|(name, _)| !names.contains(name)));
+    let headers = Some(kept.as_table()).filter(|it| !it.is_empty());
+    Properties { headers, ..properties }.encode(&mut encoded);
+    Some(encoded)
+}
+
 impl<'a> SourceQueue<'a> {
-    pub(super) fn new(connection: &'a mut Connection, queue: &'a [u8]) -> Self {
-        Self { connection, queue, is_consuming: false, unread_body_bytes: 0 }
+    pub(super) fn new(connection: &'a mut Connection, queue: &'a [u8], kind: SourceKind) -> Self {
+        Self { connection, queue, kind, is_consuming: false, unread_body_bytes: 0 }
     }
 
     pub(super) fn counts(&mut self) -> Result<QueueCounts> {
         connection::counts(self.connection, self.queue)
+    }
+
+    /// Fails if another client has begun to consume. RabbitMQ's quorum queues count the move's own
+    /// consumer until they have applied its last ack.
+    pub(super) fn check_unused(&mut self) -> Result<()> {
+        let began = Instant::now();
+        while self.counts()?.consumers > 0 {
+            ensure!(began.elapsed() < IDLE, HAS_CONSUMERS);
+            std::thread::sleep(IDLE / 100);
+        }
+        Ok(())
     }
 
     pub(super) fn consume(&mut self, prefetch_count: u16, arguments: Table) -> Result<()> {
@@ -69,15 +104,18 @@ impl Deliveries for SourceQueue<'_> {
             Method::BasicCancelOk(_) => return Ok(None),
             other => return Err(unexpected(other)),
         };
-        let tag = deliver.delivery_tag;
+        let (tag, is_redelivered) = (deliver.delivery_tag, deliver.redelivered);
         let (exchange, routing_key) = (deliver.exchange.into(), deliver.routing_key.into());
         let ContentHeader { body_bytes, properties, .. } =
             ContentHeader::decode(self.connection.next_content(frame::HEADER)?)?;
         // Whether odd properties are acceptable is for the target to say.
-        let user_id = Properties::decode(properties).ok().and_then(|it| it.user_id).map(Vec::from);
+        let decoded = Properties::decode(properties).unwrap_or_default();
+        let user_id = decoded.user_id.map(Vec::from);
+        let properties = without_headers(decoded, added_headers(self.kind, is_redelivered))
+            .unwrap_or_else(|| properties.into());
         self.unread_body_bytes = body_bytes;
         let facts = MessageFacts { exchange, routing_key, user_id, body_bytes };
-        Ok(Some(SourceDelivery { tag, facts, properties: properties.into() }))
+        Ok(Some(SourceDelivery { tag, is_redelivered, facts, properties }))
     }
 
     fn next_body_part(&mut self) -> Result<Option<&[u8]>> {

@@ -2,19 +2,22 @@
 //!
 //! A quorum queue drops a message that has come back too often, so nothing that is taken from one
 //! is ever given back. It is stored here first, and what the target does not take stays here for
-//! the next try. The file gets its name only when it is whole and synced.
+//! the next try. The file gets its name only when it is whole.
+//!
+//! A kill gives back the batch in flight. A message that has come back before may then have no
+//! delivery left, and is lost unless the file has it. Such messages lie at the head of the queue, so
+//! after each the next batch is a single message.
 
 use std::collections::BTreeMap;
 use std::fs::{self, DirBuilder, File};
-use std::io::{BufWriter, ErrorKind};
-use std::os::unix::fs::{DirBuilderExt, FileExt};
+use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::message::{Deliveries, SourceDelivery};
-use super::spool_file::{self, Contents, MOVED, Record};
+use super::spool_file::{Contents, Record, SpoolFile};
 use crate::protocol::amqp091::codec::method::BasicAck;
 
 const FILE: &str = "messages";
@@ -34,12 +37,12 @@ pub(super) struct Spool {
     /// Keeps a second move of the same queue out.
     locked_folder: File,
     /// Set while every waiting message is synced in it.
-    file: Option<File>,
+    file: Option<SpoolFile>,
     /// What was wrong with the file that an earlier move has left.
     damage: Option<String>,
     /// Whether that is still the file in use.
     is_file_damaged: bool,
-    /// By their delivery tags, which begin at 1.
+    /// By the delivery tags that the source gave them.
     waiting: BTreeMap<u64, Record>,
     /// The tag of the last delivery, or 0 before the first. `None` after a cancel.
     delivered: Option<u64>,
@@ -48,6 +51,8 @@ pub(super) struct Spool {
     largest_bytes: u64,
     /// It begins at 1 and doubles, so that a target that takes nothing leaves little here.
     batch_max: u64,
+    /// Whether the last batch that was taken has a message that had come back to the source.
+    has_redelivered: bool,
 }
 
 fn entries(folder: &Path) -> impl Iterator<Item = (String, PathBuf)> + use<> {
@@ -94,6 +99,7 @@ impl Spool {
             read_bytes: 0,
             largest_bytes: 1,
             batch_max: 1,
+            has_redelivered: false,
         };
         spool.load().with_context(|| format!("cannot read {}", spool.path().display()))?;
         Ok(spool)
@@ -121,12 +127,11 @@ impl Spool {
     }
 
     fn load(&mut self) -> Result<()> {
-        let Contents { waiting, damage } = match fs::read(self.path()) {
-            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(()),
-            bytes => spool_file::read(&bytes?),
-        };
-        self.file = Some(File::options().write(true).open(self.path())?);
-        self.waiting = (1..).zip(waiting).collect();
+        if !self.path().try_exists()? {
+            return Ok(());
+        }
+        let (file, Contents { waiting, damage }) = SpoolFile::open(&self.path())?;
+        (self.file, self.waiting) = (Some(file), waiting);
         (self.is_file_damaged, self.damage) = (damage.is_some(), damage);
         self.remove_if_empty()
     }
@@ -157,6 +162,9 @@ impl Spool {
             needed_bytes >> 20
         );
         File::create(self.folder.join(DRAFT_FILE))?;
+        if std::mem::take(&mut self.has_redelivered) {
+            self.batch_max = 1;
+        }
         let count = self.batch_max.min(BATCH_BYTES / self.largest_bytes).max(1);
         self.batch_max = (2 * count).min(BATCH_MAX);
         Ok(count)
@@ -165,14 +173,19 @@ impl Spool {
     /// Takes `count` deliveries into memory, or all that come. If the source fails, those that have
     /// come whole are kept all the same.
     pub(super) fn fill(&mut self, source: &mut impl Deliveries, count: u64) -> Result<()> {
-        while let Some(SourceDelivery { tag, facts, properties }) = source.next_delivery()? {
+        while let Some(delivery) = source.next_delivery()? {
+            let SourceDelivery { tag, is_redelivered, facts, properties } = delivery;
             let mut body = Vec::new();
             while let Some(part) = source.next_body_part()? {
                 body.extend_from_slice(part);
             }
             self.largest_bytes = self.largest_bytes.max(facts.body_bytes);
-            self.waiting.insert(tag, Record { offset: 0, facts, properties, body });
+            self.has_redelivered |= is_redelivered;
+            self.waiting.insert(tag, Record { facts, properties, body });
+            self.file = None;
             if self.count() == count {
+                // The file does not wait for the cancel. Whoever stores next hears of a fault.
+                _ = self.store();
                 source.cancel();
             }
         }
@@ -190,15 +203,21 @@ impl Spool {
             return Ok(());
         }
         let (draft, path) = (self.folder.join(DRAFT_FILE), self.path());
-        let mut write = || {
-            let file = File::create(&draft)?;
-            spool_file::write(self.waiting.values_mut(), &mut BufWriter::new(&file))?;
-            file.sync_all()?;
+        let write = || {
+            let file = SpoolFile::create(&draft, &self.waiting)?;
+            // Only a named file outlasts a kill, but a loss of power can tear one that is not synced.
+            // That would pass for a loss, so it is risked only for messages that a kill could cost.
+            if !self.has_redelivered {
+                file.sync()?;
+            }
             fs::rename(&draft, &path)?;
+            if self.has_redelivered {
+                file.sync()?;
+            }
             self.locked_folder.sync_all()?;
             anyhow::Ok(file)
         };
-        let file = write().inspect_err(|_| _ = fs::remove_file(&draft));
+        let file = write().inspect_err(|_| _ = [&draft, &path].map(fs::remove_file));
         self.file = Some(file.with_context(|| format!("cannot write {}", path.display()))?);
         Ok(())
     }
@@ -214,7 +233,8 @@ impl Deliveries for Spool {
         let next = self.delivered.and_then(|last| self.waiting.range(last + 1..).next());
         let Some((&tag, Record { facts, properties, .. })) = next else { return Ok(None) };
         (self.delivered, self.read_bytes) = (Some(tag), 0);
-        Ok(Some(SourceDelivery { tag, facts: facts.clone(), properties: properties.clone() }))
+        let (facts, properties) = (facts.clone(), properties.clone());
+        Ok(Some(SourceDelivery { tag, is_redelivered: false, facts, properties }))
     }
 
     fn next_body_part(&mut self) -> Result<Option<&[u8]>> {
@@ -228,15 +248,17 @@ impl Deliveries for Spool {
         self.delivered = None;
     }
 
-    /// A mark needs no sync, since one that is lost only has its message moved again.
     fn ack(&mut self, acks: Vec<BasicAck>) -> Result<()> {
+        let mut moved = Vec::new();
         for BasicAck { delivery_tag, multiple } in acks {
             let tags = if multiple { 0 } else { delivery_tag }..=delivery_tag;
-            for (_, record) in self.waiting.extract_if(tags, |_, _| true) {
-                self.file.iter().try_for_each(|file| file.write_all_at(&[MOVED], record.offset))?;
-            }
+            moved.extend(self.waiting.extract_if(tags, |_, _| true).map(|(tag, _)| tag));
         }
-        self.remove_if_empty()
+        self.remove_if_empty()?;
+        match &self.file {
+            Some(file) if !moved.is_empty() => file.add_receipt(moved),
+            _ => Ok(()),
+        }
     }
 }
 
@@ -259,6 +281,9 @@ mod tests {
     #[derive(Default)]
     struct Breaking {
         tag: u64,
+        is_redelivered: bool,
+        /// A file that must be there by the time of the cancel.
+        awaited: Option<PathBuf>,
         unread: Option<&'static [u8]>,
     }
 
@@ -267,7 +292,8 @@ mod tests {
             self.unread = b"abc".chunks(1).nth(self.tag as usize);
             self.tag += 1;
             let facts = MessageFacts { body_bytes: 1, ..Default::default() };
-            Ok(Some(SourceDelivery { tag: self.tag, facts, properties: Vec::new() }))
+            let Self { tag, is_redelivered, .. } = *self;
+            Ok(Some(SourceDelivery { tag, is_redelivered, facts, properties: Vec::new() }))
         }
 
         fn next_body_part(&mut self) -> Result<Option<&[u8]>> {
@@ -277,7 +303,9 @@ mod tests {
             Ok(self.unread.take())
         }
 
-        fn cancel(&mut self) {}
+        fn cancel(&mut self) {
+            assert!(self.awaited.take().is_none_or(|path| path.exists()));
+        }
 
         fn ack(&mut self, _: Vec<BasicAck>) -> Result<()> {
             unreachable!("a spool acks nothing")
@@ -323,6 +351,21 @@ mod tests {
     }
 
     #[test]
+    fn messages_that_have_come_back_are_taken_singly_and_stored_before_the_cancel() {
+        let root = tempfile::tempdir().unwrap();
+        let mut spool = Spool::open(root.path(), "amqp://a:1", b"q").unwrap();
+        let counts = [true, true, false, false, true, false].map(|is_redelivered| {
+            let (count, awaited) = (spool.prepare().unwrap(), Some(spool.path()));
+            let source = &mut Breaking { is_redelivered, awaited, ..Default::default() };
+            assert!(spool.fill(source, 1).is_err() && source.awaited.is_none());
+            spool.store().unwrap();
+            spool.ack(vec![BasicAck { delivery_tag: 3, multiple: true }]).unwrap();
+            count
+        });
+        assert_eq!(counts, [1, 1, 1, 2, 4, 1]);
+    }
+
+    #[test]
     fn a_damaged_file_gives_its_sound_messages_and_is_told_of_until_it_is_deleted() {
         let root = tempfile::tempdir().unwrap();
         let path = filled(root.path()).path();
@@ -331,7 +374,7 @@ mod tests {
         let mut spool = Spool::open(root.path(), "amqp://a:1", b"q").unwrap();
         assert_eq!(read(&mut spool).1, b"ab");
         spool.ack(vec![BasicAck { delivery_tag: 2, multiple: true }]).unwrap();
-        assert!(spool.check_sound().unwrap_err().to_string().contains("only 2 of its 3"));
+        assert!(spool.check_sound().unwrap_err().to_string().contains("lost 1 of its 3"));
         drop(spool);
 
         let spool = Spool::open(root.path(), "amqp://a:1", b"q").unwrap();

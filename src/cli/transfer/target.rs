@@ -5,6 +5,7 @@ use anyhow::{Result, bail};
 use super::capacity::QueueLimits;
 use super::confirms::Confirm;
 use super::connection::{self, CHANNEL};
+use super::definitions::SourceKind;
 use super::interrupts::Interrupts;
 use super::message::MessageFacts;
 use super::route::TargetRoute;
@@ -59,7 +60,7 @@ impl<'a> TargetQueue<'a> {
 
     /// Reads all that a stream has.
     pub(super) fn read_stream(&mut self) -> Result<StreamPrefix> {
-        let mut stream = SourceQueue::new(self.connection, self.queue);
+        let mut stream = SourceQueue::new(self.connection, self.queue, SourceKind::Stream);
         stream.consume_stream()?;
         StreamPrefix::read(&mut stream, u64::MAX)
     }
