@@ -1,6 +1,6 @@
 //! Delivered messages that come back. Each takes its old place, at once or after a retry delay,
-//! unless it is past the delivery limit. On a quorum queue with no limit, one that a client gives back goes last, as
-//! one that always comes back would otherwise hold the others up for ever.
+//! unless it is past the delivery limit. On a quorum queue with no limit, one that a client gives
+//! back goes last, as one that always comes back would otherwise hold the others up for ever.
 
 use std::ops::Range;
 
@@ -120,8 +120,12 @@ impl<'a> Requeuer<'a> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::command::Outcome;
-    use crate::queue::rig::{Rig, dead_lettering};
+    use crate::command::{Outcome, QueueRequest, ToQueue};
+    use crate::queue::rig::{Rig, SESSION, consumer, dead_lettering};
+
+    fn without_delivery_limit() -> Rig {
+        Rig::new(|def| (def.kind, def.settings.delivery_limit) = (QueueKind::Quorum, None))
+    }
 
     #[test]
     fn a_requeued_message_keeps_its_place() {
@@ -134,9 +138,7 @@ mod tests {
 
     #[test]
     fn with_no_delivery_limit_a_requeued_message_lets_the_others_pass_but_not_for_ever() {
-        let rig = &mut Rig::new(|def| {
-            (def.kind, def.settings.delivery_limit) = (QueueKind::Quorum, None);
-        });
+        let rig = &mut without_delivery_limit();
         rig.publish("a b c d");
         rig.consume(1, 1);
         let release = Outcome::Release { failed: true };
@@ -147,10 +149,19 @@ mod tests {
     }
 
     #[test]
+    fn with_no_delivery_limit_the_messages_of_a_lost_consumer_keep_their_place() {
+        let rig = &mut without_delivery_limit();
+        rig.publish("a b c");
+        rig.consume(1, 2);
+        rig.handle(ToQueue::Request(SESSION, QueueRequest::EndSession(vec![consumer(1).id])));
+        rig.take_commands();
+        rig.consume(2, 1);
+        assert_eq!([Outcome::Accept; 3].map(|it| rig.settle_deliveries(it)), ["a", "b", "c"]);
+    }
+
+    #[test]
     fn a_message_that_expires_ahead_of_a_requeued_one_does_not_take_that_with_it() {
-        let rig = &mut Rig::new(|def| {
-            (def.kind, def.settings.delivery_limit) = (QueueKind::Quorum, None);
-        });
+        let rig = &mut without_delivery_limit();
         rig.publish("a b");
         rig.publish_with("c", |meta| meta.ttl_ms = Some(1));
         rig.consume(1, 1);
