@@ -1,6 +1,7 @@
 //! The course of one seed: several incarnations of the broker with faults, and a last one in which
 //! the faults stop and every queue is drained. An incarnation lasts from a start to an exit.
 
+use std::cell::Cell;
 use std::rc::Rc;
 
 use leveret::shard::Shard;
@@ -8,7 +9,7 @@ use leveret::store::{DiskOp, FileKind, RecoveryError};
 use leveret::topology::Entity;
 
 use crate::checker::{self, Run};
-use crate::clients::{admin, model, operator, races, traffic};
+use crate::clients::{admin, model, operator, races, relay, traffic};
 use crate::history::{Exit, Purge};
 use crate::machine::{LIVENESS_TIMEOUT, Machine};
 use crate::plan::{Plan, Role};
@@ -52,6 +53,7 @@ pub fn run(seed: u64) -> u32 {
         machine.run_client("queue check", operator::check_which_queues_exist(sim.clone()));
         drain(machine);
         expect_nothing_left(machine);
+        crash_during_a_relay(machine);
     }
     let history = sim.history.borrow();
     checker::check_safety(&Run::new(&sim.plan, &history));
@@ -261,6 +263,25 @@ fn drain_on_a_full_disk(machine: &mut Machine) {
     spawn_drains(machine);
     machine.finish_tasks();
     machine.disk.clear_faults();
+}
+
+/// A commit can be torn only if one shard lags while another goes on, and the crash comes just then.
+/// Chance seldom brings that about.
+fn crash_during_a_relay(machine: &mut Machine) {
+    let (sim, committed) = (machine.sim.clone(), Rc::new(Cell::new(0)));
+    machine.run_client("relay", relay::set_up(sim.clone()));
+    sim.forbids_connection_loss.set(false);
+    machine.spawn("relay", relay::run(sim.clone(), committed.clone()));
+    let before_stall = sim.index(1..relay::MESSAGES);
+    machine.run_until(LIVENESS_TIMEOUT, |_| committed.get() >= before_stall);
+    for _ in 0..sim.shards.get() {
+        machine.process().stall_something(sim.now() + SECOND);
+    }
+    machine.run_for(sim.log_uniform(SECOND));
+    machine.end(Exit::Crash);
+    start(machine);
+    sim.forbids_connection_loss.set(true);
+    machine.run_client("relay check", relay::inspect(sim.clone(), committed.get()));
 }
 
 fn expect_agreement(machine: &mut Machine) {

@@ -6,24 +6,13 @@ use leveret::message::{Table, TableBuf};
 use leveret::protocol::amqp091::codec::method::*;
 
 use super::races::delete;
-use super::{ClientResult, queue_exists};
-use crate::channel::{Addressing, Channel};
-use crate::history::{EndingQueue, Message, Outcome, Subscription};
+use super::{ClientResult, publish_outside_plan, queue_exists};
+use crate::channel::Channel;
+use crate::history::{EndingQueue, Outcome, Subscription};
 use crate::sim::{MS, Sim};
 
 fn dead_letter_queue(name: &str) -> String {
     format!("{name}-dead")
-}
-
-fn publish(sim: &Sim, channel: &mut Channel, queue: &str) -> usize {
-    let message = Message {
-        is_outside_plan: true,
-        persistent: true,
-        mandatory: true,
-        padding_bytes: sim.log_uniform(sim.plan.body_bytes_max) as usize,
-        ..Default::default()
-    };
-    channel.publish(Addressing { key: queue.as_bytes(), ..Default::default() }, message)
 }
 
 /// Notes what is confirmed while the queue ends, for [`inspect`] to judge after any crash. Once the
@@ -43,7 +32,7 @@ pub(super) async fn publish_during_delete(sim: &Rc<Sim>, name: &str) -> ClientRe
     }
     let subscription = worker.consume(name, Subscription::default(), Table::default()).await?;
     let rejected = sim.log_uniform(100) as usize;
-    (0..rejected).for_each(|_| _ = publish(sim, &mut worker, name));
+    (0..rejected).for_each(|_| _ = publish_outside_plan(sim, &mut worker, name));
     worker.await_confirms().await?;
     worker.listen(None, |it| it.unacked.len() == rejected).await?;
     worker.cancel(subscription).await?;
@@ -63,7 +52,7 @@ pub(super) async fn publish_during_delete(sim: &Rc<Sim>, name: &str) -> ClientRe
     let has_reply = other.has_consumers() && worker.reply().await.map(|_| true)?;
     other.listen(None, |it| !it.has_consumers()).await?;
     for round in 0..20 {
-        let id = publish(sim, &mut other, name);
+        let id = publish_outside_plan(sim, &mut other, name);
         other.await_confirms().await?;
         let history = &mut *sim.history.borrow_mut();
         if history.messages[id].was_returned {

@@ -7,6 +7,7 @@ mod lifetimes;
 pub mod model;
 pub mod operator;
 pub mod races;
+pub mod relay;
 pub mod traffic;
 mod vhosts;
 
@@ -15,8 +16,10 @@ use std::rc::Rc;
 use leveret::message::Table;
 use leveret::protocol::amqp091::codec::method::ExchangeDeclare;
 
-use crate::channel::{Channel, Mode};
+use crate::channel::{Addressing, Channel, Mode};
 use crate::connection::{ClientError, Connection};
+use crate::history::Message;
+use crate::sim::Sim;
 
 pub type ClientResult = Result<(), ClientError>;
 
@@ -45,6 +48,18 @@ pub async fn queue_exists(connection: &Rc<Connection>, name: &str) -> Result<boo
         Some(_) => channel.close().await.map(|()| true),
         None => Ok(false),
     }
+}
+
+/// Publishes a persistent message to a queue that the checker does not follow.
+fn publish_outside_plan(sim: &Sim, channel: &mut Channel, queue: &str) -> usize {
+    let message = Message {
+        is_outside_plan: true,
+        persistent: true,
+        mandatory: true,
+        padding_bytes: sim.log_uniform(sim.plan.body_bytes_max) as usize,
+        ..Default::default()
+    };
+    channel.publish(Addressing { key: queue.as_bytes(), ..Default::default() }, message)
 }
 
 /// The declare of an exchange that goes with its last binding.
