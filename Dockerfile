@@ -1,5 +1,3 @@
-# Run the image with scripts/packaging/container/seccomp.json; docs/install.md says why.
-
 FROM docker.io/library/rust:1.95-slim-bookworm AS build
 # hadolint ignore=DL3008
 RUN apt-get update \

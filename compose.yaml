@@ -19,9 +19,7 @@ services:
     cap_drop: [ALL]
     security_opt:
       - no-new-privileges:true
-      - seccomp=scripts/packaging/container/seccomp.json
     ulimits:
-      memlock: 67108864
       nofile: 524288
     # The broker gives a stalled disk 20 seconds.
     stop_grace_period: 30s

@@ -1,21 +1,23 @@
-//! Running a shard's disk jobs on its own io_uring, with one task for each [`Track`].
+//! Running a shard's disk jobs in order, one at a time on each [`Track`].
 
 use std::cell::{Cell, RefCell};
-use std::io;
+use std::collections::VecDeque;
 use std::rc::Rc;
 use std::sync::Arc;
+use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
+use std::{fs, io};
 
 use bytes::Bytes;
-
-use glommio::channels::local_channel::{self, LocalReceiver, LocalSender};
-use glommio::io::{BufferedFile, OpenOptions};
+use futures_lite::FutureExt;
+use futures_lite::future::BoxedLocal;
 
 use super::DataFolder;
-use super::files::{Gather, exit_if_sync_failed, os_error};
+use super::file_io::{File, FileIo, IfMissing};
+use super::files::{Gather, exit_if_sync_failed};
 use super::journal_writer::{JournalWriter, ZEROS_MAX_BYTES};
 use super::open_files::OpenFiles;
-use super::wakeups::WakeSource;
+use super::wakeups::{WakeSource, join_all};
 use crate::shard::Shard;
 use crate::store::{DiskOp, FileKind, FileName, Job, JobToken, Track};
 
@@ -25,12 +27,13 @@ const ZEROS_ROOM_PARTS: u64 = 256;
 /// would add a sixth to it.
 const QUICK_COMMIT: Duration = Duration::from_micros(200);
 
-/// What the tasks of the tracks share.
+/// What the tracks share.
 struct Worker {
-    /// glommio reads into and writes from buffers of its own, so large jobs go in pieces.
+    io: FileIo,
+    /// An operation needs a buffer of its own, so large jobs go in pieces.
     piece_bytes: usize,
     folder: Arc<DataFolder>,
-    files: RefCell<OpenFiles<BufferedFile>>,
+    files: RefCell<OpenFiles<File>>,
     /// The room on the disk at the last report.
     free_bytes: Cell<u64>,
     /// The jobs that have ended since the last report.
@@ -41,36 +44,65 @@ struct Worker {
     commit_start: Cell<Option<Instant>>,
 }
 
+/// The jobs of one [`Track`].
+struct TrackJobs {
+    waiting: VecDeque<Job>,
+    /// The job that is under way has the track's `journal`, and gives it back at its end.
+    running: Option<BoxedLocal<Option<JournalWriter>>>,
+    /// Only the journal's track ever has one.
+    journal: Option<JournalWriter>,
+    waker: Waker,
+}
+
 pub(super) struct Disk {
     worker: Rc<Worker>,
     /// By [`Track`].
-    tracks: [LocalSender<Job>; Track::Reads as usize + 1],
-    needs_reactor: bool,
+    tracks: [TrackJobs; Track::Reads as usize + 1],
+    has_begun_operation: bool,
     /// How many jobs have been started and not yet reported.
     jobs: usize,
     was_commit_quick: bool,
 }
 
 impl Disk {
-    pub(super) fn new(folder: Arc<DataFolder>, piece_bytes: usize) -> Self {
-        let worker = Worker::new(folder, piece_bytes);
-        let tracks = std::array::from_fn(|_| {
-            let (sender, jobs) = local_channel::new_unbounded();
-            glommio::spawn_local(worker.clone().run_track(jobs)).detach();
-            sender
+    pub(super) fn new(io: FileIo, folder: Arc<DataFolder>, piece_bytes: usize) -> Self {
+        let tracks = [Track::Journal, Track::Segments, Track::Reads].map(|track| TrackJobs {
+            waiting: VecDeque::new(),
+            running: None,
+            journal: None,
+            waker: WakeSource::Disk(track).waker(),
         });
-        Self { worker, tracks, needs_reactor: false, jobs: 0, was_commit_quick: false }
+        let worker = Worker::new(io, folder, piece_bytes);
+        Self { worker, tracks, has_begun_operation: false, jobs: 0, was_commit_quick: false }
     }
 
     pub(super) fn start(&mut self, job: Job) {
-        self.needs_reactor = true;
         self.jobs += 1;
-        assert!(self.tracks[job.track() as usize].try_send(job).is_ok(), "a track runs for ever");
+        let track = &mut self.tracks[job.track() as usize];
+        if track.running.is_none() && track.waiting.is_empty() {
+            track.waker.wake_by_ref();
+        }
+        track.waiting.push_back(job);
     }
 
-    /// Whether a job has been started since the last call. Only the reactor submits its I/O.
-    pub(super) fn take_reactor_request(&mut self) -> bool {
-        std::mem::take(&mut self.needs_reactor)
+    /// Runs a track that has been woken, until it has to wait or has no job left.
+    pub(super) fn advance(&mut self, track: Track) {
+        let TrackJobs { waiting, running, journal, waker } = &mut self.tracks[track as usize];
+        let begin = |job, journal| self.worker.clone().run(job, journal).boxed_local();
+        while let Some(mut job) =
+            running.take().or_else(|| Some(begin(waiting.pop_front()?, journal.take())))
+        {
+            let Poll::Ready(writer) = job.poll(&mut Context::from_waker(waker)) else {
+                (*running, self.has_begun_operation) = (Some(job), true);
+                return;
+            };
+            *journal = writer;
+        }
+    }
+
+    /// Whether an operation has begun since the last call. It goes on only once the shard gives way.
+    pub(super) fn take_begun_operation(&mut self) -> bool {
+        std::mem::take(&mut self.has_begun_operation)
     }
 
     pub(super) fn is_busy(&self) -> bool {
@@ -83,8 +115,11 @@ impl Disk {
             && self.worker.commit_start.get().is_some_and(|it| now < it + QUICK_COMMIT)
     }
 
-    /// Tells the shard of the jobs that have ended.
-    pub(super) fn report(&mut self, shard: &mut Shard) {
+    /// Tells the shard of the jobs that have ended. Returns whether there were any.
+    pub(super) fn report(&mut self, shard: &mut Shard) -> bool {
+        if self.worker.done.borrow().is_empty() {
+            return false;
+        }
         for (token, outcome) in self.worker.done.take() {
             self.jobs -= 1;
             shard.complete(token, outcome);
@@ -95,6 +130,7 @@ impl Disk {
         }
         self.worker.free_bytes.set(self.worker.folder.free_bytes());
         shard.set_free_disk(self.worker.free_bytes.get());
+        true
     }
 }
 
@@ -107,33 +143,23 @@ enum Durability {
     Transient,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum IfMissing {
-    Create,
-    Fail,
-}
-
 impl Worker {
-    fn new(folder: Arc<DataFolder>, piece_bytes: usize) -> Rc<Self> {
+    fn new(io: FileIo, folder: Arc<DataFolder>, piece_bytes: usize) -> Rc<Self> {
         let (files, free_bytes, done, commits, commit_start) = Default::default();
-        Rc::new(Self { piece_bytes, folder, files, free_bytes, done, commits, commit_start })
+        Rc::new(Self { io, piece_bytes, folder, files, free_bytes, done, commits, commit_start })
     }
 
-    async fn run_track(self: Rc<Self>, jobs: LocalReceiver<Job>) {
-        // Only the journal's track ever has one.
-        let mut journal = None;
-        while let Some(job) = jobs.recv().await {
-            let outcome = self.run_job(&job, &mut journal).await;
-            self.done.borrow_mut().push((job.token, outcome));
-            WakeSource::Disk.wake();
-        }
+    async fn run(
+        self: Rc<Self>,
+        job: Job,
+        mut journal: Option<JournalWriter>,
+    ) -> Option<JournalWriter> {
+        let outcome = self.run_job(&job, &mut journal).await;
+        self.done.borrow_mut().push((job.token, outcome));
+        journal
     }
 
-    async fn run_job(
-        self: &Rc<Self>,
-        job: &Job,
-        journal: &mut Option<JournalWriter>,
-    ) -> io::Result<Bytes> {
+    async fn run_job(&self, job: &Job, journal: &mut Option<JournalWriter>) -> io::Result<Bytes> {
         let durability = if job.is_durable() { Durability::Durable } else { Durability::Transient };
         let mut read = Bytes::new();
         for op in &job.steps {
@@ -164,7 +190,7 @@ impl Worker {
                 DiskOp::Rename { from, to } => {
                     self.close(from).await?;
                     let [from, to] = [from, to].map(|name| self.folder.path_of(name));
-                    glommio::io::rename(from, to).await.map_err(os_error)?;
+                    self.io.call(|| fs::rename(from, to)).await?;
                 }
                 DiskOp::SyncFolder => self.sync_folder().await,
                 DiskOp::Close(name) => self.close(name).await?,
@@ -178,7 +204,7 @@ impl Worker {
     }
 
     async fn write_journal(
-        self: &Rc<Self>,
+        &self,
         journal: &mut Option<JournalWriter>,
         name: FileName,
         offset: u64,
@@ -188,7 +214,7 @@ impl Worker {
             if let Some(writer) = journal.take() {
                 writer.close().await?;
             }
-            *journal = JournalWriter::open(&self.folder.path_of(name)).await?;
+            *journal = JournalWriter::open(&self.io, &self.folder.path_of(name)).await?;
         }
         let zeros_max_bytes =
             ZEROS_MAX_BYTES.min((self.free_bytes.get() / ZEROS_ROOM_PARTS) as usize);
@@ -202,7 +228,7 @@ impl Worker {
     }
 
     async fn write(
-        self: &Rc<Self>,
+        &self,
         name: FileName,
         mut offset: u64,
         parts: &[Bytes],
@@ -220,7 +246,7 @@ impl Worker {
             let mut piece = Vec::with_capacity(count);
             bytes.take(count, |_, part| piece.extend_from_slice(part));
             // On a disk that is filling up, a write first succeeds in part.
-            if file.write_at(piece, offset).await.map_err(os_error)? < count {
+            if file.write_at(piece, offset).await? < count {
                 return Err(io::ErrorKind::StorageFull.into());
             }
             offset += count as u64;
@@ -232,10 +258,8 @@ impl Worker {
         let (file, mut read) = (self.open(name, IfMissing::Fail).await?, Vec::with_capacity(bytes));
         while read.len() < bytes {
             let piece_bytes = self.piece_bytes.min(bytes - read.len());
-            let piece = file.read_at(offset + read.len() as u64, piece_bytes).await;
-            match &*piece.map_err(os_error)? {
-                [] => break,
-                piece => read.extend_from_slice(piece),
+            if file.read_at(offset + read.len() as u64, piece_bytes, &mut read).await? == 0 {
+                break;
             }
         }
         Ok(read.into())
@@ -252,44 +276,40 @@ impl Worker {
     async fn remove(&self, name: FileName) -> io::Result<()> {
         // A file's room comes back only once it is closed.
         self.close(name).await?;
-        match glommio::io::remove(self.folder.path_of(name)).await.map_err(os_error) {
+        let path = self.folder.path_of(name);
+        match self.io.call(|| fs::remove_file(path)).await {
             Err(error) if error.kind() != io::ErrorKind::NotFound => Err(error),
             _ => Ok(()),
         }
     }
 
-    async fn sync(&self, name: FileName, file: &BufferedFile) {
-        exit_if_sync_failed(file.fdatasync().await.map_err(os_error), name);
+    async fn sync(&self, name: FileName, file: &File) {
+        exit_if_sync_failed(file.sync().await, name);
         self.files.borrow_mut().note_sync(name);
     }
 
     async fn sync_folder(&self) {
         let folder = self.folder.clone();
-        let synced = glommio::executor().spawn_blocking(move || folder.sync_messages()).await;
+        let synced = self.io.call(move || folder.sync_messages()).await;
         exit_if_sync_failed(synced, "the message folder");
     }
 
     /// Syncs the unsynced segments if writing `name` would make them too many to keep open. The
     /// syncs run concurrently, so that they share the disk's flushes.
-    async fn limit_unsynced_files(self: &Rc<Self>, name: FileName) {
+    async fn limit_unsynced_files(&self, name: FileName) {
         let unsynced = self.files.borrow().to_sync_before(name);
         let start = |name| {
             let file = self.files.borrow_mut().get(name).expect("an unsynced file is open");
-            let worker = self.clone();
-            glommio::spawn_local(async move { worker.sync(name, &file).await })
+            async move { self.sync(name, &file).await }
         };
-        for sync in unsynced.into_iter().map(start).collect::<Vec<_>>() {
-            sync.await;
-        }
+        join_all(unsynced.into_iter().map(start)).await;
     }
 
-    async fn open(&self, name: FileName, if_missing: IfMissing) -> io::Result<Rc<BufferedFile>> {
+    async fn open(&self, name: FileName, if_missing: IfMissing) -> io::Result<Rc<File>> {
         if let Some(file) = self.files.borrow_mut().get(name) {
             return Ok(file);
         }
-        let mut options = OpenOptions::new();
-        options.read(true).write(true).create(if_missing == IfMissing::Create).mode(0o600);
-        let file = options.buffered_open(self.folder.path_of(name)).await.map_err(os_error)?;
+        let file = self.io.open(self.folder.path_of(name), if_missing).await?;
         Ok(self.files.borrow_mut().insert(name, file))
     }
 }
@@ -298,34 +318,32 @@ impl Worker {
 mod tests {
     use super::*;
     use crate::base::ids::ShardId;
-    use crate::runtime::executor;
+    use crate::runtime::file_io::in_each_form;
 
     fn segment(number: u64) -> FileName {
         FileName { kind: FileKind::Segment, epoch: 1, shard: ShardId(0), number }
     }
 
     /// Writes one durable segment and then 100 others. Returns whether the first is still open.
-    fn first_stays_open_beside(others: Durability) -> bool {
+    async fn first_stays_open_beside(io: FileIo, others: Durability) -> bool {
         let root = tempfile::tempdir().unwrap();
-        let worker = Worker::new(DataFolder::open(root.path()).unwrap().into(), 4096);
-        executor::new(None).unwrap().run(async move {
-            worker.write(segment(0), 0, &["first".into()], Durability::Durable).await.unwrap();
-            let first = Rc::downgrade(&worker.files.borrow_mut().get(segment(0)).unwrap());
-            for name in (1..=100).map(segment) {
-                worker.write(name, 0, &["other".into()], others).await.unwrap();
-                assert_eq!(worker.read(name, 0, 100).await.unwrap(), &b"other"[..]);
-            }
-            first.strong_count() > 0
-        })
+        let worker = Worker::new(io, DataFolder::open(root.path()).unwrap().into(), 4096);
+        worker.write(segment(0), 0, &["first".into()], Durability::Durable).await.unwrap();
+        let first = Rc::downgrade(&worker.files.borrow_mut().get(segment(0)).unwrap());
+        for name in (1..=100).map(segment) {
+            worker.write(name, 0, &["other".into()], others).await.unwrap();
+            assert_eq!(worker.read(name, 0, 100).await.unwrap(), &b"other"[..]);
+        }
+        first.strong_count() > 0
     }
 
     #[test]
     fn transient_segments_neither_close_an_unsynced_segment_nor_force_its_sync() {
-        assert!(first_stays_open_beside(Durability::Transient));
+        in_each_form(async |io| assert!(first_stays_open_beside(io, Durability::Transient).await));
     }
 
     #[test]
     fn many_durable_segments_are_synced_early_so_that_they_can_be_closed() {
-        assert!(!first_stays_open_beside(Durability::Durable));
+        in_each_form(async |io| assert!(!first_stays_open_beside(io, Durability::Durable).await));
     }
 }

@@ -1,25 +1,29 @@
 //! The one task that drives a shard.
 
-use std::io::{self, IoSlice, Read};
-use std::pin::Pin;
+use std::io::{IoSlice, Read};
+use std::os::fd::AsRawFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::task::Context;
+use std::task::Waker;
 use std::time::{Duration, Instant};
 
-use glommio::timer::Timer;
+use anyhow::{Context, Result};
 
 use super::backstop::{Backstop, ResidentMeter};
 use super::catalog_thread::CatalogInput;
 use super::clock::{self, Clock};
 use super::disk::Disk;
+use super::executor::{IoDriver, Parker, Waiter};
+use super::file_io::FileIo;
+use super::file_threads::FileThreads;
 use super::handshakes::Client;
 use super::heap::HeapTrimmer;
-use super::socket::{DetachedSocket, Socket};
+use super::socket::Socket;
 use super::sockets::{ReadQueue, Sockets};
 use super::spin::SpinPolicy;
 use super::wakeups::{self, WakeSource};
-use super::{DataFolder, Mailbox, MailboxSender, executor};
+use super::yields::YieldPolicy;
+use super::{DataFolder, Mailbox, MailboxSender};
 use crate::base::ids::{ConnectionAddr, ShardId};
 use crate::base::limits::{LIGHT_READ_BYTES, SOCKET_BATCH_BYTES, TICK_MS};
 use crate::base::time_history::TimeHistory;
@@ -28,12 +32,12 @@ use crate::session::ApiCall;
 use crate::shard::{Driver, MigratingConnection, Shard};
 use crate::store::Job;
 
-/// How often a shard with I/O on its ring polls glommio's reactor: while it has work, and while it
-/// spins. A poll takes a few microseconds.
-const BUSY_REACTOR_INTERVAL: Duration = Duration::from_micros(200);
-const IDLE_REACTOR_INTERVAL: Duration = Duration::from_micros(30);
-/// How often a shard with no I/O on its ring does so. Dropped files are closed only by the reactor.
-const SPARE_REACTOR_INTERVAL: Duration = Duration::from_millis(TICK_MS);
+/// How often a shard with disk jobs gives way to them: while it has work, and while it spins. That
+/// takes a few microseconds.
+const BUSY_WAY_INTERVAL: Duration = Duration::from_micros(200);
+const IDLE_WAY_INTERVAL: Duration = Duration::from_micros(30);
+/// How often a shard with none does so. A ring closes dropped files only then.
+const SPARE_WAY_INTERVAL: Duration = Duration::from_millis(TICK_MS);
 /// When more light sockets than this are readable, each gets only a short read, as they may all
 /// have begun to stream.
 const FEW_SOCKETS: usize = 16;
@@ -41,13 +45,16 @@ const FEW_SOCKETS: usize = 16;
 pub(super) enum ShardInput {
     Envelope(Envelope),
     Client(Client),
-    Moved(MigratingConnection, DetachedSocket),
+    Moved(MigratingConnection, Socket),
     Api(ApiCall),
     TimeHistory(TimeHistory),
+    /// From a file thread whose call has ended.
+    Wake(Waker),
 }
 
 /// What a shard is given to reach the rest of the process.
 pub(super) struct ShardResources {
+    pub id: ShardId,
     pub mailbox: Mailbox<ShardInput>,
     pub peers: Arc<[MailboxSender<ShardInput>]>,
     pub catalog: crossbeam_channel::Sender<CatalogInput>,
@@ -65,12 +72,6 @@ struct Io {
     resources: ShardResources,
     sockets: Sockets,
     disk: Disk,
-}
-
-impl Io {
-    fn awaits_ring(&self) -> bool {
-        self.disk.is_busy() || self.sockets.any_is_full()
-    }
 }
 
 impl Driver for Io {
@@ -100,7 +101,7 @@ impl Driver for Io {
         shard: ShardId,
         migrating: MigratingConnection,
     ) {
-        let socket = self.sockets.remove(connection).detach();
+        let socket = self.sockets.remove(connection);
         self.resources.peers[shard.index()].send(ShardInput::Moved(migrating, socket));
     }
 
@@ -118,41 +119,43 @@ impl Driver for Io {
     }
 }
 
-/// A timer that wakes [`WakeSource::Timer`] unless it is dropped first.
-struct Alarm {
-    due_ms: u64,
-    _timer: Pin<Box<Timer>>,
-}
-
 pub(super) struct EventLoop {
     shard: Shard,
     io: Io,
-    /// The shard has one timer only, as glommio scans all pending timers in every turn.
-    timer: Option<Alarm>,
-    /// When a socket or the mailbox last had input.
+    waiter: Waiter,
+    /// When a socket or the mailbox last had input, or a full socket room.
     input_ms: u64,
     next_inspection_ms: u64,
-    asked_reactor: Instant,
+    gave_way: Instant,
     heap: HeapTrimmer,
     backstop: Backstop,
 }
 
 impl EventLoop {
     /// Must be called inside the shard's executor.
-    pub(super) fn new(shard: Shard, resources: ShardResources) -> io::Result<Self> {
+    pub(super) fn new(shard: Shard, resources: ShardResources, driver: IoDriver) -> Result<Self> {
         resources.mailbox.bell.set_nonblocking(true)?;
-        let (sockets, disk) = (
-            Sockets::new(&resources.mailbox.bell)?,
-            Disk::new(resources.folder.clone(), resources.disk_piece_bytes),
-        );
+        let mut sockets = Sockets::new(&resources.mailbox.bell).context("cannot watch sockets")?;
+        let (file_io, waiter) = match driver {
+            IoDriver::IoUring => {
+                (FileIo::Ring, Waiter::Ring(Parker::new(sockets.poller().as_raw_fd())?))
+            }
+            IoDriver::Epoll => {
+                let (peers, own) = (resources.peers.clone(), resources.id.index());
+                let threads = FileThreads::start(move |it| peers[own].send(ShardInput::Wake(it)));
+                let threads = threads.context("cannot start a file thread")?;
+                (FileIo::Threads(threads.into()), Waiter::Threads(YieldPolicy::default()))
+            }
+        };
+        let disk = Disk::new(file_io, resources.folder.clone(), resources.disk_piece_bytes);
         Ok(Self {
             shard,
             backstop: Backstop::new(resources.resident.clone()),
             io: Io { resources, sockets, disk },
-            timer: None,
+            waiter,
             input_ms: 0,
             next_inspection_ms: 0,
-            asked_reactor: Instant::now(),
+            gave_way: Instant::now(),
             heap: HeapTrimmer::default(),
         })
     }
@@ -171,32 +174,33 @@ impl EventLoop {
                     self.io.resources.stop_has_progressed.store(true, Relaxed);
                 }
             }
-            if self.needs_reactor(now, had_work)
+            if self.must_give_way(now, had_work)
                 || !had_work && self.io.disk.is_about_to_commit(now)
             {
-                executor::poll_reactor().await;
-                self.asked_reactor = Instant::now();
+                self.waiter.give_way().await;
+                self.gave_way = Instant::now();
             } else if !had_work && !spin.keeps_spinning(now) {
                 self.sleep(now_ms).await;
             }
         }
     }
 
-    fn needs_reactor(&mut self, now: Instant, had_work: bool) -> bool {
-        let interval = match (self.io.awaits_ring(), had_work) {
-            (true, true) => BUSY_REACTOR_INTERVAL,
-            (true, false) => IDLE_REACTOR_INTERVAL,
-            (false, _) => SPARE_REACTOR_INTERVAL,
+    fn must_give_way(&mut self, now: Instant, had_work: bool) -> bool {
+        let interval = match (self.io.disk.is_busy(), had_work) {
+            (true, true) => BUSY_WAY_INTERVAL,
+            (true, false) => IDLE_WAY_INTERVAL,
+            (false, _) => SPARE_WAY_INTERVAL,
         };
-        self.io.disk.take_reactor_request() | self.io.sockets.take_reactor_request()
-            || now.saturating_duration_since(self.asked_reactor) > interval
+        self.io.disk.take_begun_operation()
+            || now.saturating_duration_since(self.gave_way) > interval
     }
 
     /// Feeds the shard all that is ready, and gives it a turn if it needs one. Returns whether it
     /// did.
     fn step(&mut self, now_ms: u64) -> bool {
         self.shard.set_time(now_ms);
-        if self.io.sockets.queue_readable() {
+        let polled = self.io.sockets.poll(|addr| self.shard.writable(addr));
+        if polled.has_rung {
             // If this leaves bytes in the doorbell, the next poll reports it again.
             _ = (&self.io.resources.mailbox.bell).read(&mut [0; 64]);
         }
@@ -204,13 +208,17 @@ impl EventLoop {
             self.next_inspection_ms = now_ms + TICK_MS;
             self.inspect();
         }
-        let has_input = self.drain_mailbox() | self.read_sockets();
+        let has_input = self.drain_mailbox() | self.read_sockets() | polled.has_found_room;
         if has_input {
             self.input_ms = now_ms;
         }
-        let needs_turn = self.handle_wakeups() | has_input || self.shard.deadline_ms() <= now_ms;
+        self.handle_wakeups();
+        let needs_turn =
+            self.io.disk.report(&mut self.shard) | has_input || self.shard.deadline_ms() <= now_ms;
         if needs_turn {
             self.shard.turn(&mut self.io);
+            // This begins the turn's disk jobs.
+            self.handle_wakeups();
             self.heap.note_turn();
             self.backstop.check_if_due(now_ms);
         }
@@ -227,14 +235,15 @@ impl EventLoop {
                 ShardInput::Envelope(envelope) => shard.receive(envelope),
                 ShardInput::Client(Client { stream, peer, tls }) => {
                     let addr = shard.accept(peer);
-                    sockets.insert(addr, Socket::new(addr.slot, stream, tls));
+                    sockets.insert(addr, Socket::new(stream, tls));
                 }
                 ShardInput::Moved(migrating, socket) => {
                     let addr = shard.adopt(migrating);
-                    sockets.insert(addr, Socket::attach(addr.slot, socket));
+                    sockets.insert(addr, socket);
                 }
                 ShardInput::Api(call) => shard.call_api(call),
                 ShardInput::TimeHistory(history) => shard.set_time_history(history),
+                ShardInput::Wake(waker) => waker.wake(),
             }
         }
         had_any
@@ -272,26 +281,14 @@ impl EventLoop {
         count > 0
     }
 
-    /// Tells the shard what the ring has done. Returns whether there was anything.
-    fn handle_wakeups(&mut self) -> bool {
-        let mut told_shard = false;
+    fn handle_wakeups(&mut self) {
         while let Some(source) = wakeups::next() {
             match source {
                 WakeSource::Poller => {}
-                WakeSource::Timer => self.timer = None,
-                WakeSource::Writable(slot) => self
-                    .io
-                    .sockets
-                    .note_room(slot)
-                    .into_iter()
-                    .for_each(|it| self.shard.writable(it)),
-                WakeSource::Disk => {
-                    self.io.disk.report(&mut self.shard);
-                    told_shard = true;
-                }
+                WakeSource::Timer => self.waiter.note_alarm(),
+                WakeSource::Disk(track) => self.io.disk.advance(track),
             }
         }
-        told_shard
     }
 
     /// Looks at what no event reports: the time of day, the room on the disk, and sockets that are
@@ -300,17 +297,19 @@ impl EventLoop {
         self.shard.set_wall_clock(clock::wall_ms());
         self.shard.set_free_disk(self.io.resources.folder.free_bytes());
         self.io.sockets.dead().for_each(|addr| self.shard.lose_if_blocked(addr));
-        self.io.sockets.wake_half_closed();
         self.heap.tick();
     }
 
-    /// Parking the executor takes ten system calls, one of which interrupts every other shard. So
-    /// between messages, unless the ring has work, a shard blocks in `epoll_wait` instead.
+    /// Parking glommio's executor takes ten system calls, one of which interrupts every other shard.
+    /// So between messages, unless the ring has work, a shard with a ring blocks in `epoll_wait` too.
     async fn sleep(&mut self, now_ms: u64) {
         let deadline_ms = self.shard.deadline_ms();
         if self.io.resources.mailbox.may_sleep() {
-            if self.io.awaits_ring() || now_ms > self.input_ms + TICK_MS {
-                self.park(deadline_ms).await;
+            if let Waiter::Ring(parker) = &mut self.waiter
+                && (self.io.disk.is_busy() || now_ms > self.input_ms + TICK_MS)
+            {
+                parker.park(self.io.resources.clock, deadline_ms).await;
+                self.gave_way = Instant::now();
             } else {
                 // A wait in whole milliseconds needs no `epoll_pwait2`, which came in Linux 5.11.
                 let timeout = Duration::from_millis(deadline_ms.saturating_sub(now_ms));
@@ -318,19 +317,5 @@ impl EventLoop {
             }
         }
         self.io.resources.mailbox.note_awake();
-    }
-
-    async fn park(&mut self, deadline_ms: u64) {
-        if self.timer.as_ref().is_none_or(|alarm| deadline_ms < alarm.due_ms) {
-            let mut timer = Box::pin(Timer::new(self.io.resources.clock.until(deadline_ms)));
-            if timer.as_mut().poll(&mut Context::from_waker(&WakeSource::Timer.waker())).is_ready()
-            {
-                return;
-            }
-            self.timer = Some(Alarm { due_ms: deadline_ms, _timer: timer });
-        }
-        self.io.sockets.poller().register_with_ring();
-        wakeups::any().await;
-        self.asked_reactor = Instant::now();
     }
 }

@@ -6,7 +6,6 @@ use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::Path;
 
 use bytes::Bytes;
-use glommio::GlommioError;
 
 /// A file has this name until it is complete. The next write replaces one that a crash has left.
 const TEMPORARY_FILE: &str = "draft";
@@ -44,14 +43,6 @@ pub(super) fn exit_if_sync_failed(synced: io::Result<()>, what: impl std::fmt::D
         );
         super::log::flush();
         std::process::exit(1);
-    }
-}
-
-/// The system's error without glommio's context. Whoever logs it names the file.
-pub(super) fn os_error(error: GlommioError<()>) -> io::Error {
-    match error {
-        GlommioError::EnhancedIoError { source, .. } => source,
-        other => other.into(),
     }
 }
 

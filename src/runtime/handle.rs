@@ -8,7 +8,7 @@ use rustix::time::{ClockId, clock_gettime};
 
 use super::catalog_thread::{CatalogInput, Feed};
 use super::event_loop::ShardInput;
-use super::{DataFolder, MailboxSender};
+use super::{DataFolder, IoDriver, MailboxSender};
 use crate::base::ids::{ShardId, Version};
 use crate::base::memory::Pool;
 use crate::base::settings::Settings;
@@ -21,6 +21,8 @@ pub struct Handle {
     pub memory: Arc<Pool>,
     /// Each AMQP listener, with RabbitMQ's name for its protocol: `amqp` or `amqp/ssl`.
     pub listeners: Vec<(&'static str, SocketAddr)>,
+    /// By shard.
+    pub io_drivers: Vec<IoDriver>,
     pub(super) shards: Arc<[MailboxSender<ShardInput>]>,
     pub(super) catalog: Sender<CatalogInput>,
     pub(super) folder: Arc<DataFolder>,

@@ -4,16 +4,13 @@ use std::io;
 use std::path::Path;
 
 use bytes::Bytes;
-use glommio::io::{DmaFile, OpenOptions};
 use rustix::fs::{FsWord, statfs};
 
-use super::files::{Gather, os_error};
+use super::file_io::{BLOCK_BYTES, DirectFile, FileIo};
+use super::files::Gather;
 use crate::base::limits::{KIB, MIB};
 use crate::store::is_disk_full;
 
-/// Writes begin and end at a multiple of this. It suits every device, and no file system has to read
-/// for it.
-const BLOCK_BYTES: usize = 4 * KIB;
 const PIECE_BYTES: usize = MIB;
 /// A write of no more than this that makes the file longer puts zeros behind its end, so that the next
 /// ones go over old blocks.
@@ -25,10 +22,10 @@ pub(super) const ZEROS_MAX_BYTES: usize = MIB - SMALL_WRITE_BYTES;
 const SYNCING_FILE_SYSTEMS: [FsWord; 2] = [libc::EXT4_SUPER_MAGIC, libc::XFS_SUPER_MAGIC];
 
 pub(super) struct JournalWriter {
-    file: DmaFile,
-    /// The same with `O_DSYNC`, for a write of one piece. That takes one trip through the ring instead of
-    /// two, and wakes no worker thread.
-    syncing_file: Option<DmaFile>,
+    file: DirectFile,
+    /// The same with `O_DSYNC`, for a write of one piece. That takes one operation instead of
+    /// two, and on the ring it wakes no worker thread.
+    syncing_file: Option<DirectFile>,
     /// The outcome of the next [`Self::sync`], if the last write went there. Any error but a full disk
     /// may be that of the sync.
     synced: Option<io::Result<()>>,
@@ -40,24 +37,13 @@ pub(super) struct JournalWriter {
 
 impl JournalWriter {
     /// For a file that is written from its start. `None` if the file system has no direct I/O.
-    pub(super) async fn open(path: &Path) -> io::Result<Option<Self>> {
-        let open = async |flags| {
-            let mut options = OpenOptions::new();
-            options.write(true).create(true).mode(0o600).custom_flags(flags);
-            options.dma_open(path).await.map_err(os_error)
-        };
-        let file = match open(0).await {
-            Err(error) if error.kind() == io::ErrorKind::InvalidInput => return Ok(None),
-            file => file?,
-        };
-        if !(BLOCK_BYTES as u64).is_multiple_of(file.alignment()) {
-            return Ok(None);
-        }
+    pub(super) async fn open(io: &FileIo, path: &Path) -> io::Result<Option<Self>> {
+        let Some(file) = io.open_direct(path.into(), 0).await? else { return Ok(None) };
         let syncing_file = match SYNCING_FILE_SYSTEMS.contains(&statfs(path)?.f_type) {
-            true => Some(open(libc::O_DSYNC).await?),
+            true => io.open_direct(path.into(), libc::O_DSYNC).await?,
             false => None,
         };
-        let length = file.file_size().await.map_err(os_error)?;
+        let length = file.length().await?;
         Ok(Some(Self { file, syncing_file, synced: None, length, end: 0, last_block: Vec::new() }))
     }
 
@@ -81,15 +67,16 @@ impl JournalWriter {
         let mut last_block = Vec::new();
         while bytes.len() > 0 {
             let count = bytes.len().min(PIECE_BYTES);
-            let mut buffer =
-                self.file.alloc_dma_buffer((count + zeros_bytes).next_multiple_of(BLOCK_BYTES));
-            let (filled, padding) = buffer.as_bytes_mut().split_at_mut(count);
-            bytes.take(count, |at, part| filled[at..][..part.len()].copy_from_slice(part));
-            padding.fill(0);
-            last_block = filled[count - count % BLOCK_BYTES..].to_vec();
+            let fill = |buffer: &mut [u8]| {
+                let (filled, padding) = buffer.split_at_mut(count);
+                bytes.take(count, |at, part| filled[at..][..part.len()].copy_from_slice(part));
+                padding.fill(0);
+                last_block = filled[count - count % BLOCK_BYTES..].to_vec();
+            };
+            let padded_bytes = (count + zeros_bytes).next_multiple_of(BLOCK_BYTES);
             // On a disk that is filling up, a write first succeeds in part.
             let file = syncing_file.unwrap_or(&self.file);
-            let written = match file.write_at(buffer, at).await.map_err(os_error) {
+            let written = match file.write_at(at, padded_bytes, fill).await {
                 Err(error) if syncing_file.is_some() && !is_disk_full(&error) => {
                     self.synced = Some(Err(error));
                     return Ok(());
@@ -110,13 +97,13 @@ impl JournalWriter {
     pub(super) async fn sync(&mut self) -> io::Result<()> {
         match self.synced.take() {
             Some(outcome) => outcome,
-            None => self.file.fdatasync().await.map_err(os_error),
+            None => self.file.sync().await,
         }
     }
 
     pub(super) async fn close(self) -> io::Result<()> {
         for file in self.syncing_file.into_iter().chain([self.file]) {
-            file.close().await.map_err(os_error)?;
+            file.close().await?;
         }
         Ok(())
     }
@@ -125,16 +112,15 @@ impl JournalWriter {
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    use crate::runtime::executor;
+    use crate::runtime::file_io::in_each_form;
 
     #[test]
     fn writes_of_any_size_follow_each_other_and_only_zeros_follow_them() {
-        let root = tempfile::tempdir().unwrap();
-        let (path, mut rng) = (root.path().join("journal"), fastrand::Rng::with_seed(1));
-        let mut written = Vec::new();
-        executor::new(None).unwrap().run(async {
-            let Some(mut writer) = JournalWriter::open(&path).await.unwrap() else { return };
+        in_each_form(async |io| {
+            let root = tempfile::tempdir().unwrap();
+            let (path, mut rng) = (root.path().join("journal"), fastrand::Rng::with_seed(1));
+            let mut written = Vec::new();
+            let Some(mut writer) = JournalWriter::open(&io, &path).await.unwrap() else { return };
             for bytes in [1, BLOCK_BYTES - 1, 5000, 30, 2 * PIECE_BYTES + 7, 9000] {
                 let new = Bytes::from_iter(std::iter::repeat_with(|| rng.u8(1..)).take(bytes));
                 let parts = [new.slice(..bytes / 3), new.slice(bytes / 3..)];
@@ -142,9 +128,9 @@ mod tests {
                 written.extend(new);
             }
             writer.close().await.unwrap();
+            let found = std::fs::read(path).unwrap();
+            let (records, rest) = found.split_at(written.len());
+            assert!(records == written && rest.iter().all(|&byte| byte == 0));
         });
-        let found = std::fs::read(path).unwrap();
-        let (records, rest) = found.split_at(written.len());
-        assert!(records == written && rest.iter().all(|&byte| byte == 0));
     }
 }

@@ -11,6 +11,8 @@ mod disk;
 mod disk_space;
 mod event_loop;
 mod executor;
+mod file_io;
+mod file_threads;
 mod files;
 mod folder_lock;
 mod handle;
@@ -30,6 +32,7 @@ mod spin;
 mod threads;
 mod upgrade;
 mod wakeups;
+mod yields;
 
 use std::net::{SocketAddr, TcpListener};
 use std::path::PathBuf;
@@ -42,6 +45,7 @@ use signal_hook::iterator::Signals;
 
 pub use self::catalog_thread::Feed;
 pub use self::data_folder::DataFolder;
+pub use self::executor::IoDriver;
 pub use self::handle::Handle;
 use self::handshakes::ListenerOptions;
 pub use self::listener::{Address, bind};
@@ -112,6 +116,7 @@ pub fn serve(options: Options, prepare: impl FnOnce(Handle) -> Result<()>) -> Re
         settings,
         memory,
         listeners: listeners.iter().map(|it| (it.protocol, it.address)).collect(),
+        io_drivers: threads.io_drivers.clone(),
         shards: threads.shards.clone(),
         catalog: threads.catalog.clone(),
         folder,

@@ -1,27 +1,22 @@
-//! One client's socket, with or without TLS. glommio's streams call `send` at once, and use the
-//! ring only to wait for room, so an idle connection ties up no buffer.
+//! One client's socket, with or without TLS. No call on it waits, and none leaves a buffer with the
+//! kernel, so an idle connection ties up none and any shard can take the socket over.
 
 use std::io::{self, IoSlice};
+use std::net::TcpStream;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
-use std::pin::Pin;
-use std::task::{Context, Poll, Waker};
 
-use futures_lite::AsyncWrite;
-use glommio::net::{AcceptedTcpStream, TcpStream};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use rustix::net::{RecvFlags, SendFlags, recv, send};
+use rustix::net::{RecvFlags, SendFlags, recv, send, sendmsg};
 
-use super::wakeups::WakeSource;
 use crate::tls::{RECORD_BYTES, ServerSession};
+
+const SEND_FLAGS: SendFlags = SendFlags::DONTWAIT.union(SendFlags::NOSIGNAL);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Writing {
     Open,
-    /// The kernel's send buffer is full, until the socket's [`WakeSource::Writable`] is woken.
+    /// The kernel's send buffer is full, until [`Socket::note_room`].
     Full,
-    /// Full, and the client has shut down its own side. Most kernels then end the ring's wait for
-    /// room at once, every time, so the socket is checked in each tick instead.
-    HalfClosed,
     /// A write has failed. What the client had sent before that is still read.
     Broken,
 }
@@ -29,46 +24,22 @@ enum Writing {
 pub(super) struct Socket {
     stream: TcpStream,
     tls: Option<Box<ServerSession>>,
-    writable: Waker,
     writing: Writing,
 }
 
-/// A socket on its way from one shard to another, which belongs to no executor.
-pub(super) struct DetachedSocket {
-    stream: AcceptedTcpStream,
-    tls: Option<Box<ServerSession>>,
-}
-
 impl Socket {
-    pub(super) fn new(
-        slot: u32,
-        stream: std::net::TcpStream,
-        tls: Option<Box<ServerSession>>,
-    ) -> Self {
-        Self::bound(slot, socket2::Socket::from(stream).into(), tls)
-    }
-
-    pub(super) fn attach(slot: u32, DetachedSocket { stream, tls }: DetachedSocket) -> Self {
-        Self::bound(slot, stream.bind_to_executor(), tls)
-    }
-
-    fn bound(slot: u32, stream: TcpStream, tls: Option<Box<ServerSession>>) -> Self {
-        Self { stream, tls, writable: WakeSource::Writable(slot).waker(), writing: Writing::Open }
-    }
-
-    pub(super) fn detach(self) -> DetachedSocket {
-        DetachedSocket { stream: self.stream.into_accepted(), tls: self.tls }
+    pub(super) fn new(stream: TcpStream, tls: Option<Box<ServerSession>>) -> Self {
+        Self { stream, tls, writing: Writing::Open }
     }
 
     pub(super) fn close(mut self) {
         if let Some(tls) = self.tls.as_mut().filter(|_| self.writing != Writing::Broken) {
-            let flags = SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
-            tls.close(|wire| Ok(send(fd(&self.stream), wire, flags)?));
+            tls.close(|wire| Ok(send(&self.stream, wire, SEND_FLAGS)?));
         }
     }
 
     pub(super) fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let receive = |bytes: &mut [u8]| Ok(recv(fd(&self.stream), bytes, RecvFlags::DONTWAIT)?.0);
+        let receive = |bytes: &mut [u8]| Ok(recv(&self.stream, bytes, RecvFlags::DONTWAIT)?.0);
         match &mut self.tls {
             Some(tls) => tls.read(buffer, receive),
             None => receive(buffer),
@@ -98,29 +69,27 @@ impl Socket {
     /// all, it is full. TLS seals one record at a time unless it `may_batch`.
     pub(super) fn write(&mut self, slices: &[IoSlice], may_batch: bool) -> Option<usize> {
         let total = slices.iter().map(|slice| slice.len()).sum();
-        let (mut stream, cx) =
-            (Pin::new(&mut self.stream), &mut Context::from_waker(&self.writable));
+        let send = |bytes: &[u8]| Ok(send(&self.stream, bytes, SEND_FLAGS)?);
         let outcome = match (&mut self.tls, slices) {
             _ if self.writing == Writing::Broken => return None,
-            (None, [only]) => without_waiting(stream.poll_write(cx, only)),
-            (None, _) => without_waiting(stream.poll_write_vectored(cx, slices)),
+            (None, [only]) => send(only),
+            (None, _) => {
+                let slices = &slices[..slices.len().min(libc::UIO_MAXIOV as usize)];
+                sendmsg(&self.stream, slices, &mut Default::default(), SEND_FLAGS)
+                    .map_err(Into::into)
+            }
             (Some(tls), _) => {
-                let fd = stream.as_raw_fd();
+                let fd = self.stream.as_raw_fd();
                 let max_bytes = if may_batch { usize::MAX } else { RECORD_BYTES };
                 let room_bytes =
                     || SendBuffer::of(fd).map_or(max_bytes, |it| it.room_bytes().min(max_bytes));
-                tls.write_within(slices, room_bytes, |wire| {
-                    without_waiting(stream.as_mut().poll_write(cx, wire))
-                })
+                tls.write_within(slices, room_bytes, send)
             }
         };
         match outcome {
             Ok(taken) => {
-                // The reactor watches a socket only after a write that would block, so ask for
-                // another.
                 if taken < total {
                     self.writing = Writing::Full;
-                    self.writable.wake_by_ref();
                 }
                 Some(taken)
             }
@@ -136,31 +105,21 @@ impl Socket {
     }
 
     pub(super) fn is_full(&self) -> bool {
-        matches!(self.writing, Writing::Full | Writing::HalfClosed)
+        self.writing == Writing::Full
     }
 
-    pub(super) fn is_half_closed(&self) -> bool {
-        self.writing == Writing::HalfClosed
-    }
-
-    /// To be called on a full socket after a wake-up. Returns whether a write is worth trying.
-    pub(super) fn check_room(&mut self) -> bool {
-        let is_stuck = self.events(PollFlags::OUT | PollFlags::RDHUP) == PollFlags::RDHUP;
-        self.writing = if is_stuck { Writing::HalfClosed } else { Writing::Open };
-        !is_stuck
+    /// To be called on a full socket when it has room, or has failed.
+    pub(super) fn note_room(&mut self) {
+        debug_assert!(self.is_full(), "a broken socket stays broken");
+        self.writing = Writing::Open;
     }
 
     /// Whether the connection has been reset or has timed out. No read tells that of a paused
     /// socket.
     pub(super) fn is_dead(&self) -> bool {
-        !self.events(PollFlags::empty()).is_empty()
-    }
-
-    /// The events of `wanted` that hold now, and any error or hang-up.
-    fn events(&self, wanted: PollFlags) -> PollFlags {
-        let mut watched = [PollFd::new(self, wanted)];
-        let outcome = poll(&mut watched, Some(&Timespec::default()));
-        outcome.map_or(PollFlags::empty(), |_| watched[0].revents())
+        // An error and a hang-up are reported without being asked for.
+        let mut watched = [PollFd::new(self, PollFlags::empty())];
+        poll(&mut watched, Some(&Timespec::default())).is_ok_and(|count| count > 0)
     }
 }
 
@@ -198,26 +157,14 @@ impl SendBuffer {
 
 impl AsFd for Socket {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        fd(&self.stream)
-    }
-}
-
-fn fd(stream: &TcpStream) -> BorrowedFd<'_> {
-    // SAFETY: the stream owns the descriptor, and outlives the borrow.
-    unsafe { BorrowedFd::borrow_raw(stream.as_raw_fd()) }
-}
-
-fn without_waiting(poll: Poll<io::Result<usize>>) -> io::Result<usize> {
-    match poll {
-        Poll::Ready(outcome) => outcome,
-        Poll::Pending => Err(io::ErrorKind::WouldBlock.into()),
+        self.stream.as_fd()
     }
 }
 
 #[cfg(test)]
 mod tests {
     use std::io::{Read, Write};
-    use std::net::{TcpListener, TcpStream};
+    use std::net::TcpListener;
 
     use super::*;
 

@@ -5,9 +5,8 @@ use std::io::{self, IoSlice};
 use std::os::fd::AsFd;
 use std::time::Duration;
 
-use super::poller::{Input, Poller};
+use super::poller::{Poller, Readiness, Watched};
 use super::socket::Socket;
-use super::wakeups::WakeSource;
 use crate::base::ids::ConnectionAddr;
 use crate::base::limits::{LIGHT_READ_BYTES, SEALED_BATCHES_MAX};
 
@@ -17,7 +16,7 @@ enum Reading {
     Watched,
     /// The socket is watched, and waits in its [`ReadQueue`].
     Due,
-    /// The socket's connection wants no input, so it is not watched.
+    /// The socket's connection wants no input, so it is not watched for any.
     Paused,
 }
 
@@ -34,9 +33,33 @@ struct SocketSlot {
     addr: ConnectionAddr,
     socket: Socket,
     reading: Reading,
+    /// What the [`Poller`] watches it for: input unless it is paused, and room while it is full.
+    watched_for: Readiness,
     queue: ReadQueue,
     /// [`Socket::keeps_batch`], as of its last write.
     keeps_batch: bool,
+}
+
+impl SocketSlot {
+    fn watch_for(&mut self, wanted: Readiness, poller: &Poller) -> io::Result<()> {
+        poller.watch(&self.socket, Watched::Socket(self.addr.slot), &mut self.watched_for, wanted)
+    }
+
+    /// To be called when the socket may have been paused, resumed, filled or given room.
+    fn update_watch(&mut self, poller: &Poller, failed: &mut Vec<(ConnectionAddr, io::Error)>) {
+        let wanted =
+            Readiness { input: self.reading != Reading::Paused, room: self.socket.is_full() };
+        if let Err(error) = self.watch_for(wanted, poller) {
+            failed.push((self.addr, error));
+        }
+    }
+}
+
+/// What a poll has found, beside input.
+#[derive(Default)]
+pub(super) struct Polled {
+    pub has_rung: bool,
+    pub has_found_room: bool,
 }
 
 #[derive(Default)]
@@ -57,12 +80,8 @@ pub(super) struct Sockets {
     due: ReadQueues,
     /// The sockets that could not be watched, whose connections must be closed.
     failed: Vec<(ConnectionAddr, io::Error)>,
-    /// How many sockets wait for room to write.
-    full: usize,
-    /// How many of them keep a batch of sealed records.
+    /// How many sockets keep a batch of sealed records.
     kept_batches: usize,
-    /// Whether a full socket has been removed. The ring keeps it open until the reactor runs.
-    has_dropped_full: bool,
 }
 
 fn find(entries: &mut [Option<Box<SocketSlot>>], slot: u32) -> Option<&mut SocketSlot> {
@@ -72,15 +91,13 @@ fn find(entries: &mut [Option<Box<SocketSlot>>], slot: u32) -> Option<&mut Socke
 impl Sockets {
     pub(super) fn new(doorbell: impl AsFd) -> io::Result<Self> {
         let poller = Poller::new()?;
-        poller.watch(doorbell, Input::Doorbell)?;
+        poller.watch(doorbell, Watched::Doorbell, &mut Readiness::default(), Readiness::INPUT)?;
         Ok(Self {
             entries: Vec::new(),
             poller,
             due: Default::default(),
             failed: Vec::new(),
-            full: 0,
             kept_batches: 0,
-            has_dropped_full: false,
         })
     }
 
@@ -95,6 +112,7 @@ impl Sockets {
                 addr,
                 socket,
                 reading: Reading::Paused,
+                watched_for: Readiness::NONE,
                 queue: ReadQueue::Light,
                 keeps_batch: false,
             }
@@ -104,29 +122,24 @@ impl Sockets {
     }
 
     pub(super) fn remove(&mut self, addr: ConnectionAddr) -> Socket {
-        self.pause(addr);
-        let entry = self.entries[addr.slot as usize].take().expect("a connection has a socket");
-        self.full -= usize::from(entry.socket.is_full());
+        let mut entry = self.entries[addr.slot as usize].take().expect("a connection has a socket");
+        entry.watch_for(Readiness::NONE, &self.poller).expect("a watch can always be ended");
         self.kept_batches -= usize::from(entry.keeps_batch);
-        self.has_dropped_full |= entry.socket.is_full();
         entry.socket
     }
 
     pub(super) fn pause(&mut self, addr: ConnectionAddr) {
         let entry = find(&mut self.entries, addr.slot).expect("a connection has a socket");
-        if std::mem::replace(&mut entry.reading, Reading::Paused) != Reading::Paused {
-            self.poller.unwatch(&entry.socket);
-        }
+        entry.reading = Reading::Paused;
+        entry.update_watch(&self.poller, &mut self.failed);
     }
 
     /// Watches a paused socket again, and queues a read, as TLS may have buffered input.
     pub(super) fn resume(&mut self, addr: ConnectionAddr) {
         let entry = find(&mut self.entries, addr.slot).expect("a connection has a socket");
         if entry.reading == Reading::Paused {
-            match self.poller.watch(&entry.socket, Input::Socket(addr.slot)) {
-                Ok(()) => self.due.push(entry),
-                Err(error) => self.failed.push((addr, error)),
-            }
+            self.due.push(entry);
+            entry.update_watch(&self.poller, &mut self.failed);
         }
     }
 
@@ -134,22 +147,27 @@ impl Sockets {
         self.failed.pop()
     }
 
-    /// Queues the sockets that have input. Returns whether the doorbell has rung.
-    pub(super) fn queue_readable(&mut self) -> bool {
+    /// Queues the sockets that have input, and gives `writable` the full ones that now have room.
+    pub(super) fn poll(&mut self, mut writable: impl FnMut(ConnectionAddr)) -> Polled {
         self.poller.wait(Duration::ZERO);
-        let mut has_rung = false;
-        while let Some(input) = self.poller.next() {
-            let Input::Socket(slot) = input else {
-                has_rung = true;
+        let mut polled = Polled::default();
+        while let Some((watched, found)) = self.poller.next() {
+            let Watched::Socket(slot) = watched else {
+                polled.has_rung = true;
                 continue;
             };
-            if let Some(entry) = find(&mut self.entries, slot)
-                && entry.reading == Reading::Watched
-            {
+            let Some(entry) = find(&mut self.entries, slot) else { continue };
+            if found.input && entry.reading == Reading::Watched {
                 self.due.push(entry);
             }
+            if found.room && entry.socket.is_full() {
+                entry.socket.note_room();
+                entry.update_watch(&self.poller, &mut self.failed);
+                writable(entry.addr);
+                polled.has_found_room = true;
+            }
         }
-        has_rung
+        polled
     }
 
     /// How many sockets are queued. Some of them may have been paused or removed since.
@@ -187,7 +205,9 @@ impl Sockets {
         let taken = entry.socket.write(slices, self.kept_batches < SEALED_BATCHES_MAX);
         entry.keeps_batch = entry.socket.keeps_batch();
         self.kept_batches += usize::from(entry.keeps_batch);
-        self.full += usize::from(entry.socket.is_full());
+        if entry.socket.is_full() {
+            entry.update_watch(&self.poller, &mut self.failed);
+        }
         taken
     }
 
@@ -197,30 +217,6 @@ impl Sockets {
 
     pub(super) fn queued_bytes(&self, addr: ConnectionAddr) -> usize {
         self.entries[addr.slot as usize].as_ref().map_or(0, |it| it.socket.queued_bytes())
-    }
-
-    /// Returns the connection in that slot, if it was waiting for room.
-    pub(super) fn note_room(&mut self, slot: u32) -> Option<ConnectionAddr> {
-        let entry = find(&mut self.entries, slot).filter(|it| it.socket.is_full())?;
-        let has_room = entry.socket.check_room();
-        self.full -= usize::from(has_room);
-        has_room.then_some(entry.addr)
-    }
-
-    pub(super) fn wake_half_closed(&self) {
-        if self.any_is_full() {
-            let half_closed = self.entries.iter().flatten().filter(|it| it.socket.is_half_closed());
-            half_closed.for_each(|it| WakeSource::Writable(it.addr.slot).wake());
-        }
-    }
-
-    pub(super) fn any_is_full(&self) -> bool {
-        self.full > 0
-    }
-
-    /// Whether the reactor has been left a socket to close, since the last call.
-    pub(super) fn take_reactor_request(&mut self) -> bool {
-        std::mem::take(&mut self.has_dropped_full)
     }
 
     /// The paused sockets whose connections have been reset or have timed out.

@@ -12,7 +12,8 @@ use super::backstop::ResidentMeter;
 use super::catalog_thread::{self, CatalogInput};
 use super::clock::ClockRecorder;
 use super::event_loop::{EventLoop, ShardInput, ShardResources};
-use super::{DataFolder, MailboxSender, executor, host, mailbox};
+use super::executor::{Executor, IoDriver};
+use super::{DataFolder, MailboxSender, host, mailbox};
 use crate::base::ids::{ShardId, Version};
 use crate::base::memory::{Account, Pool, Use};
 use crate::base::settings::Settings;
@@ -26,11 +27,22 @@ use crate::topology::UserDef;
 /// last this long.
 const STOP_TIMEOUT: Duration = Duration::from_secs(20);
 
+/// Each shard reports once when it is up, and once when it has stopped.
+type Report = Result<ShardState>;
+
+#[derive(Clone)]
+struct ShardState {
+    id: ShardId,
+    driver: IoDriver,
+    why_no_ring: Option<String>,
+}
+
 pub(super) struct Threads {
     pub shards: Arc<[MailboxSender<ShardInput>]>,
     pub catalog: Sender<CatalogInput>,
-    /// Each shard reports once when it is up, and once when it has stopped.
-    reports: Receiver<Result<()>>,
+    /// By shard.
+    pub io_drivers: Vec<IoDriver>,
+    reports: Receiver<Report>,
     /// See [`ShardResources::stop_has_progressed`].
     stop_has_progressed: Arc<AtomicBool>,
     catalog_thread: JoinHandle<()>,
@@ -74,6 +86,7 @@ impl Threads {
         let resident = ResidentMeter::new(settings, memory.clone());
         for ((id, mailbox), recovered) in (0..).map(ShardId).zip(mailboxes).zip(recovered) {
             let resources = ShardResources {
+                id,
                 mailbox,
                 peers: shards.clone(),
                 catalog: to_catalog.clone(),
@@ -95,7 +108,7 @@ impl Threads {
             thread::Builder::new().name(format!("shard-{}", id.0)).spawn(run)?;
         }
         drop(topology);
-        (0..settings.shards).try_for_each(|_| reports.recv()?)?;
+        let io_drivers = await_start(&reports, shards.len())?;
 
         let (peers, folder) = (shards.clone(), folder.clone());
         let send = move |shard: ShardId, envelope| {
@@ -108,7 +121,14 @@ impl Threads {
             catalog_thread::run(catalog, storage, recorder, charge, &inputs, send, maintain)
         };
         let catalog_thread = thread::Builder::new().name("catalog".into()).spawn(run)?;
-        Ok(Self { shards, catalog: to_catalog, reports, stop_has_progressed, catalog_thread })
+        Ok(Self {
+            shards,
+            catalog: to_catalog,
+            io_drivers,
+            reports,
+            stop_has_progressed,
+            catalog_thread,
+        })
     }
 
     /// Tells the first shard to stop, which tells the others. The catalog stops last, as the shards
@@ -130,7 +150,7 @@ impl Threads {
         Ok(())
     }
 
-    fn await_stopped_shard(&self) -> Result<Result<()>, RecvTimeoutError> {
+    fn await_stopped_shard(&self) -> Result<Report, RecvTimeoutError> {
         loop {
             let report = self.reports.recv_timeout(STOP_TIMEOUT);
             if report.is_ok() || !self.stop_has_progressed.swap(false, Relaxed) {
@@ -140,24 +160,35 @@ impl Threads {
     }
 }
 
+/// Returns each shard's driver, and logs why if that is not io_uring for all.
+fn await_start(reports: &Receiver<Report>, shards: usize) -> Result<Vec<IoDriver>> {
+    let mut states = (0..shards).map(|_| reports.recv()?).collect::<Result<Vec<_>>>()?;
+    states.sort_by_key(|it| it.id.index());
+    let causes: Vec<_> = states.iter().filter_map(|it| it.why_no_ring.as_ref()).collect();
+    if let Some(cause) = causes.first() {
+        let count = causes.len();
+        tracing::info!("using epoll instead of io_uring on {count} of {shards} cores: {cause}");
+    }
+    Ok(states.iter().map(|it| it.driver).collect())
+}
+
 /// The shard is made on its own thread, so that its memory is near its core.
 fn run_shard(
     cpu: Option<usize>,
     make: impl FnOnce() -> Shard,
     resources: ShardResources,
-    report: impl Fn(Result<()>),
+    report: impl Fn(Report),
 ) {
-    match executor::new(cpu) {
-        Ok(executor) => executor.run(async {
-            match EventLoop::new(make(), resources) {
-                Ok(event_loop) => {
-                    report(Ok(()));
-                    event_loop.run().await;
-                    report(Ok(()));
-                }
-                Err(error) => report(Err(error).context("cannot watch sockets")),
-            }
-        }),
-        Err(error) => report(Err(error)),
-    }
+    let stopped = cpu.map_or(Ok(()), crate::cpus::pin).and_then(|()| {
+        let executor = Executor::new();
+        let (id, driver) = (resources.id, executor.driver());
+        let state = ShardState { id, driver, why_no_ring: executor.why_no_ring() };
+        executor.run(async {
+            let event_loop = EventLoop::new(make(), resources, driver)?;
+            report(Ok(state.clone()));
+            event_loop.run().await;
+            Ok(state)
+        })
+    });
+    report(stopped);
 }

@@ -1,21 +1,23 @@
 //! What has woken a shard's task.
 //!
-//! One task serves all of a shard's sockets, its timer and its disk. Each of those has a waker of
-//! its own, which queues its [`WakeSource`], so that the task need not poll them all.
+//! One task serves a shard's epoll set, its timer and the tracks of its disk. Each of those has a
+//! waker of its own, which queues its [`WakeSource`], so that the task need not poll them all.
 
 use std::cell::RefCell;
 use std::collections::VecDeque;
+use std::future::poll_fn;
 use std::sync::Arc;
-use std::task::{Wake, Waker};
+use std::task::{Poll, Wake, Waker};
+
+use crate::store::Track;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum WakeSource {
-    /// Some socket has input, or the doorbell has rung.
+    /// Some socket has input or room, or the doorbell has rung.
     Poller,
-    /// The socket in this connection slot has room to write.
-    Writable(u32),
     Timer,
-    Disk,
+    /// The track has a first job, or an operation of its job has ended.
+    Disk(Track),
 }
 
 #[derive(Default)]
@@ -25,7 +27,7 @@ struct Wakeups {
 }
 
 thread_local! {
-    // Every source is woken by the reactor of the thread that polled it.
+    // Every source is woken on its shard's thread. A file thread sends the waker there.
     static WAKEUPS: RefCell<Wakeups> = RefCell::default();
 }
 
@@ -42,7 +44,7 @@ impl WakeSource {
         Arc::new(SourceWaker(self)).into()
     }
 
-    pub(super) fn wake(self) {
+    fn wake(self) {
         let task = WAKEUPS.with_borrow_mut(|wakeups| {
             wakeups.sources.push_back(self);
             wakeups.task.take()
@@ -57,14 +59,24 @@ pub(super) fn next() -> Option<WakeSource> {
 
 /// Waits until some source is ready.
 pub(super) async fn any() {
-    std::future::poll_fn(|cx| {
+    poll_fn(|cx| {
         WAKEUPS.with_borrow_mut(|wakeups| {
             if wakeups.sources.is_empty() {
                 wakeups.task = Some(cx.waker().clone());
-                return std::task::Poll::Pending;
+                return Poll::Pending;
             }
-            std::task::Poll::Ready(())
+            Poll::Ready(())
         })
+    })
+    .await;
+}
+
+/// Runs the futures side by side, all with the caller's waker.
+pub(super) async fn join_all(futures: impl Iterator<Item = impl Future<Output = ()>>) {
+    let mut futures: Vec<_> = futures.map(Box::pin).collect();
+    poll_fn(|cx| {
+        futures.retain_mut(|it| it.as_mut().poll(cx).is_pending());
+        if futures.is_empty() { Poll::Ready(()) } else { Poll::Pending }
     })
     .await;
 }

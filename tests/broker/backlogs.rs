@@ -22,7 +22,7 @@ fn await_room(broker: &Broker) {
 }
 
 #[test]
-fn backlog_comes_back_in_order_and_acks_free_the_disk() {
+pub fn backlog_comes_back_in_order_and_acks_free_the_disk() {
     for is_persistent in [true, false] {
         let broker = with_backlog(is_persistent);
         broker.expect_numbered("jobs", 0..COUNT);

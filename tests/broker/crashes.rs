@@ -130,7 +130,7 @@ fn crash_repeatedly(rounds: u32, round_bytes_max: u64) {
 }
 
 #[test]
-fn nothing_confirmed_is_lost_in_a_few_crashes() {
+pub fn nothing_confirmed_is_lost_in_a_few_crashes() {
     crash_repeatedly(5, 20_000_000);
 }
 

@@ -109,7 +109,7 @@ fn crash_flags_only_the_head_of_a_backlog_and_nothing_of_one_that_had_no_consume
 }
 
 #[test]
-fn queues_stay_in_order_while_the_cores_change() {
+pub fn queues_stay_in_order_while_the_cores_change() {
     let mut broker = Broker::start();
     let queues = ["a", "b", "c", "d", "e"];
     let client = broker.client();

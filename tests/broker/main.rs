@@ -41,4 +41,5 @@ mod stored_data;
 mod time_in_queue;
 mod tls;
 mod transactions;
+mod without_io_uring;
 mod wrong_passwords;

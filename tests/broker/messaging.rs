@@ -25,7 +25,7 @@ fn confirmed_message_reaches_a_consumer_on_every_shard() {
 }
 
 #[test]
-fn body_of_many_frames_arrives_whole_after_a_restart() {
+pub fn body_of_many_frames_arrives_whole_after_a_restart() {
     let mut broker = Broker::start();
     let body: Vec<u8> = (0..1_000_000_u32).map(|index| (index % 251) as u8).collect();
     let publisher = broker.client();
@@ -91,7 +91,7 @@ fn messages_of_a_lost_consumer_return_to_their_places() {
 }
 
 #[test]
-fn publishers_and_consumers_on_all_shards_lose_and_reorder_nothing() {
+pub fn publishers_and_consumers_on_all_shards_lose_and_reorder_nothing() {
     Broker::start().perf("-x 3 -y 3 -t fanout -C 5000 -c 200 -q 100 -f persistent");
 }
 
@@ -114,7 +114,7 @@ fn what_follows_a_channel_close_is_discarded_and_spares_the_connection() {
 }
 
 #[test]
-fn client_that_shuts_its_side_with_a_full_socket_still_gets_all_its_answers() {
+pub fn client_that_shuts_its_side_with_a_full_socket_still_gets_all_its_answers() {
     let broker = Broker::start();
     let publisher = broker.client();
     publisher.queue("q");

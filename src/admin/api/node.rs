@@ -98,6 +98,7 @@ fn record(broker: &Broker, totals: &NodeTotals) -> Value {
     let cores = totals.shards().iter().zip(&db.busy).enumerate().map(|(core, (shard, busy))| {
         json!({
             "core": core,
+            "io_driver": broker.handle.io_drivers[core],
             "busy": f64::from(busy.per_second(0).round().min(1000.0)) / 1000.0,
             "busy_ms": shard.busy.as_millis() as u64,
             "connections": shard.connections,

@@ -13,6 +13,7 @@ mod numbered;
 mod process;
 mod raw;
 mod resets;
+mod seccomp;
 mod tunnel;
 
 use std::time::{Duration, Instant};
@@ -27,6 +28,7 @@ pub use self::numbered::{Feed, number_of};
 pub use self::process::{Broker, Exit, leveret, run, snapshot};
 pub use self::raw::{Delivered, Raw};
 pub use self::resets::ResettingClients;
+pub use self::seccomp::refusing;
 pub use self::tunnel::{Authority, tunnel};
 
 /// Only a test that fails waits this long.
