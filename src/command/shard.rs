@@ -57,12 +57,20 @@ pub enum ToShard {
     Quiesced,
 }
 
+/// What some queues count for in their vhost's quota.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Holdings {
+    pub bytes: u64,
+    /// The part of that which is not waiting to go on to other queues.
+    pub consumable_bytes: u64,
+}
+
 /// What one shard's queues hold of a vhost that has a `max-stored-bytes`.
 #[derive(Debug)]
 pub struct StoredBytes {
     pub vhost: Name,
     pub from: ShardId,
-    pub bytes: u64,
+    pub holdings: Holdings,
     /// From the first shard: whether the vhost stays blocked, even below its limit.
     pub is_held: bool,
 }

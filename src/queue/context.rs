@@ -31,10 +31,17 @@ pub struct Context<'a> {
     pub is_stopping: bool,
     /// Whether any shard finds the disk full.
     pub is_disk_full: bool,
+    /// Whether its vhost's quota lets it send nothing on.
+    pub is_paused: bool,
     pub budget: TurnBudget,
 }
 
 impl Context<'_> {
+    /// Whether what it sends on may have to wait until other messages have been consumed.
+    pub(super) fn is_storage_full(&self) -> bool {
+        self.is_disk_full || self.is_paused
+    }
+
     pub(super) fn push_forward(&mut self, forward: Forward) {
         self.budget.spend_bytes(forward.batch.frames().len());
         self.forward_room_bytes = self.forward_room_bytes.saturating_sub(forward.weight_bytes());

@@ -5,7 +5,7 @@
 //! removed when they have arrived, even if a restart comes between.
 //!
 //! Whoever ended the queue is answered when the dead letters have arrived, and can then delete
-//! their exchange. Only a full disk, or a stop of the broker, brings the answer sooner.
+//! their exchange. Only a full disk or vhost, or a stop of the broker, brings the answer sooner.
 
 use super::common::Common;
 use super::context::Context;
@@ -61,10 +61,10 @@ pub(super) fn advance(machine: &mut Machine, common: &mut Common, cx: &mut Conte
     cx.outbox.to_catalog(ToCatalog::QueueDrained(common.def.id));
 }
 
-/// Has the queue retired, and lets its clients go if the disk keeps its dead letters from moving.
+/// Has the queue retired, and lets its clients go if a lack of room keeps its dead letters from moving.
 fn await_dead_letters(common: &mut Common, cx: &mut Context) {
     let drain = common.lifecycle.drain().expect("the end has begun");
-    let is_stuck = cx.is_disk_full && drain.is_stalled(cx.now_ms);
+    let is_stuck = cx.is_storage_full() && drain.is_stalled(cx.now_ms);
     // After a crash, a retired queue drops each message that the journal does not know as dead.
     let deaths = common.def.is_stored().then(|| drain.deaths(|| cx.store.request_sync())).flatten();
     if deaths.is_some_and(|point| !cx.store.is_synced(point)) {
@@ -124,7 +124,7 @@ pub(super) fn confirm_dropped(common: &mut Common, cx: &mut Context) {
 /// Applies `x-expires`. A queue stays while it keeps dead letters that no target has taken.
 ///
 /// No client awaits this end, and one can tell it only by the name's being gone. So the queue also
-/// stays until its other dead letters have arrived, unless the disk is full.
+/// stays until its other dead letters have arrived, unless the disk or its vhost is full.
 #[inline]
 pub(super) fn begin_if_unused(machine: &mut Machine, common: &mut Common, cx: &mut Context) {
     let (Some(period_ms), Machine::Work(work)) = (common.def.settings.expires_ms, &mut *machine)
@@ -139,7 +139,7 @@ pub(super) fn begin_if_unused(machine: &mut Machine, common: &mut Common, cx: &m
         common.timer.wake_at(at_ms);
     } else if work.dead_letter_overdue(at_ms, common, cx) && work.dead_letters().kept().count == 0 {
         let outgoing = work.dead_letters().outgoing();
-        match cx.is_disk_full
+        match cx.is_storage_full()
             || outgoing.finished_count() >= common.lifecycle.note_unused(outgoing.added_count())
         {
             true => begin(at_ms, machine, common, cx),

@@ -2,7 +2,7 @@
 
 use crate::base::ranges::Ranges;
 use crate::command::{LateRefusal, Offer};
-use crate::message::Batch;
+use crate::message::{Batch, Message};
 use crate::store::MemoryCharge;
 
 /// The terms on which a batch is offered to one queue, and what the queue has made of it.
@@ -13,6 +13,8 @@ pub struct IncomingBatch<'a> {
     pub batch_key: usize,
     /// The indexes of the messages that the queue has refused.
     pub refused: Ranges,
+    /// The indexes of those that it has dropped as duplicates.
+    pub(super) duplicates: Ranges,
     /// For how many messages the queue will answer later, each with a [`LateConfirm`].
     pub unconfirmed: u64,
     /// Whether the publisher must wait for the journal.
@@ -26,9 +28,17 @@ impl<'a> IncomingBatch<'a> {
             offer,
             batch_key,
             refused: Ranges::default(),
+            duplicates: Ranges::default(),
             unconfirmed: 0,
             is_stored: false,
         }
+    }
+
+    /// The messages that the queue has neither refused nor dropped as duplicates.
+    pub fn taken<'b>(&self, batch: &'b Batch) -> impl Iterator<Item = Message<'b>> {
+        let is_taken =
+            |at| [&self.refused, &self.duplicates].iter().all(|it| !it.overlaps(at..at + 1));
+        (0..).zip(batch.messages()).filter(move |it| is_taken(it.0)).map(|it| it.1)
     }
 
     /// Answers for a queue that is gone, or about to be.

@@ -70,10 +70,12 @@ impl Machine {
                     self.admit(batch, index, incoming, common, cx);
                     deduplicator.remember(index, ids, &incoming.refused, cx.store);
                 }
-                (Part::Duplicate(id), Self::Delay(buffer)) => {
-                    buffer.confirm_with_original(&id, index, incoming);
+                (Part::Duplicate(id), machine) => {
+                    incoming.duplicates.insert(index..index + 1);
+                    if let Self::Delay(buffer) = machine {
+                        buffer.confirm_with_original(&id, index, incoming);
+                    }
                 }
-                (Part::Duplicate(_), _) => {}
                 (Part::Unremembered, _) => {
                     incoming.refused.insert(index..index + 1);
                     let what = "refuses messages with new deduplication ids";

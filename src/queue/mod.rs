@@ -297,6 +297,20 @@ impl Queue {
         self.common.lanes.iter().map(|lane| lane.key())
     }
 
+    pub fn has_outgoing(&self) -> bool {
+        self.machine.outgoing().is_some_and(|it| !it.is_empty())
+    }
+
+    /// About how much of the `bytes` that its messages take is not waiting to go on to other queues.
+    pub fn consumable_part(&self, bytes: u64, store: &Store) -> u64 {
+        let live = self.common.lanes.live_count(store);
+        let waiting = match &self.machine {
+            Machine::Delay(_) => live,
+            machine => machine.outgoing().map_or(0, |it| it.total().count),
+        };
+        (u128::from(bytes) * u128::from(live - waiting) / u128::from(live.max(1))) as u64
+    }
+
     pub fn is_damaged(&self) -> bool {
         self.common.lifecycle.is_damaged()
     }

@@ -132,6 +132,7 @@ impl Rig {
             has_unrouted: false,
             is_stopping: false,
             is_disk_full: false,
+            is_paused: false,
             budget: TurnBudget::default(),
         };
         let outcome = act(&mut self.queue, &mut cx);

@@ -12,7 +12,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use crate::base::ids::{Name, ShardId};
 use crate::command::outbox::Outbox;
-use crate::command::{Command, StoredBytes, ToShard};
+use crate::command::{Command, Holdings, StoredBytes, ToShard};
 use crate::stats::StorageQuotaReport;
 
 /// A block is held until this part of the limit is free, so that it does not flap.
@@ -47,9 +47,9 @@ impl Admission {
 
 struct Quota {
     limit_bytes: u64,
-    own_bytes: u64,
+    own: Holdings,
     /// The last report of each shard, this one's too.
-    reported_bytes: Vec<Option<u64>>,
+    reported: Vec<Option<Holdings>>,
     /// The first shard decides this.
     is_held: bool,
     /// How many of the [`RELEASE_TURNS`] are left.
@@ -60,9 +60,13 @@ struct Quota {
 }
 
 impl Quota {
+    fn total(&self, own: ShardId, part: impl Fn(Holdings) -> u64) -> Option<u64> {
+        let others = self.reported.iter().enumerate().filter(|it| it.0 != own.index());
+        others.map(|it| *it.1).chain([Some(self.own)]).map(|it| it.map(&part)).sum()
+    }
+
     fn total_bytes(&self, own: ShardId) -> Option<u64> {
-        let others = self.reported_bytes.iter().enumerate().filter(|it| it.0 != own.index());
-        others.map(|it| *it.1).chain([Some(self.own_bytes)]).sum()
+        self.total(own, |it| it.bytes)
     }
 
     fn admission(&self, own: ShardId) -> Admission {
@@ -96,7 +100,8 @@ impl Quota {
     }
 
     fn unreported_bytes(&self, own: ShardId) -> u64 {
-        self.own_bytes.abs_diff(self.reported_bytes[own.index()].unwrap_or(0))
+        let Holdings { bytes, consumable_bytes } = self.reported[own.index()].unwrap_or_default();
+        self.own.bytes.abs_diff(bytes).max(self.own.consumable_bytes.abs_diff(consumable_bytes))
     }
 }
 
@@ -128,22 +133,31 @@ impl StorageQuotas {
         self.quotas.contains_key(vhost)
     }
 
+    /// Whether the vhost holds more than twice its limit. Only consumers can end that, so it also takes
+    /// more than the limit in messages that they can get.
+    pub fn is_overfull(&self, vhost: &Name) -> bool {
+        self.quotas.get(vhost).is_some_and(|quota| {
+            quota.total_bytes(self.own) > Some(quota.limit_bytes.saturating_mul(2))
+                && quota.total(self.own, |it| it.consumable_bytes) > Some(quota.limit_bytes)
+        })
+    }
+
     /// A vhost that had no limit counts from zero. Its queues must be measured before the next
     /// [`Self::update`].
     pub fn set_limit(&mut self, vhost: &Name, limit_bytes: Option<u64>) {
         self.changed.insert(vhost.clone());
         let Some(limit_bytes) = limit_bytes else { return drop(self.quotas.remove(vhost)) };
-        let (own_bytes, reported_bytes) = match self.quotas.remove(vhost) {
-            Some(old) => (old.own_bytes, old.reported_bytes),
+        let (own, reported) = match self.quotas.remove(vhost) {
+            Some(old) => (old.own, old.reported),
             None => {
                 self.closed.insert(vhost.clone(), Admission::Unknown);
-                (0, vec![None; self.shards.into()])
+                (Holdings::default(), vec![None; self.shards.into()])
             }
         };
         let quota = Quota {
             limit_bytes,
-            own_bytes,
-            reported_bytes,
+            own,
+            reported,
             is_held: false,
             open_turns: 0,
             must_report: true,
@@ -153,16 +167,19 @@ impl StorageQuotas {
     }
 
     /// One of the shard's queues has been measured again.
-    pub fn note_queue(&mut self, vhost: &Name, old_bytes: u64, new_bytes: u64) {
+    pub fn note_queue(&mut self, vhost: &Name, old: Holdings, new: Holdings) {
         let quota = self.quotas.get_mut(vhost).expect("only limited vhosts are measured");
-        quota.own_bytes = quota.own_bytes.strict_sub(old_bytes) + new_bytes;
+        let Holdings { bytes, consumable_bytes } = &mut quota.own;
+        *bytes = bytes.strict_sub(old.bytes) + new.bytes;
+        *consumable_bytes =
+            consumable_bytes.strict_sub(old.consumable_bytes) + new.consumable_bytes;
         self.changed.insert(vhost.clone());
     }
 
     /// A report for a limit that has been cleared since is ignored.
-    pub fn receive(&mut self, StoredBytes { vhost, from, bytes, is_held }: StoredBytes) {
+    pub fn receive(&mut self, StoredBytes { vhost, from, holdings, is_held }: StoredBytes) {
         let Some(quota) = self.quotas.get_mut(&vhost) else { return };
-        quota.reported_bytes[from.index()] = Some(bytes);
+        quota.reported[from.index()] = Some(holdings);
         if from == ShardId(0) {
             quota.set_held(is_held);
         }
@@ -210,10 +227,10 @@ impl StorageQuotas {
             false => quota.limit_bytes / UNREPORTED_DIVISOR / u64::from(self.shards),
         };
         if std::mem::take(&mut quota.must_report) || quota.unreported_bytes(from) > slack_bytes {
-            let Quota { own_bytes: bytes, is_held, .. } = *quota;
-            quota.reported_bytes[from.index()] = Some(bytes);
+            let Quota { own: holdings, is_held, .. } = *quota;
+            quota.reported[from.index()] = Some(holdings);
             for shard in (0..self.shards).map(ShardId).filter(|&shard| shard != from) {
-                let report = StoredBytes { vhost: vhost.clone(), from, bytes, is_held };
+                let report = StoredBytes { vhost: vhost.clone(), from, holdings, is_held };
                 outbox.send(shard, Command::Shard(ToShard::StoredBytes(report)));
             }
         }
@@ -229,7 +246,7 @@ impl StorageQuotas {
         let report = |(vhost, quota): (&Name, &Quota)| StorageQuotaReport {
             vhost: vhost.clone(),
             limit_bytes: quota.limit_bytes,
-            stored_bytes: quota.own_bytes,
+            stored_bytes: quota.own.bytes,
             is_blocked: matches!(self.admission(vhost), Admission::Blocked { .. }),
         };
         self.quotas.iter().map(report).collect()
@@ -239,7 +256,7 @@ impl StorageQuotas {
     pub fn balances(&self, note: &mut impl FnMut(&'static str, i64)) {
         for quota in self.quotas.values() {
             let known_bytes = quota.total_bytes(self.own).map_or(-1, |it| it as i64);
-            let own_bytes = quota.own_bytes as i64;
+            let own_bytes = quota.own.bytes as i64;
             note(
                 "stored bytes that shards disagree on",
                 known_bytes - i64::from(self.shards) * own_bytes,
@@ -258,7 +275,7 @@ mod tests {
     /// Three shards, each with one queue of the vhost.
     struct Shards {
         quotas: [StorageQuotas; 3],
-        bytes: [u64; 3],
+        holdings: [Holdings; 3],
         report_count: usize,
     }
 
@@ -266,10 +283,14 @@ mod tests {
         "shop".into()
     }
 
+    fn consumable(bytes: u64) -> Holdings {
+        Holdings { bytes, consumable_bytes: bytes }
+    }
+
     impl Shards {
         fn new() -> Self {
             let quotas = [0, 1, 2].map(|id| StorageQuotas::new(ShardId(id), 3));
-            let mut this = Self { quotas, bytes: [0; 3], report_count: 0 };
+            let mut this = Self { quotas, holdings: Default::default(), report_count: 0 };
             assert_eq!(this.limit(Some(LIMIT_BYTES)), Admission::Open);
             this
         }
@@ -298,8 +319,12 @@ mod tests {
         }
 
         fn hold(&mut self, shard: usize, bytes: u64) -> Admission {
-            let old_bytes = std::mem::replace(&mut self.bytes[shard], bytes);
-            self.quotas[shard].note_queue(&vhost(), old_bytes, bytes);
+            self.hold_all(shard, consumable(bytes))
+        }
+
+        fn hold_all(&mut self, shard: usize, holdings: Holdings) -> Admission {
+            let old = std::mem::replace(&mut self.holdings[shard], holdings);
+            self.quotas[shard].note_queue(&vhost(), old, holdings);
             self.settle()
         }
     }
@@ -320,6 +345,21 @@ mod tests {
     }
 
     #[test]
+    fn a_vhost_is_overfull_above_twice_its_limit_only_while_consumers_can_change_that() {
+        let mut shards = Shards::new();
+        for (waiting_bytes, bytes, is_overfull) in [
+            (0, 19_200, false),
+            (1000, 19_200, true),
+            (99_000, 9600, false),
+            (99_000, 10_000, true),
+        ] {
+            shards.hold_all(1, Holdings { bytes: waiting_bytes, consumable_bytes: 0 });
+            shards.hold(2, bytes);
+            assert!(shards.quotas.iter().all(|it| it.is_overfull(&vhost()) == is_overfull));
+        }
+    }
+
+    #[test]
     fn a_limit_that_is_raised_or_cleared_unblocks_at_once() {
         for limit_bytes in [Some(LIMIT_BYTES + 1), None] {
             let mut shards = Shards::new();
@@ -335,7 +375,8 @@ mod tests {
         quotas.set_limit(&vhost(), Some(LIMIT_BYTES));
         assert!(quotas.update(0, outbox).is_empty());
         assert_eq!(quotas.admission(&vhost()), Admission::Unknown);
-        quotas.receive(StoredBytes { vhost: vhost(), from: ShardId(1), bytes: 1, is_held: false });
+        let holdings = consumable(1);
+        quotas.receive(StoredBytes { vhost: vhost(), from: ShardId(1), holdings, is_held: false });
         assert_eq!(quotas.update(0, outbox), [vhost()].into());
         assert_eq!(quotas.admission(&vhost()), Admission::Open);
     }
@@ -346,7 +387,8 @@ mod tests {
         assert_eq!(shards.hold(0, LIMIT_BYTES), BLOCKED);
         let (quotas, outbox) = (&mut shards.quotas[1], &mut Outbox::new(ShardId(1), 3));
         for (bytes, is_held) in [(0, false), (LIMIT_BYTES, true)] {
-            quotas.receive(StoredBytes { vhost: vhost(), from: ShardId(0), bytes, is_held });
+            let holdings = consumable(bytes);
+            quotas.receive(StoredBytes { vhost: vhost(), from: ShardId(0), holdings, is_held });
         }
         for admission in [Admission::Open, Admission::Open, BLOCKED] {
             assert!(quotas.has_changes());

@@ -12,6 +12,7 @@ use crate::harness::*;
 
 const LIMIT_BYTES: u64 = 1_000_000;
 const BODY_BYTES: usize = 10_000;
+const COPIES: u64 = 20;
 const LIMIT: &str = "vhost-limits/%2f/max-stored-bytes";
 
 fn limited(queues: &[&str]) -> Broker {
@@ -182,6 +183,73 @@ fn dead_letters_and_a_transaction_that_has_begun_go_on_in_a_blocked_vhost() {
     consumer.send(1, BasicReject { delivery_tag, requeue: false });
     broker.client().await_count("dead", 3);
     assert!(is_blocked(&broker));
+}
+
+/// Makes "copies" a fanout to [`COPIES`] queues, which are named by their numbers.
+fn fan_out(broker: &Broker, exchange: serde_json::Value) {
+    broker.api().put("exchanges/%2f/copies", exchange);
+    let client = broker.client();
+    for queue in (0..COPIES).map(|it| it.to_string()) {
+        client.queue(&queue);
+        client.bind(&queue, "copies", "");
+    }
+}
+
+fn delayed_fanout() -> serde_json::Value {
+    json!({"type": "x-delayed-message", "arguments": {"x-delayed-type": "fanout"}})
+}
+
+fn publish_delayed(raw: &mut Raw, delay_ms: i64) {
+    let headers = TableBuf::default().with("x-delay", Value::I64(delay_ms));
+    let properties = Properties { headers: Some(headers.as_table()), ..Default::default() };
+    raw.publish("copies", "", properties, &[0; BODY_BYTES]);
+}
+
+#[test]
+fn a_delayed_message_counts_for_each_of_its_queues_while_it_waits() {
+    let broker = limited(&[]);
+    fan_out(&broker, delayed_fanout());
+    let mut raw = broker.raw();
+    for count in 1..=LIMIT_BYTES / COPIES / BODY_BYTES as u64 {
+        publish_delayed(&mut raw, 3_600_000);
+        until("it to count", || stored_bytes(&broker) / COPIES / BODY_BYTES as u64 == count);
+    }
+    await_every_core(&broker);
+    expect_blocked(&mut raw, "0");
+}
+
+#[test]
+fn delayed_messages_that_overfill_a_vhost_all_reach_the_one_queue_that_is_consumed() {
+    let broker = limited(&[]);
+    fan_out(&broker, delayed_fanout());
+    let (mut raw, mut consumer) = (broker.raw(), broker.raw());
+    consumer.consume("0", true);
+    raw.must(TxSelect {});
+    (0..1000).for_each(|_| publish_delayed(&mut raw, 100));
+    raw.send(1, TxCommit {});
+    (0..1000).for_each(|_| _ = consumer.delivery());
+}
+
+#[test]
+fn dead_letters_that_fan_out_wait_for_consumers_in_an_overfull_vhost() {
+    const COUNT: u32 = 1000;
+    let broker = Broker::stopped().cores(2).flags(&["--memory-limit", "64MiB"]).started();
+    let (api, client) = (broker.api(), broker.client());
+    fan_out(&broker, json!({"type": "fanout"}));
+    client.queue("jobs");
+    Feed::to(&broker, "jobs", BODY_BYTES).publish(0..COUNT.into());
+    api.put(LIMIT, json!({"value": LIMIT_BYTES}));
+    let dying = json!({"max-length": 0, "dead-letter-exchange": "copies"});
+    api.put("policies/%2f/dying", json!({"pattern": "^jobs$", "definition": dying}));
+    until("some to arrive", || client.count("0") > Some(0));
+    // The delete is answered only when the dead letters have all arrived, or stand still.
+    client.delete("jobs");
+    assert!(client.count("0") < Some(COUNT / 10));
+
+    (1..COPIES).for_each(|queue| _ = client.delete(&queue.to_string()));
+    let mut consumer = broker.raw();
+    consumer.consume("0", true);
+    (0..COUNT).for_each(|_| _ = consumer.delivery());
 }
 
 #[test]

@@ -10,7 +10,7 @@ mod reroute;
 use slab::Slab;
 
 use self::reroute::Rerouter;
-use super::queues::Queues;
+use super::queues::{Queues, Routed};
 use crate::base::ids::{QueueId, Version};
 use crate::base::limits::{ENQUEUE_STEPS, TURN_ROUTE_STEPS};
 use crate::command::batcher::{Frames, Input, PublishNumbers, SentBatch, numbers_at};
@@ -72,7 +72,7 @@ impl Forwarder {
             have_died: forward.batch.meta.has_died,
             ..ForwardOutcome::default()
         };
-        let (source, mut count) = (forward.source.id, 0);
+        let (source, mut count, mut routed) = (forward.source.id, 0, Routed::default());
         for (seq, message) in forward.outgoing.range.seqs.clone().zip(forward.batch.messages()) {
             let meta = match forward.copy_room.take() {
                 Some(lease) => self.rerouter.route_large(message, &forward, lease, cx),
@@ -85,6 +85,7 @@ impl Forwarder {
             }
             let (targets, frames) = (&cx.routes.queues, self.rerouter.frames());
             self.steps += REWRITE_STEPS + cx.routes.steps();
+            routed.add(message, targets.len());
             if !targets.is_empty() {
                 let before = cx.batcher.len();
                 let batch = cx.batcher.batch_for(targets, meta, frames.len());
@@ -101,6 +102,7 @@ impl Forwarder {
             }
         }
         self.rerouter.shrink(cx);
+        queues.note_routed(source, routed, cx);
         forward.batch.split_to(count, usize::MAX);
         let outgoing = forward.outgoing.split_to(count);
         if forward.batch.count() > 0 {

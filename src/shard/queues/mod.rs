@@ -2,6 +2,7 @@
 
 mod forwards;
 mod receipts;
+mod reservations;
 mod table;
 mod upkeep;
 mod usage;
@@ -9,6 +10,7 @@ mod usage;
 use self::forwards::Forwards;
 use self::receipts::{Entered, Receipts};
 use self::table::QueueTable;
+pub(super) use self::usage::Routed;
 use self::usage::Usage;
 use super::driver::Driver;
 use crate::base::ids::{ConnectionAddr, IdMap, IdSet, QueueId};
@@ -121,23 +123,25 @@ impl Queues {
         cx: &mut Context,
         call: impl FnOnce(&mut Queue, &mut queue::Context) -> T,
     ) -> Option<T> {
+        let is_paused = !self.is_stopping && self.usage.pauses(id);
         let outcome = self.table.act(id, |queue, budget| {
             let mut cx = queue::Context {
                 now_ms: cx.now_ms,
                 time_history: &cx.time_history,
                 outbox: &mut cx.outbox,
                 store: &mut self.store,
-                forward_room_bytes: self.forwards.room_bytes_for(id),
+                forward_room_bytes: if is_paused { 0 } else { self.forwards.room_bytes_for(id) },
                 has_unrouted: self.forwards.has_unrouted(id),
                 forwards: self.forwards.fresh(),
                 late_confirms: &mut self.late_confirms,
                 after_sync: self.receipts.after_sync(),
                 is_stopping: self.is_stopping,
                 is_disk_full: cx.gauges.is_store_full(),
+                is_paused,
                 budget,
             };
             let (outcome, mut budget) = (call(queue, &mut cx), cx.budget);
-            if budget.awaits_forward_room() && self.forwards.has_unrouted(id) {
+            if budget.awaits_forward_room() && (is_paused || self.forwards.has_unrouted(id)) {
                 budget.stop_awaiting_forward_room();
             }
             (outcome, budget)
@@ -213,6 +217,9 @@ impl Queues {
             entered.is_stored |= incoming.is_stored && withheld == 0;
             entered.withheld += withheld;
             entered.unconfirmed += incoming.unconfirmed;
+            if !batch.meta.has_died {
+                self.usage.reserve(id, incoming.taken(batch), &mut self.table, cx);
+            }
             if !incoming.refused.is_empty() {
                 self.receipts.note_refusal(key, id, incoming.refused);
             }
@@ -270,8 +277,14 @@ impl Queues {
     #[inline]
     pub(super) fn measure(&mut self, cx: &mut Context) {
         if self.usage.has_work() {
-            self.usage.measure(&self.table, &self.store, &mut cx.storage_quotas);
+            self.usage.measure(&self.table, &self.store, cx);
         }
+        self.usage.resume(&mut self.table, &cx.storage_quotas);
+    }
+
+    /// Takes note of what the forwarder has made of some of a queue's messages.
+    pub(super) fn note_routed(&mut self, source: QueueId, routed: Routed, cx: &Context) {
+        self.usage.note_routed(source, routed, &cx.storage_quotas);
     }
 
     pub(super) fn start_disk_jobs(&mut self, driver: &mut impl Driver, cx: &mut Context) {
@@ -355,6 +368,7 @@ impl Queues {
 
     pub(super) fn begin_stop(&mut self) {
         self.is_stopping = true;
+        self.usage.resume_all(&mut self.table);
         self.store.journal_all_withheld();
     }
 
