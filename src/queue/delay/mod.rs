@@ -76,7 +76,7 @@ impl DelayBuffer {
             let part = batch.split_to(count, usize::MAX);
             match first {
                 Some(ms) => {
-                    if !self.schedule.begin_delay(part, ms, incoming.charge, common, cx) {
+                    if !self.schedule.begin_delay(part, ms, incoming, common, cx) {
                         incoming.refused.insert(index..index + count);
                     }
                 }
@@ -96,7 +96,7 @@ impl DelayBuffer {
     ) {
         let persistent = common.lanes.stores_offered(batch.meta, incoming.offer);
         let lane = common.lanes.id_for(&common.def, BatchMeta { persistent, ..batch.meta });
-        let range = common.lanes.append_to(lane, &common.def, batch.clone(), incoming.charge, cx);
+        let range = common.lanes.append_to(lane, &common.def, batch.clone(), incoming, cx);
 
         let rule = common.def.settings.deduplication.as_ref();
         let (cause, mut split) = (ForwardCause::Undelayed(incoming.offer), ByteSplit::of(&range));
