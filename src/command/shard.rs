@@ -126,6 +126,9 @@ pub enum Offer {
     AtLeastOnce,
     /// The queue refuses them whatever its mode, so that they displace no other message.
     Redrive,
+    /// The same, for a large message that takes memory which reads need to drain a full disk. A queue takes
+    /// it only if a consumer will get it next. The sender keeps what is refused.
+    Tentative,
 }
 
 impl Offer {

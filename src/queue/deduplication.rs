@@ -5,7 +5,7 @@ use xxhash_rust::xxh3::{xxh3_128, xxh3_128_with_seed};
 
 use super::context::Context;
 use super::history;
-use crate::base::ranges::Ranges;
+use super::incoming::IncomingBatch;
 use crate::message::{Batch, Message, TableBuf, Value};
 use crate::store::{SeenId, Store};
 use crate::topology::{Deduplication, QueueDef};
@@ -104,12 +104,18 @@ impl<'a> Deduplicator<'a> {
         &self,
         index: u64,
         ids: Vec<Option<SeenId>>,
-        refused: &Ranges,
+        incoming: &IncomingBatch,
         store: &mut Store,
     ) {
-        let admitted = (index..).zip(ids).filter(|&(at, _)| !refused.overlaps(at..at + 1));
+        let admitted = (index..).zip(ids).filter(|&(at, _)| !incoming.refused.overlaps(at..at + 1));
         let admitted = admitted.filter_map(|(_, id)| id).collect();
-        store.remember(self.def.id, admitted, self.rule.cache_size, self.is_durable);
+        store.remember(
+            self.def.id,
+            admitted,
+            self.rule.cache_size,
+            self.is_durable,
+            incoming.sender.as_ref(),
+        );
     }
 }
 

@@ -98,6 +98,8 @@ pub struct Forward {
     pub batch: Batch,
     /// For the new form of a large message.
     pub copy_room: Option<Lease>,
+    /// Whether it goes as an [`Offer::Tentative`], whatever its cause.
+    pub is_tentative: bool,
 }
 
 impl Forward {
@@ -112,6 +114,8 @@ impl Forward {
 pub struct ForwardOutcome {
     /// Whether the messages are dead letters, of this queue or an earlier one.
     pub have_died: bool,
+    /// Whether they went as an [`Offer::Tentative`].
+    pub is_tentative: bool,
     /// To how many queues each message was sent, if to any.
     pub targets: Ranges<usize>,
     /// The messages that each queue refused.

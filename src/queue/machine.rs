@@ -68,10 +68,13 @@ impl Machine {
             match (part, &mut *self) {
                 (Part::Unseen { batch, ids }, _) => {
                     self.admit(batch, index, incoming, common, cx);
-                    deduplicator.remember(index, ids, &incoming.refused, cx.store);
+                    deduplicator.remember(index, ids, incoming, cx.store);
                 }
                 (Part::Duplicate(id), machine) => {
                     incoming.duplicates.insert(index..index + 1);
+                    if let Some(sender) = &mut incoming.sender {
+                        cx.store.await_original(def.id, id, sender);
+                    }
                     if let Self::Delay(buffer) = machine {
                         buffer.confirm_with_original(&id, index, incoming);
                     }
@@ -119,6 +122,13 @@ impl Machine {
         if let Self::Work(work) = self {
             work.settle(session, range, outcome, common, cx);
         }
+    }
+
+    /// Whether a consumer would get a message that came now before any other, and free its memory.
+    pub(super) fn is_awaited(&self, common: &Common, store: &Store) -> bool {
+        matches!(self, Self::Work(_))
+            && self.consumer_count() > 0
+            && common.lanes.live_count(store) == 0
     }
 
     /// How many messages a client is told that the queue has.

@@ -55,7 +55,7 @@ use self::machine::Machine;
 use self::requests::Requests;
 use crate::base::ids::{ConsumerAddr, LaneId};
 use crate::command::{
-    Page, PageRequest, RedriveCommand, RedriveProgress, Responder, ToQueue, ToSession,
+    Offer, Page, PageRequest, RedriveCommand, RedriveProgress, Responder, ToQueue, ToSession,
 };
 use crate::message::Batch;
 use crate::stats::{Counts, Event, QueueReport, QueueTimes};
@@ -105,6 +105,12 @@ impl Queue {
     pub fn enqueue(&mut self, batch: &Batch, incoming: &mut IncomingBatch, cx: &mut Context) {
         self.common.counts[Event::Publish] += u64::from(batch.count());
         match self.common.lifecycle.phase() {
+            Phase::Open
+                if incoming.offer == Offer::Tentative
+                    && !self.machine.is_awaited(&self.common, cx.store) =>
+            {
+                incoming.refuse_all(batch)
+            }
             Phase::Open => self.machine.enqueue(batch.clone(), incoming, &mut self.common, cx),
             Phase::Damaged(_) => incoming.refuse_all(batch),
             Phase::Expiring { .. } | Phase::Draining | Phase::Ended => {

@@ -18,11 +18,14 @@ use super::split::Amount;
 use crate::base::ids::QueueId;
 use crate::base::limits::SOCKET_BATCH_BYTES;
 use crate::command::{Obstacle, SeqRange};
-use crate::store::{LogKey, SyncPoint};
+use crate::store::{LogKey, Store, SyncPoint};
 use crate::topology::QueueDef;
 
 /// This many rows keep the forwarder busy for longer than it takes to find more.
 const LONG_LINE_ROWS: usize = 1024;
+
+/// Each tentative offer copies a large message.
+const TENTATIVE_PAUSE_MS: u64 = 500;
 
 /// How an offer of messages to their targets has ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -52,10 +55,12 @@ pub(super) struct Outgoing {
     unsynced: VecDeque<(SyncPoint, Row)>,
     /// These are handed to the shard in this order.
     waiting: VecDeque<Row>,
-    /// These were taken off the front of `waiting` to let small delayed messages pass: large ones, and
-    /// undelayed ones, which keep their order.
+    /// These go before `waiting`, whose front they were. While the first is a large message that has no
+    /// room, others may pass them.
     passed: VecDeque<Row>,
     grace: Grace,
+    /// When large messages are tried again, after a tentative offer has been refused.
+    large_retry_ms: u64,
     /// How many messages of those two a restart would drop.
     transient_count: u64,
     reoffers: Option<Box<Reoffers>>,
@@ -93,12 +98,18 @@ fn pop_forward(
     if let (None, Some(refusals)) = (&refused_by, cx.store.log(key).refusals()) {
         (refused_by, seqs.end) = refusals.leading(seqs.clone());
     }
-    let chunk = cx.store.chunk(key, seqs.start).ok_or(MustWait)?;
+    let seq = seqs.start;
+    let chunk = cx.store.chunk(key, seq).ok_or(MustWait)?;
     let batch = chunk.take(seqs, SOCKET_BATCH_BYTES.min(cx.forward_room_bytes));
     let copy_room = cx.store.room_to_copy(key, &batch, cx.now_ms).map_err(|_| MustWait)?;
+    // Neither can spill, so unless the original gives its room up, the copy keeps the overdraft.
+    let is_tentative = copy_room.is_some()
+        && cx.store.is_out_of_room()
+        && cx.store.is_overdrawn()
+        && (cx.store.is_stranded(key, seq) || !batch.is_leased());
     let mut outgoing = OutgoingRange { refused_by, ..pop_messages(line, batch.count().into()) };
     outgoing.range.body_bytes = batch.body_bytes();
-    Ok(Forward { source: source.clone(), outgoing, batch, copy_room })
+    Ok(Forward { source: source.clone(), outgoing, batch, copy_room, is_tentative })
 }
 
 impl Outgoing {
@@ -271,11 +282,8 @@ impl Outgoing {
         }
         let mut is_passing = false;
         loop {
-            let line = if is_passing || self.passed.is_empty() {
-                &mut self.waiting
-            } else {
-                &mut self.passed
-            };
+            let is_waiting_next = is_passing || self.passed.is_empty();
+            let line = if is_waiting_next { &mut self.waiting } else { &mut self.passed };
             let Some(SeqRange { lane, seqs, .. }) = line.front().map(|it| it.head().range.clone())
             else {
                 break;
@@ -286,32 +294,49 @@ impl Outgoing {
             let key = lanes.get(lane).key();
             let is_large = cx.store.large_span(key, seqs.start).is_some();
             if is_passing && (is_large || is_priority_lane(lane)) {
-                let front = pop_messages(line, if is_large { 1 } else { u64::MAX });
-                push_row(&mut self.passed, Row::new(front));
+                is_passing = !self.set_aside(key, is_large, cx.store);
                 continue;
             }
             // A large message is routed at once, so it takes no room until it is its turn.
             if is_large && cx.has_unrouted {
                 return;
             }
-            match pop_forward(line, key, source, cx) {
-                Ok(forward) => {
-                    if !lane.is_durable() {
-                        self.transient_count -= forward.outgoing.range.count();
-                    }
-                    cx.push_forward(forward);
-                }
+            let forward = if is_large && cx.now_ms < self.large_retry_ms {
+                timer.wake_at(self.large_retry_ms);
                 Err(MustWait)
-                    if is_large && source.delays() && self.grace.is_over(timer, cx.now_ms) =>
-                {
-                    is_passing = true;
-                }
-                Err(MustWait) => return,
+            } else {
+                pop_forward(line, key, source, cx)
+            };
+            let Ok(forward) = forward else {
+                let may_be_passed = source.delays()
+                    || source.hidden_queue_of.is_none()
+                        && cx.store.is_out_of_room()
+                        && !cx.store.is_stranded(key, seqs.start);
+                is_passing = is_large && may_be_passed && self.grace.is_over(timer, cx.now_ms);
+                if is_passing { continue } else { return }
+            };
+            if !lane.is_durable() {
+                self.transient_count -= forward.outgoing.range.count();
             }
+            cx.push_forward(forward);
         }
         if !is_passing {
             self.grace.reset();
         }
+    }
+
+    /// Moves the first span of `waiting` to `passed`. A large message that is stranded in memory has the
+    /// room that the others wait for, so it goes before them all. Returns whether it was one.
+    fn set_aside(&mut self, key: LogKey, is_large: bool, store: &Store) -> bool {
+        let seq = self.waiting[0].head().range.seqs.start;
+        let span = store.log(key).span_from(seq).expect("an outgoing message is live");
+        let front = Row::new(pop_messages(&mut self.waiting, span.seqs.end - seq));
+        let goes_first = is_large && store.is_stranded(key, seq);
+        match goes_first {
+            true => self.passed.push_front(front),
+            false => push_row(&mut self.passed, front),
+        }
+        goes_first
     }
 
     /// Works through the shard's report on `sent`, up to the next messages that are finished.
@@ -337,19 +362,25 @@ impl Outgoing {
             } else {
                 OfferResult::Unroutable
             };
-            let is_kept = result != OfferResult::Taken && keeps(part.cause, result);
-            if let Some(reoffers) = &mut self.reoffers {
-                reoffers.note_answered(&part, is_kept, now_ms);
-            }
             if (1..targets).contains(&refused_by.len()) {
                 part.refused_by = Some(refused_by[..].into());
-                if !part.cause.offer().is_final() {
+                if !part.cause.offer().is_final() || outcome.is_tentative {
                     cx.store.note_refusal(
                         LogKey { queue, lane: part.range.lane },
                         part.range.seqs.clone(),
                         &stored_refusers,
                     );
                 }
+            }
+            if outcome.is_tentative && result == OfferResult::Refused {
+                self.large_retry_ms = now_ms + TENTATIVE_PAUSE_MS;
+                self.transient_count += if part.range.lane.is_durable() { 0 } else { count };
+                self.passed.push_front(Row::new(part));
+                continue;
+            }
+            let is_kept = result != OfferResult::Taken && keeps(part.cause, result);
+            if let Some(reoffers) = &mut self.reoffers {
+                reoffers.note_answered(&part, is_kept, now_ms);
             }
             if !is_kept {
                 self.count_out(part.cause, Amount { count, body_bytes: part.range.body_bytes });

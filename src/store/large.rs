@@ -10,7 +10,7 @@ use std::sync::Arc;
 use super::Store;
 use super::cache::Backing;
 use super::load::LoadRequest;
-use super::log::{Log, Span};
+use super::log::Span;
 use super::record::LogKey;
 use crate::base::ids::QueueId;
 use crate::base::lease::Lease;
@@ -123,16 +123,25 @@ impl Store {
         }
         let pool = self.account.pool();
         let share_bytes = pool.share_bytes(Use::LargeMessages);
-        // A copy that cannot spill must not keep the overdraft, which reads need to drain the disk. So
-        // the original must be able to give its room up.
-        let is_saved = |log: &Log| log.cache.weight(Backing::Unsaved) < bytes;
-        let may_overdraw = !self.is_out_of_room() || batch.is_leased() && is_saved(self.log(key));
         let lease = Lease::at_once(pool, bytes, share_bytes.saturating_sub(bytes)).or_else(|| {
-            let is_allowed = may_overdraw && self.large.overdraft.is_allowed(pool, bytes, now_ms);
+            let is_allowed = self.large.overdraft.is_allowed(pool, bytes, now_ms);
             is_allowed.then(|| Lease::at_once(pool, bytes, share_bytes)).flatten()
         });
         self.large.awaiting_copy.extend(lease.is_none().then_some(key.queue));
         lease.map(Some).ok_or(NoRoom)
+    }
+
+    /// Whether the live message `seq` must stay in memory, as it is in no segment and the disk has no room.
+    pub fn is_stranded(&self, key: LogKey, seq: u64) -> bool {
+        let is_unsaved =
+            || self.log(key).cache.overlapping(seq..seq + 1).any(|it| it.backing != Backing::Saved);
+        self.is_out_of_room() && is_unsaved()
+    }
+
+    /// Whether a lease has gone beyond the share. No other can until that ends.
+    pub fn is_overdrawn(&self) -> bool {
+        let pool = self.account.pool();
+        pool.lent_bytes(Use::LargeMessages) > pool.share_bytes(Use::LargeMessages)
     }
 
     /// Starts the loads that have their room, and gives up room that others need.
@@ -181,10 +190,8 @@ impl Store {
         if !self.is_large_room_scarce() {
             return;
         }
-        let pool = self.account.pool();
-        let is_overdrawn =
-            pool.lent_bytes(Use::LargeMessages) > pool.share_bytes(Use::LargeMessages);
-        let is_needed = is_overdrawn || pool.has_waiting_leases();
+        let is_overdrawn = self.is_overdrawn();
+        let is_needed = is_overdrawn || self.account.pool().has_waiting_leases();
         let LargeMessages { holders, running_loads, waiting_loads, awaiting_copy, .. } =
             &mut self.large;
         holders.retain(|&key| {

@@ -382,12 +382,23 @@ impl Store {
         queue: QueueId,
         seen_ids: Vec<SeenId>,
         capacity: u64,
-        durable: bool,
+        mut durable: bool,
+        sender: Option<&Sender>,
     ) {
+        self.withheld.journal_due_ids(&mut self.seen, &mut self.journal);
+        durable &=
+            !self.withheld.withhold_ids(queue, &seen_ids, capacity, sender.filter(|_| durable));
         self.seen.insert(queue, &seen_ids, capacity, durable);
         if durable && !seen_ids.is_empty() {
             self.journal.append(&Record::Seen { queue, capacity, seen_ids }, None);
+            self.seen.note_journalled(queue, &self.journal);
         }
+    }
+
+    /// For a duplicate whose sender does not wait for the journal as such.
+    pub fn await_original(&mut self, queue: QueueId, id: [u8; 16], sender: &mut Sender) {
+        let are_others_synced = self.seen.are_messages_synced(queue, &self.journal);
+        self.withheld.await_original(queue, id, are_others_synced, sender);
     }
 
     pub fn forget_seen(&mut self, queue: QueueId) {
@@ -477,6 +488,7 @@ impl Store {
     /// For a stop, which keeps all that queues have taken, even if that needs the reserve.
     pub fn journal_all_withheld(&mut self) {
         self.withheld.journal_while(|_, _| true, &self.logs, &mut self.journal);
+        self.withheld.journal_due_ids(&mut self.seen, &mut self.journal);
     }
 
     pub fn set_free_disk(&mut self, free_bytes: u64) {
@@ -519,6 +531,7 @@ impl Store {
         self.free_memory(now_ms);
         let has_room = |batch: &Batch, journal: &Journal| self.space.can_journal(batch, journal);
         self.withheld.journal_while(has_room, &self.logs, &mut self.journal);
+        self.withheld.journal_due_ids(&mut self.seen, &mut self.journal);
         self.advance_checkpoint();
         self.start_loads();
         self.poll_large_messages(now_ms);

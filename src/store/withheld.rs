@@ -15,6 +15,7 @@ use super::cache::parts_within;
 use super::journal::Journal;
 use super::log::Log;
 use super::record::{BatchPosition, LogKey, LogState};
+use super::seen::{BatchIds, SeenByQueue, SeenId, WithheldIds};
 use super::space::Space;
 use crate::base::ids::{IdMap, LaneId, QueueId};
 use crate::base::ranges::Ranges;
@@ -30,16 +31,23 @@ pub struct Sender {
     /// Whether another queue has the messages until the receipt.
     is_queue: bool,
     withheld_count: u64,
+    /// Set if it has sent a duplicate whose original may be in the journal, but not yet synced.
+    awaits_sync: bool,
 }
 
 impl Sender {
     pub fn new(batch_key: usize, is_queue: bool) -> Self {
-        Self { batch_key, is_queue, withheld_count: 0 }
+        Self { batch_key, is_queue, withheld_count: 0, awaits_sync: false }
     }
 
     /// How many [`Answer`]s will follow.
     pub fn withheld_count(&self) -> u64 {
         self.withheld_count
+    }
+
+    /// Whether the receipt waits for the next sync, whatever those say.
+    pub fn awaits_sync(&self) -> bool {
+        self.awaits_sync
     }
 
     /// Memory cannot spill either, so what queues send on waits for consumers even if it is transient.
@@ -77,6 +85,9 @@ pub(super) struct Withheld {
     numbers: BTreeMap<(LogKey, u64), u64>,
     last_number: u64,
     answers: VecDeque<Answer>,
+    ids: WithheldIds,
+    /// Those that are no longer withheld, and have yet to be journalled.
+    due_ids: Vec<(QueueId, BatchIds)>,
 }
 
 impl Withheld {
@@ -208,8 +219,53 @@ impl Withheld {
     fn remove(&mut self, number: u64, is_journalled: bool) -> Append {
         let append = self.appends.remove(&number).expect("it is withheld");
         self.numbers.remove(&(append.place.log, append.seqs().end));
-        self.answers.push_back(Answer { batch_key: append.batch_key, is_journalled });
+        let (queue, batch_key) = (append.place.log.queue, append.batch_key);
+        self.answers.push_back(Answer { batch_key, is_journalled });
+        if let Some(ids) = self.ids.note_answered((queue, batch_key), is_journalled) {
+            let answer =
+                |&batch_key: &usize| Answer { batch_key, is_journalled: ids.is_journalled };
+            self.answers.extend(ids.duplicates.iter().map(answer));
+            self.due_ids.push((queue, ids));
+        }
         append
+    }
+
+    /// Takes the durable ids of the messages that a queue has just appended. Returns false if none of
+    /// those is withheld.
+    pub(super) fn withhold_ids(
+        &mut self,
+        queue: QueueId,
+        seen_ids: &[SeenId],
+        capacity: u64,
+        sender: Option<&Sender>,
+    ) -> bool {
+        let batch_key = sender.map(|it| it.batch_key);
+        let is_own = |it: &&Append| it.place.log.queue == queue && Some(it.batch_key) == batch_key;
+        let appends = self.appends.values().rev().take_while(is_own).count();
+        match batch_key.filter(|_| appends > 0) {
+            Some(batch_key) => self.ids.insert((queue, batch_key), appends, seen_ids, capacity),
+            None => self.ids.remove(queue, seen_ids),
+        }
+        appends > 0
+    }
+
+    /// Has the sender of a duplicate wait for its original.
+    pub(super) fn await_original(
+        &mut self,
+        queue: QueueId,
+        id: [u8; 16],
+        are_others_synced: bool,
+        sender: &mut Sender,
+    ) {
+        match self.ids.add_duplicate(queue, id, sender.batch_key) {
+            true => sender.withheld_count += 1,
+            false => sender.awaits_sync |= !are_others_synced,
+        }
+    }
+
+    #[inline]
+    pub(super) fn journal_due_ids(&mut self, seen: &mut SeenByQueue, journal: &mut Journal) {
+        self.due_ids.drain(..).for_each(|(queue, ids)| seen.record(queue, ids, journal));
     }
 
     pub(super) fn has_answers(&self) -> bool {
@@ -268,6 +324,28 @@ mod tests {
         test.broadcast(&[other], 1);
         assert_eq!(test.store.take_answer(), Some(Answer { batch_key: 9, is_journalled: true }));
         assert_eq!(test.store.take_answer(), None);
+    }
+
+    #[test]
+    fn id_and_duplicate_of_a_withheld_message_wait_until_that_is_journalled_or_settled() {
+        let cures: [fn(&mut TestStore); 3] =
+            [|_| {}, |it| it.settle(4..5), |it| it.store.set_free_disk(u64::MAX)];
+        for (number, cure) in cures.into_iter().enumerate() {
+            let (mut test, id) = (on_a_full_disk(), [1; 16]);
+            let (seen_ids, mut duplicate) =
+                (vec![SeenId { id, until_ms: None }], Sender::new(9, true));
+            test.store.remember(LOG.queue, seen_ids, 10, true, Some(&Sender::new(8, true)));
+            test.store.await_original(LOG.queue, id, &mut duplicate);
+            assert!(test.store.has_seen(LOG.queue, &id, 0) && duplicate.withheld_count() == 1);
+            cure(&mut test);
+            test.checkpoint();
+            test.idle();
+            let is_answered =
+                std::iter::from_fn(|| test.store.take_answer()).any(|it| it.batch_key == 9);
+            let is_kept =
+                TestStore::recover(test.folder).unwrap().store.has_seen(LOG.queue, &id, 0);
+            assert_eq!([is_answered, is_kept], [number > 0; 2]);
+        }
     }
 
     #[test]

@@ -1,10 +1,12 @@
 //! A disk with no room left: consumers must be able to free it.
 
 use std::collections::BTreeSet;
+use std::ops::Range;
 use std::rc::Rc;
 
 use leveret::base::limits::{KIB, MIB};
-use leveret::message::Table;
+use leveret::message::{Table, TableBuf, Value};
+use leveret::protocol::amqp091::codec::method::{ExchangeBind, ExchangeDeclare, QueueBind};
 use leveret::store::FileKind;
 
 use crate::channel::{Addressing, Channel, Mode};
@@ -170,55 +172,173 @@ fn tiny_disk_that_fills_during_a_flood_is_freed_by_consumers_alone() {
     }
 }
 
-/// Publishes to the last queue until it has this many messages.
-async fn fill_last_queue(sim: Rc<Sim>, count: usize) -> ClientResult {
-    let queue = sim.plan.queues.len() - 1;
-    let mut channel = Channel::open(&Connection::to_shard(&sim, 0).await?, Mode::Confirms).await?;
-    for _ in 0..count {
-        let addressing =
-            Addressing { key: sim.plan.queues[queue].name.as_bytes(), ..Addressing::default() };
-        let message = Message {
-            queues: [queue].into(),
-            persistent: true,
-            padding_bytes: 4 * KIB,
-            ..Message::default()
+/// Sources whose messages expire, and the way from them to the one queue that is consumed.
+#[derive(Clone, Copy, Debug)]
+struct DeadLettering {
+    sources: usize,
+    exchanges: &'static [Hidden],
+    /// Whether the queue at the end does.
+    deduplicates: bool,
+    /// Of each source.
+    count: usize,
+    body_bytes: usize,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Hidden {
+    Delaying,
+    Deduplicating,
+}
+
+const DEAD: usize = 0;
+const TTL_MS: u64 = 5000;
+const PLAIN: DeadLettering = DeadLettering {
+    sources: 1,
+    exchanges: &[],
+    deduplicates: false,
+    count: 1000,
+    body_bytes: 4 * KIB,
+};
+
+impl DeadLettering {
+    fn plan(self, cores: usize) -> Plan {
+        let mut plan = Plan {
+            shard_memory_bytes: 8 * MIB / cores,
+            disk_floor_bytes: MIB as u64,
+            body_bytes_max: self.body_bytes as u64,
+            ..plan(0)
         };
-        channel.publish(addressing, message);
+        let (role, deduplicates) = (Role::DeadLetter { of: 1 }, self.deduplicates);
+        plan.add(Queue { role, durable: true, deduplicates, ..Queue::default() });
+        for _ in 0..self.sources {
+            // With several, dead letters go through an exchange of the queue's name.
+            let dlqs = vec![DEAD; 1 + self.exchanges.len()];
+            plan.add(Queue { durable: true, ttl_ms: Some(TTL_MS), dlqs, ..Queue::default() });
+        }
+        plan
     }
-    channel.await_confirms().await?;
-    channel.close().await
+
+    /// Declares the exchanges, from the last to those of the sources.
+    async fn bind(self, sim: Rc<Sim>) -> ClientResult {
+        let (mut channel, mut next) = (Channel::connect(&sim).await?, None::<String>);
+        let hidden = self.exchanges.iter().enumerate().rev();
+        let hidden = hidden.map(|(index, &kind)| (format!("hidden-{index}"), Some(kind)));
+        let own = sim.plan.queues[1..].iter().map(|it| (it.name.clone(), None));
+        for (name, hidden) in hidden.chain(own) {
+            let (kind, arguments) = match (hidden, TableBuf::default()) {
+                (None, none) => ("fanout", none),
+                (Some(Hidden::Delaying), it) => {
+                    ("x-delayed-message", it.with("x-delayed-type", "fanout"))
+                }
+                (Some(Hidden::Deduplicating), it) => {
+                    ("fanout", it.with("x-message-deduplication", Value::Bool(true)))
+                }
+            };
+            let (exchange, kind, arguments) =
+                (name.as_bytes(), kind.as_bytes(), arguments.as_table());
+            channel
+                .call(&ExchangeDeclare {
+                    exchange,
+                    kind,
+                    durable: true,
+                    arguments,
+                    ..Default::default()
+                })
+                .await?;
+            let queue = sim.plan.queues[DEAD].name.as_bytes();
+            match next.as_ref().map(String::as_bytes) {
+                Some(destination) => {
+                    channel
+                        .call(&ExchangeBind { destination, source: exchange, ..Default::default() })
+                        .await?
+                }
+                None => channel.call(&QueueBind { queue, exchange, ..Default::default() }).await?,
+            };
+            next = hidden.map(|_| name).or(next);
+        }
+        channel.close().await
+    }
+
+    fn has_ids(self) -> bool {
+        self.deduplicates || self.exchanges.contains(&Hidden::Deduplicating)
+    }
+
+    /// If the messages have ids, every second one is a duplicate.
+    async fn publish(self, sim: Rc<Sim>, numbers: Range<usize>) -> ClientResult {
+        let mut channel =
+            Channel::open(&Connection::to_shard(&sim, 0).await?, Mode::Confirms).await?;
+        for number in numbers {
+            let queue = 1 + number / self.count;
+            let addressing =
+                Addressing { key: sim.plan.queues[queue].name.as_bytes(), ..Addressing::default() };
+            let message = Message {
+                queues: [queue].into(),
+                persistent: true,
+                padding_bytes: self.body_bytes,
+                dedup_id: self.has_ids().then_some(number as u64 / 2),
+                delay_ms: self.exchanges.contains(&Hidden::Delaying).then_some(0x11),
+                ..Message::default()
+            };
+            channel.publish(addressing, message);
+        }
+        channel.await_confirms().await?;
+        channel.close().await
+    }
+
+    /// Fills the disk as soon as all is confirmed, and consumes nothing but the dead letters.
+    fn drains_from_a_full_disk(self) {
+        for seed in 0..4 {
+            let (cores, count) = (1 + seed as usize % 2, self.sources * self.count);
+            let sim = Sim::new(self.plan(cores), fastrand::Rng::with_seed(seed));
+            sim.is_fault_free.set(true);
+            let machine = &mut Machine::new(sim.clone());
+            machine.start(|| cores).expect("an empty folder is sound");
+            machine.run_client("operator", operator::set_up(sim.clone()));
+            machine.run_client("binder", self.bind(sim.clone()));
+            machine.run_client("publisher", self.publish(sim.clone(), 0..count - 1));
+            machine.run_for(2 * SECOND);
+            // If the last message is a large one, it fits into the journal, but not into a segment too.
+            fill_disk(machine, (MIB + MIB / 2).max(self.body_bytes + MIB / 2) as u64);
+            machine.run_for(SECOND);
+            machine.run_client("publisher", self.publish(sim.clone(), count - 1..count));
+            if seed >= 2 {
+                machine.disk.lose_reserve();
+            }
+            fill_disk(machine, 0);
+            machine.run_for(2 * TTL_MS * MS);
+            machine.run_client("drain", operator::drain(sim.clone(), DEAD));
+            let count = count / if self.has_ids() { 2 } else { 1 };
+            assert_eq!(sim.history.borrow().deliveries.len(), count, "seed {seed} of {self:?}");
+            machine.eventually(|machine| {
+                let bytes = stored_bytes(machine);
+                (bytes > MIB / 4).then(|| format!("seed {seed} of {self:?} keeps {bytes} bytes"))
+            });
+        }
+    }
 }
 
 #[test]
 fn backlog_that_leaves_by_dead_lettering_drains_from_a_full_disk() {
-    const TTL_MS: u64 = 5000;
-    for seed in 0..4 {
-        let mut plan =
-            Plan { shard_memory_bytes: 8 * MIB, disk_floor_bytes: MIB as u64, ..plan(0) };
-        let dead =
-            plan.add(Queue { role: Role::DeadLetter { of: 1 }, durable: true, ..Queue::default() });
-        plan.add(Queue {
-            durable: true,
-            ttl_ms: Some(TTL_MS),
-            dlqs: vec![dead],
-            ..Queue::default()
-        });
-        let sim = Sim::new(plan, fastrand::Rng::with_seed(seed));
-        sim.is_fault_free.set(true);
-        let machine = &mut Machine::new(sim.clone());
-        machine.start(|| 1 + seed as usize % 2).expect("an empty folder is sound");
-        machine.run_client("operator", operator::set_up(sim.clone()));
-        machine.run_client("publisher", fill_last_queue(sim.clone(), 1000));
-        if seed >= 2 {
-            machine.disk.lose_reserve();
-        }
-        fill_disk(machine, 0);
-        machine.run_for(2 * TTL_MS * MS);
-        machine.run_client("drain", operator::drain(sim.clone(), dead));
-        assert_eq!(sim.history.borrow().deliveries.len(), 1000, "seed {seed}");
-        machine.eventually(|machine| {
-            let bytes = stored_bytes(machine);
-            (bytes > MIB / 4).then(|| format!("seed {seed}: a drained broker keeps {bytes} bytes"))
-        });
+    PLAIN.drains_from_a_full_disk();
+}
+
+#[test]
+fn dead_letters_for_a_queue_that_deduplicates_drain_from_a_full_disk() {
+    DeadLettering { deduplicates: true, ..PLAIN }.drains_from_a_full_disk();
+}
+
+#[test]
+fn dead_letters_for_exchanges_that_delay_or_deduplicate_drain_from_a_full_disk() {
+    use Hidden::*;
+    for exchanges in [&[Delaying][..], &[Deduplicating], &[Deduplicating, Delaying, Deduplicating]]
+    {
+        DeadLettering { sources: 5, count: 200, exchanges, ..PLAIN }.drains_from_a_full_disk();
+    }
+}
+
+#[test]
+fn large_dead_letter_that_is_in_no_segment_drains_from_a_full_disk_with_those_before_it() {
+    for count in [1, 4] {
+        DeadLettering { count, body_bytes: 2 * MIB, ..PLAIN }.drains_from_a_full_disk();
     }
 }

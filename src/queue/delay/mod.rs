@@ -248,7 +248,13 @@ impl DelayBuffer {
             }
         }
         if let Some(rule) = &common.def.settings.deduplication {
-            cx.store.remember(common.def.id, forgotten, rule.cache_size, range.lane.is_durable());
+            cx.store.remember(
+                common.def.id,
+                forgotten,
+                rule.cache_size,
+                range.lane.is_durable(),
+                None,
+            );
         }
     }
 }

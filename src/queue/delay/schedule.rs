@@ -96,7 +96,8 @@ impl Schedule {
             common.lanes.open(id, cx.store),
             Stamp { at_ms: cx.now_ms, order: cx.now_ms + delay_ms },
         );
-        let range = lane.append(batch, stamp, charge.clone(), None, cx.store);
+        let range =
+            lane.append(batch, stamp, incoming.charge.clone(), incoming.sender.as_mut(), cx.store);
         match cx.store.large_span(lane.key(), range.seqs.start) {
             Some(_) => self.parked.insert(stamp.order, range, cx.store.account()),
             None => lane.make_ready(range),

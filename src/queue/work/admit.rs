@@ -28,7 +28,7 @@ pub(super) fn admit(
         return incoming.refused.insert(index..index + u64::from(batch.count()));
     }
     let overflow = match incoming.offer {
-        Offer::Redrive => Overflow::Reject,
+        Offer::Redrive | Offer::Tentative => Overflow::Reject,
         Offer::Publish | Offer::Commit | Offer::Kept | Offer::AtLeastOnce => {
             common.def.settings.overflow
         }

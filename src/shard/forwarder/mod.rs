@@ -14,7 +14,7 @@ use super::queues::{Queues, Routed};
 use crate::base::ids::{QueueId, Version};
 use crate::base::limits::{ENQUEUE_STEPS, TURN_ROUTE_STEPS};
 use crate::command::batcher::{Frames, Input, PublishNumbers, SentBatch, numbers_at};
-use crate::command::{Publisher, Receipt, ReceiptId};
+use crate::command::{Offer, Publisher, Receipt, ReceiptId};
 use crate::queue::{Forward, ForwardOutcome, OutgoingRange};
 use crate::session::Context;
 
@@ -69,6 +69,7 @@ impl Forwarder {
     fn forward(&mut self, mut forward: Forward, queues: &mut Queues, cx: &mut Context) {
         let mut outcome = ForwardOutcome {
             version: self.version,
+            is_tentative: forward.is_tentative,
             have_died: forward.batch.meta.has_died,
             ..ForwardOutcome::default()
         };
@@ -113,7 +114,8 @@ impl Forwarder {
 
     /// Sends what the batcher has gathered.
     fn send(&mut self, transfer: Transfer, queues: &mut Queues, cx: &mut Context) {
-        let (source, offer) = (transfer.source, transfer.outgoing.cause.offer());
+        let Transfer { source, ref outgoing, ref outcome, .. } = transfer;
+        let offer = if outcome.is_tentative { Offer::Tentative } else { outgoing.cause.offer() };
         let key = self.transfers.insert(transfer);
         let (transfer, publisher) =
             (&mut self.transfers[key], Publisher::Forwarder(cx.outbox.shard(), source));

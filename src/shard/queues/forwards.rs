@@ -6,11 +6,18 @@
 //!
 //! A large message waits in no line. It has the leases of its original and of its copy, which bound it,
 //! and which reads may need long before a window comes back.
+//!
+//! On a full disk, a message keeps its sender's window until it has left the queue that withholds it. If
+//! that queue sends it on, it is a **relay**, and would wait for the very window that it holds. So a relay
+//! that has nothing on its way may send one batch beyond the window.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 
 use crate::base::ids::{IdMap, QueueId};
 use crate::queue::Forward;
+
+/// How many relays may be beyond the window at once.
+const OVERDRAWN_MAX: usize = 8;
 
 #[derive(Default)]
 struct Line {
@@ -32,12 +39,19 @@ pub(in crate::shard) struct Forwards {
     lines: IdMap<QueueId, Line>,
     /// The sources that have unrouted messages, and do not await their window.
     turns: VecDeque<QueueId>,
+    /// The relays that have unrouted messages, and those that have lately gone beyond the window.
+    relays: BTreeSet<QueueId>,
+    overdrawn: Vec<QueueId>,
     /// These two are the sums over the lines, and `window_bytes` bounds each.
     unrouted_bytes: usize,
     sent_bytes: usize,
     window_bytes: usize,
     /// Set once the shard has told the others that it will send nothing more.
     is_halted: bool,
+}
+
+fn is_sending(lines: &IdMap<QueueId, Line>, source: QueueId) -> bool {
+    lines.get(&source).is_some_and(|line| line.sent_bytes > 0)
 }
 
 impl Forwards {
@@ -55,6 +69,23 @@ impl Forwards {
     #[inline]
     pub(super) fn room_bytes_for(&self, source: QueueId) -> usize {
         self.room_bytes().saturating_sub(self.unrouted_bytes_of(source)).div_ceil(2)
+    }
+
+    /// The same for a relay, which always has room for one message.
+    pub(super) fn room_bytes_for_relay(&self, source: QueueId) -> usize {
+        self.room_bytes_for(source).max(usize::from(!self.is_halted && !self.has_unrouted(source)))
+    }
+
+    /// For a queue that has just acted, and withholds messages.
+    pub(super) fn note_relay(&mut self, source: QueueId) {
+        self.relays.extend(self.has_unrouted(source).then_some(source));
+    }
+
+    /// A relay that may go beyond the window now.
+    fn next_relay(&self) -> Option<QueueId> {
+        let is_sending = |id: &&QueueId| is_sending(&self.lines, **id);
+        let has_room = || self.overdrawn.iter().filter(is_sending).count() < OVERDRAWN_MAX;
+        self.relays.iter().find(|id| !is_sending(id)).filter(|_| has_room()).copied()
     }
 
     #[inline]
@@ -105,10 +136,11 @@ impl Forwards {
         ranges.filter(|it| !it.lane.is_durable()).map(|it| it.count()).sum()
     }
 
-    /// Whether a large message waits, or it is some source's turn and the window is open.
+    /// Whether a large message waits, or it is some source's turn and the window lets it send.
     #[inline]
     pub(in crate::shard) fn has_next(&self) -> bool {
-        let is_due = !self.turns.is_empty() && self.sent_bytes < self.window_bytes;
+        let is_due = !self.turns.is_empty()
+            && (self.sent_bytes < self.window_bytes || self.next_relay().is_some());
         (is_due || !self.large.is_empty()) && !self.is_halted
     }
 
@@ -117,9 +149,12 @@ impl Forwards {
         if !self.large.is_empty() {
             return self.large.pop_front();
         }
-        let source = self.turns.pop_front().expect("it has a next");
+        let source = match self.sent_bytes < self.window_bytes {
+            true => self.turns.pop_front().expect("it has a next"),
+            false => self.overdraw(),
+        };
         let line = self.lines.get_mut(&source).expect("a turn goes with a line");
-        if line.sent_bytes >= self.window_bytes - self.sent_bytes {
+        if line.sent_bytes >= self.window_bytes.saturating_sub(self.sent_bytes).max(1) {
             line.awaits_window = true;
             return None;
         }
@@ -128,10 +163,23 @@ impl Forwards {
         self.unrouted_bytes -= forward.weight_bytes();
         if !line.unrouted.is_empty() {
             self.turns.push_back(source);
-        } else if line.sent_bytes == 0 {
+            return Some(forward);
+        }
+        if line.sent_bytes == 0 {
             self.lines.remove(&source);
         }
+        self.relays.remove(&source);
         Some(forward)
+    }
+
+    /// Takes the next relay out of the turns.
+    #[cold]
+    fn overdraw(&mut self) -> QueueId {
+        let source = self.next_relay().expect("it has a next");
+        self.turns.retain(|&id| id != source);
+        self.overdrawn.retain(|&id| is_sending(&self.lines, id));
+        self.overdrawn.push(source);
+        source
     }
 
     /// Takes back the part that one turn had no time for.
@@ -187,6 +235,7 @@ mod tests {
             outgoing: OutgoingRange::new(range, ForwardCause::DelayEnded, 0),
             batch: batch_of(&["a"]),
             copy_room: None,
+            is_tentative: false,
         }
     }
 
@@ -208,6 +257,22 @@ mod tests {
         assert!(forwards.room_bytes_for(OTHER) > 2000);
         add(forwards, OTHER);
         assert_eq!([(); 3].map(|()| next(forwards).unwrap()), [BUSY, OTHER, BUSY]);
+    }
+
+    #[test]
+    fn a_relay_sends_one_batch_at_a_time_beyond_a_full_window() {
+        let forwards = &mut Forwards::new(10_000);
+        forwards.take_window(BUSY, 10_000);
+        [BUSY, OTHER, OTHER].into_iter().for_each(|id| add(forwards, id));
+        assert!(!forwards.has_next());
+        forwards.note_relay(OTHER);
+        for _ in 0..2 {
+            assert!(forwards.has_next() && next(forwards) == Some(OTHER));
+            forwards.take_window(OTHER, 100);
+            assert!(!forwards.has_next());
+            forwards.return_window(OTHER, 100);
+        }
+        assert!(!forwards.has_next());
     }
 
     #[test]

@@ -38,14 +38,6 @@ pub(super) struct Entering {
     is_from_queue: bool,
 }
 
-/// A deduplication id must not be journalled ahead of its message, and a hidden queue has no consumers to
-/// wait for.
-#[cold]
-fn may_withhold(id: QueueId, cx: &Context) -> bool {
-    let def = cx.routing.topology.queue(id);
-    def.is_some_and(|def| def.settings.deduplication.is_none() && def.hidden_queue_of.is_none())
-}
-
 pub(super) struct Queues {
     table: QueueTable,
     store: Store,
@@ -124,13 +116,18 @@ impl Queues {
         call: impl FnOnce(&mut Queue, &mut queue::Context) -> T,
     ) -> Option<T> {
         let is_paused = !self.is_stopping && self.usage.pauses(id);
+        let forward_room_bytes = match is_paused {
+            true => 0,
+            false if self.store.is_withholding(id) => self.forwards.room_bytes_for_relay(id),
+            false => self.forwards.room_bytes_for(id),
+        };
         let outcome = self.table.act(id, |queue, budget| {
             let mut cx = queue::Context {
                 now_ms: cx.now_ms,
                 time_history: &cx.time_history,
                 outbox: &mut cx.outbox,
                 store: &mut self.store,
-                forward_room_bytes: if is_paused { 0 } else { self.forwards.room_bytes_for(id) },
+                forward_room_bytes,
                 has_unrouted: self.forwards.has_unrouted(id),
                 forwards: self.forwards.fresh(),
                 late_confirms: &mut self.late_confirms,
@@ -147,6 +144,9 @@ impl Queues {
             (outcome, budget)
         });
         self.forwards.take_fresh();
+        if self.store.is_withholding(id) {
+            self.forwards.note_relay(id);
+        }
         self.usage.touch(id);
         if !self.late_confirms.is_empty() {
             self.take_late_confirms(id, &mut cx.outbox);
@@ -204,18 +204,19 @@ impl Queues {
         let mut entered = Entered { queues: ids.len() as u64, ..Entered::default() };
         for &id in ids {
             let mut incoming = IncomingBatch::new(charge, offer, key);
-            if (!has_room || self.store.is_withholding(id))
-                && !self.is_stopping
-                && may_withhold(id, cx)
-            {
+            if (!has_room || self.store.is_withholding(id)) && !self.is_stopping {
                 incoming.sender = Some(Sender::new(key, is_from_queue));
             }
             if self.call(id, cx, |queue, cx| queue.enqueue(batch, &mut incoming, cx)).is_none() {
                 incoming.note_queue_gone(batch);
             }
-            let withheld = incoming.sender.map_or(0, |it| it.withheld_count());
-            entered.is_stored |= incoming.is_stored && withheld == 0;
-            entered.withheld += withheld;
+            entered.is_stored |=
+                incoming.is_stored && incoming.sender.as_ref().is_none_or(Sender::awaits_sync);
+            if let Some(sender) = &incoming.sender {
+                entered.withheld += sender.withheld_count();
+                // It may have become a relay, and so have room to send.
+                self.table.touch(id);
+            }
             entered.unconfirmed += incoming.unconfirmed;
             if !batch.meta.has_died {
                 self.usage.reserve(id, incoming.taken(batch), &mut self.table, cx);

@@ -121,7 +121,10 @@ impl Receipts {
             pending.await_journal(store);
         }
         // Late confirms come when the forwarder has sent their messages on, which takes its window.
-        if let (Publisher::Forwarder(..), 1..) = (pending.publisher, entered.unconfirmed) {
+        // What is withheld cannot spill, so nothing but that window bounds it.
+        if let (Publisher::Forwarder(..), 1.., false) =
+            (pending.publisher, entered.unconfirmed, pending.was_withheld)
+        {
             outbox.return_window(pending.publisher, std::mem::take(&mut pending.window_bytes));
         }
         self.count_answers(key, entered.queues, store, outbox);

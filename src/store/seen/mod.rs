@@ -1,10 +1,13 @@
 //! The ids that deduplicating queues remember.
 
 mod ring;
+mod withheld;
 
 use serde::{Deserialize, Serialize};
 
 use self::ring::{Entry, ID_BYTES, Ring};
+pub(super) use self::withheld::{BatchIds, WithheldIds};
+use super::journal::{Journal, SyncPoint};
 use super::record::Record;
 use super::room;
 use crate::base::ids::{IdMap, QueueId};
@@ -51,6 +54,8 @@ pub(super) struct Seen {
     latest_ms: u64,
     /// When to search for expired ids, if some expire before older ones do.
     search_ms: Option<u64>,
+    /// Once the journal is synced this far, no crash loses the message of a durable id.
+    sync_point: SyncPoint,
     /// The parts that a replay has read. They count only once all are there: a crash may have cut
     /// the newest off, and those must not become the oldest.
     parts: Option<Box<Seen>>,
@@ -162,6 +167,28 @@ impl SeenByQueue {
         seen.insert(ids, capacity, durable);
         self.expiry_ms = ids.iter().map(|it| it.until_ms).fold(self.expiry_ms, least);
         self.charge.set(self.charge.bytes() - before_bytes + seen.bytes());
+    }
+
+    /// Journals ids that the queue has, and makes them durable. Their messages are journalled or settled.
+    pub(super) fn record(&mut self, queue: QueueId, ids: BatchIds, journal: &mut Journal) {
+        let BatchIds { capacity, mut seen_ids, is_journalled, .. } = ids;
+        let Some(seen) = self.queues.get_mut(&queue) else { return };
+        seen_ids.retain(|it| seen.ring.make_durable(&it.id));
+        if !seen_ids.is_empty() {
+            journal.append(&Record::Seen { queue, capacity, seen_ids }, None);
+        }
+        if is_journalled {
+            self.note_journalled(queue, journal);
+        }
+    }
+
+    /// Takes note that messages with ids have just been journalled.
+    pub(super) fn note_journalled(&mut self, queue: QueueId, journal: &Journal) {
+        self.queues.get_mut(&queue).into_iter().for_each(|it| it.sync_point = journal.sync_point());
+    }
+
+    pub(super) fn are_messages_synced(&self, queue: QueueId, journal: &Journal) -> bool {
+        self.queues.get(&queue).is_none_or(|seen| journal.is_synced(seen.sync_point))
     }
 
     pub(super) fn remove(&mut self, queue: QueueId) {

@@ -123,6 +123,11 @@ impl Ring {
         self.find(id).map(|index| self.slot(index).entry())
     }
 
+    /// Returns whether the id is there.
+    pub(super) fn make_durable(&mut self, id: &[u8; 16]) -> bool {
+        self.find(id).map(|index| self.slot_mut(index).terms[0] |= 1).is_some()
+    }
+
     /// The oldest first.
     pub(super) fn iter(&self) -> impl Iterator<Item = Entry> {
         let slots = (self.departed..self.end()).map(|index| self.slot(index));
