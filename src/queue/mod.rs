@@ -55,7 +55,7 @@ use self::machine::Machine;
 use self::requests::Requests;
 use crate::base::ids::{ConsumerAddr, LaneId};
 use crate::command::{
-    Page, PageRequest, RedriveCommand, RedriveProgress, Responder, ToQueue, ToSession,
+    Offer, Page, PageRequest, RedriveCommand, RedriveProgress, Responder, ToQueue, ToSession,
 };
 use crate::message::Batch;
 use crate::stats::{Counts, Event, QueueReport, QueueTimes};
@@ -105,6 +105,12 @@ impl Queue {
     pub fn enqueue(&mut self, batch: &Batch, incoming: &mut IncomingBatch, cx: &mut Context) {
         self.common.counts[Event::Publish] += u64::from(batch.count());
         match self.common.lifecycle.phase() {
+            Phase::Open
+                if incoming.offer == Offer::Tentative
+                    && !self.machine.is_awaited(&self.common, cx.store) =>
+            {
+                incoming.refuse_all(batch)
+            }
             Phase::Open => self.machine.enqueue(batch.clone(), incoming, &mut self.common, cx),
             Phase::Damaged(_) => incoming.refuse_all(batch),
             Phase::Expiring { .. } | Phase::Draining | Phase::Ended => {
@@ -295,6 +301,20 @@ impl Queue {
 
     pub fn log_keys(&self) -> impl Iterator<Item = LogKey> {
         self.common.lanes.iter().map(|lane| lane.key())
+    }
+
+    pub fn has_outgoing(&self) -> bool {
+        self.machine.outgoing().is_some_and(|it| !it.is_empty())
+    }
+
+    /// About how much of the `bytes` that its messages take is not waiting to go on to other queues.
+    pub fn consumable_part(&self, bytes: u64, store: &Store) -> u64 {
+        let live = self.common.lanes.live_count(store);
+        let waiting = match &self.machine {
+            Machine::Delay(_) => live,
+            machine => machine.outgoing().map_or(0, |it| it.total().count),
+        };
+        (u128::from(bytes) * u128::from(live - waiting) / u128::from(live.max(1))) as u64
     }
 
     pub fn is_damaged(&self) -> bool {

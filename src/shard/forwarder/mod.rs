@@ -10,11 +10,11 @@ mod reroute;
 use slab::Slab;
 
 use self::reroute::Rerouter;
-use super::queues::Queues;
+use super::queues::{Queues, Routed};
 use crate::base::ids::{QueueId, Version};
 use crate::base::limits::{ENQUEUE_STEPS, TURN_ROUTE_STEPS};
 use crate::command::batcher::{Frames, Input, PublishNumbers, SentBatch, numbers_at};
-use crate::command::{Publisher, Receipt, ReceiptId};
+use crate::command::{Offer, Publisher, Receipt, ReceiptId};
 use crate::queue::{Forward, ForwardOutcome, OutgoingRange};
 use crate::session::Context;
 
@@ -69,10 +69,11 @@ impl Forwarder {
     fn forward(&mut self, mut forward: Forward, queues: &mut Queues, cx: &mut Context) {
         let mut outcome = ForwardOutcome {
             version: self.version,
+            is_tentative: forward.is_tentative,
             have_died: forward.batch.meta.has_died,
             ..ForwardOutcome::default()
         };
-        let (source, mut count) = (forward.source.id, 0);
+        let (source, mut count, mut routed) = (forward.source.id, 0, Routed::default());
         for (seq, message) in forward.outgoing.range.seqs.clone().zip(forward.batch.messages()) {
             let meta = match forward.copy_room.take() {
                 Some(lease) => self.rerouter.route_large(message, &forward, lease, cx),
@@ -85,6 +86,7 @@ impl Forwarder {
             }
             let (targets, frames) = (&cx.routes.queues, self.rerouter.frames());
             self.steps += REWRITE_STEPS + cx.routes.steps();
+            routed.add(message, targets.len());
             if !targets.is_empty() {
                 let before = cx.batcher.len();
                 let batch = cx.batcher.batch_for(targets, meta, frames.len());
@@ -101,6 +103,7 @@ impl Forwarder {
             }
         }
         self.rerouter.shrink(cx);
+        queues.note_routed(source, routed, cx);
         forward.batch.split_to(count, usize::MAX);
         let outgoing = forward.outgoing.split_to(count);
         if forward.batch.count() > 0 {
@@ -111,7 +114,8 @@ impl Forwarder {
 
     /// Sends what the batcher has gathered.
     fn send(&mut self, transfer: Transfer, queues: &mut Queues, cx: &mut Context) {
-        let (source, offer) = (transfer.source, transfer.outgoing.cause.offer());
+        let Transfer { source, ref outgoing, ref outcome, .. } = transfer;
+        let offer = if outcome.is_tentative { Offer::Tentative } else { outgoing.cause.offer() };
         let key = self.transfers.insert(transfer);
         let (transfer, publisher) =
             (&mut self.transfers[key], Publisher::Forwarder(cx.outbox.shard(), source));

@@ -2,6 +2,7 @@
 
 mod forwards;
 mod receipts;
+mod reservations;
 mod table;
 mod upkeep;
 mod usage;
@@ -9,6 +10,7 @@ mod usage;
 use self::forwards::Forwards;
 use self::receipts::{Entered, Receipts};
 use self::table::QueueTable;
+pub(super) use self::usage::Routed;
 use self::usage::Usage;
 use super::driver::Driver;
 use crate::base::ids::{ConnectionAddr, IdMap, IdSet, QueueId};
@@ -34,14 +36,6 @@ pub(super) struct Entering {
     /// Whether the journal had room for it. It is asked once, as all its queues share one copy there.
     has_room: bool,
     is_from_queue: bool,
-}
-
-/// A deduplication id must not be journalled ahead of its message, and a hidden queue has no consumers to
-/// wait for.
-#[cold]
-fn may_withhold(id: QueueId, cx: &Context) -> bool {
-    let def = cx.routing.topology.queue(id);
-    def.is_some_and(|def| def.settings.deduplication.is_none() && def.hidden_queue_of.is_none())
 }
 
 pub(super) struct Queues {
@@ -121,28 +115,38 @@ impl Queues {
         cx: &mut Context,
         call: impl FnOnce(&mut Queue, &mut queue::Context) -> T,
     ) -> Option<T> {
+        let is_paused = !self.is_stopping && self.usage.pauses(id);
+        let forward_room_bytes = match is_paused {
+            true => 0,
+            false if self.store.is_withholding(id) => self.forwards.room_bytes_for_relay(id),
+            false => self.forwards.room_bytes_for(id),
+        };
         let outcome = self.table.act(id, |queue, budget| {
             let mut cx = queue::Context {
                 now_ms: cx.now_ms,
                 time_history: &cx.time_history,
                 outbox: &mut cx.outbox,
                 store: &mut self.store,
-                forward_room_bytes: self.forwards.room_bytes_for(id),
+                forward_room_bytes,
                 has_unrouted: self.forwards.has_unrouted(id),
                 forwards: self.forwards.fresh(),
                 late_confirms: &mut self.late_confirms,
                 after_sync: self.receipts.after_sync(),
                 is_stopping: self.is_stopping,
                 is_disk_full: cx.gauges.is_store_full(),
+                is_paused,
                 budget,
             };
             let (outcome, mut budget) = (call(queue, &mut cx), cx.budget);
-            if budget.awaits_forward_room() && self.forwards.has_unrouted(id) {
+            if budget.awaits_forward_room() && (is_paused || self.forwards.has_unrouted(id)) {
                 budget.stop_awaiting_forward_room();
             }
             (outcome, budget)
         });
         self.forwards.take_fresh();
+        if self.store.is_withholding(id) {
+            self.forwards.note_relay(id);
+        }
         self.usage.touch(id);
         if !self.late_confirms.is_empty() {
             self.take_late_confirms(id, &mut cx.outbox);
@@ -200,19 +204,23 @@ impl Queues {
         let mut entered = Entered { queues: ids.len() as u64, ..Entered::default() };
         for &id in ids {
             let mut incoming = IncomingBatch::new(charge, offer, key);
-            if (!has_room || self.store.is_withholding(id))
-                && !self.is_stopping
-                && may_withhold(id, cx)
-            {
+            if (!has_room || self.store.is_withholding(id)) && !self.is_stopping {
                 incoming.sender = Some(Sender::new(key, is_from_queue));
             }
             if self.call(id, cx, |queue, cx| queue.enqueue(batch, &mut incoming, cx)).is_none() {
                 incoming.note_queue_gone(batch);
             }
-            let withheld = incoming.sender.map_or(0, |it| it.withheld_count());
-            entered.is_stored |= incoming.is_stored && withheld == 0;
-            entered.withheld += withheld;
+            entered.is_stored |=
+                incoming.is_stored && incoming.sender.as_ref().is_none_or(Sender::awaits_sync);
+            if let Some(sender) = &incoming.sender {
+                entered.withheld += sender.withheld_count();
+                // It may have become a relay, and so have room to send.
+                self.table.touch(id);
+            }
             entered.unconfirmed += incoming.unconfirmed;
+            if !batch.meta.has_died {
+                self.usage.reserve(id, incoming.taken(batch), &mut self.table, cx);
+            }
             if !incoming.refused.is_empty() {
                 self.receipts.note_refusal(key, id, incoming.refused);
             }
@@ -270,8 +278,14 @@ impl Queues {
     #[inline]
     pub(super) fn measure(&mut self, cx: &mut Context) {
         if self.usage.has_work() {
-            self.usage.measure(&self.table, &self.store, &mut cx.storage_quotas);
+            self.usage.measure(&self.table, &self.store, cx);
         }
+        self.usage.resume(&mut self.table, &cx.storage_quotas);
+    }
+
+    /// Takes note of what the forwarder has made of some of a queue's messages.
+    pub(super) fn note_routed(&mut self, source: QueueId, routed: Routed, cx: &Context) {
+        self.usage.note_routed(source, routed, &cx.storage_quotas);
     }
 
     pub(super) fn start_disk_jobs(&mut self, driver: &mut impl Driver, cx: &mut Context) {
@@ -355,6 +369,7 @@ impl Queues {
 
     pub(super) fn begin_stop(&mut self) {
         self.is_stopping = true;
+        self.usage.resume_all(&mut self.table);
         self.store.journal_all_withheld();
     }
 
