@@ -160,20 +160,6 @@ impl File {
         }
         Ok(read.len() - start)
     }
-
-    pub(super) async fn sync(&self) -> io::Result<()> {
-        match self {
-            Self::Ring(file) => file.fdatasync().await.map_err(os_error),
-            Self::Threads(file) => file.call(fs::File::sync_data).await,
-        }
-    }
-
-    pub(super) async fn close(self) -> io::Result<()> {
-        match self {
-            Self::Ring(file) => file.close().await.map_err(os_error),
-            Self::Threads(file) => file.close().await,
-        }
-    }
 }
 
 /// A file that is written past the page cache.
@@ -212,21 +198,31 @@ impl DirectFile {
             }
         }
     }
-
-    pub(super) async fn sync(&self) -> io::Result<()> {
-        match self {
-            Self::Ring(file) => file.fdatasync().await.map_err(os_error),
-            Self::Threads(file) => file.call(fs::File::sync_data).await,
-        }
-    }
-
-    pub(super) async fn close(self) -> io::Result<()> {
-        match self {
-            Self::Ring(file) => file.close().await.map(drop).map_err(os_error),
-            Self::Threads(file) => file.close().await,
-        }
-    }
 }
+
+/// glommio's two kinds of file share these methods, but no trait.
+macro_rules! impl_sync_and_close {
+    ($file:ty) => {
+        impl $file {
+            pub(super) async fn sync(&self) -> io::Result<()> {
+                match self {
+                    Self::Ring(file) => file.fdatasync().await.map_err(os_error),
+                    Self::Threads(file) => file.call(fs::File::sync_data).await,
+                }
+            }
+
+            pub(super) async fn close(self) -> io::Result<()> {
+                match self {
+                    Self::Ring(file) => file.close().await.map(drop).map_err(os_error),
+                    Self::Threads(file) => file.close().await,
+                }
+            }
+        }
+    };
+}
+
+impl_sync_and_close!(File);
+impl_sync_and_close!(DirectFile);
 
 /// Runs a test on file threads, and on the ring too if this machine allows one.
 #[cfg(test)]
