@@ -31,6 +31,8 @@ pub(super) struct Line {
     hoards: AtomicUsize,
     /// The sum of all [`Allowance`]s.
     allowed_bytes: AtomicUsize,
+    /// The sum of the buffers that keep a lease. The rest of what is lent has yet to become resident.
+    filled_bytes: AtomicUsize,
 }
 
 impl Line {
@@ -40,6 +42,10 @@ impl Line {
 
     pub(super) fn changes(&self) -> u64 {
         self.changes.load(SeqCst)
+    }
+
+    pub(super) fn filled_bytes(&self) -> usize {
+        self.filled_bytes.load(SeqCst)
     }
 
     pub(super) fn has_hoards(&self) -> bool {
@@ -88,6 +94,11 @@ impl Allowance {
         let fits = self.pool.line().allowed_bytes.fetch_update(SeqCst, SeqCst, add).is_ok();
         self.bytes += if fits { more_bytes } else { 0 };
         fits
+    }
+
+    /// The sum of all allowances.
+    pub fn all_bytes(&self) -> usize {
+        self.pool.line().allowed_bytes.load(SeqCst)
     }
 
     pub fn shrink_to(&mut self, bytes: usize) {
@@ -221,20 +232,34 @@ impl Drop for Lease {
 }
 
 /// A buffer, which is freed before its room is given to another.
-struct Leased<B, L> {
+struct Leased<B> {
     buffer: B,
-    _lease: L,
+    _filled: Filled,
 }
 
-impl<B: AsRef<[u8]>, L> AsRef<[u8]> for Leased<B, L> {
+struct Filled {
+    lease: Arc<Lease>,
+    bytes: usize,
+}
+
+impl Drop for Filled {
+    fn drop(&mut self) {
+        self.lease.pool.line().filled_bytes.fetch_sub(self.bytes, SeqCst);
+    }
+}
+
+impl<B: AsRef<[u8]>> AsRef<[u8]> for Leased<B> {
     fn as_ref(&self) -> &[u8] {
         self.buffer.as_ref()
     }
 }
 
-/// Makes a buffer keep `lease`, which is a [`Lease`] or something that holds one.
-pub fn leased(buffer: impl AsRef<[u8]> + Send + 'static, lease: impl Send + 'static) -> Bytes {
-    Bytes::from_owner(Leased { buffer, _lease: lease })
+/// Makes a buffer that has been filled keep `lease`.
+pub fn leased(buffer: impl AsRef<[u8]> + Send + 'static, lease: impl Into<Arc<Lease>>) -> Bytes {
+    let lease = lease.into();
+    let bytes = buffer.as_ref().len().min(lease.bytes);
+    lease.pool.line().filled_bytes.fetch_add(bytes, SeqCst);
+    Bytes::from_owner(Leased { buffer, _filled: Filled { lease, bytes } })
 }
 
 #[cfg(test)]

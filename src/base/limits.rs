@@ -18,8 +18,8 @@ pub const WORKING_MIN_BYTES: usize = 8 * MIB;
 pub const ROOM_POLL_MAX_MS: u64 = 50;
 /// How long the copy of a large message waits for caches and windows to make room for it.
 pub const SHORTAGE_WAIT_MS: u64 = 1000;
-/// The same while the kernel's figure says that the copy would pass the limit.
-pub const HEADROOM_WAIT_MS: u64 = 20_000;
+/// After this long without room under the kernel's figure, the log says that large messages wait.
+pub const HEADROOM_WARNING_MS: u64 = 20_000;
 /// How long a client may take nothing of a large message while others wait for its room. A blocking
 /// client does not read while it works on an earlier message.
 pub const LARGE_STALL_MS: u64 = 60_000;

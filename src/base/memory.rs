@@ -113,8 +113,11 @@ impl Pool {
         self.shards
     }
 
+    /// How far below the limit the process will be once the leases that it has granted are filled.
     pub fn headroom_bytes(&self) -> usize {
-        self.headroom_bytes.load(Relaxed)
+        let lent_bytes = self.lent_bytes(Use::LargeMessages);
+        let unfilled_bytes = lent_bytes.saturating_sub(self.line.filled_bytes());
+        self.headroom_bytes.load(Relaxed).saturating_sub(unfilled_bytes)
     }
 
     pub fn set_headroom(&self, bytes: usize) {

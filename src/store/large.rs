@@ -14,7 +14,7 @@ use super::log::{Log, Span};
 use super::record::LogKey;
 use crate::base::ids::QueueId;
 use crate::base::lease::Lease;
-use crate::base::limits::{HEADROOM_WAIT_MS, SHORTAGE_WAIT_MS};
+use crate::base::limits::{HEADROOM_WARNING_MS, SHORTAGE_WAIT_MS};
 use crate::base::memory::{Pool, Shortage, Use};
 use crate::message::Batch;
 
@@ -26,6 +26,9 @@ const RETRY_MS: u64 = 10;
 pub struct NoRoom;
 
 /// The right to go beyond the share for large messages, which passing uses must first make room for.
+///
+/// The shares leave room for that. If the kernel finds none all the same, the overdraft waits, and keeps
+/// caches and windows small, until anything has been freed.
 #[derive(Default)]
 struct Overdraft {
     /// With the times at which room was first and last found lacking.
@@ -38,24 +41,27 @@ impl Overdraft {
         if pool.lent_bytes(Use::LargeMessages) > share_bytes {
             return false;
         }
-        // Other leases may have yet to be filled, and passing uses to grow.
-        let (needed_bytes, headroom_bytes) = (share_bytes.min(2 * bytes), pool.headroom_bytes());
-        let is_free = pool.free_bytes() >= bytes.min(share_bytes);
-        if is_free && headroom_bytes / 2 >= needed_bytes {
+        let (bytes, headroom_bytes) = (bytes.min(share_bytes), pool.headroom_bytes());
+        let is_free = pool.free_bytes() >= bytes;
+        // Passing uses may yet grow.
+        if is_free && headroom_bytes / 2 >= share_bytes.min(2 * bytes) {
             return true;
         }
         let (_, times_ms) =
             self.shortage.get_or_insert_with(|| (Shortage::begin(pool), now_ms..now_ms));
-        times_ms.end = now_ms;
-        if headroom_bytes >= needed_bytes + needed_bytes / 8 {
-            return is_free || now_ms >= times_ms.start + SHORTAGE_WAIT_MS;
+        let waited_ms =
+            std::mem::replace(&mut times_ms.end, now_ms) - times_ms.start..now_ms - times_ms.start;
+        if waited_ms.contains(&HEADROOM_WARNING_MS) && headroom_bytes < bytes {
+            tracing::warn!(
+                "a message of {bytes} bytes waits for memory to be read or sent on: close idle \
+                 connections, delete queues, or raise --memory-limit"
+            );
         }
-        // No more room is coming, and to wait for ever would stop every large message.
-        let is_overdue = now_ms >= times_ms.start + HEADROOM_WAIT_MS;
-        if is_overdue {
-            times_ms.start = now_ms;
+        if waited_ms.end < SHORTAGE_WAIT_MS {
+            is_free && headroom_bytes >= bytes + share_bytes / 8
+        } else {
+            headroom_bytes >= bytes
         }
-        is_overdue
     }
 
     fn expire(&mut self, now_ms: u64) {
@@ -238,5 +244,28 @@ impl Store {
     /// Whether a read waits for room, which a lease that ends on any thread may bring.
     pub fn awaits_large_room(&self) -> bool {
         !self.large.waiting_loads.is_empty()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::base::lease::leased;
+    use crate::base::limits::MIB;
+
+    #[test]
+    fn overdraft_waits_for_as_long_as_it_would_pass_the_limit_and_no_longer() {
+        let (pool, mut overdraft) = (Pool::new(64 * MIB), Overdraft::default());
+        let mut is_ever_allowed = |from_ms: u64| {
+            (from_ms..from_ms + 60_000).step_by(10).any(|ms| overdraft.is_allowed(&pool, MIB, ms))
+        };
+        let lease = Lease::at_once(&pool, 4 * MIB, 0).unwrap();
+        pool.set_headroom(5 * MIB - 1);
+        assert!(!is_ever_allowed(0) && pool.is_short());
+        let _filled = leased(vec![0; 4 * MIB], lease);
+        pool.set_headroom(MIB - 1);
+        assert!(!is_ever_allowed(60_000));
+        pool.set_headroom(MIB);
+        assert!(is_ever_allowed(120_000));
     }
 }

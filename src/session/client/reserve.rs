@@ -71,13 +71,17 @@ impl Reserve {
         let pool = cx.account.pool();
         let whole_bytes = cx.budget.connection_staging_bytes.min(pool.lease_max_bytes());
         let needed_bytes = (need.leased_bytes + need.bytes).min(whole_bytes);
+        let reserve_bytes = whole_bytes.min(pool.lease_max_bytes() / 4 * 3);
+        let pieces_bytes = pool.share_bytes(Use::LargeMessages) - reserve_bytes;
+        // Pieces that were taken from idle memory leave no room for a reserve once that is in use.
+        if let (Some(request), Some(allowance)) = (&mut self.request, &self.allowance) {
+            request.may_overdraw |= allowance.bytes() > 0 && allowance.all_bytes() > pieces_bytes;
+        }
         self.await_request(pool)?;
         let held_bytes = need.leased_bytes + self.bytes();
         if held_bytes >= needed_bytes {
             return Ok(());
         }
-        let reserve_bytes = whole_bytes.min(pool.lease_max_bytes() / 4 * 3);
-        let pieces_bytes = pool.share_bytes(Use::LargeMessages) - reserve_bytes;
         let allowance = self.allowance.get_or_insert_with(|| Allowance::new(pool));
         let (wanted_bytes, is_last) = if allowance.try_grow(needed_bytes, pieces_bytes) {
             (needed_bytes, false)
