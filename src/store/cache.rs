@@ -7,8 +7,10 @@ use std::rc::{Rc, Weak};
 
 use bytes::Bytes;
 
+use super::lists::WIDE_LOGS;
 use super::record::{BATCH_RECORD_BYTES, Stamp};
 use super::sharing::DiskCopies;
+use crate::base::ids::QueueId;
 use crate::base::ranges::Ranges;
 use crate::base::seq_map::SeqMap;
 use crate::message::{Batch, Passed};
@@ -58,7 +60,13 @@ impl MemoryMeter {
     ) -> MemoryCharge {
         let bytes = bytes + BUFFER_OVERHEAD_BYTES;
         self.0.update(|held| held + bytes);
-        MemoryCharge::new(Rc::new(Charge { meter: self.clone(), bytes, frames, copies }))
+        MemoryCharge::new(Rc::new(Charge {
+            meter: self.clone(),
+            bytes,
+            frames,
+            copies,
+            audience: None.into(),
+        }))
     }
 }
 
@@ -69,6 +77,7 @@ struct Charge {
     frames: Bytes,
     /// Set once a `Shared` record has some of `frames`.
     copies: OnceCell<DiskCopies>,
+    audience: Cell<Option<QueueId>>,
 }
 
 impl Drop for Charge {
@@ -93,6 +102,19 @@ impl MemoryCharge {
     /// Whether a lease counts the frames, in the place of this.
     pub(super) fn is_leased(&self) -> bool {
         self.0.bytes == BUFFER_OVERHEAD_BYTES && !self.0.frames.is_empty()
+    }
+
+    /// Takes note that a log of this queue has a share.
+    #[inline]
+    pub(super) fn note_holder(&self, queue: QueueId) {
+        if Rc::strong_count(&self.0) > WIDE_LOGS && self.0.audience.get().is_none() {
+            self.0.audience.set(Some(queue));
+        }
+    }
+
+    /// The queue with which the holders became many, if they have. See [`super::lists::OpenLists`].
+    pub(super) fn audience(&self) -> Option<QueueId> {
+        self.0.audience.get()
     }
 
     pub(super) fn downgrade(&self) -> WeakCharge {

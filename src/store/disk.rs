@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::extent::Location;
 use super::load::LoadId;
 use super::merge::MergeRead;
-use super::spill::Spill;
+use super::spill_write::Spill;
 use crate::base::ids::ShardId;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]

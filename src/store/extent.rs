@@ -2,7 +2,8 @@
 //!
 //! An extent is a row of records. A batch that only this log held is there itself, as `Copied`. A
 //! batch that several logs held is written once, as `Shared`, and each log has a `Referenced`.
-//! Shared records have files of their own, so references can be rewritten without them.
+//! Shared records have files of their own, so references can be rewritten without them. The logs of a
+//! wide fanout share their references too, in [`super::lists`].
 
 use std::ops::Range;
 
@@ -57,6 +58,9 @@ pub(super) struct Extent {
     /// Whether its messages leave it for memory when it has been read.
     #[serde(skip)]
     pub is_moving: bool,
+    /// Whether it is a part of a list, which is known only of what this start has written.
+    #[serde(skip)]
+    pub is_list: bool,
 }
 
 /// Where an extent's references point in one file.
@@ -82,6 +86,12 @@ pub(super) struct Location {
 impl Location {
     pub(super) fn end_offset(self) -> u64 {
         self.offset + u64::from(self.bytes)
+    }
+
+    /// This and `next` as one, if that follows it.
+    pub(super) fn joined(self, next: Self) -> Option<Self> {
+        ((self.file, self.end_offset()) == (next.file, next.offset))
+            .then(|| Self { bytes: self.bytes + next.bytes, ..self })
     }
 
     pub(super) fn damage(self, cause: &'static str) -> Damage {
@@ -158,7 +168,7 @@ impl ExtentRecord {
 }
 
 impl Stored {
-    /// `None` for a record that no extent has.
+    /// `None` for a record that names no place in an extent.
     pub(super) fn of(decoded: DecodedRecord) -> Option<(BatchPosition, Self)> {
         match decoded.record {
             Record::Copied(place, _) => Some((place, Self::Inline(decoded.batch?))),
@@ -209,6 +219,7 @@ impl Extent {
             barrier: 0,
             loading: false,
             is_moving: false,
+            is_list: false,
         }
     }
 
@@ -227,7 +238,7 @@ impl Extent {
         }
     }
 
-    fn add_span(&mut self, new: SharedSpan) {
+    pub(super) fn add_span(&mut self, new: SharedSpan) {
         match self.shared.iter_mut().find(|span| span.file == new.file) {
             Some(SharedSpan { offsets, bytes, written_bytes, .. }) => {
                 *offsets = offsets.start.min(new.offsets.start)..offsets.end.max(new.offsets.end);
@@ -240,6 +251,14 @@ impl Extent {
 
     pub(super) fn end_offset(&self) -> u64 {
         self.offset + u64::from(self.bytes)
+    }
+
+    pub(super) fn at(self, Location { file, offset, bytes }: Location) -> Self {
+        Self { file, offset, bytes, ..self }
+    }
+
+    pub(super) fn location(&self) -> Location {
+        Location { file: self.file, offset: self.offset, bytes: self.bytes }
     }
 
     pub(super) fn referred_bytes(&self) -> usize {
@@ -279,6 +298,7 @@ impl Extent {
     /// Whether `next` follows it in its file, and the two are small enough to be one.
     pub(super) fn is_continued_by(&self, next: &Self, packing: Packing, budget: &Budget) -> bool {
         (self.file, self.end_offset()) == (next.file, next.offset)
+            && (!next.is_list || self.seqs.end == next.seqs.start)
             && self.size_bytes(packing, budget) + next.size_bytes(packing, budget)
                 <= budget.extent_bytes
     }
@@ -336,7 +356,11 @@ impl Extent {
                     && !live.overlaps(seq..place.seq)
                     && self.names(stored)
             };
-            let Some((place, stored)) = Stored::of(decoded).filter(fits) else {
+            let found = match decoded.record {
+                Record::Listed(entry) => Some(entry.placed(key, seq)),
+                _ => Stored::of(decoded),
+            };
+            let Some((place, stored)) = found.filter(fits) else {
                 return Err(damage(at, "a record is not the one that the index names"));
             };
             let offset = at as u32;

@@ -28,6 +28,17 @@ pub(super) struct DecodedRecord {
 }
 
 impl DecodedRecord {
+    /// The record itself, or those that an `EnqueuedWidely` stands for.
+    pub(super) fn expanded(self) -> impl Iterator<Item = Self> {
+        let end = self.end;
+        let (places, itself) = match &self.record {
+            Record::EnqueuedWidely(places) => (places.iter().collect(), None),
+            _ => (Vec::new(), Some(self)),
+        };
+        let again = move |place| Self { record: Record::EnqueuedAgain(place), batch: None, end };
+        places.into_iter().map(again).chain(itself)
+    }
+
     /// Whether this is the sync marker of a write that began at `at` of `name`.
     pub(super) fn is_sync_marker(&self, name: FileName, at: usize) -> bool {
         matches!(self.record, Record::Synced { file, offset } if (file, offset) == (name, at as u64))

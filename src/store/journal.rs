@@ -5,6 +5,8 @@ use bytes::Bytes;
 use super::cache::CHUNK_OVERHEAD_BYTES;
 use super::disk::{DiskOp, FileName, Job, JobKind};
 use super::framing::Salt;
+use super::lists::WIDE_LOGS;
+use super::places::Places;
 use super::record::{BatchPosition, Record};
 use super::spare_journal::SpareJournal;
 use super::write_buffer::WriteBuffer;
@@ -62,8 +64,13 @@ pub(super) struct Journal {
     filling: WriteBuffer,
     /// When `filling` is written even if nobody waits for it.
     due_ms: Option<u64>,
-    /// The frames of the last `Enqueued` in `filling`. Holding them keeps their address unique.
+    /// The frames of the file's last `Enqueued`, while further logs may take them. Holding them keeps their
+    /// address unique.
     last_frames: Option<Bytes>,
+    /// Whether a log has taken them since the last poll. A wide fanout takes several turns.
+    is_last_in_use: bool,
+    /// Further logs that have taken them. Their record follows `filling`, which is not empty.
+    repeats: Option<Places>,
     /// Writes that take no more records, oldest first. Only the first has been submitted.
     closed: std::collections::VecDeque<JournalWrite>,
     stored: SyncPoint,
@@ -85,6 +92,8 @@ impl Journal {
             filling: WriteBuffer::default(),
             due_ms: None,
             last_frames: None,
+            is_last_in_use: false,
+            repeats: None,
             closed: Default::default(),
             stored: SyncPoint(0),
             needs_marker: false,
@@ -134,8 +143,22 @@ impl Journal {
 
     pub(super) fn append(&mut self, record: &Record, batch: Option<&Batch>) {
         self.begin();
+        self.end_repeats();
         self.needs_marker = true;
         self.filling.push(record, batch);
+    }
+
+    #[inline]
+    fn end_repeats(&mut self) {
+        match self.repeats.take() {
+            Some(places) if places.count() >= WIDE_LOGS => {
+                self.filling.push(&Record::EnqueuedWidely(places), None)
+            }
+            Some(places) => {
+                places.iter().for_each(|it| self.filling.push(&Record::EnqueuedAgain(it), None))
+            }
+            None => {}
+        }
     }
 
     fn begin(&mut self) {
@@ -148,9 +171,13 @@ impl Journal {
     /// Journals a batch's frames once, however many queues take it in a row.
     pub(super) fn enqueue(&mut self, place: BatchPosition, batch: &Batch) {
         let frames = batch.frames();
-        self.batches += 1;
+        (self.batches, self.is_last_in_use) = (self.batches + 1, true);
         if self.last_frames.as_ref().is_some_and(|last| std::ptr::eq(&last[..], &frames[..])) {
-            self.append(&Record::EnqueuedAgain(place), None);
+            if !self.repeats.as_mut().is_some_and(|it| it.push(place)) {
+                self.begin();
+                self.end_repeats();
+                (self.repeats, self.needs_marker) = (Some(Places::new(place)), true);
+            }
         } else {
             self.append(&Record::Enqueued(place, batch.meta), Some(batch));
             self.last_frames = Some(frames.clone());
@@ -186,10 +213,11 @@ impl Journal {
         if self.filling.is_empty() {
             return;
         }
+        self.end_repeats();
         let buffer = std::mem::take(&mut self.filling);
         let (file, offset) = (self.file, self.offset);
         self.offset += buffer.len() as u64;
-        (self.due_ms, self.last_frames) = (None, None);
+        self.due_ms = None;
         let replaces_file = std::mem::take(&mut self.replaces_file);
         let is_listed = offset > 0 || self.recycled_bytes > 0;
         self.closed.push_back(JournalWrite {
@@ -217,12 +245,15 @@ impl Journal {
             (spare, _) => (0, spare.is_some()),
         };
         (self.file, self.offset, self.batches) = (self.file.next(), 0, 0);
+        self.last_frames = None;
         self.append(&Record::Opened { shards: self.shards }, None);
         sealed
     }
 
     pub(super) fn poll(&mut self, now_ms: u64, jobs: &mut Vec<Job>) {
-        self.last_frames = None;
+        if !std::mem::take(&mut self.is_last_in_use) {
+            self.last_frames = None;
+        }
         if !self.filling.is_empty()
             && *self.due_ms.get_or_insert(now_ms + JOURNAL_LINGER_MS) <= now_ms
             && self.closed.is_empty()
@@ -319,10 +350,14 @@ mod tests {
     }
 
     #[test]
-    fn batch_for_several_queues_is_written_once() {
+    fn batch_for_several_queues_is_written_once_even_if_they_take_it_in_several_turns() {
         let (mut journal, batch) = (Journal::new(file(FileKind::Journal, 0), 1, 0), batch(10));
-        for log in (0..10).map(|id| LogKey { queue: QueueId(id), ..LOG }) {
+        for log in (0..1000).map(|id| LogKey { queue: QueueId(id), ..LOG }) {
             journal.enqueue(BatchPosition { log, seq: 0, stamp: Stamp::default() }, &batch);
+            if log.queue.0 % 100 == 99 {
+                journal.poll(0, &mut Vec::new());
+                journal.close_write(&mut Vec::new());
+            }
         }
         assert_eq!(journal.file_bytes() / batch.frames().len(), 1);
     }

@@ -216,7 +216,7 @@ impl JournalFile {
             let decoded = self.salt.read(&bytes, 0);
             let decoded = decoded.map_err(|cause| Damage { file: self.name, offset, cause })?;
             let end = offset + decoded.end as u64;
-            visit(decoded, offset, reader.folder)?;
+            decoded.expanded().try_for_each(|it| visit(it, offset, reader.folder))?;
             offset = end;
         }
         Ok(())

@@ -210,6 +210,7 @@ impl Store {
     /// Says how many of a stream's consumers read it from the disk, each of which gets a share.
     pub fn set_readers(&mut self, key: LogKey, readers: u32) {
         let log = self.logs.get_mut(&key).expect("a lane's log is open");
+        log.is_stream = true;
         if std::mem::replace(&mut log.readers, readers) < readers {
             self.read_share_bytes = self.read_share_bytes.min(self.read_share_of(readers as usize));
         }
@@ -345,9 +346,15 @@ impl Store {
                                 part_of(&bytes, record.offset - offset, record.bytes as usize);
                             let frames = record.decode(&stored).map_err(Failure::Damage)?;
                             let all = 0..frames.len() as u32;
-                            let writer = None;
-                            let copy =
-                                DiskCopy { record, frames: all, is_durable, failures, writer };
+                            let (writer, listing) = (None, None);
+                            let copy = DiskCopy {
+                                record,
+                                frames: all,
+                                is_durable,
+                                failures,
+                                writer,
+                                listing,
+                            };
                             // The record may have other messages than the one that the lease is for.
                             let frames = match &load.lease {
                                 Some(lease) if bytes.len() <= lease.bytes() => {
@@ -400,6 +407,7 @@ impl Store {
                         Some(charge) => (part, charge.clone()),
                         None => own(part),
                     };
+                    charge.note_holder(load.key.queue);
                     log.cache.insert(Chunk::new(seq, part, place.stamp, Backing::Unsaved, charge));
                 }
             }

@@ -5,6 +5,7 @@ use std::ops::Range;
 use super::cache::{Backing, Cache, Chunk};
 use super::death::Death;
 use super::disk::Damage;
+use super::lists::ListCursor;
 use super::record::{Attempts, LogState};
 use super::segment_index::SegmentIndex;
 use super::ttl_history::TtlHistory;
@@ -31,6 +32,9 @@ pub struct Log {
     pub(super) active: bool,
     /// Whether the next scan visits it.
     pub(super) is_listed: bool,
+    pub(super) list_cursor: ListCursor,
+    /// A stream is trimmed and entered by spans, which are therefore kept short.
+    pub(super) is_stream: bool,
     /// How many of a stream's consumers read it from the disk.
     pub(super) readers: u32,
     /// The weight of the saved chunks that the last eviction left, as they had yet to be read.

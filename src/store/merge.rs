@@ -1,7 +1,7 @@
 //! Keeping the index small, by merging a log's small extents into one.
 //!
 //! A merge reads a row of extents and writes their records again, side by side. It reads no shared
-//! batch, so in a wide fanout it costs a few dozen bytes for each message. The old extents serve
+//! batch, so in a fanout it costs a few dozen bytes for each. The old extents serve
 //! reads until the new one is written, and their files stay until a checkpoint has recorded it.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
@@ -16,7 +16,7 @@ use super::extent::{Extent, ExtentRecord, Location, Packing};
 use super::folder::part_of;
 use super::log::Log;
 use super::record::LogKey;
-use super::write_buffer::WriteBuffer;
+use super::spill_write::Output;
 use crate::base::settings::Budget;
 
 /// Extents are merged in rows of at least this many, so a record is seldom written again.
@@ -27,6 +27,8 @@ const RUNNING_EXTENTS: usize = 2;
 const EXTENT_COST_BYTES: usize = 256;
 /// Extents with no more than this between them are read together. A busy shard ends one read in a turn.
 const READ_GAP_BYTES: u64 = 32 << 10;
+/// A part of a list is short if it is no more than one of this many parts of an extent.
+const SHORT_LIST_PARTS: usize = 64;
 /// How many logs are searched for rows in a turn.
 const TURN_LOGS: usize = 512;
 
@@ -66,22 +68,18 @@ impl Merge {
         self.row.iter().map(|extent| extent.bytes as usize + EXTENT_COST_BYTES).sum()
     }
 
-    /// Adds its records to a write that begins at `offset`, and returns the extent that they make.
-    pub(super) fn encode(
-        &mut self,
-        file: FileName,
-        offset: u64,
-        buffer: &mut WriteBuffer,
-    ) -> Extent {
+    /// Adds its records to a write, and returns the extent that they make.
+    pub(super) fn encode(&mut self, output: &mut Output) -> Extent {
         let mut records = self.records.take().expect("only what has been read is written");
         records.sort_unstable_by_key(|record| record.place.seq);
-        let begin = buffer.len();
-        let mut extent = Extent::empty(records[0].place.seq, file, offset + begin as u64);
-        for ExtentRecord { place, stored, .. } in records {
-            extent.add(place, &stored);
-            stored.push(place, buffer);
-        }
-        Extent { bytes: (buffer.len() - begin) as u32, ..extent }
+        let mut extent = Extent::empty(records[0].place.seq, output.file(), 0);
+        let location = output.push(|buffer| {
+            for ExtentRecord { place, stored, .. } in records {
+                extent.add(place, &stored);
+                stored.push(place, buffer);
+            }
+        });
+        extent.at(location)
     }
 }
 
@@ -90,10 +88,9 @@ impl Merge {
 fn can_replace(row: &[Extent], merged: &Extent, log: &Log) -> bool {
     let Range { start, end } = merged.seqs;
     let mut indexed = log.index.after(start).take_while(|it| it.seqs.start < end).peekable();
-    let is_same =
-        |a: &Extent, b: &Extent| (a.file, a.offset, a.bytes) == (b.file, b.offset, b.bytes);
     row.iter().all(|old| {
-        indexed.next_if(|it| is_same(it, old)).is_some() || !log.live().overlaps(old.seqs.clone())
+        indexed.next_if(|it| it.location() == old.location()).is_some()
+            || !log.live().overlaps(old.seqs.clone())
     }) && indexed.next().is_none()
 }
 
@@ -117,12 +114,17 @@ pub(super) struct Merges {
 ///
 /// A row grows backwards, and takes no extent of more than twice its size so far. So sizes 30, 4, 1,
 /// 1, 1, 1 become 30, 8: a log has few extents, and a record is written a few times. An index that
-/// is full takes every row that fits.
+/// is full takes every row that fits. No other takes a long part of a list, which each log would copy.
 fn last_row(log: &Log, end: u64, is_full: bool, budget: &Budget) -> Option<Vec<Extent>> {
     let count_min = if is_full { 2 } else { ROW_MIN_EXTENTS };
     let (mut row, mut row_bytes) = (Vec::<&Extent>::new(), 0);
     for extent in std::iter::successors(log.index.up_to(end), |it| log.index.up_to(it.seqs.start)) {
-        let bytes = extent.size_bytes(Packing::Packed, budget);
+        let is_long_list =
+            extent.is_list && extent.bytes as usize > budget.extent_bytes / SHORT_LIST_PARTS;
+        let bytes = match is_long_list && !is_full {
+            true => budget.extent_bytes,
+            false => extent.size_bytes(Packing::Packed, budget),
+        };
         let joins = row.last().is_some_and(|next| {
             row_bytes + bytes <= budget.extent_bytes
                 && (is_full || bytes <= 2 * row_bytes)
@@ -235,8 +237,7 @@ impl Store {
     pub(super) fn start_merge(&mut self, key: LogKey, row: Vec<Extent>) {
         let merges = &mut self.merges;
         merges.last_id.0 += 1;
-        for (index, &Extent { file, offset, bytes, .. }) in row.iter().enumerate() {
-            let place = Location { file, offset, bytes };
+        for (index, place) in row.iter().map(Extent::location).enumerate() {
             merges.unread.push(MergeRead { place, merge: merges.last_id, index });
         }
         let merge = Merge { key, reads: row.len(), row, records: Some(Vec::new()) };
@@ -256,7 +257,9 @@ impl Store {
             };
             let reads;
             (reads, rest) = rest.split_at(1 + rest.array_windows().take_while(is_near).count());
-            let bytes = (reads[reads.len() - 1].place.end_offset() - offset) as usize;
+            // Parts of a list overlap, so the last need not end last.
+            let end = reads.iter().fold(offset, |end, it| end.max(it.place.end_offset()));
+            let bytes = (end - offset) as usize;
             let read = DiskOp::Read { file, offset, bytes };
             self.jobs.push(Job::new(JobKind::Merge(reads.into()), vec![read]));
         }

@@ -24,11 +24,13 @@ mod framing;
 mod journal;
 mod journal_file;
 mod large;
+mod lists;
 mod load;
 mod log;
 mod maintenance;
 mod merge;
 mod pins;
+mod places;
 mod record;
 mod recovery;
 mod refusals;
@@ -43,6 +45,7 @@ mod sharing;
 mod space;
 mod spare_journal;
 mod spill;
+mod spill_write;
 #[cfg(test)]
 mod testing;
 mod ttl_history;
@@ -163,6 +166,7 @@ impl Store {
                 let charge = charges.entry(Arc::as_ptr(&part.batch));
                 let charge = charge.or_insert_with(|| store.meter.charge_batch(&part.batch));
                 let (seq, stamp, batch) = part.messages();
+                charge.note_holder(key.queue);
                 log.cache.insert(Chunk::new(seq, batch, stamp, Backing::Unsaved, charge.clone()));
             }
             store.activity.note_change(key, &mut log);
@@ -251,6 +255,7 @@ impl Store {
             None => {}
         }
         log.state.add(seq, &batch);
+        charge.note_holder(key.queue);
         if batch.is_leased() {
             self.large.note_held(key);
         }
@@ -589,7 +594,7 @@ impl Store {
                 self.marks.wake(|_| outcome.is_ok(), &mut self.woken);
             }
             JobKind::Spill(spill) => {
-                self.space.note_write(spill.file, outcome.as_ref().err());
+                self.space.note_write(spill.first_file(), outcome.as_ref().err());
                 self.spilled(spill, outcome.is_ok());
             }
             JobKind::Barrier(files) => self.passed_barrier(files, outcome.is_ok()),

@@ -9,6 +9,8 @@ use serde::{Deserialize, Serialize};
 use super::death::Death;
 use super::disk::FileName;
 use super::extent::{Extent, Reference, SharedSpan};
+use super::lists::{Holders, ListEntry};
+use super::places::Places;
 use super::refusals::Refusals;
 use super::seen::{SeenId, SeenPart};
 use super::ttl_history::TtlHistory;
@@ -221,6 +223,12 @@ pub(super) enum Record {
     IndexShare {
         bytes: u64,
     },
+    /// Stands for an `EnqueuedAgain` in each of many logs.
+    EnqueuedWidely(Places),
+    /// In a list: messages whose frames are in a `Shared` record, for each log that has this in an extent.
+    Listed(ListEntry),
+    /// Beside `Shared` records: which logs have a part of a list.
+    Holders(Holders),
 }
 
 impl Record {

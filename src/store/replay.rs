@@ -119,6 +119,9 @@ impl Replay {
             | Record::EpochsRetired
             | Record::Shared
             | Record::Referenced(..)
+            | Record::Listed(_)
+            | Record::Holders(_)
+            | Record::EnqueuedWidely(_)
             | Record::SharingState { .. }
             | Record::Sealed
             | Record::IndexShare { .. }

@@ -22,6 +22,8 @@ pub(super) enum Writer {
     LargeLog(LogKey),
     /// The batches that several logs have. They outlive the extents that first refer to them.
     Shared { are_durable: bool },
+    /// The references to such batches that many logs use.
+    List { are_durable: bool, index: usize },
     /// Merged extents, which outlive those that a spill writes.
     Merges { are_durable: bool },
 }
@@ -115,7 +117,8 @@ impl Segment {
     fn live_bytes(&mut self) -> u64 {
         let spanned_bytes =
             self.spanned_bytes.get_or_insert_with(|| densest_bytes(self.spans.keys().copied()));
-        self.extent_bytes + self.written_bytes.max(*spanned_bytes)
+        // The extents in a list overlap.
+        self.extent_bytes.min(self.bytes) + self.written_bytes.max(*spanned_bytes)
     }
 }
 

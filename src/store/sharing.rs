@@ -11,6 +11,7 @@ use bytes::Bytes;
 
 use super::cache::{MemoryCharge, MemoryMeter, WeakCharge};
 use super::extent::Location;
+use super::lists::Listing;
 use super::record::LogKey;
 use super::segments::Segments;
 
@@ -26,6 +27,7 @@ pub(super) struct DiskCopy {
     pub failures: u64,
     /// The log that it was written for, if that is known.
     pub writer: Option<LogKey>,
+    pub listing: Option<Rc<Listing>>,
 }
 
 impl DiskCopy {

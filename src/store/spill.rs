@@ -3,29 +3,26 @@
 use std::collections::{BTreeSet, VecDeque};
 
 use super::Store;
-use super::cache::{Backing, Chunk};
-use super::disk::{FileName, Job, JobKind};
-use super::extent::{Extent, Location, Reference, Stored};
+use super::cache::Backing;
+use super::disk::FileName;
+use super::extent::Packing;
+use super::lists::OpenLists;
 use super::log::Log;
 use super::merge::Merge;
-use super::record::{BatchPosition, LogKey, Record};
-use super::segments::{Segments, Writer};
-use super::sharing::DiskCopy;
-use super::write_buffer::WriteBuffer;
+use super::record::LogKey;
+use super::segments::Writer;
+use super::spill_write::{Spill, SpillEncoder, unsaved_chunks};
 use crate::base::settings::Budget;
-use crate::message::Batch;
 
 /// A log that spills this many extents' worth of its own gets a file to itself. So a checkpoint
 /// has at most one file to sync for each such amount, and one for all the rest.
 const ALONE_EXTENTS: usize = 4;
-/// Encoding a record takes about as long as copying this many bytes. It counts against the budget
-/// for writes, so that a turn stays short even if it spills nothing but references.
-const RECORD_COST_BYTES: usize = 128;
 
 pub(super) struct Spills {
     /// The logs whose `spill_below` is set.
     waiting: VecDeque<LogKey>,
     alone_bytes: usize,
+    lists: OpenLists,
     /// The cost of the writes that are under way.
     writing_bytes: usize,
     /// How many writes have failed. One that is under way when another fails counts as failed,
@@ -44,6 +41,7 @@ impl Spills {
         Self {
             waiting: VecDeque::new(),
             alone_bytes: ALONE_EXTENTS * budget.extent_bytes,
+            lists: OpenLists::default(),
             writing_bytes: 0,
             failures: 0,
             unsynced: BTreeSet::new(),
@@ -65,30 +63,6 @@ impl Spills {
             self.waiting.push_back(key);
         }
     }
-}
-
-/// One write to a segment, with the extents of any number of logs, and one of what they share.
-#[derive(Debug)]
-pub(super) struct Spill {
-    pub file: FileName,
-    offset: u64,
-    pub is_durable: bool,
-    extents: Vec<(LogKey, Extent)>,
-    /// Extents that take the place of others.
-    merged: Vec<(Merge, Extent)>,
-    /// The file of the `Shared` records that are written with it, and where they begin.
-    shared: Option<(FileName, u64)>,
-    /// The files, and those that the extents refer to.
-    held: BTreeSet<FileName>,
-    cost_bytes: usize,
-    /// [`Spills::failures`] when it began.
-    failures: u64,
-}
-
-#[derive(Default)]
-struct Buffers {
-    extents: WriteBuffer,
-    shared: WriteBuffer,
 }
 
 fn writer_of(key: LogKey, log: &Log) -> Writer {
@@ -152,80 +126,49 @@ impl Store {
         }
     }
 
-    fn begin_spill(&mut self, writer: Writer, is_durable: bool) -> Spill {
-        let (file, offset) = self.segments.begin_write(writer, self.budget.segment_bytes);
-        Spill {
-            file,
-            offset,
-            is_durable,
-            extents: Vec::new(),
-            merged: Vec::new(),
-            shared: None,
-            held: [file].into(),
-            cost_bytes: 0,
-            failures: self.spills.failures,
-        }
-    }
-
-    fn write_spill(&mut self, spill: Spill, mut buffers: Buffers) {
-        let shared = spill.shared.map(|place| (place, &mut buffers.shared));
-        let writes = shared.into_iter().chain([((spill.file, spill.offset), &mut buffers.extents)]);
-        let steps = writes.map(|((file, offset), buffer)| {
-            self.segments.grow(file, buffer.len());
-            buffer.write(file, offset)
-        });
-        let steps = steps.collect();
-        self.spills.writing_bytes += spill.cost_bytes;
-        self.jobs.push(Job::new(JobKind::Spill(spill), steps));
-    }
-
     /// Starts one write, for as many of the first waiting logs as fit and go to the same file.
     fn start_spill(&mut self, writer: Writer, is_durable: bool) {
-        let (mut spill, mut buffers) = (self.begin_spill(writer, is_durable), Buffers::default());
-        let Self { budget, spills, segments, .. } = self;
-        let fills =
-            |offset: u64, it: &WriteBuffer| offset as usize + it.len() >= budget.segment_bytes;
-        while let Some(&key) = spills.waiting.front()
+        let Self { budget, spills: Spills { waiting, lists, failures, .. }, segments, .. } = self;
+        let mut encoder = SpillEncoder::new(writer, is_durable, *failures, budget, segments, lists);
+        while let Some(&key) = waiting.front()
             && let Some(log) = self.logs.get_mut(&key).filter(|log| writer_of(key, log) == writer)
         {
-            if !spill.add_extent(key, log, budget, &mut buffers, segments) {
+            if !encoder.add_extent(key, log) {
                 log.spill_below = None;
-                spills.waiting.pop_front();
-            } else if spill.cost_bytes >= budget.writing_bytes / 4
-                || fills(spill.offset, &buffers.extents)
-                || spill.shared.is_some_and(|(_, offset)| fills(offset, &buffers.shared))
-            {
-                spills.waiting.rotate_left(1);
+                waiting.pop_front();
+            } else if encoder.is_full() {
+                waiting.rotate_left(1);
                 break;
             }
         }
-        self.write_spill(spill, buffers);
+        let (job, cost_bytes) = encoder.finish();
+        self.spills.writing_bytes += cost_bytes;
+        self.jobs.push(job);
     }
 
     /// Starts one write for merges whose extents have been read.
     pub(super) fn write_merges(&mut self, merges: Vec<Merge>, are_durable: bool) {
-        let mut spill = self.begin_spill(Writer::Merges { are_durable }, are_durable);
-        let mut buffers = Buffers::default();
-        for mut merge in merges {
-            let extent = merge.encode(spill.file, spill.offset, &mut buffers.extents);
-            spill.merged.push((merge, extent));
-        }
-        spill.cost_bytes = buffers.extents.len();
-        self.write_spill(spill, buffers);
+        let Self { budget, spills: Spills { lists, failures, .. }, segments, .. } = self;
+        let writer = Writer::Merges { are_durable };
+        let mut encoder =
+            SpillEncoder::new(writer, are_durable, *failures, budget, segments, lists);
+        merges.into_iter().for_each(|merge| encoder.add_merge(merge));
+        let (job, cost_bytes) = encoder.finish();
+        self.spills.writing_bytes += cost_bytes;
+        self.jobs.push(job);
     }
 
     pub(super) fn spilled(&mut self, spill: Spill, is_written: bool) {
         self.spills.writing_bytes -= spill.cost_bytes;
-        let files = spill.shared.map(|it| it.0).into_iter().chain([spill.file]);
         let succeeded = is_written && spill.failures == self.spills.failures;
         if !succeeded {
             self.spills.refused = true;
             self.spills.failures += u64::from(spill.failures == self.spills.failures);
-            files.clone().for_each(|file| self.segments.seal(file));
+            spill.files.iter().for_each(|&file| self.segments.seal(file));
         }
         // The runtime keeps a file open from a durable write until its sync.
         if spill.is_durable && is_written {
-            self.spills.unsynced.extend(files);
+            self.spills.unsynced.extend(spill.files);
         }
         for (merge, extent) in spill.merged {
             self.end_merge(merge, succeeded.then_some(extent));
@@ -247,6 +190,7 @@ impl Store {
             log.cache.remove_if(seqs.clone(), |_| true);
             log.cache.shrink();
             extent.barrier = self.checkpoint.next_barrier();
+            let packing = if extent.is_list && !log.is_stream { Packing::Packed } else { packing };
             let before = log.index.joinable(&extent, packing, &self.budget);
             match before.map(|before| before.seqs.end) {
                 Some(end) if log.cache.overlapping(end..seqs.start).next().is_none() => {
@@ -256,94 +200,6 @@ impl Store {
             }
         }
         spill.held.into_iter().for_each(|file| self.segments.release(file));
-    }
-}
-
-/// The next row of chunks that the log's spill has yet to write.
-fn unsaved_chunks(log: &Log) -> impl Iterator<Item = &Chunk> {
-    let chunks = log.cache.overlapping(log.unsaved_from..log.spill_below.unwrap_or(0));
-    let is_unsaved = |chunk: &&Chunk| chunk.backing == Backing::Unsaved;
-    chunks.skip_while(move |chunk| !is_unsaved(chunk)).take_while(is_unsaved)
-}
-
-impl Spill {
-    /// Encodes the live messages of the log's next unsaved chunks, and marks those as being
-    /// written. Returns false if there are none.
-    fn add_extent(
-        &mut self,
-        key: LogKey,
-        log: &mut Log,
-        budget: &Budget,
-        buffers: &mut Buffers,
-        segments: &mut Segments,
-    ) -> bool {
-        let Some(start) = unsaved_chunks(log).next().map(|chunk| chunk.seq) else { return false };
-        let next_extent = log.index.after(start).next().map_or(u64::MAX, |it| it.seqs.start);
-        let (mut extent, mut records) = (Extent::empty(start, self.file, 0), Vec::new());
-        let Buffers { extents: buffer, shared } = buffers;
-        let (bytes_before, mut frame_bytes) = (buffer.len() + shared.len(), 0);
-        for chunk in unsaved_chunks(log).take_while(|chunk| chunk.seq < next_extent) {
-            if frame_bytes > 0 && frame_bytes + chunk.batch.frames().len() > budget.extent_bytes {
-                break;
-            }
-            for (seq, batch) in chunk.live_parts(&log.state.live) {
-                let place = BatchPosition { log: key, seq, stamp: chunk.stamp };
-                let reference = self.share(key, chunk, &batch, budget, shared, segments);
-                let stored =
-                    reference.map_or_else(|| Stored::Inline(batch.clone()), Stored::Shared);
-                extent.add(place, &stored);
-                frame_bytes += batch.frames().len();
-                records.push((place, stored));
-            }
-            extent.seqs.end = chunk.seqs().end;
-        }
-        let begin = buffer.len();
-        self.cost_bytes += records.len() * RECORD_COST_BYTES;
-        records.into_iter().for_each(|(place, stored)| stored.push(place, buffer));
-        (extent.offset, extent.bytes) = (self.offset + begin as u64, (buffer.len() - begin) as u32);
-        self.cost_bytes += buffer.len() + shared.len() - bytes_before;
-        log.cache.set_backing(extent.seqs.clone(), Backing::Writing);
-        log.unsaved_from = extent.seqs.end;
-        self.extents.push((key, extent));
-        true
-    }
-
-    /// A reference to a part of a chunk, if other logs have it too. The first to come writes it.
-    fn share(
-        &mut self,
-        key: LogKey,
-        chunk: &Chunk,
-        part: &Batch,
-        budget: &Budget,
-        buffer: &mut WriteBuffer,
-        segments: &mut Segments,
-    ) -> Option<Reference> {
-        let (frames, copies) = (chunk.charge.shared_range(part)?, chunk.charge.copies());
-        let Self { is_durable, failures, .. } = *self;
-        let is_usable =
-            |it: &DiskCopy| it.failures == failures && segments.takes_references(it.record.file);
-        let copy = copies.holding(&frames, is_durable).filter(is_usable).unwrap_or_else(|| {
-            let (file, start) = *self.shared.get_or_insert_with(|| {
-                let writer = Writer::Shared { are_durable: is_durable };
-                let (file, start) = segments.begin_write(writer, budget.segment_bytes);
-                if !self.held.insert(file) {
-                    segments.release(file);
-                }
-                (file, start)
-            });
-            let begin = buffer.len();
-            buffer.push(&Record::Shared, Some(part));
-            let (offset, bytes) = (start + begin as u64, (buffer.len() - begin) as u32);
-            let (record, writer) = (Location { file, offset, bytes }, Some(key));
-            let copy = DiskCopy { record, frames: frames.clone(), is_durable, failures, writer };
-            copies.insert(copy.clone());
-            copy
-        });
-        if self.held.insert(copy.record.file) {
-            segments.hold(copy.record.file);
-        }
-        let frames = frames.start - copy.frames.start..frames.end - copy.frames.start;
-        Some(Reference::new(copy.record, frames, part, copy.writer == Some(key)))
     }
 }
 

@@ -111,6 +111,7 @@ impl Folder for MemoryFolder {
 pub(super) struct TestStore {
     pub store: Store,
     pub folder: MemoryFolder,
+    pub written_bytes: usize,
     now_ms: u64,
 }
 
@@ -131,7 +132,7 @@ impl TestStore {
         let recovered = recover(&mut folder, &settings, |_| Placement::On(ShardId(0)))?.remove(0);
         let mut store = Store::new(budget(), Account::new(Pool::new(64 * MIB)), recovered, 7);
         store.open(LOG, true);
-        Ok(Self { store, folder, now_ms: 0 })
+        Ok(Self { store, folder, written_bytes: 0, now_ms: 0 })
     }
 
     /// Appends `count` batches of one message.
@@ -191,6 +192,11 @@ impl TestStore {
     }
 
     pub(super) fn complete(&mut self, job: Job) {
+        for step in &job.steps {
+            if let DiskOp::Write { parts, .. } = step {
+                self.written_bytes += parts.iter().map(Bytes::len).sum::<usize>();
+            }
+        }
         let read = self.folder.run(&job);
         self.store.complete(job.token, Ok(read));
     }

@@ -7,6 +7,7 @@ use std::ops::Range;
 
 use super::disk::FileKind;
 use super::extent::{Extent, Reference};
+use super::lists::{Holders, ListEntry};
 use super::record::{BatchPosition, LogKey, LogState, Record};
 use crate::base::limits::SHARDS_MAX;
 use crate::message::BatchMeta;
@@ -34,6 +35,16 @@ impl Record {
             }
             Self::Refused { log, seqs, by } => log.is_valid() && is_range(seqs) && by.is_sorted(),
             Self::Referenced(place, reference) => place.is_valid() && reference.is_valid(),
+            Self::EnqueuedWidely(places) => places.iter().all(BatchPosition::is_valid),
+            Self::Listed(ListEntry { number, stamp, reference, writer }) => {
+                BatchPosition { log: *writer, seq: *number, stamp: *stamp }.is_valid()
+                    && reference.is_valid()
+            }
+            Self::Holders(Holders { entries, number, places, .. }) => {
+                entries.file.kind == FileKind::Segment
+                    && entries.offset.max(*number) <= NUMBER_MAX
+                    && places.iter().all(BatchPosition::is_valid)
+            }
             Self::SharingState { .. } => unreachable!("it is read as a `State`"),
             Self::Delivering { log, below } => log.is_valid() && *below <= NUMBER_MAX,
             Self::Ttls { log, ttls } => log.is_valid() && ttls.is_valid(),

@@ -12,7 +12,7 @@ use leveret::protocol::amqp091::codec::method::{BasicAck, BasicConsume, BasicGet
 use crate::harness::*;
 
 /// By the first byte of a record's body.
-pub const KINDS: [&str; 22] = [
+pub const KINDS: [&str; 25] = [
     "Synced",
     "Enqueued",
     "EnqueuedAgain",
@@ -35,6 +35,9 @@ pub const KINDS: [&str; 22] = [
     "SeenPart",
     "Delivering",
     "IndexShare",
+    "EnqueuedWidely",
+    "Listed",
+    "Holders",
 ];
 pub const CATALOG: [&str; 2] = ["catalog.redb", "catalog.log"];
 const HEAD_BYTES: usize = 12;

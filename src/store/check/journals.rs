@@ -12,6 +12,7 @@ use crate::message::Batch;
 use crate::store::folder::Folder;
 use crate::store::framing::DecodedRecord;
 use crate::store::journal_file::JournalFile;
+use crate::store::places::Places;
 use crate::store::record::{BatchPosition, LogKey, Record, Stamp};
 use crate::store::recovery::{Placement, RecoveryError, may_be_torn, missing_parts, read_journals};
 use crate::store::replay::{JournalBatches, Replay};
@@ -135,32 +136,38 @@ impl Salvage {
         last: &mut LastBatch,
         placement: impl Fn(QueueId) -> Placement,
     ) -> bool {
-        let (place, count) = match (gap.guess(), &*last) {
-            (Some((Record::Enqueued(place, _), count)), _) => {
+        let repeated_count = match last {
+            LastBatch::Sound(batch) => batch.count().into(),
+            LastBatch::Lost(count) => *count,
+        };
+        let (places, count) = match gap.guess() {
+            Some((Record::Enqueued(place, _), count)) => {
                 *last = LastBatch::Lost(count);
-                (place, count)
+                (Places::new(place), count)
             }
-            (Some((Record::EnqueuedAgain(place), _)), LastBatch::Sound(batch)) => {
-                (place, batch.count().into())
-            }
-            (Some((Record::EnqueuedAgain(place), _)), &LastBatch::Lost(count)) => (place, count),
-            (Some(_), _) => return true,
-            (None, _) => {
+            Some((Record::EnqueuedAgain(place), _)) => (Places::new(place), repeated_count),
+            Some((Record::EnqueuedWidely(places), _)) => (places, repeated_count),
+            Some(_) => return true,
+            None => {
                 if gap.bytes.len() >= ENQUEUED_MIN_BYTES {
                     *last = LastBatch::Lost(1);
                 }
                 return false;
             }
         };
-        // The place itself may be what is damaged, unless it continues its log.
-        let next_seq = self.replay.logs.get(&place.log).map_or(0, |it| it.state.next_seq);
-        let fits = place.seq == next_seq
-            && place.log.lane.is_durable()
-            && matches!(placement(place.log.queue), Placement::On(_));
-        if fits {
-            self.note_lost(place, count);
+        let mut all_fit = true;
+        for place in places.iter() {
+            // The place itself may be what is damaged, unless it continues its log.
+            let next_seq = self.replay.logs.get(&place.log).map_or(0, |it| it.state.next_seq);
+            let fits = place.seq == next_seq
+                && place.log.lane.is_durable()
+                && matches!(placement(place.log.queue), Placement::On(_));
+            if fits {
+                self.note_lost(place, count);
+            }
+            all_fit &= fits;
         }
-        fits
+        all_fit
     }
 
     fn close(
@@ -218,7 +225,7 @@ fn reread(
             _ if journal.is_sealed => break,
             FilePart::Sound(_, entry) => {
                 journal.note(&entry.record, entry.end);
-                entries.push(*entry);
+                entries.extend(entry.expanded());
             }
             FilePart::Gap(gap)
                 if (may_be_torn || journal.may_end())

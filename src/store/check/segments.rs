@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::io;
+use std::ops::Range;
 
 use bytes::Bytes;
 
@@ -13,8 +14,9 @@ use crate::base::ranges::Ranges;
 use crate::message::Batch;
 use crate::store::disk::{Damage, FileKind, FileName};
 use crate::store::extent::{Extent, Location, Reference, Stored};
-use crate::store::folder::Folder;
+use crate::store::folder::{Folder, part_of};
 use crate::store::framing::Salt;
+use crate::store::lists::{Holders, ListEntry};
 use crate::store::record::{BatchPosition, LogKey, Record};
 use crate::store::recovery::Placement;
 
@@ -55,6 +57,134 @@ impl SharedRecords {
     }
 }
 
+/// A sound record, or an entry of a list, in its place in one log.
+struct Found {
+    place: BatchPosition,
+    stored: Stored,
+    location: Location,
+    is_indexed: bool,
+    is_list: bool,
+}
+
+/// The sound entries of a part of a list, and the gaps among them.
+fn list_entries(part: Location, bytes: &Bytes) -> (Vec<(Location, ListEntry)>, Vec<Gap>) {
+    let (mut entries, mut gaps) = (Vec::new(), Vec::new());
+    for file_part in file_parts(part.file, Salt::NONE, bytes) {
+        match file_part {
+            FilePart::Sound(at, decoded) => {
+                let (offset, bytes) = (part.offset + at as u64, (decoded.end - at) as u32);
+                if let Record::Listed(entry) = decoded.record {
+                    entries.push((Location { offset, bytes, ..part }, entry));
+                }
+            }
+            FilePart::Gap(mut gap) => {
+                gap.damage.offset += part.offset;
+                gaps.push(gap);
+            }
+        }
+    }
+    (entries, gaps)
+}
+
+/// Enters the messages that records hold or refer to into their logs' inventories.
+struct Finder<'a, F, P> {
+    folder: &'a mut F,
+    placement: P,
+    findings: &'a mut Findings,
+    shared: SharedRecords,
+}
+
+impl<F: Folder, P: Fn(QueueId) -> Placement> Finder<'_, F, P> {
+    /// Returns whether the log's index is lost.
+    fn keep(&mut self, found: Found) -> io::Result<bool> {
+        let Found { place, stored, location, is_indexed, is_list } = found;
+        let is_salvage = self.findings.has_journal_damage;
+        let Some(inventory) = inventory_of(place.log, &self.placement, self.findings) else {
+            return Ok(false);
+        };
+        let is_rebuilt = inventory.is_rebuilt;
+        let needed = if is_salvage { &inventory.wanted } else { &inventory.expected };
+        let batch = match &stored {
+            Stored::Inline(batch) => batch.clone(),
+            Stored::Shared(_) if !needed.overlaps(stored.seqs(place.seq)) => return Ok(is_rebuilt),
+            Stored::Shared(reference) => {
+                match self.shared.resolve(self.folder, &self.findings.files, reference)? {
+                    Ok(batch) => batch,
+                    Err(damage) => {
+                        note_unresolved(place, reference, damage, is_indexed, self.findings);
+                        return Ok(is_rebuilt);
+                    }
+                }
+            }
+        };
+        let mut record =
+            Extent { is_list, ..Extent::empty(place.seq, location.file, 0) }.at(location);
+        record.add(place, &stored);
+        let inventory = self.findings.inventories.get_mut(&place.log).expect("it was found above");
+        inventory.keep_record(record, place.stamp, batch);
+        Ok(is_rebuilt)
+    }
+
+    /// For a log that has the list's messages from `number` on as `seqs`.
+    fn keep_entries(
+        &mut self,
+        log: LogKey,
+        seqs: Range<u64>,
+        number: u64,
+        entries: &[(Location, ListEntry)],
+        is_indexed: bool,
+    ) -> io::Result<()> {
+        for &(location, ref entry) in entries {
+            let Some(skipped) = entry.number.checked_sub(number) else { continue };
+            let (place, stored) = entry.clone().placed(log, seqs.start + skipped);
+            if stored.seqs(place.seq).end <= seqs.end {
+                self.keep(Found { place, stored, location, is_indexed, is_list: true })?;
+            }
+        }
+        Ok(())
+    }
+
+    /// The extent's first or last entry tells where the others belong. `list` is the whole file.
+    fn keep_indexed_entries(
+        &mut self,
+        log: LogKey,
+        extent: &Extent,
+        list: &Bytes,
+    ) -> io::Result<()> {
+        let bytes = part_of(list, extent.offset, extent.bytes as usize);
+        let (entries, _) = list_entries(extent.location(), &bytes);
+        let first = entries.first().filter(|it| it.0.offset == extent.offset);
+        let last = entries.last().filter(|it| it.0.end_offset() == extent.end_offset());
+        let number = first.map(|it| it.1.number).or_else(|| {
+            let (_, last) = last?;
+            (last.number + u64::from(last.reference.count)).checked_sub(extent.count.into())
+        });
+        number.map_or(Ok(()), |it| self.keep_entries(log, extent.seqs.clone(), it, &entries, true))
+    }
+
+    /// A list that is gone had no live message left.
+    fn follow_holders(&mut self, holders: &Holders) -> io::Result<()> {
+        let Location { file, offset, bytes } = holders.entries;
+        let Some(&length) = self.findings.files.get(&file) else { return Ok(()) };
+        let bytes = u64::from(bytes).min(length.saturating_sub(offset)) as usize;
+        let (entries, gaps) =
+            list_entries(holders.entries, &self.folder.read_part(file, offset, bytes)?);
+        for BatchPosition { log, seq, .. } in holders.places.iter() {
+            let seqs = seq..seq + u64::from(holders.count);
+            self.keep_entries(log, seqs.clone(), holders.number, &entries, false)?;
+            let is_lacking = |it: &Inventory| it.is_rebuilt && it.wanted.overlaps(seqs.clone());
+            if !gaps.is_empty()
+                && inventory_of(log, &self.placement, self.findings).is_some_and(is_lacking)
+            {
+                self.findings.inventories.entry(log).or_default().expected.insert(seqs);
+                gaps.iter()
+                    .for_each(|gap| self.findings.note(gap.damage.clone(), gap.bytes.len() as u64));
+            }
+        }
+        Ok(())
+    }
+}
+
 pub(super) fn check_segments(
     folder: &mut impl Folder,
     placement: impl Fn(QueueId) -> Placement,
@@ -71,53 +201,45 @@ pub(super) fn check_segments(
             index.entry(file).or_default();
         }
     }
-    let mut shared = SharedRecords::default();
     for &file in findings.files.keys().filter(|file| file.kind == FileKind::Segment) {
         folder.forget_cached(file)?;
     }
+    let is_salvage = findings.has_journal_damage;
+    let mut finder = Finder { folder, placement, findings, shared: SharedRecords::default() };
     // A crash can leave unconfirmed messages whose numbers are used again, so the newest go first.
     for (file, mut extents) in index.into_iter().rev() {
-        if !findings.files.contains_key(&file) {
-            findings.note(Damage { file, offset: 0, cause: "the file is missing" }, 0);
+        if !finder.findings.files.contains_key(&file) {
+            finder.findings.note(Damage { file, offset: 0, cause: "the file is missing" }, 0);
             continue;
         }
         extents.sort_by_key(|(_, extent)| extent.offset);
-        let bytes = folder.read(file)?;
-        let (mut gaps, mut has_rebuilt_log) = (Vec::new(), false);
+        let bytes = finder.folder.read(file)?;
+        let (mut gaps, mut has_rebuilt_log, mut is_list) = (Vec::new(), false, false);
         for part in file_parts(file, Salt::NONE, &bytes) {
-            let (at, end, found) = match part {
-                FilePart::Sound(at, entry) => (at as u64, entry.end as u64, Stored::of(*entry)),
+            let (at, decoded) = match part {
+                FilePart::Sound(at, decoded) => (at as u64, *decoded),
                 FilePart::Gap(gap) => {
                     gaps.push(gap);
                     continue;
                 }
             };
-            let (is_indexed, is_salvage) = (covers(&extents, at), findings.has_journal_damage);
-            let Some((place, stored)) = found.filter(|_| is_salvage || is_indexed) else {
-                continue;
-            };
-            let Some(inventory) = inventory_of(place.log, &placement, findings) else { continue };
-            has_rebuilt_log |= inventory.is_rebuilt;
-            let needed = if is_salvage { &inventory.wanted } else { &inventory.expected };
-            let batch = match &stored {
-                Stored::Inline(batch) => batch.clone(),
-                Stored::Shared(_) if !needed.overlaps(stored.seqs(place.seq)) => continue,
-                Stored::Shared(reference) => {
-                    match shared.resolve(folder, &findings.files, reference)? {
-                        Ok(batch) => batch,
-                        Err(damage) => {
-                            note_unresolved(place, reference, damage, is_indexed, findings);
-                            continue;
-                        }
-                    }
+            let is_indexed = covers(&extents, at);
+            let location = Location { file, offset: at, bytes: (decoded.end as u64 - at) as u32 };
+            match decoded.record {
+                Record::Listed(_) => is_list = true,
+                Record::Holders(holders) if is_salvage => finder.follow_holders(&holders)?,
+                _ if is_salvage || is_indexed => {
+                    let Some((place, stored)) = Stored::of(decoded) else { continue };
+                    let found = Found { place, stored, location, is_indexed, is_list: false };
+                    has_rebuilt_log |= finder.keep(found)?;
                 }
-            };
-            let mut record =
-                Extent { bytes: (end - at) as u32, ..Extent::empty(place.seq, file, at) };
-            record.add(place, &stored);
-            let inventory = findings.inventories.get_mut(&place.log).expect("it was found above");
-            inventory.keep_record(record, place.stamp, batch);
+                _ => {}
+            }
         }
+        for (key, extent) in extents.iter().filter(|_| is_list) {
+            finder.keep_indexed_entries(*key, extent, &bytes)?;
+        }
+        let findings = &mut *finder.findings;
         verify(&bytes, &extents, &gaps, findings);
         if has_rebuilt_log {
             let unindexed = gaps.into_iter().filter(|gap| !covers(&extents, gap.damage.offset));

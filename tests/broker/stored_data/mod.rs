@@ -103,7 +103,7 @@ fn examine(broker: Broker, has_crashed: bool) {
         assert_eq!(api.user(user, "secret").get("whoami")["name"], user);
     }
     assert_eq!(client.count("deleted"), None);
-    examine_messages(&client, format, has_crashed);
+    examine_messages(&client, format, has_crashed, report.output.contains("wide-0"));
 }
 
 /// Whether `found` has all that `expected` has. A later version may add fields.
@@ -118,7 +118,7 @@ fn header<'a>(delivery: &'a Delivery, name: &str) -> &'a AMQPValue {
     &delivery.properties.headers().as_ref().unwrap().inner()[name]
 }
 
-fn examine_messages(client: &Client, format: u32, has_crashed: bool) {
+fn examine_messages(client: &Client, format: u32, has_crashed: bool, has_wide_fanout: bool) {
     let texts = |deliveries: &[Delivery]| deliveries.iter().map(text).collect::<Vec<_>>();
 
     let backlog = client.drain("backlog");
@@ -163,6 +163,12 @@ fn examine_messages(client: &Client, format: u32, has_crashed: bool) {
         assert_eq!(text(&poll("the refused dead letter", || client.get("refuser"))), "partly");
         assert_eq!(texts(&client.drain("taker")), ["partly"]);
         COPIES.for_each(|it| assert_eq!(texts(&client.drain(&format!("shared-{it}"))), ["shared"]));
+    }
+
+    if has_wide_fanout {
+        for queue in writer::WIDE.map(|index| format!("wide-{index}")) {
+            assert_eq!(texts(&client.drain(&queue)), ["listed", "journalled"]);
+        }
     }
 
     client.publish("", "once", with_id("seen"), ["again"]);

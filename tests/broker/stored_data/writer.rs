@@ -15,6 +15,9 @@ const CORES: u16 = 8;
 /// More queues than shards, so that two of them share a journal's copy of a message.
 pub const COPIES: Range<u16> = 0..CORES + 1;
 
+/// So many that each shard has a wide fanout.
+pub const WIDE: Range<u16> = 0..20 * CORES;
+
 pub fn definitions() -> Value {
     serde_json::from_str(include_str!("definitions.json")).unwrap()
 }
@@ -97,6 +100,12 @@ fn fill(client: &Client) {
         client.bind(&queue, "amq.fanout", "");
     }
     client.publish("amq.fanout", "", persistent(), ["shared"]);
+    client.exchange("wide", "fanout");
+    for queue in WIDE.map(|index| format!("wide-{index}")) {
+        client.queue(&queue);
+        client.bind(&queue, "wide", "");
+    }
+    client.publish("wide", "", persistent(), ["listed"]);
 }
 
 /// Declares a queue whose dead letters one target takes, and another refuses.
@@ -142,6 +151,7 @@ fn work(client: &Client) {
     client.drain("once");
     let hidden = AMQPValue::FieldArray(vec![AMQPValue::LongString("hidden".into())].into());
     client.publish("fanout", "", with_header("BCC", hidden), ["copied"]);
+    client.publish("wide", "", persistent(), ["journalled"]);
     client.queue("deleted");
     client.send("deleted", "gone");
     client.delete("deleted");

@@ -61,7 +61,7 @@ impl Plan {
         {
             queue.has_policy = rng.u8(..3) == 0;
         }
-        let listeners = if rng.u8(..6) == 0 { rng.usize(3..=24) } else { 0 };
+        let listeners = if rng.u8(..6) == 0 { rng.usize(3..=48) } else { 0 };
         let listeners = (0..listeners)
             .map(|_| plan.add(Queue { durable: rng.u8(..8) > 0, ..Queue::default() }))
             .collect();
