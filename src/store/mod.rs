@@ -239,9 +239,7 @@ impl Store {
         charge: MemoryCharge,
         sender: Option<&mut Sender>,
     ) -> Range<u64> {
-        if sender.is_none() && self.is_withholding(key.queue) {
-            self.withheld.journal_log(key, &self.logs, &mut self.journal);
-        }
+        debug_assert!(sender.is_some() || !self.is_withholding(key.queue), "the withheld are last");
         let log = self.logs.get_mut(&key).expect("a lane's log is open");
         let seq = log.state.next_seq;
         let place = BatchPosition { log: key, seq, stamp };

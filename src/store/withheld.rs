@@ -199,14 +199,6 @@ impl Withheld {
         }
     }
 
-    /// Journals all of one log, to which a batch is about to be added that cannot wait.
-    pub(super) fn journal_log(&mut self, log: LogKey, logs: &Logs, journal: &mut Journal) {
-        if logs[&log].durable {
-            let numbers = Vec::from_iter(self.overlapping(log, 0..u64::MAX).map(|it| it.0));
-            numbers.into_iter().for_each(|number| self.journal(number, logs, journal));
-        }
-    }
-
     /// That of a transient log is only answered.
     fn journal(&mut self, number: u64, logs: &Logs, journal: &mut Journal) {
         let log = &logs[&self.appends[&number].place.log];
@@ -315,15 +307,6 @@ mod tests {
         let body_bytes = test.store.log(LOG).body_bytes();
         let test = TestStore::recover(test.folder).unwrap();
         assert_eq!((test.live(), test.store.log(LOG).body_bytes()), (vec![0, 1, 4], body_bytes));
-    }
-
-    #[test]
-    fn append_that_cannot_wait_takes_only_its_own_logs_withheld_messages_into_the_reserve() {
-        let (mut test, other) = (on_a_full_disk(), logs(2)[1]);
-        withhold(&mut test, other, 9);
-        test.broadcast(&[other], 1);
-        assert_eq!(test.store.take_answer(), Some(Answer { batch_key: 9, is_journalled: true }));
-        assert_eq!(test.store.take_answer(), None);
     }
 
     #[test]
