@@ -269,6 +269,8 @@ fn drain_on_a_full_disk(machine: &mut Machine) {
 /// Chance seldom brings that about.
 fn crash_during_a_relay(machine: &mut Machine) {
     let (sim, committed) = (machine.sim.clone(), Rc::new(Cell::new(0)));
+    // A start with a flipped bit has kept the last quota.
+    lift_quota(machine);
     machine.run_client("relay", relay::set_up(sim.clone()));
     sim.forbids_connection_loss.set(false);
     machine.spawn("relay", relay::run(sim.clone(), committed.clone()));

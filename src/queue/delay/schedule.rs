@@ -30,13 +30,18 @@ fn hop_end_ms(lane: LaneId, at_ms: u64, now_ms: u64) -> u64 {
     if at_ms > now_ms { DUE_CLOCK_SET_BACK } else { at_ms + hop_ms(lane) }
 }
 
+/// The stamp with which the rest of a delay begins again.
+fn begun_again(stamp: Stamp, now_ms: u64) -> Stamp {
+    Stamp { at_ms: now_ms, order: now_ms + stamp.order.saturating_sub(stamp.at_ms).max(1) }
+}
+
 /// When a whole delay ends. The stamp has the start of the hop, and as its order that end.
 fn delay_end_ms(stamp: Stamp, is_partly_taken: bool, now_ms: u64) -> u64 {
     if is_partly_taken && stamp.order >= now_ms {
         // What has been taken was due, even if the clock has been set back since.
         DUE_AT_ONCE
     } else if stamp.at_ms > now_ms {
-        now_ms + stamp.order.saturating_sub(stamp.at_ms).max(1)
+        begun_again(stamp, now_ms).order
     } else {
         stamp.order
     }
@@ -224,10 +229,7 @@ impl Schedule {
         }
 
         let (hop, next_stamp) = match due_ms {
-            DUE_CLOCK_SET_BACK => (
-                Hop::First,
-                Stamp { at_ms: cx.now_ms, order: delay_end_ms(stamp, false, cx.now_ms) },
-            ),
+            DUE_CLOCK_SET_BACK => (Hop::First, begun_again(stamp, cx.now_ms)),
             _ => (Hop::Later, Stamp { at_ms: due_ms, ..stamp }),
         };
         let remaining_ms = next_stamp.order - next_stamp.at_ms;
