@@ -1,6 +1,7 @@
 //! Logging an HTTP request in, and the user tags that endpoints require.
 
 use std::fmt::Display;
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -10,7 +11,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use super::broker::Broker;
 use super::failure::Failure;
 use super::headers::{header, names_this_machine};
-use super::server::RemoteAddr;
+use super::server::Caller;
 use crate::base::ids::Name;
 use crate::topology::{LoginOrigin, UserDef};
 
@@ -48,8 +49,8 @@ impl Tag {
 }
 
 /// A local proxy can speak for anybody, so a loopback address alone does not make a request local.
-fn is_local(remote: RemoteAddr, headers: &HeaderMap) -> bool {
-    remote.0.ip().to_canonical().is_loopback()
+fn is_local(remote: SocketAddr, headers: &HeaderMap) -> bool {
+    remote.ip().to_canonical().is_loopback()
         && names_this_machine(headers)
         && !["forwarded", "x-forwarded-for", "x-real-ip"].iter().any(|it| headers.contains_key(*it))
 }
@@ -57,9 +58,10 @@ fn is_local(remote: RemoteAddr, headers: &HeaderMap) -> bool {
 /// Logs in by a bearer token, or else by a password. Wrong passwords are throttled.
 pub(super) async fn log_in(
     broker: &Broker,
-    remote: RemoteAddr,
+    caller: Caller,
     headers: &HeaderMap,
 ) -> Result<Arc<UserDef>, Failure> {
+    let Caller::Remote(remote) = caller else { return Ok(UserDef::owner().into()) };
     let origin =
         LoginOrigin { is_loopback: is_local(remote, headers), settings: &broker.handle.settings };
     if let Some(outcome) = broker.login_tokens.log_in(&broker.db().topology, headers, origin) {
@@ -75,12 +77,12 @@ pub(super) async fn log_in(
     let (name, password) = (parts.next().unwrap_or_default(), parts.next().unwrap_or_default());
     let warn = |cause: &dyn Display| {
         let name = Name::from(&name[..name.len().min(255)]);
-        tracing::warn!("refused the user {name:?} over HTTP from {}: {cause}", remote.0);
+        tracing::warn!("refused the user {name:?} over HTTP from {remote}: {cause}");
     };
     let check = || broker.db().topology.log_in(name, password, origin).cloned();
     let mut outcome = check();
     let verdict =
-        broker.login_throttle().check(remote.0.ip(), name, outcome.is_err().then_some(password));
+        broker.login_throttle().check(remote.ip(), name, outcome.is_err().then_some(password));
     // The refusal is logged before the delay, as the task is dropped if the client hangs up.
     if let Err(cause) = &outcome {
         warn(cause);

@@ -1,7 +1,7 @@
 //! Asking the catalog and the shards, and keeping the management database up to date.
 
 use std::net::SocketAddr;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
@@ -20,7 +20,7 @@ use crate::base::limits::{
 use crate::base::memory::Use;
 use crate::command::{AdminRequest, Edit, EditRefusal, Responder, ToCatalog, ToShard};
 use crate::runtime::Handle;
-use crate::topology::{LoginThrottle, Topology};
+use crate::topology::{Entity, LoginThrottle, ParameterDef, Topology};
 
 pub(super) const VERSION: &str = env!("CARGO_PKG_VERSION");
 /// The global parameter that holds the cluster's name.
@@ -41,8 +41,10 @@ pub(super) struct Listener {
 /// The admin thread's way to the rest of the broker, and the state that its requests share.
 pub(super) struct Broker {
     pub handle: Handle,
-    /// The node's name, such as `leveret@host`.
+    /// The node's name, such as `rabbit@host`.
     pub node: String,
+    /// Whether the node is in maintenance mode.
+    pub is_drained: AtomicBool,
     /// The listeners for AMQP and for HTTP.
     pub listeners: Vec<Listener>,
     pub started: Instant,
@@ -80,6 +82,7 @@ pub(super) async fn ask<T: Send + 'static>(send: impl FnOnce(Responder<T>)) -> R
 impl Broker {
     pub(super) fn new(
         handle: Handle,
+        node: String,
         http: impl Iterator<Item = (&'static str, SocketAddr)>,
     ) -> Self {
         let started = Instant::now();
@@ -87,7 +90,8 @@ impl Broker {
         let half_bytes = handle.memory.share_bytes(Use::Http) / 2;
         let slots_bytes = half_bytes.max(HTTP_CONNECTIONS_MIN * HTTP_CONNECTION_BYTES);
         Self {
-            node: format!("leveret@{}", rustix::system::uname().nodename().to_string_lossy()),
+            node,
+            is_drained: false.into(),
             listeners: handle
                 .listeners
                 .iter()
@@ -153,6 +157,15 @@ impl Broker {
     /// The inner error is the catalog's refusal, and the outer one that the broker is stopping.
     pub(super) async fn edit(&self, edits: Vec<Edit>) -> Result<Result<(), EditRefusal>, Failure> {
         ask(|responder| self.handle.tell_catalog(ToCatalog::Edit(edits, responder))).await
+    }
+
+    pub(super) async fn set_cluster_name(&self, name: String) -> Result<(), Failure> {
+        let def = ParameterDef {
+            name: CLUSTER_NAME.into(),
+            json: serde_json::Value::from(name).to_string(),
+        };
+        let outcome = self.edit(vec![Edit::Put(Entity::Parameter(def.into()))]).await?;
+        outcome.map_err(|refusal| refusal.cause.into())
     }
 
     /// The name that an operator has set, or else the node's.

@@ -14,8 +14,9 @@ use tokio::time::timeout;
 use super::auth::{self, Tag};
 use super::broker::Broker;
 use super::call::Call;
+use super::cors::AllowedOrigin;
 use super::failure::{Failure, Outcome};
-use super::server::{RemoteAddr, slot_of};
+use super::server::{Caller, slot_of};
 use super::shared_answers::Question;
 use super::slots::{Activity, SlotUse};
 use super::{headers, sending};
@@ -65,10 +66,12 @@ impl Endpoint {
     /// No byte of the body is read before the caller has passed every check.
     async fn answer(&self, broker: Arc<Broker>, request: Request, usage: &SlotUse) -> Outcome {
         let ((head, body), came) = (request.into_parts(), Instant::now());
-        headers::check_origin(&head.headers)?;
+        if head.extensions.get::<AllowedOrigin>().is_none() {
+            headers::check_origin(&head.headers)?;
+        }
         broker.subscribe().await?;
-        let remote = *head.extensions.get::<RemoteAddr>().expect("the server adds it");
-        let user = auth::log_in(&broker, remote, &head.headers).await?;
+        let caller = *head.extensions.get::<Caller>().expect("the server adds it");
+        let user = auth::log_in(&broker, caller, &head.headers).await?;
         let (only_reads, question) = (
             head.method.is_safe(),
             Question { user: Some(user.name.clone()), uri: head.uri.clone() },

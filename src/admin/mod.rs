@@ -8,6 +8,8 @@ mod broker;
 mod call;
 mod connections;
 mod console;
+mod control;
+mod cors;
 mod definitions_file;
 mod endpoint;
 mod failure;
@@ -22,20 +24,23 @@ mod response;
 mod sending;
 mod server;
 mod shared_answers;
+mod site;
 mod slots;
 mod stats;
 
 use std::net::TcpListener;
 use std::sync::Arc;
 
-use anyhow::Result;
+use anyhow::{Result, anyhow};
 
 pub use self::api::endpoints;
 use self::broker::Broker;
+pub use self::cors::Cors;
 pub use self::definitions_file::DefinitionsFile;
 pub use self::json::lossless::check as check_lossless_json;
 use self::metrics::Audience;
-use crate::runtime::Handle;
+use self::site::Site;
+use crate::runtime::{Handle, control_socket};
 use crate::tls::Acceptor;
 
 /// What the admin thread serves. The listeners are bound already.
@@ -46,32 +51,73 @@ pub struct Options {
     pub https: Vec<TcpListener>,
     pub tls: Option<Arc<Acceptor>>,
     pub metrics: Vec<TcpListener>,
+    /// Empty unless there is `tls`.
+    pub metrics_tls: Vec<TcpListener>,
     /// Whether the metrics are on loopback because the operator has given them no address.
     pub are_metrics_local: bool,
     /// A definitions file to import before any client is served.
     pub definitions: Option<DefinitionsFile>,
+    pub presentation: Presentation,
+}
+
+/// How the broker shows itself over HTTP.
+#[derive(Default)]
+pub struct Presentation {
+    /// Such as `rabbit@mq1`.
+    pub node: String,
+    /// It replaces the stored one at each start.
+    pub cluster_name: Option<String>,
+    /// Empty, or what the paths of the API and the console begin with.
+    pub path_prefix: String,
+    pub cors: Cors,
+    /// Whether `/metrics` answers as `/metrics/per-object` does.
+    pub are_metrics_per_object: bool,
 }
 
 /// Starts the admin thread, which runs until the process ends.
 pub fn start(options: Options, handle: Handle) -> Result<()> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let _entered = runtime.enter();
-    let listeners =
-        [("http", &options.http), ("https", &options.https), ("http/prometheus", &options.metrics)];
+    let listeners = [
+        ("http", &options.http),
+        ("https", &options.https),
+        ("http/prometheus", &options.metrics),
+        ("https/prometheus", &options.metrics_tls),
+    ];
     let addresses = listeners.into_iter().flat_map(|(protocol, all)| {
         all.iter().flat_map(move |it| Ok::<_, std::io::Error>((protocol, it.local_addr()?)))
     });
-    let broker = Arc::new(Broker::new(handle, addresses));
+    let Presentation { node, cluster_name, path_prefix, cors, are_metrics_per_object } =
+        options.presentation;
+    let broker = Arc::new(Broker::new(handle, node, addresses));
+    if let Some(name) = cluster_name {
+        let outcome = runtime.block_on(broker.set_cluster_name(name));
+        outcome.map_err(|failure| anyhow!("cannot set cluster-name: {}", failure.reason))?;
+    }
     if let Some(file) = options.definitions {
         runtime.block_on(file.import(&broker))?;
     }
     runtime.spawn(broker.slots.clone().repay_loans());
-    let api = api::router(&broker).merge(console::router());
+    let api = api::router(&broker);
+    match broker.handle.listen_to_owner() {
+        Ok(listener) => {
+            let site = Site::of(api.clone().merge(control::router(&broker)));
+            runtime.spawn(server::accept_owner(listener.try_into()?, site, broker.slots.clone()));
+        }
+        Err(error) => tracing::warn!(
+            "cannot make {} in the data folder, so rabbitmqctl and --local will not work: {error}",
+            control_socket::FILE
+        ),
+    }
+    let api = Site { prefix: path_prefix.into(), cors, ..Site::of(api.merge(console::router())) };
     let audience = if options.are_metrics_local { Audience::ThisMachine } else { Audience::Anyone };
-    for (what, listeners, tls, router) in [
+    let alias = are_metrics_per_object.then_some(("/metrics", "/metrics/per-object"));
+    let metrics = |audience| Site { alias, ..Site::of(metrics::router(&broker, audience)) };
+    for (what, listeners, tls, site) in [
         ("HTTP", options.http, None, api.clone()),
-        ("HTTPS", options.https, options.tls, api),
-        ("metrics", options.metrics, None, metrics::router(&broker, audience)),
+        ("HTTPS", options.https, options.tls.clone(), api),
+        ("metrics", options.metrics, None, metrics(audience)),
+        ("metrics over TLS", options.metrics_tls, options.tls, metrics(Audience::Anyone)),
     ] {
         for listener in listeners {
             tracing::info!("listening for {what} on {}", listener.local_addr()?);
@@ -79,7 +125,7 @@ pub fn start(options: Options, handle: Handle) -> Result<()> {
             runtime.spawn(server::accept(
                 listener.try_into()?,
                 tls.clone(),
-                router.clone(),
+                site.clone(),
                 broker.slots.clone(),
             ));
         }

@@ -6,20 +6,19 @@ use std::sync::Arc;
 
 use std::time::Duration;
 
-use axum::Router;
 use axum::http::{HeaderValue, Request, header};
 use futures_lite::future::or;
 use hyper::body::Incoming;
 use hyper::server::conn::http1;
-use hyper::service::{Service, service_fn};
+use hyper::service::service_fn;
 use hyper_util::rt::{TokioIo, TokioTimer};
-use hyper_util::service::TowerToHyperService;
 use tokio::io::{AsyncRead, AsyncWrite};
-use tokio::net::{TcpListener, TcpStream};
+use tokio::net::{TcpListener, TcpStream, UnixListener};
 
 use tokio::time::{sleep, timeout};
 use tokio_rustls::TlsAcceptor;
 
+use super::site::Site;
 use super::slots::{Slot, Slots};
 use crate::base::limits::{
     HTTP_CONNECTION_BYTES, HTTP_CONNECTION_MS, HTTP_HEAD_MAX_BYTES, HTTP_HEAD_MS, HTTP_PART_BYTES,
@@ -29,12 +28,16 @@ use crate::tls::Acceptor;
 
 /// Where a request comes from.
 #[derive(Clone, Copy)]
-pub struct RemoteAddr(pub SocketAddr);
+pub(super) enum Caller {
+    Remote(SocketAddr),
+    /// By the socket in the data folder.
+    Owner,
+}
 
 /// One connection, and what serves it.
 struct Client {
-    remote: RemoteAddr,
-    router: Router,
+    caller: Caller,
+    site: Site,
     slots: Arc<Slots>,
     slot: Arc<Slot>,
 }
@@ -43,7 +46,7 @@ struct Client {
 pub(super) async fn accept(
     listener: TcpListener,
     tls: Option<Arc<Acceptor>>,
-    router: Router,
+    site: Site,
     slots: Arc<Slots>,
 ) {
     // TLS has buffers of its own, as large again.
@@ -56,15 +59,17 @@ pub(super) async fn accept(
                 _ = stream.set_nodelay(true);
                 _ = socket2::SockRef::from(&stream).set_tcp_notsent_lowat(HTTP_UNSENT_BYTES as u32);
                 let client = Client {
-                    remote: RemoteAddr(remote),
-                    router: router.clone(),
+                    caller: Caller::Remote(remote),
+                    site: site.clone(),
                     slots: slots.clone(),
                     slot: slot.clone(),
                 };
                 tokio::spawn(async move {
                     let served = async {
                         match tls {
-                            Some(tls) => Box::pin(client.serve_encrypted(stream, &tls)).await,
+                            Some(tls) => {
+                                Box::pin(client.serve_encrypted(stream, remote, &tls)).await
+                            }
                             None => client.serve(stream).await,
                         }
                     };
@@ -72,16 +77,36 @@ pub(super) async fn accept(
                     or(served, slot.displaced()).await;
                 });
             }
-            Err(error) => {
-                tracing::error!("cannot accept an HTTP connection: {error}");
-                sleep(Duration::from_secs(1)).await;
-            }
+            Err(error) => pause_after(error).await,
         }
     }
 }
 
+pub(super) async fn accept_owner(listener: UnixListener, site: Site, slots: Arc<Slots>) {
+    loop {
+        match listener.accept().await {
+            Ok((stream, _)) => {
+                let (slot, site) = (slots.admit(HTTP_CONNECTION_BYTES).await, site.clone());
+                let client = Client {
+                    caller: Caller::Owner,
+                    site,
+                    slots: slots.clone(),
+                    slot: slot.clone(),
+                };
+                tokio::spawn(async move { or(client.serve(stream), slot.displaced()).await });
+            }
+            Err(error) => pause_after(error).await,
+        }
+    }
+}
+
+async fn pause_after(error: std::io::Error) {
+    tracing::error!("cannot accept an HTTP connection: {error}");
+    sleep(Duration::from_secs(1)).await;
+}
+
 impl Client {
-    async fn serve_encrypted(self, stream: TcpStream, tls: &Acceptor) {
+    async fn serve_encrypted(self, stream: TcpStream, remote: SocketAddr, tls: &Acceptor) {
         let handshake = TlsAcceptor::from(tls.http()).accept(stream);
         match timeout(Duration::from_millis(HTTP_HEAD_MS), handshake)
             .await
@@ -95,20 +120,19 @@ impl Client {
             // A health check that connects and leaves.
             Err(error) if error.kind() == std::io::ErrorKind::UnexpectedEof => {}
             Err(error) => {
-                tracing::warn!("refused the HTTPS connection from {}: {error}", self.remote.0)
+                tracing::warn!("refused the HTTPS connection from {remote}: {error}")
             }
         }
     }
 
     async fn serve(self, stream: impl AsyncRead + AsyncWrite + Unpin) {
-        let Self { remote, router, slots, slot } = self;
-        let routes = TowerToHyperService::new(router.into_service::<Incoming>());
+        let Self { caller, site, slots, slot } = self;
         let service = service_fn(|mut request: Request<Incoming>| {
-            request.extensions_mut().insert(remote);
+            request.extensions_mut().insert(caller);
             request.extensions_mut().insert(slot.clone());
-            let (response, slots) = (routes.call(request), slots.clone());
+            let (response, slots) = (site.clone().answer(request), slots.clone());
             async move {
-                let mut response = response.await?;
+                let mut response = response.await;
                 if slots.is_crowded() {
                     response
                         .headers_mut()

@@ -21,6 +21,10 @@ pub struct Settings {
     pub disk_floor_bytes: u64,
     pub frame_max: u32,
     pub channel_max: u16,
+    /// The most connections that may be open. Memory and open files may allow fewer.
+    pub connection_limit: Option<u64>,
+    /// The prefetch of a consumer whose channel has set none. Zero is no limit.
+    pub default_prefetch: u16,
     pub heartbeat_seconds: u16,
     pub message_max_bytes: usize,
     /// How long a delivery may stay unacknowledged. Zero is for ever.
@@ -46,6 +50,8 @@ impl Default for Settings {
             disk_floor_bytes: 50_000_000,
             frame_max: 131_072,
             channel_max: 2047,
+            connection_limit: None,
+            default_prefetch: 0,
             heartbeat_seconds: 60,
             message_max_bytes: 16 * MIB,
             consumer_timeout_ms: 30 * 60 * 1000,

@@ -12,7 +12,9 @@ use super::stored::{self, Record, Storage, Write};
 use crate::base::error::{Error, ErrorKind};
 use crate::base::ids::{ConnectionAddr, IdMap, Name, QueueId, ShardId};
 use crate::base::limits::MIB;
-use crate::topology::{Change, Entity, ExchangeDef, QueueDef, QueueKind, Topology, Vhost};
+use crate::topology::{
+    Change, Entity, ExchangeDef, QueueDef, QueueKind, Topology, Vhost, VhostDefaults,
+};
 
 pub(super) struct Definitions {
     topology: Topology,
@@ -21,6 +23,7 @@ pub(super) struct Definitions {
     exclusive: IdMap<ConnectionAddr, BTreeSet<QueueId>>,
     shards: u16,
     default_queue_type: QueueKind,
+    vhost_defaults: VhostDefaults,
     /// The memory that the definitions take on all threads together, and its limit.
     weight_bytes: usize,
     weight_max_bytes: usize,
@@ -47,6 +50,7 @@ impl Definitions {
             exclusive: IdMap::default(),
             shards,
             default_queue_type,
+            vhost_defaults: VhostDefaults::default(),
             weight_bytes: 0,
             weight_max_bytes: usize::MAX,
             next_id: 1,
@@ -54,6 +58,14 @@ impl Definitions {
             changes: Vec::new(),
             writes: Vec::new(),
         }
+    }
+
+    pub(super) fn set_vhost_defaults(&mut self, defaults: VhostDefaults) {
+        self.vhost_defaults = defaults;
+    }
+
+    pub(super) fn vhost_defaults(&self) -> &VhostDefaults {
+        &self.vhost_defaults
     }
 
     /// Adds all that is stored. Returns whether there was anything.

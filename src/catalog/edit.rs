@@ -10,7 +10,7 @@ use crate::base::ids::Name;
 use crate::command::{Edit, EditRefusal};
 use crate::topology::{
     Change, Entity, ExchangeDef, HashAlgorithm, NamedBy, Password, PermissionDef, QueueKind,
-    UserDef, VhostDef,
+    UserDef, VhostDef, VhostDefaults,
 };
 
 /// What the operator's configuration says to the catalog.
@@ -24,12 +24,20 @@ pub struct Defaults {
     pub salt: [u8; 4],
     /// The default queue type of the vhosts that set none.
     pub queue_type: QueueKind,
+    pub of_vhosts: VhostDefaults,
 }
 
 impl Default for Defaults {
     fn default() -> Self {
         let (user, password) = (Some(UserDef::GUEST.into()), UserDef::GUEST.into());
-        Self { user, password, vhost: "/".into(), salt: [0; 4], queue_type: QueueKind::Classic }
+        Self {
+            user,
+            password,
+            vhost: "/".into(),
+            salt: [0; 4],
+            queue_type: QueueKind::Classic,
+            of_vhosts: VhostDefaults::default(),
+        }
     }
 }
 
@@ -109,15 +117,16 @@ fn put(definitions: &mut Definitions, entity: &Entity) -> Result<(), Error> {
     }
     let old = definitions.topology().current(entity);
     definitions.check_room_for_operator(old.as_ref(), entity)?;
-    match old {
-        Some(old) => definitions.change(Change::Replace { old, new: entity.clone() }),
-        None => {
-            definitions.change(Change::Add(entity.clone()));
-            if let Entity::Vhost(def) = entity {
-                ExchangeDef::predeclared(&def.name)
-                    .for_each(|def| declare::add_exchange(definitions, def));
+    match (old, entity) {
+        (Some(old), _) => definitions.change(Change::Replace { old, new: entity.clone() }),
+        (None, Entity::Vhost(def)) => {
+            for entity in definitions.vhost_defaults().new_vhost(def) {
+                definitions.change(Change::Add(entity));
             }
+            ExchangeDef::predeclared(&def.name)
+                .for_each(|def| declare::add_exchange(definitions, def));
         }
+        (None, _) => definitions.change(Change::Add(entity.clone())),
     }
     Ok(())
 }

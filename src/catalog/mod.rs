@@ -53,6 +53,7 @@ impl Catalog {
         defaults: &Defaults,
     ) -> io::Result<(Self, Vec<Change>)> {
         let mut definitions = Definitions::new(shards, defaults.queue_type);
+        definitions.set_vhost_defaults(defaults.of_vhosts.clone());
         if !definitions.load(storage)? {
             edit::seed(&mut definitions, defaults);
             definitions.commit(storage)?;
@@ -72,6 +73,10 @@ impl Catalog {
     /// the limit, but stored ones are always loaded.
     pub fn set_memory_limit(&mut self, bytes: usize) {
         self.definitions.set_memory_limit(bytes);
+    }
+
+    pub fn set_connection_limit(&mut self, limit: Option<u64>) {
+        self.quotas.set_connection_limit(limit);
     }
 
     /// The memory that all definitions take, on all threads together.

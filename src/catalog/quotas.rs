@@ -19,9 +19,15 @@ pub(super) struct Quotas {
     /// The sums of those quotas. An entry is removed with its last connection.
     by_user: HashMap<Name, Usage>,
     by_vhost: HashMap<Name, Usage>,
+    /// The limit on all connections together. While there is one, every connection is counted.
+    connection_limit: Option<u64>,
 }
 
 impl Quotas {
+    pub(super) fn set_connection_limit(&mut self, limit: Option<u64>) {
+        self.connection_limit = limit;
+    }
+
     /// Grants a new connection its quota, or a known one more channels, if the limits allow it.
     pub(super) fn reserve(
         &mut self,
@@ -39,6 +45,10 @@ impl Quotas {
             exceeded(limit, of_user.channels - held.channels + channels).map(|limit| {
                 format!("number of channels opened for user '{user}' has reached the maximum allowed user limit of ({limit})")
             })
+        } else if let Some(limit) =
+            exceeded(self.connection_limit, self.by_connection.len() as u64 + 1)
+        {
+            Some(format!("connection refused: node connection limit ({limit}) is reached"))
         } else {
             let limit = topology.vhost(vhost).and_then(|it| it.def.max_connections);
             let by_vhost = exceeded(limit, of_vhost.connections + 1).map(|limit| {

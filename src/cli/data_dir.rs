@@ -21,7 +21,7 @@ impl DataDir {
     pub(super) fn path(self) -> Result<PathBuf> {
         match self.data_dir {
             Some(path) => Ok(path),
-            None => Layers::of_file(self.config).gather()?.parse()?.data_dir(),
+            None => Layers::of_file(self.config).gather_own()?.parse()?.data_dir(),
         }
     }
 }

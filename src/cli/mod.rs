@@ -8,6 +8,7 @@ mod input;
 mod manage;
 mod output_file;
 mod perf;
+mod rabbitmq;
 mod reset_password;
 mod restore;
 mod serve;
@@ -25,6 +26,11 @@ use crate::base::text::harmless;
 
 #[derive(Parser)]
 #[command(version, about)]
+#[command(
+    after_help = "RabbitMQ's commands work too, after `leveret` or as the name of a link to it: \
+    rabbitmqctl, rabbitmq-diagnostics, rabbitmq-queues, rabbitmq-upgrade, rabbitmq-plugins, \
+    rabbitmq-server and rabbitmqadmin."
+)]
 struct Arguments {
     #[command(subcommand)]
     command: Command,
@@ -57,8 +63,12 @@ enum Command {
 
 /// Runs the subcommand that the process's arguments name.
 pub fn run() -> ExitCode {
-    let outcome = match Arguments::parse_from(perf::respell(std::env::args_os())).command {
-        Command::Serve(layers) => serve::run(layers),
+    let words: Vec<_> = std::env::args_os().collect();
+    if let Some(code) = rabbitmq::run_if_named(&words) {
+        return code;
+    }
+    let outcome = match Arguments::parse_from(perf::respell(words.into_iter())).command {
+        Command::Serve(layers) => layers.gather().and_then(serve::run),
         Command::Check(arguments) => check::run(arguments),
         Command::Config(command) => config::run(command),
         Command::Manage(command) => manage::run(command),
@@ -69,14 +79,21 @@ pub fn run() -> ExitCode {
         Command::ManPages { folder } => man_pages(&folder),
         Command::Perf(arguments) => perf::run(*arguments),
     };
+    exit_code(outcome)
+}
+
+fn exit_code(outcome: anyhow::Result<ExitCode>) -> ExitCode {
     outcome.unwrap_or_else(|error| {
         if error.is::<OutputClosed>() {
             return ExitCode::SUCCESS;
         }
-        let text = format!("error: {error:#}");
-        text.lines().for_each(|line| eprintln!("{}", harmless(line)));
+        complain(&format!("error: {error:#}"));
         ExitCode::FAILURE
     })
+}
+
+fn complain(text: &str) {
+    text.lines().for_each(|line| eprintln!("{}", harmless(line)));
 }
 
 fn completions(shell: clap_complete::Shell) -> anyhow::Result<ExitCode> {

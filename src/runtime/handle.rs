@@ -1,6 +1,8 @@
 //! What the admin thread holds of a running broker.
 
+use std::io;
 use std::net::SocketAddr;
+use std::os::unix::net::UnixListener;
 use std::sync::Arc;
 
 use crossbeam_channel::Sender;
@@ -8,7 +10,8 @@ use rustix::time::{ClockId, clock_gettime};
 
 use super::catalog_thread::{CatalogInput, Feed};
 use super::event_loop::ShardInput;
-use super::{DataFolder, IoDriver, MailboxSender};
+use super::suspension::Suspension;
+use super::{DataFolder, IoDriver, MailboxSender, control_socket};
 use crate::base::ids::{ShardId, Version};
 use crate::base::memory::Pool;
 use crate::base::settings::Settings;
@@ -21,6 +24,7 @@ pub struct Handle {
     pub memory: Arc<Pool>,
     /// Each AMQP listener, with RabbitMQ's name for its protocol: `amqp` or `amqp/ssl`.
     pub listeners: Vec<(&'static str, SocketAddr)>,
+    pub suspension: Arc<Suspension>,
     /// By shard.
     pub io_drivers: Vec<IoDriver>,
     pub(super) shards: Arc<[MailboxSender<ShardInput>]>,
@@ -59,6 +63,10 @@ impl Handle {
 
     pub fn call_api(&self, call: ApiCall) {
         self.shards[call.addr.shard.index()].send(ShardInput::Api(call));
+    }
+
+    pub fn listen_to_owner(&self) -> io::Result<UnixListener> {
+        self.folder.space().with_reserve(|| control_socket::listen(self.folder.root()))
     }
 
     pub fn free_disk_bytes(&self) -> u64 {

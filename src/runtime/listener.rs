@@ -8,9 +8,11 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use anyhow::{Result, bail};
+use futures_lite::future::or;
 use rustix::net::sockopt;
 use rustix::process::{Resource, getrlimit};
 use socket2::{Domain, Socket, Type};
+use tokio::sync::watch;
 
 use super::MailboxSender;
 use super::event_loop::ShardInput;
@@ -18,7 +20,7 @@ use super::handshakes::{Client, Handshakes, ListenerOptions};
 use crate::base::peer::Peer;
 
 /// The kernel lowers the backlog to `net.core.somaxconn`.
-const BACKLOG: i32 = 65_535;
+pub(super) const BACKLOG: i32 = 65_535;
 /// How many file descriptors are kept from clients, for each shard's files.
 const SHARD_DESCRIPTORS: u64 = 40;
 /// A silent peer is probed after 60 s and dropped after 120 s, as with the default heartbeat.
@@ -130,18 +132,20 @@ pub(super) fn start(
     listener: TcpListener,
     options: ListenerOptions,
     round_robin: Arc<RoundRobin>,
+    is_suspended: watch::Receiver<bool>,
 ) -> Result<()> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let listener = runtime.block_on(async { listener.try_into() })?;
-    let serve = move || runtime.block_on(accept(listener, options, round_robin));
+    let serve = move || runtime.block_on(accept(listener, options, round_robin, is_suspended));
     std::thread::Builder::new().name("listener".into()).spawn(serve)?;
     Ok(())
 }
 
 async fn accept(
-    listener: tokio::net::TcpListener,
+    mut listener: tokio::net::TcpListener,
     options: ListenerOptions,
     round_robin: Arc<RoundRobin>,
+    mut is_suspended: watch::Receiver<bool>,
 ) {
     let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
     let reserved = SHARD_DESCRIPTORS * round_robin.shards.len() as u64;
@@ -156,7 +160,13 @@ async fn accept(
     let (client_limit, refusal) = by_files.min(by_memory);
     let (mut handshakes, mut is_failing) = (Handshakes::new(round_robin.connections_max), false);
     loop {
-        let accepted = listener.accept().await;
+        let interrupted = async { is_suspended.changed().await.ok().and(None) };
+        let Some(accepted) = or(interrupted, async { Some(listener.accept().await) }).await else {
+            is_suspended.wait_for(|is| !is).await.expect("the admin thread keeps the sender");
+            // tokio takes a socket that was once shut for ready ever after, unless it is new to it.
+            listener = listener.into_std().and_then(TryInto::try_into).expect("it was registered");
+            continue;
+        };
         let accepted = accepted.and_then(|(stream, remote)| {
             // The kernel gives out the lowest free descriptor, so all below this one are in use.
             if stream.as_raw_fd() as u64 >= client_limit {

@@ -8,6 +8,9 @@ use std::time::Duration;
 
 use crossbeam_channel::{Receiver, Sender};
 use tracing::Level;
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::prelude::*;
+use tracing_subscriber::{Registry, reload};
 
 use crate::base::limits::LOG_BACKLOG_MAX_BYTES;
 use crate::base::text::harmless;
@@ -15,6 +18,10 @@ use crate::base::text::harmless;
 /// How long the process waits for its last lines to be taken before it ends.
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(1);
 
+/// The target of a line that programs wait for, which no level hides.
+pub const ALWAYS: &str = "always";
+
+static FILTER: OnceLock<reload::Handle<Targets, Registry>> = OnceLock::new();
 static ENTRIES: OnceLock<Sender<LogItem>> = OnceLock::new();
 static BACKLOG_BYTES: AtomicUsize = AtomicUsize::new(0);
 static DROPPED_LINES: AtomicUsize = AtomicUsize::new(0);
@@ -61,17 +68,28 @@ pub fn start(level: Level, format: Format) -> io::Result<()> {
     let (entries, backlog) = crossbeam_channel::unbounded();
     std::thread::Builder::new().name("log".into()).spawn(move || write_out(&backlog))?;
     ENTRIES.get_or_init(|| entries);
-    let builder = tracing_subscriber::fmt()
+    let (filter, handle) = reload::Layer::new(filter_for(level));
+    FILTER.get_or_init(|| handle);
+    let filtered = tracing_subscriber::registry().with(filter);
+    let lines = tracing_subscriber::fmt::layer()
         .with_ansi(false)
         .with_writer(move || EventWriter(format))
-        .with_max_level(level)
         .with_target(false)
         .log_internal_errors(false);
     match format {
-        Format::Text => builder.init(),
-        Format::Json => builder.json().flatten_event(true).init(),
+        Format::Text => filtered.with(lines).init(),
+        Format::Json => filtered.with(lines.json().flatten_event(true)).init(),
     }
     Ok(())
+}
+
+fn filter_for(level: Level) -> Targets {
+    Targets::new().with_default(level).with_target(ALWAYS, Level::INFO)
+}
+
+pub fn set_level(level: Level) {
+    let handle = FILTER.get().expect("the log has started");
+    handle.reload(filter_for(level)).expect("the subscriber is never dropped");
 }
 
 fn write_out(backlog: &Receiver<LogItem>) {

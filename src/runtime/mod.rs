@@ -5,6 +5,7 @@ mod backstop;
 pub mod backup;
 mod catalog_thread;
 mod clock;
+pub mod control_socket;
 mod data_folder;
 mod database;
 mod disk;
@@ -29,6 +30,7 @@ pub mod proxy_header;
 mod socket;
 mod sockets;
 mod spin;
+mod suspension;
 mod threads;
 mod upgrade;
 mod wakeups;
@@ -50,6 +52,7 @@ pub use self::handle::Handle;
 use self::handshakes::ListenerOptions;
 pub use self::listener::{Address, bind};
 pub use self::mailbox::{Mailbox, MailboxSender, mailbox};
+use self::suspension::Suspension;
 use self::threads::Threads;
 use crate::base::memory::Pool;
 use crate::base::settings::Settings;
@@ -112,20 +115,22 @@ pub fn serve(options: Options, prepare: impl FnOnce(Handle) -> Result<()>) -> Re
         settings.memory_limit_bytes >> 20
     );
     let round_robin = listener::RoundRobin::new(threads.shards.clone(), settings.connections_max());
+    let suspension = Arc::new(Suspension::of(listeners.iter().map(|it| &it.socket))?);
     prepare(Handle {
+        suspension: suspension.clone(),
         settings,
         memory,
         listeners: listeners.iter().map(|it| (it.protocol, it.address)).collect(),
         io_drivers: threads.io_drivers.clone(),
         shards: threads.shards.clone(),
         catalog: threads.catalog.clone(),
-        folder,
+        folder: folder.clone(),
     })?;
     for BoundListener { label, address, socket, options, .. } in listeners {
-        listener::start(socket, options, round_robin.clone())?;
+        listener::start(socket, options, round_robin.clone(), suspension.subscribe())?;
         tracing::info!("listening for {label} on {address}");
     }
-    tracing::info!("Server startup complete");
+    tracing::info!(target: log::ALWAYS, "Server startup complete");
     host::notify(NotifyState::Ready);
 
     for _ in signals.forever().take_while(|&signal| signal == SIGHUP) {
@@ -137,5 +142,7 @@ pub fn serve(options: Options, prepare: impl FnOnce(Handle) -> Result<()>) -> Re
     }
     tracing::info!("stopping");
     host::notify(NotifyState::Stopping);
-    threads.stop()
+    let outcome = threads.stop();
+    control_socket::remove(folder.root());
+    outcome
 }

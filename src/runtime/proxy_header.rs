@@ -7,6 +7,10 @@ use ppp::{PartialResult, v1, v2};
 
 use crate::base::limits::PROXY_HEADER_MAX_BYTES;
 
+/// The byte that follows the signature in a proxy's own connection: version 2, and command 0.
+const V2_LOCAL: u8 = 0x20;
+const V2_FIXED_BYTES: usize = 16;
+
 #[derive(Debug, PartialEq)]
 pub struct Header {
     pub bytes: usize,
@@ -56,6 +60,11 @@ fn text(input: &[u8]) -> Result<Option<Header>> {
 }
 
 fn binary(input: &[u8]) -> Result<Option<Header>> {
+    // The family of a LOCAL header is to be ignored, and the parser would ask for its addresses.
+    if let Some(&[V2_LOCAL, _family, high, low, ..]) = input.strip_prefix(v2::PROTOCOL_PREFIX) {
+        let bytes = V2_FIXED_BYTES + usize::from(u16::from_be_bytes([high, low]));
+        return Ok((bytes <= input.len()).then_some(Header { bytes, ends: None }));
+    }
     let header = match v2::Header::try_from(input) {
         Ok(header) => header,
         Err(error) if error.is_incomplete() => return Ok(None),
@@ -85,6 +94,7 @@ mod tests {
             (b"PROXY UNKNOWN\r\n".to_vec(), None),
             (v2(&[b"\x21", &addresses[..]].concat()), v4),
             (v2(&[b"\x20", &addresses[..]].concat()), None),
+            (v2(b"\x20\x11\0\0"), None),
         ] {
             (0..header.len()).for_each(|cut| assert_eq!(parse(&header[..cut]).unwrap(), None));
             let found = parse(&[&header[..], b"AMQP\0\0\x09\x01"].concat()).unwrap();

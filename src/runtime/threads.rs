@@ -64,6 +64,7 @@ impl Threads {
         let (mut catalog, topology) = Catalog::open(&mut storage, settings.shards, &defaults)
             .with_context(|| format!("cannot load the catalog in {path}"))?;
         catalog.set_memory_limit(settings.definitions_bytes());
+        catalog.set_connection_limit(settings.connection_limit);
         if settings.admits_remote_guest && catalog.has_user(UserDef::GUEST.as_bytes()) {
             tracing::warn!(
                 "guest may log in from other machines, and is the first name that anybody tries"

@@ -14,6 +14,7 @@ use x509_cert::crl::CertificateList;
 use x509_cert::der::Decode;
 
 use super::client_certificates::{ClientCertificate, ClientCertificates};
+use super::depth_limit::DepthLimit;
 use super::{LoginName, identity, pem};
 use crate::base::peer::Encryption;
 
@@ -32,6 +33,7 @@ pub struct ClientCheck {
     pub authorities: PathBuf,
     pub revocations: Option<PathBuf>,
     pub is_optional: bool,
+    pub intermediates_max: Option<usize>,
     /// Without this, a certificate logs nobody in.
     pub login: Option<LoginName>,
 }
@@ -164,7 +166,11 @@ impl ClientCheck {
         if self.is_optional {
             builder = builder.allow_unauthenticated();
         }
-        builder.build().context("cannot use the revocation lists")
+        let verifier = builder.build().context("cannot use the revocation lists")?;
+        Ok(match self.intermediates_max {
+            Some(intermediates_max) => Arc::new(DepthLimit { verifier, intermediates_max }),
+            None => verifier,
+        })
     }
 }
 
@@ -194,7 +200,13 @@ mod tests {
         let text = issuer.pem() + &list.signed_by(&issuer).unwrap().pem().unwrap();
         std::fs::write(&file, text).unwrap();
         let (authorities, revocations) = (file.path().into(), Some(file.path().into()));
-        let check = ClientCheck { authorities, revocations, is_optional: false, login: None };
+        let check = ClientCheck {
+            authorities,
+            revocations,
+            is_optional: false,
+            intermediates_max: None,
+            login: None,
+        };
         let client = CertificateParams::default().signed_by(&KeyPair::generate().unwrap(), &issuer);
         let verify = |year| {
             let seconds = date_time_ymd(year, 1, 1).unix_timestamp() as u64;

@@ -2,6 +2,7 @@
 
 mod acceptor;
 mod client_certificates;
+mod depth_limit;
 mod identity;
 mod pem;
 mod session;

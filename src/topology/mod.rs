@@ -19,6 +19,7 @@ mod settings;
 mod upgrade;
 mod user;
 mod vhost;
+mod vhost_defaults;
 
 pub use self::access::{DEFAULT_EXCHANGE, LoginOrigin, PermissionDef, Right, TopicPermissionDef};
 pub use self::binding::{BindingDef, Destination};
@@ -38,3 +39,4 @@ pub use self::settings::{DeadLettering, Deduplication, Overflow, QueueSettings, 
 pub use self::upgrade::losses_by_upgrade;
 pub use self::user::{HashAlgorithm, Password, UserDef};
 pub use self::vhost::Vhost;
+pub use self::vhost_defaults::{DefaultLimits, DefaultPolicy, VhostDefaults};

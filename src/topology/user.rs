@@ -84,9 +84,16 @@ pub struct UserDef {
 impl UserDef {
     /// Everybody knows this user's password, so it is let in from loopback only.
     pub const GUEST: &str = "guest";
+    /// Whoever comes by the socket in the data folder, and has every right in every vhost. No user
+    /// can have this name, as theirs are UTF-8.
+    pub const OWNER: &[u8] = b"\xffowner";
     pub const ADMINISTRATOR: &str = "administrator";
     /// The tag of a user who may publish with another's `user_id`.
     pub const IMPERSONATOR: &str = "impersonator";
+
+    pub fn owner() -> Self {
+        Self { name: Self::OWNER.into(), tags: vec![Self::ADMINISTRATOR.into()], ..Self::default() }
+    }
 
     pub fn has_tag(&self, tag: &str) -> bool {
         self.tags.iter().any(|it| it == tag)

@@ -14,10 +14,11 @@ use crate::routing::Kind;
 use crate::runtime::host::Usage;
 
 /// RabbitMQ's flags for what leveret has. None can be switched off.
-const FEATURE_FLAGS: [(&str, &str); 7] = [
+const FEATURE_FLAGS: [(&str, &str); 8] = [
     ("drop_unroutable_metric", "Count unroutable publishes that are dropped"),
     ("empty_basic_get_metric", "Count gets from empty queues"),
     ("implicit_default_bindings", "Default bindings are implicit"),
+    ("maintenance_mode_status", "Maintenance mode"),
     ("quorum_queue", "Queues of type quorum"),
     ("stream_queue", "Queues of type stream"),
     ("user_limits", "Limits on a user's connections and channels"),
@@ -110,7 +111,7 @@ fn record(broker: &Broker, totals: &NodeTotals) -> Value {
         "name": broker.node,
         "type": "disc",
         "running": true,
-        "being_drained": false,
+        "being_drained": broker.is_drained.load(std::sync::atomic::Ordering::Relaxed),
         "partitions": [],
         "enabled_plugins": [],
         "applications": [],

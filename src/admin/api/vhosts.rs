@@ -14,7 +14,7 @@ use crate::admin::stats::{
 };
 use crate::base::ids::Name;
 use crate::command::Edit;
-use crate::topology::{Entity, PermissionDef, QueueKind, Topology, VhostDef};
+use crate::topology::{Entity, PermissionDef, QueueKind, Topology, UserDef, VhostDef};
 
 /// A field that is left out keeps its value.
 #[derive(Default, Deserialize)]
@@ -123,7 +123,7 @@ pub(super) async fn put(call: Call) -> Outcome {
     let def = VhostEntry { name: ShortText(name.clone()), ..call.entry()? }
         .definition(&call.db().topology)?;
     let is_new = call.db().topology.vhost(name).is_none();
-    let grant = is_new.then(|| {
+    let grant = (is_new && *call.user.name != *UserDef::OWNER).then(|| {
         Entity::Permission(PermissionDef::full(name.clone(), call.user.name.clone()).into())
     });
     call.edit([Entity::Vhost(def.into())].into_iter().chain(grant).map(Edit::Put).collect())

@@ -8,10 +8,12 @@ use clap::{ArgAction, Args, ValueEnum, value_parser};
 use tracing::Level;
 
 use super::values::{self, ListenAddress, Size};
+use super::{cluster, vhost_defaults};
 use crate::base::limits::{FRAME_MIN_BYTES, MIB, SHARDS_MAX};
 use crate::cpus::Cpus;
 use crate::runtime::log;
 use crate::tls::LoginName;
+use crate::topology::{DefaultLimits, DefaultPolicy};
 
 #[derive(Args)]
 pub struct Config {
@@ -26,9 +28,24 @@ pub struct Config {
     /// Where to serve the management API, or off [default: 127.0.0.1:15672]
     #[arg(long, value_name = "ADDR", help_heading = "Network")]
     pub http: Option<ListenAddress>,
+    /// What the paths of the API and the console begin with, such as /rabbitmq
+    #[arg(long, value_name = "PATH", value_parser = values::path_prefix, help_heading = "Network")]
+    pub http_path_prefix: Option<String>,
+    /// The origins whose pages may use the API, such as https://ops.example.com, or *. May be repeated
+    #[arg(long, value_name = "ORIGIN", value_parser = values::origin, help_heading = "Network")]
+    #[arg(value_delimiter = ',')]
+    pub cors_origins: Vec<String>,
+    /// How long a browser may remember that
+    #[arg(long, value_name = "SECONDS", default_value = "1800", help_heading = "Network")]
+    pub cors_max_age: u32,
     /// Where to serve Prometheus metrics, without login, or off [default: loopback, --http's port plus 20]
     #[arg(long, value_name = "ADDR", help_heading = "Network")]
     pub metrics: Option<ListenAddress>,
+    /// Let /metrics answer as /metrics/per-object does
+    #[arg(long, value_name = "BOOL", help_heading = "Network", default_value = "false")]
+    #[arg(action = ArgAction::Set, num_args = 0..=1, default_missing_value = "true")]
+    #[arg(value_parser = values::switch)]
+    pub metrics_per_object: bool,
 
     /// Where to listen for AMQP over TLS. May be repeated
     #[arg(long, value_name = "ADDR", value_delimiter = ',', help_heading = "TLS")]
@@ -36,6 +53,9 @@ pub struct Config {
     /// Where to serve the management API over TLS
     #[arg(long, value_name = "ADDR", help_heading = "TLS")]
     pub https: Option<ListenAddress>,
+    /// Where to serve Prometheus metrics over TLS, without login
+    #[arg(long, value_name = "ADDR", help_heading = "TLS")]
+    pub metrics_tls: Option<ListenAddress>,
     /// The broker's certificate and any intermediate ones, as PEM
     #[arg(long, value_name = "FILE", help_heading = "TLS")]
     pub tls_cert: Option<PathBuf>,
@@ -51,6 +71,9 @@ pub struct Config {
     /// Whether a client may then come without one [default: required]
     #[arg(long, value_name = "NEED", help_heading = "TLS")]
     pub tls_client_cert: Option<ClientCert>,
+    /// The most intermediate certificates between a client's and its authority
+    #[arg(long, value_name = "N", help_heading = "TLS")]
+    pub tls_client_depth: Option<u8>,
     /// Those authorities' revocation lists, as PEM
     #[arg(long, value_name = "FILE", help_heading = "TLS")]
     pub tls_client_crl: Option<PathBuf>,
@@ -63,6 +86,21 @@ pub struct Config {
     #[arg(value_parser = values::switch)]
     pub tls_login_only: bool,
 
+    /// This node's name [default: the host's name]
+    #[arg(long, value_name = "NAME", value_parser = cluster::node_name, help_heading = "Cluster")]
+    pub node: Option<String>,
+
+    /// What comes before the @ and that name, in the API and the metrics
+    #[arg(long, value_name = "NAME", value_parser = cluster::node_name, help_heading = "Cluster")]
+    #[arg(default_value = "rabbit")]
+    pub node_prefix: String,
+    /// The cluster's name in the API and the metrics. It replaces the stored one at each start
+    #[arg(long, value_name = "NAME", value_parser = values::name, help_heading = "Cluster")]
+    pub cluster_name: Option<String>,
+
+    /// A folder with RabbitMQ's rabbitmq.conf, conf.d and the like. They override --config
+    #[arg(long, value_name = "DIR", help_heading = "Resources")]
+    pub rabbitmq_dir: Option<PathBuf>,
     /// Where messages and definitions are kept [default: $XDG_DATA_HOME/leveret]
     #[arg(long, value_name = "DIR", help_heading = "Resources")]
     pub data_dir: Option<PathBuf>,
@@ -84,12 +122,18 @@ pub struct Config {
     #[arg(value_parser = values::switch)]
     pub fixed_connections: bool,
     /// The most memory to use, such as 256MiB, or a share of the machine's or the cgroup's [default: 40%]
-    #[arg(long, value_name = "SIZE", help_heading = "Resources")]
+    #[arg(long, value_name = "SIZE", value_parser = values::memory_size, help_heading = "Resources")]
     pub memory_limit: Option<Size>,
-    /// Block publishers while less disk than this is free [default: 50MB]
+    /// The memory of which shares are taken [default: the machine's or the cgroup's]
     #[arg(long, value_name = "SIZE", help_heading = "Resources")]
     #[arg(value_parser = values::bytes(MIB..=usize::MAX))]
-    pub disk_free_limit: Option<usize>,
+    pub total_memory: Option<usize>,
+    /// Block publishers while less disk than this is free: a size, or a share of the memory such as 150% [default: 50MB]
+    #[arg(long, value_name = "SIZE", value_parser = values::disk_size, help_heading = "Resources")]
+    pub disk_free_limit: Option<Size>,
+    /// The most AMQP connections [default: as many as memory and open files allow]
+    #[arg(long, value_name = "N", help_heading = "Resources")]
+    pub connection_max: Option<u64>,
 
     /// The heartbeat timeout to propose, or 0 for none [default: 60]
     #[arg(long, value_name = "SECONDS", value_parser = values::seconds, help_heading = "Protocol")]
@@ -110,6 +154,9 @@ pub struct Config {
     /// The type of a queue that is declared without one, in a vhost that names none
     #[arg(long, value_name = "TYPE", default_value = "classic", help_heading = "Protocol")]
     pub default_queue_type: QueueType,
+    /// The prefetch of a consumer whose channel has set none, or 0 for no limit
+    #[arg(long, value_name = "N", default_value = "0", help_heading = "Protocol")]
+    pub default_prefetch: u16,
 
     /// The administrator that the first start makes in place of guest. It may log in from anywhere
     #[arg(long, value_name = "NAME", value_parser = values::name, help_heading = "Access")]
@@ -124,6 +171,12 @@ pub struct Config {
     /// The vhost that the first start makes [default: /]
     #[arg(long, value_name = "NAME", value_parser = values::name, help_heading = "Access")]
     pub default_vhost: Option<String>,
+    /// Limits for new vhosts, such as {"vhosts": "^dev", "max-queues": 100}. Of several, the first that matches applies
+    #[arg(long, value_name = "JSON", value_parser = vhost_defaults::limits, help_heading = "Access")]
+    pub default_limits: Vec<DefaultLimits>,
+    /// An operator policy for new vhosts, such as {"name": "cap", "vhosts": "^dev", "max-length": 1000}. May be repeated
+    #[arg(long, value_name = "JSON", value_parser = vhost_defaults::policy, help_heading = "Access")]
+    pub default_policies: Vec<DefaultPolicy>,
     /// Let guest log in from other machines [default: only if it is --default-user]
     #[arg(long, value_name = "BOOL", value_parser = values::switch, help_heading = "Access")]
     #[arg(num_args = 0..=1, default_missing_value = "true")]

@@ -1,4 +1,5 @@
-//! Where each setting's text comes from: a flag, else the environment, else the file.
+//! Where each setting's text comes from: a flag, else the environment, else RabbitMQ's files,
+//! else the file.
 
 use std::any::TypeId;
 use std::collections::btree_map::{BTreeMap, Entry};
@@ -12,10 +13,12 @@ use clap::{Arg, ArgMatches, Args, Command, FromArgMatches, value_parser};
 use toml::de::{DeTable, DeValue};
 
 use super::keys::Config;
+use super::rabbitmq::{self, Installation};
 use super::schema::{Schema, flag};
 use crate::cli::input;
 
 const FILE_FLAG: &str = "config";
+const RABBITMQ_DIR: &str = "rabbitmq-dir";
 const PREFIX: &str = "LEVERET_";
 /// RabbitMQ's container image has these keys, under its own prefix.
 const RABBITMQ_KEYS: [&str; 4] =
@@ -25,6 +28,9 @@ pub enum Source {
     Flag,
     Variable(String),
     Line(usize),
+    RabbitMqFiles,
+    /// The name by which the program was called.
+    Command,
 }
 
 impl fmt::Display for Source {
@@ -33,6 +39,8 @@ impl fmt::Display for Source {
             Self::Flag => write!(f, "a flag"),
             Self::Variable(name) => write!(f, "{name}"),
             Self::Line(line) => write!(f, "line {line}"),
+            Self::RabbitMqFiles => write!(f, "RabbitMQ's files"),
+            Self::Command => write!(f, "the command"),
         }
     }
 }
@@ -48,6 +56,8 @@ pub struct Setting {
 pub struct Layers {
     file: Option<PathBuf>,
     given: BTreeMap<String, Setting>,
+    /// What was found while gathering, and does not stop a start.
+    warnings: Vec<String>,
 }
 
 fn variable(prefix: &str, key: &str) -> String {
@@ -64,7 +74,7 @@ pub fn variables() -> Vec<(String, String)> {
 
 /// A warning for each variable that looks like a typo. Other unknown ones are ignored in silence,
 /// as Kubernetes, for one, sets several for a service named leveret.
-pub fn misspelt_variables() -> Vec<String> {
+fn misspelt_variables() -> Vec<String> {
     let known = variables();
     let names = std::env::vars_os().filter_map(|(name, _)| name.into_string().ok());
     let unknown = names.filter(|name| known.iter().all(|(known, _)| known != name));
@@ -83,8 +93,48 @@ impl Layers {
         Self { file, ..Self::default() }
     }
 
+    /// For RabbitMQ's commands, which find a package's file and RabbitMQ's folder unasked.
+    pub fn of_rabbitmq_command() -> Result<Self> {
+        let is_told =
+            ["LEVERET_CONFIG", "LEVERET_DATA_DIR"].iter().any(|it| input::variable(it).is_some());
+        let packaged =
+            Some(PathBuf::from("/etc/leveret/leveret.toml")).filter(|it| !is_told && it.exists());
+        let mut layers = Self::of_file(packaged).gather_own()?;
+        let usual = Setting { values: vec![rabbitmq::USUAL_DIR.into()], source: Source::Command };
+        layers.given.entry(RABBITMQ_DIR.into()).or_insert(usual);
+        Ok(layers)
+    }
+
+    pub fn gather(self) -> Result<Self> {
+        self.gather_own()?.gather_rabbitmq()
+    }
+
+    /// Adds the settings of RabbitMQ's files and variables. They replace only those of the file.
+    pub fn gather_rabbitmq(mut self) -> Result<Self> {
+        self.warnings = misspelt_variables();
+        let config = self.parse()?;
+        let installation = Installation::new(config.rabbitmq_dir.clone())?;
+        let converted = installation.convert(&config)?;
+        self.warnings.extend(converted.remarks);
+        let of_files = converted.settings.into_iter().map(|it| (it, Source::RabbitMqFiles));
+        let of_variables = installation.variables(&config)?.into_iter();
+        let of_variables =
+            of_variables.map(|(name, key, values)| ((key, values), Source::Variable(name)));
+        for ((key, values), source) in of_files.chain(of_variables) {
+            if self.given.get(key).is_none_or(|it| matches!(it.source, Source::Line(_))) {
+                let values = values.into_iter().map(Into::into).collect();
+                self.given.insert(key.into(), Setting { values, source });
+            }
+        }
+        Ok(self)
+    }
+
+    pub fn warnings(&self) -> &[String] {
+        &self.warnings
+    }
+
     /// Adds the settings of the environment, and then of the file, for keys that are not set yet.
-    pub fn gather(mut self) -> Result<Self> {
+    pub fn gather_own(mut self) -> Result<Self> {
         let schema = Schema::new();
         for (name, key) in variables() {
             // Compose and its like pass on a variable that is not set as an empty one.

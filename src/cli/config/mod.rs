@@ -1,12 +1,14 @@
 //! The broker's configuration, and `leveret config`.
 
+mod cluster;
 mod keys;
 mod layers;
 mod memory;
 mod options;
-mod rabbitmq;
+pub mod rabbitmq;
 mod schema;
 mod values;
+mod vhost_defaults;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -15,7 +17,7 @@ use anyhow::Result;
 
 pub use self::keys::Config;
 use self::layers::Setting;
-pub use self::layers::{Layers, misspelt_variables, variables};
+pub use self::layers::{Layers, variables};
 pub use self::options::Options;
 use self::schema::Schema;
 pub use self::values::name;
@@ -28,7 +30,7 @@ pub enum Command {
     Check(Layers),
     /// Print a rabbitmq.conf as leveret's configuration, and list what was left out
     Convert {
-        /// The file and those of its conf.d. A later one overrides an earlier
+        /// The file, those of its conf.d, and an advanced.config. A later one overrides an earlier
         #[arg(required = true, value_name = "FILE")]
         files: Vec<PathBuf>,
     },
@@ -39,7 +41,7 @@ pub fn run(command: Command) -> Result<ExitCode> {
         Command::Check(layers) => {
             let (layers, schema) = (layers.gather()?, Schema::new());
             layers.parse()?.options()?;
-            misspelt_variables().iter().for_each(|warning| eprintln!("warning: {warning}"));
+            layers.warnings().iter().for_each(|warning| eprintln!("warning: {warning}"));
             for (key, Setting { values, source }) in layers.settings() {
                 let values = values.iter().map(|value| value.to_string_lossy().into_owned());
                 print(|out| match key.as_str() {
@@ -53,9 +55,10 @@ pub fn run(command: Command) -> Result<ExitCode> {
             for file in &files {
                 conf.read(&file.display().to_string(), &input::text(file)?)?;
             }
-            let converted = rabbitmq::convert(conf)?;
-            print(|out| out.write_all(converted.toml.as_bytes()))?;
+            let converted = rabbitmq::convert(conf, rabbitmq::Purpose::Printing)?;
+            print(|out| out.write_all(converted.toml().as_bytes()))?;
             converted.remarks.iter().for_each(|remark| eprintln!("{remark}"));
+            converted.check_guards()?;
         }
     }
     Ok(ExitCode::SUCCESS)

@@ -1,5 +1,6 @@
 //! From the settings as they were given to what the broker runs with.
 
+use std::collections::HashSet;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -8,16 +9,17 @@ use anyhow::{Context, Result, bail, ensure};
 
 use super::keys::{ClientCert, Config, QueueType, TlsVersion};
 use super::memory::{self, Fit, Given};
+use super::rabbitmq;
 use super::values::{ListenAddress, Size};
-use crate::admin::DefinitionsFile;
-use crate::base::limits::SHARDS_MAX;
+use crate::admin::{Cors, DefinitionsFile, Presentation};
+use crate::base::limits::{MIB, SHARDS_MAX};
 use crate::base::settings::Settings;
 use crate::base::shares::overhead_bytes;
 use crate::catalog::Defaults;
 use crate::cli::input;
-use crate::runtime::{self, Address, host};
+use crate::runtime::{self, Address, DataFolder, host};
 use crate::tls;
-use crate::topology::{QueueKind, UserDef};
+use crate::topology::{QueueKind, UserDef, VhostDefaults};
 
 /// Open files. A shard holds about ten at rest, and half of the limit may be kept from clients.
 const FILES_MIN: u64 = 64;
@@ -34,7 +36,9 @@ pub struct Options {
     pub http: Option<Address>,
     pub https: Option<Address>,
     pub metrics: Option<Address>,
+    pub metrics_tls: Option<Address>,
     pub definitions: Option<DefinitionsFile>,
+    pub presentation: Presentation,
 }
 
 fn given(flag: &'static str, endpoint: &ListenAddress) -> Option<Address> {
@@ -72,7 +76,12 @@ fn shards(cores: Option<u16>, usable_cpus: usize, files_max: u64) -> Result<u16>
 
 impl Config {
     pub fn data_dir(&self) -> Result<PathBuf> {
-        let default = || xdg::BaseDirectories::new().data_home.map(|home| home.join("leveret"));
+        let default = || {
+            let own = xdg::BaseDirectories::new().data_home.map(|home| home.join("leveret"));
+            let is_used = |it: &PathBuf| DataFolder::has_catalog(it).unwrap_or(true);
+            let may_move = self.rabbitmq_dir.is_some() && !own.as_ref().is_some_and(is_used);
+            may_move.then(rabbitmq::volume).flatten().map(|it| it.join("leveret")).or(own)
+        };
         self.data_dir
             .clone()
             .or_else(default)
@@ -109,11 +118,12 @@ impl Config {
                 Some(if_free("--metrics", (ip, socket.port().checked_add(offset)?)))
             }),
         };
+        let metrics_tls = self.metrics_tls.and_then(|endpoint| given("--metrics-tls", &endpoint));
         let definitions =
             self.load_definitions.as_deref().map(DefinitionsFile::read).transpose()?;
         let cpus: Vec<_> = self.cpus.iter().flat_map(|list| &list.0).copied().collect();
         let runtime = runtime::Options {
-            tls: self.tls(!tls_listen.is_empty() || https.is_some())?,
+            tls: self.tls(!tls_listen.is_empty() || https.or(metrics_tls).is_some())?,
             listen,
             tls_listen,
             proxy_protocol: self.proxy_protocol,
@@ -125,7 +135,32 @@ impl Config {
             cpus: if cpus.is_empty() { own_cpus(host::cpus(), host::parallelism()) } else { cpus },
             defaults: self.defaults()?,
         };
-        Ok(Options { runtime, http, https, metrics, definitions })
+        let presentation = Presentation {
+            node: self.full_node_name(),
+            cluster_name: self.cluster_name.clone(),
+            path_prefix: self.http_path_prefix.clone().unwrap_or_default(),
+            cors: Cors {
+                origins: self.cors_origins.clone().into(),
+                max_age_seconds: self.cors_max_age,
+            },
+            are_metrics_per_object: self.metrics_per_object,
+        };
+        Ok(Options { runtime, http, https, metrics, metrics_tls, definitions, presentation })
+    }
+
+    /// Such as `rabbit@mq1`. As in RabbitMQ, the host's name counts only up to its first dot.
+    pub fn full_node_name(&self) -> String {
+        let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
+        let short = host.split('.').next().unwrap_or_default();
+        format!("{}@{}", self.node_prefix, self.node.as_deref().unwrap_or(short))
+    }
+
+    fn bytes(&self, size: Size) -> Result<usize> {
+        let total_bytes = || self.total_memory.map_or_else(host::memory_bytes, |it| Ok(it as u64));
+        Ok(match size {
+            Size::Bytes(bytes) => bytes,
+            Size::Percent(percent) => (total_bytes()? as f64 * percent / 100.0) as usize,
+        })
     }
 
     fn settings(
@@ -133,16 +168,11 @@ impl Config {
         usable_cpus: usize,
         definitions: Option<&DefinitionsFile>,
     ) -> Result<Settings> {
-        let share =
-            |percent: f64| host::memory_bytes().map(|all| (all as f64 * percent / 100.0) as usize);
-        let limit_bytes = match self.memory_limit {
-            Some(Size::Bytes(bytes)) => Some(bytes),
-            Some(Size::Percent(percent)) => Some(share(percent)?),
-            None => None,
-        };
+        let limit_bytes = self.memory_limit.map(|size| self.bytes(size)).transpose()?;
+        let floor_bytes = self.disk_free_limit.map(|size| self.bytes(size)).transpose()?;
         let Fit { limit_bytes: memory_limit_bytes, shards, message_max_bytes } = memory::fit(
             Given { limit_bytes, shards: self.cores, message_max_bytes: self.max_message_size },
-            limit_bytes.map_or_else(|| share(40.0), Ok)?,
+            limit_bytes.map_or_else(|| self.bytes(Size::Percent(40.0)), Ok)?,
             shards(self.cores, usable_cpus, host::open_files_hard_limit())?,
         )?;
         let default = Settings::default();
@@ -152,9 +182,11 @@ impl Config {
             fixed_connections: self.fixed_connections,
             memory_limit_bytes,
             overhead_bytes: overhead_bytes(shards),
-            disk_floor_bytes: self.disk_free_limit.map_or(default.disk_floor_bytes, |it| it as u64),
+            disk_floor_bytes: floor_bytes.map_or(default.disk_floor_bytes, |it| it.max(MIB) as u64),
             frame_max: self.frame_max.map_or(default.frame_max, |bytes| bytes as u32),
             channel_max: self.channel_max.unwrap_or(default.channel_max),
+            connection_limit: self.connection_max,
+            default_prefetch: self.default_prefetch,
             heartbeat_seconds: self.heartbeat.unwrap_or(default.heartbeat_seconds),
             message_max_bytes,
             consumer_timeout_ms: (self.consumer_timeout)
@@ -181,7 +213,15 @@ impl Config {
             (None, None) => bail!("default-user needs default-pass or default-pass-file"),
         };
         let is_wanted = self.default_user.is_some() || self.load_definitions.is_none();
+        let mut names = HashSet::new();
+        for name in self.default_policies.iter().map(|it| &it.def.name) {
+            ensure!(names.insert(name), "default-policies has the name {name:?} twice");
+        }
         Ok(Defaults {
+            of_vhosts: VhostDefaults {
+                limits: self.default_limits.clone(),
+                policies: self.default_policies.clone(),
+            },
             user: is_wanted.then(|| user.into()),
             password,
             vhost: self.default_vhost.as_deref().map_or(default.vhost, Into::into),
@@ -198,6 +238,7 @@ impl Config {
     fn tls(&self, has_listener: bool) -> Result<Option<Arc<tls::Acceptor>>> {
         let about_clients = [
             ("tls-client-cert", self.tls_client_cert.is_some()),
+            ("tls-client-depth", self.tls_client_depth.is_some()),
             ("tls-client-crl", self.tls_client_crl.is_some()),
             ("tls-login", self.tls_login.is_some()),
         ];
@@ -211,9 +252,9 @@ impl Config {
         );
         let chain = match (self.tls_cert.clone(), has_listener) {
             (Some(chain), true) => chain,
-            (None, true) => bail!("tls-listen and https need tls-cert"),
+            (None, true) => bail!("tls-listen, https and metrics-tls need tls-cert"),
             (None, false) if self.tls_key.is_none() => return Ok(None),
-            (_, false) => bail!("tls-cert and tls-key need tls-listen or https"),
+            (_, false) => bail!("tls-cert and tls-key need tls-listen, https or metrics-tls"),
         };
         let options = tls::Options {
             key: self.tls_key.clone().unwrap_or(chain.clone()),
@@ -226,6 +267,7 @@ impl Config {
                 authorities,
                 revocations: self.tls_client_crl.clone(),
                 is_optional: self.tls_client_cert == Some(ClientCert::Optional),
+                intermediates_max: self.tls_client_depth.map(usize::from),
                 login: self.tls_login,
             }),
         };

@@ -41,7 +41,8 @@ impl Schema {
     pub fn assignment(&self, key: &str, values: Vec<String>) -> String {
         let typed = |text: String| match text.parse() {
             Ok(plain @ (toml::Value::Integer(_) | toml::Value::Boolean(_)))
-                if !key.starts_with("default-") && plain.to_string() == text =>
+                if !matches!(key, "default-user" | "default-pass" | "default-vhost")
+                    && plain.to_string() == text =>
             {
                 plain
             }

@@ -37,7 +37,7 @@ impl Named {
 
 /// In a URL, an empty name or one of dots could address the collection above it. A script's unset
 /// variable must not delete that.
-pub(super) fn name(text: &str) -> Result<String> {
+pub fn name(text: &str) -> Result<String> {
     anyhow::ensure!(!matches!(text, "" | "." | ".."), "this cannot be a name in a URL");
     Ok(text.into())
 }

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use ureq::http::Method;
 
-use super::api::Path;
+use super::api::{Api, Path};
 use super::arguments::{Scope, name};
 use super::client::Client;
 use super::output::{cell, items, print_json};
@@ -33,7 +33,12 @@ pub struct Import {
 }
 
 pub(super) fn export(Export { file, scope }: Export, client: &Client) -> Result<()> {
-    let definitions: Value = client.api.get(scope.path("definitions"))?;
+    export_to(file, &client.api, scope.vhost.as_deref())
+}
+
+/// Without a file, or with `-`, they go to stdout.
+pub fn export_to(file: Option<PathBuf>, api: &Api, vhost: Option<&str>) -> Result<()> {
+    let definitions: Value = api.get(Path::new("definitions").within(vhost))?;
     let Some(path) = file.filter(|path| path != "-") else { return print_json(&definitions) };
     let write = |mut file: OutputFile| {
         file.write_all(format!("{definitions:#}\n").as_bytes()).and_then(|()| file.finish())
@@ -44,14 +49,21 @@ pub(super) fn export(Export { file, scope }: Export, client: &Client) -> Result<
 }
 
 pub(super) fn import(Import { file, vhost }: Import, client: &Client) -> Result<()> {
-    let path = Path::new("definitions").within(vhost.as_deref());
-    let answer = client.api.send(Method::POST, path, input::text(&file)?.as_bytes())?;
-    let report: Value = serde_json::from_slice(&answer).unwrap_or(json!({}));
+    let report = import_text(&input::text(&file)?, &client.api, vhost.as_deref())?;
     if client.json {
         return print_json(&report);
     }
+    print_skipped(&report);
+    Ok(())
+}
+
+pub fn import_text(text: &str, api: &Api, vhost: Option<&str>) -> Result<Value> {
+    let answer = api.send(Method::POST, Path::new("definitions").within(vhost), text.as_bytes())?;
+    Ok(serde_json::from_slice(&answer).unwrap_or(json!({})))
+}
+
+pub fn print_skipped(report: &Value) {
     for skipped in items(&report["skipped"]) {
         eprintln!("left out: {}", cell(skipped));
     }
-    Ok(())
 }

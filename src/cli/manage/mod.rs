@@ -1,15 +1,16 @@
 //! Daily work on a running broker, over its management API.
 
 mod access;
-mod api;
-mod arguments;
+pub(super) mod api;
+pub(super) mod arguments;
 mod backup;
 mod broker;
 mod client;
-mod definitions;
+pub(super) mod definitions;
 mod explain;
 mod messages;
-mod output;
+pub(super) mod output;
+mod socket;
 mod topology;
 
 use std::process::ExitCode;

@@ -43,7 +43,7 @@ fn list_cell(name: &str, value: &Value) -> String {
     }
 }
 
-fn field<'a>(object: &'a Value, dotted: &str) -> &'a Value {
+pub fn field<'a>(object: &'a Value, dotted: &str) -> &'a Value {
     dotted.split('.').fold(object, |value, name| &value[name])
 }
 

@@ -12,13 +12,14 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 
 use super::archive::Part;
+use crate::runtime::control_socket;
 use crate::runtime::data_folder::{FORMAT_FILE, MESSAGES_FOLDER, check_owner, sync_parents};
 use crate::runtime::files::{make_private_folder, private_file, write_atomically};
 use crate::runtime::folder_lock::FolderLock;
 
 const DRAFT_FOLDER: &str = "unfinished-restore";
 /// A folder that holds only these counts as empty. A new file system has the first.
-const IGNORED: [&str; 3] = ["lost+found", FolderLock::FILE, DRAFT_FOLDER];
+const IGNORED: [&str; 4] = ["lost+found", FolderLock::FILE, control_socket::FILE, DRAFT_FOLDER];
 
 pub(in crate::runtime) fn refuse_unfinished_restore(root: &Path) -> Result<()> {
     ensure!(

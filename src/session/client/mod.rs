@@ -25,7 +25,7 @@ use super::{Admission, Context};
 use crate::base::error::{Error, ErrorKind};
 use crate::base::ids::{ConnectionAddr, Name, QueueAddr, ShardId};
 use crate::command::{Quota, ToCatalog};
-use crate::topology::{Resource, Right};
+use crate::topology::{Resource, Right, UserDef};
 
 pub struct Client {
     addr: ConnectionAddr,
@@ -90,7 +90,7 @@ impl Client {
     /// Fails if its user or its vhost has been deleted.
     pub fn check_exists(&self, cx: &Context) -> Result<(), Error> {
         let topology = &cx.routing.topology;
-        let reason = if topology.user(&self.user).is_none() {
+        let reason = if topology.user(&self.user).is_none() && *self.user != *UserDef::OWNER {
             format!("user '{}' is deleted", self.user)
         } else if topology.vhost(&self.vhost).is_none() {
             format!("vhost '{}' is deleted", self.vhost)
@@ -149,7 +149,11 @@ impl Client {
     ) -> bool {
         let topology = &cx.routing.topology;
         let (is_limited, sessions) = match request {
-            OpenRequest::Connection => (topology.limits_connections(&self.user, &self.vhost), 0),
+            OpenRequest::Connection => {
+                let is_limited = cx.settings.connection_limit.is_some()
+                    || topology.limits_connections(&self.user, &self.vhost);
+                (is_limited, 0)
+            }
             OpenRequest::Session(_) => {
                 let has_limit =
                     || topology.user(&self.user).is_some_and(|it| it.max_channels.is_some());

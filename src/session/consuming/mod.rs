@@ -51,8 +51,8 @@ pub(super) fn timeout_ms(queue: &QueueDef, cx: &Context) -> u64 {
 pub(super) struct Consuming {
     addr: SessionAddr,
     consumers: Consumers,
-    /// The prefetch for consumers that start later.
-    prefetch: u16,
+    /// The prefetch for consumers that start later, once the client has set one.
+    prefetch: Option<u16>,
     shared: SharedPrefetch,
     unacked: Unacked,
     /// The settlement that the next may extend, so that a row of acks travels as one command.
@@ -63,7 +63,7 @@ pub(super) struct Consuming {
 impl Consuming {
     pub(super) fn new(addr: SessionAddr) -> Self {
         let (consumers, shared, unacked, counts) = Default::default();
-        Self { addr, consumers, prefetch: 0, shared, unacked, unsent: None, counts }
+        Self { addr, consumers, prefetch: None, shared, unacked, unsent: None, counts }
     }
 
     pub(super) fn readdress(&mut self, addr: SessionAddr) {
@@ -98,7 +98,8 @@ impl Consuming {
         let def = readable_queue(spec.queue, client, cx)?;
         let arguments =
             ConsumerArguments::parse(spec.arguments, &def, cx.now_ms, &cx.time_history)?;
-        let (ConsumerSpec { no_ack, exclusive, .. }, prefetch) = (spec, self.prefetch);
+        let ConsumerSpec { no_ack, exclusive, .. } = spec;
+        let prefetch = *self.prefetch.get_or_insert(cx.settings.default_prefetch);
         if def.kind == QueueKind::Stream && prefetch == 0 {
             let reason =
                 format!("consumer prefetch count is not set for stream {}", def.resource());
@@ -226,7 +227,7 @@ impl Consuming {
         // As in RabbitMQ, a prefetch for each consumer lifts an earlier one for the session.
         let shared_count = if scope == PrefetchScope::Session { count } else { 0 };
         if scope == PrefetchScope::EachConsumer {
-            self.prefetch = count;
+            self.prefetch = Some(count);
         }
         let mut told = IdSet::default();
         if self.shared.set_limit(shared_count) {
@@ -370,7 +371,11 @@ impl Consuming {
     }
 
     pub(super) fn prefetch(&self, scope: PrefetchScope) -> u16 {
-        if scope == PrefetchScope::Session { self.shared.limit() } else { self.prefetch }
+        if scope == PrefetchScope::Session {
+            self.shared.limit()
+        } else {
+            self.prefetch.unwrap_or(0)
+        }
     }
 
     pub(super) fn reports(&self) -> Vec<ConsumerReport> {

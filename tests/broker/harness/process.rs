@@ -222,6 +222,7 @@ pub fn snapshot(folder: &Path) -> BTreeMap<PathBuf, Vec<u8>> {
     for path in fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path()) {
         match path.is_dir() {
             true => files.append(&mut snapshot(&path)),
+            false if path.ends_with(leveret::runtime::control_socket::FILE) => {}
             false => files.extend([(path.clone(), fs::read(path).unwrap())]),
         }
     }

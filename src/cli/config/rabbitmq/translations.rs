@@ -8,15 +8,29 @@ type Translation = fn(&str) -> Result<String>;
 
 /// The settings that depend on no other: RabbitMQ's name, leveret's key, and the translation. Of
 /// several for one key, the first that is present decides.
-pub(super) const SIMPLE: [(&str, &str, Translation); 25] = [
+pub(super) const SIMPLE: &[(&str, &str, Translation)] = &[
     ("proxy_protocol", "proxy-protocol", same),
     ("ssl_options.certfile", "tls-cert", same),
     ("ssl_options.keyfile", "tls-key", same),
     ("management.ssl.certfile", "tls-cert", same),
     ("management.ssl.keyfile", "tls-key", same),
-    ("vm_memory_high_watermark.absolute", "memory-limit", same),
+    ("management.listener.ssl_opts.certfile", "tls-cert", same),
+    ("management.listener.ssl_opts.keyfile", "tls-key", same),
+    ("prometheus.ssl.certfile", "tls-cert", same),
+    ("prometheus.ssl.keyfile", "tls-key", same),
+    ("management.path_prefix", "http-path-prefix", same),
+    ("management.cors.max_age", "cors-max-age", same),
+    ("prometheus.return_per_object_metrics", "metrics-per-object", same),
+    ("cluster_name", "cluster-name", same),
+    ("total_memory_available_override_value", "total-memory", size),
+    ("vm_memory_high_watermark.absolute", "memory-limit", size),
     ("vm_memory_high_watermark.relative", "memory-limit", share),
-    ("disk_free_limit.absolute", "disk-free-limit", same),
+    ("disk_free_limit.absolute", "disk-free-limit", size),
+    ("disk_free_limit.relative", "disk-free-limit", share),
+    ("disk_free_limit.mem_relative", "disk-free-limit", share),
+    ("connection_max", "connection-max", same),
+    ("default_consumer_prefetch.false", "default-prefetch", same),
+    ("default_consumer_prefetch", "default-prefetch", same),
     ("heartbeat", "heartbeat", same),
     ("frame_max", "frame-max", same),
     ("channel_max", "channel-max", |count| same(if count == "0" { "65535" } else { count })),
@@ -37,8 +51,8 @@ pub(super) const SIMPLE: [(&str, &str, Translation); 25] = [
 ];
 
 /// Why the settings with each prefix are left out. The first match counts.
-pub(super) const REASONS: [(&str, &str); 13] = [
-    ("include", "name the included files on the command line as well"),
+pub(super) const REASONS: &[(&str, &str)] = &[
+    ("include", "put the included files into conf.d, or give them to `config convert` too"),
     ("log.", "leveret has one log, on stderr"),
     ("cluster_", "leveret runs as one node"),
     ("auth_backends", "leveret keeps its users itself"),
@@ -52,12 +66,42 @@ pub(super) const REASONS: [(&str, &str); 13] = [
         "ssl_options.cacertfile",
         "without verify_peer no client is checked; intermediate certificates go in tls-cert",
     ),
-    ("disk_free_limit.relative", "set disk-free-limit to a size"),
-    ("prometheus.ssl", "metrics are served without TLS"),
+    ("default_permissions", "the first user has all permissions; narrow them by definitions"),
+    ("default_user_tags", "the first user is an administrator; change that by definitions"),
+    ("default_users", "add these users by definitions"),
+    ("default_consumer_prefetch", "only a prefetch for each consumer can be the default"),
+    ("management.ssl.fail_if_no_peer_cert", "only AMQP clients are asked for a certificate"),
+    ("prometheus.ssl.fail_if_no_peer_cert", "only AMQP clients are asked for a certificate"),
+    ("prometheus.authentication", "the metrics have no login"),
+];
+
+/// The lines that say only what leveret does anyway: how the name begins, and the value.
+pub(super) const AS_IT_IS: &[(&str, &str)] = &[
+    ("auth_backends.", "internal"),
+    ("auth_backends.", "rabbit_auth_backend_internal"),
+    ("connection_max", "infinity"),
+    ("credential_validator.validation_backend", "rabbit_credential_validator_accept_everything"),
+    ("default_permissions.", ".*"),
+    ("default_user_tags.", "administrator"),
+    ("default_user_tags.administrator", "true"),
+    ("default_user_tags.management", "true"),
+    ("default_user_tags.monitoring", "true"),
+    ("default_user_tags.policymaker", "true"),
+    ("definitions.import_backend", "local_filesystem"),
+    ("log.console", "true"),
+    ("log.file", "false"),
+    ("management.cors.allow_origins", "none"),
+    ("ssl_options.crl_check", "false"),
+    ("ssl_options.verify", "verify_none"),
 ];
 
 pub(super) fn same(text: &str) -> Result<String> {
     Ok(text.into())
+}
+
+/// A unit without its B is a power of 1024 in RabbitMQ.
+fn size(text: &str) -> Result<String> {
+    Ok(if text.ends_with(['k', 'K', 'M', 'G', 'T']) { format!("{text}iB") } else { text.into() })
 }
 
 fn share(text: &str) -> Result<String> {
@@ -66,6 +110,9 @@ fn share(text: &str) -> Result<String> {
 }
 
 fn milliseconds(text: &str) -> Result<String> {
+    if text == "undefined" {
+        return same("off");
+    }
     let time = std::time::Duration::from_millis(text.parse().context("write milliseconds")?);
     Ok(humantime::format_duration(time).to_string())
 }
@@ -75,7 +122,7 @@ fn password(text: &str) -> Result<String> {
     same(text)
 }
 
-fn level(text: &str) -> Result<String> {
+pub fn level(text: &str) -> Result<String> {
     same(match text {
         "notice" => "info",
         "warning" => "warn",
