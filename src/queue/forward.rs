@@ -118,6 +118,8 @@ pub struct ForwardOutcome {
     pub is_tentative: bool,
     /// To how many queues each message was sent, if to any.
     pub targets: Ranges<usize>,
+    /// The messages whose route was given up for taking too many steps.
+    pub abandoned: Ranges,
     /// The messages that each queue refused.
     pub refusals: IdMap<QueueId, Ranges>,
     /// The messages that each stored queue refused, itself or behind a hidden queue that is not
@@ -135,6 +137,7 @@ pub struct ForwardOutcome {
 pub(super) struct UniformOutcome {
     pub count: u64,
     pub targets: usize,
+    pub is_abandoned: bool,
     /// Sorted.
     pub refused_by: Vec<QueueId>,
     /// Sorted. See [`ForwardOutcome::stored_refusals`].
@@ -168,6 +171,7 @@ impl ForwardOutcome {
     /// The outcome of the first of `seqs`, and of as many after it as fared the same.
     pub(super) fn leading(&self, seqs: Range<u64>) -> UniformOutcome {
         let (targets, end) = self.targets.leading(seqs.clone());
+        let (abandoned, end) = self.abandoned.leading(seqs.start..end);
         let (behind, mut end) = self.obstacles.leading(seqs.start..end);
         let [refused_by, stored_refusers] = [&self.refusals, &self.stored_refusals].map(|all| {
             let mut refusers = Vec::new();
@@ -183,6 +187,7 @@ impl ForwardOutcome {
         UniformOutcome {
             count: end - seqs.start,
             targets: targets.unwrap_or(0),
+            is_abandoned: abandoned.is_some(),
             refused_by,
             stored_refusers,
             obstacle,

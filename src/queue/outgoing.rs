@@ -35,6 +35,8 @@ pub(super) enum OfferResult {
     /// At least one target has refused them.
     Refused,
     Unroutable,
+    /// Their route was given up for taking too many steps, so queues may be owed them.
+    Abandoned,
 }
 
 /// Messages that are no longer outgoing. The caller must settle them or make them ready.
@@ -351,11 +353,19 @@ impl Outgoing {
     ) -> Option<Finished> {
         let now_ms = cx.now_ms;
         while !sent.range.seqs.is_empty() {
-            let UniformOutcome { count, targets, refused_by, stored_refusers, obstacle } =
-                outcome.leading(sent.range.seqs.clone());
+            let UniformOutcome {
+                count,
+                targets,
+                is_abandoned,
+                refused_by,
+                stored_refusers,
+                obstacle,
+            } = outcome.leading(sent.range.seqs.clone());
             let mut part = sent.split_to(count);
             let result = if !refused_by.is_empty() {
                 OfferResult::Refused
+            } else if is_abandoned {
+                OfferResult::Abandoned
             } else if targets > 0 || part.refused_by.is_some() {
                 // A queue that refused and has since been deleted is owed nothing.
                 OfferResult::Taken

@@ -96,6 +96,13 @@ pub struct Routes {
 }
 
 impl Routes {
+    /// Forgets the latest route.
+    #[inline]
+    pub fn clear(&mut self) {
+        self.queues.clear();
+        self.matching.steps = 0;
+    }
+
     /// How many routing steps the latest route took.
     #[inline]
     pub fn steps(&self) -> usize {
@@ -201,8 +208,7 @@ impl RoutingTable {
     ) -> Path {
         observe(RouteEvent::Started);
         let (Ingress::Published(first) | Ingress::Released(first)) = ingress;
-        routes.queues.clear();
-        routes.matching.steps = 0;
+        routes.clear();
         let divert = (ingress == Ingress::Published(first)).then_some(Divert::All);
         self.visit(first, divert, keys, properties, routes, observe);
         let mut path = Path::SingleExchange;

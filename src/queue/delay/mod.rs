@@ -173,14 +173,14 @@ impl DelayBuffer {
         let awaits_route = outcome.have_died && !common.def.delays();
         let keeps = |cause, result| {
             cause == ForwardCause::DelayEnded
-                && (result == OfferResult::Refused || awaits_route)
+                && (result != OfferResult::Unroutable || awaits_route)
                 && !is_ending
         };
         while let Some(finished) =
             self.outgoing.next_finished(&mut sent, outcome, common.def.id, cx, keeps)
         {
             if let ForwardCause::Undelayed(offer) = finished.cause {
-                self.finish_undelayed(finished, offer, common, cx);
+                self.finish_undelayed(finished, offer, outcome.have_died, common, cx);
             } else {
                 let Finished { range, result, .. } = finished;
                 dropped += if result == OfferResult::Taken { 0 } else { range.count() };
@@ -194,18 +194,24 @@ impl DelayBuffer {
         &mut self,
         finished: Finished,
         offer: Offer,
+        have_died: bool,
         common: &mut Common,
         cx: &mut Context,
     ) {
         let is_refused = match finished.result {
             OfferResult::Taken => false,
-            OfferResult::Refused => true,
+            OfferResult::Refused | OfferResult::Abandoned => true,
             OfferResult::Unroutable => offer == Offer::AtLeastOnce,
         };
-        let is_kept = is_refused
-            && finished.refused_by.is_some()
-            && !offer.is_final()
-            && !stays_with_sender(offer, &common.def);
+        let is_kept = match offer.is_final() {
+            // A publisher hears of a refusal, but the queue of a dead letter would drop it.
+            true => finished.result == OfferResult::Abandoned && have_died,
+            false => {
+                is_refused
+                    && finished.refused_by.is_some()
+                    && !stays_with_sender(offer, &common.def)
+            }
+        };
         self.confirm(&finished, offer, is_refused && !is_kept, common, cx);
         let Finished { range, refused_by, .. } = finished;
         if is_kept {

@@ -133,7 +133,8 @@ impl DeadLetters {
         self.outgoing.forward(former.unwrap_or(def), lanes, timer, cx);
     }
 
-    /// See [`Outgoing::next_finished`]. A queue that is ending offers nothing again.
+    /// See [`Outgoing::next_finished`]. A queue that is ending offers nothing again. Any other also
+    /// keeps those whose route was abandoned, whatever their strategy.
     pub(super) fn next_finished(
         &mut self,
         sent: &mut OutgoingRange,
@@ -142,9 +143,10 @@ impl DeadLetters {
         cx: &mut Context,
     ) -> Option<Finished> {
         let keeps = !common.lifecycle.is_ending();
-        let finished = self.outgoing.next_finished(sent, outcome, common.def.id, cx, |cause, _| {
-            keeps && cause.is_at_least_once_death()
-        });
+        let finished =
+            self.outgoing.next_finished(sent, outcome, common.def.id, cx, |cause, result| {
+                keeps && (cause.is_at_least_once_death() || result == OfferResult::Abandoned)
+            });
         self.former_def.take_if(|_| self.outgoing.is_empty());
         finished
     }

@@ -12,14 +12,17 @@ use slab::Slab;
 use self::reroute::Rerouter;
 use super::queues::{Queues, Routed};
 use crate::base::ids::{QueueId, Version};
-use crate::base::limits::{ENQUEUE_STEPS, TURN_ROUTE_STEPS};
+use crate::base::limits::{ENQUEUE_STEPS, ROUTE_STEPS_MAX, TURN_ROUTE_STEPS};
 use crate::command::batcher::{Frames, Input, PublishNumbers, SentBatch, numbers_at};
 use crate::command::{Offer, Publisher, Receipt, ReceiptId};
 use crate::queue::{Forward, ForwardOutcome, OutgoingRange};
 use crate::session::Context;
+use crate::topology::QueueDef;
 
 /// What rewriting a message takes, in steps of routing.
 const REWRITE_STEPS: usize = 128;
+/// Messages whose route is abandoned are tried again every second, which must not fill the log.
+const WARNING_PAUSE_MS: u64 = 60_000;
 
 /// Consecutive messages of one source, until every queue that they went to has answered.
 struct Transfer {
@@ -48,6 +51,7 @@ pub(super) struct Forwarder {
     /// By [`ReceiptId`].
     batches: Slab<InFlight>,
     dropped_count: u64,
+    next_warning_ms: u64,
 }
 
 impl Forwarder {
@@ -84,6 +88,10 @@ impl Forwarder {
                 owed.iter()
                     .for_each(|&id| outcome.refusals.entry(id).or_default().insert(seq..seq + 1));
             }
+            if cx.routes.queues.is_empty() && cx.routes.is_abandoned() {
+                outcome.abandoned.insert(seq..seq + 1);
+                self.warn_of_abandoned(&forward.source, cx.now_ms);
+            }
             let (targets, frames) = (&cx.routes.queues, self.rerouter.frames());
             self.steps += REWRITE_STEPS + cx.routes.steps();
             routed.add(message, targets.len());
@@ -110,6 +118,19 @@ impl Forwarder {
             queues.forwards().put_back(forward);
         }
         self.send(Transfer { source, outgoing, outcome, awaited_receipts: 0 }, queues, cx);
+    }
+
+    #[cold]
+    fn warn_of_abandoned(&mut self, source: &QueueDef, now_ms: u64) {
+        if now_ms >= self.next_warning_ms {
+            self.next_warning_ms = now_ms + WARNING_PAUSE_MS;
+            tracing::warn!(
+                "{:?} in vhost {:?} cannot send messages on, as routing one takes more than \
+                 {ROUTE_STEPS_MAX} steps; remove exchanges or bindings on their way",
+                source.name,
+                source.vhost
+            );
+        }
     }
 
     /// Sends what the batcher has gathered.

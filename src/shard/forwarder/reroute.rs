@@ -42,7 +42,7 @@ impl Rerouter {
     ) -> BatchMeta {
         let (source, meta) = (&*forward.source, forward.batch.meta);
         self.frames.clear();
-        cx.routes.queues.clear();
+        cx.routes.clear();
         cx.routes.is_kept_by_sender = !forward.outgoing.cause.offer().is_final();
         cx.routes.owed.clone_from(&forward.outgoing.refused_by);
         let meta = match forward.outgoing.cause {

@@ -118,6 +118,53 @@ fn exchanges_passed_times_keys_is_bounded() {
     });
 }
 
+/// Publishes a message with too many keys for the ring to the exchange `in`, which `entrance` declares.
+fn waits_for_a_shorter_route(entrance: impl Fn(&mut Raw), holder: &str) {
+    let broker = capped().started();
+    let mut raw = ring(&broker, 256);
+    entrance(&mut raw);
+    let mut copies = ArrayBuf::default();
+    (1..ROUTING_KEYS_MAX).for_each(|_| copies.push("other"));
+    let headers = TableBuf::default()
+        .with("CC", Value::Array(copies.as_array()))
+        .with("x-delay", Value::I32(1));
+    raw.publish(
+        "in",
+        "",
+        Properties { headers: Some(headers.as_table()), ..Default::default() },
+        b"",
+    );
+    until("the warning", || broker.log().contains("cannot send messages on"));
+    assert!(broker.log().contains(&format!("{holder:?} in vhost")));
+    raw.bind("q", "x0", "");
+    raw.must(ExchangeUnbind { source: b"x0", destination: b"x1", ..Default::default() });
+    until("the message", || raw.ready("q") == 1);
+}
+
+#[test]
+fn dead_letter_or_delayed_message_waits_while_its_route_is_too_long() {
+    let declare = |raw: &mut Raw, name: &str, kind: &str, arguments: TableBuf| {
+        let (exchange, kind, arguments) = (name.as_bytes(), kind.as_bytes(), arguments.as_table());
+        raw.must(ExchangeDeclare { exchange, kind, arguments, ..Default::default() });
+        raw.must(ExchangeBind { source: exchange, destination: b"x0", ..Default::default() });
+    };
+    let dying = |raw: &mut Raw, exchange: &str| {
+        let expiring = TableBuf::default().with("x-message-ttl", Value::I32(0));
+        raw.queue("dying", &expiring.with("x-dead-letter-exchange", exchange));
+        raw.exchange("in", "fanout");
+        raw.bind("dying", "in", "");
+    };
+    waits_for_a_shorter_route(|raw| dying(raw, "x0"), "dying");
+    let delayed = || TableBuf::default().with("x-delayed-type", "fanout");
+    waits_for_a_shorter_route(|raw| declare(raw, "in", "x-delayed-message", delayed()), "in");
+    let deduplicated = |raw: &mut Raw| {
+        let arguments = TableBuf::default().with("x-message-deduplication", Value::Bool(true));
+        declare(raw, "once", "fanout", arguments);
+        dying(raw, "once");
+    };
+    waits_for_a_shorter_route(deduplicated, "once");
+}
+
 /// Publishes messages that each differ from the one before, so that each is routed.
 fn publish_unlike(raw: &mut Raw, exchange: &str, key: &str, count: usize) {
     let two = [0, 1].map(|priority| {
