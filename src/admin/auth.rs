@@ -11,8 +11,9 @@ use super::broker::Broker;
 use super::failure::Failure;
 use super::headers::{header, names_this_machine};
 use super::server::RemoteAddr;
+use super::slots::SlotUse;
 use crate::base::ids::Name;
-use crate::topology::{LoginOrigin, UserDef};
+use crate::topology::{LoginOrigin, TooManyFailedLogins, UserDef};
 
 /// The tag that an endpoint asks for. Each is implied by `administrator`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -59,6 +60,7 @@ pub(super) async fn log_in(
     broker: &Broker,
     remote: RemoteAddr,
     headers: &HeaderMap,
+    usage: &SlotUse,
 ) -> Result<Arc<UserDef>, Failure> {
     let origin =
         LoginOrigin { is_loopback: is_local(remote, headers), settings: &broker.handle.settings };
@@ -86,8 +88,9 @@ pub(super) async fn log_in(
         warn(cause);
     }
     if let Some(delay) = verdict.delay {
-        tokio::time::sleep(Duration::from_millis(delay.ms)).await;
-        delay.end().map_err(|cause| Failure::new(StatusCode::TOO_MANY_REQUESTS, cause))?;
+        let has_waited = usage.await_login(Duration::from_millis(delay.ms)).await;
+        let ended = if has_waited { delay.end() } else { Err(TooManyFailedLogins) };
+        ended.map_err(|cause| Failure::new(StatusCode::TOO_MANY_REQUESTS, cause))?;
         // The user may have been changed meanwhile.
         outcome = outcome.and_then(|_| check());
     }

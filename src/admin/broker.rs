@@ -20,6 +20,7 @@ use crate::base::limits::{
 use crate::base::memory::Use;
 use crate::command::{AdminRequest, Edit, EditRefusal, Responder, ToCatalog, ToShard};
 use crate::runtime::Handle;
+use crate::runtime::host::open_files_hard_limit;
 use crate::topology::{LoginThrottle, Topology};
 
 pub(super) const VERSION: &str = env!("CARGO_PKG_VERSION");
@@ -86,6 +87,7 @@ impl Broker {
         // Half of the share is for connections, and the rest for what their requests take.
         let half_bytes = handle.memory.share_bytes(Use::Http) / 2;
         let slots_bytes = half_bytes.max(HTTP_CONNECTIONS_MIN * HTTP_CONNECTION_BYTES);
+        let open_files_max = open_files_hard_limit().try_into().unwrap_or(usize::MAX);
         Self {
             node: format!("leveret@{}", rustix::system::uname().nodename().to_string_lossy()),
             listeners: handle
@@ -95,7 +97,7 @@ impl Broker {
                 .chain(http)
                 .map(|(protocol, address)| Listener { protocol, address })
                 .collect(),
-            slots: Slots::new(handle.memory.clone(), slots_bytes),
+            slots: Slots::new(handle.memory.clone(), slots_bytes, open_files_max),
             memory_budget: MemoryBudget::new(handle.memory.clone(), half_bytes),
             shared_answers: SharedAnswers::default(),
             handle,

@@ -68,7 +68,7 @@ impl Endpoint {
         headers::check_origin(&head.headers)?;
         broker.subscribe().await?;
         let remote = *head.extensions.get::<RemoteAddr>().expect("the server adds it");
-        let user = auth::log_in(&broker, remote, &head.headers).await?;
+        let user = auth::log_in(&broker, remote, &head.headers, usage).await?;
         let (only_reads, question) = (
             head.method.is_safe(),
             Question { user: Some(user.name.clone()), uri: head.uri.clone() },

@@ -3,16 +3,22 @@
 //! Connections that the slots' own memory cannot hold borrow what the rest of the broker leaves idle.
 //! A connection gives way only while it waits: for its client, or for memory. So clients that are
 //! slow or silent delay others by a second or two, and keep nobody out.
+//!
+//! Logins that wait because of wrong passwords have further places. When those or memory run out, the
+//! login with the longest wait ahead gives way at once, as all who come later would wait behind it.
 
+use std::cmp::Reverse;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
+use futures_lite::future::or;
 use slab::Slab;
 use tokio::sync::{Notify, watch};
-use tokio::time::timeout;
+use tokio::time::{sleep_until, timeout};
 
 use crate::base::limits::{
-    HTTP_CONNECTIONS_MAX, HTTP_CROWDED_MS, HTTP_DISPLACE_MS, HTTP_SLOW_MS, HTTP_STALLED_MS,
+    HTTP_CONNECTIONS_MAX, HTTP_CROWDED_MS, HTTP_DELAYED_LOGINS_MAX, HTTP_DISPLACE_MS, HTTP_SLOW_MS,
+    HTTP_STALLED_MS,
 };
 use crate::base::memory::{Pool, Use};
 
@@ -20,8 +26,10 @@ use crate::base::memory::{Pool, Use};
 pub(super) enum Activity {
     /// It awaits a request, or the rest of one that is refused.
     Idle,
-    /// The broker is at work on a request, or delays its login.
+    /// The broker is at work on a request.
     Working,
+    /// The broker delays its login until then.
+    AwaitingLogin(Instant),
     AwaitingMemory,
     /// The client sends a body or reads an answer, for which memory is reserved.
     Transferring,
@@ -37,8 +45,15 @@ struct Occupant {
 }
 
 impl Occupant {
+    fn login_end(&self) -> Option<Instant> {
+        match self.activity {
+            Activity::AwaitingLogin(end) => Some(end),
+            _ => None,
+        }
+    }
+
     fn may_lose_slot(&self, now: Instant) -> bool {
-        self.activity != Activity::Working
+        !matches!(self.activity, Activity::Working | Activity::AwaitingLogin(_))
             && now - self.since >= Duration::from_millis(HTTP_CROWDED_MS)
     }
 
@@ -53,6 +68,8 @@ impl Occupant {
 pub(super) struct Slots {
     pool: Arc<Pool>,
     own_bytes: usize,
+    /// So many delayed logins do not count as connections.
+    login_places: usize,
     freed: Notify,
     borrowed: Notify,
     occupants: Mutex<Slab<Occupant>>,
@@ -71,9 +88,12 @@ pub(super) struct Slot {
 pub(super) struct SlotUse(Arc<Slot>);
 
 impl Slots {
-    pub(super) fn new(pool: Arc<Pool>, own_bytes: usize) -> Arc<Self> {
+    pub(super) fn new(pool: Arc<Pool>, own_bytes: usize, open_files_max: usize) -> Arc<Self> {
+        // Most descriptors are left to AMQP clients.
+        let login_places =
+            (open_files_max.saturating_sub(HTTP_CONNECTIONS_MAX) / 4).min(HTTP_DELAYED_LOGINS_MAX);
         let (freed, borrowed, occupants, line) = Default::default();
-        Arc::new(Self { pool, own_bytes, freed, borrowed, occupants, line })
+        Arc::new(Self { pool, own_bytes, login_places, freed, borrowed, occupants, line })
     }
 
     /// What would be borrowed if connections took so much more.
@@ -83,9 +103,17 @@ impl Slots {
     }
 
     /// A loan leaves at least as much idle as it takes.
-    fn has_room(&self, bytes: usize) -> bool {
+    fn has_memory(&self, bytes: usize) -> bool {
         self.excess_bytes(bytes) <= self.pool.free_bytes().saturating_sub(bytes)
-            && self.occupants().len() < HTTP_CONNECTIONS_MAX
+    }
+
+    fn delayed_logins(&self) -> usize {
+        self.occupants().iter().filter_map(|(_, it)| it.login_end()).count()
+    }
+
+    fn has_room(&self, bytes: usize) -> bool {
+        let further = self.delayed_logins().min(self.login_places);
+        self.has_memory(bytes) && self.occupants().len() < HTTP_CONNECTIONS_MAX + further
     }
 
     /// Displaces connections whenever the broker comes to need the memory that they have borrowed.
@@ -95,7 +123,7 @@ impl Slots {
                 0 => self.borrowed.notified().await,
                 excess_bytes => {
                     if self.pool.free_bytes() < excess_bytes / 2 {
-                        self.displace(Occupant::may_lose_slot, Instant::now());
+                        self.free_slot(true, Instant::now());
                     }
                     _ = timeout(Duration::from_millis(HTTP_DISPLACE_MS), self.freed.notified())
                         .await;
@@ -112,7 +140,7 @@ impl Slots {
     pub(super) async fn admit(self: &Arc<Self>, bytes: usize) -> Arc<Slot> {
         let _first = self.line.lock().await;
         while !self.has_room(bytes) {
-            self.displace(Occupant::may_lose_slot, Instant::now());
+            self.free_slot(!self.has_memory(bytes), Instant::now());
             _ = timeout(Duration::from_millis(HTTP_DISPLACE_MS), self.freed.notified()).await;
         }
         self.borrowed.notify_one();
@@ -139,14 +167,27 @@ impl Slots {
         self.displace(Occupant::may_lose_memory, Instant::now());
     }
 
-    /// Of those that may be displaced, the one that has been still for the longest must leave.
-    fn displace(&self, may_be: fn(&Occupant, Instant) -> bool, now: Instant) {
-        let occupants = self.occupants();
-        let staying = occupants.iter().map(|(_, it)| it).filter(|it| !*it.must_leave.borrow());
-        if let Some(stillest) = staying.filter(|it| may_be(it, now)).min_by_key(|it| it.progressed)
+    /// Displaces a connection that has had its time, or else a delayed login that is in the way.
+    fn free_slot(&self, lacks_memory: bool, now: Instant) {
+        if !self.displace(Occupant::may_lose_slot, now)
+            && (lacks_memory || self.delayed_logins() > self.login_places)
         {
-            stillest.must_leave.send_replace(true);
+            let soon = now + Duration::from_millis(HTTP_CROWDED_MS);
+            self.displace_highest(|it| it.login_end().filter(|&end| end > soon));
         }
+    }
+
+    /// Of those that may be displaced, the one that has been still for the longest must leave.
+    fn displace(&self, may_be: fn(&Occupant, Instant) -> bool, now: Instant) -> bool {
+        self.displace_highest(|it| may_be(it, now).then_some(Reverse(it.progressed)))
+    }
+
+    /// Returns false if no connection that stays has a rank.
+    fn displace_highest<R: Ord>(&self, rank: impl Fn(&Occupant) -> Option<R>) -> bool {
+        let occupants = self.occupants();
+        let ranked = occupants.iter().filter_map(|(key, it)| Some((rank(it)?, key)));
+        let highest = ranked.filter(|&(_, key)| !*occupants[key].must_leave.borrow()).max();
+        highest.map(|(_, key)| occupants[key].must_leave.send_replace(true)).is_some()
     }
 }
 
@@ -187,6 +228,15 @@ impl SlotUse {
         (occupant.activity, occupant.since, occupant.progressed) = (activity, now, now);
     }
 
+    /// Delays a login. Returns false if it must give way before the end.
+    pub(super) async fn await_login(&self, delay: Duration) -> bool {
+        let end = Instant::now() + delay;
+        self.set(Activity::AwaitingLogin(end));
+        or(sleep_until(end.into()), self.0.displaced()).await;
+        self.set(Activity::Working);
+        Instant::now() >= end
+    }
+
     pub(super) fn note_progress(&self) {
         self.0.slots.occupants()[self.0.key].progressed = Instant::now();
     }
@@ -209,8 +259,17 @@ mod tests {
         may_be: fn(&Occupant, Instant) -> bool,
         after_ms: u64,
     ) -> [bool; N] {
+        let after = Duration::from_millis(after_ms);
+        leaving_by(activities, |slots, began| _ = slots.displace(may_be, began + after))
+    }
+
+    /// The same for any act, with further places for two logins.
+    fn leaving_by<const N: usize>(
+        activities: [Activity; N],
+        act: impl Fn(&Slots, Instant),
+    ) -> [bool; N] {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap();
-        let slots = Slots::new(Pool::new(100 * MIB), N);
+        let slots = Slots::new(Pool::new(100 * MIB), N, HTTP_CONNECTIONS_MAX + 4 * 2);
         let uses = activities.map(|_| runtime.block_on(slots.admit(1)).begin_request());
         let began = Instant::now();
         for (key, occupant) in slots.occupants().iter_mut() {
@@ -218,7 +277,7 @@ mod tests {
             (occupant.activity, occupant.since, occupant.progressed) =
                 (activities[key], began, progressed);
         }
-        slots.displace(may_be, began + Duration::from_millis(after_ms));
+        act(&slots, began);
         uses.map(|it| *it.0.must_leave.borrow())
     }
 
@@ -230,9 +289,30 @@ mod tests {
     }
 
     #[test]
+    fn the_login_with_the_longest_wait_gives_way_but_only_for_memory_or_beyond_their_places() {
+        let now = Instant::now();
+        let login = |ms| Activity::AwaitingLogin(now + Duration::from_millis(ms));
+        let free = |lacks_memory| move |slots: &Slots, _| slots.free_slot(lacks_memory, now);
+        assert_eq!(leaving_by([3000, 4000, 2000].map(login), free(false)), [false, true, false]);
+        assert_eq!(leaving_by([3000, 4000].map(login), free(false)), [false; 2]);
+        assert_eq!(leaving_by([3000, 4000].map(login), free(true)), [false, true]);
+        assert_eq!(leaving_by([HTTP_CROWDED_MS; 3].map(login), free(true)), [false; 3]);
+    }
+
+    #[test]
+    fn delayed_logins_take_no_place_from_other_connections_while_they_have_their_own() {
+        let login = Activity::AwaitingLogin(Instant::now());
+        leaving_by([Activity::Working; HTTP_CONNECTIONS_MAX], |slots, _| {
+            assert!(!slots.has_room(1));
+            slots.occupants()[0].activity = login;
+            assert!(slots.has_room(1));
+        });
+    }
+
+    #[test]
     fn connections_have_their_own_memory_and_at_most_half_of_what_is_idle() {
         let pool = Pool::new(100 * MIB);
-        let slots = Slots::new(pool.clone(), MIB);
+        let slots = Slots::new(pool.clone(), MIB, 0);
         pool.lend(Use::Definitions, 0, pool.free_bytes() - 5 * MIB);
         assert!(slots.has_room(3 * MIB) && !slots.has_room(3 * MIB + 1));
         pool.lend(Use::Definitions, 0, 5 * MIB);

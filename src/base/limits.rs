@@ -207,6 +207,9 @@ pub const LOG_BACKLOG_MAX_BYTES: usize = 2 * MIB;
 /// The connections of all HTTP listeners, where memory allows. Each takes a descriptor that an AMQP
 /// client could have had.
 pub const HTTP_CONNECTIONS_MAX: usize = 768;
+/// The further connections for logins that wait because of wrong passwords, where memory and
+/// descriptors allow. Guesses then take no place from others, and seldom lose their own.
+pub const HTTP_DELAYED_LOGINS_MAX: usize = 4096;
 /// The connections that any memory limit allows. A browser opens six.
 pub const HTTP_CONNECTIONS_MIN: usize = 16;
 /// What an HTTP connection takes at most: a head, a small body, and a part of an answer.

@@ -26,7 +26,9 @@ pub use self::consumer_arguments::{ConsumerArguments, StreamFilter, StreamOffset
 pub use self::entity::{Change, Entity, ParameterDef, VhostDef};
 pub use self::exchange::{DELAY_HEADER, ExchangeDef, ExchangeSpec, delay_ms};
 pub use self::index::Topology;
-pub use self::login_throttle::{FailedLogin, LoginDecision, LoginDelay, LoginThrottle};
+pub use self::login_throttle::{
+    FailedLogin, LoginDecision, LoginDelay, LoginThrottle, TooManyFailedLogins,
+};
 pub use self::pattern::Pattern;
 pub use self::policy::{ApplyTo, Policies, PolicyDef};
 pub use self::queue::{NamedBy, QueueDef, QueueSpec};

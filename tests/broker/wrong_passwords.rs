@@ -1,9 +1,12 @@
 //! Wrong passwords slow their source. Only lower bounds on time are asserted, which load cannot
 //! break.
 
+use std::io::{Read, Write};
+use std::net::TcpStream;
 use std::thread;
 use std::time::{Duration, Instant};
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use leveret::base::limits::{
     GUESS_DELAY_MS, GUESS_REPEAT_MS, GUESS_WINDOW_MS, GUESSES_FREE, TICK_MS,
 };
@@ -60,6 +63,27 @@ fn hundreds_of_guesses_that_wait_under_a_name_do_not_keep_its_user_out() {
     let _waiting: Vec<_> = (0..500).map(guess).collect();
     let mut user = Raw::connect(broker.address());
     assert!(matches!(user.log_in("guest", "guest"), Method::ConnectionTune(_)));
+}
+
+#[test]
+fn guesses_that_take_all_http_connections_give_way_to_another_client() {
+    let broker = Broker::stopped().cores(1).flags(&["--memory-limit", "32MiB"]).started();
+    let address = broker.logged("listening for HTTP on ");
+    let guess = |number: usize| {
+        let mut socket = TcpStream::connect(&address).unwrap();
+        let login = BASE64_STANDARD.encode(format!("ann:{number}"));
+        let request = format!("GET /api/whoami HTTP/1.1\r\nauthorization: Basic {login}\r\n\r\n");
+        socket.write_all(request.as_bytes()).unwrap();
+        socket
+    };
+    let guesses: Vec<_> = (0..400).map(guess).collect();
+    assert_eq!(broker.api().status("GET", "whoami"), 200);
+    let has_given_way = |mut socket: &TcpStream| {
+        let mut status = [0; 12];
+        socket.set_nonblocking(true).unwrap();
+        socket.read_exact(&mut status).is_ok() && status == *b"HTTP/1.1 429"
+    };
+    assert!(guesses.iter().any(has_given_way));
 }
 
 #[test]
