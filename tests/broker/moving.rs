@@ -126,6 +126,25 @@ impl Limited {
 }
 
 #[test]
+fn dead_letter_whose_headers_have_outgrown_a_frame_is_not_given_back() {
+    let (old, narrow) = (Broker::start(), Broker::start());
+    let wide = Broker::stopped().flags(&["--frame-max", "256KiB"]).started();
+    let queues = quorum_queue(&old.client());
+    let (mut raw, expiring) = (old.raw(), TableBuf::default().with("x-message-ttl", Field::I32(0)));
+    let dying = expiring.with("x-dead-letter-exchange", "").with("x-dead-letter-routing-key", "q");
+    raw.queue("dying", &dying);
+    let headers = TableBuf::default().with("trace", Field::String(&[b'x'; 131_000]));
+    let properties = Properties { headers: Some(headers.as_table()), ..Default::default() };
+    raw.publish("", "dying", properties, b"dead");
+    until("the dead letter", || raw.ready("q") == 1);
+    narrow.client().queue("q");
+    assert_fails_with(moved(&old, &narrow, queues.clone()), "wait in");
+    wide.client().queue("q");
+    finish(&old, &wide, queues);
+    assert_eq!(wide.raw().ready("q"), 1);
+}
+
+#[test]
 fn messages_arrive_once_and_in_order_with_their_exchange_key_and_properties() {
     let (old, new) = (Broker::start(), Broker::stopped().flags(&["--frame-max", "8192"]).started());
     let (source, target) = (old.client(), new.client());

@@ -15,6 +15,7 @@ const KINDS_MAX: usize = 1000;
 pub(super) struct AcceptedKinds {
     kinds: HashSet<Kind>,
     largest_bytes: u64,
+    largest_property_bytes: usize,
 }
 
 #[derive(PartialEq, Eq, Hash)]
@@ -26,8 +27,10 @@ struct Kind {
 
 impl AcceptedKinds {
     /// Notes a message, and returns whether it differs from those before it.
-    pub(super) fn insert(&mut self, facts: &MessageFacts) -> bool {
-        let is_largest = facts.body_bytes > self.largest_bytes;
+    pub(super) fn insert(&mut self, facts: &MessageFacts, property_bytes: usize) -> bool {
+        let is_largest =
+            facts.body_bytes > self.largest_bytes || property_bytes > self.largest_property_bytes;
+        self.largest_property_bytes = self.largest_property_bytes.max(property_bytes);
         self.largest_bytes = self.largest_bytes.max(facts.body_bytes);
         let MessageFacts { exchange, routing_key, user_id, .. } = facts.clone();
         let kind = Kind { exchange, routing_key, user_id };
@@ -43,7 +46,11 @@ mod tests {
     fn message_is_new_by_its_user_or_by_a_larger_size() {
         let mut accepted = AcceptedKinds::default();
         let sized = |body_bytes| MessageFacts { body_bytes, ..Default::default() };
-        assert_eq!([5, 5, 3, 6].map(|it| accepted.insert(&sized(it))), [true, false, false, true]);
-        assert!(accepted.insert(&MessageFacts { user_id: Some(b"ann".into()), ..sized(1) }));
+        assert_eq!(
+            [5, 5, 3, 6].map(|it| accepted.insert(&sized(it), 0)),
+            [true, false, false, true]
+        );
+        assert!(accepted.insert(&MessageFacts { user_id: Some(b"ann".into()), ..sized(1) }, 0));
+        assert_eq!([9, 9, 2].map(|it| accepted.insert(&sized(1), it)), [true, false, false]);
     }
 }

@@ -178,7 +178,8 @@ impl<'a> Pipeline<'a> {
             let body_bytes = delivery.facts.body_bytes;
             self.limits.check_size(body_bytes)?;
             // If a message is refused, the next could find room that a consumer has just made.
-            let goes_alone = self.accepted.insert(&delivery.facts) || body_bytes > self.free_bytes;
+            let goes_alone = self.accepted.insert(&delivery.facts, delivery.properties.len())
+                || body_bytes > self.free_bytes;
             self.free_bytes = self.free_bytes.saturating_sub(body_bytes);
             // A small message could fit after a larger one was refused, and so overtake it.
             let may_overtake = self.limits.bytes.is_some() && body_bytes < last_bytes;

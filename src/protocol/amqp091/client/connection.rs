@@ -17,6 +17,10 @@ use crate::message::frame::{self, Frame};
 use crate::protocol::amqp091::codec::PROTOCOL_HEADER;
 use crate::protocol::amqp091::codec::method::*;
 
+/// A content header cannot be split, so brokers send one that has outgrown `frame_max` all the same,
+/// as when a dead letter has gained its history.
+const HEADER_EXCESS_BYTES: usize = 16 << 20;
+
 /// The channel that is open from the start.
 pub const FIRST_CHANNEL: u16 = 1;
 
@@ -263,8 +267,9 @@ impl Connection {
         loop {
             let (start, rest) = (self.parsed_bytes, &self.input[self.parsed_bytes..]);
             ensure!(!rest.starts_with(b"AMQP"), "it speaks another version of AMQP");
-            let frame =
-                Frame::parse(rest, self.tuning.frame_max).context("it is not AMQP 0-9-1")?;
+            let is_header = rest.first() == Some(&frame::HEADER);
+            let frame_max = self.tuning.frame_max + if is_header { HEADER_EXCESS_BYTES } else { 0 };
+            let frame = Frame::parse(rest, frame_max).context("it is not AMQP 0-9-1")?;
             let Some(frame) = frame else { return Ok(None) };
             self.parsed_bytes += frame.wire_bytes();
             let method = (frame.kind == frame::METHOD).then(|| Method::decode(frame.payload));
