@@ -71,7 +71,7 @@ impl Endpoint {
         }
         broker.subscribe().await?;
         let caller = *head.extensions.get::<Caller>().expect("the server adds it");
-        let user = auth::log_in(&broker, caller, &head.headers).await?;
+        let user = auth::log_in(&broker, caller, &head.headers, usage).await?;
         let (only_reads, question) = (
             head.method.is_safe(),
             Question { user: Some(user.name.clone()), uri: head.uri.clone() },

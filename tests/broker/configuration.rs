@@ -51,7 +51,9 @@ fn mistake_in_the_file_is_named_with_its_line_and_shows_no_password() {
         (&b"\n\nheartbaet = 5"[..], "line 3: unknown key `heartbaet`; did you mean `heartbeat`?"),
         (b"[log]\ncores = 1", "line 2: unknown key `log-cores`"),
         (b"log_level = 'info'\n[log]\nlevel = 'warn'", "line 3: log-level is also set on line 1"),
-        (b"listen = 5672", "line 1: listen cannot be \"5672\": write an IP address and a port"),
+        (b"listen = 'mq:1'", "line 1: listen cannot be \"mq:1\": write a port for loopback, an IP"),
+        (b"memory-limit = 1.5", "a share is above 0% and at most 100%"),
+        (b"default-limits = '{\"max-queue\": 1}'", "unknown field `max-queue`"),
         (b"consumer-timeout = 1800000", "write a time with its unit"),
         (b"memory-limit = '1,5GB'", "write a size"),
         (b"frame-max = 100", "the least is 4.0 KiB"),
@@ -189,6 +191,7 @@ log.console.level = warning
 frame_max = 12
 ssl_options.password = secret
 cluster_name = one
+cluster_partition_handling = ignore
 ";
 
 #[test]
@@ -197,6 +200,7 @@ fn rabbitmq_conf_becomes_a_file_that_passes_the_check_and_says_what_was_left_out
     let (settings, remarks) = exit.output.split_once("\n\n").unwrap();
     let expected = r#"listen = ["0.0.0.0:5672", "[::]:5673"]
 http = "127.0.0.1:15672"
+cluster-name = "one"
 memory-limit = "57%"
 disk-free-limit = "2GB"
 heartbeat = 30
@@ -211,7 +215,7 @@ log-level = "warn""#;
         "heartbeat (f, line 5): f, line 6 overrides it",
         "frame_max (f, line 14): frame-max cannot be \"12\"",
         "ssl_options.password (f, line 15)",
-        "cluster_name (f, line 16)",
+        "cluster_partition_handling (f, line 17)",
     ] {
         assert!(remarks.contains(&format!("# left out {remark}")), "{remarks}");
     }
@@ -239,6 +243,40 @@ fn converted_definitions_bring_no_user_that_rabbitmq_did_not_make() {
 fn converted_metrics_leave_loopback_only_for_an_address_that_is_named() {
     assert_eq!(converted("prometheus.tcp.port = 9"), r#"metrics = "127.0.0.1:9""#);
     assert_eq!(converted("prometheus.tcp.ip = 0.0.0.0"), r#"metrics = "0.0.0.0:15692""#);
+}
+
+#[test]
+fn conversion_keeps_the_listeners_the_memory_and_the_defaults_of_vhosts() {
+    for (conf, settings) in [
+        ("management.listener.port = 8080", r#"http = "0.0.0.0:8080""#),
+        (
+            "management.ssl.port = 1",
+            r#"http = "off"; metrics = "127.0.0.1:15692"; https = "0.0.0.0:1""#,
+        ),
+        ("prometheus.ssl.port = 1", r#"metrics = "off"; metrics-tls = "127.0.0.1:1""#),
+        ("total_memory_available_override_value = 3G", r#"total-memory = "3GiB""#),
+        (
+            "default_limits.vhosts.1.pattern = ^a,b\ndefault_limits.vhosts.1.max_queues = 5",
+            r#"default-limits = ['{"max-queues":5,"vhosts":"^a,b"}']"#,
+        ),
+        (
+            "default_policies.operator.a.message_ttl = 1h",
+            r#"default-policies = ['{"message-ttl":3600000,"name":"a"}']"#,
+        ),
+    ] {
+        assert_eq!(converted(conf), settings);
+    }
+}
+
+#[test]
+fn conversion_fails_if_it_leaves_out_what_guards_access() {
+    assert!(config(&["convert"], "tcp_listen_options.nodelay = true").status.success());
+    let exit = config(&["convert"], "heartbeat = 5\nauth_backends.1 = ldap");
+    assert!(!exit.status.success(), "{exit:?}");
+    assert!(
+        exit.output
+            .starts_with("heartbeat = 5\n\n# GUARDS ACCESS, and is left out: auth_backends.1")
+    );
 }
 
 #[test]

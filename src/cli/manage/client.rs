@@ -1,9 +1,10 @@
 //! Fetching an object or a list from the API, and printing it.
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use serde_json::Value;
 
 use super::api::{Api, Path};
+use super::arguments::Order;
 use super::output::{Column, cell, histogram, print_json, print_pairs, print_rows};
 use crate::cli::stdout::print;
 
@@ -23,6 +24,19 @@ impl Client {
         let fields: Vec<_> = columns.iter().map(|(_, field)| *field).collect();
         let items: Vec<Value> = self.api.get(path.query("columns", &fields.join(",")))?;
         print_rows(&items, columns)
+    }
+
+    pub fn list_sorted(&self, path: Path, order: &Order, columns: &[Column]) -> Result<()> {
+        let Some(wanted) = &order.sort else { return self.list(path, columns) };
+        let found = columns.iter().find(|(heading, _)| heading.eq_ignore_ascii_case(wanted));
+        let (_, field) = found.with_context(|| {
+            let headings = Vec::from_iter(columns.iter().map(|(heading, _)| *heading));
+            format!("--sort takes one of {}", headings.join(", "))
+        })?;
+        self.list(
+            path.query("sort", field).query("sort_reverse", &order.reverse.to_string()),
+            columns,
+        )
     }
 
     pub fn show(&self, path: Path) -> Result<()> {

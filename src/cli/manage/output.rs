@@ -39,6 +39,7 @@ fn list_cell(name: &str, value: &Value) -> String {
     match value.as_u64().filter(|_| name.ends_with("_age_ms")) {
         Some(0) => String::new(),
         Some(ms) => duration(ms),
+        None if name.ends_with(".rate") => format!("{:.0}", value.as_f64().unwrap_or(0.0)),
         None => cell(value),
     }
 }
