@@ -233,3 +233,12 @@ fn load_generator_and_command_line_verify_the_broker() {
         }
     }
 }
+
+#[test]
+fn metrics_are_served_over_tls() {
+    let broker = prepared(&["--metrics-tls", "127.0.0.1:0"]).0.started();
+    let mut api = broker.anonymous("metrics over TLS");
+    let config = leveret::tls::client_config(Some(&broker.path("ca.pem")), None).unwrap();
+    api.address = tunnel(api.address, b"", Some(config));
+    assert!(api.send("GET", "/metrics", b"").1.contains("\nrabbitmq_connections 0\n"));
+}
