@@ -36,8 +36,9 @@ use crate::protocol::amqp091::client::Address;
 /// AMQP has no way to count them.
 const UNACKNOWLEDGED_NOTE: &str = "note: a move cannot see messages that clients hold \
     unacknowledged; before you give the source up, see that only its streams have messages, with \
-    `rabbitmqctl list_queues -p VHOST name type messages` for each vhost or with `leveret queues \
-    list`; if others have some, close their clients and move again";
+    `rabbitmqctl list_queues -p VHOST name type messages` for each vhost, or as `messages` and \
+    `messages_delayed` in `leveret queues list --json`; if others have some, close their clients or \
+    let them drain, and move again";
 
 #[derive(clap::Args)]
 pub(super) struct Arguments {
