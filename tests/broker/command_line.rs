@@ -192,7 +192,7 @@ fn the_busiest_publisher_and_queue_are_found_by_sorting() {
     let broker = Broker::start();
     broker.api().add_user("flood", "", "%2F");
     let (quiet, flood) = (broker.client(), broker.client_as("flood", "secret", "%2f").unwrap());
-    ["a", "b"].iter().for_each(|name| _ = quiet.queue(name));
+    ["a", "b"].iter().for_each(|name| quiet.queue(name));
     quiet.publish("", "a", transient(), ["1"]);
     flood.publish("", "b", transient(), ["1", "2", "3"]);
     let _consumer = quiet.consume("a", 7);
