@@ -22,7 +22,7 @@ mod verify;
 mod workload;
 
 pub use self::baseline::{disk, relay};
-pub use self::measure::measurements::Measurements;
+pub use self::measure::measurements::{Latencies, Measurements};
 pub use self::measure::outcome::{Interval, Latency, RunOutcome, Verdict};
 pub use self::run::{Environment, run};
 pub use self::workload::plan::Unsupported;

@@ -74,7 +74,7 @@ fn a_setting_that_guards_access_and_cannot_be_honoured_stops_the_start() {
         (
             "advanced.config",
             "[{rabbit, [{auth_backends, [{ldap, internal}]}]}].",
-            "auth_backends.ldap",
+            "auth_backends.1",
         ),
         ("enabled_plugins", "[rabbitmq_trust_store].", "rabbitmq_trust_store"),
     ] {

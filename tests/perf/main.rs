@@ -5,6 +5,7 @@ mod faults;
 mod files;
 mod host_check;
 mod outputs;
+mod perftest;
 mod proxy;
 
 use std::io::{BufRead, BufReader};

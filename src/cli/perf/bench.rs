@@ -12,7 +12,9 @@ use clap::Args;
 use rustix::process::{Resource, getrlimit, setrlimit};
 use signal_hook::consts::{SIGINT, SIGTERM};
 
-use super::flags::Overrides;
+use super::csv::IntervalCsv;
+use super::exporter::Exporter;
+use super::flags::{ChannelCounts, Overrides};
 use super::live::{LiveDisplay, WithoutTerminal};
 use super::outputs::Outputs;
 use super::results::{Results, Run, SeriesPoint};
@@ -59,6 +61,8 @@ pub struct BenchArguments {
     outputs: Outputs,
     #[command(flatten)]
     overrides: Overrides,
+    #[command(flatten)]
+    channel_counts: ChannelCounts,
 }
 
 pub struct Bench {
@@ -68,6 +72,8 @@ pub struct Bench {
     broker_cpus: Vec<usize>,
     interrupt: Arc<AtomicBool>,
     hdr_log: Option<File>,
+    csv: Option<IntervalCsv>,
+    exporter: Option<Exporter>,
     without_terminal: WithoutTerminal,
     results: Results,
 }
@@ -112,6 +118,8 @@ impl Bench {
             broker_cpus,
             interrupt,
             hdr_log,
+            csv: None,
+            exporter: None,
             without_terminal,
             results,
         })
@@ -136,13 +144,17 @@ impl Bench {
 
     pub fn workload(&self, file: Option<&Path>) -> Result<Workload> {
         let workload = file.map_or_else(|| Ok(Workload::default()), Workload::read)?;
-        self.arguments.overrides.apply(&workload)
+        Ok(self.arguments.channel_counts.apply(self.arguments.overrides.apply(&workload)?))
     }
 
     pub fn log_intervals(&mut self, path: Option<&Path>) -> Result<()> {
         let create = |path| File::create(path).with_context(|| format!("cannot write {path:?}"));
         self.hdr_log = path.map(create).transpose()?;
         Ok(())
+    }
+
+    pub fn report_intervals(&mut self, csv: Option<IntervalCsv>, exporter: Option<Exporter>) {
+        (self.csv, self.exporter) = (csv, exporter);
     }
 
     pub fn is_interrupted(&self) -> bool {
@@ -192,12 +204,20 @@ impl Bench {
         let environment =
             Environment { nodes, cpus: &self.cpus, broker_pid: pid, interrupt: &self.interrupt };
         let mut live = LiveDisplay::new(workload, self.without_terminal);
+        let mut csv_error = None;
         let outcome = load::run(workload, &environment, &mut |interval, measurements| {
+            if interval.is_measured {
+                let added =
+                    self.csv.as_mut().map(|csv| csv.add(workload.name(), interval, measurements));
+                csv_error = csv_error.take().or(added.and_then(Result::err));
+                self.exporter.iter_mut().for_each(|it| it.update(interval, measurements));
+            }
             if self.hdr_log.is_some() {
                 live.log(interval, measurements);
             }
             live.show(interval);
         })?;
+        csv_error.map_or(Ok(()), Err).context("cannot write --output-file")?;
         if let Some(file) = &mut self.hdr_log {
             live.write_log(file).context("cannot write the HdrHistogram log")?;
         }

@@ -1,6 +1,7 @@
 //! What makes a PerfTest command line work, and lets flags override a workload file.
 
 use std::ffi::OsString;
+use std::num::NonZeroU16;
 
 use anyhow::Result;
 use clap::parser::ValueSource;
@@ -10,15 +11,26 @@ use serde_json::{Map, Value};
 use crate::load::Workload;
 
 /// PerfTest's short flags of several letters, which clap would read as several flags.
-const SPELLINGS: [(&str, &str); 16] = [
+const SPELLINGS: &[(&str, &str)] = &[
     ("-ad", "--auto-delete"),
+    ("-bc", "--body-count"),
+    ("-bfc", "--body-field-count"),
     ("-ca", "--consumer-args"),
     ("-ct", "--patience"),
     ("--confirm-timeout", "--patience"),
+    ("-em", "--exposed-metrics"),
+    ("-jb", "--json-body"),
     ("-mp", "--message-properties"),
+    ("-mpe", "--metrics-prometheus-endpoint"),
+    ("-mpp", "--metrics-prometheus-port"),
+    ("-mpr", "--metrics-prometheus"),
+    ("-mpx", "--metrics-prefix"),
+    ("-ms", "--use-millis"),
+    ("-mt", "--metrics-tags"),
     ("-na", "--nack"),
     ("-pi", "--polling-interval"),
     ("-po", "--polling"),
+    ("-prsd", "--producer-random-start-delay"),
     ("-qa", "--queue-args"),
     ("-qp", "--queue-pattern"),
     ("-qpf", "--queue-pattern-from"),
@@ -26,8 +38,39 @@ const SPELLINGS: [(&str, &str); 16] = [
     ("-qq", "--quorum-queue"),
     ("-re", "--requeue"),
     ("-sb", "--skip-binding-queues"),
+    ("-sco", "--stream-consumer-offset"),
     ("-sq", "--stream-queue"),
+    ("-vl", "--variable-latency"),
+    ("-vr", "--variable-rate"),
+    ("-vs", "--variable-size"),
 ];
+
+/// PerfTest's flags for its own threads and output, which change nothing that the broker sees:
+/// both spellings, and how many values follow.
+const WITHOUT_EFFECT: [(&str, &str, usize); 13] = [
+    ("-ctp", "--consumers-thread-pools", 1),
+    ("-dcr", "--disable-connection-recovery", 0),
+    ("-hst", "--heartbeat-sender-threads", 1),
+    ("-mf", "--metrics-format", 1),
+    ("-niot", "--nio-threads", 1),
+    ("-niotp", "--nio-thread-pool", 1),
+    ("-nty", "--netty", 0),
+    ("-ntyep", "--netty-epoll", 0),
+    ("-ntykq", "--netty-kqueue", 0),
+    ("-ntyt", "--netty-threads", 1),
+    ("-pst", "--producer-scheduler-threads", 1),
+    ("-st", "--shutdown-timeout", 1),
+    ("-udsc", "--use-default-ssl-context", 0),
+];
+
+/// How many arguments, from this one on, are such a flag and its value.
+fn length_without_effect(argument: &str) -> Option<usize> {
+    let (name, is_joined) =
+        argument.split_once('=').map_or((argument, false), |(name, _)| (name, true));
+    let (.., values) =
+        WITHOUT_EFFECT.iter().find(|(short, long, _)| name == *short || name == *long)?;
+    Some(if is_joined { 1 } else { 1 + values })
+}
 
 /// Puts the arguments of `leveret perf` in clap's spelling, and leaves any others alone.
 pub fn respell(arguments: impl Iterator<Item = OsString>) -> Vec<OsString> {
@@ -36,11 +79,21 @@ pub fn respell(arguments: impl Iterator<Item = OsString>) -> Vec<OsString> {
         return arguments;
     }
     let mut at = 2;
-    while let Some(argument) = arguments.get_mut(at) {
-        if let Some((_, long)) = SPELLINGS.iter().find(|(short, _)| argument == short) {
+    while at < arguments.len() {
+        if let Some(length) = arguments[at].to_str().and_then(length_without_effect) {
+            arguments.drain(at..arguments.len().min(at + length));
+            continue;
+        }
+        let precedes_number =
+            arguments.get(at + 1).and_then(|it| it.to_str()?.parse::<u64>().ok()).is_some();
+        let argument = &mut arguments[at];
+        // `-T` is the pattern's end too, beside `-F`, and no content type is a number.
+        if argument == "-T" && precedes_number {
+            *argument = "--queue-pattern-to".into();
+        } else if let Some((_, long)) = SPELLINGS.iter().find(|(short, _)| argument == short) {
             *argument = long.into();
         } else if let Some(unknown) = argument.to_str().filter(|text| is_long_short(text)) {
-            // So that `-vr` is refused by name, and `-sco` is not taken for a size.
+            // So that `-ew` is refused by name, and `-sni` is not taken for a size.
             *argument = format!("-{unknown}").into();
         }
         let is = |names: &[&str]| names.iter().any(|name| arguments[at] == *name);
@@ -61,6 +114,35 @@ pub fn respell(arguments: impl Iterator<Item = OsString>) -> Vec<OsString> {
 fn is_long_short(text: &str) -> bool {
     let letters = text.strip_prefix('-').unwrap_or_default();
     letters.len() > 1 && letters.bytes().all(|letter| letter.is_ascii_lowercase())
+}
+
+/// PerfTest's way to count clients, in which `-x` and `-y` are connections.
+#[derive(Args)]
+pub struct ChannelCounts {
+    /// Make each of -x a connection with this many publishers
+    #[arg(short = 'X', long, value_name = "N", help_heading = "Publishers")]
+    producer_channel_count: Option<NonZeroU16>,
+    /// Make each of -y a connection with this many consumers
+    #[arg(short = 'Y', long, value_name = "N", help_heading = "Consumers")]
+    consumer_channel_count: Option<NonZeroU16>,
+}
+
+impl ChannelCounts {
+    pub fn apply(&self, mut workload: Workload) -> Workload {
+        for (count, clients, channels) in [
+            (
+                self.producer_channel_count,
+                &mut workload.producers,
+                &mut workload.publisher_channels,
+            ),
+            (self.consumer_channel_count, &mut workload.consumers, &mut workload.consumer_channels),
+        ] {
+            if let Some(count) = count.map(NonZeroU16::get) {
+                (*clients, *channels) = (clients.saturating_mul(count.into()), Some(count));
+            }
+        }
+        workload
+    }
 }
 
 /// The workload's flags that the command line gave.
@@ -84,7 +166,7 @@ impl Overrides {
         {
             changed.description = Some(format!("{text} Changed here: {}.", changes.join(", ")));
         }
-        Ok(changed)
+        Ok(changed.without_zeros())
     }
 }
 

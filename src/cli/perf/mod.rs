@@ -1,6 +1,8 @@
 //! `leveret perf`: load tests and latency benchmarks for any AMQP 0-9-1 broker.
 
 mod bench;
+mod csv;
+mod exporter;
 mod flags;
 mod live;
 mod outputs;
@@ -20,6 +22,8 @@ use anyhow::{Context, Result, ensure};
 use clap::{ArgAction, Args, Subcommand};
 
 use self::bench::{Bench, BenchArguments};
+use self::csv::IntervalCsv;
+use self::exporter::ExporterOptions;
 pub use self::flags::respell;
 use self::results::Results;
 use crate::load::relay;
@@ -35,12 +39,20 @@ pub struct Arguments {
     /// Write each interval's latencies as an HdrHistogram log
     #[arg(long, value_name = "FILE")]
     hdr_log: Option<PathBuf>,
+    /// Write each interval's rates and latencies as CSV, in PerfTest's columns
+    #[arg(long, short, value_name = "FILE")]
+    output_file: Option<PathBuf>,
+    /// Give that file's latencies in milliseconds
+    #[arg(long)]
+    use_millis: bool,
     /// Print help
     // PerfTest has -h for the URI.
     #[arg(short = '?', long, action = ArgAction::Help, global = true)]
     help: Option<bool>,
     #[command(flatten)]
     bench: BenchArguments,
+    #[command(flatten)]
+    exporter: ExporterOptions,
 }
 
 #[derive(Subcommand)]
@@ -94,6 +106,11 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
             ensure!(targets.len() == 1, "for several brokers, use `leveret perf compare`");
             let workload = bench.workload(arguments.workload.as_deref())?;
             bench.log_intervals(arguments.hdr_log.as_deref())?;
+            let csv = arguments.output_file.map(|path| {
+                IntervalCsv::create(&path, arguments.use_millis)
+                    .with_context(|| format!("cannot write {path:?}"))
+            });
+            bench.report_intervals(csv.transpose()?, arguments.exporter.start()?);
             let run = bench.run(&workload, &targets[0], None)?;
             println!("{}", summary::of_run(run));
             bench.finish()

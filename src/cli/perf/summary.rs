@@ -148,8 +148,7 @@ pub fn of_series<'a>(runs: impl IntoIterator<Item = &'a Run>) -> TextTable {
         let rate_of = |runs: &[&Run]| median(runs, |outcome| Some(outcome.rate())).unwrap_or(0.0);
         let first = rate_of(&cells[0].1);
         for (place, ((broker, step), runs)) in cells.iter().enumerate() {
-            let (middle, rates) = (rate_of(runs), runs.iter().map(|run| run.outcome.rate()));
-            let range = rates.clone().fold(0.0, f64::max) - rates.fold(f64::MAX, f64::min);
+            let middle = rate_of(runs);
             let (offered, cores) = match *step {
                 Some(SeriesPoint::Rate { offered, .. }) => (Some(offered), None),
                 Some(SeriesPoint::Cores(cores)) => (None, Some(cores)),
@@ -164,11 +163,7 @@ pub fn of_series<'a>(runs: impl IntoIterator<Item = &'a Run>) -> TextTable {
                 ("cores", cores.map(|cores| cores.to_string())),
                 ("offered", offered.map(rate)),
                 ("a second", Some(rate(middle))),
-                (
-                    "spread",
-                    (runs.len() > 1)
-                        .then(|| format!("±{}", percent(range / 2.0 / middle.max(1.0)))),
-                ),
+                ("spread", spread(runs, |outcome| Some(outcome.rate())).filter(|_| !is_paced)),
                 ("first ÷ this", is_compared.then(|| digits(first / middle))),
                 ("speed-up", cores.filter(|_| first > 0.0).map(|_| digits(middle / first))),
             ];
@@ -176,6 +171,10 @@ pub fn of_series<'a>(runs: impl IntoIterator<Item = &'a Run>) -> TextTable {
                 (name, median(runs, |outcome| outcome.latency().map(of)).map(micros))
             }));
             row.extend([
+                (
+                    "p99 spread",
+                    spread(runs, |outcome| Some(outcome.latency()?.p99)).filter(|_| is_paced),
+                ),
                 ("broker CPU", median(runs, |outcome| outcome.broker_cpu).map(percent)),
                 ("CPU each", median(runs, RunOutcome::broker_nanos_each).map(|n| micros(n / 1e3))),
                 ("generator", busy.map(percent)),
@@ -185,6 +184,14 @@ pub fn of_series<'a>(runs: impl IntoIterator<Item = &'a Run>) -> TextTable {
         }
     }
     TextTable::new(1 + usize::from(has_several), rows)
+}
+
+/// Half the range of a figure over several runs, as a share of its median.
+fn spread(runs: &[&Run], figure: fn(&RunOutcome) -> Option<f64>) -> Option<String> {
+    let figures = runs.iter().filter_map(|run| figure(&run.outcome));
+    let range = figures.clone().reduce(f64::max)? - figures.reduce(f64::min)?;
+    let middle = median(runs, figure)?.max(1.0);
+    (runs.len() > 1).then(|| format!("±{}", percent(range / 2.0 / middle)))
 }
 
 fn verdict(runs: &[&Run]) -> &'static str {

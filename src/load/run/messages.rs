@@ -53,8 +53,8 @@ fn connect(plan: &RunPlan, nodes: &[Address], cpus: usize) -> Result<Vec<Vec<Cli
     };
     let workload = &plan.workload;
     let idle = all(idle, workload.idle, 1)?;
-    let consumers = all(consumers, plan.consumers(), workload.channels)?;
-    let publishers = all(publishers, workload.producers, workload.channels)?;
+    let consumers = all(consumers, plan.consumers(), workload.consumers_each())?;
+    let publishers = all(publishers, workload.producers, workload.publishers_each())?;
 
     let workers = cpus.clamp(1, publishers.len() + consumers.len());
     let mut sockets: Vec<_> = (0..workers).map(|_| Vec::new()).collect();

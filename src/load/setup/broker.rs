@@ -12,8 +12,9 @@ use crate::load::traffic::connection::LoadConnection;
 use crate::load::traffic::consumer::Consumer;
 use crate::load::traffic::encoded::DIRECT_REPLY_TO;
 use crate::load::traffic::publisher::Publisher;
+use crate::load::workload::fields::iso_seconds;
 use crate::load::workload::plan::RunPlan;
-use crate::message::TableBuf;
+use crate::message::{TableBuf, Value};
 use crate::protocol::amqp091::client::{Address, Connection};
 use crate::protocol::amqp091::codec::method::*;
 
@@ -29,18 +30,22 @@ pub fn connect_idle(address: &Address, plan: &RunPlan, index: usize) -> Result<C
 /// Connects the consumers that share a connection, from the `first` on.
 pub fn connect_consumers(address: &Address, plan: &RunPlan, first: usize) -> Result<ClientSocket> {
     let (workload, name) = (&plan.workload, format!("consumer {first}"));
-    let (mut connection, indexes) = open(address, plan, &name, first..workload.consumers)?;
-    let mut arguments = workload.consumer_args.clone().unwrap_or_default();
-    if plan.is_stream() && !arguments.contains("x-stream-offset") {
-        arguments.set("x-stream-offset", "first");
+    let (mut connection, indexes) =
+        open(address, plan, &name, first..workload.consumers, workload.consumers_each())?;
+    let given = workload.consumer_args.clone().unwrap_or_default();
+    let offset = workload.stream_consumer_offset.as_deref().or(plan.is_stream().then_some("first"));
+    let mut arguments = given.to_table()?;
+    if let Some(offset) = offset.filter(|_| !given.contains("x-stream-offset")) {
+        let number = offset.parse().ok().map(Value::I64);
+        let value = number.or(iso_seconds(offset).map(Value::Timestamp)).unwrap_or(offset.into());
+        arguments.push("x-stream-offset", value);
     }
-    let arguments = arguments.to_table()?;
     // A stream refuses a consumer without a prefetch.
-    let prefetch = workload.qos.or(plan.is_stream().then_some(200));
+    let prefetch = workload.qos.or(offset.map(|_| 200));
 
     let mut channels = Vec::new();
     for index in indexes {
-        let id = plan.channel_of(index);
+        let id = plan.channel_of_consumer(index);
         for (count, global) in [(prefetch, false), (workload.global_qos, true)] {
             if let Some(prefetch_count) = count {
                 connection.request(id, BasicQos { prefetch_size: 0, prefetch_count, global })?;
@@ -62,10 +67,11 @@ pub fn connect_consumers(address: &Address, plan: &RunPlan, first: usize) -> Res
 /// Connects the publishers that share a connection, from the `first` on.
 pub fn connect_publishers(address: &Address, plan: &RunPlan, first: usize) -> Result<ClientSocket> {
     let (workload, name) = (&plan.workload, format!("publisher {first}"));
-    let (mut connection, indexes) = open(address, plan, &name, first..workload.producers)?;
+    let (mut connection, indexes) =
+        open(address, plan, &name, first..workload.producers, workload.publishers_each())?;
     let mut channels = Vec::new();
     for index in indexes {
-        let id = plan.channel_of(index);
+        let id = plan.channel_of_publisher(index);
         if workload.confirm.is_some() {
             connection.request(id, ConfirmSelect { no_wait: false })?;
         }
@@ -88,9 +94,10 @@ fn open(
     plan: &RunPlan,
     name: &str,
     clients: Range<usize>,
+    each_connection: u16,
 ) -> Result<(Connection, Range<usize>)> {
     let mut connection = connect(address, &plan.workload, name)?;
-    let count = clients.len().min(plan.workload.channels.into());
+    let count = clients.len().min(each_connection.into());
     (2..=count).try_for_each(|id| connection.request(id as u16, ChannelOpen {}))?;
     connection.await_replies()?;
     Ok((connection, clients.start..clients.start + count))

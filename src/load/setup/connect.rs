@@ -21,7 +21,7 @@ pub fn connect(address: &Address, workload: &Workload, name: &str) -> Result<Con
         heartbeat_seconds: workload.heartbeat,
         frame_max: workload.framemax,
         // Churning channels uses a second one.
-        channel_max: workload.channels.max(2),
+        channel_max: workload.publishers_each().max(workload.consumers_each()).max(2),
         when_blocked: WhenBlocked::Wait,
     };
     Connection::open(address, options)

@@ -30,8 +30,10 @@ pub fn check(plan: &RunPlan) -> Result<(), Unsupported> {
         "it only copies messages"
     } else if w.tls {
         "it has no TLS"
-    } else if w.channels > 1 {
+    } else if w.publishers_each().max(w.consumers_each()) > 1 {
         "it knows no channels"
+    } else if !w.variable_size.is_empty() {
+        "it counts messages by one size"
     } else if plan.routes.is_broadcast() && w.producers > 1 {
         "it cannot merge publishers"
     } else if w.rpc && (w.confirm.is_some() || !w.autoack || w.polling || plan.copies() > 1) {

@@ -5,9 +5,9 @@ use hashbrown::HashMap;
 
 use super::acks::{Acknowledger, CreditFrame};
 use super::context::WorkerContext;
-use crate::load::clock::{NEVER, Nanos, nanos};
+use crate::load::clock::{NEVER, Nanos, Stage, nanos};
 use crate::load::verify::arrivals::MessageRange;
-use crate::load::verify::body::{FlowPosition, SendTime};
+use crate::load::verify::body::{FlowPosition, SendTime, verify_by_header};
 use crate::load::workload::plan::RunPlan;
 use crate::message::{Properties, frame};
 use crate::protocol::amqp091::codec::Encode;
@@ -70,6 +70,9 @@ pub struct Consumer {
     /// The time that the consumer spends on each message, and when it is free for the next.
     pace: Nanos,
     free_at: Nanos,
+    /// The microseconds that `pace` is in turn, if it varies, counted from the first read.
+    paces: Vec<Stage>,
+    first_read: Option<Nanos>,
     poller: Option<Poller>,
     /// The ranges of the current read, which are recorded under one lock.
     ranges: Vec<MessageRange>,
@@ -79,7 +82,7 @@ pub struct Consumer {
 
 impl Consumer {
     pub fn new(plan: &RunPlan, index: usize, queue: &str, frame_max: usize) -> Self {
-        let (workload, channel) = (&plan.workload, plan.channel_of(index));
+        let (workload, channel) = (&plan.workload, plan.channel_of_consumer(index));
         let poller = workload.polling.then(|| {
             let mut request = Vec::new();
             let get = BasicGet { queue: queue.as_bytes(), no_ack: workload.autoack };
@@ -96,6 +99,7 @@ impl Consumer {
             acks: (!workload.autoack).then(|| Acknowledger::new(workload, channel)),
             remaining: workload.cmessages.unwrap_or(u64::MAX),
             pace: workload.consume_rate().map_or(0, |rate| nanos(rate.recip())),
+            paces: workload.variable_latency.clone(),
             poller,
             ..Self::of_replies(plan, 0)
         }
@@ -110,6 +114,8 @@ impl Consumer {
             remaining: u64::MAX,
             pace: 0,
             free_at: 0,
+            paces: Vec::new(),
+            first_read: None,
             poller: None,
             ranges: Vec::new(),
             reached: HashMap::new(),
@@ -129,6 +135,10 @@ impl Consumer {
     pub fn begin(&mut self, now: Nanos) -> ReadState {
         // A slowed consumer may make up for a late wake-up, but saves no time while it is idle.
         const CATCH_UP: Nanos = 2_000_000;
+        if !self.paces.is_empty() {
+            let stage = Stage::index_at(&self.paces, now - *self.first_read.get_or_insert(now));
+            self.pace = Nanos::from(self.paces[stage].value) * 1000;
+        }
         self.free_at = self.free_at.max(now - CATCH_UP);
         let share = now
             .checked_sub(self.free_at)
@@ -146,7 +156,8 @@ impl Consumer {
     ) -> Result<()> {
         read.taken += 1;
         if self.has_preamble {
-            match context.plan.filler.verify(delivery.body) {
+            let by_header = || verify_by_header(delivery.properties, delivery.body);
+            match context.plan.filler.verify(delivery.body).or_else(by_header) {
                 None => context.measurements.corrupt += 1,
                 Some((position, sent)) => {
                     if position != read.range.next {

@@ -5,11 +5,13 @@ use std::ops::Range;
 use anyhow::{Context, Result, ensure};
 
 use crate::base::limits::{LOAD_ENCODED_BYTES_MAX, LOAD_IO_BYTES};
-use crate::load::verify::body::{FlowPosition, PREAMBLE_BYTES, SendTime, write_preamble};
-use crate::load::workload::fields::Fields;
+use crate::load::verify::body::{
+    FlowPosition, PREAMBLE_BYTES, PREAMBLE_HEADER, SendTime, digest, write_preamble,
+};
+use crate::load::workload::fields::{Fields, iso_seconds};
 use crate::load::workload::plan::RunPlan;
 use crate::load::workload::settings::MessageFlag;
-use crate::message::{Properties, frame};
+use crate::message::{Properties, Value, frame};
 use crate::protocol::amqp091::client::short_string;
 use crate::protocol::amqp091::codec::Encode;
 use crate::protocol::amqp091::codec::method::BasicPublish;
@@ -20,8 +22,9 @@ pub const DIRECT_REPLY_TO: &[u8] = b"amq.rabbitmq.reply-to";
 #[derive(Clone, Copy)]
 struct MessageSpan {
     start: u32,
-    body_start: u32,
-    body_bytes: u32,
+    preamble_start: u32,
+    /// The body's length, or its digest if the preamble is a header.
+    checked: u32,
     flow: u32,
 }
 
@@ -41,12 +44,19 @@ pub struct EncodedMessages {
 }
 
 impl EncodedMessages {
-    pub fn new(plan: &RunPlan, publisher: usize, frame_max: usize) -> Result<Self> {
-        let (workload, channel) = (&plan.workload, plan.channel_of(publisher));
+    /// `sizes` are the plan's, or that of one of its stages.
+    pub fn new(
+        plan: &RunPlan,
+        sizes: &[usize],
+        publisher: usize,
+        frame_max: usize,
+    ) -> Result<Self> {
+        let (workload, channel) = (&plan.workload, plan.channel_of_publisher(publisher));
         let keys = plan.routes.keys_of(publisher);
         let priorities = usize::from(workload.priorities.unwrap_or(1));
-        let cycle = [plan.sizes.len(), priorities].into_iter().fold(keys.len(), common_multiple);
-        let budget_bytes = LOAD_ENCODED_BYTES_MAX / workload.producers;
+        let cycle = [sizes.len(), priorities].into_iter().fold(keys.len(), common_multiple);
+        let budget_bytes =
+            LOAD_ENCODED_BYTES_MAX / workload.producers / workload.variable_size.len().max(1);
         let fits = |bytes: usize| {
             let (limit, is_within) = (LOAD_ENCODED_BYTES_MAX >> 20, bytes <= budget_bytes);
             ensure!(
@@ -55,7 +65,7 @@ impl EncodedMessages {
             );
             Ok(())
         };
-        fits((cycle / plan.sizes.len()).saturating_mul(plan.sizes.iter().sum()))?;
+        fits((cycle / sizes.len()).saturating_mul(sizes.iter().sum()))?;
         // With many publishers the bursts are smaller, so that all fit in memory.
         let burst_bytes = LOAD_IO_BYTES.min(budget_bytes / 64);
         let mut fields = workload.message_properties.clone().unwrap_or_default();
@@ -65,20 +75,30 @@ impl EncodedMessages {
             properties.delivery_mode.get_or_insert(Properties::PERSISTENT);
         }
         properties.reply_to = workload.rpc.then_some(DIRECT_REPLY_TO).or(properties.reply_to);
+        let content_type = workload
+            .body_content_type
+            .as_deref()
+            .or(workload.json_body.then_some("application/json"));
+        properties.content_type =
+            properties.content_type.or(content_type.map(short_string).transpose()?);
         let own_headers = Fields::to_table(&fields)?;
 
         let (mut bytes, mut spans) = (Vec::new(), Vec::<MessageSpan>::new());
         for index in 0.. {
             let key = keys.start + index % keys.len();
-            let body_bytes = plan.sizes[index % plan.sizes.len()];
+            let body_bytes = sizes[index % sizes.len()];
             let start = bytes.len() as u32;
             if index >= cycle && (start - spans[cycle - 1].start) as usize >= burst_bytes {
-                spans.push(MessageSpan { start, body_start: start, body_bytes: 0, flow: 0 });
+                spans.push(MessageSpan { start, preamble_start: start, checked: 0, flow: 0 });
                 break;
             }
             fits(bytes.len() + body_bytes)?;
             let mut route = plan.routes.message(key);
             route.table.extend(own_headers.as_table().iter());
+            let given = plan.bodies.get(index % sizes.len());
+            if given.is_some() {
+                route.table.push(PREAMBLE_HEADER, Value::Bytes(&[0; PREAMBLE_BYTES]));
+            }
             BasicPublish {
                 exchange: plan.routes.exchange.as_bytes(),
                 routing_key: route.key.as_bytes(),
@@ -93,20 +113,35 @@ impl EncodedMessages {
                 ..properties
             };
             frame::write_header(&mut bytes, channel, body_bytes, |out| properties.encode(out));
-            spans.push(MessageSpan {
-                start,
-                body_start: (bytes.len() + frame::HEAD_BYTES) as u32,
-                body_bytes: body_bytes as u32,
-                flow: plan.routes.flow_of(key) as u32,
-            });
-            let body = plan.filler.body(body_bytes, index as u8);
-            frame::write_body(&mut bytes, channel, &body, frame_max);
+            let (preamble_start, checked, body) = match given {
+                Some(body) => {
+                    // The preamble is the end of the headers.
+                    let headers = route.table.as_table().as_bytes();
+                    let at =
+                        memchr::memmem::rfind(&bytes, headers).expect("they were just written");
+                    (at + headers.len() - PREAMBLE_BYTES, digest(body), body)
+                }
+                None => (
+                    bytes.len() + frame::HEAD_BYTES,
+                    body_bytes as u32,
+                    &plan.filler.body(body_bytes, index as u8),
+                ),
+            };
+            let (preamble_start, flow) = (preamble_start as u32, plan.routes.flow_of(key) as u32);
+            spans.push(MessageSpan { start, preamble_start, checked, flow });
+            frame::write_body(&mut bytes, channel, body, frame_max);
         }
         let flows = 0..plan.routes.flows_each();
         let positions =
             flows.map(|flow| FlowPosition::first_of(plan.flow_id(publisher, flow))).collect();
-        let has_preamble = plan.sizes.iter().all(|size| *size >= PREAMBLE_BYTES);
+        let has_preamble = plan.has_room_for_preamble();
         Ok(Self { bytes, spans, cycle, next: 0, positions, has_preamble })
+    }
+
+    /// Changes places with `other`, whose messages then carry on this one's flows.
+    pub fn exchange_with(&mut self, other: &mut Self) {
+        std::mem::swap(self, other);
+        std::mem::swap(&mut self.positions, &mut other.positions);
     }
 
     /// The most messages that one burst holds.
@@ -132,8 +167,8 @@ impl EncodedMessages {
         let (bytes, has_preamble) = (&mut self.bytes[..], self.has_preamble);
         let mut write = |span: &MessageSpan, position: &mut FlowPosition| {
             if has_preamble {
-                let body = &mut bytes[span.body_start as usize..];
-                write_preamble(body, *position, sent(), span.body_bytes as usize);
+                let body = &mut bytes[span.preamble_start as usize..];
+                write_preamble(body, *position, sent(), span.checked as usize);
             }
             position.0 += 1;
         };
@@ -191,7 +226,12 @@ fn properties(texts: &[Option<String>; PROPERTIES.len()]) -> Result<Properties<'
     let octet = |name| {
         find(name).map(str::parse).transpose().with_context(|| format!("{name} is from 0 to 255"))
     };
-    let timestamp = find("timestamp").map(str::parse).transpose();
+    let timestamp = find("timestamp").map(|text| {
+        text.parse()
+            .ok()
+            .or(iso_seconds(text))
+            .context("timestamp is in seconds since 1970, or such as 2026-01-31T12:00:00Z")
+    });
     Ok(Properties {
         content_type: text("contentType")?,
         content_encoding: text("contentEncoding")?,
@@ -202,7 +242,7 @@ fn properties(texts: &[Option<String>; PROPERTIES.len()]) -> Result<Properties<'
         reply_to: text("replyTo")?,
         expiration: text("expiration")?,
         message_id: text("messageId")?,
-        timestamp: timestamp.context("timestamp is in seconds since 1970")?,
+        timestamp: timestamp.transpose()?,
         kind: text("type")?,
         user_id: text("userId")?,
         app_id: text("appId")?,

@@ -10,3 +10,4 @@ pub mod encoded;
 mod fast_path;
 pub mod publisher;
 pub mod shared;
+mod size_stages;

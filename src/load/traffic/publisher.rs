@@ -8,7 +8,8 @@ use super::confirms::ConfirmTimes;
 use super::context::WorkerContext;
 use super::encoded::EncodedMessages;
 use super::shared::{Phase, PublisherProgress};
-use crate::load::clock::{NEVER, Nanos, Schedule};
+use super::size_stages::SizeStages;
+use crate::load::clock::{NEVER, Nanos, Schedule, nanos};
 use crate::load::verify::body::SendTime;
 use crate::load::workload::plan::RunPlan;
 use crate::protocol::amqp091::codec::Encode;
@@ -25,11 +26,13 @@ pub struct Publisher {
     index: usize,
     channel: u16,
     messages: EncodedMessages,
+    size_stages: SizeStages,
     /// The part of the current burst that the socket has not taken.
     unwritten: Range<usize>,
     sent: u64,
     limit: u64,
-    /// Set when the run starts.
+    /// These two are set when the run starts.
+    starts_at: Nanos,
     schedule: Option<Schedule>,
     confirms: Option<ConfirmTimes>,
     transaction: Option<TransactionState>,
@@ -38,25 +41,32 @@ pub struct Publisher {
     copies: u64,
 }
 
+fn in_flight_max(plan: &RunPlan, messages: &EncodedMessages) -> u64 {
+    let workload = &plan.workload;
+    // At least two, so that the broker has work while we read a large message.
+    let fitting = (workload.in_flight_bytes / messages.message_bytes() as u64).max(2);
+    let fitting = fitting.max(workload.ptxsize.unwrap_or(0));
+    match workload.in_flight.or(workload.rpc.then_some(1)) {
+        _ if !plan.is_bounded() => u64::MAX,
+        Some(count) => count.min(fitting),
+        None => fitting,
+    }
+}
+
 impl Publisher {
     pub fn new(plan: &RunPlan, index: usize, frame_max: usize) -> Result<Self> {
         let workload = &plan.workload;
-        let messages = EncodedMessages::new(plan, index, frame_max)?;
-        // At least two, so that the broker has work while we read a large message.
-        let fitting = (workload.in_flight_bytes / messages.message_bytes() as u64).max(2);
-        let fitting = fitting.max(workload.ptxsize.unwrap_or(0));
-        let in_flight_max = match workload.in_flight.or(workload.rpc.then_some(1)) {
-            _ if !plan.is_bounded() => u64::MAX,
-            Some(count) => count.min(fitting),
-            None => fitting,
-        };
+        let (size_stages, messages) = SizeStages::new(plan, index, frame_max)?;
+        let in_flight_max = in_flight_max(plan, &messages);
         Ok(Self {
             index,
-            channel: plan.channel_of(index),
+            channel: plan.channel_of_publisher(index),
             messages,
+            size_stages,
             unwritten: 0..0,
             sent: 0,
             limit: workload.pmessages.unwrap_or(u64::MAX),
+            starts_at: 0,
             schedule: None,
             confirms: workload.unconfirmed_max().map(|_| ConfirmTimes::new()),
             transaction: workload.ptxsize.map(|_| TransactionState::Open),
@@ -76,7 +86,13 @@ impl Publisher {
 
     pub fn start(&mut self, plan: &RunPlan, now: Nanos) {
         let offset = self.index as f64 / plan.workload.producers as f64;
-        self.schedule = plan.workload.publish_rate().map(|rate| Schedule::new(now, rate, offset));
+        let delay_max = f64::from(plan.workload.producer_random_start_delay.unwrap_or(0));
+        let start = now + nanos(fastrand::f64() * delay_max);
+        self.starts_at = start;
+        self.schedule = match &plan.workload.variable_rate[..] {
+            [] => plan.workload.publish_rate().map(|rate| Schedule::new(start, rate, offset)),
+            rates => Some(Schedule::Staged { start, offset, rates: rates.into() }),
+        };
     }
 
     pub fn is_done(&self) -> bool {
@@ -85,7 +101,7 @@ impl Publisher {
 
     /// Messages that were due by `time` and have not been sent.
     pub fn overdue(&self, time: Nanos) -> u64 {
-        let due = self.schedule.map_or(0, |schedule| schedule.count_due(time));
+        let due = self.schedule.as_ref().map_or(0, |schedule| schedule.count_due(time));
         due.min(self.limit).saturating_sub(self.sent)
     }
 
@@ -105,8 +121,13 @@ impl Publisher {
         if self.sent == self.limit {
             return NEVER;
         }
-        if let Some(due) = self.schedule.map(|s| s.due(self.sent)).filter(|due| *due > now) {
-            return due;
+        let next_due = self.schedule.as_ref().map_or(self.starts_at, |it| it.due(self.sent));
+        if next_due > now {
+            return next_due;
+        }
+        if self.size_stages.follow(now - self.starts_at, &mut self.messages) {
+            (self.in_flight_max, self.unwritten) =
+                (in_flight_max(context.plan, &self.messages), 0..0);
         }
         let wanted = if self.schedule.is_some() { self.overdue(now).max(1) } else { u64::MAX };
         let count = wanted.min(self.messages.capacity() as u64).min(self.allowance(progress));
@@ -116,7 +137,7 @@ impl Publisher {
 
         // On a schedule the clock starts when a message was due, so a stall shows in every
         // message that it held up, not only in those that were under way.
-        let schedule = self.schedule;
+        let schedule = self.schedule.as_ref();
         let due = move |index| schedule.map_or(now, |schedule| schedule.due(index));
         let mut index = self.sent;
         self.unwritten = match schedule {
@@ -173,7 +194,8 @@ impl Publisher {
     fn free_in_flight(&self, progress: &PublisherProgress) -> u64 {
         let free_in_flight = || {
             let in_flight = self.sent.saturating_sub(progress.arrived() / self.copies);
-            self.in_flight_max - in_flight
+            // The bound falls when the messages become larger.
+            self.in_flight_max.saturating_sub(in_flight)
         };
         if free_in_flight() == 0 {
             progress.wake_at_next_arrival();

@@ -117,7 +117,7 @@ impl SharedState {
             progress: (0..publishers).map(|_| PublisherProgress::default()).collect(),
             all_arrivals: (0..plan.destinations() + publishers).map(|_| Mutex::default()).collect(),
             wakeups: (0..workers).map(wakeups).collect::<io::Result<_>>()?,
-            publishers_each_connection: plan.workload.channels.into(),
+            publishers_each_connection: plan.workload.publishers_each().into(),
             blocked: AtomicUsize::new(0),
             moved_at: AtomicU64::new(0),
         })

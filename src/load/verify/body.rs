@@ -3,10 +3,14 @@
 //! The first 16 bytes are the preamble: 24 bits of flow, 40 of sequence number, 48 of time, and 16
 //! that check those and the body's length. Then comes a byte of salt, and then fixed filler from an
 //! offset that the salt gives, so that part of a neighbour's body is told from the right one.
+//!
+//! A body that the user gives stays as it is. Its preamble is then a header, and checks the body's CRC.
 
 use crate::load::clock::Nanos;
+use crate::message::{Properties, Value};
 
 pub const PREAMBLE_BYTES: usize = 16;
+pub const PREAMBLE_HEADER: &str = "perf-stamp";
 pub const FLOW_BITS: u32 = 24;
 const SEQUENCE_BITS: u32 = 64 - FLOW_BITS;
 const CHECK_BITS: u32 = 16;
@@ -57,6 +61,25 @@ pub fn write_preamble(body: &mut [u8], position: FlowPosition, sent: SendTime, b
     let preamble =
         u128::from(time_with_checksum(position, sent, body_bytes)) << 64 | u128::from(position.0);
     *body.first_chunk_mut().expect("the body has room for a stamp") = preamble.to_le_bytes();
+}
+
+/// What a preamble in a header takes for the body's length.
+pub fn digest(body: &[u8]) -> u32 {
+    crc32fast::hash(body)
+}
+
+/// The preamble among a message's properties, if it is as it was sent, and so is the body.
+#[cold]
+pub fn verify_by_header(properties: &[u8], body: &[u8]) -> Option<(FlowPosition, SendTime)> {
+    let Value::Bytes(bytes) = Properties::decode(properties).ok()?.headers?.get(PREAMBLE_HEADER)?
+    else {
+        return None;
+    };
+    let preamble = u128::from_le_bytes(bytes.try_into().ok()?);
+    let (position, checked_time) = (FlowPosition(preamble as u64), (preamble >> 64) as u64);
+    let sent = SendTime::at(checked_time >> CHECK_BITS);
+    (checked_time == time_with_checksum(position, sent, digest(body) as usize))
+        .then_some((position, sent))
 }
 
 /// The bytes that fill the rest of a body. They repeat, so checking any size stays in the L1 cache.

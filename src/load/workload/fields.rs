@@ -97,3 +97,34 @@ impl FromStr for WeightedSize {
         Ok(Self { size: size.trim().parse()?, weight: weight.trim().parse()? })
     }
 }
+
+/// Reads a time such as `2007-12-03T10:15:30+01:00` as seconds since 1970.
+pub fn iso_seconds(text: &str) -> Option<u64> {
+    let (local, zone) =
+        text.split_at(text.rfind(['Z', '+', '-']).filter(|at| *at > "YYYY-MM-DD".len())?);
+    let east_seconds = match zone.split_at(1) {
+        ("Z", "") => 0,
+        (sign, offset) => {
+            let (hours, minutes) = offset.split_once(':').unwrap_or((offset, "0"));
+            let minutes =
+                i64::from(hours.parse::<u8>().ok()?) * 60 + i64::from(minutes.parse::<u8>().ok()?);
+            if sign == "-" { -60 * minutes } else { 60 * minutes }
+        }
+    };
+    let as_utc =
+        humantime::parse_rfc3339_weak(local).ok()?.duration_since(std::time::UNIX_EPOCH).ok()?;
+    as_utc.as_secs().checked_add_signed(-east_seconds)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::iso_seconds;
+
+    #[test]
+    fn a_time_needs_its_zone_and_is_moved_by_it() {
+        let times =
+            ["2007-12-03T09:15:30Z", "2007-12-03T10:15:30+01:00", "2007-12-03T05:45:30.5-03:30"];
+        assert_eq!(times.map(iso_seconds), [Some(1_196_673_330); 3]);
+        assert_eq!(["2007-12-03T10:15:30", "2007-12-03", "soon"].map(iso_seconds), [None; 3]);
+    }
+}

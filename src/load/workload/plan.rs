@@ -2,6 +2,7 @@
 
 use anyhow::{Result, ensure};
 
+use super::bodies;
 use super::fields::{Fields, WeightedSize};
 use super::routes::Routes;
 use super::settings::Workload;
@@ -33,8 +34,10 @@ pub struct RunPlan {
     pub workload: Workload,
     pub routes: Routes,
     pub is_relayed: bool,
-    /// One cycle of body sizes, shuffled.
+    /// One cycle of body sizes, shuffled. If they vary with time, it has each stage's.
     pub sizes: Vec<usize>,
+    /// The bodies to send as they are, if any. Their preambles go into a header.
+    pub bodies: Vec<Vec<u8>>,
     pub filler: Filler,
     /// The first flow's id. It is random, so that messages left by other runs are told from ours.
     first_flow: u32,
@@ -48,18 +51,24 @@ impl RunPlan {
         let shares = if workload.sizes.is_empty() { &one_size[..] } else { &workload.sizes };
         let mut sizes: Vec<_> = shares.iter().flat_map(|s| vec![s.size; s.weight.into()]).collect();
         ensure!(!sizes.is_empty(), "--sizes needs a weight above 0");
+        fastrand::Rng::with_seed(0).shuffle(&mut sizes);
+        let bodies = bodies::given(workload)?;
+        if !bodies.is_empty() {
+            sizes = bodies.iter().map(Vec::len).collect();
+        } else if !workload.variable_size.is_empty() {
+            sizes = workload.variable_size.iter().map(|stage| stage.value as usize).collect();
+        }
         ensure!(
             sizes.iter().all(|size| *size <= LOAD_BODY_BYTES_MAX),
             "a body may have at most {LOAD_BODY_BYTES_MAX} bytes"
         );
-        fastrand::Rng::with_seed(0).shuffle(&mut sizes);
 
         let routes = Routes::new(workload)?;
         let flows = workload.producers * routes.flows_each();
         ensure!(flows <= LOAD_OBJECTS_MAX, "publishers times queues is above {LOAD_OBJECTS_MAX}");
         let first_flow = fastrand::u32(1..(1 << FLOW_BITS) - flows as u32);
         let (workload, filler) = (workload.clone(), Filler::new());
-        Ok(Self { workload, routes, is_relayed, sizes, filler, first_flow })
+        Ok(Self { workload, routes, is_relayed, sizes, bodies, filler, first_flow })
     }
 
     pub fn flow_id(&self, publisher: usize, flow: usize) -> u32 {
@@ -72,9 +81,12 @@ impl RunPlan {
         (publisher < self.workload.producers).then_some(publisher)
     }
 
-    /// The channel of the publisher or the consumer with this number.
-    pub fn channel_of(&self, index: usize) -> u16 {
-        (index % usize::from(self.workload.channels)) as u16 + 1
+    pub fn channel_of_publisher(&self, index: usize) -> u16 {
+        (index % usize::from(self.workload.publishers_each())) as u16 + 1
+    }
+
+    pub fn channel_of_consumer(&self, index: usize) -> u16 {
+        (index % usize::from(self.workload.consumers_each())) as u16 + 1
     }
 
     pub fn is_stream(&self) -> bool {
@@ -112,7 +124,11 @@ impl RunPlan {
     }
 
     pub fn has_preamble(&self) -> bool {
-        !self.workload.no_verify && self.sizes.iter().all(|size| *size >= PREAMBLE_BYTES)
+        !self.workload.no_verify && self.has_room_for_preamble()
+    }
+
+    pub fn has_room_for_preamble(&self) -> bool {
+        !self.bodies.is_empty() || self.sizes.iter().all(|size| *size >= PREAMBLE_BYTES)
     }
 
     pub fn requeues(&self) -> bool {
@@ -141,6 +157,13 @@ impl RunPlan {
                 "not every message need be dead-lettered",
             ),
             (self.requeues(), "messages are requeued"),
+            (
+                workload
+                    .stream_consumer_offset
+                    .as_ref()
+                    .is_some_and(|it| it.contains(|c: char| c.is_ascii_digit())),
+                "consumers begin at an offset",
+            ),
             (workload.consume_rate().is_some() && workload.pmessages.is_none(), SLOWED),
         ])
     }

@@ -1,12 +1,13 @@
 //! What a run does. Each field is a key of a workload file and a flag of the same name.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use clap::{Args, FromArgMatches, ValueEnum};
 use serde::{Deserialize, Serialize};
 
 use super::fields::{Fields, WeightedSize};
+use crate::load::clock::Stage;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, ValueEnum)]
 #[serde(rename_all = "kebab-case")]
@@ -68,6 +69,12 @@ pub struct Workload {
     /// Publishers or consumers that share a connection, each with a channel of its own
     #[arg(long, default_value_t = 1, value_name = "N", help_heading = "Run")]
     pub channels: u16,
+    /// The same for publishers alone
+    #[arg(long, value_name = "N", help_heading = "Run")]
+    pub publisher_channels: Option<u16>,
+    /// The same for consumers alone
+    #[arg(long, value_name = "N", help_heading = "Run")]
+    pub consumer_channels: Option<u16>,
     /// Further connections, which open a channel and then only send heartbeats
     #[arg(long, default_value_t = 0, value_name = "N", help_heading = "Run")]
     pub idle: usize,
@@ -87,13 +94,43 @@ pub struct Workload {
     /// A mix of body sizes, in place of --size
     #[arg(long, value_delimiter = ',', value_name = "BYTES:WEIGHT", help_heading = "Publishers")]
     pub sizes: Vec<WeightedSize>,
+    /// Body sizes that follow each other in time, and then begin again. May be repeated
+    #[arg(long, value_name = "BYTES:SECONDS", help_heading = "Publishers")]
+    pub variable_size: Vec<Stage>,
+    /// Files to send as bodies in turn
+    #[arg(
+        short = 'B',
+        long,
+        value_delimiter = ',',
+        value_name = "FILES",
+        help_heading = "Publishers"
+    )]
+    pub body: Vec<PathBuf>,
+    /// Send random JSON objects of --size bytes
+    #[arg(long, help_heading = "Publishers")]
+    pub json_body: bool,
+    /// How many such objects to make [default: 100]
+    #[arg(long, value_name = "N", help_heading = "Publishers")]
+    pub body_count: Option<u16>,
+    /// How many different fields they draw on [default: 1000]
+    #[arg(long, value_name = "N", help_heading = "Publishers")]
+    pub body_field_count: Option<u16>,
+    /// The messages' content type
+    #[arg(short = 'T', long, value_name = "TYPE", help_heading = "Publishers")]
+    pub body_content_type: Option<String>,
     /// Messages a second for each publisher, on a fixed schedule
     #[arg(short, long, value_name = "N", help_heading = "Publishers")]
     pub rate: Option<f64>,
+    /// Rates that follow each other in time, in place of --rate. May be repeated
+    #[arg(long, value_name = "N:SECONDS", help_heading = "Publishers")]
+    pub variable_rate: Vec<Stage>,
+    /// Each publisher waits a random time of up to this before it starts
+    #[arg(long, value_name = "SECONDS", help_heading = "Publishers")]
+    pub producer_random_start_delay: Option<u32>,
     /// Seconds between each publisher's messages, in place of --rate
     #[arg(short = 'P', long, value_name = "SECONDS", help_heading = "Publishers")]
     pub publishing_interval: Option<f64>,
-    /// Messages for each publisher to send
+    /// Messages for each publisher to send; 0 for no limit
     #[arg(short = 'C', long, value_name = "N", help_heading = "Publishers")]
     pub pmessages: Option<u64>,
     /// Use confirms, with at most this many unconfirmed
@@ -155,7 +192,10 @@ pub struct Workload {
     /// Time that a consumer spends on each message
     #[arg(short = 'L', long, value_name = "MICROSECONDS", help_heading = "Consumers")]
     pub consumer_latency: Option<f64>,
-    /// Messages for each consumer to receive
+    /// Such times that follow each other. May be repeated
+    #[arg(long, value_name = "MICROSECONDS:SECONDS", help_heading = "Consumers")]
+    pub variable_latency: Vec<Stage>,
+    /// Messages for each consumer to receive; 0 for no limit
     #[arg(short = 'D', long, value_name = "N", help_heading = "Consumers")]
     pub cmessages: Option<u64>,
     /// Use basic.get
@@ -167,6 +207,9 @@ pub struct Workload {
     /// Arguments of basic.consume
     #[arg(long, value_name = "KEY=VALUE,...", help_heading = "Consumers")]
     pub consumer_args: Option<Fields>,
+    /// Where in a stream to begin: first, last, next, a number, or a time such as 2026-01-31T12:00:00Z
+    #[arg(long, value_name = "OFFSET", help_heading = "Consumers")]
+    pub stream_consumer_offset: Option<String>,
 
     /// One queue for everyone [default: a new one for each consumer, each with every message]
     #[arg(short = 'u', long, value_name = "NAME", help_heading = "Topology")]
@@ -181,7 +224,7 @@ pub struct Workload {
     #[arg(short = 'F', long, value_name = "N", help_heading = "Topology")]
     pub queue_pattern_from: Option<usize>,
     /// The pattern's last number
-    #[arg(short = 'T', long, value_name = "N", help_heading = "Topology")]
+    #[arg(long, value_name = "N", help_heading = "Topology")]
     pub queue_pattern_to: Option<usize>,
     /// Arguments of queue.declare, such as x-max-length=1000
     #[arg(long, value_name = "KEY=VALUE,...", help_heading = "Topology")]
@@ -253,6 +296,26 @@ impl Workload {
         self.queue.is_some() || self.queue_pattern.is_some()
     }
 
+    /// As in PerfTest, 0 stands for none of these.
+    pub fn without_zeros(mut self) -> Self {
+        for count in
+            [&mut self.pmessages, &mut self.cmessages, &mut self.ptxsize, &mut self.ctxsize]
+        {
+            count.take_if(|it| *it == 0);
+        }
+        self.consumer_latency.take_if(|it| *it == 0.0);
+        Self { multi_ack_every: self.multi_ack_every.max(1), ..self }
+    }
+
+    /// How many publishers share a connection.
+    pub fn publishers_each(&self) -> u16 {
+        self.publisher_channels.unwrap_or(self.channels)
+    }
+
+    pub fn consumers_each(&self) -> u16 {
+        self.consumer_channels.unwrap_or(self.channels)
+    }
+
     pub fn is_counted(&self) -> bool {
         self.pmessages.is_some() || self.cmessages.is_some()
     }
@@ -296,12 +359,14 @@ impl Workload {
 
     /// Each publisher's messages a second, if they are paced.
     pub fn publish_rate(&self) -> Option<f64> {
-        self.rate.or(self.publishing_interval.map(f64::recip))
+        self.rate.or(self.publishing_interval.map(f64::recip)).or(Stage::mean(&self.variable_rate))
     }
 
     /// Each consumer's messages a second, if they are slowed.
     pub fn consume_rate(&self) -> Option<f64> {
-        self.consumer_rate.or(self.consumer_latency.map(|micros| 1e6 / micros))
+        let latency =
+            self.consumer_latency.or(Stage::mean(&self.variable_latency).filter(|it| *it > 0.0));
+        self.consumer_rate.or(latency.map(|micros| 1e6 / micros))
     }
 
     pub fn queue_type(&self) -> Option<String> {

@@ -4,6 +4,7 @@ use anyhow::{Result, ensure};
 
 use super::settings::Workload;
 use crate::base::limits::LOAD_OBJECTS_MAX;
+use crate::load::clock::Stage;
 
 /// The reason of the first case that holds.
 pub(super) fn first_reason<const N: usize>(
@@ -26,6 +27,11 @@ pub(super) fn validate(workload: &Workload) -> Result<()> {
         ("ptxsize", w.ptxsize.map(|n| n as f64)),
         ("ctxsize", w.ctxsize.map(|n| n as f64)),
         ("channels", Some(w.channels.into())),
+        ("publisher-channels", w.publisher_channels.map(f64::from)),
+        ("consumer-channels", w.consumer_channels.map(f64::from)),
+        ("variable-rate", Stage::mean(&w.variable_rate)),
+        ("body-count", w.body_count.map(f64::from)),
+        ("body-field-count", w.body_field_count.map(f64::from)),
         ("shuffle-acks", w.shuffle_acks.map(f64::from)),
         ("multi-ack-every", Some(w.multi_ack_every as f64)),
         ("in-flight-bytes", Some(w.in_flight_bytes as f64)),
@@ -42,7 +48,30 @@ pub(super) fn validate(workload: &Workload) -> Result<()> {
         "a run may have at most {LOAD_OBJECTS_MAX} of each: clients, queues, bindings, keys"
     );
     let unsettled_max = w.ctxsize.unwrap_or(1).next_multiple_of(w.settled_together());
+    let body_kinds =
+        [!w.sizes.is_empty(), !w.variable_size.is_empty(), !w.body.is_empty(), w.json_body];
     let fault = first_reason([
+        (
+            body_kinds.iter().filter(|it| **it).count() > 1,
+            "give one of --sizes, --variable-size, --body and --json-body",
+        ),
+        (
+            !w.json_body && w.body_count.or(w.body_field_count).is_some(),
+            "--body-count and --body-field-count need --json-body",
+        ),
+        (w.rpc && (w.json_body || !w.body.is_empty()), "--rpc excludes --body and --json-body"),
+        (
+            !w.variable_rate.is_empty() && w.rate.or(w.publishing_interval).is_some(),
+            "--variable-rate excludes another rate",
+        ),
+        (
+            !w.variable_latency.is_empty() && w.consumer_rate.or(w.consumer_latency).is_some(),
+            "--variable-latency excludes -R and -L",
+        ),
+        (
+            w.polling && w.stream_consumer_offset.is_some(),
+            "--polling excludes --stream-consumer-offset",
+        ),
         (w.producers == 0 && w.consumers == 0, "a run needs a publisher or a consumer"),
         (!(0.0..=1e9).contains(&w.warmup_seconds()), "--warmup must be from 0 to 10^9"),
         (w.interval < 0.01, "--interval must be at least 0.01"),
@@ -58,7 +87,7 @@ pub(super) fn validate(workload: &Workload) -> Result<()> {
         (w.autoack && w.shuffle_acks.is_some(), "--autoack excludes --shuffle-acks"),
         (w.multi_ack_every > 1 && w.shuffle_acks.is_some(), "-A excludes --shuffle-acks"),
         (
-            w.channels > 1 && w.consume_rate().is_some(),
+            w.consumers_each() > 1 && w.consume_rate().is_some(),
             "--channels excludes slowed consumers, since one would hold up the others",
         ),
         (

@@ -70,6 +70,12 @@ impl Group {
         match (group.name.as_str(), value) {
             ("vm_memory_high_watermark", Term::Atom(_)) => group.add(".relative", value),
             ("disk_free_limit", Term::Atom(_) | Term::Text(_)) => group.add(".absolute", value),
+            // Here a pair is two backends, and not a key with its value.
+            ("auth_backends", Term::List(backends)) => {
+                for (number, backend) in (1..).zip(backends) {
+                    group.add(&format!(".{number}"), &Term::Atom(text(backend)));
+                }
+            }
             ("loopback_users", Term::List(users)) => {
                 let users = Vec::from_iter(users.iter().map(text));
                 for user in users.iter().map(String::as_str).chain(["guest"]) {
