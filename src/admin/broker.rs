@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
 use tokio::sync::{Notify, OnceCell, mpsc};
+use tokio::time::MissedTickBehavior;
 
 use super::failure::Failure;
 use super::login_tokens::LoginTokens;
@@ -15,11 +16,14 @@ use super::slots::{SlotUse, Slots};
 use super::stats::{ManagementDb, NodeTotals};
 use crate::base::ids::{ConnectionAddr, QueueAddr, QueueId, ShardId};
 use crate::base::limits::{
-    HTTP_CONNECTION_BYTES, HTTP_CONNECTIONS_MIN, RATE_INTERVAL_MS, REPORT_ROWS,
+    HISTORY_MAX_BYTES, HISTORY_SHARE_DIVISOR, HTTP_CONNECTION_BYTES, HTTP_CONNECTIONS_MIN, RATE_INTERVAL_MS, REPORT_ROWS,
 };
 use crate::base::memory::Use;
 use crate::command::{AdminRequest, Edit, EditRefusal, Responder, ToCatalog, ToShard};
 use crate::runtime::Handle;
+use crate::runtime::host::Usage;
+use crate::stats::Logins;
+use crate::tls::Acceptor;
 use crate::topology::{LoginThrottle, Topology};
 
 pub(super) const VERSION: &str = env!("CARGO_PKG_VERSION");
@@ -38,6 +42,12 @@ pub(super) struct Listener {
     pub address: SocketAddr,
 }
 
+impl Listener {
+    pub(super) fn is_tls(&self) -> bool {
+        self.protocol.ends_with("ssl") || self.protocol.starts_with("https")
+    }
+}
+
 /// The admin thread's way to the rest of the broker, and the state that its requests share.
 pub(super) struct Broker {
     pub handle: Handle,
@@ -45,8 +55,11 @@ pub(super) struct Broker {
     pub node: String,
     /// The listeners for AMQP and for HTTP.
     pub listeners: Vec<Listener>,
+    pub tls: Option<Arc<Acceptor>>,
     pub started: Instant,
     pub login_tokens: LoginTokens,
+    /// The logins by a password over HTTP.
+    http_logins: Mutex<Logins>,
     /// Counts the wrong passwords that come over HTTP.
     login_throttle: Mutex<LoginThrottle>,
     /// How long after the start the throttle's clock was last advanced.
@@ -80,6 +93,7 @@ pub(super) async fn ask<T: Send + 'static>(send: impl FnOnce(Responder<T>)) -> R
 impl Broker {
     pub(super) fn new(
         handle: Handle,
+        tls: Option<Arc<Acceptor>>,
         http: impl Iterator<Item = (&'static str, SocketAddr)>,
     ) -> Self {
         let started = Instant::now();
@@ -99,7 +113,9 @@ impl Broker {
             memory_budget: MemoryBudget::new(handle.memory.clone(), half_bytes),
             shared_answers: SharedAnswers::default(),
             handle,
+            tls,
             started,
+            http_logins: Mutex::default(),
             login_tokens: LoginTokens::default(),
             login_throttle: LoginThrottle::new(1).into(),
             throttle_clock_ms: 0.into(),
@@ -124,7 +140,8 @@ impl Broker {
                 }
             });
             tokio::spawn(self.clone().update_rates_periodically());
-            Ok(Mutex::new(ManagementDb::new(feed, self.started)))
+            let history_bytes = self.handle.memory.share_bytes(Use::Http) / HISTORY_SHARE_DIVISOR;
+            Ok(Mutex::new(ManagementDb::new(feed, self.started, history_bytes.min(HISTORY_MAX_BYTES))))
         };
         self.db.get_or_try_init(subscribe).await.map(drop)
     }
@@ -141,6 +158,20 @@ impl Broker {
         usage: &SlotUse,
     ) -> Result<Reservation, Failure> {
         self.memory_budget.reserve(bytes, &self.slots, usage).await
+    }
+
+    pub(super) fn note_http_login(&self, has_succeeded: bool) {
+        self.http_logins.lock().expect("a panic aborts").note(has_succeeded);
+    }
+
+    /// The logins of each protocol, under RabbitMQ's name for it.
+    pub(super) fn logins(&self, totals: &NodeTotals) -> [(&'static str, Logins); 2] {
+        [("amqp091", totals.logins()), ("http", *self.http_logins.lock().expect("a panic aborts"))]
+    }
+
+    /// The present values of the [`super::stats::RESOURCE_FIELDS`].
+    pub(super) fn resources(&self, process: &Usage) -> [u64; 3] {
+        [process.resident_bytes, process.open_files, self.handle.free_disk_bytes()]
     }
 
     pub(super) fn login_throttle(&self) -> MutexGuard<'_, LoginThrottle> {
@@ -186,14 +217,23 @@ impl Broker {
     }
 
     async fn update_rates_periodically(self: Arc<Self>) {
-        while self.refresh_stats().await.is_ok() && self.totals().await.is_ok() {
+        let period = Duration::from_millis(RATE_INTERVAL_MS);
+        let mut rounds = tokio::time::interval(period);
+        rounds.set_missed_tick_behavior(MissedTickBehavior::Skip);
+        loop {
+            let since_start = rounds.tick().await.into_std() - self.started;
+            if self.refresh_stats().await.is_err() || self.totals().await.is_err() {
+                return;
+            }
             self.db().end_rate_interval(Instant::now());
+            // The history's times are whole periods, so that its samples lie evenly.
+            let now_s = since_start.as_secs() / period.as_secs() * period.as_secs();
+            self.db().extend_history(now_s, self.resources(&Usage::now()));
             self.memory_budget.set_kept(self.db().bytes());
             // An answer may hold a large message whose room a publisher needs.
             if self.handle.memory.has_waiting_leases() {
                 self.slots.displace_for_memory();
             }
-            tokio::time::sleep(Duration::from_millis(RATE_INTERVAL_MS)).await;
         }
     }
 

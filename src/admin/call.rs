@@ -21,7 +21,7 @@ use super::memory_budget::Reservation;
 use super::query::Query;
 use super::response::{JSON_HEADERS, done, no_content, written};
 
-use super::stats::ManagementDb;
+use super::stats::{ManagementDb, Sampling};
 use crate::base::ids::Name;
 use crate::command::Edit;
 use crate::topology::{Entity, Resource, Right, Topology, UserDef, Vhost};
@@ -110,6 +110,11 @@ impl Call {
 
     pub(super) fn flag(&self, name: &str) -> bool {
         self.query.flag(name)
+    }
+
+    /// What the query asks of the history.
+    pub(super) fn sampling(&self) -> Result<Sampling, Failure> {
+        Sampling::parse(&self.query, self.broker.started)
     }
 
     pub(super) fn may_access(&self, vhost: &Name, topology: &Topology) -> bool {

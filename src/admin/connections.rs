@@ -5,6 +5,7 @@ use hashbrown::HashSet;
 use super::broker::Broker;
 use super::call::Call;
 use super::failure::Failure;
+use super::memory_budget::Reservation;
 use super::stats::{ConnectionIndex, ConnectionKey, count_with_key};
 use crate::base::ids::ShardId;
 use crate::command::AdminRequest;
@@ -36,7 +37,16 @@ pub(super) async fn all(
     call: &Call,
     is_wanted: impl Fn(&ConnectionReport) -> bool,
 ) -> Result<Vec<ConnectionReport>, Failure> {
-    let (broker, mut index) = (&call.broker, ConnectionIndex::default());
+    all_within(&call.broker, &call.memory, is_wanted).await
+}
+
+/// The same for a request that is not the API's, and has this memory.
+pub(super) async fn all_within(
+    broker: &Broker,
+    memory: &Reservation,
+    is_wanted: impl Fn(&ConnectionReport) -> bool,
+) -> Result<Vec<ConnectionReport>, Failure> {
+    let mut index = ConnectionIndex::default();
     let (mut wanted, mut seen) = (Vec::new(), HashSet::new());
     for shard in broker.shards() {
         let mut next = Some(0);
@@ -50,7 +60,7 @@ pub(super) async fn all(
             {
                 index.add(&it, &broker.db().connections);
                 if is_wanted(&it) {
-                    call.memory.take(report_bytes(&it))?;
+                    memory.take(report_bytes(&it))?;
                     wanted.push(it);
                 }
             }

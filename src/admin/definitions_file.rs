@@ -1,5 +1,6 @@
-//! The definitions file that is imported at each start.
+//! The definitions file that is imported at each start, or a folder of them.
 
+use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -11,28 +12,53 @@ use crate::topology::UserDef;
 
 /// It is read once, so that the settings follow from the same bytes as are imported.
 pub struct DefinitionsFile {
-    path: PathBuf,
-    bytes: Vec<u8>,
+    /// Each path and its bytes, in the order in which they are imported.
+    files: Vec<(PathBuf, Vec<u8>)>,
+}
+
+/// By name. Hidden files are left out, as editors and Kubernetes keep their own there.
+fn files_in(folder: &Path) -> io::Result<Vec<PathBuf>> {
+    let mut paths = Vec::new();
+    for entry in folder.read_dir()? {
+        let entry = entry?;
+        if !entry.file_name().as_encoded_bytes().starts_with(b".") && !entry.path().is_dir() {
+            paths.push(entry.path());
+        }
+    }
+    paths.sort();
+    Ok(paths)
 }
 
 impl DefinitionsFile {
     pub fn read(path: &Path) -> Result<Self> {
-        let bytes = std::fs::read(path).with_context(|| format!("cannot read {}", path.display()));
-        Ok(Self { path: path.into(), bytes: bytes? })
+        let unreadable = |path: &Path| format!("cannot read {}", path.display());
+        let paths = match path.is_dir() {
+            true => files_in(path).with_context(|| unreadable(path))?,
+            false => vec![path.into()],
+        };
+        let read = |path: PathBuf| {
+            let bytes = std::fs::read(&path).with_context(|| unreadable(&path))?;
+            Ok((path, bytes))
+        };
+        Ok(Self { files: paths.into_iter().map(read).collect::<Result<_>>()? })
     }
 
     /// Whether it defines guest with the password that everybody knows.
     pub fn defines_known_guest(&self) -> bool {
         let guest = UserDef::GUEST.as_bytes();
-        import::users(&self.bytes).any(|it| *it.name == *guest && it.password.matches(guest))
+        let mut users = self.files.iter().flat_map(|(_, bytes)| import::users(bytes));
+        users.any(|it| *it.name == *guest && it.password.matches(guest))
     }
 
     pub(super) async fn import(self, broker: &Arc<Broker>) -> Result<()> {
-        let import = async {
-            broker.subscribe().await?;
-            import::import(broker, &self.bytes, None, None).await
-        };
-        let outcome = import.await.map(drop).map_err(|failure| anyhow!(failure.reason));
-        outcome.with_context(|| format!("cannot import {}", self.path.display()))
+        for (path, bytes) in self.files {
+            let import = async {
+                broker.subscribe().await?;
+                import::import(broker, &bytes, None, None).await
+            };
+            let outcome = import.await.map_err(|failure| anyhow!(failure.reason));
+            outcome.with_context(|| format!("cannot import {}", path.display()))?;
+        }
+        Ok(())
     }
 }

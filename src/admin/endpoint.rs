@@ -109,12 +109,16 @@ impl Endpoint {
         timeout(TIME_LIMIT, answer).await.map_err(|_| Failure::unavailable(late))?
     }
 
+    fn is_for_definitions(&self) -> bool {
+        self.path.starts_with("definitions") || self.path == "all-configuration"
+    }
+
     /// The memory that a body takes while its request is served, with all its copies. What is
     /// parsed from it is counted as that is done.
     fn working_bytes(&self, body_bytes: usize) -> usize {
         match self.path {
             _ if body_bytes <= HTTP_SMALL_BODY_BYTES => 0,
-            path if path.starts_with("definitions") => body_bytes,
+            _ if self.is_for_definitions() => body_bytes,
             _ => 3 * body_bytes,
         }
     }
@@ -137,7 +141,7 @@ impl Endpoint {
 
     fn body_max_bytes(&self, broker: &Broker) -> usize {
         match self.path {
-            path if path.starts_with("definitions") => broker.handle.settings.import_max_bytes(),
+            _ if self.is_for_definitions() => broker.handle.settings.import_max_bytes(),
             // Base64 takes a third more.
             path if path.ends_with("/publish") => {
                 broker.handle.settings.message_max_bytes / 3 * 4 + HTTP_BODY_MAX_BYTES

@@ -70,7 +70,8 @@ impl IntoResponse for Failure {
         let mut response = reply(&json!({"error": error, "reason": self.reason}));
         *response.status_mut() = self.status;
         if self.status == StatusCode::UNAUTHORIZED {
-            let challenge = HeaderValue::from_static("Basic realm=\"leveret\", charset=\"UTF-8\"");
+            // Nagios's checks keep their password under this realm.
+            let challenge = HeaderValue::from_static("Basic realm=\"RabbitMQ Management\"");
             response.headers_mut().insert(header::WWW_AUTHENTICATE, challenge);
         }
         response

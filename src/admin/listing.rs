@@ -91,7 +91,7 @@ impl<T: Field> Field for Option<T> {
 macro_rules! never_null {
     ($($plain:ty),*) => { $(impl Field for $plain {})* };
 }
-never_null!(bool, u8, u16, u32, u64, usize, &str, String, Rate, MessageStats);
+never_null!(bool, u8, u16, u32, u64, usize, f64, &str, String, Rate, MessageStats);
 
 /// Writes the two methods that a [`Record`] must have, from a list of its fields.
 macro_rules! fields {

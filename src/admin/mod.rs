@@ -61,7 +61,7 @@ pub fn start(options: Options, handle: Handle) -> Result<()> {
     let addresses = listeners.into_iter().flat_map(|(protocol, all)| {
         all.iter().flat_map(move |it| Ok::<_, std::io::Error>((protocol, it.local_addr()?)))
     });
-    let broker = Arc::new(Broker::new(handle, addresses));
+    let broker = Arc::new(Broker::new(handle, options.tls.clone(), addresses));
     if let Some(file) = options.definitions {
         runtime.block_on(file.import(&broker))?;
     }

@@ -271,6 +271,14 @@ pub const REPORT_ROWS: usize = 256;
 pub const HEAD_AGE_READS_MAX: usize = 16;
 /// Rates are taken over this long, as in RabbitMQ.
 pub const RATE_INTERVAL_MS: u64 = 5000;
+/// The most memory that the history of rates and depths takes, and the part of the HTTP share that
+/// it may take where that is less.
+pub const HISTORY_MAX_BYTES: usize = 32 * MIB;
+pub const HISTORY_SHARE_DIVISOR: usize = 16;
+/// The most steps of one figure's history that a request may ask for, as in RabbitMQ, and the most
+/// for all the rows of a list together.
+pub const SAMPLE_STEPS_MAX: u64 = 500;
+pub const LIST_SAMPLE_STEPS_MAX: u64 = 250_000;
 /// How many keys that reached no queue an exchange remembers.
 pub const UNROUTABLE_KEYS_MAX: usize = 16;
 /// How many matching bindings, and how many near misses, an explanation lists for one exchange.

@@ -30,6 +30,8 @@ pub(super) struct OldestTime {
     /// The end of the chunk that `at_ms` is true of.
     end_seq: u64,
     at_ms: u64,
+    /// The `timestamp` property of the oldest message when that chunk was last seen in memory.
+    timestamp: Option<u64>,
 }
 
 impl OldestTime {
@@ -47,11 +49,19 @@ impl OldestTime {
         }
     }
 
+    /// The `timestamp` property of the oldest message, if it has one that is known.
+    pub(super) fn timestamp(&self, log: &Log) -> Option<u64> {
+        let seq = log.live().first()?.start;
+        let last_seen = self.timestamp.filter(|_| seq < self.end_seq);
+        log.peek(seq).map_or(last_seen, |message| message.properties().timestamp)
+    }
+
     /// Learns the exact time. Returns false if that has begun a read.
     pub(super) fn load(&mut self, key: LogKey, store: &mut Store) -> bool {
         let Some(seq) = self.unknown_seq(store.log(key)) else { return true };
         let Some(chunk) = store.chunk(key, seq) else { return false };
-        *self = Self { end_seq: chunk.seqs().end, at_ms: chunk.stamp.at_ms };
+        (self.end_seq, self.at_ms) = (chunk.seqs().end, chunk.stamp.at_ms);
+        self.timestamp = self.timestamp(store.log(key));
         true
     }
 }

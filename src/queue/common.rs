@@ -7,7 +7,7 @@ use super::context::Context;
 use super::lanes::Lanes;
 use super::lifecycle::Lifecycle;
 use crate::base::limits::TICK_MS;
-use crate::stats::Counts;
+use crate::stats::{BacklogTime, Counts};
 use crate::topology::QueueDef;
 
 pub(super) struct Common {
@@ -16,6 +16,7 @@ pub(super) struct Common {
     pub lanes: Lanes,
     pub counts: Counts,
     pub waits: WaitTimes,
+    pub backlog_time: BacklogTime,
     pub timer: Timer,
     /// Whether it delivers only what has come back, and lets no delay end. See [`super::footprint`].
     pub is_held_back: bool,
@@ -28,6 +29,7 @@ impl Common {
             lanes: Lanes::new(&def),
             counts: Counts::default(),
             waits: WaitTimes::default(),
+            backlog_time: BacklogTime::default(),
             timer: Timer::default(),
             is_held_back: false,
             def,

@@ -9,6 +9,7 @@ use crate::base::limits::{QUEUE_TURN_BYTES, QUEUE_TURN_STEPS};
 use crate::base::time_history::TimeHistory;
 use crate::command::Command;
 use crate::command::outbox::Outbox;
+use crate::stats::DeathCounts;
 use crate::store::{Store, SyncPoint};
 
 /// What a queue works with, and where it leaves what it wants done.
@@ -27,6 +28,7 @@ pub struct Context<'a> {
     pub late_confirms: &'a mut Vec<LateConfirm>,
     /// Commands that are sent once the journal has been synced this far.
     pub after_sync: &'a mut VecDeque<(SyncPoint, ShardId, Command)>,
+    pub deaths: &'a mut DeathCounts,
     /// While the broker stops, messages stay where they are, unless a restart would drop them.
     pub is_stopping: bool,
     /// Whether any shard finds the disk full.

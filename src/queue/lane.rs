@@ -236,6 +236,10 @@ impl Lane {
         self.oldest_time.estimate_ms(store.log(self.key))
     }
 
+    pub(super) fn oldest_timestamp(&self, store: &Store) -> Option<u64> {
+        self.oldest_time.timestamp(store.log(self.key))
+    }
+
     pub(super) fn lacks_oldest_time(&self, store: &Store) -> bool {
         self.oldest_time.unknown_seq(store.log(self.key)).is_some()
     }

@@ -190,6 +190,7 @@ impl Queue {
             Phase::Open | Phase::Damaged(_) | Phase::Ended => {}
         }
         self.requests.continue_behind_marks(&mut self.machine, &mut self.common, cx);
+        self.common.backlog_time.note(self.common.lanes.has_ready(), cx.now_ms);
     }
 
     #[inline]

@@ -11,6 +11,8 @@ pub(super) fn report(machine: &Machine, common: &Common, store: &Store) -> Queue
     if cfg!(debug_assertions) {
         assert_consistent(machine, &common.lanes, store);
     }
+    let ages = common.lanes.iter().filter_map(|lane| Some((lane.oldest_ms(store)?, lane)));
+    let oldest = ages.min_by_key(|&(at_ms, _)| at_ms);
     let mut report = QueueReport {
         consumers: machine.consumer_count() as u64,
         active_consumer: match machine {
@@ -18,7 +20,9 @@ pub(super) fn report(machine: &Machine, common: &Common, store: &Store) -> Queue
             Machine::Stream(_) | Machine::Delay(_) => None,
         },
         is_damaged: common.lifecycle.is_damaged(),
-        oldest_ms: common.lanes.iter().filter_map(|lane| lane.oldest_ms(store)).min(),
+        oldest_ms: oldest.map(|(at_ms, _)| at_ms),
+        head_timestamp: oldest.and_then(|(_, lane)| lane.oldest_timestamp(store)),
+        backlog_time: common.backlog_time,
         counts: common.counts,
         ..QueueReport::default()
     };
@@ -27,7 +31,19 @@ pub(super) fn report(machine: &Machine, common: &Common, store: &Store) -> Queue
         let live = Amount { count: log.live().count(), body_bytes: log.body_bytes() };
         let ready = if let Machine::Stream(_) = machine { live } else { lane.ready_amount() };
         let unacked = lane.unacked().amount();
-        report.persistent += if lane.id().is_durable() { live.count } else { 0 };
+        if lane.id().is_durable() {
+            report.persistent += live.count;
+            report.persistent_bytes += live.body_bytes;
+        }
+        let unspilled = log.spilled_end()..u64::MAX;
+        let in_memory = log.live().count_within(unspilled.clone());
+        report.in_memory += in_memory;
+        report.in_memory_bytes +=
+            (u128::from(live.body_bytes) * u128::from(in_memory) / u128::from(live.count.max(1))) as u64;
+        report.ready_in_memory += match machine {
+            Machine::Stream(_) => in_memory,
+            Machine::Work(_) | Machine::Delay(_) => lane.ready().count_within(unspilled),
+        };
         report.ready += ready.count;
         report.ready_bytes += ready.body_bytes;
         report.unacked += unacked.count;

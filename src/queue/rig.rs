@@ -129,6 +129,7 @@ impl Rig {
             forward_room_bytes: usize::MAX,
             late_confirms: &mut self.late_confirms,
             after_sync: &mut self.after_sync,
+            deaths: &mut Default::default(),
             has_unrouted: false,
             is_stopping: false,
             is_disk_full: false,

@@ -2,6 +2,7 @@
 
 mod consistent_hash;
 mod direct;
+pub mod erlang_hash;
 mod fanout;
 mod headers;
 mod near_miss;

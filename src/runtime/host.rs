@@ -47,10 +47,12 @@ pub struct Usage {
     pub resident_bytes: u64,
     pub open_files: u64,
     pub open_files_max: u64,
+    pub threads: u64,
+    pub threads_max: u32,
 }
 
 impl Usage {
-    /// Without `/proc`, the resident bytes and the open files are zero.
+    /// Without `/proc`, the resident bytes, the open files and the threads are zero.
     pub fn now() -> Self {
         let pages = std::fs::read_to_string("/proc/self/statm").ok();
         let pages = pages.and_then(|it| it.split(' ').nth(1)?.parse::<u64>().ok());
@@ -61,6 +63,11 @@ impl Usage {
             resident_bytes: pages.unwrap_or(0) * rustix::param::page_size() as u64,
             open_files: size.unwrap_or_else(count),
             open_files_max: getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX),
+            threads: std::fs::read_dir("/proc/self/task").map_or(0, |it| it.count() as u64),
+            threads_max: getrlimit(Resource::Nproc)
+                .current
+                .and_then(|it| it.try_into().ok())
+                .unwrap_or(u32::MAX),
         }
     }
 }

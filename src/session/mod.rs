@@ -50,7 +50,7 @@ use crate::command::{
     ToQueue, ToSession,
 };
 use crate::message::{Annotations, Batch, Message, Properties, announce_body};
-use crate::stats::{ChannelReport, Counts};
+use crate::stats::{self, ChannelLoad, ChannelReport, Counts};
 use crate::topology::{ExchangeSpec, QueueDef, QueueSpec};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -780,18 +780,26 @@ impl Session {
         counts
     }
 
+    pub fn load(&self) -> ChannelLoad {
+        use stats::Event::{Ack, Confirm, Deliver, Get, PublishToConfirm, Reject};
+        let (counts, transaction) = (self.counts(), self.transaction.as_deref());
+        ChannelLoad {
+            consumers: self.consuming.consumer_count() as u64,
+            unacked: (counts[Deliver] + counts[Get]).saturating_sub(counts[Ack] + counts[Reject]),
+            unconfirmed: counts[PublishToConfirm] - counts[Confirm],
+            uncommitted_publishes: transaction.map_or(0, Transaction::publish_count) as u64,
+            uncommitted_settlements: transaction.map_or(0, Transaction::settlement_count) as u64,
+            prefetch: self.consuming.prefetch(PrefetchScope::EachConsumer).into(),
+            shared_prefetch: self.consuming.prefetch(PrefetchScope::Session).into(),
+        }
+    }
+
     pub fn report(&self) -> ChannelReport {
         ChannelReport {
             addr: self.addr,
             confirms: self.publishing.has_confirms(),
             is_transactional: self.transaction.is_some(),
-            uncommitted_publishes: self.transaction.as_ref().map_or(0, |it| it.publish_count()),
-            uncommitted_settlements: self
-                .transaction
-                .as_ref()
-                .map_or(0, |it| it.settlement_count()),
-            prefetch: self.consuming.prefetch(PrefetchScope::EachConsumer),
-            shared_prefetch: self.consuming.prefetch(PrefetchScope::Session),
+            load: self.load(),
             counts: self.counts(),
             consumers: self.consuming.reports(),
         }

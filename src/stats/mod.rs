@@ -1,11 +1,15 @@
 //! What a shard counts, and the reports in which it tells the admin thread. Every counter is a
 //! plain integer of its owner's, raised once for a batch.
 
+mod backlog_time;
+mod deaths;
 mod unroutable;
 
 use std::ops::{AddAssign, Index, IndexMut, SubAssign};
 use std::time::Duration;
 
+pub use self::backlog_time::BacklogTime;
+pub use self::deaths::{DeadLetterStrategy, DeathCounts, Deaths};
 pub use self::unroutable::Unroutable;
 use crate::base::ids::{
     ConnectionAddr, ConsumerAddr, ExchangeId, IdMap, Name, QueueId, SessionAddr,
@@ -126,6 +130,9 @@ pub struct Counters {
     pub messages: Counts,
     pub sizes: Histogram,
     pub syncs: Histogram,
+    pub deaths: DeathCounts,
+    pub logins: Logins,
+    pub socket_bytes: SocketBytes,
     pub connections_opened: u64,
     pub channels_opened: u64,
     pub queues_declared: u64,
@@ -136,11 +143,29 @@ pub struct Counters {
     pub envelopes_sent: u64,
 }
 
-/// The messages published to an exchange, and the copies that went to queues, since the last report.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Logins {
+    pub succeeded: u64,
+    pub failed: u64,
+}
+
+impl Logins {
+    pub fn note(&mut self, has_succeeded: bool) {
+        *if has_succeeded { &mut self.succeeded } else { &mut self.failed } += 1;
+    }
+}
+
+/// What became of the messages that were published to an exchange since the last report.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct ExchangeCount {
     pub published: u64,
+    /// The copies that went to queues.
     pub routed: u64,
+    /// Those that came on a channel in confirm mode.
+    pub to_confirm: u64,
+    /// These two reached no queue.
+    pub returned: u64,
+    pub dropped: u64,
 }
 
 pub type ExchangeCounts = IdMap<ExchangeId, ExchangeCount>;
@@ -156,6 +181,7 @@ pub struct ShardReport {
     pub counters: Counters,
     pub connections: u64,
     pub channels: u64,
+    pub channel_load: ChannelLoad,
     pub connections_closed: u64,
     pub channels_closed: u64,
     pub publishers: u64,
@@ -189,13 +215,27 @@ pub struct QueueReport {
     /// Waiting for a retry, or on their way to a dead-letter exchange.
     pub delayed: u64,
     pub persistent: u64,
+    pub persistent_bytes: u64,
+    /// The messages that have not spilled, the ready ones among them, and about what their bodies take.
+    pub in_memory: u64,
+    pub ready_in_memory: u64,
+    pub in_memory_bytes: u64,
     pub consumers: u64,
     /// Set only for a queue with a single active consumer.
     pub active_consumer: Option<ConsumerAddr>,
     pub is_damaged: bool,
     /// When the oldest message came.
     pub oldest_ms: Option<u64>,
+    /// That message's `timestamp` property.
+    pub head_timestamp: Option<u64>,
+    pub backlog_time: BacklogTime,
     pub counts: Counts,
+}
+
+impl QueueReport {
+    pub fn unacked_in_memory(&self) -> u64 {
+        (self.in_memory - self.ready_in_memory).min(self.unacked)
+    }
 }
 
 /// A part of what has changed on a shard since its last report.
@@ -229,16 +269,47 @@ pub struct ConnectionReport {
     pub channels: Vec<ChannelReport>,
 }
 
+impl ConnectionReport {
+    pub fn name(&self) -> String {
+        format!("{} -> {}", self.peer.remote, self.peer.local)
+    }
+
+    pub fn channel_name(&self, channel: &ChannelReport) -> String {
+        format!("{} ({})", self.name(), channel.addr.number)
+    }
+}
+
+/// What a channel has under way, or several have together.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct ChannelLoad {
+    pub consumers: u64,
+    pub unacked: u64,
+    pub unconfirmed: u64,
+    /// These two are in its open transaction.
+    pub uncommitted_publishes: u64,
+    pub uncommitted_settlements: u64,
+    pub prefetch: u64,
+    pub shared_prefetch: u64,
+}
+
+impl AddAssign for ChannelLoad {
+    fn add_assign(&mut self, other: Self) {
+        self.consumers += other.consumers;
+        self.unacked += other.unacked;
+        self.unconfirmed += other.unconfirmed;
+        self.uncommitted_publishes += other.uncommitted_publishes;
+        self.uncommitted_settlements += other.uncommitted_settlements;
+        self.prefetch += other.prefetch;
+        self.shared_prefetch += other.shared_prefetch;
+    }
+}
+
 #[derive(Debug)]
 pub struct ChannelReport {
     pub addr: SessionAddr,
     pub confirms: bool,
     pub is_transactional: bool,
-    /// In its open transaction.
-    pub uncommitted_publishes: usize,
-    pub uncommitted_settlements: usize,
-    pub prefetch: u16,
-    pub shared_prefetch: u16,
+    pub load: ChannelLoad,
     pub counts: Counts,
     pub consumers: Vec<ConsumerReport>,
 }

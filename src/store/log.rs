@@ -10,6 +10,7 @@ use super::record::{Attempts, LogState};
 use super::segment_index::SegmentIndex;
 use super::ttl_history::TtlHistory;
 use crate::base::ranges::Ranges;
+use crate::message::Message;
 
 /// Each live message is in a chunk, in an extent, or in both.
 #[derive(Default)]
@@ -116,6 +117,12 @@ impl Log {
     /// The number after the last message that is in a segment.
     pub fn spilled_end(&self) -> u64 {
         self.index.after(0).next_back().map_or(0, |extent| extent.seqs.end)
+    }
+
+    /// The message, if it is in memory. This begins no read.
+    pub fn peek(&self, seq: u64) -> Option<Message<'_>> {
+        let chunk = self.cache.overlapping(seq..seq + 1).next()?;
+        chunk.batch.messages().nth((seq - chunk.seq) as usize)
     }
 
     pub(super) fn evict_saved(&mut self) {

@@ -2,9 +2,10 @@
 
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::SystemTime;
 
 use anyhow::{Context, Result, anyhow, bail};
-use rustls::pki_types::{CertificateRevocationListDer, UnixTime};
+use rustls::pki_types::{CertificateDer, CertificateRevocationListDer, UnixTime};
 use rustls::server::danger::ClientCertVerifier;
 use rustls::server::{NoServerSessionStorage, WebPkiClientVerifier};
 use rustls::sign::{CertifiedKey, SingleCertAndKey};
@@ -42,6 +43,7 @@ struct Configs {
     http: Arc<ServerConfig>,
     /// The verifier that `amqp` uses.
     verifier: Arc<dyn ClientCertVerifier>,
+    first_expiry: Option<SystemTime>,
 }
 
 /// Both are under one lock, so that at a reload a client's certificate is either in the list
@@ -90,6 +92,11 @@ impl Acceptor {
         self.current().configs.http.clone()
     }
 
+    /// When the first certificate ends, of the broker's chain and the authorities for its clients.
+    pub fn first_expiry(&self) -> Option<SystemTime> {
+        self.current().configs.first_expiry
+    }
+
     /// Registers an AMQP client that has finished its handshake under `config`.
     pub fn admit(&self, state: &CommonState, config: &Arc<ServerConfig>) -> Arc<Encryption> {
         let login = self.options.clients.as_ref().and_then(|it| it.login);
@@ -109,6 +116,8 @@ impl Acceptor {
 impl Options {
     fn read(&self) -> Result<Configs> {
         let (chain, key) = (pem::all(&self.chain, "certificate")?, pem::key(&self.key)?);
+        let authorities = self.clients.as_ref().map(|it| pem::trusted(Some(&it.authorities)));
+        let first_expiry = first_expiry(chain.iter().chain(authorities.transpose()?.iter().flatten()));
         let own = CertifiedKey::from_der(chain, key, &super::provider()).map_err(|error| {
             let (chain, key) = (self.chain.display(), self.key.display());
             match error {
@@ -127,14 +136,20 @@ impl Options {
         let no_check = WebPkiClientVerifier::no_client_auth();
         let http = Arc::new(config(no_check.clone())?);
         let Some(check) = &self.clients else {
-            return Ok(Configs { amqp: http.clone(), http, verifier: no_check });
+            return Ok(Configs { amqp: http.clone(), http, verifier: no_check, first_expiry });
         };
         let verifier = check.verifier()?;
         let mut amqp = config(verifier.clone())?;
         // A resumed session is not verified, so it would outlive its certificate and the lists.
         (amqp.session_storage, amqp.send_tls13_tickets) = (Arc::new(NoServerSessionStorage {}), 0);
-        Ok(Configs { amqp: amqp.into(), http, verifier })
+        Ok(Configs { amqp: amqp.into(), http, verifier, first_expiry })
     }
+}
+
+fn first_expiry<'a>(certificates: impl Iterator<Item = &'a CertificateDer<'a>>) -> Option<SystemTime> {
+    let parsed = certificates.filter_map(|it| x509_cert::Certificate::from_der(it).ok());
+    let ends = parsed.map(|it| it.tbs_certificate().validity().not_after.to_unix_duration());
+    ends.min().map(|end| SystemTime::UNIX_EPOCH + end)
 }
 
 /// A list that has expired is refused, as every client of its authority would be.

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::arguments::{self, EXCHANGE_ARGUMENTS, QUEUE_ARGUMENTS};
 use super::{Pattern, QueueKind};
 use crate::base::ids::Name;
+use crate::base::limits::DURATION_MAX_MS;
 use crate::message::{Table, TableBuf, Value};
 
 /// The policy keys that are limits. The lowest of argument, policy and operator policy holds.
@@ -101,7 +102,11 @@ impl PolicyDef {
                 }
                 let known = [QUEUE_ARGUMENTS, EXCHANGE_ARGUMENTS].into_iter();
                 let argument = known.filter_map(|it| arguments::for_key(it, key.as_bytes())).next();
-                let outcome = argument.expect("each key has its argument").check(value);
+                // RabbitMQ bounds only the arguments. The queue's settings cut such a time.
+                let is_long = matches!(key, "expires" | "message-ttl")
+                    && value.as_integer().is_some_and(|ms| ms > DURATION_MAX_MS.cast_signed());
+                let argument = argument.expect("each key has its argument");
+                let outcome = if is_long { Ok(()) } else { argument.check(value) };
                 outcome.map_err(|fault| format!("{value} is not a valid '{key}': {fault}"))?;
             } else if !TUNING.contains(&key) {
                 return Err(format!("'{key}' is not a recognised policy setting"));

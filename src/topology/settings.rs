@@ -6,6 +6,7 @@ use std::sync::{Arc, LazyLock};
 use super::QueueKind;
 use super::arguments::age_ms;
 use crate::base::ids::Name;
+use crate::base::limits::DURATION_MAX_MS;
 use crate::message::{Table, Value};
 
 /// RabbitMQ's default for a quorum queue.
@@ -131,6 +132,11 @@ impl<'a> Checked<'a> {
         self.0.get(name)?.as_integer()?.try_into().ok()
     }
 
+    /// A policy may ask for more than an argument can.
+    fn duration_ms(self, name: &str) -> Option<u64> {
+        self.number(name).map(|ms| ms.min(DURATION_MAX_MS))
+    }
+
     fn text(self, name: &str) -> Option<&'a [u8]> {
         self.0.get(name)?.as_string()
     }
@@ -187,8 +193,8 @@ impl QueueSettings {
             None => is_quorum.then_some(DELIVERY_LIMIT),
         };
         Self {
-            expires_ms: given.number("x-expires"),
-            message_ttl_ms: given.number("x-message-ttl"),
+            expires_ms: given.duration_ms("x-expires"),
+            message_ttl_ms: given.duration_ms("x-message-ttl"),
             max_length: given.number("x-max-length"),
             max_length_bytes: given.number("x-max-length-bytes"),
             overflow,

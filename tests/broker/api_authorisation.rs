@@ -15,6 +15,7 @@ const ADMINISTRATOR: &[&str] = &["administrator"];
 const RULES: &[(&str, &str, &[&str])] = &[
     ("GET", "overview", ANY),
     ("GET", "whoami", ANY),
+    ("GET", "version", ANY),
     ("*", "session", ANY),
     ("GET", "cluster-name", ANY),
     ("GET", "feature-flags", ANY),
@@ -23,6 +24,9 @@ const RULES: &[(&str, &str, &[&str])] = &[
     ("GET", "health/", ANY),
     ("GET", "healthchecks", MONITOR),
     ("GET", "nodes", MONITOR),
+    ("GET", "auth/attempts", MONITOR),
+    ("GET", "shovels", MONITOR),
+    ("GET", "federation-links", MONITOR),
     ("GET", "deprecated-features", MONITOR),
     ("*", "connections", ANY),
     ("GET", "channels", ANY),

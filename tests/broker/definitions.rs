@@ -151,3 +151,39 @@ fn a_name_that_would_make_no_queue_of_its_own_is_refused() {
     }
     assert_eq!(broker.api().get("queues"), json!([]));
 }
+
+#[test]
+fn a_folder_is_loaded_in_order_and_leaves_a_queue_that_differs_alone() {
+    let broker = Broker::stopped();
+    let folder = broker.path("definitions");
+    std::fs::create_dir(&folder).unwrap();
+    let queue = |name, limit| json!({"vhost": "café", "name": name, "arguments": {"x-max-length": limit}});
+    let later = json!({"queues": [queue("thé", 1), queue("more", 2)]});
+    for (name, text) in [("1.json", sample().to_string()), ("2.json", later.to_string()), (".swap", "?".into())] {
+        std::fs::write(folder.join(name), text).unwrap();
+    }
+    let broker = broker.flags(&["--load-definitions", folder.to_str().unwrap()]).started();
+    let queues = broker.api().user("old", "md5").get("queues?columns=arguments");
+    assert_eq!(queues, json!([{"arguments": {"x-max-length": 2}}, {"arguments": {}}]));
+    assert!(broker.log().contains("stays as it is"));
+}
+
+#[test]
+fn rabbitmqs_spellings_and_its_export_without_internal_exchanges_are_taken() {
+    let broker = Broker::start();
+    let (api, ages) = (broker.api(), 10_000_000_000_000_u64);
+    let file = json!({
+        "rabbit_version": "3.13.7",
+        "queues": [
+            {"name": "a", "arguments": {"x-queue-type": "undefined"}},
+            {"name": "b", "type": "rabbit_quorum_queue"},
+            {"name": "c", "type": "rabbit_classic_queue", "arguments": {"x-queue-type": "stream"}},
+        ],
+        "policies": [{"name": "long", "pattern": "", "definition": {"expires": ages}}],
+        "bindings": [{"source": "inner", "destination": "a", "destination_type": "queue"}],
+    });
+    let skipped = api.ok("POST", "definitions/%2F", file)["skipped"].take();
+    assert!(skipped[0].as_str().unwrap().contains("lacks the exchange \"inner\"") && skipped[1].is_null());
+    let kinds = ["classic", "quorum", "stream"].map(|kind| json!({"type": kind, "policy": "long"}));
+    assert_eq!(api.get("queues?columns=type,policy"), json!(kinds));
+}

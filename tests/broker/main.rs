@@ -29,6 +29,7 @@ mod low_memory;
 mod memory;
 mod messaging;
 mod metrics;
+mod monitoring;
 mod mixed_load;
 mod moving;
 mod neighbours;

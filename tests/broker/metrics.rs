@@ -1,8 +1,9 @@
 //! Prometheus metrics and statistics.
 
+use lapin::options::QueueDeclareOptions;
 use serde_json::json;
 
-use crate::harness::{Broker, persistent, until};
+use crate::harness::{Broker, arguments, persistent, until};
 
 #[test]
 fn metrics_count_what_clients_did_and_outlive_them() {
@@ -15,7 +16,7 @@ fn metrics_count_what_clients_did_and_outlive_them() {
     client.close();
     let shown =
         metrics.send("GET", "/metrics", b"").1 + &metrics.send("GET", "/metrics/per-object", b"").1;
-    for (series, value) in [
+    for (series, expected) in [
         (r#"rabbitmq_global_messages_received_total{protocol="amqp091"}"#, 4.0),
         (r#"rabbitmq_global_messages_confirmed_total{protocol="amqp091"}"#, 4.0),
         (r#"rabbitmq_global_messages_unroutable_dropped_total{protocol="amqp091"}"#, 1.0),
@@ -24,10 +25,7 @@ fn metrics_count_what_clients_did_and_outlive_them() {
         ("rabbitmq_queue_messages_ready", 2.0),
         (r#"rabbitmq_queue_messages_ready{vhost="/",queue="a\"b\\c"}"#, 2.0),
     ] {
-        let found = shown
-            .lines()
-            .find_map(|line| line.strip_prefix(series)?.strip_prefix(' ')?.parse().ok());
-        assert_eq!(found, Some(value), "{series} in {shown}");
+        assert_eq!(value(&shown, series), Some(expected), "{series} in {shown}");
     }
 }
 
@@ -97,4 +95,59 @@ fn metrics_stay_with_this_machine_unless_they_are_placed() {
     assert!(broker.anonymous("metrics").address.ip().is_loopback());
     assert_eq!(status(&broker), 403);
     assert_eq!(status(&Broker::stopped().flags(&["--metrics", "127.0.0.1:0"]).started()), 200);
+}
+
+fn value(shown: &str, series: &str) -> Option<f64> {
+    shown.lines().find_map(|line| line.strip_prefix(series)?.strip_prefix(' ')?.parse().ok())
+}
+
+#[test]
+fn what_rabbitmqs_alerts_read_is_counted() {
+    let broker = Broker::start();
+    let (client, metrics) = (broker.client(), broker.anonymous("metrics"));
+    let durable = QueueDeclareOptions { durable: true, ..Default::default() };
+    client.queue_with("short", durable, arguments([("x-max-length", 2.into())]));
+    client.publish("", "short", persistent().with_timestamp(7), ["1", "2", "3", "4", "5"]);
+    client.publish("amq.direct", "nowhere", persistent(), ["6"]);
+    client.take(&mut client.consume("short", 1), 1);
+    assert!(broker.client_as("guest", "wrong", "%2F").is_err());
+
+    let (sums, each) = (metrics.send("GET", "/metrics", b"").1, metrics.send("GET", "/metrics/per-object", b"").1);
+    for (series, expected) in [
+        ("rabbitmq_channel_messages_unroutable_dropped_total", 1.0),
+        ("rabbitmq_channel_messages_unacked", 1.0),
+        ("rabbitmq_alarms_memory_used_watermark", 0.0),
+        ("rabbitmq_queue_messages_published_total", 5.0),
+        (r#"rabbitmq_auth_attempts_failed_total{protocol="amqp091"}"#, 1.0),
+        (r#"rabbitmq_global_messages_dead_lettered_maxlen_total{queue_type="rabbit_classic_queue",dead_letter_strategy="disabled"}"#, 3.0),
+    ] {
+        assert_eq!(value(&sums, series), Some(expected), "{series} in {sums}");
+    }
+    for (series, expected) in [
+        (r#"rabbitmq_queue_messages_delivered_ack_total{vhost="/",queue="short"}"#, 1.0),
+        (r#"rabbitmq_queue_messages_delivered_total{vhost="/",queue="short"}"#, 0.0),
+        (r#"rabbitmq_queue_head_message_timestamp{vhost="/",queue="short"}"#, 7.0),
+        (r#"rabbitmq_exchange_messages_unroutable_dropped_total{vhost="/",exchange="amq.direct"}"#, 1.0),
+    ] {
+        assert_eq!(value(&each, series), Some(expected), "{series} in {each}");
+    }
+    assert!(value(&sums, "rabbitmq_connection_outgoing_bytes_total") > Some(0.0));
+    assert!(each.contains("rabbitmq_channel_messages_published_total{channel="));
+    let bounds = sums.lines().filter(|it| it.starts_with("rabbitmq_message_size_bytes_bucket"));
+    assert_eq!(bounds.count(), 9, "eight bounds and infinity");
+}
+
+#[test]
+fn a_detailed_scrape_has_only_the_families_and_vhosts_that_it_names() {
+    let broker = Broker::start();
+    let api = broker.api();
+    for path in ["vhosts/other", "queues/other/q", "queues/%2F/q"] {
+        api.put(path, json!({}));
+    }
+    let path = "/metrics/detailed?family=queue_coarse_metrics&family=queue_consumer_count&vhost=other";
+    let shown = broker.anonymous("metrics").send("GET", path, b"").1;
+    let samples = shown.lines().filter(|it| !it.starts_with('#') && !it.contains("_info{"));
+    let expected = ["messages", "messages_ready", "messages_unacked", "consumers"]
+        .map(|name| format!(r#"rabbitmq_detailed_queue_{name}{{vhost="other",queue="q"}} 0.0"#));
+    assert_eq!(samples.collect::<Vec<_>>(), expected);
 }

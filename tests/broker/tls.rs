@@ -233,3 +233,10 @@ fn load_generator_and_command_line_verify_the_broker() {
         }
     }
 }
+
+#[test]
+fn the_health_check_says_whether_a_certificate_ends_soon() {
+    let broker = prepared(&[]).0.started();
+    let status = |within| broker.api().status("GET", &format!("health/checks/certificate-expiration/{within}"));
+    assert_eq!(["1/days", "9000/years", "1/ages"].map(status), [200, 503, 400]);
+}

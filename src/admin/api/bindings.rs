@@ -4,7 +4,8 @@ use std::sync::Arc;
 
 use axum::http::{StatusCode, header};
 use axum::response::IntoResponse;
-use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_encode};
+use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, percent_encode};
 use serde::Deserialize;
 
 use super::exchanges::{self, amqp_name};
@@ -18,6 +19,7 @@ use crate::admin::response::no_content;
 use crate::admin::stats::ManagementDb;
 use crate::base::ids::{ConnectionAddr, Name};
 use crate::command::BindingRequest;
+use crate::routing::erlang_hash;
 use crate::session::{self, BindingSpec};
 use crate::topology::{BindingDef, Destination, ExchangeDef, QueueDef, Topology};
 
@@ -62,14 +64,31 @@ pub(super) struct Row<'a> {
     pub topology: &'a Topology,
 }
 
-/// What tells a binding from others between the same ends. Tools build it themselves for a
-/// binding without arguments, so that case is spelt as in RabbitMQ.
+/// What tells a binding from others between the same ends. Tools build it themselves, or have kept
+/// it from RabbitMQ, so it is spelt as there.
 fn properties_key(def: &BindingDef) -> String {
     let key = percent_encode(&def.key, ESCAPED).to_string().replace("%20", "+");
-    match def.arguments.as_table().as_bytes() {
-        [] if key.is_empty() => "~".into(),
-        [] => key,
-        arguments => format!("{key}~{:x}", xxhash_rust::xxh3::xxh3_64(arguments)),
+    let arguments = def.arguments.as_table();
+    if arguments.is_empty() {
+        return if key.is_empty() { "~".into() } else { key };
+    }
+    let hash = erlang_hash::of_table(arguments).to_be_bytes();
+    format!("{key}~{}", BASE64_URL_SAFE_NO_PAD.encode(hash))
+}
+
+/// How well the key in a path names a binding: 0 is best, and `None` not at all. Some tools escape
+/// it once where they should do it twice, and so leave a `+` for a space beside a bare `/`.
+fn rank_by_key(def: &BindingDef, given: &str) -> Option<u8> {
+    let own = properties_key(def);
+    let unescaped = |key: &str| Vec::from_iter(percent_decode_str(&key.replace('+', " ")));
+    if own == given {
+        Some(0)
+    } else if *def.key == *given.as_bytes() && def.arguments.as_table().is_empty() {
+        Some(1)
+    } else {
+        // A `~` that is part of the routing key is escaped, and must not pass for the separator.
+        let has_like_end = own.contains('~') == given.contains('~');
+        (has_like_end && unescaped(&own) == unescaped(given)).then_some(2)
     }
 }
 
@@ -142,7 +161,8 @@ pub(super) async fn to_queue(call: Call) -> Outcome {
     show(&call, |db| to(Destination::Queue(id), db))
 }
 
-/// The bindings between the path's source and destination, and with its key if it has one.
+/// The bindings between the path's source and destination, and with its key if it has one, the
+/// best match first. An end that does not exist has none.
 fn named(call: &Call, db: &ManagementDb) -> Result<Vec<Arc<BindingDef>>, Failure> {
     let (ends, topology) = (BindingRequest::from(call.entry::<BindingEntry>()?), &db.topology);
     let destination = match ends.to_exchange {
@@ -154,19 +174,13 @@ fn named(call: &Call, db: &ManagementDb) -> Result<Vec<Arc<BindingDef>>, Failure
         }
     };
     let source = topology.exchange_named(&ends.vhost, &ends.source);
-    let (source, destination) = source.ok().zip(destination.ok()).ok_or_else(Failure::not_found)?;
+    let Some((source, destination)) = source.ok().zip(destination.ok()) else { return Ok(Vec::new()) };
     let mut defs = to(destination, db);
-    defs.retain(|def| {
-        // Some tools escape the key once where they should do it twice.
-        let is_key = |key: &Name| {
-            **key == *properties_key(def).as_bytes()
-                || *key == def.key && def.arguments.as_table().is_empty()
-        };
-        def.source == source.id && call.parameter("key").is_none_or(is_key)
-    });
-    defs.sort_by_key(|def| {
-        call.parameter("key").is_some_and(|key| **key != *properties_key(def).as_bytes())
-    });
+    defs.retain(|def| def.source == source.id);
+    if let Some(key) = call.parameter("key").map(Name::to_string) {
+        defs.retain(|def| rank_by_key(def, &key).is_some());
+        defs.sort_by_cached_key(|def| rank_by_key(def, &key));
+    }
     Ok(defs)
 }
 

@@ -10,8 +10,8 @@ use crate::admin::headers::header;
 use crate::admin::json::{encoded, merged, table, text};
 use crate::admin::listing::{Record, fields, one_with_consumers};
 use crate::admin::response::no_content;
-use crate::admin::stats::{ConnectionKey, ManagementDb, MessageStats, Rate, sum};
-use crate::stats::{ChannelReport, ConnectionReport, ConsumerReport, Event};
+use crate::admin::stats::{ConnectionKey, ManagementDb, MessageStats, Rate};
+use crate::stats::{ChannelReport, ConnectionReport, ConsumerReport};
 
 /// The order of a connection's two byte counts.
 enum Direction {
@@ -24,14 +24,6 @@ struct ConnectionRow<'a> {
     report: &'a ConnectionReport,
     db: &'a ManagementDb,
     node: &'a str,
-}
-
-fn name(connection: &ConnectionReport) -> String {
-    format!("{} -> {}", connection.peer.remote, connection.peer.local)
-}
-
-fn channel_name(connection: &ConnectionReport, channel: &ChannelReport) -> String {
-    format!("{} ({})", name(connection), channel.addr.number)
 }
 
 impl ConnectionRow<'_> {
@@ -49,7 +41,7 @@ impl ConnectionRow<'_> {
 
 impl Record for ConnectionRow<'_> {
     fields! { |it|
-        "name" => name(it.report),
+        "name" => it.report.name(),
         "node" => it.node,
         "vhost" => text(&it.report.vhost),
         "user" => text(&it.report.user),
@@ -88,7 +80,7 @@ struct ChannelRow<'a> {
 
 impl Record for ChannelRow<'_> {
     fields! { |it|
-        "name" => channel_name(it.connection.report, it.report),
+        "name" => it.connection.report.channel_name(it.report),
         "number" => it.report.addr.number,
         "node" => it.connection.node,
         "vhost" => it.connection.field("vhost"),
@@ -97,14 +89,13 @@ impl Record for ChannelRow<'_> {
         "connection_details" => it.connection.details(),
         "confirm" => it.report.confirms,
         "transactional" => it.report.is_transactional,
-        "prefetch_count" => it.report.prefetch,
-        "global_prefetch_count" => it.report.shared_prefetch,
-        "consumer_count" => it.report.consumers.len(),
-        "messages_unacknowledged" => sum(it.report.counts, &[Event::Deliver, Event::Get])
-            .saturating_sub(sum(it.report.counts, &[Event::Ack, Event::Reject])),
-        "messages_unconfirmed" => it.report.counts[Event::PublishToConfirm] - it.report.counts[Event::Confirm],
-        "messages_uncommitted" => it.report.uncommitted_publishes,
-        "acks_uncommitted" => it.report.uncommitted_settlements,
+        "prefetch_count" => it.report.load.prefetch,
+        "global_prefetch_count" => it.report.load.shared_prefetch,
+        "consumer_count" => it.report.load.consumers,
+        "messages_unacknowledged" => it.report.load.unacked,
+        "messages_unconfirmed" => it.report.load.unconfirmed,
+        "messages_uncommitted" => it.report.load.uncommitted_publishes,
+        "acks_uncommitted" => it.report.load.uncommitted_settlements,
         "message_stats" => it.connection.db.connections.channel_events(it.report.addr).map(MessageStats::of_channel),
     }
 }
@@ -118,7 +109,7 @@ impl ChannelRow<'_> {
             Some(_) => (false, "waiting"),
         };
         let channel = ["name", "number", "node", "user"].into_iter().map(|it| (it, self.field(it)));
-        let connection_name = json!({"connection_name": name(self.connection.report)});
+        let connection_name = json!({"connection_name": self.connection.report.name()});
         json!({
             "consumer_tag": encoded(&consumer.tag),
             "queue": {"name": text(&consumer.queue_name), "vhost": self.field("vhost")},
@@ -197,7 +188,7 @@ async fn named(call: &Call, for_all: Tag) -> Result<Vec<ConnectionReport>, Failu
         (it.user == call.user.name || for_all.is_held_by(&call.user))
             && call.path_matches("vhost", &it.vhost)
             && call.path_matches("user", &it.user)
-            && wanted.is_none_or(|wanted| **wanted == *name(it).as_bytes())
+            && wanted.is_none_or(|wanted| **wanted == *it.name().as_bytes())
     };
     let mut connections = match wanted.or(call.parameter("channel")).map(|name| socket_key(name)) {
         Some(key) => connections::including(call, key.ok_or_else(Failure::not_found)?, 1).await?,
@@ -256,7 +247,7 @@ pub(super) async fn channel(call: Call) -> Outcome {
     call.broker.refresh_stats().await?;
     let (connections, db) = (visible(&call).await?, call.db());
     let is_named = |it: &ChannelRow| {
-        *channel_name(it.connection.report, it.report).as_bytes() == **call.part("channel")
+        *it.connection.report.channel_name(it.report).as_bytes() == **call.part("channel")
     };
     let row =
         channel_rows(&call, &db, &connections).find(is_named).ok_or_else(Failure::not_found)?;

@@ -5,13 +5,14 @@ use std::sync::Arc;
 use serde::Deserialize;
 
 use super::queues::policy_name;
+use super::sampled;
 use crate::admin::api_session::check_arguments;
 use crate::admin::call::Call;
 use crate::admin::failure::{Failure, Outcome};
 use crate::admin::json::{FieldTable, ShortText, default_true, lenient, table, text};
 use crate::admin::listing::{Record, fields};
 use crate::admin::response::{done, no_content};
-use crate::admin::stats::ManagementDb;
+use crate::admin::stats::{ManagementDb, Subject};
 use crate::topology::ExchangeSpec;
 use crate::topology::{DEFAULT_EXCHANGE, ExchangeDef};
 
@@ -60,7 +61,7 @@ impl Record for Row<'_> {
         "internal" => it.def.internal,
         "arguments" => table(it.def.arguments.as_table()),
         "policy" => policy_name(it.def.policies.policy.as_deref()),
-        "message_stats" => it.db.exchange_counters.get(&it.def.id).map(|it| it.json(["publish_in", "publish_out"])),
+        "message_stats" => it.db.exchange_stats.get(&it.def.id).map(|it| it.message_stats()),
         "messages_delayed" => it.def.hidden_queue.filter(|_| it.def.delayed).map(|queue| {
             it.db.queue_stats.get(&queue).map_or(0, |it| it.report.ready + it.report.delayed)
         }),
@@ -84,13 +85,15 @@ pub(super) fn find(call: &Call) -> Result<Arc<ExchangeDef>, Failure> {
 pub(super) async fn list(call: Call) -> Outcome {
     call.broker.refresh_stats().await?;
     let db = &*call.db();
-    call.list(all(&call, db).into_iter().map(|def| Row { def, db }))
+    let rows = all(&call, db).into_iter().map(|def| Row { def, db });
+    sampled::list(&call, db, rows, |it| Subject::Exchange(it.def.id))
 }
 
 pub(super) async fn get(call: Call) -> Outcome {
     call.broker.refresh_stats().await?;
     let def = find(&call)?;
-    call.one(Some(Row { def: &def, db: &call.db() }))
+    let record = Row { def: &def, db: &call.db() }.to_json();
+    call.one(Some(sampled::one(&call, record, Subject::Exchange(def.id))?))
 }
 
 pub(super) async fn put(call: Call) -> Outcome {

@@ -1,25 +1,35 @@
 //! Health checks. One that fails answers 503, and says why.
 
-use axum::http::StatusCode;
-use serde_json::json;
+use std::time::{Duration, SystemTime};
 
+use axum::http::StatusCode;
+use serde_json::{Value, json};
+
+use super::node;
 use crate::admin::call::Call;
 use crate::admin::failure::{Failure, Outcome};
+use crate::admin::json::merged;
 use crate::admin::response::reply;
 use crate::base::ids::Name;
 use crate::message::Properties;
+use crate::runtime::host::Usage;
 use crate::session::Reply;
-use crate::topology::QueueSpec;
+use crate::topology::{Pattern, QueueDef, QueueKind, QueueSpec, Resource, Right};
 
 fn verdict(fault: Option<String>) -> Outcome {
-    let Some(reason) = fault else { return Ok(reply(&json!({"status": "ok"}))) };
-    let mut response = reply(&json!({"status": "failed", "reason": reason}));
+    detailed_verdict(fault, json!({}))
+}
+
+/// The answer has the fields of `details` too.
+pub(super) fn detailed_verdict(fault: Option<String>, details: Value) -> Outcome {
+    let Some(reason) = fault else { return Ok(reply(&merged(details, json!({"status": "ok"})))) };
+    let mut response = reply(&merged(details, json!({"status": "failed", "reason": reason})));
     *response.status_mut() = StatusCode::SERVICE_UNAVAILABLE;
     Ok(response)
 }
 
-/// Describes the damaged queues, if there are any. Only those that the user may see are named.
-async fn damage(call: &Call) -> Result<Option<String>, Failure> {
+/// Describes the damaged queues among those that are meant. Only those that the user may see are named.
+async fn damage(call: &Call, is_meant: impl Fn(&QueueDef) -> bool) -> Result<Option<String>, Failure> {
     call.broker.refresh_stats().await?;
     let db = call.db();
     let damaged: Vec<_> = db
@@ -27,6 +37,7 @@ async fn damage(call: &Call) -> Result<Option<String>, Failure> {
         .iter()
         .filter(|(_, it)| it.report.is_damaged)
         .filter_map(|(&id, _)| db.topology.queue(id))
+        .filter(|def| is_meant(def))
         .collect();
     let visible = damaged.iter().filter(|it| call.may_access(&it.vhost, &db.topology));
     let names: String = visible.take(10).map(|it| format!("; {}", it.resource())).collect();
@@ -48,11 +59,64 @@ async fn alarm(call: &Call) -> Result<Option<String>, Failure> {
 
 /// Passes unless publishers are blocked or a queue is damaged.
 pub(super) async fn whole(call: Call) -> Outcome {
-    verdict(alarm(&call).await?.or(damage(&call).await?))
+    verdict(alarm(&call).await?.or(damage(&call, |_| true).await?))
 }
 
 pub(super) async fn queues(call: Call) -> Outcome {
-    verdict(damage(&call).await?)
+    verdict(damage(&call, |_| true).await?)
+}
+
+pub(super) async fn named_node(call: Call) -> Outcome {
+    node::check_name(&call)?;
+    whole(call).await
+}
+
+/// A queue on a single node leads itself, unless it is stopped.
+pub(super) async fn leaders(call: Call) -> Outcome {
+    let pattern = call.parameter("pattern").map(Name::to_string).unwrap_or_default();
+    let pattern = Pattern::new(&pattern).map_err(Failure::bad)?;
+    let is_meant = |def: &QueueDef| {
+        def.kind == QueueKind::Quorum && call.path_matches("vhost", &def.vhost) && pattern.matches(&def.name)
+    };
+    verdict(damage(&call, is_meant).await?)
+}
+
+pub(super) async fn has_vhosts(call: Call) -> Outcome {
+    verdict(call.db().topology.vhosts().next().is_none().then(|| "there is no vhost".into()))
+}
+
+/// Passes if one more client could connect.
+pub(super) async fn connection_room(_: Call) -> Outcome {
+    let Usage { open_files, open_files_max, .. } = Usage::now();
+    verdict((open_files >= open_files_max).then(|| format!("all {open_files_max} files are open")))
+}
+
+pub(super) async fn certificates(call: Call) -> Outcome {
+    let count: u32 =
+        call.part("within").to_string().parse().map_err(|_| Failure::bad("Invalid expiration value."))?;
+    let unit_days = match &*call.part("unit").to_ascii_lowercase() {
+        b"days" => 1,
+        b"weeks" => 7,
+        b"months" => 30,
+        b"years" => 365,
+        _ => return Err(Failure::bad("the units are days, weeks, months and years")),
+    };
+    let limit = SystemTime::now() + Duration::from_secs(u64::from(count) * unit_days * 86_400);
+    let expiry = call.broker.tls.as_ref().and_then(|tls| tls.first_expiry()).filter(|&it| it < limit);
+    let Some(expiry) = expiry.map(|it| humantime::format_rfc3339_seconds(it).to_string()) else {
+        return verdict(None);
+    };
+    let secured = call.broker.listeners.iter().filter(|it| it.is_tls()).map(|it| {
+        json!({
+            "node": call.broker.node,
+            "protocol": it.protocol,
+            "interface": it.address.ip(),
+            "port": it.address.port(),
+            "certfile_expires_on": [expiry],
+        })
+    });
+    let reason = format!("Certificates expiring: the first at {expiry}");
+    detailed_verdict(Some(reason), json!({"expired": secured.collect::<Value>()}))
 }
 
 /// Passes if every shard answers.
@@ -63,25 +127,37 @@ pub(super) async fn serving(call: Call) -> Outcome {
 pub(super) async fn port(call: Call) -> Outcome {
     let port: u16 =
         call.part("port").to_string().parse().map_err(|_| Failure::bad("Invalid port"))?;
-    let is_open = call.broker.listeners.iter().any(|it| it.address.port() == port);
-    verdict((!is_open).then(|| format!("No active listener on port {port}")))
+    let ports: Vec<_> = call.broker.listeners.iter().map(|it| it.address.port()).collect();
+    if ports.contains(&port) {
+        return detailed_verdict(None, json!({"port": port}));
+    }
+    let reason = format!("No active listener on port {port}");
+    detailed_verdict(Some(reason), json!({"missing": port, "ports": ports}))
 }
 
 pub(super) async fn protocols(call: Call) -> Outcome {
     let wanted = call.part("protocols").to_string().to_lowercase();
-    let missing = wanted.split(',').find(|&name| {
+    let mut protocols: Vec<_> = call.broker.listeners.iter().map(|it| it.protocol).collect();
+    protocols.dedup();
+    let missing = wanted.split(',').filter(|&name| {
         let name = match name {
             "amqp091" | "amqp0-9-1" | "amqp0.9.1" => "amqp",
             "amqps" => "amqp/ssl",
             "prometheus" => "http/prometheus",
             other => other,
         };
-        call.broker.listeners.iter().all(|it| it.protocol != name)
+        !protocols.contains(&name)
     });
-    verdict(missing.map(|name| format!("No active listener for {name}")))
+    let missing: Vec<_> = missing.collect();
+    if missing.is_empty() {
+        return detailed_verdict(None, json!({"protocols": protocols}));
+    }
+    let reason = format!("No active listener for {}", missing.join(", "));
+    detailed_verdict(Some(reason), json!({"missing": missing, "protocols": protocols}))
 }
 
-/// Sends a message through a queue that goes with its session.
+/// Sends a message through a queue that goes with its session. For a user who may not do that, it is
+/// enough that every shard answers.
 pub(super) async fn aliveness(call: Call) -> Outcome {
     let mut session = call.open_session()?;
     if alarm(&call).await?.is_some() {
@@ -89,7 +165,15 @@ pub(super) async fn aliveness(call: Call) -> Outcome {
         return whole(call).await;
     }
     let queue = Name::from(&*format!("aliveness-test-{:016x}", fastrand::u64(..)));
-    let name = queue.clone();
+    let (name, vhost) = (queue.clone(), call.part("vhost"));
+    let needs = [
+        (Right::Configure, Resource::queue(vhost, &queue)),
+        (Right::Write, Resource::exchange(vhost, b"")),
+        (Right::Read, Resource::queue(vhost, &queue)),
+    ];
+    if needs.into_iter().any(|(right, resource)| call.check_right(right, resource).is_err()) {
+        return verdict(None);
+    }
     session
         .request(move |session, client, cx| {
             session.declare_queue(

@@ -1,43 +1,31 @@
 //! Importing definitions. A file is taken whole or not at all, and adds to what there is.
 
 use std::collections::BTreeMap;
+use std::convert::Infallible;
 use std::sync::Arc;
 
-use hashbrown::HashSet;
+use axum::body::Bytes;
 use serde::de::DeserializeOwned;
 
 use serde_json::value::RawValue;
 
-use super::bindings::BindingEntry;
-use super::exchanges::ExchangeEntry;
+use super::import_topology::TopologyImport;
 use super::parameters::{GlobalEntry, LIMITS, OPERATOR_POLICY, ParameterEntry};
 use super::permissions::{PermissionEntry, TopicEntry};
 use super::policies::{CheckedPolicy, PolicyEntry, PolicyKind};
-use super::queues::QueueEntry;
 use super::users::UserEntry;
 use super::vhosts::VhostEntry;
 use crate::admin::broker::Broker;
 use crate::admin::call::Call;
 use crate::admin::failure::{Failure, Outcome};
+use crate::admin::headers::header;
 use crate::admin::json::{Object, for_each_element, parse, text, tree_bytes, typed};
 use crate::admin::memory_budget::Reservation;
 use crate::admin::response::no_content;
-use crate::base::ids::{ConnectionAddr, Name};
-use crate::command::{BindingRequest, Edit};
-use crate::topology::{Entity, ExchangeDef, QueueDef, Topology, UserDef, VhostDef};
+use crate::base::ids::Name;
+use crate::command::Edit;
+use crate::topology::{Entity, QueueDef, Topology, UserDef, VhostDef};
 
-/// The exchange types of RabbitMQ and its plugins that leveret lacks. Any other is a mistake.
-const FOREIGN_TYPES: &[&str] = &[
-    "x-random",
-    "x-local-random",
-    "x-recent-history",
-    "x-modulus-hash",
-    "x-jms-topic",
-    "x-federation-upstream",
-    "x-message-deduplication",
-    "x-lvc",
-    "x-rtopic",
-];
 /// The fields that RabbitMQ writes beside the sections. They only describe the export.
 const HEADER_FIELDS: &[&str] = &[
     "rabbit_version",
@@ -56,28 +44,65 @@ const HEADER_FIELDS: &[&str] = &[
 
 /// What is done for one entry of the file.
 #[derive(Default)]
-struct Action {
+pub(super) struct Action {
     edit: Option<Edit>,
-    /// Why all or part of the entry cannot be honoured.
-    unsupported: Option<String>,
+    /// What becomes of an entry that is not imported just as it is.
+    remark: Option<String>,
 }
 
 impl Action {
-    fn skip(reason: String) -> Result<Self, Failure> {
-        Ok(Self { edit: None, unsupported: Some(reason) })
+    pub(super) fn remark(remark: String) -> Self {
+        Self { edit: None, remark: Some(remark) }
+    }
+
+    pub(super) fn left_out(reason: &str) -> Self {
+        Self::remark(format!("left out: {reason}"))
+    }
+}
+
+impl From<Edit> for Action {
+    fn from(edit: Edit) -> Self {
+        Self { edit: Some(edit), remark: None }
     }
 }
 
 impl From<Entity> for Action {
     fn from(entity: Entity) -> Self {
-        Self { edit: Some(Edit::Put(entity)), unsupported: None }
+        Edit::Put(entity).into()
     }
 }
 
 impl From<CheckedPolicy> for Action {
     fn from(CheckedPolicy { entity, unsupported }: CheckedPolicy) -> Self {
-        Self { unsupported, ..entity.into() }
+        let remark = unsupported.map(|keys| format!("imported, but leveret ignores {keys}"));
+        Self { remark, ..entity.into() }
     }
+}
+
+/// The version of the RabbitMQ that has exported a file, if one has.
+#[derive(Default, serde::Deserialize)]
+struct Exporter {
+    rabbit_version: Option<String>,
+}
+
+impl Exporter {
+    fn of(file: &[u8]) -> Self {
+        serde_json::from_slice(without_mark(file)).unwrap_or_default()
+    }
+
+    fn user(&self, mut entry: UserEntry, topology: &Topology) -> Result<UserDef, Failure> {
+        let mut numbers = self.rabbit_version.iter().flat_map(|it| it.split('.')).map(str::parse::<u32>);
+        if let (Some(Ok(major)), Some(Ok(minor))) = (numbers.next(), numbers.next())
+            && (major, minor) < (3, 6)
+        {
+            entry.assume_md5();
+        }
+        entry.definition(topology)
+    }
+}
+
+fn without_mark(file: &[u8]) -> &[u8] {
+    file.strip_prefix("\u{feff}".as_bytes()).unwrap_or(file)
 }
 
 /// The edits that a file comes to. All are worked out before any is made.
@@ -127,8 +152,9 @@ pub(in crate::admin) fn users(file: &[u8]) -> impl Iterator<Item = UserDef> {
     struct File {
         users: Vec<UserEntry>,
     }
-    let entries = serde_json::from_slice::<File>(file).into_iter().flat_map(|file| file.users);
-    entries.filter_map(|entry| entry.definition(&Topology::default()).ok())
+    let exporter = Exporter::of(file);
+    let entries = serde_json::from_slice::<File>(without_mark(file)).into_iter().flat_map(|file| file.users);
+    entries.filter_map(move |entry| exporter.user(entry, &Topology::default()).ok())
 }
 
 impl Plan<'_> {
@@ -148,12 +174,12 @@ impl Plan<'_> {
             let object = entry.object(vhost).ok_or_else(|| {
                 Failure::bad(format_args!("{section}[{index}]: expected an object"))
             })?;
-            let Action { edit, unsupported } = typed(object)
+            let Action { edit, remark } = typed(object)
                 .and_then(&mut action)
                 .map_err(|it| labelled(&entry.label(vhost), it))?;
             memory.inspect(|memory| memory.give_back(tree_bytes));
-            if let Some(reason) = unsupported {
-                let line = format!("{}: {reason}", entry.label(vhost));
+            if let Some(remark) = remark {
+                let line = format!("{}: {remark}", entry.label(vhost));
                 take(2 * line.len())?;
                 self.skipped.push(line);
             }
@@ -171,12 +197,12 @@ impl Plan<'_> {
     }
 
     /// Each section refers only to those before it.
-    fn read(&mut self, topology: &Topology) -> Result<(), Failure> {
+    fn read(&mut self, exporter: &Exporter, topology: &Topology) -> Result<(), Failure> {
         let mut vhosts: BTreeMap<Name, Arc<VhostDef>> =
             topology.vhosts().map(|it| (it.def.name.clone(), it.def.clone())).collect();
         if self.vhost.is_none() {
             self.section("users", |it: UserEntry| {
-                Ok(Entity::User(it.definition(topology)?.into()).into())
+                Ok(Entity::User(exporter.user(it, topology)?.into()).into())
             })?;
             self.section("vhosts", |it: VhostEntry| {
                 let def = Arc::new(it.definition(topology)?);
@@ -193,44 +219,10 @@ impl Plan<'_> {
         }
         self.section("policies", |it: PolicyEntry| Ok(it.checked(PolicyKind::Ordinary)?.into()))?;
 
-        // Exchanges that are left out, and whose bindings must be too.
-        let mut missing = HashSet::new();
-        self.section("exchanges", |it: ExchangeEntry| {
-            let (vhost, name, kind) = (&it.vhost.0, &it.name.0, it.kind.0.to_string());
-            if name.is_empty() || ExchangeDef::predeclared(vhost).any(|def| def.name == *name) {
-                return Ok(Action::default());
-            } else if is_rabbitmqs(name) {
-                return Action::skip("leveret does not have this exchange".into());
-            } else if FOREIGN_TYPES.contains(&&*kind) {
-                missing.insert((vhost.clone(), name.clone()));
-                return Action::skip(format!("leveret does not have the type {kind}"));
-            }
-            check_one_line(name)?;
-            Ok(Entity::Exchange(ExchangeDef::declared(vhost.clone(), &it.declaration())?.into())
-                .into())
-        })?;
-        self.section("queues", |mut it: QueueEntry| {
-            let def = QueueDef::declared(
-                it.vhost.0.clone(),
-                &it.declaration()?,
-                ConnectionAddr::OPERATOR,
-            )?;
-            check_one_line(&def.name)?;
-            Ok(Entity::Queue(def.into()).into())
-        })?;
-        self.section("bindings", |it: BindingEntry| {
-            let binding = Box::new(BindingRequest::from(it));
-            let absent = [&binding.source]
-                .into_iter()
-                .chain(binding.to_exchange.then_some(&binding.destination))
-                .find(|&end| {
-                    is_rabbitmqs(end) || missing.contains(&(binding.vhost.clone(), end.clone()))
-                });
-            match absent {
-                Some(end) => Action::skip(format!("the exchange {end:?} is left out")),
-                None => Ok(Action { edit: Some(Edit::Bind(binding)), unsupported: None }),
-            }
-        })?;
+        let mut import = TopologyImport::new(topology, exporter.rabbit_version.is_some());
+        self.section("exchanges", |it| import.exchange(&it))?;
+        self.section("queues", |it| import.queue(it))?;
+        self.section("bindings", |it| Ok(import.binding(it)))?;
         // Parameters come last, as a vhost may hold more queues than its limit now allows.
         self.section("parameters", |it: ParameterEntry| match &*it.component {
             OPERATOR_POLICY => Ok(it.policy()?.checked(PolicyKind::Operator)?.into()),
@@ -240,7 +232,7 @@ impl Plan<'_> {
                     .ok_or_else(|| Failure::bad("there is no such vhost"))?;
                 Ok(Entity::Vhost(it.with_limits(vhost)?.into()).into())
             }
-            _ => Action::skip(it.unsupported()),
+            _ => Ok(Action::left_out(&it.unsupported())),
         })?;
 
         let place = if self.vhost.is_some() { "one vhost's definitions" } else { "definitions" };
@@ -249,30 +241,16 @@ impl Plan<'_> {
             .iter()
             .filter(|(name, value)| !HEADER_FIELDS.contains(&name.as_str()) && value.get() != "[]");
         self.skipped
-            .extend(unread.map(|(name, _)| format!("{name:?}: this is no section of {place}")));
+            .extend(unread.map(|(name, _)| format!("{name:?}: left out: this is no section of {place}")));
         Ok(())
     }
-}
-
-/// Line ends are dropped from the names that a client gives, so a request to purge or delete what
-/// had one in its name would reach something else.
-fn check_one_line(name: &[u8]) -> Result<(), Failure> {
-    if name.iter().any(|byte| b"\r\n".contains(byte)) {
-        return Err(Failure::bad("a name cannot have a line end in it"));
-    }
-    Ok(())
-}
-
-/// Whether this is one of RabbitMQ's internal exchanges, such as those for tracing and events.
-fn is_rabbitmqs(exchange: &[u8]) -> bool {
-    exchange.starts_with(b"amq.rabbitmq.")
 }
 
 fn labelled(label: &str, failure: Failure) -> Failure {
     Failure { reason: format!("{label}: {}", failure.reason), ..failure }
 }
 
-/// Returns a line for each entry that could not be honoured, and logs those lines.
+/// Returns a line for each entry that is not imported just as it is, and logs those lines.
 pub(in crate::admin) async fn import(
     broker: &Broker,
     bytes: &[u8],
@@ -287,21 +265,37 @@ pub(in crate::admin) async fn import(
         memory,
         skipped: Vec::new(),
     };
-    plan.read(&broker.db().topology)?;
+    plan.read(&Exporter::of(bytes), &broker.db().topology)?;
     let Plan { edits, entries, skipped, .. } = plan;
     broker.edit(edits).await?.map_err(|refusal| match refusal.index {
         Some(index) => labelled(&entries[index].label(vhost), refusal.cause.into()),
         None => refusal.cause.into(),
     })?;
-    skipped.iter().for_each(|it| tracing::warn!("not imported: {it:?}"));
+    skipped.iter().for_each(|it| tracing::warn!("in the definitions: {it:?}"));
     tracing::info!("imported {} definitions", entries.len());
     Ok(skipped)
 }
 
+/// The file in a request: its body, or the field `file` of a form.
+async fn uploaded(call: &Call) -> Result<Bytes, Failure> {
+    let boundary = header(&call.headers, "content-type").map(multer::parse_boundary);
+    let Some(Ok(boundary)) = boundary else { return Ok(call.body.clone()) };
+    // The parser has a copy, and so has the field.
+    call.memory.take(2 * call.body.len())?;
+    let body = futures_lite::stream::once(Ok::<_, Infallible>(call.body.clone()));
+    let mut form = multer::Multipart::new(body, boundary);
+    while let Some(field) = form.next_field().await.map_err(Failure::bad)? {
+        if field.name() == Some("file") {
+            return field.bytes().await.map_err(Failure::bad);
+        }
+    }
+    Err(Failure::bad("the form has no field 'file'"))
+}
+
 pub(super) async fn post(call: Call) -> Outcome {
     tracing::info!("the user {:?} imports definitions", call.user.name);
-    let skipped =
-        import(&call.broker, &call.body, call.parameter("vhost"), Some(&call.memory)).await?;
+    let file = uploaded(&call).await?;
+    let skipped = import(&call.broker, &file, call.parameter("vhost"), Some(&call.memory)).await?;
     if skipped.is_empty() {
         Ok(no_content())
     } else {

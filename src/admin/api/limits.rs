@@ -9,13 +9,16 @@ use crate::admin::failure::{Failure, Outcome};
 use crate::admin::json::{FieldTable, lenient, text};
 use crate::topology::{Entity, UserDef, VhostDef};
 
+const QUOTA: &str = "max-stored-bytes";
+
 /// A vhost or a user.
 pub(super) trait Limited: Sized {
     /// Each limit's name in the API, and its field.
     fn limits(&mut self) -> Vec<(&'static str, &mut Option<u64>)>;
 
-    /// A negative value is no limit.
-    fn set_limit(&mut self, name: &[u8], value: i64) -> Result<(), Failure> {
+    /// A negative count is no limit, but reads back as it was written: it is kept as a number that
+    /// nothing reaches.
+    fn set_limit(&mut self, name: &[u8], value: Option<i64>) -> Result<(), Failure> {
         let mut limits = self.limits();
         let Some((_, field)) = limits.iter_mut().find(|it| it.0.as_bytes() == name) else {
             let mut names = Vec::from_iter(limits.iter().map(|it| it.0));
@@ -25,12 +28,13 @@ pub(super) trait Limited: Sized {
                 names.join(", ")
             )));
         };
-        **field = value.try_into().ok();
+        **field = value.filter(|&it| it >= 0 || name != QUOTA.as_bytes()).map(i64::cast_unsigned);
         Ok(())
     }
 
     fn limits_json(mut self) -> Value {
-        self.limits().into_iter().filter_map(|(name, value)| Some((name, (*value)?))).collect()
+        let limits = self.limits().into_iter();
+        limits.filter_map(|(name, value)| Some((name, value.as_ref()?.cast_signed()))).collect()
     }
 }
 
@@ -39,7 +43,7 @@ impl Limited for VhostDef {
         vec![
             ("max-connections", &mut self.max_connections),
             ("max-queues", &mut self.max_queues),
-            ("max-stored-bytes", &mut self.max_stored_bytes),
+            (QUOTA, &mut self.max_stored_bytes),
         ]
     }
 }
@@ -58,7 +62,7 @@ pub(super) fn set_all(def: &mut impl Limited, given: &FieldTable) -> Result<(), 
         let number = value
             .as_integer()
             .ok_or_else(|| Failure::bad(format_args!("the limit {value} is not an integer")))?;
-        def.set_limit(name, number)
+        def.set_limit(name, Some(number))
     })
 }
 
@@ -82,7 +86,7 @@ pub(super) async fn of_users(call: Call) -> Outcome {
     call.list(users.filter_map(|it| record("user", &it.name, &**it)))
 }
 
-async fn set(call: &Call, value: i64) -> Outcome {
+async fn set(call: &Call, value: Option<i64>) -> Outcome {
     let entity = if let Some(vhost) = call.parameter("vhost") {
         let mut def = (*vhosts::find(&call.db().topology, vhost)?).clone();
         def.set_limit(call.part("name"), value).map(|()| Entity::Vhost(def.into()))
@@ -100,9 +104,9 @@ pub(super) async fn put(call: Call) -> Outcome {
         #[serde(deserialize_with = "lenient")]
         value: i64,
     }
-    set(&call, call.entry::<Limit>()?.value).await
+    set(&call, Some(call.entry::<Limit>()?.value)).await
 }
 
 pub(super) async fn delete(call: Call) -> Outcome {
-    set(&call, -1).await
+    set(&call, None).await
 }

@@ -9,8 +9,10 @@ mod explain;
 mod export;
 mod health;
 pub(super) mod import;
+mod import_topology;
 mod limits;
 mod login;
+mod memory;
 mod messages;
 mod node;
 mod parameters;
@@ -18,6 +20,7 @@ mod permissions;
 mod policies;
 mod queues;
 mod redrive;
+mod sampled;
 mod users;
 mod vhosts;
 
@@ -45,6 +48,7 @@ macro_rules! endpoints {
 
 const ENDPOINTS: &[Endpoint] = endpoints! {
     Management    GET    "overview" node::overview;
+    Management    GET    "version" node::version;
     Management    GET    "whoami" users::whoami;
     Management    POST   "session" login::post;
     Management    DELETE "session" login::delete;
@@ -52,20 +56,38 @@ const ENDPOINTS: &[Endpoint] = endpoints! {
     Administrator PUT    "cluster-name" parameters::put_cluster_name;
     Monitoring    GET    "nodes" node::list;
     Monitoring    GET    "nodes/{name}" node::get;
+    Monitoring    GET    "nodes/{name}/memory" memory::absolute;
+    Monitoring    GET    "nodes/{name}/memory/relative" memory::relative;
+    Monitoring    GET    "auth/attempts/{name}" node::logins;
+    Monitoring    GET    "auth/attempts/{name}/source" node::logins_by_source;
     Management    GET    "feature-flags" node::feature_flags;
     Administrator PUT    "feature-flags/{name}/enable" node::enable_feature_flag;
     Management    GET    "extensions" node::empty_list;
     Monitoring    GET    "deprecated-features" node::empty_list;
     Monitoring    GET    "deprecated-features/used" node::empty_list;
+    Monitoring    GET    "shovels" node::empty_list;
+    Monitoring    GET    "shovels/{vhost}" node::empty_list;
+    Monitoring    GET    "federation-links" node::empty_list;
+    Monitoring    GET    "federation-links/{vhost}" node::empty_list;
 
     Management    GET    "aliveness-test/{vhost}" health::aliveness;
     Monitoring    GET    "healthchecks/node" health::whole;
+    Monitoring    GET    "healthchecks/node/{name}" health::named_node;
     Management    GET    "health/checks/alarms" health::whole;
     Management    GET    "health/checks/local-alarms" health::whole;
     Management    GET    "health/checks/virtual-hosts" health::queues;
     Management    GET    "health/checks/is-in-service" health::serving;
     Management    GET    "health/checks/ready-to-serve-clients" health::serving;
     Management    GET    "health/checks/node-is-quorum-critical" health::serving;
+    Management    GET    "health/checks/reached-target-cluster-size" health::serving;
+    Management    GET    "health/checks/metadata-store/initialized" health::serving;
+    Management    GET    "health/checks/metadata-store/initialized/with-data" health::has_vhosts;
+    Management    GET    "health/checks/quorum-queues-without-elected-leaders/all-vhosts" health::leaders;
+    Management    GET    "health/checks/quorum-queues-without-elected-leaders/all-vhosts/pattern/{pattern}" health::leaders;
+    Management    GET    "health/checks/quorum-queues-without-elected-leaders/vhost/{vhost}" health::leaders;
+    Management    GET    "health/checks/quorum-queues-without-elected-leaders/vhost/{vhost}/pattern/{pattern}" health::leaders;
+    Management    GET    "health/checks/below-node-connection-limit" health::connection_room;
+    Management    GET    "health/checks/certificate-expiration/{within}/{unit}" health::certificates;
     Management    GET    "health/checks/port-listener/{port}" health::port;
     Management    GET    "health/checks/protocol-listener/{protocols}" health::protocols;
 
@@ -107,6 +129,7 @@ const ENDPOINTS: &[Endpoint] = endpoints! {
     Management    POST   "queues/{vhost}/{name}/redrive" redrive::start;
     Management    GET    "queues/{vhost}/{name}/redrive" redrive::progress;
     Management    DELETE "queues/{vhost}/{name}/redrive" redrive::cancel;
+    Management    GET    "queues/quorum/{vhost}/{name}/status" queues::quorum_status;
 
     Management    GET    "bindings" bindings::list;
     Management    GET    "bindings/{vhost}" bindings::list;
@@ -128,6 +151,7 @@ const ENDPOINTS: &[Endpoint] = endpoints! {
     Administrator GET    "users/{name}" users::get;
     Administrator PUT    "users/{name}" users::put;
     Administrator DELETE "users/{name}" users::delete;
+    Administrator GET    "auth/hash_password/{password}" users::hash_password;
 
     Administrator GET    "permissions" permissions::list;
     Administrator GET    "users/{user}/permissions" permissions::list;
@@ -166,7 +190,9 @@ const ENDPOINTS: &[Endpoint] = endpoints! {
     Policymaker   GET    "parameters" parameters::list_of_vhosts;
     Policymaker   GET    "parameters/{component}" parameters::list_of_vhosts;
     Policymaker   GET    "parameters/{component}/{vhost}" parameters::list_of_vhosts;
+    Policymaker   GET    "parameters/{component}/{vhost}/{name}" parameters::get_of_vhost;
     Administrator PUT    "parameters/{component}/{vhost}/{name}" parameters::put_of_vhost;
+    Administrator DELETE "parameters/{component}/{vhost}/{name}" parameters::delete_of_vhost;
     Administrator GET    "global-parameters" parameters::list;
     Administrator GET    "global-parameters/{name}" parameters::get;
     Administrator PUT    "global-parameters/{name}" parameters::put;
@@ -177,6 +203,8 @@ const ENDPOINTS: &[Endpoint] = endpoints! {
     Administrator POST   "definitions" import::post;
     Administrator GET    "definitions/{vhost}" export::get;
     Administrator POST   "definitions/{vhost}" import::post;
+    Administrator GET    "all-configuration" export::get;
+    Administrator POST   "all-configuration" import::post;
 };
 
 /// Each method, and its path below `/api/`.

@@ -2,13 +2,14 @@
 
 use serde_json::{Value, json};
 
+use super::memory;
 use crate::admin::auth::Tag;
-use crate::admin::broker::{Broker, Listener, VERSION};
+use crate::admin::broker::{Listener, VERSION};
 use crate::admin::call::Call;
 use crate::admin::failure::{Failure, Outcome};
 use crate::admin::json::merged;
-use crate::admin::response::no_content;
-use crate::admin::stats::{CHURN, DEPTH_FIELDS, MessageStats, NodeTotals, RateCounters};
+use crate::admin::response::{no_content, reply};
+use crate::admin::stats::{CHURN, DEPTH_FIELDS, MessageStats, RESOURCE_FIELDS, RETENTION_S, RateCounters};
 use crate::protocol::amqp091::server::RABBITMQ_LEVEL;
 use crate::routing::Kind;
 use crate::runtime::host::Usage;
@@ -58,11 +59,15 @@ pub(super) async fn overview(call: Call) -> Outcome {
         (sums.depths, MessageStats::of_queue(sums.events))
     };
     let kinds = Kind::ALL.map(Kind::name).into_iter().chain(["x-delayed-message"]);
-    let listeners = broker.listeners.iter().filter(|_| sees_all).map(|Listener { protocol, address }| {
-        let is_tls = protocol.ends_with("ssl") || protocol.starts_with("https");
-        json!({"node": broker.node, "protocol": protocol, "ip_address": address.ip(), "port": address.port(), "tls": is_tls, "socket_opts": {}})
+    let listeners = broker.listeners.iter().filter(|_| sees_all).map(|it @ Listener { protocol, address }| {
+        json!({"node": broker.node, "protocol": protocol, "ip_address": address.ip(), "port": address.port(), "tls": it.is_tls(), "socket_opts": {}})
     });
-    let overview = json!({
+    let contexts = broker.listeners.iter().filter(|it| sees_all && it.protocol.starts_with("http"));
+    let contexts = contexts.map(|Listener { protocol, address }| {
+        let description = if protocol.ends_with("prometheus") { "RabbitMQ Prometheus" } else { "RabbitMQ Management" };
+        json!({"node": broker.node, "description": description, "path": "/", "ip": address.ip(), "port": address.port().to_string()})
+    });
+    let mut overview = json!({
         "management_version": RABBITMQ_LEVEL,
         "erlang_version": "none",
         "erlang_full_version": "none",
@@ -77,7 +82,8 @@ pub(super) async fn overview(call: Call) -> Outcome {
         "statistics_db_event_queue": 0,
         "exchange_types": kinds.map(|name| json!({"name": name, "description": name, "enabled": true})).collect::<Value>(),
         "listeners": listeners.collect::<Value>(),
-        "contexts": [],
+        "contexts": contexts.collect::<Value>(),
+        "sample_retention_policies": {"global": RETENTION_S, "basic": RETENTION_S, "detailed": []},
         "churn_rates": churn(&if sees_all { db.churn } else { RateCounters::new(broker.started) }),
         "message_stats": message_stats,
         "queue_totals": depths.json(DEPTH_FIELDS),
@@ -89,10 +95,17 @@ pub(super) async fn overview(call: Call) -> Outcome {
             "queues": vhosts.iter().map(|it| it.queue_count()).sum::<usize>(),
         },
     });
+    let own = (!sees_all).then(|| vhosts.iter().map(|it| &it.def.name));
+    call.sampling()?.add_to_overview(&mut overview, &db.history, own);
     call.one(Some(merged(overview, product())))
 }
 
-fn record(broker: &Broker, totals: &NodeTotals) -> Value {
+pub(super) async fn version(_: Call) -> Outcome {
+    Ok(reply(&RABBITMQ_LEVEL))
+}
+
+async fn record(call: &Call) -> Result<Value, Failure> {
+    let (broker, totals) = (&call.broker, call.broker.totals().await?);
     let (settings, process) = (&broker.handle.settings, Usage::now());
     let db = broker.db();
     let cores = totals.shards().iter().zip(&db.busy).enumerate().map(|(core, (shard, busy))| {
@@ -106,7 +119,7 @@ fn record(broker: &Broker, totals: &NodeTotals) -> Value {
             "memory": shard.memory.into_iter().collect::<Value>(),
         })
     });
-    let node = json!({
+    let mut node = json!({
         "name": broker.node,
         "type": "disc",
         "running": true,
@@ -118,30 +131,59 @@ fn record(broker: &Broker, totals: &NodeTotals) -> Value {
         "uptime": broker.started.elapsed().as_millis() as u64,
         "processors": settings.shards,
         "run_queue": 0,
-        "proc_used": 0,
-        "proc_total": 0,
+        "proc_used": process.threads,
+        "proc_total": process.threads_max,
+        "sockets_used": totals.sum(|it| it.connections) + broker.listeners.len() as u64,
+        "sockets_total": process.open_files_max,
         "rates_mode": "basic",
-        "mem_used": process.resident_bytes,
         "mem_limit": settings.memory_limit_bytes,
         // Queues spill to the disk instead.
         "mem_alarm": totals.is_index_full(),
-        "disk_free": broker.handle.free_disk_bytes(),
         "disk_free_limit": settings.disk_floor_bytes,
         "disk_free_alarm": totals.is_disk_full(),
-        "fd_used": process.open_files,
         "fd_total": process.open_files_max,
         "cores": cores.collect::<Value>(),
     });
-    merged(node, churn(&db.churn))
+    if call.flag("memory") {
+        node["memory"] = memory::breakdown(broker);
+    }
+    let mut resources = db.resources;
+    resources.set_totals(broker.resources(&process));
+    let mut node = merged(merged(node, churn(&db.churn)), resources.json(RESOURCE_FIELDS));
+    call.sampling()?.add_to_node(&mut node, &db.history);
+    Ok(node)
+}
+
+/// Refuses a path that names another node.
+pub(super) fn check_name(call: &Call) -> Result<(), Failure> {
+    (**call.part("name") == *call.broker.node.as_bytes()).then_some(()).ok_or_else(Failure::not_found)
 }
 
 pub(super) async fn list(call: Call) -> Outcome {
-    call.list([record(&call.broker, &call.broker.totals().await?)])
+    call.list([record(&call).await?])
 }
 
 pub(super) async fn get(call: Call) -> Outcome {
-    let node = record(&call.broker, &call.broker.totals().await?);
-    call.one((**call.part("name") == *call.broker.node.as_bytes()).then_some(node))
+    check_name(&call)?;
+    call.one(Some(record(&call).await?))
+}
+
+pub(super) async fn logins(call: Call) -> Outcome {
+    check_name(&call)?;
+    call.list(call.broker.logins(&call.broker.totals().await?).map(|(protocol, logins)| {
+        json!({
+            "protocol": protocol,
+            "auth_attempts": logins.succeeded + logins.failed,
+            "auth_attempts_succeeded": logins.succeeded,
+            "auth_attempts_failed": logins.failed,
+        })
+    }))
+}
+
+/// Sources are not tracked, which is RabbitMQ's default too. The log names those that fail.
+pub(super) async fn logins_by_source(call: Call) -> Outcome {
+    check_name(&call)?;
+    empty_list(call).await
 }
 
 pub(super) async fn feature_flags(call: Call) -> Outcome {

@@ -46,12 +46,7 @@ impl ParameterEntry {
     }
 
     pub(super) fn with_limits(self, vhost: &VhostDef) -> Result<VhostDef, Failure> {
-        let mut def = VhostDef {
-            max_connections: None,
-            max_queues: None,
-            max_stored_bytes: None,
-            ..vhost.clone()
-        };
+        let mut def = without_limits(vhost);
         limits::set_all(&mut def, &FieldTable::try_from(self.value).map_err(Failure::bad)?)?;
         Ok(def)
     }
@@ -59,6 +54,10 @@ impl ParameterEntry {
     pub(super) fn unsupported(&self) -> String {
         format!("leveret does not have the component '{}'", self.component)
     }
+}
+
+fn without_limits(vhost: &VhostDef) -> VhostDef {
+    VhostDef { max_connections: None, max_queues: None, max_stored_bytes: None, ..vhost.clone() }
 }
 
 pub(super) fn of_vhost(vhost: &Vhost) -> impl Iterator<Item = Value> {
@@ -74,6 +73,29 @@ pub(super) async fn list_of_vhosts(call: Call) -> Outcome {
     let (db, wanted) = (call.db(), call.parameter("component").map(|it| text(it)));
     let all = call.vhosts(&db.topology).flat_map(of_vhost);
     call.list(all.filter(|it| wanted.as_ref().is_none_or(|wanted| it["component"] == *wanted)))
+}
+
+/// The parameter that the path names.
+fn named(call: &Call) -> Option<Value> {
+    let db = call.db();
+    let mut all = of_vhost(db.topology.vhost(call.part("vhost"))?);
+    all.find(|it| ["component", "name"].iter().all(|part| it[part] == text(call.part(part))))
+}
+
+pub(super) async fn get_of_vhost(call: Call) -> Outcome {
+    call.one(named(&call))
+}
+
+pub(super) async fn delete_of_vhost(call: Call) -> Outcome {
+    let is_limits = named(&call).ok_or_else(Failure::not_found)?["component"] == LIMITS;
+    let edit = call.db().topology.vhost(call.part("vhost")).and_then(|vhost| match is_limits {
+        true => Some(Edit::Put(Entity::Vhost(without_limits(&vhost.def).into()))),
+        false => {
+            let policy = vhost.policies.get(&(true, call.part("name").clone()))?;
+            Some(Edit::Delete(Entity::Policy(policy.clone())))
+        }
+    });
+    call.edit(vec![edit.ok_or_else(Failure::not_found)?]).await.map(|()| no_content())
 }
 
 pub(super) async fn put_of_vhost(call: Call) -> Outcome {

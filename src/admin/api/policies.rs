@@ -52,15 +52,14 @@ impl PolicyEntry {
             definition: self.definition.0,
         };
         let keys = def.check().map_err(Failure::bad)?;
-        let unsupported =
-            (!keys.is_empty()).then(|| format!("leveret does not support {}", keys.join(", ")));
+        let unsupported = (!keys.is_empty()).then(|| keys.join(", "));
         Ok(CheckedPolicy { entity: Entity::Policy(def.into()), unsupported })
     }
 
     /// Refuses a policy with a key that leveret does not support.
     pub(super) fn supported(self, kind: PolicyKind) -> Result<Entity, Failure> {
         let CheckedPolicy { entity, unsupported } = self.checked(kind)?;
-        unsupported.map_or(Ok(entity), |reason| Err(Failure::bad(reason)))
+        unsupported.map_or(Ok(entity), |keys| Err(Failure::bad(format_args!("leveret does not support {keys}"))))
     }
 }
 

@@ -1,11 +1,12 @@
 //! Queues.
 
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::clients::consumer_rows;
+use super::{health, sampled};
 use crate::admin::api_session::check_arguments;
 use crate::admin::call::Call;
 use crate::admin::connections;
@@ -14,11 +15,11 @@ use crate::admin::json::{FieldTable, ShortText, default_true, lenient, merged, t
 use crate::admin::listing::{Record, fields, one_with_consumers, value_at};
 use crate::admin::response::{done, no_content};
 use crate::admin::stats::{
-    ConnectionKey, Depth, ManagementDb, MessageStats, QueueStats, Rate, RateCounters, rounded,
+    ConnectionKey, Depth, ManagementDb, MessageStats, QueueStats, Rate, RateCounters, Subject, rounded,
     time_in_queue,
 };
 use crate::command::DeleteConditions;
-use crate::message::TableBuf;
+use crate::message::{self, TableBuf};
 use crate::session::cleaned;
 use crate::stats::QueueReport;
 use crate::topology::QueueSpec;
@@ -29,7 +30,7 @@ pub(super) const TYPE_ARGUMENT: &str = "x-queue-type";
 #[derive(Deserialize)]
 pub(super) struct QueueEntry {
     pub vhost: ShortText,
-    name: ShortText,
+    pub name: ShortText,
     #[serde(default = "default_true", deserialize_with = "lenient")]
     durable: bool,
     #[serde(default, deserialize_with = "lenient")]
@@ -38,7 +39,17 @@ pub(super) struct QueueEntry {
     arguments: FieldTable,
     /// Some tools give the type here rather than in the arguments.
     #[serde(rename = "type")]
-    kind: Option<QueueKind>,
+    kind: Option<String>,
+}
+
+/// Reads a queue type as tools and RabbitMQ's exports spell it. `None` leaves it to a default.
+pub(super) fn parse_kind(text: &str) -> Result<Option<QueueKind>, Failure> {
+    if matches!(text, "" | "undefined") {
+        return Ok(None);
+    }
+    let short = text.strip_prefix("rabbit_").and_then(|it| it.strip_suffix("_queue"));
+    let kind = QueueKind::from_name(short.unwrap_or(text).as_bytes());
+    kind.map(Some).ok_or_else(|| Failure::bad(format_args!("there is no queue type '{text}'")))
 }
 
 impl QueueEntry {
@@ -47,8 +58,15 @@ impl QueueEntry {
         if queue.is_empty() {
             return Err(Failure::bad("a queue needs a name"));
         }
-        if let (Some(kind), None) = (self.kind, arguments.as_table().get(TYPE_ARGUMENT)) {
-            arguments.push(TYPE_ARGUMENT, kind.name());
+        let mut kind = parse_kind(self.kind.as_deref().unwrap_or_default())?;
+        // An argument that names no type is left for the declaration to refuse.
+        let given = arguments.as_table().get(TYPE_ARGUMENT).map(|it| parse_kind(&it.to_string()));
+        if let Ok(given) = given.transpose() {
+            kind = given.flatten().or(kind);
+            let mut respelt = TableBuf::default();
+            respelt.extend(arguments.as_table().iter().filter(|it| it.0 != TYPE_ARGUMENT.as_bytes()));
+            respelt.extend(kind.map(|it| (TYPE_ARGUMENT.as_bytes(), message::Value::from(it.name()))));
+            *arguments = respelt;
         }
         let (durable, auto_delete, arguments) =
             (self.durable, self.auto_delete, arguments.as_table());
@@ -67,8 +85,27 @@ impl Row<'_> {
         self.db.queue_stats.get(&self.def.id).map(|it| &**it)
     }
 
-    fn report(&self) -> QueueReport {
-        self.stats().map(|it| it.report).unwrap_or_default()
+    fn report(&self) -> &QueueReport {
+        static UNUSED: LazyLock<QueueReport> = LazyLock::new(QueueReport::default);
+        self.stats().map_or(&UNUSED, |it| &it.report)
+    }
+
+    /// As in RabbitMQ, they show a type that the queue has taken from a default.
+    fn arguments(&self) -> Value {
+        let declared = table(self.def.arguments.as_table());
+        match self.def.kind {
+            QueueKind::Classic => declared,
+            kind => merged(declared, json!({TYPE_ARGUMENT: kind.name()})),
+        }
+    }
+
+    fn consumer_capacity(&self) -> Option<f64> {
+        (self.def.kind != QueueKind::Stream).then(|| self.stats().map_or(0.0, QueueStats::consumer_capacity))
+    }
+
+    /// The node of a queue whose type RabbitMQ replicates.
+    fn leader(&self) -> Option<&str> {
+        (self.def.kind != QueueKind::Classic).then_some(&self.call.broker.node)
     }
 
     fn growth(&self, depth: Depth) -> Rate {
@@ -96,8 +133,11 @@ impl Record for Row<'_> {
         "auto_delete" => it.def.auto_delete,
         "exclusive" => it.def.owner.is_some(),
         "internal" => false,
-        "arguments" => table(it.def.arguments.as_table()),
+        "arguments" => it.arguments(),
         "node" => &*it.call.broker.node,
+        "leader" => it.leader(),
+        "members" => it.leader().map(|node| json!([node])),
+        "online" => it.leader().map(|node| json!([node])),
         "core" => it.def.shard.0,
         "state" => if it.report().is_damaged { "stopped" } else { "running" },
         "policy" => policy_name(it.def.policies.policy.as_deref()),
@@ -106,6 +146,11 @@ impl Record for Row<'_> {
         "delivery_limit" => (it.def.kind == QueueKind::Quorum)
             .then(|| it.def.settings.delivery_limit.map_or("unlimited".into(), Value::from)),
         "consumers" => it.report().consumers,
+        "consumer_capacity" => it.consumer_capacity(),
+        "consumer_utilisation" => it.consumer_capacity(),
+        "idle_since" => it.db.idle_since(it.def.id).map(|at| {
+            humantime::format_rfc3339_seconds(at).to_string().replace('Z', ".000+00:00")
+        }),
         "messages" => it.report().ready + it.report().unacked,
         "messages_details" => it.growth(Depth::All),
         "messages_ready" => it.report().ready,
@@ -114,10 +159,17 @@ impl Record for Row<'_> {
         "messages_unacknowledged_details" => it.growth(Depth::Unacked),
         "messages_delayed" => it.report().delayed,
         "messages_persistent" => it.report().persistent,
+        "messages_ram" => it.report().in_memory,
+        "messages_ready_ram" => it.report().ready_in_memory,
+        "messages_unacknowledged_ram" => it.report().unacked_in_memory(),
+        "memory" => it.report().in_memory_bytes,
+        "message_bytes_ram" => it.report().in_memory_bytes,
+        "message_bytes_persistent" => it.report().persistent_bytes,
         "message_bytes" => it.report().ready_bytes + it.report().unacked_bytes,
         "message_bytes_ready" => it.report().ready_bytes,
         "message_bytes_unacknowledged" => it.report().unacked_bytes,
-        "oldest_message_age_ms" => it.db.age_ms(&it.report()),
+        "oldest_message_age_ms" => it.db.age_ms(it.report()),
+        "head_message_timestamp" => it.report().head_timestamp,
         "message_stats" => it.message_stats(),
     }
 
@@ -138,7 +190,8 @@ pub(super) async fn list(call: Call) -> Outcome {
     call.broker.refresh_stats().await?;
     let (call, db) = (&call, &*call.db());
     let queues = call.vhosts(&db.topology).filter_map(|it| db.queues.get(&it.def.name));
-    call.list(queues.flat_map(|it| it.values()).map(|def| Row { def, db, call }))
+    let rows = queues.flat_map(|it| it.values()).map(|def| Row { def, db, call });
+    sampled::list(call, db, rows, |it| Subject::Queue(it.def.id))
 }
 
 /// The queue that the path names.
@@ -160,12 +213,23 @@ pub(super) async fn get(call: Call) -> Outcome {
     let count = call.db().queue_stats.get(&def.id).map_or(0, |it| it.report.consumers);
     let connections =
         connections::including(&call, ConnectionKey::ConsumesFrom(def.id), count as usize).await?;
+    let record = Row { def: &def, db: &call.db(), call: &call }.to_json();
+    let record = sampled::one(&call, record, Subject::Queue(def.id))?;
     let (call, db) = (&call, &*call.db());
     let consumers = consumer_rows(call, db, &connections).filter(|it| it.report.queue == def.id);
     let histogram = db.queue_stats.get(&def.id).and_then(|it| it.time_in_queue.as_deref());
     let histogram = time_in_queue::json(&histogram.copied().unwrap_or_default());
-    let record = merged(Row { def: &def, db, call }.to_json(), json!({"time_in_queue": histogram}));
+    let record = merged(record, json!({"time_in_queue": histogram}));
     one_with_consumers(call, record, consumers.map(|it| it.json()))
+}
+
+/// The members of a quorum queue. On a single node it has one, which keeps no Raft log.
+pub(super) async fn quorum_status(call: Call) -> Outcome {
+    let kind = find(&call)?.kind;
+    if kind != QueueKind::Quorum {
+        return health::detailed_verdict(Some(format!("{}_queue_not_supported", kind.name())), json!({}));
+    }
+    call.list([json!({"Node Name": call.broker.node, "Raft State": "leader", "Membership": "voter"})])
 }
 
 pub(super) async fn put(call: Call) -> Outcome {

@@ -1,14 +1,17 @@
 //! Users.
 
+use std::collections::BTreeMap;
+
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::limits::{self, Limited};
+use super::permissions::PermissionEntry;
 use crate::admin::call::Call;
 use crate::admin::failure::{Failure, Outcome};
-use crate::admin::json::{FieldTable, ShortText, Tags, text};
-use crate::admin::response::no_content;
+use crate::admin::json::{FieldTable, Object, ShortText, Tags, text, typed, unless_empty};
+use crate::admin::response::{done, no_content};
 use crate::command::Edit;
 use crate::runtime::host;
 use crate::topology::{Entity, HashAlgorithm, Password, Topology, UserDef};
@@ -20,16 +23,23 @@ pub(super) struct UserEntry {
     /// Not a `String`, as serde's error for another type would quote the password.
     password: Option<Value>,
     password_hash: Option<String>,
-    #[serde(default)]
-    hashing_algorithm: HashAlgorithm,
+    #[serde(default, deserialize_with = "unless_empty")]
+    hashing_algorithm: Option<HashAlgorithm>,
     tags: Option<Tags>,
     #[serde(default)]
     limits: FieldTable,
 }
 
 impl UserEntry {
+    /// For a file from before RabbitMQ 3.6, whose hashes are MD5 without saying so.
+    pub(super) fn assume_md5(&mut self) {
+        if self.password.is_none() {
+            self.hashing_algorithm.get_or_insert(HashAlgorithm::Md5);
+        }
+    }
+
     pub(super) fn definition(self, topology: &Topology) -> Result<UserDef, Failure> {
-        let (ShortText(name), algorithm) = (self.name, self.hashing_algorithm);
+        let (ShortText(name), algorithm) = (self.name, self.hashing_algorithm.unwrap_or_default());
         if name.is_empty() {
             return Err(Failure::bad("a user needs a name"));
         }
@@ -95,8 +105,27 @@ pub(super) async fn get(call: Call) -> Outcome {
 }
 
 pub(super) async fn put(call: Call) -> Outcome {
+    #[derive(Deserialize)]
+    struct Grants {
+        /// By vhost.
+        #[serde(default)]
+        permissions: BTreeMap<String, Object>,
+    }
     let def = call.entry::<UserEntry>()?.definition(&call.db().topology)?;
-    call.put(Entity::User(def.into())).await
+    let is_new = call.db().topology.user(&def.name).is_none();
+    let mut edits = vec![Edit::Put(Entity::User(def.into()))];
+    for (vhost, mut rights) in call.entry::<Grants>()?.permissions {
+        rights.extend([("vhost".into(), vhost.into()), ("user".into(), text(call.part("name")))]);
+        edits.push(Edit::Put(typed::<PermissionEntry>(rights)?.entity()?));
+    }
+    call.edit(edits).await.map(|()| done(is_new))
+}
+
+/// Makes the `password_hash` for a definitions file.
+pub(super) async fn hash_password(call: Call) -> Outcome {
+    let salt = host::random().map_err(Failure::unavailable)?;
+    let password = Password::new(HashAlgorithm::default(), call.part("password"), salt);
+    call.one(Some(json!({"ok": BASE64_STANDARD.encode(password.salted_hash())})))
 }
 
 pub(super) async fn delete(call: Call) -> Outcome {

@@ -5,16 +5,18 @@ use std::sync::Arc;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
+use super::{queues, sampled};
 use crate::admin::call::Call;
 use crate::admin::failure::{Failure, Outcome};
 use crate::admin::json::{ShortText, Tags, lenient, merged, text};
+use crate::admin::listing::Deferred;
 use crate::admin::response::done;
 use crate::admin::stats::{
-    DEPTH_FIELDS, ManagementDb, MessageStats, StorageQuotas, storage_quotas,
+    DEPTH_FIELDS, ManagementDb, MessageStats, StorageQuotas, Subject, storage_quotas,
 };
 use crate::base::ids::Name;
 use crate::command::Edit;
-use crate::topology::{Entity, PermissionDef, QueueKind, Topology, VhostDef};
+use crate::topology::{Entity, PermissionDef, Topology, VhostDef};
 
 /// A field that is left out keeps its value.
 #[derive(Default, Deserialize)]
@@ -57,11 +59,7 @@ impl VhostEntry {
             def.is_protected = given.protected_from_deletion.unwrap_or(def.is_protected);
             def.default_queue_type = match given.default_queue_type.as_deref() {
                 None => def.default_queue_type,
-                // RabbitMQ 3 exports the first of these.
-                Some("undefined" | "") => None,
-                Some(kind) => Some(QueueKind::from_name(kind.as_bytes()).ok_or_else(|| {
-                    Failure::bad(format_args!("default_queue_type: there is no type '{kind}'"))
-                })?),
+                Some(kind) => queues::parse_kind(kind)?,
             };
         }
         Ok(def)
@@ -107,14 +105,17 @@ pub(super) async fn list(call: Call) -> Outcome {
     call.broker.refresh_stats().await?;
     let quotas = storage_quotas(call.broker.totals().await?.shards());
     let db = call.db();
-    call.list_of(call.vhosts(&db.topology), |it| record(&call, &db, &quotas, &it.def))
+    let make = |def: &&VhostDef| record(&call, &db, &quotas, def);
+    let rows = call.vhosts(&db.topology).map(|it| Deferred { item: &*it.def, make: &make });
+    sampled::list(&call, &db, rows, |it| Subject::Vhost(it.item.name.clone()))
 }
 
 pub(super) async fn get(call: Call) -> Outcome {
     call.broker.refresh_stats().await?;
     let quotas = storage_quotas(call.broker.totals().await?.shards());
-    let db = call.db();
-    call.one(db.topology.vhost(call.part("vhost")).map(|it| record(&call, &db, &quotas, &it.def)))
+    let def = find(&call.db().topology, call.part("vhost"))?;
+    let record = record(&call, &call.db(), &quotas, &def);
+    call.one(Some(sampled::one(&call, record, Subject::Vhost(def.name.clone()))?))
 }
 
 /// As in RabbitMQ, whoever makes a vhost gets all permissions in it.

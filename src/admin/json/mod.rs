@@ -124,6 +124,14 @@ pub(super) fn lenient<'de, D: Deserializer<'de>, T: DeserializeOwned>(
     }
 }
 
+/// Deserialises a field for which an empty string means nothing, as Terraform sends it.
+pub(super) fn unless_empty<'de, D: Deserializer<'de>, T: DeserializeOwned>(
+    given: D,
+) -> Result<Option<T>, D::Error> {
+    let given = Some(Json::deserialize(given)?).filter(|it| !it.is_null() && it != "");
+    given.map(T::deserialize).transpose().map_err(D::Error::custom)
+}
+
 /// A user's or a vhost's tags: a list, or one string with commas.
 #[derive(Deserialize)]
 #[serde(untagged, expecting = "expected a list of tags")]

@@ -15,11 +15,45 @@ pub(super) type Labels = Vec<(&'static str, String)>;
 /// A metric's name, its help, and how to read its value from a report.
 pub(super) type Metric<T> = (&'static str, &'static str, fn(&T) -> u64);
 
-/// Whether a scrape sums the queues, or has a sample for each.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Detail {
-    Aggregated,
-    PerObject,
+/// One of RabbitMQ's metrics, of which each queue, exchange or the like has a value.
+pub(super) struct ObjectMetric<T> {
+    /// Without the prefix, which depends on the endpoint.
+    pub name: &'static str,
+    pub help: &'static str,
+    pub is_counter: bool,
+    /// `None` if the object has no such value.
+    pub value: fn(&T) -> Option<f64>,
+}
+
+/// Declares a table of [`ObjectMetric`]s.
+macro_rules! object_metrics {
+    ($($kind:ident $name:literal $help:literal |$it:ident| $value:expr;)*) => {
+        &[$($crate::admin::metrics::exposition::ObjectMetric {
+            name: $name,
+            help: $help,
+            is_counter: object_metrics!(@is_counter $kind),
+            value: |$it| Some($crate::admin::metrics::exposition::Number::sample($value)),
+        },)*]
+    };
+    (@is_counter counter) => { true };
+    (@is_counter gauge) => { false };
+}
+pub(super) use object_metrics;
+
+pub(super) trait Number {
+    fn sample(self) -> f64;
+}
+
+impl Number for u64 {
+    fn sample(self) -> f64 {
+        self as f64
+    }
+}
+
+impl Number for f64 {
+    fn sample(self) -> f64 {
+        self
+    }
 }
 
 /// The upper bounds of a histogram's buckets.
@@ -65,6 +99,49 @@ impl<'a> MetricsWriter<'a> {
         self.family(MetricType::Counter, name, help, samples, ConstCounter::new)
     }
 
+    /// Writes each metric with a sample for each of the objects.
+    pub(super) fn each<T, I: Iterator<Item = (Labels, T)>>(
+        &mut self,
+        prefix: &str,
+        metrics: &[ObjectMetric<T>],
+        objects: impl Fn() -> I,
+    ) -> fmt::Result {
+        metrics.iter().try_for_each(|metric| {
+            let samples = objects().filter_map(|(labels, it)| Some((labels, (metric.value)(&it)?)));
+            self.samples_of(prefix, metric, samples)
+        })
+    }
+
+    /// Writes each metric's sum over the objects.
+    pub(super) fn sums<T>(
+        &mut self,
+        prefix: &str,
+        metrics: &[ObjectMetric<T>],
+        objects: impl IntoIterator<Item = T>,
+    ) -> fmt::Result {
+        let mut sums = vec![0.0; metrics.len()];
+        for object in objects {
+            for (sum, metric) in sums.iter_mut().zip(metrics) {
+                *sum += (metric.value)(&object).unwrap_or(0.0);
+            }
+        }
+        let mut all = metrics.iter().zip(sums);
+        all.try_for_each(|(metric, sum)| self.samples_of(prefix, metric, [(Labels::new(), sum)]))
+    }
+
+    fn samples_of<T>(
+        &mut self,
+        prefix: &str,
+        metric: &ObjectMetric<T>,
+        samples: impl IntoIterator<Item = (Labels, f64)>,
+    ) -> fmt::Result {
+        let name = format!("{prefix}{}", metric.name);
+        match metric.is_counter {
+            true => self.counters(&name, metric.help, samples),
+            false => self.gauges(&name, metric.help, samples),
+        }
+    }
+
     fn family<M: EncodeMetric>(
         &mut self,
         kind: MetricType,
@@ -89,7 +166,7 @@ impl<'a> MetricsWriter<'a> {
     ) -> fmt::Result {
         let mut family = self.0.encode_descriptor(name, help, None, MetricType::Histogram)?;
         samples.into_iter().try_for_each(|(labels, Histogram { buckets, sum })| {
-            let bounds = values.iter().map(|&bound| bound as f64 / per_unit).chain([f64::MAX]);
+            let bounds = values.iter().map(|&bound| bound as f64 / per_unit).chain([f64::INFINITY]);
             let (sum, count) = (sum as f64 / per_unit, buckets.iter().sum());
             let buckets: Vec<_> = bounds.zip(buckets).collect();
             family

@@ -1,9 +1,12 @@
 //! Prometheus metrics: RabbitMQ's under their own names, and leveret's for each core.
 
+mod clients;
 mod cores;
+mod exchanges;
 mod exposition;
 mod node;
 mod queues;
+mod scope;
 mod vhosts;
 
 use std::fmt;
@@ -19,9 +22,11 @@ use prometheus_client::collector::Collector;
 use prometheus_client::encoding::{DescriptorEncoder, prometheus_text};
 use prometheus_client::registry::Registry;
 
-use self::exposition::{Detail, MetricsWriter};
+use self::exposition::MetricsWriter;
+use self::scope::{Detail, Scope};
 use super::answer::AnswerWriter;
 use super::broker::Broker;
+use super::connections;
 use super::failure::{Failure, Outcome};
 use super::headers::names_this_machine;
 use super::memory_budget::Reservation;
@@ -31,6 +36,7 @@ use super::server::slot_of;
 use super::shared_answers::Question;
 use super::slots::SlotUse;
 use super::stats::NodeTotals;
+use crate::stats::ConnectionReport;
 
 /// Who may see the metrics that name queues.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -44,7 +50,9 @@ pub(super) enum Audience {
 struct Scrape {
     broker: Arc<Broker>,
     totals: NodeTotals,
-    detail: Detail,
+    /// Empty unless the scope has metrics of each.
+    connections: Vec<ConnectionReport>,
+    scope: Scope,
 }
 
 impl fmt::Debug for Scrape {
@@ -55,23 +63,36 @@ impl fmt::Debug for Scrape {
 
 impl Collector for Scrape {
     fn encode(&self, encoder: DescriptorEncoder) -> fmt::Result {
-        let (db, out) = (self.broker.db(), &mut MetricsWriter::new(encoder));
-        node::write_node(&self.broker, &self.totals, &db, self.detail, out)?;
-        node::write_messages(&self.totals, out)?;
-        match self.detail {
-            Detail::Aggregated => queues::write_sums(&db, &self.totals, out)?,
-            Detail::PerObject => queues::write_each(&db, out)?,
+        let Self { broker, totals, connections, scope } = self;
+        let (db, out) = (&*broker.db(), &mut MetricsWriter::new(encoder));
+        node::write_identity(broker, db, scope, out)?;
+        node::write_families(broker, totals, scope, out)?;
+        queues::write(db, totals, scope, out)?;
+        exchanges::write(db, totals, scope, out)?;
+        match scope.is_aggregated() {
+            true => clients::write_sums(totals, scope, out)?,
+            false => clients::write_each(connections, scope, out)?,
         }
-        queues::write_time_in_queue(&db, self.detail, out)?;
-        vhosts::write(self.totals.shards(), self.detail, out)?;
-        cores::write(self.totals.shards(), out)
+        if scope.detail == Detail::Detailed {
+            return Ok(());
+        }
+        node::write_state(broker, totals, db, out)?;
+        node::write_messages(totals, out)?;
+        node::write_deaths(totals, out)?;
+        queues::write_time_in_queue(db, scope, out)?;
+        vhosts::write(totals.shards(), scope, out)?;
+        cores::write(totals.shards(), out)
     }
 }
 
-async fn write(broker: Arc<Broker>, detail: Detail, memory: &Reservation) -> Outcome {
+async fn write(broker: Arc<Broker>, scope: Scope, memory: &Reservation) -> Outcome {
     broker.refresh_stats().await?;
     let (totals, mut registry) = (broker.totals().await?, Registry::default());
-    registry.register_collector(Box::new(Scrape { broker, totals, detail }));
+    let mut connections = Vec::new();
+    if clients::are_listed(&scope) {
+        connections = connections::all_within(&broker, memory, |it| scope.admits("vhost", &it.vhost)).await?;
+    }
+    registry.register_collector(Box::new(Scrape { broker, totals, connections, scope }));
     let mut writer = AnswerWriter::new(memory);
     // It fails only for want of room, which the writer reports.
     _ = prometheus_text::encode(&mut writer, &registry);
@@ -79,18 +100,18 @@ async fn write(broker: Arc<Broker>, detail: Detail, memory: &Reservation) -> Out
 }
 
 async fn scrape(broker: Arc<Broker>, detail: Detail, uri: Uri, usage: &SlotUse) -> Outcome {
-    let came = Instant::now();
+    let (came, scope) = (Instant::now(), Scope::new(detail, &uri)?);
     broker.subscribe().await?;
-    let bytes = if detail == Detail::PerObject { broker.memory_budget.answer_bytes() } else { 0 };
+    let bytes = if scope.is_aggregated() { 0 } else { broker.memory_budget.answer_bytes() };
     let (memory, question) = (broker.reserve(bytes, usage).await?, Question { user: None, uri });
-    broker.shared_answers.get_or_make(question, came, write(broker.clone(), detail, &memory)).await
+    broker.shared_answers.get_or_make(question, came, write(broker.clone(), scope, &memory)).await
 }
 
 pub(super) fn router(broker: &Arc<Broker>, audience: Audience) -> Router {
     let route = |detail| {
         let broker = broker.clone();
         get(async move |head: Parts| {
-            if detail == Detail::PerObject
+            if detail != Detail::Aggregated
                 && audience == Audience::ThisMachine
                 && !names_this_machine(&head.headers)
             {
@@ -104,4 +125,5 @@ pub(super) fn router(broker: &Arc<Broker>, audience: Audience) -> Router {
     Router::new()
         .route("/metrics", route(Detail::Aggregated))
         .route("/metrics/per-object", route(Detail::PerObject))
+        .route("/metrics/detailed", route(Detail::Detailed))
 }

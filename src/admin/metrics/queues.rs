@@ -2,27 +2,71 @@
 
 use std::fmt;
 
-use super::exposition::{Bounds, Detail, Labels, Metric, MetricsWriter};
-use crate::admin::stats::{DELIVERIES, ManagementDb, NodeTotals, QueueStats, sum};
-use crate::stats::{Event, QueueReport, WAIT_BOUNDS_MS};
+use super::exposition::{Bounds, Labels, MetricsWriter, ObjectMetric, object_metrics};
+use super::scope::Scope;
+use crate::admin::stats::{ManagementDb, NodeTotals, QueueStats};
+use crate::stats::{Counts, Event, WAIT_BOUNDS_MS};
 use crate::topology::{QueueDef, QueueKind};
 
-const QUEUE_GAUGES: &[Metric<QueueReport>] = &[
-    ("rabbitmq_queue_messages", "Ready and unacknowledged messages", |it| it.ready + it.unacked),
-    ("rabbitmq_queue_messages_ready", "Messages ready for delivery", |it| it.ready),
-    ("rabbitmq_queue_messages_unacked", "Messages awaiting acknowledgement", |it| it.unacked),
-    ("rabbitmq_queue_messages_bytes", "Their bodies", |it| it.ready_bytes + it.unacked_bytes),
-    ("rabbitmq_queue_consumers", "Consumers of queues", |it| it.consumers),
-];
+type Gauges<'a> = &'a [ObjectMetric<&'a QueueStats>];
 
-const QUEUE_COUNTERS: &[Metric<QueueReport>] = &[
-    ("rabbitmq_queue_messages_published", "Messages sent to the queue", |it| {
-        it.counts[Event::Publish]
-    }),
-    ("rabbitmq_queue_messages_delivered", "Messages that it has delivered", |it| {
-        sum(it.counts, DELIVERIES)
-    }),
-    ("rabbitmq_queue_messages_acked", "Messages acknowledged", |it| it.counts[Event::Ack]),
+/// RabbitMQ's families of gauges. The consumers are in two of them.
+fn gauges<'a>(scope: &Scope) -> impl Iterator<Item = Gauges<'a>> {
+    let depths: Gauges = object_metrics! {
+        gauge "queue_messages" "Ready and unacknowledged messages" |it| it.report.ready + it.report.unacked;
+        gauge "queue_messages_ready" "Messages ready for delivery" |it| it.report.ready;
+        gauge "queue_messages_unacked" "Messages awaiting acknowledgement" |it| it.report.unacked;
+    };
+    let consumers: Gauges = object_metrics! {
+        gauge "queue_consumers" "Consumers of queues" |it| it.report.consumers;
+    };
+    let others: Gauges = object_metrics! {
+        gauge "queue_consumer_utilisation" "The part of the time with consumers and no backlog" |it| it.consumer_capacity();
+        gauge "queue_messages_bytes" "The bodies of ready and unacknowledged messages" |it| it.report.ready_bytes + it.report.unacked_bytes;
+        gauge "queue_messages_ready_bytes" "The bodies of ready messages" |it| it.report.ready_bytes;
+        gauge "queue_messages_unacked_bytes" "The bodies of unacknowledged messages" |it| it.report.unacked_bytes;
+        gauge "queue_messages_persistent" "Messages that survive a restart" |it| it.report.persistent;
+        gauge "queue_messages_persistent_bytes" "Their bodies" |it| it.report.persistent_bytes;
+        gauge "queue_messages_ram" "Messages that have not spilled to the disk" |it| it.report.in_memory;
+        gauge "queue_messages_ram_bytes" "Their bodies" |it| it.report.in_memory_bytes;
+        gauge "queue_messages_ready_ram" "The ready ones among them" |it| it.report.ready_in_memory;
+        gauge "queue_messages_unacked_ram" "The unacknowledged ones among them" |it| it.report.unacked_in_memory();
+        gauge "queue_process_memory_bytes" "The bodies in memory" |it| it.report.in_memory_bytes;
+    };
+    let unsummable: Gauges = object_metrics! {
+        gauge "queue_consumer_capacity" "The part of the time with consumers and no backlog" |it| it.consumer_capacity();
+        gauge "queue_head_message_timestamp" "The timestamp property of the oldest message" |it| it.report.head_timestamp?;
+    };
+    let has_others = scope.has("queue_metrics");
+    let families = [
+        (depths, scope.has("queue_coarse_metrics")),
+        (consumers, has_others || scope.has("queue_consumer_count")),
+        (others, has_others),
+        (unsummable, has_others && !scope.is_aggregated()),
+    ];
+    families.into_iter().filter_map(|(metrics, is_wanted)| is_wanted.then_some(metrics))
+}
+
+/// What leaves a queue. The names go on after `queue_` or `channel_`.
+pub(super) const DELIVERY_COUNTERS: &[ObjectMetric<Counts>] = object_metrics! {
+    counter "messages_delivered_ack" "Messages delivered to consumers that ack" |it| it[Event::Deliver];
+    counter "messages_delivered" "Messages delivered to no-ack consumers" |it| it[Event::DeliverNoAck];
+    counter "messages_redelivered" "Messages delivered again" |it| it[Event::Redeliver];
+    counter "messages_acked" "Messages acknowledged" |it| it[Event::Ack];
+    counter "get_ack" "Messages fetched by gets that ack" |it| it[Event::Get];
+    counter "get" "Messages fetched by no-ack gets" |it| it[Event::GetNoAck];
+    counter "get_empty" "Gets that found no message" |it| it[Event::GetEmpty];
+};
+
+const ARRIVALS: &[ObjectMetric<Counts>] = object_metrics! {
+    counter "messages_published" "Messages sent to queues" |it| it[Event::Publish];
+};
+
+/// Each family of counters, with the middle of its names.
+const COUNTERS: [(&str, &str, &[ObjectMetric<Counts>]); 3] = [
+    ("queue_delivery_metrics", "queue_", DELIVERY_COUNTERS),
+    ("channel_queue_exchange_metrics", "queue_", ARRIVALS),
+    ("queue_exchange_metrics", "queue_exchange_", ARRIVALS),
 ];
 
 fn queue_labels(def: &QueueDef) -> Labels {
@@ -34,39 +78,57 @@ fn listed(db: &ManagementDb) -> impl Iterator<Item = (&QueueDef, Option<&QueueSt
     defs.map(|def| (&**def, db.queue_stats.get(&def.id).map(|it| &**it)))
 }
 
-pub(super) fn write_sums(
-    db: &ManagementDb,
-    totals: &NodeTotals,
-    out: &mut MetricsWriter,
-) -> fmt::Result {
-    let (backlog, consumers) = (db.backlog, totals.sum(|it| it.consumers));
-    let (ready, unacked, ready_bytes) = (backlog.ready, backlog.unacked, backlog.bytes);
-    let all = QueueReport { ready, unacked, ready_bytes, consumers, ..Default::default() };
-    QUEUE_GAUGES.iter().try_for_each(|(name, help, value)| out.gauge(name, help, value(&all)))
+pub(super) fn write(db: &ManagementDb, totals: &NodeTotals, scope: &Scope, out: &mut MetricsWriter) -> fmt::Result {
+    if scope.is_aggregated() { write_sums(db, totals, scope, out) } else { write_each(db, scope, out) }
 }
 
-pub(super) fn write_each(db: &ManagementDb, out: &mut MetricsWriter) -> fmt::Result {
-    let each = |value: fn(&QueueReport) -> u64| {
-        listed(db)
-            .map(move |(def, it)| (queue_labels(def), it.map_or(0, |it| value(&it.report)) as f64))
-    };
-    QUEUE_GAUGES.iter().try_for_each(|&(name, help, it)| out.gauges(name, help, each(it)))?;
-    QUEUE_COUNTERS.iter().try_for_each(|&(name, help, it)| out.counters(name, help, each(it)))
+/// The counters are the channels', which go on counting what deleted queues had.
+fn write_sums(db: &ManagementDb, totals: &NodeTotals, scope: &Scope, out: &mut MetricsWriter) -> fmt::Result {
+    let used = db.queue_stats.iter().filter(|(id, _)| db.topology.queue(**id).is_some_and(|it| it.is_listed()));
+    let used: Vec<_> = used.map(|(_, stats)| &**stats).collect();
+    gauges(scope).try_for_each(|metrics| out.sums(scope.prefix(), metrics, used.iter().copied()))?;
+    let mut counts = totals.messages();
+    counts[Event::Publish] = counts[Event::Route];
+    let mut families = COUNTERS.into_iter();
+    families.try_for_each(|(_, middle, metrics)| out.sums(&format!("{}{middle}", scope.prefix()), metrics, [counts]))
+}
+
+fn write_each(db: &ManagementDb, scope: &Scope, out: &mut MetricsWriter) -> fmt::Result {
+    let (prefix, unused) = (scope.prefix(), QueueStats::default());
+    let meant = || listed(db).filter(|(def, _)| scope.admits("vhost", &def.vhost) && scope.admits("queue", &def.name));
+    let each = || meant().map(|(def, stats)| (queue_labels(def), stats.unwrap_or(&unused)));
+    gauges(scope).try_for_each(|metrics| out.each(prefix, metrics, each))?;
+    for (_, middle, metrics) in COUNTERS.into_iter().filter(|it| scope.has(it.0)) {
+        out.each(&format!("{prefix}{middle}"), metrics, || each().map(|(labels, it)| (labels, it.report.counts)))?;
+    }
+    if gauges(scope).next().is_none() {
+        return Ok(());
+    }
+    let described = meant().map(|(def, _)| {
+        let more = [("queue_type", queue_type(def.kind)), ("membership", "leader".into())];
+        ([&queue_labels(def)[..], &more].concat(), 1.0)
+    });
+    out.gauges(&format!("{prefix}queue_info"), "The queue's type", described)
+}
+
+/// The value of the label `queue_type`.
+pub(super) fn queue_type(kind: QueueKind) -> String {
+    format!("rabbit_{}_queue", kind.name())
 }
 
 pub(super) fn write_time_in_queue(
     db: &ManagementDb,
-    detail: Detail,
+    scope: &Scope,
     out: &mut MetricsWriter,
 ) -> fmt::Result {
     let age_ms = |it: Option<&QueueStats>| it.map_or(0, |it| db.age_ms(&it.report));
-    let total = (detail == Detail::Aggregated).then(|| {
+    let total = scope.is_aggregated().then(|| {
         // A stream keeps what has been read, so its oldest message is waiting for nobody.
         let ages = listed(db).filter(|it| it.0.kind != QueueKind::Stream).map(|it| age_ms(it.1));
         (Labels::new(), ages.max().unwrap_or(0), Some(&db.time_in_queue))
     });
     let rows = || {
-        let each = listed(db).take_while(|_| detail == Detail::PerObject);
+        let each = listed(db).take_while(|_| !scope.is_aggregated());
         let each = each.map(|(def, it)| {
             (queue_labels(def), age_ms(it), it.and_then(|it| it.time_in_queue.as_deref()))
         });

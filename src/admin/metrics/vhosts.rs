@@ -2,7 +2,8 @@
 
 use std::fmt;
 
-use super::exposition::{Detail, Labels, Metric, MetricsWriter};
+use super::exposition::{Labels, Metric, MetricsWriter};
+use super::scope::Scope;
 use crate::admin::stats::storage_quotas;
 use crate::stats::{ShardReport, StorageQuotaReport};
 
@@ -16,13 +17,13 @@ const GAUGES: &[Metric<StorageQuotaReport>] = &[
 
 pub(super) fn write(
     shards: &[ShardReport],
-    detail: Detail,
+    scope: &Scope,
     out: &mut MetricsWriter,
 ) -> fmt::Result {
     let quotas = storage_quotas(shards);
     let blocked = quotas.values().filter(|it| it.is_blocked).count();
     out.gauge("leveret_vhosts_blocked", "Vhosts that their quota blocks", blocked as u64)?;
-    if detail == Detail::Aggregated || quotas.is_empty() {
+    if scope.is_aggregated() || quotas.is_empty() {
         return Ok(());
     }
     let rows: Vec<(Labels, _)> =

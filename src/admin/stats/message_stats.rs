@@ -9,7 +9,7 @@ pub(in crate::admin) const DELIVERIES: &[Event] =
     &[Event::Deliver, Event::DeliverNoAck, Event::Get, Event::GetNoAck];
 
 /// Each field's name, and the events that it sums.
-const FIELDS: &[(&str, &[Event])] = &[
+pub(super) const FIELDS: &[(&str, &[Event])] = &[
     ("confirm", &[Event::Confirm]),
     ("return_unroutable", &[Event::ReturnUnroutable]),
     ("drop_unroutable", &[Event::DropUnroutable]),

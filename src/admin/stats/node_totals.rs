@@ -1,11 +1,12 @@
 //! The sums of what the shards report.
 
-use crate::stats::{Counts, ShardReport};
+use crate::stats::{Counts, DeathCounts, Logins, ShardReport};
 
 /// A counter of connections, channels or queues that were opened or closed, with its names
 /// in the API and among the metrics.
 pub(in crate::admin) struct Churn {
     pub field: &'static str,
+    /// Without its prefix.
     pub metric: &'static str,
     pub help: &'static str,
     pub value: fn(&ShardReport) -> u64,
@@ -14,43 +15,43 @@ pub(in crate::admin) struct Churn {
 pub(in crate::admin) const CHURN: [Churn; 7] = [
     Churn {
         field: "connection_created",
-        metric: "rabbitmq_connections_opened",
+        metric: "connections_opened",
         help: "Connections opened",
         value: |it| it.counters.connections_opened,
     },
     Churn {
         field: "connection_closed",
-        metric: "rabbitmq_connections_closed",
+        metric: "connections_closed",
         help: "Connections closed",
         value: |it| it.connections_closed,
     },
     Churn {
         field: "channel_created",
-        metric: "rabbitmq_channels_opened",
+        metric: "channels_opened",
         help: "Channels opened",
         value: |it| it.counters.channels_opened,
     },
     Churn {
         field: "channel_closed",
-        metric: "rabbitmq_channels_closed",
+        metric: "channels_closed",
         help: "Channels closed",
         value: |it| it.channels_closed,
     },
     Churn {
         field: "queue_declared",
-        metric: "rabbitmq_queues_declared",
+        metric: "queues_declared",
         help: "Declarations of queues",
         value: |it| it.counters.queues_declared,
     },
     Churn {
         field: "queue_created",
-        metric: "rabbitmq_queues_created",
+        metric: "queues_created",
         help: "Queues created",
         value: |it| it.counters.queues_created,
     },
     Churn {
         field: "queue_deleted",
-        metric: "rabbitmq_queues_deleted",
+        metric: "queues_deleted",
         help: "Queues deleted",
         value: |it| it.counters.queues_deleted,
     },
@@ -80,6 +81,19 @@ impl NodeTotals {
 
     pub(in crate::admin) fn churn(&self) -> [u64; CHURN.len()] {
         CHURN.map(|it| self.sum(it.value))
+    }
+
+    pub(in crate::admin) fn deaths(&self) -> DeathCounts {
+        let mut sum = DeathCounts::default();
+        self.shards.iter().for_each(|it| sum += &it.counters.deaths);
+        sum
+    }
+
+    pub(in crate::admin) fn logins(&self) -> Logins {
+        Logins {
+            succeeded: self.sum(|it| it.counters.logins.succeeded),
+            failed: self.sum(|it| it.counters.logins.failed),
+        }
     }
 
     pub(in crate::admin) fn is_index_full(&self) -> bool {

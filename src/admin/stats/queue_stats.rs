@@ -29,6 +29,10 @@ pub(in crate::admin) struct QueueStats {
     /// The growth in the current interval, and that per second in the last whole one.
     grown: Figures,
     rates: Figures,
+    /// For how long it had had a backlog when the current interval began, and the part of the last
+    /// whole one in which it had.
+    backlog_before_ms: u64,
+    backlog_share: f32,
 }
 
 fn totals(report: &QueueReport) -> impl Iterator<Item = u64> {
@@ -36,17 +40,31 @@ fn totals(report: &QueueReport) -> impl Iterator<Item = u64> {
 }
 
 impl QueueStats {
-    pub(super) fn record(&mut self, report: QueueReport) {
+    /// Returns whether a message has come or gone, or a consumer.
+    pub(super) fn record(&mut self, report: QueueReport) -> bool {
+        let has_changed =
+            !totals(&self.report).eq(totals(&report)) || self.report.consumers != report.consumers;
         for (grown, (old, new)) in
             self.grown.iter_mut().zip(totals(&self.report).zip(totals(&report)))
         {
             *grown += new.wrapping_sub(old).cast_signed() as f32;
         }
         self.report = report;
+        has_changed
     }
 
-    pub(super) fn end_interval(&mut self, span: Duration) {
+    /// `now_ms` is on the shards' clock.
+    pub(super) fn end_interval(&mut self, span: Duration, now_ms: u64) {
         self.rates = std::mem::take(&mut self.grown).map(|grown| grown / span.as_secs_f32());
+        let total_ms = self.report.backlog_time.total_ms(now_ms);
+        let backlog_ms = total_ms.saturating_sub(std::mem::replace(&mut self.backlog_before_ms, total_ms));
+        self.backlog_share = Duration::from_millis(backlog_ms).div_duration_f32(span).min(1.0);
+    }
+
+    /// The part of the time in which a new message would have been delivered at once.
+    pub(in crate::admin) fn consumer_capacity(&self) -> f64 {
+        let share = if self.report.consumers == 0 { 0.0 } else { 1.0 - self.backlog_share };
+        (f64::from(share) * 100.0).round() / 100.0
     }
 
     pub(in crate::admin) fn growth_per_second(&self, depth: Depth) -> f32 {
@@ -73,9 +91,22 @@ mod tests {
         for (readies, rate) in [(&[30, 10, 20][..], 4.0), (&[5], -3.0), (&[], 0.0)] {
             readies
                 .iter()
-                .for_each(|&ready| stats.record(QueueReport { ready, ..Default::default() }));
-            stats.end_interval(Duration::from_secs(5));
+                .for_each(|&ready| _ = stats.record(QueueReport { ready, ..Default::default() }));
+            stats.end_interval(Duration::from_secs(5), 0);
             assert_eq!(stats.growth_per_second(Depth::Ready), rate);
+        }
+    }
+
+    #[test]
+    fn capacity_falls_while_a_backlog_stands_even_without_a_report() {
+        let (mut stats, mut report) = (QueueStats::default(), QueueReport::default());
+        assert_eq!(stats.consumer_capacity(), 0.0);
+        report.consumers = 1;
+        report.backlog_time.note(true, 4000);
+        stats.record(report);
+        for (now_ms, capacity) in [(5000, 0.8), (10_000, 0.0)] {
+            stats.end_interval(Duration::from_secs(5), now_ms);
+            assert_eq!(stats.consumer_capacity(), capacity);
         }
     }
 }

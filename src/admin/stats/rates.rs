@@ -38,7 +38,7 @@ impl<const N: usize> RateCounters<N> {
         self.totals
     }
 
-    pub(super) fn set_totals(&mut self, totals: [u64; N]) {
+    pub(in crate::admin) fn set_totals(&mut self, totals: [u64; N]) {
         self.totals = totals;
     }
 

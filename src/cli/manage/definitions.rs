@@ -51,7 +51,7 @@ pub(super) fn import(Import { file, vhost }: Import, client: &Client) -> Result<
         return print_json(&report);
     }
     for skipped in items(&report["skipped"]) {
-        eprintln!("left out: {}", cell(skipped));
+        eprintln!("warning: {}", cell(skipped));
     }
     Ok(())
 }

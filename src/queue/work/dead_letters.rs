@@ -55,6 +55,7 @@ impl DeadLetters {
     ) {
         let death = Death { reason, is_at_least_once: is_at_least_once(&common.def.settings) };
         let (lane, cause) = (common.lanes.get(range.lane), ForwardCause::Died(death));
+        cx.deaths.note(&common.def, reason, range.count());
         if common.def.settings.dead_lettering.is_none() {
             return lane.settle(range, cx.store);
         }
@@ -146,7 +147,11 @@ impl DeadLetters {
             keeps && cause.is_at_least_once_death()
         });
         self.former_def.take_if(|_| self.outgoing.is_empty());
-        finished
+        finished.inspect(|it| {
+            if it.cause.is_at_least_once_death() && it.result == OfferResult::Taken {
+                cx.deaths.confirmed += it.range.count();
+            }
+        })
     }
 }
 

@@ -45,6 +45,7 @@ impl Login {
                 (name, user, verdict)
             }
         };
+        cx.counters.logins.note(user.is_ok());
         if let Err(cause) = user {
             let name = Name::from(&name[..name.len().min(255)]);
             tracing::warn!("refused the user {name:?} from {}: {cause}", peer.remote);

@@ -365,6 +365,10 @@ impl Consuming {
         queues
     }
 
+    pub(super) fn consumer_count(&self) -> usize {
+        self.consumers.len()
+    }
+
     pub(super) fn counts(&self) -> Counts {
         self.counts
     }

@@ -158,7 +158,11 @@ impl Publishing {
         unroutable.into_iter().for_each(|event| self.counts[event] += 1);
         cx.counters.sizes.add(&SIZE_BOUNDS_BYTES, 1, message.body_bytes as u64);
         if let Ok(def) = cx.routing.topology.exchange_named(client.vhost(), message.exchange()) {
-            cx.exchange_counts.entry(def.id).or_default().published += 1;
+            let counts = cx.exchange_counts.entry(def.id).or_default();
+            counts.published += 1;
+            counts.to_confirm += u64::from(self.confirms.is_some());
+            counts.returned += u64::from(unroutable == Some(stats::Event::ReturnUnroutable));
+            counts.dropped += u64::from(unroutable == Some(stats::Event::DropUnroutable));
             if unroutable.is_some() {
                 let wall_ms = cx.wall_ms();
                 cx.unroutable.note(def.id, message.routing_key(), 1, wall_ms);
@@ -278,6 +282,7 @@ fn count_by_exchange(
         let counts = counts.entry(id).or_default();
         counts.published += count;
         counts.routed += count * sent.queues as u64;
+        counts.to_confirm += if sent.numbers.is_empty() { 0 } else { count };
     };
     match exchange {
         Some(id) => add(id, sent.batch.count().into()),

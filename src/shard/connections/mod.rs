@@ -215,7 +215,9 @@ impl Connections {
         let kept_bytes = connection.unparsed().len();
         match self.buffers.fill(connection.unparsed(), limit_bytes, &cx.budget, read) {
             Ok(input) if input.bytes.len() > kept_bytes => {
-                bytes.read += (input.bytes.len() - kept_bytes) as u64;
+                let read_bytes = (input.bytes.len() - kept_bytes) as u64;
+                bytes.read += read_bytes;
+                cx.counters.socket_bytes.read += read_bytes;
                 connection.receive(&input, cx);
                 self.touch(addr);
             }
@@ -323,11 +325,13 @@ impl Connections {
             let Some(slot) = find(&mut self.slots, addr) else { continue };
             let connection = &mut slot.connection;
             slot.will_flush = false;
+            let written_before = slot.bytes.written;
             connection.flush(
                 &mut DriverSocket { driver, addr, bytes: &mut slot.bytes },
                 &mut self.scratch,
                 cx,
             );
+            cx.counters.socket_bytes.written += slot.bytes.written - written_before;
             if connection.is_done() {
                 self.slots.remove(addr.slot as usize);
                 driver.close(addr);

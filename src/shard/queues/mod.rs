@@ -132,6 +132,7 @@ impl Queues {
                 forwards: self.forwards.fresh(),
                 late_confirms: &mut self.late_confirms,
                 after_sync: self.receipts.after_sync(),
+                deaths: &mut cx.counters.deaths,
                 is_stopping: self.is_stopping,
                 is_disk_full: cx.gauges.is_store_full(),
                 is_paused,

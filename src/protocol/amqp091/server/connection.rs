@@ -676,7 +676,9 @@ impl Connection {
 
     pub fn add_to(&self, totals: &mut ShardReport) {
         totals.connections += u64::from(self.lifecycle.is_open());
-        for counts in self.sessions().filter(|it| it.is_open()).map(Session::counts) {
+        for session in self.sessions().filter(|it| it.is_open()) {
+            let counts = session.counts();
+            totals.channel_load += session.load();
             totals.counters.messages += counts;
             totals.channels += 1;
             totals.publishers += u64::from(counts[Event::Publish] > 0);

@@ -2,12 +2,12 @@
 
 /**
  * @typedef {Record<string, unknown>} Table
- * @typedef {{ rate: number }} Rate
+ * @typedef {{ rate: number, samples?: { sample: number, timestamp: number }[] }} Rate
  * @typedef {Partial<Record<`${string}_details`, Rate>>} Stats
  * @typedef {{ vhost: string, name: string }} Named
  * @typedef {{ name: string, tags: string[] }} User
  * @typedef {{ vhost: string, configure: string, write: string, read: string }} Permission
- * @typedef {{ messages_ready: number, messages_unacknowledged: number }} Backlog
+ * @typedef {{ messages_ready: number, messages_unacknowledged: number } & Stats} Backlog
  */
 
 /**

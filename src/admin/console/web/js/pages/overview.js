@@ -82,7 +82,7 @@ export function Overview() {
     ${node.data?.disk_free_alarm && html`<${Notice}>The disk is nearly full, so publishers are blocked.<//>`}
     ${loaded(
       live,
-      ({ message_stats: stats, queue_totals: totals, samples }) => html`
+      ({ message_stats: stats, queue_totals: totals }) => html`
       <${Stats} all=${[
         ["Published", perSecond(rateOf(stats, "publish"))],
         ["Delivered", perSecond(rateOf(stats, "deliver_get"))],
@@ -93,7 +93,7 @@ export function Overview() {
         ["Ready", count(totals.messages_ready)],
         ["Unacked", count(totals.messages_unacknowledged)],
       ]} />
-      <${Trends} samples=${samples} />`,
+      <${Trends} source="overview" />`,
     )}
     <div class="columns">
       ${hasTag("monitoring") && html`<${Card} title="Resources">${loaded(node, resources)}<//>`}

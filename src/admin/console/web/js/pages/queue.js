@@ -1,6 +1,5 @@
 // One queue.
 
-import { useRef } from "preact/hooks";
 import { call, get, queuePath } from "../api.js";
 import { bytes, count, plural, printable } from "../format.js";
 import { html } from "../html.js";
@@ -21,7 +20,7 @@ import {
 } from "../parts/basics.js";
 import { Bindings } from "../parts/bindings.js";
 import { Browse } from "../parts/browse.js";
-import { Trends, withSample } from "../parts/chart.js";
+import { Trends } from "../parts/chart.js";
 import { ask, askToDelete } from "../parts/dialog.js";
 import { table } from "../parts/listing.js";
 import { PublishButton } from "../parts/publish.js";
@@ -88,13 +87,8 @@ function Details({ queue }) {
 /** @param {Named} named */
 export function Queue(named) {
   const { vhost, name } = named;
-  const samples = useRef(/** @type {import("../parts/chart.js").Sample[]} */ ([]));
-  const live = useLive(queuePath(named), async () => {
-    /** @type {Record} */
-    const queue = await get(queuePath(named));
-    samples.current = withSample(samples.current, queue, queue);
-    return queue;
-  });
+  /** @type {import("../live.js").Live<Record>} */
+  const live = useLive(queuePath(named), () => get(queuePath(named)));
   return loaded(
     live,
     (queue) => html`
@@ -113,7 +107,7 @@ export function Queue(named) {
       ["Size", bytes(queue.message_bytes)],
     ]} />
     <${Tabs} all=${{
-      Activity: () => html`<${Trends} samples=${samples.current} /><${Details} queue=${queue} />`,
+      Activity: () => html`<${Trends} source=${queuePath(named)} /><${Details} queue=${queue} />`,
       Browse: () => html`<${Browse} source=${queuePath(named)} vhost=${vhost} />`,
       "Time in queue": () => html`<${TimeInQueue} queue=${queue} />`,
       Redrive: () => html`<${Redrive} queue=${queue} />`,

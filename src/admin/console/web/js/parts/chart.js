@@ -2,19 +2,33 @@
 
 import { useLayoutEffect, useRef } from "preact/hooks";
 import uPlot from "uplot";
+import { get } from "../api.js";
 import { compact, count, perSecond, rateOf } from "../format.js";
 import { html } from "../html.js";
-import { useStore } from "../store.js";
+import { useLive } from "../live.js";
+import { Store, useStore } from "../store.js";
 import { theme } from "../theme.js";
-import { Card } from "./basics.js";
+import { Card, loaded } from "./basics.js";
 
 const HEIGHT = 200;
 const SHORTEST_S = 60;
-const LONGEST_S = 600;
+/** How far back the charts can look, each in the finest steps that the broker keeps for it. */
+const SPANS = [
+  { label: "Last 10 minutes", seconds: 600, step: 5 },
+  { label: "Last hour", seconds: 3600, step: 60 },
+  { label: "Last day", seconds: 86_400, step: 600 },
+];
+const RATES = { Published: "publish", Delivered: "deliver_get", Acknowledged: "ack" };
+const DEPTHS = /** @type {const} */ ({
+  Ready: "messages_ready",
+  Unacked: "messages_unacknowledged",
+});
+const chosenSpan = new Store(0);
 const clock = new Intl.DateTimeFormat(undefined, { timeStyle: "medium", hourCycle: "h23" });
 
 /** @typedef {(name: string, opacity?: number) => string} Palette */
-/** @typedef {{ time: number, values: Record<string, number> }} Sample */
+/** @typedef {{ time: number, value: number }} Point */
+/** @import { Backlog, Rate, Stats } from "../records.js" */
 
 /**
  * @param {{ label: string, data: uPlot.AlignedData,
@@ -59,28 +73,53 @@ function axes(colour, x) {
 /** @type {uPlot.Scale} */
 const FROM_ZERO = { range: (_, __, max) => [0, Math.max(5, max * 1.1)] };
 
+/** @type {(details?: Rate) => Point[]} The oldest first. */
+const pointsOf = (details) =>
+  (details?.samples ?? []).map((it) => ({ time: it.timestamp / 1000, value: it.sample })).reverse();
+
+/** @type {(counts: Point[]) => Point[]} A count falls when a queue is deleted. */
+const growthOf = (counts) =>
+  counts.slice(1).map(({ time, value }, at) => ({
+    time,
+    value: Math.max(0, value - counts[at].value) / (time - counts[at].time),
+  }));
+
 /**
- * The broker keeps no history, so a chart has what this tab has seen.
- * @param {Sample[]} samples
- * @param {{ message_stats?: import("../records.js").Stats }} record
- * @param {import("../records.js").Backlog} backlog
- * @returns {Sample[]}
+ * Each line ends with the present figure, which is newer than the history.
+ * @type {(points: Point[], value: number) => Point[]}
  */
-export function withSample(samples, { message_stats }, backlog) {
-  const time = Date.now() / 1000;
-  const values = {
-    Published: rateOf(message_stats, "publish"),
-    Delivered: rateOf(message_stats, "deliver_get"),
-    Acknowledged: rateOf(message_stats, "ack"),
-    Ready: backlog.messages_ready,
-    Unacked: backlog.messages_unacknowledged,
+const endedWith = (points, value) => [
+  ...points,
+  { time: points.length ? points[points.length - 1].time + 1 : Date.now() / 1000, value },
+];
+
+/** @param {string} source @param {(typeof SPANS)[number]} span */
+async function loadLines(source, { seconds, step }) {
+  const depths = Object.values(DEPTHS).flatMap((name) => [name, `${name}_details`]);
+  const rates = Object.values(RATES).map((name) => `message_stats.${name}_details`);
+  const query = new URLSearchParams({ columns: [...rates, ...depths, "queue_totals"].join() });
+  for (const kind of ["lengths", "msg_rates"]) {
+    query.set(`${kind}_age`, String(seconds));
+    query.set(`${kind}_incr`, String(step));
+  }
+  /** @type {Backlog & { message_stats?: Stats, queue_totals?: Backlog }} */
+  const record = await get(`${source}?${query}`);
+  const [stats, backlog] = [record.message_stats, record.queue_totals ?? record];
+  return {
+    rates: Object.values(RATES).map((name) =>
+      endedWith(growthOf(pointsOf(stats?.[`${name}_details`])), rateOf(stats, name)),
+    ),
+    depths: Object.values(DEPTHS).map((name) =>
+      endedWith(pointsOf(backlog[`${name}_details`]), backlog[name]),
+    ),
   };
-  return [...samples.filter((it) => it.time > time - LONGEST_S), { time, values }];
 }
 
-/** @param {{ title: string, names: string[], samples: Sample[], format: typeof count }} props */
-function Trend({ title, names, samples, format }) {
-  const series = names.map((name) => samples.map((it) => it.values[name]));
+/**
+ * @param {{ title: string, names: string[], lines: Point[][], format: typeof count,
+ *   aside?: import("../html.js").Content }} props
+ */
+function Trend({ title, names, lines, format, aside }) {
   /** @param {Palette} colour */
   const options = (colour) => ({
     scales: {
@@ -108,17 +147,30 @@ function Trend({ title, names, samples, format }) {
       })),
     ],
   });
-  const data = [samples.map((it) => it.time), ...series];
-  return html`<${Card} title=${title}><${Plot} label=${title} data=${data} options=${options} /><//>`;
+  const data = [lines[0].map((it) => it.time), ...lines.map((line) => line.map((it) => it.value))];
+  return html`
+    <${Card} title=${title} aside=${aside}><${Plot} label=${title} data=${data} options=${options} /><//>`;
 }
 
-/** @param {{ samples: Sample[] }} props */
-export const Trends = ({ samples }) => html`
-  <div class="columns">
-    <${Trend} title="Message rates" names=${["Published", "Delivered", "Acknowledged"]}
-      samples=${samples} format=${perSecond} />
-    <${Trend} title="Backlog" names=${["Ready", "Unacked"]} samples=${samples} format=${count} />
-  </div>`;
+/** @param {{ source: string }} props The path of the overview, or of a queue. */
+export function Trends({ source }) {
+  const chosen = useStore(chosenSpan);
+  const live = useLive(`${source} ${chosen}`, () => loadLines(source, SPANS[chosen]));
+  /** @param {{ currentTarget: HTMLSelectElement }} event */
+  const onChange = (event) => chosenSpan.set(event.currentTarget.selectedIndex);
+  const choice = html`
+    <select aria-label="Span of the charts" value=${chosen} onChange=${onChange}>
+      ${SPANS.map((it, at) => html`<option value=${at}>${it.label}</option>`)}
+    </select>`;
+  return loaded(
+    live,
+    ({ rates, depths }) => html`
+    <div class="columns">
+      <${Trend} title="Message rates" names=${Object.keys(RATES)} lines=${rates} format=${perSecond} />
+      <${Trend} title="Backlog" names=${Object.keys(DEPTHS)} lines=${depths} format=${count} aside=${choice} />
+    </div>`,
+  );
+}
 
 /** @param {{ label: string, bars: { label: string, count: number }[] }} props */
 export function Histogram({ label, bars }) {

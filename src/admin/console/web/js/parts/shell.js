@@ -10,7 +10,6 @@ import { link, route } from "../route.js";
 import { Store } from "../store.js";
 import { switchTheme } from "../theme.js";
 import { Button, Icon, loaded, Notice } from "./basics.js";
-import { withSample } from "./chart.js";
 import { Overlays } from "./dialog.js";
 import { vhosts } from "./vhosts.js";
 
@@ -28,9 +27,9 @@ const SECTIONS = [
 ];
 const IDENTITY_MS = 30_000;
 
-/** Kept up on every page, so that the overview's charts have no gaps. */
+/** Kept up on every page, for the totals beside the sections. */
 export const liveOverview = new Store(
-  /** @type {import("../live.js").Live<Overview & { samples: import("./chart.js").Sample[] }>} */ ({}),
+  /** @type {import("../live.js").Live<Overview>} */ ({}),
 );
 
 async function loadIdentity() {
@@ -40,23 +39,12 @@ async function loadIdentity() {
   return user;
 }
 
-async function loadOverview() {
-  /** @type {Overview} */
-  const overview = await get("overview");
-  const samples = withSample(
-    liveOverview.value.data?.samples ?? [],
-    overview,
-    overview.queue_totals,
-  );
-  return { ...overview, samples };
-}
-
 export const Brand = () => html`<span class="brand"><${Icon} name="rabbit" />leveret</span>`;
 
 /** @param {{ children: import("../html.js").Content }} props */
 export function Shell({ children }) {
   const identity = useLive("identity", loadIdentity, IDENTITY_MS);
-  const live = useLive("overview", loadOverview);
+  const live = useLive("overview", () => get("overview"));
   const main = useRef(/** @type {HTMLElement | null} */ (null));
   const { base, parts, query } = route.value;
   useLayoutEffect(() => liveOverview.set(live), [live]);
