@@ -16,12 +16,14 @@ use super::slots::{SlotUse, Slots};
 use super::stats::{ManagementDb, NodeTotals};
 use crate::base::ids::{ConnectionAddr, QueueAddr, QueueId, ShardId};
 use crate::base::limits::{
-    HISTORY_MAX_BYTES, HISTORY_SHARE_DIVISOR, HTTP_CONNECTION_BYTES, HTTP_CONNECTIONS_MIN, RATE_INTERVAL_MS, REPORT_ROWS,
+    HISTORY_MAX_BYTES, HISTORY_SHARE_DIVISOR, HTTP_CONNECTION_BYTES, HTTP_CONNECTIONS_MIN,
+    RATE_INTERVAL_MS, REPORT_ROWS,
 };
 use crate::base::memory::Use;
 use crate::command::{AdminRequest, Edit, EditRefusal, Responder, ToCatalog, ToShard};
 use crate::runtime::Handle;
 use crate::runtime::host::Usage;
+use crate::runtime::host::open_files_hard_limit;
 use crate::stats::Logins;
 use crate::tls::Acceptor;
 use crate::topology::{LoginThrottle, Topology};
@@ -100,6 +102,7 @@ impl Broker {
         // Half of the share is for connections, and the rest for what their requests take.
         let half_bytes = handle.memory.share_bytes(Use::Http) / 2;
         let slots_bytes = half_bytes.max(HTTP_CONNECTIONS_MIN * HTTP_CONNECTION_BYTES);
+        let open_files_max = open_files_hard_limit().try_into().unwrap_or(usize::MAX);
         Self {
             node: format!("leveret@{}", rustix::system::uname().nodename().to_string_lossy()),
             listeners: handle
@@ -109,7 +112,7 @@ impl Broker {
                 .chain(http)
                 .map(|(protocol, address)| Listener { protocol, address })
                 .collect(),
-            slots: Slots::new(handle.memory.clone(), slots_bytes),
+            slots: Slots::new(handle.memory.clone(), slots_bytes, open_files_max),
             memory_budget: MemoryBudget::new(handle.memory.clone(), half_bytes),
             shared_answers: SharedAnswers::default(),
             handle,
@@ -141,7 +144,11 @@ impl Broker {
             });
             tokio::spawn(self.clone().update_rates_periodically());
             let history_bytes = self.handle.memory.share_bytes(Use::Http) / HISTORY_SHARE_DIVISOR;
-            Ok(Mutex::new(ManagementDb::new(feed, self.started, history_bytes.min(HISTORY_MAX_BYTES))))
+            Ok(Mutex::new(ManagementDb::new(
+                feed,
+                self.started,
+                history_bytes.min(HISTORY_MAX_BYTES),
+            )))
         };
         self.db.get_or_try_init(subscribe).await.map(drop)
     }

@@ -38,8 +38,8 @@ pub(super) fn report(machine: &Machine, common: &Common, store: &Store) -> Queue
         let unspilled = log.spilled_end()..u64::MAX;
         let in_memory = log.live().count_within(unspilled.clone());
         report.in_memory += in_memory;
-        report.in_memory_bytes +=
-            (u128::from(live.body_bytes) * u128::from(in_memory) / u128::from(live.count.max(1))) as u64;
+        report.in_memory_bytes += (u128::from(live.body_bytes) * u128::from(in_memory)
+            / u128::from(live.count.max(1))) as u64;
         report.ready_in_memory += match machine {
             Machine::Stream(_) => in_memory,
             Machine::Work(_) | Machine::Delay(_) => lane.ready().count_within(unspilled),

@@ -47,7 +47,8 @@ struct Hash(u32);
 
 impl Hash {
     fn words(&mut self, part: Part, one: u32, other: u32) {
-        [_, _, self.0] = mix([part.seed().wrapping_add(one), part.seed().wrapping_add(other), self.0]);
+        [_, _, self.0] =
+            mix([part.seed().wrapping_add(one), part.seed().wrapping_add(other), self.0]);
     }
 
     fn binary(&mut self, bytes: &[u8]) {
@@ -131,7 +132,9 @@ impl Hash {
                 }
                 self.end_list();
             }
-            integer => self.integer(integer.as_integer().expect("the other types are above").into()),
+            integer => {
+                self.integer(integer.as_integer().expect("the other types are above").into())
+            }
         }
     }
 }
@@ -170,9 +173,28 @@ mod tests {
             (&[("a", "b".into())], "KCO9yA"),
             (&[("n", Value::I32(7)), ("s", "x".into())], "PF0y4A"),
             (&[("n", long(7)), ("region", text), ("x-match", "all".into())], "XBSSUw"),
-            (&[("big", long(1 << 40)), ("m", long(1 << 27)), ("n", long(-5)), ("neg", long(-1 << 33))], "R4gQrA"),
-            (&[("e", "".into()), ("f", Value::F64(1.5)), ("t", Value::Bool(true)), ("u", Value::Bool(false))], "5PYSyA"),
-            (&[("l", Value::Array(list.as_array())), ("t", Value::Table(nested.as_table()))], "6p_ctA"),
+            (
+                &[
+                    ("big", long(1 << 40)),
+                    ("m", long(1 << 27)),
+                    ("n", long(-5)),
+                    ("neg", long(-1 << 33)),
+                ],
+                "R4gQrA",
+            ),
+            (
+                &[
+                    ("e", "".into()),
+                    ("f", Value::F64(1.5)),
+                    ("t", Value::Bool(true)),
+                    ("u", Value::Bool(false)),
+                ],
+                "5PYSyA",
+            ),
+            (
+                &[("l", Value::Array(list.as_array())), ("t", Value::Table(nested.as_table()))],
+                "6p_ctA",
+            ),
         ];
         for (entries, expected) in cases {
             let hash = of_table(table(entries).as_table());

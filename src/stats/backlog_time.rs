@@ -12,7 +12,8 @@ impl BacklogTime {
     #[inline]
     pub fn note(&mut self, has_backlog: bool, now_ms: u64) {
         if has_backlog != self.since_ms.is_some() {
-            *self = Self { ended_ms: self.total_ms(now_ms), since_ms: has_backlog.then_some(now_ms) };
+            *self =
+                Self { ended_ms: self.total_ms(now_ms), since_ms: has_backlog.then_some(now_ms) };
         }
     }
 
@@ -29,7 +30,8 @@ mod tests {
     #[test]
     fn the_total_has_the_backlogs_that_ended_and_the_present_one() {
         let mut time = BacklogTime::default();
-        for (has_backlog, now_ms) in [(true, 10), (true, 20), (false, 30), (false, 50), (true, 60)] {
+        for (has_backlog, now_ms) in [(true, 10), (true, 20), (false, 30), (false, 50), (true, 60)]
+        {
             time.note(has_backlog, now_ms);
         }
         assert_eq!(time.total_ms(65), 25);

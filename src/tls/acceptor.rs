@@ -117,7 +117,8 @@ impl Options {
     fn read(&self) -> Result<Configs> {
         let (chain, key) = (pem::all(&self.chain, "certificate")?, pem::key(&self.key)?);
         let authorities = self.clients.as_ref().map(|it| pem::trusted(Some(&it.authorities)));
-        let first_expiry = first_expiry(chain.iter().chain(authorities.transpose()?.iter().flatten()));
+        let first_expiry =
+            first_expiry(chain.iter().chain(authorities.transpose()?.iter().flatten()));
         let own = CertifiedKey::from_der(chain, key, &super::provider()).map_err(|error| {
             let (chain, key) = (self.chain.display(), self.key.display());
             match error {
@@ -146,7 +147,9 @@ impl Options {
     }
 }
 
-fn first_expiry<'a>(certificates: impl Iterator<Item = &'a CertificateDer<'a>>) -> Option<SystemTime> {
+fn first_expiry<'a>(
+    certificates: impl Iterator<Item = &'a CertificateDer<'a>>,
+) -> Option<SystemTime> {
     let parsed = certificates.filter_map(|it| x509_cert::Certificate::from_der(it).ok());
     let ends = parsed.map(|it| it.tbs_certificate().validity().not_after.to_unix_duration());
     ends.min().map(|end| SystemTime::UNIX_EPOCH + end)

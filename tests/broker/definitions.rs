@@ -157,9 +157,12 @@ fn a_folder_is_loaded_in_order_and_leaves_a_queue_that_differs_alone() {
     let broker = Broker::stopped();
     let folder = broker.path("definitions");
     std::fs::create_dir(&folder).unwrap();
-    let queue = |name, limit| json!({"vhost": "café", "name": name, "arguments": {"x-max-length": limit}});
+    let queue =
+        |name, limit| json!({"vhost": "café", "name": name, "arguments": {"x-max-length": limit}});
     let later = json!({"queues": [queue("thé", 1), queue("more", 2)]});
-    for (name, text) in [("1.json", sample().to_string()), ("2.json", later.to_string()), (".swap", "?".into())] {
+    for (name, text) in
+        [("1.json", sample().to_string()), ("2.json", later.to_string()), (".swap", "?".into())]
+    {
         std::fs::write(folder.join(name), text).unwrap();
     }
     let broker = broker.flags(&["--load-definitions", folder.to_str().unwrap()]).started();
@@ -183,7 +186,10 @@ fn rabbitmqs_spellings_and_its_export_without_internal_exchanges_are_taken() {
         "bindings": [{"source": "inner", "destination": "a", "destination_type": "queue"}],
     });
     let skipped = api.ok("POST", "definitions/%2F", file)["skipped"].take();
-    assert!(skipped[0].as_str().unwrap().contains("lacks the exchange \"inner\"") && skipped[1].is_null());
+    assert!(
+        skipped[0].as_str().unwrap().contains("lacks the exchange \"inner\"")
+            && skipped[1].is_null()
+    );
     let kinds = ["classic", "quorum", "stream"].map(|kind| json!({"type": kind, "policy": "long"}));
     assert_eq!(api.get("queues?columns=type,policy"), json!(kinds));
 }

@@ -112,14 +112,18 @@ fn what_rabbitmqs_alerts_read_is_counted() {
     client.take(&mut client.consume("short", 1), 1);
     assert!(broker.client_as("guest", "wrong", "%2F").is_err());
 
-    let (sums, each) = (metrics.send("GET", "/metrics", b"").1, metrics.send("GET", "/metrics/per-object", b"").1);
+    let (sums, each) =
+        (metrics.send("GET", "/metrics", b"").1, metrics.send("GET", "/metrics/per-object", b"").1);
     for (series, expected) in [
         ("rabbitmq_channel_messages_unroutable_dropped_total", 1.0),
         ("rabbitmq_channel_messages_unacked", 1.0),
         ("rabbitmq_alarms_memory_used_watermark", 0.0),
         ("rabbitmq_queue_messages_published_total", 5.0),
         (r#"rabbitmq_auth_attempts_failed_total{protocol="amqp091"}"#, 1.0),
-        (r#"rabbitmq_global_messages_dead_lettered_maxlen_total{queue_type="rabbit_classic_queue",dead_letter_strategy="disabled"}"#, 3.0),
+        (
+            r#"rabbitmq_global_messages_dead_lettered_maxlen_total{queue_type="rabbit_classic_queue",dead_letter_strategy="disabled"}"#,
+            3.0,
+        ),
     ] {
         assert_eq!(value(&sums, series), Some(expected), "{series} in {sums}");
     }
@@ -127,7 +131,10 @@ fn what_rabbitmqs_alerts_read_is_counted() {
         (r#"rabbitmq_queue_messages_delivered_ack_total{vhost="/",queue="short"}"#, 1.0),
         (r#"rabbitmq_queue_messages_delivered_total{vhost="/",queue="short"}"#, 0.0),
         (r#"rabbitmq_queue_head_message_timestamp{vhost="/",queue="short"}"#, 7.0),
-        (r#"rabbitmq_exchange_messages_unroutable_dropped_total{vhost="/",exchange="amq.direct"}"#, 1.0),
+        (
+            r#"rabbitmq_exchange_messages_unroutable_dropped_total{vhost="/",exchange="amq.direct"}"#,
+            1.0,
+        ),
     ] {
         assert_eq!(value(&each, series), Some(expected), "{series} in {each}");
     }
@@ -144,7 +151,8 @@ fn a_detailed_scrape_has_only_the_families_and_vhosts_that_it_names() {
     for path in ["vhosts/other", "queues/other/q", "queues/%2F/q"] {
         api.put(path, json!({}));
     }
-    let path = "/metrics/detailed?family=queue_coarse_metrics&family=queue_consumer_count&vhost=other";
+    let path =
+        "/metrics/detailed?family=queue_coarse_metrics&family=queue_consumer_count&vhost=other";
     let shown = broker.anonymous("metrics").send("GET", path, b"").1;
     let samples = shown.lines().filter(|it| !it.starts_with('#') && !it.contains("_info{"));
     let expected = ["messages", "messages_ready", "messages_unacked", "consumers"]

@@ -14,10 +14,13 @@ fn the_history_has_a_queues_past_depths_and_counts() {
     let samples = |details: &Value| -> Vec<_> {
         details["samples"].as_array().into_iter().flatten().map(|it| it["sample"].clone()).collect()
     };
-    poll("the first round", || samples(&api.get(&format!("overview?{ranges}"))["queue_totals"]["messages_details"]).pop());
+    poll("the first round", || {
+        samples(&api.get(&format!("overview?{ranges}"))["queue_totals"]["messages_details"]).pop()
+    });
     client.publish("", "q", persistent(), ["1", "2", "3"]);
     let queue = poll("a later round", || {
-        Some(api.get(&format!("queues/%2F/q?{ranges}"))).filter(|it| samples(&it["messages_details"])[0] == 3)
+        Some(api.get(&format!("queues/%2F/q?{ranges}")))
+            .filter(|it| samples(&it["messages_details"])[0] == 3)
     });
     let overview = api.get(&format!("overview?{ranges}"));
     for details in [
@@ -47,7 +50,10 @@ fn the_head_timestamp_follows_the_oldest_message() {
     }
     for (stamp, in_memory) in [(10, 2), (20, 1)] {
         let queue = api.get("queues/%2F/q");
-        assert_eq!((&queue["head_message_timestamp"], &queue["messages_ram"]), (&json!(stamp), &json!(in_memory)));
+        assert_eq!(
+            (&queue["head_message_timestamp"], &queue["messages_ram"]),
+            (&json!(stamp), &json!(in_memory))
+        );
         api.ok("POST", "queues/%2F/q/get", json!({"count": 1, "ackmode": "ack_requeue_false"}));
     }
     assert_eq!(api.get("queues/%2F/q").get("head_message_timestamp"), None);
@@ -68,6 +74,8 @@ fn a_binding_with_arguments_goes_by_the_key_that_rabbitmq_gave_it() {
 fn a_user_who_may_only_read_passes_the_aliveness_test() {
     let broker = Broker::start();
     let watcher = broker.api().add_user("watcher", "monitoring", "%2F");
-    broker.api().put("permissions/%2F/watcher", json!({"configure": "^$", "write": "^$", "read": ".*"}));
+    broker
+        .api()
+        .put("permissions/%2F/watcher", json!({"configure": "^$", "write": "^$", "read": ".*"}));
     assert_eq!(watcher.get("aliveness-test/%2F")["status"], "ok");
 }

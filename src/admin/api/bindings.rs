@@ -174,7 +174,9 @@ fn named(call: &Call, db: &ManagementDb) -> Result<Vec<Arc<BindingDef>>, Failure
         }
     };
     let source = topology.exchange_named(&ends.vhost, &ends.source);
-    let Some((source, destination)) = source.ok().zip(destination.ok()) else { return Ok(Vec::new()) };
+    let Some((source, destination)) = source.ok().zip(destination.ok()) else {
+        return Ok(Vec::new());
+    };
     let mut defs = to(destination, db);
     defs.retain(|def| def.source == source.id);
     if let Some(key) = call.parameter("key").map(Name::to_string) {

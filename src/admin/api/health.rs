@@ -29,7 +29,10 @@ pub(super) fn detailed_verdict(fault: Option<String>, details: Value) -> Outcome
 }
 
 /// Describes the damaged queues among those that are meant. Only those that the user may see are named.
-async fn damage(call: &Call, is_meant: impl Fn(&QueueDef) -> bool) -> Result<Option<String>, Failure> {
+async fn damage(
+    call: &Call,
+    is_meant: impl Fn(&QueueDef) -> bool,
+) -> Result<Option<String>, Failure> {
     call.broker.refresh_stats().await?;
     let db = call.db();
     let damaged: Vec<_> = db
@@ -76,7 +79,9 @@ pub(super) async fn leaders(call: Call) -> Outcome {
     let pattern = call.parameter("pattern").map(Name::to_string).unwrap_or_default();
     let pattern = Pattern::new(&pattern).map_err(Failure::bad)?;
     let is_meant = |def: &QueueDef| {
-        def.kind == QueueKind::Quorum && call.path_matches("vhost", &def.vhost) && pattern.matches(&def.name)
+        def.kind == QueueKind::Quorum
+            && call.path_matches("vhost", &def.vhost)
+            && pattern.matches(&def.name)
     };
     verdict(damage(&call, is_meant).await?)
 }
@@ -92,8 +97,11 @@ pub(super) async fn connection_room(_: Call) -> Outcome {
 }
 
 pub(super) async fn certificates(call: Call) -> Outcome {
-    let count: u32 =
-        call.part("within").to_string().parse().map_err(|_| Failure::bad("Invalid expiration value."))?;
+    let count: u32 = call
+        .part("within")
+        .to_string()
+        .parse()
+        .map_err(|_| Failure::bad("Invalid expiration value."))?;
     let unit_days = match &*call.part("unit").to_ascii_lowercase() {
         b"days" => 1,
         b"weeks" => 7,
@@ -102,7 +110,8 @@ pub(super) async fn certificates(call: Call) -> Outcome {
         _ => return Err(Failure::bad("the units are days, weeks, months and years")),
     };
     let limit = SystemTime::now() + Duration::from_secs(u64::from(count) * unit_days * 86_400);
-    let expiry = call.broker.tls.as_ref().and_then(|tls| tls.first_expiry()).filter(|&it| it < limit);
+    let expiry =
+        call.broker.tls.as_ref().and_then(|tls| tls.first_expiry()).filter(|&it| it < limit);
     let Some(expiry) = expiry.map(|it| humantime::format_rfc3339_seconds(it).to_string()) else {
         return verdict(None);
     };

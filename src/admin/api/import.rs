@@ -91,7 +91,8 @@ impl Exporter {
     }
 
     fn user(&self, mut entry: UserEntry, topology: &Topology) -> Result<UserDef, Failure> {
-        let mut numbers = self.rabbit_version.iter().flat_map(|it| it.split('.')).map(str::parse::<u32>);
+        let mut numbers =
+            self.rabbit_version.iter().flat_map(|it| it.split('.')).map(str::parse::<u32>);
         if let (Some(Ok(major)), Some(Ok(minor))) = (numbers.next(), numbers.next())
             && (major, minor) < (3, 6)
         {
@@ -153,7 +154,8 @@ pub(in crate::admin) fn users(file: &[u8]) -> impl Iterator<Item = UserDef> {
         users: Vec<UserEntry>,
     }
     let exporter = Exporter::of(file);
-    let entries = serde_json::from_slice::<File>(without_mark(file)).into_iter().flat_map(|file| file.users);
+    let entries =
+        serde_json::from_slice::<File>(without_mark(file)).into_iter().flat_map(|file| file.users);
     entries.filter_map(move |entry| exporter.user(entry, &Topology::default()).ok())
 }
 
@@ -240,8 +242,9 @@ impl Plan<'_> {
             .file
             .iter()
             .filter(|(name, value)| !HEADER_FIELDS.contains(&name.as_str()) && value.get() != "[]");
-        self.skipped
-            .extend(unread.map(|(name, _)| format!("{name:?}: left out: this is no section of {place}")));
+        self.skipped.extend(
+            unread.map(|(name, _)| format!("{name:?}: left out: this is no section of {place}")),
+        );
         Ok(())
     }
 }

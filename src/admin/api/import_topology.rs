@@ -49,7 +49,8 @@ fn check_one_line(name: &[u8]) -> Result<(), Failure> {
 
 /// For an entry that exists already, and how the two compare.
 fn kept(comparison: Result<(), Failure>) -> Action {
-    let remark = |it: Failure| Action::remark(format!("the one that exists stays as it is: {}", it.reason));
+    let remark =
+        |it: Failure| Action::remark(format!("the one that exists stays as it is: {}", it.reason));
     comparison.map_or_else(remark, |()| Action::default())
 }
 
@@ -75,7 +76,9 @@ impl<'a> TopologyImport<'a> {
         if is_reserved && self.has_exchange(vhost, &name) {
             return Ok(Action::default());
         } else if let Ok(current) = self.topology.exchange_named(vhost, &name) {
-            return Ok(kept(declared.and_then(|def| current.check_redeclared(&def)).map_err(Failure::from)));
+            return Ok(kept(
+                declared.and_then(|def| current.check_redeclared(&def)).map_err(Failure::from),
+            ));
         } else if is_reserved || FOREIGN_TYPES.contains(&&*kind) {
             self.refused_exchanges.insert((vhost.clone(), name));
             let lacking = format!("leveret does not have the type {kind}");
@@ -88,9 +91,9 @@ impl<'a> TopologyImport<'a> {
 
     pub(super) fn queue(&mut self, mut entry: QueueEntry) -> Result<Action, Failure> {
         let (vhost, name) = (entry.vhost.0.clone(), entry.name.0.clone());
-        let declared = entry
-            .declaration()
-            .and_then(|spec| Ok(QueueDef::declared(vhost.clone(), &spec, ConnectionAddr::OPERATOR)?));
+        let declared = entry.declaration().and_then(|spec| {
+            Ok(QueueDef::declared(vhost.clone(), &spec, ConnectionAddr::OPERATOR)?)
+        });
         if let Ok(current) = self.topology.queue_named(&vhost, &name) {
             return Ok(kept(declared.and_then(|def| {
                 let kind = if def.takes_default_kind() { current.kind } else { def.kind };
@@ -111,7 +114,9 @@ impl<'a> TopologyImport<'a> {
             return Action::default();
         } else if source.is_empty() {
             return Action::left_out("the default exchange has no bindings but each queue's own");
-        } else if !to_exchange && self.refused_queues.contains(&(vhost.clone(), destination.clone())) {
+        } else if !to_exchange
+            && self.refused_queues.contains(&(vhost.clone(), destination.clone()))
+        {
             return Action::left_out(&format!("so is the queue {destination:?}"));
         }
         let exchanges = [source].into_iter().chain(to_exchange.then_some(destination));

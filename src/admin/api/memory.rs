@@ -25,15 +25,28 @@ const CATEGORIES: &[(&str, &[Use])] = &[
 
 /// The parts of Erlang's runtime. Tools refuse an answer that lacks them.
 const ERLANG_CATEGORIES: &[&str] = &[
-    "allocated_unused", "atom", "code", "metadata_store_ets", "metrics", "mnesia", "other_ets",
-    "other_proc", "plugins", "quorum_ets", "quorum_queue_dlx_procs", "quorum_queue_procs",
-    "reserved_unallocated", "stream_queue_coordinator_procs", "stream_queue_procs",
+    "allocated_unused",
+    "atom",
+    "code",
+    "metadata_store_ets",
+    "metrics",
+    "mnesia",
+    "other_ets",
+    "other_proc",
+    "plugins",
+    "quorum_ets",
+    "quorum_queue_dlx_procs",
+    "quorum_queue_procs",
+    "reserved_unallocated",
+    "stream_queue_coordinator_procs",
+    "stream_queue_procs",
     "stream_queue_replica_reader_procs",
 ];
 
 /// The bytes of each category. `other_system` is what the process holds beyond all the others.
 fn categories(broker: &Broker, resident_bytes: u64) -> Vec<(&'static str, u64)> {
-    let bytes = |uses: &[Use]| uses.iter().map(|&it| broker.handle.memory.lent_bytes(it) as u64).sum();
+    let bytes =
+        |uses: &[Use]| uses.iter().map(|&it| broker.handle.memory.lent_bytes(it) as u64).sum();
     let mut all: Vec<_> = CATEGORIES.iter().map(|&(name, uses)| (name, bytes(uses))).collect();
     all.push(("other_system", resident_bytes.saturating_sub(all.iter().map(|it| it.1).sum())));
     all.extend(ERLANG_CATEGORIES.iter().map(|&name| (name, 0)));

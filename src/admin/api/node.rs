@@ -9,7 +9,9 @@ use crate::admin::call::Call;
 use crate::admin::failure::{Failure, Outcome};
 use crate::admin::json::merged;
 use crate::admin::response::{no_content, reply};
-use crate::admin::stats::{CHURN, DEPTH_FIELDS, MessageStats, RESOURCE_FIELDS, RETENTION_S, RateCounters};
+use crate::admin::stats::{
+    CHURN, DEPTH_FIELDS, MessageStats, RESOURCE_FIELDS, RETENTION_S, RateCounters,
+};
 use crate::protocol::amqp091::server::RABBITMQ_LEVEL;
 use crate::routing::Kind;
 use crate::runtime::host::Usage;
@@ -156,7 +158,9 @@ async fn record(call: &Call) -> Result<Value, Failure> {
 
 /// Refuses a path that names another node.
 pub(super) fn check_name(call: &Call) -> Result<(), Failure> {
-    (**call.part("name") == *call.broker.node.as_bytes()).then_some(()).ok_or_else(Failure::not_found)
+    (**call.part("name") == *call.broker.node.as_bytes())
+        .then_some(())
+        .ok_or_else(Failure::not_found)
 }
 
 pub(super) async fn list(call: Call) -> Outcome {

@@ -59,7 +59,9 @@ impl PolicyEntry {
     /// Refuses a policy with a key that leveret does not support.
     pub(super) fn supported(self, kind: PolicyKind) -> Result<Entity, Failure> {
         let CheckedPolicy { entity, unsupported } = self.checked(kind)?;
-        unsupported.map_or(Ok(entity), |keys| Err(Failure::bad(format_args!("leveret does not support {keys}"))))
+        unsupported.map_or(Ok(entity), |keys| {
+            Err(Failure::bad(format_args!("leveret does not support {keys}")))
+        })
     }
 }
 

@@ -15,8 +15,8 @@ use crate::admin::json::{FieldTable, ShortText, default_true, lenient, merged, t
 use crate::admin::listing::{Record, fields, one_with_consumers, value_at};
 use crate::admin::response::{done, no_content};
 use crate::admin::stats::{
-    ConnectionKey, Depth, ManagementDb, MessageStats, QueueStats, Rate, RateCounters, Subject, rounded,
-    time_in_queue,
+    ConnectionKey, Depth, ManagementDb, MessageStats, QueueStats, Rate, RateCounters, Subject,
+    rounded, time_in_queue,
 };
 use crate::command::DeleteConditions;
 use crate::message::{self, TableBuf};
@@ -64,8 +64,10 @@ impl QueueEntry {
         if let Ok(given) = given.transpose() {
             kind = given.flatten().or(kind);
             let mut respelt = TableBuf::default();
-            respelt.extend(arguments.as_table().iter().filter(|it| it.0 != TYPE_ARGUMENT.as_bytes()));
-            respelt.extend(kind.map(|it| (TYPE_ARGUMENT.as_bytes(), message::Value::from(it.name()))));
+            respelt
+                .extend(arguments.as_table().iter().filter(|it| it.0 != TYPE_ARGUMENT.as_bytes()));
+            respelt
+                .extend(kind.map(|it| (TYPE_ARGUMENT.as_bytes(), message::Value::from(it.name()))));
             *arguments = respelt;
         }
         let (durable, auto_delete, arguments) =
@@ -100,7 +102,8 @@ impl Row<'_> {
     }
 
     fn consumer_capacity(&self) -> Option<f64> {
-        (self.def.kind != QueueKind::Stream).then(|| self.stats().map_or(0.0, QueueStats::consumer_capacity))
+        (self.def.kind != QueueKind::Stream)
+            .then(|| self.stats().map_or(0.0, QueueStats::consumer_capacity))
     }
 
     /// The node of a queue whose type RabbitMQ replicates.
@@ -227,9 +230,14 @@ pub(super) async fn get(call: Call) -> Outcome {
 pub(super) async fn quorum_status(call: Call) -> Outcome {
     let kind = find(&call)?.kind;
     if kind != QueueKind::Quorum {
-        return health::detailed_verdict(Some(format!("{}_queue_not_supported", kind.name())), json!({}));
+        return health::detailed_verdict(
+            Some(format!("{}_queue_not_supported", kind.name())),
+            json!({}),
+        );
     }
-    call.list([json!({"Node Name": call.broker.node, "Raft State": "leader", "Membership": "voter"})])
+    call.list([
+        json!({"Node Name": call.broker.node, "Raft State": "leader", "Membership": "voter"}),
+    ])
 }
 
 pub(super) async fn put(call: Call) -> Outcome {

@@ -57,10 +57,14 @@ pub(super) fn list<R: Record>(
     let with_history = rows.iter().filter(|it| db.history.has(&it.subject)).count();
     // Sorting and filtering may look at the samples of every row, not just those of the page.
     let is_one_page = call.query.text("page").is_some()
-        && ["sort", "search_in"].iter().all(|it| call.query.text(it).is_none_or(|it| !it.contains("_details") && !it.contains("stats")));
+        && ["sort", "search_in"].iter().all(|it| {
+            call.query.text(it).is_none_or(|it| !it.contains("_details") && !it.contains("stats"))
+        });
     let shown = if is_one_page { with_history.min(PAGE_SIZE_MAX) } else { with_history };
     if shown as u64 * sampling.steps() > LIST_SAMPLE_STEPS_MAX {
-        return Err(Failure::bad("these are too many samples: ask for a page, or for longer steps"));
+        return Err(Failure::bad(
+            "these are too many samples: ask for a page, or for longer steps",
+        ));
     }
     call.list(rows)
 }

@@ -34,10 +34,15 @@ const COUNTERS: [(&str, &[ObjectMetric<Counts>]); 2] =
 /// Whether the scrape needs a report on each connection.
 pub(super) fn are_listed(scope: &Scope) -> bool {
     let families = ["connection_coarse_metrics", "connection_metrics", "channel_metrics"];
-    !scope.is_aggregated() && families.into_iter().chain(COUNTERS.map(|it| it.0)).any(|it| scope.has(it))
+    !scope.is_aggregated()
+        && families.into_iter().chain(COUNTERS.map(|it| it.0)).any(|it| scope.has(it))
 }
 
-pub(super) fn write_sums(totals: &NodeTotals, scope: &Scope, out: &mut MetricsWriter) -> fmt::Result {
+pub(super) fn write_sums(
+    totals: &NodeTotals,
+    scope: &Scope,
+    out: &mut MetricsWriter,
+) -> fmt::Result {
     let (prefix, shards) = (scope.prefix(), || totals.shards().iter());
     out.sums(prefix, TRAFFIC, shards().map(|it| it.counters.socket_bytes))?;
     out.sums(prefix, CHANNEL_COUNT, shards().map(|it| it.channels))?;
@@ -47,24 +52,37 @@ pub(super) fn write_sums(totals: &NodeTotals, scope: &Scope, out: &mut MetricsWr
 }
 
 /// As in RabbitMQ, the label of a connection is `channel` too.
-pub(super) fn write_each(connections: &[ConnectionReport], scope: &Scope, out: &mut MetricsWriter) -> fmt::Result {
+pub(super) fn write_each(
+    connections: &[ConnectionReport],
+    scope: &Scope,
+    out: &mut MetricsWriter,
+) -> fmt::Result {
     let prefix = scope.prefix();
-    let labels = |name, it: &ConnectionReport| vec![("channel", name), ("vhost", it.vhost.to_string())];
+    let labels =
+        |name, it: &ConnectionReport| vec![("channel", name), ("vhost", it.vhost.to_string())];
     let each = || connections.iter().map(|it| (labels(it.name(), it), it));
     if scope.has("connection_coarse_metrics") {
         out.each(prefix, TRAFFIC, || each().map(|(labels, it)| (labels, it.bytes)))?;
     }
     if scope.has("connection_metrics") {
-        out.each(prefix, CHANNEL_COUNT, || each().map(|(labels, it)| (labels, it.channels.len() as u64)))?;
+        out.each(prefix, CHANNEL_COUNT, || {
+            each().map(|(labels, it)| (labels, it.channels.len() as u64))
+        })?;
     }
     let channels = || {
         connections.iter().flat_map(|connection| {
-            connection.channels.iter().map(|it| (labels(connection.channel_name(it), connection), it))
+            connection
+                .channels
+                .iter()
+                .map(|it| (labels(connection.channel_name(it), connection), it))
         })
     };
     if scope.has("channel_metrics") {
         out.each(prefix, LOAD, || channels().map(|(labels, it)| (labels, it.load)))?;
     }
-    let (prefix, mut families) = (format!("{prefix}channel_"), COUNTERS.into_iter().filter(|it| scope.has(it.0)));
-    families.try_for_each(|(_, metrics)| out.each(&prefix, metrics, || channels().map(|(labels, it)| (labels, it.counts))))
+    let (prefix, mut families) =
+        (format!("{prefix}channel_"), COUNTERS.into_iter().filter(|it| scope.has(it.0)));
+    families.try_for_each(|(_, metrics)| {
+        out.each(&prefix, metrics, || channels().map(|(labels, it)| (labels, it.counts)))
+    })
 }

@@ -20,7 +20,12 @@ fn labels(def: &ExchangeDef) -> Labels {
     vec![("vhost", def.vhost.to_string()), ("exchange", def.name.to_string())]
 }
 
-pub(super) fn write(db: &ManagementDb, totals: &NodeTotals, scope: &Scope, out: &mut MetricsWriter) -> fmt::Result {
+pub(super) fn write(
+    db: &ManagementDb,
+    totals: &NodeTotals,
+    scope: &Scope,
+    out: &mut MetricsWriter,
+) -> fmt::Result {
     let prefix = format!("{}exchange_", scope.prefix());
     if scope.is_aggregated() {
         return out.sums(&prefix, PUBLISH_COUNTERS, [totals.messages()]);
@@ -28,13 +33,19 @@ pub(super) fn write(db: &ManagementDb, totals: &NodeTotals, scope: &Scope, out: 
     let vhosts = || db.topology.vhosts().filter(|it| scope.admits("vhost", &it.def.name));
     let defs = || vhosts().flat_map(Vhost::exchange_ids).filter_map(|id| db.topology.exchange(id));
     if scope.has("exchange_metrics") {
-        let used = || defs().filter_map(|def| Some((labels(def), db.exchange_stats.get(&def.id)?.events())));
+        let used = || {
+            defs().filter_map(|def| Some((labels(def), db.exchange_stats.get(&def.id)?.events())))
+        };
         out.each(&prefix, PUBLISH_COUNTERS, used)?;
     }
     let typed = |def: &ExchangeDef| [labels(def), vec![("type", def.type_name().into())]].concat();
     let named = || defs().filter(|def| !def.name.is_empty());
     if scope.names("exchange_names") {
-        out.gauges("rabbitmq_cluster_exchange_name", "The exchanges", named().map(|def| (typed(def), 1.0)))?;
+        out.gauges(
+            "rabbitmq_cluster_exchange_name",
+            "The exchanges",
+            named().map(|def| (typed(def), 1.0)),
+        )?;
     }
     if scope.names("exchange_bindings") {
         let counts = named().map(|def| (typed(def), db.bindings.from(def.id).len() as f64));

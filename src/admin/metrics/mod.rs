@@ -90,7 +90,8 @@ async fn write(broker: Arc<Broker>, scope: Scope, memory: &Reservation) -> Outco
     let (totals, mut registry) = (broker.totals().await?, Registry::default());
     let mut connections = Vec::new();
     if clients::are_listed(&scope) {
-        connections = connections::all_within(&broker, memory, |it| scope.admits("vhost", &it.vhost)).await?;
+        connections =
+            connections::all_within(&broker, memory, |it| scope.admits("vhost", &it.vhost)).await?;
     }
     registry.register_collector(Box::new(Scrape { broker, totals, connections, scope }));
     let mut writer = AnswerWriter::new(memory);

@@ -49,7 +49,12 @@ const DEATHS: &[ObjectMetric<Deaths>] = object_metrics! {
     counter "delivery_limit" "Messages that came back too often" |it| it.delivery_limit;
 };
 
-pub(super) fn write_identity(broker: &Broker, db: &ManagementDb, scope: &Scope, out: &mut MetricsWriter) -> fmt::Result {
+pub(super) fn write_identity(
+    broker: &Broker,
+    db: &ManagementDb,
+    scope: &Scope,
+    out: &mut MetricsWriter,
+) -> fmt::Result {
     let identity = vec![
         ("rabbitmq_node", broker.node.clone()),
         ("rabbitmq_cluster", broker.cluster_name(&db.topology)),
@@ -66,7 +71,12 @@ pub(super) fn write_identity(broker: &Broker, db: &ManagementDb, scope: &Scope, 
 }
 
 /// Writes those of RabbitMQ's families that are about the node.
-pub(super) fn write_families(broker: &Broker, totals: &NodeTotals, scope: &Scope, out: &mut MetricsWriter) -> fmt::Result {
+pub(super) fn write_families(
+    broker: &Broker,
+    totals: &NodeTotals,
+    scope: &Scope,
+    out: &mut MetricsWriter,
+) -> fmt::Result {
     let (process, settings, prefix) = (Usage::now(), &broker.handle.settings, scope.prefix());
     let used = [
         ("process_resident_memory_bytes", "Memory in use", process.resident_bytes),
@@ -75,12 +85,17 @@ pub(super) fn write_families(broker: &Broker, totals: &NodeTotals, scope: &Scope
     ];
     let limits = [
         ("resident_memory_limit_bytes", "The memory limit", settings.memory_limit_bytes as u64),
-        ("disk_space_available_limit_bytes", "Publishers are blocked below this", settings.disk_floor_bytes),
+        (
+            "disk_space_available_limit_bytes",
+            "Publishers are blocked below this",
+            settings.disk_floor_bytes,
+        ),
         ("process_max_fds", "The limit on open files", process.open_files_max),
         ("erlang_uptime_seconds", "Time since the start", broker.started.elapsed().as_secs()),
     ];
     let used = used.into_iter().filter(|_| scope.has("node_coarse_metrics"));
-    for (name, help, value) in used.chain(limits.into_iter().filter(|_| scope.has("node_metrics"))) {
+    for (name, help, value) in used.chain(limits.into_iter().filter(|_| scope.has("node_metrics")))
+    {
         out.gauge(&format!("{prefix}{name}"), help, value)?;
     }
     for churn in CHURN.iter().filter(|_| scope.has("connection_churn_metrics")) {
@@ -90,27 +105,55 @@ pub(super) fn write_families(broker: &Broker, totals: &NodeTotals, scope: &Scope
         return Ok(());
     }
     let logins = broker.logins(totals);
-    out.each(prefix, LOGINS, || logins.into_iter().map(|(protocol, it)| (vec![("protocol", protocol.into())], it)))
+    out.each(prefix, LOGINS, || {
+        logins.into_iter().map(|(protocol, it)| (vec![("protocol", protocol.into())], it))
+    })
 }
 
 /// Writes what is in none of RabbitMQ's families.
-pub(super) fn write_state(broker: &Broker, totals: &NodeTotals, db: &ManagementDb, out: &mut MetricsWriter) -> fmt::Result {
+pub(super) fn write_state(
+    broker: &Broker,
+    totals: &NodeTotals,
+    db: &ManagementDb,
+    out: &mut MetricsWriter,
+) -> fmt::Result {
     let process = Usage::now();
-    let unix_s = |at: SystemTime| at.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_secs();
+    let unix_s =
+        |at: SystemTime| at.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_secs();
     let gauges = [
-        ("process_start_time_seconds", "The time of the start", unix_s(SystemTime::now() - broker.started.elapsed())),
+        (
+            "process_start_time_seconds",
+            "The time of the start",
+            unix_s(SystemTime::now() - broker.started.elapsed()),
+        ),
         ("rabbitmq_connections", "Open connections", totals.sum(|it| it.connections)),
         ("rabbitmq_channels", "Open channels", totals.sum(|it| it.channels)),
         ("rabbitmq_consumers", "Consumers", totals.sum(|it| it.consumers)),
         ("rabbitmq_queues", "Queues", db.queue_count() as u64),
-        ("rabbitmq_alarms_free_disk_space_watermark", "Whether the disk blocks publishers", totals.is_disk_full().into()),
-        ("rabbitmq_alarms_memory_used_watermark", "Whether memory blocks publishers", totals.is_index_full().into()),
-        ("rabbitmq_alarms_file_descriptor_limit", "Whether no more files can be opened", (process.open_files >= process.open_files_max).into()),
+        (
+            "rabbitmq_alarms_free_disk_space_watermark",
+            "Whether the disk blocks publishers",
+            totals.is_disk_full().into(),
+        ),
+        (
+            "rabbitmq_alarms_memory_used_watermark",
+            "Whether memory blocks publishers",
+            totals.is_index_full().into(),
+        ),
+        (
+            "rabbitmq_alarms_file_descriptor_limit",
+            "Whether no more files can be opened",
+            (process.open_files >= process.open_files_max).into(),
+        ),
         ("leveret_queues_damaged", "Queues stopped by damaged files", db.backlog.damaged),
     ];
     gauges.into_iter().try_for_each(|(name, help, value)| out.gauge(name, help, value))?;
     if let Some(expiry) = broker.tls.as_ref().and_then(|tls| tls.first_expiry()) {
-        out.gauge("leveret_certificate_expiry_timestamp_seconds", "When the first certificate ends", unix_s(expiry))?;
+        out.gauge(
+            "leveret_certificate_expiry_timestamp_seconds",
+            "When the first certificate ends",
+            unix_s(expiry),
+        )?;
     }
     write_account(&broker.handle.memory, out)
 }
@@ -130,9 +173,16 @@ pub(super) fn write_deaths(totals: &NodeTotals, out: &mut MetricsWriter) -> fmt:
     let labels = |kind, strategy: DeadLetterStrategy| {
         vec![("queue_type", queue_type(kind)), ("dead_letter_strategy", strategy.name().into())]
     };
-    out.each(prefix, DEATHS, || deaths.iter().map(|(kind, strategy, it)| (labels(kind, strategy), it)))?;
-    let confirmed = [(labels(QueueKind::Quorum, DeadLetterStrategy::AtLeastOnce), deaths.confirmed as f64)];
-    out.counters(&format!("{prefix}confirmed"), "At-least-once dead letters that arrived", confirmed)
+    out.each(prefix, DEATHS, || {
+        deaths.iter().map(|(kind, strategy, it)| (labels(kind, strategy), it))
+    })?;
+    let confirmed =
+        [(labels(QueueKind::Quorum, DeadLetterStrategy::AtLeastOnce), deaths.confirmed as f64)];
+    out.counters(
+        &format!("{prefix}confirmed"),
+        "At-least-once dead letters that arrived",
+        confirmed,
+    )
 }
 
 pub(super) fn write_messages(totals: &NodeTotals, out: &mut MetricsWriter) -> fmt::Result {

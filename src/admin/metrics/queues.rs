@@ -78,28 +78,54 @@ fn listed(db: &ManagementDb) -> impl Iterator<Item = (&QueueDef, Option<&QueueSt
     defs.map(|def| (&**def, db.queue_stats.get(&def.id).map(|it| &**it)))
 }
 
-pub(super) fn write(db: &ManagementDb, totals: &NodeTotals, scope: &Scope, out: &mut MetricsWriter) -> fmt::Result {
-    if scope.is_aggregated() { write_sums(db, totals, scope, out) } else { write_each(db, scope, out) }
+pub(super) fn write(
+    db: &ManagementDb,
+    totals: &NodeTotals,
+    scope: &Scope,
+    out: &mut MetricsWriter,
+) -> fmt::Result {
+    if scope.is_aggregated() {
+        write_sums(db, totals, scope, out)
+    } else {
+        write_each(db, scope, out)
+    }
 }
 
 /// The counters are the channels', which go on counting what deleted queues had.
-fn write_sums(db: &ManagementDb, totals: &NodeTotals, scope: &Scope, out: &mut MetricsWriter) -> fmt::Result {
-    let used = db.queue_stats.iter().filter(|(id, _)| db.topology.queue(**id).is_some_and(|it| it.is_listed()));
+fn write_sums(
+    db: &ManagementDb,
+    totals: &NodeTotals,
+    scope: &Scope,
+    out: &mut MetricsWriter,
+) -> fmt::Result {
+    let used = db
+        .queue_stats
+        .iter()
+        .filter(|(id, _)| db.topology.queue(**id).is_some_and(|it| it.is_listed()));
     let used: Vec<_> = used.map(|(_, stats)| &**stats).collect();
-    gauges(scope).try_for_each(|metrics| out.sums(scope.prefix(), metrics, used.iter().copied()))?;
+    gauges(scope)
+        .try_for_each(|metrics| out.sums(scope.prefix(), metrics, used.iter().copied()))?;
     let mut counts = totals.messages();
     counts[Event::Publish] = counts[Event::Route];
     let mut families = COUNTERS.into_iter();
-    families.try_for_each(|(_, middle, metrics)| out.sums(&format!("{}{middle}", scope.prefix()), metrics, [counts]))
+    families.try_for_each(|(_, middle, metrics)| {
+        out.sums(&format!("{}{middle}", scope.prefix()), metrics, [counts])
+    })
 }
 
 fn write_each(db: &ManagementDb, scope: &Scope, out: &mut MetricsWriter) -> fmt::Result {
     let (prefix, unused) = (scope.prefix(), QueueStats::default());
-    let meant = || listed(db).filter(|(def, _)| scope.admits("vhost", &def.vhost) && scope.admits("queue", &def.name));
+    let meant = || {
+        listed(db).filter(|(def, _)| {
+            scope.admits("vhost", &def.vhost) && scope.admits("queue", &def.name)
+        })
+    };
     let each = || meant().map(|(def, stats)| (queue_labels(def), stats.unwrap_or(&unused)));
     gauges(scope).try_for_each(|metrics| out.each(prefix, metrics, each))?;
     for (_, middle, metrics) in COUNTERS.into_iter().filter(|it| scope.has(it.0)) {
-        out.each(&format!("{prefix}{middle}"), metrics, || each().map(|(labels, it)| (labels, it.report.counts)))?;
+        out.each(&format!("{prefix}{middle}"), metrics, || {
+            each().map(|(labels, it)| (labels, it.report.counts))
+        })?;
     }
     if gauges(scope).next().is_none() {
         return Ok(());

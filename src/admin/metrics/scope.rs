@@ -40,7 +40,9 @@ impl Scope {
             Query(parameters) = Query::try_from_uri(uri).map_err(Failure::bad)?;
         }
         if parameters.len() > HTTP_PARAMETERS_MAX {
-            return Err(Failure::bad(format_args!("a query has at most {HTTP_PARAMETERS_MAX} parameters")));
+            return Err(Failure::bad(format_args!(
+                "a query has at most {HTTP_PARAMETERS_MAX} parameters"
+            )));
         }
         Ok(Self { detail, parameters })
     }

@@ -15,11 +15,7 @@ const GAUGES: &[Metric<StorageQuotaReport>] = &[
     }),
 ];
 
-pub(super) fn write(
-    shards: &[ShardReport],
-    scope: &Scope,
-    out: &mut MetricsWriter,
-) -> fmt::Result {
+pub(super) fn write(shards: &[ShardReport], scope: &Scope, out: &mut MetricsWriter) -> fmt::Result {
     let quotas = storage_quotas(shards);
     let blocked = quotas.values().filter(|it| it.is_blocked).count();
     out.gauge("leveret_vhosts_blocked", "Vhosts that their quota blocks", blocked as u64)?;

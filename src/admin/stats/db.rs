@@ -292,9 +292,10 @@ impl ManagementDb {
                 let report = self.queue_stats.get(id).map(|it| it.report).unwrap_or_default();
                 figures(report.counts, depths(report.ready, report.unacked))
             }
-            Subject::Exchange(id) => {
-                figures(self.exchange_stats.get(id).map(|it| it.events()).unwrap_or_default(), [0; 3])
-            }
+            Subject::Exchange(id) => figures(
+                self.exchange_stats.get(id).map(|it| it.events()).unwrap_or_default(),
+                [0; 3],
+            ),
         }
     }
 

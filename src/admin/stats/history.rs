@@ -106,7 +106,8 @@ impl History {
 
     /// Frees a quarter, so that this is seldom needed.
     fn make_room(&mut self) {
-        let mut order: Vec<_> = self.entries.iter().map(|(it, entry)| (entry.asked_s, it.clone())).collect();
+        let mut order: Vec<_> =
+            self.entries.iter().map(|(it, entry)| (entry.asked_s, it.clone())).collect();
         order.sort_unstable_by_key(|&(asked_s, _)| asked_s);
         for (_, subject) in order {
             if self.bytes <= self.max_bytes / 4 * 3 {

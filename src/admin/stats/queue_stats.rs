@@ -57,7 +57,8 @@ impl QueueStats {
     pub(super) fn end_interval(&mut self, span: Duration, now_ms: u64) {
         self.rates = std::mem::take(&mut self.grown).map(|grown| grown / span.as_secs_f32());
         let total_ms = self.report.backlog_time.total_ms(now_ms);
-        let backlog_ms = total_ms.saturating_sub(std::mem::replace(&mut self.backlog_before_ms, total_ms));
+        let backlog_ms =
+            total_ms.saturating_sub(std::mem::replace(&mut self.backlog_before_ms, total_ms));
         self.backlog_share = Duration::from_millis(backlog_ms).div_duration_f32(span).min(1.0);
     }
 

@@ -44,7 +44,8 @@ impl Range {
     fn times_s(self, now_s: u64, first_s: u64) -> impl Iterator<Item = u64> {
         let oldest_s = now_s.saturating_sub(self.age_s.min(KEPT_S));
         std::iter::successors(Some(now_s), move |&at_s| {
-            (at_s > oldest_s.max(first_s)).then(|| ((at_s - 1) / self.step_s * self.step_s).max(first_s))
+            (at_s > oldest_s.max(first_s))
+                .then(|| ((at_s - 1) / self.step_s * self.step_s).max(first_s))
         })
     }
 }
@@ -75,7 +76,12 @@ impl Sampling {
     }
 
     /// Adds to the depths and the `message_stats` that the record has.
-    pub(in crate::admin) fn add_to(&self, record: &mut Value, history: &History, subject: &Subject) {
+    pub(in crate::admin) fn add_to(
+        &self,
+        record: &mut Value,
+        history: &History,
+        subject: &Subject,
+    ) {
         let series = history.of(subject);
         self.add_depths(record, history, series.as_slice());
         self.add_rates(record, history, series.as_slice());
@@ -89,7 +95,9 @@ impl Sampling {
         vhosts: Option<impl Iterator<Item = &'a Name>>,
     ) {
         let series: Vec<_> = match vhosts {
-            Some(names) => names.filter_map(|name| history.of(&Subject::Vhost(name.clone()))).collect(),
+            Some(names) => {
+                names.filter_map(|name| history.of(&Subject::Vhost(name.clone()))).collect()
+            }
             None => vec![history.of_broker()],
         };
         self.add_depths(&mut record["queue_totals"], history, &series);
@@ -113,7 +121,8 @@ impl Sampling {
     fn add_rates(&self, record: &mut Value, history: &History, series: &[&Series<FIGURES>]) {
         let Some((range, stats)) = self.rates.zip(record.get_mut("message_stats")) else { return };
         for &(name, events) in message_stats::FIELDS.iter().chain(EXCHANGE_FIELDS) {
-            let sum = |it: &[u64; FIGURES]| events.iter().map(|&event: &Event| it[event as usize]).sum();
+            let sum =
+                |it: &[u64; FIGURES]| events.iter().map(|&event: &Event| it[event as usize]).sum();
             self.add(stats, name, range, history, series, sum);
         }
     }
@@ -131,13 +140,14 @@ impl Sampling {
         let Some(details) = record.get_mut(format!("{name}_details")) else { return };
         let Some(first_s) = series.iter().filter_map(|it| it.first_s()).min() else { return };
         let sum = |at_s| series.iter().filter_map(|it| it.at(at_s)).map(&figure).sum::<u64>();
-        let samples: Vec<_> = range.times_s(history.now_s(), first_s).map(|at_s| (at_s, sum(at_s))).collect();
+        let samples: Vec<_> =
+            range.times_s(history.now_s(), first_s).map(|at_s| (at_s, sum(at_s))).collect();
         let Some((newest, oldest)) = samples.first().zip(samples.last()) else { return };
         let mean = samples.iter().map(|it| it.1 as f64).sum::<f64>() / samples.len() as f64;
         let rate = (newest.1 as f64 - oldest.1 as f64) / (newest.0 - oldest.0).max(1) as f64;
-        let shown = samples.iter().map(|(at_s, sample)| {
-            json!({"sample": sample, "timestamp": self.origin_ms + at_s * 1000})
-        });
+        let shown = samples.iter().map(
+            |(at_s, sample)| json!({"sample": sample, "timestamp": self.origin_ms + at_s * 1000}),
+        );
         let more = json!({"samples": shown.collect::<Value>(), "avg": mean, "avg_rate": rate});
         *details = merged(details.take(), more);
     }
@@ -149,7 +159,9 @@ mod tests {
 
     #[test]
     fn samples_cover_the_age_or_all_that_is_known() {
-        let times = |now_s, first_s| Vec::from_iter(Range { age_s: 60, step_s: 60 }.times_s(now_s, first_s));
+        let times = |now_s, first_s| {
+            Vec::from_iter(Range { age_s: 60, step_s: 60 }.times_s(now_s, first_s))
+        };
         assert_eq!(times(120, 0), [120, 60]);
         assert_eq!(times(125, 0), [125, 120, 60]);
         assert_eq!(times(125, 100), [125, 120, 100]);

@@ -82,8 +82,13 @@ mod tests {
     #[test]
     fn values_hold_until_they_change_and_take_no_room_meanwhile() {
         let mut series = Series::default();
-        [(5, 1), (10, 1), (15, 1), (20, 2)].into_iter().for_each(|(at_s, it)| series.record(at_s, [it]));
-        assert_eq!([0, 5, 19, 99].map(|at_s| series.at(at_s)), [None, Some(&[1]), Some(&[1]), Some(&[2])]);
+        [(5, 1), (10, 1), (15, 1), (20, 2)]
+            .into_iter()
+            .for_each(|(at_s, it)| series.record(at_s, [it]));
+        assert_eq!(
+            [0, 5, 19, 99].map(|at_s| series.at(at_s)),
+            [None, Some(&[1]), Some(&[1]), Some(&[2])]
+        );
         assert_eq!(series.points.len(), 2);
     }
 

@@ -28,9 +28,7 @@ const SECTIONS = [
 const IDENTITY_MS = 30_000;
 
 /** Kept up on every page, for the totals beside the sections. */
-export const liveOverview = new Store(
-  /** @type {import("../live.js").Live<Overview>} */ ({}),
-);
+export const liveOverview = new Store(/** @type {import("../live.js").Live<Overview>} */ ({}));
 
 async function loadIdentity() {
   const [user, all] = await Promise.all([get("whoami"), get("vhosts?columns=name")]);
