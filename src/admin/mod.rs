@@ -89,7 +89,7 @@ pub fn start(options: Options, handle: Handle) -> Result<()> {
     });
     let Presentation { node, cluster_name, path_prefix, cors, are_metrics_per_object } =
         options.presentation;
-    let broker = Arc::new(Broker::new(handle, node, addresses));
+    let broker = Arc::new(Broker::new(handle, node, options.tls.clone(), addresses));
     if let Some(name) = cluster_name {
         let outcome = runtime.block_on(broker.set_cluster_name(name));
         outcome.map_err(|failure| anyhow!("cannot set cluster-name: {}", failure.reason))?;

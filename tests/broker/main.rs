@@ -30,6 +30,7 @@ mod memory;
 mod messaging;
 mod metrics;
 mod mixed_load;
+mod monitoring;
 mod moving;
 mod neighbours;
 mod pauses;

@@ -242,3 +242,12 @@ fn metrics_are_served_over_tls() {
     api.address = tunnel(api.address, b"", Some(config));
     assert!(api.send("GET", "/metrics", b"").1.contains("\nrabbitmq_connections 0\n"));
 }
+
+#[test]
+fn the_health_check_says_whether_a_certificate_ends_soon() {
+    let broker = prepared(&[]).0.started();
+    let status = |within| {
+        broker.api().status("GET", &format!("health/checks/certificate-expiration/{within}"))
+    };
+    assert_eq!(["1/days", "9000/years", "1/ages"].map(status), [200, 503, 400]);
+}

@@ -64,6 +64,6 @@ pub fn import_text(text: &str, api: &Api, vhost: Option<&str>) -> Result<Value> 
 
 pub fn print_skipped(report: &Value) {
     for skipped in items(&report["skipped"]) {
-        eprintln!("left out: {}", cell(skipped));
+        eprintln!("warning: {}", cell(skipped));
     }
 }
