@@ -170,6 +170,8 @@ fn a_drained_broker_refuses_clients_until_it_is_revived() {
         until("the close", || json_of(&broker, "list_connections") == json!([]));
         assert_eq!(json_of(&broker, "status")["is_under_maintenance"], true);
         assert_eq!(code(&broker, "rabbitmq-diagnostics check_protocol_listener amqp"), 69);
+        let status = |check| broker.api().status("GET", &format!("health/checks/{check}"));
+        assert_eq!(["is-in-service", "ready-to-serve-clients"].map(status), [503; 2]);
         done(&mut rabbitmq(&broker, "rabbitmq-upgrade revive"));
     }
     broker.client().queue("q");

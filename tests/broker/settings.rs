@@ -59,6 +59,7 @@ fn connection_max_counts_the_connections_of_all_cores() {
     let (first, _second) = (broker.client(), broker.client());
     let refusal = broker.client_as("guest", "guest", "%2f").err().unwrap().to_string();
     assert!(refusal.contains("node connection limit (2) is reached"), "{refusal}");
+    assert_eq!(broker.api().status("GET", "health/checks/below-node-connection-limit"), 503);
     drop(first);
     until("room", || broker.client_as("guest", "guest", "%2f").is_ok());
 }

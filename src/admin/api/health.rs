@@ -91,7 +91,11 @@ pub(super) async fn has_vhosts(call: Call) -> Outcome {
 }
 
 /// Passes if one more client could connect.
-pub(super) async fn connection_room(_: Call) -> Outcome {
+pub(super) async fn connection_room(call: Call) -> Outcome {
+    let open = call.broker.totals().await?.sum(|it| it.connections);
+    if let Some(limit) = call.broker.handle.settings.connection_limit.filter(|it| open >= *it) {
+        return verdict(Some(format!("node connection limit ({limit}) is reached")));
+    }
     let Usage { open_files, open_files_max, .. } = Usage::now();
     verdict((open_files >= open_files_max).then(|| format!("all {open_files_max} files are open")))
 }
@@ -131,6 +135,22 @@ pub(super) async fn certificates(call: Call) -> Outcome {
 /// Passes if every shard answers.
 pub(super) async fn serving(call: Call) -> Outcome {
     verdict(call.broker.totals().await.err().map(|failure| failure.reason))
+}
+
+/// The same, except in maintenance mode.
+pub(super) async fn in_service(call: Call) -> Outcome {
+    match call.broker.is_drained.load(std::sync::atomic::Ordering::Relaxed) {
+        true => verdict(Some("the node is in maintenance mode".into())),
+        false => serving(call).await,
+    }
+}
+
+/// Passes if the listeners accept clients, and there is room for one.
+pub(super) async fn ready(call: Call) -> Outcome {
+    match call.broker.handle.suspension.is_suspended() {
+        true => verdict(Some("the listeners are suspended".into())),
+        false => connection_room(call).await,
+    }
 }
 
 pub(super) async fn port(call: Call) -> Outcome {

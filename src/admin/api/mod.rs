@@ -76,8 +76,8 @@ const ENDPOINTS: &[Endpoint] = endpoints! {
     Management    GET    "health/checks/alarms" health::whole;
     Management    GET    "health/checks/local-alarms" health::whole;
     Management    GET    "health/checks/virtual-hosts" health::queues;
-    Management    GET    "health/checks/is-in-service" health::serving;
-    Management    GET    "health/checks/ready-to-serve-clients" health::serving;
+    Management    GET    "health/checks/is-in-service" health::in_service;
+    Management    GET    "health/checks/ready-to-serve-clients" health::ready;
     Management    GET    "health/checks/node-is-quorum-critical" health::serving;
     Management    GET    "health/checks/reached-target-cluster-size" health::serving;
     Management    GET    "health/checks/metadata-store/initialized" health::serving;

@@ -1,21 +1,13 @@
 //! The latest interval's figures for Prometheus, under PerfTest's names.
 
-use std::convert::Infallible;
 use std::net::{IpAddr, TcpListener};
-use std::sync::{Arc, Mutex};
-use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use axum::http::{Request, StatusCode, header};
-use axum::response::IntoResponse;
 use clap::Args;
-use hyper::server::conn::http1;
-use hyper::service::service_fn;
-use hyper_util::rt::TokioIo;
 
+use crate::admin::MetricsPage;
 use crate::load::{Interval, Latencies, Measurements};
 
-const CONNECTION_TIME: Duration = Duration::from_secs(5);
 const QUANTILES: [f64; 4] = [0.5, 0.75, 0.95, 0.99];
 
 #[derive(Args)]
@@ -66,11 +58,10 @@ pub struct Exporter {
     constants: Vec<(String, f64)>,
     /// The count and the seconds of all deliveries so far, and then of all confirms.
     totals: [(u64, f64); 2],
-    page: Arc<Mutex<String>>,
+    page: MetricsPage,
 }
 
 impl ExporterOptions {
-    /// The server runs until the process ends.
     pub fn start(self) -> Result<Option<Exporter>> {
         if !self.metrics_prometheus {
             return Ok(None);
@@ -80,13 +71,7 @@ impl ExporterOptions {
             TcpListener::bind(address).context("cannot listen on --metrics-prometheus-port")?;
         let path = format!("/{}", self.metrics_prometheus_endpoint.trim_start_matches('/'));
         eprintln!("metrics at http://{}{path}", listener.local_addr()?);
-        listener.set_nonblocking(true)?;
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-        let (listener, page) = (runtime.block_on(async { listener.try_into() })?, Arc::default());
-        let serving = serve(listener, path, Arc::clone(&page));
-        std::thread::Builder::new()
-            .name("metrics".into())
-            .spawn(move || runtime.block_on(serving))?;
+        let page = MetricsPage::serve(listener, path)?;
         let escaped =
             |text: &str| text.replace('\\', r"\\").replace('"', r#"\""#).replace('\n', r"\n");
         let labels = self
@@ -96,26 +81,6 @@ impl ExporterOptions {
             .collect();
         let (prefix, constants) = (self.metrics_prefix, self.exposed_metrics);
         Ok(Some(Exporter { prefix, labels, constants, totals: Default::default(), page }))
-    }
-}
-
-/// One scrape at a time, so that the generator's core has little else to do.
-async fn serve(listener: tokio::net::TcpListener, path: String, page: Arc<Mutex<String>>) {
-    let answer = service_fn(|request: Request<_>| {
-        let text = page.lock().expect("nothing panics with it").clone();
-        let found = (request.uri().path() == path)
-            .then_some(([(header::CONTENT_TYPE, "text/plain; version=0.0.4")], text));
-        async { Ok::<_, Infallible>(found.ok_or(StatusCode::NOT_FOUND).into_response()) }
-    });
-    loop {
-        let Ok((stream, _)) = listener.accept().await else {
-            tokio::time::sleep(CONNECTION_TIME).await;
-            continue;
-        };
-        let connection =
-            http1::Builder::new().keep_alive(false).serve_connection(TokioIo::new(stream), &answer);
-        // A scrape that fails is the scraper's to report.
-        _ = tokio::time::timeout(CONNECTION_TIME, connection).await;
     }
 }
 
@@ -162,6 +127,6 @@ impl Exporter {
             page += &self.sample(&format!("{name}_count"), None, count as f64);
             page += &self.sample(&format!("{name}_sum"), None, seconds);
         }
-        *self.page.lock().expect("nothing panics with it") = page;
+        self.page.set(page);
     }
 }
