@@ -70,7 +70,11 @@ impl Transport for SocketTransport {
     fn transmit_output(&mut self, amount: usize, timeout: NextTimeout) -> Result<(), Error> {
         let timeout = timeout.for_write();
         self.stream.set_write_timeout(timeout.not_zero().map(|it| *it))?;
-        self.stream.write_all(&self.buffers.output()[..amount]).map_err(|it| explain(it, timeout))
+        match self.stream.write_all(&self.buffers.output()[..amount]) {
+            // The broker may answer and close without reading the body. Its answer is still to be had.
+            Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
+            outcome => outcome.map_err(|it| explain(it, timeout)),
+        }
     }
 
     fn await_input(&mut self, timeout: NextTimeout) -> Result<bool, Error> {

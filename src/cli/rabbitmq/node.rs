@@ -136,7 +136,8 @@ impl Node {
     /// The name as far as it is known without the broker.
     pub(super) fn expected_name(&self) -> String {
         let known = self.name.get().or(self.options.node.as_ref()).cloned();
-        known.unwrap_or_else(|| self.config.full_node_name())
+        let given = || self.installation().ok()?.variable("NODENAME");
+        known.or_else(given).unwrap_or_else(|| self.config.full_node_name())
     }
 
     pub(super) fn api(&self) -> Result<&Api> {

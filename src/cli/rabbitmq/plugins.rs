@@ -139,6 +139,12 @@ impl Plugins {
         }
         let mut lines = vec!["The following plugins have been configured:".to_owned()];
         lines.extend(after.iter().map(|it| format!("  {it}")));
+        for (verb, changed) in [("enabled", &after - &before), ("disabled", &before - &after)] {
+            lines.extend(
+                changed.first().map(|_| format!("The following plugins have been {verb}:")),
+            );
+            lines.extend(changed.iter().map(|it| format!("  {it}")));
+        }
         if after == before {
             lines.push("Plugin configuration unchanged.".into());
         } else {
