@@ -15,7 +15,7 @@ use crate::command::{
     Command, DeleteConditions, Deleted, Got, QueueCounts, QueueReply, QueueRequest, ToSession,
     Unavailable,
 };
-use crate::store::SyncPoint;
+use crate::store::MarkWait;
 
 /// A `basic.get` that waits for a read or for the next turn.
 #[derive(Clone, Copy)]
@@ -74,7 +74,7 @@ struct GoneNotice {
 #[derive(Default)]
 struct Parked {
     /// Requests that came while a delivery was waiting for its mark. They must see that delivery.
-    behind_marks: VecDeque<(SyncPoint, SessionAddr, QueueRequest)>,
+    behind_marks: VecDeque<(MarkWait, SessionAddr, QueueRequest)>,
     releases: VecDeque<EndedSession>,
     removals: Vec<Removal>,
     purges: VecDeque<RunningPurge>,

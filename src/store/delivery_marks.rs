@@ -16,13 +16,28 @@ use std::collections::BTreeSet;
 use std::ops::Range;
 
 use super::journal::{Journal, SyncPoint};
+use super::log::Log;
 use super::record::{LogKey, Record};
+use super::waiver::Waiver;
 use crate::base::ids::{IdMap, QueueId};
 use crate::base::limits::{DELIVERY_LOOKAHEAD_MAX, DELIVERY_LOOKAHEAD_MIN};
 
 /// On a disk that is low, marks move in steps of at least this many, so that they take little room.
 /// It is also the most that a mark is put beyond a batch that is about to be journalled.
 const COARSE_LOOKAHEAD: u64 = 16 * DELIVERY_LOOKAHEAD_MIN;
+
+/// What a delivery waits for: the sync of its mark, or a waiver that reaches further.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct MarkWait {
+    sync_point: SyncPoint,
+    waiver_grants: u64,
+}
+
+impl MarkWait {
+    pub(super) fn is_over(self, journal: &Journal, waiver: &Waiver) -> bool {
+        journal.is_synced(self.sync_point) || waiver.grants() > self.waiver_grants
+    }
+}
 
 #[derive(Default)]
 struct Mark {
@@ -91,11 +106,12 @@ impl DeliveryMarks {
     pub(super) fn permit(
         &mut self,
         log: LogKey,
+        &Log { ref state, replayed_head, .. }: &Log,
         seqs: Range<u64>,
-        next_seq: u64,
-        is_waived: bool,
+        waiver: &Waiver,
         journal: &mut Journal,
-    ) -> Result<u64, SyncPoint> {
+    ) -> Result<u64, MarkWait> {
+        let (next_seq, is_waived) = (state.next_seq, waiver.is_in_force());
         let mark = self.marks.entry(log).or_default();
         mark.refresh(journal);
         let lookahead = mark.lookahead().max(if self.is_coarse { COARSE_LOOKAHEAD } else { 0 });
@@ -107,19 +123,24 @@ impl DeliveryMarks {
             mark.move_to(seqs.end + lookahead, log, next_seq, journal);
             journal.request_sync();
         }
-        let end = if is_waived { seqs.end } else { seqs.end.min(mark.permitted_end(seqs.start)) };
+        let waived_end = match is_waived {
+            true => mark.synced_below.max(replayed_head).saturating_add(waiver.reach()),
+            false => 0,
+        };
+        let end = seqs.end.min(mark.permitted_end(seqs.start).max(waived_end));
         if end > seqs.start {
             mark.delivered_below = mark.delivered_below.max(end);
             return Ok(end);
         }
-        if !std::mem::replace(&mut mark.is_awaited, true) && mark.delivered_below > 0 {
+        if !std::mem::replace(&mut mark.is_awaited, true) && mark.delivered_below > 0 && !is_waived
+        {
             mark.extra_lookahead =
                 DELIVERY_LOOKAHEAD_MAX.min(2 * mark.lookahead()) - DELIVERY_LOOKAHEAD_MIN;
             self.grown.entry(log).or_insert(0);
         }
         journal.request_sync();
         self.waiting.insert((mark.sync_point, log.queue));
-        Err(mark.sync_point)
+        Err(MarkWait { sync_point: mark.sync_point, waiver_grants: waiver.grants() })
     }
 
     /// The record with which a checkpoint carries the log's mark forward.

@@ -18,6 +18,8 @@ pub struct Log {
     pub(super) cache: Cache,
     pub(super) index: SegmentIndex,
     pub(super) durable: bool,
+    /// No replay of the journals finds a live message below this.
+    pub(super) replayed_head: u64,
     /// No unsaved chunk ends at or before this.
     pub(super) unsaved_from: u64,
     /// Set while the log waits for its turn to spill. The chunks below this number are spilled.

@@ -66,6 +66,7 @@ use self::cache::{Backing, MemoryMeter};
 pub use self::cache::{Chunk, MemoryCharge};
 pub use self::check::{Fault, Findings, Repairable, Tally, check, repair};
 pub use self::death::Death;
+pub use self::delivery_marks::MarkWait;
 use self::disk::JobKind;
 pub use self::disk::{Damage, DiskOp, FileKind, FileName, Job, JobToken, Track, is_disk_full};
 pub use self::folder::{DryRun, Folder};
@@ -159,6 +160,7 @@ impl Store {
         let mut charges = BTreeMap::new();
         for (key, found) in recovered.logs {
             let mut log = Log { state: found.state, durable: true, ..Log::default() };
+            log.replayed_head = found.replayed_head;
             for extent in found.extents {
                 log.index.insert(extent, &log.state.live, &mut store.segments);
             }
@@ -278,19 +280,13 @@ impl Store {
     /// Returns how far `seqs` of a durable log may be delivered now. If not at all, the queue is woken
     /// once [`Store::is_delivery_permitted`] holds for the error.
     #[inline]
-    pub fn permit_delivery(&mut self, key: LogKey, seqs: Range<u64>) -> Result<u64, SyncPoint> {
-        let next_seq = self.logs[&key].state.next_seq;
-        self.marks.permit(
-            key,
-            seqs,
-            next_seq,
-            self.removals.waiver.is_in_force(),
-            &mut self.journal,
-        )
+    pub fn permit_delivery(&mut self, key: LogKey, seqs: Range<u64>) -> Result<u64, MarkWait> {
+        self.marks.permit(key, &self.logs[&key], seqs, &self.removals.waiver, &mut self.journal)
     }
 
-    pub fn is_delivery_permitted(&self, sync_point: SyncPoint) -> bool {
-        self.journal.is_synced(sync_point) || self.removals.waiver.is_in_force()
+    /// Whether [`Store::permit_delivery`] is worth asking again.
+    pub fn is_delivery_permitted(&self, wait: MarkWait) -> bool {
+        wait.is_over(&self.journal, &self.removals.waiver)
     }
 
     /// Removes messages for good.
@@ -554,15 +550,14 @@ impl Store {
         let (sync_point, is_failing) = (self.journal.sync_point(), self.space.is_journal_failing());
         let removals = &mut self.removals;
         self.segments.take_unused().for_each(|lease| removals.add(sync_point, lease));
-        if !is_failing
-            && !self.closed
-            && let Some(waiver) = removals.waiver.end(&mut self.journal)
-        {
-            removals.add(sync_point, waiver);
+        if !is_failing && !self.closed {
+            for file in removals.waiver.end(&mut self.journal) {
+                removals.add(sync_point, file);
+            }
         }
         removals.postpone_pinned(&self.space);
         if is_failing && (self.marks.has_waiting() || removals.has_segments()) {
-            self.jobs.extend(removals.waiver.ask());
+            self.jobs.extend(removals.waiver.ask(self.marks.has_waiting()));
         }
         while let Some((file, step)) = removals.take_due(&self.journal) {
             self.spills.unsynced.remove(&file);

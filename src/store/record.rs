@@ -92,6 +92,11 @@ impl LogState {
         self.has_ttls |= batch.meta.ttl_ms.is_some();
     }
 
+    /// The first live message, or else the next.
+    pub(super) fn head(&self) -> u64 {
+        self.live.first().map_or(self.next_seq, |seqs| seqs.start)
+    }
+
     pub(super) fn settle(&mut self, seqs: Range<u64>, body_bytes: u64) {
         self.live.remove(seqs.clone());
         self.dead.remove(seqs.clone());

@@ -17,6 +17,7 @@ use super::replay::{Deliveries, History, JournalBatches, Replay};
 use super::room::ReplayedIndex;
 use super::seen::Seen;
 use super::segments::Lease;
+use super::waiver;
 use crate::base::ids::{QueueId, ShardId};
 use crate::base::limits::MIB;
 use crate::base::settings::Settings;
@@ -190,10 +191,12 @@ fn replay(
         // taken to be like the one before.
         let written = epoch.iter().find(|it| it.sound_bytes > 0);
         has_marks = written.map_or(has_marks, |it| it.salt != Salt::NONE);
-        let is_waived = waivers(files).any(|it| it.epoch == epoch[0].name.epoch);
+        let waivers = Vec::from_iter(waivers(files).filter(|it| it.epoch == epoch[0].name.epoch));
+        let most_files = waivers.chunk_by(|a, b| a.shard == b.shard).map(<[_]>::len).max();
+        let reach = waiver::reach(most_files.unwrap_or(0));
         replay.end_epoch(match stopped_cleanly(epoch) {
             true => Deliveries::Recorded,
-            false if has_marks && !is_waived => Deliveries::BelowMarks,
+            false if has_marks => Deliveries::NearMarks { reach },
             false => Deliveries::Unknown,
         });
     }
@@ -247,13 +250,15 @@ pub fn recover(
     let mut logs = BTreeMap::new();
     for (key, mut history) in histories {
         if shard_of(key.queue)?.is_some() && key.lane.is_durable() {
+            let replayed_head = history.state.head();
             if is_waived {
                 history.settle_removed(|file| !files.contains_key(&file));
             }
             let in_journals =
                 history.resolve().map_err(|seq| RecoveryError::Missing { log: key, seq })?;
             let History { state, extents, .. } = history;
-            logs.insert(key, RecoveredLog { state, extents, parts: Vec::new(), in_journals });
+            let parts = Vec::new();
+            logs.insert(key, RecoveredLog { state, extents, parts, in_journals, replayed_head });
         }
     }
 

@@ -56,6 +56,8 @@ pub(super) struct RecoveredLog {
     pub parts: Vec<LivePart>,
     /// It is empty once the journals have been reloaded.
     pub in_journals: Ranges,
+    /// The first live message by the journals alone, which know nothing of segments removed under a waiver.
+    pub replayed_head: u64,
 }
 
 /// The batches that are in memory, so that each is there once.

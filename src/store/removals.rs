@@ -53,7 +53,8 @@ impl Removals {
     /// The files that are this shard's to remove, now or later.
     pub(super) fn files(&self) -> impl Iterator<Item = FileName> {
         let inherited = self.inherited.iter().copied().filter(|_| self.is_first_shard);
-        inherited.chain(self.waiver.file()).chain(self.pending.iter().map(|(_, lease)| **lease))
+        let pending = self.pending.iter().map(|(_, lease)| **lease);
+        inherited.chain(self.waiver.files().iter().copied()).chain(pending)
     }
 
     /// Whether a segment waits for the journal.

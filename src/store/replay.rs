@@ -42,8 +42,10 @@ impl JournalBatches {
 pub(super) enum Deliveries {
     /// The stop was clean, and has recorded each one.
     Recorded,
-    /// They were all below the delivery marks.
-    BelowMarks,
+    /// They were all below the delivery marks, or within the reach of a waiver.
+    NearMarks {
+        reach: u64,
+    },
     Unknown,
 }
 
@@ -136,8 +138,10 @@ impl Replay {
             // Records may have named messages that were withheld to the end.
             state.prune();
             let below = match (deliveries, std::mem::take(delivering_below)) {
-                (Deliveries::Recorded, _) | (Deliveries::BelowMarks, 0) => continue,
-                (Deliveries::BelowMarks, mark) => mark,
+                (Deliveries::Recorded, _) | (Deliveries::NearMarks { reach: 0 }, 0) => continue,
+                (Deliveries::NearMarks { reach }, mark) => {
+                    mark.max(state.head()).saturating_add(reach)
+                }
                 (Deliveries::Unknown, _) => u64::MAX,
             };
             let mut attempts = Ranges::default();

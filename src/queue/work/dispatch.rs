@@ -10,7 +10,7 @@ use crate::message::Annotations;
 use crate::queue::common::Common;
 use crate::queue::context::{Context, MustWait};
 use crate::queue::credit::AckMode;
-use crate::store::SyncPoint;
+use crate::store::MarkWait;
 use crate::topology::{QueueDef, QueueKind};
 
 /// Why the queue looks for messages to deliver.
@@ -33,7 +33,7 @@ pub(super) struct Dispatcher {
     consumers: Consumers,
     order: LaneOrder,
     /// What the last delivery to a consumer had to wait for, if its mark was not on disk.
-    awaited_mark: Option<SyncPoint>,
+    awaited_mark: Option<MarkWait>,
 }
 
 impl Dispatcher {
@@ -53,7 +53,7 @@ impl Dispatcher {
         &self.order
     }
 
-    pub(super) fn awaited_mark(&self) -> Option<SyncPoint> {
+    pub(super) fn awaited_mark(&self) -> Option<MarkWait> {
         self.awaited_mark
     }
 
@@ -173,11 +173,11 @@ impl Dispatcher {
 
 /// Has the marks of the other lanes written together with the one that is awaited, so that a queue
 /// with priorities waits once.
-fn await_marks(awaited: SyncPoint, common: &Common, cx: &mut Context) -> SyncPoint {
+fn await_marks(awaited: MarkWait, common: &Common, cx: &mut Context) -> MarkWait {
     let durable = common.lanes.iter().filter(|lane| lane.id().is_durable());
     let heads = durable.filter_map(|lane| Some((lane.key(), lane.head()?.start)));
     let waits = heads.filter_map(|(key, seq)| cx.store.permit_delivery(key, seq..seq + 1).err());
-    waits.fold(awaited, SyncPoint::max)
+    waits.fold(awaited, MarkWait::max)
 }
 
 /// Makes messages at the head unacknowledged, and builds their delivery. All the messages of a
@@ -188,7 +188,7 @@ fn deliver(
     order: &mut LaneOrder,
     common: &mut Common,
     cx: &mut Context,
-) -> Result<Delivery, SyncPoint> {
+) -> Result<Delivery, MarkWait> {
     let (lane, seq) = (&mut common.lanes[head.lane_index], head.seqs.start);
     let wanted = seq..head.seqs.end.min(seq.saturating_add(recipient.count_max));
     let (attempts, mut end) = cx.store.log(lane.key()).attempts().leading(wanted);

@@ -38,7 +38,7 @@ use super::row::Row;
 use crate::base::ids::SessionAddr;
 use crate::command::{Delivery, Outcome, RedriveCommand, RedriveProgress, SeqRange, count_get};
 use crate::message::Batch;
-use crate::store::{DeathReason, Store, SyncPoint};
+use crate::store::{DeathReason, MarkWait, Store};
 use crate::topology::{QueueDef, QueueSettings};
 
 pub(super) struct WorkQueue {
@@ -150,7 +150,7 @@ impl WorkQueue {
     }
 
     /// What a consumer that has credit waits for, if its delivery mark is not yet on disk.
-    pub(super) fn awaited_mark(&self) -> Option<SyncPoint> {
+    pub(super) fn awaited_mark(&self) -> Option<MarkWait> {
         self.dispatcher.awaited_mark()
     }
 
