@@ -58,7 +58,7 @@ pub(super) struct Extent {
     /// Whether its messages leave it for memory when it has been read.
     #[serde(skip)]
     pub is_moving: bool,
-    /// Whether it is a part of a list, which is known only of what this start has written.
+    /// Whether it is a part of a list. A start knows that only of lists that several logs still have.
     #[serde(skip)]
     pub is_list: bool,
 }
@@ -323,7 +323,12 @@ impl Extent {
         let mut tail =
             Self::empty(first.place.seq, self.file, self.offset + u64::from(first.offset));
         rest.iter().for_each(|record| tail.add(record.place, &record.stored));
-        Some(Self { bytes: self.bytes - first.offset, barrier: self.barrier, ..tail })
+        Some(Self {
+            bytes: self.bytes - first.offset,
+            barrier: self.barrier,
+            is_list: self.is_list,
+            ..tail
+        })
     }
 
     /// The live part of `bytes`, if all messages are taken to be of one size.

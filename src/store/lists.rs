@@ -13,10 +13,12 @@
 //! So there is nothing to merge. Only a repair that has lost the index needs to know from the segments
 //! who has which entries. For that, each write has a `Holders` record beside its shared batches.
 
+use std::collections::BTreeSet;
+
 use serde::{Deserialize, Serialize};
 
 use super::disk::FileName;
-use super::extent::{Location, Reference, Stored};
+use super::extent::{Extent, Location, Reference, Stored};
 use super::places::Places;
 use super::record::{BatchPosition, LogKey, Stamp};
 use super::segments::Writer;
@@ -79,6 +81,13 @@ impl Listing {
         (self.stamp.order, self.meta) == (stamp.order, meta)
             && self.stamp.at_ms.abs_diff(stamp.at_ms) <= tolerance_ms
     }
+}
+
+/// The lists among the files of a start's extents. Only in a list do two extents end at the same place.
+pub(super) fn find_lists<'a>(extents: impl Iterator<Item = &'a Extent>) -> BTreeSet<FileName> {
+    let mut ends = BTreeSet::new();
+    let repeats = |it: &&Extent| !it.shared.is_empty() && !ends.insert((it.file, it.end_offset()));
+    extents.filter(repeats).map(|it| it.file).collect()
 }
 
 #[derive(Clone, Copy, Default)]
@@ -189,6 +198,23 @@ mod tests {
         kept.iter().for_each(|&log| test.store.settle(log, 0..BATCHES, 0));
         test.idle();
         assert_eq!(test.folder.of_kind(FileKind::Segment), []);
+    }
+
+    #[test]
+    fn lists_of_earlier_starts_are_not_copied_for_each_log() {
+        let (mut test, logs) = (TestStore::new(), logs(LOGS));
+        for _ in 0..6 {
+            (test.store.budget.extent_bytes, test.store.budget.segment_bytes) =
+                (16 * KIB, 256 * KIB);
+            test.idle();
+            (0..10).for_each(|_| test.broadcast(&logs, 1));
+            test.checkpoint();
+            test.idle();
+            test = TestStore::recover(test.folder).unwrap();
+        }
+        let payload_bytes = 60 * batch(1).frames().len();
+        assert!(test.segment_bytes() < 2 * payload_bytes, "{}", test.segment_bytes());
+        test.assert_readable();
     }
 
     #[test]

@@ -28,7 +28,7 @@ const EXTENT_COST_BYTES: usize = 256;
 /// Extents with no more than this between them are read together. A busy shard ends one read in a turn.
 const READ_GAP_BYTES: u64 = 32 << 10;
 /// A part of a list is short if it is no more than one of this many parts of an extent.
-const SHORT_LIST_PARTS: usize = 64;
+const SHORT_LIST_PARTS: usize = 512;
 /// How many logs are searched for rows in a turn.
 const TURN_LOGS: usize = 512;
 

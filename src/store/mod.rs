@@ -158,10 +158,12 @@ impl Store {
         };
         // All the batches exist by now, so no two have had the same address.
         let mut charges = BTreeMap::new();
+        let lists = lists::find_lists(recovered.logs.iter().flat_map(|(_, it)| &it.extents));
         for (key, found) in recovered.logs {
             let mut log = Log { state: found.state, durable: true, ..Log::default() };
             log.replayed_head = found.replayed_head;
-            for extent in found.extents {
+            for mut extent in found.extents {
+                extent.is_list = lists.contains(&extent.file);
                 log.index.insert(extent, &log.state.live, &mut store.segments);
             }
             for part in &found.parts {

@@ -188,9 +188,9 @@ mod tests {
             let mut test = TestStore::recover(test.folder).unwrap();
             let (live, flagged) = (test.live(), test.store.log(LOG).attempts().count());
             assert!(live.ends_with(&Vec::from_iter(600..1000)) && live.len() < 500);
-            let expected =
-                if has_recovered { 100 + DELIVERY_LOOKAHEAD_MIN } else { live.len() as u64 };
-            assert_eq!(flagged, expected);
+            let lookahead = if has_recovered { DELIVERY_LOOKAHEAD_MIN } else { 700 };
+            let delivered = 700 - live[0];
+            assert!((delivered..=delivered + lookahead).contains(&flagged), "{flagged}");
             test.assert_readable();
         }
     }

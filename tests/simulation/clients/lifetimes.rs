@@ -11,7 +11,7 @@ use super::races::{bind, delete, is_routed};
 use super::{ClientResult, queue_exists, unless_closed};
 use crate::channel::{Addressing, Channel, Mode};
 use crate::connection::{ConnectOptions, Connection};
-use crate::history::{Confirm, Message, Outcome, Subscription};
+use crate::history::{Confirm, History, Message, Outcome, Subscription};
 use crate::sim::{MS, Sim};
 
 pub(super) async fn leave_unused(sim: &Rc<Sim>, name: &str) -> ClientResult {
@@ -77,8 +77,8 @@ pub(super) async fn unbind_exchange(sim: &Rc<Sim>, name: &str) -> ClientResult {
     Ok(())
 }
 
-/// However a queue ends, its dead letters arrive. Unless the disk fails, they have done so by the
-/// time that whoever ended it is answered.
+/// However a queue ends, its dead letters arrive. Unless the disk fails or the vhost is full, they
+/// have done so by the time that whoever ended it is answered.
 pub(super) async fn end_with_dead_letters(sim: &Rc<Sim>, name: &str) -> ClientResult {
     let (mut worker, mut watcher) = (Channel::connect(sim).await?, Channel::connect(sim).await?);
     let dlq = format!("{name}-dead");
@@ -131,7 +131,8 @@ pub(super) async fn end_with_dead_letters(sim: &Rc<Sim>, name: &str) -> ClientRe
     while ending == "expires" && is_routed(sim, &mut watcher, name).await? {
         sim.sleep(100 * MS).await;
     }
-    let may_be_late = ending == "expires" || sim.history.borrow().disk_has_failed;
+    let may_have_lacked_room = |it: &History| it.disk_has_failed || it.has_had_quota;
+    let may_be_late = ending == "expires" || may_have_lacked_room(&sim.history.borrow());
     while may_be_late && watcher.count(&dlq).await? < count {
         sim.sleep(100 * MS).await;
     }
