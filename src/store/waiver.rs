@@ -163,9 +163,9 @@ mod tests {
             test.settle(first..first + 150);
             flush_without_journal(&mut test);
             test = TestStore::recover(test.folder).unwrap();
-            let flagged = Vec::from_iter(test.store.log(LOG).attempts().iter().map(|it| it.0));
+            let flagged = test.store.log(LOG).attempts().iter().flat_map(|it| it.0);
             assert!(test.live()[0] > first, "segments have gone");
-            assert_eq!(flagged, [test.live()[0]..flagged_end]);
+            assert!(flagged.eq(test.live()[0]..flagged_end));
         }
     }
 
