@@ -76,7 +76,8 @@ fn an_init_script_makes_a_user_who_can_log_in() {
         "set_user_tags ann monitoring policymaker",
         r"set_permissions -p shop ann ^a\. .* .*",
         "set_topic_permissions -p shop ann amq.topic ^a ^b",
-        r#"set_user_limits ann {"max-channels":5}"#,
+        r#"set_user_limits ann {"max-channels":5,"max-connections":0}"#,
+        "clear_user_limits ann max-connections",
         "authenticate_user ann secret",
     ] {
         ctl(&broker, words);

@@ -99,6 +99,8 @@ fn guards_that_say_what_leveret_does_or_have_no_effect_do_not() {
     let conf = "auth_backends.1 = ldap\nauth_backends.1 = internal\ndefault_permissions.read = .*\n\
                 default_user_tags.administrator = true\nssl_options.certfile = /unused\n";
     assert_eq!(settings(&[("rabbitmq.conf", conf)]), "");
+    // Kubernetes sets this for a service named rabbitmq-ssl.
+    done(check(&with_files(&[])).env("RABBITMQ_SSL_PORT", "tcp://10.0.0.1:5671"));
 }
 
 #[test]

@@ -15,6 +15,8 @@ use crate::cli::manage::arguments::name;
 use crate::runtime::host;
 use crate::topology::{HashAlgorithm, Password};
 
+const LIMITS: [&str; 2] = ["max-connections", "max-channels"];
+
 #[derive(Args)]
 pub(super) struct User {
     #[arg(value_parser = name)]
@@ -106,7 +108,7 @@ pub(super) enum Command {
     ClearUserLimits {
         #[command(flatten)]
         user: User,
-        #[arg(value_parser = ["max-connections", "max-channels", "all"])]
+        #[arg(value_parser = [LIMITS[0], LIMITS[1], "all"])]
         limit: String,
     },
     /// Show a user's limits
@@ -307,14 +309,13 @@ impl Command {
                 user.change(node, json!({"limits": object(&definition)?}))?;
             }
             Self::ClearUserLimits { user, limit } => {
-                let (which, limits) = match &*limit {
-                    "all" => {
-                        ("all limits".into(), json!({"max-connections": -1, "max-channels": -1}))
-                    }
-                    one => (format!("\"{one}\" limit"), json!({one: -1})),
-                };
+                let which =
+                    if limit == "all" { "all limits".into() } else { format!("\"{limit}\" limit") };
                 node.announce(format_args!("Clearing {which} for user \"{}\" ...", user.username))?;
-                user.change(node, json!({"limits": limits}))?;
+                node.require_user(&user.username, Code::NoUser)?;
+                for name in LIMITS.into_iter().filter(|it| limit == "all" || limit == *it) {
+                    node.api()?.delete(user.path("user-limits").name(name))?;
+                }
             }
             Self::ListUserLimits { global: true, .. } => {
                 node.announce("Listing limits for all users ...")?;

@@ -16,9 +16,10 @@ use crate::cli::input;
 
 pub const USUAL_DIR: &str = "/etc/rabbitmq";
 const ERLANG_ARGUMENTS: [&str; 2] = ["SERVER_ADDITIONAL_ERL_ARGS", "SERVER_START_ARGS"];
-/// How the variables begin that only RabbitMQ's old images read. Its newer ones refuse them too.
-const RETIRED: [&str; 3] =
-    ["RABBITMQ_SSL_", "RABBITMQ_MANAGEMENT_SSL_", "RABBITMQ_DEFAULT_USER_FILE"];
+/// Only RabbitMQ's old images read these, after `RABBITMQ_SSL_` or `RABBITMQ_MANAGEMENT_SSL_`. Its
+/// newer ones refuse them too.
+const RETIRED_TLS: [&str; 6] =
+    ["CACERTFILE", "CERTFILE", "DEPTH", "FAIL_IF_NO_PEER_CERT", "KEYFILE", "VERIFY"];
 
 /// A variable's name, with the key that it sets and the values.
 type Assignment = (String, &'static str, Vec<String>);
@@ -58,7 +59,7 @@ impl Installation {
         if let Some(file) =
             this.path("CONF_ENV_FILE", "rabbitmq-env.conf").filter(|it| it.is_file())
         {
-            for line in input::text(&file)?.lines() {
+            for line in input::text(&file)?.split(['\r', '\n']) {
                 let line =
                     line.trim().trim_start_matches("export ").trim_start_matches("RABBITMQ_");
                 let Some((name, value)) = line.split_once('=') else { continue };
@@ -74,7 +75,8 @@ impl Installation {
 
     /// `name` is without `RABBITMQ_`.
     pub fn variable(&self, name: &str) -> Option<String> {
-        input::variable(&format!("RABBITMQ_{name}")).or_else(|| self.env_conf.get(name).cloned())
+        input::variable(&format!("RABBITMQ_{name}"))
+            .or_else(|| self.env_conf.get(name).filter(|it| !it.is_empty()).cloned())
     }
 
     fn path(&self, variable: &str, usual_name: &str) -> Option<PathBuf> {
@@ -132,9 +134,10 @@ impl Installation {
         conf.expand_variables()?;
         let mut converted = convert(conf, Purpose::Running)?;
         self.apply_plugins(&mut converted, config)?;
-        let names = std::env::vars_os().filter(|(_, value)| !value.is_empty());
-        let names = names.filter_map(|(name, _)| name.into_string().ok());
-        for name in names.filter(|name| RETIRED.iter().any(|it| name.starts_with(it))) {
+        let of_tls = RETIRED_TLS
+            .map(|it| [format!("RABBITMQ_SSL_{it}"), format!("RABBITMQ_MANAGEMENT_SSL_{it}")]);
+        let retired = of_tls.into_iter().flatten().chain(["RABBITMQ_DEFAULT_USER_FILE".into()]);
+        for name in retired.filter(|name| input::variable(name).is_some()) {
             converted.missed_guards.push(format!("{name}: put this setting into rabbitmq.conf"));
         }
         converted.remarks.extend(old_data().map(|folder| {
@@ -151,6 +154,10 @@ impl Installation {
         let (enabled, settings) = (plugins::read(&file)?, &mut converted.settings);
         if !enabled.iter().any(|it| it.ends_with("_management")) {
             settings.extend(["http", "https"].map(|key| (key, vec!["off".into()])));
+            let (plugin, file) = (plugins::MANAGEMENT, file.display());
+            converted
+                .remarks
+                .push(format!("the API and the console are off, as {file} lacks {plugin}"));
         }
         if file.exists() && !enabled.contains(plugins::PROMETHEUS) {
             let [plain, encrypted] = ["metrics", "metrics-tls"].map(|key| settings.remove(key));
