@@ -23,7 +23,7 @@ mod workload;
 
 pub use self::baseline::{disk, relay};
 pub use self::measure::measurements::{Latencies, Measurements};
-pub use self::measure::outcome::{Interval, Latency, RunOutcome, Verdict};
+pub use self::measure::outcome::{Failover, Interval, Latency, Pauses, RunOutcome, Verdict};
 pub use self::run::{Environment, run};
 pub use self::workload::plan::Unsupported;
 pub use self::workload::settings::Workload;

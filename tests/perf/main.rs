@@ -1,6 +1,7 @@
 //! `leveret perf`, run as a user runs it.
 
 mod brokers;
+mod failover;
 mod faults;
 mod files;
 mod host_check;

@@ -7,9 +7,9 @@ use std::time::Duration;
 
 use leveret::message::frame;
 use leveret::protocol::amqp091::codec::method::{
-    BasicAck, BasicDeliver, ConnectionBlocked, ConnectionUnblocked,
+    BasicAck, BasicDeliver, BasicNack, ConnectionBlocked, ConnectionUnblocked, TxCommitOk,
 };
-use leveret::protocol::amqp091::codec::{Encode, MethodId};
+use leveret::protocol::amqp091::codec::{Encode, Method, MethodId};
 
 #[derive(Clone, Copy)]
 pub enum Fault {
@@ -25,6 +25,10 @@ pub enum Fault {
     HangUp,
     /// The publisher is told that it is blocked, with its first confirm.
     Block(Duration),
+    /// The publisher is hung up on in place of its first confirm.
+    HangUpOnPublisher,
+    /// The publisher's first confirm becomes a nack.
+    Nack,
     /// These frames go before it.
     Insert(fn(&mut Vec<u8>)),
 }
@@ -63,6 +67,11 @@ fn tamper(from: &TcpStream, mut to: &TcpStream, fault: Fault, victim: usize) -> 
                 ConnectionUnblocked {}.encode(0, &mut message);
                 count += 1;
             }
+            match (fault, id, count) {
+                (Fault::HangUpOnPublisher, Some(BasicAck::ID | TxCommitOk::ID), _) => return Ok(()),
+                (Fault::Nack, Some(BasicAck::ID), 0) => (message, count) = (as_nack(&message), 1),
+                _ => {}
+            }
             to.write_all(&message)?;
             continue;
         }
@@ -70,7 +79,9 @@ fn tamper(from: &TcpStream, mut to: &TcpStream, fault: Fault, victim: usize) -> 
         let body_at = message.len() + frame::HEAD_BYTES;
         message.extend(read_frame(&mut from)?);
         match if count == victim { fault } else { Fault::None } {
-            Fault::None | Fault::Block(_) => message.append(&mut held),
+            Fault::None | Fault::Block(_) | Fault::HangUpOnPublisher | Fault::Nack => {
+                message.append(&mut held)
+            }
             Fault::Drop => message.clear(),
             Fault::Repeat => message.extend_from_within(..),
             Fault::Swap => held.append(&mut message),
@@ -85,6 +96,17 @@ fn tamper(from: &TcpStream, mut to: &TcpStream, fault: Fault, victim: usize) -> 
         to.write_all(&message)?;
         count += 1;
     }
+}
+
+fn as_nack(ack: &[u8]) -> Vec<u8> {
+    let frame = frame::Frame::parse(ack, usize::MAX).unwrap().unwrap();
+    let Ok(Method::BasicAck(BasicAck { delivery_tag, multiple })) = Method::decode(frame.payload)
+    else {
+        panic!("it is no ack")
+    };
+    let mut nack = Vec::new();
+    BasicNack { delivery_tag, multiple, requeue: false }.encode(frame.channel, &mut nack);
+    nack
 }
 
 fn read_frame(from: &mut impl Read) -> io::Result<Vec<u8>> {

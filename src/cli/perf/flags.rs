@@ -18,6 +18,7 @@ const SPELLINGS: &[(&str, &str)] = &[
     ("-ca", "--consumer-args"),
     ("-ct", "--patience"),
     ("--confirm-timeout", "--patience"),
+    ("-dcr", "--disable-connection-recovery"),
     ("-em", "--exposed-metrics"),
     ("-jb", "--json-body"),
     ("-mp", "--message-properties"),
@@ -47,9 +48,8 @@ const SPELLINGS: &[(&str, &str)] = &[
 
 /// PerfTest's flags for its own threads and output, which change nothing that the broker sees:
 /// both spellings, and how many values follow.
-const WITHOUT_EFFECT: [(&str, &str, usize); 13] = [
+const WITHOUT_EFFECT: [(&str, &str, usize); 12] = [
     ("-ctp", "--consumers-thread-pools", 1),
-    ("-dcr", "--disable-connection-recovery", 0),
     ("-hst", "--heartbeat-sender-threads", 1),
     ("-mf", "--metrics-format", 1),
     ("-niot", "--nio-threads", 1),

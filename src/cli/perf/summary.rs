@@ -7,7 +7,7 @@ use serde::Serialize;
 
 use super::results::{Run, SeriesPoint, group, median};
 use super::units::{bytes, digits, micros, percent, rate};
-use crate::load::{Latency, RunOutcome, Verdict};
+use crate::load::{Failover, Latency, Pauses, RunOutcome, Verdict};
 
 #[derive(Serialize)]
 pub struct TextTable {
@@ -122,7 +122,28 @@ pub fn findings(outcome: &RunOutcome) -> Vec<String> {
     let passed = (!passed.is_empty()).then(|| format!("Checked: none {}.", passed.join(", ")));
     let skipped = (skipped.iter())
         .map(|(reason, names)| format!("Not checked: {}, since {reason}.", names.join(", ")));
-    passed.into_iter().chain(skipped).chain(outcome.notes.clone()).chain(faults(outcome)).collect()
+    let checks = outcome.failover.iter().flat_map(of_failover).chain(passed).chain(skipped);
+    checks.chain(outcome.notes.clone()).chain(faults(outcome)).collect()
+}
+
+fn of_failover(failover: &Failover) -> Vec<String> {
+    let Failover { reconnections, first_cause, resent, repeated, late, stayed, moved } = failover;
+    let cause = first_cause.as_ref().map(|cause| format!(" (first {cause})")).unwrap_or_default();
+    let counts = format!(
+        "Reconnections: {reconnections}{cause}. Messages sent again: {resent}. \
+         Rightly repeated: {repeated}. Rightly late: {late}."
+    );
+    let longest = |(verb, pauses): (&str, &Pauses)| {
+        let kinds = [("confirms", pauses.confirms), ("deliveries", pauses.deliveries)];
+        let known: Vec<_> = (kinds.into_iter())
+            .filter_map(|(kind, pause)| Some(format!("{} in {kind}", micros(pause?))))
+            .collect();
+        let (count, figures) = (pauses.connections, known.join(", "));
+        (!known.is_empty())
+            .then(|| format!("Longest pause of the connections that {verb} ({count}): {figures}."))
+    };
+    let pauses = [("stayed", stayed), ("moved", moved)].into_iter().filter_map(longest);
+    std::iter::once(counts).chain(pauses).collect()
 }
 
 pub fn faults(outcome: &RunOutcome) -> impl Iterator<Item = String> {

@@ -32,6 +32,10 @@ pub struct Measurements {
     pub published: u64,
     pub confirmed: u64,
     pub nacked: u64,
+    /// The nacked messages that are not sent again.
+    pub refused: u64,
+    /// Messages that were sent again. They count as `published` only once.
+    pub resent: u64,
     pub returned: u64,
     pub delivered: u64,
     pub replies: u64,
@@ -50,13 +54,15 @@ pub struct Measurements {
 impl Measurements {
     /// A number that grows whenever a message moves.
     pub fn movements(&self) -> u64 {
-        self.published + self.confirmed + self.nacked + self.delivered + self.replies
+        self.published + self.confirmed + self.refused + self.delivered + self.replies
     }
 
     pub fn add(&mut self, other: &Self) {
         self.published += other.published;
         self.confirmed += other.confirmed;
         self.nacked += other.nacked;
+        self.refused += other.refused;
+        self.resent += other.resent;
         self.returned += other.returned;
         self.delivered += other.delivered;
         self.replies += other.replies;

@@ -2,6 +2,7 @@
 
 pub mod measurements;
 pub mod outcome;
+pub mod pause;
 pub mod process;
 pub mod recorder;
 pub mod sampling;

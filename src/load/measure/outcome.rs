@@ -71,6 +71,30 @@ pub struct Interval {
     pub p50_and_p99: Option<(f64, f64)>,
 }
 
+/// The longest pauses that any of some connections saw, in microseconds.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Pauses {
+    pub connections: usize,
+    pub confirms: Option<f64>,
+    pub deliveries: Option<f64>,
+}
+
+/// What became of a run that was ready to reconnect.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Failover {
+    pub reconnections: u64,
+    /// Why the first of them was needed.
+    pub first_cause: Option<String>,
+    /// Messages that were sent again, since they were unconfirmed or nacked.
+    pub resent: u64,
+    /// The repeats and the late messages that are no breach.
+    pub repeated: u64,
+    pub late: u64,
+    /// The connections that were never lost, and the others.
+    pub stayed: Pauses,
+    pub moved: Pauses,
+}
+
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct RunOutcome {
     pub workload: Workload,
@@ -106,6 +130,8 @@ pub struct RunOutcome {
     /// Cores that the broker's process used, if it is known.
     pub broker_cpu: Option<f64>,
     pub broker_resident_bytes: Option<u64>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub failover: Option<Failover>,
     pub checks: Vec<Check>,
     /// What a reader must know to trust the figures.
     pub notes: Vec<String>,

@@ -2,8 +2,8 @@
 
 use anyhow::Result;
 
-use super::checks;
 use super::environment::Environment;
+use super::{checks, failover};
 use crate::cpus;
 use crate::load::measure::measurements::Measurements;
 use crate::load::measure::outcome::RunOutcome;
@@ -13,6 +13,7 @@ use crate::load::setup::broker;
 use crate::load::setup::declare::DeclaredTopology;
 use crate::load::setup::relay;
 use crate::load::threads::controller::Controller;
+use crate::load::threads::redial::{Dial, Open};
 use crate::load::threads::socket::ClientSocket;
 use crate::load::threads::worker::Worker;
 use crate::load::traffic::shared::{Phase, SharedState};
@@ -27,7 +28,7 @@ pub fn run(plan: &RunPlan, environment: &Environment, observer: Observer) -> Res
 
     let only_fills_queues = workload.consumers == 0 && workload.has_named_queues();
     let is_kept = outcome.is_ok() && !workload.auto_delete.unwrap_or(!only_fills_queues);
-    let removal = if is_kept { Ok(()) } else { declared.remove(address, plan) };
+    let removal = if is_kept { Ok(()) } else { declared.remove(environment.nodes, plan) };
     let mut outcome = outcome?;
     if let Err(error) = removal {
         outcome.notes.push(format!("What the run declared is still there: {error:#}."));
@@ -47,14 +48,20 @@ fn connect(plan: &RunPlan, nodes: &[Address], cpus: usize) -> Result<Vec<Vec<Cli
         true => [relay::connect_idle, relay::connect_consumers, relay::connect_publishers],
         false => [broker::connect_idle, broker::connect_consumers, broker::connect_publishers],
     };
-    let all = |connect: Connect, clients: usize, each_connection: u16| {
-        let firsts = (0..clients).step_by(each_connection.into()).zip(nodes.iter().cycle());
-        firsts.map(|(first, node)| connect(node, plan, first)).collect::<Result<Vec<_>>>()
+    let all = |connect: Connect, open: Open, clients: usize, each_connection: u16| {
+        let firsts = (0..clients).step_by(each_connection.into()).zip((0..nodes.len()).cycle());
+        let socket = |(first_client, node): (usize, usize)| {
+            let dial = plan.reconnects.then_some(Dial { open, first_client, node });
+            Ok(connect(&nodes[node], plan, first_client)?.with_dial(dial))
+        };
+        firsts.map(socket).collect::<Result<Vec<_>>>()
     };
     let workload = &plan.workload;
-    let idle = all(idle, workload.idle, 1)?;
-    let consumers = all(consumers, plan.consumers(), workload.consumers_each())?;
-    let publishers = all(publishers, workload.producers, workload.publishers_each())?;
+    let idle = all(idle, broker::open_idle, workload.idle, 1)?;
+    let consumers =
+        all(consumers, broker::open_consumers, plan.consumers(), workload.consumers_each())?;
+    let publishers =
+        all(publishers, broker::open_publishers, workload.producers, workload.publishers_each())?;
 
     let workers = cpus.clamp(1, publishers.len() + consumers.len());
     let mut sockets: Vec<_> = (0..workers).map(|_| Vec::new()).collect();
@@ -78,7 +85,7 @@ fn run_workers(
     let sampling = Sampling::start(&plan.workload);
     let ready = (sockets.into_iter().enumerate())
         .map(|(index, sockets)| {
-            Worker::new(plan, &shared, index, sockets, sampling, sender.clone())
+            Worker::new(environment.nodes, plan, &shared, index, sockets, sampling, sender.clone())
         })
         .collect::<Result<Vec<_>>>()?;
     drop(sender);
@@ -106,12 +113,12 @@ fn run_workers(
 
     let stopped_at = ending.stopped_at.min(sampling.measure_until);
     let (mut outcome, total) = recorder.finish(stopped_at);
-    let mut published = vec![Vec::new(); plan.workload.producers];
-    for publisher in connections.iter().flatten().flat_map(|connection| connection.publishers()) {
-        published[publisher.index()] = publisher.messages().counts();
+    let connections: Vec<_> = connections.into_iter().flatten().collect();
+    for publisher in connections.iter().flat_map(|connection| connection.publishers()) {
         outcome.unsent += publisher.overdue(stopped_at);
     }
-    outcome.checks = checks::judge(plan, &shared, &published, &total, ending.cut_short);
+    outcome.checks = checks::judge(plan, &shared, &connections, &total, ending.cut_short);
+    outcome.failover = plan.reconnects.then(|| failover::sum_up(&connections, &shared, &total));
     outcome.error = ending.error.map(|error| format!("{error:#}"));
     outcome.workload = plan.workload.clone();
     outcome.generator_cpus = environment.cpus.iter().copied().take(workers).collect();

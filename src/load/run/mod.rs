@@ -3,6 +3,7 @@
 mod checks;
 mod churn;
 mod environment;
+mod failover;
 mod messages;
 
 use anyhow::{Context, Result, bail};
@@ -22,7 +23,11 @@ pub fn run(
     environment: &Environment,
     observer: Observer,
 ) -> Result<RunOutcome> {
-    let peer = if environment.nodes[0].is_relay() { Peer::Relay } else { Peer::Broker };
+    let peer = match environment.nodes {
+        [first, ..] if first.is_relay() => Peer::Relay,
+        [_] => Peer::Broker,
+        _ => Peer::Cluster,
+    };
     let plan = RunPlan::new(workload, peer)?;
     if plan.is_relayed {
         relay::check(&plan)?;

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 
+use crate::load::threads::redial::FIRST_TIMEOUT;
 use crate::load::workload::settings::Workload;
 use crate::protocol::amqp091::client::{Address, Connection, Options, WhenBlocked};
 
@@ -11,10 +12,34 @@ use crate::protocol::amqp091::client::{Address, Connection, Options, WhenBlocked
 const SPIN: Duration = Duration::from_millis(100);
 
 pub fn connect(address: &Address, workload: &Workload, name: &str) -> Result<Connection> {
+    connect_within(address, workload, name, patience(workload))
+}
+
+pub fn patience(workload: &Workload) -> Duration {
+    Duration::from_secs_f64(workload.patience)
+}
+
+/// The first node that lets us in promptly, or else the first.
+pub fn answering_node<'a>(nodes: &'a [Address], workload: &Workload) -> &'a Address {
+    let answers = |node: &&Address| {
+        connect_within(node, workload, "probe", FIRST_TIMEOUT).and_then(|mut it| it.close()).is_ok()
+    };
+    match nodes {
+        [only] => only,
+        _ => nodes.iter().find(answers).unwrap_or(&nodes[0]),
+    }
+}
+
+pub fn connect_within(
+    address: &Address,
+    workload: &Workload,
+    name: &str,
+    timeout: Duration,
+) -> Result<Connection> {
     let options = Options {
         product: "leveret perf",
         name: format!("perf {name}"),
-        timeout: Duration::from_secs_f64(workload.patience),
+        timeout,
         timeout_hint: " (see --patience)",
         error_prefix: None,
         spin: if workload.spin && workload.churn.is_some() { SPIN } else { Duration::ZERO },

@@ -3,7 +3,7 @@
 use anyhow::{Context, Result};
 use hashbrown::HashSet;
 
-use super::connect::connect;
+use super::connect::{answering_node, connect};
 use crate::load::workload::plan::RunPlan;
 use crate::load::workload::routes::KeyAndTable;
 use crate::message::Table;
@@ -38,9 +38,12 @@ impl DeclaredTopology {
 
         let arguments = workload.exchange_args.clone().unwrap_or_default().to_table()?;
         let exchange = routes.exchange.as_bytes();
+        let is_own = workload.exchange.is_none() && !workload.has_named_queues();
         let declare = ExchangeDeclare {
             exchange,
             kind: workload.exchange_type.as_bytes(),
+            // It must outlast a restart. Other runs may declare one that has a name of the user's.
+            durable: plan.reconnects && workload.is_persistent() && is_own,
             arguments: arguments.as_table(),
             ..Default::default()
         };
@@ -102,10 +105,11 @@ impl DeclaredTopology {
         Ok(())
     }
 
-    pub fn remove(&self, address: &Address, plan: &RunPlan) -> Result<()> {
+    pub fn remove(&self, nodes: &[Address], plan: &RunPlan) -> Result<()> {
         if self.queues.is_empty() && !self.has_made_exchange {
             return Ok(());
         }
+        let address = answering_node(nodes, &plan.workload);
         let mut connection = connect(address, &plan.workload, "cleanup")?;
         for queue in &self.queues {
             connection.request(FIRST_CHANNEL, QueueDelete { queue, ..Default::default() })?;

@@ -28,6 +28,8 @@ pub fn check(plan: &RunPlan) -> Result<(), Unsupported> {
         "it stores nothing, so it needs publishers and consumers"
     } else if w.churn.is_some() || w.nack || w.ptxsize.or(w.ctxsize).is_some() {
         "it only copies messages"
+    } else if w.reconnect {
+        "it takes no client back"
     } else if w.tls {
         "it has no TLS"
     } else if w.publishers_each().max(w.consumers_each()) > 1 {

@@ -101,12 +101,13 @@ impl<'a> Controller<'a> {
         let is_overdue = waited > nanos(self.plan.workload.patience);
         match phase {
             Phase::Running | Phase::Draining if self.ending.error.is_some() => Phase::Closing,
-            Phase::Running | Phase::Draining if is_overdue => {
+            // A search for a node has its own patience, and a better error.
+            Phase::Running | Phase::Draining if is_overdue && !shared.is_reconnecting() => {
                 (self.ending.gave_up, self.ending.cut_short) = (true, self.early_end_reason());
                 Phase::Closing
             }
             Phase::Running if self.is_time_to_stop(now) => Phase::Draining,
-            Phase::Draining if have_all_stopped && !is_awaiting => {
+            Phase::Draining if have_all_stopped && !is_awaiting && !shared.is_reconnecting() => {
                 self.ending.cut_short = self.early_end_reason();
                 Phase::Closing
             }

@@ -4,6 +4,7 @@ use std::io::{ErrorKind, Write};
 
 use anyhow::{Context as _, Result};
 
+use super::redial::{Dial, Lost, Redialled};
 use crate::base::limits::LOAD_IO_BYTES;
 use crate::load::clock::{NEVER, Nanos, RunClock};
 use crate::load::traffic::connection::LoadConnection;
@@ -23,11 +24,29 @@ pub struct ClientSocket {
     connection: LoadConnection,
     /// What the last read left: part of a frame, or more if the connection is behind.
     unread: Vec<u8>,
+    /// `None` if the run does not reconnect.
+    dial: Option<Dial>,
 }
 
 impl ClientSocket {
     pub fn new(transport: Transport, connection: LoadConnection, unread: Vec<u8>) -> Self {
-        Self { transport: Some(transport), connection, unread }
+        Self { transport: Some(transport), connection, unread, dial: None }
+    }
+
+    pub fn with_dial(self, dial: Option<Dial>) -> Self {
+        Self { dial, ..self }
+    }
+
+    pub(super) fn dial(&self) -> Option<Dial> {
+        self.dial
+    }
+
+    /// Goes on with a new socket in place of the lost one.
+    pub(super) fn reconnect(&mut self, found: Redialled, context: &WorkerContext) -> Result<()> {
+        let Redialled { dial, tuning, transport, unread } = found;
+        self.connection.reconnect(tuning, context)?;
+        (self.transport, self.unread, self.dial) = (Some(transport), unread, Some(dial));
+        Ok(())
     }
 
     pub(super) fn transport(&self) -> Option<&Transport> {
@@ -60,12 +79,13 @@ impl ClientSocket {
         clock: RunClock,
         context: &mut WorkerContext,
     ) -> Result<Nanos> {
-        let Self { transport: Some(transport), connection, unread } = self else {
+        let Self { transport: Some(transport), connection, unread, .. } = self else {
             return Ok(NEVER);
         };
         let is_readable = readiness == Readiness::Readable;
         if is_readable || transport.has_buffered_input() && !connection.is_behind() {
-            if let Some(input) = transport.receive(unread, buffer, LOAD_IO_BYTES)? {
+            let received = transport.receive(unread, buffer, LOAD_IO_BYTES);
+            if let Some(input) = received.map_err(Lost::wrap)? {
                 context.now = clock.now();
                 let taken = connection.receive(input, context)?;
                 input[taken..].clone_into(unread);
@@ -93,7 +113,9 @@ impl ClientSocket {
                 Err(_) if !is_readable => {
                     return self.read_and_write(Readiness::Readable, buffer, clock, context);
                 }
-                Err(error) => return Err(error).context("the connection broke"),
+                Err(error) => {
+                    return Err(error).context("the connection broke").map_err(Lost::wrap);
+                }
             }
         }
         Ok(if transport.has_buffered_input() && !connection.is_behind() {

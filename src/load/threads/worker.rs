@@ -7,6 +7,7 @@
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 use std::os::fd::OwnedFd;
+use std::thread::Scope;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -16,14 +17,17 @@ use rustix::event::Timespec;
 use rustix::event::epoll::{self, Event, EventData, EventFlags};
 use rustix::time::{self, Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags};
 
+use super::redial::{Lost, Redialled, Redialler};
 use super::socket::{ClientSocket, Readiness};
 use crate::load::clock::{NEVER, Nanos};
 use crate::load::measure::measurements::Measurements;
 use crate::load::measure::sampling::{Sample, Sampling};
 use crate::load::traffic::connection::LoadConnection;
+use crate::load::traffic::consumer::Consumer;
 use crate::load::traffic::context::WorkerContext;
 use crate::load::traffic::shared::{Phase, SharedState};
 use crate::load::workload::plan::RunPlan;
+use crate::protocol::amqp091::client::{Address, Transport};
 
 /// The epoll tokens of the eventfd and the timerfd. A socket's token is its index.
 const WAKEUP_TOKEN: u64 = u64::MAX;
@@ -57,7 +61,9 @@ pub struct Worker<'a> {
     /// Publishers come first, so that their connection `c` is at `c / workers`.
     sockets: Vec<ClientSocket>,
     registrations: Vec<Registration>,
+    /// Those that are reconnecting count as open.
     open_sockets: usize,
+    redialler: Redialler<'a>,
     epoll: OwnedFd,
     timer_fd: OwnedFd,
     timer_at: Nanos,
@@ -69,6 +75,7 @@ pub struct Worker<'a> {
 
 impl<'a> Worker<'a> {
     pub fn new(
+        nodes: &'a [Address],
         plan: &'a RunPlan,
         shared: &'a SharedState,
         worker: usize,
@@ -89,8 +96,7 @@ impl<'a> Worker<'a> {
         )?;
         let registration = Registration { interest: EventFlags::IN, wake_at: NEVER, done: 0 };
         for (index, transport) in sockets.iter().flat_map(ClientSocket::transport).enumerate() {
-            transport.set_nonblocking()?;
-            epoll::add(&epoll, transport, EventData::new_u64(index as u64), registration.interest)?;
+            watch(&epoll, transport, index)?;
         }
         let (now, measurements) = (sampling.clock.start, Measurements::default());
         Ok(Self {
@@ -105,6 +111,7 @@ impl<'a> Worker<'a> {
             sampling,
             reports,
             open_sockets: sockets.len(),
+            redialler: Redialler::new(nodes, plan, shared, worker),
             registrations: vec![registration; sockets.len()],
             sockets,
             epoll,
@@ -118,15 +125,20 @@ impl<'a> Worker<'a> {
 
     /// Runs until every connection has closed, and returns them.
     pub fn run(mut self) -> Vec<LoadConnection> {
-        if let Err(error) = self.serve_until_closed() {
-            self.report(WorkerEvent::Failed(error));
-        }
+        std::thread::scope(|scope| {
+            if let Err(error) = self.serve_until_closed(scope) {
+                self.report(WorkerEvent::Failed(error));
+            }
+        });
         self.sample.end = self.context.now;
         self.end_sample();
         self.sockets.into_iter().map(ClientSocket::into_connection).collect()
     }
 
-    fn serve_until_closed(&mut self) -> Result<()> {
+    fn serve_until_closed<'scope>(&mut self, scope: &'scope Scope<'scope, '_>) -> Result<()>
+    where
+        'a: 'scope,
+    {
         let (shared, clock) = (self.context.shared, self.sampling.clock);
         let (mut events, mut woken) = (Vec::<Event>::with_capacity(1024), Vec::new());
         let mut keep_alive_at = clock.start + KEEP_ALIVE_EVERY;
@@ -137,6 +149,7 @@ impl<'a> Worker<'a> {
         }
         self.record_work(clock.start, 0);
         while self.open_sockets > 0 && self.context.phase != Phase::Abandoned {
+            self.redialler.start(scope)?;
             shared.wakeups()[self.context.worker].take(&mut woken);
             let timer = self.timers.peek().map_or(NEVER, |Reverse((time, _))| *time);
             let deadline = timer.min(self.sample.end).min(keep_alive_at);
@@ -148,7 +161,7 @@ impl<'a> Worker<'a> {
                 self.end_sample();
             }
             let movements = self.context.measurements.movements();
-            let is_busy = !events.is_empty() || !woken.is_empty() || timer <= now;
+            let mut is_busy = !events.is_empty() || !woken.is_empty() || timer <= now;
             self.follow_phase();
             // The channels of a connection are woken one by one, and served together.
             woken.sort_unstable();
@@ -161,6 +174,10 @@ impl<'a> Worker<'a> {
                 let readiness =
                     if is_only_writable { Readiness::Unknown } else { Readiness::Readable };
                 self.serve(event.data.u64() as usize, readiness);
+            }
+            while let Some((index, found)) = self.redialler.take_found() {
+                self.end_search(index, found);
+                is_busy = true;
             }
             self.fire_timers(now);
             if now >= keep_alive_at {
@@ -229,7 +246,7 @@ impl<'a> Worker<'a> {
         for index in 0..self.sockets.len() {
             let socket = &mut self.sockets[index];
             match socket.connection_mut().keep_alive(self.context.now) {
-                Err(error) => self.close_socket(index, Some(error)),
+                Err(error) => self.close_socket(index, Some(Lost::wrap(error))),
                 Ok(()) if !socket.connection().output().is_empty() => {
                     self.serve(index, Readiness::Unknown)
                 }
@@ -250,7 +267,8 @@ impl<'a> Worker<'a> {
         if self.context.plan.workload.is_counted() && self.context.phase < Phase::Closing {
             let (connection, registration) =
                 (self.sockets[index].connection(), &mut self.registrations[index]);
-            let done = connection.done();
+            // A publisher that sends messages again has reached its count all the same.
+            let done = connection.done().max(registration.done);
             match done - std::mem::replace(&mut registration.done, done) {
                 0 => {}
                 more if connection.is_publishing() => {
@@ -283,13 +301,50 @@ impl<'a> Worker<'a> {
     }
 
     fn close_socket(&mut self, index: usize, error: Option<anyhow::Error>) {
-        if self.sockets[index].close() {
-            self.open_sockets -= 1;
-            if let Some(error) = error {
-                self.report(WorkerEvent::Failed(
-                    error.context(self.sockets[index].connection().name().to_owned()),
-                ));
+        let socket = &mut self.sockets[index];
+        if !socket.close() {
+            return;
+        }
+        match (error, socket.dial()) {
+            (Some(error), Some(dial)) if Lost::is_cause_of(&error) => {
+                let connection = socket.connection_mut();
+                let offsets = connection.consumers().map(Consumer::next_stream_offset).collect();
+                let cause = format!("{}: {error:#}", connection.name());
+                connection.disconnect(cause, &mut self.context);
+                match self.context.phase < Phase::Closing {
+                    true => self.redialler.add(index, dial, offsets),
+                    false => self.retire(index, None),
+                }
             }
+            (error, _) => self.retire(index, error),
+        }
+    }
+
+    fn end_search(&mut self, index: usize, found: Result<Redialled>) {
+        let reconnected = found.and_then(|found| {
+            watch(&self.epoll, &found.transport, index)?;
+            self.sockets[index].reconnect(found, &self.context)
+        });
+        match reconnected {
+            Ok(()) => {
+                self.context.shared.remove_reconnecting();
+                self.registrations[index].interest = EventFlags::IN;
+                self.serve(index, Readiness::Unknown);
+            }
+            // It still counts as reconnecting, so that the run ends by this error and no other way.
+            Err(error) => {
+                let is_needed = self.context.shared.phase() < Phase::Closing;
+                self.retire(index, is_needed.then_some(error));
+            }
+        }
+    }
+
+    /// Notes that a socket is closed for good.
+    fn retire(&mut self, index: usize, error: Option<anyhow::Error>) {
+        self.open_sockets -= 1;
+        if let Some(error) = error {
+            let name = self.sockets[index].connection().name().to_owned();
+            self.report(WorkerEvent::Failed(error.context(name)));
         }
     }
 
@@ -303,4 +358,10 @@ impl<'a> Worker<'a> {
     fn report(&self, report: WorkerEvent) {
         self.reports.send(report).expect("the run outlives its workers");
     }
+}
+
+/// Lets epoll report when the socket with this index can be read.
+fn watch(epoll: &OwnedFd, transport: &Transport, index: usize) -> Result<()> {
+    transport.set_nonblocking()?;
+    Ok(epoll::add(epoll, transport, EventData::new_u64(index as u64), EventFlags::IN)?)
 }

@@ -70,6 +70,11 @@ impl Acknowledger {
         }
     }
 
+    /// Forgets the deliveries of a channel that is gone.
+    pub fn forget(&mut self) {
+        (self.last_tag, self.unsettled, self.uncommitted) = (0, 0, 0);
+    }
+
     /// Settles and commits whatever is left.
     pub fn finish(&mut self, out: &mut Vec<u8>) {
         if self.unsettled > 0 {

@@ -2,7 +2,7 @@
 
 use anyhow::{Context as _, Result, bail, ensure};
 
-use super::consumer::{Consumer, ReadState, ReceivedMessage};
+use super::consumer::{Consumer, Delivery, ReadState, ReceivedMessage};
 use super::context::WorkerContext;
 use super::fast_path;
 use super::publisher::Publisher;
@@ -23,7 +23,7 @@ pub enum Reading {
 /// The method that a message's content follows.
 #[derive(Clone, Copy)]
 enum ContentOf {
-    Delivery { tag: Option<u64> },
+    Delivery { tag: Option<u64>, redelivered: bool },
     Return,
 }
 
@@ -60,6 +60,10 @@ impl LoadChannel {
         self.publisher.as_mut()
     }
 
+    pub fn consumer(&self) -> Option<&Consumer> {
+        self.consumer.as_ref()
+    }
+
     pub fn consumer_mut(&mut self) -> Option<&mut Consumer> {
         self.consumer.as_mut()
     }
@@ -82,6 +86,13 @@ impl LoadChannel {
         if let Some(consumer) = &mut self.consumer {
             consumer.stop(out);
         }
+    }
+
+    /// Becomes as a channel that has just been opened, but for what it has sent and received.
+    pub fn disconnect(&mut self, context: &WorkerContext) {
+        (self.partial, self.is_flow_stopped) = (PartialMessage::default(), false);
+        self.publisher.iter_mut().for_each(|publisher| publisher.disconnect(context));
+        self.consumer.iter_mut().for_each(|consumer| consumer.disconnect(context));
     }
 
     /// Takes this channel's whole frames from the front of `rest`.
@@ -135,13 +146,15 @@ impl LoadChannel {
     ) -> Result<()> {
         match (method, &mut self.publisher) {
             (Method::BasicDeliver(m), _) => {
-                self.begin_content(ContentOf::Delivery { tag: Some(m.delivery_tag) })?
+                let (tag, redelivered) = (Some(m.delivery_tag), m.redelivered);
+                self.begin_content(ContentOf::Delivery { tag, redelivered })?
             }
             (Method::BasicGetOk(m), _) => {
-                self.begin_content(ContentOf::Delivery { tag: Some(m.delivery_tag) })?
+                let (tag, redelivered) = (Some(m.delivery_tag), m.redelivered);
+                self.begin_content(ContentOf::Delivery { tag, redelivered })?
             }
             (Method::BasicPublish(_), _) if context.plan.is_relayed => {
-                self.begin_content(ContentOf::Delivery { tag: None })?
+                self.begin_content(ContentOf::Delivery { tag: None, redelivered: false })?
             }
             (Method::BasicReturn(_), Some(publisher)) => {
                 context.measurements.returned += 1;
@@ -201,11 +214,13 @@ impl LoadChannel {
         };
         ensure!(body.len() as u64 <= body_bytes, "a body is longer than its header says");
         let finished = partial.method.take_if(|_| body.len() as u64 == body_bytes);
-        let Some(ContentOf::Delivery { tag }) = finished else { return Ok(()) };
+        let Some(ContentOf::Delivery { tag, redelivered }) = finished else { return Ok(()) };
         let consumer = self.consumer.as_mut().context("the broker delivered to a publisher")?;
         if read.is_full() {
             return Ok(());
         }
+        consumer.expect(read, Delivery::of_flag(redelivered));
+        consumer.mark(&partial.properties);
         let delivery = ReceivedMessage { tag, properties: &partial.properties, body };
         consumer.accept(read, delivery, out, context)
     }

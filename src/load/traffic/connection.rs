@@ -3,12 +3,13 @@
 use anyhow::{Context as _, Result, ensure};
 
 use super::channel::{LoadChannel, Reading};
+use super::consumer::Consumer;
 use super::context::WorkerContext;
 use super::publisher::Publisher;
 use super::shared::Phase;
 use crate::base::limits::LOAD_IO_BYTES;
 use crate::load::clock::{NEVER, Nanos, nanos};
-use crate::load::workload::plan::RunPlan;
+use crate::load::workload::plan::{RunPlan, SkipReason};
 use crate::message::frame::{self, Frame};
 use crate::protocol::amqp091::client::{CLOSE, Tuning, unexpected};
 use crate::protocol::amqp091::codec::{Encode, Method};
@@ -19,6 +20,14 @@ enum ConnectionState {
     /// We have sent `connection.close`. Its answer proves that the broker read all before it.
     Closing,
     Closed,
+    /// The socket is lost, and another may take its place.
+    Disconnected,
+}
+
+/// When and why a connection was lost.
+pub struct Loss {
+    pub at: Nanos,
+    pub cause: String,
 }
 
 pub struct LoadConnection {
@@ -36,6 +45,8 @@ pub struct LoadConnection {
     is_behind: bool,
     last_read: Nanos,
     last_write: Nanos,
+    first_loss: Option<Loss>,
+    reconnections: u64,
 }
 
 impl LoadConnection {
@@ -51,6 +62,8 @@ impl LoadConnection {
             is_behind: true,
             last_read: 0,
             last_write: 0,
+            first_loss: None,
+            reconnections: 0,
         }
     }
 
@@ -66,6 +79,51 @@ impl LoadConnection {
 
     pub fn publishers(&self) -> impl Iterator<Item = &Publisher> {
         self.channels.iter().filter_map(LoadChannel::publisher)
+    }
+
+    pub fn consumers(&self) -> impl Iterator<Item = &Consumer> {
+        self.channels.iter().filter_map(LoadChannel::consumer)
+    }
+
+    pub fn first_loss(&self) -> Option<&Loss> {
+        self.first_loss.as_ref()
+    }
+
+    pub fn reconnections(&self) -> u64 {
+        self.reconnections
+    }
+
+    /// Why messages may rightly be missing, now that the connection has been lost.
+    pub fn loss_skip_reason(&self, plan: &RunPlan) -> SkipReason {
+        self.first_loss.as_ref().and(self.channels.first())?;
+        if self.is_publishing() { plan.lost_with_publisher() } else { plan.lost_with_consumer() }
+    }
+
+    /// Forgets all that belonged to the lost socket.
+    pub fn disconnect(&mut self, cause: String, context: &mut WorkerContext) {
+        self.state = ConnectionState::Disconnected;
+        self.first_loss.get_or_insert(Loss { at: context.now, cause });
+        self.out.clear();
+        self.set_blocked(false, context);
+        self.channels.iter_mut().for_each(|channel| channel.disconnect(context));
+    }
+
+    /// Goes on with a new socket, on which the channels have been set up again.
+    pub fn reconnect(&mut self, tuning: Tuning, context: &WorkerContext) -> Result<()> {
+        assert!(self.state == ConnectionState::Disconnected);
+        let is_fitting = tuning.frame_max >= self.tuning.frame_max;
+        ensure!(is_fitting, "the next node has a smaller frame_max (see --framemax)");
+        (self.state, self.tuning, self.is_behind) = (ConnectionState::Open, tuning, true);
+        (self.last_read, self.last_write) = (context.now, context.now);
+        self.reconnections += 1;
+        if self.loss_skip_reason(context.plan).is_some() {
+            let write_off = |publisher| context.shared.write_off(publisher, context.worker);
+            match self.is_publishing() {
+                true => self.publishers().map(Publisher::index).for_each(write_off),
+                false => (0..context.plan.workload.producers).for_each(write_off),
+            }
+        }
+        Ok(())
     }
 
     pub fn is_publishing(&self) -> bool {
@@ -173,7 +231,7 @@ impl LoadConnection {
                 if self.next_channel + 1 < count { self.next_channel + 1 } else { 0 };
             let is_paused = self.is_blocked || channel.is_flow_stopped();
             let Some(publisher) = channel.publisher_mut() else { continue };
-            if context.phase == Phase::Running && !is_paused {
+            if !is_paused {
                 wake_at = wake_at.min(publisher.advance(context));
             }
             // Copying the bursts of several channels costs less than a write for each.

@@ -6,18 +6,36 @@ use hashbrown::HashMap;
 use super::acks::{Acknowledger, CreditFrame};
 use super::context::WorkerContext;
 use crate::load::clock::{NEVER, Nanos, Stage, nanos};
+use crate::load::measure::pause::LongestPause;
 use crate::load::verify::arrivals::MessageRange;
 use crate::load::verify::body::{FlowPosition, SendTime, verify_by_header};
 use crate::load::workload::plan::RunPlan;
-use crate::message::{Properties, frame};
+use crate::message::{Properties, Value, frame};
 use crate::protocol::amqp091::codec::Encode;
 use crate::protocol::amqp091::codec::method::{BasicGet, BasicPublish};
+
+/// The header that gives a message's place in its stream, and the argument that asks for one.
+pub const STREAM_OFFSET: &str = "x-stream-offset";
 
 pub struct ReceivedMessage<'a> {
     /// `None` from the relay, which sends no tags.
     pub tag: Option<u64>,
     pub properties: &'a [u8],
     pub body: &'a [u8],
+}
+
+/// What the flag `redelivered` says.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Delivery {
+    First,
+    Redelivered,
+}
+
+impl Delivery {
+    #[inline(always)]
+    pub fn of_flag(redelivered: bool) -> Self {
+        if redelivered { Self::Redelivered } else { Self::First }
+    }
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -75,7 +93,12 @@ pub struct Consumer {
     first_read: Option<Nanos>,
     poller: Option<Poller>,
     /// The ranges of the current read, which are recorded under one lock.
-    ranges: Vec<MessageRange>,
+    ranges: Vec<(MessageRange, Delivery)>,
+    /// What the messages of the range that is still open are.
+    delivery: Delivery,
+    pause: LongestPause,
+    /// The properties of the latest message, if the consumer may have to find its place in a stream.
+    bookmark: Option<Vec<u8>>,
     /// For each flow, one past the highest sequence number received.
     reached: HashMap<u32, u64>,
 }
@@ -101,6 +124,7 @@ impl Consumer {
             pace: workload.consume_rate().map_or(0, |rate| nanos(rate.recip())),
             paces: workload.variable_latency.clone(),
             poller,
+            bookmark: (plan.reconnects && plan.is_stream()).then(Vec::new),
             ..Self::of_replies(plan, 0)
         }
     }
@@ -118,12 +142,19 @@ impl Consumer {
             first_read: None,
             poller: None,
             ranges: Vec::new(),
+            delivery: Delivery::First,
+            pause: LongestPause::default(),
+            bookmark: None,
             reached: HashMap::new(),
         }
     }
 
     pub fn is_done(&self) -> bool {
         self.remaining == 0
+    }
+
+    pub fn longest_pause(&self) -> Option<Nanos> {
+        self.pause.get()
     }
 
     /// When a slowed consumer is free for its next message.
@@ -144,6 +175,15 @@ impl Consumer {
             .checked_sub(self.free_at)
             .map_or(0, |late| late.checked_div(self.pace).map_or(u64::MAX, |share| share + 1));
         ReadState { allowed: share.min(self.remaining), ..ReadState::default() }
+    }
+
+    /// Says what the messages are that `accept` is given from now on.
+    #[inline(always)]
+    pub fn expect(&mut self, read: &mut ReadState, delivery: Delivery) {
+        if delivery != self.delivery {
+            self.end_range(read.range);
+            (read.range.first, self.delivery) = (read.range.next, delivery);
+        }
     }
 
     #[inline(always)]
@@ -182,10 +222,33 @@ impl Consumer {
         Ok(())
     }
 
+    /// Notes the last of some messages that `accept` has been given.
+    #[inline(always)]
+    pub fn mark(&mut self, properties: &[u8]) {
+        if let Some(bookmark) = &mut self.bookmark {
+            properties.clone_into(bookmark);
+        }
+    }
+
+    /// Where in its stream the consumer goes on, once it has had a message.
+    pub fn next_stream_offset(&self) -> Option<i64> {
+        match Properties::decode(self.bookmark.as_ref()?).ok()?.headers?.get(STREAM_OFFSET)? {
+            Value::I64(offset) => offset.checked_add(1),
+            _ => None,
+        }
+    }
+
     /// Settles what has been received, and takes no more.
     pub fn stop(&mut self, out: &mut Vec<u8>) {
         self.acks.iter_mut().for_each(|acks| acks.finish(out));
         self.remaining = 0;
+    }
+
+    /// Forgets the channel. The broker requeues what it held.
+    pub fn disconnect(&mut self, context: &WorkerContext) {
+        self.acks.iter_mut().for_each(Acknowledger::forget);
+        self.on_get_reply(context.now);
+        context.shared.arrivals(self.arrivals_index).note_lost_consumer();
     }
 
     /// The get or the ack with which this consumer asks for more.
@@ -200,7 +263,7 @@ impl Consumer {
     #[inline(never)]
     fn end_range(&mut self, range: MessageRange) {
         if range.first != range.next {
-            self.ranges.push(range);
+            self.ranges.push((range, self.delivery));
         }
     }
 
@@ -223,15 +286,25 @@ impl Consumer {
         self.end_range(read.range);
         self.remaining -= read.taken;
         self.free_at += read.taken * self.pace;
+        // The wait for the first message is no pause.
+        self.pause.end(self.pause.get().map_or(context.now, |_| 0), context.now);
         self.on_get_reply(context.now);
 
         let WorkerContext { plan, shared, worker, .. } = *context;
         let mut arrivals = shared.arrivals(self.arrivals_index);
         // Consecutive arrivals of one publisher are reported to it together.
         let (mut sender, mut unreported) = (0, 0);
-        for range in self.ranges.drain(..) {
+        let (allowed_before, may_redeliver) =
+            (arrivals.allowed_repeats(), plan.reconnects && !plan.requeues());
+        for (range, delivery) in self.ranges.drain(..) {
             let flow = range.first.flow();
-            let new = arrivals.record(range, self.reached.entry(flow).or_default());
+            let reached = self.reached.entry(flow).or_default();
+            let new = match delivery {
+                Delivery::Redelivered if may_redeliver => {
+                    arrivals.record_redelivered(range, reached)
+                }
+                _ => arrivals.record(range, reached),
+            };
             let (ConsumerRole::Consumer, Some(publisher)) = (self.role, plan.publisher_of(flow))
             else {
                 continue;
@@ -241,6 +314,8 @@ impl Consumer {
             }
             (sender, unreported) = (publisher, unreported + new);
         }
+        // A failover's repeats do not count toward the messages that are to be received.
+        self.remaining += arrivals.allowed_repeats() - allowed_before;
         if let ConsumerRole::RpcClient(publisher) = self.role {
             context.measurements.replies += read.taken;
             (sender, unreported) = (publisher, read.taken);

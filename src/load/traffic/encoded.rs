@@ -5,6 +5,7 @@ use std::ops::Range;
 use anyhow::{Context, Result, ensure};
 
 use crate::base::limits::{LOAD_ENCODED_BYTES_MAX, LOAD_IO_BYTES};
+use crate::load::clock::Nanos;
 use crate::load::verify::body::{
     FlowPosition, PREAMBLE_BYTES, PREAMBLE_HEADER, SendTime, digest, write_preamble,
 };
@@ -40,6 +41,10 @@ pub struct EncodedMessages {
     next: usize,
     /// The next position of each flow.
     positions: Vec<FlowPosition>,
+    /// For each message of a cycle, how many of its flow come before it there.
+    ranks: Vec<u32>,
+    /// For each flow, how many messages it has in a cycle.
+    flow_lengths: Vec<u32>,
     has_preamble: bool,
 }
 
@@ -135,13 +140,20 @@ impl EncodedMessages {
         let positions =
             flows.map(|flow| FlowPosition::first_of(plan.flow_id(publisher, flow))).collect();
         let has_preamble = plan.has_room_for_preamble();
-        Ok(Self { bytes, spans, cycle, next: 0, positions, has_preamble })
+        let mut flow_lengths = vec![0; plan.routes.flows_each()];
+        let rank = |span: &MessageSpan| {
+            flow_lengths[span.flow as usize] += 1;
+            flow_lengths[span.flow as usize] - 1
+        };
+        let ranks = spans[..cycle].iter().map(rank).collect();
+        Ok(Self { bytes, spans, cycle, next: 0, positions, ranks, flow_lengths, has_preamble })
     }
 
-    /// Changes places with `other`, whose messages then carry on this one's flows.
+    /// Changes places with `other`, whose messages then carry on this one's flows and cycle.
     pub fn exchange_with(&mut self, other: &mut Self) {
         std::mem::swap(self, other);
         std::mem::swap(&mut self.positions, &mut other.positions);
+        std::mem::swap(&mut self.next, &mut other.next);
     }
 
     /// The most messages that one burst holds.
@@ -187,6 +199,39 @@ impl EncodedMessages {
         }
         self.next = end % self.cycle;
         self.spans[first].start as usize..self.spans[end].start as usize
+    }
+
+    /// The same for messages that were sent before, from the one with the `first` number on.
+    pub fn repeat_burst(&mut self, first: u64, due: &[Nanos]) -> Range<usize> {
+        let start = self.place_of(first);
+        if self.has_preamble {
+            for ((number, due), span) in (first..).zip(due).zip(&self.spans[start..]) {
+                let position = self.position_of(number);
+                let body = &mut self.bytes[span.preamble_start as usize..];
+                write_preamble(body, position, SendTime::at(*due), span.checked as usize);
+            }
+        }
+        self.spans[start].start as usize..self.spans[start + due.len()].start as usize
+    }
+
+    fn place_of(&self, number: u64) -> usize {
+        (number % self.cycle as u64) as usize
+    }
+
+    /// Which of the publisher's flows the message with this number belongs to.
+    pub fn flow_of(&self, number: u64) -> usize {
+        self.spans[self.place_of(number)].flow as usize
+    }
+
+    pub fn position_of(&self, number: u64) -> FlowPosition {
+        let (flow, rank) = (self.flow_of(number), self.ranks[self.place_of(number)]);
+        let earlier = number / self.cycle as u64 * u64::from(self.flow_lengths[flow]);
+        let first = FlowPosition::first_of(self.positions[flow].flow());
+        FlowPosition(first.0 + earlier + u64::from(rank))
+    }
+
+    pub fn next_position(&self, flow: usize) -> FlowPosition {
+        self.positions[flow]
     }
 
     pub fn bytes(&self) -> &[u8] {
@@ -248,4 +293,28 @@ fn properties(texts: &[Option<String>; PROPERTIES.len()]) -> Result<Properties<'
         app_id: text("appId")?,
         cluster_id: text("clusterId")?,
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::load::workload::plan::Peer;
+    use crate::load::workload::settings::Workload;
+
+    #[test]
+    fn repeated_burst_has_the_bytes_that_were_first_sent() {
+        let (queues, keys, priorities) = (Some(3), Some(7), Some(2));
+        let workload = Workload { queues, keys, priorities, ..Workload::default() };
+        let plan = RunPlan::new(&workload, Peer::Broker).unwrap();
+        let mut messages = EncodedMessages::new(&plan, &plan.sizes, 0, 4096).unwrap();
+        let mut send = |_| {
+            let burst = messages.next_burst(10, || SendTime::at(5));
+            messages.bytes()[burst].to_vec()
+        };
+        let bursts: Vec<_> = (0..5).map(&mut send).collect();
+        for (first, sent) in (0..).step_by(10).zip(bursts) {
+            let burst = messages.repeat_burst(first, &[5; 10]);
+            assert_eq!(messages.bytes()[burst], sent);
+        }
+    }
 }

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 
-use super::consumer::{Consumer, ReadState, ReceivedMessage};
+use super::consumer::{Consumer, Delivery, ReadState, ReceivedMessage};
 use super::context::WorkerContext;
 use crate::message::frame::{self, CONTENT_HEAD_BYTES, ContentHeader, Frame, HEAD_BYTES};
 use crate::protocol::amqp091::codec::MethodId;
@@ -30,7 +30,7 @@ impl Layout {
         let (method, header_at) = frame_at(0, frame::METHOD)?;
         let tag_at = match MethodId::split(method).ok()? {
             (BasicDeliver::ID, [name_bytes, fields @ ..]) => {
-                let from_tag = fields.get(usize::from(*name_bytes)..).filter(|f| f.len() >= 8)?;
+                let from_tag = fields.get(usize::from(*name_bytes)..).filter(|f| f.len() > 8)?;
                 Some(header_at - 1 - from_tag.len())
             }
             (BasicPublish::ID, _) => None,
@@ -42,14 +42,21 @@ impl Layout {
         is_whole.then_some(Self { tag_at, header_at, body_at, end })
     }
 
-    /// Every byte that `of` relies on: frame heads, end markers, the method's id and the lengths.
-    /// It is only compared: a message with the same signature has the same layout.
+    /// The byte that has the flag `redelivered`. Without a tag it is the frame's type.
     #[inline(always)]
-    fn signature(self, message: &[u8]) -> (u64, u64, u64, u64, u64, u8) {
+    fn flags(self, message: &[u8]) -> u8 {
+        message[self.tag_at.map_or(0, |at| at + 8)]
+    }
+
+    /// Every byte that `of` relies on: frame heads, end markers, the method's id and the lengths,
+    /// and also the flags. It is only compared: a message with the same signature has the same layout.
+    #[inline(always)]
+    fn signature(self, message: &[u8]) -> (u64, u64, u64, u64, u64, u8, u8) {
         let Self { header_at, body_at, end, .. } = self;
         let size_at = header_at + HEAD_BYTES + CONTENT_HEAD_BYTES - 8;
         let at = |at| u64::from_ne_bytes(word(message, at));
-        (at(0), at(4), at(header_at - 1), at(size_at), at(body_at - 1), message[end - 1])
+        let (last, flags) = (message[end - 1], self.flags(message));
+        (at(0), at(4), at(header_at - 1), at(size_at), at(body_at - 1), last, flags)
     }
 
     #[inline(always)]
@@ -81,6 +88,9 @@ pub fn consume_whole_deliveries<'a>(
     let mut local = *read;
     while let Some(layout) = Layout::of(rest, channel).filter(|_| !local.is_full()) {
         let signature = layout.signature(rest);
+        let is_redelivered = layout.tag_at.is_some() && layout.flags(rest) & 1 != 0;
+        consumer.expect(&mut local, Delivery::of_flag(is_redelivered));
+        let alike = rest;
         while let Some((message, after)) = rest.split_at_checked(layout.end) {
             if layout.signature(message) != signature || local.is_full() {
                 break;
@@ -88,6 +98,8 @@ pub fn consume_whole_deliveries<'a>(
             consumer.accept(&mut local, layout.delivery(message), out, context)?;
             rest = after;
         }
+        let last = &alike[alike.len() - rest.len() - layout.end..];
+        consumer.mark(layout.delivery(last).properties);
     }
     *read = local;
     Ok(rest)

@@ -9,5 +9,6 @@ pub mod context;
 pub mod encoded;
 mod fast_path;
 pub mod publisher;
+mod resends;
 pub mod shared;
 mod size_stages;

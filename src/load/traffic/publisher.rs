@@ -4,22 +4,34 @@ use std::ops::Range;
 
 use anyhow::{Context as _, Result, ensure};
 
-use super::confirms::ConfirmTimes;
+use super::confirms::{ConfirmTimes, Unconfirmed};
 use super::context::WorkerContext;
 use super::encoded::EncodedMessages;
+use super::resends::Resends;
 use super::shared::{Phase, PublisherProgress};
 use super::size_stages::SizeStages;
 use crate::load::clock::{NEVER, Nanos, Schedule, nanos};
+use crate::load::measure::pause::LongestPause;
 use crate::load::verify::body::SendTime;
 use crate::load::workload::plan::RunPlan;
 use crate::protocol::amqp091::codec::Encode;
 use crate::protocol::amqp091::codec::method::{BasicAck, BasicNack, TxCommit};
+
+/// How long a nacked message waits, so that a broker that nacks at once is not flooded.
+const RESEND_DELAY: Nanos = 10_000_000;
 
 /// A transaction is a window of messages that one answer confirms.
 #[derive(Clone, Copy, PartialEq)]
 enum TransactionState {
     Open,
     Committing,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum ResendCause {
+    /// Later messages may have been taken, and so come first.
+    Nack,
+    LostConnection,
 }
 
 pub struct Publisher {
@@ -35,6 +47,9 @@ pub struct Publisher {
     starts_at: Nanos,
     schedule: Option<Schedule>,
     confirms: Option<ConfirmTimes>,
+    /// No new message is sent while any of these waits.
+    resends: Resends,
+    confirm_pause: LongestPause,
     transaction: Option<TransactionState>,
     unconfirmed_max: u64,
     in_flight_max: u64,
@@ -69,6 +84,8 @@ impl Publisher {
             starts_at: 0,
             schedule: None,
             confirms: workload.unconfirmed_max().map(|_| ConfirmTimes::new()),
+            resends: Resends::default(),
+            confirm_pause: LongestPause::default(),
             transaction: workload.ptxsize.map(|_| TransactionState::Open),
             unconfirmed_max: workload.unconfirmed_max().unwrap_or(u64::MAX),
             in_flight_max,
@@ -82,6 +99,10 @@ impl Publisher {
 
     pub fn messages(&self) -> &EncodedMessages {
         &self.messages
+    }
+
+    pub fn longest_pause(&self) -> Option<Nanos> {
+        self.confirm_pause.get()
     }
 
     pub fn start(&mut self, plan: &RunPlan, now: Nanos) {
@@ -118,7 +139,10 @@ impl Publisher {
     pub fn advance(&mut self, context: &mut WorkerContext) -> Nanos {
         let (now, progress) = (context.now, &context.shared.progress()[self.index]);
         debug_assert!(self.unwritten.is_empty());
-        if self.sent == self.limit {
+        if !self.resends.is_empty() {
+            return self.resend(context);
+        }
+        if self.sent == self.limit || context.phase != Phase::Running {
             return NEVER;
         }
         let next_due = self.schedule.as_ref().map_or(self.starts_at, |it| it.due(self.sent));
@@ -148,13 +172,56 @@ impl Publisher {
             }),
         };
         if let Some(confirms) = &mut self.confirms {
-            confirms.expect((self.sent..self.sent + count).map(due));
+            confirms.expect(self.sent, (self.sent..self.sent + count).map(due));
             progress.set_has_unconfirmed(true);
         }
         self.sent += count;
         progress.set_expected(self.sent * self.copies);
         context.measurements.published += count;
         if self.allowance(progress) == 0 { NEVER } else { due(self.sent) }
+    }
+
+    /// Makes a burst of messages that were sent before. They have their places in both windows.
+    #[cold]
+    fn resend(&mut self, context: &mut WorkerContext) -> Nanos {
+        if self.transaction == Some(TransactionState::Committing) {
+            return NEVER;
+        }
+        if self.resends.ready_at() > context.now {
+            return self.resends.ready_at();
+        }
+        let (first, due) = self.resends.take_burst(self.messages.capacity());
+        self.unwritten = self.messages.repeat_burst(first, &due);
+        context.measurements.resent += due.len() as u64;
+        let confirms = self.confirms.as_mut().expect("only unconfirmed messages are sent again");
+        confirms.expect(first, due.into_iter());
+        context.now
+    }
+
+    /// Queues a message to be sent again, and tells its destinations that it may come twice.
+    fn send_again(&mut self, message: Unconfirmed, cause: ResendCause, context: &WorkerContext) {
+        let flow = self.messages.flow_of(message.number);
+        let position = self.messages.position_of(message.number);
+        for destination in context.plan.destinations_of(self.index, flow) {
+            let mut arrivals = context.shared.arrivals(destination);
+            arrivals.allow_repeat(position);
+            if cause == ResendCause::Nack {
+                arrivals.allow_overtaking(position, self.messages.next_position(flow));
+            }
+        }
+        let delay = if cause == ResendCause::Nack { RESEND_DELAY } else { 0 };
+        self.resends.add(message, context.now + delay);
+    }
+
+    /// Forgets the channel. What it left unconfirmed is sent first on the next.
+    pub fn disconnect(&mut self, context: &WorkerContext) {
+        self.unwritten = 0..0;
+        self.transaction = self.transaction.and(Some(TransactionState::Open));
+        let Some(confirms) = &mut self.confirms else { return };
+        let old = std::mem::replace(confirms, ConfirmTimes::new());
+        for message in old.unconfirmed(old.ack_of_all()).expect("the tag is in use") {
+            self.send_again(message, ResendCause::LostConnection, context);
+        }
     }
 
     fn unconfirmed(&self) -> u64 {
@@ -187,7 +254,8 @@ impl Publisher {
         let is_asked = self.transaction == Some(TransactionState::Committing);
         ensure!(is_asked, "the broker committed without being asked");
         self.transaction = Some(TransactionState::Open);
-        self.on_ack(BasicAck { delivery_tag: self.sent, multiple: true }, context)
+        let all = self.confirms()?.ack_of_all();
+        self.on_ack(all, context)
     }
 
     /// How many more messages may be in flight. With none, the next arrival wakes us.
@@ -204,24 +272,40 @@ impl Publisher {
     }
 
     pub fn on_ack(&mut self, ack: BasicAck, context: &mut WorkerContext) -> Result<()> {
+        if let Some(due) = self.confirms()?.oldest_due() {
+            self.confirm_pause.end(due, context.now);
+        }
         context.measurements.confirmed += self.settle(ack, context)?;
         Ok(())
     }
 
     pub fn on_nack(&mut self, nack: BasicNack, context: &mut WorkerContext) -> Result<()> {
         let BasicNack { delivery_tag, multiple, .. } = nack;
-        let settled = self.settle(BasicAck { delivery_tag, multiple }, context)?;
+        let named = BasicAck { delivery_tag, multiple };
+        let is_final = !context.plan.resends_nacked();
+        if !is_final {
+            for message in self.confirms()?.unconfirmed(named)? {
+                self.send_again(message, ResendCause::Nack, context);
+            }
+        }
+        let settled = self.settle(named, context)?;
         context.measurements.nacked += settled;
-        self.stop_awaiting(settled, context);
+        if is_final {
+            context.measurements.refused += settled;
+            self.stop_awaiting(settled, context);
+        }
         Ok(())
+    }
+
+    fn confirms(&mut self) -> Result<&mut ConfirmTimes> {
+        self.confirms.as_mut().context("the broker confirmed without being asked")
     }
 
     /// Returns how many messages an ack, or a nack with the same fields, settles.
     fn settle(&mut self, ack: BasicAck, context: &mut WorkerContext) -> Result<u64> {
-        let confirms =
-            self.confirms.as_mut().context("the broker confirmed without being asked")?;
+        let confirms = self.confirms()?;
         let settled = confirms.settle(ack, context.now, &mut context.measurements.confirm)?;
-        if confirms.outstanding() == 0 {
+        if confirms.outstanding() == 0 && self.resends.is_empty() {
             context.shared.progress()[self.index].set_has_unconfirmed(false);
         }
         Ok(settled)

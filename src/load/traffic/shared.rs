@@ -85,7 +85,7 @@ impl Wakeups {
         into.append(&mut lock(&self.sockets));
     }
 
-    fn notify(&self) {
+    pub fn notify(&self) {
         // The write fails only when the counter is full, and then it is readable already.
         let _ = rustix::io::write(&self.event_fd, &1u64.to_ne_bytes());
     }
@@ -101,6 +101,8 @@ pub struct SharedState {
     publishers_each_connection: usize,
     /// Connections that the broker has blocked.
     blocked: AtomicUsize,
+    /// Connections that are looking for a node.
+    reconnecting: AtomicUsize,
     /// About when a message last moved.
     moved_at: AtomicU64,
 }
@@ -119,6 +121,7 @@ impl SharedState {
             wakeups: (0..workers).map(wakeups).collect::<io::Result<_>>()?,
             publishers_each_connection: plan.workload.publishers_each().into(),
             blocked: AtomicUsize::new(0),
+            reconnecting: AtomicUsize::new(0),
             moved_at: AtomicU64::new(0),
         })
     }
@@ -157,6 +160,20 @@ impl SharedState {
         assert!(before > 0, "only a blocked connection is unblocked");
     }
 
+    /// Whether any connection is looking for a node.
+    pub fn is_reconnecting(&self) -> bool {
+        self.reconnecting.load(SeqCst) > 0
+    }
+
+    pub fn add_reconnecting(&self) {
+        self.reconnecting.fetch_add(1, SeqCst);
+    }
+
+    pub fn remove_reconnecting(&self) {
+        let before = self.reconnecting.fetch_sub(1, SeqCst);
+        assert!(before > 0, "only a lost connection reconnects");
+    }
+
     pub fn moved_at(&self) -> Nanos {
         self.moved_at.load(SeqCst)
     }
@@ -173,6 +190,16 @@ impl SharedState {
 
     pub fn all_arrivals(&self) -> impl Iterator<Item = MutexGuard<'_, Arrivals>> {
         self.all_arrivals.iter().map(lock)
+    }
+
+    /// Stops waiting for all that a publisher has in flight, since some of it may never come.
+    pub(super) fn write_off(&self, publisher: usize, worker: usize) {
+        let progress = &self.progress[publisher];
+        self.add_arrivals(
+            publisher,
+            progress.expected().saturating_sub(progress.arrived()),
+            worker,
+        );
     }
 
     /// Notes arrivals of a publisher's messages, seen on `worker`, and wakes a waiting publisher.

@@ -17,7 +17,7 @@ const CHECK_BITS: u32 = 16;
 
 /// A flow and a place in it. A flow is what one publisher sends to one set of queues, numbered
 /// from 0, so the next message of a flow has the next position.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct FlowPosition(pub u64);
 
 impl FlowPosition {

@@ -14,6 +14,7 @@ use crate::load::verify::body::{FLOW_BITS, Filler, PREAMBLE_BYTES};
 pub type SkipReason = Option<&'static str>;
 
 const SLOWED: &str = "slowed consumers leave a backlog";
+const REPLIES_LOST: &str = "replies are lost with a connection";
 
 /// The workload means nothing for this target, so a series goes on without the run.
 #[derive(Debug, thiserror::Error)]
@@ -27,6 +28,8 @@ pub struct Unsupported {
 #[derive(Clone, Copy, PartialEq)]
 pub enum Peer {
     Broker,
+    /// A broker with several URIs.
+    Cluster,
     Relay,
 }
 
@@ -34,6 +37,8 @@ pub struct RunPlan {
     pub workload: Workload,
     pub routes: Routes,
     pub is_relayed: bool,
+    /// Whether a lost connection is opened again. Otherwise it ends the run.
+    pub reconnects: bool,
     /// One cycle of body sizes, shuffled. If they vary with time, it has each stage's.
     pub sizes: Vec<usize>,
     /// The bodies to send as they are, if any. Their preambles go into a header.
@@ -46,6 +51,8 @@ pub struct RunPlan {
 impl RunPlan {
     pub fn new(workload: &Workload, peer: Peer) -> Result<Self> {
         let is_relayed = peer == Peer::Relay;
+        let reconnects =
+            workload.reconnect || peer == Peer::Cluster && !workload.disable_connection_recovery;
         validate(workload)?;
         let one_size = [WeightedSize { size: workload.size, weight: 1 }];
         let shares = if workload.sizes.is_empty() { &one_size[..] } else { &workload.sizes };
@@ -68,7 +75,7 @@ impl RunPlan {
         ensure!(flows <= LOAD_OBJECTS_MAX, "publishers times queues is above {LOAD_OBJECTS_MAX}");
         let first_flow = fastrand::u32(1..(1 << FLOW_BITS) - flows as u32);
         let (workload, filler) = (workload.clone(), Filler::new());
-        Ok(Self { workload, routes, is_relayed, sizes, bodies, filler, first_flow })
+        Ok(Self { workload, routes, is_relayed, reconnects, sizes, bodies, filler, first_flow })
     }
 
     pub fn flow_id(&self, publisher: usize, flow: usize) -> u32 {
@@ -135,15 +142,40 @@ impl RunPlan {
         self.workload.nack && self.workload.requeue != Some(false)
     }
 
+    fn has_length_limit(&self) -> bool {
+        let limits = ["x-max-length", "x-max-length-bytes"];
+        limits.iter().any(|limit| has(&self.workload.queue_args, limit))
+    }
+
+    /// Whether a nacked message is sent again. With a length limit, a nack is the answer wanted.
+    pub fn resends_nacked(&self) -> bool {
+        self.reconnects && !self.has_length_limit()
+    }
+
+    /// Why messages may rightly be lost together with a publisher's connection.
+    pub fn lost_with_publisher(&self) -> SkipReason {
+        first_reason([
+            (self.workload.unconfirmed_max().is_none(), "a publisher without confirms reconnected"),
+            (self.workload.rpc, REPLIES_LOST),
+        ])
+    }
+
+    /// Why messages may rightly be lost together with a consumer's connection.
+    pub fn lost_with_consumer(&self) -> SkipReason {
+        first_reason([
+            (self.workload.autoack, "a consumer without acks reconnected"),
+            (self.workload.rpc, REPLIES_LOST),
+        ])
+    }
+
     /// Why some messages may rightly never arrive, or arrive many times.
     pub fn loss_skip_reason(&self) -> SkipReason {
         let (workload, queues) = (&self.workload, self.routes.queues.len());
-        let limits = ["x-max-length", "x-max-length-bytes"];
         let longest = workload
             .time
             .map_or(f64::MAX, |time| workload.warmup_seconds() + time + workload.patience);
-        let may_drop = limits.iter().any(|limit| has(&workload.queue_args, limit))
-            || self.ttl_seconds().is_some_and(|ttl| ttl <= longest);
+        let may_drop =
+            self.has_length_limit() || self.ttl_seconds().is_some_and(|ttl| ttl <= longest);
         let is_bound = !workload.skip_binding_queues || self.routes.exchange.is_empty();
         first_reason([
             (workload.producers == 0, "the publishers are elsewhere"),

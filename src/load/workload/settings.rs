@@ -63,6 +63,12 @@ pub struct Workload {
     /// Heartbeat timeout; 0 for none [default: the broker's]
     #[arg(short = 'b', long, value_name = "SECONDS", help_heading = "Run")]
     pub heartbeat: Option<u16>,
+    /// Connect again when a connection is lost, as a run with several URIs does anyway
+    #[arg(long, help_heading = "Run")]
+    pub reconnect: bool,
+    /// End the run when a connection is lost, even with several URIs
+    #[arg(long, help_heading = "Run")]
+    pub disable_connection_recovery: bool,
     /// Largest frame [default: the broker's]
     #[arg(short = 'M', long, value_name = "BYTES", help_heading = "Run")]
     pub framemax: Option<u32>,
@@ -333,8 +339,9 @@ impl Workload {
     pub fn without_traffic(&self) -> Self {
         let Self { id, description, flag, .. } = self.clone();
         let Self { time, warmup, interval, patience, spin, heartbeat, framemax, .. } = *self;
-        let Self { tls, churn, pmessages, .. } = *self;
+        let Self { tls, churn, pmessages, disable_connection_recovery, .. } = *self;
         let run = Self { id, description, time, warmup, interval, patience, ..Self::default() };
+        let run = Self { disable_connection_recovery, ..run };
         Self { spin, heartbeat, framemax, tls, churn, pmessages, flag, ..run }
     }
 

@@ -79,6 +79,10 @@ pub(super) fn validate(workload: &Workload) -> Result<()> {
         (w.rate.and(w.publishing_interval).is_some(), "--rate excludes --publishing-interval"),
         (w.consumer_rate.and(w.consumer_latency).is_some(), "-R excludes --consumer-latency"),
         (w.quorum_queue && w.stream_queue, "--quorum-queue excludes --stream-queue"),
+        (
+            w.reconnect && w.disable_connection_recovery,
+            "--reconnect excludes --disable-connection-recovery",
+        ),
         (w.autoack && w.nack, "--autoack excludes --nack"),
         (w.polling && w.consumer_args.is_some(), "--polling excludes --consumer-args"),
         (w.confirm.and(w.ptxsize).is_some(), "--confirm excludes --ptxsize"),

@@ -14,6 +14,11 @@ pub struct Closed {
 }
 
 impl Closed {
+    /// Whether the node has sent its clients away, as when it shuts down.
+    pub fn is_forced(&self) -> bool {
+        self.code == 320
+    }
+
     pub(super) fn is_not_found(&self) -> bool {
         self.code == 404
     }
