@@ -2,10 +2,11 @@
 
 use anyhow::{Context as _, Result, bail, ensure};
 
-use super::consumer::{Consumer, Delivery, ReadState, ReceivedMessage};
+use super::consumer::{Consumer, ReadState, ReceivedMessage};
 use super::context::WorkerContext;
 use super::fast_path;
 use super::publisher::Publisher;
+use crate::load::verify::arrivals::Delivery;
 use crate::message::frame::{self, ContentHeader, Frame};
 use crate::protocol::amqp091::client::unexpected;
 use crate::protocol::amqp091::codec::method::ChannelFlowOk;

@@ -7,7 +7,7 @@ use super::acks::{Acknowledger, CreditFrame};
 use super::context::WorkerContext;
 use crate::load::clock::{NEVER, Nanos, Stage, nanos};
 use crate::load::measure::pause::LongestPause;
-use crate::load::verify::arrivals::MessageRange;
+use crate::load::verify::arrivals::{Delivery, MessageRange};
 use crate::load::verify::body::{FlowPosition, SendTime, verify_by_header};
 use crate::load::workload::plan::RunPlan;
 use crate::message::{Properties, Value, frame};
@@ -22,20 +22,6 @@ pub struct ReceivedMessage<'a> {
     pub tag: Option<u64>,
     pub properties: &'a [u8],
     pub body: &'a [u8],
-}
-
-/// What the flag `redelivered` says.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Delivery {
-    First,
-    Redelivered,
-}
-
-impl Delivery {
-    #[inline(always)]
-    pub fn of_flag(redelivered: bool) -> Self {
-        if redelivered { Self::Redelivered } else { Self::First }
-    }
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -299,12 +285,8 @@ impl Consumer {
         for (range, delivery) in self.ranges.drain(..) {
             let flow = range.first.flow();
             let reached = self.reached.entry(flow).or_default();
-            let new = match delivery {
-                Delivery::Redelivered if may_redeliver => {
-                    arrivals.record_redelivered(range, reached)
-                }
-                _ => arrivals.record(range, reached),
-            };
+            let delivery = if may_redeliver { delivery } else { Delivery::First };
+            let new = arrivals.record(range, delivery, reached);
             let (ConsumerRole::Consumer, Some(publisher)) = (self.role, plan.publisher_of(flow))
             else {
                 continue;

@@ -2,8 +2,9 @@
 
 use anyhow::Result;
 
-use super::consumer::{Consumer, Delivery, ReadState, ReceivedMessage};
+use super::consumer::{Consumer, ReadState, ReceivedMessage};
 use super::context::WorkerContext;
+use crate::load::verify::arrivals::Delivery;
 use crate::message::frame::{self, CONTENT_HEAD_BYTES, ContentHeader, Frame, HEAD_BYTES};
 use crate::protocol::amqp091::codec::MethodId;
 use crate::protocol::amqp091::codec::method::{BasicDeliver, BasicPublish};

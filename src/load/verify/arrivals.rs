@@ -81,11 +81,18 @@ impl SequenceSet {
     }
 }
 
+/// What the flag `redelivered` says.
 #[derive(Clone, Copy, PartialEq)]
-enum Arrival {
-    InOrder,
-    Late,
-    Repeat,
+pub enum Delivery {
+    First,
+    Redelivered,
+}
+
+impl Delivery {
+    #[inline(always)]
+    pub fn of_flag(redelivered: bool) -> Self {
+        if redelivered { Self::Redelivered } else { Self::First }
+    }
 }
 
 /// What one message may do because of a failover.
@@ -95,6 +102,8 @@ struct Allowance {
     copies: u32,
     /// The messages of its flow below this number may come before it.
     overtaken_below: u64,
+    /// Whether it is among the `late_copies`.
+    is_late_copy: bool,
 }
 
 #[derive(Default)]
@@ -106,10 +115,11 @@ pub struct Arrivals {
     allowances: HashMap<FlowPosition, Allowance>,
     /// Repeats that were sent again or flagged. They are not among the `repeated`.
     allowed_repeats: u64,
-    /// Late messages that are not among the `reordered`: those sent again after a nack, and those
-    /// that are flagged.
-    late_after_nack: u64,
-    late_redelivered: u64,
+    /// Late messages that are known to be no fault. They are not among the `reordered`.
+    late_excused: u64,
+    /// Nor are these, which were flagged or sent again, so that an earlier copy may have gone to
+    /// another consumer.
+    late_copies: u64,
     has_lost_consumer: bool,
 }
 
@@ -132,10 +142,10 @@ impl Arrivals {
         self.repeated
     }
 
-    /// The flag excuses a late message only if a consumer may have taken it along. That is judged
+    /// A late copy is excused only if a consumer may have taken the original along. That is judged
     /// here and not as it arrives, since the broker may notice a lost consumer before we do.
     pub fn reordered(&self) -> u64 {
-        self.reordered + if self.has_lost_consumer { 0 } else { self.late_redelivered }
+        self.reordered + if self.has_lost_consumer { 0 } else { self.late_copies }
     }
 
     pub fn allowed_repeats(&self) -> u64 {
@@ -143,7 +153,7 @@ impl Arrivals {
     }
 
     pub fn allowed_late(&self) -> u64 {
-        self.late_after_nack + if self.has_lost_consumer { self.late_redelivered } else { 0 }
+        self.late_excused + if self.has_lost_consumer { self.late_copies } else { 0 }
     }
 
     pub fn note_lost_consumer(&mut self) {
@@ -162,11 +172,12 @@ impl Arrivals {
 
     /// Returns how many of the messages are new. `reached` is one past the highest number of this
     /// flow that the same consumer has had: order holds for each consumer, not between them.
-    pub fn record(&mut self, range: MessageRange, reached: &mut u64) -> u64 {
+    pub fn record(&mut self, range: MessageRange, delivery: Delivery, reached: &mut u64) -> u64 {
         let Range { start, end } = range.sequences();
         let seen = self.flows.entry(range.first.flow()).or_default();
-        if !self.allowances.is_empty() && start < seen.span.end {
-            return self.record_each(range, reached, Self::judge_unflagged);
+        let may_be_allowed = !self.allowances.is_empty() && start < seen.span.end;
+        if may_be_allowed || delivery == Delivery::Redelivered {
+            return self.record_each(range, reached, delivery);
         }
         let split = (*reached).clamp(start, end);
         let late = if start < split { seen.insert(start..split) } else { 0 };
@@ -177,61 +188,52 @@ impl Arrivals {
         new
     }
 
-    /// The same as `record`, for messages that are flagged `redelivered`.
-    pub fn record_redelivered(&mut self, range: MessageRange, reached: &mut u64) -> u64 {
-        self.record_each(range, reached, Self::judge_redelivered)
-    }
-
     #[cold]
-    fn record_each(
-        &mut self,
-        range: MessageRange,
-        reached: &mut u64,
-        judge: fn(&mut Self, FlowPosition, Arrival),
-    ) -> u64 {
+    fn record_each(&mut self, range: MessageRange, reached: &mut u64, delivery: Delivery) -> u64 {
         let mut new = 0;
-        for (position, number) in (range.first.0..).map(FlowPosition).zip(range.sequences()) {
-            let seen = self.flows.entry(range.first.flow()).or_default();
-            let is_new = seen.insert(number..number + 1) == 1;
-            let allowance = self.allowances.get(&position);
-            let arrival = if !is_new {
-                Arrival::Repeat
-            } else if number >= *reached {
-                Arrival::InOrder
-            } else if allowance.is_some_and(|it| *reached <= it.overtaken_below) {
-                self.late_after_nack += 1;
-                Arrival::InOrder
+        for position in (range.first.0..range.next.0).map(FlowPosition) {
+            let (seen, number) =
+                (self.flows.entry(position.flow()).or_default(), position.sequence());
+            if seen.insert(number..number + 1) == 1 {
+                new += 1;
+                self.judge_first(position, *reached, delivery);
             } else {
-                Arrival::Late
-            };
-            judge(self, position, arrival);
-            new += u64::from(is_new);
+                self.judge_repeat(position, *reached, delivery);
+            }
         }
         *reached = range.sequences().end.max(*reached);
         new
     }
 
-    fn judge_unflagged(&mut self, position: FlowPosition, arrival: Arrival) {
-        match arrival {
-            Arrival::InOrder => {}
-            Arrival::Late => self.reordered += 1,
-            Arrival::Repeat => match self.allowances.get_mut(&position) {
-                Some(Allowance { copies: copies @ 1.., .. }) => {
-                    *copies -= 1;
-                    self.allowed_repeats += 1;
-                }
-                _ => self.repeated += 1,
-            },
+    fn judge_first(&mut self, position: FlowPosition, reached: u64, delivery: Delivery) {
+        if delivery == Delivery::Redelivered {
+            // Its first delivery may still lie unread in another consumer's socket.
+            self.allow_repeat(position);
+        }
+        match self.allowances.get_mut(&position) {
+            _ if position.sequence() >= reached => {}
+            Some(allowance) if reached <= allowance.overtaken_below => self.late_excused += 1,
+            Some(allowance) if allowance.copies > 0 => {
+                allowance.is_late_copy = true;
+                self.late_copies += 1;
+            }
+            _ => self.reordered += 1,
         }
     }
 
-    fn judge_redelivered(&mut self, position: FlowPosition, arrival: Arrival) {
-        if arrival == Arrival::Repeat {
-            self.allowed_repeats += 1;
-        } else {
-            self.late_redelivered += u64::from(arrival == Arrival::Late);
-            // Its first delivery may still lie unread in another consumer's socket.
-            self.allow_repeat(position);
+    fn judge_repeat(&mut self, position: FlowPosition, reached: u64, delivery: Delivery) {
+        match self.allowances.get_mut(&position) {
+            _ if delivery == Delivery::Redelivered => self.allowed_repeats += 1,
+            Some(allowance) if allowance.copies > 0 => {
+                allowance.copies -= 1;
+                self.allowed_repeats += 1;
+                // This is the original, in its place. We only happened to read the copy first.
+                if position.sequence() >= reached && std::mem::take(&mut allowance.is_late_copy) {
+                    self.late_copies -= 1;
+                    self.late_excused += 1;
+                }
+            }
+            _ => self.repeated += 1,
         }
     }
 }
@@ -240,6 +242,7 @@ impl Arrivals {
 mod tests {
     use std::collections::BTreeSet;
 
+    use super::Delivery::{First, Redelivered};
     use super::*;
 
     #[test]
@@ -265,12 +268,12 @@ mod tests {
     #[test]
     fn message_may_repeat_as_often_as_it_was_sent_again_or_with_the_flag() {
         let (mut arrivals, mut reached) = (Arrivals::default(), 0);
-        assert_eq!(arrivals.record(range(0..5), &mut reached), 5);
+        assert_eq!(arrivals.record(range(0..5), First, &mut reached), 5);
         (3..7).for_each(|number| arrivals.allow_repeat(FlowPosition(number)));
-        assert_eq!(arrivals.record(range(3..8), &mut reached), 3);
-        assert_eq!(arrivals.record_redelivered(range(0..8), &mut reached), 0);
+        assert_eq!(arrivals.record(range(3..8), First, &mut reached), 3);
+        assert_eq!(arrivals.record(range(0..8), Redelivered, &mut reached), 0);
         assert_eq!((arrivals.allowed_repeats(), arrivals.repeated()), (10, 0));
-        arrivals.record(range(2..4), &mut reached);
+        arrivals.record(range(2..4), First, &mut reached);
         assert_eq!((arrivals.allowed_repeats(), arrivals.repeated()), (10, 2));
     }
 
@@ -280,7 +283,7 @@ mod tests {
         (0..2).for_each(|number| arrivals.allow_overtaking(FlowPosition(number), FlowPosition(5)));
         arrivals.allow_repeat(FlowPosition(2));
         for numbers in [3..5, 0..1, 2..3, 5..6, 1..2] {
-            arrivals.record(range(numbers), &mut reached);
+            arrivals.record(range(numbers), First, &mut reached);
         }
         assert_eq!((arrivals.allowed_late(), arrivals.reordered()), (1, 2));
     }
@@ -288,11 +291,22 @@ mod tests {
     #[test]
     fn flag_excuses_a_late_message_only_if_a_consumer_was_lost() {
         let (mut arrivals, mut reached) = (Arrivals::default(), 0);
-        arrivals.record(range(2..5), &mut reached);
-        assert_eq!(arrivals.record_redelivered(range(0..2), &mut reached), 2);
+        arrivals.record(range(2..5), First, &mut reached);
+        assert_eq!(arrivals.record(range(0..2), Redelivered, &mut reached), 2);
         assert_eq!((arrivals.allowed_late(), arrivals.reordered()), (0, 2));
         arrivals.note_lost_consumer();
         assert_eq!((arrivals.allowed_late(), arrivals.reordered()), (2, 0));
+    }
+
+    #[test]
+    fn copy_that_is_read_before_its_original_breaks_no_order() {
+        let (mut arrivals, mut reached) = (Arrivals::default(), [0, 0]);
+        (0..2).for_each(|number| arrivals.allow_repeat(FlowPosition(number)));
+        arrivals.record(range(1..2), First, &mut reached[0]);
+        arrivals.record(range(0..2), First, &mut reached[0]);
+        assert_eq!(arrivals.reordered(), 1);
+        arrivals.record(range(0..1), First, &mut reached[1]);
+        assert_eq!((arrivals.reordered(), arrivals.repeated()), (0, 0));
     }
 
     #[test]
@@ -300,7 +314,7 @@ mod tests {
         let (mut arrivals, mut reached) = (Arrivals::default(), [0, 0]);
         for number in (0..1000).step_by(2).chain((1..1000).step_by(2)) {
             let range = range(number..number + 1);
-            assert_eq!(arrivals.record(range, &mut reached[number as usize % 2]), 1);
+            assert_eq!(arrivals.record(range, First, &mut reached[number as usize % 2]), 1);
         }
         assert_eq!((arrivals.repeated, arrivals.reordered), (0, 0));
         assert!(arrivals.flows[&0].scattered.is_empty());
