@@ -1,0 +1,42 @@
+//! The next step from a group's present members to the ones that it should have.
+
+use std::collections::BTreeSet;
+
+use openraft::{ChangeMembers, EmptyNode, RaftMetrics};
+
+use super::Types;
+use crate::base::ids::NodeId;
+
+/// A follower counts as up to date if it lacks no more entries than this.
+const LAG_ENTRIES_MAX: u64 = 256;
+
+#[derive(Clone, Default, PartialEq, Eq)]
+pub struct Members {
+    pub voters: BTreeSet<NodeId>,
+    pub learners: BTreeSet<NodeId>,
+}
+
+/// Only the leader knows.
+pub(super) fn is_up_to_date(node: NodeId, metrics: &RaftMetrics<Types>) -> bool {
+    let matched = metrics.replication.as_ref().and_then(|it| *it.get(&node)?);
+    node == metrics.id
+        || matched >= metrics.purged
+            && matched.is_some_and(|it| Some(it.index + LAG_ENTRIES_MAX) >= metrics.last_log_index)
+}
+
+/// A new member first learns, and votes once it is up to date. Then the old ones leave.
+pub(super) fn next_change(wanted: &Members, metrics: &RaftMetrics<Types>) -> Option<ChangeMembers<NodeId, EmptyNode>> {
+    let present = metrics.membership_config.membership();
+    let nodes: BTreeSet<_> = present.nodes().map(|(&node, _)| node).collect();
+    let (voters, all) = (BTreeSet::from_iter(present.voter_ids()), &wanted.voters | &wanted.learners);
+    if wanted.voters.is_empty() {
+        None
+    } else if !all.is_subset(&nodes) {
+        Some(ChangeMembers::AddNodes(all.difference(&nodes).map(|&it| (it, EmptyNode {})).collect()))
+    } else if present.get_joint_config()[..] != *std::slice::from_ref(&wanted.voters) {
+        let are_ready = wanted.voters.difference(&voters).all(|&it| is_up_to_date(it, metrics));
+        are_ready.then(|| ChangeMembers::ReplaceAllVoters(wanted.voters.clone()))
+    } else {
+        (nodes != all).then(|| ChangeMembers::RemoveNodes(&nodes - &all))
+    }
+}
