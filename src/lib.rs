@@ -10,6 +10,7 @@ mod load;
 pub mod message;
 pub mod protocol;
 mod queue;
+pub mod raft;
 pub mod routing;
 pub mod runtime;
 mod session;

@@ -33,16 +33,54 @@ ids! {
     ConsumerId(u32);
     /// How many batches of topology changes have been applied.
     Version(u64);
+    /// Random, and made with a data folder. So a node that has lost its disk has another.
+    NodeId(u64);
+    /// One start of a node's process. It is random.
+    Incarnation(u64);
+    /// Where queues live in a cluster: in a Raft group, or on one core of one node.
+    GroupId(u16);
 }
 
+impl fmt::Display for NodeId {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "{:016x}", self.0)
+    }
+}
+
+impl GroupId {
+    /// The shard that has a node's copy of the group.
+    pub fn shard_among(self, shards: u16) -> ShardId {
+        ShardId(self.0 % shards)
+    }
+}
+
+/// In a cluster, ids above those of the node's own shards stand for what is reached by a stream.
 impl ShardId {
+    /// Each stands for the far end of one stream into this shard.
+    pub const INLETS: std::ops::Range<u16> = 0x1000..0x4000;
+    /// Each stands for whoever leads a group.
+    pub const GROUPS: std::ops::Range<u16> = 0x4000..0x8000;
+
+    pub fn of_group(group: GroupId) -> Self {
+        Self(Self::GROUPS.start + group.0)
+    }
+
+    pub fn group(self) -> Option<GroupId> {
+        Self::GROUPS.contains(&self.0).then(|| GroupId(self.0 - Self::GROUPS.start))
+    }
+
+    #[inline]
+    pub fn is_local(self) -> bool {
+        self.0 < Self::INLETS.start
+    }
+
     pub fn index(self) -> usize {
         self.0.into()
     }
 }
 
 /// A queue and its shard, in one word that sorts by shard.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct QueueAddr(u64);
 
 impl QueueAddr {
@@ -135,6 +173,13 @@ pub struct SessionAddr {
     pub generation: u32,
 }
 
+impl SessionAddr {
+    /// The same session, as a shard knows it that reaches it through `shard`.
+    pub fn on(self, shard: ShardId) -> Self {
+        Self { connection: ConnectionAddr { shard, ..self.connection }, ..self }
+    }
+}
+
 /// Every delivery and ack looks one up, and one word hashes several times faster than five fields.
 /// Each shard counts its connections' generations, so few sessions share this word.
 impl Hash for SessionAddr {
@@ -147,7 +192,7 @@ impl Hash for SessionAddr {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct ConsumerAddr {
     pub session: SessionAddr,
     pub id: ConsumerId,

@@ -292,3 +292,18 @@ pub const LOAD_BODY_BYTES_MAX: usize = 512 << 20;
 /// Clients, queues, bindings, keys or flows in one run. A flow's id has 24 bits, and the ids of
 /// runs that share a queue should rarely meet.
 pub const LOAD_OBJECTS_MAX: usize = 1_000_000;
+
+/// In a cluster, a queue that has no leader holds its publishes and requests this long before it refuses
+/// them. That outlasts an election after a leader has fallen silent, several times over.
+pub const LEADERLESS_WAIT_MS: u64 = 10_000;
+/// A node serves for this long after a status that the catalog's leader has answered. It is gone
+/// when that has passed, so this is how long a frozen node can hold the others up.
+pub const LEASE_MS: u64 = 1200;
+/// A node without a lease for this long closes its clients, so that they go elsewhere.
+pub const ISOLATION_MS: u64 = 4000;
+/// How long a node that stops tries to hand over what it leads.
+pub const HANDOVER_MS: u64 = 2000;
+/// A group that could not be handed to its first member is not offered again sooner.
+pub const REBALANCE_PAUSE_MS: u64 = 5000;
+/// With the most cores, the streams of so many nodes still have ids.
+pub const NODES_MAX: usize = 9;

@@ -1,5 +1,6 @@
 //! What every other part builds on: ids, limits, settings, errors and a few collections.
 
+pub mod encoding;
 pub mod error;
 pub mod ids;
 pub mod incremental;
@@ -7,6 +8,7 @@ pub mod lease;
 pub mod limits;
 pub mod memory;
 pub mod peer;
+pub mod raft_log;
 pub mod ranges;
 pub mod seq_map;
 pub mod settings;

@@ -17,7 +17,7 @@ pub enum LogWrite {
 }
 
 /// The sum of a row of [`LogWrite`]s.
-#[derive(Clone, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct RaftLog {
     vote: Option<Bytes>,
     applied: Option<(u64, Bytes)>,
@@ -52,22 +52,6 @@ impl RaftLog {
     pub fn entries(&self) -> impl Iterator<Item = &(u64, Bytes)> {
         self.entries.iter()
     }
-
-    /// Takes a copy of an entry that is known already, unless a write has been lost with an
-    /// older file. Unlike [`LogWrite::Entry`], it removes nothing.
-    pub fn restate(&mut self, write: LogWrite) {
-        match write {
-            LogWrite::Entry(index, _) if self.entries.back().is_some_and(|it| it.0 >= index) => {}
-            write => self.apply(write),
-        }
-    }
-
-    /// The writes from which [`RaftLog::restate`] rebuilds it.
-    pub fn writes(&self) -> impl Iterator<Item = LogWrite> {
-        let applied = self.applied.clone().map(|(next_index, state)| LogWrite::Applied { next_index, state });
-        let entries = self.entries.iter().map(|(index, entry)| LogWrite::Entry(*index, entry.clone()));
-        self.vote.clone().map(LogWrite::Vote).into_iter().chain(applied).chain(entries)
-    }
 }
 
 #[cfg(test)]
@@ -75,11 +59,10 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_restatement_that_a_crash_cuts_off_loses_no_entry() {
+    fn an_entry_goes_once_it_is_applied_or_an_earlier_one_is_replaced() {
         let mut log = RaftLog::default();
         (1..=4).for_each(|index| log.apply(LogWrite::Entry(index, Bytes::new())));
         log.apply(LogWrite::Applied { next_index: 2, state: Bytes::new() });
-        log.clone().writes().take(2).for_each(|write| log.restate(write));
         assert_eq!(Vec::from_iter(log.entries().map(|it| it.0)), [2, 3, 4]);
         log.apply(LogWrite::Entry(3, Bytes::new()));
         assert_eq!(Vec::from_iter(log.entries().map(|it| it.0)), [2, 3]);

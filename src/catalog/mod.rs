@@ -172,6 +172,7 @@ impl Catalog {
             | ToCatalog::RequestMigration(..)
             | ToCatalog::Migrated { .. }
             | ToCatalog::MigrationCancelled(_)
+            | ToCatalog::StoreFull(..)
             | ToCatalog::ConnectionClosed(_) => None,
             ToCatalog::Edit(edits, responder) => {
                 Some(to_operator(responder.clone(), edit::apply(&mut self.definitions, edits)))

@@ -1,5 +1,7 @@
 //! What the catalog is asked, by connections, queues and the admin thread.
 
+use serde::{Deserialize, Serialize};
+
 use super::Responder;
 use crate::base::error::Error;
 use crate::base::ids::{ConnectionAddr, Name, QueueAddr, QueueId, SessionAddr, ShardId, Version};
@@ -22,6 +24,8 @@ pub enum ToCatalog {
     QueueDrained(QueueId),
     /// The shard has applied the topology up to this version.
     Applied(ShardId, Version),
+    /// In a cluster: whether the shard has no room for more messages.
+    StoreFull(ShardId, bool),
     /// Asks whether the limits allow a new connection, or more sessions on one.
     ReserveQuota(ConnectionAddr, Quota),
     /// Says what a connection uses, where that needs no permission.
@@ -48,7 +52,7 @@ pub struct Quota {
     pub channels: u64,
 }
 
-#[derive(Debug)]
+#[derive(Debug, Serialize, Deserialize)]
 pub enum Edit {
     /// Declares a queue or an exchange, and adds or replaces anything else but a binding.
     Put(Entity),
@@ -58,14 +62,14 @@ pub enum Edit {
     Bind(Box<BindingRequest>),
 }
 
-#[derive(Debug)]
+#[derive(Debug, Serialize, Deserialize)]
 pub struct EditRefusal {
     /// Which edit, unless the disk is at fault.
     pub index: Option<usize>,
     pub cause: Error,
 }
 
-#[derive(Debug)]
+#[derive(Debug, Serialize, Deserialize)]
 pub enum CatalogRequest {
     DeclareExchange {
         def: Box<ExchangeDef>,
@@ -89,7 +93,7 @@ pub enum CatalogRequest {
     Unbind(Box<BindingRequest>),
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct BindingRequest {
     pub connection: ConnectionAddr,
     pub vhost: Name,
@@ -101,7 +105,7 @@ pub struct BindingRequest {
 }
 
 /// One variant for each [`CatalogRequest`], in the same order.
-#[derive(Debug)]
+#[derive(Debug, Serialize, Deserialize)]
 pub enum CatalogReply {
     ExchangeDeclared(Result<(), Error>),
     ExchangeDeleted(Result<(), Error>),
@@ -111,7 +115,7 @@ pub enum CatalogReply {
     Unbound(Result<(), Error>),
 }
 
-#[derive(Debug)]
+#[derive(Debug, Serialize, Deserialize)]
 pub struct DeclaredQueue {
     pub queue: QueueAddr,
     pub name: Name,

@@ -7,6 +7,7 @@ mod admin;
 mod backup;
 pub mod batcher;
 mod catalog;
+pub mod cluster;
 pub mod delivery_room;
 pub mod outbox;
 mod queue;
@@ -32,6 +33,7 @@ pub enum Envelope {
     Commands { version: Version, commands: Vec<Command> },
     /// The changes that lead to the next version of the topology.
     Changes(Arc<[Change]>),
+    Cluster(Box<cluster::News>),
 }
 
 #[derive(Debug)]

@@ -39,6 +39,8 @@ pub struct Outbox {
     /// The shards whose envelope is not empty.
     addressed: Vec<ShardId>,
     catalog: Vec<ToCatalog>,
+    /// In a cluster: those that leave through streams.
+    remote: Vec<(ShardId, Command)>,
 }
 
 impl Outbox {
@@ -53,6 +55,7 @@ impl Outbox {
             envelopes: (0..shards).map(|_| Vec::new()).collect(),
             addressed: Vec::new(),
             catalog: Vec::new(),
+            remote: Vec::new(),
         }
     }
 
@@ -65,7 +68,9 @@ impl Outbox {
         if shard == self.own {
             return self.local.push_back(command);
         }
-        let envelope = &mut self.envelopes[shard.index()];
+        let Some(envelope) = self.envelopes.get_mut(shard.index()) else {
+            return self.remote.push((shard, command));
+        };
         if envelope.is_empty() {
             self.addressed.push(shard);
         }
@@ -200,6 +205,14 @@ impl Outbox {
     pub fn take_envelopes(&mut self) -> impl Iterator<Item = (ShardId, Vec<Command>)> {
         let envelopes = &mut self.envelopes;
         self.addressed.drain(..).map(|shard| (shard, std::mem::take(&mut envelopes[shard.index()])))
+    }
+
+    pub fn has_remote(&self) -> bool {
+        !self.remote.is_empty()
+    }
+
+    pub fn take_remote(&mut self) -> Vec<(ShardId, Command)> {
+        std::mem::take(&mut self.remote)
     }
 
     #[inline]

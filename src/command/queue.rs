@@ -2,13 +2,15 @@
 
 use std::ops::Range;
 
+use serde::{Deserialize, Serialize};
+
 use super::Delivery;
 use crate::base::error::Error;
 use crate::base::ids::{ConsumerAddr, ConsumerId, LaneId, QueueId, SessionAddr};
 use crate::stats::{Counts, Event};
 use crate::topology::ConsumerArguments;
 
-#[derive(Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum ToQueue {
     /// Always gets one [`QueueReply`].
     Request(SessionAddr, QueueRequest),
@@ -35,7 +37,21 @@ pub enum ToQueue {
     Close,
 }
 
-#[derive(Debug)]
+impl ToQueue {
+    /// Whose command it is.
+    pub fn session_mut(&mut self) -> Option<&mut SessionAddr> {
+        match self {
+            Self::Request(session, _) | Self::Settle(session, _) => Some(session),
+            Self::DeliveryWindow { consumer, .. }
+            | Self::SharePrefetch(consumer, _)
+            | Self::Credit { consumer, .. }
+            | Self::CreditExhausted(consumer) => Some(&mut consumer.session),
+            Self::Close => None,
+        }
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum QueueRequest {
     /// Asks for its counts, as a declare does. That keeps a queue from expiring.
     Inspect,
@@ -55,7 +71,7 @@ pub enum QueueRequest {
 }
 
 /// One variant for each [`QueueRequest`], in the same order.
-#[derive(Debug)]
+#[derive(Debug, Serialize, Deserialize)]
 pub enum QueueReply {
     Inspected(Result<QueueCounts, Unavailable>),
     Subscribed(Result<(), Unavailable>),
@@ -76,7 +92,7 @@ pub enum QueueReply {
 }
 
 /// Why a queue does not carry out a request.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Unavailable {
     /// The queue takes nothing more, though the catalog may still have it.
     Gone(QueueId),
@@ -129,34 +145,34 @@ impl QueueReply {
     }
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct QueueCounts {
     /// Those that are ready.
     pub messages: u64,
     pub consumers: usize,
 }
 
-#[derive(Debug)]
+#[derive(Debug, Serialize, Deserialize)]
 pub struct Got {
     pub delivery: Delivery,
     /// How many messages are still ready.
     pub remaining: u64,
 }
 
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct DeleteConditions {
     pub if_unused: bool,
     pub if_empty: bool,
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Deleted {
     pub queue: QueueId,
     /// How many were ready. Zero if the queue had already ended.
     pub messages: u64,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Subscription {
     pub id: ConsumerId,
     pub no_ack: bool,
@@ -170,7 +186,7 @@ pub struct Subscription {
 }
 
 /// Consecutive messages of one of a queue's lanes.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct SeqRange {
     pub lane: LaneId,
     pub seqs: Range<u64>,
@@ -195,7 +211,7 @@ impl SeqRange {
 }
 
 /// What becomes of a delivered message.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Outcome {
     /// It is acknowledged, and leaves the queue.
     Accept,
@@ -209,7 +225,7 @@ pub enum Outcome {
     Unwritten,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Settlement {
     /// `None` for what a get has fetched, and for deliveries that need no acknowledgement.
     pub consumer: Option<ConsumerId>,

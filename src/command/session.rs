@@ -1,11 +1,13 @@
 //! What queues, the catalog and other sessions tell a session.
 
+use serde::{Deserialize, Serialize};
+
 use super::{CatalogReply, Got, QueueReply, Receipt, SeqRange};
 use crate::base::ids::{ConsumerId, LaneId, QueueAddr, SessionAddr};
 use crate::message::{Annotations, Batch};
 use crate::stats::{Counts, Event};
 
-#[derive(Debug)]
+#[derive(Debug, Serialize, Deserialize)]
 pub enum ToSession {
     QueueReply(QueueReply),
     CatalogReply(CatalogReply),
@@ -41,7 +43,7 @@ impl ToSession {
 }
 
 /// Consecutive messages of a queue, on their way to a session.
-#[derive(Debug)]
+#[derive(Debug, Serialize, Deserialize)]
 pub struct Delivery {
     pub queue: QueueAddr,
     pub lane: LaneId,

@@ -76,7 +76,7 @@ pub struct StoredBytes {
 }
 
 /// A batch for some of one shard's queues.
-#[derive(Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Enqueue {
     pub batch: Batch,
     pub queues: SmallVec<[QueueId; 2]>,
@@ -86,7 +86,7 @@ pub struct Enqueue {
     pub receipt: Option<ReceiptId>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Publisher {
     Session(SessionAddr),
     /// The part of a shard that sends on dead letters and delayed messages, for one of its queues.
@@ -101,6 +101,14 @@ impl Publisher {
         }
     }
 
+    /// The same publisher, as a shard knows it that reaches it through `shard`.
+    pub fn on(self, shard: ShardId) -> Self {
+        match self {
+            Self::Session(session) => Self::Session(session.on(shard)),
+            Self::Forwarder(_, source) => Self::Forwarder(shard, source),
+        }
+    }
+
     /// The command that brings this publisher a receipt.
     pub fn command(self, receipt: Receipt) -> Command {
         match self {
@@ -111,7 +119,7 @@ impl Publisher {
 }
 
 /// On what terms a batch is sent, which decides what a queue does if it has no room.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Offer {
     /// A publish, or a dead letter that is sent at most once. The queue follows its overflow mode.
     /// A queue that is being deleted counts as having taken them.
@@ -139,11 +147,11 @@ impl Offer {
 }
 
 /// A publisher's own key for one of its batches.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ReceiptId(pub usize);
 
 /// Says that one shard's queues have a batch, on disk if they store it.
-#[derive(Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Receipt {
     pub id: ReceiptId,
     /// Each queue that refused any of the batch's messages, and their indexes in the batch.
@@ -152,8 +160,14 @@ pub struct Receipt {
     pub late_refusals: Vec<(LateRefusal, Ranges)>,
 }
 
+impl Receipt {
+    pub fn taken(id: ReceiptId) -> Self {
+        Self { id, refusals: Vec::new(), late_refusals: Vec::new() }
+    }
+}
+
 /// A hidden queue's refusal, which stands for those of the queues behind it.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct LateRefusal {
     pub by: QueueId,
     pub obstacle: Obstacle,
@@ -166,7 +180,7 @@ pub struct LateRefusal {
 
 /// A hash of the queues that refused a message, and of those behind them. Messages with the same
 /// one wait for the same thing.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Obstacle(pub u64);
 
 /// A session that takes direct replies, and the secret that a replier must know.

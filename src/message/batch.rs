@@ -61,7 +61,7 @@ impl TryFrom<StoredMeta> for BatchMeta {
 
 /// What a queue says about the messages of a delivery. It travels beside their bytes, so that the
 /// queue need not know how a protocol shows it.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Annotations {
     #[default]
     None,
@@ -72,7 +72,8 @@ pub enum Annotations {
 }
 
 /// Messages that lie back to back in one buffer: the unit that is routed, queued and delivered.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(into = "SentBatch", try_from = "SentBatch")]
 pub struct Batch {
     frames: Bytes,
     count: u32,
@@ -82,6 +83,24 @@ pub struct Batch {
     /// Whether it is one large message, whose buffer has a lease and so counts nowhere else.
     is_leased: bool,
     pub meta: BatchMeta,
+}
+
+/// A [`Batch`] between nodes. Whoever receives it counts its messages anew.
+#[derive(Serialize, Deserialize)]
+struct SentBatch(BatchMeta, Bytes);
+
+impl From<Batch> for SentBatch {
+    fn from(batch: Batch) -> Self {
+        Self(batch.meta, batch.frames)
+    }
+}
+
+impl TryFrom<SentBatch> for Batch {
+    type Error = &'static str;
+
+    fn try_from(SentBatch(meta, frames): SentBatch) -> Result<Self, Self::Error> {
+        Self::parse(frames, meta).ok_or("the frames are no whole messages")
+    }
 }
 
 /// The first messages of a batch, which a reader has left behind.
@@ -114,6 +133,11 @@ impl Batch {
     pub fn into_leased(self) -> Self {
         assert_eq!(self.count, 1, "a lease is for one message");
         Self { is_leased: true, ..self }
+    }
+
+    /// As another node would see it.
+    pub fn into_unleased(self) -> Self {
+        Self { is_leased: false, ..self }
     }
 
     #[inline]

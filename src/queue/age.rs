@@ -40,9 +40,10 @@ impl OldestTime {
 
     /// When the oldest message came. While that is not known, this is when the last message came
     /// that is stored together with it.
-    pub(super) fn estimate_ms(&self, log: &Log) -> Option<u64> {
+    pub(super) fn estimate_ms(&self, key: LogKey, store: &Store) -> Option<u64> {
+        let log = store.log(key);
         match self.unknown_seq(log) {
-            Some(seq) => log.span_from(seq).map(|span| span.last_ms),
+            Some(seq) => store.span_from(key, seq).map(|span| span.last_ms),
             None => log.live().first().map(|_| self.at_ms),
         }
     }

@@ -140,6 +140,11 @@ impl Credit {
         self.session = ChannelCredit::Unlimited;
     }
 
+    /// Takes up where the consumer stood under an earlier leader.
+    pub(super) fn restore(&mut self, unacked: u64, window_bytes: i64) {
+        (self.unacked, self.window_bytes) = (unacked, window_bytes);
+    }
+
     pub(super) fn resize_window(&mut self, by_bytes: i64) {
         self.window_bytes += by_bytes;
     }

@@ -187,6 +187,16 @@ impl Lane {
         self.unacked.insert(session, range);
     }
 
+    /// Gives a session back what it held under an earlier leader, as far as that is still ready.
+    pub(super) fn claim(&mut self, session: SessionAddr, seqs: &Ranges, body_bytes: u64) {
+        let mut split = ByteSplit::new(self.id(), Amount { count: seqs.count(), body_bytes });
+        for (seqs, ()) in seqs.iter() {
+            while let Some(range) = self.take_first_ready(seqs.clone(), &mut split) {
+                self.unacked.insert(session, range);
+            }
+        }
+    }
+
     #[inline]
     pub(super) fn take_unacked(&mut self, session: SessionAddr, range: &SeqRange) {
         self.unacked.remove(session, range);
@@ -233,7 +243,7 @@ impl Lane {
 
     /// When the oldest live message came. See [`OldestTime::estimate_ms`].
     pub(super) fn oldest_ms(&self, store: &Store) -> Option<u64> {
-        self.oldest_time.estimate_ms(store.log(self.key))
+        self.oldest_time.estimate_ms(self.key, store)
     }
 
     pub(super) fn lacks_oldest_time(&self, store: &Store) -> bool {

@@ -44,6 +44,7 @@ pub(super) struct Lanes {
 impl Lanes {
     pub(super) fn new(def: &QueueDef) -> Self {
         let stored = match def.kind {
+            _ if def.is_replicated() => Stored::All,
             QueueKind::Quorum | QueueKind::Stream => Stored::All,
             QueueKind::Classic if !def.is_stored() => Stored::Nothing,
             QueueKind::Classic if def.delays() => Stored::All,
@@ -144,7 +145,7 @@ impl Lanes {
     ///
     /// The durable lane with the highest number stays, so that no restart uses a number again.
     pub(super) fn remove_empty(&mut self, store: &mut Store) -> bool {
-        if self.len() <= FREE_LANES {
+        if self.len() <= FREE_LANES || store.is_led(self.queue) {
             return true;
         }
         if !store.may_delete_durable_logs() {

@@ -30,6 +30,7 @@ mod lifecycle;
 mod machine;
 mod outgoing;
 mod rank;
+mod remote;
 mod reoffer;
 mod report;
 mod requests;
@@ -53,7 +54,10 @@ pub use self::incoming::{IncomingBatch, LateConfirm};
 use self::lifecycle::Phase;
 use self::machine::Machine;
 use self::requests::Requests;
-use crate::base::ids::{ConsumerAddr, LaneId};
+use crate::command::cluster::Claim;
+use crate::command::QueueRequest;
+use crate::topology::StreamOffset;
+use crate::base::ids::{ShardId, ConsumerAddr, LaneId};
 use crate::command::{
     Offer, Page, PageRequest, RedriveCommand, RedriveProgress, Responder, ToQueue, ToSession,
 };
@@ -88,6 +92,39 @@ impl Queue {
         if let Machine::Work(work) = &mut self.machine {
             work.recover(lane, settings, cx);
         }
+    }
+
+    /// Takes over the logs of a replicated queue, and what sessions say that they had of it.
+    pub fn take_over(&mut self, claims: Vec<Claim>, cx: &mut Context) {
+        let keys = cx.store.copied_logs(self.common.def.id);
+        keys.iter().for_each(|key| _ = self.common.lanes.open(key.lane, cx.store));
+        remote::restore(claims, &mut self.machine, &mut self.common, cx);
+        keys.iter().for_each(|key| self.adopt(key.lane, cx));
+    }
+
+    /// As [`Queue::handle`], for a session on another node. That may settle what it was given by an
+    /// earlier process, and this queue has since given to another.
+    pub fn handle_remote(&mut self, command: ToQueue, cx: &mut Context) {
+        match command {
+            ToQueue::Settle(session, settlement) => {
+                remote::settle(session, settlement, &mut self.machine, &mut self.common, cx)
+            }
+            command => self.handle(command, cx),
+        }
+    }
+
+    /// Ends the sessions that `have_gone` with their node.
+    pub fn end_sessions(&mut self, have_gone: impl Fn(ShardId) -> bool, cx: &mut Context) {
+        for (session, consumers) in remote::sessions(&self.machine, &self.common, &self.requests) {
+            if have_gone(session.connection.shard) {
+                self.handle(ToQueue::Request(session, QueueRequest::EndSession(consumers)), cx);
+            }
+        }
+    }
+
+    /// Where a consumer would begin under another leader. `None` if there is no such consumer.
+    pub fn consumer_offset(&self, consumer: ConsumerAddr) -> Option<StreamOffset> {
+        remote::offset(consumer, &self.machine)
     }
 
     /// Applies other policies from now on. The messages that the queue has keep their TTLs.
@@ -253,16 +290,21 @@ impl Queue {
 
     /// Answers all who still wait and deletes the logs, as the catalog has removed the queue.
     pub fn remove(&mut self, cx: &mut Context) {
-        self.common.lifecycle.end();
         if let Machine::Delay(buffer) = &self.machine {
             buffer.warn_of_refused(&self.common.def);
         }
+        self.end(cx);
+        self.common.lanes.iter().for_each(|lane| cx.store.delete(lane.key()));
+        cx.store.forget_seen(self.common.def.id);
+    }
+
+    /// Answers all who still wait, as the queue is about to be dropped.
+    pub fn end(&mut self, cx: &mut Context) {
+        self.common.lifecycle.end();
         ending::confirm_dropped(&mut self.common, cx);
         ending::turn_away_clients(&mut self.machine, cx);
         self.requests.answer_all(&mut self.machine, &mut self.common, cx);
         self.drop_browses_unless_open();
-        self.common.lanes.iter().for_each(|lane| cx.store.delete(lane.key()));
-        cx.store.forget_seen(self.common.def.id);
     }
 
     /// Begins to read a page. The responder is dropped unanswered if the queue is not open, or

@@ -329,7 +329,7 @@ impl Outgoing {
     /// room that the others wait for, so it goes before them all. Returns whether it was one.
     fn set_aside(&mut self, key: LogKey, is_large: bool, store: &Store) -> bool {
         let seq = self.waiting[0].head().range.seqs.start;
-        let span = store.log(key).span_from(seq).expect("an outgoing message is live");
+        let span = store.span_from(key, seq).expect("an outgoing message is live");
         let front = Row::new(pop_messages(&mut self.waiting, span.seqs.end - seq));
         let goes_first = is_large && store.is_stranded(key, seq);
         match goes_first {

@@ -200,6 +200,11 @@ impl Requests {
         }
     }
 
+    /// The sessions whose gets wait.
+    pub(super) fn getters(&self) -> impl Iterator<Item = SessionAddr> {
+        self.gets.iter().map(|get| get.session)
+    }
+
     fn parked(&mut self) -> &mut Parked {
         self.parked.get_or_insert_default()
     }

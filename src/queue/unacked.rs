@@ -43,7 +43,8 @@ impl Unacked {
         let entry = self.by_session.get_mut(&session).expect(RULE);
         debug_assert_eq!(entry.seqs.count_within(range.seqs.clone()), range.count(), "{RULE}");
         entry.seqs.remove(range.seqs.clone());
-        entry.body_bytes -= range.body_bytes;
+        // After a failover, the bytes of what was claimed may be an estimate.
+        entry.body_bytes = entry.body_bytes.saturating_sub(range.body_bytes);
         if entry.seqs.is_empty() {
             self.by_session.remove(&session);
         }
@@ -53,6 +54,14 @@ impl Unacked {
     pub(super) fn first_of(&self, session: SessionAddr, lane: LaneId) -> Option<SeqRange> {
         let entry = self.by_session.get(&session)?;
         Some(ByteSplit::new(lane, entry.amount()).take(entry.seqs.first()?))
+    }
+
+    pub(super) fn of(&self, session: SessionAddr) -> Option<&Ranges> {
+        self.by_session.get(&session).map(|it| &it.seqs)
+    }
+
+    pub(super) fn sessions(&self) -> impl Iterator<Item = SessionAddr> {
+        self.by_session.keys().copied()
     }
 
     pub(super) fn contains(&self, seq: u64) -> bool {

@@ -86,7 +86,7 @@ impl Executor {
         self.0.has_work.set(!is_done);
     }
 
-    fn advance_to(&self, now_ms: u64) {
+    pub fn advance_to(&self, now_ms: u64) {
         self.0.now.set(self.0.now.get().max(Instant(Duration::from_millis(now_ms))));
     }
 

@@ -140,7 +140,9 @@ impl Storage {
     pub(super) fn purge_index(&self, bytes: usize) -> Option<u64> {
         let state = self.state.borrow();
         let mut left_bytes = state.entries_bytes;
-        let surplus = state.entries.iter().take_while(|it| {
+        // The last ones stay however large they are, as a follower may be taking them.
+        let older = state.entries.iter().take(state.entries.len().saturating_sub(2));
+        let surplus = older.take_while(|it| {
             let is_surplus = left_bytes > bytes && Some(it.log_id) <= state.applied.log_id;
             left_bytes -= entry::weight_bytes(it);
             is_surplus

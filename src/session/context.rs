@@ -33,6 +33,8 @@ pub struct Context {
     /// It holds the messages of one publisher at a time.
     pub batcher: Batcher,
     pub outbox: Outbox,
+    /// How any shard of the cluster reaches this one.
+    pub public_shard: ShardId,
     /// Those of the session that was called last. Its protocol takes them at once.
     pub events: VecDeque<Event>,
     pub entropy: Entropy,
@@ -65,6 +67,7 @@ impl Context {
             batcher: Batcher::new(budget.large_bytes),
             budget,
             outbox: Outbox::new(shard, settings.shards),
+            public_shard: shard,
             events: VecDeque::new(),
             entropy: Entropy { seed, draws: 0 },
             login_throttle: LoginThrottle::new(settings.shards),

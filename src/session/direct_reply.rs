@@ -42,7 +42,8 @@ impl Requester {
             return Err(ErrorKind::PreconditionFailed.because("reply consumer cannot acknowledge"));
         }
         let addr = DirectReplyAddr { session, secret: cx.entropy.secret() };
-        self.0 = Some(Consumer { tag, addr, address: encode(addr) }.into());
+        let address = encode(DirectReplyAddr { session: session.on(cx.public_shard), ..addr });
+        self.0 = Some(Consumer { tag, addr, address }.into());
         Ok(())
     }
 
@@ -72,12 +73,15 @@ fn encode(addr: DirectReplyAddr) -> Name {
 
 /// `None` unless `key` has the form of an address. One with a wrong secret finds no requester.
 #[inline]
-pub(super) fn decode(key: &[u8], shards: u16) -> Option<DirectReplyAddr> {
+pub(super) fn decode(key: &[u8], cx: &Context) -> Option<DirectReplyAddr> {
     let parts = str::from_utf8(key.strip_prefix(ADDRESS_PREFIX.as_bytes())?).ok()?;
     let (session, secret) = parts.split_once('.')?;
     let session: SessionAddr = postcard::from_bytes(&BASE64_STANDARD.decode(session).ok()?).ok()?;
     let secret = BASE64_STANDARD.decode(secret).ok().and_then(|it| it.try_into().ok());
-    (session.connection.shard.0 < shards)
+    let shard = session.connection.shard;
+    let exists = if cx.public_shard.is_local() { shard.0 < cx.settings.shards } else { shard.group().is_some() };
+    let session = if shard == cx.public_shard { session.on(cx.outbox.shard()) } else { session };
+    exists
         .then(|| DirectReplyAddr { session, secret: secret.unwrap_or_default() })
 }
 
@@ -96,7 +100,7 @@ pub fn send_replies(
     keys.sort_unstable();
     keys.dedup();
     let requesters: Vec<_> =
-        keys.iter().filter_map(|key| decode(key, cx.settings.shards)).collect();
+        keys.iter().filter_map(|key| decode(key, cx)).collect();
     if requesters.is_empty() {
         return 0;
     }

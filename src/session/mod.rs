@@ -188,7 +188,7 @@ impl Session {
             reply(Some(requester_found(name)), cx);
             return Ok(());
         }
-        let to = direct_reply::decode(&name, cx.settings.shards)
+        let to = direct_reply::decode(&name, cx)
             .ok_or_else(|| client.no_queue(&name))?;
         cx.outbox.to_session(
             to.session,

@@ -4,6 +4,7 @@ use std::io::IoSlice;
 
 use super::MigratingConnection;
 use crate::base::ids::{ConnectionAddr, ShardId};
+use crate::command::cluster::{Packet, Route};
 use crate::command::{Envelope, ToCatalog};
 use crate::store::Job;
 
@@ -32,6 +33,10 @@ pub trait Driver {
         migrating: MigratingConnection,
     );
     fn send(&mut self, shard: ShardId, envelope: Envelope);
+    /// Only a shard that has joined a cluster calls this.
+    fn send_to_node(&mut self, route: Route, _packet: Packet) {
+        unreachable!("this driver has no {route:?}");
+    }
     fn tell_catalog(&mut self, commands: Vec<ToCatalog>);
     /// The driver answers with [`super::Shard::complete`].
     fn start(&mut self, job: Job);

@@ -16,6 +16,8 @@ use crate::topology::Change;
 #[derive(Default)]
 pub(super) struct Inbox {
     applied: Version,
+    /// In a cluster, other nodes wait for it.
+    pub must_report: bool,
     /// The changes of the versions after that.
     changes: VecDeque<Arc<[Change]>>,
     /// In the order of arrival. One that waits holds up those behind it, which keeps their order.
@@ -29,6 +31,7 @@ impl Inbox {
                 self.envelopes.push_back((version, commands))
             }
             Envelope::Changes(changes) => self.changes.push_back(changes),
+            Envelope::Cluster(_) => unreachable!("only a shard in a cluster gets news of one"),
         }
     }
 
@@ -54,7 +57,7 @@ impl Inbox {
             versions.push(changes);
         }
         // With one shard the catalog waits for no report, as its reply travels behind the changes.
-        if cx.settings.shards > 1 {
+        if cx.settings.shards > 1 || self.must_report {
             cx.outbox.to_catalog(ToCatalog::Applied(cx.outbox.shard(), self.applied));
         }
         versions

@@ -5,6 +5,7 @@
 //! [`Driver`]: one write for each socket, and one envelope for each other shard.
 
 mod backup;
+mod cluster;
 mod connections;
 mod driver;
 mod forwarder;
@@ -21,7 +22,9 @@ use std::time::Duration;
 use bytes::Bytes;
 
 use self::backup::Backup;
+use self::cluster::{Cluster, Local};
 use self::connections::Connections;
+use crate::command::cluster::{Core, Process};
 pub use self::connections::MigratingConnection;
 pub use self::driver::Driver;
 use self::forwarder::Forwarder;
@@ -69,6 +72,7 @@ pub struct Shard {
     stop: Stop,
     backup: Backup,
     memory: Memory,
+    cluster: Option<Box<Cluster>>,
     next_tick_ms: u64,
 }
 
@@ -93,6 +97,7 @@ impl Shard {
             forwarder,
             stop,
             backup: Backup::default(),
+            cluster: None,
             next_tick_ms: now_ms + TICK_MS,
         };
         topology.iter().for_each(|change| shard.apply(change));
@@ -101,9 +106,22 @@ impl Shard {
         shard
     }
 
+    /// Makes it a shard of this process of a cluster, before its first turn.
+    pub fn join_cluster(&mut self, process: Process, seed: u64) {
+        let own = Core { process, shard: self.cx.outbox.shard() };
+        (self.inbox.must_report, self.cx.gauges.is_suspended) = (true, true);
+        self.cluster = Some(Cluster::new(own, seed, self.cx.now_ms).into());
+    }
+
     /// Milliseconds on the broker's [`crate::base::timeline`]. A time before the last one is ignored.
     pub fn set_time(&mut self, now_ms: u64) {
         self.cx.now_ms = self.cx.now_ms.max(now_ms);
+        self.check_lease();
+    }
+
+    #[inline]
+    fn check_lease(&mut self) {
+        self.cx.gauges.is_suspended = self.cluster.as_ref().is_some_and(|it| !it.has_lease(self.cx.now_ms));
     }
 
     /// The time of day, in milliseconds since the Unix epoch. It is only ever shown. The driver
@@ -135,7 +153,13 @@ impl Shard {
     }
 
     pub fn receive(&mut self, envelope: Envelope) {
-        self.inbox.receive(envelope);
+        match (envelope, &mut self.cluster) {
+            (Envelope::Cluster(news), Some(cluster)) => {
+                cluster.receive(*news, self.cx.now_ms);
+                self.check_lease();
+            }
+            (envelope, _) => self.inbox.receive(envelope),
+        }
     }
 
     pub fn call_api(&mut self, call: ApiCall) {
@@ -207,6 +231,8 @@ impl Shard {
         }
         self.open_inbox();
         self.queues.begin_turn(&mut self.cx);
+        let version = self.inbox.applied_version();
+        self.in_cluster(|cluster, local| cluster.begin_turn(version, local));
         if self.can_advance_stop() {
             self.advance_stop();
         }
@@ -223,6 +249,12 @@ impl Shard {
         self.queues.settle_written(&mut self.cx);
         self.send_output(driver);
         self.follow_account();
+    }
+
+    #[inline]
+    fn in_cluster<T>(&mut self, act: impl FnOnce(&mut Cluster, Local) -> T) -> Option<T> {
+        let Self { cluster, queues, forwarder, cx, .. } = self;
+        cluster.as_mut().map(|cluster| act(cluster, Local { queues, forwarder, cx }))
     }
 
     fn follow_account(&mut self) {
@@ -247,7 +279,11 @@ impl Shard {
         if is_busy {
             return 0;
         }
-        let others_ms = least(self.stop.deadline_ms(), self.cx.outbox.paced_due_ms());
+        let cluster_ms = self.cluster.as_ref().map(|cluster| match self.cx.outbox.has_remote() {
+            true => 0,
+            false => cluster.deadline_ms(self.inbox.applied_version(), self.queues.store(), self.cx.now_ms),
+        });
+        let others_ms = least(least(self.stop.deadline_ms(), cluster_ms), self.cx.outbox.paced_due_ms());
         least(self.queues.deadline_ms(), least(others_ms, self.memory.deadline_ms()))
             .map_or(self.next_tick_ms, |at_ms| at_ms.min(self.next_tick_ms))
     }
@@ -391,6 +427,11 @@ impl Shard {
     }
 
     fn send_output(&mut self, driver: &mut impl Driver) {
+        let mut for_catalog = self.cx.outbox.take_for_catalog();
+        self.in_cluster(|cluster, local| {
+            let commands = cluster.send_output(for_catalog.take().unwrap_or_default(), driver, local);
+            for_catalog = Some(commands).filter(|it| !it.is_empty());
+        });
         self.queues.start_disk_jobs(driver, &mut self.cx);
         self.cx.outbox.delivery_room.borrow_for_sent(self.cx.account.pool());
         let version = self.inbox.applied_version();
@@ -399,7 +440,7 @@ impl Shard {
             self.cx.counters.commands_sent += commands.len() as u64;
             driver.send(shard, Envelope::Commands { version, commands });
         }
-        if let Some(commands) = self.cx.outbox.take_for_catalog() {
+        if let Some(commands) = for_catalog {
             driver.tell_catalog(commands);
         }
     }
@@ -408,6 +449,15 @@ impl Shard {
 /// A clean stop. [`Stop`] has its stages.
 impl Shard {
     fn begin_stop(&mut self) {
+        if self.cluster.is_some() && self.stop.begin_handover(self.cx.now_ms) {
+            self.in_cluster(|cluster, _| cluster.begin_leaving());
+            self.cx.outbox.broadcast(|| ToShard::Stop);
+        } else if !self.stop.is_handing_over() {
+            self.begin_draining();
+        }
+    }
+
+    fn begin_draining(&mut self) {
         if self.stop.begin(!self.connections.is_empty(), self.cx.now_ms) {
             self.queues.begin_stop();
             self.connections.begin_stop();
@@ -419,7 +469,11 @@ impl Shard {
     #[inline]
     fn can_advance_stop(&self) -> bool {
         let is_idle = || {
+            if self.stop.is_handing_over() {
+                return self.cluster.as_ref().is_none_or(|it| !it.leads_any());
+            }
             self.connections.is_empty()
+                && self.cluster.as_ref().is_none_or(|it| it.is_idle())
                 && !self.cx.outbox.has_local()
                 && self.forwarder.is_idle()
                 && self.queues.unsent_at_stop() == 0
@@ -428,6 +482,9 @@ impl Shard {
     }
 
     fn advance_stop(&mut self) {
+        if self.stop.is_handing_over() {
+            return self.begin_draining();
+        }
         let Self { cx, connections, queues, .. } = self;
         let unsent = queues.unsent_at_stop();
         match self.stop.advance(cx.now_ms, unsent, cx.gauges.is_store_full()) {
@@ -438,7 +495,8 @@ impl Shard {
                 self.api_sessions.stop(cx);
             }
             StopStep::HangUp => {
-                connections.for_each(|connection| connection.hang_up("the broker is stopping", cx))
+                connections.for_each(|connection| connection.hang_up("the broker is stopping", cx));
+                self.in_cluster(|cluster, local| cluster.close_inlets(local));
             }
             StopStep::KeepForwarding => tracing::info!("the stop waits for {unsent} dead letters"),
             StopStep::Quiesce => {
@@ -450,6 +508,7 @@ impl Shard {
                 if unsent > 0 {
                     tracing::warn!("the stop drops {unsent} dead letters that it cannot send on");
                 }
+                self.cluster.iter_mut().for_each(|cluster| cluster.stop_groups());
                 self.stop.await_sync(queues.store_mut().close(cx.settings.shards))
             }
         }
@@ -528,6 +587,7 @@ impl Shard {
         self.cx.gauges.balances(note);
         self.cx.storage_quotas.balances(note);
         self.forwarder.balances(note);
+        self.cluster.iter().for_each(|cluster| cluster.balances(note));
         self.queues.balances(note);
         for connection in self.connections.connections() {
             connection.client().flow.balances(note);

@@ -5,7 +5,7 @@
 //! they move. When every shard
 //! has sent its last such command, the journal is closed.
 
-use crate::base::limits::{DRAIN_STALL_MS, STOP_DRAIN_MS, STOP_GRACE_MS, STOP_STALL_MS};
+use crate::base::limits::{HANDOVER_MS, DRAIN_STALL_MS, STOP_DRAIN_MS, STOP_GRACE_MS, STOP_STALL_MS};
 use crate::session::Context;
 use crate::store::SyncPoint;
 
@@ -13,6 +13,10 @@ use crate::store::SyncPoint;
 enum Stage {
     #[default]
     Running,
+    /// In a cluster: other nodes take over what it leads.
+    HandingOver {
+        until_ms: u64,
+    },
     /// Consumers may still acknowledge what they have.
     Draining {
         until_ms: u64,
@@ -60,9 +64,22 @@ impl Stop {
         matches!(self.stage, Stage::Forwarding { .. })
     }
 
+    /// Returns false if the stop had begun already.
+    pub(super) fn begin_handover(&mut self, now_ms: u64) -> bool {
+        let is_new = !self.has_begun();
+        if is_new {
+            self.stage = Stage::HandingOver { until_ms: now_ms + HANDOVER_MS };
+        }
+        is_new
+    }
+
+    pub(super) fn is_handing_over(&self) -> bool {
+        matches!(self.stage, Stage::HandingOver { .. })
+    }
+
     /// Returns false if it had begun already.
     pub(super) fn begin(&mut self, has_connections: bool, now_ms: u64) -> bool {
-        let is_new = !self.has_begun();
+        let is_new = !self.has_begun() || self.is_handing_over();
         if is_new {
             self.stage = Stage::Draining {
                 until_ms: now_ms + if has_connections { STOP_DRAIN_MS } else { 0 },
@@ -78,6 +95,7 @@ impl Stop {
     pub(super) fn deadline_ms(&self) -> Option<u64> {
         match self.stage {
             Stage::Draining { until_ms }
+            | Stage::HandingOver { until_ms }
             | Stage::Closing { until_ms }
             | Stage::Forwarding { until_ms, .. } => Some(until_ms),
             _ => None,
@@ -95,7 +113,7 @@ impl Stop {
         match self.stage {
             Stage::Running | Stage::Syncing(_) => false,
             Stage::Draining { until_ms } => cx.now_ms >= until_ms,
-            Stage::Closing { until_ms } | Stage::Forwarding { until_ms, .. } => {
+            Stage::HandingOver { until_ms } | Stage::Closing { until_ms } | Stage::Forwarding { until_ms, .. } => {
                 cx.now_ms >= until_ms || is_idle()
             }
             Stage::HangingUp => true,
@@ -129,7 +147,7 @@ impl Stop {
             }
             Stage::HangingUp | Stage::Forwarding { .. } => (Stage::Quiet, StopStep::Quiesce),
             Stage::Quiet => (Stage::Quiet, StopStep::CloseJournal),
-            Stage::Running | Stage::Syncing(_) => unreachable!("no stage follows"),
+            Stage::Running | Stage::HandingOver { .. } | Stage::Syncing(_) => unreachable!("no stage follows"),
         };
         step
     }

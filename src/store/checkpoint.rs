@@ -147,6 +147,9 @@ impl Store {
     pub(super) fn begin_checkpoint(&mut self, retiring: Option<SealedJournal>) {
         assert!(!self.checkpoint.is_running(), "one checkpoint runs at a time");
         self.record_index_share();
+        for (&group, log) in &self.raft_logs {
+            self.journal.append(&Record::RaftLog(group, log.clone()), None);
+        }
         let checkpoint = &mut self.checkpoint;
         checkpoint.retiring = retiring;
         let logs = self.logs.iter().filter(|(_, log)| log.durable);

@@ -105,7 +105,7 @@ impl Store {
     #[inline]
     pub fn large_span(&self, key: LogKey, seq: u64) -> Option<Span> {
         let is_large = |it: &Span| it.stored_bytes >= self.budget.large_bytes as u64;
-        self.log(key).span_from(seq).filter(|it| it.seqs == (seq..seq + 1) && is_large(it))
+        self.span_from(key, seq).filter(|it| it.seqs == (seq..seq + 1) && is_large(it))
     }
 
     /// A lease for a copy of the batch, if it is a large message. It does not wait in line, as the

@@ -180,6 +180,9 @@ impl Store {
     #[inline]
     pub fn chunk(&mut self, key: LogKey, seq: u64) -> Option<&mut Chunk> {
         let log = self.logs.get_mut(&key).expect("a lane's log is open");
+        if seq >= log.state.next_seq {
+            return self.proposed.chunk(key, seq);
+        }
         self.activity.note_use(key, log);
         if log.damage.is_some() {
             return None;

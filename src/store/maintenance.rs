@@ -26,6 +26,7 @@ impl Store {
         self.retry_loads();
         self.prune_large_holders();
         self.seen.expire(now_ms);
+        self.proposed.expire_seen(now_ms);
         self.charge_indexes();
         self.check_index();
         if self.closed {

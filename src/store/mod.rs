@@ -18,6 +18,7 @@ mod compaction;
 mod death;
 mod delivery_marks;
 mod disk;
+mod effects;
 mod extent;
 mod folder;
 mod framing;
@@ -29,12 +30,14 @@ mod log;
 mod maintenance;
 mod merge;
 mod pins;
+mod proposed;
 mod record;
 mod recovery;
 mod refusals;
 mod reload;
 mod removals;
 mod replay;
+mod replica;
 pub mod room;
 mod seen;
 mod segment_index;
@@ -65,6 +68,9 @@ pub use self::check::{Fault, Findings, Repairable, Tally, check, repair};
 pub use self::death::Death;
 use self::disk::JobKind;
 pub use self::disk::{Damage, DiskOp, FileKind, FileName, Job, JobToken, Track, is_disk_full};
+pub use self::effects::Effects;
+pub use self::replica::LogSender;
+use self::effects::Effect;
 pub use self::folder::{DryRun, Folder};
 use self::journal::Journal;
 pub use self::journal::SyncPoint;
@@ -78,7 +84,8 @@ pub use self::seen::SeenId;
 use self::segments::Segments;
 pub use self::ttl_history::TtlHistory;
 pub use self::withheld::{Answer, Sender};
-use crate::base::ids::{IdMap, QueueId};
+use crate::base::ids::{GroupId, IdMap, LaneId, QueueId};
+use crate::base::raft_log::RaftLog;
 use crate::base::memory::Account;
 use crate::base::settings::Budget;
 use crate::message::Batch;
@@ -92,6 +99,11 @@ pub struct Store {
     logs: IdMap<LogKey, Box<Log>>,
     activity: activity::Activity,
     seen: SeenByQueue,
+    /// What the queues that this shard leads have done, beyond what their groups have committed.
+    proposed: proposed::Proposed,
+    raft_logs: BTreeMap<GroupId, RaftLog>,
+    /// The logs of each replicated queue.
+    replicated_lanes: IdMap<QueueId, Vec<LaneId>>,
     room: room::Room,
     meter: MemoryMeter,
     journal: Journal,
@@ -128,6 +140,9 @@ impl Store {
             activity: Default::default(),
             room: room::Room::new(&account),
             seen: SeenByQueue::new(recovered.seen, &account),
+            proposed: proposed::Proposed::new(&account),
+            raft_logs: recovered.raft_logs,
+            replicated_lanes: IdMap::default(),
             meter: MemoryMeter::default(),
             journal: Journal::new(recovered.journal, recovered.shards, secret),
             marks: Default::default(),
@@ -199,7 +214,22 @@ impl Store {
 
     #[inline]
     pub fn log(&self, key: LogKey) -> &Log {
+        self.proposed.log(key).unwrap_or_else(|| &self.logs[&key])
+    }
+
+    /// The log without what is only proposed. Only this knows what lies on the disk.
+    pub fn committed_log(&self, key: LogKey) -> &Log {
         &self.logs[&key]
+    }
+
+    /// See [`Log::last_span_seq`].
+    pub fn last_span_seq(&self, key: LogKey) -> Option<u64> {
+        self.logs[&key].last_span_seq().max(self.proposed.log(key).and_then(Log::last_span_seq))
+    }
+
+    /// See [`Log::span_from`].
+    pub fn span_from(&self, key: LogKey, seq: u64) -> Option<Span> {
+        self.logs[&key].span_from(seq).or_else(|| self.proposed.log(key)?.span_from(seq))
     }
 
     /// The damage that a read of the log has met. The log delivers nothing until a repair.
@@ -239,6 +269,20 @@ impl Store {
         charge: MemoryCharge,
         sender: Option<&mut Sender>,
     ) -> Range<u64> {
+        if self.proposed.has(key.queue) {
+            return self.proposed.append(key, batch, stamp, charge);
+        }
+        self.append_committed(key, batch, stamp, charge, sender)
+    }
+
+    fn append_committed(
+        &mut self,
+        key: LogKey,
+        batch: Batch,
+        stamp: Stamp,
+        charge: MemoryCharge,
+        sender: Option<&mut Sender>,
+    ) -> Range<u64> {
         if sender.is_none() && self.is_withholding(key.queue) {
             self.withheld.journal_log(key, &self.logs, &mut self.journal);
         }
@@ -268,6 +312,9 @@ impl Store {
 
     /// Says that the next `count` messages of a durable log will be delivered as they are appended.
     pub fn expect_delivery(&mut self, key: LogKey, count: u32) {
+        if self.proposed.has(key.queue) {
+            return;
+        }
         let seq = self.logs[&key].state.next_seq;
         self.marks.expect(key, seq..seq + u64::from(count), &mut self.journal);
     }
@@ -276,6 +323,10 @@ impl Store {
     /// once [`Store::is_delivery_permitted`] holds for the error.
     #[inline]
     pub fn permit_delivery(&mut self, key: LogKey, seqs: Range<u64>) -> Result<u64, SyncPoint> {
+        // Its group commits each delivery before that leaves.
+        if self.proposed.has(key.queue) {
+            return Ok(seqs.end);
+        }
         let next_seq = self.logs[&key].state.next_seq;
         self.marks.permit(
             key,
@@ -286,12 +337,27 @@ impl Store {
         )
     }
 
+    /// Has every copy of a replicated log flag these messages, should they come again.
+    #[inline]
+    pub fn note_delivered(&mut self, key: LogKey, seqs: Range<u64>) {
+        if self.proposed.has(key.queue) {
+            self.proposed.change(key, Effect::Delivered(seqs));
+        }
+    }
+
     pub fn is_delivery_permitted(&self, sync_point: SyncPoint) -> bool {
         self.journal.is_synced(sync_point) || self.removals.waiver.is_in_force()
     }
 
     /// Removes messages for good.
     pub fn settle(&mut self, key: LogKey, seqs: Range<u64>, body_bytes: u64) {
+        if self.proposed.has(key.queue) {
+            return self.proposed.change(key, Effect::Settled { seqs, body_bytes });
+        }
+        self.settle_committed(key, seqs, body_bytes)
+    }
+
+    fn settle_committed(&mut self, key: LogKey, seqs: Range<u64>, body_bytes: u64) {
         let log = self.logs.get_mut(&key).expect("a lane's log is open");
         debug_assert!(seqs.end <= log.state.next_seq, "only appended messages are settled");
         let (stored, stored_bytes) =
@@ -326,6 +392,13 @@ impl Store {
 
     /// Notes that messages were delivered and came back.
     pub fn set_attempts(&mut self, key: LogKey, seqs: Range<u64>, attempts: Attempts) {
+        if self.proposed.has(key.queue) {
+            return self.proposed.change(key, Effect::Returned { seqs, attempts });
+        }
+        self.set_committed_attempts(key, seqs, attempts)
+    }
+
+    fn set_committed_attempts(&mut self, key: LogKey, seqs: Range<u64>, attempts: Attempts) {
         let log = self.logs.get_mut(&key).expect("a lane's log is open");
         // The redelivered flag alone is written only at a clean stop. The delivery mark stands for it.
         if log.durable && attempts != Attempts::default() {
@@ -341,6 +414,13 @@ impl Store {
 
     /// Notes that messages are dead letters, if a restart would need to know.
     pub fn note_death(&mut self, key: LogKey, seqs: Range<u64>, death: Death) {
+        if self.proposed.has(key.queue) {
+            return self.proposed.change(key, Effect::Died { seqs, death });
+        }
+        self.note_committed_death(key, seqs, death)
+    }
+
+    fn note_committed_death(&mut self, key: LogKey, seqs: Range<u64>, death: Death) {
         let log = self.logs.get_mut(&key).expect("a lane's log is open");
         if log.durable {
             self.journal.append(&Record::Died { log: key, seqs: seqs.clone(), death }, None);
@@ -350,6 +430,13 @@ impl Store {
 
     /// Notes that only these queues have yet to take messages, if a restart would need to know.
     pub fn note_refusal(&mut self, key: LogKey, seqs: Range<u64>, by: &[QueueId]) {
+        if self.proposed.has(key.queue) {
+            return self.proposed.change(key, Effect::Refused { seqs, by: by.into() });
+        }
+        self.note_committed_refusal(key, seqs, by)
+    }
+
+    fn note_committed_refusal(&mut self, key: LogKey, seqs: Range<u64>, by: &[QueueId]) {
         let log = self.logs.get_mut(&key).expect("a lane's log is open");
         if log.durable {
             self.journal
@@ -360,6 +447,13 @@ impl Store {
 
     /// Notes the queue's TTLs, if a restart would need to know them.
     pub fn set_ttls(&mut self, key: LogKey, ttls: &TtlHistory) {
+        if self.proposed.has(key.queue) {
+            return self.proposed.change(key, Effect::Ttls(ttls.clone()));
+        }
+        self.set_committed_ttls(key, ttls)
+    }
+
+    fn set_committed_ttls(&mut self, key: LogKey, ttls: &TtlHistory) {
         let log = self.logs.get_mut(&key).expect("a lane's log is open");
         if log.durable {
             self.journal.append(&Record::Ttls { log: key, ttls: ttls.clone() }, None);
@@ -368,16 +462,30 @@ impl Store {
     }
 
     pub fn has_seen(&self, queue: QueueId, id: &[u8; 16], now_ms: u64) -> bool {
-        self.seen.contains(queue, id, now_ms)
+        self.proposed.seen(queue).unwrap_or(&self.seen).contains(queue, id, now_ms)
     }
 
     pub fn has_room_for_ids(&self, queue: QueueId, count: usize, capacity: u64) -> bool {
-        self.seen.has_room(queue, count, capacity)
+        self.proposed.seen(queue).unwrap_or(&self.seen).has_room(queue, count, capacity)
     }
 
     /// Remembers ids. Their messages must have been appended, so that no crash keeps an id whose
     /// message it loses.
     pub fn remember(
+        &mut self,
+        queue: QueueId,
+        seen_ids: Vec<SeenId>,
+        capacity: u64,
+        mut durable: bool,
+        sender: Option<&Sender>,
+    ) {
+        if self.proposed.has(queue) {
+            return self.proposed.remember(queue, seen_ids, capacity);
+        }
+        self.remember_committed(queue, seen_ids, capacity, durable)
+    }
+
+    fn remember_committed(
         &mut self,
         queue: QueueId,
         seen_ids: Vec<SeenId>,

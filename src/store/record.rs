@@ -12,7 +12,8 @@ use super::extent::{Extent, Reference, SharedSpan};
 use super::refusals::Refusals;
 use super::seen::{SeenId, SeenPart};
 use super::ttl_history::TtlHistory;
-use crate::base::ids::{LaneId, QueueId};
+use crate::base::raft_log::{LogWrite, RaftLog};
+use crate::base::ids::{GroupId, LaneId, QueueId};
 use crate::base::ranges::Ranges;
 use crate::message::{Batch, BatchMeta};
 
@@ -221,6 +222,10 @@ pub(super) enum Record {
     IndexShare {
         bytes: u64,
     },
+    /// A change to what this node keeps of a Raft group.
+    RaftWrite(GroupId, LogWrite),
+    /// Begins a checkpoint: all that the node keeps of a group. It replaces earlier records.
+    RaftLog(GroupId, RaftLog),
 }
 
 impl Record {

@@ -17,7 +17,8 @@ use super::replay::{Deliveries, History, JournalBatches, Replay};
 use super::room::ReplayedIndex;
 use super::seen::Seen;
 use super::segments::Lease;
-use crate::base::ids::{QueueId, ShardId};
+use crate::base::raft_log::RaftLog;
+use crate::base::ids::{GroupId, QueueId, ShardId};
 use crate::base::limits::MIB;
 use crate::base::settings::Settings;
 
@@ -50,6 +51,7 @@ pub struct Recovered {
     pub(super) shards: u16,
     pub(super) logs: Vec<(LogKey, RecoveredLog)>,
     pub(super) seen: Vec<(QueueId, Seen)>,
+    pub(super) raft_logs: BTreeMap<GroupId, RaftLog>,
     /// The files that the logs' extents need, with their lengths.
     pub(super) segments: Vec<(Lease, u64)>,
     /// The journals of earlier epochs, and their waivers.
@@ -59,12 +61,13 @@ pub struct Recovered {
 impl Recovered {
     /// For a shard that has nothing, in this epoch.
     pub fn empty(epoch: u32, shard: ShardId, shards: u16) -> Self {
-        let (logs, seen, segments, old_journals) = Default::default();
+        let (logs, seen, raft_logs, segments, old_journals) = Default::default();
         Self {
             journal: FileName::first_journal(epoch, shard),
             shards,
             logs,
             seen,
+            raft_logs,
             segments,
             old_journals,
         }
@@ -223,7 +226,7 @@ pub fn recover(
         return Err(Damage { file: segment, offset: 0, cause: "there is no journal for it" }.into());
     }
     let (epoch, shards) = (FileName::next_epoch(files.keys())?, settings.shards);
-    let Replay { logs: histories, seen, .. } = replay(folder, &journals, &files, settings)?;
+    let Replay { logs: histories, seen, raft_logs, .. } = replay(folder, &journals, &files, settings)?;
 
     let waivers: Vec<_> = waivers(&files).filter(|it| Some(it.epoch) >= first_epoch).collect();
     let is_waived = !waivers.is_empty();
@@ -239,6 +242,9 @@ pub fn recover(
         Placement::Deleted => Ok(None),
         Placement::NeverDeclared => Err(RecoveryError::StaleCatalog(queue)),
     };
+    for (group, log) in raft_logs {
+        recovered[group.shard_among(shards).index()].raft_logs.insert(group, log);
+    }
     for (queue, seen) in seen {
         if let Some(shard) = shard_of(queue)? {
             recovered[shard].seen.push((queue, seen));

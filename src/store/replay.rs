@@ -7,7 +7,8 @@ use super::extent::Extent;
 use super::framing::DecodedRecord;
 use super::record::{Attempts, BatchPosition, LogKey, LogState, Record};
 use super::seen::Seen;
-use crate::base::ids::QueueId;
+use crate::base::ids::{GroupId, QueueId};
+use crate::base::raft_log::RaftLog;
 use crate::base::ranges::Ranges;
 use crate::message::Batch;
 
@@ -51,6 +52,7 @@ pub(super) enum Deliveries {
 pub(super) struct Replay {
     pub logs: BTreeMap<LogKey, History>,
     pub seen: BTreeMap<QueueId, Seen>,
+    pub raft_logs: BTreeMap<GroupId, RaftLog>,
     /// When the last batch came. Ids that had expired by then are not kept.
     enqueued_ms: u64,
 }
@@ -111,6 +113,8 @@ impl Replay {
                 seen.expire(self.enqueued_ms);
             }
             Record::SeenPart(queue, part) => self.seen.entry(queue).or_default().replay_part(part),
+            Record::RaftWrite(group, write) => self.raft_logs.entry(group).or_default().apply(write),
+            Record::RaftLog(group, log) => _ = self.raft_logs.insert(group, log),
             Record::Enqueued(..)
             | Record::EnqueuedAgain(_)
             | Record::Copied(..)

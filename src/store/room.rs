@@ -148,6 +148,10 @@ impl Store {
 
     /// Opens a log that holds nothing, for messages that are numbered from `first_seq`.
     pub fn open_from(&mut self, key: LogKey, first_seq: u64) -> &Log {
+        if self.proposed.has(key.queue) {
+            self.open_copy(key);
+            return self.proposed.open(key, &self.logs[&key], first_seq);
+        }
         if !self.logs.contains_key(&key) {
             self.open(key, key.lane.is_durable());
             self.logs.entry(key).or_default().state.next_seq = first_seq;

@@ -45,6 +45,8 @@ impl Record {
             | Self::EpochsRetired
             | Self::Sealed
             | Self::IndexShare { .. }
+            | Self::RaftWrite(..)
+            | Self::RaftLog(..)
             | Self::Shared
             | Self::Closed { .. } => true,
         }

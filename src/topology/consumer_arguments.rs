@@ -1,5 +1,7 @@
 //! A consumer's arguments as types.
 
+use serde::{Deserialize, Serialize};
+
 use super::QueueDef;
 use super::arguments::{CONSUMER_ARGUMENTS, age_ms, check, invalid, refuse_foreign};
 use crate::base::error::Error;
@@ -8,7 +10,7 @@ use crate::base::time_history::TimeHistory;
 use crate::message::{Table, Value};
 
 /// Where a stream's consumer starts.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum StreamOffset {
     First,
     /// The last batch that was written.
@@ -19,15 +21,24 @@ pub enum StreamOffset {
     SinceMs(u64),
 }
 
+impl StreamOffset {
+    /// Puts its time on the clock of a node that is `lead_ms` ahead.
+    pub fn shift_time(&mut self, lead_ms: i64) {
+        if let Self::SinceMs(at_ms) = self {
+            *at_ms = at_ms.saturating_add_signed(lead_ms);
+        }
+    }
+}
+
 /// Which of a stream's messages a consumer wants, by their `x-stream-filter-value`.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct StreamFilter {
     pub values: hashbrown::HashSet<Name>,
     /// Whether the consumer also wants the messages that have no filter value.
     pub match_unfiltered: bool,
 }
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct ConsumerArguments {
     pub priority: i64,
     pub timeout_ms: Option<u64>,

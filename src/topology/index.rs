@@ -11,7 +11,7 @@ use super::{
     PermissionDef, QueueDef, Resource, Right, TopicPermissionDef, UserDef, Vhost,
 };
 use crate::base::error::{Error, ErrorKind};
-use crate::base::ids::{ExchangeId, Name, QueueId};
+use crate::base::ids::{ShardId, ExchangeId, Name, QueueId};
 use crate::base::incremental::IncrementalIdMap;
 use crate::routing::Kind;
 
@@ -51,6 +51,11 @@ impl Topology {
 
     pub fn queue(&self, id: QueueId) -> Option<&Arc<QueueDef>> {
         self.queues.get(&id)
+    }
+
+    /// It visits every queue.
+    pub fn queues_on(&self, shard: ShardId) -> impl Iterator<Item = &Arc<QueueDef>> {
+        self.queues.values().filter(move |def| def.shard == shard)
     }
 
     pub fn exchange_named(&self, vhost: &[u8], name: &[u8]) -> Result<&Arc<ExchangeDef>, Error> {

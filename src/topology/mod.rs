@@ -13,6 +13,7 @@ mod policy;
 mod queue;
 mod queue_kind;
 mod resource;
+pub mod roster;
 mod route_trace;
 mod routing_table;
 mod settings;

@@ -153,6 +153,17 @@ impl QueueDef {
         self.durable && self.owner.is_none()
     }
 
+    /// For the shard that runs it: whether a Raft group has it.
+    pub fn is_replicated(&self) -> bool {
+        !self.shard.is_local()
+    }
+
+    /// Whether a cluster is asked to keep just one copy of it.
+    pub fn asks_for_one_copy(&self) -> bool {
+        let sizes = ["x-quorum-initial-group-size", "x-initial-cluster-size"];
+        sizes.iter().any(|name| self.arguments.as_table().get(name).and_then(Value::as_integer) == Some(1))
+    }
+
     /// Refuses what the queue's type does not have.
     pub fn check_new(&self, named_by: NamedBy) -> Result<(), Error> {
         let refuse = |reason| Err(ErrorKind::PreconditionFailed.because(reason));

@@ -49,8 +49,8 @@ fn is_partly_taken(log: &Log, seq: u64) -> bool {
 
 /// Whether a hop that begins at `at_ms` would stand behind a later one. That happens to a message that
 /// was parked until a restart.
-fn would_be_out_of_order(log: &Log, at_ms: u64) -> bool {
-    log.last_span_seq().and_then(|seq| log.span_from(seq)).is_some_and(|it| it.last_ms > at_ms)
+fn would_be_out_of_order(key: LogKey, at_ms: u64, store: &Store) -> bool {
+    store.last_span_seq(key).and_then(|seq| store.span_from(key, seq)).is_some_and(|it| it.last_ms > at_ms)
 }
 
 /// When the hop of a lane's first message ends.

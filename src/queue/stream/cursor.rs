@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use crate::base::ranges::Ranges;
 use crate::message::{Annotations, Batch, Message, Value};
-use crate::store::{Chunk, Log};
+use crate::store::{Chunk, Log, LogKey, Store};
 use crate::topology::{ConsumerArguments, StreamFilter, StreamOffset};
 
 pub(in crate::queue) struct Cursor {
@@ -15,20 +15,26 @@ pub(in crate::queue) struct Cursor {
 }
 
 impl Cursor {
-    pub(super) fn new(arguments: &ConsumerArguments, log: &Log) -> Self {
+    pub(super) fn new(arguments: &ConsumerArguments, key: LogKey, store: &Store) -> Self {
+        let log = store.log(key);
         let (next_seq, since_ms) = match arguments.offset {
             StreamOffset::First => (0, 0),
-            StreamOffset::Last => (log.last_span_seq().unwrap_or(0), 0),
+            StreamOffset::Last => (store.last_span_seq(key).unwrap_or(0), 0),
             StreamOffset::Next => (log.next_seq(), 0),
             StreamOffset::Number(seq) => (seq, 0),
             StreamOffset::SinceMs(since_ms) => {
                 let mut spans =
-                    std::iter::successors(log.span_from(0), |it| log.span_from(it.seqs.end));
+                    std::iter::successors(store.span_from(key, 0), |it| store.span_from(key, it.seqs.end));
                 let first = spans.find(|span| span.last_ms >= since_ms);
                 first.map_or((log.next_seq(), 0), |span| (span.seqs.start, since_ms))
             }
         };
         Self { next_seq, since_ms, filter: arguments.filter.clone().map(Box::new) }
+    }
+
+    /// What would make another cursor begin here.
+    pub(in crate::queue) fn offset(&self) -> StreamOffset {
+        if self.since_ms == 0 { StreamOffset::Number(self.next_seq) } else { StreamOffset::SinceMs(self.since_ms) }
     }
 
     pub(super) fn is_before(&self, seq: u64) -> bool {

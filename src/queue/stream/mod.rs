@@ -37,7 +37,7 @@ impl Stream {
     ) -> Result<(), Error> {
         self.consumers.add(addr, &terms, &common.def, || {
             let key = open_log(&mut common.lanes, &common.def, store);
-            Cursor::new(&terms.arguments, store.log(key))
+            Cursor::new(&terms.arguments, key, store)
         })
     }
 
@@ -55,7 +55,7 @@ impl Stream {
     pub(super) fn advance(&mut self, common: &mut Common, cx: &mut Context) {
         let key = open_log(&mut common.lanes, &common.def, cx.store);
         self.retention.apply(key, &common.def.settings, &mut common.timer, cx);
-        let spilled_end = cx.store.log(key).spilled_end();
+        let spilled_end = cx.store.committed_log(key).spilled_end();
         let readers = self.consumers.iter_mut().filter(|it| it.1.state.is_before(spilled_end));
         cx.store.set_readers(key, readers.count() as u32);
         // Each consumer gets one chunk at a time, so that one far behind keeps no other waiting.

@@ -45,12 +45,18 @@ fn trim(
     if max_bytes.is_none() && max_age_ms.is_none() {
         return;
     }
-    while let log = cx.store.log(key)
-        && let Some(live) = log.live().first()
+    // In a cluster, what has been dropped stays in the committed log for a moment.
+    let mut dropped = (0, 0);
+    while let log = cx.store.committed_log(key)
+        && let Some(live) = cx.store.log(key).live().first()
         && let Some(span) = log.span_from(live.start).filter(|it| it.seqs.end < log.next_seq())
     {
-        let is_surplus = max_bytes
-            .is_some_and(|max| log.stored_bytes().saturating_sub(span.stored_bytes) >= max);
+        let (seq, dropped_bytes) = &mut dropped;
+        while let Some(it) = log.span_from(*seq).filter(|it| it.seqs.end <= live.start) {
+            (*seq, *dropped_bytes) = (it.seqs.end, *dropped_bytes + it.stored_bytes);
+        }
+        let rest_bytes = log.stored_bytes().saturating_sub(*dropped_bytes + span.stored_bytes);
+        let is_surplus = max_bytes.is_some_and(|max| rest_bytes >= max);
         let last_ms = cx.time_history.backdated_ms(span.last_ms);
         let too_old_ms = max_age_ms.map(|age_ms| last_ms.saturating_add(age_ms));
         if !is_surplus && too_old_ms.is_none_or(|at_ms| at_ms > cx.now_ms) {

@@ -200,6 +200,7 @@ fn deliver(
     let batch = chunk.take(seq..end, recipient.frame_bytes_max);
     common.waits.record(chunk.stamp, batch.count(), cx.now_ms);
     // The socket settles a `no-ack` delivery, whatever becomes of the session.
+    cx.store.note_delivered(lane.key(), seq..seq + u64::from(batch.count()));
     let no_ack = recipient.ack_mode == AckMode::Automatic;
     let settler = if no_ack { recipient.session.connection.socket() } else { recipient.session };
     lane.deliver(seq, &batch, settler);

@@ -35,13 +35,15 @@ pub struct Gauges {
     full_disks: usize,
     /// How many have no memory to index more messages.
     full_indexes: usize,
+    /// In a cluster: whether the node's lease has lapsed, so that its topology may be out of date.
+    pub is_suspended: bool,
 }
 
 impl Gauges {
     /// Whether the shard takes publishes.
     #[inline]
     pub fn takes_publishes(&self, budget: &Budget) -> bool {
-        !self.is_store_full() && self.publishing_bytes <= budget.publishing_bytes
+        !self.is_store_full() && !self.is_suspended && self.publishing_bytes <= budget.publishing_bytes
     }
 
     pub fn has_staging_room(&self, budget: &Budget) -> bool {

@@ -72,7 +72,7 @@ impl Router {
         client.note_route(cx);
         client.flow.spend_steps(cx.routes.steps());
         let rewritten = rewritten(&message, &properties, requester)?;
-        let is_address = |key: &&[u8]| direct_reply::decode(key, cx.settings.shards).is_some();
+        let is_address = |key: &&[u8]| direct_reply::decode(key, cx).is_some();
         let disposition = if exchange.name.is_empty() && keys.iter().any(is_address) {
             Disposition::DirectReply
         } else if !cx.routes.queues.is_empty() {

@@ -165,6 +165,13 @@ impl Forwarder {
         }
     }
 
+    /// These sources are not to hear of their transfers, even if this shard leads them again.
+    pub(super) fn abandon(&mut self, is_gone: impl Fn(QueueId) -> bool) {
+        let transfers = self.transfers.iter_mut().filter(|(_, it)| is_gone(it.source));
+        // No queue has this id.
+        transfers.for_each(|(_, transfer)| transfer.source = QueueId::default());
+    }
+
     pub(super) fn is_idle(&self) -> bool {
         self.transfers.is_empty()
     }

@@ -205,6 +205,20 @@ impl Forwards {
         }
     }
 
+    /// Drops what is unrouted of the sources that this shard no longer leads.
+    pub(super) fn abandon(&mut self, is_gone: impl Fn(QueueId) -> bool) {
+        self.large.retain(|it| !is_gone(it.source.id));
+        self.turns.retain(|&source| !is_gone(source));
+        self.relays.retain(|&source| !is_gone(source));
+        self.lines.retain(|&source, line| {
+            if is_gone(source) {
+                self.unrouted_bytes -= line.unrouted_bytes;
+                *line = Line { sent_bytes: line.sent_bytes, ..Line::default() };
+            }
+            line.sent_bytes > 0 || !line.unrouted.is_empty()
+        });
+    }
+
     pub(in crate::shard) fn halt(&mut self) {
         self.is_halted = true;
     }

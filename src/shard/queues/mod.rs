@@ -13,7 +13,10 @@ use self::table::QueueTable;
 pub(super) use self::usage::Routed;
 use self::usage::Usage;
 use super::driver::Driver;
-use crate::base::ids::{ConnectionAddr, IdMap, IdSet, QueueId};
+use std::sync::Arc;
+use crate::command::cluster::{Claim, Claimed};
+use crate::topology::{QueueDef, StreamOffset};
+use crate::base::ids::{ConsumerAddr, GroupId, ShardId, ConnectionAddr, IdMap, IdSet, QueueId};
 use crate::base::least;
 use crate::base::settings::Budget;
 use crate::command::outbox::Outbox;
@@ -49,6 +52,8 @@ pub(super) struct Queues {
     jobs: Vec<Job>,
     /// The exclusive queues that each closing connection still waits for.
     closing_exclusive: IdMap<ConnectionAddr, IdSet<QueueId>>,
+    /// The replicated groups whose queues it runs.
+    led: IdSet<GroupId>,
     is_stopping: bool,
     /// What the other shards were last told.
     is_disk_full: bool,
@@ -69,6 +74,7 @@ impl Queues {
             late_confirms: Vec::new(),
             jobs: Vec::new(),
             closing_exclusive: IdMap::default(),
+            led: IdSet::default(),
             is_stopping: false,
             is_disk_full: false,
             is_index_full: false,
@@ -210,8 +216,9 @@ impl Queues {
             if self.call(id, cx, |queue, cx| queue.enqueue(batch, &mut incoming, cx)).is_none() {
                 incoming.note_queue_gone(batch);
             }
+            // The receipt of a replicated queue waits for its group instead.
             entered.is_stored |=
-                incoming.is_stored && incoming.sender.as_ref().is_none_or(Sender::awaits_sync);
+                incoming.is_stored && !self.store.is_led(id) && incoming.sender.as_ref().is_none_or(Sender::awaits_sync);
             if let Some(sender) = &incoming.sender {
                 entered.withheld += sender.withheld_count();
                 // It may have become a relay, and so have room to send.
@@ -313,6 +320,10 @@ impl Queues {
                 self.usage.add(def, &cx.storage_quotas);
                 self.table.insert(def.id, Queue::new(def.clone(), cx.now_ms));
             }
+            Change::Add(Entity::Queue(def)) if def.shard.group().is_some_and(|it| self.led.contains(&it)) => {
+                cx.counters.queues_created += u64::from(def.hidden_queue_of.is_none());
+                self.lead(def, cx);
+            }
             Change::Replace { new: Entity::Queue(def), .. } => {
                 _ = self.act(def.id, cx, |queue, cx| queue.redefine(def.clone(), cx.now_ms))
             }
@@ -320,6 +331,9 @@ impl Queues {
                 let is_ours = self.call(def.id, cx, Queue::remove).is_some();
                 cx.counters.queues_deleted += u64::from(is_ours && def.hidden_queue_of.is_none());
                 self.table.remove(def.id);
+                if !def.shard.is_local() {
+                    self.store.delete_copy(def.id);
+                }
                 def.owner
                     .into_iter()
                     .for_each(|owner| self.note_exclusive_gone(owner, def.id, &mut cx.outbox));
@@ -330,7 +344,62 @@ impl Queues {
 
     pub(super) fn adopt_recovered(&mut self, cx: &mut Context) {
         for key in self.store.log_keys().collect::<Vec<_>>() {
-            self.call(key.queue, cx, |queue, cx| queue.adopt(key.lane, cx));
+            if self.call(key.queue, cx, |queue, cx| queue.adopt(key.lane, cx)).is_none() {
+                self.store.open_copy(key);
+            }
+        }
+    }
+
+    fn lead(&mut self, def: &Arc<QueueDef>, cx: &Context) {
+        self.store.lead(def.id, def.shard.group().expect("it is replicated"));
+        self.table.insert(def.id, Queue::new(def.clone(), cx.now_ms));
+    }
+
+    /// Makes a group's queues from their logs, and from what sessions claim.
+    pub(super) fn take_over(&mut self, group: GroupId, mut claims: IdMap<QueueId, Vec<Claim>>, cx: &mut Context) {
+        self.led.insert(group);
+        for def in Vec::from_iter(cx.routing.topology.queues_on(ShardId::of_group(group)).cloned()) {
+            self.lead(&def, cx);
+            let claims = claims.remove(&def.id).unwrap_or_default();
+            self.call(def.id, cx, |queue, cx| queue.take_over(claims, cx));
+        }
+        for Claim { session, claimed, .. } in claims.into_values().flatten() {
+            if let Claimed::Consumer(consumer) = claimed {
+                cx.outbox.to_session(session, ToSession::Cancelled(consumer.terms.id));
+            }
+        }
+    }
+
+    /// Drops a group's queues and all that they have yet to commit. Returns their ids.
+    pub(super) fn abandon(&mut self, group: GroupId, cx: &mut Context) -> IdSet<QueueId> {
+        self.led.remove(&group);
+        let ids = IdSet::from_iter(cx.routing.topology.queues_on(ShardId::of_group(group)).map(|def| def.id));
+        for &id in &ids {
+            self.call(id, cx, Queue::end);
+            self.table.remove(id);
+            self.store.end_lead(id);
+        }
+        self.store.take_effects(group);
+        self.forwards.abandon(|source| ids.contains(&source));
+        ids
+    }
+
+    /// See [`Queue::handle_remote`].
+    pub(super) fn handle_remote(&mut self, id: QueueId, command: ToQueue, cx: &mut Context) {
+        match self.table.contains(id) {
+            true => _ = self.act(id, cx, |queue, cx| queue.handle_remote(command, cx)),
+            false => self.handle(id, command, cx),
+        }
+    }
+
+    pub(super) fn consumer_offset(&self, id: QueueId, consumer: ConsumerAddr) -> Option<StreamOffset> {
+        self.table.get(id)?.consumer_offset(consumer)
+    }
+
+    /// See [`Queue::end_sessions`].
+    pub(super) fn end_sessions(&mut self, have_gone: impl Fn(ShardId) -> bool, cx: &mut Context) {
+        for id in Vec::from_iter(self.table.iter().filter(|it| it.has_been_used()).map(|it| it.def().id)) {
+            self.act(id, cx, |queue, cx| queue.end_sessions(&have_gone, cx));
         }
     }
 

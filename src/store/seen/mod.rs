@@ -209,6 +209,16 @@ impl SeenByQueue {
         }
     }
 
+    /// A queue's ids, oldest first and a record's worth at a time, with its capacity.
+    pub(super) fn parts(&self, queue: QueueId) -> impl Iterator<Item = (Vec<SeenId>, u64)> {
+        let records = self.queues.get(&queue).into_iter().flat_map(move |it| it.records(queue));
+        records.filter_map(|record| match record {
+            Record::Seen { capacity, seen_ids, .. }
+            | Record::SeenPart(_, SeenPart { capacity, seen_ids, .. }) => Some((seen_ids, capacity)),
+            _ => None,
+        })
+    }
+
     /// The records of all durable ids.
     pub(super) fn records(&self) -> impl Iterator<Item = Record> {
         self.queues.iter().flat_map(|(&queue, seen)| seen.records(queue))

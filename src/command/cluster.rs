@@ -1,0 +1,216 @@
+//! What nodes say to each other, and what a node's catalog tells its shards of the cluster.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+
+use super::{DirectReplyAddr, Enqueue, Publisher, Receipt, Subscription, ToQueue, ToSession};
+use crate::base::ids::{
+    ConsumerAddr, GroupId, Incarnation, LaneId, NodeId, QueueId, SessionAddr, ShardId, Version,
+};
+use crate::base::ranges::Ranges;
+use crate::message::Batch;
+use crate::raft::{self, Reign};
+use crate::store::{Effects, LogKey};
+use crate::topology::StreamOffset;
+use crate::topology::roster::Roster;
+
+/// One process of one node.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Process {
+    pub node: NodeId,
+    pub incarnation: Incarnation,
+}
+
+/// One shard of that.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Core {
+    pub process: Process,
+    pub shard: ShardId,
+}
+
+/// How a packet travels to another node.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Route {
+    /// These two may lose packets, and each keeps the order of the others.
+    Control(NodeId),
+    Bulk(NodeId),
+    /// Once and in order, for as long as both processes serve.
+    Reliable(Process),
+}
+
+impl Route {
+    pub fn of_raft(to: NodeId, message: &raft::Message) -> Self {
+        if message.is_bulk() { Self::Bulk(to) } else { Self::Control(to) }
+    }
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Packet {
+    Catalog(CatalogPacket),
+    Raft(GroupId, raft::Message),
+    Shard(ShardPacket),
+}
+
+impl Packet {
+    /// The shard that it is for, on a node with so many. `None` is the catalog.
+    pub fn shard_among(&self, shards: u16) -> Option<ShardId> {
+        match self {
+            Self::Catalog(_) => None,
+            Self::Shard(ShardPacket { to: Some(shard), .. }) => Some(ShardId(shard.0 % shards)),
+            Self::Raft(group, _) | Self::Shard(ShardPacket { group, .. }) => Some(group.shard_among(shards)),
+        }
+    }
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum CatalogPacket {
+    Status(Box<Status>),
+    /// The leader's answer to a status. The lease counts from `sent_ms` of that, once the node has
+    /// applied the catalog up to `index`.
+    Lease { reign: Reign, sent_ms: u64, index: u64 },
+    /// The leader does not admit the node, for this reason.
+    Refusal(String),
+    /// A process numbers its requests from one.
+    Request { number: u64, request: Bytes },
+    Raft(raft::Message),
+}
+
+/// What each node tells all others, ten times a second and whenever it has applied a change.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Status {
+    pub name: String,
+    pub address: String,
+    pub cores: u16,
+    /// See [`Roster::id`]. `None` until the node belongs to a cluster.
+    pub cluster: Option<u64>,
+    /// Whether its folder was a single broker's.
+    pub has_data: bool,
+    /// How far all its shards have applied the catalog.
+    pub applied_index: u64,
+    /// The nodes that it hears from.
+    pub heard: BTreeSet<NodeId>,
+    pub is_store_full: bool,
+    pub sent_ms: u64,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct ShardPacket {
+    pub group: GroupId,
+    pub from: ShardId,
+    /// `None` is the shard that has the node's copy of the group.
+    pub to: Option<ShardId>,
+    /// It waits until its receiver has applied the catalog this far.
+    pub catalog_index: u64,
+    pub sent_ms: u64,
+    pub body: Body,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Body {
+    ToHost(Reign, ToHost),
+    ToOrigin(Reign, ToOrigin),
+    /// With the transfer's id.
+    Transfer(u64, TransferStep),
+}
+
+/// From the shard of some sessions to the shard that runs a group's queues.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum ToHost {
+    /// Answers an invitation, with what its sessions have of the group's queues.
+    Attach(Vec<Claim>),
+    /// The next inputs. The origin has the receipts of all inputs below `collected`.
+    Inputs { inputs: Vec<Input>, collected: u64 },
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum ToOrigin {
+    /// The sender now runs the group's queues.
+    Invite(Progress),
+    /// The inputs up to `position` have taken effect for good, and these have followed.
+    Outputs { position: u64, outputs: Vec<Output> },
+    /// The sender no longer runs them.
+    Resign,
+}
+
+/// How far a group has come with one stream. Its log records this.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Progress {
+    /// How many of the stream's inputs have been handled.
+    pub position: u64,
+    /// The batches among those that were not simply taken, by their numbers. `None` has had no receipt.
+    pub exceptions: BTreeMap<u64, Option<Receipt>>,
+}
+
+/// A command for a group's queues, or for a session on the core that the group stands for.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Input {
+    Enqueue(Enqueue),
+    Queue(QueueId, ToQueue),
+    DirectReply { to: DirectReplyAddr, batch: Batch, publisher: Publisher },
+    FindRequester { requester: DirectReplyAddr, asker: SessionAddr },
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Output {
+    Session(SessionAddr, ToSession),
+    /// Its id is the number of the input.
+    Receipt(Receipt),
+    Window(Publisher, usize),
+    /// A consumer has been added. A later leader must know this of it.
+    Subscribed { consumer: ConsumerAddr, seniority: Seniority, offset: StreamOffset },
+}
+
+/// The order in which a group's consumers have come.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Seniority(pub Reign, pub u64);
+
+/// Something that a session has of a queue.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Claim {
+    pub queue: QueueId,
+    pub session: SessionAddr,
+    pub claimed: Claimed,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Claimed {
+    Consumer(ConsumerState),
+    /// They are unacknowledged.
+    Deliveries { lane: LaneId, seqs: Ranges, body_bytes: u64 },
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ConsumerState {
+    pub terms: Subscription,
+    pub seniority: Seniority,
+    pub unacked: u64,
+    pub window_bytes: i64,
+}
+
+/// How a leader brings a copy up to date that its log no longer reaches.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum TransferStep {
+    Begin,
+    /// The follower has had each log's messages below this number.
+    Known(BTreeMap<LogKey, u64>),
+    Part(Effects),
+    /// The follower has synced the oldest part that it had not yet answered for.
+    Stored,
+}
+
+/// What a shard is told of the cluster.
+#[derive(Debug)]
+pub enum News {
+    /// The catalog has applied its log up to `index`. The changes up to `version` follow this.
+    Applied { index: u64, version: Version, roster: Arc<Roster> },
+    /// The other processes with which packets can be exchanged.
+    Reachable(Vec<Process>),
+    /// That node's process is known to have ended.
+    Dead(NodeId),
+    /// The node may serve until this time.
+    Lease { until_ms: u64 },
+    Received(Process, Packet),
+}

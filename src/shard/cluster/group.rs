@@ -1,0 +1,212 @@
+//! This node's copy of a replicated group: its Raft replica, whose log is in the shard's journal,
+//! and its leader while there is one here.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use serde::{Deserialize, Serialize};
+
+use super::Parts;
+use super::leader::Leader;
+use super::transfer::{Receiving, Sending};
+use crate::base::encoding::{decode, encode};
+use crate::base::ids::{GroupId, NodeId};
+use crate::base::limits::{KIB, REBALANCE_PAUSE_MS};
+use crate::base::raft_log::LogWrite;
+use crate::command::cluster::{Core, Progress, TransferStep};
+use crate::raft::{self, Applied, Executor, Flush, Members, Output, Replica};
+use crate::store::{Effects, Store, SyncPoint};
+use crate::topology::roster::Roster;
+
+/// The applied index is stored after entries of this size, and at each tick. Until then a
+/// checkpoint must carry them forward.
+const UNRECORDED_BYTES_MAX: usize = 256 * KIB;
+
+/// One entry of a group's log.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Proposal {
+    /// A copy applies it once it knows every queue that the leader knew. It must stay the first field.
+    pub catalog_index: u64,
+    /// On the clock of the times in `effects`.
+    pub now_ms: u64,
+    pub effects: Effects,
+    pub progress: Vec<(Core, Progress)>,
+    /// The origins whose progress is no longer needed.
+    pub gone: Vec<Core>,
+}
+
+type Streams = BTreeMap<Core, Progress>;
+
+pub(super) struct Group {
+    id: GroupId,
+    pub replica: Replica,
+    streams: Streams,
+    flushes: VecDeque<(SyncPoint, Flush)>,
+    /// The index that the journal has as applied, and what has been applied since.
+    recorded_index: u64,
+    unrecorded_bytes: usize,
+    pub leader: Option<Leader>,
+    /// Whom the leader is handing over to, and when it may next choose somebody.
+    successor: Option<NodeId>,
+    rebalance_ms: u64,
+    sending: Vec<Sending>,
+    receiving: Receiving,
+    /// See [`raft::Start::tail_bytes`].
+    tail_bytes: usize,
+}
+
+const SOUND: &str = "a checksum or TLS has vouched for what this release encoded";
+
+impl Group {
+    pub(super) fn start(id: GroupId, node: NodeId, founds: bool, tail_bytes: usize, executor: &Executor, store: &mut Store) -> Self {
+        let log = store.raft_log(id);
+        let (applied, streams): (Applied, _) = log.state().map_or_else(Default::default, |it| decode(it).expect(SOUND));
+        let replica = Replica::start(raft::Start { node, log, applied, founds, tail_bytes }, executor).expect(SOUND);
+        let (flushes, unrecorded_bytes, leader, successor, rebalance_ms, sending, receiving) = Default::default();
+        let recorded_index = replica.applied_index();
+        Self { id, replica, streams, flushes, recorded_index, unrecorded_bytes, leader, successor, rebalance_ms, sending, receiving, tail_bytes }
+    }
+
+    /// Tells Raft what the disk has synced. A follower that cannot keep up delays its answers.
+    pub(super) fn note_synced(&mut self, store: &Store) {
+        while self.has_synced(store) {
+            self.replica.flushed(self.flushes.pop_front().expect("it has one").1);
+        }
+    }
+
+    fn has_synced(&self, store: &Store) -> bool {
+        self.flushes.front().is_some_and(|it| store.is_synced(it.0)) && self.replica.unapplied_bytes() <= self.tail_bytes / 2
+    }
+
+    pub(super) fn deadline_ms(&self, store: &Store, now_ms: u64) -> Option<u64> {
+        let has_work = self.has_synced(store) || self.leader.as_ref().is_some_and(|it| it.has_work(store));
+        has_work.then_some(0).or_else(|| self.sending.iter().any(Sending::is_reading).then_some(now_ms + 1))
+    }
+
+    /// Does what Raft has asked for in the executor's last run.
+    pub(super) fn follow_raft(&mut self, parts: &mut Parts) {
+        while let Some(output) = self.replica.next_output() {
+            let store = parts.queues.store_mut();
+            match output {
+                Output::Send(to, message) => parts.post.send_raft(to, self.id, message),
+                Output::Write(write) => store.write_raft_log(self.id, write),
+                Output::Flush(flush) => self.flushes.push_back((store.request_sync(), flush)),
+                Output::Install(state) => {
+                    self.streams = decode(&state).expect(SOUND);
+                    self.record_applied(store);
+                }
+                Output::Transfer(transfer) => match parts.reachable.iter().find(|it| it.node == transfer.to) {
+                    Some(&to) => {
+                        let (id, state) = (parts.executor.random(), encode(&self.streams));
+                        self.sending.push(Sending::begin(self.id, id, to, transfer, state, parts));
+                    }
+                    None => self.replica.finish_transfer(transfer, None),
+                },
+            }
+        }
+        self.apply_committed(parts);
+        self.replica.follow_raft();
+        if let Some(leader) = self.leader.take_if(|it| Some(it.host.reign()) != self.replica.reign()) {
+            leader.end(parts);
+            self.successor = None;
+        }
+    }
+
+    fn apply_committed(&mut self, parts: &mut Parts) {
+        let catalog_index = parts.applied_catalog_index;
+        while !parts.queues.store().is_copy_behind()
+            && let Some(committed) = self.replica.next_committed(|data| decode::<u64>(data).expect(SOUND) <= catalog_index)
+        {
+            let Proposal { now_ms, mut effects, progress, gone, .. } = decode(&committed.data).expect(SOUND);
+            // The leader's own stamps stay as its queues have seen them.
+            if committed.own_number.is_none() {
+                effects.shift_times(committed.at_ms.wrapping_sub(now_ms) as i64);
+            }
+            parts.apply(effects);
+            self.streams.retain(|origin, _| !gone.contains(origin));
+            self.streams.extend(progress);
+            self.unrecorded_bytes += committed.data.len();
+            if let Some((leader, number)) = self.leader.as_mut().zip(committed.own_number) {
+                leader.note_committed(number, parts);
+            }
+        }
+        if self.unrecorded_bytes > UNRECORDED_BYTES_MAX {
+            self.record_applied(parts.queues.store_mut());
+        }
+    }
+
+    fn record_applied(&mut self, store: &mut Store) {
+        let applied = self.replica.applied();
+        let (next_index, state) = (applied.next_index(), encode(&(applied, &self.streams)));
+        store.write_raft_log(self.id, LogWrite::Applied { next_index, state });
+        (self.recorded_index, self.unrecorded_bytes) = (self.replica.applied_index(), 0);
+    }
+
+    pub(super) fn receive_transfer(&mut self, from: Core, id: u64, step: TransferStep, lead_ms: i64, parts: &mut Parts) {
+        match step {
+            // A leader has all that is committed, so this is from an earlier one.
+            TransferStep::Begin | TransferStep::Part(_) if self.leader.is_some() => {}
+            TransferStep::Begin | TransferStep::Part(_) => self.receiving.receive(self.id, from, id, step, lead_ms, parts),
+            _ => {
+                if let Some(sending) = self.sending.iter_mut().find(|it| it.id() == id) {
+                    sending.receive(self.id, step, parts);
+                }
+            }
+        }
+    }
+
+    /// Takes up or lays down the lead, lets the queues work, and moves transfers on.
+    pub(super) fn work(&mut self, roster: &Roster, may_lead: bool, parts: &mut Parts) {
+        if let (None, Some(reign), true) = (&self.leader, self.replica.reign(), may_lead)
+            // Nothing is confirmed until the copies exist.
+            && self.replica.voters().len() > roster.members(self.id).len() / 2
+        {
+            self.leader = Some(Leader::new(self.id, reign, self.tail_bytes / 2));
+            self.follow_roster(roster, parts);
+        }
+        if let Some(successor) = self.successor
+            && self.leader.as_mut().is_none_or(Leader::prepare_to_resign)
+        {
+            self.leader.take().into_iter().for_each(|leader| leader.end(parts));
+            self.replica.hand_over(successor);
+            self.successor = None;
+        }
+        self.leader.iter_mut().for_each(|leader| leader.work(parts));
+        self.receiving.answer_stored(self.id, parts);
+        for sending in std::mem::take(&mut self.sending) {
+            self.sending.extend(sending.advance(self.id, self.tail_bytes / 2, &self.replica, parts));
+        }
+    }
+
+    pub(super) fn propose(&mut self, parts: &mut Parts) {
+        if let Some(leader) = self.leader.as_mut().filter(|it| Some(it.host.reign()) == self.replica.reign()) {
+            leader.propose(&self.replica, &self.streams, parts);
+        }
+    }
+
+    pub(super) fn follow_roster(&mut self, roster: &Roster, parts: &mut Parts) {
+        self.leader.iter_mut().for_each(|leader| leader.host.follow_roster(roster, &self.streams, parts));
+    }
+
+    /// Moves towards the members that the roster gives it, and towards the first of them that can
+    /// lead. With `is_leaving`, this node is not among those.
+    pub(super) fn maintain(&mut self, roster: &Roster, is_leaving: bool, parts: &mut Parts) {
+        if let Some(failure) = self.replica.failure() {
+            panic!("group {} has stopped: {failure}", self.id.0);
+        }
+        if self.replica.applied_index() != self.recorded_index {
+            self.record_applied(parts.queues.store_mut());
+        }
+        if self.replica.reign().is_none() {
+            return;
+        }
+        let (members, own, now_ms) = (roster.members(self.id), parts.post.own().process.node, parts.cx.now_ms);
+        self.replica.seek_members(&Members { voters: members.iter().copied().collect(), ..Members::default() });
+        let online = self.replica.online();
+        let can_lead = |node: &&NodeId| online.contains(node) && roster.serving(**node).is_some() && !(is_leaving && **node == own);
+        if let Some(&best) = members.iter().find(can_lead).filter(|&&it| it != own)
+            && (is_leaving || now_ms >= self.rebalance_ms)
+        {
+            (self.successor, self.rebalance_ms) = (Some(best), now_ms + REBALANCE_PAUSE_MS);
+        }
+    }
+}

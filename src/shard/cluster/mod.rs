@@ -1,0 +1,360 @@
+//! A shard's part in a cluster. A single broker has none of this.
+//!
+//! A queue that is not on this node, or that is replicated, has a group's id for its shard. Commands
+//! for it leave the outbox through that group's **outlet**, and reach the **host** on the shard that
+//! runs the group's queues. That may be this one. What the queues answer goes back the same way.
+
+mod claims;
+mod debts;
+mod group;
+mod host;
+mod leader;
+mod outlet;
+mod post;
+mod requests;
+mod transfer;
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::sync::Arc;
+
+use self::group::Group;
+use self::host::{Host, InletIds};
+use self::outlet::Outlet;
+use self::post::Post;
+use super::Driver;
+use super::forwarder::Forwarder;
+use super::queues::Queues;
+use crate::base::ids::{GroupId, QueueId, ShardId, Version};
+use crate::base::least;
+use crate::command::cluster::{Body, Core, Input, News, Packet, Process, ShardPacket};
+use crate::command::{Command, DirectReplyAddr, ToCatalog, ToSession, ToShard};
+use crate::raft::{Executor, Reign};
+use crate::session::Context;
+use crate::store::{Effects, Store};
+use crate::topology::roster::{GroupDef, Roster};
+
+/// How often groups are checked for their members and their best leader, while they lead.
+const MAINTENANCE_MS: u64 = 100;
+/// The same while the node hands over.
+const LEAVING_MAINTENANCE_MS: u64 = 2;
+
+/// What the shard lends its part in the cluster.
+pub(super) struct Local<'a> {
+    pub queues: &'a mut Queues,
+    pub forwarder: &'a mut Forwarder,
+    pub cx: &'a mut Context,
+}
+
+/// What that lends a group or a host.
+struct Parts<'a> {
+    queues: &'a mut Queues,
+    forwarder: &'a mut Forwarder,
+    cx: &'a mut Context,
+    post: &'a mut Post,
+    inlet_ids: &'a mut InletIds,
+    for_catalog: &'a mut Vec<ToCatalog>,
+    executor: &'a Executor,
+    reachable: &'a [Process],
+    applied_catalog_index: u64,
+}
+
+impl Parts<'_> {
+    fn queues_of(&self, group: GroupId) -> Vec<QueueId> {
+        self.cx.routing.topology.queues_on(ShardId::of_group(group)).map(|def| def.id).collect()
+    }
+
+    fn apply(&mut self, effects: Effects) {
+        self.queues.store_mut().apply(effects, |id| self.cx.routing.topology.queue(id).is_some());
+    }
+}
+
+/// The fields of [`Cluster`] that it lends.
+struct Shared {
+    post: Post,
+    inlet_ids: InletIds,
+    for_catalog: Vec<ToCatalog>,
+    executor: Executor,
+    reachable: Vec<Process>,
+    applied_catalog_index: u64,
+}
+
+impl Shared {
+    fn lend<'a>(&'a mut self, local: &'a mut Local) -> Parts<'a> {
+        Parts {
+            queues: local.queues,
+            forwarder: local.forwarder,
+            cx: local.cx,
+            post: &mut self.post,
+            inlet_ids: &mut self.inlet_ids,
+            for_catalog: &mut self.for_catalog,
+            executor: &self.executor,
+            reachable: &self.reachable,
+            applied_catalog_index: self.applied_catalog_index,
+        }
+    }
+}
+
+pub(super) struct Cluster {
+    shared: Shared,
+    roster: Arc<Roster>,
+    /// Later states of the catalog, each with the version that completes it.
+    announced: VecDeque<(u64, Version, Arc<Roster>)>,
+    /// In the order of arrival. One that waits for the catalog holds up those behind it.
+    received: VecDeque<(Process, ShardPacket)>,
+    outlets: BTreeMap<GroupId, Outlet>,
+    groups: BTreeMap<GroupId, Group>,
+    /// For the queues that are this core's own.
+    hosts: BTreeMap<GroupId, Host>,
+    lease_ms: u64,
+    maintenance_ms: u64,
+    is_store_full: bool,
+    is_leaving: bool,
+}
+
+impl Cluster {
+    pub(super) fn new(own: Core, seed: u64, now_ms: u64) -> Self {
+        let (inlet_ids, for_catalog, reachable, applied_catalog_index) = Default::default();
+        let (post, executor) = (Post::new(own), Executor::new(seed, now_ms));
+        let shared = Shared { post, inlet_ids, for_catalog, executor, reachable, applied_catalog_index };
+        let (roster, announced, received, outlets, groups, hosts, lease_ms, maintenance_ms, is_store_full, is_leaving) = Default::default();
+        Self { shared, roster, announced, received, outlets, groups, hosts, lease_ms, maintenance_ms, is_store_full, is_leaving }
+    }
+
+    pub(super) fn has_lease(&self, now_ms: u64) -> bool {
+        now_ms < self.lease_ms
+    }
+
+    fn is_serving(&self) -> bool {
+        let own = self.shared.post.own().process;
+        self.roster.serving(own.node) == Some(own.incarnation)
+    }
+
+    pub(super) fn receive(&mut self, news: News, now_ms: u64) {
+        self.shared.executor.advance_to(now_ms);
+        match news {
+            News::Applied { index, version, roster } => {
+                self.shared.post.catalog_index = index;
+                self.announced.push_back((index, version, roster));
+            }
+            News::Reachable(processes) => {
+                self.shared.reachable = processes;
+                self.tell_reachable();
+            }
+            News::Dead(node) => self.groups.values().for_each(|it| it.replica.note_dead(node)),
+            News::Lease { until_ms } => self.lease_ms = until_ms,
+            News::Received(from, Packet::Shard(packet)) => self.received.push_back((from, packet)),
+            News::Received(from, Packet::Raft(id, message)) => match self.groups.get(&id) {
+                Some(group) => group.replica.receive(from.node, message),
+                None => message.refusal().into_iter().for_each(|it| self.shared.post.send_raft(from.node, id, it)),
+            },
+            News::Received(_, Packet::Catalog(_)) => unreachable!("the catalog gets those"),
+        }
+    }
+
+    fn tell_reachable(&self) {
+        let nodes = BTreeSet::from_iter(self.shared.reachable.iter().map(|it| it.node));
+        self.groups.values().for_each(|group| group.replica.set_reachable(&nodes));
+    }
+
+    /// Acts on all that has come. The shard has applied the topology up to `version`.
+    pub(super) fn begin_turn(&mut self, version: Version, mut local: Local) {
+        self.shared.post.now_ms = local.cx.now_ms;
+        while let Some((index, _, roster)) = self.announced.pop_front_if(|it| it.1 <= version) {
+            self.shared.applied_catalog_index = index;
+            if !Arc::ptr_eq(&std::mem::replace(&mut self.roster, roster), &self.roster) {
+                self.follow_roster(&mut local);
+            }
+        }
+        self.groups.values_mut().for_each(|group| group.note_synced(local.queues.store()));
+        self.run_raft(&mut local);
+        self.open_packets(&mut local);
+        let is_due = local.cx.now_ms >= self.maintenance_ms;
+        if is_due {
+            self.maintenance_ms = local.cx.now_ms + if self.is_leaving { LEAVING_MAINTENANCE_MS } else { MAINTENANCE_MS };
+            self.outlets.values_mut().for_each(|outlet| outlet.tick(local.cx));
+        }
+        let may_lead = self.is_serving() && !self.is_leaving;
+        let parts = &mut self.shared.lend(&mut local);
+        for group in self.groups.values_mut() {
+            if is_due {
+                group.maintain(&self.roster, self.is_leaving, parts);
+            }
+            group.work(&self.roster, may_lead, parts);
+        }
+        self.hosts.values_mut().for_each(|host| host.work(|_| true, parts.queues, parts.cx));
+    }
+
+    fn run_raft(&mut self, local: &mut Local) {
+        self.shared.executor.run(local.cx.now_ms);
+        let parts = &mut self.shared.lend(local);
+        self.groups.values_mut().for_each(|group| group.follow_raft(parts));
+    }
+
+    fn open_packets(&mut self, local: &mut Local) {
+        let parts = &mut self.shared.lend(local);
+        while let Some((process, packet)) = self.received.pop_front_if(|it| it.1.catalog_index <= parts.applied_catalog_index) {
+            let ShardPacket { group: id, from, sent_ms, body, .. } = packet;
+            let (from, lead_ms) = (Core { process, shard: from }, parts.cx.now_ms.wrapping_sub(sent_ms) as i64);
+            let group = self.groups.get_mut(&id);
+            match body {
+                Body::ToHost(reign, message) => {
+                    let host = group.and_then(|it| it.leader.as_mut()).map(|it| &mut it.host).or(self.hosts.get_mut(&id));
+                    host.into_iter().zip([message]).for_each(|(host, it)| host.receive(from, reign, it, lead_ms));
+                }
+                Body::ToOrigin(reign, message) if self.roster.serving(process.node) == Some(process.incarnation) => {
+                    let outlet = self.outlets.entry(id).or_insert_with(|| Outlet::new(id, parts.cx.now_ms));
+                    outlet.receive(from, reign, message, lead_ms, parts.post, parts.cx);
+                }
+                Body::ToOrigin(..) => {}
+                Body::Transfer(transfer, step) => {
+                    group.into_iter().zip([step]).for_each(|(group, it)| group.receive_transfer(from, transfer, it, lead_ms, parts))
+                }
+            }
+        }
+    }
+
+    fn follow_roster(&mut self, local: &mut Local) {
+        let (own, is_serving, roster) = (self.shared.post.own(), self.is_serving(), &*self.roster);
+        let parts = &mut self.shared.lend(local);
+        let (node, shards) = (own.process.node, parts.cx.settings.shards);
+        let copies = roster.replicated_groups(|members| members.contains(&node));
+        let tail_bytes = parts.cx.settings.raft_tail_bytes(copies.len());
+        for (id, def) in roster.groups() {
+            let outlet = self.outlets.entry(id).or_insert_with(|| Outlet::new(id, parts.cx.now_ms));
+            let has_lost_host = outlet.host().is_some_and(|it| roster.serving(it.process.node) != Some(it.process.incarnation));
+            match *def {
+                GroupDef::Replicated { founder, .. } => {
+                    if has_lost_host {
+                        outlet.lose_leader(parts.cx.now_ms);
+                    }
+                    if copies.contains(&id) && id.shard_among(shards) == own.shard {
+                        let start = || Group::start(id, node, founder == node, tail_bytes, parts.executor, parts.queues.store_mut());
+                        self.groups.entry(id).or_insert_with(start).follow_roster(roster, parts);
+                    }
+                }
+                GroupDef::Core { node: owner, core } => {
+                    if has_lost_host || is_serving && roster.serving(owner).is_none() {
+                        outlet.lose_core(parts.cx);
+                    } else if outlet.host().is_none() {
+                        outlet.lose_leader(parts.cx.now_ms);
+                    }
+                    if owner == node && core % shards == own.shard.0 && is_serving && !self.is_leaving {
+                        let host = self.hosts.entry(id).or_insert_with(|| Host::new(id, Reign::default()));
+                        host.follow_roster(roster, &BTreeMap::new(), parts);
+                    }
+                }
+            }
+        }
+        parts.cx.public_shard = roster.core_group(node, own.shard.0).map_or(own.shard, ShardId::of_group);
+        self.tell_reachable();
+    }
+
+    /// Sends all that is for other shards' streams and for other nodes, and proposes what the queues
+    /// have done. Returns what the catalog is to hear now, of `for_catalog` and of earlier calls.
+    pub(super) fn send_output(&mut self, for_catalog: Vec<ToCatalog>, driver: &mut impl Driver, mut local: Local) -> Vec<ToCatalog> {
+        for_catalog.into_iter().for_each(|command| self.tell_catalog(command, &local));
+        for (shard, command) in local.cx.outbox.take_remote() {
+            self.route(shard, command, local.cx);
+        }
+        let parts = &mut self.shared.lend(&mut local);
+        self.outlets.values_mut().for_each(|outlet| outlet.flush(parts.post, parts.cx));
+        for host in self.hosts.values_mut() {
+            let reports = host.take_reports();
+            host.release(reports, parts.post);
+        }
+        self.groups.values_mut().for_each(|group| group.propose(parts));
+        self.run_raft(&mut local);
+        let (own, store) = (self.shared.post.own(), local.queues.store());
+        let is_full = store.is_disk_full() || store.is_index_full();
+        if std::mem::replace(&mut self.is_store_full, is_full) != is_full {
+            self.shared.for_catalog.push(ToCatalog::StoreFull(own.shard, is_full));
+        }
+        self.shared.post.flush(local.cx.settings.shards, driver, |packet| {
+            let Packet::Shard(packet) = packet else { unreachable!("Raft does not call itself") };
+            self.received.push_back((own.process, packet));
+        });
+        std::mem::take(&mut self.shared.for_catalog)
+    }
+
+    fn tell_catalog(&mut self, command: ToCatalog, local: &Local) {
+        let group = match command {
+            ToCatalog::RetireQueue { id, .. } | ToCatalog::QueueDrained(id) => {
+                local.cx.routing.topology.queue(id).and_then(|def| def.shard.group())
+            }
+            _ => None,
+        };
+        match group.map(|id| self.groups.get_mut(&id).and_then(|it| it.leader.as_mut())) {
+            None => self.shared.for_catalog.push(command),
+            Some(Some(leader)) => leader.withhold(command),
+            Some(None) => {}
+        }
+    }
+
+    fn route(&mut self, shard: ShardId, command: Command, cx: &mut Context) {
+        if let Some(group) = shard.group() {
+            let input = match command {
+                Command::Queue(queue, command) => Input::Queue(queue, command),
+                Command::Shard(ToShard::Enqueue(enqueue)) => Input::Enqueue(enqueue),
+                Command::Shard(ToShard::DirectReply { to, batch, publisher }) => Input::DirectReply { to, batch, publisher },
+                Command::Session(session, ToSession::FindRequester { secret, asker }) => {
+                    Input::FindRequester { requester: DirectReplyAddr { session, secret }, asker }
+                }
+                other => unreachable!("{other:?} is for no group"),
+            };
+            // A client may have made up the group of a direct reply address.
+            let Some(outlet) = self.outlets.get_mut(&group) else {
+                let mut nowhere = Outlet::new(group, cx.now_ms);
+                nowhere.push(input);
+                return nowhere.lose_core(cx);
+            };
+            return outlet.push(input);
+        }
+        if let Command::Session(_, command) = &command {
+            command.delivery().into_iter().for_each(|it| cx.outbox.delivery_room.note_arrived(it, shard));
+        }
+        let Some(id) = self.shared.inlet_ids.group_of(shard) else { return };
+        let leader = self.groups.get_mut(&id).and_then(|it| it.leader.as_mut());
+        leader.map(|it| &mut it.host).or(self.hosts.get_mut(&id)).expect("an inlet has a host").push_output(shard, command);
+    }
+
+    pub(super) fn deadline_ms(&self, version: Version, store: &Store, now_ms: u64) -> u64 {
+        let has_work = self.announced.front().is_some_and(|it| it.1 <= version)
+            || self.received.front().is_some_and(|it| it.1.catalog_index <= self.shared.applied_catalog_index)
+            || self.hosts.values().any(Host::has_inputs);
+        let groups = self.groups.values().map(|group| group.deadline_ms(store, now_ms));
+        let earliest_ms = groups.fold(self.shared.executor.deadline_ms(), least);
+        if has_work { 0 } else { earliest_ms.map_or(self.maintenance_ms, |it| it.min(self.maintenance_ms)) }
+    }
+
+    /// The node is to stop. It hands over what it leads, and leads nothing more.
+    pub(super) fn begin_leaving(&mut self) {
+        (self.is_leaving, self.maintenance_ms) = (true, 0);
+    }
+
+    pub(super) fn leads_any(&self) -> bool {
+        let own = self.shared.post.own().process.node;
+        self.groups.values().any(|it| it.leader.is_some() || it.replica.leader() == Some(own))
+    }
+
+    /// Whether the groups have all that this shard's clients have said.
+    pub(super) fn is_idle(&self) -> bool {
+        self.outlets.values().all(|outlet| outlet.len() == 0 || outlet.host().is_none())
+    }
+
+    /// The node's clients are gone. It takes back what other nodes' clients hold of its own queues.
+    pub(super) fn close_inlets(&mut self, mut local: Local) {
+        let parts = &mut self.shared.lend(&mut local);
+        std::mem::take(&mut self.hosts).values_mut().for_each(|host| host.close_inlets(|_| true, parts));
+        self.groups.values_mut().filter_map(|it| it.leader.take()).for_each(|leader| leader.end(parts));
+    }
+
+    /// The journal is about to be closed.
+    pub(super) fn stop_groups(&mut self) {
+        self.groups.clear();
+        self.announced.clear();
+    }
+
+    pub(super) fn balances(&self, note: &mut impl FnMut(&'static str, i64)) {
+        note("inputs that streams keep", self.outlets.values().map(Outlet::len).sum::<usize>() as i64);
+    }
+}

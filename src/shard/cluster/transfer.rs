@@ -1,0 +1,99 @@
+//! Bringing a copy of a group up to date that the leader's log no longer reaches.
+//!
+//! The follower says how far it has had each log. The leader sends the messages beyond that which
+//! are still live, and which of the older ones are. The follower then goes on from the entry at
+//! which the transfer began. If the log has moved past that meanwhile, Raft asks for another
+//! transfer, which is shorter.
+
+use std::collections::VecDeque;
+
+use bytes::Bytes;
+
+use super::Parts;
+use crate::base::ids::GroupId;
+use crate::command::cluster::{Body, Core, Process, TransferStep};
+use crate::raft::{Replica, Transfer};
+use crate::store::{LogSender, SyncPoint};
+
+/// So many parts may be on their way.
+const PARTS_MAX: usize = 4;
+
+pub(super) struct Sending {
+    id: u64,
+    to: Process,
+    transfer: Transfer,
+    /// The group's own state, as of the beginning.
+    state: Bytes,
+    /// Set once the follower has said what it has.
+    logs: Option<LogSender>,
+    unstored_parts: usize,
+}
+
+impl Sending {
+    pub(super) fn begin(group: GroupId, id: u64, to: Process, transfer: Transfer, state: Bytes, parts: &mut Parts) -> Self {
+        parts.post.send_to_copy(to, group, Body::Transfer(id, TransferStep::Begin));
+        Self { id, to, transfer, state, logs: None, unstored_parts: 0 }
+    }
+
+    pub(super) fn id(&self) -> u64 {
+        self.id
+    }
+
+    pub(super) fn receive(&mut self, group: GroupId, step: TransferStep, parts: &Parts) {
+        match step {
+            TransferStep::Known(known) => self.logs = Some(LogSender::new(parts.queues_of(group), known)),
+            _ => self.unstored_parts -= 1,
+        }
+    }
+
+    /// Whether it may be waiting for a read, which wakes only a queue.
+    pub(super) fn is_reading(&self) -> bool {
+        self.unstored_parts < PARTS_MAX && self.logs.as_ref().is_some_and(|it| !it.is_done())
+    }
+
+    /// Returns it unless it has ended.
+    pub(super) fn advance(mut self, group: GroupId, part_bytes: usize, replica: &Replica, parts: &mut Parts) -> Option<Self> {
+        if self.transfer.is_cancelled() || !parts.reachable.contains(&self.to) {
+            replica.finish_transfer(self.transfer, None);
+            return None;
+        }
+        let Some(logs) = &mut self.logs else { return Some(self) };
+        while self.unstored_parts < PARTS_MAX
+            && let effects = logs.next_part(part_bytes / PARTS_MAX, parts.queues.store_mut())
+            && !effects.is_empty()
+        {
+            self.unstored_parts += 1;
+            parts.post.send_to_copy(self.to, group, Body::Transfer(self.id, TransferStep::Part(effects)));
+        }
+        if logs.is_done() && self.unstored_parts == 0 {
+            replica.finish_transfer(self.transfer, Some(self.state));
+            return None;
+        }
+        Some(self)
+    }
+}
+
+/// The parts that a follower has yet to answer for.
+#[derive(Default)]
+pub(super) struct Receiving(VecDeque<(SyncPoint, Core, u64)>);
+
+impl Receiving {
+    pub(super) fn receive(&mut self, group: GroupId, from: Core, id: u64, step: TransferStep, lead_ms: i64, parts: &mut Parts) {
+        if let TransferStep::Part(mut effects) = step {
+            effects.shift_times(lead_ms);
+            parts.apply(effects);
+            return self.0.push_back((parts.queues.store_mut().request_sync(), from, id));
+        }
+        let store = parts.queues.store();
+        let keys = parts.queues_of(group).into_iter().flat_map(|queue| store.copied_logs(queue));
+        let known = keys.map(|key| (key, store.committed_log(key).next_seq())).collect();
+        parts.post.send(from, group, Body::Transfer(id, TransferStep::Known(known)));
+    }
+
+    pub(super) fn answer_stored(&mut self, group: GroupId, parts: &mut Parts) {
+        let store = parts.queues.store();
+        while let Some((_, from, id)) = self.0.pop_front_if(|it| store.is_synced(it.0) && !store.is_copy_behind()) {
+            parts.post.send(from, group, Body::Transfer(id, TransferStep::Stored));
+        }
+    }
+}

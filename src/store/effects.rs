@@ -1,0 +1,86 @@
+//! What a group's leader replicates: the changes that its queues have made to their logs.
+//!
+//! A queue's decisions depend on the clock, on its budget and on what is in memory, so a follower
+//! could not repeat them. It applies their effects, and has no queue.
+
+use std::ops::Range;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Attempts, Death, LogKey, SeenId, Stamp, TtlHistory};
+use crate::base::ids::QueueId;
+use crate::base::ranges::Ranges;
+use crate::message::Batch;
+
+/// About what an effect takes beside its messages.
+const EFFECT_BYTES: usize = 32;
+
+/// Variants are stored by position: add new ones at the end only.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) enum Effect {
+    /// `batch` is an index into [`Effects::batches`].
+    Appended { seq: u64, stamp: Stamp, batch: usize },
+    Delivered(Range<u64>),
+    Settled { seqs: Range<u64>, body_bytes: u64 },
+    Returned { seqs: Range<u64>, attempts: Attempts },
+    Died { seqs: Range<u64>, death: Death },
+    Refused { seqs: Range<u64>, by: Vec<QueueId> },
+    Ttls(TtlHistory),
+    /// It is for the queue as a whole, whatever lane it is given with.
+    Seen { seen_ids: Vec<SeenId>, capacity: u64 },
+    /// For a copy that catches up: of the messages below `end`, only these are left. If that is all of
+    /// the log, their bodies have `body_bytes`.
+    Remaining { live: Ranges, end: u64, body_bytes: Option<u64> },
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Effects {
+    /// Each batch once, however many of the group's queues have taken it.
+    pub(super) batches: Vec<Batch>,
+    pub(super) list: Vec<(LogKey, Effect)>,
+    #[serde(skip)]
+    batch_bytes: usize,
+}
+
+impl Effects {
+    pub fn is_empty(&self) -> bool {
+        self.list.is_empty()
+    }
+
+    pub fn weight_bytes(&self) -> usize {
+        self.batch_bytes + EFFECT_BYTES * self.list.len()
+    }
+
+    pub(super) fn push(&mut self, key: LogKey, effect: Effect) {
+        match (self.list.last_mut().filter(|it| it.0 == key), effect) {
+            (Some((_, Effect::Delivered(last))), Effect::Delivered(seqs)) if last.end == seqs.start => {
+                last.end = seqs.end
+            }
+            (_, effect) => self.list.push((key, effect)),
+        }
+    }
+
+    pub(super) fn push_batch(&mut self, key: LogKey, seq: u64, stamp: Stamp, batch: &Batch) {
+        let is_same = |last: &Batch| std::ptr::eq(&last.frames()[..], &batch.frames()[..]) && last.meta == batch.meta;
+        if !self.batches.last().is_some_and(is_same) {
+            self.batches.push(batch.clone());
+            self.batch_bytes += batch.frames().len();
+        }
+        self.push(key, Effect::Appended { seq, stamp, batch: self.batches.len() - 1 });
+    }
+
+    /// Puts its times on the clock of a node that is `lead_ms` ahead.
+    pub fn shift_times(&mut self, lead_ms: i64) {
+        let shift = |at_ms: &mut u64| *at_ms = at_ms.saturating_add_signed(lead_ms);
+        for (_, effect) in &mut self.list {
+            match effect {
+                Effect::Appended { stamp, .. } => shift(&mut stamp.at_ms),
+                Effect::Seen { seen_ids, .. } => {
+                    let times = seen_ids.iter_mut().filter_map(|it| it.until_ms.as_mut());
+                    times.filter(|it| **it > 0).for_each(shift)
+                }
+                _ => {}
+            }
+        }
+    }
+}

@@ -1,0 +1,235 @@
+//! The store as a copy of Raft groups: keeping their logs, applying their effects, and bringing
+//! another copy up to date.
+//!
+//! Applying an effect again changes nothing for good, and neither does applying it to a log that is
+//! further on. A message's number is never used twice, and a settled message never returns. So a copy
+//! may be ahead of the index that it has stored, whether by a crash or by a transfer, and no state
+//! need be captured at one moment.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use super::effects::{Effect, Effects};
+use super::record::Record;
+use super::{Attempts, LogKey, MemoryCharge, Stamp, Store};
+use crate::base::ids::{GroupId, LaneId, QueueId};
+use crate::base::raft_log::{LogWrite, RaftLog};
+use crate::base::ranges::Ranges;
+use crate::message::Batch;
+
+impl Store {
+    pub fn raft_log(&mut self, group: GroupId) -> &RaftLog {
+        self.raft_logs.entry(group).or_default()
+    }
+
+    pub fn write_raft_log(&mut self, group: GroupId, write: LogWrite) {
+        if matches!(write, LogWrite::Applied { .. }) {
+            self.record_unrecorded();
+        }
+        self.journal.append(&Record::RaftWrite(group, write.clone()), None);
+        self.raft_logs.entry(group).or_default().apply(write);
+    }
+
+    /// Opens a log of a replicated queue, which recovery may have filled.
+    pub fn open_copy(&mut self, key: LogKey) {
+        let lanes = self.replicated_lanes.entry(key.queue).or_default();
+        if !lanes.contains(&key.lane) {
+            lanes.push(key.lane);
+            self.open(key, true);
+            self.charge_indexes();
+        }
+    }
+
+    pub fn copied_logs(&self, queue: QueueId) -> Vec<LogKey> {
+        self.replicated_lanes.get(&queue).into_iter().flatten().map(|&lane| LogKey { queue, lane }).collect()
+    }
+
+    /// The catalog has removed the queue.
+    pub fn delete_copy(&mut self, queue: QueueId) {
+        self.end_lead(queue);
+        self.copied_logs(queue).into_iter().for_each(|key| self.delete(key));
+        self.replicated_lanes.remove(&queue);
+        self.forget_seen(queue);
+    }
+
+    /// From now on, what the queue does becomes the group's effects.
+    pub fn lead(&mut self, queue: QueueId, group: GroupId) {
+        self.proposed.add_queue(queue, group, &self.seen);
+    }
+
+    pub fn end_lead(&mut self, queue: QueueId) {
+        self.proposed.remove_queue(queue, self.replicated_lanes.get(&queue).map_or(&[], |it| it));
+    }
+
+    #[inline]
+    pub fn is_led(&self, queue: QueueId) -> bool {
+        self.proposed.has(queue)
+    }
+
+    /// The weight of what [`Store::take_effects`] would return.
+    pub fn effects_bytes(&self, group: GroupId) -> usize {
+        self.proposed.effects(group).map_or(0, Effects::weight_bytes)
+    }
+
+    pub fn take_effects(&mut self, group: GroupId) -> Effects {
+        self.proposed.take_effects(group)
+    }
+
+    /// Whether effects must wait for the disk before they are applied.
+    pub fn is_copy_behind(&self) -> bool {
+        self.is_journal_behind() || self.is_spilling_behind()
+    }
+
+    /// Applies what a group has committed, to the queues that still `exist`.
+    pub fn apply(&mut self, Effects { batches, list, .. }: Effects, exists: impl Fn(QueueId) -> bool) {
+        let charges: Vec<_> = batches.iter().map(|batch| self.charge(batch)).collect();
+        for (key, effect) in list.into_iter().filter(|(key, _)| exists(key.queue)) {
+            if let Effect::Seen { seen_ids, capacity } = effect {
+                self.remember_committed(key.queue, seen_ids, capacity, true);
+                continue;
+            }
+            self.open_copy(key);
+            match effect {
+                Effect::Appended { seq, stamp, batch } => {
+                    self.append_copy(key, seq, stamp, batches[batch].clone(), charges[batch].clone())
+                }
+                Effect::Delivered(seqs) => self.flag(key, seqs),
+                Effect::Settled { seqs, body_bytes } => self.settle_live(key, seqs, body_bytes),
+                Effect::Returned { seqs, attempts } if attempts == Attempts::default() => self.flag(key, seqs),
+                Effect::Returned { seqs, attempts } => {
+                    self.for_live(key, seqs, |store, seqs| store.set_committed_attempts(key, seqs, attempts))
+                }
+                Effect::Died { seqs, death } => {
+                    self.for_live(key, seqs, |store, seqs| store.note_committed_death(key, seqs, death))
+                }
+                Effect::Refused { seqs, by } => {
+                    self.for_live(key, seqs, |store, seqs| store.note_committed_refusal(key, seqs, &by))
+                }
+                Effect::Ttls(ttls) => self.set_committed_ttls(key, &ttls),
+                Effect::Remaining { live, end, body_bytes } => self.keep_only(key, &live, end, body_bytes),
+                Effect::Seen { .. } => unreachable!("it needs no log"),
+            }
+        }
+    }
+
+    fn append_copy(&mut self, key: LogKey, seq: u64, stamp: Stamp, mut batch: Batch, charge: MemoryCharge) {
+        let end = seq + u64::from(batch.count());
+        self.proposed.note_committed(key, seq..end);
+        let state = &mut self.logs.get_mut(&key).expect("it is open").state;
+        if state.next_seq < end {
+            batch.skip(state.next_seq.saturating_sub(seq));
+            state.next_seq = state.next_seq.max(seq);
+            self.append_committed(key, batch, stamp, charge, None);
+        }
+    }
+
+    fn for_live(&mut self, key: LogKey, seqs: Range<u64>, mut act: impl FnMut(&mut Self, Range<u64>)) {
+        let mut start = seqs.start;
+        while let Some((part, ())) = { self.logs[&key].live().within(start..seqs.end).next() } {
+            start = part.end;
+            act(self, part);
+        }
+    }
+
+    /// Flags those as delivered that are not flagged yet. It is journalled, as no mark stands for it.
+    fn flag(&mut self, key: LogKey, seqs: Range<u64>) {
+        self.for_live(key, seqs, |store, mut rest| {
+            let state = &mut store.logs.get_mut(&key).expect("it is open").state;
+            while !rest.is_empty() {
+                let (known, end) = state.attempts.leading(rest.clone());
+                let (seqs, attempts) = (std::mem::replace(&mut rest.start, end)..end, Attempts::default());
+                if known.is_none() {
+                    store.journal.append(&Record::Returned { log: key, seqs: seqs.clone(), attempts }, None);
+                    state.attempts.set(seqs, attempts);
+                }
+            }
+        });
+    }
+
+    fn settle_live(&mut self, key: LogKey, seqs: Range<u64>, body_bytes: u64) {
+        let count = u128::from(seqs.end - seqs.start);
+        self.for_live(key, seqs, |store, part| {
+            let part_bytes = u128::from(body_bytes) * u128::from(part.end - part.start) / count;
+            store.settle_committed(key, part, part_bytes as u64);
+        });
+    }
+
+    fn keep_only(&mut self, key: LogKey, live: &Ranges, end: u64, body_bytes: Option<u64>) {
+        let log = &self.logs[&key];
+        let (mut gone, mean_bytes) = (log.live().clone(), log.body_bytes() / log.live().count().max(1));
+        gone.remove(end..u64::MAX);
+        live.iter().for_each(|(seqs, ())| gone.remove(seqs));
+        for seqs in gone.into_ranges() {
+            self.settle_committed(key, seqs.clone(), mean_bytes * (seqs.end - seqs.start));
+        }
+        let state = &mut self.logs.get_mut(&key).expect("it is open").state;
+        if state.next_seq < end {
+            state.next_seq = end;
+            self.journal.append(&Record::Settled { log: key, seqs: end - 1..end, body_bytes: 0 }, None);
+        }
+        state.body_bytes = body_bytes.filter(|_| state.next_seq == end).unwrap_or(state.body_bytes);
+    }
+}
+
+/// Turns the logs of some queues into the effects that bring another copy of them up to date.
+pub struct LogSender {
+    queues: Vec<QueueId>,
+    /// Those of the queue that is being sent, each with the numbers that are left to send.
+    logs: Vec<(LogKey, Range<u64>)>,
+    /// The other copy has had all messages below these numbers.
+    known: BTreeMap<LogKey, u64>,
+}
+
+impl LogSender {
+    pub fn new(queues: Vec<QueueId>, known: BTreeMap<LogKey, u64>) -> Self {
+        Self { queues, logs: Vec::new(), known }
+    }
+
+    pub fn is_done(&self) -> bool {
+        self.queues.is_empty() && self.logs.is_empty()
+    }
+
+    /// The next `bytes` or so. It ends early at a message that must first be read from the disk.
+    pub fn next_part(&mut self, bytes: usize, store: &mut Store) -> Effects {
+        let mut effects = Effects::default();
+        while effects.weight_bytes() < bytes && !self.is_done() {
+            let Some((key, seqs)) = self.logs.last_mut() else {
+                self.begin_queue(store, &mut effects);
+                continue;
+            };
+            let key = *key;
+            let Some((live, ())) = store.logs.get(&key).and_then(|it| it.live().within(seqs.clone()).next()) else {
+                push_state(key, seqs.end, store, &mut effects);
+                self.logs.pop();
+                continue;
+            };
+            let Some(chunk) = store.chunk(key, live.start) else { break };
+            let batch = chunk.take(live.clone(), bytes);
+            effects.push_batch(key, live.start, chunk.stamp, &batch);
+            seqs.start = live.start + u64::from(batch.count());
+        }
+        effects
+    }
+
+    fn begin_queue(&mut self, store: &Store, effects: &mut Effects) {
+        let queue = self.queues.pop().expect("it is not done");
+        for (seen_ids, capacity) in store.seen.parts(queue) {
+            effects.push(LogKey { queue, lane: LaneId::default() }, Effect::Seen { seen_ids, capacity });
+        }
+        for key in store.copied_logs(queue) {
+            let end = store.logs[&key].next_seq();
+            self.logs.push((key, self.known.get(&key).map_or(0, |&it| it.min(end))..end));
+        }
+    }
+}
+
+fn push_state(key: LogKey, end: u64, store: &Store, effects: &mut Effects) {
+    let Some(state) = store.logs.get(&key).map(|log| &log.state) else { return };
+    let body_bytes = (state.next_seq == end).then_some(state.body_bytes);
+    let returns = state.attempts.within(0..end).map(|(seqs, attempts)| Effect::Returned { seqs, attempts });
+    let deaths = state.dead.within(0..end).map(|(seqs, death)| Effect::Died { seqs, death });
+    let refusals = state.refusals.iter().flat_map(|it| it.iter());
+    let refusals = refusals.map(|(seqs, by)| Effect::Refused { seqs, by: by.to_vec() });
+    let first = [Effect::Remaining { live: state.live.clone(), end, body_bytes }, Effect::Ttls(state.ttls.clone())];
+    first.into_iter().chain(returns).chain(deaths).chain(refusals).for_each(|it| effects.push(key, it));
+}
