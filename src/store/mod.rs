@@ -25,11 +25,13 @@ mod framing;
 mod journal;
 mod journal_file;
 mod large;
+mod lists;
 mod load;
 mod log;
 mod maintenance;
 mod merge;
 mod pins;
+mod places;
 mod proposed;
 mod record;
 mod recovery;
@@ -46,6 +48,7 @@ mod sharing;
 mod space;
 mod spare_journal;
 mod spill;
+mod spill_write;
 #[cfg(test)]
 mod testing;
 mod ttl_history;
@@ -178,6 +181,7 @@ impl Store {
                 let charge = charges.entry(Arc::as_ptr(&part.batch));
                 let charge = charge.or_insert_with(|| store.meter.charge_batch(&part.batch));
                 let (seq, stamp, batch) = part.messages();
+                charge.note_holder(key.queue);
                 log.cache.insert(Chunk::new(seq, batch, stamp, Backing::Unsaved, charge.clone()));
             }
             store.activity.note_change(key, &mut log);
@@ -283,9 +287,7 @@ impl Store {
         charge: MemoryCharge,
         sender: Option<&mut Sender>,
     ) -> Range<u64> {
-        if sender.is_none() && self.is_withholding(key.queue) {
-            self.withheld.journal_log(key, &self.logs, &mut self.journal);
-        }
+        debug_assert!(sender.is_some() || !self.is_withholding(key.queue), "the withheld are last");
         let log = self.logs.get_mut(&key).expect("a lane's log is open");
         let seq = log.state.next_seq;
         let place = BatchPosition { log: key, seq, stamp };
@@ -295,6 +297,7 @@ impl Store {
             None => {}
         }
         log.state.add(seq, &batch);
+        charge.note_holder(key.queue);
         if batch.is_leased() {
             self.large.note_held(key);
         }
@@ -710,7 +713,7 @@ impl Store {
                 self.marks.wake(|_| outcome.is_ok(), &mut self.woken);
             }
             JobKind::Spill(spill) => {
-                self.space.note_write(spill.file, outcome.as_ref().err());
+                self.space.note_write(spill.first_file(), outcome.as_ref().err());
                 self.spilled(spill, outcome.is_ok());
             }
             JobKind::Barrier(files) => self.passed_barrier(files, outcome.is_ok()),

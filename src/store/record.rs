@@ -9,6 +9,8 @@ use serde::{Deserialize, Serialize};
 use super::death::Death;
 use super::disk::FileName;
 use super::extent::{Extent, Reference, SharedSpan};
+use super::lists::{Holders, ListEntry};
+use super::places::Places;
 use super::refusals::Refusals;
 use super::seen::{SeenId, SeenPart};
 use super::ttl_history::TtlHistory;
@@ -222,6 +224,12 @@ pub(super) enum Record {
     IndexShare {
         bytes: u64,
     },
+    /// Stands for an `EnqueuedAgain` in each of many logs.
+    EnqueuedWidely(Places),
+    /// In a list: messages whose frames are in a `Shared` record, for each log that has this in an extent.
+    Listed(ListEntry),
+    /// Beside `Shared` records: which logs have a part of a list.
+    Holders(Holders),
     /// A change to what this node keeps of a Raft group.
     RaftWrite(GroupId, LogWrite),
     /// Begins a checkpoint: all that the node keeps of a group. It replaces earlier records.
