@@ -33,6 +33,10 @@ ids! {
     ConsumerId(u32);
     /// How many batches of topology changes have been applied.
     Version(u64);
+    /// A member of a cluster. It is random, and made with the data folder.
+    NodeId(u64);
+    /// One run of a node's process. It is random, and made at each start.
+    Incarnation(u64);
 }
 
 impl ShardId {

@@ -18,6 +18,7 @@ mod handshakes;
 mod heap;
 pub mod host;
 mod journal_writer;
+pub mod links;
 mod listener;
 pub mod log;
 mod mailbox;
@@ -63,6 +64,18 @@ pub struct Options {
     pub cpus: Vec<usize>,
     pub settings: Settings,
     pub defaults: Defaults,
+    pub cluster: Option<ClusterOptions>,
+}
+
+pub struct ClusterOptions {
+    /// This node's name.
+    pub name: String,
+    /// The name and `HOST:PORT` of each node, this one too.
+    pub peers: Vec<(String, String)>,
+    pub listen: Address,
+    pub key: Vec<u8>,
+    /// How many copies a durable queue has.
+    pub copies: usize,
 }
 
 /// An AMQP listener that has its address, and does not accept yet.
@@ -78,8 +91,17 @@ struct BoundListener {
 
 /// Runs the broker until SIGTERM or SIGINT. `prepare` runs before the first client is accepted.
 pub fn serve(options: Options, prepare: impl FnOnce(Handle) -> Result<()>) -> Result<()> {
-    let Options { listen, tls_listen, tls, proxy_protocol, data_dir, cpus, mut settings, defaults } =
-        options;
+    let Options {
+        listen,
+        tls_listen,
+        tls,
+        proxy_protocol,
+        data_dir,
+        cpus,
+        mut settings,
+        defaults,
+        cluster: _,
+    } = options;
     host::abort_on_panic();
     host::raise_limits();
     heap::return_free_pages_promptly(settings.memory_limit_bytes);

@@ -5,6 +5,7 @@ mod client_certificates;
 mod identity;
 mod pem;
 mod session;
+mod shared_key;
 mod subject;
 
 use std::sync::Arc;
@@ -15,6 +16,7 @@ pub use self::acceptor::{Acceptor, ClientCheck, Options};
 pub use self::identity::LoginName;
 pub use self::pem::{client_config, trusted};
 pub use self::session::{ClientSession, RECORD_BYTES, ServerSession};
+pub use self::shared_key::SharedKey;
 
 /// ring, because it builds with nothing but a C compiler.
 #[expect(deprecated, reason = "it has no post-quantum key exchange, as docs/tls.md says")]

@@ -236,6 +236,15 @@ fn converted_definitions_bring_no_user_that_rabbitmq_did_not_make() {
 }
 
 #[test]
+fn converted_static_peers_become_a_cluster_that_needs_a_key() {
+    let node = |n| format!("cluster_formation.classic_config.nodes.{n} = rabbit@mq{n}\n");
+    let toml = config(&["convert"], node(1) + &node(2)).output;
+    assert!(toml.contains(r#"cluster = ["mq1=mq1:25672", "mq2=mq2:25672"]"#), "{toml}");
+    assert!(toml.contains("note: cluster needs a cluster-key-file"), "{toml}");
+    assert!(!converted(&node(1)).contains("cluster = "));
+}
+
+#[test]
 fn converted_metrics_leave_loopback_only_for_an_address_that_is_named() {
     assert_eq!(converted("prometheus.tcp.port = 9"), r#"metrics = "127.0.0.1:9""#);
     assert_eq!(converted("prometheus.tcp.ip = 0.0.0.0"), r#"metrics = "0.0.0.0:15692""#);

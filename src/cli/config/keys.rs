@@ -1,12 +1,14 @@
 //! The one definition of what can be configured. Each field is a flag, a key of the file and an
 //! environment variable; `layers.rs` derives the last two from the first.
 
+use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{ArgAction, Args, ValueEnum, value_parser};
 use tracing::Level;
 
+use super::cluster::{self, Member};
 use super::values::{self, ListenAddress, Size};
 use crate::base::limits::{FRAME_MIN_BYTES, MIB, SHARDS_MAX};
 use crate::cpus::Cpus;
@@ -62,6 +64,22 @@ pub struct Config {
     #[arg(action = ArgAction::Set, num_args = 0..=1, default_missing_value = "true")]
     #[arg(value_parser = values::switch)]
     pub tls_login_only: bool,
+
+    /// This node's name in --cluster [default: the host's name]
+    #[arg(long, value_name = "NAME", value_parser = cluster::node_name, help_heading = "Cluster")]
+    pub node: Option<String>,
+    /// Every node of the cluster, this one too. May be repeated
+    #[arg(long, value_name = "NAME=HOST:PORT", value_delimiter = ',', help_heading = "Cluster")]
+    pub cluster: Vec<Member>,
+    /// A file with a secret of 32 bytes or more, the same on every node
+    #[arg(long, value_name = "FILE", help_heading = "Cluster")]
+    pub cluster_key_file: Option<PathBuf>,
+    /// Where to listen for other nodes [default: this node's address in --cluster if that is an IP address of this machine, or else all addresses on its port]
+    #[arg(long, value_name = "ADDR", help_heading = "Cluster")]
+    pub cluster_listen: Option<SocketAddr>,
+    /// How many copies a durable queue has, 3 or 5 [default: 3]
+    #[arg(long, value_name = "N", value_parser = cluster::copies, help_heading = "Cluster")]
+    pub cluster_copies: Option<usize>,
 
     /// Where messages and definitions are kept [default: $XDG_DATA_HOME/leveret]
     #[arg(long, value_name = "DIR", help_heading = "Resources")]

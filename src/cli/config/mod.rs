@@ -1,5 +1,6 @@
 //! The broker's configuration, and `leveret config`.
 
+mod cluster;
 mod keys;
 mod layers;
 mod memory;

@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
 
+use super::cluster;
 use super::keys::{ClientCert, Config, QueueType, TlsVersion};
 use super::memory::{self, Fit, Given};
 use super::values::{ListenAddress, Size};
@@ -124,6 +125,7 @@ impl Config {
             )?,
             cpus: if cpus.is_empty() { own_cpus(host::cpus(), host::parallelism()) } else { cpus },
             defaults: self.defaults()?,
+            cluster: cluster::options(self)?,
         };
         Ok(Options { runtime, http, https, metrics, definitions })
     }

@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use anyhow::{Context, Result, ensure};
 
 pub use self::conf_file::ConfFile;
-use self::translations::{SIMPLE, address, same};
+use self::translations::{SIMPLE, address, member, same};
 use super::schema::Schema;
 use super::values;
 use crate::base::text::harmless;
@@ -40,6 +40,7 @@ impl Converter {
         }
         self.loopback_users()?;
         self.tls()?;
+        self.cluster();
         // These say only what leveret does anyway.
         self.conf.take_if("definitions.import_backend", "local_filesystem");
         self.conf.take_if("log.console", "true");
@@ -186,6 +187,28 @@ impl Converter {
             ("http", "the API stays on loopback; for other machines, set http = \"0.0.0.0:15672\""),
         ] {
             self.notes.extend((!self.settings.contains_key(key)).then_some(note));
+        }
+    }
+
+    fn cluster(&mut self) {
+        let nodes = self.conf.names_under("cluster_formation.classic_config.nodes.");
+        for name in &nodes {
+            self.convert_line(name, "cluster", member);
+        }
+        if self.settings.get("cluster").is_some_and(|members| members.len() > 1) {
+            for backend in ["classic_config", "rabbit_peer_discovery_classic_config"] {
+                self.conf.take_if("cluster_formation.peer_discovery_backend", backend);
+            }
+            self.notes.push(
+                "cluster needs a cluster-key-file, with the same secret of 32 bytes or more on every node",
+            );
+        } else {
+            self.settings.remove("cluster");
+            for name in &nodes {
+                if let Some(line) = self.conf.find(name) {
+                    line.leave_out("one host needs no cluster");
+                }
+            }
         }
     }
 

@@ -40,7 +40,7 @@ pub(super) const SIMPLE: [(&str, &str, Translation); 25] = [
 pub(super) const REASONS: [(&str, &str); 13] = [
     ("include", "name the included files on the command line as well"),
     ("log.", "leveret has one log, on stderr"),
-    ("cluster_", "leveret runs as one node"),
+    ("cluster_", "a cluster needs only its list of nodes and a key file"),
     ("auth_backends", "leveret keeps its users itself"),
     ("auth_ldap", "leveret keeps its users itself"),
     ("auth_oauth2", "leveret keeps its users itself"),
@@ -82,6 +82,12 @@ fn level(text: &str) -> Result<String> {
         "critical" | "alert" | "emergency" | "none" => "error",
         other => other,
     })
+}
+
+/// A node such as `rabbit@mq1` is named after its host, and keeps RabbitMQ's port for peers.
+pub(super) fn member(text: &str) -> Result<String> {
+    let (_, host) = text.split_once('@').context("write a node, as in rabbit@mq1")?;
+    Ok(format!("{host}={host}:25672"))
 }
 
 /// A port alone means every interface, and an IPv6 address may come without brackets.
