@@ -11,6 +11,8 @@ mod disk;
 mod disk_space;
 mod event_loop;
 mod executor;
+mod file_io;
+mod file_threads;
 mod files;
 mod folder_lock;
 mod handle;
@@ -31,6 +33,7 @@ mod spin;
 mod threads;
 mod upgrade;
 mod wakeups;
+mod yields;
 
 use std::net::{SocketAddr, TcpListener};
 use std::path::PathBuf;
@@ -43,6 +46,7 @@ use signal_hook::iterator::Signals;
 
 pub use self::catalog_thread::Feed;
 pub use self::data_folder::DataFolder;
+pub use self::executor::IoDriver;
 pub use self::handle::Handle;
 use self::handshakes::ListenerOptions;
 pub use self::listener::{Address, bind};
@@ -134,6 +138,7 @@ pub fn serve(options: Options, prepare: impl FnOnce(Handle) -> Result<()>) -> Re
         settings,
         memory,
         listeners: listeners.iter().map(|it| (it.protocol, it.address)).collect(),
+        io_drivers: threads.io_drivers.clone(),
         shards: threads.shards.clone(),
         catalog: threads.catalog.clone(),
         folder,

@@ -76,7 +76,7 @@ impl DelayBuffer {
             let part = batch.split_to(count, usize::MAX);
             match first {
                 Some(ms) => {
-                    if !self.schedule.begin_delay(part, ms, incoming.charge, common, cx) {
+                    if !self.schedule.begin_delay(part, ms, incoming, common, cx) {
                         incoming.refused.insert(index..index + count);
                     }
                 }
@@ -248,7 +248,13 @@ impl DelayBuffer {
             }
         }
         if let Some(rule) = &common.def.settings.deduplication {
-            cx.store.remember(common.def.id, forgotten, rule.cache_size, range.lane.is_durable());
+            cx.store.remember(
+                common.def.id,
+                forgotten,
+                rule.cache_size,
+                range.lane.is_durable(),
+                None,
+            );
         }
     }
 }

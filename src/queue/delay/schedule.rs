@@ -12,11 +12,12 @@ use crate::queue::common::{Common, Timer};
 use crate::queue::context::{Context, MustWait};
 use crate::queue::forward::ForwardCause;
 use crate::queue::grace::Grace;
+use crate::queue::incoming::IncomingBatch;
 use crate::queue::lane::Lane;
 use crate::queue::lanes::Lanes;
 use crate::queue::outgoing::Outgoing;
 use crate::queue::rank::is_priority_lane;
-use crate::store::{Log, MemoryCharge, Stamp};
+use crate::store::{Log, Stamp};
 
 /// The due time of a message that some queues have taken, if its stamp cannot tell.
 const DUE_AT_ONCE: u64 = 0;
@@ -83,7 +84,7 @@ impl Schedule {
         &mut self,
         batch: Batch,
         delay_ms: u64,
-        charge: &MemoryCharge,
+        incoming: &mut IncomingBatch,
         common: &mut Common,
         cx: &mut Context,
     ) -> bool {
@@ -95,7 +96,8 @@ impl Schedule {
             common.lanes.open(id, cx.store),
             Stamp { at_ms: cx.now_ms, order: cx.now_ms + delay_ms },
         );
-        let range = lane.append(batch, stamp, charge.clone(), None, cx.store);
+        let range =
+            lane.append(batch, stamp, incoming.charge.clone(), incoming.sender.as_mut(), cx.store);
         match cx.store.large_span(lane.key(), range.seqs.start) {
             Some(_) => self.parked.insert(stamp.order, range, cx.store.account()),
             None => lane.make_ready(range),
