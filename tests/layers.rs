@@ -18,6 +18,7 @@ static PARTS: LazyLock<Vec<&str>> = LazyLock::new(|| {
 /// Of those before it, these are hidden from a part too. Owners speak only by commands.
 const HIDDEN: &[(&str, &str)] = &[
     ("store", "routing topology"),
+    ("raft", "message routing topology store"),
     ("queue", "routing"),
     ("session", "routing store queue"),
     ("protocol", "routing store queue"),
@@ -33,7 +34,9 @@ const DRIVERS: &str = "cpus tls runtime admin load cli";
 /// What only some parts may name.
 const RESERVED: &[(&str, &str)] = &[
     ("glommio redb", "runtime"),
-    ("tokio", "runtime admin"),
+    ("openraft", "raft"),
+    // Raft takes only its channels.
+    ("tokio", "raft runtime admin"),
     ("axum hyper", "admin"),
     ("std::fs std::thread std::env std::process std::os rustix socket2 crossbeam_channel", DRIVERS),
     ("std::net::TcpStream std::net::TcpListener std::time::Instant std::time::SystemTime", DRIVERS),

@@ -11,9 +11,14 @@ pub enum LogWrite {
     Vote(Bytes),
     /// The entry at an index. It replaces any that were there or after it.
     Entry(u64, Bytes),
-    Truncate { from: u64 },
+    Truncate {
+        from: u64,
+    },
     /// The state that results from all entries before `next_index`, which are no longer needed.
-    Applied { next_index: u64, state: Bytes },
+    Applied {
+        next_index: u64,
+        state: Bytes,
+    },
 }
 
 /// The sum of a row of [`LogWrite`]s.
@@ -33,7 +38,9 @@ impl RaftLog {
                 self.apply(LogWrite::Truncate { from: index });
                 self.entries.push_back((index, entry));
             }
-            LogWrite::Truncate { from } => while self.entries.pop_back_if(|it| it.0 >= from).is_some() {},
+            LogWrite::Truncate { from } => {
+                while self.entries.pop_back_if(|it| it.0 >= from).is_some() {}
+            }
             LogWrite::Applied { next_index, state } => {
                 while self.entries.pop_front_if(|it| it.0 < next_index).is_some() {}
                 self.applied = Some((next_index, state));

@@ -41,10 +41,7 @@ pub(super) fn queue(
     def.check_new(named_by)?;
     definitions.check_room(def.resource())?;
     def.id = QueueId(definitions.new_id());
-    // A server-named or exclusive queue stays on the shard of the connection that declares it.
-    if named_by == NamedBy::Client && def.owner.is_none() {
-        def.shard = definitions.next_shard();
-    }
+    def.shard = definitions.place(&def, named_by);
     let declared = DeclaredQueue { queue: def.addr(), name: def.name.clone(), is_new: true };
     add_queue(definitions, def);
     Ok(declared)
@@ -71,8 +68,9 @@ pub(super) fn exchange(definitions: &mut Definitions, def: &ExchangeDef) -> Resu
 pub(super) fn add_exchange(definitions: &mut Definitions, mut def: ExchangeDef) {
     def.id = ExchangeId(definitions.new_id());
     if def.delayed || def.deduplicates() {
-        let (id, shard) = (QueueId(definitions.new_id()), definitions.next_shard());
-        add_queue(definitions, QueueDef { id, shard, ..QueueDef::holding_for(&def) });
+        let (id, hidden) = (QueueId(definitions.new_id()), QueueDef::holding_for(&def));
+        let shard = definitions.place(&hidden, NamedBy::Client);
+        add_queue(definitions, QueueDef { id, shard, ..hidden });
         def.hidden_queue = Some(id);
     }
     let def = definitions.exchange_with_policies(def);

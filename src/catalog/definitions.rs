@@ -4,15 +4,17 @@
 //! can be rolled back, by applying its inverse.
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 use std::{fmt, io};
 
 use super::bindings::Bindings;
-use super::placement::Dealer;
+use super::placement::{Dealer, Homes};
 use super::stored::{self, Record, Storage, Write};
 use crate::base::error::{Error, ErrorKind};
 use crate::base::ids::{ConnectionAddr, IdMap, Name, QueueId, ShardId};
 use crate::base::limits::MIB;
-use crate::topology::{Change, Entity, ExchangeDef, QueueDef, QueueKind, Topology, Vhost};
+use crate::store::Placement;
+use crate::topology::{Change, Entity, ExchangeDef, NamedBy, QueueDef, QueueKind, Topology, Vhost};
 
 pub(super) struct Definitions {
     topology: Topology,
@@ -27,6 +29,8 @@ pub(super) struct Definitions {
     /// Queues and exchanges draw their ids from this counter. A rollback does not set it back.
     next_id: u64,
     dealer: Dealer,
+    /// Set in a cluster, where transient definitions are stored too, as they outlive this node.
+    homes: Option<Homes>,
     /// The changes that the shards have not been sent, and the writes that are not committed.
     changes: Vec<Change>,
     writes: Vec<Write>,
@@ -37,6 +41,14 @@ pub(super) struct Definitions {
 pub(super) struct Savepoint {
     changes: usize,
     writes: usize,
+}
+
+/// Whose catalog a storage holds.
+pub(super) enum Found {
+    Nothing,
+    Single,
+    /// With its membership.
+    Member(Vec<u8>),
 }
 
 impl Definitions {
@@ -51,28 +63,32 @@ impl Definitions {
             weight_max_bytes: usize::MAX,
             next_id: 1,
             dealer: Dealer::new(shards),
+            homes: None,
             changes: Vec::new(),
             writes: Vec::new(),
         }
     }
 
-    /// Adds all that is stored. Returns whether there was anything.
-    pub(super) fn load(&mut self, storage: &mut impl Storage) -> io::Result<bool> {
-        let mut found = false;
+    /// Definitions whose queues have groups for their shards.
+    pub(super) fn of_cluster(shards: u16, default_queue_type: QueueKind) -> Self {
+        Self { homes: Some(Homes::default()), ..Self::new(shards, default_queue_type) }
+    }
+
+    /// Adds all that is stored.
+    pub(super) fn load(&mut self, storage: &mut impl Storage) -> io::Result<Found> {
+        let mut found = Found::Nothing;
         stored::scan(storage, |record| {
-            found = true;
+            found = Found::Single;
             let entity = match record {
                 Record::NextId(id) => return self.next_id = id,
-                Record::Entity(Entity::Queue(def)) => {
-                    let def = QueueDef { shard: self.next_shard(), ..(*def).clone() };
-                    Entity::Queue(self.queue_with_policies(def).into())
-                }
-                Record::Entity(Entity::Exchange(def)) => {
-                    Entity::Exchange(self.exchange_with_policies((*def).clone()).into())
+                Record::Membership(bytes) => return found = Found::Member(bytes),
+                Record::Entity(Entity::Queue(def)) if self.homes.is_none() => {
+                    let shard = self.dealer.next_shard();
+                    Entity::Queue(QueueDef { shard, ..Arc::unwrap_or_clone(def) }.into())
                 }
                 Record::Entity(other) => other,
             };
-            let change = Change::Add(entity);
+            let change = Change::Add(self.with_policies(entity));
             self.apply(&change);
             self.changes.push(change);
         })?;
@@ -104,8 +120,12 @@ impl Definitions {
 
     /// The changes that lead from nothing to the present topology.
     pub(super) fn snapshot(&self) -> Vec<Change> {
-        let bindings = self.bindings.iter().cloned().map(Entity::Binding);
-        self.topology.entities().chain(bindings).map(Change::Add).collect()
+        self.entities().map(Change::Add).collect()
+    }
+
+    /// Each after those that it refers to.
+    pub(super) fn entities(&self) -> impl Iterator<Item = Entity> {
+        self.topology.entities().chain(self.bindings.iter().cloned().map(Entity::Binding))
     }
 
     pub(super) fn weight_bytes(&self) -> usize {
@@ -146,13 +166,68 @@ impl Definitions {
         self.next_id - 1
     }
 
-    pub(super) fn has_given_id(&self, id: u64) -> bool {
-        id < self.next_id
+    /// Tells recovery what to do with the stored messages of a queue.
+    pub(super) fn placement(&self, queue: QueueId) -> Placement {
+        match self.topology.queue(queue) {
+            Some(def) => Placement::On(def.shard),
+            None if queue.0 < self.next_id => Placement::Deleted,
+            None => Placement::NeverDeclared,
+        }
     }
 
-    /// Chooses the shard for a queue that could go anywhere.
-    pub(super) fn next_shard(&mut self) -> ShardId {
-        self.dealer.next_shard()
+    pub(super) fn next_id(&self) -> u64 {
+        self.next_id
+    }
+
+    /// Another node has given out the ids below this.
+    pub(super) fn raise_next_id(&mut self, id: u64) {
+        self.next_id = self.next_id.max(id);
+    }
+
+    pub(super) fn homes_mut(&mut self) -> &mut Homes {
+        self.homes.as_mut().expect("these are a cluster's definitions")
+    }
+
+    /// Chooses the shard for a new queue. A server-named or exclusive one stays on the shard of the
+    /// connection that declares it.
+    pub(super) fn place(&mut self, def: &QueueDef, named_by: NamedBy) -> ShardId {
+        let stays = named_by == NamedBy::Server || def.owner.is_some();
+        match &mut self.homes {
+            Some(homes) => homes.place(def, stays),
+            None if stays => def.shard,
+            None => self.dealer.next_shard(),
+        }
+    }
+
+    fn with_policies(&self, entity: Entity) -> Entity {
+        match entity {
+            Entity::Queue(def) => {
+                Entity::Queue(self.queue_with_policies(Arc::unwrap_or_clone(def)).into())
+            }
+            Entity::Exchange(def) => {
+                Entity::Exchange(self.exchange_with_policies(Arc::unwrap_or_clone(def)).into())
+            }
+            other => other,
+        }
+    }
+
+    /// The entity that has the same key as `entity`.
+    pub(super) fn current(&self, entity: &Entity) -> Option<Entity> {
+        match entity {
+            Entity::Queue(def) => self.topology.queue(def.id).cloned().map(Entity::Queue),
+            Entity::Exchange(def) => self.topology.exchange(def.id).cloned().map(Entity::Exchange),
+            Entity::Binding(def) => self.bindings.contains(def).then(|| entity.clone()),
+            _ => self.topology.current(entity),
+        }
+    }
+
+    /// Adds or replaces an entity that another node has checked.
+    pub(super) fn put(&mut self, entity: Entity) {
+        let new = self.with_policies(entity);
+        self.change(match self.current(&new) {
+            Some(old) => Change::Replace { old, new },
+            None => Change::Add(new),
+        });
     }
 
     /// Adds the policies that apply to a queue, which are not stored with it.
@@ -172,7 +247,9 @@ impl Definitions {
 
     /// Makes a change that has been checked.
     pub(super) fn change(&mut self, change: Change) {
-        self.writes.extend(stored::write_for(&change, &self.topology));
+        let is_stored =
+            |it: &Entity| self.homes.is_some() || stored::is_durable(it, &self.topology);
+        self.writes.extend(stored::write_for(&change, is_stored));
         self.apply(&change);
         self.changes.push(change);
     }
@@ -181,12 +258,12 @@ impl Definitions {
         Savepoint { changes: self.changes.len(), writes: self.writes.len() }
     }
 
-    /// Undoes the changes since the savepoint, of which none may have been committed.
-    pub(super) fn roll_back(&mut self, to: Savepoint) {
-        for change in self.changes.split_off(to.changes).iter().rev() {
-            self.apply(&change.inverse());
-        }
+    /// Undoes and returns the changes since the savepoint, of which none may have been committed.
+    pub(super) fn roll_back(&mut self, to: Savepoint) -> Vec<Change> {
+        let undone = self.changes.split_off(to.changes);
+        undone.iter().rev().for_each(|change| self.apply(&change.inverse()));
         self.writes.truncate(to.writes);
+        undone
     }
 
     pub(super) fn needs_commit(&self) -> bool {
@@ -198,8 +275,13 @@ impl Definitions {
         if !self.needs_commit() {
             return Ok(());
         }
+        storage.commit(&self.take_writes())
+    }
+
+    /// The caller must store them before it sends the changes on.
+    pub(super) fn take_writes(&mut self) -> Vec<Write> {
         self.writes.push(stored::write_next_id(self.next_id));
-        storage.commit(&std::mem::take(&mut self.writes))
+        std::mem::take(&mut self.writes)
     }
 
     /// Hands over the pending changes, to be sent to the shards.
@@ -245,8 +327,6 @@ impl Definitions {
 
 #[cfg(test)]
 mod tests {
-    use std::sync::Arc;
-
     use super::*;
 
     fn with_vhost() -> Definitions {
@@ -274,7 +354,7 @@ mod tests {
         assert!(definitions.topology().queue(id).is_none() && definitions.exclusive.is_empty());
         assert_eq!((definitions.changes.len(), definitions.writes.len()), (1, 1));
         assert_eq!(definitions.weight_bytes, weight_bytes);
-        assert!(definitions.has_given_id(id.0));
+        assert!(matches!(definitions.placement(id), Placement::Deleted));
     }
 
     #[test]

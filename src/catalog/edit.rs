@@ -155,7 +155,7 @@ fn delete_entity(definitions: &mut Definitions, entity: &Entity) -> Result<(), E
 }
 
 /// Replaces each queue and exchange to which other policies now apply.
-fn apply_policies(definitions: &mut Definitions, vhost: &[u8]) {
+pub(super) fn apply_policies(definitions: &mut Definitions, vhost: &[u8]) {
     let Some(vhost) = definitions.topology().vhost(vhost) else { return };
     let mut changes = Vec::new();
     for old in vhost.queue_ids().into_iter().filter_map(|id| definitions.topology().queue(id)) {

@@ -5,6 +5,8 @@
 //! `declare`, `delete` and `edit`, which all work on [`Definitions`].
 
 mod bindings;
+pub mod cluster;
+mod connections;
 mod declare;
 mod definitions;
 mod delete;
@@ -12,6 +14,8 @@ mod edit;
 mod migrations;
 mod placement;
 mod quotas;
+mod reply;
+mod request;
 mod stored;
 #[cfg(test)]
 mod tests;
@@ -20,26 +24,24 @@ mod versions;
 use std::io;
 
 pub use self::bindings::Bindings;
-use self::definitions::Definitions;
+use self::connections::Connections;
+use self::definitions::{Definitions, Found};
 pub use self::edit::Defaults;
-use self::migrations::Migrations;
-use self::quotas::Quotas;
+use self::reply::Reply;
 pub use self::stored::{Storage, Write};
-use self::versions::{Reply, Versions};
+use self::versions::Versions;
 use crate::base::error::ErrorKind;
-use crate::base::ids::{ConnectionAddr, Name, QueueId, SessionAddr, ShardId};
-use crate::command::{
-    CatalogReply, CatalogRequest, Command, EditRefusal, Envelope, Responder, ToCatalog, ToSession,
-    ToShard,
-};
+use crate::base::ids::{Name, QueueId, ShardId};
+use crate::command::{CatalogRequest, EditRefusal, Envelope, ToCatalog};
 use crate::store::Placement;
-use crate::topology::{Change, NamedBy, Password};
+use crate::topology::{Change, Password};
 
 pub struct Catalog {
     definitions: Definitions,
     versions: Versions,
-    quotas: Quotas,
-    migrations: Migrations,
+    connections: Connections,
+    /// Whether the folder is that of a node of a cluster, and so only to be read.
+    is_member: bool,
     /// Removals that could not be stored. Their queues have already stopped, so they are retried.
     postponed: Vec<ToCatalog>,
 }
@@ -53,7 +55,8 @@ impl Catalog {
         defaults: &Defaults,
     ) -> io::Result<(Self, Vec<Change>)> {
         let mut definitions = Definitions::new(shards, defaults.queue_type);
-        if !definitions.load(storage)? {
+        let found = definitions.load(storage)?;
+        if let Found::Nothing = found {
             edit::seed(&mut definitions, defaults);
             definitions.commit(storage)?;
         }
@@ -61,8 +64,8 @@ impl Catalog {
         let catalog = Self {
             definitions,
             versions: Versions::new(shards),
-            quotas: Quotas::default(),
-            migrations: Migrations::default(),
+            connections: Connections::default(),
+            is_member: matches!(found, Found::Member(_)),
             postponed: Vec::new(),
         };
         Ok((catalog, changes))
@@ -79,17 +82,13 @@ impl Catalog {
         self.definitions.weight_bytes()
     }
 
-    pub fn has_user(&self, name: &[u8]) -> bool {
-        self.definitions.topology().user(name).is_some()
+    pub fn is_member(&self) -> bool {
+        self.is_member
     }
 
     /// Tells recovery what to do with the stored messages of a queue.
     pub fn placement(&self, queue: QueueId) -> Placement {
-        match self.definitions.topology().queue(queue) {
-            Some(def) => Placement::On(def.shard),
-            None if self.definitions.has_given_id(queue.0) => Placement::Deleted,
-            None => Placement::NeverDeclared,
-        }
+        self.definitions.placement(queue)
     }
 
     /// The changes that lead from nothing to the present topology.
@@ -122,8 +121,10 @@ impl Catalog {
         let mut all = std::mem::take(&mut self.postponed);
         all.extend(commands);
         // Quotas and migrations are not stored, so a failed commit does not repeat this step.
-        let connection_replies: Vec<_> =
-            all.iter().filter_map(|command| self.track_connection(command)).collect();
+        let connection_replies: Vec<_> = all
+            .iter()
+            .filter_map(|command| self.connections.track(command, self.definitions.topology()))
+            .collect();
         let start = self.definitions.savepoint();
         let mut replies: Vec<_> = all.iter().filter_map(|command| self.execute(command)).collect();
         if let Err(error) = self.definitions.commit(storage) {
@@ -137,33 +138,6 @@ impl Catalog {
         self.versions.send_due_replies(&mut send);
     }
 
-    /// Handles the commands about quotas and migrations, and ignores the others.
-    fn track_connection(&mut self, command: &ToCatalog) -> Option<Reply> {
-        match *command {
-            ToCatalog::ReserveQuota(connection, ref quota) => {
-                let outcome = self.quotas.reserve(connection, quota, self.definitions.topology());
-                return Some(to_shard_of(connection, ToShard::QuotaReserved(connection, outcome)));
-            }
-            ToCatalog::ReportQuota(connection, ref quota) => self.quotas.record(connection, quota),
-            ToCatalog::RequestMigration(connection, queue) => {
-                let is_allowed = self.migrations.allow(connection, queue);
-                let command = ToShard::MigrationAllowed(connection, is_allowed);
-                return Some(to_shard_of(connection, command));
-            }
-            ToCatalog::Migrated { from, to } => {
-                self.quotas.readdress(from, to);
-                self.migrations.readdress(from, to);
-            }
-            ToCatalog::MigrationCancelled(connection) => self.migrations.forget(connection),
-            ToCatalog::ConnectionClosed(connection) => {
-                self.quotas.release(connection);
-                self.migrations.forget(connection);
-            }
-            _ => {}
-        }
-        None
-    }
-
     /// Handles the commands about definitions, and ignores the others.
     fn execute(&mut self, command: &ToCatalog) -> Option<Reply> {
         match command {
@@ -174,9 +148,10 @@ impl Catalog {
             | ToCatalog::MigrationCancelled(_)
             | ToCatalog::StoreFull(..)
             | ToCatalog::ConnectionClosed(_) => None,
-            ToCatalog::Edit(edits, responder) => {
-                Some(to_operator(responder.clone(), edit::apply(&mut self.definitions, edits)))
-            }
+            ToCatalog::Edit(edits, responder) => Some(Reply::to_operator(
+                responder.clone(),
+                edit::apply(&mut self.definitions, edits),
+            )),
             &ToCatalog::Applied(shard, version) => {
                 self.versions.note_applied(shard, version);
                 None
@@ -191,61 +166,11 @@ impl Catalog {
             }
             &ToCatalog::DeleteExclusive(connection) => {
                 let left = delete::exclusive_queues(&mut self.definitions, connection);
-                let command = match left.is_empty() {
-                    true => ToShard::ExclusiveDeleted(connection),
-                    false => ToShard::CloseExclusive(connection, left),
-                };
-                Some(to_shard_of(connection, command))
+                Some(Reply::exclusive_deleted(connection, left))
             }
             ToCatalog::Request(session, request) => {
-                let reply = self.execute_request(request);
-                session.map(|session| to_session(session, reply))
-            }
-        }
-    }
-
-    /// A request that is refused has changed nothing.
-    fn execute_request(&mut self, request: &CatalogRequest) -> CatalogReply {
-        let definitions = &mut self.definitions;
-        match request {
-            CatalogRequest::DeclareQueue { def, server_named, creation_rights } => {
-                let allowed = definitions
-                    .topology()
-                    .queue_named(&def.vhost, &def.name)
-                    .map(drop)
-                    .or(creation_rights.clone());
-                let named_by = if *server_named { NamedBy::Server } else { NamedBy::Client };
-                CatalogReply::QueueDeclared(
-                    allowed.and_then(|()| declare::queue(definitions, def, named_by)),
-                )
-            }
-            CatalogRequest::RemoveQueue(id) => {
-                delete::listed_queue(definitions, *id);
-                CatalogReply::QueueRemoved
-            }
-            CatalogRequest::DeclareExchange { def, creation_rights } => {
-                let allowed = definitions
-                    .topology()
-                    .exchange_named(&def.vhost, &def.name)
-                    .map(drop)
-                    .or(creation_rights.clone());
-                CatalogReply::ExchangeDeclared(
-                    allowed.and_then(|()| declare::exchange(definitions, def)),
-                )
-            }
-            CatalogRequest::DeleteExchange { vhost, name, if_unused } => {
-                let condition = if *if_unused {
-                    delete::Condition::IfUnused
-                } else {
-                    delete::Condition::Always
-                };
-                CatalogReply::ExchangeDeleted(delete::exchange(definitions, vhost, name, condition))
-            }
-            CatalogRequest::Bind(request) => {
-                CatalogReply::Bound(declare::binding(definitions, request))
-            }
-            CatalogRequest::Unbind(request) => {
-                CatalogReply::Unbound(delete::binding(definitions, request))
+                let reply = request::execute(&mut self.definitions, request);
+                session.map(|session| Reply::to_session(session, reply))
             }
         }
     }
@@ -263,14 +188,14 @@ impl Catalog {
             ErrorKind::ResourceExhausted.because(format_args!("cannot store the change: {error}"));
         match command {
             ToCatalog::Edit(_, responder) => {
-                Some(to_operator(responder, Err(EditRefusal { index: None, cause })))
+                Some(Reply::to_operator(responder, Err(EditRefusal { index: None, cause })))
             }
             ToCatalog::Request(session, request)
                 if !matches!(request, CatalogRequest::RemoveQueue(_)) =>
             {
                 session
                     .zip(request.refusal(cause))
-                    .map(|(session, reply)| to_session(session, reply))
+                    .map(|(session, reply)| Reply::to_session(session, reply))
             }
             removal => {
                 self.postponed.push(removal);
@@ -278,21 +203,4 @@ impl Catalog {
             }
         }
     }
-}
-
-fn to_session(session: SessionAddr, reply: CatalogReply) -> Reply {
-    let command = Command::Session(session, ToSession::CatalogReply(reply));
-    Reply { shard: session.connection.shard, command }
-}
-
-fn to_shard_of(connection: ConnectionAddr, command: ToShard) -> Reply {
-    Reply { shard: connection.shard, command: Command::Shard(command) }
-}
-
-/// The reply passes through a shard, which forwards it once it has applied the edits itself.
-fn to_operator(
-    responder: Responder<Result<(), EditRefusal>>,
-    outcome: Result<(), EditRefusal>,
-) -> Reply {
-    Reply { shard: ShardId(0), command: Command::Shard(ToShard::Edited(responder, outcome)) }
 }

@@ -8,7 +8,10 @@
 //! On two shards, `work1` goes to shard 1 and `dead1` to shard 0. `work2` is the first of a pair
 //! as `work1` was, so it goes to shard 0, which leaves shard 1 for `dead2`.
 
+use std::collections::BTreeMap;
+
 use crate::base::ids::ShardId;
+use crate::topology::QueueDef;
 
 /// Each size of group costs a sum for each queue and shard. Larger groups spread about as they
 /// would by chance.
@@ -44,6 +47,38 @@ impl Dealer {
         }
         self.dealt += 1;
         shard
+    }
+}
+
+/// In a cluster: the groups that can take the new queues of one node's request.
+#[derive(Default)]
+pub(super) struct Homes {
+    replicated: Vec<ShardId>,
+    /// Those of the node's cores. Without any, the request is only being tried, and no place counts.
+    cores: Vec<ShardId>,
+    /// By the first of the groups among which each deals.
+    dealers: BTreeMap<ShardId, Dealer>,
+}
+
+impl Homes {
+    pub(super) fn offer(&mut self, replicated: Vec<ShardId>, cores: Vec<ShardId>) {
+        (self.replicated, self.cores) = (replicated, cores);
+    }
+
+    /// A queue with one copy `stays` on the core that its definition gives, if that is one.
+    pub(super) fn place(&mut self, def: &QueueDef, stays: bool) -> ShardId {
+        let has_copies =
+            def.hidden_queue_of.is_some() || def.is_stored() && !def.asks_for_one_copy();
+        if self.cores.is_empty() || !has_copies && stays && self.cores.contains(&def.shard) {
+            return def.shard;
+        }
+        let groups = if has_copies { &self.replicated } else { &self.cores };
+        let count = groups.len() as u16;
+        let dealer = self.dealers.entry(groups[0]).or_insert_with(|| Dealer::new(count));
+        if dealer.shards != count {
+            *dealer = Dealer::new(count);
+        }
+        groups[dealer.next_shard().index()]
     }
 }
 

@@ -5,7 +5,7 @@ use std::io;
 use serde::Serialize;
 
 use crate::base::ids::{ExchangeId, Name, QueueId};
-use crate::topology::{BindingDef, Change, Destination, Entity, Topology};
+use crate::topology::{BindingDef, Change, Destination, Entity, QueueDef, Topology};
 
 /// Sets a key, or removes it.
 pub struct Write {
@@ -34,6 +34,7 @@ enum Key<'a> {
     Exchange(ExchangeId),
     Queue(QueueId),
     Binding(&'a BindingDef),
+    Membership,
 }
 
 fn encode(value: &impl Serialize) -> Vec<u8> {
@@ -64,9 +65,14 @@ fn decode_value<T>(value: &[u8], decode: fn(u8, &[u8]) -> postcard::Result<T>) -
     }
 }
 
-/// A retired queue is followed by the time of its end.
+/// A retired queue is followed by the time of its end. A queue of a cluster is instead followed by
+/// the mark, that time if it has one, its group and its owner.
 fn encode_entity(entity: &Entity) -> Vec<u8> {
     match entity {
+        Entity::Queue(def) if !def.shard.is_local() => {
+            let home = encode(&(def.retired_ms, def.shard, def.owner));
+            [&encode(entity)[..], &VERSION_MARK, &home].concat()
+        }
         Entity::Queue(def) => {
             [encode(entity), def.retired_ms.iter().flat_map(encode).collect()].concat()
         }
@@ -84,6 +90,10 @@ fn decode_entity(version: u8, value: &[u8]) -> postcard::Result<Entity> {
         return decode_entity(2, &[value, &encode(&None::<u64>)].concat());
     }
     Ok(match postcard::take_from_bytes(value)? {
+        (Entity::Queue(def), rest) if rest.starts_with(&VERSION_MARK) => {
+            let (retired_ms, shard, owner) = postcard::from_bytes(&rest[VERSION_MARK.len()..])?;
+            Entity::Queue(QueueDef { retired_ms, shard, owner, ..(*def).clone() }.into())
+        }
         (Entity::Queue(def), rest @ [_, ..]) => {
             Entity::Queue(def.retired(postcard::from_bytes(rest)?).into())
         }
@@ -91,20 +101,34 @@ fn decode_entity(version: u8, value: &[u8]) -> postcard::Result<Entity> {
     })
 }
 
+/// An entity as it is stored, which is also how it travels between nodes.
+pub(super) fn to_value(entity: &Entity) -> Vec<u8> {
+    versioned(&encode_entity(entity))
+}
+
+pub(super) fn from_value(value: &[u8]) -> io::Result<Entity> {
+    decode_value(value, decode_entity)
+}
+
 /// One stored entry, decoded.
 pub(super) enum Record {
     /// The id that the next queue or exchange gets.
     NextId(u64),
     Entity(Entity),
+    /// What a node of a cluster keeps beside the definitions.
+    Membership(Vec<u8>),
 }
 
 /// Hands `visit` every record, each entity after those that it refers to.
 pub(super) fn scan(storage: &mut impl Storage, mut visit: impl FnMut(Record)) -> io::Result<()> {
-    let next_id_key = encode(&Key::NextId);
+    let (next_id_key, membership_key) = (encode(&Key::NextId), encode(&Key::Membership));
     storage.scan(|key, value| {
-        let record = match key == next_id_key {
-            true => decode_value(value, decode_id).map(Record::NextId),
-            false => decode_value(value, decode_entity).map(Record::Entity),
+        let record = if key == next_id_key {
+            decode_value(value, decode_id).map(Record::NextId)
+        } else if key == membership_key {
+            decode_value(value, |_, fields| Ok(fields.to_vec())).map(Record::Membership)
+        } else {
+            from_value(value).map(Record::Entity)
         };
         record.map(&mut visit)
     })
@@ -114,8 +138,44 @@ pub(super) fn write_next_id(id: u64) -> Write {
     Write { key: encode(&Key::NextId), value: Some(versioned(&encode(&id))) }
 }
 
-/// The write that stores a change which `topology` has not had yet, unless the change is transient.
-pub(super) fn write_for(change: &Change, topology: &Topology) -> Option<Write> {
+pub(super) fn write_membership(fields: &[u8]) -> Write {
+    Write { key: encode(&Key::Membership), value: Some(versioned(fields)) }
+}
+
+/// What tells an entity from all others.
+pub(super) fn key_of(entity: &Entity) -> Vec<u8> {
+    encode(&match entity {
+        Entity::Vhost(def) => Key::Vhost(&def.name),
+        Entity::User(def) => Key::User(&def.name),
+        Entity::Permission(def) => Key::Permission(&def.vhost, &def.user),
+        Entity::TopicPermission(def) => Key::TopicPermission(&def.vhost, &def.user, &def.exchange),
+        Entity::Policy(def) => Key::Policy(&def.vhost, def.is_operator, &def.name),
+        Entity::Parameter(def) => Key::Parameter(&def.name),
+        Entity::Exchange(def) => Key::Exchange(def.id),
+        Entity::Queue(def) => Key::Queue(def.id),
+        Entity::Binding(def) => Key::Binding(def),
+    })
+}
+
+/// Whether a single broker keeps the entity over a restart.
+pub(super) fn is_durable(entity: &Entity, topology: &Topology) -> bool {
+    let is_durable = |id| topology.exchange(id).is_some_and(|def| def.durable);
+    match entity {
+        Entity::Exchange(def) => def.durable,
+        Entity::Queue(def) => def.is_stored(),
+        Entity::Binding(def) => {
+            is_durable(def.source)
+                && match def.destination {
+                    Destination::Queue(id) => topology.queue(id).is_some_and(|it| it.is_stored()),
+                    Destination::Exchange(id) => is_durable(id),
+                }
+        }
+        _ => true,
+    }
+}
+
+/// The write that stores a change, if its entity `is_stored`.
+pub(super) fn write_for(change: &Change, is_stored: impl Fn(&Entity) -> bool) -> Option<Write> {
     let entity = match change {
         // Only their policies have changed, and those are matched again at each start.
         Change::Replace { new: Entity::Queue(_) | Entity::Exchange(_), .. }
@@ -127,30 +187,9 @@ pub(super) fn write_for(change: &Change, topology: &Topology) -> Option<Write> {
             entity
         }
     };
-    let is_durable = |id| topology.exchange(id).is_some_and(|def| def.durable);
-    let (key, is_stored) = match entity {
-        Entity::Vhost(def) => (Key::Vhost(&def.name), true),
-        Entity::User(def) => (Key::User(&def.name), true),
-        Entity::Permission(def) => (Key::Permission(&def.vhost, &def.user), true),
-        Entity::TopicPermission(def) => {
-            (Key::TopicPermission(&def.vhost, &def.user, &def.exchange), true)
-        }
-        Entity::Policy(def) => (Key::Policy(&def.vhost, def.is_operator, &def.name), true),
-        Entity::Parameter(def) => (Key::Parameter(&def.name), true),
-        Entity::Exchange(def) => (Key::Exchange(def.id), def.durable),
-        Entity::Queue(def) => (Key::Queue(def.id), def.is_stored()),
-        Entity::Binding(def) => {
-            let is_destination_stored = match def.destination {
-                Destination::Queue(id) => topology.queue(id).is_some_and(|it| it.is_stored()),
-                Destination::Exchange(id) => is_durable(id),
-            };
-            (Key::Binding(def), is_durable(def.source) && is_destination_stored)
-        }
-    };
-    is_stored.then(|| {
-        let value =
-            (!matches!(change, Change::Remove(_))).then(|| versioned(&encode_entity(entity)));
-        Write { key: encode(&key), value }
+    is_stored(entity).then(|| {
+        let value = (!matches!(change, Change::Remove(_))).then(|| to_value(entity));
+        Write { key: key_of(entity), value }
     })
 }
 

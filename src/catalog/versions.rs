@@ -8,15 +8,11 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
+use super::reply::Reply;
 use crate::base::ids::{ShardId, Version};
 use crate::base::limits::TURN_CHANGE_BYTES;
-use crate::command::{Command, Envelope};
+use crate::command::Envelope;
 use crate::topology::Change;
-
-pub(super) struct Reply {
-    pub(super) shard: ShardId,
-    pub(super) command: Command,
-}
 
 pub(super) struct Versions {
     latest: Version,
@@ -44,6 +40,14 @@ impl Versions {
                 send(ShardId(shard), Envelope::Changes(changes.clone()));
             }
         }
+    }
+
+    pub(super) fn latest(&self) -> Version {
+        self.latest
+    }
+
+    pub(super) fn is_applied(&self, version: Version) -> bool {
+        self.applied.iter().all(|&applied| applied >= version)
     }
 
     pub(super) fn note_applied(&mut self, shard: ShardId, version: Version) {
@@ -85,7 +89,7 @@ fn split_into_versions(changes: Vec<Change>) -> impl Iterator<Item = Arc<[Change
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::command::ToShard;
+    use crate::command::{Command, ToShard};
     use crate::topology::Entity;
 
     fn change() -> Change {

@@ -28,6 +28,11 @@ pub(super) fn run(Arguments { user, data }: Arguments) -> Result<ExitCode> {
     // A first start that was cut short leaves an empty catalog, which must not gain a guest here.
     let defaults = Defaults { user: None, ..Defaults::default() };
     let (mut catalog, _) = Catalog::open(&mut storage, 1, &defaults)?;
+    ensure!(
+        !catalog.is_member(),
+        "{} belongs to a node of a cluster, whose users only the cluster can change",
+        path.display()
+    );
     let password = input::new_password(&user)?;
     let password = Password::new(HashAlgorithm::default(), password.as_bytes(), host::random()?);
     catalog.restore_administrator(user.as_str().into(), password, &mut storage)?;

@@ -24,6 +24,28 @@ pub struct Process {
     pub incarnation: Incarnation,
 }
 
+impl Process {
+    pub fn serves_in(self, roster: &Roster) -> bool {
+        roster.serving(self.node) == Some(self.incarnation)
+    }
+
+    pub fn all_serving(roster: &Roster) -> impl Iterator<Item = Self> {
+        roster.serving_nodes().map(|(node, incarnation)| Self { node, incarnation })
+    }
+}
+
+/// What a node's links tell its catalog.
+#[derive(Debug)]
+pub enum LinkEvent {
+    Up(Process),
+    /// Packets may have been lost. With `is_dead`, the process is known to have ended.
+    Down {
+        process: Process,
+        is_dead: bool,
+    },
+    Received(Process, CatalogPacket),
+}
+
 /// One shard of that.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Core {
@@ -60,7 +82,9 @@ impl Packet {
         match self {
             Self::Catalog(_) => None,
             Self::Shard(ShardPacket { to: Some(shard), .. }) => Some(ShardId(shard.0 % shards)),
-            Self::Raft(group, _) | Self::Shard(ShardPacket { group, .. }) => Some(group.shard_among(shards)),
+            Self::Raft(group, _) | Self::Shard(ShardPacket { group, .. }) => {
+                Some(group.shard_among(shards))
+            }
         }
     }
 }
@@ -70,16 +94,24 @@ pub enum CatalogPacket {
     Status(Box<Status>),
     /// The leader's answer to a status. The lease counts from `sent_ms` of that, once the node has
     /// applied the catalog up to `index`.
-    Lease { reign: Reign, sent_ms: u64, index: u64 },
+    Lease {
+        to: Incarnation,
+        reign: Reign,
+        sent_ms: u64,
+        index: u64,
+    },
     /// The leader does not admit the node, for this reason.
     Refusal(String),
     /// A process numbers its requests from one.
-    Request { number: u64, request: Bytes },
+    Request {
+        number: u64,
+        request: Bytes,
+    },
     Raft(raft::Message),
 }
 
 /// What each node tells all others, ten times a second and whenever it has applied a change.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Status {
     pub name: String,
     pub address: String,
@@ -160,7 +192,11 @@ pub enum Output {
     Receipt(Receipt),
     Window(Publisher, usize),
     /// A consumer has been added. A later leader must know this of it.
-    Subscribed { consumer: ConsumerAddr, seniority: Seniority, offset: StreamOffset },
+    Subscribed {
+        consumer: ConsumerAddr,
+        seniority: Seniority,
+        offset: StreamOffset,
+    },
 }
 
 /// The order in which a group's consumers have come.
@@ -179,7 +215,11 @@ pub struct Claim {
 pub enum Claimed {
     Consumer(ConsumerState),
     /// They are unacknowledged.
-    Deliveries { lane: LaneId, seqs: Ranges, body_bytes: u64 },
+    Deliveries {
+        lane: LaneId,
+        seqs: Ranges,
+        body_bytes: u64,
+    },
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -205,12 +245,18 @@ pub enum TransferStep {
 #[derive(Debug)]
 pub enum News {
     /// The catalog has applied its log up to `index`. The changes up to `version` follow this.
-    Applied { index: u64, version: Version, roster: Arc<Roster> },
+    Applied {
+        index: u64,
+        version: Version,
+        roster: Arc<Roster>,
+    },
     /// The other processes with which packets can be exchanged.
     Reachable(Vec<Process>),
     /// That node's process is known to have ended.
     Dead(NodeId),
     /// The node may serve until this time.
-    Lease { until_ms: u64 },
+    Lease {
+        until_ms: u64,
+    },
     Received(Process, Packet),
 }

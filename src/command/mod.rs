@@ -30,7 +30,10 @@ use crate::topology::Change;
 pub enum Envelope {
     /// All that one sender has for the shard after a turn. They wait until the shard has the
     /// sender's version of the topology, or a publish could overtake the creation of its queue.
-    Commands { version: Version, commands: Vec<Command> },
+    Commands {
+        version: Version,
+        commands: Vec<Command>,
+    },
     /// The changes that lead to the next version of the topology.
     Changes(Arc<[Change]>),
     Cluster(Box<cluster::News>),

@@ -180,7 +180,9 @@ pub struct LateRefusal {
 
 /// A hash of the queues that refused a message, and of those behind them. Messages with the same
 /// one wait for the same thing.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
+)]
 pub struct Obstacle(pub u64);
 
 /// A session that takes direct replies, and the secret that a replier must know.

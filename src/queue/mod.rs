@@ -54,10 +54,9 @@ pub use self::incoming::{IncomingBatch, LateConfirm};
 use self::lifecycle::Phase;
 use self::machine::Machine;
 use self::requests::Requests;
-use crate::command::cluster::Claim;
+use crate::base::ids::{ConsumerAddr, LaneId, ShardId};
 use crate::command::QueueRequest;
-use crate::topology::StreamOffset;
-use crate::base::ids::{ShardId, ConsumerAddr, LaneId};
+use crate::command::cluster::Claim;
 use crate::command::{
     Offer, Page, PageRequest, RedriveCommand, RedriveProgress, Responder, ToQueue, ToSession,
 };
@@ -66,6 +65,7 @@ use crate::stats::{Counts, Event, QueueReport, QueueTimes};
 pub use crate::store::DeathReason;
 use crate::store::{LogKey, Store};
 use crate::topology::QueueDef;
+use crate::topology::StreamOffset;
 
 pub struct Queue {
     common: Common,

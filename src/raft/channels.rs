@@ -58,7 +58,10 @@ impl<T> Clone for Sender<T> {
 impl<T> Sender<T> {
     fn new(contents: T) -> Self {
         let (contents, version, waiters) = (contents.into(), 0.into(), Waiters::default());
-        Self(SendingEnd(Channel { contents, version, waiters, has_senders: true.into() }.into()).into())
+        Self(
+            SendingEnd(Channel { contents, version, waiters, has_senders: true.into() }.into())
+                .into(),
+        )
     }
 
     fn channel(&self) -> &Rc<Channel<T>> {

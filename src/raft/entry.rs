@@ -8,7 +8,7 @@
 use std::fmt;
 
 use bytes::Bytes;
-use openraft::alias::{EntryOf, LogIdOf, StoredMembershipOf};
+use openraft::type_config::alias::{EntryOf, LogIdOf, StoredMembershipOf};
 use openraft::{EntryPayload, SnapshotMeta};
 use serde::{Deserialize, Serialize};
 
@@ -32,9 +32,15 @@ pub struct Place {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Proposal {
-    Opening { nonce: u64 },
+    Opening {
+        nonce: u64,
+    },
     /// `at_ms` is when it was made, on the clock of the node that holds this copy.
-    Data { place: Place, at_ms: u64, data: Bytes },
+    Data {
+        place: Place,
+        at_ms: u64,
+        data: Bytes,
+    },
 }
 
 impl fmt::Display for Proposal {
@@ -74,7 +80,7 @@ impl Applied {
         self.log_id.map_or(0, |it| it.index + 1)
     }
 
-    pub(super) fn snapshot_meta(&self) -> openraft::alias::SnapshotMetaOf<Types> {
+    pub(super) fn snapshot_meta(&self) -> openraft::type_config::alias::SnapshotMetaOf<Types> {
         SnapshotMeta { last_log_id: self.log_id, last_membership: self.membership.clone() }
     }
 

@@ -92,7 +92,8 @@ impl Executor {
 
     fn wake_timer(&self) -> bool {
         let (now, mut timers) = (self.0.now.get(), self.0.timers.borrow_mut());
-        let Some(first) = timers.first_entry().filter(|it| it.key().0 <= now + INSTANT_SLEEP) else {
+        let Some(first) = timers.first_entry().filter(|it| it.key().0 <= now + INSTANT_SLEEP)
+        else {
             return false;
         };
         self.0.now.set(now.max(first.key().0));

@@ -25,14 +25,20 @@ pub(super) fn is_up_to_date(node: NodeId, metrics: &RaftMetrics<Types>) -> bool 
 }
 
 /// A new member first learns, and votes once it is up to date. Then the old ones leave.
-pub(super) fn next_change(wanted: &Members, metrics: &RaftMetrics<Types>) -> Option<ChangeMembers<NodeId, EmptyNode>> {
+pub(super) fn next_change(
+    wanted: &Members,
+    metrics: &RaftMetrics<Types>,
+) -> Option<ChangeMembers<NodeId, EmptyNode>> {
     let present = metrics.membership_config.membership();
     let nodes: BTreeSet<_> = present.nodes().map(|(&node, _)| node).collect();
-    let (voters, all) = (BTreeSet::from_iter(present.voter_ids()), &wanted.voters | &wanted.learners);
+    let (voters, all) =
+        (BTreeSet::from_iter(present.voter_ids()), &wanted.voters | &wanted.learners);
     if wanted.voters.is_empty() {
         None
     } else if !all.is_subset(&nodes) {
-        Some(ChangeMembers::AddNodes(all.difference(&nodes).map(|&it| (it, EmptyNode {})).collect()))
+        Some(ChangeMembers::AddNodes(
+            all.difference(&nodes).map(|&it| (it, EmptyNode {})).collect(),
+        ))
     } else if present.get_joint_config()[..] != *std::slice::from_ref(&wanted.voters) {
         let are_ready = wanted.voters.difference(&voters).all(|&it| is_up_to_date(it, metrics));
         are_ready.then(|| ChangeMembers::ReplaceAllVoters(wanted.voters.clone()))

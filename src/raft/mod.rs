@@ -18,9 +18,9 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use openraft::alias::WatchReceiverOf;
 use openraft::async_runtime::{AsyncRuntime, WatchReceiver};
 use openraft::raft::TransferLeaderRequest;
+use openraft::type_config::alias::WatchReceiverOf;
 use openraft::{Config, EmptyNode, Membership, RaftMetrics, ServerState, SnapshotPolicy};
 
 pub use self::entry::{Applied, Reign};
@@ -83,11 +83,18 @@ pub struct Committed {
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Role {
     Following,
-    Opening { nonce: u64 },
+    Opening {
+        nonce: u64,
+    },
     /// With the place of the last proposal.
-    Reigning { term: u64, place: Place },
+    Reigning {
+        term: u64,
+        place: Place,
+    },
     /// It is handing over, and opens no reign before this time.
-    Resigned { until_ms: u64 },
+    Resigned {
+        until_ms: u64,
+    },
 }
 
 /// What a replica shares with its tasks.
@@ -125,7 +132,8 @@ impl Replica {
         let storage = Storage::load(log, applied, outputs.clone())?;
         let network = Network::new(outputs.clone(), tail_bytes / 2, executor);
         let (raft, is_changing_members, is_purging) = Default::default();
-        let shared = Rc::new(Shared { raft, role: Role::Following.into(), is_changing_members, is_purging });
+        let shared =
+            Rc::new(Shared { raft, role: Role::Following.into(), is_changing_members, is_purging });
         let config = Config {
             heartbeat_interval: HEARTBEAT_MS,
             election_timeout_min: ELECTION_MS.start,
@@ -136,7 +144,8 @@ impl Replica {
             max_in_snapshot_log_to_keep: u64::MAX,
             ..Config::default()
         };
-        let made = Raft::new(node, config.into(), network.clone(), storage.clone(), storage.clone());
+        let made =
+            Raft::new(node, config.into(), network.clone(), storage.clone(), storage.clone());
         let owner = Rc::downgrade(&shared);
         executor.spawn(async move {
             let raft = made.await.expect("the settings are valid, and the log is whole");
@@ -164,7 +173,10 @@ impl Replica {
     pub fn receive(&self, from: NodeId, message: Message) {
         match self.shared.raft.get() {
             Some((raft, _)) => self.network.receive(from, message, raft.clone(), &self.executor),
-            None => message.refusal().into_iter().for_each(|it| self.outputs.push(Output::Send(from, it))),
+            None => message
+                .refusal()
+                .into_iter()
+                .for_each(|it| self.outputs.push(Output::Send(from, it))),
         }
     }
 
@@ -177,7 +189,11 @@ impl Replica {
     /// That node's process has ended. If it led, an election need not wait for its lease to lapse.
     pub fn note_dead(&self, dead: NodeId) {
         let candidacy = self.inspect(|it| {
-            let rank = it.membership_config.voter_ids().filter(|&it| it != dead).position(|it| it == self.node);
+            let rank = it
+                .membership_config
+                .voter_ids()
+                .filter(|&it| it != dead)
+                .position(|it| it == self.node);
             rank.filter(|_| it.vote.leader_id.node_id == dead).map(|rank| (it.vote, rank as u32))
         });
         let Some((vote, rank)) = candidacy.flatten() else { return };
@@ -213,7 +229,8 @@ impl Replica {
     /// have carried out all outputs first.
     pub fn next_committed(&self, can_apply: impl Fn(&Bytes) -> bool) -> Option<Committed> {
         loop {
-            if matches!(self.storage.peek()?, Some(Proposal::Data { data, .. }) if !can_apply(&data)) {
+            if matches!(self.storage.peek()?, Some(Proposal::Data { data, .. }) if !can_apply(&data))
+            {
                 return None;
             }
             match self.storage.pass() {
@@ -252,7 +269,11 @@ impl Replica {
 
     /// Set while this node leads, and has applied all that earlier leaders committed.
     pub fn reign(&self) -> Option<Reign> {
-        if let Role::Reigning { place, .. } = self.shared.role.get() { Some(place.reign) } else { None }
+        if let Role::Reigning { place, .. } = self.shared.role.get() {
+            Some(place.reign)
+        } else {
+            None
+        }
     }
 
     /// Returns the proposal's number in the reign. If it fails, the reign ends.
@@ -262,7 +283,8 @@ impl Replica {
         };
         place.number += 1;
         self.shared.role.set(Role::Reigning { term, place });
-        let is_current = move |role| matches!(role, Role::Reigning { place: it, .. } if it.reign == place.reign);
+        let is_current =
+            move |role| matches!(role, Role::Reigning { place: it, .. } if it.reign == place.reign);
         self.write(Proposal::Data { place, at_ms: self.executor.now_ms(), data }, is_current);
         place.number
     }
@@ -280,7 +302,9 @@ impl Replica {
         let now_ms = self.executor.now_ms();
         let led_term = self.inspect(|it| {
             let is_alone = it.membership_config.voter_ids().all(|it| it == self.node);
-            let is_heard = it.last_quorum_acked.is_some_and(|at| now_ms < at.into_inner().ms() + QUORUM_SILENCE_MS);
+            let is_heard = it
+                .last_quorum_acked
+                .is_some_and(|at| now_ms < at.into_inner().ms() + QUORUM_SILENCE_MS);
             (it.state == ServerState::Leader && (is_alone || is_heard)).then_some(it.current_term)
         });
         match (self.shared.role.get(), led_term.flatten()) {
@@ -294,7 +318,9 @@ impl Replica {
                     }
                 });
             }
-            (Role::Reigning { term, .. }, led) if led != Some(term) => self.shared.role.set(Role::Following),
+            (Role::Reigning { term, .. }, led) if led != Some(term) => {
+                self.shared.role.set(Role::Following)
+            }
             (Role::Opening { .. }, None) => self.shared.role.set(Role::Following),
             (Role::Resigned { until_ms }, led) if now_ms >= until_ms || led.is_none() => {
                 self.shared.role.set(Role::Following)
@@ -318,10 +344,12 @@ impl Replica {
                 _ = raft.trigger().snapshot().await;
                 // Raft purges only what it knows a snapshot to cover.
                 let (mut metrics, pause) = (raft.metrics(), Duration::from_millis(HEARTBEAT_MS));
-                let is_covered = |it: &RaftMetrics<Types>| it.snapshot.is_some_and(|it| it.index >= index);
+                let is_covered =
+                    |it: &RaftMetrics<Types>| it.snapshot.is_some_and(|it| it.index >= index);
                 _ = Runtime::timeout(pause, metrics.wait_until(is_covered)).await;
                 _ = raft.trigger().purge_log(index).await;
-                let is_purged = |it: &RaftMetrics<Types>| it.purged.is_some_and(|it| it.index >= index);
+                let is_purged =
+                    |it: &RaftMetrics<Types>| it.purged.is_some_and(|it| it.index >= index);
                 _ = Runtime::timeout(pause / 10, metrics.wait_until(is_purged)).await;
                 shared.is_purging.set(false);
             }
@@ -364,7 +392,8 @@ impl Replica {
     /// For a leader: the voters that it reaches and that are up to date, itself included.
     pub fn online(&self) -> Vec<NodeId> {
         let is_online = |&node: &NodeId| {
-            let is_up_to_date = self.inspect(|it| membership::is_up_to_date(node, it)) == Some(true);
+            let is_up_to_date =
+                self.inspect(|it| membership::is_up_to_date(node, it)) == Some(true);
             is_up_to_date && (node == self.node || self.network.is_reachable(node))
         };
         self.voters().into_iter().filter(is_online).collect()

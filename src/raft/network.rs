@@ -8,15 +8,15 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use futures_lite::{FutureExt, Stream, StreamExt, stream};
-use openraft::alias::{SnapshotOf, VoteOf};
 use openraft::async_runtime::AsyncRuntime;
 use openraft::base::{BoxFuture, BoxStream};
 use openraft::errors::{RPCError, ReplicationClosed, StreamingError, Unreachable};
 use openraft::network::{Backoff, RPCOption};
 use openraft::raft::{
-    AppendEntriesRequest, AppendResult, SnapshotResponse, TransferLeaderRequest,
-    TransferLeaderResponse, VoteRequest, VoteResponse,
+    AppendEntriesRequest, AppendError, AppendResult, ConflictHint, SnapshotResponse,
+    TransferLeaderRequest, TransferLeaderResponse, VoteRequest, VoteResponse,
 };
+use openraft::type_config::alias::{LogIdOf, SnapshotOf, VoteOf};
 use openraft::{EmptyNode, RaftNetworkFactory, RaftNetworkV2, Snapshot};
 use serde::{Deserialize, Serialize};
 use tokio::sync::oneshot;
@@ -57,12 +57,27 @@ enum Call {
 
 #[derive(Debug, Serialize, Deserialize)]
 enum Answer {
-    Append(AppendResult<Types>),
+    Appended(Option<LogIdOf<Types>>),
+    /// With the follower's hint at what it has.
+    Conflict(LogIdOf<Types>, Option<Vec<LogIdOf<Types>>>),
+    HigherVote(VoteOf<Types>),
     Vote(VoteResponse<Types>),
     TakeOver(TransferLeaderResponse<Types>),
     Install(SnapshotResponse<Types>),
     /// The node has no running replica of the group.
     Absent,
+}
+
+impl From<AppendResult<Types>> for Answer {
+    fn from(result: AppendResult<Types>) -> Self {
+        match result {
+            Ok(last) => Self::Appended(last),
+            Err(AppendError::Conflict { log_id, hint }) => {
+                Self::Conflict(log_id, hint.map(|it| it.log_ids))
+            }
+            Err(AppendError::HigherVote(vote)) => Self::HigherVote(vote),
+        }
+    }
 }
 
 impl Message {
@@ -73,7 +88,8 @@ impl Message {
 
     /// What a node answers that has no replica of the group.
     pub fn refusal(&self) -> Option<Self> {
-        matches!(self.body, Body::Call(_)).then_some(Self { id: self.id, body: Body::Answer(Answer::Absent) })
+        matches!(self.body, Body::Call(_))
+            .then_some(Self { id: self.id, body: Body::Answer(Answer::Absent) })
     }
 }
 
@@ -149,16 +165,25 @@ impl Network {
     fn call(&self, to: NodeId, call: Call) -> impl Future<Output = Option<Answer>> + Unpin + use<> {
         let (answer, answered) = oneshot::channel();
         let (timeout, index) = match &call {
-            Call::Append(request, _) => (STORE_TIMEOUT, request.entries.first().map(|it| it.log_id.index)),
+            Call::Append(request, _) => {
+                (STORE_TIMEOUT, request.entries.first().map(|it| it.log_id.index))
+            }
             Call::Install(..) => (STORE_TIMEOUT, None),
             _ => (SIGNAL_TIMEOUT, None),
         };
         let calls = &mut *self.calls.borrow_mut();
-        while calls.pending.first_entry().filter(|it| it.get().answer.is_closed()).map(|it| it.remove()).is_some() {}
+        while calls
+            .pending
+            .first_entry()
+            .filter(|it| it.get().answer.is_closed())
+            .map(|it| it.remove())
+            .is_some()
+        {}
         if calls.reachable.contains(&to) {
             calls.last_id += 1;
             calls.pending.insert(calls.last_id, Pending { to, index, answer });
-            self.outputs.push(Output::Send(to, Message { id: calls.last_id, body: Body::Call(call) }));
+            self.outputs
+                .push(Output::Send(to, Message { id: calls.last_id, body: Body::Call(call) }));
         }
         let mut answered = Runtime::timeout(timeout, answered);
         std::future::poll_fn(move |cx| answered.poll(cx).map(|it| it.ok()?.ok()))
@@ -168,12 +193,16 @@ impl Network {
         let (id, outputs, now_ms) = (message.id, self.outputs.clone(), executor.now_ms());
         match message.body {
             Body::Call(call) => executor.spawn(async move {
-                let body = Body::Answer(answer(call, &raft, now_ms).await.unwrap_or(Answer::Absent));
+                let body =
+                    Body::Answer(answer(call, &raft, now_ms).await.unwrap_or(Answer::Absent));
                 outputs.push(Output::Send(from, Message { id, body }));
             }),
             Body::Answer(answer) => {
                 let pending = self.calls.borrow_mut().pending.remove(&id);
-                pending.into_iter().zip([answer]).for_each(|(it, answer)| _ = it.answer.send(answer));
+                pending
+                    .into_iter()
+                    .zip([answer])
+                    .for_each(|(it, answer)| _ = it.answer.send(answer));
                 executor.note_work();
             }
         }
@@ -182,17 +211,22 @@ impl Network {
 
 async fn answer(call: Call, raft: &Raft, now_ms: u64) -> Option<Answer> {
     Some(match call {
-        Call::Heartbeat(request) => Answer::Append(raft.append_entries(request).await.ok()?),
+        Call::Heartbeat(request) => raft.append_entries(request).await.ok()?.into(),
         Call::Append(mut request, sent_ms) => {
             let lead_ms = now_ms.wrapping_sub(sent_ms) as i64;
             request.entries.iter_mut().for_each(|it| entry::shift_time(it, lead_ms));
-            Answer::Append(raft.append_entries(request).await.ok()?)
+            raft.append_entries(request).await.ok()?.into()
         }
         Call::Vote(request) => Answer::Vote(raft.vote(request).await.ok()?),
         Call::PreVote(request) => Answer::Vote(raft.pre_vote(request).await.ok()?),
-        Call::TakeOver(request) => Answer::TakeOver(raft.handle_transfer_leader(request).await.ok()?),
+        Call::TakeOver(request) => {
+            Answer::TakeOver(raft.handle_transfer_leader(request).await.ok()?)
+        }
         Call::Install(vote, applied, state) => {
-            let snapshot = Snapshot { meta: applied.snapshot_meta(), snapshot: SnapshotData { applied, state } };
+            let snapshot = Snapshot {
+                meta: applied.snapshot_meta(),
+                snapshot: SnapshotData { applied, state },
+            };
             Answer::Install(raft.install_full_snapshot(vote, snapshot).await.ok()?)
         }
     })
@@ -219,13 +253,24 @@ impl RaftNetworkFactory<Types> for Network {
 type Outcome<T> = Result<T, RPCError<Types>>;
 
 impl Client {
-    fn append(&self, request: AppendEntriesRequest<Types>) -> impl Future<Output = Outcome<AppendResult<Types>>> + Unpin + use<> {
+    fn append(
+        &self,
+        request: AppendEntriesRequest<Types>,
+    ) -> impl Future<Output = Outcome<AppendResult<Types>>> + Unpin + use<> {
         let now: super::executor::Instant = openraft::Instant::now();
-        let call = if self.is_for_heartbeats { Call::Heartbeat(request) } else { Call::Append(request, now.ms()) };
+        let call = if self.is_for_heartbeats {
+            Call::Heartbeat(request)
+        } else {
+            Call::Append(request, now.ms())
+        };
         let mut answered = self.network.call(self.to, call);
         std::future::poll_fn(move |cx| {
             answered.poll(cx).map(|answer| match answer {
-                Some(Answer::Append(result)) => Ok(result),
+                Some(Answer::Appended(last)) => Ok(Ok(last)),
+                Some(Answer::Conflict(log_id, hint)) => {
+                    Ok(Err(AppendError::Conflict { log_id, hint: hint.map(ConflictHint::new) }))
+                }
+                Some(Answer::HigherVote(vote)) => Ok(Err(AppendError::HigherVote(vote))),
                 _ => Err(unreachable().into()),
             })
         })
@@ -242,12 +287,20 @@ impl Client {
 impl RaftNetworkV2<Types> for Client {
     type SnapshotData = SnapshotData;
 
-    async fn append_entries(&mut self, request: AppendEntriesRequest<Types>, _: RPCOption) -> Outcome<AppendResult<Types>> {
+    async fn append_entries(
+        &mut self,
+        request: AppendEntriesRequest<Types>,
+        _: RPCOption,
+    ) -> Outcome<AppendResult<Types>> {
         self.append(request).await
     }
 
     /// Sends on without waiting for answers, as far as the window allows.
-    fn stream_append<'s, S>(&'s mut self, requests: S, _: RPCOption) -> BoxFuture<'s, Outcome<BoxStream<'s, Outcome<AppendResult<Types>>>>>
+    fn stream_append<'s, S>(
+        &'s mut self,
+        requests: S,
+        _: RPCOption,
+    ) -> BoxFuture<'s, Outcome<BoxStream<'s, Outcome<AppendResult<Types>>>>>
     where
         S: Stream<Item = AppendEntriesRequest<Types>> + Unpin + 'static,
     {
@@ -279,11 +332,19 @@ impl RaftNetworkV2<Types> for Client {
         Box::pin(async { Ok(answers.boxed_local()) })
     }
 
-    async fn vote(&mut self, request: VoteRequest<Types>, _: RPCOption) -> Outcome<VoteResponse<Types>> {
+    async fn vote(
+        &mut self,
+        request: VoteRequest<Types>,
+        _: RPCOption,
+    ) -> Outcome<VoteResponse<Types>> {
         self.ask_for_vote(Call::Vote(request)).await
     }
 
-    async fn pre_vote(&mut self, request: VoteRequest<Types>, _: RPCOption) -> Outcome<VoteResponse<Types>> {
+    async fn pre_vote(
+        &mut self,
+        request: VoteRequest<Types>,
+        _: RPCOption,
+    ) -> Outcome<VoteResponse<Types>> {
         self.ask_for_vote(Call::PreVote(request)).await
     }
 
@@ -297,7 +358,11 @@ impl RaftNetworkV2<Types> for Client {
         let transfer = async {
             let (to, (done, finished)) = (self.to, oneshot::channel());
             if self.network.is_reachable(to) {
-                self.network.outputs.push(Output::Transfer(Transfer { to, applied: snapshot.snapshot.applied, done }));
+                self.network.outputs.push(Output::Transfer(Transfer {
+                    to,
+                    applied: snapshot.snapshot.applied,
+                    done,
+                }));
             } else {
                 drop(done);
             }
@@ -310,7 +375,11 @@ impl RaftNetworkV2<Types> for Client {
         transfer.or(async { Err(cancel.await.into()) }).await
     }
 
-    async fn transfer_leader(&mut self, request: TransferLeaderRequest<Types>, _: RPCOption) -> Outcome<TransferLeaderResponse<Types>> {
+    async fn transfer_leader(
+        &mut self,
+        request: TransferLeaderRequest<Types>,
+        _: RPCOption,
+    ) -> Outcome<TransferLeaderResponse<Types>> {
         match self.network.call(self.to, Call::TakeOver(request)).await {
             Some(Answer::TakeOver(response)) => Ok(response),
             _ => Err(unreachable().into()),

@@ -9,8 +9,10 @@ use std::rc::Rc;
 
 use bytes::Bytes;
 use futures_lite::{Stream, StreamExt};
-use openraft::alias::{LogIdOf, SnapshotMetaOf, SnapshotOf, StoredMembershipOf, VoteOf};
 use openraft::storage::{EntryResponder, IOFlushed, RaftLogStorage, RaftStateMachine};
+use openraft::type_config::alias::{
+    LogIdOf, SnapshotMetaOf, SnapshotOf, StoredMembershipOf, VoteOf,
+};
 use openraft::{LogState, RaftLogReader, RaftSnapshotBuilder, Snapshot};
 use tokio::sync::oneshot;
 
@@ -96,7 +98,8 @@ impl Storage {
         for (_, bytes) in log.entries() {
             let (entry, last): (Entry, _) = (decode(bytes)?, state.last_log_id());
             // What an installed state has overtaken may still be there.
-            if entry.log_id.index == last.map_or(0, |it| it.index + 1) && Some(entry.log_id) > last {
+            if entry.log_id.index == last.map_or(0, |it| it.index + 1) && Some(entry.log_id) > last
+            {
                 state.push(entry);
             }
         }
@@ -158,18 +161,27 @@ impl Storage {
 
     fn snapshot(&self) -> SnapshotOf<Types, SnapshotData> {
         let applied = self.applied();
-        Snapshot { meta: applied.snapshot_meta(), snapshot: SnapshotData { applied, state: Bytes::new() } }
+        Snapshot {
+            meta: applied.snapshot_meta(),
+            snapshot: SnapshotData { applied, state: Bytes::new() },
+        }
     }
 }
 
 impl RaftLogReader<Types> for Storage {
-    async fn try_get_log_entries<R: RangeBounds<u64>>(&mut self, range: R) -> io::Result<Vec<Entry>> {
+    async fn try_get_log_entries<R: RangeBounds<u64>>(
+        &mut self,
+        range: R,
+    ) -> io::Result<Vec<Entry>> {
         let state = self.state.borrow();
         let start = match range.start_bound() {
             Bound::Included(&index) | Bound::Excluded(&index) => state.position(index),
             Bound::Unbounded => 0,
         };
-        let entries = state.entries.range(start..).skip_while(|it| Bound::Excluded(&it.log_id.index) == range.start_bound());
+        let entries = state
+            .entries
+            .range(start..)
+            .skip_while(|it| Bound::Excluded(&it.log_id.index) == range.start_bound());
         Ok(entries.take_while(|it| range.contains(&it.log_id.index)).cloned().collect())
     }
 
@@ -207,7 +219,11 @@ impl RaftLogStorage<Types> for Storage {
         self.flushed().await
     }
 
-    async fn append<I: IntoIterator<Item = Entry>>(&mut self, entries: I, callback: IOFlushed<Types>) -> io::Result<()> {
+    async fn append<I: IntoIterator<Item = Entry>>(
+        &mut self,
+        entries: I,
+        callback: IOFlushed<Types>,
+    ) -> io::Result<()> {
         for entry in entries {
             self.outputs.push(Output::Write(LogWrite::Entry(entry.log_id.index, encode(&entry))));
             self.state.borrow_mut().push(entry);
@@ -246,7 +262,9 @@ impl RaftStateMachine<Types> for Storage {
     type SnapshotData = SnapshotData;
     type SnapshotBuilder = Self;
 
-    async fn applied_state(&mut self) -> io::Result<(Option<LogIdOf<Types>>, StoredMembershipOf<Types>)> {
+    async fn applied_state(
+        &mut self,
+    ) -> io::Result<(Option<LogIdOf<Types>>, StoredMembershipOf<Types>)> {
         let Applied { log_id, membership, .. } = self.applied();
         Ok((log_id, membership))
     }
@@ -268,7 +286,11 @@ impl RaftStateMachine<Types> for Storage {
         self.clone()
     }
 
-    async fn install_snapshot(&mut self, _: &SnapshotMetaOf<Types>, data: SnapshotData) -> io::Result<()> {
+    async fn install_snapshot(
+        &mut self,
+        _: &SnapshotMetaOf<Types>,
+        data: SnapshotData,
+    ) -> io::Result<()> {
         {
             let mut state = self.state.borrow_mut();
             state.committed.clear();
@@ -278,7 +300,9 @@ impl RaftStateMachine<Types> for Storage {
         self.flushed().await
     }
 
-    async fn get_current_snapshot(&mut self) -> io::Result<Option<SnapshotOf<Types, SnapshotData>>> {
+    async fn get_current_snapshot(
+        &mut self,
+    ) -> io::Result<Option<SnapshotOf<Types, SnapshotData>>> {
         Ok(Some(self.snapshot()).filter(|it| it.meta.last_log_id.is_some()))
     }
 }

@@ -8,6 +8,7 @@ use crossbeam_channel::{Receiver, RecvTimeoutError, Sender};
 use super::backup::Cut;
 use super::clock::ClockRecorder;
 use super::database::Database;
+use super::node::NodeInput;
 use crate::base::ids::ShardId;
 use crate::base::limits::TURN_CHANGE_BYTES;
 use crate::base::memory::Charge;
@@ -15,7 +16,7 @@ use crate::catalog::Catalog;
 use crate::command::{Envelope, Responder, ToCatalog};
 use crate::topology::Change;
 
-const MAINTENANCE_INTERVAL: Duration = Duration::from_secs(1);
+pub(super) const MAINTENANCE_INTERVAL: Duration = Duration::from_secs(1);
 
 /// A snapshot of the topology, and then each batch of changes. A batch is here before any shard
 /// has it.
@@ -31,10 +32,12 @@ pub(super) enum CatalogInput {
         responder: Responder<anyhow::Result<Cut>>,
     },
     Stop,
+    /// Only for a node of a cluster.
+    Node(NodeInput),
 }
 
 /// The sending end of a [`Feed`].
-struct Watcher {
+pub(super) struct Watcher {
     changes: Sender<Arc<[Change]>>,
     wake: Responder<()>,
     /// The weight of the changes since the reader was last woken.
@@ -42,9 +45,23 @@ struct Watcher {
 }
 
 impl Watcher {
+    pub(super) fn new(
+        snapshot: Vec<Change>,
+        responder: Responder<Feed>,
+        wake: Responder<()>,
+    ) -> Self {
+        let (changes, feed) = crossbeam_channel::unbounded();
+        _ = changes.send(snapshot.into());
+        responder.send(feed);
+        Self { changes, wake, unread_bytes: 0 }
+    }
+
+    /// Every shard is sent the same changes, so the feed gets a copy of the first's.
+    ///
     /// Changes that wait in the feed keep deleted definitions in memory. Waking the reader for each
     /// would slow every declare.
-    fn send(&mut self, changes: &Arc<[Change]>) {
+    pub(super) fn observe(&mut self, shard: ShardId, envelope: &Envelope) {
+        let (Envelope::Changes(changes), 0) = (envelope, shard.0) else { return };
         _ = self.changes.send(changes.clone());
         self.unread_bytes += changes.iter().map(Change::weight_bytes).sum::<usize>();
         if self.unread_bytes >= TURN_CHANGE_BYTES {
@@ -78,25 +95,18 @@ pub(super) fn run(
             match input {
                 CatalogInput::Commands(more) => commands.extend(more),
                 CatalogInput::Watch(responder, wake) => {
-                    let (changes, feed) = crossbeam_channel::unbounded();
-                    _ = changes.send(catalog.snapshot().into());
-                    watcher = Some(Watcher { changes, wake, unread_bytes: 0 });
-                    responder.send(feed);
+                    watcher = Some(Watcher::new(catalog.snapshot(), responder, wake))
                 }
                 CatalogInput::Cut { shards, responder } => {
                     recorder.store(&mut database);
                     responder.send(Cut::make(shards, &send_to_shard, &mut database));
                 }
                 CatalogInput::Stop => is_stopping = true,
+                CatalogInput::Node(_) => unreachable!("a single broker has no links"),
             }
         }
         catalog.handle(commands, &mut database, |shard, envelope| {
-            // Every shard is sent the same changes, so the watcher gets a copy of the first's.
-            if let (Some(watcher), Envelope::Changes(changes), 0) =
-                (&mut watcher, &envelope, shard.0)
-            {
-                watcher.send(changes);
-            }
+            watcher.iter_mut().for_each(|it| it.observe(shard, &envelope));
             send_to_shard(shard, envelope)
         });
         if Instant::now() >= next_maintenance {

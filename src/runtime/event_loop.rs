@@ -18,6 +18,7 @@ use super::file_io::FileIo;
 use super::file_threads::FileThreads;
 use super::handshakes::Client;
 use super::heap::HeapTrimmer;
+use super::node::NodeLinks;
 use super::socket::Socket;
 use super::sockets::{ReadQueue, Sockets};
 use super::spin::SpinPolicy;
@@ -27,6 +28,7 @@ use super::{DataFolder, Mailbox, MailboxSender};
 use crate::base::ids::{ConnectionAddr, ShardId};
 use crate::base::limits::{LIGHT_READ_BYTES, SOCKET_BATCH_BYTES, TICK_MS};
 use crate::base::time_history::TimeHistory;
+use crate::command::cluster::{Packet, Route};
 use crate::command::{Envelope, ToCatalog};
 use crate::session::ApiCall;
 use crate::shard::{Driver, MigratingConnection, Shard};
@@ -58,6 +60,7 @@ pub(super) struct ShardResources {
     pub mailbox: Mailbox<ShardInput>,
     pub peers: Arc<[MailboxSender<ShardInput>]>,
     pub catalog: crossbeam_channel::Sender<CatalogInput>,
+    pub links: Option<NodeLinks>,
     pub folder: Arc<DataFolder>,
     pub clock: Clock,
     pub disk_piece_bytes: usize,
@@ -107,6 +110,10 @@ impl Driver for Io {
 
     fn send(&mut self, shard: ShardId, envelope: Envelope) {
         self.resources.peers[shard.index()].send(ShardInput::Envelope(envelope));
+    }
+
+    fn send_to_node(&mut self, route: Route, packet: Packet) {
+        self.resources.links.as_ref().expect("a node has links").send(route, packet);
     }
 
     fn tell_catalog(&mut self, commands: Vec<ToCatalog>) {

@@ -24,6 +24,7 @@ pub mod links;
 mod listener;
 pub mod log;
 mod mailbox;
+mod node;
 mod open_files;
 mod poller;
 pub mod proxy_header;
@@ -44,6 +45,7 @@ use sd_notify::NotifyState;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 
+use self::catalog_thread::CatalogInput;
 pub use self::catalog_thread::Feed;
 pub use self::data_folder::DataFolder;
 pub use self::executor::IoDriver;
@@ -51,7 +53,9 @@ pub use self::handle::Handle;
 use self::handshakes::ListenerOptions;
 pub use self::listener::{Address, bind};
 pub use self::mailbox::{Mailbox, MailboxSender, mailbox};
-use self::threads::Threads;
+pub use self::node::ClusterOptions;
+use self::node::{NodeInput, StandingWatch};
+use self::threads::{Joining, Threads};
 use crate::base::memory::Pool;
 use crate::base::settings::Settings;
 use crate::catalog::Defaults;
@@ -69,17 +73,6 @@ pub struct Options {
     pub settings: Settings,
     pub defaults: Defaults,
     pub cluster: Option<ClusterOptions>,
-}
-
-pub struct ClusterOptions {
-    /// This node's name.
-    pub name: String,
-    /// The name and `HOST:PORT` of each node, this one too.
-    pub peers: Vec<(String, String)>,
-    pub listen: Address,
-    pub key: Vec<u8>,
-    /// How many copies a durable queue has.
-    pub copies: usize,
 }
 
 /// An AMQP listener that has its address, and does not accept yet.
@@ -104,28 +97,28 @@ pub fn serve(options: Options, prepare: impl FnOnce(Handle) -> Result<()>) -> Re
         cpus,
         mut settings,
         defaults,
-        cluster: _,
+        cluster,
     } = options;
     host::abort_on_panic();
     host::raise_limits();
     heap::return_free_pages_promptly(settings.memory_limit_bytes);
     let mut signals = Signals::new([SIGTERM, SIGINT, SIGHUP])?;
-    let mut listeners = Vec::new();
-    for (label, protocol, addresses, tls) in
-        [("AMQP", "amqp", listen, None), ("AMQPS", "amqp/ssl", tls_listen, tls.clone())]
-    {
-        let options = ListenerOptions { has_proxy_header: proxy_protocol, tls };
-        for socket in bind(label, &addresses)? {
-            let (address, options) = (socket.local_addr()?, options.clone());
-            listeners.push(BoundListener { label, protocol, address, socket, options });
-        }
-    }
+    let bind_all = || bind_listeners(&listen, &tls_listen, tls.as_ref(), proxy_protocol);
+    // A node that does not serve yet refuses connections, so that clients go to another.
+    let listeners = Some(bind_all()?).filter(|_| cluster.is_none());
 
     upgrade::rehearse(&data_dir, &settings)?;
     let folder = Arc::new(DataFolder::open(&data_dir)?);
     settings.disk_floor_bytes = settings.disk_floor_bytes.min(folder.space().capacity_bytes()? / 4);
     let memory = Pool::of(&settings);
-    let threads = Threads::start(&folder, &settings, &memory, defaults, &cpus)?;
+    let (mut watch, report) = cluster.as_ref().map(|_| StandingWatch::new(&signals)).unzip();
+    let mut must_stop = || signals.pending().any(|signal| signal != SIGHUP);
+    let joining = cluster.zip(report).map(|(options, report)| Joining {
+        options,
+        must_stop: &mut must_stop,
+        report: Box::new(report),
+    });
+    let threads = Threads::start(&folder, &settings, &memory, defaults, &cpus, joining)?;
     tracing::info!("leveret {} keeps its data in {:?}", env!("CARGO_PKG_VERSION"), data_dir);
     let place = if cpus.is_empty() { "any CPU".into() } else { format!("CPUs {cpus:?}") };
     tracing::info!(
@@ -133,6 +126,10 @@ pub fn serve(options: Options, prepare: impl FnOnce(Handle) -> Result<()>) -> Re
         settings.shards,
         settings.memory_limit_bytes >> 20
     );
+    if watch.as_mut().is_some_and(|it| !it.await_serving(must_stop)) {
+        return stop(threads, watch);
+    }
+    let listeners = listeners.map_or_else(bind_all, Ok)?;
     let round_robin = listener::RoundRobin::new(threads.shards.clone(), settings.connections_max());
     prepare(Handle {
         settings,
@@ -157,7 +154,43 @@ pub fn serve(options: Options, prepare: impl FnOnce(Handle) -> Result<()>) -> Re
             None => tracing::info!("SIGHUP reloads only TLS files, and there are none"),
         }
     }
-    tracing::info!("stopping");
-    host::notify(NotifyState::Stopping);
-    threads.stop()
+    stop(threads, watch)
+}
+
+/// A node that the cluster has dropped then starts again.
+fn stop(threads: Threads, watch: Option<StandingWatch>) -> Result<()> {
+    if watch.is_some() {
+        _ = threads.catalog.send(CatalogInput::Node(NodeInput::Leave));
+    }
+    match watch.map_or(Ok(false), StandingWatch::must_rejoin) {
+        Ok(true) => {
+            threads.stop().unwrap_or_else(|error| tracing::warn!("{error:#}"));
+            Err(node::start_again())
+        }
+        refusal => {
+            tracing::info!("stopping");
+            host::notify(NotifyState::Stopping);
+            threads.stop().and(refusal.map(drop))
+        }
+    }
+}
+
+fn bind_listeners(
+    listen: &[Address],
+    tls_listen: &[Address],
+    tls: Option<&Arc<Acceptor>>,
+    proxy_protocol: bool,
+) -> Result<Vec<BoundListener>> {
+    let mut listeners = Vec::new();
+    for (label, protocol, addresses, tls) in
+        [("AMQP", "amqp", listen, None), ("AMQPS", "amqp/ssl", tls_listen, tls.cloned())]
+    {
+        let options = ListenerOptions { has_proxy_header: proxy_protocol, tls };
+        for socket in bind(label, addresses)? {
+            let (address, options) = (socket.local_addr()?, options.clone());
+            listeners.push(BoundListener { label, protocol, address, socket, options });
+        }
+    }
+
+    Ok(listeners)
 }

@@ -5,23 +5,26 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use crossbeam_channel::{Receiver, RecvTimeoutError, Sender};
 
 use super::backstop::ResidentMeter;
 use super::catalog_thread::{self, CatalogInput};
 use super::clock::ClockRecorder;
+use super::database::Database;
 use super::event_loop::{EventLoop, ShardInput, ShardResources};
 use super::executor::{Executor, IoDriver};
+use super::node::{CatalogThread, ClusterOptions, Node};
 use super::{DataFolder, MailboxSender, host, mailbox};
-use crate::base::ids::{ShardId, Version};
+use crate::base::ids::{QueueId, ShardId, Version};
 use crate::base::memory::{Account, Pool, Use};
 use crate::base::settings::Settings;
+use crate::catalog::cluster::Standing;
 use crate::catalog::{Catalog, Defaults};
 use crate::command::{Command, Envelope, ToShard};
 use crate::shard::{Shard, Start};
-use crate::store;
-use crate::topology::UserDef;
+use crate::store::{self, Placement, Recovered};
+use crate::topology::{Change, Entity, UserDef};
 
 /// How long a stop may take once no dead letters move. Only a disk that takes no writes makes it
 /// last this long.
@@ -35,6 +38,22 @@ struct ShardState {
     id: ShardId,
     driver: IoDriver,
     why_no_ring: Option<String>,
+}
+
+/// What makes the broker a node of a cluster.
+pub(super) struct Joining<'a> {
+    pub options: ClusterOptions,
+    /// Asked while the node waits for the others.
+    pub must_stop: &'a mut dyn FnMut() -> bool,
+    pub report: StandingReport,
+}
+
+type StandingReport = Box<dyn Fn(Standing) + Send>;
+
+/// Who decides on the topology.
+enum Authority {
+    Single(Box<Catalog>),
+    Member(Box<Node>, StandingReport),
 }
 
 pub(super) struct Threads {
@@ -57,28 +76,46 @@ impl Threads {
         memory: &Arc<Pool>,
         defaults: Defaults,
         cpus: &[usize],
+        cluster: Option<Joining>,
     ) -> Result<Self> {
-        let (path, floor_bytes) = (folder.root().display(), settings.disk_floor_bytes);
+        let floor_bytes = settings.disk_floor_bytes;
         let (mut storage, defaults) =
             (folder.catalog()?, Defaults { salt: host::random()?, ..defaults });
-        let (mut catalog, topology) = Catalog::open(&mut storage, settings.shards, &defaults)
-            .with_context(|| format!("cannot load the catalog in {path}"))?;
-        catalog.set_memory_limit(settings.definitions_bytes());
-        if settings.admits_remote_guest && catalog.has_user(UserDef::GUEST.as_bytes()) {
+        let (to_catalog, inputs) = crossbeam_channel::unbounded();
+        let (senders, mailboxes): (Vec<_>, Vec<_>) =
+            (0..settings.shards).map(|_| mailbox()).collect::<Result<_, _>>()?;
+        let shards = Arc::<[_]>::from(senders);
+        let (authority, topology, recovered) = match cluster {
+            Some(Joining { options, must_stop, report }) => {
+                let channel = (to_catalog.clone(), &inputs);
+                let node = Node::form(
+                    options,
+                    &mut storage,
+                    defaults,
+                    shards.clone(),
+                    channel,
+                    must_stop,
+                )?;
+                let (topology, placement) = node.formation.beginning()?;
+                let recovered = recover(folder, settings, placement)?;
+                (Authority::Member(node.into(), report), topology, recovered)
+            }
+            None => {
+                let (catalog, topology) = open_catalog(folder, &mut storage, settings, &defaults)?;
+                let recovered = recover(folder, settings, |queue| catalog.placement(queue))?;
+                (Authority::Single(catalog.into()), topology, recovered)
+            }
+        };
+        let is_guest = |it: &Change| matches!(it, Change::Add(Entity::User(def)) if *def.name == *UserDef::GUEST.as_bytes());
+        if settings.admits_remote_guest && topology.iter().any(is_guest) {
             tracing::warn!(
                 "guest may log in from other machines, and is the first name that anybody tries"
             );
         }
-        let recovered = store::recover(&mut &**folder, settings, |queue| catalog.placement(queue))
-            .with_context(|| {
-                format!("cannot recover {path}; `leveret check --data-dir {path}` says more")
-            })?;
         folder.space().keep_reserve(floor_bytes);
 
-        let (to_catalog, inputs) = crossbeam_channel::unbounded();
-        let (senders, mailboxes): (Vec<_>, Vec<_>) =
-            (0..settings.shards).map(|_| mailbox()).collect::<Result<_, _>>()?;
-        let (shards, topology) = (Arc::<[_]>::from(senders), Arc::new(topology));
+        let node = if let Authority::Member(node, _) = &authority { Some(node) } else { None };
+        let (topology, process) = (Arc::new(topology), node.map(|it| it.formation.process()));
         let recorder = ClockRecorder::start(&mut storage, shards.clone())?;
         let clock = recorder.clock();
         let (report, reports) = crossbeam_channel::unbounded();
@@ -90,6 +127,7 @@ impl Threads {
                 mailbox,
                 peers: shards.clone(),
                 catalog: to_catalog.clone(),
+                links: node.map(|it| it.links.clone()),
                 folder: folder.clone(),
                 clock,
                 disk_piece_bytes: 4 * settings.budget().read_bytes,
@@ -101,7 +139,12 @@ impl Threads {
             let memory = memory.clone();
             let make = move || {
                 let (topology, now_ms) = (&topology, clock.now_ms());
-                Shard::new(Start { id, settings, memory, topology, recovered, seed, now_ms })
+                let mut shard =
+                    Shard::new(Start { id, settings, memory, topology, recovered, seed, now_ms });
+                process
+                    .into_iter()
+                    .for_each(|process| shard.join_cluster(process, fastrand::u64(..)));
+                shard
             };
             let (cpu, report) = (cpus.iter().copied().cycle().nth(id.index()), report.clone());
             let run = move || run_shard(cpu, make, resources, |outcome| _ = report.send(outcome));
@@ -110,15 +153,35 @@ impl Threads {
         drop(topology);
         let io_drivers = await_start(&reports, shards.len())?;
 
-        let (peers, folder) = (shards.clone(), folder.clone());
-        let send = move |shard: ShardId, envelope| {
-            peers[shard.index()].send(ShardInput::Envelope(envelope))
-        };
+        let (peers, folder, to_self) = (shards.clone(), folder.clone(), to_catalog.clone());
         let maintain = move || folder.space().keep_reserve(floor_bytes);
-        let memory = memory.clone();
+        let (memory, definitions_bytes) = (memory.clone(), settings.definitions_bytes());
         let run = move || {
             let charge = Account::new(memory).charge(Use::Definitions);
-            catalog_thread::run(catalog, storage, recorder, charge, &inputs, send, maintain)
+            match authority {
+                Authority::Single(catalog) => {
+                    let send = |shard: ShardId, envelope| {
+                        peers[shard.index()].send(ShardInput::Envelope(envelope))
+                    };
+                    catalog_thread::run(
+                        *catalog, storage, recorder, charge, &inputs, send, maintain,
+                    )
+                }
+                Authority::Member(node, report) => {
+                    let thread = CatalogThread {
+                        node: *node,
+                        database: storage,
+                        recorder,
+                        definitions_bytes,
+                        shards: peers,
+                        to_self,
+                        inputs,
+                    };
+                    if let Err(error) = thread.run(charge, &report, maintain) {
+                        panic!("cannot run the catalog: {error:#}");
+                    }
+                }
+            }
         };
         let catalog_thread = thread::Builder::new().name("catalog".into()).spawn(run)?;
         Ok(Self {
@@ -158,6 +221,31 @@ impl Threads {
             }
         }
     }
+}
+
+fn open_catalog(
+    folder: &DataFolder,
+    storage: &mut Database,
+    settings: &Settings,
+    defaults: &Defaults,
+) -> Result<(Catalog, Vec<Change>)> {
+    let path = folder.root().display();
+    let (mut catalog, topology) = Catalog::open(storage, settings.shards, defaults)
+        .with_context(|| format!("cannot load the catalog in {path}"))?;
+    ensure!(!catalog.is_member(), "{path} belongs to a node of a cluster; start it with --cluster");
+    catalog.set_memory_limit(settings.definitions_bytes());
+    Ok((catalog, topology))
+}
+
+fn recover(
+    mut folder: &DataFolder,
+    settings: &Settings,
+    placement: impl Fn(QueueId) -> Placement,
+) -> Result<Vec<Recovered>> {
+    let path = folder.root().display();
+    store::recover(&mut folder, settings, placement).with_context(|| {
+        format!("cannot recover {path}; `leveret check --data-dir {path}` says more")
+    })
 }
 
 /// Returns each shard's driver, and logs why if that is not io_uring for all.

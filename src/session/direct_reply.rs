@@ -79,10 +79,13 @@ pub(super) fn decode(key: &[u8], cx: &Context) -> Option<DirectReplyAddr> {
     let session: SessionAddr = postcard::from_bytes(&BASE64_STANDARD.decode(session).ok()?).ok()?;
     let secret = BASE64_STANDARD.decode(secret).ok().and_then(|it| it.try_into().ok());
     let shard = session.connection.shard;
-    let exists = if cx.public_shard.is_local() { shard.0 < cx.settings.shards } else { shard.group().is_some() };
+    let exists = if cx.public_shard.is_local() {
+        shard.0 < cx.settings.shards
+    } else {
+        shard.group().is_some()
+    };
     let session = if shard == cx.public_shard { session.on(cx.outbox.shard()) } else { session };
-    exists
-        .then(|| DirectReplyAddr { session, secret: secret.unwrap_or_default() })
+    exists.then(|| DirectReplyAddr { session, secret: secret.unwrap_or_default() })
 }
 
 /// Sends a message to the requesters that its routing keys name, if it is for the default exchange.
@@ -99,8 +102,7 @@ pub fn send_replies(
     let mut keys = routing_keys(message.routing_key(), &message.properties()).unwrap_or_default();
     keys.sort_unstable();
     keys.dedup();
-    let requesters: Vec<_> =
-        keys.iter().filter_map(|key| decode(key, cx)).collect();
+    let requesters: Vec<_> = keys.iter().filter_map(|key| decode(key, cx)).collect();
     if requesters.is_empty() {
         return 0;
     }

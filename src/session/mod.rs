@@ -188,8 +188,7 @@ impl Session {
             reply(Some(requester_found(name)), cx);
             return Ok(());
         }
-        let to = direct_reply::decode(&name, cx)
-            .ok_or_else(|| client.no_queue(&name))?;
+        let to = direct_reply::decode(&name, cx).ok_or_else(|| client.no_queue(&name))?;
         cx.outbox.to_session(
             to.session,
             ToSession::FindRequester { secret: to.secret, asker: self.addr },

@@ -24,7 +24,6 @@ use bytes::Bytes;
 use self::backup::Backup;
 use self::cluster::{Cluster, Local};
 use self::connections::Connections;
-use crate::command::cluster::{Core, Process};
 pub use self::connections::MigratingConnection;
 pub use self::driver::Driver;
 use self::forwarder::Forwarder;
@@ -41,6 +40,7 @@ use crate::base::memory::{Account, Pool, Use};
 use crate::base::peer::Peer;
 use crate::base::settings::Settings;
 use crate::base::time_history::TimeHistory;
+use crate::command::cluster::{Core, Process};
 use crate::command::{AdminRequest, Command, Envelope, Publisher, ToShard};
 use crate::protocol::amqp091::server::Connection;
 use crate::session::{ApiCall, ApiSessions, Context, Pause};
@@ -121,7 +121,8 @@ impl Shard {
 
     #[inline]
     fn check_lease(&mut self) {
-        self.cx.gauges.is_suspended = self.cluster.as_ref().is_some_and(|it| !it.has_lease(self.cx.now_ms));
+        self.cx.gauges.is_suspended =
+            self.cluster.as_ref().is_some_and(|it| !it.has_lease(self.cx.now_ms));
     }
 
     /// The time of day, in milliseconds since the Unix epoch. It is only ever shown. The driver
@@ -281,9 +282,14 @@ impl Shard {
         }
         let cluster_ms = self.cluster.as_ref().map(|cluster| match self.cx.outbox.has_remote() {
             true => 0,
-            false => cluster.deadline_ms(self.inbox.applied_version(), self.queues.store(), self.cx.now_ms),
+            false => cluster.deadline_ms(
+                self.inbox.applied_version(),
+                self.queues.store(),
+                self.cx.now_ms,
+            ),
         });
-        let others_ms = least(least(self.stop.deadline_ms(), cluster_ms), self.cx.outbox.paced_due_ms());
+        let others_ms =
+            least(least(self.stop.deadline_ms(), cluster_ms), self.cx.outbox.paced_due_ms());
         least(self.queues.deadline_ms(), least(others_ms, self.memory.deadline_ms()))
             .map_or(self.next_tick_ms, |at_ms| at_ms.min(self.next_tick_ms))
     }
@@ -429,7 +435,8 @@ impl Shard {
     fn send_output(&mut self, driver: &mut impl Driver) {
         let mut for_catalog = self.cx.outbox.take_for_catalog();
         self.in_cluster(|cluster, local| {
-            let commands = cluster.send_output(for_catalog.take().unwrap_or_default(), driver, local);
+            let commands =
+                cluster.send_output(for_catalog.take().unwrap_or_default(), driver, local);
             for_catalog = Some(commands).filter(|it| !it.is_empty());
         });
         self.queues.start_disk_jobs(driver, &mut self.cx);

@@ -5,7 +5,9 @@
 //! they move. When every shard
 //! has sent its last such command, the journal is closed.
 
-use crate::base::limits::{HANDOVER_MS, DRAIN_STALL_MS, STOP_DRAIN_MS, STOP_GRACE_MS, STOP_STALL_MS};
+use crate::base::limits::{
+    DRAIN_STALL_MS, HANDOVER_MS, STOP_DRAIN_MS, STOP_GRACE_MS, STOP_STALL_MS,
+};
 use crate::session::Context;
 use crate::store::SyncPoint;
 
@@ -113,9 +115,9 @@ impl Stop {
         match self.stage {
             Stage::Running | Stage::Syncing(_) => false,
             Stage::Draining { until_ms } => cx.now_ms >= until_ms,
-            Stage::HandingOver { until_ms } | Stage::Closing { until_ms } | Stage::Forwarding { until_ms, .. } => {
-                cx.now_ms >= until_ms || is_idle()
-            }
+            Stage::HandingOver { until_ms }
+            | Stage::Closing { until_ms }
+            | Stage::Forwarding { until_ms, .. } => cx.now_ms >= until_ms || is_idle(),
             Stage::HangingUp => true,
             Stage::Quiet => self.quiet_shards == cx.settings.shards && has_enqueued_all,
         }
@@ -147,7 +149,9 @@ impl Stop {
             }
             Stage::HangingUp | Stage::Forwarding { .. } => (Stage::Quiet, StopStep::Quiesce),
             Stage::Quiet => (Stage::Quiet, StopStep::CloseJournal),
-            Stage::Running | Stage::HandingOver { .. } | Stage::Syncing(_) => unreachable!("no stage follows"),
+            Stage::Running | Stage::HandingOver { .. } | Stage::Syncing(_) => {
+                unreachable!("no stage follows")
+            }
         };
         step
     }

@@ -19,18 +19,41 @@ const EFFECT_BYTES: usize = 32;
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) enum Effect {
     /// `batch` is an index into [`Effects::batches`].
-    Appended { seq: u64, stamp: Stamp, batch: usize },
+    Appended {
+        seq: u64,
+        stamp: Stamp,
+        batch: usize,
+    },
     Delivered(Range<u64>),
-    Settled { seqs: Range<u64>, body_bytes: u64 },
-    Returned { seqs: Range<u64>, attempts: Attempts },
-    Died { seqs: Range<u64>, death: Death },
-    Refused { seqs: Range<u64>, by: Vec<QueueId> },
+    Settled {
+        seqs: Range<u64>,
+        body_bytes: u64,
+    },
+    Returned {
+        seqs: Range<u64>,
+        attempts: Attempts,
+    },
+    Died {
+        seqs: Range<u64>,
+        death: Death,
+    },
+    Refused {
+        seqs: Range<u64>,
+        by: Vec<QueueId>,
+    },
     Ttls(TtlHistory),
     /// It is for the queue as a whole, whatever lane it is given with.
-    Seen { seen_ids: Vec<SeenId>, capacity: u64 },
+    Seen {
+        seen_ids: Vec<SeenId>,
+        capacity: u64,
+    },
     /// For a copy that catches up: of the messages below `end`, only these are left. If that is all of
     /// the log, their bodies have `body_bytes`.
-    Remaining { live: Ranges, end: u64, body_bytes: Option<u64> },
+    Remaining {
+        live: Ranges,
+        end: u64,
+        body_bytes: Option<u64>,
+    },
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -53,7 +76,9 @@ impl Effects {
 
     pub(super) fn push(&mut self, key: LogKey, effect: Effect) {
         match (self.list.last_mut().filter(|it| it.0 == key), effect) {
-            (Some((_, Effect::Delivered(last))), Effect::Delivered(seqs)) if last.end == seqs.start => {
+            (Some((_, Effect::Delivered(last))), Effect::Delivered(seqs))
+                if last.end == seqs.start =>
+            {
                 last.end = seqs.end
             }
             (_, effect) => self.list.push((key, effect)),
@@ -61,7 +86,9 @@ impl Effects {
     }
 
     pub(super) fn push_batch(&mut self, key: LogKey, seq: u64, stamp: Stamp, batch: &Batch) {
-        let is_same = |last: &Batch| std::ptr::eq(&last.frames()[..], &batch.frames()[..]) && last.meta == batch.meta;
+        let is_same = |last: &Batch| {
+            std::ptr::eq(&last.frames()[..], &batch.frames()[..]) && last.meta == batch.meta
+        };
         if !self.batches.last().is_some_and(is_same) {
             self.batches.push(batch.clone());
             self.batch_bytes += batch.frames().len();

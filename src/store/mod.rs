@@ -71,9 +71,8 @@ pub use self::check::{Fault, Findings, Repairable, Tally, check, repair};
 pub use self::death::Death;
 use self::disk::JobKind;
 pub use self::disk::{Damage, DiskOp, FileKind, FileName, Job, JobToken, Track, is_disk_full};
-pub use self::effects::Effects;
-pub use self::replica::LogSender;
 use self::effects::Effect;
+pub use self::effects::Effects;
 pub use self::folder::{DryRun, Folder};
 use self::journal::Journal;
 pub use self::journal::SyncPoint;
@@ -82,14 +81,15 @@ pub use self::pins::{PinnedFile, PinnedLength};
 pub use self::record::{Attempts, DeathReason, LogKey, Stamp};
 use self::record::{BatchPosition, Record};
 pub use self::recovery::{Placement, Recovered, RecoveryError, recover};
+pub use self::replica::LogSender;
 use self::seen::SeenByQueue;
 pub use self::seen::SeenId;
 use self::segments::Segments;
 pub use self::ttl_history::TtlHistory;
 pub use self::withheld::{Answer, Sender};
 use crate::base::ids::{GroupId, IdMap, LaneId, QueueId};
-use crate::base::raft_log::RaftLog;
 use crate::base::memory::Account;
+use crate::base::raft_log::RaftLog;
 use crate::base::settings::Budget;
 use crate::message::Batch;
 
@@ -479,13 +479,13 @@ impl Store {
         queue: QueueId,
         seen_ids: Vec<SeenId>,
         capacity: u64,
-        mut durable: bool,
+        durable: bool,
         sender: Option<&Sender>,
     ) {
         if self.proposed.has(queue) {
             return self.proposed.remember(queue, seen_ids, capacity);
         }
-        self.remember_committed(queue, seen_ids, capacity, durable)
+        self.remember_committed(queue, seen_ids, capacity, durable, sender)
     }
 
     fn remember_committed(

@@ -76,7 +76,13 @@ impl Proposed {
         self.effects.remove(&group).unwrap_or_default()
     }
 
-    pub(super) fn append(&mut self, key: LogKey, batch: Batch, stamp: Stamp, charge: MemoryCharge) -> Range<u64> {
+    pub(super) fn append(
+        &mut self,
+        key: LogKey,
+        batch: Batch,
+        stamp: Stamp,
+        charge: MemoryCharge,
+    ) -> Range<u64> {
         let seq = self.logs[&key].state.next_seq;
         self.effects_of(key.queue).push_batch(key, seq, stamp, &batch);
         let log = self.logs.get_mut(&key).expect("a lane's log is open");

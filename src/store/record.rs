@@ -14,8 +14,8 @@ use super::places::Places;
 use super::refusals::Refusals;
 use super::seen::{SeenId, SeenPart};
 use super::ttl_history::TtlHistory;
-use crate::base::raft_log::{LogWrite, RaftLog};
 use crate::base::ids::{GroupId, LaneId, QueueId};
+use crate::base::raft_log::{LogWrite, RaftLog};
 use crate::base::ranges::Ranges;
 use crate::message::{Batch, BatchMeta};
 

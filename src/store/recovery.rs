@@ -17,9 +17,9 @@ use super::replay::{Deliveries, History, JournalBatches, Replay};
 use super::room::ReplayedIndex;
 use super::seen::Seen;
 use super::segments::Lease;
-use crate::base::raft_log::RaftLog;
 use crate::base::ids::{GroupId, QueueId, ShardId};
 use crate::base::limits::MIB;
+use crate::base::raft_log::RaftLog;
 use crate::base::settings::Settings;
 
 /// A replay of more than this logs its progress.
@@ -226,7 +226,8 @@ pub fn recover(
         return Err(Damage { file: segment, offset: 0, cause: "there is no journal for it" }.into());
     }
     let (epoch, shards) = (FileName::next_epoch(files.keys())?, settings.shards);
-    let Replay { logs: histories, seen, raft_logs, .. } = replay(folder, &journals, &files, settings)?;
+    let Replay { logs: histories, seen, raft_logs, .. } =
+        replay(folder, &journals, &files, settings)?;
 
     let waivers: Vec<_> = waivers(&files).filter(|it| Some(it.epoch) >= first_epoch).collect();
     let is_waived = !waivers.is_empty();

@@ -113,7 +113,9 @@ impl Replay {
                 seen.expire(self.enqueued_ms);
             }
             Record::SeenPart(queue, part) => self.seen.entry(queue).or_default().replay_part(part),
-            Record::RaftWrite(group, write) => self.raft_logs.entry(group).or_default().apply(write),
+            Record::RaftWrite(group, write) => {
+                self.raft_logs.entry(group).or_default().apply(write)
+            }
             Record::RaftLog(group, log) => _ = self.raft_logs.insert(group, log),
             Record::Enqueued(..)
             | Record::EnqueuedAgain(_)

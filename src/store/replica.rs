@@ -41,7 +41,12 @@ impl Store {
     }
 
     pub fn copied_logs(&self, queue: QueueId) -> Vec<LogKey> {
-        self.replicated_lanes.get(&queue).into_iter().flatten().map(|&lane| LogKey { queue, lane }).collect()
+        self.replicated_lanes
+            .get(&queue)
+            .into_iter()
+            .flatten()
+            .map(|&lane| LogKey { queue, lane })
+            .collect()
     }
 
     /// The catalog has removed the queue.
@@ -81,38 +86,57 @@ impl Store {
     }
 
     /// Applies what a group has committed, to the queues that still `exist`.
-    pub fn apply(&mut self, Effects { batches, list, .. }: Effects, exists: impl Fn(QueueId) -> bool) {
+    pub fn apply(
+        &mut self,
+        Effects { batches, list, .. }: Effects,
+        exists: impl Fn(QueueId) -> bool,
+    ) {
         let charges: Vec<_> = batches.iter().map(|batch| self.charge(batch)).collect();
         for (key, effect) in list.into_iter().filter(|(key, _)| exists(key.queue)) {
             if let Effect::Seen { seen_ids, capacity } = effect {
-                self.remember_committed(key.queue, seen_ids, capacity, true);
+                self.remember_committed(key.queue, seen_ids, capacity, true, None);
                 continue;
             }
             self.open_copy(key);
             match effect {
-                Effect::Appended { seq, stamp, batch } => {
-                    self.append_copy(key, seq, stamp, batches[batch].clone(), charges[batch].clone())
-                }
+                Effect::Appended { seq, stamp, batch } => self.append_copy(
+                    key,
+                    seq,
+                    stamp,
+                    batches[batch].clone(),
+                    charges[batch].clone(),
+                ),
                 Effect::Delivered(seqs) => self.flag(key, seqs),
                 Effect::Settled { seqs, body_bytes } => self.settle_live(key, seqs, body_bytes),
-                Effect::Returned { seqs, attempts } if attempts == Attempts::default() => self.flag(key, seqs),
-                Effect::Returned { seqs, attempts } => {
-                    self.for_live(key, seqs, |store, seqs| store.set_committed_attempts(key, seqs, attempts))
+                Effect::Returned { seqs, attempts } if attempts == Attempts::default() => {
+                    self.flag(key, seqs)
                 }
-                Effect::Died { seqs, death } => {
-                    self.for_live(key, seqs, |store, seqs| store.note_committed_death(key, seqs, death))
-                }
-                Effect::Refused { seqs, by } => {
-                    self.for_live(key, seqs, |store, seqs| store.note_committed_refusal(key, seqs, &by))
-                }
+                Effect::Returned { seqs, attempts } => self.for_live(key, seqs, |store, seqs| {
+                    store.set_committed_attempts(key, seqs, attempts)
+                }),
+                Effect::Died { seqs, death } => self.for_live(key, seqs, |store, seqs| {
+                    store.note_committed_death(key, seqs, death)
+                }),
+                Effect::Refused { seqs, by } => self.for_live(key, seqs, |store, seqs| {
+                    store.note_committed_refusal(key, seqs, &by)
+                }),
                 Effect::Ttls(ttls) => self.set_committed_ttls(key, &ttls),
-                Effect::Remaining { live, end, body_bytes } => self.keep_only(key, &live, end, body_bytes),
+                Effect::Remaining { live, end, body_bytes } => {
+                    self.keep_only(key, &live, end, body_bytes)
+                }
                 Effect::Seen { .. } => unreachable!("it needs no log"),
             }
         }
     }
 
-    fn append_copy(&mut self, key: LogKey, seq: u64, stamp: Stamp, mut batch: Batch, charge: MemoryCharge) {
+    fn append_copy(
+        &mut self,
+        key: LogKey,
+        seq: u64,
+        stamp: Stamp,
+        mut batch: Batch,
+        charge: MemoryCharge,
+    ) {
         let end = seq + u64::from(batch.count());
         self.proposed.note_committed(key, seq..end);
         let state = &mut self.logs.get_mut(&key).expect("it is open").state;
@@ -123,7 +147,12 @@ impl Store {
         }
     }
 
-    fn for_live(&mut self, key: LogKey, seqs: Range<u64>, mut act: impl FnMut(&mut Self, Range<u64>)) {
+    fn for_live(
+        &mut self,
+        key: LogKey,
+        seqs: Range<u64>,
+        mut act: impl FnMut(&mut Self, Range<u64>),
+    ) {
         let mut start = seqs.start;
         while let Some((part, ())) = { self.logs[&key].live().within(start..seqs.end).next() } {
             start = part.end;
@@ -137,9 +166,12 @@ impl Store {
             let state = &mut store.logs.get_mut(&key).expect("it is open").state;
             while !rest.is_empty() {
                 let (known, end) = state.attempts.leading(rest.clone());
-                let (seqs, attempts) = (std::mem::replace(&mut rest.start, end)..end, Attempts::default());
+                let (seqs, attempts) =
+                    (std::mem::replace(&mut rest.start, end)..end, Attempts::default());
                 if known.is_none() {
-                    store.journal.append(&Record::Returned { log: key, seqs: seqs.clone(), attempts }, None);
+                    store
+                        .journal
+                        .append(&Record::Returned { log: key, seqs: seqs.clone(), attempts }, None);
                     state.attempts.set(seqs, attempts);
                 }
             }
@@ -156,7 +188,8 @@ impl Store {
 
     fn keep_only(&mut self, key: LogKey, live: &Ranges, end: u64, body_bytes: Option<u64>) {
         let log = &self.logs[&key];
-        let (mut gone, mean_bytes) = (log.live().clone(), log.body_bytes() / log.live().count().max(1));
+        let (mut gone, mean_bytes) =
+            (log.live().clone(), log.body_bytes() / log.live().count().max(1));
         gone.remove(end..u64::MAX);
         live.iter().for_each(|(seqs, ())| gone.remove(seqs));
         for seqs in gone.into_ranges() {
@@ -165,7 +198,8 @@ impl Store {
         let state = &mut self.logs.get_mut(&key).expect("it is open").state;
         if state.next_seq < end {
             state.next_seq = end;
-            self.journal.append(&Record::Settled { log: key, seqs: end - 1..end, body_bytes: 0 }, None);
+            self.journal
+                .append(&Record::Settled { log: key, seqs: end - 1..end, body_bytes: 0 }, None);
         }
         state.body_bytes = body_bytes.filter(|_| state.next_seq == end).unwrap_or(state.body_bytes);
     }
@@ -198,7 +232,9 @@ impl LogSender {
                 continue;
             };
             let key = *key;
-            let Some((live, ())) = store.logs.get(&key).and_then(|it| it.live().within(seqs.clone()).next()) else {
+            let Some((live, ())) =
+                store.logs.get(&key).and_then(|it| it.live().within(seqs.clone()).next())
+            else {
                 push_state(key, seqs.end, store, &mut effects);
                 self.logs.pop();
                 continue;
@@ -214,7 +250,10 @@ impl LogSender {
     fn begin_queue(&mut self, store: &Store, effects: &mut Effects) {
         let queue = self.queues.pop().expect("it is not done");
         for (seen_ids, capacity) in store.seen.parts(queue) {
-            effects.push(LogKey { queue, lane: LaneId::default() }, Effect::Seen { seen_ids, capacity });
+            effects.push(
+                LogKey { queue, lane: LaneId::default() },
+                Effect::Seen { seen_ids, capacity },
+            );
         }
         for key in store.copied_logs(queue) {
             let end = store.logs[&key].next_seq();
@@ -226,10 +265,19 @@ impl LogSender {
 fn push_state(key: LogKey, end: u64, store: &Store, effects: &mut Effects) {
     let Some(state) = store.logs.get(&key).map(|log| &log.state) else { return };
     let body_bytes = (state.next_seq == end).then_some(state.body_bytes);
-    let returns = state.attempts.within(0..end).map(|(seqs, attempts)| Effect::Returned { seqs, attempts });
+    let returns =
+        state.attempts.within(0..end).map(|(seqs, attempts)| Effect::Returned { seqs, attempts });
     let deaths = state.dead.within(0..end).map(|(seqs, death)| Effect::Died { seqs, death });
     let refusals = state.refusals.iter().flat_map(|it| it.iter());
     let refusals = refusals.map(|(seqs, by)| Effect::Refused { seqs, by: by.to_vec() });
-    let first = [Effect::Remaining { live: state.live.clone(), end, body_bytes }, Effect::Ttls(state.ttls.clone())];
-    first.into_iter().chain(returns).chain(deaths).chain(refusals).for_each(|it| effects.push(key, it));
+    let first = [
+        Effect::Remaining { live: state.live.clone(), end, body_bytes },
+        Effect::Ttls(state.ttls.clone()),
+    ];
+    first
+        .into_iter()
+        .chain(returns)
+        .chain(deaths)
+        .chain(refusals)
+        .for_each(|it| effects.push(key, it));
 }

@@ -11,7 +11,7 @@ use super::{
     PermissionDef, QueueDef, Resource, Right, TopicPermissionDef, UserDef, Vhost,
 };
 use crate::base::error::{Error, ErrorKind};
-use crate::base::ids::{ShardId, ExchangeId, Name, QueueId};
+use crate::base::ids::{ExchangeId, Name, QueueId, ShardId};
 use crate::base::incremental::IncrementalIdMap;
 use crate::routing::Kind;
 

@@ -161,7 +161,9 @@ impl QueueDef {
     /// Whether a cluster is asked to keep just one copy of it.
     pub fn asks_for_one_copy(&self) -> bool {
         let sizes = ["x-quorum-initial-group-size", "x-initial-cluster-size"];
-        sizes.iter().any(|name| self.arguments.as_table().get(name).and_then(Value::as_integer) == Some(1))
+        sizes
+            .iter()
+            .any(|name| self.arguments.as_table().get(name).and_then(Value::as_integer) == Some(1))
     }
 
     /// Refuses what the queue's type does not have.

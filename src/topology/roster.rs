@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
-use crate::base::ids::{GroupId, Incarnation, NodeId};
+use crate::base::ids::{GroupId, Incarnation, NodeId, ShardId};
 
 /// So many nodes vote on the catalog. The others only learn it.
 const CATALOG_VOTERS_MAX: usize = 5;
@@ -73,6 +73,12 @@ impl Roster {
         self.groups().find(|(_, def)| **def == GroupDef::Core { node, core }).map(|(id, _)| id)
     }
 
+    /// The groups of the cores that the node has now, as shards.
+    pub fn core_shards(&self, node: NodeId) -> Vec<ShardId> {
+        let cores = 0..self.nodes.get(&node).map_or(0, |def| def.cores);
+        cores.filter_map(|core| self.core_group(node, core)).map(ShardId::of_group).collect()
+    }
+
     /// The nodes that have a copy of the group.
     pub fn members(&self, id: GroupId) -> &[NodeId] {
         match self.group(id) {
@@ -115,7 +121,8 @@ impl Roster {
             while self.members(id).len() < self.copies.min(nodes.len()) {
                 let others = nodes.iter().filter(|(node, _)| !self.members(id).contains(node));
                 let load = |&&(node, cores): &&(NodeId, u16)| {
-                    self.replicated_groups(|it| it.contains(&node)).len() * 1024 / usize::from(cores)
+                    self.replicated_groups(|it| it.contains(&node)).len() * 1024
+                        / usize::from(cores)
                 };
                 let (node, _) = *others.min_by_key(load).expect("some node is no member");
                 if let GroupDef::Replicated { members, .. } = &mut self.groups[usize::from(id.0)] {
@@ -128,7 +135,9 @@ impl Roster {
                 *first = founder.filter(|it| members.contains(it)).unwrap_or(*first);
             }
         }
-        for (node, core) in nodes.iter().flat_map(|&(node, cores)| (0..cores).map(move |core| (node, core))) {
+        for (node, core) in
+            nodes.iter().flat_map(|&(node, cores)| (0..cores).map(move |core| (node, core)))
+        {
             if self.core_group(node, core).is_none() {
                 self.groups.push(GroupDef::Core { node, core });
             }
@@ -144,7 +153,10 @@ mod tests {
         let mut roster = Roster::new(1, 3);
         for node in 0..nodes {
             let (name, address) = (node.to_string(), String::new());
-            roster.nodes.insert(NodeId(node), NodeDef { name, address, cores, incarnation: None, is_serving: false });
+            roster.nodes.insert(
+                NodeId(node),
+                NodeDef { name, address, cores, incarnation: None, is_serving: false },
+            );
         }
         roster.complete_groups(Some(NodeId(0)));
         roster
@@ -167,7 +179,8 @@ mod tests {
         roster.replace_node(NodeId(0), NodeId(9));
         roster.complete_groups(None);
         assert_eq!(roster.replicated_groups(|it| it.contains(&NodeId(9))).len(), 3);
-        let founds = |def: &GroupDef| matches!(def, GroupDef::Replicated { founder: NodeId(9), .. });
+        let founds =
+            |def: &GroupDef| matches!(def, GroupDef::Replicated { founder: NodeId(9), .. });
         assert!(!roster.groups().any(|(_, def)| founds(def)));
     }
 }

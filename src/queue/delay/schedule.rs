@@ -17,7 +17,7 @@ use crate::queue::lane::Lane;
 use crate::queue::lanes::Lanes;
 use crate::queue::outgoing::Outgoing;
 use crate::queue::rank::is_priority_lane;
-use crate::store::{Log, Stamp};
+use crate::store::{Log, LogKey, Stamp, Store};
 
 /// The due time of a message that some queues have taken, if its stamp cannot tell.
 const DUE_AT_ONCE: u64 = 0;
@@ -55,7 +55,10 @@ fn is_partly_taken(log: &Log, seq: u64) -> bool {
 /// Whether a hop that begins at `at_ms` would stand behind a later one. That happens to a message that
 /// was parked until a restart.
 fn would_be_out_of_order(key: LogKey, at_ms: u64, store: &Store) -> bool {
-    store.last_span_seq(key).and_then(|seq| store.span_from(key, seq)).is_some_and(|it| it.last_ms > at_ms)
+    store
+        .last_span_seq(key)
+        .and_then(|seq| store.span_from(key, seq))
+        .is_some_and(|it| it.last_ms > at_ms)
 }
 
 /// When the hop of a lane's first message ends.
@@ -236,7 +239,7 @@ impl Schedule {
         let next_id = lanes.id_at_rank(hop_rank(remaining_ms, hop), batch.meta);
         let is_out_of_order = lanes.find(next_id).is_some_and(|next| {
             !next.ready().is_empty()
-                && would_be_out_of_order(cx.store.log(next.key()), next_stamp.at_ms)
+                && would_be_out_of_order(next.key(), next_stamp.at_ms, cx.store)
         });
         let is_disk_full = cx.store.is_disk_full();
         let lacks_room = cx.store.is_withholding(key.queue) || !cx.store.can_journal(&batch);

@@ -23,8 +23,9 @@ impl Cursor {
             StreamOffset::Next => (log.next_seq(), 0),
             StreamOffset::Number(seq) => (seq, 0),
             StreamOffset::SinceMs(since_ms) => {
-                let mut spans =
-                    std::iter::successors(store.span_from(key, 0), |it| store.span_from(key, it.seqs.end));
+                let mut spans = std::iter::successors(store.span_from(key, 0), |it| {
+                    store.span_from(key, it.seqs.end)
+                });
                 let first = spans.find(|span| span.last_ms >= since_ms);
                 first.map_or((log.next_seq(), 0), |span| (span.seqs.start, since_ms))
             }
@@ -34,7 +35,11 @@ impl Cursor {
 
     /// What would make another cursor begin here.
     pub(in crate::queue) fn offset(&self) -> StreamOffset {
-        if self.since_ms == 0 { StreamOffset::Number(self.next_seq) } else { StreamOffset::SinceMs(self.since_ms) }
+        if self.since_ms == 0 {
+            StreamOffset::Number(self.next_seq)
+        } else {
+            StreamOffset::SinceMs(self.since_ms)
+        }
     }
 
     pub(super) fn is_before(&self, seq: u64) -> bool {

@@ -43,7 +43,9 @@ impl Gauges {
     /// Whether the shard takes publishes.
     #[inline]
     pub fn takes_publishes(&self, budget: &Budget) -> bool {
-        !self.is_store_full() && !self.is_suspended && self.publishing_bytes <= budget.publishing_bytes
+        !self.is_store_full()
+            && !self.is_suspended
+            && self.publishing_bytes <= budget.publishing_bytes
     }
 
     pub fn has_staging_room(&self, budget: &Budget) -> bool {

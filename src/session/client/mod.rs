@@ -217,7 +217,9 @@ impl Client {
     /// Asks to move to the queue's shard, or else decides to stay.
     pub(super) fn request_migration(&mut self, queue: Option<QueueAddr>, cx: &mut Context) {
         let may_move = !self.may_own_queues && !cx.settings.fixed_connections;
-        match queue.filter(|queue| may_move && queue.shard().is_local() && queue.shard() != self.addr.shard) {
+        match queue.filter(|queue| {
+            may_move && queue.shard().is_local() && queue.shard() != self.addr.shard
+        }) {
             Some(queue) => {
                 self.migration.request(queue.shard());
                 cx.outbox.to_catalog(ToCatalog::RequestMigration(self.addr, queue));

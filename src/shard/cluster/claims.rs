@@ -32,10 +32,15 @@ impl Claims {
     pub(super) fn note_handled(&mut self, queue: QueueId, command: &ToQueue) {
         match *command {
             ToQueue::Settle(session, ref settlement) => self.settle(session, queue, settlement),
-            ToQueue::DeliveryWindow { consumer, bytes } => self.update(consumer, |it| it.window_bytes += bytes),
-            ToQueue::SharePrefetch(consumer, is_shared) => self.update(consumer, |it| it.terms.shares_prefetch = is_shared),
+            ToQueue::DeliveryWindow { consumer, bytes } => {
+                self.update(consumer, |it| it.window_bytes += bytes)
+            }
+            ToQueue::SharePrefetch(consumer, is_shared) => {
+                self.update(consumer, |it| it.terms.shares_prefetch = is_shared)
+            }
             ToQueue::Request(session, QueueRequest::Subscribe(ref terms)) => {
-                self.subscribing.insert(ConsumerAddr { session, id: terms.id }, (queue, (**terms).clone()));
+                self.subscribing
+                    .insert(ConsumerAddr { session, id: terms.id }, (queue, (**terms).clone()));
             }
             ToQueue::Request(session, QueueRequest::EndSession(_)) => self.release(session, queue),
             _ => {}
@@ -45,7 +50,9 @@ impl Claims {
     /// A request has been answered.
     pub(super) fn note_answered(&mut self, queue: QueueId, command: &ToQueue) {
         match *command {
-            ToQueue::Request(session, QueueRequest::Cancel(id)) => self.remove_consumer(session, id),
+            ToQueue::Request(session, QueueRequest::Cancel(id)) => {
+                self.remove_consumer(session, id)
+            }
             ToQueue::Request(session, QueueRequest::EndSession(ref ids)) => {
                 ids.iter().for_each(|&id| self.remove_consumer(session, id));
                 self.release(session, queue);
@@ -54,11 +61,19 @@ impl Claims {
         }
     }
 
-    pub(super) fn note_subscribed(&mut self, consumer: ConsumerAddr, seniority: Seniority, offset: StreamOffset) {
+    pub(super) fn note_subscribed(
+        &mut self,
+        consumer: ConsumerAddr,
+        seniority: Seniority,
+        offset: StreamOffset,
+    ) {
         if let Some((queue, mut terms)) = self.subscribing.remove(&consumer) {
             terms.arguments.offset = offset;
             let window_bytes = terms.window_bytes as i64;
-            self.consumers.insert(consumer, (queue, ConsumerState { terms, seniority, unacked: 0, window_bytes }));
+            self.consumers.insert(
+                consumer,
+                (queue, ConsumerState { terms, seniority, unacked: 0, window_bytes }),
+            );
         }
     }
 
@@ -71,7 +86,12 @@ impl Claims {
         self.consumers.remove(&ConsumerAddr { session, id });
     }
 
-    pub(super) fn note_delivery(&mut self, session: SessionAddr, consumer: Option<ConsumerId>, delivery: &Delivery) {
+    pub(super) fn note_delivery(
+        &mut self,
+        session: SessionAddr,
+        consumer: Option<ConsumerId>,
+        delivery: &Delivery,
+    ) {
         let stream_end = match &delivery.annotations {
             Annotations::StreamOffsets(offsets) => offsets.last().map(|it| it.end),
             _ => None,
@@ -80,22 +100,35 @@ impl Claims {
             self.update(ConsumerAddr { session, id }, |it| {
                 it.window_bytes -= delivery.batch.frames().len() as i64;
                 it.unacked += if delivery.no_ack { 0 } else { delivery.batch.count().into() };
-                it.terms.arguments.offset = stream_end.map_or(it.terms.arguments.offset, StreamOffset::Number);
+                it.terms.arguments.offset =
+                    stream_end.map_or(it.terms.arguments.offset, StreamOffset::Number);
             });
         }
         if stream_end.is_none() {
             let holder = if delivery.no_ack { session.connection.socket() } else { session };
-            let (held, range) = (self.held.entry((holder, delivery.queue.id(), delivery.lane)).or_default(), delivery.range());
+            let (held, range) = (
+                self.held.entry((holder, delivery.queue.id(), delivery.lane)).or_default(),
+                delivery.range(),
+            );
             held.seqs.insert(range.seqs);
             held.body_bytes += range.body_bytes;
         }
     }
 
     fn update(&mut self, consumer: ConsumerAddr, change: impl FnOnce(&mut ConsumerState)) {
-        self.consumers.get_mut(&consumer).into_iter().zip([change]).for_each(|(it, change)| change(&mut it.1));
+        self.consumers
+            .get_mut(&consumer)
+            .into_iter()
+            .zip([change])
+            .for_each(|(it, change)| change(&mut it.1));
     }
 
-    fn settle(&mut self, session: SessionAddr, queue: QueueId, Settlement { consumer, range, .. }: &Settlement) {
+    fn settle(
+        &mut self,
+        session: SessionAddr,
+        queue: QueueId,
+        Settlement { consumer, range, .. }: &Settlement,
+    ) {
         if let &Some(id) = consumer {
             self.update(ConsumerAddr { session, id }, |it| it.unacked -= range.count());
         }
@@ -122,7 +155,11 @@ impl Claims {
         let held = self.held.iter().map(|(&(session, queue, lane), held)| Claim {
             queue,
             session,
-            claimed: Claimed::Deliveries { lane, seqs: held.seqs.clone(), body_bytes: held.body_bytes },
+            claimed: Claimed::Deliveries {
+                lane,
+                seqs: held.seqs.clone(),
+                body_bytes: held.body_bytes,
+            },
         });
         consumers.chain(held).collect()
     }

@@ -21,13 +21,23 @@ pub(super) struct Debts {
 }
 
 impl Debts {
-    pub(super) fn add_window(&mut self, publisher: Publisher, taken_bytes: usize, expected_bytes: usize) {
+    pub(super) fn add_window(
+        &mut self,
+        publisher: Publisher,
+        taken_bytes: usize,
+        expected_bytes: usize,
+    ) {
         let window = self.windows.entry(publisher).or_default();
         window.taken_bytes += taken_bytes;
         window.expected_bytes += expected_bytes;
     }
 
-    pub(super) fn return_window(&mut self, publisher: Publisher, bytes: usize, outbox: &mut Outbox) {
+    pub(super) fn return_window(
+        &mut self,
+        publisher: Publisher,
+        bytes: usize,
+        outbox: &mut Outbox,
+    ) {
         let Some(window) = self.windows.get_mut(&publisher) else { return };
         window.expected_bytes -= bytes;
         let due_bytes = window.taken_bytes.saturating_sub(window.expected_bytes);
@@ -48,8 +58,12 @@ impl Debts {
     }
 
     pub(super) fn pay_all(&mut self, outbox: &mut Outbox) {
-        self.windows.drain().for_each(|(publisher, it)| outbox.return_window(publisher, it.taken_bytes));
-        self.reserved.drain().for_each(|(session, count)| outbox.to_session(session, ToSession::CreditUsed(count)));
+        self.windows
+            .drain()
+            .for_each(|(publisher, it)| outbox.return_window(publisher, it.taken_bytes));
+        self.reserved
+            .drain()
+            .for_each(|(session, count)| outbox.to_session(session, ToSession::CreditUsed(count)));
     }
 
     pub(super) fn len(&self) -> usize {

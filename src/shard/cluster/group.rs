@@ -57,13 +57,37 @@ pub(super) struct Group {
 const SOUND: &str = "a checksum or TLS has vouched for what this release encoded";
 
 impl Group {
-    pub(super) fn start(id: GroupId, node: NodeId, founds: bool, tail_bytes: usize, executor: &Executor, store: &mut Store) -> Self {
+    pub(super) fn start(
+        id: GroupId,
+        node: NodeId,
+        founds: bool,
+        tail_bytes: usize,
+        executor: &Executor,
+        store: &mut Store,
+    ) -> Self {
         let log = store.raft_log(id);
-        let (applied, streams): (Applied, _) = log.state().map_or_else(Default::default, |it| decode(it).expect(SOUND));
-        let replica = Replica::start(raft::Start { node, log, applied, founds, tail_bytes }, executor).expect(SOUND);
-        let (flushes, unrecorded_bytes, leader, successor, rebalance_ms, sending, receiving) = Default::default();
+        let (applied, streams): (Applied, _) =
+            log.state().map_or_else(Default::default, |it| decode(it).expect(SOUND));
+        let replica =
+            Replica::start(raft::Start { node, log, applied, founds, tail_bytes }, executor)
+                .expect(SOUND);
+        let (flushes, unrecorded_bytes, leader, successor, rebalance_ms, sending, receiving) =
+            Default::default();
         let recorded_index = replica.applied_index();
-        Self { id, replica, streams, flushes, recorded_index, unrecorded_bytes, leader, successor, rebalance_ms, sending, receiving, tail_bytes }
+        Self {
+            id,
+            replica,
+            streams,
+            flushes,
+            recorded_index,
+            unrecorded_bytes,
+            leader,
+            successor,
+            rebalance_ms,
+            sending,
+            receiving,
+            tail_bytes,
+        }
     }
 
     /// Tells Raft what the disk has synced. A follower that cannot keep up delays its answers.
@@ -74,12 +98,16 @@ impl Group {
     }
 
     fn has_synced(&self, store: &Store) -> bool {
-        self.flushes.front().is_some_and(|it| store.is_synced(it.0)) && self.replica.unapplied_bytes() <= self.tail_bytes / 2
+        self.flushes.front().is_some_and(|it| store.is_synced(it.0))
+            && self.replica.unapplied_bytes() <= self.tail_bytes / 2
     }
 
     pub(super) fn deadline_ms(&self, store: &Store, now_ms: u64) -> Option<u64> {
-        let has_work = self.has_synced(store) || self.leader.as_ref().is_some_and(|it| it.has_work(store));
-        has_work.then_some(0).or_else(|| self.sending.iter().any(Sending::is_reading).then_some(now_ms + 1))
+        let has_work =
+            self.has_synced(store) || self.leader.as_ref().is_some_and(|it| it.has_work(store));
+        has_work
+            .then_some(0)
+            .or_else(|| self.sending.iter().any(Sending::is_reading).then_some(now_ms + 1))
     }
 
     /// Does what Raft has asked for in the executor's last run.
@@ -94,18 +122,23 @@ impl Group {
                     self.streams = decode(&state).expect(SOUND);
                     self.record_applied(store);
                 }
-                Output::Transfer(transfer) => match parts.reachable.iter().find(|it| it.node == transfer.to) {
-                    Some(&to) => {
-                        let (id, state) = (parts.executor.random(), encode(&self.streams));
-                        self.sending.push(Sending::begin(self.id, id, to, transfer, state, parts));
+                Output::Transfer(transfer) => {
+                    match parts.reachable.iter().find(|it| it.node == transfer.to) {
+                        Some(&to) => {
+                            let (id, state) = (parts.executor.random(), encode(&self.streams));
+                            self.sending
+                                .push(Sending::begin(self.id, id, to, transfer, state, parts));
+                        }
+                        None => self.replica.finish_transfer(transfer, None),
                     }
-                    None => self.replica.finish_transfer(transfer, None),
-                },
+                }
             }
         }
         self.apply_committed(parts);
         self.replica.follow_raft();
-        if let Some(leader) = self.leader.take_if(|it| Some(it.host.reign()) != self.replica.reign()) {
+        if let Some(leader) =
+            self.leader.take_if(|it| Some(it.host.reign()) != self.replica.reign())
+        {
             leader.end(parts);
             self.successor = None;
         }
@@ -114,9 +147,12 @@ impl Group {
     fn apply_committed(&mut self, parts: &mut Parts) {
         let catalog_index = parts.applied_catalog_index;
         while !parts.queues.store().is_copy_behind()
-            && let Some(committed) = self.replica.next_committed(|data| decode::<u64>(data).expect(SOUND) <= catalog_index)
+            && let Some(committed) = self
+                .replica
+                .next_committed(|data| decode::<u64>(data).expect(SOUND) <= catalog_index)
         {
-            let Proposal { now_ms, mut effects, progress, gone, .. } = decode(&committed.data).expect(SOUND);
+            let Proposal { now_ms, mut effects, progress, gone, .. } =
+                decode(&committed.data).expect(SOUND);
             // The leader's own stamps stay as its queues have seen them.
             if committed.own_number.is_none() {
                 effects.shift_times(committed.at_ms.wrapping_sub(now_ms) as i64);
@@ -141,11 +177,20 @@ impl Group {
         (self.recorded_index, self.unrecorded_bytes) = (self.replica.applied_index(), 0);
     }
 
-    pub(super) fn receive_transfer(&mut self, from: Core, id: u64, step: TransferStep, lead_ms: i64, parts: &mut Parts) {
+    pub(super) fn receive_transfer(
+        &mut self,
+        from: Core,
+        id: u64,
+        step: TransferStep,
+        lead_ms: i64,
+        parts: &mut Parts,
+    ) {
         match step {
             // A leader has all that is committed, so this is from an earlier one.
             TransferStep::Begin | TransferStep::Part(_) if self.leader.is_some() => {}
-            TransferStep::Begin | TransferStep::Part(_) => self.receiving.receive(self.id, from, id, step, lead_ms, parts),
+            TransferStep::Begin | TransferStep::Part(_) => {
+                self.receiving.receive(self.id, from, id, step, lead_ms, parts)
+            }
             _ => {
                 if let Some(sending) = self.sending.iter_mut().find(|it| it.id() == id) {
                     sending.receive(self.id, step, parts);
@@ -173,18 +218,27 @@ impl Group {
         self.leader.iter_mut().for_each(|leader| leader.work(parts));
         self.receiving.answer_stored(self.id, parts);
         for sending in std::mem::take(&mut self.sending) {
-            self.sending.extend(sending.advance(self.id, self.tail_bytes / 2, &self.replica, parts));
+            self.sending.extend(sending.advance(
+                self.id,
+                self.tail_bytes / 2,
+                &self.replica,
+                parts,
+            ));
         }
     }
 
     pub(super) fn propose(&mut self, parts: &mut Parts) {
-        if let Some(leader) = self.leader.as_mut().filter(|it| Some(it.host.reign()) == self.replica.reign()) {
+        if let Some(leader) =
+            self.leader.as_mut().filter(|it| Some(it.host.reign()) == self.replica.reign())
+        {
             leader.propose(&self.replica, &self.streams, parts);
         }
     }
 
     pub(super) fn follow_roster(&mut self, roster: &Roster, parts: &mut Parts) {
-        self.leader.iter_mut().for_each(|leader| leader.host.follow_roster(roster, &self.streams, parts));
+        self.leader
+            .iter_mut()
+            .for_each(|leader| leader.host.follow_roster(roster, &self.streams, parts));
     }
 
     /// Moves towards the members that the roster gives it, and towards the first of them that can
@@ -199,10 +253,18 @@ impl Group {
         if self.replica.reign().is_none() {
             return;
         }
-        let (members, own, now_ms) = (roster.members(self.id), parts.post.own().process.node, parts.cx.now_ms);
-        self.replica.seek_members(&Members { voters: members.iter().copied().collect(), ..Members::default() });
+        let (members, own, now_ms) =
+            (roster.members(self.id), parts.post.own().process.node, parts.cx.now_ms);
+        self.replica.seek_members(&Members {
+            voters: members.iter().copied().collect(),
+            ..Members::default()
+        });
         let online = self.replica.online();
-        let can_lead = |node: &&NodeId| online.contains(node) && roster.serving(**node).is_some() && !(is_leaving && **node == own);
+        let can_lead = |node: &&NodeId| {
+            online.contains(node)
+                && roster.serving(**node).is_some()
+                && !(is_leaving && **node == own)
+        };
         if let Some(&best) = members.iter().find(can_lead).filter(|&&it| it != own)
             && (is_leaving || now_ms >= self.rebalance_ms)
         {

@@ -9,7 +9,7 @@ use super::post::Post;
 use crate::base::ids::{ConsumerAddr, GroupId, IdMap, QueueId, ShardId};
 use crate::base::limits::TURN_COMMANDS;
 use crate::command::cluster::{
-    Body, Claim, Claimed, Core, Input, Output, Progress, Seniority, ToHost, ToOrigin,
+    Body, Claim, Claimed, Core, Input, Output, Process, Progress, Seniority, ToHost, ToOrigin,
 };
 use crate::command::{
     Command, DirectReplyAddr, QueueRequest, ReceiptId, ToQueue, ToSession, ToShard,
@@ -28,8 +28,15 @@ pub(super) struct InletIds {
 
 impl InletIds {
     fn give(&mut self, group: GroupId) -> ShardId {
-        let ids = ShardId::INLETS.cycle().skip(self.given % ShardId::INLETS.len()).take(ShardId::INLETS.len());
-        let (skipped, id) = ids.map(ShardId).enumerate().find(|(_, id)| !self.groups.contains_key(id)).expect("limits on nodes and cores leave an id");
+        let ids = ShardId::INLETS
+            .cycle()
+            .skip(self.given % ShardId::INLETS.len())
+            .take(ShardId::INLETS.len());
+        let (skipped, id) = ids
+            .map(ShardId)
+            .enumerate()
+            .find(|(_, id)| !self.groups.contains_key(id))
+            .expect("limits on nodes and cores leave an id");
         self.given += skipped + 1;
         self.groups.insert(id, group);
         id
@@ -79,28 +86,47 @@ impl Host {
     }
 
     /// Invites each shard that has begun to serve, and ends the sessions of those that are gone.
-    pub(super) fn follow_roster(&mut self, roster: &Roster, progress: &BTreeMap<Core, Progress>, parts: &mut super::Parts) {
-        let cores = roster.serving_nodes().flat_map(|(node, incarnation)| {
-            let process = crate::command::cluster::Process { node, incarnation };
-            (0..roster.nodes[&node].cores).map(move |shard| Core { process, shard: ShardId(shard) })
+    pub(super) fn follow_roster(
+        &mut self,
+        roster: &Roster,
+        progress: &BTreeMap<Core, Progress>,
+        parts: &mut super::Parts,
+    ) {
+        let cores = Process::all_serving(roster).flat_map(|process| {
+            (0..roster.nodes[&process.node].cores)
+                .map(move |shard| Core { process, shard: ShardId(shard) })
         });
         let cores = BTreeSet::from_iter(cores);
         self.close_inlets(|origin| !cores.contains(&origin), parts);
         for origin in cores {
             self.by_origin.entry(origin).or_insert_with(|| {
-                let (id, progress) = (parts.inlet_ids.give(self.group), progress.get(&origin).cloned().unwrap_or_default());
-                parts.post.send(origin, self.group, Body::ToOrigin(self.reign, ToOrigin::Invite(progress.clone())));
+                let (id, progress) = (
+                    parts.inlet_ids.give(self.group),
+                    progress.get(&origin).cloned().unwrap_or_default(),
+                );
+                parts.post.send(
+                    origin,
+                    self.group,
+                    Body::ToOrigin(self.reign, ToOrigin::Invite(progress.clone())),
+                );
                 // The origin settles the exceptions when it is invited.
                 let progress = Progress { position: progress.position, ..Progress::default() };
                 let (is_attached, inputs, outputs, has_news) = Default::default();
-                self.inlets.insert(id, Inlet { origin, is_attached, inputs, progress, outputs, has_news });
+                self.inlets
+                    .insert(id, Inlet { origin, is_attached, inputs, progress, outputs, has_news });
                 id
             });
         }
     }
 
-    pub(super) fn close_inlets(&mut self, is_gone: impl Fn(Core) -> bool, parts: &mut super::Parts) {
-        let gone = BTreeSet::from_iter(self.by_origin.extract_if(.., |&origin, _| is_gone(origin)).map(|(_, id)| id));
+    pub(super) fn close_inlets(
+        &mut self,
+        is_gone: impl Fn(Core) -> bool,
+        parts: &mut super::Parts,
+    ) {
+        let gone = BTreeSet::from_iter(
+            self.by_origin.extract_if(.., |&origin, _| is_gone(origin)).map(|(_, id)| id),
+        );
         if !gone.is_empty() {
             self.inlets.retain(|id, _| !gone.contains(id));
             self.turns.retain(|id| !gone.contains(id));
@@ -136,7 +162,9 @@ impl Host {
                 inlet.progress.exceptions = inlet.progress.exceptions.split_off(&collected);
                 self.turns.extend(inlet.inputs.is_empty().then_some(id));
                 for input in &mut inputs {
-                    if let Input::Queue(_, ToQueue::Request(_, QueueRequest::Subscribe(terms))) = input {
+                    if let Input::Queue(_, ToQueue::Request(_, QueueRequest::Subscribe(terms))) =
+                        input
+                    {
                         terms.arguments.offset.shift_time(lead_ms);
                     }
                 }
@@ -149,7 +177,9 @@ impl Host {
     pub(super) fn take_claims(&mut self) -> Option<IdMap<QueueId, Vec<Claim>>> {
         self.inlets.values().all(|it| it.is_attached).then(|| {
             let mut by_queue = IdMap::<_, Vec<_>>::default();
-            self.claims.drain(..).for_each(|claim| by_queue.entry(claim.queue).or_default().push(claim));
+            self.claims
+                .drain(..)
+                .for_each(|claim| by_queue.entry(claim.queue).or_default().push(claim));
             by_queue
         })
     }
@@ -159,7 +189,12 @@ impl Host {
     }
 
     /// Has the queues handle as many inputs as a turn has time for, while there `is_room` for more.
-    pub(super) fn work(&mut self, is_room: impl Fn(&Queues) -> bool, queues: &mut Queues, cx: &mut Context) {
+    pub(super) fn work(
+        &mut self,
+        is_room: impl Fn(&Queues) -> bool,
+        queues: &mut Queues,
+        cx: &mut Context,
+    ) {
         let mut spent = 0;
         while spent < TURN_COMMANDS
             && is_room(queues)
@@ -184,7 +219,8 @@ impl Host {
     pub(super) fn push_output(&mut self, id: ShardId, command: Command) {
         let inlet = self.inlets.get_mut(&id).expect("an id goes with its inlet");
         let output = match command {
-            Command::Session(_, ToSession::Receipt(receipt)) | Command::Shard(ToShard::Forwarded(receipt)) => {
+            Command::Session(_, ToSession::Receipt(receipt))
+            | Command::Shard(ToShard::Forwarded(receipt)) => {
                 let number = receipt.id.0 as u64;
                 match receipt.refusals.is_empty() {
                     true => inlet.progress.exceptions.remove(&number),
@@ -193,7 +229,9 @@ impl Host {
                 Output::Receipt(receipt)
             }
             Command::Session(session, command) => Output::Session(session, command),
-            Command::Shard(ToShard::PublishWindow { publisher, bytes }) => Output::Window(publisher, bytes),
+            Command::Shard(ToShard::PublishWindow { publisher, bytes }) => {
+                Output::Window(publisher, bytes)
+            }
             other => unreachable!("{other:?} is for no session"),
         };
         inlet.outputs.push(output);
@@ -205,8 +243,17 @@ impl Host {
     }
 
     pub(super) fn take_reports(&mut self) -> Vec<Report> {
-        let inlets = self.inlets.values_mut().filter_map(|it| std::mem::take(&mut it.has_news).then_some(it));
-        inlets.map(|it| Report { origin: it.origin, progress: it.progress.clone(), outputs: std::mem::take(&mut it.outputs) }).collect()
+        let inlets = self
+            .inlets
+            .values_mut()
+            .filter_map(|it| std::mem::take(&mut it.has_news).then_some(it));
+        inlets
+            .map(|it| Report {
+                origin: it.origin,
+                progress: it.progress.clone(),
+                outputs: std::mem::take(&mut it.outputs),
+            })
+            .collect()
     }
 
     pub(super) fn has_origin(&self, origin: Core) -> bool {
@@ -224,7 +271,13 @@ impl Host {
 
 impl Inlet {
     /// Returns the consumer, if the input asks for one.
-    fn handle(&mut self, id: ShardId, input: Input, queues: &mut Queues, cx: &mut Context) -> Option<(QueueId, ConsumerAddr)> {
+    fn handle(
+        &mut self,
+        id: ShardId,
+        input: Input,
+        queues: &mut Queues,
+        cx: &mut Context,
+    ) -> Option<(QueueId, ConsumerAddr)> {
         let own = cx.outbox.shard();
         match input {
             Input::Enqueue(mut enqueue) => {
@@ -238,7 +291,9 @@ impl Inlet {
             Input::Queue(queue, mut command) => {
                 command.session_mut().into_iter().for_each(|session| *session = session.on(id));
                 let consumer = match &command {
-                    ToQueue::Request(session, QueueRequest::Subscribe(terms)) => Some(ConsumerAddr { session: *session, id: terms.id }),
+                    ToQueue::Request(session, QueueRequest::Subscribe(terms)) => {
+                        Some(ConsumerAddr { session: *session, id: terms.id })
+                    }
                     _ => None,
                 };
                 queues.handle_remote(queue, command, cx);
@@ -246,10 +301,16 @@ impl Inlet {
             }
             Input::DirectReply { to, batch, publisher } => {
                 let to = DirectReplyAddr { session: to.session.on(own), ..to };
-                cx.outbox.send(own, Command::Shard(ToShard::DirectReply { to, batch, publisher: publisher.on(id) }));
+                cx.outbox.send(
+                    own,
+                    Command::Shard(ToShard::DirectReply { to, batch, publisher: publisher.on(id) }),
+                );
             }
             Input::FindRequester { requester: DirectReplyAddr { session, secret }, asker } => {
-                cx.outbox.to_session(session.on(own), ToSession::FindRequester { secret, asker: asker.on(id) })
+                cx.outbox.to_session(
+                    session.on(own),
+                    ToSession::FindRequester { secret, asker: asker.on(id) },
+                )
             }
         }
         None

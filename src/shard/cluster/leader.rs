@@ -46,7 +46,14 @@ pub(super) struct Leader {
 impl Leader {
     pub(super) fn new(group: GroupId, reign: Reign, window_bytes: usize) -> Self {
         let (withheld, for_catalog) = Default::default();
-        Self { group, host: Host::new(group, reign), stage: Stage::AwaitingClaims, withheld, for_catalog, window_bytes }
+        Self {
+            group,
+            host: Host::new(group, reign),
+            stage: Stage::AwaitingClaims,
+            withheld,
+            for_catalog,
+            window_bytes,
+        }
     }
 
     pub(super) fn is_serving(&self) -> bool {
@@ -55,11 +62,15 @@ impl Leader {
 
     /// How much more the queues may do before some of it is committed.
     fn room_bytes(&self) -> usize {
-        self.window_bytes.saturating_sub(self.withheld.iter().map(|it| it.bytes).sum()).min(self.window_bytes / 2)
+        self.window_bytes
+            .saturating_sub(self.withheld.iter().map(|it| it.bytes).sum())
+            .min(self.window_bytes / 2)
     }
 
     pub(super) fn has_work(&self, store: &crate::store::Store) -> bool {
-        self.is_serving() && self.host.has_inputs() && store.effects_bytes(self.group) < self.room_bytes()
+        self.is_serving()
+            && self.host.has_inputs()
+            && store.effects_bytes(self.group) < self.room_bytes()
     }
 
     pub(super) fn work(&mut self, parts: &mut Parts) {
@@ -71,7 +82,11 @@ impl Leader {
         }
         if self.is_serving() {
             let (group, room_bytes) = (self.group, self.room_bytes());
-            self.host.work(|queues| queues.store().effects_bytes(group) < room_bytes, parts.queues, parts.cx);
+            self.host.work(
+                |queues| queues.store().effects_bytes(group) < room_bytes,
+                parts.queues,
+                parts.cx,
+            );
         }
     }
 
@@ -80,7 +95,12 @@ impl Leader {
     }
 
     /// Makes one proposal of all that has happened since the last.
-    pub(super) fn propose(&mut self, replica: &Replica, known: &BTreeMap<Core, Progress>, parts: &mut Parts) {
+    pub(super) fn propose(
+        &mut self,
+        replica: &Replica,
+        known: &BTreeMap<Core, Progress>,
+        parts: &mut Parts,
+    ) {
         let store = parts.queues.store_mut();
         let bytes = store.effects_bytes(self.group);
         let has_news = bytes > 0 || self.host.has_news() || !self.for_catalog.is_empty();
@@ -95,12 +115,15 @@ impl Leader {
             progress: reports.iter().map(|it| (it.origin, it.progress.clone())).collect(),
             gone: known.keys().copied().filter(|&origin| !self.host.has_origin(origin)).collect(),
         };
-        let (number, for_catalog) = (replica.propose(encode(&proposal)), std::mem::take(&mut self.for_catalog));
+        let (number, for_catalog) =
+            (replica.propose(encode(&proposal)), std::mem::take(&mut self.for_catalog));
         self.withheld.push_back(Withheld { number, bytes, reports, for_catalog });
     }
 
     pub(super) fn note_committed(&mut self, number: u64, parts: &mut Parts) {
-        while let Some(Withheld { reports, for_catalog, .. }) = self.withheld.pop_front_if(|it| it.number <= number) {
+        while let Some(Withheld { reports, for_catalog, .. }) =
+            self.withheld.pop_front_if(|it| it.number <= number)
+        {
             self.host.release(reports, parts.post);
             parts.for_catalog.extend(for_catalog);
         }

@@ -115,9 +115,33 @@ impl Cluster {
     pub(super) fn new(own: Core, seed: u64, now_ms: u64) -> Self {
         let (inlet_ids, for_catalog, reachable, applied_catalog_index) = Default::default();
         let (post, executor) = (Post::new(own), Executor::new(seed, now_ms));
-        let shared = Shared { post, inlet_ids, for_catalog, executor, reachable, applied_catalog_index };
-        let (roster, announced, received, outlets, groups, hosts, lease_ms, maintenance_ms, is_store_full, is_leaving) = Default::default();
-        Self { shared, roster, announced, received, outlets, groups, hosts, lease_ms, maintenance_ms, is_store_full, is_leaving }
+        let shared =
+            Shared { post, inlet_ids, for_catalog, executor, reachable, applied_catalog_index };
+        let (
+            roster,
+            announced,
+            received,
+            outlets,
+            groups,
+            hosts,
+            lease_ms,
+            maintenance_ms,
+            is_store_full,
+            is_leaving,
+        ) = Default::default();
+        Self {
+            shared,
+            roster,
+            announced,
+            received,
+            outlets,
+            groups,
+            hosts,
+            lease_ms,
+            maintenance_ms,
+            is_store_full,
+            is_leaving,
+        }
     }
 
     pub(super) fn has_lease(&self, now_ms: u64) -> bool {
@@ -125,8 +149,7 @@ impl Cluster {
     }
 
     fn is_serving(&self) -> bool {
-        let own = self.shared.post.own().process;
-        self.roster.serving(own.node) == Some(own.incarnation)
+        self.shared.post.own().process.serves_in(&self.roster)
     }
 
     pub(super) fn receive(&mut self, news: News, now_ms: u64) {
@@ -145,7 +168,10 @@ impl Cluster {
             News::Received(from, Packet::Shard(packet)) => self.received.push_back((from, packet)),
             News::Received(from, Packet::Raft(id, message)) => match self.groups.get(&id) {
                 Some(group) => group.replica.receive(from.node, message),
-                None => message.refusal().into_iter().for_each(|it| self.shared.post.send_raft(from.node, id, it)),
+                None => message
+                    .refusal()
+                    .into_iter()
+                    .for_each(|it| self.shared.post.send_raft(from.node, id, it)),
             },
             News::Received(_, Packet::Catalog(_)) => unreachable!("the catalog gets those"),
         }
@@ -170,7 +196,8 @@ impl Cluster {
         self.open_packets(&mut local);
         let is_due = local.cx.now_ms >= self.maintenance_ms;
         if is_due {
-            self.maintenance_ms = local.cx.now_ms + if self.is_leaving { LEAVING_MAINTENANCE_MS } else { MAINTENANCE_MS };
+            self.maintenance_ms = local.cx.now_ms
+                + if self.is_leaving { LEAVING_MAINTENANCE_MS } else { MAINTENANCE_MS };
             self.outlets.values_mut().for_each(|outlet| outlet.tick(local.cx));
         }
         let may_lead = self.is_serving() && !self.is_leaving;
@@ -192,22 +219,33 @@ impl Cluster {
 
     fn open_packets(&mut self, local: &mut Local) {
         let parts = &mut self.shared.lend(local);
-        while let Some((process, packet)) = self.received.pop_front_if(|it| it.1.catalog_index <= parts.applied_catalog_index) {
+        while let Some((process, packet)) =
+            self.received.pop_front_if(|it| it.1.catalog_index <= parts.applied_catalog_index)
+        {
             let ShardPacket { group: id, from, sent_ms, body, .. } = packet;
-            let (from, lead_ms) = (Core { process, shard: from }, parts.cx.now_ms.wrapping_sub(sent_ms) as i64);
+            let (from, lead_ms) =
+                (Core { process, shard: from }, parts.cx.now_ms.wrapping_sub(sent_ms) as i64);
             let group = self.groups.get_mut(&id);
             match body {
                 Body::ToHost(reign, message) => {
-                    let host = group.and_then(|it| it.leader.as_mut()).map(|it| &mut it.host).or(self.hosts.get_mut(&id));
-                    host.into_iter().zip([message]).for_each(|(host, it)| host.receive(from, reign, it, lead_ms));
+                    let host = group
+                        .and_then(|it| it.leader.as_mut())
+                        .map(|it| &mut it.host)
+                        .or(self.hosts.get_mut(&id));
+                    host.into_iter()
+                        .zip([message])
+                        .for_each(|(host, it)| host.receive(from, reign, it, lead_ms));
                 }
-                Body::ToOrigin(reign, message) if self.roster.serving(process.node) == Some(process.incarnation) => {
-                    let outlet = self.outlets.entry(id).or_insert_with(|| Outlet::new(id, parts.cx.now_ms));
+                Body::ToOrigin(reign, message) if process.serves_in(&self.roster) => {
+                    let outlet =
+                        self.outlets.entry(id).or_insert_with(|| Outlet::new(id, parts.cx.now_ms));
                     outlet.receive(from, reign, message, lead_ms, parts.post, parts.cx);
                 }
                 Body::ToOrigin(..) => {}
                 Body::Transfer(transfer, step) => {
-                    group.into_iter().zip([step]).for_each(|(group, it)| group.receive_transfer(from, transfer, it, lead_ms, parts))
+                    group.into_iter().zip([step]).for_each(|(group, it)| {
+                        group.receive_transfer(from, transfer, it, lead_ms, parts)
+                    })
                 }
             }
         }
@@ -221,14 +259,23 @@ impl Cluster {
         let tail_bytes = parts.cx.settings.raft_tail_bytes(copies.len());
         for (id, def) in roster.groups() {
             let outlet = self.outlets.entry(id).or_insert_with(|| Outlet::new(id, parts.cx.now_ms));
-            let has_lost_host = outlet.host().is_some_and(|it| roster.serving(it.process.node) != Some(it.process.incarnation));
+            let has_lost_host = outlet.host().is_some_and(|it| !it.process.serves_in(roster));
             match *def {
                 GroupDef::Replicated { founder, .. } => {
                     if has_lost_host {
                         outlet.lose_leader(parts.cx.now_ms);
                     }
                     if copies.contains(&id) && id.shard_among(shards) == own.shard {
-                        let start = || Group::start(id, node, founder == node, tail_bytes, parts.executor, parts.queues.store_mut());
+                        let start = || {
+                            Group::start(
+                                id,
+                                node,
+                                founder == node,
+                                tail_bytes,
+                                parts.executor,
+                                parts.queues.store_mut(),
+                            )
+                        };
                         self.groups.entry(id).or_insert_with(start).follow_roster(roster, parts);
                     }
                 }
@@ -238,20 +285,31 @@ impl Cluster {
                     } else if outlet.host().is_none() {
                         outlet.lose_leader(parts.cx.now_ms);
                     }
-                    if owner == node && core % shards == own.shard.0 && is_serving && !self.is_leaving {
-                        let host = self.hosts.entry(id).or_insert_with(|| Host::new(id, Reign::default()));
+                    if owner == node
+                        && core % shards == own.shard.0
+                        && is_serving
+                        && !self.is_leaving
+                    {
+                        let host =
+                            self.hosts.entry(id).or_insert_with(|| Host::new(id, Reign::default()));
                         host.follow_roster(roster, &BTreeMap::new(), parts);
                     }
                 }
             }
         }
-        parts.cx.public_shard = roster.core_group(node, own.shard.0).map_or(own.shard, ShardId::of_group);
+        parts.cx.public_shard =
+            roster.core_group(node, own.shard.0).map_or(own.shard, ShardId::of_group);
         self.tell_reachable();
     }
 
     /// Sends all that is for other shards' streams and for other nodes, and proposes what the queues
     /// have done. Returns what the catalog is to hear now, of `for_catalog` and of earlier calls.
-    pub(super) fn send_output(&mut self, for_catalog: Vec<ToCatalog>, driver: &mut impl Driver, mut local: Local) -> Vec<ToCatalog> {
+    pub(super) fn send_output(
+        &mut self,
+        for_catalog: Vec<ToCatalog>,
+        driver: &mut impl Driver,
+        mut local: Local,
+    ) -> Vec<ToCatalog> {
         for_catalog.into_iter().for_each(|command| self.tell_catalog(command, &local));
         for (shard, command) in local.cx.outbox.take_remote() {
             self.route(shard, command, local.cx);
@@ -295,7 +353,9 @@ impl Cluster {
             let input = match command {
                 Command::Queue(queue, command) => Input::Queue(queue, command),
                 Command::Shard(ToShard::Enqueue(enqueue)) => Input::Enqueue(enqueue),
-                Command::Shard(ToShard::DirectReply { to, batch, publisher }) => Input::DirectReply { to, batch, publisher },
+                Command::Shard(ToShard::DirectReply { to, batch, publisher }) => {
+                    Input::DirectReply { to, batch, publisher }
+                }
                 Command::Session(session, ToSession::FindRequester { secret, asker }) => {
                     Input::FindRequester { requester: DirectReplyAddr { session, secret }, asker }
                 }
@@ -310,20 +370,34 @@ impl Cluster {
             return outlet.push(input);
         }
         if let Command::Session(_, command) = &command {
-            command.delivery().into_iter().for_each(|it| cx.outbox.delivery_room.note_arrived(it, shard));
+            command
+                .delivery()
+                .into_iter()
+                .for_each(|it| cx.outbox.delivery_room.note_arrived(it, shard));
         }
         let Some(id) = self.shared.inlet_ids.group_of(shard) else { return };
         let leader = self.groups.get_mut(&id).and_then(|it| it.leader.as_mut());
-        leader.map(|it| &mut it.host).or(self.hosts.get_mut(&id)).expect("an inlet has a host").push_output(shard, command);
+        leader
+            .map(|it| &mut it.host)
+            .or(self.hosts.get_mut(&id))
+            .expect("an inlet has a host")
+            .push_output(shard, command);
     }
 
     pub(super) fn deadline_ms(&self, version: Version, store: &Store, now_ms: u64) -> u64 {
         let has_work = self.announced.front().is_some_and(|it| it.1 <= version)
-            || self.received.front().is_some_and(|it| it.1.catalog_index <= self.shared.applied_catalog_index)
+            || self
+                .received
+                .front()
+                .is_some_and(|it| it.1.catalog_index <= self.shared.applied_catalog_index)
             || self.hosts.values().any(Host::has_inputs);
         let groups = self.groups.values().map(|group| group.deadline_ms(store, now_ms));
         let earliest_ms = groups.fold(self.shared.executor.deadline_ms(), least);
-        if has_work { 0 } else { earliest_ms.map_or(self.maintenance_ms, |it| it.min(self.maintenance_ms)) }
+        if has_work {
+            0
+        } else {
+            earliest_ms.map_or(self.maintenance_ms, |it| it.min(self.maintenance_ms))
+        }
     }
 
     /// The node is to stop. It hands over what it leads, and leads nothing more.
@@ -344,8 +418,13 @@ impl Cluster {
     /// The node's clients are gone. It takes back what other nodes' clients hold of its own queues.
     pub(super) fn close_inlets(&mut self, mut local: Local) {
         let parts = &mut self.shared.lend(&mut local);
-        std::mem::take(&mut self.hosts).values_mut().for_each(|host| host.close_inlets(|_| true, parts));
-        self.groups.values_mut().filter_map(|it| it.leader.take()).for_each(|leader| leader.end(parts));
+        std::mem::take(&mut self.hosts)
+            .values_mut()
+            .for_each(|host| host.close_inlets(|_| true, parts));
+        self.groups
+            .values_mut()
+            .filter_map(|it| it.leader.take())
+            .for_each(|leader| leader.end(parts));
     }
 
     /// The journal is about to be closed.
@@ -355,6 +434,9 @@ impl Cluster {
     }
 
     pub(super) fn balances(&self, note: &mut impl FnMut(&'static str, i64)) {
-        note("inputs that streams keep", self.outlets.values().map(Outlet::len).sum::<usize>() as i64);
+        note(
+            "inputs that streams keep",
+            self.outlets.values().map(Outlet::len).sum::<usize>() as i64,
+        );
     }
 }

@@ -36,7 +36,9 @@ struct Unhandled {
 #[derive(Clone, Copy)]
 enum State {
     Attached(Core),
-    Leaderless { since_ms: u64 },
+    Leaderless {
+        since_ms: u64,
+    },
     /// Waiting longer is of no use to clients.
     Unavailable,
 }
@@ -71,21 +73,37 @@ fn give_receipt(enqueue: &Enqueue, receipt: Option<Receipt>, outbox: &mut Outbox
     let receipt = receipt.unwrap_or_else(|| {
         let mut all = Ranges::default();
         all.insert(0..enqueue.batch.count().into());
-        Receipt { refusals: enqueue.queues.iter().map(|&queue| (queue, all.clone())).collect(), ..Receipt::taken(id) }
+        Receipt {
+            refusals: enqueue.queues.iter().map(|&queue| (queue, all.clone())).collect(),
+            ..Receipt::taken(id)
+        }
     });
     outbox.send(outbox.shard(), enqueue.publisher.command(Receipt { id, ..receipt }));
 }
 
 /// Unavailable is not refused: a dead letter waits for its queue as long as that exists.
 fn must_arrive(enqueue: &Enqueue, topology: &Topology) -> bool {
-    matches!(enqueue.publisher, Publisher::Forwarder(..)) && enqueue.queues.iter().any(|&id| topology.queue(id).is_some())
+    matches!(enqueue.publisher, Publisher::Forwarder(..))
+        && enqueue.queues.iter().any(|&id| topology.queue(id).is_some())
 }
 
 impl Outlet {
     pub(super) fn new(group: GroupId, now_ms: u64) -> Self {
-        let (reign, sent, unsent, last_number, unreceipted, requests, claims, debts) = Default::default();
+        let (reign, sent, unsent, last_number, unreceipted, requests, claims, debts) =
+            Default::default();
         let state = State::Leaderless { since_ms: now_ms };
-        Self { group, state, reign, sent, unsent, last_number, unreceipted, requests, claims, debts }
+        Self {
+            group,
+            state,
+            reign,
+            sent,
+            unsent,
+            last_number,
+            unreceipted,
+            requests,
+            claims,
+            debts,
+        }
     }
 
     pub(super) fn host(&self) -> Option<Core> {
@@ -95,7 +113,8 @@ impl Outlet {
     /// [`Outlet::flush`] must follow.
     pub(super) fn push(&mut self, mut input: Input) {
         let window_bytes = window_of(&input).map_or(0, |(_, bytes)| bytes);
-        if let Input::Enqueue(Enqueue { batch, .. }) | Input::DirectReply { batch, .. } = &mut input {
+        if let Input::Enqueue(Enqueue { batch, .. }) | Input::DirectReply { batch, .. } = &mut input
+        {
             *batch = batch.clone().into_unleased();
         }
         if let Some((session, is_end)) = requests::asker(&input) {
@@ -109,31 +128,50 @@ impl Outlet {
             _ if self.unsent.is_empty() => {}
             (State::Attached(host), Some(reign)) => {
                 let inputs = self.unsent.iter().map(|it| it.input.clone()).collect();
-                let oldest = self.unreceipted.keys().chain(self.sent.front().map(|it| &it.0)).next();
+                let oldest =
+                    self.unreceipted.keys().chain(self.sent.front().map(|it| &it.0)).next();
                 let collected = oldest.copied().unwrap_or(self.last_number + 1);
                 for unhandled in self.unsent.drain(..) {
                     self.last_number += 1;
                     self.sent.push_back((self.last_number, unhandled));
                 }
-                post.send(host, self.group, Body::ToHost(reign, ToHost::Inputs { inputs, collected }));
+                post.send(
+                    host,
+                    self.group,
+                    Body::ToHost(reign, ToHost::Inputs { inputs, collected }),
+                );
             }
             (State::Unavailable, _) => self.refuse_waiting(cx),
             _ => {}
         }
     }
 
-    pub(super) fn receive(&mut self, from: Core, reign: Reign, message: ToOrigin, lead_ms: i64, post: &mut Post, cx: &mut Context) {
+    pub(super) fn receive(
+        &mut self,
+        from: Core,
+        reign: Reign,
+        message: ToOrigin,
+        lead_ms: i64,
+        post: &mut Post,
+        cx: &mut Context,
+    ) {
         let is_from_host = self.host() == Some(from) && self.reign == Some(reign);
         match message {
             ToOrigin::Invite(progress) if Some(reign) > self.reign => {
                 self.catch_up(progress, &mut cx.outbox);
                 (self.state, self.reign) = (State::Attached(from), Some(reign));
-                post.send(from, self.group, Body::ToHost(reign, ToHost::Attach(self.claims.to_claims())));
+                post.send(
+                    from,
+                    self.group,
+                    Body::ToHost(reign, ToHost::Attach(self.claims.to_claims())),
+                );
                 self.flush(post, cx);
             }
             ToOrigin::Outputs { position, outputs } if is_from_host => {
                 self.note_handled(position);
-                outputs.into_iter().for_each(|output| self.pass_on(output, lead_ms, &mut cx.outbox));
+                outputs
+                    .into_iter()
+                    .for_each(|output| self.pass_on(output, lead_ms, &mut cx.outbox));
                 self.claims.end_outputs();
             }
             ToOrigin::Resign if is_from_host => self.lose_leader(cx.now_ms),
@@ -142,7 +180,9 @@ impl Outlet {
     }
 
     fn note_handled(&mut self, position: u64) {
-        while let Some((number, Unhandled { input, window_bytes })) = self.sent.pop_front_if(|it| it.0 <= position) {
+        while let Some((number, Unhandled { input, window_bytes })) =
+            self.sent.pop_front_if(|it| it.0 <= position)
+        {
             if let Some((publisher, expected_bytes)) = window_of(&input) {
                 self.debts.add_window(publisher, window_bytes, expected_bytes);
             }
@@ -150,7 +190,9 @@ impl Outlet {
                 self.claims.note_handled(*queue, command);
             }
             match input {
-                Input::Enqueue(enqueue) if enqueue.receipt.is_some() => _ = self.unreceipted.insert(number, enqueue),
+                Input::Enqueue(enqueue) if enqueue.receipt.is_some() => {
+                    _ = self.unreceipted.insert(number, enqueue)
+                }
                 Input::Queue(_, ToQueue::Credit { consumer, reserved: reserved @ 1.., .. }) => {
                     self.debts.add_credit(consumer.session, reserved)
                 }
@@ -163,13 +205,17 @@ impl Outlet {
     fn pass_on(&mut self, output: Output, lead_ms: i64, outbox: &mut Outbox) {
         let own = outbox.shard();
         match output {
-            Output::Session(session, command) => self.tell_session(session.on(own), command, outbox),
+            Output::Session(session, command) => {
+                self.tell_session(session.on(own), command, outbox)
+            }
             Output::Receipt(receipt) => {
                 if let Some(enqueue) = self.unreceipted.remove(&(receipt.id.0 as u64)) {
                     give_receipt(&enqueue, Some(receipt), outbox);
                 }
             }
-            Output::Window(publisher, bytes) => self.debts.return_window(publisher.on(own), bytes, outbox),
+            Output::Window(publisher, bytes) => {
+                self.debts.return_window(publisher.on(own), bytes, outbox)
+            }
             Output::Subscribed { mut consumer, seniority, mut offset } => {
                 consumer.session = consumer.session.on(own);
                 offset.shift_time(lead_ms);
@@ -181,7 +227,8 @@ impl Outlet {
     fn tell_session(&mut self, session: SessionAddr, mut command: ToSession, outbox: &mut Outbox) {
         let consumer = if let ToSession::Deliver(id, _) = command { Some(id) } else { None };
         match &mut command {
-            ToSession::Deliver(_, delivery) | ToSession::QueueReply(QueueReply::Got(Ok(Some(Got { delivery, .. })))) => {
+            ToSession::Deliver(_, delivery)
+            | ToSession::QueueReply(QueueReply::Got(Ok(Some(Got { delivery, .. })))) => {
                 delivery.queue = QueueAddr::new(ShardId::of_group(self.group), delivery.queue.id());
                 self.claims.note_delivery(session, consumer, delivery);
             }
@@ -208,7 +255,11 @@ impl Outlet {
         self.note_handled(position);
         self.claims.end_outputs();
         for (number, enqueue) in std::mem::take(&mut self.unreceipted) {
-            give_receipt(&enqueue, exceptions.remove(&number).unwrap_or(Some(Receipt::taken(ReceiptId(0)))), outbox);
+            give_receipt(
+                &enqueue,
+                exceptions.remove(&number).unwrap_or(Some(Receipt::taken(ReceiptId(0)))),
+                outbox,
+            );
         }
         self.debts.pay_all(outbox);
         let mut again = VecDeque::from_iter(self.sent.drain(..).map(|(_, it)| it));
@@ -232,7 +283,8 @@ impl Outlet {
     pub(super) fn lose_core(&mut self, cx: &mut Context) {
         (self.state, self.reign) = (State::Unavailable, None);
         let unreceipted = std::mem::take(&mut self.unreceipted).into_values();
-        let (again, unknown): (Vec<_>, _) = unreceipted.partition(|it| must_arrive(it, &cx.routing.topology));
+        let (again, unknown): (Vec<_>, _) =
+            unreceipted.partition(|it| must_arrive(it, &cx.routing.topology));
         unknown.iter().for_each(|enqueue| give_receipt(enqueue, None, &mut cx.outbox));
         self.catch_up(Progress::default(), &mut cx.outbox);
         for enqueue in again.into_iter().rev() {
@@ -249,7 +301,8 @@ impl Outlet {
             State::Leaderless { since_ms } if cx.now_ms < since_ms + LEADERLESS_WAIT_MS => {}
             State::Leaderless { .. } | State::Unavailable => {
                 self.state = State::Unavailable;
-                let unknown = self.unreceipted.extract_if(.., |_, it| !must_arrive(it, &cx.routing.topology));
+                let unknown =
+                    self.unreceipted.extract_if(.., |_, it| !must_arrive(it, &cx.routing.topology));
                 unknown.for_each(|(_, enqueue)| give_receipt(&enqueue, None, &mut cx.outbox));
                 self.debts.pay_all(&mut cx.outbox);
                 self.ask_again();
@@ -275,17 +328,22 @@ impl Outlet {
         // A core's next process knows nothing of the sessions, and neither does a group's first leader.
         let has_sessions = self.reign.is_some();
         let reply = match &unhandled.input {
-            Input::Enqueue(enqueue) if must_arrive(enqueue, &cx.routing.topology) => return Some(unhandled),
+            Input::Enqueue(enqueue) if must_arrive(enqueue, &cx.routing.topology) => {
+                return Some(unhandled);
+            }
             Input::Enqueue(enqueue) => {
                 give_receipt(enqueue, None, &mut cx.outbox);
                 None
             }
             Input::DirectReply { .. } => None,
             Input::FindRequester { asker, .. } => Some((*asker, ToSession::RequesterFound(false))),
-            Input::Queue(_, ToQueue::Request(_, QueueRequest::Sync)) if has_sessions => return Some(unhandled),
-            Input::Queue(queue, ToQueue::Request(session, request)) => {
-                Some((*session, ToSession::QueueReply(reply_if_unavailable(request, *queue, &cx.routing.topology))))
+            Input::Queue(_, ToQueue::Request(_, QueueRequest::Sync)) if has_sessions => {
+                return Some(unhandled);
             }
+            Input::Queue(queue, ToQueue::Request(session, request)) => Some((
+                *session,
+                ToSession::QueueReply(reply_if_unavailable(request, *queue, &cx.routing.topology)),
+            )),
             &Input::Queue(_, ToQueue::Credit { consumer, reserved, .. }) => {
                 cx.outbox.to_session(consumer.session, ToSession::CreditUsed(reserved));
                 None
@@ -303,7 +361,11 @@ impl Outlet {
 
     /// How much it still keeps.
     pub(super) fn len(&self) -> usize {
-        self.sent.len() + self.unsent.len() + self.unreceipted.len() + self.requests.len() + self.debts.len()
+        self.sent.len()
+            + self.unsent.len()
+            + self.unreceipted.len()
+            + self.requests.len()
+            + self.debts.len()
     }
 }
 

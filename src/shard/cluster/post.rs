@@ -43,11 +43,20 @@ impl Post {
     }
 
     /// Hands all over. Those for this very shard go to `keep`.
-    pub(super) fn flush(&mut self, shards: u16, driver: &mut impl Driver, mut keep: impl FnMut(Packet)) {
+    pub(super) fn flush(
+        &mut self,
+        shards: u16,
+        driver: &mut impl Driver,
+        mut keep: impl FnMut(Packet),
+    ) {
         for (route, packet) in self.packets.drain(..) {
-            match packet.shard_among(shards).filter(|_| route == Route::Reliable(self.own.process)) {
+            match packet.shard_among(shards).filter(|_| route == Route::Reliable(self.own.process))
+            {
                 Some(shard) if shard == self.own.shard => keep(packet),
-                Some(shard) => driver.send(shard, Envelope::Cluster(News::Received(self.own.process, packet).into())),
+                Some(shard) => driver.send(
+                    shard,
+                    Envelope::Cluster(News::Received(self.own.process, packet).into()),
+                ),
                 None => driver.send_to_node(route, packet),
             }
         }

@@ -27,7 +27,9 @@ pub(super) struct OpenRequests(BTreeMap<SessionAddr, Open>);
 /// Who asks, and whether that is its end. `None` if it is no request.
 pub(super) fn asker(input: &Input) -> Option<(SessionAddr, bool)> {
     match input {
-        Input::Queue(_, ToQueue::Request(session, request)) => Some((*session, matches!(request, QueueRequest::EndSession(_)))),
+        Input::Queue(_, ToQueue::Request(session, request)) => {
+            Some((*session, matches!(request, QueueRequest::EndSession(_))))
+        }
         Input::FindRequester { asker, .. } => Some((*asker, false)),
         _ => None,
     }
@@ -51,7 +53,11 @@ impl OpenRequests {
     }
 
     /// Returns whether the session is to have the reply, and its requests if all are now answered.
-    pub(super) fn note_reply(&mut self, session: SessionAddr, reply: &ToSession) -> (bool, Vec<Input>) {
+    pub(super) fn note_reply(
+        &mut self,
+        session: SessionAddr,
+        reply: &ToSession,
+    ) -> (bool, Vec<Input>) {
         let is_end = matches!(reply, ToSession::QueueReply(QueueReply::SessionEnded { .. }));
         let Some(open) = self.0.get_mut(&session).filter(|it| it.is_end == is_end) else {
             return (true, Vec::new());
@@ -89,11 +95,16 @@ mod tests {
         let reply = ToSession::QueueReply(QueueReply::Synced);
         for queue in 0..3 {
             open.add(session, false);
-            open.note_handled(Input::Queue(QueueId(queue), ToQueue::Request(session, QueueRequest::Sync)));
+            open.note_handled(Input::Queue(
+                QueueId(queue),
+                ToQueue::Request(session, QueueRequest::Sync),
+            ));
         }
         assert!(open.note_reply(session, &reply).0);
         open.take_handled().into_iter().for_each(|request| open.note_handled(request));
-        let outcomes = [(); 3].map(|()| open.note_reply(session, &reply)).map(|(is_new, done)| (is_new, done.len()));
+        let outcomes = [(); 3]
+            .map(|()| open.note_reply(session, &reply))
+            .map(|(is_new, done)| (is_new, done.len()));
         assert_eq!((outcomes, open.len()), ([(false, 0), (true, 0), (true, 3)], 0));
     }
 }

@@ -30,7 +30,14 @@ pub(super) struct Sending {
 }
 
 impl Sending {
-    pub(super) fn begin(group: GroupId, id: u64, to: Process, transfer: Transfer, state: Bytes, parts: &mut Parts) -> Self {
+    pub(super) fn begin(
+        group: GroupId,
+        id: u64,
+        to: Process,
+        transfer: Transfer,
+        state: Bytes,
+        parts: &mut Parts,
+    ) -> Self {
         parts.post.send_to_copy(to, group, Body::Transfer(id, TransferStep::Begin));
         Self { id, to, transfer, state, logs: None, unstored_parts: 0 }
     }
@@ -41,7 +48,9 @@ impl Sending {
 
     pub(super) fn receive(&mut self, group: GroupId, step: TransferStep, parts: &Parts) {
         match step {
-            TransferStep::Known(known) => self.logs = Some(LogSender::new(parts.queues_of(group), known)),
+            TransferStep::Known(known) => {
+                self.logs = Some(LogSender::new(parts.queues_of(group), known))
+            }
             _ => self.unstored_parts -= 1,
         }
     }
@@ -52,7 +61,13 @@ impl Sending {
     }
 
     /// Returns it unless it has ended.
-    pub(super) fn advance(mut self, group: GroupId, part_bytes: usize, replica: &Replica, parts: &mut Parts) -> Option<Self> {
+    pub(super) fn advance(
+        mut self,
+        group: GroupId,
+        part_bytes: usize,
+        replica: &Replica,
+        parts: &mut Parts,
+    ) -> Option<Self> {
         if self.transfer.is_cancelled() || !parts.reachable.contains(&self.to) {
             replica.finish_transfer(self.transfer, None);
             return None;
@@ -63,7 +78,11 @@ impl Sending {
             && !effects.is_empty()
         {
             self.unstored_parts += 1;
-            parts.post.send_to_copy(self.to, group, Body::Transfer(self.id, TransferStep::Part(effects)));
+            parts.post.send_to_copy(
+                self.to,
+                group,
+                Body::Transfer(self.id, TransferStep::Part(effects)),
+            );
         }
         if logs.is_done() && self.unstored_parts == 0 {
             replica.finish_transfer(self.transfer, Some(self.state));
@@ -78,7 +97,15 @@ impl Sending {
 pub(super) struct Receiving(VecDeque<(SyncPoint, Core, u64)>);
 
 impl Receiving {
-    pub(super) fn receive(&mut self, group: GroupId, from: Core, id: u64, step: TransferStep, lead_ms: i64, parts: &mut Parts) {
+    pub(super) fn receive(
+        &mut self,
+        group: GroupId,
+        from: Core,
+        id: u64,
+        step: TransferStep,
+        lead_ms: i64,
+        parts: &mut Parts,
+    ) {
         if let TransferStep::Part(mut effects) = step {
             effects.shift_times(lead_ms);
             parts.apply(effects);
@@ -92,7 +119,9 @@ impl Receiving {
 
     pub(super) fn answer_stored(&mut self, group: GroupId, parts: &mut Parts) {
         let store = parts.queues.store();
-        while let Some((_, from, id)) = self.0.pop_front_if(|it| store.is_synced(it.0) && !store.is_copy_behind()) {
+        while let Some((_, from, id)) =
+            self.0.pop_front_if(|it| store.is_synced(it.0) && !store.is_copy_behind())
+        {
             parts.post.send(from, group, Body::Transfer(id, TransferStep::Stored));
         }
     }

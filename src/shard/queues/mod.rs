@@ -13,12 +13,10 @@ use self::table::QueueTable;
 pub(super) use self::usage::Routed;
 use self::usage::Usage;
 use super::driver::Driver;
-use std::sync::Arc;
-use crate::command::cluster::{Claim, Claimed};
-use crate::topology::{QueueDef, StreamOffset};
-use crate::base::ids::{ConsumerAddr, GroupId, ShardId, ConnectionAddr, IdMap, IdSet, QueueId};
+use crate::base::ids::{ConnectionAddr, ConsumerAddr, GroupId, IdMap, IdSet, QueueId, ShardId};
 use crate::base::least;
 use crate::base::settings::Budget;
+use crate::command::cluster::{Claim, Claimed};
 use crate::command::outbox::Outbox;
 use crate::command::{
     Command, Enqueue, Offer, Outcome, Publisher, Settlement, ToCatalog, ToQueue, ToSession, ToShard,
@@ -29,6 +27,8 @@ use crate::session::Context;
 use crate::stats::Activity;
 use crate::store::{Job, MemoryCharge, Sender, Store};
 use crate::topology::{Change, Entity};
+use crate::topology::{QueueDef, StreamOffset};
+use std::sync::Arc;
 
 /// A batch that is entering its queues.
 pub(super) struct Entering {
@@ -217,8 +217,9 @@ impl Queues {
                 incoming.note_queue_gone(batch);
             }
             // The receipt of a replicated queue waits for its group instead.
-            entered.is_stored |=
-                incoming.is_stored && !self.store.is_led(id) && incoming.sender.as_ref().is_none_or(Sender::awaits_sync);
+            entered.is_stored |= incoming.is_stored
+                && !self.store.is_led(id)
+                && incoming.sender.as_ref().is_none_or(Sender::awaits_sync);
             if let Some(sender) = &incoming.sender {
                 entered.withheld += sender.withheld_count();
                 // It may have become a relay, and so have room to send.
@@ -320,7 +321,9 @@ impl Queues {
                 self.usage.add(def, &cx.storage_quotas);
                 self.table.insert(def.id, Queue::new(def.clone(), cx.now_ms));
             }
-            Change::Add(Entity::Queue(def)) if def.shard.group().is_some_and(|it| self.led.contains(&it)) => {
+            Change::Add(Entity::Queue(def))
+                if def.shard.group().is_some_and(|it| self.led.contains(&it)) =>
+            {
                 cx.counters.queues_created += u64::from(def.hidden_queue_of.is_none());
                 self.lead(def, cx);
             }
@@ -356,9 +359,15 @@ impl Queues {
     }
 
     /// Makes a group's queues from their logs, and from what sessions claim.
-    pub(super) fn take_over(&mut self, group: GroupId, mut claims: IdMap<QueueId, Vec<Claim>>, cx: &mut Context) {
+    pub(super) fn take_over(
+        &mut self,
+        group: GroupId,
+        mut claims: IdMap<QueueId, Vec<Claim>>,
+        cx: &mut Context,
+    ) {
         self.led.insert(group);
-        for def in Vec::from_iter(cx.routing.topology.queues_on(ShardId::of_group(group)).cloned()) {
+        for def in Vec::from_iter(cx.routing.topology.queues_on(ShardId::of_group(group)).cloned())
+        {
             self.lead(&def, cx);
             let claims = claims.remove(&def.id).unwrap_or_default();
             self.call(def.id, cx, |queue, cx| queue.take_over(claims, cx));
@@ -373,7 +382,9 @@ impl Queues {
     /// Drops a group's queues and all that they have yet to commit. Returns their ids.
     pub(super) fn abandon(&mut self, group: GroupId, cx: &mut Context) -> IdSet<QueueId> {
         self.led.remove(&group);
-        let ids = IdSet::from_iter(cx.routing.topology.queues_on(ShardId::of_group(group)).map(|def| def.id));
+        let ids = IdSet::from_iter(
+            cx.routing.topology.queues_on(ShardId::of_group(group)).map(|def| def.id),
+        );
         for &id in &ids {
             self.call(id, cx, Queue::end);
             self.table.remove(id);
@@ -392,13 +403,19 @@ impl Queues {
         }
     }
 
-    pub(super) fn consumer_offset(&self, id: QueueId, consumer: ConsumerAddr) -> Option<StreamOffset> {
+    pub(super) fn consumer_offset(
+        &self,
+        id: QueueId,
+        consumer: ConsumerAddr,
+    ) -> Option<StreamOffset> {
         self.table.get(id)?.consumer_offset(consumer)
     }
 
     /// See [`Queue::end_sessions`].
     pub(super) fn end_sessions(&mut self, have_gone: impl Fn(ShardId) -> bool, cx: &mut Context) {
-        for id in Vec::from_iter(self.table.iter().filter(|it| it.has_been_used()).map(|it| it.def().id)) {
+        for id in
+            Vec::from_iter(self.table.iter().filter(|it| it.has_been_used()).map(|it| it.def().id))
+        {
             self.act(id, cx, |queue, cx| queue.end_sessions(&have_gone, cx));
         }
     }

@@ -214,7 +214,9 @@ impl SeenByQueue {
         let records = self.queues.get(&queue).into_iter().flat_map(move |it| it.records(queue));
         records.filter_map(|record| match record {
             Record::Seen { capacity, seen_ids, .. }
-            | Record::SeenPart(_, SeenPart { capacity, seen_ids, .. }) => Some((seen_ids, capacity)),
+            | Record::SeenPart(_, SeenPart { capacity, seen_ids, .. }) => {
+                Some((seen_ids, capacity))
+            }
             _ => None,
         })
     }

@@ -1,0 +1,163 @@
+//! How the catalog's leader decides which nodes serve.
+//!
+//! A new node first enters the roster, and so is sent the catalog. Once it has that, and it and
+//! the serving nodes hear each other, its incarnation serves. It does so under a lease, which each
+//! of its statuses renews. When that lapses, the incarnation is gone for good.
+
+use std::collections::BTreeMap;
+
+use super::peers::Peers;
+use crate::base::ids::NodeId;
+use crate::base::limits::{LEASE_MS, NODES_MAX};
+use crate::command::cluster::{Process, Status};
+use crate::topology::roster::{NodeDef, Roster};
+
+/// A node that lacks more entries than this is not yet admitted.
+const LAG_ENTRIES_MAX: u64 = 16;
+/// A node that is heard, but for this long does not apply the catalog, holds up every answer.
+const LAG_MS_MAX: u64 = 15_000;
+/// The clocks of two machines run apart by far less than this during one lease.
+const DRIFT_MS: u64 = 10;
+
+struct Lease {
+    renewed_ms: u64,
+    /// What the node has had to apply since `owed_ms`.
+    owed_index: u64,
+    owed_ms: u64,
+}
+
+/// What the leader knows at one moment.
+pub(super) struct Outlook<'a> {
+    pub own: NodeId,
+    pub roster: &'a Roster,
+    pub peers: &'a Peers,
+    pub index: u64,
+    pub now_ms: u64,
+}
+
+impl Outlook<'_> {
+    /// Whether the node and each serving one that `counts` hear each other.
+    fn is_connected(&self, node: NodeId, status: &Status, counts: impl Fn(NodeId) -> bool) -> bool {
+        let mut others = self
+            .peers
+            .heard(self.now_ms)
+            .filter(|(it, _)| it.serves_in(self.roster) && it.node != node && counts(it.node));
+        others.all(|(other, theirs)| {
+            status.heard.contains(&other.node) && theirs.heard.contains(&node)
+        })
+    }
+
+    /// Why the node cannot be in the roster.
+    pub(super) fn refusal(&self, node: NodeId, status: &Status) -> Option<String> {
+        let name = &status.name;
+        let namesake = self.roster.node_named(name).map(|(id, _)| id);
+        Some(match self.roster.nodes.get(&node) {
+            _ if status.cluster? != self.roster.id => {
+                "its folder belongs to another cluster; start it with an empty folder".into()
+            }
+            Some(def) if def.name != *name => {
+                format!("its folder is that of the node {:?}; start it under that name", def.name)
+            }
+            Some(_) => return None,
+            None if self.peers.heard(self.now_ms).any(|(it, _)| Some(it.node) == namesake) => {
+                format!("a node named {name:?} is running already; give this one another name")
+            }
+            None if status.applied_index > 0 => {
+                "it has been removed or replaced; start it with an empty folder".into()
+            }
+            None if namesake.is_none() && self.roster.nodes.len() >= NODES_MAX => {
+                format!("a cluster has at most {NODES_MAX} nodes")
+            }
+            None => return None,
+        })
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Admission {
+    leases: BTreeMap<Process, Lease>,
+}
+
+impl Admission {
+    /// A new leader, and one that has just admitted the process, takes its lease as fresh.
+    fn lease(&mut self, process: Process, now_ms: u64) -> &mut Lease {
+        self.leases.entry(process).or_insert(Lease {
+            renewed_ms: now_ms,
+            owed_index: 0,
+            owed_ms: now_ms,
+        })
+    }
+
+    fn has_lapsed(&mut self, process: Process, now_ms: u64) -> bool {
+        now_ms > self.lease(process, now_ms).renewed_ms + LEASE_MS + DRIFT_MS
+    }
+
+    /// Of two nodes that cannot talk, the leader keeps its lease, or else the one with the lower id.
+    pub(super) fn renew(&mut self, process: Process, status: &Status, outlook: &Outlook) -> bool {
+        let (own, node, now_ms) = (outlook.own, process.node, outlook.now_ms);
+        let is_preferred = |other| node != own && (other == own || other < node);
+        if !process.serves_in(outlook.roster)
+            || self.has_lapsed(process, now_ms)
+            || !outlook.is_connected(node, status, is_preferred)
+        {
+            return false;
+        }
+        let lease = self.lease(process, now_ms);
+        if status.applied_index >= lease.owed_index {
+            (lease.owed_index, lease.owed_ms) = (outlook.index, now_ms);
+        }
+        let keeps_up = now_ms < lease.owed_ms + LAG_MS_MAX;
+        if keeps_up {
+            lease.renewed_ms = now_ms;
+        }
+        keeps_up
+    }
+
+    /// The roster as it should be, if that differs. No node begins to serve unless the catalog `has_copies`.
+    pub(super) fn next_roster(&mut self, has_copies: bool, outlook: &Outlook) -> Option<Roster> {
+        let Outlook { roster, peers, now_ms, .. } = *outlook;
+        self.leases.retain(|process, _| process.serves_in(roster));
+        let mut next = None;
+        for process in Process::all_serving(roster) {
+            if peers.has_ended(process) || self.has_lapsed(process, now_ms) {
+                let next = next.get_or_insert_with(|| roster.clone());
+                next.nodes.entry(process.node).and_modify(|def| def.is_serving = false);
+            }
+        }
+        // One at a time, as each must hear those before it.
+        next.or_else(|| {
+            peers
+                .heard(now_ms)
+                .find_map(|(process, status)| admit(process, status, has_copies, outlook))
+        })
+    }
+}
+
+/// The roster after the node's next step towards serving, if it can take one.
+fn admit(process: Process, status: &Status, has_copies: bool, outlook: &Outlook) -> Option<Roster> {
+    let (Process { node, incarnation }, roster) = (process, outlook.roster);
+    if status.cluster != Some(roster.id) || outlook.refusal(node, status).is_some() {
+        return None;
+    }
+    let (mut next, def) = match (roster.nodes.get(&node), roster.node_named(&status.name)) {
+        (Some(def), _) => {
+            let is_new = !def.is_serving && def.incarnation != Some(incarnation);
+            let has_catalog = status.applied_index > outlook.index.saturating_sub(LAG_ENTRIES_MAX);
+            let is_ready =
+                is_new && has_copies && has_catalog && outlook.is_connected(node, status, |_| true);
+            (
+                is_ready.then(|| roster.clone())?,
+                NodeDef { incarnation: Some(incarnation), is_serving: true, ..status.into() },
+            )
+        }
+        (None, Some((old, def))) => {
+            let mut next = (!def.is_serving).then(|| roster.clone())?;
+            next.replace_node(old, node);
+            (next, status.into())
+        }
+        (None, None) => (roster.clone(), status.into()),
+    };
+    next.nodes.insert(node, def);
+    next.complete_groups(None);
+    Some(next)
+}

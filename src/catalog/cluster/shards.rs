@@ -1,0 +1,121 @@
+//! What the catalog of a node sends its shards, and when.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use super::Driver;
+use crate::base::ids::{IdSet, ShardId, Version};
+use crate::catalog::reply::Reply;
+use crate::catalog::versions::Versions;
+use crate::command::cluster::News;
+use crate::command::{Command, Envelope, ToShard};
+use crate::topology::Change;
+use crate::topology::roster::Roster;
+
+pub(super) struct Shards {
+    count: u16,
+    versions: Versions,
+    /// The indexes that they have been sent and have yet to apply, each with its last version.
+    sent: VecDeque<(u64, Version)>,
+    applied_index: u64,
+    /// Each waits until every serving node has applied the catalog to its index.
+    held: VecDeque<(u64, Reply)>,
+    with_full_store: IdSet<ShardId>,
+    is_other_store_full: bool,
+}
+
+impl Shards {
+    pub(super) fn new(count: u16) -> Self {
+        let (sent, applied_index, held, with_full_store, is_other_store_full) = Default::default();
+        Self {
+            count,
+            versions: Versions::new(count),
+            sent,
+            applied_index,
+            held,
+            with_full_store,
+            is_other_store_full,
+        }
+    }
+
+    pub(super) fn count(&self) -> u16 {
+        self.count
+    }
+
+    /// How far all have applied the catalog.
+    pub(super) fn applied_index(&self) -> u64 {
+        self.applied_index
+    }
+
+    pub(super) fn tell(&self, news: impl Fn() -> News, driver: &mut impl Driver) {
+        (0..self.count)
+            .for_each(|shard| driver.send(ShardId(shard), Envelope::Cluster(news().into())));
+    }
+
+    /// Sends what leads to the catalog as of `index`.
+    pub(super) fn broadcast(
+        &mut self,
+        changes: Vec<Change>,
+        index: u64,
+        roster: &Arc<Roster>,
+        driver: &mut impl Driver,
+    ) {
+        let mut envelopes = Vec::new();
+        self.versions.broadcast(changes, &mut |shard, envelope| envelopes.push((shard, envelope)));
+        let version = self.versions.latest();
+        self.tell(|| News::Applied { index, version, roster: roster.clone() }, driver);
+        envelopes.into_iter().for_each(|(shard, envelope)| driver.send(shard, envelope));
+        self.sent.push_back((index, version));
+        self.count_applied();
+    }
+
+    pub(super) fn note_applied(&mut self, shard: ShardId, version: Version) {
+        self.versions.note_applied(shard, version);
+        self.count_applied();
+    }
+
+    fn count_applied(&mut self) {
+        while let Some((index, _)) = self.sent.pop_front_if(|it| self.versions.is_applied(it.1)) {
+            self.applied_index = index;
+        }
+    }
+
+    /// For what concerns no other node.
+    pub(super) fn reply(&mut self, reply: Reply) {
+        self.versions.hold([reply]);
+    }
+
+    pub(super) fn hold(&mut self, index: u64, reply: Reply) {
+        self.held.push_back((index, reply));
+    }
+
+    /// Every serving node has applied the catalog to `index`.
+    pub(super) fn send_due_replies(&mut self, index: u64, driver: &mut impl Driver) {
+        while let Some((_, reply)) = self.held.pop_front_if(|it| it.0 <= index) {
+            self.reply(reply);
+        }
+        self.versions.send_due_replies(&mut |shard, envelope| driver.send(shard, envelope));
+    }
+
+    pub(super) fn note_store(&mut self, shard: ShardId, is_full: bool) {
+        _ = if is_full {
+            self.with_full_store.insert(shard)
+        } else {
+            self.with_full_store.remove(&shard)
+        };
+    }
+
+    pub(super) fn is_store_full(&self) -> bool {
+        !self.with_full_store.is_empty()
+    }
+
+    /// Publishers are blocked while a node that serves has no room, as their queues may have a copy there.
+    pub(super) fn note_other_stores(&mut self, is_full: bool, driver: &mut impl Driver) {
+        if std::mem::replace(&mut self.is_other_store_full, is_full) != is_full {
+            for shard in (0..self.count).map(ShardId) {
+                let commands = vec![Command::Shard(ToShard::DiskFull(is_full))];
+                driver.send(shard, Envelope::Commands { version: Version(0), commands });
+            }
+        }
+    }
+}
