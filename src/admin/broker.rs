@@ -181,7 +181,11 @@ impl Broker {
         queue: QueueAddr,
         request: impl FnOnce(Responder<T>) -> AdminRequest,
     ) -> Result<T, Failure> {
-        let answer = self.request_shard(queue.shard(), request).await;
+        let shard = queue
+            .shard()
+            .group()
+            .map_or(queue.shard(), |it| it.shard_among(self.handle.settings.shards));
+        let answer = self.request_shard(shard, request).await;
         answer.map_err(|_| Failure::unavailable("the queue has just been deleted, or is stopped"))
     }
 

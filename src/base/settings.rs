@@ -150,7 +150,7 @@ impl Settings {
 
     /// How much of its log each of a node's groups keeps. As much again may be on its way to followers.
     pub fn raft_tail_bytes(&self, groups: usize) -> usize {
-        (self.cluster_bytes() / 4 / groups.max(1)).clamp(64 * KIB, 32 * MIB)
+        (self.cluster_bytes() / 4 / groups.max(1)).clamp(8 * KIB, 32 * MIB)
     }
 
     /// So many have room for one channel each.

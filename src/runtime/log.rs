@@ -8,6 +8,8 @@ use std::time::Duration;
 
 use crossbeam_channel::{Receiver, Sender};
 use tracing::Level;
+use tracing_subscriber::filter::{LevelFilter, Targets};
+use tracing_subscriber::prelude::*;
 
 use crate::base::limits::LOG_BACKLOG_MAX_BYTES;
 use crate::base::text::harmless;
@@ -67,9 +69,12 @@ pub fn start(level: Level, format: Format) -> io::Result<()> {
         .with_max_level(level)
         .with_target(false)
         .log_internal_errors(false);
+    // Raft warns of every call that fails, and a node that is away fails many each second.
+    let raft_level = if level == Level::TRACE { LevelFilter::DEBUG } else { LevelFilter::OFF };
+    let targets = Targets::new().with_default(level).with_target("openraft", raft_level);
     match format {
-        Format::Text => builder.init(),
-        Format::Json => builder.json().flatten_event(true).init(),
+        Format::Text => builder.finish().with(targets).init(),
+        Format::Json => builder.json().flatten_event(true).finish().with(targets).init(),
     }
     Ok(())
 }

@@ -33,7 +33,7 @@ use self::queues::Queues;
 use self::stop::{Stop, StopStep};
 use self::wide_batches::WideBatches;
 use crate::base::error::ErrorKind;
-use crate::base::ids::{ConnectionAddr, ShardId};
+use crate::base::ids::{ConnectionAddr, QueueId, ShardId};
 use crate::base::least;
 use crate::base::limits::{TICK_MS, TURN_COMMANDS};
 use crate::base::memory::{Account, Pool, Use};
@@ -581,6 +581,10 @@ impl Shard {
         self.api_sessions.counts().for_each(|counts| totals.counters.messages += counts);
         self.connections.add_to(&mut totals);
         totals
+    }
+
+    pub fn runs_queue(&self, id: QueueId) -> bool {
+        self.queues.contains(id)
     }
 
     /// Whether a read has met a damaged segment.

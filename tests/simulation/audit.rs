@@ -14,9 +14,9 @@ use crate::plan::{KEYS, Plan, headers_of};
 use crate::process::Process;
 
 /// Once every message has been settled, each credit has come back and each counter is zero.
-pub fn balances(process: &Process) -> Option<String> {
+pub fn balances<'a>(shards: impl IntoIterator<Item = &'a Shard>) -> Option<String> {
     let mut sums = BTreeMap::<_, i64>::new();
-    for shard in process.shards() {
+    for shard in shards {
         shard.balances(&mut |name, amount| {
             if amount != 0 {
                 *sums.entry(name).or_default() += amount;
@@ -49,10 +49,10 @@ pub fn account_within_limit(shard: &Shard, connections: usize, plan: &Plan) -> O
 }
 
 /// With no client and no message, only what belongs to queues as such is still charged.
-pub fn account_is_clear(process: &Process) -> Option<String> {
+pub fn account_is_clear<'a>(shards: impl IntoIterator<Item = &'a Shard>) -> Option<String> {
     let is_of_queues =
         |usage| matches!(usage, Use::Definitions | Use::Indexes | Use::Deduplication);
-    process.shards().find_map(|shard| {
+    shards.into_iter().find_map(|shard| {
         let (account, pool) = (shard.account(), shard.account().pool());
         let is_left = |&usage: &Use| match usage {
             _ if !is_of_queues(usage) && account.used_bytes(usage) > 0 => true,

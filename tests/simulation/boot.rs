@@ -2,14 +2,15 @@
 
 use std::net::{Ipv4Addr, SocketAddr};
 
-use leveret::base::ids::{ConnectionAddr, ShardId, Version};
+use leveret::base::ids::{ConnectionAddr, QueueId, ShardId, Version};
 use leveret::base::memory::Pool;
 use leveret::base::peer::Peer;
 use leveret::base::settings::Settings;
 use leveret::catalog::{Catalog, Defaults};
 use leveret::command::{Command, Envelope, ToShard};
 use leveret::shard::{Shard, Start};
-use leveret::store::{RecoveryError, recover};
+use leveret::store::{Placement, RecoveryError, recover};
+use leveret::topology::Change;
 
 use crate::disk::Disk;
 use crate::sim::Sim;
@@ -27,22 +28,32 @@ pub fn settings(sim: &Sim) -> Settings {
 }
 
 pub fn start(sim: &Sim, disk: &mut Disk) -> Result<(Catalog, Vec<Shard>), RecoveryError> {
+    let (catalog, topology) = Catalog::open(disk, settings(sim).shards, &Defaults::default())?;
+    let shards = recover_shards(sim, disk, &topology, |queue| catalog.placement(queue))?;
+    Ok((catalog, shards))
+}
+
+pub fn recover_shards(
+    sim: &Sim,
+    disk: &mut Disk,
+    topology: &[Change],
+    placement: impl Fn(QueueId) -> Placement,
+) -> Result<Vec<Shard>, RecoveryError> {
     let settings = settings(sim);
-    let (catalog, topology) = Catalog::open(disk, settings.shards, &Defaults::default())?;
-    let recovered = recover(disk, &settings, |queue| catalog.placement(queue))?;
+    let recovered = recover(disk, &settings, placement)?;
     let memory = Pool::of(&settings);
     let shards = (0..).zip(recovered).map(|(id, recovered)| {
         Shard::new(Start {
             id: ShardId(id),
             settings: settings.clone(),
-            topology: &topology,
+            topology,
             memory: memory.clone(),
             recovered,
             seed: std::array::from_fn(|_| sim.number(0..=255) as u8),
             now_ms: sim.clock_ms(),
         })
     });
-    Ok((catalog, shards.collect()))
+    Ok(shards.collect())
 }
 
 pub fn accept(shard: &mut Shard) -> ConnectionAddr {

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
+use leveret::command::cluster::Process;
 use leveret::store::FileName;
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -172,6 +173,9 @@ pub struct History {
     /// open until then, and the broker has acted on all that was sent on it before.
     pub open_until: Vec<u64>,
     pub exits: Vec<Exit>,
+    /// In a cluster: the process of each channel.
+    pub processes: Vec<Option<Process>>,
+    pub lost_processes: usize,
     /// Whether each queue was last known to be declared or deleted. None while that is in doubt.
     pub exists: BTreeMap<usize, bool>,
     /// Whether the whole plan has been declared at least once, and whether in this incarnation.

@@ -5,9 +5,11 @@ use std::rc::Rc;
 use std::task::{Context, Poll, Waker};
 
 use leveret::base::limits::STOP_GRACE_MS;
+use leveret::shard::Shard;
 use leveret::store::RecoveryError;
 
 use crate::clients::{ClientResult, expect_justified_close};
+use crate::cluster::Cluster;
 use crate::disk::Disk;
 use crate::faults;
 use crate::history::Exit;
@@ -28,6 +30,8 @@ pub struct Machine {
     pub sim: Rc<Sim>,
     pub disk: Disk,
     pub process: Option<Process>,
+    /// With this, the disk and the process are unused.
+    pub cluster: Option<Cluster>,
     tasks: Vec<Option<Task>>,
     running_tasks: usize,
     handled_events: u64,
@@ -36,11 +40,31 @@ pub struct Machine {
 impl Machine {
     pub fn new(sim: Rc<Sim>) -> Self {
         let disk = Disk::new(sim.clone());
-        Self { sim, disk, process: None, tasks: Vec::new(), running_tasks: 0, handled_events: 0 }
+        Self {
+            sim,
+            disk,
+            process: None,
+            cluster: None,
+            tasks: Vec::new(),
+            running_tasks: 0,
+            handled_events: 0,
+        }
     }
 
     pub fn process(&mut self) -> &mut Process {
         self.process.as_mut().expect("the broker runs")
+    }
+
+    pub fn cluster(&mut self) -> &mut Cluster {
+        self.cluster.as_mut().expect("it is a cluster")
+    }
+
+    /// Of all processes that run.
+    pub fn shards(&self) -> impl Iterator<Item = &Shard> {
+        self.process
+            .iter()
+            .flat_map(Process::shards)
+            .chain(self.cluster.iter().flat_map(Cluster::shards))
     }
 
     pub fn has_crashed(&self) -> bool {
@@ -89,16 +113,17 @@ impl Machine {
             }
             self.handled_events += 1;
             assert!(self.handled_events < EVENTS_MAX, "something spins");
-            match (self.sim.next_event(limit), &mut self.process) {
+            match (self.sim.next_event(limit), self.process.as_mut()) {
                 (None, _) => break,
                 (Some(Event::Task(index)), _) => self.poll(index),
-                (Some(Event::Fault), Some(_)) => faults::inject(self),
                 (Some(Event::Heartbeat(socket)), _) => socket.keep_sending_heartbeats(&self.sim),
+                (Some(event), _) if self.cluster.is_some() => self.cluster().handle(event),
+                (Some(Event::Fault), Some(_)) => faults::inject(self),
                 (Some(Event::Broker(event)), Some(process)) => {
                     process.handle(event, &mut self.disk)
                 }
                 (Some(Event::Broker(BrokerEvent::Accept(socket))), None) => socket.close(&self.sim),
-                (Some(_), None) => {}
+                (Some(_), _) => {}
             }
         }
         false
@@ -140,6 +165,7 @@ impl Machine {
     fn poll(&mut self, index: usize) {
         let Some(task) = &mut self.tasks[index] else { return };
         self.sim.task.set(index);
+        self.sim.process.set(None);
         if let Poll::Ready(outcome) =
             task.future.as_mut().poll(&mut Context::from_waker(Waker::noop()))
         {
@@ -151,7 +177,7 @@ impl Machine {
             );
             self.tasks[index] = None;
             self.running_tasks -= 1;
-            expect_justified_close(outcome);
+            expect_justified_close(&self.sim, outcome);
         }
     }
 

@@ -8,6 +8,7 @@ mod channel;
 mod checker;
 mod clients;
 mod clock;
+mod cluster;
 mod connection;
 mod disk;
 mod faults;
@@ -33,15 +34,19 @@ use std::time::Instant;
 const FAILURES_MAX: u64 = 10;
 
 /// On every core that the process may use.
-fn run_seeds(seeds: Range<u64>) {
+fn run_seeds(seeds: Range<u64>, is_cluster: bool) {
+    let (run, flag): (fn(u64) -> u32, _) =
+        if is_cluster { (cluster::scenario::run, "--cluster ") } else { (scenario::run, "") };
     let (began, next, failures) = (Instant::now(), AtomicU64::new(seeds.start), AtomicU64::new(0));
     let work = || {
         while let seed = next.fetch_add(1, Relaxed)
             && seed < seeds.end
             && failures.load(Relaxed) < FAILURES_MAX
         {
-            if std::panic::catch_unwind(|| scenario::run(seed)).is_err() {
-                eprintln!("seed {seed} failed; to replay it: scripts/simulate --trace {seed}\n");
+            if std::panic::catch_unwind(|| run(seed)).is_err() {
+                eprintln!(
+                    "seed {seed} failed; to replay it: scripts/simulate {flag}--trace {seed}\n"
+                );
                 failures.fetch_add(1, Relaxed);
             }
             let count = seed + 1 - seeds.start;
@@ -57,7 +62,12 @@ fn run_seeds(seeds: Range<u64>) {
 
 #[test]
 fn the_broker_keeps_its_promises_through_faults() {
-    run_seeds(0..100);
+    run_seeds(0..100, false);
+}
+
+#[test]
+fn a_cluster_keeps_its_promises_through_faults() {
+    run_seeds(0..20, true);
 }
 
 #[test]
@@ -65,12 +75,16 @@ fn the_broker_keeps_its_promises_through_faults() {
 fn the_broker_keeps_its_promises_for_the_seeds_asked_for() {
     let number = |name| std::env::var(name).expect(name).parse::<u64>().expect(name);
     let first = number("SIMULATION_FIRST");
-    run_seeds(first..first + number("SIMULATION_COUNT"));
+    run_seeds(
+        first..first + number("SIMULATION_COUNT"),
+        std::env::var_os("SIMULATION_CLUSTER").is_some(),
+    );
 }
 
 #[test]
 fn a_seed_gives_the_same_run_every_time() {
-    let digests = || (0..6).map(scenario::run).collect::<Vec<_>>();
+    let digests =
+        || (0..6).map(scenario::run).chain((0..2).map(cluster::scenario::run)).collect::<Vec<_>>();
     let first = digests();
     assert_eq!(first, digests());
     assert_ne!(first[0], first[1]);

@@ -3,12 +3,12 @@
 
 use std::rc::Rc;
 
-use leveret::base::ids::{ConnectionAddr, ShardId};
+use leveret::base::ids::{ConnectionAddr, QueueId, ShardId};
 use leveret::catalog::Catalog;
-use leveret::command::{ToCatalog, ToShard};
+use leveret::command::cluster::{Packet, Route};
+use leveret::command::{Envelope, ToCatalog, ToShard};
 use leveret::shard::Shard;
 use leveret::store::{DiskOp, RecoveryError};
-use leveret::topology::{Change, Entity};
 
 use crate::boot;
 use crate::disk::Disk;
@@ -24,10 +24,31 @@ pub struct CrashPoint {
     pub counts: fn(&DiskOp) -> bool,
 }
 
-pub struct Process {
+/// A single broker's catalog, or a node's.
+pub trait CatalogThread {
+    fn run(
+        &mut self,
+        commands: Vec<ToCatalog>,
+        disk: &mut Disk,
+        send: impl FnMut(ShardId, Envelope),
+    );
+}
+
+impl CatalogThread for Catalog {
+    fn run(
+        &mut self,
+        commands: Vec<ToCatalog>,
+        disk: &mut Disk,
+        send: impl FnMut(ShardId, Envelope),
+    ) {
+        self.handle(commands, disk, send);
+    }
+}
+
+pub struct Process<C = Catalog> {
     sim: Rc<Sim>,
     threads: Vec<ShardThread>,
-    pub catalog: Catalog,
+    pub catalog: C,
     catalog_inbox: Vec<ToCatalog>,
     catalog_outbox: Outbox,
     is_catalog_held: bool,
@@ -38,6 +59,13 @@ pub struct Process {
 impl Process {
     pub fn start(sim: &Rc<Sim>, disk: &mut Disk) -> Result<Self, RecoveryError> {
         let (catalog, shards) = boot::start(sim, disk)?;
+        sim.connections_max.set(0);
+        Ok(Self::new(sim, catalog, shards, disk))
+    }
+}
+
+impl<C: CatalogThread> Process<C> {
+    pub fn new(sim: &Rc<Sim>, catalog: C, shards: Vec<Shard>, disk: &mut Disk) -> Self {
         let threads =
             shards.into_iter().enumerate().map(|(index, it)| ShardThread::new(sim, index, it));
         disk.keep_reserve();
@@ -53,7 +81,7 @@ impl Process {
         };
         process.wake_all();
         sim.schedule(sim.now() + SECOND, Event::Broker(BrokerEvent::CatalogUpkeep));
-        Ok(process)
+        process
     }
 
     pub fn handle(&mut self, event: BrokerEvent, disk: &mut Disk) {
@@ -68,17 +96,10 @@ impl Process {
                 sim.soon(Event::Broker(BrokerEvent::CatalogTurn));
             }
             BrokerEvent::AdminRequest(name, request) => {
-                let def = self.catalog.snapshot().into_iter().find_map(|change| match change {
-                    Change::Add(Entity::Queue(def))
-                        if !def.is_retired() && *def.name == *name.as_bytes() =>
-                    {
-                        Some(def)
-                    }
-                    _ => None,
-                });
-                let def = def.expect("only a queue of the plan is asked about");
-                let envelope = boot::admin_envelope(ToShard::AdminRequest(request(def.id)));
-                self.handle(BrokerEvent::Envelope(def.shard.index(), envelope), disk);
+                let (index, id) =
+                    self.find_queue(&name).expect("only a queue of the plan is asked about");
+                let envelope = boot::admin_envelope(ToShard::AdminRequest(request(id)));
+                self.handle(BrokerEvent::Envelope(index, envelope), disk);
             }
             BrokerEvent::CatalogTurn if self.catalog_inbox.is_empty() => {}
             BrokerEvent::CatalogTurn => self.run_catalog(disk),
@@ -90,7 +111,8 @@ impl Process {
             BrokerEvent::Turn(index) => self.threads[index].turn_if_due(sim, disk),
             BrokerEvent::Disk { shard, track } => self.step_disk(shard, track, disk),
             BrokerEvent::Accept(socket) => {
-                let addr = boot::accept(&mut self.threads[socket.shard].shard);
+                let index = socket.shard % self.threads.len();
+                let addr = boot::accept(&mut self.threads[index].shard);
                 self.attach(addr, socket, disk);
             }
             BrokerEvent::Migrate { from, to, migrating } => {
@@ -115,6 +137,14 @@ impl Process {
         }
     }
 
+    /// The shard that runs the queue of this name, and its id.
+    pub fn find_queue(&self, name: &str) -> Option<(usize, QueueId)> {
+        self.shards().enumerate().find_map(|(index, shard)| {
+            let id = shard.routing().topology.queue_named(b"/", name.as_bytes()).ok()?.id;
+            shard.runs_queue(id).then_some((index, id))
+        })
+    }
+
     fn attach(&mut self, addr: ConnectionAddr, socket: Rc<Socket>, disk: &mut Disk) {
         socket.addr.set(Some(addr));
         socket.is_full.set(false);
@@ -132,14 +162,14 @@ impl Process {
         self.catalog_outbox.send(&self.sim, shard, boot::admin_envelope(command));
     }
 
-    fn run_catalog(&mut self, disk: &mut Disk) {
+    pub fn run_catalog(&mut self, disk: &mut Disk) {
         if self.is_catalog_held {
             return;
         }
         let commands = std::mem::take(&mut self.catalog_inbox);
         commands.iter().for_each(|command| trace!(self.sim, "catalog: {command:?}"));
         let send = |shard, envelope| self.catalog_outbox.send(&self.sim, shard, envelope);
-        self.catalog.handle(commands, disk, send);
+        self.catalog.run(commands, disk, send);
     }
 
     fn step_disk(&mut self, index: usize, track: usize, disk: &mut Disk) {
@@ -179,6 +209,10 @@ impl Process {
             _ => &mut self.catalog_outbox.arrivals[sim.index(0..shards)],
         };
         *stalled_until = until.max(*stalled_until);
+    }
+
+    pub fn take_packets(&mut self) -> impl Iterator<Item = (Route, Packet)> {
+        self.threads.iter_mut().flat_map(|thread| thread.io.packets.drain(..))
     }
 
     pub fn sockets(&self) -> impl Iterator<Item = &Rc<Socket>> {

@@ -233,7 +233,7 @@ fn spawn_drains(machine: &mut Machine) {
 
 /// Drains every queue. The counters are checked before the consumers leave, since that would hide
 /// what they have leaked.
-fn drain(machine: &mut Machine) {
+pub fn drain(machine: &mut Machine) {
     spawn_drains(machine);
     let sim = machine.sim.clone();
     let (quiet_at, limit) = (
@@ -247,7 +247,7 @@ fn drain(machine: &mut Machine) {
             assert!(sim.now() < limit, "deliveries never end");
             machine.run_for(rest);
         }
-        let violation = audit::balances(machine.process());
+        let violation = audit::balances(machine.shards());
         let Some(violation) = violation.filter(|it| is_sound || it.contains("forwarder")) else {
             break;
         };
@@ -308,8 +308,8 @@ fn expect_nothing_left(machine: &mut Machine) {
         let cached_bytes: usize = machine.process().shards().map(Shard::cached_bytes).sum();
         let in_memory = (cached_bytes > 0).then(|| format!("{cached_bytes} bytes in memory"));
         let left = on_disk.or(in_memory).map(|it| format!("an empty broker keeps {it}"));
-        left.or_else(|| audit::balances(machine.process()))
-            .or_else(|| audit::account_is_clear(machine.process()))
+        left.or_else(|| audit::balances(machine.shards()))
+            .or_else(|| audit::account_is_clear(machine.shards()))
     });
     expect_agreement(machine);
 }

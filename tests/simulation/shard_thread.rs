@@ -7,6 +7,7 @@ use std::rc::Rc;
 use bytes::Bytes;
 use leveret::base::ids::{ConnectionAddr, ShardId};
 use leveret::base::limits::TICK_MS;
+use leveret::command::cluster::{Packet, Route};
 use leveret::command::{Envelope, ToCatalog};
 use leveret::shard::{Driver, MigratingConnection, Shard};
 use leveret::store::{DiskOp, Job, JobToken};
@@ -51,6 +52,8 @@ pub struct Io {
     /// to.
     pub leaving: Vec<(usize, Rc<Socket>)>,
     pub readable: Vec<ConnectionAddr>,
+    /// For other nodes.
+    pub packets: Vec<(Route, Packet)>,
     /// Each track's jobs, and how many steps of the first have been taken.
     tracks: [(VecDeque<Job>, usize); 3],
     done: Vec<(JobToken, io::Result<Bytes>)>,
@@ -88,6 +91,11 @@ impl Driver for Io {
         self.outbox.send(&self.sim, shard, envelope);
     }
 
+    fn send_to_node(&mut self, route: Route, packet: Packet) {
+        self.output = Some("sent a packet");
+        self.packets.push((route, packet));
+    }
+
     fn tell_catalog(&mut self, commands: Vec<ToCatalog>) {
         self.output = Some("wrote to the catalog");
         self.outbox.enqueue(&self.sim, self.sim.shards.get(), BrokerEvent::ToCatalog(commands));
@@ -119,12 +127,22 @@ pub struct ShardThread {
 
 impl ShardThread {
     pub fn new(sim: &Rc<Sim>, index: usize, shard: Shard) -> Self {
-        let (sockets, leaving, readable, tracks, done, output) = Default::default();
-        sim.connections_max.set(0);
+        let (sockets, leaving, readable, packets, tracks, done, output) = Default::default();
         let (sim, outbox) = (sim.clone(), Outbox::new(sim));
         Self {
             shard,
-            io: Io { sim, index, outbox, sockets, leaving, readable, tracks, done, output },
+            io: Io {
+                sim,
+                index,
+                outbox,
+                sockets,
+                leaving,
+                readable,
+                packets,
+                tracks,
+                done,
+                output,
+            },
             turn_at: u64::MAX,
             stalled_until: 0,
             disk_stalled_until: [0; 3],

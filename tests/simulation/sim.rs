@@ -8,10 +8,12 @@ use std::rc::{Rc, Weak};
 use std::task::Poll;
 
 use leveret::base::ids::QueueId;
+use leveret::command::cluster::Process;
 use leveret::command::{AdminRequest, Envelope, ToCatalog};
 use leveret::shard::MigratingConnection;
 
 use crate::clock::{Clock, HOUR_MS, YEAR_MS};
+use crate::cluster::ClusterEvent;
 use crate::connection::Connection;
 use crate::history::{History, Timestamp};
 use crate::plan::Plan;
@@ -38,6 +40,7 @@ pub enum Event {
     /// A client sends a heartbeat.
     Heartbeat(Rc<Socket>),
     Broker(BrokerEvent),
+    Cluster(ClusterEvent),
 }
 
 pub enum BrokerEvent {
@@ -81,6 +84,10 @@ pub struct Sim {
     /// Whether the broker is stopping or has ended.
     pub is_broker_exiting: Cell<bool>,
     pub shards: Cell<usize>,
+    /// In a cluster: the process that is running, to which all that is scheduled belongs, and how far
+    /// its clock is ahead.
+    pub process: Cell<Option<Process>>,
+    pub clock_lead_ms: Cell<u64>,
     /// The task that is being polled.
     pub task: Cell<usize>,
     /// Connections on which any client may open a channel.
@@ -89,7 +96,7 @@ pub struct Sim {
     now: Cell<u64>,
     pub clock: Clock,
     serial: Cell<u64>,
-    events: RefCell<BTreeMap<(u64, u64), Event>>,
+    events: RefCell<BTreeMap<(u64, u64), (Event, Option<Process>)>>,
 }
 
 struct SeededRng(fastrand::Rng);
@@ -157,7 +164,7 @@ impl Sim {
 
     /// The broker's time.
     pub fn clock_ms(&self) -> u64 {
-        self.clock.reading(self.now_ms()).now_ms
+        self.clock.reading(self.now_ms()).now_ms + self.clock_lead_ms.get()
     }
 
     /// When the broker's time will be `at_ms`, unless the machine is suspended.
@@ -195,7 +202,9 @@ impl Sim {
     }
 
     pub fn schedule(&self, at: u64, event: Event) {
-        self.events.borrow_mut().insert((at.max(self.now()), self.serial()), event);
+        self.events
+            .borrow_mut()
+            .insert((at.max(self.now()), self.serial()), (event, self.process.get()));
     }
 
     pub fn soon(&self, event: Event) {
@@ -207,11 +216,13 @@ impl Sim {
         let mut events = self.events.borrow_mut();
         let next = events.first_entry().filter(|next| next.key().0 <= limit);
         self.now.set(next.as_ref().map_or(limit, |next| next.key().0));
-        next.map(|next| next.remove())
+        let (event, process) = next?.remove();
+        self.process.set(process);
+        Some(event)
     }
 
     pub fn has_event(&self, is_wanted: impl Fn(&Event) -> bool) -> bool {
-        self.events.borrow().values().any(is_wanted)
+        self.events.borrow().values().any(|(event, _)| is_wanted(event))
     }
 
     pub fn clear_events(&self) {

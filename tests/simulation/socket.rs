@@ -7,6 +7,7 @@ use std::io::{self, IoSlice, Read};
 use std::rc::Rc;
 
 use leveret::base::ids::ConnectionAddr;
+use leveret::command::cluster::Process;
 
 use crate::sim::{BrokerEvent, Event, MS, Sim};
 use crate::written::WrittenDeliveries;
@@ -19,6 +20,8 @@ const HEARTBEAT_INTERVAL: u64 = 400 * MS;
 pub struct Socket {
     /// The shard that accepts it.
     pub shard: usize,
+    /// In a cluster: the process that has accepted it.
+    pub process: Cell<Option<Process>>,
     /// Set while some shard has the socket.
     pub addr: Cell<Option<ConnectionAddr>>,
     capacity_bytes: usize,

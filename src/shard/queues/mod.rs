@@ -403,6 +403,10 @@ impl Queues {
         }
     }
 
+    pub(super) fn contains(&self, id: QueueId) -> bool {
+        self.table.contains(id)
+    }
+
     pub(super) fn consumer_offset(
         &self,
         id: QueueId,

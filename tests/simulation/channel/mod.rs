@@ -42,6 +42,7 @@ impl Channel {
         let sim = connection.sim.clone();
         let id = sim.history.borrow().open_until.len();
         sim.history.borrow_mut().open_until.push(0);
+        sim.history.borrow_mut().processes.push(connection.socket.process.get());
         let number = connection.claim_number();
         let mut channel = Self {
             connection: connection.clone(),
@@ -138,7 +139,10 @@ impl Channel {
                     self.consumers.remove(it.consumer_tag).expect("a known consumer");
                 let history = self.sim.history.borrow();
                 let has_cause = history.subscriptions[subscription].queue.is_none()
-                    || history.flipped.is_some();
+                    || history.flipped.is_some()
+                    || history.subscriptions[subscription].queue.is_some_and(|it| {
+                        self.sim.plan.queues[it].has_one_copy && self.sim.plan.may_be_unavailable()
+                    });
                 assert!(has_cause, "the broker cancelled a consumer of a sound queue");
             }
             Method::ChannelClose(it) => {

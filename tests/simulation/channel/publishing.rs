@@ -113,6 +113,7 @@ impl Publisher {
             let message = &mut history.messages[id];
             (message.confirm, message.answered) = (answer, now);
             let may_be_refused = message.may_be_refused
+                || self.sim.plan.may_be_unavailable()
                 || message.queues.iter().any(|&it| self.sim.plan.queues[it].may_refuse());
             assert!(answer != Confirm::Nack || may_be_refused, "{message:?} was refused");
             let must_return =

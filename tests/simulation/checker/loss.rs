@@ -136,7 +136,8 @@ fn may_overflow(run: &Run, queue: usize) -> bool {
     let (mut count, mut bytes) = (0, 0);
     for message in run.history.messages.iter().filter(|it| it.queues.contains(&queue)) {
         let may_repeat = message.delay_ms.is_some() || spec.is_redriven;
-        let copies = if may_repeat { 1 + run.history.exits.len() as u64 } else { 1 };
+        let repeats = run.history.exits.len() + run.history.lost_processes;
+        let copies = if may_repeat { 1 + repeats as u64 } else { 1 };
         let framing_bytes = if spec.kind == Kind::Stream { STORED_FRAMING_BYTES_MAX } else { 0 };
         let message_bytes = framing_bytes + 4 + message.padding_bytes as u64;
         (count, bytes) = (count + copies, bytes + copies * message_bytes);

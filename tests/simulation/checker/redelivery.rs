@@ -18,9 +18,10 @@ pub(super) fn why_invalid(
     let (source, has_died) =
         (&run.plan.queues[run.source(queue)], first.death.is_some() || second.death.is_some());
     let may_be_duplicated = (has_died || message.delay_ms.is_some())
-        && exits[message.sent.incarnation..second.at.incarnation]
-            .iter()
-            .any(|&it| it != Exit::Clean);
+        && (run.plan.has_failovers()
+            || exits[message.sent.incarnation..second.at.incarnation]
+                .iter()
+                .any(|&it| it != Exit::Clean));
     if may_be_duplicated || has_died && source.is_redriven {
         return None;
     }
@@ -50,7 +51,7 @@ pub(super) fn why_invalid(
         .retry_ms(first.is_failure)
         .is_some_and(|ms| is_same_incarnation && second.at.ms < at.ms + ms);
     match () {
-        () if at.tick > open_until => None,
+        () if at.tick > open_until && !first.is_committed => None,
         () if is_final => Some("came back after it was settled"),
         () => is_early.then_some("was retried early"),
     }
@@ -88,7 +89,10 @@ pub(super) fn check_acked_once(run: &Run) {
         let acks =
             run.deliveries_of(source, id).iter().chain(run.deliveries_of(dlq, id)).filter(is_acked);
         let exits = &run.history.exits[run.history.messages[id].sent.incarnation..];
-        if acks.count() > 1 && exits.iter().all(|&it| it == Exit::Clean) {
+        if acks.count() > 1
+            && !run.plan.has_failovers()
+            && exits.iter().all(|&it| it == Exit::Clean)
+        {
             run.fail(source, id, "was acknowledged twice");
         }
     }

@@ -17,6 +17,7 @@ pub(super) fn why_invalid(run: &Run, queue: usize, delivery: &Delivery) -> Optio
             .chain(from.dlqs.iter().filter(|_| from.is_redriven))
             .any(|&it| run.plan.queues[it].stores(message.persistent));
     let was_refused = message.confirm == Confirm::Nack
+        && !run.plan.may_be_unavailable()
         && message.queues.iter().filter(|&&it| run.plan.queues[it].may_refuse()).eq([&source])
         && (from.overflow == Overflow::Reject || delivery.death.is_none());
     let was_purged = run.history.purges.iter().any(|purge| {

@@ -23,10 +23,12 @@ use crate::sim::Sim;
 
 pub type ClientResult = Result<(), ClientError>;
 
-/// Fails if the broker has closed a channel for any reason but the two that faults can bring about.
-pub fn expect_justified_close(outcome: ClientResult) {
+/// Fails if the broker has closed a channel for any reason but those that faults can bring about.
+pub fn expect_justified_close(sim: &Sim, outcome: ClientResult) {
     if let Err(ClientError::ChannelClosed(code, text)) = outcome {
-        let has_cause = text.contains("partial tx completion") || text.contains("timed out");
+        let has_cause = text.contains("partial tx completion")
+            || text.contains("timed out")
+            || text.contains("is unavailable") && sim.plan.may_be_unavailable();
         assert!(has_cause, "a channel was closed with {code}: {text}");
     }
 }

@@ -43,7 +43,7 @@ pub async fn race(sim: Rc<Sim>) -> ClientResult {
             14 => until_stop(&sim, copies::refuse_in_part(&sim, &name)).await,
             _ => race_on_shared_names(&sim).await,
         };
-        expect_justified_close(outcome);
+        expect_justified_close(&sim, outcome);
     }
     Ok(())
 }

@@ -23,7 +23,7 @@ pub async fn repeat_sessions(
     for _ in 0..sim.log_uniform(6) {
         let outcome = session(&sim, &connection).await;
         let is_lost = outcome.is_err();
-        expect_justified_close(outcome);
+        expect_justified_close(&sim, outcome);
         if !sim.is_load_on.get() {
             break;
         }

@@ -11,8 +11,23 @@ pub use self::exchange::{DELAYED_EXCHANGE, Exchange, KEYS, headers_of, route};
 pub use self::queue::{Kind, Overflow, Queue, Role};
 use crate::sim::MS;
 
+/// What happens to a cluster.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Weather {
+    /// Links break and come back, and threads stall briefly. Clients notice nothing.
+    Calm,
+    /// This node is killed, stopped, paused, cut off and wiped. The others' clients see only pauses.
+    OneVictim(usize),
+    /// That happens to any nodes at any time, and links fail between pairs.
+    Storm,
+}
+
 #[derive(Debug, Default)]
 pub struct Plan {
+    /// `None` is a single broker.
+    pub weather: Option<Weather>,
+    pub nodes: usize,
+    pub copies: usize,
     pub shard_memory_bytes: usize,
     pub disk_floor_bytes: u64,
     /// The longest latency of an event, short of a stall.
@@ -67,6 +82,43 @@ impl Plan {
             .collect();
         plan.add_exchanges(rng, listeners);
         plan
+    }
+
+    pub fn draw_for_cluster(rng: &mut Rng) -> Self {
+        let nodes = pick(rng, &[2, 3, 3, 3, 3, 3, 4, 5, 5, 7]);
+        let victim =
+            if nodes > 2 { Weather::OneVictim(rng.usize(..nodes)) } else { Weather::Storm };
+        let weather = pick(rng, &[Weather::Calm, victim, victim, Weather::Storm, Weather::Storm]);
+        let copies = if nodes >= 5 { pick(rng, &[3, 5]) } else { 3 };
+        let mut plan = Self {
+            weather: Some(weather),
+            nodes,
+            copies,
+            fills_disk: false,
+            flips_bit: false,
+            ..Self::draw(rng)
+        };
+        plan.shard_memory_bytes = plan.shard_memory_bytes.max(64 * KIB);
+        for queue in &mut plan.queues {
+            // A transient queue goes with its node, which only the races expect.
+            queue.durable |= weather != Weather::Calm;
+            queue.has_one_copy =
+                queue.kind == Kind::Quorum && weather != victim && rng.u8(..4) == 0;
+            queue.is_replicated = queue.durable && !queue.has_one_copy;
+            (queue.has_policy, queue.is_redriven) =
+                (queue.has_policy && weather == Weather::Calm, false);
+        }
+        plan
+    }
+
+    /// Whether a queue may be without a leader for so long that it refuses.
+    pub fn may_be_unavailable(&self) -> bool {
+        self.weather == Some(Weather::Storm)
+    }
+
+    /// Whether a queue's leader may end with dead letters and delayed messages on their way.
+    pub fn has_failovers(&self) -> bool {
+        self.weather.is_some()
     }
 
     pub fn add(&mut self, queue: Queue) -> usize {

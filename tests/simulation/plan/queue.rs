@@ -62,6 +62,9 @@ pub struct Queue {
     pub has_policy: bool,
     /// Whether clients purge it and consume from it without acknowledging.
     pub is_lossy: bool,
+    /// In a cluster, a durable queue is one or the other.
+    pub is_replicated: bool,
+    pub has_one_copy: bool,
 }
 
 /// A queue's settings, divided between its own arguments and the definition of its policy.
@@ -81,7 +84,7 @@ impl Queue {
 
     /// Whether a message survives a restart here.
     pub fn stores(&self, persistent: bool) -> bool {
-        self.durable && persistent || self.kind != Kind::Classic
+        self.durable && persistent || self.kind != Kind::Classic || self.is_replicated
     }
 
     /// Messages of one rank keep their order.
@@ -121,6 +124,7 @@ impl Queue {
             ("x-delayed-retry-type", text(self.retry_ms.is_some(), self.retry_type)),
             ("x-delayed-retry-min", number(self.retry_ms)),
             ("x-consumer-timeout", number(self.consumer_timeout_ms)),
+            ("x-quorum-initial-group-size", number(self.has_one_copy.then_some(1))),
             ("x-max-age", text(self.has_max_age, "1s")),
             ("x-message-deduplication", flag(self.deduplicates)),
             ("x-cache-size", number(self.deduplicates.then_some(100_000))),

@@ -1,0 +1,91 @@
+//! The faults that are injected into a cluster.
+
+use super::{Cluster, Node};
+use crate::disk::Disk;
+use crate::plan::Weather;
+use crate::sim::{Event, MS, SECOND, trace};
+
+/// Injects one fault, and schedules the next.
+pub fn inject(cluster: &mut Cluster) {
+    let (sim, count) = (cluster.sim.clone(), cluster.nodes.len());
+    if sim.is_fault_free.get() {
+        return;
+    }
+    sim.schedule(sim.now() + sim.log_uniform(800 * MS), Event::Fault);
+    let (any, other) = (sim.index(0..count), sim.index(0..count));
+    let victim = match sim.plan.weather.expect("it is a cluster") {
+        Weather::Calm => None,
+        Weather::OneVictim(victim) => Some(victim),
+        Weather::Storm => Some(any),
+    };
+    let is_storm = sim.plan.weather == Some(Weather::Storm);
+    let pause = sim.pick(&[
+        sim.log_uniform(SECOND),
+        sim.number(1..=3 * SECOND),
+        sim.number(1..=15 * SECOND),
+    ]);
+    match (sim.number(0..=29), victim) {
+        (0..3, Some(victim)) => cluster.end(victim, true, pause),
+        (3..5, Some(victim)) => cluster.end(victim, false, pause + SECOND),
+        (5 | 6, Some(victim)) if cluster.nodes[victim].paused_until <= sim.now() => {
+            cluster.nodes[victim].enter(&mut cluster.network, Node::begin_stop)
+        }
+        (7 | 8, Some(victim)) if cluster.nodes[victim].paused_until <= sim.now() => {
+            trace!(sim, "node {victim} pauses for {pause}");
+            cluster.nodes[victim].paused_until = sim.now() + pause;
+        }
+        (9 | 10, Some(victim)) => (0..count).for_each(|other| cut(cluster, victim, other, pause)),
+        (11, Some(victim)) => wipe(cluster, victim),
+        (12 | 13, Some(victim)) => cluster.nodes[victim]
+            .enter(&mut cluster.network, |it| it.stall_something(sim.now() + pause / 4)),
+        (14 | 15, _) if is_storm => cut(cluster, any, other, pause),
+        (16, _) if is_storm => {
+            let sides = Vec::from_iter((0..count).map(|_| sim.percent(50)));
+            let pairs = (0..count).flat_map(|one| (0..one).map(move |other| (one, other)));
+            pairs
+                .filter(|&(one, other)| sides[one] != sides[other])
+                .for_each(|(one, other)| cut(cluster, one, other, pause));
+        }
+        (17, _) if is_storm => {
+            (0..count).for_each(|index| cluster.end(index, false, SECOND + sim.log_uniform(SECOND)))
+        }
+        (18, _) if count < 7 && sim.percent(30) => {
+            trace!(sim, "node {count} is added");
+            cluster.nodes.push(Node::new(&sim, count, Disk::new(sim.clone())));
+        }
+        (19..24, _) => {
+            for (own, machine) in [(any, other), (other, any)] {
+                let Some(id) = cluster.nodes[own].id() else { continue };
+                cluster
+                    .network
+                    .reset(id, machine)
+                    .into_iter()
+                    .for_each(|event| cluster.tell(id, event));
+            }
+        }
+        _ => cluster.nodes[any].enter(&mut cluster.network, |it| {
+            it.stall_something(sim.now() + sim.log_uniform(150 * MS))
+        }),
+    }
+    cluster.observe_links();
+}
+
+fn cut(cluster: &mut Cluster, one: usize, other: usize, pause: u64) {
+    trace!(cluster.sim, "nodes {one} and {other} are cut apart for {pause}");
+    let until = cluster.cuts.entry((one.min(other), one.max(other))).or_default();
+    *until = (cluster.sim.now() + pause).max(*until);
+}
+
+/// Only one disk is lost in a run, and none that has the only copy of anything.
+fn wipe(cluster: &mut Cluster, victim: usize) {
+    let sim = cluster.sim.clone();
+    if !cluster.has_wiped
+        && sim.plan.nodes > 2
+        && victim < sim.plan.nodes
+        && !sim.plan.queues.iter().any(|it| it.has_one_copy)
+    {
+        trace!(sim, "node {victim} loses its disk");
+        cluster.end(victim, true, sim.log_uniform(2 * SECOND));
+        (cluster.nodes[victim].disk, cluster.has_wiped) = (Disk::new(sim.clone()), true);
+    }
+}
