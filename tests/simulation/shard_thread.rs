@@ -164,7 +164,7 @@ impl ShardThread {
     }
 
     pub fn turn_if_due(&mut self, sim: &Sim, disk: &Disk) {
-        if self.turn_at == sim.now() && !self.shard.has_stopped() {
+        if self.turn_at <= sim.now() && !self.shard.has_stopped() {
             self.turn_at = u64::MAX;
             if self.stalled_until > sim.now() { self.wake_soon() } else { self.turn(sim, disk) }
         }

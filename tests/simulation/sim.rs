@@ -27,7 +27,8 @@ pub const SECOND: u64 = 1000 * MS;
 macro_rules! trace {
     ($sim:expr, $($line:tt)*) => {
         if $sim.is_traced {
-            eprintln!("{:>10.3} {}", $sim.now() as f64 / 1e3, format_args!($($line)*));
+            let node = $sim.process.get().map_or(String::new(), |it| format!("[{:.4}] ", it.node.0.to_string()));
+            eprintln!("{:>10.3} {node}{}", $sim.now() as f64 / 1e3, format_args!($($line)*));
         }
     };
 }
