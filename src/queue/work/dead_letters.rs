@@ -55,6 +55,7 @@ impl DeadLetters {
     ) {
         let death = Death { reason, is_at_least_once: is_at_least_once(&common.def.settings) };
         let (lane, cause) = (common.lanes.get(range.lane), ForwardCause::Died(death));
+        cx.deaths.note(&common.def, reason, range.count());
         if common.def.settings.dead_lettering.is_none() {
             return lane.settle(range, cx.store);
         }
@@ -133,7 +134,8 @@ impl DeadLetters {
         self.outgoing.forward(former.unwrap_or(def), lanes, timer, cx);
     }
 
-    /// See [`Outgoing::next_finished`]. A queue that is ending offers nothing again.
+    /// See [`Outgoing::next_finished`]. A queue that is ending offers nothing again. Any other also
+    /// keeps those whose route was abandoned, whatever their strategy.
     pub(super) fn next_finished(
         &mut self,
         sent: &mut OutgoingRange,
@@ -142,11 +144,16 @@ impl DeadLetters {
         cx: &mut Context,
     ) -> Option<Finished> {
         let keeps = !common.lifecycle.is_ending();
-        let finished = self.outgoing.next_finished(sent, outcome, common.def.id, cx, |cause, _| {
-            keeps && cause.is_at_least_once_death()
-        });
+        let finished =
+            self.outgoing.next_finished(sent, outcome, common.def.id, cx, |cause, result| {
+                keeps && (cause.is_at_least_once_death() || result == OfferResult::Abandoned)
+            });
         self.former_def.take_if(|_| self.outgoing.is_empty());
-        finished
+        finished.inspect(|it| {
+            if it.cause.is_at_least_once_death() && it.result == OfferResult::Taken {
+                cx.deaths.confirmed += it.range.count();
+            }
+        })
     }
 }
 
