@@ -309,7 +309,7 @@ pub const LOAD_OBJECTS_MAX: usize = 1_000_000;
 pub const LEADERLESS_WAIT_MS: u64 = 10_000;
 /// A node serves for this long after a status that the catalog's leader has answered. It is gone
 /// when that has passed, so this is how long a frozen node can hold the others up.
-pub const LEASE_MS: u64 = 1200;
+pub const LEASE_MS: u64 = 1000;
 /// A node without a lease for this long closes its clients, so that they go elsewhere.
 pub const ISOLATION_MS: u64 = 4000;
 /// How long a node that stops tries to hand over what it leads.

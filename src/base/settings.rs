@@ -143,14 +143,10 @@ impl Settings {
         (self.definitions_bytes() / 4).min(DEFINITIONS_MAX_BYTES)
     }
 
-    /// What a cluster takes beside the shares: Raft's logs, and what is on its way between nodes.
-    pub fn cluster_bytes(&self) -> usize {
-        (self.memory_limit_bytes / 5).min(1024 * MIB)
-    }
-
     /// How much of its log each of a node's groups keeps. As much again may be on its way to followers.
     pub fn raft_tail_bytes(&self, groups: usize) -> usize {
-        (self.cluster_bytes() / 4 / groups.max(1)).clamp(8 * KIB, 32 * MIB)
+        (super::shares::cluster_bytes(self.memory_limit_bytes) / 4 / groups.max(1))
+            .clamp(8 * KIB, 32 * MIB)
     }
 
     /// So many have room for one channel each.

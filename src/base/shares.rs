@@ -90,6 +90,11 @@ pub fn overhead_bytes(shards: u16) -> usize {
     PROGRAM_BYTES + usize::from(shards) * CORE_BYTES
 }
 
+/// What a node of a cluster adds to its overhead: Raft's logs, and what is on its way between nodes.
+pub fn cluster_bytes(limit_bytes: usize) -> usize {
+    (limit_bytes / 5).min(1024 * MIB)
+}
+
 /// The largest message that so much working memory has room for. To dead-letter one takes two.
 pub fn largest_message_bytes(working_bytes: usize) -> usize {
     working_bytes / 5 * 2

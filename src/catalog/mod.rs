@@ -147,11 +147,20 @@ impl Catalog {
             | ToCatalog::Migrated { .. }
             | ToCatalog::MigrationCancelled(_)
             | ToCatalog::StoreFull(..)
+            | ToCatalog::Groups(..)
             | ToCatalog::ConnectionClosed(_) => None,
             ToCatalog::Edit(edits, responder) => Some(Reply::to_operator(
                 responder.clone(),
                 edit::apply(&mut self.definitions, edits),
             )),
+            ToCatalog::EditNodes(_, responder) => {
+                let cause =
+                    ErrorKind::PreconditionFailed.because("this broker is not in a cluster");
+                Some(Reply::to_operator(
+                    responder.clone(),
+                    Err(EditRefusal { index: Some(0), cause }),
+                ))
+            }
             &ToCatalog::Applied(shard, version) => {
                 self.versions.note_applied(shard, version);
                 None

@@ -3,6 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::Responder;
+use super::cluster::{GroupStatus, NodeEdit};
 use crate::base::error::Error;
 use crate::base::ids::{ConnectionAddr, Name, QueueAddr, QueueId, SessionAddr, ShardId, Version};
 use crate::message::TableBuf;
@@ -26,6 +27,8 @@ pub enum ToCatalog {
     Applied(ShardId, Version),
     /// In a cluster: whether the shard has no room for more messages.
     StoreFull(ShardId, bool),
+    /// In a cluster: the replicated groups that the shard leads now.
+    Groups(ShardId, Vec<GroupStatus>),
     /// Asks whether the limits allow a new connection, or more sessions on one.
     ReserveQuota(ConnectionAddr, Quota),
     /// Says what a connection uses, where that needs no permission.
@@ -42,6 +45,8 @@ pub enum ToCatalog {
     ConnectionClosed(ConnectionAddr),
     /// An operator's edits: all are made, or none. The reply comes once every shard has applied them.
     Edit(Vec<Edit>, Responder<Result<(), EditRefusal>>),
+    /// The reply comes once the roster has it, and so before any copy has moved.
+    EditNodes(NodeEdit, Responder<Result<(), EditRefusal>>),
 }
 
 /// What one connection counts against the limits of its user and its vhost.

@@ -125,7 +125,46 @@ pub struct Status {
     /// The nodes that it hears from.
     pub heard: BTreeSet<NodeId>,
     pub is_store_full: bool,
+    /// The replicated groups that it leads.
+    pub groups: Vec<GroupStatus>,
     pub sent_ms: u64,
+}
+
+/// What a replicated group's leader says of it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct GroupStatus {
+    pub id: GroupId,
+    pub reign: Reign,
+    /// Whether its queues run.
+    pub is_serving: bool,
+    pub voters: Vec<NodeId>,
+    /// The voters that the leader reaches and that are up to date.
+    pub online: Vec<NodeId>,
+    /// Set if Raft has just the members that the roster asks for in this epoch, and the roster has yet to say so.
+    pub settled_epoch: Option<u32>,
+}
+
+/// An operator's change to the roster. Nodes go by their names.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum NodeEdit {
+    Drain(String),
+    /// The node's queues with one copy are deleted with it.
+    Remove(String),
+    /// Ends every drain, and evens out copies and leads.
+    Rebalance,
+}
+
+/// The whole cluster, as one node sees it.
+#[derive(Clone, Debug)]
+pub struct Overview {
+    pub own: Process,
+    /// Whether this node holds a lease.
+    pub is_serving: bool,
+    pub roster: Arc<Roster>,
+    pub catalog_leader: Option<NodeId>,
+    pub catalog_voters: Vec<NodeId>,
+    /// Those that it hears from, itself included.
+    pub statuses: Vec<(Process, Status)>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

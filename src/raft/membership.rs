@@ -24,7 +24,7 @@ pub(super) fn is_up_to_date(node: NodeId, metrics: &RaftMetrics<Types>) -> bool 
             && matched.is_some_and(|it| Some(it.index + LAG_ENTRIES_MAX) >= metrics.last_log_index)
 }
 
-/// A new member first learns, and votes once it is up to date. Then the old ones leave.
+/// A new member first learns, and votes once it is up to date. An old one leaves as a new one takes its place.
 pub(super) fn next_change(
     wanted: &Members,
     metrics: &RaftMetrics<Types>,
@@ -40,9 +40,20 @@ pub(super) fn next_change(
             all.difference(&nodes).map(|&it| (it, EmptyNode {})).collect(),
         ))
     } else if present.get_joint_config()[..] != *std::slice::from_ref(&wanted.voters) {
-        let are_ready = wanted.voters.difference(&voters).all(|&it| is_up_to_date(it, metrics));
-        are_ready.then(|| ChangeMembers::ReplaceAllVoters(wanted.voters.clone()))
+        let is_ready = |node: &NodeId| voters.contains(node) || is_up_to_date(*node, metrics);
+        let mut next: BTreeSet<_> = wanted.voters.iter().copied().filter(is_ready).collect();
+        let places = voters.len().min(wanted.voters.len()).saturating_sub(next.len());
+        next.extend(voters.difference(&wanted.voters).take(places));
+        (present.get_joint_config()[..] != *std::slice::from_ref(&next))
+            .then_some(ChangeMembers::ReplaceAllVoters(next))
     } else {
         (nodes != all).then(|| ChangeMembers::RemoveNodes(&nodes - &all))
     }
+}
+
+pub(super) fn are_committed(wanted: &Members, metrics: &RaftMetrics<Types>) -> bool {
+    metrics.committed_membership_config == metrics.membership_config
+        && metrics.membership_config.membership().get_joint_config()[..]
+            == *std::slice::from_ref(&wanted.voters)
+        && next_change(wanted, metrics).is_none()
 }

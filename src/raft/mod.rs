@@ -38,6 +38,8 @@ use crate::base::raft_log::{LogWrite, RaftLog};
 const HEARTBEAT_MS: u64 = 150;
 /// A follower waits out the leader's lease, which is the end of this, and then a time within it.
 const ELECTION_MS: std::ops::Range<u64> = 400..600;
+/// A voter that has heard from its leader votes for no other for this long, unless that is dead or hands over.
+pub const LOYALTY_MS: u64 = ELECTION_MS.end;
 /// A leader that has not heard from a majority for this long ends its reign.
 const QUORUM_SILENCE_MS: u64 = 1000;
 /// When a leader's process has ended, the survivors stand for election this far apart.
@@ -300,12 +302,9 @@ impl Replica {
     /// Opens or ends a reign, and keeps the log short. It comes after each run of the executor.
     pub fn follow_raft(&self) {
         let now_ms = self.executor.now_ms();
+        let is_backed = self.is_backed_within(QUORUM_SILENCE_MS);
         let led_term = self.inspect(|it| {
-            let is_alone = it.membership_config.voter_ids().all(|it| it == self.node);
-            let is_heard = it
-                .last_quorum_acked
-                .is_some_and(|at| now_ms < at.into_inner().ms() + QUORUM_SILENCE_MS);
-            (it.state == ServerState::Leader && (is_alone || is_heard)).then_some(it.current_term)
+            (it.state == ServerState::Leader && is_backed).then_some(it.current_term)
         });
         match (self.shared.role.get(), led_term.flatten()) {
             (Role::Following, Some(_)) => {
@@ -330,6 +329,17 @@ impl Replica {
         if self.storage.log_bytes() > self.tail_bytes {
             self.purge(self.tail_bytes / 4 * 3);
         }
+    }
+
+    /// For a leader: whether a majority has answered a call that it sent no longer ago.
+    pub fn is_backed_within(&self, ms: u64) -> bool {
+        let is_backed = |it: &RaftMetrics<Types>| {
+            it.membership_config.voter_ids().all(|it| it == self.node)
+                || it
+                    .last_quorum_acked
+                    .is_some_and(|at| self.executor.now_ms() < at.into_inner().ms() + ms)
+        };
+        self.inspect(is_backed) == Some(true)
     }
 
     fn purge(&self, kept_bytes: usize) {
@@ -372,6 +382,11 @@ impl Replica {
                 shared.is_changing_members.set(false);
             });
         }
+    }
+
+    /// Whether just these are its members, for good.
+    pub fn has_members(&self, wanted: &Members) -> bool {
+        self.inspect(|it| membership::are_committed(wanted, it)) == Some(true)
     }
 
     /// Ends the reign, and has `successor` elected at once.

@@ -8,10 +8,12 @@ use rustix::time::{ClockId, clock_gettime};
 
 use super::catalog_thread::{CatalogInput, Feed};
 use super::event_loop::ShardInput;
+use super::node::NodeInput;
 use super::{DataFolder, IoDriver, MailboxSender};
 use crate::base::ids::{ShardId, Version};
 use crate::base::memory::Pool;
 use crate::base::settings::Settings;
+use crate::command::cluster::Overview;
 use crate::command::{AdminRequest, Command, Envelope, Responder, ToCatalog, ToShard};
 use crate::session::ApiCall;
 use crate::stats::ShardReport;
@@ -55,6 +57,11 @@ impl Handle {
     /// `wake` is called whenever the feed has grown so much that it should be read.
     pub fn watch(&self, responder: Responder<Feed>, wake: Responder<()>) {
         _ = self.catalog.send(CatalogInput::Watch(responder, wake));
+    }
+
+    /// Only for a node of a cluster.
+    pub fn ask_overview(&self, responder: Responder<Overview>) {
+        _ = self.catalog.send(CatalogInput::Node(NodeInput::Overview(responder)));
     }
 
     pub fn call_api(&self, call: ApiCall) {

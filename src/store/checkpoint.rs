@@ -158,7 +158,8 @@ impl Store {
         checkpoint.freeing = std::mem::take(&mut checkpoint.to_free);
         checkpoint.rounds = 0;
         checkpoint.copy_budget_bytes = self.budget.journal_bytes / 8;
-        (checkpoint.state_bytes, checkpoint.copied_bytes) = (self.journal.file_bytes() - before_raft_logs, 0);
+        (checkpoint.state_bytes, checkpoint.copied_bytes) =
+            (self.journal.file_bytes() - before_raft_logs, 0);
         checkpoint.stage = Stage::Visiting;
     }
 

@@ -234,6 +234,8 @@ pub(super) enum Record {
     RaftWrite(GroupId, LogWrite),
     /// Begins a checkpoint: all that the node keeps of a group. It replaces earlier records.
     RaftLog(GroupId, RaftLog),
+    /// Voids all earlier records of a group and of these queues.
+    CopyDropped(GroupId, Vec<QueueId>),
 }
 
 impl Record {

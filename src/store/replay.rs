@@ -1,6 +1,6 @@
 //! Folding journal records into the state of each log. It keeps no message.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::disk::FileName;
 use super::extent::Extent;
@@ -117,6 +117,12 @@ impl Replay {
                 self.raft_logs.entry(group).or_default().apply(write)
             }
             Record::RaftLog(group, log) => _ = self.raft_logs.insert(group, log),
+            Record::CopyDropped(group, queues) => {
+                let queues = BTreeSet::from_iter(queues);
+                self.raft_logs.remove(&group);
+                self.logs.retain(|key, _| !queues.contains(&key.queue));
+                self.seen.retain(|queue, _| !queues.contains(queue));
+            }
             Record::Enqueued(..)
             | Record::EnqueuedAgain(_)
             | Record::Copied(..)

@@ -22,6 +22,19 @@ impl Store {
         self.raft_logs.entry(group).or_default()
     }
 
+    pub fn has_raft_log(&self, group: GroupId) -> bool {
+        self.raft_logs.contains_key(&group)
+    }
+
+    /// The node is no longer a member. One record ends the group's log and its queues' together, so
+    /// that no restart finds a log that vouches for messages which are gone.
+    pub fn drop_copy(&mut self, group: GroupId, queues: Vec<QueueId>) {
+        self.record_unrecorded();
+        self.raft_logs.remove(&group);
+        self.journal.append(&Record::CopyDropped(group, queues.clone()), None);
+        queues.into_iter().for_each(|queue| self.delete_copy(queue));
+    }
+
     pub fn write_raft_log(&mut self, group: GroupId, write: LogWrite) {
         if matches!(write, LogWrite::Applied { .. }) {
             self.record_unrecorded();

@@ -58,6 +58,7 @@ impl Record {
             | Self::IndexShare { .. }
             | Self::RaftWrite(..)
             | Self::RaftLog(..)
+            | Self::CopyDropped(..)
             | Self::Shared
             | Self::Closed { .. } => true,
         }

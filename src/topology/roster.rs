@@ -4,12 +4,24 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
+use super::copies::{self, Candidate, Copies};
 use crate::base::ids::{GroupId, Incarnation, NodeId, ShardId};
 
 /// So many nodes vote on the catalog. The others only learn it.
 const CATALOG_VOTERS_MAX: usize = 5;
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+/// What the operator wants of a node.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Duty {
+    #[default]
+    Full,
+    /// Until it starts again, it leads only what no other node can.
+    Drained,
+    /// It leaves the roster once other nodes have its copies.
+    Removed,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct NodeDef {
     pub name: String,
     pub address: String,
@@ -18,14 +30,17 @@ pub struct NodeDef {
     pub incarnation: Option<Incarnation>,
     /// Whether that one still serves. Once it is gone, it never does again.
     pub is_serving: bool,
+    pub duty: Duty,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum GroupDef {
     /// The queues that have one copy, on this core. They use no Raft.
-    Core { node: NodeId, core: u16 },
-    /// The first member leads if it can. The founder had the group's first copy.
-    Replicated { members: Vec<NodeId>, founder: NodeId },
+    Core {
+        node: NodeId,
+        core: u16,
+    },
+    Replicated(Copies),
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -51,6 +66,19 @@ impl Roster {
         (0..).map(GroupId).zip(&self.groups)
     }
 
+    pub fn copies_of(&self, id: GroupId) -> Option<&Copies> {
+        if let GroupDef::Replicated(copies) = self.group(id)? { Some(copies) } else { None }
+    }
+
+    /// A group is given up if its founder has gone for good before it was formed. It has no queue.
+    pub fn replicated_groups(&self) -> impl Iterator<Item = (GroupId, &Copies)> {
+        let is_there = |node| {
+            self.nodes.get(&node).is_some_and(|it| it.is_serving || it.duty != Duty::Removed)
+        };
+        let all = self.groups().filter_map(|(id, _)| Some((id, self.copies_of(id)?)));
+        all.filter(move |(_, copies)| copies.founder().is_none_or(is_there))
+    }
+
     pub fn node_named(&self, name: &str) -> Option<(NodeId, &NodeDef)> {
         self.nodes.iter().find(|(_, def)| def.name == name).map(|(&id, def)| (id, def))
     }
@@ -64,8 +92,21 @@ impl Roster {
         self.nodes.keys().filter_map(|&node| Some((node, self.serving(node)?)))
     }
 
+    /// Whether the node should lead anything.
+    pub fn is_on_duty(&self, node: NodeId) -> bool {
+        self.nodes.get(&node).is_some_and(|it| it.is_serving && it.duty == Duty::Full)
+    }
+
+    /// Those that are not being removed.
+    pub fn staying_nodes(&self) -> impl Iterator<Item = (NodeId, &NodeDef)> {
+        self.nodes
+            .iter()
+            .filter(|(_, def)| def.duty != Duty::Removed)
+            .map(|(&node, def)| (node, def))
+    }
+
     pub fn catalog_voters(&self) -> BTreeSet<NodeId> {
-        self.nodes.keys().copied().take(CATALOG_VOTERS_MAX).collect()
+        self.staying_nodes().map(|(node, _)| node).take(CATALOG_VOTERS_MAX).collect()
     }
 
     /// The group of one core's own queues.
@@ -73,25 +114,12 @@ impl Roster {
         self.groups().find(|(_, def)| **def == GroupDef::Core { node, core }).map(|(id, _)| id)
     }
 
-    /// The groups of the cores that the node has now, as shards.
-    pub fn core_shards(&self, node: NodeId) -> Vec<ShardId> {
-        let cores = 0..self.nodes.get(&node).map_or(0, |def| def.cores);
-        cores.filter_map(|core| self.core_group(node, core)).map(ShardId::of_group).collect()
-    }
-
-    /// The nodes that have a copy of the group.
-    pub fn members(&self, id: GroupId) -> &[NodeId] {
-        match self.group(id) {
-            Some(GroupDef::Core { node, .. }) => std::slice::from_ref(node),
-            Some(GroupDef::Replicated { members, .. }) => members,
-            None => &[],
-        }
-    }
-
-    /// The replicated groups of which `is_meant` holds for the members.
-    pub fn replicated_groups(&self, is_meant: impl Fn(&[NodeId]) -> bool) -> Vec<GroupId> {
-        let is_meant = |def: &GroupDef| matches!(def, GroupDef::Replicated { members, .. } if is_meant(members));
-        self.groups().filter(|(_, def)| is_meant(def)).map(|(id, _)| id).collect()
+    /// Those of all cores that the node has ever had, as shards, the first core's first.
+    pub fn core_shards(&self, node: NodeId) -> impl Iterator<Item = ShardId> {
+        let own = self
+            .groups()
+            .filter(move |(_, def)| matches!(def, GroupDef::Core { node: it, .. } if *it == node));
+        own.map(|(id, _)| ShardId::of_group(id))
     }
 
     /// A node with an empty folder takes the place of the one that had its name.
@@ -99,48 +127,39 @@ impl Roster {
         let def = self.nodes.remove(&old).expect("it is in the roster");
         self.nodes.insert(new, NodeDef { incarnation: None, is_serving: false, ..def });
         for group in &mut self.groups {
-            let nodes = match group {
-                GroupDef::Core { node, .. } => std::slice::from_mut(node),
-                GroupDef::Replicated { members, .. } => members,
-            };
-            nodes.iter_mut().filter(|it| **it == old).for_each(|it| *it = new);
+            match group {
+                GroupDef::Core { node, .. } if *node == old => *node = new,
+                GroupDef::Core { .. } => {}
+                GroupDef::Replicated(copies) => copies.replace(old, new),
+            }
         }
     }
 
-    /// Gives each core of each node a replicated group to lead and a group of its own, and each
-    /// replicated group its copies. A new group begins on `founder` if that is a member.
+    /// The group's Raft has just the members that it should have.
+    pub fn settle(&mut self, id: GroupId) {
+        if let GroupDef::Replicated(copies) = &mut self.groups[usize::from(id.0)] {
+            copies.settle();
+        }
+    }
+
+    /// Makes a group of its own for each core and as many replicated ones, and deals their copies out
+    /// evenly. A new group begins on `founder` if that is a member.
     pub fn complete_groups(&mut self, founder: Option<NodeId>) {
-        let nodes = Vec::from_iter(self.nodes.iter().map(|(&node, def)| (node, def.cores)));
-        let known_groups = self.groups.len();
-        for &(node, cores) in &nodes {
-            let led = self.replicated_groups(|members| members[0] == node).len();
-            let group = GroupDef::Replicated { members: vec![node], founder: node };
-            self.groups.extend(std::iter::repeat_n(group, usize::from(cores).saturating_sub(led)));
-        }
-        for id in self.replicated_groups(|_| true) {
-            while self.members(id).len() < self.copies.min(nodes.len()) {
-                let others = nodes.iter().filter(|(node, _)| !self.members(id).contains(node));
-                let load = |&&(node, cores): &&(NodeId, u16)| {
-                    self.replicated_groups(|it| it.contains(&node)).len() * 1024
-                        / usize::from(cores)
-                };
-                let (node, _) = *others.min_by_key(load).expect("some node is no member");
-                if let GroupDef::Replicated { members, .. } = &mut self.groups[usize::from(id.0)] {
-                    members.push(node);
-                }
-            }
-        }
-        for group in &mut self.groups[known_groups..] {
-            if let GroupDef::Replicated { members, founder: first } = group {
-                *first = founder.filter(|it| members.contains(it)).unwrap_or(*first);
-            }
-        }
-        for (node, core) in
-            nodes.iter().flat_map(|&(node, cores)| (0..cores).map(move |core| (node, core)))
-        {
-            if self.core_group(node, core).is_none() {
-                self.groups.push(GroupDef::Core { node, core });
-            }
+        let candidate = |(node, def): (_, &NodeDef)| Candidate {
+            node,
+            cores: def.cores,
+            is_serving: def.is_serving,
+        };
+        let candidates = Vec::from_iter(self.staying_nodes().map(candidate));
+        let (ids, mut all): (Vec<_>, Vec<_>) =
+            self.replicated_groups().map(|(id, it)| (id, it.clone())).unzip();
+        copies::deal(&mut all, &candidates, self.copies, founder);
+        let mut all = all.into_iter().map(GroupDef::Replicated);
+        ids.into_iter().zip(&mut all).for_each(|(id, def)| self.groups[usize::from(id.0)] = def);
+        self.groups.extend(all);
+        for Candidate { node, cores, .. } in candidates {
+            let known = self.core_shards(node).count() as u16;
+            self.groups.extend((known..cores).map(|core| GroupDef::Core { node, core }));
         }
     }
 }
@@ -149,38 +168,20 @@ impl Roster {
 mod tests {
     use super::*;
 
-    fn of(nodes: u64, cores: u16) -> Roster {
+    #[test]
+    fn a_wiped_node_gets_the_copies_and_cores_of_its_name_but_founds_no_group_again() {
         let mut roster = Roster::new(1, 3);
-        for node in 0..nodes {
-            let (name, address) = (node.to_string(), String::new());
-            roster.nodes.insert(
-                NodeId(node),
-                NodeDef { name, address, cores, incarnation: None, is_serving: false },
-            );
-        }
-        roster.complete_groups(Some(NodeId(0)));
         roster
-    }
-
-    #[test]
-    fn every_core_leads_a_group_of_three_and_no_node_has_many_more_copies_than_another() {
-        let roster = of(5, 4);
-        assert_eq!(roster.replicated_groups(|it| BTreeSet::from_iter(it).len() == 3).len(), 20);
-        for node in (0..5).map(NodeId) {
-            assert_eq!(roster.replicated_groups(|it| it[0] == node).len(), 4);
-            assert!((10..=14).contains(&roster.replicated_groups(|it| it.contains(&node)).len()));
-            assert!(roster.core_group(node, 3).is_some());
-        }
-    }
-
-    #[test]
-    fn a_wiped_node_gets_the_copies_of_its_name_but_founds_none_again() {
-        let mut roster = of(3, 1);
+            .nodes
+            .extend((0..3).map(|node| (NodeId(node), NodeDef { cores: 1, ..NodeDef::default() })));
+        roster.complete_groups(Some(NodeId(0)));
+        (0..2).for_each(|id| roster.settle(GroupId(id)));
         roster.replace_node(NodeId(0), NodeId(9));
         roster.complete_groups(None);
-        assert_eq!(roster.replicated_groups(|it| it.contains(&NodeId(9))).len(), 3);
-        let founds =
-            |def: &GroupDef| matches!(def, GroupDef::Replicated { founder: NodeId(9), .. });
-        assert!(!roster.groups().any(|(_, def)| founds(def)));
+        let groups = Vec::from_iter(
+            roster.replicated_groups().map(|(id, it)| (id.0, it.members().contains(&NodeId(9)))),
+        );
+        assert_eq!(groups, [(0, true), (1, true), (6, true)]);
+        assert_eq!(roster.core_group(NodeId(9), 0), Some(GroupId(3)));
     }
 }

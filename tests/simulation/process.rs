@@ -88,6 +88,9 @@ impl<C: CatalogThread> Process<C> {
         let sim = &*self.sim;
         match event {
             BrokerEvent::Envelope(index, envelope) => {
+                if let Envelope::Cluster(_) = envelope {
+                    self.threads[index].shard.set_time(sim.clock_ms());
+                }
                 self.threads[index].shard.receive(envelope);
                 self.threads[index].wake_soon();
             }

@@ -97,8 +97,11 @@ pub struct Sim {
     now: Cell<u64>,
     pub clock: Clock,
     serial: Cell<u64>,
-    events: RefCell<BTreeMap<(u64, u64), (Event, Option<Process>)>>,
+    events: RefCell<BTreeMap<(u64, u64), Scheduled>>,
 }
+
+/// With the process that it belongs to, in a cluster.
+type Scheduled = (Event, Option<Process>);
 
 struct SeededRng(fastrand::Rng);
 

@@ -5,12 +5,14 @@
 //! of its statuses renews. When that lapses, the incarnation is gone for good.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use super::peers::Peers;
 use crate::base::ids::NodeId;
 use crate::base::limits::{LEASE_MS, NODES_MAX};
 use crate::command::cluster::{Process, Status};
-use crate::topology::roster::{NodeDef, Roster};
+use crate::raft::LOYALTY_MS;
+use crate::topology::roster::{Duty, NodeDef, Roster};
 
 /// A node that lacks more entries than this is not yet admitted.
 const LAG_ENTRIES_MAX: u64 = 16;
@@ -18,6 +20,9 @@ const LAG_ENTRIES_MAX: u64 = 16;
 const LAG_MS_MAX: u64 = 15_000;
 /// The clocks of two machines run apart by far less than this during one lease.
 const DRIFT_MS: u64 = 10;
+
+/// A leader renews leases only this long after a majority has answered it.
+pub(super) const BACKING_MS: u64 = 350;
 
 struct Lease {
     renewed_ms: u64,
@@ -32,6 +37,8 @@ pub(super) struct Outlook<'a> {
     pub roster: &'a Roster,
     pub peers: &'a Peers,
     pub index: u64,
+    /// Whether a majority has answered it within [`BACKING_MS`].
+    pub is_backed: bool,
     pub now_ms: u64,
 }
 
@@ -73,16 +80,24 @@ impl Outlook<'_> {
     }
 }
 
-#[derive(Default)]
 pub(super) struct Admission {
+    /// How long before this reign the last leader has renewed its last lease, at least.
+    head_start_ms: u64,
     leases: BTreeMap<Process, Lease>,
 }
 
 impl Admission {
+    /// Voters stay loyal for a while to a leader that has fallen silent. So if no lease has come for
+    /// that long, the last leader has lacked its backing for the rest of that time.
+    pub(super) fn new(unrenewed_ms: u64) -> Self {
+        let head_start_ms = if unrenewed_ms > LOYALTY_MS { LOYALTY_MS - BACKING_MS } else { 0 };
+        Self { head_start_ms, leases: BTreeMap::new() }
+    }
+
     /// A new leader, and one that has just admitted the process, takes its lease as fresh.
     fn lease(&mut self, process: Process, now_ms: u64) -> &mut Lease {
         self.leases.entry(process).or_insert(Lease {
-            renewed_ms: now_ms,
+            renewed_ms: now_ms - self.head_start_ms,
             owed_index: 0,
             owed_ms: now_ms,
         })
@@ -96,7 +111,8 @@ impl Admission {
     pub(super) fn renew(&mut self, process: Process, status: &Status, outlook: &Outlook) -> bool {
         let (own, node, now_ms) = (outlook.own, process.node, outlook.now_ms);
         let is_preferred = |other| node != own && (other == own || other < node);
-        if !process.serves_in(outlook.roster)
+        if !outlook.is_backed
+            || !process.serves_in(outlook.roster)
             || self.has_lapsed(process, now_ms)
             || !outlook.is_connected(node, status, is_preferred)
         {
@@ -113,23 +129,40 @@ impl Admission {
         keeps_up
     }
 
-    /// The roster as it should be, if that differs. No node begins to serve unless the catalog `has_copies`.
-    pub(super) fn next_roster(&mut self, has_copies: bool, outlook: &Outlook) -> Option<Roster> {
-        let Outlook { roster, peers, now_ms, .. } = *outlook;
+    /// Ends the incarnations whose leases have lapsed, or else takes one node a step towards serving.
+    pub(super) fn update(
+        &mut self,
+        roster: &mut Arc<Roster>,
+        catalog_voters: &[NodeId],
+        outlook: &Outlook,
+    ) {
+        let Outlook { peers, now_ms, .. } = *outlook;
         self.leases.retain(|process, _| process.serves_in(roster));
-        let mut next = None;
-        for process in Process::all_serving(roster) {
+        let mut is_any_gone = false;
+        for process in Process::all_serving(outlook.roster) {
+            // A leader that is out of touch cannot tell whose fault that is.
+            if !outlook.is_backed {
+                self.lease(process, now_ms).renewed_ms = now_ms;
+            }
             if peers.has_ended(process) || self.has_lapsed(process, now_ms) {
-                let next = next.get_or_insert_with(|| roster.clone());
-                next.nodes.entry(process.node).and_modify(|def| def.is_serving = false);
+                Arc::make_mut(roster)
+                    .nodes
+                    .entry(process.node)
+                    .and_modify(|def| def.is_serving = false);
+                is_any_gone = true;
             }
         }
-        // One at a time, as each must hear those before it.
-        next.or_else(|| {
-            peers
-                .heard(now_ms)
-                .find_map(|(process, status)| admit(process, status, has_copies, outlook))
-        })
+        self.head_start_ms = 0;
+        // A new cluster serves once all its copies exist.
+        let has_copies = roster.nodes.values().any(|it| it.incarnation.is_some())
+            || catalog_voters.len() >= roster.catalog_voters().len()
+                && roster.replicated_groups().all(|(_, it)| it.founder().is_none());
+        let mut heard = peers.heard(now_ms).filter(|_| !is_any_gone);
+        if let Some(next) =
+            heard.find_map(|(process, status)| admit(process, status, has_copies, outlook))
+        {
+            *roster = next.into();
+        }
     }
 }
 
@@ -145,9 +178,10 @@ fn admit(process: Process, status: &Status, has_copies: bool, outlook: &Outlook)
             let has_catalog = status.applied_index > outlook.index.saturating_sub(LAG_ENTRIES_MAX);
             let is_ready =
                 is_new && has_copies && has_catalog && outlook.is_connected(node, status, |_| true);
+            let duty = if def.duty == Duty::Removed { def.duty } else { Duty::Full };
             (
                 is_ready.then(|| roster.clone())?,
-                NodeDef { incarnation: Some(incarnation), is_serving: true, ..status.into() },
+                NodeDef { incarnation: Some(incarnation), is_serving: true, duty, ..status.into() },
             )
         }
         (None, Some((old, def))) => {

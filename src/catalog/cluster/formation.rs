@@ -16,7 +16,7 @@ use crate::catalog::definitions::{Definitions, Found};
 use crate::catalog::{Defaults, Storage, edit};
 use crate::command::cluster::{Process, Status};
 use crate::store::Placement;
-use crate::topology::roster::{GroupDef, NodeDef, Roster};
+use crate::topology::roster::{NodeDef, Roster};
 use crate::topology::{Change, Entity, NamedBy, QueueDef};
 
 /// What the operator and the machine say of a node.
@@ -150,12 +150,10 @@ impl Formation {
         let listed = self.profile.listed.iter().map(|name| &self.unattached[name]);
         roster.nodes.extend(listed.map(|(node, status)| (*node, NodeDef::from(status))));
         roster.complete_groups(Some(own));
-        let founded = roster.groups().filter(
-            |(_, def)| matches!(def, GroupDef::Replicated { founder, .. } if *founder == own),
-        );
+        let founded = roster.replicated_groups().filter(|(_, it)| it.founder() == Some(own));
         let founded = founded.map(|(id, _)| ShardId::of_group(id)).collect();
         let mut placed = Definitions::of_cluster(self.profile.cores, self.defaults.queue_type);
-        placed.homes_mut().offer(founded, roster.core_shards(own));
+        placed.homes_mut().offer(founded, roster.core_shards(own).collect());
         placed.raise_next_id(self.definitions.next_id());
         for entity in self.definitions.entities() {
             let entity = match entity {
@@ -190,12 +188,6 @@ impl Formation {
 impl From<&Status> for NodeDef {
     fn from(status: &Status) -> Self {
         let Status { name, address, cores, .. } = status;
-        Self {
-            name: name.clone(),
-            address: address.clone(),
-            cores: *cores,
-            incarnation: None,
-            is_serving: false,
-        }
+        Self { name: name.clone(), address: address.clone(), cores: *cores, ..Self::default() }
     }
 }

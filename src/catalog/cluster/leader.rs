@@ -5,10 +5,12 @@
 //! and the requests that come meanwhile share the next.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use bytes::Bytes;
 
 use super::admission::{Admission, Outlook};
+use super::nodes;
 use super::requests::Request;
 use super::state::{Decision, State, Step};
 use crate::base::encoding::{decode, encode};
@@ -17,7 +19,7 @@ use crate::catalog::definitions::Definitions;
 use crate::catalog::delete;
 use crate::command::cluster::{CatalogPacket, Process, Status};
 use crate::raft::{Members, Reign, Replica};
-use crate::topology::roster::{GroupDef, Roster};
+use crate::topology::roster::Roster;
 
 /// One decision answers so many requests of each process.
 const REQUESTS_MAX: usize = 256;
@@ -31,13 +33,8 @@ pub(super) struct Leader {
 }
 
 impl Leader {
-    pub(super) fn new(reign: Reign) -> Self {
-        Self {
-            reign,
-            admission: Admission::default(),
-            requests: BTreeMap::new(),
-            is_deciding: false,
-        }
+    pub(super) fn new(reign: Reign, admission: Admission) -> Self {
+        Self { reign, admission, requests: BTreeMap::new(), is_deciding: false }
     }
 
     pub(super) fn reign(&self) -> Reign {
@@ -85,59 +82,61 @@ impl Leader {
         if self.is_deciding {
             return;
         }
-        let has_copies = replica.voters().len() > state.roster.catalog_voters().len() / 2;
-        let next = self.admission.next_roster(has_copies, outlook);
-        let (start, roster, mut answers) =
-            (definitions.savepoint(), next.as_ref().unwrap_or(&state.roster), Vec::new());
-        for gone in Process::all_serving(&state.roster).filter(|it| !it.serves_in(roster)) {
-            delete_transient_queues(gone, roster, definitions);
-        }
-        self.requests.retain(|process, it| process.serves_in(roster) && !it.is_empty());
+        let (start, mut roster, mut answers) =
+            (definitions.savepoint(), state.roster.clone(), Vec::new());
+        let voters = replica.voters();
+        self.admission.update(&mut roster, &voters, outlook);
+        nodes::follow_groups(&mut roster, &voters, outlook);
+        delete_lost_queues(&state.roster, &roster, definitions);
+        self.requests.retain(|process, it| process.serves_in(&roster) && !it.is_empty());
         for (&process, requests) in &mut self.requests {
-            definitions.homes_mut().offer(usable_groups(roster), roster.core_shards(process.node));
+            let cores =
+                roster.core_shards(process.node).take(roster.nodes[&process.node].cores.into());
+            definitions.homes_mut().offer(usable_groups(&roster), cores.collect());
             let first = state.position(process) + 1;
             *requests = requests.split_off(&first);
             for request in (first..).take(REQUESTS_MAX).map_while(|number| requests.remove(&number))
             {
                 let mut request: Request =
                     decode(&request).expect("a node of this version has encoded it");
-                answers.push((process, request.execute(definitions)));
+                answers.push((process, request.execute(definitions, &mut roster)));
             }
         }
+        let roster = Some(roster).filter(|it| !Arc::ptr_eq(it, &state.roster));
         let steps = definitions.roll_back(start).iter().map(Step::from).collect();
-        if next.is_some() || !answers.is_empty() {
-            let decision = Decision {
-                roster: next.map(Into::into),
-                steps,
-                next_id: definitions.next_id(),
-                answers,
-            };
+        if roster.is_some() || !answers.is_empty() {
+            let decision = Decision { roster, steps, next_id: definitions.next_id(), answers };
             replica.propose(encode(&decision));
             self.is_deciding = true;
         }
     }
 }
 
-/// The replicated groups that have a majority, or all if none has.
+/// The formed groups that have a majority, or all if none has.
 fn usable_groups(roster: &Roster) -> Vec<ShardId> {
+    let formed = || roster.replicated_groups().filter(|(_, it)| it.founder().is_none());
     let has_majority = |members: &[_]| {
-        let serving = members.iter().filter(|&&it| roster.serving(it).is_some()).count();
-        serving > members.len() / 2 && roster.nodes[&members[0]].incarnation.is_some()
+        2 * members.iter().filter(|&&it| roster.serving(it).is_some()).count() > members.len()
     };
-    let groups = Some(roster.replicated_groups(has_majority)).filter(|it| !it.is_empty());
-    groups
-        .unwrap_or_else(|| roster.replicated_groups(|_| true))
-        .into_iter()
-        .map(ShardId::of_group)
+    let takes_any = !formed().any(|(_, it)| has_majority(it.members()));
+    formed()
+        .filter(|(_, it)| takes_any || has_majority(it.members()))
+        .map(|(id, _)| ShardId::of_group(id))
         .collect()
 }
 
-fn delete_transient_queues(gone: Process, roster: &Roster, definitions: &mut Definitions) {
-    let cores = roster
-        .groups()
-        .filter(|(_, def)| matches!(def, GroupDef::Core { node, .. } if *node == gone.node));
-    let queues = cores.flat_map(|(id, _)| definitions.topology().queues_on(ShardId::of_group(id)));
-    let mut ids = Vec::from_iter(queues.filter(|def| !def.is_stored()).map(|def| def.id));
-    ids.sort_unstable();
-    delete::queues(definitions, ids);
+/// A node's transient queues end with its incarnation, and all its queues with its removal.
+fn delete_lost_queues(old: &Roster, new: &Roster, definitions: &mut Definitions) {
+    for &node in old.nodes.keys() {
+        let is_removed = !new.nodes.contains_key(&node);
+        if is_removed || old.serving(node).is_some_and(|it| new.serving(node) != Some(it)) {
+            let queues =
+                new.core_shards(node).flat_map(|shard| definitions.topology().queues_on(shard));
+            let mut ids = Vec::from_iter(
+                queues.filter(|def| is_removed || !def.is_stored()).map(|def| def.id),
+            );
+            ids.sort_unstable();
+            delete::queues(definitions, ids);
+        }
+    }
 }

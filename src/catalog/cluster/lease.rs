@@ -37,6 +37,10 @@ impl Lease {
         self.leader.map(|(_, process)| process)
     }
 
+    pub(super) fn renewed_ms(&self) -> u64 {
+        self.renewed_ms
+    }
+
     pub(super) fn holds(&self, now_ms: u64) -> bool {
         now_ms < self.until_ms
     }

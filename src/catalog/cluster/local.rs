@@ -31,14 +31,13 @@ impl LocalView {
         }
     }
 
-    /// The shard that stores the node's copy of a group's queues, if it has one.
+    /// The shard that stores the node's copy of a group's queues. It drops a copy that the node is
+    /// no longer to have.
     pub(super) fn shard_with_copy(&self, shard: ShardId) -> Option<ShardId> {
-        let group = shard.group().filter(|&id| self.roster.members(id).contains(&self.node))?;
-        Some(
-            Some(self.local(shard))
-                .filter(|it| it.is_local())
-                .unwrap_or(group.shard_among(self.shards)),
-        )
+        match shard.group().filter(|&id| self.roster.copies_of(id).is_some()) {
+            Some(group) => Some(group.shard_among(self.shards)),
+            None => Some(self.local(shard)).filter(|it| it.is_local()),
+        }
     }
 
     pub(super) fn public(&self, shard: ShardId) -> ShardId {

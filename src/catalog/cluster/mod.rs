@@ -10,6 +10,7 @@ mod formation;
 mod leader;
 mod lease;
 mod local;
+mod nodes;
 mod peers;
 mod requests;
 mod shards;
@@ -19,7 +20,7 @@ use std::collections::VecDeque;
 use std::io;
 use std::sync::Arc;
 
-use self::admission::Outlook;
+use self::admission::{Admission, BACKING_MS, Outlook};
 use self::copy::{Copy, Outcome};
 pub use self::formation::{Formation, Profile};
 use self::leader::Leader;
@@ -32,9 +33,11 @@ use self::shards::Shards;
 use super::Write;
 use super::connections::Connections;
 use crate::base::ids::ShardId;
-use crate::command::cluster::{CatalogPacket, LinkEvent, News, Packet, Process, Route, Status};
+use crate::command::cluster::{
+    CatalogPacket, LinkEvent, News, Overview, Packet, Process, Route, Status,
+};
 use crate::command::{Envelope, ToCatalog};
-use crate::raft::Executor;
+use crate::raft::{Executor, Replica};
 use crate::topology::Change;
 use crate::topology::roster::Roster;
 
@@ -130,6 +133,10 @@ impl Member {
         match command {
             ToCatalog::Applied(shard, version) => self.shards.note_applied(shard, version),
             ToCatalog::StoreFull(shard, is_full) => self.shards.note_store(shard, is_full),
+            ToCatalog::Groups(shard, groups) => {
+                self.shards.note_groups(shard, groups);
+                self.maintenance_ms = 0;
+            }
             command => {
                 let reply = self.connections.track(&command, self.copy.definitions.topology());
                 reply.into_iter().for_each(|reply| self.shards.reply(reply));
@@ -193,6 +200,18 @@ impl Member {
             .then(|| self.view().localise_all(self.copy.definitions.snapshot()))
     }
 
+    pub fn overview(&self) -> Overview {
+        let (now_ms, replica) = (self.executor.now_ms(), &self.copy.replica);
+        Overview {
+            own: self.own,
+            is_serving: self.lease.holds(now_ms),
+            roster: self.roster.clone(),
+            catalog_leader: replica.leader(),
+            catalog_voters: replica.voters(),
+            statuses: self.peers.heard(now_ms).map(|(process, it)| (process, it.clone())).collect(),
+        }
+    }
+
     /// See [`super::Catalog::weight_bytes`].
     pub fn weight_bytes(&self) -> usize {
         self.copy.definitions.weight_bytes()
@@ -216,8 +235,14 @@ impl Member {
         }
         self.update_reachable(driver);
         self.run_raft(driver);
-        let outlook =
-            outlook(self.own, &self.copy.state.roster, &self.peers, self.copy.index(), now_ms);
+        let outlook = outlook(
+            self.own,
+            &self.copy.state.roster,
+            &self.peers,
+            self.copy.index(),
+            &self.copy.replica,
+            now_ms,
+        );
         if let Some(leader) = &mut self.leader {
             leader.decide(
                 &self.copy.state,
@@ -292,6 +317,7 @@ impl Member {
             &self.copy.state.roster,
             &self.peers,
             self.copy.index(),
+            &self.copy.replica,
             self.executor.now_ms(),
         );
         if let Some((leader, status)) = self.leader.as_mut().zip(self.peers.status(from))
@@ -329,7 +355,8 @@ impl Member {
         }
         let reign = self.copy.replica.reign();
         if reign != self.leader.as_ref().map(Leader::reign) {
-            self.leader = reign.map(Leader::new);
+            let unrenewed_ms = self.executor.now_ms() - self.lease.renewed_ms();
+            self.leader = reign.map(|reign| Leader::new(reign, Admission::new(unrenewed_ms)));
             // Its leases tell the nodes where to send their requests.
             for process in
                 Vec::from_iter(self.peers.heard(self.executor.now_ms()).map(|(it, _)| it))
@@ -360,6 +387,7 @@ impl Member {
         self.status.heard = self.peers.heard(now_ms).map(|(it, _)| it.node).collect();
         (self.status.sent_ms, self.status.applied_index) = (now_ms, applied_index);
         self.status.is_store_full = self.shards.is_store_full();
+        self.status.groups = self.shards.groups();
         for process in Vec::from_iter(self.peers.linked()) {
             self.send(
                 Route::Control(process.node),
@@ -376,15 +404,15 @@ impl Member {
         }
         if self.leader.is_some() {
             Leader::seek_members(&self.copy.state.roster, replica);
-            let can_lead = |&node: &_| {
-                self.is_leaving && node != self.own.node && self.roster.serving(node).is_some()
-            };
-            replica
-                .online()
-                .into_iter()
-                .find(can_lead)
-                .into_iter()
-                .for_each(|node| replica.hand_over(node));
+            if (self.is_leaving
+                || !self.roster.is_on_duty(self.own.node) && self.standing() == &Standing::Serving)
+                && let Some(node) = replica
+                    .online()
+                    .into_iter()
+                    .find(|&it| it != self.own.node && self.roster.is_on_duty(it))
+            {
+                replica.hand_over(node);
+            }
         }
     }
 }
@@ -394,7 +422,15 @@ fn outlook<'a>(
     roster: &'a Roster,
     peers: &'a Peers,
     index: u64,
+    replica: &Replica,
     now_ms: u64,
 ) -> Outlook<'a> {
-    Outlook { own: own.node, roster, peers, index, now_ms }
+    Outlook {
+        own: own.node,
+        roster,
+        peers,
+        index,
+        is_backed: replica.is_backed_within(BACKING_MS),
+        now_ms,
+    }
 }

@@ -2,18 +2,21 @@
 //! leader until the log has its answer. The log counts the answers, so none is carried out twice.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use super::local::LocalView;
+use super::nodes;
 use crate::base::encoding::encode;
 use crate::base::ids::{ConnectionAddr, QueueId, SessionAddr, ShardId};
 use crate::catalog::definitions::Definitions;
 use crate::catalog::reply::Reply;
 use crate::catalog::{delete, edit, request};
-use crate::command::cluster::CatalogPacket;
+use crate::command::cluster::{CatalogPacket, NodeEdit};
 use crate::command::{CatalogReply, CatalogRequest, Edit, EditRefusal, Responder, ToCatalog};
+use crate::topology::roster::Roster;
 
 /// A command about definitions, with addresses that hold on every node.
 #[derive(Serialize, Deserialize)]
@@ -27,6 +30,7 @@ pub(super) enum Request {
     },
     QueueDrained(QueueId),
     Edit(Vec<Edit>),
+    EditNodes(NodeEdit),
 }
 
 #[derive(Serialize, Deserialize)]
@@ -71,11 +75,18 @@ impl Request {
             }
             ToCatalog::QueueDrained(id) => (Self::QueueDrained(id), Asker::Nobody),
             ToCatalog::Edit(edits, responder) => (Self::Edit(edits), Asker::Operator(responder)),
+            ToCatalog::EditNodes(edit, responder) => {
+                (Self::EditNodes(edit), Asker::Operator(responder))
+            }
             _ => return None,
         })
     }
 
-    pub(super) fn execute(&mut self, definitions: &mut Definitions) -> Answer {
+    pub(super) fn execute(
+        &mut self,
+        definitions: &mut Definitions,
+        roster: &mut Arc<Roster>,
+    ) -> Answer {
         match *self {
             Self::Client(ref mut request, shard, owner) => {
                 if let CatalogRequest::DeclareQueue { def, .. } = request {
@@ -87,6 +98,12 @@ impl Request {
                 return Answer::ExclusiveLeft(delete::exclusive_queues(definitions, owner));
             }
             Self::Edit(ref edits) => return Answer::Edited(edit::apply(definitions, edits)),
+            Self::EditNodes(ref edit) => {
+                return Answer::Edited(
+                    nodes::edit(roster, edit)
+                        .map_err(|cause| EditRefusal { index: Some(0), cause }),
+                );
+            }
             Self::RetireQueue { id, at_ms } => delete::retire_queue(definitions, id, at_ms),
             Self::QueueDrained(id) => delete::queue(definitions, id),
         }
@@ -98,7 +115,7 @@ impl Request {
         let Self::Client(..) = self else { return None };
         let start = definitions.savepoint();
         definitions.homes_mut().offer(Vec::new(), Vec::new());
-        let answer = self.execute(definitions);
+        let answer = self.execute(definitions, &mut Arc::default());
         definitions.roll_back(start).is_empty().then_some(answer)
     }
 }

@@ -1,13 +1,13 @@
 //! What the catalog of a node sends its shards, and when.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
 use super::Driver;
 use crate::base::ids::{IdSet, ShardId, Version};
 use crate::catalog::reply::Reply;
 use crate::catalog::versions::Versions;
-use crate::command::cluster::News;
+use crate::command::cluster::{GroupStatus, News};
 use crate::command::{Command, Envelope, ToShard};
 use crate::topology::Change;
 use crate::topology::roster::Roster;
@@ -22,11 +22,13 @@ pub(super) struct Shards {
     held: VecDeque<(u64, Reply)>,
     with_full_store: IdSet<ShardId>,
     is_other_store_full: bool,
+    groups: BTreeMap<ShardId, Vec<GroupStatus>>,
 }
 
 impl Shards {
     pub(super) fn new(count: u16) -> Self {
-        let (sent, applied_index, held, with_full_store, is_other_store_full) = Default::default();
+        let (sent, applied_index, held, with_full_store, groups, is_other_store_full) =
+            Default::default();
         Self {
             count,
             versions: Versions::new(count),
@@ -34,6 +36,7 @@ impl Shards {
             applied_index,
             held,
             with_full_store,
+            groups,
             is_other_store_full,
         }
     }
@@ -103,6 +106,14 @@ impl Shards {
         } else {
             self.with_full_store.remove(&shard)
         };
+    }
+
+    pub(super) fn note_groups(&mut self, shard: ShardId, groups: Vec<GroupStatus>) {
+        self.groups.insert(shard, groups);
+    }
+
+    pub(super) fn groups(&self) -> Vec<GroupStatus> {
+        self.groups.values().flatten().cloned().collect()
     }
 
     pub(super) fn is_store_full(&self) -> bool {

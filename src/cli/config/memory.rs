@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 
 use crate::base::limits::{CORE_BYTES, MIB};
 use crate::base::settings::Settings;
-use crate::base::shares::{largest_message_bytes, limit_min_bytes, overhead_bytes};
+use crate::base::shares::{cluster_bytes, largest_message_bytes, limit_min_bytes, overhead_bytes};
 
 /// Below this, a broker has room for too few connections and queues to be of use.
 const LIMIT_MIN_BYTES: usize = 32 * MIB;
@@ -19,6 +19,7 @@ pub(super) struct Given {
     pub limit_bytes: Option<usize>,
     pub shards: Option<u16>,
     pub message_max_bytes: Option<usize>,
+    pub is_clustered: bool,
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -26,12 +27,16 @@ pub(super) struct Fit {
     pub limit_bytes: usize,
     pub shards: u16,
     pub message_max_bytes: usize,
+    pub overhead_bytes: usize,
 }
 
 /// The defaults are what the machine has to offer.
 pub(super) fn fit(given: Given, default_limit_bytes: usize, default_shards: u16) -> Result<Fit> {
     let message_bytes = given.message_max_bytes.unwrap_or(0);
-    let needed_bytes = |shards| limit_min_bytes(shards, message_bytes).max(LIMIT_MIN_BYTES);
+    let needed_bytes = |shards| {
+        let single_bytes = limit_min_bytes(shards, message_bytes).max(LIMIT_MIN_BYTES);
+        if given.is_clustered { (single_bytes / 4 * 5).next_multiple_of(MIB) } else { single_bytes }
+    };
     let least_bytes = needed_bytes(given.shards.unwrap_or(1));
     let limit_bytes = given.limit_bytes.unwrap_or(default_limit_bytes.max(least_bytes));
     let is_affordable = |&shards: &u16| {
@@ -52,15 +57,17 @@ pub(super) fn fit(given: Given, default_limit_bytes: usize, default_shards: u16)
         messages.unwrap_or_default(),
         least_bytes / MIB
     );
+    let overhead_bytes =
+        overhead_bytes(shards) + if given.is_clustered { cluster_bytes(limit_bytes) } else { 0 };
     let (working_bytes, usual_bytes) =
-        (limit_bytes - overhead_bytes(shards), Settings::default().message_max_bytes);
+        (limit_bytes - overhead_bytes, Settings::default().message_max_bytes);
     let message_max_bytes = match given.message_max_bytes {
         Some(bytes) => bytes,
         None if usual_bytes <= largest_message_bytes(working_bytes) => usual_bytes,
         // Less than would just fit, as the limit is low for everything else too.
         None => 1 << (working_bytes / 3).ilog2(),
     };
-    Ok(Fit { limit_bytes, shards, message_max_bytes })
+    Ok(Fit { limit_bytes, shards, message_max_bytes, overhead_bytes })
 }
 
 #[cfg(test)]
@@ -74,6 +81,7 @@ mod tests {
             limit_bytes: limit.map(|it| it * MIB),
             shards: shards.map(|it| it as u16),
             message_max_bytes: message.map(|it| it * MIB),
+            is_clustered: false,
         };
         let fit = fit(given, 400 * MIB, 64).map_err(|it| it.to_string())?;
         Ok([fit.limit_bytes / MIB, fit.shards.into(), fit.message_max_bytes / MIB])

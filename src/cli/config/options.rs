@@ -13,7 +13,6 @@ use super::values::{ListenAddress, Size};
 use crate::admin::DefinitionsFile;
 use crate::base::limits::SHARDS_MAX;
 use crate::base::settings::Settings;
-use crate::base::shares::overhead_bytes;
 use crate::catalog::Defaults;
 use crate::cli::input;
 use crate::runtime::{self, Address, host};
@@ -142,18 +141,24 @@ impl Config {
             Some(Size::Percent(percent)) => Some(share(percent)?),
             None => None,
         };
-        let Fit { limit_bytes: memory_limit_bytes, shards, message_max_bytes } = memory::fit(
-            Given { limit_bytes, shards: self.cores, message_max_bytes: self.max_message_size },
-            limit_bytes.map_or_else(|| share(40.0), Ok)?,
-            shards(self.cores, usable_cpus, host::open_files_hard_limit())?,
-        )?;
+        let Fit { limit_bytes: memory_limit_bytes, shards, message_max_bytes, overhead_bytes } =
+            memory::fit(
+                Given {
+                    limit_bytes,
+                    shards: self.cores,
+                    message_max_bytes: self.max_message_size,
+                    is_clustered: !self.cluster.is_empty(),
+                },
+                limit_bytes.map_or_else(|| share(40.0), Ok)?,
+                shards(self.cores, usable_cpus, host::open_files_hard_limit())?,
+            )?;
         let default = Settings::default();
         Ok(Settings {
             shards,
             busy_poll: self.busy_poll,
             fixed_connections: self.fixed_connections,
             memory_limit_bytes,
-            overhead_bytes: overhead_bytes(shards),
+            overhead_bytes,
             disk_floor_bytes: self.disk_free_limit.map_or(default.disk_floor_bytes, |it| it as u64),
             frame_max: self.frame_max.map_or(default.frame_max, |bytes| bytes as u32),
             channel_max: self.channel_max.unwrap_or(default.channel_max),

@@ -103,6 +103,9 @@ impl CatalogThread {
                     CatalogInput::Stop => is_stopping = true,
                     CatalogInput::Node(NodeInput::Link(event)) => member.note_link(*event, &mut io),
                     CatalogInput::Node(NodeInput::Committed) => member.finish_commit(&mut io),
+                    CatalogInput::Node(NodeInput::Overview(responder)) => {
+                        responder.send(member.overview())
+                    }
                     CatalogInput::Node(NodeInput::Leave) => member.begin_leaving(),
                 }
             }

@@ -20,8 +20,8 @@ use super::{Address, MailboxSender, host};
 use crate::base::limits::MIB;
 use crate::catalog::Defaults;
 use crate::catalog::cluster::{Formation, Profile, STATUS_MS};
-use crate::command::Envelope;
-use crate::command::cluster::{CatalogPacket, LinkEvent, News, Packet, Process, Route};
+use crate::command::cluster::{CatalogPacket, LinkEvent, News, Overview, Packet, Process, Route};
+use crate::command::{Envelope, Responder};
 
 /// Above the largest message and the most definitions.
 const PACKET_MAX_BYTES: usize = 2047 * MIB;
@@ -42,6 +42,7 @@ pub struct ClusterOptions {
 pub(super) enum NodeInput {
     Link(Box<LinkEvent>),
     Committed,
+    Overview(Responder<Overview>),
     /// The node has begun to stop.
     Leave,
 }

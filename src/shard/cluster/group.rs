@@ -12,9 +12,10 @@ use crate::base::encoding::{decode, encode};
 use crate::base::ids::{GroupId, NodeId};
 use crate::base::limits::{KIB, REBALANCE_PAUSE_MS};
 use crate::base::raft_log::LogWrite;
-use crate::command::cluster::{Core, Progress, TransferStep};
+use crate::command::cluster::{Core, GroupStatus, Progress, TransferStep};
 use crate::raft::{self, Applied, Executor, Flush, Members, Output, Replica};
 use crate::store::{Effects, Store, SyncPoint};
+use crate::topology::Copies;
 use crate::topology::roster::Roster;
 
 /// The applied index is stored after entries of this size, and at each tick. Until then a
@@ -52,6 +53,8 @@ pub(super) struct Group {
     receiving: Receiving,
     /// See [`raft::Start::tail_bytes`].
     tail_bytes: usize,
+    /// Whether committed entries wait for the disk to catch up.
+    awaits_store: bool,
 }
 
 const SOUND: &str = "a checksum or TLS has vouched for what this release encoded";
@@ -87,6 +90,7 @@ impl Group {
             sending,
             receiving,
             tail_bytes,
+            awaits_store: false,
         }
     }
 
@@ -103,8 +107,10 @@ impl Group {
     }
 
     pub(super) fn deadline_ms(&self, store: &Store, now_ms: u64) -> Option<u64> {
-        let has_work =
-            self.has_synced(store) || self.leader.as_ref().is_some_and(|it| it.has_work(store));
+        let has_work = self.has_synced(store)
+            || self.receiving.has_stored(store)
+            || self.awaits_store && !store.is_copy_behind()
+            || self.leader.as_ref().is_some_and(|it| it.has_work(store));
         has_work
             .then_some(0)
             .or_else(|| self.sending.iter().any(Sending::is_reading).then_some(now_ms + 1))
@@ -165,6 +171,8 @@ impl Group {
                 leader.note_committed(number, parts);
             }
         }
+        self.awaits_store =
+            parts.queues.store().is_copy_behind() && self.replica.unapplied_bytes() > 0;
         if self.unrecorded_bytes > UNRECORDED_BYTES_MAX {
             self.record_applied(parts.queues.store_mut());
         }
@@ -201,10 +209,7 @@ impl Group {
 
     /// Takes up or lays down the lead, lets the queues work, and moves transfers on.
     pub(super) fn work(&mut self, roster: &Roster, may_lead: bool, parts: &mut Parts) {
-        if let (None, Some(reign), true) = (&self.leader, self.replica.reign(), may_lead)
-            // Nothing is confirmed until the copies exist.
-            && self.replica.voters().len() > roster.members(self.id).len() / 2
-        {
+        if let (None, Some(reign), true) = (&self.leader, self.replica.reign(), may_lead) {
             self.leader = Some(Leader::new(self.id, reign, self.tail_bytes / 2));
             self.follow_roster(roster, parts);
         }
@@ -250,25 +255,40 @@ impl Group {
         if self.replica.applied_index() != self.recorded_index {
             self.record_applied(parts.queues.store_mut());
         }
-        if self.replica.reign().is_none() {
+        let (Some(_), Some(copies)) = (self.replica.reign(), roster.copies_of(self.id)) else {
             return;
-        }
-        let (members, own, now_ms) =
-            (roster.members(self.id), parts.post.own().process.node, parts.cx.now_ms);
-        self.replica.seek_members(&Members {
-            voters: members.iter().copied().collect(),
-            ..Members::default()
-        });
-        let online = self.replica.online();
-        let can_lead = |node: &&NodeId| {
-            online.contains(node)
-                && roster.serving(**node).is_some()
-                && !(is_leaving && **node == own)
         };
-        if let Some(&best) = members.iter().find(can_lead).filter(|&&it| it != own)
-            && (is_leaving || now_ms >= self.rebalance_ms)
+        let (own, now_ms) = (parts.post.own().process.node, parts.cx.now_ms);
+        self.replica.seek_members(&members_of(copies));
+        let online = self.replica.online();
+        let is_able = |node: &NodeId| online.contains(node) && !(is_leaving && *node == own);
+        let mut able = copies.members().iter().copied().filter(is_able);
+        let best = able.clone().find(|&it| roster.is_on_duty(it));
+        let is_needed = is_leaving || roster.serving(own).is_none();
+        let best = best.or_else(|| able.find(|&it| is_needed && roster.serving(it).is_some()));
+        if let Some(best) = best.filter(|&it| it != own)
+            && (is_needed || now_ms >= self.rebalance_ms)
         {
             (self.successor, self.rebalance_ms) = (Some(best), now_ms + REBALANCE_PAUSE_MS);
         }
     }
+
+    /// `None` unless it leads.
+    pub(super) fn status(&self, roster: &Roster) -> Option<GroupStatus> {
+        let (reign, copies) = (self.replica.reign()?, roster.copies_of(self.id)?);
+        Some(GroupStatus {
+            id: self.id,
+            reign,
+            is_serving: self.leader.as_ref().is_some_and(Leader::is_serving),
+            voters: self.replica.voters(),
+            online: self.replica.online(),
+            settled_epoch: copies
+                .unsettled_epoch()
+                .filter(|_| self.replica.has_members(&members_of(copies))),
+        })
+    }
+}
+
+fn members_of(copies: &Copies) -> Members {
+    Members { voters: copies.members().iter().copied().collect(), ..Members::default() }
 }

@@ -26,7 +26,7 @@ use super::forwarder::Forwarder;
 use super::queues::Queues;
 use crate::base::ids::{GroupId, QueueId, ShardId, Version};
 use crate::base::least;
-use crate::command::cluster::{Body, Core, Input, News, Packet, Process, ShardPacket};
+use crate::command::cluster::{Body, Core, GroupStatus, Input, News, Packet, Process, ShardPacket};
 use crate::command::{Command, DirectReplyAddr, ToCatalog, ToSession, ToShard};
 use crate::raft::{Executor, Reign};
 use crate::session::Context;
@@ -61,6 +61,13 @@ struct Parts<'a> {
 impl Parts<'_> {
     fn queues_of(&self, group: GroupId) -> Vec<QueueId> {
         self.cx.routing.topology.queues_on(ShardId::of_group(group)).map(|def| def.id).collect()
+    }
+
+    fn drop_copy(&mut self, group: GroupId) {
+        if self.queues.store().has_raft_log(group) {
+            let queues = self.queues_of(group);
+            self.queues.store_mut().drop_copy(group, queues);
+        }
     }
 
     fn apply(&mut self, effects: Effects) {
@@ -107,6 +114,8 @@ pub(super) struct Cluster {
     hosts: BTreeMap<GroupId, Host>,
     lease_ms: u64,
     maintenance_ms: u64,
+    /// What the catalog was last told.
+    statuses: Vec<GroupStatus>,
     is_store_full: bool,
     is_leaving: bool,
 }
@@ -126,6 +135,7 @@ impl Cluster {
             hosts,
             lease_ms,
             maintenance_ms,
+            statuses,
             is_store_full,
             is_leaving,
         ) = Default::default();
@@ -139,6 +149,7 @@ impl Cluster {
             hosts,
             lease_ms,
             maintenance_ms,
+            statuses,
             is_store_full,
             is_leaving,
         }
@@ -208,6 +219,14 @@ impl Cluster {
             }
             group.work(&self.roster, may_lead, parts);
         }
+        if is_due {
+            let statuses =
+                Vec::from_iter(self.groups.values().filter_map(|it| it.status(&self.roster)));
+            if self.statuses != statuses {
+                self.statuses.clone_from(&statuses);
+                parts.for_catalog.push(ToCatalog::Groups(parts.post.own().shard, statuses));
+            }
+        }
         self.hosts.values_mut().for_each(|host| host.work(|_| true, parts.queues, parts.cx));
     }
 
@@ -255,22 +274,34 @@ impl Cluster {
         let (own, is_serving, roster) = (self.shared.post.own(), self.is_serving(), &*self.roster);
         let parts = &mut self.shared.lend(local);
         let (node, shards) = (own.process.node, parts.cx.settings.shards);
-        let copies = roster.replicated_groups(|members| members.contains(&node));
-        let tail_bytes = parts.cx.settings.raft_tail_bytes(copies.len());
+        let held = roster.replicated_groups().filter(|(_, it)| it.is_held_by(node)).count();
+        let tail_bytes = parts.cx.settings.raft_tail_bytes(held);
         for (id, def) in roster.groups() {
             let outlet = self.outlets.entry(id).or_insert_with(|| Outlet::new(id, parts.cx.now_ms));
             let has_lost_host = outlet.host().is_some_and(|it| !it.process.serves_in(roster));
             match *def {
-                GroupDef::Replicated { founder, .. } => {
+                GroupDef::Replicated(ref copies) => {
                     if has_lost_host {
                         outlet.lose_leader(parts.cx.now_ms);
                     }
-                    if copies.contains(&id) && id.shard_among(shards) == own.shard {
+                    if id.shard_among(shards) != own.shard {
+                        continue;
+                    }
+                    if !copies.is_held_by(node) {
+                        self.groups
+                            .remove(&id)
+                            .and_then(|mut it| it.leader.take())
+                            .into_iter()
+                            .for_each(|it| it.end(parts));
+                        parts.drop_copy(id);
+                    // A node that does not serve may not know that it has left the group.
+                    } else if is_serving || copies.founder().is_some() {
+                        let founds = copies.founder() == Some(node);
                         let start = || {
                             Group::start(
                                 id,
                                 node,
-                                founder == node,
+                                founds,
                                 tail_bytes,
                                 parts.executor,
                                 parts.queues.store_mut(),

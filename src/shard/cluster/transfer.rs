@@ -13,7 +13,7 @@ use super::Parts;
 use crate::base::ids::GroupId;
 use crate::command::cluster::{Body, Core, Process, TransferStep};
 use crate::raft::{Replica, Transfer};
-use crate::store::{LogSender, SyncPoint};
+use crate::store::{LogSender, Store, SyncPoint};
 
 /// So many parts may be on their way.
 const PARTS_MAX: usize = 4;
@@ -117,11 +117,13 @@ impl Receiving {
         parts.post.send(from, group, Body::Transfer(id, TransferStep::Known(known)));
     }
 
+    pub(super) fn has_stored(&self, store: &Store) -> bool {
+        self.0.front().is_some_and(|it| store.is_synced(it.0)) && !store.is_copy_behind()
+    }
+
     pub(super) fn answer_stored(&mut self, group: GroupId, parts: &mut Parts) {
-        let store = parts.queues.store();
-        while let Some((_, from, id)) =
-            self.0.pop_front_if(|it| store.is_synced(it.0) && !store.is_copy_behind())
-        {
+        while self.has_stored(parts.queues.store()) {
+            let (_, from, id) = self.0.pop_front().expect("it has one");
             parts.post.send(from, group, Body::Transfer(id, TransferStep::Stored));
         }
     }

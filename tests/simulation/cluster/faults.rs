@@ -1,9 +1,14 @@
 //! The faults that are injected into a cluster.
 
+use std::sync::Arc;
+
+use leveret::command::cluster::NodeEdit;
+use leveret::command::{Responder, ToCatalog};
+
 use super::{Cluster, Node};
 use crate::disk::Disk;
 use crate::plan::Weather;
-use crate::sim::{Event, MS, SECOND, trace};
+use crate::sim::{BrokerEvent, Event, MS, SECOND, trace};
 
 /// Injects one fault, and schedules the next.
 pub fn inject(cluster: &mut Cluster) {
@@ -53,7 +58,19 @@ pub fn inject(cluster: &mut Cluster) {
             trace!(sim, "node {count} is added");
             cluster.nodes.push(Node::new(&sim, count, Disk::new(sim.clone())));
         }
-        (19..24, _) => {
+        (19, Some(victim))
+            if cluster.removed.is_none()
+                && sim.plan.nodes > 3
+                && !sim.plan.queues.iter().any(|it| it.has_one_copy) =>
+        {
+            cluster.removed = Some(victim);
+            edit_nodes(cluster, NodeEdit::Remove(format!("n{victim}")));
+        }
+        (20, _) => edit_nodes(
+            cluster,
+            sim.pick(&[NodeEdit::Drain(format!("n{any}")), NodeEdit::Rebalance]),
+        ),
+        (21..25, _) => {
             for (own, machine) in [(any, other), (other, any)] {
                 let Some(id) = cluster.nodes[own].id() else { continue };
                 cluster
@@ -68,6 +85,14 @@ pub fn inject(cluster: &mut Cluster) {
         }),
     }
     cluster.observe_links();
+}
+
+/// It may be refused, or lost with the node that takes it.
+fn edit_nodes(cluster: &Cluster, edit: NodeEdit) {
+    trace!(cluster.sim, "the operator asks for {edit:?}");
+    let command = ToCatalog::EditNodes(edit, Responder(Arc::new(drop)));
+    cluster.sim.process.set(None);
+    cluster.sim.soon(Event::Broker(BrokerEvent::ToCatalog(vec![command])));
 }
 
 fn cut(cluster: &mut Cluster, one: usize, other: usize, pause: u64) {

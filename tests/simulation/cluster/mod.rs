@@ -13,6 +13,7 @@ use std::rc::Rc;
 use leveret::catalog::cluster::Standing;
 use leveret::command::cluster::{LinkEvent, Packet, Process};
 use leveret::shard::Shard;
+use leveret::topology::roster::Roster;
 
 use self::network::{Lane, Network, Sight};
 use self::node::Node;
@@ -45,6 +46,8 @@ pub struct Cluster {
     /// The processes that have ended or been dropped. What their clients had sent last may be lost.
     lost: BTreeSet<Process>,
     has_wiped: bool,
+    /// The machine that the operator has asked to remove.
+    removed: Option<usize>,
 }
 
 impl Cluster {
@@ -52,25 +55,38 @@ impl Cluster {
         let nodes = (0..sim.plan.nodes)
             .map(|index| Node::new(sim, index, Disk::new(sim.clone())))
             .collect();
-        let (network, cuts, lost, has_wiped) = Default::default();
+        let (network, cuts, lost, has_wiped, removed) = Default::default();
         sim.soon(Event::Cluster(ClusterEvent::Tend));
-        Self { sim: sim.clone(), nodes, network, cuts, lost, has_wiped }
+        Self { sim: sim.clone(), nodes, network, cuts, lost, has_wiped, removed }
     }
 
     pub fn shards(&self) -> impl Iterator<Item = &Shard> {
         self.nodes.iter().filter_map(Node::process).flat_map(|process| process.shards())
     }
 
-    /// Whether every node that is not down for good serves, and knows that just those do.
+    /// Whether every node that is not down for good serves, and knows that just those do. If none
+    /// is missing, every group must have its members too.
     fn is_settled(&self) -> bool {
         let up =
             || self.nodes.iter().filter(|node| node.id().is_some() || node.start_at != u64::MAX);
         let serving = BTreeSet::from_iter(up().filter_map(Node::id));
+        let is_whole = self
+            .nodes
+            .iter()
+            .enumerate()
+            .all(|(index, it)| it.id().is_some() || self.removed == Some(index));
+        let has_settled = |roster: &Roster| {
+            roster.staying_nodes().count() == roster.nodes.len()
+                && roster.replicated_groups().all(|(_, it)| it.unsettled_epoch().is_none())
+        };
         up().all(|node| {
             let roster = node.process().map(|it| &it.catalog.io.roster);
             node.serves()
                 && node.paused_until < self.sim.now()
-                && roster.is_some_and(|it| BTreeSet::from_iter(Process::all_serving(it)) == serving)
+                && roster.is_some_and(|it| {
+                    BTreeSet::from_iter(Process::all_serving(it)) == serving
+                        && (!is_whole || has_settled(it))
+                })
         })
     }
 
@@ -143,6 +159,9 @@ impl Cluster {
                 continue;
             }
             match node.standing().cloned() {
+                Some(Standing::Refused(_)) if self.removed == Some(index) => {
+                    self.end(index, true, u64::MAX)
+                }
                 Some(Standing::Refused(reason)) => panic!("node {index} is refused: {reason}"),
                 Some(Standing::Dropped(reason))
                     if self.lost.insert(node.id().expect("it runs")) =>

@@ -96,7 +96,8 @@ fn heal(machine: &mut Machine) {
     }
     if let (Some(Weather::OneVictim(_)), true) = (sim.plan.weather, sim.percent(50)) {
         let cluster = machine.cluster();
-        cluster.end(sim.index(0..cluster.nodes.len()), true, u64::MAX);
+        let index = sim.index(0..cluster.nodes.len());
+        cluster.end(index, true, u64::MAX);
         await_settled(machine);
     }
 }
