@@ -56,6 +56,10 @@ impl RaftLog {
         self.applied.as_ref().map(|(_, state)| state)
     }
 
+    pub fn entry(&self, index: u64) -> Option<&Bytes> {
+        self.entries.binary_search_by_key(&index, |it| it.0).ok().map(|at| &self.entries[at].1)
+    }
+
     pub fn entries(&self) -> impl Iterator<Item = &(u64, Bytes)> {
         self.entries.iter()
     }

@@ -75,6 +75,8 @@ impl Outputs {
 
 /// A proposal that a majority has stored.
 pub struct Committed {
+    pub index: u64,
+    /// The stored entry ends with these bytes.
     pub data: Bytes,
     /// When it was proposed, on this node's clock.
     pub at_ms: u64,
@@ -236,9 +238,9 @@ impl Replica {
                 return None;
             }
             match self.storage.pass() {
-                Some((_, Proposal::Data { place, at_ms, data })) => {
+                Some((log_id, Proposal::Data { place, at_ms, data })) => {
                     let own_number = (self.reign() == Some(place.reign)).then_some(place.number);
-                    return Some(Committed { data, at_ms, own_number });
+                    return Some(Committed { index: log_id.index, data, at_ms, own_number });
                 }
                 Some((log_id, Proposal::Opening { nonce })) => match self.shared.role.get() {
                     role if role == (Role::Opening { nonce }) => {

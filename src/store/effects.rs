@@ -5,12 +5,16 @@
 
 use std::ops::Range;
 
+use bytes::Bytes;
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use super::entry_parts::EntryPart;
 use super::{Attempts, Death, LogKey, SeenId, Stamp, TtlHistory};
-use crate::base::ids::QueueId;
+use crate::base::encoding::encode;
+use crate::base::ids::{GroupId, QueueId};
 use crate::base::ranges::Ranges;
-use crate::message::Batch;
+use crate::message::{Batch, BatchMeta};
 
 /// About what an effect takes beside its messages.
 const EFFECT_BYTES: usize = 32;
@@ -63,11 +67,43 @@ pub struct Effects {
     pub(super) list: Vec<(LogKey, Effect)>,
     #[serde(skip)]
     batch_bytes: usize,
+    /// Where each batch lies in the journal, if they came in an entry.
+    #[serde(skip)]
+    pub(super) sources: Vec<EntryPart>,
 }
 
 impl Effects {
     pub fn is_empty(&self) -> bool {
         self.list.is_empty()
+    }
+
+    /// The data of a Raft entry, which begins with `head`.
+    pub fn to_entry(&self, head: &impl Serialize) -> Bytes {
+        let batches = Vec::from_iter(self.batches.iter().map(|it| (it.meta, it.frames())));
+        encode(&(head, &self.list, batches))
+    }
+
+    /// `None` unless `data` is what [`Effects::to_entry`] has made.
+    pub fn from_entry<T: DeserializeOwned>(
+        group: GroupId,
+        index: u64,
+        data: &[u8],
+    ) -> Option<(T, Self)> {
+        let (head, list, batches): (_, _, Vec<(BatchMeta, &[u8])>) =
+            postcard::from_bytes(data).ok()?;
+        let mut effects = Self { list, ..Self::default() };
+        for (meta, frames) in batches {
+            let from_end_bytes = data.as_ptr_range().end.addr() - frames.as_ptr().addr();
+            effects.sources.push(EntryPart {
+                group,
+                index,
+                from_end_bytes,
+                frame_bytes: frames.len(),
+            });
+            // A copy, so that a message that stays long keeps no others in memory.
+            effects.batches.push(Batch::parse(Bytes::copy_from_slice(frames), meta)?);
+        }
+        Some((head, effects))
     }
 
     pub fn weight_bytes(&self) -> usize {

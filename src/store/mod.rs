@@ -19,6 +19,7 @@ mod death;
 mod delivery_marks;
 mod disk;
 mod effects;
+mod entry_parts;
 mod extent;
 mod folder;
 mod framing;
@@ -69,10 +70,12 @@ use self::cache::{Backing, MemoryMeter};
 pub use self::cache::{Chunk, MemoryCharge};
 pub use self::check::{Fault, Findings, Repairable, Tally, check, repair};
 pub use self::death::Death;
+pub use self::delivery_marks::MarkWait;
 use self::disk::JobKind;
 pub use self::disk::{Damage, DiskOp, FileKind, FileName, Job, JobToken, Track, is_disk_full};
 use self::effects::Effect;
 pub use self::effects::Effects;
+use self::entry_parts::EntryPart;
 pub use self::folder::{DryRun, Folder};
 use self::journal::Journal;
 pub use self::journal::SyncPoint;
@@ -172,9 +175,12 @@ impl Store {
         };
         // All the batches exist by now, so no two have had the same address.
         let mut charges = BTreeMap::new();
+        let lists = lists::find_lists(recovered.logs.iter().flat_map(|(_, it)| &it.extents));
         for (key, found) in recovered.logs {
             let mut log = Log { state: found.state, durable: true, ..Log::default() };
-            for extent in found.extents {
+            log.replayed_head = found.replayed_head;
+            for mut extent in found.extents {
+                extent.is_list = lists.contains(&extent.file);
                 log.index.insert(extent, &log.state.live, &mut store.segments);
             }
             for part in &found.parts {
@@ -276,7 +282,7 @@ impl Store {
         if self.proposed.has(key.queue) {
             return self.proposed.append(key, batch, stamp, charge);
         }
-        self.append_committed(key, batch, stamp, charge, sender)
+        self.append_committed(key, batch, stamp, charge, sender, None)
     }
 
     fn append_committed(
@@ -286,6 +292,7 @@ impl Store {
         stamp: Stamp,
         charge: MemoryCharge,
         sender: Option<&mut Sender>,
+        source: Option<EntryPart>,
     ) -> Range<u64> {
         debug_assert!(sender.is_some() || !self.is_withholding(key.queue), "the withheld are last");
         let log = self.logs.get_mut(&key).expect("a lane's log is open");
@@ -293,7 +300,7 @@ impl Store {
         let place = BatchPosition { log: key, seq, stamp };
         match sender.filter(|it| it.waits_for(log)) {
             Some(sender) => self.withheld.insert(place, batch.clone(), sender),
-            None if log.durable => self.journal.enqueue(place, &batch),
+            None if log.durable => self.journal.enqueue_from(source, place, &batch),
             None => {}
         }
         log.state.add(seq, &batch);
@@ -325,19 +332,12 @@ impl Store {
     /// Returns how far `seqs` of a durable log may be delivered now. If not at all, the queue is woken
     /// once [`Store::is_delivery_permitted`] holds for the error.
     #[inline]
-    pub fn permit_delivery(&mut self, key: LogKey, seqs: Range<u64>) -> Result<u64, SyncPoint> {
+    pub fn permit_delivery(&mut self, key: LogKey, seqs: Range<u64>) -> Result<u64, MarkWait> {
         // Its group commits each delivery before that leaves.
         if self.proposed.has(key.queue) {
             return Ok(seqs.end);
         }
-        let next_seq = self.logs[&key].state.next_seq;
-        self.marks.permit(
-            key,
-            seqs,
-            next_seq,
-            self.removals.waiver.is_in_force(),
-            &mut self.journal,
-        )
+        self.marks.permit(key, &self.logs[&key], seqs, &self.removals.waiver, &mut self.journal)
     }
 
     /// Has every copy of a replicated log flag these messages, should they come again.
@@ -348,8 +348,9 @@ impl Store {
         }
     }
 
-    pub fn is_delivery_permitted(&self, sync_point: SyncPoint) -> bool {
-        self.journal.is_synced(sync_point) || self.removals.waiver.is_in_force()
+    /// Whether [`Store::permit_delivery`] is worth asking again.
+    pub fn is_delivery_permitted(&self, wait: MarkWait) -> bool {
+        wait.is_over(&self.journal, &self.removals.waiver)
     }
 
     /// Removes messages for good.
@@ -662,15 +663,14 @@ impl Store {
         let (sync_point, is_failing) = (self.journal.sync_point(), self.space.is_journal_failing());
         let removals = &mut self.removals;
         self.segments.take_unused().for_each(|lease| removals.add(sync_point, lease));
-        if !is_failing
-            && !self.closed
-            && let Some(waiver) = removals.waiver.end(&mut self.journal)
-        {
-            removals.add(sync_point, waiver);
+        if !is_failing && !self.closed {
+            for file in removals.waiver.end(&mut self.journal) {
+                removals.add(sync_point, file);
+            }
         }
         removals.postpone_pinned(&self.space);
         if is_failing && (self.marks.has_waiting() || removals.has_segments()) {
-            self.jobs.extend(removals.waiver.ask());
+            self.jobs.extend(removals.waiver.ask(self.marks.has_waiting()));
         }
         while let Some((file, step)) = removals.take_due(&self.journal) {
             self.spills.unsynced.remove(&file);

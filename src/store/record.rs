@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::death::Death;
 use super::disk::FileName;
+use super::entry_parts::EntryPart;
 use super::extent::{Extent, Reference, SharedSpan};
 use super::lists::{Holders, ListEntry};
 use super::places::Places;
@@ -91,6 +92,11 @@ impl LogState {
         self.live.insert(seq..end);
         self.body_bytes += batch.body_bytes();
         self.has_ttls |= batch.meta.ttl_ms.is_some();
+    }
+
+    /// The first live message, or else the next.
+    pub(super) fn head(&self) -> u64 {
+        self.live.first().map_or(self.next_seq, |seqs| seqs.start)
     }
 
     pub(super) fn settle(&mut self, seqs: Range<u64>, body_bytes: u64) {
@@ -236,6 +242,8 @@ pub(super) enum Record {
     RaftLog(GroupId, RaftLog),
     /// Voids all earlier records of a group and of these queues.
     CopyDropped(GroupId, Vec<QueueId>),
+    /// Stands for an `Enqueued` whose frames are in an entry that this file has.
+    EnqueuedFromEntry(BatchPosition, BatchMeta, EntryPart),
 }
 
 impl Record {

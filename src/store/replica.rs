@@ -10,8 +10,9 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use super::effects::{Effect, Effects};
-use super::record::Record;
-use super::{Attempts, LogKey, MemoryCharge, Stamp, Store};
+use super::entry_parts::EntryPart;
+use super::record::{BatchPosition, Record};
+use super::{Attempts, LogKey, MemoryCharge, Store};
 use crate::base::ids::{GroupId, LaneId, QueueId};
 use crate::base::raft_log::{LogWrite, RaftLog};
 use crate::base::ranges::Ranges;
@@ -101,7 +102,7 @@ impl Store {
     /// Applies what a group has committed, to the queues that still `exist`.
     pub fn apply(
         &mut self,
-        Effects { batches, list, .. }: Effects,
+        Effects { batches, list, sources, .. }: Effects,
         exists: impl Fn(QueueId) -> bool,
     ) {
         let charges: Vec<_> = batches.iter().map(|batch| self.charge(batch)).collect();
@@ -113,11 +114,10 @@ impl Store {
             self.open_copy(key);
             match effect {
                 Effect::Appended { seq, stamp, batch } => self.append_copy(
-                    key,
-                    seq,
-                    stamp,
+                    BatchPosition { log: key, seq, stamp },
                     batches[batch].clone(),
                     charges[batch].clone(),
+                    sources.get(batch).copied(),
                 ),
                 Effect::Delivered(seqs) => self.flag(key, seqs),
                 Effect::Settled { seqs, body_bytes } => self.settle_live(key, seqs, body_bytes),
@@ -144,19 +144,20 @@ impl Store {
 
     fn append_copy(
         &mut self,
-        key: LogKey,
-        seq: u64,
-        stamp: Stamp,
+        place: BatchPosition,
         mut batch: Batch,
         charge: MemoryCharge,
+        source: Option<EntryPart>,
     ) {
+        let BatchPosition { log: key, seq, stamp } = place;
         let end = seq + u64::from(batch.count());
         self.proposed.note_committed(key, seq..end);
         let state = &mut self.logs.get_mut(&key).expect("it is open").state;
         if state.next_seq < end {
+            let source = source.filter(|_| state.next_seq <= seq);
             batch.skip(state.next_seq.saturating_sub(seq));
             state.next_seq = state.next_seq.max(seq);
-            self.append_committed(key, batch, stamp, charge, None);
+            self.append_committed(key, batch, stamp, charge, None, source);
         }
     }
 

@@ -22,14 +22,13 @@ use crate::topology::roster::Roster;
 /// checkpoint must carry them forward.
 const UNRECORDED_BYTES_MAX: usize = 256 * KIB;
 
-/// One entry of a group's log.
+/// What an entry of a group's log has beside its effects.
 #[derive(Serialize, Deserialize)]
 pub(super) struct Proposal {
     /// A copy applies it once it knows every queue that the leader knew. It must stay the first field.
     pub catalog_index: u64,
-    /// On the clock of the times in `effects`.
+    /// On the clock of the effects' times.
     pub now_ms: u64,
-    pub effects: Effects,
     pub progress: Vec<(Core, Progress)>,
     /// The origins whose progress is no longer needed.
     pub gone: Vec<Core>,
@@ -157,8 +156,8 @@ impl Group {
                 .replica
                 .next_committed(|data| decode::<u64>(data).expect(SOUND) <= catalog_index)
         {
-            let Proposal { now_ms, mut effects, progress, gone, .. } =
-                decode(&committed.data).expect(SOUND);
+            let (Proposal { now_ms, progress, gone, .. }, mut effects) =
+                Effects::from_entry(self.id, committed.index, &committed.data).expect(SOUND);
             // The leader's own stamps stay as its queues have seen them.
             if committed.own_number.is_none() {
                 effects.shift_times(committed.at_ms.wrapping_sub(now_ms) as i64);

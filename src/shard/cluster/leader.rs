@@ -6,7 +6,6 @@ use std::collections::{BTreeMap, VecDeque};
 use super::Parts;
 use super::group::Proposal;
 use super::host::{Host, Report};
-use crate::base::encoding::encode;
 use crate::base::ids::GroupId;
 use crate::command::ToCatalog;
 use crate::command::cluster::{Core, Progress};
@@ -111,12 +110,13 @@ impl Leader {
         let proposal = Proposal {
             catalog_index: parts.post.catalog_index,
             now_ms: parts.cx.now_ms,
-            effects: store.take_effects(self.group),
             progress: reports.iter().map(|it| (it.origin, it.progress.clone())).collect(),
             gone: known.keys().copied().filter(|&origin| !self.host.has_origin(origin)).collect(),
         };
-        let (number, for_catalog) =
-            (replica.propose(encode(&proposal)), std::mem::take(&mut self.for_catalog));
+        let (number, for_catalog) = (
+            replica.propose(store.take_effects(self.group).to_entry(&proposal)),
+            std::mem::take(&mut self.for_catalog),
+        );
         self.withheld.push_back(Withheld { number, bytes, reports, for_catalog });
     }
 
