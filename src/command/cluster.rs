@@ -278,6 +278,8 @@ pub enum TransferStep {
     Part(Effects),
     /// The follower has synced the oldest part that it had not yet answered for.
     Stored,
+    /// The node has no copy that could take it now.
+    Refused,
 }
 
 /// What a shard is told of the cluster.

@@ -45,7 +45,7 @@ use crate::command::{AdminRequest, Command, Envelope, Publisher, ToShard};
 use crate::protocol::amqp091::server::Connection;
 use crate::session::{ApiCall, ApiSessions, Context, Pause};
 use crate::stats::{Activity, SYNC_BOUNDS_MICROS, ShardReport};
-use crate::store::{JobToken, Recovered, Store};
+use crate::store::{JobToken, LogKey, Recovered, Store};
 use crate::topology::{Change, Entity, RoutingTable};
 
 /// What a shard starts from.
@@ -581,6 +581,15 @@ impl Shard {
         self.api_sessions.counts().for_each(|counts| totals.counters.messages += counts);
         self.connections.add_to(&mut totals);
         totals
+    }
+
+    /// For the simulator: each log that has messages, and how many.
+    pub fn stored_messages(&self) -> impl Iterator<Item = (LogKey, u64)> {
+        let store = self.queues.store();
+        store
+            .log_keys()
+            .map(|key| (key, store.committed_log(key).live().count()))
+            .filter(|it| it.1 > 0)
     }
 
     pub fn runs_queue(&self, id: QueueId) -> bool {

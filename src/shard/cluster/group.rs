@@ -193,8 +193,11 @@ impl Group {
         parts: &mut Parts,
     ) {
         match step {
-            // A leader has all that is committed, so this is from an earlier one.
-            TransferStep::Begin | TransferStep::Part(_) if self.leader.is_some() => {}
+            TransferStep::Refused => {
+                for sending in self.sending.extract_if(.., |it| it.id() == id) {
+                    sending.give_up(&self.replica);
+                }
+            }
             TransferStep::Begin | TransferStep::Part(_) => {
                 self.receiving.receive(self.id, from, id, step, lead_ms, parts)
             }

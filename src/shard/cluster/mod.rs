@@ -26,7 +26,9 @@ use super::forwarder::Forwarder;
 use super::queues::Queues;
 use crate::base::ids::{GroupId, QueueId, ShardId, Version};
 use crate::base::least;
-use crate::command::cluster::{Body, Core, GroupStatus, Input, News, Packet, Process, ShardPacket};
+use crate::command::cluster::{
+    Body, Core, GroupStatus, Input, News, Packet, Process, ShardPacket, TransferStep,
+};
 use crate::command::{Command, DirectReplyAddr, ToCatalog, ToSession, ToShard};
 use crate::raft::{Executor, Reign};
 use crate::session::Context;
@@ -261,10 +263,16 @@ impl Cluster {
                     outlet.receive(from, reign, message, lead_ms, parts.post, parts.cx);
                 }
                 Body::ToOrigin(..) => {}
+                // A leader has all that is committed, so what is sent to one is from an earlier one.
+                Body::Transfer(transfer, TransferStep::Begin | TransferStep::Part(_))
+                    if group.as_ref().is_none_or(|it| it.leader.is_some()) =>
+                {
+                    parts.post.send(from, id, Body::Transfer(transfer, TransferStep::Refused))
+                }
                 Body::Transfer(transfer, step) => {
-                    group.into_iter().zip([step]).for_each(|(group, it)| {
-                        group.receive_transfer(from, transfer, it, lead_ms, parts)
-                    })
+                    if let Some(group) = group {
+                        group.receive_transfer(from, transfer, step, lead_ms, parts);
+                    }
                 }
             }
         }

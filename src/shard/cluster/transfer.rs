@@ -60,6 +60,11 @@ impl Sending {
         self.unstored_parts < PARTS_MAX && self.logs.as_ref().is_some_and(|it| !it.is_done())
     }
 
+    /// Raft then begins another.
+    pub(super) fn give_up(self, replica: &Replica) {
+        replica.finish_transfer(self.transfer, None);
+    }
+
     /// Returns it unless it has ended.
     pub(super) fn advance(
         mut self,
@@ -69,7 +74,7 @@ impl Sending {
         parts: &mut Parts,
     ) -> Option<Self> {
         if self.transfer.is_cancelled() || !parts.reachable.contains(&self.to) {
-            replica.finish_transfer(self.transfer, None);
+            self.give_up(replica);
             return None;
         }
         let Some(logs) = &mut self.logs else { return Some(self) };

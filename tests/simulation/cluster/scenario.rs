@@ -125,6 +125,8 @@ fn expect_nothing_left(machine: &mut Machine) {
                 "an empty cluster keeps {segments} bytes of segments and {cached_bytes} in memory"
             )
         });
+        let kept = Vec::from_iter(machine.shards().flat_map(Shard::stored_messages));
+        let left = (!kept.is_empty()).then(|| format!("a copy keeps messages: {kept:?}")).or(left);
         left.or_else(|| audit::balances(machine.shards()))
             .or_else(|| audit::account_is_clear(machine.shards()))
     });
