@@ -5,6 +5,7 @@ mod backstop;
 pub mod backup;
 mod catalog_thread;
 mod clock;
+pub mod control_socket;
 mod data_folder;
 mod database;
 mod disk;
@@ -31,6 +32,7 @@ pub mod proxy_header;
 mod socket;
 mod sockets;
 mod spin;
+mod suspension;
 mod threads;
 mod upgrade;
 mod wakeups;
@@ -55,6 +57,7 @@ pub use self::listener::{Address, bind};
 pub use self::mailbox::{Mailbox, MailboxSender, mailbox};
 pub use self::node::ClusterOptions;
 use self::node::{NodeInput, StandingWatch};
+use self::suspension::Suspension;
 use self::threads::{Joining, Threads};
 use crate::base::memory::Pool;
 use crate::base::settings::Settings;
@@ -131,20 +134,22 @@ pub fn serve(options: Options, prepare: impl FnOnce(Handle) -> Result<()>) -> Re
     }
     let listeners = listeners.map_or_else(bind_all, Ok)?;
     let round_robin = listener::RoundRobin::new(threads.shards.clone(), settings.connections_max());
+    let suspension = Arc::new(Suspension::of(listeners.iter().map(|it| &it.socket))?);
     prepare(Handle {
+        suspension: suspension.clone(),
         settings,
         memory,
         listeners: listeners.iter().map(|it| (it.protocol, it.address)).collect(),
         io_drivers: threads.io_drivers.clone(),
         shards: threads.shards.clone(),
         catalog: threads.catalog.clone(),
-        folder,
+        folder: folder.clone(),
     })?;
     for BoundListener { label, address, socket, options, .. } in listeners {
-        listener::start(socket, options, round_robin.clone())?;
+        listener::start(socket, options, round_robin.clone(), suspension.subscribe())?;
         tracing::info!("listening for {label} on {address}");
     }
-    tracing::info!("Server startup complete");
+    tracing::info!(target: log::ALWAYS, "Server startup complete");
     host::notify(NotifyState::Ready);
 
     for _ in signals.forever().take_while(|&signal| signal == SIGHUP) {
@@ -154,7 +159,9 @@ pub fn serve(options: Options, prepare: impl FnOnce(Handle) -> Result<()>) -> Re
             None => tracing::info!("SIGHUP reloads only TLS files, and there are none"),
         }
     }
-    stop(threads, watch)
+    let outcome = stop(threads, watch);
+    control_socket::remove(folder.root());
+    outcome
 }
 
 /// A node that the cluster has dropped then starts again.

@@ -186,3 +186,57 @@ fn password_file_of_the_first_user_is_read_only_for_the_default_address() {
     assert_eq!(done(command(&broker, "health").envs([variable.clone()])), "ok\n");
     assert!(failed(leveret().arg("health").envs([variable])).contains("cannot read"));
 }
+
+#[test]
+fn the_busiest_publisher_and_queue_are_found_by_sorting() {
+    let broker = Broker::start();
+    broker.api().add_user("flood", "", "%2F");
+    let (quiet, flood) = (broker.client(), broker.client_as("flood", "secret", "%2f").unwrap());
+    ["a", "b"].iter().for_each(|name| quiet.queue(name));
+    quiet.publish("", "a", transient(), ["1"]);
+    flood.publish("", "b", transient(), ["1", "2", "3"]);
+    let _consumer = quiet.consume("a", 7);
+    assert!(
+        rows(&broker, "channels list --sort published --reverse")[0]
+            .contains(" / flood running 0 0 0 0 3 ")
+    );
+    assert!(rows(&broker, "queues list --sort ready --reverse")[0].starts_with("/ b "));
+    assert!(rows(&broker, "consumers list -p /")[0].ends_with(" guest true 7 up"));
+    assert_eq!(rows(&broker, "connections list --sort in-b/s").len(), 2);
+    assert!(failed(&mut command(&broker, "queues list --sort size")).contains("IN/S, OUT/S"));
+}
+
+#[test]
+fn a_published_body_arrives_byte_for_byte_and_an_unrouted_one_fails() {
+    let broker = Broker::start();
+    ok(&broker, "queues declare q");
+    let mut publish = command(&broker, "publish amq.default q -H n=5 --property priority=3");
+    done(publish.stdin(stdin(&broker, "a\r\n\0\n")));
+    let page: Value = serde_json::from_str(&ok(&broker, "browse q --json")).unwrap();
+    assert_eq!(page["items"][0]["payload"], "a\r\n\0\n");
+    let properties = serde_json::json!({"delivery_mode": 2, "priority": 3, "headers": {"n": 5}});
+    assert_eq!(page["items"][0]["properties"], properties);
+    assert!(
+        failed(&mut command(&broker, "publish amq.direct k body")).contains("reached no queue")
+    );
+}
+
+#[test]
+fn the_socket_serves_limits_and_topic_permissions_without_a_login() {
+    let broker = Broker::start();
+    let local = |words: &str| {
+        let mut command = command(&broker, &format!("{words} --local"));
+        done(command.env("LEVERET_DATA_DIR", broker.data_dir()).env("LEVERET_PASSWORD", "wrong"))
+    };
+    local("users set-limit guest max-channels 4");
+    local("topic-permissions set guest amq.topic ^a ^b");
+    assert_eq!(rows(&broker, "users limits"), ["guest max-channels=4"]);
+    assert_eq!(rows(&broker, "topic-permissions list"), ["/ guest amq.topic ^a ^b"]);
+    local("users clear-limit guest max-channels");
+    local("topic-permissions delete guest amq.topic");
+    assert!(
+        rows(&broker, "users limits").is_empty()
+            && rows(&broker, "topic-permissions list").is_empty()
+    );
+    local("backup b.tar");
+}

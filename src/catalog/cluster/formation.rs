@@ -53,6 +53,7 @@ impl Formation {
         defaults: Defaults,
     ) -> io::Result<Self> {
         let mut definitions = Definitions::of_cluster(profile.cores, defaults.queue_type);
+        definitions.set_vhost_defaults(defaults.of_vhosts.clone());
         let found = definitions.load(storage)?;
         definitions.take_changes();
         let membership: Option<Membership> =
@@ -154,6 +155,7 @@ impl Formation {
         let founded = founded.map(|(id, _)| ShardId::of_group(id)).collect();
         let mut placed = Definitions::of_cluster(self.profile.cores, self.defaults.queue_type);
         placed.homes_mut().offer(founded, roster.core_shards(own).collect());
+        placed.set_vhost_defaults(self.defaults.of_vhosts.clone());
         placed.raise_next_id(self.definitions.next_id());
         for entity in self.definitions.entities() {
             let entity = match entity {

@@ -57,7 +57,6 @@ pub(super) fn options(config: &Config) -> Result<Option<ClusterOptions>> {
     let members = &config.cluster;
     if members.is_empty() {
         for (key, is_set) in [
-            ("node", config.node.is_some()),
             ("cluster-key-file", config.cluster_key_file.is_some()),
             ("cluster-listen", config.cluster_listen.is_some()),
             ("cluster-copies", config.cluster_copies.is_some()),
@@ -73,8 +72,7 @@ pub(super) fn options(config: &Config) -> Result<Option<ClusterOptions>> {
             ensure!(earlier.address != *address, "cluster lists the address {address} twice");
         }
     }
-    let host_name = || rustix::system::uname().nodename().to_string_lossy().into_owned();
-    let name = config.node.clone().unwrap_or_else(host_name);
+    let name = config.node_name();
     let own = members.iter().find(|member| member.name == name).with_context(|| {
         format!(
             "cluster does not list this node, {name}; add it, or name one of the list with --node"

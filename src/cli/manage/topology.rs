@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use ureq::http::Method;
 
 use super::api::Path;
-use super::arguments::{KeyValue, Named, Scope, name, object, pair};
+use super::arguments::{KeyValue, Listing, Named, Scope, name, object, pair};
 use super::client::Client;
 use super::explain;
 
@@ -34,8 +34,8 @@ impl Declaration {
 
 #[derive(Subcommand)]
 pub enum Queues {
-    /// List queues with their messages and consumers
-    List(Scope),
+    /// List queues with their messages, consumers and rates
+    List(Listing),
     /// Show all about one
     Show(Named),
     /// Make one, unless the same is there
@@ -63,8 +63,9 @@ pub enum Queues {
 impl Queues {
     pub(super) fn run(self, client: &Client) -> Result<()> {
         match self {
-            Self::List(scope) => client.list(
+            Self::List(Listing { scope, order }) => client.list_sorted(
                 scope.path("queues"),
+                &order,
                 &[
                     ("VHOST", "vhost"),
                     ("NAME", "name"),
@@ -72,6 +73,8 @@ impl Queues {
                     ("READY", "messages_ready"),
                     ("UNACKED", "messages_unacknowledged"),
                     ("CONSUMERS", "consumers"),
+                    ("IN/S", "message_stats.publish_details.rate"),
+                    ("OUT/S", "message_stats.deliver_get_details.rate"),
                     ("OLDEST", "oldest_message_age_ms"),
                     ("DURABLE", "durable"),
                     ("POLICY", "policy"),
@@ -96,7 +99,7 @@ impl Queues {
 #[derive(Subcommand)]
 pub enum Exchanges {
     /// List exchanges
-    List(Scope),
+    List(Listing),
     /// Make one, unless the same is there
     Declare {
         #[command(flatten)]
@@ -117,13 +120,16 @@ pub enum Exchanges {
 impl Exchanges {
     pub(super) fn run(self, client: &Client) -> Result<()> {
         match self {
-            Self::List(scope) => client.list(
+            Self::List(Listing { scope, order }) => client.list_sorted(
                 scope.path("exchanges"),
+                &order,
                 &[
                     ("VHOST", "vhost"),
                     ("NAME", "name"),
                     ("TYPE", "type"),
                     ("DURABLE", "durable"),
+                    ("IN/S", "message_stats.publish_in_details.rate"),
+                    ("OUT/S", "message_stats.publish_out_details.rate"),
                     ("ARGUMENTS", "arguments"),
                 ],
             ),
@@ -171,7 +177,7 @@ impl Binding {
 #[derive(Subcommand)]
 pub enum Bindings {
     /// List bindings
-    List(Scope),
+    List(Listing),
     /// Bind a queue or an exchange to an exchange
     Add(Binding),
     /// Delete the binding with this key and these arguments
@@ -181,8 +187,9 @@ pub enum Bindings {
 impl Bindings {
     pub(super) fn run(self, client: &Client) -> Result<()> {
         match self {
-            Self::List(scope) => client.list(
+            Self::List(Listing { scope, order }) => client.list_sorted(
                 scope.path("bindings"),
+                &order,
                 &[
                     ("VHOST", "vhost"),
                     ("EXCHANGE", "source"),

@@ -9,6 +9,7 @@ use crossbeam_channel::{Receiver, Sender};
 use super::{Node, NodeInput, NodeLinks, storing};
 use crate::base::ids::ShardId;
 use crate::base::memory::Charge;
+use crate::base::settings::Settings;
 use crate::catalog::Write;
 use crate::catalog::cluster::{Driver, Member, Standing};
 use crate::command::Envelope;
@@ -62,7 +63,7 @@ pub(in crate::runtime) struct CatalogThread {
     pub node: Node,
     pub database: Database,
     pub recorder: ClockRecorder,
-    pub definitions_bytes: usize,
+    pub settings: Settings,
     pub shards: Arc<[MailboxSender<ShardInput>]>,
     /// The two ends of its own inputs.
     pub to_self: Sender<CatalogInput>,
@@ -78,14 +79,16 @@ impl CatalogThread {
         report: impl Fn(Standing),
         maintain: impl Fn() + Send + 'static,
     ) -> Result<()> {
-        let Self { node, database, recorder, definitions_bytes, shards, to_self, inputs } = self;
+        let Self { node, database, recorder, settings, shards, to_self, inputs } = self;
         let (Node { formation, links, link_events }, clock) = (node, recorder.clock());
         let (commits, jobs) = crossbeam_channel::unbounded();
         let done = move || _ = to_self.send(CatalogInput::Node(NodeInput::Committed));
         let store = move || storing::run(database, recorder, &jobs, done, maintain);
         let storing = thread::Builder::new().name("catalog-disk".into()).spawn(store)?;
         let mut io = Io { own: formation.process(), shards, links, commits, watcher: None };
-        let mut member = Member::start(formation, definitions_bytes, clock.now_ms(), &mut io)?;
+        let mut member =
+            Member::start(formation, settings.definitions_bytes(), clock.now_ms(), &mut io)?;
+        member.set_connection_limit(settings.connection_limit);
         link_events.into_iter().for_each(|event| member.note_link(event, &mut io));
         let (mut standing, mut watch, mut is_stopping) = (Standing::default(), None, false);
         while !is_stopping {
