@@ -125,9 +125,9 @@ mod tests {
         let mut requester = Requester::default();
         requester.subscribe("tag".into(), true, session, &mut context()).unwrap();
         let address = requester.address().unwrap();
-        assert!(requester.tag_at(decode(address, 1).unwrap()).is_some());
+        assert!(requester.tag_at(decode(address, &context()).unwrap()).is_some());
         let forged = [&address[..address.len() - 5], b"xxxxx"].concat();
-        assert!(requester.tag_at(decode(&forged, 1).unwrap()).is_none());
-        assert_eq!(decode(b"amq.rabbitmq.reply-to.nonsense", 1), None);
+        assert!(requester.tag_at(decode(&forged, &context()).unwrap()).is_none());
+        assert_eq!(decode(b"amq.rabbitmq.reply-to.nonsense", &context()), None);
     }
 }

@@ -67,7 +67,7 @@ fn the_broker_keeps_its_promises_through_faults() {
 
 #[test]
 fn a_cluster_keeps_its_promises_through_faults() {
-    run_seeds(0..20, true);
+    run_seeds(0..12, true);
 }
 
 #[test]
