@@ -5,6 +5,7 @@ mod check;
 mod config;
 mod data_dir;
 mod input;
+mod leave_cluster;
 mod manage;
 mod output_file;
 mod perf;
@@ -53,6 +54,8 @@ enum Command {
     Move(transfer::Arguments),
     /// Make a user an administrator with a new password, while the broker is stopped
     ResetPassword(reset_password::Arguments),
+    /// Make a stopped node's folder a single broker's, after its cluster has lost most of its disks
+    LeaveCluster(leave_cluster::Arguments),
     /// Print a script that lets a shell complete these commands
     Completions { shell: clap_complete::Shell },
     /// Write a manual page for each of these commands into a folder
@@ -75,6 +78,7 @@ pub fn run() -> ExitCode {
         Command::Restore(arguments) => restore::run(arguments),
         Command::Move(arguments) => transfer::run(arguments),
         Command::ResetPassword(arguments) => reset_password::run(arguments),
+        Command::LeaveCluster(arguments) => leave_cluster::run(arguments),
         Command::Completions { shell } => completions(shell),
         Command::ManPages { folder } => man_pages(&folder),
         Command::Perf(arguments) => perf::run(*arguments),

@@ -84,6 +84,20 @@ pub struct Committed {
     pub own_number: Option<u64>,
 }
 
+/// The valid proposals that a log has after `applied`, whether or not a majority had them.
+pub fn rest_of(log: &RaftLog, applied: Applied) -> io::Result<Vec<Committed>> {
+    let storage = Storage::load(log, applied, Outputs::default())?;
+    storage.commit_all();
+    let passed = std::iter::from_fn(|| storage.peek().map(|_| storage.pass())).flatten();
+    let data = passed.filter_map(|(log_id, proposal)| match proposal {
+        Proposal::Data { at_ms, data, .. } => {
+            Some(Committed { index: log_id.index, data, at_ms, own_number: None })
+        }
+        Proposal::Opening { .. } => None,
+    });
+    Ok(data.collect())
+}
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Role {
     Following,

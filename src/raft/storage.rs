@@ -122,6 +122,11 @@ impl Storage {
         self.state.borrow().entries_bytes
     }
 
+    pub(super) fn commit_all(&self) {
+        let state = &mut *self.state.borrow_mut();
+        (state.committed, state.committed_bytes) = (state.entries.clone(), state.entries_bytes);
+    }
+
     /// The next committed entry's proposal, after passing those that have none.
     pub(super) fn peek(&self) -> Option<Option<Proposal>> {
         let state = self.state.borrow();

@@ -102,7 +102,8 @@ impl Threads {
             }
             None => {
                 let (catalog, topology) = open_catalog(folder, &mut storage, settings, &defaults)?;
-                let recovered = recover(folder, settings, |queue| catalog.placement(queue))?;
+                let mut recovered = recover(folder, settings, |queue| catalog.placement(queue))?;
+                Recovered::end_groups(&mut recovered);
                 (Authority::Single(catalog.into()), topology, recovered)
             }
         };
@@ -232,7 +233,10 @@ fn open_catalog(
     let path = folder.root().display();
     let (mut catalog, topology) = Catalog::open(storage, settings.shards, defaults)
         .with_context(|| format!("cannot load the catalog in {path}"))?;
-    ensure!(!catalog.is_member(), "{path} belongs to a node of a cluster; start it with --cluster");
+    ensure!(
+        !catalog.is_member(),
+        "{path} belongs to a node of a cluster; start it with --cluster, or see `leveret leave-cluster --help`"
+    );
     catalog.set_memory_limit(settings.definitions_bytes());
     catalog.set_connection_limit(settings.connection_limit);
     Ok((catalog, topology))

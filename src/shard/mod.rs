@@ -78,7 +78,10 @@ pub struct Shard {
 
 /// What the driver tells it.
 impl Shard {
-    pub fn new(Start { id, settings, memory, topology, recovered, seed, now_ms }: Start) -> Self {
+    pub fn new(
+        Start { id, settings, memory, topology, mut recovered, seed, now_ms }: Start,
+    ) -> Self {
+        let ended_groups = std::mem::take(&mut recovered.ended_groups);
         let cx = Context::new(id, settings, Account::new(memory), seed, now_ms);
         let secret = u32::from_le_bytes(*seed.first_chunk().expect("a seed has 32 bytes"));
         let queues = Queues::new(
@@ -101,6 +104,11 @@ impl Shard {
             next_tick_ms: now_ms + TICK_MS,
         };
         topology.iter().for_each(|change| shard.apply(change));
+        for effects in ended_groups.iter().flat_map(|(&id, log)| cluster::last_effects(id, log)) {
+            let is_own =
+                |queue| shard.cx.routing.topology.queue(queue).is_some_and(|def| def.shard == id);
+            shard.queues.store_mut().apply_ended(effects, is_own);
+        }
         shard.queues.adopt_recovered(&mut shard.cx);
         shard.follow_account();
         shard

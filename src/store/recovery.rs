@@ -53,6 +53,8 @@ pub struct Recovered {
     pub(super) logs: Vec<(LogKey, RecoveredLog)>,
     pub(super) seen: Vec<(QueueId, Seen)>,
     pub(super) raft_logs: BTreeMap<GroupId, RaftLog>,
+    /// See [`Recovered::end_groups`].
+    pub ended_groups: BTreeMap<GroupId, RaftLog>,
     /// The files that the logs' extents need, with their lengths.
     pub(super) segments: Vec<(Lease, u64)>,
     /// The journals of earlier epochs, and their waivers.
@@ -60,15 +62,24 @@ pub struct Recovered {
 }
 
 impl Recovered {
+    /// For a folder that has left its cluster. Any shard may now have a group's queues, so each
+    /// gets every log, to apply the rest of it. The logs go with the old journals.
+    pub fn end_groups(all: &mut [Self]) {
+        let logs =
+            BTreeMap::from_iter(all.iter_mut().flat_map(|it| std::mem::take(&mut it.raft_logs)));
+        all.iter_mut().for_each(|it| it.ended_groups.clone_from(&logs));
+    }
+
     /// For a shard that has nothing, in this epoch.
     pub fn empty(epoch: u32, shard: ShardId, shards: u16) -> Self {
-        let (logs, seen, raft_logs, segments, old_journals) = Default::default();
+        let (logs, seen, raft_logs, ended_groups, segments, old_journals) = Default::default();
         Self {
             journal: FileName::first_journal(epoch, shard),
             shards,
             logs,
             seen,
             raft_logs,
+            ended_groups,
             segments,
             old_journals,
         }

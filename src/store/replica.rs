@@ -99,6 +99,13 @@ impl Store {
         self.is_journal_behind() || self.is_spilling_behind()
     }
 
+    /// As [`Store::apply`], for an entry that the journal will not keep, and queues that are this shard's own.
+    pub fn apply_ended(&mut self, mut effects: Effects, is_own: impl Fn(QueueId) -> bool) {
+        effects.sources.clear();
+        self.apply(effects, is_own);
+        self.replicated_lanes.clear();
+    }
+
     /// Applies what a group has committed, to the queues that still `exist`.
     pub fn apply(
         &mut self,

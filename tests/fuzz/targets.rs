@@ -9,6 +9,7 @@ mod disk;
 #[cfg(test)]
 mod findings;
 mod frames;
+mod link;
 mod output;
 mod proxy;
 mod script;
@@ -29,7 +30,7 @@ struct Target {
     memory_max_bytes: usize,
 }
 
-static TARGETS: [Target; 4] = [
+static TARGETS: [Target; 5] = [
     Target { name: "frames", run: frames::run, seeds: frames::seeds, memory_max_bytes: MIB },
     Target {
         name: "connection",
@@ -43,6 +44,7 @@ static TARGETS: [Target; 4] = [
         seeds: storage::seeds,
         memory_max_bytes: 16 * MIB,
     },
+    Target { name: "link", run: link::run, seeds: link::seeds, memory_max_bytes: 16 * MIB },
     Target { name: "proxy", run: proxy::run, seeds: proxy::seeds, memory_max_bytes: MIB },
 ];
 

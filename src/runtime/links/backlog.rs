@@ -118,7 +118,7 @@ mod tests {
         (0..count).for_each(|_| _ = backlog.encode_next(&mut out, 9));
         decoder.push(&out);
         let next = || {
-            let frame = decoder.next().unwrap()?;
+            let frame = decoder.next_frame().unwrap()?;
             Some(format!("{}{}", frame.number, postcard::from_bytes::<&str>(frame.body?).unwrap()))
         };
         std::iter::from_fn(next).collect()

@@ -15,7 +15,7 @@ const REMEMBERED_FOR: Duration = Duration::from_secs(3600);
 
 /// Each reads on from "the peer at 10.0.0.2".
 #[derive(Debug, thiserror::Error)]
-pub(super) enum Fault {
+pub enum Fault {
     /// The ordinary end of a connection, which is not logged.
     #[error("is cut off")]
     Broken,

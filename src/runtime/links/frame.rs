@@ -12,7 +12,7 @@ const HELLO_MAX_BYTES: usize = 4096;
 pub(super) const BUFFER_KEPT_BYTES: usize = 512 << 10;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Kind {
+pub enum Kind {
     /// Its number is the sender's version.
     Hello,
     /// Its number is that of the last reliable message received. From a dialler it is 0, and only
@@ -24,7 +24,7 @@ pub(super) enum Kind {
 }
 
 #[derive(Debug, PartialEq)]
-pub(super) struct Frame<'a> {
+pub struct Frame<'a> {
     pub kind: Kind,
     pub number: u64,
     /// None if it is too large, and so skipped.
@@ -32,7 +32,7 @@ pub(super) struct Frame<'a> {
 }
 
 /// Appends a frame, unless its body is too large or cannot be encoded.
-pub(super) fn encode(
+pub fn encode(
     out: &mut Vec<u8>,
     kind: Kind,
     number: u64,
@@ -59,7 +59,7 @@ pub(super) fn hello(version: u64, body: &impl Serialize) -> Result<Vec<u8>, Faul
     encode(&mut out, Kind::Hello, version, body, HELLO_MAX_BYTES).map(|()| out)
 }
 
-pub(super) fn ack(number: u64) -> [u8; HEADER_BYTES] {
+pub fn ack(number: u64) -> [u8; HEADER_BYTES] {
     let mut frame = [0; HEADER_BYTES];
     frame[0] = Kind::Ack as u8;
     frame[5..].copy_from_slice(&number.to_le_bytes());
@@ -67,7 +67,7 @@ pub(super) fn ack(number: u64) -> [u8; HEADER_BYTES] {
 }
 
 /// Cuts a stream into frames.
-pub(super) struct Decoder {
+pub struct Decoder {
     buffer: Vec<u8>,
     /// Where the next frame starts. It lies past the buffer's end while a body is being skipped.
     start: usize,
@@ -75,18 +75,18 @@ pub(super) struct Decoder {
 }
 
 impl Decoder {
-    pub(super) fn new(message_max_bytes: usize) -> Self {
+    pub fn new(message_max_bytes: usize) -> Self {
         Self { buffer: Vec::new(), start: 0, message_max_bytes }
     }
 
-    pub(super) fn push(&mut self, bytes: &[u8]) {
+    pub fn push(&mut self, bytes: &[u8]) {
         let used_bytes = self.start.min(self.buffer.len());
         self.buffer.drain(..used_bytes);
         self.start -= used_bytes;
         self.buffer.extend_from_slice(bytes);
     }
 
-    pub(super) fn next(&mut self) -> Result<Option<Frame<'_>>, Fault> {
+    pub fn next_frame(&mut self) -> Result<Option<Frame<'_>>, Fault> {
         let body_start = self.start + HEADER_BYTES;
         let Some(mut header) = self.buffer.get(self.start..body_start) else { return Ok(None) };
         let kinds = [Kind::Hello, Kind::Ack, Kind::BestEffort, Kind::Reliable];
@@ -126,7 +126,7 @@ mod tests {
             for piece in stream.chunks(piece_bytes) {
                 decoder.push(piece);
                 assert!(decoder.buffer.len() < 100);
-                while let Some(Frame { kind, number, body }) = decoder.next().unwrap() {
+                while let Some(Frame { kind, number, body }) = decoder.next_frame().unwrap() {
                     frames.push((kind, number, body.map(Vec::from)));
                 }
             }
@@ -146,7 +146,7 @@ mod tests {
             let mut decoder = Decoder::new(2);
             let bytes = (0..200).map(|_| if random.u8(..8) == 0 { random.u8(..5) } else { 0 });
             decoder.push(&bytes.collect::<Vec<_>>());
-            while let Ok(Some(Frame { kind, body, .. })) = decoder.next() {
+            while let Ok(Some(Frame { kind, body, .. })) = decoder.next_frame() {
                 assert!(kind == Kind::Hello || body.is_none_or(|it| it.len() <= 2));
             }
         }
@@ -157,7 +157,7 @@ mod tests {
         let (mut stream, mut decoder) = (Vec::new(), Decoder::new(usize::MAX));
         encode(&mut stream, Kind::BestEffort, 0, &"x".repeat(4 << 20), usize::MAX).unwrap();
         decoder.push(&stream);
-        assert!(decoder.next().unwrap().is_some());
+        assert!(decoder.next_frame().unwrap().is_some());
         decoder.shrink();
         assert_eq!(decoder.buffer.capacity(), BUFFER_KEPT_BYTES);
     }

@@ -7,7 +7,7 @@ mod acceptor;
 mod backlog;
 mod dialler;
 mod faults;
-mod frame;
+pub mod frame;
 mod hello;
 mod inbox;
 mod lobby;
@@ -33,6 +33,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use self::dialler::Dialler;
+pub use self::faults::Fault;
 use self::faults::FaultLog;
 use self::peers::Peers;
 use crate::base::ids::{Incarnation, NodeId};

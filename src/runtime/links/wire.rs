@@ -59,7 +59,7 @@ impl Wire {
             let left = deadline.saturating_duration_since(Instant::now());
             self.socket.set_read_timeout(Some(left))?;
             self.receive()?;
-            if let Some(frame) = self.decoder.next()? {
+            if let Some(frame) = self.decoder.next_frame()? {
                 self.socket.set_read_timeout(Some(SILENCE_MAX))?;
                 return hello::decode(&frame);
             }
@@ -115,7 +115,7 @@ impl Wire {
     }
 
     pub(super) fn next_frame(&mut self) -> Result<Option<Frame<'_>>, Fault> {
-        self.decoder.next()
+        self.decoder.next_frame()
     }
 
     pub(super) fn shrink(&mut self) {

@@ -11,9 +11,9 @@ use super::transfer::{Receiving, Sending};
 use crate::base::encoding::{decode, encode};
 use crate::base::ids::{GroupId, NodeId};
 use crate::base::limits::{KIB, REBALANCE_PAUSE_MS};
-use crate::base::raft_log::LogWrite;
+use crate::base::raft_log::{LogWrite, RaftLog};
 use crate::command::cluster::{Core, GroupStatus, Progress, TransferStep};
-use crate::raft::{self, Applied, Executor, Flush, Members, Output, Replica};
+use crate::raft::{self, Applied, Committed, Executor, Flush, Members, Output, Replica};
 use crate::store::{Effects, Store, SyncPoint};
 use crate::topology::Copies;
 use crate::topology::roster::Roster;
@@ -68,8 +68,7 @@ impl Group {
         store: &mut Store,
     ) -> Self {
         let log = store.raft_log(id);
-        let (applied, streams): (Applied, _) =
-            log.state().map_or_else(Default::default, |it| decode(it).expect(SOUND));
+        let (applied, streams) = stored_state(log);
         let replica =
             Replica::start(raft::Start { node, log, applied, founds, tail_bytes }, executor)
                 .expect(SOUND);
@@ -156,12 +155,7 @@ impl Group {
                 .replica
                 .next_committed(|data| decode::<u64>(data).expect(SOUND) <= catalog_index)
         {
-            let (Proposal { now_ms, progress, gone, .. }, mut effects) =
-                Effects::from_entry(self.id, committed.index, &committed.data).expect(SOUND);
-            // The leader's own stamps stay as its queues have seen them.
-            if committed.own_number.is_none() {
-                effects.shift_times(committed.at_ms.wrapping_sub(now_ms) as i64);
-            }
+            let (Proposal { progress, gone, .. }, effects) = open(self.id, &committed);
             parts.apply(effects);
             self.streams.retain(|origin, _| !gone.contains(origin));
             self.streams.extend(progress);
@@ -293,4 +287,30 @@ impl Group {
 
 fn members_of(copies: &Copies) -> Members {
     Members { voters: copies.members().iter().copied().collect(), ..Members::default() }
+}
+
+fn stored_state(log: &RaftLog) -> (Applied, Streams) {
+    log.state().map_or_else(Default::default, |it| decode(it).expect(SOUND))
+}
+
+/// Its times are on this node's clock.
+fn open(group: GroupId, committed: &Committed) -> (Proposal, Effects) {
+    let (proposal, mut effects): (Proposal, _) =
+        Effects::from_entry(group, committed.index, &committed.data).expect(SOUND);
+    // The leader's own stamps stay as its queues have seen them.
+    if committed.own_number.is_none() {
+        effects.shift_times(committed.at_ms.wrapping_sub(proposal.now_ms) as i64);
+    }
+    (proposal, effects)
+}
+
+/// What a group that has ended may have confirmed, and this copy had yet to apply.
+pub(in crate::shard) fn last_effects(
+    group: GroupId,
+    log: &RaftLog,
+) -> impl Iterator<Item = Effects> {
+    raft::rest_of(log, stored_state(log).0)
+        .expect(SOUND)
+        .into_iter()
+        .map(move |it| open(group, &it).1)
 }

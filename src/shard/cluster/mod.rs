@@ -18,6 +18,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 
 use self::group::Group;
+pub(super) use self::group::last_effects;
 use self::host::{Host, InletIds};
 use self::outlet::Outlet;
 use self::post::Post;
