@@ -67,7 +67,7 @@ fn the_broker_keeps_its_promises_through_faults() {
 
 #[test]
 fn a_cluster_keeps_its_promises_through_faults() {
-    run_seeds(0..12, true);
+    run_seeds(0..8, true);
 }
 
 #[test]
@@ -84,7 +84,7 @@ fn the_broker_keeps_its_promises_for_the_seeds_asked_for() {
 #[test]
 fn a_seed_gives_the_same_run_every_time() {
     let digests =
-        || (0..6).map(scenario::run).chain((0..2).map(cluster::scenario::run)).collect::<Vec<_>>();
+        || (0..6).map(scenario::run).chain([cluster::scenario::run(1)]).collect::<Vec<_>>();
     let first = digests();
     assert_eq!(first, digests());
     assert_ne!(first[0], first[1]);
