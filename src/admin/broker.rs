@@ -11,10 +11,11 @@ use tokio::time::MissedTickBehavior;
 use super::failure::Failure;
 use super::login_tokens::LoginTokens;
 use super::memory_budget::{MemoryBudget, Reservation};
+use super::open_taps::OpenTaps;
 use super::shared_answers::SharedAnswers;
 use super::slots::{SlotUse, Slots};
 use super::stats::{ManagementDb, NodeTotals};
-use crate::base::ids::{ConnectionAddr, QueueAddr, QueueId, ShardId};
+use crate::base::ids::{ConnectionAddr, Name, QueueAddr, QueueId, ShardId};
 use crate::base::limits::{
     HISTORY_MAX_BYTES, HISTORY_SHARE_DIVISOR, HTTP_CONNECTION_BYTES, HTTP_CONNECTIONS_MIN,
     RATE_INTERVAL_MS, REPORT_ROWS,
@@ -26,7 +27,7 @@ use crate::runtime::host::Usage;
 use crate::runtime::host::open_files_hard_limit;
 use crate::stats::Logins;
 use crate::tls::Acceptor;
-use crate::topology::{LoginThrottle, Topology};
+use crate::topology::{EVENT_EXCHANGE, Entity, ExchangeDef, LoginThrottle, Topology, VhostDef};
 
 pub(super) const VERSION: &str = env!("CARGO_PKG_VERSION");
 /// The global parameter that holds the cluster's name.
@@ -69,6 +70,7 @@ pub(super) struct Broker {
     pub slots: Arc<Slots>,
     pub memory_budget: Arc<MemoryBudget>,
     pub shared_answers: SharedAnswers,
+    pub taps: OpenTaps,
     /// Held from reading a definition until its replacement is made.
     pub edit_lock: tokio::sync::Mutex<()>,
     /// Made for the first request, so a broker that nobody monitors pays nothing for it.
@@ -115,6 +117,7 @@ impl Broker {
             slots: Slots::new(handle.memory.clone(), slots_bytes, open_files_max),
             memory_budget: MemoryBudget::new(handle.memory.clone(), half_bytes),
             shared_answers: SharedAnswers::default(),
+            taps: OpenTaps::default(),
             handle,
             tls,
             started,
@@ -193,6 +196,28 @@ impl Broker {
         ask(|responder| self.handle.tell_catalog(ToCatalog::Edit(edits, responder))).await
     }
 
+    /// The same for a user's edits, whose events name that user.
+    pub(super) async fn edit_as(
+        &self,
+        user: Option<&Name>,
+        mut edits: Vec<Edit>,
+    ) -> Result<Result<(), EditRefusal>, Failure> {
+        let author = user.filter(|_| self.handle.settings.event_vhost.is_some());
+        edits.extend(author.cloned().map(Edit::Author));
+        self.edit(edits).await
+    }
+
+    /// Makes `amq.rabbitmq.event`, and its vhost if there is none of that name.
+    pub(super) async fn open_event_exchange(self: &Arc<Self>, vhost: Name) -> Result<(), Failure> {
+        self.subscribe().await?;
+        let is_new = self.db().topology.vhost(&vhost).is_none();
+        let exchange = Entity::Exchange(ExchangeDef::of_broker(&vhost, EVENT_EXCHANGE).into());
+        let vhost =
+            is_new.then(|| Entity::Vhost(VhostDef { name: vhost, ..Default::default() }.into()));
+        let edits = vhost.into_iter().chain([exchange]).map(Edit::Put).collect();
+        self.edit(edits).await?.map_err(|refusal| refusal.cause.into())
+    }
+
     /// The name that an operator has set, or else the node's.
     pub(super) fn cluster_name(&self, topology: &Topology) -> String {
         let given = topology.parameters.get(CLUSTER_NAME.as_bytes());
@@ -236,6 +261,7 @@ impl Broker {
             // The history's times are whole periods, so that its samples lie evenly.
             let now_s = since_start.as_secs() / period.as_secs() * period.as_secs();
             self.db().extend_history(now_s, self.resources(&Usage::now()));
+            self.taps.close_unread();
             self.memory_budget.set_kept(self.db().bytes());
             // An answer may hold a large message whose room a publisher needs.
             if self.handle.memory.has_waiting_leases() {

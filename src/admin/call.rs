@@ -200,7 +200,10 @@ impl Call {
 
     /// Has the catalog make all the edits or none, and logs who asked.
     pub(super) async fn edit(&self, edits: Vec<Edit>) -> Result<(), Failure> {
-        self.broker.edit(edits).await?.map_err(|refusal| refusal.cause)?;
+        self.broker
+            .edit_as(Some(&self.user.name), edits)
+            .await?
+            .map_err(|refusal| refusal.cause)?;
         let parts: Vec<_> = self.parameters.iter().map(|it| &it.value).collect();
         let what = self.path.split('/').next().unwrap_or_default();
         tracing::info!("the user {:?} has changed {what} {parts:?}", self.user.name);

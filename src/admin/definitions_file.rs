@@ -54,7 +54,7 @@ impl DefinitionsFile {
         for (path, bytes) in self.files {
             let import = async {
                 broker.subscribe().await?;
-                import::import(broker, &bytes, None, None).await
+                import::import(broker, &bytes, None, None, None).await
             };
             let outcome = import.await.map_err(|failure| anyhow!(failure.reason));
             outcome.with_context(|| format!("cannot import {}", path.display()))?;

@@ -128,6 +128,8 @@ impl Endpoint {
     fn may_answer_long(&self, call: &Call) -> bool {
         match (self.method, self.path) {
             ("GET", "overview") => !Tag::Monitoring.is_held_by(&call.user),
+            // A tap's reader waits for messages, and must not keep the room of a list meanwhile.
+            ("GET", path) if path.ends_with("/tap/{id}") => false,
             ("GET", path) => {
                 !["health", "aliveness", "whoami", "nodes"].iter().any(|it| path.starts_with(it))
             }

@@ -17,6 +17,7 @@ mod listing;
 mod login_tokens;
 mod memory_budget;
 mod metrics;
+mod open_taps;
 mod query;
 mod response;
 mod sending;
@@ -62,6 +63,12 @@ pub fn start(options: Options, handle: Handle) -> Result<()> {
         all.iter().flat_map(move |it| Ok::<_, std::io::Error>((protocol, it.local_addr()?)))
     });
     let broker = Arc::new(Broker::new(handle, options.tls.clone(), addresses));
+    if let Some(vhost) = broker.handle.settings.event_vhost.as_deref() {
+        let outcome = runtime.block_on(broker.open_event_exchange(vhost.into()));
+        outcome.map_err(|failure| {
+            anyhow::anyhow!("cannot make the event exchange: {}", failure.reason)
+        })?;
+    }
     if let Some(file) = options.definitions {
         runtime.block_on(file.import(&broker))?;
     }

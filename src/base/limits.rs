@@ -282,6 +282,18 @@ pub const HISTORY_SHARE_DIVISOR: usize = 16;
 /// for all the rows of a list together.
 pub const SAMPLE_STEPS_MAX: u64 = 500;
 pub const LIST_SAMPLE_STEPS_MAX: u64 = 250_000;
+/// By how many reads' worth traces and events may pass a shard's window for publishes.
+pub const NOTICE_OVERDRAFT_READS: usize = 4;
+/// The most that a trace has of a message's headers, and again of the names of its queues and keys.
+/// Together they fit the usual `frame_max`.
+pub const TRACE_HEADERS_MAX_BYTES: usize = 32 * KIB;
+/// How many taps may be open, how many messages one shows in a second, and how much of each.
+pub const TAPS_MAX: usize = 16;
+pub const TAP_RATE_MAX: usize = 1000;
+pub const TAP_BODY_MAX_BYTES: usize = 64 * KIB;
+pub const TAP_PROPERTIES_MAX_BYTES: usize = 8 * KIB;
+/// A tap ends when nobody has read from it for this long.
+pub const TAP_LEASE_MS: u64 = 10_000;
 /// How many keys that reached no queue an exchange remembers.
 pub const UNROUTABLE_KEYS_MAX: usize = 16;
 /// How many matching bindings, and how many near misses, an explanation lists for one exchange.

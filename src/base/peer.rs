@@ -27,7 +27,24 @@ pub struct Encryption {
     pub distrust: OnceLock<String>,
 }
 
+/// A connection's name, as the API, events and traces give it.
+#[derive(Clone, Copy, Debug)]
+pub struct ConnectionName {
+    remote: SocketAddr,
+    local: SocketAddr,
+}
+
+impl std::fmt::Display for ConnectionName {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        write!(f, "{} -> {}", self.remote, self.local)
+    }
+}
+
 impl Peer {
+    pub fn connection_name(&self) -> ConnectionName {
+        ConnectionName { remote: self.remote, local: self.local }
+    }
+
     pub fn plain(remote: SocketAddr, local: SocketAddr) -> Self {
         // A listener on `[::]` sees IPv4 clients as `::ffff:a.b.c.d`.
         let [remote, local] =

@@ -33,6 +33,10 @@ pub struct Settings {
     pub loopback_users: Vec<String>,
     /// If not, an AMQP client logs in only by its certificate.
     pub admits_amqp_passwords: bool,
+    /// The node's name, such as `rabbit@mq1`.
+    pub node: String,
+    /// The vhost whose `amq.rabbitmq.event` gets the events of all. Without one there are none.
+    pub event_vhost: Option<String>,
 }
 
 impl Default for Settings {
@@ -53,6 +57,8 @@ impl Default for Settings {
             admits_known_password: false,
             loopback_users: Vec::new(),
             admits_amqp_passwords: true,
+            node: "rabbit@localhost".into(),
+            event_vhost: None,
         }
     }
 }

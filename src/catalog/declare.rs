@@ -5,7 +5,8 @@ use crate::base::error::{Error, ErrorKind};
 use crate::base::ids::{ExchangeId, QueueId};
 use crate::command::{BindingRequest, DeclaredQueue};
 use crate::topology::{
-    BindingDef, Change, Destination, Entity, ExchangeDef, NamedBy, QueueDef, Topology,
+    BindingDef, Change, Destination, Entity, ExchangeDef, NamedBy, QueueDef, TRACE_EXCHANGE,
+    Topology,
 };
 
 pub(super) fn queue(
@@ -67,6 +68,18 @@ pub(super) fn exchange(definitions: &mut Definitions, def: &ExchangeDef) -> Resu
     Ok(())
 }
 
+/// Adds one of the broker's own exchanges, if its vhost lacks it.
+pub(super) fn exchange_of_broker(
+    definitions: &mut Definitions,
+    def: &ExchangeDef,
+) -> Result<(), Error> {
+    definitions.vhost(&def.vhost)?;
+    if definitions.topology().exchange_named(&def.vhost, &def.name).is_err() {
+        add_exchange(definitions, def.clone());
+    }
+    Ok(())
+}
+
 /// Adds an exchange without checks, and its hidden queue if it delays or deduplicates.
 pub(super) fn add_exchange(definitions: &mut Definitions, mut def: ExchangeDef) {
     def.id = ExchangeId(definitions.new_id());
@@ -83,8 +96,21 @@ pub(super) fn binding(
     definitions: &mut Definitions,
     request: &BindingRequest,
 ) -> Result<(), Error> {
+    // A vhost that an earlier version has stored lacks this exchange until it is wanted.
+    let start = definitions.savepoint();
+    if *request.source == *TRACE_EXCHANGE.as_bytes() {
+        exchange_of_broker(definitions, &ExchangeDef::of_broker(&request.vhost, TRACE_EXCHANGE))?;
+    }
+    add_binding(definitions, request).inspect_err(|_| definitions.roll_back(start))
+}
+
+fn add_binding(definitions: &mut Definitions, request: &BindingRequest) -> Result<(), Error> {
     let (binding, source) = resolve_binding(definitions.topology(), request)?;
     source.kind.check_binding(&binding.key, binding.arguments.as_table())?;
+    source.check_destination(match binding.destination {
+        Destination::Queue(id) => definitions.topology().queue(id).map(|it| it.kind),
+        Destination::Exchange(_) => None,
+    })?;
     if !definitions.bindings().contains(&binding) {
         definitions.check_room(format_args!("a binding of {}", source.resource()))?;
         definitions.change(Change::Add(Entity::Binding(binding.into())));

@@ -189,6 +189,14 @@ impl Definitions {
         self.writes.truncate(to.writes);
     }
 
+    /// Tells the shards who has asked for the changes since the savepoint.
+    pub(super) fn attribute(&mut self, since: Savepoint, author: Option<&Name>) {
+        if author.is_some() && self.changes.len() > since.changes {
+            self.changes.insert(since.changes, Change::Author(author.cloned()));
+            self.changes.push(Change::Author(None));
+        }
+    }
+
     pub(super) fn needs_commit(&self) -> bool {
         !self.writes.is_empty()
     }
@@ -218,6 +226,7 @@ impl Definitions {
                 self.count_out(old);
                 self.count_in(new);
             }
+            Change::Author(_) => {}
         }
     }
 

@@ -73,6 +73,7 @@ pub(super) fn apply(definitions: &mut Definitions, edits: &[Edit]) -> Result<(),
             Edit::Put(entity) => put(definitions, entity),
             Edit::Delete(entity) => delete_entity(definitions, entity),
             Edit::Bind(request) => declare::binding(definitions, request),
+            Edit::Author(_) => Ok(()),
         };
         if let Err(cause) = outcome {
             definitions.roll_back(start);
@@ -83,11 +84,17 @@ pub(super) fn apply(definitions: &mut Definitions, edits: &[Edit]) -> Result<(),
         }
     }
     with_new_policies.into_iter().for_each(|vhost| apply_policies(definitions, vhost));
+    if let Some(Edit::Author(user)) = edits.last() {
+        definitions.attribute(start, Some(user));
+    }
     Ok(())
 }
 
 fn put(definitions: &mut Definitions, entity: &Entity) -> Result<(), Error> {
     let (vhost, user) = match entity {
+        Entity::Exchange(def) if def.is_of_broker() => {
+            return declare::exchange_of_broker(definitions, def);
+        }
         Entity::Exchange(def) => return declare::exchange(definitions, def),
         // An exported queue may have a name that a broker generated, and keeps it.
         Entity::Queue(def) => {

@@ -197,7 +197,9 @@ impl Catalog {
                 Some(to_shard_of(connection, command))
             }
             ToCatalog::Request(session, request) => {
+                let start = self.definitions.savepoint();
                 let reply = self.execute_request(request);
+                self.definitions.attribute(start, request.author());
                 session.map(|session| to_session(session, reply))
             }
         }
@@ -207,7 +209,7 @@ impl Catalog {
     fn execute_request(&mut self, request: &CatalogRequest) -> CatalogReply {
         let definitions = &mut self.definitions;
         match request {
-            CatalogRequest::DeclareQueue { def, server_named, creation_rights } => {
+            CatalogRequest::DeclareQueue { def, server_named, creation_rights, .. } => {
                 let allowed = definitions
                     .topology()
                     .queue_named(&def.vhost, &def.name)
@@ -218,11 +220,11 @@ impl Catalog {
                     allowed.and_then(|()| declare::queue(definitions, def, named_by)),
                 )
             }
-            CatalogRequest::RemoveQueue(id) => {
+            CatalogRequest::RemoveQueue(id, _) => {
                 delete::listed_queue(definitions, *id);
                 CatalogReply::QueueRemoved
             }
-            CatalogRequest::DeclareExchange { def, creation_rights } => {
+            CatalogRequest::DeclareExchange { def, creation_rights, .. } => {
                 let allowed = definitions
                     .topology()
                     .exchange_named(&def.vhost, &def.name)
@@ -232,7 +234,7 @@ impl Catalog {
                     allowed.and_then(|()| declare::exchange(definitions, def)),
                 )
             }
-            CatalogRequest::DeleteExchange { vhost, name, if_unused } => {
+            CatalogRequest::DeleteExchange { vhost, name, if_unused, .. } => {
                 let condition = if *if_unused {
                     delete::Condition::IfUnused
                 } else {
@@ -265,7 +267,7 @@ impl Catalog {
                 Some(to_operator(responder, Err(EditRefusal { index: None, cause })))
             }
             ToCatalog::Request(session, request)
-                if !matches!(request, CatalogRequest::RemoveQueue(_)) =>
+                if !matches!(request, CatalogRequest::RemoveQueue(..)) =>
             {
                 session
                     .zip(request.refusal(cause))

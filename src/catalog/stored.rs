@@ -46,8 +46,8 @@ const VERSION_MARK: [u8; 2] = [0x80, 0];
 /// To add a field to a definition, raise this, and have [`decode_value`] read the earlier versions
 /// as types without the field. Values need no rewrite. A binding's key must keep its bytes.
 ///
-/// Version 2 has added `max_stored_bytes` to a vhost.
-const VALUE_VERSION: u8 = 2;
+/// Version 2 has added `max_stored_bytes` to a vhost, and version 3 `is_traced`.
+const VALUE_VERSION: u8 = 3;
 
 fn versioned(fields: &[u8]) -> Vec<u8> {
     [&VERSION_MARK[..], &[VALUE_VERSION], fields].concat()
@@ -79,9 +79,10 @@ fn decode_id(_version: u8, value: &[u8]) -> postcard::Result<u64> {
 }
 
 fn decode_entity(version: u8, value: &[u8]) -> postcard::Result<Entity> {
-    // A vhost is the first variant, and the field that it lacks is its last.
-    if let (1, [0, ..]) = (version, value) {
-        return decode_entity(2, &[value, &encode(&None::<u64>)].concat());
+    // A vhost is the first variant, and the field that it lacks is its last. A zero is both a
+    // `None` and a `false`.
+    if let (1 | 2, [0, ..]) = (version, value) {
+        return decode_entity(version + 1, &[value, &[0]].concat());
     }
     Ok(match postcard::take_from_bytes(value)? {
         (Entity::Queue(def), rest @ [_, ..]) => {
@@ -126,6 +127,7 @@ pub(super) fn write_for(change: &Change, topology: &Topology) -> Option<Write> {
         Change::Add(entity) | Change::Remove(entity) | Change::Replace { new: entity, .. } => {
             entity
         }
+        Change::Author(_) => return None,
     };
     let is_durable = |id| topology.exchange(id).is_some_and(|def| def.durable);
     let (key, is_stored) = match entity {
@@ -160,7 +162,7 @@ mod tests {
 
     #[test]
     fn a_value_is_read_with_its_version_or_as_format_1_wrote_it() {
-        assert_eq!(versioned(&encode(&7u64)), [0x80, 0, 2, 7]);
+        assert_eq!(versioned(&encode(&7u64)), [0x80, 0, 3, 7]);
         for id in [0, 1, 127, 128, 256, 1 << 14, u64::MAX] {
             for value in [encode(&id), versioned(&encode(&id))] {
                 assert_eq!(decode_value(&value, decode_id).unwrap(), id);

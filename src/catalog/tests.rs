@@ -43,7 +43,12 @@ fn handle(catalog: &mut Catalog, storage: &mut Memory, requests: Vec<CatalogRequ
 fn declare(name: &str) -> CatalogRequest {
     let durable = name == "durable";
     let def = QueueDef { vhost: "/".into(), name: name.into(), durable, ..QueueDef::default() };
-    CatalogRequest::DeclareQueue { def: def.into(), server_named: false, creation_rights: Ok(()) }
+    CatalogRequest::DeclareQueue {
+        def: def.into(),
+        server_named: false,
+        creation_rights: Ok(()),
+        author: None,
+    }
 }
 
 fn find(catalog: &Catalog, name: &str) -> Option<QueueId> {
@@ -74,7 +79,7 @@ fn a_removal_that_cannot_be_stored_is_retried() {
     handle(&mut catalog, storage, vec![declare("durable")]);
     let id = find(&catalog, "durable").unwrap();
     storage.is_full = true;
-    handle(&mut catalog, storage, vec![CatalogRequest::RemoveQueue(id)]);
+    handle(&mut catalog, storage, vec![CatalogRequest::RemoveQueue(id, None)]);
     assert_eq!(find(&catalog, "durable"), Some(id));
     storage.is_full = false;
     handle(&mut catalog, storage, Vec::new());
@@ -95,7 +100,7 @@ fn a_retired_queue_survives_a_restart_beside_a_new_one_of_its_name() {
     let storage = &mut Memory::default();
     let (mut catalog, id) = with_retired_queue(storage);
     assert_eq!(find(&catalog, "durable"), None);
-    handle(&mut catalog, storage, vec![CatalogRequest::RemoveQueue(id), declare("durable")]);
+    handle(&mut catalog, storage, vec![CatalogRequest::RemoveQueue(id, None), declare("durable")]);
     let new = find(&catalog, "durable").unwrap();
 
     let mut catalog = open(storage);

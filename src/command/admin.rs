@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::base::ids::{ConnectionAddr, Name, QueueId};
+use crate::base::ids::{ConnectionAddr, ExchangeId, Name, QueueId};
 use crate::message::{Batch, TableBuf};
 use crate::stats::{Activity, ConnectionReport, ShardReport};
 
@@ -43,9 +43,42 @@ pub enum AdminRequest {
         /// Whether it was there.
         done: Responder<bool>,
     },
+    /// Opens a tap, or renews the one that has its id.
+    Tap(Tap),
     /// The responders of these two are dropped if the queue is gone or stopped.
     Browse(QueueId, PageRequest, Responder<Page>),
     Redrive(QueueId, RedriveCommand, Responder<Option<RedriveProgress>>),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum TapPoint {
+    /// What is offered to the queue.
+    Queue(QueueId),
+    /// What clients publish, and queues dead-letter, to the exchange or through it.
+    Exchange(ExchangeId),
+}
+
+/// Asks a shard for copies of some of the messages that pass a point.
+#[derive(Clone, Debug)]
+pub struct Tap {
+    pub id: u64,
+    pub point: TapPoint,
+    /// The most messages in a second, and how much of each body.
+    pub rate: usize,
+    pub body_max_bytes: usize,
+    pub sink: Responder<Tapped>,
+}
+
+#[derive(Debug)]
+pub struct Tapped {
+    /// One message, whose body may be cut.
+    pub batch: Batch,
+    /// The size of the whole body.
+    pub body_bytes: usize,
+    /// Whether its headers are left out, as they are too large.
+    pub lacks_headers: bool,
+    /// The time of day.
+    pub at_ms: u64,
 }
 
 /// Where a message that a queue still has stands.

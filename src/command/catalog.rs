@@ -56,7 +56,12 @@ pub enum Edit {
     /// bindings go by their [`CatalogRequest`]s.
     Delete(Entity),
     Bind(Box<BindingRequest>),
+    /// Names the user whose edits these are, for the events. It comes last.
+    Author(Name),
 }
+
+/// The user who asks for a change. It is given only while the broker publishes events.
+pub type Author = Option<Name>;
 
 #[derive(Debug)]
 pub struct EditRefusal {
@@ -71,20 +76,23 @@ pub enum CatalogRequest {
         def: Box<ExchangeDef>,
         /// An error here lets the asker declare it again, but not create it.
         creation_rights: Result<(), Error>,
+        author: Author,
     },
     DeleteExchange {
         vhost: Name,
         name: Name,
         if_unused: bool,
+        author: Author,
     },
     /// A queue that the server has named is placed on the shard that the definition gives.
     DeclareQueue {
         def: Box<QueueDef>,
         server_named: bool,
         creation_rights: Result<(), Error>,
+        author: Author,
     },
     /// The queue has said that it is gone. It is removed, unless it is retired or gone already.
-    RemoveQueue(QueueId),
+    RemoveQueue(QueueId, Author),
     Bind(Box<BindingRequest>),
     Unbind(Box<BindingRequest>),
 }
@@ -98,6 +106,7 @@ pub struct BindingRequest {
     pub to_exchange: bool,
     pub key: Name,
     pub arguments: TableBuf,
+    pub author: Author,
 }
 
 /// One variant for each [`CatalogRequest`], in the same order.
@@ -120,13 +129,23 @@ pub struct DeclaredQueue {
 }
 
 impl CatalogRequest {
+    pub fn author(&self) -> Option<&Name> {
+        match self {
+            Self::DeclareExchange { author, .. }
+            | Self::DeleteExchange { author, .. }
+            | Self::DeclareQueue { author, .. }
+            | Self::RemoveQueue(_, author) => author.as_ref(),
+            Self::Bind(binding) | Self::Unbind(binding) => binding.author.as_ref(),
+        }
+    }
+
     /// The reply that refuses it. `None` for a removal, which cannot be refused.
     pub fn refusal(&self, error: Error) -> Option<CatalogReply> {
         Some(match self {
             Self::DeclareExchange { .. } => CatalogReply::ExchangeDeclared(Err(error)),
             Self::DeleteExchange { .. } => CatalogReply::ExchangeDeleted(Err(error)),
             Self::DeclareQueue { .. } => CatalogReply::QueueDeclared(Err(error)),
-            Self::RemoveQueue(_) => return None,
+            Self::RemoveQueue(..) => return None,
             Self::Bind(_) => CatalogReply::Bound(Err(error)),
             Self::Unbind(_) => CatalogReply::Unbound(Err(error)),
         })

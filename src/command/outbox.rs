@@ -13,7 +13,7 @@ use crate::message::Batch;
 
 /// What a batch counts for each queue that it is to enter, beside its own bytes. So a window also
 /// bounds the work that tiny batches and wide fanouts make.
-const QUEUE_BYTES: usize = 256;
+pub const QUEUE_BYTES: usize = 256;
 
 /// The most that a large message counts for. Its lease bounds the memory, and this keeps the turns fair.
 const LEASED_BYTES: usize = SOCKET_BATCH_BYTES;

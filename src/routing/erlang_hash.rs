@@ -146,6 +146,14 @@ pub fn of_table(table: Table) -> u32 {
     hash.0
 }
 
+/// The hash of a list of one routing key.
+pub(super) fn of_key(key: &[u8]) -> u32 {
+    let mut hash = Hash::default();
+    hash.binary(key);
+    hash.end_list();
+    hash.0
+}
+
 #[cfg(test)]
 mod tests {
     use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};

@@ -127,7 +127,7 @@ impl<T: Copy + Ord> Headers<T> {
     }
 
     pub(super) fn route<'r>(&'r self, headers: Table, scratch: &'r mut Scratch<T>) -> &'r [T] {
-        let Scratch { steps, marks: met, lists: [names, values], merged } = scratch;
+        let Scratch { steps, marks: met, lists: [names, values], merged, .. } = scratch;
         names.clear();
         values.clear();
         *steps += headers.as_bytes().len();

@@ -5,8 +5,10 @@ mod direct;
 pub mod erlang_hash;
 mod fanout;
 mod headers;
+mod modulus_hash;
 mod near_miss;
 mod operand;
+mod random;
 mod scratch;
 mod targets;
 #[cfg(test)]
@@ -22,7 +24,9 @@ use self::consistent_hash::ConsistentHash;
 use self::direct::Direct;
 use self::fanout::Fanout;
 use self::headers::Headers;
+use self::modulus_hash::ModulusHash;
 pub use self::near_miss::{NearMiss, near_misses};
+use self::random::Random;
 pub use self::scratch::Scratch;
 use self::topic::Topic;
 use crate::base::error::Error;
@@ -53,11 +57,23 @@ pub enum Kind {
     Topic,
     Headers,
     ConsistentHash,
+    Random,
+    /// The same, for classic queues only.
+    LocalRandom,
+    ModulusHash,
 }
 
 impl Kind {
-    pub const ALL: [Self; 5] =
-        [Self::Direct, Self::Fanout, Self::Topic, Self::Headers, Self::ConsistentHash];
+    pub const ALL: [Self; 8] = [
+        Self::Direct,
+        Self::Fanout,
+        Self::Topic,
+        Self::Headers,
+        Self::ConsistentHash,
+        Self::Random,
+        Self::LocalRandom,
+        Self::ModulusHash,
+    ];
 
     pub fn from_name(name: &[u8]) -> Option<Self> {
         Self::ALL.into_iter().find(|kind| kind.name().as_bytes() == name)
@@ -70,6 +86,9 @@ impl Kind {
             Self::Topic => "topic",
             Self::Headers => "headers",
             Self::ConsistentHash => "x-consistent-hash",
+            Self::Random => "x-random",
+            Self::LocalRandom => "x-local-random",
+            Self::ModulusHash => "x-modulus-hash",
         }
     }
 
@@ -77,7 +96,13 @@ impl Kind {
     pub fn check_exchange(self, arguments: Table) -> Result<(), Error> {
         match self {
             Self::ConsistentHash => consistent_hash::HashOn::parse(arguments).map(drop),
-            Self::Direct | Self::Fanout | Self::Topic | Self::Headers => Ok(()),
+            Self::Direct
+            | Self::Fanout
+            | Self::Topic
+            | Self::Headers
+            | Self::Random
+            | Self::LocalRandom
+            | Self::ModulusHash => Ok(()),
         }
     }
 
@@ -86,7 +111,8 @@ impl Kind {
         match self {
             Self::Headers => headers::Mode::parse(arguments).map(drop),
             Self::ConsistentHash => consistent_hash::parse_weight(key).map(drop),
-            Self::Direct | Self::Fanout | Self::Topic => Ok(()),
+            Self::LocalRandom => random::check_empty(key),
+            Self::Direct | Self::Fanout | Self::Topic | Self::Random | Self::ModulusHash => Ok(()),
         }
     }
 }
@@ -96,7 +122,7 @@ pub struct Binding<'a, T> {
     pub key: &'a [u8],
     pub arguments: Table<'a>,
     pub target: T,
-    /// The name that consistent hashing uses for the target, so that a key keeps its queue across
+    /// The name that hashing uses for the target, so that a key keeps its queue across
     /// restarts, core counts and orders of binding.
     pub target_name: &'a [u8],
 }
@@ -110,6 +136,8 @@ enum Matcher<T> {
     Topic(Box<Topic<T>>),
     Headers(Box<Headers<T>>),
     ConsistentHash(Box<ConsistentHash<T>>),
+    Random(Random<T>),
+    ModulusHash(ModulusHash<T>),
 }
 
 impl<T: Copy + Ord> Router<T> {
@@ -123,6 +151,8 @@ impl<T: Copy + Ord> Router<T> {
             Kind::ConsistentHash => {
                 Matcher::ConsistentHash(Box::new(ConsistentHash::new(exchange_arguments)))
             }
+            Kind::Random | Kind::LocalRandom => Matcher::Random(Random::new()),
+            Kind::ModulusHash => Matcher::ModulusHash(ModulusHash::new()),
         })
     }
 
@@ -134,6 +164,8 @@ impl<T: Copy + Ord> Router<T> {
             Matcher::Topic(topic) => topic.bind(binding.key, binding.target),
             Matcher::Headers(headers) => headers.bind(binding.arguments, binding.target),
             Matcher::ConsistentHash(hash) => hash.bind(binding),
+            Matcher::Random(random) => random.bind(binding.target),
+            Matcher::ModulusHash(hash) => hash.bind(binding),
         }
     }
 
@@ -145,6 +177,8 @@ impl<T: Copy + Ord> Router<T> {
             Matcher::Topic(topic) => topic.unbind(binding.key, binding.target),
             Matcher::Headers(headers) => headers.unbind(binding.arguments, binding.target),
             Matcher::ConsistentHash(hash) => hash.unbind(binding),
+            Matcher::Random(random) => random.unbind(binding.target),
+            Matcher::ModulusHash(hash) => hash.unbind(binding),
         }
     }
 
@@ -153,15 +187,20 @@ impl<T: Copy + Ord> Router<T> {
     #[inline]
     fn reads_properties(&self) -> bool {
         match &self.0 {
-            Matcher::Direct(_) | Matcher::Fanout(_) | Matcher::Topic(_) => false,
+            Matcher::Direct(_)
+            | Matcher::Fanout(_)
+            | Matcher::Topic(_)
+            | Matcher::Random(_)
+            | Matcher::ModulusHash(_) => false,
             Matcher::Headers(_) => true,
             Matcher::ConsistentHash(hash) => hash.reads_properties(),
         }
     }
 
-    /// Whether the result of [`Self::route`] depends on the routing key.
-    pub fn reads_key(&self) -> bool {
-        !matches!(self.0, Matcher::Fanout(_)) && !self.reads_properties()
+    /// Whether a message's `CC` and `BCC` keys can add targets to those of its routing key.
+    pub fn reads_every_key(&self) -> bool {
+        !matches!(self.0, Matcher::Fanout(_) | Matcher::Random(_) | Matcher::ModulusHash(_))
+            && !self.reads_properties()
     }
 
     /// The matching targets, ascending, each once.
@@ -180,6 +219,8 @@ impl<T: Copy + Ord> Router<T> {
                 headers.route(properties.headers.unwrap_or_default(), scratch)
             }
             Matcher::ConsistentHash(hash) => hash.route(key, properties, &mut scratch.steps),
+            Matcher::Random(random) => random.route(scratch),
+            Matcher::ModulusHash(hash) => hash.route(key),
         }
     }
 }

@@ -6,10 +6,14 @@ use crate::base::limits::ROUTE_STEPS_MAX;
 /// What it costs to sort one target among others.
 const MERGE_STEPS: usize = 4;
 
-/// One for each shard, shared by all of its routers. Only `steps` lasts from one route to the next.
+/// One for each shard, shared by all of its routers. Only the public fields and the generator
+/// last from one route to the next.
 pub struct Scratch<T> {
     /// The routing steps taken so far. The caller resets it for each message.
     pub steps: usize,
+    /// Whether chance has chosen a target. The caller resets it for each message.
+    pub has_drawn: bool,
+    chance: fastrand::Rng,
     pub(super) marks: Marks,
     pub(super) lists: [Vec<u32>; 2],
     pub(super) merged: Vec<T>,
@@ -17,11 +21,30 @@ pub struct Scratch<T> {
 
 impl<T> Default for Scratch<T> {
     fn default() -> Self {
-        Self { steps: 0, marks: Marks::default(), lists: Default::default(), merged: Vec::new() }
+        Self::with_seed(0)
     }
 }
 
 impl<T> Scratch<T> {
+    /// The seed decides what the random exchanges choose.
+    pub fn with_seed(seed: u64) -> Self {
+        let (marks, lists, merged) = Default::default();
+        Self {
+            steps: 0,
+            has_drawn: false,
+            chance: fastrand::Rng::with_seed(seed),
+            marks,
+            lists,
+            merged,
+        }
+    }
+
+    /// Chooses a number below `count`.
+    pub(super) fn draw(&mut self, count: usize) -> usize {
+        self.has_drawn = true;
+        self.chance.usize(..count)
+    }
+
     /// Whether routes have been given up, so that what they found means nothing.
     #[inline]
     pub fn is_exhausted(&self) -> bool {

@@ -298,7 +298,16 @@ fn bad_arguments_and_weights_are_refused_with_the_reason() {
 
 #[test]
 fn kinds_are_found_by_their_exact_names() {
-    let names = ["direct", "fanout", "topic", "headers", "x-consistent-hash"];
+    let names = [
+        "direct",
+        "fanout",
+        "topic",
+        "headers",
+        "x-consistent-hash",
+        "x-random",
+        "x-local-random",
+        "x-modulus-hash",
+    ];
     assert_eq!(names.map(|name| Kind::from_name(name.as_bytes())), Kind::ALL.map(Some));
     assert_eq!(Kind::from_name(b"Direct"), None);
 }

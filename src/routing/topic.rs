@@ -142,7 +142,7 @@ impl<T: Copy + Ord> Topic<T> {
     pub(super) fn route<'r>(&'r self, key: &[u8], scratch: &'r mut Scratch<T>) -> &'r [T] {
         // `current` holds the nodes that match exactly the words read. `matching_rest` holds those
         // that match to the end: each `#` reached, and each leaf whose tail fits the rest.
-        let Scratch { steps, marks: matching_rest, lists: [current, next], merged } = scratch;
+        let Scratch { steps, marks: matching_rest, lists: [current, next], merged, .. } = scratch;
         let (mut current, mut next) = (current, next);
         matching_rest.reset(self.nodes.capacity());
         current.clear();

@@ -8,6 +8,7 @@ use sha2::{Digest, Sha256};
 
 use super::client::Gauges;
 use super::event::Event;
+use super::observation::{Notices, Observer};
 use super::storage_quotas::StorageQuotas;
 use crate::base::ids::{Name, ShardId};
 use crate::base::memory::Account;
@@ -39,6 +40,8 @@ pub struct Context {
     pub login_throttle: LoginThrottle,
     pub gauges: Gauges,
     pub storage_quotas: StorageQuotas,
+    pub observer: Observer,
+    pub notices: Notices,
     pub counters: Counters,
     /// These two are since the last report to the admin thread.
     pub exchange_counts: ExchangeCounts,
@@ -55,13 +58,18 @@ impl Context {
         now_ms: u64,
     ) -> Self {
         let budget = settings.budget();
+        // What an exchange chooses shows, so it must tell nothing of the seed.
+        let chance =
+            u64::from_le_bytes(*Sha256::digest(seed).first_chunk().expect("a digest has 32 bytes"));
         Self {
             now_ms,
             wall_lead_ms: 0,
             time_history: TimeHistory::default(),
             account,
             routing: RoutingTable::default(),
-            routes: Routes::default(),
+            routes: Routes::with_seed(chance),
+            observer: Observer::default(),
+            notices: Notices::new(budget.large_bytes, !chance),
             batcher: Batcher::new(budget.large_bytes),
             budget,
             outbox: Outbox::new(shard, settings.shards),
@@ -75,6 +83,12 @@ impl Context {
             unroutable: Unroutable::default(),
             settings,
         }
+    }
+
+    /// Whether the broker publishes to `amq.rabbitmq.event`.
+    #[inline]
+    pub fn has_events(&self) -> bool {
+        self.settings.event_vhost.is_some()
     }
 
     /// The time of day, for whatever people and clients see.

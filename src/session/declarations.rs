@@ -144,7 +144,12 @@ pub(super) fn declare_queue(
             client.check_exchange(Right::Write, exchange, cx)
         });
     def.shard = client.addr().shard;
-    Ok(CatalogRequest::DeclareQueue { def, server_named, creation_rights })
+    Ok(CatalogRequest::DeclareQueue {
+        def,
+        server_named,
+        creation_rights,
+        author: client.as_author(cx),
+    })
 }
 
 pub(super) fn check_exchange_exists(
@@ -173,7 +178,11 @@ pub(super) fn declare_exchange(
         client.check_exchange(Right::Read, &name, cx)?;
         client.check_exchange(Right::Write, &alternate, cx)
     });
-    Ok(CatalogRequest::DeclareExchange { def: def.into(), creation_rights })
+    Ok(CatalogRequest::DeclareExchange {
+        def: def.into(),
+        creation_rights,
+        author: client.as_author(cx),
+    })
 }
 
 pub(super) fn delete_exchange(
@@ -184,7 +193,12 @@ pub(super) fn delete_exchange(
 ) -> Result<CatalogRequest, Error> {
     let name = cleaned(name);
     client.check_exchange(Right::Configure, &name, cx)?;
-    Ok(CatalogRequest::DeleteExchange { vhost: client.vhost().clone(), name, if_unused })
+    Ok(CatalogRequest::DeleteExchange {
+        vhost: client.vhost().clone(),
+        name,
+        if_unused,
+        author: client.as_author(cx),
+    })
 }
 
 /// Binding and unbinding both take the rights to write to the destination and to read the source.
@@ -214,5 +228,6 @@ pub(super) fn binding(
         to_exchange,
         key: spec.key.into(),
         arguments: spec.arguments.into(),
+        author: client.as_author(cx),
     }))
 }

@@ -16,6 +16,7 @@ mod context;
 mod declarations;
 mod direct_reply;
 mod event;
+mod observation;
 mod publishing;
 mod requests;
 mod sliced;
@@ -36,6 +37,7 @@ use self::declarations::{check_text, readable_queue, refuse_stream};
 pub use self::direct_reply::send_replies;
 use self::direct_reply::{PSEUDO_QUEUE, Requester};
 pub use self::event::{Confirm, Delivered, Event, Reply};
+pub use self::observation::{client_events, tap_route, topology_events};
 use self::publishing::{Disposition, Publishing, Routed};
 pub use self::publishing::{check_size, routing_keys};
 use self::requests::{Pending, Requests};
@@ -258,9 +260,12 @@ impl Session {
         let Routed { disposition, meta, rewritten } =
             self.publishing.route(message, mandatory, &self.requester, client, cx)?;
         let frames = rewritten.as_deref().unwrap_or(message.frames);
+        let is_observed = cx.observer.is_watching()
+            && observation::observe_publish(message, self.addr, client, cx);
+        let begins_row = rewritten.is_none() && !is_observed && !cx.routes.is_by_chance();
         if let Some(transaction) = &mut self.transaction {
             transaction.add_publish(disposition, meta, frames, client, cx)?;
-        } else if disposition == Disposition::Queued && rewritten.is_none() {
+        } else if disposition == Disposition::Queued && begins_row {
             return Ok(Some(Publishing::batch_for(meta, frames.len(), client, cx)));
         } else {
             self.publishing.dispose(disposition, meta, frames, client, cx);
@@ -656,6 +661,11 @@ impl Session {
             cx.outbox.bounce(self.addr, &command);
             return Ok(());
         }
+        if cx.observer.is_watching()
+            && let Some(delivery) = command.delivery()
+        {
+            observation::observe_delivery(delivery, self.addr, client, cx);
+        }
         match command {
             ToSession::Deliver(id, delivery) => self.consuming.deliver(id, delivery, cx),
             ToSession::QueueReply(it) => {
@@ -761,6 +771,9 @@ impl Session {
         }
         self.poll_confirms(cx);
         cx.counters.messages += self.counts();
+        if cx.has_events() {
+            client_events::session_ended(self.addr, &self.consuming.reports(), client, cx);
+        }
         (self.state, self.requester) = (State::Ended, Requester::default());
         self.transaction.iter_mut().for_each(|transaction| _ = transaction.discard(client, cx));
         let (addr, mut queues) = (self.addr, self.consuming.clear(client, cx));

@@ -168,8 +168,10 @@ impl Requests {
         let Some(queue) = reply.ended_queue() else {
             return self.act_on(reply, consuming, client, cx);
         };
-        cx.outbox
-            .to_catalog(ToCatalog::Request(Some(self.addr), CatalogRequest::RemoveQueue(queue)));
+        // Another request may merely have found the queue as it ended.
+        let author = client.as_author(cx).filter(|_| matches!(reply, QueueReply::Deleted(_)));
+        let removal = CatalogRequest::RemoveQueue(queue, author);
+        cx.outbox.to_catalog(ToCatalog::Request(Some(self.addr), removal));
         self.held.push(reply);
         Ok(None)
     }

@@ -185,7 +185,7 @@ fn a_delete_is_answered_only_when_the_catalog_has_removed_the_queue() {
     }))));
     assert!(rig.session.is_busy() && rig.events().is_empty());
     let asked = rig.cx.outbox.take_for_catalog().unwrap();
-    assert!(matches!(asked[..], [ToCatalog::Request(Some(_), CatalogRequest::RemoveQueue(_))]));
+    assert!(matches!(asked[..], [ToCatalog::Request(Some(_), CatalogRequest::RemoveQueue(..))]));
     rig.handle(ToSession::CatalogReply(CatalogReply::QueueRemoved));
     assert!(matches!(rig.events()[..], [Event::Reply(Reply::QueueDeleted { messages: 7 })]));
 }

@@ -40,7 +40,7 @@ use crate::base::settings::Settings;
 use crate::base::time_history::TimeHistory;
 use crate::command::{AdminRequest, Command, Envelope, Publisher, ToShard};
 use crate::protocol::amqp091::server::Connection;
-use crate::session::{ApiCall, ApiSessions, Context, Pause};
+use crate::session::{ApiCall, ApiSessions, Context, Pause, client_events, topology_events};
 use crate::stats::{Activity, SYNC_BOUNDS_MICROS, ShardReport};
 use crate::store::{JobToken, Recovered, Store};
 use crate::topology::{Change, Entity, RoutingTable};
@@ -204,6 +204,7 @@ impl Shard {
             self.cx.storage_quotas.tick();
             self.connections.tick(&mut self.cx);
             self.cx.login_throttle.advance(TICK_MS);
+            self.cx.observer.taps.tick(self.cx.now_ms);
         }
         self.open_inbox();
         self.queues.begin_turn(&mut self.cx);
@@ -256,7 +257,12 @@ impl Shard {
     fn open_inbox(&mut self) {
         if self.inbox.has_changes() {
             for changes in self.inbox.take_changes(&mut self.cx) {
-                changes.iter().for_each(|change| self.apply(change));
+                for change in changes.iter() {
+                    self.apply(change);
+                    if self.cx.has_events() {
+                        topology_events::announce(change, |id| self.queues.runs(id), &mut self.cx);
+                    }
+                }
             }
             // A policy over many queues comes in many versions, and one visit does for all.
             self.connections.follow_changes(!self.inbox.has_changes(), &mut self.cx);
@@ -266,6 +272,7 @@ impl Shard {
 
     fn apply(&mut self, change: &Change) {
         self.cx.routing.apply(change);
+        self.cx.observer.apply(change);
         self.queues.apply(change, &mut self.cx);
         self.connections.apply(change, &mut self.cx);
         if let Change::Remove(Entity::Exchange(def)) = change {
@@ -279,6 +286,7 @@ impl Shard {
     fn work(&mut self) {
         self.forwarder.begin_turn(self.inbox.applied_version());
         self.wide_batches.advance(&mut self.queues, &mut self.cx);
+        self.cx.notices.send(&mut self.cx.outbox, &mut self.cx.gauges);
         let mut spent = 0;
         while spent < TURN_COMMANDS {
             spent += 1;
@@ -366,12 +374,21 @@ impl Shard {
     fn note_index(&mut self, is_full: bool) {
         if self.cx.gauges.note_index(is_full) {
             self.connections.touch_all();
+            self.announce_alarm("memory", is_full);
+        }
+    }
+
+    /// Every shard hears of an alarm, and the first tells.
+    fn announce_alarm(&mut self, source: &str, is_set: bool) {
+        if self.cx.has_events() && self.cx.outbox.shard() == ShardId(0) {
+            client_events::alarm(source, is_set, &mut self.cx);
         }
     }
 
     fn note_disk(&mut self, is_full: bool) {
         if self.cx.gauges.note_disk(is_full) {
             self.connections.touch_all();
+            self.announce_alarm("disk", is_full);
             match (self.cx.outbox.shard().0, is_full) {
                 (0, true) => tracing::warn!("the disk is nearly full: publishers are blocked"),
                 (0, false) => tracing::info!("the disk has room again: publishers are unblocked"),
@@ -392,6 +409,7 @@ impl Shard {
 
     fn send_output(&mut self, driver: &mut impl Driver) {
         self.queues.start_disk_jobs(driver, &mut self.cx);
+        self.cx.notices.send(&mut self.cx.outbox, &mut self.cx.gauges);
         self.cx.outbox.delivery_room.borrow_for_sent(self.cx.account.pool());
         let version = self.inbox.applied_version();
         for (shard, commands) in self.cx.outbox.take_envelopes() {
@@ -410,6 +428,7 @@ impl Shard {
     fn begin_stop(&mut self) {
         if self.stop.begin(!self.connections.is_empty(), self.cx.now_ms) {
             self.queues.begin_stop();
+            self.cx.notices.halt();
             self.connections.begin_stop();
             // A queue elsewhere must know of the stop before this shard's consumers leave it.
             self.cx.outbox.broadcast(|| ToShard::Stop);
@@ -482,6 +501,7 @@ impl Shard {
             AdminRequest::Connections(from_slot, responder) => {
                 responder.send(connections.reports(from_slot, cx))
             }
+            AdminRequest::Tap(terms) => cx.observer.taps.open(terms, cx.now_ms),
             AdminRequest::Browse(id, request, responder) => {
                 _ = queues.act(id, cx, |queue, cx| queue.browse(request, responder, cx))
             }
@@ -505,6 +525,7 @@ impl Shard {
         let mut totals = ShardReport {
             counters: self.cx.counters.clone(),
             consumers: gauges.consumers() as u64,
+            dropped_notices: self.cx.notices.dropped_count(),
             dropped_dead_letters: self.forwarder.dropped_count(),
             memory: Use::all().map(|usage| (usage.name(), self.cx.account.used_bytes(usage))),
             is_disk_full: gauges.is_disk_full(),

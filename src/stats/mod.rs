@@ -188,6 +188,8 @@ pub struct ShardReport {
     pub consumers: u64,
     pub dropped_replies: u64,
     pub dropped_dead_letters: u64,
+    /// Traces and events for which there was no room.
+    pub dropped_notices: u64,
     /// Bytes, by what holds them.
     pub memory: [(&'static str, usize); crate::base::memory::Use::COUNT],
     pub is_disk_full: bool,
@@ -271,7 +273,7 @@ pub struct ConnectionReport {
 
 impl ConnectionReport {
     pub fn name(&self) -> String {
-        format!("{} -> {}", self.peer.remote, self.peer.local)
+        self.peer.connection_name().to_string()
     }
 
     pub fn channel_name(&self, channel: &ChannelReport) -> String {

@@ -30,6 +30,8 @@ pub struct VhostDef {
     pub max_connections: Option<u64>,
     pub max_queues: Option<u64>,
     pub max_stored_bytes: Option<u64>,
+    /// Whether its publishes and deliveries are copied to its [`super::TRACE_EXCHANGE`].
+    pub is_traced: bool,
 }
 
 /// A value that tools keep in the broker, such as the cluster's name.
@@ -125,6 +127,9 @@ pub enum Change {
         old: Entity,
         new: Entity,
     },
+    /// Names the user who has asked for the changes from here to the next of these. It changes
+    /// nothing, and comes only while the broker publishes events.
+    Author(Option<Name>),
 }
 
 impl Change {
@@ -133,6 +138,7 @@ impl Change {
             Self::Add(entity) => Self::Remove(entity),
             Self::Remove(entity) => Self::Add(entity),
             Self::Replace { old, new } => Self::Replace { old: new, new: old },
+            author @ Self::Author(_) => author,
         }
     }
 
@@ -146,7 +152,10 @@ impl Change {
 
     /// What the change costs one shard to apply.
     pub fn weight_bytes(&self) -> usize {
-        let (Self::Add(entity) | Self::Remove(entity) | Self::Replace { new: entity, .. }) = self;
+        let (Self::Add(entity) | Self::Remove(entity) | Self::Replace { new: entity, .. }) = self
+        else {
+            return 0;
+        };
         // A change of users or permissions may make the shard check every connection.
         entity.weight_bytes(1).max(if entity.is_operators() { 4096 } else { 0 })
     }

@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::arguments::{self, EXCHANGE_ARGUMENTS};
 use super::settings::Deduplication;
-use super::{Policies, Resource};
+use super::{Policies, QueueKind, Resource};
 use crate::base::error::{Error, ErrorKind};
 use crate::base::ids::{ExchangeId, Name, QueueId};
 use crate::base::limits::DURATION_MAX_MS;
@@ -15,6 +15,10 @@ use crate::routing::Kind;
 const DELAYED_TYPE: &str = "x-delayed-message";
 pub(super) const DELAYED_TYPE_ARGUMENT: &str = "x-delayed-type";
 pub const DELAY_HEADER: &str = "x-delay";
+/// Where a vhost that is traced gets a copy of each publish and delivery.
+pub const TRACE_EXCHANGE: &str = "amq.rabbitmq.trace";
+/// Where the broker tells what is made, changed and removed, if it is set to.
+pub const EVENT_EXCHANGE: &str = "amq.rabbitmq.event";
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct ExchangeDef {
@@ -91,11 +95,36 @@ impl ExchangeDef {
             ("amq.headers", "headers"),
             ("amq.match", "headers"),
         ];
-        names.into_iter().map(|(name, kind)| {
+        let ordinary = names.into_iter().map(|(name, kind)| {
             let (name, kind) = (name.as_bytes(), kind.as_bytes());
             let spec = ExchangeSpec { name, kind, durable: true, ..Default::default() };
             Self::declared(vhost.clone(), &spec).expect("the types exist")
-        })
+        });
+        ordinary.chain([Self::of_broker(vhost, TRACE_EXCHANGE)])
+    }
+
+    /// The [`TRACE_EXCHANGE`] or the [`EVENT_EXCHANGE`], to which only the broker publishes.
+    pub fn of_broker(vhost: &Name, name: &str) -> Self {
+        let (name, kind) = (name.as_bytes(), Kind::Topic.name().as_bytes());
+        let spec = ExchangeSpec { name, kind, durable: true, internal: true, ..Default::default() };
+        Self::declared(vhost.clone(), &spec).expect("the type exists")
+    }
+
+    pub fn is_of_broker(&self) -> bool {
+        [TRACE_EXCHANGE, EVENT_EXCHANGE].iter().any(|it| *self.name == *it.as_bytes())
+    }
+
+    /// Whether it can be bound to a queue of this type, or with `None` to an exchange.
+    pub fn check_destination(&self, queue: Option<QueueKind>) -> Result<(), Error> {
+        let reason = match queue {
+            _ if self.kind != Kind::LocalRandom => return Ok(()),
+            Some(QueueKind::Classic) => return Ok(()),
+            Some(kind) => {
+                format!("Queue type rabbit_{}_queue not valid for this exchange type", kind.name())
+            }
+            None => "an x-local-random exchange can be bound only to queues".into(),
+        };
+        Err(ErrorKind::PreconditionFailed.because(reason))
     }
 
     pub fn resource(&self) -> Resource<'_> {

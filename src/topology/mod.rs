@@ -24,7 +24,9 @@ pub use self::access::{DEFAULT_EXCHANGE, LoginOrigin, PermissionDef, Right, Topi
 pub use self::binding::{BindingDef, Destination};
 pub use self::consumer_arguments::{ConsumerArguments, StreamFilter, StreamOffset};
 pub use self::entity::{Change, Entity, ParameterDef, VhostDef};
-pub use self::exchange::{DELAY_HEADER, ExchangeDef, ExchangeSpec, delay_ms};
+pub use self::exchange::{
+    DELAY_HEADER, EVENT_EXCHANGE, ExchangeDef, ExchangeSpec, TRACE_EXCHANGE, delay_ms,
+};
 pub use self::index::Topology;
 pub use self::login_throttle::{
     FailedLogin, LoginDecision, LoginDelay, LoginThrottle, TooManyFailedLogins,

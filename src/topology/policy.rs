@@ -61,6 +61,17 @@ pub enum ApplyTo {
 }
 
 impl ApplyTo {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::All => "all",
+            Self::Exchanges => "exchanges",
+            Self::Queues => "queues",
+            Self::ClassicQueues => "classic_queues",
+            Self::QuorumQueues => "quorum_queues",
+            Self::Streams => "streams",
+        }
+    }
+
     /// `None` is an exchange.
     pub(super) fn covers(self, kind: Option<QueueKind>) -> bool {
         match self {

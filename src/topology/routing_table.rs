@@ -92,15 +92,34 @@ pub struct Routes {
     pub owed: Option<Arc<[QueueId]>>,
     matching: Scratch<Target>,
     unvisited: Vec<ExchangeId>,
+    /// It is that of the latest route only if that `has_hops`.
     visited: IdSet<ExchangeId>,
+    has_hops: bool,
 }
 
 impl Routes {
+    /// The seed decides what the random exchanges choose.
+    pub fn with_seed(seed: u64) -> Self {
+        Self { matching: Scratch::with_seed(seed), ..Self::default() }
+    }
+
+    /// Whether the same message could take another route the next time.
+    #[inline]
+    pub fn is_by_chance(&self) -> bool {
+        self.matching.has_drawn
+    }
+
+    /// Whether the latest route, which began at another exchange, went on through this one.
+    pub fn has_reached(&self, exchange: ExchangeId) -> bool {
+        self.has_hops && self.visited.contains(&exchange)
+    }
+
     /// Forgets the latest route.
     #[inline]
     pub fn clear(&mut self) {
         self.queues.clear();
         self.matching.steps = 0;
+        self.matching.has_drawn = false;
     }
 
     /// How many routing steps the latest route took.
@@ -212,7 +231,8 @@ impl RoutingTable {
         let divert = (ingress == Ingress::Published(first)).then_some(Divert::All);
         self.visit(first, divert, keys, properties, routes, observe);
         let mut path = Path::SingleExchange;
-        if !routes.unvisited.is_empty() {
+        routes.has_hops = !routes.unvisited.is_empty();
+        if routes.has_hops {
             path = Path::SeveralExchanges;
             let divert = Some(downstream);
             routes.visited.clear();
@@ -260,7 +280,7 @@ impl RoutingTable {
             return observe(RouteEvent::Passed { alternate: None });
         }
         let before = (routes.queues.len(), routes.unvisited.len());
-        let keys = if keys.len() > 1 && !node.router.reads_key() { &keys[..1] } else { keys };
+        let keys = if keys.len() > 1 && !node.router.reads_every_key() { &keys[..1] } else { keys };
         for key in keys {
             let targets = node.router.route(key, properties, &mut routes.matching);
             let steps = KEY_STEPS + TARGET_STEPS * targets.len();

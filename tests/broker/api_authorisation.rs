@@ -76,6 +76,7 @@ fn every_endpoint_checks_login_tag_and_vhost() {
         let acts_as_client = path.starts_with("aliveness")
             || path.ends_with("/browse")
             || path.ends_with("/redrive")
+            || path.contains("/tap")
             || method != "GET"
                 && ["queues", "exchanges", "bindings"].iter().any(|it| path.starts_with(it));
         let anywhere = match () {

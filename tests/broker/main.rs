@@ -33,6 +33,7 @@ mod mixed_load;
 mod monitoring;
 mod moving;
 mod neighbours;
+mod observation;
 mod pauses;
 mod placement;
 mod redrive;

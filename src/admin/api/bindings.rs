@@ -55,6 +55,7 @@ impl From<BindingEntry> for BindingRequest {
             to_exchange: entry.destination_type == DestinationType::Exchange,
             key: entry.routing_key.0,
             arguments: entry.arguments.0,
+            author: None,
         }
     }
 }

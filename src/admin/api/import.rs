@@ -258,6 +258,7 @@ pub(in crate::admin) async fn import(
     broker: &Broker,
     bytes: &[u8],
     vhost: Option<&Name>,
+    user: Option<&Name>,
     memory: Option<&Reservation>,
 ) -> Result<Vec<String>, Failure> {
     let mut plan = Plan {
@@ -270,7 +271,7 @@ pub(in crate::admin) async fn import(
     };
     plan.read(&Exporter::of(bytes), &broker.db().topology)?;
     let Plan { edits, entries, skipped, .. } = plan;
-    broker.edit(edits).await?.map_err(|refusal| match refusal.index {
+    broker.edit_as(user, edits).await?.map_err(|refusal| match refusal.index {
         Some(index) => labelled(&entries[index].label(vhost), refusal.cause.into()),
         None => refusal.cause.into(),
     })?;
@@ -298,7 +299,14 @@ async fn uploaded(call: &Call) -> Result<Bytes, Failure> {
 pub(super) async fn post(call: Call) -> Outcome {
     tracing::info!("the user {:?} imports definitions", call.user.name);
     let file = uploaded(&call).await?;
-    let skipped = import(&call.broker, &file, call.parameter("vhost"), Some(&call.memory)).await?;
+    let skipped = import(
+        &call.broker,
+        &file,
+        call.parameter("vhost"),
+        Some(&call.user.name),
+        Some(&call.memory),
+    )
+    .await?;
     if skipped.is_empty() {
         Ok(no_content())
     } else {

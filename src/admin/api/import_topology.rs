@@ -9,14 +9,11 @@ use super::queues::QueueEntry;
 use crate::admin::failure::Failure;
 use crate::base::ids::{ConnectionAddr, Name};
 use crate::command::{BindingRequest, Edit};
-use crate::topology::{Entity, ExchangeDef, QueueDef, Topology};
+use crate::topology::{EVENT_EXCHANGE, Entity, ExchangeDef, QueueDef, Topology};
 
 /// The exchange types of RabbitMQ and its plugins that leveret lacks. Any other is a mistake.
 const FOREIGN_TYPES: &[&str] = &[
-    "x-random",
-    "x-local-random",
     "x-recent-history",
-    "x-modulus-hash",
     "x-jms-topic",
     "x-federation-upstream",
     "x-message-deduplication",
@@ -121,7 +118,9 @@ impl<'a> TopologyImport<'a> {
         }
         let exchanges = [source].into_iter().chain(to_exchange.then_some(destination));
         for end in exchanges.filter(|end| !self.has_exchange(vhost, end)) {
-            if self.refused_exchanges.contains(&(vhost.clone(), end.clone())) {
+            if **end == *EVENT_EXCHANGE.as_bytes() {
+                return Action::left_out("event-exchange does not name this vhost");
+            } else if self.refused_exchanges.contains(&(vhost.clone(), end.clone())) {
                 return Action::left_out(&format!("so is the exchange {end:?}"));
             } else if end.starts_with(b"amq.rabbitmq.") {
                 return Action::left_out(&format!("there is no exchange {end:?}"));

@@ -21,6 +21,7 @@ mod policies;
 mod queues;
 mod redrive;
 mod sampled;
+mod taps;
 mod users;
 mod vhosts;
 
@@ -115,6 +116,8 @@ const ENDPOINTS: &[Endpoint] = endpoints! {
     Management    POST   "exchanges/{vhost}/{name}/explain" explain::explain;
     Management    GET    "exchanges/{vhost}/{name}/unroutable" explain::unroutable;
     Management    GET    "exchanges/{vhost}/{name}/browse" browse::exchange;
+    Management    POST   "exchanges/{vhost}/{name}/tap" taps::open;
+    Management    GET    "exchanges/{vhost}/{name}/tap/{id}" taps::read;
 
     Management    GET    "queues" queues::list;
     Management    GET    "queues/detailed" queues::list;
@@ -126,6 +129,8 @@ const ENDPOINTS: &[Endpoint] = endpoints! {
     Management    GET    "queues/{vhost}/{name}/bindings" bindings::to_queue;
     Management    POST   "queues/{vhost}/{name}/get" messages::get;
     Management    GET    "queues/{vhost}/{name}/browse" browse::queue;
+    Management    POST   "queues/{vhost}/{name}/tap" taps::open;
+    Management    GET    "queues/{vhost}/{name}/tap/{id}" taps::read;
     Management    POST   "queues/{vhost}/{name}/redrive" redrive::start;
     Management    GET    "queues/{vhost}/{name}/redrive" redrive::progress;
     Management    DELETE "queues/{vhost}/{name}/redrive" redrive::cancel;

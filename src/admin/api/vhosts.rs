@@ -16,7 +16,7 @@ use crate::admin::stats::{
 };
 use crate::base::ids::Name;
 use crate::command::Edit;
-use crate::topology::{Entity, PermissionDef, Topology, VhostDef};
+use crate::topology::{Entity, ExchangeDef, PermissionDef, TRACE_EXCHANGE, Topology, VhostDef};
 
 /// A field that is left out keeps its value.
 #[derive(Default, Deserialize)]
@@ -39,7 +39,7 @@ pub(super) struct VhostEntry {
     #[serde(flatten)]
     top_level: Metadata,
     #[serde(default, deserialize_with = "lenient")]
-    tracing: bool,
+    tracing: Option<bool>,
 }
 
 impl VhostEntry {
@@ -47,12 +47,11 @@ impl VhostEntry {
         let ShortText(name) = self.name;
         if name.is_empty() {
             return Err(Failure::bad("a vhost needs a name"));
-        } else if self.tracing {
-            return Err(Failure::bad("tracing is not supported"));
         }
         let mut def = topology
             .vhost(&name)
             .map_or(VhostDef { name, ..VhostDef::default() }, |it| (*it.def).clone());
+        def.is_traced = self.tracing.unwrap_or(def.is_traced);
         for given in [self.metadata, self.top_level] {
             def.description = given.description.unwrap_or(def.description);
             def.tags = given.tags.map_or(def.tags, Into::into);
@@ -84,7 +83,7 @@ pub(super) fn exported(def: &VhostDef) -> Value {
 fn record(call: &Call, db: &ManagementDb, quotas: &StorageQuotas, def: &VhostDef) -> Value {
     let sums = db.sum_of_queues([&def.name]);
     let mut state = json!({
-        "tracing": false,
+        "tracing": def.is_traced,
         "protected_from_deletion": def.is_protected,
         "cluster_state": {&call.broker.node: "running"},
         "message_stats": MessageStats::of_queue(sums.events),
@@ -127,8 +126,12 @@ pub(super) async fn put(call: Call) -> Outcome {
     let grant = is_new.then(|| {
         Entity::Permission(PermissionDef::full(name.clone(), call.user.name.clone()).into())
     });
-    call.edit([Entity::Vhost(def.into())].into_iter().chain(grant).map(Edit::Put).collect())
-        .await?;
+    // A vhost that an earlier version has stored lacks this exchange.
+    let trace = def
+        .is_traced
+        .then(|| Entity::Exchange(ExchangeDef::of_broker(name, TRACE_EXCHANGE).into()));
+    let entities = [Entity::Vhost(def.into())].into_iter().chain(grant).chain(trace);
+    call.edit(entities.map(Edit::Put).collect()).await?;
     Ok(done(is_new))
 }
 

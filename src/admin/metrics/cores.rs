@@ -16,6 +16,9 @@ const CORE_COUNTERS: &[Metric<ShardReport>] = &[
     ("leveret_core_dropped_dead_letters", "Dead letters that no queue took", |it| {
         it.dropped_dead_letters
     }),
+    ("leveret_core_dropped_notices", "Traces and events for which there was no room", |it| {
+        it.dropped_notices
+    }),
 ];
 
 pub(super) fn write(shards: &[ShardReport], out: &mut MetricsWriter) -> fmt::Result {

@@ -135,7 +135,7 @@ impl ManagementDb {
         match change {
             Change::Add(entity) => self.routing_bytes += table_bytes(entity),
             Change::Remove(entity) => self.routing_bytes -= table_bytes(entity),
-            Change::Replace { .. } => {}
+            Change::Replace { .. } | Change::Author(_) => {}
         }
         match change {
             Change::Add(Entity::Queue(def)) | Change::Replace { new: Entity::Queue(def), .. }

@@ -135,6 +135,9 @@ pub struct Config {
     /// Definitions to import at each start, as leveret and RabbitMQ export them. No guest is then made
     #[arg(long, value_name = "FILE", help_heading = "Access")]
     pub load_definitions: Option<PathBuf>,
+    /// Publish the events of all vhosts to amq.rabbitmq.event in this one
+    #[arg(long, value_name = "VHOST", value_parser = values::name, help_heading = "Access")]
+    pub event_exchange: Option<String>,
 
     /// error, warn, info or debug
     #[arg(long, value_name = "LEVEL", default_value = "info", help_heading = "Log")]

@@ -167,6 +167,8 @@ impl Config {
                 && definitions.is_none_or(DefinitionsFile::defines_known_guest),
             loopback_users: self.loopback_users.clone(),
             admits_amqp_passwords: !self.tls_login_only,
+            node: default.node,
+            event_vhost: self.event_exchange.clone(),
         })
     }
 

@@ -10,6 +10,7 @@ mod definitions;
 mod explain;
 mod messages;
 mod output;
+mod tap;
 mod topology;
 
 use std::process::ExitCode;
@@ -30,6 +31,8 @@ pub enum Command {
     Queues(ApiCommand<WithSubcommand<topology::Queues>>),
     /// Show a queue's messages without consuming them
     Browse(ApiCommand<messages::Browse>),
+    /// Show a live sample of what passes a queue or an exchange, without consuming it
+    Tap(ApiCommand<tap::Tap>),
     /// Send a queue's dead letters back to the queues in which they died
     Redrive(ApiCommand<messages::Redrive>),
     /// List, declare and delete exchanges
@@ -90,6 +93,7 @@ pub fn run(command: Command) -> Result<ExitCode> {
         Command::Health(it) => it.run(|_, client| broker::health(client)),
         Command::Queues(it) => it.run(|it, client| it.subcommand.run(client)),
         Command::Browse(it) => it.run(messages::Browse::run),
+        Command::Tap(it) => it.run(tap::Tap::run),
         Command::Redrive(it) => it.run(messages::Redrive::run),
         Command::Exchanges(it) => it.run(|it, client| it.subcommand.run(client)),
         Command::Bindings(it) => it.run(|it, client| it.subcommand.run(client)),

@@ -101,7 +101,7 @@ pub enum Exchanges {
     Declare {
         #[command(flatten)]
         declaration: Declaration,
-        /// direct, fanout, topic, headers, x-consistent-hash or x-delayed-message
+        /// direct, fanout, topic, headers, x-consistent-hash, x-modulus-hash, x-random, x-local-random or x-delayed-message
         #[arg(long = "type", default_value = "direct", value_name = "TYPE")]
         kind: String,
         /// Let only other exchanges publish to it

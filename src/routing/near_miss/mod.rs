@@ -46,7 +46,7 @@ pub fn near_misses(
         Kind::Direct => keys.iter().map(|key| distance(key, bound)).min(),
         Kind::Topic => words.iter().map(|key| topic::rough_distance(key, bound)).min(),
         Kind::Headers => Some(headers.distance(arguments)),
-        Kind::ConsistentHash => Some(0),
+        Kind::ConsistentHash | Kind::ModulusHash | Kind::Random | Kind::LocalRandom => Some(0),
         Kind::Fanout => None,
     };
     let exact = |(bound, arguments)| match kind {
@@ -54,6 +54,10 @@ pub fn near_misses(
         Kind::Topic => words.iter().map(|key| topic::miss(key, bound)).min(),
         Kind::Headers => Some((headers.distance(arguments), headers.reason(arguments))),
         Kind::ConsistentHash => Some((0, hash_miss(exchange_arguments, properties))),
+        Kind::ModulusHash => Some((0, hash_miss(Table::default(), properties))),
+        Kind::Random | Kind::LocalRandom => {
+            Some((0, "chance chooses one binding for each message".into()))
+        }
         Kind::Fanout => None,
     };
     let mut shortlist: Vec<_> =

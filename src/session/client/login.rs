@@ -5,7 +5,7 @@ use crate::base::ids::Name;
 use crate::base::limits::TICK_MS;
 use crate::base::peer::Peer;
 use crate::command::ToShard;
-use crate::session::Context;
+use crate::session::{Context, client_events};
 use crate::topology::{LoginDecision, LoginDelay, LoginOrigin};
 
 pub enum Credentials<'a> {
@@ -53,7 +53,11 @@ impl Login {
         if let Some(failed) = new_failure {
             cx.outbox.broadcast(|| ToShard::LoginFailed(failed));
         }
-        Self { user: user.ok().map(|it| it.name.clone()), delay }
+        let user = user.ok().map(|it| it.name.clone());
+        if cx.has_events() {
+            client_events::login(name, user.is_some(), peer, cx);
+        }
+        Self { user, delay }
     }
 
     pub fn is_delayed(&self) -> bool {

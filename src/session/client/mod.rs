@@ -24,7 +24,8 @@ use self::unread_replies::UnreadReplies;
 use super::{Admission, Context};
 use crate::base::error::{Error, ErrorKind};
 use crate::base::ids::{ConnectionAddr, Name, QueueAddr, ShardId};
-use crate::command::{Quota, ToCatalog};
+use crate::base::peer::{ConnectionName, Peer};
+use crate::command::{Author, Quota, ToCatalog};
 use crate::topology::{Resource, Right};
 
 pub struct Client {
@@ -32,6 +33,8 @@ pub struct Client {
     /// Each is empty until the handshake has settled it.
     user: Name,
     vhost: Name,
+    /// A request to the management API has none.
+    name: Option<ConnectionName>,
     pub flow: Flow,
     pub staging: Staging,
     pub footprint: Footprint,
@@ -48,6 +51,7 @@ impl Client {
             addr,
             user: Name::default(),
             vhost: Name::default(),
+            name: None,
             flow: Flow::default(),
             staging: Staging::new(addr),
             footprint: Footprint::default(),
@@ -56,6 +60,10 @@ impl Client {
             migration: Migration::default(),
             may_own_queues: false,
         }
+    }
+
+    pub fn connected(addr: ConnectionAddr, peer: &Peer) -> Self {
+        Self { name: Some(peer.connection_name()), ..Self::new(addr) }
     }
 
     /// One whose user the management API has logged in. It counts against no quota, and never moves.
@@ -75,6 +83,14 @@ impl Client {
 
     pub fn vhost(&self) -> &Name {
         &self.vhost
+    }
+
+    pub(super) fn connection_name(&self) -> String {
+        self.name.map_or("management API".into(), |name| name.to_string())
+    }
+
+    pub(super) fn as_author(&self, cx: &Context) -> Author {
+        cx.has_events().then(|| self.user.clone())
     }
 
     /// For a user whose [`Login`] has succeeded.

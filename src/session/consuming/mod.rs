@@ -14,7 +14,7 @@ pub use self::unacked::Tags;
 use self::unacked::{Origin, Unacked};
 pub use self::unwritten::{NoAckSource, RowSize, Unwritten};
 use super::declarations::{readable_queue, refuse_stream};
-use super::{Client, Context, Delivered, Event};
+use super::{Client, Context, Delivered, Event, client_events};
 use crate::base::error::{Error, ErrorKind};
 use crate::base::ids::{ConsumerAddr, ConsumerId, IdMap, IdSet, Name, QueueAddr, SessionAddr};
 use crate::base::limits::CHANNEL_CONSUMERS_MAX;
@@ -131,6 +131,9 @@ impl Consuming {
             window_bytes,
             arguments,
         };
+        if let Some(report) = self.report_for_event(subscription.id, cx) {
+            client_events::consumer_created(&report, client, cx);
+        }
         Ok((def, subscription))
     }
 
@@ -141,7 +144,14 @@ impl Consuming {
         client: &mut Client,
         cx: &mut Context,
     ) -> Option<Name> {
+        if let Some(report) = self.report_for_event(id, cx) {
+            client_events::consumer_deleted(&report, client, cx);
+        }
         self.consumers.remove(id, client, &mut cx.gauges).map(|consumer| consumer.tag)
+    }
+
+    fn report_for_event(&self, id: ConsumerId, cx: &Context) -> Option<ConsumerReport> {
+        self.consumers.get(id).filter(|_| cx.has_events()).map(|consumer| self.report(id, consumer))
     }
 
     #[inline]
@@ -378,7 +388,11 @@ impl Consuming {
     }
 
     pub(super) fn reports(&self) -> Vec<ConsumerReport> {
-        let report = |(id, it): (_, &Consumer)| ConsumerReport {
+        self.consumers.iter().map(|(id, consumer)| self.report(id, consumer)).collect()
+    }
+
+    fn report(&self, id: ConsumerId, it: &Consumer) -> ConsumerReport {
+        ConsumerReport {
             addr: self.addr_of(id),
             tag: it.tag.clone(),
             queue: it.queue.id(),
@@ -388,8 +402,7 @@ impl Consuming {
             prefetch: it.prefetch,
             timeout_ms: it.timeout_ms,
             arguments: it.arguments.clone(),
-        };
-        self.consumers.iter().map(report).collect()
+        }
     }
 
     /// Its part in `Shard::balances`.

@@ -9,7 +9,7 @@ use crate::base::limits::KIB;
 use crate::command::Publisher;
 use crate::message::{self, BatchMeta, Message, TableBuf, Value};
 use crate::queue::{Forward, ForwardCause, OutgoingRange, history};
-use crate::session::{Context, routing_keys, send_replies};
+use crate::session::{Context, routing_keys, send_replies, tap_route};
 use crate::topology::{DELAY_HEADER, Ingress, QueueDef, delay_ms};
 
 /// It keeps its buffers from one message to the next.
@@ -49,6 +49,11 @@ impl Rerouter {
             ForwardCause::Died(death) => {
                 let death = Death { source, reason: death.reason, is_first: !meta.has_died };
                 self.death_record.route(message, death, cx, &mut self.frames);
+                if !cx.observer.taps.is_empty()
+                    && let Some(dead_letter) = Message::first_of(&self.frames)
+                {
+                    tap_route(dead_letter, &source.vhost, cx);
+                }
                 BatchMeta { ttl_ms: None, has_died: true, ..meta }
             }
             ForwardCause::DelayEnded | ForwardCause::Undelayed(_) => {

@@ -85,6 +85,10 @@ impl Queues {
         &mut self.store
     }
 
+    pub(super) fn runs(&self, id: QueueId) -> bool {
+        self.table.contains(id)
+    }
+
     pub(super) fn forwards(&mut self) -> &mut Forwards {
         &mut self.forwards
     }
@@ -202,6 +206,10 @@ impl Queues {
     /// Offers a batch to some or all of its queues.
     pub(super) fn enter(&mut self, entering: &Entering, ids: &[QueueId], cx: &mut Context) {
         let &Entering { key, ref batch, offer, ref charge, has_room, is_from_queue } = entering;
+        if !cx.observer.taps.is_empty() {
+            let wall_ms = cx.wall_ms();
+            cx.observer.taps.show_entering(batch, ids, wall_ms);
+        }
         let mut entered = Entered { queues: ids.len() as u64, ..Entered::default() };
         for &id in ids {
             let mut incoming = IncomingBatch::new(charge, offer, key);

@@ -20,7 +20,7 @@ use crate::message::Batch;
 use crate::message::frame::{self, Frame};
 use crate::protocol::amqp091::codec::method::*;
 use crate::protocol::amqp091::codec::{Exception, Method, MethodId, PROTOCOL_HEADER, ReplyCode};
-use crate::session::{Client, Context, Holdings, OpenRequest, Pause, Session};
+use crate::session::{Client, Context, Holdings, OpenRequest, Pause, Session, client_events};
 use crate::stats::{ConnectionReport, Event, ShardReport, SocketBytes};
 
 pub struct Connection {
@@ -213,8 +213,8 @@ impl Connection {
             (State::AwaitingCloseOk | State::Releasing, ..) => {}
             (_, Method::ConnectionClose(close), 0) => {
                 log::closed_by_client(&self.shared, &close);
-                self.lifecycle.enter(State::Releasing);
                 self.release(cx);
+                self.lifecycle.enter(State::Releasing);
                 self.finish_release();
             }
             (State::Handshaking, ..) => {
@@ -294,11 +294,17 @@ impl Connection {
                 self.shared.output.method(0, &ConnectionOpenOk {});
                 self.shared.client.join_quota_if_limited(0, cx);
                 log::opened(&self.shared);
+                if let Some(report) = self.report_for_event(cx) {
+                    client_events::connection_created(&report, cx);
+                }
             }
             OpenRequest::Session(number) => {
                 cx.counters.channels_opened += 1;
                 self.channels.open(self.addr(), number);
                 self.shared.output.method(number, &ChannelOpenOk {});
+                if cx.has_events() {
+                    client_events::channel_created(number, &self.shared.client, cx);
+                }
             }
         }
     }
@@ -617,6 +623,9 @@ impl Connection {
         self.channels.remove_closed();
         self.shared.client.unread_replies.release(cx);
         self.shared.client.delete_exclusive_queues(cx);
+        if let Some(report) = self.report_for_event(cx) {
+            client_events::connection_closed(&report, cx);
+        }
     }
 
     fn finish_release(&mut self) {
@@ -683,6 +692,10 @@ impl Connection {
             totals.channels += 1;
             totals.publishers += u64::from(counts[Event::Publish] > 0);
         }
+    }
+
+    fn report_for_event(&self, cx: &Context) -> Option<ConnectionReport> {
+        cx.has_events().then(|| self.report(SocketBytes::default(), cx))?
     }
 
     /// `None` unless it is open.

@@ -27,7 +27,8 @@ pub(super) struct LowWindow {
 impl Shared {
     pub(super) fn new(addr: ConnectionAddr, peer: Peer) -> Self {
         let (negotiated, output, confirms_due, low_windows) = Default::default();
-        Self { peer, negotiated, client: Client::new(addr), output, confirms_due, low_windows }
+        let client = Client::connected(addr, &peer);
+        Self { peer, negotiated, client, output, confirms_due, low_windows }
     }
 
     /// Whether the client has so many replies unread that its next request must wait.

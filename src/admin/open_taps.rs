@@ -1,0 +1,99 @@
+//! The taps that are open, each with the messages that its reader has yet to fetch.
+
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::{Duration, Instant};
+
+use axum::http::StatusCode;
+use tokio::sync::mpsc;
+
+use super::failure::Failure;
+use super::memory_budget::Reservation;
+use crate::base::ids::{IdMap, Name};
+use crate::base::limits::{KIB, TAP_LEASE_MS, TAP_PROPERTIES_MAX_BYTES, TAPS_MAX};
+use crate::command::{Responder, Tap, TapPoint, Tapped};
+
+const SECOND: Duration = Duration::from_secs(1);
+
+struct Reader {
+    messages: mpsc::Receiver<Tapped>,
+    /// Each shard keeps to the rate by itself, so this does for all together: how many more may be
+    /// shown until `refill`.
+    allowance: usize,
+    refill: Instant,
+}
+
+pub(super) struct OpenTap {
+    pub terms: Tap,
+    user: Name,
+    reader: tokio::sync::Mutex<Reader>,
+    /// For as many messages as may wait.
+    _memory: Reservation,
+}
+
+impl OpenTap {
+    /// The messages that have passed since the last call. It waits up to a second for one.
+    pub(super) async fn read(&self) -> Vec<Tapped> {
+        let (mut reader, mut passed) = (self.reader.lock().await, Vec::new());
+        let waiting = reader.messages.recv_many(&mut passed, self.terms.rate);
+        _ = tokio::time::timeout(SECOND, waiting).await;
+        if Instant::now() >= reader.refill {
+            (reader.allowance, reader.refill) = (self.terms.rate, Instant::now() + SECOND);
+        }
+        passed.truncate(reader.allowance);
+        reader.allowance -= passed.len();
+        passed.sort_by_key(|it| it.at_ms);
+        passed
+    }
+}
+
+/// Each tap by its id, with when it was last read.
+#[derive(Default)]
+pub(super) struct OpenTaps(Mutex<IdMap<u64, (Arc<OpenTap>, Instant)>>);
+
+impl OpenTaps {
+    fn all(&self) -> MutexGuard<'_, IdMap<u64, (Arc<OpenTap>, Instant)>> {
+        self.0.lock().expect("a panic aborts")
+    }
+
+    /// The shards have yet to be sent its terms.
+    pub(super) fn open(
+        &self,
+        user: Name,
+        point: TapPoint,
+        rate: usize,
+        body_max_bytes: usize,
+        memory: &Reservation,
+    ) -> Result<Tap, Failure> {
+        self.close_unread();
+        if self.all().len() >= TAPS_MAX {
+            return Err(Failure::new(
+                StatusCode::TOO_MANY_REQUESTS,
+                format_args!("{TAPS_MAX} taps are open"),
+            ));
+        }
+        let bytes = rate * (body_max_bytes + TAP_PROPERTIES_MAX_BYTES + KIB);
+        memory.take(bytes)?;
+        let (sender, messages) = mpsc::channel(rate);
+        let sink = Responder(Arc::new(move |tapped| _ = sender.try_send(tapped)));
+        // JSON's numbers are exact up to 53 bits.
+        let terms = Tap { id: fastrand::u64(..1 << 53), point, rate, body_max_bytes, sink };
+        let reader = Reader { messages, allowance: 0, refill: Instant::now() }.into();
+        let tap = OpenTap { terms: terms.clone(), user, reader, _memory: memory.split_off(bytes) };
+        self.all().insert(terms.id, (tap.into(), Instant::now()));
+        Ok(terms)
+    }
+
+    /// The user's tap of that point, which counts as read from now.
+    pub(super) fn renew(&self, id: u64, user: &Name, point: TapPoint) -> Option<Arc<OpenTap>> {
+        let mut all = self.all();
+        let (tap, last_read) =
+            all.get_mut(&id).filter(|(it, _)| it.user == *user && it.terms.point == point)?;
+        *last_read = Instant::now();
+        Some(tap.clone())
+    }
+
+    pub(super) fn close_unread(&self) {
+        self.all()
+            .retain(|_, (_, last_read)| last_read.elapsed() < Duration::from_millis(TAP_LEASE_MS));
+    }
+}

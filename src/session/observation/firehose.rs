@@ -1,0 +1,132 @@
+//! The firehose: a copy of each publish and delivery of a vhost, sent to its `amq.rabbitmq.trace`.
+
+use super::notices::{Notice, Notices};
+use crate::base::ids::SessionAddr;
+use crate::base::limits::TRACE_HEADERS_MAX_BYTES;
+use crate::command::Delivery;
+use crate::message::{ArrayBuf, BCC, Message, Properties, Table, TableBuf, Value};
+use crate::session::{Client, Context, routing_keys};
+use crate::topology::TRACE_EXCHANGE;
+
+/// What writing a trace takes, in steps of routing.
+const TRACE_STEPS: usize = 128;
+
+/// What all traces of one session say.
+fn origin(session: SessionAddr, client: &Client, cx: &Context) -> TableBuf {
+    TableBuf::default()
+        .with("node", &*cx.settings.node)
+        .with("vhost", Value::String(client.vhost()))
+        .with("connection", &*client.connection_name())
+        .with("channel", Value::I32(session.number.into()))
+        .with("user", Value::String(client.user()))
+}
+
+/// As many of the names as there is room for.
+fn names<'a>(all: impl IntoIterator<Item = &'a [u8]>, room_bytes: usize) -> ArrayBuf {
+    let mut array = ArrayBuf::default();
+    for name in all {
+        if array.as_array().as_bytes().len() + name.len() > room_bytes {
+            break;
+        }
+        array.push(Value::String(name));
+    }
+    array
+}
+
+fn room_bytes(cx: &Context) -> usize {
+    TRACE_HEADERS_MAX_BYTES.min(cx.budget.read_bytes / 4)
+}
+
+/// The properties as a table, without the headers.
+fn plain_properties(of: &Properties) -> TableBuf {
+    let texts = [
+        ("content_type", of.content_type),
+        ("content_encoding", of.content_encoding),
+        ("correlation_id", of.correlation_id),
+        ("reply_to", of.reply_to),
+        ("expiration", of.expiration),
+        ("message_id", of.message_id),
+        ("type", of.kind),
+        ("user_id", of.user_id),
+        ("app_id", of.app_id),
+        ("cluster_id", of.cluster_id),
+    ];
+    let numbers = [
+        ("delivery_mode", of.delivery_mode.map(|it| Value::I32(it.into()))),
+        ("priority", of.priority.map(|it| Value::I32(it.into()))),
+        ("timestamp", of.timestamp.map(|it| Value::I64(it.cast_signed()))),
+    ];
+    let all = texts.map(|(name, text)| (name, text.map(Value::String))).into_iter().chain(numbers);
+    let mut table = TableBuf::default();
+    table.extend(all.filter_map(|(name, value)| Some((name.as_bytes(), value?))));
+    table
+}
+
+/// Publishes the trace of a message, with these headers beside its own. Returns the steps taken.
+fn trace(
+    message: Message,
+    key: &[u8],
+    given: &TableBuf,
+    client: &Client,
+    cx: &mut Context,
+) -> usize {
+    let (properties, room_bytes) = (message.properties(), room_bytes(cx));
+    let keys = routing_keys(message.routing_key(), &properties).unwrap_or_default();
+    let common = given
+        .clone()
+        .with("exchange_name", Value::String(message.exchange()))
+        .with("routing_keys", Value::Array(names(keys, room_bytes).as_array()));
+    let with_properties =
+        |table: TableBuf| common.clone().with("properties", Value::Table(table.as_table()));
+    // The headers lie two tables deeper here, which may be too deep for a message.
+    let whole = properties.headers.filter(|it| it.as_bytes().len() <= room_bytes).map(|headers| {
+        let mut shown = TableBuf::default();
+        shown.extend(headers.iter().filter(|(name, _)| *name != BCC.as_bytes()));
+        with_properties(
+            plain_properties(&properties).with("headers", Value::Table(shown.as_table())),
+        )
+    });
+    let whole = whole.filter(|it| Table::parse(it.as_table().as_bytes()).is_ok());
+    let body = &message.body()[..message.body_bytes.min(cx.budget.read_bytes)];
+    let is_cut = body.len() < message.body_bytes || whole.is_none() && properties.headers.is_some();
+    let mut headers = whole.unwrap_or_else(|| with_properties(plain_properties(&properties)));
+    if is_cut {
+        headers.push("truncated", Value::Bool(true));
+        headers.push("body_bytes", Value::I64(message.body_bytes as i64));
+    }
+    let properties = Properties { headers: Some(headers.as_table()), ..Default::default() };
+    let notice = Notice { vhost: client.vhost(), exchange: TRACE_EXCHANGE, key, properties, body };
+    TRACE_STEPS + Notices::publish(&notice, |_| true, cx)
+}
+
+/// For a message whose queues are in [`Context::routes`].
+pub(super) fn trace_publish(
+    message: Message,
+    session: SessionAddr,
+    client: &mut Client,
+    cx: &mut Context,
+) {
+    let queues = cx.routes.queues.iter().filter_map(|it| cx.routing.topology.queue(it.id()));
+    let queues = names(queues.filter(|it| it.is_listed()).map(|it| &*it.name), room_bytes(cx));
+    let headers =
+        origin(session, client, cx).with("routed_queues", Value::Array(queues.as_array()));
+    let steps = trace(message, &[b"publish.", message.exchange()].concat(), &headers, client, cx);
+    client.flow.spend_steps(steps);
+}
+
+/// The delivery of a trace is not traced, or there would be no end.
+pub(super) fn trace_delivery(
+    delivery: &Delivery,
+    session: SessionAddr,
+    client: &Client,
+    cx: &mut Context,
+) {
+    let Some(queue) = cx.routing.topology.queue(delivery.queue.id()) else { return };
+    let key = [b"deliver.", &*queue.name].concat();
+    let headers =
+        origin(session, client, cx).with("redelivered", Value::I32(delivery.redelivered.into()));
+    for message in delivery.batch.messages().filter(|it| it.exchange() != TRACE_EXCHANGE.as_bytes())
+    {
+        trace(message, &key, &headers, client, cx);
+    }
+}

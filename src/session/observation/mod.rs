@@ -1,0 +1,90 @@
+//! Letting others see what happens: the firehose, events and taps.
+//!
+//! Traces and events are **notices**, messages that the broker publishes itself. They wait for no
+//! receipt, and are dropped where they would need more memory than the shard's window has. While
+//! nothing is traced or tapped, a row of messages pays one test of [`Observer::is_watching`].
+
+pub mod client_events;
+mod event;
+mod firehose;
+mod notices;
+mod taps;
+pub mod topology_events;
+
+pub use self::notices::Notices;
+pub use self::taps::Taps;
+use super::{Client, Context};
+use crate::base::ids::{Name, SessionAddr};
+use crate::command::Delivery;
+use crate::message::Message;
+use crate::topology::{Change, Entity};
+
+#[derive(Default)]
+pub struct Observer {
+    traced_vhosts: hashbrown::HashSet<Name>,
+    pub taps: Taps,
+    /// The user whose changes to the topology are being applied.
+    author: Option<Name>,
+}
+
+impl Observer {
+    /// Whether any message may be of interest.
+    #[inline]
+    pub fn is_watching(&self) -> bool {
+        !self.traced_vhosts.is_empty() || !self.taps.is_empty()
+    }
+
+    pub fn apply(&mut self, change: &Change) {
+        match change {
+            Change::Add(Entity::Vhost(def)) | Change::Replace { new: Entity::Vhost(def), .. }
+                if def.is_traced =>
+            {
+                self.traced_vhosts.insert(def.name.clone());
+            }
+            Change::Remove(Entity::Vhost(def))
+            | Change::Replace { new: Entity::Vhost(def), .. } => {
+                self.traced_vhosts.remove(&def.name);
+            }
+            Change::Author(user) => self.author.clone_from(user),
+            _ => {}
+        }
+    }
+}
+
+/// Shows the taps of exchanges a message that has just been routed. Returns whether they want more.
+#[cold]
+pub fn tap_route(message: Message, vhost: &[u8], cx: &mut Context) -> bool {
+    let Ok(first) = cx.routing.topology.exchange_named(vhost, message.exchange()) else {
+        return false;
+    };
+    let wall_ms = cx.wall_ms();
+    cx.observer.taps.show_routed(message, |id| id == first.id || cx.routes.has_reached(id), wall_ms)
+}
+
+/// For a publish that has just been routed. Returns whether the next must be shown too, even if it
+/// is like this one.
+#[cold]
+pub(super) fn observe_publish(
+    message: Message,
+    session: SessionAddr,
+    client: &mut Client,
+    cx: &mut Context,
+) -> bool {
+    let is_traced = cx.observer.traced_vhosts.contains(client.vhost());
+    if is_traced {
+        firehose::trace_publish(message, session, client, cx);
+    }
+    tap_route(message, client.vhost(), cx) || is_traced
+}
+
+#[cold]
+pub(super) fn observe_delivery(
+    delivery: &Delivery,
+    session: SessionAddr,
+    client: &Client,
+    cx: &mut Context,
+) {
+    if cx.observer.traced_vhosts.contains(client.vhost()) {
+        firehose::trace_delivery(delivery, session, client, cx);
+    }
+}

@@ -1,0 +1,207 @@
+//! The firehose, events and taps. The conformance suite has what a trace says.
+
+use std::collections::BTreeMap;
+
+use lapin::message::Delivery;
+use serde_json::{Value, json};
+
+use crate::harness::commands::ok;
+use crate::harness::*;
+
+const EVENTS: &str = "amq.rabbitmq.event";
+const TRACE: &str = "amq.rabbitmq.trace";
+
+fn header(delivery: &Delivery, name: &str) -> String {
+    let value = delivery.properties.headers().as_ref().unwrap().inner().get(name);
+    value.and_then(|it| it.as_long_string()).map_or(String::new(), ToString::to_string)
+}
+
+fn listener(broker: &Broker, queue: &str, exchange: &str, key: &str) -> Client {
+    let client = broker.client();
+    client.queue(queue);
+    client.bind(queue, exchange, key);
+    client
+}
+
+#[test]
+fn tracing_lasts_over_a_restart_until_it_is_turned_off() {
+    let mut broker = Broker::start();
+    listener(&broker, "traces", TRACE, "publish.#").publish("amq.direct", "k", persistent(), ["0"]);
+    broker.api().put("vhosts/%2F", json!({"tracing": true}));
+    broker.stop();
+    broker.restart(2);
+    let (client, api) = (broker.client(), broker.api());
+    api.put("vhosts/%2F", json!({"description": "still traced"}));
+    client.publish("amq.direct", "k", persistent(), ["1", "2", "3"]);
+    api.put("vhosts/%2F", json!({"tracing": false}));
+    client.publish("amq.direct", "k", persistent(), ["4"]);
+    assert_eq!(Vec::from_iter(client.drain("traces").iter().map(text)), ["1", "2", "3"]);
+}
+
+#[test]
+fn the_trace_of_a_large_message_is_cut_and_says_so() {
+    let broker = Broker::start();
+    broker.api().put("vhosts/%2F", json!({"tracing": true}));
+    let client = listener(&broker, "traces", TRACE, "publish.#");
+    client.publish("amq.direct", "k", transient(), [vec![7; 1 << 20]]);
+    client.await_count("traces", 1);
+    let trace = client.get("traces").unwrap();
+    let headers = trace.properties.headers().as_ref().unwrap().inner();
+    assert!(trace.data.len() < 1 << 20 && headers["truncated"].as_bool() == Some(true));
+    assert_eq!(headers["body_bytes"].as_long_long_int(), Some(1 << 20));
+}
+
+#[test]
+fn tracing_a_flood_that_nobody_reads_stays_within_memory() {
+    capped().withstands(|broker| {
+        broker.api().put("vhosts/%2F", json!({"tracing": true}));
+        let mut raw = broker.raw();
+        for queue in ["a", "b", "c"] {
+            raw.queue(queue, &Default::default());
+            raw.bind(queue, TRACE, "publish.amq.direct");
+        }
+        raw.flood("amq.direct", "k", 300_000);
+        assert!(raw.ready("a") > 0);
+        broker.end_phase("the flood");
+    });
+}
+
+#[test]
+fn each_queue_hears_of_each_change_once_in_order_with_its_author() {
+    let broker = Broker::stopped().flags(&["--event-exchange", "/"]).started();
+    let ann = broker.api().add_user("ann", "administrator", "%2F");
+    // Each is on another shard.
+    let listeners = ["e0", "e1", "e2"].map(|queue| {
+        let client = listener(&broker, queue, EVENTS, "exchange.*");
+        for key in ["binding.deleted", "policy.*", "user.deleted"] {
+            client.bind(queue, EVENTS, key);
+        }
+        (queue, client)
+    });
+    let client = broker.client_as("ann", "secret", "/").unwrap();
+    client.exchange("x", "direct");
+    client.bind("e0", "x", "k");
+    broker.api().put("policies/%2F/p", json!({"pattern": "^q", "definition": {"max-length": 1}}));
+    ann.ok("DELETE", "exchanges/%2F/x", Value::Null);
+    broker.api().ok("DELETE", "users/ann", Value::Null);
+    for (queue, client) in listeners {
+        client.await_count(queue, 5);
+        let told = |it: &Delivery| {
+            let [name, user] = ["name", "user_who_performed_action"].map(|name| header(it, name));
+            format!("{} {name} {user}", it.routing_key)
+        };
+        let expected = [
+            "exchange.created x ann",
+            "policy.set p guest",
+            "binding.deleted  ann",
+            "exchange.deleted x ann",
+            "user.deleted ann guest",
+        ];
+        assert_eq!(Vec::from_iter(client.drain(queue).iter().map(told)), expected);
+    }
+}
+
+#[test]
+fn all_that_a_lost_connection_had_is_told_to_have_ended() {
+    let broker = Broker::stopped().flags(&["--event-exchange", "audit"]).started();
+    let api = broker.api();
+    api.add_user("ann", "", "audit");
+    assert_eq!(api.status("GET", &format!("exchanges/%2F/{EVENTS}")), 404);
+    let client = broker.client_as("ann", "secret", "audit").unwrap();
+    client.queue("events");
+    let mut consumer = client.consume("events", 0);
+    client.bind("events", EVENTS, "#");
+    assert_eq!(client.take(&mut consumer, 1)[0].routing_key.as_str(), "binding.created");
+
+    let mut raw = broker.raw();
+    raw.queue("q", &Default::default());
+    raw.consume("q", true);
+    drop(raw);
+    assert!(broker.client_as("ann", "wrong", "audit").is_err());
+    let expected = [
+        "channel.closed",
+        "channel.created",
+        "connection.closed",
+        "connection.created",
+        "consumer.created",
+        "consumer.deleted",
+        "queue.created",
+        "user.authentication.failure",
+        "user.authentication.success",
+    ];
+    let events = client.take(&mut consumer, expected.len());
+    let events: BTreeMap<_, _> =
+        events.into_iter().map(|it| (it.routing_key.to_string(), it)).collect();
+    assert_eq!(Vec::from_iter(events.keys()), expected);
+    assert_eq!(header(&events["consumer.deleted"], "queue"), "q");
+    assert_eq!(header(&events["user.authentication.failure"], "name"), "ann");
+}
+
+/// Reads a tap until it has shown so many bodies.
+fn tapped(api: &Api, tap: &str, count: usize) -> Vec<Value> {
+    let mut bodies = Vec::new();
+    until("the tap's messages", || {
+        let passed = api.get(tap);
+        bodies.extend(passed["items"].as_array().unwrap().iter().map(|it| it["payload"].clone()));
+        bodies.len() >= count
+    });
+    bodies
+}
+
+fn open_tap(api: &Api, path: &str, terms: Value) -> String {
+    format!("{path}/tap/{}", api.ok("POST", &format!("{path}/tap"), terms)["id"])
+}
+
+#[test]
+fn a_tap_shows_what_passes_and_takes_nothing() {
+    let broker = Broker::start();
+    let (client, api) = (listener(&broker, "q", "amq.fanout", ""), broker.api());
+    api.ok("POST", "bindings/%2F/e/amq.direct/e/amq.fanout", json!({"routing_key": "k"}));
+    let [first, second, queue] =
+        ["exchanges/%2F/amq.direct", "exchanges/%2F/amq.fanout", "queues/%2F/q"]
+            .map(|path| open_tap(&api, path, json!({"truncate": 4})));
+    client.publish("amq.direct", "nowhere", persistent(), ["lost"]);
+    client.publish("amq.direct", "k", persistent(), ["routed", "too"]);
+    client.send("q", "sent");
+    assert_eq!(tapped(&api, &first, 3), ["lost", "rout", "too"]);
+    assert_eq!(tapped(&api, &second, 2), ["rout", "too"]);
+    assert_eq!(tapped(&api, &queue, 3), ["rout", "too", "sent"]);
+    assert_eq!(Vec::from_iter(client.drain("q").iter().map(text)), ["routed", "too", "sent"]);
+}
+
+#[test]
+fn a_tap_needs_the_right_to_read_and_is_its_users_own() {
+    let broker = Broker::start();
+    let (_client, api) = (listener(&broker, "q", "amq.topic", "#"), broker.api());
+    let ann = api.add_user("ann", "management", "%2F");
+    let (theirs, own) =
+        (open_tap(&api, "queues/%2F/q", json!({})), open_tap(&ann, "queues/%2F/q", json!({})));
+    assert_eq!(ann.status("GET", &theirs), 404);
+    api.put("permissions/%2F/ann", json!({"configure": "", "write": "", "read": "^amq"}));
+    assert_eq!(ann.status("GET", &own), 401);
+    api.put(
+        "topic-permissions/%2F/ann",
+        json!({"exchange": "amq.topic", "write": "", "read": "^a"}),
+    );
+    let status = |api: &Api, path, terms: Value| {
+        api.send("POST", &format!("{path}/tap"), terms.to_string().as_bytes()).0
+    };
+    assert_eq!(status(&ann, "exchanges/%2F/amq.topic", json!({})), 401);
+    assert_eq!(status(&api, "exchanges/%2F/amq.default", json!({})), 400);
+    for terms in [json!({"rate": 0}), json!({"rate": 1001}), json!({"truncate": 1 << 20})] {
+        assert_eq!(status(&api, "queues/%2F/q", terms), 400);
+    }
+    assert!((0..100).any(|_| status(&api, "queues/%2F/q", json!({})) == 429));
+}
+
+#[test]
+fn the_command_prints_a_line_for_each_message() {
+    let broker = Broker::start();
+    let load = broker.load("--queue q --rate 100");
+    until("its queue", || broker.api().status("GET", "queues/%2F/q") == 200);
+    let lines = ok(&broker, "tap q --count 3 --json");
+    let messages = lines.lines().flat_map(serde_json::from_str::<Value>);
+    assert_eq!(messages.filter(|it| it["payload_bytes"].is_u64()).count(), 3);
+    assert_eq!(ok(&broker, "tap q --count 2").matches(" B  [").count(), 2);
+    load.finish();
+}
