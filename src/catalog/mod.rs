@@ -166,7 +166,8 @@ impl Catalog {
 
     /// Handles the commands about definitions, and ignores the others.
     fn execute(&mut self, command: &ToCatalog) -> Option<Reply> {
-        match command {
+        let start = self.definitions.savepoint();
+        let reply = match command {
             ToCatalog::ReserveQuota(..)
             | ToCatalog::ReportQuota(..)
             | ToCatalog::RequestMigration(..)
@@ -180,11 +181,11 @@ impl Catalog {
                 self.versions.note_applied(shard, version);
                 None
             }
-            &ToCatalog::RetireQueue { id, at_ms } => {
+            &ToCatalog::RetireQueue { id, at_ms, .. } => {
                 delete::retire_queue(&mut self.definitions, id, at_ms);
                 None
             }
-            &ToCatalog::QueueDrained(id) => {
+            &ToCatalog::QueueDrained(id, _) => {
                 delete::queue(&mut self.definitions, id);
                 None
             }
@@ -197,12 +198,12 @@ impl Catalog {
                 Some(to_shard_of(connection, command))
             }
             ToCatalog::Request(session, request) => {
-                let start = self.definitions.savepoint();
                 let reply = self.execute_request(request);
-                self.definitions.attribute(start, request.author());
                 session.map(|session| to_session(session, reply))
             }
-        }
+        };
+        self.definitions.attribute(start, command.author());
+        reply
     }
 
     /// A request that is refused has changed nothing.

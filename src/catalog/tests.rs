@@ -91,7 +91,7 @@ fn with_retired_queue(storage: &mut Memory) -> (Catalog, QueueId) {
     let mut catalog = open(storage);
     handle(&mut catalog, storage, vec![declare("durable")]);
     let id = find(&catalog, "durable").unwrap();
-    catalog.handle(vec![ToCatalog::RetireQueue { id, at_ms: 7 }], storage, |_, _| {});
+    catalog.handle(vec![ToCatalog::RetireQueue { id, at_ms: 7, author: None }], storage, |_, _| {});
     (catalog, id)
 }
 
@@ -105,7 +105,7 @@ fn a_retired_queue_survives_a_restart_beside_a_new_one_of_its_name() {
 
     let mut catalog = open(storage);
     assert_eq!(catalog.definitions.topology().queue(id).unwrap().retired_ms, Some(7));
-    catalog.handle(vec![ToCatalog::QueueDrained(id)], storage, |_, _| {});
+    catalog.handle(vec![ToCatalog::QueueDrained(id, None)], storage, |_, _| {});
     assert!(matches!(catalog.placement(id), Placement::Deleted));
     assert_eq!(find(&catalog, "durable"), Some(new));
 }

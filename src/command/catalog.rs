@@ -17,9 +17,10 @@ pub enum ToCatalog {
     RetireQueue {
         id: QueueId,
         at_ms: u64,
+        author: Author,
     },
     /// The queue has ended and has no dead letter left, so it is to be removed.
-    QueueDrained(QueueId),
+    QueueDrained(QueueId, Author),
     /// The shard has applied the topology up to this version.
     Applied(ShardId, Version),
     /// Asks whether the limits allow a new connection, or more sessions on one.
@@ -38,6 +39,16 @@ pub enum ToCatalog {
     ConnectionClosed(ConnectionAddr),
     /// An operator's edits: all are made, or none. The reply comes once every shard has applied them.
     Edit(Vec<Edit>, Responder<Result<(), EditRefusal>>),
+}
+
+impl ToCatalog {
+    pub fn author(&self) -> Option<&Name> {
+        match self {
+            Self::Request(_, request) => request.author(),
+            Self::RetireQueue { author, .. } | Self::QueueDrained(_, author) => author.as_ref(),
+            _ => None,
+        }
+    }
 }
 
 /// What one connection counts against the limits of its user and its vhost.

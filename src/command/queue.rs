@@ -45,7 +45,7 @@ pub enum QueueRequest {
         no_ack: bool,
     },
     Purge,
-    Delete(DeleteConditions),
+    Delete(DeleteConditions, super::Author),
     /// The session has ended: the queue cancels these consumers, and requeues all that it held.
     EndSession(Vec<ConsumerId>),
     /// The queue replies once the settlements so far are on disk.
@@ -91,7 +91,7 @@ impl QueueRequest {
             Self::Subscribe(_) => QueueReply::Subscribed(Err(Unavailable::Refused(error))),
             Self::Get { .. } => QueueReply::Got(Err(Unavailable::Refused(error))),
             Self::Purge => QueueReply::Purged(Err(Unavailable::Refused(error))),
-            Self::Delete(_) => QueueReply::Deleted(Err(error)),
+            Self::Delete(..) => QueueReply::Deleted(Err(error)),
             Self::Cancel(_) | Self::EndSession(_) | Self::Sync | Self::Echo => {
                 unreachable!("{self:?} is never refused")
             }
@@ -106,7 +106,7 @@ impl QueueRequest {
             Self::Cancel(_) => QueueReply::Cancelled { ended: Some(queue) },
             Self::Get { .. } => QueueReply::Got(Err(gone)),
             Self::Purge => QueueReply::Purged(Err(gone)),
-            Self::Delete(_) => QueueReply::Deleted(Ok(Deleted { queue, messages: 0 })),
+            Self::Delete(..) => QueueReply::Deleted(Ok(Deleted { queue, messages: 0 })),
             Self::EndSession(_) => QueueReply::SessionEnded { ended: None },
             Self::Sync => QueueReply::Synced,
             Self::Echo => QueueReply::Echoed,

@@ -18,6 +18,8 @@ pub(super) struct Drain {
     progress_ms: u64,
     is_unawaited: bool,
     held_confirms: Vec<PendingConfirm>,
+    /// Who has deleted the queue.
+    pub author: crate::command::Author,
 }
 
 impl Drain {
@@ -33,6 +35,7 @@ impl Drain {
             progress_ms: now_ms,
             is_unawaited: false,
             held_confirms: Vec::new(),
+            author: None,
         }
     }
 

@@ -15,12 +15,13 @@ use super::machine::Machine;
 use crate::base::error::{Error, ErrorKind};
 use crate::base::ids::{LaneId, SessionAddr};
 use crate::base::limits::TICK_MS;
-use crate::command::{Command, DeleteConditions, ToCatalog, ToSession, ToShard};
+use crate::command::{Author, Command, DeleteConditions, ToCatalog, ToSession, ToShard};
 use crate::message::Batch;
 
 /// Begins the end. Messages that expire after `at_ms` are not dead-lettered, but go with the queue.
-fn begin(at_ms: u64, machine: &mut Machine, common: &mut Common, cx: &mut Context) {
+fn begin(at_ms: u64, author: Author, machine: &mut Machine, common: &mut Common, cx: &mut Context) {
     common.lifecycle.begin_expiring(at_ms, cx.now_ms);
+    common.lifecycle.drain().expect("the end has begun").author = author;
     if let Machine::Work(work) = machine {
         work.dead_letters_mut().reoffer_all();
     }
@@ -57,8 +58,9 @@ pub(super) fn advance(machine: &mut Machine, common: &mut Common, cx: &mut Conte
         }
         return await_dead_letters(common, cx);
     }
+    let author = common.lifecycle.drain().and_then(|drain| drain.author.take());
     common.lifecycle.end();
-    cx.outbox.to_catalog(ToCatalog::QueueDrained(common.def.id));
+    cx.outbox.to_catalog(ToCatalog::QueueDrained(common.def.id, author));
 }
 
 /// Has the queue retired, and lets its clients go if a lack of room keeps its dead letters from moving.
@@ -70,7 +72,8 @@ fn await_dead_letters(common: &mut Common, cx: &mut Context) {
     if deaths.is_some_and(|point| !cx.store.is_synced(point)) {
         common.timer.poll_disk(cx);
     } else if let Some(at_ms) = drain.ask_retirement() {
-        cx.outbox.to_catalog(ToCatalog::RetireQueue { id: common.def.id, at_ms });
+        let author = drain.author.take();
+        cx.outbox.to_catalog(ToCatalog::RetireQueue { id: common.def.id, at_ms, author });
     }
     if is_stuck && common.def.is_retired() {
         stop_being_awaited(common, cx);
@@ -91,7 +94,7 @@ fn stop_being_awaited(common: &mut Common, cx: &mut Context) -> bool {
 /// Ends a queue whose owner has gone.
 pub(super) fn close(machine: &mut Machine, common: &mut Common, cx: &mut Context) {
     if !common.lifecycle.is_ending() {
-        begin(cx.now_ms, machine, common, cx);
+        begin(cx.now_ms, None, machine, common, cx);
     } else if common.lifecycle.drain().is_some_and(|drain| drain.is_unawaited()) {
         release_owner(common, cx);
     }
@@ -142,7 +145,7 @@ pub(super) fn begin_if_unused(machine: &mut Machine, common: &mut Common, cx: &m
         match cx.is_storage_full()
             || outgoing.finished_count() >= common.lifecycle.note_unused(outgoing.added_count())
         {
-            true => begin(at_ms, machine, common, cx),
+            true => begin(at_ms, None, machine, common, cx),
             false => common.timer.wake_at(cx.now_ms + TICK_MS),
         }
     }
@@ -157,7 +160,7 @@ pub(super) fn note_last_consumer_left(
     common.lifecycle.note_use(cx.now_ms);
     // Consumers that a stop of the broker disconnects have not finished with the queue.
     if common.def.auto_delete && !cx.is_stopping {
-        begin(cx.now_ms, machine, common, cx);
+        begin(cx.now_ms, None, machine, common, cx);
     }
 }
 
@@ -165,6 +168,7 @@ pub(super) fn note_last_consumer_left(
 pub(super) fn delete(
     requester: SessionAddr,
     conditions: DeleteConditions,
+    author: Author,
     machine: &mut Machine,
     common: &mut Common,
     cx: &mut Context,
@@ -184,7 +188,7 @@ pub(super) fn delete(
     for consumer in machine.remove_consumers(|it| it.session == requester) {
         cx.outbox.to_session(requester, ToSession::Cancelled(consumer.id));
     }
-    begin(cx.now_ms, machine, common, cx);
+    begin(cx.now_ms, author, machine, common, cx);
     Ok(messages)
 }
 
@@ -238,7 +242,10 @@ mod tests {
         rig.publish_with("a", |meta| meta.persistent = true);
         rig.consume(1, 0);
         rig.settle_deliveries(Outcome::Reject);
-        rig.handle(ToQueue::Request(SESSION, QueueRequest::Delete(DeleteConditions::default())));
+        rig.handle(ToQueue::Request(
+            SESSION,
+            QueueRequest::Delete(DeleteConditions::default(), None),
+        ));
         rig
     }
 

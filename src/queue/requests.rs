@@ -12,8 +12,8 @@ use super::machine::{Machine, unsupported};
 use super::work::{PurgeId, WorkQueue};
 use crate::base::ids::{ConsumerAddr, ConsumerId, SessionAddr};
 use crate::command::{
-    Command, DeleteConditions, Deleted, Got, QueueCounts, QueueReply, QueueRequest, ToSession,
-    Unavailable,
+    Author, Command, DeleteConditions, Deleted, Got, QueueCounts, QueueReply, QueueRequest,
+    ToSession, Unavailable,
 };
 use crate::store::SyncPoint;
 
@@ -34,23 +34,23 @@ struct EndedSession {
 
 /// A purge or a delete. Its outcome depends on which messages are dead letters, so it may have to
 /// wait until that is known.
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 struct Removal {
     session: SessionAddr,
     kind: RemovalKind,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 enum RemovalKind {
     Purge { requested_ms: u64 },
-    Delete(DeleteConditions),
+    Delete(DeleteConditions, Author),
 }
 
 impl RemovalKind {
     fn request(self) -> QueueRequest {
         match self {
             Self::Purge { .. } => QueueRequest::Purge,
-            Self::Delete(conditions) => QueueRequest::Delete(conditions),
+            Self::Delete(conditions, author) => QueueRequest::Delete(conditions, author),
         }
     }
 }
@@ -108,7 +108,7 @@ impl Requests {
         cx: &mut Context,
     ) {
         use QueueRequest::{Cancel, Delete, Inspect, Purge};
-        if let (Machine::Work(work), Inspect | Cancel(_) | Purge | Delete(_)) =
+        if let (Machine::Work(work), Inspect | Cancel(_) | Purge | Delete(..)) =
             (&*machine, &request)
             && let Some(mark) = work.awaited_mark()
             && common.lifecycle.is_open()
@@ -167,8 +167,8 @@ impl Requests {
                     false => self.parked().releases.push_back(release),
                 }
             }
-            QueueRequest::Delete(conditions) if !common.lifecycle.is_ending() => {
-                let kind = RemovalKind::Delete(conditions);
+            QueueRequest::Delete(conditions, author) if !common.lifecycle.is_ending() => {
+                let kind = RemovalKind::Delete(conditions, author);
                 self.try_removal(Removal { session, kind }, machine, common, cx);
             }
             QueueRequest::Inspect if common.lifecycle.is_open() => {
@@ -287,7 +287,7 @@ impl Requests {
         cx: &mut Context,
     ) {
         let session = removal.session;
-        match (removal.kind, &mut *machine) {
+        match (removal.kind.clone(), &mut *machine) {
             (RemovalKind::Purge { requested_ms }, Machine::Work(work)) => {
                 if !work.dead_letter_overdue(requested_ms, common, cx) {
                     return self.parked().removals.push(removal);
@@ -302,13 +302,14 @@ impl Requests {
                     QueueRequest::Purge.refusal(unsupported("queue.purge", &common.def)),
                 );
             }
-            (RemovalKind::Delete(DeleteConditions { if_empty: true, .. }), Machine::Work(work))
-                if common.lifecycle.is_open() && work.is_emptiness_undecided(common) =>
-            {
+            (
+                RemovalKind::Delete(DeleteConditions { if_empty: true, .. }, _),
+                Machine::Work(work),
+            ) if common.lifecycle.is_open() && work.is_emptiness_undecided(common) => {
                 self.parked().removals.push(removal);
             }
-            (RemovalKind::Delete(conditions), _) => {
-                match ending::delete(session, conditions, machine, common, cx) {
+            (RemovalKind::Delete(conditions, author), _) => {
+                match ending::delete(session, conditions, author, machine, common, cx) {
                     Ok(messages) => {
                         self.follow_lifecycle(machine, common, cx);
                         self.reply(
@@ -521,8 +522,11 @@ mod tests {
         rig.consume(1, 0);
         rig.settle_deliveries(Outcome::Reject);
         assert!(
-            ask(rig, QueueRequest::Delete(DeleteConditions { if_unused: false, if_empty: false }))
-                .is_empty()
+            ask(
+                rig,
+                QueueRequest::Delete(DeleteConditions { if_unused: false, if_empty: false }, None)
+            )
+            .is_empty()
         );
         assert_eq!(rig.take_forwards(), "a");
         assert!(matches!(answers(rig)[..], [QueueReply::Deleted(Ok(_))]));
@@ -532,8 +536,10 @@ mod tests {
     fn a_delete_if_empty_leaves_a_queue_with_messages() {
         let rig = &mut Rig::new(|_| {});
         rig.publish("a");
-        let answers =
-            ask(rig, QueueRequest::Delete(DeleteConditions { if_unused: false, if_empty: true }));
+        let answers = ask(
+            rig,
+            QueueRequest::Delete(DeleteConditions { if_unused: false, if_empty: true }, None),
+        );
         assert!(matches!(answers[..], [QueueReply::Deleted(Err(_))]));
         assert_eq!(rig.report().ready, 1);
     }

@@ -222,7 +222,7 @@ impl Session {
         match declarations::deletable_queue(name, client, cx)? {
             Some(def) => self.requests.ask_queue(
                 def.addr(),
-                QueueRequest::Delete(conditions),
+                QueueRequest::Delete(conditions, client.as_author(cx)),
                 Pending::Plain,
                 cx,
             ),

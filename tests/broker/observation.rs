@@ -73,7 +73,7 @@ fn each_queue_hears_of_each_change_once_in_order_with_its_author() {
     // Each is on another shard.
     let listeners = ["e0", "e1", "e2"].map(|queue| {
         let client = listener(&broker, queue, EVENTS, "exchange.*");
-        for key in ["binding.deleted", "policy.*", "user.deleted"] {
+        for key in ["binding.deleted", "policy.*", "queue.deleted", "user.deleted"] {
             client.bind(queue, EVENTS, key);
         }
         (queue, client)
@@ -83,9 +83,11 @@ fn each_queue_hears_of_each_change_once_in_order_with_its_author() {
     client.bind("e0", "x", "k");
     broker.api().put("policies/%2F/p", json!({"pattern": "^q", "definition": {"max-length": 1}}));
     ann.ok("DELETE", "exchanges/%2F/x", Value::Null);
+    client.queue("gone");
+    client.delete("gone");
     broker.api().ok("DELETE", "users/ann", Value::Null);
     for (queue, client) in listeners {
-        client.await_count(queue, 5);
+        client.await_count(queue, 6);
         let told = |it: &Delivery| {
             let [name, user] = ["name", "user_who_performed_action"].map(|name| header(it, name));
             format!("{} {name} {user}", it.routing_key)
@@ -95,6 +97,7 @@ fn each_queue_hears_of_each_change_once_in_order_with_its_author() {
             "policy.set p guest",
             "binding.deleted  ann",
             "exchange.deleted x ann",
+            "queue.deleted gone ann",
             "user.deleted ann guest",
         ];
         assert_eq!(Vec::from_iter(client.drain(queue).iter().map(told)), expected);
