@@ -1,7 +1,7 @@
 //! Asking the catalog and the shards, and keeping the management database up to date.
 
 use std::net::SocketAddr;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
@@ -27,7 +27,9 @@ use crate::runtime::host::Usage;
 use crate::runtime::host::open_files_hard_limit;
 use crate::stats::Logins;
 use crate::tls::Acceptor;
-use crate::topology::{EVENT_EXCHANGE, Entity, ExchangeDef, LoginThrottle, Topology, VhostDef};
+use crate::topology::{
+    EVENT_EXCHANGE, Entity, ExchangeDef, LoginThrottle, ParameterDef, Topology, VhostDef,
+};
 
 pub(super) const VERSION: &str = env!("CARGO_PKG_VERSION");
 /// The global parameter that holds the cluster's name.
@@ -54,8 +56,10 @@ impl Listener {
 /// The admin thread's way to the rest of the broker, and the state that its requests share.
 pub(super) struct Broker {
     pub handle: Handle,
-    /// The node's name, such as `leveret@host`.
+    /// The node's name, such as `rabbit@host`.
     pub node: String,
+    /// Whether the node is in maintenance mode.
+    pub is_drained: AtomicBool,
     /// The listeners for AMQP and for HTTP.
     pub listeners: Vec<Listener>,
     pub tls: Option<Arc<Acceptor>>,
@@ -106,7 +110,8 @@ impl Broker {
         let slots_bytes = half_bytes.max(HTTP_CONNECTIONS_MIN * HTTP_CONNECTION_BYTES);
         let open_files_max = open_files_hard_limit().try_into().unwrap_or(usize::MAX);
         Self {
-            node: format!("leveret@{}", rustix::system::uname().nodename().to_string_lossy()),
+            node: handle.settings.node.clone(),
+            is_drained: false.into(),
             listeners: handle
                 .listeners
                 .iter()
@@ -216,6 +221,15 @@ impl Broker {
             is_new.then(|| Entity::Vhost(VhostDef { name: vhost, ..Default::default() }.into()));
         let edits = vhost.into_iter().chain([exchange]).map(Edit::Put).collect();
         self.edit(edits).await?.map_err(|refusal| refusal.cause.into())
+    }
+
+    pub(super) async fn set_cluster_name(&self, name: String) -> Result<(), Failure> {
+        let def = ParameterDef {
+            name: CLUSTER_NAME.into(),
+            json: serde_json::Value::from(name).to_string(),
+        };
+        let outcome = self.edit(vec![Edit::Put(Entity::Parameter(def.into()))]).await?;
+        outcome.map_err(|refusal| refusal.cause.into())
     }
 
     /// The name that an operator has set, or else the node's.

@@ -66,6 +66,7 @@ const ENDPOINTS: &[Endpoint] = endpoints! {
     Management    GET    "extensions" node::empty_list;
     Monitoring    GET    "deprecated-features" node::empty_list;
     Monitoring    GET    "deprecated-features/used" node::empty_list;
+    Administrator POST   "rebalance/queues" node::rebalance;
     Monitoring    GET    "shovels" node::empty_list;
     Monitoring    GET    "shovels/{vhost}" node::empty_list;
     Monitoring    GET    "federation-links" node::empty_list;
@@ -77,8 +78,8 @@ const ENDPOINTS: &[Endpoint] = endpoints! {
     Management    GET    "health/checks/alarms" health::whole;
     Management    GET    "health/checks/local-alarms" health::whole;
     Management    GET    "health/checks/virtual-hosts" health::queues;
-    Management    GET    "health/checks/is-in-service" health::serving;
-    Management    GET    "health/checks/ready-to-serve-clients" health::serving;
+    Management    GET    "health/checks/is-in-service" health::in_service;
+    Management    GET    "health/checks/ready-to-serve-clients" health::ready;
     Management    GET    "health/checks/node-is-quorum-critical" health::serving;
     Management    GET    "health/checks/reached-target-cluster-size" health::serving;
     Management    GET    "health/checks/metadata-store/initialized" health::serving;

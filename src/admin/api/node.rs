@@ -17,10 +17,11 @@ use crate::routing::Kind;
 use crate::runtime::host::Usage;
 
 /// RabbitMQ's flags for what leveret has. None can be switched off.
-const FEATURE_FLAGS: [(&str, &str); 7] = [
+const FEATURE_FLAGS: [(&str, &str); 8] = [
     ("drop_unroutable_metric", "Count unroutable publishes that are dropped"),
     ("empty_basic_get_metric", "Count gets from empty queues"),
     ("implicit_default_bindings", "Default bindings are implicit"),
+    ("maintenance_mode_status", "Maintenance mode"),
     ("quorum_queue", "Queues of type quorum"),
     ("stream_queue", "Queues of type stream"),
     ("user_limits", "Limits on a user's connections and channels"),
@@ -125,7 +126,7 @@ async fn record(call: &Call) -> Result<Value, Failure> {
         "name": broker.node,
         "type": "disc",
         "running": true,
-        "being_drained": false,
+        "being_drained": broker.is_drained.load(std::sync::atomic::Ordering::Relaxed),
         "partitions": [],
         "enabled_plugins": [],
         "applications": [],
@@ -199,6 +200,11 @@ pub(super) async fn feature_flags(call: Call) -> Outcome {
 pub(super) async fn enable_feature_flag(call: Call) -> Outcome {
     let is_known = FEATURE_FLAGS.iter().any(|(name, _)| *name.as_bytes() == **call.part("name"));
     is_known.then(no_content).ok_or_else(|| Failure::bad("unsupported"))
+}
+
+/// One node leads every queue, so none has to move.
+pub(super) async fn rebalance(_: Call) -> Outcome {
+    Ok(no_content())
 }
 
 /// Serves the lists of things that leveret does not have.

@@ -16,7 +16,9 @@ use crate::admin::stats::{
 };
 use crate::base::ids::Name;
 use crate::command::Edit;
-use crate::topology::{Entity, ExchangeDef, PermissionDef, TRACE_EXCHANGE, Topology, VhostDef};
+use crate::topology::{
+    Entity, ExchangeDef, PermissionDef, TRACE_EXCHANGE, Topology, UserDef, VhostDef,
+};
 
 /// A field that is left out keeps its value.
 #[derive(Default, Deserialize)]
@@ -123,7 +125,7 @@ pub(super) async fn put(call: Call) -> Outcome {
     let def = VhostEntry { name: ShortText(name.clone()), ..call.entry()? }
         .definition(&call.db().topology)?;
     let is_new = call.db().topology.vhost(name).is_none();
-    let grant = is_new.then(|| {
+    let grant = (is_new && *call.user.name != *UserDef::OWNER).then(|| {
         Entity::Permission(PermissionDef::full(name.clone(), call.user.name.clone()).into())
     });
     // A vhost that an earlier version has stored lacks this exchange.

@@ -6,7 +6,7 @@ use clap::{Args, Subcommand};
 use serde_json::{Value, json};
 
 use super::api::Path;
-use super::arguments::{Named, name};
+use super::arguments::{Named, Scope, name};
 use super::client::Client;
 use crate::cli::input;
 
@@ -64,6 +64,30 @@ pub enum Users {
     },
     /// Delete it, and close its connections
     Delete(NameArgument),
+    /// List the users that have limits
+    Limits,
+    /// Limit its connections, or its channels on all of them
+    SetLimit {
+        #[command(flatten)]
+        limit: UserLimit,
+        value: u32,
+    },
+    /// Lift one of its limits
+    ClearLimit(UserLimit),
+}
+
+#[derive(Args)]
+pub struct UserLimit {
+    #[command(flatten)]
+    target: NameArgument,
+    #[arg(value_parser = ["max-connections", "max-channels"])]
+    limit: String,
+}
+
+impl UserLimit {
+    fn path(&self) -> Path {
+        self.target.path("user-limits").name(&self.limit)
+    }
 }
 
 impl Users {
@@ -88,6 +112,11 @@ impl Users {
                 api.put(target.path("users"), body)
             }
             Self::Delete(target) => api.delete(target.path("users")),
+            Self::Limits => {
+                client.list(Path::new("user-limits"), &[("USER", "user"), ("LIMITS", "value")])
+            }
+            Self::SetLimit { limit, value } => api.put(limit.path(), json!({"value": value})),
+            Self::ClearLimit(limit) => api.delete(limit.path()),
         }
     }
 }
@@ -95,11 +124,7 @@ impl Users {
 #[derive(Subcommand)]
 pub enum Permissions {
     /// List permissions
-    List {
-        /// Only in this vhost [default: all]
-        #[arg(long, short = 'p', value_parser = name)]
-        vhost: Option<String>,
-    },
+    List(Scope),
     /// Say what the user NAME may do. Each pattern is a regular expression: .* is all, and ^$ nothing
     Set {
         #[command(flatten)]
@@ -118,11 +143,8 @@ pub enum Permissions {
 impl Permissions {
     pub(super) fn run(self, client: &Client) -> Result<()> {
         match self {
-            Self::List { vhost } => client.list(
-                match vhost {
-                    Some(vhost) => Path::new("vhosts").name(&vhost).name("permissions"),
-                    None => Path::new("permissions"),
-                },
+            Self::List(scope) => client.list(
+                scope.below_vhost("permissions"),
                 &[
                     ("VHOST", "vhost"),
                     ("USER", "user"),
@@ -136,6 +158,55 @@ impl Permissions {
                 client.api.put(grantee.path("permissions"), body)
             }
             Self::Delete(grantee) => client.api.delete(grantee.path("permissions")),
+        }
+    }
+}
+
+#[derive(Subcommand)]
+pub enum TopicPermissions {
+    /// List topic permissions
+    List(Scope),
+    /// Say which keys the user NAME may use with a topic exchange. Without this, it may use all
+    Set {
+        #[command(flatten)]
+        grantee: Named,
+        exchange: String,
+        /// A regular expression for the keys that it may publish with
+        write: String,
+        /// The same for those that it may bind with
+        read: String,
+    },
+    /// Let the user NAME use all keys again
+    Delete {
+        #[command(flatten)]
+        grantee: Named,
+        /// Only with this exchange [default: all]
+        #[arg(value_parser = name)]
+        exchange: Option<String>,
+    },
+}
+
+impl TopicPermissions {
+    pub(super) fn run(self, client: &Client) -> Result<()> {
+        const KIND: &str = "topic-permissions";
+        match self {
+            Self::List(scope) => client.list(
+                scope.below_vhost(KIND),
+                &[
+                    ("VHOST", "vhost"),
+                    ("USER", "user"),
+                    ("EXCHANGE", "exchange"),
+                    ("WRITE", "write"),
+                    ("READ", "read"),
+                ],
+            ),
+            Self::Set { grantee, exchange, write, read } => client.api.put(
+                grantee.path(KIND),
+                json!({"exchange": exchange, "write": write, "read": read}),
+            ),
+            Self::Delete { grantee, exchange } => {
+                client.api.delete(grantee.path(KIND).within(exchange.as_deref()))
+            }
         }
     }
 }

@@ -1,15 +1,18 @@
 //! Daily work on a running broker, over its management API.
 
 mod access;
-mod api;
-mod arguments;
+pub(super) mod api;
+pub(super) mod arguments;
 mod backup;
 mod broker;
 mod client;
-mod definitions;
+mod clients;
+pub(super) mod definitions;
 mod explain;
 mod messages;
-mod output;
+pub(super) mod output;
+mod publish;
+mod socket;
 mod tap;
 mod topology;
 
@@ -29,6 +32,8 @@ pub enum Command {
     Health(ApiCommand<NoArguments>),
     /// List, declare, purge and delete queues
     Queues(ApiCommand<WithSubcommand<topology::Queues>>),
+    /// Publish one message, and wait for its confirm
+    Publish(ApiCommand<publish::Publish>),
     /// Show a queue's messages without consuming them
     Browse(ApiCommand<messages::Browse>),
     /// Show a live sample of what passes a queue or an exchange, without consuming it
@@ -44,11 +49,17 @@ pub enum Command {
     /// List, set and delete policies
     Policies(ApiCommand<WithSubcommand<topology::Policies>>),
     /// List and close connections
-    Connections(ApiCommand<WithSubcommand<broker::Connections>>),
+    Connections(ApiCommand<WithSubcommand<clients::Connections>>),
+    /// List channels with their rates
+    Channels(ApiCommand<WithSubcommand<clients::Channels>>),
+    /// List consumers
+    Consumers(ApiCommand<WithSubcommand<clients::Consumers>>),
     /// List, add, change and delete users
     Users(ApiCommand<WithSubcommand<access::Users>>),
     /// List, set and delete what users may do in vhosts
     Permissions(ApiCommand<WithSubcommand<access::Permissions>>),
+    /// List, set and delete which keys users may use with topic exchanges
+    TopicPermissions(ApiCommand<WithSubcommand<access::TopicPermissions>>),
     /// List, add and delete vhosts
     Vhosts(ApiCommand<WithSubcommand<access::Vhosts>>),
     /// Write the definitions as JSON: vhosts, users, policies, queues, exchanges and bindings
@@ -92,6 +103,7 @@ pub fn run(command: Command) -> Result<ExitCode> {
         Command::Status(it) => it.run(|_, client| broker::status(client)),
         Command::Health(it) => it.run(|_, client| broker::health(client)),
         Command::Queues(it) => it.run(|it, client| it.subcommand.run(client)),
+        Command::Publish(it) => it.run(publish::Publish::run),
         Command::Browse(it) => it.run(messages::Browse::run),
         Command::Tap(it) => it.run(tap::Tap::run),
         Command::Redrive(it) => it.run(messages::Redrive::run),
@@ -100,8 +112,11 @@ pub fn run(command: Command) -> Result<ExitCode> {
         Command::Explain(it) => it.run(explain::explain),
         Command::Policies(it) => it.run(|it, client| it.subcommand.run(client)),
         Command::Connections(it) => it.run(|it, client| it.subcommand.run(client)),
+        Command::Channels(it) => it.run(|it, client| it.subcommand.run(client)),
+        Command::Consumers(it) => it.run(|it, client| it.subcommand.run(client)),
         Command::Users(it) => it.run(|it, client| it.subcommand.run(client)),
         Command::Permissions(it) => it.run(|it, client| it.subcommand.run(client)),
+        Command::TopicPermissions(it) => it.run(|it, client| it.subcommand.run(client)),
         Command::Vhosts(it) => it.run(|it, client| it.subcommand.run(client)),
         Command::Export(it) => it.run(definitions::export),
         Command::Import(it) => it.run(definitions::import),

@@ -39,11 +39,12 @@ fn list_cell(name: &str, value: &Value) -> String {
     match value.as_u64().filter(|_| name.ends_with("_age_ms")) {
         Some(0) => String::new(),
         Some(ms) => duration(ms),
+        None if name.ends_with(".rate") => format!("{:.0}", value.as_f64().unwrap_or(0.0)),
         None => cell(value),
     }
 }
 
-fn field<'a>(object: &'a Value, dotted: &str) -> &'a Value {
+pub fn field<'a>(object: &'a Value, dotted: &str) -> &'a Value {
     dotted.split('.').fold(object, |value, name| &value[name])
 }
 
