@@ -60,7 +60,10 @@ impl UserEntry {
             }
             (_, hash) => {
                 let hash = BASE64_STANDARD.decode(hash.unwrap_or_default().trim()).ok();
-                hash.and_then(|hash| Password::hashed(algorithm, hash)).ok_or_else(|| {
+                // rabbitmqadmin sends a SHA-512 hash without saying so.
+                let unnamed = self.hashing_algorithm.is_none().then_some(HashAlgorithm::Sha512);
+                let mut algorithms = [algorithm].into_iter().chain(unnamed);
+                algorithms.find_map(|it| Password::hashed(it, hash.clone()?)).ok_or_else(|| {
                     Failure::bad(format_args!(
                         "password_hash: this is not the base64 of a salt and a {algorithm:?} hash"
                     ))

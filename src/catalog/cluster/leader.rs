@@ -99,7 +99,9 @@ impl Leader {
             {
                 let mut request: Request =
                     decode(&request).expect("a node of this version has encoded it");
+                let before = definitions.savepoint();
                 answers.push((process, request.execute(definitions, &mut roster)));
+                definitions.attribute(before, request.author());
             }
         }
         let roster = Some(roster).filter(|it| !Arc::ptr_eq(it, &state.roster));

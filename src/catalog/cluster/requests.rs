@@ -10,12 +10,14 @@ use serde::{Deserialize, Serialize};
 use super::local::LocalView;
 use super::nodes;
 use crate::base::encoding::encode;
-use crate::base::ids::{ConnectionAddr, QueueId, SessionAddr, ShardId};
+use crate::base::ids::{ConnectionAddr, Name, QueueId, SessionAddr, ShardId};
 use crate::catalog::definitions::Definitions;
 use crate::catalog::reply::Reply;
 use crate::catalog::{delete, edit, request};
 use crate::command::cluster::{CatalogPacket, NodeEdit};
-use crate::command::{CatalogReply, CatalogRequest, Edit, EditRefusal, Responder, ToCatalog};
+use crate::command::{
+    Author, CatalogReply, CatalogRequest, Edit, EditRefusal, Responder, ToCatalog,
+};
 use crate::topology::roster::Roster;
 
 /// A command about definitions, with addresses that hold on every node.
@@ -27,8 +29,9 @@ pub(super) enum Request {
     RetireQueue {
         id: QueueId,
         at_ms: u64,
+        author: Author,
     },
-    QueueDrained(QueueId),
+    QueueDrained(QueueId, Author),
     Edit(Vec<Edit>),
     EditNodes(NodeEdit),
 }
@@ -70,16 +73,24 @@ impl Request {
                 Self::DeleteExclusive(view.public_connection(connection)),
                 Asker::Connection(connection),
             ),
-            ToCatalog::RetireQueue { id, at_ms } => {
-                (Self::RetireQueue { id, at_ms }, Asker::Nobody)
+            ToCatalog::RetireQueue { id, at_ms, author } => {
+                (Self::RetireQueue { id, at_ms, author }, Asker::Nobody)
             }
-            ToCatalog::QueueDrained(id) => (Self::QueueDrained(id), Asker::Nobody),
+            ToCatalog::QueueDrained(id, author) => (Self::QueueDrained(id, author), Asker::Nobody),
             ToCatalog::Edit(edits, responder) => (Self::Edit(edits), Asker::Operator(responder)),
             ToCatalog::EditNodes(edit, responder) => {
                 (Self::EditNodes(edit), Asker::Operator(responder))
             }
             _ => return None,
         })
+    }
+
+    pub(super) fn author(&self) -> Option<&Name> {
+        match self {
+            Self::Client(request, ..) => request.author(),
+            Self::RetireQueue { author, .. } | Self::QueueDrained(_, author) => author.as_ref(),
+            _ => None,
+        }
     }
 
     pub(super) fn execute(
@@ -104,8 +115,8 @@ impl Request {
                         .map_err(|cause| EditRefusal { index: Some(0), cause }),
                 );
             }
-            Self::RetireQueue { id, at_ms } => delete::retire_queue(definitions, id, at_ms),
-            Self::QueueDrained(id) => delete::queue(definitions, id),
+            Self::RetireQueue { id, at_ms, .. } => delete::retire_queue(definitions, id, at_ms),
+            Self::QueueDrained(id, _) => delete::queue(definitions, id),
         }
         Answer::Done
     }

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::requests::Answer;
 use crate::base::encoding::{decode, encode};
-use crate::base::ids::NodeId;
+use crate::base::ids::{Name, NodeId};
 use crate::base::raft_log::{LogWrite, RaftLog};
 use crate::catalog::definitions::Definitions;
 use crate::catalog::{Write, edit, stored};
@@ -23,6 +23,7 @@ use crate::topology::{Change, Entity};
 pub(super) enum Step {
     Put(Bytes),
     Remove(Bytes),
+    Author(Option<Name>),
 }
 
 impl From<&Change> for Step {
@@ -31,6 +32,7 @@ impl From<&Change> for Step {
             Change::Add(new) | Change::Replace { new, .. } => {
                 Self::Put(stored::to_value(new).into())
             }
+            Change::Author(user) => Self::Author(user.clone()),
             Change::Remove(old) => Self::Remove(stored::to_value(old).into()),
         }
     }
@@ -84,6 +86,7 @@ impl State {
         }
         for step in steps {
             match step {
+                Step::Author(user) => definitions.change(Change::Author(user)),
                 Step::Put(value) => definitions.put(stored::from_value(&value)?),
                 Step::Remove(value) => {
                     let old = definitions.current(&stored::from_value(&value)?);

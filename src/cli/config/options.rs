@@ -137,7 +137,6 @@ impl Config {
             cluster: cluster::options(self)?,
         };
         let presentation = Presentation {
-            node: self.full_node_name(),
             cluster_name: self.cluster_name.clone(),
             path_prefix: self.http_path_prefix.clone().unwrap_or_default(),
             cors: Cors {
@@ -209,6 +208,8 @@ impl Config {
                 && definitions.is_none_or(DefinitionsFile::defines_known_guest),
             loopback_users: self.loopback_users.clone(),
             admits_amqp_passwords: !self.tls_login_only,
+            node: self.full_node_name(),
+            event_vhost: self.event_exchange.clone(),
         })
     }
 

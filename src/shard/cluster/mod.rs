@@ -376,7 +376,7 @@ impl Cluster {
 
     fn tell_catalog(&mut self, command: ToCatalog, local: &Local) {
         let group = match command {
-            ToCatalog::RetireQueue { id, .. } | ToCatalog::QueueDrained(id) => {
+            ToCatalog::RetireQueue { id, .. } | ToCatalog::QueueDrained(id, _) => {
                 local.cx.routing.topology.queue(id).and_then(|def| def.shard.group())
             }
             _ => None,
