@@ -11,10 +11,11 @@ use tokio::time::MissedTickBehavior;
 use super::failure::Failure;
 use super::login_tokens::LoginTokens;
 use super::memory_budget::{MemoryBudget, Reservation};
+use super::open_taps::OpenTaps;
 use super::shared_answers::SharedAnswers;
 use super::slots::{SlotUse, Slots};
 use super::stats::{ManagementDb, NodeTotals};
-use crate::base::ids::{ConnectionAddr, QueueAddr, QueueId, ShardId};
+use crate::base::ids::{ConnectionAddr, Name, QueueAddr, QueueId, ShardId};
 use crate::base::limits::{
     HISTORY_MAX_BYTES, HISTORY_SHARE_DIVISOR, HTTP_CONNECTION_BYTES, HTTP_CONNECTIONS_MIN,
     RATE_INTERVAL_MS, REPORT_ROWS,
@@ -26,7 +27,9 @@ use crate::runtime::host::Usage;
 use crate::runtime::host::open_files_hard_limit;
 use crate::stats::Logins;
 use crate::tls::Acceptor;
-use crate::topology::{Entity, LoginThrottle, ParameterDef, Topology};
+use crate::topology::{
+    EVENT_EXCHANGE, Entity, ExchangeDef, LoginThrottle, ParameterDef, Topology, VhostDef,
+};
 
 pub(super) const VERSION: &str = env!("CARGO_PKG_VERSION");
 /// The global parameter that holds the cluster's name.
@@ -71,6 +74,7 @@ pub(super) struct Broker {
     pub slots: Arc<Slots>,
     pub memory_budget: Arc<MemoryBudget>,
     pub shared_answers: SharedAnswers,
+    pub taps: OpenTaps,
     /// Held from reading a definition until its replacement is made.
     pub edit_lock: tokio::sync::Mutex<()>,
     /// Made for the first request, so a broker that nobody monitors pays nothing for it.
@@ -97,7 +101,6 @@ pub(super) async fn ask<T: Send + 'static>(send: impl FnOnce(Responder<T>)) -> R
 impl Broker {
     pub(super) fn new(
         handle: Handle,
-        node: String,
         tls: Option<Arc<Acceptor>>,
         http: impl Iterator<Item = (&'static str, SocketAddr)>,
     ) -> Self {
@@ -107,7 +110,7 @@ impl Broker {
         let slots_bytes = half_bytes.max(HTTP_CONNECTIONS_MIN * HTTP_CONNECTION_BYTES);
         let open_files_max = open_files_hard_limit().try_into().unwrap_or(usize::MAX);
         Self {
-            node,
+            node: handle.settings.node.clone(),
             is_drained: false.into(),
             listeners: handle
                 .listeners
@@ -119,6 +122,7 @@ impl Broker {
             slots: Slots::new(handle.memory.clone(), slots_bytes, open_files_max),
             memory_budget: MemoryBudget::new(handle.memory.clone(), half_bytes),
             shared_answers: SharedAnswers::default(),
+            taps: OpenTaps::default(),
             handle,
             tls,
             started,
@@ -197,6 +201,28 @@ impl Broker {
         ask(|responder| self.handle.tell_catalog(ToCatalog::Edit(edits, responder))).await
     }
 
+    /// The same for a user's edits, whose events name that user.
+    pub(super) async fn edit_as(
+        &self,
+        user: Option<&Name>,
+        mut edits: Vec<Edit>,
+    ) -> Result<Result<(), EditRefusal>, Failure> {
+        let author = user.filter(|_| self.handle.settings.event_vhost.is_some());
+        edits.extend(author.cloned().map(Edit::Author));
+        self.edit(edits).await
+    }
+
+    /// Makes `amq.rabbitmq.event`, and its vhost if there is none of that name.
+    pub(super) async fn open_event_exchange(self: &Arc<Self>, vhost: Name) -> Result<(), Failure> {
+        self.subscribe().await?;
+        let is_new = self.db().topology.vhost(&vhost).is_none();
+        let exchange = Entity::Exchange(ExchangeDef::of_broker(&vhost, EVENT_EXCHANGE).into());
+        let vhost =
+            is_new.then(|| Entity::Vhost(VhostDef { name: vhost, ..Default::default() }.into()));
+        let edits = vhost.into_iter().chain([exchange]).map(Edit::Put).collect();
+        self.edit(edits).await?.map_err(|refusal| refusal.cause.into())
+    }
+
     pub(super) async fn set_cluster_name(&self, name: String) -> Result<(), Failure> {
         let def = ParameterDef {
             name: CLUSTER_NAME.into(),
@@ -232,7 +258,11 @@ impl Broker {
         queue: QueueAddr,
         request: impl FnOnce(Responder<T>) -> AdminRequest,
     ) -> Result<T, Failure> {
-        let answer = self.request_shard(queue.shard(), request).await;
+        let shard = queue
+            .shard()
+            .group()
+            .map_or(queue.shard(), |it| it.shard_among(self.handle.settings.shards));
+        let answer = self.request_shard(shard, request).await;
         answer.map_err(|_| Failure::unavailable("the queue has just been deleted, or is stopped"))
     }
 
@@ -249,6 +279,7 @@ impl Broker {
             // The history's times are whole periods, so that its samples lie evenly.
             let now_s = since_start.as_secs() / period.as_secs() * period.as_secs();
             self.db().extend_history(now_s, self.resources(&Usage::now()));
+            self.taps.close_unread();
             self.memory_budget.set_kept(self.db().bytes());
             // An answer may hold a large message whose room a publisher needs.
             if self.handle.memory.has_waiting_leases() {

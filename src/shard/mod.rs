@@ -5,6 +5,7 @@
 //! [`Driver`]: one write for each socket, and one envelope for each other shard.
 
 mod backup;
+mod cluster;
 mod connections;
 mod driver;
 mod forwarder;
@@ -21,6 +22,7 @@ use std::time::Duration;
 use bytes::Bytes;
 
 use self::backup::Backup;
+use self::cluster::{Cluster, Local};
 use self::connections::Connections;
 pub use self::connections::MigratingConnection;
 pub use self::driver::Driver;
@@ -31,18 +33,19 @@ use self::queues::Queues;
 use self::stop::{Stop, StopStep};
 use self::wide_batches::WideBatches;
 use crate::base::error::ErrorKind;
-use crate::base::ids::{ConnectionAddr, ShardId};
+use crate::base::ids::{ConnectionAddr, QueueId, ShardId};
 use crate::base::least;
 use crate::base::limits::{TICK_MS, TURN_COMMANDS};
 use crate::base::memory::{Account, Pool, Use};
 use crate::base::peer::Peer;
 use crate::base::settings::Settings;
 use crate::base::time_history::TimeHistory;
+use crate::command::cluster::{Core, Process};
 use crate::command::{AdminRequest, Command, Envelope, Publisher, ToShard};
 use crate::protocol::amqp091::server::Connection;
-use crate::session::{ApiCall, ApiSessions, Context, Pause};
+use crate::session::{ApiCall, ApiSessions, Context, Pause, client_events, topology_events};
 use crate::stats::{Activity, SYNC_BOUNDS_MICROS, ShardReport};
-use crate::store::{JobToken, Recovered, Store};
+use crate::store::{JobToken, LogKey, Recovered, Store};
 use crate::topology::{Change, Entity, RoutingTable};
 
 /// What a shard starts from.
@@ -69,12 +72,16 @@ pub struct Shard {
     stop: Stop,
     backup: Backup,
     memory: Memory,
+    cluster: Option<Box<Cluster>>,
     next_tick_ms: u64,
 }
 
 /// What the driver tells it.
 impl Shard {
-    pub fn new(Start { id, settings, memory, topology, recovered, seed, now_ms }: Start) -> Self {
+    pub fn new(
+        Start { id, settings, memory, topology, mut recovered, seed, now_ms }: Start,
+    ) -> Self {
+        let ended_groups = std::mem::take(&mut recovered.ended_groups);
         let cx = Context::new(id, settings, Account::new(memory), seed, now_ms);
         let secret = u32::from_le_bytes(*seed.first_chunk().expect("a seed has 32 bytes"));
         let queues = Queues::new(
@@ -93,17 +100,37 @@ impl Shard {
             forwarder,
             stop,
             backup: Backup::default(),
+            cluster: None,
             next_tick_ms: now_ms + TICK_MS,
         };
         topology.iter().for_each(|change| shard.apply(change));
+        for effects in ended_groups.iter().flat_map(|(&id, log)| cluster::last_effects(id, log)) {
+            let is_own =
+                |queue| shard.cx.routing.topology.queue(queue).is_some_and(|def| def.shard == id);
+            shard.queues.store_mut().apply_ended(effects, is_own);
+        }
         shard.queues.adopt_recovered(&mut shard.cx);
         shard.follow_account();
         shard
     }
 
+    /// Makes it a shard of this process of a cluster, before its first turn.
+    pub fn join_cluster(&mut self, process: Process, seed: u64) {
+        let own = Core { process, shard: self.cx.outbox.shard() };
+        (self.inbox.must_report, self.cx.gauges.is_suspended) = (true, true);
+        self.cluster = Some(Cluster::new(own, seed, self.cx.now_ms).into());
+    }
+
     /// Milliseconds on the broker's [`crate::base::timeline`]. A time before the last one is ignored.
     pub fn set_time(&mut self, now_ms: u64) {
         self.cx.now_ms = self.cx.now_ms.max(now_ms);
+        self.check_lease();
+    }
+
+    #[inline]
+    fn check_lease(&mut self) {
+        self.cx.gauges.is_suspended =
+            self.cluster.as_ref().is_some_and(|it| !it.has_lease(self.cx.now_ms));
     }
 
     /// The time of day, in milliseconds since the Unix epoch. It is only ever shown. The driver
@@ -135,7 +162,13 @@ impl Shard {
     }
 
     pub fn receive(&mut self, envelope: Envelope) {
-        self.inbox.receive(envelope);
+        match (envelope, &mut self.cluster) {
+            (Envelope::Cluster(news), Some(cluster)) => {
+                cluster.receive(*news, self.cx.now_ms);
+                self.check_lease();
+            }
+            (envelope, _) => self.inbox.receive(envelope),
+        }
     }
 
     pub fn call_api(&mut self, call: ApiCall) {
@@ -204,9 +237,12 @@ impl Shard {
             self.cx.storage_quotas.tick();
             self.connections.tick(&mut self.cx);
             self.cx.login_throttle.advance(TICK_MS);
+            self.cx.observer.taps.tick(self.cx.now_ms);
         }
         self.open_inbox();
         self.queues.begin_turn(&mut self.cx);
+        let version = self.inbox.applied_version();
+        self.in_cluster(|cluster, local| cluster.begin_turn(version, local));
         if self.can_advance_stop() {
             self.advance_stop();
         }
@@ -223,6 +259,12 @@ impl Shard {
         self.queues.settle_written(&mut self.cx);
         self.send_output(driver);
         self.follow_account();
+    }
+
+    #[inline]
+    fn in_cluster<T>(&mut self, act: impl FnOnce(&mut Cluster, Local) -> T) -> Option<T> {
+        let Self { cluster, queues, forwarder, cx, .. } = self;
+        cluster.as_mut().map(|cluster| act(cluster, Local { queues, forwarder, cx }))
     }
 
     fn follow_account(&mut self) {
@@ -247,7 +289,16 @@ impl Shard {
         if is_busy {
             return 0;
         }
-        let others_ms = least(self.stop.deadline_ms(), self.cx.outbox.paced_due_ms());
+        let cluster_ms = self.cluster.as_ref().map(|cluster| match self.cx.outbox.has_remote() {
+            true => 0,
+            false => cluster.deadline_ms(
+                self.inbox.applied_version(),
+                self.queues.store(),
+                self.cx.now_ms,
+            ),
+        });
+        let others_ms =
+            least(least(self.stop.deadline_ms(), cluster_ms), self.cx.outbox.paced_due_ms());
         least(self.queues.deadline_ms(), least(others_ms, self.memory.deadline_ms()))
             .map_or(self.next_tick_ms, |at_ms| at_ms.min(self.next_tick_ms))
     }
@@ -256,7 +307,12 @@ impl Shard {
     fn open_inbox(&mut self) {
         if self.inbox.has_changes() {
             for changes in self.inbox.take_changes(&mut self.cx) {
-                changes.iter().for_each(|change| self.apply(change));
+                for change in changes.iter() {
+                    self.apply(change);
+                    if self.cx.has_events() {
+                        topology_events::announce(change, |id| self.queues.runs(id), &mut self.cx);
+                    }
+                }
             }
             // A policy over many queues comes in many versions, and one visit does for all.
             self.connections.follow_changes(!self.inbox.has_changes(), &mut self.cx);
@@ -266,6 +322,7 @@ impl Shard {
 
     fn apply(&mut self, change: &Change) {
         self.cx.routing.apply(change);
+        self.cx.observer.apply(change);
         self.queues.apply(change, &mut self.cx);
         self.connections.apply(change, &mut self.cx);
         if let Change::Remove(Entity::Exchange(def)) = change {
@@ -279,6 +336,7 @@ impl Shard {
     fn work(&mut self) {
         self.forwarder.begin_turn(self.inbox.applied_version());
         self.wide_batches.advance(&mut self.queues, &mut self.cx);
+        self.cx.notices.send(&mut self.cx.outbox, &mut self.cx.gauges);
         let mut spent = 0;
         while spent < TURN_COMMANDS {
             spent += 1;
@@ -366,12 +424,21 @@ impl Shard {
     fn note_index(&mut self, is_full: bool) {
         if self.cx.gauges.note_index(is_full) {
             self.connections.touch_all();
+            self.announce_alarm("memory", is_full);
+        }
+    }
+
+    /// Every shard hears of an alarm, and the first tells.
+    fn announce_alarm(&mut self, source: &str, is_set: bool) {
+        if self.cx.has_events() && self.cx.outbox.shard() == ShardId(0) {
+            client_events::alarm(source, is_set, &mut self.cx);
         }
     }
 
     fn note_disk(&mut self, is_full: bool) {
         if self.cx.gauges.note_disk(is_full) {
             self.connections.touch_all();
+            self.announce_alarm("disk", is_full);
             match (self.cx.outbox.shard().0, is_full) {
                 (0, true) => tracing::warn!("the disk is nearly full: publishers are blocked"),
                 (0, false) => tracing::info!("the disk has room again: publishers are unblocked"),
@@ -391,7 +458,14 @@ impl Shard {
     }
 
     fn send_output(&mut self, driver: &mut impl Driver) {
+        let mut for_catalog = self.cx.outbox.take_for_catalog();
+        self.in_cluster(|cluster, local| {
+            let commands =
+                cluster.send_output(for_catalog.take().unwrap_or_default(), driver, local);
+            for_catalog = Some(commands).filter(|it| !it.is_empty());
+        });
         self.queues.start_disk_jobs(driver, &mut self.cx);
+        self.cx.notices.send(&mut self.cx.outbox, &mut self.cx.gauges);
         self.cx.outbox.delivery_room.borrow_for_sent(self.cx.account.pool());
         let version = self.inbox.applied_version();
         for (shard, commands) in self.cx.outbox.take_envelopes() {
@@ -399,7 +473,7 @@ impl Shard {
             self.cx.counters.commands_sent += commands.len() as u64;
             driver.send(shard, Envelope::Commands { version, commands });
         }
-        if let Some(commands) = self.cx.outbox.take_for_catalog() {
+        if let Some(commands) = for_catalog {
             driver.tell_catalog(commands);
         }
     }
@@ -408,8 +482,18 @@ impl Shard {
 /// A clean stop. [`Stop`] has its stages.
 impl Shard {
     fn begin_stop(&mut self) {
+        if self.cluster.is_some() && self.stop.begin_handover(self.cx.now_ms) {
+            self.in_cluster(|cluster, _| cluster.begin_leaving());
+            self.cx.outbox.broadcast(|| ToShard::Stop);
+        } else if !self.stop.is_handing_over() {
+            self.begin_draining();
+        }
+    }
+
+    fn begin_draining(&mut self) {
         if self.stop.begin(!self.connections.is_empty(), self.cx.now_ms) {
             self.queues.begin_stop();
+            self.cx.notices.halt();
             self.connections.begin_stop();
             // A queue elsewhere must know of the stop before this shard's consumers leave it.
             self.cx.outbox.broadcast(|| ToShard::Stop);
@@ -419,7 +503,11 @@ impl Shard {
     #[inline]
     fn can_advance_stop(&self) -> bool {
         let is_idle = || {
+            if self.stop.is_handing_over() {
+                return self.cluster.as_ref().is_none_or(|it| !it.leads_any());
+            }
             self.connections.is_empty()
+                && self.cluster.as_ref().is_none_or(|it| it.is_idle())
                 && !self.cx.outbox.has_local()
                 && self.forwarder.is_idle()
                 && self.queues.unsent_at_stop() == 0
@@ -428,6 +516,9 @@ impl Shard {
     }
 
     fn advance_stop(&mut self) {
+        if self.stop.is_handing_over() {
+            return self.begin_draining();
+        }
         let Self { cx, connections, queues, .. } = self;
         let unsent = queues.unsent_at_stop();
         match self.stop.advance(cx.now_ms, unsent, cx.gauges.is_store_full()) {
@@ -438,7 +529,8 @@ impl Shard {
                 self.api_sessions.stop(cx);
             }
             StopStep::HangUp => {
-                connections.for_each(|connection| connection.hang_up("the broker is stopping", cx))
+                connections.for_each(|connection| connection.hang_up("the broker is stopping", cx));
+                self.in_cluster(|cluster, local| cluster.close_inlets(local));
             }
             StopStep::KeepForwarding => tracing::info!("the stop waits for {unsent} dead letters"),
             StopStep::Quiesce => {
@@ -450,6 +542,7 @@ impl Shard {
                 if unsent > 0 {
                     tracing::warn!("the stop drops {unsent} dead letters that it cannot send on");
                 }
+                self.cluster.iter_mut().for_each(|cluster| cluster.stop_groups());
                 self.stop.await_sync(queues.store_mut().close(cx.settings.shards))
             }
         }
@@ -482,6 +575,7 @@ impl Shard {
             AdminRequest::Connections(from_slot, responder) => {
                 responder.send(connections.reports(from_slot, cx))
             }
+            AdminRequest::Tap(terms) => cx.observer.taps.open(terms, cx.now_ms),
             AdminRequest::Browse(id, request, responder) => {
                 _ = queues.act(id, cx, |queue, cx| queue.browse(request, responder, cx))
             }
@@ -505,6 +599,7 @@ impl Shard {
         let mut totals = ShardReport {
             counters: self.cx.counters.clone(),
             consumers: gauges.consumers() as u64,
+            dropped_notices: self.cx.notices.dropped_count(),
             dropped_dead_letters: self.forwarder.dropped_count(),
             memory: Use::all().map(|usage| (usage.name(), self.cx.account.used_bytes(usage))),
             is_disk_full: gauges.is_disk_full(),
@@ -515,6 +610,19 @@ impl Shard {
         self.api_sessions.counts().for_each(|counts| totals.counters.messages += counts);
         self.connections.add_to(&mut totals);
         totals
+    }
+
+    /// For the simulator: each log that has messages, and how many.
+    pub fn stored_messages(&self) -> impl Iterator<Item = (LogKey, u64)> {
+        let store = self.queues.store();
+        store
+            .log_keys()
+            .map(|key| (key, store.committed_log(key).live().count()))
+            .filter(|it| it.1 > 0)
+    }
+
+    pub fn runs_queue(&self, id: QueueId) -> bool {
+        self.queues.runs(id)
     }
 
     /// Whether a read has met a damaged segment.
@@ -528,6 +636,7 @@ impl Shard {
         self.cx.gauges.balances(note);
         self.cx.storage_quotas.balances(note);
         self.forwarder.balances(note);
+        self.cluster.iter().for_each(|cluster| cluster.balances(note));
         self.queues.balances(note);
         for connection in self.connections.connections() {
             connection.client().flow.balances(note);

@@ -8,13 +8,15 @@ use serde::{Deserialize, Serialize};
 
 use super::death::Death;
 use super::disk::FileName;
+use super::entry_parts::EntryPart;
 use super::extent::{Extent, Reference, SharedSpan};
 use super::lists::{Holders, ListEntry};
 use super::places::Places;
 use super::refusals::Refusals;
 use super::seen::{SeenId, SeenPart};
 use super::ttl_history::TtlHistory;
-use crate::base::ids::{LaneId, QueueId};
+use crate::base::ids::{GroupId, LaneId, QueueId};
+use crate::base::raft_log::{LogWrite, RaftLog};
 use crate::base::ranges::Ranges;
 use crate::message::{Batch, BatchMeta};
 
@@ -234,6 +236,14 @@ pub(super) enum Record {
     Listed(ListEntry),
     /// Beside `Shared` records: which logs have a part of a list.
     Holders(Holders),
+    /// A change to what this node keeps of a Raft group.
+    RaftWrite(GroupId, LogWrite),
+    /// Begins a checkpoint: all that the node keeps of a group. It replaces earlier records.
+    RaftLog(GroupId, RaftLog),
+    /// Voids all earlier records of a group and of these queues.
+    CopyDropped(GroupId, Vec<QueueId>),
+    /// Stands for an `Enqueued` whose frames are in an entry that this file has.
+    EnqueuedFromEntry(BatchPosition, BatchMeta, EntryPart),
 }
 
 impl Record {

@@ -1,13 +1,14 @@
 //! Folding journal records into the state of each log. It keeps no message.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::disk::FileName;
 use super::extent::Extent;
 use super::framing::DecodedRecord;
 use super::record::{Attempts, BatchPosition, LogKey, LogState, Record};
 use super::seen::Seen;
-use crate::base::ids::QueueId;
+use crate::base::ids::{GroupId, QueueId};
+use crate::base::raft_log::RaftLog;
 use crate::base::ranges::Ranges;
 use crate::message::Batch;
 
@@ -53,6 +54,7 @@ pub(super) enum Deliveries {
 pub(super) struct Replay {
     pub logs: BTreeMap<LogKey, History>,
     pub seen: BTreeMap<QueueId, Seen>,
+    pub raft_logs: BTreeMap<GroupId, RaftLog>,
     /// When the last batch came. Ids that had expired by then are not kept.
     enqueued_ms: u64,
 }
@@ -113,6 +115,16 @@ impl Replay {
                 seen.expire(self.enqueued_ms);
             }
             Record::SeenPart(queue, part) => self.seen.entry(queue).or_default().replay_part(part),
+            Record::RaftWrite(group, write) => {
+                self.raft_logs.entry(group).or_default().apply(write)
+            }
+            Record::RaftLog(group, log) => _ = self.raft_logs.insert(group, log),
+            Record::CopyDropped(group, queues) => {
+                let queues = BTreeSet::from_iter(queues);
+                self.raft_logs.remove(&group);
+                self.logs.retain(|key, _| !queues.contains(&key.queue));
+                self.seen.retain(|queue, _| !queues.contains(queue));
+            }
             Record::Enqueued(..)
             | Record::EnqueuedAgain(_)
             | Record::Copied(..)
@@ -124,6 +136,7 @@ impl Replay {
             | Record::Listed(_)
             | Record::Holders(_)
             | Record::EnqueuedWidely(_)
+            | Record::EnqueuedFromEntry(..)
             | Record::SharingState { .. }
             | Record::Sealed
             | Record::IndexShare { .. }

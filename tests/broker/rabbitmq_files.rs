@@ -127,6 +127,15 @@ fn the_list_of_plugins_opens_and_closes_ports() {
 }
 
 #[test]
+fn the_plugin_for_events_names_their_vhost() {
+    let plugin = ("enabled_plugins", "[rabbitmq_management,rabbitmq_event_exchange].");
+    let named = ("rabbitmq.conf", "event_exchange.vhost = audit");
+    assert_eq!(settings(&[plugin]), r#"event-exchange = "/""#);
+    assert_eq!(settings(&[plugin, named]), r#"event-exchange = "audit""#);
+    assert_eq!(settings(&[named]), "");
+}
+
+#[test]
 fn erlang_terms_are_read_and_replace_whole_settings() {
     let advanced = r#"[{rabbit, [{tcp_listeners, [{"::1", 5673}]}, {loopback_users, [<<"ann">>]}, % c
         {default_consumer_prefetch, {false, 250}}, {disk_free_limit, {mem_relative, 1.5}}]},

@@ -40,6 +40,7 @@ pub(super) const SIMPLE: &[(&str, &str, Translation)] = &[
     ("default_user", "default-user", same),
     ("default_pass", "default-pass", password),
     ("default_vhost", "default-vhost", same),
+    ("event_exchange.vhost", "event-exchange", same),
     ("load_definitions", "load-definitions", same),
     ("definitions.local.path", "load-definitions", same),
     ("management.load_definitions", "load-definitions", same),
@@ -54,7 +55,7 @@ pub(super) const SIMPLE: &[(&str, &str, Translation)] = &[
 pub(super) const REASONS: &[(&str, &str)] = &[
     ("include", "put the included files into conf.d, or give them to `config convert` too"),
     ("log.", "leveret has one log, on stderr"),
-    ("cluster_", "leveret runs as one node"),
+    ("cluster_", "a cluster needs only its list of nodes and a key file"),
     ("auth_backends", "leveret keeps its users itself"),
     ("auth_ldap", "leveret keeps its users itself"),
     ("auth_oauth2", "leveret keeps its users itself"),
@@ -129,6 +130,12 @@ pub fn level(text: &str) -> Result<String> {
         "critical" | "alert" | "emergency" | "none" => "error",
         other => other,
     })
+}
+
+/// A node such as `rabbit@mq1` is named after its host, and keeps RabbitMQ's port for peers.
+pub(super) fn member(text: &str) -> Result<String> {
+    let (_, host) = text.split_once('@').context("write a node, as in rabbit@mq1")?;
+    Ok(format!("{host}={host}:25672"))
 }
 
 /// A port alone means every interface, and an IPv6 address may come without brackets.
