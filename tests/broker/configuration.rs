@@ -271,6 +271,9 @@ fn conversion_keeps_the_listeners_the_memory_and_the_defaults_of_vhosts() {
 #[test]
 fn conversion_fails_if_it_leaves_out_what_guards_access() {
     assert!(config(&["convert"], "tcp_listen_options.nodelay = true").status.success());
+    let optional = "management.ssl.port = 1\nmanagement.ssl.verify = verify_peer\n\
+                    management.ssl.fail_if_no_peer_cert = false";
+    assert!(config(&["convert"], optional).status.success());
     let exit = config(&["convert"], "heartbeat = 5\nauth_backends.1 = ldap");
     assert!(!exit.status.success(), "{exit:?}");
     assert!(

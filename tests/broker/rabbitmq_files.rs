@@ -70,6 +70,11 @@ fn a_setting_that_guards_access_and_cannot_be_honoured_stops_the_start() {
             "management.ssl.port = 1\nmanagement.ssl.fail_if_no_peer_cert = true",
             "fail_if_no",
         ),
+        (
+            "conf.d/a.conf",
+            "prometheus.ssl.port = 1\nprometheus.ssl.verify = verify_peer",
+            "ssl.verify",
+        ),
         ("conf.d/a.conf", "include more.conf", "include"),
         (
             "advanced.config",

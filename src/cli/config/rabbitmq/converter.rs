@@ -239,6 +239,14 @@ impl Converter {
         if is_tls {
             self.settings.entry("https").or_insert(vec!["0.0.0.0:15672".into()]);
         }
+        // Unless told otherwise, Erlang requires the certificate that it verifies.
+        for options in ["management.ssl", "management.listener.ssl_opts", "prometheus.ssl"] {
+            if self.conf.take_if(&format!("{options}.fail_if_no_peer_cert"), "false")
+                && let Some(line) = self.conf.find(&format!("{options}.verify"))
+            {
+                line.leave_out_as_moot("a client without a certificate was let in anyway");
+            }
+        }
         if self.conf.take_if("prometheus.tcp.listener", "none") {
             self.settings.insert("metrics", vec!["off".into()]);
         }

@@ -52,5 +52,6 @@ pub(super) fn guards_access(name: &str, value: &str) -> bool {
     let is_among = |prefixes: &[&str]| prefixes.iter().any(|prefix| name.starts_with(prefix));
     is_among(&GUARDS) && !is_among(&HARMLESS)
         || is_among(&SWITCHES) && value != "false"
-        || name.ends_with(".ip") && is_among(&["management.", "prometheus."])
+        || is_among(&["management.", "prometheus."])
+            && (name.ends_with(".ip") || value == "verify_peer")
 }

@@ -72,6 +72,8 @@ pub(super) const REASONS: &[(&str, &str)] = &[
     ("default_consumer_prefetch", "only a prefetch for each consumer can be the default"),
     ("management.ssl.fail_if_no_peer_cert", "only AMQP clients are asked for a certificate"),
     ("prometheus.ssl.fail_if_no_peer_cert", "only AMQP clients are asked for a certificate"),
+    ("management.ssl.verify", "only AMQP clients are asked for a certificate"),
+    ("prometheus.ssl.verify", "only AMQP clients are asked for a certificate"),
     ("prometheus.authentication", "the metrics have no login"),
 ];
 
