@@ -43,7 +43,12 @@ fn handle(catalog: &mut Catalog, storage: &mut Memory, requests: Vec<CatalogRequ
 fn declare(name: &str) -> CatalogRequest {
     let durable = name == "durable";
     let def = QueueDef { vhost: "/".into(), name: name.into(), durable, ..QueueDef::default() };
-    CatalogRequest::DeclareQueue { def: def.into(), server_named: false, creation_rights: Ok(()) }
+    CatalogRequest::DeclareQueue {
+        def: def.into(),
+        server_named: false,
+        creation_rights: Ok(()),
+        author: None,
+    }
 }
 
 fn find(catalog: &Catalog, name: &str) -> Option<QueueId> {
@@ -74,7 +79,7 @@ fn a_removal_that_cannot_be_stored_is_retried() {
     handle(&mut catalog, storage, vec![declare("durable")]);
     let id = find(&catalog, "durable").unwrap();
     storage.is_full = true;
-    handle(&mut catalog, storage, vec![CatalogRequest::RemoveQueue(id)]);
+    handle(&mut catalog, storage, vec![CatalogRequest::RemoveQueue(id, None)]);
     assert_eq!(find(&catalog, "durable"), Some(id));
     storage.is_full = false;
     handle(&mut catalog, storage, Vec::new());
@@ -86,7 +91,7 @@ fn with_retired_queue(storage: &mut Memory) -> (Catalog, QueueId) {
     let mut catalog = open(storage);
     handle(&mut catalog, storage, vec![declare("durable")]);
     let id = find(&catalog, "durable").unwrap();
-    catalog.handle(vec![ToCatalog::RetireQueue { id, at_ms: 7 }], storage, |_, _| {});
+    catalog.handle(vec![ToCatalog::RetireQueue { id, at_ms: 7, author: None }], storage, |_, _| {});
     (catalog, id)
 }
 
@@ -95,12 +100,12 @@ fn a_retired_queue_survives_a_restart_beside_a_new_one_of_its_name() {
     let storage = &mut Memory::default();
     let (mut catalog, id) = with_retired_queue(storage);
     assert_eq!(find(&catalog, "durable"), None);
-    handle(&mut catalog, storage, vec![CatalogRequest::RemoveQueue(id), declare("durable")]);
+    handle(&mut catalog, storage, vec![CatalogRequest::RemoveQueue(id, None), declare("durable")]);
     let new = find(&catalog, "durable").unwrap();
 
     let mut catalog = open(storage);
     assert_eq!(catalog.definitions.topology().queue(id).unwrap().retired_ms, Some(7));
-    catalog.handle(vec![ToCatalog::QueueDrained(id)], storage, |_, _| {});
+    catalog.handle(vec![ToCatalog::QueueDrained(id, None)], storage, |_, _| {});
     assert!(matches!(catalog.placement(id), Placement::Deleted));
     assert_eq!(find(&catalog, "durable"), Some(new));
 }

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use crossbeam_channel::{Receiver, Sender};
 use tracing::Level;
-use tracing_subscriber::filter::Targets;
+use tracing_subscriber::filter::{LevelFilter, Targets};
 use tracing_subscriber::prelude::*;
 use tracing_subscriber::{Registry, reload};
 
@@ -84,7 +84,12 @@ pub fn start(level: Level, format: Format) -> io::Result<()> {
 }
 
 fn filter_for(level: Level) -> Targets {
-    Targets::new().with_default(level).with_target(ALWAYS, Level::INFO)
+    // Raft warns of every call that fails, and a node that is away fails many each second.
+    let raft_level = if level == Level::TRACE { LevelFilter::DEBUG } else { LevelFilter::OFF };
+    Targets::new()
+        .with_default(level)
+        .with_target(ALWAYS, Level::INFO)
+        .with_target("openraft", raft_level)
 }
 
 pub fn set_level(level: Level) {

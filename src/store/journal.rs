@@ -4,6 +4,7 @@ use bytes::Bytes;
 
 use super::cache::CHUNK_OVERHEAD_BYTES;
 use super::disk::{DiskOp, FileName, Job, JobKind};
+use super::entry_parts::EntryPart;
 use super::framing::Salt;
 use super::lists::WIDE_LOGS;
 use super::places::Places;
@@ -170,6 +171,16 @@ impl Journal {
 
     /// Journals a batch's frames once, however many queues take it in a row.
     pub(super) fn enqueue(&mut self, place: BatchPosition, batch: &Batch) {
+        self.enqueue_from(None, place, batch)
+    }
+
+    /// With a `source`, the file has the frames already.
+    pub(super) fn enqueue_from(
+        &mut self,
+        source: Option<EntryPart>,
+        place: BatchPosition,
+        batch: &Batch,
+    ) {
         let frames = batch.frames();
         (self.batches, self.is_last_in_use) = (self.batches + 1, true);
         if self.last_frames.as_ref().is_some_and(|last| std::ptr::eq(&last[..], &frames[..])) {
@@ -179,7 +190,12 @@ impl Journal {
                 (self.repeats, self.needs_marker) = (Some(Places::new(place)), true);
             }
         } else {
-            self.append(&Record::Enqueued(place, batch.meta), Some(batch));
+            match source {
+                Some(part) => {
+                    self.append(&Record::EnqueuedFromEntry(place, batch.meta, part), None)
+                }
+                None => self.append(&Record::Enqueued(place, batch.meta), Some(batch)),
+            }
             self.last_frames = Some(frames.clone());
         }
     }

@@ -6,6 +6,7 @@ use std::io;
 use bytes::Bytes;
 
 use super::disk::{Damage, FileName};
+use super::entry_parts::Entries;
 use super::folder::Folder;
 use super::framing::{DecodedRecord, HEAD_BYTES, SYNC_MARKER_MAX_BYTES, Salt};
 use super::record::Record;
@@ -211,9 +212,10 @@ impl JournalFile {
         mut visit: impl FnMut(DecodedRecord, u64, &mut F) -> Result<(), E>,
     ) -> Result<(), E> {
         let (mut reader, mut offset) = (Reader::new(folder, self.name, self.sound_bytes), 0);
+        let mut entries = Entries::default();
         while offset < self.sound_bytes {
             let bytes = reader.record_at(offset as usize, self.salt)?;
-            let decoded = self.salt.read(&bytes, 0);
+            let decoded = self.salt.read(&bytes, 0).and_then(|it| entries.resolve(it));
             let decoded = decoded.map_err(|cause| Damage { file: self.name, offset, cause })?;
             let end = offset + decoded.end as u64;
             decoded.expanded().try_for_each(|it| visit(it, offset, reader.folder))?;

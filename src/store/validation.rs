@@ -20,9 +20,9 @@ const LANES: u16 = 1536;
 impl Record {
     pub(super) fn is_valid(&self) -> bool {
         match self {
-            Self::Enqueued(place, meta) | Self::Copied(place, meta) => {
-                place.is_valid() && is_valid_meta(meta)
-            }
+            Self::Enqueued(place, meta)
+            | Self::Copied(place, meta)
+            | Self::EnqueuedFromEntry(place, meta, _) => place.is_valid() && is_valid_meta(meta),
             Self::EnqueuedAgain(place) => place.is_valid(),
             Self::Settled { log, seqs, .. }
             | Self::Returned { log, seqs, .. }
@@ -56,6 +56,9 @@ impl Record {
             | Self::EpochsRetired
             | Self::Sealed
             | Self::IndexShare { .. }
+            | Self::RaftWrite(..)
+            | Self::RaftLog(..)
+            | Self::CopyDropped(..)
             | Self::Shared
             | Self::Closed { .. } => true,
         }

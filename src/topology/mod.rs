@@ -4,6 +4,7 @@ mod access;
 mod arguments;
 mod binding;
 mod consumer_arguments;
+mod copies;
 mod entity;
 mod exchange;
 mod index;
@@ -13,6 +14,7 @@ mod policy;
 mod queue;
 mod queue_kind;
 mod resource;
+pub mod roster;
 mod route_trace;
 mod routing_table;
 mod settings;
@@ -24,8 +26,11 @@ mod vhost_defaults;
 pub use self::access::{DEFAULT_EXCHANGE, LoginOrigin, PermissionDef, Right, TopicPermissionDef};
 pub use self::binding::{BindingDef, Destination};
 pub use self::consumer_arguments::{ConsumerArguments, StreamFilter, StreamOffset};
+pub use self::copies::Copies;
 pub use self::entity::{Change, Entity, ParameterDef, VhostDef};
-pub use self::exchange::{DELAY_HEADER, ExchangeDef, ExchangeSpec, delay_ms};
+pub use self::exchange::{
+    DELAY_HEADER, EVENT_EXCHANGE, ExchangeDef, ExchangeSpec, TRACE_EXCHANGE, delay_ms,
+};
 pub use self::index::Topology;
 pub use self::login_throttle::{
     FailedLogin, LoginDecision, LoginDelay, LoginThrottle, TooManyFailedLogins,

@@ -21,6 +21,7 @@ mod policies;
 mod queues;
 mod redrive;
 mod sampled;
+mod taps;
 mod users;
 mod vhosts;
 
@@ -65,6 +66,7 @@ const ENDPOINTS: &[Endpoint] = endpoints! {
     Management    GET    "extensions" node::empty_list;
     Monitoring    GET    "deprecated-features" node::empty_list;
     Monitoring    GET    "deprecated-features/used" node::empty_list;
+    Administrator POST   "rebalance/queues" node::rebalance;
     Monitoring    GET    "shovels" node::empty_list;
     Monitoring    GET    "shovels/{vhost}" node::empty_list;
     Monitoring    GET    "federation-links" node::empty_list;
@@ -115,6 +117,8 @@ const ENDPOINTS: &[Endpoint] = endpoints! {
     Management    POST   "exchanges/{vhost}/{name}/explain" explain::explain;
     Management    GET    "exchanges/{vhost}/{name}/unroutable" explain::unroutable;
     Management    GET    "exchanges/{vhost}/{name}/browse" browse::exchange;
+    Management    POST   "exchanges/{vhost}/{name}/tap" taps::open;
+    Management    GET    "exchanges/{vhost}/{name}/tap/{id}" taps::read;
 
     Management    GET    "queues" queues::list;
     Management    GET    "queues/detailed" queues::list;
@@ -126,6 +130,8 @@ const ENDPOINTS: &[Endpoint] = endpoints! {
     Management    GET    "queues/{vhost}/{name}/bindings" bindings::to_queue;
     Management    POST   "queues/{vhost}/{name}/get" messages::get;
     Management    GET    "queues/{vhost}/{name}/browse" browse::queue;
+    Management    POST   "queues/{vhost}/{name}/tap" taps::open;
+    Management    GET    "queues/{vhost}/{name}/tap/{id}" taps::read;
     Management    POST   "queues/{vhost}/{name}/redrive" redrive::start;
     Management    GET    "queues/{vhost}/{name}/redrive" redrive::progress;
     Management    DELETE "queues/{vhost}/{name}/redrive" redrive::cancel;

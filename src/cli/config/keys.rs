@@ -1,14 +1,16 @@
 //! The one definition of what can be configured. Each field is a flag, a key of the file and an
 //! environment variable; `layers.rs` derives the last two from the first.
 
+use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{ArgAction, Args, ValueEnum, value_parser};
 use tracing::Level;
 
+use super::cluster::{self, Member};
 use super::values::{self, ListenAddress, Size};
-use super::{cluster, vhost_defaults};
+use super::vhost_defaults;
 use crate::base::limits::{FRAME_MIN_BYTES, MIB, SHARDS_MAX};
 use crate::cpus::Cpus;
 use crate::runtime::log;
@@ -86,9 +88,21 @@ pub struct Config {
     #[arg(value_parser = values::switch)]
     pub tls_login_only: bool,
 
-    /// This node's name [default: the host's name]
+    /// This node's name in --cluster [default: the host's name]
     #[arg(long, value_name = "NAME", value_parser = cluster::node_name, help_heading = "Cluster")]
     pub node: Option<String>,
+    /// Every node of the cluster, this one too. May be repeated
+    #[arg(long, value_name = "NAME=HOST:PORT", value_delimiter = ',', help_heading = "Cluster")]
+    pub cluster: Vec<Member>,
+    /// A file with a secret of 32 bytes or more, the same on every node
+    #[arg(long, value_name = "FILE", help_heading = "Cluster")]
+    pub cluster_key_file: Option<PathBuf>,
+    /// Where to listen for other nodes [default: this node's address in --cluster if that is an IP address of this machine, or else all addresses on its port]
+    #[arg(long, value_name = "ADDR", help_heading = "Cluster")]
+    pub cluster_listen: Option<SocketAddr>,
+    /// How many copies a durable queue has, 3 or 5 [default: 3]
+    #[arg(long, value_name = "N", value_parser = cluster::copies, help_heading = "Cluster")]
+    pub cluster_copies: Option<usize>,
 
     /// What comes before the @ and that name, in the API and the metrics
     #[arg(long, value_name = "NAME", value_parser = cluster::node_name, help_heading = "Cluster")]
@@ -188,6 +202,9 @@ pub struct Config {
     /// Definitions to import at each start, as leveret and RabbitMQ export them. No guest is then made
     #[arg(long, value_name = "FILE", help_heading = "Access")]
     pub load_definitions: Option<PathBuf>,
+    /// Publish the events of all vhosts to amq.rabbitmq.event in this one
+    #[arg(long, value_name = "VHOST", value_parser = values::name, help_heading = "Access")]
+    pub event_exchange: Option<String>,
 
     /// error, warn, info or debug
     #[arg(long, value_name = "LEVEL", default_value = "info", help_heading = "Log")]

@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
 
+use super::cluster;
 use super::keys::{ClientCert, Config, QueueType, TlsVersion};
 use super::memory::{self, Fit, Given};
 use super::rabbitmq;
@@ -14,7 +15,6 @@ use super::values::{ListenAddress, Size};
 use crate::admin::{Cors, DefinitionsFile, Presentation};
 use crate::base::limits::{MIB, SHARDS_MAX};
 use crate::base::settings::Settings;
-use crate::base::shares::overhead_bytes;
 use crate::catalog::Defaults;
 use crate::cli::input;
 use crate::runtime::{self, Address, DataFolder, host};
@@ -134,9 +134,9 @@ impl Config {
             )?,
             cpus: if cpus.is_empty() { own_cpus(host::cpus(), host::parallelism()) } else { cpus },
             defaults: self.defaults()?,
+            cluster: cluster::options(self)?,
         };
         let presentation = Presentation {
-            node: self.full_node_name(),
             cluster_name: self.cluster_name.clone(),
             path_prefix: self.http_path_prefix.clone().unwrap_or_default(),
             cors: Cors {
@@ -150,9 +150,12 @@ impl Config {
 
     /// Such as `rabbit@mq1`. As in RabbitMQ, the host's name counts only up to its first dot.
     pub fn full_node_name(&self) -> String {
+        format!("{}@{}", self.node_prefix, self.node_name())
+    }
+
+    pub(super) fn node_name(&self) -> String {
         let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
-        let short = host.split('.').next().unwrap_or_default();
-        format!("{}@{}", self.node_prefix, self.node.as_deref().unwrap_or(short))
+        self.node.as_deref().or(host.split('.').next()).unwrap_or_default().into()
     }
 
     fn bytes(&self, size: Size) -> Result<usize> {
@@ -170,18 +173,24 @@ impl Config {
     ) -> Result<Settings> {
         let limit_bytes = self.memory_limit.map(|size| self.bytes(size)).transpose()?;
         let floor_bytes = self.disk_free_limit.map(|size| self.bytes(size)).transpose()?;
-        let Fit { limit_bytes: memory_limit_bytes, shards, message_max_bytes } = memory::fit(
-            Given { limit_bytes, shards: self.cores, message_max_bytes: self.max_message_size },
-            limit_bytes.map_or_else(|| self.bytes(Size::Percent(40.0)), Ok)?,
-            shards(self.cores, usable_cpus, host::open_files_hard_limit())?,
-        )?;
+        let Fit { limit_bytes: memory_limit_bytes, shards, message_max_bytes, overhead_bytes } =
+            memory::fit(
+                Given {
+                    limit_bytes,
+                    shards: self.cores,
+                    message_max_bytes: self.max_message_size,
+                    is_clustered: !self.cluster.is_empty(),
+                },
+                limit_bytes.map_or_else(|| self.bytes(Size::Percent(40.0)), Ok)?,
+                shards(self.cores, usable_cpus, host::open_files_hard_limit())?,
+            )?;
         let default = Settings::default();
         Ok(Settings {
             shards,
             busy_poll: self.busy_poll,
             fixed_connections: self.fixed_connections,
             memory_limit_bytes,
-            overhead_bytes: overhead_bytes(shards),
+            overhead_bytes,
             disk_floor_bytes: floor_bytes.map_or(default.disk_floor_bytes, |it| it.max(MIB) as u64),
             frame_max: self.frame_max.map_or(default.frame_max, |bytes| bytes as u32),
             channel_max: self.channel_max.unwrap_or(default.channel_max),
@@ -199,6 +208,8 @@ impl Config {
                 && definitions.is_none_or(DefinitionsFile::defines_known_guest),
             loopback_users: self.loopback_users.clone(),
             admits_amqp_passwords: !self.tls_login_only,
+            node: self.full_node_name(),
+            event_vhost: self.event_exchange.clone(),
         })
     }
 

@@ -13,6 +13,7 @@ mod messages;
 pub(super) mod output;
 mod publish;
 mod socket;
+mod tap;
 mod topology;
 
 use std::process::ExitCode;
@@ -35,6 +36,8 @@ pub enum Command {
     Publish(ApiCommand<publish::Publish>),
     /// Show a queue's messages without consuming them
     Browse(ApiCommand<messages::Browse>),
+    /// Show a live sample of what passes a queue or an exchange, without consuming it
+    Tap(ApiCommand<tap::Tap>),
     /// Send a queue's dead letters back to the queues in which they died
     Redrive(ApiCommand<messages::Redrive>),
     /// List, declare and delete exchanges
@@ -102,6 +105,7 @@ pub fn run(command: Command) -> Result<ExitCode> {
         Command::Queues(it) => it.run(|it, client| it.subcommand.run(client)),
         Command::Publish(it) => it.run(publish::Publish::run),
         Command::Browse(it) => it.run(messages::Browse::run),
+        Command::Tap(it) => it.run(tap::Tap::run),
         Command::Redrive(it) => it.run(messages::Redrive::run),
         Command::Exchanges(it) => it.run(|it, client| it.subcommand.run(client)),
         Command::Bindings(it) => it.run(|it, client| it.subcommand.run(client)),

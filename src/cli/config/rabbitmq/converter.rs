@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 use serde_json::{Map, Value};
 
 use super::conf_file::ConfFile;
-use super::translations::{AS_IT_IS, SIMPLE, address, same};
+use super::translations::{AS_IT_IS, SIMPLE, address, member, same};
 use crate::base::text::harmless;
 use crate::cli::config::schema::Schema;
 use crate::cli::config::values;
@@ -90,6 +90,7 @@ impl Converter {
         self.vhost_defaults("default_limits.vhosts.", "default-limits");
         self.vhost_defaults("default_policies.operator.", "default-policies");
         self.loopback_users()?;
+        self.cluster();
         self.tls()?;
         if self.settings.contains_key("default-user") && !self.settings.contains_key("default-pass")
         {
@@ -191,6 +192,28 @@ impl Converter {
             self.settings.entry("remote-guest").or_insert(vec!["false".into()]);
         }
         Ok(())
+    }
+
+    fn cluster(&mut self) {
+        let nodes = self.conf.names_under("cluster_formation.classic_config.nodes.");
+        for name in &nodes {
+            self.convert_line(name, "cluster", member);
+        }
+        if self.settings.get("cluster").is_some_and(|members| members.len() > 1) {
+            for backend in ["classic_config", "rabbit_peer_discovery_classic_config"] {
+                self.conf.take_if("cluster_formation.peer_discovery_backend", backend);
+            }
+            self.notes.push(
+                "cluster needs a cluster-key-file, with the same secret of 32 bytes or more on every node",
+            );
+        } else {
+            self.settings.remove("cluster");
+            for name in &nodes {
+                if let Some(line) = self.conf.find(name) {
+                    line.leave_out("one host needs no cluster");
+                }
+            }
+        }
     }
 
     fn amqp_listeners(&mut self) {

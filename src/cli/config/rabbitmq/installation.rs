@@ -148,7 +148,7 @@ impl Installation {
         converted.check_guards().map(|()| converted)
     }
 
-    /// Two plugins decide whether their ports are open. The rest are built in, or missing.
+    /// Two plugins decide whether their ports are open, and one whether there are events. The rest are built in, or missing.
     fn apply_plugins(&self, converted: &mut Converted, config: &Config) -> Result<()> {
         let file = self.plugins_file(config)?;
         let (enabled, settings) = (plugins::read(&file)?, &mut converted.settings);
@@ -174,6 +174,14 @@ impl Installation {
         }
         if enabled.contains(plugins::PROMETHEUS) && config.metrics.is_none() {
             settings.entry("metrics").or_insert(vec!["0.0.0.0:15692".into()]);
+        }
+        if enabled.contains(plugins::EVENT_EXCHANGE) {
+            let named =
+                config.default_vhost.as_ref().or_else(|| settings.get("default-vhost")?.first());
+            let vhost = named.map_or("/".into(), Clone::clone);
+            settings.entry("event-exchange").or_insert(vec![vhost]);
+        } else {
+            settings.remove("event-exchange");
         }
         for plugin in enabled.iter().filter(|it| !plugins::BUILT_IN.contains(&it.as_str())) {
             let remark = format!(

@@ -1,0 +1,316 @@
+//! This node's copy of a replicated group: its Raft replica, whose log is in the shard's journal,
+//! and its leader while there is one here.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use serde::{Deserialize, Serialize};
+
+use super::Parts;
+use super::leader::Leader;
+use super::transfer::{Receiving, Sending};
+use crate::base::encoding::{decode, encode};
+use crate::base::ids::{GroupId, NodeId};
+use crate::base::limits::{KIB, REBALANCE_PAUSE_MS};
+use crate::base::raft_log::{LogWrite, RaftLog};
+use crate::command::cluster::{Core, GroupStatus, Progress, TransferStep};
+use crate::raft::{self, Applied, Committed, Executor, Flush, Members, Output, Replica};
+use crate::store::{Effects, Store, SyncPoint};
+use crate::topology::Copies;
+use crate::topology::roster::Roster;
+
+/// The applied index is stored after entries of this size, and at each tick. Until then a
+/// checkpoint must carry them forward.
+const UNRECORDED_BYTES_MAX: usize = 256 * KIB;
+
+/// What an entry of a group's log has beside its effects.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Proposal {
+    /// A copy applies it once it knows every queue that the leader knew. It must stay the first field.
+    pub catalog_index: u64,
+    /// On the clock of the effects' times.
+    pub now_ms: u64,
+    pub progress: Vec<(Core, Progress)>,
+    /// The origins whose progress is no longer needed.
+    pub gone: Vec<Core>,
+}
+
+type Streams = BTreeMap<Core, Progress>;
+
+pub(super) struct Group {
+    id: GroupId,
+    pub replica: Replica,
+    streams: Streams,
+    flushes: VecDeque<(SyncPoint, Flush)>,
+    /// The index that the journal has as applied, and what has been applied since.
+    recorded_index: u64,
+    unrecorded_bytes: usize,
+    pub leader: Option<Leader>,
+    /// Whom the leader is handing over to, and when it may next choose somebody.
+    successor: Option<NodeId>,
+    rebalance_ms: u64,
+    sending: Vec<Sending>,
+    receiving: Receiving,
+    /// See [`raft::Start::tail_bytes`].
+    tail_bytes: usize,
+    /// Whether committed entries wait for the disk to catch up.
+    awaits_store: bool,
+}
+
+const SOUND: &str = "a checksum or TLS has vouched for what this release encoded";
+
+impl Group {
+    pub(super) fn start(
+        id: GroupId,
+        node: NodeId,
+        founds: bool,
+        tail_bytes: usize,
+        executor: &Executor,
+        store: &mut Store,
+    ) -> Self {
+        let log = store.raft_log(id);
+        let (applied, streams) = stored_state(log);
+        let replica =
+            Replica::start(raft::Start { node, log, applied, founds, tail_bytes }, executor)
+                .expect(SOUND);
+        let (flushes, unrecorded_bytes, leader, successor, rebalance_ms, sending, receiving) =
+            Default::default();
+        let recorded_index = replica.applied_index();
+        Self {
+            id,
+            replica,
+            streams,
+            flushes,
+            recorded_index,
+            unrecorded_bytes,
+            leader,
+            successor,
+            rebalance_ms,
+            sending,
+            receiving,
+            tail_bytes,
+            awaits_store: false,
+        }
+    }
+
+    /// Tells Raft what the disk has synced. A follower that cannot keep up delays its answers.
+    pub(super) fn note_synced(&mut self, store: &Store) {
+        while self.has_synced(store) {
+            self.replica.flushed(self.flushes.pop_front().expect("it has one").1);
+        }
+    }
+
+    fn has_synced(&self, store: &Store) -> bool {
+        self.flushes.front().is_some_and(|it| store.is_synced(it.0))
+            && self.replica.unapplied_bytes() <= self.tail_bytes / 2
+    }
+
+    pub(super) fn deadline_ms(&self, store: &Store, now_ms: u64) -> Option<u64> {
+        let has_work = self.has_synced(store)
+            || self.receiving.has_stored(store)
+            || self.awaits_store && !store.is_copy_behind()
+            || self.leader.as_ref().is_some_and(|it| it.has_work(store));
+        has_work
+            .then_some(0)
+            .or_else(|| self.sending.iter().any(Sending::is_reading).then_some(now_ms + 1))
+    }
+
+    /// Does what Raft has asked for in the executor's last run.
+    pub(super) fn follow_raft(&mut self, parts: &mut Parts) {
+        while let Some(output) = self.replica.next_output() {
+            let store = parts.queues.store_mut();
+            match output {
+                Output::Send(to, message) => parts.post.send_raft(to, self.id, message),
+                Output::Write(write) => store.write_raft_log(self.id, write),
+                Output::Flush(flush) => self.flushes.push_back((store.request_sync(), flush)),
+                Output::Install(state) => {
+                    self.streams = decode(&state).expect(SOUND);
+                    self.record_applied(store);
+                }
+                Output::Transfer(transfer) => {
+                    match parts.reachable.iter().find(|it| it.node == transfer.to) {
+                        Some(&to) => {
+                            let (id, state) = (parts.executor.random(), encode(&self.streams));
+                            self.sending
+                                .push(Sending::begin(self.id, id, to, transfer, state, parts));
+                        }
+                        None => self.replica.finish_transfer(transfer, None),
+                    }
+                }
+            }
+        }
+        self.apply_committed(parts);
+        self.replica.follow_raft();
+        if let Some(leader) =
+            self.leader.take_if(|it| Some(it.host.reign()) != self.replica.reign())
+        {
+            leader.end(parts);
+            self.successor = None;
+        }
+    }
+
+    fn apply_committed(&mut self, parts: &mut Parts) {
+        let catalog_index = parts.applied_catalog_index;
+        while !parts.queues.store().is_copy_behind()
+            && let Some(committed) = self
+                .replica
+                .next_committed(|data| decode::<u64>(data).expect(SOUND) <= catalog_index)
+        {
+            let (Proposal { progress, gone, .. }, effects) = open(self.id, &committed);
+            parts.apply(effects);
+            self.streams.retain(|origin, _| !gone.contains(origin));
+            self.streams.extend(progress);
+            self.unrecorded_bytes += committed.data.len();
+            if let Some((leader, number)) = self.leader.as_mut().zip(committed.own_number) {
+                leader.note_committed(number, parts);
+            }
+        }
+        self.awaits_store =
+            parts.queues.store().is_copy_behind() && self.replica.unapplied_bytes() > 0;
+        if self.unrecorded_bytes > UNRECORDED_BYTES_MAX {
+            self.record_applied(parts.queues.store_mut());
+        }
+    }
+
+    fn record_applied(&mut self, store: &mut Store) {
+        let applied = self.replica.applied();
+        let (next_index, state) = (applied.next_index(), encode(&(applied, &self.streams)));
+        store.write_raft_log(self.id, LogWrite::Applied { next_index, state });
+        (self.recorded_index, self.unrecorded_bytes) = (self.replica.applied_index(), 0);
+    }
+
+    pub(super) fn receive_transfer(
+        &mut self,
+        from: Core,
+        id: u64,
+        step: TransferStep,
+        lead_ms: i64,
+        parts: &mut Parts,
+    ) {
+        match step {
+            TransferStep::Refused => {
+                for sending in self.sending.extract_if(.., |it| it.id() == id) {
+                    sending.give_up(&self.replica);
+                }
+            }
+            TransferStep::Begin | TransferStep::Part(_) => {
+                self.receiving.receive(self.id, from, id, step, lead_ms, parts)
+            }
+            _ => {
+                if let Some(sending) = self.sending.iter_mut().find(|it| it.id() == id) {
+                    sending.receive(self.id, step, parts);
+                }
+            }
+        }
+    }
+
+    /// Takes up or lays down the lead, lets the queues work, and moves transfers on.
+    pub(super) fn work(&mut self, roster: &Roster, may_lead: bool, parts: &mut Parts) {
+        if let (None, Some(reign), true) = (&self.leader, self.replica.reign(), may_lead) {
+            self.leader = Some(Leader::new(self.id, reign, self.tail_bytes / 2));
+            self.follow_roster(roster, parts);
+        }
+        if let Some(successor) = self.successor
+            && self.leader.as_mut().is_none_or(Leader::prepare_to_resign)
+        {
+            self.leader.take().into_iter().for_each(|leader| leader.end(parts));
+            self.replica.hand_over(successor);
+            self.successor = None;
+        }
+        self.leader.iter_mut().for_each(|leader| leader.work(parts));
+        self.receiving.answer_stored(self.id, parts);
+        for sending in std::mem::take(&mut self.sending) {
+            self.sending.extend(sending.advance(
+                self.id,
+                self.tail_bytes / 2,
+                &self.replica,
+                parts,
+            ));
+        }
+    }
+
+    pub(super) fn propose(&mut self, parts: &mut Parts) {
+        if let Some(leader) =
+            self.leader.as_mut().filter(|it| Some(it.host.reign()) == self.replica.reign())
+        {
+            leader.propose(&self.replica, &self.streams, parts);
+        }
+    }
+
+    pub(super) fn follow_roster(&mut self, roster: &Roster, parts: &mut Parts) {
+        self.leader
+            .iter_mut()
+            .for_each(|leader| leader.host.follow_roster(roster, &self.streams, parts));
+    }
+
+    /// Moves towards the members that the roster gives it, and towards the first of them that can
+    /// lead. With `is_leaving`, this node is not among those.
+    pub(super) fn maintain(&mut self, roster: &Roster, is_leaving: bool, parts: &mut Parts) {
+        if let Some(failure) = self.replica.failure() {
+            panic!("group {} has stopped: {failure}", self.id.0);
+        }
+        if self.replica.applied_index() != self.recorded_index {
+            self.record_applied(parts.queues.store_mut());
+        }
+        let (Some(_), Some(copies)) = (self.replica.reign(), roster.copies_of(self.id)) else {
+            return;
+        };
+        let (own, now_ms) = (parts.post.own().process.node, parts.cx.now_ms);
+        self.replica.seek_members(&members_of(copies));
+        let online = self.replica.online();
+        let is_able = |node: &NodeId| online.contains(node) && !(is_leaving && *node == own);
+        let mut able = copies.members().iter().copied().filter(is_able);
+        let best = able.clone().find(|&it| roster.is_on_duty(it));
+        let is_needed = is_leaving || roster.serving(own).is_none();
+        let best = best.or_else(|| able.find(|&it| is_needed && roster.serving(it).is_some()));
+        if let Some(best) = best.filter(|&it| it != own)
+            && (is_needed || now_ms >= self.rebalance_ms)
+        {
+            (self.successor, self.rebalance_ms) = (Some(best), now_ms + REBALANCE_PAUSE_MS);
+        }
+    }
+
+    /// `None` unless it leads.
+    pub(super) fn status(&self, roster: &Roster) -> Option<GroupStatus> {
+        let (reign, copies) = (self.replica.reign()?, roster.copies_of(self.id)?);
+        Some(GroupStatus {
+            id: self.id,
+            reign,
+            is_serving: self.leader.as_ref().is_some_and(Leader::is_serving),
+            voters: self.replica.voters(),
+            online: self.replica.online(),
+            settled_epoch: copies
+                .unsettled_epoch()
+                .filter(|_| self.replica.has_members(&members_of(copies))),
+        })
+    }
+}
+
+fn members_of(copies: &Copies) -> Members {
+    Members { voters: copies.members().iter().copied().collect(), ..Members::default() }
+}
+
+fn stored_state(log: &RaftLog) -> (Applied, Streams) {
+    log.state().map_or_else(Default::default, |it| decode(it).expect(SOUND))
+}
+
+/// Its times are on this node's clock.
+fn open(group: GroupId, committed: &Committed) -> (Proposal, Effects) {
+    let (proposal, mut effects): (Proposal, _) =
+        Effects::from_entry(group, committed.index, &committed.data).expect(SOUND);
+    // The leader's own stamps stay as its queues have seen them.
+    if committed.own_number.is_none() {
+        effects.shift_times(committed.at_ms.wrapping_sub(proposal.now_ms) as i64);
+    }
+    (proposal, effects)
+}
+
+/// What a group that has ended may have confirmed, and this copy had yet to apply.
+pub(in crate::shard) fn last_effects(
+    group: GroupId,
+    log: &RaftLog,
+) -> impl Iterator<Item = Effects> {
+    raft::rest_of(log, stored_state(log).0)
+        .expect(SOUND)
+        .into_iter()
+        .map(move |it| open(group, &it).1)
+}
