@@ -59,11 +59,11 @@ class Cluster:
         with open(self.folder / f"n{index}.log", "a") as log:
             self.processes[index] = subprocess.Popen([*command.split(), *self.options], stderr=log)
 
-    def signal(self, index, number):
+    def send(self, index, number):
         self.processes[index].send_signal(number)
 
     def end(self, index, number=signal.SIGKILL):
-        self.signal(index, number)
+        self.send(index, number)
         status = self.processes.pop(index).wait(30)
         assert status == (-number if number == signal.SIGKILL else 0)
 

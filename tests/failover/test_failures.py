@@ -28,7 +28,7 @@ def test_a_node_ends_and_comes_back(cluster, victim, number):
 def test_all_nodes_are_killed_at_once(cluster):
     load = Load()
     for index in range(3):
-        cluster.signal(index, signal.SIGKILL)
+        cluster.send(index, signal.SIGKILL)
     for index in range(3):
         cluster.end(index)
         cluster.start(index)
@@ -38,9 +38,9 @@ def test_all_nodes_are_killed_at_once(cluster):
 @each_node
 def test_a_node_freezes(cluster, victim):
     load = Load()
-    cluster.signal(victim, signal.SIGSTOP)
+    cluster.send(victim, signal.SIGSTOP)
     time.sleep(5)
-    cluster.signal(victim, signal.SIGCONT)
+    cluster.send(victim, signal.SIGCONT)
     cluster.await_whole()
     load.finish(others(victim))
 

@@ -104,11 +104,11 @@ impl Group {
             && self.replica.unapplied_bytes() <= self.tail_bytes / 2
     }
 
-    pub(super) fn deadline_ms(&self, store: &Store, now_ms: u64) -> Option<u64> {
+    pub(super) fn deadline_ms(&self, may_lead: bool, store: &Store, now_ms: u64) -> Option<u64> {
         let has_work = self.has_synced(store)
             || self.receiving.has_stored(store)
             || self.awaits_store && !store.is_copy_behind()
-            || self.leader.as_ref().is_some_and(|it| it.has_work(store));
+            || self.leader.as_ref().map_or(may_lead && self.replica.reign().is_some(), |it| it.has_work(store));
         has_work
             .then_some(0)
             .or_else(|| self.sending.iter().any(Sending::is_reading).then_some(now_ms + 1))

@@ -173,9 +173,13 @@ impl Host {
         }
     }
 
+    pub(super) fn has_all_claims(&self) -> bool {
+        self.inlets.values().all(|it| it.is_attached)
+    }
+
     /// Once every shard that serves has attached: what their sessions have, by queue.
     pub(super) fn take_claims(&mut self) -> Option<IdMap<QueueId, Vec<Claim>>> {
-        self.inlets.values().all(|it| it.is_attached).then(|| {
+        self.has_all_claims().then(|| {
             let mut by_queue = IdMap::<_, Vec<_>>::default();
             self.claims
                 .drain(..)

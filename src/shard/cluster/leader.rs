@@ -10,6 +10,7 @@ use crate::base::ids::GroupId;
 use crate::command::ToCatalog;
 use crate::command::cluster::{Core, Progress};
 use crate::raft::{Reign, Replica};
+use crate::store::Store;
 
 /// With so many uncommitted, what follows gathers into one. An entry costs as much as dozens of batches.
 const UNCOMMITTED_PROPOSALS_MAX: usize = 3;
@@ -66,10 +67,17 @@ impl Leader {
             .min(self.window_bytes / 2)
     }
 
-    pub(super) fn has_work(&self, store: &crate::store::Store) -> bool {
-        self.is_serving()
-            && self.host.has_inputs()
-            && store.effects_bytes(self.group) < self.room_bytes()
+    pub(super) fn has_work(&self, store: &Store) -> bool {
+        match self.stage {
+            Stage::AwaitingClaims => self.host.has_all_claims(),
+            Stage::Serving => self.can_propose(store) || self.host.has_inputs() && store.effects_bytes(self.group) < self.room_bytes(),
+            Stage::Resigning => self.withheld.is_empty(),
+        }
+    }
+
+    fn can_propose(&self, store: &Store) -> bool {
+        let has_news = store.effects_bytes(self.group) > 0 || self.host.has_news() || !self.for_catalog.is_empty();
+        has_news && self.is_serving() && self.withheld.len() < UNCOMMITTED_PROPOSALS_MAX
     }
 
     pub(super) fn work(&mut self, parts: &mut Parts) {
@@ -102,8 +110,7 @@ impl Leader {
     ) {
         let store = parts.queues.store_mut();
         let bytes = store.effects_bytes(self.group);
-        let has_news = bytes > 0 || self.host.has_news() || !self.for_catalog.is_empty();
-        if !has_news || !self.is_serving() || self.withheld.len() >= UNCOMMITTED_PROPOSALS_MAX {
+        if !self.can_propose(store) {
             return;
         }
         let reports = self.host.take_reports();

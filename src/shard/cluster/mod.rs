@@ -166,6 +166,10 @@ impl Cluster {
         self.shared.post.own().process.serves_in(&self.roster)
     }
 
+    fn may_lead(&self) -> bool {
+        self.is_serving() && !self.is_leaving
+    }
+
     pub(super) fn receive(&mut self, news: News, now_ms: u64) {
         self.shared.executor.advance_to(now_ms);
         match news {
@@ -214,7 +218,7 @@ impl Cluster {
                 + if self.is_leaving { LEAVING_MAINTENANCE_MS } else { MAINTENANCE_MS };
             self.outlets.values_mut().for_each(|outlet| outlet.tick(local.cx));
         }
-        let may_lead = self.is_serving() && !self.is_leaving;
+        let may_lead = self.may_lead();
         let parts = &mut self.shared.lend(&mut local);
         for group in self.groups.values_mut() {
             if is_due {
@@ -431,7 +435,8 @@ impl Cluster {
                 .front()
                 .is_some_and(|it| it.1.catalog_index <= self.shared.applied_catalog_index)
             || self.hosts.values().any(Host::has_inputs);
-        let groups = self.groups.values().map(|group| group.deadline_ms(store, now_ms));
+        let may_lead = self.may_lead();
+        let groups = self.groups.values().map(|group| group.deadline_ms(may_lead, store, now_ms));
         let earliest_ms = groups.fold(self.shared.executor.deadline_ms(), least);
         if has_work {
             0

@@ -12,7 +12,7 @@ use leveret::topology::roster::Roster;
 use super::{ClusterEvent, NodeEvent};
 use crate::disk::Disk;
 use crate::process::CatalogThread;
-use crate::sim::{Event, MS, Sim, trace};
+use crate::sim::{Event, MS, SECOND, Sim, trace};
 
 #[derive(Default)]
 pub struct Io {
@@ -74,7 +74,7 @@ impl NodeCatalog {
     /// A crash may come after the disk has a commit, and before the catalog hears of that.
     pub fn end(&mut self, disk: &mut Disk) {
         if let Some((writes, _)) = self.io.commit.take().filter(|_| self.sim.percent(50)) {
-            disk.commit(&writes).expect("the disk is sound");
+            _ = disk.commit(&writes);
         }
     }
 }
@@ -89,8 +89,10 @@ impl CatalogThread for NodeCatalog {
         let Self { sim, member, io, link_events, .. } = self;
         member.set_time(sim.clock_ms());
         if let Some((writes, _)) = io.commit.take_if(|it| it.1.is_some_and(|at| at <= sim.now())) {
-            disk.commit(&writes).expect("the disk is sound");
-            member.finish_commit(io);
+            match disk.commit(&writes) {
+                Ok(()) => member.finish_commit(io),
+                Err(_) => io.commit = Some((writes, Some(sim.now() + SECOND))),
+            }
         }
         for event in link_events.drain(..) {
             if !matches!(event, LinkEvent::Received(..)) {

@@ -105,6 +105,7 @@ impl Node {
 
     /// The rest are called inside [`Node::enter`].
     pub fn start(&mut self, cores: usize) {
+        self.disk.clear_faults();
         let (sim, name) = (&self.sim, |index| format!("n{index}"));
         let listed = (0..sim.plan.nodes)
             .chain((self.index >= sim.plan.nodes).then_some(self.index))
@@ -127,6 +128,7 @@ impl Node {
         let (Life::Forming(formation, events), sim) = (&mut self.life, &self.sim) else {
             return Vec::new();
         };
+        self.disk.clear_faults();
         if !formation.advance(&mut self.disk).expect("no node is refused") {
             let peers = events
                 .iter()
@@ -221,8 +223,8 @@ impl Node {
         let is_late = self
             .stopping_since
             .is_some_and(|since| self.sim.now() > since.max(self.paused_until) + STOP_TIMEOUT);
-        assert!(!is_late, "node {} does not stop", self.index);
-        self.process().is_some_and(Process::has_stopped)
+        assert!(!is_late || self.sim.plan.fills_disk, "node {} does not stop", self.index);
+        is_late || self.process().is_some_and(Process::has_stopped)
     }
 
     /// Ends the process. Without power the machine is silent, and its disk loses what is not synced.

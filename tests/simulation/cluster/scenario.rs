@@ -87,7 +87,10 @@ fn heal(machine: &mut Machine) {
     sim.is_load_on.set(false);
     let cluster = machine.cluster();
     cluster.cuts.clear();
-    cluster.nodes.iter_mut().for_each(|node| node.start_at = 0);
+    for node in &mut cluster.nodes {
+        node.start_at = 0;
+        node.disk.clear_faults();
+    }
     machine.finish_tasks();
     // A lease that has lapsed is noticed only a little later.
     for _ in 0..2 {

@@ -94,10 +94,10 @@ impl Plan {
             weather: Some(weather),
             nodes,
             copies,
-            fills_disk: false,
             flips_bit: false,
             ..Self::draw(rng)
         };
+        plan.fills_disk &= weather == Weather::Storm;
         plan.shard_memory_bytes = plan.shard_memory_bytes.max(64 * KIB);
         for queue in &mut plan.queues {
             // A transient queue goes with its node, which only the races expect.
