@@ -10,6 +10,7 @@ use super::leader::Leader;
 use super::transfer::{Receiving, Sending};
 use crate::base::encoding::{decode, encode};
 use crate::base::ids::{GroupId, NodeId};
+use crate::base::least;
 use crate::base::limits::{KIB, REBALANCE_PAUSE_MS};
 use crate::base::raft_log::{LogWrite, RaftLog};
 use crate::command::cluster::{Core, GroupStatus, Progress, TransferStep};
@@ -108,10 +109,13 @@ impl Group {
         let has_work = self.has_synced(store)
             || self.receiving.has_stored(store)
             || self.awaits_store && !store.is_copy_behind()
-            || self.leader.as_ref().map_or(may_lead && self.replica.reign().is_some(), |it| it.has_work(store));
-        has_work
-            .then_some(0)
-            .or_else(|| self.sending.iter().any(Sending::is_reading).then_some(now_ms + 1))
+            || self.leader.is_none() && may_lead && self.replica.reign().is_some();
+        let read_ms = self.sending.iter().any(Sending::is_reading).then_some(now_ms + 1);
+        if has_work {
+            Some(0)
+        } else {
+            least(read_ms, self.leader.as_ref().and_then(|it| it.deadline_ms(store)))
+        }
     }
 
     /// Does what Raft has asked for in the executor's last run.
@@ -210,7 +214,7 @@ impl Group {
             self.follow_roster(roster, parts);
         }
         if let Some(successor) = self.successor
-            && self.leader.as_mut().is_none_or(Leader::prepare_to_resign)
+            && self.leader.as_ref().is_none_or(Leader::has_resigned)
         {
             self.leader.take().into_iter().for_each(|leader| leader.end(parts));
             self.replica.hand_over(successor);
@@ -233,6 +237,9 @@ impl Group {
             self.leader.as_mut().filter(|it| Some(it.host.reign()) == self.replica.reign())
         {
             leader.propose(&self.replica, &self.streams, parts);
+            if self.successor.is_some() {
+                leader.wind_down(parts);
+            }
         }
     }
 

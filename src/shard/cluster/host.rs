@@ -246,6 +246,10 @@ impl Host {
         self.inlets.values().any(|it| it.has_news)
     }
 
+    pub(super) fn has_outputs(&self) -> bool {
+        self.inlets.values().any(|it| !it.outputs.is_empty())
+    }
+
     pub(super) fn take_reports(&mut self) -> Vec<Report> {
         let inlets = self
             .inlets

@@ -7,6 +7,7 @@ use super::Parts;
 use super::group::Proposal;
 use super::host::{Host, Report};
 use crate::base::ids::GroupId;
+use crate::base::least;
 use crate::command::ToCatalog;
 use crate::command::cluster::{Core, Progress};
 use crate::raft::{Reign, Replica};
@@ -14,6 +15,12 @@ use crate::store::Store;
 
 /// With so many uncommitted, what follows gathers into one. An entry costs as much as dozens of batches.
 const UNCOMMITTED_PROPOSALS_MAX: usize = 3;
+
+/// What nobody waits for, such as an ack, waits this long to share an entry and its syncs.
+const LINGER_MS: u64 = 2;
+/// How long a leader that is to hand over waits for a moment with no dead letter on its way. Such a
+/// letter would arrive twice.
+const WINDING_DOWN_MS: u64 = 40;
 
 /// What leaves once a proposal is committed.
 struct Withheld {
@@ -28,7 +35,11 @@ enum Stage {
     /// No queue exists until every shard that serves has said what it has of them.
     AwaitingClaims,
     Serving,
-    /// It proposes nothing more, and resigns when the last proposal is committed.
+    /// It serves until a good moment to resign, or until this time.
+    WindingDown {
+        until_ms: u64,
+    },
+    /// Its queues are gone, and it resigns when the last proposal is committed.
     Resigning,
 }
 
@@ -41,6 +52,8 @@ pub(super) struct Leader {
     for_catalog: Vec<ToCatalog>,
     /// How many bytes of effects may be uncommitted.
     window_bytes: usize,
+    /// When what has happened is proposed, even if nobody waits for it.
+    due_ms: Option<u64>,
 }
 
 impl Leader {
@@ -53,11 +66,12 @@ impl Leader {
             withheld,
             for_catalog,
             window_bytes,
+            due_ms: None,
         }
     }
 
     pub(super) fn is_serving(&self) -> bool {
-        self.stage == Stage::Serving
+        matches!(self.stage, Stage::Serving | Stage::WindingDown { .. })
     }
 
     /// How much more the queues may do before some of it is committed.
@@ -67,17 +81,32 @@ impl Leader {
             .min(self.window_bytes / 2)
     }
 
-    pub(super) fn has_work(&self, store: &Store) -> bool {
-        match self.stage {
-            Stage::AwaitingClaims => self.host.has_all_claims(),
-            Stage::Serving => self.can_propose(store) || self.host.has_inputs() && store.effects_bytes(self.group) < self.room_bytes(),
-            Stage::Resigning => self.withheld.is_empty(),
-        }
+    pub(super) fn deadline_ms(&self, store: &Store) -> Option<u64> {
+        let (has_work, until_ms) = match self.stage {
+            Stage::AwaitingClaims => return self.host.has_all_claims().then_some(0),
+            Stage::Resigning => return self.has_resigned().then_some(0),
+            Stage::Serving => (self.has_inputs_with_room(store), None),
+            Stage::WindingDown { until_ms } => (self.has_inputs_with_room(store), Some(until_ms)),
+        };
+        let may_propose = self.withheld.len() < UNCOMMITTED_PROPOSALS_MAX && self.has_news(store);
+        let due_ms =
+            may_propose.then(|| self.due_ms.filter(|_| !self.is_urgent(store)).unwrap_or(0));
+        if has_work { Some(0) } else { least(due_ms, until_ms) }
     }
 
-    fn can_propose(&self, store: &Store) -> bool {
-        let has_news = store.effects_bytes(self.group) > 0 || self.host.has_news() || !self.for_catalog.is_empty();
-        has_news && self.is_serving() && self.withheld.len() < UNCOMMITTED_PROPOSALS_MAX
+    fn has_inputs_with_room(&self, store: &Store) -> bool {
+        self.host.has_inputs() && store.effects_bytes(self.group) < self.room_bytes()
+    }
+
+    fn has_news(&self, store: &Store) -> bool {
+        store.effects_bytes(self.group) > 0 || self.host.has_news() || !self.for_catalog.is_empty()
+    }
+
+    fn is_urgent(&self, store: &Store) -> bool {
+        self.host.has_outputs()
+            || !self.for_catalog.is_empty()
+            || self.stage != Stage::Serving
+            || store.effects_bytes(self.group) >= self.room_bytes()
     }
 
     pub(super) fn work(&mut self, parts: &mut Parts) {
@@ -108,11 +137,18 @@ impl Leader {
         known: &BTreeMap<Core, Progress>,
         parts: &mut Parts,
     ) {
-        let store = parts.queues.store_mut();
-        let bytes = store.effects_bytes(self.group);
-        if !self.can_propose(store) {
+        let (store, now_ms) = (parts.queues.store_mut(), parts.cx.now_ms);
+        if !self.is_serving()
+            || !self.has_news(store)
+            || self.withheld.len() >= UNCOMMITTED_PROPOSALS_MAX
+        {
             return;
         }
+        if !self.is_urgent(store) && now_ms < *self.due_ms.get_or_insert(now_ms + LINGER_MS) {
+            return;
+        }
+        self.due_ms = None;
+        let bytes = store.effects_bytes(self.group);
         let reports = self.host.take_reports();
         let proposal = Proposal {
             catalog_index: parts.post.catalog_index,
@@ -136,16 +172,38 @@ impl Leader {
         }
     }
 
-    /// Returns whether nothing is left to wait for.
-    pub(super) fn prepare_to_resign(&mut self) -> bool {
-        self.stage = Stage::Resigning;
-        self.withheld.is_empty()
+    /// Takes the next step towards handing over. It comes after the turn's proposal.
+    pub(super) fn wind_down(&mut self, parts: &mut Parts) {
+        let (now_ms, topology) = (parts.cx.now_ms, &parts.cx.routing.topology);
+        if self.stage == Stage::Serving {
+            self.stage = Stage::WindingDown { until_ms: now_ms + WINDING_DOWN_MS };
+        }
+        let is_own = |source| {
+            topology.queue(source).is_some_and(|def| def.shard.group() == Some(self.group))
+        };
+        let is_quiet =
+            || !self.has_news(parts.queues.store()) && !parts.forwarder.is_forwarding_for(is_own);
+        if !matches!(self.stage, Stage::WindingDown { until_ms } if now_ms < until_ms && !is_quiet())
+        {
+            self.drop_queues(parts);
+        }
     }
 
-    /// Drops the queues, with all that is not committed. The origins send that to the next leader.
-    pub(super) fn end(self, parts: &mut Parts) {
+    pub(super) fn has_resigned(&self) -> bool {
+        self.stage == Stage::Resigning && self.withheld.is_empty()
+    }
+
+    /// All that is not proposed goes with them. The origins send that to the next leader.
+    fn drop_queues(&mut self, parts: &mut Parts) {
+        if self.is_serving() {
+            let abandoned = parts.queues.abandon(self.group, parts.cx);
+            parts.forwarder.abandon(|source| abandoned.contains(&source));
+        }
+        self.stage = Stage::Resigning;
+    }
+
+    pub(super) fn end(mut self, parts: &mut Parts) {
+        self.drop_queues(parts);
         self.host.resign(parts);
-        let abandoned = parts.queues.abandon(self.group, parts.cx);
-        parts.forwarder.abandon(|source| abandoned.contains(&source));
     }
 }

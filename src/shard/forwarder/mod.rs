@@ -193,6 +193,10 @@ impl Forwarder {
         transfers.for_each(|(_, transfer)| transfer.source = QueueId::default());
     }
 
+    pub(super) fn is_forwarding_for(&self, is_meant: impl Fn(QueueId) -> bool) -> bool {
+        self.transfers.iter().any(|(_, it)| is_meant(it.source))
+    }
+
     pub(super) fn is_idle(&self) -> bool {
         self.transfers.is_empty()
     }

@@ -71,7 +71,8 @@ pub fn inject(cluster: &mut Cluster) {
             sim.pick(&[NodeEdit::Drain(format!("n{any}")), NodeEdit::Rebalance]),
         ),
         (25 | 26, _) if sim.plan.fills_disk => {
-            let free_bytes = sim.percent(70).then(|| sim.log_uniform(2 * sim.plan.disk_floor_bytes) - 1);
+            let free_bytes =
+                sim.percent(70).then(|| sim.log_uniform(2 * sim.plan.disk_floor_bytes) - 1);
             trace!(sim, "node {any} has {free_bytes:?} bytes free");
             sim.history.borrow_mut().disk_has_failed = true;
             cluster.nodes[any].disk.leave_free(free_bytes);

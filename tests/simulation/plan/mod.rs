@@ -90,13 +90,8 @@ impl Plan {
             if nodes > 2 { Weather::OneVictim(rng.usize(..nodes)) } else { Weather::Storm };
         let weather = pick(rng, &[Weather::Calm, victim, victim, Weather::Storm, Weather::Storm]);
         let copies = if nodes >= 5 { pick(rng, &[3, 5]) } else { 3 };
-        let mut plan = Self {
-            weather: Some(weather),
-            nodes,
-            copies,
-            flips_bit: false,
-            ..Self::draw(rng)
-        };
+        let mut plan =
+            Self { weather: Some(weather), nodes, copies, flips_bit: false, ..Self::draw(rng) };
         plan.fills_disk &= weather == Weather::Storm;
         plan.shard_memory_bytes = plan.shard_memory_bytes.max(64 * KIB);
         for queue in &mut plan.queues {
