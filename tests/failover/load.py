@@ -36,7 +36,11 @@ class Client(threading.Thread):
             for node in [self.node, *self.nodes]:
                 try:
                     connection = connect(node)
-                except (OSError, pika.exceptions.AMQPError, pika.adapters.utils.connection_workflow.AMQPConnectorException):
+                except (
+                    OSError,
+                    pika.exceptions.AMQPError,
+                    pika.adapters.utils.connection_workflow.AMQPConnectorException,
+                ):
                     time.sleep(0.1)
                     continue
                 try:

@@ -3,8 +3,9 @@ import subprocess
 import time
 
 import pytest
-from load import Load, connect
 from machines import LEVERET, PASSWORD, USER, eventually, host
+
+from load import Load, connect
 
 # Every node leads some queues, and the first leads the catalog too.
 each_node = pytest.mark.parametrize("victim", [0, 2])
