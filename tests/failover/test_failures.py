@@ -3,8 +3,9 @@ import subprocess
 import time
 
 import pytest
-from load import Load, connect
 from machines import LEVERET, PASSWORD, USER, eventually, host
+
+from load import Load, connect
 
 # Every node leads some queues, and the first leads the catalog too.
 each_node = pytest.mark.parametrize("victim", [0, 2])
@@ -28,7 +29,7 @@ def test_a_node_ends_and_comes_back(cluster, victim, number):
 def test_all_nodes_are_killed_at_once(cluster):
     load = Load()
     for index in range(3):
-        cluster.signal(index, signal.SIGKILL)
+        cluster.send(index, signal.SIGKILL)
     for index in range(3):
         cluster.end(index)
         cluster.start(index)
@@ -38,9 +39,9 @@ def test_all_nodes_are_killed_at_once(cluster):
 @each_node
 def test_a_node_freezes(cluster, victim):
     load = Load()
-    cluster.signal(victim, signal.SIGSTOP)
+    cluster.send(victim, signal.SIGSTOP)
     time.sleep(5)
-    cluster.signal(victim, signal.SIGCONT)
+    cluster.send(victim, signal.SIGCONT)
     cluster.await_whole()
     load.finish(others(victim))
 
