@@ -13,6 +13,9 @@ const LIMIT_MIN_BYTES: usize = 32 * MIB;
 /// By default, shards take no more of the limit than one part in so many.
 const CORES_DIVISOR: usize = 4;
 
+/// How many copies of a message a node of a cluster may hold, in its logs and on its links.
+const MESSAGE_COPIES: usize = 10;
+
 /// The same three as [`Fit`], each if it was set.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Given {
@@ -35,7 +38,11 @@ pub(super) fn fit(given: Given, default_limit_bytes: usize, default_shards: u16)
     let message_bytes = given.message_max_bytes.unwrap_or(0);
     let needed_bytes = |shards| {
         let single_bytes = limit_min_bytes(shards, message_bytes).max(LIMIT_MIN_BYTES);
-        if given.is_clustered { (single_bytes / 4 * 5).next_multiple_of(MIB) } else { single_bytes }
+        if given.is_clustered {
+            (single_bytes / 4 * 5).max(message_bytes * MESSAGE_COPIES * 5).next_multiple_of(MIB)
+        } else {
+            single_bytes
+        }
     };
     let least_bytes = needed_bytes(given.shards.unwrap_or(1));
     let limit_bytes = given.limit_bytes.unwrap_or(default_limit_bytes.max(least_bytes));
@@ -57,10 +64,13 @@ pub(super) fn fit(given: Given, default_limit_bytes: usize, default_shards: u16)
         messages.unwrap_or_default(),
         least_bytes / MIB
     );
-    let overhead_bytes =
-        overhead_bytes(shards) + if given.is_clustered { cluster_bytes(limit_bytes) } else { 0 };
-    let (working_bytes, usual_bytes) =
-        (limit_bytes - overhead_bytes, Settings::default().message_max_bytes);
+    let (mut overhead_bytes, mut usual_bytes) =
+        (overhead_bytes(shards), Settings::default().message_max_bytes);
+    if given.is_clustered {
+        overhead_bytes += cluster_bytes(limit_bytes).max(message_bytes * MESSAGE_COPIES);
+        usual_bytes = usual_bytes.min(1 << (cluster_bytes(limit_bytes) / MESSAGE_COPIES).ilog2());
+    }
+    let working_bytes = limit_bytes - overhead_bytes;
     let message_max_bytes = match given.message_max_bytes {
         Some(bytes) => bytes,
         None if usual_bytes <= largest_message_bytes(working_bytes) => usual_bytes,
@@ -73,6 +83,21 @@ pub(super) fn fit(given: Given, default_limit_bytes: usize, default_shards: u16)
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_node_of_a_cluster_takes_only_messages_whose_copies_fit() {
+        let fit = |limit, message: Option<usize>| {
+            let given = Given {
+                limit_bytes: Some(limit * MIB),
+                shards: Some(1),
+                message_max_bytes: message.map(|it| it * MIB),
+                is_clustered: true,
+            };
+            fit(given, 0, 1).map(|it| it.message_max_bytes / MIB).ok()
+        };
+        assert_eq!([fit(64, None), fit(256, None), fit(1024, None)], [1, 4, 16].map(Some));
+        assert_eq!([fit(256, Some(16)), fit(800, Some(16))], [None, Some(16)]);
+    }
 
     /// All three are in mebibytes or cores, on a machine of 1,000 MiB and 64 cores.
     fn fitted(given: [Option<usize>; 3]) -> Result<[usize; 3], String> {

@@ -7,6 +7,8 @@
 mod death;
 mod reroute;
 
+use std::sync::Arc;
+
 use slab::Slab;
 
 use self::reroute::Rerouter;
@@ -178,8 +180,10 @@ impl Forwarder {
     fn finish_if_answered(&mut self, key: usize, queues: &mut Queues, cx: &mut Context) {
         if self.transfers[key].awaited_receipts == 0 {
             let Transfer { source, outgoing, mut outcome, .. } = self.transfers.remove(key);
-            outcome
-                .note_stored(|id| cx.routing.topology.queue(id).is_some_and(|it| it.is_stored()));
+            // In a cluster, a transient queue may live on while the source changes its leader.
+            let outlives_source =
+                |def: &Arc<QueueDef>| def.is_stored() || !cx.public_shard.is_local();
+            outcome.note_stored(|id| cx.routing.topology.queue(id).is_some_and(outlives_source));
             self.dropped_count += queues
                 .act(source, cx, |queue, cx| queue.forwarded(outgoing, &outcome, cx))
                 .unwrap_or(0);
