@@ -100,6 +100,16 @@ impl Disk {
         }
     }
 
+    /// Lets the jobs that are under way end, and drops the others. glommio's blocking thread panics if
+    /// its executor goes during a call.
+    pub(super) async fn finish(self) {
+        if matches!(self.worker.io, FileIo::Ring) {
+            for job in self.tracks.into_iter().filter_map(|track| track.running) {
+                job.await;
+            }
+        }
+    }
+
     /// Whether an operation has begun since the last call. It goes on only once the shard gives way.
     pub(super) fn take_begun_operation(&mut self) -> bool {
         std::mem::take(&mut self.has_begun_operation)

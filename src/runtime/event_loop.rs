@@ -183,6 +183,7 @@ impl EventLoop {
                 self.sleep(now_ms).await;
             }
         }
+        self.io.disk.finish().await;
     }
 
     fn must_give_way(&mut self, now: Instant, had_work: bool) -> bool {
