@@ -282,6 +282,18 @@ pub const HISTORY_SHARE_DIVISOR: usize = 16;
 /// for all the rows of a list together.
 pub const SAMPLE_STEPS_MAX: u64 = 500;
 pub const LIST_SAMPLE_STEPS_MAX: u64 = 250_000;
+/// By how many reads' worth traces and events may pass a shard's window for publishes.
+pub const NOTICE_OVERDRAFT_READS: usize = 4;
+/// The most that a trace has of a message's headers, and again of the names of its queues and keys.
+/// Together they fit the usual `frame_max`.
+pub const TRACE_HEADERS_MAX_BYTES: usize = 32 * KIB;
+/// How many taps may be open, how many messages one shows in a second, and how much of each.
+pub const TAPS_MAX: usize = 16;
+pub const TAP_RATE_MAX: usize = 1000;
+pub const TAP_BODY_MAX_BYTES: usize = 64 * KIB;
+pub const TAP_PROPERTIES_MAX_BYTES: usize = 8 * KIB;
+/// A tap ends when nobody has read from it for this long.
+pub const TAP_LEASE_MS: u64 = 10_000;
 /// How many keys that reached no queue an exchange remembers.
 pub const UNROUTABLE_KEYS_MAX: usize = 16;
 /// How many matching bindings, and how many near misses, an explanation lists for one exchange.
@@ -303,3 +315,18 @@ pub const LOAD_BODY_BYTES_MAX: usize = 512 << 20;
 /// Clients, queues, bindings, keys or flows in one run. A flow's id has 24 bits, and the ids of
 /// runs that share a queue should rarely meet.
 pub const LOAD_OBJECTS_MAX: usize = 1_000_000;
+
+/// In a cluster, a queue that has no leader holds its publishes and requests this long before it refuses
+/// them. That outlasts an election after a leader has fallen silent, several times over.
+pub const LEADERLESS_WAIT_MS: u64 = 10_000;
+/// A node serves for this long after a status that the catalog's leader has answered. It is gone
+/// when that has passed, so this is how long a frozen node can hold the others up.
+pub const LEASE_MS: u64 = 1000;
+/// A node without a lease for this long closes its clients, so that they go elsewhere.
+pub const ISOLATION_MS: u64 = 4000;
+/// How long a node that stops tries to hand over what it leads.
+pub const HANDOVER_MS: u64 = 2000;
+/// A group that could not be handed to its first member is not offered again sooner.
+pub const REBALANCE_PAUSE_MS: u64 = 5000;
+/// With the most cores, the streams of so many nodes still have ids.
+pub const NODES_MAX: usize = 9;

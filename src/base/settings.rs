@@ -21,6 +21,10 @@ pub struct Settings {
     pub disk_floor_bytes: u64,
     pub frame_max: u32,
     pub channel_max: u16,
+    /// The most connections that may be open. Memory and open files may allow fewer.
+    pub connection_limit: Option<u64>,
+    /// The prefetch of a consumer whose channel has set none. Zero is no limit.
+    pub default_prefetch: u16,
     pub heartbeat_seconds: u16,
     pub message_max_bytes: usize,
     /// How long a delivery may stay unacknowledged. Zero is for ever.
@@ -33,6 +37,10 @@ pub struct Settings {
     pub loopback_users: Vec<String>,
     /// If not, an AMQP client logs in only by its certificate.
     pub admits_amqp_passwords: bool,
+    /// The node's name, such as `rabbit@mq1`.
+    pub node: String,
+    /// The vhost whose `amq.rabbitmq.event` gets the events of all. Without one there are none.
+    pub event_vhost: Option<String>,
 }
 
 impl Default for Settings {
@@ -46,6 +54,8 @@ impl Default for Settings {
             disk_floor_bytes: 50_000_000,
             frame_max: 131_072,
             channel_max: 2047,
+            connection_limit: None,
+            default_prefetch: 0,
             heartbeat_seconds: 60,
             message_max_bytes: 16 * MIB,
             consumer_timeout_ms: 30 * 60 * 1000,
@@ -53,6 +63,8 @@ impl Default for Settings {
             admits_known_password: false,
             loopback_users: Vec::new(),
             admits_amqp_passwords: true,
+            node: "rabbit@localhost".into(),
+            event_vhost: None,
         }
     }
 }
@@ -141,6 +153,12 @@ impl Settings {
     /// A larger import could not fit into that, and reading it takes several times its size.
     pub fn import_max_bytes(&self) -> usize {
         (self.definitions_bytes() / 4).min(DEFINITIONS_MAX_BYTES)
+    }
+
+    /// How much of its log each of a node's groups keeps. As much again may be on its way to followers.
+    pub fn raft_tail_bytes(&self, groups: usize) -> usize {
+        (super::shares::cluster_bytes(self.memory_limit_bytes) / 4 / groups.max(1))
+            .clamp(8 * KIB, 32 * MIB)
     }
 
     /// So many have room for one channel each.

@@ -10,7 +10,7 @@ use crate::base::ids::Name;
 use crate::command::{Edit, EditRefusal};
 use crate::topology::{
     Change, Entity, ExchangeDef, HashAlgorithm, NamedBy, Password, PermissionDef, QueueKind,
-    UserDef, VhostDef,
+    UserDef, VhostDef, VhostDefaults,
 };
 
 /// What the operator's configuration says to the catalog.
@@ -24,12 +24,20 @@ pub struct Defaults {
     pub salt: [u8; 4],
     /// The default queue type of the vhosts that set none.
     pub queue_type: QueueKind,
+    pub of_vhosts: VhostDefaults,
 }
 
 impl Default for Defaults {
     fn default() -> Self {
         let (user, password) = (Some(UserDef::GUEST.into()), UserDef::GUEST.into());
-        Self { user, password, vhost: "/".into(), salt: [0; 4], queue_type: QueueKind::Classic }
+        Self {
+            user,
+            password,
+            vhost: "/".into(),
+            salt: [0; 4],
+            queue_type: QueueKind::Classic,
+            of_vhosts: VhostDefaults::default(),
+        }
     }
 }
 
@@ -73,6 +81,7 @@ pub(super) fn apply(definitions: &mut Definitions, edits: &[Edit]) -> Result<(),
             Edit::Put(entity) => put(definitions, entity),
             Edit::Delete(entity) => delete_entity(definitions, entity),
             Edit::Bind(request) => declare::binding(definitions, request),
+            Edit::Author(_) => Ok(()),
         };
         if let Err(cause) = outcome {
             definitions.roll_back(start);
@@ -83,11 +92,17 @@ pub(super) fn apply(definitions: &mut Definitions, edits: &[Edit]) -> Result<(),
         }
     }
     with_new_policies.into_iter().for_each(|vhost| apply_policies(definitions, vhost));
+    if let Some(Edit::Author(user)) = edits.last() {
+        definitions.attribute(start, Some(user));
+    }
     Ok(())
 }
 
 fn put(definitions: &mut Definitions, entity: &Entity) -> Result<(), Error> {
     let (vhost, user) = match entity {
+        Entity::Exchange(def) if def.is_of_broker() => {
+            return declare::exchange_of_broker(definitions, def);
+        }
         Entity::Exchange(def) => return declare::exchange(definitions, def),
         // An exported queue may have a name that a broker generated, and keeps it.
         Entity::Queue(def) => {
@@ -109,15 +124,16 @@ fn put(definitions: &mut Definitions, entity: &Entity) -> Result<(), Error> {
     }
     let old = definitions.topology().current(entity);
     definitions.check_room_for_operator(old.as_ref(), entity)?;
-    match old {
-        Some(old) => definitions.change(Change::Replace { old, new: entity.clone() }),
-        None => {
-            definitions.change(Change::Add(entity.clone()));
-            if let Entity::Vhost(def) = entity {
-                ExchangeDef::predeclared(&def.name)
-                    .for_each(|def| declare::add_exchange(definitions, def));
+    match (old, entity) {
+        (Some(old), _) => definitions.change(Change::Replace { old, new: entity.clone() }),
+        (None, Entity::Vhost(def)) => {
+            for entity in definitions.vhost_defaults().new_vhost(def) {
+                definitions.change(Change::Add(entity));
             }
+            ExchangeDef::predeclared(&def.name)
+                .for_each(|def| declare::add_exchange(definitions, def));
         }
+        (None, _) => definitions.change(Change::Add(entity.clone())),
     }
     Ok(())
 }
@@ -155,7 +171,7 @@ fn delete_entity(definitions: &mut Definitions, entity: &Entity) -> Result<(), E
 }
 
 /// Replaces each queue and exchange to which other policies now apply.
-fn apply_policies(definitions: &mut Definitions, vhost: &[u8]) {
+pub(super) fn apply_policies(definitions: &mut Definitions, vhost: &[u8]) {
     let Some(vhost) = definitions.topology().vhost(vhost) else { return };
     let mut changes = Vec::new();
     for old in vhost.queue_ids().into_iter().filter_map(|id| definitions.topology().queue(id)) {

@@ -5,9 +5,11 @@ mod check;
 mod config;
 mod data_dir;
 mod input;
+mod leave_cluster;
 mod manage;
 mod output_file;
 mod perf;
+mod rabbitmq;
 mod reset_password;
 mod restore;
 mod serve;
@@ -25,6 +27,11 @@ use crate::base::text::harmless;
 
 #[derive(Parser)]
 #[command(version, about)]
+#[command(
+    after_help = "RabbitMQ's commands work too, after `leveret` or as the name of a link to it: \
+    rabbitmqctl, rabbitmq-diagnostics, rabbitmq-queues, rabbitmq-upgrade, rabbitmq-plugins, \
+    rabbitmq-server and rabbitmqadmin."
+)]
 struct Arguments {
     #[command(subcommand)]
     command: Command,
@@ -47,6 +54,8 @@ enum Command {
     Move(transfer::Arguments),
     /// Make a user an administrator with a new password, while the broker is stopped
     ResetPassword(reset_password::Arguments),
+    /// Make a stopped node's folder a single broker's, after its cluster has lost most of its disks
+    LeaveCluster(leave_cluster::Arguments),
     /// Print a script that lets a shell complete these commands
     Completions { shell: clap_complete::Shell },
     /// Write a manual page for each of these commands into a folder
@@ -57,26 +66,38 @@ enum Command {
 
 /// Runs the subcommand that the process's arguments name.
 pub fn run() -> ExitCode {
-    let outcome = match Arguments::parse_from(perf::respell(std::env::args_os())).command {
-        Command::Serve(layers) => serve::run(layers),
+    let words: Vec<_> = std::env::args_os().collect();
+    if let Some(code) = rabbitmq::run_if_named(&words) {
+        return code;
+    }
+    let outcome = match Arguments::parse_from(perf::respell(words.into_iter())).command {
+        Command::Serve(layers) => layers.gather().and_then(serve::run),
         Command::Check(arguments) => check::run(arguments),
         Command::Config(command) => config::run(command),
         Command::Manage(command) => manage::run(command),
         Command::Restore(arguments) => restore::run(arguments),
         Command::Move(arguments) => transfer::run(arguments),
         Command::ResetPassword(arguments) => reset_password::run(arguments),
+        Command::LeaveCluster(arguments) => leave_cluster::run(arguments),
         Command::Completions { shell } => completions(shell),
         Command::ManPages { folder } => man_pages(&folder),
         Command::Perf(arguments) => perf::run(*arguments),
     };
+    exit_code(outcome)
+}
+
+fn exit_code(outcome: anyhow::Result<ExitCode>) -> ExitCode {
     outcome.unwrap_or_else(|error| {
         if error.is::<OutputClosed>() {
             return ExitCode::SUCCESS;
         }
-        let text = format!("error: {error:#}");
-        text.lines().for_each(|line| eprintln!("{}", harmless(line)));
+        complain(&format!("error: {error:#}"));
         ExitCode::FAILURE
     })
+}
+
+fn complain(text: &str) {
+    text.lines().for_each(|line| eprintln!("{}", harmless(line)));
 }
 
 fn completions(shell: clap_complete::Shell) -> anyhow::Result<ExitCode> {

@@ -147,6 +147,10 @@ impl Store {
     pub(super) fn begin_checkpoint(&mut self, retiring: Option<SealedJournal>) {
         assert!(!self.checkpoint.is_running(), "one checkpoint runs at a time");
         self.record_index_share();
+        let before_raft_logs = self.journal.file_bytes();
+        for (&group, log) in &self.raft_logs {
+            self.journal.append(&Record::RaftLog(group, log.clone()), None);
+        }
         let checkpoint = &mut self.checkpoint;
         checkpoint.retiring = retiring;
         let logs = self.logs.iter().filter(|(_, log)| log.durable);
@@ -154,7 +158,8 @@ impl Store {
         checkpoint.freeing = std::mem::take(&mut checkpoint.to_free);
         checkpoint.rounds = 0;
         checkpoint.copy_budget_bytes = self.budget.journal_bytes / 8;
-        (checkpoint.state_bytes, checkpoint.copied_bytes) = (0, 0);
+        (checkpoint.state_bytes, checkpoint.copied_bytes) =
+            (self.journal.file_bytes() - before_raft_logs, 0);
         checkpoint.stage = Stage::Visiting;
     }
 

@@ -11,7 +11,7 @@ use super::{
     PermissionDef, QueueDef, Resource, Right, TopicPermissionDef, UserDef, Vhost,
 };
 use crate::base::error::{Error, ErrorKind};
-use crate::base::ids::{ExchangeId, Name, QueueId};
+use crate::base::ids::{ExchangeId, Name, QueueId, ShardId};
 use crate::base::incremental::IncrementalIdMap;
 use crate::routing::Kind;
 
@@ -51,6 +51,11 @@ impl Topology {
 
     pub fn queue(&self, id: QueueId) -> Option<&Arc<QueueDef>> {
         self.queues.get(&id)
+    }
+
+    /// It visits every queue.
+    pub fn queues_on(&self, shard: ShardId) -> impl Iterator<Item = &Arc<QueueDef>> {
+        self.queues.values().filter(move |def| def.shard == shard)
     }
 
     pub fn exchange_named(&self, vhost: &[u8], name: &[u8]) -> Result<&Arc<ExchangeDef>, Error> {
@@ -128,7 +133,9 @@ impl Topology {
     /// The vhost, if the user may open it.
     pub fn open_vhost(&self, user: &[u8], name: &[u8]) -> Result<&Vhost, Error> {
         let reason = match self.vhost(name) {
-            Some(vhost) if vhost.permissions.contains_key(user) => return Ok(vhost),
+            Some(vhost) if vhost.permissions.contains_key(user) || user == UserDef::OWNER => {
+                return Ok(vhost);
+            }
             Some(Vhost { def, .. }) => {
                 format!("access to vhost '{}' refused for user '{}'", def.name, Name::from(user))
             }
@@ -157,7 +164,7 @@ impl Topology {
             Right::Write => &permission.write,
             Right::Read => &permission.read,
         });
-        if pattern.is_some_and(|pattern| pattern.matches(resource.name)) {
+        if pattern.is_some_and(|pattern| pattern.matches(resource.name)) || user == UserDef::OWNER {
             return Ok(());
         }
         let (right, user) = (right.name(), Name::from(user));
@@ -183,6 +190,7 @@ impl Topology {
         match change {
             Change::Add(entity) | Change::Replace { new: entity, .. } => self.put(entity.clone()),
             Change::Remove(entity) => self.remove(entity),
+            Change::Author(_) => {}
         }
     }
 

@@ -4,6 +4,7 @@ mod access;
 mod arguments;
 mod binding;
 mod consumer_arguments;
+mod copies;
 mod entity;
 mod exchange;
 mod index;
@@ -13,18 +14,23 @@ mod policy;
 mod queue;
 mod queue_kind;
 mod resource;
+pub mod roster;
 mod route_trace;
 mod routing_table;
 mod settings;
 mod upgrade;
 mod user;
 mod vhost;
+mod vhost_defaults;
 
 pub use self::access::{DEFAULT_EXCHANGE, LoginOrigin, PermissionDef, Right, TopicPermissionDef};
 pub use self::binding::{BindingDef, Destination};
 pub use self::consumer_arguments::{ConsumerArguments, StreamFilter, StreamOffset};
+pub use self::copies::Copies;
 pub use self::entity::{Change, Entity, ParameterDef, VhostDef};
-pub use self::exchange::{DELAY_HEADER, ExchangeDef, ExchangeSpec, delay_ms};
+pub use self::exchange::{
+    DELAY_HEADER, EVENT_EXCHANGE, ExchangeDef, ExchangeSpec, TRACE_EXCHANGE, delay_ms,
+};
 pub use self::index::Topology;
 pub use self::login_throttle::{
     FailedLogin, LoginDecision, LoginDelay, LoginThrottle, TooManyFailedLogins,
@@ -40,3 +46,4 @@ pub use self::settings::{DeadLettering, Deduplication, Overflow, QueueSettings, 
 pub use self::upgrade::losses_by_upgrade;
 pub use self::user::{HashAlgorithm, Password, UserDef};
 pub use self::vhost::Vhost;
+pub use self::vhost_defaults::{DefaultLimits, DefaultPolicy, VhostDefaults};

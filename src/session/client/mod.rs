@@ -24,14 +24,17 @@ use self::unread_replies::UnreadReplies;
 use super::{Admission, Context};
 use crate::base::error::{Error, ErrorKind};
 use crate::base::ids::{ConnectionAddr, Name, QueueAddr, ShardId};
-use crate::command::{Quota, ToCatalog};
-use crate::topology::{Resource, Right};
+use crate::base::peer::{ConnectionName, Peer};
+use crate::command::{Author, Quota, ToCatalog};
+use crate::topology::{Resource, Right, UserDef};
 
 pub struct Client {
     addr: ConnectionAddr,
     /// Each is empty until the handshake has settled it.
     user: Name,
     vhost: Name,
+    /// A request to the management API has none.
+    name: Option<ConnectionName>,
     pub flow: Flow,
     pub staging: Staging,
     pub footprint: Footprint,
@@ -48,6 +51,7 @@ impl Client {
             addr,
             user: Name::default(),
             vhost: Name::default(),
+            name: None,
             flow: Flow::default(),
             staging: Staging::new(addr),
             footprint: Footprint::default(),
@@ -56,6 +60,10 @@ impl Client {
             migration: Migration::default(),
             may_own_queues: false,
         }
+    }
+
+    pub fn connected(addr: ConnectionAddr, peer: &Peer) -> Self {
+        Self { name: Some(peer.connection_name()), ..Self::new(addr) }
     }
 
     /// One whose user the management API has logged in. It counts against no quota, and never moves.
@@ -77,6 +85,14 @@ impl Client {
         &self.vhost
     }
 
+    pub(super) fn connection_name(&self) -> String {
+        self.name.map_or("management API".into(), |name| name.to_string())
+    }
+
+    pub(super) fn as_author(&self, cx: &Context) -> Author {
+        cx.has_events().then(|| self.user.clone())
+    }
+
     /// For a user whose [`Login`] has succeeded.
     pub fn set_user(&mut self, user: Name) {
         self.user = user;
@@ -90,7 +106,7 @@ impl Client {
     /// Fails if its user or its vhost has been deleted.
     pub fn check_exists(&self, cx: &Context) -> Result<(), Error> {
         let topology = &cx.routing.topology;
-        let reason = if topology.user(&self.user).is_none() {
+        let reason = if topology.user(&self.user).is_none() && *self.user != *UserDef::OWNER {
             format!("user '{}' is deleted", self.user)
         } else if topology.vhost(&self.vhost).is_none() {
             format!("vhost '{}' is deleted", self.vhost)
@@ -149,7 +165,11 @@ impl Client {
     ) -> bool {
         let topology = &cx.routing.topology;
         let (is_limited, sessions) = match request {
-            OpenRequest::Connection => (topology.limits_connections(&self.user, &self.vhost), 0),
+            OpenRequest::Connection => {
+                let is_limited = cx.settings.connection_limit.is_some()
+                    || topology.limits_connections(&self.user, &self.vhost);
+                (is_limited, 0)
+            }
             OpenRequest::Session(_) => {
                 let has_limit =
                     || topology.user(&self.user).is_some_and(|it| it.max_channels.is_some());
@@ -217,7 +237,9 @@ impl Client {
     /// Asks to move to the queue's shard, or else decides to stay.
     pub(super) fn request_migration(&mut self, queue: Option<QueueAddr>, cx: &mut Context) {
         let may_move = !self.may_own_queues && !cx.settings.fixed_connections;
-        match queue.filter(|queue| may_move && queue.shard() != self.addr.shard) {
+        match queue.filter(|queue| {
+            may_move && queue.shard().is_local() && queue.shard() != self.addr.shard
+        }) {
             Some(queue) => {
                 self.migration.request(queue.shard());
                 cx.outbox.to_catalog(ToCatalog::RequestMigration(self.addr, queue));

@@ -9,6 +9,7 @@ use super::records::{FilePart, Gap, file_parts};
 use crate::base::ids::QueueId;
 use crate::base::ranges::Ranges;
 use crate::message::Batch;
+use crate::store::entry_parts::Entries;
 use crate::store::folder::Folder;
 use crate::store::framing::DecodedRecord;
 use crate::store::journal_file::JournalFile;
@@ -218,14 +219,17 @@ fn reread(
     let is_sync_marker =
         |it: &FilePart| matches!(it, FilePart::Sound(at, entry) if entry.is_sync_marker(name, *at));
     let last_write = file_parts.iter().rposition(is_sync_marker).unwrap_or(0);
-    let (mut entries, mut gaps) = (Vec::new(), Vec::new());
+    let (mut entries, mut gaps, mut raft_entries) = (Vec::new(), Vec::new(), Entries::default());
     *journal = JournalFile::empty(name, salt);
     for (index, part) in file_parts.into_iter().enumerate() {
         match part {
             _ if journal.is_sealed => break,
             FilePart::Sound(_, entry) => {
                 journal.note(&entry.record, entry.end);
-                entries.extend(entry.expanded());
+                // A record can only point to nothing behind a gap, which is reported.
+                entries.extend(
+                    raft_entries.resolve(*entry).into_iter().flat_map(DecodedRecord::expanded),
+                );
             }
             FilePart::Gap(gap)
                 if (may_be_torn || journal.may_end())

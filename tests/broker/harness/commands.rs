@@ -1,5 +1,6 @@
 //! Running the commands that manage a broker.
 
+use std::os::unix::process::CommandExt;
 use std::process::Command;
 
 use super::{Broker, leveret, run};
@@ -9,6 +10,14 @@ pub fn command(broker: &Broker, words: &str) -> Command {
     let mut command = leveret();
     command.env("LEVERET_URL", format!("http://{}", broker.logged("listening for HTTP on ")));
     command.current_dir(broker.path("")).args(words.split(' '));
+    command
+}
+
+/// One of RabbitMQ's commands, called by its name, which is the first of `words`.
+pub fn rabbitmq(broker: &Broker, words: &str) -> Command {
+    let (mut command, mut words) = (leveret(), words.split(' '));
+    command.arg0(words.next().unwrap()).args(words).current_dir(broker.path(""));
+    command.env("LEVERET_DATA_DIR", broker.data_dir()).env("LEVERET_RABBITMQ_DIR", broker.path(""));
     command
 }
 
