@@ -354,6 +354,7 @@ impl Queue {
     pub fn consumable_part(&self, bytes: u64, store: &Store) -> u64 {
         let live = self.common.lanes.live_count(store);
         let waiting = match &self.machine {
+            _ if self.is_damaged() => live,
             Machine::Delay(_) => live,
             machine => machine.outgoing().map_or(0, |it| it.total().count),
         };
