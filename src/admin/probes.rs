@@ -1,0 +1,26 @@
+//! The two checks that need no login, for supervisors and load balancers. They tell nothing but
+//! the node's own state.
+
+use std::sync::Arc;
+
+use axum::Router;
+use axum::routing::get;
+
+use super::api::health::{unreadiness, verdict};
+use super::broker::Broker;
+use super::sending;
+use super::server::slot_of;
+
+pub(super) fn liveness() -> Router {
+    Router::new().route("/health/live", get(async || verdict(None)))
+}
+
+pub(super) fn router(broker: &Arc<Broker>) -> Router {
+    let broker = broker.clone();
+    let ready = async move |head: axum::http::request::Parts| {
+        let usage = slot_of(&head.extensions).begin_request();
+        let outcome = unreadiness(&broker).await.and_then(verdict);
+        sending::attach(axum::response::IntoResponse::into_response(outcome), usage)
+    };
+    liveness().route("/health/ready", get(ready))
+}
