@@ -1,20 +1,24 @@
 //! Asking the catalog and the shards, and keeping the management database up to date.
 
+use std::borrow::Cow;
 use std::net::SocketAddr;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
 use tokio::sync::{Notify, OnceCell, mpsc};
 use tokio::time::MissedTickBehavior;
 
+use super::cluster::{FigureRounds, Peers, Question, View};
 use super::failure::Failure;
 use super::login_tokens::LoginTokens;
 use super::memory_budget::{MemoryBudget, Reservation};
 use super::shared_answers::SharedAnswers;
 use super::slots::{SlotUse, Slots};
 use super::stats::{ManagementDb, NodeTotals};
-use crate::base::ids::{ConnectionAddr, QueueAddr, QueueId, ShardId};
+use crate::base::ids::{ConnectionAddr, NodeId, QueueAddr, QueueId, ShardId};
 use crate::base::limits::{
     HISTORY_MAX_BYTES, HISTORY_SHARE_DIVISOR, HTTP_CONNECTION_BYTES, HTTP_CONNECTIONS_MIN,
     RATE_INTERVAL_MS, REPORT_ROWS,
@@ -26,7 +30,7 @@ use crate::runtime::host::Usage;
 use crate::runtime::host::open_files_hard_limit;
 use crate::stats::Logins;
 use crate::tls::Acceptor;
-use crate::topology::{LoginThrottle, Topology};
+use crate::topology::{LoginThrottle};
 
 pub(super) const VERSION: &str = env!("CARGO_PKG_VERSION");
 /// The global parameter that holds the cluster's name.
@@ -38,9 +42,10 @@ const LONG_REFRESH_PAGES: usize = 16;
 /// refresh is repeated after each of these pauses.
 const AGE_RETRY_PAUSES_MS: [u64; 5] = [5, 10, 20, 60, 150];
 
+#[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Listener {
     /// As RabbitMQ names it, such as `amqp/ssl`.
-    pub protocol: &'static str,
+    pub protocol: Cow<'static, str>,
     pub address: SocketAddr,
 }
 
@@ -69,6 +74,9 @@ pub(super) struct Broker {
     pub slots: Arc<Slots>,
     pub memory_budget: Arc<MemoryBudget>,
     pub shared_answers: SharedAnswers,
+    /// Only a node of a cluster has these.
+    pub peers: Option<Arc<Peers>>,
+    figure_rounds: FigureRounds,
     /// Held from reading a definition until its replacement is made.
     pub edit_lock: tokio::sync::Mutex<()>,
     /// Made for the first request, so a broker that nobody monitors pays nothing for it.
@@ -110,11 +118,13 @@ impl Broker {
                 .iter()
                 .copied()
                 .chain(http)
-                .map(|(protocol, address)| Listener { protocol, address })
+                .map(|(protocol, address)| Listener { protocol: protocol.into(), address })
                 .collect(),
             slots: Slots::new(handle.memory.clone(), slots_bytes, open_files_max),
             memory_budget: MemoryBudget::new(handle.memory.clone(), half_bytes),
             shared_answers: SharedAnswers::default(),
+            peers: handle.admin_link.clone().map(|link| Peers::new(link).into()),
+            figure_rounds: FigureRounds::default(),
             handle,
             tls,
             started,
@@ -134,6 +144,7 @@ impl Broker {
             let is_behind = Arc::new(Notify::new());
             let notify = is_behind.clone();
             let wake = Responder(Arc::new(move |()| notify.notify_one()));
+            let view = self.fetch_view().await?;
             let feed = ask(|responder| self.handle.watch(responder, wake)).await?;
             let this = self.clone();
             tokio::spawn(async move {
@@ -146,6 +157,7 @@ impl Broker {
             let history_bytes = self.handle.memory.share_bytes(Use::Http) / HISTORY_SHARE_DIVISOR;
             Ok(Mutex::new(ManagementDb::new(
                 feed,
+                view.into(),
                 self.started,
                 history_bytes.min(HISTORY_MAX_BYTES),
             )))
@@ -157,6 +169,35 @@ impl Broker {
         let mut db = self.db.get().expect("it has subscribed").lock().expect("a panic aborts");
         db.catch_up();
         db
+    }
+
+    pub(super) async fn fetch_view(&self) -> Result<View, Failure> {
+        Ok(match self.peers {
+            Some(_) => View::of(ask(|it| self.handle.ask_overview(it)).await?, &self.node),
+            None => View::single(&self.node),
+        })
+    }
+
+    /// The latest that was fetched.
+    pub(super) fn view(&self) -> Arc<View> {
+        self.db().view().clone()
+    }
+
+    pub(super) async fn refresh_view(&self) -> Result<Arc<View>, Failure> {
+        let view = Arc::new(self.fetch_view().await?);
+        self.db().set_view(view.clone());
+        Ok(view)
+    }
+
+    /// For another node of the view.
+    pub(super) async fn ask_node<T: DeserializeOwned>(
+        &self,
+        node: NodeId,
+        question: Question,
+    ) -> Result<T, Failure> {
+        let view = self.view();
+        let (peers, node) = self.peers.as_ref().zip(view.node(node)).ok_or_else(Failure::not_found)?;
+        peers.ask(node, question).await
     }
 
     pub(super) async fn reserve(
@@ -193,12 +234,11 @@ impl Broker {
         ask(|responder| self.handle.tell_catalog(ToCatalog::Edit(edits, responder))).await
     }
 
-    /// The name that an operator has set, or else the node's.
-    pub(super) fn cluster_name(&self, topology: &Topology) -> String {
-        let given = topology.parameters.get(CLUSTER_NAME.as_bytes());
-        given
-            .and_then(|it| serde_json::from_str(&it.json).ok())
-            .unwrap_or_else(|| self.node.clone())
+    /// The name that an operator has set, or else the first node's.
+    pub(super) fn cluster_name(&self, db: &ManagementDb) -> String {
+        let given = db.topology.parameters.get(CLUSTER_NAME.as_bytes());
+        let first = || db.view().nodes().first().map_or(&self.node, |it| &it.name).clone();
+        given.and_then(|it| serde_json::from_str(&it.json).ok()).unwrap_or_else(first)
     }
 
     pub(super) fn shards(&self) -> impl Iterator<Item = ShardId> + use<> {
@@ -214,6 +254,7 @@ impl Broker {
             .await
     }
 
+    /// For a queue that this node runs.
     pub(super) async fn request_queue<T: Send + 'static>(
         &self,
         queue: QueueAddr,
@@ -224,7 +265,7 @@ impl Broker {
             .group()
             .map_or(queue.shard(), |it| it.shard_among(self.handle.settings.shards));
         let answer = self.request_shard(shard, request).await;
-        answer.map_err(|_| Failure::unavailable("the queue has just been deleted, or is stopped"))
+        answer.map_err(|_| Failure::unavailable("the queue has just been deleted or moved, or is stopped"))
     }
 
     async fn update_rates_periodically(self: Arc<Self>) {
@@ -248,8 +289,20 @@ impl Broker {
         }
     }
 
-    /// Brings the statistics of queues and exchanges up to date.
+    /// Brings the view up to date, and the statistics of all nodes that answer.
     pub(super) async fn refresh_stats(self: &Arc<Self>) -> Result<(), Failure> {
+        let (this, came) = (self.clone(), Instant::now());
+        self.refresh_own_stats().await?;
+        if self.peers.is_some() {
+            let fetch = async move { this.figure_rounds.fetch(&this, came).await };
+            tokio::spawn(fetch).await.expect("a panic aborts");
+        }
+        Ok(())
+    }
+
+    /// Brings the view up to date, and the statistics of this node's queues and exchanges.
+    pub(super) async fn refresh_own_stats(self: &Arc<Self>) -> Result<(), Failure> {
+        self.refresh_view().await?;
         // A shard reports a change once, so the refresh is a task of its own, which goes on
         // if the HTTP request is dropped.
         let this = self.clone();

@@ -129,7 +129,7 @@ impl Endpoint {
         match (self.method, self.path) {
             ("GET", "overview") => !Tag::Monitoring.is_held_by(&call.user),
             ("GET", path) => {
-                !["health", "aliveness", "whoami", "nodes"].iter().any(|it| path.starts_with(it))
+                !["health", "aliveness", "whoami", "nodes"].iter().any(|it| path.starts_with(it)) && path != "cluster"
             }
             (_, path) => {
                 path.starts_with("connections")

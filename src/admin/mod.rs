@@ -6,6 +6,7 @@ mod api_session;
 mod auth;
 mod broker;
 mod call;
+mod cluster;
 mod connections;
 mod console;
 mod definitions_file;
@@ -17,6 +18,7 @@ mod listing;
 mod login_tokens;
 mod memory_budget;
 mod metrics;
+mod probes;
 mod query;
 mod response;
 mod sending;
@@ -32,6 +34,7 @@ use anyhow::Result;
 
 pub use self::api::endpoints;
 use self::broker::Broker;
+pub use self::cluster::Waiting;
 pub use self::definitions_file::DefinitionsFile;
 pub use self::json::lossless::check as check_lossless_json;
 use self::metrics::Audience;
@@ -66,6 +69,7 @@ pub fn start(options: Options, handle: Handle) -> Result<()> {
         runtime.block_on(file.import(&broker))?;
     }
     runtime.spawn(broker.slots.clone().repay_loans());
+    runtime.spawn(cluster::serve(broker.clone()));
     let api = api::router(&broker).merge(console::router());
     let audience = if options.are_metrics_local { Audience::ThisMachine } else { Audience::Anyone };
     for (what, listeners, tls, router) in [

@@ -3,10 +3,12 @@
 use std::collections::BTreeMap;
 
 use axum::http::Uri;
+use serde::{Deserialize, Serialize};
 
 use super::failure::Failure;
 use crate::base::limits::HTTP_PARAMETERS_MAX;
 
+#[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Query(BTreeMap<String, String>);
 
 impl Query {

@@ -272,6 +272,16 @@ pub const REPORT_ROWS: usize = 256;
 /// How many of a shard's queues may read the disk in one report, to learn the age of their oldest
 /// message.
 pub const HEAD_AGE_READS_MAX: usize = 16;
+/// How long a request waits for another node's report before it goes on without, and for another
+/// node's queue, which may have to read its disk.
+pub const PEER_REPORT_MS: u64 = 3000;
+pub const PEER_QUEUE_MS: u64 = HTTP_REQUEST_MS / 2;
+/// How many of other nodes' questions the admin thread works on, and how many of their packets may
+/// wait for it.
+pub const PEER_QUESTIONS_MAX: usize = 256;
+pub const PEER_PACKETS_MAX: usize = 1024;
+/// A page of messages for another node ends at this size, as it shares its link with replication.
+pub const PEER_PAGE_MAX_BYTES: usize = 4 * MIB;
 /// Rates are taken over this long, as in RabbitMQ.
 pub const RATE_INTERVAL_MS: u64 = 5000;
 /// The most memory that the history of rates and depths takes, and the part of the HTTP share that

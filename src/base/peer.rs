@@ -1,11 +1,14 @@
 //! Who is at the other end of a client's socket, and how it came.
 
+use std::borrow::Cow;
 use std::net::SocketAddr;
 use std::sync::{Arc, OnceLock};
 
+use serde::{Deserialize, Serialize};
+
 use crate::base::ids::Name;
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Peer {
     pub remote: SocketAddr,
     pub local: SocketAddr,
@@ -15,15 +18,16 @@ pub struct Peer {
 }
 
 /// What a TLS handshake has settled.
-#[derive(Debug)]
+#[derive(Debug, Serialize, Deserialize)]
 pub struct Encryption {
-    pub protocol: &'static str,
-    pub cipher: &'static str,
+    pub protocol: Cow<'static, str>,
+    pub cipher: Cow<'static, str>,
     /// Of the client's verified certificate.
     pub subject: Option<String>,
     /// Who that certificate may log in as, without a password.
     pub user: Option<Name>,
     /// Why that certificate has failed verification after the TLS files were reloaded, if it has.
+    #[serde(skip)]
     pub distrust: OnceLock<String>,
 }
 

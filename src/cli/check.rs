@@ -6,7 +6,7 @@ use std::io::{self, Write as _};
 use std::path::Path;
 use std::process::ExitCode;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
 use super::data_dir::DataDir;
 use crate::base::ids::QueueId;
@@ -14,6 +14,8 @@ use crate::catalog::Catalog;
 use crate::runtime::DataFolder;
 use crate::store::{self, Fault, Findings, Tally};
 use crate::topology::{Change, Entity, QueueDef};
+
+const REFILL: &str = "empty the folder and start the node, and the others refill it";
 
 #[derive(clap::Args)]
 pub(super) struct Arguments {
@@ -34,7 +36,11 @@ pub(super) fn run(arguments: Arguments) -> Result<ExitCode> {
     if examine(&folder, arguments.repair.then_some(&path), &mut out)? {
         return Ok(ExitCode::SUCCESS);
     }
-    writeln!(out, "Nothing was changed. `leveret check --repair` keeps all that is sound.")?;
+    let (catalog, _) = Catalog::open(&mut folder.catalog_copy()?, 1, &Default::default())?;
+    match catalog.is_member() {
+        true => writeln!(out, "Nothing was changed. To mend a node of a cluster, {REFILL}.")?,
+        false => writeln!(out, "Nothing was changed. `leveret check --repair` keeps all that is sound.")?,
+    }
     Ok(ExitCode::FAILURE)
 }
 
@@ -48,6 +54,11 @@ pub(super) fn examine(
     let (path, mut stored) = (folder.root(), folder.catalog_copy()?);
     let (catalog, topology) = Catalog::open(&mut stored, 1, &Default::default())
         .with_context(|| format!("cannot load the catalog in {}", path.display()))?;
+    ensure!(
+        repaired_root.is_none() || !catalog.is_member(),
+        "{} belongs to a node of a cluster, and a repaired copy must not vote; {REFILL}",
+        path.display()
+    );
     let findings = store::check(&mut &*folder, |queue| catalog.placement(queue))
         .with_context(|| format!("cannot check {}", path.display()))?;
     let queues = topology.iter().filter_map(|change| match change {

@@ -58,7 +58,7 @@ pub enum MessageState {
     Delayed,
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct PageRequest {
     /// `None` is all.
     pub state: Option<MessageState>,
@@ -68,14 +68,14 @@ pub struct PageRequest {
     pub bytes_max: usize,
 }
 
-#[derive(Debug, Default)]
+#[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Page {
     /// How many messages have the state that was asked for.
     pub total: u64,
     pub items: Vec<BrowsedMessage>,
 }
 
-#[derive(Debug)]
+#[derive(Debug, Serialize, Deserialize)]
 pub struct BrowsedMessage {
     /// One message.
     pub batch: Batch,
@@ -85,7 +85,7 @@ pub struct BrowsedMessage {
 }
 
 /// Which dead letters go back. The first three are compared with a message's latest death.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct RedriveRequest {
     pub queue: Option<Name>,
     pub reason: Option<Name>,
@@ -98,13 +98,13 @@ pub struct RedriveRequest {
 }
 
 /// How many more messages, and bytes of bodies, a queue's length limits let in.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Headroom {
     pub count: u64,
     pub body_bytes: u64,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum RedriveState {
     #[default]
@@ -115,7 +115,7 @@ pub enum RedriveState {
     TooScattered,
 }
 
-#[derive(Clone, Debug, Default, Serialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct RedriveProgress {
     pub state: RedriveState,
     pub dry_run: bool,
@@ -132,7 +132,7 @@ pub struct RedriveProgress {
     pub targets: BTreeMap<Name, u64>,
 }
 
-#[derive(Debug)]
+#[derive(Debug, Serialize, Deserialize)]
 pub enum RedriveCommand {
     Start(Box<RedriveRequest>),
     Report,

@@ -74,13 +74,15 @@ pub enum Packet {
     Catalog(CatalogPacket),
     Raft(GroupId, raft::Message),
     Shard(ShardPacket),
+    /// From one admin thread to another.
+    Admin(Bytes),
 }
 
 impl Packet {
-    /// The shard that it is for, on a node with so many. `None` is the catalog.
+    /// The shard that it is for, on a node with so many. `None` is the catalog or the admin thread.
     pub fn shard_among(&self, shards: u16) -> Option<ShardId> {
         match self {
-            Self::Catalog(_) => None,
+            Self::Catalog(_) | Self::Admin(_) => None,
             Self::Shard(ShardPacket { to: Some(shard), .. }) => Some(ShardId(shard.0 % shards)),
             Self::Raft(group, _) | Self::Shard(ShardPacket { group, .. }) => {
                 Some(group.shard_among(shards))

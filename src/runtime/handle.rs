@@ -8,7 +8,7 @@ use rustix::time::{ClockId, clock_gettime};
 
 use super::catalog_thread::{CatalogInput, Feed};
 use super::event_loop::ShardInput;
-use super::node::NodeInput;
+use super::node::{AdminLink, NodeInput};
 use super::{DataFolder, IoDriver, MailboxSender};
 use crate::base::ids::{ShardId, Version};
 use crate::base::memory::Pool;
@@ -25,6 +25,8 @@ pub struct Handle {
     pub listeners: Vec<(&'static str, SocketAddr)>,
     /// By shard.
     pub io_drivers: Vec<IoDriver>,
+    /// Only a node of a cluster has one.
+    pub admin_link: Option<Arc<AdminLink>>,
     pub(super) shards: Arc<[MailboxSender<ShardInput>]>,
     pub(super) catalog: Sender<CatalogInput>,
     pub(super) folder: Arc<DataFolder>,

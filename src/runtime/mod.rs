@@ -53,7 +53,7 @@ pub use self::handle::Handle;
 use self::handshakes::ListenerOptions;
 pub use self::listener::{Address, bind};
 pub use self::mailbox::{Mailbox, MailboxSender, mailbox};
-pub use self::node::ClusterOptions;
+pub use self::node::{AdminLink, ClusterOptions};
 use self::node::{NodeInput, StandingWatch};
 use self::threads::{Joining, Threads};
 use crate::base::memory::Pool;
@@ -136,6 +136,7 @@ pub fn serve(options: Options, prepare: impl FnOnce(Handle) -> Result<()>) -> Re
         memory,
         listeners: listeners.iter().map(|it| (it.protocol, it.address)).collect(),
         io_drivers: threads.io_drivers.clone(),
+        admin_link: threads.admin_link.clone(),
         shards: threads.shards.clone(),
         catalog: threads.catalog.clone(),
         folder,

@@ -14,7 +14,7 @@ use super::clock::ClockRecorder;
 use super::database::Database;
 use super::event_loop::{EventLoop, ShardInput, ShardResources};
 use super::executor::{Executor, IoDriver};
-use super::node::{CatalogThread, ClusterOptions, Node};
+use super::node::{AdminLink, CatalogThread, ClusterOptions, Node};
 use super::{DataFolder, MailboxSender, host, mailbox};
 use crate::base::ids::{QueueId, ShardId, Version};
 use crate::base::memory::{Account, Pool, Use};
@@ -61,6 +61,7 @@ pub(super) struct Threads {
     pub catalog: Sender<CatalogInput>,
     /// By shard.
     pub io_drivers: Vec<IoDriver>,
+    pub admin_link: Option<Arc<AdminLink>>,
     reports: Receiver<Report>,
     /// See [`ShardResources::stop_has_progressed`].
     stop_has_progressed: Arc<AtomicBool>,
@@ -116,6 +117,7 @@ impl Threads {
 
         let node = if let Authority::Member(node, _) = &authority { Some(node) } else { None };
         let (topology, process) = (Arc::new(topology), node.map(|it| it.formation.process()));
+        let admin_link = node.map(|it| it.admin_link.clone());
         let recorder = ClockRecorder::start(&mut storage, shards.clone())?;
         let clock = recorder.clock();
         let (report, reports) = crossbeam_channel::unbounded();
@@ -188,6 +190,7 @@ impl Threads {
             shards,
             catalog: to_catalog,
             io_drivers,
+            admin_link,
             reports,
             stop_has_progressed,
             catalog_thread,

@@ -539,12 +539,16 @@ impl Shard {
         let Self { cx, connections, queues, .. } = self;
         match request {
             AdminRequest::Totals(responder) => responder.send(self.totals()),
-            AdminRequest::Activity(from, responder) => responder.send(Activity {
-                exchanges: std::mem::take(&mut cx.exchange_counts),
-                unroutable: std::mem::take(&mut cx.unroutable),
-                now_ms: cx.now_ms,
-                ..queues.take_reports(from, cx)
-            }),
+            AdminRequest::Activity(from, responder) => {
+                let mut activity = Activity {
+                    exchanges: std::mem::take(&mut cx.exchange_counts),
+                    unroutable: std::mem::take(&mut cx.unroutable),
+                    now_ms: cx.now_ms,
+                    ..queues.take_reports(from, cx)
+                };
+                self.cluster.iter().for_each(|cluster| cluster.complete(&mut activity));
+                responder.send(activity)
+            }
             AdminRequest::Connections(from_slot, responder) => {
                 responder.send(connections.reports(from_slot, cx))
             }

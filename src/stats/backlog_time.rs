@@ -1,6 +1,8 @@
 //! For how long a queue has had ready messages, which is how long its consumers could not keep up.
 
-#[derive(Clone, Copy, Debug, Default)]
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct BacklogTime {
     /// The length of all backlogs that have ended.
     ended_ms: u64,

@@ -5,14 +5,17 @@ mod backlog_time;
 mod deaths;
 mod unroutable;
 
+use std::borrow::Cow;
 use std::ops::{AddAssign, Index, IndexMut, SubAssign};
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
+
 pub use self::backlog_time::BacklogTime;
 pub use self::deaths::{DeadLetterStrategy, DeathCounts, Deaths};
-pub use self::unroutable::Unroutable;
+pub use self::unroutable::{Miss, Unroutable};
 use crate::base::ids::{
-    ConnectionAddr, ConsumerAddr, ExchangeId, IdMap, Name, QueueId, SessionAddr,
+    ConnectionAddr, ConsumerAddr, ExchangeId, GroupId, IdMap, Name, QueueId, SessionAddr, ShardId,
 };
 use crate::message::TableBuf;
 
@@ -41,7 +44,7 @@ pub enum Event {
 pub const EVENTS: usize = Event::Reject as usize + 1;
 
 /// Messages, by what happened to them.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Counts(pub [u64; EVENTS]);
 
 impl Counts {
@@ -95,7 +98,8 @@ pub const WAIT_BOUNDS_MS: [u64; 19] = [
 /// How long messages had been in a queue when it delivered them.
 pub type QueueTimes = Histogram<{ WAIT_BOUNDS_MS.len() + 1 }>;
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[serde(bound(serialize = "[u64; BUCKETS]: Serialize", deserialize = "[u64; BUCKETS]: Deserialize<'de>"))]
 pub struct Histogram<const BUCKETS: usize = 9> {
     /// One bucket for each bound, and one for the values above them all.
     pub buckets: [u64; BUCKETS],
@@ -170,7 +174,7 @@ pub struct ExchangeCount {
 
 pub type ExchangeCounts = IdMap<ExchangeId, ExchangeCount>;
 
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct SocketBytes {
     pub read: u64,
     pub written: u64,
@@ -206,7 +210,7 @@ pub struct StorageQuotaReport {
     pub is_blocked: bool,
 }
 
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct QueueReport {
     pub ready: u64,
     pub ready_bytes: u64,
@@ -248,10 +252,12 @@ pub struct Activity {
     pub lacks_oldest_times: bool,
     pub exchanges: ExchangeCounts,
     pub unroutable: Unroutable,
+    /// The replicated groups whose queues the shard runs, each with the number of its reign.
+    pub reigns: Vec<(GroupId, u64)>,
     pub now_ms: u64,
 }
 
-#[derive(Debug)]
+#[derive(Debug, Serialize, Deserialize)]
 pub struct ConnectionReport {
     pub addr: ConnectionAddr,
     pub peer: crate::base::peer::Peer,
@@ -264,7 +270,7 @@ pub struct ConnectionReport {
     pub channel_max: u16,
     pub heartbeat_seconds: u64,
     /// RabbitMQ's word: `running`, `flow`, `blocking` or `blocked`.
-    pub state: &'static str,
+    pub state: Cow<'static, str>,
     pub bytes: SocketBytes,
     pub channels: Vec<ChannelReport>,
 }
@@ -274,13 +280,22 @@ impl ConnectionReport {
         format!("{} -> {}", self.peer.remote, self.peer.local)
     }
 
+    /// Gives it the addresses under which another node knows it.
+    pub fn readdress(&mut self, shard: ShardId) {
+        self.addr.shard = shard;
+        for channel in &mut self.channels {
+            channel.addr = channel.addr.on(shard);
+            channel.consumers.iter_mut().for_each(|it| it.addr.session = channel.addr);
+        }
+    }
+
     pub fn channel_name(&self, channel: &ChannelReport) -> String {
         format!("{} ({})", self.name(), channel.addr.number)
     }
 }
 
 /// What a channel has under way, or several have together.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct ChannelLoad {
     pub consumers: u64,
     pub unacked: u64,
@@ -304,7 +319,7 @@ impl AddAssign for ChannelLoad {
     }
 }
 
-#[derive(Debug)]
+#[derive(Debug, Serialize, Deserialize)]
 pub struct ChannelReport {
     pub addr: SessionAddr,
     pub confirms: bool,
@@ -314,7 +329,7 @@ pub struct ChannelReport {
     pub consumers: Vec<ConsumerReport>,
 }
 
-#[derive(Debug)]
+#[derive(Debug, Serialize, Deserialize)]
 pub struct ConsumerReport {
     pub addr: ConsumerAddr,
     pub tag: Name,

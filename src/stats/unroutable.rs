@@ -1,9 +1,11 @@
 //! The keys of the latest messages that went to an exchange and reached no queue.
 
+use serde::{Deserialize, Serialize};
+
 use crate::base::ids::{ExchangeId, IdMap};
 use crate::base::limits::UNROUTABLE_KEYS_MAX;
 
-#[derive(Debug, Default)]
+#[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Miss {
     pub key: Vec<u8>,
     /// How many messages had this key since it last came into the sample.

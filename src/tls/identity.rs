@@ -52,10 +52,10 @@ pub(super) fn describe(state: &CommonState, login: Option<LoginName>) -> Encrypt
     let suite = state.negotiated_cipher_suite().and_then(|suite| suite.suite().as_str());
     Encryption {
         protocol: match state.protocol_version() {
-            Some(rustls::ProtocolVersion::TLSv1_2) => "tlsv1.2",
-            _ => "tlsv1.3",
+            Some(rustls::ProtocolVersion::TLSv1_2) => "tlsv1.2".into(),
+            _ => "tlsv1.3".into(),
         },
-        cipher: suite.unwrap_or_default(),
+        cipher: suite.unwrap_or_default().into(),
         subject: name(LoginName::DistinguishedName),
         user: login.and_then(name).map(|name| name.as_str().into()),
         distrust: Default::default(),

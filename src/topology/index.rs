@@ -53,9 +53,13 @@ impl Topology {
         self.queues.get(&id)
     }
 
+    pub fn queues(&self) -> impl Iterator<Item = &Arc<QueueDef>> {
+        self.queues.values()
+    }
+
     /// It visits every queue.
     pub fn queues_on(&self, shard: ShardId) -> impl Iterator<Item = &Arc<QueueDef>> {
-        self.queues.values().filter(move |def| def.shard == shard)
+        self.queues().filter(move |def| def.shard == shard)
     }
 
     pub fn exchange_named(&self, vhost: &[u8], name: &[u8]) -> Result<&Arc<ExchangeDef>, Error> {

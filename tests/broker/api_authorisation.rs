@@ -18,6 +18,8 @@ const RULES: &[(&str, &str, &[&str])] = &[
     ("GET", "version", ANY),
     ("*", "session", ANY),
     ("GET", "cluster-name", ANY),
+    ("GET", "cluster/troubled-queues", ANY),
+    ("GET", "cluster", MONITOR),
     ("GET", "feature-flags", ANY),
     ("GET", "extensions", ANY),
     ("GET", "aliveness-test", ANY),

@@ -6,11 +6,12 @@ use serde_json::json;
 use super::messages::{Encoding, ShownMessages};
 use super::{exchanges, queues};
 use crate::admin::call::Call;
+use crate::admin::cluster;
 use crate::admin::failure::{Failure, Outcome};
 use crate::admin::json::{lenient, typed};
 use crate::base::ids::QueueAddr;
 use crate::base::limits::{BROWSE_COUNT_MAX, HTTP_GET_MAX_BYTES};
-use crate::command::{AdminRequest, BrowsedMessage, MessageState, PageRequest};
+use crate::command::{BrowsedMessage, MessageState, PageRequest};
 use crate::topology::{Resource, Right};
 
 const DEFAULT_COUNT: usize = 50;
@@ -49,10 +50,7 @@ async fn page(call: &Call, queue: QueueAddr) -> Outcome {
     }
     let bytes_max = call.memory.expectable_bytes().min(HTTP_GET_MAX_BYTES);
     let request = PageRequest { state: query.state, offset, count, bytes_max };
-    let page = call
-        .broker
-        .request_queue(queue, |responder| AdminRequest::Browse(queue.id(), request, responder))
-        .await?;
+    let page = cluster::browse(&call.broker, queue, request).await?;
     let before = format!(r#"{{"offset":{offset},"total":{},"items":"#, page.total);
     let mut shown = ShownMessages::new(call, &before, query.encoding, query.truncate);
     for (passed, BrowsedMessage { batch, state, redelivered, age_ms }) in (1..).zip(page.items) {

@@ -4,13 +4,14 @@ use serde_json::{Value, json};
 
 use crate::admin::auth::Tag;
 use crate::admin::call::Call;
-use crate::admin::connections;
+use crate::admin::{cluster, connections};
 use crate::admin::failure::{Failure, Outcome};
 use crate::admin::headers::header;
 use crate::admin::json::{encoded, merged, table, text};
 use crate::admin::listing::{Record, fields, one_with_consumers};
 use crate::admin::response::no_content;
 use crate::admin::stats::{ConnectionKey, ManagementDb, MessageStats, Rate};
+use crate::base::ids::ShardId;
 use crate::stats::{ChannelReport, ConnectionReport, ConsumerReport};
 
 /// The order of a connection's two byte counts.
@@ -23,10 +24,14 @@ enum Direction {
 struct ConnectionRow<'a> {
     report: &'a ConnectionReport,
     db: &'a ManagementDb,
-    node: &'a str,
 }
 
 impl ConnectionRow<'_> {
+    fn place(&self) -> Option<(&str, ShardId)> {
+        let (node, core) = self.db.view().core_of(self.report.addr.shard)?;
+        Some((self.db.view().name_of(node)?, core))
+    }
+
     fn rate(&self, direction: Direction) -> Option<Rate> {
         self.db
             .connections
@@ -42,10 +47,10 @@ impl ConnectionRow<'_> {
 impl Record for ConnectionRow<'_> {
     fields! { |it|
         "name" => it.report.name(),
-        "node" => it.node,
+        "node" => it.place().map(|(node, _)| node),
         "vhost" => text(&it.report.vhost),
         "user" => text(&it.report.user),
-        "state" => it.report.state,
+        "state" => &*it.report.state,
         "type" => "network",
         "protocol" => "AMQP 0-9-1",
         "host" => it.report.peer.local.ip().to_string(),
@@ -53,8 +58,8 @@ impl Record for ConnectionRow<'_> {
         "peer_host" => it.report.peer.remote.ip().to_string(),
         "peer_port" => it.report.peer.remote.port(),
         "ssl" => it.report.peer.encryption.is_some(),
-        "ssl_protocol" => it.report.peer.encryption.as_ref().map(|tls| tls.protocol),
-        "ssl_cipher" => it.report.peer.encryption.as_ref().map(|tls| tls.cipher),
+        "ssl_protocol" => it.report.peer.encryption.as_ref().map(|tls| &*tls.protocol),
+        "ssl_cipher" => it.report.peer.encryption.as_ref().map(|tls| &*tls.cipher),
         "peer_cert_subject" => it.report.peer.encryption.as_ref().and_then(|tls| tls.subject.as_deref()),
         "auth_mechanism" => text(&it.report.mechanism),
         "connected_at" => it.report.since_ms,
@@ -68,7 +73,7 @@ impl Record for ConnectionRow<'_> {
         "recv_oct_details" => it.rate(Direction::Received),
         "send_oct" => it.report.bytes.written,
         "send_oct_details" => it.rate(Direction::Sent),
-        "core" => it.report.addr.shard.0,
+        "core" => it.place().map(|(_, core)| core.0),
     }
 }
 
@@ -82,7 +87,7 @@ impl Record for ChannelRow<'_> {
     fields! { |it|
         "name" => it.connection.report.channel_name(it.report),
         "number" => it.report.addr.number,
-        "node" => it.connection.node,
+        "node" => it.connection.field("node"),
         "vhost" => it.connection.field("vhost"),
         "user" => it.connection.field("user"),
         "state" => if it.connection.report.state == "flow" { "flow" } else { "running" },
@@ -103,9 +108,11 @@ impl Record for ChannelRow<'_> {
 impl ChannelRow<'_> {
     fn consumer(&self, consumer: &ConsumerReport) -> Value {
         let queue = self.connection.db.queue_stats.get(&consumer.queue);
+        let session = consumer.addr.session;
+        let public = session.on(self.connection.db.view().public(session.connection.shard));
         let (is_active, status) = match queue.and_then(|it| it.report.active_consumer) {
             None => (true, "up"),
-            Some(active) if active == consumer.addr => (true, "single_active"),
+            Some(active) if (active.session, active.id) == (public, consumer.addr.id) => (true, "single_active"),
             Some(_) => (false, "waiting"),
         };
         let channel = ["name", "number", "node", "user"].into_iter().map(|it| (it, self.field(it)));
@@ -126,7 +133,6 @@ impl ChannelRow<'_> {
 }
 
 fn channel_rows<'a>(
-    call: &'a Call,
     db: &'a ManagementDb,
     connections: &'a [ConnectionReport],
 ) -> impl Iterator<Item = ChannelRow<'a>> {
@@ -134,16 +140,12 @@ fn channel_rows<'a>(
         connection
             .channels
             .iter()
-            .map(move |report| ChannelRow { report, connection: row(call, db, connection) })
+            .map(move |report| ChannelRow { report, connection: row(db, connection) })
     })
 }
 
-fn row<'a>(
-    call: &'a Call,
-    db: &'a ManagementDb,
-    report: &'a ConnectionReport,
-) -> ConnectionRow<'a> {
-    ConnectionRow { report, db, node: &call.broker.node }
+fn row<'a>(db: &'a ManagementDb, report: &'a ConnectionReport) -> ConnectionRow<'a> {
+    ConnectionRow { report, db }
 }
 
 pub(super) struct ConsumerRow<'a> {
@@ -163,7 +165,7 @@ pub(super) fn consumer_rows<'a>(
     db: &'a ManagementDb,
     connections: &'a [ConnectionReport],
 ) -> impl Iterator<Item = ConsumerRow<'a>> {
-    let channels = channel_rows(call, db, connections).filter(|channel| {
+    let channels = channel_rows(db, connections).filter(|channel| {
         let vhost = &channel.connection.report.vhost;
         call.path_matches("vhost", vhost) && call.may_access(vhost, &db.topology)
     });
@@ -209,12 +211,12 @@ pub(super) async fn visible(call: &Call) -> Result<Vec<ConnectionReport>, Failur
 
 pub(super) async fn connections(call: Call) -> Outcome {
     let (connections, db) = (visible(&call).await?, call.db());
-    call.list(connections.iter().map(|it| row(&call, &db, it)))
+    call.list(connections.iter().map(|it| row(&db, it)))
 }
 
 pub(super) async fn connection(call: Call) -> Outcome {
     let (connections, db) = (visible(&call).await?, call.db());
-    call.one(connections.first().map(|it| row(&call, &db, it)))
+    call.one(connections.first().map(|it| row(&db, it)))
 }
 
 pub(super) async fn close(call: Call) -> Outcome {
@@ -233,14 +235,14 @@ async fn close_each(connections: Vec<ConnectionReport>, call: &Call) -> Result<b
     for connection in connections {
         let (user, remote) = (&call.user.name, connection.peer.remote);
         tracing::info!("the user {user:?} closes the connection from {remote}: {reason:?}");
-        were_there &= call.broker.close(connection.addr, reason).await?;
+        were_there &= cluster::close(&call.broker, connection.addr, reason).await?;
     }
     Ok(were_there)
 }
 
 pub(super) async fn channels(call: Call) -> Outcome {
     let (connections, db) = (visible(&call).await?, call.db());
-    call.list(channel_rows(&call, &db, &connections))
+    call.list(channel_rows(&db, &connections))
 }
 
 pub(super) async fn channel(call: Call) -> Outcome {
@@ -250,7 +252,7 @@ pub(super) async fn channel(call: Call) -> Outcome {
         *it.connection.report.channel_name(it.report).as_bytes() == **call.part("channel")
     };
     let row =
-        channel_rows(&call, &db, &connections).find(is_named).ok_or_else(Failure::not_found)?;
+        channel_rows(&db, &connections).find(is_named).ok_or_else(Failure::not_found)?;
     one_with_consumers(&call, row.to_json(), row.report.consumers.iter().map(|it| row.consumer(it)))
 }
 

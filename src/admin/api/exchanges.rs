@@ -62,7 +62,9 @@ impl Record for Row<'_> {
         "arguments" => table(it.def.arguments.as_table()),
         "policy" => policy_name(it.def.policies.policy.as_deref()),
         "message_stats" => it.db.exchange_stats.get(&it.def.id).map(|it| it.message_stats()),
-        "messages_delayed" => it.def.hidden_queue.filter(|_| it.def.delayed).map(|queue| {
+        "messages_delayed" => it.def.hidden_queue.filter(|&id| {
+            it.def.delayed && it.db.topology.queue(id).is_none_or(|def| it.db.has_figures(def))
+        }).map(|queue| {
             it.db.queue_stats.get(&queue).map_or(0, |it| it.report.ready + it.report.delayed)
         }),
     }

@@ -9,6 +9,7 @@ use super::bindings::{self, Row};
 use super::exchanges;
 use super::messages::PropertiesBody;
 use crate::admin::call::Call;
+use crate::admin::cluster::{Question, ask_each};
 use crate::admin::failure::{Failure, Outcome};
 use crate::admin::json::{FieldTable, ShortBytes, encoded, merged, streamed, text};
 use crate::admin::listing::Record;
@@ -19,6 +20,7 @@ use crate::base::limits::{EXPLAIN_MATCHES_MAX, EXPLAIN_MISSES_MAX, EXPLAIN_MISSI
 use crate::message::Properties;
 use crate::routing::{Binding, Kind, Router, Scratch, near_misses};
 use crate::session::routing_keys;
+use crate::stats::{Miss, Unroutable};
 use crate::topology::{BindingDef, Destination, ExchangeDef, Hop, Right, RouteTrace, Via};
 
 #[derive(Deserialize)]
@@ -162,10 +164,15 @@ impl HopExplanation<'_> {
 /// A user sees only the keys with which it could publish itself.
 pub(super) async fn unroutable(call: Call) -> Outcome {
     let exchange = writable(&call)?;
-    call.broker.refresh_stats().await?;
-    let db = call.db();
+    call.broker.refresh_own_stats().await?;
+    let others = ask_each::<Vec<Miss>>(&call.broker, || Question::Unroutable(exchange.id)).await;
+    let (db, mut all) = (call.db(), Unroutable::default());
+    let samples = others.values().map(Vec::as_slice).chain([db.unroutable.of(exchange.id)]);
+    for miss in samples.flat_map(|it| it.iter().rev()) {
+        all.note(exchange.id, &miss.key, miss.count, miss.last_seen_ms);
+    }
     let topics = db.topology.topic_permission(&call.user.name, &exchange);
-    let sample = db.unroutable.of(exchange.id).iter();
+    let sample = all.of(exchange.id).iter();
     let sample = sample.filter(|it| topics.is_none_or(|topics| topics.write.matches(&it.key)));
     call.list(sample.map(|it| {
         json!({"routing_key": encoded(&it.key), "count": it.count, "last_seen_ms": it.last_seen_ms})

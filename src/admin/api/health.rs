@@ -1,22 +1,25 @@
 //! Health checks. One that fails answers 503, and says why.
 
+use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use axum::http::StatusCode;
 use serde_json::{Value, json};
 
-use super::node;
+use super::node_facts::{self, Fact};
+use crate::admin::broker::Broker;
 use crate::admin::call::Call;
 use crate::admin::failure::{Failure, Outcome};
 use crate::admin::json::merged;
 use crate::admin::response::reply;
+use crate::admin::stats::ManagementDb;
 use crate::base::ids::Name;
 use crate::message::Properties;
 use crate::runtime::host::Usage;
 use crate::session::Reply;
-use crate::topology::{Pattern, QueueDef, QueueKind, QueueSpec, Resource, Right};
+use crate::topology::{QueueDef, QueueSpec, Resource, Right};
 
-fn verdict(fault: Option<String>) -> Outcome {
+pub(in crate::admin) fn verdict(fault: Option<String>) -> Outcome {
     detailed_verdict(fault, json!({}))
 }
 
@@ -28,62 +31,50 @@ pub(super) fn detailed_verdict(fault: Option<String>, details: Value) -> Outcome
     Ok(response)
 }
 
-/// Describes the damaged queues among those that are meant. Only those that the user may see are named.
-async fn damage(
-    call: &Call,
+/// Describes the damaged queues among those that are meant. Only those that the caller may see are
+/// named, and without a caller all are.
+fn damage(
+    db: &ManagementDb,
+    call: Option<&Call>,
     is_meant: impl Fn(&QueueDef) -> bool,
-) -> Result<Option<String>, Failure> {
-    call.broker.refresh_stats().await?;
-    let db = call.db();
-    let damaged: Vec<_> = db
-        .queue_stats
-        .iter()
-        .filter(|(_, it)| it.report.is_damaged)
-        .filter_map(|(&id, _)| db.topology.queue(id))
-        .filter(|def| is_meant(def))
-        .collect();
-    let visible = damaged.iter().filter(|it| call.may_access(&it.vhost, &db.topology));
+) -> Option<String> {
+    let damaged = Vec::from_iter(db.damaged_queues().filter(|def| is_meant(def)));
+    let visible = damaged.iter().filter(|it| call.is_none_or(|call| call.may_access(&it.vhost, &db.topology)));
     let names: String = visible.take(10).map(|it| format!("; {}", it.resource())).collect();
-    Ok((!damaged.is_empty())
-        .then(|| format!("queues stopped by damaged files: {}{names}", damaged.len())))
+    (!damaged.is_empty()).then(|| format!("queues stopped by damaged files: {}{names}", damaged.len()))
 }
 
-/// Why all publishers are blocked, if they are.
-async fn alarm(call: &Call) -> Result<Option<String>, Failure> {
-    let totals = call.broker.totals().await?;
-    let cause = match totals.is_disk_full() {
-        true => Some("the disk is nearly full"),
-        false => {
-            totals.is_index_full().then_some("the index of the stored messages fills its memory")
-        }
-    };
-    Ok(cause.map(|cause| format!("{cause}, and publishers are blocked")))
+/// That this node blocks publishers, or that one of its queues is damaged.
+pub(super) async fn own_fault(
+    broker: &Arc<Broker>,
+    call: Option<&Call>,
+) -> Result<Option<String>, Failure> {
+    broker.refresh_own_stats().await?;
+    let (totals, db) = (broker.totals().await?, broker.db());
+    Ok(totals.alarm().or_else(|| damage(&db, call, |def| db.view().leads(def.shard))))
 }
 
-/// Passes unless publishers are blocked or a queue is damaged.
 pub(super) async fn whole(call: Call) -> Outcome {
-    verdict(alarm(&call).await?.or(damage(&call, |_| true).await?))
+    verdict(own_fault(&call.broker, Some(&call)).await?)
+}
+
+/// The same for all nodes.
+pub(super) async fn alarms(call: Call) -> Outcome {
+    call.broker.refresh_stats().await?;
+    let (totals, db) = (call.broker.totals().await?, call.db());
+    let elsewhere = db.peer_summaries().find_map(|(name, it)| Some(format!("on {name}, {}", it.alarm.as_ref()?)));
+    verdict(totals.alarm().or(elsewhere).or_else(|| damage(&db, Some(&call), |_| true)))
 }
 
 pub(super) async fn queues(call: Call) -> Outcome {
-    verdict(damage(&call, |_| true).await?)
+    call.broker.refresh_stats().await?;
+    verdict(damage(&call.db(), Some(&call), |_| true))
 }
 
 pub(super) async fn named_node(call: Call) -> Outcome {
-    node::check_name(&call)?;
-    whole(call).await
-}
-
-/// A queue on a single node leads itself, unless it is stopped.
-pub(super) async fn leaders(call: Call) -> Outcome {
-    let pattern = call.parameter("pattern").map(Name::to_string).unwrap_or_default();
-    let pattern = Pattern::new(&pattern).map_err(Failure::bad)?;
-    let is_meant = |def: &QueueDef| {
-        def.kind == QueueKind::Quorum
-            && call.path_matches("vhost", &def.vhost)
-            && pattern.matches(&def.name)
-    };
-    verdict(damage(&call, is_meant).await?)
+    let node = node_facts::find(&call).await?;
+    let fault = node_facts::of_node(&call, node, Fact::Fault).await;
+    verdict(fault.map_or_else(|failure| Some(failure.reason), |it| it.as_str().map(Into::into)))
 }
 
 pub(super) async fn has_vhosts(call: Call) -> Outcome {
@@ -146,7 +137,7 @@ pub(super) async fn port(call: Call) -> Outcome {
 
 pub(super) async fn protocols(call: Call) -> Outcome {
     let wanted = call.part("protocols").to_string().to_lowercase();
-    let mut protocols: Vec<_> = call.broker.listeners.iter().map(|it| it.protocol).collect();
+    let mut protocols: Vec<_> = call.broker.listeners.iter().map(|it| &*it.protocol).collect();
     protocols.dedup();
     let missing = wanted.split(',').filter(|&name| {
         let name = match name {
@@ -169,7 +160,7 @@ pub(super) async fn protocols(call: Call) -> Outcome {
 /// enough that every shard answers.
 pub(super) async fn aliveness(call: Call) -> Outcome {
     let mut session = call.open_session()?;
-    if alarm(&call).await?.is_some() {
+    if call.broker.totals().await?.alarm().is_some() {
         drop(session);
         return whole(call).await;
     }

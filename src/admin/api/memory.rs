@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::node;
+use super::node_facts::{self, Fact};
 use crate::admin::broker::Broker;
 use crate::admin::call::Call;
 use crate::admin::failure::Outcome;
@@ -61,16 +61,18 @@ pub(super) fn breakdown(broker: &Broker) -> Value {
     merged(all.into_iter().collect(), json!({"strategy": "rss", "total": total}))
 }
 
-pub(super) async fn absolute(call: Call) -> Outcome {
-    node::check_name(&call)?;
-    call.one(Some(json!({"memory": breakdown(&call.broker)})))
-}
-
 /// In hundredths, rounded up.
-pub(super) async fn relative(call: Call) -> Outcome {
-    node::check_name(&call)?;
-    let all = categories(&call.broker, Usage::now().resident_bytes);
+pub(super) fn shares(broker: &Broker) -> Value {
+    let all = categories(broker, Usage::now().resident_bytes);
     let sum = all.iter().map(|it| it.1).sum::<u64>().max(1);
     let shares = all.into_iter().map(|(name, bytes)| (name, (100 * bytes).div_ceil(sum)));
-    call.one(Some(json!({"memory": merged(shares.collect(), json!({"total": 100}))})))
+    merged(shares.collect(), json!({"total": 100}))
+}
+
+pub(super) async fn absolute(call: Call) -> Outcome {
+    call.one(Some(json!({"memory": node_facts::of_named(&call, Fact::Memory).await?})))
+}
+
+pub(super) async fn relative(call: Call) -> Outcome {
+    call.one(Some(json!({"memory": node_facts::of_named(&call, Fact::RelativeMemory).await?})))
 }

@@ -3,18 +3,22 @@
 use serde_json::{Value, json};
 
 use super::memory;
+use super::node_facts::{self, Fact};
 use crate::admin::auth::Tag;
-use crate::admin::broker::{Listener, VERSION};
+use crate::admin::broker::{Broker, Listener, VERSION};
 use crate::admin::call::Call;
+use crate::admin::cluster::{Node, Question, ask_each};
 use crate::admin::failure::{Failure, Outcome};
 use crate::admin::json::merged;
+use crate::admin::query::Query;
 use crate::admin::response::{no_content, reply};
 use crate::admin::stats::{
-    CHURN, DEPTH_FIELDS, MessageStats, RESOURCE_FIELDS, RETENTION_S, RateCounters,
+    CHURN, DEPTH_FIELDS, MessageStats, RESOURCE_FIELDS, RETENTION_S, RateCounters, Sampling,
 };
 use crate::protocol::amqp091::server::RABBITMQ_LEVEL;
 use crate::routing::Kind;
 use crate::runtime::host::Usage;
+use crate::topology::roster::Duty;
 
 /// RabbitMQ's flags for what leveret has. None can be switched off.
 const FEATURE_FLAGS: [(&str, &str); 7] = [
@@ -41,11 +45,8 @@ pub(super) async fn overview(call: Call) -> Outcome {
     // A user without the monitoring tag is told only of its own vhosts and connections.
     let sees_all = Tag::Monitoring.is_held_by(&call.user);
     let [connections, channels, consumers] = if sees_all {
-        [
-            totals.sum(|it| it.connections),
-            totals.sum(|it| it.channels),
-            totals.sum(|it| it.consumers),
-        ]
+        let add = |sum: [u64; 3], more: [u64; 3]| std::array::from_fn(|at| sum[at] + more[at]);
+        call.db().peer_summaries().map(|(_, it)| it.clients).fold(totals.clients(), add)
     } else {
         let own = super::clients::visible(&call).await?;
         let channels = || own.iter().flat_map(|it| &it.channels);
@@ -61,19 +62,22 @@ pub(super) async fn overview(call: Call) -> Outcome {
         (sums.depths, MessageStats::of_queue(sums.events))
     };
     let kinds = Kind::ALL.map(Kind::name).into_iter().chain(["x-delayed-message"]);
-    let listeners = broker.listeners.iter().filter(|_| sees_all).map(|it @ Listener { protocol, address }| {
-        json!({"node": broker.node, "protocol": protocol, "ip_address": address.ip(), "port": address.port(), "tls": it.is_tls(), "socket_opts": {}})
+    let others = db.peer_summaries().map(|(node, it)| (node, &it.listeners));
+    let nodes = [(&*broker.node, &broker.listeners)].into_iter().chain(others).filter(|_| sees_all);
+    let all = Vec::from_iter(nodes.flat_map(|(node, all)| all.iter().map(move |it| (node, it))));
+    let listeners = all.iter().map(|(node, it @ Listener { protocol, address })| {
+        json!({"node": node, "protocol": protocol, "ip_address": address.ip(), "port": address.port(), "tls": it.is_tls(), "socket_opts": {}})
     });
-    let contexts = broker.listeners.iter().filter(|it| sees_all && it.protocol.starts_with("http"));
-    let contexts = contexts.map(|Listener { protocol, address }| {
+    let contexts = all.iter().filter(|(_, it)| it.protocol.starts_with("http"));
+    let contexts = contexts.map(|(node, Listener { protocol, address })| {
         let description = if protocol.ends_with("prometheus") { "RabbitMQ Prometheus" } else { "RabbitMQ Management" };
-        json!({"node": broker.node, "description": description, "path": "/", "ip": address.ip(), "port": address.port().to_string()})
+        json!({"node": node, "description": description, "path": "/", "ip": address.ip(), "port": address.port().to_string()})
     });
     let mut overview = json!({
         "management_version": RABBITMQ_LEVEL,
         "erlang_version": "none",
         "erlang_full_version": "none",
-        "cluster_name": broker.cluster_name(&db.topology),
+        "cluster_name": broker.cluster_name(&db),
         "cluster_tags": {},
         "node_tags": {},
         "node": broker.node,
@@ -106,8 +110,8 @@ pub(super) async fn version(_: Call) -> Outcome {
     Ok(reply(&RABBITMQ_LEVEL))
 }
 
-async fn record(call: &Call) -> Result<Value, Failure> {
-    let (broker, totals) = (&call.broker, call.broker.totals().await?);
+pub(super) async fn record(broker: &Broker, query: &Query) -> Result<Value, Failure> {
+    let totals = broker.totals().await?;
     let (settings, process) = (&broker.handle.settings, Usage::now());
     let db = broker.db();
     let cores = totals.shards().iter().zip(&db.busy).enumerate().map(|(core, (shard, busy))| {
@@ -146,47 +150,62 @@ async fn record(call: &Call) -> Result<Value, Failure> {
         "fd_total": process.open_files_max,
         "cores": cores.collect::<Value>(),
     });
-    if call.flag("memory") {
+    if query.flag("memory") {
         node["memory"] = memory::breakdown(broker);
     }
     let mut resources = db.resources;
     resources.set_totals(broker.resources(&process));
-    let mut node = merged(merged(node, churn(&db.churn)), resources.json(RESOURCE_FIELDS));
-    call.sampling()?.add_to_node(&mut node, &db.history);
+    let mut node = merged(merged(node, churn(&db.own_churn)), resources.json(RESOURCE_FIELDS));
+    Sampling::parse(query, broker.started)?.add_to_node(&mut node, &db.history);
     Ok(node)
 }
 
-/// Refuses a path that names another node.
-pub(super) fn check_name(call: &Call) -> Result<(), Failure> {
-    (**call.part("name") == *call.broker.node.as_bytes())
-        .then_some(())
-        .ok_or_else(Failure::not_found)
+/// What the cluster knows of a node, with its `record` if it has answered.
+fn entry(node: &Node, record: Option<Value>) -> Value {
+    let mut entry = record.unwrap_or_else(|| json!({"type": "disc", "being_drained": false}));
+    if node.duty != Duty::Full {
+        entry["being_drained"] = true.into();
+    }
+    merged(entry, json!({"name": node.name, "running": node.running.is_some()}))
 }
 
 pub(super) async fn list(call: Call) -> Outcome {
-    call.list([record(&call).await?])
+    let view = call.broker.refresh_view().await?;
+    let mut own = Some(record(&call.broker, &call.query).await?);
+    let question = || Question::Fact(Fact::Record(call.query.clone()));
+    let others = ask_each::<String>(&call.broker, question).await;
+    call.list(view.nodes().iter().map(|node| match node.id == view.own() {
+        true => entry(node, own.take()),
+        false => entry(node, others.get(&node.id).and_then(|it| node_facts::parse(it).ok())),
+    }))
 }
 
 pub(super) async fn get(call: Call) -> Outcome {
-    check_name(&call)?;
-    call.one(Some(record(&call).await?))
+    let node = node_facts::find(&call).await?;
+    call.sampling()?;
+    let record = node_facts::of_node(&call, node, Fact::Record(call.query.clone())).await.ok();
+    call.one(call.broker.view().node(node).map(|node| entry(node, record)))
 }
 
-pub(super) async fn logins(call: Call) -> Outcome {
-    check_name(&call)?;
-    call.list(call.broker.logins(&call.broker.totals().await?).map(|(protocol, logins)| {
+pub(super) async fn login_counts(broker: &Broker) -> Result<Value, Failure> {
+    Ok(Value::from_iter(broker.logins(&broker.totals().await?).map(|(protocol, logins)| {
         json!({
             "protocol": protocol,
             "auth_attempts": logins.succeeded + logins.failed,
             "auth_attempts_succeeded": logins.succeeded,
             "auth_attempts_failed": logins.failed,
         })
-    }))
+    })))
+}
+
+pub(super) async fn logins(call: Call) -> Outcome {
+    let counts = node_facts::of_named(&call, Fact::Logins).await?;
+    call.list(counts.as_array().into_iter().flatten().cloned())
 }
 
 /// Sources are not tracked, which is RabbitMQ's default too. The log names those that fail.
 pub(super) async fn logins_by_source(call: Call) -> Outcome {
-    check_name(&call)?;
+    node_facts::find(&call).await?;
     empty_list(call).await
 }
 

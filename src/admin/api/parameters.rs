@@ -131,7 +131,7 @@ pub(super) async fn delete(call: Call) -> Outcome {
 }
 
 pub(super) async fn cluster_name(call: Call) -> Outcome {
-    call.one(Some(json!({"name": call.broker.cluster_name(&call.db().topology)})))
+    call.one(Some(json!({"name": call.broker.cluster_name(&call.db())})))
 }
 
 pub(super) async fn put_cluster_name(call: Call) -> Outcome {

@@ -6,9 +6,10 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::clients::consumer_rows;
-use super::{health, sampled};
+use super::sampled;
 use crate::admin::api_session::check_arguments;
 use crate::admin::call::Call;
+use crate::admin::cluster::Placement;
 use crate::admin::connections;
 use crate::admin::failure::{Failure, Outcome};
 use crate::admin::json::{FieldTable, ShortText, default_true, lenient, merged, table, text};
@@ -80,16 +81,37 @@ struct Row<'a> {
     def: &'a QueueDef,
     db: &'a ManagementDb,
     call: &'a Call,
+    placement: &'a Placement,
+    has_figures: bool,
 }
 
-impl Row<'_> {
+impl<'a> Row<'a> {
+    fn new(def: &'a QueueDef, db: &'a ManagementDb, call: &'a Call) -> Self {
+        let (placement, has_figures) = (db.view().placement(def.shard), db.has_figures(def));
+        Self { def, db, call, placement, has_figures }
+    }
+
     fn stats(&self) -> Option<&QueueStats> {
         self.db.queue_stats.get(&self.def.id).map(|it| &**it)
     }
 
-    fn report(&self) -> &QueueReport {
+    /// `None` if the queue has no leader, or that has not answered.
+    fn report(&self) -> Option<&QueueReport> {
         static UNUSED: LazyLock<QueueReport> = LazyLock::new(QueueReport::default);
-        self.stats().map_or(&UNUSED, |it| &it.report)
+        self.has_figures.then(|| self.stats().map_or(&*UNUSED, |it| &it.report))
+    }
+
+    fn figure(&self, of: impl Fn(&QueueReport) -> u64) -> Option<u64> {
+        self.report().map(of)
+    }
+
+    fn state(&self) -> &'static str {
+        match self.placement.leader {
+            None if self.placement.is_replicated && !self.placement.has_majority() => "minority",
+            None => "down",
+            Some(_) if self.report().is_some_and(|it| it.is_damaged) => "stopped",
+            Some(_) => "running",
+        }
     }
 
     /// As in RabbitMQ, they show a type that the queue has taken from a default.
@@ -102,24 +124,32 @@ impl Row<'_> {
     }
 
     fn consumer_capacity(&self) -> Option<f64> {
-        (self.def.kind != QueueKind::Stream)
+        (self.def.kind != QueueKind::Stream && self.has_figures)
             .then(|| self.stats().map_or(0.0, QueueStats::consumer_capacity))
     }
 
-    /// The node of a queue whose type RabbitMQ replicates.
-    fn leader(&self) -> Option<&str> {
-        (self.def.kind != QueueKind::Classic).then_some(&self.call.broker.node)
+    /// `None` for a classic queue with one copy, which in RabbitMQ has no members.
+    fn membership(&self) -> Option<&Placement> {
+        Some(self.placement).filter(|it| it.is_replicated || self.def.kind != QueueKind::Classic)
     }
 
-    fn growth(&self, depth: Depth) -> Rate {
-        Rate::new(self.stats().map_or(0.0, |it| it.growth_per_second(depth)))
+    fn core(&self) -> Option<u16> {
+        let (view, shard) = (self.db.view(), self.def.shard);
+        let of_group = || {
+            let cores = view.roster()?.nodes.get(&self.placement.leader?)?.cores;
+            Some(shard.group()?.shard_among(cores))
+        };
+        view.core_of(shard).map(|(_, core)| core).or_else(of_group).map(|it| it.0)
     }
 
-    fn message_stats(&self) -> MessageStats {
+    fn growth(&self, depth: Depth) -> Option<Rate> {
+        self.has_figures.then(|| Rate::new(self.stats().map_or(0.0, |it| it.growth_per_second(depth))))
+    }
+
+    fn message_stats(&self) -> Option<MessageStats> {
         let started = self.call.broker.started;
-        MessageStats::of_queue(
-            self.stats().map_or(RateCounters::new(started), |it| it.events(started)),
-        )
+        let events = self.stats().map_or(RateCounters::new(started), |it| it.events(started));
+        self.has_figures.then(|| MessageStats::of_queue(events))
     }
 }
 
@@ -137,48 +167,48 @@ impl Record for Row<'_> {
         "exclusive" => it.def.owner.is_some(),
         "internal" => false,
         "arguments" => it.arguments(),
-        "node" => &*it.call.broker.node,
-        "leader" => it.leader(),
-        "members" => it.leader().map(|node| json!([node])),
-        "online" => it.leader().map(|node| json!([node])),
-        "core" => it.def.shard.0,
-        "state" => if it.report().is_damaged { "stopped" } else { "running" },
+        "node" => it.placement.home().and_then(|node| it.db.view().name_of(node)),
+        "leader" => it.membership().and_then(|of| it.db.view().name_of(of.leader?)),
+        "members" => it.membership().map(|of| json!(it.db.view().names_of(&of.members))),
+        "online" => it.membership().map(|of| json!(it.db.view().names_of(&of.online))),
+        "core" => it.core(),
+        "state" => it.state(),
         "policy" => policy_name(it.def.policies.policy.as_deref()),
         "operator_policy" => policy_name(it.def.policies.operator.as_deref()),
         "effective_policy_definition" => table(it.def.policies.definition().as_table()),
         "delivery_limit" => (it.def.kind == QueueKind::Quorum)
             .then(|| it.def.settings.delivery_limit.map_or("unlimited".into(), Value::from)),
-        "consumers" => it.report().consumers,
+        "consumers" => it.figure(|it| it.consumers),
         "consumer_capacity" => it.consumer_capacity(),
         "consumer_utilisation" => it.consumer_capacity(),
-        "idle_since" => it.db.idle_since(it.def.id).map(|at| {
+        "idle_since" => it.db.idle_since(it.def.id).filter(|_| it.has_figures).map(|at| {
             humantime::format_rfc3339_seconds(at).to_string().replace('Z', ".000+00:00")
         }),
-        "messages" => it.report().ready + it.report().unacked,
+        "messages" => it.figure(|it| it.ready + it.unacked),
         "messages_details" => it.growth(Depth::All),
-        "messages_ready" => it.report().ready,
+        "messages_ready" => it.figure(|it| it.ready),
         "messages_ready_details" => it.growth(Depth::Ready),
-        "messages_unacknowledged" => it.report().unacked,
+        "messages_unacknowledged" => it.figure(|it| it.unacked),
         "messages_unacknowledged_details" => it.growth(Depth::Unacked),
-        "messages_delayed" => it.report().delayed,
-        "messages_persistent" => it.report().persistent,
-        "messages_ram" => it.report().in_memory,
-        "messages_ready_ram" => it.report().ready_in_memory,
-        "messages_unacknowledged_ram" => it.report().unacked_in_memory(),
-        "memory" => it.report().in_memory_bytes,
-        "message_bytes_ram" => it.report().in_memory_bytes,
-        "message_bytes_persistent" => it.report().persistent_bytes,
-        "message_bytes" => it.report().ready_bytes + it.report().unacked_bytes,
-        "message_bytes_ready" => it.report().ready_bytes,
-        "message_bytes_unacknowledged" => it.report().unacked_bytes,
-        "oldest_message_age_ms" => it.db.age_ms(it.report()),
-        "head_message_timestamp" => it.report().head_timestamp,
+        "messages_delayed" => it.figure(|it| it.delayed),
+        "messages_persistent" => it.figure(|it| it.persistent),
+        "messages_ram" => it.figure(|it| it.in_memory),
+        "messages_ready_ram" => it.figure(|it| it.ready_in_memory),
+        "messages_unacknowledged_ram" => it.figure(|it| it.unacked_in_memory()),
+        "memory" => it.figure(|it| it.in_memory_bytes),
+        "message_bytes_ram" => it.figure(|it| it.in_memory_bytes),
+        "message_bytes_persistent" => it.figure(|it| it.persistent_bytes),
+        "message_bytes" => it.figure(|it| it.ready_bytes + it.unacked_bytes),
+        "message_bytes_ready" => it.figure(|it| it.ready_bytes),
+        "message_bytes_unacknowledged" => it.figure(|it| it.unacked_bytes),
+        "oldest_message_age_ms" => it.figure(|report| it.db.age_ms(report)),
+        "head_message_timestamp" => it.report().and_then(|it| it.head_timestamp),
         "message_stats" => it.message_stats(),
     }
 
     /// Sorting by one rate must not build all the others for every queue.
     fn at(&self, path: &str) -> Value {
-        let stat = |name| self.message_stats().reading(name);
+        let stat = |name| self.message_stats()?.reading(name);
         let found = path.strip_prefix("message_stats.").and_then(|rest| {
             match rest.strip_suffix("_details.rate") {
                 Some(name) => stat(name).map(|it| rounded(it.per_second).into()),
@@ -193,7 +223,7 @@ pub(super) async fn list(call: Call) -> Outcome {
     call.broker.refresh_stats().await?;
     let (call, db) = (&call, &*call.db());
     let queues = call.vhosts(&db.topology).filter_map(|it| db.queues.get(&it.def.name));
-    let rows = queues.flat_map(|it| it.values()).map(|def| Row { def, db, call });
+    let rows = queues.flat_map(|it| it.values()).map(|def| Row::new(def, db, call));
     sampled::list(call, db, rows, |it| Subject::Queue(it.def.id))
 }
 
@@ -216,28 +246,14 @@ pub(super) async fn get(call: Call) -> Outcome {
     let count = call.db().queue_stats.get(&def.id).map_or(0, |it| it.report.consumers);
     let connections =
         connections::including(&call, ConnectionKey::ConsumesFrom(def.id), count as usize).await?;
-    let record = Row { def: &def, db: &call.db(), call: &call }.to_json();
+    let record = Row::new(&def, &call.db(), &call).to_json();
     let record = sampled::one(&call, record, Subject::Queue(def.id))?;
     let (call, db) = (&call, &*call.db());
     let consumers = consumer_rows(call, db, &connections).filter(|it| it.report.queue == def.id);
     let histogram = db.queue_stats.get(&def.id).and_then(|it| it.time_in_queue.as_deref());
     let histogram = time_in_queue::json(&histogram.copied().unwrap_or_default());
-    let record = merged(record, json!({"time_in_queue": histogram}));
+    let record = merged(record, json!({"time_in_queue": db.has_figures(&def).then_some(histogram)}));
     one_with_consumers(call, record, consumers.map(|it| it.json()))
-}
-
-/// The members of a quorum queue. On a single node it has one, which keeps no Raft log.
-pub(super) async fn quorum_status(call: Call) -> Outcome {
-    let kind = find(&call)?.kind;
-    if kind != QueueKind::Quorum {
-        return health::detailed_verdict(
-            Some(format!("{}_queue_not_supported", kind.name())),
-            json!({}),
-        );
-    }
-    call.list([
-        json!({"Node Name": call.broker.node, "Raft State": "leader", "Membership": "voter"}),
-    ])
 }
 
 pub(super) async fn put(call: Call) -> Outcome {

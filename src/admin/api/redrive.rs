@@ -10,12 +10,13 @@ use serde_json::json;
 
 use super::queues;
 use crate::admin::call::Call;
+use crate::admin::cluster;
 use crate::admin::failure::{Failure, Outcome};
 use crate::admin::json::{FieldTable, ShortBytes, ShortText, lenient, merged, text, typed};
 use crate::base::ids::Name;
 use crate::base::limits::HTTP_REQUEST_MS;
 use crate::command::{
-    AdminRequest, Headroom, RedriveCommand, RedriveProgress, RedriveRequest, RedriveState,
+    Headroom, RedriveCommand, RedriveProgress, RedriveRequest, RedriveState,
 };
 use crate::queue::DeathReason;
 use crate::topology::{QueueDef, QueueKind, Resource, Right};
@@ -72,9 +73,7 @@ async fn send_command(
     def: &QueueDef,
     command: RedriveCommand,
 ) -> Result<Option<RedriveProgress>, Failure> {
-    call.broker
-        .request_queue(def.addr(), |responder| AdminRequest::Redrive(def.id, command, responder))
-        .await
+    cluster::redrive(&call.broker, def.addr(), command).await
 }
 
 fn report(call: &Call, def: &QueueDef, progress: Option<RedriveProgress>) -> Outcome {

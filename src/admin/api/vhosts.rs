@@ -81,12 +81,14 @@ pub(super) fn exported(def: &VhostDef) -> Value {
     merged(metadata(def), json!({"name": text(&def.name), "metadata": metadata(def)}))
 }
 
-fn record(call: &Call, db: &ManagementDb, quotas: &StorageQuotas, def: &VhostDef) -> Value {
+fn record(db: &ManagementDb, quotas: &StorageQuotas, def: &VhostDef) -> Value {
     let sums = db.sum_of_queues([&def.name]);
+    let nodes = db.view().nodes().iter();
+    let nodes = nodes.map(|it| (&*it.name, if it.running.is_some() { "running" } else { "nodedown" }));
     let mut state = json!({
         "tracing": false,
         "protected_from_deletion": def.is_protected,
-        "cluster_state": {&call.broker.node: "running"},
+        "cluster_state": Value::from_iter(nodes),
         "message_stats": MessageStats::of_queue(sums.events),
     });
     if let Some(quota) = quotas.get(&def.name) {
@@ -105,7 +107,7 @@ pub(super) async fn list(call: Call) -> Outcome {
     call.broker.refresh_stats().await?;
     let quotas = storage_quotas(call.broker.totals().await?.shards());
     let db = call.db();
-    let make = |def: &&VhostDef| record(&call, &db, &quotas, def);
+    let make = |def: &&VhostDef| record(&db, &quotas, def);
     let rows = call.vhosts(&db.topology).map(|it| Deferred { item: &*it.def, make: &make });
     sampled::list(&call, &db, rows, |it| Subject::Vhost(it.item.name.clone()))
 }
@@ -114,7 +116,7 @@ pub(super) async fn get(call: Call) -> Outcome {
     call.broker.refresh_stats().await?;
     let quotas = storage_quotas(call.broker.totals().await?.shards());
     let def = find(&call.db().topology, call.part("vhost"))?;
-    let record = record(&call, &call.db(), &quotas, &def);
+    let record = record(&call.db(), &quotas, &def);
     call.one(Some(sampled::one(&call, record, Subject::Vhost(def.name.clone()))?))
 }
 

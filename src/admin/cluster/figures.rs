@@ -44,11 +44,14 @@ async fn fetch_from(broker: &Broker, node: NodeId) -> Result<(), Failure> {
     let (mut changes, summary): (Changes, Summary) =
         broker.ask_node(node, Question::Figures(fetch.serial())).await?;
     loop {
-        let is_last = changes.is_last(&summary);
-        broker.db().record_changes(&mut fetch, changes);
-        if is_last {
-            broker.db().finish_fetch(fetch, summary);
-            return Ok(());
+        {
+            let (is_last, mut db) = (changes.is_last(&summary), broker.db());
+            if !db.record_changes(&mut fetch, changes) {
+                return Err(Failure::unavailable("the node has fallen silent meanwhile"));
+            } else if is_last {
+                db.finish_fetch(fetch, summary);
+                return Ok(());
+            }
         }
         changes = broker.ask_node(node, Question::MoreFigures(fetch.serial())).await?;
     }

@@ -36,7 +36,7 @@ pub(super) struct Asker {
 }
 
 pub(in crate::admin) struct Peers {
-    link: AdminLink,
+    link: Arc<AdminLink>,
     /// By their ids, which are random, so that a late answer to an earlier process finds none.
     open: Mutex<IdMap<u64, oneshot::Sender<Answer>>>,
 }
@@ -51,7 +51,7 @@ impl Drop for Open<'_> {
 }
 
 impl Peers {
-    pub(in crate::admin) fn new(link: AdminLink) -> Self {
+    pub(in crate::admin) fn new(link: Arc<AdminLink>) -> Self {
         Self { link, open: Mutex::default() }
     }
 

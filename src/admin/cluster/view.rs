@@ -6,7 +6,7 @@ use std::sync::Arc;
 use crate::base::ids::{GroupId, Incarnation, NodeId, ShardId};
 use crate::command::cluster::{GroupStatus, Overview};
 use crate::raft::Reign;
-use crate::topology::copies::Copies;
+use crate::topology::Copies;
 use crate::topology::roster::{Duty, GroupDef, Roster};
 
 pub(in crate::admin) struct Node {

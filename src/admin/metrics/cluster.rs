@@ -8,6 +8,9 @@ use crate::admin::stats::ManagementDb;
 
 pub(super) fn write(db: &ManagementDb, out: &mut MetricsWriter) -> fmt::Result {
     let (view, queues) = (db.view(), |health| db.queues_in(health).count());
+    if view.roster().is_none() {
+        return Ok(());
+    }
     let running = view.nodes().iter().filter(|it| it.running.is_some()).count();
     let gauges = [
         ("leveret_cluster_nodes", "Nodes in the cluster", view.nodes().len()),

@@ -1,6 +1,7 @@
 //! Prometheus metrics: RabbitMQ's under their own names, and leveret's for each core.
 
 mod clients;
+mod cluster;
 mod cores;
 mod exchanges;
 mod exposition;
@@ -77,6 +78,7 @@ impl Collector for Scrape {
             return Ok(());
         }
         node::write_state(broker, totals, db, out)?;
+        cluster::write(db, out)?;
         node::write_messages(totals, out)?;
         node::write_deaths(totals, out)?;
         queues::write_time_in_queue(db, scope, out)?;
@@ -86,12 +88,12 @@ impl Collector for Scrape {
 }
 
 async fn write(broker: Arc<Broker>, scope: Scope, memory: &Reservation) -> Outcome {
-    broker.refresh_stats().await?;
+    broker.refresh_own_stats().await?;
     let (totals, mut registry) = (broker.totals().await?, Registry::default());
     let mut connections = Vec::new();
     if clients::are_listed(&scope) {
         connections =
-            connections::all_within(&broker, memory, |it| scope.admits("vhost", &it.vhost)).await?;
+            connections::own(&broker, memory, |it| scope.admits("vhost", &it.vhost)).await?;
     }
     registry.register_collector(Box::new(Scrape { broker, totals, connections, scope }));
     let mut writer = AnswerWriter::new(memory);

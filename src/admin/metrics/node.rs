@@ -12,7 +12,7 @@ use crate::base::memory::{Pool, Use};
 use crate::protocol::amqp091::server::RABBITMQ_LEVEL;
 use crate::runtime::host::Usage;
 use crate::stats::{DeadLetterStrategy, Deaths, Event, Histogram, Logins, SIZE_BOUNDS_BYTES};
-use crate::topology::QueueKind;
+use crate::topology::{QueueDef, QueueKind};
 
 /// The middle of each name, its help, and the events that it sums.
 const MESSAGES: &[(&str, &str, &[Event])] = &[
@@ -57,7 +57,7 @@ pub(super) fn write_identity(
 ) -> fmt::Result {
     let identity = vec![
         ("rabbitmq_node", broker.node.clone()),
-        ("rabbitmq_cluster", broker.cluster_name(&db.topology)),
+        ("rabbitmq_cluster", broker.cluster_name(db)),
         ("rabbitmq_endpoint", scope.detail.name().into()),
     ];
     out.gauges("rabbitmq_identity_info", "The node and its cluster", [(&identity, 1.0)])?;
@@ -117,7 +117,7 @@ pub(super) fn write_state(
     db: &ManagementDb,
     out: &mut MetricsWriter,
 ) -> fmt::Result {
-    let process = Usage::now();
+    let (process, is_own) = (Usage::now(), |def: &&QueueDef| db.view().leads(def.shard));
     let unix_s =
         |at: SystemTime| at.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_secs();
     let gauges = [
@@ -129,7 +129,7 @@ pub(super) fn write_state(
         ("rabbitmq_connections", "Open connections", totals.sum(|it| it.connections)),
         ("rabbitmq_channels", "Open channels", totals.sum(|it| it.channels)),
         ("rabbitmq_consumers", "Consumers", totals.sum(|it| it.consumers)),
-        ("rabbitmq_queues", "Queues", db.queue_count() as u64),
+        ("rabbitmq_queues", "Queues", db.listed_queues().filter(is_own).count() as u64),
         (
             "rabbitmq_alarms_free_disk_space_watermark",
             "Whether the disk blocks publishers",
@@ -145,7 +145,7 @@ pub(super) fn write_state(
             "Whether no more files can be opened",
             (process.open_files >= process.open_files_max).into(),
         ),
-        ("leveret_queues_damaged", "Queues stopped by damaged files", db.backlog.damaged),
+        ("leveret_queues_damaged", "Queues stopped by damaged files", db.damaged_queues().filter(is_own).count() as u64),
     ];
     gauges.into_iter().try_for_each(|(name, help, value)| out.gauge(name, help, value))?;
     if let Some(expiry) = broker.tls.as_ref().and_then(|tls| tls.first_expiry()) {

@@ -73,9 +73,10 @@ fn queue_labels(def: &QueueDef) -> Labels {
     vec![("vhost", def.vhost.to_string()), ("queue", def.name.to_string())]
 }
 
+/// Those that this node runs, so that a sum over nodes counts each once.
 fn listed(db: &ManagementDb) -> impl Iterator<Item = (&QueueDef, Option<&QueueStats>)> {
-    let defs = db.queues.values().flat_map(|it| it.values());
-    defs.map(|def| (&**def, db.queue_stats.get(&def.id).map(|it| &**it)))
+    let defs = db.listed_queues().filter(|def| db.view().leads(def.shard));
+    defs.map(|def| (def, db.queue_stats.get(&def.id).map(|it| &**it)))
 }
 
 pub(super) fn write(
@@ -101,7 +102,7 @@ fn write_sums(
     let used = db
         .queue_stats
         .iter()
-        .filter(|(id, _)| db.topology.queue(**id).is_some_and(|it| it.is_listed()));
+        .filter(|(id, _)| db.topology.queue(**id).is_some_and(|it| it.is_listed() && db.view().leads(it.shard)));
     let used: Vec<_> = used.map(|(_, stats)| &**stats).collect();
     gauges(scope)
         .try_for_each(|metrics| out.sums(scope.prefix(), metrics, used.iter().copied()))?;
@@ -115,11 +116,8 @@ fn write_sums(
 
 fn write_each(db: &ManagementDb, scope: &Scope, out: &mut MetricsWriter) -> fmt::Result {
     let (prefix, unused) = (scope.prefix(), QueueStats::default());
-    let meant = || {
-        listed(db).filter(|(def, _)| {
-            scope.admits("vhost", &def.vhost) && scope.admits("queue", &def.name)
-        })
-    };
+    let is_meant = |def: &QueueDef| scope.admits("vhost", &def.vhost) && scope.admits("queue", &def.name);
+    let meant = || listed(db).filter(|(def, _)| is_meant(def));
     let each = || meant().map(|(def, stats)| (queue_labels(def), stats.unwrap_or(&unused)));
     gauges(scope).try_for_each(|metrics| out.each(prefix, metrics, each))?;
     for (_, middle, metrics) in COUNTERS.into_iter().filter(|it| scope.has(it.0)) {
@@ -130,8 +128,10 @@ fn write_each(db: &ManagementDb, scope: &Scope, out: &mut MetricsWriter) -> fmt:
     if gauges(scope).next().is_none() {
         return Ok(());
     }
-    let described = meant().map(|(def, _)| {
-        let more = [("queue_type", queue_type(def.kind)), ("membership", "leader".into())];
+    let is_held = |def: &QueueDef| db.view().placement(def.shard).members.contains(&db.view().own());
+    let described = db.listed_queues().filter(|def| is_held(def) && is_meant(def)).map(|def| {
+        let membership = if db.view().leads(def.shard) { "leader" } else { "follower" };
+        let more = [("queue_type", queue_type(def.kind)), ("membership", membership.into())];
         ([&queue_labels(def)[..], &more].concat(), 1.0)
     });
     out.gauges(&format!("{prefix}queue_info"), "The queue's type", described)

@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use serde_json::Value;
 
-use super::rates::RateCounters;
+use super::rates::{Growth, RateCounters};
 use crate::stats::{Counts, Event, ExchangeCount};
 
 /// The fields of an exchange's `message_stats`, and the event that each counts.
@@ -13,8 +13,9 @@ pub(super) const EXCHANGE_FIELDS: &[(&str, &[Event])] =
 
 /// An exchange has these once something has been published to it.
 pub(in crate::admin) struct ExchangeStats {
+    /// Of this node's clients.
     totals: ExchangeCount,
-    /// For the [`EXCHANGE_FIELDS`].
+    /// The [`EXCHANGE_FIELDS`] of all nodes.
     rates: RateCounters<2>,
 }
 
@@ -30,13 +31,30 @@ impl ExchangeStats {
         totals.to_confirm += more.to_confirm;
         totals.returned += more.returned;
         totals.dropped += more.dropped;
-        self.rates.set_totals([totals.published, totals.routed]);
+        self.rates.grow([0; 2], [more.published, more.routed], Growth::Recent);
+    }
+
+    /// This node's part of the [`EXCHANGE_FIELDS`].
+    pub(super) fn own_part(&self) -> [u64; 2] {
+        [self.totals.published, self.totals.routed]
+    }
+
+    pub(super) fn record_other_part(&mut self, old: [u64; 2], new: [u64; 2], growth: Growth) {
+        self.rates.grow(old, new, growth);
+    }
+
+    /// The events that the [`EXCHANGE_FIELDS`] count.
+    pub(super) fn events_of_cluster(&self) -> Counts {
+        let mut counts = Counts::default();
+        [counts[Event::Publish], counts[Event::Route]] = self.rates.totals();
+        counts
     }
 
     pub(super) fn end_interval(&mut self, now: Instant) {
         self.rates.end_interval(now);
     }
 
+    /// Of this node.
     pub(in crate::admin) fn events(&self) -> Counts {
         let mut counts = Counts::default();
         counts[Event::Publish] = self.totals.published;

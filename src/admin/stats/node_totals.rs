@@ -96,6 +96,21 @@ impl NodeTotals {
         }
     }
 
+    /// Its connections, channels and consumers.
+    pub(in crate::admin) fn clients(&self) -> [u64; 3] {
+        [self.sum(|it| it.connections), self.sum(|it| it.channels), self.sum(|it| it.consumers)]
+    }
+
+    /// Why all publishers are blocked, if they are.
+    pub(in crate::admin) fn alarm(&self) -> Option<String> {
+        let cause = match self.is_disk_full() {
+            true => "the disk is nearly full",
+            false if self.is_index_full() => "the index of the stored messages fills its memory",
+            false => return None,
+        };
+        Some(format!("{cause}, and publishers are blocked"))
+    }
+
     pub(in crate::admin) fn is_index_full(&self) -> bool {
         self.shards.iter().any(|it| it.is_index_full)
     }

@@ -137,8 +137,8 @@ impl Senders {
     }
 
     /// Whether nothing that the round builds on has been dropped meanwhile.
-    pub(super) fn is_current(&self, fetch: &Fetch) -> bool {
-        self.nodes.get(&fetch.node).is_some_and(|it| {
+    pub(super) fn is_current(&self, fetch: &Fetch, view: &View) -> bool {
+        view.running_peers().any(|it| it.id == fetch.node) && self.nodes.get(&fetch.node).is_some_and(|it| {
             it.incarnation == fetch.incarnation
                 && it.summary.is_some() == (fetch.growth == Growth::Recent)
         })

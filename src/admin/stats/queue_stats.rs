@@ -2,6 +2,7 @@
 
 use std::time::{Duration, Instant};
 
+use super::peer_figures::Source;
 use super::rates::RateCounters;
 use crate::stats::{EVENTS, QueueReport, QueueTimes};
 
@@ -26,6 +27,7 @@ type Figures = [f32; EVENTS + 3];
 pub(in crate::admin) struct QueueStats {
     pub report: QueueReport,
     pub time_in_queue: Option<Box<QueueTimes>>,
+    source: Source,
     /// The growth in the current interval, and that per second in the last whole one.
     grown: Figures,
     rates: Figures,
@@ -40,6 +42,22 @@ fn totals(report: &QueueReport) -> impl Iterator<Item = u64> {
 }
 
 impl QueueStats {
+    pub(super) fn source(&self) -> Source {
+        self.source
+    }
+
+    /// A queue's counters begin again at a new leader, and its messages stay.
+    pub(super) fn follow(&mut self, source: Source) {
+        if std::mem::replace(&mut self.source, source) != source {
+            (self.report.counts, self.time_in_queue, self.backlog_before_ms) = Default::default();
+        }
+    }
+
+    /// What has been recorded in this interval took longer than that.
+    pub(super) fn forget_growth(&mut self) {
+        self.grown = Figures::default();
+    }
+
     /// Returns whether a message has come or gone, or a consumer.
     pub(super) fn record(&mut self, report: QueueReport) -> bool {
         let has_changed =
@@ -96,6 +114,19 @@ mod tests {
             stats.end_interval(Duration::from_secs(5), 0);
             assert_eq!(stats.growth_per_second(Depth::Ready), rate);
         }
+    }
+
+    #[test]
+    fn counters_that_begin_again_at_a_new_leader_give_no_negative_rate() {
+        let mut stats = QueueStats::default();
+        for (reign, published) in [(1, 500), (2, 10)] {
+            let mut report = QueueReport::default();
+            report.counts[crate::stats::Event::Publish] = published;
+            stats.follow(Source { reign: crate::raft::Reign(reign), ..Source::default() });
+            stats.record(report);
+            stats.end_interval(Duration::from_secs(5), 0);
+        }
+        assert_eq!(stats.rates[crate::stats::Event::Publish as usize], 2.0);
     }
 
     #[test]

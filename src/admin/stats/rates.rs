@@ -12,6 +12,14 @@ pub(super) fn steady_span(began: Instant, now: Instant) -> Option<Duration> {
     Some(now - began).filter(|&span| span >= Duration::from_millis(RATE_INTERVAL_MS / 2))
 }
 
+/// When counters have grown.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Growth {
+    Recent,
+    /// Over a time that is not known, so it adds nothing to a rate.
+    Past,
+}
+
 /// `N` counters whose rates are measured over the same intervals.
 #[derive(Clone, Copy)]
 pub(in crate::admin) struct RateCounters<const N: usize> {
@@ -40,6 +48,17 @@ impl<const N: usize> RateCounters<N> {
 
     pub(in crate::admin) fn set_totals(&mut self, totals: [u64; N]) {
         self.totals = totals;
+    }
+
+    /// One of the counters that these are the sum of has gone from `old` to `new`.
+    pub(super) fn grow(&mut self, old: [u64; N], new: [u64; N], growth: Growth) {
+        for index in 0..N {
+            let more = new[index].wrapping_sub(old[index]);
+            self.totals[index] = self.totals[index].wrapping_add(more);
+            if growth == Growth::Past {
+                self.base[index] = self.base[index].wrapping_add(more);
+            }
+        }
     }
 
     pub(in crate::admin) fn per_second(&self, index: usize) -> f32 {

@@ -5,10 +5,7 @@ use tokio::sync::{Mutex, mpsc};
 
 use super::NodeLinks;
 use crate::base::ids::NodeId;
-use crate::base::limits::PEER_PACKETS_MAX;
 use crate::command::cluster::{Packet, Route};
-
-pub(super) type Inbox = mpsc::Sender<(NodeId, Bytes)>;
 
 /// A packet is lost if its link is down, or if its receiver has too many waiting.
 pub struct AdminLink {
@@ -17,13 +14,8 @@ pub struct AdminLink {
 }
 
 impl AdminLink {
-    /// `start` opens the links, which put what they receive into the inbox.
-    pub(super) fn open(
-        start: impl FnOnce(Inbox) -> anyhow::Result<NodeLinks>,
-    ) -> anyhow::Result<(Self, NodeLinks)> {
-        let (inbox, received) = mpsc::channel(PEER_PACKETS_MAX);
-        let links = start(inbox)?;
-        Ok((Self { links: links.clone(), received: received.into() }, links))
+    pub(super) fn new(links: NodeLinks, received: mpsc::Receiver<(NodeId, Bytes)>) -> Self {
+        Self { links, received: received.into() }
     }
 
     pub fn send(&self, node: NodeId, packet: Bytes) {

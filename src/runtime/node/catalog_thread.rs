@@ -79,7 +79,7 @@ impl CatalogThread {
         maintain: impl Fn() + Send + 'static,
     ) -> Result<()> {
         let Self { node, database, recorder, definitions_bytes, shards, to_self, inputs } = self;
-        let (Node { formation, links, link_events }, clock) = (node, recorder.clock());
+        let (Node { formation, links, link_events, .. }, clock) = (node, recorder.clock());
         let (commits, jobs) = crossbeam_channel::unbounded();
         let done = move || _ = to_self.send(CatalogInput::Node(NodeInput::Committed));
         let store = move || storing::run(database, recorder, &jobs, done, maintain);
@@ -98,7 +98,7 @@ impl CatalogThread {
                     }
                     CatalogInput::Watch(responder, wake) => watch = Some((responder, wake)),
                     CatalogInput::Cut { responder, .. } => {
-                        responder.send(Err(anyhow!("a node of a cluster cannot be backed up")))
+                        responder.send(Err(anyhow!("a cluster cannot be backed up; `leveret export` saves its definitions")))
                     }
                     CatalogInput::Stop => is_stopping = true,
                     CatalogInput::Node(NodeInput::Link(event)) => member.note_link(*event, &mut io),

@@ -1,5 +1,6 @@
 //! What a node of a cluster runs beside its shards: its links, and its copy of the catalog.
 
+mod admin_link;
 mod catalog_thread;
 mod standing;
 mod storing;
@@ -8,8 +9,11 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
+use bytes::Bytes;
 use crossbeam_channel::{Receiver, Sender};
+use tokio::sync::mpsc;
 
+pub use self::admin_link::AdminLink;
 pub(super) use self::catalog_thread::CatalogThread;
 pub(super) use self::standing::{StandingWatch, start_again};
 use super::catalog_thread::CatalogInput;
@@ -17,7 +21,8 @@ use super::database::Database;
 use super::event_loop::ShardInput;
 use super::links::{Channel, Event, Identity, Links};
 use super::{Address, MailboxSender, host};
-use crate::base::limits::MIB;
+use crate::base::ids::NodeId;
+use crate::base::limits::{MIB, PEER_PACKETS_MAX};
 use crate::catalog::Defaults;
 use crate::catalog::cluster::{Formation, Profile, STATUS_MS};
 use crate::command::cluster::{CatalogPacket, LinkEvent, News, Overview, Packet, Process, Route};
@@ -64,6 +69,7 @@ impl NodeLinks {
 pub(super) struct Node {
     pub formation: Formation,
     pub links: NodeLinks,
+    pub admin_link: Arc<AdminLink>,
     /// Which links have come and gone so far.
     link_events: Vec<LinkEvent>,
 }
@@ -102,11 +108,14 @@ impl Node {
                 "a cluster of two nodes tolerates no failure: it stops when either does"
             );
         }
-        let deliver = move |event| deliver(event, &shards, &to_catalog);
+        let (to_admin, for_admin) = mpsc::channel(PEER_PACKETS_MAX);
+        let deliver = move |event| deliver(event, &shards, &to_catalog, &to_admin);
         let own = Identity { name, address: address.clone(), node, incarnation };
         let links = Links::start(own, listener, &key, PACKET_MAX_BYTES, deliver)?;
         peers.iter().filter(|it| it.1 != address).for_each(|(_, address)| links.dial(address));
-        let mut node = Self { formation, links: NodeLinks(links), link_events: Vec::new() };
+        let links = NodeLinks(links);
+        let admin_link = AdminLink::new(links.clone(), for_admin).into();
+        let mut node = Self { formation, links, admin_link, link_events: Vec::new() };
         node.await_cluster(database, inputs, must_stop)?;
         Ok(node)
     }
@@ -173,6 +182,7 @@ fn deliver(
     event: Event<Packet>,
     shards: &[MailboxSender<ShardInput>],
     catalog: &Sender<CatalogInput>,
+    admin: &mpsc::Sender<(NodeId, Bytes)>,
 ) {
     let event = match event {
         Event::Up(Identity { node, incarnation, .. }) => {
@@ -183,6 +193,9 @@ fn deliver(
         }
         Event::Received { node, incarnation, message: Packet::Catalog(packet) } => {
             LinkEvent::Received(Process { node, incarnation }, packet)
+        }
+        Event::Received { node, message: Packet::Admin(packet), .. } => {
+            return drop(admin.try_send((node, packet)));
         }
         Event::Received { node, incarnation, message } => {
             let shard = message.shard_among(shards.len() as u16).expect("it is not the catalog's");

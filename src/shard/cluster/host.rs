@@ -256,6 +256,10 @@ impl Host {
             .collect()
     }
 
+    pub(super) fn origin_of(&self, inlet: ShardId) -> Option<Core> {
+        self.inlets.get(&inlet).map(|it| it.origin)
+    }
+
     pub(super) fn has_origin(&self, origin: Core) -> bool {
         self.by_origin.contains_key(&origin)
     }

@@ -59,6 +59,10 @@ impl Leader {
         self.stage == Stage::Serving
     }
 
+    pub(super) fn has_queues(&self) -> bool {
+        self.stage != Stage::AwaitingClaims
+    }
+
     /// How much more the queues may do before some of it is committed.
     fn room_bytes(&self) -> usize {
         self.window_bytes

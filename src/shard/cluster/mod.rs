@@ -30,6 +30,7 @@ use crate::command::cluster::{Body, Core, GroupStatus, Input, News, Packet, Proc
 use crate::command::{Command, DirectReplyAddr, ToCatalog, ToSession, ToShard};
 use crate::raft::{Executor, Reign};
 use crate::session::Context;
+use crate::stats::Activity;
 use crate::store::{Effects, Store};
 use crate::topology::roster::{GroupDef, Roster};
 
@@ -184,7 +185,7 @@ impl Cluster {
                     .into_iter()
                     .for_each(|it| self.shared.post.send_raft(from.node, id, it)),
             },
-            News::Received(_, Packet::Catalog(_)) => unreachable!("the catalog gets those"),
+            News::Received(_, Packet::Catalog(_) | Packet::Admin(_)) => unreachable!("no shard gets those"),
         }
     }
 
@@ -428,6 +429,23 @@ impl Cluster {
             0
         } else {
             earliest_ms.map_or(self.maintenance_ms, |it| it.min(self.maintenance_ms))
+        }
+    }
+
+    /// Adds the reigns that a report belongs to, and gives consumers the addresses that all nodes know.
+    pub(super) fn complete(&self, activity: &mut Activity) {
+        let leaders = || self.groups.iter().filter_map(|(&id, it)| Some((id, it.leader.as_ref()?)));
+        let running = leaders().filter(|(_, it)| it.has_queues());
+        activity.reigns = running.map(|(id, it)| (id, it.host.reign().0)).collect();
+        let public = |shard: ShardId| {
+            let mut hosts = leaders().map(|(_, it)| &it.host).chain(self.hosts.values());
+            let Core { process, shard } = hosts.find_map(|it| it.origin_of(shard))?;
+            self.roster.core_group(process.node, shard.0).map(ShardId::of_group)
+        };
+        for consumer in activity.queues.iter_mut().filter_map(|it| it.1.active_consumer.as_mut()) {
+            let shard = consumer.session.connection.shard;
+            let own = self.roster.core_group(self.shared.post.own().process.node, shard.0);
+            consumer.session = consumer.session.on(own.map(ShardId::of_group).or_else(|| public(shard)).unwrap_or(shard));
         }
     }
 

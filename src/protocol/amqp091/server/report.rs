@@ -40,7 +40,7 @@ pub(super) fn of(
             (true, false) => "blocking",
             (false, true) => "flow",
             (false, false) => "running",
-        },
+        }.into(),
         bytes,
         channels: channels
             .iter()
