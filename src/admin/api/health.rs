@@ -119,9 +119,20 @@ pub(super) async fn certificates(call: Call) -> Outcome {
     detailed_verdict(Some(reason), json!({"expired": secured.collect::<Value>()}))
 }
 
-/// Passes if every shard answers.
+/// Fails unless every shard answers. Says so if the node has no lease.
+async fn lapse(broker: &Broker) -> Result<Option<String>, Failure> {
+    broker.totals().await?;
+    let reason = "the node has no lease, as it does not reach a majority of the cluster";
+    Ok((!broker.fetch_view().await?.has_lease()).then(|| reason.into()))
+}
+
 pub(super) async fn serving(call: Call) -> Outcome {
-    verdict(call.broker.totals().await.err().map(|failure| failure.reason))
+    verdict(lapse(&call.broker).await.unwrap_or_else(|failure| Some(failure.reason)))
+}
+
+/// Why a client should go to another node.
+pub(in crate::admin) async fn unreadiness(broker: &Broker) -> Result<Option<String>, Failure> {
+    lapse(broker).await
 }
 
 pub(super) async fn port(call: Call) -> Outcome {

@@ -6,6 +6,7 @@ mod arguments;
 mod backup;
 mod broker;
 mod client;
+mod cluster;
 mod definitions;
 mod explain;
 mod messages;
@@ -26,6 +27,8 @@ pub enum Command {
     Status(ApiCommand<NoArguments>),
     /// Exit with 0 if the broker answers and has no alarm, and with 1 if not
     Health(ApiCommand<NoArguments>),
+    /// Show the nodes of a cluster, and drain, remove and rebalance them
+    Cluster(ApiCommand<WithSubcommand<cluster::Cluster>>),
     /// List, declare, purge and delete queues
     Queues(ApiCommand<WithSubcommand<topology::Queues>>),
     /// Show a queue's messages without consuming them
@@ -88,6 +91,7 @@ pub fn run(command: Command) -> Result<ExitCode> {
     match command {
         Command::Status(it) => it.run(|_, client| broker::status(client)),
         Command::Health(it) => it.run(|_, client| broker::health(client)),
+        Command::Cluster(it) => it.run(|it, client| it.subcommand.run(client)),
         Command::Queues(it) => it.run(|it, client| it.subcommand.run(client)),
         Command::Browse(it) => it.run(messages::Browse::run),
         Command::Redrive(it) => it.run(messages::Redrive::run),
