@@ -9,6 +9,7 @@ mod backlogs;
 mod backup;
 mod browse;
 mod clock;
+mod cluster;
 mod command_line;
 mod configuration;
 mod crashes;

@@ -24,9 +24,7 @@ impl Broker {
 
     /// For the listener that the log calls `what`.
     pub fn anonymous(&self, what: &str) -> Api {
-        let address: SocketAddr =
-            self.logged(&format!("listening for {what} on ")).parse().unwrap();
-        Api { address, source: Ipv4Addr::LOCALHOST, headers: vec![("Host", address.to_string())] }
+        Api::at(self.logged(&format!("listening for {what} on ")).parse().unwrap())
     }
 
     pub fn client_as(&self, user: &str, password: &str, vhost: &str) -> lapin::Result<Client> {
@@ -35,6 +33,10 @@ impl Broker {
 }
 
 impl Api {
+    pub fn at(address: SocketAddr) -> Self {
+        Self { address, source: Ipv4Addr::LOCALHOST, headers: vec![("Host", address.to_string())] }
+    }
+
     pub fn header(&self, name: &'static str, value: &str) -> Self {
         let mut api = self.clone();
         api.headers.retain(|(other, _)| *other != name);

@@ -102,14 +102,23 @@ impl Broker {
         command
     }
 
-    /// Runs `command` until it is up, or has ended.
-    pub fn launch(&mut self, mut command: Command) -> Result<(), Exit> {
+    /// Starts it and does not wait, as a node waits for the others.
+    pub fn begin(&mut self) {
+        self.spawn(self.command());
+    }
+
+    fn spawn(&mut self, mut command: Command) {
         assert!(self.child.is_none(), "the broker is running");
         let log = File::create(self.path("log")).unwrap();
         command.stdin(Stdio::null()).stdout(log.try_clone().unwrap()).stderr(log);
         // SAFETY: the closure makes one system call, and allocates nothing.
         unsafe { command.pre_exec(|| Ok(set_parent_process_death_signal(Some(Signal::KILL))?)) };
         self.child = Some(command.spawn().unwrap());
+    }
+
+    /// Runs `command` until it is up, or has ended.
+    pub fn launch(&mut self, command: Command) -> Result<(), Exit> {
+        self.spawn(command);
         poll("the broker to start", || match self.exit() {
             Some(exit) => Some(Err(exit)),
             None => self.log().contains("Server startup complete").then_some(Ok(())),

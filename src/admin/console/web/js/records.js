@@ -18,6 +18,7 @@
 /**
  * @typedef {object} Overview
  * @property {string} cluster_name
+ * @property {string} node
  * @property {string} product_version
  * @property {{ name: string }[]} exchange_types
  * @property {Stats} message_stats
@@ -26,13 +27,18 @@
  */
 
 /**
- * @typedef {object} Node
+ * @typedef {{ name: string, running: boolean, being_drained: boolean }} NodeEntry
+ * @typedef {{ leader?: string, members?: string[], online?: string[] }} Copies
+ * @typedef {NodeEntry & NodeLoad} Node
+ *
+ * @typedef {object} NodeLoad Only a node that answers has it.
  * @property {number} uptime
  * @property {number} mem_used
  * @property {number} mem_limit
  * @property {number} disk_free
  * @property {number} disk_free_limit
  * @property {boolean} disk_free_alarm
+ * @property {boolean} mem_alarm
  * @property {{ busy: number, connections: number }[]} cores
  */
 
@@ -62,7 +68,8 @@
 /**
  * @typedef {object} QueueStats
  * @property {string} state
- * @property {number} core
+ * @property {string} node
+ * @property {number} [core]
  * @property {number} consumers
  * @property {number} messages
  * @property {number} message_bytes
@@ -70,7 +77,7 @@
  * @property {TimeInQueue} [time_in_queue]
  * @property {Consumer[]} [consumer_details]
  *
- * @typedef {Named & Declared & Backlog & QueueStats} Queue
+ * @typedef {Named & Declared & Backlog & QueueStats & Copies} Queue
  * @typedef {Named & Declared} Exchange
  */
 
@@ -133,6 +140,7 @@
  * @property {string} [user_provided_name]
  * @property {boolean} ssl
  * @property {number} channels
+ * @property {string} node
  * @property {number} core
  * @property {number} timeout
  * @property {number} connected_at

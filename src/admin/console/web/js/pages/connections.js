@@ -126,7 +126,7 @@ export function Connection({ name }) {
       ["To client", flow(it.send_oct_details)],
       ["Opened", ago(it.connected_at)],
       ["Heartbeat", it.timeout ? `${count(it.timeout)} s` : "off"],
-      ["Core", it.core],
+      ["Core", it.core, it.node],
     ]} />
     <${Listing} noun="channels" icon="plug" source="${target}/channels" columns=${CHANNEL_COLUMNS}>
       The client has not opened one.

@@ -16,13 +16,14 @@ import {
   Stats,
 } from "../parts/basics.js";
 import { Trends } from "../parts/chart.js";
+import { hasAnswered, Nodes, TroubledQueues } from "../parts/cluster.js";
 import { table } from "../parts/listing.js";
 import { liveOverview } from "../parts/shell.js";
 import { oldest } from "../parts/time-in-queue.js";
 import { link } from "../route.js";
 import { useStore } from "../store.js";
 
-/** @import { Node, Page, Queue } from "../records.js" */
+/** @import { Node, NodeEntry, Page, Queue } from "../records.js" */
 /** @import { Live } from "../live.js" */
 
 const LONGEST = "queues?page=1&page_size=6&sort=messages&sort_reverse=true";
@@ -66,10 +67,11 @@ function longest({ items }) {
 
 export function Overview() {
   const live = useStore(liveOverview);
-  /** @type {Live<Node>} */
-  const node = useLive("node", async () =>
-    hasTag("monitoring") ? (await get("nodes"))[0] : undefined,
-  );
+  /** @type {Live<NodeEntry[]>} */
+  const nodes = useLive("nodes", async () => (hasTag("monitoring") ? get("nodes") : undefined));
+  const answering = nodes.data?.filter(hasAnswered);
+  const node = { ...nodes, data: answering?.find((it) => it.name === live.data?.node) };
+  const isCluster = (nodes.data?.length ?? 0) > 1;
   /** @type {Live<Page<Queue>>} */
   const queues = useLive(LONGEST, () => get(LONGEST));
   const about = [
@@ -79,7 +81,7 @@ export function Overview() {
   const all = html`<a href=${link("queues", { sort: "messages", reverse: true })}>All queues</a>`;
   return html`
     <${Heading} title="Overview" about=${about.filter(Boolean).join(" · ")} />
-    ${node.data?.disk_free_alarm && html`<${Notice}>The disk is nearly full, so publishers are blocked.<//>`}
+    ${answering?.some((it) => it.disk_free_alarm) && html`<${Notice}>The disk is nearly full, so publishers are blocked.<//>`}
     ${loaded(
       live,
       ({ message_stats: stats, queue_totals: totals }) => html`
@@ -95,8 +97,10 @@ export function Overview() {
       ]} />
       <${Trends} source="overview" />`,
     )}
+    <${TroubledQueues} />
+    ${isCluster && html`<${Nodes} nodes=${nodes.data} />`}
     <div class="columns">
-      ${hasTag("monitoring") && html`<${Card} title="Resources">${loaded(node, resources)}<//>`}
+      ${hasTag("monitoring") && html`<${Card} title="Resources" aside=${isCluster && live.data?.node}>${loaded(node, resources)}<//>`}
       <${Card} title="Longest queues" aside=${all}>${loaded(queues, longest)}<//>
     </div>`;
 }

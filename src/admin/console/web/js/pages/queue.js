@@ -12,6 +12,7 @@ import {
   faint,
   features,
   Heading,
+  ifKnown,
   loaded,
   Notice,
   pairs,
@@ -21,6 +22,7 @@ import {
 import { Bindings } from "../parts/bindings.js";
 import { Browse } from "../parts/browse.js";
 import { Trends } from "../parts/chart.js";
+import { missingCopies } from "../parts/cluster.js";
 import { ask, askToDelete } from "../parts/dialog.js";
 import { table } from "../parts/listing.js";
 import { PublishButton } from "../parts/publish.js";
@@ -51,7 +53,10 @@ const askToRemove = (queue) =>
     kind: "queue",
     name: queue.name,
     target: queuePath(queue),
-    effect: `It has ${plural(queue.messages, "message")} and ${plural(queue.consumers, "consumer")}.`,
+    effect:
+      queue.messages === undefined
+        ? "How many messages it has is not known now."
+        : `It has ${plural(queue.messages, "message")} and ${plural(queue.consumers, "consumer")}.`,
     back: link("queues"),
   });
 
@@ -71,7 +76,11 @@ function Details({ queue }) {
           ["Arguments", orNone(queue.arguments)],
           ["From policies", orNone(queue.effective_policy_definition)],
           ["Durable", queue.durable ? "yes" : "no"],
-          ["Runs on", `core ${queue.core}`],
+          [
+            "Runs on",
+            queue.core === undefined ? faint("none") : `core ${queue.core} of ${queue.node}`,
+          ],
+          ["Copies", (queue.members ?? [queue.node]).join(", ")],
         ]} />
       <//>
       <${Card} title="Consumers" aside=${more}>
@@ -82,6 +91,21 @@ function Details({ queue }) {
         }
       <//>
     </div>`;
+}
+
+/** @param {Record} queue */
+function trouble(queue) {
+  const missing = missingCopies(queue).join(", ");
+  if (queue.state === "running")
+    return (
+      missing &&
+      html`<${Notice} tone="warn">This queue lacks a copy. Down or behind: ${missing}.<//>`
+    );
+  const text =
+    queue.state === "stopped"
+      ? "This queue has stopped. The broker's log says why."
+      : `No node runs this queue now. Down or behind: ${missing || queue.node}.`;
+  return html`<${Notice}>${text}<//>`;
 }
 
 /** @param {Named} named */
@@ -98,13 +122,13 @@ export function Queue(named) {
       <${Button} look="risky" onClick=${() => askToPurge(queue)}>Purge<//>
       <${Button} look="risky" icon="trash" onClick=${() => askToRemove(queue)}>Delete<//>
     <//>
-    ${queue.state !== "running" && html`<${Notice}>This queue has stopped. The broker's log says why.<//>`}
+    ${trouble(queue)}
     <${Stats} all=${[
-      ["Ready", count(queue.messages_ready)],
-      ["Unacked", count(queue.messages_unacknowledged)],
-      ["Delayed", count(queue.messages_delayed)],
+      ["Ready", ifKnown(queue.messages_ready, count)],
+      ["Unacked", ifKnown(queue.messages_unacknowledged, count)],
+      ["Delayed", ifKnown(queue.messages_delayed, count)],
       ["Oldest message", oldest(queue)],
-      ["Size", bytes(queue.message_bytes)],
+      ["Size", ifKnown(queue.message_bytes, bytes)],
     ]} />
     <${Tabs} all=${{
       Activity: () => html`<${Trends} source=${queuePath(named)} /><${Details} queue=${queue} />`,

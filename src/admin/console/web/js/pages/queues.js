@@ -4,7 +4,17 @@ import { create, queuePath } from "../api.js";
 import { rateOf } from "../format.js";
 import { html } from "../html.js";
 import { parseTable } from "../json.js";
-import { Button, badge, entity, features, figure, Heading, rate } from "../parts/basics.js";
+import {
+  Button,
+  badge,
+  entity,
+  features,
+  figure,
+  Heading,
+  ifKnown,
+  rate,
+} from "../parts/basics.js";
+import { copiesBadge } from "../parts/cluster.js";
 import { ask } from "../parts/dialog.js";
 import { Check, Field, TableField } from "../parts/form.js";
 import { Listing } from "../parts/listing.js";
@@ -66,22 +76,28 @@ export function Queues() {
     {
       label: "Type",
       sort: "type",
-      cell: (it) => (it.state === "running" ? features(it) : badge(it.state, "bad")),
+      cell: (it) =>
+        it.state === "running" ? html`${features(it)} ${copiesBadge(it)}` : badge(it.state, "bad"),
     },
     {
       label: "Ready",
       sort: "messages_ready",
       isNumber: true,
-      cell: (it) => figure(it.messages_ready),
+      cell: (it) => ifKnown(it.messages_ready, figure),
     },
     {
       label: "Unacked",
       sort: "messages_unacknowledged",
       isNumber: true,
-      cell: (it) => figure(it.messages_unacknowledged),
+      cell: (it) => ifKnown(it.messages_unacknowledged, figure),
     },
     { label: "Oldest", sort: "oldest_message_age_ms", isNumber: true, cell: oldest },
-    { label: "Consumers", sort: "consumers", isNumber: true, cell: (it) => figure(it.consumers) },
+    {
+      label: "Consumers",
+      sort: "consumers",
+      isNumber: true,
+      cell: (it) => ifKnown(it.consumers, figure),
+    },
     rateColumn("In", "publish"),
     rateColumn("Out", "deliver_get"),
   ];

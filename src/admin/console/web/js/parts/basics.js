@@ -27,6 +27,8 @@ export const faint = (text) => html`<span class="faint">${text}</span>`;
 
 /** Zeros recede, so that a table shows at a glance where something is going on. */
 export const figure = (value = 0) => (value ? count(value) : faint("0"));
+/** @type {(value: number | undefined, show: (value: number) => Content) => Content} */
+export const ifKnown = (value, show) => (value === undefined ? faint("–") : show(value));
 export const rate = (value = 0) => (value ? perSecond(value) : faint("0/s"));
 
 /** @type {(key: string) => Content} */

@@ -1,0 +1,46 @@
+//! The commands for a cluster.
+
+use lapin::options::QueueDeclareOptions;
+use lapin::types::AMQPValue;
+use serde_json::json;
+
+use super::nodes::{Nodes, name};
+use crate::harness::commands::{command, failed, ok};
+use crate::harness::*;
+
+#[test]
+fn a_node_is_drained_and_then_removed_with_the_queues_that_only_it_has() {
+    let mut nodes = Nodes::start(4);
+    let (api, client) = (nodes[0].api(), nodes[0].client());
+    let one_copy = arguments([("x-quorum-initial-group-size", AMQPValue::LongInt(1))]);
+    nodes[3].client().queue_with("lone", QueueDeclareOptions::durable(), one_copy);
+    let queues = ["a", "b", "c", "d", "e"];
+    queues.into_iter().for_each(|queue| client.queue(queue));
+    queues.into_iter().for_each(|queue| client.send(queue, queue));
+    let led = || api.get("cluster")["nodes"][3]["groups_led"].as_u64().unwrap();
+
+    assert!(ok(&nodes[0], "cluster drain n3").contains("rabbit@n3 leads nothing"));
+    assert_eq!((led(), &api.get("nodes")[3]["being_drained"]), (0, &json!(true)));
+    assert!(ok(&nodes[1], "cluster status").contains("drained"));
+    ok(&nodes[0], "cluster rebalance");
+    assert!(led() > 0);
+
+    assert!(failed(&mut command(&nodes[0], "cluster remove n9")).contains("has no node \"n9\""));
+    let asked = failed(&mut command(&nodes[0], "cluster remove n3"));
+    assert!(asked.contains("lone") && asked.contains("add --yes"), "{asked}");
+    assert_eq!(api.status("DELETE", "cluster/nodes/rabbit@n3"), 400);
+    assert!(ok(&nodes[0], "cluster remove n3 --yes").contains("rabbit@n3 is removed"));
+    assert_eq!(api.status("GET", "queues/%2F/lone"), 404);
+    for queue in queues {
+        let online = || api.get(&format!("queues/%2F/{queue}"))["online"].take();
+        until("three copies", || online() == json!([name(0), name(1), name(2)]));
+        assert_eq!(text(&client.get(queue).unwrap()), queue);
+    }
+
+    nodes[2].stop();
+    let before = snapshot(&nodes[2].data_dir());
+    let mut repair = leveret();
+    repair.args(["check", "--repair", "--data-dir"]).arg(nodes[2].data_dir());
+    assert!(failed(&mut repair).contains("empty the folder"));
+    assert!(before == snapshot(&nodes[2].data_dir()));
+}

@@ -1,0 +1,5 @@
+//! Several nodes, as operators see them.
+
+mod commands;
+mod nodes;
+mod views;
