@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 use std::net::SocketAddr;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
@@ -24,13 +24,14 @@ use crate::base::limits::{
     RATE_INTERVAL_MS, REPORT_ROWS,
 };
 use crate::base::memory::Use;
+use crate::command::cluster::NodeEdit;
 use crate::command::{AdminRequest, Edit, EditRefusal, Responder, ToCatalog, ToShard};
 use crate::runtime::Handle;
 use crate::runtime::host::Usage;
 use crate::runtime::host::open_files_hard_limit;
 use crate::stats::Logins;
 use crate::tls::Acceptor;
-use crate::topology::{LoginThrottle};
+use crate::topology::{Entity, LoginThrottle, ParameterDef};
 
 pub(super) const VERSION: &str = env!("CARGO_PKG_VERSION");
 /// The global parameter that holds the cluster's name.
@@ -58,8 +59,10 @@ impl Listener {
 /// The admin thread's way to the rest of the broker, and the state that its requests share.
 pub(super) struct Broker {
     pub handle: Handle,
-    /// The node's name, such as `leveret@host`.
+    /// The node's name, such as `rabbit@host`.
     pub node: String,
+    /// Whether the node is in maintenance mode.
+    pub is_drained: AtomicBool,
     /// The listeners for AMQP and for HTTP.
     pub listeners: Vec<Listener>,
     pub tls: Option<Arc<Acceptor>>,
@@ -103,6 +106,7 @@ pub(super) async fn ask<T: Send + 'static>(send: impl FnOnce(Responder<T>)) -> R
 impl Broker {
     pub(super) fn new(
         handle: Handle,
+        node: String,
         tls: Option<Arc<Acceptor>>,
         http: impl Iterator<Item = (&'static str, SocketAddr)>,
     ) -> Self {
@@ -112,7 +116,8 @@ impl Broker {
         let slots_bytes = half_bytes.max(HTTP_CONNECTIONS_MIN * HTTP_CONNECTION_BYTES);
         let open_files_max = open_files_hard_limit().try_into().unwrap_or(usize::MAX);
         Self {
-            node: format!("leveret@{}", rustix::system::uname().nodename().to_string_lossy()),
+            node,
+            is_drained: false.into(),
             listeners: handle
                 .listeners
                 .iter()
@@ -196,7 +201,8 @@ impl Broker {
         question: Question,
     ) -> Result<T, Failure> {
         let view = self.view();
-        let (peers, node) = self.peers.as_ref().zip(view.node(node)).ok_or_else(Failure::not_found)?;
+        let (peers, node) =
+            self.peers.as_ref().zip(view.node(node)).ok_or_else(Failure::not_found)?;
         peers.ask(node, question).await
     }
 
@@ -234,6 +240,21 @@ impl Broker {
         ask(|responder| self.handle.tell_catalog(ToCatalog::Edit(edits, responder))).await
     }
 
+    /// Only for a node of a cluster.
+    pub(super) async fn edit_nodes(&self, edit: NodeEdit) -> Result<(), Failure> {
+        let outcome = ask(|it| self.handle.tell_catalog(ToCatalog::EditNodes(edit, it))).await?;
+        outcome.map_err(|refusal| refusal.cause.into())
+    }
+
+    pub(super) async fn set_cluster_name(&self, name: String) -> Result<(), Failure> {
+        let def = ParameterDef {
+            name: CLUSTER_NAME.into(),
+            json: serde_json::Value::from(name).to_string(),
+        };
+        let outcome = self.edit(vec![Edit::Put(Entity::Parameter(def.into()))]).await?;
+        outcome.map_err(|refusal| refusal.cause.into())
+    }
+
     /// The name that an operator has set, or else the first node's.
     pub(super) fn cluster_name(&self, db: &ManagementDb) -> String {
         let given = db.topology.parameters.get(CLUSTER_NAME.as_bytes());
@@ -265,7 +286,9 @@ impl Broker {
             .group()
             .map_or(queue.shard(), |it| it.shard_among(self.handle.settings.shards));
         let answer = self.request_shard(shard, request).await;
-        answer.map_err(|_| Failure::unavailable("the queue has just been deleted or moved, or is stopped"))
+        answer.map_err(|_| {
+            Failure::unavailable("the queue has just been deleted or moved, or is stopped")
+        })
     }
 
     async fn update_rates_periodically(self: Arc<Self>) {
@@ -345,12 +368,17 @@ impl Broker {
         Ok(round)
     }
 
-    pub(super) async fn totals(&self) -> Result<NodeTotals, Failure> {
+    pub(super) async fn shard_totals(&self) -> Result<NodeTotals, Failure> {
         let mut shards = Vec::new();
         for shard in self.shards() {
             shards.push(ask(|responder| self.handle.ask_totals(shard, responder)).await?);
         }
-        let totals = NodeTotals::new(shards);
+        Ok(NodeTotals::new(shards))
+    }
+
+    /// The same, and the database takes them too.
+    pub(super) async fn totals(&self) -> Result<NodeTotals, Failure> {
+        let totals = self.shard_totals().await?;
         self.db().record_totals(&totals, self.started);
         Ok(totals)
     }

@@ -62,7 +62,9 @@ impl<'a> Listing<'a> {
                 };
                 next = some.last().map(|last| last.addr.slot + 1);
                 // A connection that has migrated to a later shard meanwhile is seen twice.
-                let is_new = |it: &ConnectionReport| self.seen.insert((it.peer.remote, it.peer.local, it.since_ms));
+                let is_new = |it: &ConnectionReport| {
+                    self.seen.insert((it.peer.remote, it.peer.local, it.since_ms))
+                };
                 for it in some.into_iter().filter(is_new) {
                     self.index.add(&it, &self.broker.db().connections);
                     if is_wanted(&it) {

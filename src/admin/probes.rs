@@ -4,6 +4,8 @@
 use std::sync::Arc;
 
 use axum::Router;
+use axum::http::request::Parts;
+use axum::response::IntoResponse;
 use axum::routing::get;
 
 use super::api::health::{unreadiness, verdict};
@@ -17,10 +19,9 @@ pub(super) fn liveness() -> Router {
 
 pub(super) fn router(broker: &Arc<Broker>) -> Router {
     let broker = broker.clone();
-    let ready = async move |head: axum::http::request::Parts| {
+    let ready = async move |head: Parts| {
         let usage = slot_of(&head.extensions).begin_request();
-        let outcome = unreadiness(&broker).await.and_then(verdict);
-        sending::attach(axum::response::IntoResponse::into_response(outcome), usage)
+        sending::attach(unreadiness(&broker).await.and_then(verdict).into_response(), usage)
     };
     liveness().route("/health/ready", get(ready))
 }

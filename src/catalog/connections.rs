@@ -13,6 +13,10 @@ pub(super) struct Connections {
 }
 
 impl Connections {
+    pub(super) fn set_limit(&mut self, limit: Option<u64>) {
+        self.quotas.set_connection_limit(limit);
+    }
+
     /// Handles the commands about quotas and migrations, and ignores the others.
     pub(super) fn track(&mut self, command: &ToCatalog, topology: &Topology) -> Option<Reply> {
         match *command {

@@ -14,7 +14,9 @@ use crate::base::error::{Error, ErrorKind};
 use crate::base::ids::{ConnectionAddr, IdMap, Name, QueueId, ShardId};
 use crate::base::limits::MIB;
 use crate::store::Placement;
-use crate::topology::{Change, Entity, ExchangeDef, NamedBy, QueueDef, QueueKind, Topology, Vhost};
+use crate::topology::{
+    Change, Entity, ExchangeDef, NamedBy, QueueDef, QueueKind, Topology, Vhost, VhostDefaults,
+};
 
 pub(super) struct Definitions {
     topology: Topology,
@@ -23,6 +25,7 @@ pub(super) struct Definitions {
     exclusive: IdMap<ConnectionAddr, BTreeSet<QueueId>>,
     shards: u16,
     default_queue_type: QueueKind,
+    vhost_defaults: VhostDefaults,
     /// The memory that the definitions take on all threads together, and its limit.
     weight_bytes: usize,
     weight_max_bytes: usize,
@@ -59,6 +62,7 @@ impl Definitions {
             exclusive: IdMap::default(),
             shards,
             default_queue_type,
+            vhost_defaults: VhostDefaults::default(),
             weight_bytes: 0,
             weight_max_bytes: usize::MAX,
             next_id: 1,
@@ -67,6 +71,14 @@ impl Definitions {
             changes: Vec::new(),
             writes: Vec::new(),
         }
+    }
+
+    pub(super) fn set_vhost_defaults(&mut self, defaults: VhostDefaults) {
+        self.vhost_defaults = defaults;
+    }
+
+    pub(super) fn vhost_defaults(&self) -> &VhostDefaults {
+        &self.vhost_defaults
     }
 
     /// Definitions whose queues have groups for their shards.

@@ -55,6 +55,7 @@ impl Catalog {
         defaults: &Defaults,
     ) -> io::Result<(Self, Vec<Change>)> {
         let mut definitions = Definitions::new(shards, defaults.queue_type);
+        definitions.set_vhost_defaults(defaults.of_vhosts.clone());
         let found = definitions.load(storage)?;
         if let Found::Nothing = found {
             edit::seed(&mut definitions, defaults);
@@ -75,6 +76,10 @@ impl Catalog {
     /// the limit, but stored ones are always loaded.
     pub fn set_memory_limit(&mut self, bytes: usize) {
         self.definitions.set_memory_limit(bytes);
+    }
+
+    pub fn set_connection_limit(&mut self, limit: Option<u64>) {
+        self.connections.set_limit(limit);
     }
 
     /// The memory that all definitions take, on all threads together.

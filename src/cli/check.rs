@@ -39,7 +39,9 @@ pub(super) fn run(arguments: Arguments) -> Result<ExitCode> {
     let (catalog, _) = Catalog::open(&mut folder.catalog_copy()?, 1, &Default::default())?;
     match catalog.is_member() {
         true => writeln!(out, "Nothing was changed. To mend a node of a cluster, {REFILL}.")?,
-        false => writeln!(out, "Nothing was changed. `leveret check --repair` keeps all that is sound.")?,
+        false => {
+            writeln!(out, "Nothing was changed. `leveret check --repair` keeps all that is sound.")?
+        }
     }
     Ok(ExitCode::FAILURE)
 }

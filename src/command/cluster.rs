@@ -154,6 +154,8 @@ pub enum NodeEdit {
     Remove(String),
     /// Ends every drain, and evens out copies and leads.
     Rebalance,
+    /// Ends one drain.
+    Revive(String),
 }
 
 /// The whole cluster, as one node sees it.
@@ -280,6 +282,8 @@ pub enum TransferStep {
     Part(Effects),
     /// The follower has synced the oldest part that it had not yet answered for.
     Stored,
+    /// The node has no copy that could take it now.
+    Refused,
 }
 
 /// What a shard is told of the cluster.

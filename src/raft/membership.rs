@@ -44,7 +44,10 @@ pub(super) fn next_change(
         let mut next: BTreeSet<_> = wanted.voters.iter().copied().filter(is_ready).collect();
         let places = voters.len().min(wanted.voters.len()).saturating_sub(next.len());
         next.extend(voters.difference(&wanted.voters).take(places));
-        (present.get_joint_config()[..] != *std::slice::from_ref(&next))
+        // An even number of voters tolerates no more failures than one fewer, and has one more that can fail.
+        let is_fragile =
+            next.len() % 2 == 0 && (voters.len() + 1..wanted.voters.len()).contains(&next.len());
+        (!is_fragile && present.get_joint_config()[..] != *std::slice::from_ref(&next))
             .then_some(ChangeMembers::ReplaceAllVoters(next))
     } else {
         (nodes != all).then(|| ChangeMembers::RemoveNodes(&nodes - &all))

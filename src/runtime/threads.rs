@@ -157,7 +157,7 @@ impl Threads {
 
         let (peers, folder, to_self) = (shards.clone(), folder.clone(), to_catalog.clone());
         let maintain = move || folder.space().keep_reserve(floor_bytes);
-        let (memory, definitions_bytes) = (memory.clone(), settings.definitions_bytes());
+        let (memory, settings) = (memory.clone(), settings.clone());
         let run = move || {
             let charge = Account::new(memory).charge(Use::Definitions);
             match authority {
@@ -174,7 +174,7 @@ impl Threads {
                         node: *node,
                         database: storage,
                         recorder,
-                        definitions_bytes,
+                        settings,
                         shards: peers,
                         to_self,
                         inputs,
@@ -237,6 +237,7 @@ fn open_catalog(
         .with_context(|| format!("cannot load the catalog in {path}"))?;
     ensure!(!catalog.is_member(), "{path} belongs to a node of a cluster; start it with --cluster");
     catalog.set_memory_limit(settings.definitions_bytes());
+    catalog.set_connection_limit(settings.connection_limit);
     Ok((catalog, topology))
 }
 

@@ -99,7 +99,10 @@ pub const WAIT_BOUNDS_MS: [u64; 19] = [
 pub type QueueTimes = Histogram<{ WAIT_BOUNDS_MS.len() + 1 }>;
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-#[serde(bound(serialize = "[u64; BUCKETS]: Serialize", deserialize = "[u64; BUCKETS]: Deserialize<'de>"))]
+#[serde(bound(
+    serialize = "[u64; BUCKETS]: Serialize",
+    deserialize = "[u64; BUCKETS]: Deserialize<'de>"
+))]
 pub struct Histogram<const BUCKETS: usize = 9> {
     /// One bucket for each bound, and one for the values above them all.
     pub buckets: [u64; BUCKETS],

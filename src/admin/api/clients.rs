@@ -4,13 +4,13 @@ use serde_json::{Value, json};
 
 use crate::admin::auth::Tag;
 use crate::admin::call::Call;
-use crate::admin::{cluster, connections};
 use crate::admin::failure::{Failure, Outcome};
 use crate::admin::headers::header;
 use crate::admin::json::{encoded, merged, table, text};
 use crate::admin::listing::{Record, fields, one_with_consumers};
 use crate::admin::response::no_content;
 use crate::admin::stats::{ConnectionKey, ManagementDb, MessageStats, Rate};
+use crate::admin::{cluster, connections};
 use crate::base::ids::ShardId;
 use crate::stats::{ChannelReport, ConnectionReport, ConsumerReport};
 
@@ -112,7 +112,9 @@ impl ChannelRow<'_> {
         let public = session.on(self.connection.db.view().public(session.connection.shard));
         let (is_active, status) = match queue.and_then(|it| it.report.active_consumer) {
             None => (true, "up"),
-            Some(active) if (active.session, active.id) == (public, consumer.addr.id) => (true, "single_active"),
+            Some(active) if (active.session, active.id) == (public, consumer.addr.id) => {
+                (true, "single_active")
+            }
             Some(_) => (false, "waiting"),
         };
         let channel = ["name", "number", "node", "user"].into_iter().map(|it| (it, self.field(it)));
@@ -251,8 +253,7 @@ pub(super) async fn channel(call: Call) -> Outcome {
     let is_named = |it: &ChannelRow| {
         *it.connection.report.channel_name(it.report).as_bytes() == **call.part("channel")
     };
-    let row =
-        channel_rows(&db, &connections).find(is_named).ok_or_else(Failure::not_found)?;
+    let row = channel_rows(&db, &connections).find(is_named).ok_or_else(Failure::not_found)?;
     one_with_consumers(&call, row.to_json(), row.report.consumers.iter().map(|it| row.consumer(it)))
 }
 

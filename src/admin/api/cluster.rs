@@ -3,7 +3,6 @@
 use serde_json::{Value, json};
 
 use super::node_facts;
-use crate::admin::broker::ask;
 use crate::admin::call::Call;
 use crate::admin::cluster::{Health, Node, View};
 use crate::admin::failure::{Failure, Outcome};
@@ -11,7 +10,6 @@ use crate::admin::json::text;
 use crate::admin::response::no_content;
 use crate::admin::stats::ManagementDb;
 use crate::base::ids::NodeId;
-use crate::command::ToCatalog;
 use crate::command::cluster::NodeEdit;
 use crate::topology::QueueDef;
 use crate::topology::roster::{Duty, Roster};
@@ -128,17 +126,21 @@ async fn named(call: &Call) -> Result<(NodeId, String), Failure> {
 async fn edit(call: &Call, edit: NodeEdit) -> Outcome {
     let what = match &edit {
         NodeEdit::Drain(name) => format!("drains the node {name:?}"),
+        NodeEdit::Revive(name) => format!("ends the drain of the node {name:?}"),
         NodeEdit::Remove(name) => format!("removes the node {name:?}"),
         NodeEdit::Rebalance => "rebalances the cluster".into(),
     };
-    let outcome = ask(|it| call.broker.handle.tell_catalog(ToCatalog::EditNodes(edit, it))).await?;
-    outcome.map_err(|refusal| refusal.cause)?;
+    call.broker.edit_nodes(edit).await?;
     tracing::info!("the user {:?} {what}", call.user.name);
     Ok(no_content())
 }
 
 pub(super) async fn drain(call: Call) -> Outcome {
     edit(&call, NodeEdit::Drain(named(&call).await?.1)).await
+}
+
+pub(super) async fn revive(call: Call) -> Outcome {
+    edit(&call, NodeEdit::Revive(named(&call).await?.1)).await
 }
 
 pub(super) async fn remove(call: Call) -> Outcome {

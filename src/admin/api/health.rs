@@ -12,7 +12,7 @@ use crate::admin::call::Call;
 use crate::admin::failure::{Failure, Outcome};
 use crate::admin::json::merged;
 use crate::admin::response::reply;
-use crate::admin::stats::ManagementDb;
+use crate::admin::stats::{ManagementDb, NodeTotals};
 use crate::base::ids::Name;
 use crate::message::Properties;
 use crate::runtime::host::Usage;
@@ -39,9 +39,12 @@ fn damage(
     is_meant: impl Fn(&QueueDef) -> bool,
 ) -> Option<String> {
     let damaged = Vec::from_iter(db.damaged_queues().filter(|def| is_meant(def)));
-    let visible = damaged.iter().filter(|it| call.is_none_or(|call| call.may_access(&it.vhost, &db.topology)));
+    let visible = damaged
+        .iter()
+        .filter(|it| call.is_none_or(|call| call.may_access(&it.vhost, &db.topology)));
     let names: String = visible.take(10).map(|it| format!("; {}", it.resource())).collect();
-    (!damaged.is_empty()).then(|| format!("queues stopped by damaged files: {}{names}", damaged.len()))
+    (!damaged.is_empty())
+        .then(|| format!("queues stopped by damaged files: {}{names}", damaged.len()))
 }
 
 /// That this node blocks publishers, or that one of its queues is damaged.
@@ -62,7 +65,9 @@ pub(super) async fn whole(call: Call) -> Outcome {
 pub(super) async fn alarms(call: Call) -> Outcome {
     call.broker.refresh_stats().await?;
     let (totals, db) = (call.broker.totals().await?, call.db());
-    let elsewhere = db.peer_summaries().find_map(|(name, it)| Some(format!("on {name}, {}", it.alarm.as_ref()?)));
+    let elsewhere = db
+        .peer_summaries()
+        .find_map(|(name, it)| Some(format!("on {name}, {}", it.alarm.as_ref()?)));
     verdict(totals.alarm().or(elsewhere).or_else(|| damage(&db, Some(&call), |_| true)))
 }
 
@@ -81,10 +86,18 @@ pub(super) async fn has_vhosts(call: Call) -> Outcome {
     verdict(call.db().topology.vhosts().next().is_none().then(|| "there is no vhost".into()))
 }
 
-/// Passes if one more client could connect.
-pub(super) async fn connection_room(_: Call) -> Outcome {
+/// Why no more clients can connect.
+fn crowding(broker: &Broker, totals: &NodeTotals) -> Option<String> {
+    let open = totals.sum(|it| it.connections);
+    if let Some(limit) = broker.handle.settings.connection_limit.filter(|it| open >= *it) {
+        return Some(format!("node connection limit ({limit}) is reached"));
+    }
     let Usage { open_files, open_files_max, .. } = Usage::now();
-    verdict((open_files >= open_files_max).then(|| format!("all {open_files_max} files are open")))
+    (open_files >= open_files_max).then(|| format!("all {open_files_max} files are open"))
+}
+
+pub(super) async fn connection_room(call: Call) -> Outcome {
+    verdict(crowding(&call.broker, &call.broker.shard_totals().await?))
 }
 
 pub(super) async fn certificates(call: Call) -> Outcome {
@@ -119,20 +132,38 @@ pub(super) async fn certificates(call: Call) -> Outcome {
     detailed_verdict(Some(reason), json!({"expired": secured.collect::<Value>()}))
 }
 
-/// Fails unless every shard answers. Says so if the node has no lease.
+/// Says so if the node has no lease.
 async fn lapse(broker: &Broker) -> Result<Option<String>, Failure> {
-    broker.totals().await?;
     let reason = "the node has no lease, as it does not reach a majority of the cluster";
     Ok((!broker.fetch_view().await?.has_lease()).then(|| reason.into()))
 }
 
+/// Passes if every shard answers, and the node may serve.
 pub(super) async fn serving(call: Call) -> Outcome {
-    verdict(lapse(&call.broker).await.unwrap_or_else(|failure| Some(failure.reason)))
+    match call.broker.shard_totals().await {
+        Ok(_) => verdict(lapse(&call.broker).await?),
+        Err(failure) => verdict(Some(failure.reason)),
+    }
 }
 
-/// Why a client should go to another node.
+/// The same, except in maintenance mode.
+pub(super) async fn in_service(call: Call) -> Outcome {
+    match call.broker.is_drained.load(std::sync::atomic::Ordering::Relaxed) {
+        true => verdict(Some("the node is in maintenance mode".into())),
+        false => serving(call).await,
+    }
+}
+
+/// Why a new client should go to another node. This needs no statistics.
 pub(in crate::admin) async fn unreadiness(broker: &Broker) -> Result<Option<String>, Failure> {
-    lapse(broker).await
+    if broker.handle.suspension.is_suspended() {
+        return Ok(Some("the listeners are suspended".into()));
+    }
+    Ok(lapse(broker).await?.or(crowding(broker, &broker.shard_totals().await?)))
+}
+
+pub(super) async fn ready(call: Call) -> Outcome {
+    verdict(unreadiness(&call.broker).await?)
 }
 
 pub(super) async fn port(call: Call) -> Outcome {

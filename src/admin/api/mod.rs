@@ -65,6 +65,7 @@ const ENDPOINTS: &[Endpoint] = endpoints! {
     Management    GET    "cluster/troubled-queues" cluster::troubled_queues;
     Monitoring    GET    "cluster/nodes/{name}/queues" cluster::queues_of_node;
     Administrator POST   "cluster/nodes/{name}/drain" cluster::drain;
+    Administrator DELETE "cluster/nodes/{name}/drain" cluster::revive;
     Administrator DELETE "cluster/nodes/{name}" cluster::remove;
     Administrator POST   "rebalance/queues" cluster::rebalance;
     Monitoring    GET    "auth/attempts/{name}" node::logins;
@@ -85,8 +86,8 @@ const ENDPOINTS: &[Endpoint] = endpoints! {
     Management    GET    "health/checks/alarms" health::alarms;
     Management    GET    "health/checks/local-alarms" health::whole;
     Management    GET    "health/checks/virtual-hosts" health::queues;
-    Management    GET    "health/checks/is-in-service" health::serving;
-    Management    GET    "health/checks/ready-to-serve-clients" health::serving;
+    Management    GET    "health/checks/is-in-service" health::in_service;
+    Management    GET    "health/checks/ready-to-serve-clients" health::ready;
     Management    GET    "health/checks/node-is-quorum-critical" quorum::is_critical;
     Management    GET    "health/checks/reached-target-cluster-size" quorum::is_complete;
     Management    GET    "health/checks/metadata-store/initialized" health::serving;

@@ -143,7 +143,8 @@ impl<'a> Row<'a> {
     }
 
     fn growth(&self, depth: Depth) -> Option<Rate> {
-        self.has_figures.then(|| Rate::new(self.stats().map_or(0.0, |it| it.growth_per_second(depth))))
+        self.has_figures
+            .then(|| Rate::new(self.stats().map_or(0.0, |it| it.growth_per_second(depth))))
     }
 
     fn message_stats(&self) -> Option<MessageStats> {
@@ -252,7 +253,8 @@ pub(super) async fn get(call: Call) -> Outcome {
     let consumers = consumer_rows(call, db, &connections).filter(|it| it.report.queue == def.id);
     let histogram = db.queue_stats.get(&def.id).and_then(|it| it.time_in_queue.as_deref());
     let histogram = time_in_queue::json(&histogram.copied().unwrap_or_default());
-    let record = merged(record, json!({"time_in_queue": db.has_figures(&def).then_some(histogram)}));
+    let record =
+        merged(record, json!({"time_in_queue": db.has_figures(&def).then_some(histogram)}));
     one_with_consumers(call, record, consumers.map(|it| it.json()))
 }
 

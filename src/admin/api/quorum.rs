@@ -66,7 +66,8 @@ pub(super) async fn is_critical(call: Call) -> Outcome {
     queues.extend(is_catalog.then(|| {
         json!({"name": "catalog", "readable_name": "the catalog", "virtual_host": "(not applicable)", "type": "process"})
     }));
-    let reason = "There are quorum queues that would lose their quorum if the target node is shut down";
+    let reason =
+        "There are quorum queues that would lose their quorum if the target node is shut down";
     detailed_verdict(Some(reason.into()), json!({"queues": queues}))
 }
 
@@ -100,6 +101,7 @@ pub(super) async fn is_complete(call: Call) -> Outcome {
     let view = call.broker.refresh_view().await?;
     let staying = || view.nodes().iter().filter(|it| it.duty != Duty::Removed);
     let down = Vec::from_iter(staying().filter(|it| it.running.is_none()).map(|it| &*it.name));
-    let reason = || format!("of {} nodes, these do not run: {}", staying().count(), down.join(", "));
+    let reason =
+        || format!("of {} nodes, these do not run: {}", staying().count(), down.join(", "));
     verdict((!down.is_empty()).then(reason))
 }

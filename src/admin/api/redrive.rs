@@ -15,9 +15,7 @@ use crate::admin::failure::{Failure, Outcome};
 use crate::admin::json::{FieldTable, ShortBytes, ShortText, lenient, merged, text, typed};
 use crate::base::ids::Name;
 use crate::base::limits::HTTP_REQUEST_MS;
-use crate::command::{
-    Headroom, RedriveCommand, RedriveProgress, RedriveRequest, RedriveState,
-};
+use crate::command::{Headroom, RedriveCommand, RedriveProgress, RedriveRequest, RedriveState};
 use crate::queue::DeathReason;
 use crate::topology::{QueueDef, QueueKind, Resource, Right};
 

@@ -16,7 +16,7 @@ use crate::admin::stats::{
 };
 use crate::base::ids::Name;
 use crate::command::Edit;
-use crate::topology::{Entity, PermissionDef, Topology, VhostDef};
+use crate::topology::{Entity, PermissionDef, Topology, UserDef, VhostDef};
 
 /// A field that is left out keeps its value.
 #[derive(Default, Deserialize)]
@@ -84,7 +84,8 @@ pub(super) fn exported(def: &VhostDef) -> Value {
 fn record(db: &ManagementDb, quotas: &StorageQuotas, def: &VhostDef) -> Value {
     let sums = db.sum_of_queues([&def.name]);
     let nodes = db.view().nodes().iter();
-    let nodes = nodes.map(|it| (&*it.name, if it.running.is_some() { "running" } else { "nodedown" }));
+    let nodes =
+        nodes.map(|it| (&*it.name, if it.running.is_some() { "running" } else { "nodedown" }));
     let mut state = json!({
         "tracing": false,
         "protected_from_deletion": def.is_protected,
@@ -126,7 +127,7 @@ pub(super) async fn put(call: Call) -> Outcome {
     let def = VhostEntry { name: ShortText(name.clone()), ..call.entry()? }
         .definition(&call.db().topology)?;
     let is_new = call.db().topology.vhost(name).is_none();
-    let grant = is_new.then(|| {
+    let grant = (is_new && *call.user.name != *UserDef::OWNER).then(|| {
         Entity::Permission(PermissionDef::full(name.clone(), call.user.name.clone()).into())
     });
     call.edit([Entity::Vhost(def.into())].into_iter().chain(grant).map(Edit::Put).collect())

@@ -70,8 +70,10 @@ pub(in crate::admin) async fn serve(broker: Arc<Broker>) {
 
 async fn answer(broker: &Arc<Broker>, question: Question) -> Result<Bytes, Failure> {
     broker.subscribe().await?;
-    let addr = |id| broker.db().topology.queue(id).map(|it| it.addr()).ok_or_else(Failure::not_found);
-    let own = |shard: ShardId| broker.shards().find(|&it| it == shard).ok_or_else(Failure::not_found);
+    let addr =
+        |id| broker.db().topology.queue(id).map(|it| it.addr()).ok_or_else(Failure::not_found);
+    let own =
+        |shard: ShardId| broker.shards().find(|&it| it == shard).ok_or_else(Failure::not_found);
     Ok(match question {
         Question::Figures(serial) => encode(&figures::first_page(broker, serial).await?),
         Question::MoreFigures(serial) => encode(&broker.db().changes_after(serial)),
@@ -182,5 +184,7 @@ pub(in crate::admin) async fn close(
         return broker.close(connection, reason).await;
     }
     let (node, shard) = broker.view().core_of(connection.shard).ok_or_else(Failure::not_found)?;
-    broker.ask_node(node, Question::Close(ConnectionAddr { shard, ..connection }, reason.into())).await
+    broker
+        .ask_node(node, Question::Close(ConnectionAddr { shard, ..connection }, reason.into()))
+        .await
 }

@@ -54,7 +54,9 @@ impl Waiting {
             sleep(TIME_LIMIT).await;
         };
         drop(entered);
-        std::thread::Builder::new().name("waiting".into()).spawn(move || runtime.block_on(finish))?;
+        std::thread::Builder::new()
+            .name("waiting".into())
+            .spawn(move || runtime.block_on(finish))?;
         Ok(Self { _alive })
     }
 }
@@ -71,7 +73,9 @@ async fn accept(listener: tokio::net::TcpListener, tls: Option<Arc<Acceptor>>, s
             let _place = place;
             match tls {
                 None => serve(stream, site).await,
-                Some(tls) => serve(TlsAcceptor::from(tls.http()).accept(stream).await.ok()?, site).await,
+                Some(tls) => {
+                    serve(TlsAcceptor::from(tls.http()).accept(stream).await.ok()?, site).await
+                }
             }
         }));
     }

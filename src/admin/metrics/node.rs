@@ -145,7 +145,11 @@ pub(super) fn write_state(
             "Whether no more files can be opened",
             (process.open_files >= process.open_files_max).into(),
         ),
-        ("leveret_queues_damaged", "Queues stopped by damaged files", db.damaged_queues().filter(is_own).count() as u64),
+        (
+            "leveret_queues_damaged",
+            "Queues stopped by damaged files",
+            db.damaged_queues().filter(is_own).count() as u64,
+        ),
     ];
     gauges.into_iter().try_for_each(|(name, help, value)| out.gauge(name, help, value))?;
     if let Some(expiry) = broker.tls.as_ref().and_then(|tls| tls.first_expiry()) {

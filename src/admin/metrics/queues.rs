@@ -99,10 +99,9 @@ fn write_sums(
     scope: &Scope,
     out: &mut MetricsWriter,
 ) -> fmt::Result {
-    let used = db
-        .queue_stats
-        .iter()
-        .filter(|(id, _)| db.topology.queue(**id).is_some_and(|it| it.is_listed() && db.view().leads(it.shard)));
+    let used = db.queue_stats.iter().filter(|(id, _)| {
+        db.topology.queue(**id).is_some_and(|it| it.is_listed() && db.view().leads(it.shard))
+    });
     let used: Vec<_> = used.map(|(_, stats)| &**stats).collect();
     gauges(scope)
         .try_for_each(|metrics| out.sums(scope.prefix(), metrics, used.iter().copied()))?;
@@ -116,7 +115,8 @@ fn write_sums(
 
 fn write_each(db: &ManagementDb, scope: &Scope, out: &mut MetricsWriter) -> fmt::Result {
     let (prefix, unused) = (scope.prefix(), QueueStats::default());
-    let is_meant = |def: &QueueDef| scope.admits("vhost", &def.vhost) && scope.admits("queue", &def.name);
+    let is_meant =
+        |def: &QueueDef| scope.admits("vhost", &def.vhost) && scope.admits("queue", &def.name);
     let meant = || listed(db).filter(|(def, _)| is_meant(def));
     let each = || meant().map(|(def, stats)| (queue_labels(def), stats.unwrap_or(&unused)));
     gauges(scope).try_for_each(|metrics| out.each(prefix, metrics, each))?;
@@ -128,7 +128,8 @@ fn write_each(db: &ManagementDb, scope: &Scope, out: &mut MetricsWriter) -> fmt:
     if gauges(scope).next().is_none() {
         return Ok(());
     }
-    let is_held = |def: &QueueDef| db.view().placement(def.shard).members.contains(&db.view().own());
+    let is_held =
+        |def: &QueueDef| db.view().placement(def.shard).members.contains(&db.view().own());
     let described = db.listed_queues().filter(|def| is_held(def) && is_meant(def)).map(|def| {
         let membership = if db.view().leads(def.shard) { "leader" } else { "follower" };
         let more = [("queue_type", queue_type(def.kind)), ("membership", membership.into())];

@@ -102,7 +102,12 @@ pub(in crate::admin) struct ManagementDb {
 }
 
 impl ManagementDb {
-    pub(in crate::admin) fn new(feed: Feed, view: Arc<View>, started: Instant, history_bytes: usize) -> Self {
+    pub(in crate::admin) fn new(
+        feed: Feed,
+        view: Arc<View>,
+        started: Instant,
+        history_bytes: usize,
+    ) -> Self {
         Self {
             feed,
             topology: Topology::default(),
@@ -204,7 +209,10 @@ impl ManagementDb {
     /// that it lacks has been deleted.
     pub(in crate::admin) fn record(&mut self, activity: Activity) {
         let (node, mut waits) = (self.view.own(), IdMap::from_iter(activity.waits));
-        let sources = activity.reigns.iter().map(|&(group, reign)| (group, Source { node, reign: Reign(reign) }));
+        let sources = activity
+            .reigns
+            .iter()
+            .map(|&(group, reign)| (group, Source { node, reign: Reign(reign) }));
         let sources = IdMap::from_iter(sources);
         for (id, report) in activity.queues {
             let group = self.topology.queue(id).and_then(|def| def.shard.group());

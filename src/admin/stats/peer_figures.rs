@@ -111,7 +111,8 @@ impl Senders {
         let mut ended = Vec::new();
         self.nodes.retain(|&id, sender| {
             let running = view.node(id).map(|it| it.running);
-            let is_replaced = running.is_none_or(|it| it.is_some_and(|it| it != sender.incarnation));
+            let is_replaced =
+                running.is_none_or(|it| it.is_some_and(|it| it != sender.incarnation));
             if is_replaced || running == Some(None) && sender.summary.is_some() {
                 ended.push(id);
             }
@@ -119,7 +120,9 @@ impl Senders {
         });
         for node in view.running_peers() {
             let incarnation = node.running.unwrap_or_default();
-            self.nodes.entry(node.id).or_insert_with(|| Sender { incarnation, ..Sender::default() });
+            self.nodes
+                .entry(node.id)
+                .or_insert_with(|| Sender { incarnation, ..Sender::default() });
         }
         ended
     }
@@ -138,10 +141,11 @@ impl Senders {
 
     /// Whether nothing that the round builds on has been dropped meanwhile.
     pub(super) fn is_current(&self, fetch: &Fetch, view: &View) -> bool {
-        view.running_peers().any(|it| it.id == fetch.node) && self.nodes.get(&fetch.node).is_some_and(|it| {
-            it.incarnation == fetch.incarnation
-                && it.summary.is_some() == (fetch.growth == Growth::Recent)
-        })
+        view.running_peers().any(|it| it.id == fetch.node)
+            && self.nodes.get(&fetch.node).is_some_and(|it| {
+                it.incarnation == fetch.incarnation
+                    && it.summary.is_some() == (fetch.growth == Growth::Recent)
+            })
     }
 
     fn sender(&mut self, fetch: &Fetch) -> &mut Sender {

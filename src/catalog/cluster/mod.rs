@@ -125,6 +125,10 @@ impl Member {
         Ok(member)
     }
 
+    pub fn set_connection_limit(&mut self, limit: Option<u64>) {
+        self.connections.set_limit(limit);
+    }
+
     pub fn set_time(&mut self, now_ms: u64) {
         self.executor.advance_to(now_ms);
     }

@@ -12,6 +12,7 @@ use crate::topology::roster::{Duty, Roster};
 pub(super) fn edit(roster: &mut Arc<Roster>, edit: &NodeEdit) -> Result<(), Error> {
     let (name, duty) = match edit {
         NodeEdit::Drain(name) => (name, Duty::Drained),
+        NodeEdit::Revive(name) => (name, Duty::Full),
         NodeEdit::Remove(name) => (name, Duty::Removed),
         NodeEdit::Rebalance => {
             let roster = Arc::make_mut(roster);

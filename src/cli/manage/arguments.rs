@@ -14,6 +14,26 @@ pub struct Scope {
     pub(super) vhost: Option<String>,
 }
 
+/// The order of a list.
+#[derive(Args)]
+pub struct Order {
+    /// Sort by the column with this heading, in any case
+    #[arg(long, value_name = "COLUMN")]
+    pub(super) sort: Option<String>,
+    /// Put the largest first
+    #[arg(long, requires = "sort")]
+    pub(super) reverse: bool,
+}
+
+/// Which vhost to list, and in what order.
+#[derive(Args)]
+pub struct Listing {
+    #[command(flatten)]
+    pub(super) scope: Scope,
+    #[command(flatten)]
+    pub(super) order: Order,
+}
+
 /// Something in a vhost.
 #[derive(Args)]
 pub struct Named {
@@ -27,6 +47,14 @@ impl Scope {
     pub(super) fn path(&self, kind: &str) -> api::Path {
         api::Path::new(kind).within(self.vhost.as_deref())
     }
+
+    /// For the kinds whose path begins with the vhost.
+    pub(super) fn below_vhost(&self, kind: &str) -> api::Path {
+        match &self.vhost {
+            Some(vhost) => api::Path::new("vhosts").name(vhost).name(kind),
+            None => api::Path::new(kind),
+        }
+    }
 }
 
 impl Named {
@@ -37,7 +65,7 @@ impl Named {
 
 /// In a URL, an empty name or one of dots could address the collection above it. A script's unset
 /// variable must not delete that.
-pub(super) fn name(text: &str) -> Result<String> {
+pub fn name(text: &str) -> Result<String> {
     anyhow::ensure!(!matches!(text, "" | "." | ".."), "this cannot be a name in a URL");
     Ok(text.into())
 }

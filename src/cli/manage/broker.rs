@@ -1,12 +1,10 @@
-//! The broker as a whole: its state and its connections.
+//! The broker as a whole.
 
 use anyhow::Result;
 use bytesize::ByteSize;
-use clap::Subcommand;
 use serde_json::{Value, json};
 
 use super::api::Path;
-use super::arguments::name;
 use super::client::Client;
 use super::output::{cell, items, print_json, print_pairs};
 use crate::cli::stdout::print;
@@ -14,7 +12,8 @@ use crate::cli::stdout::print;
 pub(super) fn status(client: &Client) -> Result<()> {
     let overview: Value = client.api.get(Path::new("overview"))?;
     let nodes: Value = client.api.get(Path::new("nodes"))?;
-    let node = &nodes[0];
+    let own = items(&nodes).iter().find(|it| it["name"] == overview["node"]);
+    let node = own.unwrap_or(&nodes[0]);
     if client.json {
         return print_json(&json!({"overview": overview, "node": node}));
     }
@@ -24,9 +23,10 @@ pub(super) fn status(client: &Client) -> Result<()> {
     let alarm =
         |field: &str| if node[field] == true { ", ALARM: publishers are blocked" } else { "" };
     let uptime = std::time::Duration::from_secs(node["uptime"].as_u64().unwrap_or(0) / 1000);
-    let listeners = items(&overview["listeners"]).iter().map(|it| {
-        format!("{} on {} port {}", cell(&it["protocol"]), cell(&it["ip_address"]), it["port"])
-    });
+    let listeners =
+        items(&overview["listeners"]).iter().filter(|it| it["node"] == node["name"]).map(|it| {
+            format!("{} on {} port {}", cell(&it["protocol"]), cell(&it["ip_address"]), it["port"])
+        });
     let lines = [
         (
             "broker",
@@ -60,35 +60,4 @@ pub(super) fn health(client: &Client) -> Result<()> {
         (Err(_), false) => {}
     }
     outcome
-}
-
-#[derive(Subcommand)]
-pub enum Connections {
-    /// List connections
-    List,
-    /// Close one, by the name that the list gives
-    Close {
-        #[arg(value_parser = name)]
-        name: String,
-    },
-}
-
-impl Connections {
-    pub(super) fn run(self, client: &Client) -> Result<()> {
-        match self {
-            Self::List => client.list(
-                Path::new("connections"),
-                &[
-                    ("NAME", "name"),
-                    ("VHOST", "vhost"),
-                    ("USER", "user"),
-                    ("STATE", "state"),
-                    ("TLS", "ssl"),
-                    ("CHANNELS", "channels"),
-                    ("CLIENT", "client_properties.connection_name"),
-                ],
-            ),
-            Self::Close { name } => client.api.delete(Path::new("connections").name(&name)),
-        }
-    }
 }

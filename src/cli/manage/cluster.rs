@@ -79,7 +79,8 @@ impl Target {
     /// The node's full name.
     fn find(&self, cluster: &Value) -> Result<String> {
         let node = node_named(cluster, &self.node).with_context(|| {
-            let names = Value::from_iter(items(&cluster["nodes"]).iter().map(|it| it["name"].clone()));
+            let names =
+                Value::from_iter(items(&cluster["nodes"]).iter().map(|it| it["name"].clone()));
             format!("the cluster has no node {:?}, but {}", self.node, cell(&names))
         })?;
         Ok(cell(&node["name"]))
@@ -124,7 +125,8 @@ fn status(client: &Client) -> Result<()> {
     print(|out| writeln!(out))?;
     let leader = items(&cluster["nodes"]).iter().find(|it| it["leads_catalog"] == true);
     let counts = |of: &Value| {
-        let [all, leaderless, short] = ["total", "without_leader", "lacking_copy"].map(|it| &of[it]);
+        let [all, leaderless, short] =
+            ["total", "without_leader", "lacking_copy"].map(|it| &of[it]);
         format!("{all}: {leaderless} without a leader, {short} lacking a copy")
     };
     print_pairs([
@@ -183,7 +185,10 @@ fn remove(client: &Client, target: &Target, is_confirmed: bool) -> Result<()> {
     let stays = |it: &&Value| it["name"] != *name && it["state"] != "leaving";
     let left = items(&cluster["nodes"]).iter().filter(stays).count() as u64;
     if left < number(&cluster["copies"]) {
-        eprintln!("The nodes that stay can hold only {left} of a queue's {} copies.", cluster["copies"]);
+        eprintln!(
+            "The nodes that stay can hold only {left} of a queue's {} copies.",
+            cluster["copies"]
+        );
     }
     if !is_confirmed {
         confirm(&name)?;

@@ -57,7 +57,11 @@ impl Nodes {
             broker.logged("Server startup complete");
             until("a whole cluster", || {
                 let groups = broker.api().get("cluster")["groups"].take();
-                groups.as_object().unwrap().iter().all(|(what, count)| what == "total" || *count == 0)
+                groups
+                    .as_object()
+                    .unwrap()
+                    .iter()
+                    .all(|(what, count)| what == "total" || *count == 0)
             });
         }
     }

@@ -39,18 +39,35 @@ fn every_node_shows_the_queues_and_clients_of_all_and_has_only_its_own_metrics()
 
     let all = json!([name(0), name(1), name(2)]);
     for api in nodes.iter().map(Broker::api) {
-        let jobs = poll("the figures", || Some(api.get("queues/%2F/jobs")).filter(|it| it["consumers"] == 2));
+        let jobs = poll("the figures", || {
+            Some(api.get("queues/%2F/jobs")).filter(|it| it["consumers"] == 2)
+        });
         assert_eq!([&jobs["messages_ready"], &jobs["messages_unacknowledged"]], [2, 1]);
-        assert_eq!([&jobs["members"], &jobs["online"], &jobs["leader"]], [&all, &all, &jobs["node"]]);
+        assert_eq!(
+            [&jobs["members"], &jobs["online"], &jobs["leader"]],
+            [&all, &all, &jobs["node"]]
+        );
         let consumers = jobs["consumer_details"].as_array().unwrap();
         let active = consumers.iter().filter(|it| it["active"] == true);
-        assert_eq!((consumers.len(), Vec::from_iter(active.map(|it| number(&it["channel_details"]["node"])))), (2, vec![2]));
+        assert_eq!(
+            (
+                consumers.len(),
+                Vec::from_iter(active.map(|it| number(&it["channel_details"]["node"])))
+            ),
+            (2, vec![2])
+        );
         let own = api.get("queues/%2F/own");
-        assert_eq!([&own["node"], &own["messages"], &own["members"]], [&json!(name(1)), &json!(3), &Value::Null]);
+        assert_eq!(
+            [&own["node"], &own["messages"], &own["members"]],
+            [&json!(name(1)), &json!(3), &Value::Null]
+        );
 
         let overview = api.get("overview");
         assert_eq!(overview["object_totals"]["connections"], 3);
-        assert_eq!([&overview["queue_totals"]["messages"], &overview["message_stats"]["publish"]], [6, 9]);
+        assert_eq!(
+            [&overview["queue_totals"]["messages"], &overview["message_stats"]["publish"]],
+            [6, 9]
+        );
         assert_eq!(overview["cluster_name"], name(0));
         assert_eq!(api.get("exchanges/%2F/amq.direct")["message_stats"]["publish_in"], 3);
         assert_eq!(api.get("exchanges/%2F/amq.direct/unroutable")[0]["count"], 3);
@@ -59,7 +76,10 @@ fn every_node_shows_the_queues_and_clients_of_all_and_has_only_its_own_metrics()
         assert!(api.get("nodes/rabbit@n2/memory")["memory"]["total"]["rss"].is_u64());
     }
     let sum = |name| nodes.iter().map(|it| metric(it, name)).sum::<f64>();
-    assert_eq!(["rabbitmq_queues", "rabbitmq_queue_messages", "rabbitmq_connections"].map(sum), [2.0, 6.0, 3.0]);
+    assert_eq!(
+        ["rabbitmq_queues", "rabbitmq_queue_messages", "rabbitmq_connections"].map(sum),
+        [2.0, 6.0, 3.0]
+    );
 
     let api = nodes[0].api();
     let last = api.get("connections?sort=node")[2]["name"].as_str().unwrap().replace(' ', "%20");
@@ -82,7 +102,9 @@ fn dead_letters_are_browsed_and_sent_back_through_every_node() {
         client.await_count("dead", 1);
         assert_eq!(api.get("queues/%2F/dead/browse")["items"][0]["payload"], "again");
         api.ok("POST", "queues/%2F/dead/redrive", json!({}));
-        let done = poll("the redrive", || Some(api.get("queues/%2F/dead/redrive")).filter(|it| it["state"] == "done"));
+        let done = poll("the redrive", || {
+            Some(api.get("queues/%2F/dead/redrive")).filter(|it| it["state"] == "done")
+        });
         assert_eq!(done["targets"], json!([{"queue": "work", "count": 1, "exists": true}]));
         client.await_count("work", 1);
     }
@@ -106,16 +128,23 @@ fn a_frozen_node_is_shown_as_down_and_its_figures_are_not_shown() {
 
     nodes[frozen].signal(Signal::STOP);
     let safe = poll("another leader", || {
-        Some(api.get("queues/%2F/safe")).filter(|it| it["node"] != name(frozen) && it["messages"] == 1)
+        Some(api.get("queues/%2F/safe"))
+            .filter(|it| it["node"] != name(frozen) && it["messages"] == 1)
     });
     assert_eq!([&safe["members"], &safe["online"]].map(|it| it.as_array().unwrap().len()), [3, 2]);
     let lone = api.get("queues/%2F/lone");
-    assert_eq!([&lone["state"], &lone["node"], &lone["messages"]], [&json!("down"), &json!(name(frozen)), &Value::Null]);
+    assert_eq!(
+        [&lone["state"], &lone["node"], &lone["messages"]],
+        [&json!("down"), &json!(name(frozen)), &Value::Null]
+    );
     assert_eq!(api.get("overview")["queue_totals"]["messages"], 1);
     let down = api.get("nodes")[frozen].take();
     assert_eq!([&down["running"], &down["mem_used"]], [&json!(false), &Value::Null]);
     assert_eq!(api.get("queues/quorum/%2F/safe/status")[frozen]["Raft State"], "noproc");
-    assert_eq!([CRITICAL, COMPLETE, LEADERS, "queues/%2F/lone/browse"].map(|it| api.status("GET", it)), [503; 4]);
+    assert_eq!(
+        [CRITICAL, COMPLETE, LEADERS, "queues/%2F/lone/browse"].map(|it| api.status("GET", it)),
+        [503; 4]
+    );
     let gauges = ["nodes_running", "queues_without_leader", "queues_lacking_copy"];
     assert_eq!(gauges.map(|it| metric(watcher, &format!("leveret_cluster_{it}"))), [2.0, 1.0, 1.0]);
 

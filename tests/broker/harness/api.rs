@@ -56,6 +56,12 @@ impl Api {
 
     /// The status and the body. A path is below `/api/` unless it begins with a slash.
     pub fn send(&self, method: &str, path: &str, body: &[u8]) -> (u16, String) {
+        let answer = self.whole_answer(method, path, body);
+        (answer[9..12].parse().unwrap(), answer.split_once("\r\n\r\n").unwrap().1.into())
+    }
+
+    /// With the status line and the headers.
+    pub fn whole_answer(&self, method: &str, path: &str, body: &[u8]) -> String {
         let mut api = self.header("Connection", "close");
         if self.headers.iter().all(|(name, _)| *name != "Content-Length") {
             api = api.header("Content-Length", &body.len().to_string());
@@ -71,8 +77,7 @@ impl Api {
         socket.set_read_timeout(Some(TIMEOUT)).unwrap();
         socket.write_all(&[head.as_bytes(), body].concat()).unwrap();
         socket.read_to_end(&mut answer).unwrap();
-        let answer = String::from_utf8_lossy(&answer);
-        (answer[9..12].parse().unwrap(), answer.split_once("\r\n\r\n").unwrap().1.into())
+        String::from_utf8_lossy(&answer).into()
     }
 
     pub fn status(&self, method: &str, path: &str) -> u16 {

@@ -40,7 +40,8 @@ pub(super) fn of(
             (true, false) => "blocking",
             (false, true) => "flow",
             (false, false) => "running",
-        }.into(),
+        }
+        .into(),
         bytes,
         channels: channels
             .iter()

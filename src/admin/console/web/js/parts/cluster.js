@@ -12,7 +12,10 @@ import { table } from "./listing.js";
 
 const TROUBLED = "cluster/troubled-queues?page=1&page_size=10";
 
-/** @type {(node: NodeEntry) => node is Node} */
+/**
+ * @param {NodeEntry} node
+ * @returns {node is Node}
+ */
 export const hasAnswered = (node) => "cores" in node;
 
 /** @type {(queue: Copies) => string[]} */
