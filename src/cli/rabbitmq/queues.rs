@@ -56,7 +56,7 @@ pub(super) enum Command {
     },
     /// Show a quorum queue's members
     QuorumStatus(Queue),
-    /// Succeed if there is one node, so that the queues are as even as they can be
+    /// End every drain in a cluster, and even out its leaders
     #[command(visible_alias = "post_upgrade")]
     Rebalance {
         #[arg(value_parser = ["all", "classic", "quorum", "stream"])]
@@ -176,11 +176,16 @@ impl Command {
             }
             Self::Peek { target, position } => return peek(node, &target, position),
             Self::QuorumStatus(target) => return quorum_status(node, &target),
-            Self::Rebalance { kind, .. } => {
+            Self::Rebalance { kind, vhost_pattern, queue_pattern } => {
                 node.announce(format_args!(
                     "Re-balancing leaders of {} queues...",
                     kind.as_deref().unwrap_or("all")
                 ))?;
+                let is_for_all = [vhost_pattern, queue_pattern].iter().flatten().all(|it| it == ".*");
+                ensure!(
+                    is_for_all || node.nodes()?.len() == 1,
+                    "leveret moves whole groups of queues, so leave the patterns out"
+                );
                 api.post(Path::new("rebalance/queues"), Value::Null)?;
             }
             Self::CloseConnection { connection, explanation } => {
