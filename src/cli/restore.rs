@@ -12,6 +12,8 @@ use super::backup_progress::BackupProgress;
 use super::check;
 use super::data_dir::DataDir;
 use crate::base::text::harmless;
+use crate::catalog::Catalog;
+use crate::catalog::cluster::Leaving;
 use crate::runtime::DataFolder;
 use crate::runtime::backup::{ArchiveError, PIECE_BYTES, Restore, Summary, read_archive};
 
@@ -64,7 +66,7 @@ fn restore(input: File, name: &str, root: &Path, repair: bool) -> Result<(Summar
     let folder = DataFolder::open_to_repair(&restore.draft())?;
     // A backup has one of the catalog's two copies.
     folder.mend_catalog()?;
-    let mut report = Vec::new();
+    let mut report = leave_cluster(&folder)?.into_bytes();
     let is_sound = check::examine(&folder, repair.then_some(root), &mut report)?;
     let report = String::from_utf8(report)?;
     ensure!(
@@ -75,4 +77,25 @@ fn restore(input: File, name: &str, root: &Path, repair: bool) -> Result<(Summar
     drop(folder);
     restore.finish().context("cannot move the files into their place")?;
     Ok((summary, report))
+}
+
+/// A copy that has gone back in time must not vote, so a node's backup becomes a single broker.
+/// Returns what there is to say of that.
+fn leave_cluster(folder: &DataFolder) -> Result<String> {
+    if !Catalog::open(&mut folder.catalog_copy()?, 1, &Default::default())?.0.is_member() {
+        return Ok(String::new());
+    }
+    let mut storage = folder.catalog()?;
+    let leaving = Leaving::prepare(&mut storage)?;
+    let lacking = String::from_iter(leaving.lacking.iter().map(|def| {
+        format!(
+            "The node had no copy of {:?} in vhost {:?}, so that is empty.\n",
+            def.name, def.vhost
+        )
+    }));
+    leaving.commit(&mut storage)?;
+    Ok(format!(
+        "{lacking}The backup is of a cluster's node, and the folder is a single broker's. Start it once \
+         without --cluster; a new cluster can then grow from it.\n"
+    ))
 }

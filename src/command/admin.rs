@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::base::ids::{ConnectionAddr, Name, QueueId};
+use crate::base::ids::{ConnectionAddr, GroupId, Name, QueueId};
 use crate::message::{Batch, TableBuf};
 use crate::stats::{Activity, ConnectionReport, ShardReport};
 
@@ -37,6 +37,8 @@ pub enum AdminRequest {
     Activity(QueueId, Responder<Activity>),
     /// The first connections from this slot on. None is the end.
     Connections(u32, Responder<Vec<ConnectionReport>>),
+    /// How far the shard has applied the log of each replicated group that it has a copy of.
+    Applied(Responder<Vec<(GroupId, u64)>>),
     Close {
         connection: ConnectionAddr,
         reason: Box<str>,

@@ -560,6 +560,9 @@ impl Shard {
             AdminRequest::Connections(from_slot, responder) => {
                 responder.send(connections.reports(from_slot, cx))
             }
+            AdminRequest::Applied(responder) => {
+                responder.send(self.cluster.iter().flat_map(|it| it.applied_indexes()).collect())
+            }
             AdminRequest::Browse(id, request, responder) => {
                 _ = queues.act(id, cx, |queue, cx| queue.browse(request, responder, cx))
             }

@@ -1,6 +1,7 @@
 //! Streaming a backup, which a thread of its own reads from the disk.
 
 use std::io::{self, Write};
+use std::sync::Arc;
 use std::time::Duration;
 
 use axum::body::{Body, Bytes};
@@ -10,9 +11,11 @@ use bytesize::ByteSize;
 use tokio::sync::{Mutex, mpsc, oneshot};
 
 use crate::admin::call::Call;
+use crate::admin::cluster::catch_up;
 use crate::admin::failure::{Failure, Outcome};
 use crate::base::limits::HTTP_HEAD_MAX_BYTES;
 use crate::runtime::backup::{PIECE_BYTES, Snapshot};
+use crate::topology::QueueDef;
 
 /// Is held by the backup that is under way. A shard keeps one set of pins.
 static UNDER_WAY: Mutex<()> = Mutex::const_new(());
@@ -52,10 +55,30 @@ impl Pieces {
     }
 }
 
+/// A node's backup has the queues of which it has a copy, which must be all unless it is `partial`.
+async fn prepare_node(call: &Call) -> Result<(), Failure> {
+    let view = call.broker.refresh_view().await?;
+    let lacks = |def: &&Arc<QueueDef>| {
+        def.is_stored() && !view.placement(def.shard).members.contains(&view.own())
+    };
+    let lacking = Vec::from_iter(call.db().topology.queues().filter(lacks).cloned());
+    if let Some(first) = lacking.first().filter(|_| !call.flag("partial")) {
+        return Err(Failure::bad(format_args!(
+            "this node has no copy of some durable queues ({}), such as {}; back up a node that has all, or ask for a partial backup, in which they are empty",
+            lacking.len(),
+            first.resource()
+        )));
+    }
+    catch_up(&call.broker, &view).await
+}
+
 pub(super) async fn get(call: Call) -> Outcome {
     let under_way = tokio::time::timeout(WAIT_FOR_LAST, UNDER_WAY.lock()).await;
     let under_way =
         under_way.map_err(|_| Failure::new(StatusCode::CONFLICT, "another backup is under way"))?;
+    if call.broker.peers.is_some() {
+        prepare_node(&call).await?;
+    }
     let Call { broker, user, .. } = call;
     let ((sender, mut pieces), (report_cut, cut)) =
         (mpsc::channel(PIECES_AHEAD), oneshot::channel());

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::Semaphore;
 use tokio::time::timeout;
 
-use super::figures;
+use super::{catching_up, figures};
 use crate::admin::api::node_facts::{self, Fact};
 use crate::admin::broker::Broker;
 use crate::admin::failure::Failure;
@@ -31,6 +31,8 @@ pub(in crate::admin) enum Question {
     Fact(Fact),
     /// A list of [`crate::stats::Miss`].
     Unroutable(ExchangeId),
+    /// How far each group is applied.
+    Applied,
     /// These four are answered as [`AdminRequest`]'s are.
     Connections(ShardId, u32),
     Close(ConnectionAddr, String),
@@ -82,6 +84,7 @@ async fn answer(broker: &Arc<Broker>, question: Question) -> Result<Bytes, Failu
             broker.refresh_own_stats().await?;
             encode(&broker.db().unroutable.of(exchange))
         }
+        Question::Applied => encode(&catching_up::applied(broker).await?),
         Question::Connections(shard, slot) => {
             encode(&own_connections(broker, own(shard)?, slot).await?)
         }

@@ -17,6 +17,9 @@ use crate::runtime::backup::{PIECE_BYTES, read_archive};
 pub struct Backup {
     /// The file, or - for stdout. It holds password hashes, so only its owner can read it
     file: PathBuf,
+    /// In a cluster: go on if the node has no copy of some durable queues. They are restored empty
+    #[arg(long)]
+    partial: bool,
 }
 
 /// Writes out all that is read through it.
@@ -35,7 +38,7 @@ impl<R: Read> Read for Tee<'_, R> {
 }
 
 /// The archive is verified on its way, so success means that a restore will find it whole.
-pub(super) fn backup(Backup { file }: Backup, client: &Client) -> Result<()> {
+pub(super) fn backup(Backup { file, partial }: Backup, client: &Client) -> Result<()> {
     let cannot_write = || match file == *"-" {
         true => "cannot write the backup to stdout".into(),
         false => format!("cannot write {}", file.display()),
@@ -43,7 +46,8 @@ pub(super) fn backup(Backup { file }: Backup, client: &Client) -> Result<()> {
     ensure!(!(client.json && file == *"-"), "--json needs stdout, so name a file for the backup");
     let mut output = OutputFile::create(&file).with_context(cannot_write)?;
     ensure!(!output.is_terminal(), "a backup is not text; name a file, or pipe it to a program");
-    let (input, progress) = (client.api.download(Path::new("backup"))?, BackupProgress::new());
+    let path = Path::new("backup").query("partial", &partial.to_string());
+    let (input, progress) = (client.api.download(path)?, BackupProgress::new());
     let mut write_error = None;
     let tee = Tee { input, output: &mut output, write_error: &mut write_error };
     let outcome = read_archive(BufReader::with_capacity(PIECE_BYTES, tee), |part| {

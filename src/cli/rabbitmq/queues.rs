@@ -181,7 +181,8 @@ impl Command {
                     "Re-balancing leaders of {} queues...",
                     kind.as_deref().unwrap_or("all")
                 ))?;
-                let is_for_all = [vhost_pattern, queue_pattern].iter().flatten().all(|it| it == ".*");
+                let is_for_all =
+                    [vhost_pattern, queue_pattern].iter().flatten().all(|it| it == ".*");
                 ensure!(
                     is_for_all || node.nodes()?.len() == 1,
                     "leveret moves whole groups of queues, so leave the patterns out"

@@ -38,7 +38,7 @@ pub(super) fn ask_each<T: Send + 'static>(
 }
 
 impl Cut {
-    /// This must run on the catalog's thread, so that no commit comes between the shards' cuts.
+    /// This must run on the thread that writes the catalog, so that no commit comes between the shards' cuts.
     pub(in crate::runtime) fn make(
         shards: u16,
         send: impl Fn(ShardId, Envelope),

@@ -3,18 +3,20 @@
 use std::sync::Arc;
 use std::thread;
 
-use anyhow::{Result, anyhow};
+use anyhow::Result;
 use crossbeam_channel::{Receiver, Sender};
 
+use super::storing::Job;
 use super::{Node, NodeInput, NodeLinks, storing};
 use crate::base::ids::ShardId;
 use crate::base::memory::Charge;
 use crate::base::settings::Settings;
 use crate::catalog::Write;
 use crate::catalog::cluster::{Driver, Member, Standing};
-use crate::command::Envelope;
 use crate::command::cluster::{Packet, Process, Route};
+use crate::command::{Envelope, Responder};
 use crate::runtime::MailboxSender;
+use crate::runtime::backup::Cut;
 use crate::runtime::catalog_thread::{CatalogInput, Watcher};
 use crate::runtime::clock::ClockRecorder;
 use crate::runtime::database::Database;
@@ -25,8 +27,22 @@ struct Io {
     own: Process,
     shards: Arc<[MailboxSender<ShardInput>]>,
     links: NodeLinks,
-    commits: Sender<Vec<Write>>,
+    commits: Sender<Job>,
     watcher: Option<Watcher>,
+}
+
+impl Io {
+    /// The thread that commits makes it, so that this one goes on renewing the lease.
+    fn cut(&self, responder: Responder<Result<Cut>>) {
+        let shards = self.shards.clone();
+        let make = move |database: &mut Database| {
+            let send = |shard: ShardId, it| shards[shard.index()].send(ShardInput::Envelope(it));
+            responder.send(Cut::make(shards.len() as u16, send, database));
+        };
+        self.commits
+            .send(Job::Use(Box::new(make)))
+            .expect("the storing thread ends after this one");
+    }
 }
 
 impl Driver for Io {
@@ -40,7 +56,7 @@ impl Driver for Io {
     }
 
     fn commit(&mut self, writes: Vec<Write>) {
-        self.commits.send(writes).expect("the storing thread ends after this one");
+        self.commits.send(Job::Commit(writes)).expect("the storing thread ends after this one");
     }
 
     fn follow_roster(&mut self, old: &Roster, new: &Roster) {
@@ -100,9 +116,7 @@ impl CatalogThread {
                         commands.into_iter().for_each(|it| member.handle(it))
                     }
                     CatalogInput::Watch(responder, wake) => watch = Some((responder, wake)),
-                    CatalogInput::Cut { responder, .. } => responder.send(Err(anyhow!(
-                        "a cluster cannot be backed up; `leveret export` saves its definitions"
-                    ))),
+                    CatalogInput::Cut { responder, .. } => io.cut(responder),
                     CatalogInput::Stop => is_stopping = true,
                     CatalogInput::Node(NodeInput::Link(event)) => member.note_link(*event, &mut io),
                     CatalogInput::Node(NodeInput::Committed) => member.finish_commit(&mut io),

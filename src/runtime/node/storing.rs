@@ -9,12 +9,18 @@ use crate::runtime::catalog_thread::MAINTENANCE_INTERVAL;
 use crate::runtime::clock::ClockRecorder;
 use crate::runtime::database::Database;
 
+pub(super) enum Job {
+    Commit(Vec<Write>),
+    /// It runs between two commits.
+    Use(Box<dyn FnOnce(&mut Database) + Send>),
+}
+
 /// Commits each job and reports it `done`, until there is no sender. One that fails is tried again
 /// each second, when it also calls `maintain`.
 pub(super) fn run(
     mut database: Database,
     mut recorder: ClockRecorder,
-    jobs: &Receiver<Vec<Write>>,
+    jobs: &Receiver<Job>,
     done: impl Fn(),
     maintain: impl Fn(),
 ) {
@@ -22,7 +28,11 @@ pub(super) fn run(
         (Instant::now() + MAINTENANCE_INTERVAL, None, false);
     loop {
         match jobs.recv_deadline(next_maintenance) {
-            Ok(writes) => job = Some(writes),
+            Ok(Job::Commit(writes)) => job = Some(writes),
+            Ok(Job::Use(act)) => {
+                recorder.store(&mut database);
+                act(&mut database);
+            }
             Err(RecvTimeoutError::Timeout) => {
                 next_maintenance = Instant::now() + MAINTENANCE_INTERVAL;
                 recorder.store_if_due(&mut database);

@@ -443,6 +443,10 @@ impl Cluster {
         }
     }
 
+    pub(super) fn applied_indexes(&self) -> impl Iterator<Item = (GroupId, u64)> {
+        self.groups.iter().map(|(&id, group)| (id, group.replica.applied_index()))
+    }
+
     /// Adds the reigns that a report belongs to, and gives consumers the addresses that all nodes know.
     pub(super) fn complete(&self, activity: &mut Activity) {
         let leaders = || self.groups.iter().filter_map(|(&id, it)| Some((id, it.leader.as_ref()?)));

@@ -5,7 +5,7 @@ use lapin::types::AMQPValue;
 use serde_json::json;
 
 use super::nodes::{Nodes, name};
-use crate::harness::commands::{command, failed, ok};
+use crate::harness::commands::{command, done, failed, ok};
 use crate::harness::*;
 
 #[test]
@@ -43,4 +43,31 @@ fn a_node_is_drained_and_then_removed_with_the_queues_that_only_it_has() {
     repair.args(["check", "--repair", "--data-dir"]).arg(nodes[2].data_dir());
     assert!(failed(&mut repair).contains("empty the folder"));
     assert!(before == snapshot(&nodes[2].data_dir()));
+}
+
+#[test]
+fn the_backup_of_any_node_restores_as_a_single_broker_with_all_that_was_confirmed() {
+    let nodes = Nodes::start(3);
+    let (client, queues) = (nodes[0].client(), ["a", "b", "c", "d"]);
+    let one_copy = arguments([("x-quorum-initial-group-size", AMQPValue::LongInt(1))]);
+    client.queue_with("lone", QueueDeclareOptions::durable(), one_copy);
+    for queue in queues {
+        client.queue(queue);
+        client.publish("", queue, persistent(), [queue; 50]);
+    }
+    let refusal = failed(&mut command(&nodes[1], "backup node.tar"));
+    assert!(
+        refusal.contains("no copy of some durable queues (1), such as queue 'lone'"),
+        "{refusal}"
+    );
+    ok(&nodes[1], "backup node.tar --partial");
+
+    let single = Broker::stopped();
+    let report = done(command(&nodes[1], "restore node.tar --data-dir").arg(single.data_dir()));
+    assert!(report.contains("no copy of \"lone\""), "{report}");
+    let single = single.started();
+    let client = single.client();
+    for queue in queues {
+        assert_eq!(Vec::from_iter(client.drain(queue).iter().map(text)), [queue; 50]);
+    }
 }

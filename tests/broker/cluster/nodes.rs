@@ -2,15 +2,20 @@
 
 use std::net::{Ipv4Addr, SocketAddr, TcpListener};
 use std::ops::{Deref, DerefMut};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use serde_json::Value;
 
 use crate::harness::{Api, Broker, poll, until};
 
+/// One cluster runs at a time, since a node that gets no CPU for a second is dropped.
+static TURN: Mutex<()> = Mutex::new(());
+
 /// Every address stays the same when a node starts again.
 pub struct Nodes {
     brokers: Vec<Broker>,
     http: Vec<SocketAddr>,
+    _turn: MutexGuard<'static, ()>,
 }
 
 pub fn name(node: usize) -> String {
@@ -25,6 +30,7 @@ pub fn number(name: &Value) -> usize {
 impl Nodes {
     /// None runs yet. The first has two cores, and the others one.
     pub fn stopped(count: usize) -> Self {
+        let _turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
         // No other test has this address, so a port that is free now stays free.
         let host = Ipv4Addr::new(127, fastrand::u8(2..), fastrand::u8(..), fastrand::u8(1..255));
         let held = Vec::from_iter((0..4 * count).map(|_| TcpListener::bind((host, 0)).unwrap()));
@@ -41,7 +47,7 @@ impl Nodes {
                 .flags(&["--listen", &amqp, "--http", &http, "--metrics", &metrics])
         };
         let http = (0..count).map(|node| address(node, 2)).collect();
-        Self { brokers: (0..count).map(broker).collect(), http }
+        Self { brokers: (0..count).map(broker).collect(), http, _turn }
     }
 
     pub fn start(count: usize) -> Self {
