@@ -15,10 +15,11 @@ use super::cluster::{FigureRounds, Peers, Question, View};
 use super::failure::Failure;
 use super::login_tokens::LoginTokens;
 use super::memory_budget::{MemoryBudget, Reservation};
+use super::open_taps::OpenTaps;
 use super::shared_answers::SharedAnswers;
 use super::slots::{SlotUse, Slots};
 use super::stats::{ManagementDb, NodeTotals};
-use crate::base::ids::{ConnectionAddr, NodeId, QueueAddr, QueueId, ShardId};
+use crate::base::ids::{ConnectionAddr, Name, NodeId, QueueAddr, QueueId, ShardId};
 use crate::base::limits::{
     HISTORY_MAX_BYTES, HISTORY_SHARE_DIVISOR, HTTP_CONNECTION_BYTES, HTTP_CONNECTIONS_MIN,
     RATE_INTERVAL_MS, REPORT_ROWS,
@@ -31,7 +32,7 @@ use crate::runtime::host::Usage;
 use crate::runtime::host::open_files_hard_limit;
 use crate::stats::Logins;
 use crate::tls::Acceptor;
-use crate::topology::{Entity, LoginThrottle, ParameterDef};
+use crate::topology::{EVENT_EXCHANGE, Entity, ExchangeDef, LoginThrottle, ParameterDef, VhostDef};
 
 pub(super) const VERSION: &str = env!("CARGO_PKG_VERSION");
 /// The global parameter that holds the cluster's name.
@@ -80,6 +81,7 @@ pub(super) struct Broker {
     /// Only a node of a cluster has these.
     pub peers: Option<Arc<Peers>>,
     figure_rounds: FigureRounds,
+    pub taps: OpenTaps,
     /// Held from reading a definition until its replacement is made.
     pub edit_lock: tokio::sync::Mutex<()>,
     /// Made for the first request, so a broker that nobody monitors pays nothing for it.
@@ -106,7 +108,6 @@ pub(super) async fn ask<T: Send + 'static>(send: impl FnOnce(Responder<T>)) -> R
 impl Broker {
     pub(super) fn new(
         handle: Handle,
-        node: String,
         tls: Option<Arc<Acceptor>>,
         http: impl Iterator<Item = (&'static str, SocketAddr)>,
     ) -> Self {
@@ -116,7 +117,7 @@ impl Broker {
         let slots_bytes = half_bytes.max(HTTP_CONNECTIONS_MIN * HTTP_CONNECTION_BYTES);
         let open_files_max = open_files_hard_limit().try_into().unwrap_or(usize::MAX);
         Self {
-            node,
+            node: handle.settings.node.clone(),
             is_drained: false.into(),
             listeners: handle
                 .listeners
@@ -130,6 +131,7 @@ impl Broker {
             shared_answers: SharedAnswers::default(),
             peers: handle.admin_link.clone().map(|link| Peers::new(link).into()),
             figure_rounds: FigureRounds::default(),
+            taps: OpenTaps::default(),
             handle,
             tls,
             started,
@@ -246,6 +248,28 @@ impl Broker {
         outcome.map_err(|refusal| refusal.cause.into())
     }
 
+    /// As [`Self::edit`], for a user's edits, whose events name that user.
+    pub(super) async fn edit_as(
+        &self,
+        user: Option<&Name>,
+        mut edits: Vec<Edit>,
+    ) -> Result<Result<(), EditRefusal>, Failure> {
+        let author = user.filter(|_| self.handle.settings.event_vhost.is_some());
+        edits.extend(author.cloned().map(Edit::Author));
+        self.edit(edits).await
+    }
+
+    /// Makes `amq.rabbitmq.event`, and its vhost if there is none of that name.
+    pub(super) async fn open_event_exchange(self: &Arc<Self>, vhost: Name) -> Result<(), Failure> {
+        self.subscribe().await?;
+        let is_new = self.db().topology.vhost(&vhost).is_none();
+        let exchange = Entity::Exchange(ExchangeDef::of_broker(&vhost, EVENT_EXCHANGE).into());
+        let vhost =
+            is_new.then(|| Entity::Vhost(VhostDef { name: vhost, ..Default::default() }.into()));
+        let edits = vhost.into_iter().chain([exchange]).map(Edit::Put).collect();
+        self.edit(edits).await?.map_err(|refusal| refusal.cause.into())
+    }
+
     pub(super) async fn set_cluster_name(&self, name: String) -> Result<(), Failure> {
         let def = ParameterDef {
             name: CLUSTER_NAME.into(),
@@ -304,6 +328,7 @@ impl Broker {
             // The history's times are whole periods, so that its samples lie evenly.
             let now_s = since_start.as_secs() / period.as_secs() * period.as_secs();
             self.db().extend_history(now_s, self.resources(&Usage::now()));
+            self.taps.close_unread();
             self.memory_budget.set_kept(self.db().bytes());
             // An answer may hold a large message whose room a publisher needs.
             if self.handle.memory.has_waiting_leases() {

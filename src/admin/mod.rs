@@ -21,6 +21,7 @@ mod login_tokens;
 mod memory_budget;
 mod metrics;
 mod metrics_page;
+mod open_taps;
 mod probes;
 mod query;
 mod response;
@@ -68,8 +69,6 @@ pub struct Options {
 /// How the broker shows itself over HTTP.
 #[derive(Default)]
 pub struct Presentation {
-    /// Such as `rabbit@mq1`.
-    pub node: String,
     /// It replaces the stored one at each start.
     pub cluster_name: Option<String>,
     /// Empty, or what the paths of the API and the console begin with.
@@ -92,12 +91,16 @@ pub fn start(options: Options, handle: Handle) -> Result<()> {
     let addresses = listeners.into_iter().flat_map(|(protocol, all)| {
         all.iter().flat_map(move |it| Ok::<_, std::io::Error>((protocol, it.local_addr()?)))
     });
-    let Presentation { node, cluster_name, path_prefix, cors, are_metrics_per_object } =
+    let Presentation { cluster_name, path_prefix, cors, are_metrics_per_object } =
         options.presentation;
-    let broker = Arc::new(Broker::new(handle, node, options.tls.clone(), addresses));
+    let broker = Arc::new(Broker::new(handle, options.tls.clone(), addresses));
     if let Some(name) = cluster_name {
         let outcome = runtime.block_on(broker.set_cluster_name(name));
         outcome.map_err(|failure| anyhow!("cannot set cluster-name: {}", failure.reason))?;
+    }
+    if let Some(vhost) = broker.handle.settings.event_vhost.as_deref() {
+        let outcome = runtime.block_on(broker.open_event_exchange(vhost.into()));
+        outcome.map_err(|failure| anyhow!("cannot make the event exchange: {}", failure.reason))?;
     }
     if let Some(file) = options.definitions {
         runtime.block_on(file.import(&broker))?;

@@ -145,7 +145,8 @@ impl Catalog {
 
     /// Handles the commands about definitions, and ignores the others.
     fn execute(&mut self, command: &ToCatalog) -> Option<Reply> {
-        match command {
+        let start = self.definitions.savepoint();
+        let reply = match command {
             ToCatalog::ReserveQuota(..)
             | ToCatalog::ReportQuota(..)
             | ToCatalog::RequestMigration(..)
@@ -170,11 +171,11 @@ impl Catalog {
                 self.versions.note_applied(shard, version);
                 None
             }
-            &ToCatalog::RetireQueue { id, at_ms } => {
+            &ToCatalog::RetireQueue { id, at_ms, .. } => {
                 delete::retire_queue(&mut self.definitions, id, at_ms);
                 None
             }
-            &ToCatalog::QueueDrained(id) => {
+            &ToCatalog::QueueDrained(id, _) => {
                 delete::queue(&mut self.definitions, id);
                 None
             }
@@ -186,7 +187,9 @@ impl Catalog {
                 let reply = request::execute(&mut self.definitions, request);
                 session.map(|session| Reply::to_session(session, reply))
             }
-        }
+        };
+        self.definitions.attribute(start, command.author());
+        reply
     }
 
     /// Executes a command unless it needs the disk, which has just failed with `error`. A removal
@@ -205,7 +208,7 @@ impl Catalog {
                 Some(Reply::to_operator(responder, Err(EditRefusal { index: None, cause })))
             }
             ToCatalog::Request(session, request)
-                if !matches!(request, CatalogRequest::RemoveQueue(_)) =>
+                if !matches!(request, CatalogRequest::RemoveQueue(..)) =>
             {
                 session
                     .zip(request.refusal(cause))

@@ -8,7 +8,7 @@ use crate::topology::NamedBy;
 /// A request that is refused has changed nothing.
 pub(super) fn execute(definitions: &mut Definitions, request: &CatalogRequest) -> CatalogReply {
     match request {
-        CatalogRequest::DeclareQueue { def, server_named, creation_rights } => {
+        CatalogRequest::DeclareQueue { def, server_named, creation_rights, .. } => {
             let allowed = definitions
                 .topology()
                 .queue_named(&def.vhost, &def.name)
@@ -19,11 +19,11 @@ pub(super) fn execute(definitions: &mut Definitions, request: &CatalogRequest) -
                 allowed.and_then(|()| declare::queue(definitions, def, named_by)),
             )
         }
-        CatalogRequest::RemoveQueue(id) => {
+        CatalogRequest::RemoveQueue(id, _) => {
             delete::listed_queue(definitions, *id);
             CatalogReply::QueueRemoved
         }
-        CatalogRequest::DeclareExchange { def, creation_rights } => {
+        CatalogRequest::DeclareExchange { def, creation_rights, .. } => {
             let allowed = definitions
                 .topology()
                 .exchange_named(&def.vhost, &def.name)
@@ -33,7 +33,7 @@ pub(super) fn execute(definitions: &mut Definitions, request: &CatalogRequest) -
                 allowed.and_then(|()| declare::exchange(definitions, def)),
             )
         }
-        CatalogRequest::DeleteExchange { vhost, name, if_unused } => {
+        CatalogRequest::DeleteExchange { vhost, name, if_unused, .. } => {
             let condition =
                 if *if_unused { delete::Condition::IfUnused } else { delete::Condition::Always };
             CatalogReply::ExchangeDeleted(delete::exchange(definitions, vhost, name, condition))

@@ -34,6 +34,7 @@ mod mixed_load;
 mod monitoring;
 mod moving;
 mod neighbours;
+mod observation;
 mod pauses;
 mod placement;
 mod rabbitmq_commands;

@@ -79,3 +79,29 @@ fn a_user_who_may_only_read_passes_the_aliveness_test() {
         .put("permissions/%2F/watcher", json!({"configure": "^$", "write": "^$", "read": ".*"}));
     assert_eq!(watcher.get("aliveness-test/%2F")["status"], "ok");
 }
+
+#[test]
+fn the_dashboard_and_the_alert_rules_read_only_metrics_that_exist() {
+    let broker = Broker::stopped().with_tls().started();
+    broker.api().put("vhost-limits/%2F/max-stored-bytes", json!({"value": 1 << 30}));
+    let client = broker.client();
+    client.queue("q");
+    client.send("q", "x");
+    client.get("q").unwrap();
+    let metrics = broker.anonymous("metrics");
+    let shown =
+        ["/metrics", "/metrics/per-object"].map(|it| metrics.send("GET", it, b"").1).concat();
+    let words = |text: &'static str| text.split(|it: char| !it.is_alphanumeric() && it != '_');
+    let files = [
+        include_str!("../../monitoring/alerts.yml"),
+        include_str!("../../monitoring/dashboard.json"),
+    ];
+    for name in files.into_iter().flat_map(words) {
+        if ["rabbitmq_", "leveret_", "process_"].iter().any(|it| name.starts_with(it)) {
+            assert!(
+                [' ', '{'].iter().any(|end| shown.contains(&format!("\n{name}{end}"))),
+                "{name}"
+            );
+        }
+    }
+}

@@ -24,6 +24,7 @@ mod queues;
 mod quorum;
 mod redrive;
 mod sampled;
+pub(super) mod taps;
 mod users;
 mod vhosts;
 
@@ -75,6 +76,7 @@ const ENDPOINTS: &[Endpoint] = endpoints! {
     Management    GET    "extensions" node::empty_list;
     Monitoring    GET    "deprecated-features" node::empty_list;
     Monitoring    GET    "deprecated-features/used" node::empty_list;
+    Administrator POST   "rebalance/queues" node::rebalance;
     Monitoring    GET    "shovels" node::empty_list;
     Monitoring    GET    "shovels/{vhost}" node::empty_list;
     Monitoring    GET    "federation-links" node::empty_list;
@@ -125,6 +127,8 @@ const ENDPOINTS: &[Endpoint] = endpoints! {
     Management    POST   "exchanges/{vhost}/{name}/explain" explain::explain;
     Management    GET    "exchanges/{vhost}/{name}/unroutable" explain::unroutable;
     Management    GET    "exchanges/{vhost}/{name}/browse" browse::exchange;
+    Management    POST   "exchanges/{vhost}/{name}/tap" taps::open;
+    Management    GET    "exchanges/{vhost}/{name}/tap/{id}" taps::read;
 
     Management    GET    "queues" queues::list;
     Management    GET    "queues/detailed" queues::list;
@@ -136,6 +140,8 @@ const ENDPOINTS: &[Endpoint] = endpoints! {
     Management    GET    "queues/{vhost}/{name}/bindings" bindings::to_queue;
     Management    POST   "queues/{vhost}/{name}/get" messages::get;
     Management    GET    "queues/{vhost}/{name}/browse" browse::queue;
+    Management    POST   "queues/{vhost}/{name}/tap" taps::open;
+    Management    GET    "queues/{vhost}/{name}/tap/{id}" taps::read;
     Management    POST   "queues/{vhost}/{name}/redrive" redrive::start;
     Management    GET    "queues/{vhost}/{name}/redrive" redrive::progress;
     Management    DELETE "queues/{vhost}/{name}/redrive" redrive::cancel;

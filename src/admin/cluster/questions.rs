@@ -12,11 +12,16 @@ use tokio::time::timeout;
 
 use super::{catching_up, figures};
 use crate::admin::api::node_facts::{self, Fact};
+use crate::admin::api::taps;
 use crate::admin::broker::Broker;
 use crate::admin::failure::Failure;
+use crate::admin::open_taps::TapOrder;
 use crate::base::encoding::encode;
 use crate::base::ids::{ConnectionAddr, ExchangeId, Name, NodeId, QueueAddr, QueueId, ShardId};
-use crate::base::limits::{PEER_PAGE_MAX_BYTES, PEER_QUESTIONS_MAX, PEER_QUEUE_MS, PEER_REPORT_MS};
+use crate::base::limits::{
+    PEER_PAGE_MAX_BYTES, PEER_QUESTIONS_MAX, PEER_QUEUE_MS, PEER_REPORT_MS,
+    TAP_PROPERTIES_MAX_BYTES,
+};
 use crate::command::{AdminRequest, Page, PageRequest, RedriveCommand, RedriveProgress};
 use crate::stats::ConnectionReport;
 
@@ -31,6 +36,10 @@ pub(in crate::admin) enum Question {
     Fact(Fact),
     /// A list of [`crate::stats::Miss`].
     Unroutable(ExchangeId),
+    /// Nothing.
+    OpenTap(TapOrder),
+    /// A list of [`crate::command::Tapped`]. A node that lacks the tap opens it.
+    ReadTap(TapOrder),
     /// How far each group is applied.
     Applied,
     /// These four are answered as [`AdminRequest`]'s are.
@@ -83,6 +92,18 @@ async fn answer(broker: &Arc<Broker>, question: Question) -> Result<Bytes, Failu
         Question::Unroutable(exchange) => {
             broker.refresh_own_stats().await?;
             encode(&broker.db().unroutable.of(exchange))
+        }
+        Question::OpenTap(order) => {
+            taps::keep_open(broker, order, &broker.memory_budget.reserve_now(0)).await?;
+            encode(&())
+        }
+        Question::ReadTap(order) => {
+            let tap = taps::keep_open(broker, order, &broker.memory_budget.reserve_now(0)).await?;
+            let mut passed = tap.read(async { Vec::new() }).await;
+            passed.truncate(
+                PEER_PAGE_MAX_BYTES / (tap.order.body_max_bytes + TAP_PROPERTIES_MAX_BYTES),
+            );
+            encode(&passed)
         }
         Question::Applied => encode(&catching_up::applied(broker).await?),
         Question::Connections(shard, slot) => {

@@ -377,7 +377,7 @@ fn reply_if_unavailable(request: &QueueRequest, queue: QueueId, topology: &Topol
             QueueRequest::EndSession(_)
             | QueueRequest::Sync
             | QueueRequest::Echo
-            | QueueRequest::Delete(DeleteConditions { if_unused: false, if_empty: false }),
+            | QueueRequest::Delete(DeleteConditions { if_unused: false, if_empty: false }, _),
             _,
         )
         | (_, None) => request.reply_without_queue(queue),

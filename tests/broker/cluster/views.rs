@@ -89,7 +89,7 @@ fn every_node_shows_the_queues_and_clients_of_all_and_has_only_its_own_metrics()
 }
 
 #[test]
-fn dead_letters_are_browsed_and_sent_back_through_every_node() {
+fn dead_letters_are_tapped_browsed_and_sent_back_through_every_node() {
     let nodes = Nodes::start(3);
     let (client, word) = (nodes[0].client(), |text: &str| AMQPValue::LongString(text.into()));
     let dead = [("x-dead-letter-exchange", word("")), ("x-dead-letter-routing-key", word("dead"))];
@@ -97,9 +97,14 @@ fn dead_letters_are_browsed_and_sent_back_through_every_node() {
     client.queue_with("work", QueueDeclareOptions::durable(), arguments(dead));
     client.send("work", "again");
     for api in nodes.iter().map(Broker::api) {
+        let tap = format!(
+            "queues/%2F/dead/tap/{}",
+            api.ok("POST", "queues/%2F/dead/tap", json!({}))["id"]
+        );
         let tag = client.get("work").unwrap().delivery_tag;
         wait(client.channel.basic_reject(tag, BasicRejectOptions { requeue: false })).unwrap();
         client.await_count("dead", 1);
+        assert_eq!(column(api.get(&tap)["items"].take(), "payload"), json!(["again"]));
         assert_eq!(api.get("queues/%2F/dead/browse")["items"][0]["payload"], "again");
         api.ok("POST", "queues/%2F/dead/redrive", json!({}));
         let done = poll("the redrive", || {

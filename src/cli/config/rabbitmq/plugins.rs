@@ -10,6 +10,7 @@ use crate::cli::input;
 
 pub const MANAGEMENT: &str = "rabbitmq_management";
 pub const PROMETHEUS: &str = "rabbitmq_prometheus";
+pub(super) const EVENT_EXCHANGE: &str = "rabbitmq_event_exchange";
 /// It limits which certificates are trusted.
 pub(super) const TRUST_STORE: &str = "rabbitmq_trust_store";
 
@@ -18,7 +19,7 @@ pub const BUILT_IN: &[&str] = &[
     "rabbitmq_auth_mechanism_ssl",
     "rabbitmq_consistent_hash_exchange",
     "rabbitmq_delayed_message_exchange",
-    "rabbitmq_event_exchange",
+    EVENT_EXCHANGE,
     MANAGEMENT,
     "rabbitmq_management_agent",
     PROMETHEUS,

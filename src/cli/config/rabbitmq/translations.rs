@@ -40,6 +40,7 @@ pub(super) const SIMPLE: &[(&str, &str, Translation)] = &[
     ("default_user", "default-user", same),
     ("default_pass", "default-pass", password),
     ("default_vhost", "default-vhost", same),
+    ("event_exchange.vhost", "event-exchange", same),
     ("load_definitions", "load-definitions", same),
     ("definitions.local.path", "load-definitions", same),
     ("management.load_definitions", "load-definitions", same),
