@@ -76,7 +76,6 @@ const ENDPOINTS: &[Endpoint] = endpoints! {
     Management    GET    "extensions" node::empty_list;
     Monitoring    GET    "deprecated-features" node::empty_list;
     Monitoring    GET    "deprecated-features/used" node::empty_list;
-    Administrator POST   "rebalance/queues" node::rebalance;
     Monitoring    GET    "shovels" node::empty_list;
     Monitoring    GET    "shovels/{vhost}" node::empty_list;
     Monitoring    GET    "federation-links" node::empty_list;

@@ -221,11 +221,6 @@ pub(super) async fn enable_feature_flag(call: Call) -> Outcome {
     is_known.then(no_content).ok_or_else(|| Failure::bad("unsupported"))
 }
 
-/// One node leads every queue, so none has to move.
-pub(super) async fn rebalance(_: Call) -> Outcome {
-    Ok(no_content())
-}
-
 /// Serves the lists of things that leveret does not have.
 pub(super) async fn empty_list(call: Call) -> Outcome {
     call.list::<Value>([])
