@@ -1,13 +1,17 @@
 //! Asking the catalog and the shards, and keeping the management database up to date.
 
+use std::borrow::Cow;
 use std::net::SocketAddr;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
 use tokio::sync::{Notify, OnceCell, mpsc};
 use tokio::time::MissedTickBehavior;
 
+use super::cluster::{FigureRounds, Peers, Question, View};
 use super::failure::Failure;
 use super::login_tokens::LoginTokens;
 use super::memory_budget::{MemoryBudget, Reservation};
@@ -15,21 +19,20 @@ use super::open_taps::OpenTaps;
 use super::shared_answers::SharedAnswers;
 use super::slots::{SlotUse, Slots};
 use super::stats::{ManagementDb, NodeTotals};
-use crate::base::ids::{ConnectionAddr, Name, QueueAddr, QueueId, ShardId};
+use crate::base::ids::{ConnectionAddr, Name, NodeId, QueueAddr, QueueId, ShardId};
 use crate::base::limits::{
     HISTORY_MAX_BYTES, HISTORY_SHARE_DIVISOR, HTTP_CONNECTION_BYTES, HTTP_CONNECTIONS_MIN,
     RATE_INTERVAL_MS, REPORT_ROWS,
 };
 use crate::base::memory::Use;
+use crate::command::cluster::NodeEdit;
 use crate::command::{AdminRequest, Edit, EditRefusal, Responder, ToCatalog, ToShard};
 use crate::runtime::Handle;
 use crate::runtime::host::Usage;
 use crate::runtime::host::open_files_hard_limit;
 use crate::stats::Logins;
 use crate::tls::Acceptor;
-use crate::topology::{
-    EVENT_EXCHANGE, Entity, ExchangeDef, LoginThrottle, ParameterDef, Topology, VhostDef,
-};
+use crate::topology::{EVENT_EXCHANGE, Entity, ExchangeDef, LoginThrottle, ParameterDef, VhostDef};
 
 pub(super) const VERSION: &str = env!("CARGO_PKG_VERSION");
 /// The global parameter that holds the cluster's name.
@@ -41,9 +44,10 @@ const LONG_REFRESH_PAGES: usize = 16;
 /// refresh is repeated after each of these pauses.
 const AGE_RETRY_PAUSES_MS: [u64; 5] = [5, 10, 20, 60, 150];
 
+#[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Listener {
     /// As RabbitMQ names it, such as `amqp/ssl`.
-    pub protocol: &'static str,
+    pub protocol: Cow<'static, str>,
     pub address: SocketAddr,
 }
 
@@ -74,6 +78,9 @@ pub(super) struct Broker {
     pub slots: Arc<Slots>,
     pub memory_budget: Arc<MemoryBudget>,
     pub shared_answers: SharedAnswers,
+    /// Only a node of a cluster has these.
+    pub peers: Option<Arc<Peers>>,
+    figure_rounds: FigureRounds,
     pub taps: OpenTaps,
     /// Held from reading a definition until its replacement is made.
     pub edit_lock: tokio::sync::Mutex<()>,
@@ -117,11 +124,13 @@ impl Broker {
                 .iter()
                 .copied()
                 .chain(http)
-                .map(|(protocol, address)| Listener { protocol, address })
+                .map(|(protocol, address)| Listener { protocol: protocol.into(), address })
                 .collect(),
             slots: Slots::new(handle.memory.clone(), slots_bytes, open_files_max),
             memory_budget: MemoryBudget::new(handle.memory.clone(), half_bytes),
             shared_answers: SharedAnswers::default(),
+            peers: handle.admin_link.clone().map(|link| Peers::new(link).into()),
+            figure_rounds: FigureRounds::default(),
             taps: OpenTaps::default(),
             handle,
             tls,
@@ -142,6 +151,7 @@ impl Broker {
             let is_behind = Arc::new(Notify::new());
             let notify = is_behind.clone();
             let wake = Responder(Arc::new(move |()| notify.notify_one()));
+            let view = self.fetch_view().await?;
             let feed = ask(|responder| self.handle.watch(responder, wake)).await?;
             let this = self.clone();
             tokio::spawn(async move {
@@ -154,6 +164,7 @@ impl Broker {
             let history_bytes = self.handle.memory.share_bytes(Use::Http) / HISTORY_SHARE_DIVISOR;
             Ok(Mutex::new(ManagementDb::new(
                 feed,
+                view.into(),
                 self.started,
                 history_bytes.min(HISTORY_MAX_BYTES),
             )))
@@ -165,6 +176,36 @@ impl Broker {
         let mut db = self.db.get().expect("it has subscribed").lock().expect("a panic aborts");
         db.catch_up();
         db
+    }
+
+    pub(super) async fn fetch_view(&self) -> Result<View, Failure> {
+        Ok(match self.peers {
+            Some(_) => View::of(ask(|it| self.handle.ask_overview(it)).await?, &self.node),
+            None => View::single(&self.node),
+        })
+    }
+
+    /// The latest that was fetched.
+    pub(super) fn view(&self) -> Arc<View> {
+        self.db().view().clone()
+    }
+
+    pub(super) async fn refresh_view(&self) -> Result<Arc<View>, Failure> {
+        let view = Arc::new(self.fetch_view().await?);
+        self.db().set_view(view.clone());
+        Ok(view)
+    }
+
+    /// For another node of the view.
+    pub(super) async fn ask_node<T: DeserializeOwned>(
+        &self,
+        node: NodeId,
+        question: Question,
+    ) -> Result<T, Failure> {
+        let view = self.view();
+        let (peers, node) =
+            self.peers.as_ref().zip(view.node(node)).ok_or_else(Failure::not_found)?;
+        peers.ask(node, question).await
     }
 
     pub(super) async fn reserve(
@@ -201,7 +242,13 @@ impl Broker {
         ask(|responder| self.handle.tell_catalog(ToCatalog::Edit(edits, responder))).await
     }
 
-    /// The same for a user's edits, whose events name that user.
+    /// Only for a node of a cluster.
+    pub(super) async fn edit_nodes(&self, edit: NodeEdit) -> Result<(), Failure> {
+        let outcome = ask(|it| self.handle.tell_catalog(ToCatalog::EditNodes(edit, it))).await?;
+        outcome.map_err(|refusal| refusal.cause.into())
+    }
+
+    /// As [`Self::edit`], for a user's edits, whose events name that user.
     pub(super) async fn edit_as(
         &self,
         user: Option<&Name>,
@@ -232,12 +279,11 @@ impl Broker {
         outcome.map_err(|refusal| refusal.cause.into())
     }
 
-    /// The name that an operator has set, or else the node's.
-    pub(super) fn cluster_name(&self, topology: &Topology) -> String {
-        let given = topology.parameters.get(CLUSTER_NAME.as_bytes());
-        given
-            .and_then(|it| serde_json::from_str(&it.json).ok())
-            .unwrap_or_else(|| self.node.clone())
+    /// The name that an operator has set, or else the first node's.
+    pub(super) fn cluster_name(&self, db: &ManagementDb) -> String {
+        let given = db.topology.parameters.get(CLUSTER_NAME.as_bytes());
+        let first = || db.view().nodes().first().map_or(&self.node, |it| &it.name).clone();
+        given.and_then(|it| serde_json::from_str(&it.json).ok()).unwrap_or_else(first)
     }
 
     pub(super) fn shards(&self) -> impl Iterator<Item = ShardId> + use<> {
@@ -253,6 +299,7 @@ impl Broker {
             .await
     }
 
+    /// For a queue that this node runs.
     pub(super) async fn request_queue<T: Send + 'static>(
         &self,
         queue: QueueAddr,
@@ -263,7 +310,9 @@ impl Broker {
             .group()
             .map_or(queue.shard(), |it| it.shard_among(self.handle.settings.shards));
         let answer = self.request_shard(shard, request).await;
-        answer.map_err(|_| Failure::unavailable("the queue has just been deleted, or is stopped"))
+        answer.map_err(|_| {
+            Failure::unavailable("the queue has just been deleted or moved, or is stopped")
+        })
     }
 
     async fn update_rates_periodically(self: Arc<Self>) {
@@ -288,8 +337,20 @@ impl Broker {
         }
     }
 
-    /// Brings the statistics of queues and exchanges up to date.
+    /// Brings the view up to date, and the statistics of all nodes that answer.
     pub(super) async fn refresh_stats(self: &Arc<Self>) -> Result<(), Failure> {
+        let (this, came) = (self.clone(), Instant::now());
+        self.refresh_own_stats().await?;
+        if self.peers.is_some() {
+            let fetch = async move { this.figure_rounds.fetch(&this, came).await };
+            tokio::spawn(fetch).await.expect("a panic aborts");
+        }
+        Ok(())
+    }
+
+    /// Brings the view up to date, and the statistics of this node's queues and exchanges.
+    pub(super) async fn refresh_own_stats(self: &Arc<Self>) -> Result<(), Failure> {
+        self.refresh_view().await?;
         // A shard reports a change once, so the refresh is a task of its own, which goes on
         // if the HTTP request is dropped.
         let this = self.clone();
@@ -332,12 +393,17 @@ impl Broker {
         Ok(round)
     }
 
-    pub(super) async fn totals(&self) -> Result<NodeTotals, Failure> {
+    pub(super) async fn shard_totals(&self) -> Result<NodeTotals, Failure> {
         let mut shards = Vec::new();
         for shard in self.shards() {
             shards.push(ask(|responder| self.handle.ask_totals(shard, responder)).await?);
         }
-        let totals = NodeTotals::new(shards);
+        Ok(NodeTotals::new(shards))
+    }
+
+    /// The same, and the database takes them too.
+    pub(super) async fn totals(&self) -> Result<NodeTotals, Failure> {
+        let totals = self.shard_totals().await?;
         self.db().record_totals(&totals, self.started);
         Ok(totals)
     }

@@ -13,6 +13,7 @@ use signal_hook::consts::SIGTERM;
 use super::broker::Broker;
 use super::failure::{Failure, Outcome};
 use super::response::{no_content, reply};
+use crate::command::cluster::NodeEdit;
 use crate::runtime::log;
 
 pub(super) fn router(broker: &Arc<Broker>) -> Router {
@@ -55,9 +56,20 @@ async fn resume(State(broker): State<Arc<Broker>>) -> Outcome {
 
 /// The caller then closes the connections that are open.
 async fn drain(broker: State<Arc<Broker>>) -> Outcome {
+    set_duty(&broker, NodeEdit::Drain).await?;
     suspend(broker.clone()).await.inspect(|_| broker.is_drained.store(true, Relaxed))
 }
 
 async fn revive(broker: State<Arc<Broker>>) -> Outcome {
+    set_duty(&broker, NodeEdit::Revive).await?;
     resume(broker.clone()).await.inspect(|_| broker.is_drained.store(false, Relaxed))
+}
+
+/// A node of a cluster leads nothing while it is in maintenance mode.
+async fn set_duty(broker: &Broker, edit: fn(String) -> NodeEdit) -> Result<(), Failure> {
+    let view = broker.fetch_view().await?;
+    match view.roster().and_then(|it| it.nodes.get(&view.own())) {
+        Some(own) => broker.edit_nodes(edit(own.name.clone())).await,
+        None => Ok(()),
+    }
 }

@@ -135,6 +135,7 @@ impl Endpoint {
             ("GET", path) if path.ends_with("/tap/{id}") => false,
             ("GET", path) => {
                 !["health", "aliveness", "whoami", "nodes"].iter().any(|it| path.starts_with(it))
+                    && path != "cluster"
             }
             (_, path) => {
                 path.starts_with("connections")

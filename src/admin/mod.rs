@@ -6,6 +6,7 @@ mod api_session;
 mod auth;
 mod broker;
 mod call;
+mod cluster;
 mod connections;
 mod console;
 mod control;
@@ -21,6 +22,7 @@ mod memory_budget;
 mod metrics;
 mod metrics_page;
 mod open_taps;
+mod probes;
 mod query;
 mod response;
 mod sending;
@@ -37,6 +39,7 @@ use anyhow::{Result, anyhow};
 
 pub use self::api::endpoints;
 use self::broker::Broker;
+pub use self::cluster::Waiting;
 pub use self::cors::Cors;
 pub use self::definitions_file::DefinitionsFile;
 pub use self::json::lossless::check as check_lossless_json;
@@ -103,7 +106,8 @@ pub fn start(options: Options, handle: Handle) -> Result<()> {
         runtime.block_on(file.import(&broker))?;
     }
     runtime.spawn(broker.slots.clone().repay_loans());
-    let api = api::router(&broker);
+    runtime.spawn(cluster::serve(broker.clone()));
+    let api = api::router(&broker).merge(probes::router(&broker));
     match broker.handle.listen_to_owner() {
         Ok(listener) => {
             let site = Site::of(api.clone().merge(control::router(&broker)));
@@ -117,7 +121,10 @@ pub fn start(options: Options, handle: Handle) -> Result<()> {
     let api = Site { prefix: path_prefix.into(), cors, ..Site::of(api.merge(console::router())) };
     let audience = if options.are_metrics_local { Audience::ThisMachine } else { Audience::Anyone };
     let alias = are_metrics_per_object.then_some(("/metrics", "/metrics/per-object"));
-    let metrics = |audience| Site { alias, ..Site::of(metrics::router(&broker, audience)) };
+    let metrics = |audience| Site {
+        alias,
+        ..Site::of(metrics::router(&broker, audience).merge(probes::router(&broker)))
+    };
     for (what, listeners, tls, site) in [
         ("HTTP", options.http, None, api.clone()),
         ("HTTPS", options.https, options.tls.clone(), api),

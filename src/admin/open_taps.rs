@@ -4,6 +4,8 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
 use axum::http::StatusCode;
+use futures_lite::future::zip;
+use serde::{Deserialize, Serialize};
 use tokio::sync::mpsc;
 
 use super::failure::Failure;
@@ -13,6 +15,16 @@ use crate::base::limits::{KIB, TAP_LEASE_MS, TAP_PROPERTIES_MAX_BYTES, TAPS_MAX}
 use crate::command::{Responder, Tap, TapPoint, Tapped};
 
 const SECOND: Duration = Duration::from_secs(1);
+
+/// What a user has asked for. In a cluster, every node opens a tap with it.
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct TapOrder {
+    pub id: u64,
+    pub user: Name,
+    pub point: TapPoint,
+    pub rate: usize,
+    pub body_max_bytes: usize,
+}
 
 struct Reader {
     messages: mpsc::Receiver<Tapped>,
@@ -24,24 +36,26 @@ struct Reader {
 
 pub(super) struct OpenTap {
     pub terms: Tap,
-    user: Name,
+    pub order: TapOrder,
     reader: tokio::sync::Mutex<Reader>,
     /// For as many messages as may wait.
     _memory: Reservation,
 }
 
 impl OpenTap {
-    /// The messages that have passed since the last call. It waits up to a second for one.
-    pub(super) async fn read(&self) -> Vec<Tapped> {
+    /// The messages that have passed since the last call. It waits up to a second for one, and for
+    /// those of `other_nodes`.
+    pub(super) async fn read(&self, other_nodes: impl Future<Output = Vec<Tapped>>) -> Vec<Tapped> {
         let (mut reader, mut passed) = (self.reader.lock().await, Vec::new());
         let waiting = reader.messages.recv_many(&mut passed, self.terms.rate);
-        _ = tokio::time::timeout(SECOND, waiting).await;
+        let (_, others) = zip(tokio::time::timeout(SECOND, waiting), other_nodes).await;
+        passed.extend(others);
+        passed.sort_by_key(|it| it.at_ms);
         if Instant::now() >= reader.refill {
             (reader.allowance, reader.refill) = (self.terms.rate, Instant::now() + SECOND);
         }
         passed.truncate(reader.allowance);
         reader.allowance -= passed.len();
-        passed.sort_by_key(|it| it.at_ms);
         passed
     }
 }
@@ -58,12 +72,10 @@ impl OpenTaps {
     /// The shards have yet to be sent its terms.
     pub(super) fn open(
         &self,
-        user: Name,
-        point: TapPoint,
-        rate: usize,
-        body_max_bytes: usize,
+        order: TapOrder,
         memory: &Reservation,
-    ) -> Result<Tap, Failure> {
+    ) -> Result<Arc<OpenTap>, Failure> {
+        let TapOrder { id, point, rate, body_max_bytes, .. } = order;
         self.close_unread();
         if self.all().len() >= TAPS_MAX {
             return Err(Failure::new(
@@ -75,19 +87,18 @@ impl OpenTaps {
         memory.take(bytes)?;
         let (sender, messages) = mpsc::channel(rate);
         let sink = Responder(Arc::new(move |tapped| _ = sender.try_send(tapped)));
-        // JSON's numbers are exact up to 53 bits.
-        let terms = Tap { id: fastrand::u64(..1 << 53), point, rate, body_max_bytes, sink };
+        let terms = Tap { id, point, rate, body_max_bytes, sink };
         let reader = Reader { messages, allowance: 0, refill: Instant::now() }.into();
-        let tap = OpenTap { terms: terms.clone(), user, reader, _memory: memory.split_off(bytes) };
-        self.all().insert(terms.id, (tap.into(), Instant::now()));
-        Ok(terms)
+        let tap = Arc::new(OpenTap { terms, order, reader, _memory: memory.split_off(bytes) });
+        self.all().insert(id, (tap.clone(), Instant::now()));
+        Ok(tap)
     }
 
     /// The user's tap of that point, which counts as read from now.
     pub(super) fn renew(&self, id: u64, user: &Name, point: TapPoint) -> Option<Arc<OpenTap>> {
         let mut all = self.all();
         let (tap, last_read) =
-            all.get_mut(&id).filter(|(it, _)| it.user == *user && it.terms.point == point)?;
+            all.get_mut(&id).filter(|(it, _)| it.order.user == *user && it.terms.point == point)?;
         *last_read = Instant::now();
         Some(tap.clone())
     }

@@ -31,5 +31,6 @@ fn serve(config: &Config) -> Result<()> {
         definitions,
         presentation,
     };
-    runtime::serve(runtime, |broker| admin::start(admin, broker))
+    let waiting = runtime.cluster.as_ref().map(|_| admin::Waiting::start(&admin)).transpose()?;
+    runtime::serve(runtime, |broker| admin::start(admin, broker).map(|()| drop(waiting)))
 }

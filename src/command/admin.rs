@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::base::ids::{ConnectionAddr, ExchangeId, Name, QueueId};
+use crate::base::ids::{ConnectionAddr, ExchangeId, GroupId, Name, QueueId};
 use crate::message::{Batch, TableBuf};
 use crate::stats::{Activity, ConnectionReport, ShardReport};
 
@@ -37,6 +37,8 @@ pub enum AdminRequest {
     Activity(QueueId, Responder<Activity>),
     /// The first connections from this slot on. None is the end.
     Connections(u32, Responder<Vec<ConnectionReport>>),
+    /// How far the shard has applied the log of each replicated group that it has a copy of.
+    Applied(Responder<Vec<(GroupId, u64)>>),
     Close {
         connection: ConnectionAddr,
         reason: Box<str>,
@@ -50,7 +52,7 @@ pub enum AdminRequest {
     Redrive(QueueId, RedriveCommand, Responder<Option<RedriveProgress>>),
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum TapPoint {
     /// What is offered to the queue.
     Queue(QueueId),
@@ -69,7 +71,7 @@ pub struct Tap {
     pub sink: Responder<Tapped>,
 }
 
-#[derive(Debug)]
+#[derive(Debug, Serialize, Deserialize)]
 pub struct Tapped {
     /// One message, whose body may be cut.
     pub batch: Batch,
@@ -91,7 +93,7 @@ pub enum MessageState {
     Delayed,
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct PageRequest {
     /// `None` is all.
     pub state: Option<MessageState>,
@@ -101,14 +103,14 @@ pub struct PageRequest {
     pub bytes_max: usize,
 }
 
-#[derive(Debug, Default)]
+#[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Page {
     /// How many messages have the state that was asked for.
     pub total: u64,
     pub items: Vec<BrowsedMessage>,
 }
 
-#[derive(Debug)]
+#[derive(Debug, Serialize, Deserialize)]
 pub struct BrowsedMessage {
     /// One message.
     pub batch: Batch,
@@ -118,7 +120,7 @@ pub struct BrowsedMessage {
 }
 
 /// Which dead letters go back. The first three are compared with a message's latest death.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct RedriveRequest {
     pub queue: Option<Name>,
     pub reason: Option<Name>,
@@ -131,13 +133,13 @@ pub struct RedriveRequest {
 }
 
 /// How many more messages, and bytes of bodies, a queue's length limits let in.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Headroom {
     pub count: u64,
     pub body_bytes: u64,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum RedriveState {
     #[default]
@@ -148,7 +150,7 @@ pub enum RedriveState {
     TooScattered,
 }
 
-#[derive(Clone, Debug, Default, Serialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct RedriveProgress {
     pub state: RedriveState,
     pub dry_run: bool,
@@ -165,7 +167,7 @@ pub struct RedriveProgress {
     pub targets: BTreeMap<Name, u64>,
 }
 
-#[derive(Debug)]
+#[derive(Debug, Serialize, Deserialize)]
 pub enum RedriveCommand {
     Start(Box<RedriveRequest>),
     Report,

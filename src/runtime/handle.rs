@@ -10,7 +10,7 @@ use rustix::time::{ClockId, clock_gettime};
 
 use super::catalog_thread::{CatalogInput, Feed};
 use super::event_loop::ShardInput;
-use super::node::NodeInput;
+use super::node::{AdminLink, NodeInput};
 use super::suspension::Suspension;
 use super::{DataFolder, IoDriver, MailboxSender, control_socket};
 use crate::base::ids::{ShardId, Version};
@@ -29,6 +29,8 @@ pub struct Handle {
     pub suspension: Arc<Suspension>,
     /// By shard.
     pub io_drivers: Vec<IoDriver>,
+    /// Only a node of a cluster has one.
+    pub admin_link: Option<Arc<AdminLink>>,
     pub(super) shards: Arc<[MailboxSender<ShardInput>]>,
     pub(super) catalog: Sender<CatalogInput>,
     pub(super) folder: Arc<DataFolder>,

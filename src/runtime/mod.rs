@@ -55,7 +55,7 @@ pub use self::handle::Handle;
 use self::handshakes::ListenerOptions;
 pub use self::listener::{Address, bind};
 pub use self::mailbox::{Mailbox, MailboxSender, mailbox};
-pub use self::node::ClusterOptions;
+pub use self::node::{AdminLink, ClusterOptions};
 use self::node::{NodeInput, StandingWatch};
 use self::suspension::Suspension;
 use self::threads::{Joining, Threads};
@@ -141,6 +141,7 @@ pub fn serve(options: Options, prepare: impl FnOnce(Handle) -> Result<()>) -> Re
         memory,
         listeners: listeners.iter().map(|it| (it.protocol, it.address)).collect(),
         io_drivers: threads.io_drivers.clone(),
+        admin_link: threads.admin_link.clone(),
         shards: threads.shards.clone(),
         catalog: threads.catalog.clone(),
         folder: folder.clone(),

@@ -7,6 +7,7 @@ mod backup;
 mod broker;
 mod client;
 mod clients;
+mod cluster;
 pub(super) mod definitions;
 mod explain;
 mod messages;
@@ -30,6 +31,8 @@ pub enum Command {
     Status(ApiCommand<NoArguments>),
     /// Exit with 0 if the broker answers and has no alarm, and with 1 if not
     Health(ApiCommand<NoArguments>),
+    /// Show the nodes of a cluster, and drain, remove and rebalance them
+    Cluster(ApiCommand<WithSubcommand<cluster::Cluster>>),
     /// List, declare, purge and delete queues
     Queues(ApiCommand<WithSubcommand<topology::Queues>>),
     /// Publish one message, and wait for its confirm
@@ -102,6 +105,7 @@ pub fn run(command: Command) -> Result<ExitCode> {
     match command {
         Command::Status(it) => it.run(|_, client| broker::status(client)),
         Command::Health(it) => it.run(|_, client| broker::health(client)),
+        Command::Cluster(it) => it.run(|it, client| it.subcommand.run(client)),
         Command::Queues(it) => it.run(|it, client| it.subcommand.run(client)),
         Command::Publish(it) => it.run(publish::Publish::run),
         Command::Browse(it) => it.run(messages::Browse::run),

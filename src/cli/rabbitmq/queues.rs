@@ -56,7 +56,7 @@ pub(super) enum Command {
     },
     /// Show a quorum queue's members
     QuorumStatus(Queue),
-    /// Succeed if there is one node, so that the queues are as even as they can be
+    /// End every drain in a cluster, and even out its leaders
     #[command(visible_alias = "post_upgrade")]
     Rebalance {
         #[arg(value_parser = ["all", "classic", "quorum", "stream"])]
@@ -134,8 +134,9 @@ fn quorum_status(node: &Node, target: &Queue) -> Result<Output> {
         target.queue,
         node.name()?
     ))?;
-    let kind = text(&target.find(node, Code::BadData)?["type"]);
-    ensure!(kind == "quorum", "Cannot get quorum status of a {kind} queue");
+    let queue = target.find(node, Code::BadData)?;
+    let (kind, is_replicated) = (text(&queue["type"]), queue["members"][1].is_string());
+    ensure!(kind == "quorum" || is_replicated, "Cannot get quorum status of a {kind} queue");
     let members = node
         .list(Path::new("queues/quorum").name(node.vhost()).name(&target.queue).name("status"))?;
     let row = |member: &Value| MEMBER_COLUMNS.map(|it| Cell::Plain(member[it].clone())).into();
@@ -175,15 +176,18 @@ impl Command {
             }
             Self::Peek { target, position } => return peek(node, &target, position),
             Self::QuorumStatus(target) => return quorum_status(node, &target),
-            Self::Rebalance { kind, .. } => {
+            Self::Rebalance { kind, vhost_pattern, queue_pattern } => {
                 node.announce(format_args!(
                     "Re-balancing leaders of {} queues...",
                     kind.as_deref().unwrap_or("all")
                 ))?;
+                let is_for_all =
+                    [vhost_pattern, queue_pattern].iter().flatten().all(|it| it == ".*");
                 ensure!(
-                    node.nodes()?.len() == 1,
-                    "no command moves leveret's queues between nodes"
+                    is_for_all || node.nodes()?.len() == 1,
+                    "leveret moves whole groups of queues, so leave the patterns out"
                 );
+                api.post(Path::new("rebalance/queues"), Value::Null)?;
             }
             Self::CloseConnection { connection, explanation } => {
                 node.announce(format_args!(

@@ -9,7 +9,7 @@ const REASONS: [(&str, &str); 8] = [
     ("reset force_reset", "to begin afresh, stop it and empty its data folder"),
     (
         "join_cluster forget_cluster_node force_boot change_cluster_node_type grow shrink add_member delete_member",
-        "no command changes the members of a cluster or a queue",
+        "a node joins by its setting `cluster`, and leaves by `leveret cluster remove`; copies follow by themselves",
     ),
     ("set_vm_memory_high_watermark", "set memory-limit, and start it again"),
     ("set_disk_free_limit", "set disk-free-limit, and start it again"),

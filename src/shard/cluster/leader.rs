@@ -74,6 +74,10 @@ impl Leader {
         matches!(self.stage, Stage::Serving | Stage::WindingDown { .. })
     }
 
+    pub(super) fn has_queues(&self) -> bool {
+        self.stage != Stage::AwaitingClaims
+    }
+
     /// How much more the queues may do before some of it is committed.
     fn room_bytes(&self) -> usize {
         self.window_bytes
