@@ -242,6 +242,13 @@ impl fmt::Debug for Name {
 }
 
 impl LaneId {
+    /// The ranks below this stand for priorities, and the others for the hops of a delay.
+    pub const PRIORITY_RANKS: u16 = 256;
+
+    pub fn is_for_hops(self) -> bool {
+        self.0 >> 1 >= Self::PRIORITY_RANKS
+    }
+
     /// Whether the lane survives a restart. Queues give the others odd numbers.
     pub fn is_durable(self) -> bool {
         self.0 & 1 == 0

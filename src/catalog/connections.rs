@@ -8,11 +8,15 @@ use crate::topology::Topology;
 
 #[derive(Default)]
 pub(super) struct Connections {
-    quotas: Quotas,
+    pub quotas: Quotas,
     migrations: Migrations,
 }
 
 impl Connections {
+    pub(super) fn in_cluster() -> Self {
+        Self { quotas: Quotas::in_cluster(), ..Self::default() }
+    }
+
     pub(super) fn set_limit(&mut self, limit: Option<u64>) {
         self.quotas.set_connection_limit(limit);
     }

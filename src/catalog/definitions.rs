@@ -205,7 +205,10 @@ impl Definitions {
     pub(super) fn place(&mut self, def: &QueueDef, named_by: NamedBy) -> ShardId {
         let stays = named_by == NamedBy::Server || def.owner.is_some();
         match &mut self.homes {
-            Some(homes) => homes.place(def, stays),
+            Some(homes) => {
+                let policies = self.topology.vhost(&def.vhost).map(|it| it.policies_for_queue(def));
+                homes.place(def, &policies.unwrap_or_default(), stays)
+            }
             None if stays => def.shard,
             None => self.dealer.next_shard(),
         }

@@ -11,7 +11,7 @@
 use std::collections::BTreeMap;
 
 use crate::base::ids::ShardId;
-use crate::topology::QueueDef;
+use crate::topology::{Policies, QueueDef};
 
 /// Each size of group costs a sum for each queue and shard. Larger groups spread about as they
 /// would by chance.
@@ -66,9 +66,9 @@ impl Homes {
     }
 
     /// A queue with one copy `stays` on the core that its definition gives, if that is one.
-    pub(super) fn place(&mut self, def: &QueueDef, stays: bool) -> ShardId {
+    pub(super) fn place(&mut self, def: &QueueDef, policies: &Policies, stays: bool) -> ShardId {
         let has_copies =
-            def.hidden_queue_of.is_some() || def.is_stored() && !def.asks_for_one_copy();
+            def.hidden_queue_of.is_some() || def.is_stored() && !def.asks_for_one_copy(policies);
         if self.cores.is_empty() || !has_copies && stays && self.cores.contains(&def.shard) {
             return def.shard;
         }

@@ -1,29 +1,37 @@
-//! Counting connections and channels over all shards, for the users and vhosts that have limits.
+//! Counting connections and channels over all shards and nodes, for the users and vhosts that have limits.
+
+use std::collections::{BTreeMap, BTreeSet};
 
 use hashbrown::HashMap;
 
 use crate::base::error::{Error, ErrorKind};
-use crate::base::ids::{ConnectionAddr, IdMap, Name};
+use crate::base::ids::{ConnectionAddr, IdMap};
 use crate::command::Quota;
+use crate::command::cluster::{Holder, Process, Usage};
 use crate::topology::Topology;
 
-#[derive(Clone, Copy, Default)]
-struct Usage {
-    connections: u64,
-    channels: u64,
+fn holders(quota: &Quota) -> [Holder; 2] {
+    [Holder::User(quota.user.clone()), Holder::Vhost(quota.vhost.clone())]
 }
 
 #[derive(Default)]
 pub(super) struct Quotas {
     by_connection: IdMap<ConnectionAddr, Quota>,
     /// The sums of those quotas. An entry is removed with its last connection.
-    by_user: HashMap<Name, Usage>,
-    by_vhost: HashMap<Name, Usage>,
+    sums: HashMap<Holder, Usage>,
+    /// Those of the other nodes. Two nodes may give away a holder's last place in the same moment.
+    elsewhere: BTreeMap<Process, HashMap<Holder, Usage>>,
+    /// In a cluster: the sums that the other nodes have yet to hear.
+    changed: Option<BTreeSet<Holder>>,
     /// The limit on all connections together. While there is one, every connection is counted.
     connection_limit: Option<u64>,
 }
 
 impl Quotas {
+    pub(super) fn in_cluster() -> Self {
+        Self { changed: Some(BTreeSet::new()), ..Self::default() }
+    }
+
     pub(super) fn set_connection_limit(&mut self, limit: Option<u64>) {
         self.connection_limit = limit;
     }
@@ -36,8 +44,7 @@ impl Quotas {
         topology: &Topology,
     ) -> Result<(), Error> {
         let Quota { user, vhost, channels } = quota;
-        let of_user = self.by_user.get(user).copied().unwrap_or_default();
-        let of_vhost = self.by_vhost.get(vhost).copied().unwrap_or_default();
+        let [of_user, of_vhost] = holders(quota).map(|holder| self.total(&holder));
         let exceeded = |limit: Option<u64>, wanted: u64| limit.filter(|&limit| wanted > limit);
         let user_def = topology.user(user);
         let refusal = if let Some(held) = self.by_connection.get(&connection) {
@@ -66,11 +73,20 @@ impl Quotas {
         Ok(())
     }
 
+    fn total(&self, holder: &Holder) -> Usage {
+        let parts = self.elsewhere.values().chain([&self.sums]).filter_map(|it| it.get(holder));
+        parts.fold(Usage::default(), |sum, part| Usage {
+            connections: sum.connections + part.connections,
+            channels: sum.channels + part.channels,
+        })
+    }
+
     /// Sets a connection's quota without checking any limit.
     pub(super) fn record(&mut self, connection: ConnectionAddr, quota: &Quota) {
         self.release(connection);
-        for (sums, name) in [(&mut self.by_user, &quota.user), (&mut self.by_vhost, &quota.vhost)] {
-            let usage = sums.entry(name.clone()).or_default();
+        self.changed.iter_mut().for_each(|it| it.extend(holders(quota)));
+        for holder in holders(quota) {
+            let usage = self.sums.entry(holder).or_default();
             usage.connections += 1;
             usage.channels += quota.channels;
         }
@@ -79,13 +95,14 @@ impl Quotas {
 
     pub(super) fn release(&mut self, connection: ConnectionAddr) {
         let Some(quota) = self.by_connection.remove(&connection) else { return };
-        for (sums, name) in [(&mut self.by_user, &quota.user), (&mut self.by_vhost, &quota.vhost)] {
-            let usage = sums.get_mut(name).expect("every quota is counted");
+        self.changed.iter_mut().for_each(|it| it.extend(holders(&quota)));
+        for holder in holders(&quota) {
+            let usage = self.sums.get_mut(&holder).expect("every quota is counted");
             usage.connections -= 1;
             usage.channels -= quota.channels;
             if usage.connections == 0 {
                 assert_eq!(usage.channels, 0, "channels are counted with their connection");
-                sums.remove(name);
+                self.sums.remove(&holder);
             }
         }
     }
@@ -96,11 +113,39 @@ impl Quotas {
             self.by_connection.insert(to, quota);
         }
     }
+
+    /// This node's sums, for one that has heard none.
+    pub(super) fn usage(&self) -> Vec<(Holder, Usage)> {
+        self.sums.iter().map(|(holder, &usage)| (holder.clone(), usage)).collect()
+    }
+
+    /// Those that have changed since the last call.
+    pub(super) fn take_changed_usage(&mut self) -> Vec<(Holder, Usage)> {
+        let changed = self.changed.as_mut().map(std::mem::take).unwrap_or_default();
+        let usage = |holder: &Holder| self.sums.get(holder).copied().unwrap_or_default();
+        changed.into_iter().map(|holder| (holder.clone(), usage(&holder))).collect()
+    }
+
+    pub(super) fn note_elsewhere(&mut self, process: Process, usage: Vec<(Holder, Usage)>) {
+        let sums = self.elsewhere.entry(process).or_default();
+        for (holder, usage) in usage {
+            _ = match usage.connections {
+                0 => sums.remove(&holder),
+                _ => sums.insert(holder, usage),
+            };
+        }
+    }
+
+    /// Forgets the sums of the processes that have gone.
+    pub(super) fn retain_processes(&mut self, is_there: impl Fn(Process) -> bool) {
+        self.elsewhere.retain(|&process, _| is_there(process));
+    }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::base::ids::{Incarnation, Name, NodeId};
     use crate::topology::{Change, Entity, UserDef};
 
     fn connection(slot: u32) -> ConnectionAddr {
@@ -127,11 +172,25 @@ mod tests {
     }
 
     #[test]
+    fn another_nodes_connections_count_until_they_close_or_it_is_gone() {
+        let (here, there) = (&mut Quotas::in_cluster(), &mut Quotas::in_cluster());
+        let process = Process { node: NodeId(1), incarnation: Incarnation(1) };
+        assert!(reserve(there, 0, 0) && reserve(there, 1, 0));
+        here.note_elsewhere(process, there.take_changed_usage());
+        assert!(!reserve(here, 0, 0));
+        there.release(connection(0));
+        here.note_elsewhere(process, there.take_changed_usage());
+        assert!(reserve(here, 0, 0) && !reserve(here, 1, 0));
+        here.retain_processes(|_| false);
+        assert!(reserve(here, 1, 0));
+    }
+
+    #[test]
     fn a_migrated_connection_releases_its_quota_under_its_new_address() {
         let quotas = &mut Quotas::default();
         assert!(reserve(quotas, 0, 0));
         quotas.readdress(connection(0), connection(7));
         quotas.release(connection(7));
-        assert!(quotas.by_user.is_empty() && quotas.by_vhost.is_empty());
+        assert!(quotas.sums.is_empty());
     }
 }

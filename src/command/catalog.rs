@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::Responder;
-use super::cluster::{GroupStatus, NodeEdit};
+use super::cluster::{GroupReport, NodeEdit};
 use crate::base::error::Error;
 use crate::base::ids::{ConnectionAddr, Name, QueueAddr, QueueId, SessionAddr, ShardId, Version};
 use crate::message::TableBuf;
@@ -29,7 +29,7 @@ pub enum ToCatalog {
     /// In a cluster: whether the shard has no room for more messages.
     StoreFull(ShardId, bool),
     /// In a cluster: the replicated groups that the shard leads now.
-    Groups(ShardId, Vec<GroupStatus>),
+    Groups(ShardId, GroupReport),
     /// Asks whether the limits allow a new connection, or more sessions on one.
     ReserveQuota(ConnectionAddr, Quota),
     /// Says what a connection uses, where that needs no permission.

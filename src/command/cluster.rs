@@ -6,9 +6,12 @@ use std::sync::Arc;
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-use super::{DirectReplyAddr, Enqueue, Publisher, Receipt, Subscription, ToQueue, ToSession};
+use super::{
+    DirectReplyAddr, Enqueue, Holdings, Publisher, Receipt, Subscription, ToQueue, ToSession,
+};
 use crate::base::ids::{
-    ConsumerAddr, GroupId, Incarnation, LaneId, NodeId, QueueId, SessionAddr, ShardId, Version,
+    ConsumerAddr, GroupId, Incarnation, LaneId, Name, NodeId, QueueId, SessionAddr, ShardId,
+    Version,
 };
 use crate::base::ranges::Ranges;
 use crate::message::Batch;
@@ -51,6 +54,15 @@ pub enum LinkEvent {
 pub struct Core {
     pub process: Process,
     pub shard: ShardId,
+}
+
+impl Core {
+    pub fn all_serving(roster: &Roster) -> impl Iterator<Item = Self> {
+        Process::all_serving(roster).flat_map(|process| {
+            let shards = (0..roster.nodes[&process.node].cores).map(ShardId);
+            shards.map(move |shard| Self { process, shard })
+        })
+    }
 }
 
 /// How a packet travels to another node.
@@ -110,6 +122,8 @@ pub enum CatalogPacket {
         request: Bytes,
     },
     Raft(raft::Message),
+    /// What these now have on the sender.
+    Usage(Vec<(Holder, Usage)>),
 }
 
 /// What each node tells all others, ten times a second and whenever it has applied a change.
@@ -129,7 +143,35 @@ pub struct Status {
     pub is_store_full: bool,
     /// The replicated groups that it leads.
     pub groups: Vec<GroupStatus>,
+    /// The replicated groups in whose copy it has found damage.
+    pub damaged: Vec<GroupId>,
+    /// That of its folder. It rises while the node stores anything.
+    pub generation: u64,
+    /// Those whose folder has a lower generation than their node once had.
+    pub outdated: Vec<Process>,
     pub sent_ms: u64,
+}
+
+/// Whose connections a limit counts.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Holder {
+    User(Name),
+    Vhost(Name),
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Usage {
+    pub connections: u64,
+    pub channels: u64,
+}
+
+/// What a shard tells its catalog of its copies of replicated groups.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct GroupReport {
+    pub led: Vec<GroupStatus>,
+    pub damaged: Vec<GroupId>,
+    /// The sum of the indexes to which it has applied them.
+    pub applied_entries: u64,
 }
 
 /// What a replicated group's leader says of it.
@@ -189,6 +231,8 @@ pub enum Body {
     ToOrigin(Reign, ToOrigin),
     /// With the transfer's id.
     Transfer(u64, TransferStep),
+    /// What the sender's queues hold in a vhost that has a quota.
+    StoredBytes(Name, Holdings),
 }
 
 /// From the shard of some sessions to the shard that runs a group's queues.

@@ -58,7 +58,7 @@ pub enum ToShard {
 }
 
 /// What some queues count for in their vhost's quota.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Holdings {
     pub bytes: u64,
     /// The part of that which is not waiting to go on to other queues.

@@ -208,9 +208,12 @@ pub(super) fn stop_damaged(
 pub(super) fn damage_error(lane: LaneId, common: &Common, cx: &Context) -> Error {
     let key = common.lanes.find(lane).expect("a lane stays").key();
     let (resource, damage) = (common.def.resource(), cx.store.damage(key).expect("damage stays"));
-    ErrorKind::PreconditionFailed.because(format_args!(
-        "{resource} is stopped until `leveret check --repair` is run: {damage}"
-    ))
+    let cure = match common.def.is_replicated() {
+        true => "a node with a sound copy leads it",
+        false => "`leveret check --repair` is run",
+    };
+    ErrorKind::PreconditionFailed
+        .because(format_args!("{resource} is stopped until {cure}: {damage}"))
 }
 
 /// Cancels all consumers, and refuses the messages whose publishers still wait for an answer.

@@ -6,7 +6,7 @@
 
 use crate::base::ids::LaneId;
 
-pub(super) const PRIORITY_RANKS: u16 = 256;
+pub(super) const PRIORITY_RANKS: u16 = LaneId::PRIORITY_RANKS;
 
 /// Whether a lane's messages survive a restart.
 #[derive(Clone, Copy)]
@@ -28,7 +28,7 @@ pub(super) fn priority_rank(priority: u8) -> u16 {
 }
 
 pub(super) fn is_priority_lane(lane: LaneId) -> bool {
-    rank(lane) < PRIORITY_RANKS
+    !lane.is_for_hops()
 }
 
 #[cfg(test)]

@@ -158,6 +158,9 @@ impl Replica {
             election_timeout_max: ELECTION_MS.end,
             enable_pre_vote: Some(true),
             enable_leader_restore: Some(false),
+            // For a folder that has gone back too little for its generation to show it. Debug
+            // builds assert instead, so that the simulator finds an acknowledgement before a sync.
+            allow_log_reversion: Some(!cfg!(debug_assertions)),
             snapshot_policy: SnapshotPolicy::Never,
             max_in_snapshot_log_to_keep: u64::MAX,
             ..Config::default()

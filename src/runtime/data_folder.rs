@@ -11,7 +11,7 @@ use bytes::Bytes;
 use rustix::fs::{Advice, fadvise};
 
 use super::database::{self, Database, DatabaseCopy};
-use super::disk_space::DiskSpace;
+use super::disk_space::{DiskSpace, RESERVE_FILE};
 use super::files::{DAMAGED_FOLDER, make_private_folder, private_file, write_atomically};
 use super::folder_lock::FolderLock;
 use super::upgrade;
@@ -22,6 +22,7 @@ use crate::store::{FileName, Folder, Repairable};
 pub(super) const FORMAT_VERSION: u32 = 2;
 pub(super) const FORMAT_FILE: &str = "format";
 pub(super) const MESSAGES_FOLDER: &str = "messages";
+pub(super) const OUTDATED_FOLDER: &str = "outdated";
 
 /// A data folder that this process has locked.
 pub struct DataFolder {
@@ -152,6 +153,20 @@ impl DataFolder {
     /// Where a repair puts the damaged bytes that it takes out.
     pub fn aside(&self) -> PathBuf {
         self.root.join(DAMAGED_FOLDER)
+    }
+
+    /// Leaves the folder as a new one. If a crash interrupts that, the next start misses a part and refuses.
+    pub(super) fn set_all_aside(&self) -> io::Result<()> {
+        let aside = self.root.join(OUTDATED_FOLDER);
+        if aside.exists() {
+            fs::remove_dir_all(&aside)?;
+        }
+        make_private_folder(&aside)?;
+        let names = database::FILES.into_iter().chain([RESERVE_FILE, MESSAGES_FOLDER]);
+        for name in names.filter(|name| self.root.join(name).exists()) {
+            fs::rename(self.root.join(name), aside.join(name))?;
+        }
+        self.lock.folder().sync_all()
     }
 
     pub fn root(&self) -> &Path {

@@ -16,7 +16,7 @@ use rustix::io::Errno;
 use super::files::private_file;
 use crate::store::is_disk_full;
 
-const RESERVE_FILE: &str = "reserve";
+pub(super) const RESERVE_FILE: &str = "reserve";
 /// The program that filled the disk takes whatever is freed, so the reserve is freed in pieces.
 const RESERVE_PIECE_BYTES: u64 = 256 << 10;
 /// A write that finds no room while this much is said to be free has met a quota.

@@ -42,7 +42,7 @@ use std::net::{SocketAddr, TcpListener};
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use sd_notify::NotifyState;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
@@ -130,7 +130,7 @@ pub fn serve(options: Options, prepare: impl FnOnce(Handle) -> Result<()>) -> Re
         settings.memory_limit_bytes >> 20
     );
     if watch.as_mut().is_some_and(|it| !it.await_serving(must_stop)) {
-        return stop(threads, watch);
+        return stop(threads, watch, &folder);
     }
     let listeners = listeners.map_or_else(bind_all, Ok)?;
     let round_robin = listener::RoundRobin::new(threads.shards.clone(), settings.connections_max());
@@ -160,19 +160,22 @@ pub fn serve(options: Options, prepare: impl FnOnce(Handle) -> Result<()>) -> Re
             None => tracing::info!("SIGHUP reloads only TLS files, and there are none"),
         }
     }
-    let outcome = stop(threads, watch);
+    let outcome = stop(threads, watch, &folder);
     control_socket::remove(folder.root());
     outcome
 }
 
 /// A node that the cluster has dropped then starts again.
-fn stop(threads: Threads, watch: Option<StandingWatch>) -> Result<()> {
+fn stop(threads: Threads, watch: Option<StandingWatch>, folder: &DataFolder) -> Result<()> {
     if watch.is_some() {
         _ = threads.catalog.send(CatalogInput::Node(NodeInput::Leave));
     }
-    match watch.map_or(Ok(false), StandingWatch::must_rejoin) {
-        Ok(true) => {
+    match watch.map_or(Ok(None), StandingWatch::rejoining) {
+        Ok(Some(rejoining)) => {
             threads.stop().unwrap_or_else(|error| tracing::warn!("{error:#}"));
+            if rejoining == node::Rejoining::Empty {
+                folder.set_all_aside().context("cannot move the outdated files aside")?;
+            }
             Err(node::start_again())
         }
         refusal => {

@@ -7,13 +7,17 @@
 //! Every shard blocks as soon as the parts add up to the limit. The first shard also holds the
 //! block until a tenth of the limit is free again. Shards hear the reports in different orders, so
 //! if each did that for itself, some could stay blocked while others went on.
+//!
+//! In a cluster the reports go to the other nodes' shards too, and each node has its own hold.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use crate::base::ids::{Name, ShardId};
+use crate::command::cluster::Core;
 use crate::command::outbox::Outbox;
 use crate::command::{Command, Holdings, StoredBytes, ToShard};
 use crate::stats::StorageQuotaReport;
+use crate::topology::roster::Roster;
 
 /// A block is held until this part of the limit is free, so that it does not flap.
 const FREE_DIVISOR: u64 = 10;
@@ -50,6 +54,8 @@ struct Quota {
     own: Holdings,
     /// The last report of each shard, this one's too.
     reported: Vec<Option<Holdings>>,
+    /// Those of the other nodes' shards.
+    elsewhere: BTreeMap<Core, Holdings>,
     /// The first shard decides this.
     is_held: bool,
     /// How many of the [`RELEASE_TURNS`] are left.
@@ -62,7 +68,8 @@ struct Quota {
 impl Quota {
     fn total(&self, own: ShardId, part: impl Fn(Holdings) -> u64) -> Option<u64> {
         let others = self.reported.iter().enumerate().filter(|it| it.0 != own.index());
-        others.map(|it| *it.1).chain([Some(self.own)]).map(|it| it.map(&part)).sum()
+        let known = self.elsewhere.values().copied().chain([self.own]);
+        others.map(|it| *it.1).chain(known.map(Some)).map(|it| it.map(&part)).sum()
     }
 
     fn total_bytes(&self, own: ShardId) -> Option<u64> {
@@ -115,12 +122,14 @@ pub struct StorageQuotas {
     changed: BTreeSet<Name>,
     /// Set by a tick, after which even a small change is reported.
     reports_all: bool,
+    /// In a cluster: the reports that the other nodes have yet to be sent.
+    for_nodes: Option<Vec<(Name, Holdings)>>,
 }
 
 impl StorageQuotas {
     pub(super) fn new(own: ShardId, shards: u16) -> Self {
         let (quotas, closed, changed) = Default::default();
-        Self { own, shards, quotas, closed, changed, reports_all: false }
+        Self { own, shards, quotas, closed, changed, reports_all: false, for_nodes: None }
     }
 
     /// While no vhost is blocked, this looks at nothing but an empty map.
@@ -147,17 +156,18 @@ impl StorageQuotas {
     pub fn set_limit(&mut self, vhost: &Name, limit_bytes: Option<u64>) {
         self.changed.insert(vhost.clone());
         let Some(limit_bytes) = limit_bytes else { return drop(self.quotas.remove(vhost)) };
-        let (own, reported) = match self.quotas.remove(vhost) {
-            Some(old) => (old.own, old.reported),
+        let (own, reported, elsewhere) = match self.quotas.remove(vhost) {
+            Some(old) => (old.own, old.reported, old.elsewhere),
             None => {
                 self.closed.insert(vhost.clone(), Admission::Unknown);
-                (Holdings::default(), vec![None; self.shards.into()])
+                (Holdings::default(), vec![None; self.shards.into()], BTreeMap::new())
             }
         };
         let quota = Quota {
             limit_bytes,
             own,
             reported,
+            elsewhere,
             is_held: false,
             open_turns: 0,
             must_report: true,
@@ -184,6 +194,26 @@ impl StorageQuotas {
             quota.set_held(is_held);
         }
         self.changed.insert(vhost);
+    }
+
+    pub fn receive_from_node(&mut self, from: Core, vhost: Name, holdings: Holdings) {
+        let Some(quota) = self.quotas.get_mut(&vhost) else { return };
+        quota.elsewhere.insert(from, holdings);
+        self.changed.insert(vhost);
+    }
+
+    /// Other nodes have come or gone. Those that serve now are told everything.
+    pub fn follow_roster(&mut self, roster: &Roster) {
+        self.for_nodes.get_or_insert_default();
+        for (vhost, quota) in &mut self.quotas {
+            quota.elsewhere.retain(|core, _| core.process.serves_in(roster));
+            quota.must_report = true;
+            self.changed.insert(vhost.clone());
+        }
+    }
+
+    pub fn take_reports_for_nodes(&mut self) -> Vec<(Name, Holdings)> {
+        self.for_nodes.as_mut().map(std::mem::take).unwrap_or_default()
     }
 
     pub fn tick(&mut self) {
@@ -229,6 +259,7 @@ impl StorageQuotas {
         if std::mem::take(&mut quota.must_report) || quota.unreported_bytes(from) > slack_bytes {
             let Quota { own: holdings, is_held, .. } = *quota;
             quota.reported[from.index()] = Some(holdings);
+            self.for_nodes.iter_mut().for_each(|it| it.push((vhost.clone(), holdings)));
             for shard in (0..self.shards).map(ShardId).filter(|&shard| shard != from) {
                 let report = StoredBytes { vhost: vhost.clone(), from, holdings, is_held };
                 outbox.send(shard, Command::Shard(ToShard::StoredBytes(report)));
@@ -256,6 +287,8 @@ impl StorageQuotas {
     pub fn balances(&self, note: &mut impl FnMut(&'static str, i64)) {
         for quota in self.quotas.values() {
             let known_bytes = quota.total_bytes(self.own).map_or(-1, |it| it as i64);
+            let known_bytes =
+                known_bytes - quota.elsewhere.values().map(|it| it.bytes as i64).sum::<i64>();
             let own_bytes = quota.own.bytes as i64;
             note(
                 "stored bytes that shards disagree on",

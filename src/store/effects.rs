@@ -135,9 +135,14 @@ impl Effects {
     /// Puts its times on the clock of a node that is `lead_ms` ahead.
     pub fn shift_times(&mut self, lead_ms: i64) {
         let shift = |at_ms: &mut u64| *at_ms = at_ms.saturating_add_signed(lead_ms);
-        for (_, effect) in &mut self.list {
+        for (key, effect) in &mut self.list {
             match effect {
-                Effect::Appended { stamp, .. } => shift(&mut stamp.at_ms),
+                Effect::Appended { stamp, .. } => {
+                    shift(&mut stamp.at_ms);
+                    if key.lane.is_for_hops() {
+                        shift(&mut stamp.order);
+                    }
+                }
                 Effect::Seen { seen_ids, .. } => {
                     let times = seen_ids.iter_mut().filter_map(|it| it.until_ms.as_mut());
                     times.filter(|it| **it > 0).for_each(shift)

@@ -393,7 +393,8 @@ impl Store {
             Ok(batches) => batches,
             Err(Failure::Unreadable) => return self.loads.failed.push((load.key, load.extent)),
             Err(Failure::Damage(damage)) => {
-                return (log.damage, self.found_damage) = (Some(damage.into()), true);
+                self.damaged.insert(load.key);
+                return log.damage = Some(damage.into());
             }
         };
         extent.loading = false;

@@ -59,7 +59,7 @@ mod waiver;
 mod withheld;
 mod write_buffer;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::ops::Range;
 use std::sync::Arc;
@@ -133,7 +133,8 @@ pub struct Store {
     woken: Vec<QueueId>,
     /// Whether a clean stop has been recorded. No checkpoint begins after that.
     closed: bool,
-    found_damage: bool,
+    /// The logs in which a read has met damage.
+    damaged: BTreeSet<LogKey>,
     /// Whether the last change of the budget has left too much in memory.
     has_cache_shrunk: bool,
 }
@@ -168,7 +169,7 @@ impl Store {
             jobs: Vec::new(),
             woken: Vec::new(),
             closed: false,
-            found_damage: false,
+            damaged: BTreeSet::new(),
             has_cache_shrunk: false,
             budget,
             account,
@@ -248,12 +249,17 @@ impl Store {
     }
 
     pub fn has_found_damage(&self) -> bool {
-        self.found_damage
+        !self.damaged.is_empty()
+    }
+
+    pub fn damaged_logs(&self) -> impl Iterator<Item = LogKey> {
+        self.damaged.iter().copied()
     }
 
     /// Drops a log that is empty, or whose queue's deletion the catalog has committed.
     pub fn delete(&mut self, key: LogKey) {
         self.marks.forget(key);
+        self.damaged.remove(&key);
         if self.unrecorded.has(key) {
             self.record_unrecorded();
         }

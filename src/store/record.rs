@@ -32,7 +32,8 @@ pub struct LogKey {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Stamp {
     pub at_ms: u64,
-    /// Where the batch stands among those of the queue's other lanes.
+    /// Where the batch stands among those of the queue's other lanes. In a lane of hops, that is the
+    /// time at which its delay ends.
     pub order: u64,
 }
 

@@ -12,6 +12,8 @@ pub struct Copies {
     members: Vec<NodeId>,
     /// They keep their copies until Raft has let them go.
     leaving: Vec<NodeId>,
+    /// They have found damage in their copies. Each leaves, and may come back once it has dropped that.
+    damaged: Vec<NodeId>,
     /// Who has the first copy, until all members have one.
     founder: Option<NodeId>,
     /// Counts the changes of members, so that no word of an earlier set is taken for this one.
@@ -26,6 +28,24 @@ impl Copies {
 
     pub fn is_held_by(&self, node: NodeId) -> bool {
         self.members.contains(&node) || self.leaving.contains(&node)
+    }
+
+    pub fn is_damaged(&self, node: NodeId) -> bool {
+        self.damaged.contains(&node)
+    }
+
+    pub(super) fn set_damaged(&mut self, node: NodeId, is_damaged: bool) {
+        self.damaged.retain(|&it| it != node);
+        self.damaged.extend(is_damaged.then_some(node));
+    }
+
+    /// A member with a damaged copy that the group can do without, if these are `online`.
+    pub fn spare_damaged(&self, online: &[NodeId]) -> Option<NodeId> {
+        let members = || self.members.iter().copied();
+        let can_spare = self.is_settled
+            && members().all(|it| online.contains(&it))
+            && members().any(|it| !self.is_damaged(it));
+        members().find(|&it| can_spare && self.is_damaged(it))
     }
 
     pub fn founder(&self) -> Option<NodeId> {
@@ -44,6 +64,7 @@ impl Copies {
     /// `old` has lost its copy.
     pub(super) fn replace(&mut self, old: NodeId, new: NodeId) {
         self.leaving.retain(|&it| it != old);
+        self.set_damaged(old, false);
         if let Some(member) = self.members.iter_mut().find(|it| **it == old) {
             *member = new;
             self.unsettle();
@@ -56,7 +77,7 @@ impl Copies {
         self.unsettle();
     }
 
-    fn remove(&mut self, node: NodeId) {
+    pub(super) fn remove(&mut self, node: NodeId) {
         self.members.retain(|&it| it != node);
         self.leaving.push(node);
         self.unsettle();
@@ -138,6 +159,7 @@ pub(super) fn deal(
         groups.push(Copies {
             members: vec![node],
             leaving: Vec::new(),
+            damaged: Vec::new(),
             founder: Some(node),
             epoch: 0,
             is_settled: false,
@@ -146,7 +168,7 @@ pub(super) fn deal(
     let mut held = Load::new(candidates, groups.iter().flat_map(|it| &it.members));
     for group in groups.iter_mut() {
         while group.members.len() < copies
-            && let Some(node) = held.lightest_beside(&group.members)
+            && let Some(node) = held.lightest_beside(&[&group.members[..], &group.damaged].concat())
         {
             held.add(node, 1);
             group.add(node);
@@ -166,9 +188,10 @@ fn even_out(group: &mut Copies, leads: &mut Load, held: &mut Load) {
     {
         group.members.sort_by_key(|&it| it != best);
     }
+    let is_free =
+        |it: &Candidate| it.is_serving && !group.is_held_by(it.node) && !group.is_damaged(it.node);
     let heaviest = group.members[1..].iter().copied().max_by_key(|&node| held.per_core(node, -1));
-    if let Some((from, to)) =
-        heaviest.zip(held.lightest(|it| it.is_serving && !group.is_held_by(it.node)))
+    if let Some((from, to)) = heaviest.zip(held.lightest(is_free))
         && held.shift(from, to)
     {
         group.remove(from);
@@ -208,6 +231,22 @@ mod tests {
         assert_eq!(deal_among(groups, 0..3), [(4, 12); 3]);
         assert_eq!(deal_among(groups, 0..5), [(4, 12); 5]);
         assert!(deal_among(groups, 2..5).iter().all(|it| matches!(it, (6 | 7, 20))));
+    }
+
+    #[test]
+    fn a_damaged_copy_leaves_only_a_whole_group_and_returns_once_it_is_dropped() {
+        let (groups, all) = (&mut Vec::new(), [0, 1, 2].map(NodeId));
+        deal_among(groups, 0..3);
+        groups[0].set_damaged(NodeId(1), true);
+        assert_eq!(groups[0].spare_damaged(&all[..2]), None);
+        assert_eq!(groups[0].spare_damaged(&all), Some(NodeId(1)));
+        groups[0].remove(NodeId(1));
+        groups[0].settle();
+        deal_among(groups, 0..3);
+        assert!(!groups[0].is_held_by(NodeId(1)));
+        groups[0].set_damaged(NodeId(1), false);
+        deal_among(groups, 0..3);
+        assert_eq!(groups[0].members().len(), 3);
     }
 
     #[test]

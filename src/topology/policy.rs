@@ -119,6 +119,10 @@ impl PolicyDef {
                 let argument = argument.expect("each key has its argument");
                 let outcome = if is_long { Ok(()) } else { argument.check(value) };
                 outcome.map_err(|fault| format!("{value} is not a valid '{key}': {fault}"))?;
+            } else if key == "replicas" {
+                if value.as_integer().is_none_or(|count| count < 1) {
+                    return Err(format!("{value} is not a valid 'replicas': it must be 1 or more"));
+                }
             } else if !TUNING.contains(&key) {
                 return Err(format!("'{key}' is not a recognised policy setting"));
             }

@@ -158,12 +158,12 @@ impl QueueDef {
         !self.shard.is_local()
     }
 
-    /// Whether a cluster is asked to keep just one copy of it.
-    pub fn asks_for_one_copy(&self) -> bool {
+    /// Whether a cluster is asked to keep just one copy of it, under these policies. An argument wins.
+    pub fn asks_for_one_copy(&self, policies: &Policies) -> bool {
+        let (arguments, policy) = (self.arguments.as_table(), policies.definition());
         let sizes = ["x-quorum-initial-group-size", "x-initial-cluster-size"];
-        sizes
-            .iter()
-            .any(|name| self.arguments.as_table().get(name).and_then(Value::as_integer) == Some(1))
+        let size = sizes.iter().find_map(|name| arguments.get(name));
+        size.or(policy.as_table().get("replicas")).and_then(Value::as_integer) == Some(1)
     }
 
     /// Refuses what the queue's type does not have.

@@ -135,11 +135,24 @@ impl Roster {
         }
     }
 
+    fn copies_mut(&mut self, id: GroupId) -> &mut Copies {
+        match &mut self.groups[usize::from(id.0)] {
+            GroupDef::Replicated(copies) => copies,
+            GroupDef::Core { .. } => unreachable!("a core's group has no copies"),
+        }
+    }
+
     /// The group's Raft has just the members that it should have.
     pub fn settle(&mut self, id: GroupId) {
-        if let GroupDef::Replicated(copies) = &mut self.groups[usize::from(id.0)] {
-            copies.settle();
-        }
+        self.copies_mut(id).settle();
+    }
+
+    pub fn set_damaged(&mut self, id: GroupId, node: NodeId, is_damaged: bool) {
+        self.copies_mut(id).set_damaged(node, is_damaged);
+    }
+
+    pub fn remove_copy(&mut self, id: GroupId, node: NodeId) {
+        self.copies_mut(id).remove(node);
     }
 
     /// Makes a group of its own for each core and as many replicated ones, and deals their copies out

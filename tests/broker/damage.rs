@@ -1,6 +1,6 @@
 //! Damaged files: what the broker says, what `leveret check` finds, and what a repair keeps.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::fs;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
@@ -64,7 +64,7 @@ fn first(path: &Path, kind: &str) -> Range<usize> {
     records(path).into_iter().find(|record| record.0 == kind).expect(kind).1
 }
 
-fn corrupt(path: &Path, offsets: Range<usize>) {
+pub fn corrupt(path: &Path, offsets: Range<usize>) {
     let mut bytes = fs::read(path).unwrap();
     bytes[offsets].iter_mut().for_each(|byte| *byte = !*byte);
     fs::write(path, bytes).unwrap();
@@ -138,11 +138,6 @@ fn filled_broker() -> Broker {
     client.publish("", "once", persistent().with_headers(id), ["once"]);
     broker.stop();
     broker
-}
-
-fn restore(broker: &Broker, files: &BTreeMap<PathBuf, Vec<u8>>) {
-    snapshot(&broker.data_dir()).keys().for_each(|path| fs::remove_file(path).unwrap());
-    files.iter().for_each(|(path, bytes)| fs::write(path, bytes).unwrap());
 }
 
 /// Checks and repairs a damaged folder, starts on it, and returns the report.
@@ -288,7 +283,7 @@ fn damage_to_any_kind_of_record_costs_only_what_the_report_says() {
     for (kind, offsets) in cases {
         let Range { start, end } = offsets;
         for corrupted in [start..start + 1, end - 1..end, offsets] {
-            restore(&broker, &sound);
+            put_back(&broker, &sound);
             corrupt(&journal, corrupted);
             assert!(broker.refusal().contains(&place(&journal, start)), "{kind}");
             let damaged = fs::read(&journal).unwrap();
@@ -378,7 +373,7 @@ fn damaged_segment_stops_its_queue_alone_until_it_is_repaired() {
     broker.expect_numbered("left", 0..5);
     broker.kill();
 
-    restore(&broker, &damaged);
+    put_back(&broker, &damaged);
     let report = repair(&mut broker);
     assert!(corrupted.iter().all(|it| report.contains(&place(&segment, it.start))), "{report}");
     let client = broker.client();
@@ -397,7 +392,7 @@ fn damage_to_a_shared_segment_costs_only_the_messages_that_it_touches() {
     broker.stop();
     let sound = snapshot(&broker.data_dir());
     for (kind, expected) in [("Shared", [0, 0, 1, 1]), ("Referenced", [0, 0, 0, 1])] {
-        restore(&broker, &sound);
+        put_back(&broker, &sound);
         let has_kind = |path: &PathBuf| records(path).iter().any(|it| it.0 == kind);
         let segment = broker.files(".segment").into_iter().find(has_kind).unwrap();
         let Range { start, end } = first(&segment, kind);
@@ -419,7 +414,7 @@ fn missing_or_cut_segment_costs_only_its_messages() {
     let cut = all[all.len() / 2].1.start;
     let mut lost = Vec::new();
     for length in [Some(cut), Some(cut + 50), None] {
-        restore(&broker, &sound);
+        put_back(&broker, &sound);
         match length {
             Some(length) => fs::write(&segment, &sound[&segment][..length]).unwrap(),
             None => fs::remove_file(&segment).unwrap(),
@@ -500,7 +495,7 @@ fn journal_that_was_published_as_a_message_is_not_taken_for_records() {
     let ack = copy[first(&journal, "Settled")].to_vec();
 
     for body in [copy, ack] {
-        restore(&broker, &earlier);
+        put_back(&broker, &earlier);
         broker.restart(1);
         broker.client().send("files", body);
         broker.stop();

@@ -10,10 +10,10 @@ use serde_json::json;
 use crate::harness::commands::*;
 use crate::harness::*;
 
-const LIMIT_BYTES: u64 = 1_000_000;
-const BODY_BYTES: usize = 10_000;
+pub const LIMIT_BYTES: u64 = 1_000_000;
+pub const BODY_BYTES: usize = 10_000;
 const COPIES: u64 = 20;
-const LIMIT: &str = "vhost-limits/%2f/max-stored-bytes";
+pub const LIMIT: &str = "vhost-limits/%2f/max-stored-bytes";
 
 fn limited(queues: &[&str]) -> Broker {
     let broker = Broker::start();
@@ -31,7 +31,7 @@ fn is_blocked(broker: &Broker) -> bool {
 }
 
 /// Publishes one message at a time. Returns how many it has sent.
-fn publish_until_blocked(feed: &mut Feed) -> u64 {
+pub fn publish_until_blocked(feed: &mut Feed) -> u64 {
     for number in 0..2 * LIMIT_BYTES / BODY_BYTES as u64 {
         feed.send(number..number + 1).unwrap();
         while feed.unconfirmed() > 0 {

@@ -15,7 +15,7 @@ const UNLIMITED_BYTES: u64 = 1 << 40;
 /// How many zeros may follow a write to a journal.
 const ZEROS_MAX_BYTES: usize = 200;
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 struct File {
     /// As a read finds it.
     bytes: Vec<u8>,
@@ -54,6 +54,7 @@ impl File {
     }
 }
 
+#[derive(Clone)]
 pub struct Disk {
     sim: Rc<Sim>,
     files: BTreeMap<FileName, File>,
@@ -226,7 +227,10 @@ impl Disk {
 
     /// Flips a bit of what is synced, and says where.
     pub fn flip_bit(&mut self) -> Option<(FileName, u64)> {
-        let kind = self.sim.pick(&[FileKind::Journal, FileKind::Segment, FileKind::Segment]);
+        self.flip_bit_in(self.sim.pick(&[FileKind::Journal, FileKind::Segment, FileKind::Segment]))
+    }
+
+    pub fn flip_bit_in(&mut self, kind: FileKind) -> Option<(FileName, u64)> {
         let extent = |file: &File| match kind {
             FileKind::Journal => file.tail.min(file.synced_bytes),
             FileKind::Segment | FileKind::Waiver => file.synced_bytes,

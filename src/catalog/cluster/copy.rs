@@ -6,8 +6,10 @@
 use std::io;
 
 use super::Driver;
+use super::generations::Generations;
 use super::requests::Answer;
 use super::state::{Membership, State};
+use crate::base::ids::NodeId;
 use crate::base::limits::MIB;
 use crate::catalog::definitions::Definitions;
 use crate::command::cluster::{CatalogPacket, Packet, Process, Route};
@@ -31,6 +33,11 @@ pub(super) struct Copy {
     pub state: State,
     pub replica: Replica,
     membership: Membership,
+    /// What it has heard, which `membership` follows now and then.
+    generations: Generations,
+    /// This node's own, as its disk has it, and as the commit under way does.
+    stored_generation: u64,
+    committing_generation: u64,
     /// The index that `membership` has as applied.
     recorded_index: u64,
     is_dirty: bool,
@@ -54,10 +61,14 @@ impl Copy {
         let replica = Replica::start(start, executor)?;
         let (recorded_index, (is_dirty, flushes, committing, held)) =
             (replica.applied_index(), Default::default());
+        let generation = membership.generations.of(*node);
         Ok(Self {
             definitions,
             state,
             replica,
+            generations: membership.generations.clone(),
+            stored_generation: generation,
+            committing_generation: generation,
             membership,
             recorded_index,
             is_dirty,
@@ -74,6 +85,34 @@ impl Copy {
     /// How far the definitions and the state have applied the log.
     pub(super) fn index(&self) -> u64 {
         self.recorded_index
+    }
+
+    pub(super) fn stored_generation(&self) -> u64 {
+        self.stored_generation
+    }
+
+    /// Whether the node has had a later folder than one of this generation.
+    pub(super) fn is_outdated(&self, node: NodeId, generation: u64) -> bool {
+        generation < self.generations.of(node)
+    }
+
+    pub(super) fn note_generation(&mut self, node: NodeId, generation: u64) {
+        self.generations.note(node, generation);
+    }
+
+    /// Has the next commit store the generations, if one has changed.
+    pub(super) fn store_generations(&mut self) {
+        self.generations.keep_only(&self.state.roster);
+        if self.membership.generations != self.generations {
+            self.membership.generations.clone_from(&self.generations);
+            self.is_dirty = true;
+        }
+    }
+
+    /// Whether this node has the only copy of a durable queue.
+    pub(super) fn has_only_copy(&self) -> bool {
+        let mut cores = self.state.roster.core_shards(self.membership.node);
+        cores.any(|shard| self.definitions.topology().queues_on(shard).any(|def| def.is_stored()))
     }
 
     pub(super) fn is_committing(&self) -> bool {
@@ -135,6 +174,7 @@ impl Copy {
             let mut writes = self.definitions.take_writes();
             writes.push(self.membership.to_write());
             driver.commit(writes);
+            self.committing_generation = self.membership.generations.of(self.membership.node);
             (self.committing, self.is_dirty) = (Some(std::mem::take(&mut self.flushes)), false);
         }
     }
@@ -143,6 +183,7 @@ impl Copy {
     pub(super) fn finish_commit(&mut self) -> Vec<Change> {
         let flushes = self.committing.take().expect("a commit is under way");
         flushes.into_iter().for_each(|flush| self.replica.flushed(flush));
+        self.stored_generation = self.committing_generation;
         self.definitions.take_changes()
     }
 }

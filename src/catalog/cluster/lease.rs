@@ -15,6 +15,8 @@ pub enum Standing {
     Dropped(&'static str),
     /// For this reason the cluster will not have the node.
     Refused(String),
+    /// Its folder is older than one that it has had. It must start again with an empty one.
+    Outdated,
 }
 
 #[derive(Default)]
@@ -64,9 +66,9 @@ impl Lease {
     }
 
     /// A node that serves is not stopped by a stranger's word.
-    pub(super) fn refuse(&mut self, reason: String) {
+    pub(super) fn give_up_joining(&mut self, standing: Standing) {
         if self.standing == Standing::Joining {
-            self.standing = Standing::Refused(reason);
+            self.standing = standing;
         }
     }
 

@@ -7,6 +7,7 @@
 mod admission;
 mod copy;
 mod formation;
+mod generations;
 mod leader;
 mod lease;
 mod leaving;
@@ -24,6 +25,7 @@ use std::sync::Arc;
 use self::admission::{Admission, BACKING_MS, Outlook};
 use self::copy::{Copy, Outcome};
 pub use self::formation::{Formation, Profile};
+use self::generations::GENERATION_MS;
 use self::leader::Leader;
 use self::lease::Lease;
 pub use self::lease::Standing;
@@ -36,7 +38,7 @@ use super::Write;
 use super::connections::Connections;
 use crate::base::ids::ShardId;
 use crate::command::cluster::{
-    CatalogPacket, LinkEvent, News, Overview, Packet, Process, Route, Status,
+    CatalogPacket, Holder, LinkEvent, News, Overview, Packet, Process, Route, Status, Usage,
 };
 use crate::command::{Envelope, ToCatalog};
 use crate::raft::{Executor, Replica};
@@ -45,6 +47,8 @@ use crate::topology::roster::Roster;
 
 /// How often a node sends its status.
 pub const STATUS_MS: u64 = 100;
+
+const OUTDATED_WITH_ONLY_COPY: &str = "its folder is an older copy, and has queues that no other node has; put the latest folder back, or start it with an empty one, which empties those queues";
 
 /// Where the catalog's output goes. No call blocks.
 pub trait Driver {
@@ -73,6 +77,9 @@ pub struct Member {
     /// The last that was sent.
     status: Status,
     maintenance_ms: u64,
+    /// When generations are next stored, and how far all logs were applied when it last raised its own.
+    generation_ms: u64,
+    generation_entries: u64,
     /// Packets that it has received, or sent to itself.
     inbox: VecDeque<(Process, CatalogPacket)>,
     is_leaving: bool,
@@ -92,18 +99,8 @@ impl Member {
         formation.definitions.set_memory_limit(definitions_bytes);
         let membership = formation.membership.expect("it belongs to a cluster");
         let copy = Copy::start(formation.definitions, membership, &executor)?;
-        let (
-            leader,
-            peers,
-            reachable,
-            roster,
-            lease,
-            requests,
-            connections,
-            maintenance_ms,
-            inbox,
-            is_leaving,
-        ) = Default::default();
+        let (leader, peers, reachable, roster, lease, requests, maintenance_ms, inbox, is_leaving) =
+            Default::default();
         let shards = Shards::new(status.cores);
         let mut member = Self {
             own,
@@ -115,10 +112,12 @@ impl Member {
             roster,
             lease,
             requests,
-            connections,
+            connections: Connections::in_cluster(),
             shards,
             status,
             maintenance_ms,
+            generation_ms: 0,
+            generation_entries: 0,
             inbox,
             is_leaving,
         };
@@ -139,9 +138,10 @@ impl Member {
         match command {
             ToCatalog::Applied(shard, version) => self.shards.note_applied(shard, version),
             ToCatalog::StoreFull(shard, is_full) => self.shards.note_store(shard, is_full),
-            ToCatalog::Groups(shard, groups) => {
-                self.shards.note_groups(shard, groups);
-                self.maintenance_ms = 0;
+            ToCatalog::Groups(shard, report) => {
+                if self.shards.note_groups(shard, report) {
+                    self.maintenance_ms = 0;
+                }
             }
             command => {
                 let reply = self.connections.track(&command, self.copy.definitions.topology());
@@ -258,6 +258,7 @@ impl Member {
             );
             self.run_raft(driver);
         }
+        self.store_generations_if_due();
         self.copy.commit_if_due(driver);
         if let Some(until_ms) =
             self.lease.update(self.own, &self.roster, self.shards.applied_index(), now_ms)
@@ -270,6 +271,10 @@ impl Member {
             }
         }
         self.send_status_if_due(driver);
+        let usage = self.connections.quotas.take_changed_usage();
+        for to in Process::all_serving(&self.roster).filter(|&it| it != self.own) {
+            send_usage(to, &usage, driver);
+        }
         let others = || {
             Process::all_serving(&self.roster)
                 .filter(|&it| it != self.own)
@@ -281,6 +286,18 @@ impl Member {
         let is_full = others().flatten().any(|it| it.is_store_full);
         self.shards.send_due_replies(applied_index, driver);
         self.shards.note_other_stores(is_full, driver);
+    }
+
+    fn store_generations_if_due(&mut self) {
+        let now_ms = self.executor.now_ms();
+        if self.lease.holds(now_ms) && now_ms >= self.generation_ms {
+            self.generation_ms = now_ms + GENERATION_MS;
+            let entries = self.copy.index() + self.shards.applied_entries();
+            if std::mem::replace(&mut self.generation_entries, entries) != entries {
+                self.copy.note_generation(self.own.node, self.copy.stored_generation() + 1);
+            }
+            self.copy.store_generations();
+        }
     }
 
     fn view(&self) -> LocalView {
@@ -297,10 +314,14 @@ impl Member {
     fn open(&mut self, from: Process, packet: CatalogPacket, driver: &mut impl Driver) {
         let now_ms = self.executor.now_ms();
         match packet {
-            CatalogPacket::Status(status) => {
-                self.peers.note_status(from, *status, now_ms);
-                self.answer_status(from, driver);
+            CatalogPacket::Status(status) => self.receive_status(from, *status, driver),
+            // A node that joins may hear this before it knows that the sender serves.
+            CatalogPacket::Usage(usage)
+                if from.serves_in(&self.roster) || self.standing() == &Standing::Joining =>
+            {
+                self.connections.quotas.note_elsewhere(from, usage)
             }
+            CatalogPacket::Usage(_) => {}
             CatalogPacket::Lease { to, reign, sent_ms, index } => {
                 if to == self.own.incarnation
                     && self.lease.renew(from, reign, sent_ms, index, now_ms)
@@ -308,13 +329,41 @@ impl Member {
                     self.requests.send_again();
                 }
             }
-            CatalogPacket::Refusal(reason) => self.lease.refuse(reason),
+            CatalogPacket::Refusal(reason) => self.lease.give_up_joining(Standing::Refused(reason)),
             CatalogPacket::Request { number, request } => self
                 .leader
                 .iter_mut()
                 .for_each(|leader| leader.add_request(from, number, request.clone())),
-            CatalogPacket::Raft(message) => self.copy.replica.receive(from.node, message),
+            CatalogPacket::Raft(message) if self.peers.status(from).is_some() => {
+                self.copy.replica.receive(from.node, message)
+            }
+            // Its folder may be outdated.
+            CatalogPacket::Raft(message) => {
+                if let Some(refusal) = message.refusal() {
+                    self.send(Route::Control(from.node), CatalogPacket::Raft(refusal), driver);
+                }
+            }
         }
+    }
+
+    fn receive_status(&mut self, from: Process, status: Status, driver: &mut impl Driver) {
+        if self.peers.status(from).is_none() && self.copy.is_outdated(from.node, status.generation)
+        {
+            if self.peers.note_outdated(from) {
+                let name = &status.name;
+                tracing::warn!("node {name:?} has started from an older copy of its folder");
+            }
+            return;
+        }
+        if status.outdated.contains(&self.own) {
+            self.lease.give_up_joining(match self.copy.has_only_copy() {
+                true => Standing::Refused(OUTDATED_WITH_ONLY_COPY.into()),
+                false => Standing::Outdated,
+            });
+        }
+        self.copy.note_generation(from.node, status.generation);
+        self.peers.note_status(from, status, self.executor.now_ms());
+        self.answer_status(from, driver);
     }
 
     fn answer_status(&mut self, from: Process, driver: &mut impl Driver) {
@@ -377,6 +426,12 @@ impl Member {
         let (changes, roster) = (self.view().localise_all(changes), &self.copy.state.roster);
         if !Arc::ptr_eq(&self.roster, roster) {
             driver.follow_roster(&self.roster, roster);
+            let quotas = &mut self.connections.quotas;
+            quotas.retain_processes(|it| it.serves_in(roster) || !it.serves_in(&self.roster));
+            let is_new = |it: &Process| *it != self.own && !it.serves_in(&self.roster);
+            for to in Process::all_serving(roster).filter(is_new) {
+                send_usage(to, &quotas.usage(), driver);
+            }
             self.roster = roster.clone();
         }
         self.shards.broadcast(changes, self.copy.index(), roster, driver);
@@ -393,7 +448,10 @@ impl Member {
         self.status.heard = self.peers.heard(now_ms).map(|(it, _)| it.node).collect();
         (self.status.sent_ms, self.status.applied_index) = (now_ms, applied_index);
         self.status.is_store_full = self.shards.is_store_full();
-        self.status.groups = self.shards.groups();
+        (self.status.groups, self.status.damaged) = (self.shards.groups(), self.shards.damaged());
+        self.status.generation = self.copy.stored_generation();
+        // Only a majority can tell that it is not this node's own folder that is out of step.
+        self.status.outdated = self.peers.outdated().filter(|_| self.lease.holds(now_ms)).collect();
         for process in Vec::from_iter(self.peers.linked()) {
             self.send(
                 Route::Control(process.node),
@@ -420,6 +478,13 @@ impl Member {
                 replica.hand_over(node);
             }
         }
+    }
+}
+
+fn send_usage(to: Process, usage: &[(Holder, Usage)], driver: &mut impl Driver) {
+    if !usage.is_empty() {
+        let packet = Packet::Catalog(CatalogPacket::Usage(usage.to_vec()));
+        driver.send_to_node(Route::Reliable(to), packet);
     }
 }
 

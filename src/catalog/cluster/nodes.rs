@@ -60,7 +60,7 @@ pub(super) fn follow_groups(
             has_settled = true;
         }
     }
-    if has_settled {
+    if has_settled | replace_damaged_copies(roster, outlook) {
         Arc::make_mut(roster).complete_groups(None);
     }
     let is_free = |node| {
@@ -72,4 +72,28 @@ pub(super) fn follow_groups(
     {
         Arc::make_mut(roster).nodes.remove(&node);
     }
+}
+
+/// A copy that is damaged leaves its group, is dropped, and is then filled anew like any other. So
+/// it never votes on what it has lost. Returns whether copies must be dealt again.
+fn replace_damaged_copies(roster: &mut Arc<Roster>, outlook: &Outlook) -> bool {
+    let mut has_changed = false;
+    let heard = outlook.peers.heard(outlook.now_ms);
+    for (process, status) in heard.filter(|(it, _)| it.serves_in(outlook.roster)) {
+        for (id, copies) in outlook.roster.replicated_groups() {
+            let (node, is_found) = (process.node, status.damaged.contains(&id));
+            let is_damaged = is_found || copies.is_damaged(node) && copies.is_held_by(node);
+            let led = status.groups.iter().find(|it| it.id == id);
+            if is_damaged != copies.is_damaged(node) {
+                Arc::make_mut(roster).set_damaged(id, node, is_damaged);
+                has_changed = true;
+            } else if let Some(spare) =
+                led.and_then(|it| roster.copies_of(id)?.spare_damaged(&it.online))
+            {
+                Arc::make_mut(roster).remove_copy(id, spare);
+                has_changed = true;
+            }
+        }
+    }
+    has_changed
 }

@@ -22,6 +22,8 @@ pub(super) struct Peers {
     linked: BTreeSet<Process>,
     known: BTreeMap<NodeId, Peer>,
     dead: BTreeMap<NodeId, Incarnation>,
+    /// Those that have started from an outdated folder. They are never heard.
+    outdated: BTreeMap<NodeId, Incarnation>,
 }
 
 impl Peers {
@@ -47,6 +49,15 @@ impl Peers {
                 Peer { incarnation: from.incarnation, status, heard_ms: Some(now_ms) },
             );
         }
+    }
+
+    /// Returns whether that is news.
+    pub(super) fn note_outdated(&mut self, process: Process) -> bool {
+        self.outdated.insert(process.node, process.incarnation) != Some(process.incarnation)
+    }
+
+    pub(super) fn outdated(&self) -> impl Iterator<Item = Process> {
+        self.linked().filter(|it| self.outdated.get(&it.node) == Some(&it.incarnation))
     }
 
     pub(super) fn linked(&self) -> impl Iterator<Item = Process> {

@@ -4,10 +4,10 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
 use super::Driver;
-use crate::base::ids::{IdSet, ShardId, Version};
+use crate::base::ids::{GroupId, IdSet, ShardId, Version};
 use crate::catalog::reply::Reply;
 use crate::catalog::versions::Versions;
-use crate::command::cluster::{GroupStatus, News};
+use crate::command::cluster::{GroupReport, GroupStatus, News};
 use crate::command::{Command, Envelope, ToShard};
 use crate::topology::Change;
 use crate::topology::roster::Roster;
@@ -22,7 +22,7 @@ pub(super) struct Shards {
     held: VecDeque<(u64, Reply)>,
     with_full_store: IdSet<ShardId>,
     is_other_store_full: bool,
-    groups: BTreeMap<ShardId, Vec<GroupStatus>>,
+    groups: BTreeMap<ShardId, GroupReport>,
 }
 
 impl Shards {
@@ -108,12 +108,24 @@ impl Shards {
         };
     }
 
-    pub(super) fn note_groups(&mut self, shard: ShardId, groups: Vec<GroupStatus>) {
-        self.groups.insert(shard, groups);
+    /// Returns whether the other nodes should hear of it at once.
+    pub(super) fn note_groups(&mut self, shard: ShardId, report: GroupReport) -> bool {
+        let known = self.groups.entry(shard).or_default();
+        let is_news = known.led != report.led || known.damaged != report.damaged;
+        *known = report;
+        is_news
     }
 
     pub(super) fn groups(&self) -> Vec<GroupStatus> {
-        self.groups.values().flatten().cloned().collect()
+        self.groups.values().flat_map(|it| &it.led).cloned().collect()
+    }
+
+    pub(super) fn damaged(&self) -> Vec<GroupId> {
+        self.groups.values().flat_map(|it| &it.damaged).copied().collect()
+    }
+
+    pub(super) fn applied_entries(&self) -> u64 {
+        self.groups.values().map(|it| it.applied_entries).sum()
     }
 
     pub(super) fn is_store_full(&self) -> bool {

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
+use super::generations::Generations;
 use super::requests::Answer;
 use crate::base::encoding::{decode, encode};
 use crate::base::ids::{Name, NodeId};
@@ -149,11 +150,13 @@ pub(super) struct Membership {
     pub cluster: u64,
     pub is_founder: bool,
     pub log: RaftLog,
+    pub generations: Generations,
 }
 
 impl Membership {
     pub(super) fn joining(node: NodeId, cluster: u64) -> Self {
-        Self { node, cluster, is_founder: false, log: RaftLog::default() }
+        let (log, generations) = Default::default();
+        Self { node, cluster, is_founder: false, log, generations }
     }
 
     pub(super) fn founding(node: NodeId, state: &State) -> Self {

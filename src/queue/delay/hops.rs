@@ -15,7 +15,7 @@
 //! | 0x80 = 128 ms | 4,864 | 4,992 |
 //! | 0x8 = 8 ms | 4,992 | 5,000 |
 //!
-//! In each lane its stamp has the start of the hop as `at_ms`, and 5,000 as `order`.
+//! In each lane its stamp has the start of the hop as `at_ms`, and the end of the delay, 5,000, as `order`.
 
 use crate::base::ids::LaneId;
 use crate::queue::rank::{PRIORITY_RANKS, rank};

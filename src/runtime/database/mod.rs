@@ -33,6 +33,7 @@ use super::folder_lock::FolderLock;
 use super::host;
 use crate::catalog::{Storage, Write};
 
+pub(super) const FILES: [&str; 2] = [tables::FILE, log::FILE];
 /// A copy has this name until it is complete. The next one replaces what a crash has left.
 const DRAFT_FILE: &str = "catalog.draft";
 

@@ -2,8 +2,6 @@
 
 use super::*;
 
-const FILES: [&str; 2] = [tables::FILE, log::FILE];
-
 struct Folder(tempfile::TempDir);
 
 /// The bytes of [`FILES`].

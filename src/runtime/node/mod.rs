@@ -15,7 +15,7 @@ use tokio::sync::mpsc;
 
 pub use self::admin_link::AdminLink;
 pub(super) use self::catalog_thread::CatalogThread;
-pub(super) use self::standing::{StandingWatch, start_again};
+pub(super) use self::standing::{Rejoining, StandingWatch, start_again};
 use super::catalog_thread::CatalogInput;
 use super::database::Database;
 use super::event_loop::ShardInput;

@@ -9,6 +9,7 @@ use signal_hook::iterator::Signals;
 
 use super::{WAIT_NOTICE_INTERVAL, refusal};
 use crate::catalog::cluster::Standing;
+use crate::runtime::data_folder::OUTDATED_FOLDER;
 
 /// How often a node that waits looks for a signal.
 const SIGNAL_INTERVAL: Duration = Duration::from_millis(50);
@@ -48,17 +49,29 @@ impl StandingWatch {
         self.latest == Standing::Serving
     }
 
-    /// Says why the node stops by itself, if it does. Returns whether it is to start again.
-    pub(in crate::runtime) fn must_rejoin(self) -> Result<bool> {
+    /// Says why the node stops by itself, if it does. Returns how it is to start again, if at all.
+    pub(in crate::runtime) fn rejoining(self) -> Result<Option<Rejoining>> {
         match self.reports.try_iter().last().unwrap_or(self.latest) {
             Standing::Refused(reason) => bail!(refusal(&reason)),
             Standing::Dropped(reason) => {
                 tracing::warn!("this node closes its clients and starts again, as {reason}");
-                Ok(true)
+                Ok(Some(Rejoining::WithItsData))
             }
-            Standing::Joining | Standing::Serving => Ok(false),
+            Standing::Outdated => {
+                tracing::warn!(
+                    "this node's folder is an older copy, so it starts again empty and is refilled; the old files go to `{OUTDATED_FOLDER}` in it, which you may remove"
+                );
+                Ok(Some(Rejoining::Empty))
+            }
+            Standing::Joining | Standing::Serving => Ok(None),
         }
     }
+}
+
+#[derive(PartialEq, Eq)]
+pub(in crate::runtime) enum Rejoining {
+    WithItsData,
+    Empty,
 }
 
 /// Replaces the process with a new start of the same command. Nothing of an incarnation outlives it,

@@ -232,14 +232,23 @@ impl Group {
         }
     }
 
-    pub(super) fn propose(&mut self, parts: &mut Parts) {
-        if let Some(leader) =
+    pub(super) fn propose(&mut self, roster: &Roster, parts: &mut Parts) {
+        // What a queue does about damage is never proposed, so no client notices it.
+        let successor =
+            self.leader.as_ref().filter(|it| it.is_serving() && parts.is_damaged(self.id));
+        let successor = successor.and_then(|_| self.best_leader(roster, true, parts));
+        let Some(leader) =
             self.leader.as_mut().filter(|it| Some(it.host.reign()) == self.replica.reign())
-        {
-            leader.propose(&self.replica, &self.streams, parts);
-            if self.successor.is_some() {
-                leader.wind_down(parts);
-            }
+        else {
+            return;
+        };
+        if successor.is_some() {
+            self.successor = successor;
+            leader.drop_queues(parts);
+        }
+        leader.propose(&self.replica, &self.streams, parts);
+        if self.successor.is_some() {
+            leader.wind_down(parts);
         }
     }
 
@@ -263,17 +272,25 @@ impl Group {
         };
         let (own, now_ms) = (parts.post.own().process.node, parts.cx.now_ms);
         self.replica.seek_members(&members_of(copies));
-        let online = self.replica.online();
-        let is_able = |node: &NodeId| online.contains(node) && !(is_leaving && *node == own);
-        let mut able = copies.members().iter().copied().filter(is_able);
-        let best = able.clone().find(|&it| roster.is_on_duty(it));
-        let is_needed = is_leaving || roster.serving(own).is_none();
-        let best = best.or_else(|| able.find(|&it| is_needed && roster.serving(it).is_some()));
+        let is_needed = is_leaving || roster.serving(own).is_none() || parts.is_damaged(self.id);
+        let best = self.best_leader(roster, is_needed, parts);
         if let Some(best) = best.filter(|&it| it != own)
             && (is_needed || now_ms >= self.rebalance_ms)
         {
             (self.successor, self.rebalance_ms) = (Some(best), now_ms + REBALANCE_PAUSE_MS);
         }
+    }
+
+    /// The first member that can lead. If `needs_other`, that is not this node, and may be off duty.
+    fn best_leader(&self, roster: &Roster, needs_other: bool, parts: &Parts) -> Option<NodeId> {
+        let (copies, online) = (roster.copies_of(self.id)?, self.replica.online());
+        let own = parts.post.own().process.node;
+        let is_able = |&node: &NodeId| {
+            online.contains(&node) && !copies.is_damaged(node) && !(needs_other && node == own)
+        };
+        let mut able = copies.members().iter().copied().filter(is_able);
+        let best = able.clone().find(|&it| roster.is_on_duty(it));
+        best.or_else(|| able.find(|&it| needs_other && roster.serving(it).is_some()))
     }
 
     /// `None` unless it leads.

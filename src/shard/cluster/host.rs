@@ -9,7 +9,7 @@ use super::post::Post;
 use crate::base::ids::{ConsumerAddr, GroupId, IdMap, QueueId, ShardId};
 use crate::base::limits::TURN_COMMANDS;
 use crate::command::cluster::{
-    Body, Claim, Claimed, Core, Input, Output, Process, Progress, Seniority, ToHost, ToOrigin,
+    Body, Claim, Claimed, Core, Input, Output, Progress, Seniority, ToHost, ToOrigin,
 };
 use crate::command::{
     Command, DirectReplyAddr, QueueRequest, ReceiptId, ToQueue, ToSession, ToShard,
@@ -92,11 +92,7 @@ impl Host {
         progress: &BTreeMap<Core, Progress>,
         parts: &mut super::Parts,
     ) {
-        let cores = Process::all_serving(roster).flat_map(|process| {
-            (0..roster.nodes[&process.node].cores)
-                .map(move |shard| Core { process, shard: ShardId(shard) })
-        });
-        let cores = BTreeSet::from_iter(cores);
+        let cores = BTreeSet::from_iter(Core::all_serving(roster));
         self.close_inlets(|origin| !cores.contains(&origin), parts);
         for origin in cores {
             self.by_origin.entry(origin).or_insert_with(|| {

@@ -198,7 +198,7 @@ impl Leader {
     }
 
     /// All that is not proposed goes with them. The origins send that to the next leader.
-    fn drop_queues(&mut self, parts: &mut Parts) {
+    pub(super) fn drop_queues(&mut self, parts: &mut Parts) {
         if self.is_serving() {
             let abandoned = parts.queues.abandon(self.group, parts.cx);
             parts.forwarder.abandon(|source| abandoned.contains(&source));

@@ -28,7 +28,7 @@ use super::queues::Queues;
 use crate::base::ids::{GroupId, QueueId, ShardId, Version};
 use crate::base::least;
 use crate::command::cluster::{
-    Body, Core, GroupStatus, Input, News, Packet, Process, ShardPacket, TransferStep,
+    Body, Core, GroupReport, Input, News, Packet, Process, ShardPacket, TransferStep,
 };
 use crate::command::{Command, DirectReplyAddr, ToCatalog, ToSession, ToShard};
 use crate::raft::{Executor, Reign};
@@ -65,6 +65,13 @@ struct Parts<'a> {
 impl Parts<'_> {
     fn queues_of(&self, group: GroupId) -> Vec<QueueId> {
         self.cx.routing.topology.queues_on(ShardId::of_group(group)).map(|def| def.id).collect()
+    }
+
+    /// Whether a read has met damage in this node's copy of the group.
+    fn is_damaged(&self, group: GroupId) -> bool {
+        let (topology, shard) = (&self.cx.routing.topology, ShardId::of_group(group));
+        let mut logs = self.queues.store().damaged_logs();
+        logs.any(|key| topology.queue(key.queue).is_some_and(|def| def.shard == shard))
     }
 
     fn drop_copy(&mut self, group: GroupId) {
@@ -119,7 +126,7 @@ pub(super) struct Cluster {
     lease_ms: u64,
     maintenance_ms: u64,
     /// What the catalog was last told.
-    statuses: Vec<GroupStatus>,
+    report: GroupReport,
     is_store_full: bool,
     is_leaving: bool,
 }
@@ -139,7 +146,7 @@ impl Cluster {
             hosts,
             lease_ms,
             maintenance_ms,
-            statuses,
+            report,
             is_store_full,
             is_leaving,
         ) = Default::default();
@@ -153,7 +160,7 @@ impl Cluster {
             hosts,
             lease_ms,
             maintenance_ms,
-            statuses,
+            report,
             is_store_full,
             is_leaving,
         }
@@ -230,11 +237,15 @@ impl Cluster {
             group.work(&self.roster, may_lead, parts);
         }
         if is_due {
-            let statuses =
-                Vec::from_iter(self.groups.values().filter_map(|it| it.status(&self.roster)));
-            if self.statuses != statuses {
-                self.statuses.clone_from(&statuses);
-                parts.for_catalog.push(ToCatalog::Groups(parts.post.own().shard, statuses));
+            let groups = || self.groups.values();
+            let report = GroupReport {
+                led: groups().filter_map(|it| it.status(&self.roster)).collect(),
+                damaged: self.groups.keys().copied().filter(|&it| parts.is_damaged(it)).collect(),
+                applied_entries: groups().map(|it| it.replica.applied_index()).sum(),
+            };
+            if self.report != report {
+                self.report.clone_from(&report);
+                parts.for_catalog.push(ToCatalog::Groups(parts.post.own().shard, report));
             }
         }
         self.hosts.values_mut().for_each(|host| host.work(|_| true, parts.queues, parts.cx));
@@ -270,7 +281,10 @@ impl Cluster {
                         self.outlets.entry(id).or_insert_with(|| Outlet::new(id, parts.cx.now_ms));
                     outlet.receive(from, reign, message, lead_ms, parts.post, parts.cx);
                 }
-                Body::ToOrigin(..) => {}
+                Body::StoredBytes(vhost, holdings) if process.serves_in(&self.roster) => {
+                    parts.cx.storage_quotas.receive_from_node(from, vhost, holdings)
+                }
+                Body::ToOrigin(..) | Body::StoredBytes(..) => {}
                 // A leader has all that is committed, so what is sent to one is from an earlier one.
                 Body::Transfer(transfer, TransferStep::Begin | TransferStep::Part(_))
                     if group.as_ref().is_none_or(|it| it.leader.is_some()) =>
@@ -344,6 +358,7 @@ impl Cluster {
                 }
             }
         }
+        parts.cx.storage_quotas.follow_roster(roster);
         parts.cx.public_shard =
             roster.core_group(node, own.shard.0).map_or(own.shard, ShardId::of_group);
         self.tell_reachable();
@@ -362,12 +377,18 @@ impl Cluster {
             self.route(shard, command, local.cx);
         }
         let parts = &mut self.shared.lend(&mut local);
+        for (vhost, holdings) in parts.cx.storage_quotas.take_reports_for_nodes() {
+            let own = parts.post.own().process;
+            for to in Core::all_serving(&self.roster).filter(|it| it.process != own) {
+                parts.post.send(to, GroupId(0), Body::StoredBytes(vhost.clone(), holdings));
+            }
+        }
         self.outlets.values_mut().for_each(|outlet| outlet.flush(parts.post, parts.cx));
         for host in self.hosts.values_mut() {
             let reports = host.take_reports();
             host.release(reports, parts.post);
         }
-        self.groups.values_mut().for_each(|group| group.propose(parts));
+        self.groups.values_mut().for_each(|group| group.propose(&self.roster, parts));
         self.run_raft(&mut local);
         let (own, store) = (self.shared.post.own(), local.queues.store());
         let is_full = store.is_disk_full() || store.is_index_full();

@@ -30,6 +30,10 @@ pub fn number(name: &Value) -> usize {
 impl Nodes {
     /// None runs yet. The first has two cores, and the others one.
     pub fn stopped(count: usize) -> Self {
+        Self::stopped_with(count, &[])
+    }
+
+    pub fn stopped_with(count: usize, flags: &[&str]) -> Self {
         let _turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
         // No other test has this address, so a port that is free now stays free.
         let host = Ipv4Addr::new(127, fastrand::u8(2..), fastrand::u8(..), fastrand::u8(1..255));
@@ -42,6 +46,7 @@ impl Nodes {
             std::fs::write(&key, [b'k'; 32]).unwrap();
             let [amqp, http, metrics] = [1, 2, 3].map(|kind| address(node, kind).to_string());
             broker
+                .flags(flags)
                 .flags(&["--node", &format!("n{node}"), "--cluster", &list.join(",")])
                 .flags(&["--cluster-key-file", key.to_str().unwrap()])
                 .flags(&["--listen", &amqp, "--http", &http, "--metrics", &metrics])
@@ -51,10 +56,13 @@ impl Nodes {
     }
 
     pub fn start(count: usize) -> Self {
-        let mut nodes = Self::stopped(count);
-        nodes.iter_mut().for_each(Broker::begin);
-        nodes.await_whole();
-        nodes
+        Self::stopped(count).started()
+    }
+
+    pub fn started(mut self) -> Self {
+        self.iter_mut().for_each(Broker::begin);
+        self.await_whole();
+        self
     }
 
     /// Until each node sees every group with all its copies, and with the leader that it should have.

@@ -25,7 +25,7 @@ pub use self::bulk::{Refusal, encoded};
 pub use self::bystander::{capped, capped_settings, with_memory};
 pub use self::client::{Client, arguments, persistent, text, transient};
 pub use self::numbered::{Feed, number_of};
-pub use self::process::{Broker, Exit, leveret, run, snapshot};
+pub use self::process::{Broker, Exit, leveret, put_back, run, snapshot};
 pub use self::raw::{Delivered, Raw};
 pub use self::resets::ResettingClients;
 pub use self::seccomp::refusing;

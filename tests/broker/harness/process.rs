@@ -237,3 +237,9 @@ pub fn snapshot(folder: &Path) -> BTreeMap<PathBuf, Vec<u8>> {
     }
     files
 }
+
+/// Puts a [`snapshot`] of its data folder back.
+pub fn put_back(broker: &Broker, files: &BTreeMap<PathBuf, Vec<u8>>) {
+    snapshot(&broker.data_dir()).keys().for_each(|path| fs::remove_file(path).unwrap());
+    files.iter().for_each(|(path, bytes)| fs::write(path, bytes).unwrap());
+}

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use leveret::command::cluster::NodeEdit;
 use leveret::command::{Responder, ToCatalog};
+use leveret::store::FileKind;
 
 use super::{Cluster, Node};
 use crate::disk::Disk;
@@ -29,7 +30,7 @@ pub fn inject(cluster: &mut Cluster) {
         sim.number(1..=3 * SECOND),
         sim.number(1..=15 * SECOND),
     ]);
-    match (sim.number(0..=29), victim) {
+    match (sim.number(0..=35), victim) {
         (0..3, Some(victim)) => cluster.end(victim, true, pause),
         (3..5, Some(victim)) => cluster.end(victim, false, pause + SECOND),
         (5 | 6, Some(victim)) if cluster.nodes[victim].paused_until <= sim.now() => {
@@ -40,7 +41,17 @@ pub fn inject(cluster: &mut Cluster) {
             cluster.nodes[victim].paused_until = sim.now() + pause;
         }
         (9 | 10, Some(victim)) => (0..count).for_each(|other| cut(cluster, victim, other, pause)),
-        (11, Some(victim)) => wipe(cluster, victim),
+        (11, Some(victim)) if may_spoil(cluster, victim) => {
+            cluster.end(victim, true, sim.log_uniform(2 * SECOND));
+            cluster.nodes[victim].wipe();
+            cluster.has_spoilt_disk = true;
+        }
+        (27..30, Some(victim)) if !is_storm && may_spoil(cluster, victim) => {
+            damage(cluster, victim)
+        }
+        (30..33, Some(victim)) if !is_storm && may_spoil(cluster, victim) => {
+            go_back_in_time(cluster, victim)
+        }
         (12 | 13, Some(victim)) => cluster.nodes[victim]
             .enter(&mut cluster.network, |it| it.stall_something(sim.now() + pause / 4)),
         (14 | 15, _) if is_storm => cut(cluster, any, other, pause),
@@ -108,16 +119,41 @@ fn cut(cluster: &mut Cluster, one: usize, other: usize, pause: u64) {
     *until = (cluster.sim.now() + pause).max(*until);
 }
 
-/// Only one disk is lost in a run, and none that has the only copy of anything.
-fn wipe(cluster: &mut Cluster, victim: usize) {
+/// Only one disk is spoilt in a run, and none that has the only copy of anything.
+fn may_spoil(cluster: &Cluster, victim: usize) -> bool {
+    let plan = &cluster.sim.plan;
+    !cluster.has_spoilt_disk
+        && plan.nodes > 2
+        && victim < plan.nodes
+        && !plan.queues.iter().any(|it| it.has_one_copy)
+}
+
+fn damage(cluster: &mut Cluster, victim: usize) {
+    let node = &mut cluster.nodes[victim];
+    if let Some(place) = node.disk.flip_bit_in(FileKind::Segment) {
+        trace!(cluster.sim, "node {victim} has a flipped bit at {place:?}");
+        (node.is_spoilt, cluster.has_spoilt_disk) = (true, true);
+    }
+}
+
+/// Takes a snapshot of the disk, or puts that back once the first nodes have heard of a later one.
+fn go_back_in_time(cluster: &mut Cluster, victim: usize) {
     let sim = cluster.sim.clone();
-    if !cluster.has_wiped
-        && sim.plan.nodes > 2
-        && victim < sim.plan.nodes
-        && !sim.plan.queues.iter().any(|it| it.has_one_copy)
-    {
-        trace!(sim, "node {victim} loses its disk");
-        cluster.end(victim, true, sim.log_uniform(2 * SECOND));
-        (cluster.nodes[victim].disk, cluster.has_wiped) = (Disk::new(sim.clone()), true);
+    let Some(process) = cluster.nodes[victim].id() else { return };
+    let mut heard = cluster.nodes[..sim.plan.nodes].iter().map(|it| it.generation_of(process));
+    match cluster.snapshot.take() {
+        None => {
+            let mut disk = cluster.nodes[victim].disk.clone();
+            disk.lose_power();
+            // The next may be on the disk already.
+            cluster.snapshot = heard.nth(victim).flatten().map(|it| (disk, it + 1));
+        }
+        Some((disk, generation)) if heard.all(|it| it > Some(generation)) => {
+            trace!(sim, "node {victim} gets an earlier state of its disk");
+            cluster.end(victim, true, sim.log_uniform(2 * SECOND));
+            let node = &mut cluster.nodes[victim];
+            (node.disk, node.is_spoilt, cluster.has_spoilt_disk) = (disk, true, true);
+        }
+        snapshot => cluster.snapshot = snapshot,
     }
 }

@@ -45,7 +45,10 @@ pub struct Cluster {
     cuts: BTreeMap<(usize, usize), u64>,
     /// The processes that have ended or been dropped. What their clients had sent last may be lost.
     lost: BTreeSet<Process>,
-    has_wiped: bool,
+    /// Whether a disk has been lost, damaged or put back to an earlier state.
+    has_spoilt_disk: bool,
+    /// An earlier state of the victim's disk, and the generation that it has at most.
+    snapshot: Option<(Disk, u64)>,
     /// The machine that the operator has asked to remove.
     removed: Option<usize>,
 }
@@ -55,9 +58,9 @@ impl Cluster {
         let nodes = (0..sim.plan.nodes)
             .map(|index| Node::new(sim, index, Disk::new(sim.clone())))
             .collect();
-        let (network, cuts, lost, has_wiped, removed) = Default::default();
+        let (network, cuts, lost, has_spoilt_disk, snapshot, removed) = Default::default();
         sim.soon(Event::Cluster(ClusterEvent::Tend));
-        Self { sim: sim.clone(), nodes, network, cuts, lost, has_wiped, removed }
+        Self { sim: sim.clone(), nodes, network, cuts, lost, has_spoilt_disk, snapshot, removed }
     }
 
     pub fn shards(&self) -> impl Iterator<Item = &Shard> {
@@ -163,6 +166,11 @@ impl Cluster {
                     self.end(index, true, u64::MAX)
                 }
                 Some(Standing::Refused(reason)) => panic!("node {index} is refused: {reason}"),
+                Some(Standing::Outdated) => {
+                    assert!(node.is_spoilt, "node {index} has its latest disk, and is outdated");
+                    self.end(index, true, 0);
+                    self.nodes[index].wipe();
+                }
                 Some(Standing::Dropped(reason))
                     if self.lost.insert(node.id().expect("it runs")) =>
                 {

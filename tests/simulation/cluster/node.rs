@@ -8,6 +8,7 @@ use leveret::command::Envelope;
 use leveret::command::cluster::{
     CatalogPacket, LinkEvent, News, Packet, Process as ProcessId, Route,
 };
+use leveret::store::RecoveryError;
 
 use super::NodeEvent;
 use super::catalog::NodeCatalog;
@@ -33,6 +34,8 @@ pub struct Node {
     sim: Rc<Sim>,
     index: usize,
     pub disk: Disk,
+    /// Whether that is damaged or outdated.
+    pub is_spoilt: bool,
     life: Life,
     cores: usize,
     clock_lead_ms: u64,
@@ -50,6 +53,7 @@ impl Node {
             sim: sim.clone(),
             index,
             disk,
+            is_spoilt: false,
             life,
             cores: 0,
             clock_lead_ms,
@@ -81,6 +85,18 @@ impl Node {
 
     pub fn serves(&self) -> bool {
         self.standing() == Some(&Standing::Serving) && self.stopping_since.is_none()
+    }
+
+    /// The generation that it has last heard of a process.
+    pub fn generation_of(&self, process: ProcessId) -> Option<u64> {
+        let statuses = self.process()?.catalog.member.overview().statuses;
+        statuses.into_iter().find(|it| it.0 == process).map(|it| it.1.generation)
+    }
+
+    /// It is down.
+    pub fn wipe(&mut self) {
+        trace!(self.sim, "node {} gets an empty disk", self.index);
+        (self.disk, self.is_spoilt) = (Disk::new(self.sim.clone()), false);
     }
 
     /// Has `act` run as this node's process, and sends the packets that it has made.
@@ -150,8 +166,14 @@ impl Node {
         let (id, (topology, placement)) =
             (formation.process(), formation.beginning().expect("the catalog is sound"));
         let shards = boot::recover_shards(sim, &mut self.disk, &topology, placement);
-        let mut shards =
-            shards.unwrap_or_else(|error| panic!("node {} does not start: {error}", self.index));
+        let mut shards = match shards {
+            Ok(shards) => shards,
+            Err(RecoveryError::Damage(_)) if self.is_spoilt => {
+                self.wipe();
+                return Vec::new();
+            }
+            Err(error) => panic!("node {} does not start: {error}", self.index),
+        };
         shards.iter_mut().for_each(|shard| shard.join_cluster(id, sim.number(0..=u64::MAX)));
         let mut process =
             Process::new(sim, NodeCatalog::start(sim, *formation, events), shards, &mut self.disk);

@@ -1,5 +1,7 @@
 //! The course of one seed of a cluster: it forms, takes load through faults, heals, and is drained.
 
+use leveret::base::limits::LEASE_MS;
+use leveret::catalog::cluster::STATUS_MS;
 use leveret::shard::Shard;
 use leveret::store::FileKind;
 
@@ -93,10 +95,14 @@ fn heal(machine: &mut Machine) {
     }
     machine.finish_tasks();
     // A lease that has lapsed is noticed only a little later.
-    for _ in 0..2 {
-        machine.run_for(2 * SECOND);
+    let mut may_lose_more = sim.plan.weather != Some(Weather::Calm);
+    while may_lose_more {
         await_settled(machine);
+        let lost = machine.cluster().lost.len();
+        machine.run_for((LEASE_MS + 3 * STATUS_MS) * MS);
+        may_lose_more = machine.cluster().lost.len() > lost;
     }
+    await_settled(machine);
     if let (Some(Weather::OneVictim(_)), true) = (sim.plan.weather, sim.percent(50)) {
         let cluster = machine.cluster();
         let index = sim.index(0..cluster.nodes.len());
