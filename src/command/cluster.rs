@@ -126,7 +126,7 @@ pub enum CatalogPacket {
     Usage(Vec<(Holder, Usage)>),
 }
 
-/// What each node tells all others, ten times a second and whenever it has applied a change.
+/// What each node tells all others, five times a second and whenever it has applied a change.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Status {
     pub name: String,

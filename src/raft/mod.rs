@@ -14,13 +14,14 @@ mod storage;
 use std::cell::{Cell, OnceCell, RefCell};
 use std::collections::{BTreeSet, VecDeque};
 use std::io;
+use std::ops::Range;
 use std::rc::Rc;
 use std::time::Duration;
 
 use bytes::Bytes;
 use openraft::async_runtime::{AsyncRuntime, WatchReceiver};
 use openraft::raft::TransferLeaderRequest;
-use openraft::type_config::alias::WatchReceiverOf;
+use openraft::type_config::alias::{VoteOf, WatchReceiverOf};
 use openraft::{Config, EmptyNode, Membership, RaftMetrics, ServerState, SnapshotPolicy};
 
 pub use self::entry::{Applied, Reign};
@@ -35,15 +36,37 @@ use self::storage::Storage;
 use crate::base::ids::NodeId;
 use crate::base::raft_log::{LogWrite, RaftLog};
 
-const HEARTBEAT_MS: u64 = 150;
-/// A follower waits out the leader's lease, which is the end of this, and then a time within it.
-const ELECTION_MS: std::ops::Range<u64> = 400..600;
-/// A voter that has heard from its leader votes for no other for this long, unless that is dead or hands over.
-pub const LOYALTY_MS: u64 = ELECTION_MS.end;
-/// A leader that has not heard from a majority for this long ends its reign.
-const QUORUM_SILENCE_MS: u64 = 1000;
+/// How long a step of openraft's is waited for before it is tried again.
+const RETRY_MS: u64 = 150;
+/// How long a hand-over may take before its leader opens a reign again.
+const HAND_OVER_MS: u64 = 600;
+/// A replica that is told to seek a leader stands for election after a silence within this.
+const PATIENCE_MS: Range<u64> = 400..800;
 /// When a leader's process has ended, the survivors stand for election this far apart.
 const CANDIDACY_STAGGER: Duration = Duration::from_millis(25);
+
+/// How closely the replicas of a group watch each other.
+#[derive(Clone, Copy)]
+pub struct Pace {
+    heartbeat_ms: u64,
+    /// A follower waits out its loyalty, and then between this and as long again.
+    election_ms: u64,
+    /// A voter that has heard from its leader votes for no other for this long, unless that is dead
+    /// or hands over.
+    pub loyalty_ms: u64,
+    /// A leader that has not heard from a majority for this long ends its reign.
+    unbacked_ms: u64,
+}
+
+impl Pace {
+    /// For the group that must find out by itself that a node has failed.
+    pub const BRISK: Self =
+        Self { heartbeat_ms: 150, election_ms: 200, loyalty_ms: 500, unbacked_ms: 1000 };
+    /// For the many that are told, by [`Replica::note_dead`] and [`Replica::seek_leader`]. Their
+    /// heartbeats would be most of what an idle node does.
+    pub const CALM: Self =
+        Self { heartbeat_ms: 1000, election_ms: 2000, loyalty_ms: 3000, unbacked_ms: 3000 };
+}
 
 openraft::declare_raft_types!(
     pub Types: D = Proposal, R = (), NodeId = NodeId, Node = EmptyNode, AsyncRuntime = Runtime
@@ -132,6 +155,17 @@ pub struct Replica {
     outputs: Outputs,
     /// How much of the applied log is kept for followers that lag.
     tail_bytes: usize,
+    pace: Pace,
+    /// While it seeks a leader: since when it has waited, and for how long it will.
+    patience: Cell<Option<Patience>>,
+    /// The last whose leader it was told is dead.
+    dead_vote: Cell<Option<VoteOf<Types>>>,
+}
+
+#[derive(Clone, Copy)]
+struct Patience {
+    since_ms: u64,
+    for_ms: u64,
 }
 
 pub struct Start<'a> {
@@ -141,11 +175,12 @@ pub struct Start<'a> {
     /// Whether this node begins the group, as its only member, unless it has done so.
     pub founds: bool,
     pub tail_bytes: usize,
+    pub pace: Pace,
 }
 
 impl Replica {
     pub fn start(start: Start, executor: &Executor) -> io::Result<Self> {
-        let Start { node, log, applied, founds, tail_bytes } = start;
+        let Start { node, log, applied, founds, tail_bytes, pace } = start;
         let outputs = Outputs::default();
         let storage = Storage::load(log, applied, outputs.clone())?;
         let network = Network::new(outputs.clone(), tail_bytes / 2, executor);
@@ -153,9 +188,9 @@ impl Replica {
         let shared =
             Rc::new(Shared { raft, role: Role::Following.into(), is_changing_members, is_purging });
         let config = Config {
-            heartbeat_interval: HEARTBEAT_MS,
-            election_timeout_min: ELECTION_MS.start,
-            election_timeout_max: ELECTION_MS.end,
+            heartbeat_interval: pace.heartbeat_ms,
+            election_timeout_min: pace.election_ms,
+            election_timeout_max: pace.loyalty_ms,
             enable_pre_vote: Some(true),
             enable_leader_restore: Some(false),
             // For a folder that has gone back too little for its generation to show it. Debug
@@ -177,7 +212,19 @@ impl Replica {
                 _ = raft.initialize(Membership::new_with_defaults(vec![[node].into()], [])).await;
             }
         });
-        Ok(Self { node, executor: executor.clone(), shared, storage, network, outputs, tail_bytes })
+        let (executor, (patience, dead_vote)) = (executor.clone(), Default::default());
+        Ok(Self {
+            node,
+            executor,
+            shared,
+            storage,
+            network,
+            outputs,
+            tail_bytes,
+            pace,
+            patience,
+            dead_vote,
+        })
     }
 
     /// Has a task act on openraft, once that is running.
@@ -207,7 +254,7 @@ impl Replica {
         self.executor.note_work();
     }
 
-    /// That node's process has ended. If it led, an election need not wait for its lease to lapse.
+    /// That node's process has ended, or is about to. If it led, an election need not wait for its lease to lapse.
     pub fn note_dead(&self, dead: NodeId) {
         let candidacy = self.inspect(|it| {
             let rank = it
@@ -218,9 +265,11 @@ impl Replica {
             rank.filter(|_| it.vote.leader_id.node_id == dead).map(|rank| (it.vote, rank as u32))
         });
         let Some((vote, rank)) = candidacy.flatten() else { return };
+        if self.dead_vote.replace(Some(vote)) == Some(vote) {
+            return;
+        }
         self.spawn(|raft, _| async move {
-            // A transfer to the old leader itself ends its lease, and starts no election.
-            _ = raft.handle_transfer_leader(TransferLeaderRequest::new(vote, dead, None)).await;
+            end_loyalty(&raft, vote).await;
             Runtime::sleep(CANDIDACY_STAGGER / 5 + CANDIDACY_STAGGER * rank).await;
             for _ in 0..3 {
                 if raft.metrics().borrow_watched().vote != vote {
@@ -230,6 +279,35 @@ impl Replica {
                 Runtime::sleep(2 * CANDIDACY_STAGGER).await;
             }
         });
+    }
+
+    /// Comes again and again while no leader runs the group. One that is elected then keeps the others
+    /// loyal, and the others stand for election if they hear nothing.
+    pub fn seek_leader(&self) {
+        let now_ms = self.executor.now_ms();
+        let Some((state, vote)) = self.inspect(|it| (it.state, it.vote)) else { return };
+        let is_over =
+            |it: &Patience| now_ms >= it.since_ms.max(self.network.leader_heard_ms()) + it.for_ms;
+        if state == ServerState::Leader {
+            self.spawn(|raft, _| async move { _ = raft.trigger().heartbeat().await });
+            return self.patience.set(None);
+        } else if self.patience.get().is_some_and(|it| !is_over(&it)) {
+            return;
+        }
+        let for_ms = PATIENCE_MS.start + self.executor.random() % PATIENCE_MS.count() as u64;
+        if self.patience.replace(Some(Patience { since_ms: now_ms, for_ms })).is_some() {
+            let is_anothers = vote.leader_id.node_id != self.node;
+            self.spawn(|raft, _| async move {
+                if is_anothers {
+                    end_loyalty(&raft, vote).await;
+                }
+                _ = raft.trigger().elect(true).await;
+            });
+        }
+    }
+
+    pub fn stop_seeking_leader(&self) {
+        self.patience.set(None);
     }
 
     pub fn next_output(&self) -> Option<Output> {
@@ -321,7 +399,7 @@ impl Replica {
     /// Opens or ends a reign, and keeps the log short. It comes after each run of the executor.
     pub fn follow_raft(&self) {
         let now_ms = self.executor.now_ms();
-        let is_backed = self.is_backed_within(QUORUM_SILENCE_MS);
+        let is_backed = self.is_backed_within(self.pace.unbacked_ms);
         let led_term = self.inspect(|it| {
             (it.state == ServerState::Leader && is_backed).then_some(it.current_term)
         });
@@ -332,7 +410,7 @@ impl Replica {
                 self.spawn(|raft, shared| async move {
                     let is_refused = raft.client_write(Proposal::Opening { nonce }).await.is_err();
                     if is_refused && shared.role.get() == (Role::Opening { nonce }) {
-                        shared.role.set(Role::Resigned { until_ms: now_ms + HEARTBEAT_MS });
+                        shared.role.set(Role::Resigned { until_ms: now_ms + RETRY_MS });
                     }
                 });
             }
@@ -372,7 +450,7 @@ impl Replica {
             async move {
                 _ = raft.trigger().snapshot().await;
                 // Raft purges only what it knows a snapshot to cover.
-                let (mut metrics, pause) = (raft.metrics(), Duration::from_millis(HEARTBEAT_MS));
+                let (mut metrics, pause) = (raft.metrics(), Duration::from_millis(RETRY_MS));
                 let is_covered =
                     |it: &RaftMetrics<Types>| it.snapshot.is_some_and(|it| it.index >= index);
                 _ = Runtime::timeout(pause, metrics.wait_until(is_covered)).await;
@@ -410,7 +488,7 @@ impl Replica {
 
     /// Ends the reign, and has `successor` elected at once.
     pub fn hand_over(&self, successor: NodeId) {
-        self.shared.role.set(Role::Resigned { until_ms: self.executor.now_ms() + ELECTION_MS.end });
+        self.shared.role.set(Role::Resigned { until_ms: self.executor.now_ms() + HAND_OVER_MS });
         self.spawn(|raft, _| async move { _ = raft.trigger().transfer_leader(successor).await });
     }
 
@@ -437,6 +515,12 @@ impl Replica {
     pub fn failure(&self) -> Option<String> {
         self.inspect(|it| it.running_state.as_ref().err().map(ToString::to_string)).flatten()
     }
+}
+
+/// A transfer to the leader itself ends its lease, and starts no election.
+async fn end_loyalty(raft: &Raft, vote: VoteOf<Types>) {
+    let request = TransferLeaderRequest::new(vote, vote.leader_id.node_id, None);
+    _ = raft.handle_transfer_leader(request).await;
 }
 
 impl Drop for Replica {

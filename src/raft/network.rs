@@ -124,6 +124,8 @@ struct Calls {
     reachable: BTreeSet<NodeId>,
     pending: BTreeMap<u64, Pending>,
     last_id: u64,
+    /// When a leader has last called.
+    leader_heard_ms: u64,
 }
 
 #[derive(Clone)]
@@ -147,6 +149,10 @@ impl Network {
 
     pub(super) fn is_reachable(&self, node: NodeId) -> bool {
         self.calls.borrow().reachable.contains(&node)
+    }
+
+    pub(super) fn leader_heard_ms(&self) -> u64 {
+        self.calls.borrow().leader_heard_ms
     }
 
     /// Calls to the others fail, now and from now on.
@@ -191,6 +197,10 @@ impl Network {
 
     pub(super) fn receive(&self, from: NodeId, message: Message, raft: Raft, executor: &Executor) {
         let (id, outputs, now_ms) = (message.id, self.outputs.clone(), executor.now_ms());
+        if let Body::Call(Call::Heartbeat(_) | Call::Append(..) | Call::Install(..)) = message.body
+        {
+            self.calls.borrow_mut().leader_heard_ms = now_ms;
+        }
         match message.body {
             Body::Call(call) => executor.spawn(async move {
                 let body =

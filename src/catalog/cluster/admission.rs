@@ -11,7 +11,7 @@ use super::peers::Peers;
 use crate::base::ids::NodeId;
 use crate::base::limits::{LEASE_MS, NODES_MAX};
 use crate::command::cluster::{Process, Status};
-use crate::raft::LOYALTY_MS;
+use crate::raft::Pace;
 use crate::topology::roster::{Duty, NodeDef, Roster};
 
 /// A node that lacks more entries than this is not yet admitted.
@@ -90,7 +90,8 @@ impl Admission {
     /// Voters stay loyal for a while to a leader that has fallen silent. So if no lease has come for
     /// that long, the last leader has lacked its backing for the rest of that time.
     pub(super) fn new(unrenewed_ms: u64) -> Self {
-        let head_start_ms = if unrenewed_ms > LOYALTY_MS { LOYALTY_MS - BACKING_MS } else { 0 };
+        let Pace { loyalty_ms, .. } = Pace::BRISK;
+        let head_start_ms = if unrenewed_ms > loyalty_ms { loyalty_ms - BACKING_MS } else { 0 };
         Self { head_start_ms, leases: BTreeMap::new() }
     }
 

@@ -13,7 +13,7 @@ use crate::base::ids::NodeId;
 use crate::base::limits::MIB;
 use crate::catalog::definitions::Definitions;
 use crate::command::cluster::{CatalogPacket, Packet, Process, Route};
-use crate::raft::{self, Executor, Flush, Output, Replica};
+use crate::raft::{self, Executor, Flush, Output, Pace, Replica};
 use crate::topology::Change;
 
 /// How much of the log is kept for nodes that lag. Beyond that, they are sent all definitions.
@@ -56,8 +56,14 @@ impl Copy {
     ) -> io::Result<Self> {
         let ((applied, state), Membership { node, is_founder, log, .. }) =
             (membership.applied()?, &membership);
-        let start =
-            raft::Start { node: *node, log, applied, founds: *is_founder, tail_bytes: TAIL_BYTES };
+        let start = raft::Start {
+            node: *node,
+            log,
+            applied,
+            founds: *is_founder,
+            tail_bytes: TAIL_BYTES,
+            pace: Pace::BRISK,
+        };
         let replica = Replica::start(start, executor)?;
         let (recorded_index, (is_dirty, flushes, committing, held)) =
             (replica.applied_index(), Default::default());

@@ -46,7 +46,7 @@ use crate::topology::Change;
 use crate::topology::roster::Roster;
 
 /// How often a node sends its status.
-pub const STATUS_MS: u64 = 100;
+pub const STATUS_MS: u64 = 200;
 
 const OUTDATED_WITH_ONLY_COPY: &str = "its folder is an older copy, and has queues that no other node has; put the latest folder back, or start it with an empty one, which empties those queues";
 

@@ -15,7 +15,13 @@ pub(super) enum Entry<M> {
     Reliable(M),
 }
 
-impl<M> Entry<M> {
+impl<M: Serialize> Entry<M> {
+    /// `None` if it cannot be encoded.
+    pub(super) fn encoded_bytes(&self) -> Option<usize> {
+        let (Self::BestEffort(message) | Self::Reliable(message)) = self;
+        postcard::experimental::serialized_size(message).ok()
+    }
+
     pub(super) fn is_reliable(&self) -> bool {
         matches!(self, Self::Reliable(_))
     }

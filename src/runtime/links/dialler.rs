@@ -15,7 +15,7 @@ use super::hello::{self, Call};
 use super::peer::Peer;
 use super::status::End;
 use super::wire::Wire;
-use super::writer::Writer;
+use super::writer;
 use super::{Channel, Identity, Message, Shared, lock};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_millis(500);
@@ -134,7 +134,7 @@ impl<M: Message> Dialler<M> {
         peer.introduce(identity);
         let Err(fault) = wire.send_hello(&call).and_then(|()| {
             peer.update(&shared, |status| status.opened(End::Dialled(channel)));
-            Writer::new(&shared, wire, outbox).run(&eventfd)
+            writer::run(&shared, wire, outbox, &eventfd)
         });
         shared.faults.report(target.ip(), &fault);
         peer.update(&shared, |status| status.broke(End::Dialled(channel)));

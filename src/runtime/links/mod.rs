@@ -14,6 +14,7 @@ mod lobby;
 mod outbox;
 mod peer;
 mod peers;
+mod pen;
 mod reader;
 mod status;
 #[cfg(test)]

@@ -12,9 +12,11 @@ use super::wire::Wire;
 use super::writer::SHRINK_INTERVAL;
 use super::{Channel, Event, Message, Shared};
 
-/// Whatever comes is answered, but only once in this time or for this many bytes.
+/// A reliable message is answered, but only once in this time or for this many bytes.
 const ACK_INTERVAL: Duration = Duration::from_millis(20);
 const ACK_BYTES: usize = 1 << 20;
+/// Anything else is answered once in this time, to show that the connection is alive.
+const SIGN_OF_LIFE_INTERVAL: Duration = Duration::from_millis(400);
 
 pub(super) struct Reader<'a, M> {
     shared: &'a Shared<M>,
@@ -49,14 +51,16 @@ impl<'a, M: Message> Reader<'a, M> {
     }
 
     fn read(mut self) -> Result<Infallible, Fault> {
-        let (mut ack_at, mut shrunk_at) = (Instant::now(), Instant::now());
-        let mut unanswered_bytes = 0;
+        let (mut acked_at, mut shrunk_at) = (Instant::now(), Instant::now());
+        let (mut acked, mut unanswered_bytes) = (None, 0);
         while !self.shared.is_closed() {
             let received = self.deliver()?;
             let now = Instant::now();
-            if now >= ack_at || unanswered_bytes >= ACK_BYTES {
+            let interval =
+                if acked == Some(received) { SIGN_OF_LIFE_INTERVAL } else { ACK_INTERVAL };
+            if acked.is_none() || now >= acked_at + interval || unanswered_bytes >= ACK_BYTES {
                 self.wire.send(&frame::ack(received))?;
-                (ack_at, unanswered_bytes) = (now + ACK_INTERVAL, 0);
+                (acked, acked_at, unanswered_bytes) = (Some(received), now, 0);
             }
             if now - shrunk_at > SHRINK_INTERVAL {
                 self.wire.shrink();

@@ -164,7 +164,7 @@ fn reliable_messages_arrive_once_and_in_order_across_resets_and_are_then_freed()
     }
     assert!(lock(&proxy.sockets).len() > 6);
     let peer = a.links.0.peers.get(b.own.node, b.own.incarnation);
-    wait_until(|| !peer.outbox(Channel::Bulk).backlog().awaits_ack());
+    wait_until(|| peer.outbox(Channel::Bulk).is_empty());
 }
 
 #[test]
@@ -202,8 +202,7 @@ fn a_new_incarnation_ends_the_old_and_gets_none_of_its_messages() {
     assert_eq!(new.next_message(), "new");
     a.tell(&old.own, "late");
     let peer = a.links.0.peers.get(old.own.node, old.own.incarnation);
-    let backlog = peer.outbox(Channel::Bulk).refilled_backlog();
-    assert!(!backlog.has_unsent() && !backlog.awaits_ack());
+    assert!(peer.outbox(Channel::Bulk).is_empty());
 }
 
 #[test]

@@ -37,8 +37,8 @@ impl Wire {
         Ok(Self { socket, ip, tls, ciphertext, decoder: Decoder::new(message_max_bytes) })
     }
 
-    pub(super) fn socket(&self) -> &TcpStream {
-        &self.socket
+    pub(super) fn shared_socket(&self) -> Arc<TcpStream> {
+        self.socket.clone()
     }
 
     pub(super) fn ip(&self) -> IpAddr {

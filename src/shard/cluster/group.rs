@@ -14,7 +14,7 @@ use crate::base::least;
 use crate::base::limits::{KIB, REBALANCE_PAUSE_MS};
 use crate::base::raft_log::{LogWrite, RaftLog};
 use crate::command::cluster::{Core, GroupStatus, Progress, TransferStep};
-use crate::raft::{self, Applied, Committed, Executor, Flush, Members, Output, Replica};
+use crate::raft::{self, Applied, Committed, Executor, Flush, Members, Output, Pace, Replica};
 use crate::store::{Effects, Store, SyncPoint};
 use crate::topology::Copies;
 use crate::topology::roster::Roster;
@@ -70,9 +70,11 @@ impl Group {
     ) -> Self {
         let log = store.raft_log(id);
         let (applied, streams) = stored_state(log);
-        let replica =
-            Replica::start(raft::Start { node, log, applied, founds, tail_bytes }, executor)
-                .expect(SOUND);
+        let replica = Replica::start(
+            raft::Start { node, log, applied, founds, tail_bytes, pace: Pace::CALM },
+            executor,
+        )
+        .expect(SOUND);
         let (flushes, unrecorded_bytes, leader, successor, rebalance_ms, sending, receiving) =
             Default::default();
         let recorded_index = replica.applied_index();

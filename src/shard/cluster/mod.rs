@@ -25,7 +25,7 @@ use self::post::Post;
 use super::Driver;
 use super::forwarder::Forwarder;
 use super::queues::Queues;
-use crate::base::ids::{GroupId, QueueId, ShardId, Version};
+use crate::base::ids::{GroupId, NodeId, QueueId, ShardId, Version};
 use crate::base::least;
 use crate::command::cluster::{
     Body, Core, GroupReport, Input, News, Packet, Process, ShardPacket, TransferStep,
@@ -37,7 +37,8 @@ use crate::stats::Activity;
 use crate::store::{Effects, Store};
 use crate::topology::roster::{GroupDef, Roster};
 
-/// How often groups are checked for their members and their best leader, while they lead.
+/// How often groups are checked for their members and their best leader. While each has a leader,
+/// that waits for the shard's next turn.
 const MAINTENANCE_MS: u64 = 100;
 /// The same while the node hands over.
 const LEAVING_MAINTENANCE_MS: u64 = 2;
@@ -189,7 +190,7 @@ impl Cluster {
                 self.shared.reachable = processes;
                 self.tell_reachable();
             }
-            News::Dead(node) => self.groups.values().for_each(|it| it.replica.note_dead(node)),
+            News::Dead(node) => self.note_dead(node),
             News::Lease { until_ms } => self.lease_ms = until_ms,
             News::Received(from, Packet::Shard(packet)) => self.received.push_back((from, packet)),
             News::Received(from, Packet::Raft(id, message)) => match self.groups.get(&id) {
@@ -205,6 +206,10 @@ impl Cluster {
         }
     }
 
+    fn note_dead(&self, node: NodeId) {
+        self.groups.values().for_each(|it| it.replica.note_dead(node));
+    }
+
     fn tell_reachable(&self) {
         let nodes = BTreeSet::from_iter(self.shared.reachable.iter().map(|it| it.node));
         self.groups.values().for_each(|group| group.replica.set_reachable(&nodes));
@@ -215,7 +220,11 @@ impl Cluster {
         self.shared.post.now_ms = local.cx.now_ms;
         while let Some((index, _, roster)) = self.announced.pop_front_if(|it| it.1 <= version) {
             self.shared.applied_catalog_index = index;
-            if !Arc::ptr_eq(&std::mem::replace(&mut self.roster, roster), &self.roster) {
+            let old = std::mem::replace(&mut self.roster, roster);
+            if !Arc::ptr_eq(&old, &self.roster) {
+                let own = self.shared.post.own().process.node;
+                let gone = Process::all_serving(&old).filter(|it| !it.serves_in(&self.roster));
+                gone.filter(|it| it.node != own).for_each(|it| self.note_dead(it.node));
                 self.follow_roster(&mut local);
             }
         }
@@ -230,8 +239,12 @@ impl Cluster {
         }
         let may_lead = self.may_lead();
         let parts = &mut self.shared.lend(&mut local);
-        for group in self.groups.values_mut() {
+        for (id, group) in &mut self.groups {
             if is_due {
+                match self.outlets[id].host() {
+                    None => group.replica.seek_leader(),
+                    Some(_) => group.replica.stop_seeking_leader(),
+                }
                 group.maintain(&self.roster, self.is_leaving, parts);
             }
             group.work(&self.roster, may_lead, parts);
@@ -462,11 +475,10 @@ impl Cluster {
         let may_lead = self.may_lead();
         let groups = self.groups.values().map(|group| group.deadline_ms(may_lead, store, now_ms));
         let earliest_ms = groups.fold(self.shared.executor.deadline_ms(), least);
-        if has_work {
-            0
-        } else {
-            earliest_ms.map_or(self.maintenance_ms, |it| it.min(self.maintenance_ms))
-        }
+        let is_unsettled =
+            self.is_leaving || self.groups.keys().any(|id| self.outlets[id].host().is_none());
+        let maintenance_ms = is_unsettled.then_some(self.maintenance_ms);
+        if has_work { 0 } else { least(earliest_ms, maintenance_ms).unwrap_or(u64::MAX) }
     }
 
     pub(super) fn applied_indexes(&self) -> impl Iterator<Item = (GroupId, u64)> {

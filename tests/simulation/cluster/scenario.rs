@@ -95,11 +95,11 @@ fn heal(machine: &mut Machine) {
     }
     machine.finish_tasks();
     // A lease that has lapsed is noticed only a little later.
-    let mut may_lose_more = sim.plan.weather != Some(Weather::Calm);
+    let mut may_lose_more = true;
     while may_lose_more {
         await_settled(machine);
         let lost = machine.cluster().lost.len();
-        machine.run_for((LEASE_MS + 3 * STATUS_MS) * MS);
+        machine.run_for((LEASE_MS + 2 * STATUS_MS) * MS);
         may_lose_more = machine.cluster().lost.len() > lost;
     }
     await_settled(machine);
