@@ -11,8 +11,10 @@ import time
 import urllib.request
 
 LEVERET = os.environ["LEVERET_BIN"]
+SINGLE = os.environ.get("LEVERET_OLD_BIN", LEVERET)
 USER = PASSWORD = "tester"
 MACHINES = 5
+MEMORY_MEBIBYTES = 64
 
 
 def run(command):
@@ -24,6 +26,11 @@ def eventually(is_done, what, seconds=60):
     while not is_done():
         assert time.monotonic() < deadline, f"still waiting for {what}"
         time.sleep(0.05)
+
+
+def peak_mebibytes(pid):
+    with open(f"/proc/{pid}/status") as status:
+        return next(int(line.split()[1]) for line in status if line.startswith("VmHWM")) / 1024
 
 
 def host(index):
@@ -50,12 +57,12 @@ class Cluster:
 
     def start(self, index, listed=range(3)):
         """With no nodes `listed`, it is a single broker."""
-        command = f"ip netns exec n{index} {LEVERET} serve --node n{index} --cores 1"
+        command = f"ip netns exec n{index} {LEVERET if listed else SINGLE} serve --cores 1"
         command += f" --data-dir {self.data(index)} --listen 0.0.0.0:5672 --http 0.0.0.0:15672"
         command += f" --default-user {USER} --default-pass {PASSWORD}"
         if listed:
             members = ",".join(f"n{it}={host(it)}:25672" for it in sorted({*listed, index}))
-            command += f" --cluster {members} --cluster-key-file {self.folder}/key"
+            command += f" --node n{index} --cluster {members} --cluster-key-file {self.folder}/key"
         with open(self.folder / f"n{index}.log", "a") as log:
             self.processes[index] = subprocess.Popen([*command.split(), *self.options], stderr=log)
 
@@ -104,8 +111,10 @@ class Cluster:
 
     def close(self):
         self.heal()
+        peaks = [peak_mebibytes(it.pid) for it in self.processes.values() if it.poll() is None]
         for process in self.processes.values():
             process.kill()
             process.wait()
+        assert max(peaks, default=0) <= MEMORY_MEBIBYTES, f"the nodes have taken {peaks} MiB"
         for log in self.folder.glob("*.log"):
             assert "panicked" not in log.read_text(), log.read_text()[-2000:]

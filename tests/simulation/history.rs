@@ -176,6 +176,8 @@ pub struct History {
     /// In a cluster: the process of each channel.
     pub processes: Vec<Option<Process>>,
     pub lost_processes: usize,
+    /// It rises when a leader in a cluster gives up its group.
+    pub resignations: u64,
     /// Whether each queue was last known to be declared or deleted. None while that is in doubt.
     pub exists: BTreeMap<usize, bool>,
     /// Whether the whole plan has been declared at least once, and whether in this incarnation.

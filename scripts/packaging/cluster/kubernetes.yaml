@@ -81,16 +81,17 @@ spec:
           resources:
             requests: { cpu: "2", memory: 2Gi }
             limits: { cpu: "2", memory: 2Gi }
-          # A node listens for the others at once, and for clients only while it serves.
+          # A node is live from its start, and ready only while it serves.
           startupProbe:
-            tcpSocket: { port: links }
+            httpGet: { path: /health/live, port: http }
             periodSeconds: 2
             failureThreshold: 150
           livenessProbe:
-            tcpSocket: { port: links }
+            httpGet: { path: /health/live, port: http }
             periodSeconds: 20
+            timeoutSeconds: 5
           readinessProbe:
-            tcpSocket: { port: amqp }
+            httpGet: { path: /health/ready, port: http }
             periodSeconds: 2
           securityContext:
             allowPrivilegeEscalation: false

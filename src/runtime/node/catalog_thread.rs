@@ -64,7 +64,9 @@ impl Driver for Io {
         others.for_each(|(_, def)| self.links.0.dial(&def.address));
         for gone in Process::all_serving(old).filter(|it| !it.serves_in(new)) {
             self.links.0.forget(gone.incarnation);
-            tracing::warn!("node {:?} is gone", old.nodes[&gone.node].name);
+            if gone.node != self.own.node {
+                tracing::warn!("node {:?} is gone", old.nodes[&gone.node].name);
+            }
         }
         // The first roster is the stored one, whose processes may be long gone.
         for new_one in

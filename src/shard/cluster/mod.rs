@@ -443,11 +443,14 @@ impl Cluster {
                 other => unreachable!("{other:?} is for no group"),
             };
             // A client may have made up the group of a direct reply address.
-            let Some(outlet) = self.outlets.get_mut(&group) else {
+            let is_for_session = !matches!(input, Input::Queue(..) | Input::Enqueue(_));
+            if is_for_session && !self.outlets.contains_key(&group) {
                 let mut nowhere = Outlet::new(group, cx.now_ms);
                 nowhere.push(input);
                 return nowhere.lose_core(cx);
-            };
+            }
+            // A queue that recovery has found may send its dead letters before the roster has come.
+            let outlet = self.outlets.entry(group).or_insert_with(|| Outlet::new(group, cx.now_ms));
             return outlet.push(input);
         }
         if let Command::Session(_, command) = &command {

@@ -3,5 +3,5 @@
 mod commands;
 mod disks;
 mod limits;
-mod nodes;
+pub mod nodes;
 mod views;

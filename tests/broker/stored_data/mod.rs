@@ -14,6 +14,7 @@ use lapin::types::AMQPValue;
 use serde_json::Value;
 
 use self::writer::{COPIES, definitions, every_property, numbered, with_id};
+use crate::cluster::nodes::Nodes;
 use crate::damage::{KINDS, records};
 use crate::harness::*;
 
@@ -51,6 +52,15 @@ fn released_folder_opens_whole_as_a_crash_would_have_left_it() {
         spare.iter().chain([successor]).for_each(|file| fs::remove_file(file).unwrap());
         examine(broker, true);
     }
+}
+
+#[test]
+fn format_1_folder_founds_a_cluster_that_has_it_whole_without_its_first_node() {
+    let nodes = Nodes::stopped(3);
+    copy(&released().into_iter().min().unwrap(), &nodes[0].data_dir());
+    let mut nodes = nodes.started();
+    nodes[0].kill();
+    examine_messages(&nodes[1].client(), 1, false, false);
 }
 
 #[test]

@@ -44,6 +44,9 @@ pub(super) async fn refuse_in_part(sim: &Rc<Sim>, name: &str) -> ClientResult {
         })
         .await?;
 
+    // As at a restart, an exchange's next leader does not know who has taken a nacked message.
+    let resignations = sim.history.borrow().resignations;
+    let has_one_leader = || sim.history.borrow().resignations == resignations;
     let count = 1 + sim.log_uniform(4);
     let (mut taken, mut is_first) = (0, true);
     while taken < count {
@@ -64,11 +67,15 @@ pub(super) async fn refuse_in_part(sim: &Rc<Sim>, name: &str) -> ClientResult {
         let options = Subscription { no_ack: true, ..Default::default() };
         taken += u64::from(owner.get(&full, options).await?.is_some());
         let copies = owner.count(name).await? as u64;
+        if !has_one_leader() {
+            return Ok(());
+        }
         assert!(copies <= count, "{name} has {copies} copies of {count} messages");
     }
     while (owner.count(name).await? as u64) < count {
         sim.sleep(10 * MS).await;
     }
-    assert_eq!(owner.count(&full).await?, 0, "{full} has a message twice");
+    let left = owner.count(&full).await?;
+    assert!(left == 0 || !has_one_leader(), "{full} has a message twice");
     Ok(())
 }

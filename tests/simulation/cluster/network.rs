@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use bytes::Bytes;
 use leveret::base::encoding::{decode, encode};
-use leveret::command::cluster::{LinkEvent, Packet, Process, Route};
+use leveret::command::cluster::{Body, LinkEvent, Packet, Process, Route, ShardPacket, ToOrigin};
 
 use super::ClusterEvent;
 use crate::sim::{Event, SECOND, Sim};
@@ -57,6 +57,10 @@ impl Network {
     }
 
     pub fn send(&mut self, sim: &Sim, from: Process, route: Route, packet: &Packet) {
+        if let Packet::Shard(ShardPacket { body: Body::ToOrigin(_, ToOrigin::Resign), .. }) = packet
+        {
+            sim.history.borrow_mut().resignations += 1;
+        }
         let to = match route {
             Route::Control(node) | Route::Bulk(node) => {
                 self.links_of(from).find(|it| it.is_up && it.peer.node == node).map(|it| it.peer)

@@ -1,0 +1,30 @@
+"""A TCP proxy on loopback that deals connections out in turn: proxy.py PORT TARGET_PORT..."""
+
+import asyncio
+import contextlib
+import itertools
+import sys
+
+port, *targets = map(int, sys.argv[1:])
+turns = itertools.cycle(targets)
+
+
+async def copy(source, sink):
+    with contextlib.suppress(OSError):
+        while data := await source.read(1 << 16):
+            sink.write(data)
+            await sink.drain()
+    sink.close()
+
+
+async def serve(from_client, to_client):
+    from_node, to_node = await asyncio.open_connection("127.0.0.1", next(turns))
+    await asyncio.gather(copy(from_client, to_node), copy(from_node, to_client))
+
+
+async def main():
+    server = await asyncio.start_server(serve, "127.0.0.1", port, backlog=1024)
+    await server.serve_forever()
+
+
+asyncio.run(main())
