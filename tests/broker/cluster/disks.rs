@@ -1,7 +1,5 @@
 //! Nodes whose disks are damaged, or have gone back in time.
 
-use std::path::PathBuf;
-
 use super::nodes::{Nodes, number};
 use crate::damage::{corrupt, records};
 use crate::harness::*;
@@ -32,9 +30,8 @@ fn a_leader_that_meets_damage_hands_over_and_gets_a_new_copy() {
     nodes[0].client().queue("q");
     Feed::to(&nodes[0], "q", 4096).publish(0..4000);
     let leader = number(&nodes[0].api().get("queues/%2F/q")["leader"]);
-    let is_sealed = |path: &PathBuf| records(path).iter().any(|it| it.0 == "Sealed");
     nodes[leader].stop();
-    let segment = nodes[leader].files(".segment").into_iter().find(is_sealed).unwrap();
+    let segment = nodes[leader].files(".segment").remove(0);
     let all = records(&segment);
     let middle = all[all.len() / 2].1.start;
     corrupt(&segment, middle + 100..middle + 101);
