@@ -28,6 +28,6 @@ ENV LEVERET_CONFIG=/etc/leveret/leveret.toml LEVERET_RABBITMQ_DIR=/etc/rabbitmq 
 USER 999:999
 VOLUME /var/lib/leveret
 EXPOSE 5672 15672
-HEALTHCHECK --interval=10s --timeout=5s --start-period=5m CMD ["rabbitmq-diagnostics", "-q", "ping"]
+HEALTHCHECK --interval=10s --timeout=5s --start-period=5m CMD ["rabbitmq-diagnostics", "-q", "check_running"]
 ENTRYPOINT ["docker-entrypoint.sh"]
 CMD ["rabbitmq-server"]

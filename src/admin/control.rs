@@ -19,6 +19,7 @@ use crate::runtime::log;
 pub(super) fn router(broker: &Arc<Broker>) -> Router {
     Router::new()
         .route("/api/control/node", get(node))
+        .route("/api/control/ping", get(ping))
         .route("/api/control/stop", post(stop))
         .route("/api/control/log-level/{level}", put(set_log_level))
         .route("/api/control/suspension", put(suspend).delete(resume))
@@ -30,6 +31,12 @@ async fn node(State(broker): State<Arc<Broker>>) -> Response {
     reply(
         &json!({"name": broker.node, "listeners_suspended": broker.handle.suspension.is_suspended()}),
     )
+}
+
+/// It needs no statistics, so a broker that only a probe asks keeps none.
+async fn ping(State(broker): State<Arc<Broker>>) -> Outcome {
+    broker.shard_totals().await?;
+    Ok(reply(&json!({"status": "ok"})))
 }
 
 async fn stop() -> Outcome {

@@ -112,6 +112,7 @@ pub fn serve(options: Options, prepare: impl FnOnce(Handle) -> Result<()>) -> Re
 
     upgrade::rehearse(&data_dir, &settings)?;
     let folder = Arc::new(DataFolder::open(&data_dir)?);
+    let _presence = control_socket::Presence::announce(folder.root());
     settings.disk_floor_bytes = settings.disk_floor_bytes.min(folder.space().capacity_bytes()? / 4);
     let memory = Pool::of(&settings);
     let (mut watch, report) = cluster.as_ref().map(|_| StandingWatch::new(&signals)).unzip();
@@ -160,9 +161,7 @@ pub fn serve(options: Options, prepare: impl FnOnce(Handle) -> Result<()>) -> Re
             None => tracing::info!("SIGHUP reloads only TLS files, and there are none"),
         }
     }
-    let outcome = stop(threads, watch);
-    control_socket::remove(folder.root());
-    outcome
+    stop(threads, watch)
 }
 
 /// A node that the cluster has dropped then starts again.

@@ -1,13 +1,13 @@
 //! `rabbitmqctl` and its kin. The expected output and exit codes are those of RabbitMQ 4.2.5.
 
 use std::fs;
-use std::net::TcpStream;
+use std::net::{TcpListener, TcpStream};
 use std::os::unix::fs::PermissionsExt;
 use std::process::Stdio;
 
 use serde_json::{Value, json};
 
-use crate::harness::commands::{done, rabbitmq};
+use crate::harness::commands::{done, failed, rabbitmq};
 use crate::harness::*;
 
 #[track_caller]
@@ -64,6 +64,32 @@ fn probes_need_no_login_and_no_http_and_fail_once_the_broker_is_gone() {
     ctl(&broker, "ping");
     ctl(&broker, "stop");
     assert!(!socket.exists() && broker.wait().status.success());
+}
+
+#[test]
+fn only_ping_succeeds_during_a_start_and_commands_wait_for_its_end() {
+    // A node whose peer never comes stays in its start.
+    let peer = TcpListener::bind("127.0.0.1:0").unwrap();
+    let nodes = format!("a=127.0.0.1:1,b={}", peer.local_addr().unwrap());
+    let mut broker = small().flags(&["--node", "a", "--cluster", &nodes]);
+    let key = broker.path("key");
+    fs::write(&key, [b'k'; 32]).unwrap();
+    broker = broker.flags(&["--cluster-listen", "127.0.0.1:0"]);
+    broker = broker.flags(&["--cluster-key-file", key.to_str().unwrap()]);
+    broker.begin();
+    until("a ping", || code(&broker, "rabbitmqctl ping") == 0);
+    assert!(ctl(&broker, "-q is_booting").ends_with("is booting\n"));
+    let codes = ["-n rabbit ping", "-n hare ping", "check_running", "-t 1 stop --idempotent"]
+        .map(|words| code(&broker, &format!("rabbitmqctl {words}")));
+    assert_eq!(codes, [0, 69, 69, 75]);
+
+    fs::write(broker.path("pid"), "1").unwrap();
+    let mut second = rabbitmq(&broker, "rabbitmq-server");
+    second.envs([("RABBITMQ_PID_FILE", "pid"), ("LEVERET_LISTEN", "0"), ("LEVERET_HTTP", "0")]);
+    assert!(failed(&mut second).contains("another leveret is using it"));
+    assert_eq!(fs::read_to_string(broker.path("pid")).unwrap(), "1");
+    broker.kill();
+    assert_eq!(code(&broker, "rabbitmqctl ping"), 69);
 }
 
 #[test]

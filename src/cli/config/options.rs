@@ -153,7 +153,7 @@ impl Config {
         format!("{}@{}", self.node_prefix, self.node_name())
     }
 
-    pub(super) fn node_name(&self) -> String {
+    pub fn node_name(&self) -> String {
         let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
         self.node.as_deref().or(host.split('.').next()).unwrap_or_default().into()
     }

@@ -15,12 +15,12 @@ use crate::cli::manage::arguments::name;
 #[derive(Subcommand)]
 #[command(rename_all = "snake_case")]
 pub(super) enum Command {
-    /// Succeed if the broker has started, and every core answers
+    /// Succeed if the broker is starting, or every core answers
     Ping,
-    /// The same as ping
+    /// Succeed if the broker has started, and every core answers
     #[command(visible_aliases = ["is_running", "node_health_check"])]
     CheckRunning,
-    /// Say that the broker has started, and fail until then
+    /// Say whether the broker is starting
     IsBooting,
     /// List the alarms, which block publishers
     Alarms,
@@ -101,7 +101,8 @@ fn check_alarms(nodes: &[Value], verdict: String) -> Result<String> {
 
 impl Command {
     pub(super) fn run(self, node: &Node) -> Result<Output> {
-        let name = node.name()?;
+        let is_starting = matches!(self, Self::Ping | Self::IsBooting) && node.is_starting();
+        let name = &if is_starting { node.expected_name() } else { node.name()?.into() };
         let no_alarms = format!("Node {name} reported no alarms, local or clusterwide");
         let verdict = match self {
             Self::Ping => {
@@ -109,7 +110,10 @@ impl Command {
                     "Will ping {name}. Timeout: {} ms.",
                     node.timeout(60).as_millis()
                 ))?;
-                node.record().map(|_| "Ping succeeded".into())?
+                if !is_starting {
+                    node.ping()?;
+                }
+                "Ping succeeded".into()
             }
             Self::CheckRunning => {
                 node.announce(format_args!("Checking if RabbitMQ is running on node {name} ..."))?;
@@ -118,9 +122,13 @@ impl Command {
             }
             Self::IsBooting => {
                 node.announce(format_args!("Asking node {name} for its boot status ..."))?;
-                format!(
-                    "RabbitMQ on node {name} is fully booted (check with is_running), stopped or has not started booting yet"
-                )
+                let state = match is_starting {
+                    true => "booting",
+                    false => {
+                        "fully booted (check with is_running), stopped or has not started booting yet"
+                    }
+                };
+                format!("RabbitMQ on node {name} is {state}")
             }
             Self::Alarms => {
                 node.announce(format_args!(

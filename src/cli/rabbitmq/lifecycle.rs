@@ -119,13 +119,21 @@ fn stop(node: &Node, waits: bool) -> Result<()> {
 }
 
 impl Command {
+    /// Whether it waits for the start by itself, with a time limit of its own.
+    pub(super) fn awaits_start(&self) -> bool {
+        matches!(self, Self::Wait { .. } | Self::AwaitStartup | Self::AwaitOnlineNodes { .. })
+    }
+
     pub(super) fn run(self, node: &Node) -> Result<Output> {
         let control = |what| Path::new("control").name(what);
         match self {
             Self::Wait { pid_file, pid } => wait(node, pid_file, pid)?,
             Self::AwaitStartup => _ = node.retry(300, || node.name())?,
             Self::AwaitOnlineNodes { count } => {
-                let (name, seconds) = (node.name()?, node.timeout(300).as_secs());
+                let (name, seconds) = (node.expected_name(), node.timeout(300).as_secs());
+                if !node.is_starting() {
+                    node.name()?;
+                }
                 node.announce(format_args!(
                     "Will wait for at least {count} nodes to join the cluster of {name}. Timeout: {seconds} seconds."
                 ))?;

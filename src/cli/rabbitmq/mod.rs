@@ -69,6 +69,15 @@ enum Command {
 
 impl Control {
     fn run(self, node: &Node) -> Result<Output> {
+        let is_about_the_start = match &self.command {
+            Command::Health(_) => true,
+            Command::Lifecycle(it) => it.awaits_start(),
+            _ => false,
+        };
+        // A script may take a ping that succeeds for leave to go on.
+        if !is_about_the_start {
+            node.outwait_start()?;
+        }
         match self.command {
             Command::Lifecycle(it) => it.run(node),
             Command::Status(it) => it.run(node),

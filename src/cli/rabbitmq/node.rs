@@ -4,7 +4,7 @@ use std::cell::OnceCell;
 use std::fmt::Display;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
 use super::exit::Code;
@@ -13,6 +13,7 @@ use crate::cli::config::rabbitmq::Installation;
 use crate::cli::config::{Config, Layers};
 use crate::cli::manage::api::{Api, Path};
 use crate::cli::manage::arguments::name;
+use crate::runtime::control_socket::{self, Phase};
 
 const DEFAULT_TIMEOUT_SECONDS: u64 = 60;
 /// A longer timeout is as good as none.
@@ -110,6 +111,21 @@ impl Node {
         self.options.timeout(default_seconds)
     }
 
+    /// Whether the node that is meant is there, and does not serve yet.
+    pub(super) fn is_starting(&self) -> bool {
+        let own = self.configured_name();
+        self.options.node.as_ref().is_none_or(|asked| is_named(&own, asked, &own))
+            && self.config.data_dir().is_ok_and(|it| control_socket::phase(&it) == Phase::Starting)
+    }
+
+    /// Returns once the node serves or has ended.
+    pub(super) fn outwait_start(&self) -> Result<()> {
+        self.retry(DEFAULT_TIMEOUT_SECONDS, || match self.is_starting() {
+            true => Err(Code::TimedOut.because("the broker is still starting")),
+            false => Ok(()),
+        })
+    }
+
     /// The broker's own name, and whether its listeners are suspended.
     pub(super) fn own_state(&self) -> Result<Value> {
         self.api.get(Path::new("control/node"))
@@ -121,7 +137,8 @@ impl Node {
             return Ok(name);
         }
         let mut name = self.own_state()?["name"].as_str().context("it has no name")?.to_owned();
-        if let Some(asked) = &self.options.node {
+        // Listing the nodes waits for any that is frozen, which must not slow a probe of this one.
+        if let Some(asked) = self.options.node.as_ref().filter(|it| !is_named(&name, it, &name)) {
             let nodes: Vec<Value> = self.api.get(Path::new("nodes"))?;
             let mut names = nodes.iter().filter_map(|it| it["name"].as_str());
             let found = names.find(|it| is_named(it, asked, &name));
@@ -136,8 +153,15 @@ impl Node {
     /// The name as far as it is known without the broker.
     pub(super) fn expected_name(&self) -> String {
         let known = self.name.get().or(self.options.node.as_ref()).cloned();
-        let given = || self.installation().ok()?.variable("NODENAME");
-        known.or_else(given).unwrap_or_else(|| self.config.full_node_name())
+        known.unwrap_or_else(|| self.configured_name())
+    }
+
+    fn configured_name(&self) -> String {
+        match self.installation().ok().and_then(|it| it.variable("NODENAME")) {
+            Some(given) if given.contains('@') => given,
+            Some(prefix) => format!("{prefix}@{}", self.config.node_name()),
+            None => self.config.full_node_name(),
+        }
     }
 
     pub(super) fn api(&self) -> Result<&Api> {
@@ -147,7 +171,7 @@ impl Node {
     /// For what acts on one process, which must be the one behind the socket.
     pub(super) fn own_api(&self) -> Result<&Api> {
         let name = self.name()?;
-        anyhow::ensure!(self.own_state()?["name"] == name, "run this on the machine of {name}");
+        ensure!(self.own_state()?["name"] == name, "run this on the machine of {name}");
         Ok(&self.api)
     }
 
@@ -163,8 +187,17 @@ impl Node {
     pub(super) fn record(&self) -> Result<Value> {
         let name = self.name()?;
         let found =
-            self.nodes()?.into_iter().find(|it| it["name"] == name && it["running"] == true);
+            self.api.find(Path::new("nodes").name(name))?.filter(|it| it["running"] == true);
         found.with_context(|| format!("RabbitMQ is not running on node {name}"))
+    }
+
+    /// Fails unless the node answers. The broker itself is asked only whether its cores do, so this
+    /// passes while it does not reach its cluster.
+    pub(super) fn ping(&self) -> Result<()> {
+        match self.own_state()?["name"] == self.name()? {
+            true => self.api.get::<Value>(Path::new("control/ping")).map(drop),
+            false => self.record().map(drop),
+        }
     }
 
     /// A path that ends with `--vhost`, which must exist.

@@ -13,7 +13,7 @@ use anyhow::{Context, Result, bail};
 use crate::cli::config::rabbitmq::Installation;
 use crate::cli::config::{Config, Layers};
 use crate::cli::serve;
-use crate::runtime::control_socket;
+use crate::runtime::control_socket::{self, Phase};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(20);
 
@@ -34,7 +34,7 @@ pub(super) fn run(arguments: &[OsString]) -> Result<ExitCode> {
     }
     let pid_file = installation.variable("PID_FILE").map(PathBuf::from);
     // A broker that is running keeps its file, as this one is about to be refused.
-    let is_second = control_socket::connect(&config.data_dir()?).is_ok();
+    let is_second = control_socket::phase(&config.data_dir()?) != Phase::Absent;
     let pid_file = pid_file.filter(|_| !is_second);
     if let Some(file) = &pid_file {
         let write = || {
@@ -52,7 +52,7 @@ pub(super) fn run(arguments: &[OsString]) -> Result<ExitCode> {
 /// Starts the broker in a session of its own, and returns once it serves clients.
 fn detach(config: &Config, log_folder: Option<String>) -> Result<ExitCode> {
     let data_dir = config.data_dir()?;
-    if control_socket::connect(&data_dir).is_ok() {
+    if control_socket::phase(&data_dir) != Phase::Absent {
         bail!("a broker is running on {} already", data_dir.display());
     }
     let folder = log_folder.map_or(data_dir.clone(), Into::into);
@@ -67,7 +67,7 @@ fn detach(config: &Config, log_folder: Option<String>) -> Result<ExitCode> {
     // SAFETY: the closure makes one system call, and allocates nothing.
     unsafe { command.pre_exec(|| Ok(rustix::process::setsid().map(drop)?)) };
     let mut child = command.spawn()?;
-    while control_socket::connect(&data_dir).is_err() {
+    while control_socket::phase(&data_dir) != Phase::Serving {
         if child.try_wait()?.is_some() {
             bail!("the broker did not start; {} says why", log.display());
         }
