@@ -109,6 +109,27 @@ fn guards_that_say_what_leveret_does_or_have_no_effect_do_not() {
 }
 
 #[test]
+fn a_node_that_was_meant_to_find_others_does_not_run_alone() {
+    let k8s = "cluster_formation.peer_discovery_backend = rabbit_peer_discovery_k8s\n";
+    let node = |n| format!("cluster_formation.classic_config.nodes.{n} = r{n}@localhost\n");
+    for (file, text) in [
+        ("rabbitmq.conf", k8s),
+        ("rabbitmq.conf", &(node(1) + &node(2))),
+        ("advanced.config", "[{rabbit, [{cluster_nodes, {['r@a', 'r@b'], disc}}]}]."),
+        ("advanced.config", "[{rabbit, [{cluster_formation, [{peer_discovery_backend, dns}]}]}]."),
+    ] {
+        let broker = with_files(&[(file, text), ("key", &"k".repeat(32))]);
+        let said = failed(&mut check(&broker));
+        assert!(said.contains("cannot find other nodes") && said.contains(file), "{said}");
+        let cluster = [("LEVERET_CLUSTER", "a=a:1,b=b:1"), ("LEVERET_CLUSTER_KEY_FILE", "key")];
+        done(check(&broker).envs(cluster).env("LEVERET_NODE", "a"));
+    }
+    for alone in [node(1), format!("{k8s}cluster_formation.target_cluster_size_hint = 1")] {
+        assert_eq!(settings(&[("rabbitmq.conf", &alone)]), "");
+    }
+}
+
+#[test]
 fn guest_comes_from_elsewhere_only_if_the_files_ask_for_it() {
     let image =
         ("conf.d/10.conf", include_str!("../../scripts/packaging/container/10-defaults.conf"));

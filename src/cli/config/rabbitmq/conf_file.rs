@@ -132,9 +132,13 @@ impl ConfFile {
         self.find(name).is_some_and(|line| line.value == value) && self.take(name).is_some()
     }
 
+    /// The lines that are neither overridden nor left out.
+    pub(super) fn in_force(&self) -> impl Iterator<Item = &Line> {
+        self.lines.iter().filter(|line| line.reason.is_none())
+    }
+
     pub(super) fn names_under(&self, prefix: &str) -> Vec<String> {
-        let lines = self.lines.iter().filter(|line| line.reason.is_none());
-        lines.map(|line| line.name.clone()).filter(|name| name.starts_with(prefix)).collect()
+        self.in_force().map(|it| it.name.clone()).filter(|name| name.starts_with(prefix)).collect()
     }
 
     /// A remark on each line that has not been used, and on each whose value may surprise.

@@ -5,11 +5,11 @@ use std::fs;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 
 use super::conf_file::ConfFile;
 use super::converter::{Converted, Purpose, convert};
-use super::{classic, plugins};
+use super::{classic, peers, plugins};
 use crate::base::text::harmless;
 use crate::cli::config::{Config, cluster};
 use crate::cli::input;
@@ -117,7 +117,8 @@ impl Installation {
         Ok(main.into_iter().chain(more).chain(classic).chain(advanced).collect())
     }
 
-    /// What the files come to. Fails if something in them guards access and cannot be honoured.
+    /// What the files come to. Fails if something in them that guards access or makes a cluster
+    /// cannot be honoured.
     pub(in crate::cli::config) fn convert(&self, config: &Config) -> Result<Converted> {
         if self.dir.is_none() {
             return Ok(Converted::default());
@@ -132,7 +133,15 @@ impl Installation {
             conf.read(&file.display().to_string(), &input::text(&file)?)?;
         }
         conf.expand_variables()?;
+        let finder_of_peers = peers::line_that_finds(&conf);
         let mut converted = convert(conf, Purpose::Running)?;
+        let is_alone = config.cluster.is_empty() && !converted.settings.contains_key("cluster");
+        if let Some(line) = finder_of_peers.filter(|_| is_alone) {
+            bail!(
+                "{}: leveret cannot find other nodes that way, and each would keep queues of its own; list them in the setting cluster (LEVERET_CLUSTER), or remove this line to run alone",
+                harmless(&line)
+            );
+        }
         self.apply_plugins(&mut converted, config)?;
         let of_tls = RETIRED_TLS
             .map(|it| [format!("RABBITMQ_SSL_{it}"), format!("RABBITMQ_MANAGEMENT_SSL_{it}")]);

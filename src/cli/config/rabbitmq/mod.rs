@@ -6,6 +6,7 @@ mod converter;
 mod erlang;
 mod guards;
 mod installation;
+mod peers;
 pub mod plugins;
 mod translations;
 
