@@ -83,7 +83,7 @@ pub(super) async fn log_in(
     };
     let check = || broker.db().topology.log_in(name, password, origin).cloned();
     let mut outcome = check();
-    broker.note_http_login(outcome.is_ok());
+    broker.login_counts.note_http(outcome.is_ok());
     let verdict =
         broker.login_throttle().check(remote.ip(), name, outcome.is_err().then_some(password));
     // The refusal is logged before the delay, as the task is dropped if the client hangs up.

@@ -13,6 +13,7 @@ use tokio::time::MissedTickBehavior;
 
 use super::cluster::{FigureRounds, Peers, Question, View};
 use super::failure::Failure;
+use super::login_counts::LoginCounts;
 use super::login_tokens::LoginTokens;
 use super::memory_budget::{MemoryBudget, Reservation};
 use super::open_taps::OpenTaps;
@@ -30,7 +31,6 @@ use crate::command::{AdminRequest, Edit, EditRefusal, Responder, ToCatalog, ToSh
 use crate::runtime::Handle;
 use crate::runtime::host::Usage;
 use crate::runtime::host::open_files_hard_limit;
-use crate::stats::Logins;
 use crate::tls::Acceptor;
 use crate::topology::{EVENT_EXCHANGE, Entity, ExchangeDef, LoginThrottle, ParameterDef, VhostDef};
 
@@ -49,9 +49,15 @@ pub(super) struct Listener {
     /// As RabbitMQ names it, such as `amqp/ssl`.
     pub protocol: Cow<'static, str>,
     pub address: SocketAddr,
+    /// Empty, or what its HTTP paths begin with.
+    pub path_prefix: String,
 }
 
 impl Listener {
+    pub(super) fn new(protocol: &'static str, address: SocketAddr, path_prefix: &str) -> Self {
+        Self { protocol: protocol.into(), address, path_prefix: path_prefix.into() }
+    }
+
     pub(super) fn is_tls(&self) -> bool {
         self.protocol.ends_with("ssl") || self.protocol.starts_with("https")
     }
@@ -69,8 +75,7 @@ pub(super) struct Broker {
     pub tls: Option<Arc<Acceptor>>,
     pub started: Instant,
     pub login_tokens: LoginTokens,
-    /// The logins by a password over HTTP.
-    http_logins: Mutex<Logins>,
+    pub login_counts: LoginCounts,
     /// Counts the wrong passwords that come over HTTP.
     login_throttle: Mutex<LoginThrottle>,
     /// How long after the start the throttle's clock was last advanced.
@@ -109,7 +114,7 @@ impl Broker {
     pub(super) fn new(
         handle: Handle,
         tls: Option<Arc<Acceptor>>,
-        http: impl Iterator<Item = (&'static str, SocketAddr)>,
+        http: impl Iterator<Item = Listener>,
     ) -> Self {
         let started = Instant::now();
         // Half of the share is for connections, and the rest for what their requests take.
@@ -122,9 +127,8 @@ impl Broker {
             listeners: handle
                 .listeners
                 .iter()
-                .copied()
+                .map(|&(protocol, address)| Listener::new(protocol, address, ""))
                 .chain(http)
-                .map(|(protocol, address)| Listener { protocol: protocol.into(), address })
                 .collect(),
             slots: Slots::new(handle.memory.clone(), slots_bytes, open_files_max),
             memory_budget: MemoryBudget::new(handle.memory.clone(), half_bytes),
@@ -135,7 +139,7 @@ impl Broker {
             handle,
             tls,
             started,
-            http_logins: Mutex::default(),
+            login_counts: LoginCounts::default(),
             login_tokens: LoginTokens::default(),
             login_throttle: LoginThrottle::new(1).into(),
             throttle_clock_ms: 0.into(),
@@ -214,15 +218,6 @@ impl Broker {
         usage: &SlotUse,
     ) -> Result<Reservation, Failure> {
         self.memory_budget.reserve(bytes, &self.slots, usage).await
-    }
-
-    pub(super) fn note_http_login(&self, has_succeeded: bool) {
-        self.http_logins.lock().expect("a panic aborts").note(has_succeeded);
-    }
-
-    /// The logins of each protocol, under RabbitMQ's name for it.
-    pub(super) fn logins(&self, totals: &NodeTotals) -> [(&'static str, Logins); 2] {
-        [("amqp091", totals.logins()), ("http", *self.http_logins.lock().expect("a panic aborts"))]
     }
 
     /// The present values of the [`super::stats::RESOURCE_FIELDS`].

@@ -17,11 +17,13 @@ mod failure;
 mod headers;
 mod json;
 mod listing;
+mod login_counts;
 mod login_tokens;
 mod memory_budget;
 mod metrics;
 mod metrics_page;
 mod open_taps;
+pub mod plugins;
 mod probes;
 mod query;
 mod response;
@@ -38,7 +40,7 @@ use std::sync::Arc;
 use anyhow::{Result, anyhow};
 
 pub use self::api::endpoints;
-use self::broker::Broker;
+use self::broker::{Broker, Listener};
 pub use self::cluster::Waiting;
 pub use self::cors::Cors;
 pub use self::definitions_file::DefinitionsFile;
@@ -82,18 +84,19 @@ pub struct Presentation {
 pub fn start(options: Options, handle: Handle) -> Result<()> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let _entered = runtime.enter();
-    let listeners = [
-        ("http", &options.http),
-        ("https", &options.https),
-        ("http/prometheus", &options.metrics),
-        ("https/prometheus", &options.metrics_tls),
-    ];
-    let addresses = listeners.into_iter().flat_map(|(protocol, all)| {
-        all.iter().flat_map(move |it| Ok::<_, std::io::Error>((protocol, it.local_addr()?)))
-    });
     let Presentation { cluster_name, path_prefix, cors, are_metrics_per_object } =
         options.presentation;
-    let broker = Arc::new(Broker::new(handle, options.tls.clone(), addresses));
+    let listeners = [
+        ("http", &options.http, &*path_prefix),
+        ("https", &options.https, &path_prefix),
+        ("http/prometheus", &options.metrics, ""),
+        ("https/prometheus", &options.metrics_tls, ""),
+    ];
+    let listeners = listeners.into_iter().flat_map(|(protocol, all, prefix)| {
+        let addresses = all.iter().flat_map(TcpListener::local_addr);
+        addresses.map(move |address| Listener::new(protocol, address, prefix))
+    });
+    let broker = Arc::new(Broker::new(handle, options.tls.clone(), listeners));
     if let Some(name) = cluster_name {
         let outcome = runtime.block_on(broker.set_cluster_name(name));
         outcome.map_err(|failure| anyhow!("cannot set cluster-name: {}", failure.reason))?;

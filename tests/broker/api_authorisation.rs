@@ -26,7 +26,7 @@ const RULES: &[(&str, &str, &[&str])] = &[
     ("GET", "health/", ANY),
     ("GET", "healthchecks", MONITOR),
     ("GET", "nodes", MONITOR),
-    ("GET", "auth/attempts", MONITOR),
+    ("*", "auth/attempts", MONITOR),
     ("GET", "shovels", MONITOR),
     ("GET", "federation-links", MONITOR),
     ("GET", "deprecated-features", MONITOR),

@@ -105,3 +105,15 @@ fn the_dashboard_and_the_alert_rules_read_only_metrics_that_exist() {
         }
     }
 }
+
+#[test]
+fn the_counts_of_logins_are_reset_for_the_api_but_not_for_the_metrics() {
+    let broker = Broker::stopped().cores(1).flags(&["--node", "mq1"]).started();
+    let (api, path) = (broker.api(), "auth/attempts/rabbit@mq1");
+    let _clients = [broker.client(), broker.client()];
+    assert_eq!(api.status("DELETE", path), 204);
+    let _later = broker.client();
+    assert_eq!(api.get(path)[0]["auth_attempts_succeeded"], 1);
+    let metrics = broker.anonymous("metrics").whole_answer("GET", "/metrics", b"");
+    assert!(metrics.contains("rabbitmq_auth_attempts_succeeded_total{protocol=\"amqp091\"} 3"));
+}

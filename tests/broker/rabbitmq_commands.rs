@@ -226,6 +226,18 @@ fn the_log_level_changes_while_the_broker_runs_and_never_hides_the_start() {
 }
 
 #[test]
+fn a_plugin_counts_as_enabled_only_while_it_works() {
+    let broker = small().flags(&["--metrics", "off"]).started();
+    let said = done(&mut rabbitmq(&broker, "rabbitmq-plugins enable rabbitmq_event_exchange"));
+    assert!(said.contains("starts again"), "{said}");
+    let codes = ["management", "random_exchange", "prometheus", "event_exchange"]
+        .map(|name| code(&broker, &format!("rabbitmq-plugins is_enabled rabbitmq_{name}")));
+    assert_eq!(codes, [0, 0, 69, 69]);
+    let listed = done(&mut rabbitmq(&broker, "rabbitmq-plugins list -q event|prom|random"));
+    assert_eq!(Vec::from_iter(listed.lines().map(|it| &it[..4])), ["[E ]", "[  ]", "[e*]"]);
+}
+
+#[test]
 fn plugins_that_are_built_in_are_enabled_without_a_broker_and_others_refused() {
     let broker = Broker::stopped();
     let plugins = |words: &str| done(&mut rabbitmq(&broker, &format!("rabbitmq-plugins {words}")));

@@ -22,6 +22,7 @@ fn a_path_prefix_moves_the_api_and_the_console() {
     }
     assert!(api.whole_answer("GET", "/mq/one", b"").contains("location: /mq/one/\r\n"));
     assert_eq!(api.get("/mq/one/api/vhosts?columns=name"), json!([{"name": "/"}]));
+    assert_eq!(api.get("/mq/one/api/overview")["contexts"][0]["path"], "/mq/one");
 }
 
 #[test]

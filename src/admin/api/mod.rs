@@ -70,6 +70,7 @@ const ENDPOINTS: &[Endpoint] = endpoints! {
     Administrator DELETE "cluster/nodes/{name}" cluster::remove;
     Administrator POST   "rebalance/queues" cluster::rebalance;
     Monitoring    GET    "auth/attempts/{name}" node::logins;
+    Monitoring    DELETE "auth/attempts/{name}" node::reset_logins;
     Monitoring    GET    "auth/attempts/{name}/source" node::logins_by_source;
     Management    GET    "feature-flags" node::feature_flags;
     Administrator PUT    "feature-flags/{name}/enable" node::enable_feature_flag;

@@ -10,6 +10,7 @@ use crate::admin::call::Call;
 use crate::admin::cluster::{Node, Question, ask_each};
 use crate::admin::failure::{Failure, Outcome};
 use crate::admin::json::merged;
+use crate::admin::plugins;
 use crate::admin::query::Query;
 use crate::admin::response::{no_content, reply};
 use crate::admin::stats::{
@@ -66,13 +67,14 @@ pub(super) async fn overview(call: Call) -> Outcome {
     let others = db.peer_summaries().map(|(node, it)| (node, &it.listeners));
     let nodes = [(&*broker.node, &broker.listeners)].into_iter().chain(others).filter(|_| sees_all);
     let all = Vec::from_iter(nodes.flat_map(|(node, all)| all.iter().map(move |it| (node, it))));
-    let listeners = all.iter().map(|(node, it @ Listener { protocol, address })| {
+    let listeners = all.iter().map(|(node, it @ Listener { protocol, address, .. })| {
         json!({"node": node, "protocol": protocol, "ip_address": address.ip(), "port": address.port(), "tls": it.is_tls(), "socket_opts": {}})
     });
     let contexts = all.iter().filter(|(_, it)| it.protocol.starts_with("http"));
-    let contexts = contexts.map(|(node, Listener { protocol, address })| {
+    let contexts = contexts.map(|(node, Listener { protocol, address, path_prefix })| {
+        let path = if path_prefix.is_empty() { "/" } else { path_prefix };
         let description = if protocol.ends_with("prometheus") { "RabbitMQ Prometheus" } else { "RabbitMQ Management" };
-        json!({"node": node, "description": description, "path": "/", "ip": address.ip(), "port": address.port().to_string()})
+        json!({"node": node, "description": description, "path": path, "ip": address.ip(), "port": address.port().to_string()})
     });
     let mut overview = json!({
         "management_version": RABBITMQ_LEVEL,
@@ -132,7 +134,7 @@ pub(super) async fn record(broker: &Broker, query: &Query) -> Result<Value, Fail
         "running": true,
         "being_drained": broker.is_drained.load(std::sync::atomic::Ordering::Relaxed),
         "partitions": [],
-        "enabled_plugins": [],
+        "enabled_plugins": plugins::running(broker),
         "applications": [],
         "os_pid": std::process::id().to_string(),
         "uptime": broker.started.elapsed().as_millis() as u64,
@@ -189,7 +191,8 @@ pub(super) async fn get(call: Call) -> Outcome {
 }
 
 pub(super) async fn login_counts(broker: &Broker) -> Result<Value, Failure> {
-    Ok(Value::from_iter(broker.logins(&broker.totals().await?).map(|(protocol, logins)| {
+    let totals = broker.totals().await?;
+    Ok(Value::from_iter(broker.login_counts.since_reset(&totals).map(|(protocol, logins)| {
         json!({
             "protocol": protocol,
             "auth_attempts": logins.succeeded + logins.failed,
@@ -202,6 +205,10 @@ pub(super) async fn login_counts(broker: &Broker) -> Result<Value, Failure> {
 pub(super) async fn logins(call: Call) -> Outcome {
     let counts = node_facts::of_named(&call, Fact::Logins).await?;
     call.list(counts.as_array().into_iter().flatten().cloned())
+}
+
+pub(super) async fn reset_logins(call: Call) -> Outcome {
+    node_facts::of_named(&call, Fact::ResetLogins).await.map(|_| no_content())
 }
 
 /// Sources are not tracked, which is RabbitMQ's default too. The log names those that fail.

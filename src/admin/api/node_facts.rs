@@ -20,6 +20,8 @@ pub(in crate::admin) enum Fact {
     Memory,
     RelativeMemory,
     Logins,
+    /// Null, once those counts are 0 again.
+    ResetLogins,
     /// Why its own health check fails, or null.
     Fault,
 }
@@ -33,6 +35,10 @@ pub(in crate::admin) async fn of_this_node(
         Fact::Memory => Ok(memory::breakdown(broker)),
         Fact::RelativeMemory => Ok(memory::shares(broker)),
         Fact::Logins => node::login_counts(broker).await,
+        Fact::ResetLogins => {
+            broker.login_counts.reset(&broker.shard_totals().await?);
+            Ok(Value::Null)
+        }
         Fact::Fault => health::own_fault(broker, None).await.map(Value::from),
     }
 }

@@ -104,7 +104,7 @@ pub(super) fn write_families(
     if !scope.has("auth_attempt_metrics") {
         return Ok(());
     }
-    let logins = broker.logins(totals);
+    let logins = broker.login_counts.since_start(totals);
     out.each(prefix, LOGINS, || {
         logins.into_iter().map(|(protocol, it)| (vec![("protocol", protocol.into())], it))
     })

@@ -10,7 +10,7 @@ use serde_json::json;
 use super::exit::Code;
 use super::node::Node;
 use super::output::Output;
-use crate::cli::config::rabbitmq::plugins::{self, BUILT_IN, MANAGEMENT, PROMETHEUS};
+use crate::cli::config::rabbitmq::plugins::{self, BUILT_IN, SWITCHED};
 use crate::protocol::amqp091::server::RABBITMQ_LEVEL;
 use crate::topology::Pattern;
 
@@ -19,7 +19,7 @@ use crate::topology::Pattern;
 pub(super) struct Plugins {
     #[command(subcommand)]
     command: Command,
-    // No command here asks the broker, so these change nothing.
+    // The broker is asked whenever it runs, so these change nothing.
     #[arg(long, global = true, hide = true)]
     offline: bool,
     #[arg(long, global = true, hide = true)]
@@ -46,7 +46,7 @@ enum Command {
         /// Only those that were enabled by name
         #[arg(long, short = 'E')]
         enabled: bool,
-        /// All that are running, which all are
+        /// Those, and all others that are running
         #[arg(long = "implicitly-enabled", short = 'e')]
         implicitly_enabled: bool,
         #[arg(long, short, hide = true)]
@@ -58,7 +58,7 @@ enum Command {
     Disable(Names),
     /// Replace it
     Set(Names),
-    /// Fail unless all of these are built in
+    /// Fail unless all of these are running
     IsEnabled {
         #[arg(required = true)]
         plugins: Vec<String>,
@@ -74,35 +74,51 @@ impl Names {
     }
 }
 
-fn missing<'a>(names: impl IntoIterator<Item = &'a String>) -> String {
+fn missing<'a>(
+    names: impl IntoIterator<Item = &'a String>,
+    is_there: impl Fn(&str) -> bool,
+) -> String {
     let names = names.into_iter().map(String::as_str);
-    Vec::from_iter(names.filter(|it| !BUILT_IN.contains(it))).join(", ")
+    Vec::from_iter(names.filter(|it| !is_there(it))).join(", ")
 }
 
-fn list(
-    enabled: &BTreeSet<String>,
-    pattern: &str,
-    is_minimal: bool,
-    only_named: bool,
-) -> Result<Output> {
-    let pattern = Pattern::new(pattern).map_err(Error::msg)?;
-    let is_shown = |name: &&&str| {
-        pattern.matches(name.as_bytes()) && (!only_named || enabled.contains(**name))
-    };
-    let names = Vec::from_iter(BUILT_IN.iter().filter(is_shown));
-    let width = names.iter().map(|it| it.len()).max().unwrap_or(0);
-    let line = |name: &&&str| match (is_minimal, enabled.contains(**name)) {
-        (true, _) => (**name).into(),
-        (false, is_named) => {
-            format!("[{}*] {name:width$} {RABBITMQ_LEVEL}", if is_named { 'E' } else { 'e' })
+/// The plugins that work now, or else those that the next start would have.
+fn running(node: &Node, enabled: &BTreeSet<String>) -> BTreeSet<String> {
+    let of_broker = || serde_json::from_value(node.record().ok()?["enabled_plugins"].take()).ok();
+    let would_run = BUILT_IN.iter().filter(|it| !SWITCHED.contains(it) || enabled.contains(**it));
+    of_broker().unwrap_or_else(|| would_run.map(|it| (*it).into()).collect())
+}
+
+struct Plugin {
+    name: &'static str,
+    /// Whether the file has it.
+    is_named: bool,
+    is_running: bool,
+}
+
+impl Plugin {
+    /// RabbitMQ's letter and word for how it is enabled.
+    fn standing(&self) -> (char, &'static str) {
+        match (self.is_named, self.is_running) {
+            (true, _) => ('E', "enabled"),
+            (false, true) => ('e', "implicit"),
+            (false, false) => (' ', "not_enabled"),
+        }
+    }
+}
+
+fn list(plugins: &[Plugin], is_minimal: bool) -> Output {
+    let width = plugins.iter().map(|it| it.name.len()).max().unwrap_or(0);
+    let line = |it: &Plugin| {
+        let (letter, star) = (it.standing().0, if it.is_running { '*' } else { ' ' });
+        match is_minimal {
+            true => it.name.into(),
+            false => format!("[{letter}{star}] {:width$} {RABBITMQ_LEVEL}", it.name),
         }
     };
-    let record = |name: &&&str| {
-        let how = if enabled.contains(**name) { "enabled" } else { "implicit" };
-        json!({"name": name, "enabled": how, "running": true, "version": RABBITMQ_LEVEL})
-    };
-    let json = json!({"status": "running", "plugins": Vec::from_iter(names.iter().map(record))});
-    Ok(Output::Report(names.iter().map(line).collect(), json))
+    let record = |it: &Plugin| json!({"name": it.name, "enabled": it.standing().1, "running": it.is_running, "version": RABBITMQ_LEVEL});
+    let json = json!({"status": "running", "plugins": Vec::from_iter(plugins.iter().map(record))});
+    Output::Report(plugins.iter().map(line).collect(), json)
 }
 
 impl Plugins {
@@ -118,10 +134,22 @@ impl Plugins {
                     node.announce(format_args!(" | Status: * = running on {name}"))?;
                     node.announce(" |/")?;
                 }
-                return list(&before, &pattern, minimal, enabled && !implicitly_enabled);
+                let (pattern, running) =
+                    (Pattern::new(&pattern).map_err(Error::msg)?, running(node, &before));
+                let mut plugins = Vec::from_iter(BUILT_IN.iter().map(|&name| Plugin {
+                    name,
+                    is_named: before.contains(name),
+                    is_running: running.contains(name),
+                }));
+                plugins.retain(|it| {
+                    let is_wanted = if implicitly_enabled { it.is_running } else { !enabled };
+                    (is_wanted || it.is_named) && pattern.matches(it.name.as_bytes())
+                });
+                return Ok(list(&plugins, minimal));
             }
             Command::IsEnabled { plugins } => {
-                let (all, missing) = (plugins.join(", "), missing(&plugins));
+                let (all, running) = (plugins.join(", "), running(node, &before));
+                let missing = missing(&plugins, |it| running.contains(it));
                 node.announce(format_args!("Asking node {name} if plugin {all} is enabled..."))?;
                 ensure!(missing.is_empty(), "Plugin {missing} is not enabled on node {name}");
                 return Ok(Output::Message(format!("Plugin {all} is enabled on node {name}")));
@@ -131,7 +159,7 @@ impl Plugins {
             Command::Disable(names) => &before - &names.chosen(),
             Command::Set(names) => names.chosen(),
         };
-        let missing = missing(after.difference(&before));
+        let missing = missing(after.difference(&before), |it| BUILT_IN.contains(&it));
         if !missing.is_empty() {
             let known = BUILT_IN.join(", ");
             return Err(Code::Software
@@ -150,8 +178,8 @@ impl Plugins {
         } else {
             plugins::write(&file, &after)?;
         }
-        if after.symmetric_difference(&before).any(|it| it == MANAGEMENT || it == PROMETHEUS) {
-            lines.push("Ports open and close when rabbitmq-server starts again.".into());
+        if after.symmetric_difference(&before).any(|it| SWITCHED.contains(&it.as_str())) {
+            lines.push("This takes effect when rabbitmq-server starts again.".into());
         }
         Ok(Output::Report(lines, json!({"result": "ok", "set": after})))
     }

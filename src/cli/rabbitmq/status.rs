@@ -11,7 +11,6 @@ use serde_json::{Value, json};
 
 use super::node::Node;
 use super::output::{Output, text};
-use crate::cli::config::rabbitmq::plugins::BUILT_IN;
 use crate::cli::manage::api::Path;
 use crate::cli::manage::output::items;
 use crate::protocol::amqp091::server::RABBITMQ_LEVEL;
@@ -183,7 +182,7 @@ fn status(node: &Node, sizes: &Sizes) -> Result<Output> {
         "product_version": overview["product_version"],
         "erlang_version": overview["erlang_full_version"],
         "enabled_plugin_file": installation.plugins_file(node.config())?.to_string_lossy(),
-        "active_plugins": BUILT_IN,
+        "active_plugins": record["enabled_plugins"],
         "data_directory": node.config().data_dir()?.to_string_lossy(),
         "config_files": Vec::from_iter(files.iter().map(|it| it.to_string_lossy())),
         "log_files": ["<stderr>"],

@@ -1,4 +1,4 @@
-//! RabbitMQ's plugins: those whose work leveret does, and the file `enabled_plugins`.
+//! The file `enabled_plugins`.
 
 use std::collections::BTreeSet;
 use std::path::Path;
@@ -6,26 +6,11 @@ use std::path::Path;
 use anyhow::{Context, Result, anyhow};
 
 use super::erlang::Term;
+pub use crate::admin::plugins::{BUILT_IN, EVENT_EXCHANGE, MANAGEMENT, PROMETHEUS, SWITCHED};
 use crate::cli::input;
 
-pub const MANAGEMENT: &str = "rabbitmq_management";
-pub const PROMETHEUS: &str = "rabbitmq_prometheus";
-pub(super) const EVENT_EXCHANGE: &str = "rabbitmq_event_exchange";
 /// It limits which certificates are trusted.
 pub(super) const TRUST_STORE: &str = "rabbitmq_trust_store";
-
-/// What these do is built in, whether they are enabled or not. They are in order.
-pub const BUILT_IN: &[&str] = &[
-    "rabbitmq_auth_mechanism_ssl",
-    "rabbitmq_consistent_hash_exchange",
-    "rabbitmq_delayed_message_exchange",
-    EVENT_EXCHANGE,
-    MANAGEMENT,
-    "rabbitmq_management_agent",
-    PROMETHEUS,
-    "rabbitmq_random_exchange",
-    "rabbitmq_web_dispatch",
-];
 
 /// Without the file, it is as in RabbitMQ's management image, except that the metrics stay inside.
 pub fn read(file: &Path) -> Result<BTreeSet<String>> {
