@@ -11,7 +11,7 @@ use tokio::sync::mpsc;
 use super::failure::Failure;
 use super::memory_budget::Reservation;
 use crate::base::ids::{IdMap, Name};
-use crate::base::limits::{KIB, TAP_LEASE_MS, TAP_PROPERTIES_MAX_BYTES, TAPS_MAX};
+use crate::base::limits::{KIB, TAP_LEASE_MS, TAP_LEFT_MS, TAP_PROPERTIES_MAX_BYTES, TAPS_MAX};
 use crate::command::{Responder, Tap, TapPoint, Tapped};
 
 const SECOND: Duration = Duration::from_secs(1);
@@ -32,6 +32,8 @@ struct Reader {
     /// shown until `refill`.
     allowance: usize,
     refill: Instant,
+    /// When the last read ended.
+    since: Instant,
 }
 
 pub(super) struct OpenTap {
@@ -56,7 +58,14 @@ impl OpenTap {
         }
         passed.truncate(reader.allowance);
         reader.allowance -= passed.len();
+        reader.since = Instant::now();
         passed
+    }
+
+    /// Whether its reader seems to have gone, as one that is interrupted does without a word.
+    fn is_left(&self) -> bool {
+        let is_long_ago = |since: Instant| since.elapsed() >= Duration::from_millis(TAP_LEFT_MS);
+        self.reader.try_lock().is_ok_and(|reader| is_long_ago(reader.since))
     }
 }
 
@@ -88,9 +97,10 @@ impl OpenTaps {
         let (sender, messages) = mpsc::channel(rate);
         let sink = Responder(Arc::new(move |tapped| _ = sender.try_send(tapped)));
         let terms = Tap { id, point, rate, body_max_bytes, sink };
-        let reader = Reader { messages, allowance: 0, refill: Instant::now() }.into();
+        let now = Instant::now();
+        let reader = Reader { messages, allowance: 0, refill: now, since: now }.into();
         let tap = Arc::new(OpenTap { terms, order, reader, _memory: memory.split_off(bytes) });
-        self.all().insert(id, (tap.clone(), Instant::now()));
+        self.all().insert(id, (tap.clone(), now));
         Ok(tap)
     }
 
@@ -101,6 +111,13 @@ impl OpenTaps {
             all.get_mut(&id).filter(|(it, _)| it.order.user == *user && it.terms.point == point)?;
         *last_read = Instant::now();
         Some(tap.clone())
+    }
+
+    /// Returns their terms, which the shards still have.
+    pub(super) fn close_left_by(&self, user: &Name) -> Vec<Tap> {
+        let mut all = self.all();
+        let left = all.extract_if(|_, (tap, _)| tap.order.user == *user && tap.is_left());
+        left.map(|(_, (tap, _))| tap.terms.clone()).collect()
     }
 
     pub(super) fn close_unread(&self) {

@@ -304,6 +304,8 @@ pub const TAP_BODY_MAX_BYTES: usize = 64 * KIB;
 pub const TAP_PROPERTIES_MAX_BYTES: usize = 8 * KIB;
 /// A tap ends when nobody has read from it for this long.
 pub const TAP_LEASE_MS: u64 = 10_000;
+/// After this long it gives way to a new tap of its user for which there is no room.
+pub const TAP_LEFT_MS: u64 = 500;
 /// How many keys that reached no queue an exchange remembers.
 pub const UNROUTABLE_KEYS_MAX: usize = 16;
 /// How many matching bindings, and how many near misses, an explanation lists for one exchange.

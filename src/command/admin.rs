@@ -65,7 +65,7 @@ pub enum TapPoint {
 pub struct Tap {
     pub id: u64,
     pub point: TapPoint,
-    /// The most messages in a second, and how much of each body.
+    /// The most messages in a second, and how much of each body. A rate of 0 ends the tap.
     pub rate: usize,
     pub body_max_bytes: usize,
     pub sink: Responder<Tapped>,

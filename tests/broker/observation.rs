@@ -194,7 +194,19 @@ fn a_tap_needs_the_right_to_read_and_is_its_users_own() {
     for terms in [json!({"rate": 0}), json!({"rate": 1001}), json!({"truncate": 1 << 20})] {
         assert_eq!(status(&api, "queues/%2F/q", terms), 400);
     }
-    assert!((0..100).any(|_| status(&api, "queues/%2F/q", json!({})) == 429));
+}
+
+#[test]
+fn taps_are_few_and_those_that_were_left_give_way_only_to_their_user() {
+    let broker = Broker::stopped().cores(1).started();
+    let (_client, api) = (listener(&broker, "q", "amq.topic", "#"), broker.api());
+    let ann = api.add_user("ann", "management", "%2F");
+    let status = |api: &Api| api.send("POST", "queues/%2F/q/tap", b"{}").0;
+    let taps = [(); 16].map(|()| open_tap(&api, "queues/%2F/q", json!({})));
+    // Nothing passes, so this takes a second.
+    api.get(&taps[15]);
+    assert_eq!([status(&ann), status(&api)], [429, 200]);
+    assert_eq!(api.status("GET", &taps[0]), 404);
 }
 
 #[test]

@@ -65,7 +65,15 @@ pub(in crate::admin) async fn keep_open(
     memory: &Reservation,
 ) -> Result<Arc<OpenTap>, Failure> {
     let known = broker.taps.renew(order.id, &order.user, order.point);
-    let tap = known.map_or_else(|| broker.taps.open(order, memory), Ok)?;
+    let tap = match known.or_else(|| broker.taps.open(order.clone(), memory).ok()) {
+        Some(tap) => tap,
+        None => {
+            for terms in broker.taps.close_left_by(&order.user) {
+                tell_shards(broker, &Tap { rate: 0, ..terms });
+            }
+            broker.taps.open(order, memory)?
+        }
+    };
     tell_shards(broker, &tap.terms);
     // Each shard has the tap once it has answered a later request.
     broker.shard_totals().await?;

@@ -54,8 +54,11 @@ impl Taps {
         self.0.is_empty()
     }
 
-    /// Opens a tap, or makes the one with its id last longer.
+    /// Opens a tap, or makes the one with its id last longer or end.
     pub fn open(&mut self, terms: Tap, now_ms: u64) {
+        if terms.rate == 0 {
+            return self.0.retain(|it| it.terms.id != terms.id);
+        }
         let ends_ms = now_ms + TAP_LEASE_MS;
         match self.0.iter_mut().find(|it| it.terms.id == terms.id) {
             Some(tap) => tap.ends_ms = ends_ms,
