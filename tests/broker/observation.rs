@@ -52,6 +52,29 @@ fn the_trace_of_a_large_message_is_cut_and_says_so() {
 }
 
 #[test]
+fn text_that_is_cut_stays_text_and_a_route_that_is_cut_says_so() {
+    let broker = Broker::stopped().cores(1).started();
+    let (api, name) = (broker.api(), |number| format!("{number:0250}"));
+    let definitions = json!({
+        "queues": Vec::from_iter((0..150).map(|it| json!({"name": name(it), "durable": true}))),
+        "bindings": Vec::from_iter((0..150).map(|it| {
+            json!({"source": "amq.fanout", "destination": name(it), "destination_type": "queue", "routing_key": ""})
+        })),
+    });
+    api.ok("POST", "definitions/%2F", definitions);
+    api.put("vhosts/%2F", json!({"tracing": true}));
+    let client = listener(&broker, "traces", TRACE, "publish.#");
+    client.publish("amq.fanout", "", transient(), [format!("x{}", "é".repeat(1 << 18))]);
+    client.await_count("traces", 1);
+    let trace = client.get("traces").unwrap();
+    let headers = trace.properties.headers().as_ref().unwrap().inner();
+    assert!(trace.data.len() < 1 << 19 && str::from_utf8(&trace.data).is_ok());
+    assert_eq!(headers["routed_queue_count"].as_long_long_int(), Some(150));
+    let page = api.get(&format!("queues/%2F/{}/browse?truncate=4", name(0)));
+    assert_eq!(page["items"][0]["payload"], "xé");
+}
+
+#[test]
 fn tracing_a_flood_that_nobody_reads_stays_within_memory() {
     capped().withstands(|broker| {
         broker.api().put("vhosts/%2F", json!({"tracing": true}));

@@ -17,6 +17,7 @@ use crate::admin::json::{
 use crate::admin::response::{JSON_HEADERS, reply, written};
 use crate::admin::sending::before_end;
 use crate::base::limits::{HTTP_BODY_MAX_BYTES, HTTP_GET_MAX_BYTES, HTTP_PART_BYTES};
+use crate::base::text::cut;
 use crate::command;
 use crate::message::{Batch, Message, Properties};
 use crate::session::Reply;
@@ -164,7 +165,11 @@ impl<'a> ShownMessages<'a> {
     /// Adds a message of `batch`, with the fields of `more`. This is never refused.
     pub(super) fn push(&mut self, batch: &Batch, message: Message, more: Value) {
         let body = message.body();
-        let shown = &body[..body.len().min(self.truncate.unwrap_or(usize::MAX))];
+        let max_bytes = self.truncate.unwrap_or(usize::MAX);
+        let shown = match self.encoding {
+            Encoding::String => cut(body, max_bytes),
+            Encoding::Base64 => &body[..body.len().min(max_bytes)],
+        };
         let (form, encoding) =
             match self.encoding == Encoding::String && str::from_utf8(shown).is_ok() {
                 true => (PayloadForm::Text, "string"),

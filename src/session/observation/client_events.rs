@@ -6,6 +6,7 @@
 use super::event::Event;
 use crate::base::ids::SessionAddr;
 use crate::base::peer::Peer;
+use crate::base::text::cut;
 use crate::session::{Client, Context};
 use crate::stats::{ConnectionReport, ConsumerReport};
 
@@ -25,7 +26,7 @@ pub(in crate::session) fn login(user: &[u8], has_succeeded: bool, peer: &Peer, c
     let key =
         if has_succeeded { "user.authentication.success" } else { "user.authentication.failure" };
     with_peer(Event::new(key), peer)
-        .text("name", &user[..user.len().min(255)])
+        .text("name", cut(user, 255))
         .text("connection_name", peer.connection_name().to_string())
         .text("connection_type", "network")
         .publish(cx);
@@ -48,7 +49,7 @@ fn connection(key: &'static str, report: &ConnectionReport, cx: &mut Context) {
     let given_name =
         report.client_properties.as_table().get("connection_name").and_then(|it| it.as_string());
     if let Some(name) = given_name {
-        event = event.text("user_provided_name", &name[..name.len().min(255)]);
+        event = event.text("user_provided_name", cut(name, 255));
     }
     event.by(Some(&report.user)).publish(cx);
 }

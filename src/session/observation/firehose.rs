@@ -3,6 +3,7 @@
 use super::notices::{Notice, Notices};
 use crate::base::ids::SessionAddr;
 use crate::base::limits::TRACE_HEADERS_MAX_BYTES;
+use crate::base::text::cut;
 use crate::command::Delivery;
 use crate::message::{ArrayBuf, BCC, Message, Properties, Table, TableBuf, Value};
 use crate::session::{Client, Context, routing_keys};
@@ -87,7 +88,7 @@ fn trace(
         )
     });
     let whole = whole.filter(|it| Table::parse(it.as_table().as_bytes()).is_ok());
-    let body = &message.body()[..message.body_bytes.min(cx.budget.read_bytes)];
+    let body = cut(message.body(), cx.budget.read_bytes);
     let is_cut = body.len() < message.body_bytes || whole.is_none() && properties.headers.is_some();
     let mut headers = whole.unwrap_or_else(|| with_properties(plain_properties(&properties)));
     if is_cut {
@@ -107,9 +108,14 @@ pub(super) fn trace_publish(
     cx: &mut Context,
 ) {
     let queues = cx.routes.queues.iter().filter_map(|it| cx.routing.topology.queue(it.id()));
-    let queues = names(queues.filter(|it| it.is_listed()).map(|it| &*it.name), room_bytes(cx));
-    let headers =
-        origin(session, client, cx).with("routed_queues", Value::Array(queues.as_array()));
+    let queues = queues.filter(|it| it.is_listed());
+    let named = names(queues.clone().map(|it| &*it.name), room_bytes(cx));
+    let mut headers =
+        origin(session, client, cx).with("routed_queues", Value::Array(named.as_array()));
+    let count = queues.count();
+    if named.as_array().iter().count() < count {
+        headers.push("routed_queue_count", Value::I64(count as i64));
+    }
     let steps = trace(message, &[b"publish.", message.exchange()].concat(), &headers, client, cx);
     client.flow.spend_steps(steps);
 }

@@ -2,6 +2,7 @@
 
 use crate::base::ids::{ConnectionAddr, QueueAddr};
 use crate::base::limits::ENQUEUE_STEPS;
+use crate::base::text::cut;
 use crate::command::batcher::{Batcher, Frames, Input};
 use crate::command::outbox::{Outbox, QUEUE_BYTES};
 use crate::command::{Offer, Publisher};
@@ -51,7 +52,7 @@ impl Notices {
             (notice, &mut cx.notices);
         let def = cx.routing.topology.exchange_named(vhost, exchange.as_bytes());
         let Some(def) = def.ok().filter(|_| !this.is_halted) else { return 0 };
-        let key = &key[..key.len().min(u8::MAX.into())];
+        let key = cut(key, u8::MAX.into());
         cx.routing.route(Ingress::Published(def.id), &[key], properties, &mut this.routes);
         this.routes.queues.retain(is_wanted);
         let queues = &this.routes.queues;

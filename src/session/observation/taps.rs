@@ -2,6 +2,7 @@
 
 use crate::base::ids::{ExchangeId, QueueId};
 use crate::base::limits::{TAP_LEASE_MS, TAP_PROPERTIES_MAX_BYTES};
+use crate::base::text::cut;
 use crate::command::{Tap, TapPoint, Tapped};
 use crate::message::{self, Annotations, BCC, Batch, BatchMeta, Message, Properties};
 
@@ -13,15 +14,6 @@ struct OpenTap {
     /// How many more messages it takes until `refill_ms`.
     allowance: usize,
     refill_ms: u64,
-}
-
-/// The first bytes of a body. Text is not cut within a character, so that it stays text.
-fn cut(body: &[u8], max_bytes: usize) -> &[u8] {
-    let Some(start) = body.get(..max_bytes).filter(|it| it.len() < body.len()) else { return body };
-    match str::from_utf8(start) {
-        Err(error) if error.error_len().is_none() => &start[..error.valid_up_to()],
-        _ => start,
-    }
 }
 
 impl OpenTap {
