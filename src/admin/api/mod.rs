@@ -72,6 +72,7 @@ const ENDPOINTS: &[Endpoint] = endpoints! {
     Monitoring    GET    "auth/attempts/{name}" node::logins;
     Monitoring    DELETE "auth/attempts/{name}" node::reset_logins;
     Monitoring    GET    "auth/attempts/{name}/source" node::logins_by_source;
+    Monitoring    DELETE "auth/attempts/{name}/source" node::reset_logins_by_source;
     Management    GET    "feature-flags" node::feature_flags;
     Administrator PUT    "feature-flags/{name}/enable" node::enable_feature_flag;
     Management    GET    "extensions" node::empty_list;

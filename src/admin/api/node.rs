@@ -217,6 +217,10 @@ pub(super) async fn logins_by_source(call: Call) -> Outcome {
     empty_list(call).await
 }
 
+pub(super) async fn reset_logins_by_source(call: Call) -> Outcome {
+    node_facts::find(&call).await.map(|_| no_content())
+}
+
 pub(super) async fn feature_flags(call: Call) -> Outcome {
     call.list(FEATURE_FLAGS.map(|(name, description)| {
         json!({"name": name, "desc": description, "doc_url": "", "state": "enabled", "stability": "required", "provided_by": "leveret"})
