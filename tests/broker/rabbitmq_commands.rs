@@ -226,6 +226,14 @@ fn the_log_level_changes_while_the_broker_runs_and_never_hides_the_start() {
 }
 
 #[test]
+fn an_operator_policy_is_among_the_parameters() {
+    let broker = small().started();
+    let value = r#"{"apply-to":"queues","definition":{"max-length":1},"pattern":"x","priority":0}"#;
+    ctl(&broker, &format!("set_parameter operator_policy cap {value}"));
+    assert_eq!(ctl(&broker, "-s list_parameters"), format!("operator_policy\tcap\t{value}\n"));
+}
+
+#[test]
 fn a_plugin_counts_as_enabled_only_while_it_works() {
     let broker = small().flags(&["--metrics", "off"]).started();
     let said = done(&mut rabbitmq(&broker, "rabbitmq-plugins enable rabbitmq_event_exchange"));

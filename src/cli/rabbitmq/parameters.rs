@@ -16,7 +16,6 @@ use crate::cli::manage::arguments::name;
 use crate::cli::manage::definitions;
 
 pub(super) const LIMITS: &str = "vhost-limits";
-const OPERATOR_POLICY: &str = "operator_policy";
 const POLICY_COLUMNS: &str = "vhost name pattern apply-to definition* priority";
 
 #[derive(Args)]
@@ -193,7 +192,7 @@ impl Command {
                 ))?;
                 node.require_vhost(vhost, Code::BadData)?;
                 let mut all = node.list(Path::new("parameters"))?;
-                all.retain(|it| it["vhost"] == vhost && it["component"] != OPERATOR_POLICY);
+                all.retain(|it| it["vhost"] == vhost);
                 return Ok(Output::table(&all, "component name value*"));
             }
             Self::SetGlobalParameter { target: Named { name }, value } => {
