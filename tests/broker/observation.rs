@@ -52,6 +52,29 @@ fn the_trace_of_a_large_message_is_cut_and_says_so() {
 }
 
 #[test]
+fn text_that_is_cut_stays_text_and_a_route_that_is_cut_says_so() {
+    let broker = Broker::stopped().cores(1).started();
+    let (api, name) = (broker.api(), |number| format!("{number:0250}"));
+    let definitions = json!({
+        "queues": Vec::from_iter((0..150).map(|it| json!({"name": name(it), "durable": true}))),
+        "bindings": Vec::from_iter((0..150).map(|it| {
+            json!({"source": "amq.fanout", "destination": name(it), "destination_type": "queue", "routing_key": ""})
+        })),
+    });
+    api.ok("POST", "definitions/%2F", definitions);
+    api.put("vhosts/%2F", json!({"tracing": true}));
+    let client = listener(&broker, "traces", TRACE, "publish.#");
+    client.publish("amq.fanout", "", transient(), [format!("x{}", "é".repeat(1 << 18))]);
+    client.await_count("traces", 1);
+    let trace = client.get("traces").unwrap();
+    let headers = trace.properties.headers().as_ref().unwrap().inner();
+    assert!(trace.data.len() < 1 << 19 && str::from_utf8(&trace.data).is_ok());
+    assert_eq!(headers["routed_queue_count"].as_long_long_int(), Some(150));
+    let page = api.get(&format!("queues/%2F/{}/browse?truncate=4", name(0)));
+    assert_eq!(page["items"][0]["payload"], "xé");
+}
+
+#[test]
 fn tracing_a_flood_that_nobody_reads_stays_within_memory() {
     capped().withstands(|broker| {
         broker.api().put("vhosts/%2F", json!({"tracing": true}));
@@ -194,7 +217,19 @@ fn a_tap_needs_the_right_to_read_and_is_its_users_own() {
     for terms in [json!({"rate": 0}), json!({"rate": 1001}), json!({"truncate": 1 << 20})] {
         assert_eq!(status(&api, "queues/%2F/q", terms), 400);
     }
-    assert!((0..100).any(|_| status(&api, "queues/%2F/q", json!({})) == 429));
+}
+
+#[test]
+fn taps_are_few_and_those_that_were_left_give_way_only_to_their_user() {
+    let broker = Broker::stopped().cores(1).started();
+    let (_client, api) = (listener(&broker, "q", "amq.topic", "#"), broker.api());
+    let ann = api.add_user("ann", "management", "%2F");
+    let status = |api: &Api| api.send("POST", "queues/%2F/q/tap", b"{}").0;
+    let taps = [(); 16].map(|()| open_tap(&api, "queues/%2F/q", json!({})));
+    // Nothing passes, so this takes a second.
+    api.get(&taps[15]);
+    assert_eq!([status(&ann), status(&api)], [429, 200]);
+    assert_eq!(api.status("GET", &taps[0]), 404);
 }
 
 #[test]
