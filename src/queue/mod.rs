@@ -113,13 +113,16 @@ impl Queue {
         }
     }
 
-    /// Ends the sessions that `have_gone` with their node.
+    /// Ends the sessions that `have_gone` with their node. Nothing is dispatched in between, or what
+    /// one gives back would go to the next, and use up its delivery limit.
     pub fn end_sessions(&mut self, have_gone: impl Fn(ShardId) -> bool, cx: &mut Context) {
         for (session, consumers) in remote::sessions(&self.machine, &self.common, &self.requests) {
             if have_gone(session.connection.shard) {
-                self.handle(ToQueue::Request(session, QueueRequest::EndSession(consumers)), cx);
+                let end = QueueRequest::EndSession(consumers);
+                self.requests.take(session, end, &mut self.machine, &mut self.common, cx);
             }
         }
+        self.drop_browses_unless_open();
     }
 
     /// Where a consumer would begin under another leader. `None` if there is no such consumer.

@@ -399,11 +399,9 @@ impl Replica {
     /// Opens or ends a reign, and keeps the log short. It comes after each run of the executor.
     pub fn follow_raft(&self) {
         let now_ms = self.executor.now_ms();
-        let is_backed = self.is_backed_within(self.pace.unbacked_ms);
-        let led_term = self.inspect(|it| {
-            (it.state == ServerState::Leader && is_backed).then_some(it.current_term)
-        });
-        match (self.shared.role.get(), led_term.flatten()) {
+        let term = self.inspect(|it| (it.state == ServerState::Leader).then_some(it.current_term));
+        let led_term = term.flatten().filter(|_| self.is_backed_within(self.pace.unbacked_ms));
+        match (self.shared.role.get(), led_term) {
             (Role::Following, Some(_)) => {
                 let nonce = self.executor.random();
                 self.shared.role.set(Role::Opening { nonce });
@@ -431,10 +429,11 @@ impl Replica {
     /// For a leader: whether a majority has answered a call that it sent no longer ago.
     pub fn is_backed_within(&self, ms: u64) -> bool {
         let is_backed = |it: &RaftMetrics<Types>| {
-            it.membership_config.voter_ids().all(|it| it == self.node)
-                || it
-                    .last_quorum_acked
-                    .is_some_and(|at| self.executor.now_ms() < at.into_inner().ms() + ms)
+            // This runs in every turn, and `voter_ids` allocates.
+            let mut voters = it.membership_config.membership().get_joint_config().iter().flatten();
+            let acked_ms = it.last_quorum_acked.map(|at| at.into_inner().ms());
+            acked_ms.is_some_and(|at_ms| self.executor.now_ms() < at_ms + ms)
+                || voters.all(|&it| it == self.node)
         };
         self.inspect(is_backed) == Some(true)
     }

@@ -129,8 +129,8 @@ def test_a_single_broker_grows_to_three_nodes_and_five_and_shrinks(idle):
     load.finish()
     load = Load([2, 3, 4])
     for index in range(2):
-        url = f"http://{USER}:{PASSWORD}@{host(4)}:15672"
-        subprocess.run([LEVERET, "cluster", "remove", f"n{index}", "--yes", "--url", url], check=True)
+        command = f"{LEVERET} cluster remove n{index} --yes --url http://{host(4)}:15672 --user {USER}"
+        subprocess.run(command.split(), check=True, env={"LEVERET_PASSWORD": PASSWORD})
         assert idle.processes.pop(index).wait(30) == 1
         idle.await_whole()
     load.finish([2, 3, 4])

@@ -242,6 +242,11 @@ impl Host {
         self.inlets.values().any(|it| it.has_news)
     }
 
+    /// Whether a queue has taken a batch that it has yet to answer for. The next leader could only nack it.
+    pub(super) fn owes_receipts(&self) -> bool {
+        self.inlets.values().any(|it| it.progress.exceptions.values().any(Option::is_none))
+    }
+
     pub(super) fn has_outputs(&self) -> bool {
         self.inlets.values().any(|it| !it.outputs.is_empty())
     }

@@ -185,8 +185,11 @@ impl Leader {
         let is_own = |source| {
             topology.queue(source).is_some_and(|def| def.shard.group() == Some(self.group))
         };
-        let is_quiet =
-            || !self.has_news(parts.queues.store()) && !parts.forwarder.is_forwarding_for(is_own);
+        let is_quiet = || {
+            !self.has_news(parts.queues.store())
+                && !self.host.owes_receipts()
+                && !parts.forwarder.is_forwarding_for(is_own)
+        };
         if !matches!(self.stage, Stage::WindingDown { until_ms } if now_ms < until_ms && !is_quiet())
         {
             self.drop_queues(parts);

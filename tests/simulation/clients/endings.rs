@@ -8,7 +8,7 @@ use leveret::protocol::amqp091::codec::method::*;
 use super::races::delete;
 use super::{ClientResult, publish_outside_plan, queue_exists};
 use crate::channel::Channel;
-use crate::history::{EndingQueue, Outcome, Subscription};
+use crate::history::{Confirm, EndingQueue, Outcome, Subscription};
 use crate::sim::{MS, Sim};
 
 fn dead_letter_queue(name: &str) -> String {
@@ -46,6 +46,7 @@ pub(super) async fn publish_during_delete(sim: &Rc<Sim>, name: &str) -> ClientRe
     if awaits_end {
         other.consume(name, Subscription::default(), Table::default()).await?;
     }
+    let resignations = sim.history.borrow().resignations;
     worker.send(&delete(name));
     other.listen(Some(10_000 * MS), |it| !it.has_consumers()).await?;
     // A consumer timeout may have closed the worker's channel before its delete.
@@ -53,12 +54,22 @@ pub(super) async fn publish_during_delete(sim: &Rc<Sim>, name: &str) -> ClientRe
     other.listen(None, |it| !it.has_consumers()).await?;
     for round in 0..20 {
         let id = publish_outside_plan(sim, &mut other, name);
+        // A new leader cannot tell what became of a publish that an ending queue was holding.
+        sim.history.borrow_mut().messages[id].may_be_refused |= sim.plan.has_failovers();
         other.await_confirms().await?;
         let history = &mut *sim.history.borrow_mut();
+        let has_one_leader = history.resignations == resignations;
+        if history.messages[id].confirm == Confirm::Nack && !has_one_leader {
+            continue;
+        }
         if history.messages[id].was_returned {
             break;
         }
-        assert!(!awaits_end || round == 0, "{name} goes on swallowing publishes after its end");
+        assert_eq!(history.messages[id].confirm, Confirm::Ack, "{name} has refused a publish");
+        assert!(
+            !awaits_end || round == 0 || !has_one_leader,
+            "{name} goes on swallowing publishes after its end"
+        );
         history.ending_queues.get_mut(name).expect("it was just noted").confirmed += 1;
     }
     if !has_reply {
