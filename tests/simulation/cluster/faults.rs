@@ -49,9 +49,7 @@ pub fn inject(cluster: &mut Cluster) {
         (27..30, Some(victim)) if !is_storm && may_spoil(cluster, victim) => {
             damage(cluster, victim)
         }
-        (30..33, Some(victim)) if !is_storm && may_spoil(cluster, victim) => {
-            go_back_in_time(cluster, victim)
-        }
+        (30..33, Some(victim)) if !is_storm => go_back_in_time(cluster, victim),
         (12 | 13, Some(victim)) => cluster.nodes[victim]
             .enter(&mut cluster.network, |it| it.stall_something(sim.now() + pause / 4)),
         (14 | 15, _) if is_storm => cut(cluster, any, other, pause),
@@ -137,9 +135,9 @@ fn damage(cluster: &mut Cluster, victim: usize) {
 }
 
 /// Takes a snapshot of the disk, or puts that back once the first nodes have heard of a later one.
-fn go_back_in_time(cluster: &mut Cluster, victim: usize) {
-    let sim = cluster.sim.clone();
-    let Some(process) = cluster.nodes[victim].id() else { return };
+pub fn go_back_in_time(cluster: &mut Cluster, victim: usize) {
+    let (sim, process) = (cluster.sim.clone(), cluster.nodes[victim].id());
+    let Some(process) = process.filter(|_| may_spoil(cluster, victim)) else { return };
     let mut heard = cluster.nodes[..sim.plan.nodes].iter().map(|it| it.generation_of(process));
     match cluster.snapshot.take() {
         None => {

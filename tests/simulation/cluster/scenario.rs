@@ -5,7 +5,7 @@ use leveret::catalog::cluster::STATUS_MS;
 use leveret::shard::Shard;
 use leveret::store::FileKind;
 
-use super::Cluster;
+use super::{Cluster, faults};
 use crate::audit;
 use crate::checker::{self, Run};
 use crate::clients::{admin, model, operator, races, traffic};
@@ -103,7 +103,13 @@ fn heal(machine: &mut Machine) {
         may_lose_more = machine.cluster().lost.len() > lost;
     }
     await_settled(machine);
-    if let (Some(Weather::OneVictim(_)), true) = (sim.plan.weather, sim.percent(50)) {
+    let Some(Weather::OneVictim(victim)) = sim.plan.weather else { return };
+    // The faults seldom last until a snapshot is old enough.
+    if machine.cluster().snapshot.is_some() {
+        faults::go_back_in_time(machine.cluster(), victim);
+        await_settled(machine);
+    }
+    if sim.percent(50) {
         let cluster = machine.cluster();
         let index = sim.index(0..cluster.nodes.len());
         cluster.end(index, true, u64::MAX);
