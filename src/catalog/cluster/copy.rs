@@ -108,7 +108,7 @@ impl Copy {
 
     /// Has the next commit store the generations, if one has changed.
     pub(super) fn store_generations(&mut self) {
-        self.generations.keep_only(&self.state.roster);
+        self.generations.keep_only(self.membership.node, &self.state.roster);
         if self.membership.generations != self.generations {
             self.membership.generations.clone_from(&self.generations);
             self.is_dirty = true;

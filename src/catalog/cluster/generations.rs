@@ -28,8 +28,8 @@ impl Generations {
         }
     }
 
-    /// A node that has left the roster never has a vote again.
-    pub(super) fn keep_only(&mut self, roster: &Roster) {
-        self.0.retain(|node, _| roster.nodes.contains_key(node));
+    /// Another node that has left the roster never has a vote again.
+    pub(super) fn keep_only(&mut self, own: NodeId, roster: &Roster) {
+        self.0.retain(|node, _| *node == own || roster.nodes.contains_key(node));
     }
 }

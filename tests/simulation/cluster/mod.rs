@@ -13,6 +13,7 @@ use std::rc::Rc;
 use leveret::catalog::cluster::Standing;
 use leveret::command::cluster::{LinkEvent, Packet, Process};
 use leveret::shard::Shard;
+use leveret::topology::Copies;
 use leveret::topology::roster::Roster;
 
 use self::network::{Lane, Network, Sight};
@@ -68,7 +69,7 @@ impl Cluster {
     }
 
     /// Whether every node that is not down for good serves, and knows that just those do. If none
-    /// is missing, every group must have its members too.
+    /// is missing, every group must have its members too, with sound copies.
     fn is_settled(&self) -> bool {
         let up =
             || self.nodes.iter().filter(|node| node.id().is_some() || node.start_at != u64::MAX);
@@ -79,8 +80,12 @@ impl Cluster {
             .enumerate()
             .all(|(index, it)| it.id().is_some() || self.removed == Some(index));
         let has_settled = |roster: &Roster| {
+            let is_sound = |it: &Copies| !roster.nodes.keys().any(|&node| it.is_damaged(node));
             roster.staying_nodes().count() == roster.nodes.len()
-                && roster.replicated_groups().all(|(_, it)| it.unsettled_epoch().is_none())
+                && !self.shards().any(Shard::has_found_damage)
+                && roster
+                    .replicated_groups()
+                    .all(|(_, it)| it.unsettled_epoch().is_none() && is_sound(it))
         };
         up().all(|node| {
             let roster = node.process().map(|it| &it.catalog.io.roster);
