@@ -1,7 +1,6 @@
 //! `leveret leave-cluster`: the way out for a node whose cluster has lost its majority for good.
 
 use std::process::ExitCode;
-use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 
@@ -21,7 +20,8 @@ pub(super) struct Arguments {
 pub(super) fn run(Arguments { yes, data }: Arguments) -> Result<ExitCode> {
     let path = data.path()?;
     ensure!(DataFolder::has_catalog(&path)?, "{} is not a broker's data folder", path.display());
-    let mut storage = Arc::new(DataFolder::open(&path)?).catalog()?;
+    let folder = DataFolder::open(&path)?;
+    let mut storage = folder.catalog()?;
     let leaving = Leaving::prepare(&mut storage)
         .with_context(|| format!("cannot take {} out of a cluster", path.display()))?;
     for def in &leaving.lacking {
@@ -40,6 +40,10 @@ pub(super) fn run(Arguments { yes, data }: Arguments) -> Result<ExitCode> {
         return Ok(ExitCode::FAILURE);
     }
     leaving.commit(&mut storage)?;
-    eprintln!("{} is a single broker's now; start it once without --cluster", path.display());
+    folder.set_left_cluster(true)?;
+    eprintln!(
+        "{} is a single broker's now; a new cluster can grow from it, beside nodes whose folders are empty",
+        path.display()
+    );
     Ok(ExitCode::SUCCESS)
 }

@@ -94,8 +94,9 @@ fn leave_cluster(folder: &DataFolder) -> Result<String> {
         )
     }));
     leaving.commit(&mut storage)?;
+    folder.set_left_cluster(true)?;
     Ok(format!(
-        "{lacking}The backup is of a cluster's node, and the folder is a single broker's. Start it once \
-         without --cluster; a new cluster can then grow from it.\n"
+        "{lacking}The backup is of a cluster's node, and the folder is a single broker's. A new \
+         cluster can grow from it.\n"
     ))
 }

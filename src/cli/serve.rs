@@ -28,7 +28,7 @@ fn serve(config: &Config) -> Result<()> {
         metrics: runtime::bind("metrics", metrics.as_slice())?,
         metrics_tls: runtime::bind("metrics over TLS", metrics_tls.as_slice())?,
         are_metrics_local: config.metrics.is_none(),
-        definitions,
+        definitions: if runtime::has_served() { Default::default() } else { definitions },
         presentation,
     };
     let waiting = runtime.cluster.as_ref().map(|_| admin::Waiting::start(&admin)).transpose()?;

@@ -115,7 +115,10 @@ pub enum CatalogPacket {
         index: u64,
     },
     /// The leader does not admit the node, for this reason.
-    Refusal(String),
+    Refusal {
+        to: Incarnation,
+        reason: String,
+    },
     /// A process numbers its requests from one.
     Request {
         number: u64,
@@ -134,6 +137,8 @@ pub struct Status {
     pub cores: u16,
     /// See [`Roster::id`]. `None` until the node belongs to a cluster.
     pub cluster: Option<u64>,
+    /// The address of the catalog's leader, while the sender knows that a majority backs it.
+    pub leader_address: Option<String>,
     /// Whether its folder was a single broker's.
     pub has_data: bool,
     /// How far all its shards have applied the catalog.

@@ -22,6 +22,7 @@ use crate::store::{FileName, Folder, Repairable};
 pub(super) const FORMAT_VERSION: u32 = 2;
 pub(super) const FORMAT_FILE: &str = "format";
 pub(super) const MESSAGES_FOLDER: &str = "messages";
+const LEFT_CLUSTER_FILE: &str = "left-cluster";
 pub(super) const OUTDATED_FOLDER: &str = "outdated";
 
 /// A data folder that this process has locked.
@@ -153,6 +154,19 @@ impl DataFolder {
     /// Where a repair puts the damaged bytes that it takes out.
     pub fn aside(&self) -> PathBuf {
         self.root.join(DAMAGED_FOLDER)
+    }
+
+    /// Whether its journals may still have the logs of a cluster that it has left.
+    pub(super) fn has_left_cluster(&self) -> bool {
+        self.root.join(LEFT_CLUSTER_FILE).exists()
+    }
+
+    pub fn set_left_cluster(&self, has_left: bool) -> io::Result<()> {
+        if has_left {
+            return write_atomically(&self.root, LEFT_CLUSTER_FILE, b"");
+        }
+        fs::remove_file(self.root.join(LEFT_CLUSTER_FILE))?;
+        self.lock.folder().sync_all()
     }
 
     /// Leaves the folder as a new one. If a crash interrupts that, the next start misses a part and refuses.

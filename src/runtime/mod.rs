@@ -55,7 +55,7 @@ pub use self::handle::Handle;
 use self::handshakes::ListenerOptions;
 pub use self::listener::{Address, bind};
 pub use self::mailbox::{Mailbox, MailboxSender, mailbox};
-pub use self::node::{AdminLink, ClusterOptions};
+pub use self::node::{AdminLink, ClusterOptions, has_served};
 use self::node::{NodeInput, StandingWatch};
 use self::suspension::Suspension;
 use self::threads::{Joining, Threads};
@@ -115,11 +115,20 @@ pub fn serve(options: Options, prepare: impl FnOnce(Handle) -> Result<()>) -> Re
     let _presence = control_socket::Presence::announce(folder.root());
     settings.disk_floor_bytes = settings.disk_floor_bytes.min(folder.space().capacity_bytes()? / 4);
     let memory = Pool::of(&settings);
+    if cluster.is_some() {
+        node::restore_name();
+        if folder.has_left_cluster() {
+            // Only a single broker takes in what the old cluster's logs have, and ends those.
+            Threads::start(&folder, &settings, &memory, defaults, &cpus, None)?.stop()?;
+            folder.set_left_cluster(false)?;
+            return if must_stop(&mut signals) { Ok(()) } else { Err(node::start_again(false)) };
+        }
+    }
     let (mut watch, report) = cluster.as_ref().map(|_| StandingWatch::new(&signals)).unzip();
-    let mut must_stop = || signals.pending().any(|signal| signal != SIGHUP);
+    let mut is_signalled = || must_stop(&mut signals);
     let joining = cluster.zip(report).map(|(options, report)| Joining {
         options,
-        must_stop: &mut must_stop,
+        must_stop: &mut is_signalled,
         report: Box::new(report),
     });
     let threads = Threads::start(&folder, &settings, &memory, defaults, &cpus, joining)?;
@@ -130,8 +139,8 @@ pub fn serve(options: Options, prepare: impl FnOnce(Handle) -> Result<()>) -> Re
         settings.shards,
         settings.memory_limit_bytes >> 20
     );
-    if watch.as_mut().is_some_and(|it| !it.await_serving(must_stop)) {
-        return stop(threads, watch, &folder);
+    if watch.as_mut().is_some_and(|it| !it.await_serving(is_signalled)) {
+        return stop(threads, watch, &folder, &mut signals, false);
     }
     let listeners = listeners.map_or_else(bind_all, Ok)?;
     let round_robin = listener::RoundRobin::new(threads.shards.clone(), settings.connections_max());
@@ -154,18 +163,32 @@ pub fn serve(options: Options, prepare: impl FnOnce(Handle) -> Result<()>) -> Re
     tracing::info!(target: log::ALWAYS, "Server startup complete");
     host::notify(NotifyState::Ready);
 
-    for _ in signals.forever().take_while(|&signal| signal == SIGHUP) {
+    for signal in signals.forever() {
+        if signal != SIGHUP {
+            watch.iter_mut().for_each(StandingWatch::note_signal);
+            break;
+        }
         match tls.as_ref().map(|tls| tls.reload()) {
             Some(Ok(())) => tracing::info!("reloaded the TLS files"),
             Some(Err(error)) => tracing::error!("keeping the old TLS files: {error:#}"),
             None => tracing::info!("SIGHUP reloads only TLS files, and there are none"),
         }
     }
-    stop(threads, watch, &folder)
+    stop(threads, watch, &folder, &mut signals, true)
+}
+
+fn must_stop(signals: &mut Signals) -> bool {
+    signals.pending().any(|signal| signal != SIGHUP)
 }
 
 /// A node that the cluster has dropped then starts again.
-fn stop(threads: Threads, watch: Option<StandingWatch>, folder: &DataFolder) -> Result<()> {
+fn stop(
+    threads: Threads,
+    watch: Option<StandingWatch>,
+    folder: &DataFolder,
+    signals: &mut Signals,
+    has_served: bool,
+) -> Result<()> {
     if watch.is_some() {
         _ = threads.catalog.send(CatalogInput::Node(NodeInput::Leave));
     }
@@ -175,7 +198,7 @@ fn stop(threads: Threads, watch: Option<StandingWatch>, folder: &DataFolder) -> 
             if rejoining == node::Rejoining::Empty {
                 folder.set_all_aside().context("cannot move the outdated files aside")?;
             }
-            Err(node::start_again())
+            if must_stop(signals) { Ok(()) } else { Err(node::start_again(has_served)) }
         }
         refusal => {
             tracing::info!("stopping");

@@ -16,6 +16,8 @@ pub struct Copies {
     damaged: Vec<NodeId>,
     /// Who has the first copy, until all members have one.
     founder: Option<NodeId>,
+    /// How many members have lost their copies since it was last settled.
+    lost: usize,
     /// Counts the changes of members, so that no word of an earlier set is taken for this one.
     epoch: u32,
     is_settled: bool,
@@ -52,6 +54,17 @@ impl Copies {
         self.founder
     }
 
+    /// Whether so many copies are gone that it may never have a leader again.
+    pub fn may_be_lost(&self) -> bool {
+        self.lost > 0 && 2 * self.lost >= self.members.len()
+    }
+
+    /// It has no queue, and no node is to keep a copy.
+    pub(super) fn give_up(&mut self) {
+        self.members.clear();
+        self.settle();
+    }
+
     /// `None` once Raft has just these members.
     pub fn unsettled_epoch(&self) -> Option<u32> {
         (!self.is_settled).then_some(self.epoch)
@@ -59,6 +72,7 @@ impl Copies {
 
     pub(super) fn settle(&mut self) {
         (self.leaving, self.founder, self.is_settled) = (Vec::new(), None, true);
+        self.lost = 0;
     }
 
     /// `old` has lost its copy.
@@ -66,7 +80,7 @@ impl Copies {
         self.leaving.retain(|&it| it != old);
         self.set_damaged(old, false);
         if let Some(member) = self.members.iter_mut().find(|it| **it == old) {
-            *member = new;
+            (*member, self.lost) = (new, self.lost + 1);
             self.unsettle();
         }
     }
@@ -161,6 +175,7 @@ pub(super) fn deal(
             leaving: Vec::new(),
             damaged: Vec::new(),
             founder: Some(node),
+            lost: 0,
             epoch: 0,
             is_settled: false,
         });

@@ -70,13 +70,16 @@ impl Roster {
         if let GroupDef::Replicated(copies) = self.group(id)? { Some(copies) } else { None }
     }
 
-    /// A group is given up if its founder has gone for good before it was formed. It has no queue.
+    /// A group is given up if it has no queue, and has lost its founder before it was formed, or later
+    /// most of its copies.
     pub fn replicated_groups(&self) -> impl Iterator<Item = (GroupId, &Copies)> {
         let is_there = |node| {
             self.nodes.get(&node).is_some_and(|it| it.is_serving || it.duty != Duty::Removed)
         };
         let all = self.groups().filter_map(|(id, _)| Some((id, self.copies_of(id)?)));
-        all.filter(move |(_, copies)| copies.founder().is_none_or(is_there))
+        all.filter(move |(_, copies)| {
+            !copies.members().is_empty() && copies.founder().is_none_or(is_there)
+        })
     }
 
     pub fn node_named(&self, name: &str) -> Option<(NodeId, &NodeDef)> {
@@ -149,6 +152,12 @@ impl Roster {
 
     pub fn set_damaged(&mut self, id: GroupId, node: NodeId, is_damaged: bool) {
         self.copies_mut(id).set_damaged(node, is_damaged);
+    }
+
+    /// Another group takes its place.
+    pub fn give_up(&mut self, id: GroupId) {
+        self.copies_mut(id).give_up();
+        self.complete_groups(None);
     }
 
     pub fn remove_copy(&mut self, id: GroupId, node: NodeId) {

@@ -1,12 +1,11 @@
-"""A TCP proxy on loopback that deals connections out in turn: proxy.py PORT TARGET_PORT..."""
+"""A TCP proxy on loopback that deals connections out in turn: proxy.py PORT HOST..."""
 
 import asyncio
 import contextlib
 import itertools
 import sys
 
-port, *targets = map(int, sys.argv[1:])
-turns = itertools.cycle(targets)
+port, turns = int(sys.argv[1]), itertools.cycle(sys.argv[2:])
 
 
 async def copy(source, sink):
@@ -18,7 +17,7 @@ async def copy(source, sink):
 
 
 async def serve(from_client, to_client):
-    from_node, to_node = await asyncio.open_connection("127.0.0.1", next(turns))
+    from_node, to_node = await asyncio.open_connection(next(turns), port)
     await asyncio.gather(copy(from_client, to_node), copy(from_node, to_client))
 
 

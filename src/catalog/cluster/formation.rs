@@ -1,6 +1,6 @@
 //! How a node comes to belong to a cluster, before it starts anything else.
 //!
-//! A node that belongs to none joins the first cluster that it hears of. If every listed node has
+//! A node that belongs to none joins the first cluster that it hears of and that has a leader. If every listed node has
 //! said that it belongs to none, one of them founds it: the one with data, or else the first by name.
 
 use std::collections::BTreeMap;
@@ -42,7 +42,8 @@ pub struct Formation {
     has_data: bool,
     /// By name, the nodes that belong to no cluster.
     unattached: BTreeMap<String, (NodeId, Status)>,
-    /// A cluster that it has heard of.
+    /// A cluster that it has heard of. One without a majority may have to be founded anew, and then
+    /// this node's folder must still be empty.
     cluster: Option<u64>,
 }
 
@@ -96,12 +97,15 @@ impl Formation {
 
     pub fn receive(&mut self, from: NodeId, status: Status) {
         match status.cluster {
-            Some(cluster) => self.cluster = Some(cluster),
+            Some(cluster) => {
+                self.unattached.remove(&status.name);
+                self.cluster = status.leader_address.and(Some(cluster)).or(self.cluster);
+            }
             None => _ = self.unattached.insert(status.name.clone(), (from, status)),
         }
     }
 
-    /// The listed nodes that it has not heard from.
+    /// The listed nodes that have not said that they belong to no cluster.
     pub fn awaited(&self) -> Vec<&str> {
         let others = self.profile.listed.iter().filter(|&name| *name != self.profile.name);
         others.filter(|&name| !self.unattached.contains_key(name)).map(String::as_str).collect()
@@ -127,7 +131,7 @@ impl Formation {
         let membership = if let Some(cluster) = self.cluster {
             ensure!(
                 !has_data,
-                "the cluster exists already, and this folder has a single broker's data; start the node with an empty folder, and bring the messages with `leveret move`"
+                "the cluster exists already, and this folder has a single broker's data; keep it, and either found a new cluster from it beside empty nodes, or join with another folder and bring the messages with `leveret move`"
             );
             Membership::joining(self.process.node, cluster)
         } else if is_founder && self.awaited().is_empty() {

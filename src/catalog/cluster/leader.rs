@@ -19,6 +19,7 @@ use crate::catalog::definitions::Definitions;
 use crate::catalog::delete;
 use crate::command::cluster::{CatalogPacket, Process, Status};
 use crate::raft::{Members, Reign, Replica};
+use crate::topology::Copies;
 use crate::topology::roster::Roster;
 
 /// One decision answers so many requests of each process.
@@ -53,7 +54,8 @@ impl Leader {
             sent_ms: status.sent_ms,
             index: outlook.index,
         };
-        let refusal = outlook.refusal(from.node, status).map(CatalogPacket::Refusal);
+        let refusal = outlook.refusal(from.node, status);
+        let refusal = refusal.map(|reason| CatalogPacket::Refusal { to: from.incarnation, reason });
         refusal.or_else(|| self.admission.renew(from, status, outlook).then_some(lease))
     }
 
@@ -87,6 +89,7 @@ impl Leader {
         let voters = replica.voters();
         self.admission.update(&mut roster, &voters, outlook);
         nodes::follow_groups(&mut roster, &voters, outlook);
+        give_up_lost_groups(&mut roster, definitions);
         delete_lost_queues(&state.roster, &roster, definitions);
         self.requests.retain(|process, it| process.serves_in(&roster) && !it.is_empty());
         for (&process, requests) in &mut self.requests {
@@ -114,15 +117,27 @@ impl Leader {
     }
 }
 
+/// A group that has lost most of its copies stays until the operator has deleted its queues.
+fn give_up_lost_groups(roster: &mut Arc<Roster>, definitions: &Definitions) {
+    let is_empty = |id| definitions.topology().queues_on(ShardId::of_group(id)).next().is_none();
+    let lost = roster.replicated_groups().filter(|&(id, it)| it.may_be_lost() && is_empty(id));
+    // A new queue needs a formed group at any time.
+    let has_others = roster.replicated_groups().any(|(_, it)| it.unsettled_epoch().is_none());
+    for id in Vec::from_iter(lost.map(|(id, _)| id).filter(|_| has_others)) {
+        Arc::make_mut(roster).give_up(id);
+    }
+}
+
 /// The formed groups that have a majority, or all if none has.
 fn usable_groups(roster: &Roster) -> Vec<ShardId> {
     let formed = || roster.replicated_groups().filter(|(_, it)| it.founder().is_none());
-    let has_majority = |members: &[_]| {
-        2 * members.iter().filter(|&&it| roster.serving(it).is_some()).count() > members.len()
+    let has_majority = |copies: &Copies| {
+        let serving = copies.members().iter().filter(|&&it| roster.serving(it).is_some());
+        2 * serving.count() > copies.members().len() && !copies.may_be_lost()
     };
-    let takes_any = !formed().any(|(_, it)| has_majority(it.members()));
+    let takes_any = !formed().any(|(_, it)| has_majority(it));
     formed()
-        .filter(|(_, it)| takes_any || has_majority(it.members()))
+        .filter(|(_, it)| takes_any || has_majority(it))
         .map(|(id, _)| ShardId::of_group(id))
         .collect()
 }

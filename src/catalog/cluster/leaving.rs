@@ -1,6 +1,6 @@
 //! Making a node's catalog that of a single broker again.
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 
 use super::state::Membership;
 use crate::base::encoding::decode;
@@ -25,6 +25,7 @@ impl Leaving {
         };
         let membership: Membership = decode(&bytes)?;
         let (own, (_, state)) = (membership.node, membership.applied()?);
+        ensure!(state.roster.id != 0, "it has never been filled; take another node's folder");
         let queues = Vec::from_iter(
             definitions
                 .entities()

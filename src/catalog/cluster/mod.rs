@@ -329,7 +329,11 @@ impl Member {
                     self.requests.send_again();
                 }
             }
-            CatalogPacket::Refusal(reason) => self.lease.give_up_joining(Standing::Refused(reason)),
+            CatalogPacket::Refusal { to, reason } => {
+                if to == self.own.incarnation {
+                    self.lease.give_up_joining(Standing::Refused(reason));
+                }
+            }
             CatalogPacket::Request { number, request } => self
                 .leader
                 .iter_mut()
@@ -347,6 +351,15 @@ impl Member {
     }
 
     fn receive_status(&mut self, from: Process, status: Status, driver: &mut impl Driver) {
+        if self.peers.has_rival(from) {
+            if self.peers.note_clone(from, self.executor.now_ms()) {
+                let Status { name, address, .. } = &status;
+                tracing::warn!(
+                    "{name:?} at {address:?} runs on a copy of the folder of a node that is running, and is ignored"
+                );
+            }
+            return;
+        }
         if self.peers.status(from).is_none() && self.copy.is_outdated(from.node, status.generation)
         {
             if self.peers.note_outdated(from) {
@@ -449,6 +462,10 @@ impl Member {
         (self.status.sent_ms, self.status.applied_index) = (now_ms, applied_index);
         self.status.is_store_full = self.shards.is_store_full();
         (self.status.groups, self.status.damaged) = (self.shards.groups(), self.shards.damaged());
+        let leader = self.lease.leader().filter(|_| self.lease.holds(now_ms));
+        let leader = self.leader.as_ref().map(|_| self.own).or(leader);
+        self.status.leader_address =
+            leader.and_then(|it| Some(self.roster.nodes.get(&it.node)?.address.clone()));
         self.status.generation = self.copy.stored_generation();
         // Only a majority can tell that it is not this node's own folder that is out of step.
         self.status.outdated = self.peers.outdated().filter(|_| self.lease.holds(now_ms)).collect();

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use crate::base::ids::{Incarnation, NodeId};
-use crate::base::limits::LEASE_MS;
+use crate::base::limits::{ISOLATION_MS, LEASE_MS};
 use crate::command::cluster::{Process, Status};
 
 /// A node that has been silent for this long no longer counts as heard.
@@ -24,6 +24,8 @@ pub(super) struct Peers {
     dead: BTreeMap<NodeId, Incarnation>,
     /// Those that have started from an outdated folder. They are never heard.
     outdated: BTreeMap<NodeId, Incarnation>,
+    /// Those that have had a rival, since when. `None` once that has been reported.
+    clones: BTreeMap<NodeId, (Incarnation, Option<u64>)>,
 }
 
 impl Peers {
@@ -49,6 +51,20 @@ impl Peers {
                 Peer { incarnation: from.incarnation, status, heard_ms: Some(now_ms) },
             );
         }
+    }
+
+    /// Whether another process with its node's id still has links.
+    pub(super) fn has_rival(&self, process: Process) -> bool {
+        self.linked().any(|it| it.node == process.node && it != process)
+    }
+
+    /// Returns true once, when it has had a rival for longer than links outlast a process.
+    pub(super) fn note_clone(&mut self, process: Process, now_ms: u64) -> bool {
+        let known = self.clones.entry(process.node).or_insert((process.incarnation, Some(now_ms)));
+        if known.0 != process.incarnation {
+            *known = (process.incarnation, Some(now_ms));
+        }
+        known.1.take_if(|since_ms| now_ms > *since_ms + ISOLATION_MS).is_some()
     }
 
     /// Returns whether that is news.

@@ -120,7 +120,12 @@ impl CatalogThread {
                     CatalogInput::Watch(responder, wake) => watch = Some((responder, wake)),
                     CatalogInput::Cut { responder, .. } => io.cut(responder),
                     CatalogInput::Stop => is_stopping = true,
-                    CatalogInput::Node(NodeInput::Link(event)) => member.note_link(*event, &mut io),
+                    CatalogInput::Node(NodeInput::Link(event)) => {
+                        if standing == Standing::Joining {
+                            io.links.dial_leader(&event);
+                        }
+                        member.note_link(*event, &mut io)
+                    }
                     CatalogInput::Node(NodeInput::Committed) => member.finish_commit(&mut io),
                     CatalogInput::Node(NodeInput::Overview(responder)) => {
                         responder.send(member.overview())

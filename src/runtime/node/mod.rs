@@ -15,7 +15,8 @@ use tokio::sync::mpsc;
 
 pub use self::admin_link::AdminLink;
 pub(super) use self::catalog_thread::CatalogThread;
-pub(super) use self::standing::{Rejoining, StandingWatch, start_again};
+pub use self::standing::has_served;
+pub(super) use self::standing::{Rejoining, StandingWatch, restore_name, start_again};
 use super::catalog_thread::CatalogInput;
 use super::database::Database;
 use super::event_loop::ShardInput;
@@ -56,6 +57,13 @@ pub(super) enum NodeInput {
 pub(super) struct NodeLinks(Arc<Links<Packet>>);
 
 impl NodeLinks {
+    /// A new node's list may have just one of the others.
+    fn dial_leader(&self, event: &LinkEvent) {
+        if let LinkEvent::Received(_, CatalogPacket::Status(status)) = event {
+            status.leader_address.iter().for_each(|address| self.0.dial(address));
+        }
+    }
+
     pub(super) fn send(&self, route: Route, packet: Packet) {
         match route {
             Route::Control(node) => self.0.send(node, Channel::Control, packet),
@@ -140,7 +148,7 @@ impl Node {
             if Instant::now() >= notice_at {
                 notice_at += WAIT_NOTICE_INTERVAL;
                 tracing::info!(
-                    "a new cluster needs every listed node once; not heard from: {:?}",
+                    "waiting for a cluster that has a majority, or for every listed node to found one; silent or without a majority: {:?}",
                     self.formation.awaited()
                 );
             }
@@ -149,11 +157,14 @@ impl Node {
     }
 
     fn note_link(&mut self, event: LinkEvent) -> Result<()> {
+        self.links.dial_leader(&event);
         match event {
             LinkEvent::Received(from, CatalogPacket::Status(status)) => {
                 self.formation.receive(from.node, *status);
             }
-            LinkEvent::Received(_, CatalogPacket::Refusal(reason)) => bail!(refusal(&reason)),
+            LinkEvent::Received(_, CatalogPacket::Refusal { reason, .. }) => {
+                bail!(refusal(&reason))
+            }
             LinkEvent::Received(..) => {}
             event => {
                 self.link_events.push(event);

@@ -1,6 +1,9 @@
 //! What the main thread of a node does about its standing in the cluster.
 
+use std::ffi::CString;
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use anyhow::{Error, Result, bail};
@@ -17,6 +20,7 @@ const SIGNAL_INTERVAL: Duration = Duration::from_millis(50);
 pub(in crate::runtime) struct StandingWatch {
     reports: Receiver<Standing>,
     latest: Standing,
+    is_signalled: bool,
 }
 
 impl StandingWatch {
@@ -30,7 +34,7 @@ impl StandingWatch {
                 signals.close();
             }
         };
-        (Self { reports, latest: Standing::Joining }, report)
+        (Self { reports, latest: Standing::Joining, is_signalled: false }, report)
     }
 
     /// Returns whether the node serves, once it does, never will, or `must_stop`.
@@ -39,7 +43,11 @@ impl StandingWatch {
         mut must_stop: impl FnMut() -> bool,
     ) -> bool {
         let mut notice_at = Instant::now() + WAIT_NOTICE_INTERVAL;
-        while self.latest == Standing::Joining && !must_stop() {
+        while self.latest == Standing::Joining {
+            if must_stop() {
+                self.note_signal();
+                break;
+            }
             self.latest = self.reports.recv_timeout(SIGNAL_INTERVAL).unwrap_or_default();
             if Instant::now() >= notice_at {
                 notice_at += WAIT_NOTICE_INTERVAL;
@@ -49,10 +57,16 @@ impl StandingWatch {
         self.latest == Standing::Serving
     }
 
+    /// The operator has told it to stop, so it does not start again.
+    pub(in crate::runtime) fn note_signal(&mut self) {
+        self.is_signalled = true;
+    }
+
     /// Says why the node stops by itself, if it does. Returns how it is to start again, if at all.
     pub(in crate::runtime) fn rejoining(self) -> Result<Option<Rejoining>> {
         match self.reports.try_iter().last().unwrap_or(self.latest) {
             Standing::Refused(reason) => bail!(refusal(&reason)),
+            _ if self.is_signalled => Ok(None),
             Standing::Dropped(reason) => {
                 tracing::warn!("this node closes its clients and starts again, as {reason}");
                 Ok(Some(Rejoining::WithItsData))
@@ -74,12 +88,30 @@ pub(in crate::runtime) enum Rejoining {
     Empty,
 }
 
+/// A process that starts again passes this on, once it has served.
+const HAS_SERVED: &str = "_LEVERET_HAS_SERVED";
+
+/// Whether this process has served before it started again by itself. Nobody has then asked for
+/// what a start does once, such as an import of definitions over those that are there now.
+pub fn has_served() -> bool {
+    std::env::var_os(HAS_SERVED).is_some()
+}
+
 /// Replaces the process with a new start of the same command. Nothing of an incarnation outlives it,
 /// and its supervisor sees no exit.
-pub(in crate::runtime) fn start_again() -> Error {
+pub(in crate::runtime) fn start_again(has_served: bool) -> Error {
     let mut arguments = std::env::args_os();
-    let name = arguments.next().unwrap_or_default();
+    let mut command = std::process::Command::new("/proc/self/exe");
+    command.arg0(arguments.next().unwrap_or_default()).args(arguments);
+    command.envs(has_served.then_some((HAS_SERVED, "1")));
     crate::runtime::log::flush();
-    let error = std::process::Command::new("/proc/self/exe").arg0(name).args(arguments).exec();
-    Error::new(error).context("cannot start again")
+    Error::new(command.exec()).context("cannot start again")
+}
+
+/// The kernel names a process that has started again after the link that it ran.
+pub(in crate::runtime) fn restore_name() {
+    let program = PathBuf::from(std::env::args_os().next().unwrap_or_default());
+    if let Some(name) = program.file_name().and_then(|it| CString::new(it.as_bytes()).ok()) {
+        _ = rustix::thread::set_name(&name);
+    }
 }
