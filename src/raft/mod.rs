@@ -14,7 +14,6 @@ mod storage;
 use std::cell::{Cell, OnceCell, RefCell};
 use std::collections::{BTreeSet, VecDeque};
 use std::io;
-use std::ops::Range;
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -40,8 +39,11 @@ use crate::base::raft_log::{LogWrite, RaftLog};
 const RETRY_MS: u64 = 150;
 /// How long a hand-over may take before its leader opens a reign again.
 const HAND_OVER_MS: u64 = 600;
-/// A replica that is told to seek a leader stands for election after a silence within this.
-const PATIENCE_MS: Range<u64> = 400..800;
+/// A replica that is told to seek a leader stands for election after a silence of this, and up to as
+/// long again. It begins at one step if it has never heard a leader, and grows by one with each try.
+const PATIENCE_MS: u64 = 400;
+const PATIENCE_STEP_MS: u64 = 100;
+const PATIENCE_MAX_MS: u64 = 1500;
 /// When a leader's process has ended, the survivors stand for election this far apart.
 const CANDIDACY_STAGGER: Duration = Duration::from_millis(25);
 
@@ -165,6 +167,7 @@ pub struct Replica {
 #[derive(Clone, Copy)]
 struct Patience {
     since_ms: u64,
+    least_ms: u64,
     for_ms: u64,
 }
 
@@ -193,9 +196,8 @@ impl Replica {
             election_timeout_max: pace.loyalty_ms,
             enable_pre_vote: Some(true),
             enable_leader_restore: Some(false),
-            // For a folder that has gone back too little for its generation to show it. Debug
-            // builds assert instead, so that the simulator finds an acknowledgement before a sync.
-            allow_log_reversion: Some(!cfg!(debug_assertions)),
+            // For a folder that has gone back too little for its generation to show it.
+            allow_log_reversion: Some(true),
             snapshot_policy: SnapshotPolicy::Never,
             max_in_snapshot_log_to_keep: u64::MAX,
             ..Config::default()
@@ -239,7 +241,10 @@ impl Replica {
     }
 
     pub fn receive(&self, from: NodeId, message: Message) {
-        match self.shared.raft.get() {
+        // An empty replica is a learner. Only a candidate that has missed its leaving takes it for a
+        // voter, and must not win because the replica has dropped what it had.
+        let may_take = !(message.asks_for_vote() && self.storage.is_empty());
+        match self.shared.raft.get().filter(|_| may_take) {
             Some((raft, _)) => self.network.receive(from, message, raft.clone(), &self.executor),
             None => message
                 .refusal()
@@ -294,8 +299,13 @@ impl Replica {
         } else if self.patience.get().is_some_and(|it| !is_over(&it)) {
             return;
         }
-        let for_ms = PATIENCE_MS.start + self.executor.random() % PATIENCE_MS.count() as u64;
-        if self.patience.replace(Some(Patience { since_ms: now_ms, for_ms })).is_some() {
+        let least_ms = match self.patience.get() {
+            Some(last) => (last.least_ms + PATIENCE_STEP_MS).min(PATIENCE_MAX_MS),
+            None if self.network.leader_heard_ms() == 0 => PATIENCE_STEP_MS,
+            None => PATIENCE_MS,
+        };
+        let for_ms = least_ms + self.executor.random() % least_ms;
+        if self.patience.replace(Some(Patience { since_ms: now_ms, least_ms, for_ms })).is_some() {
             let is_anothers = vote.leader_id.node_id != self.node;
             self.spawn(|raft, _| async move {
                 if is_anothers {

@@ -86,6 +86,10 @@ impl Message {
         matches!(self.body, Body::Call(Call::Append(..) | Call::Install(..)))
     }
 
+    pub(super) fn asks_for_vote(&self) -> bool {
+        matches!(self.body, Body::Call(Call::Vote(_) | Call::PreVote(_)))
+    }
+
     /// What a node answers that has no replica of the group.
     pub fn refusal(&self) -> Option<Self> {
         matches!(self.body, Body::Call(_))

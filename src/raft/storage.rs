@@ -106,6 +106,10 @@ impl Storage {
         Ok(Self { state: Rc::new(state.into()), outputs })
     }
 
+    pub(super) fn is_empty(&self) -> bool {
+        self.state.borrow().last_log_id().is_none()
+    }
+
     pub(super) fn applied(&self) -> Applied {
         self.state.borrow().applied.clone()
     }

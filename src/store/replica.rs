@@ -23,16 +23,24 @@ impl Store {
         self.raft_logs.entry(group).or_default()
     }
 
-    pub fn has_raft_log(&self, group: GroupId) -> bool {
-        self.raft_logs.contains_key(&group)
+    /// Whether [`Store::drop_copy`] may have anything to drop.
+    pub fn has_copy(&self, group: GroupId, queues: &[QueueId]) -> bool {
+        let has_more_than_vote =
+            |log: &RaftLog| log.state().is_some() || log.entries().next().is_some();
+        self.raft_logs.get(&group).is_some_and(|log| {
+            has_more_than_vote(log)
+                || queues.iter().any(|it| self.replicated_lanes.contains_key(it))
+        })
     }
 
     /// The node is no longer a member. One record ends the group's log and its queues' together, so
-    /// that no restart finds a log that vouches for messages which are gone.
+    /// that no restart finds a log that vouches for messages which are gone. The vote stays, so that
+    /// a deposed leader cannot take the node back.
     pub fn drop_copy(&mut self, group: GroupId, queues: Vec<QueueId>) {
         self.record_unrecorded();
-        self.raft_logs.remove(&group);
+        let vote = self.raft_logs.remove(&group).and_then(|log| log.vote().cloned());
         self.journal.append(&Record::CopyDropped(group, queues.clone()), None);
+        vote.into_iter().for_each(|vote| self.write_raft_log(group, LogWrite::Vote(vote)));
         queues.into_iter().for_each(|queue| self.delete_copy(queue));
     }
 

@@ -39,8 +39,10 @@ pub fn account_within_limit(shard: &Shard, connections: usize, plan: &Plan) -> O
     }
     let used_bytes: usize = Use::all().map(|it| shard.account().used_bytes(it)).iter().sum();
     let of_core = room::USES.map(|it| shard.account().used_bytes(it).min(room::FREE_BYTES));
+    // The one buffer of a message is counted for each group that it goes to.
+    let groups = if plan.has_failovers() { plan.queues.len() } else { 1 };
     let granted_bytes = (connections + 1)
-        * (CLIENT_FREE_BYTES + plan.body_bytes_max as usize + plan.queues.len() * KIB)
+        * (CLIENT_FREE_BYTES + groups * plan.body_bytes_max as usize + plan.queues.len() * KIB)
         + of_core.iter().sum::<usize>();
     (used_bytes > pool.shards() * plan.shard_memory_bytes + granted_bytes).then(|| {
         let uses = Use::all().map(|it| (it, shard.account().used_bytes(it)));

@@ -76,8 +76,8 @@ impl Parts<'_> {
     }
 
     fn drop_copy(&mut self, group: GroupId) {
-        if self.queues.store().has_raft_log(group) {
-            let queues = self.queues_of(group);
+        let queues = self.queues_of(group);
+        if self.queues.store().has_copy(group, &queues) {
             self.queues.store_mut().drop_copy(group, queues);
         }
     }

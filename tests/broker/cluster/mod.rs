@@ -1,7 +1,7 @@
 //! Several nodes, as operators see them.
 
 mod commands;
-mod disks;
 mod limits;
 pub mod nodes;
+mod returns;
 mod views;

@@ -69,7 +69,7 @@ impl Cluster {
     }
 
     /// Whether every node that is not down for good serves, and knows that just those do. If none
-    /// is missing, every group must have its members too, with sound copies.
+    /// is missing, every group must have its members too, with sound copies, and a leader.
     fn is_settled(&self) -> bool {
         let up =
             || self.nodes.iter().filter(|node| node.id().is_some() || node.start_at != u64::MAX);
@@ -79,10 +79,14 @@ impl Cluster {
             .iter()
             .enumerate()
             .all(|(index, it)| it.id().is_some() || self.removed == Some(index));
+        let overview = up().find_map(Node::process).map(|it| it.catalog.member.overview());
+        let groups = overview.into_iter().flat_map(|it| it.statuses).flat_map(|it| it.1.groups);
+        let served = BTreeSet::from_iter(groups.filter(|it| it.is_serving).map(|it| it.id));
         let has_settled = |roster: &Roster| {
             let is_sound = |it: &Copies| !roster.nodes.keys().any(|&node| it.is_damaged(node));
             roster.staying_nodes().count() == roster.nodes.len()
                 && !self.shards().any(Shard::has_found_damage)
+                && roster.replicated_groups().all(|(id, _)| served.contains(&id))
                 && roster
                     .replicated_groups()
                     .all(|(_, it)| it.unsettled_epoch().is_none() && is_sound(it))
