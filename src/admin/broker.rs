@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
 use tokio::sync::{Notify, OnceCell, mpsc};
 use tokio::time::MissedTickBehavior;
 
@@ -56,6 +57,12 @@ pub(super) struct Listener {
 impl Listener {
     pub(super) fn new(protocol: &'static str, address: SocketAddr, path_prefix: &str) -> Self {
         Self { protocol: protocol.into(), address, path_prefix: path_prefix.into() }
+    }
+
+    /// As the API shows it.
+    pub(super) fn json(&self, node: &str) -> Value {
+        let Self { protocol, address, .. } = self;
+        json!({"node": node, "protocol": protocol, "ip_address": address.ip(), "port": address.port(), "tls": self.is_tls(), "socket_opts": {}})
     }
 
     pub(super) fn is_tls(&self) -> bool {
@@ -266,10 +273,7 @@ impl Broker {
     }
 
     pub(super) async fn set_cluster_name(&self, name: String) -> Result<(), Failure> {
-        let def = ParameterDef {
-            name: CLUSTER_NAME.into(),
-            json: serde_json::Value::from(name).to_string(),
-        };
+        let def = ParameterDef { name: CLUSTER_NAME.into(), json: Value::from(name).to_string() };
         let outcome = self.edit(vec![Edit::Put(Entity::Parameter(def.into()))]).await?;
         outcome.map_err(|refusal| refusal.cause.into())
     }

@@ -28,8 +28,10 @@ pub(super) fn router(broker: &Arc<Broker>) -> Router {
 }
 
 async fn node(State(broker): State<Arc<Broker>>) -> Response {
+    let listeners = Vec::from_iter(broker.listeners.iter().map(|it| it.json(&broker.node)));
+    let is_suspended = broker.handle.suspension.is_suspended();
     reply(
-        &json!({"name": broker.node, "listeners_suspended": broker.handle.suspension.is_suspended()}),
+        &json!({"name": broker.node, "listeners": listeners, "listeners_suspended": is_suspended}),
     )
 }
 

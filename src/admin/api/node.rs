@@ -67,9 +67,7 @@ pub(super) async fn overview(call: Call) -> Outcome {
     let others = db.peer_summaries().map(|(node, it)| (node, &it.listeners));
     let nodes = [(&*broker.node, &broker.listeners)].into_iter().chain(others).filter(|_| sees_all);
     let all = Vec::from_iter(nodes.flat_map(|(node, all)| all.iter().map(move |it| (node, it))));
-    let listeners = all.iter().map(|(node, it @ Listener { protocol, address, .. })| {
-        json!({"node": node, "protocol": protocol, "ip_address": address.ip(), "port": address.port(), "tls": it.is_tls(), "socket_opts": {}})
-    });
+    let listeners = all.iter().map(|(node, it)| it.json(node));
     let contexts = all.iter().filter(|(_, it)| it.protocol.starts_with("http"));
     let contexts = contexts.map(|(node, Listener { protocol, address, path_prefix })| {
         let path = if path_prefix.is_empty() { "/" } else { path_prefix };

@@ -19,7 +19,7 @@ use super::socket;
 use crate::base::text::harmless;
 use crate::cli::config::Layers;
 use crate::cli::input;
-use crate::runtime::control_socket;
+use crate::runtime::control_socket::{self, Phase};
 use crate::tls;
 
 const DEFAULT_URL: &str = "http://127.0.0.1:15672";
@@ -225,8 +225,11 @@ impl Api {
     }
 
     fn no_answer(&self, cause: ureq::Error) -> anyhow::Error {
-        let advice = match self.route {
+        let advice = match &self.route {
             Route::Url { .. } => "is --url right, and the broker up?",
+            Route::Socket(data_dir) if control_socket::phase(data_dir) == Phase::Starting => {
+                "`rabbitmqctl await_startup` waits for it"
+            }
             Route::Socket(_) => {
                 "is the broker up, is that its data folder (LEVERET_DATA_DIR), and are you its owner or root?"
             }

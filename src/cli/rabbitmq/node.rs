@@ -126,7 +126,7 @@ impl Node {
         })
     }
 
-    /// The broker's own name, and whether its listeners are suspended.
+    /// The broker's own name, its listeners, and whether those are suspended.
     pub(super) fn own_state(&self) -> Result<Value> {
         self.api.get(Path::new("control/node"))
     }

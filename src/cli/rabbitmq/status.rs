@@ -61,7 +61,11 @@ pub(super) struct Listener {
 impl Listener {
     /// Those of the node that take connections.
     pub(super) fn of(node: &Node) -> Result<Vec<Self>> {
-        Self::of_node(node, &node.api()?.get(Path::new("overview"))?, node.name()?)
+        let (own, name) = (node.own_state()?, node.name()?);
+        // The overview waits for every node, which a probe of this one must not.
+        let source =
+            if own["name"] == name { own } else { node.api()?.get(Path::new("overview"))? };
+        Self::of_node(node, &source, name)
     }
 
     fn of_node(node: &Node, overview: &Value, name: &str) -> Result<Vec<Self>> {
