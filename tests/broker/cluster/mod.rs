@@ -1,5 +1,7 @@
 //! Several nodes, as operators see them.
 
 mod commands;
-mod nodes;
+mod disks;
+mod limits;
+pub mod nodes;
 mod views;

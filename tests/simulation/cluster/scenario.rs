@@ -1,9 +1,11 @@
 //! The course of one seed of a cluster: it forms, takes load through faults, heals, and is drained.
 
+use leveret::base::limits::LEASE_MS;
+use leveret::catalog::cluster::STATUS_MS;
 use leveret::shard::Shard;
 use leveret::store::FileKind;
 
-use super::Cluster;
+use super::{Cluster, faults};
 use crate::audit;
 use crate::checker::{self, Run};
 use crate::clients::{admin, model, operator, races, traffic};
@@ -93,11 +95,21 @@ fn heal(machine: &mut Machine) {
     }
     machine.finish_tasks();
     // A lease that has lapsed is noticed only a little later.
-    for _ in 0..2 {
-        machine.run_for(2 * SECOND);
+    let mut may_lose_more = true;
+    while may_lose_more {
+        await_settled(machine);
+        let lost = machine.cluster().lost.len();
+        machine.run_for((LEASE_MS + 2 * STATUS_MS) * MS);
+        may_lose_more = machine.cluster().lost.len() > lost;
+    }
+    await_settled(machine);
+    let Some(Weather::OneVictim(victim)) = sim.plan.weather else { return };
+    // The faults seldom last until a snapshot is old enough.
+    if machine.cluster().snapshot.is_some() {
+        faults::go_back_in_time(machine.cluster(), victim);
         await_settled(machine);
     }
-    if let (Some(Weather::OneVictim(_)), true) = (sim.plan.weather, sim.percent(50)) {
+    if sim.percent(50) {
         let cluster = machine.cluster();
         let index = sim.index(0..cluster.nodes.len());
         cluster.end(index, true, u64::MAX);
