@@ -57,6 +57,7 @@ fn a_survivor_founds_a_new_cluster_beside_nodes_that_have_lost_their_disks() {
         nodes[node].stop();
         std::fs::remove_dir_all(nodes[node].data_dir()).unwrap();
     }
+    nodes[2].logged("cannot reach a majority");
     nodes[..2].iter_mut().for_each(Broker::begin);
     nodes[2].stop();
     done(leveret().args(["leave-cluster", "--yes", "--data-dir"]).arg(nodes[2].data_dir()));
