@@ -10,7 +10,7 @@ use std::ops::Range;
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-use super::disk::{Damage, FileName};
+use super::disk::{Damage, DiskOp, FileName};
 use super::framing::{DecodedRecord, HEAD_BYTES, Salt};
 use super::record::{BatchPosition, LogKey, Record};
 use super::write_buffer::WriteBuffer;
@@ -94,6 +94,10 @@ impl Location {
             .then(|| Self { bytes: self.bytes + next.bytes, ..self })
     }
 
+    pub(super) fn read(self) -> DiskOp {
+        DiskOp::Read { file: self.file, offset: self.offset, bytes: self.bytes as usize }
+    }
+
     pub(super) fn damage(self, cause: &'static str) -> Damage {
         Damage { file: self.file, offset: self.offset, cause }
     }
@@ -161,7 +165,18 @@ pub(super) struct ExtentRecord {
     offset: u32,
 }
 
+/// Where a record begins in its extent, and a number that none of its messages is below.
+#[derive(Clone, Copy)]
+pub(super) struct RecordStart {
+    pub offset: u32,
+    pub seq: u64,
+}
+
 impl ExtentRecord {
+    pub(super) fn start(&self) -> RecordStart {
+        RecordStart { offset: self.offset, seq: self.place.seq }
+    }
+
     pub(super) fn seqs(&self) -> Range<u64> {
         self.stored.seqs(self.place.seq)
     }
@@ -341,19 +356,25 @@ impl Extent {
         self.shared.iter().any(|span| span.file == record.file)
     }
 
-    /// Its records, checked against the index. They must have all its messages of `live`.
-    pub(super) fn decode(
+    pub(super) fn first_record(&self) -> RecordStart {
+        RecordStart { offset: 0, seq: self.seqs.start }
+    }
+
+    /// Its records from `first` on, with which `bytes` begin, each checked against the index. Nothing
+    /// must be taken after an error.
+    pub(super) fn records_from(
         &self,
+        first: RecordStart,
         key: LogKey,
         bytes: &Bytes,
         live: &Ranges,
-    ) -> Result<Vec<ExtentRecord>, Damage> {
-        let (mut records, mut at, mut seq, mut count) = (Vec::new(), 0, self.seqs.start, 0);
-        let damage = |at, cause| Damage { file: self.file, offset: self.offset + at as u64, cause };
-        while at < self.bytes as usize {
-            let decoded =
-                Salt::NONE.read_unchecked_messages(bytes, at).map_err(|cause| damage(at, cause))?;
-            let end = decoded.end;
+    ) -> impl Iterator<Item = Result<ExtentRecord, Damage>> {
+        let decode = move |RecordStart { offset, seq }| {
+            let damage =
+                |cause| Damage { file: self.file, offset: self.offset + u64::from(offset), cause };
+            let at = (offset - first.offset) as usize;
+            let decoded = Salt::NONE.read_unchecked_messages(bytes, at).map_err(damage)?;
+            let end = first.offset + decoded.end as u32;
             let fits = |(place, stored): &(BatchPosition, Stored)| {
                 place.log == key
                     && seq <= place.seq
@@ -365,16 +386,34 @@ impl Extent {
                 Record::Listed(entry) => Some(entry.placed(key, seq)),
                 _ => Stored::of(decoded),
             };
-            let Some((place, stored)) = found.filter(fits) else {
-                return Err(damage(at, "a record is not the one that the index names"));
-            };
-            let offset = at as u32;
-            (at, seq) = (end, stored.seqs(place.seq).end);
-            count += seq - place.seq;
-            records.push(ExtentRecord { place, stored, offset });
-        }
-        if count != u64::from(self.count) || live.overlaps(seq..self.seqs.end) {
-            return Err(damage(0, "an extent has other messages than the index says"));
+            let (place, stored) = found
+                .filter(fits)
+                .ok_or_else(|| damage("a record is not the one that the index names"))?;
+            Ok((ExtentRecord { place, stored, offset }, end))
+        };
+        let mut next = first;
+        std::iter::from_fn(move || {
+            let decoded = (next.offset < self.bytes).then(|| decode(next))?;
+            Some(decoded.map(|(record, offset)| {
+                next = RecordStart { offset, seq: record.seqs().end };
+                record
+            }))
+        })
+    }
+
+    /// All its records. They must have all its messages of `live`.
+    pub(super) fn decode(
+        &self,
+        key: LogKey,
+        bytes: &Bytes,
+        live: &Ranges,
+    ) -> Result<Vec<ExtentRecord>, Damage> {
+        let records: Vec<_> =
+            self.records_from(self.first_record(), key, bytes, live).collect::<Result<_, _>>()?;
+        let count: u64 = records.iter().map(|it| it.seqs().end - it.place.seq).sum();
+        let end = records.last().map_or(self.seqs.start, |it| it.seqs().end);
+        if count != u64::from(self.count) || live.overlaps(end..self.seqs.end) {
+            return Err(self.location().damage("an extent has other messages than the index says"));
         }
         Ok(records)
     }

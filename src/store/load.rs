@@ -9,6 +9,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 
 use super::Store;
+use super::bookmark::{Bookmark, Window};
 use super::cache::{Backing, CHUNK_OVERHEAD_BYTES, Chunk, MemoryCharge, parts_within};
 use super::disk::{Damage, DiskOp, FileName, Job, JobKind};
 use super::extent::{Extent, ExtentRecord, Location, Stored};
@@ -17,6 +18,7 @@ use super::record::{BatchPosition, LogKey};
 use super::sharing::{DiskCopy, ReadFrames, SharedReads};
 use crate::base::lease::{Lease, leased};
 use crate::base::ranges::Ranges;
+use crate::base::settings::Budget;
 use crate::message::Batch;
 
 /// How many extents a miss reads.
@@ -53,6 +55,8 @@ struct Load {
     lease: Option<Arc<Lease>>,
     /// The first message that is wanted.
     first_seq: u64,
+    /// Set if only this part of the extent is read.
+    window: Option<Window>,
     /// Whether all its live messages are loaded, so as to leave the extent.
     is_move: bool,
     /// What a move leaves of a packed extent.
@@ -108,6 +112,11 @@ fn failure_of(error: &io::Error, file: FileName, offset: u64) -> Failure {
     }
     tracing::error!("cannot read {file} at offset {offset}: {error}");
     Failure::Unreadable
+}
+
+/// How much of the extent's messages is read or moved at once.
+fn read_limit_bytes(extent: &Extent, budget: &Budget) -> usize {
+    if extent.is_packed(budget) { PACKED_READ_EXTENTS * budget.extent_bytes } else { usize::MAX }
 }
 
 fn weight(stored: &Stored) -> usize {
@@ -239,15 +248,18 @@ impl Store {
 
     pub(super) fn start_load(&mut self, request: LoadRequest, lease: Option<Arc<Lease>>) {
         let LoadRequest { key, extent, first_seq } = request;
+        let bookmark = self.logs.get(&key).and_then(|log| log.bookmark.as_deref());
+        let kept_bytes = self.read_share_bytes.min(read_limit_bytes(&extent, &self.budget));
+        let window =
+            Window::new(&extent, bookmark, first_seq, kept_bytes).filter(|_| !extent.is_moving);
         let loads = &mut self.loads;
-        let Extent { file, offset, bytes, .. } = extent;
         loads.last_id.0 += 1;
         let cost_bytes = match extent.is_packed(&self.budget) {
-            true => bytes as usize + PACKED_READ_EXTENTS * self.budget.extent_bytes,
+            true => extent.bytes as usize + PACKED_READ_EXTENTS * self.budget.extent_bytes,
             false => extent.total_bytes(),
         };
         loads.running_bytes += cost_bytes;
-        let read = DiskOp::Read { file, offset, bytes: bytes as usize };
+        let read = window.map_or(extent.location().read(), |it| it.read(&extent));
         self.jobs.push(Job::new(JobKind::Load(loads.last_id), vec![read]));
         let (wanted, shared, failure, reads, is_move, tail, is_trimmed) = Default::default();
         let load = Load {
@@ -255,6 +267,7 @@ impl Store {
             extent,
             lease,
             first_seq,
+            window,
             is_move,
             tail,
             cost_bytes,
@@ -272,21 +285,36 @@ impl Store {
         let load = self.loads.running.get_mut(&id).expect("a load runs until its reads end");
         let Some(log) = self.logs.get_mut(&load.key) else { return self.end_load(id) };
         let Some(extent) = log.index.find(&load.extent) else { return self.end_load(id) };
-        load.is_move = std::mem::take(&mut extent.is_moving);
-        let read = &load.extent;
-        let decoded = load
-            .with_lease(outcome)
-            .map_err(|error| failure_of(&error, read.file, read.offset))
-            .and_then(|bytes| read.decode(load.key, &bytes, log.live()).map_err(Failure::Damage));
-        let limit_bytes = match read.is_packed(&self.budget) {
-            true => PACKED_READ_EXTENTS * self.budget.extent_bytes,
-            false => usize::MAX,
+        let is_moving = extent.is_moving;
+        let (read, live) = (&load.extent, &log.state.live);
+        let decoded = match load.window.take() {
+            Some(window) => {
+                let bytes = outcome.ok().filter(|_| !is_moving);
+                let decode = |bytes| window.decode(read, load.key, &bytes, live, load.first_seq);
+                let Some(records) = bytes.and_then(decode) else {
+                    let whole = vec![read.location().read()];
+                    return self.jobs.push(Job::new(JobKind::Load(id), whole));
+                };
+                Ok(records)
+            }
+            None => load
+                .with_lease(outcome)
+                .map_err(|error| failure_of(&error, read.file, read.offset))
+                .and_then(|bytes| read.decode(load.key, &bytes, live).map_err(Failure::Damage)),
         };
+        load.is_move = std::mem::take(&mut extent.is_moving);
+        let limit_bytes = read_limit_bytes(read, &self.budget);
+        let kept_bytes = self.read_share_bytes.min(limit_bytes);
         match decoded {
             Ok(mut records) => {
                 if load.is_move {
                     let count = count_weighing(&records, limit_bytes, log.live());
                     load.tail = read.tail(&records.split_off(count));
+                } else if read.seqs.contains(&load.first_seq) {
+                    let rest =
+                        &records[records.partition_point(|it| it.seqs().end <= load.first_seq)..];
+                    let kept = &rest[..count_weighing(rest, kept_bytes, log.live())];
+                    log.bookmark = Bookmark::new(read, kept).map(Box::new);
                 }
                 load.wanted = records.into_iter().map(|it| (it.place, it.stored)).collect();
             }
@@ -296,7 +324,7 @@ impl Store {
         // When many read in turn, each keeps only its share of what it asked for next. Otherwise
         // they would evict each other, and read a whole extent for every few messages.
         if !load.is_move {
-            load.trim(self.read_share_bytes.min(limit_bytes), log.live());
+            load.trim(kept_bytes, log.live());
         }
         load.wanted.retain(|(place, stored)| log.live().overlaps(stored.seqs(place.seq)));
 

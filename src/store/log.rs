@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use super::bookmark::Bookmark;
 use super::cache::{Backing, Cache, Chunk};
 use super::death::Death;
 use super::disk::Damage;
@@ -42,6 +43,7 @@ pub struct Log {
     pub(super) readers: u32,
     /// The weight of the saved chunks that the last eviction left, as they had yet to be read.
     pub(super) unread_bytes: usize,
+    pub(super) bookmark: Option<Box<Bookmark>>,
     /// The message for which a read was last begun.
     pub(super) missed: Option<u64>,
     /// A message that had to be read twice in a row, and is not evicted until the next scan. Its

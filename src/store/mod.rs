@@ -11,6 +11,7 @@
 //! - An *epoch* is one start of the broker.
 
 mod activity;
+mod bookmark;
 mod cache;
 mod check;
 mod checkpoint;
