@@ -3,7 +3,7 @@ import subprocess
 import time
 
 import pytest
-from machines import LEVERET, PASSWORD, USER, eventually, host
+from machines import LEVERET, MEMORY_MEBIBYTES, PASSWORD, USER, eventually, host
 
 from load import Load, connect
 
@@ -100,7 +100,7 @@ def perf(node, flags):
 
 
 def test_a_follower_misses_ten_times_its_memory(cluster):
-    count, load = 10 * 64 * 64, Load()
+    count, load = 10 * 64 * MEMORY_MEBIBYTES, Load()
     cluster.end(2)
     perf(0, f"--consumers 0 --confirm 200 --pmessages {count}")
     cluster.start(2)
@@ -129,8 +129,8 @@ def test_a_single_broker_grows_to_three_nodes_and_five_and_shrinks(idle):
     load.finish()
     load = Load([2, 3, 4])
     for index in range(2):
-        url = f"http://{USER}:{PASSWORD}@{host(4)}:15672"
-        subprocess.run([LEVERET, "cluster", "remove", f"n{index}", "--yes", "--url", url], check=True)
+        command = f"{LEVERET} cluster remove n{index} --yes --url http://{host(4)}:15672 --user {USER}"
+        subprocess.run(command.split(), check=True, env={"LEVERET_PASSWORD": PASSWORD})
         assert idle.processes.pop(index).wait(30) == 1
         idle.await_whole()
     load.finish([2, 3, 4])

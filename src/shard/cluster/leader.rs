@@ -185,8 +185,11 @@ impl Leader {
         let is_own = |source| {
             topology.queue(source).is_some_and(|def| def.shard.group() == Some(self.group))
         };
-        let is_quiet =
-            || !self.has_news(parts.queues.store()) && !parts.forwarder.is_forwarding_for(is_own);
+        let is_quiet = || {
+            !self.has_news(parts.queues.store())
+                && !self.host.owes_receipts()
+                && !parts.forwarder.is_forwarding_for(is_own)
+        };
         if !matches!(self.stage, Stage::WindingDown { until_ms } if now_ms < until_ms && !is_quiet())
         {
             self.drop_queues(parts);
@@ -198,7 +201,7 @@ impl Leader {
     }
 
     /// All that is not proposed goes with them. The origins send that to the next leader.
-    fn drop_queues(&mut self, parts: &mut Parts) {
+    pub(super) fn drop_queues(&mut self, parts: &mut Parts) {
         if self.is_serving() {
             let abandoned = parts.queues.abandon(self.group, parts.cx);
             parts.forwarder.abandon(|source| abandoned.contains(&source));

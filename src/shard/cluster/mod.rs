@@ -25,10 +25,10 @@ use self::post::Post;
 use super::Driver;
 use super::forwarder::Forwarder;
 use super::queues::Queues;
-use crate::base::ids::{GroupId, QueueId, ShardId, Version};
+use crate::base::ids::{GroupId, NodeId, QueueId, ShardId, Version};
 use crate::base::least;
 use crate::command::cluster::{
-    Body, Core, GroupStatus, Input, News, Packet, Process, ShardPacket, TransferStep,
+    Body, Core, GroupReport, Input, News, Packet, Process, ShardPacket, TransferStep,
 };
 use crate::command::{Command, DirectReplyAddr, ToCatalog, ToSession, ToShard};
 use crate::raft::{Executor, Reign};
@@ -37,7 +37,8 @@ use crate::stats::Activity;
 use crate::store::{Effects, Store};
 use crate::topology::roster::{GroupDef, Roster};
 
-/// How often groups are checked for their members and their best leader, while they lead.
+/// How often groups are checked for their members and their best leader. While each has a leader,
+/// that waits for the shard's next turn.
 const MAINTENANCE_MS: u64 = 100;
 /// The same while the node hands over.
 const LEAVING_MAINTENANCE_MS: u64 = 2;
@@ -65,6 +66,13 @@ struct Parts<'a> {
 impl Parts<'_> {
     fn queues_of(&self, group: GroupId) -> Vec<QueueId> {
         self.cx.routing.topology.queues_on(ShardId::of_group(group)).map(|def| def.id).collect()
+    }
+
+    /// Whether a read has met damage in this node's copy of the group.
+    fn is_damaged(&self, group: GroupId) -> bool {
+        let (topology, shard) = (&self.cx.routing.topology, ShardId::of_group(group));
+        let mut logs = self.queues.store().damaged_logs();
+        logs.any(|key| topology.queue(key.queue).is_some_and(|def| def.shard == shard))
     }
 
     fn drop_copy(&mut self, group: GroupId) {
@@ -119,7 +127,7 @@ pub(super) struct Cluster {
     lease_ms: u64,
     maintenance_ms: u64,
     /// What the catalog was last told.
-    statuses: Vec<GroupStatus>,
+    report: GroupReport,
     is_store_full: bool,
     is_leaving: bool,
 }
@@ -139,7 +147,7 @@ impl Cluster {
             hosts,
             lease_ms,
             maintenance_ms,
-            statuses,
+            report,
             is_store_full,
             is_leaving,
         ) = Default::default();
@@ -153,7 +161,7 @@ impl Cluster {
             hosts,
             lease_ms,
             maintenance_ms,
-            statuses,
+            report,
             is_store_full,
             is_leaving,
         }
@@ -182,7 +190,7 @@ impl Cluster {
                 self.shared.reachable = processes;
                 self.tell_reachable();
             }
-            News::Dead(node) => self.groups.values().for_each(|it| it.replica.note_dead(node)),
+            News::Dead(node) => self.note_dead(node),
             News::Lease { until_ms } => self.lease_ms = until_ms,
             News::Received(from, Packet::Shard(packet)) => self.received.push_back((from, packet)),
             News::Received(from, Packet::Raft(id, message)) => match self.groups.get(&id) {
@@ -198,6 +206,10 @@ impl Cluster {
         }
     }
 
+    fn note_dead(&self, node: NodeId) {
+        self.groups.values().for_each(|it| it.replica.note_dead(node));
+    }
+
     fn tell_reachable(&self) {
         let nodes = BTreeSet::from_iter(self.shared.reachable.iter().map(|it| it.node));
         self.groups.values().for_each(|group| group.replica.set_reachable(&nodes));
@@ -208,7 +220,11 @@ impl Cluster {
         self.shared.post.now_ms = local.cx.now_ms;
         while let Some((index, _, roster)) = self.announced.pop_front_if(|it| it.1 <= version) {
             self.shared.applied_catalog_index = index;
-            if !Arc::ptr_eq(&std::mem::replace(&mut self.roster, roster), &self.roster) {
+            let old = std::mem::replace(&mut self.roster, roster);
+            if !Arc::ptr_eq(&old, &self.roster) {
+                let own = self.shared.post.own().process.node;
+                let gone = Process::all_serving(&old).filter(|it| !it.serves_in(&self.roster));
+                gone.filter(|it| it.node != own).for_each(|it| self.note_dead(it.node));
                 self.follow_roster(&mut local);
             }
         }
@@ -223,18 +239,26 @@ impl Cluster {
         }
         let may_lead = self.may_lead();
         let parts = &mut self.shared.lend(&mut local);
-        for group in self.groups.values_mut() {
+        for (id, group) in &mut self.groups {
             if is_due {
+                match self.outlets[id].host() {
+                    None => group.replica.seek_leader(),
+                    Some(_) => group.replica.stop_seeking_leader(),
+                }
                 group.maintain(&self.roster, self.is_leaving, parts);
             }
             group.work(&self.roster, may_lead, parts);
         }
         if is_due {
-            let statuses =
-                Vec::from_iter(self.groups.values().filter_map(|it| it.status(&self.roster)));
-            if self.statuses != statuses {
-                self.statuses.clone_from(&statuses);
-                parts.for_catalog.push(ToCatalog::Groups(parts.post.own().shard, statuses));
+            let groups = || self.groups.values();
+            let report = GroupReport {
+                led: groups().filter_map(|it| it.status(&self.roster)).collect(),
+                damaged: self.groups.keys().copied().filter(|&it| parts.is_damaged(it)).collect(),
+                applied_entries: groups().map(|it| it.replica.applied_index()).sum(),
+            };
+            if self.report != report {
+                self.report.clone_from(&report);
+                parts.for_catalog.push(ToCatalog::Groups(parts.post.own().shard, report));
             }
         }
         self.hosts.values_mut().for_each(|host| host.work(|_| true, parts.queues, parts.cx));
@@ -270,7 +294,10 @@ impl Cluster {
                         self.outlets.entry(id).or_insert_with(|| Outlet::new(id, parts.cx.now_ms));
                     outlet.receive(from, reign, message, lead_ms, parts.post, parts.cx);
                 }
-                Body::ToOrigin(..) => {}
+                Body::StoredBytes(vhost, holdings) if process.serves_in(&self.roster) => {
+                    parts.cx.storage_quotas.receive_from_node(from, vhost, holdings)
+                }
+                Body::ToOrigin(..) | Body::StoredBytes(..) => {}
                 // A leader has all that is committed, so what is sent to one is from an earlier one.
                 Body::Transfer(transfer, TransferStep::Begin | TransferStep::Part(_))
                     if group.as_ref().is_none_or(|it| it.leader.is_some()) =>
@@ -344,6 +371,7 @@ impl Cluster {
                 }
             }
         }
+        parts.cx.storage_quotas.follow_roster(roster);
         parts.cx.public_shard =
             roster.core_group(node, own.shard.0).map_or(own.shard, ShardId::of_group);
         self.tell_reachable();
@@ -362,12 +390,18 @@ impl Cluster {
             self.route(shard, command, local.cx);
         }
         let parts = &mut self.shared.lend(&mut local);
+        for (vhost, holdings) in parts.cx.storage_quotas.take_reports_for_nodes() {
+            let own = parts.post.own().process;
+            for to in Core::all_serving(&self.roster).filter(|it| it.process != own) {
+                parts.post.send(to, GroupId(0), Body::StoredBytes(vhost.clone(), holdings));
+            }
+        }
         self.outlets.values_mut().for_each(|outlet| outlet.flush(parts.post, parts.cx));
         for host in self.hosts.values_mut() {
             let reports = host.take_reports();
             host.release(reports, parts.post);
         }
-        self.groups.values_mut().for_each(|group| group.propose(parts));
+        self.groups.values_mut().for_each(|group| group.propose(&self.roster, parts));
         self.run_raft(&mut local);
         let (own, store) = (self.shared.post.own(), local.queues.store());
         let is_full = store.is_disk_full() || store.is_index_full();
@@ -409,11 +443,14 @@ impl Cluster {
                 other => unreachable!("{other:?} is for no group"),
             };
             // A client may have made up the group of a direct reply address.
-            let Some(outlet) = self.outlets.get_mut(&group) else {
+            let is_for_session = !matches!(input, Input::Queue(..) | Input::Enqueue(_));
+            if is_for_session && !self.outlets.contains_key(&group) {
                 let mut nowhere = Outlet::new(group, cx.now_ms);
                 nowhere.push(input);
                 return nowhere.lose_core(cx);
-            };
+            }
+            // A queue that recovery has found may send its dead letters before the roster has come.
+            let outlet = self.outlets.entry(group).or_insert_with(|| Outlet::new(group, cx.now_ms));
             return outlet.push(input);
         }
         if let Command::Session(_, command) = &command {
@@ -441,11 +478,10 @@ impl Cluster {
         let may_lead = self.may_lead();
         let groups = self.groups.values().map(|group| group.deadline_ms(may_lead, store, now_ms));
         let earliest_ms = groups.fold(self.shared.executor.deadline_ms(), least);
-        if has_work {
-            0
-        } else {
-            earliest_ms.map_or(self.maintenance_ms, |it| it.min(self.maintenance_ms))
-        }
+        let is_unsettled =
+            self.is_leaving || self.groups.keys().any(|id| self.outlets[id].host().is_none());
+        let maintenance_ms = is_unsettled.then_some(self.maintenance_ms);
+        if has_work { 0 } else { least(earliest_ms, maintenance_ms).unwrap_or(u64::MAX) }
     }
 
     pub(super) fn applied_indexes(&self) -> impl Iterator<Item = (GroupId, u64)> {
