@@ -6,7 +6,7 @@ pub const MIB: usize = 1 << 20;
 // ---- Memory ----
 
 /// What is resident of the program's code and the C library's, once every feature has run.
-pub const CODE_BYTES: usize = 14 * MIB;
+pub const CODE_BYTES: usize = 16 * MIB;
 /// The same with the threads other than shards.
 pub const PROGRAM_BYTES: usize = CODE_BYTES + 2 * MIB;
 /// What each shard takes: its ring, stacks, scratch space and part-filled pages of the allocator.

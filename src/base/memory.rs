@@ -32,6 +32,8 @@ pub struct Pool {
     waiting_deliveries: AtomicUsize,
     /// How far below the limit the kernel last found the process.
     headroom_bytes: AtomicUsize,
+    /// How much of the leases had been filled by then.
+    measured_lease_bytes: AtomicUsize,
     line: Line,
 }
 
@@ -47,6 +49,7 @@ impl Pool {
             shortages,
             waiting_deliveries,
             headroom_bytes,
+            measured_lease_bytes: 0.into(),
             line,
         })
     }
@@ -116,12 +119,13 @@ impl Pool {
     /// How far below the limit the process will be once the leases that it has granted are filled.
     pub fn headroom_bytes(&self) -> usize {
         let lent_bytes = self.lent_bytes(Use::LargeMessages);
-        let unfilled_bytes = lent_bytes.saturating_sub(self.line.filled_bytes());
-        self.headroom_bytes.load(Relaxed).saturating_sub(unfilled_bytes)
+        let measured_bytes = self.measured_lease_bytes.load(Relaxed).min(self.line.filled_bytes());
+        self.headroom_bytes.load(Relaxed).saturating_sub(lent_bytes.saturating_sub(measured_bytes))
     }
 
     pub fn set_headroom(&self, bytes: usize) {
         self.headroom_bytes.store(bytes, Relaxed);
+        self.measured_lease_bytes.store(self.line.filled_bytes(), Relaxed);
     }
 
     pub fn is_short(&self) -> bool {

@@ -95,14 +95,15 @@ pub fn cluster_bytes(limit_bytes: usize) -> usize {
     (limit_bytes / 5).min(1024 * MIB)
 }
 
-/// The largest message that so much working memory has room for. To dead-letter one takes two.
+/// The largest message that so much working memory has room for. To dead-letter one takes two, beside
+/// the lasting uses and the allocator's slack.
 pub fn largest_message_bytes(working_bytes: usize) -> usize {
-    working_bytes / 5 * 2
+    working_bytes * 2 / 7
 }
 
 /// The lowest limit for so many shards and such messages, in whole mebibytes.
 pub fn limit_min_bytes(shards: u16, message_max_bytes: usize) -> usize {
-    let working_bytes = WORKING_MIN_BYTES.max(message_max_bytes.div_ceil(2) * 5);
+    let working_bytes = WORKING_MIN_BYTES.max(message_max_bytes.div_ceil(2) * 7);
     (overhead_bytes(shards) + working_bytes).next_multiple_of(MIB)
 }
 
@@ -124,12 +125,11 @@ impl Shares {
         let large_bytes = largest_bytes.max(pool_bytes / 8);
         let rest_bytes = pool_bytes - large_bytes;
         // Once passing uses have drained, there is room to copy a largest message.
-        let lasting_bytes =
-            (rest_bytes / 100 * 76).min(working_bytes - large_bytes - largest_bytes);
+        let lasting_bytes = (rest_bytes / 100 * 76).min(rest_bytes - largest_bytes);
         let passing_bytes = rest_bytes - lasting_bytes;
         // A loan cannot be called in. So it is no more than passing uses free by halving their
         // shares, and it leaves the room for that copy.
-        let spare_bytes = working_bytes - large_bytes - lasting_bytes - largest_bytes;
+        let spare_bytes = passing_bytes - largest_bytes;
         let loan_max_bytes =
             (passing_bytes / 5 * 2).min(spare_bytes.saturating_sub(passing_bytes / 4));
         Self { large_bytes, lasting_bytes, passing_bytes, loan_max_bytes }
@@ -181,6 +181,7 @@ mod tests {
                 assert!(bytes + shares.buffers_bytes() <= shares.total_bytes());
                 assert!(shares.total_bytes() <= working_bytes.div_ceil(8) * 7);
                 assert!(shares.bytes(Use::LargeMessages) >= message_bytes);
+                assert!(shares.passing_bytes() >= message_bytes, "its copy needs no slack");
             }
         }
     }

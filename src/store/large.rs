@@ -270,6 +270,7 @@ mod tests {
         pool.set_headroom(5 * MIB - 1);
         assert!(!is_ever_allowed(0) && pool.is_short());
         let _filled = leased(vec![0; 4 * MIB], lease);
+        assert_eq!(pool.headroom_bytes(), MIB - 1, "the kernel's figure is from before that");
         pool.set_headroom(MIB - 1);
         assert!(!is_ever_allowed(60_000));
         pool.set_headroom(MIB);

@@ -19,7 +19,8 @@ use crate::harness::{Broker, Raw, encoded};
 const ROUND: Duration = Duration::from_secs(25);
 const FANOUT_QUEUES: usize = 200;
 /// From a message that shares its batch with thousands to the largest there can be.
-const SIZES: [usize; 8] = [16, 1000, 20 * KIB, 100 * KIB, 400 * KIB, MIB, 4 * MIB, 16 * MIB];
+const SIZES: [usize; 9] =
+    [16, 1000, 20 * KIB, 100 * KIB, 400 * KIB, MIB, 4 * MIB, 8 * MIB, 16 * MIB];
 
 /// One step of a client, with its own connection and the number of the step.
 type Step = fn(&Broker, &mut Raw, usize);
@@ -183,14 +184,15 @@ const CLIENTS: &[(&str, usize, Step)] = &[
 ];
 
 /// Runs all the clients for a round, and prints how many steps each kind has made.
-fn run_clients(broker: &Broker) {
+fn run_clients(broker: &Broker, largest_bytes: usize) {
     let is_over = &AtomicBool::new(false);
     thread::scope(|scope| {
         let start = |step: Step| {
             let mut raw = broker.raw();
             raw.socket().set_read_timeout(Some(8 * ROUND)).unwrap();
             raw.socket().set_write_timeout(Some(8 * ROUND)).unwrap();
-            let steps = (0..).take_while(|_| !is_over.load(Relaxed));
+            let steps = (0..).filter(move |it| SIZES[it % SIZES.len()] <= largest_bytes);
+            let steps = steps.take_while(|_| !is_over.load(Relaxed));
             scope.spawn(move || steps.map(|number| step(broker, &mut raw, number)).count())
         };
         let kinds = CLIENTS
@@ -219,7 +221,8 @@ fn launch(broker: &mut Broker, limit_bytes: usize) {
     broker.launch(command).unwrap();
 }
 
-fn stays_under(limit_mib: usize, cores: u16) {
+/// `largest_mib` is the `max-message-size` that follows from the limit.
+fn stays_under(limit_mib: usize, cores: u16, largest_mib: usize) {
     let limit = format!("{limit_mib}MiB");
     let mut broker = Broker::stopped().cores(cores).flags(&["--memory-limit", &limit]);
     let peaks_mib = [true, false].map(|is_first| {
@@ -227,7 +230,7 @@ fn stays_under(limit_mib: usize, cores: u16) {
         if is_first {
             declare(&broker);
         }
-        run_clients(&broker);
+        run_clients(&broker, largest_mib * MIB);
         let peak_mib = broker.peak_bytes() as usize / MIB;
         println!("peak {peak_mib} of {limit_mib} MiB");
         broker.kill();
@@ -239,17 +242,23 @@ fn stays_under(limit_mib: usize, cores: u16) {
 #[test]
 #[ignore = "scripts/endurance mixed_load"]
 fn two_cores_stay_under_64_mib() {
-    stays_under(64, 2);
+    stays_under(64, 2, 8);
+}
+
+#[test]
+#[ignore = "scripts/endurance mixed_load"]
+fn two_cores_stay_under_78_mib() {
+    stays_under(78, 2, 16);
 }
 
 #[test]
 #[ignore = "scripts/endurance mixed_load"]
 fn sixteen_cores_stay_under_400_mib() {
-    stays_under(400, 16);
+    stays_under(400, 16, 16);
 }
 
 #[test]
 #[ignore = "scripts/endurance mixed_load"]
-fn sixteen_cores_stay_under_102_mib() {
-    stays_under(102, 16);
+fn sixteen_cores_stay_under_106_mib() {
+    stays_under(106, 16, 16);
 }

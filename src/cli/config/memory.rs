@@ -74,8 +74,7 @@ pub(super) fn fit(given: Given, default_limit_bytes: usize, default_shards: u16)
     let message_max_bytes = match given.message_max_bytes {
         Some(bytes) => bytes,
         None if usual_bytes <= largest_message_bytes(working_bytes) => usual_bytes,
-        // Less than would just fit, as the limit is low for everything else too.
-        None => 1 << (working_bytes / 3).ilog2(),
+        None => 1 << largest_message_bytes(working_bytes).ilog2(),
     };
     Ok(Fit { limit_bytes, shards, message_max_bytes, overhead_bytes })
 }
@@ -113,17 +112,17 @@ mod tests {
     }
 
     #[test]
-    fn small_limits_keep_the_usual_largest_message_on_many_cores() {
-        for (limit, shards) in [(64, 2), (102, 16), (400, 16)] {
-            assert_eq!(fitted([Some(limit), Some(shards), None]), Ok([limit, shards, 16]));
+    fn a_small_limit_lowers_the_largest_message_unless_two_of_them_fit() {
+        for (limit, shards, message) in [(77, 2, 8), (78, 2, 16), (106, 16, 16), (400, 16, 16)] {
+            assert_eq!(fitted([Some(limit), Some(shards), None]), Ok([limit, shards, message]));
         }
     }
 
     #[test]
     fn what_is_not_set_follows_from_what_is() {
         assert_eq!(fitted([None; 3]), Ok([400, 50, 16]));
-        assert_eq!(fitted([Some(32), None, None]), Ok([32, 4, 2]));
-        assert_eq!(fitted([None, None, Some(512)]), Ok([1298, 1, 512]));
+        assert_eq!(fitted([Some(32), None, None]), Ok([32, 3, 2]));
+        assert_eq!(fitted([None, None, Some(512)]), Ok([1812, 1, 512]));
         assert_eq!(fit(Given::default(), MIB, 64).unwrap().limit_bytes, LIMIT_MIN_BYTES);
     }
 
@@ -131,7 +130,7 @@ mod tests {
     fn a_limit_that_is_too_small_is_refused_with_its_cures() {
         let refusal = |given| fitted(given).unwrap_err();
         assert!(refusal([Some(31), None, None]).ends_with("at least 32MiB; raise it"));
-        assert!(refusal([Some(40), Some(16), None]).ends_with("56MiB; raise it, or lower --cores"));
+        assert!(refusal([Some(40), Some(16), None]).ends_with("58MiB; raise it, or lower --cores"));
         assert!(refusal([Some(64), Some(2), Some(32)]).ends_with("lower --max-message-size"));
     }
 }
