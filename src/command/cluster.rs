@@ -129,7 +129,8 @@ pub enum CatalogPacket {
     Usage(Vec<(Holder, Usage)>),
 }
 
-/// What each node tells all others, five times a second and whenever it has applied a change.
+/// What each node tells all others, five times a second and whenever it has applied a change or
+/// hears other nodes than before.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Status {
     pub name: String,

@@ -1,7 +1,7 @@
 //! The frames of a link between nodes, and the packets in them.
 
 use leveret::base::encoding::{decode, encode};
-use leveret::base::ids::{GroupId, ShardId};
+use leveret::base::ids::{GroupId, Incarnation, ShardId};
 use leveret::command::cluster::{Body, CatalogPacket, Packet, ShardPacket, ToHost, TransferStep};
 use leveret::runtime::links::frame::{self, Decoder, Kind};
 
@@ -41,7 +41,7 @@ pub fn seeds() -> Vec<Vec<u8>> {
     };
     let packets = [
         Packet::Catalog(CatalogPacket::Status(Box::default())),
-        Packet::Catalog(CatalogPacket::Refusal("no".into())),
+        Packet::Catalog(CatalogPacket::Refusal { to: Incarnation(1), reason: "no".into() }),
         shard(Body::Transfer(7, TransferStep::Part(Default::default()))),
         shard(Body::ToHost(
             Default::default(),

@@ -18,7 +18,7 @@ mod requests;
 mod shards;
 mod state;
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 use std::io;
 use std::sync::Arc;
 
@@ -452,13 +452,14 @@ impl Member {
 
     fn send_status_if_due(&mut self, driver: &mut impl Driver) {
         let (now_ms, applied_index) = (self.executor.now_ms(), self.shards.applied_index());
+        let heard = BTreeSet::from_iter(self.peers.heard(now_ms).map(|(it, _)| it.node));
         if now_ms >= self.maintenance_ms {
             self.maintenance_ms = now_ms + STATUS_MS;
             self.maintain();
-        } else if applied_index == self.status.applied_index {
+        } else if applied_index == self.status.applied_index && heard == self.status.heard {
             return;
         }
-        self.status.heard = self.peers.heard(now_ms).map(|(it, _)| it.node).collect();
+        self.status.heard = heard;
         (self.status.sent_ms, self.status.applied_index) = (now_ms, applied_index);
         self.status.is_store_full = self.shards.is_store_full();
         (self.status.groups, self.status.damaged) = (self.shards.groups(), self.shards.damaged());

@@ -95,6 +95,10 @@ impl Channel {
         }
     }
 
+    pub fn is_consuming(&self, subscription: usize) -> bool {
+        self.consumers.values().any(|&it| it == subscription)
+    }
+
     pub fn has_consumers(&self) -> bool {
         !self.consumers.is_empty()
     }

@@ -178,9 +178,12 @@ pub async fn consume(sim: &Rc<Sim>, connection: &Rc<Connection>) -> ClientResult
 
     // Once faults have stopped, a consumer that acknowledges gets all that there is.
     if sim.is_fault_free.get() && sim.percent(50) {
-        for (_, spec) in &subscriptions {
+        for &(subscription, spec) in &subscriptions {
             let is_open = spec.kind != Kind::Stream && !spec.single_active;
-            while is_open && channel.count(&spec.name).await? > 0 {
+            while is_open
+                && channel.is_consuming(subscription)
+                && channel.count(&spec.name).await? > 0
+            {
                 channel.listen(Some(20 * MS), |it| !it.unacked.is_empty()).await?;
                 channel.settle_all(Outcome::Ack);
                 if mode == Mode::Transactions {
