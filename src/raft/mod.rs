@@ -9,6 +9,7 @@ mod entry;
 mod executor;
 mod membership;
 mod network;
+mod pace;
 mod storage;
 
 use std::cell::{Cell, OnceCell, RefCell};
@@ -30,6 +31,8 @@ use self::executor::Runtime;
 pub use self::membership::Members;
 use self::network::Network;
 pub use self::network::{Message, Transfer};
+pub use self::pace::Pace;
+use self::pace::Patience;
 pub use self::storage::Flush;
 use self::storage::Storage;
 use crate::base::ids::NodeId;
@@ -39,36 +42,8 @@ use crate::base::raft_log::{LogWrite, RaftLog};
 const RETRY_MS: u64 = 150;
 /// How long a hand-over may take before its leader opens a reign again.
 const HAND_OVER_MS: u64 = 600;
-/// A replica that is told to seek a leader stands for election after a silence of this, and up to as
-/// long again. It begins at one step if it has never heard a leader, and grows by one with each try.
-const PATIENCE_MS: u64 = 400;
-const PATIENCE_STEP_MS: u64 = 100;
-const PATIENCE_MAX_MS: u64 = 1500;
 /// When a leader's process has ended, the survivors stand for election this far apart.
 const CANDIDACY_STAGGER: Duration = Duration::from_millis(25);
-
-/// How closely the replicas of a group watch each other.
-#[derive(Clone, Copy)]
-pub struct Pace {
-    heartbeat_ms: u64,
-    /// A follower waits out its loyalty, and then between this and as long again.
-    election_ms: u64,
-    /// A voter that has heard from its leader votes for no other for this long, unless that is dead
-    /// or hands over.
-    pub loyalty_ms: u64,
-    /// A leader that has not heard from a majority for this long ends its reign.
-    unbacked_ms: u64,
-}
-
-impl Pace {
-    /// For the group that must find out by itself that a node has failed.
-    pub const BRISK: Self =
-        Self { heartbeat_ms: 150, election_ms: 200, loyalty_ms: 500, unbacked_ms: 1000 };
-    /// For the many that are told, by [`Replica::note_dead`] and [`Replica::seek_leader`]. Their
-    /// heartbeats would be most of what an idle node does.
-    pub const CALM: Self =
-        Self { heartbeat_ms: 1000, election_ms: 2000, loyalty_ms: 3000, unbacked_ms: 3000 };
-}
 
 openraft::declare_raft_types!(
     pub Types: D = Proposal, R = (), NodeId = NodeId, Node = EmptyNode, AsyncRuntime = Runtime
@@ -158,17 +133,10 @@ pub struct Replica {
     /// How much of the applied log is kept for followers that lag.
     tail_bytes: usize,
     pace: Pace,
-    /// While it seeks a leader: since when it has waited, and for how long it will.
+    /// Set while it seeks a leader.
     patience: Cell<Option<Patience>>,
     /// The last whose leader it was told is dead.
     dead_vote: Cell<Option<VoteOf<Types>>>,
-}
-
-#[derive(Clone, Copy)]
-struct Patience {
-    since_ms: u64,
-    least_ms: u64,
-    for_ms: u64,
 }
 
 pub struct Start<'a> {
@@ -291,28 +259,24 @@ impl Replica {
     pub fn seek_leader(&self) {
         let now_ms = self.executor.now_ms();
         let Some((state, vote)) = self.inspect(|it| (it.state, it.vote)) else { return };
-        let is_over =
-            |it: &Patience| now_ms >= it.since_ms.max(self.network.leader_heard_ms()) + it.for_ms;
         if state == ServerState::Leader {
             self.spawn(|raft, _| async move { _ = raft.trigger().heartbeat().await });
-            return self.patience.set(None);
-        } else if self.patience.get().is_some_and(|it| !is_over(&it)) {
-            return;
+            return self.stop_seeking_leader();
         }
-        let least_ms = match self.patience.get() {
-            Some(last) => (last.least_ms + PATIENCE_STEP_MS).min(PATIENCE_MAX_MS),
-            None if self.network.leader_heard_ms() == 0 => PATIENCE_STEP_MS,
-            None => PATIENCE_MS,
-        };
-        let for_ms = least_ms + self.executor.random() % least_ms;
-        if self.patience.replace(Some(Patience { since_ms: now_ms, least_ms, for_ms })).is_some() {
-            let is_anothers = vote.leader_id.node_id != self.node;
-            self.spawn(|raft, _| async move {
-                if is_anothers {
-                    end_loyalty(&raft, vote).await;
-                }
-                _ = raft.trigger().elect(true).await;
-            });
+        let (heard_ms, random) = (self.network.leader_heard_ms(), self.executor.random());
+        match self.patience.get() {
+            None => self.patience.set(Some(Patience::first(heard_ms.is_some(), now_ms, random))),
+            Some(patience) if patience.is_over(heard_ms, now_ms) => {
+                self.patience.set(Some(patience.next(now_ms, random)));
+                let is_anothers = vote.leader_id.node_id != self.node;
+                self.spawn(|raft, _| async move {
+                    if is_anothers {
+                        end_loyalty(&raft, vote).await;
+                    }
+                    _ = raft.trigger().elect(true).await;
+                });
+            }
+            Some(_) => {}
         }
     }
 

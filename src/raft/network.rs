@@ -129,7 +129,7 @@ struct Calls {
     pending: BTreeMap<u64, Pending>,
     last_id: u64,
     /// When a leader has last called.
-    leader_heard_ms: u64,
+    leader_heard_ms: Option<u64>,
 }
 
 #[derive(Clone)]
@@ -155,7 +155,7 @@ impl Network {
         self.calls.borrow().reachable.contains(&node)
     }
 
-    pub(super) fn leader_heard_ms(&self) -> u64 {
+    pub(super) fn leader_heard_ms(&self) -> Option<u64> {
         self.calls.borrow().leader_heard_ms
     }
 
@@ -203,7 +203,7 @@ impl Network {
         let (id, outputs, now_ms) = (message.id, self.outputs.clone(), executor.now_ms());
         if let Body::Call(Call::Heartbeat(_) | Call::Append(..) | Call::Install(..)) = message.body
         {
-            self.calls.borrow_mut().leader_heard_ms = now_ms;
+            self.calls.borrow_mut().leader_heard_ms = Some(now_ms);
         }
         match message.body {
             Body::Call(call) => executor.spawn(async move {
