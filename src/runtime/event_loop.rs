@@ -171,6 +171,8 @@ impl EventLoop {
     pub(super) async fn run(mut self) {
         let mut spin =
             if self.io.resources.busy_poll { SpinPolicy::always() } else { SpinPolicy::adaptive() };
+        // In a cluster a commit also waits for the links' threads, which need the core meanwhile.
+        let polls_disk = self.io.resources.links.is_none();
         while !self.shard.has_stopped() {
             let now = Instant::now();
             let now_ms = self.io.resources.clock.now_ms();
@@ -182,7 +184,7 @@ impl EventLoop {
                 }
             }
             if self.must_give_way(now, had_work)
-                || !had_work && self.io.disk.is_about_to_commit(now)
+                || !had_work && polls_disk && self.io.disk.is_about_to_commit(now)
             {
                 self.waiter.give_way().await;
                 self.gave_way = Instant::now();
