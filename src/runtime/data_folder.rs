@@ -1,5 +1,6 @@
 //! The data folder: setting it up, its format version, and the files in it.
 
+use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::io;
 use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt};
@@ -15,7 +16,7 @@ use super::disk_space::{DiskSpace, RESERVE_FILE};
 use super::files::{DAMAGED_FOLDER, make_private_folder, private_file, write_atomically};
 use super::folder_lock::FolderLock;
 use super::upgrade;
-use crate::store::{FileName, Folder, Repairable};
+use crate::store::{FileKind, FileName, Folder, Repairable};
 
 /// Raised by any change that an older release could misread. Format 2 only adds to format 1:
 /// kinds of record, versions on the catalog's values, and the catalog's second copy.
@@ -159,6 +160,16 @@ impl DataFolder {
     /// Whether its journals may still have the logs of a cluster that it has left.
     pub(super) fn has_left_cluster(&self) -> bool {
         self.root.join(LEFT_CLUSTER_FILE).exists()
+    }
+
+    /// Whether a journal of an earlier start is left.
+    pub(super) fn has_earlier_journals(&self) -> io::Result<bool> {
+        let mut epochs = BTreeSet::new();
+        for entry in fs::read_dir(&self.messages)? {
+            let name = entry?.file_name().to_str().and_then(FileName::parse);
+            epochs.extend(name.filter(|it| it.kind == FileKind::Journal).map(|it| it.epoch));
+        }
+        Ok(epochs.len() > 1)
     }
 
     pub fn set_left_cluster(&self, has_left: bool) -> io::Result<()> {

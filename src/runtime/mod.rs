@@ -118,10 +118,8 @@ pub fn serve(options: Options, prepare: impl FnOnce(Handle) -> Result<()>) -> Re
     if cluster.is_some() {
         node::restore_name();
         if folder.has_left_cluster() {
-            // Only a single broker takes in what the old cluster's logs have, and ends those.
-            Threads::start(&folder, &settings, &memory, defaults, &cpus, None)?.stop()?;
-            folder.set_left_cluster(false)?;
-            return if must_stop(&mut signals) { Ok(()) } else { Err(node::start_again(false)) };
+            let threads = Threads::start(&folder, &settings, &memory, defaults, &cpus, None)?;
+            return end_old_cluster(threads, &folder, &mut signals);
         }
     }
     let (mut watch, report) = cluster.as_ref().map(|_| StandingWatch::new(&signals)).unzip();
@@ -175,6 +173,21 @@ pub fn serve(options: Options, prepare: impl FnOnce(Handle) -> Result<()>) -> Re
         }
     }
     stop(threads, watch, &folder, &mut signals, true)
+}
+
+/// Only a single broker takes in what an old cluster's logs have. They end with its first
+/// checkpoints, and the process then starts again as a node.
+fn end_old_cluster(threads: Threads, folder: &DataFolder, signals: &mut Signals) -> Result<()> {
+    tracing::info!("taking in the logs of the cluster that this folder has left");
+    while folder.has_earlier_journals()? {
+        if must_stop(signals) {
+            return threads.stop();
+        }
+        std::thread::sleep(std::time::Duration::from_millis(20));
+    }
+    threads.stop()?;
+    folder.set_left_cluster(false)?;
+    if must_stop(signals) { Ok(()) } else { Err(node::start_again(false)) }
 }
 
 fn must_stop(signals: &mut Signals) -> bool {
