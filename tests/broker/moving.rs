@@ -22,9 +22,16 @@ fn moved_to_url(from: &Broker, to: &str, queues: Value) -> Exit {
     run(&mut move_command(from, to, queues))
 }
 
+/// Its queues have strict delivery limits, so that a test sees any message that is given back.
 fn move_command(from: &Broker, to: &str, queues: Value) -> Command {
+    let mut command = default_move(from, to, json!({"queues": queues}));
+    command.arg("--ignore-delivery-limit");
+    command
+}
+
+fn default_move(from: &Broker, to: &str, definitions: Value) -> Command {
     let (file, mut command) = (from.path("definitions.json"), leveret());
-    std::fs::write(&file, json!({"queues": queues}).to_string()).unwrap();
+    std::fs::write(&file, definitions.to_string()).unwrap();
     command.arg("move").arg(file).args(["--from", &from.url(), "--to", to]);
     command.arg("--spool-dir").arg(from.path("spool"));
     command
@@ -346,15 +353,26 @@ fn signal_ends_the_wait_for_a_frozen_target_and_gives_nothing_back() {
 }
 
 #[test]
-fn queue_with_a_delivery_limit_of_zero_is_moved_only_on_request() {
+fn quorum_queue_is_moved_only_once_its_delivery_limit_is_lifted_and_then_outlasts_kills() {
     let (old, new) = (Broker::start(), Broker::start());
-    let mut queues = quorum_queue(&old.client());
-    queues[0]["arguments"] = json!({"x-delivery-limit": 0});
-    old.client().send("q", "a");
-    new.client().queue("q");
-    let mut command = move_command(&old, &new.url(), queues);
-    assert_fails_with(run(&mut command), "its delivery limit is 0");
-    assert!(run(command.arg("--ignore-delivery-limit")).output.contains(": 1 moved"));
+    let (source, target, api) = (old.client(), new.client(), old.api());
+    let kind = arguments([("x-queue-type", word("quorum"))]);
+    source.queue_with("q", QueueDeclareOptions::durable(), kind);
+    source.send("q", "on its last delivery");
+    target.queue("q");
+    let die_with_it = || {
+        let lost = old.client();
+        lost.take(&mut lost.consume("q", 1), 1);
+        lost.close();
+    };
+    (0..20).for_each(|_| die_with_it());
+    let moved = || run(&mut default_move(&old, &new.url(), api.get("definitions")));
+    assert_fails_with(moved(), "set_operator_policy");
+    let lifted = json!({"pattern": ".*", "definition": {"delivery-limit": -1}});
+    api.put("operator-policies/%2F/move", lifted);
+    die_with_it();
+    assert!(moved().status.success());
+    assert_eq!(texts(&target.drain("q")), ["on its last delivery"]);
 }
 
 #[test]

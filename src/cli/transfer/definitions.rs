@@ -1,6 +1,6 @@
 //! What `leveret move` reads from exported definitions.
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail};
 use serde::Deserialize;
 use serde_json::Value;
 
@@ -21,6 +21,8 @@ pub(super) enum SourceKind {
 
 #[derive(Deserialize)]
 pub(super) struct Definitions {
+    #[serde(default)]
+    rabbit_version: Value,
     pub queues: Vec<QueueDefinition>,
     #[serde(default)]
     policies: Vec<Value>,
@@ -62,8 +64,9 @@ impl QueueDefinition {
         entry["vhost"].as_str().zip(self.vhost.as_deref()).is_none_or(|(one, other)| one == other)
     }
 
-    /// The definition of the highest of `policies` that applies to this queue.
-    fn policy<'a>(&self, policies: impl Iterator<Item = &'a Value>) -> &'a Value {
+    /// The definitions of the highest of `policies` that apply to this queue. Among several, a broker
+    /// may choose any. There is always one, which is null if none applies.
+    fn policies<'a>(&self, policies: impl Iterator<Item = &'a Value>) -> Vec<&'a Value> {
         let own_kind = match self.kind() {
             SourceKind::Quorum => "quorum_queues",
             _ => "classic_queues",
@@ -73,41 +76,58 @@ impl QueueDefinition {
             ["all", "queues", own_kind].contains(&policy["apply-to"].as_str().unwrap_or("all"))
                 && pattern.is_some_and(|it| it.matches(self.name.as_bytes()))
         };
-        let highest = policies.filter(applies).max_by_key(|it| it["priority"].as_i64());
-        highest.map_or(&Value::Null, |it| &it["definition"])
+        let priority = |policy: &Value| policy["priority"].as_i64().unwrap_or(0);
+        let all = Vec::from_iter(policies.filter(applies));
+        let Some(top) = all.iter().map(|it| priority(it)).max() else { return vec![&Value::Null] };
+        all.into_iter().filter(|it| priority(it) == top).map(|it| &it["definition"]).collect()
     }
 }
 
 impl Definitions {
-    /// What the queue's argument, its policy and its operator policy say for `key`.
-    fn given<'a>(&'a self, queue: &'a QueueDefinition, key: &str) -> [&'a Value; 3] {
-        let policy = queue.policy(self.policies.iter().filter(|it| queue.shares_vhost_with(it)));
+    /// What the queue's argument, its policy and its operator policy may say for `key`.
+    fn given<'a>(&'a self, queue: &'a QueueDefinition, key: &str) -> [Vec<&'a Value>; 3] {
+        let policies =
+            queue.policies(self.policies.iter().filter(|it| queue.shares_vhost_with(it)));
         let operator_policies =
             self.parameters.iter().filter(|it| it["component"] == "operator_policy");
-        let operator_policy = queue.policy(
+        let operator_policies = queue.policies(
             operator_policies.filter(|it| queue.shares_vhost_with(it)).map(|it| &it["value"]),
         );
-        [&queue.arguments[format!("x-{key}")], &policy[key], &operator_policy[key]]
+        let values = |all: Vec<&'a Value>| all.into_iter().map(|it| &it[key]).collect();
+        [vec![&queue.arguments[format!("x-{key}")]], values(policies), values(operator_policies)]
     }
 
-    /// Fails if the source would drop what it has sent to a move that is then killed.
+    /// Fails if the source could drop what it has sent to a move that is then killed. Any delivery
+    /// limit allows that, as AMQP shows how often a message has come back only by delivering it.
     pub(super) fn check_delivery_limit(&self, queue: &QueueDefinition) -> Result<()> {
-        let [argument, policies @ ..] = self.given(queue, "delivery-limit").map(|it| *it == 0);
-        let cure = match argument {
-            true => "no policy can raise an argument, so let its consumers empty it",
-            false => "raise it by its policy for the move, and export the definitions again",
+        let given = self.given(queue, "delivery-limit");
+        let [by_argument, by_policy, by_operator] =
+            given.each_ref().map(|values| values.iter().any(|it| it.is_u64()));
+        let is_lifted = given.iter().any(|values| values.iter().all(|it| it.is_i64()))
+            || self.rabbit_version.as_str().is_some_and(|it| it.starts_with("3."));
+        let cure = match () {
+            () if queue.kind() != SourceKind::Quorum => return Ok(()),
+            () if by_argument => "no policy can lift an argument, so let its consumers empty it",
+            () if by_policy || by_operator => {
+                "take delivery-limit out of its policies, or set it to -1, and export the \
+                 definitions again"
+            }
+            () if is_lifted => return Ok(()),
+            () => {
+                "lift the default with `rabbitmqctl set_operator_policy -p VHOST --apply-to \
+                 quorum_queues --priority 1000 move '.*' '{\"delivery-limit\": -1}'`, and export the \
+                 definitions again"
+            }
         };
-        ensure!(
-            queue.kind() != SourceKind::Quorum || !argument && !policies.contains(&true),
-            "its delivery limit is 0, so a move that is killed would lose messages; {cure}, or \
+        bail!(
+            "it has a delivery limit, so a move that is killed could lose messages; {cure}, or \
              accept that with --ignore-delivery-limit"
-        );
-        Ok(())
+        )
     }
 
     /// The limits that the queue has in a broker that has imported these definitions.
     pub(super) fn limits(&self, queue: &QueueDefinition) -> QueueLimits {
-        let given = |key| self.given(queue, key);
+        let given = |key| self.given(queue, key).concat();
         let lowest = |key| given(key).into_iter().filter_map(Value::as_u64).min();
         let overflows: Vec<_> = given("overflow").into_iter().filter_map(Value::as_str).collect();
         QueueLimits {
@@ -125,17 +145,39 @@ mod tests {
 
     use super::*;
 
-    #[test]
-    fn a_delivery_limit_of_zero_is_found_in_an_argument_or_a_policy() {
-        let queue = |name, limit| json!({"name": name, "type": "quorum", "arguments": {"x-delivery-limit": limit}});
+    fn is_movable(version: &str, argument: Value, policies: &[Value], operator: Value) -> bool {
+        let policy =
+            |limit: &Value| json!({"pattern": "q", "definition": {"delivery-limit": limit}});
         let definitions: Definitions = serde_json::from_value(json!({
-            "queues": [queue("a", 0), queue("p", 5), queue("b", 1), queue("c", -1)],
-            "policies": [{"pattern": "p", "definition": {"delivery-limit": 0}}],
+            "rabbit_version": version,
+            "queues": [{"name": "q", "type": "quorum", "arguments": {"x-delivery-limit": argument}}],
+            "policies": Vec::from_iter(policies.iter().map(policy)),
+            "parameters": [{"component": "operator_policy", "value": policy(&operator)}],
         }))
         .unwrap();
-        let passes =
-            definitions.queues.iter().map(|it| definitions.check_delivery_limit(it).is_ok());
-        assert!(passes.eq([false, false, true, true]));
+        definitions.check_delivery_limit(&definitions.queues[0]).is_ok()
+    }
+
+    /// The expectations are RabbitMQ 4.2.5's.
+    #[test]
+    fn a_queue_has_no_delivery_limit_only_if_something_lifts_it_and_nothing_sets_one() {
+        let values = [None, Some(0), Some(3), Some(-1)];
+        for (argument, policy) in values.into_iter().flat_map(|a| values.map(|b| (a, b))) {
+            for operator in values {
+                let highest = [argument, policy, operator].into_iter().flatten().max();
+                let found = is_movable("4.2.5", json!(argument), &[json!(policy)], json!(operator));
+                assert_eq!(found, highest == Some(-1), "{argument:?} {policy:?} {operator:?}");
+            }
+        }
+    }
+
+    #[test]
+    fn rabbitmq_3_has_no_default_limit_and_either_of_two_equal_policies_may_hold() {
+        assert!(is_movable("3.13.7", Value::Null, &[], Value::Null));
+        assert!(!is_movable("3.13.7", json!(5), &[], Value::Null));
+        for policies in [[json!(-1), Value::Null], [Value::Null, json!(-1)]] {
+            assert!(!is_movable("4.2.5", Value::Null, &policies, Value::Null));
+        }
     }
 
     #[test]

@@ -36,9 +36,8 @@ use crate::protocol::amqp091::client::Address;
 /// AMQP has no way to count them.
 const UNACKNOWLEDGED_NOTE: &str = "note: a move cannot see messages that clients hold \
     unacknowledged; before you give the source up, see that only its streams have messages, with \
-    `rabbitmqctl list_queues -p VHOST name type messages` for each vhost, or as `messages` and \
-    `messages_delayed` in `leveret queues list --json`; if others have some, close their clients or \
-    let them drain, and move again";
+    `rabbitmqctl list_queues -p VHOST name type messages` for each vhost, or `leveret queues list`; \
+    if others have some, close their clients or let them drain, and move again";
 
 #[derive(clap::Args)]
 pub(super) struct Arguments {
@@ -60,7 +59,7 @@ pub(super) struct Arguments {
     /// [default: ~/.local/state/leveret/move]
     #[arg(long, env = "LEVERET_MOVE_SPOOL_DIR", value_name = "DIR")]
     spool_dir: Option<PathBuf>,
-    /// Move a quorum queue whose delivery limit is 0, though a kill would lose up to 250 messages
+    /// Move a quorum queue that has a delivery limit, though a kill could then lose messages
     #[arg(long)]
     ignore_delivery_limit: bool,
 }
