@@ -50,6 +50,9 @@ pub(super) fn report(machine: &Machine, common: &Common, store: &Store) -> Queue
         report.unacked_bytes += unacked.body_bytes;
         report.delayed += live.count.saturating_sub(ready.count + unacked.count);
     }
+    if let Machine::Work(work) = machine {
+        report.delayed = report.delayed.saturating_sub(work.purges().count());
+    }
     report
 }
 

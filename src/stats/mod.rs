@@ -242,6 +242,11 @@ pub struct QueueReport {
 }
 
 impl QueueReport {
+    /// All that the queue holds. As in RabbitMQ, that is more than the ready and unacknowledged ones.
+    pub fn messages(&self) -> u64 {
+        self.ready + self.unacked + self.delayed
+    }
+
     pub fn unacked_in_memory(&self) -> u64 {
         (self.in_memory - self.ready_in_memory).min(self.unacked)
     }

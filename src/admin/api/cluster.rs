@@ -112,7 +112,7 @@ pub(super) async fn queues_of_node(call: Call) -> Outcome {
             "type": def.hidden_queue_of.map_or(def.kind.name(), |_| "delayed exchange"),
             "durable": def.durable,
             "exclusive": def.owner.is_some(),
-            "messages": db.has_figures(def).then(|| report.ready + report.unacked + report.delayed),
+            "messages": db.has_figures(def).then(|| report.messages()),
         })
     })
 }

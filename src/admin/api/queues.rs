@@ -185,7 +185,7 @@ impl Record for Row<'_> {
         "idle_since" => it.db.idle_since(it.def.id).filter(|_| it.has_figures).map(|at| {
             humantime::format_rfc3339_seconds(at).to_string().replace('Z', ".000+00:00")
         }),
-        "messages" => it.figure(|it| it.ready + it.unacked),
+        "messages" => it.figure(|it| it.messages()),
         "messages_details" => it.growth(Depth::All),
         "messages_ready" => it.figure(|it| it.ready),
         "messages_ready_details" => it.growth(Depth::Ready),

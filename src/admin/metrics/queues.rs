@@ -13,7 +13,7 @@ type Gauges<'a> = &'a [ObjectMetric<&'a QueueStats>];
 /// RabbitMQ's families of gauges. The consumers are in two of them.
 fn gauges<'a>(scope: &Scope) -> impl Iterator<Item = Gauges<'a>> {
     let depths: Gauges = object_metrics! {
-        gauge "queue_messages" "Ready and unacknowledged messages" |it| it.report.ready + it.report.unacked;
+        gauge "queue_messages" "Messages in any state" |it| it.report.messages();
         gauge "queue_messages_ready" "Messages ready for delivery" |it| it.report.ready;
         gauge "queue_messages_unacked" "Messages awaiting acknowledgement" |it| it.report.unacked;
     };

@@ -35,21 +35,17 @@ pub(in crate::admin) struct QueueSums {
 pub(in crate::admin) const DEPTH_FIELDS: [&str; 3] =
     ["messages", "messages_ready", "messages_unacknowledged"];
 
-/// What all queues hold together.
+/// What all queues hold together, indexed by depth.
 #[derive(Clone, Copy, Default)]
-pub(in crate::admin) struct Backlog {
-    pub ready: u64,
-    pub unacked: u64,
-}
+struct Backlog([u64; 3]);
 
 impl Backlog {
     /// Adds or subtracts a queue's share, as `change` does. The messages that a delayed exchange
     /// holds are in no queue yet, so they do not count.
     fn adjust(&mut self, def: &QueueDef, queue: &QueueStats, change: fn(u64, u64) -> u64) {
         if def.hidden_queue_of.is_none() {
-            let QueueReport { ready, unacked, .. } = queue.report;
-            self.ready = change(self.ready, ready);
-            self.unacked = change(self.unacked, unacked);
+            let share = depths(&queue.report);
+            self.0 = std::array::from_fn(|at| change(self.0[at], share[at]));
         }
     }
 }
@@ -67,7 +63,7 @@ pub(in crate::admin) struct ManagementDb {
     change_log: Option<ChangeLog>,
     /// Those of all nodes that answer.
     pub queue_stats: IdMap<QueueId, Box<QueueStats>>,
-    pub backlog: Backlog,
+    backlog: Backlog,
     /// The backlog's counts, indexed by [`super::Depth`].
     pub depths: RateCounters<3>,
     pub exchange_stats: IdMap<ExchangeId, ExchangeStats>,
@@ -223,7 +219,7 @@ impl ManagementDb {
         sources.into_iter().for_each(|(group, source)| self.senders.note_reported(group, source));
         self.unroutable.absorb(activity.unroutable, |id| self.topology.exchange(id).is_some());
         self.now_ms = activity.now_ms;
-        self.depths.set_totals(depths(self.backlog.ready, self.backlog.unacked));
+        self.depths.set_totals(self.backlog.0);
         for (id, count) in activity.exchanges {
             if let Some(stats) = self.changing_exchange(id) {
                 stats.record(count);
@@ -367,7 +363,7 @@ impl ManagementDb {
             }
             Subject::Queue(id) => {
                 let report = self.queue_stats.get(id).map(|it| it.report).unwrap_or_default();
-                figures(report.counts, depths(report.ready, report.unacked))
+                figures(report.counts, depths(&report))
             }
             Subject::Exchange(id) => figures(
                 self.exchange_stats.get(id).map(|it| it.events_of_cluster()).unwrap_or_default(),
@@ -461,7 +457,7 @@ impl ManagementDb {
             self.topology.queue(id).filter(|def| is_stale(def, stats.source())).cloned()
         });
         Vec::from_iter(stale).iter().for_each(|def| self.drop_stats(def));
-        self.depths.set_totals(depths(self.backlog.ready, self.backlog.unacked));
+        self.depths.set_totals(self.backlog.0);
     }
 
     /// Whether the queue's leader has reported. If so, a queue without statistics is unused.
@@ -528,7 +524,7 @@ impl ManagementDb {
                 }
             }
         }
-        self.depths.set_totals(depths(self.backlog.ready, self.backlog.unacked));
+        self.depths.set_totals(self.backlog.0);
         true
     }
 

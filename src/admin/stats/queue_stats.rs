@@ -15,8 +15,8 @@ pub(in crate::admin) enum Depth {
 }
 
 /// Indexed by [`Depth`].
-pub(super) fn depths(ready: u64, unacked: u64) -> [u64; 3] {
-    [ready + unacked, ready, unacked]
+pub(super) fn depths(report: &QueueReport) -> [u64; 3] {
+    [report.messages(), report.ready, report.unacked]
 }
 
 /// One figure for each event, and then one for each [`Depth`].
@@ -38,7 +38,7 @@ pub(in crate::admin) struct QueueStats {
 }
 
 fn totals(report: &QueueReport) -> impl Iterator<Item = u64> {
-    report.counts.0.into_iter().chain(depths(report.ready, report.unacked))
+    report.counts.0.into_iter().chain(depths(report))
 }
 
 impl QueueStats {
@@ -96,7 +96,7 @@ impl QueueStats {
 
     pub(super) fn depths(&self, now: Instant) -> RateCounters<3> {
         let rates = std::array::from_fn(|at| self.rates[EVENTS + at]);
-        RateCounters::of(depths(self.report.ready, self.report.unacked), rates, now)
+        RateCounters::of(depths(&self.report), rates, now)
     }
 }
 

@@ -50,7 +50,7 @@ impl Purges {
     }
 
     /// How many purged messages are still in the logs.
-    pub(super) fn count(&self) -> u64 {
+    pub(in crate::queue) fn count(&self) -> u64 {
         self.running.iter().map(|purge| purge.count).sum()
     }
 
