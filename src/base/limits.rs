@@ -107,6 +107,7 @@ pub const ROUTE_STEPS_MAX: usize = 1 << 21;
 pub const TRANSACTION_MAX_BYTES: usize = 256 * MIB;
 /// When unfinished messages and transactions fill their budget, a connection whose own have not
 /// grown for this long is closed to make room. The same holds for direct replies that are not read.
+/// It is also how long anything waits for traces and events that a full store does not take.
 pub const STALL_MS: u64 = 5000;
 /// Ten years, as in RabbitMQ: the longest TTL, expiry or retry delay.
 pub const DURATION_MAX_MS: u64 = 315_360_000_000;
@@ -292,8 +293,6 @@ pub const HISTORY_SHARE_DIVISOR: usize = 16;
 /// for all the rows of a list together.
 pub const SAMPLE_STEPS_MAX: u64 = 500;
 pub const LIST_SAMPLE_STEPS_MAX: u64 = 250_000;
-/// By how many reads' worth traces and events may pass a shard's window for publishes.
-pub const NOTICE_OVERDRAFT_READS: usize = 4;
 /// The most that a trace has of a message's headers, and again of the names of its queues and keys.
 /// Together they fit the usual `frame_max`.
 pub const TRACE_HEADERS_MAX_BYTES: usize = 32 * KIB;

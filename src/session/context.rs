@@ -71,7 +71,7 @@ impl Context {
             routing: RoutingTable::default(),
             routes: Routes::with_seed(chance),
             observer: Observer::default(),
-            notices: Notices::new(budget.large_bytes, !chance),
+            notices: Notices::new(&budget, !chance),
             batcher: Batcher::new(budget.large_bytes),
             budget,
             outbox: Outbox::new(shard, settings.shards),

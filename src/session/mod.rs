@@ -37,7 +37,9 @@ use self::declarations::{check_text, readable_queue, refuse_stream};
 pub use self::direct_reply::send_replies;
 use self::direct_reply::{PSEUDO_QUEUE, Requester};
 pub use self::event::{Confirm, Delivered, Event, Reply};
-pub use self::observation::{client_events, tap_route, topology_events};
+pub use self::observation::{
+    Cause, can_trace_deliveries, client_events, tap_route, topology_events, trace_deliveries,
+};
 use self::publishing::{Disposition, Publishing, Routed};
 pub use self::publishing::{check_size, routing_keys};
 use self::requests::{Pending, Requests};
@@ -660,10 +662,8 @@ impl Session {
             cx.outbox.bounce(self.addr, &command);
             return Ok(());
         }
-        if cx.observer.is_watching()
-            && let Some(delivery) = command.delivery()
-        {
-            observation::observe_delivery(delivery, self.addr, client, cx);
+        if cx.observer.is_watching() {
+            observation::observe_command(&command, self.addr, client, cx);
         }
         match command {
             ToSession::Deliver(id, delivery) => self.consuming.deliver(id, delivery, cx),

@@ -39,9 +39,8 @@ impl Inbox {
         !self.changes.is_empty()
     }
 
-    pub(super) fn has_work(&self) -> bool {
-        self.has_changes()
-            || self.envelopes.front().is_some_and(|(version, _)| *version <= self.applied)
+    pub(super) fn has_due_commands(&self) -> bool {
+        self.envelopes.front().is_some_and(|(version, _)| *version <= self.applied)
     }
 
     pub(super) fn applied_version(&self) -> Version {
@@ -88,7 +87,7 @@ mod tests {
             });
         }
         inbox.release_commands(&mut cx.outbox);
-        assert!(!inbox.has_work() && !cx.outbox.has_local());
+        assert!(!inbox.has_due_commands() && !cx.outbox.has_local());
         inbox.receive(Envelope::Changes([].into()));
         inbox.take_changes(cx);
         inbox.release_commands(&mut cx.outbox);

@@ -43,7 +43,10 @@ use crate::base::time_history::TimeHistory;
 use crate::command::cluster::{Core, Process};
 use crate::command::{AdminRequest, Command, Envelope, Publisher, ToShard};
 use crate::protocol::amqp091::server::Connection;
-use crate::session::{ApiCall, ApiSessions, Context, Pause, client_events, topology_events};
+use crate::session::{
+    ApiCall, ApiSessions, Cause, Context, Pause, can_trace_deliveries, client_events,
+    topology_events, trace_deliveries,
+};
 use crate::stats::{Activity, SYNC_BOUNDS_MICROS, ShardReport};
 use crate::store::{JobToken, LogKey, Recovered, Store};
 use crate::topology::{Change, Entity, RoutingTable};
@@ -238,6 +241,7 @@ impl Shard {
             self.connections.tick(&mut self.cx);
             self.cx.login_throttle.advance(TICK_MS);
             self.cx.observer.taps.tick(self.cx.now_ms);
+            self.cx.notices.tick(&self.cx.gauges);
         }
         self.open_inbox();
         self.queues.begin_turn(&mut self.cx);
@@ -249,6 +253,7 @@ impl Shard {
         self.cx.outbox.send_due_paced(self.cx.now_ms);
         self.connections.retry_leases(&self.cx);
         self.work();
+        self.advance_notices();
         self.update_storage_quotas();
         self.cx.outbox.end_turn();
         // Other shards and the disk get theirs first, as they can work while sockets are written.
@@ -278,7 +283,10 @@ impl Shard {
     /// When the next turn is due if no input comes. A time that has passed means at once.
     pub fn deadline_ms(&self) -> u64 {
         let is_busy = self.cx.outbox.has_local()
-            || self.inbox.has_work()
+            || self.can_apply_changes()
+            || self.inbox.has_due_commands()
+            || can_trace_deliveries(&self.cx)
+            || self.cx.notices.has_due_clients(&self.cx.gauges)
             || self.cx.outbox.delivery_room.has_due()
             || self.queues.has_work()
             || self.cx.storage_quotas.has_changes()
@@ -303,9 +311,31 @@ impl Shard {
             .map_or(self.next_tick_ms, |at_ms| at_ms.min(self.next_tick_ms))
     }
 
+    /// Changes wait while their events pile up. In a cluster they do not wait for ever, as a queue's
+    /// new leader may answer from behind one of them.
+    #[inline]
+    fn can_apply_changes(&self) -> bool {
+        let Context { notices, gauges, .. } = &self.cx;
+        self.inbox.has_changes()
+            && (!notices.holds_up(Cause::Topology, gauges)
+                || self.cluster.is_some() && notices.stands_still(Cause::Topology))
+    }
+
+    /// Lets that go on which has waited for room for its traces or events.
+    #[inline]
+    fn advance_notices(&mut self) {
+        let Self { cx, connections, .. } = self;
+        if can_trace_deliveries(cx) {
+            trace_deliveries(|addr| _ = connections.touch(addr), cx);
+        }
+        if cx.notices.take_due_clients(&cx.gauges) {
+            connections.resume_for_events(cx);
+        }
+    }
+
     /// Applies the topology's changes, and lines up the commands that no longer wait for any.
     fn open_inbox(&mut self) {
-        if self.inbox.has_changes() {
+        if self.can_apply_changes() {
             for changes in self.inbox.take_changes(&mut self.cx) {
                 for change in changes.iter() {
                     self.apply(change);
@@ -387,6 +417,7 @@ impl Shard {
             }
             ToShard::PublishWindow { publisher: Publisher::Session(session), bytes } => {
                 cx.gauges.return_window(bytes);
+                cx.notices.return_window(session, bytes);
                 connections.return_window(session.connection, bytes, cx);
             }
             ToShard::PublishWindow { publisher: Publisher::Forwarder(_, source), bytes } => {
@@ -493,7 +524,10 @@ impl Shard {
     fn begin_draining(&mut self) {
         if self.stop.begin(!self.connections.is_empty(), self.cx.now_ms) {
             self.queues.begin_stop();
-            self.cx.notices.halt();
+            // The disk's reserve is for the messages that wait to be written.
+            if self.cx.gauges.is_disk_full() {
+                self.cx.notices.halt(&mut self.cx.outbox, &mut self.cx.gauges);
+            }
             self.connections.begin_stop();
             // A queue elsewhere must know of the stop before this shard's consumers leave it.
             self.cx.outbox.broadcast(|| ToShard::Stop);
@@ -510,6 +544,7 @@ impl Shard {
                 && self.cluster.as_ref().is_none_or(|it| it.is_idle())
                 && !self.cx.outbox.has_local()
                 && self.forwarder.is_idle()
+                && self.cx.observer.untraced.is_empty()
                 && self.queues.unsent_at_stop() == 0
         };
         self.stop.can_advance(is_idle, self.wide_batches.is_empty(), &self.cx)
@@ -535,6 +570,7 @@ impl Shard {
             StopStep::KeepForwarding => tracing::info!("the stop waits for {unsent} dead letters"),
             StopStep::Quiesce => {
                 queues.forwards().halt();
+                cx.notices.halt(&mut cx.outbox, &mut cx.gauges);
                 cx.outbox.release_paced(usize::MAX);
                 cx.outbox.broadcast(|| ToShard::Quiesced);
             }

@@ -226,3 +226,34 @@ fn backup_or_restore_that_finds_no_room_fails_and_leaves_nothing() {
     }
     assert_eq!(fs::read(last).unwrap(), b"the last backup");
 }
+
+#[test]
+#[ignore = "scripts/endurance full_disk"]
+fn a_traced_vhost_drains_a_full_disk_and_a_reader_of_its_traces_gets_all() {
+    const COUNT: u64 = 30_000;
+    for has_reader in [true, false] {
+        let (disk, broker) = Disk::with_broker(2);
+        let mut feed = Feed::to(&broker, "jobs", BODY_BYTES);
+        for first in (0..COUNT).step_by(100) {
+            feed.send(first..first + 100).unwrap();
+            while feed.unconfirmed() > 0 {
+                feed.read_confirm().unwrap();
+            }
+        }
+        let (mut reader, mut consumer) = (broker.raw(), broker.raw());
+        reader.queue("traces", &Default::default());
+        reader.bind("traces", "amq.rabbitmq.trace", "#");
+        broker.api().put("vhosts/%2F", serde_json::json!({"tracing": true}));
+        disk.fill();
+        until("the alarm", || broker.log().contains("publishers are blocked"));
+        std::thread::scope(|scope| {
+            if has_reader {
+                reader.consume("traces", true);
+                scope.spawn(|| (0..COUNT).for_each(|_| _ = reader.delivery()));
+            }
+            consumer.consume("jobs", true);
+            (0..COUNT).for_each(|it| assert_eq!(number_of(&consumer.delivery().body), it));
+        });
+        assert!(broker.peak_bytes() - broker.code_bytes() < 128 << 20);
+    }
+}

@@ -75,18 +75,56 @@ fn text_that_is_cut_stays_text_and_a_route_that_is_cut_says_so() {
 }
 
 #[test]
-fn tracing_a_flood_that_nobody_reads_stays_within_memory() {
-    capped().withstands(|broker| {
+fn a_flood_and_its_drain_are_traced_whole_and_within_memory_though_nobody_reads_that() {
+    const COUNT: usize = 60_000;
+    with_memory(128).withstands(|broker| {
         broker.api().put("vhosts/%2F", json!({"tracing": true}));
-        let mut raw = broker.raw();
-        for queue in ["a", "b", "c"] {
+        let (mut raw, mut consumer) = (broker.raw(), broker.raw());
+        for (queue, exchange, key) in [
+            ("q", "amq.direct", "k"),
+            ("published", TRACE, "publish.amq.direct"),
+            ("delivered", TRACE, "deliver.q"),
+        ] {
             raw.queue(queue, &Default::default());
-            raw.bind(queue, TRACE, "publish.amq.direct");
+            raw.bind(queue, exchange, key);
         }
-        raw.flood("amq.direct", "k", 300_000);
-        assert!(raw.ready("a") > 0);
+        raw.flood("amq.direct", "k", COUNT);
+        until("the publishes' traces", || raw.ready("published") == COUNT);
+        consumer.consume("q", true);
+        (0..COUNT).for_each(|_| _ = consumer.delivery());
+        until("the deliveries' traces", || raw.ready("delivered") == COUNT);
         broker.end_phase("the flood");
     });
+}
+
+#[test]
+fn floods_of_changes_and_of_channels_are_told_whole() {
+    const COUNT: usize = 2000;
+    let flags = ["--event-exchange", "/", "--memory-limit", "256MiB"];
+    let broker = Broker::stopped().cores(2).flags(&flags).started();
+    let (mut listener, mut raw) = (broker.raw(), broker.raw().for_bulk());
+    raw.queues(COUNT, Default::default()).unwrap();
+    for queue in ["e0", "e1"] {
+        listener.queue(queue, &Default::default());
+        listener.bind(queue, EVENTS, "queue.policy.*");
+        listener.bind(queue, EVENTS, "channel.*");
+    }
+    let definition = json!({"dead-letter-exchange": "x".repeat(255)});
+    broker.api().put("policies/%2F/p", json!({"pattern": "^q", "definition": definition}));
+    raw.open_channels(130..=COUNT as u16).unwrap();
+    drop(raw);
+    for queue in ["e0", "e1"] {
+        until("all events", || listener.ready(queue) == COUNT + (COUNT - 129) + COUNT);
+    }
+}
+
+#[test]
+fn a_stop_tells_of_the_connections_that_it_closes() {
+    let mut broker = Broker::stopped().flags(&["--event-exchange", "/"]).started();
+    let _client = listener(&broker, "events", EVENTS, "connection.closed");
+    broker.stop();
+    broker.restart(1);
+    assert_eq!(broker.client().count("events"), Some(1));
 }
 
 #[test]

@@ -24,6 +24,8 @@ pub enum Pause {
     Staging,
     /// The broker has no room for its large message or its large transaction.
     Lease,
+    /// Queues have yet to take the events about earlier logins, channels and consumers.
+    Events,
     /// The connection's publishes have had their part of this turn.
     Turn,
 }

@@ -1,7 +1,7 @@
 //! What the connections of one shard hold between them.
 
 use crate::base::ids::ConnectionAddr;
-use crate::base::limits::{LIGHT_READ_BYTES, NOTICE_OVERDRAFT_READS, WINDOW_MIN_BYTES};
+use crate::base::limits::{LIGHT_READ_BYTES, WINDOW_MIN_BYTES};
 use crate::base::memory::Use;
 use crate::base::settings::Budget;
 
@@ -20,8 +20,8 @@ pub struct Gauges {
     pub(super) is_staging_contended: bool,
     /// In what has been read for connections that are paused.
     pub(super) input_bytes: usize,
-    /// In what sockets have yet to take, other than large messages.
-    pub(super) output_bytes: usize,
+    /// In what sockets have yet to take and what has yet to be traced, other than large messages.
+    pub(in crate::session) output_bytes: usize,
     /// In connections, sessions and consumers.
     pub(super) client_bytes: usize,
     /// In the replies and requests of clients that do not read.
@@ -84,13 +84,6 @@ impl Gauges {
     pub fn note_disk(&mut self, is_full: bool) -> bool {
         self.full_disks = if is_full { self.full_disks + 1 } else { self.full_disks.strict_sub(1) };
         self.full_disks == usize::from(is_full)
-    }
-
-    /// Whether the broker may publish more of its own, beside the `unsent_bytes` that it has gathered.
-    /// That may pass the window by a few reads, so that publishers pause before any is dropped.
-    pub(in crate::session) fn takes_notices(&self, unsent_bytes: usize, budget: &Budget) -> bool {
-        let limit_bytes = budget.publishing_bytes + NOTICE_OVERDRAFT_READS * budget.read_bytes;
-        self.publishing_bytes + unsent_bytes <= limit_bytes
     }
 
     /// For what the broker has published itself.

@@ -215,11 +215,13 @@ impl Consuming {
     }
 
     /// Returns false if the consumer must wait, as the records of this session's deliveries take
-    /// too much memory.
+    /// too much memory, or its own have yet to be traced.
     pub(super) fn refill_window(&mut self, id: ConsumerId, cx: &mut Context) -> bool {
         let addr = self.addr_of(id);
         let Some(consumer) = self.consumers.get_mut(id) else { return true };
-        if !consumer.no_ack && self.unacked.is_in_the_way(cx) {
+        if !consumer.no_ack && self.unacked.is_in_the_way(cx)
+            || cx.observer.untraced.has_any_of(addr)
+        {
             return false;
         }
         let bytes = consumer.window.refill(cx.gauges.consumer_window_bytes(&cx.budget));

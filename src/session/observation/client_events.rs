@@ -4,13 +4,23 @@
 //! Where RabbitMQ names a connection or a channel by its process, these give its name.
 
 use super::event::Event;
+use super::notices::Cause;
 use crate::base::ids::SessionAddr;
 use crate::base::peer::Peer;
 use crate::base::text::cut;
-use crate::session::{Client, Context};
+use crate::session::{Client, Context, Pause};
 use crate::stats::{ConnectionReport, ConsumerReport};
 
 const PROTOCOL: &str = "{0,9,1}";
+
+/// Whether a client may log in, open a channel or start a consumer.
+pub fn admit(cx: &mut Context) -> Result<(), Pause> {
+    if !cx.has_events() || cx.notices.admit_client(&cx.gauges) {
+        Ok(())
+    } else {
+        Err(Pause::Events)
+    }
+}
 
 fn with_peer(event: Event, peer: &Peer) -> Event {
     event
@@ -129,5 +139,9 @@ pub(in crate::session) fn consumer_deleted(
 /// Publishers are blocked for want of `disk` or `memory`, or are no longer.
 pub fn alarm(source: &str, is_set: bool, cx: &mut Context) {
     let event = Event::new(if is_set { "alarm.set" } else { "alarm.cleared" });
-    event.text("source", source).text("node", &cx.settings.node).publish(cx);
+    event.text("source", source).text("node", &cx.settings.node).publish_to(
+        Cause::Unhindered,
+        |_| true,
+        cx,
+    );
 }

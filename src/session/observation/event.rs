@@ -1,6 +1,6 @@
 //! One message for `amq.rabbitmq.event`. All that it says is in its key and its headers.
 
-use super::notices::{Notice, Notices};
+use super::notices::{Cause, Notice, Notices};
 use crate::base::ids::{Name, QueueAddr};
 use crate::base::limits::TRACE_HEADERS_MAX_BYTES;
 use crate::message::{ArrayBuf, Properties, Table, TableBuf, Value};
@@ -53,12 +53,18 @@ impl Event {
         self.text("user_who_performed_action", user.map_or(&b"rmq-internal"[..], |it| it))
     }
 
+    /// For an event about a client.
     pub(super) fn publish(self, cx: &mut Context) {
-        self.publish_to(|_| true, cx);
+        self.publish_to(Cause::Client, |_| true, cx);
     }
 
-    /// The same, to only those of its queues that are wanted.
-    pub(super) fn publish_to(self, is_wanted: impl FnMut(&QueueAddr) -> bool, cx: &mut Context) {
+    /// Publishes it to those of its queues that are wanted.
+    pub(super) fn publish_to(
+        self,
+        cause: Cause,
+        is_wanted: impl FnMut(&QueueAddr) -> bool,
+        cx: &mut Context,
+    ) {
         let Some(vhost) = cx.settings.event_vhost.clone() else { return };
         let Self { key, headers } = self.number("timestamp_in_ms", cx.wall_ms());
         let properties = Properties {
@@ -68,6 +74,7 @@ impl Event {
             ..Default::default()
         };
         let notice = Notice {
+            cause,
             vhost: vhost.as_bytes(),
             exchange: EVENT_EXCHANGE,
             key: key.as_bytes(),

@@ -1,8 +1,9 @@
 //! The firehose: a copy of each publish and delivery of a vhost, sent to its `amq.rabbitmq.trace`.
 
-use super::notices::{Notice, Notices};
-use crate::base::ids::SessionAddr;
-use crate::base::limits::TRACE_HEADERS_MAX_BYTES;
+use super::notices::{Cause, Notice, Notices};
+use super::untraced::UntracedDelivery;
+use crate::base::ids::{ConnectionAddr, ConsumerAddr, ConsumerId, SessionAddr};
+use crate::base::limits::{TRACE_HEADERS_MAX_BYTES, TURN_ROUTE_STEPS};
 use crate::base::text::cut;
 use crate::command::Delivery;
 use crate::message::{ArrayBuf, BCC, Message, Properties, Table, TableBuf, Value};
@@ -65,10 +66,11 @@ fn plain_properties(of: &Properties) -> TableBuf {
 
 /// Publishes the trace of a message, with these headers beside its own. Returns the steps taken.
 fn trace(
+    cause: Cause,
     message: Message,
+    vhost: &[u8],
     key: &[u8],
     given: &TableBuf,
-    client: &Client,
     cx: &mut Context,
 ) -> usize {
     let (properties, room_bytes) = (message.properties(), room_bytes(cx));
@@ -96,7 +98,7 @@ fn trace(
         headers.push("body_bytes", Value::I64(message.body_bytes as i64));
     }
     let properties = Properties { headers: Some(headers.as_table()), ..Default::default() };
-    let notice = Notice { vhost: client.vhost(), exchange: TRACE_EXCHANGE, key, properties, body };
+    let notice = Notice { cause, vhost, exchange: TRACE_EXCHANGE, key, properties, body };
     TRACE_STEPS + Notices::publish(&notice, |_| true, cx)
 }
 
@@ -116,23 +118,66 @@ pub(super) fn trace_publish(
     if named.as_array().iter().count() < count {
         headers.push("routed_queue_count", Value::I64(count as i64));
     }
-    let steps = trace(message, &[b"publish.", message.exchange()].concat(), &headers, client, cx);
+    let key = [b"publish.", message.exchange()].concat();
+    let steps = trace(Cause::Unhindered, message, client.vhost(), &key, &headers, cx);
     client.flow.spend_steps(steps);
 }
 
 /// The delivery of a trace is not traced, or there would be no end.
-pub(super) fn trace_delivery(
+fn is_traced(message: &Message) -> bool {
+    message.exchange() != TRACE_EXCHANGE.as_bytes()
+}
+
+/// Leaves a delivery for [`trace_deliveries`]. A consumer of traces never waits for that, as it may
+/// be the one that makes room for them.
+pub(super) fn line_up(
     delivery: &Delivery,
     session: SessionAddr,
+    consumer: Option<ConsumerId>,
     client: &Client,
     cx: &mut Context,
 ) {
-    let Some(queue) = cx.routing.topology.queue(delivery.queue.id()) else { return };
-    let key = [b"deliver.", &*queue.name].concat();
-    let headers =
-        origin(session, client, cx).with("redelivered", Value::I32(delivery.redelivered.into()));
-    for message in delivery.batch.messages().filter(|it| it.exchange() != TRACE_EXCHANGE.as_bytes())
+    if let Some(queue) = cx.routing.topology.queue(delivery.queue.id())
+        && delivery.batch.messages().any(|it| is_traced(&it))
     {
-        trace(message, &key, &headers, client, cx);
+        let redelivered = Value::I32(delivery.redelivered.into());
+        let untraced = UntracedDelivery {
+            batch: delivery.batch.clone(),
+            vhost: client.vhost().clone(),
+            key: [b"deliver.", &*queue.name].concat(),
+            headers: origin(session, client, cx).with("redelivered", redelivered),
+            consumer: consumer.map(|id| ConsumerAddr { session, id }),
+        };
+        cx.observer.untraced.push_back(untraced, &mut cx.gauges);
+    }
+}
+
+#[inline]
+pub fn can_trace_deliveries(cx: &Context) -> bool {
+    !cx.observer.untraced.is_empty() && !cx.notices.holds_up(Cause::Delivery, &cx.gauges)
+}
+
+/// Makes as many traces as the turn and the window allow. `wake` is shown the connection of each
+/// consumer that may have a new window now.
+#[cold]
+pub fn trace_deliveries(mut wake: impl FnMut(ConnectionAddr), cx: &mut Context) {
+    let mut steps = 0;
+    while let Some(mut delivery) = cx.observer.untraced.pop_front(&mut cx.gauges) {
+        let UntracedDelivery { batch, vhost, key, headers, consumer } = &delivery;
+        let mut count = 0;
+        for message in batch.messages() {
+            if steps > TURN_ROUTE_STEPS || cx.notices.holds_up(Cause::Delivery, &cx.gauges) {
+                break;
+            }
+            if is_traced(&message) {
+                steps += trace(Cause::Delivery, message, vhost, key, headers, cx);
+            }
+            count += 1;
+        }
+        if count < batch.count() {
+            delivery.batch.skip(count.into());
+            return cx.observer.untraced.push_front(delivery, &mut cx.gauges);
+        }
+        consumer.iter().for_each(|it| wake(it.session.connection));
     }
 }

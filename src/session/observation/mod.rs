@@ -1,7 +1,7 @@
 //! Letting others see what happens: the firehose, events and taps.
 //!
 //! Traces and events are **notices**, messages that the broker publishes itself. They wait for no
-//! receipt, and are dropped where they would need more memory than the shard's window has. While
+//! receipt, and their [`Cause`] waits while too many are on their way to queues. While
 //! nothing is traced or tapped, a row of messages pays one test of [`Observer::is_watching`].
 
 pub mod client_events;
@@ -10,12 +10,16 @@ mod firehose;
 mod notices;
 mod taps;
 pub mod topology_events;
+mod untraced;
+mod window;
 
-pub use self::notices::Notices;
+pub use self::firehose::{can_trace_deliveries, trace_deliveries};
+pub use self::notices::{Cause, Notices};
 pub use self::taps::Taps;
+use self::untraced::Untraced;
 use super::{Client, Context};
 use crate::base::ids::{Name, SessionAddr};
-use crate::command::Delivery;
+use crate::command::ToSession;
 use crate::message::Message;
 use crate::topology::{Change, Entity};
 
@@ -23,6 +27,7 @@ use crate::topology::{Change, Entity};
 pub struct Observer {
     traced_vhosts: hashbrown::HashSet<Name>,
     pub taps: Taps,
+    pub untraced: Untraced,
     /// The user whose changes to the topology are being applied.
     author: Option<Name>,
 }
@@ -78,13 +83,16 @@ pub(super) fn observe_publish(
 }
 
 #[cold]
-pub(super) fn observe_delivery(
-    delivery: &Delivery,
+pub(super) fn observe_command(
+    command: &ToSession,
     session: SessionAddr,
     client: &Client,
     cx: &mut Context,
 ) {
-    if cx.observer.traced_vhosts.contains(client.vhost()) {
-        firehose::trace_delivery(delivery, session, client, cx);
+    if let Some(delivery) = command.delivery()
+        && cx.observer.traced_vhosts.contains(client.vhost())
+    {
+        let consumer = if let ToSession::Deliver(id, _) = command { Some(*id) } else { None };
+        firehose::line_up(delivery, session, consumer, client, cx);
     }
 }

@@ -4,6 +4,7 @@
 //! hears of each change once, and in the catalog's order.
 
 use super::event::Event;
+use super::notices::Cause;
 use crate::base::ids::QueueId;
 use crate::message::{TableBuf, Value};
 use crate::session::Context;
@@ -22,7 +23,8 @@ pub fn announce(change: &Change, runs_queue: impl Fn(QueueId) -> bool, cx: &mut 
         Change::Author(_) => return,
     };
     for event in events {
-        event.by(cx.observer.author.as_ref()).publish_to(|queue| runs_queue(queue.id()), cx);
+        let event = event.by(cx.observer.author.as_ref());
+        event.publish_to(Cause::Topology, |queue| runs_queue(queue.id()), cx);
     }
 }
 

@@ -256,6 +256,10 @@ impl Connections {
         }
     }
 
+    pub(super) fn resume_for_events(&mut self, cx: &mut Context) {
+        self.visit(cx, |connection, _| connection.pause() == Some(Pause::Events));
+    }
+
     pub(super) fn has_work(&self, cx: &Context) -> bool {
         !self.to_flush.is_empty()
             || !self.to_resume.is_empty()

@@ -181,6 +181,11 @@ impl Connection {
         match frame.kind {
             frame::METHOD if frame.channel == 0 || !is_ending => {
                 let (cause, _) = MethodId::split(frame.payload)?;
+                if matches!(cause, ConnectionStartOk::ID | ConnectionOpen::ID | ChannelOpen::ID)
+                    && let Err(pause) = client_events::admit(cx)
+                {
+                    return Ok(Parsed::Paused(pause));
+                }
                 let outcome =
                     self.receive_method(Method::decode(frame.payload)?, frame.channel, cx);
                 outcome.map_err(|exception| Fault { exception, cause })?;

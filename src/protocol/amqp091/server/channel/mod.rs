@@ -19,7 +19,7 @@ use crate::command::{Outcome, ToSession};
 use crate::message::frame::{self, Frame};
 use crate::protocol::amqp091::codec::method::*;
 use crate::protocol::amqp091::codec::{Exception, Method, MethodId, ReplyCode};
-use crate::session::{Context, Event, Pause, Reply, Session, Tags};
+use crate::session::{Context, Event, Pause, Reply, Session, Tags, client_events};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum State {
@@ -147,6 +147,11 @@ impl Channel {
                 let method = Method::decode(frame.payload)?;
                 if methods::must_migrate_first(&method, &self.replies, &mut shared.client, cx) {
                     return Ok(Parsed::Paused(Pause::Reply));
+                }
+                if let Method::BasicConsume(_) = method
+                    && let Err(pause) = client_events::admit(cx)
+                {
+                    return Ok(Parsed::Paused(pause));
                 }
                 if let Method::ChannelClose(_) = method {
                     self.session.send_gathered(input, &mut shared.client, cx);
