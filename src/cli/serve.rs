@@ -31,6 +31,6 @@ fn serve(config: &Config) -> Result<()> {
         definitions: if runtime::has_served() { Default::default() } else { definitions },
         presentation,
     };
-    let waiting = runtime.cluster.as_ref().map(|_| admin::Waiting::start(&admin)).transpose()?;
+    let waiting = admin::Waiting::start(&admin)?;
     runtime::serve(runtime, |broker| admin::start(admin, broker).map(|()| drop(waiting)))
 }

@@ -1,13 +1,14 @@
 //! Starting and stopping: signals, and each thing that can keep the broker from starting.
 
-use std::net::TcpListener;
+use std::net::{TcpListener, TcpStream};
 use std::os::unix::net::UnixDatagram;
 
 use leveret::protocol::amqp091::codec::method::ConnectionCloseOk;
+use rustix::fs::{CWD, Mode, mkfifoat};
 use rustix::io::Errno;
 use rustix::process::Signal;
 
-use crate::harness::{Broker, Exit, refusing};
+use crate::harness::{Api, Broker, Exit, refusing, until};
 
 #[track_caller]
 fn assert_one_message(exit: Exit, words: [&str; 2]) {
@@ -66,4 +67,17 @@ fn failed_sync_of_the_catalog_ends_the_process_and_the_next_start_goes_on() {
     assert_one_message(exit, ["cannot sync the catalog", "stopping"]);
     broker.restart(1);
     broker.client().queue("served");
+}
+
+#[test]
+fn a_broker_that_still_reads_its_data_is_alive_and_not_ready() {
+    let address = TcpListener::bind("127.0.0.18:0").unwrap().local_addr().unwrap();
+    let mut broker = Broker::stopped().flags(&["--http", &address.to_string()]);
+    // Nobody writes to the pipe, so the start waits for it.
+    std::fs::create_dir(broker.data_dir()).unwrap();
+    mkfifoat(CWD, broker.data_dir().join("format"), Mode::RUSR).unwrap();
+    broker.begin();
+    until("the listener", || TcpStream::connect(address).is_ok());
+    let probes = ["/health/live", "/health/ready"].map(|it| Api::at(address).status("GET", it));
+    assert_eq!(probes, [200, 503]);
 }

@@ -152,6 +152,11 @@ fn a_frozen_node_is_shown_as_down_and_its_figures_are_not_shown() {
     );
     let gauges = ["nodes_running", "queues_without_leader", "queues_lacking_copy"];
     assert_eq!(gauges.map(|it| metric(watcher, &format!("leveret_cluster_{it}"))), [2.0, 1.0, 1.0]);
+    let page = watcher.anonymous("metrics").send("GET", "/metrics", b"").1;
+    let links = page.lines().filter(|it| it.starts_with("erlang_vm_dist_node_state{peer="));
+    let mut states = Vec::from_iter(links.flat_map(|it| it.split(' ').next_back()));
+    states.sort();
+    assert_eq!(states, ["1.0", "3.0"]);
 
     nodes[frozen].signal(Signal::CONT);
     until("the node to rejoin", || column(api.get("queues"), "messages") == json!([1, 1]));
