@@ -70,7 +70,8 @@ pub fn run() -> ExitCode {
     if let Some(code) = rabbitmq::run_if_named(&words) {
         return code;
     }
-    let outcome = match Arguments::parse_from(perf::respell(words.into_iter())).command {
+    let words = perf::respell(words.into_iter()).unwrap_or_else(|error| error.exit());
+    let outcome = match Arguments::parse_from(words).command {
         Command::Serve(layers) => layers.gather().and_then(serve::run),
         Command::Check(arguments) => check::run(arguments),
         Command::Config(command) => config::run(command),

@@ -240,3 +240,13 @@ fn the_socket_serves_limits_and_topic_permissions_without_a_login() {
     );
     local("backup b.tar");
 }
+
+#[test]
+fn a_load_test_leaves_its_named_queue_to_another_consumer() {
+    let broker = Broker::start();
+    let (load, client) = (broker.load("--queue q --producers 0"), broker.client());
+    until("its queue", || broker.api().status("GET", "queues/%2F/q") == 200);
+    let _consumer = client.consume("q", 1);
+    load.finish();
+    assert!(client.count("q").is_some());
+}

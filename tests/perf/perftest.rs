@@ -7,7 +7,7 @@ use std::process::Stdio;
 
 use tempfile::TempDir;
 
-use crate::{Server, leveret};
+use crate::{Server, leveret, perf};
 
 #[test]
 fn its_flags_move_every_message_with_all_checks() {
@@ -77,4 +77,35 @@ fn a_run_without_a_limit_goes_through_its_sizes_and_reports_each_interval() {
         csv.starts_with("id,time (s),published (msg/s),") && csv.contains("\n\"a,b\",0.100,"),
         "{csv}"
     );
+}
+
+#[test]
+fn a_backlog_is_drained_until_its_queue_is_empty() {
+    let server = Server::start();
+    let limits =
+        "-qa x-max-length=10,x-dead-letter-exchange=amq.default,x-dead-letter-routing-key=dead";
+    assert!(server.perf("-u dead -y 0 -C 1 -c 1 -z 0 -sst 60").is_success);
+    assert!(server.perf(&format!("-u q -y 0 -C 50 -c 10 {limits}")).is_success);
+    let drained = server.perf("-u dead -x 0 -ew empty");
+    assert!(drained.is_success && drained.run()["delivered"] == 41, "{}", drained.text);
+}
+
+#[test]
+fn flags_for_a_queues_arguments_reach_the_broker() {
+    let finished = Server::start().perf("-sq -mlb 10mb -smssb 1mb -ma PT10M -ll balanced -C 5");
+    assert!(finished.is_success, "{}", finished.text);
+    let arguments = &finished.run()["workload"]["queue-args"];
+    assert!(arguments["x-max-length-bytes"] == 10_000_000 && arguments["x-max-age"] == "600s");
+}
+
+#[test]
+fn a_flag_that_is_not_built_is_refused_with_what_to_do() {
+    for (flags, advice) in [
+        ("--metrics-datadog-api-key=k", "--metrics-prometheus"),
+        ("-o2uri https://example.com", "as the password"),
+        ("-sni host", "server_name_indication"),
+    ] {
+        let finished = perf(&format!("--uri disk -C 1 {flags}"));
+        assert!(!finished.is_success && finished.text.contains(advice), "{}", finished.text);
+    }
 }

@@ -17,6 +17,7 @@ use super::exporter::Exporter;
 use super::flags::{ChannelCounts, Overrides};
 use super::live::{LiveDisplay, WithoutTerminal};
 use super::outputs::Outputs;
+use super::queue_flags::QueueFlags;
 use super::results::{Results, Run, SeriesPoint};
 use super::server::Server;
 use super::target::{BenchTarget, TargetKind};
@@ -63,6 +64,8 @@ pub struct BenchArguments {
     overrides: Overrides,
     #[command(flatten)]
     channel_counts: ChannelCounts,
+    #[command(flatten)]
+    queue_flags: QueueFlags,
 }
 
 pub struct Bench {
@@ -144,7 +147,8 @@ impl Bench {
 
     pub fn workload(&self, file: Option<&Path>) -> Result<Workload> {
         let workload = file.map_or_else(|| Ok(Workload::default()), Workload::read)?;
-        Ok(self.arguments.channel_counts.apply(self.arguments.overrides.apply(&workload)?))
+        let BenchArguments { overrides, channel_counts, queue_flags, .. } = &self.arguments;
+        Ok(queue_flags.apply(channel_counts.apply(overrides.apply(&workload)?)))
     }
 
     pub fn log_intervals(&mut self, path: Option<&Path>) -> Result<()> {

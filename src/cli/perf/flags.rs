@@ -8,6 +8,7 @@ use clap::parser::ValueSource;
 use clap::{ArgMatches, Args, Command, FromArgMatches};
 use serde_json::{Map, Value};
 
+use super::refused::refusal;
 use crate::load::Workload;
 
 /// PerfTest's short flags of several letters, which clap would read as several flags.
@@ -20,7 +21,11 @@ const SPELLINGS: &[(&str, &str)] = &[
     ("--confirm-timeout", "--patience"),
     ("-dcr", "--disable-connection-recovery"),
     ("-em", "--exposed-metrics"),
+    ("-ew", "--exit-when"),
     ("-jb", "--json-body"),
+    ("-ll", "--leader-locator"),
+    ("-ma", "--max-age"),
+    ("-mlb", "--max-length-bytes"),
     ("-mp", "--message-properties"),
     ("-mpe", "--metrics-prometheus-endpoint"),
     ("-mpp", "--metrics-prometheus-port"),
@@ -40,7 +45,9 @@ const SPELLINGS: &[(&str, &str)] = &[
     ("-re", "--requeue"),
     ("-sb", "--skip-binding-queues"),
     ("-sco", "--stream-consumer-offset"),
+    ("-smssb", "--stream-max-segment-size-bytes"),
     ("-sq", "--stream-queue"),
+    ("-sst", "--servers-startup-timeout"),
     ("-vl", "--variable-latency"),
     ("-vr", "--variable-rate"),
     ("-vs", "--variable-size"),
@@ -73,13 +80,16 @@ fn length_without_effect(argument: &str) -> Option<usize> {
 }
 
 /// Puts the arguments of `leveret perf` in clap's spelling, and leaves any others alone.
-pub fn respell(arguments: impl Iterator<Item = OsString>) -> Vec<OsString> {
+pub fn respell(arguments: impl Iterator<Item = OsString>) -> Result<Vec<OsString>, clap::Error> {
     let mut arguments: Vec<_> = arguments.collect();
     if arguments.get(1).is_none_or(|command| command != "perf") {
-        return arguments;
+        return Ok(arguments);
     }
     let mut at = 2;
     while at < arguments.len() {
+        if let Some(text) = arguments[at].to_str().and_then(refusal) {
+            return Err(clap::Error::raw(clap::error::ErrorKind::UnknownArgument, text + "\n"));
+        }
         if let Some(length) = arguments[at].to_str().and_then(length_without_effect) {
             arguments.drain(at..arguments.len().min(at + length));
             continue;
@@ -93,7 +103,7 @@ pub fn respell(arguments: impl Iterator<Item = OsString>) -> Vec<OsString> {
         } else if let Some((_, long)) = SPELLINGS.iter().find(|(short, _)| argument == short) {
             *argument = long.into();
         } else if let Some(unknown) = argument.to_str().filter(|text| is_long_short(text)) {
-            // So that `-ew` is refused by name, and `-sni` is not taken for a size.
+            // So that a mistaken `-sqq` is refused by name, and not taken for a size.
             *argument = format!("-{unknown}").into();
         }
         let is = |names: &[&str]| names.iter().any(|name| arguments[at] == *name);
@@ -108,7 +118,7 @@ pub fn respell(arguments: impl Iterator<Item = OsString>) -> Vec<OsString> {
         }
         at += 1;
     }
-    arguments
+    Ok(arguments)
 }
 
 fn is_long_short(text: &str) -> bool {

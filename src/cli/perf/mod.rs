@@ -6,6 +6,8 @@ mod exporter;
 mod flags;
 mod live;
 mod outputs;
+mod queue_flags;
+mod refused;
 mod report;
 mod results;
 mod series;

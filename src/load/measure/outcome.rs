@@ -165,7 +165,8 @@ impl RunOutcome {
 
     /// A paced generator can be busy with small writes long before it is at its limit.
     pub fn is_generator_bound(&self) -> bool {
-        self.generator_busy > 0.9 && !self.has_kept_pace()
+        // A run of a few messages is over before anything has to wait.
+        self.generator_busy > 0.9 && self.seconds >= 0.05 && !self.has_kept_pace()
     }
 
     pub fn is_sound(&self) -> bool {

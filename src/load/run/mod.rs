@@ -12,6 +12,7 @@ pub use self::environment::Environment;
 use crate::load::measure::outcome::RunOutcome;
 use crate::load::measure::process::ProcessUsage;
 use crate::load::measure::recorder::Observer;
+use crate::load::setup::connect::await_nodes;
 use crate::load::setup::relay;
 use crate::load::workload::plan::{Peer, RunPlan, Unsupported};
 use crate::load::workload::settings::Workload;
@@ -31,6 +32,8 @@ pub fn run(
     let plan = RunPlan::new(workload, peer)?;
     if plan.is_relayed {
         relay::check(&plan)?;
+    } else {
+        await_nodes(environment.nodes, workload, environment.interrupt);
     }
     if workload.tls && environment.nodes.iter().any(|node| !node.is_tls()) {
         bail!(Unsupported { what: "a broker at amqp://", reason: "it asks for amqps://" });

@@ -1,6 +1,7 @@
 //! Opens a blocking connection with a workload's settings.
 
-use std::time::Duration;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 
@@ -19,14 +20,26 @@ pub fn patience(workload: &Workload) -> Duration {
     Duration::from_secs_f64(workload.patience)
 }
 
+fn answers(node: &Address, workload: &Workload) -> bool {
+    connect_within(node, workload, "probe", FIRST_TIMEOUT).and_then(|mut it| it.close()).is_ok()
+}
+
+/// Waits for `--servers-startup-timeout`. What is still wrong then is for the run to report.
+pub fn await_nodes(nodes: &[Address], workload: &Workload, interrupt: &AtomicBool) {
+    let timeout = Duration::from_secs(workload.servers_startup_timeout.unwrap_or(0).into());
+    let began = Instant::now();
+    for node in nodes {
+        while began.elapsed() < timeout && !interrupt.load(SeqCst) && !answers(node, workload) {
+            std::thread::sleep(Duration::from_millis(200));
+        }
+    }
+}
+
 /// The first node that lets us in promptly, or else the first.
 pub fn answering_node<'a>(nodes: &'a [Address], workload: &Workload) -> &'a Address {
-    let answers = |node: &&Address| {
-        connect_within(node, workload, "probe", FIRST_TIMEOUT).and_then(|mut it| it.close()).is_ok()
-    };
     match nodes {
         [only] => only,
-        _ => nodes.iter().find(answers).unwrap_or(&nodes[0]),
+        _ => nodes.iter().find(|it| answers(it, workload)).unwrap_or(&nodes[0]),
     }
 }
 

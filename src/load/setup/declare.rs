@@ -1,5 +1,7 @@
 //! Declares a plan's topology, and afterwards removes what it created.
 
+use std::time::{Duration, Instant};
+
 use anyhow::{Context, Result};
 use hashbrown::HashSet;
 
@@ -7,8 +9,11 @@ use super::connect::{answering_node, connect};
 use crate::load::workload::plan::RunPlan;
 use crate::load::workload::routes::KeyAndTable;
 use crate::message::Table;
-use crate::protocol::amqp091::client::{Address, Connection, FIRST_CHANNEL, short_string};
+use crate::protocol::amqp091::client::{Address, Closed, Connection, FIRST_CHANNEL, short_string};
 use crate::protocol::amqp091::codec::method::*;
+
+/// A quorum queue counts the run's own consumers for a moment after they have left.
+const CONSUMERS_LEAVE_WITHIN: Duration = Duration::from_secs(1);
 
 /// What a run has found and made on the broker.
 #[derive(Default)]
@@ -59,6 +64,10 @@ impl DeclaredTopology {
         for queue in &routes.queues {
             let mut arguments = workload.queue_args.clone().unwrap_or_default();
             workload.queue_type().inspect(|kind| arguments.set("x-queue-type", kind));
+            // PerfTest's name for the default exchange.
+            if arguments.text("x-dead-letter-exchange").is_some_and(|it| it == "amq.default") {
+                arguments.set("x-dead-letter-exchange", "");
+            }
             if workload.dead_letters {
                 let dead = consumed_queue(plan, queue);
                 self.declare_queue(&mut connection, plan, &dead, Table::default())?;
@@ -85,7 +94,7 @@ impl DeclaredTopology {
         name: &str,
         arguments: Table,
     ) -> Result<()> {
-        let durable = plan.workload.is_persistent();
+        let durable = plan.workload.is_persistent() || refuses_transient_queues(&self.product);
         let declare =
             QueueDeclare { queue: short_string(name)?, durable, arguments, ..Default::default() };
         // Once a name with the run's random prefix has proved to be free, the others are too.
@@ -111,8 +120,11 @@ impl DeclaredTopology {
         }
         let address = answering_node(nodes, &plan.workload);
         let mut connection = connect(address, &plan.workload, "cleanup")?;
+        let deadline = Instant::now() + CONSUMERS_LEAVE_WITHIN;
         for queue in &self.queues {
-            connection.request(FIRST_CHANNEL, QueueDelete { queue, ..Default::default() })?;
+            if !(plan.workload.has_named_queues() && is_in_use(&mut connection, queue, deadline)?) {
+                connection.request(FIRST_CHANNEL, QueueDelete { queue, ..Default::default() })?;
+            }
         }
         if self.has_made_exchange {
             let exchange = plan.routes.exchange.as_bytes();
@@ -137,6 +149,31 @@ impl DeclaredTopology {
     }
 }
 
+/// Whether others still consume from the queue by the deadline.
+fn is_in_use(connection: &mut Connection, queue: &[u8], deadline: Instant) -> Result<bool> {
+    let declare = QueueDeclare { queue, passive: true, ..Default::default() };
+    connection.await_replies()?;
+    loop {
+        match connection.call(FIRST_CHANNEL, declare) {
+            Ok(Method::QueueDeclareOk(it)) if it.consumer_count > 0 => {}
+            Err(error) if error.is::<Closed>() => {
+                return connection.reopen(FIRST_CHANNEL).map(|()| false);
+            }
+            other => return other.map(|_| false),
+        }
+        if Instant::now() >= deadline {
+            return Ok(true);
+        }
+        std::thread::sleep(CONSUMERS_LEAVE_WITHIN / 50);
+    }
+}
+
+/// RabbitMQ does from 4.3 on, so PerfTest declares durable ones there.
+fn refuses_transient_queues(product: &str) -> bool {
+    let version = product.strip_prefix("RabbitMQ ").unwrap_or_default();
+    version.split('.').map_while(|it| it.parse::<u32>().ok()).ge([4, 3])
+}
+
 fn refusal(what: &str, name: &str, exists: bool) -> String {
     let hint = if exists { " (--predeclared uses it as it is)" } else { "" };
     format!("cannot declare the {what} {name:?}{hint}")
@@ -154,4 +191,13 @@ fn bindings(
 /// The queue from which a queue's messages are consumed.
 pub(super) fn consumed_queue(plan: &RunPlan, queue: &str) -> String {
     if plan.workload.dead_letters { format!("{queue}.dead") } else { queue.to_owned() }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn only_newer_rabbitmqs_refuse_transient_queues() {
+        let products = ["RabbitMQ 4.2.5", "RabbitMQ 4.3.0", "RabbitMQ 4.10.1", "leveret 5.0.0"];
+        assert_eq!(products.map(super::refuses_transient_queues), [false, true, true, false]);
+    }
 }

@@ -16,6 +16,8 @@ use crate::load::workload::plan::{RunPlan, SkipReason};
 
 /// How long to wait for messages that need not come.
 const QUIET_SECONDS: f64 = 0.5;
+/// PerfTest's, for `--exit-when`.
+const IDLE_SECONDS: f64 = 1.0;
 
 /// How a run ended.
 pub struct Ending {
@@ -134,6 +136,9 @@ impl<'a> Controller<'a> {
             || workload.cmessages.is_none() && (is_quiet || self.plan.requeues());
         is_sent && may_drain
             || self.are_consumers_done()
+            || workload.exit_when.is_some()
+                && workload.producers == 0
+                && self.are_consumers_idle(now)
             || self.workers_stopped > 0
             || self.interrupt.load(SeqCst)
     }
@@ -141,6 +146,17 @@ impl<'a> Controller<'a> {
     /// Whether every message is bound to arrive here, or its reply is.
     fn expects_every_message(&self) -> bool {
         self.plan.loss_skip_reason().is_none() || self.plan.workload.rpc
+    }
+
+    /// The time that they take for a message, or wait between gets, does not count.
+    fn are_consumers_idle(&self, now: Nanos) -> bool {
+        let workload = &self.plan.workload;
+        let slowest_micros = workload.variable_latency.iter().map(|it| it.value).max();
+        let pace = slowest_micros.map(|it| f64::from(it) / 1e6);
+        let pace = pace.or(workload.consume_rate().map(f64::recip)).unwrap_or(0.0);
+        let pause = f64::from(workload.polling_interval) / 1e3;
+        let since = self.shared.moved_at().max(self.sampling.clock.start);
+        now.saturating_sub(since) > nanos(IDLE_SECONDS + pace + pause)
     }
 
     fn are_consumers_done(&self) -> bool {

@@ -51,6 +51,10 @@ impl Fields {
         self.0.insert(name.into(), Scalar::Text(text.into()));
     }
 
+    pub fn set_number(&mut self, name: &str, number: u64) {
+        self.0.insert(name.into(), Scalar::Integer(number.try_into().unwrap_or(i64::MAX)));
+    }
+
     pub fn to_table(&self) -> Result<TableBuf> {
         let mut table = TableBuf::default();
         for (name, value) in &self.0 {

@@ -30,6 +30,14 @@ pub enum Churn {
     Connection,
 }
 
+/// PerfTest's two ways to end a run that drains queues. With no publisher left they are the same.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, ValueEnum)]
+#[serde(rename_all = "kebab-case")]
+pub enum ExitWhen {
+    Empty,
+    Idle,
+}
+
 #[derive(Args, Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
 pub struct Workload {
@@ -42,6 +50,12 @@ pub struct Workload {
     /// Seconds to measure, after the warm-up [default: until a count is reached, or Ctrl-C]
     #[arg(short = 'z', long, value_name = "SECONDS", help_heading = "Run")]
     pub time: Option<f64>,
+    /// End once consumers have got nothing for a second
+    #[arg(long, value_name = "WHEN", help_heading = "Run")]
+    pub exit_when: Option<ExitWhen>,
+    /// Seconds to wait for brokers that do not answer yet
+    #[arg(long, value_name = "SECONDS", help_heading = "Run")]
+    pub servers_startup_timeout: Option<u32>,
     /// Seconds left out at the start [default: 1 in a timed run without counts, else 0]
     #[arg(long, value_name = "SECONDS", help_heading = "Run")]
     pub warmup: Option<f64>,
@@ -309,7 +323,9 @@ impl Workload {
         {
             count.take_if(|it| *it == 0);
         }
-        self.consumer_latency.take_if(|it| *it == 0.0);
+        for time in [&mut self.time, &mut self.consumer_latency] {
+            time.take_if(|it| *it == 0.0);
+        }
         Self { multi_ack_every: self.multi_ack_every.max(1), ..self }
     }
 
@@ -322,8 +338,9 @@ impl Workload {
         self.consumer_channels.unwrap_or(self.channels)
     }
 
+    /// Whether it ends with its last message.
     pub fn is_counted(&self) -> bool {
-        self.pmessages.is_some() || self.cmessages.is_some()
+        self.pmessages.is_some() || self.cmessages.is_some() || self.exit_when.is_some()
     }
 
     /// The figure that stands for the run: its churn, else its deliveries, else its publishes.
@@ -341,7 +358,8 @@ impl Workload {
         let Self { time, warmup, interval, patience, spin, heartbeat, framemax, .. } = *self;
         let Self { tls, churn, pmessages, disable_connection_recovery, .. } = *self;
         let run = Self { id, description, time, warmup, interval, patience, ..Self::default() };
-        let run = Self { disable_connection_recovery, ..run };
+        let servers_startup_timeout = self.servers_startup_timeout;
+        let run = Self { disable_connection_recovery, servers_startup_timeout, ..run };
         Self { spin, heartbeat, framemax, tls, churn, pmessages, flag, ..run }
     }
 

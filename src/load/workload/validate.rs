@@ -83,6 +83,10 @@ pub(super) fn validate(workload: &Workload) -> Result<()> {
             w.reconnect && w.disable_connection_recovery,
             "--reconnect excludes --disable-connection-recovery",
         ),
+        (
+            w.exit_when.is_some() && (w.consumers == 0 || w.producers > 0 && w.pmessages.is_none()),
+            "--exit-when needs consumers, and -x 0 or -C",
+        ),
         (w.autoack && w.nack, "--autoack excludes --nack"),
         (w.polling && w.consumer_args.is_some(), "--polling excludes --consumer-args"),
         (w.confirm.and(w.ptxsize).is_some(), "--confirm excludes --ptxsize"),
@@ -99,7 +103,7 @@ pub(super) fn validate(workload: &Workload) -> Result<()> {
             "--in-flight is below --ptxsize, so no transaction would ever fill",
         ),
         (
-            w.prefetch().is_some_and(|prefetch| unsettled_max > prefetch),
+            !w.autoack && w.prefetch().is_some_and(|prefetch| unsettled_max > prefetch),
             "-A, --shuffle-acks or --ctxsize is above the prefetch, so no ack would ever be sent",
         ),
     ]);
