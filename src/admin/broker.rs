@@ -272,17 +272,16 @@ impl Broker {
         self.edit(edits).await?.map_err(|refusal| refusal.cause.into())
     }
 
-    pub(super) async fn set_cluster_name(&self, name: String) -> Result<(), Failure> {
-        let def = ParameterDef { name: CLUSTER_NAME.into(), json: Value::from(name).to_string() };
+    pub(super) async fn set_text_parameter(&self, name: &str, text: String) -> Result<(), Failure> {
+        let def = ParameterDef { name: name.into(), json: Value::from(text).to_string() };
         let outcome = self.edit(vec![Edit::Put(Entity::Parameter(def.into()))]).await?;
         outcome.map_err(|refusal| refusal.cause.into())
     }
 
     /// The name that an operator has set, or else the first node's.
     pub(super) fn cluster_name(&self, db: &ManagementDb) -> String {
-        let given = db.topology.parameters.get(CLUSTER_NAME.as_bytes());
         let first = || db.view().nodes().first().map_or(&self.node, |it| &it.name).clone();
-        given.and_then(|it| serde_json::from_str(&it.json).ok()).unwrap_or_else(first)
+        db.text_parameter(CLUSTER_NAME).unwrap_or_else(first)
     }
 
     pub(super) fn shards(&self) -> impl Iterator<Item = ShardId> + use<> {

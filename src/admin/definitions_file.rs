@@ -5,15 +5,23 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow};
+use base64::prelude::{BASE64_STANDARD, Engine};
+use sha2::{Digest, Sha256};
 
 use super::api::import;
 use super::broker::Broker;
+use super::failure::Failure;
 use crate::topology::UserDef;
+
+/// The global parameter in which RabbitMQ too keeps the digest of what it has imported.
+const DIGEST_PARAMETER: &str = "imported_definition_hash_value";
 
 /// It is read once, so that the settings follow from the same bytes as are imported.
 pub struct DefinitionsFile {
     /// Each path and its bytes, in the order in which they are imported.
     files: Vec<(PathBuf, Vec<u8>)>,
+    /// Set if they are imported only when this changes.
+    digest: Option<String>,
 }
 
 /// By name. Hidden files are left out, as editors and Kubernetes keep their own there.
@@ -40,7 +48,12 @@ impl DefinitionsFile {
             let bytes = std::fs::read(&path).with_context(|| unreadable(&path))?;
             Ok((path, bytes))
         };
-        Ok(Self { files: paths.into_iter().map(read).collect::<Result<_>>()? })
+        Ok(Self { files: paths.into_iter().map(read).collect::<Result<_>>()?, digest: None })
+    }
+
+    pub fn skipped_if_unchanged(self) -> Self {
+        let hasher = self.files.iter().fold(Sha256::new(), |it, (_, bytes)| it.chain_update(bytes));
+        Self { digest: Some(BASE64_STANDARD.encode(hasher.finalize())), ..self }
     }
 
     /// Whether it defines guest with the password that everybody knows.
@@ -51,14 +64,17 @@ impl DefinitionsFile {
     }
 
     pub(super) async fn import(self, broker: &Arc<Broker>) -> Result<()> {
+        let reason = |failure: Failure| anyhow!(failure.reason);
+        broker.subscribe().await.map_err(reason)?;
+        if self.digest.is_some() && self.digest == broker.db().text_parameter(DIGEST_PARAMETER) {
+            tracing::info!("the definitions have not changed, so they are not imported");
+            return Ok(());
+        }
         for (path, bytes) in self.files {
-            let import = async {
-                broker.subscribe().await?;
-                import::import(broker, &bytes, None, None, None).await
-            };
-            let outcome = import.await.map_err(|failure| anyhow!(failure.reason));
+            let outcome = import::import(broker, &bytes, None, None, None).await.map_err(reason);
             outcome.with_context(|| format!("cannot import {}", path.display()))?;
         }
-        Ok(())
+        let Some(digest) = self.digest else { return Ok(()) };
+        broker.set_text_parameter(DIGEST_PARAMETER, digest).await.map_err(reason)
     }
 }

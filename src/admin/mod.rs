@@ -40,7 +40,7 @@ use std::sync::Arc;
 use anyhow::{Result, anyhow};
 
 pub use self::api::endpoints;
-use self::broker::{Broker, Listener};
+use self::broker::{Broker, CLUSTER_NAME, Listener};
 pub use self::cluster::Waiting;
 pub use self::cors::Cors;
 pub use self::definitions_file::DefinitionsFile;
@@ -98,7 +98,7 @@ pub fn start(options: Options, handle: Handle) -> Result<()> {
     });
     let broker = Arc::new(Broker::new(handle, options.tls.clone(), listeners));
     if let Some(name) = cluster_name {
-        let outcome = runtime.block_on(broker.set_cluster_name(name));
+        let outcome = runtime.block_on(broker.set_text_parameter(CLUSTER_NAME, name));
         outcome.map_err(|failure| anyhow!("cannot set cluster-name: {}", failure.reason))?;
     }
     if let Some(vhost) = broker.handle.settings.event_vhost.as_deref() {

@@ -106,6 +106,19 @@ fn each_start_loads_the_file_before_any_client_and_keeps_what_is_there() {
 }
 
 #[test]
+fn a_file_that_is_skipped_while_unchanged_brings_no_deleted_user_back() {
+    let flags = ["--default-user", "guest", "--skip-unchanged-definitions"];
+    let mut broker = loading(&sample()).flags(&flags).started();
+    assert_eq!(broker.api().status("DELETE", "users/old"), 204);
+    for (text, status) in [(sample().to_string(), 404), (format!("{:#}", sample()), 200)] {
+        broker.stop();
+        std::fs::write(broker.path("definitions.json"), text).unwrap();
+        broker.restart(1);
+        assert_eq!(broker.api().status("GET", "users/old"), status);
+    }
+}
+
+#[test]
 fn a_file_that_cannot_be_loaded_stops_the_start_and_changes_nothing() {
     let mut file = sample();
     file["bindings"][0]["source"] = "missing".into();

@@ -429,6 +429,11 @@ impl ManagementDb {
         let damaged = self.queue_stats.iter().filter(|(_, it)| it.report.is_damaged);
         damaged.filter_map(|(&id, _)| self.topology.queue(id)).map(|it| &**it)
     }
+
+    /// The value of a global parameter, if that is a string.
+    pub(in crate::admin) fn text_parameter(&self, name: &str) -> Option<String> {
+        serde_json::from_str(&self.topology.parameters.get(name.as_bytes())?.json).ok()
+    }
 }
 
 /// The other nodes.

@@ -202,6 +202,11 @@ pub struct Config {
     /// Definitions to import at each start, as leveret and RabbitMQ export them. No guest is then made
     #[arg(long, value_name = "FILE", help_heading = "Access")]
     pub load_definitions: Option<PathBuf>,
+    /// Import them only if they have changed since the last start that did
+    #[arg(long, value_name = "BOOL", help_heading = "Access", default_value = "false")]
+    #[arg(action = ArgAction::Set, num_args = 0..=1, default_missing_value = "true")]
+    #[arg(value_parser = values::switch)]
+    pub skip_unchanged_definitions: bool,
     /// Publish the events of all vhosts to amq.rabbitmq.event in this one
     #[arg(long, value_name = "VHOST", value_parser = values::name, help_heading = "Access")]
     pub event_exchange: Option<String>,

@@ -121,6 +121,10 @@ impl Config {
         let metrics_tls = self.metrics_tls.and_then(|endpoint| given("--metrics-tls", &endpoint));
         let definitions =
             self.load_definitions.as_deref().map(DefinitionsFile::read).transpose()?;
+        let definitions = match self.skip_unchanged_definitions {
+            true => definitions.map(DefinitionsFile::skipped_if_unchanged),
+            false => definitions,
+        };
         let cpus: Vec<_> = self.cpus.iter().flat_map(|list| &list.0).copied().collect();
         let runtime = runtime::Options {
             tls: self.tls(!tls_listen.is_empty() || https.or(metrics_tls).is_some())?,

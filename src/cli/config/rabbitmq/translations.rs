@@ -44,6 +44,7 @@ pub(super) const SIMPLE: &[(&str, &str, Translation)] = &[
     ("load_definitions", "load-definitions", same),
     ("definitions.local.path", "load-definitions", same),
     ("management.load_definitions", "load-definitions", same),
+    ("definitions.skip_if_unchanged", "skip-unchanged-definitions", same),
     ("log.console.level", "log-level", level),
     ("log.file.level", "log-level", level),
     ("log.default.level", "log-level", level),
