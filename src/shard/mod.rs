@@ -121,6 +121,7 @@ impl Shard {
     pub fn join_cluster(&mut self, process: Process, seed: u64) {
         let own = Core { process, shard: self.cx.outbox.shard() };
         (self.inbox.must_report, self.cx.gauges.is_suspended) = (true, true);
+        self.cx.notices.join_cluster(&self.cx.settings);
         self.cluster = Some(Cluster::new(own, seed, self.cx.now_ms).into());
     }
 
@@ -311,14 +312,10 @@ impl Shard {
             .map_or(self.next_tick_ms, |at_ms| at_ms.min(self.next_tick_ms))
     }
 
-    /// Changes wait while their events pile up. In a cluster they do not wait for ever, as a queue's
-    /// new leader may answer from behind one of them.
+    /// Changes wait while their events pile up.
     #[inline]
     fn can_apply_changes(&self) -> bool {
-        let Context { notices, gauges, .. } = &self.cx;
-        self.inbox.has_changes()
-            && (!notices.holds_up(Cause::Topology, gauges)
-                || self.cluster.is_some() && notices.stands_still(Cause::Topology))
+        self.inbox.has_changes() && !self.cx.notices.holds_up(Cause::Topology, &self.cx.gauges)
     }
 
     /// Lets that go on which has waited for room for its traces or events.

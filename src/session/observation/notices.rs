@@ -3,7 +3,7 @@
 use super::window::Window;
 use crate::base::ids::{ConnectionAddr, QueueAddr, SessionAddr};
 use crate::base::limits::ENQUEUE_STEPS;
-use crate::base::settings::Budget;
+use crate::base::settings::{Budget, Settings};
 use crate::base::text::cut;
 use crate::command::batcher::{Batcher, Frames, Input};
 use crate::command::outbox::{Outbox, QUEUE_BYTES};
@@ -61,6 +61,13 @@ impl Notices {
             dropped_count: 0,
             is_halted: false,
         }
+    }
+
+    /// A node must not hold changes back, as its packets wait for them, and with those its windows.
+    /// Their events get room for those of a very large change instead.
+    pub fn join_cluster(&mut self, settings: &Settings) {
+        self.windows[Cause::Topology as usize] =
+            Window::without_waiting(settings.definitions_bytes() / 4);
     }
 
     /// Gathers a notice for those of its queues that are `wanted`. Returns the steps of its route.
@@ -141,10 +148,6 @@ impl Notices {
     #[inline]
     pub fn holds_up(&self, cause: Cause, gauges: &Gauges) -> bool {
         !self.is_halted && self.windows.get(cause as usize).is_some_and(|it| it.holds_up(gauges))
-    }
-
-    pub fn stands_still(&self, cause: Cause) -> bool {
-        self.windows.get(cause as usize).is_some_and(Window::stands_still)
     }
 
     /// Whether a client may do what causes an event. If not, [`Notices::take_due_clients`] says when.

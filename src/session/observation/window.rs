@@ -10,15 +10,19 @@ use crate::session::Gauges;
 pub(super) struct Window {
     limit_bytes: usize,
     used_bytes: usize,
-    /// For how long it has been closed while nothing came back.
-    still_ms: u64,
-    /// The same, counted only while the store is full.
+    /// If its cause cannot wait, it is given up as soon as it is spent.
+    can_wait: bool,
+    /// For how long it has been closed while the store was full and nothing came back.
     stuck_ms: u64,
 }
 
 impl Window {
     pub(super) fn new(limit_bytes: usize) -> Self {
-        Self { limit_bytes, used_bytes: 0, still_ms: 0, stuck_ms: 0 }
+        Self { limit_bytes, used_bytes: 0, can_wait: true, stuck_ms: 0 }
+    }
+
+    pub(super) fn without_waiting(limit_bytes: usize) -> Self {
+        Self { can_wait: false, ..Self::new(limit_bytes) }
     }
 
     /// Queues hold back no window for a full index, though each message adds to it.
@@ -29,16 +33,13 @@ impl Window {
 
     #[inline]
     pub(super) fn holds_up(&self, gauges: &Gauges) -> bool {
-        !self.is_open(gauges) && self.stuck_ms < STALL_MS
+        !self.is_open(gauges) && self.can_wait && self.stuck_ms < STALL_MS
     }
 
     /// Whether notices are dropped, so that their cause can go on.
     pub(super) fn is_given_up(&self, gauges: &Gauges) -> bool {
         !self.is_open(gauges) && self.stuck_ms >= STALL_MS
-    }
-
-    pub(super) fn stands_still(&self) -> bool {
-        self.still_ms >= STALL_MS
+            || !self.can_wait && self.used_bytes > self.limit_bytes
     }
 
     pub(super) fn take(&mut self, bytes: usize) {
@@ -47,14 +48,12 @@ impl Window {
 
     pub(super) fn give_back(&mut self, bytes: usize) {
         self.used_bytes = self.used_bytes.strict_sub(bytes);
-        (self.still_ms, self.stuck_ms) = (0, 0);
+        self.stuck_ms = 0;
     }
 
     pub(super) fn tick(&mut self, gauges: &Gauges) {
-        let is_closed = !self.is_open(gauges);
-        let longer = |ms, goes_on| if goes_on { ms + TICK_MS } else { 0 };
-        self.still_ms = longer(self.still_ms, is_closed);
-        self.stuck_ms = longer(self.stuck_ms, is_closed && gauges.is_store_full());
+        let is_stuck = !self.is_open(gauges) && gauges.is_store_full();
+        self.stuck_ms = if is_stuck { self.stuck_ms + TICK_MS } else { 0 };
     }
 }
 
@@ -71,7 +70,7 @@ mod tests {
         let (window, gauges) = (&mut Window::new(10), &Gauges::default());
         window.take(11);
         wait(window, 10 * STALL_MS, gauges);
-        assert!(window.holds_up(gauges) && !window.is_given_up(gauges) && window.stands_still());
+        assert!(window.holds_up(gauges) && !window.is_given_up(gauges));
         window.give_back(1);
         assert!(!window.holds_up(gauges));
     }

@@ -28,3 +28,18 @@ fn limits_and_quotas_count_over_all_nodes_and_a_policy_can_ask_for_one_copy() {
     let leader = number(&api.get("queues/%2F/q")["leader"]);
     publish_until_blocked(&mut Feed::to(&nodes[(leader + 1) % 3], "q", BODY_BYTES));
 }
+
+#[test]
+fn a_change_with_more_events_than_a_window_holds_is_applied_and_told_whole() {
+    const COUNT: usize = 1500;
+    let nodes = Nodes::stopped_with(3, &["--event-exchange", "/"]).started();
+    let (api, client) = (nodes[0].api(), nodes[1].client());
+    client.queue("events");
+    client.bind("events", "amq.rabbitmq.event", "queue.policy.*");
+    let queues = (0..COUNT).map(|it| json!({"name": format!("q{it}"), "durable": true}));
+    api.ok("POST", "definitions/%2F", json!({"queues": Vec::from_iter(queues)}));
+    let definition = json!({"dead-letter-exchange": "x".repeat(255)});
+    api.put("policies/%2F/p", json!({"pattern": "^q", "definition": definition}));
+    client.await_count("events", COUNT as u32);
+    assert!(nodes.iter().all(|node| !node.log().contains("is gone")));
+}
