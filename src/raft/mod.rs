@@ -4,15 +4,18 @@
 //! The owner of a [`Replica`] feeds it messages, runs the [`Executor`], and then carries out its
 //! [`Output`]s and applies what is committed. While it has a [`Reign`], it may propose.
 
+mod candidacy;
 mod channels;
+mod consensus;
 mod entry;
 mod executor;
+mod leadership;
 mod membership;
 mod network;
 mod pace;
 mod storage;
 
-use std::cell::{Cell, OnceCell, RefCell};
+use std::cell::{Cell, RefCell};
 use std::collections::{BTreeSet, VecDeque};
 use std::io;
 use std::rc::Rc;
@@ -20,19 +23,19 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use openraft::async_runtime::{AsyncRuntime, WatchReceiver};
-use openraft::raft::TransferLeaderRequest;
-use openraft::type_config::alias::{VoteOf, WatchReceiverOf};
-use openraft::{Config, EmptyNode, Membership, RaftMetrics, ServerState, SnapshotPolicy};
+use openraft::{EmptyNode, RaftMetrics, ServerState};
 
+use self::candidacy::Candidacy;
+use self::consensus::Consensus;
+use self::entry::Proposal;
 pub use self::entry::{Applied, Reign};
-use self::entry::{Place, Proposal};
 pub use self::executor::Executor;
 use self::executor::Runtime;
+use self::leadership::Leadership;
 pub use self::membership::Members;
 use self::network::Network;
 pub use self::network::{Message, Transfer};
 pub use self::pace::Pace;
-use self::pace::Patience;
 pub use self::storage::Flush;
 use self::storage::Storage;
 use crate::base::ids::NodeId;
@@ -40,10 +43,6 @@ use crate::base::raft_log::{LogWrite, RaftLog};
 
 /// How long a step of openraft's is waited for before it is tried again.
 const RETRY_MS: u64 = 150;
-/// How long a hand-over may take before its leader opens a reign again.
-const HAND_OVER_MS: u64 = 600;
-/// When a leader's process has ended, the survivors stand for election this far apart.
-const CANDIDACY_STAGGER: Duration = Duration::from_millis(25);
 
 openraft::declare_raft_types!(
     pub Types: D = Proposal, R = (), NodeId = NodeId, Node = EmptyNode, AsyncRuntime = Runtime
@@ -98,45 +97,19 @@ pub fn rest_of(log: &RaftLog, applied: Applied) -> io::Result<Vec<Committed>> {
     Ok(data.collect())
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Role {
-    Following,
-    Opening {
-        nonce: u64,
-    },
-    /// With the place of the last proposal.
-    Reigning {
-        term: u64,
-        place: Place,
-    },
-    /// It is handing over, and opens no reign before this time.
-    Resigned {
-        until_ms: u64,
-    },
-}
-
-/// What a replica shares with its tasks.
-struct Shared {
-    raft: OnceCell<(Raft, WatchReceiverOf<Types, RaftMetrics<Types>>)>,
-    role: Cell<Role>,
-    is_changing_members: Cell<bool>,
-    is_purging: Cell<bool>,
-}
-
 pub struct Replica {
-    node: NodeId,
-    executor: Executor,
-    shared: Rc<Shared>,
+    consensus: Consensus,
+    candidacy: Candidacy,
+    leadership: Leadership,
     storage: Storage,
     network: Network,
     outputs: Outputs,
     /// How much of the applied log is kept for followers that lag.
     tail_bytes: usize,
     pace: Pace,
-    /// Set while it seeks a leader.
-    patience: Cell<Option<Patience>>,
-    /// The last whose leader it was told is dead.
-    dead_vote: Cell<Option<VoteOf<Types>>>,
+    /// These two are cleared by the tasks that they stand for.
+    is_changing_members: Rc<Cell<bool>>,
+    is_purging: Rc<Cell<bool>>,
 }
 
 pub struct Start<'a> {
@@ -151,69 +124,31 @@ pub struct Start<'a> {
 
 impl Replica {
     pub fn start(start: Start, executor: &Executor) -> io::Result<Self> {
-        let Start { node, log, applied, founds, tail_bytes, pace } = start;
-        let outputs = Outputs::default();
-        let storage = Storage::load(log, applied, outputs.clone())?;
+        let (outputs, tail_bytes, pace) = (Outputs::default(), start.tail_bytes, start.pace);
+        let storage = Storage::load(start.log, start.applied.clone(), outputs.clone())?;
         let network = Network::new(outputs.clone(), tail_bytes / 2, executor);
-        let (raft, is_changing_members, is_purging) = Default::default();
-        let shared =
-            Rc::new(Shared { raft, role: Role::Following.into(), is_changing_members, is_purging });
-        let config = Config {
-            heartbeat_interval: pace.heartbeat_ms,
-            election_timeout_min: pace.election_ms,
-            election_timeout_max: pace.loyalty_ms,
-            enable_pre_vote: Some(true),
-            enable_leader_restore: Some(false),
-            // For a folder that has gone back too little for its generation to show it.
-            allow_log_reversion: Some(true),
-            snapshot_policy: SnapshotPolicy::Never,
-            max_in_snapshot_log_to_keep: u64::MAX,
-            ..Config::default()
-        };
-        let made =
-            Raft::new(node, config.into(), network.clone(), storage.clone(), storage.clone());
-        let owner = Rc::downgrade(&shared);
-        executor.spawn(async move {
-            let raft = made.await.expect("the settings are valid, and the log is whole");
-            if let Some(shared) = owner.upgrade() {
-                _ = shared.raft.set((raft.clone(), raft.metrics()));
-            }
-            if founds && raft.is_initialized().await.is_ok_and(|it| !it) {
-                _ = raft.initialize(Membership::new_with_defaults(vec![[node].into()], [])).await;
-            }
-        });
-        let (executor, (patience, dead_vote)) = (executor.clone(), Default::default());
         Ok(Self {
-            node,
-            executor,
-            shared,
+            consensus: Consensus::start(&start, network.clone(), storage.clone(), executor),
+            candidacy: Candidacy::default(),
+            leadership: Leadership::default(),
             storage,
             network,
             outputs,
             tail_bytes,
             pace,
-            patience,
-            dead_vote,
+            is_changing_members: Rc::default(),
+            is_purging: Rc::default(),
         })
-    }
-
-    /// Has a task act on openraft, once that is running.
-    fn spawn<F: Future<Output = ()> + 'static>(&self, task: impl FnOnce(Raft, Rc<Shared>) -> F) {
-        if let Some((raft, _)) = self.shared.raft.get() {
-            self.executor.spawn(task(raft.clone(), self.shared.clone()));
-        }
-    }
-
-    fn inspect<T>(&self, inspect: impl FnOnce(&RaftMetrics<Types>) -> T) -> Option<T> {
-        self.shared.raft.get().map(|(_, metrics)| inspect(&metrics.borrow_watched()))
     }
 
     pub fn receive(&self, from: NodeId, message: Message) {
         // An empty replica is a learner. Only a candidate that has missed its leaving takes it for a
         // voter, and must not win because the replica has dropped what it had.
         let may_take = !(message.asks_for_vote() && self.storage.is_empty());
-        match self.shared.raft.get().filter(|_| may_take) {
-            Some((raft, _)) => self.network.receive(from, message, raft.clone(), &self.executor),
+        match self.consensus.raft().filter(|_| may_take) {
+            Some(raft) => {
+                self.network.receive(from, message, raft.clone(), &self.consensus.executor)
+            }
             None => message
                 .refusal()
                 .into_iter()
@@ -224,64 +159,22 @@ impl Replica {
     /// The nodes with which messages can be exchanged in both directions.
     pub fn set_reachable(&self, nodes: &BTreeSet<NodeId>) {
         self.network.set_reachable(nodes);
-        self.executor.note_work();
+        self.consensus.executor.note_work();
     }
 
     /// That node's process has ended, or is about to. If it led, an election need not wait for its lease to lapse.
     pub fn note_dead(&self, dead: NodeId) {
-        let candidacy = self.inspect(|it| {
-            let rank = it
-                .membership_config
-                .voter_ids()
-                .filter(|&it| it != dead)
-                .position(|it| it == self.node);
-            rank.filter(|_| it.vote.leader_id.node_id == dead).map(|rank| (it.vote, rank as u32))
-        });
-        let Some((vote, rank)) = candidacy.flatten() else { return };
-        if self.dead_vote.replace(Some(vote)) == Some(vote) {
-            return;
-        }
-        self.spawn(|raft, _| async move {
-            end_loyalty(&raft, vote).await;
-            Runtime::sleep(CANDIDACY_STAGGER / 5 + CANDIDACY_STAGGER * rank).await;
-            for _ in 0..3 {
-                if raft.metrics().borrow_watched().vote != vote {
-                    return;
-                }
-                _ = raft.trigger().elect(true).await;
-                Runtime::sleep(2 * CANDIDACY_STAGGER).await;
-            }
-        });
+        self.candidacy.note_dead(dead, &self.consensus);
     }
 
     /// Comes again and again while no leader runs the group. One that is elected then keeps the others
     /// loyal, and the others stand for election if they hear nothing.
     pub fn seek_leader(&self) {
-        let now_ms = self.executor.now_ms();
-        let Some((state, vote)) = self.inspect(|it| (it.state, it.vote)) else { return };
-        if state == ServerState::Leader {
-            self.spawn(|raft, _| async move { _ = raft.trigger().heartbeat().await });
-            return self.stop_seeking_leader();
-        }
-        let (heard_ms, random) = (self.network.leader_heard_ms(), self.executor.random());
-        match self.patience.get() {
-            None => self.patience.set(Some(Patience::first(heard_ms.is_some(), now_ms, random))),
-            Some(patience) if patience.is_over(heard_ms, now_ms) => {
-                self.patience.set(Some(patience.next(now_ms, random)));
-                let is_anothers = vote.leader_id.node_id != self.node;
-                self.spawn(|raft, _| async move {
-                    if is_anothers {
-                        end_loyalty(&raft, vote).await;
-                    }
-                    _ = raft.trigger().elect(true).await;
-                });
-            }
-            Some(_) => {}
-        }
+        self.candidacy.seek_leader(self.network.leader_heard_ms(), &self.consensus);
     }
 
     pub fn stop_seeking_leader(&self) {
-        self.patience.set(None);
+        self.candidacy.stop_seeking_leader();
     }
 
     pub fn next_output(&self) -> Option<Output> {
@@ -290,12 +183,12 @@ impl Replica {
 
     pub fn flushed(&self, flush: Flush) {
         flush.finish();
-        self.executor.note_work();
+        self.consensus.executor.note_work();
     }
 
     pub fn finish_transfer(&self, transfer: Transfer, state: Option<Bytes>) {
         state.into_iter().zip([transfer]).for_each(|(state, transfer)| transfer.finish(state));
-        self.executor.note_work();
+        self.consensus.executor.note_work();
     }
 
     /// The next valid proposal, if `can_apply` finds its data ready to be applied. The owner must
@@ -311,14 +204,9 @@ impl Replica {
                     let own_number = (self.reign() == Some(place.reign)).then_some(place.number);
                     return Some(Committed { index: log_id.index, data, at_ms, own_number });
                 }
-                Some((log_id, Proposal::Opening { nonce })) => match self.shared.role.get() {
-                    role if role == (Role::Opening { nonce }) => {
-                        let place = Place { reign: Reign(log_id.index), number: 0 };
-                        self.shared.role.set(Role::Reigning { term: log_id.leader_id.term, place });
-                    }
-                    Role::Reigning { .. } => self.shared.role.set(Role::Following),
-                    _ => {}
-                },
+                Some((log_id, Proposal::Opening { nonce })) => {
+                    self.leadership.note_opening(nonce, log_id)
+                }
                 None => {}
             }
         }
@@ -332,6 +220,11 @@ impl Replica {
         self.storage.applied_index()
     }
 
+    /// That of its last entry, committed or not.
+    pub fn last_index(&self) -> u64 {
+        self.storage.last_index()
+    }
+
     pub fn unapplied_bytes(&self) -> usize {
         self.storage.unapplied_bytes()
     }
@@ -342,59 +235,21 @@ impl Replica {
 
     /// Set while this node leads, and has applied all that earlier leaders committed.
     pub fn reign(&self) -> Option<Reign> {
-        if let Role::Reigning { place, .. } = self.shared.role.get() {
-            Some(place.reign)
-        } else {
-            None
-        }
+        self.leadership.reign()
     }
 
     /// Returns the proposal's number in the reign. If it fails, the reign ends.
     pub fn propose(&self, data: Bytes) -> u64 {
-        let Role::Reigning { term, mut place } = self.shared.role.get() else {
-            unreachable!("only a reigning leader proposes")
-        };
-        place.number += 1;
-        self.shared.role.set(Role::Reigning { term, place });
-        let is_current =
-            move |role| matches!(role, Role::Reigning { place: it, .. } if it.reign == place.reign);
-        self.write(Proposal::Data { place, at_ms: self.executor.now_ms(), data }, is_current);
-        place.number
-    }
-
-    fn write(&self, proposal: Proposal, is_current: impl Fn(Role) -> bool + 'static) {
-        self.spawn(|raft, shared| async move {
-            if raft.client_write(proposal).await.is_err() && is_current(shared.role.get()) {
-                shared.role.set(Role::Following);
-            }
-        });
+        self.leadership.propose(data, &self.consensus)
     }
 
     /// Opens or ends a reign, and keeps the log short. It comes after each run of the executor.
     pub fn follow_raft(&self) {
-        let now_ms = self.executor.now_ms();
-        let term = self.inspect(|it| (it.state == ServerState::Leader).then_some(it.current_term));
+        let term = self
+            .consensus
+            .inspect(|it| (it.state == ServerState::Leader).then_some(it.current_term));
         let led_term = term.flatten().filter(|_| self.is_backed_within(self.pace.unbacked_ms));
-        match (self.shared.role.get(), led_term) {
-            (Role::Following, Some(_)) => {
-                let nonce = self.executor.random();
-                self.shared.role.set(Role::Opening { nonce });
-                self.spawn(|raft, shared| async move {
-                    let is_refused = raft.client_write(Proposal::Opening { nonce }).await.is_err();
-                    if is_refused && shared.role.get() == (Role::Opening { nonce }) {
-                        shared.role.set(Role::Resigned { until_ms: now_ms + RETRY_MS });
-                    }
-                });
-            }
-            (Role::Reigning { term, .. }, led) if led != Some(term) => {
-                self.shared.role.set(Role::Following)
-            }
-            (Role::Opening { .. }, None) => self.shared.role.set(Role::Following),
-            (Role::Resigned { until_ms }, led) if now_ms >= until_ms || led.is_none() => {
-                self.shared.role.set(Role::Following)
-            }
-            _ => {}
-        }
+        self.leadership.follow(led_term, &self.consensus);
         if self.storage.log_bytes() > self.tail_bytes {
             self.purge(self.tail_bytes / 4 * 3);
         }
@@ -406,20 +261,21 @@ impl Replica {
             // This runs in every turn, and `voter_ids` allocates.
             let mut voters = it.membership_config.membership().get_joint_config().iter().flatten();
             let acked_ms = it.last_quorum_acked.map(|at| at.into_inner().ms());
-            acked_ms.is_some_and(|at_ms| self.executor.now_ms() < at_ms + ms)
-                || voters.all(|&it| it == self.node)
+            acked_ms.is_some_and(|at_ms| self.consensus.executor.now_ms() < at_ms + ms)
+                || voters.all(|&it| it == self.consensus.node)
         };
-        self.inspect(is_backed) == Some(true)
+        self.consensus.inspect(is_backed) == Some(true)
     }
 
     fn purge(&self, kept_bytes: usize) {
-        if self.shared.is_purging.get() {
+        if self.is_purging.get() {
             return;
         }
         let Some(index) = self.storage.purge_index(kept_bytes) else { return };
         self.network.give_up_through(index);
-        self.spawn(|raft, shared| {
-            shared.is_purging.set(true);
+        self.consensus.spawn(|raft| {
+            let is_purging = self.is_purging.clone();
+            is_purging.set(true);
             async move {
                 _ = raft.trigger().snapshot().await;
                 // Raft purges only what it knows a snapshot to cover.
@@ -431,73 +287,67 @@ impl Replica {
                 let is_purged =
                     |it: &RaftMetrics<Types>| it.purged.is_some_and(|it| it.index >= index);
                 _ = Runtime::timeout(pause / 10, metrics.wait_until(is_purged)).await;
-                shared.is_purging.set(false);
+                is_purging.set(false);
             }
         });
     }
 
     /// Takes the next step towards these members, if this node leads.
     pub fn seek_members(&self, wanted: &Members) {
-        if self.reign().is_none() || self.shared.is_changing_members.get() {
+        if self.reign().is_none() || self.is_changing_members.get() {
             return;
         }
         // A founder may have had a state before the log began. So every new member gets the state.
-        if self.inspect(|it| it.purged.is_none()) == Some(true) {
+        if self.consensus.inspect(|it| it.purged.is_none()) == Some(true) {
             return self.purge(0);
         }
-        if let Some(change) = self.inspect(|it| membership::next_change(wanted, it)).flatten() {
-            self.shared.is_changing_members.set(true);
-            self.spawn(|raft, shared| async move {
+        if let Some(change) =
+            self.consensus.inspect(|it| membership::next_change(wanted, it)).flatten()
+        {
+            let is_changing = self.is_changing_members.clone();
+            is_changing.set(true);
+            self.consensus.spawn(|raft| async move {
                 _ = raft.change_membership(change, true).await;
-                shared.is_changing_members.set(false);
+                is_changing.set(false);
             });
         }
     }
 
     /// Whether just these are its members, for good.
     pub fn has_members(&self, wanted: &Members) -> bool {
-        self.inspect(|it| membership::are_committed(wanted, it)) == Some(true)
+        self.consensus.inspect(|it| membership::are_committed(wanted, it)) == Some(true)
     }
 
     /// Ends the reign, and has `successor` elected at once.
     pub fn hand_over(&self, successor: NodeId) {
-        self.shared.role.set(Role::Resigned { until_ms: self.executor.now_ms() + HAND_OVER_MS });
-        self.spawn(|raft, _| async move { _ = raft.trigger().transfer_leader(successor).await });
+        self.leadership.hand_over(successor, &self.consensus);
     }
 
     pub fn leader(&self) -> Option<NodeId> {
-        self.inspect(|it| it.current_leader).flatten()
+        self.consensus.inspect(|it| it.current_leader).flatten()
     }
 
     /// As of the last change of members that is committed.
     pub fn voters(&self) -> Vec<NodeId> {
-        self.inspect(|it| it.committed_membership_config.voter_ids().collect()).unwrap_or_default()
+        self.consensus
+            .inspect(|it| it.committed_membership_config.voter_ids().collect())
+            .unwrap_or_default()
     }
 
     /// For a leader: the voters that it reaches and that are up to date, itself included.
     pub fn online(&self) -> Vec<NodeId> {
         let is_online = |&node: &NodeId| {
             let is_up_to_date =
-                self.inspect(|it| membership::is_up_to_date(node, it)) == Some(true);
-            is_up_to_date && (node == self.node || self.network.is_reachable(node))
+                self.consensus.inspect(|it| membership::is_up_to_date(node, it)) == Some(true);
+            is_up_to_date && (node == self.consensus.node || self.network.is_reachable(node))
         };
         self.voters().into_iter().filter(is_online).collect()
     }
 
     /// openraft has stopped for good, which only a fault of ours can cause.
     pub fn failure(&self) -> Option<String> {
-        self.inspect(|it| it.running_state.as_ref().err().map(ToString::to_string)).flatten()
-    }
-}
-
-/// A transfer to the leader itself ends its lease, and starts no election.
-async fn end_loyalty(raft: &Raft, vote: VoteOf<Types>) {
-    let request = TransferLeaderRequest::new(vote, vote.leader_id.node_id, None);
-    _ = raft.handle_transfer_leader(request).await;
-}
-
-impl Drop for Replica {
-    fn drop(&mut self) {
-        self.spawn(|raft, _| async move { _ = raft.shutdown().await });
+        self.consensus
+            .inspect(|it| it.running_state.as_ref().err().map(ToString::to_string))
+            .flatten()
     }
 }

@@ -118,6 +118,10 @@ impl Storage {
         self.state.borrow().applied.log_id.map_or(0, |it| it.index)
     }
 
+    pub(super) fn last_index(&self) -> u64 {
+        self.state.borrow().last_log_id().map_or(0, |it| it.index)
+    }
+
     pub(super) fn unapplied_bytes(&self) -> usize {
         self.state.borrow().committed_bytes
     }
