@@ -6,10 +6,9 @@
 use std::io;
 
 use super::Driver;
-use super::generations::Generations;
+use super::generations::GenerationWatch;
 use super::requests::Answer;
 use super::state::{Membership, State};
-use crate::base::ids::NodeId;
 use crate::base::limits::MIB;
 use crate::catalog::definitions::Definitions;
 use crate::command::cluster::{CatalogPacket, Packet, Process, Route};
@@ -32,12 +31,8 @@ pub(super) struct Copy {
     pub definitions: Definitions,
     pub state: State,
     pub replica: Replica,
+    pub generations: GenerationWatch,
     membership: Membership,
-    /// What it has heard, which `membership` follows now and then.
-    generations: Generations,
-    /// This node's own, as its disk has it, and as the commit under way does.
-    stored_generation: u64,
-    committing_generation: u64,
     /// The index that `membership` has as applied.
     recorded_index: u64,
     is_dirty: bool,
@@ -67,14 +62,11 @@ impl Copy {
         let replica = Replica::start(start, executor)?;
         let (recorded_index, (is_dirty, flushes, committing, held)) =
             (replica.applied_index(), Default::default());
-        let generation = membership.generations.of(*node);
         Ok(Self {
             definitions,
             state,
             replica,
-            generations: membership.generations.clone(),
-            stored_generation: generation,
-            committing_generation: generation,
+            generations: GenerationWatch::new(*node, membership.generations.clone()),
             membership,
             recorded_index,
             is_dirty,
@@ -93,25 +85,14 @@ impl Copy {
         self.recorded_index
     }
 
-    pub(super) fn stored_generation(&self) -> u64 {
-        self.stored_generation
-    }
-
-    /// Whether the node has had a later folder than one of this generation.
-    pub(super) fn is_outdated(&self, node: NodeId, generation: u64) -> bool {
-        generation < self.generations.of(node)
-    }
-
-    pub(super) fn note_generation(&mut self, node: NodeId, generation: u64) {
-        self.generations.note(node, generation);
-    }
-
-    /// Has the next commit store the generations, if one has changed.
-    pub(super) fn store_generations(&mut self) {
-        self.generations.keep_only(self.membership.node, &self.state.roster);
-        if self.membership.generations != self.generations {
-            self.membership.generations.clone_from(&self.generations);
-            self.is_dirty = true;
+    /// Has the next commit store the generations, if they are due and have changed. The shards have
+    /// applied `shard_entries`.
+    pub(super) fn store_generations(&mut self, shard_entries: u64, now_ms: u64) {
+        let entries = self.recorded_index + shard_entries;
+        if let Some(due) = self.generations.advance(entries, &self.state.roster, now_ms)
+            && self.membership.generations != *due
+        {
+            (self.membership.generations, self.is_dirty) = (due.clone(), true);
         }
     }
 
@@ -180,7 +161,7 @@ impl Copy {
             let mut writes = self.definitions.take_writes();
             writes.push(self.membership.to_write());
             driver.commit(writes);
-            self.committing_generation = self.membership.generations.of(self.membership.node);
+            self.generations.begin_commit(&self.membership.generations);
             (self.committing, self.is_dirty) = (Some(std::mem::take(&mut self.flushes)), false);
         }
     }
@@ -189,7 +170,7 @@ impl Copy {
     pub(super) fn finish_commit(&mut self) -> Vec<Change> {
         let flushes = self.committing.take().expect("a commit is under way");
         flushes.into_iter().for_each(|flush| self.replica.flushed(flush));
-        self.stored_generation = self.committing_generation;
+        self.generations.finish_commit();
         self.definitions.take_changes()
     }
 }

@@ -25,7 +25,6 @@ use std::sync::Arc;
 use self::admission::{Admission, BACKING_MS, Outlook};
 use self::copy::{Copy, Outcome};
 pub use self::formation::{Formation, Profile};
-use self::generations::GENERATION_MS;
 use self::leader::Leader;
 use self::lease::Lease;
 pub use self::lease::Standing;
@@ -77,9 +76,6 @@ pub struct Member {
     /// The last that was sent.
     status: Status,
     maintenance_ms: u64,
-    /// When generations are next stored, and how far all logs were applied when it last raised its own.
-    generation_ms: u64,
-    generation_entries: u64,
     /// Packets that it has received, or sent to itself.
     inbox: VecDeque<(Process, CatalogPacket)>,
     is_leaving: bool,
@@ -116,8 +112,6 @@ impl Member {
             shards,
             status,
             maintenance_ms,
-            generation_ms: 0,
-            generation_entries: 0,
             inbox,
             is_leaving,
         };
@@ -137,7 +131,7 @@ impl Member {
     pub fn handle(&mut self, command: ToCatalog) {
         match command {
             ToCatalog::Applied(shard, version) => self.shards.note_applied(shard, version),
-            ToCatalog::Alarms(shard, alarms) => self.shards.note_alarms(shard, alarms),
+            ToCatalog::StoreFull(shard, is_full) => self.shards.note_store(shard, is_full),
             ToCatalog::Groups(shard, report) => {
                 if self.shards.note_groups(shard, report) {
                     self.maintenance_ms = 0;
@@ -258,7 +252,9 @@ impl Member {
             );
             self.run_raft(driver);
         }
-        self.store_generations_if_due();
+        if self.lease.holds(now_ms) {
+            self.copy.store_generations(self.shards.applied_entries(), now_ms);
+        }
         self.copy.commit_if_due(driver);
         if let Some(until_ms) =
             self.lease.update(self.own, &self.roster, self.shards.applied_index(), now_ms)
@@ -283,21 +279,9 @@ impl Member {
         let applied_index = others()
             .map(|it| it.map_or(0, |it| it.applied_index))
             .fold(self.shards.applied_index(), u64::min);
-        let alarms = others().flatten().map(|it| it.alarms).collect();
+        let is_full = others().flatten().any(|it| it.is_store_full);
         self.shards.send_due_replies(applied_index, driver);
-        self.shards.note_others_alarms(alarms, driver);
-    }
-
-    fn store_generations_if_due(&mut self) {
-        let now_ms = self.executor.now_ms();
-        if self.lease.holds(now_ms) && now_ms >= self.generation_ms {
-            self.generation_ms = now_ms + GENERATION_MS;
-            let entries = self.copy.index() + self.shards.applied_entries();
-            if std::mem::replace(&mut self.generation_entries, entries) != entries {
-                self.copy.note_generation(self.own.node, self.copy.stored_generation() + 1);
-            }
-            self.copy.store_generations();
-        }
+        self.shards.note_other_stores(is_full, driver);
     }
 
     fn view(&self) -> LocalView {
@@ -360,7 +344,8 @@ impl Member {
             }
             return;
         }
-        if self.peers.status(from).is_none() && self.copy.is_outdated(from.node, status.generation)
+        if self.peers.status(from).is_none()
+            && self.copy.generations.is_outdated(from.node, status.generation)
         {
             if self.peers.note_outdated(from) {
                 let name = &status.name;
@@ -374,7 +359,7 @@ impl Member {
                 false => Standing::Outdated,
             });
         }
-        self.copy.note_generation(from.node, status.generation);
+        self.copy.generations.note(from.node, status.generation);
         self.peers.note_status(from, status, self.executor.now_ms());
         self.answer_status(from, driver);
     }
@@ -461,13 +446,13 @@ impl Member {
         }
         self.status.heard = heard;
         (self.status.sent_ms, self.status.applied_index) = (now_ms, applied_index);
-        self.status.alarms = self.shards.alarms();
+        self.status.is_store_full = self.shards.is_store_full();
         (self.status.groups, self.status.damaged) = (self.shards.groups(), self.shards.damaged());
         let leader = self.lease.leader().filter(|_| self.lease.holds(now_ms));
         let leader = self.leader.as_ref().map(|_| self.own).or(leader);
         self.status.leader_address =
             leader.and_then(|it| Some(self.roster.nodes.get(&it.node)?.address.clone()));
-        self.status.generation = self.copy.stored_generation();
+        self.status.generation = self.copy.generations.own();
         // Only a majority can tell that it is not this node's own folder that is out of step.
         self.status.outdated = self.peers.outdated().filter(|_| self.lease.holds(now_ms)).collect();
         for process in Vec::from_iter(self.peers.linked()) {
