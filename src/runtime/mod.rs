@@ -32,6 +32,7 @@ pub mod proxy_header;
 mod socket;
 mod sockets;
 mod spin;
+mod stop_signal;
 mod suspension;
 mod threads;
 mod upgrade;
@@ -44,8 +45,6 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use sd_notify::NotifyState;
-use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
-use signal_hook::iterator::Signals;
 
 use self::catalog_thread::CatalogInput;
 pub use self::catalog_thread::Feed;
@@ -57,6 +56,7 @@ pub use self::listener::{Address, bind};
 pub use self::mailbox::{Mailbox, MailboxSender, mailbox};
 pub use self::node::{AdminLink, ClusterOptions, has_served};
 use self::node::{NodeInput, StandingWatch};
+use self::stop_signal::StopSignal;
 use self::suspension::Suspension;
 use self::threads::{Joining, Threads};
 use crate::base::memory::Pool;
@@ -105,7 +105,7 @@ pub fn serve(options: Options, prepare: impl FnOnce(Handle) -> Result<()>) -> Re
     host::abort_on_panic();
     host::raise_limits();
     heap::return_free_pages_promptly(settings.memory_limit_bytes);
-    let mut signals = Signals::new([SIGTERM, SIGINT, SIGHUP])?;
+    let mut signal = StopSignal::register()?;
     let bind_all = || bind_listeners(&listen, &tls_listen, tls.as_ref(), proxy_protocol);
     // A node that does not serve yet refuses connections, so that clients go to another.
     let listeners = Some(bind_all()?).filter(|_| cluster.is_none());
@@ -119,11 +119,11 @@ pub fn serve(options: Options, prepare: impl FnOnce(Handle) -> Result<()>) -> Re
         node::restore_name();
         if folder.has_left_cluster() {
             let threads = Threads::start(&folder, &settings, &memory, defaults, &cpus, None)?;
-            return end_old_cluster(threads, &folder, &mut signals);
+            return end_old_cluster(threads, &folder, &mut signal);
         }
     }
-    let (mut watch, report) = cluster.as_ref().map(|_| StandingWatch::new(&signals)).unzip();
-    let mut is_signalled = || must_stop(&mut signals);
+    let (mut watch, report) = cluster.as_ref().map(|_| StandingWatch::new(&signal)).unzip();
+    let mut is_signalled = || signal.has_come();
     let joining = cluster.zip(report).map(|(options, report)| Joining {
         options,
         must_stop: &mut is_signalled,
@@ -137,8 +137,8 @@ pub fn serve(options: Options, prepare: impl FnOnce(Handle) -> Result<()>) -> Re
         settings.shards,
         settings.memory_limit_bytes >> 20
     );
-    if watch.as_mut().is_some_and(|it| !it.await_serving(is_signalled)) {
-        return stop(threads, watch, &folder, &mut signals, false);
+    if watch.as_mut().is_some_and(|it| !it.await_serving(&mut signal)) {
+        return stop(threads, watch, &folder, &mut signal, false);
     }
     let listeners = listeners.map_or_else(bind_all, Ok)?;
     let round_robin = listener::RoundRobin::new(threads.shards.clone(), settings.connections_max());
@@ -161,37 +161,27 @@ pub fn serve(options: Options, prepare: impl FnOnce(Handle) -> Result<()>) -> Re
     tracing::info!(target: log::ALWAYS, "Server startup complete");
     host::notify(NotifyState::Ready);
 
-    for signal in signals.forever() {
-        if signal != SIGHUP {
-            watch.iter_mut().for_each(StandingWatch::note_signal);
-            break;
-        }
-        match tls.as_ref().map(|tls| tls.reload()) {
-            Some(Ok(())) => tracing::info!("reloaded the TLS files"),
-            Some(Err(error)) => tracing::error!("keeping the old TLS files: {error:#}"),
-            None => tracing::info!("SIGHUP reloads only TLS files, and there are none"),
-        }
-    }
-    stop(threads, watch, &folder, &mut signals, true)
+    signal.wait(|| match tls.as_ref().map(|tls| tls.reload()) {
+        Some(Ok(())) => tracing::info!("reloaded the TLS files"),
+        Some(Err(error)) => tracing::error!("keeping the old TLS files: {error:#}"),
+        None => tracing::info!("SIGHUP reloads only TLS files, and there are none"),
+    });
+    stop(threads, watch, &folder, &mut signal, true)
 }
 
 /// Only a single broker takes in what an old cluster's logs have. They end with its first
 /// checkpoints, and the process then starts again as a node.
-fn end_old_cluster(threads: Threads, folder: &DataFolder, signals: &mut Signals) -> Result<()> {
+fn end_old_cluster(threads: Threads, folder: &DataFolder, signal: &mut StopSignal) -> Result<()> {
     tracing::info!("taking in the logs of the cluster that this folder has left");
     while folder.has_earlier_journals()? {
-        if must_stop(signals) {
+        if signal.has_come() {
             return threads.stop();
         }
         std::thread::sleep(std::time::Duration::from_millis(20));
     }
     threads.stop()?;
     folder.set_left_cluster(false)?;
-    if must_stop(signals) { Ok(()) } else { Err(node::start_again(false)) }
-}
-
-fn must_stop(signals: &mut Signals) -> bool {
-    signals.pending().any(|signal| signal != SIGHUP)
+    if signal.has_come() { Ok(()) } else { Err(node::start_again(false)) }
 }
 
 /// A node that the cluster has dropped then starts again.
@@ -199,19 +189,19 @@ fn stop(
     threads: Threads,
     watch: Option<StandingWatch>,
     folder: &DataFolder,
-    signals: &mut Signals,
+    signal: &mut StopSignal,
     has_served: bool,
 ) -> Result<()> {
     if watch.is_some() {
         _ = threads.catalog.send(CatalogInput::Node(NodeInput::Leave));
     }
-    match watch.map_or(Ok(None), StandingWatch::rejoining) {
+    match watch.map_or(Ok(None), |it| it.rejoining(signal)) {
         Ok(Some(rejoining)) => {
             threads.stop().unwrap_or_else(|error| tracing::warn!("{error:#}"));
             if rejoining == node::Rejoining::Empty {
                 folder.set_all_aside().context("cannot move the outdated files aside")?;
             }
-            if must_stop(signals) { Ok(()) } else { Err(node::start_again(has_served)) }
+            if signal.has_come() { Ok(()) } else { Err(node::start_again(has_served)) }
         }
         refusal => {
             tracing::info!("stopping");

@@ -8,11 +8,11 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Error, Result, bail};
 use crossbeam_channel::Receiver;
-use signal_hook::iterator::Signals;
 
 use super::{WAIT_NOTICE_INTERVAL, refusal};
 use crate::catalog::cluster::Standing;
 use crate::runtime::data_folder::OUTDATED_FOLDER;
+use crate::runtime::stop_signal::StopSignal;
 
 /// How often a node that waits looks for a signal.
 const SIGNAL_INTERVAL: Duration = Duration::from_millis(50);
@@ -20,13 +20,12 @@ const SIGNAL_INTERVAL: Duration = Duration::from_millis(50);
 pub(in crate::runtime) struct StandingWatch {
     reports: Receiver<Standing>,
     latest: Standing,
-    is_signalled: bool,
 }
 
 impl StandingWatch {
-    /// Returns with it what the catalog reports to. A standing that ends the incarnation ends the `signals` too.
-    pub(in crate::runtime) fn new(signals: &Signals) -> (Self, impl Fn(Standing) + Send + use<>) {
-        let ((sender, reports), signals) = (crossbeam_channel::unbounded(), signals.handle());
+    /// Returns with it what the catalog reports to. A standing that ends the incarnation ends the wait for the `signal` too.
+    pub(in crate::runtime) fn new(signal: &StopSignal) -> (Self, impl Fn(Standing) + Send + use<>) {
+        let ((sender, reports), signals) = (crossbeam_channel::unbounded(), signal.handle());
         let report = move |standing| {
             let is_end = standing != Standing::Serving;
             _ = sender.send(standing);
@@ -34,20 +33,13 @@ impl StandingWatch {
                 signals.close();
             }
         };
-        (Self { reports, latest: Standing::Joining, is_signalled: false }, report)
+        (Self { reports, latest: Standing::Joining }, report)
     }
 
-    /// Returns whether the node serves, once it does, never will, or `must_stop`.
-    pub(in crate::runtime) fn await_serving(
-        &mut self,
-        mut must_stop: impl FnMut() -> bool,
-    ) -> bool {
+    /// Returns whether the node serves, once it does, never will, or must stop.
+    pub(in crate::runtime) fn await_serving(&mut self, signal: &mut StopSignal) -> bool {
         let mut notice_at = Instant::now() + WAIT_NOTICE_INTERVAL;
-        while self.latest == Standing::Joining {
-            if must_stop() {
-                self.note_signal();
-                break;
-            }
+        while self.latest == Standing::Joining && !signal.has_come() {
             self.latest = self.reports.recv_timeout(SIGNAL_INTERVAL).unwrap_or_default();
             if Instant::now() >= notice_at {
                 notice_at += WAIT_NOTICE_INTERVAL;
@@ -57,16 +49,14 @@ impl StandingWatch {
         self.latest == Standing::Serving
     }
 
-    /// The operator has told it to stop, so it does not start again.
-    pub(in crate::runtime) fn note_signal(&mut self) {
-        self.is_signalled = true;
-    }
-
     /// Says why the node stops by itself, if it does. Returns how it is to start again, if at all.
-    pub(in crate::runtime) fn rejoining(self) -> Result<Option<Rejoining>> {
+    pub(in crate::runtime) fn rejoining(
+        self,
+        signal: &mut StopSignal,
+    ) -> Result<Option<Rejoining>> {
         match self.reports.try_iter().last().unwrap_or(self.latest) {
             Standing::Refused(reason) => bail!(refusal(&reason)),
-            _ if self.is_signalled => Ok(None),
+            _ if signal.has_come() => Ok(None),
             Standing::Dropped(reason) => {
                 tracing::warn!("this node closes its clients and starts again, as {reason}");
                 Ok(Some(Rejoining::WithItsData))
