@@ -49,8 +49,9 @@ impl<M: Serialize> Outbox<M> {
     }
 
     pub(super) fn push(&self, entry: Entry<M>) {
-        let is_small = entry.encoded_bytes().is_some_and(|it| it <= DIRECT_BYTES_MAX);
         let mut queue = lock(&self.queue);
+        let is_small = queue.is_writer_asleep
+            && entry.encoded_bytes().is_some_and(|it| it <= DIRECT_BYTES_MAX);
         if queue.writer.is_some() || entry.is_reliable() {
             queue.entries.push_back(entry);
         }
