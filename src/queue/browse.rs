@@ -6,8 +6,9 @@ use std::ops::Range;
 use super::common::Common;
 use super::context::{Context, MustWait};
 use super::lane::Lane;
-use super::rank::{PRIORITY_RANKS, rank};
+use super::rank::rank;
 
+use crate::base::ids::LaneId;
 use crate::base::ranges::Ranges;
 use crate::command::{BrowsedMessage, MessageState, Page, PageRequest, Responder};
 use crate::store::{LogKey, Store};
@@ -68,7 +69,10 @@ impl Browse {
         let first_rank = rank(first.key.lane);
         let is_same_rank =
             |it: &&mut LaneCursor| rank(it.key.lane) == first_rank && !it.seqs.is_empty();
-        Some((first, cursors.next().filter(is_same_rank).filter(|_| first_rank < PRIORITY_RANKS)))
+        Some((
+            first,
+            cursors.next().filter(is_same_rank).filter(|_| first_rank < LaneId::PRIORITY_RANKS),
+        ))
     }
 
     /// Skips the offset by counting. Only interleaved lanes take reads, for a binary search.

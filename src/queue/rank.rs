@@ -1,12 +1,10 @@
 //! How lanes are numbered.
 //!
 //! A lane's id is its rank, followed by one bit that is set if the lane is transient. Lanes are
-//! kept in the order of their ids. Ranks below [`PRIORITY_RANKS`] stand for priorities, the highest
+//! kept in the order of their ids. Ranks below [`LaneId::PRIORITY_RANKS`] stand for priorities, the highest
 //! first. The ranks above belong to the hops of a delay buffer. Ids are stored, so none may change.
 
 use crate::base::ids::LaneId;
-
-pub(super) const PRIORITY_RANKS: u16 = LaneId::PRIORITY_RANKS;
 
 /// Whether a lane's messages survive a restart.
 #[derive(Clone, Copy)]

@@ -18,7 +18,7 @@
 //! In each lane its stamp has the start of the hop as `at_ms`, and the end of the delay, 5,000, as `order`.
 
 use crate::base::ids::LaneId;
-use crate::queue::rank::{PRIORITY_RANKS, rank};
+use crate::queue::rank::rank;
 
 /// First hops have lanes of their own. A first hop starts by the clock, while a later one starts
 /// when the hop before was due, which is earlier if the buffer lags. In one lane they would be out
@@ -34,12 +34,12 @@ pub(super) enum Hop {
 pub(super) fn hop_rank(remaining_ms: u64, hop: Hop) -> u16 {
     let position = remaining_ms.ilog2() / 4;
     let length = (position << 4) as u16 | (remaining_ms >> (4 * position)) as u16;
-    PRIORITY_RANKS + (length << 1 | hop as u16)
+    LaneId::PRIORITY_RANKS + (length << 1 | hop as u16)
 }
 
 /// How long messages wait in a lane of hops.
 pub(super) fn hop_ms(lane: LaneId) -> u64 {
-    let length = (rank(lane) - PRIORITY_RANKS) >> 1;
+    let length = (rank(lane) - LaneId::PRIORITY_RANKS) >> 1;
     u64::from(length & 15) << (4 * (length >> 4))
 }
 
