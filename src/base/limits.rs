@@ -331,6 +331,8 @@ pub const LOAD_OBJECTS_MAX: usize = 1_000_000;
 /// In a cluster, a queue that has no leader holds its publishes and requests this long before it refuses
 /// them. That outlasts an election after a leader has fallen silent, several times over.
 pub const LEADERLESS_WAIT_MS: u64 = 10_000;
+/// Leaders pause for a backup's cut, which takes a few syncs. They go on after this long if its node has died.
+pub const BACKUP_PAUSE_MS: u64 = 1000;
 /// A node serves for this long after a status that the catalog's leader has answered. It is gone
 /// when that has passed, so this is how long a frozen node can hold the others up.
 pub const LEASE_MS: u64 = 1000;

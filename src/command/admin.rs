@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use super::cluster::LogPosition;
 use crate::base::ids::{ConnectionAddr, ExchangeId, GroupId, Name, QueueId};
 use crate::message::{Batch, TableBuf};
 use crate::stats::{Activity, ConnectionReport, ShardReport};
@@ -37,8 +38,12 @@ pub enum AdminRequest {
     Activity(QueueId, Responder<Activity>),
     /// The first connections from this slot on. None is the end.
     Connections(u32, Responder<Vec<ConnectionReport>>),
-    /// How far the shard has applied the log of each replicated group that it has a copy of.
-    Applied(Responder<Vec<(GroupId, u64)>>),
+    /// Those of each replicated group that the shard has a copy of.
+    LogPositions {
+        /// If set, the shard's leaders propose nothing for this long. Zero ends an earlier pause.
+        pause_ms: Option<u64>,
+        responder: Responder<Vec<(GroupId, LogPosition)>>,
+    },
     Close {
         connection: ConnectionAddr,
         reason: Box<str>,

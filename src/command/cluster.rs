@@ -129,22 +129,6 @@ pub enum CatalogPacket {
     Usage(Vec<(Holder, Usage)>),
 }
 
-/// What a shard or a node lacks for more messages. Either blocks the publishers of all nodes.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Alarms {
-    pub is_disk_full: bool,
-    pub is_index_full: bool,
-}
-
-impl FromIterator<Self> for Alarms {
-    fn from_iter<I: IntoIterator<Item = Self>>(all: I) -> Self {
-        all.into_iter().fold(Self::default(), |a, b| Self {
-            is_disk_full: a.is_disk_full || b.is_disk_full,
-            is_index_full: a.is_index_full || b.is_index_full,
-        })
-    }
-}
-
 /// What each node tells all others, five times a second and whenever it has applied a change or
 /// hears other nodes than before.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -162,7 +146,7 @@ pub struct Status {
     pub applied_index: u64,
     /// The nodes that it hears from.
     pub heard: BTreeSet<NodeId>,
-    pub alarms: Alarms,
+    pub is_store_full: bool,
     /// The replicated groups that it leads.
     pub groups: Vec<GroupStatus>,
     /// The replicated groups in whose copy it has found damage.
@@ -194,6 +178,14 @@ pub struct GroupReport {
     pub damaged: Vec<GroupId>,
     /// The sum of the indexes to which it has applied them.
     pub applied_entries: u64,
+}
+
+/// The indexes of two entries in one copy of a group's log.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct LogPosition {
+    pub applied: u64,
+    /// It may not be committed.
+    pub last: u64,
 }
 
 /// What a replicated group's leader says of it.
@@ -302,6 +294,7 @@ pub enum Output {
     Window(Publisher, usize),
     /// A consumer has been added. A later leader must know this of it.
     Subscribed {
+        queue: QueueId,
         consumer: ConsumerAddr,
         seniority: Seniority,
         offset: StreamOffset,

@@ -102,6 +102,13 @@ impl Queue {
         keys.iter().for_each(|key| self.adopt(key.lane, cx));
     }
 
+    /// It had a consumer under an earlier leader, who may have died with that.
+    pub fn note_past_consumer(&mut self, cx: &mut Context) {
+        if self.common.lifecycle.is_open() {
+            self.requests.note_consumer_left(&mut self.machine, &mut self.common, cx);
+        }
+    }
+
     /// As [`Queue::handle`], for a session on another node. That may settle what it was given by an
     /// earlier process, and this queue has since given to another.
     pub fn handle_remote(&mut self, command: ToQueue, cx: &mut Context) {

@@ -219,7 +219,18 @@ impl Requests {
     ) {
         let removed =
             ids.iter().filter(|&&id| machine.remove_consumer(ConsumerAddr { session, id }));
-        if removed.count() > 0 && machine.consumer_count() == 0 {
+        if removed.count() > 0 {
+            self.note_consumer_left(machine, common, cx);
+        }
+    }
+
+    pub(super) fn note_consumer_left(
+        &mut self,
+        machine: &mut Machine,
+        common: &mut Common,
+        cx: &mut Context,
+    ) {
+        if machine.consumer_count() == 0 {
             ending::note_last_consumer_left(machine, common, cx);
             self.follow_lifecycle(machine, common, cx);
         }

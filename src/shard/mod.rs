@@ -579,8 +579,11 @@ impl Shard {
             AdminRequest::Connections(from_slot, responder) => {
                 responder.send(connections.reports(from_slot, cx))
             }
-            AdminRequest::Applied(responder) => {
-                responder.send(self.cluster.iter().flat_map(|it| it.applied_indexes()).collect())
+            AdminRequest::LogPositions { pause_ms, responder } => {
+                if let Some((cluster, pause_ms)) = self.cluster.as_mut().zip(pause_ms) {
+                    cluster.pause_proposals(cx.now_ms + pause_ms);
+                }
+                responder.send(self.cluster.iter().flat_map(|it| it.log_positions()).collect())
             }
             AdminRequest::Tap(terms) => cx.observer.taps.open(terms, cx.now_ms),
             AdminRequest::Browse(id, request, responder) => {

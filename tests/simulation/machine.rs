@@ -138,13 +138,8 @@ impl Machine {
     }
 
     pub fn finish_tasks(&mut self) {
-        self.run_until(LIVENESS_TIMEOUT, Self::has_no_tasks);
-        self.expect_no_tasks();
-    }
-
-    pub fn expect_no_tasks(&self) {
+        let has_finished = self.run_until(LIVENESS_TIMEOUT, Self::has_no_tasks);
         let stuck: Vec<_> = self.tasks.iter().flatten().map(|task| task.name).collect();
-        let has_finished = self.has_no_tasks() && !self.has_crashed();
         assert!(has_finished, "faults have stopped, but these clients are stuck: {stuck:?}");
     }
 

@@ -8,10 +8,12 @@ use axum::body::{Body, Bytes};
 use axum::http::{StatusCode, header};
 use axum::response::IntoResponse;
 use bytesize::ByteSize;
+use tokio::runtime::Handle;
 use tokio::sync::{Mutex, mpsc, oneshot};
 
+use crate::admin::broker::Broker;
 use crate::admin::call::Call;
-use crate::admin::cluster::catch_up;
+use crate::admin::cluster::at_standstill;
 use crate::admin::failure::{Failure, Outcome};
 use crate::base::limits::HTTP_HEAD_MAX_BYTES;
 use crate::runtime::backup::{PIECE_BYTES, Snapshot};
@@ -56,7 +58,7 @@ impl Pieces {
 }
 
 /// A node's backup has the queues of which it has a copy, which must be all unless it is `partial`.
-async fn prepare_node(call: &Call) -> Result<(), Failure> {
+async fn check_copies(call: &Call) -> Result<(), Failure> {
     let view = call.broker.refresh_view().await?;
     let lacks = |def: &&Arc<QueueDef>| {
         def.is_stored() && !view.placement(def.shard).members.contains(&view.own())
@@ -69,7 +71,16 @@ async fn prepare_node(call: &Call) -> Result<(), Failure> {
             first.resource()
         )));
     }
-    catch_up(&call.broker, &view).await
+    Ok(())
+}
+
+/// It blocks, so it is for a thread of its own.
+fn take_snapshot<'a>(broker: &'a Arc<Broker>, runtime: &Handle) -> Result<Snapshot<'a>, Failure> {
+    let take = || {
+        Snapshot::take(&broker.handle)
+            .map_err(|error| Failure::unavailable(format_args!("cannot begin a backup: {error:#}")))
+    };
+    if broker.peers.is_some() { runtime.block_on(at_standstill(broker, take)) } else { take() }
 }
 
 pub(super) async fn get(call: Call) -> Outcome {
@@ -77,13 +88,14 @@ pub(super) async fn get(call: Call) -> Outcome {
     let under_way =
         under_way.map_err(|_| Failure::new(StatusCode::CONFLICT, "another backup is under way"))?;
     if call.broker.peers.is_some() {
-        prepare_node(&call).await?;
+        check_copies(&call).await?;
     }
     let Call { broker, user, .. } = call;
     let ((sender, mut pieces), (report_cut, cut)) =
         (mpsc::channel(PIECES_AHEAD), oneshot::channel());
+    let runtime = Handle::current();
     let copy = move || {
-        let snapshot = match Snapshot::take(&broker.handle) {
+        let snapshot = match take_snapshot(&broker, &runtime) {
             Ok(snapshot) => snapshot,
             Err(error) => return drop(report_cut.send(Err(error))),
         };
@@ -103,8 +115,7 @@ pub(super) async fn get(call: Call) -> Outcome {
         }
     };
     std::thread::Builder::new().name("backup".into()).spawn(copy).map_err(Failure::unavailable)?;
-    let cut = cut.await.expect("a panic aborts");
-    cut.map_err(|error| Failure::unavailable(format_args!("cannot begin a backup: {error:#}")))?;
+    cut.await.expect("a panic aborts")?;
 
     let body = futures_lite::stream::poll_fn(move |cx| pieces.poll_recv(cx));
     let headers = [

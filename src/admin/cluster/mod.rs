@@ -2,16 +2,16 @@
 //!
 //! A single broker has the same view with one node in it, so handlers need not tell the two apart.
 
-mod catching_up;
 mod figures;
 mod peers;
 mod questions;
+mod standstill;
 mod view;
 mod waiting;
 
-pub(super) use self::catching_up::catch_up;
 pub(super) use self::figures::FigureRounds;
 pub(super) use self::peers::{Peers, ask_each};
 pub(super) use self::questions::{Question, browse, close, connections, redrive, serve};
+pub(super) use self::standstill::at_standstill;
 pub(super) use self::view::{Health, Node, Placement, View};
 pub use self::waiting::Waiting;

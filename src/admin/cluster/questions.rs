@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::Semaphore;
 use tokio::time::timeout;
 
-use super::{catching_up, figures};
+use super::{figures, standstill};
 use crate::admin::api::node_facts::{self, Fact};
 use crate::admin::api::taps;
 use crate::admin::broker::Broker;
@@ -40,8 +40,10 @@ pub(in crate::admin) enum Question {
     OpenTap(TapOrder),
     /// A list of [`crate::command::Tapped`]. A node that lacks the tap opens it.
     ReadTap(TapOrder),
-    /// How far each group is applied.
-    Applied,
+    /// Those of all its shards.
+    LogPositions {
+        pause_ms: Option<u64>,
+    },
     /// These four are answered as [`AdminRequest`]'s are.
     Connections(ShardId, u32),
     Close(ConnectionAddr, String),
@@ -105,7 +107,9 @@ async fn answer(broker: &Arc<Broker>, question: Question) -> Result<Bytes, Failu
             );
             encode(&passed)
         }
-        Question::Applied => encode(&catching_up::applied(broker).await?),
+        Question::LogPositions { pause_ms } => {
+            encode(&standstill::positions(broker, pause_ms).await?)
+        }
         Question::Connections(shard, slot) => {
             encode(&own_connections(broker, own(shard)?, slot).await?)
         }

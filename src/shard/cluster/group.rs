@@ -1,19 +1,18 @@
 //! This node's copy of a replicated group: its Raft replica, whose log is in the shard's journal,
 //! and its leader while there is one here.
 
-use std::collections::{BTreeMap, VecDeque};
-
-use serde::{Deserialize, Serialize};
+use std::collections::VecDeque;
 
 use super::Parts;
 use super::leader::Leader;
+use super::ledger::{Ledger, Proposal};
 use super::transfer::{Receiving, Sending};
 use crate::base::encoding::{decode, encode};
 use crate::base::ids::{GroupId, NodeId};
 use crate::base::least;
 use crate::base::limits::{KIB, REBALANCE_PAUSE_MS};
 use crate::base::raft_log::{LogWrite, RaftLog};
-use crate::command::cluster::{Core, GroupStatus, Progress, TransferStep};
+use crate::command::cluster::{Core, GroupStatus, TransferStep};
 use crate::raft::{self, Applied, Committed, Executor, Flush, Members, Output, Pace, Replica};
 use crate::store::{Effects, Store, SyncPoint};
 use crate::topology::Copies;
@@ -23,24 +22,10 @@ use crate::topology::roster::Roster;
 /// checkpoint must carry them forward.
 const UNRECORDED_BYTES_MAX: usize = 256 * KIB;
 
-/// What an entry of a group's log has beside its effects.
-#[derive(Serialize, Deserialize)]
-pub(super) struct Proposal {
-    /// A copy applies it once it knows every queue that the leader knew. It must stay the first field.
-    pub catalog_index: u64,
-    /// On the clock of the effects' times.
-    pub now_ms: u64,
-    pub progress: Vec<(Core, Progress)>,
-    /// The origins whose progress is no longer needed.
-    pub gone: Vec<Core>,
-}
-
-type Streams = BTreeMap<Core, Progress>;
-
 pub(super) struct Group {
     id: GroupId,
     pub replica: Replica,
-    streams: Streams,
+    ledger: Ledger,
     flushes: VecDeque<(SyncPoint, Flush)>,
     /// The index that the journal has as applied, and what has been applied since.
     recorded_index: u64,
@@ -69,7 +54,7 @@ impl Group {
         store: &mut Store,
     ) -> Self {
         let log = store.raft_log(id);
-        let (applied, streams) = stored_state(log);
+        let (applied, ledger) = stored_state(log);
         let replica = Replica::start(
             raft::Start { node, log, applied, founds, tail_bytes, pace: Pace::CALM },
             executor,
@@ -81,7 +66,7 @@ impl Group {
         Self {
             id,
             replica,
-            streams,
+            ledger,
             flushes,
             recorded_index,
             unrecorded_bytes,
@@ -129,13 +114,13 @@ impl Group {
                 Output::Write(write) => store.write_raft_log(self.id, write),
                 Output::Flush(flush) => self.flushes.push_back((store.request_sync(), flush)),
                 Output::Install(state) => {
-                    self.streams = decode(&state).expect(SOUND);
+                    self.ledger = decode(&state).expect(SOUND);
                     self.record_applied(store);
                 }
                 Output::Transfer(transfer) => {
                     match parts.reachable.iter().find(|it| it.node == transfer.to) {
                         Some(&to) => {
-                            let (id, state) = (parts.executor.random(), encode(&self.streams));
+                            let (id, state) = (parts.executor.random(), encode(&self.ledger));
                             self.sending
                                 .push(Sending::begin(self.id, id, to, transfer, state, parts));
                         }
@@ -161,10 +146,9 @@ impl Group {
                 .replica
                 .next_committed(|data| decode::<u64>(data).expect(SOUND) <= catalog_index)
         {
-            let (Proposal { progress, gone, .. }, effects) = open(self.id, &committed);
+            let (proposal, effects) = open(self.id, &committed);
             parts.apply(effects);
-            self.streams.retain(|origin, _| !gone.contains(origin));
-            self.streams.extend(progress);
+            self.ledger.apply(proposal);
             self.unrecorded_bytes += committed.data.len();
             if let Some((leader, number)) = self.leader.as_mut().zip(committed.own_number) {
                 leader.note_committed(number, parts);
@@ -179,7 +163,7 @@ impl Group {
 
     fn record_applied(&mut self, store: &mut Store) {
         let applied = self.replica.applied();
-        let (next_index, state) = (applied.next_index(), encode(&(applied, &self.streams)));
+        let (next_index, state) = (applied.next_index(), encode(&(applied, &self.ledger)));
         store.write_raft_log(self.id, LogWrite::Applied { next_index, state });
         (self.recorded_index, self.unrecorded_bytes) = (self.replica.applied_index(), 0);
     }
@@ -222,7 +206,7 @@ impl Group {
             self.replica.hand_over(successor);
             self.successor = None;
         }
-        self.leader.iter_mut().for_each(|leader| leader.work(parts));
+        self.leader.iter_mut().for_each(|leader| leader.work(&self.ledger, parts));
         self.receiving.answer_stored(self.id, parts);
         for sending in std::mem::take(&mut self.sending) {
             self.sending.extend(sending.advance(
@@ -248,7 +232,7 @@ impl Group {
             self.successor = successor;
             leader.drop_queues(parts);
         }
-        leader.propose(&self.replica, &self.streams, parts);
+        leader.propose(&self.replica, &self.ledger, parts);
         if self.successor.is_some() {
             leader.wind_down(parts);
         }
@@ -257,7 +241,7 @@ impl Group {
     pub(super) fn follow_roster(&mut self, roster: &Roster, parts: &mut Parts) {
         self.leader
             .iter_mut()
-            .for_each(|leader| leader.host.follow_roster(roster, &self.streams, parts));
+            .for_each(|leader| leader.host.follow_roster(roster, &self.ledger, parts));
     }
 
     /// Moves towards the members that the roster gives it, and towards the first of them that can
@@ -267,6 +251,7 @@ impl Group {
             panic!("group {} has stopped: {failure}", self.id.0);
         }
         if self.replica.applied_index() != self.recorded_index {
+            self.ledger.forget_deleted(&parts.cx.routing.topology);
             self.record_applied(parts.queues.store_mut());
         }
         let (Some(_), Some(copies)) = (self.replica.reign(), roster.copies_of(self.id)) else {
@@ -315,7 +300,7 @@ fn members_of(copies: &Copies) -> Members {
     Members { voters: copies.members().iter().copied().collect(), ..Members::default() }
 }
 
-fn stored_state(log: &RaftLog) -> (Applied, Streams) {
+fn stored_state(log: &RaftLog) -> (Applied, Ledger) {
     log.state().map_or_else(Default::default, |it| decode(it).expect(SOUND))
 }
 

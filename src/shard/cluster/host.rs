@@ -5,6 +5,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
+use super::ledger::Ledger;
 use super::post::Post;
 use crate::base::ids::{ConsumerAddr, GroupId, IdMap, QueueId, ShardId};
 use crate::base::limits::TURN_COMMANDS;
@@ -64,6 +65,16 @@ pub(super) struct Report {
     pub outputs: Vec<Output>,
 }
 
+impl Report {
+    /// The queues that have been given a consumer.
+    pub(super) fn subscribed(&self) -> impl Iterator<Item = QueueId> {
+        self.outputs.iter().filter_map(|it| match *it {
+            Output::Subscribed { queue, .. } => Some(queue),
+            _ => None,
+        })
+    }
+}
+
 pub(super) struct Host {
     group: GroupId,
     reign: Reign,
@@ -89,17 +100,14 @@ impl Host {
     pub(super) fn follow_roster(
         &mut self,
         roster: &Roster,
-        progress: &BTreeMap<Core, Progress>,
+        ledger: &Ledger,
         parts: &mut super::Parts,
     ) {
         let cores = BTreeSet::from_iter(Core::all_serving(roster));
         self.close_inlets(|origin| !cores.contains(&origin), parts);
         for origin in cores {
             self.by_origin.entry(origin).or_insert_with(|| {
-                let (id, progress) = (
-                    parts.inlet_ids.give(self.group),
-                    progress.get(&origin).cloned().unwrap_or_default(),
-                );
+                let (id, progress) = (parts.inlet_ids.give(self.group), ledger.progress_of(origin));
                 parts.post.send(
                     origin,
                     self.group,
@@ -107,7 +115,8 @@ impl Host {
                 );
                 // The origin settles the exceptions when it is invited.
                 let progress = Progress { position: progress.position, ..Progress::default() };
-                let (is_attached, inputs, outputs, has_news) = Default::default();
+                // As news, every origin comes into the ledger.
+                let ((is_attached, inputs, outputs), has_news) = (Default::default(), true);
                 self.inlets
                     .insert(id, Inlet { origin, is_attached, inputs, progress, outputs, has_news });
                 id
@@ -210,7 +219,7 @@ impl Host {
             {
                 self.subscriptions += 1;
                 let seniority = Seniority(self.reign, self.subscriptions);
-                inlet.outputs.push(Output::Subscribed { consumer, seniority, offset });
+                inlet.outputs.push(Output::Subscribed { queue, consumer, seniority, offset });
             }
         }
     }

@@ -1,15 +1,14 @@
 //! One reign over a replicated group: running its queues ahead of the log, and letting nothing
 //! leave them until a majority has stored what led to it.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::VecDeque;
 
 use super::Parts;
-use super::group::Proposal;
 use super::host::{Host, Report};
+use super::ledger::{Ledger, Proposal};
 use crate::base::ids::GroupId;
 use crate::base::least;
 use crate::command::ToCatalog;
-use crate::command::cluster::{Core, Progress};
 use crate::raft::{Reign, Replica};
 use crate::store::Store;
 
@@ -54,6 +53,8 @@ pub(super) struct Leader {
     window_bytes: usize,
     /// When what has happened is proposed, even if nobody waits for it.
     due_ms: Option<u64>,
+    /// Nothing is proposed before this time, as a node is making a backup's cut.
+    paused_until_ms: u64,
 }
 
 impl Leader {
@@ -67,6 +68,7 @@ impl Leader {
             for_catalog,
             window_bytes,
             due_ms: None,
+            paused_until_ms: 0,
         }
     }
 
@@ -95,6 +97,7 @@ impl Leader {
         let may_propose = self.withheld.len() < UNCOMMITTED_PROPOSALS_MAX && self.has_news(store);
         let due_ms =
             may_propose.then(|| self.due_ms.filter(|_| !self.is_urgent(store)).unwrap_or(0));
+        let due_ms = due_ms.map(|it| it.max(self.paused_until_ms));
         if has_work { Some(0) } else { least(due_ms, until_ms) }
     }
 
@@ -113,12 +116,15 @@ impl Leader {
             || store.effects_bytes(self.group) >= self.room_bytes()
     }
 
-    pub(super) fn work(&mut self, parts: &mut Parts) {
+    pub(super) fn work(&mut self, ledger: &Ledger, parts: &mut Parts) {
         if self.stage == Stage::AwaitingClaims
             && let Some(claims) = self.host.take_claims()
         {
             self.stage = Stage::Serving;
             parts.queues.take_over(self.group, claims, parts.cx);
+            for queue in ledger.consumed(|origin| self.host.has_origin(origin)) {
+                parts.queues.act(queue, parts.cx, |queue, cx| queue.note_past_consumer(cx));
+            }
         }
         if self.is_serving() {
             let (group, room_bytes) = (self.group, self.room_bytes());
@@ -130,20 +136,20 @@ impl Leader {
         }
     }
 
+    pub(super) fn pause(&mut self, until_ms: u64) {
+        self.paused_until_ms = until_ms;
+    }
+
     pub(super) fn withhold(&mut self, command: ToCatalog) {
         self.for_catalog.push(command);
     }
 
     /// Makes one proposal of all that has happened since the last.
-    pub(super) fn propose(
-        &mut self,
-        replica: &Replica,
-        known: &BTreeMap<Core, Progress>,
-        parts: &mut Parts,
-    ) {
+    pub(super) fn propose(&mut self, replica: &Replica, ledger: &Ledger, parts: &mut Parts) {
         let (store, now_ms) = (parts.queues.store_mut(), parts.cx.now_ms);
         if !self.is_serving()
             || !self.has_news(store)
+            || now_ms < self.paused_until_ms
             || self.withheld.len() >= UNCOMMITTED_PROPOSALS_MAX
         {
             return;
@@ -154,11 +160,14 @@ impl Leader {
         self.due_ms = None;
         let bytes = store.effects_bytes(self.group);
         let reports = self.host.take_reports();
+        let topology = &parts.cx.routing.topology;
+        let is_auto_delete = |&queue: &_| topology.queue(queue).is_some_and(|def| def.auto_delete);
         let proposal = Proposal {
             catalog_index: parts.post.catalog_index,
             now_ms: parts.cx.now_ms,
             progress: reports.iter().map(|it| (it.origin, it.progress.clone())).collect(),
-            gone: known.keys().copied().filter(|&origin| !self.host.has_origin(origin)).collect(),
+            gone: ledger.origins().filter(|&origin| !self.host.has_origin(origin)).collect(),
+            consumed: reports.iter().flat_map(Report::subscribed).filter(is_auto_delete).collect(),
         };
         let (number, for_catalog) = (
             replica.propose(store.take_effects(self.group).to_entry(&proposal)),

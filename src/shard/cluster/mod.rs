@@ -9,7 +9,9 @@ mod debts;
 mod group;
 mod host;
 mod leader;
+mod ledger;
 mod outlet;
+mod parts;
 mod post;
 mod requests;
 mod transfer;
@@ -19,22 +21,23 @@ use std::sync::Arc;
 
 use self::group::Group;
 pub(super) use self::group::last_effects;
-use self::host::{Host, InletIds};
+use self::host::Host;
+use self::ledger::Ledger;
 use self::outlet::Outlet;
+pub(super) use self::parts::Local;
+use self::parts::{Parts, Shared};
 use self::post::Post;
 use super::Driver;
-use super::forwarder::Forwarder;
-use super::queues::Queues;
-use crate::base::ids::{GroupId, NodeId, QueueId, ShardId, Version};
+use crate::base::ids::{GroupId, NodeId, ShardId, Version};
 use crate::base::least;
 use crate::command::cluster::{
-    Alarms, Body, Core, GroupReport, Input, News, Packet, Process, ShardPacket, TransferStep,
+    Body, Core, GroupReport, Input, LogPosition, News, Packet, Process, ShardPacket, TransferStep,
 };
 use crate::command::{Command, DirectReplyAddr, ToCatalog, ToSession, ToShard};
 use crate::raft::{Executor, Reign};
 use crate::session::Context;
 use crate::stats::Activity;
-use crate::store::{Effects, Store};
+use crate::store::Store;
 use crate::topology::roster::{GroupDef, Roster};
 
 /// How often groups are checked for their members and their best leader. While each has a leader,
@@ -42,76 +45,6 @@ use crate::topology::roster::{GroupDef, Roster};
 const MAINTENANCE_MS: u64 = 100;
 /// The same while the node hands over.
 const LEAVING_MAINTENANCE_MS: u64 = 2;
-
-/// What the shard lends its part in the cluster.
-pub(super) struct Local<'a> {
-    pub queues: &'a mut Queues,
-    pub forwarder: &'a mut Forwarder,
-    pub cx: &'a mut Context,
-}
-
-/// What that lends a group or a host.
-struct Parts<'a> {
-    queues: &'a mut Queues,
-    forwarder: &'a mut Forwarder,
-    cx: &'a mut Context,
-    post: &'a mut Post,
-    inlet_ids: &'a mut InletIds,
-    for_catalog: &'a mut Vec<ToCatalog>,
-    executor: &'a Executor,
-    reachable: &'a [Process],
-    applied_catalog_index: u64,
-}
-
-impl Parts<'_> {
-    fn queues_of(&self, group: GroupId) -> Vec<QueueId> {
-        self.cx.routing.topology.queues_on(ShardId::of_group(group)).map(|def| def.id).collect()
-    }
-
-    /// Whether a read has met damage in this node's copy of the group.
-    fn is_damaged(&self, group: GroupId) -> bool {
-        let (topology, shard) = (&self.cx.routing.topology, ShardId::of_group(group));
-        let mut logs = self.queues.store().damaged_logs();
-        logs.any(|key| topology.queue(key.queue).is_some_and(|def| def.shard == shard))
-    }
-
-    fn drop_copy(&mut self, group: GroupId) {
-        let queues = self.queues_of(group);
-        if self.queues.store().has_copy(group, &queues) {
-            self.queues.store_mut().drop_copy(group, queues);
-        }
-    }
-
-    fn apply(&mut self, effects: Effects) {
-        self.queues.store_mut().apply(effects, |id| self.cx.routing.topology.queue(id).is_some());
-    }
-}
-
-/// The fields of [`Cluster`] that it lends.
-struct Shared {
-    post: Post,
-    inlet_ids: InletIds,
-    for_catalog: Vec<ToCatalog>,
-    executor: Executor,
-    reachable: Vec<Process>,
-    applied_catalog_index: u64,
-}
-
-impl Shared {
-    fn lend<'a>(&'a mut self, local: &'a mut Local) -> Parts<'a> {
-        Parts {
-            queues: local.queues,
-            forwarder: local.forwarder,
-            cx: local.cx,
-            post: &mut self.post,
-            inlet_ids: &mut self.inlet_ids,
-            for_catalog: &mut self.for_catalog,
-            executor: &self.executor,
-            reachable: &self.reachable,
-            applied_catalog_index: self.applied_catalog_index,
-        }
-    }
-}
 
 pub(super) struct Cluster {
     shared: Shared,
@@ -128,7 +61,7 @@ pub(super) struct Cluster {
     maintenance_ms: u64,
     /// What the catalog was last told.
     report: GroupReport,
-    alarms: Alarms,
+    is_store_full: bool,
     is_leaving: bool,
 }
 
@@ -148,7 +81,7 @@ impl Cluster {
             lease_ms,
             maintenance_ms,
             report,
-            alarms,
+            is_store_full,
             is_leaving,
         ) = Default::default();
         Self {
@@ -162,7 +95,7 @@ impl Cluster {
             lease_ms,
             maintenance_ms,
             report,
-            alarms,
+            is_store_full,
             is_leaving,
         }
     }
@@ -366,7 +299,7 @@ impl Cluster {
                     {
                         let host =
                             self.hosts.entry(id).or_insert_with(|| Host::new(id, Reign::default()));
-                        host.follow_roster(roster, &BTreeMap::new(), parts);
+                        host.follow_roster(roster, &Ledger::default(), parts);
                     }
                 }
             }
@@ -404,10 +337,9 @@ impl Cluster {
         self.groups.values_mut().for_each(|group| group.propose(&self.roster, parts));
         self.run_raft(&mut local);
         let (own, store) = (self.shared.post.own(), local.queues.store());
-        let alarms =
-            Alarms { is_disk_full: store.is_disk_full(), is_index_full: store.is_index_full() };
-        if std::mem::replace(&mut self.alarms, alarms) != alarms {
-            self.shared.for_catalog.push(ToCatalog::Alarms(own.shard, alarms));
+        let is_full = store.is_disk_full() || store.is_index_full();
+        if std::mem::replace(&mut self.is_store_full, is_full) != is_full {
+            self.shared.for_catalog.push(ToCatalog::StoreFull(own.shard, is_full));
         }
         self.shared.post.flush(local.cx.settings.shards, driver, |packet| {
             let Packet::Shard(packet) = packet else { unreachable!("Raft does not call itself") };
@@ -485,8 +417,16 @@ impl Cluster {
         if has_work { 0 } else { least(earliest_ms, maintenance_ms).unwrap_or(u64::MAX) }
     }
 
-    pub(super) fn applied_indexes(&self) -> impl Iterator<Item = (GroupId, u64)> {
-        self.groups.iter().map(|(&id, group)| (id, group.replica.applied_index()))
+    pub(super) fn log_positions(&self) -> impl Iterator<Item = (GroupId, LogPosition)> {
+        self.groups.iter().map(|(&id, Group { replica, .. })| {
+            (id, LogPosition { applied: replica.applied_index(), last: replica.last_index() })
+        })
+    }
+
+    /// Its present leaders propose nothing before this time, whatever they were told earlier.
+    pub(super) fn pause_proposals(&mut self, until_ms: u64) {
+        let leaders = self.groups.values_mut().filter_map(|it| it.leader.as_mut());
+        leaders.for_each(|leader| leader.pause(until_ms));
     }
 
     /// Adds the reigns that a report belongs to, and gives consumers the addresses that all nodes know.

@@ -216,7 +216,7 @@ impl Outlet {
             Output::Window(publisher, bytes) => {
                 self.debts.return_window(publisher.on(own), bytes, outbox)
             }
-            Output::Subscribed { mut consumer, seniority, mut offset } => {
+            Output::Subscribed { mut consumer, seniority, mut offset, .. } => {
                 consumer.session = consumer.session.on(own);
                 offset.shift_time(lead_ms);
                 self.claims.note_subscribed(consumer, seniority, offset);

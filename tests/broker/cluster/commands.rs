@@ -1,5 +1,7 @@
 //! The commands for a cluster.
 
+use std::collections::BTreeSet;
+
 use lapin::options::QueueDeclareOptions;
 use lapin::types::AMQPValue;
 use serde_json::json;
@@ -47,6 +49,7 @@ fn a_node_is_drained_and_then_removed_with_the_queues_that_only_it_has() {
 
 #[test]
 fn the_backup_of_any_node_restores_as_a_single_broker_with_all_that_was_confirmed() {
+    const HOPS: usize = 20;
     let nodes = Nodes::start(3);
     let (client, queues) = (nodes[0].client(), ["a", "b", "c", "d"]);
     let one_copy = arguments([("x-quorum-initial-group-size", AMQPValue::LongInt(1))]);
@@ -55,11 +58,23 @@ fn the_backup_of_any_node_restores_as_a_single_broker_with_all_that_was_confirme
         client.queue(queue);
         client.publish("", queue, persistent(), [queue; 50]);
     }
+    // These messages go from queue to queue, and so from group to group, during the backup.
+    let word = |text: &str| AMQPValue::LongString(text.into());
+    client.queue("hop-0");
+    for hop in 1..=HOPS {
+        let onward = arguments([
+            ("x-message-ttl", AMQPValue::LongInt(10)),
+            ("x-dead-letter-exchange", word("")),
+            ("x-dead-letter-routing-key", word(&format!("hop-{}", hop - 1))),
+        ]);
+        client.queue_with(&format!("hop-{hop}"), QueueDeclareOptions::durable(), onward);
+    }
     let refusal = failed(&mut command(&nodes[1], "backup node.tar"));
     assert!(
         refusal.contains("no copy of some durable queues (1), such as queue 'lone'"),
         "{refusal}"
     );
+    Feed::to(&nodes[0], &format!("hop-{HOPS}"), 100).publish(0..20);
     ok(&nodes[1], "backup node.tar --partial");
 
     let single = Broker::stopped();
@@ -70,4 +85,9 @@ fn the_backup_of_any_node_restores_as_a_single_broker_with_all_that_was_confirme
     for queue in queues {
         assert_eq!(Vec::from_iter(client.drain(queue).iter().map(text)), [queue; 50]);
     }
+    let mut arrived = BTreeSet::new();
+    until("every dead letter", || {
+        arrived.extend(client.drain("hop-0").iter().map(|it| number_of(&it.data)));
+        arrived.len() == 20
+    });
 }

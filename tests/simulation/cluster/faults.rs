@@ -86,6 +86,9 @@ pub fn inject(cluster: &mut Cluster) {
             sim.history.borrow_mut().disk_has_failed = true;
             cluster.nodes[any].disk.leave_free(free_bytes);
         }
+        (33, _) if cluster.nodes[any].serves() => {
+            cluster.nodes[any].enter(&mut cluster.network, Node::pause_for_backup)
+        }
         (21..25, _) => {
             for (own, machine) in [(any, other), (other, any)] {
                 let Some(id) = cluster.nodes[own].id() else { continue };

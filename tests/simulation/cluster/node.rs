@@ -1,13 +1,15 @@
 //! One machine of a cluster: its disk, its clock, and its process from a start to an exit.
 
 use std::rc::Rc;
+use std::sync::Arc;
 
+use leveret::base::limits::BACKUP_PAUSE_MS;
 use leveret::catalog::Defaults;
 use leveret::catalog::cluster::{Formation, Profile, Standing};
-use leveret::command::Envelope;
 use leveret::command::cluster::{
     CatalogPacket, LinkEvent, News, Packet, Process as ProcessId, Route,
 };
+use leveret::command::{AdminRequest, Envelope, Responder, ToShard};
 use leveret::store::RecoveryError;
 
 use super::NodeEvent;
@@ -16,7 +18,7 @@ use super::network::Network;
 use crate::boot;
 use crate::disk::Disk;
 use crate::process::Process;
-use crate::sim::{BrokerEvent, SECOND, Sim, trace};
+use crate::sim::{BrokerEvent, Event, SECOND, Sim, trace};
 
 /// As long as the real broker gives a stop.
 const STOP_TIMEOUT: u64 = 20 * SECOND;
@@ -228,6 +230,17 @@ impl Node {
     pub fn stall_something(&mut self, until: u64) {
         if let Life::Running(process, _) = &mut self.life {
             process.stall_something(until);
+        }
+    }
+
+    /// As if another node had begun a backup, and then died.
+    pub fn pause_for_backup(&mut self) {
+        trace!(self.sim, "node {} pauses its proposals", self.index);
+        for shard in 0..self.cores {
+            let (pause_ms, responder) = (Some(BACKUP_PAUSE_MS), Responder(Arc::new(drop)));
+            let request = ToShard::AdminRequest(AdminRequest::LogPositions { pause_ms, responder });
+            self.sim
+                .soon(Event::Broker(BrokerEvent::Envelope(shard, boot::admin_envelope(request))));
         }
     }
 
