@@ -11,9 +11,9 @@ import time
 import urllib.request
 
 LEVERET = os.environ["LEVERET_BIN"]
-SINGLE = os.environ.get("LEVERET_OLD_BIN", LEVERET)
+OLD_LEVERET = os.environ.get("LEVERET_OLD_BIN", LEVERET)
 USER = PASSWORD = "tester"
-MACHINES = 5
+MACHINES = 6
 MEMORY_MEBIBYTES = 64
 
 
@@ -55,14 +55,18 @@ class Cluster:
     def data(self, index):
         return self.folder / f"n{index}"
 
-    def start(self, index, listed=range(3)):
+    def log(self, index):
+        return (self.folder / f"n{index}.log").read_text()
+
+    def start(self, index, listed=range(3), name=None, binary=LEVERET):
         """With no nodes `listed`, it is a single broker."""
-        command = f"ip netns exec n{index} {LEVERET if listed else SINGLE} serve --cores 1"
+        command = f"ip netns exec n{index} {binary} serve --cores 1"
         command += f" --data-dir {self.data(index)} --listen 0.0.0.0:5672 --http 0.0.0.0:15672"
         command += f" --default-user {USER} --default-pass {PASSWORD}"
         if listed:
-            members = ",".join(f"n{it}={host(it)}:25672" for it in sorted({*listed, index}))
-            command += f" --node n{index} --cluster {members} --cluster-key-file {self.folder}/key"
+            names = {it: f"n{it}" for it in listed} | {index: name or f"n{index}"}
+            members = ",".join(f"{names[it]}={host(it)}:25672" for it in sorted(names))
+            command += f" --node {names[index]} --cluster {members} --cluster-key-file {self.folder}/key"
         with open(self.folder / f"n{index}.log", "a") as log:
             self.processes[index] = subprocess.Popen([*command.split(), *self.options], stderr=log)
 
@@ -92,11 +96,18 @@ class Cluster:
         with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=5) as answer:
             return json.load(answer)
 
+    def serves(self, index):
+        try:
+            socket.create_connection((host(index), 5672), 1).close()
+        except OSError:
+            return False
+        return True
+
     def is_whole(self):
         """Whether every node serves, and every queue has all its copies."""
+        if not all(map(self.serves, self.processes)):
+            return False
         try:
-            for index in self.processes:
-                socket.create_connection((host(index), 5672), 1).close()
             first, count = min(self.processes), len(self.processes)
             running = [it["running"] for it in self.get(first, "nodes")]
             online = [len(it["online"]) for it in self.get(first, "queues")] if count > 1 else []

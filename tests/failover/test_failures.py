@@ -3,7 +3,7 @@ import subprocess
 import time
 
 import pytest
-from machines import LEVERET, MEMORY_MEBIBYTES, PASSWORD, USER, eventually, host
+from machines import LEVERET, MEMORY_MEBIBYTES, OLD_LEVERET, PASSWORD, USER, eventually, host
 
 from load import Load, connect
 
@@ -117,7 +117,7 @@ def test_a_follower_misses_ten_times_its_memory(cluster):
 
 
 def test_a_single_broker_grows_to_three_nodes_and_five_and_shrinks(idle):
-    idle.start(0, listed=())
+    idle.start(0, listed=(), binary=OLD_LEVERET)
     idle.await_whole()
     perf(0, "--consumers 0 --confirm 200 --pmessages 2000")
     load = Load([0])
