@@ -2,7 +2,6 @@
 #
 #   RABBITMQ_DEFAULT_PASS=… CLUSTER_KEY=$(openssl rand -hex 32) docker compose up
 x-node: &node
-  build: ../../..
   image: leveret
   restart: unless-stopped
   environment:
@@ -23,25 +22,27 @@ x-node: &node
 services:
   a:
     <<: *node
+    # The others use the image that this one builds.
+    build: ../../..
     hostname: a
     ports: ["127.0.0.1:5672:5672", "127.0.0.1:15672:15672"]
-    volumes: ["a:/var/lib/leveret"]
+    volumes: ["data-a:/var/lib/leveret"]
   b:
     <<: *node
     hostname: b
     ports: ["127.0.0.1:5673:5672", "127.0.0.1:15673:15672"]
-    volumes: ["b:/var/lib/leveret"]
+    volumes: ["data-b:/var/lib/leveret"]
   c:
     <<: *node
     hostname: c
     ports: ["127.0.0.1:5674:5672", "127.0.0.1:15674:15672"]
-    volumes: ["c:/var/lib/leveret"]
+    volumes: ["data-c:/var/lib/leveret"]
 
 secrets:
   cluster-key:
     environment: CLUSTER_KEY
 
 volumes:
-  a:
-  b:
-  c:
+  data-a:
+  data-b:
+  data-c:
