@@ -123,7 +123,9 @@ impl Effects {
 
     pub(super) fn push_batch(&mut self, key: LogKey, seq: u64, stamp: Stamp, batch: &Batch) {
         let is_same = |last: &Batch| {
-            std::ptr::eq(&last.frames()[..], &batch.frames()[..]) && last.meta == batch.meta
+            let (one, other) = (&last.frames()[..], &batch.frames()[..]);
+            // A batch that has been read from the disk may be in memory twice.
+            last.meta == batch.meta && (std::ptr::eq(one, other) || one == other)
         };
         if !self.batches.last().is_some_and(is_same) {
             self.batches.push(batch.clone());

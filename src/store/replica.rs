@@ -1,19 +1,17 @@
-//! The store as a copy of Raft groups: keeping their logs, applying their effects, and bringing
-//! another copy up to date.
+//! The store as a copy of Raft groups: keeping their logs, and applying their effects.
 //!
 //! Applying an effect again changes nothing for good, and neither does applying it to a log that is
 //! further on. A message's number is never used twice, and a settled message never returns. So a copy
 //! may be ahead of the index that it has stored, whether by a crash or by a transfer, and no state
 //! need be captured at one moment.
 
-use std::collections::BTreeMap;
 use std::ops::Range;
 
 use super::effects::{Effect, Effects};
 use super::entry_parts::EntryPart;
 use super::record::{BatchPosition, Record};
 use super::{Attempts, LogKey, MemoryCharge, Store};
-use crate::base::ids::{GroupId, LaneId, QueueId};
+use crate::base::ids::{GroupId, QueueId};
 use crate::base::raft_log::{LogWrite, RaftLog};
 use crate::base::ranges::Ranges;
 use crate::message::Batch;
@@ -232,81 +230,4 @@ impl Store {
         }
         state.body_bytes = body_bytes.filter(|_| state.next_seq == end).unwrap_or(state.body_bytes);
     }
-}
-
-/// Turns the logs of some queues into the effects that bring another copy of them up to date.
-pub struct LogSender {
-    queues: Vec<QueueId>,
-    /// Those of the queue that is being sent, each with the numbers that are left to send.
-    logs: Vec<(LogKey, Range<u64>)>,
-    /// The other copy has had all messages below these numbers.
-    known: BTreeMap<LogKey, u64>,
-}
-
-impl LogSender {
-    pub fn new(queues: Vec<QueueId>, known: BTreeMap<LogKey, u64>) -> Self {
-        Self { queues, logs: Vec::new(), known }
-    }
-
-    pub fn is_done(&self) -> bool {
-        self.queues.is_empty() && self.logs.is_empty()
-    }
-
-    /// The next `bytes` or so. It ends early at a message that must first be read from the disk.
-    pub fn next_part(&mut self, bytes: usize, store: &mut Store) -> Effects {
-        let mut effects = Effects::default();
-        while effects.weight_bytes() < bytes && !self.is_done() {
-            let Some((key, seqs)) = self.logs.last_mut() else {
-                self.begin_queue(store, &mut effects);
-                continue;
-            };
-            let key = *key;
-            let Some((live, ())) =
-                store.logs.get(&key).and_then(|it| it.live().within(seqs.clone()).next())
-            else {
-                push_state(key, seqs.end, store, &mut effects);
-                self.logs.pop();
-                continue;
-            };
-            let Some(chunk) = store.chunk(key, live.start) else { break };
-            let batch = chunk.take(live.clone(), bytes);
-            effects.push_batch(key, live.start, chunk.stamp, &batch);
-            seqs.start = live.start + u64::from(batch.count());
-        }
-        effects
-    }
-
-    fn begin_queue(&mut self, store: &Store, effects: &mut Effects) {
-        let queue = self.queues.pop().expect("it is not done");
-        for (seen_ids, capacity) in store.seen.parts(queue) {
-            effects.push(
-                LogKey { queue, lane: LaneId::default() },
-                Effect::Seen { seen_ids, capacity },
-            );
-        }
-        for key in store.copied_logs(queue) {
-            let end = store.logs[&key].next_seq();
-            self.logs.push((key, self.known.get(&key).map_or(0, |&it| it.min(end))..end));
-        }
-    }
-}
-
-fn push_state(key: LogKey, end: u64, store: &Store, effects: &mut Effects) {
-    let Some(state) = store.logs.get(&key).map(|log| &log.state) else { return };
-    let body_bytes = (state.next_seq == end).then_some(state.body_bytes);
-    let returns =
-        state.attempts.within(0..end).map(|(seqs, attempts)| Effect::Returned { seqs, attempts });
-    let deaths = state.dead.within(0..end).map(|(seqs, death)| Effect::Died { seqs, death });
-    let refusals = state.refusals.iter().flat_map(|it| it.iter());
-    let refusals = refusals.map(|(seqs, by)| Effect::Refused { seqs, by: by.to_vec() });
-    let first = [
-        Effect::Remaining { live: state.live.clone(), end, body_bytes },
-        Effect::Ttls(state.ttls.clone()),
-    ];
-    first
-        .into_iter()
-        .chain(returns)
-        .chain(deaths)
-        .chain(refusals)
-        .for_each(|it| effects.push(key, it));
 }

@@ -13,7 +13,7 @@ use crate::base::settings::Settings;
 use crate::message::{BatchMeta, Properties, write};
 
 pub(super) const LOG: LogKey = LogKey { queue: QueueId(1), lane: LaneId(0) };
-const BODY_BYTES: usize = 1000;
+pub(super) const BODY_BYTES: usize = 1000;
 
 /// A batch of `count` messages.
 pub(super) fn batch(count: usize) -> Batch {

@@ -79,7 +79,8 @@ impl Sending {
         }
         let Some(logs) = &mut self.logs else { return Some(self) };
         while self.unstored_parts < PARTS_MAX
-            && let effects = logs.next_part(part_bytes / PARTS_MAX, parts.queues.store_mut())
+            && let effects =
+                logs.next_part(part_bytes / PARTS_MAX, parts.queues.store_mut(), parts.cx.now_ms)
             && !effects.is_empty()
         {
             self.unstored_parts += 1;
