@@ -16,7 +16,7 @@ use super::peers::ask_each;
 use super::questions::Question;
 use crate::admin::broker::Broker;
 use crate::admin::failure::Failure;
-use crate::base::ids::{GroupId, IdMap};
+use crate::base::ids::{GroupId, IdMap, NodeId};
 use crate::base::limits::{BACKUP_PAUSE_MS, PEER_QUEUE_MS};
 use crate::command::AdminRequest;
 use crate::command::cluster::LogPosition;
@@ -46,13 +46,23 @@ pub(super) async fn positions(
     Ok(all)
 }
 
+/// Those of this node, and of each other that answers.
+async fn positions_by_node(
+    broker: &Arc<Broker>,
+    pause_ms: Option<u64>,
+) -> Result<IdMap<NodeId, Positions>, Failure> {
+    let own = positions(broker, pause_ms).await?;
+    let mut by_node = ask_each(broker, || Question::LogPositions { pause_ms }).await;
+    by_node.insert(broker.view().own(), own);
+    Ok(by_node)
+}
+
 async fn ends(broker: &Arc<Broker>, pause_ms: Option<u64>) -> Result<Ends, Failure> {
     let view = broker.refresh_view().await?;
-    let mut by_node = ask_each::<Positions>(broker, || Question::LogPositions { pause_ms }).await;
+    let by_node = positions_by_node(broker, pause_ms).await?;
     if let Some(node) = view.running_peers().find(|it| !by_node.contains_key(&it.id)) {
         return Err(refusal(&format!("the node {} does not answer", node.name)));
     }
-    by_node.insert(view.own(), positions(broker, pause_ms).await?);
     let held = view.replicated_groups().filter(|it| it.1.members.contains(&view.own()));
     held.map(|(id, placement)| match placement.leader {
         Some(_) => Ok((id, by_node.values().filter_map(|it| Some(it.get(&id)?.last)).max())),
@@ -84,11 +94,14 @@ async fn try_once<T>(
     let paused = async {
         let before = ends(broker, Some(BACKUP_PAUSE_MS)).await?;
         catch_up(broker, &before, BACKUP_PAUSE_MS / 2).await?;
-        Ok::<_, Failure>((cut()?, before))
+        let made = cut()?;
+        let is_sound = before == ends(broker, None).await?;
+        if is_sound { Ok(made) } else { Err(refusal("leaders are changing; try again")) }
     };
-    let (outcome, after) = (paused.await, ends(broker, Some(0)).await);
-    let (made, before) = outcome?;
-    if before == after? { Ok(made) } else { Err(refusal("leaders are changing; try again")) }
+    let outcome = paused.await;
+    // A node that misses this goes on when its pause lapses.
+    _ = positions_by_node(broker, Some(0)).await;
+    outcome
 }
 
 /// What `cut` has made is dropped if its moment turns out not to have been such a one.

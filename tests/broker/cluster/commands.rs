@@ -75,7 +75,10 @@ fn the_backup_of_any_node_restores_as_a_single_broker_with_all_that_was_confirme
         "{refusal}"
     );
     Feed::to(&nodes[0], &format!("hop-{HOPS}"), 100).publish(0..20);
+    let load = nodes[2].load("--queue busy --quorum-queue --confirm 1 --rate 500 --time 600");
+    until("the load", || client.count("busy").is_some());
     ok(&nodes[1], "backup node.tar --partial");
+    drop(load);
 
     let single = Broker::stopped();
     let report = done(command(&nodes[1], "restore node.tar --data-dir").arg(single.data_dir()));
