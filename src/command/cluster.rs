@@ -282,8 +282,17 @@ pub struct Progress {
 pub enum Input {
     Enqueue(Enqueue),
     Queue(QueueId, ToQueue),
-    DirectReply { to: DirectReplyAddr, batch: Batch, publisher: Publisher },
-    FindRequester { requester: DirectReplyAddr, asker: SessionAddr },
+    DirectReply {
+        to: DirectReplyAddr,
+        batch: Batch,
+        publisher: Publisher,
+    },
+    FindRequester {
+        requester: DirectReplyAddr,
+        asker: SessionAddr,
+    },
+    /// The origin has heard that it has a consumer of this auto-delete queue, and so would claim that.
+    Consuming(QueueId),
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -28,6 +28,9 @@ pub enum ToSession {
     },
     /// The reply to that.
     RequesterFound(bool),
+    /// A replicated queue has begun to purge or delete so many messages. Only the outlet hears this,
+    /// as a later leader that answers the request could not count them.
+    Removing(u64),
 }
 
 impl ToSession {

@@ -309,6 +309,7 @@ impl Requests {
                     return self.parked().removals.push(removal);
                 }
                 let (id, messages) = work.purge(common, cx);
+                announce_removal(session, messages, common, cx);
                 self.parked().purges.push_back(RunningPurge { id, session, messages });
                 self.answer_purges(work, common, cx);
             }
@@ -327,6 +328,7 @@ impl Requests {
             (RemovalKind::Delete(conditions, author), _) => {
                 match ending::delete(session, conditions, author, machine, common, cx) {
                     Ok(messages) => {
+                        announce_removal(session, messages, common, cx);
                         self.follow_lifecycle(machine, common, cx);
                         self.reply(
                             session,
@@ -458,6 +460,12 @@ fn requeue_unacked(
 ) -> bool {
     let Machine::Work(work) = machine else { return true };
     work.requeue_unacked(session, common, cx)
+}
+
+fn announce_removal(session: SessionAddr, messages: u64, common: &Common, cx: &mut Context) {
+    if common.def.is_replicated() {
+        cx.outbox.to_session(session, ToSession::Removing(messages));
+    }
 }
 
 /// Answers once all that the queue has journalled so far is on disk.

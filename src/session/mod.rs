@@ -701,6 +701,7 @@ impl Session {
                 let is_found = self.requester.tag_at(addr).is_some();
                 cx.outbox.to_session(asker, ToSession::RequesterFound(is_found));
             }
+            ToSession::Removing(_) => unreachable!("an outlet keeps that"),
             ToSession::RequesterFound(is_found) => match self.requests.take() {
                 Some(Pending::Declare { name, .. }) if is_found => {
                     reply(Some(requester_found(name)), cx)

@@ -673,6 +673,11 @@ impl Shard {
         self.queues.store().has_found_damage()
     }
 
+    /// For the simulator: whether a replicated group has been without a leader for so long that it refused.
+    pub fn has_lacked_leader(&self) -> bool {
+        self.cluster.as_ref().is_some_and(|it| it.has_lacked_leader())
+    }
+
     /// For the simulator: names each window and counter, with this shard's part of it. The parts of
     /// all shards add up to zero whenever every message has been settled.
     pub fn balances(&self, note: &mut impl FnMut(&'static str, i64)) {

@@ -54,6 +54,7 @@ struct Inlet {
     inputs: VecDeque<Input>,
     progress: Progress,
     outputs: Vec<Output>,
+    consumed: Vec<QueueId>,
     /// Whether it has progress or outputs that have yet to be taken.
     has_news: bool,
 }
@@ -63,16 +64,8 @@ pub(super) struct Report {
     pub origin: Core,
     pub progress: Progress,
     pub outputs: Vec<Output>,
-}
-
-impl Report {
-    /// The queues that have been given a consumer.
-    pub(super) fn subscribed(&self) -> impl Iterator<Item = QueueId> {
-        self.outputs.iter().filter_map(|it| match *it {
-            Output::Subscribed { queue, .. } => Some(queue),
-            _ => None,
-        })
-    }
+    /// See [`Input::Consuming`].
+    pub consumed: Vec<QueueId>,
 }
 
 pub(super) struct Host {
@@ -116,9 +109,12 @@ impl Host {
                 // The origin settles the exceptions when it is invited.
                 let progress = Progress { position: progress.position, ..Progress::default() };
                 // As news, every origin comes into the ledger.
-                let ((is_attached, inputs, outputs), has_news) = (Default::default(), true);
-                self.inlets
-                    .insert(id, Inlet { origin, is_attached, inputs, progress, outputs, has_news });
+                let ((is_attached, inputs, outputs, consumed), has_news) =
+                    (Default::default(), true);
+                self.inlets.insert(
+                    id,
+                    Inlet { origin, is_attached, inputs, progress, outputs, consumed, has_news },
+                );
                 id
             });
         }
@@ -270,6 +266,7 @@ impl Host {
                 origin: it.origin,
                 progress: it.progress.clone(),
                 outputs: std::mem::take(&mut it.outputs),
+                consumed: std::mem::take(&mut it.consumed),
             })
             .collect()
     }
@@ -284,7 +281,7 @@ impl Host {
 
     /// Sends the origins what the reports have for them.
     pub(super) fn release(&self, reports: Vec<Report>, post: &mut Post) {
-        for Report { origin, progress, outputs } in reports {
+        for Report { origin, progress, outputs, .. } in reports {
             let outputs = ToOrigin::Outputs { position: progress.position, outputs };
             post.send(origin, self.group, Body::ToOrigin(self.reign, outputs));
         }
@@ -328,6 +325,7 @@ impl Inlet {
                     Command::Shard(ToShard::DirectReply { to, batch, publisher: publisher.on(id) }),
                 );
             }
+            Input::Consuming(queue) => self.consumed.push(queue),
             Input::FindRequester { requester: DirectReplyAddr { session, secret }, asker } => {
                 cx.outbox.to_session(
                     session.on(own),

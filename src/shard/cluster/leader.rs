@@ -160,14 +160,12 @@ impl Leader {
         self.due_ms = None;
         let bytes = store.effects_bytes(self.group);
         let reports = self.host.take_reports();
-        let topology = &parts.cx.routing.topology;
-        let is_auto_delete = |&queue: &_| topology.queue(queue).is_some_and(|def| def.auto_delete);
         let proposal = Proposal {
             catalog_index: parts.post.catalog_index,
             now_ms: parts.cx.now_ms,
             progress: reports.iter().map(|it| (it.origin, it.progress.clone())).collect(),
             gone: ledger.origins().filter(|&origin| !self.host.has_origin(origin)).collect(),
-            consumed: reports.iter().flat_map(Report::subscribed).filter(is_auto_delete).collect(),
+            consumed: reports.iter().flat_map(|it| &it.consumed).copied().collect(),
         };
         let (number, for_catalog) = (
             replica.propose(store.take_effects(self.group).to_entry(&proposal)),

@@ -18,7 +18,7 @@ pub(super) struct Proposal {
     pub progress: Vec<(Core, Progress)>,
     /// The origins whose progress is no longer needed.
     pub gone: Vec<Core>,
-    /// Auto-delete queues that have been given a consumer.
+    /// See [`crate::command::cluster::Input::Consuming`].
     pub consumed: Vec<QueueId>,
 }
 

@@ -254,6 +254,7 @@ impl Cluster {
         let tail_bytes = parts.cx.settings.raft_tail_bytes(held);
         for (id, def) in roster.groups() {
             let outlet = self.outlets.entry(id).or_insert_with(|| Outlet::new(id, parts.cx.now_ms));
+            outlet.follow_roster(roster);
             let has_lost_host = outlet.host().is_some_and(|it| !it.process.serves_in(roster));
             match *def {
                 GroupDef::Replicated(ref copies) => {
@@ -451,6 +452,11 @@ impl Cluster {
     /// The node is to stop. It hands over what it leads, and leads nothing more.
     pub(super) fn begin_leaving(&mut self) {
         (self.is_leaving, self.maintenance_ms) = (true, 0);
+    }
+
+    pub(super) fn has_lacked_leader(&self) -> bool {
+        let mut groups = self.roster.replicated_groups();
+        groups.any(|(id, _)| self.outlets.get(&id).is_some_and(Outlet::has_given_up))
     }
 
     pub(super) fn leads_any(&self) -> bool {

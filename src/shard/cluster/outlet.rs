@@ -26,6 +26,7 @@ use crate::command::{
 use crate::raft::Reign;
 use crate::session::Context;
 use crate::topology::Topology;
+use crate::topology::roster::Roster;
 
 struct Unhandled {
     input: Input,
@@ -43,10 +44,19 @@ enum State {
     Unavailable,
 }
 
+struct Invitation {
+    host: Core,
+    reign: Reign,
+    progress: Progress,
+}
+
 pub(super) struct Outlet {
     group: GroupId,
     state: State,
     reign: Option<Reign>,
+    /// It waits until the present host has resigned or is gone. That one's last outputs may be on
+    /// their way, and without them its deliveries would come again as redelivered.
+    invitation: Option<Invitation>,
     /// Each has its number. The others have not been sent to the present leader.
     sent: VecDeque<(u64, Unhandled)>,
     unsent: VecDeque<Unhandled>,
@@ -56,6 +66,8 @@ pub(super) struct Outlet {
     requests: OpenRequests,
     claims: Claims,
     debts: Debts,
+    /// Whether it has ever waited for a leader in vain.
+    has_given_up: bool,
 }
 
 /// Whose window an input takes, and how much of it.
@@ -63,7 +75,7 @@ fn window_of(input: &Input) -> Option<(Publisher, usize)> {
     match input {
         Input::Enqueue(it) => Some((it.publisher, window_bytes(&it.batch, it.queues.len()))),
         Input::DirectReply { batch, publisher, .. } => Some((*publisher, window_bytes(batch, 1))),
-        Input::Queue(..) | Input::FindRequester { .. } => None,
+        Input::Queue(..) | Input::FindRequester { .. } | Input::Consuming(_) => None,
     }
 }
 
@@ -96,6 +108,7 @@ impl Outlet {
             group,
             state,
             reign,
+            invitation: None,
             sent,
             unsent,
             last_number,
@@ -103,6 +116,7 @@ impl Outlet {
             requests,
             claims,
             debts,
+            has_given_up: false,
         }
     }
 
@@ -124,6 +138,17 @@ impl Outlet {
     }
 
     pub(super) fn flush(&mut self, post: &mut Post, cx: &mut Context) {
+        if self.host().is_none()
+            && let Some(Invitation { host, reign, progress }) = self.invitation.take()
+        {
+            self.catch_up(progress, &mut cx.outbox);
+            (self.state, self.reign) = (State::Attached(host), Some(reign));
+            post.send(
+                host,
+                self.group,
+                Body::ToHost(reign, ToHost::Attach(self.claims.to_claims())),
+            );
+        }
         match (self.state, self.reign) {
             _ if self.unsent.is_empty() => {}
             (State::Attached(host), Some(reign)) => {
@@ -156,25 +181,19 @@ impl Outlet {
         cx: &mut Context,
     ) {
         let is_from_host = self.host() == Some(from) && self.reign == Some(reign);
+        let invited = self.invitation.as_ref().map(|it| it.reign);
         match message {
-            ToOrigin::Invite(progress) if Some(reign) > self.reign => {
-                self.catch_up(progress, &mut cx.outbox);
-                (self.state, self.reign) = (State::Attached(from), Some(reign));
-                post.send(
-                    from,
-                    self.group,
-                    Body::ToHost(reign, ToHost::Attach(self.claims.to_claims())),
-                );
+            ToOrigin::Invite(progress) if Some(reign) > invited.or(self.reign) => {
+                self.invitation = Some(Invitation { host: from, reign, progress });
                 self.flush(post, cx);
             }
             ToOrigin::Outputs { position, outputs } if is_from_host => {
                 self.note_handled(position);
-                outputs
-                    .into_iter()
-                    .for_each(|output| self.pass_on(output, lead_ms, &mut cx.outbox));
+                outputs.into_iter().for_each(|output| self.pass_on(output, lead_ms, cx));
                 self.claims.end_outputs();
             }
             ToOrigin::Resign if is_from_host => self.lose_leader(cx.now_ms),
+            ToOrigin::Resign if Some(reign) == invited => self.invitation = None,
             _ => {}
         }
     }
@@ -202,8 +221,8 @@ impl Outlet {
         }
     }
 
-    fn pass_on(&mut self, output: Output, lead_ms: i64, outbox: &mut Outbox) {
-        let own = outbox.shard();
+    fn pass_on(&mut self, output: Output, lead_ms: i64, cx: &mut Context) {
+        let (own, outbox) = (cx.outbox.shard(), &mut cx.outbox);
         match output {
             Output::Session(session, command) => {
                 self.tell_session(session.on(own), command, outbox)
@@ -216,10 +235,18 @@ impl Outlet {
             Output::Window(publisher, bytes) => {
                 self.debts.return_window(publisher.on(own), bytes, outbox)
             }
-            Output::Subscribed { mut consumer, seniority, mut offset, .. } => {
+            Output::Subscribed { queue, mut consumer, seniority, mut offset } => {
                 consumer.session = consumer.session.on(own);
                 offset.shift_time(lead_ms);
                 self.claims.note_subscribed(consumer, seniority, offset);
+                if cx
+                    .routing
+                    .topology
+                    .queue(queue)
+                    .is_some_and(|it| it.auto_delete && it.is_replicated())
+                {
+                    self.push(Input::Consuming(queue));
+                }
             }
         }
     }
@@ -233,11 +260,14 @@ impl Outlet {
                 self.claims.note_delivery(session, consumer, delivery);
             }
             &mut ToSession::Cancelled(id) => self.claims.remove_consumer(session, id),
+            &mut ToSession::Removing(messages) => {
+                return self.requests.note_removing(session, messages);
+            }
             &mut ToSession::CreditUsed(reserved) => self.debts.note_credit_used(session, reserved),
             _ => {}
         }
         if let ToSession::QueueReply(_) | ToSession::RequesterFound(_) = command {
-            let (is_new, answered) = self.requests.note_reply(session, &command);
+            let (is_new, answered) = self.requests.note_reply(session, &mut command);
             for request in &answered {
                 if let Input::Queue(queue, command) = request {
                     self.claims.note_answered(*queue, command);
@@ -274,6 +304,11 @@ impl Outlet {
         }
     }
 
+    /// Forgets an invitation from a process that is gone.
+    pub(super) fn follow_roster(&mut self, roster: &Roster) {
+        self.invitation.take_if(|it| !it.host.process.serves_in(roster));
+    }
+
     /// A replicated group has lost its leader.
     pub(super) fn lose_leader(&mut self, now_ms: u64) {
         self.state = State::Leaderless { since_ms: now_ms };
@@ -300,7 +335,7 @@ impl Outlet {
         match self.state {
             State::Leaderless { since_ms } if cx.now_ms < since_ms + LEADERLESS_WAIT_MS => {}
             State::Leaderless { .. } | State::Unavailable => {
-                self.state = State::Unavailable;
+                (self.state, self.has_given_up) = (State::Unavailable, true);
                 let unknown =
                     self.unreceipted.extract_if(.., |_, it| !must_arrive(it, &cx.routing.topology));
                 unknown.for_each(|(_, enqueue)| give_receipt(&enqueue, None, &mut cx.outbox));
@@ -348,7 +383,7 @@ impl Outlet {
                 cx.outbox.to_session(consumer.session, ToSession::CreditUsed(reserved));
                 None
             }
-            Input::Queue(..) => return has_sessions.then_some(unhandled),
+            Input::Queue(..) | Input::Consuming(_) => return has_sessions.then_some(unhandled),
         };
         if let Some((publisher, _)) = window_of(&unhandled.input) {
             cx.outbox.return_window(publisher, unhandled.window_bytes);
@@ -357,6 +392,10 @@ impl Outlet {
         self.requests.note_handled(unhandled.input);
         self.tell_session(session, reply, &mut cx.outbox);
         None
+    }
+
+    pub(super) fn has_given_up(&self) -> bool {
+        self.has_given_up
     }
 
     /// How much it still keeps.

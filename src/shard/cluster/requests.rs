@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 
 use crate::base::ids::SessionAddr;
 use crate::command::cluster::Input;
-use crate::command::{QueueReply, QueueRequest, ToQueue, ToSession};
+use crate::command::{Deleted, QueueReply, QueueRequest, ToQueue, ToSession};
 
 #[derive(Default)]
 struct Open {
@@ -19,6 +19,8 @@ struct Open {
     /// How many replies have come from the present leader, and how many the session has had.
     received: usize,
     passed: usize,
+    /// The most messages that any leader has counted for a purge or a delete.
+    removed: u64,
 }
 
 #[derive(Default)]
@@ -52,16 +54,28 @@ impl OpenRequests {
         }
     }
 
+    pub(super) fn note_removing(&mut self, session: SessionAddr, messages: u64) {
+        if let Some(open) = self.0.get_mut(&session) {
+            open.removed = open.removed.max(messages);
+        }
+    }
+
     /// Returns whether the session is to have the reply, and its requests if all are now answered.
     pub(super) fn note_reply(
         &mut self,
         session: SessionAddr,
-        reply: &ToSession,
+        reply: &mut ToSession,
     ) -> (bool, Vec<Input>) {
         let is_end = matches!(reply, ToSession::QueueReply(QueueReply::SessionEnded { .. }));
         let Some(open) = self.0.get_mut(&session).filter(|it| it.is_end == is_end) else {
             return (true, Vec::new());
         };
+        if let ToSession::QueueReply(
+            QueueReply::Purged(Ok(messages)) | QueueReply::Deleted(Ok(Deleted { messages, .. })),
+        ) = reply
+        {
+            *messages = open.removed.max(*messages);
+        }
         open.received += 1;
         let is_new = open.received > open.passed;
         open.passed = open.passed.max(open.received);
@@ -92,7 +106,7 @@ mod tests {
     #[test]
     fn a_session_gets_one_reply_from_each_queue_although_the_leader_changes_between_them() {
         let (mut open, session) = (OpenRequests::default(), ConnectionAddr::OPERATOR.socket());
-        let reply = ToSession::QueueReply(QueueReply::Synced);
+        let mut reply = ToSession::QueueReply(QueueReply::Synced);
         for queue in 0..3 {
             open.add(session, false);
             open.note_handled(Input::Queue(
@@ -100,11 +114,24 @@ mod tests {
                 ToQueue::Request(session, QueueRequest::Sync),
             ));
         }
-        assert!(open.note_reply(session, &reply).0);
+        assert!(open.note_reply(session, &mut reply).0);
         open.take_handled().into_iter().for_each(|request| open.note_handled(request));
         let outcomes = [(); 3]
-            .map(|()| open.note_reply(session, &reply))
+            .map(|()| open.note_reply(session, &mut reply))
             .map(|(is_new, done)| (is_new, done.len()));
         assert_eq!((outcomes, open.len()), ([(false, 0), (true, 0), (true, 3)], 0));
+    }
+
+    #[test]
+    fn a_purge_that_a_new_leader_answers_has_the_count_of_the_one_that_began_it() {
+        let (mut open, session) = (OpenRequests::default(), ConnectionAddr::OPERATOR.socket());
+        open.add(session, false);
+        open.note_handled(Input::Queue(QueueId(1), ToQueue::Request(session, QueueRequest::Purge)));
+        open.note_removing(session, 14);
+        open.take_handled().into_iter().for_each(|request| open.note_handled(request));
+        open.note_removing(session, 3);
+        let mut reply = ToSession::QueueReply(QueueReply::Purged(Ok(3)));
+        open.note_reply(session, &mut reply);
+        assert!(matches!(reply, ToSession::QueueReply(QueueReply::Purged(Ok(14)))));
     }
 }

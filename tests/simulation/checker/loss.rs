@@ -65,8 +65,9 @@ fn must_arrive(run: &Run, queue: usize, message: &Message) -> bool {
             message.sent.tick < run.history.open_until[message.channel]
                 && run.history.exits.get(message.sent.incarnation) != Some(&Exit::Crash)
                 && (message.delay_ms.is_some() || !run.plan.queues[queue].may_refuse())
-                // It refuses while its node is down.
+                // A queue refuses while its one node is down, or it has long had no leader.
                 && !(run.plan.queues[queue].has_one_copy && run.plan.may_be_unavailable())
+                && !(run.history.has_lacked_leader && run.plan.may_be_unavailable())
         }
         _ => false,
     }

@@ -42,6 +42,7 @@ pub fn run(seed: u64) -> u32 {
 
     heal(machine);
     sim.forbids_connection_loss.set(true);
+    sim.history.borrow_mut().has_lacked_leader = machine.shards().any(Shard::has_lacked_leader);
     machine.run_client("race check", races::inspect(sim.clone()));
     machine.run_client("race client", races::clean_up(sim.clone()));
     drain(machine);
