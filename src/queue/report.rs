@@ -49,9 +49,16 @@ pub(super) fn report(machine: &Machine, common: &Common, store: &Store) -> Queue
         report.unacked += unacked.count;
         report.unacked_bytes += unacked.body_bytes;
         report.delayed += live.count.saturating_sub(ready.count + unacked.count);
+        report.delayed_bytes +=
+            live.body_bytes.saturating_sub(ready.body_bytes + unacked.body_bytes);
     }
-    if let Machine::Work(work) = machine {
+    // What a purge has yet to remove is known only by its count.
+    if let Machine::Work(work) = machine
+        && work.purges().count() > 0
+    {
+        let mean_bytes = report.delayed_bytes / report.delayed.max(1);
         report.delayed = report.delayed.saturating_sub(work.purges().count());
+        report.delayed_bytes = report.delayed * mean_bytes;
     }
     report
 }

@@ -223,6 +223,7 @@ pub struct QueueReport {
     pub unacked_bytes: u64,
     /// Waiting for a retry, or on their way to a dead-letter exchange.
     pub delayed: u64,
+    pub delayed_bytes: u64,
     pub persistent: u64,
     pub persistent_bytes: u64,
     /// The messages that have not spilled, the ready ones among them, and about what their bodies take.
@@ -245,6 +246,10 @@ impl QueueReport {
     /// All that the queue holds. As in RabbitMQ, that is more than the ready and unacknowledged ones.
     pub fn messages(&self) -> u64 {
         self.ready + self.unacked + self.delayed
+    }
+
+    pub fn message_bytes(&self) -> u64 {
+        self.ready_bytes + self.unacked_bytes + self.delayed_bytes
     }
 
     pub fn unacked_in_memory(&self) -> u64 {

@@ -199,7 +199,7 @@ impl Record for Row<'_> {
         "memory" => it.figure(|it| it.in_memory_bytes),
         "message_bytes_ram" => it.figure(|it| it.in_memory_bytes),
         "message_bytes_persistent" => it.figure(|it| it.persistent_bytes),
-        "message_bytes" => it.figure(|it| it.ready_bytes + it.unacked_bytes),
+        "message_bytes" => it.figure(|it| it.message_bytes()),
         "message_bytes_ready" => it.figure(|it| it.ready_bytes),
         "message_bytes_unacknowledged" => it.figure(|it| it.unacked_bytes),
         "oldest_message_age_ms" => it.figure(|report| it.db.age_ms(report)),

@@ -22,7 +22,7 @@ fn gauges<'a>(scope: &Scope) -> impl Iterator<Item = Gauges<'a>> {
     };
     let others: Gauges = object_metrics! {
         gauge "queue_consumer_utilisation" "The part of the time with consumers and no backlog" |it| it.consumer_capacity();
-        gauge "queue_messages_bytes" "The bodies of ready and unacknowledged messages" |it| it.report.ready_bytes + it.report.unacked_bytes;
+        gauge "queue_messages_bytes" "The bodies of messages in any state" |it| it.report.message_bytes();
         gauge "queue_messages_ready_bytes" "The bodies of ready messages" |it| it.report.ready_bytes;
         gauge "queue_messages_unacked_bytes" "The bodies of unacknowledged messages" |it| it.report.unacked_bytes;
         gauge "queue_messages_persistent" "Messages that survive a restart" |it| it.report.persistent;

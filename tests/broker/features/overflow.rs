@@ -159,6 +159,7 @@ fn a_dead_letter_for_a_queue_with_room_does_not_wait_among_those_that_its_exchan
     });
     let (api, all) = (broker.api(), broker.api().get("queues/%2F"));
     assert_eq!(api.get("queues/%2F/jobs")["messages"], 2 * STUCK + 1);
+    assert_eq!(api.get("queues/%2F/jobs")["message_bytes"], 2 * STUCK * 4 + 5);
     let sum: u64 = all.as_array().unwrap().iter().flat_map(|it| it["messages"].as_u64()).sum();
     assert_eq!(api.get("overview")["queue_totals"]["messages"], sum);
     assert_eq!(client.read(client.consume("other", 0), 3, text), ["x", "y", "other"]);
