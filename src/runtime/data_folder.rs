@@ -164,12 +164,9 @@ impl DataFolder {
 
     /// Whether a journal of an earlier start is left.
     pub(super) fn has_earlier_journals(&self) -> io::Result<bool> {
-        let mut epochs = BTreeSet::new();
-        for entry in fs::read_dir(&self.messages)? {
-            let name = entry?.file_name().to_str().and_then(FileName::parse);
-            epochs.extend(name.filter(|it| it.kind == FileKind::Journal).map(|it| it.epoch));
-        }
-        Ok(epochs.len() > 1)
+        let journals =
+            self.message_entries()?.into_iter().filter(|it| it.0.kind == FileKind::Journal);
+        Ok(BTreeSet::from_iter(journals.map(|(name, _)| name.epoch)).len() > 1)
     }
 
     pub fn set_left_cluster(&self, has_left: bool) -> io::Result<()> {
@@ -254,16 +251,20 @@ impl DataFolder {
         self.space.free_bytes()
     }
 
-    /// The journals and segments, with their lengths.
-    fn message_files(&self) -> io::Result<Vec<(FileName, u64)>> {
-        let mut files = Vec::new();
+    /// The journals and segments. A running broker may remove one at any time.
+    fn message_entries(&self) -> io::Result<Vec<(FileName, fs::DirEntry)>> {
+        let mut entries = Vec::new();
         for entry in fs::read_dir(&self.messages)? {
             let entry = entry?;
-            if let Some(name) = entry.file_name().to_str().and_then(FileName::parse) {
-                files.push((name, entry.metadata()?.len()));
-            }
+            entries.extend(entry.file_name().to_str().and_then(FileName::parse).zip(Some(entry)));
         }
-        Ok(files)
+        Ok(entries)
+    }
+
+    /// The same with their lengths.
+    fn message_files(&self) -> io::Result<Vec<(FileName, u64)>> {
+        let entries = self.message_entries()?.into_iter();
+        entries.map(|(name, entry)| Ok((name, entry.metadata()?.len()))).collect()
     }
 
     pub(super) fn path_of(&self, file: FileName) -> PathBuf {
