@@ -31,8 +31,6 @@ pub(super) struct Line {
     hoards: AtomicUsize,
     /// The sum of all [`Allowance`]s.
     allowed_bytes: AtomicUsize,
-    /// The sum of the buffers that keep a lease. The rest of what is lent has yet to become resident.
-    filled_bytes: AtomicUsize,
 }
 
 impl Line {
@@ -42,10 +40,6 @@ impl Line {
 
     pub(super) fn changes(&self) -> u64 {
         self.changes.load(SeqCst)
-    }
-
-    pub(super) fn filled_bytes(&self) -> usize {
-        self.filled_bytes.load(SeqCst)
     }
 
     pub(super) fn has_hoards(&self) -> bool {
@@ -193,7 +187,7 @@ impl Lease {
         self.take_if_at_most(share_bytes.saturating_sub(self.bytes))
     }
 
-    /// Takes room out of turn and beyond the share, unless another lease is there already. This is
+    /// Takes the overdraft, out of turn, unless another lease has it. This is
     /// for work that would otherwise wait for room which only that work can free.
     pub fn overdraw(&mut self) -> bool {
         self.take_if_at_most(self.pool.share_bytes(Use::LargeMessages))
@@ -234,18 +228,7 @@ impl Drop for Lease {
 /// A buffer, which is freed before its room is given to another.
 struct Leased<B> {
     buffer: B,
-    _filled: Filled,
-}
-
-struct Filled {
-    lease: Arc<Lease>,
-    bytes: usize,
-}
-
-impl Drop for Filled {
-    fn drop(&mut self) {
-        self.lease.pool.line().filled_bytes.fetch_sub(self.bytes, SeqCst);
-    }
+    _lease: Arc<Lease>,
 }
 
 impl<B: AsRef<[u8]>> AsRef<[u8]> for Leased<B> {
@@ -256,10 +239,7 @@ impl<B: AsRef<[u8]>> AsRef<[u8]> for Leased<B> {
 
 /// Makes a buffer that has been filled keep `lease`.
 pub fn leased(buffer: impl AsRef<[u8]> + Send + 'static, lease: impl Into<Arc<Lease>>) -> Bytes {
-    let lease = lease.into();
-    let bytes = buffer.as_ref().len().min(lease.bytes);
-    lease.pool.line().filled_bytes.fetch_add(bytes, SeqCst);
-    Bytes::from_owner(Leased { buffer, _filled: Filled { lease, bytes } })
+    Bytes::from_owner(Leased { buffer, _lease: lease.into() })
 }
 
 #[cfg(test)]

@@ -10,16 +10,12 @@ pub const CODE_BYTES: usize = 16 * MIB;
 /// The same with the threads other than shards.
 pub const PROGRAM_BYTES: usize = CODE_BYTES + 2 * MIB;
 /// What each shard takes: its ring, stacks, scratch space and part-filled pages of the allocator.
-pub const CORE_BYTES: usize = 2 * MIB;
+pub const CORE_BYTES: usize = 3 * MIB;
 /// The least that must be left for messages, definitions and clients.
 pub const WORKING_MIN_BYTES: usize = 8 * MIB;
 /// Nothing tells a shard when another has freed memory. So one that waits looks again after an
 /// eighth of the time for which it has waited, and after this at the latest.
 pub const ROOM_POLL_MAX_MS: u64 = 50;
-/// How long the copy of a large message waits for caches and windows to make room for it.
-pub const SHORTAGE_WAIT_MS: u64 = 1000;
-/// After this long without room under the kernel's figure, the log says that large messages wait.
-pub const HEADROOM_WARNING_MS: u64 = 20_000;
 /// How long a client may take nothing of a large message while others wait for its room. A blocking
 /// client does not read while it works on an earlier message.
 pub const LARGE_STALL_MS: u64 = 60_000;

@@ -30,10 +30,6 @@ pub struct Pool {
     shortages: AtomicUsize,
     /// How many [`WaitingDeliveries`] there are.
     waiting_deliveries: AtomicUsize,
-    /// How far below the limit the kernel last found the process.
-    headroom_bytes: AtomicUsize,
-    /// How much of the leases had been filled by then.
-    measured_lease_bytes: AtomicUsize,
     line: Line,
 }
 
@@ -41,17 +37,7 @@ impl Pool {
     pub fn of(settings: &Settings) -> Arc<Self> {
         let (lent_bytes, shortages, waiting_deliveries, line) = Default::default();
         let (shares, shards) = (settings.shares(), settings.shards.into());
-        let headroom_bytes = usize::MAX.into();
-        Arc::new(Self {
-            shares,
-            shards,
-            lent_bytes,
-            shortages,
-            waiting_deliveries,
-            headroom_bytes,
-            measured_lease_bytes: 0.into(),
-            line,
-        })
+        Arc::new(Self { shares, shards, lent_bytes, shortages, waiting_deliveries, line })
     }
 
     /// For one shard, with settings that are otherwise the defaults.
@@ -116,16 +102,10 @@ impl Pool {
         self.shards
     }
 
-    /// How far below the limit the process will be once the leases that it has granted are filled.
-    pub fn headroom_bytes(&self) -> usize {
-        let lent_bytes = self.lent_bytes(Use::LargeMessages);
-        let measured_bytes = self.measured_lease_bytes.load(Relaxed).min(self.line.filled_bytes());
-        self.headroom_bytes.load(Relaxed).saturating_sub(lent_bytes.saturating_sub(measured_bytes))
-    }
-
-    pub fn set_headroom(&self, bytes: usize) {
-        self.headroom_bytes.store(bytes, Relaxed);
-        self.measured_lease_bytes.store(self.line.filled_bytes(), Relaxed);
+    /// What large messages can still take without asking any other use, their overdraft included.
+    pub fn promised_bytes(&self) -> usize {
+        (self.lease_max_bytes() + self.shares.overdraft_bytes())
+            .saturating_sub(self.lent_bytes(Use::LargeMessages))
     }
 
     pub fn is_short(&self) -> bool {

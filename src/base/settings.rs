@@ -2,7 +2,7 @@
 
 use super::limits::{
     CLIENTS_MIN_BYTES, CONNECTION_BYTES, DEFINITIONS_MAX_BYTES, KIB, LIGHT_READ_BYTES, MIB,
-    SOCKET_BATCH_BYTES, TRACKING_MIN_BYTES, TRANSACTION_MAX_BYTES, TURN_COMMANDS,
+    SOCKET_BATCH_BYTES, TRACKING_MIN_BYTES, TURN_COMMANDS,
 };
 use super::shares::{Shares, Use};
 
@@ -168,12 +168,11 @@ impl Settings {
 
     pub fn budget(&self) -> Budget {
         let (shares, shards) = (self.shares(), usize::from(self.shards));
-        let (share, buffers_bytes) =
-            (shares.total_bytes() / shards, shares.buffers_bytes() / shards);
+        let share = (shares.total_bytes() + shares.overdraft_bytes()) / shards;
+        let buffers_bytes = shares.buffers_bytes() / shards;
         // A checkpoint copies a journal's messages, and must find room for that above the floor.
         let floor_share = (self.disk_floor_bytes / u64::from(self.shards)) as usize;
         let read_bytes = (share / 256).clamp(LIGHT_READ_BYTES, SOCKET_BATCH_BYTES);
-        let transaction_bytes = (shares.bytes(Use::LargeMessages) / 2).min(TRANSACTION_MAX_BYTES);
         let mut budget = Budget {
             cache_bytes: 0,
             cache_max_bytes: 0,
@@ -188,7 +187,7 @@ impl Settings {
             read_bytes,
             large_bytes: 2 * read_bytes,
             publish_window_bytes: (share / 64).min(2 * MIB),
-            connection_staging_bytes: transaction_bytes.max(self.message_max_bytes + MIB),
+            connection_staging_bytes: shares.connection_staging_bytes(),
             consumer_window_bytes: (share / 64).min(MIB),
             forwarding_bytes: (buffers_bytes / 6).min(4 * MIB),
             fanout_queues: (share / (16 * KIB)).clamp(1, TURN_COMMANDS),

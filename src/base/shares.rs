@@ -1,13 +1,15 @@
 //! How the memory limit is divided. The parts never overlap, and add up to no more than the limit.
 //!
 //! ```text
-//! the program and its threads | the allocator's slack | large messages | lasting | passing
+//! the program and its threads | the allocator's slack | large messages | overdraft | lasting | passing
 //! ```
 //!
 //! *Lasting* uses hold their memory for as long as clients like: definitions, connections, indexes.
-//! *Passing* uses hold messages, which move on or spill by themselves.
+//! *Passing* uses hold messages, which move on or spill by themselves. The *overdraft* is room for one more
+//! large message, and is lent to nothing else. So whatever must have that room to go on, such as the copy that
+//! dead-letters a message, finds it however full all else is.
 
-use super::limits::{CORE_BYTES, MIB, PROGRAM_BYTES, WORKING_MIN_BYTES};
+use super::limits::{CORE_BYTES, MIB, PROGRAM_BYTES, TRANSACTION_MAX_BYTES, WORKING_MIN_BYTES};
 
 /// What memory is for. Each use has its own answer when room is short.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -95,21 +97,25 @@ pub fn cluster_bytes(limit_bytes: usize) -> usize {
     (limit_bytes / 5).min(1024 * MIB)
 }
 
-/// The largest message that so much working memory has room for. To dead-letter one takes two, beside
-/// the lasting uses and the allocator's slack.
+/// The working memory is at least so many largest messages: one, its overdraft, and three for all else.
+const WORKING_MESSAGES_MIN: usize = 5;
+
+/// The largest message that so much working memory has room for.
 pub fn largest_message_bytes(working_bytes: usize) -> usize {
-    working_bytes * 2 / 7
+    working_bytes / WORKING_MESSAGES_MIN
 }
 
 /// The lowest limit for so many shards and such messages, in whole mebibytes.
 pub fn limit_min_bytes(shards: u16, message_max_bytes: usize) -> usize {
-    let working_bytes = WORKING_MIN_BYTES.max(message_max_bytes.div_ceil(2) * 7);
+    let working_bytes = WORKING_MIN_BYTES.max(message_max_bytes * WORKING_MESSAGES_MIN);
     (overhead_bytes(shards) + working_bytes).next_multiple_of(MIB)
 }
 
 #[derive(Clone, Copy, Debug)]
 pub struct Shares {
     large_bytes: usize,
+    /// What the unfinished messages and open transactions of one connection may take.
+    connection_staging_bytes: usize,
     lasting_bytes: usize,
     passing_bytes: usize,
     /// What large messages may borrow beyond their share.
@@ -123,21 +129,30 @@ impl Shares {
         // The allocator rounds sizes up by as much, and a page stays while one block of it is used.
         let pool_bytes = working_bytes - working_bytes / 8;
         let large_bytes = largest_bytes.max(pool_bytes / 8);
-        let rest_bytes = pool_bytes - large_bytes;
-        // Once passing uses have drained, there is room to copy a largest message.
-        let lasting_bytes = (rest_bytes / 100 * 76).min(rest_bytes - largest_bytes);
+        let connection_staging_bytes =
+            (large_bytes / 2).min(TRANSACTION_MAX_BYTES).max(message_max_bytes + MIB);
+        let rest_bytes = pool_bytes - large_bytes - connection_staging_bytes.min(large_bytes);
+        let lasting_bytes = rest_bytes / 100 * 76;
         let passing_bytes = rest_bytes - lasting_bytes;
         // A loan cannot be called in. So it is no more than passing uses free by halving their
-        // shares, and it leaves the room for that copy.
-        let spare_bytes = passing_bytes - largest_bytes;
+        // shares, and they give none while they have less than one largest message.
         let loan_max_bytes =
-            (passing_bytes / 5 * 2).min(spare_bytes.saturating_sub(passing_bytes / 4));
-        Self { large_bytes, lasting_bytes, passing_bytes, loan_max_bytes }
+            (passing_bytes / 5 * 2).min(passing_bytes.saturating_sub(largest_bytes));
+        Self { large_bytes, connection_staging_bytes, lasting_bytes, passing_bytes, loan_max_bytes }
     }
 
-    /// All the shares together.
-    pub fn total_bytes(&self) -> usize {
+    /// All the shares together. The overdraft is none of them.
+    pub(super) fn total_bytes(&self) -> usize {
         self.large_bytes + self.lasting_bytes + self.passing_bytes
+    }
+
+    /// The most that one lease goes beyond the share for large messages: a message, or a transaction's reserve.
+    pub fn overdraft_bytes(&self) -> usize {
+        self.connection_staging_bytes.min(self.large_bytes)
+    }
+
+    pub(super) fn connection_staging_bytes(&self) -> usize {
+        self.connection_staging_bytes
     }
 
     pub fn bytes(&self, usage: Use) -> usize {
@@ -171,7 +186,7 @@ mod tests {
     }
 
     #[test]
-    fn the_shares_leave_the_allocator_its_part_and_hold_a_largest_message() {
+    fn the_shares_leave_the_allocator_its_part_and_hold_a_largest_message_and_its_copy() {
         for (shards, message_bytes) in [(1, 1), (2, 16 * MIB), (16, 16 * MIB), (64, 512 * MIB)] {
             for factor in [1, 2, 100] {
                 let limit_bytes = factor * limit_min_bytes(shards, message_bytes);
@@ -179,9 +194,12 @@ mod tests {
                 let shares = Shares::new(working_bytes, message_bytes);
                 let bytes: usize = Use::all().map(|it| shares.bytes(it)).iter().sum();
                 assert!(bytes + shares.buffers_bytes() <= shares.total_bytes());
-                assert!(shares.total_bytes() <= working_bytes.div_ceil(8) * 7);
+                assert!(
+                    shares.total_bytes() + shares.overdraft_bytes()
+                        <= working_bytes.div_ceil(8) * 7
+                );
                 assert!(shares.bytes(Use::LargeMessages) >= message_bytes);
-                assert!(shares.passing_bytes() >= message_bytes, "its copy needs no slack");
+                assert!(shares.overdraft_bytes() >= message_bytes);
             }
         }
     }

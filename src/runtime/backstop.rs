@@ -2,7 +2,8 @@
 //!
 //! The account cannot see pages that the allocator keeps, and estimates what small things take. So
 //! near the limit each shard gives its free pages back. If that is not enough, caches and windows
-//! shrink until it is, which holds publishers and deliveries up.
+//! shrink until it is, which holds publishers and deliveries up. The room that is promised to large
+//! messages counts as taken, since they fill it faster than anything can shrink.
 
 use std::fs::File;
 use std::os::unix::fs::FileExt;
@@ -22,8 +23,7 @@ pub(super) struct ResidentMeter {
     /// There is no backstop without `/proc`.
     statm: Option<File>,
     pool: Arc<Pool>,
-    /// The limit for the broker's own memory, which leaves out its code, and where it begins to act.
-    limit_bytes: usize,
+    /// Where it begins to act, in the broker's own memory, which leaves out its code.
     high_bytes: usize,
 }
 
@@ -31,12 +31,11 @@ impl ResidentMeter {
     pub(super) fn new(settings: &Settings, pool: Arc<Pool>) -> Arc<Self> {
         let own_bytes = settings.memory_limit_bytes - CODE_BYTES;
         let statm = File::open("/proc/self/statm").ok();
-        Arc::new(Self {
-            statm,
-            pool,
-            limit_bytes: own_bytes,
-            high_bytes: own_bytes - own_bytes / 8,
-        })
+        Arc::new(Self { statm, pool, high_bytes: own_bytes - own_bytes / 8 })
+    }
+
+    fn committed_bytes(&self) -> usize {
+        self.own_bytes().map_or(0, |bytes| bytes + self.pool.promised_bytes())
     }
 
     fn own_bytes(&self) -> Option<usize> {
@@ -68,14 +67,13 @@ impl Backstop {
 
     fn check(&mut self, now_ms: u64) {
         let meter = &*self.meter;
-        let mut own_bytes = meter.own_bytes().unwrap_or(0);
-        if own_bytes > meter.high_bytes / 4 * 3 || meter.pool.is_short() {
+        let mut bytes = meter.committed_bytes();
+        if bytes > meter.high_bytes / 4 * 3 || meter.pool.is_short() {
             mimalloc::collect(true);
-            own_bytes = meter.own_bytes().unwrap_or(0);
+            bytes = meter.committed_bytes();
         }
-        meter.pool.set_headroom(meter.limit_bytes.saturating_sub(own_bytes));
-        self.shortage = (own_bytes > meter.high_bytes).then(|| Shortage::begin(&meter.pool));
-        let is_near = own_bytes > meter.high_bytes / 2;
+        self.shortage = (bytes > meter.high_bytes).then(|| Shortage::begin(&meter.pool));
+        let is_near = bytes > meter.high_bytes / 2;
         self.next_ms = now_ms + if is_near { INTERVAL_MS } else { RELAXED_INTERVAL_MS };
     }
 }

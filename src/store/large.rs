@@ -4,7 +4,6 @@
 //! lets go of the large messages that it has whenever anybody waits.
 
 use std::collections::BTreeSet;
-use std::ops::Range;
 use std::sync::Arc;
 
 use super::Store;
@@ -14,8 +13,7 @@ use super::log::Span;
 use super::record::LogKey;
 use crate::base::ids::QueueId;
 use crate::base::lease::Lease;
-use crate::base::limits::{HEADROOM_WARNING_MS, SHORTAGE_WAIT_MS};
-use crate::base::memory::{Pool, Shortage, Use};
+use crate::base::memory::{Pool, Use};
 use crate::message::Batch;
 
 /// How often a queue that has no room for a copy tries again, and how often a store that has large
@@ -25,50 +23,6 @@ const RETRY_MS: u64 = 10;
 /// There is no room now. [`Store::take_woken`] will name the queue.
 pub struct NoRoom;
 
-/// The right to go beyond the share for large messages, which passing uses must first make room for.
-///
-/// The shares leave room for that. If the kernel finds none all the same, the overdraft waits, and keeps
-/// caches and windows small, until anything has been freed.
-#[derive(Default)]
-struct Overdraft {
-    /// With the times at which room was first and last found lacking.
-    shortage: Option<(Shortage, Range<u64>)>,
-}
-
-impl Overdraft {
-    fn is_allowed(&mut self, pool: &Arc<Pool>, bytes: usize, now_ms: u64) -> bool {
-        let share_bytes = pool.share_bytes(Use::LargeMessages);
-        if pool.lent_bytes(Use::LargeMessages) > share_bytes {
-            return false;
-        }
-        let (bytes, headroom_bytes) = (bytes.min(share_bytes), pool.headroom_bytes());
-        let is_free = pool.free_bytes() >= bytes;
-        // Passing uses may yet grow.
-        if is_free && headroom_bytes / 2 >= share_bytes.min(2 * bytes) {
-            return true;
-        }
-        let (_, times_ms) =
-            self.shortage.get_or_insert_with(|| (Shortage::begin(pool), now_ms..now_ms));
-        let waited_ms =
-            std::mem::replace(&mut times_ms.end, now_ms) - times_ms.start..now_ms - times_ms.start;
-        if waited_ms.contains(&HEADROOM_WARNING_MS) && headroom_bytes < bytes {
-            tracing::warn!(
-                "a message of {bytes} bytes waits for memory to be read or sent on: close idle \
-                 connections, delete queues, or raise --memory-limit"
-            );
-        }
-        if waited_ms.end < SHORTAGE_WAIT_MS {
-            is_free && headroom_bytes >= bytes + share_bytes / 8
-        } else {
-            headroom_bytes >= bytes
-        }
-    }
-
-    fn expire(&mut self, now_ms: u64) {
-        self.shortage.take_if(|(_, times_ms)| now_ms > times_ms.end + SHORTAGE_WAIT_MS);
-    }
-}
-
 #[derive(Default)]
 pub(super) struct LargeMessages {
     /// The logs that may have some in memory.
@@ -76,7 +30,6 @@ pub(super) struct LargeMessages {
     waiting_loads: Vec<(LoadRequest, Lease)>,
     running_loads: Vec<LogKey>,
     awaiting_copy: BTreeSet<QueueId>,
-    overdraft: Overdraft,
     /// [`Pool::lease_changes`] when the waiting loads were last polled. They are polled anyway at
     /// `next_retry_ms`.
     polled_changes: Option<u64>,
@@ -115,24 +68,16 @@ impl Store {
     }
 
     /// A lease for a copy of the batch, if it is a large message. It does not wait in line, as the
-    /// queue would hold the original meanwhile, and so might all the others in that line.
+    /// queue would hold the original meanwhile, and so might all the others in that line. If the
+    /// share is spent it takes the overdraft, so it waits only for another that has that.
     #[inline]
-    pub fn room_to_copy(
-        &mut self,
-        key: LogKey,
-        batch: &Batch,
-        now_ms: u64,
-    ) -> Result<Option<Lease>, NoRoom> {
+    pub fn room_to_copy(&mut self, key: LogKey, batch: &Batch) -> Result<Option<Lease>, NoRoom> {
         let bytes = batch.frames().len();
         if batch.count() > 1 || bytes < self.budget.large_bytes {
             return Ok(None);
         }
         let pool = self.account.pool();
-        let share_bytes = pool.share_bytes(Use::LargeMessages);
-        let lease = Lease::at_once(pool, bytes, share_bytes.saturating_sub(bytes)).or_else(|| {
-            let is_allowed = self.large.overdraft.is_allowed(pool, bytes, now_ms);
-            is_allowed.then(|| Lease::at_once(pool, bytes, share_bytes)).flatten()
-        });
+        let lease = Lease::at_once(pool, bytes, pool.share_bytes(Use::LargeMessages));
         self.large.awaiting_copy.extend(lease.is_none().then_some(key.queue));
         lease.map(Some).ok_or(NoRoom)
     }
@@ -152,7 +97,6 @@ impl Store {
 
     /// Starts the loads that have their room, and gives up room that others need.
     pub(super) fn poll_large_messages(&mut self, now_ms: u64) {
-        self.large.overdraft.expire(now_ms);
         if self.large_deadline_ms().is_none() {
             return;
         }
@@ -161,11 +105,11 @@ impl Store {
             self.large.next_retry_ms = now_ms + RETRY_MS;
             self.woken.extend(std::mem::take(&mut self.large.awaiting_copy));
         }
-        self.start_large_loads(is_due, now_ms);
+        self.start_large_loads(is_due);
         self.release_large_messages();
     }
 
-    fn start_large_loads(&mut self, is_due: bool, now_ms: u64) {
+    fn start_large_loads(&mut self, is_due: bool) {
         let is_out_of_room = self.is_out_of_room();
         let Self { large, account, .. } = self;
         let changes = Some(account.pool().lease_changes());
@@ -179,10 +123,7 @@ impl Store {
                     || account.pool().has_hoards()
                     || large.holders.iter().any(is_other_lane(load.key))
             };
-            lease.poll()
-                || is_stuck()
-                    && large.overdraft.is_allowed(account.pool(), lease.bytes(), now_ms)
-                    && lease.overdraw()
+            lease.poll() || is_stuck() && lease.overdraw()
         });
         for (load, lease) in Vec::from_iter(granted) {
             self.large.running_loads.push(load.key);
@@ -257,23 +198,21 @@ impl Store {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::base::lease::leased;
-    use crate::base::limits::MIB;
+    use crate::store::testing::*;
 
     #[test]
-    fn overdraft_waits_for_as_long_as_it_would_pass_the_limit_and_no_longer() {
-        let (pool, mut overdraft) = (Pool::new(64 * MIB), Overdraft::default());
-        let mut is_ever_allowed = |from_ms: u64| {
-            (from_ms..from_ms + 60_000).step_by(10).any(|ms| overdraft.is_allowed(&pool, MIB, ms))
-        };
-        let lease = Lease::at_once(&pool, 4 * MIB, 0).unwrap();
-        pool.set_headroom(5 * MIB - 1);
-        assert!(!is_ever_allowed(0) && pool.is_short());
-        let _filled = leased(vec![0; 4 * MIB], lease);
-        assert_eq!(pool.headroom_bytes(), MIB - 1, "the kernel's figure is from before that");
-        pool.set_headroom(MIB - 1);
-        assert!(!is_ever_allowed(60_000));
-        pool.set_headroom(MIB);
-        assert!(is_ever_allowed(120_000));
+    fn a_copy_has_room_however_full_all_else_is_and_the_next_waits_only_for_that_one() {
+        let mut test = TestStore::new();
+        test.store.budget.large_bytes = 1;
+        let pool = test.store.account.pool().clone();
+        let shares = Use::all().map(|usage| (usage, pool.share_bytes(usage)));
+        let others = shares.into_iter().filter(|it| it.0 != Use::LargeMessages);
+        others.for_each(|(usage, bytes)| pool.lend(usage, 0, 2 * bytes));
+        let _original = Lease::at_once(&pool, pool.lease_max_bytes(), 0).unwrap();
+        let batch = batch(1);
+        let copy = test.store.room_to_copy(LOG, &batch).ok().flatten();
+        assert!(copy.is_some() && test.store.room_to_copy(LOG, &batch).is_err());
+        drop(copy);
+        assert!(test.store.room_to_copy(LOG, &batch).is_ok());
     }
 }

@@ -20,6 +20,7 @@ use super::segments::Lease;
 use super::waiver;
 use crate::base::ids::{GroupId, QueueId, ShardId};
 use crate::base::limits::MIB;
+use crate::base::memory::Use;
 use crate::base::raft_log::RaftLog;
 use crate::base::settings::Settings;
 
@@ -44,6 +45,10 @@ pub enum RecoveryError {
         "the index of the stored messages does not fit in the memory limit: start with --memory-limit {limit_mib}MiB or more"
     )]
     IndexTooLarge { limit_mib: usize },
+    #[error(
+        "a stored message does not fit in the memory for large messages: start with --max-message-size {size_mib}MiB or more, until it has been consumed"
+    )]
+    MessageTooLarge { size_mib: usize },
 }
 
 /// What one shard's store starts from.
@@ -220,6 +225,25 @@ fn replay(
     }
 }
 
+/// Fails if a message is from a start that took larger ones, and no lease would now cover it.
+fn check_message_sizes<'a>(
+    logs: impl Iterator<Item = &'a RecoveredLog>,
+    settings: &Settings,
+) -> Result<(), RecoveryError> {
+    let counts_and_bytes = logs.flat_map(|log| {
+        let extents = log.extents.iter().filter(|it| log.state.live.overlaps(it.seqs.clone()));
+        let in_memory =
+            log.parts.iter().map(|it| (it.batch.count(), it.batch.body_bytes() as usize));
+        extents.map(|it| (it.count, it.body_bytes as usize)).chain(in_memory)
+    });
+    let max_bytes = settings.shares().bytes(Use::LargeMessages).max(settings.message_max_bytes);
+    let too_large = counts_and_bytes.filter(|&(count, bytes)| count == 1 && bytes > max_bytes);
+    match too_large.max() {
+        Some((_, bytes)) => Err(RecoveryError::MessageTooLarge { size_mib: bytes.div_ceil(MIB) }),
+        None => Ok(()),
+    }
+}
+
 fn waivers(files: &BTreeMap<FileName, u64>) -> impl Iterator<Item = FileName> {
     files.keys().copied().rev().take_while(|file| file.kind == FileKind::Waiver)
 }
@@ -289,6 +313,7 @@ pub fn recover(
     files.keys().filter(|name| !needed.contains(name)).try_for_each(|&name| folder.remove(name))?;
 
     files.extend(reload(folder, &journals, &mut logs, settings)?);
+    check_message_sizes(logs.values(), settings)?;
     for (key, log) in logs {
         recovered[shard_of(key.queue)?.expect("it is placed")].logs.push((key, log));
     }

@@ -9,7 +9,7 @@ const BODY_BYTES: usize = 8192;
 const COUNT: u64 = 5000;
 
 fn with_backlog(is_persistent: bool) -> Broker {
-    let broker = Broker::stopped().cores(2).flags(&["--memory-limit", "32MiB"]).started();
+    let broker = Broker::stopped().cores(2).flags(&["--memory-limit", "35MiB"]).started();
     broker.client().queue("jobs");
     Feed::to(&broker, "jobs", BODY_BYTES).persistent(is_persistent).publish(0..COUNT);
     assert!(broker.stored_bytes() > COUNT * BODY_BYTES as u64 / 2);

@@ -49,7 +49,7 @@ fn a_page_shows_every_standing_and_changes_nothing() {
 
 #[test]
 fn any_page_of_a_spilled_mix_of_persistent_and_transient_is_in_order() {
-    let broker = Broker::stopped().flags(&["--memory-limit", "32MiB"]).started();
+    let broker = Broker::stopped().flags(&["--memory-limit", "35MiB"]).started();
     let (client, api) = (broker.client(), broker.api());
     client.queue("q");
     let (mut rng, mut count) = (fastrand::Rng::with_seed(1), 0);

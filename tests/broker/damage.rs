@@ -83,7 +83,7 @@ fn check(broker: &Broker, flags: &[&str]) -> Exit {
 }
 
 fn small_broker() -> Broker {
-    Broker::stopped().cores(1).flags(&["--memory-limit", "32MiB"]).started()
+    Broker::stopped().cores(1).flags(&["--memory-limit", "35MiB"]).started()
 }
 
 fn take(broker: &Broker, queue: &str, count: u64) {

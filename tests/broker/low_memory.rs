@@ -10,7 +10,7 @@ use serde_json::json;
 
 use crate::harness::*;
 
-const LIMIT_BYTES: usize = 78 * MIB;
+const LIMIT_BYTES: usize = 104 * MIB;
 const LARGEST_BYTES: usize = 16 * MIB;
 
 /// The code of a debug build is larger than the limit allows for, so only the rest is judged.
@@ -19,7 +19,7 @@ fn stays_under_the_limit(scenario: impl FnOnce(&Broker)) {
 }
 
 fn stays_under_the_limit_with(broker: Broker, scenario: impl FnOnce(&Broker)) {
-    let broker = broker.cores(2).flags(&["--memory-limit", "78MiB"]).started();
+    let broker = broker.cores(2).flags(&["--memory-limit", "104MiB"]).started();
     scenario(&broker);
     let own_bytes = (broker.peak_bytes() - broker.code_bytes()) as usize;
     assert!(own_bytes + CODE_BYTES < LIMIT_BYTES, "it took {own_bytes} bytes");
@@ -118,7 +118,7 @@ fn a_consumer_that_keeps_a_large_message_from_another_is_closed_and_loses_nothin
 #[test]
 fn a_small_delayed_message_passes_a_large_one_whose_room_a_slow_reader_has() {
     for is_restarted in [false, true] {
-        let mut broker = Broker::stopped().cores(2).flags(&["--memory-limit", "78MiB"]).started();
+        let mut broker = Broker::stopped().cores(2).flags(&["--memory-limit", "104MiB"]).started();
         let (client, large) = (broker.client(), vec![7; LARGEST_BYTES]);
         let delayed = json!({"x-delayed-type": "direct"});
         let later = json!({"type": "x-delayed-message", "durable": true, "arguments": delayed});
@@ -265,7 +265,28 @@ fn a_limit_too_small_for_the_settings_is_refused_with_the_cure() {
     let flags = ["--memory-limit", "64MiB", "--max-message-size", "64MiB"];
     let refusal = Broker::stopped().cores(2).flags(&flags).refusal();
     assert!(
-        refusal.contains("at least 246MiB; raise it, or lower --max-message-size"),
+        refusal.contains("at least 344MiB; raise it, or lower --max-message-size"),
         "{refusal}"
     );
+}
+
+#[test]
+fn a_limit_too_small_for_a_stored_message_is_refused_until_that_has_been_consumed() {
+    let mut broker = Broker::stopped().cores(1).started();
+    let (mut raw, body) = (with_queue(&broker, "q"), vec![7; 3 * MIB]);
+    let persistent = Properties { delivery_mode: Some(2), ..Default::default() };
+    raw.publish("", "q", persistent, &body);
+    assert_eq!(raw.ready("q"), 1);
+    broker.stop();
+    let mut broker = broker.flags(&["--memory-limit", "32MiB"]);
+    let refusal = broker.refusal();
+    assert!(refusal.contains("start with --max-message-size 3MiB"), "{refusal}");
+    broker.flags = ["--memory-limit", "36MiB", "--max-message-size", "3MiB"].map(Into::into).into();
+    broker.restart(1);
+    let mut raw = broker.raw();
+    raw.consume("q", true);
+    assert!(raw.delivery().body == body);
+    broker.stop();
+    broker.flags = ["--memory-limit", "32MiB"].map(Into::into).into();
+    broker.restart(1);
 }

@@ -1,6 +1,7 @@
 //! Every feature at once, under a low memory limit and through a kill.
 //!
 //! With `LEVERET_CGROUP` naming an empty memory cgroup, the broker runs in that under the same limit.
+//! `LEVERET_MIXED=90/4` gives the random case that limit in MiB, and those cores.
 
 use std::fs;
 use std::io::{Read, Write};
@@ -11,6 +12,8 @@ use std::thread;
 use std::time::Duration;
 
 use leveret::base::limits::{KIB, MIB};
+use leveret::base::settings::Settings;
+use leveret::base::shares::{largest_message_bytes, limit_min_bytes, overhead_bytes};
 use leveret::message::{Properties, TableBuf, Value};
 use leveret::protocol::amqp091::codec::method::*;
 
@@ -221,8 +224,10 @@ fn launch(broker: &mut Broker, limit_bytes: usize) {
     broker.launch(command).unwrap();
 }
 
-/// `largest_mib` is the `max-message-size` that follows from the limit.
-fn stays_under(limit_mib: usize, cores: u16, largest_mib: usize) {
+/// Messages are up to the `max-message-size` that follows from the limit.
+fn stays_under(limit_mib: usize, cores: u16) {
+    let room_bytes = largest_message_bytes(limit_mib * MIB - overhead_bytes(cores));
+    let largest_bytes = (1 << room_bytes.ilog2()).min(Settings::default().message_max_bytes);
     let limit = format!("{limit_mib}MiB");
     let mut broker = Broker::stopped().cores(cores).flags(&["--memory-limit", &limit]);
     let peaks_mib = [true, false].map(|is_first| {
@@ -230,7 +235,7 @@ fn stays_under(limit_mib: usize, cores: u16, largest_mib: usize) {
         if is_first {
             declare(&broker);
         }
-        run_clients(&broker, largest_mib * MIB);
+        run_clients(&broker, largest_bytes);
         let peak_mib = broker.peak_bytes() as usize / MIB;
         println!("peak {peak_mib} of {limit_mib} MiB");
         broker.kill();
@@ -242,23 +247,38 @@ fn stays_under(limit_mib: usize, cores: u16, largest_mib: usize) {
 #[test]
 #[ignore = "scripts/endurance mixed_load"]
 fn two_cores_stay_under_64_mib() {
-    stays_under(64, 2, 8);
+    stays_under(64, 2);
 }
 
 #[test]
 #[ignore = "scripts/endurance mixed_load"]
-fn two_cores_stay_under_78_mib() {
-    stays_under(78, 2, 16);
+fn two_cores_stay_under_104_mib() {
+    stays_under(104, 2);
 }
 
 #[test]
 #[ignore = "scripts/endurance mixed_load"]
 fn sixteen_cores_stay_under_400_mib() {
-    stays_under(400, 16, 16);
+    stays_under(400, 16);
 }
 
 #[test]
 #[ignore = "scripts/endurance mixed_load"]
-fn sixteen_cores_stay_under_106_mib() {
-    stays_under(106, 16, 16);
+fn sixteen_cores_stay_under_146_mib() {
+    stays_under(146, 16);
+}
+
+#[test]
+#[ignore = "scripts/endurance mixed_load"]
+fn random_cores_stay_under_a_random_low_limit() {
+    let given = std::env::var("LEVERET_MIXED").ok().map(|it| {
+        let (limit_mib, cores) = it.split_once('/').expect("a limit and cores, such as 90/4");
+        (limit_mib.parse().unwrap(), cores.parse().unwrap())
+    });
+    let (limit_mib, cores) = given.unwrap_or_else(|| {
+        let cores = fastrand::u16(1..=16);
+        (limit_min_bytes(cores, 8 * MIB) / MIB + fastrand::usize(..100), cores)
+    });
+    println!("LEVERET_MIXED={limit_mib}/{cores}");
+    stays_under(limit_mib, cores);
 }

@@ -112,7 +112,7 @@ fn redrive_needs_the_right_to_publish() {
 #[test]
 fn kill_9_during_a_redrive_loses_nothing() {
     const COUNT: u64 = 10_000;
-    let mut broker = Broker::stopped().flags(&["--memory-limit", "34MiB"]).started();
+    let mut broker = Broker::stopped().flags(&["--memory-limit", "38MiB"]).started();
     let client = broker.client();
     queue_with_dead_letters(&client, "work", ("x-message-ttl", 0.into()));
     Feed::to(&broker, "work", 2000).publish(0..COUNT);

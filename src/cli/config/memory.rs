@@ -112,17 +112,19 @@ mod tests {
     }
 
     #[test]
-    fn a_small_limit_lowers_the_largest_message_unless_two_of_them_fit() {
-        for (limit, shards, message) in [(77, 2, 8), (78, 2, 16), (106, 16, 16), (400, 16, 16)] {
+    fn a_small_limit_lowers_the_largest_message_unless_it_and_its_copy_fit() {
+        for (limit, shards, message) in
+            [(64, 2, 8), (103, 2, 8), (104, 2, 16), (146, 16, 16), (400, 16, 16)]
+        {
             assert_eq!(fitted([Some(limit), Some(shards), None]), Ok([limit, shards, message]));
         }
     }
 
     #[test]
     fn what_is_not_set_follows_from_what_is() {
-        assert_eq!(fitted([None; 3]), Ok([400, 50, 16]));
-        assert_eq!(fitted([Some(32), None, None]), Ok([32, 3, 2]));
-        assert_eq!(fitted([None, None, Some(512)]), Ok([1812, 1, 512]));
+        assert_eq!(fitted([None; 3]), Ok([400, 33, 16]));
+        assert_eq!(fitted([Some(32), None, None]), Ok([32, 2, 1]));
+        assert_eq!(fitted([None, None, Some(512)]), Ok([2581, 1, 512]));
         assert_eq!(fit(Given::default(), MIB, 64).unwrap().limit_bytes, LIMIT_MIN_BYTES);
     }
 
@@ -130,7 +132,7 @@ mod tests {
     fn a_limit_that_is_too_small_is_refused_with_its_cures() {
         let refusal = |given| fitted(given).unwrap_err();
         assert!(refusal([Some(31), None, None]).ends_with("at least 32MiB; raise it"));
-        assert!(refusal([Some(40), Some(16), None]).ends_with("58MiB; raise it, or lower --cores"));
+        assert!(refusal([Some(40), Some(16), None]).ends_with("74MiB; raise it, or lower --cores"));
         assert!(refusal([Some(64), Some(2), Some(32)]).ends_with("lower --max-message-size"));
     }
 }

@@ -30,10 +30,8 @@ struct Request {
 }
 
 impl Request {
-    fn poll(&mut self, pool: &Pool) -> bool {
-        let is_idle = |bytes| pool.free_bytes().min(pool.headroom_bytes()) >= bytes;
-        self.lease.poll()
-            || self.may_overdraw && is_idle(self.lease.bytes()) && self.lease.overdraw()
+    fn poll(&mut self) -> bool {
+        self.lease.poll() || self.may_overdraw && self.lease.overdraw()
     }
 }
 
@@ -63,7 +61,7 @@ impl Reserve {
             lease: Lease::request(pool, bytes),
             may_overdraw: false,
         });
-        self.await_request(pool)
+        self.await_request()
     }
 
     /// Waits until it has what is needed, or else the whole share.
@@ -77,7 +75,7 @@ impl Reserve {
         if let (Some(request), Some(allowance)) = (&mut self.request, &self.allowance) {
             request.may_overdraw |= allowance.bytes() > 0 && allowance.all_bytes() > pieces_bytes;
         }
-        self.await_request(pool)?;
+        self.await_request()?;
         let held_bytes = need.leased_bytes + self.bytes();
         if held_bytes >= needed_bytes {
             return Ok(());
@@ -93,11 +91,11 @@ impl Reserve {
         let request = if held_bytes > 0 { Lease::request_urgently } else { Lease::request };
         let lease = request(pool, wanted_bytes - held_bytes);
         self.request = Some(Request { lease, may_overdraw: is_last && held_bytes > 0 });
-        self.await_request(pool)
+        self.await_request()
     }
 
-    fn await_request(&mut self, pool: &Pool) -> Result<(), Pause> {
-        if let Some(Request { mut lease, .. }) = self.request.take_if(|it| it.poll(pool)) {
+    fn await_request(&mut self) -> Result<(), Pause> {
+        if let Some(Request { mut lease, .. }) = self.request.take_if(Request::poll) {
             self.spare.take().into_iter().for_each(|spare| lease.merge(spare));
             self.spare = Some(lease);
         }

@@ -282,7 +282,7 @@ mod tests {
 
     /// With room for one largest message, and none to borrow.
     fn tight_context() -> Context {
-        let settings = Settings { memory_limit_bytes: 56 * MIB, ..Settings::default() };
+        let settings = Settings { memory_limit_bytes: 80 * MIB, ..Settings::default() };
         let account = Account::new(Pool::of(&settings));
         Context::new(ShardId(0), settings, account, [0; 32], 0)
     }

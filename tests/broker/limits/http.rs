@@ -6,6 +6,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use leveret::base::limits::*;
+use leveret::base::settings::Settings;
 use leveret::message::{Properties, TableBuf};
 use serde_json::json;
 
@@ -62,13 +63,14 @@ fn head_and_names_have_only_so_many_bytes() {
 
 #[test]
 fn each_kind_of_body_has_its_size() {
+    let settings = Settings { message_max_bytes: 3 * MIB, ..capped_settings() };
     capped().flags(&["--max-message-size", "3MiB"]).withstands(|broker| {
         let publish =
             r#"{"properties":{},"routing_key":"","payload":"","payload_encoding":"string"}"#;
         for (method, path, json, max_bytes) in [
             ("PUT", "queues/%2F/q", "{}", HTTP_BODY_MAX_BYTES),
             ("POST", "exchanges/%2F/amq.direct/publish", publish, 4 * MIB + HTTP_BODY_MAX_BYTES),
-            ("POST", "definitions", r#"{"queues":[]}"#, capped_settings().import_max_bytes()),
+            ("POST", "definitions", r#"{"queues":[]}"#, settings.import_max_bytes()),
         ] {
             let body = json.to_owned() + &" ".repeat(max_bytes - json.len());
             let (status, answer) = broker.api().send(method, path, body.as_bytes());

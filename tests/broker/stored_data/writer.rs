@@ -52,7 +52,7 @@ pub fn every_property() -> BasicProperties {
 
 /// A stopped broker.
 pub fn write() -> Broker {
-    let mut broker = Broker::stopped().cores(CORES).flags(&["--memory-limit", "42MiB"]).started();
+    let mut broker = Broker::stopped().cores(CORES).flags(&["--memory-limit", "50MiB"]).started();
     broker.api().ok("POST", "definitions", definitions());
     fill(&broker.client());
     broker.stop();
