@@ -3,7 +3,7 @@ groups:
   - name: leveret
     rules:
       - alert: LeveretDown
-        expr: up{job="leveret"} == 0
+        expr: up{job="leveret"} == 0 or leveret_starting{job="leveret"} == 1
         for: 1m
         labels: { severity: critical }
         annotations:

@@ -46,6 +46,7 @@ pub use self::cors::Cors;
 pub use self::definitions_file::DefinitionsFile;
 pub use self::json::lossless::check as check_lossless_json;
 use self::metrics::Audience;
+pub use self::metrics::StartingNode;
 pub use self::metrics_page::MetricsPage;
 use self::site::Site;
 use crate::runtime::{Handle, control_socket};
@@ -66,6 +67,8 @@ pub struct Options {
     /// A definitions file to import before any client is served.
     pub definitions: Option<DefinitionsFile>,
     pub presentation: Presentation,
+    /// Set in a cluster.
+    pub starting_node: Option<StartingNode>,
 }
 
 /// How the broker shows itself over HTTP.

@@ -21,6 +21,10 @@ pub(super) fn run(layers: Layers) -> Result<ExitCode> {
 fn serve(config: &Config) -> Result<()> {
     let Options { runtime, http, https, metrics, metrics_tls, definitions, presentation } =
         config.options()?;
+    let starting_node = runtime.cluster.as_ref().map(|cluster| {
+        let members = cluster.peers.iter().map(|(name, _)| &**name);
+        admin::StartingNode::new(&runtime.settings.node, presentation.cluster_name.clone(), members)
+    });
     let admin = admin::Options {
         http: runtime::bind("HTTP", http.as_slice())?,
         https: runtime::bind("HTTPS", https.as_slice())?,
@@ -30,6 +34,7 @@ fn serve(config: &Config) -> Result<()> {
         are_metrics_local: config.metrics.is_none(),
         definitions: if runtime::has_served() { Default::default() } else { definitions },
         presentation,
+        starting_node,
     };
     let waiting = admin::Waiting::start(&admin)?;
     runtime::serve(runtime, |broker| admin::start(admin, broker).map(|()| drop(waiting)))

@@ -36,6 +36,8 @@ impl Waiting {
         let router = probes::liveness();
         let site = Site::of(router.fallback(async || Failure::unavailable(REASON)));
         let api = Site { prefix: options.presentation.path_prefix.as_str().into(), ..site.clone() };
+        let metrics = options.starting_node.as_ref().map(|it| it.router()).unwrap_or_default();
+        let site = Site::of(site.router.merge(metrics));
         for (listeners, tls, site) in [
             (&options.http, None, &api),
             (&options.https, options.tls.clone(), &api),

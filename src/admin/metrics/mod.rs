@@ -8,6 +8,7 @@ mod exposition;
 mod node;
 mod queues;
 mod scope;
+mod starting;
 mod vhosts;
 
 use std::fmt;
@@ -25,6 +26,7 @@ use prometheus_client::registry::Registry;
 
 use self::exposition::MetricsWriter;
 use self::scope::{Detail, Scope};
+pub use self::starting::StartingNode;
 use super::answer::AnswerWriter;
 use super::broker::Broker;
 use super::connections;
@@ -66,7 +68,7 @@ impl Collector for Scrape {
     fn encode(&self, encoder: DescriptorEncoder) -> fmt::Result {
         let Self { broker, totals, connections, scope } = self;
         let (db, out) = (&*broker.db(), &mut MetricsWriter::new(encoder));
-        node::write_identity(broker, db, scope, out)?;
+        node::write_names(&broker.node, &broker.cluster_name(db), scope.detail, out)?;
         node::write_families(broker, totals, scope, out)?;
         queues::write(db, totals, scope, out)?;
         exchanges::write(db, totals, scope, out)?;
@@ -78,6 +80,7 @@ impl Collector for Scrape {
             return Ok(());
         }
         node::write_state(broker, totals, db, out)?;
+        starting::write(false, out)?;
         cluster::write(db, out)?;
         node::write_messages(totals, out)?;
         node::write_deaths(totals, out)?;

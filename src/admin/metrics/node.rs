@@ -5,7 +5,7 @@ use std::time::SystemTime;
 
 use super::exposition::{Bounds, MetricsWriter, ObjectMetric, object_metrics};
 use super::queues::queue_type;
-use super::scope::Scope;
+use super::scope::{Detail, Scope};
 use crate::admin::broker::{Broker, VERSION};
 use crate::admin::stats::{CHURN, DELIVERIES, ManagementDb, NodeTotals, sum};
 use crate::base::memory::{Pool, Use};
@@ -49,16 +49,16 @@ const DEATHS: &[ObjectMetric<Deaths>] = object_metrics! {
     counter "delivery_limit" "Messages that came back too often" |it| it.delivery_limit;
 };
 
-pub(super) fn write_identity(
-    broker: &Broker,
-    db: &ManagementDb,
-    scope: &Scope,
+pub(super) fn write_names(
+    node: &str,
+    cluster: &str,
+    detail: Detail,
     out: &mut MetricsWriter,
 ) -> fmt::Result {
     let identity = vec![
-        ("rabbitmq_node", broker.node.clone()),
-        ("rabbitmq_cluster", broker.cluster_name(db)),
-        ("rabbitmq_endpoint", scope.detail.name().into()),
+        ("rabbitmq_node", node.into()),
+        ("rabbitmq_cluster", cluster.into()),
+        ("rabbitmq_endpoint", detail.name().into()),
     ];
     out.gauges("rabbitmq_identity_info", "The node and its cluster", [(&identity, 1.0)])?;
     let build = [

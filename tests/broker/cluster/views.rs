@@ -177,4 +177,7 @@ fn a_node_without_a_majority_is_alive_and_not_ready() {
     nodes[0].logged("starts again");
     until("it to start again", || nodes[0].log().matches("listening for the cluster").count() > 1);
     assert_eq!(probes(), [200, 503]);
+    let page = nodes[0].anonymous("metrics").send("GET", "/metrics", b"").1;
+    let names = r#"rabbitmq_node="rabbit@n0",rabbitmq_cluster="rabbit@n0""#;
+    assert!(page.contains(names) && page.contains("leveret_starting 1"), "{page}");
 }
