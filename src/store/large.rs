@@ -131,6 +131,15 @@ impl Store {
         }
     }
 
+    /// Starts a read of the log that waits for a lease, without one. It then counts as any other.
+    pub(super) fn read_without_lease(&mut self, key: LogKey) {
+        let waiting = &mut self.large.waiting_loads;
+        if let Some(index) = waiting.iter().position(|(load, _)| load.key == key) {
+            let (load, _) = waiting.remove(index);
+            self.start_load(load, None);
+        }
+    }
+
     /// Large messages spill once half of their room is taken, so that a publisher seldom waits.
     /// Those that were read are dropped only when somebody does.
     fn release_large_messages(&mut self) {

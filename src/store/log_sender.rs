@@ -24,7 +24,8 @@ use crate::base::ranges::Ranges;
 const STEPS_MAX: usize = 4096;
 /// How many logs may wait for a read at once.
 const READS_MAX: usize = 64;
-/// A batch that waits this long for a read goes without the rest of its logs, as the read may need its memory.
+/// After so long, one large message is read without a lease. All leases may be with messages that wait
+/// for a commit, and the commit for this copy.
 const READ_WAIT_MS: u64 = 500;
 
 struct Cursor {
@@ -74,6 +75,7 @@ impl Waiting {
 #[derive(Default)]
 struct Work {
     steps: usize,
+    has_read: bool,
     /// The logs that wait for a read.
     unread: Vec<Cursor>,
     last_frames: Option<(Bytes, Fingerprint)>,
@@ -104,9 +106,9 @@ pub struct LogSender {
     advancing: Vec<Cursor>,
     waiting: Waiting,
     sharing: Vec<Cursor>,
-    /// The next part, and when it last got a shared batch.
     part: Effects,
-    shared_ms: u64,
+    /// Since when it has done nothing but wait for reads.
+    stalled_ms: Option<u64>,
 }
 
 impl LogSender {
@@ -124,16 +126,25 @@ impl LogSender {
     /// The next `bytes` or so. It has less, or nothing, if messages must first be read from the disk.
     pub fn next_part(&mut self, bytes: usize, store: &mut Store, now_ms: u64) -> Effects {
         let work = &mut Work::default();
+        self.fill(bytes, store, work);
+        let next = self.sharing.last().or(self.advancing.last()).filter(|_| !work.has_read);
+        self.stalled_ms = next.map(|_| self.stalled_ms.unwrap_or(now_ms));
+        if let Some(cursor) = next
+            && self.stalled_ms.take_if(|it| now_ms >= *it + READ_WAIT_MS).is_some()
+        {
+            store.read_without_lease(cursor.key);
+        }
+        if self.sharing.is_empty() { std::mem::take(&mut self.part) } else { Effects::default() }
+    }
+
+    fn fill(&mut self, bytes: usize, store: &mut Store, work: &mut Work) {
         loop {
             while work.can_go_on()
                 && let Some(cursor) = self.sharing.pop()
             {
-                self.share(cursor, store, work, now_ms);
+                self.share(cursor, store, work);
             }
             self.sharing.append(&mut work.unread);
-            if !self.sharing.is_empty() && now_ms < self.shared_ms + READ_WAIT_MS {
-                return Effects::default();
-            }
             while self.sharing.is_empty()
                 && self.part.weight_bytes() < bytes
                 && work.can_go_on()
@@ -144,13 +155,12 @@ impl LogSender {
             self.advancing.append(&mut work.unread);
             let is_free = self.sharing.is_empty() && self.advancing.is_empty();
             if !is_free || self.is_done() || self.part.weight_bytes() >= bytes {
-                return std::mem::take(&mut self.part);
+                return;
             }
             match self.queues.pop() {
                 Some(queue) => self.begin_queue(queue, store),
                 None => self.sharing.extend(self.waiting.pop_oldest().into_iter().flatten()),
             }
-            self.shared_ms = now_ms;
         }
     }
 
@@ -175,6 +185,7 @@ impl LogSender {
         let Some(chunk) = store.chunk(cursor.key, live.start) else {
             return work.unread.push(cursor);
         };
+        work.has_read = true;
         if chunk.is_shared() {
             let batch = work.fingerprint(chunk.batch.frames());
             return self.waiting.add(batch, chunk.stamp.at_ms, cursor);
@@ -186,7 +197,7 @@ impl LogSender {
     }
 
     /// Sends the log's next batch whole, so that it is the same for all logs, and then what this one has settled of it.
-    fn share(&mut self, mut cursor: Cursor, store: &mut Store, work: &mut Work, now_ms: u64) {
+    fn share(&mut self, mut cursor: Cursor, store: &mut Store, work: &mut Work) {
         work.steps += 1;
         let key = cursor.key;
         if let Some(live) = next_live(&cursor, store) {
@@ -200,7 +211,7 @@ impl LogSender {
                 let seqs = seq..seq + u64::from(batch.count());
                 self.part.push(key, Effect::Settled { seqs, body_bytes: batch.body_bytes() });
             }
-            (cursor.seqs.start, self.shared_ms) = (seqs.end.min(cursor.seqs.end), now_ms);
+            (cursor.seqs.start, work.has_read) = (seqs.end.min(cursor.seqs.end), true);
         }
         self.advancing.push(cursor);
     }
@@ -233,6 +244,8 @@ fn push_state(key: LogKey, end: u64, store: &Store, effects: &mut Effects) {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::base::lease::Lease;
+    use crate::base::memory::Use;
     use crate::store::testing::*;
 
     #[test]
@@ -265,5 +278,24 @@ mod tests {
         to.flush();
         assert!(to.segment_bytes() < 2 * from.segment_bytes());
         to.assert_readable();
+    }
+
+    #[test]
+    fn large_message_is_sent_although_others_keep_all_leases() {
+        let mut test = TestStore::new();
+        (test.store.budget.large_bytes, test.store.budget.extent_bytes) = (1000, 500);
+        test.store.open_copy(LOG);
+        test.append(1);
+        test.checkpoint();
+        test.flush();
+        let pool = test.store.account.pool().clone();
+        let lease = || Lease::at_once(&pool, usize::MAX, pool.share_bytes(Use::LargeMessages));
+        let _kept = Vec::from_iter(std::iter::from_fn(lease));
+        let mut sender = LogSender::new(vec![LOG.queue], BTreeMap::new());
+        let counts = [0, 1, READ_WAIT_MS, READ_WAIT_MS].map(|now_ms| {
+            test.poll().into_iter().for_each(|job| test.complete(job));
+            sender.next_part(KIB, &mut test.store, now_ms).batches.len()
+        });
+        assert_eq!(counts, [0, 0, 0, 1]);
     }
 }
