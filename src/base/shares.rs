@@ -71,6 +71,9 @@ const USES: [(Use, &str, Part); Use::COUNT] = [
 /// shard has an even part of it, as no disk is faster for being given more.
 const BUFFERS_PERCENT: usize = 18;
 
+/// With this much, passing uses can spare some.
+const PASSING_AMPLE_BYTES: usize = 16 * MIB;
+
 impl Use {
     pub const COUNT: usize = Self::Http as usize + 1;
 
@@ -132,7 +135,12 @@ impl Shares {
         let connection_staging_bytes =
             (large_bytes / 2).min(TRANSACTION_MAX_BYTES).max(message_max_bytes + MIB);
         let rest_bytes = pool_bytes - large_bytes - connection_staging_bytes.min(large_bytes);
-        let lasting_bytes = rest_bytes / 100 * 76;
+        // Passing uses only get slower with less, where lasting ones refuse. So they give the overdraft
+        // its room, unless they have little.
+        let lasting_part = |bytes: usize| bytes / 100 * 76;
+        let lasting_bytes = rest_bytes
+            .saturating_sub(PASSING_AMPLE_BYTES)
+            .clamp(lasting_part(rest_bytes), lasting_part(pool_bytes - large_bytes));
         let passing_bytes = rest_bytes - lasting_bytes;
         // A loan cannot be called in. So it is no more than passing uses free by halving their
         // shares, and they give none while they have less than one largest message.

@@ -176,7 +176,7 @@ fn channels_are_bounded_on_a_connection_and_on_a_core() {
 fn consumers_are_bounded_by_their_memory() {
     capped().withstands(|broker| {
         let large = TableBuf::default().with("note", Value::Bytes(&[0; 100 * KIB]));
-        for (arguments, least) in [(TableBuf::default(), 22_500), (large, 58)] {
+        for (arguments, least) in [(TableBuf::default(), 25_000), (large, 65)] {
             let mut raw = broker.raw().for_bulk();
             raw.queue("q", &TableBuf::default());
             let consume =

@@ -171,7 +171,8 @@ fn transaction_holds_only_so_much() {
 #[test]
 fn settling_and_requeueing_that_take_several_turns_lose_and_repeat_nothing() {
     let count = 3 * TURN_SPANS as u64;
-    capped().withstands(|broker| {
+    // Each delivery has a record of its own, and none is acknowledged before all have come.
+    with_memory(2048).withstands(|broker| {
         let mut feed = with_queue(broker);
         let mut consumers = [(); 4].map(|()| broker.raw());
         consumers[3].must(TxSelect {});

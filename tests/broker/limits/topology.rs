@@ -36,19 +36,19 @@ fn fill(broker: Broker, least: usize, define: impl Fn(&mut Raw) -> Result<(), (u
 fn large_arguments_count_against_the_room_for_definitions() {
     let large = TableBuf::default().with("note", Value::Bytes(&[0; 100 * KIB]));
     let model = QueueDeclare { arguments: large.as_table(), ..Default::default() };
-    fill(capped(), 162, |raw| raw.queues(10_000, model));
+    fill(capped(), 180, |raw| raw.queues(10_000, model));
 }
 
 #[test]
 #[ignore = "scripts/endurance limits"]
 fn memory_limit_bounds_queues() {
-    fill(capped(), 36_000, |raw| raw.queues(1 << 20, QueueDeclare::default()));
+    fill(capped(), 40_000, |raw| raw.queues(1 << 20, QueueDeclare::default()));
 }
 
 #[test]
 #[ignore = "scripts/endurance limits"]
 fn memory_limit_bounds_exchanges() {
-    fill(capped(), 50_000, |raw| exchanges(raw, 1 << 20, "topic"));
+    fill(capped(), 56_000, |raw| exchanges(raw, 1 << 20, "topic"));
 }
 
 #[test]
@@ -59,11 +59,11 @@ fn memory_limit_bounds_bindings() {
             raw.bindings(1 << 20, "amq.topic", |it| ("q".into(), format!("{it}{key}")))
         }
     };
-    fill(capped(), 94_000, keyed(".created".into()));
-    fill(capped(), 3060, keyed(".#".repeat(120)));
+    fill(capped(), 105_000, keyed(".created".into()));
+    fill(capped(), 3400, keyed(".#".repeat(120)));
     let mut terms = TableBuf::default().with("x-match", "any");
     (0..5000).for_each(|term| terms.push(term.to_string(), Value::Bool(true)));
-    fill(capped(), 22, |raw| {
+    fill(capped(), 25, |raw| {
         let (exchange, arguments) = (&b"amq.headers"[..], terms.as_table());
         raw.bulk(1000, |index, channel| {
             let key = index.to_string();
