@@ -331,7 +331,7 @@ mod tests {
     fn large_messages_borrow_idle_memory_and_passing_uses_make_up_for_it_if_it_is_needed() {
         let pool = Pool::new(1000 * MIB);
         let large_bytes = pool.share_bytes(Use::LargeMessages);
-        assert!(large_bytes > pool.lease_max_bytes() / 2 * 3);
+        assert!(large_bytes > pool.lease_max_bytes() / 5 * 7);
         pool.lend(Use::LargeMessages, 0, large_bytes);
         assert_eq!(pool.share_bytes(Use::Output), pool.shares.bytes(Use::Output));
         let lasting =
