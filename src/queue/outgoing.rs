@@ -103,7 +103,7 @@ fn pop_forward(
     let seq = seqs.start;
     let chunk = cx.store.chunk(key, seq).ok_or(MustWait)?;
     let batch = chunk.take(seqs, SOCKET_BATCH_BYTES.min(cx.forward_room_bytes));
-    let copy_room = cx.store.room_to_copy(key, &batch).map_err(|_| MustWait)?;
+    let copy_room = cx.store.room_to_copy(key, seq, &batch).map_err(|_| MustWait)?;
     // Neither can spill, so unless the original gives its room up, the copy keeps the overdraft.
     let is_tentative = copy_room.is_some()
         && cx.store.is_out_of_room()

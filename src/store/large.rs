@@ -71,14 +71,25 @@ impl Store {
     /// queue would hold the original meanwhile, and so might all the others in that line. If the
     /// share is spent it takes the overdraft, so it waits only for another that has that.
     #[inline]
-    pub fn room_to_copy(&mut self, key: LogKey, batch: &Batch) -> Result<Option<Lease>, NoRoom> {
+    pub fn room_to_copy(
+        &mut self,
+        key: LogKey,
+        seq: u64,
+        batch: &Batch,
+    ) -> Result<Option<Lease>, NoRoom> {
         let bytes = batch.frames().len();
         if batch.count() > 1 || bytes < self.budget.large_bytes {
             return Ok(None);
         }
         let pool = self.account.pool();
         let lease = Lease::at_once(pool, bytes, pool.share_bytes(Use::LargeMessages));
-        self.large.awaiting_copy.extend(lease.is_none().then_some(key.queue));
+        if lease.is_none() {
+            self.large.awaiting_copy.insert(key.queue);
+            // The original may be what has the overdraft, and then must be able to give that up.
+            let log = self.logs.get_mut(&key).expect("a lane's log is open");
+            log.pinned.take_if(|it| *it == seq);
+            log.uncopied = Some(seq);
+        }
         lease.map(Some).ok_or(NoRoom)
     }
 
@@ -101,26 +112,33 @@ impl Store {
             return;
         }
         let is_due = now_ms >= self.large.next_retry_ms;
+        self.start_large_loads(is_due);
+        self.release_large_messages();
+        // This comes last, as a queue that has been woken keeps its messages.
         if is_due {
             self.large.next_retry_ms = now_ms + RETRY_MS;
             self.woken.extend(std::mem::take(&mut self.large.awaiting_copy));
         }
-        self.start_large_loads(is_due);
-        self.release_large_messages();
     }
 
     fn start_large_loads(&mut self, is_due: bool) {
         let is_out_of_room = self.is_out_of_room();
-        let Self { large, account, .. } = self;
+        let Self { large, account, logs, .. } = self;
         let changes = Some(account.pool().lease_changes());
         if std::mem::replace(&mut large.polled_changes, changes) == changes && !is_due {
             return;
         }
         let granted = large.waiting_loads.extract_if(.., |(load, lease)| {
+            // A read for a copy would take the very overdraft that the copy needs, and keep
+            // transactions from the room with which they can finish.
+            let is_for_copy = || {
+                let uncopied = logs.get(&load.key).and_then(|log| log.uncopied);
+                uncopied.is_some_and(|seq| load.extent.seqs.contains(&seq))
+            };
             // What has the room then cannot leave memory before this load has ended.
             let is_stuck = || {
                 is_out_of_room
-                    || account.pool().has_hoards()
+                    || account.pool().has_hoards() && !is_for_copy()
                     || large.holders.iter().any(is_other_lane(load.key))
             };
             lease.poll() || is_stuck() && lease.overdraw()
@@ -207,6 +225,7 @@ impl Store {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::base::lease::Hoard;
     use crate::store::testing::*;
 
     #[test]
@@ -219,9 +238,36 @@ mod tests {
         others.for_each(|(usage, bytes)| pool.lend(usage, 0, 2 * bytes));
         let _original = Lease::at_once(&pool, pool.lease_max_bytes(), 0).unwrap();
         let batch = batch(1);
-        let copy = test.store.room_to_copy(LOG, &batch).ok().flatten();
-        assert!(copy.is_some() && test.store.room_to_copy(LOG, &batch).is_err());
+        let copy = test.store.room_to_copy(LOG, 0, &batch).ok().flatten();
+        assert!(copy.is_some() && test.store.room_to_copy(LOG, 0, &batch).is_err());
         drop(copy);
-        assert!(test.store.room_to_copy(LOG, &batch).is_ok());
+        assert!(test.store.room_to_copy(LOG, 0, &batch).is_ok());
+    }
+
+    #[test]
+    fn an_original_that_has_the_overdraft_gives_it_up_and_then_waits_in_line() {
+        let mut test = TestStore::new();
+        (test.store.budget.large_bytes, test.store.budget.queue_bytes) = (1000, 0);
+        test.append(1);
+        test.idle();
+        test.store.logs.get_mut(&LOG).unwrap().evict_saved();
+        let pool = test.store.account.pool().clone();
+        let hoard = (Hoard::new(&pool), Lease::at_once(&pool, pool.lease_max_bytes(), 0));
+        // Whether it has the copy after some tries, and how many of them ended with the overdraft taken.
+        let mut forward = || {
+            let (mut is_copied, mut overdrawn) = (false, 0);
+            for _ in 0..10 {
+                is_copied |= test.store.chunk(LOG, 0).is_some()
+                    && test.store.room_to_copy(LOG, 0, &batch(1)).is_ok();
+                test.poll().into_iter().for_each(|job| test.complete(job));
+                overdrawn += usize::from(test.store.is_overdrawn());
+                test.store.woken.clear();
+            }
+            (is_copied, overdrawn)
+        };
+        let tried = forward();
+        assert!(matches!(tried, (false, 1..=2)), "{tried:?}");
+        drop(hoard);
+        assert_eq!(forward(), (true, 0));
     }
 }

@@ -49,6 +49,8 @@ pub struct Log {
     /// A message that had to be read twice in a row, and is not evicted until the next scan. Its
     /// queue may need it together with the head of another lane, and would otherwise read for ever.
     pub(super) pinned: Option<u64>,
+    /// The large message that has last found no room for its copy.
+    pub(super) uncopied: Option<u64>,
     pub(super) damage: Option<Box<Damage>>,
 }
 
