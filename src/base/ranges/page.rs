@@ -46,7 +46,7 @@ impl<V: Copy + PartialEq> Page<V> {
             |bytes: &[u8]| std::array::from_fn(|n| u64::from_le_bytes(bytes.as_chunks().0[n]));
         let planes = planes.iter().map(|bytes| plane(bytes)).collect();
         let mut page = Self { start, planes, palette: Vec::new() };
-        if values.len() > PAGE_NUMBERS as usize || values.len() >> page.planes.len() > 0 {
+        if values.len() >> page.planes.len() > 0 {
             return None;
         }
         let counted = (1..).zip(values).map(|(code, value)| {

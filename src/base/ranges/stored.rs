@@ -9,13 +9,40 @@ use serde::ser::SerializeTuple;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use super::Ranges;
-use super::page::Page;
+use super::page::{PAGE_NUMBERS, Page};
 
 struct Bits(Vec<u8>);
 
 impl Serialize for Bits {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         serializer.serialize_bytes(&self.0)
+    }
+}
+
+/// A page's values. One may take no bytes, so the end of the input does not bound their number.
+struct Values<V>(Vec<V>);
+
+impl<'de, V: Deserialize<'de>> Visitor<'de> for Values<V> {
+    type Value = Self;
+
+    fn expecting(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        write!(formatter, "at most {PAGE_NUMBERS} values")
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(mut self, mut values: A) -> Result<Self, A::Error> {
+        while let Some(value) = values.next_element()? {
+            if self.0.len() == PAGE_NUMBERS as usize {
+                return Err(Error::invalid_length(self.0.len() + 1, &self));
+            }
+            self.0.push(value);
+        }
+        Ok(self)
+    }
+}
+
+impl<'de, V: Deserialize<'de>> Deserialize<'de> for Values<V> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_seq(Self(Vec::new()))
     }
 }
 
@@ -28,7 +55,7 @@ impl<V: Copy + PartialEq + Serialize> Serialize for Page<V> {
 
 impl<'de, V: Copy + PartialEq + Deserialize<'de>> Deserialize<'de> for Page<V> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let (start, values, bits) = Deserialize::deserialize(deserializer)?;
+        let (start, Values(values), bits) = Deserialize::deserialize(deserializer)?;
         Self::decode(start, values, bits).ok_or_else(|| Error::custom("a malformed page"))
     }
 }
@@ -91,5 +118,11 @@ mod tests {
         let stored = postcard::to_io(&(map, 3_u64), Vec::new()).unwrap();
         assert_eq!(postcard::to_io(&ranges, Vec::new()).unwrap(), stored);
         assert!(postcard::from_bytes::<Ranges<u32>>(&stored).unwrap().iter().eq(ranges.iter()));
+    }
+
+    #[test]
+    fn a_page_that_claims_endless_values_is_refused() {
+        let stored = postcard::to_io(&(0_u64, u64::MAX), Vec::new()).unwrap();
+        assert!(postcard::from_bytes::<Page<()>>(&stored).is_err());
     }
 }
