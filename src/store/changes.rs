@@ -118,6 +118,7 @@ impl Store {
     pub(super) fn settle_committed(&mut self, key: LogKey, seqs: Range<u64>, body_bytes: u64) {
         let log = self.logs.get_mut(&key).expect("a lane's log is open");
         debug_assert!(seqs.end <= log.state.next_seq, "only appended messages are settled");
+        log.unpin(seqs.clone());
         let (stored, stored_bytes) =
             self.withheld.settle(key, seqs.clone(), body_bytes, log.live());
         if log.durable && !stored.is_empty() {

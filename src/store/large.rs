@@ -77,6 +77,9 @@ impl Store {
         seq: u64,
         batch: &Batch,
     ) -> Result<Option<Lease>, NoRoom> {
+        // The original has been read. It may have the memory or the overdraft that its copy waits for.
+        let log = self.logs.get_mut(&key).expect("a lane's log is open");
+        log.unpin(seq..seq + u64::from(batch.count()));
         let bytes = batch.frames().len();
         if batch.count() > 1 || bytes < self.budget.large_bytes {
             return Ok(None);
@@ -85,9 +88,6 @@ impl Store {
         let lease = Lease::at_once(pool, bytes, pool.share_bytes(Use::LargeMessages));
         if lease.is_none() {
             self.large.awaiting_copy.insert(key.queue);
-            // The original may be what has the overdraft, and then must be able to give that up.
-            let log = self.logs.get_mut(&key).expect("a lane's log is open");
-            log.pinned.take_if(|it| *it == seq);
             log.uncopied = Some(seq);
         }
         lease.map(Some).ok_or(NoRoom)

@@ -131,6 +131,12 @@ impl Log {
         chunk.batch.messages().nth((seq - chunk.seq) as usize)
     }
 
+    /// Its queue has no more need of these messages in memory.
+    #[inline]
+    pub(super) fn unpin(&mut self, seqs: Range<u64>) {
+        self.pinned.take_if(|it| seqs.contains(it));
+    }
+
     pub(super) fn evict_saved(&mut self) {
         self.evict_saved_if(|_| true);
     }

@@ -16,13 +16,15 @@
 //! The durable messages below 2 go first, then `c`, then `d`. If `a` is requeued, its number is
 //! still below 2, so it takes its old place ahead of `c`.
 
+use std::cell::Cell;
 use std::ops::Range;
 
+use crate::base::ids::LaneId;
 use crate::queue::common::Common;
 use crate::queue::context::MustWait;
 use crate::queue::lanes::Lanes;
 use crate::queue::rank::rank;
-use crate::store::Store;
+use crate::store::{LogKey, Store};
 use crate::topology::QueueKind;
 
 /// How many high-priority messages a quorum queue delivers for each normal one.
@@ -39,9 +41,29 @@ pub(super) struct Head {
 pub(super) struct LaneOrder {
     /// How many messages of a quorum queue have gone ahead of a waiting one of normal priority.
     overtakes: u64,
+    /// So that message need not stay in memory beside the durable ones that go first. Both may be large.
+    last_transient: Cell<Option<TransientHead>>,
+}
+
+#[derive(Clone, Copy)]
+struct TransientHead {
+    lane: LaneId,
+    seq: u64,
+    order: u64,
 }
 
 impl LaneOrder {
+    fn order_of(&self, key: LogKey, seq: u64, store: &mut Store) -> Result<u64, MustWait> {
+        if let Some(last) =
+            self.last_transient.get().filter(|it| (it.lane, it.seq) == (key.lane, seq))
+        {
+            return Ok(last.order);
+        }
+        let order = store.chunk(key, seq).ok_or(MustWait)?.stamp.order;
+        self.last_transient.set(Some(TransientHead { lane: key.lane, seq, order }));
+        Ok(order)
+    }
+
     pub(super) fn head(
         &self,
         common: &Common,
@@ -56,8 +78,8 @@ impl LaneOrder {
         let count_ahead = if is_quorum {
             QUORUM_RATIO.saturating_sub(self.overtakes)
         } else if rank(first_lane.id()) == rank(second_lane.id()) {
-            let transient = store.chunk(second_lane.key(), second.seqs.start).ok_or(MustWait)?;
-            transient.stamp.order.saturating_sub(first.seqs.start)
+            self.order_of(second_lane.key(), second.seqs.start, store)?
+                .saturating_sub(first.seqs.start)
         } else {
             return Ok(Some(first));
         };
