@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use leveret::base::limits::{CLIENT_FREE_BYTES, KIB};
+use leveret::base::limits::{CLIENT_FREE_BYTES, KIB, TRACKING_MIN_BYTES};
 use leveret::base::memory::Use;
 use leveret::message::Properties;
 use leveret::shard::Shard;
@@ -28,8 +28,9 @@ pub fn balances<'a>(shards: impl IntoIterator<Item = &'a Shard>) -> Option<Strin
 }
 
 /// A simulated limit is far below what a shard needs anyway, so each connection may add what it is
-/// always granted, one message, and what one read's batches take in all queues. It also lacks the core's own part, from which queues have their
-/// first indexes. Large messages may overdraw their share by one.
+/// always granted, one message, and what one read's batches take in all queues. It also lacks the
+/// core's own part, from which come the first indexes and records of deliveries. Large messages may
+/// overdraw their share by one.
 pub fn account_within_limit(shard: &Shard, connections: usize, plan: &Plan) -> Option<String> {
     let pool = shard.account().pool();
     let (lent_bytes, share_bytes) =
@@ -43,7 +44,8 @@ pub fn account_within_limit(shard: &Shard, connections: usize, plan: &Plan) -> O
     let groups = if plan.has_failovers() { plan.queues.len() } else { 1 };
     let granted_bytes = (connections + 1)
         * (CLIENT_FREE_BYTES + groups * plan.body_bytes_max as usize + plan.queues.len() * KIB)
-        + of_core.iter().sum::<usize>();
+        + of_core.iter().sum::<usize>()
+        + shard.account().used_bytes(Use::Tracking).min(TRACKING_MIN_BYTES);
     (used_bytes > pool.shards() * plan.shard_memory_bytes + granted_bytes).then(|| {
         let uses = Use::all().map(|it| (it, shard.account().used_bytes(it)));
         format!("{connections} connections have taken the account past the limit: {uses:?}")
