@@ -94,6 +94,12 @@ pub enum Publisher {
 }
 
 impl Publisher {
+    /// Whether it publishes a shard's own traces and events.
+    #[inline]
+    pub fn is_of_notices(self) -> bool {
+        matches!(self, Self::Session(it) if it.connection.is_api() && it == it.connection.socket())
+    }
+
     pub fn shard(self) -> ShardId {
         match self {
             Self::Session(session) => session.connection.shard,

@@ -119,6 +119,25 @@ fn floods_of_changes_and_of_channels_are_told_whole() {
 }
 
 #[test]
+fn changes_go_on_while_their_events_pass_a_deduplicating_exchange() {
+    const COUNT: usize = 1500;
+    let flags = ["--event-exchange", "/", "--memory-limit", "128MiB"];
+    let broker = Broker::stopped().cores(2).flags(&flags).started();
+    let (api, mut raw, listeners) = (broker.api(), broker.raw(), ["e0", "e1", "e2", "e3"]);
+    let arguments = json!({"x-message-deduplication": true});
+    api.put("exchanges/%2F/x", json!({"type": "fanout", "durable": true, "arguments": arguments}));
+    for queue in listeners {
+        raw.queue(queue, &Default::default());
+        raw.bind(queue, "x", "");
+    }
+    let binding = json!({"routing_key": "queue.created"});
+    api.ok("POST", &format!("bindings/%2F/e/{EVENTS}/e/x"), binding);
+    let queue = |number| json!({"name": format!("q{number}"), "vhost": "/", "durable": true});
+    api.ok("POST", "definitions", json!({"queues": Vec::from_iter((0..COUNT).map(queue))}));
+    until("all events", || listeners.iter().all(|queue| raw.ready(queue) == COUNT));
+}
+
+#[test]
 fn a_stop_tells_of_the_connections_that_it_closes() {
     let mut broker = Broker::stopped().flags(&["--event-exchange", "/"]).started();
     let _client = listener(&broker, "events", EVENTS, "connection.closed");

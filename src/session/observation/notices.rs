@@ -125,9 +125,11 @@ impl Notices {
             let session = ConnectionAddr::for_api(outbox.shard(), cause as u32).socket();
             let (input, publisher) = (Input::default(), Publisher::Session(session));
             let bytes = self.batcher.send(&input, publisher, Offer::Publish, outbox, |_| None);
-            self.take_window(cause, bytes, gauges);
+            gauges.take_window(bytes);
             gauges.return_window(estimate_bytes);
-            self.return_window(session, estimate_bytes);
+            if let Some(window) = self.windows.get_mut(cause as usize) {
+                window.correct(estimate_bytes, bytes);
+            }
             self.frames = Vec::new();
         }
     }
@@ -135,10 +137,8 @@ impl Notices {
     /// Queues have taken what `session` has published. It may be any.
     #[inline]
     pub fn return_window(&mut self, session: SessionAddr, bytes: usize) {
-        let connection = session.connection;
-        if connection.is_api()
-            && session == connection.socket()
-            && let Some(window) = self.windows.get_mut(connection.generation as usize)
+        if Publisher::Session(session).is_of_notices()
+            && let Some(window) = self.windows.get_mut(session.connection.generation as usize)
         {
             window.give_back(bytes);
         }

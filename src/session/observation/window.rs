@@ -25,25 +25,29 @@ impl Window {
         Self { can_wait: false, ..Self::new(limit_bytes) }
     }
 
-    /// Queues hold back no window for a full index, though each message adds to it.
     #[inline]
-    fn is_open(&self, gauges: &Gauges) -> bool {
-        self.used_bytes <= self.limit_bytes && !gauges.is_index_full()
+    fn is_spent(&self) -> bool {
+        self.used_bytes > self.limit_bytes
     }
 
     #[inline]
     pub(super) fn holds_up(&self, gauges: &Gauges) -> bool {
-        !self.is_open(gauges) && self.can_wait && self.stuck_ms < STALL_MS
+        self.is_spent() && !self.is_given_up(gauges)
     }
 
-    /// Whether notices are dropped, so that their cause can go on.
+    /// Whether notices are dropped, so that their cause can go on. Each would add to a full index,
+    /// and no waiting empties that.
     pub(super) fn is_given_up(&self, gauges: &Gauges) -> bool {
-        !self.is_open(gauges) && self.stuck_ms >= STALL_MS
-            || !self.can_wait && self.used_bytes > self.limit_bytes
+        gauges.is_index_full() || self.is_spent() && (!self.can_wait || self.stuck_ms >= STALL_MS)
     }
 
     pub(super) fn take(&mut self, bytes: usize) {
         self.used_bytes += bytes;
+    }
+
+    /// Takes back an estimate. That is no sign that queues take anything.
+    pub(super) fn correct(&mut self, estimate_bytes: usize, bytes: usize) {
+        self.used_bytes = (self.used_bytes + bytes).strict_sub(estimate_bytes);
     }
 
     pub(super) fn give_back(&mut self, bytes: usize) {
@@ -52,7 +56,7 @@ impl Window {
     }
 
     pub(super) fn tick(&mut self, gauges: &Gauges) {
-        let is_stuck = !self.is_open(gauges) && gauges.is_store_full();
+        let is_stuck = self.is_spent() && gauges.is_store_full();
         self.stuck_ms = if is_stuck { self.stuck_ms + TICK_MS } else { 0 };
     }
 }
@@ -86,8 +90,18 @@ mod tests {
             window.give_back(1);
         }
         wait(window, STALL_MS, gauges);
+        window.correct(2, 1);
         assert!(window.is_given_up(gauges) && !window.holds_up(gauges));
         window.give_back(1);
         assert!(window.holds_up(gauges));
+    }
+
+    #[test]
+    fn a_full_index_holds_nothing_up() {
+        let (window, gauges) = (&mut Window::new(10), &mut Gauges::default());
+        gauges.note_index(true);
+        assert!(!window.holds_up(gauges));
+        window.take(20);
+        assert!(window.is_given_up(gauges) && !window.holds_up(gauges));
     }
 }

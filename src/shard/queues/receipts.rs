@@ -122,10 +122,14 @@ impl Receipts {
         }
         // Late confirms come when the forwarder has sent their messages on, which takes its window.
         // What is withheld cannot spill, so nothing but that window bounds it.
-        if let (Publisher::Forwarder(..), 1.., false) =
-            (pending.publisher, entered.unconfirmed, pending.was_withheld)
-        {
-            outbox.return_window(pending.publisher, std::mem::take(&mut pending.window_bytes));
+        if entered.unconfirmed > 0 && !pending.was_withheld {
+            let publisher = pending.publisher;
+            if let Publisher::Forwarder(..) = publisher {
+                outbox.return_window(publisher, std::mem::take(&mut pending.window_bytes));
+            } else if publisher.is_of_notices() {
+                // They may also wait for a change, and changes wait for the window of their events.
+                self.stored.0.push((publisher, std::mem::take(&mut pending.window_bytes)));
+            }
         }
         self.count_answers(key, entered.queues, store, outbox);
     }
