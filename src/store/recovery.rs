@@ -46,7 +46,7 @@ pub enum RecoveryError {
     )]
     IndexTooLarge { limit_mib: usize },
     #[error(
-        "a stored message does not fit in the memory for large messages: start with --max-message-size {size_mib}MiB or more, until it has been consumed"
+        "a stored message does not fit in the memory for large messages: start with --max-message-size {size_mib}MiB or more, and the --memory-limit that this needs, until it has been consumed"
     )]
     MessageTooLarge { size_mib: usize },
 }
