@@ -55,7 +55,7 @@ fn perftest_spellings_mean_what_the_long_flags_do() {
 fn what_cannot_be_done_is_refused_by_name() {
     let long_name = format!("-u {}", "q".repeat(256));
     for (options, cause) in [
-        ("-sni host", "--sni"),
+        ("-sni host", "-sni: add ?server_name_indication=NAME"),
         ("-r 0", "--rate must be above 0"),
         ("-z inf", "--time must be a finite number"),
         ("-q 5 -A 6", "no ack would ever be sent"),
