@@ -52,6 +52,8 @@ def test_an_auto_delete_queue_ends_when_its_last_consumer_dies_with_its_leader(c
     leader = number(queues(cluster, 0)["consumed"]["leader"])
     consumer = connect(leader).channel()
     consumer.basic_consume("consumed", print)
+    # Its answer shows that the other copies know of the consumer.
+    consumer.queue_declare("consumed", passive=True)
     cluster.end(leader)
     eventually(lambda: list(queues(cluster, (leader + 1) % 3)) == ["unused"], "the queue to end")
 
