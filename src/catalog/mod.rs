@@ -152,7 +152,7 @@ impl Catalog {
             | ToCatalog::RequestMigration(..)
             | ToCatalog::Migrated { .. }
             | ToCatalog::MigrationCancelled(_)
-            | ToCatalog::StoreFull(..)
+            | ToCatalog::Alarms(..)
             | ToCatalog::Groups(..)
             | ToCatalog::ConnectionClosed(_) => None,
             ToCatalog::Edit(edits, responder) => Some(Reply::to_operator(

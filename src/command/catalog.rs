@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::Responder;
-use super::cluster::{GroupReport, NodeEdit};
+use super::cluster::{Alarms, GroupReport, NodeEdit};
 use crate::base::error::Error;
 use crate::base::ids::{ConnectionAddr, Name, QueueAddr, QueueId, SessionAddr, ShardId, Version};
 use crate::message::TableBuf;
@@ -26,8 +26,8 @@ pub enum ToCatalog {
     QueueDrained(QueueId, Author),
     /// The shard has applied the topology up to this version.
     Applied(ShardId, Version),
-    /// In a cluster: whether the shard has no room for more messages.
-    StoreFull(ShardId, bool),
+    /// In a cluster: what the shard now lacks for more messages.
+    Alarms(ShardId, Alarms),
     /// In a cluster: the replicated groups that the shard leads now.
     Groups(ShardId, GroupReport),
     /// Asks whether the limits allow a new connection, or more sessions on one.

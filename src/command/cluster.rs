@@ -129,6 +129,22 @@ pub enum CatalogPacket {
     Usage(Vec<(Holder, Usage)>),
 }
 
+/// What a shard or a node lacks for more messages. Either blocks the publishers of all nodes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Alarms {
+    pub is_disk_full: bool,
+    pub is_index_full: bool,
+}
+
+impl FromIterator<Self> for Alarms {
+    fn from_iter<I: IntoIterator<Item = Self>>(all: I) -> Self {
+        all.into_iter().fold(Self::default(), |a, b| Self {
+            is_disk_full: a.is_disk_full || b.is_disk_full,
+            is_index_full: a.is_index_full || b.is_index_full,
+        })
+    }
+}
+
 /// What each node tells all others, five times a second and whenever it has applied a change or
 /// hears other nodes than before.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -146,7 +162,7 @@ pub struct Status {
     pub applied_index: u64,
     /// The nodes that it hears from.
     pub heard: BTreeSet<NodeId>,
-    pub is_store_full: bool,
+    pub alarms: Alarms,
     /// The replicated groups that it leads.
     pub groups: Vec<GroupStatus>,
     /// The replicated groups in whose copy it has found damage.

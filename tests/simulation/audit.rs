@@ -52,6 +52,22 @@ pub fn account_within_limit(shard: &Shard, connections: usize, plan: &Plan) -> O
     })
 }
 
+/// Whether the shard has cause to block publishers for its index: that has outgrown what any shard may have,
+/// the memory for it is spent twice over, and there are the messages to account for it.
+pub fn index_fills_memory(shard: &Shard) -> bool {
+    let (account, pool) = (shard.account(), shard.account().pool());
+    let sum = |bytes: &dyn Fn(Use) -> usize| room::USES.into_iter().map(bytes).sum::<usize>();
+    let messages = || shard.stored_messages().map(|(_, count)| count as usize).sum::<usize>();
+    account.used_bytes(Use::Indexes) > room::FREE_BYTES
+        && sum(&|it| pool.lent_bytes(it)) > 2 * sum(&|it| pool.share_bytes(it))
+        && messages() * KIB > room::FREE_BYTES
+}
+
+/// An index that has filled the memory blocks publishers until an eighth of it has gone.
+pub fn index_may_block(shard: &Shard) -> bool {
+    shard.account().used_bytes(Use::Indexes) >= room::FREE_BYTES / 8 * 7
+}
+
 /// With no client and no message, only what belongs to queues as such is still charged.
 pub fn account_is_clear<'a>(shards: impl IntoIterator<Item = &'a Shard>) -> Option<String> {
     let is_of_queues =

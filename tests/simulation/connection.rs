@@ -279,12 +279,16 @@ impl Connection {
                 self.send(0, &ConnectionCloseOk {});
                 self.socket.disconnect(&self.sim, false);
             }
-            Method::ConnectionBlocked(_) => {
-                assert!(
-                    (disk_has_failed() || self.sim.history.borrow().has_had_quota)
-                        && !self.is_blocked.replace(true),
-                    "blocked for no cause"
-                );
+            Method::ConnectionBlocked(blocked) => {
+                let reason = String::from_utf8_lossy(blocked.reason);
+                let history = self.sim.history.borrow();
+                let has_cause = match &*reason {
+                    "low on disk" => history.disk_has_failed,
+                    "low on memory" => history.has_index_filled_memory,
+                    _ => reason.contains("max-stored-bytes") && history.has_had_quota,
+                };
+                assert!(has_cause, "blocked for no cause: {reason}");
+                assert!(!self.is_blocked.replace(true), "it was blocked already");
             }
             Method::ConnectionUnblocked(_) => assert!(self.is_blocked.take(), "it was not blocked"),
             _ => return false,

@@ -197,6 +197,8 @@ pub struct History {
     pub disk_has_failed: bool,
     /// Whether the vhost of the plan may have had a `max-stored-bytes`.
     pub has_had_quota: bool,
+    /// Whether the index of a backlog has taken all the memory that it may have.
+    pub has_index_filled_memory: bool,
     pub last_delivery_at: u64,
     /// A checksum of every byte that clients have read, and of when they read it.
     pub digest: u32,

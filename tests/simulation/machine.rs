@@ -138,8 +138,13 @@ impl Machine {
     }
 
     pub fn finish_tasks(&mut self) {
-        let has_finished = self.run_until(LIVENESS_TIMEOUT, Self::has_no_tasks);
+        self.run_until(LIVENESS_TIMEOUT, Self::has_no_tasks);
+        self.expect_no_tasks();
+    }
+
+    pub fn expect_no_tasks(&self) {
         let stuck: Vec<_> = self.tasks.iter().flatten().map(|task| task.name).collect();
+        let has_finished = self.has_no_tasks() && !self.has_crashed();
         assert!(has_finished, "faults have stopped, but these clients are stuck: {stuck:?}");
     }
 

@@ -12,7 +12,7 @@ use crate::checker::{self, Run};
 use crate::clients::{admin, model, operator, races, relay, traffic};
 use crate::history::{Exit, Purge};
 use crate::machine::{LIVENESS_TIMEOUT, Machine};
-use crate::plan::{Plan, Role};
+use crate::plan::{Kind, Plan, Role};
 use crate::process::CrashPoint;
 use crate::sim::{Event, MS, SECOND, Sim, trace};
 use crate::{audit, backup, boot, faults};
@@ -162,8 +162,25 @@ fn stop_faults(machine: &mut Machine) {
     machine.sim.is_load_on.set(false);
     machine.disk.clear_faults();
     lift_quota(machine);
-    machine.finish_tasks();
+    finish_publishers(machine);
     await_idle(machine);
+}
+
+/// Runs clients that may publish to their end. A full index rightly blocks them until messages are consumed,
+/// and then must let them go on.
+pub fn finish_publishers(machine: &mut Machine) {
+    let sim = machine.sim.clone();
+    let may_be_blocked = |machine: &Machine| {
+        sim.history.borrow().has_index_filled_memory && machine.shards().any(audit::index_may_block)
+    };
+    machine.run_until(LIVENESS_TIMEOUT, |it| it.has_no_tasks() || may_be_blocked(it));
+    if !may_be_blocked(machine) {
+        return machine.expect_no_tasks();
+    }
+    for queue in sim.plan.queues_where(|it| it.role != Role::Private && it.kind != Kind::Stream) {
+        machine.spawn("backlog consumer", operator::consume_backlog(sim.clone(), queue));
+    }
+    machine.finish_tasks();
 }
 
 /// The quota stays, out of reach, so that the shards' counts of it are checked too.
@@ -199,7 +216,8 @@ fn last_incarnation(machine: &mut Machine) -> bool {
         machine.run_for(SECOND + MS);
     }
     sim.forbids_connection_loss.set(true);
-    machine.run_client("race check", races::inspect(sim.clone()));
+    machine.spawn("race check", races::inspect(sim.clone()));
+    finish_publishers(machine);
     expect_agreement(machine);
     true
 }

@@ -7,6 +7,7 @@ use std::rc::Rc;
 use bytes::Bytes;
 use leveret::base::ids::{ConnectionAddr, ShardId};
 use leveret::base::limits::TICK_MS;
+use leveret::base::memory::Use;
 use leveret::command::cluster::{Packet, Route};
 use leveret::command::{Envelope, ToCatalog};
 use leveret::shard::{Driver, MigratingConnection, Shard};
@@ -202,6 +203,14 @@ impl ShardThread {
         let excess =
             crate::audit::account_within_limit(shard, sim.connections_max.get(), &sim.plan);
         assert_eq!(excess, None, "on shard {}", io.index);
+        if !sim.history.borrow().has_index_filled_memory && crate::audit::index_fills_memory(shard)
+        {
+            let (bytes, count) =
+                (shard.account().used_bytes(Use::Indexes), shard.stored_messages());
+            let count: u64 = count.map(|(_, count)| count).sum();
+            trace!(sim, "shard {} has {bytes} bytes of index for {count} messages", io.index);
+            sim.history.borrow_mut().has_index_filled_memory = true;
+        }
 
         // The next tick would hide a lost wake-up, so a turn that is not due must find no work.
         if sim.plan.checks_deadlines && shard.deadline_ms() > now_ms && !shard.has_stopped() {

@@ -131,7 +131,7 @@ impl Member {
     pub fn handle(&mut self, command: ToCatalog) {
         match command {
             ToCatalog::Applied(shard, version) => self.shards.note_applied(shard, version),
-            ToCatalog::StoreFull(shard, is_full) => self.shards.note_store(shard, is_full),
+            ToCatalog::Alarms(shard, alarms) => self.shards.note_alarms(shard, alarms),
             ToCatalog::Groups(shard, report) => {
                 if self.shards.note_groups(shard, report) {
                     self.maintenance_ms = 0;
@@ -279,9 +279,9 @@ impl Member {
         let applied_index = others()
             .map(|it| it.map_or(0, |it| it.applied_index))
             .fold(self.shards.applied_index(), u64::min);
-        let is_full = others().flatten().any(|it| it.is_store_full);
+        let alarms = others().flatten().map(|it| it.alarms).collect();
         self.shards.send_due_replies(applied_index, driver);
-        self.shards.note_other_stores(is_full, driver);
+        self.shards.note_others_alarms(alarms, driver);
     }
 
     fn view(&self) -> LocalView {
@@ -446,7 +446,7 @@ impl Member {
         }
         self.status.heard = heard;
         (self.status.sent_ms, self.status.applied_index) = (now_ms, applied_index);
-        self.status.is_store_full = self.shards.is_store_full();
+        self.status.alarms = self.shards.alarms();
         (self.status.groups, self.status.damaged) = (self.shards.groups(), self.shards.damaged());
         let leader = self.lease.leader().filter(|_| self.lease.holds(now_ms));
         let leader = self.leader.as_ref().map(|_| self.own).or(leader);

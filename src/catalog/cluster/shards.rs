@@ -4,10 +4,10 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
 use super::Driver;
-use crate::base::ids::{GroupId, IdSet, ShardId, Version};
+use crate::base::ids::{GroupId, ShardId, Version};
 use crate::catalog::reply::Reply;
 use crate::catalog::versions::Versions;
-use crate::command::cluster::{GroupReport, GroupStatus, News};
+use crate::command::cluster::{Alarms, GroupReport, GroupStatus, News};
 use crate::command::{Command, Envelope, ToShard};
 use crate::topology::Change;
 use crate::topology::roster::Roster;
@@ -20,24 +20,23 @@ pub(super) struct Shards {
     applied_index: u64,
     /// Each waits until every serving node has applied the catalog to its index.
     held: VecDeque<(u64, Reply)>,
-    with_full_store: IdSet<ShardId>,
-    is_other_store_full: bool,
+    alarms: BTreeMap<ShardId, Alarms>,
+    others_alarms: Alarms,
     groups: BTreeMap<ShardId, GroupReport>,
 }
 
 impl Shards {
     pub(super) fn new(count: u16) -> Self {
-        let (sent, applied_index, held, with_full_store, groups, is_other_store_full) =
-            Default::default();
+        let (sent, applied_index, held, alarms, groups, others_alarms) = Default::default();
         Self {
             count,
             versions: Versions::new(count),
             sent,
             applied_index,
             held,
-            with_full_store,
+            alarms,
             groups,
-            is_other_store_full,
+            others_alarms,
         }
     }
 
@@ -100,12 +99,8 @@ impl Shards {
         self.versions.send_due_replies(&mut |shard, envelope| driver.send(shard, envelope));
     }
 
-    pub(super) fn note_store(&mut self, shard: ShardId, is_full: bool) {
-        _ = if is_full {
-            self.with_full_store.insert(shard)
-        } else {
-            self.with_full_store.remove(&shard)
-        };
+    pub(super) fn note_alarms(&mut self, shard: ShardId, alarms: Alarms) {
+        self.alarms.insert(shard, alarms);
     }
 
     /// Returns whether the other nodes should hear of it at once.
@@ -128,17 +123,22 @@ impl Shards {
         self.groups.values().map(|it| it.applied_entries).sum()
     }
 
-    pub(super) fn is_store_full(&self) -> bool {
-        !self.with_full_store.is_empty()
+    pub(super) fn alarms(&self) -> Alarms {
+        self.alarms.values().copied().collect()
     }
 
     /// Publishers are blocked while a node that serves has no room, as their queues may have a copy there.
-    pub(super) fn note_other_stores(&mut self, is_full: bool, driver: &mut impl Driver) {
-        if std::mem::replace(&mut self.is_other_store_full, is_full) != is_full {
-            for shard in (0..self.count).map(ShardId) {
-                let commands = vec![Command::Shard(ToShard::DiskFull(is_full))];
-                driver.send(shard, Envelope::Commands { version: Version(0), commands });
-            }
+    pub(super) fn note_others_alarms(&mut self, alarms: Alarms, driver: &mut impl Driver) {
+        let Alarms { is_disk_full, is_index_full } = alarms;
+        let before = std::mem::replace(&mut self.others_alarms, alarms);
+        for shard in (0..self.count).map(ShardId).filter(|_| alarms != before) {
+            let changes = [
+                (is_disk_full != before.is_disk_full).then_some(ToShard::DiskFull(is_disk_full)),
+                (is_index_full != before.is_index_full)
+                    .then_some(ToShard::IndexFull(is_index_full)),
+            ];
+            let commands = changes.into_iter().flatten().map(Command::Shard).collect();
+            driver.send(shard, Envelope::Commands { version: Version(0), commands });
         }
     }
 }

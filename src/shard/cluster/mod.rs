@@ -31,7 +31,8 @@ use super::Driver;
 use crate::base::ids::{GroupId, NodeId, ShardId, Version};
 use crate::base::least;
 use crate::command::cluster::{
-    Body, Core, GroupReport, Input, LogPosition, News, Packet, Process, ShardPacket, TransferStep,
+    Alarms, Body, Core, GroupReport, Input, LogPosition, News, Packet, Process, ShardPacket,
+    TransferStep,
 };
 use crate::command::{Command, DirectReplyAddr, ToCatalog, ToSession, ToShard};
 use crate::raft::{Executor, Reign};
@@ -61,7 +62,7 @@ pub(super) struct Cluster {
     maintenance_ms: u64,
     /// What the catalog was last told.
     report: GroupReport,
-    is_store_full: bool,
+    alarms: Alarms,
     is_leaving: bool,
 }
 
@@ -81,7 +82,7 @@ impl Cluster {
             lease_ms,
             maintenance_ms,
             report,
-            is_store_full,
+            alarms,
             is_leaving,
         ) = Default::default();
         Self {
@@ -95,7 +96,7 @@ impl Cluster {
             lease_ms,
             maintenance_ms,
             report,
-            is_store_full,
+            alarms,
             is_leaving,
         }
     }
@@ -338,9 +339,10 @@ impl Cluster {
         self.groups.values_mut().for_each(|group| group.propose(&self.roster, parts));
         self.run_raft(&mut local);
         let (own, store) = (self.shared.post.own(), local.queues.store());
-        let is_full = store.is_disk_full() || store.is_index_full();
-        if std::mem::replace(&mut self.is_store_full, is_full) != is_full {
-            self.shared.for_catalog.push(ToCatalog::StoreFull(own.shard, is_full));
+        let alarms =
+            Alarms { is_disk_full: store.is_disk_full(), is_index_full: store.is_index_full() };
+        if std::mem::replace(&mut self.alarms, alarms) != alarms {
+            self.shared.for_catalog.push(ToCatalog::Alarms(own.shard, alarms));
         }
         self.shared.post.flush(local.cx.settings.shards, driver, |packet| {
             let Packet::Shard(packet) = packet else { unreachable!("Raft does not call itself") };

@@ -131,7 +131,8 @@ pub(super) async fn end_with_dead_letters(sim: &Rc<Sim>, name: &str) -> ClientRe
     while ending == "expires" && is_routed(sim, &mut watcher, name).await? {
         sim.sleep(100 * MS).await;
     }
-    let may_have_lacked_room = |it: &History| it.disk_has_failed || it.has_had_quota;
+    let may_have_lacked_room =
+        |it: &History| it.disk_has_failed || it.has_had_quota || it.has_index_filled_memory;
     let may_be_late = ending == "expires" || may_have_lacked_room(&sim.history.borrow());
     while may_be_late && watcher.count(&dlq).await? < count {
         sim.sleep(100 * MS).await;

@@ -5,7 +5,7 @@ use std::rc::Rc;
 use leveret::message::TableBuf;
 use leveret::protocol::amqp091::codec::method::*;
 
-use super::{ClientResult, queue_exists};
+use super::{ClientResult, expect_justified_close, queue_exists};
 use crate::channel::{Channel, Mode};
 use crate::connection::{ClientError, Connection};
 use crate::history::{Outcome, Subscription};
@@ -153,6 +153,24 @@ pub async fn drain(sim: Rc<Sim>, queue: usize) -> ClientResult {
         }
         (outcome, _) => outcome,
     }
+}
+
+/// Acknowledges what a queue delivers until it goes quiet, beside any other clients.
+pub async fn consume_backlog(sim: Rc<Sim>, queue: usize) -> ClientResult {
+    let consumed = async {
+        let mut channel = Channel::connect(&sim).await?;
+        let options = Subscription { queue: Some(queue), prefetch: 64, ..Default::default() };
+        channel.consume(&sim.plan.queues[queue].name, options, Default::default()).await?;
+        loop {
+            channel.listen(Some(QUIET), |it| !it.unacked.is_empty()).await?;
+            if channel.unacked.is_empty() {
+                return channel.close().await;
+            }
+            channel.settle_all(Outcome::Ack);
+        }
+    };
+    expect_justified_close(&sim, consumed.await);
+    Ok(())
 }
 
 /// Deletes the queues that a drain does not empty, and some others.

@@ -11,7 +11,7 @@ use crate::checker::{self, Run};
 use crate::clients::{admin, model, operator, races, traffic};
 use crate::machine::{LIVENESS_TIMEOUT, Machine};
 use crate::plan::{Plan, Role, Weather};
-use crate::scenario::drain;
+use crate::scenario::{drain, finish_publishers};
 use crate::sim::{Event, MS, SECOND, Sim, trace};
 
 /// Panics if the cluster breaks a promise. Returns a digest of all that clients have read.
@@ -43,7 +43,8 @@ pub fn run(seed: u64) -> u32 {
     heal(machine);
     sim.forbids_connection_loss.set(true);
     sim.history.borrow_mut().has_lacked_leader = machine.shards().any(Shard::has_lacked_leader);
-    machine.run_client("race check", races::inspect(sim.clone()));
+    machine.spawn("race check", races::inspect(sim.clone()));
+    finish_publishers(machine);
     machine.run_client("race client", races::clean_up(sim.clone()));
     drain(machine);
     forget_what_lost_processes_heard(machine);
@@ -94,7 +95,7 @@ fn heal(machine: &mut Machine) {
         node.start_at = 0;
         node.disk.clear_faults();
     }
-    machine.finish_tasks();
+    finish_publishers(machine);
     // A lease that has lapsed is noticed only a little later.
     let mut may_lose_more = true;
     while may_lose_more {
