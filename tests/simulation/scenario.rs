@@ -232,7 +232,11 @@ fn start_with_flipped_bit(machine: &mut Machine) -> bool {
     sim.forbids_connection_loss.set(true);
     machine.disk.clear_faults();
     match (machine.start(|| shard_count(&sim)), flipped) {
-        (Ok(()), _) => true,
+        (Ok(()), _) => {
+            // A damaged queue would keep its vhost over a quota, and so all dead letters waiting.
+            lift_quota(machine);
+            true
+        }
         (Err(RecoveryError::Damage(it)), Some((file, offset)))
             if it.file == file && it.offset <= offset =>
         {
@@ -287,8 +291,6 @@ fn drain_on_a_full_disk(machine: &mut Machine) {
 /// Chance seldom brings that about.
 fn crash_during_a_relay(machine: &mut Machine) {
     let (sim, committed) = (machine.sim.clone(), Rc::new(Cell::new(0)));
-    // A start with a flipped bit has kept the last quota.
-    lift_quota(machine);
     machine.run_client("relay", relay::set_up(sim.clone()));
     sim.forbids_connection_loss.set(false);
     machine.spawn("relay", relay::run(sim.clone(), committed.clone()));
