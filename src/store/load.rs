@@ -101,10 +101,6 @@ impl Loads {
         }
     }
 
-    pub(super) fn is_idle(&self) -> bool {
-        self.waiting.is_empty() && self.running.is_empty()
-    }
-
     pub(super) fn has_waiting(&self) -> bool {
         !self.waiting.is_empty()
     }

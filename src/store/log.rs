@@ -46,7 +46,7 @@ pub struct Log {
     pub(super) bookmark: Option<Box<Bookmark>>,
     /// The message for which a read was last begun.
     pub(super) missed: Option<u64>,
-    /// A message that had to be read twice in a row, and is not evicted while any read is under way. Its
+    /// A message that had to be read twice in a row, and is not evicted until the next scan. Its
     /// queue may need it together with the head of another lane, and would otherwise read for ever.
     pub(super) pinned: Option<u64>,
     /// The large message that has last found no room for its copy.

@@ -85,15 +85,8 @@ impl Store {
         let mut sizes: Vec<_> = sizes.filter(|&(bytes, _)| bytes > 0).collect();
         sizes.sort_unstable_by_key(|&size| std::cmp::Reverse(size));
         let mut excess_bytes = held_bytes - self.budget.cache_bytes * 3 / 4;
-        // With no read under way, a queue that has not taken its pinned message waits for something else.
-        // That may be a window, which comes back only once that message has left memory.
-        let ends_pins = self.is_memory_full()
-            && self.loads.is_idle()
-            && !self.awaits_large_room()
-            && !self.has_woken();
         for (_, key) in sizes {
             let log = self.logs.get_mut(&key).expect("a holder is a log");
-            log.pinned.take_if(|_| ends_pins);
             excess_bytes = excess_bytes.saturating_sub(log.cache.fair_share(log.cached_bytes()));
             log.evict_saved();
             self.spills.request(key, log);
