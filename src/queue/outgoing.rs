@@ -100,9 +100,8 @@ fn pop_forward(
     if let (None, Some(refusals)) = (&refused_by, cx.store.log(key).refusals()) {
         (refused_by, seqs.end) = refusals.leading(seqs.clone());
     }
-    let seq = seqs.start;
-    let chunk = cx.store.chunk(key, seq).ok_or(MustWait)?;
-    let batch = chunk.take(seqs, SOCKET_BATCH_BYTES.min(cx.forward_room_bytes));
+    let (seq, frame_bytes) = (seqs.start, SOCKET_BATCH_BYTES.min(cx.forward_room_bytes));
+    let batch = cx.store.take_to_forward(key, seqs, frame_bytes).ok_or(MustWait)?;
     let copy_room = cx.store.room_to_copy(key, seq, &batch).map_err(|_| MustWait)?;
     // Neither can spill, so unless the original gives its room up, the copy keeps the overdraft.
     let is_tentative = copy_room.is_some()

@@ -10,9 +10,10 @@ impl Store {
         self.meter.bytes()
     }
 
-    /// Whether publishers must wait for spills to free memory.
+    /// Whether publishers must wait for spills to free memory. They do not wait for a pinned
+    /// message, as its queue may need their window to send it on.
     pub fn is_memory_full(&self) -> bool {
-        self.meter.bytes() > self.budget.cache_max_bytes
+        self.meter.bytes() > self.budget.cache_max_bytes.max(self.spills.pinned_bytes)
     }
 
     /// Whether work that reads before it appends, such as dead-lettering, must wait. What it has

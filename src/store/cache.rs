@@ -1,7 +1,7 @@
 //! The messages of a log that are in memory, and the count of what they pin.
 
 use std::cell::{Cell, OnceCell};
-
+use std::collections::BTreeSet;
 use std::ops::Range;
 use std::rc::{Rc, Weak};
 
@@ -133,6 +133,27 @@ impl MemoryCharge {
 
     pub(super) fn copies(&self) -> &DiskCopies {
         self.0.copies.get_or_init(DiskCopies::default)
+    }
+}
+
+/// Adds up what some chunks keep in memory, as the meter counts it.
+#[derive(Default)]
+pub(super) struct KeptBytes {
+    buffers: BTreeSet<*const Charge>,
+    total: usize,
+}
+
+impl KeptBytes {
+    /// Returns how much the chunk adds.
+    pub(super) fn add(&mut self, chunk: &Chunk) -> usize {
+        let is_new = self.buffers.insert(Rc::as_ptr(&chunk.charge.0));
+        let bytes = CHUNK_OVERHEAD_BYTES + if is_new { chunk.charge.0.bytes } else { 0 };
+        self.total += bytes;
+        bytes
+    }
+
+    pub(super) fn total(&self) -> usize {
+        self.total
     }
 }
 

@@ -77,9 +77,6 @@ impl Store {
         seq: u64,
         batch: &Batch,
     ) -> Result<Option<Lease>, NoRoom> {
-        // The original has been read. It may have the memory or the overdraft that its copy waits for.
-        let log = self.logs.get_mut(&key).expect("a lane's log is open");
-        log.unpin(seq..seq + u64::from(batch.count()));
         let bytes = batch.frames().len();
         if batch.count() > 1 || bytes < self.budget.large_bytes {
             return Ok(None);
@@ -88,7 +85,7 @@ impl Store {
         let lease = Lease::at_once(pool, bytes, pool.share_bytes(Use::LargeMessages));
         if lease.is_none() {
             self.large.awaiting_copy.insert(key.queue);
-            log.uncopied = Some(seq);
+            self.logs.get_mut(&key).expect("a lane's log is open").uncopied = Some(seq);
         }
         lease.map(Some).ok_or(NoRoom)
     }
@@ -257,7 +254,7 @@ mod tests {
         let mut forward = || {
             let (mut is_copied, mut overdrawn) = (false, 0);
             for _ in 0..10 {
-                is_copied |= test.store.chunk(LOG, 0).is_some()
+                is_copied |= test.store.take_to_forward(LOG, 0..1, usize::MAX).is_some()
                     && test.store.room_to_copy(LOG, 0, &batch(1)).is_ok();
                 test.poll().into_iter().for_each(|job| test.complete(job));
                 overdrawn += usize::from(test.store.is_overdrawn());

@@ -4,6 +4,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::io;
+use std::ops::Range;
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -217,6 +218,20 @@ impl Store {
             }
         }
         chunk
+    }
+
+    /// The first of `seqs`, as [`Chunk::take`] gives them. They need no pin after this, with which
+    /// a large one would keep the memory or the overdraft that its copy waits for.
+    pub fn take_to_forward(
+        &mut self,
+        key: LogKey,
+        seqs: Range<u64>,
+        frame_bytes: usize,
+    ) -> Option<Batch> {
+        let batch = self.chunk(key, seqs.start)?.take(seqs.clone(), frame_bytes);
+        let log = self.logs.get_mut(&key).expect("a lane's log is open");
+        log.unpin(seqs.start..seqs.start + u64::from(batch.count()));
+        Some(batch)
     }
 
     /// Says how many of a stream's consumers read it from the disk, each of which gets a share.

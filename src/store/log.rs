@@ -137,6 +137,12 @@ impl Log {
         self.pinned.take_if(|it| seqs.contains(it));
     }
 
+    /// The chunk that an eviction leaves.
+    pub(super) fn pinned_chunk(&self) -> Option<&Chunk> {
+        let seq = self.pinned?;
+        self.cache.overlapping(seq..seq + 1).find(|chunk| chunk.backing == Backing::Saved)
+    }
+
     pub(super) fn evict_saved(&mut self) {
         self.evict_saved_if(|_| true);
     }

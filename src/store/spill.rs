@@ -3,7 +3,7 @@
 use std::collections::{BTreeSet, VecDeque};
 
 use super::Store;
-use super::cache::Backing;
+use super::cache::{Backing, KeptBytes};
 use super::disk::FileName;
 use super::extent::Packing;
 use super::lists::OpenLists;
@@ -34,6 +34,8 @@ pub(super) struct Spills {
     pub refused: bool,
     /// When the logs may next be searched for memory to free.
     pub next_eviction_ms: u64,
+    /// What the last search had to leave, as queues are about to use it. No spill frees that.
+    pub pinned_bytes: usize,
 }
 
 impl Spills {
@@ -47,6 +49,7 @@ impl Spills {
             unsynced: BTreeSet::new(),
             refused: false,
             next_eviction_ms: 0,
+            pinned_bytes: 0,
         }
     }
 
@@ -85,15 +88,19 @@ impl Store {
         let mut sizes: Vec<_> = sizes.filter(|&(bytes, _)| bytes > 0).collect();
         sizes.sort_unstable_by_key(|&size| std::cmp::Reverse(size));
         let mut excess_bytes = held_bytes - self.budget.cache_bytes * 3 / 4;
-        for (_, key) in sizes {
+        let mut pinned = KeptBytes::default();
+        for (cached_bytes, key) in sizes {
             let log = self.logs.get_mut(&key).expect("a holder is a log");
-            excess_bytes = excess_bytes.saturating_sub(log.cache.fair_share(log.cached_bytes()));
+            let freed_bytes = log.cache.fair_share(cached_bytes);
             log.evict_saved();
             self.spills.request(key, log);
+            let kept_bytes = log.pinned_chunk().map_or(0, |chunk| pinned.add(chunk));
+            excess_bytes = excess_bytes.saturating_sub(freed_bytes.saturating_sub(kept_bytes));
             if excess_bytes == 0 {
                 break;
             }
         }
+        self.spills.pinned_bytes = pinned.total();
     }
 
     /// Starts as many writes as the budget allows.
@@ -219,6 +226,26 @@ mod tests {
         test.settle(0..100);
         test.flush();
         assert_eq!(test.folder.of_kind(FileKind::Segment), []);
+    }
+
+    #[test]
+    fn messages_that_are_pinned_block_nobody_as_no_spill_can_free_them() {
+        let mut test = TestStore::new();
+        test.append(100);
+        test.flush();
+        (test.store.budget.cache_bytes, test.store.budget.cache_max_bytes) = (100, 200);
+        let search = |test: &mut TestStore| {
+            test.store.spills.next_eviction_ms = 0;
+            test.poll().into_iter().for_each(|job| test.complete(job));
+        };
+        while test.store.chunk(LOG, 0).is_none() {
+            (0..2).for_each(|_| search(&mut test));
+        }
+        assert!(test.store.held_bytes() > 200 && !test.store.is_memory_full());
+        test.append(1);
+        assert!(test.store.is_memory_full());
+        (0..2).for_each(|_| search(&mut test));
+        assert!(test.store.chunk(LOG, 0).is_some() && !test.store.is_memory_full());
     }
 
     #[test]
