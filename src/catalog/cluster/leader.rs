@@ -54,7 +54,8 @@ impl Leader {
             sent_ms: status.sent_ms,
             index: outlook.index,
         };
-        let refusal = outlook.refusal(from.node, status);
+        // A leader that is out of touch may have a successor, whose roster has the node.
+        let refusal = outlook.refusal(from.node, status).filter(|_| outlook.is_backed);
         let refusal = refusal.map(|reason| CatalogPacket::Refusal { to: from.incarnation, reason });
         refusal.or_else(|| self.admission.renew(from, status, outlook).then_some(lease))
     }
@@ -155,5 +156,25 @@ fn delete_lost_queues(old: &Roster, new: &Roster, definitions: &mut Definitions)
             ids.sort_unstable();
             delete::queues(definitions, ids);
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::base::ids::{Incarnation, NodeId};
+    use crate::catalog::cluster::peers::Peers;
+
+    #[test]
+    fn only_a_leader_that_a_majority_backs_refuses_a_node_that_it_does_not_know() {
+        let (roster, peers) = (&Roster::new(1, 3), &Peers::default());
+        let stranger = Process { node: NodeId(2), incarnation: Incarnation(1) };
+        let status = Status { cluster: Some(roster.id), applied_index: 9, ..Status::default() };
+        let answer = |is_backed| {
+            let outlook = Outlook { own: NodeId(1), roster, peers, index: 5, is_backed, now_ms: 0 };
+            Leader::new(Reign(1), Admission::new(0)).answer(stranger, &status, &outlook)
+        };
+        assert!(matches!(answer(true), Some(CatalogPacket::Refusal { .. })));
+        assert!(answer(false).is_none());
     }
 }
