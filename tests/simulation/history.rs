@@ -176,6 +176,8 @@ pub struct History {
     /// In a cluster: the process of each channel.
     pub processes: Vec<Option<Process>>,
     pub lost_processes: usize,
+    /// The ticks at which a node's process has ended, or been dropped.
+    pub loss_ticks: Vec<u64>,
     /// Whether replicated queues have had no leader for so long that they refused publishes.
     pub has_lacked_leader: bool,
     /// It rises when a leader in a cluster gives up its group.

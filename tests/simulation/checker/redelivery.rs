@@ -41,10 +41,12 @@ pub(super) fn why_invalid(
     let Some((at, outcome)) = settled.filter(|_| is_later) else {
         return (is_later && second.at.tick < open_until).then_some("had two owners");
     };
+    // The last acks are lost in a crash, and with the node of a queue's only copy.
+    let mut losses = run.history.loss_ticks.iter();
+    let has_crashed = !is_same_incarnation && exits[first.at.incarnation] == Exit::Crash
+        || spec.has_one_copy && losses.any(|it| (first.at.tick..second.at.tick).contains(it));
     let is_final = match outcome {
-        Outcome::Ack | Outcome::Discard => {
-            is_same_incarnation || first.is_committed || exits[first.at.incarnation] != Exit::Crash
-        }
+        Outcome::Ack | Outcome::Discard => first.is_committed || !has_crashed,
         Outcome::Requeue => false,
     };
     let is_early = spec

@@ -54,6 +54,11 @@ pub struct Cluster {
     removed: Option<usize>,
 }
 
+fn note_loss(sim: &Sim) {
+    let tick = sim.timestamp().tick;
+    sim.history.borrow_mut().loss_ticks.push(tick);
+}
+
 impl Cluster {
     pub fn new(sim: &Rc<Sim>) -> Self {
         let nodes = (0..sim.plan.nodes)
@@ -184,6 +189,7 @@ impl Cluster {
                     if self.lost.insert(node.id().expect("it runs")) =>
                 {
                     trace!(sim, "node {index} is dropped: {reason}");
+                    note_loss(&sim);
                     let may_be = [Some(Weather::Storm), Some(Weather::OneVictim(index))]
                         .contains(&sim.plan.weather);
                     assert!(may_be, "node {index} was sound, and is dropped, as {reason}");
@@ -242,6 +248,7 @@ impl Cluster {
         node.start_at = self.sim.now().saturating_add(pause);
         self.network.end(id);
         self.lost.insert(id);
+        note_loss(&self.sim);
         self.observe_links();
     }
 }
