@@ -318,13 +318,13 @@ impl Broker {
         let mut rounds = tokio::time::interval(period);
         rounds.set_missed_tick_behavior(MissedTickBehavior::Skip);
         loop {
-            let since_start = rounds.tick().await.into_std() - self.started;
+            rounds.tick().await;
             if self.refresh_stats().await.is_err() || self.totals().await.is_err() {
                 return;
             }
             self.db().end_rate_interval(Instant::now());
             // The history's times are whole periods, so that its samples lie evenly.
-            let now_s = since_start.as_secs() / period.as_secs() * period.as_secs();
+            let now_s = self.started.elapsed().as_secs() / period.as_secs() * period.as_secs();
             self.db().extend_history(now_s, self.resources(&Usage::now()));
             self.taps.close_unread();
             self.memory_budget.set_kept(self.db().bytes());

@@ -8,7 +8,7 @@ use axum::http::request::Parts;
 use axum::http::{HeaderMap, Method};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::answer::AnswerWriter;
 use super::api_session::ApiSession;
@@ -20,7 +20,7 @@ use super::listing::{self, Deferred, Record};
 use super::memory_budget::Reservation;
 use super::query::Query;
 use super::response::{JSON_HEADERS, done, no_content, written};
-
+use super::safeguards;
 use super::stats::{ManagementDb, Sampling};
 use crate::base::ids::Name;
 use crate::command::Edit;
@@ -160,6 +160,18 @@ impl Call {
         outcome.map_err(|refusal| Failure::unauthorised(refusal.reason))
     }
 
+    /// The field that tells a console what to offer. `entrance` is the exchange through which the
+    /// user would publish to the resource, if there is one that clients may publish to.
+    pub(super) fn rights(&self, resource: Resource, entrance: Option<Resource>) -> Value {
+        let has = |right, resource| self.check_right(right, resource).is_ok();
+        json!({"user_rights": {
+            "configure": has(Right::Configure, resource),
+            "write": has(Right::Write, resource),
+            "read": has(Right::Read, resource),
+            "publish": entrance.is_some_and(|it| has(Right::Write, it)),
+        }})
+    }
+
     /// Refuses a user whose AMQP client could not open the vhost of the path, whatever its tags.
     pub(super) fn check_may_connect(&self) -> Result<(), Failure> {
         let outcome = self.db().topology.open_vhost(&self.user.name, self.part("vhost")).map(drop);
@@ -200,6 +212,7 @@ impl Call {
 
     /// Has the catalog make all the edits or none, and logs who asked.
     pub(super) async fn edit(&self, edits: Vec<Edit>) -> Result<(), Failure> {
+        safeguards::check_administrator(self, &edits)?;
         self.broker
             .edit_as(Some(&self.user.name), edits)
             .await?
@@ -212,6 +225,7 @@ impl Call {
 
     pub(super) async fn put(&self, entity: Entity) -> Outcome {
         let is_new = self.db().topology.current(&entity).is_none();
+        safeguards::check_existence(self, is_new)?;
         self.edit(vec![Edit::Put(entity)]).await.map(|()| done(is_new))
     }
 

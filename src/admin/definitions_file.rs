@@ -71,7 +71,7 @@ impl DefinitionsFile {
             return Ok(());
         }
         for (path, bytes) in self.files {
-            let outcome = import::import(broker, &bytes, None, None, None).await.map_err(reason);
+            let outcome = import::import(broker, &bytes, None).await.map_err(reason);
             outcome.with_context(|| format!("cannot import {}", path.display()))?;
         }
         let Some(digest) = self.digest else { return Ok(()) };

@@ -303,6 +303,11 @@ pub const TAP_LEASE_MS: u64 = 10_000;
 pub const TAP_LEFT_MS: u64 = 500;
 /// How many keys that reached no queue an exchange remembers.
 pub const UNROUTABLE_KEYS_MAX: usize = 16;
+/// The headers that are kept with one of those keys, and with those of all exchanges together.
+pub const UNROUTABLE_HEADERS_MAX_BYTES: usize = KIB;
+pub const UNROUTABLE_ALL_HEADERS_MAX_BYTES: usize = 128 * KIB;
+/// How many of the queues that a channel publishes to are noted.
+pub const PUBLISHED_QUEUES_MAX: usize = 8;
 /// How many matching bindings, and how many near misses, an explanation lists for one exchange.
 pub const EXPLAIN_MATCHES_MAX: usize = 1000;
 pub const EXPLAIN_MISSES_MAX: usize = 10;

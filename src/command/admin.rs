@@ -122,6 +122,8 @@ pub struct BrowsedMessage {
     pub state: MessageState,
     pub redelivered: bool,
     pub age_ms: u64,
+    /// What is left of its delay, or of its wait for a retry.
+    pub due_in_ms: Option<u64>,
 }
 
 /// Which dead letters go back. The first three are compared with a message's latest death.

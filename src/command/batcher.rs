@@ -76,8 +76,8 @@ pub struct BatchId(usize);
 pub struct SentBatch<'a> {
     pub batch: &'a Batch,
     pub numbers: PublishNumbers,
-    /// How many queues it goes to, and on how many shards they are. Each shard sends one receipt.
-    pub queues: usize,
+    /// The queues that it goes to, and on how many shards they are. Each shard sends one receipt.
+    pub queues: &'a [QueueAddr],
     pub shards: usize,
 }
 
@@ -221,7 +221,7 @@ impl Batcher {
             let receipt = receipt(SentBatch {
                 batch: &batch,
                 numbers: std::mem::take(&mut open.numbers),
-                queues: open.queues.len(),
+                queues: &open.queues,
                 shards: by_shard().count(),
             });
             for queues in by_shard() {

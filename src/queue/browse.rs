@@ -6,7 +6,8 @@ use std::ops::Range;
 use super::common::Common;
 use super::context::{Context, MustWait};
 use super::lane::Lane;
-use super::rank::rank;
+use super::machine::Machine;
+use super::rank::{is_priority_lane, rank};
 
 use crate::base::ids::LaneId;
 use crate::base::ranges::Ranges;
@@ -108,7 +109,12 @@ impl Browse {
     }
 
     /// Fails if the page needs a read or another turn.
-    fn fill(&mut self, common: &Common, cx: &mut Context) -> Result<(), MustWait> {
+    fn fill(
+        &mut self,
+        machine: &Machine,
+        common: &Common,
+        cx: &mut Context,
+    ) -> Result<(), MustWait> {
         self.seek(cx.store)?;
         while self.page.items.len() < self.count && self.page_bytes < self.bytes_max {
             let Some((mut cursor, transient)) = self.front() else { break };
@@ -132,6 +138,13 @@ impl Browse {
             let chunk = cx.store.chunk(key, seq).ok_or(MustWait)?;
             let batch = chunk.take(one.clone(), usize::MAX);
             let age_ms = cx.now_ms.saturating_sub(cx.time_history.backdated_ms(chunk.stamp.at_ms));
+            let due_ms = match machine {
+                Machine::Work(work) => work.retry_due_ms(key.lane, seq),
+                // In a lane of hops, the order is the end of the delay.
+                Machine::Delay(_) if !is_priority_lane(key.lane) => Some(chunk.stamp.order),
+                Machine::Delay(_) | Machine::Stream(_) => None,
+            };
+            let due_in_ms = due_ms.map(|ms| ms.saturating_sub(cx.now_ms));
             cursor.seqs.remove(one);
             cx.budget.spend_bytes(batch.frames().len());
             self.page_bytes += batch.frames().len();
@@ -140,7 +153,7 @@ impl Browse {
                 if self.page_bytes < self.bytes_max { batch.copied() } else { batch.detached() };
             let state =
                 state_of(seq, common.lanes.find(key.lane).expect("a lane stays"), &common.def);
-            self.page.items.push(BrowsedMessage { batch, state, redelivered, age_ms });
+            self.page.items.push(BrowsedMessage { batch, state, redelivered, age_ms, due_in_ms });
         }
         Ok(())
     }
@@ -187,12 +200,12 @@ impl Browses {
 
     /// Goes on with each page, and sends those that are complete.
     #[inline]
-    pub(super) fn serve(&mut self, common: &Common, cx: &mut Context) {
+    pub(super) fn serve(&mut self, machine: &Machine, common: &Common, cx: &mut Context) {
         if self.unfinished.is_empty() {
             return;
         }
         for mut browse in std::mem::take(&mut self.unfinished) {
-            match browse.fill(common, cx) {
+            match browse.fill(machine, common, cx) {
                 Ok(()) => browse.responder.send(browse.page),
                 Err(MustWait) => self.unfinished.push(browse),
             }

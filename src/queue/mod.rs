@@ -244,7 +244,7 @@ impl Queue {
     fn advance_open(&mut self, cx: &mut Context) {
         let Self { common, machine, requests, browses } = self;
         // Pages go first, or a queue that is always busy would never finish one.
-        browses.serve(common, cx);
+        browses.serve(machine, common, cx);
         match machine {
             Machine::Work(work) => {
                 work.advance(common, cx);

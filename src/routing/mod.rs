@@ -197,6 +197,11 @@ impl<T: Copy + Ord> Router<T> {
         }
     }
 
+    /// Whether all messages with one key go the same way.
+    pub fn is_decided_by_key(&self) -> bool {
+        !self.reads_properties() && !matches!(self.0, Matcher::Random(_))
+    }
+
     /// Whether a message's `CC` and `BCC` keys can add targets to those of its routing key.
     pub fn reads_every_key(&self) -> bool {
         !matches!(self.0, Matcher::Fanout(_) | Matcher::Random(_) | Matcher::ModulusHash(_))

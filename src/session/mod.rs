@@ -772,7 +772,7 @@ impl Session {
         self.poll_confirms(cx);
         cx.counters.messages += self.counts();
         if cx.has_events() {
-            client_events::session_ended(self.addr, &self.consuming.reports(), client, cx);
+            client_events::session_ended(self.addr, &self.consuming.reports(cx.now_ms), client, cx);
         }
         (self.state, self.requester) = (State::Ended, Requester::default());
         self.transaction.iter_mut().for_each(|transaction| _ = transaction.discard(client, cx));
@@ -807,14 +807,16 @@ impl Session {
         }
     }
 
-    pub fn report(&self) -> ChannelReport {
+    pub fn report(&self, now_ms: u64) -> ChannelReport {
         ChannelReport {
             addr: self.addr,
             confirms: self.publishing.has_confirms(),
             is_transactional: self.transaction.is_some(),
             load: self.load(),
             counts: self.counts(),
-            consumers: self.consuming.reports(),
+            consumers: self.consuming.reports(now_ms),
+            published_queues: self.publishing.queues(),
+            exchange: self.publishing.latest_exchange(),
         }
     }
 

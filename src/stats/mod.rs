@@ -3,6 +3,7 @@
 
 mod backlog_time;
 mod deaths;
+mod published_queues;
 mod unroutable;
 
 use std::borrow::Cow;
@@ -13,6 +14,7 @@ use serde::{Deserialize, Serialize};
 
 pub use self::backlog_time::BacklogTime;
 pub use self::deaths::{DeadLetterStrategy, DeathCounts, Deaths};
+pub use self::published_queues::PublishedQueues;
 pub use self::unroutable::{Miss, Unroutable};
 use crate::base::ids::{
     ConnectionAddr, ConsumerAddr, ExchangeId, GroupId, IdMap, Name, QueueId, SessionAddr, ShardId,
@@ -342,6 +344,9 @@ pub struct ChannelReport {
     pub load: ChannelLoad,
     pub counts: Counts,
     pub consumers: Vec<ConsumerReport>,
+    pub published_queues: PublishedQueues,
+    /// That of its latest publish.
+    pub exchange: Option<Name>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -355,6 +360,15 @@ pub struct ConsumerReport {
     pub prefetch: u16,
     pub timeout_ms: u64,
     pub arguments: TableBuf,
+    pub held: Held,
+}
+
+/// The deliveries that a consumer has not settled.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Held {
+    pub count: u64,
+    /// How long ago the first of them was delivered.
+    pub longest_ms: u64,
 }
 
 #[cfg(test)]

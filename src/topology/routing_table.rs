@@ -192,6 +192,26 @@ impl RoutingTable {
         self.route_observed(ingress, keys, properties, routes, &mut |_| {});
     }
 
+    /// What one exchange matches for every message with this key, or `None` if more than the key
+    /// decides that.
+    pub fn matches(&self, id: ExchangeId, key: &[u8]) -> Option<Vec<Target>> {
+        self.nodes.get(&id).filter(|node| node.router.is_decided_by_key())?;
+        let mut targets = Vec::new();
+        self.visit(
+            id,
+            None,
+            &[key],
+            &Properties::default(),
+            &mut Routes::default(),
+            &mut |event| {
+                if let RouteEvent::Matched(target) = event {
+                    targets.push(target);
+                }
+            },
+        );
+        Some(targets)
+    }
+
     /// As [`Self::route`], and tells `observe` what happens on the way.
     #[inline(always)]
     pub(super) fn route_observed(

@@ -169,3 +169,23 @@ fn a_passive_declare_needs_some_right_and_without_one_tells_nothing() {
         }
     }
 }
+
+#[test]
+fn a_request_may_ask_to_keep_an_administrator_or_not_to_revive_a_user() {
+    let broker = Broker::start();
+    let api = broker.api();
+    let demoted = json!({"users": [{"name": "guest", "tags": []}]}).to_string();
+    for (method, path, body) in [
+        ("DELETE", "users/guest", ""),
+        ("PUT", "users/guest", r#"{"tags": "monitoring"}"#),
+        ("PUT", "users/guest", r#"{"password_hash": ""}"#),
+        ("POST", "definitions", &demoted),
+    ] {
+        let path = format!("{path}?keep-administrator=true");
+        assert_eq!(api.send(method, &path, body.as_bytes()).0, 409, "{method} {path} {body}");
+    }
+    let (exists, is_new) = (api.header("If-Match", "*"), api.header("If-None-Match", "*"));
+    let tries = [&exists, &is_new, &is_new, &exists].map(|it| it.send("PUT", "users/ann", b"{}").0);
+    assert_eq!(tries, [412, 201, 412, 204]);
+    assert_eq!(api.status("DELETE", "users/guest"), 204, "without the flag it is as in RabbitMQ");
+}

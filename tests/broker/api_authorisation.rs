@@ -33,6 +33,7 @@ const RULES: &[(&str, &str, &[&str])] = &[
     ("*", "connections", ANY),
     ("GET", "channels", ANY),
     ("GET", "consumers", ANY),
+    ("GET", "publishers", ANY),
     ("*", "exchanges", ANY),
     ("*", "queues", ANY),
     ("*", "bindings", ANY),

@@ -17,7 +17,7 @@ fn exchange(name: &str, kind: &str, arguments: Value) -> Value {
 }
 
 /// Exchanges' names begin with `x`. Queues are made for the bindings that name them.
-fn define(api: &Api, vhost: &str, exchanges: Vec<Value>, bindings: Vec<Value>) {
+pub fn define(api: &Api, vhost: &str, exchanges: Vec<Value>, bindings: Vec<Value>) {
     let queues = bindings.iter().filter(|it| it["destination_type"] == "queue");
     let queues: BTreeSet<_> = queues.map(|it| it["destination"].as_str().unwrap()).collect();
     let queues: Value = queues.iter().map(|name| json!({"name": name, "durable": false})).collect();
@@ -30,25 +30,25 @@ fn explain(api: &Api, exchange: &str, key: &str, headers: Value) -> Value {
     api.ok("POST", &format!("exchanges/%2F/{exchange}/explain"), request)
 }
 
-fn column(list: &Value, field: &str) -> Value {
+pub fn column(list: &Value, field: &str) -> Value {
     list.as_array().unwrap().iter().map(|it| it[field].clone()).collect()
 }
 
-fn pick<T: Clone>(rng: &mut Rng, all: &[T]) -> T {
+pub fn pick<T: Clone>(rng: &mut Rng, all: &[T]) -> T {
     rng.choice(all).unwrap().clone()
 }
 
-fn random_key(rng: &mut Rng, words: &[&str]) -> String {
+pub fn random_key(rng: &mut Rng, words: &[&str]) -> String {
     (0..rng.usize(..3)).map(|_| pick(rng, words)).collect::<Vec<_>>().join(".")
 }
 
-fn random_headers(rng: &mut Rng) -> Value {
+pub fn random_headers(rng: &mut Rng) -> Value {
     let values = [json!(1), json!("1"), json!(null)];
     (0..rng.usize(..3)).map(|_| (pick(rng, &["h", "i", "x-j"]), pick(rng, &values))).collect()
 }
 
 /// Five exchanges of any type, with cycles, alternates, delays and deduplication.
-fn random_topology(rng: &mut Rng) -> (Vec<Value>, Vec<Value>) {
+pub fn random_topology(rng: &mut Rng) -> (Vec<Value>, Vec<Value>) {
     let (mut exchanges, mut bindings) = (Vec::new(), Vec::new());
     for name in ["x0", "x1", "x2", "x3", "x4"] {
         let kind = pick(rng, &["direct", "fanout", "topic", "headers", "x-consistent-hash"]);

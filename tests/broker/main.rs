@@ -20,6 +20,7 @@ mod deliveries;
 mod durability;
 mod explain;
 mod features;
+mod flows;
 mod full_disk;
 mod leaks;
 mod lifecycle;

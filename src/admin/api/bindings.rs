@@ -9,6 +9,7 @@ use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, percent_e
 use serde::Deserialize;
 
 use super::exchanges::{self, amqp_name};
+use super::flows::{name_of, type_of};
 use super::queues;
 use crate::admin::api_session::check_arguments;
 use crate::admin::call::Call;
@@ -97,21 +98,14 @@ impl Row<'_> {
     fn source(&self) -> &ExchangeDef {
         self.topology.exchange(self.def.source).expect("both ends outlive a binding")
     }
-
-    fn destination(&self) -> Option<&Name> {
-        match self.def.destination {
-            Destination::Queue(id) => self.topology.queue(id).map(|it| &it.name),
-            Destination::Exchange(id) => self.topology.exchange(id).map(|it| &it.name),
-        }
-    }
 }
 
 impl Record for Row<'_> {
     fields! { |it|
         "vhost" => text(&it.source().vhost),
         "source" => text(&it.source().name),
-        "destination" => it.destination().map(|name| text(name)),
-        "destination_type" => if let Destination::Queue(_) = it.def.destination { "queue" } else { "exchange" },
+        "destination" => name_of(it.def.destination, it.topology).map(|name| text(name)),
+        "destination_type" => type_of(it.def.destination),
         "routing_key" => text(&it.def.key),
         "arguments" => table(it.def.arguments.as_table()),
         "properties_key" => properties_key(&it.def),
@@ -131,7 +125,7 @@ pub(super) fn from(source: &ExchangeDef, db: &ManagementDb) -> Vec<Arc<BindingDe
     }
 }
 
-fn to(destination: Destination, db: &ManagementDb) -> Vec<Arc<BindingDef>> {
+pub(super) fn to(destination: Destination, db: &ManagementDb) -> Vec<Arc<BindingDef>> {
     let queue = if let Destination::Queue(id) = destination { db.topology.queue(id) } else { None };
     let first =
         queue.and_then(|it| Some(implicit(db.topology.exchange_named(&it.vhost, b"").ok()?, it)));
@@ -164,7 +158,7 @@ pub(super) async fn to_queue(call: Call) -> Outcome {
 
 /// The bindings between the path's source and destination, and with its key if it has one, the
 /// best match first. An end that does not exist has none.
-fn named(call: &Call, db: &ManagementDb) -> Result<Vec<Arc<BindingDef>>, Failure> {
+pub(super) fn named(call: &Call, db: &ManagementDb) -> Result<Vec<Arc<BindingDef>>, Failure> {
     let (ends, topology) = (BindingRequest::from(call.entry::<BindingEntry>()?), &db.topology);
     let destination = match ends.to_exchange {
         true => topology

@@ -53,9 +53,11 @@ async fn page(call: &Call, queue: QueueAddr) -> Outcome {
     let page = cluster::browse(&call.broker, queue, request).await?;
     let before = format!(r#"{{"offset":{offset},"total":{},"items":"#, page.total);
     let mut shown = ShownMessages::new(call, &before, query.encoding, query.truncate);
-    for (passed, BrowsedMessage { batch, state, redelivered, age_ms }) in (1..).zip(page.items) {
+    for (passed, BrowsedMessage { batch, state, redelivered, age_ms, due_in_ms }) in
+        (1..).zip(page.items)
+    {
         let message_count = page.total.saturating_sub(offset).saturating_sub(passed);
-        let more = json!({"redelivered": redelivered, "message_count": message_count, "state": state, "age_ms": age_ms});
+        let more = json!({"redelivered": redelivered, "message_count": message_count, "state": state, "age_ms": age_ms, "due_in_ms": due_in_ms});
         batch.messages().for_each(|message| shown.push(&batch, message, more.clone()));
     }
     shown.finish("}")

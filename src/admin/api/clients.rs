@@ -2,17 +2,19 @@
 
 use serde_json::{Value, json};
 
+use super::queues;
 use crate::admin::auth::Tag;
 use crate::admin::call::Call;
 use crate::admin::failure::{Failure, Outcome};
-use crate::admin::headers::header;
+use crate::admin::flows::Flows;
 use crate::admin::json::{encoded, merged, table, text};
 use crate::admin::listing::{Record, fields, one_with_consumers};
 use crate::admin::response::no_content;
 use crate::admin::stats::{ConnectionKey, ManagementDb, MessageStats, Rate};
 use crate::admin::{cluster, connections};
 use crate::base::ids::ShardId;
-use crate::stats::{ChannelReport, ConnectionReport, ConsumerReport};
+use crate::stats::{ChannelReport, ConnectionReport, ConsumerReport, Event};
+use crate::topology::Destination;
 
 /// The order of a connection's two byte counts.
 enum Direction {
@@ -73,6 +75,7 @@ impl Record for ConnectionRow<'_> {
         "recv_oct_details" => it.rate(Direction::Received),
         "send_oct" => it.report.bytes.written,
         "send_oct_details" => it.rate(Direction::Sent),
+        "rates_span_ms" => it.db.connections.traffic(it.report.addr).and_then(|it| it.span_ms()),
         "core" => it.place().map(|(_, core)| core.0),
     }
 }
@@ -102,6 +105,9 @@ impl Record for ChannelRow<'_> {
         "messages_uncommitted" => it.report.load.uncommitted_publishes,
         "acks_uncommitted" => it.report.load.uncommitted_settlements,
         "message_stats" => it.connection.db.connections.channel_events(it.report.addr).map(MessageStats::of_channel),
+        "rates_span_ms" => it.connection.db.connections.channel_events(it.report.addr).and_then(|it| it.span_ms()),
+        "user_provided_name" => it.connection.field("user_provided_name"),
+        "latest_exchange" => it.report.exchange.as_ref().map(|name| text(name)),
     }
 }
 
@@ -130,6 +136,9 @@ impl ChannelRow<'_> {
             "arguments": table(consumer.arguments.as_table()),
             "active": is_active,
             "activity_status": status,
+            "user_provided_name": self.field("user_provided_name"),
+            "messages_unacknowledged": consumer.held.count,
+            "longest_unacknowledged_ms": consumer.held.longest_ms,
         })
     }
 }
@@ -232,7 +241,8 @@ pub(super) async fn close(call: Call) -> Outcome {
 
 /// Returns whether all were still where they had been seen.
 async fn close_each(connections: Vec<ConnectionReport>, call: &Call) -> Result<bool, Failure> {
-    let reason = header(&call.headers, "x-reason").unwrap_or("Closed via management plugin");
+    let given = call.headers.get("x-reason").map(|it| String::from_utf8_lossy(it.as_bytes()));
+    let reason = given.as_deref().unwrap_or("Closed via management plugin");
     let mut were_there = true;
     for connection in connections {
         let (user, remote) = (&call.user.name, connection.peer.remote);
@@ -245,6 +255,29 @@ async fn close_each(connections: Vec<ConnectionReport>, call: &Call) -> Result<b
 pub(super) async fn channels(call: Call) -> Outcome {
     let (connections, db) = (visible(&call).await?, call.db());
     call.list(channel_rows(&db, &connections))
+}
+
+/// The channels that have published.
+pub(super) async fn publishers(call: Call) -> Outcome {
+    let (connections, db) = (visible(&call).await?, call.db());
+    call.list(channel_rows(&db, &connections).filter(|it| it.report.counts[Event::Publish] > 0))
+}
+
+/// Those that have published to a queue. A channel that has more queues than are noted may have, if
+/// its latest exchange leads there.
+pub(super) async fn publishers_of_queue(call: Call) -> Outcome {
+    let (queue, connections) = (queues::find(&call)?, visible(&call).await?);
+    let db = call.db();
+    let feeding = Flows::new(&db, &queue.vhost).exchanges_before(Destination::Queue(queue.id));
+    let feeds = |name| {
+        db.topology.exchange_named(&queue.vhost, name).is_ok_and(|it| feeding.contains(&it.id))
+    };
+    let rows = channel_rows(&db, &connections).filter_map(|row| {
+        let known = row.report.published_queues.includes(queue.id);
+        let is_possible = || row.report.exchange.as_deref().is_some_and(feeds);
+        known.unwrap_or_else(is_possible).then_some((row, known.is_some()))
+    });
+    call.list_of(rows, |(row, is_certain)| merged(row.to_json(), json!({"certain": is_certain})))
 }
 
 pub(super) async fn channel(call: Call) -> Outcome {

@@ -9,7 +9,7 @@ use super::sampled;
 use crate::admin::api_session::check_arguments;
 use crate::admin::call::Call;
 use crate::admin::failure::{Failure, Outcome};
-use crate::admin::json::{FieldTable, ShortText, default_true, lenient, table, text};
+use crate::admin::json::{FieldTable, ShortText, default_true, lenient, merged, table, text};
 use crate::admin::listing::{Record, fields};
 use crate::admin::response::{done, no_content};
 use crate::admin::stats::{ManagementDb, Subject};
@@ -61,6 +61,7 @@ impl Record for Row<'_> {
         "internal" => it.def.internal,
         "arguments" => table(it.def.arguments.as_table()),
         "policy" => policy_name(it.def.policies.policy.as_deref()),
+        "alternate_exchange" => it.def.alternate().map(|name| text(&name)),
         "message_stats" => it.db.exchange_stats.get(&it.def.id).map(|it| it.message_stats()),
         "messages_delayed" => it.def.hidden_queue.filter(|&id| {
             it.def.delayed && it.db.topology.queue(id).is_none_or(|def| it.db.has_figures(def))
@@ -95,7 +96,8 @@ pub(super) async fn get(call: Call) -> Outcome {
     call.broker.refresh_stats().await?;
     let def = find(&call)?;
     let record = Row { def: &def, db: &call.db() }.to_json();
-    call.one(Some(sampled::one(&call, record, Subject::Exchange(def.id))?))
+    let rights = call.rights(def.resource(), (!def.internal).then(|| def.resource()));
+    call.one(Some(merged(sampled::one(&call, record, Subject::Exchange(def.id))?, rights)))
 }
 
 pub(super) async fn put(call: Call) -> Outcome {

@@ -1,4 +1,4 @@
-//! Where a message would go and why, and the keys that lately went nowhere.
+//! Where a message would go, and why.
 
 use std::sync::Arc;
 
@@ -9,18 +9,15 @@ use super::bindings::{self, Row};
 use super::exchanges;
 use super::messages::PropertiesBody;
 use crate::admin::call::Call;
-use crate::admin::cluster::{Question, ask_each};
 use crate::admin::failure::{Failure, Outcome};
-use crate::admin::json::{FieldTable, ShortBytes, encoded, merged, streamed, text};
+use crate::admin::json::{FieldTable, ShortBytes, lenient, merged, streamed, text};
 use crate::admin::listing::Record;
-
 use crate::admin::stats::ManagementDb;
-use crate::base::ids::Target;
+use crate::base::ids::{Name, Target};
 use crate::base::limits::{EXPLAIN_MATCHES_MAX, EXPLAIN_MISSES_MAX, EXPLAIN_MISSING_HOPS_MAX};
 use crate::message::Properties;
 use crate::routing::{Binding, Kind, Router, Scratch, near_misses};
 use crate::session::routing_keys;
-use crate::stats::{Miss, Unroutable};
 use crate::topology::{BindingDef, Destination, ExchangeDef, Hop, Right, RouteTrace, Via};
 
 #[derive(Deserialize)]
@@ -29,6 +26,9 @@ struct ExplainBody {
     routing_key: ShortBytes,
     headers: Option<FieldTable>,
     properties: Option<PropertiesBody>,
+    /// The message may be one that the broker itself brings to the exchange.
+    #[serde(default, deserialize_with = "lenient")]
+    allow_internal: bool,
 }
 
 #[derive(Serialize)]
@@ -39,7 +39,7 @@ struct Explanation<Q, H> {
 }
 
 /// The exchange of the path, if the user may write to it.
-fn writable(call: &Call) -> Result<Arc<ExchangeDef>, Failure> {
+pub(super) fn writable(call: &Call) -> Result<Arc<ExchangeDef>, Failure> {
     let exchange = exchanges::find(call)?;
     call.check_right(Right::Write, exchange.resource()).map(|()| exchange)
 }
@@ -47,7 +47,9 @@ fn writable(call: &Call) -> Result<Arc<ExchangeDef>, Failure> {
 pub(super) async fn explain(call: Call) -> Outcome {
     call.check_may_connect()?;
     let (exchange, body) = (writable(&call)?, call.entry::<ExplainBody>()?);
-    exchange.check_not_internal().map_err(|it| Failure::unauthorised(it.reason))?;
+    if !body.allow_internal {
+        exchange.check_not_internal().map_err(|it| Failure::unauthorised(it.reason))?;
+    }
     let mut properties = body.properties.as_ref().map(|it| it.borrowed()).unwrap_or_default();
     if let Some(FieldTable(headers)) = &body.headers {
         if properties.headers.is_some_and(|it| !it.is_empty()) {
@@ -147,7 +149,11 @@ impl HopExplanation<'_> {
             Via::Binding(from) => ("binding", topology.exchange(from)),
             Via::Alternate(from) => ("alternate", topology.exchange(from)),
         };
+        let is_missing = |name: &Name| topology.exchange_named(&exchange.vhost, name).is_err();
+        let missing_alternate =
+            exchange.alternate().filter(|name| self.hop.targets.is_empty() && is_missing(name));
         json!({
+            "missing_alternate": missing_alternate.map(|name| text(&name)),
             "exchange": text(&exchange.name),
             "type": exchange.type_name(),
             "via": via,
@@ -159,22 +165,4 @@ impl HopExplanation<'_> {
             "near_misses": misses.collect::<Value>(),
         })
     }
-}
-
-/// A user sees only the keys with which it could publish itself.
-pub(super) async fn unroutable(call: Call) -> Outcome {
-    let exchange = writable(&call)?;
-    call.broker.refresh_own_stats().await?;
-    let others = ask_each::<Vec<Miss>>(&call.broker, || Question::Unroutable(exchange.id)).await;
-    let (db, mut all) = (call.db(), Unroutable::default());
-    let samples = others.values().map(Vec::as_slice).chain([db.unroutable.of(exchange.id)]);
-    for miss in samples.flat_map(|it| it.iter().rev()) {
-        all.note(exchange.id, &miss.key, miss.count, miss.last_seen_ms);
-    }
-    let topics = db.topology.topic_permission(&call.user.name, &exchange);
-    let sample = all.of(exchange.id).iter();
-    let sample = sample.filter(|it| topics.is_none_or(|topics| topics.write.matches(&it.key)));
-    call.list(sample.map(|it| {
-        json!({"routing_key": encoded(&it.key), "count": it.count, "last_seen_ms": it.last_seen_ms})
-    }))
 }

@@ -22,6 +22,7 @@ use crate::admin::headers::header;
 use crate::admin::json::{Object, for_each_element, parse, text, tree_bytes, typed};
 use crate::admin::memory_budget::Reservation;
 use crate::admin::response::no_content;
+use crate::admin::safeguards;
 use crate::base::ids::Name;
 use crate::command::Edit;
 use crate::topology::{Entity, QueueDef, Topology, UserDef, VhostDef};
@@ -253,24 +254,25 @@ fn labelled(label: &str, failure: Failure) -> Failure {
     Failure { reason: format!("{label}: {}", failure.reason), ..failure }
 }
 
-/// Returns a line for each entry that is not imported just as it is, and logs those lines.
+/// Returns a line for each entry that is not imported just as it is, and logs those lines. There is
+/// no `call` at the start.
 pub(in crate::admin) async fn import(
     broker: &Broker,
     bytes: &[u8],
-    vhost: Option<&Name>,
-    user: Option<&Name>,
-    memory: Option<&Reservation>,
+    call: Option<&Call>,
 ) -> Result<Vec<String>, Failure> {
+    let (vhost, user) = (call.and_then(|it| it.parameter("vhost")), call.map(|it| &it.user.name));
     let mut plan = Plan {
         file: parse(bytes)?,
         vhost,
         edits: Vec::new(),
         entries: Vec::new(),
-        memory,
+        memory: call.map(|it| &it.memory),
         skipped: Vec::new(),
     };
     plan.read(&Exporter::of(bytes), &broker.db().topology)?;
     let Plan { edits, entries, skipped, .. } = plan;
+    call.map_or(Ok(()), |call| safeguards::check_administrator(call, &edits))?;
     broker.edit_as(user, edits).await?.map_err(|refusal| match refusal.index {
         Some(index) => labelled(&entries[index].label(vhost), refusal.cause.into()),
         None => refusal.cause.into(),
@@ -299,14 +301,7 @@ async fn uploaded(call: &Call) -> Result<Bytes, Failure> {
 pub(super) async fn post(call: Call) -> Outcome {
     tracing::info!("the user {:?} imports definitions", call.user.name);
     let file = uploaded(&call).await?;
-    let skipped = import(
-        &call.broker,
-        &file,
-        call.parameter("vhost"),
-        Some(&call.user.name),
-        Some(&call.memory),
-    )
-    .await?;
+    let skipped = import(&call.broker, &file, Some(&call)).await?;
     if skipped.is_empty() {
         Ok(no_content())
     } else {

@@ -5,9 +5,11 @@ mod bindings;
 mod browse;
 mod clients;
 mod cluster;
+mod dependents;
 mod exchanges;
 mod explain;
 mod export;
+mod flows;
 pub(super) mod health;
 pub(super) mod import;
 mod import_topology;
@@ -25,6 +27,7 @@ mod quorum;
 mod redrive;
 mod sampled;
 pub(super) mod taps;
+mod unroutable;
 mod users;
 mod vhosts;
 
@@ -116,6 +119,8 @@ const ENDPOINTS: &[Endpoint] = endpoints! {
     Management    GET    "channels/{channel}" clients::channel;
     Management    GET    "consumers" clients::consumers;
     Management    GET    "consumers/{vhost}" clients::consumers;
+    Management    GET    "publishers" clients::publishers;
+    Management    GET    "publishers/{vhost}" clients::publishers;
 
     Management    GET    "exchanges" exchanges::list;
     Management    GET    "exchanges/{vhost}" exchanges::list;
@@ -126,7 +131,9 @@ const ENDPOINTS: &[Endpoint] = endpoints! {
     Management    GET    "exchanges/{vhost}/{name}/bindings/destination" bindings::to_exchange;
     Management    POST   "exchanges/{vhost}/{name}/publish" messages::publish;
     Management    POST   "exchanges/{vhost}/{name}/explain" explain::explain;
-    Management    GET    "exchanges/{vhost}/{name}/unroutable" explain::unroutable;
+    Management    GET    "exchanges/{vhost}/{name}/unroutable" unroutable::list;
+    Management    GET    "exchanges/{vhost}/{name}/feeders" flows::feeders;
+    Management    GET    "exchanges/{vhost}/{name}/dependents" dependents::of_queue_or_exchange;
     Management    GET    "exchanges/{vhost}/{name}/browse" browse::exchange;
     Management    POST   "exchanges/{vhost}/{name}/tap" taps::open;
     Management    GET    "exchanges/{vhost}/{name}/tap/{id}" taps::read;
@@ -139,6 +146,10 @@ const ENDPOINTS: &[Endpoint] = endpoints! {
     Management    DELETE "queues/{vhost}/{name}" queues::delete;
     Management    DELETE "queues/{vhost}/{name}/contents" queues::purge;
     Management    GET    "queues/{vhost}/{name}/bindings" bindings::to_queue;
+    Management    GET    "queues/{vhost}/{name}/feeders" flows::feeders;
+    Management    GET    "queues/{vhost}/{name}/dead-letter-path" flows::dead_letter_path;
+    Management    GET    "queues/{vhost}/{name}/dependents" dependents::of_queue_or_exchange;
+    Management    GET    "queues/{vhost}/{name}/publishers" clients::publishers_of_queue;
     Management    POST   "queues/{vhost}/{name}/get" messages::get;
     Management    GET    "queues/{vhost}/{name}/browse" browse::queue;
     Management    POST   "queues/{vhost}/{name}/tap" taps::open;
@@ -154,6 +165,7 @@ const ENDPOINTS: &[Endpoint] = endpoints! {
     Management    POST   "bindings/{vhost}/e/{source}/{destination_type}/{destination}" bindings::post;
     Management    GET    "bindings/{vhost}/e/{source}/{destination_type}/{destination}/{key}" bindings::get;
     Management    DELETE "bindings/{vhost}/e/{source}/{destination_type}/{destination}/{key}" bindings::delete;
+    Management    GET    "bindings/{vhost}/e/{source}/{destination_type}/{destination}/{key}/dependents" dependents::of_binding;
 
     Management    GET    "vhosts" vhosts::list;
     Management    GET    "vhosts/{vhost}" vhosts::get;

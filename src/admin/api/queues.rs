@@ -248,7 +248,8 @@ pub(super) async fn get(call: Call) -> Outcome {
     let connections =
         connections::including(&call, ConnectionKey::ConsumesFrom(def.id), count as usize).await?;
     let record = Row::new(&def, &call.db(), &call).to_json();
-    let record = sampled::one(&call, record, Subject::Queue(def.id))?;
+    let rights = call.rights(def.resource(), Some(Resource::exchange(&def.vhost, b"")));
+    let record = merged(sampled::one(&call, record, Subject::Queue(def.id))?, rights);
     let (call, db) = (&call, &*call.db());
     let consumers = consumer_rows(call, db, &connections).filter(|it| it.report.queue == def.id);
     let histogram = db.queue_stats.get(&def.id).and_then(|it| it.time_in_queue.as_deref());

@@ -12,6 +12,7 @@ use crate::admin::call::Call;
 use crate::admin::failure::{Failure, Outcome};
 use crate::admin::json::{FieldTable, Object, ShortText, Tags, text, typed, unless_empty};
 use crate::admin::response::{done, no_content};
+use crate::admin::safeguards;
 use crate::command::Edit;
 use crate::runtime::host;
 use crate::topology::{Entity, HashAlgorithm, Password, Topology, UserDef};
@@ -116,6 +117,7 @@ pub(super) async fn put(call: Call) -> Outcome {
     }
     let def = call.entry::<UserEntry>()?.definition(&call.db().topology)?;
     let is_new = call.db().topology.user(&def.name).is_none();
+    safeguards::check_existence(&call, is_new)?;
     let mut edits = vec![Edit::Put(Entity::User(def.into()))];
     for (vhost, mut rights) in call.entry::<Grants>()?.permissions {
         rights.extend([("vhost".into(), vhost.into()), ("user".into(), text(call.part("name")))]);

@@ -11,6 +11,7 @@ use crate::admin::failure::{Failure, Outcome};
 use crate::admin::json::{ShortText, Tags, lenient, merged, text};
 use crate::admin::listing::Deferred;
 use crate::admin::response::done;
+use crate::admin::safeguards;
 use crate::admin::stats::{
     DEPTH_FIELDS, ManagementDb, MessageStats, StorageQuotas, Subject, storage_quotas,
 };
@@ -128,6 +129,7 @@ pub(super) async fn put(call: Call) -> Outcome {
     let def = VhostEntry { name: ShortText(name.clone()), ..call.entry()? }
         .definition(&call.db().topology)?;
     let is_new = call.db().topology.vhost(name).is_none();
+    safeguards::check_existence(&call, is_new)?;
     let grant = (is_new && *call.user.name != *UserDef::OWNER).then(|| {
         Entity::Permission(PermissionDef::full(name.clone(), call.user.name.clone()).into())
     });

@@ -34,8 +34,8 @@ pub(in crate::admin) enum Question {
     MoreFigures(u64),
     /// JSON.
     Fact(Fact),
-    /// A list of [`crate::stats::Miss`].
-    Unroutable(ExchangeId),
+    /// For each, a list of [`crate::stats::Miss`].
+    Unroutable(Vec<ExchangeId>),
     /// Nothing.
     OpenTap(TapOrder),
     /// A list of [`crate::command::Tapped`]. A node that lacks the tap opens it.
@@ -91,9 +91,10 @@ async fn answer(broker: &Arc<Broker>, question: Question) -> Result<Bytes, Failu
         Question::Figures(serial) => encode(&figures::first_page(broker, serial).await?),
         Question::MoreFigures(serial) => encode(&broker.db().changes_after(serial)),
         Question::Fact(fact) => encode(&node_facts::of_this_node(broker, fact).await?.to_string()),
-        Question::Unroutable(exchange) => {
+        Question::Unroutable(exchanges) => {
             broker.refresh_own_stats().await?;
-            encode(&broker.db().unroutable.of(exchange))
+            let db = broker.db();
+            encode(&Vec::from_iter(exchanges.into_iter().map(|id| db.unroutable.of(id))))
         }
         Question::OpenTap(order) => {
             taps::keep_open(broker, order, &broker.memory_budget.reserve_now(0)).await?;

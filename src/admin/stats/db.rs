@@ -86,7 +86,7 @@ pub(in crate::admin) struct ManagementDb {
     /// The histogram of all this node's queues, deleted ones too.
     pub time_in_queue: QueueTimes,
     pub unroutable: Unroutable,
-    /// Made for the first route that is explained.
+    /// Made for the first route that is worked out.
     routing: Option<RoutingTable>,
     /// What that takes, or would.
     routing_bytes: usize,
@@ -398,6 +398,11 @@ impl ManagementDb {
             all.for_each(|entity| routing.apply(&Change::Add(entity)));
             routing
         })
+    }
+
+    /// Those of [`Self::routing`], if that has been called.
+    pub(in crate::admin) fn routing_if_made(&self) -> Option<&RoutingTable> {
+        self.routing.as_ref()
     }
 
     /// The memory that it takes beyond its copy of the topology, which the definitions' weights cover.

@@ -4,10 +4,14 @@
 //! while half of the memory is free, or else when somebody asks for it. If the memory is full, those
 //! that nobody has asked for in the longest time lose theirs.
 
+use std::collections::VecDeque;
+use std::ops::Range;
+
 use hashbrown::HashMap;
 
 use super::series::Series;
 use crate::base::ids::{ExchangeId, Name, QueueId};
+use crate::base::limits::RATE_INTERVAL_MS;
 use crate::stats::{Counts, EVENTS};
 
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -35,12 +39,19 @@ struct Entry {
     asked_s: Option<u64>,
 }
 
+/// How many times without figures are remembered.
+const GAPS_MAX: usize = 64;
+/// One round may be late by chance.
+const GAP_MIN_S: u64 = 3 * RATE_INTERVAL_MS / 1000;
+
 /// A place in a table that may be half empty.
 const ENTRY_BYTES: usize = 2 * size_of::<(Subject, Entry)>();
 
 pub(in crate::admin) struct History {
     /// When figures were last taken, in seconds since the start.
     now_s: Option<u64>,
+    /// The times at which no figures were taken, as the broker stood still.
+    gaps_s: VecDeque<Range<u64>>,
     broker: Series<FIGURES>,
     resources: Series<{ RESOURCE_FIELDS.len() }>,
     entries: HashMap<Subject, Entry>,
@@ -51,17 +62,27 @@ pub(in crate::admin) struct History {
 
 impl History {
     pub(super) fn new(max_bytes: usize) -> Self {
-        let (broker, resources, entries) = Default::default();
-        Self { now_s: None, broker, resources, entries, bytes: 0, max_bytes }
+        let (gaps_s, broker, resources, entries) = Default::default();
+        Self { now_s: None, gaps_s, broker, resources, entries, bytes: 0, max_bytes }
     }
 
     pub(super) fn now_s(&self) -> u64 {
         self.now_s.unwrap_or(0)
     }
 
+    /// Whether that time lies in a gap that is at least a step long.
+    pub(super) fn lacks(&self, at_s: u64, step_s: u64) -> bool {
+        self.gaps_s.iter().any(|gap| gap.contains(&at_s) && gap.end - gap.start >= step_s)
+    }
+
     /// Begins a round of figures. [`Self::record`] follows for what has changed since the last.
     pub(super) fn advance(&mut self, now_s: u64, broker: Figures, resources: [u64; 3]) {
-        self.now_s = Some(now_s);
+        if let Some(last_s) = self.now_s.replace(now_s).filter(|it| now_s - it >= GAP_MIN_S) {
+            if self.gaps_s.len() == GAPS_MAX {
+                self.gaps_s.pop_front();
+            }
+            self.gaps_s.push_back(last_s + 1..now_s);
+        }
         self.broker.record(now_s, broker);
         self.resources.record(now_s, resources);
     }
@@ -148,6 +169,14 @@ impl History {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_standstill_is_a_gap_in_steps_that_are_shorter() {
+        let mut history = History::new(100_000);
+        [0, 10, 35, 40].into_iter().for_each(|now_s| history.advance(now_s, [0; FIGURES], [0; 3]));
+        let lacking = (0..=40).step_by(5).filter(|&at_s| history.lacks(at_s, 5));
+        assert_eq!((Vec::from_iter(lacking), history.lacks(20, 60)), (vec![15, 20, 25, 30], false));
+    }
 
     #[test]
     fn memory_is_bounded_and_what_was_asked_for_stays() {

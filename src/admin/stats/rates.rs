@@ -26,6 +26,8 @@ pub(in crate::admin) struct RateCounters<const N: usize> {
     totals: [u64; N],
     /// Growth per second over the last whole interval.
     rates: [f32; N],
+    /// The length of that interval, if there has been one.
+    span_ms: Option<u32>,
     /// The totals when the current interval began.
     base: [u64; N],
     began: Instant,
@@ -34,12 +36,12 @@ pub(in crate::admin) struct RateCounters<const N: usize> {
 impl<const N: usize> RateCounters<N> {
     /// For counters that were zero at `began`.
     pub(in crate::admin) fn new(began: Instant) -> Self {
-        Self { totals: [0; N], rates: [0.0; N], base: [0; N], began }
+        Self { totals: [0; N], rates: [0.0; N], span_ms: None, base: [0; N], began }
     }
 
     /// For rates that were measured elsewhere.
     pub(super) fn of(totals: [u64; N], rates: [f32; N], now: Instant) -> Self {
-        Self { totals, rates, base: totals, began: now }
+        Self { totals, rates, span_ms: None, base: totals, began: now }
     }
 
     pub(super) fn totals(&self) -> [u64; N] {
@@ -65,12 +67,17 @@ impl<const N: usize> RateCounters<N> {
         self.rates[index]
     }
 
+    pub(in crate::admin) fn span_ms(&self) -> Option<u32> {
+        self.span_ms
+    }
+
     /// Ends the interval and works out its rates, unless it is too short to give steady ones.
     pub(super) fn end_interval(&mut self, now: Instant) {
         if let Some(span) = steady_span(self.began, now) {
             let grown =
                 |index: usize| self.totals[index].wrapping_sub(self.base[index]).cast_signed();
             self.rates = std::array::from_fn(|index| grown(index) as f32 / span.as_secs_f32());
+            self.span_ms = Some(span.as_millis().try_into().unwrap_or(u32::MAX));
             (self.base, self.began) = (self.totals, now);
         }
     }

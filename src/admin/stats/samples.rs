@@ -140,8 +140,9 @@ impl Sampling {
         let Some(details) = record.get_mut(format!("{name}_details")) else { return };
         let Some(first_s) = series.iter().filter_map(|it| it.first_s()).min() else { return };
         let sum = |at_s| series.iter().filter_map(|it| it.at(at_s)).map(&figure).sum::<u64>();
-        let samples: Vec<_> =
-            range.times_s(history.now_s(), first_s).map(|at_s| (at_s, sum(at_s))).collect();
+        let times_s = range.times_s(history.now_s(), first_s);
+        let times_s = times_s.filter(|&at_s| !history.lacks(at_s, range.step_s));
+        let samples: Vec<_> = times_s.map(|at_s| (at_s, sum(at_s))).collect();
         let Some((newest, oldest)) = samples.first().zip(samples.last()) else { return };
         let mean = samples.iter().map(|it| it.1 as f64).sum::<f64>() / samples.len() as f64;
         let rate = (newest.1 as f64 - oldest.1 as f64) / (newest.0 - oldest.0).max(1) as f64;

@@ -80,6 +80,9 @@ fn write_hop(hop: &Value, out: &mut dyn Write) -> io::Result<()> {
             }
         }
     }
+    if hop["missing_alternate"].is_string() {
+        writeln!(out, "  its alternate {} does not exist", cell(&hop["missing_alternate"]))?;
+    }
     Ok(())
 }
 

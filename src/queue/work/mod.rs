@@ -35,7 +35,7 @@ use super::lanes::Lanes;
 use super::lifecycle::Phase;
 use super::outgoing::{Finished, OfferResult};
 use super::row::Row;
-use crate::base::ids::SessionAddr;
+use crate::base::ids::{LaneId, SessionAddr};
 use crate::command::{Delivery, Outcome, RedriveCommand, RedriveProgress, SeqRange, count_get};
 use crate::message::Batch;
 use crate::store::{DeathReason, MarkWait, Store};
@@ -79,6 +79,11 @@ impl WorkQueue {
 
     pub(super) fn retries_bytes(&self) -> usize {
         self.retries.bytes()
+    }
+
+    /// When a message that waits for a retry is ready again.
+    pub(super) fn retry_due_ms(&self, lane: LaneId, seq: u64) -> Option<u64> {
+        self.retries.due_ms(lane, seq)
     }
 
     pub(super) fn purges(&self) -> &Purges {

@@ -82,6 +82,11 @@ impl Retries {
         self.0.as_ref().map_or(0, |waiting| waiting.charge.bytes())
     }
 
+    pub(super) fn due_ms(&self, lane: LaneId, seq: u64) -> Option<u64> {
+        let mut all = self.0.as_ref()?.by_due_ms.iter();
+        all.find(|(key, due)| key.1 == lane && due.seqs.overlaps(seq..seq + 1)).map(|it| it.0.0)
+    }
+
     /// The clock shows whole milliseconds, so one is added to the delay, in order never to be early.
     pub(super) fn add(&mut self, delay_ms: u64, range: SeqRange, cx: &Context) {
         let account = cx.store.account();

@@ -20,7 +20,7 @@ use crate::base::ids::{ConsumerAddr, ConsumerId, IdMap, IdSet, Name, QueueAddr, 
 use crate::base::limits::CHANNEL_CONSUMERS_MAX;
 use crate::command::{Delivery, Outcome, Settlement, Subscription, ToQueue, count_get};
 use crate::message::Table;
-use crate::stats::{self, ConsumerReport, Counts};
+use crate::stats::{self, ConsumerReport, Counts, Held};
 use crate::topology::{ConsumerArguments, QueueDef, QueueKind, Right};
 
 /// What a client asks for when it starts a consumer.
@@ -152,7 +152,8 @@ impl Consuming {
     }
 
     fn report_for_event(&self, id: ConsumerId, cx: &Context) -> Option<ConsumerReport> {
-        self.consumers.get(id).filter(|_| cx.has_events()).map(|consumer| self.report(id, consumer))
+        let consumer = self.consumers.get(id).filter(|_| cx.has_events())?;
+        Some(self.report(id, consumer, Held::default()))
     }
 
     #[inline]
@@ -394,11 +395,13 @@ impl Consuming {
         }
     }
 
-    pub(super) fn reports(&self) -> Vec<ConsumerReport> {
-        self.consumers.iter().map(|(id, consumer)| self.report(id, consumer)).collect()
+    pub(super) fn reports(&self, now_ms: u64) -> Vec<ConsumerReport> {
+        let mut held = self.unacked.by_consumer(now_ms);
+        let report = |(id, it)| self.report(id, it, held.remove(&id).unwrap_or_default());
+        self.consumers.iter().map(report).collect()
     }
 
-    fn report(&self, id: ConsumerId, it: &Consumer) -> ConsumerReport {
+    fn report(&self, id: ConsumerId, it: &Consumer, held: Held) -> ConsumerReport {
         ConsumerReport {
             addr: self.addr_of(id),
             tag: it.tag.clone(),
@@ -409,6 +412,7 @@ impl Consuming {
             prefetch: it.prefetch,
             timeout_ms: it.timeout_ms,
             arguments: it.arguments.clone(),
+            held,
         }
     }
 

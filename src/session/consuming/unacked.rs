@@ -2,10 +2,11 @@
 
 use std::collections::VecDeque;
 
-use crate::base::ids::{ConsumerId, LaneId, QueueAddr};
+use crate::base::ids::{ConsumerId, IdMap, LaneId, QueueAddr};
 use crate::base::limits::TURN_SPANS;
 use crate::command::{Delivery, SeqRange};
 use crate::session::{Context, Gauges};
+use crate::stats::Held;
 
 /// What a span takes here, with the slack of its deque, and as ranges in its queue.
 const SPAN_BYTES: usize = 3 * size_of::<TagSpan>() + 64;
@@ -131,6 +132,17 @@ impl Unacked {
         gauges.tracking_bytes += (self.spans.len() - before) * SPAN_BYTES;
         self.earliest_deadline_ms = self.earliest_deadline_ms.min(origin.deadline_ms);
         first_tag
+    }
+
+    pub(super) fn by_consumer(&self, now_ms: u64) -> IdMap<ConsumerId, Held> {
+        let mut all = IdMap::default();
+        for TagSpan { pending, origin, .. } in self.spans.iter().filter(|it| it.pending != 0) {
+            let Some(consumer) = origin.consumer else { continue };
+            let longest_ms = now_ms.saturating_sub(origin.delivered_ms);
+            let held = all.entry(consumer).or_insert(Held { count: 0, longest_ms });
+            held.count += u64::from(pending.count_ones());
+        }
+        all
     }
 
     /// Whether the shard is short of memory for such records, and these are many.

@@ -11,12 +11,12 @@ pub(super) use self::router::{Disposition, Routed, rewritten};
 use super::direct_reply::{Requester, send_replies};
 use super::{Client, Context, Event};
 use crate::base::error::Error;
-use crate::base::ids::{ExchangeId, QueueAddr, SessionAddr};
+use crate::base::ids::{ExchangeId, Name, QueueAddr, SessionAddr};
 use crate::base::limits::ENQUEUE_STEPS;
 use crate::command::batcher::{BatchId, Frames, Input, SentBatch};
 use crate::command::{Offer, Publisher, Receipt, ReceiptId};
 use crate::message::{BatchMeta, Message};
-use crate::stats::{self, Counts, ExchangeCounts, SIZE_BOUNDS_BYTES};
+use crate::stats::{self, Counts, ExchangeCounts, PublishedQueues, SIZE_BOUNDS_BYTES};
 use crate::topology::Topology;
 
 pub(super) struct Publishing {
@@ -24,6 +24,7 @@ pub(super) struct Publishing {
     router: Router,
     confirms: Option<Box<Confirms>>,
     counts: Counts,
+    queues: PublishedQueues,
     /// The terms for the batches that are being gathered.
     offer: Offer,
 }
@@ -35,6 +36,7 @@ impl Publishing {
             router: Router::default(),
             confirms: None,
             counts: Counts::default(),
+            queues: PublishedQueues::default(),
             offer: Offer::Publish,
         }
     }
@@ -164,8 +166,8 @@ impl Publishing {
             counts.returned += u64::from(unroutable == Some(stats::Event::ReturnUnroutable));
             counts.dropped += u64::from(unroutable == Some(stats::Event::DropUnroutable));
             if unroutable.is_some() {
-                let wall_ms = cx.wall_ms();
-                cx.unroutable.note(def.id, message.routing_key(), 1, wall_ms);
+                let (headers, wall_ms) = (message.properties().headers, cx.wall_ms());
+                cx.unroutable.note(def.id, message.routing_key(), headers, wall_ms);
             }
         }
     }
@@ -208,7 +210,8 @@ impl Publishing {
         let bytes = cx.batcher.send(input, publisher, offer, &mut cx.outbox, |sent| {
             let count = u64::from(sent.batch.count());
             self.counts[stats::Event::Publish] += count;
-            self.counts[stats::Event::Route] += count * sent.queues as u64;
+            self.counts[stats::Event::Route] += count * sent.queues.len() as u64;
+            self.queues.note(sent.queues);
             cx.counters.sizes.add(&SIZE_BOUNDS_BYTES, count, sent.batch.body_bytes());
             count_by_exchange(
                 &sent,
@@ -253,6 +256,14 @@ impl Publishing {
         }
     }
 
+    pub(super) fn queues(&self) -> PublishedQueues {
+        self.queues.clone()
+    }
+
+    pub(super) fn latest_exchange(&self) -> Option<Name> {
+        self.router.latest_exchange().cloned()
+    }
+
     pub(super) fn counts(&self) -> Counts {
         let mut counts = self.counts;
         if let Some(confirms) = &self.confirms {
@@ -281,7 +292,7 @@ fn count_by_exchange(
     let mut add = |id, count: u64| {
         let counts = counts.entry(id).or_default();
         counts.published += count;
-        counts.routed += count * sent.queues as u64;
+        counts.routed += count * sent.queues.len() as u64;
         counts.to_confirm += if sent.numbers.is_empty() { 0 } else { count };
     };
     match exchange {

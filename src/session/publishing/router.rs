@@ -135,6 +135,10 @@ impl Router {
         Ok(self.exchange.as_ref().expect("it has just been checked"))
     }
 
+    pub(super) fn latest_exchange(&self) -> Option<&Name> {
+        self.exchange.as_ref().map(|exchange| &exchange.name)
+    }
+
     /// The exchange of all that it has routed since the last call, if that was one.
     pub(super) fn take_sole_exchange(&mut self) -> Option<ExchangeId> {
         let is_mixed = std::mem::take(&mut self.is_mixed);

@@ -63,7 +63,7 @@ impl DeathRecord {
         if let Ok(exchange) = topology.exchange_named(&source.vhost, &target.exchange) {
             cx.routing.route(Ingress::Published(exchange.id), &keys, &properties, &mut cx.routes);
             if cx.routes.queues.is_empty() {
-                cx.unroutable.note(exchange.id, key, 1, cx.wall_ms());
+                cx.unroutable.note(exchange.id, key, Some(headers), cx.wall_ms());
             }
         }
         if reason != DeathReason::Rejected {

@@ -143,7 +143,7 @@ impl Forwarder {
         let (transfer, publisher) =
             (&mut self.transfers[key], Publisher::Forwarder(cx.outbox.shard(), source));
         let track = |SentBatch { numbers: seqs, queues, shards, .. }: SentBatch| {
-            seqs.iter().for_each(|seqs| transfer.outcome.targets.set(seqs.clone(), queues));
+            seqs.iter().for_each(|seqs| transfer.outcome.targets.set(seqs.clone(), queues.len()));
             transfer.awaited_receipts += shards;
             Some(ReceiptId(self.batches.insert(InFlight {
                 transfer: key,

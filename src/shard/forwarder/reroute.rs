@@ -145,7 +145,7 @@ impl Rerouter {
         let keys = routing_keys(message.routing_key(), &properties).unwrap_or_default();
         cx.routing.route(Ingress::Released(exchange), &keys, &properties, &mut cx.routes);
         if cx.routes.queues.is_empty() {
-            cx.unroutable.note(exchange, message.routing_key(), 1, cx.wall_ms());
+            cx.unroutable.note(exchange, message.routing_key(), properties.headers, cx.wall_ms());
         }
         let is_delayed = cx.routing.topology.exchange(exchange).is_some_and(|def| def.delayed);
         let served_ms = delay_ms(properties.headers).filter(|_| is_delayed);

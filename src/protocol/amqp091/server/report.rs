@@ -3,7 +3,7 @@
 use super::channel::Channel;
 use super::channels::Channels;
 use super::shared::Shared;
-use crate::session::{Context, Pause, Session};
+use crate::session::{Context, Pause};
 use crate::stats::{ConnectionReport, SocketBytes};
 
 pub(super) fn of(
@@ -47,7 +47,7 @@ pub(super) fn of(
             .iter()
             .map(Channel::session)
             .filter(|it| it.is_open())
-            .map(Session::report)
+            .map(|session| session.report(cx.now_ms))
             .collect(),
     }
 }
