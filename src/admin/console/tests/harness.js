@@ -1,52 +1,82 @@
 // Gives each test a broker of its own, and fails it if the page breaks its policy or throws.
 
 import { spawn } from "node:child_process";
+import { randomInt } from "node:crypto";
 import { once } from "node:events";
 import { mkdtemp, rm } from "node:fs/promises";
 import { tmpdir } from "node:os";
 import { join } from "node:path";
 import { createInterface } from "node:readline";
 import { test as base, expect } from "@playwright/test";
+import { connect } from "amqplib";
 
-/** @import { Page } from "@playwright/test" */
+/** @import { Locator, Page } from "@playwright/test" */
 
 const BINARY =
   process.env.LEVERET_BIN ?? join(import.meta.dirname, "../../../../target/debug/leveret");
 
 export class Broker {
   http = "";
+  https = "";
   amqp = "";
-  /** @type {import("node:child_process").ChildProcess[]} */
-  #children = [];
-
-  /** @param {string[]} args */
-  run(...args) {
-    const child = spawn(BINARY, args, { stdio: ["ignore", "ignore", "pipe"] });
-    this.#children.push(child);
-    return child;
-  }
+  /** An address of its own, so that nothing takes its port while it restarts. */
+  host = `127.${randomInt(1, 255)}.${randomInt(255)}.${randomInt(1, 255)}`;
+  /** @type {import("node:child_process").ChildProcess | undefined} */
+  #process;
 
   /** @param {string} folder */
-  async start(folder) {
-    const ports = ["--listen=127.0.0.1:0", "--http=127.0.0.1:0", "--metrics=off"];
-    const child = this.run("serve", ...ports, "--cores=2", `--data-dir=${folder}`);
+  constructor(folder) {
+    this.folder = folder;
+  }
+
+  /** @param {string[]} flags */
+  async start(...flags) {
+    const http = this.http ? new URL(this.http).host : `${this.host}:0`;
+    const ports = [`--listen=${this.host}:0`, `--http=${http}`, "--metrics=off"];
+    const cores = flags.some((it) => it.startsWith("--cores")) ? [] : ["--cores=2"];
+    const args = ["serve", ...ports, ...cores, `--data-dir=${this.folder}`, ...flags];
+    const child = spawn(BINARY, args, { stdio: ["ignore", "ignore", "pipe"] });
+    this.#process = child;
+    const wanted = ["AMQP", "HTTP", ...(String(flags).includes("--https") ? ["HTTPS"] : [])];
     let log = "";
     for await (const line of createInterface(child.stderr)) {
       log += `${line}\n`;
-      const [amqp, http] = ["AMQP", "HTTP"].map((it) => log.match(`listening for ${it} on (\\S+)`));
-      if (amqp && http) {
-        [this.amqp, this.http] = [`amqp://${amqp[1]}`, `http://${http[1]}`];
-        break;
-      }
+      const found = wanted.map((it) => log.match(`listening for ${it} on (\\S+)`)?.[1]);
+      if (found.includes(undefined)) continue;
+      [this.amqp, this.http, this.https] = wanted.map(
+        (it, at) => `${it.toLowerCase()}://${found[at]}`,
+      );
+      return void child.stderr.resume();
     }
-    child.stderr.resume();
-    expect(this.http, log).not.toBe("");
+    throw new Error(log);
   }
 
   async stop() {
-    for (const child of this.#children.splice(0)) {
-      if (child.kill("SIGKILL")) await once(child, "exit");
-    }
+    const child = this.#process;
+    this.#process = undefined;
+    if (child?.kill("SIGKILL")) await once(child, "exit");
+  }
+
+  /** @param {string[]} flags */
+  async restart(...flags) {
+    await this.stop();
+    await this.start(...flags);
+  }
+
+  /** @param {"SIGSTOP" | "SIGCONT"} signal */
+  signal(signal) {
+    this.#process?.kill(signal);
+  }
+
+  /** A channel of a new AMQP client, which lasts as long as the broker. */
+  async client(name = "client") {
+    const connection = await connect(this.amqp, { clientProperties: { connection_name: name } });
+    const channel = await connection.createConfirmChannel();
+    connection.on("error", () => {});
+    channel.on("error", () => {});
+    return Object.assign(channel, {
+      closed: new Promise((resolve) => connection.on("close", resolve)),
+    });
   }
 
   /** @type {(method: string, path: string, body?: object) => Promise<any>} */
@@ -87,25 +117,48 @@ export async function logIn(page, name = "guest", password = name) {
   await page.keyboard.press("Enter");
 }
 
-/** @type {(page: Page, name: string) => Promise<void>} */
+/** @type {(page: Page | Locator, name: string) => Promise<void>} */
 export const press = (page, name) => page.getByRole("button", { name, exact: true }).click();
 
-/** @type {(page: Page, name: string) => Promise<void>} */
+/** @type {(page: Page | Locator, name: string) => Promise<void>} */
 export const follow = (page, name) => page.getByRole("link", { name, exact: true }).click();
 
-/** @type {(page: Page, name: string) => import("@playwright/test").Locator} */
+/** @type {(page: Page, name: string) => Locator} */
 export const stat = (page, name) =>
   page.getByRole("group", { name, exact: true }).locator("strong");
 
-/** @typedef {{ broker: Broker, open: (address: string) => Promise<void> }} Fixtures */
+/** @type {(page: Page, name: string) => Promise<void>} For a button that the page has too. */
+export const confirm = (page, name) =>
+  page.getByRole("dialog").getByRole("button", { name, exact: true }).click();
+
+/** @type {(page: Page, text: string | RegExp) => Promise<void>} */
+export const expectDialog = (page, text) => expect(page.getByRole("dialog")).toContainText(text);
+
+/** @type {(page: Page, text: string | RegExp) => Promise<void>} */
+export const expectText = (page, text) => expect(page.locator("main")).toContainText(text);
+
+/** @param {string} queue The arguments that send dead letters straight there. */
+export const dyingTo = (queue) => ({
+  "x-dead-letter-exchange": "",
+  "x-dead-letter-routing-key": queue,
+});
+
+/** @type {(source: string, destination: string, routing_key?: string, more?: object) => object} An exchange's name begins with x. */
+export const binding = (source, destination, routing_key = "", more = {}) => {
+  const destination_type = destination.startsWith("x") ? "exchange" : "queue";
+  return { source, destination, destination_type, routing_key, ...more };
+};
+
+/** @typedef {{ broker: Broker, open: (address: string, user?: string) => Promise<void> }} Fixtures */
 
 /** @type {ReturnType<typeof base.extend<Fixtures>>} */
 export const test = base.extend({
   // biome-ignore lint/correctness/noEmptyPattern: Playwright reads a fixture's needs from this.
   broker: async ({}, use) => {
-    const [broker, folder] = [new Broker(), await mkdtemp(join(tmpdir(), "leveret-console-"))];
+    const folder = await mkdtemp(join(tmpdir(), "leveret-console-"));
+    const broker = new Broker(join(folder, "data"));
     try {
-      await broker.start(folder);
+      await broker.start();
       await use(broker);
     } finally {
       await broker.stop();
@@ -120,14 +173,15 @@ export const test = base.extend({
       "console",
       (it) => /Content.Security|Trusted/i.test(it.text()) && faults.push(it.text()),
     );
-    page.on("request", (it) => it.url().startsWith(`${broker.http}/`) || faults.push(it.url()));
+    page.on("request", (it) => it.url().includes(`://${broker.host}:`) || faults.push(it.url()));
     await use(page);
     expect(faults).toEqual([]);
   },
   open: ({ page, broker }, use) =>
-    use(async (address) => {
+    use(async (address, user) => {
+      const isFirst = page.url() === "about:blank";
       await page.goto(`${broker.http}/#/${address}`);
-      await logIn(page);
+      if (isFirst) await logIn(page, user);
       await expect(page.getByRole("button", { name: "Log out" })).toBeVisible();
     }),
 });

@@ -1,7 +1,7 @@
 // The four jobs: explain, browse, redrive and time in queue.
 
 import { expect } from "@playwright/test";
-import { follow, press, stat, test } from "./harness.js";
+import { dyingTo, expectDialog, expectText, follow, press, stat, test } from "./harness.js";
 
 test("an explained route names its near miss and lights up", async ({ page, broker, open }) => {
   const bound = { source: "sorter", destination_type: "queue" };
@@ -61,8 +61,7 @@ test("browsing pages through a queue and leaves it as it was", async ({ page, br
 });
 
 test("a redrive is tried dry, asks, and moves what matches", async ({ page, broker, open }) => {
-  const toDead = { "x-dead-letter-exchange": "", "x-dead-letter-routing-key": "dead" };
-  await broker.define({ queues: [{ name: "dead" }, { name: "work", arguments: toDead }] });
+  await broker.define({ queues: [{ name: "dead" }, { name: "work", arguments: dyingTo("dead") }] });
   for (const tenant of ["a", "b", "a"])
     await broker.publish("work", tenant, { headers: { tenant } });
   await broker.take("work", 3, "reject_requeue_false");
@@ -76,17 +75,25 @@ test("a redrive is tried dry, asks, and moves what matches", async ({ page, brok
   await expect(page.getByRole("row", { name: "work 2" })).toBeVisible();
   expect(await broker.take("work", 3)).toEqual([]);
 
+  await follow(page, "Bindings");
+  await follow(page, "Redrive");
+  await expect(page.getByLabel("With headers")).toHaveValue('{"tenant": "a"}');
+  await expect(stat(page, "Would move")).toHaveText("2");
+  await page.getByLabel("Died in queue").fill("work");
+  await expectText(page, "No dry run with this filter");
   await press(page, "Redrive…");
+  await expectDialog(page, /work.*"tenant": "a".*2 messages will move/s);
+  await broker.publish("work", "later", { headers: { tenant: "a" } });
+  await broker.take("work", 1, "reject_requeue_false");
   await press(page, "Redrive");
   await expect(stat(page, "Moved")).toHaveText("2");
   await expect(page.getByRole("progressbar")).toHaveJSProperty("position", 1);
-  await expect(stat(page, "Ready")).toHaveText("1");
+  await expect(stat(page, "Ready")).toHaveText("2");
   expect((await broker.take("work", 3)).map((it) => it.payload)).toEqual(["a", "a"]);
 });
 
 test("a dry run says what would stay because its queue is full", async ({ page, broker, open }) => {
-  const toDead = { "x-dead-letter-exchange": "", "x-dead-letter-routing-key": "dead" };
-  const work = { name: "work", arguments: { ...toDead, "x-max-length": 1 } };
+  const work = { name: "work", arguments: { ...dyingTo("dead"), "x-max-length": 1 } };
   await broker.define({ queues: [{ name: "dead" }, work] });
   for (const body of "abc") await broker.publish("work", body);
   await open("queues/%2F/dead?tab=redrive");
@@ -94,6 +101,33 @@ test("a dry run says what would stay because its queue is full", async ({ page, 
   await press(page, "Dry run");
   await expect(stat(page, "Would stay")).toHaveText("2");
   await expect(page.getByRole("region", { name: "Dry run" })).toContainText("would stay here");
+  await press(page, "Redrive…");
+  await expectDialog(page, "Their queues are missing or full.");
+  await press(page, "Cancel");
+  await broker.api("POST", "queues/%2F/dead/redrive", {});
+  await expect(page.getByRole("region", { name: "Latest redrive" })).toContainText("Nothing moved");
+});
+
+test("a limited redrive passes over those that cannot go back", async ({ page, broker, open }) => {
+  const sources = ["gone", "one", "other"];
+  const queues = sources.map((name) => ({ name, arguments: dyingTo("dead") }));
+  await broker.define({ queues: [{ name: "dead" }, ...queues] });
+  for (const queue of sources) {
+    for (const body of "ab") await broker.publish(queue, body);
+    await broker.take(queue, 2, "reject_requeue_false");
+    await expect
+      .poll(async () => (await broker.api("GET", `queues/%2F/${queue}`)).messages)
+      .toBe(0);
+  }
+  await broker.api("DELETE", "queues/%2F/gone");
+  await open("queues/%2F/dead?tab=redrive&count=3");
+  await press(page, "Redrive…");
+  await expectDialog(page, "3 messages will move");
+  await press(page, "Redrive");
+  await expect(page.getByText("Moved 3 messages")).toBeVisible();
+  expect(
+    [await broker.take("one", 3), await broker.take("other", 3)].map((it) => it.length),
+  ).toEqual([2, 1]);
 });
 
 test("time in queue shows the oldest message and the waits", async ({ page, broker, open }) => {
@@ -104,6 +138,7 @@ test("time in queue shows the oldest message and the waits", async ({ page, brok
   for (const body of "abcd") await broker.publish("slow", body);
   await broker.take("slow", 3);
   await expect(stat(page, "Measured")).toHaveText("3");
+  await expect(stat(page, "Median"), "a bucket gives only a range").toHaveText(/^(up|.+) to \d/);
   await expect(stat(page, "Oldest message")).toHaveText(/^[1-9][\d.]* (ms|s|min)$/);
   await expect(
     page.getByRole("img", { name: /Histogram: [123] waited/ }).locator("canvas"),

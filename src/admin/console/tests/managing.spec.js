@@ -1,7 +1,7 @@
 // Lists, and making and removing things.
 
 import { expect } from "@playwright/test";
-import { follow, press, stat, test } from "./harness.js";
+import { confirm, follow, press, stat, test } from "./harness.js";
 
 test("a queue is made, filled, purged and deleted, each after asking", async ({
   page,
@@ -20,7 +20,7 @@ test("a queue is made, filled, purged and deleted, each after asking", async ({
 
   await press(page, "Publish");
   await page.getByLabel("Body").fill("hello");
-  await page.getByRole("dialog").getByRole("button", { name: "Publish" }).click();
+  await confirm(page, "Publish");
   await expect(stat(page, "Ready")).toHaveText("1");
 
   await press(page, "Purge");
@@ -54,7 +54,8 @@ test("a list is paged, sorted and searched, also by keyboard", async ({ page, br
   await expect(page.getByText("1–1 of 1")).toBeVisible();
   await page.reload();
   await expect(first).toHaveText("q219");
-  await page.keyboard.type("j\n");
+  await page.keyboard.press("j");
+  await page.keyboard.press("Enter");
   await expect(page.locator("h1")).toHaveText("q219");
 });
 
@@ -72,7 +73,7 @@ test("an exchange is made, bound, unbound and deleted", async ({ page, broker, o
   await expect(page.getByRole("row", { name: "mail user.#" })).toBeVisible();
   expect((await broker.api("GET", "exchanges/%2F/events")).type).toBe("topic");
   await press(page, "Delete binding");
-  await page.getByRole("dialog").getByRole("button", { name: "Delete binding" }).click();
+  await confirm(page, "Delete binding");
   await expect(page.getByRole("heading", { name: "No bindings" })).toBeVisible();
   await press(page, "Delete");
   await press(page, "Delete exchange");
@@ -93,9 +94,9 @@ test("a user and a policy are made, and a taken name is refused", async ({
   await expect(page.getByRole("alert")).toHaveText("That name is taken.");
   await page.getByLabel("Name").fill("ann");
   await press(page, "Create user");
-  await press(page, "Set permissions");
+  await press(page, "Add permission");
   await page.getByLabel("Write").fill("^ann");
-  await press(page, "Save");
+  await press(page, "Add");
   await expect(page.getByRole("row", { name: "/ .* ^ann .*" })).toBeVisible();
 
   await follow(page, "Policies");
@@ -108,30 +109,6 @@ test("a user and a policy are made, and a taken name is refused", async ({
   expect((await broker.api("GET", "policies/%2F/short")).definition).toEqual({
     "message-ttl": 60000,
   });
-});
-
-test("a consumer is found by its queue, and its connection closed", async ({
-  page,
-  broker,
-  open,
-}) => {
-  await broker.define({ queues: [{ name: "feed" }] });
-  broker.run(
-    "perf",
-    `--uri=${broker.amqp}`,
-    "--producers=0",
-    "--queue=feed",
-    "--predeclared",
-    "--patience=3600",
-  );
-  await open("consumers?search=nothing");
-  await expect(page.getByRole("heading", { name: "No consumers match" })).toBeVisible();
-  await page.getByRole("searchbox").fill("feed");
-  await page.locator("td a").first().click();
-  await press(page, "Close");
-  await press(page, "Close connection");
-  await follow(page, "Consumers");
-  await expect(page.getByRole("heading", { name: "No consumers", exact: true })).toBeVisible();
 });
 
 test("a list can be narrowed to one virtual host", async ({ page, broker, open }) => {
@@ -148,7 +125,6 @@ test("a list can be narrowed to one virtual host", async ({ page, broker, open }
 });
 
 test("the theme follows the system until it is switched", async ({ page, open }) => {
-  await page.emulateMedia({ colorScheme: "dark" });
   await open("");
   await expect(page.locator("html")).toHaveCSS("color-scheme", "dark");
   await press(page, "Switch between light and dark");

@@ -1,20 +1,48 @@
-// Runs the tests in the Chromium that is installed, rather than in one that Playwright downloads.
+// Runs the tests in the browsers that are installed, rather than in ones that Playwright downloads.
+//
+// A stock Firefox is driven by WebDriver BiDi. From 1.65 on, Playwright needs a command of that which
+// Firefox 153 lacks (`emulation.setMediaFeaturesOverride`).
 
 import { execSync } from "node:child_process";
 import { defineConfig } from "@playwright/test";
 
-const executablePath = process.env.CHROMIUM ?? execSync("command -v chromium").toString().trim();
+/** @type {(variable: string, command: string) => string} */
+const installed = (variable, command) =>
+  process.env[variable] ?? execSync(`command -v ${command} || echo ${command}`).toString().trim();
 
 export default defineConfig({
   outputDir: "../../../../target/console",
   reporter: "list",
-  workers: 1,
+  // Most of a test's time is spent waiting for the next refresh.
+  workers: 3,
+  fullyParallel: true,
   forbidOnly: true,
   // These only end a test that hangs. No test depends on how long anything takes.
   timeout: 300_000,
   expect: { timeout: 60_000 },
-  use: {
-    screenshot: "only-on-failure",
-    launchOptions: { executablePath, chromiumSandbox: process.getuid?.() !== 0 },
-  },
+  use: { screenshot: "only-on-failure", ignoreHTTPSErrors: true },
+  // Both have a dark system theme.
+  projects: [
+    {
+      name: "chromium",
+      use: {
+        colorScheme: "dark",
+        launchOptions: {
+          executablePath: installed("CHROMIUM", "chromium"),
+          chromiumSandbox: process.getuid?.() !== 0,
+        },
+      },
+    },
+    {
+      name: "firefox",
+      use: {
+        browserName: "firefox",
+        channel: "moz-firefox",
+        launchOptions: {
+          executablePath: installed("FIREFOX", "firefox-esr"),
+          firefoxUserPrefs: { "layout.css.prefers-color-scheme.content-override": 0 },
+        },
+      },
+    },
+  ],
 });

@@ -1,7 +1,7 @@
 // What clients send stays text.
 
 import { expect } from "@playwright/test";
-import { follow, press, test } from "./harness.js";
+import { binding, expectText, follow, press, test } from "./harness.js";
 
 const MARKUP = `"'><img src=x id=planted><script>alert(1)</script>&amp;/#?%`;
 
@@ -64,6 +64,42 @@ test("typed headers are sent with their digits, or refused", async ({ page, brok
   expect((await sent).postData()).toContain('{"id":9007199254740993,"one":1.0}');
 });
 
+test("64-bit, decimal and float headers keep their digits and their types", async ({
+  page,
+  broker,
+  open,
+}) => {
+  await broker.define({
+    queues: [{ name: "whole" }, { name: "float" }],
+    bindings: [binding("amq.headers", "whole", "", { arguments: { n: 5 } })],
+  });
+  const client = await broker.client();
+  const headers = {
+    id: { "!": "long", value: 9223372036854775807n },
+    price: { "!": "decimal", value: { places: 2, digits: 1999 } },
+    n: { "!": "double", value: 5 },
+  };
+  client.sendToQueue("whole", Buffer.from(""), { headers, timestamp: 1_700_000_000 });
+  await client.waitForConfirms();
+  await open("queues/%2F/whole?tab=browse");
+  await page.locator("summary").click();
+  await expect(page.locator("dl:last-of-type dd")).toHaveText([
+    "9223372036854775807",
+    "5.0",
+    "19.99",
+  ]);
+  await expectText(page, /timestamp1[45] Nov 2023/);
+
+  await open("queues/%2F/float?tab=bindings");
+  await press(page, "Add binding");
+  await page.getByLabel("From exchange").fill("amq.headers");
+  await page.getByLabel("Arguments").fill('{"n": 5.0}');
+  await press(page, "Bind");
+  await expectText(page, "n: 5.0");
+  await open(`exchanges/%2F/amq.headers?tab=explain-a-route&explain=true&headers={"n":5.0}`);
+  await expect(page.getByRole("list", { name: "Queues reached" })).toHaveText("float");
+});
+
 test("the policy refuses markup made from a string", async ({ context, broker }) => {
   const page = await context.newPage();
   const response = await page.goto(broker.http);
@@ -71,5 +107,5 @@ test("the policy refuses markup made from a string", async ({ context, broker })
     /^default-src 'none';(?!.*unsafe)/,
   );
   const write = page.evaluate(() => document.body.insertAdjacentHTML("beforeend", "<b>bold</b>"));
-  await expect(write).rejects.toThrow("TrustedHTML");
+  await expect(write).rejects.toThrow(/TrustedHTML|Sink type mismatch/);
 });

@@ -4,7 +4,7 @@ import { mkdtemp, rm } from "node:fs/promises";
 import { tmpdir } from "node:os";
 import { join } from "node:path";
 import { chromium } from "@playwright/test";
-import { Broker, logIn } from "./harness.js";
+import { Broker, dyingTo, logIn } from "./harness.js";
 import config from "./playwright.config.js";
 
 const QUEUES = 100_000;
@@ -23,30 +23,43 @@ const PAGES = {
   "exchanges/%2F/events?tab=explain-a-route&explain=true&key=k.777.x": ".hops",
   topology: ".node",
   "topology?exchange=events&explain=true&key=k.777.x": ".node.lit",
+  "topology?queue=q-50000": ".node",
+  "topology?queue=dead": ".node",
   connections: ".empty h3",
+  publishers: ".empty h3",
+  vhosts: "td a",
+  "vhosts/%2F": "canvas",
+  cluster: "td",
   consumers: ".empty h3",
   policies: ".empty h3",
   users: "td a",
 };
 
-/** @param {Broker} broker Every queue is bound to one topic exchange, and holds a message. */
+/** @param {Broker} broker Every queue is bound to one topic exchange, holds a message, and dead-letters to one queue. */
 async function fill(broker) {
-  const queues = Array.from({ length: QUEUES }, (_, at) => ({ name: `q-${at}` }));
+  const queues = Array.from({ length: QUEUES }, (_, at) => ({
+    name: `q-${at}`,
+    arguments: dyingTo("dead"),
+  }));
   const ends = { source: "events", destination_type: "queue" };
   const bindings = queues.flatMap(({ name }, at) =>
     [`k.${at}.*`, "all"].map((routing_key) => ({ ...ends, destination: name, routing_key })),
   );
-  await broker.define({ exchanges: [{ name: "events", type: "topic" }], queues, bindings });
+  await broker.define({
+    exchanges: [{ name: "events", type: "topic" }],
+    queues: [...queues, { name: "dead" }],
+    bindings,
+  });
   await broker.api("POST", "exchanges/%2F/events/publish", {
     routing_key: "all",
     payload: "hello",
   });
 }
 
-const [broker, folder] = [new Broker(), await mkdtemp(join(tmpdir(), "leveret-console-"))];
-const browser = await chromium.launch(config.use?.launchOptions);
+const broker = new Broker(await mkdtemp(join(tmpdir(), "leveret-console-")));
+const browser = await chromium.launch(config.projects?.[0].use?.launchOptions);
 try {
-  await broker.start(folder);
+  await broker.start();
   await fill(broker);
   const page = await browser.newPage();
   await page.goto(broker.http);
@@ -68,5 +81,5 @@ try {
 } finally {
   await browser.close();
   await broker.stop();
-  await rm(folder, { recursive: true });
+  await rm(broker.folder, { recursive: true });
 }

@@ -3,6 +3,8 @@
 const INTEGER = new Intl.NumberFormat("en", { maximumFractionDigits: 0 });
 const THREE_DIGITS = new Intl.NumberFormat("en", { maximumSignificantDigits: 3 });
 const COMPACT = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 3 });
+const CLOCK = new Intl.DateTimeFormat(undefined, { timeStyle: "medium", hourCycle: "h23" });
+const DATE = new Intl.DateTimeFormat("en-GB", { dateStyle: "medium", timeStyle: "long" });
 
 export const count = (value = 0) => INTEGER.format(value);
 export const compact = (value = 0) => COMPACT.format(value);
@@ -36,6 +38,12 @@ export const duration = (ms = 0) => scaled(ms, { ms: 1, s: 1e3, min: 6e4, h: 36e
 
 /** @param {number} unixMs */
 export const ago = (unixMs) => `${duration(Math.max(0, Date.now() - unixMs))} ago`;
+
+/** @param {number} unixMs */
+export const clock = (unixMs) => CLOCK.format(unixMs);
+
+/** @param {number} unixMs A client may have written any number. */
+export const date = (unixMs) => (Number.isNaN(+new Date(unixMs)) ? "no date" : DATE.format(unixMs));
 
 /**
  * Spells out control characters, and those that would reorder the text around them.

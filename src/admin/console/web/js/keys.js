@@ -3,8 +3,8 @@
 const TYPING = "input, textarea, select, dialog";
 
 /** @param {number} step */
-function moveAmongRows(step) {
-  const rows = [...document.querySelectorAll("main tbody tr, main .message")];
+export function moveAmongRows(step) {
+  const rows = [...document.querySelectorAll("main .scrolls tbody tr, main .message")];
   const next = rows[rows.findIndex((row) => row.contains(document.activeElement)) + step];
   /** @type {HTMLElement | null} */ (next?.querySelector("a, summary, button"))?.focus();
 }

@@ -1,20 +1,30 @@
-// Loading what a page shows, and keeping it fresh.
+// Loading what a page shows, keeping it fresh, and knowing when it is not.
 
-import { useLayoutEffect, useState } from "preact/hooks";
+import { useLayoutEffect, useRef, useState } from "preact/hooks";
 import { Store, useStore } from "./store.js";
 
 export const REFRESH_MS = 2000;
-/** A slow answer lengthens the pause, so that an open tab never keeps the broker busy. */
+/** A slow answer lengthens the pause, so that an open tab does not keep the broker busy. */
 const PAUSE_PER_WORK = 5;
+const PAUSE_MAX_MS = 6000;
+/** An answer that takes longer is overdue. A cluster may wait 3 seconds for a silent node. */
+const OVERDUE_MS = 5000;
 
 const generation = new Store(0);
 
 /** Loads everything that is shown again, now. */
 export const refresh = () => generation.set(generation.value + 1);
 
+/** The loads that the broker does not answer, each with the time of its last answer if it had one. */
+export const unanswered = new Store(/** @type {Map<object, number | undefined>} */ (new Map()));
+
 /**
  * @template T
- * @typedef {{ data?: T, error?: Error & { status?: number } }} Live
+ * @typedef {object} Live
+ * @property {T} [data]
+ * @property {number} [at] When that came.
+ * @property {string} [key] What it answers. It is the last key until the next has an answer.
+ * @property {Error & { status?: number }} [error]
  */
 
 /**
@@ -27,22 +37,31 @@ export const refresh = () => generation.set(generation.value + 1);
  * @returns {Live<T>}
  */
 export function useLive(key, load, everyMs = REFRESH_MS) {
-  const [state, setState] = useState(/** @type {Live<T> & { key?: string }} */ ({}));
+  const [state, setState] = useState(/** @type {Live<T>} */ ({}));
+  const answeredAt = useRef(/** @type {number | undefined} */ (undefined));
   const wanted = useStore(generation);
+  const noteSilence = () => unanswered.set(unanswered.value.set(answeredAt, answeredAt.current));
+  const endSilence = () => unanswered.value.delete(answeredAt) && unanswered.set(unanswered.value);
+  useLayoutEffect(() => endSilence, []);
   useLayoutEffect(() => {
     let [isWanted, timer] = [true, 0];
     const whenSeen = () => requestAnimationFrame(() => isWanted && step());
     async function step() {
       const began = performance.now();
-      try {
-        const data = await load();
-        if (isWanted) setState({ key, data });
-      } catch (cause) {
-        const error = /** @type {Error} */ (cause);
-        if (isWanted) setState((old) => ({ ...(old.key === key && old), key, error }));
-      }
-      const pause = Math.max(everyMs, (performance.now() - began) * PAUSE_PER_WORK);
-      if (isWanted && everyMs) timer = window.setTimeout(whenSeen, pause);
+      if (everyMs) timer = window.setTimeout(noteSilence, OVERDUE_MS);
+      /** @type {Live<T>} */
+      const outcome = await load().then(
+        (data) => ({ data, at: Date.now(), error: undefined }),
+        (error) => ({ error }),
+      );
+      if (!isWanted) return;
+      clearTimeout(timer);
+      answeredAt.current = outcome.at ?? answeredAt.current;
+      if (everyMs && outcome.error?.status === 0) noteSilence();
+      else endSilence();
+      setState((old) => ({ ...(old.key === key && old), ...outcome, key }));
+      const pause = Math.min((performance.now() - began) * PAUSE_PER_WORK, PAUSE_MAX_MS);
+      if (everyMs) timer = window.setTimeout(whenSeen, Math.max(everyMs, pause));
     }
     step();
     return () => {

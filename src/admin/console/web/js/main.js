@@ -3,17 +3,21 @@
 import { render } from "preact";
 import { token } from "./api.js";
 import { html } from "./html.js";
+import { Cluster } from "./pages/cluster.js";
 import { Connection, Connections } from "./pages/connections.js";
 import { Consumers } from "./pages/consumers.js";
+import { Definitions } from "./pages/definitions.js";
 import { Exchange } from "./pages/exchange.js";
 import { Exchanges } from "./pages/exchanges.js";
 import { Login } from "./pages/login.js";
 import { Overview } from "./pages/overview.js";
 import { Policies } from "./pages/policies.js";
+import { Publishers } from "./pages/publishers.js";
 import { Queue } from "./pages/queue.js";
 import { Queues } from "./pages/queues.js";
 import { Topology } from "./pages/topology.js";
 import { User, Users } from "./pages/users.js";
+import { Vhost, Vhosts } from "./pages/vhosts.js";
 import { Empty } from "./parts/basics.js";
 import { Shell } from "./parts/shell.js";
 import { route } from "./route.js";
@@ -31,9 +35,14 @@ const PAGES = new Map(
     "connections/0": Connections,
     "connections/1": Connection,
     "consumers/0": Consumers,
+    "publishers/0": Publishers,
+    "vhosts/0": Vhosts,
+    "vhosts/1": Vhost,
     "users/0": Users,
     "users/1": User,
     "policies/0": Policies,
+    "definitions/0": Definitions,
+    "cluster/0": Cluster,
   }),
 );
 

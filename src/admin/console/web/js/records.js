@@ -3,10 +3,13 @@
 /**
  * @typedef {Record<string, unknown>} Table
  * @typedef {{ rate: number, samples?: { sample: number, timestamp: number }[] }} Rate
- * @typedef {Partial<Record<`${string}_details`, Rate>>} Stats
+ * @typedef {Partial<Record<`${string}_details`, Rate>> & { publish?: number }} Stats
  * @typedef {{ vhost: string, name: string }} Named
- * @typedef {{ name: string, tags: string[] }} User
- * @typedef {{ vhost: string, configure: string, write: string, read: string }} Permission
+ * @typedef {{ name: string, tags: string[], limits?: Limits }} User
+ * @typedef {Record<string, unknown>} Limits Numbers, of which some may be too large for JavaScript's.
+ * @typedef {{ vhost: string, user: string, exchange?: string } & Record<string, string>} Permission
+ * @typedef {Record<"configure" | "write" | "read" | "publish", boolean>} Rights
+ * @typedef {{ count: number, names: string[] }} SomeNames
  * @typedef {{ messages_ready: number, messages_unacknowledged: number } & Stats} Backlog
  */
 
@@ -51,6 +54,9 @@
  * @property {boolean} [exclusive]
  * @property {Table} arguments
  * @property {string} [policy]
+ * @property {string} [operator_policy]
+ * @property {string} [alternate_exchange]
+ * @property {Rights} user_rights Only a record that is asked for by itself has them.
  * @property {Table} [effective_policy_definition]
  * @property {Stats} [message_stats]
  * @property {number} [messages_delayed]
@@ -60,8 +66,6 @@
  * @typedef {object} TimeInQueue
  * @property {number} count
  * @property {number} sum_ms
- * @property {number} p50_ms
- * @property {number} p99_ms
  * @property {{ le_ms: number | null, count: number }[]} buckets
  */
 
@@ -93,7 +97,46 @@
  */
 
 /**
+ * @typedef {object} Link A way from a queue or an exchange to another, as the broker has worked it out.
+ * @property {string} source
+ * @property {"queue" | "exchange"} source_type
+ * @property {string} destination
+ * @property {"queue" | "exchange"} destination_type
+ * @property {boolean} destination_exists
+ * @property {"binding" | "alternate" | "dead_letter"} via
+ * @property {"always" | "likely" | "possible"} reach
+ * @property {string} [routing_key]
+ * @property {Binding[]} bindings The first ones.
+ */
+
+/**
+ * @typedef {object} Dependents
+ * @property {number} bindings
+ * @property {SomeNames} auto_deleted_exchanges
+ * @property {SomeNames} dead_letter_sources
+ * @property {SomeNames} alternate_of
+ */
+
+/**
+ * @typedef {object} VhostState
+ * @property {string} name
+ * @property {string} description
+ * @property {string[]} tags
+ * @property {string} [default_queue_type]
+ * @property {boolean} tracing
+ * @property {boolean} protected_from_deletion
+ * @property {number} messages
+ * @property {Stats} [message_stats]
+ * @property {number} [stored_bytes] This and the next two are there if it has a quota.
+ * @property {number} [max_stored_bytes]
+ * @property {boolean} [blocked]
+ *
+ * @typedef {VhostState & Backlog} Vhost
+ */
+
+/**
  * @typedef {object} Hop
+ * @property {string | null} missing_alternate
  * @property {string} exchange
  * @property {string} type
  * @property {"publish" | "binding" | "alternate"} via
@@ -111,12 +154,16 @@
  * @typedef {object} Message
  * @property {string} exchange
  * @property {string} routing_key
- * @property {boolean} redelivered
+ * @property {boolean} [redelivered]
  * @property {Table & { headers?: Table }} properties
  * @property {string} payload
  * @property {number} payload_bytes
- * @property {string} state
- * @property {number} age_ms
+ * @property {"string" | "base64"} payload_encoding
+ * @property {string} [state] This and the next two are a browsed message's.
+ * @property {number} [age_ms]
+ * @property {number | null} [due_in_ms]
+ * @property {number} [time_ms] This and the next are a tapped one's.
+ * @property {boolean} [headers_left_out]
  */
 
 /**
@@ -137,7 +184,7 @@
  * @property {string} vhost
  * @property {string} user
  * @property {string} state
- * @property {string} [user_provided_name]
+ * @property {unknown} [user_provided_name] A client may send any type.
  * @property {boolean} ssl
  * @property {number} channels
  * @property {string} node
@@ -147,10 +194,20 @@
  * @property {Table} client_properties
  * @property {Rate} [recv_oct_details]
  * @property {Rate} [send_oct_details]
+ * @property {number} [rates_span_ms]
  */
 
 /**
  * @typedef {object} Channel
+ * @property {string} name
+ * @property {string} vhost
+ * @property {string} user
+ * @property {{ name: string }} connection_details
+ * @property {unknown} [user_provided_name]
+ * @property {string} [latest_exchange]
+ * @property {boolean} [certain] Whether it is known to have published to the queue that lists it.
+ * @property {number} [rates_span_ms]
+ * @property {number} messages_unconfirmed
  * @property {number} number
  * @property {boolean} confirm
  * @property {boolean} transactional
@@ -168,6 +225,9 @@
  * @property {boolean} ack_required
  * @property {number} prefetch_count
  * @property {boolean} active
+ * @property {unknown} [user_provided_name]
+ * @property {number} messages_unacknowledged
+ * @property {number} longest_unacknowledged_ms
  */
 
 /** @typedef {Named & { pattern: string, "apply-to": string, priority: number, definition: Table }} Policy */

@@ -1,6 +1,6 @@
 // The address after `#`. It holds all that a page shows, so that any view can be shared.
 
-import { exchangePath, queuePath, withQuery } from "./api.js";
+import { exchangePath, queuePath, vhosts, withQuery } from "./api.js";
 import { Store } from "./store.js";
 
 function read() {
@@ -14,7 +14,21 @@ function read() {
 }
 
 export const route = new Store(read());
-addEventListener("hashchange", () => route.set(read()));
+
+/** @type {Map<string, Record<string, string>>} How each page, and each tab of one, was left. */
+const views = new Map();
+/** @type {string | undefined} That of the last section that was open. */
+let chosenVhost;
+
+function follow() {
+  const now = read();
+  views.set(JSON.stringify([now.base, now.query.tab]), now.query);
+  if (now.parts.length === 1) chosenVhost = now.query.vhost;
+  route.set(now);
+}
+
+follow();
+addEventListener("hashchange", follow);
 
 /** @typedef {Record<string, unknown>} Query */
 
@@ -28,10 +42,30 @@ export const linkHere = (changes) => link(route.value.base, { ...route.value.que
 export const linkTo = (kind, it, query) =>
   link(kind === "queue" ? queuePath(it) : exchangePath(it), query);
 
+/**
+ * A section as it was left, but in the virtual host that is chosen now, if the user may enter that.
+ * @param {string} base
+ */
+export function linkBack(base) {
+  const vhost = vhosts.value.find((it) => it === chosenVhost);
+  const view = views.get(JSON.stringify([base, undefined])) ?? {};
+  const { search, sort, reverse } = view;
+  return link(base, view.vhost === vhost ? view : { search, sort, reverse, vhost });
+}
+
+/**
+ * A tab of this page, as it was left. The first has no name.
+ * @param {string | undefined} tab
+ */
+export function linkToTab(tab) {
+  const { base, query } = route.value;
+  return link(base, { ...views.get(JSON.stringify([base, tab])), vhost: query.vhost, tab });
+}
+
 /** @param {string} address */
 export function go(address) {
   location.hash = address;
-  route.set(read());
+  follow();
 }
 
 /**
@@ -40,5 +74,5 @@ export function go(address) {
  */
 export function replaceQuery(changes) {
   history.replaceState(null, "", linkHere(changes));
-  route.set(read());
+  follow();
 }

@@ -1,37 +1,22 @@
 // The list of connections, and one connection with its channels.
 
-import { call, get, path } from "../api.js";
-import { ago, bytes, count, printable } from "../format.js";
+import { asBytes, call, currentUser, get, hasTag, path } from "../api.js";
+import { ago, count, plural, printable } from "../format.js";
 import { html } from "../html.js";
 import { useLive } from "../live.js";
-import {
-  Button,
-  badge,
-  Card,
-  Facts,
-  faint,
-  figure,
-  Heading,
-  loaded,
-  nameLink,
-  Stats,
-} from "../parts/basics.js";
+import { Button, badge, Card, Facts, figure, Heading, loaded, Stats } from "../parts/basics.js";
+import { channelRateColumn, clientLink, clientName, traffic } from "../parts/clients.js";
 import { ask } from "../parts/dialog.js";
+import { Field } from "../parts/form.js";
 import { Listing } from "../parts/listing.js";
 import { vhostColumn } from "../parts/vhosts.js";
-import { go, link } from "../route.js";
-import { rateColumn } from "./queues.js";
+import { go, linkBack } from "../route.js";
 
-/** @import { Channel, Connection as Record, Rate } from "../records.js" */
+/** @import { Channel, Connection as Record } from "../records.js" */
 /** @import { Column } from "../parts/listing.js" */
 
-/** @param {Rate} [it] */
-const flow = (it) => (it?.rate ? `${bytes(it.rate)}/s` : faint("0 B/s"));
 /** @param {Record} it */
 const state = (it) => badge(it.state, it.state === "running" ? "good" : "warn");
-/** @param {Record} it A client may send any type for its name. */
-const title = (it) =>
-  (typeof it.user_provided_name === "string" && it.user_provided_name) || it.name;
 
 export function Connections() {
   /** @type {Column<Record>[]} */
@@ -39,7 +24,7 @@ export function Connections() {
     {
       label: "Name",
       sort: "name",
-      cell: (it) => nameLink(link(path`connections/${it.name}`), title(it)),
+      cell: (it) => clientLink(it, it.name),
     },
     { label: "From", sort: "peer_host", cell: (it) => it.name.split(" ")[0] },
     ...vhostColumn(),
@@ -50,13 +35,13 @@ export function Connections() {
       label: "From client",
       sort: "recv_oct_details.rate",
       isNumber: true,
-      cell: (it) => flow(it.recv_oct_details),
+      cell: (it) => traffic(it, "recv"),
     },
     {
       label: "To client",
       sort: "send_oct_details.rate",
       isNumber: true,
-      cell: (it) => flow(it.send_oct_details),
+      cell: (it) => traffic(it, "send"),
     },
     { label: "Opened", sort: "connected_at", isNumber: true, cell: (it) => ago(it.connected_at) },
   ];
@@ -93,37 +78,55 @@ const CHANNEL_COLUMNS = [
     isNumber: true,
     cell: (it) => figure(it.messages_unacknowledged),
   },
-  rateColumn("Published", "publish"),
-  rateColumn("Delivered", "deliver_get"),
+  channelRateColumn("Published", "publish"),
+  channelRateColumn("Delivered", "deliver_get"),
 ];
+
+/** @type {(connection: Record, target: string) => void} */
+const askToClose = (connection, target) =>
+  ask({
+    title: "Close this connection?",
+    subject: { name: clientName(connection, connection.name), vhost: connection.vhost },
+    preview: {
+      /** @type {() => Promise<Channel[]>} */
+      load: () => get(`${target}/channels?columns=consumer_count,messages_unacknowledged`),
+      show(channels) {
+        /** @param {"consumer_count" | "messages_unacknowledged"} figure */
+        const sum = (figure) => channels.reduce((total, it) => total + it[figure], 0);
+        return html`
+          <${Facts} all=${[["User", printable(connection.user)], ["Socket", connection.name]]} />
+          <p>This ends ${plural(sum("consumer_count"), "consumer")}, requeues
+            ${" "}${plural(sum("messages_unacknowledged"), "unacked message")}, and deletes any exclusive queues that it has.</p>`;
+      },
+    },
+    body: html`<${Field} label="Reason" name="reason" maxlength="200" hint="The client is told this." />`,
+    verb: "Close connection",
+    destroys: true,
+    async act({ reason }) {
+      await call("DELETE", target, undefined, reason ? { "x-reason": asBytes(reason) } : {});
+      go(linkBack("connections"));
+      return "The connection was closed.";
+    },
+  });
+
+/** @param {Record} it */
+const mayClose = (it) => hasTag("administrator") || it.user === currentUser.value?.name;
 
 /** @param {{ name: string }} props */
 export function Connection({ name }) {
   const target = path`connections/${name}`;
   /** @type {import("../live.js").Live<Record>} */
   const live = useLive(target, () => get(target));
-  const askToClose = () =>
-    ask({
-      title: "Close this connection?",
-      body: html`<p class="subject">${name}</p><p>Its unacked messages are requeued, and its exclusive queues deleted.</p>`,
-      verb: "Close connection",
-      destroys: true,
-      async act() {
-        await call("DELETE", target);
-        go(link("connections"));
-        return "The connection was closed.";
-      },
-    });
   return loaded(
     live,
     (it) => html`
-    <${Heading} title=${title(it)} parent="Connections"
+    <${Heading} title=${clientName(it, name)} parent=${["Connections", "connections"]}
       about=${html`${state(it)} ${printable(it.user)} in virtual host ${printable(it.vhost)} · ${name}`}>
-      <${Button} look="risky" icon="x" onClick=${askToClose}>Close<//>
+      ${mayClose(it) && html`<${Button} look="risky" icon="x" onClick=${() => askToClose(it, target)}>Close<//>`}
     <//>
     <${Stats} all=${[
-      ["From client", flow(it.recv_oct_details)],
-      ["To client", flow(it.send_oct_details)],
+      ["From client", traffic(it, "recv")],
+      ["To client", traffic(it, "send")],
       ["Opened", ago(it.connected_at)],
       ["Heartbeat", it.timeout ? `${count(it.timeout)} s` : "off"],
       ["Core", it.core, it.node],

@@ -1,6 +1,7 @@
 // The list of exchanges.
 
 import { create, exchangePath } from "../api.js";
+import { checkName, checkTargets } from "../checks.js";
 import { html } from "../html.js";
 import { parseTable } from "../json.js";
 import { Button, entity, features, Heading } from "../parts/basics.js";
@@ -35,10 +36,10 @@ const askToCreate = () =>
         auto_delete: !!auto_delete,
         internal: !!internal,
       };
-      await create(exchangePath({ vhost, name }), {
-        ...properties,
-        arguments: parseTable("Arguments", typed),
-      });
+      const given = parseTable("Arguments", typed);
+      checkName(name);
+      await checkTargets(vhost, given);
+      await create(exchangePath({ vhost, name }), { ...properties, arguments: given });
       go(linkTo("exchange", { vhost, name }));
       return "The exchange was created.";
     },
@@ -54,7 +55,7 @@ export function Exchanges() {
     rateColumn("Out", "publish_out"),
   ];
   return html`
-    <${Heading} title="Exchanges"><${Button} look="primary" icon="plus" onClick=${askToCreate}>New exchange<//><//>
+    <${Heading} title="Exchanges" about="Rates count what clients publish straight to an exchange, and not what other exchanges or dead letters bring."><${Button} look="primary" icon="plus" onClick=${askToCreate}>New exchange<//><//>
     <${Listing} noun="exchanges" icon="split" source="exchanges" inVhost="exchanges/*" columns=${columns}>
       You have no permissions in any virtual host.
     <//>`;

@@ -1,6 +1,6 @@
 // The login. The address stays as it is, so a shared link opens once it succeeds.
 
-import { hasExpired, logIn } from "../api.js";
+import { endOfSession, logIn } from "../api.js";
 import { html } from "../html.js";
 import { Button, Notice } from "../parts/basics.js";
 import { Field, Form } from "../parts/form.js";
@@ -14,7 +14,7 @@ export const Login = () => html`
     <h1><${Brand} /></h1>
     <div class="card">
       <${Form} submit=${submit} buttons=${html`<${Button} type="submit" look="primary">Log in<//>`}>
-        ${hasExpired.value && html`<${Notice} tone="warn">Your session has ended. Log in again.<//>`}
+        ${endOfSession.value && html`<${Notice} tone="warn">Your session has ended, as ${endOfSession.value}.<//>`}
         <${Field} label="Username" name="username" autocomplete="username" required autofocus />
         <${Field} label="Password" name="password" type="password" autocomplete="current-password" required />
       <//>

@@ -1,6 +1,6 @@
 // The broker at a glance: rates, backlog, memory, disk and cores.
 
-import { get, hasTag } from "../api.js";
+import { get, hasTag, path } from "../api.js";
 import { bytes, count, duration, perSecond, plural, printable, rateOf } from "../format.js";
 import { html } from "../html.js";
 import { useLive } from "../live.js";
@@ -13,6 +13,7 @@ import {
   Heading,
   loaded,
   Notice,
+  nameLink,
   Stats,
 } from "../parts/basics.js";
 import { Trends } from "../parts/chart.js";
@@ -23,7 +24,7 @@ import { oldest } from "../parts/time-in-queue.js";
 import { link } from "../route.js";
 import { useStore } from "../store.js";
 
-/** @import { Node, NodeEntry, Page, Queue } from "../records.js" */
+/** @import { Node, NodeEntry, Page, Queue, Vhost } from "../records.js" */
 /** @import { Live } from "../live.js" */
 
 const LONGEST = "queues?page=1&page_size=6&sort=messages&sort_reverse=true";
@@ -65,6 +66,17 @@ function longest({ items }) {
   );
 }
 
+function FullQuotas() {
+  /** @type {Live<Vhost[]>} */
+  const { data = [] } = useLive("quotas", () => get("vhosts?columns=name,blocked"));
+  return data
+    .filter((it) => it.blocked)
+    .map(
+      ({ name }) => html`
+      <${Notice}>The virtual host ${nameLink(link(path`vhosts/${name}`), name)} has reached its quota, so its publishers are blocked.<//>`,
+    );
+}
+
 export function Overview() {
   const live = useStore(liveOverview);
   /** @type {Live<NodeEntry[]>} */
@@ -81,7 +93,7 @@ export function Overview() {
   const all = html`<a href=${link("queues", { sort: "messages", reverse: true })}>All queues</a>`;
   return html`
     <${Heading} title="Overview" about=${about.filter(Boolean).join(" · ")} />
-    ${answering?.some((it) => it.disk_free_alarm) && html`<${Notice}>The disk is nearly full, so publishers are blocked.<//>`}
+    <${FullQuotas} />
     ${loaded(
       live,
       ({ message_stats: stats, queue_totals: totals }) => html`

@@ -1,10 +1,12 @@
-// The list of policies.
+// The lists of policies and of operator policies.
 
-import { call, create, hasTag, path } from "../api.js";
-import { printable } from "../format.js";
+import { create, exactly, firstPage, hasTag, path, update } from "../api.js";
+import { checkName, checkTargets } from "../checks.js";
+import { plural, printable } from "../format.js";
 import { html } from "../html.js";
 import { parseTable } from "../json.js";
-import { Button, Heading, pairs } from "../parts/basics.js";
+import { Button, Heading, pairs, Tabs } from "../parts/basics.js";
+import { someNames } from "../parts/dependents.js";
 import { ask, askToDelete } from "../parts/dialog.js";
 import { Field, TableField } from "../parts/form.js";
 import { Listing } from "../parts/listing.js";
@@ -12,62 +14,104 @@ import { VhostField, vhostColumn } from "../parts/vhosts.js";
 
 /** @import { Named, Policy } from "../records.js" */
 
-const APPLIES_TO = ["all", "queues", "classic_queues", "quorum_queues", "streams", "exchanges"];
-const USUAL_KEYS = {
+const QUEUE_TYPES = ["queues", "classic_queues", "quorum_queues", "streams"];
+const LIMITS = {
   "message-ttl": 60000,
   "max-length": 100000,
   overflow: "reject-publish",
-  "dead-letter-exchange": "",
   "delivery-limit": 20,
-  "alternate-exchange": "",
+};
+const NAMES_SHOWN = 10;
+
+const ORDINARY = {
+  noun: "policy",
+  plural: "policies",
+  source: "policies",
+  field: "policy",
+  needs: "policymaker",
+  appliesTo: ["all", ...QUEUE_TYPES, "exchanges"],
+  /** @type {Record<string, unknown>} */
+  usual: { ...LIMITS, "dead-letter-exchange": "", "alternate-exchange": "" },
+  about:
+    "A policy sets limits, expiry or dead-lettering for every queue whose name matches a pattern.",
+};
+/** @type {Kind} */
+const OPERATOR = {
+  noun: "operator policy",
+  plural: "operator policies",
+  source: "operator-policies",
+  field: "operator_policy",
+  needs: "administrator",
+  appliesTo: QUEUE_TYPES,
+  usual: LIMITS,
+  about: "An operator policy sets limits that no argument or policy can raise.",
 };
 
-/** @param {Named} policy */
-const policyPath = ({ vhost, name }) => path`policies/${vhost}/${name}`;
+/** @typedef {typeof ORDINARY} Kind */
 
-/** @param {Policy} [old] A new one if there is none. */
-const askToEdit = (old) =>
+/** @type {(kind: Kind, policy: Named) => string} */
+const policyPath = (kind, { vhost, name }) => kind.source + path`/${vhost}/${name}`;
+
+/** @type {(kind: Kind, policy: Named) => import("../parts/dialog.js").Preview<string[]>} */
+const governed = (kind, { vhost, name }) => ({
+  load: () =>
+    Promise.all(
+      ["queue", "exchange"].map(async (noun) => {
+        const query = { ...exactly([name]), search_in: kind.field, columns: "name" };
+        const page = await firstPage(path`${noun}s/${vhost}`, NAMES_SHOWN, query);
+        const some = { count: page.filtered_count, names: page.items.map((it) => it.name) };
+        return some.count ? `${plural(some.count, noun)}: ${someNames(some)}` : "";
+      }),
+    ),
+  show: (parts) =>
+    html`<p>At present it applies to ${parts.filter(Boolean).join("; and to ") || "nothing"}.</p>`,
+});
+
+/** @type {(kind: Kind, old?: Policy) => void} A new one if there is no old. */
+const askToEdit = (kind, old) =>
   ask({
-    title: old ? "Edit policy" : "New policy",
+    title: `${old ? "Edit" : "New"} ${kind.noun}`,
+    subject: old,
+    preview: old && governed(kind, old),
     verb: old ? "Save" : "Create policy",
     body: html`
-      ${
-        old
-          ? html`<p class="subject">${printable(old.name)}</p>`
-          : html`<div class="fields"><${Field} label="Name" name="name" required /><${VhostField} /></div>`
-      }
-      <${Field} label="Pattern" name="pattern" value=${old?.pattern} placeholder="^orders" required
-        hint="A regular expression over names. Of the policies that match, the one with the highest priority applies." />
+      ${!old && html`<div class="fields"><${Field} label="Name" name="name" required /><${VhostField} /></div>`}
+      <${Field} label="Pattern" name="pattern" value=${old?.pattern} required=${!old}
+        hint="A regular expression over names, such as ^orders. Of those that match, the one with the highest priority applies." />
       <div class="fields">
-        <${Field} label="Applies to" name="applies" options=${APPLIES_TO} value=${old?.["apply-to"]} />
+        <${Field} label="Applies to" name="applies" value=${old?.["apply-to"]}
+          options=${[...new Set([...kind.appliesTo, old?.["apply-to"] ?? "queues"])]} />
         <${Field} label="Priority" name="priority" type="number" value=${String(old?.priority ?? 0)} />
       </div>
-      <${TableField} label="Definition" name="definition" usual=${USUAL_KEYS}
-        value=${old && JSON.stringify(old.definition, null, 2)} />`,
-    async act({ vhost, name, pattern, applies, priority, definition }) {
-      const request = {
-        pattern,
-        "apply-to": applies,
-        priority: Number(priority),
-        definition: parseTable("The definition", definition),
-      };
-      await (old
-        ? call("PUT", policyPath(old), request)
-        : create(policyPath({ vhost, name }), request));
-      return "The policy was saved.";
+      <${TableField} label="Definition" name="definition" usual=${kind.usual}
+        value=${old && JSON.stringify(old.definition, null, 2)}  />
+      <p class="faint">It takes effect at once. A lower TTL or length limit drops messages that are already queued.</p>`,
+    async act({ vhost, name, pattern, applies, priority, definition: typed }) {
+      const definition = parseTable("The definition", typed);
+      const request = { pattern, "apply-to": applies, priority: Number(priority), definition };
+      await checkTargets(old?.vhost ?? vhost, definition);
+      if (old) await update(policyPath(kind, old), request);
+      else {
+        checkName(name);
+        await create(policyPath(kind, { vhost, name }), request);
+      }
+      return `The ${kind.noun} was saved.`;
     },
   });
 
-/** @param {Policy} policy */
-const askToRemove = (policy) =>
+/** @type {(kind: Kind, policy: Policy) => void} */
+const askToRemove = (kind, policy) =>
   askToDelete({
-    kind: "policy",
-    name: policy.name,
-    target: policyPath(policy),
-    effect: "What it matches loses these settings at once.",
+    kind: kind.noun,
+    subject: policy,
+    target: policyPath(kind, policy),
+    preview: governed(kind, policy),
+    body: html`<p>These settings end at once, and the next ${kind.noun} that matches applies: ${pairs(policy.definition)}</p>`,
   });
 
-export function Policies() {
+/** @param {{ kind: Kind }} props */
+function List({ kind }) {
+  const mayEdit = hasTag(kind.needs);
   /** @type {import("../parts/listing.js").Column<Policy>[]} */
   const columns = [
     {
@@ -88,18 +132,21 @@ export function Policies() {
       label: "",
       isNumber: true,
       cell: (it) =>
-        hasTag("policymaker") &&
+        mayEdit &&
         html`
-        <${Button} look="plain" onClick=${() => askToEdit(it)}>Edit<//>
-        <${Button} look="plain" icon="trash" label="Delete policy" onClick=${() => askToRemove(it)} />`,
+        <${Button} look="plain" onClick=${() => askToEdit(kind, it)}>Edit<//>
+        <${Button} look="plain" icon="trash" label="Delete" onClick=${() => askToRemove(kind, it)} />`,
     },
   ];
+  const add = html`<${Button} look="primary" icon="plus" onClick=${() => askToEdit(kind)}>New ${kind.noun}<//>`;
   return html`
-    <${Heading} title="Policies">
-      ${hasTag("policymaker") && html`<${Button} look="primary" icon="plus" onClick=${() => askToEdit()}>New policy<//>`}
-    <//>
-    <${Listing} noun="policies" icon="scroll-text" source="policies" inVhost="policies/*"
-      searchIn="name,pattern" columns=${columns}>
-      A policy sets limits, expiry or dead-lettering for every queue whose name matches a pattern.
-    <//>`;
+    <${Listing} noun=${kind.plural} icon="scroll-text" source=${kind.source} inVhost="${kind.source}/*"
+      searchIn="name,pattern" columns=${columns} action=${mayEdit && add}>${kind.about}<//>`;
 }
+
+export const Policies = () => html`
+  <${Heading} title="Policies" />
+  <${Tabs} all=${{
+    Ordinary: () => html`<${List} kind=${ORDINARY} />`,
+    Operator: () => html`<${List} kind=${OPERATOR} />`,
+  }} />`;

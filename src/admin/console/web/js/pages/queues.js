@@ -1,6 +1,7 @@
 // The list of queues.
 
 import { create, queuePath } from "../api.js";
+import { checkName, checkTargets } from "../checks.js";
 import { rateOf } from "../format.js";
 import { html } from "../html.js";
 import { parseTable } from "../json.js";
@@ -8,6 +9,7 @@ import {
   Button,
   badge,
   entity,
+  faint,
   features,
   figure,
   Heading,
@@ -39,17 +41,20 @@ const askToCreate = () =>
       <${Field} label="Name" name="name" required />
       <div class="fields">
         <${VhostField} />
-        <${Field} label="Type" name="type" options=${["classic", "quorum", "stream"]} />
+        <${Field} label="Type" name="type" options=${[["", "The virtual host's default"], "classic", "quorum", "stream"]} />
         <${Check} label="Durable" name="durable" checked />
         <${Check} label="Delete when unused" name="auto_delete" />
       </div>
       <${TableField} label="Arguments" name="arguments" usual=${USUAL_ARGUMENTS} />`,
     async act({ vhost, name, type, durable, auto_delete, arguments: typed }) {
       const properties = { type, durable: !!durable, auto_delete: !!auto_delete };
-      await create(queuePath({ vhost, name }), {
-        ...properties,
-        arguments: parseTable("Arguments", typed),
-      });
+      const given = parseTable("Arguments", typed);
+      if (type && (given["x-queue-type"] ?? type) !== type) {
+        throw new Error(`The type is ${type}, but the argument x-queue-type names another.`);
+      }
+      checkName(name);
+      await checkTargets(vhost, given, name);
+      await create(queuePath({ vhost, name }), { ...properties, arguments: given });
       go(linkTo("queue", { vhost, name }));
       return "The queue was created.";
     },
@@ -65,7 +70,15 @@ export const rateColumn = (label, name) => ({
   label,
   sort: `message_stats.${name}_details.rate`,
   isNumber: true,
-  cell: (it) => rate(rateOf(it.message_stats, name)),
+  cell: (it) => (it.message_stats ? rate(rateOf(it.message_stats, name)) : faint("–")),
+});
+
+/** @type {(label: string, name: string) => import("../parts/listing.js").Column<any>} */
+export const countColumn = (label, name) => ({
+  label,
+  sort: name,
+  isNumber: true,
+  cell: (it) => ifKnown(it[name], figure),
 });
 
 export function Queues() {
@@ -79,25 +92,12 @@ export function Queues() {
       cell: (it) =>
         it.state === "running" ? html`${features(it)} ${copiesBadge(it)}` : badge(it.state, "bad"),
     },
-    {
-      label: "Ready",
-      sort: "messages_ready",
-      isNumber: true,
-      cell: (it) => ifKnown(it.messages_ready, figure),
-    },
-    {
-      label: "Unacked",
-      sort: "messages_unacknowledged",
-      isNumber: true,
-      cell: (it) => ifKnown(it.messages_unacknowledged, figure),
-    },
+    countColumn("Total", "messages"),
+    countColumn("Ready", "messages_ready"),
+    countColumn("Unacked", "messages_unacknowledged"),
+    countColumn("Delayed", "messages_delayed"),
     { label: "Oldest", sort: "oldest_message_age_ms", isNumber: true, cell: oldest },
-    {
-      label: "Consumers",
-      sort: "consumers",
-      isNumber: true,
-      cell: (it) => ifKnown(it.consumers, figure),
-    },
+    countColumn("Consumers", "consumers"),
     rateColumn("In", "publish"),
     rateColumn("Out", "deliver_get"),
   ];

@@ -3,7 +3,7 @@
 import { exchangeName, printable } from "../format.js";
 import { html } from "../html.js";
 import { useLive } from "../live.js";
-import { Card, Empty, Heading, loaded, Notice } from "../parts/basics.js";
+import { AsOf, Card, Empty, Heading, loaded, Notice } from "../parts/basics.js";
 import { ExplainForm, explain, Hops, Verdict } from "../parts/explain.js";
 import { Field } from "../parts/form.js";
 import { Search } from "../parts/listing.js";
@@ -37,6 +37,7 @@ export function Topology() {
     <${Heading} title="Topology" about=${about}>
       <${VhostPicker} value=${vhost} choose=${(/** @type {string} */ it) => go(link("topology", { vhost: it }))} />
       <${Search} label="Find an exchange or a queue" />
+      <${AsOf} live=${live} />
     <//>
     <section class="card" aria-label="Topology">
       <${ExplainForm}>
@@ -46,6 +47,7 @@ export function Topology() {
       ${explanation && html`<div class="padded"><${Verdict} explanation=${explanation} vhost=${vhost} /></div>`}
       ${loaded(live, ({ graph }) => (graph.nodes.size ? html`<${Diagram} graph=${graph} vhost=${vhost} />` : empty))}
     </section>
+    ${!!graph?.omissions.length && html`<${Notice} tone="warn">${graph.omissions.map((it) => html`<p>${it}</p>`)}<//>`}
     ${graph?.isPartial && html`<${Notice} tone="warn">There is more than one picture can hold. Search, or choose a node, to see the rest.<//>`}
     ${
       explanation &&

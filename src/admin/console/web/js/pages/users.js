@@ -1,23 +1,27 @@
-// The list of users, and one user with its permissions.
+// The list of users, and one user with its permissions and limits.
 
-import { call, create, get, path } from "../api.js";
-import { printable } from "../format.js";
+import { create, currentUser, firstPage, get, keepingAdministrator, path, update } from "../api.js";
+import { checkName } from "../checks.js";
+import { plural, printable } from "../format.js";
 import { html } from "../html.js";
 import { useLive } from "../live.js";
-import { Button, badge, Card, Empty, faint, Heading, loaded, nameLink } from "../parts/basics.js";
+import { Button, badge, faint, Heading, loaded, Notice, nameLink } from "../parts/basics.js";
 import { ask, askToDelete } from "../parts/dialog.js";
-import { Field } from "../parts/form.js";
-import { Listing, table } from "../parts/listing.js";
-import { VhostField } from "../parts/vhosts.js";
-import { go, link } from "../route.js";
+import { Check, Field } from "../parts/form.js";
+import { Limits } from "../parts/limits.js";
+import { Listing } from "../parts/listing.js";
+import { Permissions } from "../parts/permissions.js";
+import { go, link, linkBack } from "../route.js";
 
-/** @import { Permission, User as Record } from "../records.js" */
+/** @import { Page, User as Record } from "../records.js" */
 /** @import { Column } from "../parts/listing.js" */
 
-const RIGHTS = /** @type {const} */ ([
-  ["configure", "Configure"],
-  ["write", "Write"],
-  ["read", "Read"],
+const TAGS = new Map([
+  ["management", "the console, for its own virtual hosts"],
+  ["policymaker", "that, and their policies"],
+  ["monitoring", "the console, and seeing everything"],
+  ["administrator", "everything"],
+  ["impersonator", "publishing with another's user_id"],
 ]);
 
 /** @param {Record} user */
@@ -26,27 +30,68 @@ const tags = (user) =>
     ? html`<span class="pairs">${user.tags.map((it) => badge(printable(it)))}</span>`
     : faint("no tags: AMQP only");
 
+/** @type {(name: string | undefined, text: string) => import("../html.js").Content} */
+const ifOwn = (name, text) =>
+  name === currentUser.value?.name && html`<${Notice} tone="warn">This is you. ${text}<//>`;
+
 /** @param {Record} [user] A new one if there is none. */
-const askToEdit = (user) =>
+function askToEdit(user) {
+  const offered = [...new Set([...TAGS.keys(), ...(user?.tags ?? [])])];
+  /** @param {string} tag */
+  const check = (tag) => html`
+    <${Check} name="tag ${tag}" checked=${user?.tags.includes(tag)}
+      label=${html`<span>${printable(tag)} ${faint(TAGS.get(tag))}</span>`} />`;
   ask({
     title: user ? "Edit user" : "New user",
+    subject: user,
     verb: user ? "Save" : "Create user",
     body: html`
       ${!user && html`<${Field} label="Name" name="name" required />`}
       <${Field} label="Password" name="password" type="password" autocomplete="new-password"
         required=${!user} placeholder=${user && "Unchanged"} />
-      <${Field} label="Tags" name="tags" value=${user?.tags.join(", ")}
-        hint="The console needs one of management, policymaker, monitoring and administrator." />`,
-    async act({ name = user?.name ?? "", password, tags }) {
+      <fieldset><legend>Tags</legend>${offered.map(check)}</fieldset>
+      ${ifOwn(user?.name, "A new password logs you out, and without “administrator” you cannot come back here.")}`,
+    async act({ name = user?.name ?? "", password, ...checked }) {
       const request = {
         password: password || undefined,
-        tags: tags.split(/[\s,]+/).filter(Boolean),
+        tags: offered.filter((it) => checked[`tag ${it}`]),
       };
       const target = path`users/${name}`;
-      await (user ? call("PUT", target, request) : create(target, request));
+      if (user) await update(keepingAdministrator(target), request);
+      else {
+        checkName(name);
+        if (name.includes(":")) throw new Error("A name with a colon cannot log in over HTTP.");
+        await create(target, request);
+      }
       go(link(target));
       return "The user was saved.";
     },
+  });
+}
+
+/** @param {string} name */
+const askToRemove = (name) =>
+  askToDelete({
+    kind: "user",
+    subject: { name },
+    target: keepingAdministrator(path`users/${name}`),
+    preview: {
+      /** @type {() => Promise<[Page<unknown>, Page<unknown>, Record[]]>} */
+      load: () =>
+        Promise.all([
+          firstPage(path`connections/username/${name}`, 1),
+          firstPage(path`users/${name}/permissions`, 1),
+          get("users?columns=name,tags"),
+        ]),
+      show: ([connections, permissions]) => html`
+        <p>This closes ${plural(connections.total_count, "connection")}, and takes away its permissions in
+          ${" "}${plural(permissions.total_count, "virtual host")}.</p>`,
+      forbids: ([, , users]) =>
+        !users.some((it) => it.name !== name && it.tags.includes("administrator")) &&
+        "This is the last administrator. Make another user one first.",
+    },
+    body: ifOwn(name, "You will be logged out."),
+    back: linkBack("users"),
   });
 
 /** @type {Column<Record>[]} */
@@ -59,72 +104,18 @@ export const Users = () => html`
   <${Heading} title="Users"><${Button} look="primary" icon="plus" onClick=${() => askToEdit()}>New user<//><//>
   <${Listing} noun="users" icon="users" source="users" columns=${COLUMNS} />`;
 
-/** @type {(user: string, old?: Permission) => void} */
-const askToGrant = (user, old) =>
-  ask({
-    title: "Set permissions",
-    verb: "Save",
-    body: html`
-      <${VhostField} value=${old?.vhost} />
-      ${RIGHTS.map(([right, label]) => html`<${Field} label=${label} name=${right} value=${old?.[right] ?? ".*"} />`)}
-      <p class="faint">Each is a regular expression over names. An empty one allows nothing.</p>`,
-    async act({ vhost, ...patterns }) {
-      await call("PUT", path`permissions/${vhost}/${user}`, patterns);
-      return "The permissions were saved.";
-    },
-  });
-
 /** @param {{ name: string }} props */
 export function User({ name }) {
-  const target = path`users/${name}`;
-  /** @type {import("../live.js").Live<[Record, Permission[]]>} */
-  const live = useLive(target, () => Promise.all([get(target), get(`${target}/permissions`)]));
-  const remove = () =>
-    askToDelete({
-      kind: "user",
-      name,
-      target,
-      effect: "Its permissions go with it.",
-      back: link("users"),
-    });
-  /** @param {Permission} it */
-  const revoke = ({ vhost }) =>
-    askToDelete({
-      kind: "permission",
-      name: `${name} in ${vhost}`,
-      target: path`permissions/${vhost}/${name}`,
-      effect: "The user loses access to this virtual host.",
-    });
-  /** @type {Column<Permission>[]} */
-  const columns = [
-    { label: "Virtual host", cell: (it) => printable(it.vhost) },
-    ...RIGHTS.map(([right, label]) => ({
-      label,
-      cell: (/** @type {Permission} */ it) =>
-        it[right] ? html`<code>${it[right]}</code>` : faint("nothing"),
-    })),
-    {
-      label: "",
-      isNumber: true,
-      cell: (it) => html`
-        <${Button} look="plain" onClick=${() => askToGrant(name, it)}>Edit<//>
-        <${Button} look="plain" icon="trash" label="Delete permission" onClick=${() => revoke(it)} />`,
-    },
-  ];
-  const grant = html`<${Button} icon="plus" onClick=${() => askToGrant(name)}>Set permissions<//>`;
+  /** @type {import("../live.js").Live<Record>} */
+  const live = useLive(name, () => get(path`users/${name}`));
   return loaded(
     live,
-    ([user, permissions]) => html`
-    <${Heading} title=${name} parent="Users" about=${tags(user)}>
-      <${Button} onClick=${() => askToEdit(user)}>Edit<//>
-      <${Button} look="risky" icon="trash" onClick=${remove}>Delete<//>
+    (user) => html`
+    <${Heading} title=${name} parent=${["Users", "users"]} about=${tags(user)}>
+      <${Button} onClick=${() => askToEdit(user)}>Edit user<//>
+      <${Button} look="risky" icon="trash" onClick=${() => askToRemove(name)}>Delete user…<//>
     <//>
-    <${Card} title="Permissions" aside=${grant}>
-      ${
-        permissions.length
-          ? table(columns, permissions)
-          : html`<${Empty} icon="users" title="No permissions">This user cannot open any virtual host yet.<//>`
-      }
-    <//>`,
+    <${Permissions} user=${name} />
+    <${Limits} name=${name} target=${path`user-limits/${name}`} names=${["max-connections", "max-channels"]} limits=${user.limits} />`,
   );
 }

@@ -1,10 +1,10 @@
 // The small pieces that every page is made of.
 
 import { useEffect } from "preact/hooks";
-import { count, exchangeName, perSecond, printable } from "../format.js";
+import { clock, count, exchangeName, perSecond, printable } from "../format.js";
 import { html } from "../html.js";
-import { refresh } from "../live.js";
-import { link, linkTo, route } from "../route.js";
+import { refresh, unanswered } from "../live.js";
+import { link, linkBack, linkTo, linkToTab, route } from "../route.js";
 
 /** @import { Content } from "../html.js" */
 /** @import { Declared, Table } from "../records.js" */
@@ -35,8 +35,7 @@ export const rate = (value = 0) => (value ? perSecond(value) : faint("0/s"));
 export const routingKey = (key) => (key ? html`<code>${printable(key)}</code>` : faint("(empty)"));
 
 /** @type {(href: string, name: string) => Content} */
-export const nameLink = (href, name) =>
-  html`<a class="name" href=${href} title=${printable(name)}>${printable(name)}</a>`;
+export const nameLink = (href, name) => html`<a class="name" href=${href}>${printable(name)}</a>`;
 
 /** @type {(kind: string, vhost: string, name: string) => Content} */
 export const entity = (kind, vhost, name) =>
@@ -54,6 +53,25 @@ export const pairs = (table) => html`
     )}
   </span>`;
 
+/** The mark for each setting that makes a queue let messages go or hold them back, and its meaning. */
+const MARKS = [
+  ["TTL", "Messages expire after so many milliseconds", "message-ttl"],
+  ["DLX", "Dead letters go to this exchange", "dead-letter-exchange"],
+  ["limit", "Its length is limited", "max-length", "max-length-bytes"],
+  ["expires", "It is deleted after so many milliseconds without use", "expires"],
+  ["retry", "These messages wait before they are retried", "delayed-retry-type"],
+];
+
+/** @param {Declared} it */
+const marks = (it) =>
+  MARKS.map(([mark, meaning, ...keys]) => {
+    const values = keys
+      .flatMap((key) => [it.arguments[`x-${key}`], it.effective_policy_definition?.[key]])
+      .filter((value) => value !== undefined && value !== "disabled");
+    const title = printable(`${meaning}: ${JSON.stringify(values).slice(1, -1)}`);
+    return values.length > 0 && html`<span class="badge" title=${title}>${mark}</span>`;
+  });
+
 /** @param {Declared} it */
 export const features = (it) => html`
   <span class="pairs">
@@ -63,9 +81,11 @@ export const features = (it) => html`
     ${it.exclusive && badge("exclusive")}
     ${it.internal && badge("internal")}
     ${it.policy && badge(`policy ${printable(it.policy)}`, "info")}
+    ${it.operator_policy && badge(`operator policy ${printable(it.operator_policy)}`, "info")}
+    ${marks(it)}
   </span>`;
 
-/** @param {{ title: string, parent?: string, about?: Content, children?: Content }} props */
+/** @param {{ title: string, parent?: [label: string, base: string], about?: Content, children?: Content }} props */
 export function Heading({ title, parent, about, children }) {
   useEffect(() => {
     document.title = `${title} · leveret`;
@@ -73,7 +93,7 @@ export function Heading({ title, parent, about, children }) {
   return html`
     <header class="heading">
       <div>
-        ${parent && html`<a class="parent" href=${link(parent.toLowerCase())}><${Icon} name="chevron-left" />${parent}</a>`}
+        ${parent && html`<a class="parent" href=${linkBack(parent[1])}><${Icon} name="chevron-left" />${parent[0]}</a>`}
         <h1>${printable(title)}</h1>
         ${about && html`<div class="about">${about}</div>`}
       </div>
@@ -107,11 +127,26 @@ export const Facts = ({ all }) => html`
 export const Empty = ({ icon, title, children }) => html`
   <div class="empty"><${Icon} name=${icon} /><h3>${title}</h3><p>${children}</p></div>`;
 
-/** @param {{ tone?: string, children: Content }} props */
-export const Notice = ({ tone = "bad", children }) => html`
-  <div class="notice ${tone}" role=${tone === "bad" ? "alert" : "status"}>
+/** @param {{ tone?: string, look?: string, children: Content }} props */
+export const Notice = ({ tone = "bad", look = "", children }) => html`
+  <div class="notice ${tone} ${look}" role=${tone === "bad" ? "alert" : "status"}>
     <${Icon} name=${tone === "good" ? "check" : "triangle-alert"} /><div>${children}</div>
   </div>`;
+
+/**
+ * For what is loaded only when asked to.
+ * @param {{ live: import("../live.js").Live<unknown> }} props
+ */
+export const AsOf = ({ live: { at } }) => html`
+  ${at && html`<small>As of ${clock(at)}</small>`}
+  <${Button} icon="refresh-cw" onClick=${refresh}>Refresh<//>`;
+
+/** A view in a virtual host that is gone or forbidden has nothing else to offer. */
+function wayOut() {
+  const { parts, query } = route.value;
+  if (query.vhost === undefined && parts.length === 1) return null;
+  return html`<br /><a href=${link(parts[0])}>Go to all that you can see</a>`;
+}
 
 /**
  * Shows what has been loaded, or else why there is nothing to show.
@@ -121,35 +156,38 @@ export const Notice = ({ tone = "bad", children }) => html`
  */
 export function loaded({ data, error }, show) {
   if (error?.status === 404) {
-    return html`<${Empty} icon="search" title="Not found">It does not exist, or has been deleted.<//>`;
+    return html`<${Empty} icon="search" title="Not found">It does not exist, or has been deleted.${wayOut()}<//>`;
   }
   if (data !== undefined) {
-    // The shell says so once for the whole page if the broker is out of reach.
+    const isToldByShell = error?.status === 0 && unanswered.value.size > 0;
     const stale =
-      error && error.status !== 0 && html`<${Notice}>Not up to date: ${error.message}<//>`;
+      error &&
+      !isToldByShell &&
+      html`<${Notice} look="outdated">Not up to date: ${error.message}<//>`;
     return html`${stale}${show(data)}`;
   }
   if (!error) return html`<div class="empty loading" role="status">Loading…</div>`;
   return html`
     <div role="alert">
       <${Empty} icon="triangle-alert" title=${error.status === 401 ? "Not allowed" : "This could not be loaded"}>
-        ${error.message}<br /><${Button} onClick=${refresh}>Try again<//>
+        ${error.message}${wayOut()}<br /><${Button} onClick=${refresh}>Try again<//>
       <//>
     </div>`;
 }
 
-/** @param {{ all: Record<string, () => Content> }} props */
+/** @param {{ all: Record<string, (() => Content) | false> }} props A tab that is false is left out. */
 export function Tabs({ all }) {
-  const tabs = Object.entries(all).map(([label, show]) => {
-    return { id: label.toLowerCase().replaceAll(" ", "-"), label, show };
+  const tabs = Object.entries(all).flatMap(([label, show], at) => {
+    const id = at ? label.toLowerCase().replaceAll(" ", "-") : undefined;
+    return show ? [{ id, label, show }] : [];
   });
   const current = tabs.find((it) => it.id === route.value.query.tab) ?? tabs[0];
   return html`
     <nav class="tabs" aria-label="Views">
       ${tabs.map(
         (it) => html`
-          <a href=${link(route.value.base, { tab: it.id })} aria-current=${it === current && "page"}>${it.label}</a>`,
+          <a href=${linkToTab(it.id)} aria-current=${it === current && "page"}>${it.label}</a>`,
       )}
     </nav>
-    <div class="stack" key=${current.id}>${current.show()}</div>`;
+    <div class="stack" key=${current.label}>${current.show()}</div>`;
 }

@@ -1,10 +1,11 @@
-// The bindings into a queue or out of an exchange.
+// The bindings into a queue, and into or out of an exchange.
 
-import { call, exchangePath, path, queuePath } from "../api.js";
+import { call, exchangePath, get, path, queuePath } from "../api.js";
 import { exchangeName } from "../format.js";
 import { html } from "../html.js";
 import { parseTable } from "../json.js";
-import { Button, badge, entity, pairs, routingKey } from "./basics.js";
+import { Button, badge, entity, Facts, faint, pairs, routingKey } from "./basics.js";
+import { dependents } from "./dependents.js";
 import { ask, askToDelete } from "./dialog.js";
 import { Field, TableField } from "./form.js";
 import { Listing } from "./listing.js";
@@ -15,19 +16,19 @@ import { Listing } from "./listing.js";
 const between = (vhost, { source, destination_type, destination }) =>
   path`bindings/${vhost}/e/${source}/${destination_type[0]}/${destination}`;
 
-/** @type {(kind: string, it: Named) => void} */
-function askToBind(kind, { vhost, name }) {
-  const ends = kind === "queue" ? { destination: name, destination_type: kind } : { source: name };
-  const otherEnd =
-    kind === "queue"
-      ? html`<${Field} label="From exchange" name="source" required />`
-      : html`
+/** @type {(into: string | undefined, it: Named) => void} */
+function askToBind(into, { vhost, name }) {
+  const ends = into ? { destination: name, destination_type: into } : { source: name };
+  const otherEnd = into
+    ? html`<${Field} label="From exchange" name="source" required />`
+    : html`
         <div class="fields">
           <${Field} label="To" name="destination_type" options=${["queue", "exchange"]} />
           <${Field} label="Named" name="destination" required />
         </div>`;
   ask({
     title: "Add a binding",
+    subject: { name, vhost },
     verb: "Bind",
     body: html`
       ${otherEnd}
@@ -44,20 +45,38 @@ function askToBind(kind, { vhost, name }) {
   });
 }
 
-/** @param {{ kind: "queue" | "exchange", of: Named }} props */
-export function Bindings({ kind, of }) {
+/** @type {(vhost: string, binding: Binding) => void} */
+function askToUnbind(vhost, it) {
+  const target = between(vhost, it) + path`/${it.properties_key ?? ""}`;
+  const hasArguments = Object.keys(it.arguments).length > 0;
+  askToDelete({
+    kind: "binding",
+    subject: { name: `${exchangeName(it.source)} → ${it.destination}`, vhost },
+    target,
+    preview: {
+      load: () => get(`${target}/dependents`),
+      show: (facts) => html`
+        <${Facts} all=${[
+          ["Routing key", routingKey(it.routing_key)],
+          ["Arguments", hasArguments ? pairs(it.arguments) : faint("none")],
+        ]} />
+        <p>Messages will no longer take this route.</p>
+        ${dependents(facts)}`,
+    },
+  });
+}
+
+/**
+ * @param {object} props
+ * @param {Named & { user_rights: import("../records.js").Rights }} props.of
+ * @param {"queue" | "exchange"} [props.into] What `of` is, if the bindings lead to it.
+ */
+export function Bindings({ of, into }) {
   const { vhost } = of;
-  /** @param {Binding} it */
-  const unbind = (it) =>
-    askToDelete({
-      kind: "binding",
-      name: `${exchangeName(it.source)} → ${it.destination} (${it.routing_key})`,
-      target: between(vhost, it) + path`/${it.properties_key ?? ""}`,
-      effect: "Messages will no longer take this route.",
-    });
+  const mayChange = of.name && of.user_rights[into ? "write" : "read"];
   /** @type {import("./listing.js").Column<Binding>[]} */
   const columns = [
-    kind === "queue"
+    into
       ? { label: "From", sort: "source", cell: (it) => entity("exchange", vhost, it.source) }
       : {
           label: "To",
@@ -71,16 +90,21 @@ export function Bindings({ kind, of }) {
       label: "",
       isNumber: true,
       cell: (it) =>
+        mayChange &&
         it.source &&
-        html`<${Button} look="plain" icon="trash" label="Delete binding" onClick=${() => unbind(it)} />`,
+        html`<${Button} look="plain" icon="trash" label="Delete binding" onClick=${() => askToUnbind(vhost, it)} />`,
     },
   ];
   const source =
-    kind === "queue" ? `${queuePath(of)}/bindings` : `${exchangePath(of)}/bindings/source`;
+    into === "queue"
+      ? `${queuePath(of)}/bindings`
+      : `${exchangePath(of)}/bindings/${into ? "destination" : "source"}`;
+  /** @param {Binding} it */
+  const identity = (it) => [it.source, it.destination_type, it.destination, it.properties_key];
   return html`
-    <${Listing} noun="bindings" icon="split" source=${source} columns=${columns}
-      searchIn="routing_key,${kind === "queue" ? "source" : "destination"}"
-      action=${of.name && html`<${Button} icon="plus" onClick=${() => askToBind(kind, of)}>Add binding<//>`}>
-      Nothing is bound to this exchange yet.
+    <${Listing} noun="bindings" icon="split" source=${source} columns=${columns} identity=${identity}
+      searchIn="routing_key,${into ? "source" : "destination"}"
+      action=${mayChange && html`<${Button} icon="plus" onClick=${() => askToBind(into, of)}>Add binding<//>`}>
+      ${into ? "No exchange is bound to send here." : "Nothing is bound to this exchange yet."}
     <//>`;
 }

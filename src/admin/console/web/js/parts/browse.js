@@ -2,11 +2,11 @@
 
 import { get, withQuery } from "../api.js";
 import { html } from "../html.js";
-import { refresh, useLive } from "../live.js";
+import { useLive } from "../live.js";
 import { linkHere, replaceQuery, route } from "../route.js";
-import { Button, Empty, loaded } from "./basics.js";
+import { AsOf, Empty, loaded } from "./basics.js";
 import { Pager } from "./listing.js";
-import { MessageRow } from "./message.js";
+import { MessageLabels, MessageRow } from "./message.js";
 
 const PAGE_SIZE = 25;
 const BODY_SHOWN_BYTES = 32 * 1024;
@@ -40,11 +40,8 @@ export function Browse({ source, vhost }) {
     }
     return html`
       <div class="messages" key="${state} ${offset}">
-        <div class="labels" aria-hidden="true">
-          <span>#</span><span>State</span><span>Routing key</span><span>Body</span>
-          <span class="number">Size</span><span class="number">Age</span>
-        </div>
-        ${items.map((it, at) => html`<${MessageRow} message=${it} position=${offset + at + 1} vhost=${vhost} />`)}
+        <${MessageLabels} time="Age" />
+        ${items.map((it, at) => html`<${MessageRow} message=${it} position=${offset + at + 1} vhost=${vhost} at=${live.at} />`)}
       </div>
       <${Pager} offset=${offset} shown=${items.length} total=${total}
         back=${() => replaceQuery({ offset: Math.max(0, offset - PAGE_SIZE) })}
@@ -61,7 +58,7 @@ export function Browse({ source, vhost }) {
         </nav>
         <form class="actions" onSubmit=${jump}>
           <input type="number" name="position" min="1" required aria-label="Go to position" placeholder="Go to position" />
-          <${Button} icon="refresh-cw" onClick=${refresh}>Refresh<//>
+          <${AsOf} live=${live} />
         </form>
       </header>
       ${loaded(live, show)}

@@ -3,7 +3,7 @@
 import { useLayoutEffect, useRef } from "preact/hooks";
 import uPlot from "uplot";
 import { get } from "../api.js";
-import { compact, count, perSecond, rateOf } from "../format.js";
+import { clock, compact, count, perSecond, rateOf } from "../format.js";
 import { html } from "../html.js";
 import { useLive } from "../live.js";
 import { Store, useStore } from "../store.js";
@@ -19,15 +19,15 @@ const SPANS = [
   { label: "Last day", seconds: 86_400, step: 600 },
 ];
 const RATES = { Published: "publish", Delivered: "deliver_get", Acknowledged: "ack" };
+const EXCHANGE_RATES = { Published: "publish_in", Routed: "publish_out" };
 const DEPTHS = /** @type {const} */ ({
   Ready: "messages_ready",
   Unacked: "messages_unacknowledged",
 });
 const chosenSpan = new Store(0);
-const clock = new Intl.DateTimeFormat(undefined, { timeStyle: "medium", hourCycle: "h23" });
 
 /** @typedef {(name: string, opacity?: number) => string} Palette */
-/** @typedef {{ time: number, value: number }} Point */
+/** @typedef {{ time: number, value: number | null }} Point A null is a gap. */
 /** @import { Backlog, Rate, Stats } from "../records.js" */
 
 /**
@@ -73,30 +73,38 @@ function axes(colour, x) {
 /** @type {uPlot.Scale} */
 const FROM_ZERO = { range: (_, __, max) => [0, Math.max(5, max * 1.1)] };
 
-/** @type {(details?: Rate) => Point[]} The oldest first. */
-const pointsOf = (details) =>
-  (details?.samples ?? []).map((it) => ({ time: it.timestamp / 1000, value: it.sample })).reverse();
+/** @type {(details: Rate | undefined, step: number) => Point[]} The oldest first. */
+const pointsOf = (details, step) =>
+  (details?.samples ?? []).toReversed().flatMap(({ timestamp, sample }, at, all) => {
+    const [time, last] = [timestamp / 1000, (all[at - 1]?.timestamp ?? timestamp) / 1000];
+    const gap = time - last > step ? [{ time: last + 1, value: null }] : [];
+    return [...gap, { time, value: sample }];
+  });
 
 /** @type {(counts: Point[]) => Point[]} A count falls when a queue is deleted. */
 const growthOf = (counts) =>
-  counts.slice(1).map(({ time, value }, at) => ({
-    time,
-    value: Math.max(0, value - counts[at].value) / (time - counts[at].time),
-  }));
+  counts.slice(1).map(({ time, value }, at) => {
+    const last = counts[at];
+    if (value === null || last.value === null) return { time, value: null };
+    return { time, value: Math.max(0, value - last.value) / (time - last.time) };
+  });
 
 /**
  * Each line ends with the present figure, which is newer than the history.
- * @type {(points: Point[], value: number) => Point[]}
+ * @type {(points: Point[], value?: number) => Point[]}
  */
 const endedWith = (points, value) => [
   ...points,
-  { time: points.length ? points[points.length - 1].time + 1 : Date.now() / 1000, value },
+  {
+    time: points.length ? points[points.length - 1].time + 1 : Date.now() / 1000,
+    value: value ?? null,
+  },
 ];
 
-/** @param {string} source @param {(typeof SPANS)[number]} span */
-async function loadLines(source, { seconds, step }) {
+/** @param {string} source @param {string[]} counters @param {(typeof SPANS)[number]} span */
+async function loadLines(source, counters, { seconds, step }) {
   const depths = Object.values(DEPTHS).flatMap((name) => [name, `${name}_details`]);
-  const rates = Object.values(RATES).map((name) => `message_stats.${name}_details`);
+  const rates = counters.map((name) => `message_stats.${name}_details`);
   const query = new URLSearchParams({ columns: [...rates, ...depths, "queue_totals"].join() });
   for (const kind of ["lengths", "msg_rates"]) {
     query.set(`${kind}_age`, String(seconds));
@@ -106,11 +114,11 @@ async function loadLines(source, { seconds, step }) {
   const record = await get(`${source}?${query}`);
   const [stats, backlog] = [record.message_stats, record.queue_totals ?? record];
   return {
-    rates: Object.values(RATES).map((name) =>
-      endedWith(growthOf(pointsOf(stats?.[`${name}_details`])), rateOf(stats, name)),
+    rates: counters.map((name) =>
+      endedWith(growthOf(pointsOf(stats?.[`${name}_details`], step)), rateOf(stats, name)),
     ),
     depths: Object.values(DEPTHS).map((name) =>
-      endedWith(pointsOf(backlog[`${name}_details`]), backlog[name]),
+      endedWith(pointsOf(backlog[`${name}_details`], step), backlog[name]),
     ),
   };
 }
@@ -131,7 +139,7 @@ function Trend({ title, names, lines, format, aside }) {
       }),
       y: FROM_ZERO,
     },
-    axes: axes(colour, { space: 90, values: (_, all) => all.map((it) => clock.format(it * 1000)) }),
+    axes: axes(colour, { space: 90, values: (_, all) => all.map((it) => clock(it * 1000)) }),
     series: [
       {},
       ...names.map((label, at) => ({
@@ -143,19 +151,31 @@ function Trend({ title, names, lines, format, aside }) {
         width: 2,
         points: { show: (/** @type {uPlot} */ { data }) => data[0].length === 1 },
         /** @type {uPlot.Series.Value} The latest, unless the pointer is on another. */
-        value: ({ data }, value, index) => format(value ?? data[index][data[index].length - 1]),
+        value: ({ data }, _, line, pointed) => {
+          const value = data[line][pointed ?? data[line].length - 1];
+          return typeof value === "number" ? format(value) : "–";
+        },
       })),
     ],
   });
   const data = [lines[0].map((it) => it.time), ...lines.map((line) => line.map((it) => it.value))];
+  const gap = lines[0].slice(0, -1).findLastIndex((it) => it.value === null);
+  const gaps =
+    gap >= 0 &&
+    `A gap is a time without figures. The latest was at ${clock(lines[0][gap].time * 1000)}.`;
   return html`
-    <${Card} title=${title} aside=${aside}><${Plot} label=${title} data=${data} options=${options} /><//>`;
+    <${Card} title=${title} aside=${aside}>
+      <${Plot} label=${title} data=${data} options=${options} />
+      ${gaps && html`<p class="padded faint">${gaps}</p>`}
+    <//>`;
 }
 
-/** @param {{ source: string }} props The path of the overview, or of a queue. */
+/** @param {{ source: string }} props The path of the overview, a virtual host, a queue or an exchange. */
 export function Trends({ source }) {
-  const chosen = useStore(chosenSpan);
-  const live = useLive(`${source} ${chosen}`, () => loadLines(source, SPANS[chosen]));
+  const isExchange = source.startsWith("exchanges/");
+  const [counters, chosen] = [isExchange ? EXCHANGE_RATES : RATES, useStore(chosenSpan)];
+  const load = () => loadLines(source, Object.values(counters), SPANS[chosen]);
+  const live = useLive(`${source} ${chosen}`, load);
   /** @param {{ currentTarget: HTMLSelectElement }} event */
   const onChange = (event) => chosenSpan.set(event.currentTarget.selectedIndex);
   const choice = html`
@@ -166,8 +186,8 @@ export function Trends({ source }) {
     live,
     ({ rates, depths }) => html`
     <div class="columns">
-      <${Trend} title="Message rates" names=${Object.keys(RATES)} lines=${rates} format=${perSecond} />
-      <${Trend} title="Backlog" names=${Object.keys(DEPTHS)} lines=${depths} format=${count} aside=${choice} />
+      <${Trend} title="Message rates" names=${Object.keys(counters)} lines=${rates} format=${perSecond} aside=${choice} />
+      ${!isExchange && html`<${Trend} title="Backlog" names=${Object.keys(DEPTHS)} lines=${depths} format=${count} />`}
     </div>`,
   );
 }

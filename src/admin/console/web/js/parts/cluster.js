@@ -46,8 +46,8 @@ const loadColumn = (label, show) => ({
   cell: (it) => (hasAnswered(it) ? show(it) : faint("–")),
 });
 
-/** @param {{ nodes: NodeEntry[] }} props */
-export const Nodes = ({ nodes }) => html`
+/** @param {{ nodes: NodeEntry[], more?: import("./listing.js").Column<NodeEntry>[] }} props */
+export const Nodes = ({ nodes, more = [] }) => html`
   <${Card} title="Nodes">
     ${table(
       [
@@ -62,6 +62,7 @@ export const Nodes = ({ nodes }) => html`
         loadColumn("Free disk", (it) => bytes(it.disk_free)),
         loadColumn("Connections", (it) => count(sum(it, "connections"))),
         loadColumn("Up", (it) => duration(it.uptime)),
+        ...more,
       ],
       nodes,
     )}

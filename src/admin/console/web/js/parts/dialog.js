@@ -1,84 +1,148 @@
-// The dialog that asks before anything is changed, and the toast that says it was done.
+// The dialog that asks before anything is changed, and the toast that says how it ended.
 
-import { useEffect, useLayoutEffect, useRef } from "preact/hooks";
+import { useEffect, useLayoutEffect, useRef, useState } from "preact/hooks";
 import { call } from "../api.js";
 import { printable } from "../format.js";
 import { html } from "../html.js";
-import { refresh } from "../live.js";
+import { REFRESH_MS, refresh, useLive } from "../live.js";
 import { go } from "../route.js";
 import { Store, useStore } from "../store.js";
-import { Button, Notice } from "./basics.js";
+import { Button, faint, Notice } from "./basics.js";
 import { Form } from "./form.js";
+
+/** @import { Content } from "../html.js" */
 
 const TOAST_MS = 6000;
 
 /**
- * @typedef {object} DialogProps
+ * What the change would do as things stand. Nothing can be submitted before that is shown.
+ * @template T
+ * @typedef {object} Preview
+ * @property {() => Promise<T>} load
+ * @property {(facts: T) => Content} show
+ * @property {(facts: T) => string | false} [forbids] Gives the reason if it cannot be done.
+ * @property {number} [everyMs]
+ */
+
+/**
+ * @template T
+ * @typedef {object} Question
  * @property {string} title
- * @property {import("../html.js").Content} body
+ * @property {{ name: string, vhost?: string }} [subject]
+ * @property {Preview<T>} [preview]
+ * @property {Content} [body]
  * @property {string} verb
  * @property {boolean} [destroys]
- * @property {(values: import("./form.js").Values) => Promise<string | undefined>} act
+ * @property {(values: import("./form.js").Values, facts: T) => Promise<string | undefined>} act
  *   Gives the words for the toast.
  */
 
-const openDialog = new Store(/** @type {DialogProps | null} */ (null));
-const toast = new Store({ text: "" });
+const openDialog = new Store(/** @type {Question<any> | null} */ (null));
+const toast = new Store({ text: "", tone: "good" });
+const hideToast = () => toast.set({ text: "", tone: "good" });
 addEventListener("hashchange", () => openDialog.set(null));
 
-/** @param {DialogProps} it */
-export const ask = (it) => openDialog.set(it);
+/** @type {<T>(question: Question<T>) => void} */
+export const ask = (question) => openDialog.set(question);
 
-/** @param {{ kind: string, name: string, target: string, effect: string, back?: string }} it */
-export const askToDelete = ({ kind, name, target, effect, back }) =>
+/**
+ * @template T
+ * @param {object} it
+ * @param {string} it.kind
+ * @param {{ name: string, vhost?: string }} it.subject
+ * @param {string} it.target
+ * @param {Preview<T>} [it.preview]
+ * @param {Content} [it.body]
+ * @param {string} [it.back] Where to go afterwards.
+ */
+export const askToDelete = ({ kind, target, body, back, ...rest }) =>
   ask({
+    ...rest,
     title: `Delete this ${kind}?`,
-    body: html`<p class="subject">${printable(name)}</p><p>${effect} This cannot be undone.</p>`,
+    body: html`${body}<p>This cannot be undone.</p>`,
     verb: `Delete ${kind}`,
     destroys: true,
     async act() {
+      const from = location.hash;
       await call("DELETE", target);
-      if (back) go(back);
+      if (back && location.hash === from) go(back);
       return `The ${kind} was deleted.`;
     },
   });
 
-/** @param {DialogProps} props */
-function Dialog({ title, body, verb, destroys, act }) {
+/** @param {{ name: string, vhost?: string }} props */
+const Subject = ({ name, vhost }) => html`
+  <div>
+    <p class="subject">${printable(name)}</p>
+    ${vhost !== undefined && html`<small>in virtual host <b>${printable(vhost)}</b></small>`}
+  </div>`;
+
+/** @param {{ question: Question<any> }} props */
+function Dialog({ question }) {
+  const { title, subject, preview, body, verb, destroys, act } = question;
   const dialog = useRef(/** @type {HTMLDialogElement | null} */ (null));
+  const [stage, setStage] = useState(/** @type {"asking" | "sent" | "too late"} */ ("asking"));
+  const everyMs = preview ? (preview.everyMs ?? REFRESH_MS) : 0;
+  const { data, error } = useLive(title, async () => preview?.load(), everyMs);
+  const isOpen = () => openDialog.value === question;
+  const forget = () => isOpen() && openDialog.set(null);
   useLayoutEffect(() => {
     dialog.current?.showModal();
-    return () => openDialog.set(null);
+    return forget;
   }, []);
   function close() {
     // Closing it first gives the focus back to the button that opened it.
     dialog.current?.close();
-    openDialog.set(null);
+    forget();
+  }
+  /** @param {Event} event */
+  function cancel(event) {
+    event.preventDefault();
+    if (stage === "sent") setStage("too late");
+    else close();
   }
   /** @param {import("./form.js").Values} values */
   async function submit(values) {
-    toast.set({ text: (await act(values)) ?? "" });
-    close();
+    setStage("sent");
+    try {
+      toast.set({ text: (await act(values, data)) ?? "", tone: "good" });
+      close();
+    } catch (error) {
+      setStage("asking");
+      if (isOpen()) throw error;
+      toast.set({ text: `${verb}: ${/** @type {Error} */ (error).message}`, tone: "bad" });
+      return;
+    }
     refresh();
   }
+  const isKnown = data !== undefined && !error;
+  const obstacle = error?.message ?? (isKnown && preview?.forbids?.(data));
   // Cancel comes first, so it has the focus in a dialog without fields.
   const buttons = html`
-    <${Button} onClick=${close}>Cancel<//>
-    <${Button} type="submit" look=${destroys ? "danger" : "primary"}>${verb}<//>`;
+    <${Button} onClick=${cancel}>${stage === "too late" ? "Close" : "Cancel"}<//>
+    <${Button} type="submit" look=${destroys ? "danger" : "primary"} disabled=${preview && (!isKnown || !!obstacle)}>${verb}<//>`;
   return html`
-    <dialog ref=${dialog} onCancel=${close} aria-label=${title}>
+    <dialog ref=${dialog} onCancel=${cancel} onClose=${forget} aria-label=${title}>
       <h2>${title}</h2>
-      <${Form} submit=${submit} buttons=${buttons}>${body}<//>
+      <${Form} submit=${submit} buttons=${buttons}>
+        ${subject && html`<${Subject} ...${subject} />`}
+        ${preview && html`<div class="preview-of-change">${isKnown ? preview.show(data) : !error && faint("Finding out what this would do…")}</div>`}
+        ${body}
+        ${obstacle && stage === "asking" && html`<${Notice}>${obstacle}<//>`}
+        ${stage === "too late" && html`<${Notice} tone="warn">It is too late to cancel: the request has been sent. You will be told how it ends.<//>`}
+      <//>
     </dialog>`;
 }
 
 export function Overlays() {
-  const [dialog, message] = [useStore(openDialog), useStore(toast)];
+  const [question, { text, tone }] = [useStore(openDialog), useStore(toast)];
+  // A failure stays until it has been seen.
   useEffect(() => {
-    const timer = setTimeout(() => message.text && toast.set({ text: "" }), TOAST_MS);
+    const timer = setTimeout(() => text && tone === "good" && hideToast(), TOAST_MS);
     return () => clearTimeout(timer);
-  }, [message]);
+  }, [toast.value]);
+  const dismiss = html` <${Button} look="plain" icon="x" label="Dismiss" onClick=${hideToast} />`;
   return html`
-    ${dialog && html`<${Dialog} ...${dialog} />`}
-    <div class="note" aria-live="polite">${message.text && html`<${Notice} tone="good">${message.text}<//>`}</div>`;
+    ${question && html`<${Dialog} key=${question} question=${question} />`}
+    <div class="note" aria-live="polite">${text && html`<${Notice} tone=${tone}>${text}${tone === "bad" && dismiss}<//>`}</div>`;
 }

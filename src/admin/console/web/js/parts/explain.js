@@ -1,8 +1,8 @@
 // Explaining a route: the question, which is kept in the address, and the answer hop by hop.
 
-import { useLayoutEffect, useRef } from "preact/hooks";
+import { useLayoutEffect, useRef, useState } from "preact/hooks";
 import { call, exchangePath } from "../api.js";
-import { count, duration, exchangeName, plural } from "../format.js";
+import { count, duration, exchangeName, plural, printable } from "../format.js";
 import { html } from "../html.js";
 import { parseTable } from "../json.js";
 import { refresh } from "../live.js";
@@ -12,7 +12,15 @@ import { Field, Form } from "./form.js";
 
 /** @import { Binding, Explanation, Hop, Named } from "../records.js" */
 
-const LISTED_MAX = 20;
+const LISTED_AT_FIRST = 20;
+const LISTED_AT_ONCE = 500;
+
+/** @param {Record<string, string | undefined>} question */
+const messageOf = ({ key = "", headers = "", properties = "" }) => ({
+  routing_key: key,
+  headers: parseTable("Headers", headers),
+  properties: parseTable("Properties", properties),
+});
 
 /**
  * Gives null if the address asks nothing.
@@ -20,21 +28,23 @@ const LISTED_MAX = 20;
  * @returns {Promise<Explanation | null>}
  */
 export async function explain(exchange) {
-  const { explain: isAsked, key = "", headers = "" } = route.value.query;
-  if (!isAsked) return null;
-  const message = { routing_key: key, headers: parseTable("Headers", headers) };
+  if (!route.value.query.explain) return null;
+  const message = { ...messageOf(route.value.query), allow_internal: true };
   return call("POST", `${exchangePath(exchange)}/explain`, message);
 }
 
 /** @param {{ children?: import("../html.js").Content }} props Further fields. */
 export function ExplainForm({ children }) {
-  const { key, headers, exchange } = route.value.query;
+  const { key, headers, properties, exchange } = route.value.query;
   const box = useRef(/** @type {HTMLElement | null} */ (null));
   // The fields follow the address, as when the back button is used, and keep the focus.
-  useLayoutEffect(() => box.current?.querySelector("form")?.reset(), [key, headers, exchange]);
+  useLayoutEffect(
+    () => box.current?.querySelector("form")?.reset(),
+    [key, headers, properties, exchange],
+  );
   /** @param {import("./form.js").Values} values */
   function submit(values) {
-    parseTable("Headers", values.headers);
+    messageOf(values);
     const address = linkHere({ ...values, queue: "", search: "", explain: true });
     if (address === location.hash) refresh();
     else go(address);
@@ -43,16 +53,27 @@ export function ExplainForm({ children }) {
     <div class="inline" ref=${box}>
       <${Form} submit=${submit} buttons=${html`<${Button} type="submit" look="primary" icon="route">Explain<//>`}>
         ${children}
-        <${Field} label="Routing key" name="key" value=${key} placeholder="order.eu.created" />
-        <${Field} label="Headers" name="headers" value=${headers} placeholder='{"count": 5}' />
+        <${Field} label="Routing key" name="key" value=${key} placeholder="Empty" />
+        <${Field} label="Headers" name="headers" value=${headers} placeholder='None, or such as {"count": 5}' />
+        <${Field} label="Properties" name="properties" value=${properties} placeholder='None, or such as {"message_id": "a1"}' />
       <//>
     </div>`;
 }
 
-/** @type {<T>(all: T[], show: (it: T) => unknown, total?: number) => unknown} */
-const some = (all, show, total = all.length) => html`
-  ${all.slice(0, LISTED_MAX).map(show)}
-  ${total > LISTED_MAX && html`<li>${faint(`and ${count(total - LISTED_MAX)} more`)}</li>`}`;
+/**
+ * The first items of a list, and a button for more.
+ * @template T
+ * @param {{ all: T[], show: (it: T) => unknown, total?: number }} props `total` counts those too that the broker has left out.
+ */
+function Some({ all, show, total = all.length }) {
+  const [most, setMost] = useState(LISTED_AT_FIRST);
+  const [shown, more] = [all.slice(0, most), Math.min(all.length - most, LISTED_AT_ONCE)];
+  const rest =
+    more > 0
+      ? html`<button type="button" class="chip" onClick=${() => setMost(most + more)}>Show ${count(more)} more</button>`
+      : faint(`and ${count(total - shown.length)} more`);
+  return html`${shown.map(show)}${total > shown.length && html`<li>${rest}</li>`}`;
+}
 
 /** @param {Hop} hop */
 function describeArrival({ via, from }) {
@@ -60,14 +81,25 @@ function describeArrival({ via, from }) {
   return `${via === "alternate" ? "the alternate of" : "bound to"} ${exchangeName(from ?? "")}`;
 }
 
+/** @param {Hop} hop */
+const missingAlternate = ({ exchange, missing_alternate: name }) =>
+  name &&
+  html`<p>The alternate exchange of ${exchangeName(exchange)}, “${printable(name)}”, does not exist.</p>`;
+
 /** @param {{ explanation: Explanation, vhost: string }} props */
-export function Verdict({ explanation: { queues, delay_ms }, vhost }) {
-  if (!queues.length)
-    return html`<${Notice} tone="warn"><b>Reaches no queue.</b> It would be dropped, or returned if mandatory.<//>`;
+export function Verdict({ explanation: { queues, delay_ms, hops }, vhost }) {
+  if (!queues.length) {
+    return html`
+      <${Notice} tone="warn">
+        <b>Reaches no queue.</b> It would be dropped, or returned if mandatory.${hops.map(missingAlternate)}
+      <//>`;
+  }
+  /** @param {string} name */
+  const queue = (name) => html`<li>${entity("queue", vhost, name)}</li>`;
   return html`
     <${Notice} tone="good">
       <b>Reaches ${plural(queues.length, "queue")}${delay_ms ? ` after ${duration(delay_ms)}` : ""}</b>
-      <ul class="pairs" aria-label="Queues reached">${some(queues, (it) => html`<li>${entity("queue", vhost, it)}</li>`)}</ul>
+      <ul class="pairs" aria-label="Queues reached"><${Some} all=${queues} show=${queue} /></ul>
     <//>`;
 }
 
@@ -95,7 +127,11 @@ export function Hops({ explanation, vhost }) {
               ${hop.deduplicates && badge("drops duplicates", "warn")}
               ${faint(`${describeArrival(hop)} · ${count(hop.matched_count)} of ${plural(hop.bindings, "binding")} matched`)}
             </div>
-            <ul>${some(hop.matched, binding, hop.matched_count)}${some(hop.near_misses, binding)}</ul>
+            <ul>
+              <${Some} all=${hop.matched} show=${binding} total=${hop.matched_count} />
+              ${hop.near_misses.map(binding)}
+              ${hop.missing_alternate && html`<li class="miss"><${Icon} name="x" />${missingAlternate(hop)}</li>`}
+            </ul>
           </li>`,
       )}
     </ol>`;

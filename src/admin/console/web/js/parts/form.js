@@ -1,6 +1,7 @@
 // Forms and their fields. The fields keep their own text, so a refresh never disturbs typing.
 
 import { useId, useRef, useState } from "preact/hooks";
+import { printable } from "../format.js";
 import { html } from "../html.js";
 import { parseTable } from "../json.js";
 import { Notice } from "./basics.js";
@@ -12,7 +13,7 @@ import { Notice } from "./basics.js";
  * Shows what `submit` throws, and takes no second submission meanwhile.
  * @param {{ submit: (values: Values) => unknown, buttons: Content, children: Content }} props
  */
-export function Form({ submit, buttons, children }) {
+export function Form({ submit, buttons, children, ...rest }) {
   const [{ isBusy, fault }, setState] = useState({ isBusy: false, fault: "" });
   /** @param {SubmitEvent & { currentTarget: HTMLFormElement }} event */
   async function onSubmit(event) {
@@ -28,7 +29,7 @@ export function Form({ submit, buttons, children }) {
     }
   }
   return html`
-    <form onSubmit=${onSubmit} aria-busy=${isBusy}>
+    <form onSubmit=${onSubmit} aria-busy=${isBusy} ...${rest}>
       ${children}
       ${fault && html`<${Notice}>${fault}<//>`}
       <div class="actions">${buttons}</div>
@@ -43,7 +44,7 @@ export function Form({ submit, buttons, children }) {
 export function Field({ label, value, hint, options, ...rest }) {
   const id = useId();
   const choices = options?.map((it) => {
-    const [choice, text = choice] = [it].flat();
+    const [choice, text = printable(choice)] = [it].flat();
     return html`<option value=${choice} defaultSelected=${choice === value}>${text}</option>`;
   });
   const control = choices

@@ -1,7 +1,7 @@
 // One message. Its body is only ever shown as text or as hex, whatever type it claims to have.
 
 import { useState } from "preact/hooks";
-import { bytes, count, duration, printable } from "../format.js";
+import { bytes, clock, count, date, duration, printable } from "../format.js";
 import { html } from "../html.js";
 import { badge, entity, Facts, faint, routingKey } from "./basics.js";
 
@@ -39,17 +39,42 @@ function asHex(body) {
   return rows.join("\n");
 }
 
-/** @type {(table: import("../records.js").Table) => [string, import("../html.js").Content][]} */
-const entries = (table) =>
-  Object.entries(table).map(([name, value]) => [
-    printable(name),
-    html`<code>${printable(JSON.stringify(value, null, 2))}</code>`,
-  ]);
+/**
+ * A value as JSON. A timestamp, and the time of each death, are given as dates too.
+ * @type {(name: string, value: any) => import("../html.js").Content}
+ */
+function shown(name, value) {
+  const deaths = name === "x-death" && Array.isArray(value) ? value : [];
+  const seconds = name === "timestamp" ? [value] : deaths.map((it) => it?.time);
+  const dates = seconds.filter((it) => typeof it === "number").map((it) => date(it * 1000));
+  return html`
+    ${dates.length > 0 && html`<div>${dates.join("; ")}</div>`}
+    <code>${printable(JSON.stringify(value, null, 2))}</code>`;
+}
 
-/** @param {{ message: Message, position: number, vhost: string }} props */
-export function MessageRow({ message, position, vhost }) {
+/** @param {import("../records.js").Table} table */
+const entries = (table) =>
+  Object.entries(table).map(([name, value]) => [printable(name), shown(name, value)]);
+
+/** @param {Message} message */
+const bodyOf = ({ payload, payload_encoding }) =>
+  payload_encoding === "base64"
+    ? Uint8Array.from(atob(payload), (it) => it.charCodeAt(0))
+    : new TextEncoder().encode(payload);
+
+/** @param {{ time: string }} props What the last column has. */
+export const MessageLabels = ({ time }) => html`
+  <div class="labels" aria-hidden="true">
+    <span>#</span><span>State</span><span>Routing key</span><span>Body</span>
+    <span class="number">Size</span><span class="number">${time}</span>
+  </div>`;
+
+/** @param {{ message: Message, position: number, vhost: string, at?: number }} props `at` is when it was read. */
+export function MessageRow({ message, position, vhost, at = 0 }) {
   const [isOpen, setOpen] = useState(false);
-  const body = Uint8Array.from(atob(message.payload), (it) => it.charCodeAt(0));
+  const { state = "passed", due_in_ms, time_ms } = message;
+  const isDue = typeof due_in_ms === "number";
+  const body = bodyOf(message);
   const isCut = body.length < message.payload_bytes;
   const text = asText(body, isCut);
   const { headers = {}, ...properties } = message.properties;
@@ -67,10 +92,12 @@ export function MessageRow({ message, position, vhost }) {
         <${Facts} all=${[
           ["exchange", entity("exchange", vhost, message.exchange)],
           ["routing key", routingKey(message.routing_key)],
-          ["redelivered", message.redelivered ? "yes" : "no"],
+          ...(time_ms ? [] : [["redelivered", message.redelivered ? "yes" : "no"]]),
+          ...(isDue ? [["due", date(at + due_in_ms)]] : []),
           ...entries(properties),
         ]} />
         ${Object.keys(headers).length > 0 && html`<h3>Headers</h3><${Facts} all=${entries(headers)} />`}
+        ${message.headers_left_out && faint("Its headers are too large for a tap.")}
       </div>
     </div>`;
   const preview = text?.slice(0, PREVIEW_CHARACTERS) || faint(text === null ? "binary" : "(empty)");
@@ -78,11 +105,11 @@ export function MessageRow({ message, position, vhost }) {
     <details class="message" onToggle=${onToggle}>
       <summary>
         ${faint(count(position))}
-        <span>${badge(message.state, TONES.get(message.state))}</span>
+        <span>${badge(isDue ? `due in ${duration(due_in_ms)}` : state, TONES.get(state))}</span>
         <span>${routingKey(message.routing_key)}</span>
         <span class="preview">${preview}</span>
         <span class="number">${bytes(message.payload_bytes)}</span>
-        <span class="number">${duration(message.age_ms)}</span>
+        <span class="number">${time_ms ? clock(time_ms) : duration(message.age_ms)}</span>
       </summary>
       ${isOpen && inside()}
     </details>`;

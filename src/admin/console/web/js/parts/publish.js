@@ -1,6 +1,7 @@
 // Publishing a test message.
 
 import { call, exchangePath } from "../api.js";
+import { exchangeName } from "../format.js";
 import { html } from "../html.js";
 import { parseTable } from "../json.js";
 import { Button } from "./basics.js";
@@ -14,9 +15,9 @@ export function PublishButton({ exchange, routingKey }) {
     <${Field} label="Body" name="payload" rows=${5} />
     <div class="fields">
       <${Field} label="Written as" name="payload_encoding" options=${[["string", "Text"], ["base64", "Base64"]]} />
-      <${Field} label="Content type" name="content_type" placeholder="application/json" />
+      <${Field} label="Content type" name="content_type" placeholder="None" />
     </div>
-    <${Field} label="Headers" name="headers" rows=${2} placeholder='{"count": 5}' />
+    <${Field} label="Headers" name="headers" rows=${2} placeholder="None" hint='JSON, such as {"count": 5}.' />
     <${Check} label="Persistent" name="persistent" checked />`;
   /** @param {import("./form.js").Values} values */
   async function act({
@@ -42,6 +43,7 @@ export function PublishButton({ exchange, routingKey }) {
     if (!routed) throw new Error("The message reached no queue. “Explain a route” can tell why.");
     return "The message was published.";
   }
-  const open = () => ask({ title: "Publish a message", body, verb: "Publish", act });
+  const subject = { name: routingKey ?? exchangeName(exchange.name), vhost: exchange.vhost };
+  const open = () => ask({ title: "Publish a message", subject, body, verb: "Publish", act });
   return html`<${Button} icon="send" onClick=${open}>Publish<//>`;
 }

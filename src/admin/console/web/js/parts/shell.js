@@ -1,17 +1,16 @@
 // The frame around every page: navigation, the user, and whether the broker answers.
 
 import { useLayoutEffect, useRef } from "preact/hooks";
-import { currentUser, get, hasTag, logOut } from "../api.js";
-import { compact, printable } from "../format.js";
+import { currentUser, get, hasTag, logOut, vhosts } from "../api.js";
+import { clock, compact, printable } from "../format.js";
 import { html } from "../html.js";
 import { onKey } from "../keys.js";
-import { useLive } from "../live.js";
-import { link, route } from "../route.js";
-import { Store } from "../store.js";
+import { unanswered, useLive } from "../live.js";
+import { linkBack, route } from "../route.js";
+import { Store, useStore } from "../store.js";
 import { switchTheme } from "../theme.js";
 import { Button, Icon, loaded, Notice } from "./basics.js";
 import { Overlays } from "./dialog.js";
-import { vhosts } from "./vhosts.js";
 
 /** @import { Overview } from "../records.js" */
 
@@ -22,8 +21,18 @@ const SECTIONS = [
   { label: "Topology", base: "topology", icon: "network", key: "t" },
   { label: "Connections", base: "connections", icon: "plug", key: "c" },
   { label: "Consumers", base: "consumers", icon: "inbox", key: "s" },
+  { label: "Publishers", base: "publishers", icon: "send", key: "b" },
   { label: "Policies", base: "policies", icon: "scroll-text", key: "p" },
+  { label: "Virtual hosts", base: "vhosts", icon: "boxes", key: "v" },
   { label: "Users", base: "users", icon: "users", key: "u", needs: "administrator" },
+  {
+    label: "Definitions",
+    base: "definitions",
+    icon: "file-braces",
+    key: "d",
+    needs: "administrator",
+  },
+  { label: "Cluster", base: "cluster", icon: "server", key: "n", needs: "monitoring" },
 ];
 const IDENTITY_MS = 30_000;
 
@@ -37,14 +46,32 @@ async function loadIdentity() {
   return user;
 }
 
+/** A check that fails says why: a full disk or index, or a damaged queue. */
+const loadAlarm = () =>
+  get("health/checks/alarms").then(
+    () => "",
+    (error) => (error.status === 503 ? error.message : Promise.reject(error)),
+  );
+
+/** Says once for the whole page that the broker is silent. All that follows it is greyed. */
+function Silence() {
+  const loads = [...useStore(unanswered).values()];
+  if (!loads.length) return null;
+  const times = loads.filter((it) => it !== undefined);
+  const since = times.length ? ` Its last figures are from ${clock(Math.max(...times))}.` : "";
+  return html`
+    <${Notice} look="outdated">The broker does not answer, so this page is out of date.${since} Trying again…<//>`;
+}
+
 export const Brand = () => html`<span class="brand"><${Icon} name="rabbit" />leveret</span>`;
 
 /** @param {{ children: import("../html.js").Content }} props */
 export function Shell({ children }) {
   const identity = useLive("identity", loadIdentity, IDENTITY_MS);
   const live = useLive("overview", () => get("overview"));
+  const alarm = useLive("alarm", loadAlarm);
   const main = useRef(/** @type {HTMLElement | null} */ (null));
-  const { base, parts, query } = route.value;
+  const { base, parts } = route.value;
   useLayoutEffect(() => liveOverview.set(live), [live]);
   useLayoutEffect(() => {
     addEventListener("keydown", onKey);
@@ -53,11 +80,12 @@ export function Shell({ children }) {
   useLayoutEffect(() => {
     main.current?.focus();
     scrollTo(0, 0);
+    document.querySelector("aside [aria-current=page]")?.scrollIntoView({ block: "nearest" });
   }, [base]);
   const sections = SECTIONS.filter((it) => !it.needs || hasTag(it.needs)).map((it) => {
     const total = live.data?.object_totals[it.base];
     return html`
-      <a href=${link(it.base, { vhost: query.vhost })} aria-current=${it.base === parts[0] && "page"}
+      <a href=${linkBack(it.base)} aria-current=${it.base === parts[0] && "page"}
         data-keys="g ${it.key}" title="Shortcut: g, then ${it.key}">
         <${Icon} name=${it.icon} />${it.label}
         ${total !== undefined && html`<small aria-hidden="true">${compact(total)}</small>`}
@@ -75,7 +103,8 @@ export function Shell({ children }) {
         </footer>
       </aside>
       <main class="stack" tabindex="-1" ref=${main}>
-        ${live.error?.status === 0 && html`<${Notice}>The broker does not answer, so this page is out of date. Trying again…<//>`}
+        <${Silence} />
+        ${alarm.data && html`<${Notice}>${printable(alarm.data)}<//>`}
         ${loaded(identity, () => children)}
       </main>
       <${Overlays} />

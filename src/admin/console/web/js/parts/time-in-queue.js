@@ -11,6 +11,21 @@ import { Histogram } from "./chart.js";
 export const oldest = (queue) =>
   queue.messages ? duration(queue.oldest_message_age_ms ?? 0) : faint("–");
 
+/**
+ * The broker counts waits in buckets, so it knows only between which bounds a quantile lies.
+ * @type {(histogram: import("../records.js").TimeInQueue, share: number) => string}
+ */
+function quantile({ buckets, count: total }, share) {
+  let below = 0;
+  const at = buckets.findIndex((it) => {
+    below += it.count;
+    return below >= share * total;
+  });
+  const [low, high] = [buckets[at - 1]?.le_ms, buckets[at].le_ms];
+  if (!low) return `up to ${duration(high ?? 0)}`;
+  return high === null ? `over ${duration(low)}` : `${duration(low)} to ${duration(high)}`;
+}
+
 /** @param {{ queue: Queue }} props */
 export function TimeInQueue({ queue: { time_in_queue: histogram } }) {
   if (!histogram?.count) {
@@ -30,8 +45,8 @@ export function TimeInQueue({ queue: { time_in_queue: histogram } }) {
         <${Stats} all=${[
           ["Measured", count(histogram.count)],
           ["Mean", duration(histogram.sum_ms / histogram.count)],
-          ["Median", duration(histogram.p50_ms)],
-          ["99th percentile", duration(histogram.p99_ms)],
+          ["Median", quantile(histogram, 0.5)],
+          ["99th percentile", quantile(histogram, 0.99)],
         ]} />
       </div>
       <${Histogram} label="Histogram: ${spoken.join(", ")}" bars=${bars} />

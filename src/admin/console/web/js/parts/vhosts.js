@@ -1,18 +1,16 @@
-// The virtual hosts that the user may enter, and the ways to pick one.
+// The ways to pick a virtual host.
 
+import { vhosts } from "../api.js";
 import { printable } from "../format.js";
 import { html } from "../html.js";
 import { route } from "../route.js";
-import { Store } from "../store.js";
 import { Field } from "./form.js";
-
-export const vhosts = new Store(/** @type {string[]} */ ([]));
 
 /** The one in the address, or else the first. */
 export const currentVhost = () => route.value.query.vhost ?? vhosts.value[0] ?? "/";
 
-export const VhostField = ({ value = currentVhost() }) => html`
-  <${Field} label="Virtual host" name="vhost" options=${vhosts.value} value=${value} required />`;
+export const VhostField = ({ options = vhosts.value }) => html`
+  <${Field} label="Virtual host" name="vhost" options=${options} value=${currentVhost()} required />`;
 
 /**
  * Left out if there is nothing to choose from.

@@ -10,16 +10,37 @@ import { link, linkTo } from "../route.js";
 /** @import { Edge, Graph, Node } from "./graph.js" */
 /** @typedef {{ x: number, y: number }} Point */
 
-const NODE = { width: 188, height: 46 };
-const NAME_CHARACTERS = 22;
-const LABEL_CHARACTERS = 22;
+const NODE = { width: 188, height: 46, padding: 16 };
+const NAME_CHARACTERS = 36;
+const NAME_CHARACTER_WIDTH = 7.6;
+const LABEL_CHARACTERS = 30;
 const LABEL_CHARACTER_WIDTH = 6.7;
 const ZOOM_STEP = 1.25;
-const LOOKS = ["binding", "fallback", "miss", "lit"];
+const LOOKS = ["binding", "fallback", "dead", "maybe", "miss", "lit"];
+const LEGEND = {
+  lit: "Route",
+  miss: "Near miss",
+  dead: "Dead letters",
+  maybe: "Dead letters, depending on the message",
+};
 
-/** @type {(text: string, most: number) => string} */
-const cut = (text, most) =>
-  [...text].length > most ? `${[...text].slice(0, most - 1).join("")}…` : text;
+/** @type {(text: string, most: number) => string} Names mostly differ at their ends, so those stay. */
+function cut(text, most) {
+  const [all, front] = [[...text], Math.floor(most / 3)];
+  if (all.length <= most) return text;
+  return `${all.slice(0, front).join("")}…${all.slice(front + 1 - most).join("")}`;
+}
+
+/** @param {Node} node */
+const titleOf = ({ kind, name, note }) =>
+  kind === "more" ? note : kind === "queue" ? printable(name) : exchangeName(name);
+
+/** @param {Node} node */
+const widthOf = (node) =>
+  Math.max(
+    NODE.width,
+    cut(titleOf(node), NAME_CHARACTERS).length * NAME_CHARACTER_WIDTH + 2 * NODE.padding,
+  );
 
 /** @param {Edge} edge */
 function caption({ labels }) {
@@ -38,7 +59,9 @@ function arrange(graph) {
     marginx: 24,
     marginy: 24,
   });
-  for (const id of graph.nodes.keys()) placed.setNode(id, { ...NODE });
+  for (const node of graph.nodes.values()) {
+    placed.setNode(node.id, { width: widthOf(node), height: NODE.height });
+  }
   for (const edge of graph.edges.values()) {
     const width = (caption(edge).length + 1) * LABEL_CHARACTER_WIDTH;
     placed.setEdge(edge.from.id, edge.to.id, { width, height: 16, labelpos: "c" });
@@ -84,7 +107,7 @@ function Line({ edge, placed }) {
   /** @type {(node: Node, towards: Point) => Point} */
   const side = (node, towards) => {
     const centre = placed.node(node.id);
-    return { x: centre.x + (Math.sign(towards.x - centre.x) * NODE.width) / 2, y: centre.y };
+    return { x: centre.x + (Math.sign(towards.x - centre.x) * centre.width) / 2, y: centre.y };
   };
   const route = [side(edge.from, between[0]), ...between, side(edge.to, between.at(-1))];
   return html`
@@ -96,20 +119,20 @@ function Line({ edge, placed }) {
 }
 
 /** @param {{ node: Node, at: Point, vhost: string, isFocus: boolean }} props */
-function Box({ node: { kind, name, note, isOnRoute }, at, vhost, isFocus }) {
-  const isMore = kind === "more";
-  const title = isMore ? note : kind === "queue" ? printable(name) : exchangeName(name);
+function Box({ node, at, vhost, isFocus }) {
+  const { kind, name, note, isOnRoute, isMissing } = node;
+  const [isMore, title, width] = [kind === "more", titleOf(node), widthOf(node)];
   const href = isMore
     ? linkTo("exchange", { vhost, name })
     : link("topology", { vhost, [kind]: name || "amq.default" });
   return html`
-    <a class="node ${kind} ${isOnRoute ? "lit" : ""}" href=${href} aria-current=${isFocus}
+    <a class="node ${kind} ${isOnRoute ? "lit" : ""} ${isMissing ? "missing" : ""}" href=${isMissing ? undefined : href} aria-current=${isFocus}
       aria-label="${isMore ? "" : kind} ${title}${isOnRoute ? ", on the route" : ""}">
-      <g transform="translate(${at.x - NODE.width / 2} ${at.y - NODE.height / 2})">
+      <g transform="translate(${at.x - width / 2} ${at.y - NODE.height / 2})">
         <title>${title}</title>
-        <rect ...${NODE} rx=${kind === "exchange" ? NODE.height / 2 : 7} />
-        <text x="16" y=${isMore ? 27 : 20}>${cut(title, NAME_CHARACTERS)}</text>
-        ${!isMore && html`<text class="detail" x="16" y="35">${cut(note, 32)}</text>`}
+        <rect width=${width} height=${NODE.height} rx=${kind === "exchange" ? NODE.height / 2 : 7} />
+        <text x=${NODE.padding} y=${isMore ? 27 : 20}>${cut(title, NAME_CHARACTERS)}</text>
+        ${!isMore && html`<text class="detail" x=${NODE.padding} y="35">${isMissing ? "missing" : cut(note, 32)}</text>`}
       </g>
     </a>`;
 }
@@ -119,6 +142,8 @@ export function Diagram({ graph, vhost }) {
   const placed = useMemo(() => arrange(graph), [graph]);
   const [zoom, setZoom] = useState(1);
   const { width, height } = placed.graph();
+  /** @type {Set<string>} */
+  const looks = new Set([...graph.edges.values()].map((it) => it.look));
   // It shrinks to fit, but only while it can still be read. Beyond that it scrolls.
   const style = { width: `calc(clamp(${width * 0.7}px, 100%, ${width}px) * ${zoom})` };
   return html`
@@ -139,7 +164,7 @@ export function Diagram({ graph, vhost }) {
       <footer>
         <span class="key exchange">Exchange</span>
         <span class="key queue">Queue</span>
-        ${graph.hasRoute && html`<span class="key lit">Route</span><span class="key miss">Near miss</span>`}
+        ${Object.entries(LEGEND).map(([look, label]) => looks.has(look) && html`<span class="key line ${look}">${label}</span>`)}
         <span class="actions">
           <${Button} look="plain" icon="zoom-out" label="Zoom out" onClick=${() => setZoom(zoom / ZOOM_STEP)} />
           <${Button} look="plain" icon="zoom-in" label="Zoom in" onClick=${() => setZoom(zoom * ZOOM_STEP)} />

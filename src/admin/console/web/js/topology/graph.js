@@ -12,13 +12,14 @@ const EDGES_MAX = 120;
  * @property {string} name
  * @property {string} note
  * @property {boolean} isOnRoute
+ * @property {boolean} [isMissing] Something names it, but it does not exist.
  * @property {import("../records.js").Exchange} [record] If a list has given it already.
  *
  * @typedef {object} Edge
  * @property {Node} from
  * @property {Node} to
  * @property {Set<string>} labels
- * @property {"binding" | "fallback" | "miss" | "lit"} look
+ * @property {"binding" | "fallback" | "dead" | "maybe" | "miss" | "lit"} look Dead letters take a `dead`, and may take a `maybe`.
  */
 
 export class Graph {
@@ -28,6 +29,8 @@ export class Graph {
   edges = new Map();
   /** Something was left out because the graph is full. */
   isPartial = false;
+  /** @type {string[]} What else was left out, in sentences. */
+  omissions = [];
   hasRoute = false;
   /** @type {Node | undefined} */
   focus;
@@ -58,9 +61,10 @@ export class Graph {
     if (!from || !to) return;
     const id = JSON.stringify([from.id, to.id]);
     const edge = this.edges.get(id) ?? { from, to, labels: new Set(), look };
+    if (edge.look === "binding" && look === "dead") edge.look = look;
     if (edge.look === look && label) edge.labels.add(label);
     if (look === "lit") from.isOnRoute = to.isOnRoute = true;
-    if (this.edges.size < EDGES_MAX) this.edges.set(id, edge);
+    if (this.edges.has(id) || this.edges.size < EDGES_MAX) this.edges.set(id, edge);
     else this.isPartial = true;
   }
 
@@ -68,10 +72,33 @@ export class Graph {
    * @param {import("../records.js").Binding} binding
    * @param {Edge["look"]} look
    */
-  bind({ source, destination, destination_type, routing_key, arguments: table }, look = "binding") {
-    const headers = Object.entries(table).filter(([name]) => name !== "x-match");
-    const label = headers.map(([name, value]) => `${name}=${JSON.stringify(value)}`).join(" ");
-    const [from, to] = [this.node("exchange", source), this.node(destination_type, destination)];
-    this.join(from, to, printable(label || routing_key), look);
+  bind(binding, look = "binding") {
+    const from = this.node("exchange", binding.source);
+    const to = this.node(binding.destination_type, binding.destination);
+    this.join(from, to, labelOf(binding), look);
   }
+
+  /**
+   * @param {import("../records.js").Link} link
+   * @param {Edge["look"]} look
+   */
+  link(link, look) {
+    const from = this.node(link.source_type, link.source);
+    const to = this.node(link.destination_type, link.destination);
+    if (to) to.isMissing = !link.destination_exists;
+    const key = printable(link.routing_key ?? "");
+    const labels = {
+      binding: link.bindings.length ? link.bindings.map(labelOf) : [key],
+      alternate: ["alternate"],
+      dead_letter: [key ? `dead letters: ${key}` : "dead letters"],
+    };
+    for (const label of labels[link.via]) this.join(from, to, label, look);
+  }
+}
+
+/** @param {import("../records.js").Binding} binding */
+function labelOf({ routing_key, arguments: { "x-match": mode = "all", ...headers } }) {
+  const wanted = Object.entries(headers).map(([name, value]) => `${name}=${JSON.stringify(value)}`);
+  const condition = wanted.length || mode !== "all" ? `${mode}: ${wanted.join(" ")}` : "";
+  return printable([routing_key, condition].filter(Boolean).join(" "));
 }

@@ -1,21 +1,18 @@
 // Choosing what to draw. It reads a bounded number of pages, however large the topology is.
+// Feeders and the paths of dead letters are the broker's, which works them out with its routing code.
 
-import { exchangePath, find, get, path, queuePath, withQuery } from "../api.js";
-import { count, plural } from "../format.js";
+import { exactly, exchangePath, find, firstPage, path, queuePath, withQuery } from "../api.js";
+import { count, plural, printable } from "../format.js";
 import { Graph } from "./graph.js";
 
-/** @import { Binding, Exchange, Explanation, Page, Queue } from "../records.js" */
+/** @import { Binding, Exchange, Explanation, Link, Page, Queue } from "../records.js" */
 /** @import { Node } from "./graph.js" */
 
 const START_NODES = 16;
 const DEPTH = 3;
-const BINDINGS_OF_FOCUS = 20;
-const BINDINGS_OF_OTHERS = 6;
+const LINKS_OF_FOCUS = 20;
+const LINKS_OF_OTHERS = 6;
 const QUEUE_COLUMNS = "name,messages,consumers,arguments,effective_policy_definition";
-
-/** @type {(target: string, size: number, query?: object) => Promise<Page<any>>} */
-const firstPage = (target, size, query) =>
-  get(withQuery(target, { page: 1, page_size: size, ...query }));
 
 /** @type {(graph: Graph, explanation: Explanation) => void} */
 function addRoute(graph, { hops }) {
@@ -25,44 +22,83 @@ function addRoute(graph, { hops }) {
     if (node) node.isOnRoute = true;
     if (hop.via === "alternate")
       graph.join(graph.node("exchange", hop.from ?? ""), node, "alternate", "lit");
+    if (hop.missing_alternate)
+      graph.join(node, graph.node("exchange", hop.missing_alternate), "alternate", "miss");
   }
   for (const hop of hops) {
-    graph.isPartial ||= hop.matched_count > BINDINGS_OF_FOCUS;
-    for (const it of hop.matched.slice(0, BINDINGS_OF_FOCUS)) graph.bind(it, "lit");
-    for (const it of hop.near_misses.slice(0, BINDINGS_OF_OTHERS)) graph.bind(it, "miss");
+    graph.isPartial ||= hop.matched_count > LINKS_OF_FOCUS;
+    for (const it of hop.matched.slice(0, LINKS_OF_FOCUS)) graph.bind(it, "lit");
+    for (const it of hop.near_misses.slice(0, LINKS_OF_OTHERS)) graph.bind(it, "miss");
   }
 }
 
-/** @type {(graph: Graph, target: string) => Promise<void>} */
-async function addSources(graph, target) {
-  /** @type {Page<Binding>} */
-  const page = await firstPage(target, BINDINGS_OF_FOCUS);
-  for (const it of page.items) graph.bind(it);
-  graph.isPartial ||= page.total_count > page.items.length;
-}
+/** @param {Link} link */
+const lookOfDeadLetters = (link) => (link.reach === "always" ? "dead" : "maybe");
 
 /**
- * Asks for an exchange and its first bindings, and gives the step that adds them.
- * @param {string} vhost
- * @param {Node} node
- * @param {number} size
- * @returns {Promise<(graph: Graph) => void>}
+ * Each of these `read` functions asks the broker, and gives the step that adds its answer.
+ * @typedef {Promise<(graph: Graph) => void>} Reading
  */
+
+/** @type {(source: string) => Reading} */
+async function readFeeders(source) {
+  /** @type {Page<Link>[]} */
+  const [routes, deaths] = await Promise.all(
+    [["binding", "alternate"], ["dead_letter"]].map((kinds) =>
+      firstPage(`${source}/feeders`, LINKS_OF_FOCUS, { ...exactly(kinds), search_in: "via" }),
+    ),
+  );
+  return (graph) => {
+    for (const it of routes.items) graph.link(it, it.via === "binding" ? "binding" : "fallback");
+    for (const it of deaths.items) graph.link(it, lookOfDeadLetters(it));
+    const [ways, queues] = [routes, deaths].map((it) => it.filtered_count - it.items.length);
+    if (ways) graph.omissions.push(`Not drawn: ${plural(ways, "more way")} here from exchanges.`);
+    if (queues)
+      graph.omissions.push(
+        `Not drawn: ${plural(queues, "more queue")} whose dead letters can come here.`,
+      );
+  };
+}
+
+/** @type {(vhost: string, name: string, size: number) => Reading} */
+async function readDeadLetterPath(vhost, name, size) {
+  /** @type {Page<Link> | null} */
+  const page = await find(
+    withQuery(`${queuePath({ vhost, name })}/dead-letter-path`, { page: 1, page_size: size }),
+  );
+  return (graph) => {
+    if (!page) return;
+    for (const it of page.items) graph.link(it, lookOfDeadLetters(it));
+    const more = page.total_count - page.items.length;
+    if (more)
+      graph.omissions.push(
+        `Not drawn: ${plural(more, "more way")} for the dead letters of ${printable(name)}.`,
+      );
+  };
+}
+
+/** @type {(vhost: string, node: Node, size: number) => Reading} With a size of 0, only its type. */
 async function readExchange(vhost, node, size) {
   const target = exchangePath({ vhost, name: node.name });
   /** @type {[Exchange | null, Page<Binding> | null]} */
   const [exchange, page] = await Promise.all([
     node.record ?? find(target),
     // The default exchange is bound to every queue, which would tell nothing.
-    node.name ? find(withQuery(`${target}/bindings/source`, { page: 1, page_size: size })) : null,
+    node.name && size
+      ? find(withQuery(`${target}/bindings/source`, { page: 1, page_size: size }))
+      : null,
   ]);
-  node.note = exchange?.type ?? "missing";
-  if (!exchange || !page) return () => {};
+  [node.note, node.isMissing] = [exchange?.type ?? "", !exchange];
   return (graph) => {
+    if (!exchange || !page) return;
     for (const it of page.items) graph.bind(it);
-    const alternate = exchange.arguments["alternate-exchange"];
-    if (typeof alternate === "string")
-      graph.join(node, graph.node("exchange", alternate), "alternate", "fallback");
+    if (exchange.alternate_exchange)
+      graph.join(
+        node,
+        graph.node("exchange", exchange.alternate_exchange),
+        "alternate",
+        "fallback",
+      );
     const more = page.total_count > size ? graph.node("more", node.name) : undefined;
     if (more) more.note = `All ${count(page.total_count)} bindings…`;
     graph.join(node, more, "", "fallback");
@@ -70,33 +106,24 @@ async function readExchange(vhost, node, size) {
 }
 
 /**
- * Adds the backlog of the queues, and where their dead letters go.
- * @param {Graph} graph
- * @param {string} vhost
- * @param {Node[]} nodes
+ * Notes the backlog of the queues, and gives the nodes of those that have a dead-letter exchange.
+ * @type {(vhost: string, nodes: Node[]) => Promise<Node[]>}
  */
-async function addQueues(graph, vhost, nodes) {
-  if (!nodes.length) return;
-  const names = nodes.map((it) => it.name.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&"));
-  const query = { name: `(?-i)^(${names.join("|")})$`, use_regex: true, columns: QUEUE_COLUMNS };
+async function describeQueues(vhost, nodes) {
+  if (!nodes.length) return [];
+  const query = { ...exactly(nodes.map((it) => it.name)), columns: QUEUE_COLUMNS };
   /** @type {Page<Queue>} */
-  const page = await firstPage(path`queues/${vhost}`, nodes.length, query);
-  for (const queue of page.items) {
-    const node = graph.node("queue", queue.name);
-    if (node)
-      node.note = `${plural(queue.messages, "message")} · ${plural(queue.consumers, "consumer")}`;
-    /** @param {string} key */
-    const setting = (key) =>
-      queue.arguments[`x-${key}`] ?? queue.effective_policy_definition?.[key];
-    const [exchange, key] = [setting("dead-letter-exchange"), setting("dead-letter-routing-key")];
-    if (typeof exchange !== "string" || graph.hasRoute) continue;
-    // Through the default exchange, the key is the name of a queue.
-    const next =
-      !exchange && typeof key === "string"
-        ? graph.node("queue", key)
-        : graph.node("exchange", exchange);
-    graph.join(node, next, "dead letters", "fallback");
-  }
+  const { items } = await firstPage(path`queues/${vhost}`, nodes.length, query);
+  return nodes.filter((node) => {
+    const queue = items.find((it) => it.name === node.name);
+    if (!queue) return false;
+    node.note =
+      queue.messages === undefined
+        ? "no figures"
+        : `${plural(queue.messages, "message")} · ${plural(queue.consumers, "consumer")}`;
+    const policy = queue.effective_policy_definition ?? {};
+    return "x-dead-letter-exchange" in queue.arguments || "dead-letter-exchange" in policy;
+  });
 }
 
 /** @type {(graph: Graph, vhost: string, search?: string) => Promise<void>} */
@@ -122,43 +149,62 @@ async function addStartNodes(graph, vhost, search) {
 const isBuiltIn = (name) => !name || name.startsWith("amq.");
 
 /**
+ * Follows messages onwards from the nodes that the graph has. An exchange that is only on the way of
+ * dead letters or of feeders is not followed, as its other bindings would pass for that way.
+ * @type {(graph: Graph, vhost: string, addFeeders?: Awaited<Reading>) => Promise<void>}
+ */
+async function grow(graph, vhost, addFeeders) {
+  const [described, followed] = [new Set(), new Set()];
+  /** @type {(kind: Node["kind"], done: Set<Node>) => Node[]} */
+  const take = (kind, done) =>
+    [...graph.nodes.values()].filter((it) => it.kind === kind && !done.has(it) && done.add(it));
+  /** @param {Reading[]} readings They are added in order, so a topology always gives one diagram. */
+  async function add(readings) {
+    for (const step of await Promise.all(readings)) step(graph);
+  }
+  /** @param {Node} node */
+  const sizeOf = (node) => (node === graph.focus ? LINKS_OF_FOCUS : LINKS_OF_OTHERS);
+  for (let depth = 0; depth < DEPTH; depth += 1) {
+    const exchanges = take("exchange", followed).filter((it) => described.add(it));
+    await add(exchanges.map((it) => readExchange(vhost, it, sizeOf(it))));
+    const dying = await describeQueues(vhost, take("queue", described));
+    const before = new Set(graph.nodes.values());
+    if (!graph.hasRoute)
+      await add(dying.map((it) => readDeadLetterPath(vhost, it.name, sizeOf(it))));
+    for (const node of graph.nodes.values()) if (!before.has(node)) followed.add(node);
+  }
+  addFeeders?.(graph);
+  await Promise.all([
+    add(take("exchange", described).map((it) => readExchange(vhost, it, 0))),
+    describeQueues(vhost, take("queue", described)),
+  ]);
+}
+
+/**
  * @param {string} vhost
  * @param {{ exchange?: string, queue?: string, search?: string }} focus
  * @param {Explanation | null} explanation
  */
 export async function loadGraph(vhost, { exchange, queue, search }, explanation) {
   const graph = new Graph();
-  const amqpName = exchange === "amq.default" ? "" : (exchange ?? "");
-  const isFocused = !search && !!(explanation || exchange || queue);
-  if (!isFocused) await addStartNodes(graph, vhost, search);
-  else if (explanation) addRoute(graph, explanation);
-  else if (queue) await addSources(graph, `${queuePath({ vhost, name: queue })}/bindings`);
-  else if (exchange) {
-    graph.node("exchange", amqpName);
-    await addSources(graph, `${exchangePath({ vhost, name: exchange })}/bindings/destination`);
-  }
-
-  if (isFocused && !explanation)
-    graph.focus = graph.node(queue ? "queue" : "exchange", queue ?? amqpName);
-
-  const seen = new Set();
-  /** @param {Node["kind"]} kind */
-  const unseen = (kind) =>
-    [...graph.nodes.values()].filter((it) => it.kind === kind && !seen.has(it) && seen.add(it));
-  for (let depth = 0; depth < DEPTH; depth += 1) {
-    const reads = unseen("exchange").map((it) =>
-      readExchange(vhost, it, it === graph.focus ? BINDINGS_OF_FOCUS : BINDINGS_OF_OTHERS),
+  if (!search && explanation) addRoute(graph, explanation);
+  else if (!search && (queue || exchange)) {
+    const name = queue ?? (exchange === "amq.default" ? "" : (exchange ?? ""));
+    graph.focus = graph.node(queue ? "queue" : "exchange", name);
+    await grow(
+      graph,
+      vhost,
+      await readFeeders((queue ? queuePath : exchangePath)({ vhost, name })),
     );
-    // They are added in a fixed order, so the same topology always gives the same diagram.
-    for (const add of await Promise.all(reads)) add(graph);
-    await addQueues(graph, vhost, unseen("queue"));
-  }
+    return graph;
+  } else await addStartNodes(graph, vhost, search);
+  await grow(graph, vhost);
 
   // Every vhost has the built-in exchanges, so those that nothing is bound to are left out.
   const joined = new Set([...graph.edges.values()].flatMap((it) => [it.from, it.to]));
   for (const node of graph.nodes.values()) {
     const isIdle = node.kind === "exchange" && isBuiltIn(node.name) && !joined.has(node);
-    if (isIdle && !isFocused && !search) graph.nodes.delete(node.id);
+    if (isIdle && !explanation && !search) graph.nodes.delete(node.id);
   }
   return graph;
 }
