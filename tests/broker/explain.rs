@@ -284,6 +284,10 @@ fn what_a_publish_would_be_refused_is_not_explained() {
     ["own", "other"].iter().for_each(|key| client.publish("amq.topic", key, persistent(), [""]));
     let seen = user.get("exchanges/%2F/amq.topic/unroutable");
     assert_eq!(column(&seen, "routing_key"), json!(["own"]));
+    let headers = [seen, guest.get("exchanges/%2F/amq.topic/unroutable")];
+    assert_eq!(headers.map(|mut it| it[0]["headers"].take()), [Value::Null, json!({})]);
+    let as_broker = json!({"allow_internal": true});
+    assert_eq!(user.ok("POST", "exchanges/%2F/inner/explain", as_broker)["queues"], json!([]));
     assert_eq!(user.status("GET", "exchanges/%2F/amq.direct/unroutable"), 401);
 }
 

@@ -1,6 +1,7 @@
 // An operator's daily jobs.
 
-import { readFile, writeFile } from "node:fs/promises";
+import { readdir, readFile, rm, writeFile } from "node:fs/promises";
+import { join } from "node:path";
 import { expect } from "@playwright/test";
 import {
   Broker,
@@ -13,6 +14,7 @@ import {
   stat,
   test,
 } from "./harness.js";
+import { downloadsPath } from "./playwright.config.js";
 
 test("a virtual host is made, given a quota and a topic permission, and deleted", async ({
   page,
@@ -69,14 +71,14 @@ test("an operator policy is made, and marks the queues that it limits", async ({
   await open("queues");
   await expect(page.locator("td .badge")).toHaveText([
     "classic",
-    "operator policy cap",
+    "operator policy: cap",
     "TTL",
     "DLX",
   ]);
 });
 
 test("definitions go out and come back with their digits", async ({ page, broker, open }) => {
-  const queue = '{"name": "big", "vhost": "/", "arguments": {"x-max-length": 9007199254740993}}';
+  const queue = `{"name": "${broker.host}", "vhost": "/", "arguments": {"x-max-length": 9007199254740993}}`;
   /** @param {string} text */
   async function upload(text) {
     await writeFile(`${broker.folder}.json`, text);
@@ -93,11 +95,14 @@ test("definitions go out and come back with their digits", async ({ page, broker
   await press(page, "Import");
   await expectText(page, /"shovels": left out/);
 
-  const download = page.waitForEvent("download");
   await press(page, "Download");
-  expect(await readFile(await (await download).path(), "utf8")).toContain(
-    '"x-max-length":9007199254740993',
-  );
+  await expect(async () => {
+    const paths = (await readdir(downloadsPath)).map((it) => join(downloadsPath, it));
+    const texts = await Promise.all(paths.map((it) => readFile(it, "utf8")));
+    const own = texts.findIndex((it) => it.includes(`"${broker.host}"`));
+    expect(texts[own]).toContain('"x-max-length":9007199254740993');
+    await rm(paths[own]);
+  }).toPass();
 });
 
 test("a stuck consumer and a queue's publishers are named", async ({ page, broker, open }) => {

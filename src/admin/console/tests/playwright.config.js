@@ -4,11 +4,15 @@
 // Firefox 153 lacks (`emulation.setMediaFeaturesOverride`).
 
 import { execSync } from "node:child_process";
+import { join } from "node:path";
 import { defineConfig } from "@playwright/test";
 
 /** @type {(variable: string, command: string) => string} */
 const installed = (variable, command) =>
   process.env[variable] ?? execSync(`command -v ${command} || echo ${command}`).toString().trim();
+
+/** Playwright is not told of a download in Firefox, so a test looks for its file here. */
+export const downloadsPath = join(import.meta.dirname, "../../../../target/console-downloads");
 
 export default defineConfig({
   outputDir: "../../../../target/console",
@@ -28,6 +32,7 @@ export default defineConfig({
       use: {
         colorScheme: "dark",
         launchOptions: {
+          downloadsPath,
           executablePath: installed("CHROMIUM", "chromium"),
           chromiumSandbox: process.getuid?.() !== 0,
         },
@@ -39,6 +44,7 @@ export default defineConfig({
         browserName: "firefox",
         channel: "moz-firefox",
         launchOptions: {
+          downloadsPath,
           executablePath: installed("FIREFOX", "firefox-esr"),
           firefoxUserPrefs: { "layout.css.prefers-color-scheme.content-override": 0 },
         },

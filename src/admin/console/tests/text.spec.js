@@ -1,7 +1,7 @@
 // What clients send stays text.
 
 import { expect } from "@playwright/test";
-import { binding, expectText, follow, press, test } from "./harness.js";
+import { binding, dyingTo, expectText, follow, press, stat, test } from "./harness.js";
 
 const MARKUP = `"'><img src=x id=planted><script>alert(1)</script>&amp;/#?%`;
 
@@ -52,16 +52,23 @@ test("a binary body is shown in hex, and hidden characters are spelt out", async
 });
 
 test("typed headers are sent with their digits, or refused", async ({ page, broker, open }) => {
-  await broker.define({ queues: [{ name: "q" }] });
+  await broker.define({ queues: [{ name: "q" }, { name: "work", arguments: dyingTo("q") }] });
+  const client = await broker.client();
+  // JavaScript has one number for all of these.
+  for (const value of [9007199254740993n, 9007199254740992n, 9007199254740992n]) {
+    client.sendToQueue("work", Buffer.from(""), { headers: { id: { "!": "long", value } } });
+  }
+  await client.waitForConfirms();
+  await broker.take("work", 3, "reject_requeue_false");
   await open("queues/%2F/q?tab=redrive");
+  await expect(stat(page, "Ready")).toHaveText("3");
   await page.getByLabel("With headers").fill('{"id": 1, "id": 2}');
   await press(page, "Dry run");
   await expect(page.getByText("must not repeat a key")).toBeVisible();
 
-  const sent = page.waitForRequest((it) => it.method() === "POST");
-  await page.getByLabel("With headers").fill('{"id": 9007199254740993, "one": 1.0}');
+  await page.getByLabel("With headers").fill('{"id": 9007199254740993}');
   await press(page, "Dry run");
-  expect((await sent).postData()).toContain('{"id":9007199254740993,"one":1.0}');
+  await expect(stat(page, "Matched")).toHaveText("1");
 });
 
 test("64-bit, decimal and float headers keep their digits and their types", async ({

@@ -1,11 +1,27 @@
 // The console says only what is so, also when the broker is in trouble.
 
+import { open as openFile, readdir } from "node:fs/promises";
+import { join } from "node:path";
 import { setTimeout } from "node:timers/promises";
 import { expect } from "@playwright/test";
 import { binding, expectDialog, expectText, follow, press, stat, test } from "./harness.js";
 
 /** The broker takes this long without figures for a gap. */
 const GAP_MS = 15_000;
+const MARK = "a body begins here";
+
+/** @param {string} folder Each body that begins with the mark gets a wrong byte. */
+async function damageSegments(folder) {
+  const names = await readdir(folder, { recursive: true });
+  for (const name of names.filter((it) => it.endsWith(".segment"))) {
+    const file = await openFile(join(folder, name), "r+");
+    const bytes = await file.readFile();
+    for (let at = bytes.indexOf(MARK); at >= 0; at = bytes.indexOf(MARK, at + 1)) {
+      await file.write("?", at);
+    }
+    await file.close();
+  }
+}
 
 test("a broker that stands still is reported, and leaves a gap in the charts", async ({
   page,
@@ -108,4 +124,30 @@ test("a disk alarm is shown on every page", async ({ page, broker, open }) => {
   );
   await follow(page, "Cluster");
   await expect(page.getByRole("row", { name: "disk nearly full" })).toBeVisible();
+});
+
+test("a damaged queue is named, and offers nothing that would fail", async ({
+  page,
+  broker,
+  open,
+}) => {
+  await broker.restart("--cores=1", "--memory-limit=35MiB");
+  await broker.define({ queues: [{ name: "backlog" }] });
+  const [client, body] = [await broker.client(), Buffer.from(MARK.padEnd(64 * 1024))];
+  for (let sent = 0; sent < 200; sent += 1) client.sendToQueue("backlog", body);
+  await client.waitForConfirms();
+  const inMemory = async () => (await broker.api("GET", "queues/%2F/backlog")).messages_ram;
+  await expect.poll(inMemory).toBeLessThan(100);
+  broker.signal("SIGSTOP");
+  // A file may still go while the broker comes to a halt.
+  await expect(() => damageSegments(broker.folder)).toPass();
+  broker.signal("SIGCONT");
+  await client.consume("backlog", () => {}, { noAck: true }).catch(() => {});
+
+  await open("queues");
+  await expect(page.getByRole("alert")).toContainText(/stopped by damaged files: 1.*backlog/);
+  await expect(page.getByRole("row", { name: "backlog stopped" })).toBeVisible();
+  await follow(page, "backlog");
+  await expectText(page, "leveret check --repair");
+  await expect(page.locator(".heading button")).toHaveText(["Delete"]);
 });

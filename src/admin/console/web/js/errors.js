@@ -17,14 +17,14 @@ const typeName = (name) => TYPES[name] ?? name;
 /** @type {[RegExp, (...parts: string[]) => string][]} Each is tried on what the last has left. */
 const REWORDINGS = [
   [
-    /^invalid arg '([^']*)' for .* of queue type rabbit_(\w+)_queue$/s,
+    /invalid arg '([^']*)' for .* of queue type rabbit_(\w+)_queue$/s,
     (name, type) => `A ${type} queue does not take ${name}`,
   ],
   [
-    /^invalid arg '([^']*)' for .*': (.*)$/s,
+    /invalid arg '([^']*)' for .*': (.*)$/s,
     (name, fault) => `The argument ${name} is not valid: ${fault}`,
   ],
-  [/^invalid property '([^']*)' for .*/s, (flag) => `Only a classic queue can be ${flag}`],
+  [/invalid property '([^']*)' for .*/s, (flag) => `Only a classic queue can be ${flag}`],
   [/\{value_negative,(-\d+)\}$/, (value) => `it cannot be negative, and is ${value}`],
   [/\{value_zero,0\}$/, () => "it must be more than 0"],
   [/\{value_too_large,(\d+)\}$/, (value) => `${value} is too large`],

@@ -6,7 +6,8 @@ import { Store, useStore } from "./store.js";
 export const REFRESH_MS = 2000;
 /** A slow answer lengthens the pause, so that an open tab does not keep the broker busy. */
 const PAUSE_PER_WORK = 5;
-const PAUSE_MAX_MS = 6000;
+/** But only to this many times its length, or figures would stay old long after a standstill. */
+const PAUSE_GROWTH_MAX = 3;
 /** An answer that takes longer is overdue. A cluster may wait 3 seconds for a silent node. */
 const OVERDUE_MS = 5000;
 
@@ -60,7 +61,10 @@ export function useLive(key, load, everyMs = REFRESH_MS) {
       if (everyMs && outcome.error?.status === 0) noteSilence();
       else endSilence();
       setState((old) => ({ ...(old.key === key && old), ...outcome, key }));
-      const pause = Math.min((performance.now() - began) * PAUSE_PER_WORK, PAUSE_MAX_MS);
+      const pause = Math.min(
+        (performance.now() - began) * PAUSE_PER_WORK,
+        everyMs * PAUSE_GROWTH_MAX,
+      );
       if (everyMs) timer = window.setTimeout(whenSeen, Math.max(everyMs, pause));
     }
     step();

@@ -80,8 +80,8 @@ export const features = (it) => html`
     ${it.auto_delete && badge("auto-delete")}
     ${it.exclusive && badge("exclusive")}
     ${it.internal && badge("internal")}
-    ${it.policy && badge(`policy ${printable(it.policy)}`, "info")}
-    ${it.operator_policy && badge(`operator policy ${printable(it.operator_policy)}`, "info")}
+    ${it.policy && badge(`policy: ${printable(it.policy)}`, "info")}
+    ${it.operator_policy && badge(`operator policy: ${printable(it.operator_policy)}`, "info")}
     ${marks(it)}
   </span>`;
 

@@ -54,8 +54,8 @@ export function ExplainForm({ children }) {
       <${Form} submit=${submit} buttons=${html`<${Button} type="submit" look="primary" icon="route">Explain<//>`}>
         ${children}
         <${Field} label="Routing key" name="key" value=${key} placeholder="Empty" />
-        <${Field} label="Headers" name="headers" value=${headers} placeholder='None, or such as {"count": 5}' />
-        <${Field} label="Properties" name="properties" value=${properties} placeholder='None, or such as {"message_id": "a1"}' />
+        <${Field} label="Headers" name="headers" value=${headers} placeholder='Such as {"count": 5}' />
+        <${Field} label="Properties" name="properties" value=${properties} placeholder='Such as {"type": "a"}' />
       <//>
     </div>`;
 }

@@ -118,9 +118,10 @@ function Grants({ kind, owner }) {
     {
       label: "",
       isNumber: true,
+      // The path for an exchange without a name would be that of all the user's topic permissions.
       cell: (it) => html`
         <${Button} look="plain" onClick=${() => askToEdit(kind, it)}>Edit<//>
-        <${Button} look="plain" icon="trash" label="Delete" onClick=${() => askToRemove(kind, it)} />`,
+        <${Button} look="plain" icon="trash" label="Delete" disabled=${it.exchange === ""} onClick=${() => askToRemove(kind, it)} />`,
     },
   ];
   const isTaken = (/** @type {string} */ vhost) =>

@@ -11,7 +11,7 @@ import { MessageLabels, MessageRow } from "./message.js";
 
 const TERMS = { rate: 10, truncate: 4096 };
 const KEPT = 100;
-const READ_MS = 500;
+const READ_MS = 200;
 
 class Sample {
   /** @type {{ number: number, message: Message }[]} The newest first. */

@@ -1,7 +1,7 @@
 // Laying a graph out and drawing it. Each node is a link, so the keyboard reaches it.
 
 import { Graph as Layout, layout } from "@dagrejs/dagre";
-import { useMemo, useState } from "preact/hooks";
+import { useLayoutEffect, useMemo, useRef, useState } from "preact/hooks";
 import { exchangeName, printable } from "../format.js";
 import { html } from "../html.js";
 import { Button } from "../parts/basics.js";
@@ -16,12 +16,13 @@ const NAME_CHARACTER_WIDTH = 7.6;
 const LABEL_CHARACTERS = 30;
 const LABEL_CHARACTER_WIDTH = 6.7;
 const ZOOM_STEP = 1.25;
-const LOOKS = ["binding", "fallback", "dead", "maybe", "miss", "lit"];
+const LOOKS = ["binding", "fallback", "always", "likely", "possible", "miss", "lit"];
 const LEGEND = {
   lit: "Route",
   miss: "Near miss",
-  dead: "Dead letters",
-  maybe: "Dead letters, depending on the message",
+  always: "Dead letters",
+  likely: "Those with their queue's own keys",
+  possible: "Others, depending on the message",
 };
 
 /** @type {(text: string, most: number) => string} Names mostly differ at their ends, so those stay. */
@@ -55,7 +56,7 @@ function arrange(graph) {
     rankdir: "LR",
     nodesep: 14,
     edgesep: 14,
-    ranksep: 76,
+    ranksep: 56,
     marginx: 24,
     marginy: 24,
   });
@@ -142,13 +143,20 @@ export function Diagram({ graph, vhost }) {
   const placed = useMemo(() => arrange(graph), [graph]);
   const [zoom, setZoom] = useState(1);
   const { width, height } = placed.graph();
+  const box = useRef(/** @type {HTMLElement | null} */ (null));
+  useLayoutEffect(() => {
+    const [view, centre] = [box.current, graph.focus && placed.node(graph.focus.id)];
+    if (!view || !centre) return;
+    view.scrollLeft = (centre.x / width) * view.scrollWidth - view.clientWidth / 2;
+    view.scrollTop = (centre.y / height) * view.scrollHeight - view.clientHeight / 2;
+  }, [placed]);
   /** @type {Set<string>} */
   const looks = new Set([...graph.edges.values()].map((it) => it.look));
   // It shrinks to fit, but only while it can still be read. Beyond that it scrolls.
   const style = { width: `calc(clamp(${width * 0.7}px, 100%, ${width}px) * ${zoom})` };
   return html`
     <div class="diagram ${graph.hasRoute ? "explained" : ""}">
-      <div class="scrolls">
+      <div class="scrolls" ref=${box}>
         <svg viewBox="0 0 ${width} ${height}" style=${style} role="group" aria-label="Picture of the topology">
           ${LOOKS.map(
             (look) => html`

@@ -19,7 +19,8 @@ const EDGES_MAX = 120;
  * @property {Node} from
  * @property {Node} to
  * @property {Set<string>} labels
- * @property {"binding" | "fallback" | "dead" | "maybe" | "miss" | "lit"} look Dead letters take a `dead`, and may take a `maybe`.
+ * @property {"binding" | "fallback" | import("../records.js").Link["reach"] | "miss" | "lit"} look The ways
+ *   of dead letters look as their reach is.
  */
 
 export class Graph {
@@ -61,7 +62,7 @@ export class Graph {
     if (!from || !to) return;
     const id = JSON.stringify([from.id, to.id]);
     const edge = this.edges.get(id) ?? { from, to, labels: new Set(), look };
-    if (edge.look === "binding" && look === "dead") edge.look = look;
+    if (edge.look === "binding" && look === "always") edge.look = look;
     if (edge.look === look && label) edge.labels.add(label);
     if (look === "lit") from.isOnRoute = to.isOnRoute = true;
     if (this.edges.has(id) || this.edges.size < EDGES_MAX) this.edges.set(id, edge);
@@ -83,9 +84,17 @@ export class Graph {
    * @param {Edge["look"]} look
    */
   link(link, look) {
-    const from = this.node(link.source_type, link.source);
+    // Through the default exchange a key is a queue's name. With that exchange between them, the
+    // ways of all such queues would seem to meet.
+    const isByName = typeof link.routing_key === "string";
+    if (isByName && link.via === "dead_letter" && !link.destination) {
+      const ends = [link.source, link.routing_key ?? ""].map((it) => this.node("queue", it));
+      return this.join(ends[0], ends[1], "dead letters", look);
+    }
     const to = this.node(link.destination_type, link.destination);
     if (to) to.isMissing = !link.destination_exists;
+    if (isByName && !link.source) return;
+    const from = this.node(link.source_type, link.source);
     const key = printable(link.routing_key ?? "");
     const labels = {
       binding: link.bindings.length ? link.bindings.map(labelOf) : [key],

@@ -32,9 +32,6 @@ function addRoute(graph, { hops }) {
   }
 }
 
-/** @param {Link} link */
-const lookOfDeadLetters = (link) => (link.reach === "always" ? "dead" : "maybe");
-
 /**
  * Each of these `read` functions asks the broker, and gives the step that adds its answer.
  * @typedef {Promise<(graph: Graph) => void>} Reading
@@ -50,7 +47,7 @@ async function readFeeders(source) {
   );
   return (graph) => {
     for (const it of routes.items) graph.link(it, it.via === "binding" ? "binding" : "fallback");
-    for (const it of deaths.items) graph.link(it, lookOfDeadLetters(it));
+    for (const it of deaths.items) graph.link(it, it.reach);
     const [ways, queues] = [routes, deaths].map((it) => it.filtered_count - it.items.length);
     if (ways) graph.omissions.push(`Not drawn: ${plural(ways, "more way")} here from exchanges.`);
     if (queues)
@@ -68,7 +65,7 @@ async function readDeadLetterPath(vhost, name, size) {
   );
   return (graph) => {
     if (!page) return;
-    for (const it of page.items) graph.link(it, lookOfDeadLetters(it));
+    for (const it of page.items) graph.link(it, it.reach);
     const more = page.total_count - page.items.length;
     if (more)
       graph.omissions.push(
