@@ -62,7 +62,7 @@ export class Graph {
     if (!from || !to) return;
     const id = JSON.stringify([from.id, to.id]);
     const edge = this.edges.get(id) ?? { from, to, labels: new Set(), look };
-    if (edge.look === "binding" && look === "always") edge.look = look;
+    if (edge.look === "binding" && (look === "always" || look === "likely")) edge.look = look;
     if (edge.look === look && label) edge.labels.add(label);
     if (look === "lit") from.isOnRoute = to.isOnRoute = true;
     if (this.edges.has(id) || this.edges.size < EDGES_MAX) this.edges.set(id, edge);
