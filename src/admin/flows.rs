@@ -191,7 +191,7 @@ impl<'a> Flows<'a> {
 
     /// The bindings and alternates that lead to the goal through any number of exchanges, the
     /// nearest first.
-    fn links_before(self, goal: Destination) -> Vec<Link> {
+    pub(super) fn links_before(self, goal: Destination) -> Vec<Link> {
         let topology = &self.db.topology;
         let mut ids = topology.vhost(self.vhost).map_or(Vec::new(), |it| it.exchange_ids());
         ids.sort_unstable();
@@ -261,11 +261,6 @@ impl<'a> Flows<'a> {
         let mut sources = Vec::from_iter(sources);
         sources.sort_by_key(|it| it.reach);
         sources
-    }
-
-    /// All that can bring a message to the goal. A way ends at the queue in which a message died.
-    pub(super) fn feeders(self, goal: Destination) -> Vec<Link> {
-        [self.links_before(goal), self.dead_letter_sources(goal)].concat()
     }
 }
 

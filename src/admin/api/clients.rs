@@ -7,12 +7,12 @@ use crate::admin::auth::Tag;
 use crate::admin::call::Call;
 use crate::admin::failure::{Failure, Outcome};
 use crate::admin::flows::Flows;
-use crate::admin::json::{encoded, merged, table, text};
+use crate::admin::json::{encoded, field_value, merged, table, text};
 use crate::admin::listing::{Record, fields, one_with_consumers};
 use crate::admin::response::no_content;
 use crate::admin::stats::{ConnectionKey, ManagementDb, MessageStats, Rate};
 use crate::admin::{cluster, connections};
-use crate::base::ids::ShardId;
+use crate::base::ids::{ConsumerAddr, ShardId};
 use crate::stats::{ChannelReport, ConnectionReport, ConsumerReport, Event};
 use crate::topology::Destination;
 
@@ -70,7 +70,7 @@ impl Record for ConnectionRow<'_> {
         "channel_max" => it.report.channel_max,
         "channels" => it.report.channels.len(),
         "client_properties" => table(it.report.client_properties.as_table()),
-        "user_provided_name" => it.at("client_properties.connection_name"),
+        "user_provided_name" => it.report.client_properties.as_table().get("connection_name").map(field_value),
         "recv_oct" => it.report.bytes.read,
         "recv_oct_details" => it.rate(Direction::Received),
         "send_oct" => it.report.bytes.written,
@@ -111,38 +111,6 @@ impl Record for ChannelRow<'_> {
     }
 }
 
-impl ChannelRow<'_> {
-    fn consumer(&self, consumer: &ConsumerReport) -> Value {
-        let queue = self.connection.db.queue_stats.get(&consumer.queue);
-        let session = consumer.addr.session;
-        let public = session.on(self.connection.db.view().public(session.connection.shard));
-        let (is_active, status) = match queue.and_then(|it| it.report.active_consumer) {
-            None => (true, "up"),
-            Some(active) if (active.session, active.id) == (public, consumer.addr.id) => {
-                (true, "single_active")
-            }
-            Some(_) => (false, "waiting"),
-        };
-        let channel = ["name", "number", "node", "user"].into_iter().map(|it| (it, self.field(it)));
-        let connection_name = json!({"connection_name": self.connection.report.name()});
-        json!({
-            "consumer_tag": encoded(&consumer.tag),
-            "queue": {"name": text(&consumer.queue_name), "vhost": self.field("vhost")},
-            "channel_details": merged(merged(self.connection.details(), connection_name), channel.collect()),
-            "ack_required": !consumer.no_ack,
-            "exclusive": consumer.exclusive,
-            "prefetch_count": consumer.prefetch,
-            "consumer_timeout": consumer.timeout_ms,
-            "arguments": table(consumer.arguments.as_table()),
-            "active": is_active,
-            "activity_status": status,
-            "user_provided_name": self.field("user_provided_name"),
-            "messages_unacknowledged": consumer.held.count,
-            "longest_unacknowledged_ms": consumer.held.longest_ms,
-        })
-    }
-}
-
 fn channel_rows<'a>(
     db: &'a ManagementDb,
     connections: &'a [ConnectionReport],
@@ -165,8 +133,40 @@ pub(super) struct ConsumerRow<'a> {
 }
 
 impl ConsumerRow<'_> {
-    pub(super) fn json(&self) -> Value {
-        self.channel.consumer(self.report)
+    fn activity_status(&self) -> &'static str {
+        let (db, ConsumerAddr { session, id }) = (self.channel.connection.db, self.report.addr);
+        let public = session.on(db.view().public(session.connection.shard));
+        match db.queue_stats.get(&self.report.queue).and_then(|it| it.report.active_consumer) {
+            None => "up",
+            Some(active) if (active.session, active.id) == (public, id) => "single_active",
+            Some(_) => "waiting",
+        }
+    }
+
+    fn channel_details(&self) -> Value {
+        let Self { channel: channel @ ChannelRow { connection, .. }, .. } = self;
+        let fields =
+            ["name", "number", "node", "user"].into_iter().map(|it| (it, channel.field(it)));
+        let connection_name = json!({"connection_name": connection.report.name()});
+        merged(merged(connection.details(), connection_name), fields.collect())
+    }
+}
+
+impl Record for ConsumerRow<'_> {
+    fields! { |it|
+        "consumer_tag" => json!(encoded(&it.report.tag)),
+        "queue" => json!({"name": text(&it.report.queue_name), "vhost": it.channel.field("vhost")}),
+        "channel_details" => it.channel_details(),
+        "ack_required" => !it.report.no_ack,
+        "exclusive" => it.report.exclusive,
+        "prefetch_count" => it.report.prefetch,
+        "consumer_timeout" => it.report.timeout_ms,
+        "arguments" => table(it.report.arguments.as_table()),
+        "active" => it.activity_status() != "waiting",
+        "activity_status" => it.activity_status(),
+        "user_provided_name" => it.channel.field("user_provided_name"),
+        "messages_unacknowledged" => it.report.held.count,
+        "longest_unacknowledged_ms" => it.report.held.longest_ms,
     }
 }
 
@@ -287,12 +287,13 @@ pub(super) async fn channel(call: Call) -> Outcome {
         *it.connection.report.channel_name(it.report).as_bytes() == **call.part("channel")
     };
     let row = channel_rows(&db, &connections).find(is_named).ok_or_else(Failure::not_found)?;
-    one_with_consumers(&call, row.to_json(), row.report.consumers.iter().map(|it| row.consumer(it)))
+    let consumers = row.report.consumers.iter().map(|report| ConsumerRow { report, channel: row });
+    one_with_consumers(&call, row.to_json(), consumers.map(|it| it.to_json()))
 }
 
 pub(super) async fn consumers(call: Call) -> Outcome {
     call.broker.refresh_stats().await?;
     let consumes = |it: &ConnectionReport| it.channels.iter().any(|it| !it.consumers.is_empty());
     let connections = connections::all(&call, consumes).await?;
-    call.list_of(consumer_rows(&call, &call.db(), &connections), ConsumerRow::json)
+    call.list(consumer_rows(&call, &call.db(), &connections))
 }

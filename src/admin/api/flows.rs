@@ -115,9 +115,17 @@ fn show(call: &Call, links: Vec<Link>, db: &ManagementDb) -> Outcome {
     call.list(links.into_iter().map(|link| Row { link, db }))
 }
 
+/// A way ends at the queue in which a message died. `source_type` asks for one kind of feeder.
 pub(super) async fn feeders(call: Call) -> Outcome {
     let (id, db) = subject(&call)?;
-    show(&call, Flows::new(&db, call.part("vhost")).feeders(id), &db)
+    let flows = Flows::new(&db, call.part("vhost"));
+    let links = match call.query.text("source_type") {
+        Some("exchange") => flows.links_before(id),
+        Some("queue") => flows.dead_letter_sources(id),
+        Some(_) => return Err(Failure::bad("source_type: expected exchange or queue")),
+        None => [flows.links_before(id), flows.dead_letter_sources(id)].concat(),
+    };
+    show(&call, links, &db)
 }
 
 pub(super) async fn dead_letter_path(call: Call) -> Outcome {

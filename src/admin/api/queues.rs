@@ -256,7 +256,7 @@ pub(super) async fn get(call: Call) -> Outcome {
     let histogram = time_in_queue::json(&histogram.copied().unwrap_or_default());
     let record =
         merged(record, json!({"time_in_queue": db.has_figures(&def).then_some(histogram)}));
-    one_with_consumers(call, record, consumers.map(|it| it.json()))
+    one_with_consumers(call, record, consumers.map(|it| it.to_json()))
 }
 
 pub(super) async fn put(call: Call) -> Outcome {

@@ -60,7 +60,7 @@ fn to_field(given: &Json, take: &mut dyn FnMut(Value)) -> Result<(), String> {
 pub(in crate::admin) fn table(table: Table) -> Json {
     let mut object = Map::new();
     for (name, value) in table.iter() {
-        object.entry(encoded(name)).or_insert_with(|| field(value));
+        object.entry(encoded(name)).or_insert_with(|| field_value(value));
     }
     object.into()
 }
@@ -70,7 +70,7 @@ fn float(number: f64) -> Json {
     if number.is_finite() { number.into() } else { number.to_string().into() }
 }
 
-fn field(value: Value) -> Json {
+pub(in crate::admin) fn field_value(value: Value) -> Json {
     match value {
         Value::Bool(flag) => flag.into(),
         Value::F32(number) => float(number.into()),
@@ -81,7 +81,7 @@ fn field(value: Value) -> Json {
         }
         Value::Timestamp(seconds) => seconds.into(),
         Value::String(bytes) | Value::Bytes(bytes) => encoded(bytes).into(),
-        Value::Array(items) => items.iter().map(field).collect(),
+        Value::Array(items) => items.iter().map(field_value).collect(),
         Value::Table(inner) => table(inner),
         integer_or_void => integer_or_void.as_integer().into(),
     }

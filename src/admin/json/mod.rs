@@ -12,7 +12,7 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use serde_json::value::RawValue;
 use serde_json::{Map, Value as Json};
 
-pub(super) use self::field_table::{FieldTable, table};
+pub(super) use self::field_table::{FieldTable, field_value, table};
 pub(super) use self::strings::{ShortBytes, ShortText, encoded, text};
 use super::failure::Failure;
 use super::memory_budget::Reservation;

@@ -41,8 +41,8 @@ function addRoute(graph, { hops }) {
 async function readFeeders(source) {
   /** @type {Page<Link>[]} */
   const [routes, deaths] = await Promise.all(
-    [["binding", "alternate"], ["dead_letter"]].map((kinds) =>
-      firstPage(`${source}/feeders`, LINKS_OF_FOCUS, { ...exactly(kinds), search_in: "via" }),
+    ["exchange", "queue"].map((source_type) =>
+      firstPage(`${source}/feeders`, LINKS_OF_FOCUS, { source_type }),
     ),
   );
   return (graph) => {
