@@ -10,7 +10,7 @@ import { ask } from "../parts/dialog.js";
 import { Field } from "../parts/form.js";
 import { Listing } from "../parts/listing.js";
 import { vhostColumn } from "../parts/vhosts.js";
-import { go, linkBack } from "../route.js";
+import { linkBack } from "../route.js";
 
 /** @import { Channel, Connection as Record } from "../records.js" */
 /** @import { Column } from "../parts/listing.js" */
@@ -104,8 +104,7 @@ const askToClose = (connection, target) =>
     destroys: true,
     async act({ reason }) {
       await call("DELETE", target, undefined, reason ? { "x-reason": asBytes(reason) } : {});
-      go(linkBack("connections"));
-      return "The connection was closed.";
+      return ["The connection was closed.", linkBack("connections")];
     },
   });
 

@@ -10,7 +10,7 @@ import { Check, Field, TableField } from "../parts/form.js";
 import { Listing } from "../parts/listing.js";
 import { liveOverview } from "../parts/shell.js";
 import { VhostField, vhostColumn } from "../parts/vhosts.js";
-import { go, linkTo } from "../route.js";
+import { linkTo } from "../route.js";
 import { rateColumn } from "./queues.js";
 
 const USUAL_ARGUMENTS = { "alternate-exchange": "", "x-delayed-type": "direct" };
@@ -40,8 +40,7 @@ const askToCreate = () =>
       checkName(name);
       await checkTargets(vhost, given);
       await create(exchangePath({ vhost, name }), { ...properties, arguments: given });
-      go(linkTo("exchange", { vhost, name }));
-      return "The exchange was created.";
+      return ["The exchange was created.", linkTo("exchange", { vhost, name })];
     },
   });
 

@@ -22,7 +22,7 @@ import { Check, Field, TableField } from "../parts/form.js";
 import { Listing } from "../parts/listing.js";
 import { oldest } from "../parts/time-in-queue.js";
 import { VhostField, vhostColumn } from "../parts/vhosts.js";
-import { go, linkTo } from "../route.js";
+import { linkTo } from "../route.js";
 
 const USUAL_ARGUMENTS = {
   "x-message-ttl": 60000,
@@ -55,8 +55,7 @@ const askToCreate = () =>
       checkName(name);
       await checkTargets(vhost, given, name);
       await create(queuePath({ vhost, name }), { ...properties, arguments: given });
-      go(linkTo("queue", { vhost, name }));
-      return "The queue was created.";
+      return ["The queue was created.", linkTo("queue", { vhost, name })];
     },
   });
 

@@ -11,7 +11,7 @@ import { Check, Field } from "../parts/form.js";
 import { Limits } from "../parts/limits.js";
 import { Listing } from "../parts/listing.js";
 import { Permissions } from "../parts/permissions.js";
-import { go, link, linkBack } from "../route.js";
+import { link, linkBack } from "../route.js";
 
 /** @import { Page, User as Record } from "../records.js" */
 /** @import { Column } from "../parts/listing.js" */
@@ -63,8 +63,7 @@ function askToEdit(user) {
         if (name.includes(":")) throw new Error("A name with a colon cannot log in over HTTP.");
         await create(target, request);
       }
-      go(link(target));
-      return "The user was saved.";
+      return ["The user was saved.", link(target)];
     },
   });
 }

@@ -12,7 +12,7 @@ import { Check, Field } from "../parts/form.js";
 import { Limits } from "../parts/limits.js";
 import { Listing } from "../parts/listing.js";
 import { Permissions } from "../parts/permissions.js";
-import { go, link, linkBack } from "../route.js";
+import { link, linkBack } from "../route.js";
 import { countColumn, rateColumn } from "./queues.js";
 
 /** @import { Limits as LimitValues, Page, Vhost as Record } from "../records.js" */
@@ -61,8 +61,7 @@ const askToEdit = (old) =>
         protected_from_deletion: !!protects,
         tracing: !!traces,
       });
-      go(link(vhostPath(name)));
-      return "The virtual host was saved.";
+      return ["The virtual host was saved.", link(vhostPath(name))];
     },
   });
 
@@ -90,8 +89,7 @@ const askToRemove = (name) =>
     async act({ typed }) {
       if (typed !== name) throw new Error("That is not its name.");
       await call("DELETE", vhostPath(name));
-      go(linkBack("vhosts"));
-      return "The virtual host was deleted.";
+      return ["The virtual host was deleted.", linkBack("vhosts")];
     },
   });
 

@@ -25,6 +25,11 @@ const TOAST_MS = 6000;
  */
 
 /**
+ * The words for the toast, and with them perhaps an address to go to if the dialog is still open.
+ * @typedef {string | [text: string, next?: string]} Ending
+ */
+
+/**
  * @template T
  * @typedef {object} Question
  * @property {string} title
@@ -33,8 +38,7 @@ const TOAST_MS = 6000;
  * @property {Content} [body]
  * @property {string} verb
  * @property {boolean} [destroys]
- * @property {(values: import("./form.js").Values, facts: T) => Promise<string | undefined>} act
- *   Gives the words for the toast.
+ * @property {(values: import("./form.js").Values, facts: T) => Promise<Ending | void>} act
  */
 
 const openDialog = new Store(/** @type {Question<any> | null} */ (null));
@@ -62,12 +66,7 @@ export const askToDelete = ({ kind, target, body, back, ...rest }) =>
     body: html`${body}<p>This cannot be undone.</p>`,
     verb: `Delete ${kind}`,
     destroys: true,
-    async act() {
-      const from = location.hash;
-      await call("DELETE", target);
-      if (back && location.hash === from) go(back);
-      return `The ${kind} was deleted.`;
-    },
+    act: () => call("DELETE", target).then(() => [`The ${kind} was deleted.`, back]),
   });
 
 /** @param {{ name: string, vhost?: string }} props */
@@ -105,7 +104,9 @@ function Dialog({ question }) {
   async function submit(values) {
     setStage("sent");
     try {
-      toast.set({ text: (await act(values, data)) ?? "", tone: "good" });
+      const [text = "", next] = [(await act(values, data)) ?? ""].flat();
+      toast.set({ text, tone: "good" });
+      if (next && isOpen()) go(next);
       close();
     } catch (error) {
       setStage("asking");

@@ -170,11 +170,16 @@ async function grow(graph, vhost, addFeeders) {
       await add(dying.map((it) => readDeadLetterPath(vhost, it.name, sizeOf(it))));
     for (const node of graph.nodes.values()) if (!before.has(node)) followed.add(node);
   }
+  const last = [...graph.nodes.values()].filter((it) => !described.has(it));
   addFeeders?.(graph);
-  await Promise.all([
-    add(take("exchange", described).map((it) => readExchange(vhost, it, 0))),
+  const [dying] = await Promise.all([
     describeQueues(vhost, take("queue", described)),
+    add(take("exchange", described).map((it) => readExchange(vhost, it, 0))),
   ]);
+  /** @param {Node} node */
+  const leadsOn = (node) =>
+    node.kind === "exchange" ? !followed.has(node) : !graph.hasRoute && dying.includes(node);
+  graph.isPartial ||= last.some(leadsOn);
 }
 
 /**
