@@ -2,14 +2,14 @@
 
 use std::sync::Arc;
 
-use serde::Deserialize;
+use serde::{Deserialize, Serialize, Serializer};
 use serde_json::{Value, json};
 
 use super::{queues, sampled};
 use crate::admin::call::Call;
 use crate::admin::failure::{Failure, Outcome};
 use crate::admin::json::{ShortText, Tags, lenient, merged, text};
-use crate::admin::listing::Deferred;
+use crate::admin::listing::Record;
 use crate::admin::response::done;
 use crate::admin::safeguards;
 use crate::admin::stats::{
@@ -83,23 +83,47 @@ pub(super) fn exported(def: &VhostDef) -> Value {
     merged(metadata(def), json!({"name": text(&def.name), "metadata": metadata(def)}))
 }
 
-fn record(db: &ManagementDb, quotas: &StorageQuotas, def: &VhostDef) -> Value {
-    let sums = db.sum_of_queues([&def.name]);
-    let nodes = db.view().nodes().iter();
-    let nodes =
-        nodes.map(|it| (&*it.name, if it.running.is_some() { "running" } else { "nodedown" }));
-    let mut state = json!({
-        "tracing": def.is_traced,
-        "protected_from_deletion": def.is_protected,
-        "cluster_state": Value::from_iter(nodes),
-        "message_stats": MessageStats::of_queue(sums.events),
-    });
-    if let Some(quota) = quotas.get(&def.name) {
-        state["stored_bytes"] = quota.stored_bytes.into();
-        state["max_stored_bytes"] = quota.limit_bytes.into();
-        state["blocked"] = quota.is_blocked.into();
+struct Row<'a> {
+    def: &'a VhostDef,
+    db: &'a ManagementDb,
+    quotas: &'a StorageQuotas,
+}
+
+impl Row<'_> {
+    fn without_sums(&self) -> Value {
+        let nodes = self.db.view().nodes().iter();
+        let nodes =
+            nodes.map(|it| (&*it.name, if it.running.is_some() { "running" } else { "nodedown" }));
+        let mut state = json!({
+            "tracing": self.def.is_traced,
+            "protected_from_deletion": self.def.is_protected,
+            "cluster_state": Value::from_iter(nodes),
+        });
+        if let Some(quota) = self.quotas.get(&self.def.name) {
+            state["stored_bytes"] = quota.stored_bytes.into();
+            state["max_stored_bytes"] = quota.limit_bytes.into();
+            state["blocked"] = quota.is_blocked.into();
+        }
+        merged(exported(self.def), state)
     }
-    merged(merged(exported(def), sums.depths.json(DEPTH_FIELDS)), state)
+
+    /// These take a pass over all its queues. The name of each begins with `message`.
+    fn sums(&self) -> Value {
+        let sums = self.db.sum_of_queues([&self.def.name]);
+        let stats = json!({"message_stats": MessageStats::of_queue(sums.events)});
+        merged(sums.depths.json(DEPTH_FIELDS), stats)
+    }
+}
+
+impl Record for Row<'_> {
+    fn field(&self, name: &str) -> Value {
+        let mut part = if name.starts_with("message") { self.sums() } else { self.without_sums() };
+        part[name].take()
+    }
+
+    fn write<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        merged(self.without_sums(), self.sums()).serialize(serializer)
+    }
 }
 
 pub(super) fn find(topology: &Topology, name: &Name) -> Result<Arc<VhostDef>, Failure> {
@@ -110,16 +134,15 @@ pub(super) async fn list(call: Call) -> Outcome {
     call.broker.refresh_stats().await?;
     let quotas = storage_quotas(call.broker.totals().await?.shards());
     let db = call.db();
-    let make = |def: &&VhostDef| record(&db, &quotas, def);
-    let rows = call.vhosts(&db.topology).map(|it| Deferred { item: &*it.def, make: &make });
-    sampled::list(&call, &db, rows, |it| Subject::Vhost(it.item.name.clone()))
+    let rows = call.vhosts(&db.topology).map(|it| Row { def: &it.def, db: &db, quotas: &quotas });
+    sampled::list(&call, &db, rows, |it| Subject::Vhost(it.def.name.clone()))
 }
 
 pub(super) async fn get(call: Call) -> Outcome {
     call.broker.refresh_stats().await?;
     let quotas = storage_quotas(call.broker.totals().await?.shards());
     let def = find(&call.db().topology, call.part("vhost"))?;
-    let record = record(&call.db(), &quotas, &def);
+    let record = Row { def: &def, db: &call.db(), quotas: &quotas }.to_json();
     call.one(Some(sampled::one(&call, record, Subject::Vhost(def.name.clone()))?))
 }
 
