@@ -323,7 +323,7 @@ impl Definitions {
                 self.count_out(old);
                 self.count_in(new);
             }
-            Change::Author(_) => {}
+            Change::Author(_) | Change::DecidedHere(_) => {}
         }
     }
 

@@ -187,7 +187,7 @@ pub(super) fn write_for(change: &Change, is_stored: impl Fn(&Entity) -> bool) ->
         Change::Add(entity) | Change::Remove(entity) | Change::Replace { new: entity, .. } => {
             entity
         }
-        Change::Author(_) => return None,
+        Change::Author(_) | Change::DecidedHere(_) => return None,
     };
     is_stored(entity).then(|| {
         let value = (!matches!(change, Change::Remove(_))).then(|| to_value(entity));

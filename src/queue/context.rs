@@ -22,8 +22,8 @@ pub struct Context<'a> {
     pub forwards: &'a mut Vec<Forward>,
     /// How many more bytes of those the shard has room for.
     pub forward_room_bytes: usize,
-    /// Whether some that the queue has left there have yet to be routed. It is advanced as they are.
-    pub has_unrouted: bool,
+    /// Whether a large one must wait for those that the queue has left there. It is advanced as they go.
+    pub must_hold_large: bool,
     /// Answers for published messages that the queue could not answer for when it took them.
     pub late_confirms: &'a mut Vec<LateConfirm>,
     /// Commands that are sent once the journal has been synced this far.
@@ -47,7 +47,7 @@ impl Context<'_> {
     pub(super) fn push_forward(&mut self, forward: Forward) {
         self.budget.spend_bytes(forward.batch.frames().len());
         self.forward_room_bytes = self.forward_room_bytes.saturating_sub(forward.weight_bytes());
-        self.has_unrouted = true;
+        self.must_hold_large = true;
         self.forwards.push(forward);
     }
 

@@ -87,7 +87,7 @@ fn pop_messages(line: &mut VecDeque<Row>, count: u64) -> OutgoingRange {
     front
 }
 
-/// Takes the first batch off a line, unless that must be read first or has no room for its copy.
+/// Takes the first batch off a line, unless that must be committed or read first, or has no room for its copy.
 fn pop_forward(
     line: &mut VecDeque<Row>,
     key: LogKey,
@@ -101,6 +101,10 @@ fn pop_forward(
         (refused_by, seqs.end) = refusals.leading(seqs.clone());
     }
     let (seq, frame_bytes) = (seqs.start, SOCKET_BATCH_BYTES.min(cx.forward_room_bytes));
+    // Until then, the group's next leader may still refuse the message whose dead letter this is.
+    if matches!(line[0].head().cause, ForwardCause::Died(_)) && cx.store.awaits_commit(key, seq) {
+        return Err(MustWait);
+    }
     let batch = cx.store.take_to_forward(key, seqs, frame_bytes).ok_or(MustWait)?;
     let copy_room = cx.store.room_to_copy(key, seq, &batch).map_err(|_| MustWait)?;
     // Neither can spill, so unless the original gives its room up, the copy keeps the overdraft.
@@ -299,7 +303,7 @@ impl Outgoing {
                 continue;
             }
             // A large message is routed at once, so it takes no room until it is its turn.
-            if is_large && cx.has_unrouted {
+            if is_large && cx.must_hold_large {
                 return;
             }
             let forward = if is_large && cx.now_ms < self.large_retry_ms {
@@ -414,7 +418,27 @@ impl Outgoing {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::queue::rig::{Rig, range};
+    use crate::base::ids::{GroupId, ShardId};
+    use crate::queue::rig::{Rig, dead_lettering, range};
+
+    #[test]
+    fn a_dead_letter_leaves_only_once_its_group_has_committed_the_message() {
+        let rig = &mut Rig::new(|def| {
+            (def.durable, def.shard) = (true, ShardId::of_group(GroupId(0)));
+            def.settings.max_length = Some(1);
+            def.settings.dead_lettering = dead_lettering();
+        });
+        rig.with(|queue, cx| cx.store.lead(queue.def().id, GroupId(0)));
+        rig.publish("a b");
+        assert_eq!(rig.take_forwards(), "");
+        rig.with(|_, cx| {
+            let effects = cx.store.take_effects(GroupId(0));
+            cx.store.apply(effects, |_| true);
+            assert!(cx.store.has_woken());
+        });
+        rig.advance_to(0);
+        assert_eq!(rig.take_forwards(), "a");
+    }
 
     #[test]
     fn a_message_that_one_of_two_queues_refused_is_offered_again_only_to_that_one() {

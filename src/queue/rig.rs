@@ -130,7 +130,7 @@ impl Rig {
             late_confirms: &mut self.late_confirms,
             after_sync: &mut self.after_sync,
             deaths: &mut Default::default(),
-            has_unrouted: false,
+            must_hold_large: false,
             is_stopping: false,
             is_disk_full: false,
             is_paused: false,

@@ -51,6 +51,10 @@ pub struct Context {
 }
 
 impl Context {
+    pub fn is_in_cluster(&self) -> bool {
+        !self.public_shard.is_local()
+    }
+
     /// `seed` is random, unless this is a simulation.
     pub fn new(
         shard: ShardId,

@@ -79,11 +79,8 @@ pub(super) fn decode(key: &[u8], cx: &Context) -> Option<DirectReplyAddr> {
     let session: SessionAddr = postcard::from_bytes(&BASE64_STANDARD.decode(session).ok()?).ok()?;
     let secret = BASE64_STANDARD.decode(secret).ok().and_then(|it| it.try_into().ok());
     let shard = session.connection.shard;
-    let exists = if cx.public_shard.is_local() {
-        shard.0 < cx.settings.shards
-    } else {
-        shard.group().is_some()
-    };
+    let exists =
+        if !cx.is_in_cluster() { shard.0 < cx.settings.shards } else { shard.group().is_some() };
     let session = if shard == cx.public_shard { session.on(cx.outbox.shard()) } else { session };
     exists.then(|| DirectReplyAddr { session, secret: secret.unwrap_or_default() })
 }

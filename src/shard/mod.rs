@@ -33,7 +33,7 @@ use self::queues::Queues;
 use self::stop::{Stop, StopStep};
 use self::wide_batches::WideBatches;
 use crate::base::error::ErrorKind;
-use crate::base::ids::{ConnectionAddr, QueueId, ShardId};
+use crate::base::ids::{ConnectionAddr, QueueAddr, QueueId, ShardId};
 use crate::base::least;
 use crate::base::limits::{TICK_MS, TURN_COMMANDS};
 use crate::base::memory::{Account, Pool, Use};
@@ -43,6 +43,7 @@ use crate::base::time_history::TimeHistory;
 use crate::command::cluster::{Core, Process};
 use crate::command::{AdminRequest, Command, Envelope, Publisher, ToShard};
 use crate::protocol::amqp091::server::Connection;
+use crate::session::topology_events::Relation;
 use crate::session::{
     ApiCall, ApiSessions, Cause, Context, Pause, can_trace_deliveries, client_events,
     topology_events, trace_deliveries,
@@ -337,7 +338,7 @@ impl Shard {
                 for change in changes.iter() {
                     self.apply(change);
                     if self.cx.has_events() {
-                        topology_events::announce(change, |id| self.queues.runs(id), &mut self.cx);
+                        self.announce(change);
                     }
                 }
             }
@@ -345,6 +346,15 @@ impl Shard {
             self.connections.follow_changes(!self.inbox.has_changes(), &mut self.cx);
         }
         self.inbox.release_commands(&mut self.cx.outbox);
+    }
+
+    fn announce(&mut self, change: &Change) {
+        let relation = |queue: QueueAddr| match &self.cluster {
+            Some(cluster) if cluster.is_replicated(queue) => Relation::Replicated,
+            _ if self.queues.runs(queue.id()) => Relation::Runs,
+            _ => Relation::None,
+        };
+        topology_events::announce(change, relation, &mut self.cx);
     }
 
     fn apply(&mut self, change: &Change) {
@@ -418,7 +428,7 @@ impl Shard {
                 connections.return_window(session.connection, bytes, cx);
             }
             ToShard::PublishWindow { publisher: Publisher::Forwarder(_, source), bytes } => {
-                queues.forwards().return_window(source, bytes)
+                queues.return_window(source, bytes)
             }
             ToShard::Forwarded(receipt) => self.forwarder.take_receipt(receipt, queues, cx),
             ToShard::DiskFull(is_full) => self.note_disk(is_full),
@@ -467,6 +477,9 @@ impl Shard {
         if self.cx.gauges.note_disk(is_full) {
             self.connections.touch_all();
             self.announce_alarm("disk", is_full);
+            if !is_full {
+                self.queues.note_room(&mut self.cx.outbox);
+            }
             match (self.cx.outbox.shard().0, is_full) {
                 (0, true) => tracing::warn!("the disk is nearly full: publishers are blocked"),
                 (0, false) => tracing::info!("the disk has room again: publishers are unblocked"),
@@ -662,6 +675,12 @@ impl Shard {
             .log_keys()
             .map(|key| (key, store.committed_log(key).live().count()))
             .filter(|it| it.1 > 0)
+    }
+
+    /// The bytes of the bodies in each of its logs that has messages.
+    pub fn stored_body_bytes(&self) -> impl Iterator<Item = (LogKey, u64)> {
+        let store = self.queues.store();
+        self.stored_messages().map(|(key, _)| (key, store.committed_log(key).body_bytes()))
     }
 
     pub fn runs_queue(&self, id: QueueId) -> bool {

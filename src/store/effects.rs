@@ -10,6 +10,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::entry_parts::EntryPart;
+use super::record::LogState;
 use super::{Attempts, Death, LogKey, SeenId, Stamp, TtlHistory};
 use crate::base::encoding::encode;
 use crate::base::ids::{GroupId, QueueId};
@@ -51,13 +52,28 @@ pub(super) enum Effect {
         seen_ids: Vec<SeenId>,
         capacity: u64,
     },
-    /// For a copy that catches up: of the messages below `end`, only these are left. If that is all of
-    /// the log, their bodies have `body_bytes`.
+    /// For a copy that catches up: of the messages below `end`, only these are left.
     Remaining {
         live: Ranges,
         end: u64,
-        body_bytes: Option<u64>,
     },
+    /// A log that ends at `end` and has `count` messages left has `body_bytes`. A copy can only
+    /// estimate what it has dropped while it caught up, so each transfer and each reign says this.
+    Counted {
+        end: u64,
+        count: u64,
+        body_bytes: u64,
+    },
+}
+
+impl Effect {
+    pub(super) fn counted(state: &LogState) -> Self {
+        Self::Counted {
+            end: state.next_seq,
+            count: state.live.count(),
+            body_bytes: state.body_bytes,
+        }
+    }
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -104,6 +120,10 @@ impl Effects {
             effects.batches.push(Batch::parse(Bytes::copy_from_slice(frames), meta)?);
         }
         Some((head, effects))
+    }
+
+    pub fn has_messages(&self) -> bool {
+        !self.batches.is_empty()
     }
 
     pub fn weight_bytes(&self) -> usize {

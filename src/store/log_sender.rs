@@ -6,6 +6,11 @@
 //! 1. A is sent. Both logs then wait at X.
 //! 2. X is sent, with an effect for each log.
 //! 3. B is sent, and the states of both logs.
+//!
+//! Before all that, the other copy hears what it may drop, since it may need that room for the rest.
+//!
+//! A log is followed to its very end, however it grows meanwhile. Only then does its state fit what
+//! has been sent, and its count of bytes, by which a queue drops messages, is the same on both copies.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
@@ -13,7 +18,7 @@ use std::ops::Range;
 
 use bytes::Bytes;
 
-use super::cache::parts_within;
+use super::cache::{Chunk, MemoryCharge, parts_within};
 use super::effects::{Effect, Effects};
 use super::{LogKey, Store};
 use crate::base::ids::{LaneId, QueueId};
@@ -27,11 +32,13 @@ const READS_MAX: usize = 64;
 /// After so long, one large message is read without a lease. All leases may be with messages that wait
 /// for a commit, and the commit for this copy.
 const READ_WAIT_MS: u64 = 500;
+/// A read that has waited for so long may need the room of the [`KeptBatch`].
+const KEEP_MS: u64 = 20;
 
 struct Cursor {
     key: LogKey,
-    /// What is left to send.
-    seqs: Range<u64>,
+    /// What is live from here on is left to send.
+    seq: u64,
 }
 
 /// The length and the checksum of a batch's frames. If two batches have the same, they only take more room.
@@ -78,26 +85,26 @@ struct Work {
     has_read: bool,
     /// The logs that wait for a read.
     unread: Vec<Cursor>,
-    last_frames: Option<(Bytes, Fingerprint)>,
 }
 
 impl Work {
     fn can_go_on(&self) -> bool {
         self.steps < STEPS_MAX && self.unread.len() < READS_MAX
     }
+}
 
-    fn fingerprint(&mut self, frames: &Bytes) -> Fingerprint {
-        self.last_frames.take_if(|(last, _)| !std::ptr::eq(&last[..], &frames[..]));
-        let take = || {
-            self.steps += frames.len() / (4 * KIB);
-            (frames.clone(), (frames.len(), crc32fast::hash(frames)))
-        };
-        self.last_frames.get_or_insert_with(take).1
-    }
+/// The shared batch that the last log was at. The next is likely at it too, and then finds it in
+/// memory and needs no checksum.
+struct KeptBatch {
+    frames: Bytes,
+    fingerprint: Fingerprint,
+    _charge: MemoryCharge,
 }
 
 #[derive(Default)]
 pub struct LogSender {
+    /// The logs of which the other copy has yet to hear what it may drop.
+    unpruned: Vec<LogKey>,
     /// Those that are not begun.
     queues: Vec<QueueId>,
     /// The other copy has had all messages below these numbers.
@@ -109,15 +116,17 @@ pub struct LogSender {
     part: Effects,
     /// Since when it has done nothing but wait for reads.
     stalled_ms: Option<u64>,
+    kept: Option<KeptBatch>,
 }
 
 impl LogSender {
     pub fn new(queues: Vec<QueueId>, known: BTreeMap<LogKey, u64>) -> Self {
-        Self { queues, known, ..Self::default() }
+        Self { unpruned: known.keys().copied().collect(), queues, known, ..Self::default() }
     }
 
     pub fn is_done(&self) -> bool {
-        self.queues.is_empty()
+        self.unpruned.is_empty()
+            && self.queues.is_empty()
             && self.advancing.is_empty()
             && self.waiting.turns.is_empty()
             && self.sharing.is_empty()
@@ -125,16 +134,43 @@ impl LogSender {
 
     /// The next `bytes` or so. It has less, or nothing, if messages must first be read from the disk.
     pub fn next_part(&mut self, bytes: usize, store: &mut Store, now_ms: u64) -> Effects {
+        if !self.unpruned.is_empty() {
+            let part = self.prune(bytes, store);
+            if !part.is_empty() {
+                return part;
+            }
+        }
         let work = &mut Work::default();
         self.fill(bytes, store, work);
         let next = self.sharing.last().or(self.advancing.last()).filter(|_| !work.has_read);
         self.stalled_ms = next.map(|_| self.stalled_ms.unwrap_or(now_ms));
+        if self.stalled_ms.is_some_and(|it| now_ms >= it + KEEP_MS) {
+            self.kept = None;
+        }
         if let Some(cursor) = next
             && self.stalled_ms.take_if(|it| now_ms >= *it + READ_WAIT_MS).is_some()
         {
             store.read_without_lease(cursor.key);
         }
-        if self.sharing.is_empty() { std::mem::take(&mut self.part) } else { Effects::default() }
+        if !self.sharing.is_empty() || self.part.is_empty() {
+            return Effects::default();
+        }
+        // The next call may have to wait for the other copy.
+        self.kept = None;
+        std::mem::take(&mut self.part)
+    }
+
+    fn prune(&mut self, bytes: usize, store: &Store) -> Effects {
+        let mut part = Effects::default();
+        while part.weight_bytes() < bytes
+            && let Some(key) = self.unpruned.pop()
+        {
+            let Some(state) = store.logs.get(&key).map(|log| &log.state) else { continue };
+            let (end, mut live) = (self.known[&key].min(state.next_seq), state.live.clone());
+            live.remove(end..u64::MAX);
+            part.push(key, Effect::Remaining { live, end });
+        }
+        part
     }
 
     fn fill(&mut self, bytes: usize, store: &mut Store, work: &mut Work) {
@@ -170,9 +206,7 @@ impl LogSender {
             self.part.push(key, Effect::Seen { seen_ids, capacity });
         }
         for key in store.copied_logs(queue) {
-            let end = store.logs[&key].next_seq();
-            let seqs = self.known.get(&key).map_or(0, |&it| it.min(end))..end;
-            self.advancing.push(Cursor { key, seqs });
+            self.advancing.push(Cursor { key, seq: self.known.get(&key).copied().unwrap_or(0) });
         }
     }
 
@@ -180,20 +214,31 @@ impl LogSender {
     fn advance(&mut self, mut cursor: Cursor, bytes: usize, store: &mut Store, work: &mut Work) {
         work.steps += 1;
         let Some(live) = next_live(&cursor, store) else {
-            return push_state(cursor.key, cursor.seqs.end, store, &mut self.part);
+            return push_state(cursor.key, store, &mut self.part);
         };
         let Some(chunk) = store.chunk(cursor.key, live.start) else {
             return work.unread.push(cursor);
         };
         work.has_read = true;
         if chunk.is_shared() {
-            let batch = work.fingerprint(chunk.batch.frames());
+            let batch = self.keep(chunk, work);
             return self.waiting.add(batch, chunk.stamp.at_ms, cursor);
         }
         let batch = chunk.take(live.clone(), bytes);
         self.part.push_batch(cursor.key, live.start, chunk.stamp, &batch);
-        cursor.seqs.start = live.start + u64::from(batch.count());
+        cursor.seq = live.start + u64::from(batch.count());
         self.advancing.push(cursor);
+    }
+
+    fn keep(&mut self, chunk: &Chunk, work: &mut Work) -> Fingerprint {
+        let frames = chunk.batch.frames();
+        self.kept.take_if(|it| !std::ptr::eq(&it.frames[..], &frames[..]));
+        let take = || {
+            work.steps += frames.len() / (4 * KIB);
+            let fingerprint = (frames.len(), crc32fast::hash(frames));
+            KeptBatch { frames: frames.clone(), fingerprint, _charge: chunk.charge.clone() }
+        };
+        self.kept.get_or_insert_with(take).fingerprint
     }
 
     /// Sends the log's next batch whole, so that it is the same for all logs, and then what this one has settled of it.
@@ -202,6 +247,7 @@ impl LogSender {
         let key = cursor.key;
         if let Some(live) = next_live(&cursor, store) {
             let Some(chunk) = store.chunk(key, live.start) else { return work.unread.push(cursor) };
+            self.keep(chunk, work);
             let (seqs, batch) = (chunk.seqs(), chunk.batch.clone());
             self.part.push_batch(key, seqs.start, chunk.stamp, &batch);
             let mut settled = Ranges::default();
@@ -211,26 +257,27 @@ impl LogSender {
                 let seqs = seq..seq + u64::from(batch.count());
                 self.part.push(key, Effect::Settled { seqs, body_bytes: batch.body_bytes() });
             }
-            (cursor.seqs.start, work.has_read) = (seqs.end.min(cursor.seqs.end), true);
+            (cursor.seq, work.has_read) = (seqs.end, true);
         }
         self.advancing.push(cursor);
     }
 }
 
-fn next_live(Cursor { key, seqs }: &Cursor, store: &Store) -> Option<Range<u64>> {
-    store.logs.get(key)?.live().within(seqs.clone()).next().map(|(live, ())| live)
+fn next_live(Cursor { key, seq }: &Cursor, store: &Store) -> Option<Range<u64>> {
+    store.logs.get(key)?.live().within(*seq..u64::MAX).next().map(|(live, ())| live)
 }
 
-fn push_state(key: LogKey, end: u64, store: &Store, effects: &mut Effects) {
+fn push_state(key: LogKey, store: &Store, effects: &mut Effects) {
     let Some(state) = store.logs.get(&key).map(|log| &log.state) else { return };
-    let body_bytes = (state.next_seq == end).then_some(state.body_bytes);
+    let end = state.next_seq;
     let returns =
         state.attempts.within(0..end).map(|(seqs, attempts)| Effect::Returned { seqs, attempts });
     let deaths = state.dead.within(0..end).map(|(seqs, death)| Effect::Died { seqs, death });
     let refusals = state.refusals.iter().flat_map(|it| it.iter());
     let refusals = refusals.map(|(seqs, by)| Effect::Refused { seqs, by: by.to_vec() });
     let first = [
-        Effect::Remaining { live: state.live.clone(), end, body_bytes },
+        Effect::Remaining { live: state.live.clone(), end },
+        Effect::counted(state),
         Effect::Ttls(state.ttls.clone()),
     ];
     first
@@ -246,6 +293,7 @@ mod tests {
     use super::*;
     use crate::base::lease::Lease;
     use crate::base::memory::Use;
+    use crate::store::disk::JobKind;
     use crate::store::testing::*;
 
     #[test]
@@ -278,6 +326,54 @@ mod tests {
         to.flush();
         assert!(to.segment_bytes() < 2 * from.segment_bytes());
         to.assert_readable();
+    }
+
+    #[test]
+    fn a_log_that_grows_while_it_is_sent_has_the_same_bytes_on_both_copies_even_after_a_crash() {
+        let [mut from, mut to] = [(); 2].map(|()| TestStore::new());
+        for test in [&mut from, &mut to] {
+            test.store.open_copy(LOG);
+            test.append(4);
+        }
+        // As if the first had been much smaller than the others.
+        from.store.settle(LOG, 0..1, 1);
+        from.append(4);
+        let mut sender = LogSender::new(vec![LOG.queue], BTreeMap::from([(LOG, 4)]));
+        to.store.apply(sender.next_part(1, &mut from.store, 0), |_| true);
+        assert_eq!(to.live(), [1, 2, 3], "it has made room before any message has come");
+        to.store.apply(sender.next_part(1, &mut from.store, 0), |_| true);
+        from.append(1);
+        while !sender.is_done() {
+            to.store.apply(sender.next_part(KIB, &mut from.store, 0), |_| true);
+            from.flush();
+        }
+        to.flush();
+        let to = TestStore::recover(to.folder).unwrap();
+        assert_eq!(to.live(), from.live());
+        assert_eq!(to.store.log(LOG).body_bytes(), 9 * BODY_BYTES as u64 - 1);
+    }
+
+    #[test]
+    fn a_batch_of_many_logs_is_read_once_although_memory_is_freed_between_the_calls() {
+        let (mut test, logs) = (TestStore::new(), logs(100));
+        logs.iter().for_each(|&key| test.store.open_copy(key));
+        test.broadcast(&logs, 1);
+        test.checkpoint();
+        test.flush();
+        let queues = logs.iter().map(|it| it.queue).collect();
+        let (mut sender, mut reads) = (LogSender::new(queues, BTreeMap::new()), 0);
+        while !sender.is_done() {
+            sender.next_part(KIB, &mut test.store, 0);
+            test.store.logs.values_mut().for_each(|log| log.evict_saved());
+            while let jobs = test.poll()
+                && !jobs.is_empty()
+            {
+                reads +=
+                    jobs.iter().filter(|it| matches!(it.token.0, JobKind::LoadShared(..))).count();
+                jobs.into_iter().for_each(|job| test.complete(job));
+            }
+        }
+        assert_eq!(reads, 1);
     }
 
     #[test]

@@ -11,7 +11,7 @@ use super::cache::{Backing, Chunk, MemoryCharge};
 use super::effects::{Effect, Effects};
 use super::seen::SeenByQueue;
 use super::{Log, LogKey, SeenId, Stamp};
-use crate::base::ids::{GroupId, IdMap, LaneId, QueueId};
+use crate::base::ids::{GroupId, IdMap, IdSet, LaneId, QueueId};
 use crate::base::memory::Account;
 use crate::message::Batch;
 
@@ -22,12 +22,14 @@ pub(super) struct Proposed {
     seen: SeenByQueue,
     /// What has yet to become a proposal.
     effects: IdMap<GroupId, Effects>,
+    /// The queues that wait for their next messages to be committed.
+    awaiting: IdSet<QueueId>,
 }
 
 impl Proposed {
     pub(super) fn new(account: &Account) -> Self {
-        let (groups, logs, effects) = Default::default();
-        Self { groups, logs, seen: SeenByQueue::new(Vec::new(), account), effects }
+        let (groups, logs, effects, awaiting) = Default::default();
+        Self { groups, logs, seen: SeenByQueue::new(Vec::new(), account), effects, awaiting }
     }
 
     #[inline]
@@ -51,12 +53,16 @@ impl Proposed {
 
     pub(super) fn remove_queue(&mut self, queue: QueueId, lanes: &[LaneId]) {
         self.groups.remove(&queue);
+        self.awaiting.remove(&queue);
         self.seen.remove(queue);
         lanes.iter().for_each(|&lane| _ = self.logs.remove(&LogKey { queue, lane }));
     }
 
     /// A log that has never had a message begins at `first_seq`.
     pub(super) fn open(&mut self, key: LogKey, stored: &Log, first_seq: u64) -> &Log {
+        if !stored.live().is_empty() && !self.logs.contains_key(&key) {
+            self.effects_of(key.queue).push(key, Effect::counted(&stored.state));
+        }
         self.logs.entry(key).or_insert_with(|| {
             let mut state = stored.state.clone();
             state.next_seq = if state.next_seq == 0 { first_seq } else { state.next_seq };
@@ -121,10 +127,15 @@ impl Proposed {
         self.logs.get_mut(&key)?.cache.holding(seq)
     }
 
-    /// The stored log now has these messages.
-    pub(super) fn note_committed(&mut self, key: LogKey, seqs: Range<u64>) {
+    pub(super) fn await_commit(&mut self, queue: QueueId) {
+        self.awaiting.insert(queue);
+    }
+
+    /// The stored log now has these messages. Returns whether their queue has been waiting.
+    pub(super) fn note_committed(&mut self, key: LogKey, seqs: Range<u64>) -> bool {
         if let Some(log) = self.logs.get_mut(&key) {
             log.cache.remove_if(seqs, |_| true);
         }
+        !self.awaiting.is_empty() && self.awaiting.remove(&key.queue)
     }
 }

@@ -245,6 +245,11 @@ pub(super) enum Record {
     CopyDropped(GroupId, Vec<QueueId>),
     /// Stands for an `Enqueued` whose frames are in an entry that this file has.
     EnqueuedFromEntry(BatchPosition, BatchMeta, EntryPart),
+    /// What the bodies of the live messages take. A copy that has caught up has it from its leader.
+    Counted {
+        log: LogKey,
+        body_bytes: u64,
+    },
 }
 
 impl Record {

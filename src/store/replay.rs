@@ -98,6 +98,7 @@ impl Replay {
             Record::Refused { log, seqs, by } => {
                 self.log(log).state.refusals.get_or_insert_default().set(seqs, by.into());
             }
+            Record::Counted { log, body_bytes } => self.log(log).state.body_bytes = body_bytes,
             Record::Ttls { log, ttls } => self.log(log).state.ttls = ttls,
             Record::State { log, state, extents } => {
                 let history = self.log(log);

@@ -91,6 +91,17 @@ impl Store {
         self.proposed.has(queue)
     }
 
+    /// Whether the message `seq` is only proposed. If so, [`Store::take_woken`] names the queue when
+    /// its group has committed more.
+    #[inline]
+    pub fn awaits_commit(&mut self, key: LogKey, seq: u64) -> bool {
+        let is_proposed = self.is_led(key.queue) && seq >= self.committed_log(key).next_seq();
+        if is_proposed {
+            self.proposed.await_commit(key.queue);
+        }
+        is_proposed
+    }
+
     /// The weight of what [`Store::take_effects`] would return.
     pub fn effects_bytes(&self, group: GroupId) -> usize {
         self.proposed.effects(group).map_or(0, Effects::weight_bytes)
@@ -100,9 +111,31 @@ impl Store {
         self.proposed.take_effects(group)
     }
 
-    /// Whether effects must wait for the disk before they are applied.
-    pub fn is_copy_behind(&self) -> bool {
+    /// How many messages a queue that is led here has, proposed ones included. Any other has none.
+    pub fn led_length(&self, queue: QueueId) -> u64 {
+        let lanes = self.replicated_lanes.get(&queue).into_iter().flatten();
+        let logs = lanes.filter_map(|&lane| self.proposed.log(LogKey { queue, lane }));
+        logs.map(|log| log.live().count()).sum()
+    }
+
+    /// Whether the disk must catch up before more messages come.
+    pub fn is_disk_behind(&self) -> bool {
         self.is_journal_behind() || self.is_spilling_behind()
+    }
+
+    /// Whether entries must wait before they are applied. A disk that is out of room catches up only
+    /// through the acks in later ones, so then they wait for memory alone. Few have messages, as leaders
+    /// let no queue grow while a disk is full.
+    pub fn is_copy_behind(&self) -> bool {
+        match self.is_out_of_room() {
+            true => self.meter.bytes() > 2 * self.budget.cache_max_bytes,
+            false => self.is_disk_behind(),
+        }
+    }
+
+    /// Whether a full disk keeps it from storing or applying entries.
+    pub fn is_copy_stuck(&self) -> bool {
+        self.space.is_journal_failing() || self.is_out_of_room() && self.is_copy_behind()
     }
 
     /// As [`Store::apply`], for an entry that the journal will not keep, and queues that are this shard's own.
@@ -147,8 +180,9 @@ impl Store {
                     store.note_committed_refusal(key, seqs, &by)
                 }),
                 Effect::Ttls(ttls) => self.set_committed_ttls(key, &ttls),
-                Effect::Remaining { live, end, body_bytes } => {
-                    self.keep_only(key, &live, end, body_bytes)
+                Effect::Remaining { live, end } => self.keep_only(key, &live, end),
+                Effect::Counted { end, count, body_bytes } => {
+                    self.correct_bytes(key, end, count, body_bytes)
                 }
                 Effect::Seen { .. } => unreachable!("it needs no log"),
             }
@@ -164,7 +198,9 @@ impl Store {
     ) {
         let BatchPosition { log: key, seq, stamp } = place;
         let end = seq + u64::from(batch.count());
-        self.proposed.note_committed(key, seq..end);
+        if self.proposed.note_committed(key, seq..end) {
+            self.woken.push(key.queue);
+        }
         let state = &mut self.logs.get_mut(&key).expect("it is open").state;
         if state.next_seq < end {
             let source = source.filter(|_| state.next_seq <= seq);
@@ -213,7 +249,7 @@ impl Store {
         });
     }
 
-    fn keep_only(&mut self, key: LogKey, live: &Ranges, end: u64, body_bytes: Option<u64>) {
+    fn keep_only(&mut self, key: LogKey, live: &Ranges, end: u64) {
         let log = &self.logs[&key];
         let (mut gone, mean_bytes) =
             (log.live().clone(), log.body_bytes() / log.live().count().max(1));
@@ -228,6 +264,15 @@ impl Store {
             self.journal
                 .append(&Record::Settled { log: key, seqs: end - 1..end, body_bytes: 0 }, None);
         }
-        state.body_bytes = body_bytes.filter(|_| state.next_seq == end).unwrap_or(state.body_bytes);
+    }
+
+    /// A copy that a transfer has brought further than the entry that it applies is left as it is.
+    fn correct_bytes(&mut self, key: LogKey, end: u64, count: u64, body_bytes: u64) {
+        let state = &mut self.logs.get_mut(&key).expect("it is open").state;
+        if (state.next_seq, state.live.count()) == (end, count) && state.body_bytes != body_bytes {
+            state.body_bytes = body_bytes;
+            self.record_unrecorded();
+            self.journal.append(&Record::Counted { log: key, body_bytes }, None);
+        }
     }
 }

@@ -47,6 +47,7 @@ impl Record {
             }
             Self::SharingState { .. } => unreachable!("it is read as a `State`"),
             Self::Delivering { log, below } => log.is_valid() && *below <= NUMBER_MAX,
+            Self::Counted { log, body_bytes } => log.is_valid() && *body_bytes <= NUMBER_MAX,
             Self::Ttls { log, ttls } => log.is_valid() && ttls.is_valid(),
             Self::Opened { shards } => usize::from(*shards) <= SHARDS_MAX,
             Self::Synced { .. }

@@ -130,6 +130,9 @@ pub enum Change {
     /// Names the user who has asked for the changes from here to the next of these. It changes
     /// nothing, and comes only while the broker publishes events.
     Author(Option<Name>),
+    /// In a cluster: whether this node has decided on the changes from here to the next of these.
+    /// It changes nothing either.
+    DecidedHere(bool),
 }
 
 impl Change {
@@ -138,7 +141,7 @@ impl Change {
             Self::Add(entity) => Self::Remove(entity),
             Self::Remove(entity) => Self::Add(entity),
             Self::Replace { old, new } => Self::Replace { old: new, new: old },
-            author @ Self::Author(_) => author,
+            note @ (Self::Author(_) | Self::DecidedHere(_)) => note,
         }
     }
 

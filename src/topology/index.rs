@@ -194,7 +194,7 @@ impl Topology {
         match change {
             Change::Add(entity) | Change::Replace { new: entity, .. } => self.put(entity.clone()),
             Change::Remove(entity) => self.remove(entity),
-            Change::Author(_) => {}
+            Change::Author(_) | Change::DecidedHere(_) => {}
         }
     }
 

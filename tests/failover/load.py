@@ -12,9 +12,9 @@ from machines import PASSWORD, USER, eventually, host
 QUEUES = {f"q{number}": kind for number, kind in enumerate(["quorum", "classic"] * 3)}
 
 
-def connect(index):
+def connect(index, **more):
     login = pika.PlainCredentials(USER, PASSWORD)
-    options = pika.ConnectionParameters(host(index), credentials=login, heartbeat=10, stack_timeout=3)
+    options = pika.ConnectionParameters(host(index), credentials=login, heartbeat=10, stack_timeout=3, **more)
     return pika.BlockingConnection(options)
 
 

@@ -89,12 +89,18 @@ class Cluster:
         for index in range(MACHINES):
             run(f"ip netns exec n{index} nft flush ruleset")
 
-    def get(self, index, path):
+    def request(self, index, method, path, body=None):
         login = base64.b64encode(f"{USER}:{PASSWORD}".encode()).decode()
-        url = f"http://{host(index)}:15672/api/{path}"
-        request = urllib.request.Request(url, headers={"Authorization": f"Basic {login}"})
+        headers = {"Authorization": f"Basic {login}", "Content-Type": "application/json"}
+        request = urllib.request.Request(f"http://{host(index)}:15672/api/{path}", body, headers, method=method)
         with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=5) as answer:
-            return json.load(answer)
+            return answer.read()
+
+    def get(self, index, path):
+        return json.loads(self.request(index, "GET", path))
+
+    def put(self, index, path, value):
+        self.request(index, "PUT", path, json.dumps(value).encode())
 
     def serves(self, index):
         try:

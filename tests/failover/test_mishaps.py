@@ -95,3 +95,24 @@ def test_a_queue_that_has_lost_two_of_three_disks_gets_its_messages_back(idle):
     with connect(lost[0]) as connection:
         channel = connection.channel()
         assert [int(channel.basic_get("q", True)[2]) for _ in range(100)] == list(range(100))
+
+
+@pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGTERM])
+def test_the_events_of_a_nodes_end_reach_the_queues_that_it_has_led(idle, ending):
+    idle.options += ["--event-exchange", "/"]
+    for index in range(3):
+        idle.start(index)
+    idle.await_whole()
+    names = [f"events{it}" for it in range(6)]
+    channel = connect(0).channel()
+    for name in names:
+        channel.queue_declare(name, durable=True)
+        channel.queue_bind(name, "amq.rabbitmq.event", "queue.deleted")
+    assert 2 in {number(it["leader"]) for it in queues(idle, 0).values()}
+    owner = connect(2).channel()
+    owned = sorted(owner.queue_declare("", exclusive=True).method.queue for _ in range(5))
+    idle.end(2, ending)
+    for name in names:
+        eventually(lambda it=name: channel.queue_declare(it, passive=True).method.message_count >= 5, name)
+        assert sorted(channel.basic_get(name, True)[1].headers["name"] for _ in owned) == owned
+        assert channel.basic_get(name)[0] is None

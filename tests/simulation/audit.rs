@@ -153,3 +153,12 @@ pub fn topologies(process: &Process, names: &[&str]) -> Option<String> {
     }
     None
 }
+
+/// All copies of a log count the same bytes. Whichever leads drops messages by that count.
+pub fn copies_agree<'a>(shards: impl IntoIterator<Item = &'a Shard>) -> Option<String> {
+    let mut known = BTreeMap::new();
+    shards.into_iter().flat_map(Shard::stored_body_bytes).find_map(|(key, bytes)| {
+        let other_bytes = known.insert(key, bytes).filter(|&it| it != bytes)?;
+        Some(format!("copies of {key:?} count {bytes} and {other_bytes} bytes"))
+    })
+}

@@ -151,7 +151,7 @@ impl ManagementDb {
         match change {
             Change::Add(entity) => self.routing_bytes += table_bytes(entity),
             Change::Remove(entity) => self.routing_bytes -= table_bytes(entity),
-            Change::Replace { .. } | Change::Author(_) => {}
+            Change::Replace { .. } | Change::Author(_) | Change::DecidedHere(_) => {}
         }
         match change {
             Change::Add(Entity::Queue(def)) | Change::Replace { new: Entity::Queue(def), .. }

@@ -130,6 +130,16 @@ impl Admission {
         keeps_up
     }
 
+    /// Stands in for [`Admission::update`] while a decision is under way. A lease that has lapsed stays
+    /// so, as that decision may end its incarnation.
+    pub(super) fn wait(&mut self, outlook: &Outlook) {
+        for process in Process::all_serving(outlook.roster).filter(|_| !outlook.is_backed) {
+            if !self.has_lapsed(process, outlook.now_ms) {
+                self.lease(process, outlook.now_ms).renewed_ms = outlook.now_ms;
+            }
+        }
+    }
+
     /// Ends the incarnations whose leases have lapsed, or else takes one node a step towards serving.
     pub(super) fn update(
         &mut self,
@@ -195,4 +205,27 @@ fn admit(process: Process, status: &Status, has_copies: bool, outlook: &Outlook)
     next.nodes.insert(node, def);
     next.complete_groups(None);
     Some(next)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::base::ids::Incarnation;
+
+    #[test]
+    fn while_a_decision_lacks_its_majority_no_lease_lapses_and_none_comes_back() {
+        let process = Process { node: NodeId(2), incarnation: Incarnation(1) };
+        let (mut roster, peers) = (Roster::new(1, 3), &Peers::default());
+        let incarnation = Some(process.incarnation);
+        let def = NodeDef { incarnation, is_serving: true, ..NodeDef::default() };
+        roster.nodes.insert(process.node, def);
+        let (roster, mut admission) = (&roster, Admission::new(0));
+        let mut has_lapsed_at = |now_ms| {
+            let own = NodeId(1);
+            admission.wait(&Outlook { own, roster, peers, index: 0, is_backed: false, now_ms });
+            admission.has_lapsed(process, now_ms)
+        };
+        assert!(![0, 1, 2, 3].iter().any(|it| has_lapsed_at(it * LEASE_MS)));
+        assert!(has_lapsed_at(5 * LEASE_MS));
+    }
 }

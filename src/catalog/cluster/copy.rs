@@ -140,8 +140,8 @@ impl Copy {
                 note(Outcome::Installed, &self.state);
             }
             while let Some(committed) = self.replica.next_committed(|_| true) {
-                let answers =
-                    self.state.apply(&committed.data, &mut self.definitions).expect(SOUND);
+                let (data, own) = (&committed.data, self.membership.node);
+                let answers = self.state.apply(data, own, &mut self.definitions).expect(SOUND);
                 let answers =
                     answers.into_iter().map(|(process, answer)| Outcome::Answer(process, answer));
                 answers

@@ -83,7 +83,7 @@ impl Leader {
         replica: &Replica,
     ) {
         if self.is_deciding {
-            return;
+            return self.admission.wait(outlook);
         }
         let (start, mut roster, mut answers) =
             (definitions.savepoint(), state.roster.clone(), Vec::new());
@@ -111,7 +111,8 @@ impl Leader {
         let roster = Some(roster).filter(|it| !Arc::ptr_eq(it, &state.roster));
         let steps = definitions.roll_back(start).iter().map(Step::from).collect();
         if roster.is_some() || !answers.is_empty() {
-            let decision = Decision { roster, steps, next_id: definitions.next_id(), answers };
+            let (leader, next_id) = (outlook.own, definitions.next_id());
+            let decision = Decision { leader, roster, steps, next_id, answers };
             replica.propose(encode(&decision));
             self.is_deciding = true;
         }

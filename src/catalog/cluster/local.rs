@@ -66,7 +66,7 @@ impl LocalView {
         for change in &mut changes {
             match change {
                 Change::Add(entity) | Change::Remove(entity) => self.localise(entity),
-                Change::Author(_) => {}
+                Change::Author(_) | Change::DecidedHere(_) => {}
                 Change::Replace { old, new } => {
                     [old, new].into_iter().for_each(|it| self.localise(it))
                 }

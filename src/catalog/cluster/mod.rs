@@ -131,7 +131,11 @@ impl Member {
     pub fn handle(&mut self, command: ToCatalog) {
         match command {
             ToCatalog::Applied(shard, version) => self.shards.note_applied(shard, version),
-            ToCatalog::Alarms(shard, alarms) => self.shards.note_alarms(shard, alarms),
+            // Until the others hear of it, their publishers go on filling this disk.
+            ToCatalog::Alarms(shard, alarms) => {
+                self.shards.note_alarms(shard, alarms);
+                self.maintenance_ms = 0;
+            }
             ToCatalog::Groups(shard, report) => {
                 if self.shards.note_groups(shard, report) {
                     self.maintenance_ms = 0;

@@ -35,6 +35,7 @@ impl From<&Change> for Step {
             }
             Change::Author(user) => Self::Author(user.clone()),
             Change::Remove(old) => Self::Remove(stored::to_value(old).into()),
+            Change::DecidedHere(_) => unreachable!("only applying a decision makes that"),
         }
     }
 }
@@ -42,6 +43,8 @@ impl From<&Change> for Step {
 /// One entry of the log.
 #[derive(Serialize, Deserialize)]
 pub(super) struct Decision {
+    /// The node that has proposed it.
+    pub leader: NodeId,
     pub roster: Option<Arc<Roster>>,
     pub steps: Vec<Step>,
     pub next_id: u64,
@@ -78,12 +81,17 @@ impl State {
     pub(super) fn apply(
         &mut self,
         decision: &[u8],
+        own: NodeId,
         definitions: &mut Definitions,
     ) -> io::Result<Vec<(Process, Answer)>> {
-        let Decision { roster, steps, next_id, answers } = decode(decision)?;
+        let Decision { leader, roster, steps, next_id, answers } = decode(decision)?;
         if let Some(roster) = roster {
             self.positions.retain(|process, _| process.serves_in(&roster));
             self.roster = roster;
+        }
+        let is_own = leader == own && !steps.is_empty();
+        if is_own {
+            definitions.change(Change::DecidedHere(true));
         }
         for step in steps {
             match step {
@@ -95,6 +103,9 @@ impl State {
                         .change(Change::Remove(old.expect("every copy has what the leader had")));
                 }
             }
+        }
+        if is_own {
+            definitions.change(Change::DecidedHere(false));
         }
         definitions.raise_next_id(next_id);
         answers.iter().for_each(|(process, _)| *self.positions.entry(*process).or_default() += 1);

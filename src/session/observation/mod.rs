@@ -30,6 +30,8 @@ pub struct Observer {
     pub untraced: Untraced,
     /// The user whose changes to the topology are being applied.
     author: Option<Name>,
+    /// See [`Change::DecidedHere`].
+    is_decided_here: bool,
 }
 
 impl Observer {
@@ -51,6 +53,7 @@ impl Observer {
                 self.traced_vhosts.remove(&def.name);
             }
             Change::Author(user) => self.author.clone_from(user),
+            &Change::DecidedHere(is_here) => self.is_decided_here = is_here,
             _ => {}
         }
     }

@@ -2,10 +2,13 @@
 //!
 //! Every shard applies every change, and tells only the queues that it runs itself. So each queue
 //! hears of each change once, and in the catalog's order.
+//!
+//! A replicated queue runs nowhere while its leader changes. It is told instead by the first shard of
+//! the node that has decided on the change, whose stream to it outlasts that.
 
 use super::event::Event;
 use super::notices::Cause;
-use crate::base::ids::QueueId;
+use crate::base::ids::{QueueAddr, ShardId};
 use crate::message::{TableBuf, Value};
 use crate::session::Context;
 use crate::topology::{
@@ -13,18 +16,31 @@ use crate::topology::{
     VhostDef,
 };
 
+/// How a shard stands to a queue.
+pub enum Relation {
+    Runs,
+    Replicated,
+    None,
+}
+
 /// For a change that the shard has just applied.
-pub fn announce(change: &Change, runs_queue: impl Fn(QueueId) -> bool, cx: &mut Context) {
+pub fn announce(change: &Change, relation: impl Fn(QueueAddr) -> Relation, cx: &mut Context) {
+    let tells_replicated = cx.observer.is_decided_here && cx.outbox.shard() == ShardId(0);
+    let is_told = |&queue: &QueueAddr| match relation(queue) {
+        Relation::Runs => true,
+        Relation::Replicated => tells_replicated,
+        Relation::None => false,
+    };
     let topology = &cx.routing.topology;
     let events = match change {
         Change::Add(entity) => added(entity, topology),
         Change::Remove(entity) => removed(entity, topology).into_iter().collect(),
         Change::Replace { old, new } => replaced(old, new, topology),
-        Change::Author(_) => return,
+        Change::Author(_) | Change::DecidedHere(_) => return,
     };
     for event in events {
         let event = event.by(cx.observer.author.as_ref());
-        event.publish_to(Cause::Topology, |queue| runs_queue(queue.id()), cx);
+        event.publish_to(Cause::Topology, is_told, cx);
     }
 }
 

@@ -95,6 +95,7 @@ impl Group {
     pub(super) fn deadline_ms(&self, may_lead: bool, store: &Store, now_ms: u64) -> Option<u64> {
         let has_work = self.has_synced(store)
             || self.receiving.has_stored(store)
+            || self.sending.iter().any(Sending::is_cancelled)
             || self.awaits_store && !store.is_copy_behind()
             || self.leader.is_none() && may_lead && self.replica.reign().is_some();
         let read_ms = self.sending.iter().any(Sending::is_reading).then_some(now_ms + 1);
@@ -254,10 +255,14 @@ impl Group {
             self.ledger.forget_deleted(&parts.cx.routing.topology);
             self.record_applied(parts.queues.store_mut());
         }
+        let (own, now_ms) = (parts.post.own().process.node, parts.cx.now_ms);
+        // It may have been elected, and be unable even to begin its reign.
+        if parts.queues.store().is_copy_stuck() && self.replica.leader() == Some(own) {
+            self.successor = self.best_leader(roster, true, parts).or(self.successor);
+        }
         let (Some(_), Some(copies)) = (self.replica.reign(), roster.copies_of(self.id)) else {
             return;
         };
-        let (own, now_ms) = (parts.post.own().process.node, parts.cx.now_ms);
         self.replica.seek_members(&members_of(copies));
         let is_needed = is_leaving || roster.serving(own).is_none() || parts.is_damaged(self.id);
         let best = self.best_leader(roster, is_needed, parts);

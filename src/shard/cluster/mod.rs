@@ -28,7 +28,7 @@ pub(super) use self::parts::Local;
 use self::parts::{Parts, Shared};
 use self::post::Post;
 use super::Driver;
-use crate::base::ids::{GroupId, NodeId, ShardId, Version};
+use crate::base::ids::{GroupId, NodeId, QueueAddr, ShardId, Version};
 use crate::base::least;
 use crate::command::cluster::{
     Alarms, Body, Core, GroupReport, Input, LogPosition, News, Packet, Process, ShardPacket,
@@ -147,6 +147,10 @@ impl Cluster {
     fn tell_reachable(&self) {
         let nodes = BTreeSet::from_iter(self.shared.reachable.iter().map(|it| it.node));
         self.groups.values().for_each(|group| group.replica.set_reachable(&nodes));
+    }
+
+    pub(super) fn is_replicated(&self, queue: QueueAddr) -> bool {
+        queue.shard().group().is_some_and(|id| self.roster.copies_of(id).is_some())
     }
 
     /// Acts on all that has come. The shard has applied the topology up to `version`.

@@ -1,7 +1,7 @@
 //! Bringing a copy of a group up to date that the leader's log no longer reaches.
 //!
-//! The follower says how far it has had each log. The leader sends the messages beyond that which
-//! are still live, and which of the older ones are. The follower then goes on from the entry at
+//! The follower says how far it has had each log. The leader sends which of those messages are
+//! still live, and then the live ones beyond. The follower then goes on from the entry at
 //! which the transfer began. If the log has moved past that meanwhile, Raft asks for another
 //! transfer, which is shorter.
 
@@ -60,6 +60,10 @@ impl Sending {
         self.unstored_parts < PARTS_MAX && self.logs.as_ref().is_some_and(|it| !it.is_done())
     }
 
+    pub(super) fn is_cancelled(&self) -> bool {
+        self.transfer.is_cancelled()
+    }
+
     /// Raft then begins another.
     pub(super) fn give_up(self, replica: &Replica) {
         replica.finish_transfer(self.transfer, None);
@@ -73,7 +77,7 @@ impl Sending {
         replica: &Replica,
         parts: &mut Parts,
     ) -> Option<Self> {
-        if self.transfer.is_cancelled() || !parts.reachable.contains(&self.to) {
+        if self.is_cancelled() || !parts.reachable.contains(&self.to) {
             self.give_up(replica);
             return None;
         }
@@ -100,7 +104,15 @@ impl Sending {
 
 /// The parts that a follower has yet to answer for.
 #[derive(Default)]
-pub(super) struct Receiving(VecDeque<(SyncPoint, Core, u64)>);
+pub(super) struct Receiving(VecDeque<Unanswered>);
+
+struct Unanswered {
+    sync_point: SyncPoint,
+    from: Core,
+    id: u64,
+    /// One without any is answered even on a full disk, on which the next may make room.
+    has_messages: bool,
+}
 
 impl Receiving {
     pub(super) fn receive(
@@ -114,8 +126,10 @@ impl Receiving {
     ) {
         if let TransferStep::Part(mut effects) = step {
             effects.shift_times(lead_ms);
+            let has_messages = effects.has_messages();
             parts.apply(effects);
-            return self.0.push_back((parts.queues.store_mut().request_sync(), from, id));
+            let sync_point = parts.queues.store_mut().request_sync();
+            return self.0.push_back(Unanswered { sync_point, from, id, has_messages });
         }
         let store = parts.queues.store();
         let keys = parts.queues_of(group).into_iter().flat_map(|queue| store.copied_logs(queue));
@@ -124,12 +138,13 @@ impl Receiving {
     }
 
     pub(super) fn has_stored(&self, store: &Store) -> bool {
-        self.0.front().is_some_and(|it| store.is_synced(it.0)) && !store.is_copy_behind()
+        let is_behind = |it: &Unanswered| it.has_messages && store.is_disk_behind();
+        self.0.front().is_some_and(|it| store.is_synced(it.sync_point) && !is_behind(it))
     }
 
     pub(super) fn answer_stored(&mut self, group: GroupId, parts: &mut Parts) {
         while self.has_stored(parts.queues.store()) {
-            let (_, from, id) = self.0.pop_front().expect("it has one");
+            let Unanswered { from, id, .. } = self.0.pop_front().expect("it has one");
             parts.post.send(from, group, Body::Transfer(id, TransferStep::Stored));
         }
     }

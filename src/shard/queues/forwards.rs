@@ -81,6 +81,11 @@ impl Forwards {
         self.relays.extend(self.has_unrouted(source).then_some(source));
     }
 
+    /// Whether queues have yet to give back some of the source's window.
+    pub(super) fn is_sending(&self, source: QueueId) -> bool {
+        is_sending(&self.lines, source)
+    }
+
     /// A relay that may go beyond the window now.
     fn next_relay(&self) -> Option<QueueId> {
         let is_sending = |id: &&QueueId| is_sending(&self.lines, **id);
@@ -194,7 +199,7 @@ impl Forwards {
         }
     }
 
-    pub(in crate::shard) fn return_window(&mut self, source: QueueId, bytes: usize) {
+    pub(super) fn return_window(&mut self, source: QueueId, bytes: usize) {
         self.sent_bytes = self.sent_bytes.strict_sub(bytes);
         let Some(line) = self.lines.get_mut(&source) else { return assert_eq!(bytes, 0) };
         line.sent_bytes = line.sent_bytes.strict_sub(bytes);

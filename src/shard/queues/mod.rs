@@ -1,6 +1,7 @@
 //! A shard's queues and their store: letting a queue act, and doing what it then asks for.
 
 mod forwards;
+mod growth;
 mod receipts;
 mod reservations;
 mod table;
@@ -8,6 +9,7 @@ mod upkeep;
 mod usage;
 
 use self::forwards::Forwards;
+use self::growth::Growth;
 use self::receipts::{Entered, Receipts};
 use self::table::QueueTable;
 pub(super) use self::usage::Routed;
@@ -38,7 +40,7 @@ pub(super) struct Entering {
     charge: MemoryCharge,
     /// Whether the journal had room for it. It is asked once, as all its queues share one copy there.
     has_room: bool,
-    is_from_queue: bool,
+    publisher: Publisher,
 }
 
 pub(super) struct Queues {
@@ -46,6 +48,7 @@ pub(super) struct Queues {
     store: Store,
     receipts: Receipts,
     forwards: Forwards,
+    growth: Growth,
     usage: Usage,
     /// These two are empty between calls.
     late_confirms: Vec<LateConfirm>,
@@ -70,6 +73,7 @@ impl Queues {
             store,
             receipts: Receipts::default(),
             forwards: Forwards::new(budget.forwarding_bytes),
+            growth: Growth::default(),
             usage: Usage::default(),
             late_confirms: Vec::new(),
             jobs: Vec::new(),
@@ -104,6 +108,22 @@ impl Queues {
         self.forwards.pop().inspect(|forward| self.table.touch(forward.source.id))
     }
 
+    pub(super) fn return_window(&mut self, source: QueueId, bytes: usize) {
+        self.forwards.return_window(source, bytes);
+        self.table.touch(source);
+    }
+
+    /// No disk is full any more, on any node.
+    pub(super) fn note_room(&mut self, outbox: &mut Outbox) {
+        self.growth.release_all(outbox);
+    }
+
+    /// Whether it keeps the window of what it has taken. See [`forwards`].
+    #[inline]
+    fn is_relay(&self, id: QueueId) -> bool {
+        self.store.is_withholding(id) || self.growth.has(id)
+    }
+
     /// Lets a queue act, if it is there, and has it advanced later in this turn.
     #[inline]
     pub(super) fn act<T>(
@@ -128,9 +148,12 @@ impl Queues {
         let is_paused = !self.is_stopping && self.usage.pauses(id);
         let forward_room_bytes = match is_paused {
             true => 0,
-            false if self.store.is_withholding(id) => self.forwards.room_bytes_for_relay(id),
+            false if self.is_relay(id) => self.forwards.room_bytes_for_relay(id),
             false => self.forwards.room_bytes_for(id),
         };
+        // A large message passes the window. In a cluster, no lease bounds those that have arrived.
+        let awaits_window =
+            cx.gauges.is_disk_full() && cx.is_in_cluster() && self.forwards.is_sending(id);
         let outcome = self.table.act(id, |queue, budget| {
             let mut cx = queue::Context {
                 now_ms: cx.now_ms,
@@ -138,7 +161,7 @@ impl Queues {
                 outbox: &mut cx.outbox,
                 store: &mut self.store,
                 forward_room_bytes,
-                has_unrouted: self.forwards.has_unrouted(id),
+                must_hold_large: awaits_window || self.forwards.has_unrouted(id),
                 forwards: self.forwards.fresh(),
                 late_confirms: &mut self.late_confirms,
                 after_sync: self.receipts.after_sync(),
@@ -155,7 +178,10 @@ impl Queues {
             (outcome, budget)
         });
         self.forwards.take_fresh();
-        if self.store.is_withholding(id) {
+        if self.growth.has(id) {
+            self.growth.note_length(id, self.store.led_length(id), &mut cx.outbox);
+        }
+        if self.is_relay(id) {
             self.forwards.note_relay(id);
         }
         self.usage.touch(id);
@@ -205,13 +231,23 @@ impl Queues {
     pub(super) fn begin_entering(&mut self, enqueue: &Enqueue) -> Entering {
         let (key, batch) = (self.receipts.begin(enqueue), enqueue.batch.clone());
         let (charge, has_room) = (self.store.charge(&batch), self.store.can_journal(&batch));
-        let is_from_queue = matches!(enqueue.publisher, Publisher::Forwarder(..));
-        Entering { key, offer: enqueue.offer, charge, batch, has_room, is_from_queue }
+        Entering {
+            key,
+            offer: enqueue.offer,
+            charge,
+            batch,
+            has_room,
+            publisher: enqueue.publisher,
+        }
     }
 
     /// Offers a batch to some or all of its queues.
     pub(super) fn enter(&mut self, entering: &Entering, ids: &[QueueId], cx: &mut Context) {
-        let &Entering { key, ref batch, offer, ref charge, has_room, is_from_queue } = entering;
+        let &Entering { key, ref batch, offer, ref charge, has_room, publisher } = entering;
+        let is_from_queue = matches!(publisher, Publisher::Forwarder(..));
+        let must_not_grow =
+            cx.gauges.is_disk_full() && (is_from_queue || publisher.is_of_notices());
+        let mut grown = Vec::new();
         if !cx.observer.taps.is_empty() {
             let wall_ms = cx.wall_ms();
             cx.observer.taps.show_entering(batch, ids, wall_ms);
@@ -222,8 +258,13 @@ impl Queues {
             if (!has_room || self.store.is_withholding(id)) && !self.is_stopping {
                 incoming.sender = Some(Sender::new(key, is_from_queue));
             }
+            let length = must_not_grow.then(|| self.store.led_length(id));
             if self.call(id, cx, |queue, cx| queue.enqueue(batch, &mut incoming, cx)).is_none() {
                 incoming.note_queue_gone(batch);
+            }
+            if let Some(length) = length.filter(|&it| it < self.store.led_length(id)) {
+                grown.push((id, length));
+                self.table.touch(id);
             }
             // The receipt of a replicated queue waits for its group instead.
             entered.is_stored |= incoming.is_stored
@@ -241,6 +282,9 @@ impl Queues {
             if !incoming.refused.is_empty() {
                 self.receipts.note_refusal(key, id, incoming.refused);
             }
+        }
+        if !grown.is_empty() {
+            self.growth.hold(publisher, self.receipts.take_window(key), grown);
         }
         self.receipts.note_entered(key, entered, &mut self.store, &mut cx.outbox);
     }
@@ -343,6 +387,7 @@ impl Queues {
                 let is_ours = self.call(def.id, cx, Queue::remove).is_some();
                 cx.counters.queues_deleted += u64::from(is_ours && def.hidden_queue_of.is_none());
                 self.table.remove(def.id);
+                self.growth.note_length(def.id, 0, &mut cx.outbox);
                 if !def.shard.is_local() {
                     self.store.delete_copy(def.id);
                 }
@@ -398,6 +443,7 @@ impl Queues {
             self.call(id, cx, Queue::end);
             self.table.remove(id);
             self.store.end_lead(id);
+            self.growth.note_length(id, 0, &mut cx.outbox);
         }
         self.store.take_effects(group);
         self.forwards.abandon(|source| ids.contains(&source));
@@ -483,6 +529,7 @@ impl Queues {
 
     pub(super) fn balances(&self, note: &mut impl FnMut(&'static str, i64)) {
         note("commands that wait for the disk", self.receipts.waiting_count() as i64);
+        note("queues that keep a window", self.growth.len() as i64);
         note("bytes of the forwarder's window", self.forwards.used_bytes() as i64);
         self.table.iter().for_each(|queue| queue.balances(note));
     }

@@ -102,6 +102,11 @@ impl Receipts {
         })
     }
 
+    /// The caller gives the batch's window back instead.
+    pub(super) fn take_window(&mut self, key: usize) -> usize {
+        std::mem::take(&mut self.pending[key].window_bytes)
+    }
+
     pub(super) fn note_refusal(&mut self, key: usize, queue: QueueId, indexes: Ranges) {
         self.pending[key].refusals.push((queue, indexes));
     }

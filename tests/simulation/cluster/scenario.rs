@@ -46,6 +46,7 @@ pub fn run(seed: u64) -> u32 {
     machine.spawn("race check", races::inspect(sim.clone()));
     finish_publishers(machine);
     machine.run_client("race client", races::clean_up(sim.clone()));
+    machine.eventually(|machine| audit::copies_agree(machine.shards()));
     drain(machine);
     forget_what_lost_processes_heard(machine);
     checker::check_nothing_is_lost(&Run::new(&sim.plan, &sim.history.borrow()), sim.timestamp());
