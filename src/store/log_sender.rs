@@ -32,8 +32,6 @@ const READS_MAX: usize = 64;
 /// After so long, one large message is read without a lease. All leases may be with messages that wait
 /// for a commit, and the commit for this copy.
 const READ_WAIT_MS: u64 = 500;
-/// A read that has waited for so long may need the room of the [`KeptBatch`].
-const KEEP_MS: u64 = 20;
 
 struct Cursor {
     key: LogKey,
@@ -144,11 +142,10 @@ impl LogSender {
         self.fill(bytes, store, work);
         let next = self.sharing.last().or(self.advancing.last()).filter(|_| !work.has_read);
         self.stalled_ms = next.map(|_| self.stalled_ms.unwrap_or(now_ms));
-        if self.stalled_ms.is_some_and(|it| now_ms >= it + KEEP_MS) {
-            self.kept = None;
-        }
+        // The kept batch is most likely what is wanted, and has its room already.
+        let wait_ms = if self.kept.is_some() { 0 } else { READ_WAIT_MS };
         if let Some(cursor) = next
-            && self.stalled_ms.take_if(|it| now_ms >= *it + READ_WAIT_MS).is_some()
+            && self.stalled_ms.take_if(|it| now_ms >= *it + wait_ms).is_some()
         {
             store.read_without_lease(cursor.key);
         }

@@ -127,9 +127,12 @@ impl Cluster {
             News::Dead(node) => self.note_dead(node),
             News::Lease { until_ms } => self.lease_ms = until_ms,
             News::Received(from, Packet::Shard(packet)) => self.received.push_back((from, packet)),
+            // One that is not reachable may run on an outdated folder, in which it is the only voter.
             News::Received(from, Packet::Raft(id, message)) => match self.groups.get(&id) {
-                Some(group) => group.replica.receive(from.node, message),
-                None => message
+                Some(group) if self.shared.reachable.contains(&from) => {
+                    group.replica.receive(from.node, message)
+                }
+                _ => message
                     .refusal()
                     .into_iter()
                     .for_each(|it| self.shared.post.send_raft(from.node, id, it)),
@@ -238,7 +241,8 @@ impl Cluster {
                 Body::ToOrigin(..) | Body::StoredBytes(..) => {}
                 // A leader has all that is committed, so what is sent to one is from an earlier one.
                 Body::Transfer(transfer, TransferStep::Begin | TransferStep::Part(_))
-                    if group.as_ref().is_none_or(|it| it.leader.is_some()) =>
+                    if group.as_ref().is_none_or(|it| it.leader.is_some())
+                        || !parts.reachable.contains(&process) =>
                 {
                     parts.post.send(from, id, Body::Transfer(transfer, TransferStep::Refused))
                 }

@@ -161,7 +161,7 @@ pub(super) async fn fill_through_exchange(sim: &Rc<Sim>, name: &str) -> ClientRe
         })
         .await?;
     owner.call(&QueueBind { queue, exchange, ..Default::default() }).await?;
-    let mut confirmed = BTreeSet::new();
+    let (mut confirmed, resignations) = (BTreeSet::new(), sim.history.borrow().resignations);
     for _ in 0..3 {
         let publish = |_| {
             let dedup_id = Some(sim.number(0..=12));
@@ -183,8 +183,11 @@ pub(super) async fn fill_through_exchange(sim: &Rc<Sim>, name: &str) -> ClientRe
         let mut taken: Vec<_> =
             owner.auto_acked.iter().map(|it| messages[it.message].dedup_id).collect();
         taken.sort_unstable();
+        // The exchange's next leader does not know what the last has passed on.
+        let has_one_leader = sim.history.borrow().resignations == resignations;
         assert!(
-            confirmed.iter().eq(&taken),
+            confirmed.iter().eq(&taken)
+                || !has_one_leader && confirmed.iter().all(|it| taken.contains(it)),
             "{name} confirmed {confirmed:?}, and passed {taken:?}"
         );
     }
