@@ -129,11 +129,13 @@ pub enum CatalogPacket {
     Usage(Vec<(Holder, Usage)>),
 }
 
-/// What a shard or a node lacks for more messages. Either blocks the publishers of all nodes.
+/// What a shard or a node lacks for more messages. The first two block the publishers of all nodes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Alarms {
     pub is_disk_full: bool,
     pub is_index_full: bool,
+    /// See [`crate::store::Store::is_choked`].
+    pub is_choked: bool,
 }
 
 impl FromIterator<Self> for Alarms {
@@ -141,6 +143,7 @@ impl FromIterator<Self> for Alarms {
         all.into_iter().fold(Self::default(), |a, b| Self {
             is_disk_full: a.is_disk_full || b.is_disk_full,
             is_index_full: a.is_index_full || b.is_index_full,
+            is_choked: a.is_choked || b.is_choked,
         })
     }
 }

@@ -28,6 +28,8 @@ pub enum ToShard {
     Forwarded(Receipt),
     /// Whether the sender has no room on the disk. While any shard has none, all publishers wait.
     DiskFull(bool),
+    /// Whether any shard of the cluster is. See [`crate::store::Store::is_choked`].
+    Choked(bool),
     /// The same for the memory that indexes its stored messages.
     IndexFull(bool),
     StoredBytes(StoredBytes),

@@ -267,7 +267,18 @@ impl Replica {
         self.consensus.inspect(is_backed) == Some(true)
     }
 
-    fn purge(&self, kept_bytes: usize) {
+    /// For a leader: whether a voter that it can reach lacks the entry at `index`.
+    pub fn has_laggard(&self, index: u64) -> bool {
+        let lacks = |node| {
+            self.consensus.inspect(|it| membership::matched(node, it)).flatten() < Some(index)
+        };
+        self.voters()
+            .into_iter()
+            .any(|it| self.network.is_reachable(it) && it != self.consensus.node && lacks(it))
+    }
+
+    /// Drops applied entries until about `kept_bytes` are left. A follower that lacks one gets a transfer.
+    pub fn purge(&self, kept_bytes: usize) {
         if self.is_purging.get() {
             return;
         }

@@ -432,6 +432,7 @@ impl Shard {
             }
             ToShard::Forwarded(receipt) => self.forwarder.take_receipt(receipt, queues, cx),
             ToShard::DiskFull(is_full) => self.note_disk(is_full),
+            ToShard::Choked(is_choked) => queues.note_choked(is_choked, &mut cx.outbox),
             ToShard::IndexFull(is_full) => self.note_index(is_full),
             ToShard::StoredBytes(report) => cx.storage_quotas.receive(report),
             ToShard::CloseExclusive(owner, ids) => {

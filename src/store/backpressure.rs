@@ -30,6 +30,17 @@ impl Store {
             || !self.space.allows_spills() && self.is_worth_retiring(self.journal.file_bytes())
     }
 
+    /// Whether the journal of a node's copies takes much of the last room of its disk. A copy must write
+    /// even those messages that are consumed at once, so leaders take no more until it has been retired.
+    pub fn is_choked(&self) -> bool {
+        let bytes = self.journal.file_bytes();
+        let all_bytes = || bytes as u64 * u64::from(self.journal.shards());
+        self.space.is_low()
+            && !self.raft_logs.is_empty()
+            && self.is_worth_retiring(bytes)
+            && 4 * all_bytes() > self.space.usable_bytes()
+    }
+
     /// Whether a checkpoint would give back much of what a journal of this size takes.
     pub(super) fn is_worth_retiring(&self, journal_bytes: usize) -> bool {
         journal_bytes > 2 * (self.budget.extent_bytes + self.checkpoint.cost_bytes())

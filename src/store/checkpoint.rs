@@ -168,7 +168,8 @@ impl Store {
         match self.checkpoint.stage {
             Stage::Idle => {
                 let limit_bytes = self.budget.journal_bytes + 2 * self.checkpoint.cost_bytes();
-                self.journal.replay_bytes() > limit_bytes && self.can_roll_journal()
+                (self.journal.replay_bytes() > limit_bytes || self.is_choked())
+                    && self.can_roll_journal()
             }
             Stage::Visiting => true,
             Stage::Spilling => !self.awaits_spill(),

@@ -38,17 +38,19 @@ def publish_until_blocked(body_bytes):
 
 
 def consume(queues, wanted, settle):
-    with connect(0) as connection:
-        channel, missing = connection.channel(), {(queue, it) for queue in queues for it in wanted(queue)}
-        channel.basic_qos(prefetch_count=20)
-        for queue in queues:
+    # It is not closed after a failure, as a broker that has stalled would never answer.
+    connection = connect(0)
+    channel, missing = connection.channel(), {(queue, it) for queue in queues for it in wanted(queue)}
+    channel.basic_qos(prefetch_count=20)
+    for queue in queues:
 
-            def take(_, method, __, body, queue=queue):
-                missing.discard((queue, int(body)))
-                settle(channel, method.delivery_tag)
+        def take(_, method, __, body, queue=queue):
+            missing.discard((queue, int(body)))
+            settle(channel, method.delivery_tag)
 
-            channel.basic_consume(queue, take)
-        eventually(lambda: connection.sleep(0.1) or not missing, f"the messages of {queues}")
+        channel.basic_consume(queue, take)
+    eventually(lambda: connection.sleep(0.1) or not missing, f"the messages of {queues}")
+    connection.close()
 
 
 def share_of(confirmed):

@@ -129,13 +129,16 @@ impl Shards {
 
     /// Publishers are blocked while a node that serves has no room, as their queues may have a copy there.
     pub(super) fn note_others_alarms(&mut self, alarms: Alarms, driver: &mut impl Driver) {
-        let Alarms { is_disk_full, is_index_full } = alarms;
+        // The node's own shards tell each other of the first two.
+        let alarms = Alarms { is_choked: alarms.is_choked || self.alarms().is_choked, ..alarms };
+        let Alarms { is_disk_full, is_index_full, is_choked } = alarms;
         let before = std::mem::replace(&mut self.others_alarms, alarms);
         for shard in (0..self.count).map(ShardId).filter(|_| alarms != before) {
             let changes = [
                 (is_disk_full != before.is_disk_full).then_some(ToShard::DiskFull(is_disk_full)),
                 (is_index_full != before.is_index_full)
                     .then_some(ToShard::IndexFull(is_index_full)),
+                (is_choked != before.is_choked).then_some(ToShard::Choked(is_choked)),
             ];
             let commands = changes.into_iter().flatten().map(Command::Shard).collect();
             driver.send(shard, Envelope::Commands { version: Version(0), commands });

@@ -22,6 +22,9 @@ use crate::topology::roster::Roster;
 /// checkpoint must carry them forward.
 const UNRECORDED_BYTES_MAX: usize = 256 * KIB;
 
+/// A follower with a full disk counts as stuck once it has stood still for this long.
+const STUCK_MS: u64 = 3000;
+
 pub(super) struct Group {
     id: GroupId,
     pub replica: Replica,
@@ -35,6 +38,8 @@ pub(super) struct Group {
     successor: Option<NodeId>,
     rebalance_ms: u64,
     sending: Vec<Sending>,
+    /// While a disk is full: the index that was applied at the last look for stuck followers, and when.
+    last_look: Option<(u64, u64)>,
     receiving: Receiving,
     /// See [`raft::Start::tail_bytes`].
     tail_bytes: usize,
@@ -74,6 +79,7 @@ impl Group {
             successor,
             rebalance_ms,
             sending,
+            last_look: None,
             receiving,
             tail_bytes,
             awaits_store: false,
@@ -201,7 +207,8 @@ impl Group {
             self.follow_roster(roster, parts);
         }
         if let Some(successor) = self.successor
-            && self.leader.as_ref().is_none_or(Leader::has_resigned)
+            && (self.leader.as_ref().is_none_or(Leader::has_resigned)
+                || parts.queues.store().is_copy_stuck())
         {
             self.leader.take().into_iter().for_each(|leader| leader.end(parts));
             self.replica.hand_over(successor);
@@ -264,12 +271,33 @@ impl Group {
             return;
         };
         self.replica.seek_members(&members_of(copies));
+        self.rescue_stuck(parts);
+        // The node that should lead may be the one that is stuck.
+        let may_rebalance = now_ms >= self.rebalance_ms && !parts.cx.gauges.is_disk_full();
         let is_needed = is_leaving || roster.serving(own).is_none() || parts.is_damaged(self.id);
         let best = self.best_leader(roster, is_needed, parts);
         if let Some(best) = best.filter(|&it| it != own)
-            && (is_needed || now_ms >= self.rebalance_ms)
+            && (is_needed || may_rebalance)
         {
             (self.successor, self.rebalance_ms) = (Some(best), now_ms + REBALANCE_PAUSE_MS);
+        }
+    }
+
+    /// A follower that has no room for an entry never gets to the acks after it. It is sent a
+    /// transfer instead, again and again, as each begins with what it may drop.
+    fn rescue_stuck(&mut self, parts: &Parts) {
+        let now_ms = parts.cx.now_ms;
+        self.last_look.take_if(|_| !parts.cx.gauges.is_disk_full());
+        if let Some((index, _)) = self.last_look.take_if(|it| now_ms >= it.1 + STUCK_MS) {
+            for sending in self.sending.extract_if(.., |it| !it.has_moved()) {
+                sending.give_up(&self.replica);
+            }
+            if self.replica.has_laggard(index) {
+                self.replica.purge(0);
+            }
+        }
+        if parts.cx.gauges.is_disk_full() {
+            self.last_look.get_or_insert((self.replica.applied_index(), now_ms));
         }
     }
 

@@ -347,8 +347,11 @@ impl Cluster {
         self.groups.values_mut().for_each(|group| group.propose(&self.roster, parts));
         self.run_raft(&mut local);
         let (own, store) = (self.shared.post.own(), local.queues.store());
-        let alarms =
-            Alarms { is_disk_full: store.is_disk_full(), is_index_full: store.is_index_full() };
+        let alarms = Alarms {
+            is_disk_full: store.is_disk_full(),
+            is_index_full: store.is_index_full(),
+            is_choked: store.is_choked(),
+        };
         if std::mem::replace(&mut self.alarms, alarms) != alarms {
             self.shared.for_catalog.push(ToCatalog::Alarms(own.shard, alarms));
         }

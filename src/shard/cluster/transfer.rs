@@ -27,6 +27,7 @@ pub(super) struct Sending {
     /// Set once the follower has said what it has.
     logs: Option<LogSender>,
     unstored_parts: usize,
+    has_moved: bool,
 }
 
 impl Sending {
@@ -39,7 +40,7 @@ impl Sending {
         parts: &mut Parts,
     ) -> Self {
         parts.post.send_to_copy(to, group, Body::Transfer(id, TransferStep::Begin));
-        Self { id, to, transfer, state, logs: None, unstored_parts: 0 }
+        Self { id, to, transfer, state, logs: None, unstored_parts: 0, has_moved: true }
     }
 
     pub(super) fn id(&self) -> u64 {
@@ -47,6 +48,7 @@ impl Sending {
     }
 
     pub(super) fn receive(&mut self, group: GroupId, step: TransferStep, parts: &Parts) {
+        self.has_moved = true;
         match step {
             TransferStep::Known(known) => {
                 self.logs = Some(LogSender::new(parts.queues_of(group), known))
@@ -58,6 +60,11 @@ impl Sending {
     /// Whether it may be waiting for a read, which wakes only a queue.
     pub(super) fn is_reading(&self) -> bool {
         self.unstored_parts < PARTS_MAX && self.logs.as_ref().is_some_and(|it| !it.is_done())
+    }
+
+    /// Whether the follower has answered anything since the last call.
+    pub(super) fn has_moved(&mut self) -> bool {
+        std::mem::take(&mut self.has_moved)
     }
 
     pub(super) fn is_cancelled(&self) -> bool {

@@ -3,6 +3,7 @@
 //! Publishers are blocked then, but dead letters, delayed messages and traces still come, and every copy
 //! must store what its leader takes. So a batch of those keeps its sender's window until each of its queues
 //! is as short again as it was. They move on as fast as their queues are consumed, as on a single broker.
+//! While a copy is [choked](crate::store::Store::is_choked), no window comes back at all.
 
 use std::rc::Rc;
 
@@ -34,15 +35,29 @@ impl Hold {
 pub(super) struct Growth {
     /// Each queue's are in rising order of length, and it has at least one.
     holds: IdMap<QueueId, Vec<Hold>>,
+    is_choked: bool,
 }
 
 impl Growth {
-    /// For a batch that has made these queues longer than these lengths.
-    pub(super) fn hold(&mut self, publisher: Publisher, bytes: usize, grown: Vec<(QueueId, u64)>) {
+    /// Whether a batch must be held that has left a queue with `length` in place of `before`.
+    pub(super) fn must_hold(&self, before: u64, length: u64) -> bool {
+        length > before || self.is_choked && length > 0
+    }
+
+    /// For a batch whose queues have had these lengths before it.
+    pub(super) fn hold(&mut self, publisher: Publisher, bytes: usize, queues: Vec<(QueueId, u64)>) {
         let window = Rc::new(Window { publisher, bytes });
-        for (queue, length) in grown {
-            self.holds.entry(queue).or_default().push(Hold { length, window: window.clone() });
+        for (queue, length) in queues {
+            let holds = self.holds.entry(queue).or_default();
+            let index = holds.partition_point(|it| it.length <= length);
+            holds.insert(index, Hold { length, window: window.clone() });
         }
+    }
+
+    /// Returns the queues whose lengths are to be noted anew.
+    pub(super) fn set_choked(&mut self, is_choked: bool) -> Vec<QueueId> {
+        self.is_choked = is_choked;
+        self.holds.keys().copied().filter(|_| !is_choked).collect()
     }
 
     #[inline]
@@ -50,15 +65,19 @@ impl Growth {
         !self.holds.is_empty() && self.holds.contains_key(&queue)
     }
 
-    /// A queue that is gone has the length 0.
     pub(super) fn note_length(&mut self, queue: QueueId, length: u64, outbox: &mut Outbox) {
-        let Some(holds) = self.holds.get_mut(&queue) else { return };
+        let Some(holds) = self.holds.get_mut(&queue).filter(|_| !self.is_choked) else { return };
         while let Some(hold) = holds.pop_if(|it| it.length >= length) {
             hold.release(outbox);
         }
         if holds.is_empty() {
             self.holds.remove(&queue);
         }
+    }
+
+    /// The queue is gone, or is no longer led here.
+    pub(super) fn forget(&mut self, queue: QueueId, outbox: &mut Outbox) {
+        self.holds.remove(&queue).into_iter().flatten().for_each(|hold| hold.release(outbox));
     }
 
     /// The disks have room again.
@@ -95,5 +114,15 @@ mod tests {
         assert_eq!([9, 8, 5].map(|length| returned_at(one, length)), [0, 7, 0]);
         assert_eq!(returned_at(other, 0), 100);
         assert_eq!(growth.len(), 0);
+    }
+
+    #[test]
+    fn no_window_comes_back_while_a_copy_is_choked() {
+        let (mut growth, outbox) = (Growth::default(), &mut Outbox::new(ShardId(0), 1));
+        growth.hold(Publisher::Forwarder(ShardId(0), QueueId(1)), 100, vec![(QueueId(2), 5)]);
+        growth.set_choked(true);
+        growth.note_length(QueueId(2), 0, outbox);
+        assert!(growth.must_hold(5, 5) && !outbox.has_local());
+        assert_eq!(growth.set_choked(false), [QueueId(2)]);
     }
 }

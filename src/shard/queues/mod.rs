@@ -118,6 +118,12 @@ impl Queues {
         self.growth.release_all(outbox);
     }
 
+    pub(super) fn note_choked(&mut self, is_choked: bool, outbox: &mut Outbox) {
+        for id in self.growth.set_choked(is_choked) {
+            self.growth.note_length(id, self.store.led_length(id), outbox);
+        }
+    }
+
     /// Whether it keeps the window of what it has taken. See [`forwards`].
     #[inline]
     fn is_relay(&self, id: QueueId) -> bool {
@@ -262,7 +268,9 @@ impl Queues {
             if self.call(id, cx, |queue, cx| queue.enqueue(batch, &mut incoming, cx)).is_none() {
                 incoming.note_queue_gone(batch);
             }
-            if let Some(length) = length.filter(|&it| it < self.store.led_length(id)) {
+            if let Some(length) =
+                length.filter(|&it| self.growth.must_hold(it, self.store.led_length(id)))
+            {
                 grown.push((id, length));
                 self.table.touch(id);
             }
@@ -387,7 +395,7 @@ impl Queues {
                 let is_ours = self.call(def.id, cx, Queue::remove).is_some();
                 cx.counters.queues_deleted += u64::from(is_ours && def.hidden_queue_of.is_none());
                 self.table.remove(def.id);
-                self.growth.note_length(def.id, 0, &mut cx.outbox);
+                self.growth.forget(def.id, &mut cx.outbox);
                 if !def.shard.is_local() {
                     self.store.delete_copy(def.id);
                 }
@@ -443,7 +451,7 @@ impl Queues {
             self.call(id, cx, Queue::end);
             self.table.remove(id);
             self.store.end_lead(id);
-            self.growth.note_length(id, 0, &mut cx.outbox);
+            self.growth.forget(id, &mut cx.outbox);
         }
         self.store.take_effects(group);
         self.forwards.abandon(|source| ids.contains(&source));
