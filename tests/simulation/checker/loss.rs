@@ -1,7 +1,7 @@
 //! Nothing that was confirmed is lost.
 
 use super::run::Run;
-use crate::history::{Confirm, Delivery, Exit, Message, Outcome, Purge, Timestamp};
+use crate::history::{Confirm, Delivery, Exit, Message, Outcome, Purge, Subscription, Timestamp};
 use crate::plan::{Kind, Overflow, Role};
 
 /// What must hold at `now`, once every queue has been drained.
@@ -116,11 +116,14 @@ fn may_have_died(run: &Run, queue: usize, id: usize, now: Timestamp) -> bool {
         Overflow::Reject => false,
     };
     // A message comes back once for each requeue, and at most once for each consumer that never saw
-    // it.
+    // it. Nobody knows whether a no-ack consumer has seen it whose node is gone.
+    let may_return = |it: &Subscription| {
+        !it.no_ack || run.history.loss_ticks.iter().any(|&tick| it.asked.tick < tick)
+    };
     let returns_max = || {
         let consumers = run.history.subscriptions.iter().filter(|it| it.queue == Some(queue));
         run.deliveries_of(queue, id).len()
-            + consumers.filter(|it| !it.is_only_consumer && !it.no_ack).count()
+            + consumers.filter(|it| !it.is_only_consumer && may_return(it)).count()
     };
     let ttl_ms = run.ttl_ms(spec, message).filter(|_| queue == run.source(queue));
     was_settled(run, queue, id, Outcome::Discard)
