@@ -13,8 +13,9 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use super::lease::Line;
 use super::limits::KIB;
 use super::settings::Settings;
-use super::shares::Shares;
 pub use super::shares::Use;
+use super::shares::{MESSAGE_COPIES, Shares, cluster_bytes};
+use super::transit::Transit;
 
 /// An account borrows at most this much more than it needs, and keeps at most twice this unused.
 const STEP_MAX_BYTES: usize = 256 * KIB;
@@ -31,13 +32,15 @@ pub struct Pool {
     /// How many [`WaitingDeliveries`] there are.
     waiting_deliveries: AtomicUsize,
     line: Line,
+    transit: Transit,
 }
 
 impl Pool {
     pub fn of(settings: &Settings) -> Arc<Self> {
         let (lent_bytes, shortages, waiting_deliveries, line) = Default::default();
         let (shares, shards) = (settings.shares(), settings.shards.into());
-        Arc::new(Self { shares, shards, lent_bytes, shortages, waiting_deliveries, line })
+        let transit = Transit::new(cluster_bytes(settings.memory_limit_bytes) / MESSAGE_COPIES);
+        Arc::new(Self { shares, shards, lent_bytes, shortages, waiting_deliveries, line, transit })
     }
 
     /// For one shard, with settings that are otherwise the defaults.
@@ -134,6 +137,10 @@ impl Pool {
 
     pub(super) fn line(&self) -> &Line {
         &self.line
+    }
+
+    pub(super) fn transit(&self) -> &Transit {
+        &self.transit
     }
 
     /// All shards together keep no more than an eighth of a share unused.

@@ -16,6 +16,7 @@ pub mod shares;
 pub mod text;
 pub mod time_history;
 pub mod timeline;
+pub mod transit;
 
 /// The lesser of two limits or deadlines, where `None` is none. Flattening an array of them says the
 /// same, but has compiled to over a thousand instructions.

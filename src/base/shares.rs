@@ -95,6 +95,9 @@ pub fn overhead_bytes(shards: u16) -> usize {
     PROGRAM_BYTES + usize::from(shards) * CORE_BYTES
 }
 
+/// How many copies of a message a node of a cluster may hold, in its logs and on its links.
+pub const MESSAGE_COPIES: usize = 10;
+
 /// What a node of a cluster adds to its overhead: Raft's logs, and what is on its way between nodes.
 pub fn cluster_bytes(limit_bytes: usize) -> usize {
     (limit_bytes / 5).min(1024 * MIB)

@@ -275,6 +275,8 @@ pub enum ToHost {
     Attach(Vec<Claim>),
     /// The next inputs. The origin has the receipts of all inputs below `collected`.
     Inputs { inputs: Vec<Input>, collected: u64 },
+    /// So many more deliveries have found room on the origin's node. The host's own node does not say it.
+    Imported(usize),
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -96,7 +96,9 @@ impl DeliveryRoom {
     #[inline]
     pub(super) fn note_sent(&mut self, delivery: &Delivery, to: ShardId) {
         let bytes = kept_bytes(delivery);
-        self.left_bytes = self.left_bytes.saturating_sub(bytes);
+        // Another node gets a copy, which no lease covers.
+        let taken_bytes = if to.is_local() { bytes } else { delivery.batch.frames().len() };
+        self.left_bytes = self.left_bytes.saturating_sub(taken_bytes);
         self.sent_bytes += if delivery.queue.shard() == to { 0 } else { bytes };
     }
 
@@ -115,13 +117,18 @@ impl DeliveryRoom {
         }
     }
 
+    /// Takes the shard's part of the room that there is now.
+    pub fn measure(&mut self, account: &Account) {
+        self.left_bytes = account.room_bytes(Use::Output).div_ceil(account.pool().shards());
+    }
+
     /// Comes when the connections have been charged for what they have left to write.
     pub fn end_turn(&mut self, account: &Account) {
         let pool = account.pool();
         if self.arrived_bytes > 0 {
             pool.lend(Use::Output, std::mem::take(&mut self.arrived_bytes), 0);
         }
-        self.left_bytes = account.room_bytes(Use::Output).div_ceil(pool.shards());
+        self.measure(account);
         if self.is_awaited() != self.waiting.is_some() {
             self.waiting = self.is_awaited().then(|| WaitingDeliveries::begin(pool));
         }

@@ -43,6 +43,14 @@ impl ToSession {
             _ => None,
         }
     }
+
+    pub fn delivery_mut(&mut self) -> Option<&mut Delivery> {
+        match self {
+            Self::Deliver(_, delivery)
+            | Self::QueueReply(QueueReply::Got(Ok(Some(Got { delivery, .. })))) => Some(delivery),
+            _ => None,
+        }
+    }
 }
 
 /// Consecutive messages of a queue, on their way to a session.

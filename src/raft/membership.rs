@@ -16,11 +16,6 @@ pub struct Members {
     pub learners: BTreeSet<NodeId>,
 }
 
-/// The index of the last entry that the leader knows the node to have.
-pub(super) fn matched(node: NodeId, metrics: &RaftMetrics<Types>) -> Option<u64> {
-    Some((*metrics.replication.as_ref()?.get(&node)?)?.index)
-}
-
 /// Only the leader knows.
 pub(super) fn is_up_to_date(node: NodeId, metrics: &RaftMetrics<Types>) -> bool {
     let matched = metrics.replication.as_ref().and_then(|it| *it.get(&node)?);

@@ -267,14 +267,15 @@ impl Replica {
         self.consensus.inspect(is_backed) == Some(true)
     }
 
-    /// For a leader: whether a voter that it can reach lacks the entry at `index`.
+    /// Whether it leads, and a follower that it can reach lacks the entry at `index`.
     pub fn has_laggard(&self, index: u64) -> bool {
-        let lacks = |node| {
-            self.consensus.inspect(|it| membership::matched(node, it)).flatten() < Some(index)
+        let has_laggard = |it: &RaftMetrics<Types>| {
+            it.replication.iter().flatten().any(|(&node, matched)| {
+                let lacks = matched.is_none_or(|it| it.index < index);
+                lacks && node != self.consensus.node && self.network.is_reachable(node)
+            })
         };
-        self.voters()
-            .into_iter()
-            .any(|it| self.network.is_reachable(it) && it != self.consensus.node && lacks(it))
+        self.consensus.inspect(has_laggard) == Some(true)
     }
 
     /// Drops applied entries until about `kept_bytes` are left. A follower that lacks one gets a transfer.
@@ -282,7 +283,9 @@ impl Replica {
         if self.is_purging.get() {
             return;
         }
-        let Some(index) = self.storage.purge_index(kept_bytes) else { return };
+        // The last ones stay however large they are, while a follower is taking them.
+        let spared_count = if self.has_laggard(self.last_index()) { 2 } else { 0 };
+        let Some(index) = self.storage.purge_index(kept_bytes, spared_count) else { return };
         self.network.give_up_through(index);
         self.consensus.spawn(|raft| {
             let is_purging = self.is_purging.clone();

@@ -153,11 +153,10 @@ impl Storage {
     }
 
     /// The last applied entry that must go for the log to take at most `bytes`.
-    pub(super) fn purge_index(&self, bytes: usize) -> Option<u64> {
+    pub(super) fn purge_index(&self, bytes: usize, spared_count: usize) -> Option<u64> {
         let state = self.state.borrow();
         let mut left_bytes = state.entries_bytes;
-        // The last ones stay however large they are, as a follower may be taking them.
-        let older = state.entries.iter().take(state.entries.len().saturating_sub(2));
+        let older = state.entries.iter().take(state.entries.len().saturating_sub(spared_count));
         let surplus = older.take_while(|it| {
             let is_surplus = left_bytes > bytes && Some(it.log_id) <= state.applied.log_id;
             left_bytes -= entry::weight_bytes(it);

@@ -143,7 +143,7 @@ impl LogSender {
         let next = self.sharing.last().or(self.advancing.last()).filter(|_| !work.has_read);
         self.stalled_ms = next.map(|_| self.stalled_ms.unwrap_or(now_ms));
         // The kept batch is most likely what is wanted, and has its room already.
-        let wait_ms = if self.kept.is_some() { 0 } else { READ_WAIT_MS };
+        let wait_ms = if self.kept.is_some() { 1 } else { READ_WAIT_MS };
         if let Some(cursor) = next
             && self.stalled_ms.take_if(|it| now_ms >= *it + wait_ms).is_some()
         {

@@ -6,15 +6,14 @@ use anyhow::{Result, ensure};
 
 use crate::base::limits::{CORE_BYTES, MIB};
 use crate::base::settings::Settings;
-use crate::base::shares::{cluster_bytes, largest_message_bytes, limit_min_bytes, overhead_bytes};
+use crate::base::shares::{
+    MESSAGE_COPIES, cluster_bytes, largest_message_bytes, limit_min_bytes, overhead_bytes,
+};
 
 /// Below this, a broker has room for too few connections and queues to be of use.
 const LIMIT_MIN_BYTES: usize = 32 * MIB;
 /// By default, shards take no more of the limit than one part in so many.
 const CORES_DIVISOR: usize = 4;
-
-/// How many copies of a message a node of a cluster may hold, in its logs and on its links.
-const MESSAGE_COPIES: usize = 10;
 
 /// The same three as [`Fit`], each if it was set.
 #[derive(Clone, Copy, Default)]

@@ -4,13 +4,16 @@
 //! that id, so whatever a queue says to them comes back here, and queues know nothing of nodes.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::sync::Arc;
 
 use super::ledger::Ledger;
 use super::post::Post;
 use crate::base::ids::{ConsumerAddr, GroupId, IdMap, QueueId, ShardId};
 use crate::base::limits::TURN_COMMANDS;
+use crate::base::memory::Pool;
+use crate::base::transit::Export;
 use crate::command::cluster::{
-    Body, Claim, Claimed, Core, Input, Output, Progress, Seniority, ToHost, ToOrigin,
+    Body, Claim, Claimed, Core, Input, Output, Process, Progress, Seniority, ToHost, ToOrigin,
 };
 use crate::command::{
     Command, DirectReplyAddr, QueueRequest, ReceiptId, ToQueue, ToSession, ToShard,
@@ -55,6 +58,8 @@ struct Inlet {
     progress: Progress,
     outputs: Vec<Output>,
     consumed: Vec<QueueId>,
+    /// One for each delivery that the origin has yet to find room for. See [`super::imports`].
+    exports: VecDeque<Export>,
     /// Whether it has progress or outputs that have yet to be taken.
     has_news: bool,
 }
@@ -109,11 +114,20 @@ impl Host {
                 // The origin settles the exceptions when it is invited.
                 let progress = Progress { position: progress.position, ..Progress::default() };
                 // As news, every origin comes into the ledger.
-                let ((is_attached, inputs, outputs, consumed), has_news) =
+                let ((is_attached, inputs, outputs, consumed, exports), has_news) =
                     (Default::default(), true);
                 self.inlets.insert(
                     id,
-                    Inlet { origin, is_attached, inputs, progress, outputs, consumed, has_news },
+                    Inlet {
+                        origin,
+                        is_attached,
+                        inputs,
+                        progress,
+                        outputs,
+                        consumed,
+                        exports,
+                        has_news,
+                    },
                 );
                 id
             });
@@ -171,6 +185,7 @@ impl Host {
                 }
                 inlet.inputs.extend(inputs);
             }
+            ToHost::Imported(count) => drop(inlet.exports.drain(..count.min(inlet.exports.len()))),
         }
     }
 
@@ -221,7 +236,13 @@ impl Host {
     }
 
     /// Takes what a queue has said to a session or a publisher behind an inlet.
-    pub(super) fn push_output(&mut self, id: ShardId, command: Command) {
+    pub(super) fn push_output(
+        &mut self,
+        id: ShardId,
+        command: Command,
+        own: Process,
+        pool: &Arc<Pool>,
+    ) {
         let inlet = self.inlets.get_mut(&id).expect("an id goes with its inlet");
         let output = match command {
             Command::Session(_, ToSession::Receipt(receipt))
@@ -233,7 +254,11 @@ impl Host {
                 };
                 Output::Receipt(receipt)
             }
-            Command::Session(session, command) => Output::Session(session, command),
+            Command::Session(session, command) => {
+                let exported = command.delivery().filter(|_| inlet.origin.process != own);
+                inlet.exports.extend(exported.map(|it| Export::new(pool, it.batch.frames().len())));
+                Output::Session(session, command)
+            }
             Command::Shard(ToShard::PublishWindow { publisher, bytes }) => {
                 Output::Window(publisher, bytes)
             }

@@ -8,6 +8,7 @@ mod claims;
 mod debts;
 mod group;
 mod host;
+mod imports;
 mod leader;
 mod ledger;
 mod outlet;
@@ -171,8 +172,13 @@ impl Cluster {
         }
         self.groups.values_mut().for_each(|group| group.note_synced(local.queues.store()));
         self.run_raft(&mut local);
-        self.open_packets(&mut local);
         let is_due = local.cx.now_ms >= self.maintenance_ms;
+        for outlet in self.outlets.values_mut() {
+            outlet.report_imports(is_due, &mut self.shared.post, local.cx.account.pool());
+        }
+        self.open_packets(&mut local);
+        // While this shard has slept, the others may have taken the room with large exports.
+        local.cx.outbox.delivery_room.measure(&local.cx.account);
         if is_due {
             self.maintenance_ms = local.cx.now_ms
                 + if self.is_leaving { LEAVING_MAINTENANCE_MS } else { MAINTENANCE_MS };
@@ -230,9 +236,13 @@ impl Cluster {
                         .zip([message])
                         .for_each(|(host, it)| host.receive(from, reign, it, lead_ms));
                 }
-                Body::ToOrigin(reign, message) if process.serves_in(&self.roster) => {
+                Body::ToOrigin(reign, mut message) if process.serves_in(&self.roster) => {
+                    let outlets = self.outlets.len().max(1);
                     let outlet =
                         self.outlets.entry(id).or_insert_with(|| Outlet::new(id, parts.cx.now_ms));
+                    if process != parts.post.own().process {
+                        outlet.import(from, reign, &mut message, outlets, parts.cx);
+                    }
                     outlet.receive(from, reign, message, lead_ms, parts.post, parts.cx);
                 }
                 Body::StoredBytes(vhost, holdings) if process.serves_in(&self.roster) => {
@@ -412,7 +422,7 @@ impl Cluster {
             .map(|it| &mut it.host)
             .or(self.hosts.get_mut(&id))
             .expect("an inlet has a host")
-            .push_output(shard, command);
+            .push_output(shard, command, self.shared.post.own().process, cx.account.pool());
     }
 
     pub(super) fn deadline_ms(&self, version: Version, store: &Store, now_ms: u64) -> u64 {
@@ -424,7 +434,9 @@ impl Cluster {
             || self.hosts.values().any(Host::has_inputs);
         let may_lead = self.may_lead();
         let groups = self.groups.values().map(|group| group.deadline_ms(may_lead, store, now_ms));
-        let earliest_ms = groups.fold(self.shared.executor.deadline_ms(), least);
+        let outlets =
+            self.outlets.values().map(|it| it.deadline_ms(store.account().pool(), now_ms));
+        let earliest_ms = groups.chain(outlets).fold(self.shared.executor.deadline_ms(), least);
         let is_unsettled =
             self.is_leaving || self.groups.keys().any(|id| self.outlets[id].host().is_none());
         let maintenance_ms = is_unsettled.then_some(self.maintenance_ms);

@@ -8,20 +8,25 @@
 //! 3. It attaches with its claims, asks again what is still unanswered, and sends 7 to 9 again.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
 
 use super::claims::Claims;
 use super::debts::Debts;
+use super::imports::Imports;
 use super::post::Post;
 use super::requests::{self, OpenRequests};
 use crate::base::error::ErrorKind;
 use crate::base::ids::{GroupId, QueueAddr, QueueId, SessionAddr, ShardId};
+use crate::base::least;
 use crate::base::limits::LEADERLESS_WAIT_MS;
+use crate::base::memory::Pool;
 use crate::base::ranges::Ranges;
+use crate::base::transit::Ticket;
 use crate::command::cluster::{Body, Core, Input, Output, Progress, ToHost, ToOrigin};
 use crate::command::outbox::{Outbox, window_bytes};
 use crate::command::{
-    DeleteConditions, Enqueue, Got, Publisher, QueueReply, QueueRequest, Receipt, ReceiptId,
-    ToQueue, ToSession,
+    DeleteConditions, Enqueue, Publisher, QueueReply, QueueRequest, Receipt, ReceiptId, ToQueue,
+    ToSession,
 };
 use crate::raft::Reign;
 use crate::session::Context;
@@ -32,6 +37,21 @@ struct Unhandled {
     input: Input,
     /// What it took of its publisher's window.
     window_bytes: usize,
+    /// A large message is sent only with a ticket. It asks for one when it is next, and there is a leader.
+    large_bytes: Option<usize>,
+    ticket: Option<Ticket>,
+}
+
+impl Unhandled {
+    /// For one that is sent again, and has no window any more.
+    fn again(input: Input) -> Self {
+        Self { input, window_bytes: 0, large_bytes: None, ticket: None }
+    }
+
+    fn is_cleared(&mut self, pool: &Arc<Pool>) -> bool {
+        let Some(bytes) = self.large_bytes else { return true };
+        self.ticket.get_or_insert_with(|| Ticket::request(pool, bytes)).is_granted()
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -66,6 +86,7 @@ pub(super) struct Outlet {
     requests: OpenRequests,
     claims: Claims,
     debts: Debts,
+    imports: Imports,
     /// Whether it has ever waited for a leader in vain.
     has_given_up: bool,
 }
@@ -116,6 +137,7 @@ impl Outlet {
             requests,
             claims,
             debts,
+            imports: Imports::default(),
             has_given_up: false,
         }
     }
@@ -127,14 +149,16 @@ impl Outlet {
     /// [`Outlet::flush`] must follow.
     pub(super) fn push(&mut self, mut input: Input) {
         let window_bytes = window_of(&input).map_or(0, |(_, bytes)| bytes);
+        let mut large_bytes = None;
         if let Input::Enqueue(Enqueue { batch, .. }) | Input::DirectReply { batch, .. } = &mut input
         {
+            large_bytes = batch.is_leased().then(|| batch.frames().len());
             *batch = batch.clone().into_unleased();
         }
         if let Some((session, is_end)) = requests::asker(&input) {
             self.requests.add(session, is_end);
         }
-        self.unsent.push_back(Unhandled { input, window_bytes });
+        self.unsent.push_back(Unhandled { input, window_bytes, large_bytes, ticket: None });
     }
 
     pub(super) fn flush(&mut self, post: &mut Post, cx: &mut Context) {
@@ -152,11 +176,19 @@ impl Outlet {
         match (self.state, self.reign) {
             _ if self.unsent.is_empty() => {}
             (State::Attached(host), Some(reign)) => {
-                let inputs = self.unsent.iter().map(|it| it.input.clone()).collect();
+                let pool = cx.account.pool();
+                let cleared = self
+                    .unsent
+                    .iter_mut()
+                    .map_while(|it| it.is_cleared(pool).then(|| it.input.clone()));
+                let inputs = Vec::from_iter(cleared);
+                if inputs.is_empty() {
+                    return;
+                }
                 let oldest =
                     self.unreceipted.keys().chain(self.sent.front().map(|it| &it.0)).next();
                 let collected = oldest.copied().unwrap_or(self.last_number + 1);
-                for unhandled in self.unsent.drain(..) {
+                for unhandled in self.unsent.drain(..inputs.len()) {
                     self.last_number += 1;
                     self.sent.push_back((self.last_number, unhandled));
                 }
@@ -169,6 +201,54 @@ impl Outlet {
             (State::Unavailable, _) => self.refuse_waiting(cx),
             _ => {}
         }
+    }
+
+    /// Comes before [`Outlet::receive`], for a packet from another node.
+    pub(super) fn import(
+        &mut self,
+        from: Core,
+        reign: Reign,
+        message: &mut ToOrigin,
+        outlets: usize,
+        cx: &Context,
+    ) {
+        let ToOrigin::Outputs { outputs, .. } = message else { return };
+        for output in outputs.iter_mut().filter(|_| self.reign == Some(reign)) {
+            if let Output::Session(_, command) = output
+                && let Some(delivery) = command.delivery_mut()
+                && matches!(self.state, State::Attached(host) if host == from)
+            {
+                self.imports.add(&mut delivery.batch, outlets, &cx.budget, cx.account.pool());
+            }
+        }
+    }
+
+    pub(super) fn report_imports(&mut self, is_tick: bool, post: &mut Post, pool: &Arc<Pool>) {
+        if is_tick {
+            self.imports.tick();
+        }
+        if let Some(count) = self.imports.take_due(pool)
+            && let Some((host, reign)) = self.host().zip(self.reign)
+        {
+            post.send(host, self.group, Body::ToHost(reign, ToHost::Imported(count)));
+        }
+    }
+
+    /// Nothing wakes the shard when another frees a ticket or some room.
+    pub(super) fn deadline_ms(&self, pool: &Pool, now_ms: u64) -> Option<u64> {
+        let ticket = self.unsent.front().and_then(|it| it.ticket.as_ref());
+        let ticket_ms = ticket.map(|it| if it.is_granted() { 0 } else { now_ms + 1 });
+        least(ticket_ms, self.imports.deadline_ms(pool, now_ms))
+    }
+
+    /// Ends what it has only for the sake of a leader.
+    fn detach(&mut self, state: State) {
+        (self.state, self.imports) = (state, Imports::default());
+        self.sent
+            .iter_mut()
+            .map(|it| &mut it.1)
+            .chain(&mut self.unsent)
+            .for_each(|it| it.ticket = None);
     }
 
     pub(super) fn receive(
@@ -199,7 +279,7 @@ impl Outlet {
     }
 
     fn note_handled(&mut self, position: u64) {
-        while let Some((number, Unhandled { input, window_bytes })) =
+        while let Some((number, Unhandled { input, window_bytes, .. })) =
             self.sent.pop_front_if(|it| it.0 <= position)
         {
             if let Some((publisher, expected_bytes)) = window_of(&input) {
@@ -253,17 +333,16 @@ impl Outlet {
 
     fn tell_session(&mut self, session: SessionAddr, mut command: ToSession, outbox: &mut Outbox) {
         let consumer = if let ToSession::Deliver(id, _) = command { Some(id) } else { None };
-        match &mut command {
-            ToSession::Deliver(_, delivery)
-            | ToSession::QueueReply(QueueReply::Got(Ok(Some(Got { delivery, .. })))) => {
-                delivery.queue = QueueAddr::new(ShardId::of_group(self.group), delivery.queue.id());
-                self.claims.note_delivery(session, consumer, delivery);
-            }
-            &mut ToSession::Cancelled(id) => self.claims.remove_consumer(session, id),
-            &mut ToSession::Removing(messages) => {
+        if let Some(delivery) = command.delivery_mut() {
+            delivery.queue = QueueAddr::new(ShardId::of_group(self.group), delivery.queue.id());
+            self.claims.note_delivery(session, consumer, delivery);
+        }
+        match command {
+            ToSession::Cancelled(id) => self.claims.remove_consumer(session, id),
+            ToSession::Removing(messages) => {
                 return self.requests.note_removing(session, messages);
             }
-            &mut ToSession::CreditUsed(reserved) => self.debts.note_credit_used(session, reserved),
+            ToSession::CreditUsed(reserved) => self.debts.note_credit_used(session, reserved),
             _ => {}
         }
         if let ToSession::QueueReply(_) | ToSession::RequesterFound(_) = command {
@@ -300,7 +379,7 @@ impl Outlet {
 
     fn ask_again(&mut self) {
         for input in self.requests.take_handled().into_iter().rev() {
-            self.unsent.push_front(Unhandled { input, window_bytes: 0 });
+            self.unsent.push_front(Unhandled::again(input));
         }
     }
 
@@ -311,19 +390,20 @@ impl Outlet {
 
     /// A replicated group has lost its leader.
     pub(super) fn lose_leader(&mut self, now_ms: u64) {
-        self.state = State::Leaderless { since_ms: now_ms };
+        self.detach(State::Leaderless { since_ms: now_ms });
     }
 
     /// The node of a core's own queues is gone, and with it all that they knew of sessions.
     pub(super) fn lose_core(&mut self, cx: &mut Context) {
-        (self.state, self.reign) = (State::Unavailable, None);
+        self.detach(State::Unavailable);
+        self.reign = None;
         let unreceipted = std::mem::take(&mut self.unreceipted).into_values();
         let (again, unknown): (Vec<_>, _) =
             unreceipted.partition(|it| must_arrive(it, &cx.routing.topology));
         unknown.iter().for_each(|enqueue| give_receipt(enqueue, None, &mut cx.outbox));
         self.catch_up(Progress::default(), &mut cx.outbox);
         for enqueue in again.into_iter().rev() {
-            self.unsent.push_front(Unhandled { input: Input::Enqueue(enqueue), window_bytes: 0 });
+            self.unsent.push_front(Unhandled::again(Input::Enqueue(enqueue)));
         }
         self.refuse_waiting(cx);
         for consumer in std::mem::take(&mut self.claims).into_consumers() {
@@ -405,6 +485,7 @@ impl Outlet {
             + self.unreceipted.len()
             + self.requests.len()
             + self.debts.len()
+            + self.imports.len()
     }
 }
 
