@@ -10,7 +10,7 @@ def network():
 @pytest.fixture
 def idle(tmp_path):
     """Machines on which nothing runs yet."""
-    cluster = machines.Cluster(tmp_path, ["--memory-limit", f"{machines.MEMORY_MEBIBYTES}MiB"])
+    cluster = machines.Cluster(tmp_path)
     yield cluster
     cluster.close()
 

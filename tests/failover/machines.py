@@ -14,7 +14,6 @@ LEVERET = os.environ["LEVERET_BIN"]
 OLD_LEVERET = os.environ.get("LEVERET_OLD_BIN", LEVERET)
 USER = PASSWORD = "tester"
 MACHINES = 6
-MEMORY_MEBIBYTES = 64
 
 
 def run(command):
@@ -48,8 +47,9 @@ def wire():
 
 
 class Cluster:
-    def __init__(self, folder, options=()):
-        self.folder, self.options, self.processes = folder, options, {}
+    def __init__(self, folder):
+        self.folder, self.options, self.processes = folder, [], {}
+        self.cores, self.memory_mebibytes = 1, 64
         (folder / "key").write_text("k" * 32)
 
     def data(self, index):
@@ -60,7 +60,9 @@ class Cluster:
 
     def start(self, index, listed=range(3), name=None, binary=LEVERET):
         """With no nodes `listed`, it is a single broker."""
-        command = f"ip netns exec n{index} {binary} serve --cores 1"
+        command = (
+            f"ip netns exec n{index} {binary} serve --cores {self.cores} --memory-limit {self.memory_mebibytes}MiB"
+        )
         command += f" --data-dir {self.data(index)} --listen 0.0.0.0:5672 --http 0.0.0.0:15672"
         command += f" --default-user {USER} --default-pass {PASSWORD}"
         if listed:
@@ -132,6 +134,6 @@ class Cluster:
         for process in self.processes.values():
             process.kill()
             process.wait()
-        assert max(peaks, default=0) <= MEMORY_MEBIBYTES, f"the nodes have taken {peaks} MiB"
+        assert max(peaks, default=0) <= self.memory_mebibytes, f"the nodes have taken {peaks} MiB"
         for log in self.folder.glob("*.log"):
             assert "panicked" not in log.read_text(), log.read_text()[-2000:]

@@ -3,7 +3,7 @@ import subprocess
 import time
 
 import pytest
-from machines import LEVERET, MEMORY_MEBIBYTES, OLD_LEVERET, PASSWORD, USER, eventually, host
+from machines import LEVERET, OLD_LEVERET, PASSWORD, USER, eventually, host
 
 from load import Load, connect
 
@@ -100,7 +100,7 @@ def perf(node, flags):
 
 
 def test_a_follower_misses_ten_times_its_memory(cluster):
-    count, load = 10 * 64 * MEMORY_MEBIBYTES, Load()
+    count, load = 10 * 64 * cluster.memory_mebibytes, Load()
     cluster.end(2)
     perf(0, f"--consumers 0 --confirm 200 --pmessages {count}")
     cluster.start(2)
