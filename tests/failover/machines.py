@@ -14,7 +14,6 @@ LEVERET = os.environ["LEVERET_BIN"]
 OLD_LEVERET = os.environ.get("LEVERET_OLD_BIN", LEVERET)
 USER = PASSWORD = "tester"
 MACHINES = 6
-MEMORY_MEBIBYTES = 64
 
 
 def run(command):
@@ -48,8 +47,9 @@ def wire():
 
 
 class Cluster:
-    def __init__(self, folder, options=()):
-        self.folder, self.options, self.processes = folder, options, {}
+    def __init__(self, folder):
+        self.folder, self.options, self.processes = folder, [], {}
+        self.cores, self.memory_mebibytes = 1, 64
         (folder / "key").write_text("k" * 32)
 
     def data(self, index):
@@ -60,7 +60,9 @@ class Cluster:
 
     def start(self, index, listed=range(3), name=None, binary=LEVERET):
         """With no nodes `listed`, it is a single broker."""
-        command = f"ip netns exec n{index} {binary} serve --cores 1"
+        command = (
+            f"ip netns exec n{index} {binary} serve --cores {self.cores} --memory-limit {self.memory_mebibytes}MiB"
+        )
         command += f" --data-dir {self.data(index)} --listen 0.0.0.0:5672 --http 0.0.0.0:15672"
         command += f" --default-user {USER} --default-pass {PASSWORD}"
         if listed:
@@ -89,12 +91,18 @@ class Cluster:
         for index in range(MACHINES):
             run(f"ip netns exec n{index} nft flush ruleset")
 
-    def get(self, index, path):
+    def request(self, index, method, path, body=None):
         login = base64.b64encode(f"{USER}:{PASSWORD}".encode()).decode()
-        url = f"http://{host(index)}:15672/api/{path}"
-        request = urllib.request.Request(url, headers={"Authorization": f"Basic {login}"})
+        headers = {"Authorization": f"Basic {login}", "Content-Type": "application/json"}
+        request = urllib.request.Request(f"http://{host(index)}:15672/api/{path}", body, headers, method=method)
         with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=5) as answer:
-            return json.load(answer)
+            return answer.read()
+
+    def get(self, index, path):
+        return json.loads(self.request(index, "GET", path))
+
+    def put(self, index, path, value):
+        self.request(index, "PUT", path, json.dumps(value).encode())
 
     def serves(self, index):
         try:
@@ -126,6 +134,6 @@ class Cluster:
         for process in self.processes.values():
             process.kill()
             process.wait()
-        assert max(peaks, default=0) <= MEMORY_MEBIBYTES, f"the nodes have taken {peaks} MiB"
+        assert max(peaks, default=0) <= self.memory_mebibytes, f"the nodes have taken {peaks} MiB"
         for log in self.folder.glob("*.log"):
             assert "panicked" not in log.read_text(), log.read_text()[-2000:]

@@ -8,6 +8,7 @@ mod claims;
 mod debts;
 mod group;
 mod host;
+mod imports;
 mod leader;
 mod ledger;
 mod outlet;
@@ -28,7 +29,7 @@ pub(super) use self::parts::Local;
 use self::parts::{Parts, Shared};
 use self::post::Post;
 use super::Driver;
-use crate::base::ids::{GroupId, NodeId, ShardId, Version};
+use crate::base::ids::{GroupId, NodeId, QueueAddr, ShardId, Version};
 use crate::base::least;
 use crate::command::cluster::{
     Alarms, Body, Core, GroupReport, Input, LogPosition, News, Packet, Process, ShardPacket,
@@ -127,9 +128,12 @@ impl Cluster {
             News::Dead(node) => self.note_dead(node),
             News::Lease { until_ms } => self.lease_ms = until_ms,
             News::Received(from, Packet::Shard(packet)) => self.received.push_back((from, packet)),
+            // One that is not reachable may run on an outdated folder, in which it is the only voter.
             News::Received(from, Packet::Raft(id, message)) => match self.groups.get(&id) {
-                Some(group) => group.replica.receive(from.node, message),
-                None => message
+                Some(group) if self.shared.reachable.contains(&from) => {
+                    group.replica.receive(from.node, message)
+                }
+                _ => message
                     .refusal()
                     .into_iter()
                     .for_each(|it| self.shared.post.send_raft(from.node, id, it)),
@@ -149,6 +153,10 @@ impl Cluster {
         self.groups.values().for_each(|group| group.replica.set_reachable(&nodes));
     }
 
+    pub(super) fn is_replicated(&self, queue: QueueAddr) -> bool {
+        queue.shard().group().is_some_and(|id| self.roster.copies_of(id).is_some())
+    }
+
     /// Acts on all that has come. The shard has applied the topology up to `version`.
     pub(super) fn begin_turn(&mut self, version: Version, mut local: Local) {
         self.shared.post.now_ms = local.cx.now_ms;
@@ -164,8 +172,13 @@ impl Cluster {
         }
         self.groups.values_mut().for_each(|group| group.note_synced(local.queues.store()));
         self.run_raft(&mut local);
-        self.open_packets(&mut local);
         let is_due = local.cx.now_ms >= self.maintenance_ms;
+        for outlet in self.outlets.values_mut() {
+            outlet.report_imports(is_due, &mut self.shared.post, local.cx.account.pool());
+        }
+        self.open_packets(&mut local);
+        // While this shard has slept, the others may have taken the room with large exports.
+        local.cx.outbox.delivery_room.measure(&local.cx.account);
         if is_due {
             self.maintenance_ms = local.cx.now_ms
                 + if self.is_leaving { LEAVING_MAINTENANCE_MS } else { MAINTENANCE_MS };
@@ -223,9 +236,13 @@ impl Cluster {
                         .zip([message])
                         .for_each(|(host, it)| host.receive(from, reign, it, lead_ms));
                 }
-                Body::ToOrigin(reign, message) if process.serves_in(&self.roster) => {
+                Body::ToOrigin(reign, mut message) if process.serves_in(&self.roster) => {
+                    let outlets = self.outlets.len().max(1);
                     let outlet =
                         self.outlets.entry(id).or_insert_with(|| Outlet::new(id, parts.cx.now_ms));
+                    if process != parts.post.own().process {
+                        outlet.import(from, reign, &mut message, outlets, parts.cx);
+                    }
                     outlet.receive(from, reign, message, lead_ms, parts.post, parts.cx);
                 }
                 Body::StoredBytes(vhost, holdings) if process.serves_in(&self.roster) => {
@@ -234,7 +251,8 @@ impl Cluster {
                 Body::ToOrigin(..) | Body::StoredBytes(..) => {}
                 // A leader has all that is committed, so what is sent to one is from an earlier one.
                 Body::Transfer(transfer, TransferStep::Begin | TransferStep::Part(_))
-                    if group.as_ref().is_none_or(|it| it.leader.is_some()) =>
+                    if group.as_ref().is_none_or(|it| it.leader.is_some())
+                        || !parts.reachable.contains(&process) =>
                 {
                     parts.post.send(from, id, Body::Transfer(transfer, TransferStep::Refused))
                 }
@@ -339,8 +357,11 @@ impl Cluster {
         self.groups.values_mut().for_each(|group| group.propose(&self.roster, parts));
         self.run_raft(&mut local);
         let (own, store) = (self.shared.post.own(), local.queues.store());
-        let alarms =
-            Alarms { is_disk_full: store.is_disk_full(), is_index_full: store.is_index_full() };
+        let alarms = Alarms {
+            is_disk_full: store.is_disk_full(),
+            is_index_full: store.is_index_full(),
+            is_choked: store.is_choked(),
+        };
         if std::mem::replace(&mut self.alarms, alarms) != alarms {
             self.shared.for_catalog.push(ToCatalog::Alarms(own.shard, alarms));
         }
@@ -401,7 +422,7 @@ impl Cluster {
             .map(|it| &mut it.host)
             .or(self.hosts.get_mut(&id))
             .expect("an inlet has a host")
-            .push_output(shard, command);
+            .push_output(shard, command, self.shared.post.own().process, cx.account.pool());
     }
 
     pub(super) fn deadline_ms(&self, version: Version, store: &Store, now_ms: u64) -> u64 {
@@ -413,7 +434,9 @@ impl Cluster {
             || self.hosts.values().any(Host::has_inputs);
         let may_lead = self.may_lead();
         let groups = self.groups.values().map(|group| group.deadline_ms(may_lead, store, now_ms));
-        let earliest_ms = groups.fold(self.shared.executor.deadline_ms(), least);
+        let outlets =
+            self.outlets.values().map(|it| it.deadline_ms(store.account().pool(), now_ms));
+        let earliest_ms = groups.chain(outlets).fold(self.shared.executor.deadline_ms(), least);
         let is_unsettled =
             self.is_leaving || self.groups.keys().any(|id| self.outlets[id].host().is_none());
         let maintenance_ms = is_unsettled.then_some(self.maintenance_ms);
