@@ -226,12 +226,12 @@ impl Drop for Lease {
 }
 
 /// A buffer, which is freed before its room is given to another.
-struct Leased<B> {
+struct Leased<B, L> {
     buffer: B,
-    _lease: Arc<Lease>,
+    _lease: L,
 }
 
-impl<B: AsRef<[u8]>> AsRef<[u8]> for Leased<B> {
+impl<B: AsRef<[u8]>, L> AsRef<[u8]> for Leased<B, L> {
     fn as_ref(&self) -> &[u8] {
         self.buffer.as_ref()
     }
@@ -239,7 +239,12 @@ impl<B: AsRef<[u8]>> AsRef<[u8]> for Leased<B> {
 
 /// Makes a buffer that has been filled keep `lease`.
 pub fn leased(buffer: impl AsRef<[u8]> + Send + 'static, lease: impl Into<Arc<Lease>>) -> Bytes {
-    Bytes::from_owner(Leased { buffer, _lease: lease.into() })
+    keeping(buffer, lease.into())
+}
+
+/// The same for a lease in any wrapping.
+pub fn keeping(buffer: impl AsRef<[u8]> + Send + 'static, lease: impl Send + 'static) -> Bytes {
+    Bytes::from_owner(Leased { buffer, _lease: lease })
 }
 
 #[cfg(test)]

@@ -12,13 +12,14 @@ use super::memory::{Pool, Use};
 /// What a node's shards have on the way.
 #[derive(Debug, Default)]
 pub(super) struct Transit {
-    /// How much all granted [`Ticket`]s may stand for.
+    /// How much all granted [`Ticket`]s may stand for, and again all [`LargeExport`]s.
     share_bytes: u64,
     /// These two count from the start, as for leases.
     requested_bytes: AtomicU64,
     returned_bytes: AtomicU64,
     /// The sum of all [`Export`]s.
     exported_bytes: AtomicUsize,
+    large_exported_bytes: AtomicUsize,
 }
 
 impl Transit {
@@ -54,7 +55,7 @@ impl Drop for Ticket {
     }
 }
 
-/// A delivery to another node. It counts as this node's output until that one has found room for it.
+/// Small messages for a consumer on another node. They count as this node's output until that one has found room.
 pub struct Export {
     pool: Arc<Pool>,
     bytes: usize,
@@ -72,6 +73,31 @@ impl Drop for Export {
     fn drop(&mut self) {
         self.pool.transit().exported_bytes.fetch_sub(self.bytes, SeqCst);
         self.pool.lend(Use::Output, self.bytes, 0);
+    }
+}
+
+/// A large message that a group's leader has delivered, until the consumer's node has a lease for it.
+pub struct LargeExport {
+    pool: Arc<Pool>,
+    bytes: usize,
+}
+
+impl LargeExport {
+    pub fn new(pool: &Arc<Pool>, bytes: usize) -> Self {
+        pool.transit().large_exported_bytes.fetch_add(bytes, SeqCst);
+        Self { pool: pool.clone(), bytes }
+    }
+
+    /// How much more the node's leaders may deliver of large messages.
+    pub fn room_bytes(pool: &Pool) -> usize {
+        let transit = pool.transit();
+        (transit.share_bytes as usize).saturating_sub(transit.large_exported_bytes.load(SeqCst))
+    }
+}
+
+impl Drop for LargeExport {
+    fn drop(&mut self) {
+        self.pool.transit().large_exported_bytes.fetch_sub(self.bytes, SeqCst);
     }
 }
 

@@ -136,6 +136,7 @@ pub struct Alarms {
     pub is_index_full: bool,
     /// See [`crate::store::Store::is_choked`].
     pub is_choked: bool,
+    pub is_out_of_room: bool,
 }
 
 impl FromIterator<Self> for Alarms {
@@ -144,7 +145,17 @@ impl FromIterator<Self> for Alarms {
             is_disk_full: a.is_disk_full || b.is_disk_full,
             is_index_full: a.is_index_full || b.is_index_full,
             is_choked: a.is_choked || b.is_choked,
+            is_out_of_room: a.is_out_of_room || b.is_out_of_room,
         })
+    }
+}
+
+impl Alarms {
+    /// Whether leaders wait for the choked among these nodes. One that is out of room may never
+    /// recover by itself, so a majority goes on without it.
+    pub fn is_cluster_choked(nodes: impl Iterator<Item = Self> + Clone) -> bool {
+        let mut choked = nodes.clone().filter(|it| it.is_choked);
+        2 * choked.clone().count() >= nodes.count() || choked.any(|it| !it.is_out_of_room)
     }
 }
 
@@ -274,9 +285,18 @@ pub enum ToHost {
     /// Answers an invitation, with what its sessions have of the group's queues.
     Attach(Vec<Claim>),
     /// The next inputs. The origin has the receipts of all inputs below `collected`.
-    Inputs { inputs: Vec<Input>, collected: u64 },
-    /// So many more deliveries have found room on the origin's node. The host's own node does not say it.
-    Imported(usize),
+    Inputs {
+        inputs: Vec<Input>,
+        collected: u64,
+    },
+    Imported(Imported),
+}
+
+/// So many more deliveries have found room on the origin's node. The host's own node counts no small ones.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Imported {
+    pub small_count: usize,
+    pub large_count: usize,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -285,6 +305,8 @@ pub enum ToOrigin {
     Invite(Progress),
     /// The inputs up to `position` have taken effect for good, and these have followed.
     Outputs { position: u64, outputs: Vec<Output> },
+    /// The sender is about to hand over. It is to get only what queues send on, so that those come to rest.
+    WindDown,
     /// The sender no longer runs them.
     Resign,
 }
@@ -319,6 +341,8 @@ pub enum Input {
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Output {
     Session(SessionAddr, ToSession),
+    /// The same for a delivery that the host counts as a large message.
+    Large(SessionAddr, ToSession),
     /// Its id is the number of the input.
     Receipt(Receipt),
     Window(Publisher, usize),

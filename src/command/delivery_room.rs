@@ -6,6 +6,8 @@
 //!
 //! A delivery for another shard is lent from the pool while it travels. After the turn in which it
 //! arrives, its connection is charged for what the socket has not taken.
+//!
+//! In a cluster, a large message is copied for each consumer, so those have a room of their own.
 
 use std::collections::VecDeque;
 
@@ -13,6 +15,8 @@ use super::Delivery;
 use crate::base::ids::{IdSet, QueueId, ShardId};
 use crate::base::limits::SEALED_MIN_BYTES;
 use crate::base::memory::{Account, Pool, Use, WaitingDeliveries};
+use crate::base::transit::LargeExport;
+use crate::message::Batch;
 
 /// What a connection may come to keep for a delivery. A lease covers the body of a large message,
 /// but neither the copy of its head nor what TLS has sealed of it.
@@ -22,8 +26,17 @@ fn kept_bytes(Delivery { batch, .. }: &Delivery) -> usize {
     if batch.is_leased() { bytes - batch.body_bytes() as usize + SEALED_MIN_BYTES } else { bytes }
 }
 
+/// See [`LargeExport`]. On a single broker no message counts as large here.
+struct LargeRoom {
+    large_bytes: usize,
+    left_bytes: usize,
+    line: VecDeque<QueueId>,
+    in_line: IdSet<QueueId>,
+}
+
 pub struct DeliveryRoom {
     left_bytes: usize,
+    large: LargeRoom,
     /// The queues that found no room, in order, and the same as a set.
     line: VecDeque<QueueId>,
     in_line: IdSet<QueueId>,
@@ -42,8 +55,15 @@ impl Default for DeliveryRoom {
     fn default() -> Self {
         let (line, in_line, served, served_count, sent_bytes, arrived_bytes) = Default::default();
         let left_bytes = usize::MAX;
+        let large = LargeRoom {
+            large_bytes: usize::MAX,
+            left_bytes,
+            line: VecDeque::new(),
+            in_line: IdSet::default(),
+        };
         Self {
             left_bytes,
+            large,
             line,
             in_line,
             served,
@@ -66,17 +86,33 @@ impl DeliveryRoom {
         has_room
     }
 
+    #[inline]
+    pub fn is_large(&self, batch: &Batch) -> bool {
+        batch.frames().len() >= self.large.large_bytes && batch.count() == 1
+    }
+
+    /// The same as [`DeliveryRoom::admit`], for a queue that has been admitted and has `head` next.
+    #[inline]
+    pub fn admit_head(&mut self, queue: QueueId, head: &Batch) -> bool {
+        let has_room = !self.is_large(head) || self.large.left_bytes > 0;
+        if !has_room && self.large.in_line.insert(queue) {
+            self.large.line.push_back(queue);
+        }
+        has_room
+    }
+
     /// For a queue that had to ask for credit when it was admitted. It need not line up again.
     pub fn resume_turn(&mut self, queue: QueueId) {
         self.served = Some(queue);
     }
 
     pub fn has_due(&self) -> bool {
-        self.left_bytes > 0 && self.is_awaited()
+        self.left_bytes > 0 && !self.line.is_empty()
+            || self.large.left_bytes > 0 && !self.large.line.is_empty()
     }
 
     pub fn is_awaited(&self) -> bool {
-        !self.line.is_empty()
+        !self.line.is_empty() || !self.large.line.is_empty()
     }
 
     pub fn served_count(&self) -> u64 {
@@ -86,6 +122,11 @@ impl DeliveryRoom {
     /// The queue that has waited longest, if there is room for it now.
     #[inline]
     pub fn next_due(&mut self) -> Option<QueueId> {
+        if let Some(queue) = self.large.line.pop_front_if(|_| self.large.left_bytes > 0) {
+            self.large.in_line.remove(&queue);
+            self.served_count += 1;
+            return Some(queue);
+        }
         self.served = self.line.pop_front_if(|_| self.left_bytes > 0);
         self.served.inspect(|queue| {
             self.in_line.remove(queue);
@@ -96,9 +137,13 @@ impl DeliveryRoom {
     #[inline]
     pub(super) fn note_sent(&mut self, delivery: &Delivery, to: ShardId) {
         let bytes = kept_bytes(delivery);
-        // Another node gets a copy, which no lease covers.
-        let taken_bytes = if to.is_local() { bytes } else { delivery.batch.frames().len() };
-        self.left_bytes = self.left_bytes.saturating_sub(taken_bytes);
+        match !to.is_local() && self.is_large(&delivery.batch) {
+            true => {
+                self.large.left_bytes =
+                    self.large.left_bytes.saturating_sub(delivery.batch.frames().len())
+            }
+            false => self.left_bytes = self.left_bytes.saturating_sub(bytes),
+        }
         self.sent_bytes += if delivery.queue.shard() == to { 0 } else { bytes };
     }
 
@@ -117,9 +162,10 @@ impl DeliveryRoom {
         }
     }
 
-    /// Takes the shard's part of the room that there is now.
-    pub fn measure(&mut self, account: &Account) {
-        self.left_bytes = account.room_bytes(Use::Output).div_ceil(account.pool().shards());
+    /// For a node of a cluster. While the shard has slept, the others may have taken the room.
+    pub fn begin_turn(&mut self, large_bytes: usize, pool: &Pool) {
+        (self.large.large_bytes, self.large.left_bytes) =
+            (large_bytes, LargeExport::room_bytes(pool));
     }
 
     /// Comes when the connections have been charged for what they have left to write.
@@ -128,9 +174,12 @@ impl DeliveryRoom {
         if self.arrived_bytes > 0 {
             pool.lend(Use::Output, std::mem::take(&mut self.arrived_bytes), 0);
         }
-        self.measure(account);
-        if self.is_awaited() != self.waiting.is_some() {
-            self.waiting = self.is_awaited().then(|| WaitingDeliveries::begin(pool));
+        self.left_bytes = account.room_bytes(Use::Output).div_ceil(pool.shards());
+        if !self.large.line.is_empty() {
+            self.large.left_bytes = LargeExport::room_bytes(pool);
+        }
+        if self.line.is_empty() != self.waiting.is_none() {
+            self.waiting = (!self.line.is_empty()).then(|| WaitingDeliveries::begin(pool));
         }
     }
 }

@@ -58,7 +58,7 @@ pub(super) enum Effect {
         end: u64,
     },
     /// A log that ends at `end` and has `count` messages left has `body_bytes`. A copy can only
-    /// estimate what it has dropped while it caught up, so each transfer and each reign says this.
+    /// estimate what it has dropped while it caught up, so leaders say this as they begin, and after each transfer.
     Counted {
         end: u64,
         count: u64,

@@ -8,9 +8,6 @@
 //! 3. B is sent, and the states of both logs.
 //!
 //! Before all that, the other copy hears what it may drop, since it may need that room for the rest.
-//!
-//! A log is followed to its very end, however it grows meanwhile. Only then does its state fit what
-//! has been sent, and its count of bytes, by which a queue drops messages, is the same on both copies.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
@@ -35,8 +32,8 @@ const READ_WAIT_MS: u64 = 500;
 
 struct Cursor {
     key: LogKey,
-    /// What is live from here on is left to send.
-    seq: u64,
+    /// What is left to send.
+    seqs: Range<u64>,
 }
 
 /// The length and the checksum of a batch's frames. If two batches have the same, they only take more room.
@@ -203,7 +200,9 @@ impl LogSender {
             self.part.push(key, Effect::Seen { seen_ids, capacity });
         }
         for key in store.copied_logs(queue) {
-            self.advancing.push(Cursor { key, seq: self.known.get(&key).copied().unwrap_or(0) });
+            let end = store.logs[&key].next_seq();
+            let seqs = self.known.get(&key).map_or(0, |&it| it.min(end))..end;
+            self.advancing.push(Cursor { key, seqs });
         }
     }
 
@@ -211,7 +210,7 @@ impl LogSender {
     fn advance(&mut self, mut cursor: Cursor, bytes: usize, store: &mut Store, work: &mut Work) {
         work.steps += 1;
         let Some(live) = next_live(&cursor, store) else {
-            return push_state(cursor.key, store, &mut self.part);
+            return push_state(cursor.key, cursor.seqs.end, store, &mut self.part);
         };
         let Some(chunk) = store.chunk(cursor.key, live.start) else {
             return work.unread.push(cursor);
@@ -223,7 +222,7 @@ impl LogSender {
         }
         let batch = chunk.take(live.clone(), bytes);
         self.part.push_batch(cursor.key, live.start, chunk.stamp, &batch);
-        cursor.seq = live.start + u64::from(batch.count());
+        cursor.seqs.start = live.start + u64::from(batch.count());
         self.advancing.push(cursor);
     }
 
@@ -254,29 +253,25 @@ impl LogSender {
                 let seqs = seq..seq + u64::from(batch.count());
                 self.part.push(key, Effect::Settled { seqs, body_bytes: batch.body_bytes() });
             }
-            (cursor.seq, work.has_read) = (seqs.end, true);
+            (cursor.seqs.start, work.has_read) = (seqs.end.min(cursor.seqs.end), true);
         }
         self.advancing.push(cursor);
     }
 }
 
-fn next_live(Cursor { key, seq }: &Cursor, store: &Store) -> Option<Range<u64>> {
-    store.logs.get(key)?.live().within(*seq..u64::MAX).next().map(|(live, ())| live)
+fn next_live(Cursor { key, seqs }: &Cursor, store: &Store) -> Option<Range<u64>> {
+    store.logs.get(key)?.live().within(seqs.clone()).next().map(|(live, ())| live)
 }
 
-fn push_state(key: LogKey, store: &Store, effects: &mut Effects) {
+fn push_state(key: LogKey, end: u64, store: &Store, effects: &mut Effects) {
     let Some(state) = store.logs.get(&key).map(|log| &log.state) else { return };
-    let end = state.next_seq;
     let returns =
         state.attempts.within(0..end).map(|(seqs, attempts)| Effect::Returned { seqs, attempts });
     let deaths = state.dead.within(0..end).map(|(seqs, death)| Effect::Died { seqs, death });
     let refusals = state.refusals.iter().flat_map(|it| it.iter());
     let refusals = refusals.map(|(seqs, by)| Effect::Refused { seqs, by: by.to_vec() });
-    let first = [
-        Effect::Remaining { live: state.live.clone(), end },
-        Effect::counted(state),
-        Effect::Ttls(state.ttls.clone()),
-    ];
+    let first =
+        [Effect::Remaining { live: state.live.clone(), end }, Effect::Ttls(state.ttls.clone())];
     first
         .into_iter()
         .chain(returns)
@@ -288,6 +283,7 @@ fn push_state(key: LogKey, store: &Store, effects: &mut Effects) {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::base::ids::GroupId;
     use crate::base::lease::Lease;
     use crate::base::memory::Use;
     use crate::store::disk::JobKind;
@@ -344,6 +340,13 @@ mod tests {
             to.store.apply(sender.next_part(KIB, &mut from.store, 0), |_| true);
             from.flush();
         }
+        // The group's log has the rest.
+        to.append(1);
+        from.store.lead(LOG.queue, GroupId(0));
+        from.store.open(LOG, true);
+        from.store.take_effects(GroupId(0));
+        from.store.recount(LOG.queue);
+        to.store.apply(from.store.take_effects(GroupId(0)), |_| true);
         to.flush();
         let to = TestStore::recover(to.folder).unwrap();
         assert_eq!(to.live(), from.live());

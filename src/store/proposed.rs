@@ -60,14 +60,20 @@ impl Proposed {
 
     /// A log that has never had a message begins at `first_seq`.
     pub(super) fn open(&mut self, key: LogKey, stored: &Log, first_seq: u64) -> &Log {
-        if !stored.live().is_empty() && !self.logs.contains_key(&key) {
-            self.effects_of(key.queue).push(key, Effect::counted(&stored.state));
-        }
-        self.logs.entry(key).or_insert_with(|| {
+        if !self.logs.contains_key(&key) {
             let mut state = stored.state.clone();
             state.next_seq = if state.next_seq == 0 { first_seq } else { state.next_seq };
-            Log { state, durable: true, ..Log::default() }.into()
-        })
+            self.logs.insert(key, Log { state, durable: true, ..Log::default() }.into());
+            self.recount(key);
+        }
+        &self.logs[&key]
+    }
+
+    pub(super) fn recount(&mut self, key: LogKey) {
+        if let Some(log) = self.logs.get(&key).filter(|it| !it.live().is_empty()) {
+            let effect = Effect::counted(&log.state);
+            self.effects_of(key.queue).push(key, effect);
+        }
     }
 
     fn effects_of(&mut self, queue: QueueId) -> &mut Effects {

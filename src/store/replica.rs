@@ -111,6 +111,11 @@ impl Store {
         self.proposed.take_effects(group)
     }
 
+    /// Has all copies of a queue that is led here take over its counts of bytes.
+    pub fn recount(&mut self, queue: QueueId) {
+        self.copied_logs(queue).into_iter().for_each(|key| self.proposed.recount(key));
+    }
+
     /// How many messages a queue that is led here has, proposed ones included. Any other has none.
     pub fn led_length(&self, queue: QueueId) -> u64 {
         let lanes = self.replicated_lanes.get(&queue).into_iter().flatten();

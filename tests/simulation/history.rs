@@ -178,6 +178,8 @@ pub struct History {
     pub lost_processes: usize,
     /// The ticks at which a node's process has ended, or been dropped.
     pub loss_ticks: Vec<u64>,
+    /// The same for the process that had a queue's only copy, with that queue.
+    pub lost_homes: Vec<(usize, u64)>,
     /// Whether replicated queues have had no leader for so long that they refused publishes.
     pub has_lacked_leader: bool,
     /// It rises when a leader in a cluster gives up its group.

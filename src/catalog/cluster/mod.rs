@@ -283,9 +283,9 @@ impl Member {
         let applied_index = others()
             .map(|it| it.map_or(0, |it| it.applied_index))
             .fold(self.shards.applied_index(), u64::min);
-        let alarms = others().flatten().map(|it| it.alarms).collect();
+        let alarms = Vec::from_iter(others().flatten().map(|it| it.alarms));
         self.shards.send_due_replies(applied_index, driver);
-        self.shards.note_others_alarms(alarms, driver);
+        self.shards.note_others_alarms(&alarms, driver);
     }
 
     fn view(&self) -> LocalView {

@@ -128,10 +128,11 @@ impl Shards {
     }
 
     /// Publishers are blocked while a node that serves has no room, as their queues may have a copy there.
-    pub(super) fn note_others_alarms(&mut self, alarms: Alarms, driver: &mut impl Driver) {
-        // The node's own shards tell each other of the first two.
-        let alarms = Alarms { is_choked: alarms.is_choked || self.alarms().is_choked, ..alarms };
-        let Alarms { is_disk_full, is_index_full, is_choked } = alarms;
+    pub(super) fn note_others_alarms(&mut self, others: &[Alarms], driver: &mut impl Driver) {
+        // The node's own shards tell each other of a full disk or index.
+        let Alarms { is_disk_full, is_index_full, .. } = others.iter().copied().collect();
+        let is_choked = Alarms::is_cluster_choked(others.iter().copied().chain([self.alarms()]));
+        let alarms = Alarms { is_disk_full, is_index_full, is_choked, ..Alarms::default() };
         let before = std::mem::replace(&mut self.others_alarms, alarms);
         for shard in (0..self.count).map(ShardId).filter(|_| alarms != before) {
             let changes = [

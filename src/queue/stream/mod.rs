@@ -91,7 +91,9 @@ fn deliver_chunk(
         return false;
     }
     let Some(chunk) = cx.store.chunk(key, seq) else { return false };
-    if credit.request_if_needed(addr, || count, cx.outbox) {
+    if !cx.outbox.delivery_room.admit_head(key.queue, &chunk.batch)
+        || credit.request_if_needed(addr, || count, cx.outbox)
+    {
         return false;
     }
     if cursor.skip_if_too_old(chunk) {

@@ -151,7 +151,8 @@ impl Dispatcher {
                     },
                 );
             if is_deliverable {
-                return Ok(Some(head));
+                let has_room = cx.outbox.delivery_room.admit_head(common.def.id, &chunk.batch);
+                return has_room.then_some(Some(head)).ok_or(MustWait);
             }
             expiry::expire_first_chunk(head, dead_letters, common, cx);
         }

@@ -4,16 +4,15 @@
 //! that id, so whatever a queue says to them comes back here, and queues know nothing of nodes.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
-use std::sync::Arc;
 
 use super::ledger::Ledger;
 use super::post::Post;
 use crate::base::ids::{ConsumerAddr, GroupId, IdMap, QueueId, ShardId};
 use crate::base::limits::TURN_COMMANDS;
-use crate::base::memory::Pool;
-use crate::base::transit::Export;
+use crate::base::transit::{Export, LargeExport};
 use crate::command::cluster::{
-    Body, Claim, Claimed, Core, Input, Output, Process, Progress, Seniority, ToHost, ToOrigin,
+    Body, Claim, Claimed, Core, Imported, Input, Output, Process, Progress, Seniority, ToHost,
+    ToOrigin,
 };
 use crate::command::{
     Command, DirectReplyAddr, QueueRequest, ReceiptId, ToQueue, ToSession, ToShard,
@@ -60,6 +59,7 @@ struct Inlet {
     consumed: Vec<QueueId>,
     /// One for each delivery that the origin has yet to find room for. See [`super::imports`].
     exports: VecDeque<Export>,
+    large_exports: VecDeque<LargeExport>,
     /// Whether it has progress or outputs that have yet to be taken.
     has_news: bool,
 }
@@ -114,7 +114,7 @@ impl Host {
                 // The origin settles the exceptions when it is invited.
                 let progress = Progress { position: progress.position, ..Progress::default() };
                 // As news, every origin comes into the ledger.
-                let ((is_attached, inputs, outputs, consumed, exports), has_news) =
+                let ((is_attached, inputs, outputs, consumed, exports, large_exports), has_news) =
                     (Default::default(), true);
                 self.inlets.insert(
                     id,
@@ -126,6 +126,7 @@ impl Host {
                         outputs,
                         consumed,
                         exports,
+                        large_exports,
                         has_news,
                     },
                 );
@@ -148,6 +149,12 @@ impl Host {
             self.claims.retain(|it| !gone.contains(&it.session.connection.shard));
             parts.inlet_ids.groups.retain(|id, _| !gone.contains(id));
             parts.queues.end_sessions(|shard| gone.contains(&shard), parts.cx);
+        }
+    }
+
+    pub(super) fn wind_down(&self, post: &mut Post) {
+        for inlet in self.inlets.values() {
+            post.send(inlet.origin, self.group, Body::ToOrigin(self.reign, ToOrigin::WindDown));
         }
     }
 
@@ -185,7 +192,10 @@ impl Host {
                 }
                 inlet.inputs.extend(inputs);
             }
-            ToHost::Imported(count) => drop(inlet.exports.drain(..count.min(inlet.exports.len()))),
+            ToHost::Imported(Imported { small_count, large_count }) => {
+                inlet.exports.drain(..small_count.min(inlet.exports.len()));
+                inlet.large_exports.drain(..large_count.min(inlet.large_exports.len()));
+            }
         }
     }
 
@@ -241,7 +251,7 @@ impl Host {
         id: ShardId,
         command: Command,
         own: Process,
-        pool: &Arc<Pool>,
+        cx: &Context,
     ) {
         let inlet = self.inlets.get_mut(&id).expect("an id goes with its inlet");
         let output = match command {
@@ -254,11 +264,19 @@ impl Host {
                 };
                 Output::Receipt(receipt)
             }
-            Command::Session(session, command) => {
-                let exported = command.delivery().filter(|_| inlet.origin.process != own);
-                inlet.exports.extend(exported.map(|it| Export::new(pool, it.batch.frames().len())));
-                Output::Session(session, command)
-            }
+            Command::Session(session, command) => match command.delivery().map(|it| &it.batch) {
+                Some(batch) if cx.outbox.delivery_room.is_large(batch) => {
+                    inlet
+                        .large_exports
+                        .push_back(LargeExport::new(cx.account.pool(), batch.frames().len()));
+                    Output::Large(session, command)
+                }
+                Some(batch) if inlet.origin.process != own => {
+                    inlet.exports.push_back(Export::new(cx.account.pool(), batch.frames().len()));
+                    Output::Session(session, command)
+                }
+                _ => Output::Session(session, command),
+            },
             Command::Shard(ToShard::PublishWindow { publisher, bytes }) => {
                 Output::Window(publisher, bytes)
             }

@@ -1,90 +1,117 @@
-//! Deliveries that have come from one group's leader on another node, until it is told that they have found room.
+//! Deliveries that have come from one group's leader, until it is told that they have found room.
 //!
 //! They count against the leader's room for deliveries meanwhile. So consumers that do not read
-//! stop their queues wherever those are, and are closed for it as on a single broker.
+//! stop their queues wherever those are, and are closed for it as on a single broker. Large messages
+//! are counted apart, so that they hold up no small ones.
 
-use std::sync::Arc;
+use std::collections::VecDeque;
+use std::sync::{Arc, Mutex, Weak};
 
-use crate::base::lease::{Lease, leased};
-use crate::base::memory::{Pool, Use, WaitingDeliveries};
-use crate::base::settings::Budget;
+use crate::base::lease::{Lease, keeping};
+use crate::base::memory::{Pool, WaitingDeliveries};
 use crate::base::transit::has_room_to_import;
+use crate::command::cluster::Imported;
 use crate::message::Batch;
 
 #[derive(Default)]
 pub(super) struct Imports {
-    count: usize,
-    bytes: usize,
-    /// Whether the leader is to be told as soon as there is room.
+    small_count: usize,
+    small_bytes: usize,
+    /// Whether the leader is to be told of those as soon as there is room.
     is_due: bool,
     /// Set while there is none.
     waiting: Option<WaitingDeliveries>,
+    /// A large message is delivered at once, and waits in line for its lease meanwhile. Its buffer keeps that.
+    leases: VecDeque<Weak<Mutex<Lease>>>,
+}
+
+fn has_room(lease: &Weak<Mutex<Lease>>) -> bool {
+    lease.upgrade().is_none_or(|it| it.lock().expect("no poll panics").poll())
 }
 
 impl Imports {
-    /// The shard has so many `outlets`. A large message gets a lease if it can, and then holds up no small one.
-    pub(super) fn add(
-        &mut self,
-        batch: &mut Batch,
-        outlets: usize,
-        budget: &Budget,
-        pool: &Arc<Pool>,
-    ) {
-        let bytes = batch.frames().len();
-        (self.count, self.bytes) = (self.count + 1, self.bytes + bytes);
-        self.is_due |= self.bytes > budget.delivering_bytes / 4 / outlets;
-        if batch.count() == 1
-            && bytes >= budget.large_bytes
-            && !pool.has_waiting_leases()
-            && let Some(lent_max_bytes) = pool.share_bytes(Use::LargeMessages).checked_sub(bytes)
-            && let Some(lease) = Lease::at_once(pool, bytes, lent_max_bytes)
-        {
-            *batch = Batch::leased(leased(batch.frames().clone(), lease), batch.meta);
-        }
+    /// The leader is told at once if these come to more than `untold_max_bytes`.
+    pub(super) fn add_small(&mut self, batch: &Batch, untold_max_bytes: usize) {
+        self.small_count += 1;
+        self.small_bytes += batch.frames().len();
+        self.is_due |= self.small_bytes > untold_max_bytes;
     }
 
-    /// A few are not worth a packet until then.
+    pub(super) fn add_large(&mut self, batch: &mut Batch, pool: &Arc<Pool>) {
+        if batch.is_leased() {
+            return self.leases.push_back(Weak::new());
+        }
+        let lease = Arc::new(Mutex::new(Lease::request(pool, batch.frames().len())));
+        self.leases.push_back(Arc::downgrade(&lease));
+        *batch = Batch::leased(keeping(batch.frames().clone(), lease), batch.meta);
+    }
+
+    /// A few small ones are not worth a packet until then.
     pub(super) fn tick(&mut self) {
-        self.is_due = self.count > 0;
+        self.is_due = self.small_count > 0;
     }
 
-    /// How many the leader is to be told of now. Their connections must have been charged for them.
-    pub(super) fn take_due(&mut self, pool: &Arc<Pool>) -> Option<usize> {
-        if self.is_due && has_room_to_import(pool) {
-            return Some(std::mem::take(self).count);
+    /// What the leader is to be told now. The connections must have been charged for their deliveries.
+    pub(super) fn take_due(&mut self, pool: &Arc<Pool>) -> Option<Imported> {
+        let mut imported = Imported::default();
+        while self.leases.pop_front_if(|it| has_room(it)).is_some() {
+            imported.large_count += 1;
         }
-        if self.is_due {
+        if self.is_due && has_room_to_import(pool) {
+            imported.small_count = std::mem::take(&mut self.small_count);
+            (self.small_bytes, self.is_due, self.waiting) = Default::default();
+        } else if self.is_due {
             self.waiting.get_or_insert_with(|| WaitingDeliveries::begin(pool));
         }
-        None
+        Some(imported).filter(|it| it.small_count + it.large_count > 0)
     }
 
     pub(super) fn deadline_ms(&self, pool: &Pool, now_ms: u64) -> Option<u64> {
-        self.is_due.then(|| if has_room_to_import(pool) { 0 } else { now_ms + 1 })
+        let has_news =
+            self.is_due && has_room_to_import(pool) || self.leases.front().is_some_and(has_room);
+        if has_news {
+            Some(0)
+        } else {
+            (self.is_due || !self.leases.is_empty()).then_some(now_ms + 1)
+        }
     }
 
     pub(super) fn len(&self) -> usize {
-        self.count
+        self.small_count + self.leases.len()
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::base::settings::Settings;
+    use crate::base::limits::MIB;
+    use crate::base::memory::Use;
     use crate::message::tests::batch_of;
 
     #[test]
     fn the_leader_hears_of_deliveries_only_once_their_node_has_room() {
-        let (settings, mut imports) = (Settings::default(), Imports::default());
-        let (pool, budget) = (&Pool::of(&settings), &settings.budget());
-        (0..2).for_each(|_| imports.add(&mut batch_of(&["a"]), 6, budget, pool));
-        assert_eq!(imports.take_due(pool), None);
+        let (pool, mut imports) = (&Pool::new(100 * MIB), Imports::default());
+        (0..2).for_each(|_| imports.add_small(&batch_of(&["a"]), MIB));
+        assert!(imports.take_due(pool).is_none());
         imports.tick();
         let share_bytes = pool.share_bytes(Use::Output);
         pool.lend(Use::Output, 0, share_bytes);
         assert!(imports.take_due(pool).is_none() && pool.has_waiting_deliveries());
         pool.lend(Use::Output, share_bytes, 0);
-        assert!(imports.take_due(pool) == Some(2) && !pool.has_waiting_deliveries());
+        assert_eq!(imports.take_due(pool).map(|it| it.small_count), Some(2));
+        assert!(!pool.has_waiting_deliveries());
+    }
+
+    #[test]
+    fn a_large_message_without_a_lease_holds_up_no_small_one() {
+        let (pool, mut imports) = (&Pool::new(100 * MIB), Imports::default());
+        let lease = || Lease::at_once(pool, usize::MAX, pool.share_bytes(Use::LargeMessages));
+        let (others, mut large) = (Vec::from_iter(std::iter::from_fn(lease)), batch_of(&["a"]));
+        imports.add_large(&mut large, pool);
+        imports.add_small(&batch_of(&["a"]), 0);
+        let mut take_due = || imports.take_due(pool).map(|it| (it.small_count, it.large_count));
+        assert!(take_due() == Some((1, 0)) && pool.has_waiting_leases());
+        drop(others);
+        assert_eq!(take_due(), Some((0, 1)));
     }
 }

@@ -186,6 +186,9 @@ impl Leader {
     /// Takes the next step towards handing over. It comes after the turn's proposal.
     pub(super) fn wind_down(&mut self, parts: &mut Parts) {
         let (now_ms, topology) = (parts.cx.now_ms, &parts.cx.routing.topology);
+        if self.stage == Stage::Serving {
+            self.host.wind_down(parts.post);
+        }
         // While it proposes nothing, no good moment can come.
         if self.stage == Stage::Serving || self.is_serving() && now_ms < self.paused_until_ms {
             let until_ms = now_ms.max(self.paused_until_ms) + WINDING_DOWN_MS;

@@ -177,8 +177,11 @@ impl Cluster {
             outlet.report_imports(is_due, &mut self.shared.post, local.cx.account.pool());
         }
         self.open_packets(&mut local);
-        // While this shard has slept, the others may have taken the room with large exports.
-        local.cx.outbox.delivery_room.measure(&local.cx.account);
+        local
+            .cx
+            .outbox
+            .delivery_room
+            .begin_turn(local.cx.budget.large_bytes, local.cx.account.pool());
         if is_due {
             self.maintenance_ms = local.cx.now_ms
                 + if self.is_leaving { LEAVING_MAINTENANCE_MS } else { MAINTENANCE_MS };
@@ -240,9 +243,16 @@ impl Cluster {
                     let outlets = self.outlets.len().max(1);
                     let outlet =
                         self.outlets.entry(id).or_insert_with(|| Outlet::new(id, parts.cx.now_ms));
-                    if process != parts.post.own().process {
-                        outlet.import(from, reign, &mut message, outlets, parts.cx);
-                    }
+                    let is_remote = process != parts.post.own().process;
+                    let untold_max_bytes =
+                        is_remote.then(|| parts.cx.budget.delivering_bytes / 4 / outlets);
+                    outlet.import(
+                        from,
+                        reign,
+                        &mut message,
+                        untold_max_bytes,
+                        parts.cx.account.pool(),
+                    );
                     outlet.receive(from, reign, message, lead_ms, parts.post, parts.cx);
                 }
                 Body::StoredBytes(vhost, holdings) if process.serves_in(&self.roster) => {
@@ -361,6 +371,7 @@ impl Cluster {
             is_disk_full: store.is_disk_full(),
             is_index_full: store.is_index_full(),
             is_choked: store.is_choked(),
+            is_out_of_room: store.is_out_of_room(),
         };
         if std::mem::replace(&mut self.alarms, alarms) != alarms {
             self.shared.for_catalog.push(ToCatalog::Alarms(own.shard, alarms));
@@ -422,7 +433,7 @@ impl Cluster {
             .map(|it| &mut it.host)
             .or(self.hosts.get_mut(&id))
             .expect("an inlet has a host")
-            .push_output(shard, command, self.shared.post.own().process, cx.account.pool());
+            .push_output(shard, command, self.shared.post.own().process, cx);
     }
 
     pub(super) fn deadline_ms(&self, version: Version, store: &Store, now_ms: u64) -> u64 {

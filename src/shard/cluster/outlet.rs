@@ -87,6 +87,8 @@ pub(super) struct Outlet {
     claims: Claims,
     debts: Debts,
     imports: Imports,
+    /// See [`ToOrigin::WindDown`]. What clients send meanwhile waits for the next leader.
+    is_winding_down: bool,
     /// Whether it has ever waited for a leader in vain.
     has_given_up: bool,
 }
@@ -138,6 +140,7 @@ impl Outlet {
             claims,
             debts,
             imports: Imports::default(),
+            is_winding_down: false,
             has_given_up: false,
         }
     }
@@ -176,12 +179,7 @@ impl Outlet {
         match (self.state, self.reign) {
             _ if self.unsent.is_empty() => {}
             (State::Attached(host), Some(reign)) => {
-                let pool = cx.account.pool();
-                let cleared = self
-                    .unsent
-                    .iter_mut()
-                    .map_while(|it| it.is_cleared(pool).then(|| it.input.clone()));
-                let inputs = Vec::from_iter(cleared);
+                let inputs = self.next_inputs(cx.account.pool());
                 if inputs.is_empty() {
                     return;
                 }
@@ -203,34 +201,61 @@ impl Outlet {
         }
     }
 
-    /// Comes before [`Outlet::receive`], for a packet from another node.
+    /// Copies of the first of `unsent`, as far as those may go now.
+    fn next_inputs(&mut self, pool: &Arc<Pool>) -> Vec<Input> {
+        let must_wait = |it: &Unhandled| {
+            self.is_winding_down
+                && !matches!(window_of(&it.input), Some((Publisher::Forwarder(..), _)))
+        };
+        if self.is_winding_down {
+            self.unsent.make_contiguous().sort_by_key(must_wait);
+        }
+        let next = self.unsent.iter_mut().take_while(|it| !must_wait(it));
+        next.map_while(|it| it.is_cleared(pool).then(|| it.input.clone())).collect()
+    }
+
+    /// Comes before [`Outlet::receive`]. For the node's own packets there is no `untold_max_bytes`,
+    /// as its small deliveries are counted already. See [`Imports::add_small`].
     pub(super) fn import(
         &mut self,
         from: Core,
         reign: Reign,
         message: &mut ToOrigin,
-        outlets: usize,
-        cx: &Context,
+        untold_max_bytes: Option<usize>,
+        pool: &Arc<Pool>,
     ) {
         let ToOrigin::Outputs { outputs, .. } = message else { return };
-        for output in outputs.iter_mut().filter(|_| self.reign == Some(reign)) {
-            if let Output::Session(_, command) = output
-                && let Some(delivery) = command.delivery_mut()
-                && matches!(self.state, State::Attached(host) if host == from)
-            {
-                self.imports.add(&mut delivery.batch, outlets, &cx.budget, cx.account.pool());
+        if !self.is_from_host(from, reign) {
+            return;
+        }
+        for output in outputs {
+            match output {
+                Output::Large(_, command) => command
+                    .delivery_mut()
+                    .into_iter()
+                    .for_each(|it| self.imports.add_large(&mut it.batch, pool)),
+                Output::Session(_, command) => command
+                    .delivery()
+                    .zip(untold_max_bytes)
+                    .into_iter()
+                    .for_each(|(it, bytes)| self.imports.add_small(&it.batch, bytes)),
+                _ => {}
             }
         }
+    }
+
+    fn is_from_host(&self, from: Core, reign: Reign) -> bool {
+        self.host() == Some(from) && self.reign == Some(reign)
     }
 
     pub(super) fn report_imports(&mut self, is_tick: bool, post: &mut Post, pool: &Arc<Pool>) {
         if is_tick {
             self.imports.tick();
         }
-        if let Some(count) = self.imports.take_due(pool)
+        if let Some(imported) = self.imports.take_due(pool)
             && let Some((host, reign)) = self.host().zip(self.reign)
         {
-            post.send(host, self.group, Body::ToHost(reign, ToHost::Imported(count)));
+            post.send(host, self.group, Body::ToHost(reign, ToHost::Imported(imported)));
         }
     }
 
@@ -243,7 +268,7 @@ impl Outlet {
 
     /// Ends what it has only for the sake of a leader.
     fn detach(&mut self, state: State) {
-        (self.state, self.imports) = (state, Imports::default());
+        (self.state, self.imports, self.is_winding_down) = (state, Imports::default(), false);
         self.sent
             .iter_mut()
             .map(|it| &mut it.1)
@@ -260,7 +285,7 @@ impl Outlet {
         post: &mut Post,
         cx: &mut Context,
     ) {
-        let is_from_host = self.host() == Some(from) && self.reign == Some(reign);
+        let is_from_host = self.is_from_host(from, reign);
         let invited = self.invitation.as_ref().map(|it| it.reign);
         match message {
             ToOrigin::Invite(progress) if Some(reign) > invited.or(self.reign) => {
@@ -271,6 +296,10 @@ impl Outlet {
                 self.note_handled(position);
                 outputs.into_iter().for_each(|output| self.pass_on(output, lead_ms, cx));
                 self.claims.end_outputs();
+            }
+            ToOrigin::WindDown if is_from_host => {
+                self.is_winding_down = true;
+                self.unsent.iter_mut().for_each(|it| it.ticket = None);
             }
             ToOrigin::Resign if is_from_host => self.lose_leader(cx.now_ms),
             ToOrigin::Resign if Some(reign) == invited => self.invitation = None,
@@ -304,7 +333,7 @@ impl Outlet {
     fn pass_on(&mut self, output: Output, lead_ms: i64, cx: &mut Context) {
         let (own, outbox) = (cx.outbox.shard(), &mut cx.outbox);
         match output {
-            Output::Session(session, command) => {
+            Output::Session(session, command) | Output::Large(session, command) => {
                 self.tell_session(session.on(own), command, outbox)
             }
             Output::Receipt(receipt) => {

@@ -103,6 +103,7 @@ impl Sending {
         }
         if logs.is_done() && self.unstored_parts == 0 {
             replica.finish_transfer(self.transfer, Some(self.state));
+            parts.queues_of(group).into_iter().for_each(|it| parts.queues.store_mut().recount(it));
             return None;
         }
         Some(self)

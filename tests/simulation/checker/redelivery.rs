@@ -42,9 +42,9 @@ pub(super) fn why_invalid(
         return (is_later && second.at.tick < open_until).then_some("had two owners");
     };
     // The last acks are lost in a crash, and with the node of a queue's only copy.
-    let mut losses = run.history.loss_ticks.iter();
+    let mut losses = run.history.lost_homes.iter().filter(|it| it.0 == queue);
     let has_crashed = !is_same_incarnation && exits[first.at.incarnation] == Exit::Crash
-        || spec.has_one_copy && losses.any(|it| (first.at.tick..second.at.tick).contains(it));
+        || losses.any(|it| (first.at.tick..second.at.tick).contains(&it.1));
     let is_final = match outcome {
         Outcome::Ack | Outcome::Discard => first.is_committed || !has_crashed,
         Outcome::Requeue => false,

@@ -161,8 +161,9 @@ pub(super) async fn fill_through_exchange(sim: &Rc<Sim>, name: &str) -> ClientRe
         })
         .await?;
     owner.call(&QueueBind { queue, exchange, ..Default::default() }).await?;
-    let (mut confirmed, resignations) = (BTreeSet::new(), sim.history.borrow().resignations);
+    let (mut confirmed, mut doubtful) = (BTreeSet::new(), BTreeSet::new());
     for _ in 0..3 {
+        let resignations = sim.history.borrow().resignations;
         let publish = |_| {
             let dedup_id = Some(sim.number(0..=12));
             let message = Message {
@@ -183,11 +184,14 @@ pub(super) async fn fill_through_exchange(sim: &Rc<Sim>, name: &str) -> ClientRe
         let mut taken: Vec<_> =
             owner.auto_acked.iter().map(|it| messages[it.message].dedup_id).collect();
         taken.sort_unstable();
-        // The exchange's next leader does not know what the last has passed on.
-        let has_one_leader = sim.history.borrow().resignations == resignations;
+        // The exchange's next leader does not know what the last has passed on at its very end.
+        if sim.history.borrow().resignations != resignations {
+            doubtful.extend(ids.iter().map(|&id| messages[id].dedup_id));
+        }
+        let is_sure = |id: &&Option<u64>| !doubtful.contains(*id);
         assert!(
-            confirmed.iter().eq(&taken)
-                || !has_one_leader && confirmed.iter().all(|it| taken.contains(it)),
+            confirmed.iter().filter(is_sure).eq(taken.iter().filter(is_sure))
+                && confirmed.iter().all(|it| taken.contains(it)),
             "{name} confirmed {confirmed:?}, and passed {taken:?}"
         );
     }

@@ -54,9 +54,13 @@ pub struct Cluster {
     removed: Option<usize>,
 }
 
-fn note_loss(sim: &Sim) {
-    let tick = sim.timestamp().tick;
-    sim.history.borrow_mut().loss_ticks.push(tick);
+fn note_loss(sim: &Sim, node: &Node) {
+    let (tick, history) = (sim.timestamp().tick, &mut *sim.history.borrow_mut());
+    history.loss_ticks.push(tick);
+    let is_home = |name| node.process().is_some_and(|it| it.find_queue(name).is_some());
+    let queues =
+        sim.plan.queues.iter().enumerate().filter(|(_, it)| it.has_one_copy && is_home(&it.name));
+    history.lost_homes.extend(queues.map(|(queue, _)| (queue, tick)));
 }
 
 impl Cluster {
@@ -189,7 +193,7 @@ impl Cluster {
                     if self.lost.insert(node.id().expect("it runs")) =>
                 {
                     trace!(sim, "node {index} is dropped: {reason}");
-                    note_loss(&sim);
+                    note_loss(&sim, node);
                     let may_be = [Some(Weather::Storm), Some(Weather::OneVictim(index))]
                         .contains(&sim.plan.weather);
                     assert!(may_be, "node {index} was sound, and is dropped, as {reason}");
@@ -244,11 +248,11 @@ impl Cluster {
     fn end(&mut self, index: usize, is_powered: bool, pause: u64) {
         let node = &mut self.nodes[index];
         let Some(id) = node.id() else { return };
+        note_loss(&self.sim, node);
         node.enter(&mut self.network, |it| it.end(is_powered));
         node.start_at = self.sim.now().saturating_add(pause);
         self.network.end(id);
         self.lost.insert(id);
-        note_loss(&self.sim);
         self.observe_links();
     }
 }
