@@ -120,7 +120,11 @@ test("a limited redrive passes over those that cannot go back", async ({ page, b
       .toBe(0);
   }
   await broker.api("DELETE", "queues/%2F/gone");
-  await open("queues/%2F/dead?tab=redrive&count=3");
+  await open("queues/%2F/dead?tab=redrive");
+  await press(page, "Redrive…");
+  await expectDialog(page, /4 messages will move.*Up to 2 more will move, if their queue exists/s);
+  await press(page, "Cancel");
+  await page.getByLabel("At most").fill("3");
   await press(page, "Redrive…");
   await expectDialog(page, "3 messages will move");
   await press(page, "Redrive");

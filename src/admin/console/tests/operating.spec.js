@@ -184,6 +184,22 @@ test("what could only fail is not offered", async ({ page, broker, open }) => {
   await expect(page.locator(".heading button")).toHaveCount(0);
 });
 
+test("a user is told that the clients of others are hidden, and has no link to them", async ({
+  page,
+  broker,
+  open,
+}) => {
+  const permissions = { "/": { configure: "", write: "", read: "" } };
+  await broker.api("PUT", "users/ann", { password: "ann", tags: "management", permissions });
+  await broker.define({ queues: [{ name: "feed" }] });
+  await (await broker.client("app")).consume("feed", () => {});
+  await open("consumers", "ann");
+  await expect(page.locator("td:first-child")).toHaveText(["app"]);
+  await expect(page.locator("td a")).toHaveText(["feed"]);
+  await follow(page, "Connections");
+  await expectText(page, "You see only your own clients.");
+});
+
 test("a cluster shows a node that is down, and drains another", async ({ page, broker, open }) => {
   const others = ["b", "c"].map((it) => new Broker(`${broker.folder}-${it}`));
   const nodes = [broker, ...others];

@@ -56,6 +56,44 @@ test("a permission is edited from what is there, and never overwritten by a new 
   await expect(page.getByRole("row", { name: "/ nothing ^ann ^shared" })).toBeVisible();
 });
 
+test("a policy's targets are checked only if an edit changes them", async ({
+  page,
+  broker,
+  open,
+}) => {
+  const definition = { "dead-letter-exchange": "" };
+  await broker.api("PUT", "policies/%2F/retry", { pattern: "^retry", definition });
+  await open("policies");
+  await press(page, "Edit");
+  await page.getByLabel("Definition").fill('{"dead-letter-exchange": "gone"}');
+  await press(page, "Save");
+  await expectDialog(page, "The dead-letter exchange “gone” does not exist.");
+  await page.getByLabel("Definition").fill(JSON.stringify({ ...definition, "max-length": 5 }));
+  await press(page, "Save");
+  await expect(page.getByRole("row", { name: "max-length: 5" })).toBeVisible();
+});
+
+test("a policy that may drop messages first names the queues that hold them", async ({
+  page,
+  broker,
+  open,
+}) => {
+  await broker.define({ queues: ["tmp-empty", "tmp-full", "TMP"].map((name) => ({ name })) });
+  for (const body of "abc") await broker.publish("tmp-full", body);
+  await open("queues");
+  await expect(page.getByRole("row", { name: "tmp-full classic 3" })).toBeVisible();
+  await open("policies");
+  await press(page, "New policy");
+  await page.getByLabel("Name").fill("cap");
+  await page.getByLabel("Pattern").fill("^tmp");
+  await page.getByLabel("Definition").fill('{"max-length": 1}');
+  await press(page, "Create policy");
+  await expectDialog(page, "may apply to 2 queues. The most messages are in: tmp-full (3).");
+  expect(await broker.api("GET", "policies")).toEqual([]);
+  await press(page, "Apply limits");
+  await expect(page.getByRole("row", { name: "max-length: 1" })).toBeVisible();
+});
+
 test("a deletion names what goes with it and what depends on it", async ({
   page,
   broker,
@@ -129,6 +167,7 @@ test("the focus stays on its row, and a closed client is told why", async ({
 
   await press(page, "Close");
   await expect(page.locator("dialog .subject")).toHaveText("chosen");
+  await expectDialog(page, "an auto-delete queue that loses its last consumer");
   await page.getByLabel("Reason").fill("für Wartung");
   await press(page, "Close connection");
   expect(String(await chosen.closed)).toContain("für Wartung");

@@ -29,6 +29,7 @@ test("a large topology with cycles is drawn in part, and search finds the rest",
   await follow(page, "queue q(277)");
   await expect(page.locator(".node[aria-current=true]")).toContainText("q(277)0 messages");
   await expect(page.getByRole("link", { name: "exchange hub" })).toBeVisible();
+  await expect(page.locator("main > .notice").first(), "what is left out").toBeInViewport();
 });
 
 test("a queue is drawn with all its feeders, and with where its dead letters really go", async ({

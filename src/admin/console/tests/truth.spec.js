@@ -64,6 +64,11 @@ test("a purge counts those that wait for a retry, and cannot be cancelled once s
   await expectDialog(page, "4 messages will go");
 
   broker.signal("SIGSTOP");
+  await expectDialog(page, /does not answer. This is as of .*4 messages will go/s);
+  broker.signal("SIGCONT");
+  await expect(page.locator(".outdated")).toHaveCount(0);
+
+  broker.signal("SIGSTOP");
   await press(page, "Purge queue");
   await press(page, "Cancel");
   await expectDialog(page, "too late to cancel");

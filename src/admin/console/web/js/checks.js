@@ -2,11 +2,19 @@
 
 import { exchangePath, find, queuePath } from "./api.js";
 
+const TARGETS = ["dead-letter-exchange", "dead-letter-routing-key", "alternate-exchange"];
+
 /** @param {string} name */
 export function checkName(name) {
   if (name !== name.trim()) throw new Error("The name begins or ends with a space.");
   if (/\p{Cc}/u.test(name)) throw new Error("The name has a control character.");
 }
+
+/**
+ * Whether two definitions of a policy send dead letters and unroutable messages the same way.
+ * @type {(one: import("./records.js").Table, other: import("./records.js").Table) => boolean}
+ */
+export const haveSameTargets = (one, other) => TARGETS.every((it) => one[it] === other[it]);
 
 /**
  * Refuses a dead-letter or an alternate exchange that would lose its messages.

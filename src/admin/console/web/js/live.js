@@ -26,6 +26,7 @@ export const unanswered = new Store(/** @type {Map<object, number | undefined>} 
  * @property {number} [at] When that came.
  * @property {string} [key] What it answers. It is the last key until the next has an answer.
  * @property {Error & { status?: number }} [error]
+ * @property {boolean} [isOverdue] Whether the next answer should have come by now.
  */
 
 /**
@@ -47,9 +48,13 @@ export function useLive(key, load, everyMs = REFRESH_MS) {
   useLayoutEffect(() => {
     let [isWanted, timer] = [true, 0];
     const whenSeen = () => requestAnimationFrame(() => isWanted && step());
+    function noteOverdue() {
+      noteSilence();
+      setState((old) => ({ ...old, isOverdue: true }));
+    }
     async function step() {
       const began = performance.now();
-      if (everyMs) timer = window.setTimeout(noteSilence, OVERDUE_MS);
+      if (everyMs) timer = window.setTimeout(noteOverdue, OVERDUE_MS);
       /** @type {Live<T>} */
       const outcome = await load().then(
         (data) => ({ data, at: Date.now(), error: undefined }),
@@ -60,7 +65,7 @@ export function useLive(key, load, everyMs = REFRESH_MS) {
       answeredAt.current = outcome.at ?? answeredAt.current;
       if (everyMs && outcome.error?.status === 0) noteSilence();
       else endSilence();
-      setState((old) => ({ ...(old.key === key && old), ...outcome, key }));
+      setState((old) => ({ ...(old.key === key && old), ...outcome, key, isOverdue: false }));
       const pause = Math.min(
         (performance.now() - began) * PAUSE_PER_WORK,
         everyMs * PAUSE_GROWTH_MAX,

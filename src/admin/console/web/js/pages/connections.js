@@ -50,7 +50,8 @@ export function Connections() {
     <${Listing} noun="connections" icon="plug" source="connections" inVhost="vhosts/*/connections"
       searchIn="name,user,user_provided_name" columns=${columns}>
       Clients appear here while they are connected.
-    <//>`;
+    <//>
+    ${!hasTag("monitoring") && html`<p class="faint">You see only your own clients.</p>`}`;
 }
 
 /** @type {Column<Channel>[]} */
@@ -95,8 +96,9 @@ const askToClose = (connection, target) =>
         const sum = (figure) => channels.reduce((total, it) => total + it[figure], 0);
         return html`
           <${Facts} all=${[["User", printable(connection.user)], ["Socket", connection.name]]} />
-          <p>This ends ${plural(sum("consumer_count"), "consumer")}, requeues
-            ${" "}${plural(sum("messages_unacknowledged"), "unacked message")}, and deletes any exclusive queues that it has.</p>`;
+          <p>This ends ${plural(sum("consumer_count"), "consumer")} and requeues
+            ${" "}${plural(sum("messages_unacknowledged"), "unacked message")}.</p>
+          <p>Its exclusive queues are deleted with their messages. So is an auto-delete queue that loses its last consumer.</p>`;
       },
     },
     body: html`<${Field} label="Reason" name="reason" maxlength="200" hint="The client is told this." />`,

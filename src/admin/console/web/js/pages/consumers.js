@@ -1,9 +1,10 @@
 // The list of consumers. One that hangs comes first.
 
+import { currentUser, hasTag } from "../api.js";
 import { count, duration, printable } from "../format.js";
 import { html } from "../html.js";
 import { badge, entity, faint, figure, Heading } from "../parts/basics.js";
-import { clientLink } from "../parts/clients.js";
+import { clientLink, clientName } from "../parts/clients.js";
 import { Listing } from "../parts/listing.js";
 import { vhostColumn } from "../parts/vhosts.js";
 
@@ -20,13 +21,17 @@ function state(it) {
   return isFull ? badge("prefetch full", "warn") : badge("active", "good");
 }
 
+/** @param {Consumer} it Everybody in its virtual host sees it, but not everybody its connection. */
+function client(it) {
+  const { user, connection_name } = it.channel_details;
+  return hasTag("monitoring") || user === currentUser.value?.name
+    ? clientLink(it, connection_name)
+    : html`<span class="name">${printable(clientName(it, connection_name))}</span>`;
+}
+
 /** @type {Column[]} */
 export const CONSUMER_COLUMNS = [
-  {
-    label: "Client",
-    sort: "user_provided_name",
-    cell: (it) => clientLink(it, it.channel_details.connection_name),
-  },
+  { label: "Client", sort: "user_provided_name", cell: client },
   {
     label: "Tag",
     sort: "consumer_tag",
@@ -56,10 +61,10 @@ export const CONSUMER_COLUMNS = [
 ];
 
 export function Consumers() {
-  const [client, ...rest] = CONSUMER_COLUMNS;
+  const [first, ...rest] = CONSUMER_COLUMNS;
   /** @type {Column[]} */
   const columns = [
-    client,
+    first,
     {
       label: "Queue",
       sort: "queue.name",

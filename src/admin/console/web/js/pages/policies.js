@@ -1,8 +1,8 @@
 // The lists of policies and of operator policies.
 
 import { create, exactly, firstPage, hasTag, path, update } from "../api.js";
-import { checkName, checkTargets } from "../checks.js";
-import { plural, printable } from "../format.js";
+import { checkName, checkTargets, haveSameTargets } from "../checks.js";
+import { count, plural, printable } from "../format.js";
 import { html } from "../html.js";
 import { parseTable } from "../json.js";
 import { Button, Heading, pairs, Tabs } from "../parts/basics.js";
@@ -12,7 +12,7 @@ import { Field, TableField } from "../parts/form.js";
 import { Listing } from "../parts/listing.js";
 import { VhostField, vhostColumn } from "../parts/vhosts.js";
 
-/** @import { Named, Policy } from "../records.js" */
+/** @import { Named, Policy, Table } from "../records.js" */
 
 const QUEUE_TYPES = ["queues", "classic_queues", "quorum_queues", "streams"];
 const LIMITS = {
@@ -21,6 +21,7 @@ const LIMITS = {
   overflow: "reject-publish",
   "delivery-limit": 20,
 };
+const DROPPING = ["message-ttl", "max-length", "max-length-bytes", "max-age", "expires"];
 const NAMES_SHOWN = 10;
 
 const ORDINARY = {
@@ -67,6 +68,39 @@ const governed = (kind, { vhost, name }) => ({
     html`<p>At present it applies to ${parts.filter(Boolean).join("; and to ") || "nothing"}.</p>`,
 });
 
+/**
+ * The queues that a pattern matches, and the longest of them that hold messages.
+ * @type {(vhost: string, pattern: string) => Promise<{ total: number, longest: string[] }>}
+ */
+async function matchedBy(vhost, pattern) {
+  const order = { sort: "messages", sort_reverse: true, columns: "name,messages" };
+  /** @param {object} filter */
+  const list = (filter) => firstPage(path`queues/${vhost}`, NAMES_SHOWN, { ...order, ...filter });
+  // A pattern that a list does not take may match any queue.
+  const page = await list({ name: `(?-i)${pattern}`, use_regex: true }).catch((error) =>
+    error.status === 400 ? list({}) : Promise.reject(error),
+  );
+  const filled = page.items.filter((it) => it.messages > 0);
+  const longest = filled.map((it) => `${printable(it.name)} (${count(it.messages)})`);
+  return { total: page.filtered_count, longest };
+}
+
+/** @type {(policy: Named, pattern: string, definition: Table, save: () => Promise<string>) => void} */
+const askToDrop = (policy, pattern, definition, save) =>
+  ask({
+    title: "Limit queues that hold messages?",
+    subject: policy,
+    preview: {
+      load: () => matchedBy(policy.vhost, pattern),
+      show: ({ total, longest }) => html`
+        <p><b>It may apply to ${plural(total, "queue")}.</b> The most messages are in: ${longest.join(", ") || "none"}.</p>`,
+    },
+    body: html`<p>What is beyond these limits may be dropped at once: ${pairs(definition)}</p>`,
+    verb: "Apply limits",
+    destroys: true,
+    act: save,
+  });
+
 /** @type {(kind: Kind, old?: Policy) => void} A new one if there is no old. */
 const askToEdit = (kind, old) =>
   ask({
@@ -89,13 +123,18 @@ const askToEdit = (kind, old) =>
     async act({ vhost, name, pattern, applies, priority, definition: typed }) {
       const definition = parseTable("The definition", typed);
       const request = { pattern, "apply-to": applies, priority: Number(priority), definition };
-      await checkTargets(old?.vhost ?? vhost, definition);
-      if (old) await update(policyPath(kind, old), request);
-      else {
-        checkName(name);
-        await create(policyPath(kind, { vhost, name }), request);
+      const policy = old ?? { vhost, name };
+      if (!old) checkName(name);
+      if (!old || !haveSameTargets(old.definition, definition)) {
+        await checkTargets(policy.vhost, definition);
       }
-      return `The ${kind.noun} was saved.`;
+      async function save() {
+        await (old ? update : create)(policyPath(kind, policy), request);
+        return `The ${kind.noun} was saved.`;
+      }
+      const mayDrop = applies !== "exchanges" && DROPPING.some((it) => it in definition);
+      if (!mayDrop || !(await matchedBy(policy.vhost, pattern)).longest.length) return save();
+      askToDrop(policy, pattern, definition, save);
     },
   });
 

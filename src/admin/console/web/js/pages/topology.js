@@ -39,6 +39,8 @@ export function Topology() {
       <${Search} label="Find an exchange or a queue" />
       <${AsOf} live=${live} />
     <//>
+    ${!!graph?.omissions.length && html`<${Notice} tone="warn">${graph.omissions.map((it) => html`<p>${it}</p>`)}<//>`}
+    ${graph?.isPartial && html`<${Notice} tone="warn">There is more than one picture can hold. Search, or choose a node, to see the rest.<//>`}
     <section class="card" aria-label="Topology">
       <${ExplainForm}>
         <${Field} label="Exchange" name="exchange" value=${exchange} placeholder="(default exchange)" list="exchanges" />
@@ -47,8 +49,6 @@ export function Topology() {
       ${explanation && html`<div class="padded"><${Verdict} explanation=${explanation} vhost=${vhost} /></div>`}
       ${loaded(live, ({ graph }) => (graph.nodes.size ? html`<${Diagram} graph=${graph} vhost=${vhost} />` : empty))}
     </section>
-    ${!!graph?.omissions.length && html`<${Notice} tone="warn">${graph.omissions.map((it) => html`<p>${it}</p>`)}<//>`}
-    ${graph?.isPartial && html`<${Notice} tone="warn">There is more than one picture can hold. Search, or choose a node, to see the rest.<//>`}
     ${
       explanation &&
       html`

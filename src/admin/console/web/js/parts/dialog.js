@@ -2,7 +2,7 @@
 
 import { useEffect, useLayoutEffect, useRef, useState } from "preact/hooks";
 import { call } from "../api.js";
-import { printable } from "../format.js";
+import { clock, printable } from "../format.js";
 import { html } from "../html.js";
 import { REFRESH_MS, refresh, useLive } from "../live.js";
 import { go } from "../route.js";
@@ -82,7 +82,7 @@ function Dialog({ question }) {
   const dialog = useRef(/** @type {HTMLDialogElement | null} */ (null));
   const [stage, setStage] = useState(/** @type {"asking" | "sent" | "too late"} */ ("asking"));
   const everyMs = preview ? (preview.everyMs ?? REFRESH_MS) : 0;
-  const { data, error } = useLive(title, async () => preview?.load(), everyMs);
+  const { data, error, at, isOverdue } = useLive(title, async () => preview?.load(), everyMs);
   const isOpen = () => openDialog.value === question;
   const forget = () => isOpen() && openDialog.set(null);
   useLayoutEffect(() => {
@@ -118,6 +118,10 @@ function Dialog({ question }) {
   }
   const isKnown = data !== undefined && !error;
   const obstacle = error?.message ?? (isKnown && preview?.forbids?.(data));
+  const doubt =
+    isOverdue &&
+    at &&
+    html`<${Notice} look="outdated">The broker does not answer. This is as of ${clock(at)}, and may have changed.<//>`;
   // Cancel comes first, so it has the focus in a dialog without fields.
   const buttons = html`
     <${Button} onClick=${cancel}>${stage === "too late" ? "Close" : "Cancel"}<//>
@@ -127,7 +131,7 @@ function Dialog({ question }) {
       <h2>${title}</h2>
       <${Form} submit=${submit} buttons=${buttons}>
         ${subject && html`<${Subject} ...${subject} />`}
-        ${preview && html`<div class="preview-of-change">${isKnown ? preview.show(data) : !error && faint("Finding out what this would do…")}</div>`}
+        ${preview && html`<div class="preview-of-change">${isKnown ? html`${doubt}${preview.show(data)}` : !error && faint("Finding out what this would do…")}</div>`}
         ${body}
         ${obstacle && stage === "asking" && html`<${Notice}>${obstacle}<//>`}
         ${stage === "too late" && html`<${Notice} tone="warn">It is too late to cancel: the request has been sent. You will be told how it ends.<//>`}

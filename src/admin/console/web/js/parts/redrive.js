@@ -94,6 +94,11 @@ function Progress({ progress, vhost, plan, stop }) {
     <//>`;
 }
 
+/** @param {number} more Those that are tried, though the dry run found no place for them. */
+const doubtful = (more) =>
+  more > 0 &&
+  html`<${Notice} tone="warn">Up to ${count(more)} more will move, if their queue exists and has room by then.<//>`;
+
 /** @type {(queue: Named, target: string, values: Values) => void} */
 function askToRedrive(queue, target, values) {
   const filter = filterOf(values);
@@ -108,10 +113,11 @@ function askToRedrive(queue, target, values) {
     preview: {
       load: () => plan(target, filter),
       everyMs: 0,
-      show: ({ found, moves }) => html`
+      show: ({ found, moves, runs }) => html`
         <${Facts} all=${facts.length ? facts : [["Filter", "none, so all dead letters match"]]} />
         <p><b>${plural(moves, "message")} will move</b>, of ${count(found.total)} that are ready.
-          ${" "}Each goes back to the queue where it died, whose consumers will get it again.</p>`,
+          ${" "}Each goes back to the queue where it died, whose consumers will get it again.</p>
+        ${moves > 0 && doubtful(runs.reduce((sum, it) => sum + (it.count ?? 0), 0) - moves)}`,
       forbids: ({ found, moves }) =>
         !moves && (found.matched ? "Their queues are missing or full." : "No dead letter matches."),
     },
