@@ -42,8 +42,11 @@ def test_console_is_served_whole():
     def get(path):
         return build_opener(ProxyHandler({})).open(f"http://127.0.0.1:{os.environ['HTTP_PORT']}/{path}").read()
 
-    assert get("") == (WEB / "index.html").read_bytes()
+    page = get("").decode()
+    (version,) = set(re.findall(r"v-[0-9a-f]+/", page))
+    assert page.replace(version, "") == (WEB / "index.html").read_text()
     files = [path for path in WEB.rglob("*") if path.suffix in {".css", ".js", ".mjs", ".svg"}]
     assert files
     for path in files:
-        assert get(path.relative_to(WEB)) == path.read_bytes(), path
+        name = path.relative_to(WEB)
+        assert get(name) == get(f"{version}{name}") == path.read_bytes(), path
