@@ -46,6 +46,12 @@ impl Bindings {
         self.by_destination.get(&destination).into_iter().flatten().cloned().collect()
     }
 
+    /// It looks through those of the end that has fewer.
+    pub fn between(&self, source: ExchangeId, destination: Destination) -> Vec<Arc<BindingDef>> {
+        let ends = self.by_source.get(&source).zip(self.by_destination.get(&destination));
+        ends.into_iter().flat_map(|(from, to)| from.intersection(to)).cloned().collect()
+    }
+
     fn insert(&mut self, binding: &Arc<BindingDef>) {
         self.by_source.entry(binding.source).or_default().insert(binding.clone());
         self.by_destination.entry(binding.destination).or_default().insert(binding.clone());

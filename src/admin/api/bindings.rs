@@ -18,7 +18,7 @@ use crate::admin::json::{FieldTable, ShortText, table, text};
 use crate::admin::listing::{Record, fields};
 use crate::admin::response::no_content;
 use crate::admin::stats::ManagementDb;
-use crate::base::ids::{ConnectionAddr, Name};
+use crate::base::ids::{ConnectionAddr, ExchangeId, Name};
 use crate::command::BindingRequest;
 use crate::routing::erlang_hash;
 use crate::session::{self, BindingSpec};
@@ -125,11 +125,23 @@ pub(super) fn from(source: &ExchangeDef, db: &ManagementDb) -> Vec<Arc<BindingDe
     }
 }
 
-pub(super) fn to(destination: Destination, db: &ManagementDb) -> Vec<Arc<BindingDef>> {
+/// A queue's binding to the default exchange.
+fn implicit_to(destination: Destination, db: &ManagementDb) -> Option<Arc<BindingDef>> {
     let queue = if let Destination::Queue(id) = destination { db.topology.queue(id) } else { None };
-    let first =
-        queue.and_then(|it| Some(implicit(db.topology.exchange_named(&it.vhost, b"").ok()?, it)));
-    first.into_iter().chain(db.bindings.to(destination)).collect()
+    queue.and_then(|it| Some(implicit(db.topology.exchange_named(&it.vhost, b"").ok()?, it)))
+}
+
+pub(super) fn to(destination: Destination, db: &ManagementDb) -> Vec<Arc<BindingDef>> {
+    implicit_to(destination, db).into_iter().chain(db.bindings.to(destination)).collect()
+}
+
+pub(super) fn joining(
+    source: ExchangeId,
+    destination: Destination,
+    db: &ManagementDb,
+) -> Vec<Arc<BindingDef>> {
+    let first = implicit_to(destination, db).filter(|it| it.source == source);
+    first.into_iter().chain(db.bindings.between(source, destination)).collect()
 }
 
 fn show(call: &Call, find: impl FnOnce(&ManagementDb) -> Vec<Arc<BindingDef>>) -> Outcome {

@@ -53,8 +53,7 @@ fn bindings_of(link: &Link, db: &ManagementDb) -> Vec<Arc<BindingDef>> {
     else {
         return Vec::new();
     };
-    let mut all = bindings::to(to, db);
-    all.retain(|it| it.source == source);
+    let all = bindings::joining(source, to, db);
     let kind = db.topology.exchange(source).map(|it| it.kind);
     let (Some(key), Some(kind @ (Kind::Direct | Kind::Topic))) = (&link.key, kind) else {
         return all;
