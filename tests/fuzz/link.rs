@@ -15,8 +15,10 @@ fn packets(stream: &[u8], piece_bytes: usize) -> Vec<(u64, Option<Vec<u8>>)> {
         loop {
             let Ok(frame) = decoder.next_frame() else { return found };
             let Some(frame) = frame else { break };
-            let packet = frame.body.and_then(|body| decode::<Packet>(body).ok());
-            found.push((frame.number, packet.map(|it| encode(&it).into())));
+            // A packet may have hash sets, so its own encoding has no one order.
+            let is_packet =
+                |body: &&[u8]| decode::<Packet>(body).is_ok_and(|it| !encode(&it).is_empty());
+            found.push((frame.number, frame.body.filter(is_packet).map(Vec::from)));
         }
     }
     found
