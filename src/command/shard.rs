@@ -28,10 +28,10 @@ pub enum ToShard {
     Forwarded(Receipt),
     /// Whether the sender has no room on the disk. While any shard has none, all publishers wait.
     DiskFull(bool),
-    /// Whether any shard of the cluster is. See [`crate::store::Store::is_choked`].
-    Choked(bool),
     /// The same for the memory that indexes its stored messages.
     IndexFull(bool),
+    /// Whether any shard of the cluster is choked. See [`crate::store::Store::is_choked`].
+    Choked(bool),
     StoredBytes(StoredBytes),
     /// These exclusive queues of a closing connection may have dead letters to send first. The
     /// shard closes them, and repeats [`super::ToCatalog::DeleteExclusive`] once they are gone.

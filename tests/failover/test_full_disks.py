@@ -88,3 +88,14 @@ def test_consumers_go_on_although_nobody_takes_their_traces(small):
     with connect(0) as connection:
         connection.channel().queue_delete("traces")
     await_room(small)
+
+
+def test_a_node_is_drained_although_a_disk_is_full(small):
+    with connect(0) as connection:
+        channel = connection.channel()
+        for queue in QUEUES:
+            channel.queue_declare(queue, durable=True)
+    publish_until_blocked(100_000)
+    leader = small.get(0, "queues")[0]["leader"]
+    small.request(0, "POST", f"cluster/nodes/{leader}/drain")
+    eventually(lambda: {it.get("leader", leader) for it in small.get(0, "queues")}.isdisjoint([leader]), "others")

@@ -272,8 +272,9 @@ impl Group {
         };
         self.replica.seek_members(&members_of(copies));
         self.rescue_stuck(parts);
-        // The node that should lead may be the one that is stuck.
-        let may_rebalance = now_ms >= self.rebalance_ms && !parts.cx.gauges.is_disk_full();
+        // While a disk is full, the node that should lead may be stuck. Then only a drained one gives way.
+        let may_rebalance = now_ms >= self.rebalance_ms
+            && !(parts.cx.gauges.is_disk_full() && roster.is_on_duty(own));
         let is_needed = is_leaving || roster.serving(own).is_none() || parts.is_damaged(self.id);
         let best = self.best_leader(roster, is_needed, parts);
         if let Some(best) = best.filter(|&it| it != own)
