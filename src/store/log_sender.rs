@@ -343,7 +343,7 @@ mod tests {
         // The group's log has the rest.
         to.append(1);
         from.store.lead(LOG.queue, GroupId(0));
-        from.store.open(LOG, true);
+        from.store.open_from(LOG, 0);
         from.store.take_effects(GroupId(0));
         from.store.recount(LOG.queue);
         to.store.apply(from.store.take_effects(GroupId(0)), |_| true);
