@@ -5,7 +5,7 @@
 //! are counted apart, so that they hold up no small ones.
 
 use std::collections::VecDeque;
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 
 use crate::base::lease::{Lease, keeping};
 use crate::base::memory::{Pool, WaitingDeliveries};
@@ -21,12 +21,34 @@ pub(super) struct Imports {
     is_due: bool,
     /// Set while there is none.
     waiting: Option<WaitingDeliveries>,
-    /// A large message is delivered at once, and waits in line for its lease meanwhile. Its buffer keeps that.
-    leases: VecDeque<Weak<Mutex<Lease>>>,
+    large: VecDeque<Large>,
+    /// [`Pool::lease_changes`] when the first of those was polled, unless one has come since.
+    polled_at: Option<u64>,
 }
 
-fn has_room(lease: &Weak<Mutex<Lease>>) -> bool {
-    lease.upgrade().is_none_or(|it| it.lock().expect("no poll panics").poll())
+/// A large message is delivered at once, and waits in line for its lease meanwhile.
+#[derive(Default)]
+struct Large {
+    /// None if it came with one.
+    lease: Option<Lease>,
+    /// Where its buffer keeps the lease once that is granted.
+    keeper: Weak<OnceLock<Lease>>,
+}
+
+impl Large {
+    fn needs_room(&self) -> bool {
+        self.keeper.strong_count() > 0
+    }
+
+    /// Returns whether it has room now, or needs none any more.
+    fn poll(&mut self) -> bool {
+        if let Some(keeper) = self.keeper.upgrade()
+            && let Some(lease) = self.lease.take_if(|it| it.poll())
+        {
+            keeper.get_or_init(|| lease);
+        }
+        self.lease.is_none() || !self.needs_room()
+    }
 }
 
 impl Imports {
@@ -39,11 +61,12 @@ impl Imports {
 
     pub(super) fn add_large(&mut self, batch: &mut Batch, pool: &Arc<Pool>) {
         if batch.is_leased() {
-            return self.leases.push_back(Weak::new());
+            return self.large.push_back(Large::default());
         }
-        let lease = Arc::new(Mutex::new(Lease::request(pool, batch.frames().len())));
-        self.leases.push_back(Arc::downgrade(&lease));
-        *batch = Batch::leased(keeping(batch.frames().clone(), lease), batch.meta);
+        let (lease, keeper) = (Lease::request(pool, batch.frames().len()), Arc::default());
+        self.large.push_back(Large { lease: Some(lease), keeper: Arc::downgrade(&keeper) });
+        self.polled_at = None;
+        *batch = Batch::leased(keeping(batch.frames().clone(), keeper), batch.meta);
     }
 
     /// A few small ones are not worth a packet until then.
@@ -54,7 +77,8 @@ impl Imports {
     /// What the leader is to be told now. The connections must have been charged for their deliveries.
     pub(super) fn take_due(&mut self, pool: &Arc<Pool>) -> Option<Imported> {
         let mut imported = Imported::default();
-        while self.leases.pop_front_if(|it| has_room(it)).is_some() {
+        self.polled_at = (!self.large.is_empty()).then(|| pool.lease_changes());
+        while self.large.pop_front_if(Large::poll).is_some() {
             imported.large_count += 1;
         }
         if self.is_due && has_room_to_import(pool) {
@@ -67,17 +91,18 @@ impl Imports {
     }
 
     pub(super) fn deadline_ms(&self, pool: &Pool, now_ms: u64) -> Option<u64> {
+        let may_go = |it: &Large| !it.needs_room() || self.polled_at != Some(pool.lease_changes());
         let has_news =
-            self.is_due && has_room_to_import(pool) || self.leases.front().is_some_and(has_room);
+            self.is_due && has_room_to_import(pool) || self.large.front().is_some_and(may_go);
         if has_news {
             Some(0)
         } else {
-            (self.is_due || !self.leases.is_empty()).then_some(now_ms + 1)
+            (self.is_due || !self.large.is_empty()).then_some(now_ms + 1)
         }
     }
 
     pub(super) fn len(&self) -> usize {
-        self.small_count + self.leases.len()
+        self.small_count + self.large.len()
     }
 }
 
@@ -113,5 +138,8 @@ mod tests {
         assert!(take_due() == Some((1, 0)) && pool.has_waiting_leases());
         drop(others);
         assert_eq!(take_due(), Some((0, 1)));
+        assert_eq!(pool.lent_bytes(Use::LargeMessages), large.frames().len());
+        drop(large);
+        assert_eq!(pool.lent_bytes(Use::LargeMessages), 0);
     }
 }
